@@ -1,0 +1,1 @@
+//! The deltafan center: publishing, the store, the ledger and rollouts.

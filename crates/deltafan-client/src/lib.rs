@@ -1,0 +1,1 @@
+//! The deltafan edge and publisher library.

@@ -1,0 +1,1 @@
+//! Names, content, digests and the edge protocol of deltafan, without I/O.

@@ -1,0 +1,1 @@
+//! The messages between a deltafan center and its relays, and their QUIC transport.

@@ -1,0 +1,1 @@
+//! The deltafan load tester.
