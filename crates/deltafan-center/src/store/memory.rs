@@ -1,0 +1,70 @@
+//! Rows in a map: what the back ends must behave like, and the store of a simulation.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+
+use bytes::Bytes;
+
+use super::scan::Place;
+use super::{Batch, Page, Row, Scan, Table, Write};
+
+/// A store's rows, without its I/O.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct MemoryRows {
+    rows: BTreeMap<(Table, Place), Bytes>,
+}
+
+impl MemoryRows {
+    /// Applies a batch.
+    pub fn apply(&mut self, batch: &Batch) {
+        for write in batch.writes() {
+            match write {
+                Write::Put { table, scope, key, value } => {
+                    self.rows.insert((*table, (scope.clone().into(), key.clone())), value.clone());
+                }
+                Write::Delete { table, scope, key } => {
+                    self.rows.remove(&(*table, (scope.clone().into(), key.clone())));
+                }
+                Write::DeleteRange { table, scope, from, until } => {
+                    self.remove(Scan::range(*table, scope, from.clone(), until.clone()));
+                }
+                Write::EraseScope { table, scope } => self.remove(Scan::scope(*table, scope)),
+            }
+        }
+    }
+
+    /// The value of one row.
+    pub fn get(&self, table: Table, scope: &str, key: &[u8]) -> Option<Bytes> {
+        self.rows.get(&(table, (scope.into(), key.into()))).cloned()
+    }
+
+    /// One page of rows.
+    pub fn scan(&self, scan: Scan) -> Page {
+        let Ok(page) = scan.clone().fill_page(self.rows_of(&scan).map(Ok::<_, Infallible>));
+        page
+    }
+
+    /// Every row of `scan`.
+    pub fn scan_all(&self, scan: Scan) -> Vec<Row> {
+        self.rows_of(&scan).collect()
+    }
+
+    fn rows_of(&self, scan: &Scan) -> Box<dyn Iterator<Item = Row> + '_> {
+        let until = scan.until.clone().max(scan.from.clone());
+        let rows = self.rows.range((scan.table, scan.from.clone())..(scan.table, until)).map(
+            |((_, (scope, key)), value)| Row {
+                scope: String::from_utf8_lossy(scope).into_owned(),
+                key: key.clone(),
+                value: value.clone(),
+            },
+        );
+        if scan.descending { Box::new(rows.rev()) } else { Box::new(rows) }
+    }
+
+    fn remove(&mut self, scan: Scan) {
+        let table = scan.table;
+        for row in self.scan_all(scan) {
+            self.rows.remove(&(table, (row.scope.into(), row.key)));
+        }
+    }
+}

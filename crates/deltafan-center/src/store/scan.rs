@@ -1,0 +1,107 @@
+//! Reading rows in order, a bounded page at a time.
+
+use bytes::Bytes;
+
+use super::Table;
+
+const DEFAULT_PAGE_ROWS: usize = 4096;
+
+/// A page ends with the row that takes its values past this.
+pub(super) const PAGE_BYTES: usize = 16 << 20;
+
+/// A row of a table.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Row {
+    /// What the row belongs to, usually a channel.
+    pub scope: String,
+    /// Orders the rows of a scope, bytewise. Write numbers big-endian.
+    pub key: Vec<u8>,
+    /// Opaque to the store.
+    pub value: Bytes,
+}
+
+/// A place in a table's order: the bytes of a scope, then a key.
+pub(super) type Place = (Vec<u8>, Vec<u8>);
+
+/// A range of one table's rows, ordered bytewise by scope and then key.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Scan {
+    pub(super) table: Table,
+    /// Inclusive.
+    pub(super) from: Place,
+    /// Exclusive.
+    pub(super) until: Place,
+    pub(super) descending: bool,
+    pub(super) page_rows: usize,
+}
+
+/// Some rows of a [`Scan`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Page {
+    /// In the scan's order.
+    pub rows: Vec<Row>,
+    /// The rest of the scan, if the page was full. It may turn out to be empty.
+    pub next: Option<Scan>,
+}
+
+impl Scan {
+    /// Every row of a table.
+    pub fn table(table: Table) -> Self {
+        // No UTF-8 text holds the byte 0xff, so this is past every scope.
+        Self::between(table, Place::default(), (vec![0xff], Vec::new()))
+    }
+
+    /// Every row of a scope.
+    pub fn scope(table: Table, scope: &str) -> Self {
+        Self::between(table, (scope.into(), Vec::new()), (successor(scope.as_bytes()), Vec::new()))
+    }
+
+    /// The rows of a scope with `from <= key < until`.
+    pub fn range(table: Table, scope: &str, from: impl Into<Vec<u8>>, until: impl Into<Vec<u8>>) -> Self {
+        Self::between(table, (scope.into(), from.into()), (scope.into(), until.into()))
+    }
+
+    fn between(table: Table, from: Place, until: Place) -> Self {
+        Self { table, from, until, descending: false, page_rows: DEFAULT_PAGE_ROWS }
+    }
+
+    /// Starts from the last row.
+    pub fn descending(self) -> Self {
+        Self { descending: true, ..self }
+    }
+
+    /// At most this many rows in a page. Large values can make a page shorter.
+    pub fn page_rows(self, rows: usize) -> Self {
+        Self { page_rows: rows.max(1), ..self }
+    }
+
+    /// Takes one page from the scan's rows, reading no further than it must.
+    pub(super) fn fill_page<E>(
+        mut self,
+        source: impl IntoIterator<Item = Result<Row, E>>,
+    ) -> Result<Page, E> {
+        let mut rows = Vec::new();
+        let mut size_bytes = 0;
+        for row in source {
+            let row = row?;
+            size_bytes += row.value.len();
+            if rows.len() + 1 < self.page_rows && size_bytes < PAGE_BYTES {
+                rows.push(row);
+                continue;
+            }
+            if self.descending {
+                self.until = (row.scope.clone().into(), row.key.clone());
+            } else {
+                self.from = (row.scope.clone().into(), successor(&row.key));
+            }
+            rows.push(row);
+            return Ok(Page { rows, next: Some(self) });
+        }
+        Ok(Page { rows, next: None })
+    }
+}
+
+/// The least byte string that is greater than `bytes`.
+fn successor(bytes: &[u8]) -> Vec<u8> {
+    [bytes, &[0]].concat()
+}
