@@ -1,0 +1,5 @@
+//! The relay's binary.
+
+fn main() -> std::process::ExitCode {
+    std::process::ExitCode::FAILURE
+}
