@@ -1,1 +1,46 @@
-//! Names, content, digests and the edge protocol of deltafan, without I/O.
+//! The words of deltafan as types: names, positions, content and its digest, the messages of the
+//! edge protocol, and the rules that every edge and every ledger must share.
+//!
+//! Nothing here does I/O, reads a clock or knows of servers.
+
+mod admission;
+mod answers;
+mod change;
+mod content;
+pub mod cursor;
+mod key;
+mod labels;
+pub mod limits;
+mod name;
+mod position;
+pub mod protocol;
+pub mod replica;
+mod scope;
+mod signature;
+pub mod token;
+
+pub use admission::Admission;
+pub use answers::Answers;
+pub use change::Change;
+pub use content::Content;
+pub use key::Key;
+pub use labels::Labels;
+pub use name::{ChannelName, EdgeId, Region, RelayName};
+pub use position::{Digest, Position, Version};
+pub use replica::Replica;
+pub use scope::{ChannelPattern, Role};
+pub use signature::{Signature, SignedPosition, SigningKey, UpdateKey};
+
+/// Input that is not what it should be. The text names the cause.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(String);
+
+impl Invalid {
+    /// Quotes at most the start of `text`, since it comes from outside and may be huge.
+    pub(crate) fn new(what: &str, text: &str, rule: &str) -> Self {
+        let start = &text[..text.floor_char_boundary(60)];
+        let cut = if start.len() < text.len() { "…" } else { "" };
+        Self(format!("{start:?}{cut} is not a valid {what}: {rule}"))
+    }
+}

@@ -1,0 +1,86 @@
+//! How an edge's acks, nacks and withdrawals add up, on a relay and in the ledger alike.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Version;
+
+/// One edge's standing answers on one channel.
+///
+/// It keeps the two newest of each kind, so that taking one back uncovers the one before. What it
+/// forgets can only make the edge count as less far along, never as further.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Answers {
+    acks: NewestTwo,
+    nacks: NewestTwo,
+}
+
+impl Answers {
+    /// Records an ack. Returns false if a nack outweighs it.
+    #[inline]
+    pub fn ack(&mut self, version: Version) -> bool {
+        // Below the older nack there may be nacks that are no longer remembered.
+        let stands = version != self.nacks.0 && version > self.nacks.1;
+        if stands {
+            self.acks.insert(version);
+        }
+        stands
+    }
+
+    /// Records a nack, which takes back an ack of the same version.
+    pub fn nack(&mut self, version: Version) {
+        self.nacks.insert(version);
+        self.acks.retain(|acked| acked != version);
+    }
+
+    /// Forgets the answers to every version above `keep`.
+    pub fn withdraw_above(&mut self, keep: Version) {
+        self.acks.retain(|version| version <= keep);
+        self.nacks.retain(|version| version <= keep);
+    }
+
+    /// The newest version that the edge has applied, or zero.
+    #[inline]
+    pub fn applied(&self) -> Version {
+        self.acks.0
+    }
+
+    /// The newest version that the edge has rejected, or zero. It may be below [`Self::applied`].
+    #[inline]
+    pub fn rejected(&self) -> Version {
+        self.nacks.0
+    }
+
+    /// The acks that stand, oldest first.
+    pub fn acks(&self) -> impl Iterator<Item = Version> + use<> {
+        self.acks.oldest_first()
+    }
+
+    /// The nacks that stand, oldest first.
+    pub fn nacks(&self) -> impl Iterator<Item = Version> + use<> {
+        self.nacks.oldest_first()
+    }
+}
+
+/// The higher version first; zero is a free place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct NewestTwo(Version, Version);
+
+impl NewestTwo {
+    #[inline]
+    fn insert(&mut self, version: Version) {
+        if version > self.0 {
+            *self = Self(version, self.0);
+        } else if version < self.0 && version > self.1 {
+            self.1 = version;
+        }
+    }
+
+    fn retain(&mut self, keep: impl Fn(Version) -> bool) {
+        let before = std::mem::take(self);
+        before.oldest_first().filter(|version| keep(*version)).for_each(|version| self.insert(version));
+    }
+
+    fn oldest_first(self) -> impl Iterator<Item = Version> {
+        [self.1, self.0].into_iter().filter(|version| !version.is_zero())
+    }
+}

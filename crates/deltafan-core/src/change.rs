@@ -1,0 +1,93 @@
+//! One key set or deleted, and its spellings in JSON and in binary formats.
+
+use base64::{Engine, display::Base64Display, engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64};
+use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error, ser::SerializeMap};
+
+use crate::{Invalid, Key};
+
+/// Sets a key to a value, or deletes it.
+///
+/// In JSON it is `{"key":K,"value":"text"}`, `{"key":K,"base64":"…"}` or
+/// `{"key":K,"deleted":true}`, and any other field is refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Change {
+    pub key: Key,
+    /// `None` deletes the key.
+    pub value: Option<Bytes>,
+}
+
+impl Change {
+    /// Sets `key` to `value`.
+    pub fn put(key: Key, value: impl Into<Bytes>) -> Self {
+        Self { key, value: Some(value.into()) }
+    }
+
+    /// Deletes `key`.
+    pub fn delete(key: Key) -> Self {
+        Self { key, value: None }
+    }
+
+    /// The bytes of key and value together.
+    pub fn size_bytes(&self) -> usize {
+        self.key.as_str().len() + self.value.as_ref().map_or(0, Bytes::len)
+    }
+
+    pub(crate) fn from_json_fields(
+        key: Key,
+        text: Option<String>,
+        base64: Option<String>,
+        deleted: bool,
+    ) -> Result<Self, Invalid> {
+        let value = match (text, base64, deleted) {
+            (Some(text), None, false) => Some(text.into_bytes()),
+            (None, Some(base64), false) => Some(BASE64.decode(base64).map_err(|error| {
+                Invalid::new("change", key.as_str(), &format!("its \"base64\" does not decode: {error}"))
+            })?),
+            (None, None, true) => None,
+            _ => {
+                let rule = "give exactly one of \"value\", \"base64\" and \"deleted\":true";
+                return Err(Invalid::new("change", key.as_str(), rule));
+            }
+        };
+        Ok(Self { key, value: value.map(|value| value.into_boxed_slice().into()) })
+    }
+}
+
+impl Serialize for Change {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if !serializer.is_human_readable() {
+            return (&self.key, &self.value).serialize(serializer);
+        }
+        let mut object = serializer.serialize_map(Some(2))?;
+        object.serialize_entry("key", &self.key)?;
+        match self.value.as_deref().map(|bytes| (bytes, str::from_utf8(bytes))) {
+            None => object.serialize_entry("deleted", &true)?,
+            Some((_, Ok(text))) => object.serialize_entry("value", text)?,
+            Some((bytes, Err(_))) => {
+                object.serialize_entry("base64", &format_args!("{}", Base64Display::new(bytes, &BASE64)))?;
+            }
+        }
+        object.end()
+    }
+}
+
+impl<'de> Deserialize<'de> for Change {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields, expecting = "a change, such as {\"key\":\"a\",\"value\":\"1\"}")]
+        struct Fields {
+            key: Key,
+            value: Option<String>,
+            base64: Option<String>,
+            #[serde(default)]
+            deleted: bool,
+        }
+
+        if !deserializer.is_human_readable() {
+            return Deserialize::deserialize(deserializer).map(|(key, value)| Self { key, value });
+        }
+        let Fields { key, value, base64, deleted } = Fields::deserialize(deserializer)?;
+        Self::from_json_fields(key, value, base64, deleted).map_err(D::Error::custom)
+    }
+}

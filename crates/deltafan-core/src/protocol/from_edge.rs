@@ -1,0 +1,84 @@
+//! What an edge says.
+
+use serde::{Deserialize, Serialize};
+
+use super::is_false;
+use crate::{ChannelName, Digest, Signature, Version};
+
+/// A message from an edge. Over HTTP, the answers and reports go to the channel's `acks` path.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum FromEdge {
+    Subscribe(Subscribe),
+    Unsubscribe {
+        channel: ChannelName,
+    },
+    Ack {
+        channel: ChannelName,
+        version: Version,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        result: Option<String>,
+    },
+    Nack {
+        channel: ChannelName,
+        version: Version,
+        #[serde(default)]
+        reason: String,
+    },
+    /// Answers an audit with what the edge has really applied.
+    Report {
+        channel: ChannelName,
+        id: u64,
+        version: Version,
+        digest: Digest,
+    },
+    /// Asks for a `pong`, for clients that cannot see WebSocket pings.
+    Ping,
+    /// A type from a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+/// Where an edge stands in a channel that it wants to follow.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Subscribe {
+    pub channel: ChannelName,
+    #[serde(default)]
+    pub version: Version,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sig: Option<Signature>,
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub snapshot: bool,
+}
+
+/// What an edge made of a version.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Answer {
+    Ack { version: Version, result: Option<String> },
+    Nack { version: Version, reason: String },
+}
+
+impl Answer {
+    /// The version that is answered.
+    pub fn version(&self) -> Version {
+        let (Self::Ack { version, .. } | Self::Nack { version, .. }) = self;
+        *version
+    }
+
+    /// The message that says this about `channel`.
+    pub fn into_message(self, channel: ChannelName) -> FromEdge {
+        match self {
+            Self::Ack { version, result } => FromEdge::Ack { channel, version, result },
+            Self::Nack { version, reason } => FromEdge::Nack { channel, version, reason },
+        }
+    }
+}
+
+impl FromEdge {
+    /// The message as JSON.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("an edge's message is plain JSON")
+    }
+}

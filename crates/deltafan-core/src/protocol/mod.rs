@@ -1,0 +1,13 @@
+//! The JSON messages between a relay and an edge.
+
+mod from_edge;
+mod parts;
+mod to_edge;
+
+pub use from_edge::{Answer, FromEdge, Subscribe};
+pub use parts::{BrokenParts, Joiner, Part, write_parts};
+pub use to_edge::{ToEdge, Update, code};
+
+fn is_false(flag: &bool) -> bool {
+    !flag
+}

@@ -1,0 +1,206 @@
+//! Splitting an update into messages of bounded size, and joining them again.
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use bytes::BytesMut;
+use serde::{Deserialize, Serialize};
+
+use super::{Update, is_false};
+use crate::{Change, ChannelName, Digest, Invalid, Key, Signature, Version, limits::MAX_PART_BYTES};
+
+/// Room for what a transport wraps around a part, such as an SSE event's id.
+const TRANSPORT_ROOM_BYTES: usize = 512;
+const LAST_ENDING: &[u8] = b"]}";
+const MORE_ENDING: &[u8] = b"],\"more\":true}";
+/// A piece's punctuation and field names, generously.
+const PIECE_SYNTAX_BYTES: usize = 48;
+/// A value is not split to fill less room than this.
+const SMALLEST_SPLIT_BYTES: usize = 1024;
+
+/// One message of an update.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Part {
+    pub channel: ChannelName,
+    pub from: Version,
+    pub version: Version,
+    pub digest: Digest,
+    pub sig: Signature,
+    #[serde(default)]
+    pub deleted: bool,
+    /// Another part follows.
+    #[serde(default)]
+    pub more: bool,
+    changes: Vec<Piece<Key, String>>,
+}
+
+/// A change, or a stretch of its value.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Piece<K, Text> {
+    key: K,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<Text>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base64: Option<Text>,
+    #[serde(default, skip_serializing_if = "is_false")]
+    deleted: bool,
+    #[serde(default, skip_serializing_if = "is_false")]
+    append: bool,
+}
+
+/// Calls `emit` with the JSON of each part of `update`, and whether it is the last.
+pub fn write_parts(update: &Update, emit: impl FnMut(&[u8], bool)) {
+    let header = Update { changes: Vec::new(), channel: update.channel.clone(), ..*update };
+    let mut json = serde_json::to_vec(&header).expect("an update is plain JSON");
+    json.truncate(json.len() - LAST_ENDING.len());
+    let mut writer = PartWriter { header_bytes: json.len(), json, emit };
+    update.changes.iter().for_each(|change| writer.write(change));
+    writer.finish_part(true);
+}
+
+struct PartWriter<Emit> {
+    json: Vec<u8>,
+    header_bytes: usize,
+    emit: Emit,
+}
+
+impl<Emit: FnMut(&[u8], bool)> PartWriter<Emit> {
+    fn write(&mut self, change: &Change) {
+        let key = change.key.as_str();
+        let bytes = change.value.as_deref().unwrap_or_default();
+        let text = str::from_utf8(bytes).ok();
+        let mut written = 0;
+        loop {
+            let room = self.room_for_value(key);
+            let mut piece = Piece {
+                key,
+                value: None,
+                base64: None,
+                deleted: change.value.is_none(),
+                append: written > 0,
+            };
+            let encoded;
+            if let Some(text) = text {
+                let stretch = fit_escaped(&text[written..], room);
+                written += stretch.len();
+                piece.value = (!piece.deleted).then_some(stretch);
+            } else {
+                let stretch = &bytes[written..bytes.len().min(written + room / 4 * 3)];
+                written += stretch.len();
+                encoded = STANDARD.encode(stretch);
+                piece.base64 = Some(&encoded);
+            }
+            if self.json.len() > self.header_bytes {
+                self.json.push(b',');
+            }
+            serde_json::to_writer(&mut self.json, &piece).expect("a piece is plain JSON");
+            if written == bytes.len() {
+                return;
+            }
+            self.finish_part(false);
+        }
+    }
+
+    /// Starts a new part if this one is nearly full.
+    fn room_for_value(&mut self, key: &str) -> usize {
+        // Keys hold no control characters, so escaping at most doubles them.
+        let around_value = TRANSPORT_ROOM_BYTES + MORE_ENDING.len() + PIECE_SYNTAX_BYTES + 2 * key.len();
+        if self.json.len() + around_value + SMALLEST_SPLIT_BYTES > MAX_PART_BYTES {
+            self.finish_part(false);
+        }
+        MAX_PART_BYTES - around_value - self.json.len()
+    }
+
+    fn finish_part(&mut self, last: bool) {
+        self.json.extend_from_slice(if last { LAST_ENDING } else { MORE_ENDING });
+        (self.emit)(&self.json, last);
+        self.json.truncate(self.header_bytes);
+    }
+}
+
+/// The longest start of `text` that takes at most `room` bytes inside a JSON string.
+fn fit_escaped(text: &str, room: usize) -> &str {
+    const LONGEST_ESCAPE: usize = 6;
+    if text.len() <= room / LONGEST_ESCAPE {
+        return text;
+    }
+    let mut used = 0;
+    let overflow = text.bytes().position(|byte| {
+        used += match byte {
+            b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
+            0..0x20 => LONGEST_ESCAPE,
+            _ => 1,
+        };
+        used > room
+    });
+    overflow.map_or(text, |end| &text[..text.floor_char_boundary(end)])
+}
+
+/// Parts that do not make an update. What was collected is dropped.
+#[derive(Debug, thiserror::Error)]
+pub enum BrokenParts {
+    #[error("an update's parts have different headers")]
+    Interrupted,
+    #[error("a change continues a value that did not come just before it")]
+    StrayAppend,
+    #[error("an update is larger than the limit of {0} bytes")]
+    TooLarge(usize),
+    #[error(transparent)]
+    Change(#[from] Invalid),
+}
+
+/// Collects the parts of updates, which a relay never interleaves. Use a new one per connection.
+#[derive(Debug)]
+pub struct Joiner {
+    max_bytes: usize,
+    unfinished: Option<(Update, usize)>,
+}
+
+impl Default for Joiner {
+    /// Has room for a channel of the default largest size, twice over.
+    fn default() -> Self {
+        Self::new(2 << 30)
+    }
+}
+
+impl Joiner {
+    /// A joiner that refuses updates of more than `max_bytes` in keys and values.
+    pub fn new(max_bytes: usize) -> Self {
+        Self { max_bytes, unfinished: None }
+    }
+
+    /// Takes the next part, and gives the update once it is whole.
+    pub fn push(&mut self, part: Part) -> Result<Option<Update>, BrokenParts> {
+        let Part { channel, from, version, digest, sig, deleted, more, changes: pieces } = part;
+        let mut update = Update { channel, from, version, digest, sig, deleted, changes: Vec::new() };
+        let (mut changes, mut size_bytes) = (Vec::new(), 0);
+        if let Some((mut earlier, earlier_bytes)) = self.unfinished.take() {
+            (changes, size_bytes) = (std::mem::take(&mut earlier.changes), earlier_bytes);
+            if earlier != update {
+                return Err(BrokenParts::Interrupted);
+            }
+        }
+        for Piece { key, value, base64, deleted, append } in pieces {
+            let change = Change::from_json_fields(key, value, base64, deleted)?;
+            size_bytes += change.size_bytes();
+            if size_bytes > self.max_bytes {
+                return Err(BrokenParts::TooLarge(self.max_bytes));
+            }
+            if append { continue_value(changes.last_mut(), change)? } else { changes.push(change) }
+        }
+        update.changes = changes;
+        if more {
+            self.unfinished = Some((update, size_bytes));
+            return Ok(None);
+        }
+        Ok(Some(update))
+    }
+}
+
+fn continue_value(start: Option<&mut Change>, rest: Change) -> Result<(), BrokenParts> {
+    let start = start.filter(|start| start.key == rest.key).and_then(|start| start.value.as_mut());
+    let (Some(start), Some(rest)) = (start, rest.value) else { return Err(BrokenParts::StrayAppend) };
+    // The value has no other owner yet, so it grows in place.
+    let mut joined = BytesMut::from(std::mem::take(start));
+    joined.extend_from_slice(&rest);
+    *start = joined.freeze();
+    Ok(())
+}

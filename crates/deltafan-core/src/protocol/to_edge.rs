@@ -1,0 +1,93 @@
+//! What a relay says.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Part, is_false};
+use crate::{Change, ChannelName, Digest, Position, Signature, Version};
+
+/// A message to an edge.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum ToEdge {
+    /// An update or a part of one; a [`Joiner`](super::Joiner) makes it whole. A relay writes
+    /// these with [`write_parts`](super::write_parts).
+    #[serde(skip_serializing)]
+    Update(Part),
+    /// The subscription has nothing to catch up on.
+    Current {
+        channel: ChannelName,
+        version: Version,
+        digest: Digest,
+    },
+    Error {
+        /// `None` if it concerns the whole connection.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        channel: Option<ChannelName>,
+        /// One of [`code`], or one from a later release.
+        code: String,
+        #[serde(default)]
+        message: String,
+    },
+    /// Asks the edge to re-read and report what it has applied.
+    Audit {
+        channel: ChannelName,
+        id: u64,
+    },
+    Pong,
+    /// A type from a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+/// The net difference between two versions, whole. It serializes as the answer to a pull.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "type", rename = "update")]
+pub struct Update {
+    pub channel: ChannelName,
+    /// Zero for a snapshot, which replaces all that the edge holds.
+    pub from: Version,
+    pub version: Version,
+    pub digest: Digest,
+    pub sig: Signature,
+    /// This empty version deleted the channel.
+    #[serde(skip_serializing_if = "is_false")]
+    pub deleted: bool,
+    pub changes: Vec<Change>,
+}
+
+impl Update {
+    /// Where the update leads.
+    pub fn position(&self) -> Position {
+        Position { version: self.version, digest: self.digest }
+    }
+}
+
+/// The codes of [`ToEdge::Error`].
+pub mod code {
+    /// The relay has not reached the edge's version. The subscription stays open.
+    pub const AHEAD: &str = "ahead";
+    /// The relay has lost the center, and serves what it has.
+    pub const STALE: &str = "stale";
+    /// A newer stream has taken this edge id and channel.
+    pub const SUPERSEDED: &str = "superseded";
+    /// The channel is outside the token's scope.
+    pub const FORBIDDEN: &str = "forbidden";
+    /// The channel was deleted. The subscription stays open.
+    pub const DELETED: &str = "deleted";
+    /// The edge holds a position from another history, and keeps it until an operator chooses.
+    pub const DIVERGED: &str = "diverged";
+    /// The relay is stopping.
+    pub const DRAINING: &str = "draining";
+    /// The token has expired; the connection ends.
+    pub const TOKEN_EXPIRED: &str = "token_expired";
+    /// The token was revoked; the connection ends.
+    pub const TOKEN_REVOKED: &str = "token_revoked";
+    /// The edge's message made no sense, and had no effect.
+    pub const BAD_MESSAGE: &str = "bad_message";
+    /// The connection is at its limit of subscriptions.
+    pub const TOO_MANY_SUBSCRIPTIONS: &str = "too_many_subscriptions";
+    /// The ack's result is too long, and the ack was not recorded.
+    pub const RESULT_TOO_LARGE: &str = "result_too_large";
+    /// The relay cannot serve this channel now.
+    pub const UNAVAILABLE: &str = "unavailable";
+}

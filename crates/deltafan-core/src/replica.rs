@@ -1,0 +1,147 @@
+//! The edge's rule: which updates to take, and what to say.
+
+use crate::{
+    Change, ChannelName, Content, Position, Signature, UpdateKey, Version,
+    protocol::{Answer, FromEdge, Subscribe, Update},
+};
+
+/// A version that an edge has received whole and checked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Received {
+    pub version: Version,
+    pub content: Content,
+    pub sig: Signature,
+    /// This empty version deleted the channel.
+    pub deleted: bool,
+}
+
+/// What the edge must do about an update.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Apply [`Replica::received`], then call [`Replica::answer`].
+    Apply {
+        /// Whether the update replaced everything. A snapshot may repeat the edge's own version, to
+        /// repair what it has applied.
+        snapshot: bool,
+        changes: Vec<Change>,
+    },
+    /// Send [`Replica::last_answers`].
+    Repeat,
+    /// Send [`Replica::subscription`] again.
+    Resubscribe,
+    /// The center did not sign this. Nothing has changed; leave this relay.
+    Forged,
+}
+
+/// One edge's copy of one channel. It tracks what was received, apart from what was applied.
+#[derive(Clone, Debug)]
+pub struct Replica {
+    channel: ChannelName,
+    received: Option<Received>,
+    wants_snapshot: bool,
+    /// A nack of the received version is being taken back, by subscribing below it.
+    withdrawing: bool,
+    last_ack: Option<Answer>,
+    /// Only while no later ack has made it moot.
+    last_nack: Option<Answer>,
+}
+
+impl Replica {
+    /// A replica that starts from a local copy, or from nothing.
+    pub fn new(channel: ChannelName, received: Option<Received>) -> Self {
+        Self { channel, received, wants_snapshot: false, withdrawing: false, last_ack: None, last_nack: None }
+    }
+
+    /// The channel that this follows.
+    pub fn channel(&self) -> &ChannelName {
+        &self.channel
+    }
+
+    /// The newest version received, whether or not it was applied.
+    pub fn received(&self) -> Option<&Received> {
+        self.received.as_ref()
+    }
+
+    /// The edge's own version.
+    pub fn version(&self) -> Version {
+        self.received.as_ref().map_or(Version::ZERO, |received| received.version)
+    }
+
+    /// Makes subscriptions ask for a snapshot until one has come.
+    pub fn want_snapshot(&mut self) {
+        self.wants_snapshot = true;
+    }
+
+    /// What to subscribe or pull with. Send [`Self::last_answers`] after subscribing.
+    pub fn subscription(&self) -> Subscribe {
+        let own = self.received.as_ref().filter(|_| !self.withdrawing);
+        Subscribe {
+            channel: self.channel.clone(),
+            version: if self.withdrawing { self.version().previous() } else { self.version() },
+            digest: own.map(|own| own.content.digest()),
+            sig: own.map(|own| own.sig),
+            snapshot: self.wants_snapshot,
+        }
+    }
+
+    /// Applies the edge's rule to a whole update. `key` is that of the connection's token.
+    pub fn receive(&mut self, update: Update, key: &UpdateKey) -> Step {
+        let own = self.version();
+        let snapshot = update.from.is_zero();
+        // Only a relay that has seen the lower subscription starts below the edge's version.
+        self.withdrawing &= update.from >= own;
+        let takes = if snapshot { update.version >= own } else { update.from == own && update.version > own };
+        if !takes {
+            return if update.version <= own { Step::Repeat } else { Step::Resubscribe };
+        }
+        let position = Position { version: update.version, digest: update.digest };
+        if !key.verifies(&self.channel, &position, &update.sig) {
+            return Step::Forged;
+        }
+        let base = self.received.as_ref().filter(|_| !snapshot).map(|own| own.content.clone());
+        let content = base.unwrap_or_default().apply(update.changes.iter().cloned());
+        if content.digest() != update.digest {
+            self.wants_snapshot = true;
+            return if snapshot { Step::Forged } else { Step::Resubscribe };
+        }
+        if update.version == own {
+            // What was said of this version was said of the copy that the snapshot replaces.
+            self.last_ack.take_if(|ack| ack.version() == own);
+        }
+        self.received =
+            Some(Received { version: update.version, content, sig: update.sig, deleted: update.deleted });
+        (self.wants_snapshot, self.withdrawing) = (false, false);
+        Step::Apply { snapshot, changes: update.changes }
+    }
+
+    /// Records the application's answer, and gives the messages that say it. An ack of a version
+    /// that was nacked starts with a subscription, which withdraws the nack.
+    pub fn answer(&mut self, answer: Answer) -> Vec<FromEdge> {
+        let version = answer.version();
+        let mut messages = Vec::new();
+        let newer = |last: &Option<Answer>| last.as_ref().is_none_or(|last| last.version() <= version);
+        if matches!(answer, Answer::Ack { .. }) {
+            let moot_nack = self.last_nack.take_if(|nack| nack.version() <= version);
+            if moot_nack.is_some_and(|nack| nack.version() == version) && version == self.version() {
+                self.withdrawing = true;
+                messages.push(FromEdge::Subscribe(self.subscription()));
+            }
+            if newer(&self.last_ack) {
+                self.last_ack = Some(answer.clone());
+            }
+        } else {
+            self.last_ack.take_if(|ack| ack.version() == version);
+            if newer(&self.last_nack) {
+                self.last_nack = Some(answer.clone());
+            }
+        }
+        messages.push(answer.into_message(self.channel.clone()));
+        messages
+    }
+
+    /// The answers that stand: the last ack, and a nack that came after it.
+    pub fn last_answers(&self) -> Vec<FromEdge> {
+        let answers = [&self.last_ack, &self.last_nack].into_iter().flatten();
+        answers.map(|answer| answer.clone().into_message(self.channel.clone())).collect()
+    }
+}

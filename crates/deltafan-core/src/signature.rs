@@ -1,0 +1,93 @@
+//! The center's word that a position is genuine.
+
+use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use serde::{Deserialize, Serialize};
+
+use crate::{ChannelName, Position, position::fixed_bytes};
+
+fixed_bytes!(
+    /// An Ed25519 signature over a channel and a position.
+    Signature,
+    64,
+    |bytes| URL_SAFE_NO_PAD.encode(bytes),
+    |text| URL_SAFE_NO_PAD.decode(text).ok(),
+    "signature",
+    "it is 64 bytes in unpadded base64url"
+);
+fixed_bytes!(
+    /// The public key that checks a [`Signature`].
+    UpdateKey,
+    32,
+    |bytes| URL_SAFE_NO_PAD.encode(bytes),
+    |text| URL_SAFE_NO_PAD.decode(text).ok(),
+    "update key",
+    "it is 32 bytes in unpadded base64url"
+);
+
+fn statement(channel: &ChannelName, position: &Position) -> String {
+    format!("deltafan/1\n{channel}\n{}\n{}", position.version, position.digest)
+}
+
+impl UpdateKey {
+    /// Whether this key signed `position` of `channel`.
+    pub fn verifies(&self, channel: &ChannelName, position: &Position, signature: &Signature) -> bool {
+        let key = UnparsedPublicKey::new(&ED25519, self.as_bytes());
+        key.verify(statement(channel, position).as_bytes(), signature.as_bytes()).is_ok()
+    }
+}
+
+/// One of the center's private keys.
+#[derive(Clone, Debug)]
+pub struct SigningKey(std::sync::Arc<Ed25519KeyPair>);
+
+impl SigningKey {
+    /// The key that these secret bytes stand for.
+    pub fn from_seed(seed: &[u8; 32]) -> Self {
+        Self(Ed25519KeyPair::from_seed_unchecked(seed).expect("any 32 bytes are an Ed25519 seed").into())
+    }
+
+    /// The public half.
+    pub fn update_key(&self) -> UpdateKey {
+        UpdateKey(self.0.public_key().as_ref().try_into().expect("an Ed25519 public key has 32 bytes"))
+    }
+
+    /// Signs `position` of `channel`.
+    pub fn sign(&self, channel: &ChannelName, position: &Position) -> Signature {
+        let signature = self.0.sign(statement(channel, position).as_bytes());
+        Signature(signature.as_ref().try_into().expect("an Ed25519 signature has 64 bytes"))
+    }
+
+    /// The key as PKCS #8 DER, for the library that signs tokens.
+    pub fn to_pkcs8(&self) -> Vec<u8> {
+        self.0.to_pkcs8v1().expect("a key made from a seed can be written out").as_ref().to_vec()
+    }
+}
+
+/// A position with one signature by each of the center's active keys.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SignedPosition {
+    pub position: Position,
+    /// Oldest key first.
+    pub signatures: Vec<(UpdateKey, Signature)>,
+}
+
+impl SignedPosition {
+    /// Signs with each of `keys`.
+    pub fn sign(keys: &[SigningKey], channel: &ChannelName, position: Position) -> Self {
+        let signatures = keys.iter().map(|key| (key.update_key(), key.sign(channel, &position))).collect();
+        Self { position, signatures }
+    }
+
+    /// The signature by `key`, unchecked.
+    pub fn signature_by(&self, key: &UpdateKey) -> Option<Signature> {
+        self.signatures.iter().find_map(|(signer, signature)| (signer == key).then_some(*signature))
+    }
+
+    /// Whether one of the `trusted` keys signed, and none of their signatures is wrong.
+    pub fn is_vouched_for(&self, channel: &ChannelName, trusted: &[UpdateKey]) -> bool {
+        let mut by_trusted = self.signatures.iter().filter(|(key, _)| trusted.contains(key)).peekable();
+        by_trusted.peek().is_some()
+            && by_trusted.all(|(key, signature)| key.verifies(channel, &self.position, signature))
+    }
+}
