@@ -1,1 +1,46 @@
-//! The requests and answers of the deltafan center's HTTP API.
+//! The requests and answers of the center's HTTP API, shared by the center and its clients.
+//!
+//! Each type names its route. Requests refuse unknown fields, so that a typo cannot be mistaken for a
+//! default; answers accept them, so that an older client can read a newer center. This crate also owns the
+//! grammar of rollout plans. It knows nothing of HTTP libraries, of the store, or of how an answer is found.
+
+mod audit;
+mod channel;
+mod edge;
+mod error;
+mod fleet;
+mod history;
+mod plan;
+mod publish;
+mod rollout;
+pub mod schema;
+mod status;
+mod timestamp;
+mod token;
+
+pub use audit::*;
+pub use channel::*;
+pub use edge::*;
+pub use error::*;
+pub use fleet::*;
+pub use history::*;
+pub use plan::*;
+pub use publish::*;
+pub use rollout::*;
+pub use status::*;
+pub use timestamp::Timestamp;
+pub use token::*;
+
+/// The header that makes a write safe to repeat.
+pub const IDEMPOTENCY_KEY_HEADER: &str = "idempotency-key";
+
+/// The rows in a page when the query gives no `limit`.
+pub const DEFAULT_PAGE_ROWS: usize = 100;
+
+/// The most rows in a page; a larger `limit` is cut to this.
+pub const MAX_PAGE_ROWS: usize = 10_000;
+
+/// The rows to put in a page, given the `limit` of its query.
+pub fn page_rows(limit: Option<u32>) -> usize {
+    limit.map_or(DEFAULT_PAGE_ROWS, |limit| (limit as usize).clamp(1, MAX_PAGE_ROWS))
+}

@@ -1,0 +1,191 @@
+//! The ledger, edge by edge.
+
+use std::fmt;
+
+use deltafan_core::{ChannelName, Digest, EdgeId, Labels, Region, RelayName, Version};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{Timestamp, schema};
+
+/// Where an edge stands with one version.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EdgeState {
+    /// It has applied the version or a later one.
+    Acked,
+    /// It rejected the version or a later one, or redelivery gave up.
+    Failed,
+    /// It is online, or behind a lost relay, and has not answered.
+    Pending,
+    /// It is away.
+    Offline,
+    /// It is online, and a rollout has not admitted it.
+    Held,
+}
+
+impl fmt::Display for EdgeState {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+/// The query of `GET /v1/channels/{channel}/edges`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct EdgesQuery {
+    /// Only edges in this state.
+    #[param(inline)]
+    pub state: Option<EdgeState>,
+    /// Only edges in this region.
+    #[param(value_type = Option<String>)]
+    pub region: Option<Region>,
+    /// The version that states refer to; the newest by default.
+    #[param(value_type = Option<u64>)]
+    pub version: Option<Version>,
+    /// Rows in the page: 100 by default, at most 10,000.
+    pub limit: Option<u32>,
+    /// The `next` of the page before.
+    #[param(value_type = Option<String>)]
+    pub after: Option<EdgeId>,
+}
+
+/// The answer to `GET /v1/channels/{channel}/edges`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct EdgeList {
+    /// One page, by id.
+    pub edges: Vec<EdgeRow>,
+    /// The `after` of the next page, if there is one.
+    #[schema(value_type = Option<String>)]
+    pub next: Option<EdgeId>,
+}
+
+/// One edge of a channel.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct EdgeRow {
+    /// Its id.
+    #[schema(value_type = schema::Name)]
+    pub edge: EdgeId,
+    /// The region of its relay.
+    #[schema(value_type = String)]
+    pub region: Region,
+    /// The relay that has it, or last had it.
+    #[schema(value_type = String)]
+    pub relay: RelayName,
+    /// Its labels.
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub labels: Labels,
+    /// Where it stands.
+    pub state: EdgeState,
+    /// The newest version that it has acked; 0 if none.
+    #[schema(value_type = schema::Version)]
+    pub applied_version: Version,
+    /// Why it failed.
+    pub reason: Option<String>,
+    /// What its last ack said.
+    pub result: Option<String>,
+    /// When the version was sent its way.
+    pub dispatched_at: Option<Timestamp>,
+    /// When its last ack was heard.
+    pub acked_at: Option<Timestamp>,
+    /// Whether two machines seem to share its id.
+    pub duplicate: bool,
+}
+
+/// The query of `GET /v1/edges`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct EdgeSearchQuery {
+    /// Only ids that contain this.
+    pub search: Option<String>,
+    /// Only edges whose id two machines seem to share.
+    #[serde(default)]
+    pub duplicate: bool,
+    /// Rows in the page: 100 by default, at most 10,000.
+    pub limit: Option<u32>,
+    /// The `next` of the page before.
+    #[param(value_type = Option<String>)]
+    pub after: Option<EdgeId>,
+}
+
+/// The answer to `GET /v1/edges`: those that follow a channel within the token's scope.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct EdgeSearch {
+    /// One page, by id.
+    pub edges: Vec<EdgeDetail>,
+    /// The `after` of the next page, if there is one.
+    #[schema(value_type = Option<String>)]
+    pub next: Option<EdgeId>,
+}
+
+/// The answer to `GET /v1/edges/{edge}`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct EdgeDetail {
+    /// Its id.
+    #[schema(value_type = schema::Name)]
+    pub edge: EdgeId,
+    /// The region of its relay.
+    #[schema(value_type = String)]
+    pub region: Region,
+    /// The relay that has it, or last had it.
+    #[schema(value_type = String)]
+    pub relay: RelayName,
+    /// Its labels.
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub labels: Labels,
+    /// Whether some relay has it now.
+    pub online: bool,
+    /// When it was last known to be there.
+    pub last_contact: Timestamp,
+    /// Whether two machines seem to share its id.
+    pub duplicate: bool,
+    /// Its channels within the token's scope, by name.
+    pub channels: Vec<EdgeChannel>,
+}
+
+/// Where an edge stands with one of its channels.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct EdgeChannel {
+    /// The channel.
+    #[schema(value_type = schema::Name)]
+    pub channel: ChannelName,
+    /// The channel's newest version.
+    #[schema(value_type = schema::Version)]
+    pub version: Version,
+    /// Where the edge stands with it.
+    pub state: EdgeState,
+    /// The newest version that the edge has acked; 0 if none.
+    #[schema(value_type = schema::Version)]
+    pub applied_version: Version,
+    /// The digest of that version.
+    #[schema(value_type = Option<schema::Digest>)]
+    pub applied_digest: Option<Digest>,
+    /// Why it failed.
+    pub reason: Option<String>,
+    /// What its last ack said.
+    pub result: Option<String>,
+    /// When its last ack was heard.
+    pub acked_at: Option<Timestamp>,
+}
+
+/// The body of `POST /v1/forget`: edges, or one relay with the edges last seen behind it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ForgetRequest {
+    /// Edges that are gone for good.
+    #[serde(default)]
+    #[schema(value_type = Vec<schema::Name>)]
+    pub edges: Vec<EdgeId>,
+    /// A relay that is gone for good.
+    #[schema(value_type = Option<String>)]
+    pub relay: Option<RelayName>,
+}
+
+/// The answer to `POST /v1/forget`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Forgotten {
+    /// How many edges left the ledger.
+    pub edges: u64,
+}

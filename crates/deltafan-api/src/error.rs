@@ -1,0 +1,132 @@
+//! How the center refuses.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// The body of every 4xx and 5xx.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct ErrorBody {
+    /// Why the call was refused.
+    pub error: Refusal,
+}
+
+/// Why a call was refused. Unless the code is `outcome_unknown`, nothing changed.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    /// The cause, for programs.
+    pub code: ErrorCode,
+    /// The cause and what to do, for people.
+    pub message: String,
+}
+
+impl Refusal {
+    /// A refusal with this code and message.
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+}
+
+/// The cause of a refusal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ErrorCode {
+    /// The path, query, a header or the body cannot be understood.
+    BadRequest,
+    /// The rollout plan can never work.
+    BadPlan,
+    /// The token is missing or does not verify.
+    Unauthorized,
+    /// The token is past its expiry.
+    TokenExpired,
+    /// The token was revoked.
+    TokenRevoked,
+    /// The token's role or scope does not cover the call.
+    Forbidden,
+    /// There is no such route, channel, key, version, edge, relay, rollout or token.
+    NotFound,
+    /// The route does not take this method.
+    MethodNotAllowed,
+    /// The body did not arrive in time.
+    RequestTimeout,
+    /// `if_version` is not the newest version.
+    VersionConflict,
+    /// Over half the keys would go, without `allow_mass_delete`.
+    MassDelete,
+    /// The channel would outgrow its size guard, without `allow_growth`.
+    SizeGuard,
+    /// A rollout holds the channel.
+    RolloutInProgress,
+    /// The plan cannot work on this channel and fleet.
+    RolloutImpossible,
+    /// There is no running or paused rollout to promote or abort.
+    NoRollout,
+    /// The fleet holds a position that the center's history lacks.
+    Diverged,
+    /// A state call on a message channel, or the reverse.
+    WrongKind,
+    /// No earlier content is left to go back to.
+    NothingToRollBack,
+    /// Live tokens still need the signing key.
+    KeyInUse,
+    /// The call does not fit the present state, in a way that the message explains.
+    Conflict,
+    /// History no longer holds that version's content.
+    VersionGone,
+    /// A key, value, publish or body is past its limit.
+    TooLarge,
+    /// The channel would pass its limit of keys or bytes.
+    ChannelFull,
+    /// The idempotency key was used with another request.
+    IdempotencyMismatch,
+    /// The center is at a limit of concurrent work; try again shortly.
+    Busy,
+    /// The center is starting or draining, or its store is down; try again shortly.
+    Unavailable,
+    /// The write may have happened; repeat it under the same idempotency key.
+    OutcomeUnknown,
+    /// A fault in the center.
+    Internal,
+    /// A code from a newer center.
+    #[serde(other)]
+    Other,
+}
+
+impl ErrorCode {
+    /// The HTTP status that carries this code.
+    pub fn status(self) -> u16 {
+        match self {
+            Self::BadRequest | Self::BadPlan => 400,
+            Self::Unauthorized | Self::TokenExpired | Self::TokenRevoked => 401,
+            Self::Forbidden => 403,
+            Self::NotFound => 404,
+            Self::MethodNotAllowed => 405,
+            Self::RequestTimeout => 408,
+            Self::VersionConflict
+            | Self::MassDelete
+            | Self::SizeGuard
+            | Self::RolloutInProgress
+            | Self::RolloutImpossible
+            | Self::NoRollout
+            | Self::Diverged
+            | Self::WrongKind
+            | Self::NothingToRollBack
+            | Self::KeyInUse
+            | Self::Conflict => 409,
+            Self::VersionGone => 410,
+            Self::TooLarge | Self::ChannelFull => 413,
+            Self::IdempotencyMismatch => 422,
+            Self::Busy => 429,
+            Self::Internal | Self::Other => 500,
+            Self::Unavailable | Self::OutcomeUnknown => 503,
+        }
+    }
+}
+
+impl fmt::Display for ErrorCode {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}

@@ -1,0 +1,141 @@
+//! Calls that make a version. Each takes an `Idempotency-Key` header.
+
+use std::time::Duration;
+
+use deltafan_core::{Change, ChannelName, Digest, EdgeId, Version};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{Diff, Plan, Wave, schema};
+
+/// The body of `POST /v1/channels/{channel}/versions` and of `POST /v1/channels/{channel}/dry-run`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PublishRequest {
+    /// Applied together or not at all. A key may appear once.
+    #[schema(value_type = Vec<schema::Change>)]
+    pub changes: Vec<Change>,
+    /// Removes every key that `changes` does not set.
+    #[serde(default)]
+    pub replace: bool,
+    /// Lets `replace` remove over half the keys.
+    #[serde(default)]
+    pub allow_mass_delete: bool,
+    /// Applies the guard of `replace` to listed deletions too, for clients that send only a difference.
+    #[serde(default)]
+    pub refuse_mass_delete: bool,
+    /// Lets the channel grow past its size guard.
+    #[serde(default)]
+    pub allow_growth: bool,
+    /// Publishes only if this is the newest version; 0 if the channel must be new.
+    #[schema(value_type = Option<schema::Version>)]
+    pub if_version: Option<Version>,
+    /// A note for the history.
+    pub message: Option<String>,
+    /// Releases the version in waves, in place of the channel's policy.
+    pub rollout: Option<Plan>,
+    /// Skips the channel's rollout policy.
+    #[serde(default)]
+    pub now: bool,
+}
+
+/// The query of `PUT` and `DELETE /v1/channels/{channel}/keys/{key}`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct KeyWriteQuery {
+    /// Publishes only if this is the newest version.
+    #[param(value_type = Option<u64>)]
+    pub if_version: Option<Version>,
+    /// A note for the history.
+    pub message: Option<String>,
+    /// Lets the channel grow past its size guard.
+    #[serde(default)]
+    pub allow_growth: bool,
+    /// Skips the channel's rollout policy.
+    #[serde(default)]
+    pub now: bool,
+}
+
+/// The body of `POST /v1/channels/{channel}/rollback`; it may be empty.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RollbackRequest {
+    /// The version whose content to publish again. By default, the newest earlier content that differs and
+    /// was never rolled back.
+    #[schema(value_type = Option<schema::Version>)]
+    pub to: Option<Version>,
+    /// Rolls back only if this is the newest version.
+    #[schema(value_type = Option<schema::Version>)]
+    pub if_version: Option<Version>,
+    /// A note for the history.
+    pub message: Option<String>,
+}
+
+/// How long a message lives when its query does not say.
+pub const DEFAULT_MESSAGE_TTL: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// The query of `POST /v1/channels/{channel}/messages`, whose body is the raw message.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct MessageQuery {
+    /// How long the message waits for edges that are away; 24h by default.
+    #[serde(default, with = "humantime_serde")]
+    #[param(value_type = Option<String>, example = "24h")]
+    pub ttl: Option<Duration>,
+}
+
+/// The answer to every call that makes a version: 201 once it is durable, or 200 if nothing changed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Published {
+    /// The channel written to.
+    #[schema(value_type = schema::Name)]
+    pub channel: ChannelName,
+    /// The new version, or the current one if nothing changed.
+    #[schema(value_type = schema::Version)]
+    pub version: Version,
+    /// The digest of that version.
+    #[schema(value_type = schema::Digest)]
+    pub digest: Digest,
+    /// Whether a version was made.
+    pub created: bool,
+    /// Whether the version goes out in waves, by the request's plan or the channel's policy.
+    #[serde(default)]
+    pub rolling_out: bool,
+    /// The number of the message, on a message channel.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub number: Option<u64>,
+    /// The version whose content was restored, after a rollback.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<schema::Version>)]
+    pub restored: Option<Version>,
+}
+
+/// The answer to `POST /v1/channels/{channel}/dry-run`. A publish that would be refused is refused here too.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct DryRun {
+    /// The digest that the channel would have.
+    #[schema(value_type = schema::Digest)]
+    pub digest: Digest,
+    /// What would change, cut to one page. `to` equals `from` if nothing would.
+    pub diff: Diff,
+    /// The edges that would get the version without reconnecting.
+    pub online: u64,
+    /// The edges that would get it on their return.
+    pub offline: u64,
+    /// The waves of the plan that would apply; empty if everyone gets it at once.
+    pub waves: Vec<WaveForecast>,
+}
+
+/// Whom a wave would admit, were the fleet to stay as it is.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct WaveForecast {
+    /// The wave, as the plan writes it.
+    pub wave: Wave,
+    /// The online edges that it would add.
+    pub edges: u64,
+    /// The first few of them.
+    #[schema(value_type = Vec<schema::Name>)]
+    pub examples: Vec<EdgeId>,
+}

@@ -1,0 +1,67 @@
+//! Stand-ins that describe `deltafan-core`'s types in OpenAPI, since that crate knows nothing of it.
+
+use serde::Serialize;
+use utoipa::ToSchema;
+
+/// A channel name or an edge id.
+#[derive(Debug, ToSchema)]
+#[schema(pattern = "^[A-Za-z0-9][A-Za-z0-9._:-]{0,199}$", example = "waf")]
+pub struct Name(pub String);
+
+/// A version of a channel; 0 means nothing.
+#[derive(Debug, ToSchema)]
+#[schema(maximum = 9007199254740991_u64)]
+pub struct Version(pub u64);
+
+/// The hash of a channel's whole content.
+#[derive(Debug, ToSchema)]
+#[schema(pattern = "^[0-9a-f]{64}$")]
+pub struct Digest(pub String);
+
+/// A key: UTF-8 without control characters.
+#[derive(Debug, ToSchema)]
+#[schema(min_length = 1, pattern = r"^[^\x00-\x1f\x7f-\x9f]+$", example = "rules/main.conf")]
+pub struct Key(pub String);
+
+/// What a token may do.
+#[derive(Debug, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// Everything on the center's API.
+    Admin,
+    /// Reads and writes its channels.
+    Publisher,
+    /// Sees status and history, but no values.
+    Viewer,
+    /// Joins the center as a relay.
+    Relay,
+    /// Subscribes at a relay.
+    Edge,
+}
+
+/// A change to one key.
+#[derive(Debug, Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum Change {
+    /// Sets the key to text.
+    Text {
+        /// The key to set.
+        key: String,
+        /// Its new value.
+        value: String,
+    },
+    /// Sets the key to any bytes.
+    Bytes {
+        /// The key to set.
+        key: String,
+        /// Its new value, in padded standard base64.
+        base64: String,
+    },
+    /// Removes the key.
+    Deleted {
+        /// The key to remove.
+        key: String,
+        /// Always true.
+        deleted: bool,
+    },
+}
