@@ -5,6 +5,7 @@
 
 pub mod codec;
 mod messages;
+pub mod quic;
 
 pub use messages::{
     Acked, Audited, Candidate, ChannelReport, Down, Follow, Hello, Joined, Recall, Recalled, Recollection,

@@ -104,15 +104,6 @@ impl Up {
     pub fn may_overtake(&self) -> bool {
         matches!(self, Self::Fetched { .. })
     }
-
-    /// Roughly the encoded size, known without encoding.
-    pub fn weight_bytes(&self) -> usize {
-        match self {
-            Self::Fetched { changes, .. } => weigh(changes),
-            Self::Report(report) => report.weight_bytes(),
-            _ => SMALL_MESSAGE_BYTES,
-        }
-    }
 }
 
 impl Down {
@@ -120,26 +111,6 @@ impl Down {
     pub fn may_overtake(&self) -> bool {
         matches!(self, Self::Transfer(_) | Self::Recalled(_))
     }
-
-    /// Roughly the encoded size, known without encoding.
-    pub fn weight_bytes(&self) -> usize {
-        match self {
-            Self::Transfer(transfer) => {
-                weigh(&transfer.changes) + transfer.candidate.as_ref().map_or(0, |next| weigh(&next.changes))
-            }
-            Self::Recalled(Recalled { outcome: Recollection::Found { changes, .. }, .. }) => weigh(changes),
-            Self::Welcome(trust) | Self::Trust(trust) => {
-                SMALL_MESSAGE_BYTES + trust.revoked.iter().map(String::len).sum::<usize>()
-            }
-            _ => SMALL_MESSAGE_BYTES,
-        }
-    }
-}
-
-const SMALL_MESSAGE_BYTES: usize = 256;
-
-fn weigh(changes: &[Change]) -> usize {
-    SMALL_MESSAGE_BYTES + changes.iter().map(Change::size_bytes).sum::<usize>()
 }
 
 /// For fields that are left out of the encoding while they say nothing.

@@ -3,7 +3,7 @@
 use deltafan_core::{ChannelName, Digest, EdgeId, Labels, Version};
 use serde::{Deserialize, Serialize};
 
-use super::{SMALL_MESSAGE_BYTES, is_default};
+use super::is_default;
 
 /// A set of slots. A slot is a small number that stands for one edge, within one channel of one
 /// shard. Slots are dense from 0 and are reused after they have left.
@@ -92,16 +92,6 @@ pub struct Audited {
     pub version: Version,
     pub digest: Digest,
     pub slots: Slots,
-}
-
-impl Report {
-    pub(super) fn weight_bytes(&self) -> usize {
-        let weigh = |channel: &ChannelReport| {
-            let texts = channel.rejected.iter().map(|rejected| rejected.reason.len());
-            SMALL_MESSAGE_BYTES + 96 * (channel.joined.len() + channel.acked.len()) + texts.sum::<usize>()
-        };
-        self.channels.iter().map(weigh).sum()
-    }
 }
 
 impl ChannelReport {

@@ -1,0 +1,175 @@
+//! Messages on a stream: four bytes of length, big-endian, then the encoding.
+//!
+//! The length is what proves a message whole, since QUIC also ends a stream cleanly when its writer gives up.
+
+use std::io::{self, BufWriter, Write};
+use std::time::Duration;
+
+use bytes::Bytes;
+use quinn::{RecvStream, SendStream};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::LinkError;
+use crate::{Down, Up, codec};
+
+/// Past this size a message is encoded and decoded off the I/O threads.
+pub(super) const LARGE_BYTES: usize = 64 << 10;
+const HEADER_BYTES: usize = 4;
+const CHUNK_BYTES: usize = 256 << 10;
+/// A peer that is alive but takes no byte for this long is given up on.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// What travels in one direction of a link.
+pub trait Message: Serialize + DeserializeOwned + Send + 'static {
+    /// The largest encoding that is sent or accepted.
+    const MAX_BYTES: u32;
+
+    /// Whether this message, if large, may arrive out of order with those around it.
+    fn may_overtake(&self) -> bool;
+}
+
+// Recovery sends a whole channel up, so both directions allow all that a length can express.
+impl Message for Up {
+    const MAX_BYTES: u32 = u32::MAX;
+
+    fn may_overtake(&self) -> bool {
+        Up::may_overtake(self)
+    }
+}
+
+impl Message for Down {
+    const MAX_BYTES: u32 = u32::MAX;
+
+    fn may_overtake(&self) -> bool {
+        Down::may_overtake(self)
+    }
+}
+
+/// Adds the frame of a small message to `batch`. For a large one it stops early, adds nothing, and says false.
+pub(super) fn append_if_small<M: Message>(message: &M, batch: &mut Vec<u8>) -> bool {
+    let start = batch.len();
+    batch.extend_from_slice(&[0; HEADER_BYTES]);
+    let mut body = Counted { inner: &mut *batch, size_bytes: 0, limit_bytes: LARGE_BYTES };
+    if codec::encode_into(&mut body, message).is_err() {
+        batch.truncate(start);
+        return false;
+    }
+    let header = (body.size_bytes as u32).to_be_bytes();
+    batch[start..start + HEADER_BYTES].copy_from_slice(&header);
+    true
+}
+
+/// Writes a large message while it is being encoded, so that a snapshot going to dozens of relays is not
+/// copied dozens of times.
+pub(super) async fn write_large<M: Message>(stream: &mut SendStream, message: M) -> Result<(), LinkError> {
+    let (chunks_in, mut chunks) = mpsc::channel(2);
+    let encoder = spawn_blocking(move || encode_in_chunks(&message, Chunks(chunks_in)));
+    while let Some(chunk) = chunks.recv().await {
+        write(stream, chunk).await?;
+    }
+    encoder.await.map_err(LinkError::transport)?
+}
+
+pub(super) async fn write(stream: &mut SendStream, bytes: Bytes) -> Result<(), LinkError> {
+    let mut rest = [bytes];
+    while !rest[0].is_empty() {
+        timeout(STALL_TIMEOUT, stream.write_chunks(&mut rest))
+            .await
+            .map_err(|_| LinkError::Stalled(STALL_TIMEOUT))??;
+    }
+    Ok(())
+}
+
+/// Reads one message, or `None` if the stream ends between two. Memory follows the bytes that arrive, not
+/// the length that is announced. Not cancel-safe.
+pub(super) async fn read<M: Message>(
+    stream: &mut RecvStream,
+    limit_bytes: u32,
+) -> Result<Option<M>, LinkError> {
+    let header = read_up_to(stream, HEADER_BYTES).await?;
+    if header.is_empty() {
+        return Ok(None);
+    }
+    let cut_short = || LinkError::Malformed("its stream ended in the middle".to_owned());
+    let size_bytes = u32::from_be_bytes(header.try_into().map_err(|_| cut_short())?) as usize;
+    if size_bytes > limit_bytes as usize {
+        return Err(LinkError::TooLarge { size_bytes, limit_bytes: limit_bytes as usize });
+    }
+    let body = read_up_to(stream, size_bytes).await?;
+    if body.len() < size_bytes {
+        return Err(cut_short());
+    }
+    let decode = move || codec::decode(&body).map(Some).map_err(malformed);
+    if size_bytes > LARGE_BYTES {
+        spawn_blocking(decode).await.map_err(LinkError::transport)?
+    } else {
+        decode()
+    }
+}
+
+async fn read_up_to(stream: &mut RecvStream, size_bytes: usize) -> Result<Vec<u8>, LinkError> {
+    let mut bytes = Vec::with_capacity(size_bytes.min(LARGE_BYTES));
+    while bytes.len() < size_bytes {
+        let Some(chunk) = stream.read_chunk(size_bytes - bytes.len(), true).await? else { break };
+        bytes.extend_from_slice(&chunk.bytes);
+    }
+    Ok(bytes)
+}
+
+fn encode_in_chunks<M: Message>(message: &M, chunks: Chunks) -> Result<(), LinkError> {
+    let mut dry_run = Counted { inner: io::sink(), size_bytes: 0, limit_bytes: usize::MAX };
+    codec::encode_into(&mut dry_run, message).map_err(LinkError::transport)?;
+    let (size_bytes, limit_bytes) = (dry_run.size_bytes, M::MAX_BYTES as usize);
+    if size_bytes > limit_bytes {
+        return Err(LinkError::TooLarge { size_bytes, limit_bytes });
+    }
+    let mut out = BufWriter::with_capacity(CHUNK_BYTES, chunks);
+    out.write_all(&(size_bytes as u32).to_be_bytes()).map_err(LinkError::transport)?;
+    codec::encode_into(&mut out, message).map_err(LinkError::transport)?;
+    out.flush().map_err(LinkError::transport)
+}
+
+fn malformed(codec::Malformed(cause): codec::Malformed) -> LinkError {
+    LinkError::Malformed(cause.to_string().escape_debug().take(512).collect())
+}
+
+/// Counts what passes, and fails before the limit would be passed.
+struct Counted<W> {
+    inner: W,
+    size_bytes: usize,
+    limit_bytes: usize,
+}
+
+impl<W: Write> Write for Counted<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if bytes.len() > self.limit_bytes - self.size_bytes {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.inner.write_all(bytes)?;
+        self.size_bytes += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
+    }
+}
+
+/// Hands bytes from a blocking encoder to the task that owns the stream.
+struct Chunks(mpsc::Sender<Bytes>);
+
+impl Write for Chunks {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let chunk = &bytes[..bytes.len().min(CHUNK_BYTES)];
+        self.0.blocking_send(Bytes::copy_from_slice(chunk)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(chunk.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

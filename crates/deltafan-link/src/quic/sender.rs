@@ -1,0 +1,169 @@
+//! The sending half of a link: a bounded queue, and the tasks that write it out.
+
+use std::mem;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use quinn::{Connection, SendStream};
+use tokio::sync::mpsc::error::TrySendError;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::timeout;
+
+use super::frame::{self, LARGE_BYTES, Message};
+use super::receiver::Failure;
+use super::tuning::{self, LARGE_STREAMS, RUNTIME};
+use super::{LinkError, SendError};
+
+/// Enough for a burst that touches every channel of a fleet with one per device. Free slots take no memory.
+const QUEUE_MESSAGES: usize = 1 << 19;
+/// How long a parting end waits for its last messages to arrive.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const LARGE_PRIORITY: i32 = -1;
+
+/// Queues messages for the peer. Dropping the last clone sends what is queued and then closes the link.
+#[derive(Debug)]
+pub struct Sender<M> {
+    queue: mpsc::Sender<Queued<M>>,
+    connection: Connection,
+}
+
+enum Queued<M> {
+    Message(M),
+    Finish { reason: String },
+}
+
+impl<M> Clone for Sender<M> {
+    fn clone(&self) -> Self {
+        Self { queue: self.queue.clone(), connection: self.connection.clone() }
+    }
+}
+
+impl<M: Message> Sender<M> {
+    pub(super) fn start(connection: Connection, ordered: SendStream, failure: Failure) -> Self {
+        let (queue, queued) = mpsc::channel(QUEUE_MESSAGES);
+        let (large, queued_large) = mpsc::channel(QUEUE_MESSAGES);
+        let mut writer = Writer { ordered, queued, large, batch: Vec::new() };
+        RUNTIME.spawn(write_overtaking(connection.clone(), queued_large, failure.clone()));
+        let sender = Self { queue, connection: connection.clone() };
+        RUNTIME.spawn(async move {
+            tokio::select! {
+                _ = connection.closed() => {}
+                outcome = writer.run() => match outcome {
+                    Ok(reason) => tuning::close(&connection, &reason),
+                    Err(error) => failure.end_link(error),
+                },
+            }
+        });
+        sender
+    }
+
+    /// Queues a message without waiting. After [`SendError::Full`] the message is lost, so close the link.
+    pub fn try_send(&self, message: M) -> Result<(), SendError> {
+        self.queue.try_send(Queued::Message(message)).map_err(|error| match error {
+            TrySendError::Full(_) => SendError::Full,
+            TrySendError::Closed(_) => SendError::Closed,
+        })
+    }
+
+    /// Queues a message, waiting for room. If cancelled, the message is not sent at all.
+    pub async fn send(&self, message: M) -> Result<(), SendError> {
+        self.queue.send(Queued::Message(message)).await.map_err(|_| SendError::Closed)
+    }
+
+    /// How many messages wait for the ordered stream. It grows only while the peer or the path lags.
+    pub fn backlog(&self) -> usize {
+        self.queue.max_capacity() - self.queue.capacity()
+    }
+
+    /// Ends the link at once, dropping what is queued. The peer's receiver reports `reason`.
+    pub fn close(&self, reason: &str) {
+        tuning::close(&self.connection, reason);
+    }
+
+    /// Ends the link once the queued ordered messages have arrived, or after two seconds.
+    pub async fn finish(&self, reason: &str) {
+        if self.queue.try_send(Queued::Finish { reason: reason.to_owned() }).is_ok() {
+            let _ = timeout(FLUSH_TIMEOUT, self.connection.closed()).await;
+        }
+        self.close(reason);
+    }
+
+    /// Where the peer is now.
+    pub fn remote_address(&self) -> SocketAddr {
+        self.connection.remote_address()
+    }
+
+    /// QUIC's estimate of the round trip.
+    pub fn round_trip(&self) -> Duration {
+        self.connection.rtt()
+    }
+}
+
+/// The one owner of the ordered stream.
+struct Writer<M> {
+    ordered: SendStream,
+    queued: mpsc::Receiver<Queued<M>>,
+    large: mpsc::Sender<M>,
+    batch: Vec<u8>,
+}
+
+impl<M: Message> Writer<M> {
+    /// Writes until told to finish, and returns the reason to give the peer.
+    async fn run(&mut self) -> Result<String, LinkError> {
+        let reason = loop {
+            match self.queued.recv().await {
+                Some(Queued::Message(message)) => self.write(message).await?,
+                Some(Queued::Finish { reason }) => break reason,
+                None => break "it has nothing more to say".to_owned(),
+            }
+            if self.queued.is_empty() || self.batch.len() >= LARGE_BYTES {
+                self.flush().await?;
+            }
+        };
+        self.flush().await?;
+        // Closing discards whatever the peer has not acknowledged.
+        if self.ordered.finish().is_ok() {
+            let _ = timeout(FLUSH_TIMEOUT, self.ordered.stopped()).await;
+        }
+        Ok(reason)
+    }
+
+    async fn write(&mut self, message: M) -> Result<(), LinkError> {
+        if frame::append_if_small(&message, &mut self.batch) {
+            return Ok(());
+        }
+        self.flush().await?;
+        if message.may_overtake() {
+            self.large.send(message).await.map_err(|_| LinkError::ClosedHere)
+        } else {
+            frame::write_large(&mut self.ordered, message).await
+        }
+    }
+
+    async fn flush(&mut self) -> Result<(), LinkError> {
+        frame::write(&mut self.ordered, mem::take(&mut self.batch).into()).await
+    }
+}
+
+/// Gives each large message a stream of its own, a few at a time.
+async fn write_overtaking<M: Message>(
+    connection: Connection,
+    mut queued: mpsc::Receiver<M>,
+    failure: Failure,
+) {
+    let streams = Arc::new(Semaphore::new(LARGE_STREAMS as usize));
+    while let Some(message) = queued.recv().await {
+        let Ok(turn) = streams.clone().acquire_owned().await else { return };
+        let Ok(mut stream) = connection.open_uni().await else { return };
+        let failure = failure.clone();
+        tokio::spawn(async move {
+            // This fails only on a closed stream, which the write then reports.
+            let _ = stream.set_priority(LARGE_PRIORITY);
+            if let Err(error) = frame::write_large(&mut stream, message).await {
+                failure.end_link(error);
+            }
+            drop(turn);
+        });
+    }
+}

@@ -1,0 +1,91 @@
+//! What both ends agree on: version, windows, sockets and threads.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use quinn::{Connection, Endpoint, EndpointConfig, ServerConfig, TransportConfig, VarInt};
+use socket2::{Domain, Protocol, Socket, Type};
+use tokio::runtime::{Builder, Runtime};
+
+use super::LinkError;
+
+/// The version of the link. It changes when an older peer could no longer understand a newer one.
+pub(super) const ALPN: &[u8] = b"deltafan-link/1";
+
+/// How many large messages travel at once, in each direction.
+pub(super) const LARGE_STREAMS: u32 = 4;
+
+/// 40 MiB/s on a path with a round trip of 200 ms.
+const STREAM_WINDOW_BYTES: u32 = 8 << 20;
+/// Room for every stream at once, so that large messages cannot use up the ordered stream's share.
+const CONNECTION_WINDOW_BYTES: u32 = (LARGE_STREAMS + 2) * STREAM_WINDOW_BYTES;
+/// All that a peer can make us buffer before it is trusted.
+const UNTRUSTED_WINDOW_BYTES: u32 = 32 << 10;
+/// A wish: Linux cuts it to `net.core.rmem_max` and `wmem_max`.
+const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+
+/// Links have threads of their own. A short timeout is only safe if keep-alives are answered while the rest
+/// of the process is busy.
+pub(super) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    Builder::new_multi_thread()
+        .worker_threads(2)
+        .thread_name("link")
+        .enable_all()
+        .build()
+        .expect("the operating system refused two threads for the link")
+});
+
+/// The settings of a connection that is not yet trusted. QUIC uses the shorter of the two ends' timeouts.
+pub(super) fn transport(idle_timeout: Duration, keep_alive: Duration) -> Arc<TransportConfig> {
+    let idle_ms = u32::try_from(idle_timeout.as_millis()).unwrap_or(u32::MAX);
+    let mut config = TransportConfig::default();
+    config
+        .max_idle_timeout(Some(VarInt::from_u32(idle_ms).into()))
+        .keep_alive_interval(Some(keep_alive))
+        // The default of 333 ms would leave room for only two tries at a handshake.
+        .initial_rtt(Duration::from_millis(100))
+        // Fits an MTU of 1280 under IPv6; larger packets are used once probes have got through.
+        .initial_mtu(1200)
+        .max_concurrent_bidi_streams(1u32.into())
+        .max_concurrent_uni_streams(0u32.into())
+        .stream_receive_window(STREAM_WINDOW_BYTES.into())
+        .receive_window(UNTRUSTED_WINDOW_BYTES.into())
+        .send_window(CONNECTION_WINDOW_BYTES.into())
+        .datagram_receive_buffer_size(None);
+    Arc::new(config)
+}
+
+/// Opens the windows to a peer that has proved who it is.
+pub(super) fn trust(connection: &Connection) {
+    connection.set_receive_window(CONNECTION_WINDOW_BYTES.into());
+    connection.set_max_concurrent_uni_streams(LARGE_STREAMS.into());
+}
+
+/// Ends a connection at once. The peer sees `reason`.
+pub(super) fn close(connection: &Connection, reason: &str) {
+    connection.close(0u32.into(), reason.as_bytes());
+}
+
+pub(super) fn endpoint(
+    address: SocketAddr,
+    config: EndpointConfig,
+    server: Option<ServerConfig>,
+) -> Result<Endpoint, LinkError> {
+    let _on_link_threads = RUNTIME.enter();
+    socket(address)
+        .and_then(|socket| Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime)))
+        .map_err(|cause| LinkError::Bind { address, cause })
+}
+
+fn socket(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, Some(Protocol::UDP))?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
+    socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
