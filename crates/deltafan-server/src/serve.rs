@@ -1,0 +1,120 @@
+//! Serving an axum router, with the bounds that `axum::serve` lacks.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::ConnectInfo;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use crate::Listener;
+
+/// Bounds a request's head, and what a connection buffers.
+const BUFFER_BYTES: usize = 128 << 10;
+/// A client that takes nothing of its answer for this long is dropped.
+#[cfg(target_os = "linux")]
+const STALLED_WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// What clients may cost.
+#[derive(Debug, Clone, Copy)]
+pub struct ServeLimits {
+    /// Connections beyond this many are closed at once.
+    pub max_connections: usize,
+    /// For the TLS handshake, and for the head of each request, so also for an idle connection.
+    pub head_timeout: Duration,
+    /// How long requests in progress may go on after the shutdown.
+    pub drain: Duration,
+}
+
+impl ServeLimits {
+    /// Limits that leave half of `open_file_limit` to the rest of the process.
+    pub fn new(open_file_limit: u64, drain: Duration) -> Self {
+        let max_connections = (open_file_limit / 2).min(10_000) as usize;
+        Self { max_connections, head_timeout: Duration::from_secs(30), drain }
+    }
+}
+
+/// Serves `router` until `shutdown` is cancelled and the requests in progress have been answered.
+///
+/// Handlers can extract `ConnectInfo<SocketAddr>`. Limits on a request's body are theirs to set.
+pub async fn serve(
+    listener: Listener,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    router: Router,
+    limits: ServeLimits,
+    shutdown: CancellationToken,
+) {
+    let tls = tls.map(TlsAcceptor::from);
+    let mut connections = JoinSet::new();
+    while let Some((stream, peer)) = shutdown.run_until_cancelled(listener.accept()).await {
+        while connections.try_join_next().is_some() {}
+        if connections.len() >= limits.max_connections {
+            tracing::debug!(%peer, "closing a connection past the limit");
+            continue;
+        }
+        let connection = Connection { router: router.clone(), peer, limits, shutdown: shutdown.clone() };
+        connections.spawn(connection.run(stream, tls.clone()));
+    }
+    drop(listener);
+    if timeout(limits.drain, connections.join_all()).await.is_err() {
+        tracing::warn!("ending requests that outlasted the drain");
+    }
+}
+
+struct Connection {
+    router: Router,
+    peer: SocketAddr,
+    limits: ServeLimits,
+    shutdown: CancellationToken,
+}
+
+impl Connection {
+    async fn run(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(STALLED_WRITE_TIMEOUT));
+        let Some(tls) = tls else { return self.answer(stream).await };
+        let handshake = timeout(self.limits.head_timeout, tls.accept(stream));
+        match self.shutdown.run_until_cancelled(handshake).await {
+            Some(Ok(Ok(stream))) => self.answer(stream).await,
+            Some(Ok(Err(error))) => tracing::debug!(peer = %self.peer, %error, "TLS handshake failed"),
+            Some(Err(_)) | None => {}
+        }
+    }
+
+    async fn answer(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let Self { router, peer, limits, shutdown } = self;
+        let router = TowerToHyperService::new(router);
+        let service = service_fn(move |mut request: http::Request<hyper::body::Incoming>| {
+            request.extensions_mut().insert(ConnectInfo(peer));
+            router.call(request)
+        });
+        let mut connection = pin!(
+            http1::Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(limits.head_timeout)
+                .max_buf_size(BUFFER_BYTES)
+                .serve_connection(TokioIo::new(stream), service)
+        );
+        let outcome = match shutdown.run_until_cancelled(connection.as_mut()).await {
+            Some(outcome) => outcome,
+            None => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
+        };
+        if let Err(error) = outcome {
+            tracing::debug!(%peer, %error, "connection ended badly");
+        }
+    }
+}

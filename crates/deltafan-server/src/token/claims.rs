@@ -1,0 +1,118 @@
+//! What a token says of its holder.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use deltafan_core::token::{self, NotAToken};
+use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Labels, Role, UpdateKey};
+use serde::{Deserialize, Serialize};
+
+use crate::Refusal;
+
+/// The body of a token.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claims {
+    /// The id to revoke it by. A renewal keeps it.
+    #[serde(rename = "jti")]
+    pub id: String,
+    /// The kind of work that it is for.
+    pub role: Role,
+    /// The only edge id that it may use. A token without one can be shared by a fleet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub edge: Option<EdgeId>,
+    /// Its channels. Admins and relays have all, whatever this says.
+    #[serde(default)]
+    pub channels: Vec<ChannelPattern>,
+    /// Labels that the edge cannot override.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// In [`unix_seconds`].
+    #[serde(rename = "iat")]
+    pub issued_at: u64,
+    /// The first of the [`unix_seconds`] in which it no longer works.
+    #[serde(rename = "exp", default, skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<u64>,
+    /// The key that signed the token, and by which its holder checks updates.
+    pub update_key: UpdateKey,
+    /// For a relay, the link's CA certificate, as DER in unpadded base64url.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca: Option<String>,
+}
+
+/// Whole seconds since 1970, as tokens count time.
+pub fn unix_seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+impl Claims {
+    /// The claims of a token that never expires and names no edge, channel, label or CA.
+    pub fn new(id: String, role: Role, update_key: UpdateKey, now: SystemTime) -> Self {
+        Self {
+            id,
+            role,
+            edge: None,
+            channels: Vec::new(),
+            labels: Labels::default(),
+            issued_at: unix_seconds(now),
+            expires_at: None,
+            update_key,
+            ca: None,
+        }
+    }
+
+    /// The claims of one's own token, taken on trust.
+    pub fn unverified(token: &str) -> Result<Self, NotAToken> {
+        token::unverified_claims(token)
+    }
+
+    /// Pins the link's CA certificate.
+    pub fn with_ca(self, certificate_der: &[u8]) -> Self {
+        Self { ca: Some(URL_SAFE_NO_PAD.encode(certificate_der)), ..self }
+    }
+
+    /// The pinned CA certificate.
+    pub fn ca_der(&self) -> Option<Vec<u8>> {
+        URL_SAFE_NO_PAD.decode(self.ca.as_ref()?).ok()
+    }
+
+    /// Whether its time has run out.
+    pub fn is_expired(&self, now: SystemTime) -> bool {
+        self.expires_at.is_some_and(|expiry| unix_seconds(now) >= expiry)
+    }
+
+    /// Whether the channel is in its scope.
+    pub fn covers(&self, channel: &ChannelName) -> bool {
+        matches!(self.role, Role::Admin | Role::Relay)
+            || self.channels.iter().any(|pattern| pattern.matches(channel, self.edge.as_ref()))
+    }
+
+    /// A 403 unless it has one of these roles.
+    pub fn require_role(&self, allowed: &[Role]) -> Result<(), Refusal> {
+        if allowed.contains(&self.role) {
+            return Ok(());
+        }
+        let allowed = allowed.iter().map(|role| role.as_str()).collect::<Vec<_>>().join(" or ");
+        Err(Refusal::forbidden(format!("this needs a token with the role {allowed}, not {}", self.role)))
+    }
+
+    /// A 403 unless the channel is in its scope.
+    pub fn require_channel(&self, channel: &ChannelName) -> Result<(), Refusal> {
+        if self.covers(channel) {
+            return Ok(());
+        }
+        Err(Refusal::forbidden(format!(
+            "the token does not cover the channel {channel}; make one with --channel {channel}"
+        )))
+    }
+
+    /// A 403 if it is bound to another edge id.
+    pub fn require_edge(&self, edge: &EdgeId) -> Result<(), Refusal> {
+        match &self.edge {
+            Some(own) if own != edge => {
+                Err(Refusal::forbidden(format!("the token is for the edge {own}, not {edge}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}

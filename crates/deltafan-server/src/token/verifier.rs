@@ -1,0 +1,128 @@
+//! Checking tokens.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use arc_swap::ArcSwap;
+use dashmap::DashMap;
+use deltafan_core::UpdateKey;
+use http::StatusCode;
+use jsonwebtoken::{Algorithm, DecodingKey, Validation};
+
+use super::Claims;
+use crate::Refusal;
+
+/// Longer text is not taken for a token, so the center must not issue any.
+pub const MAX_TOKEN_BYTES: usize = 8 << 10;
+const CACHED_TOKENS: usize = 1024;
+
+/// Why a token is not accepted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum TokenError {
+    /// There is none.
+    #[error("this needs a token: send the header `Authorization: Bearer TOKEN`")]
+    Missing,
+    /// It is not a token, or its signature is wrong.
+    #[error("the token is malformed or was altered; make one with `deltafan token create`")]
+    Invalid,
+    /// The key that it names is not among the active ones.
+    #[error("the token is from another center, or its signing key was retired; make a new one")]
+    UnknownKey,
+    /// Its time has run out.
+    #[error("the token has expired; make a new one with `deltafan token create`")]
+    Expired,
+    /// Its id is among the revoked.
+    #[error("the token was revoked; make a new one with `deltafan token create`")]
+    Revoked,
+}
+
+impl TokenError {
+    /// The code of the refusal.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Missing | Self::Invalid | Self::UnknownKey => "unauthorized",
+            Self::Expired => "token_expired",
+            Self::Revoked => "token_revoked",
+        }
+    }
+}
+
+impl From<TokenError> for Refusal {
+    fn from(error: TokenError) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, error.code(), error.to_string())
+    }
+}
+
+/// Checks tokens against the active keys and the revoked ids. A new one accepts nothing.
+#[derive(Default)]
+pub struct Verifier {
+    trust: ArcSwap<Trust>,
+    /// Tokens whose signature is right. That cannot change; everything else is checked at each use.
+    genuine: DashMap<Box<str>, Arc<Claims>>,
+}
+
+#[derive(Default)]
+struct Trust {
+    keys: Vec<UpdateKey>,
+    revoked: HashSet<String>,
+}
+
+impl Verifier {
+    /// Replaces the active keys, oldest first, and the ids of revoked tokens.
+    pub fn replace(&self, keys: Vec<UpdateKey>, revoked: impl IntoIterator<Item = String>) {
+        self.trust.store(Arc::new(Trust { keys, revoked: revoked.into_iter().collect() }));
+    }
+
+    /// The active keys, oldest first.
+    pub fn keys(&self) -> Vec<UpdateKey> {
+        self.trust.load().keys.clone()
+    }
+
+    /// The claims of a token that is good at `now`. Holders of a shared token share the allocation.
+    pub fn verify(&self, token: Option<&str>, now: SystemTime) -> Result<Arc<Claims>, TokenError> {
+        let token = token.filter(|token| !token.is_empty()).ok_or(TokenError::Missing)?;
+        if token.len() > MAX_TOKEN_BYTES {
+            return Err(TokenError::Invalid);
+        }
+        let cached = self.genuine.get(token).map(|claims| Arc::clone(&claims));
+        let claims = match cached {
+            Some(claims) => claims,
+            None => self.check_signature(token)?,
+        };
+        self.recheck(&claims, now).map(|()| claims)
+    }
+
+    /// Whether claims that were verified earlier, as for a live connection, are still good.
+    pub fn recheck(&self, claims: &Claims, now: SystemTime) -> Result<(), TokenError> {
+        let trust = self.trust.load();
+        if !trust.keys.contains(&claims.update_key) {
+            Err(TokenError::UnknownKey)
+        } else if trust.revoked.contains(&claims.id) {
+            Err(TokenError::Revoked)
+        } else if claims.is_expired(now) {
+            Err(TokenError::Expired)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_signature(&self, token: &str) -> Result<Arc<Claims>, TokenError> {
+        let key = Claims::unverified(token).map_err(|_| TokenError::Invalid)?.update_key;
+        if !self.trust.load().keys.contains(&key) {
+            return Err(TokenError::UnknownKey);
+        }
+        // The library would demand an expiry, and read the clock itself.
+        let mut validation = Validation::new(Algorithm::EdDSA);
+        validation.required_spec_claims.clear();
+        validation.validate_exp = false;
+        let decoded = jsonwebtoken::decode(token, &DecodingKey::from_ed_der(key.as_bytes()), &validation);
+        let claims = Arc::new(decoded.map_err(|_| TokenError::Invalid)?.claims);
+        // Starting over costs each shared token one more check, and needs no record of use.
+        if self.genuine.len() >= CACHED_TOKENS {
+            self.genuine.clear();
+        }
+        self.genuine.insert(token.into(), Arc::clone(&claims));
+        Ok(claims)
+    }
+}

@@ -1,0 +1,6 @@
+//! The shared parts of the servers, through their public interface.
+
+mod files;
+mod serving;
+mod settings;
+mod tokens;
