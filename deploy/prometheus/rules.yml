@@ -1,0 +1,85 @@
+# Each alert has an entry of the same name in docs/runbook.md.
+groups:
+  - name: deltafan-delivery
+    rules:
+      # The center computes this gauge from each channel's newest version that is five minutes old, so it
+      # needs no `for` and is also right for a channel that changes every second.
+      - alert: DeltafanAckRateLow
+        expr: deltafan_center_worst_ack_rate_percent < 95 and deltafan_center_active == 1
+        labels: { severity: critical }
+        annotations:
+          summary: Only {{ printf "%.1f" $value }} % of a channel's edges applied a version within five minutes.
+          runbook: docs/runbook.md#deltafanackratelow
+      - alert: DeltafanRolloutRolledBack
+        expr: increase(deltafan_center_rollouts_rolled_back_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A rollout was rolled back.
+          runbook: docs/runbook.md#deltafanrolloutrolledback
+      - alert: DeltafanDriftFound
+        expr: increase(deltafan_center_audit_drifted_total[1h]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: An audit found edges whose content is not what they acked.
+          runbook: docs/runbook.md#deltafandriftfound
+      - alert: DeltafanChannelDiverged
+        expr: deltafan_center_channels_diverged > 0 and deltafan_center_active == 1
+        labels: { severity: critical }
+        annotations:
+          summary: The fleet holds versions that the center lacks, on {{ $value }} channel(s).
+          runbook: docs/runbook.md#deltafanchanneldiverged
+      - alert: DeltafanDuplicateEdges
+        expr: deltafan_center_duplicate_edges > 0 and deltafan_center_active == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} edge id(s) are used by more than one machine."
+          runbook: docs/runbook.md#deltafanduplicateedges
+
+  - name: deltafan-relays
+    rules:
+      # Aggregated over centers, so that a failover does not restart the wait.
+      - alert: DeltafanRelayLost
+        expr: max by (relay, region) (deltafan_center_relay_up) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The center has lost relay {{ $labels.relay }} in {{ $labels.region }}.
+          runbook: docs/runbook.md#deltafanrelaylost
+      - alert: DeltafanRelayLagging
+        expr: max by (relay, region) (deltafan_center_relay_lag_seconds and deltafan_center_relay_up == 1) > 30
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: Relay {{ $labels.relay }} in {{ $labels.region }} is {{ $value | humanizeDuration }} behind.
+          runbook: docs/runbook.md#deltafanrelaylagging
+      - alert: DeltafanRelayNotReady
+        expr: deltafan_relay_ready == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Relay {{ $labels.instance }} runs but cannot serve.
+          runbook: docs/runbook.md#deltafanrelaynotready
+      - alert: DeltafanRelayCacheFailing
+        expr: increase(deltafan_relay_cache_write_failures_total[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Relay {{ $labels.instance }} cannot write its cache.
+          runbook: docs/runbook.md#deltafanrelaycachefailing
+
+  - name: deltafan-centers
+    rules:
+      - alert: DeltafanNoActiveCenter
+        expr: absent(deltafan_center_active == 1)
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: No center is active, so nothing can be published.
+          runbook: docs/runbook.md#deltafannoactivecenter
+      - alert: DeltafanStoreDown
+        expr: deltafan_center_store_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: Center {{ $labels.instance }} cannot use its store.
+          runbook: docs/runbook.md#deltafanstoredown
