@@ -1,1 +1,46 @@
-//! The deltafan edge and publisher library.
+//! The deltafan library for applications: an edge that follows channels through relays, and a
+//! publisher that writes to the center.
+//!
+//! It owns connections, failover and what an edge keeps on disk. The edge's rule is
+//! `deltafan-core`'s, and nothing here knows how the servers work inside.
+//!
+//! ```no_run
+//! use deltafan_client::{Client, Config, TokenSource};
+//!
+//! # async fn follow() -> Result<(), Box<dyn std::error::Error>> {
+//! let mut config = Config::new(["https://relay.example.com"], TokenSource::File("edge.token".into()));
+//! config.edge = Some("web-1".parse()?);
+//! let client = Client::start(config)?;
+//!
+//! let mut flags = client.subscribe("flags".parse()?)?;
+//! loop {
+//!     let update = flags.next().await?;
+//!     match update.content.get("checkout") {
+//!         Some(_) => flags.ack(&update).await?,
+//!         None => flags.nack(&update, "the flag `checkout` is missing"),
+//!     }
+//! }
+//! # }
+//! ```
+
+mod client;
+mod config;
+mod disk;
+mod driver;
+mod error;
+mod mailbox;
+mod messages;
+mod subscription;
+mod token;
+mod transport;
+
+pub use client::{Client, Status};
+pub use config::{Config, Transport};
+pub use deltafan_core::cursor::Due;
+pub use deltafan_core::replica::Received;
+pub use deltafan_core::{Change, ChannelName, Content, Digest, EdgeId, Key, Labels, Version};
+pub use disk::LocalCopy;
+pub use error::{Error, Fault};
+pub use messages::Messages;
+pub use subscription::{Audit, Event, Subscription, Transfer, Update};
+pub use token::TokenSource;

@@ -1,0 +1,202 @@
+//! The last acknowledged version of a channel: a snapshot, then the changes of each later ack.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use deltafan_core::replica::Received;
+use deltafan_core::{Change, ChannelName, Content, Digest, Signature, Version};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::blocking;
+use super::record_file::{Found, RecordFile};
+use crate::Error;
+
+/// The file is rewritten when its changes outweigh its snapshot by this much, so that an ack costs
+/// what its changes do, on average, and the file stays within twice its snapshot.
+const SLACK_BYTES: u64 = 256 * 1024;
+
+/// What an edge starts from after a restart, with or without a network.
+#[derive(Debug)]
+pub struct LocalCopy {
+    channel: ChannelName,
+    applied: Option<Received>,
+    result: Option<String>,
+    was_damaged: bool,
+    // Shared with the thread that writes, which goes on even if the save is cancelled.
+    writer: Option<Arc<Mutex<Writer>>>,
+}
+
+#[derive(Debug)]
+struct Writer {
+    file: RecordFile,
+    /// `None` until this process has written a snapshot, and again after a failed write.
+    written: Option<Written>,
+}
+
+#[derive(Debug)]
+struct Written {
+    content: Content,
+    snapshot_bytes: u64,
+    total_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    channel: ChannelName,
+    /// `None` once the only ack has been taken back.
+    position: Option<(Version, Digest, Signature)>,
+    deleted: bool,
+    result: Option<String>,
+    changes: Vec<Change>,
+}
+
+impl LocalCopy {
+    /// Reads the copy at `path`. One that is missing, damaged or of another channel is empty.
+    pub fn open(channel: ChannelName, path: impl Into<PathBuf>) -> Result<Self, Error> {
+        let file = RecordFile::new(path.into(), "copy");
+        let mut copy = Self::in_memory(channel);
+        let found = match file.read::<Record>()? {
+            Found::Records(records) => {
+                if copy.replay(records) {
+                    Found::Missing
+                } else {
+                    file.damaged()
+                }
+            }
+            other => other,
+        };
+        copy.was_damaged = matches!(found, Found::Damaged);
+        copy.writer = Some(Arc::new(Mutex::new(Writer { file, written: None })));
+        Ok(copy)
+    }
+
+    pub(crate) fn in_memory(channel: ChannelName) -> Self {
+        Self { channel, applied: None, result: None, was_damaged: false, writer: None }
+    }
+
+    /// The channel that this is a copy of.
+    pub fn channel(&self) -> &ChannelName {
+        &self.channel
+    }
+
+    /// The version that was last acknowledged.
+    pub fn applied(&self) -> Option<&Received> {
+        self.applied.as_ref()
+    }
+
+    /// Whether the file was there, but unusable.
+    pub fn was_damaged(&self) -> bool {
+        self.was_damaged
+    }
+
+    pub(crate) fn content(&self) -> Content {
+        self.applied().map(|applied| applied.content.clone()).unwrap_or_default()
+    }
+
+    pub(crate) fn result(&self) -> Option<&String> {
+        self.result.as_ref()
+    }
+
+    pub(crate) async fn save(&mut self, applied: &Received, result: Option<String>) -> Result<(), Error> {
+        self.write(Some(applied.clone()), result.clone()).await?;
+        (self.applied, self.result) = (Some(applied.clone()), result);
+        Ok(())
+    }
+
+    /// Unlike a save, this has happened whether or not the disk records it.
+    pub(crate) async fn go_back(&mut self, restored: Option<&Received>) -> Result<(), Error> {
+        (self.applied, self.result) = (restored.cloned(), None);
+        self.write(restored.cloned(), None).await
+    }
+
+    async fn write(&self, applied: Option<Received>, result: Option<String>) -> Result<(), Error> {
+        let Some(writer) = self.writer.clone() else { return Ok(()) };
+        let record = Record {
+            channel: self.channel.clone(),
+            position: applied
+                .as_ref()
+                .map(|applied| (applied.version, applied.content.digest(), applied.sig)),
+            deleted: applied.as_ref().is_some_and(|applied| applied.deleted),
+            result,
+            changes: Vec::new(),
+        };
+        let content = applied.map(|applied| applied.content).unwrap_or_default();
+        blocking(move || writer.lock().write(record, content)).await
+    }
+
+    /// Gives false if the records do not add up to the digest that they claim.
+    fn replay(&mut self, mut records: Vec<Record>) -> bool {
+        let content = Content::from_changes(records.iter_mut().flat_map(|record| record.changes.drain(..)));
+        let last = records.pop().filter(|last| last.channel == self.channel);
+        let Some(Record { position: Some((version, digest, sig)), deleted, result, .. }) = last else {
+            return true;
+        };
+        if content.digest() != digest {
+            return false;
+        }
+        (self.applied, self.result) = (Some(Received { version, content, sig, deleted }), result);
+        true
+    }
+}
+
+impl Writer {
+    fn write(&mut self, mut record: Record, content: Content) -> Result<(), Error> {
+        // The values of a deleted channel must not linger in earlier records.
+        let has_room = |written: &Written| written.total_bytes < 2 * written.snapshot_bytes + SLACK_BYTES;
+        let (snapshot_bytes, total_bytes) =
+            match self.written.take().filter(has_room).filter(|_| !record.deleted) {
+                Some(written) => {
+                    record.changes = written.content.diff(&content);
+                    (written.snapshot_bytes, self.file.append(&record, written.total_bytes)?)
+                }
+                None => {
+                    record.changes = content.snapshot();
+                    self.file.replace(&record).map(|size_bytes| (size_bytes, size_bytes))?
+                }
+            };
+        self.written = Some(Written { content, snapshot_bytes, total_bytes });
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn received(version: u32, content: &Content) -> Received {
+        let sig = Signature::from_bytes([7; 64]);
+        Received { version: version.into(), content: content.clone(), sig, deleted: false }
+    }
+
+    #[tokio::test]
+    async fn copy_reopens_as_last_saved_and_its_file_stays_bounded() {
+        let dir = tempfile::tempdir().unwrap();
+        let open = || LocalCopy::open("c".parse().unwrap(), dir.path().join("copy")).unwrap();
+        let (mut copy, mut content, mut random) = (open(), Content::default(), fastrand::Rng::with_seed(1));
+        for version in 1..=80 {
+            let key = random.u8(..4).to_string().parse().unwrap();
+            let value = (random.u8(..4) > 0).then(|| vec![random.u8(..); 20_000].into());
+            content = content.apply([Change { key, value }]);
+            copy.save(&received(version, &content), None).await.unwrap();
+            assert_eq!(open().applied(), Some(&received(version, &content)));
+            assert!(std::fs::metadata(dir.path().join("copy")).unwrap().len() < 2 * SLACK_BYTES);
+        }
+        copy.go_back(None).await.unwrap();
+        assert!(open().applied().is_none() && !open().was_damaged());
+    }
+
+    #[tokio::test]
+    async fn ack_of_one_key_writes_only_that_key() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("copy");
+        let put = |number: u32| Change::put(number.to_string().parse().unwrap(), "value");
+        let content = Content::from_changes((0..5000).map(put));
+        let mut copy = LocalCopy::open("c".parse().unwrap(), &path).unwrap();
+        copy.save(&received(1, &content), None).await.unwrap();
+        let before = std::fs::metadata(&path).unwrap().len();
+        copy.save(&received(2, &content.apply([put(5000)])), None).await.unwrap();
+        assert!((100..250).contains(&(std::fs::metadata(&path).unwrap().len() - before)));
+        assert!(LocalCopy::open("other".parse().unwrap(), &path).unwrap().applied().is_none());
+    }
+}

@@ -1,0 +1,16 @@
+//! What an edge keeps across restarts.
+
+mod local_copy;
+mod record_file;
+
+pub use local_copy::LocalCopy;
+pub(crate) use record_file::RecordFile;
+
+use crate::Error;
+
+/// Runs disk work off the runtime's threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.unwrap_or(Err(Error::Closed))
+}

@@ -1,0 +1,59 @@
+//! Requests made beside a working connection, which they never hold up.
+
+use deltafan_core::protocol::{FromEdge, Subscribe, Update};
+use tokio::time::timeout;
+
+use crate::Transport;
+use crate::token::Token;
+use crate::transport::{Connection, Endpoint, Incoming, Outgoing, is_fresh, pull};
+
+/// What an errand brings back.
+pub(super) enum Finding {
+    /// The stream may have lost this.
+    Update(Update),
+    /// The transport at this place in the list works again.
+    BetterTransport(usize),
+    /// This relay has the center.
+    FreshRelay(usize),
+    RenewedToken(Token),
+}
+
+pub(super) async fn safety_pull(endpoint: Endpoint, from: Subscribe) -> Option<Finding> {
+    match pull(&endpoint.as_observer(), &from).await {
+        Ok(Incoming::Update(update)) => Some(Finding::Update(update)),
+        _ => None,
+    }
+}
+
+pub(super) async fn try_transports(
+    endpoint: Endpoint,
+    better: Vec<Transport>,
+    from: Subscribe,
+) -> Option<Finding> {
+    for (rank, transport) in better.into_iter().enumerate() {
+        let mut connection = Connection::open(endpoint.as_observer(), transport);
+        connection.send(Outgoing::Message(FromEdge::Subscribe(from.clone()))).ok()?;
+        if let Ok(Ok(_)) = timeout(2 * endpoint.connect_timeout, connection.next()).await {
+            return Some(Finding::BetterTransport(rank));
+        }
+    }
+    None
+}
+
+/// Looking before moving keeps a whole fleet in place when it is the center that is down.
+pub(super) async fn find_fresh_relay(relays: Vec<(usize, Endpoint)>, from: Subscribe) -> Option<Finding> {
+    for (relay, endpoint) in relays {
+        if is_fresh(&endpoint.as_observer(), &from).await {
+            return Some(Finding::FreshRelay(relay));
+        }
+    }
+    None
+}
+
+pub(super) async fn renew_token(endpoint: Endpoint) -> Option<Finding> {
+    let renewal = endpoint.renew_token().await;
+    renewal
+        .inspect_err(|fault| tracing::warn!("cannot renew the token yet: {fault}"))
+        .ok()
+        .map(Finding::RenewedToken)
+}

@@ -1,0 +1,158 @@
+//! The edge's token: where it comes from, when to renew it, and keeping the renewed one.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use deltafan_core::UpdateKey;
+use deltafan_core::token::{NotAToken, from_file_text, unverified_claims};
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use crate::Error;
+use crate::disk::RecordFile;
+
+/// Keeps every sum of times far from overflow, whatever a token claims.
+const LONGEST_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+/// Where a client gets its token. It asks again each time it connects.
+#[derive(Clone)]
+pub enum TokenSource {
+    /// The token itself.
+    Text(String),
+    /// A file that holds it.
+    File(PathBuf),
+    /// A function that gives it, or says why not. It must not block for long.
+    Function(Arc<dyn Fn() -> Result<String, String> + Send + Sync>),
+}
+
+impl fmt::Debug for TokenSource {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => write!(out, "the token file {}", path.display()),
+            Self::Text(_) | Self::Function(_) => out.write_str("the given token"),
+        }
+    }
+}
+
+impl TokenSource {
+    fn read(&self) -> Result<Token, Error> {
+        let text = match self {
+            Self::Text(text) => Ok(text.clone()),
+            Self::File(path) => std::fs::read_to_string(path).map_err(|error| error.to_string()),
+            Self::Function(function) => function(),
+        };
+        let token = text.and_then(|text| Token::parse(&text).map_err(|error| error.to_string()));
+        token.map_err(|cause| Error::Token(format!("cannot use {self:?}: {cause}")))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Token {
+    pub(crate) text: Arc<str>,
+    pub(crate) update_key: UpdateKey,
+    /// When it was issued, since the epoch, and for how long; `None` if it never expires.
+    validity: Option<(Duration, Duration)>,
+}
+
+impl Token {
+    pub(crate) fn parse(text: &str) -> Result<Self, NotAToken> {
+        #[derive(Deserialize)]
+        struct Claims {
+            update_key: UpdateKey,
+            #[serde(default)]
+            iat: u64,
+            exp: Option<u64>,
+        }
+
+        let text = from_file_text(text)?;
+        let Claims { update_key, iat, exp } = unverified_claims(text)?;
+        let lifetime = exp.map(|exp| Duration::from_secs(exp.saturating_sub(iat)).min(LONGEST_LIFETIME));
+        Ok(Self {
+            text: text.into(),
+            update_key,
+            validity: lifetime.map(|span| (Duration::from_secs(iat), span)),
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Renewal {
+    /// The source's token that this descends from. Any other in the source takes precedence.
+    original: String,
+    renewed: String,
+}
+
+/// The source's token, or the newest renewal of it.
+pub(crate) struct Tokens {
+    source: TokenSource,
+    file: Option<RecordFile>,
+    original: Arc<str>,
+    current: Token,
+    renew_at: Option<Instant>,
+}
+
+impl Tokens {
+    pub(crate) fn open(source: TokenSource, renewed_file: Option<PathBuf>) -> Result<Self, Error> {
+        let original = source.read()?;
+        let file = renewed_file.map(|path| RecordFile::new(path, "token"));
+        let saved: Option<Renewal> = file.as_ref().map(RecordFile::read_last).transpose()?.flatten();
+        let renewed = saved.filter(|saved| *saved.original == *original.text);
+        let current = renewed.and_then(|saved| Token::parse(&saved.renewed).ok()).unwrap_or(original.clone());
+        Ok(Self { source, file, original: original.text, renew_at: first_renewal(&current), current })
+    }
+
+    pub(crate) fn current(&self) -> &Token {
+        &self.current
+    }
+
+    /// Gives whether the source has another token now. One that cannot be read changes nothing,
+    /// since a file is empty for a moment while it is rewritten.
+    pub(crate) fn reread(&mut self) -> bool {
+        match self.source.read() {
+            Ok(token) if token.text != self.original => {
+                tracing::info!("{:?} has changed", self.source);
+                (self.original, self.renew_at) = (token.text.clone(), first_renewal(&token));
+                self.current = token;
+                return true;
+            }
+            Ok(_) => {}
+            Err(error) => tracing::warn!("{error}; keeping the token that was read before"),
+        }
+        false
+    }
+
+    pub(crate) fn renew_at(&self) -> Option<Instant> {
+        self.renew_at
+    }
+
+    /// Schedules the next attempt, in case this one fails.
+    pub(crate) fn renewal_started(&mut self) {
+        let pause =
+            |lifetime: Duration| (lifetime / 20).clamp(Duration::from_secs(1), Duration::from_secs(600));
+        self.renew_at = self.current.validity.map(|(_, lifetime)| Instant::now() + pause(lifetime));
+    }
+
+    pub(crate) fn renewed(&mut self, token: Token) {
+        let renewal = Renewal { original: self.original.to_string(), renewed: token.text.to_string() };
+        if let Some(Err(error)) = self.file.as_ref().map(|file| file.replace(&renewal)) {
+            tracing::warn!("the renewed token will not outlive a restart: {error}");
+        }
+        // Counted from now, so that a wrong wall clock cannot make renewals loop.
+        let pause = |lifetime| renewal_age(lifetime).max(Duration::from_millis(500));
+        self.renew_at = token.validity.map(|(_, lifetime)| Instant::now() + pause(lifetime));
+        self.current = token;
+    }
+}
+
+/// Early enough for a device that is often away, and spread over a fleet whose tokens are one age.
+fn renewal_age(lifetime: Duration) -> Duration {
+    lifetime.mul_f64(0.35 + 0.15 * fastrand::f64())
+}
+
+fn first_renewal(token: &Token) -> Option<Instant> {
+    let (issued, lifetime) = token.validity?;
+    let age = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(issued);
+    Some(Instant::now() + renewal_age(lifetime).saturating_sub(age))
+}

@@ -1,0 +1,181 @@
+//! The relays' addresses, and the HTTP requests with which every transport begins.
+
+use std::time::Duration;
+
+use deltafan_core::protocol::Subscribe;
+use deltafan_core::{ChannelName, EdgeId, Labels};
+use reqwest::{Certificate, Method, RequestBuilder, Response};
+use serde::Deserialize;
+use tokio::time::timeout;
+use url::{Host, Url};
+
+use crate::token::Token;
+use crate::{Config, Error, Fault};
+
+/// Enough for an error or a token.
+const SHORT_BODY_BYTES: usize = 64 * 1024;
+
+/// The configured relays, checked.
+pub(crate) struct Relays {
+    http: reqwest::Client,
+    bases: Vec<String>,
+}
+
+impl Relays {
+    pub(crate) fn new(config: &Config) -> Result<Self, Error> {
+        let urls = config.relays.iter().map(|text| parse_base(text)).collect::<Result<Vec<_>, _>>()?;
+        if urls.is_empty() || config.transports.is_empty() {
+            return Err(Error::Config("a client needs at least one relay and one transport".into()));
+        }
+        let mut http = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
+        if let Some(path) = &config.ca_file {
+            let unusable = |cause: String| Error::Config(format!("cannot use {}: {cause}", path.display()));
+            let pem = std::fs::read(path).map_err(|error| unusable(error.to_string()))?;
+            let roots = Certificate::from_pem_bundle(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem));
+            let roots = roots.ok().filter(|roots| !roots.is_empty());
+            http = http.tls_certs_only(roots.ok_or_else(|| unusable("it holds no PEM certificate".into()))?);
+        } else if urls.iter().all(|url| url.scheme() == "http") {
+            // Reading the system's certificates is slow, and fails where there are none.
+            http = http.tls_certs_only([]);
+        }
+        if urls.iter().all(is_loopback) {
+            http = http.no_proxy();
+        }
+        let http = http
+            .build()
+            .map_err(|error| Error::Config(format!("cannot set up TLS: {}", Fault::from(error))))?;
+        Ok(Self {
+            http,
+            bases: urls.iter().map(|url| url.as_str().trim_end_matches('/').to_owned()).collect(),
+        })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.bases.len()
+    }
+
+    pub(crate) fn endpoint(&self, relay: usize, token: &Token, config: &Config) -> Endpoint {
+        Endpoint {
+            http: self.http.clone(),
+            base: self.bases[relay].clone(),
+            token: token.clone(),
+            identity: config.edge.clone().map(|edge| (edge, config.labels.clone())),
+            connect_timeout: config.connect_timeout,
+            silence_timeout: config.silence_timeout,
+        }
+    }
+}
+
+fn parse_base(text: &str) -> Result<Url, Error> {
+    let usable = |url: &Url| {
+        matches!(url.scheme(), "http" | "https")
+            && url.query().or(url.fragment()).or(url.password()).is_none()
+    };
+    Url::parse(text).ok().filter(usable).ok_or_else(|| {
+        Error::Config(format!(
+            "{text:?} is not a relay's base address, such as https://relay.example.com:7410"
+        ))
+    })
+}
+
+fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        other => other == Some(Host::Domain("localhost")),
+    }
+}
+
+/// One relay, as one holder of one token reaches it.
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    http: reqwest::Client,
+    pub(crate) base: String,
+    pub(crate) token: Token,
+    identity: Option<(EdgeId, Labels)>,
+    pub(crate) connect_timeout: Duration,
+    pub(super) silence_timeout: Duration,
+}
+
+impl Endpoint {
+    /// Requests on the side must not count as the edge's: they would withdraw its answers,
+    /// supersede its stream, and keep it online after it has gone.
+    pub(crate) fn as_observer(&self) -> Self {
+        Self { identity: None, ..self.clone() }
+    }
+
+    /// Asks the center, through this relay, for a token that lasts longer.
+    pub(crate) async fn renew_token(&self) -> Result<Token, Fault> {
+        #[derive(Deserialize)]
+        struct Renewed {
+            token: String,
+        }
+
+        let response = self.as_observer().request(Method::POST, "token").send();
+        let response = timeout(self.silence_timeout, response).await??;
+        if !response.status().is_success() {
+            return Err(self.refusal(response).await);
+        }
+        let renewed = serde_json::from_slice::<Renewed>(&self.body(response, SHORT_BODY_BYTES).await?).ok();
+        let token = renewed.and_then(|renewed| Token::parse(&renewed.token).ok());
+        token.ok_or_else(|| Fault::Protocol("the relay's answer holds no token".into()))
+    }
+
+    pub(super) fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        let request =
+            self.http.request(method, format!("{}/v1/{path}", self.base)).bearer_auth(&self.token.text);
+        match &self.identity {
+            None => request,
+            Some((edge, labels)) if labels.is_empty() => request.query(&[("edge", edge)]),
+            Some((edge, labels)) => request.query(&[("edge", edge.as_str()), ("labels", labels.as_str())]),
+        }
+    }
+
+    pub(super) fn post_answer(&self, channel: &ChannelName) -> RequestBuilder {
+        self.request(Method::POST, &format!("channels/{channel}/acks"))
+    }
+
+    /// A request for a channel's `events` or `updates`.
+    pub(super) fn follow(&self, resource: &str, from: &Subscribe) -> RequestBuilder {
+        self.request(Method::GET, &format!("channels/{}/{resource}", from.channel))
+            .query(&[("since", from.version)])
+            .query(&[("digest", from.digest)])
+            .query(&[("sig", from.sig)])
+            .query(&[("snapshot", from.snapshot.then_some(true))])
+    }
+
+    pub(super) async fn body(&self, mut response: Response, max_bytes: usize) -> Result<Vec<u8>, Fault> {
+        let mut body = Vec::new();
+        while let Some(chunk) = timeout(self.silence_timeout, response.chunk()).await?? {
+            if body.len() + chunk.len() > max_bytes {
+                return Err(Fault::Protocol(format!("the relay's answer is over {max_bytes} bytes")));
+            }
+            body.extend_from_slice(&chunk);
+        }
+        Ok(body)
+    }
+
+    /// What an answer with an unwanted status means.
+    pub(super) async fn refusal(&self, response: Response) -> Fault {
+        #[derive(Deserialize)]
+        struct Body {
+            error: Refusal,
+        }
+        #[derive(Deserialize)]
+        struct Refusal {
+            code: String,
+            message: String,
+        }
+
+        let status = response.status();
+        let body = self.body(response, SHORT_BODY_BYTES).await.unwrap_or_default();
+        match serde_json::from_slice(&body) {
+            // A relay answers 400 or 426 when a proxy has stripped the headers of an upgrade.
+            Ok(Body { error }) if matches!(status.as_u16(), 400 | 404 | 426) => {
+                Fault::Protocol(error.message)
+            }
+            Ok(Body { error: Refusal { code, message } }) => Fault::Refused { code, message },
+            Err(_) => Fault::Protocol(format!("unexpected answer {status}")),
+        }
+    }
+}

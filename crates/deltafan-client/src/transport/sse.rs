@@ -1,0 +1,47 @@
+//! Reading a stream of server-sent events.
+
+use std::io;
+
+use deltafan_core::ChannelName;
+use deltafan_core::limits::MAX_PART_BYTES;
+use deltafan_core::protocol::Joiner;
+use futures_util::{StreamExt, TryStreamExt};
+use reqwest::{Response, StatusCode};
+use tokio::time::timeout;
+use tokio_util::codec::{FramedRead, LinesCodec};
+use tokio_util::io::StreamReader;
+
+use super::http::about_channel;
+use super::{Endpoint, Inbox, Incoming, closed_by_relay};
+use crate::Fault;
+
+const MAX_LINE_BYTES: usize = MAX_PART_BYTES + "data: \r".len();
+
+pub(super) async fn read(
+    endpoint: Endpoint,
+    channel: ChannelName,
+    response: Response,
+    inbox: Inbox,
+) -> Result<(), Fault> {
+    if response.status() != StatusCode::OK {
+        inbox.deliver(about_channel(&channel, endpoint.refusal(response).await)?).await;
+        return Ok(());
+    }
+    let bytes =
+        StreamReader::new(response.bytes_stream().map_err(|error| io::Error::other(Fault::from(error))));
+    let mut lines = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
+    let mut joiner = Joiner::default();
+    // A proxy that buffers the stream lets the headers through and nothing else.
+    let mut patience = endpoint.connect_timeout;
+    while let Some(line) = timeout(patience, lines.next()).await? {
+        let line = line.map_err(|error| Fault::Network(error.to_string()))?;
+        // A message is one line of JSON. The client resumes by its own position, and needs no ids.
+        if let Some(json) = line.strip_prefix("data:") {
+            inbox.deliver_json(json.as_bytes(), &mut joiner).await?;
+        } else if line.starts_with(':') {
+            inbox.deliver(Incoming::Heartbeat).await;
+        }
+        patience = endpoint.silence_timeout;
+    }
+    Err(closed_by_relay())
+}
