@@ -1,0 +1,236 @@
+//! Keeps a directory equal to a channel.
+//!
+//! An update goes through: check, stage, mark unsettled, swap, reload, health, save the local copy,
+//! ack, mark settled. The local copy is the commit point. Wherever the agent dies, its next start
+//! makes the directory equal to that copy, and reloads if the mark is there.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use deltafan_client::{
+    Audit, ChannelName, Client, Content, Error, Event, LocalCopy, Received, Subscription, Update, Version,
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::args::OnDelete;
+use super::directory::holds_foreign_files;
+use super::probation::Probation;
+use super::service::Service;
+
+pub(super) struct Mirror {
+    service: Service,
+    subscription: Subscription,
+    probation: Probation<Replaced>,
+    on_delete: OnDelete,
+}
+
+/// What a version took the place of.
+enum Replaced {
+    Version(Received),
+    Nothing,
+    /// Files whose local copy was lost.
+    Unknown,
+}
+
+impl Mirror {
+    /// Mends the directory from the agent's own disk, and only then subscribes, since that repeats
+    /// the last ack.
+    pub(super) async fn start(
+        client: &Client,
+        channel: ChannelName,
+        service: Service,
+        health_for: Duration,
+        on_delete: OnDelete,
+    ) -> anyhow::Result<Self> {
+        let copy =
+            service.on_disk(|directory| Ok(LocalCopy::open(channel, directory.state.local_copy())?)).await?;
+        let directory = &service.directory;
+        if let Some(applied) = copy.applied() {
+            refuse_a_replaced_directory(&service, &applied.content).await?;
+            let restored =
+                service.restore(&applied.content).await.context("cannot restore the last good content")?;
+            service.settle(applied.version).await;
+            info!(version = %applied.version, keys = applied.content.len(), restored, "starting from the local copy");
+        } else if directory.is_unsettled_by_first() && !copy.was_damaged() {
+            service.restore(&Content::default()).await?;
+            service.settle(Version::ZERO).await;
+        }
+        Ok(Self {
+            subscription: client.resume(copy)?,
+            service,
+            probation: Probation::new(health_for),
+            on_delete,
+        })
+    }
+
+    pub(super) async fn run(mut self, stop: CancellationToken) -> anyhow::Result<()> {
+        let mut health_at = tokio::time::Instant::now();
+        loop {
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => return Ok(()),
+                () = tokio::time::sleep_until(health_at), if self.probation.is_running() => {
+                    self.watch_health().await;
+                    health_at = tokio::time::Instant::now() + self.service.health_interval().unwrap_or_default();
+                }
+                event = self.subscription.next_event() => match event {
+                    Ok(Event::Update(update)) => self.on_update(&update).await,
+                    Ok(Event::Audit(audit)) => self.on_audit(audit).await?,
+                    Err(refusal @ Error::Refused { .. }) => warn!("{refusal}"),
+                    Err(error) => return Err(error.into()),
+                },
+            }
+        }
+    }
+
+    async fn on_update(&mut self, update: &Update) {
+        let (version, transfer) = (update.version, update.transfer);
+        let kind = if transfer.snapshot { "snapshot" } else { "delta" };
+        info!(%version, keys = transfer.keys, bytes = transfer.bytes, "received a {kind}");
+        match self.apply(update).await {
+            Ok(()) => info!(%version, "applied"),
+            Err(error) => {
+                let reason = format!("{error:#}");
+                warn!(%version, ?reason, "rejected");
+                self.subscription.nack(update, &reason);
+            }
+        }
+        let deleted = update.deleted;
+        let tidy = self.service.on_disk(move |directory| {
+            directory.discard_stage()?;
+            Ok(if deleted { directory.forget_retired() } else { Ok(()) }?)
+        });
+        if let Err(error) = tidy.await {
+            warn!("cannot remove an old tree: {error}");
+        }
+    }
+
+    async fn apply(&mut self, update: &Update) -> anyhow::Result<()> {
+        if update.deleted && self.on_delete == OnDelete::Keep {
+            bail!("the channel was deleted, and this agent keeps its files (see --on-delete)");
+        }
+        let found = self.service.read(&update.content).await?;
+        let replaced = match self.subscription.applied() {
+            Some(applied) => Replaced::Version(applied.clone()),
+            None if found.is_empty() => Replaced::Nothing,
+            None => Replaced::Unknown,
+        };
+        let is_in_use = matches!(&replaced, Replaced::Version(applied) if applied.content == update.content)
+            && found == update.content
+            && !self.service.directory.is_unsettled();
+        if is_in_use {
+            self.subscription.ack(update).await?;
+        } else {
+            self.install(update, found, &replaced).await?;
+        }
+        let is_repair = matches!(&replaced, Replaced::Version(applied) if applied.version == update.version);
+        if self.service.health_interval().is_some()
+            && !is_repair
+            && (!is_in_use || self.probation.is_running())
+        {
+            self.probation.begin(replaced, Instant::now());
+        }
+        Ok(())
+    }
+
+    async fn install(&mut self, update: &Update, found: Content, replaced: &Replaced) -> anyhow::Result<()> {
+        self.service.check(update.version, &update.content).await?;
+        let (content, is_first) = (update.content.clone(), matches!(replaced, Replaced::Nothing));
+        let stage = self.service.on_disk(move |directory| {
+            directory.stage(&content, &found)?;
+            directory.unsettle(is_first)?;
+            directory.swap().context("cannot swap the directory")
+        });
+        stage.await?;
+
+        if let Err(error) = self.put_to_use(update).await {
+            let swap_back =
+                self.service.on_disk(|directory| Ok(directory.swap().and_then(|()| directory.retire())?));
+            if let Err(error) = swap_back.await {
+                warn!("cannot swap back: {error}");
+            }
+            self.repair().await;
+            return Err(error);
+        }
+        let finish = self.service.on_disk(|directory| Ok(directory.settle().and(directory.retire())?));
+        if let Err(error) = finish.await {
+            warn!("cannot set the old tree aside: {error}");
+        }
+        Ok(())
+    }
+
+    async fn put_to_use(&mut self, update: &Update) -> anyhow::Result<()> {
+        self.service.reload(update.version).await?;
+        if let Some(interval) = self.service.health_interval() {
+            tokio::time::sleep(interval).await;
+            self.service.health(update.version).await?;
+        }
+        Ok(self.subscription.ack(update).await?)
+    }
+
+    /// Brings the directory and the service back to the last ack.
+    async fn repair(&self) {
+        if let Some(applied) = self.subscription.applied()
+            && let Err(error) = self.service.restore(&applied.content).await
+        {
+            return warn!("cannot restore the last good content: {error:#}");
+        }
+        self.service.settle(self.applied_version()).await;
+    }
+
+    async fn watch_health(&mut self) {
+        let version = self.applied_version();
+        let Err(error) = self.service.health(version).await else {
+            return self.probation.on_healthy(Instant::now());
+        };
+        let reason = error.to_string();
+        warn!(%version, ?reason, "rejected after all");
+        let (mut restored, content) = match self.probation.on_unhealthy(Instant::now()) {
+            Some(Replaced::Version(before)) => (Some(before.clone()), Some(before.content)),
+            Some(Replaced::Nothing) => (None, Some(Content::default())),
+            Some(Replaced::Unknown) | None => (None, None),
+        };
+        if let Some(content) = content
+            && let Err(error) = self.service.restore(&content).await
+        {
+            warn!("cannot restore the last good content: {error:#}");
+            restored = None;
+        }
+        if let Err(error) = self.subscription.take_back(&reason, restored.as_ref()).await {
+            warn!("{error}");
+        }
+        self.service.settle(self.applied_version()).await;
+    }
+
+    async fn on_audit(&mut self, audit: Audit) -> anyhow::Result<()> {
+        let expected = self.subscription.applied().map(|applied| applied.content.clone()).unwrap_or_default();
+        let found = self.service.read(&expected).await?;
+        self.subscription.report(audit, found.digest());
+        let differences = expected.diff(&found);
+        if let Some(first) = differences.first() {
+            warn!(files = differences.len(), first = ?first.key, "the audit found drift; repairing");
+            // The snapshot that follows the report may be of a version that this edge rejects.
+            self.repair().await;
+        }
+        Ok(())
+    }
+
+    fn applied_version(&self) -> Version {
+        self.subscription.applied().map_or(Version::ZERO, |applied| applied.version)
+    }
+}
+
+/// State left by an earlier agent is no licence to delete a directory that has since been put there.
+async fn refuse_a_replaced_directory(service: &Service, expected: &Content) -> anyhow::Result<()> {
+    let path = service.directory.path();
+    if service.directory.is_unsettled() || path.is_symlink() || !path.is_dir() {
+        return Ok(());
+    }
+    let found = service.read(expected).await?;
+    let has_own_file = expected.iter().any(|(key, _)| found.get(key.as_str()).is_some());
+    match found.iter().next() {
+        Some((key, _)) if !has_own_file => bail!(holds_foreign_files(path, key.as_str())),
+        _ => Ok(()),
+    }
+}

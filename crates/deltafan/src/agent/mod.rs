@@ -1,0 +1,104 @@
+//! `deltafan agent`: the edge for services that read files or run commands.
+
+mod args;
+mod directory;
+mod exec;
+mod mirror;
+mod permissions;
+mod probation;
+mod service;
+mod shell;
+mod state;
+mod tree;
+
+use std::time::Duration;
+
+use deltafan_client::{Client, Config, TokenSource};
+use deltafan_core::Labels;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+pub use self::args::Args;
+use self::args::ChannelArgs;
+use self::directory::Directory;
+use self::mirror::Mirror;
+use self::permissions::Permissions;
+use self::service::Service;
+use self::shell::ShellLine;
+use self::state::StateDirectory;
+
+/// How long an update that is under way may take to finish after a signal.
+const GRACE: Duration = Duration::from_secs(10);
+
+/// What the agent holds on disk for one channel.
+enum Claim {
+    Files(Directory),
+    Messages(StateDirectory, ShellLine),
+}
+
+/// Runs until SIGTERM or SIGINT. It fails only on what trying again cannot mend.
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let termination = deltafan_server::termination()?;
+    let mut config = client_config(&args);
+    // Bad settings must be refused before any directory is taken.
+    Client::start(config.clone())?;
+    let claims =
+        args.channels.0.iter().map(|channel| claim(&args, channel)).collect::<Result<Vec<_>, _>>()?;
+    config.renewed_token_file = claims.first().map(|claim| match claim {
+        Claim::Files(directory) => directory.state.renewed_token(),
+        Claim::Messages(state, _) => state.renewed_token(),
+    });
+    let client = Client::start(config)?;
+
+    let stop = CancellationToken::new();
+    let mut tasks = JoinSet::new();
+    for (channel, claim) in args.channels.0.iter().zip(claims) {
+        let span = tracing::info_span!("channel", name = %channel.name);
+        let (client, name, stop) = (client.clone(), channel.name.clone(), stop.clone());
+        match claim {
+            Claim::Messages(state, command) => {
+                tasks.spawn(exec::run(client, name, state, command, stop).instrument(span))
+            }
+            Claim::Files(directory) => {
+                let service = Service::new(&args, channel, directory);
+                let (health_for, on_delete) = (args.health_for, args.on_delete);
+                let mirror = async move {
+                    Mirror::start(&client, name, service, health_for, on_delete).await?.run(stop).await
+                };
+                tasks.spawn(mirror.instrument(span))
+            }
+        };
+    }
+
+    let outcome = tokio::select! {
+        _ = termination => Ok(()),
+        Some(ended) = tasks.join_next() => ended?,
+    };
+    stop.cancel();
+    let _ = tokio::time::timeout(GRACE, async { while tasks.join_next().await.is_some() {} }).await;
+    tasks.shutdown().await;
+    client.close().await;
+    outcome
+}
+
+fn client_config(args: &Args) -> Config {
+    let mut config = Config::new(&args.relays, TokenSource::File(args.token_file.clone()));
+    config.edge = Some(args.edge.clone());
+    config.labels = args.labels.iter().fold(Labels::default(), |all, more| all.overridden_by(more));
+    config.ca_file.clone_from(&args.ca_file);
+    config.transports.clone_from(&args.transports);
+    config.connect_timeout = args.connect_timeout;
+    config.silence_timeout = args.silence_timeout;
+    config.safety_pull_interval = args.safety_pull_interval;
+    config
+}
+
+fn claim(args: &Args, channel: &ChannelArgs) -> anyhow::Result<Claim> {
+    if let Some(line) = &channel.exec {
+        let command = ShellLine { flag: "--exec", line: line.clone(), time_limit: args.command_timeout };
+        return Ok(Claim::Messages(StateDirectory::lock(channel.dir.join(".deltafan"))?, command));
+    }
+    let permissions = Permissions { file_mode: args.file_mode, owner: args.owner.unwrap_or_default() };
+    Directory::claim(&channel.dir, permissions).map(Claim::Files)
+}

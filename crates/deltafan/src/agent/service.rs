@@ -1,0 +1,104 @@
+//! The service behind a directory, as the agent knows it: its files and its three commands.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use deltafan_core::{ChannelName, Content, Version};
+use tracing::warn;
+
+use super::args::{Args, ChannelArgs};
+use super::directory::Directory;
+use super::shell::ShellLine;
+
+pub(super) struct Service {
+    pub(super) directory: Arc<Directory>,
+    channel: ChannelName,
+    check: Option<ShellLine>,
+    reload: Option<ShellLine>,
+    health: Option<ShellLine>,
+    health_interval: Duration,
+}
+
+impl Service {
+    pub(super) fn new(args: &Args, channel: &ChannelArgs, directory: Directory) -> Self {
+        let command = |flag, line: &Option<String>| {
+            line.clone().map(|line| ShellLine { flag, line, time_limit: args.command_timeout })
+        };
+        Self {
+            directory: Arc::new(directory),
+            channel: channel.name.clone(),
+            check: command("--check", &channel.check),
+            reload: command("--reload", &channel.reload),
+            health: command("--health", &channel.health),
+            health_interval: args.health_interval,
+        }
+    }
+
+    /// Runs `work` off the runtime's threads.
+    pub(super) async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Directory) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let directory = Arc::clone(&self.directory);
+        tokio::task::spawn_blocking(move || work(&directory)).await?
+    }
+
+    pub(super) async fn read(&self, expected: &Content) -> anyhow::Result<Content> {
+        let expected = expected.clone();
+        self.on_disk(move |directory| Ok(directory.read(&expected))).await
+    }
+
+    pub(super) async fn restore(&self, content: &Content) -> anyhow::Result<bool> {
+        let content = content.clone();
+        self.on_disk(move |directory| directory.restore(&content)).await
+    }
+
+    pub(super) async fn check(&self, version: Version, content: &Content) -> anyhow::Result<()> {
+        let Some(check) = &self.check else { return Ok(()) };
+        let content = content.clone();
+        let staged = self.on_disk(move |directory| directory.stage_for_check(&content)).await?;
+        // The path differs from edge to edge, and would keep equal reasons from being grouped.
+        let outcome = self.run(check, &staged, version).await;
+        outcome.map_err(|reason| {
+            anyhow!(reason.to_string().replace(&*staged.to_string_lossy(), "$DELTAFAN_DIR"))
+        })
+    }
+
+    pub(super) async fn reload(&self, version: Version) -> anyhow::Result<()> {
+        let Some(reload) = &self.reload else { return Ok(()) };
+        self.run(reload, self.directory.path(), version).await
+    }
+
+    /// Has the service load the last good content again, if it may have loaded another. After a
+    /// failure the directory stays unsettled, so the next update or start reloads.
+    pub(super) async fn settle(&self, version: Version) {
+        if self.directory.is_unsettled()
+            && let Err(error) = self.reload(version).await.and_then(|()| Ok(self.directory.settle()?))
+        {
+            warn!(reason = ?error.to_string(), "the service did not load the last good content");
+        }
+    }
+
+    /// The pause before each run of `--health`, if there is one to run.
+    pub(super) fn health_interval(&self) -> Option<Duration> {
+        self.health.as_ref().map(|_| self.health_interval)
+    }
+
+    pub(super) async fn health(&self, version: Version) -> anyhow::Result<()> {
+        let Some(health) = &self.health else { return Ok(()) };
+        self.run(health, self.directory.path(), version).await
+    }
+
+    async fn run(&self, command: &ShellLine, directory: &Path, version: Version) -> anyhow::Result<()> {
+        let version = version.to_string();
+        let variables = [
+            ("DELTAFAN_DIR", directory.as_os_str()),
+            ("DELTAFAN_CHANNEL", OsStr::new(self.channel.as_str())),
+            ("DELTAFAN_VERSION", OsStr::new(&version)),
+        ];
+        command.run(&variables, b"").await.map(drop).map_err(anyhow::Error::msg)
+    }
+}

@@ -1,0 +1,181 @@
+//! Runs an operator's shell line with a time limit, and keeps a bounded part of what it prints.
+
+use std::ffi::OsStr;
+use std::io;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe;
+use tokio::process::Command;
+
+// Together with the line that introduces them, these fit in a 1 KiB reason or result.
+const HEAD_BYTES: usize = 300;
+const TAIL_BYTES: usize = 600;
+/// The most that a pipe can still hold once its writer has exited.
+const PIPE_BYTES: usize = 1 << 20;
+
+/// One of `--check`, `--reload`, `--health` and `--exec`.
+#[derive(Clone, Debug)]
+pub(super) struct ShellLine {
+    pub(super) flag: &'static str,
+    pub(super) line: String,
+    pub(super) time_limit: Duration,
+}
+
+impl ShellLine {
+    /// Gives what the command printed, or the reason for a nack.
+    pub(super) async fn run(&self, variables: &[(&str, &OsStr)], input: &[u8]) -> Result<String, String> {
+        let mut output = Excerpt::default();
+        let failure = match self.supervise(variables, input, &mut output).await {
+            Ok(Some(status)) if status.success() => return Ok(output.text()),
+            Ok(Some(status)) => format!("failed ({status})"),
+            Ok(None) => format!("timed out after {}", humantime::format_duration(self.time_limit)),
+            Err(error) => format!("could not run ({error})"),
+        };
+        match output.text() {
+            text if text.is_empty() => Err(format!("{} {failure}", self.flag)),
+            text => Err(format!("{} {failure}: {text}", self.flag)),
+        }
+    }
+
+    /// Gives no status if the time limit passed.
+    async fn supervise(
+        &self,
+        variables: &[(&str, &OsStr)],
+        input: &[u8],
+        output: &mut Excerpt,
+    ) -> io::Result<Option<ExitStatus>> {
+        let (reader, writer) = io::pipe()?;
+        let mut child = Command::new("/bin/sh")
+            .args(["-c", &self.line])
+            .env_remove("DELTAFAN_TOKEN")
+            .env_remove("DELTAFAN_MESSAGE")
+            .env_remove("DELTAFAN_MISSED")
+            .envs(variables.iter().copied())
+            .stdin(Stdio::piped())
+            .stdout(writer.try_clone()?)
+            .stderr(writer)
+            .process_group(0)
+            .spawn()?;
+        let mut group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id.cast_signed())));
+        let mut reader = pipe::Receiver::from_owned_fd(reader.into())?;
+        let mut buffer = vec![0; 8192];
+
+        let stdin = child.stdin.take();
+        let feed = async {
+            if let Some(mut stdin) = stdin {
+                // A command is free to ignore its input.
+                let _ = stdin.write_all(input).await;
+            }
+        };
+        let collect = async {
+            while let Ok(count @ 1..) = reader.read(&mut buffer).await {
+                output.push(&buffer[..count]);
+            }
+        };
+        // The exit ends the wait, not the end of the output: a daemon may inherit the pipe.
+        let status = tokio::select! {
+            status = child.wait() => Some(status?),
+            () = tokio::time::sleep(self.time_limit) => None,
+            () = async { tokio::join!(feed, collect); std::future::pending().await } => None,
+        };
+        if status.is_some() {
+            group.0 = None;
+        }
+        drop(group);
+
+        for _ in 0..PIPE_BYTES / buffer.len() {
+            let Ok(count @ 1..) = rustix::io::read(&reader, &mut buffer[..]) else { break };
+            output.push(&buffer[..count]);
+        }
+        // Closing the pipe would kill such a daemon with SIGPIPE at its next log line.
+        tokio::spawn(async move { tokio::io::copy(&mut reader, &mut tokio::io::sink()).await });
+        Ok(status)
+    }
+}
+
+/// Kills a command that is abandoned, with all that it started.
+struct ProcessGroup(Option<Pid>);
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        if let Some(leader) = self.0 {
+            let _ = kill_process_group(leader, Signal::KILL);
+        }
+    }
+}
+
+/// The start and the end of an output, which is where programs put the cause of a failure.
+#[derive(Default)]
+struct Excerpt {
+    bytes: Vec<u8>,
+    cut: bool,
+}
+
+impl Excerpt {
+    fn push(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+        if self.bytes.len() > HEAD_BYTES + TAIL_BYTES {
+            self.bytes.drain(HEAD_BYTES..self.bytes.len() - TAIL_BYTES);
+            self.cut = true;
+        }
+    }
+
+    fn text(&self) -> String {
+        // The usual replacement character is three bytes long, and would break the bound.
+        let decode = |bytes| String::from_utf8_lossy(bytes).replace(char::REPLACEMENT_CHARACTER, "?");
+        let text = if self.cut {
+            let (head, tail) = self.bytes.split_at(HEAD_BYTES);
+            format!("{} [...] {}", decode(head), decode(tail))
+        } else {
+            decode(&self.bytes)
+        };
+        text.trim().to_owned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(line: &str, limit_ms: u64) -> ShellLine {
+        ShellLine { flag: "--check", line: line.into(), time_limit: Duration::from_millis(limit_ms) }
+    }
+
+    #[tokio::test]
+    async fn input_and_variables_reach_the_command_as_text() {
+        let variables = [("WORD", OsStr::new("$(exit 1); b"))];
+        let output = check(r#"cat; echo "$WORD" >&2"#, 20_000).run(&variables, b"a ").await;
+        assert_eq!(output.unwrap(), "a $(exit 1); b");
+    }
+
+    #[tokio::test]
+    async fn long_output_keeps_its_start_and_end_within_a_reason() {
+        let line = r"echo first; head -c 3000000 /dev/zero | tr '\0' '\377'; echo last; exit 7";
+        let reason = check(line, 20_000).run(&[], &vec![0; 1 << 20]).await.unwrap_err();
+        assert!(reason.starts_with("--check failed (exit status: 7): first"), "{reason}");
+        assert!(reason.ends_with("last") && reason.len() <= 1024, "{reason}");
+    }
+
+    #[tokio::test]
+    async fn daemon_that_keeps_the_output_open_does_not_hold_up_the_command() {
+        let pid = check("sleep 60 & echo $!", 20_000).run(&[], b"").await.unwrap();
+        let pid = Pid::from_raw(pid.parse().unwrap()).unwrap();
+        rustix::process::kill_process(pid, Signal::KILL).expect("the daemon was left running");
+    }
+
+    #[tokio::test]
+    async fn time_limit_kills_the_children_too() {
+        let reason = check("sleep 600 & echo $!; wait", 1000).run(&[], b"").await.unwrap_err();
+        let pid = reason.strip_prefix("--check timed out after 1s: ").unwrap();
+        let running = || std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty());
+        let gone = async {
+            while running() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(20), gone).await.unwrap();
+    }
+}
