@@ -216,3 +216,11 @@ pub struct RetireRequest {
     #[serde(default)]
     pub force: bool,
 }
+
+/// The body of `POST /v1/revocations`, which revokes many tokens at once and answers 204.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RevokeRequest {
+    /// At most 100,000. They need not be listed: a restore loses the records of the newest tokens.
+    pub ids: Vec<String>,
+}

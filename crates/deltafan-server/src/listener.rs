@@ -37,10 +37,17 @@ pub struct Listener {
 impl Listener {
     /// Listens on `address`, within the current tokio runtime.
     pub fn bind(address: SocketAddr, flags: &ServerFlags) -> Result<Self, ListenError> {
-        if !is_loopback(address) && !flags.is_encrypted() {
-            return Err(ListenError::Unencrypted(address));
-        }
+        Self::check(address, flags)?;
         Self::open(address).map_err(|cause| ListenError::Bind { address, cause })
+    }
+
+    /// Refuses an address that [`Listener::bind`] would, so that a server can do so before it writes anything.
+    pub fn check(address: SocketAddr, flags: &ServerFlags) -> Result<(), ListenError> {
+        if is_loopback(address) || flags.is_encrypted() {
+            Ok(())
+        } else {
+            Err(ListenError::Unencrypted(address))
+        }
     }
 
     fn open(address: SocketAddr) -> io::Result<Self> {

@@ -18,6 +18,9 @@ pub struct Claims {
     pub id: String,
     /// The kind of work that it is for.
     pub role: Role,
+    /// Who or what it is for.
+    #[serde(rename = "sub", default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     /// The only edge id that it may use. A token without one can be shared by a fleet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub edge: Option<EdgeId>,
@@ -51,6 +54,7 @@ impl Claims {
         Self {
             id,
             role,
+            name: None,
             edge: None,
             channels: Vec::new(),
             labels: Labels::default(),
