@@ -1,0 +1,183 @@
+import { DeltafanError } from "./error.js";
+import { PartJoiner } from "./parts.js";
+import type { Subscription } from "./subscription.js";
+import { Backoff, jittered } from "./timing.js";
+import { HttpTransport } from "./transports/over-http.js";
+import { pullUpdates } from "./transports/pull.js";
+import { readEvents } from "./transports/sse.js";
+import type { Endpoint, Stream, Transport, TransportName } from "./transports/transport.js";
+import { WebSocketTransport } from "./transports/websocket.js";
+import type { RelayMessage } from "./wire.js";
+
+const TRANSPORTS: Record<TransportName, (endpoint: Endpoint) => Transport> = {
+  websocket: (endpoint) => new WebSocketTransport(endpoint),
+  sse: (endpoint) => new HttpTransport(endpoint, readEvents),
+  pull: (endpoint) => new HttpTransport(endpoint, pullUpdates),
+};
+
+/** A browser's WebSocket cannot be paused, so past this backlog the edge reconnects instead. */
+const BACKLOG_LIMIT = 10_000;
+/** Long, so that two machines with one id do not take a channel from each other in a loop. */
+const REFUSED_RETRY_MS = 60_000;
+const ENDS_CONNECTION = new Set(["draining", "token_expired", "token_revoked"]);
+const ENDS_SUBSCRIPTION = new Set(["superseded", "forbidden", "too_many_subscriptions"]);
+
+type Address = Pick<Endpoint, "relay" | "token" | "identity" | "timeoutMs" | "maxUpdateBytes">;
+
+export interface ConnectionOptions extends Address {
+  readonly transport: TransportName;
+  readonly updateKey: CryptoKey;
+  onEstablished(): void;
+  onStale(): void;
+  onError(error: DeltafanError): void;
+}
+
+interface Attached extends Stream {
+  readonly subscription: Subscription;
+  readonly parts: PartJoiner;
+  readonly backoff: Backoff;
+  timer?: ReturnType<typeof setTimeout>;
+}
+
+/** One relay over one transport, until the first failure. It routes messages to subscriptions. */
+export class Connection {
+  readonly endpoint: Endpoint;
+  /** Gives the failure that ended the connection, or nothing if `end` was called without one. */
+  readonly ended: Promise<DeltafanError | undefined>;
+  established = false;
+
+  readonly #options: ConnectionOptions;
+  readonly #ending = new AbortController();
+  readonly #transport: Transport;
+  readonly #attached = new Map<string, Attached>();
+  #delivered = Promise.resolve();
+  #backlog = 0;
+  #toldStale = false;
+
+  constructor(options: ConnectionOptions) {
+    const { signal } = this.#ending;
+    this.#options = options;
+    this.ended = new Promise((resolve) => {
+      signal.addEventListener("abort", () => {
+        for (const { subscription } of this.#attached.values()) this.detach(subscription);
+        resolve(signal.reason instanceof DeltafanError ? signal.reason : undefined);
+      });
+    });
+    this.endpoint = {
+      ...options,
+      signal,
+      established: () => {
+        if (this.established || signal.aborted) return;
+        this.established = true;
+        options.onEstablished();
+      },
+      deliver: (message) => this.#enqueue(message),
+      fail: (cause) => {
+        this.end(DeltafanError.from(cause, "disconnected"));
+      },
+    };
+    this.#transport = TRANSPORTS[options.transport](this.endpoint);
+  }
+
+  attach(subscription: Subscription): void {
+    if (this.endpoint.signal.aborted) return;
+    const { channel } = subscription;
+    const isObserver = this.endpoint.identity.edge === undefined;
+    const attached: Attached = {
+      channel,
+      subscription,
+      parts: new PartJoiner(this.endpoint.maxUpdateBytes),
+      backoff: new Backoff(50, 30_000),
+      resume: () => subscription.resume(),
+      subscribed: () => {
+        // On a WebSocket the parts of an earlier update may still be on their way.
+        if (this.#options.transport !== "websocket") attached.parts.reset();
+        subscription.repeatAnswer();
+      },
+    };
+    this.#attached.set(channel, attached);
+    subscription.upstream = {
+      subscribeAgain: () => {
+        this.#subscribeLater(attached, attached.backoff.nextMs());
+      },
+      send: (answer) => {
+        if (!isObserver) this.#transport.send(channel, answer);
+      },
+    };
+    this.#transport.subscribe(attached);
+  }
+
+  detach(subscription: Subscription): void {
+    const attached = this.#attached.get(subscription.channel);
+    if (attached?.subscription !== subscription) return;
+    clearTimeout(attached.timer);
+    subscription.upstream = undefined;
+    this.#attached.delete(subscription.channel);
+    this.#transport.unsubscribe(subscription.channel);
+  }
+
+  flush(): Promise<void> {
+    return this.#transport.flush();
+  }
+
+  end(failure?: DeltafanError): void {
+    this.#ending.abort(failure);
+  }
+
+  #subscribeLater(attached: Attached, delayMs: number): void {
+    attached.timer ??= setTimeout(() => {
+      attached.timer = undefined;
+      this.#transport.subscribe(attached);
+    }, delayMs);
+  }
+
+  /** Checking a signature is asynchronous, and messages must still take effect in order. */
+  #enqueue(message: RelayMessage): Promise<void> {
+    if (++this.#backlog > BACKLOG_LIMIT) {
+      this.end(new DeltafanError("too_slow", "updates came faster than they could be checked"));
+    }
+    this.#delivered = this.#delivered.then(async () => {
+      try {
+        if (!this.endpoint.signal.aborted) await this.#handle(message);
+      } catch (cause) {
+        this.endpoint.fail(cause);
+      }
+      this.#backlog--;
+    });
+    return this.#delivered;
+  }
+
+  async #handle(message: RelayMessage): Promise<void> {
+    const attached = this.#attached.get(message.channel ?? "");
+    if (message.type === "error") {
+      this.#handleError(message.error, attached);
+    } else if (message.type === "audit") {
+      attached?.subscription.audit(message.id);
+    } else if (message.type === "update" && attached) {
+      const update = attached.parts.push(message);
+      if (!update) return;
+      const { subscription, backoff } = attached;
+      if (await subscription.receive(update, this.#options.updateKey, this.endpoint.signal)) {
+        backoff.reset();
+      }
+    }
+  }
+
+  #handleError(error: DeltafanError, attached: Attached | undefined): void {
+    if (ENDS_CONNECTION.has(error.code)) throw error;
+    if (error.code === "stale") {
+      if (!this.#toldStale) this.#options.onError(error);
+      this.#toldStale = true;
+      this.#options.onStale();
+      return;
+    }
+    // The relay passes the edge in time, and the handler has heard of a deletion already.
+    if (error.code !== "ahead" && error.code !== "deleted") this.#options.onError(error);
+    if (!attached) return;
+    if (ENDS_SUBSCRIPTION.has(error.code) || error.code === "deleted") {
+      this.#subscribeLater(attached, jittered(REFUSED_RETRY_MS));
+    } else if (error.code === "unavailable") {
+      this.#subscribeLater(attached, attached.backoff.nextMs());
+    }
+  }
+}

@@ -1,0 +1,152 @@
+import { Connection } from "./connection.js";
+import { DeltafanError } from "./error.js";
+import { TROUBLE_MS, type Routes } from "./routes.js";
+import { importUpdateKey } from "./signature.js";
+import type { Subscription } from "./subscription.js";
+import { Backoff, sleep } from "./timing.js";
+import { parseToken, type Token, type TokenKeeper } from "./token.js";
+import { post } from "./transports/http.js";
+import type { TransportName } from "./transports/transport.js";
+import { asObject, asString } from "./wire.js";
+
+export interface DialerOptions {
+  readonly routes: Routes;
+  readonly tokens: TokenKeeper;
+  readonly timeoutMs: number;
+  readonly maxUpdateBytes: number;
+  readonly returnAfterMs: number;
+  identity(token: Token): Record<string, string>;
+  onConnect(route: { relay: string; transport: TransportName }): void;
+  onToken(token: string): void;
+  onError(error: DeltafanError): void;
+}
+
+/** Keeps one connection alive until it is closed, with every subscription attached to it. */
+export class Dialer {
+  readonly #options: DialerOptions;
+  readonly #subscriptions = new Set<Subscription>();
+  readonly #closing = new AbortController();
+  readonly #returnBackoff: Backoff;
+  #connection: Connection | undefined;
+  #started = false;
+
+  constructor(options: DialerOptions) {
+    this.#options = options;
+    this.#returnBackoff = new Backoff(options.returnAfterMs, options.returnAfterMs * 10);
+  }
+
+  add(subscription: Subscription): void {
+    this.#subscriptions.add(subscription);
+    this.#connection?.attach(subscription);
+    if (!this.#started) void this.#run();
+    this.#started = true;
+  }
+
+  remove(subscription: Subscription): void {
+    this.#subscriptions.delete(subscription);
+    this.#connection?.detach(subscription);
+  }
+
+  async close(): Promise<void> {
+    this.#closing.abort();
+    await this.#connection?.flush();
+    this.#connection?.end();
+  }
+
+  async #run(): Promise<void> {
+    const { routes } = this.#options;
+    const { signal } = this.#closing;
+    while (!signal.aborted) {
+      const startedAtMs = performance.now();
+      const { established, failure } = await this.#attempt();
+      if (!failure) {
+        routes.restart();
+        continue;
+      }
+      this.#options.onError(failure);
+      const nowMs = performance.now();
+      await sleep(established ? routes.broke(nowMs - startedAtMs) : routes.failed(nowMs), signal);
+    }
+  }
+
+  async #attempt(): Promise<{ established: boolean; failure?: DeltafanError }> {
+    try {
+      const token = await this.#options.tokens.current();
+      const updateKey = await importUpdateKey(token.updateKey);
+      if (this.#closing.signal.aborted) return { established: false };
+      const connection = (this.#connection = this.#connect(token, updateKey));
+      for (const subscription of this.#subscriptions) connection.attach(subscription);
+      const failure = await connection.ended;
+      return { established: connection.established, failure };
+    } catch (cause) {
+      return { established: false, failure: DeltafanError.from(cause, "disconnected") };
+    }
+  }
+
+  #connect(token: Token, updateKey: CryptoKey): Connection {
+    const options = this.#options;
+    const { relay, transport } = options.routes.current;
+    let leaving: Promise<void> | undefined;
+    const connection: Connection = new Connection({
+      relay,
+      transport,
+      token,
+      updateKey,
+      identity: options.identity(token),
+      timeoutMs: options.timeoutMs,
+      maxUpdateBytes: options.maxUpdateBytes,
+      onError: (error) => {
+        options.onError(error);
+      },
+      onStale: () => {
+        leaving ??= this.#leaveStaleRelay(connection);
+      },
+      onEstablished: () => {
+        options.onConnect({ relay: relay.href, transport });
+        void this.#renewToken(connection);
+        if (options.routes.onFallback) void this.#returnToBetterTransport(connection);
+        else this.#returnBackoff.reset();
+      },
+    });
+    return connection;
+  }
+
+  async #returnToBetterTransport(connection: Connection): Promise<void> {
+    await sleep(this.#returnBackoff.nextMs(), connection.endpoint.signal);
+    await connection.flush();
+    connection.end();
+  }
+
+  /** Where every relay is in trouble, a stale one is better than none for a while. */
+  async #leaveStaleRelay(connection: Connection): Promise<void> {
+    const { signal, relay } = connection.endpoint;
+    while (!signal.aborted) {
+      if (this.#options.routes.shouldLeaveStale(performance.now())) {
+        connection.end(new DeltafanError("stale", `leaving ${relay.href} for another relay`));
+      }
+      await sleep(TROUBLE_MS, signal);
+    }
+  }
+
+  async #renewToken(connection: Connection): Promise<void> {
+    const { endpoint } = connection;
+    const { tokens } = this.#options;
+    const backoff = new Backoff(1000, 300_000);
+    const ended = (): boolean => endpoint.signal.aborted;
+    await sleep(tokens.renewInMs(endpoint.token), endpoint.signal);
+    while (!ended()) {
+      try {
+        const answer = asObject(JSON.parse(await post(endpoint, "v1/token")));
+        const token = parseToken(asString(answer.token));
+        tokens.renewed(token);
+        this.#options.onToken(token.text);
+        // The relay judges a connection, and picks its signatures, by the token that opened it.
+        await connection.flush();
+        connection.end();
+      } catch (cause) {
+        if (!ended()) this.#options.onError(DeltafanError.from(cause, "renewal"));
+        await sleep(backoff.nextMs(), endpoint.signal);
+      }
+    }
+  }
+}

@@ -1,0 +1,177 @@
+import type { Content } from "./content.js";
+import { Cursor, type MessageHandlers } from "./cursor.js";
+import { Dialer } from "./dialer.js";
+import { DeltafanError } from "./error.js";
+import { LocalCopy, type EdgeStorage } from "./local-copy.js";
+import { Routes } from "./routes.js";
+import {
+  Subscription,
+  type Handler,
+  type ReadBack,
+  type SubscriptionOptions,
+} from "./subscription.js";
+import { TokenKeeper, type Token, type TokenSource } from "./token.js";
+import { baseAddress } from "./transports/http.js";
+import type { TransportName } from "./transports/transport.js";
+import { checkName } from "./wire.js";
+
+export interface EdgeOptions {
+  /** The relays' `http://` or `https://` base addresses, tried in this order. */
+  readonly relays: readonly string[];
+  readonly token: TokenSource;
+  /** By default the token's edge. With neither, this is an observer, which nobody tracks. */
+  readonly id?: string;
+  readonly labels?: Readonly<Record<string, string>>;
+  /** Best first. By default WebSocket, then SSE, then pull. */
+  readonly transports?: readonly TransportName[];
+  /** Keeps content and cursors across restarts. */
+  readonly storage?: EdgeStorage;
+  /** How long a relay may owe an answer. 10 s by default. */
+  readonly timeoutMs?: number;
+  /** About how long to stay on a fallback before trying the best transport. 60 s by default. */
+  readonly returnAfterMs?: number;
+  /** The largest update to accept. 256 MiB by default. */
+  readonly maxUpdateBytes?: number;
+  readonly onConnect?: (route: { relay: string; transport: TransportName }) => unknown;
+  /** Gets each renewed token, to keep for the next start. */
+  readonly onToken?: (token: string) => unknown;
+  /** Hears of every failure; the edge carries on by itself. By default `console.warn`. */
+  readonly onError?: (error: DeltafanError) => void;
+}
+
+export interface FollowOptions {
+  /** Re-reads the application's real state for an audit. By default the applied content is used. */
+  readonly readBack?: ReadBack;
+}
+
+/** A channel that an edge follows. */
+export interface Following {
+  /** The last version that the handler accepted, or 0. */
+  readonly version: number;
+  /** That version's content. */
+  readonly content: Content | undefined;
+  /** Waits for a running handler, and leaves the channel. */
+  stop(): Promise<void>;
+}
+
+const TRANSPORTS: readonly TransportName[] = ["websocket", "sse", "pull"];
+
+/** A subscriber. It connects with its first channel, and reconnects until it is closed. */
+export class Edge {
+  readonly #options: EdgeOptions;
+  readonly #dialer: Dialer;
+  readonly #subscriptions = new Map<string, Subscription>();
+  #closed = false;
+
+  /** Throws if an option cannot work. */
+  constructor(options: EdgeOptions) {
+    const { id, labels = {}, transports = TRANSPORTS } = options;
+    if (id !== undefined) checkName("edge id", id);
+    if (options.relays.length === 0) throw new TypeError("an edge needs at least one relay");
+    if (transports.length === 0 || !transports.every((name) => TRANSPORTS.includes(name))) {
+      throw new TypeError(`transports must be some of ${TRANSPORTS.join(", ")}`);
+    }
+    const labelList = joinLabels(labels);
+
+    this.#options = options;
+    this.#dialer = new Dialer({
+      routes: new Routes(options.relays.map(baseAddress), transports),
+      tokens: new TokenKeeper(options.token),
+      timeoutMs: options.timeoutMs ?? 10_000,
+      returnAfterMs: options.returnAfterMs ?? 60_000,
+      maxUpdateBytes: options.maxUpdateBytes ?? 256 * 1024 * 1024,
+      identity: (token: Token) => {
+        const edge = id ?? token.edge;
+        return edge === undefined ? {} : { edge, ...(labelList && { labels: labelList }) };
+      },
+      onConnect: (route) => void this.#notify(() => options.onConnect?.(route)),
+      onToken: (token) => void this.#notify(() => options.onToken?.(token)),
+      onError: this.#report,
+    });
+  }
+
+  /**
+   * Gives each new version of a channel to `handler`, one at a time; versions that pass while it
+   * is busy are merged. The edge acks once the handler returns, and nacks if it throws.
+   */
+  follow(channel: string, handler: Handler, { readBack }: FollowOptions = {}): Following {
+    const copy = new LocalCopy(this.#options.storage, channel, this.#report);
+    return this.#following(this.#subscribe({ channel, handler, readBack, copy }));
+  }
+
+  /** Runs every message of a message channel in order, and acks a version once all have run. */
+  runMessages(channel: string, handlers: MessageHandlers): Following {
+    const copy = new LocalCopy(this.#options.storage, channel, this.#report);
+    const cursor: Cursor = new Cursor(handlers, copy, (delayMs) => {
+      subscription.retryAfter(delayMs, () => {
+        cursor.allowRetry();
+      });
+    });
+    // Only the cursor is stored: saving all the messages for each new one would cost ever more.
+    const subscription: Subscription = this.#subscribe({
+      channel,
+      handler: ({ content }) => cursor.run(content, subscription.closed),
+    });
+    return this.#following(subscription);
+  }
+
+  /** Waits for running handlers, sends their answers, and disconnects. */
+  async close(): Promise<void> {
+    this.#closed = true;
+    await Promise.all(Array.from(this.#subscriptions.values(), (each) => each.close()));
+    await this.#dialer.close();
+  }
+
+  #subscribe(options: Omit<SubscriptionOptions, "onError">): Subscription {
+    const { channel } = options;
+    checkName("channel name", channel);
+    if (this.#closed) throw new TypeError("this edge is closed");
+    if (this.#subscriptions.has(channel)) throw new TypeError(`${channel} is followed already`);
+    const subscription = new Subscription({ ...options, onError: this.#report });
+    this.#subscriptions.set(channel, subscription);
+    void subscription.loaded.then(() => {
+      if (!subscription.closed.aborted) this.#dialer.add(subscription);
+    });
+    return subscription;
+  }
+
+  #following(subscription: Subscription): Following {
+    return {
+      get version() {
+        return subscription.applied?.version ?? 0;
+      },
+      get content() {
+        return subscription.applied?.content;
+      },
+      stop: async () => {
+        if (subscription.closed.aborted) return;
+        await subscription.close();
+        this.#dialer.remove(subscription);
+        this.#subscriptions.delete(subscription.channel);
+      },
+    };
+  }
+
+  async #notify(callback: () => unknown): Promise<void> {
+    try {
+      await callback();
+    } catch (cause) {
+      this.#report(DeltafanError.from(cause, "callback"));
+    }
+  }
+
+  /** Deferred, so that a listener that throws cannot break the edge's own loops. */
+  readonly #report = (error: DeltafanError): void => {
+    queueMicrotask(() => {
+      if (this.#options.onError) this.#options.onError(error);
+      else console.warn(`deltafan: ${error.message} (${error.code})`);
+    });
+  };
+}
+
+function joinLabels(labels: Readonly<Record<string, string>>): string {
+  const pairs = Object.entries(labels).map(([name, value]) => `${name}=${value}`);
+  const bad = pairs.find((pair) => !/^[^,=]+=[^,]*$/.test(pair));
+  if (bad) throw new TypeError(`the label "${bad}" needs a name, and cannot hold a comma`);
+  return pairs.join(",");
+}

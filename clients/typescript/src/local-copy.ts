@@ -1,0 +1,104 @@
+import { Content } from "./content.js";
+import { fromBase64, toBase64 } from "./encoding.js";
+import { DeltafanError, describe } from "./error.js";
+import type { Held } from "./rule.js";
+import { asCount, asObject, asString } from "./wire.js";
+
+/** Where an edge keeps its state. `localStorage` fits as it is; either method may be async. */
+export interface EdgeStorage {
+  getItem(name: string): string | null | undefined | Promise<string | null | undefined>;
+  setItem(name: string, text: string): unknown;
+}
+
+const FORMAT = 1;
+
+/**
+ * One channel's records in the application's storage. Storage that fails is reported and does not
+ * stop the edge: at worst it fetches a snapshot, or runs a message again.
+ */
+export class LocalCopy {
+  readonly #storage: EdgeStorage | undefined;
+  readonly #channel: string;
+  readonly #onError: (error: DeltafanError) => void;
+
+  constructor(
+    storage: EdgeStorage | undefined,
+    channel: string,
+    onError: (error: DeltafanError) => void,
+  ) {
+    this.#storage = storage;
+    this.#channel = channel;
+    this.#onError = onError;
+  }
+
+  loadContent(): Promise<Held | undefined> {
+    return this.#load("content", (record) => {
+      if (!Array.isArray(record.entries)) throw new TypeError("expected a list of entries");
+      const content = Content.from(
+        record.entries.map((item) => {
+          const entry = asObject(item);
+          return [asString(entry.key), fromBase64(asString(entry.base64))] as const;
+        }),
+      );
+      if (content.digest !== record.digest) throw new Error("its digest does not come out");
+      return {
+        version: asCount(record.version),
+        digest: content.digest,
+        sig: asString(record.sig),
+        deleted: record.deleted === true,
+        content,
+      };
+    });
+  }
+
+  saveContent({ content, ...position }: Held): Promise<void> {
+    return this.#save("content", () => ({
+      ...position,
+      entries: Array.from(content, ([key, value]) => ({ key, base64: toBase64(value) })),
+    }));
+  }
+
+  /** The number of the last message run, or the last version rejected. */
+  loadNumber(name: "cursor" | "rejected"): Promise<number | undefined> {
+    return this.#load(name, (record) => asCount(record.number));
+  }
+
+  saveNumber(name: "cursor" | "rejected", number: number): Promise<void> {
+    return this.#save(name, () => ({ number }));
+  }
+
+  async #load<T>(
+    name: string,
+    read: (record: Record<string, unknown>) => T,
+  ): Promise<T | undefined> {
+    try {
+      const text = await this.#storage?.getItem(this.#itemName(name));
+      if (typeof text !== "string") return undefined;
+      const record = asObject(JSON.parse(text));
+      if (asCount(record.format) > FORMAT) throw new Error("a newer client wrote it");
+      return read(record);
+    } catch (cause) {
+      this.#report(`cannot use ${this.#itemName(name)}, so starting afresh`, cause);
+      return undefined;
+    }
+  }
+
+  async #save(name: string, record: () => object): Promise<void> {
+    if (!this.#storage) return;
+    try {
+      const text = JSON.stringify({ format: FORMAT, ...record() });
+      await this.#storage.setItem(this.#itemName(name), text);
+    } catch (cause) {
+      this.#report(`cannot save ${this.#itemName(name)}`, cause);
+    }
+  }
+
+  #itemName(name: string): string {
+    return `deltafan.${this.#channel}.${name}`;
+  }
+
+  #report(what: string, cause: unknown): void {
+    const message = `${what}: ${describe(cause)}`;
+    this.#onError(new DeltafanError("storage", message, { channel: this.#channel, cause }));
+  }
+}

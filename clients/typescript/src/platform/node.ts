@@ -1,0 +1,26 @@
+/** What differs in Node: version 20 has no WebSocket, and `fetch` has no cache. */
+import { WebSocket } from "ws";
+import type { Socket } from "./browser.js";
+
+/** Relays split updates into messages of at most 256 KiB. */
+const MESSAGE_LIMIT_BYTES = 1024 * 1024;
+/** A silent relay never answers a close frame, and `ws` would keep the process alive for 30 s. */
+const CLOSE_TIMEOUT_MS = 1000;
+
+/** Puts the token in a header, where proxies do not log it. */
+export function authorize(_url: URL, token: string): Record<string, string> {
+  return { authorization: `Bearer ${token}` };
+}
+
+export function openSocket(url: URL, token: string): Socket {
+  const options = {
+    headers: authorize(url, token),
+    maxPayload: MESSAGE_LIMIT_BYTES,
+    closeTimeout: CLOSE_TIMEOUT_MS,
+  };
+  return new WebSocket(url, options) as Socket;
+}
+
+export function revalidate(etag: string): RequestInit {
+  return { headers: { "if-none-match": etag } };
+}

@@ -1,0 +1,227 @@
+import { Content, type Change } from "./content.js";
+import { cutToBytes } from "./encoding.js";
+import { DeltafanError, describe } from "./error.js";
+import type { LocalCopy } from "./local-copy.js";
+import { judge, type Held } from "./rule.js";
+import { checkSignature } from "./signature.js";
+import type { Answer, Report, Resume, WireUpdate } from "./wire.js";
+
+/** A verified version, as the application sees it. */
+export interface Update {
+  readonly channel: string;
+  readonly version: number;
+  /** Everything that the channel holds at this version. */
+  readonly content: Content;
+  /** The difference from the last version that the handler accepted. */
+  readonly changes: readonly Change[];
+  /** Rebuild from `content`: this is a start, a long absence, or a repair after an audit. */
+  readonly snapshot: boolean;
+  /** The channel was deleted, and this is its last, empty version. */
+  readonly deleted: boolean;
+}
+
+/** A string goes back to the center with the ack. Anything else is ignored. */
+export type HandlerResult = unknown;
+
+/** Applies a version. Returning acks it, and throwing nacks it. */
+export type Handler = (update: Update) => HandlerResult;
+
+/** Reads what the application has really applied, for an audit. */
+export type ReadBack = () => Content | Promise<Content>;
+
+/** A subscription's way to the relay, for as long as one connection lasts. */
+export interface Upstream {
+  subscribeAgain(): void;
+  send(answer: Answer | Report): void;
+}
+
+export interface SubscriptionOptions {
+  readonly channel: string;
+  readonly handler: Handler;
+  readonly readBack?: ReadBack;
+  /** Left out where the content need not outlive the process. */
+  readonly copy?: LocalCopy;
+  readonly onError: (error: DeltafanError) => void;
+}
+
+const ANSWER_LIMIT_BYTES = 1024;
+
+/**
+ * One channel of one edge, across connections. It keeps what was received apart from what was
+ * applied, and while the handler is busy only the newest version waits for it.
+ */
+export class Subscription {
+  readonly channel: string;
+  /** Settles once the local copy is loaded, and so `resume` is right. */
+  readonly loaded: Promise<void>;
+  upstream: Upstream | undefined;
+
+  readonly #options: SubscriptionOptions;
+  readonly #closing = new AbortController();
+  readonly closed = this.#closing.signal;
+  #received: Held | undefined;
+  #applied: Held | undefined;
+  #saved: Held | undefined;
+  #answer: Answer | undefined;
+  /** A nack outweighs an ack of the same version until it is withdrawn. */
+  #rejectedVersion: number | undefined;
+  #wantsSnapshot = false;
+  #mustApply = false;
+  #mustRebuild = true;
+  #audit: { readonly id: unknown } | undefined;
+  #work: Promise<void> | undefined;
+  #retryTimer: ReturnType<typeof setTimeout> | undefined;
+
+  constructor(options: SubscriptionOptions) {
+    this.channel = options.channel;
+    this.#options = options;
+    this.loaded = this.#load();
+  }
+
+  get applied(): Held | undefined {
+    return this.#applied;
+  }
+
+  resume(): Resume {
+    if (!this.#received) return { version: 0 };
+    const { version, digest, sig } = this.#received;
+    return { version, digest, sig, snapshot: this.#wantsSnapshot || undefined };
+  }
+
+  /** Only an answer says "applied", so every new stream needs to hear the last one. */
+  repeatAnswer(): void {
+    if (this.#answer) this.upstream?.send(this.#answer);
+  }
+
+  /** Follows the edge's rule. Throws if the relay cannot be trusted, or `signal` aborts. */
+  async receive(update: WireUpdate, key: CryptoKey, signal: AbortSignal): Promise<boolean> {
+    const verdict = judge(this.#received, update);
+    if (verdict.kind === "take") {
+      await checkSignature([key], this.channel, verdict.held);
+      signal.throwIfAborted();
+      this.#take(verdict.held, update.from === 0);
+    } else if (verdict.kind === "repeat-answer") {
+      this.repeatAnswer();
+    } else if (verdict.kind === "wrong-digest" && update.from === 0) {
+      const message = `the snapshot of ${this.channel} does not match its digest`;
+      throw new DeltafanError("bad_digest", message, { channel: this.channel });
+    } else {
+      this.#wantsSnapshot ||= verdict.kind === "wrong-digest";
+      this.upstream?.subscribeAgain();
+    }
+    return verdict.kind === "take";
+  }
+
+  audit(id: unknown): void {
+    this.#audit = { id };
+    this.#startWork();
+  }
+
+  /** Calls `prepare` after a while, then gives the newest version to the handler again. */
+  retryAfter(delayMs: number, prepare: () => void): void {
+    clearTimeout(this.#retryTimer);
+    if (this.closed.aborted) return;
+    this.#retryTimer = setTimeout(() => {
+      prepare();
+      if (this.#answer?.type !== "nack" && !this.#work) return;
+      this.#mustApply = true;
+      this.#startWork();
+    }, delayMs);
+  }
+
+  /** Starts nothing new, and waits for a handler that is running. */
+  async close(): Promise<void> {
+    this.#closing.abort();
+    clearTimeout(this.#retryTimer);
+    await this.#work;
+  }
+
+  async #load(): Promise<void> {
+    this.#saved = await this.#options.copy?.loadContent();
+    this.#rejectedVersion = await this.#options.copy?.loadNumber("rejected");
+    if (this.#saved) this.#take(this.#saved, false);
+  }
+
+  #take(held: Held, snapshot: boolean): void {
+    if (snapshot && this.#wantsSnapshot) this.#rejectedVersion = undefined;
+    if (snapshot || held.version !== this.#received?.version) this.#wantsSnapshot = false;
+    this.#received = held;
+    this.#mustRebuild ||= snapshot;
+    this.#mustApply = true;
+    this.#startWork();
+  }
+
+  #startWork(): void {
+    // Starting in a later microtask lets `#work` be set before the loop can clear it.
+    this.#work ??= Promise.resolve().then(async () => {
+      while (!this.closed.aborted) {
+        if (this.#mustApply && this.#received) await this.#apply(this.#received);
+        else if (this.#audit) await this.#report(this.#audit.id);
+        else break;
+      }
+      this.#work = undefined;
+    });
+  }
+
+  async #apply(held: Held): Promise<void> {
+    const { version, content, deleted } = held;
+    const snapshot = this.#mustRebuild;
+    const changes = content.changesSince(this.#applied?.content ?? Content.empty);
+    this.#mustApply = this.#mustRebuild = false;
+    let result: unknown;
+    try {
+      const channel = this.channel;
+      result = await this.#options.handler({
+        channel,
+        version,
+        content,
+        changes,
+        snapshot,
+        deleted,
+      });
+    } catch (thrown) {
+      this.#mustRebuild ||= snapshot;
+      if (thrown !== this.closed.reason || !this.closed.aborted)
+        await this.#reject(version, thrown);
+      return;
+    }
+    this.#applied = held;
+    if (held !== this.#saved) await this.#options.copy?.saveContent(held);
+    this.#saved = held;
+    this.#accept(version, result);
+  }
+
+  #accept(version: number, result: unknown): void {
+    if (version === this.#rejectedVersion) {
+      // Asking for a snapshot withdraws the nack. The ack follows once that has been applied.
+      this.#answer = undefined;
+      this.#wantsSnapshot = true;
+      this.upstream?.subscribeAgain();
+      return;
+    }
+    const text = typeof result === "string" ? cutToBytes(result, ANSWER_LIMIT_BYTES) : undefined;
+    this.#answer = { type: "ack", version, result: text };
+    this.repeatAnswer();
+  }
+
+  async #reject(version: number, cause: unknown): Promise<void> {
+    const reason = cutToBytes(describe(cause), ANSWER_LIMIT_BYTES);
+    this.#rejectedVersion = version;
+    await this.#options.copy?.saveNumber("rejected", version);
+    this.#answer = { type: "nack", version, reason };
+    this.repeatAnswer();
+    const message = `the handler rejected version ${version} of ${this.channel}: ${reason}`;
+    this.#options.onError(new DeltafanError("rejected", message, { channel: this.channel, cause }));
+  }
+
+  async #report(id: unknown): Promise<void> {
+    this.#audit = undefined;
+    try {
+      const content = (await this.#options.readBack?.()) ?? this.#applied?.content ?? Content.empty;
+      const version = this.#applied?.version ?? 0;
+      this.upstream?.send({ type: "report", id, version, digest: content.digest });
+    } catch (cause) {
+      this.#options.onError(DeltafanError.from(cause, "audit", this.channel));
+    }
+  }
+}

@@ -1,0 +1,90 @@
+/** Requests to a relay, bounded in time and size. */
+import { authorize } from "#platform";
+import { DeltafanError } from "../error.js";
+import { Watchdog } from "../timing.js";
+import { asObject, parseError } from "../wire.js";
+import type { Endpoint } from "./transport.js";
+
+/** For answers that carry no update. */
+const SHORT_BODY_LIMIT_BYTES = 64 * 1024;
+
+type Query = Readonly<Record<string, string | number | boolean | undefined>>;
+
+/** Checks a relay's base address, and ends it in a slash so that paths join below it. */
+export function baseAddress(text: string): URL {
+  const url = URL.canParse(text) ? new URL(text) : undefined;
+  if (url?.protocol !== "http:" && url?.protocol !== "https:") {
+    throw new TypeError(`a relay's address starts with http:// or https://, unlike "${text}"`);
+  }
+  if (!url.pathname.endsWith("/")) url.pathname += "/";
+  return url;
+}
+
+export function address(base: URL, path: string, query: Query = {}): URL {
+  const url = new URL(path, base);
+  for (const [name, value] of Object.entries(query)) {
+    if (value !== undefined) url.searchParams.set(name, String(value));
+  }
+  return url;
+}
+
+/** Starts a request with the edge's token and identity. */
+export function request(
+  endpoint: Endpoint,
+  path: string,
+  query: Query,
+  init: RequestInit,
+): Promise<Response> {
+  const url = address(endpoint.relay, path, { ...endpoint.identity, ...query });
+  return fetch(url, { ...init, headers: authorize(url, endpoint.token.text) });
+}
+
+/** Posts `body`, and gives the text of a successful answer. */
+export async function post(endpoint: Endpoint, path: string, body?: object): Promise<string> {
+  const watchdog = new Watchdog(endpoint.signal);
+  watchdog.allow(endpoint.timeoutMs);
+  try {
+    const init = { method: "POST", body: JSON.stringify(body), signal: watchdog.signal };
+    const response = await request(endpoint, path, {}, init);
+    if (!response.ok) throw await refusal(response);
+    return await readText(response, SHORT_BODY_LIMIT_BYTES);
+  } finally {
+    watchdog.stop();
+  }
+}
+
+/** A body's text as it arrives. */
+export async function* textChunks(response: Response): AsyncGenerator<string> {
+  if (!response.body) return;
+  const reader = response.body.getReader();
+  const decoder = new TextDecoder();
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+    yield decoder.decode(chunk.value, { stream: true });
+  }
+}
+
+export async function readText(
+  response: Response,
+  limitBytes: number,
+  onProgress?: () => void,
+): Promise<string> {
+  let text = "";
+  for await (const chunk of textChunks(response)) {
+    onProgress?.();
+    text += chunk;
+    if (text.length > limitBytes) {
+      throw new DeltafanError("too_large", `the relay's answer is over ${limitBytes} bytes`);
+    }
+  }
+  return text;
+}
+
+/** The error in a 4xx or 5xx answer, which may come from a proxy rather than from the relay. */
+export async function refusal(response: Response, channel?: string): Promise<DeltafanError> {
+  try {
+    const body = asObject(JSON.parse(await readText(response, SHORT_BODY_LIMIT_BYTES)));
+    return parseError(asObject(body.error), channel);
+  } catch {
+    return new DeltafanError("refused", `the server answered ${response.status}`, { channel });
+  }
+}

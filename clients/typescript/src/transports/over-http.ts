@@ -1,0 +1,106 @@
+import type { Answer, Report } from "../wire.js";
+import { Watchdog } from "../timing.js";
+import { post, refusal, request } from "./http.js";
+import type { Endpoint, Stream, Transport } from "./transport.js";
+
+/** Reads one channel until `watchdog` stops. It returns if the relay refuses that channel alone. */
+export type Reader = (endpoint: Endpoint, stream: Stream, watchdog: Watchdog) => Promise<void>;
+
+/** The answers of one channel that are on their way. */
+interface Outbox {
+  /** Answers are cumulative, so only the newest answer and the newest report need to wait. */
+  readonly waiting: Map<"answer" | "report", Answer | Report>;
+  sent?: Promise<void>;
+}
+
+/** What SSE and pull share: a reader for each channel, and answers by POST. */
+export class HttpTransport implements Transport {
+  readonly #endpoint: Endpoint;
+  readonly #read: Reader;
+  readonly #readers = new Map<string, Watchdog>();
+  readonly #outboxes = new Map<string, Outbox>();
+
+  constructor(endpoint: Endpoint, read: Reader) {
+    this.#endpoint = endpoint;
+    this.#read = read;
+    endpoint.signal.addEventListener("abort", () => {
+      for (const channel of this.#readers.keys()) this.unsubscribe(channel);
+    });
+  }
+
+  subscribe(stream: Stream): void {
+    this.unsubscribe(stream.channel);
+    if (this.#endpoint.signal.aborted) return;
+    const watchdog = new Watchdog(undefined);
+    this.#readers.set(stream.channel, watchdog);
+    void this.#run(stream, watchdog);
+  }
+
+  unsubscribe(channel: string): void {
+    this.#readers.get(channel)?.stop();
+    this.#readers.delete(channel);
+  }
+
+  send(channel: string, answer: Answer | Report): void {
+    const outbox: Outbox = this.#outboxes.get(channel) ?? { waiting: new Map() };
+    this.#outboxes.set(channel, outbox);
+    outbox.waiting.set(answer.type === "report" ? "report" : "answer", answer);
+    outbox.sent ??= this.#drain(channel, outbox);
+  }
+
+  async flush(): Promise<void> {
+    for (const { sent } of [...this.#outboxes.values()]) await sent;
+  }
+
+  async #run(stream: Stream, watchdog: Watchdog): Promise<void> {
+    try {
+      // A subscription may withdraw a nack, so it must not overtake that nack.
+      await this.#outboxes.get(stream.channel)?.sent;
+      await this.#read(this.#endpoint, stream, watchdog);
+    } catch (cause) {
+      const replaced = this.#readers.get(stream.channel) !== watchdog;
+      if (!replaced) this.#endpoint.fail(watchdog.signal.reason ?? cause);
+    } finally {
+      watchdog.stop();
+    }
+  }
+
+  async #drain(channel: string, { waiting }: Outbox): Promise<void> {
+    try {
+      // A Map's iterator also visits what is added while it runs.
+      for (const [kind, answer] of waiting) {
+        waiting.delete(kind);
+        await post(this.#endpoint, `v1/channels/${channel}/acks`, { ...answer, channel });
+      }
+    } catch (cause) {
+      this.#endpoint.fail(cause);
+    }
+    this.#outboxes.delete(channel);
+  }
+}
+
+/** Asks for a channel's `events` or `updates`, from where the stream stands. */
+export function requestFrom(
+  endpoint: Endpoint,
+  stream: Stream,
+  resource: "events" | "updates",
+  signal: AbortSignal,
+  waitSeconds?: number,
+): Promise<Response> {
+  const { version, ...rest } = stream.resume();
+  const query = { since: version, ...rest, wait: waitSeconds };
+  return request(endpoint, `v1/channels/${stream.channel}/${resource}`, query, { signal });
+}
+
+/** Passes on a refusal that concerns one channel, and throws any other. */
+export async function deliverRefusal(
+  endpoint: Endpoint,
+  { channel }: Stream,
+  response: Response,
+): Promise<void> {
+  const error = await refusal(response, channel);
+  const fromProxy = error.code === "refused";
+  if (fromProxy || ![403, 409, 410].includes(response.status)) throw error;
+  endpoint.established();
+  await endpoint.deliver({ type: "error", channel, error });
+}

@@ -1,0 +1,43 @@
+/** What a connection and its transport expect of each other. */
+import type { Token } from "../token.js";
+import type { Answer, RelayMessage, Report, Resume } from "../wire.js";
+
+export type TransportName = "websocket" | "sse" | "pull";
+
+/** Relays send a heartbeat this often. */
+export const HEARTBEAT_MS = 15_000;
+
+/** One attempt to use one relay over one transport. */
+export interface Endpoint {
+  /** The base address, ending in a slash. */
+  readonly relay: URL;
+  readonly token: Token;
+  /** The `edge` and `labels` parameters; empty for an observer. */
+  readonly identity: Readonly<Record<string, string>>;
+  readonly timeoutMs: number;
+  readonly maxUpdateBytes: number;
+  /** Aborts when the connection ends. */
+  readonly signal: AbortSignal;
+  /** The relay has shown that it speaks the protocol. */
+  established(): void;
+  /** Settles, and never rejects, once the message has been dealt with. */
+  deliver(message: RelayMessage): Promise<void>;
+  fail(cause: unknown): void;
+}
+
+/** One channel's side of a connection. */
+export interface Stream {
+  readonly channel: string;
+  resume(): Resume;
+  /** The relay has the subscription, so answers sent from now on come after it. */
+  subscribed(): void;
+}
+
+export interface Transport {
+  /** Replaces any earlier subscription to the same channel. */
+  subscribe(stream: Stream): void;
+  unsubscribe(channel: string): void;
+  send(channel: string, answer: Answer | Report): void;
+  /** Settles once what was sent has left, or the connection has ended. */
+  flush(): Promise<void>;
+}

@@ -1,0 +1,59 @@
+// A relay that says whatever a test tells it to, including what a real one never would.
+import { generateKeyPairSync, sign } from "node:crypto";
+import { on, once } from "node:events";
+import { WebSocketServer } from "ws";
+import { Content, Edge } from "../dist/index.js";
+
+const { publicKey, privateKey } = generateKeyPairSync("ed25519");
+const claims = { update_key: publicKey.export({ format: "jwk" }).x };
+export const token = `e30.${Buffer.from(JSON.stringify(claims)).toString("base64url")}.c2ln`;
+
+/** A signed update of channel `c` that leads to `content`. By default it sets every key. */
+export function update(from, version, content, changes) {
+  const { digest } = Content.from(Object.entries(content));
+  const signed = Buffer.from(`deltafan/1\nc\n${version}\n${digest}`);
+  const sig = sign(null, signed, privateKey).toString("base64url");
+  changes ??= Object.entries(content).map(([key, value]) => ({ key, value }));
+  return { type: "update", channel: "c", from, version, digest, sig, changes };
+}
+
+export async function scriptedRelay(t) {
+  const server = new WebSocketServer({ host: "127.0.0.1", port: 0 });
+  await once(server, "listening");
+  const peers = on(server, "peer");
+  server.on("connection", (socket) => {
+    const messages = on(socket, "message");
+    const next = async () => {
+      const message = JSON.parse((await messages.next()).value[0]);
+      return message.type === "ping" ? next() : message;
+    };
+    const send = (...all) => all.forEach((message) => socket.send(JSON.stringify(message)));
+    server.emit("peer", { next, send, drop: () => socket.close() });
+  });
+  t.after(() => {
+    for (const socket of server.clients) socket.terminate();
+    server.close();
+  });
+  return {
+    url: `http://127.0.0.1:${server.address().port}`,
+    /** The next connection, with the subscription that opened it. */
+    async accept() {
+      const [peer] = (await peers.next()).value;
+      return { ...peer, subscription: await peer.next() };
+    },
+  };
+}
+
+export function edgeOf(t, relays, options = {}) {
+  const errors = [];
+  const edge = new Edge({
+    relays: relays.map(({ url }) => url),
+    token,
+    id: "e",
+    transports: ["websocket"],
+    onError: ({ code }) => errors.push(code),
+    ...options,
+  });
+  t.after(() => edge.close());
+  return { edge, errors };
+}
