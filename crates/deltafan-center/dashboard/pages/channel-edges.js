@@ -1,0 +1,77 @@
+/** The edges of one channel, and what those that lag have in common. */
+/** @import { LagGroup, Why } from "../api-types.js" */
+/** @import { Context, View } from "../live.js" */
+import { h } from "../dom.js";
+import { count, plural } from "../format.js";
+import { hrefWith } from "../route.js";
+import { STATES } from "../widgets/bar.js";
+import { ago, badge, card, edgeLink, labelList, muted, switcher } from "../widgets/basics.js";
+import { PAGE_ROWS, pager, table } from "../widgets/table.js";
+import { channelHeader } from "./channel.js";
+
+const SHOWN_GROUPS = 6;
+
+/** @param {Context} context @param {string} channel @returns {Promise<View>} */
+export async function channelEdgesPage({ api, route }, channel) {
+  const { state, version, after } = route.query;
+  const [info, status, why, { edges, next }] = await Promise.all([
+    api.channel(channel, ""),
+    api.channel(channel, "/status", { version }),
+    api.channel(channel, "/why", { version }),
+    api.channel(channel, "/edges", { state, version, after, limit: PAGE_ROWS }),
+  ]);
+  const choices = [undefined, ...STATES].map((choice) => ({
+    text: `${choice ?? "all"} ${count(status[choice ?? "total"])}`,
+    link: hrefWith(route, { state: choice, after: null }),
+    current: choice === state,
+  }));
+  const rows = table(edges, {
+    key: ({ edge }) => edge,
+    whenEmpty: state ? `No edge is ${state}.` : "No edge follows this channel.",
+    columns: [
+      [
+        "Edge",
+        (row) =>
+          h("span", { class: "inline" }, edgeLink(row.edge), row.duplicate && badge("duplicate")),
+      ],
+      ["State", (row) => badge(row.state)],
+      ["Applied", (row) => (row.applied_version > 0 ? `v${row.applied_version}` : muted("none"))],
+      ["Region", (row) => row.region],
+      ["Labels", (row) => labelList(row.labels)],
+      ["Reason or result", (row) => h("span", { class: "said" }, row.reason ?? row.result), "wide"],
+      ["Last ack", (row) => ago(row.acked_at), "number"],
+    ],
+  });
+  const body = [
+    ...channelHeader(info, "Edges", status.version),
+    why.lagging > 0 && whyCard(why),
+    card("Edges", switcher("State", "choices", choices), rows, pager(route, "after", next)),
+  ];
+  return { title: `${channel} edges`, body, refreshMs: 3000 };
+}
+
+/** @param {Why} why */
+function whyCard(why) {
+  /** @param {string} title @param {LagGroup[]} groups */
+  const groupTable = (title, groups) =>
+    table(groups.slice(0, SHOWN_GROUPS), {
+      key: ({ name, state }) => `${state} ${name}`,
+      whenEmpty: `They have no ${title.toLowerCase()}.`,
+      columns: [
+        [title, ({ name }) => h("span", { class: "said" }, name), "wide"],
+        ["State", ({ state }) => badge(state)],
+        ["Edges", (group) => count(group.count), "number"],
+      ],
+    });
+  return card(
+    "Why edges lag",
+    muted(`${plural(why.lagging, "edge")} without this version; largest groups first`),
+    h(
+      "div",
+      { class: "groups" },
+      groupTable("Reason", why.by_reason),
+      groupTable("Relay", why.by_relay),
+      groupTable("Label", why.by_label),
+    ),
+  );
+}

@@ -1,0 +1,150 @@
+/** One channel: how far a version has got, and what came before it. */
+/** @import { ChannelInfo, Status } from "../api-types.js" */
+/** @import { Context, View } from "../live.js" */
+import { h } from "../dom.js";
+import { bytes, count, percent, plural } from "../format.js";
+import { href } from "../route.js";
+import { legend, rateBar, STATES } from "../widgets/bar.js";
+import { ago, card, figures, muted, notice, shortDigest, switcher } from "../widgets/basics.js";
+import { curveCard } from "../widgets/curve.js";
+import { failuresCard } from "../widgets/reasons.js";
+import { rolloutCard } from "../widgets/rollout.js";
+import { PAGE_ROWS, pager, table } from "../widgets/table.js";
+import { versionTable } from "../widgets/versions.js";
+import { channelBadges } from "./channels.js";
+
+const RECENT_VERSIONS = 5;
+
+/** @param {Context} context @param {string} channel @returns {Promise<View>} */
+export async function channelPage(context, channel) {
+  const { api, route } = context;
+  const info = await api.channel(channel, "");
+  // Naming the version keeps the cards in step on a channel that changes between two calls.
+  const version = route.query.version ?? info.version;
+  const [status, convergence, history, rollout] = await Promise.all([
+    api.channel(channel, "/status", { version }),
+    api.channel(channel, "/convergence", { version }),
+    api.channel(channel, "/versions", { limit: RECENT_VERSIONS }),
+    info.rollout && api.channel(channel, "/rollout"),
+  ]);
+  /** @param {string} state */
+  const edgesIn = (state) =>
+    href(["channels", channel, "edges"], { state, version: route.query.version });
+  const body = [
+    ...channelHeader(info, "Overview", status.version),
+    statusFigures(status, edgesIn),
+    rollout &&
+      [rollout.version, rollout.rollback_version].includes(status.version) &&
+      rolloutCard(context, rollout),
+    h(
+      "div",
+      { class: "columns", "data-key": "charts" },
+      curveCard(convergence),
+      regionCard(status),
+    ),
+    status.reasons.length > 0 && failuresCard(status.reasons, edgesIn("failed")),
+    card(
+      "Recent versions",
+      h("a", { href: href(["channels", channel, "history"]) }, "Whole history"),
+      versionTable(context, info, history.versions),
+    ),
+  ];
+  return { title: channel, body, refreshMs: 1000 };
+}
+
+/** @param {Context} context @param {string} channel @returns {Promise<View>} */
+export async function historyPage(context, channel) {
+  const { api, route } = context;
+  const [info, { versions, next }] = await Promise.all([
+    api.channel(channel, ""),
+    api.channel(channel, "/versions", { before: route.query.before, limit: PAGE_ROWS }),
+  ]);
+  const body = [
+    ...channelHeader(info, "History"),
+    card("Versions", null, versionTable(context, info, versions), pager(route, "before", next)),
+  ];
+  return { title: `${channel} history`, body, refreshMs: 2000 };
+}
+
+/**
+ * @param {ChannelInfo} info @param {"Overview" | "Edges" | "History"} tab
+ * @param {number} [shownVersion]
+ */
+export function channelHeader(info, tab, shownVersion = info.version) {
+  const { channel, version } = info;
+  const tabs = Object.entries({ Overview: [], Edges: ["edges"], History: ["history"] }).map(
+    ([text, path]) => ({ text, link: href(["channels", channel, ...path]), current: text === tab }),
+  );
+  return [
+    h(
+      "header",
+      { class: "title" },
+      h("h1", {}, channel),
+      channelBadges(info),
+      muted(
+        h("strong", {}, `v${version}`),
+        " · published ",
+        ago(info.published_at),
+        ` · ${plural(info.keys, "key")} · ${bytes(info.bytes)} · `,
+        shortDigest(info.digest),
+      ),
+    ),
+    switcher("This channel", "tabs", tabs),
+    info.diverged &&
+      notice(
+        "bad",
+        "The fleet holds a version that this center lacks, so publishes are refused. Choose whose content survives:",
+        h("code", {}, `deltafan recover ${channel} --keep fleet|center`),
+      ),
+    shownVersion < version &&
+      notice(
+        "info",
+        `These are the figures of version ${shownVersion}.`,
+        h("a", { href: href(["channels", channel]) }, "Follow the newest"),
+      ),
+  ];
+}
+
+/** @param {Status} status @param {(state: string) => string} edgesIn */
+function statusFigures(status, edgesIn) {
+  const notes = {
+    acked: "applied it",
+    failed: "rejected it or gave up",
+    pending: "yet to answer",
+    held: "wait for their wave",
+    offline: "catch up on return",
+  };
+  return figures([
+    {
+      label: "Ack rate",
+      value: percent(status.ack_rate),
+      note: status.rolled_back
+        ? "when it was rolled back"
+        : `of ${count(status.expected)} expected`,
+    },
+    ...STATES.map((state) => ({
+      label: state.charAt(0).toUpperCase() + state.slice(1),
+      value: count(status[state]),
+      note: notes[state],
+      tone: state === "failed" && status.failed > 0 ? /** @type {const} */ ("bad") : undefined,
+      link: status[state] > 0 ? edgesIn(state) : undefined,
+    })),
+  ]);
+}
+
+/** @param {Status} status */
+function regionCard(status) {
+  return card(
+    "Regions",
+    legend(STATES.filter((state) => status[state] > 0)),
+    table(status.regions, {
+      key: ({ region }) => region,
+      whenEmpty: "No edges to count for this version.",
+      columns: [
+        ["Region", ({ region }) => region],
+        ["Edges", ({ total }) => count(total), "number"],
+        ["Acked", rateBar, "wide"],
+      ],
+    }),
+  );
+}

@@ -1,0 +1,74 @@
+/** One edge: what it holds, and why it lags. */
+/** @import { EdgeChannel, EdgeDetail } from "../api-types.js" */
+/** @import { Context, View } from "../live.js" */
+import { h } from "../dom.js";
+import { age } from "../format.js";
+import {
+  ago,
+  badge,
+  card,
+  channelLink,
+  labelList,
+  muted,
+  notice,
+  shortDigest,
+} from "../widgets/basics.js";
+import { table } from "../widgets/table.js";
+
+/** @param {Context} context @param {string} id @returns {Promise<View>} */
+export async function edgePage({ api }, id) {
+  const edge = await api.edge(id);
+  const rows = table(edge.channels, {
+    key: ({ channel }) => channel,
+    whenEmpty: "It follows no channel that this token can see.",
+    columns: [
+      ["Channel", ({ channel }) => channelLink(channel)],
+      ["State", ({ state }) => badge(state)],
+      ["Applied", applied],
+      ["Newest", ({ version }) => (version > 0 ? `v${version}` : muted("none"))],
+      ["Why it lags, or its result", (channel) => explain(edge, channel), "wide"],
+      ["Last ack", (channel) => ago(channel.acked_at), "number"],
+    ],
+  });
+  const body = [
+    h(
+      "header",
+      { class: "title" },
+      h("h1", {}, edge.edge),
+      badge(edge.online ? "online" : "offline"),
+      labelList(edge.labels),
+      muted(`Region ${edge.region} · relay ${edge.relay} · last contact `, ago(edge.last_contact)),
+    ),
+    edge.duplicate &&
+      notice(
+        "warn",
+        "More than one machine seems to use this id, so their answers are mixed. Give each its own.",
+      ),
+    card("Channels", null, rows),
+  ];
+  return { title: id, body, refreshMs: 2000 };
+}
+
+/** @param {EdgeChannel} channel */
+function applied({ applied_version, applied_digest }) {
+  if (applied_version === 0) return muted("none");
+  return [`v${applied_version} `, applied_digest !== null && shortDigest(applied_digest)];
+}
+
+/** @param {EdgeDetail} edge @param {EdgeChannel} channel */
+function explain({ online, relay, last_contact }, { state, reason, result }) {
+  switch (state) {
+    case "acked":
+      return result === null ? muted("Up to date.") : h("pre", {}, result);
+    case "failed":
+      return h("pre", {}, reason ?? "It gave no reason.");
+    case "held":
+      return "A rollout has not reached its wave.";
+    case "offline":
+      return `Last seen ${age(last_contact)}. It catches up when it returns.`;
+    case "pending":
+      return online
+        ? "It is online, and has not answered yet."
+        : `The center has lost its relay, ${relay}.`;
+  }
+}

@@ -1,0 +1,126 @@
+/** The fleet at a glance. */
+/** @import { Fleet, RelayInfo } from "../api-types.js" */
+/** @import { Context, View } from "../live.js" */
+import { h } from "../dom.js";
+import { count, duration, percent, plural } from "../format.js";
+import { href } from "../route.js";
+import { ago, badge, card, figures, muted, notice } from "../widgets/basics.js";
+import { table } from "../widgets/table.js";
+import { channelTable, laggingTable } from "./channels.js";
+
+const SHOWN_CHANNELS = 12;
+/** Lag below this is a transfer in flight, and no cause for attention. */
+const NOTABLE_LAG_SECONDS = 5;
+
+/** @param {Context} context @returns {Promise<View>} */
+export async function fleetPage({ api }) {
+  const [fleet, status, { channels, next }] = await Promise.all([
+    api.get("fleet"),
+    api.get("status", { limit: SHOWN_CHANNELS }),
+    api.get("channels", { limit: SHOWN_CHANNELS }),
+  ]);
+  const { center, relays } = fleet;
+  const lost = relays.filter(({ connected }) => !connected).length;
+  const regions = new Set(relays.map(({ region }) => region));
+  const body = [
+    h(
+      "header",
+      { class: "title" },
+      h("h1", {}, "Fleet"),
+      muted(
+        `Center ${center.release} on ${center.store} · became active `,
+        ago(center.active_since),
+      ),
+    ),
+    ...alerts(fleet),
+    figures([
+      {
+        label: "Edges online",
+        value: count(fleet.edges_online),
+        note: `in ${plural(regions.size, "region")}`,
+      },
+      {
+        label: "Relays connected",
+        value: `${count(relays.length - lost)} of ${count(relays.length)}`,
+        note: lost > 0 ? `${count(lost)} lost` : "none lost",
+        tone: lost > 0 ? "bad" : undefined,
+      },
+      {
+        label: "Channels",
+        value: count(status.channels),
+        note: `${count(status.converged)} converged`,
+      },
+      {
+        label: "Ack rate",
+        value: percent(status.ack_rate),
+        note: `${count(status.failed)} failed · ${count(status.pending)} pending`,
+      },
+      { label: "Rollouts", value: count(fleet.rollouts_running), note: "under way" },
+    ]),
+    // Where every channel fits on the page, a second list of some of them would add nothing.
+    next !== null &&
+      status.lagging.length > 0 &&
+      card(
+        "Not converged",
+        h("a", { href: href(["channels"], { show: "lagging" }) }, "List them all"),
+        laggingTable(status.lagging),
+      ),
+    card("Channels", h("a", { href: href(["channels"]) }, "All channels"), channelTable(channels)),
+    card("Relays", null, relayTable(relays)),
+  ];
+  return { title: "Fleet", body, refreshMs: 2000 };
+}
+
+/** @param {Fleet} fleet */
+function alerts({ channels_diverged, duplicate_edges }) {
+  return [
+    channels_diverged > 0 &&
+      notice(
+        "bad",
+        `${plural(channels_diverged, "channel")} diverged: the fleet holds versions that this center lacks. Publishes to them wait for`,
+        h("code", {}, "deltafan recover"),
+      ),
+    duplicate_edges > 0 &&
+      notice(
+        "warn",
+        `${plural(duplicate_edges, "edge id")} in use by more than one machine.`,
+        h("a", { href: href(["edges"], { duplicate: "true" }) }, "List them"),
+      ),
+  ];
+}
+
+/** @param {RelayInfo[]} relays */
+function relayTable(relays) {
+  const regions = Map.groupBy(relays, ({ region }) => region);
+  /** @param {RelayInfo} relay */
+  const regionCell = (relay) => {
+    const siblings = regions.get(relay.region) ?? [];
+    const edges = siblings.reduce((sum, sibling) => sum + sibling.edges, 0);
+    const total = siblings.length > 1 && muted(` ${plural(edges, "edge")}`);
+    return siblings[0] === relay && [h("strong", {}, relay.region), total];
+  };
+  /** @param {RelayInfo} relay */
+  const lagCell = ({ lag_seconds }) =>
+    lag_seconds === 0
+      ? muted("none")
+      : h(
+          "span",
+          { class: lag_seconds >= NOTABLE_LAG_SECONDS && "warn" },
+          duration(lag_seconds * 1000),
+        );
+  return table(
+    relays.toSorted((left, right) => left.region.localeCompare(right.region)),
+    {
+      key: ({ relay }) => relay,
+      whenEmpty: "No relay has joined yet.",
+      columns: [
+        ["Region", regionCell],
+        ["Relay", ({ relay }) => relay],
+        ["Link", ({ connected }) => (connected ? badge("online", "connected") : badge("lost"))],
+        ["Edges", ({ edges }) => count(edges), "number"],
+        ["Lag", lagCell, "number"],
+        ["Last contact", (relay) => ago(relay.last_contact), "number"],
+      ],
+    },
+  );
+}

@@ -1,0 +1,50 @@
+/** How a set of edges stands with a version. */
+/** @import { Counts, EdgeState } from "../api-types.js" */
+import { h, svg } from "../dom.js";
+import { count, percent } from "../format.js";
+
+/** @type {EdgeState[]} */
+export const STATES = ["acked", "failed", "pending", "held", "offline"];
+/** One failure among 100,000 edges must still show. */
+const THINNEST_SHARE = 0.015;
+
+/** @param {Partial<Record<EdgeState, number>>} counts */
+export function bar(counts) {
+  const present = STATES.map((state) => ({ state, edges: counts[state] ?? 0 })).filter(
+    ({ edges }) => edges > 0,
+  );
+  const total = present.reduce((sum, { edges }) => sum + edges, 0);
+  const label =
+    present.map(({ state, edges }) => `${count(edges)} ${state}`).join(", ") || "no edges";
+  let width = 0;
+  const segments = present.map(({ state, edges }) => {
+    const x = width;
+    width += Math.max(edges / total, THINNEST_SHARE);
+    return svg("rect", { class: state, x, width: width - x, height: 1 });
+  });
+  return svg(
+    "svg",
+    { class: "bar", viewBox: `0 0 ${width || 1} 1`, preserveAspectRatio: "none", role: "img" },
+    svg("title", {}, label),
+    segments,
+  );
+}
+
+/** A bar with the ack rate beside it. @param {Counts} counts */
+export function rateBar(counts) {
+  return h("span", { class: "rate" }, bar(counts), h("span", {}, percent(counts.ack_rate)));
+}
+
+/** @param {EdgeState[]} states */
+export function legend(states) {
+  return h(
+    "span",
+    { class: "legend" },
+    states.map((state) => h("span", { class: state }, state)),
+  );
+}
+
+/** A count that draws the eye only when it is not zero. @param {number} edges @param {string} tone */
+export function tally(edges, tone) {
+  return h("span", { class: edges > 0 ? tone : "muted" }, count(edges));
+}

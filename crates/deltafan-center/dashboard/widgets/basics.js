@@ -1,0 +1,144 @@
+/** The small pieces that every page is made of. */
+/** @import { Child } from "../dom.js" */
+/** @import { Route } from "../route.js" */
+import { h } from "../dom.js";
+import { age } from "../format.js";
+import { href, hrefWith } from "../route.js";
+
+/** @typedef {"good" | "bad" | "warn" | "info" | "plain"} Tone */
+
+/** @type {Record<string, Tone>} */
+const TONES = {
+  acked: "good",
+  online: "good",
+  passed: "good",
+  done: "good",
+  added: "good",
+  failed: "bad",
+  lost: "bad",
+  deleted: "bad",
+  diverged: "bad",
+  rolled_back: "bad",
+  pending: "warn",
+  paused: "warn",
+  changed: "warn",
+  duplicate: "warn",
+  held: "info",
+  running: "info",
+  baking: "info",
+  verifying: "info",
+};
+
+/** A state, in its colour. @param {string} state @param {string} [text] */
+export function badge(state, text = state.replace("_", " ")) {
+  return h("span", { class: `badge ${TONES[state] ?? "plain"}` }, text);
+}
+
+/** @param {string} title @param {Child} aside @param {Child[]} body */
+export function card(title, aside, ...body) {
+  return h(
+    "section",
+    { class: "card", "data-key": title, "aria-label": title },
+    h("header", {}, h("h2", {}, title), h("div", { class: "aside" }, aside)),
+    ...body,
+  );
+}
+
+/** @param {{ label: string, value: string, note?: Child, tone?: Tone, link?: string }[]} items */
+export function figures(items) {
+  return h(
+    "dl",
+    { class: "figures" },
+    items.map(({ label, value, note, tone, link }) =>
+      h(
+        "div",
+        { "data-key": label },
+        h("dt", {}, label),
+        h("dd", { class: `value ${tone ?? ""}` }, link ? h("a", { href: link }, value) : value),
+        h("dd", { class: "muted" }, note),
+      ),
+    ),
+  );
+}
+
+/** @param {Tone} tone @param {Child[]} body */
+export function notice(tone, ...body) {
+  return h("p", { class: `notice ${tone}` }, ...body);
+}
+
+/** @param {Child[]} body */
+export function empty(...body) {
+  return h("p", { class: "empty" }, ...body);
+}
+
+/** @param {Child[]} body */
+export function muted(...body) {
+  return h("span", { class: "muted" }, ...body);
+}
+
+/** @param {string | null} time */
+export function ago(time) {
+  return time === null ? muted("–") : h("time", { datetime: time, title: time }, age(time));
+}
+
+/** @param {string} digest */
+export function shortDigest(digest) {
+  return h("code", { class: "muted", title: digest }, digest.slice(0, 12));
+}
+
+/** @param {Record<string, string>} labels */
+export function labelList(labels) {
+  const items = Object.entries(labels).map(([name, value]) => h("code", {}, `${name}=${value}`));
+  return h("span", { class: "labels" }, items);
+}
+
+/** @param {string} channel */
+export function channelLink(channel) {
+  return h("a", { class: "name", href: href(["channels", channel]) }, channel);
+}
+
+/** @param {string} edge */
+export function edgeLink(edge) {
+  return h("a", { class: "name", href: href(["edges", edge]) }, edge);
+}
+
+/**
+ * Links that pick one view of several.
+ * @param {string} label @param {"tabs" | "choices"} look
+ * @param {{ text: string, link: string, current: boolean }[]} items
+ */
+export function switcher(label, look, items) {
+  return h(
+    "nav",
+    { class: look, "aria-label": label },
+    items.map(({ text, link, current }) =>
+      h("a", { href: link, "aria-current": current && "page" }, text),
+    ),
+  );
+}
+
+/**
+ * A box that narrows the page while one types, through a parameter of the address.
+ * @param {Route} route @param {string} parameter @param {string} label
+ */
+export function filterBox(route, parameter, label) {
+  return h("input", {
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+    spellcheck: "false",
+    value: route.query[parameter],
+    oninput: ({ target }) => {
+      const text = /** @type {HTMLInputElement} */ (target).value.trim();
+      clearTimeout(typingTimer);
+      const { hash } = location;
+      typingTimer = setTimeout(() => {
+        const next = hrefWith(route, { [parameter]: text, after: null });
+        if (location.hash === hash) location.replace(next);
+      }, TYPING_PAUSE_MS);
+    },
+  });
+}
+
+const TYPING_PAUSE_MS = 200;
+let typingTimer = 0;

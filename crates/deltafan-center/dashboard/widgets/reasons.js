@@ -1,0 +1,39 @@
+/** @import { Reason } from "../api-types.js" */
+import { h } from "../dom.js";
+import { count, plural } from "../format.js";
+import { card, edgeLink, muted } from "./basics.js";
+
+const SHOWN_REASONS = 20;
+
+/** Failures grouped by what the edges said. @param {Reason[]} reasons @param {string} listLink */
+export function failuresCard(reasons, listLink) {
+  const items = reasons
+    .slice(0, SHOWN_REASONS)
+    .map(({ reason, count: edges, examples }) =>
+      h(
+        "li",
+        { "data-key": reason },
+        h("strong", { class: "bad" }, plural(edges, "edge")),
+        h(
+          "div",
+          {},
+          h("pre", {}, reason),
+          h(
+            "span",
+            { class: "inline" },
+            examples.map(edgeLink),
+            edges > examples.length && muted(`and ${count(edges - examples.length)} more`),
+          ),
+        ),
+      ),
+    );
+  const hidden = reasons.length - items.length;
+  return card(
+    "Failures",
+    [
+      hidden > 0 && muted(`${plural(hidden, "rarer reason")} not shown`),
+      h("a", { href: listLink }, "List failed edges"),
+    ],
+    h("ul", { class: "reasons" }, items),
+  );
+}

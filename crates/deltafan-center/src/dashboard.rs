@@ -1,0 +1,84 @@
+//! Serves the dashboard, whose files are in this crate's `dashboard/` directory.
+//!
+//! The files hold no data and need no token: the page calls the API with the token that it is given.
+
+use axum::Router;
+use axum::response::IntoResponse;
+use axum::routing::get;
+use http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+};
+
+/// Only these files run, they reach only this center, and the browser refuses to parse any string as markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'; trusted-types 'none'";
+
+const PAGE: &str = include_str!("../dashboard/index.html");
+
+macro_rules! embed {
+    ($($path:literal,)*) => {
+        &[$((concat!("/dashboard/", $path), include_str!(concat!("../dashboard/", $path)))),*]
+    };
+}
+
+/// The address and text of each file that the page loads.
+const FILES: &[(&str, &str)] = embed![
+    "api.js",
+    "dom.js",
+    "format.js",
+    "icon.svg",
+    "live.js",
+    "main.js",
+    "pages/channel-edges.js",
+    "pages/channel.js",
+    "pages/channels.js",
+    "pages/diff.js",
+    "pages/edge.js",
+    "pages/edges.js",
+    "pages/fleet.js",
+    "pages/index.js",
+    "pages/search.js",
+    "pages/sign-in.js",
+    "route.js",
+    "session.js",
+    "styles/layout.css",
+    "styles/theme.css",
+    "styles/widgets.css",
+    "widgets/bar.js",
+    "widgets/basics.js",
+    "widgets/confirm.js",
+    "widgets/curve.js",
+    "widgets/reasons.js",
+    "widgets/rollout.js",
+    "widgets/table.js",
+    "widgets/versions.js",
+];
+
+/// The page at `/`, and its files below `/dashboard/`.
+pub(crate) fn router<State: Clone + Send + Sync + 'static>() -> Router<State> {
+    let page = Router::new().route("/", get(async || file("text/html; charset=utf-8", PAGE)));
+    FILES.iter().fold(page, |router, &(path, text)| {
+        router.route(path, get(move || async move { file(content_type(path), text) }))
+    })
+}
+
+fn content_type(path: &str) -> &'static str {
+    match path.rsplit('.').next() {
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/javascript; charset=utf-8",
+    }
+}
+
+fn file(content_type: &'static str, text: &'static str) -> impl IntoResponse {
+    let headers = [
+        (CONTENT_TYPE, content_type),
+        (CONTENT_SECURITY_POLICY, POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (REFERRER_POLICY, "no-referrer"),
+        // After an upgrade, a page must not mix modules of two releases.
+        (CACHE_CONTROL, "no-cache"),
+    ];
+    (headers, text)
+}
