@@ -1,0 +1,276 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { newPage } from "./browser.js";
+import { eventually, Fleet } from "./fleet.js";
+
+async function openDashboard(t, fleet, { token = fleet.adminToken, at, ...options } = {}) {
+  const page = await newPage(t, options);
+  await page.goto(`${fleet.center.url}/#token=${token}`);
+  await page.getByRole("heading", { name: "Fleet" }).waitFor();
+  if (at) await page.goto(`${fleet.center.url}/#/${at}`);
+  return page;
+}
+
+const card = (page, name) => page.getByRole("region", { name, exact: true });
+const button = (page, name) => page.getByRole("button", { name, exact: true });
+const figure = (page, label) => page.locator(`.figures [data-key="${label}"] .value`);
+const shows = (locator, pattern) =>
+  eventually(async () => assert.match(await locator.innerText({ timeout: 2000 }), pattern));
+
+/** Presses Tab until `target` has the focus. */
+async function tabTo(page, target) {
+  await target.waitFor();
+  for (let presses = 0; presses < 60; presses++) {
+    if (await target.evaluate((element) => element === document.activeElement)) return;
+    await page.keyboard.press("Tab");
+  }
+  assert.fail(`Tab never reached ${target}`);
+}
+
+/** A canary and two other edges, with version 2 baking on the canary. */
+async function fleetInRollout(t) {
+  const fleet = await Fleet.start(t);
+  const edges = ["canary", "early", "late"].map((env) =>
+    fleet.edge({ id: env, labels: { env } }).follow("waf", () => {}),
+  );
+  await fleet.publish("waf", { rule: "old secret" });
+  await fleet.statusBecomes("waf", { acked: 3 });
+  const rollout = { waves: ["env=canary", "env=early", "100%"], bake: "1h" };
+  await fleet.publish("waf", { rule: "new secret" }, { rollout });
+  return { fleet, rules: () => edges.map(({ content }) => content.text("rule").split(" ")[0]) };
+}
+
+test("the form says why a token is refused, and signing out forgets a good one", async (t) => {
+  const fleet = await Fleet.start(t);
+  const page = await newPage(t);
+  await page.goto(`${fleet.center.url}/#/channels`);
+  const submit = async (token) => {
+    await page.getByLabel("Token").fill(token);
+    await page.keyboard.press("Enter");
+  };
+  await submit("秘密");
+  await shows(page.getByRole("alert"), /not a deltafan token/);
+  await submit(fleet.edgeToken);
+  await shows(page.getByRole("alert"), /edge/);
+  await submit(` ${fleet.adminToken} `);
+  await page.getByRole("heading", { name: "Channels" }).waitFor();
+
+  await button(page, "Sign out").click();
+  await page.reload();
+  await page.getByLabel("Token").waitFor();
+});
+
+test("a link signs in and leaves the address, until its token is revoked", async (t) => {
+  const fleet = await Fleet.start(t);
+  const { id, token } = await fleet.call("POST", "tokens", { role: "viewer" });
+  const page = await openDashboard(t, fleet, { token });
+  assert.equal(page.url(), `${fleet.center.url}/#/`);
+  await page.reload();
+  await page.getByRole("heading", { name: "Fleet" }).waitFor();
+  await fleet.call("DELETE", `tokens/${id}`);
+  await shows(page.getByRole("alert"), /revoked/);
+});
+
+test("the fleet page follows relays and ack rates, and keeps them through an outage", async (t) => {
+  const fleet = await Fleet.start(t, ["eu", "us"]);
+  fleet.edge().follow("flags", () => {});
+  await fleet.publish("flags", { a: "1" });
+  const page = await openDashboard(t, fleet);
+  await shows(card(page, "Channels"), /flags\s+v1[^]*100%/);
+  await shows(card(page, "Relays"), /eu\s+eu-1\s+connected\s+1\s/);
+  await fleet.relays[1].stop("SIGTERM");
+  await shows(card(page, "Relays"), /us-2\s+lost/);
+
+  await fleet.center.stop();
+  await shows(page.getByRole("status"), /not current/);
+  await shows(card(page, "Channels"), /flags/);
+  await fleet.center.start();
+  await shows(page.getByRole("status"), /^$/);
+});
+
+test("a channel's figures, curve, regions and failures follow the answers", async (t) => {
+  const fleet = await Fleet.start(t, ["eu", "us"]);
+  const [eu, us] = fleet.relays.map(({ url }) => [url]);
+  let release;
+  const held = new Promise((resolve) => (release = resolve));
+  await fleet.publish("c", { a: "1" });
+  fleet.edge({ id: "quick", relays: eu }).follow("c", () => {});
+  fleet.edge({ id: "slow", relays: eu }).follow("c", () => held);
+  for (const id of ["full-1", "full-2"]) {
+    fleet.edge({ id, relays: us }).follow("c", () => Promise.reject(new Error("disk full")));
+  }
+  let page;
+  try {
+    page = await openDashboard(t, fleet, { at: "channels/c" });
+    await shows(figure(page, "Ack rate"), /^25%$/);
+    await shows(card(page, "Failures"), /2 edges\s+disk full\s+full-\d\s+full-\d/);
+  } finally {
+    release();
+  }
+  await shows(figure(page, "Ack rate"), /^50%$/);
+  await shows(card(page, "Regions"), /eu\s+2\s+100%\s+us\s+2\s+0%/);
+  await page.getByRole("img", { name: /^2 of 4 edges acked within/ }).waitFor();
+
+  await page.getByRole("link", { name: "List failed edges" }).click();
+  await shows(card(page, "Why edges lag"), /disk full\s+failed\s+2[^]*us-2\s+failed\s+2/);
+  assert.deepEqual(await card(page, "Edges").locator(".name").allInnerTexts(), [
+    "full-1",
+    "full-2",
+  ]);
+});
+
+test("promote admits the next wave, and abort brings every edge back", async (t) => {
+  const { fleet, rules } = await fleetInRollout(t);
+  const page = await openDashboard(t, fleet, { at: "channels/waf" });
+  const rollout = card(page, "Rollout of version 2");
+  await shows(rollout, /env=canary\s+baking[^]*env=early\s+waiting/);
+  assert.deepEqual(rules(), ["new", "old", "old"]);
+
+  await button(page, "Promote").click();
+  await button(page.getByRole("dialog"), "Promote").click();
+  await shows(rollout, /env=canary\s+passed[^]*env=early\s+baking/);
+  assert.deepEqual(rules(), ["new", "new", "old"]);
+
+  await button(page, "Abort").click();
+  await button(page, "Abort and roll back").click();
+  await shows(rollout, /Version 3 restored/);
+  await eventually(() => assert.deepEqual(rules(), ["old", "old", "old"]));
+});
+
+test("a viewer sees its own channels, without values or commands", async (t) => {
+  const { fleet } = await fleetInRollout(t);
+  await fleet.publish("billing", { a: "1" });
+  const token = await fleet.token({ role: "viewer", channels: ["waf"] });
+  const page = await openDashboard(t, fleet, { token });
+  assert.deepEqual(await card(page, "Channels").locator(".name").allInnerTexts(), ["waf"]);
+  await page.getByRole("link", { name: "waf" }).click();
+  await card(page, "Rollout of version 2").waitFor();
+  assert.equal(await page.getByRole("main").getByRole("button").count(), 0);
+  await fleet.call("POST", "channels/waf/rollout/abort", {});
+  await shows(card(page, "Recent versions"), /restores v1/);
+  assert.equal(await page.getByRole("main").getByRole("button").count(), 0);
+
+  await page.getByRole("link", { name: "Diff of version 2" }).click();
+  await shows(page.getByRole("article"), /rule\s+changed[^]*does not show values/);
+  assert.doesNotMatch(await page.content(), /secret/);
+  await page.goto(`${fleet.center.url}/#/channels/billing`);
+  await page.getByRole("heading", { name: "Not allowed" }).waitFor();
+});
+
+test("history shows author and diff, and a rollback that lost a race changes nothing", async (t) => {
+  const fleet = await Fleet.start(t, []);
+  const token = await fleet.token({ role: "publisher", name: "release-job" });
+  await fleet.publish("c", { conf: "keep\nlimit 1\n", gone: "x" });
+  await fleet.publish(
+    "c",
+    { conf: "keep\nlimit 2\n", gone: null, blob: Buffer.of(0, 255) },
+    { token, message: "Raise the limit" },
+  );
+  const page = await openDashboard(t, fleet, { token, at: "channels/c/history" });
+  await shows(card(page, "Versions"), /v2[^]*release-job\s+Raise the limit/);
+  await page.getByRole("link", { name: "Diff of version 2" }).click();
+  await shows(page.getByRole("main"), /1 added · 1 changed · 1 deleted[^]*Binary/);
+  assert.deepEqual(await page.locator('[data-key="conf"] :is(del, ins)').allInnerTexts(), [
+    "-limit 1",
+    "+limit 2",
+  ]);
+
+  await page.goBack();
+  await button(page, "Roll back to version 1").click();
+  await fleet.publish("c", { conf: "someone else's" });
+  await button(page, "Roll back").click();
+  await shows(page.getByRole("alert"), /version/);
+  assert.equal((await fleet.get("channels/c")).version, 3);
+});
+
+test("search, an edge's page and a rollback all work by keyboard alone", async (t) => {
+  const fleet = await Fleet.start(t);
+  fleet.edge({ id: "shop:berlin-7" }).follow("prices", ({ content }) => {
+    if (content.text("tea") === "free") throw new Error("tea needs a price");
+  });
+  const good = await fleet.publish("prices", { tea: "3" });
+  await fleet.statusBecomes("prices", { acked: 1 });
+  await fleet.publish("prices", { tea: "free" });
+  const page = await openDashboard(t, fleet);
+  const activate = async (target) => {
+    await tabTo(page, target);
+    await page.keyboard.press("Enter");
+  };
+
+  await page.keyboard.type("/berlin\n");
+  await activate(page.getByRole("link", { name: "shop:berlin-7" }));
+  await shows(card(page, "Channels"), /prices\s+failed\s+v1 \w+\s+v2\s+tea needs a price/);
+  await activate(page.getByRole("link", { name: "prices" }));
+  const rollback = button(page, "Roll back to version 1");
+  await activate(rollback);
+  await page.keyboard.press("Escape");
+
+  // The focus is back on the button, and a refresh that adds a row leaves it there.
+  await fleet.publish("prices", { coffee: "4" });
+  await shows(card(page, "Recent versions"), /v3/);
+  await page.keyboard.press("Enter");
+  await page.keyboard.type("Tea is not free\n");
+  await fleet.becomes("channels/prices", { version: 4, digest: good.digest });
+  await shows(card(page, "Recent versions"), /restores v1\s+Tea is not free/);
+});
+
+test("long lists come a page at a time, and narrow while one types", async (t) => {
+  const fleet = await Fleet.start(t, []);
+  await Promise.all(
+    Array.from({ length: 60 }, (_, n) => fleet.publish(`device.${100 + n}`, { a: "1" })),
+  );
+  const page = await openDashboard(t, fleet, { at: "channels" });
+  const rowsBecome = (rows) =>
+    eventually(async () =>
+      assert.equal(await card(page, "By name").locator(".name").count(), rows),
+    );
+  await rowsBecome(50);
+  await page.getByRole("link", { name: "Next page" }).click();
+  await rowsBecome(10);
+  await page.getByLabel("Name starts with").pressSequentially("device.107");
+  await rowsBecome(1);
+  await page.keyboard.press("Backspace");
+  await rowsBecome(10);
+});
+
+test("keys, values, labels, reasons, notes and searches that look like markup stay text", async (t) => {
+  const markup = "<b>bold</b><img src>";
+  const fleet = await Fleet.start(t);
+  const token = await fleet.token({ role: "publisher", name: markup });
+  fleet.edge({ labels: { note: markup } }).follow("c", () => {
+    throw new Error(`${markup}\x1b[31m\u202e`);
+  });
+  await fleet.publish("c", { [markup]: markup }, { token, message: markup });
+  await fleet.statusBecomes("c", { failed: 1 });
+  const page = await openDashboard(t, fleet, { token });
+  await shows(page.getByRole("banner"), /<b>bold<\/b>/);
+
+  const occurrences = {
+    "channels/c": 3,
+    "channels/c/edges": 4,
+    "channels/c/diff": 2,
+    [`search?q=${encodeURIComponent(markup)}`]: 1,
+    "edges/edge-1": 2,
+  };
+  for (const [at, times] of Object.entries(occurrences)) {
+    await page.goto(`${fleet.center.url}/#/${at}`);
+    await eventually(async () => {
+      assert.equal((await page.getByRole("main").innerText()).split(markup).length - 1, times, at);
+    });
+    assert.equal(await page.locator("b, main img").count(), 0, at);
+  }
+  await shows(page.getByRole("main"), /␛\[31m\\u\{202e\}/);
+  const { headers } = await fetch(fleet.center.url);
+  assert.match(headers.get("content-security-policy"), /default-src 'none'; script-src 'self';/);
+});
+
+test("the theme follows the system until it is switched, and is then remembered", async (t) => {
+  const fleet = await Fleet.start(t, []);
+  const page = await openDashboard(t, fleet, { colorScheme: "dark" });
+  const isDark = () =>
+    page.evaluate(() => Number(/\d+/.exec(getComputedStyle(document.body).backgroundColor)) < 128);
+  assert.equal(await isDark(), true);
+  await button(page, "Switch between light and dark").click();
+  await page.reload();
+  assert.equal(await isDark(), false);
+});
