@@ -30,6 +30,7 @@ mod driver;
 mod error;
 mod mailbox;
 mod messages;
+pub mod publisher;
 mod subscription;
 mod token;
 mod transport;

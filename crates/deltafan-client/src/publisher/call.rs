@@ -1,0 +1,265 @@
+//! One call: its attempts over the centers, and what their failures say about its effect.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use bytes::{Bytes, BytesMut};
+use deltafan_api::{ErrorBody, ErrorCode, IDEMPOTENCY_KEY_HEADER, Refusal};
+use deltafan_core::ChannelName;
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Method, Response};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+use url::Url;
+
+use super::error::root_cause;
+use super::{Publisher, PublisherError};
+
+/// A body gets as long as it would take at this rate, on top of the answer timeout.
+const SLOWEST_UPLOAD_BYTES_PER_SECOND: u64 = 128 * 1024;
+/// Above the largest value that any center can hold by default; it only stops an endless answer.
+const MAX_ANSWER_BYTES: usize = 2 << 30;
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// What repeating a call does, if its first attempt went through unseen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    /// It changes nothing.
+    Read,
+    /// The center recognises its idempotency key, and repeats the first answer.
+    Keyed,
+    /// It changes nothing further, but may be refused because the first attempt succeeded.
+    Idempotent,
+    /// It would happen twice.
+    Once,
+}
+
+pub(super) struct Call {
+    method: Method,
+    effect: Effect,
+    /// The segments after `/v1`, not yet escaped.
+    path: Vec<String>,
+    query: String,
+    body: Option<(&'static str, Bytes)>,
+    held: Duration,
+}
+
+impl Call {
+    pub(super) fn new(method: Method, effect: Effect, path: &[&str]) -> Self {
+        let path = path.iter().map(ToString::to_string).collect();
+        Self { method, effect, path, query: String::new(), body: None, held: Duration::ZERO }
+    }
+
+    pub(super) fn get(path: &[&str]) -> Self {
+        Self::new(Method::GET, Effect::Read, path)
+    }
+
+    pub(super) fn post(effect: Effect, path: &[&str], body: &impl Serialize) -> Self {
+        Self::new(Method::POST, effect, path).json(body)
+    }
+
+    /// A read of `/v1/channels/{channel}/{part}`.
+    pub(super) fn about(channel: &ChannelName, part: &str) -> Self {
+        Self::get(&["channels", channel.as_str(), part])
+    }
+
+    pub(super) fn query(self, query: &impl Serialize) -> Self {
+        Self { query: serde_urlencoded::to_string(query).expect("the API's queries are flat"), ..self }
+    }
+
+    pub(super) fn json(self, body: &impl Serialize) -> Self {
+        let json = serde_json::to_vec(body).expect("the API's requests are plain data");
+        Self { body: Some(("application/json", json.into())), ..self }
+    }
+
+    pub(super) fn raw(self, body: Bytes) -> Self {
+        Self { body: Some(("application/octet-stream", body)), ..self }
+    }
+
+    /// The center may take this much longer than usual to answer.
+    pub(super) fn held(self, held: Duration) -> Self {
+        Self { held, ..self }
+    }
+
+    fn url(&self, center: &Url) -> Url {
+        let mut url = center.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().push("v1").extend(&self.path);
+        }
+        url.set_query((!self.query.is_empty()).then_some(&self.query));
+        url
+    }
+}
+
+/// How one attempt failed.
+pub(super) enum Fault {
+    /// The request never left.
+    NotSent(String),
+    /// The request may have been acted on.
+    Lost(String),
+    Refused(Refusal),
+    /// A refusal from something else, such as a proxy.
+    Foreign(String),
+    /// A success whose body cannot be read.
+    Unreadable(String),
+}
+
+impl Fault {
+    fn is_passing(&self) -> bool {
+        match self {
+            Self::NotSent(_) | Self::Lost(_) => true,
+            Self::Refused(refusal) => {
+                matches!(refusal.code, ErrorCode::Busy | ErrorCode::Unavailable | ErrorCode::RequestTimeout)
+            }
+            Self::Foreign(_) | Self::Unreadable(_) => false,
+        }
+    }
+
+    /// Whether the center looked for the idempotency key before it refused, and so has not acted on it.
+    fn proves_key_unused(&self) -> bool {
+        matches!(self, Self::Refused(refusal) if matches!(refusal.code.status(), 400 | 404 | 409 | 410 | 413))
+    }
+
+    fn cause(&self) -> &str {
+        match self {
+            Self::NotSent(cause) | Self::Lost(cause) | Self::Foreign(cause) | Self::Unreadable(cause) => {
+                cause
+            }
+            Self::Refused(refusal) => &refusal.message,
+        }
+    }
+
+    /// The error of a call whose last attempt this was.
+    fn conclude(self, effect: Effect, in_doubt: bool) -> PublisherError {
+        match self {
+            _ if in_doubt && !(effect == Effect::Keyed && self.proves_key_unused()) => {
+                PublisherError::OutcomeUnknown(self.cause().to_owned())
+            }
+            Self::NotSent(cause) | Self::Lost(cause) => PublisherError::Unreachable(cause),
+            Self::Refused(refusal) => PublisherError::Refused(refusal),
+            Self::Foreign(cause) | Self::Unreadable(cause) => PublisherError::NotACenter(cause),
+        }
+    }
+}
+
+impl Publisher {
+    /// Makes a call whose answer is JSON.
+    pub(super) async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T, PublisherError> {
+        self.call_with(call, |response| async {
+            let origin = origin_of(response.url());
+            serde_json::from_slice(&self.read_body(response).await?)
+                .map_err(|error| Fault::Unreadable(format!("{origin} gave an unreadable answer: {error}")))
+        })
+        .await
+    }
+
+    /// Makes a call, reading each successful response with `read`.
+    pub(super) async fn call_with<T, Reading: Future<Output = Result<T, Fault>>>(
+        &self,
+        call: Call,
+        read: impl Fn(Response) -> Reading,
+    ) -> Result<T, PublisherError> {
+        let key = (call.effect == Effect::Keyed).then(idempotency_key).transpose()?;
+        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(25)).with_jitter();
+        let mut pauses = pauses.with_max_delay(LONGEST_PAUSE).without_max_times().build();
+        let first = self.preferred.load(Ordering::Relaxed);
+        let (mut attempts, mut first_failure, mut in_doubt) = (0, None, false);
+        loop {
+            let center = (first + attempts) % self.centers.len();
+            let outcome = match self.attempt(&self.centers[center], &call, key.as_deref()).await {
+                Ok(response) => read(response).await,
+                Err(fault) => Err(fault),
+            };
+            if !outcome.as_ref().is_err_and(Fault::is_passing) {
+                self.preferred.store(center, Ordering::Relaxed);
+            }
+            let fault = match outcome {
+                Ok(answer) => return Ok(answer),
+                Err(fault) => fault,
+            };
+            attempts += 1;
+            in_doubt |= call.effect != Effect::Read && matches!(fault, Fault::Lost(_) | Fault::Unreadable(_));
+            let failing_for = first_failure.get_or_insert_with(Instant::now).elapsed();
+            let is_spent = attempts >= self.centers.len() && failing_for >= self.retry_for;
+            if is_spent || !fault.is_passing() || (in_doubt && call.effect == Effect::Once) {
+                return Err(fault.conclude(call.effect, in_doubt));
+            }
+            if attempts == self.centers.len() {
+                tracing::warn!(cause = fault.cause(), "no center has answered yet; trying again");
+            }
+            if attempts % self.centers.len() == 0 {
+                tokio::time::sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
+            }
+        }
+    }
+
+    async fn attempt(&self, center: &Url, call: &Call, key: Option<&str>) -> Result<Response, Fault> {
+        let origin = origin_of(center);
+        let mut request = self.http.request(call.method.clone(), call.url(center));
+        let mut limit = self.answer_timeout.saturating_add(call.held);
+        if let Some(key) = key {
+            request = request.header(IDEMPOTENCY_KEY_HEADER, key);
+        }
+        if let Some((content_type, body)) = &call.body {
+            request = request.header(CONTENT_TYPE, *content_type).body(body.clone());
+            let upload = Duration::from_secs(body.len() as u64 / SLOWEST_UPLOAD_BYTES_PER_SECOND);
+            limit = limit.saturating_add(upload);
+        }
+        let response = timeout(limit, request.send())
+            .await
+            .map_err(|_| Fault::Lost(format!("{origin} said nothing for {limit:.0?}")))?
+            .map_err(|error| {
+                let cause = format!("{origin}: {}", root_cause(&error));
+                if error.is_connect() || error.is_builder() {
+                    Fault::NotSent(cause)
+                } else {
+                    Fault::Lost(cause)
+                }
+            })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body = self.read_body(response).await?;
+        Err(match serde_json::from_slice(&body).map(|body: ErrorBody| body.error) {
+            Ok(refusal) if refusal.code == ErrorCode::OutcomeUnknown => Fault::Lost(refusal.message),
+            Ok(refusal) => Fault::Refused(refusal),
+            // A proxy's 502 or 504 may come after the center has acted.
+            Err(_) if status.is_server_error() => Fault::Lost(format!("{origin} answered {status}")),
+            Err(_) => Fault::Foreign(format!("{origin} answered {status}")),
+        })
+    }
+
+    pub(super) async fn read_body(&self, mut response: Response) -> Result<Bytes, Fault> {
+        let mut body = BytesMut::new();
+        while let Some(chunk) = next_chunk(&mut response, self.answer_timeout).await.map_err(Fault::Lost)? {
+            if body.len() + chunk.len() > MAX_ANSWER_BYTES {
+                return Err(Fault::Unreadable(format!("{} answered over 2 GiB", origin_of(response.url()))));
+            }
+            body.extend_from_slice(&chunk);
+        }
+        Ok(body.freeze())
+    }
+}
+
+/// More of a body, or why it broke off.
+pub(super) async fn next_chunk(response: &mut Response, limit: Duration) -> Result<Option<Bytes>, String> {
+    match timeout(limit, response.chunk()).await {
+        Ok(chunk) => chunk.map_err(|error| format!("{}: {}", origin_of(response.url()), root_cause(&error))),
+        Err(_) => Err(format!("{} fell silent in the middle of its answer", origin_of(response.url()))),
+    }
+}
+
+fn origin_of(url: &Url) -> String {
+    url.origin().ascii_serialization()
+}
+
+/// From the system's generator, since two publishers that drew the same key would swallow a write.
+fn idempotency_key() -> Result<String, PublisherError> {
+    let mut key = [0; 16];
+    aws_lc_rs::rand::fill(&mut key)
+        .map_err(|_| PublisherError::Invalid("the system gave no random bytes".into()))?;
+    Ok(hex::encode(key))
+}

@@ -1,0 +1,158 @@
+//! A typed client for the center's API.
+//!
+//! ```no_run
+//! # async fn example(token: &str) -> Result<(), Box<dyn std::error::Error>> {
+//! use std::time::Duration;
+//! use deltafan_client::publisher::Publisher;
+//!
+//! let publisher = Publisher::builder(["https://center.example.com"], token).build()?;
+//! let channel = "waf".parse()?;
+//! let published = publisher.put(&channel, "rule".parse()?, "deny").await?;
+//! let status = publisher.wait(&channel, published.version, 99.0, Duration::from_secs(30)).await?;
+//! assert_eq!(status.reached, Some(true));
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Each call tries the centers in turn until one answers. A write whose answer is lost is repeated under
+//! one idempotency key, so it happens at most once; only after [`PublisherError::OutcomeUnknown`] is it
+//! in doubt whether it happened.
+
+mod admin;
+mod call;
+mod error;
+mod reads;
+mod replace;
+mod writes;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::Duration;
+
+pub use deltafan_api as api;
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use reqwest::{Certificate, Client, redirect};
+use url::{Host, Url};
+
+pub use self::admin::Download;
+pub use self::error::PublisherError;
+
+/// For how long a failing call is repeated by default: twice what a standby center needs to take over.
+pub const DEFAULT_RETRY_FOR: Duration = Duration::from_secs(10);
+
+const DEFAULT_ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// The settings of a [`Publisher`].
+#[must_use]
+pub struct PublisherBuilder {
+    urls: Vec<String>,
+    token: String,
+    ca_file: Option<PathBuf>,
+    retry_for: Duration,
+    answer_timeout: Duration,
+}
+
+impl PublisherBuilder {
+    /// Trusts the certificates in this PEM file instead of the system's.
+    pub fn ca_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.ca_file = Some(path.into());
+        self
+    }
+
+    /// For how long after its first failure a call is repeated. Every center is tried at least once.
+    pub fn retry_for(mut self, duration: Duration) -> Self {
+        self.retry_for = duration;
+        self
+    }
+
+    /// How long a center may stay silent before the next is tried: 15 s by default.
+    /// Large bodies and waits get more.
+    pub fn answer_timeout(mut self, duration: Duration) -> Self {
+        self.answer_timeout = duration;
+        self
+    }
+
+    /// Checks the settings. It connects to nothing.
+    pub fn build(self) -> Result<Publisher, PublisherError> {
+        let centers = self.urls.iter().map(|url| parse_center(url)).collect::<Result<Vec<_>, _>>()?;
+        if centers.is_empty() {
+            return Err(PublisherError::Invalid("no center's URL was given".into()));
+        }
+        let mut authorization = HeaderValue::try_from(format!("Bearer {}", self.token))
+            .map_err(|_| PublisherError::Invalid("the token holds a control character".into()))?;
+        authorization.set_sensitive(true);
+
+        let mut http = Client::builder()
+            .default_headers(HeaderMap::from_iter([(AUTHORIZATION, authorization)]))
+            .user_agent(concat!("deltafan/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT);
+        if centers.iter().all(is_loopback) {
+            http = http.no_proxy();
+        }
+        if let Some(path) = &self.ca_file {
+            let unusable = |cause| PublisherError::Invalid(format!("cannot use {}: {cause}", path.display()));
+            let pem = std::fs::read_to_string(path).map_err(|error| unusable(error.to_string()))?;
+            let roots = Certificate::from_pem_bundle(pem.trim_start_matches('\u{feff}').as_bytes());
+            let roots = roots.ok().filter(|roots| !roots.is_empty());
+            http = http.tls_certs_only(roots.ok_or_else(|| unusable("it holds no PEM certificate".into()))?);
+        } else if centers.iter().all(|center| center.scheme() == "http") {
+            // Loading the system's roots is slow, and fails on a machine that has none.
+            http = http.tls_certs_only([]);
+        }
+        Ok(Publisher {
+            http: http.build().map_err(|error| PublisherError::Invalid(error::root_cause(&error)))?,
+            centers: centers.into(),
+            preferred: Arc::default(),
+            retry_for: self.retry_for,
+            answer_timeout: self.answer_timeout,
+        })
+    }
+}
+
+/// Calls the API of one deployment, through any of its centers. Clones share their connections.
+#[derive(Debug, Clone)]
+pub struct Publisher {
+    http: Client,
+    centers: Arc<[Url]>,
+    /// The index of the center that answered last.
+    preferred: Arc<AtomicUsize>,
+    retry_for: Duration,
+    answer_timeout: Duration,
+}
+
+impl Publisher {
+    /// Starts from the base addresses of the centers, and a token.
+    pub fn builder(urls: impl IntoIterator<Item = impl Into<String>>, token: &str) -> PublisherBuilder {
+        PublisherBuilder {
+            urls: urls.into_iter().map(Into::into).collect(),
+            token: token.to_owned(),
+            ca_file: None,
+            retry_for: DEFAULT_RETRY_FOR,
+            answer_timeout: DEFAULT_ANSWER_TIMEOUT,
+        }
+    }
+
+    /// A clone that repeats failing calls for at least this long.
+    #[must_use]
+    pub fn patient_for(&self, duration: Duration) -> Self {
+        Self { retry_for: self.retry_for.max(duration), ..self.clone() }
+    }
+}
+
+fn parse_center(text: &str) -> Result<Url, PublisherError> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.filter(|url| url.query().is_none() && url.username().is_empty()).ok_or_else(|| {
+        PublisherError::Invalid(format!("{text:?} is not a center's URL, such as http://127.0.0.1:7400"))
+    })
+}
+
+fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        host => host == Some(Host::Domain("localhost")),
+    }
+}

@@ -1,0 +1,80 @@
+//! The calls that make a version or steer one.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use deltafan_api::{
+    DryRun, MessageQuery, PublishRequest, Published, RollbackRequest, Rollout, RolloutCommand, Settings,
+    SettingsChange,
+};
+use deltafan_core::{Change, ChannelName, Key};
+use reqwest::Method;
+
+use super::call::{Call, Effect};
+use super::{Publisher, PublisherError};
+
+type Result<T> = std::result::Result<T, PublisherError>;
+
+impl Publisher {
+    /// Publishes many changes as one version.
+    pub async fn publish(&self, channel: &ChannelName, request: &PublishRequest) -> Result<Published> {
+        self.call(Call::post(Effect::Keyed, &["channels", channel.as_str(), "versions"], request)).await
+    }
+
+    /// What [`Self::publish`] would change, and who would get it.
+    pub async fn dry_run(&self, channel: &ChannelName, request: &PublishRequest) -> Result<DryRun> {
+        self.call(Call::post(Effect::Read, &["channels", channel.as_str(), "dry-run"], request)).await
+    }
+
+    /// Sets one key.
+    pub async fn put(&self, channel: &ChannelName, key: Key, value: impl Into<Bytes>) -> Result<Published> {
+        let changes = vec![Change::put(key, value)];
+        self.publish(channel, &PublishRequest { changes, ..PublishRequest::default() }).await
+    }
+
+    /// Deletes one key.
+    pub async fn delete(&self, channel: &ChannelName, key: Key) -> Result<Published> {
+        let changes = vec![Change::delete(key)];
+        self.publish(channel, &PublishRequest { changes, ..PublishRequest::default() }).await
+    }
+
+    /// Publishes earlier content as a new version.
+    pub async fn rollback(&self, channel: &ChannelName, request: &RollbackRequest) -> Result<Published> {
+        self.call(Call::post(Effect::Keyed, &["channels", channel.as_str(), "rollback"], request)).await
+    }
+
+    /// Adds a message to a message channel. It waits `ttl`, by default a day, for edges that are away.
+    pub async fn send(
+        &self,
+        channel: &ChannelName,
+        body: impl Into<Bytes>,
+        ttl: Option<Duration>,
+    ) -> Result<Published> {
+        let call = Call::new(Method::POST, Effect::Keyed, &["channels", channel.as_str(), "messages"]);
+        self.call(call.query(&MessageQuery { ttl }).raw(body.into())).await
+    }
+
+    /// Deletes a channel and its values, and returns its last, empty version.
+    pub async fn delete_channel(&self, channel: &ChannelName) -> Result<Published> {
+        self.call(Call::new(Method::DELETE, Effect::Keyed, &["channels", channel.as_str()])).await
+    }
+
+    /// Changes whether a channel is public, its size guard or its rollout policy.
+    pub async fn change_settings(&self, channel: &ChannelName, change: &SettingsChange) -> Result<Settings> {
+        let call = Call::new(Method::PATCH, Effect::Idempotent, &["channels", channel.as_str(), "settings"]);
+        self.call(call.json(change)).await
+    }
+
+    /// Passes the wave that a rollout has reached. Name the version and wave, and it can be repeated safely.
+    pub async fn promote(&self, channel: &ChannelName, command: &RolloutCommand) -> Result<Rollout> {
+        let is_pinned = command.version.is_some() && command.wave.is_some();
+        let effect = if is_pinned { Effect::Idempotent } else { Effect::Once };
+        self.call(Call::post(effect, &["channels", channel.as_str(), "rollout", "promote"], command)).await
+    }
+
+    /// Ends a rollout, and restores the earlier content. Name the version, and it can be repeated safely.
+    pub async fn abort(&self, channel: &ChannelName, command: &RolloutCommand) -> Result<Rollout> {
+        let effect = if command.version.is_some() { Effect::Idempotent } else { Effect::Once };
+        self.call(Call::post(effect, &["channels", channel.as_str(), "rollout", "abort"], command)).await
+    }
+}
