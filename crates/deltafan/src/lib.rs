@@ -1,3 +1,28 @@
-//! Gets a change from one center to 100,000 edges in about a second, and proves which applied it.
+//! The `deltafan` command line: its commands, the agent, and the demo fleet of `deltafan dev`.
+//!
+//! It owns flags, the terminal and exit statuses. It reaches a running center only through the
+//! publisher API, and holds no rule of the protocol.
 
 pub mod agent;
+mod commands;
+mod context;
+mod failure;
+mod terminal;
+
+use std::process::ExitCode;
+
+use anyhow::Context as _;
+
+use self::commands::CommandLine;
+
+/// The whole `deltafan` binary.
+pub fn main() -> ExitCode {
+    let command_line = CommandLine::from_process();
+    let outcome = tokio::runtime::Runtime::new().context("cannot start the runtime").and_then(|runtime| {
+        let outcome = runtime.block_on(command_line.run());
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)
+}

@@ -1,5 +1,5 @@
 //! The command line's binary.
 
 fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+    deltafan::main()
 }

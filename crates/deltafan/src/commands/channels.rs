@@ -1,0 +1,181 @@
+//! `deltafan channels`.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Result, ensure};
+use deltafan_api::{
+    ChannelInfo, ChannelKind, ChannelList, ChannelsQuery, RolloutState, Settings, SettingsChange,
+};
+use deltafan_core::ChannelName;
+use serde::Serialize;
+
+use super::{paging, reasons, rollout};
+use crate::context::Context;
+use crate::terminal::text::{ago, count, notes, percent, size, timestamp};
+use crate::terminal::{remark, table};
+
+/// List, configure and delete channels
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  deltafan channels --prefix device.
+  deltafan channels show waf
+  deltafan channels set flags --public
+  deltafan channels set waf --size-guard 2
+  deltafan channels delete device.pump-7")]
+pub(super) struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// List only names that start with this
+    #[arg(long)]
+    prefix: Option<String>,
+    /// The most channels to list [default: all]
+    #[arg(long, value_name = "N", value_parser = paging::limit())]
+    limit: Option<u32>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Show a channel's position, size and settings
+    Show {
+        /// The channel
+        channel: ChannelName,
+    },
+    /// Make a channel public or private, or set its size guard
+    Set {
+        /// The channel
+        channel: ChannelName,
+        #[command(flatten)]
+        change: SettingsFlags,
+    },
+    /// Delete a channel, and its values from the center's history and the relays' disks
+    Delete {
+        /// The channel
+        channel: ChannelName,
+        /// Do not ask first, as is done on a terminal
+        #[arg(short, long)]
+        yes: bool,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+#[group(required = true, multiple = true)]
+struct SettingsFlags {
+    /// Let anyone read its snapshot from a relay, with no token
+    #[arg(long, conflicts_with = "private")]
+    public: bool,
+    /// Need a token again
+    #[arg(long)]
+    private: bool,
+    /// Refuse a publish that multiplies its size by more than this, unless it has --allow-growth
+    #[arg(long, value_name = "FACTOR", conflicts_with = "no_size_guard", value_parser = parse_factor)]
+    size_guard: Option<f64>,
+    /// Remove the size guard
+    #[arg(long)]
+    no_size_guard: bool,
+}
+
+fn parse_factor(text: &str) -> Result<f64, &'static str> {
+    let factor = text.trim_end_matches('x').parse().ok();
+    factor
+        .filter(|factor| (1.0..=f64::MAX).contains(factor))
+        .ok_or("expected a factor of 1 or more, such as 1.5")
+}
+
+#[derive(Serialize)]
+struct Details {
+    #[serde(flatten)]
+    info: ChannelInfo,
+    settings: Settings,
+}
+
+pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
+    let publisher = context.publisher()?;
+    match args.action {
+        None => {
+            let (channels, next) = paging::gather(args.limit, async |after, limit| {
+                let page =
+                    publisher.channels(&ChannelsQuery { prefix: args.prefix.clone(), after, limit }).await?;
+                Ok((page.channels, page.next))
+            })
+            .await?;
+            let header = ["CHANNEL", "VERSION", "KEYS", "SIZE", "EDGES", "ACKED", "PUBLISHED", "NOTES"];
+            context
+                .show(&ChannelList { channels, next }, |list| table(header, list.channels.iter().map(row)))?;
+        }
+        Some(Action::Show { channel }) => {
+            let (info, settings) =
+                tokio::try_join!(publisher.channel(&channel), publisher.settings(&channel))?;
+            context.show(&Details { info, settings }, describe)?;
+        }
+        Some(Action::Set { channel, change }) => {
+            let change = SettingsChange {
+                public: (change.public || change.private).then_some(change.public),
+                size_guard: (change.size_guard.is_some() || change.no_size_guard)
+                    .then_some(change.size_guard),
+                rollout_policy: None,
+            };
+            context.confirm(&publisher.change_settings(&channel, &change).await?, describe_settings);
+        }
+        Some(Action::Delete { channel, yes }) => {
+            if !yes && io::stdin().is_terminal() {
+                ask_before_deleting(&publisher.channel(&channel).await?)?;
+            }
+            let last = publisher.delete_channel(&channel).await?;
+            context.confirm(&last, |last| format!("{channel}: deleted, as version {}", last.version));
+        }
+    }
+    Ok(())
+}
+
+fn ask_before_deleting(info: &ChannelInfo) -> Result<()> {
+    let (keys, edges) = (count(info.keys, "key"), count(info.counts.total, "edge"));
+    remark(format_args!("{} has {keys} and {edges}, and cannot be rolled back once deleted.", info.channel));
+    remark("Type its name to delete it:");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    ensure!(answer.trim() == info.channel.as_str(), "that is not its name, so nothing was deleted");
+    Ok(())
+}
+
+fn channel_notes(info: &ChannelInfo) -> String {
+    notes([
+        (info.kind == ChannelKind::Messages, "messages"),
+        (info.public, "public"),
+        (info.rollout == Some(RolloutState::Running), "rolling out"),
+        (info.rollout == Some(RolloutState::Paused), "rollout paused"),
+        (info.diverged, "diverged"),
+    ])
+}
+
+fn row(info: &ChannelInfo) -> [String; 8] {
+    [
+        info.channel.to_string(),
+        info.version.to_string(),
+        info.keys.to_string(),
+        size(info.bytes),
+        info.counts.total.to_string(),
+        percent(info.counts.ack_rate),
+        ago(info.published_at),
+        channel_notes(info),
+    ]
+}
+
+fn describe(Details { info, settings }: &Details) -> String {
+    [
+        format!("channel:    {}", info.channel),
+        format!("version:    {}, published {}", info.version, timestamp(info.published_at)),
+        format!("digest:     {}", info.digest),
+        format!("content:    {}, {}", count(info.keys, "key"), size(info.bytes)),
+        format!("edges:      {}", reasons::summary(&info.counts)),
+        format!("notes:      {}", channel_notes(info)),
+        describe_settings(settings),
+    ]
+    .join("\n")
+}
+
+fn describe_settings(settings: &Settings) -> String {
+    let public = if settings.public { "yes" } else { "no" };
+    let size_guard = settings.size_guard.map_or("none".to_owned(), |factor| format!("{factor}x"));
+    let policy = settings.rollout_policy.as_ref().map_or("none".to_owned(), rollout::describe_plan);
+    format!("public:     {public}\nsize guard: {size_guard}\npolicy:     {policy}")
+}

@@ -1,0 +1,141 @@
+//! `deltafan edges`.
+
+use anyhow::Result;
+use deltafan_api::{EdgeDetail, EdgeList, EdgeRow, EdgeSearch, EdgeSearchQuery, EdgeState, EdgesQuery};
+use deltafan_core::{ChannelName, EdgeId, Labels, Region, Version};
+
+use super::paging;
+use super::units::one_of;
+use crate::context::Context;
+use crate::terminal::table;
+use crate::terminal::text::{ago, notes, one_line, or_dash};
+
+/// List the edges of a channel or of the fleet, or show one
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  deltafan edges waf --state failed
+  deltafan edges --search web-
+  deltafan edges show web-17")]
+pub(super) struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
+    /// The channel whose edges to list
+    channel: Option<ChannelName>,
+    /// Only edges in this state
+    #[arg(long, requires = "channel")]
+    #[arg(value_parser = one_of::<EdgeState>(&["acked", "failed", "pending", "offline", "held"]))]
+    state: Option<EdgeState>,
+    /// Only edges in this region
+    #[arg(long, requires = "channel")]
+    region: Option<Region>,
+    /// The version that states refer to [default: the newest]
+    #[arg(long, value_name = "N", requires = "channel")]
+    version: Option<Version>,
+    /// Across channels, only ids that contain this
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["channel", "state", "region", "version"])]
+    search: Option<String>,
+    /// Across channels, only ids that two machines seem to share
+    #[arg(long, conflicts_with_all = ["channel", "state", "region", "version"])]
+    duplicate: bool,
+    /// The most edges to list [default: all]
+    #[arg(long, value_name = "N", value_parser = paging::limit())]
+    limit: Option<u32>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Show what one edge holds on each channel, and why it lags
+    Show {
+        /// The edge's id
+        edge: EdgeId,
+    },
+}
+
+pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
+    let publisher = context.publisher()?;
+    if let Some(Action::Show { edge }) = &args.action {
+        return context.show(&publisher.edge(edge).await?, describe);
+    }
+    let Some(channel) = &args.channel else {
+        let (edges, next) = paging::gather(args.limit, async |after, limit| {
+            let query =
+                EdgeSearchQuery { search: args.search.clone(), duplicate: args.duplicate, after, limit };
+            publisher.search_edges(&query).await.map(|page| (page.edges, page.next))
+        })
+        .await?;
+        let header = ["EDGE", "STATE", "REGION", "RELAY", "CHANNELS", "HEARD", "LABELS"];
+        return context
+            .show(&EdgeSearch { edges, next }, |list| table(header, list.edges.iter().map(fleet_row)));
+    };
+    let (edges, next) = paging::gather(args.limit, async |after, limit| {
+        let query = EdgesQuery {
+            state: args.state,
+            region: args.region.clone(),
+            version: args.version,
+            after,
+            limit,
+        };
+        publisher.edges(channel, &query).await.map(|page| (page.edges, page.next))
+    })
+    .await?;
+    let header = ["EDGE", "STATE", "APPLIED", "REGION", "RELAY", "ACKED", "LABELS", "REASON OR RESULT"];
+    context.show(&EdgeList { edges, next }, |list| table(header, list.edges.iter().map(channel_row)))
+}
+
+fn labels(labels: &Labels) -> String {
+    or_dash((!labels.is_empty()).then_some(labels))
+}
+
+fn last_words(reason: Option<&str>, result: Option<&str>) -> String {
+    or_dash(reason.or(result).map(str::trim_end))
+}
+
+fn presence(edge: &EdgeDetail) -> String {
+    notes([(edge.online, "online"), (!edge.online, "offline"), (edge.duplicate, "duplicate id")])
+}
+
+fn channel_row(row: &EdgeRow) -> [String; 8] {
+    [
+        row.edge.to_string(),
+        notes([(true, &row.state.to_string()), (row.duplicate, "duplicate id")]),
+        row.applied_version.to_string(),
+        row.region.to_string(),
+        row.relay.to_string(),
+        or_dash(row.acked_at.map(ago)),
+        labels(&row.labels),
+        last_words(row.reason.as_deref(), row.result.as_deref()),
+    ]
+}
+
+fn fleet_row(edge: &EdgeDetail) -> [String; 7] {
+    [
+        edge.edge.to_string(),
+        presence(edge),
+        edge.region.to_string(),
+        edge.relay.to_string(),
+        edge.channels.len().to_string(),
+        ago(edge.last_contact),
+        labels(&edge.labels),
+    ]
+}
+
+fn describe(edge: &EdgeDetail) -> String {
+    let rows = edge.channels.iter().map(|row| {
+        [
+            row.channel.to_string(),
+            row.state.to_string(),
+            row.applied_version.to_string(),
+            row.version.to_string(),
+            or_dash(row.acked_at.map(ago)),
+            last_words(row.reason.as_deref(), row.result.as_deref()),
+        ]
+    });
+    [
+        format!("edge:   {} ({})", edge.edge, presence(edge)),
+        format!("relay:  {}, in {}", edge.relay, edge.region),
+        format!("labels: {}", one_line(&labels(&edge.labels))),
+        format!("heard:  {}\n", ago(edge.last_contact)),
+        table(["CHANNEL", "STATE", "APPLIED", "NEWEST", "ACKED", "REASON OR RESULT"], rows),
+    ]
+    .join("\n")
+}

@@ -1,0 +1,174 @@
+//! The command line's grammar. Each command's flags, work and output are in its own module.
+
+mod audit;
+mod channels;
+mod diff;
+mod edges;
+mod forget;
+mod get;
+mod history;
+mod keys;
+mod paging;
+mod publish;
+mod reasons;
+mod recover;
+mod relays;
+mod rollout;
+mod status;
+mod token;
+mod units;
+mod watch;
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches};
+use deltafan_server::{LogLevel, init_logging};
+
+use crate::agent;
+use crate::context::Context;
+use crate::failure::EXIT_STATUS_HELP;
+use crate::terminal::print_bytes;
+
+const EXAMPLES: &str = "\
+Examples:
+  deltafan dev
+  deltafan put flags checkout on --wait 100
+  deltafan push waf ./rules --rollout 'env=canary,10%,100%'
+  deltafan status waf --why";
+
+/// Commands that call no center, and so have no use for the global options.
+const LOCAL_COMMANDS: [&str; 4] = ["agent", "completions", "dev", "init"];
+
+/// Gets a change from one center to every edge, and proves which applied it
+#[derive(Debug, clap::Parser)]
+#[command(name = "deltafan", version, after_help = format!("{EXAMPLES}\n\n{EXIT_STATUS_HELP}"))]
+pub(crate) struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    context: Context,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    Put(publish::PutArgs),
+    Delete(publish::DeleteArgs),
+    Push(publish::PushArgs),
+    Rollback(publish::RollbackArgs),
+    Send(publish::SendArgs),
+    Rollout(rollout::Args),
+    Get(get::Args),
+    History(history::Args),
+    Diff(diff::Args),
+    Status(status::Args),
+    Watch(watch::Args),
+    #[command(alias = "channel")]
+    Channels(channels::Args),
+    Edges(edges::Args),
+    Relays(relays::Args),
+    Forget(forget::Args),
+    Audit(audit::Args),
+    Recover(recover::Args),
+    Agent(agent::Args),
+    Token(token::Args),
+    Keys(keys::Args),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "Examples:\n  source <(deltafan completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+impl CommandLine {
+    /// Exits after `--help`, and with status 2 on wrong usage.
+    pub(crate) fn from_process() -> Self {
+        Self::from_arg_matches(&grammar().get_matches()).unwrap_or_else(|error| error.exit())
+    }
+
+    pub(crate) async fn run(self) -> Result<()> {
+        let context = &self.context;
+        let is_daemon = matches!(self.command, Command::Agent(_));
+        init_logging(if is_daemon { LogLevel::Info } else { LogLevel::Warn }, false);
+        match self.command {
+            Command::Put(args) => publish::put(args, context).await,
+            Command::Delete(args) => publish::delete(args, context).await,
+            Command::Push(args) => publish::push(args, context).await,
+            Command::Rollback(args) => publish::rollback(args, context).await,
+            Command::Send(args) => publish::send(args, context).await,
+            Command::Rollout(args) => rollout::run(args, context).await,
+            Command::Get(args) => get::run(args, context).await,
+            Command::History(args) => history::run(args, context).await,
+            Command::Diff(args) => diff::run(args, context).await,
+            Command::Status(args) => status::run(args, context).await,
+            Command::Watch(args) => watch::run(args, context).await,
+            Command::Channels(args) => channels::run(args, context).await,
+            Command::Edges(args) => edges::run(args, context).await,
+            Command::Relays(args) => relays::run(args, context).await,
+            Command::Forget(args) => forget::run(args, context).await,
+            Command::Audit(args) => audit::run(args, context).await,
+            Command::Recover(args) => recover::run(args, context).await,
+            Command::Agent(args) => agent::run(args).await,
+            Command::Token(args) => token::run(args, context).await,
+            Command::Keys(args) => keys::run(args, context).await,
+            Command::Completions { shell } => {
+                // Into memory first, because the generator panics on a closed pipe.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut grammar(), "deltafan", &mut script);
+                Ok(print_bytes(&script)?)
+            }
+        }
+    }
+}
+
+/// The derived grammar, with the global options hidden from the help of commands that ignore them.
+fn grammar() -> clap::Command {
+    let grammar = CommandLine::command();
+    let globals: Vec<clap::Arg> = grammar.get_arguments().cloned().collect();
+    grammar.mut_subcommands(|command| {
+        if !LOCAL_COMMANDS.contains(&command.get_name()) {
+            return command;
+        }
+        let is_own = |global: &clap::Arg| command.get_arguments().any(|own| own.get_id() == global.get_id());
+        let hidden: Vec<_> =
+            globals.iter().filter(|arg| !is_own(arg)).map(|arg| arg.clone().hide(true)).collect();
+        command.args(hidden)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn grammar_is_consistent() {
+        grammar().debug_assert();
+    }
+
+    #[test]
+    fn every_command_has_examples_and_they_parse() {
+        let mut examples = 0;
+        for command in grammar().get_subcommands().chain([&grammar()]) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(help.contains("Example"), "{} has no examples", command.get_name());
+            for line in help.replace("\\\n", " ").lines().filter(|line| line.starts_with("  deltafan ")) {
+                let parsed = grammar().try_get_matches_from(words(line));
+                let parsed = parsed.and_then(|matches| CommandLine::from_arg_matches(&matches));
+                assert!(parsed.is_ok(), "{line}\n{}", parsed.unwrap_err());
+                examples += 1;
+            }
+        }
+        assert!(examples > 40);
+    }
+
+    /// The words of a shell line, up to any redirection or comment.
+    fn words(line: &str) -> Vec<&str> {
+        let pieces = line.split('\'').enumerate();
+        pieces
+            .flat_map(
+                |(index, piece)| {
+                    if index % 2 == 1 { vec![piece] } else { piece.split_whitespace().collect() }
+                },
+            )
+            .take_while(|word| ![">", "<", "|", "#"].contains(word))
+            .collect()
+    }
+}

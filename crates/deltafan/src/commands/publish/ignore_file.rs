@@ -1,0 +1,64 @@
+//! Reads `.deltafanignore`, which has the syntax of `.gitignore`.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context as _, Result, ensure};
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+pub(super) const NAME: &str = ".deltafanignore";
+
+/// The rules of `dir`, if it has any. They match paths that start with `dir`.
+///
+/// A file that cannot be understood is an error, because ignoring it would publish what it names.
+pub(super) fn read(dir: &Path) -> Result<Option<Gitignore>> {
+    let path = dir.join(NAME);
+    if fs::symlink_metadata(&path).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        return Ok(None);
+    }
+    let read = || {
+        ensure!(fs::metadata(&path)?.is_file(), "it is not a file");
+        parse(dir, &fs::read_to_string(&path)?)
+    };
+    read().map(Some).with_context(|| format!("cannot use {}", path.display()))
+}
+
+fn parse(dir: &Path, text: &str) -> Result<Gitignore> {
+    ensure!(!text.contains('\0'), "it is not UTF-8 text");
+    let mut rules = GitignoreBuilder::new(dir);
+    for (index, line) in text.lines().flat_map(|line| line.split('\r')).enumerate() {
+        // Git would match nothing with an indented pattern or one that starts with `./`.
+        let line = line.trim_start_matches('\u{feff}').trim_start();
+        let line = if line.ends_with("\\ ") { line } else { line.trim_end() };
+        let pattern = line.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(line);
+        rules.add_line(None, pattern).with_context(|| format!("line {}", index + 1))?;
+    }
+    Ok(rules.build()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rules_hold_however_the_file_was_saved() {
+        for text in [
+            "secret.key\n*.bak\n",
+            "\u{feff}secret.key\r\n\r\n# backups\r\n*.bak",
+            "secret.key\r*.bak\r",
+            "  ./secret.key \t\n\t*.bak\u{a0}\n",
+        ] {
+            let rules = parse(Path::new("/dir"), text).unwrap();
+            let ignored = ["secret.key", "sub/a.bak", "a.conf"]
+                .map(|name| rules.matched(Path::new("/dir").join(name), false).is_ignore());
+            assert_eq!(ignored, [true, true, false], "{text:?}");
+        }
+    }
+
+    #[test]
+    fn broken_pattern_is_refused_with_its_line() {
+        let error = parse(Path::new("/dir"), "a\n[z-a]\n").unwrap_err();
+        assert!(format!("{error:#}").contains("line 2"), "{error:#}");
+    }
+}

@@ -1,0 +1,188 @@
+//! The commands that make a version: `put`, `delete`, `push`, `rollback` and `send`.
+
+mod directory;
+mod dry_run;
+mod flags;
+mod ignore_file;
+mod input;
+mod outcome;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use deltafan_api::{PublishRequest, RollbackRequest};
+use deltafan_core::{Change, ChannelName, Key, Version};
+use deltafan_server::settings::parse_positive_duration;
+
+use self::directory::DirectoryFlags;
+pub(super) use self::flags::WaitFlags;
+use self::flags::{PublishFlags, VersionFlags};
+use self::input::SizeFlag;
+pub(super) use self::outcome::{shortfall, wait_with_bar};
+use crate::context::Context;
+use crate::terminal::progress::with_spinner;
+use crate::terminal::remark;
+use crate::terminal::text::{count, one_line, size};
+
+/// Set one key
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  deltafan put flags checkout on --wait 100
+  deltafan put waf rules/main.conf --file main.conf -m 'Block the scanner'
+  deltafan put geo cities.mmdb --file - < cities.mmdb")]
+pub(super) struct PutArgs {
+    /// The channel, which its first publish creates
+    channel: ChannelName,
+    /// The key to set
+    key: Key,
+    /// Its value, byte for byte
+    #[arg(required_unless_present = "file", conflicts_with = "file", allow_negative_numbers = true)]
+    value: Option<OsString>,
+    /// Take the value from this file, or from standard input if it is -
+    #[arg(long)]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    max_size: SizeFlag,
+    #[command(flatten)]
+    flags: PublishFlags,
+}
+
+/// Delete keys, all in one version
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:\n  deltafan delete flags checkout search --wait 100")]
+pub(super) struct DeleteArgs {
+    /// The channel that holds them
+    channel: ChannelName,
+    /// The keys to delete
+    #[arg(required = true, value_name = "KEY")]
+    keys: Vec<Key>,
+    #[command(flatten)]
+    flags: PublishFlags,
+}
+
+/// Make a channel equal to a directory, in one version
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  deltafan push waf ./rules --dry-run
+  deltafan push waf ./rules --wait 100
+  deltafan push waf ./rules --rollout 'env=canary,1%,10%,100%' --bake 30s --gate 95")]
+pub(super) struct PushArgs {
+    /// The channel, which its first publish creates
+    channel: ChannelName,
+    /// Each file becomes a key, named by its path below this directory
+    dir: PathBuf,
+    /// Allow an empty directory, or one that lacks over half of the channel's keys
+    #[arg(long)]
+    allow_mass_delete: bool,
+    #[command(flatten)]
+    directory: DirectoryFlags,
+    #[command(flatten)]
+    flags: PublishFlags,
+}
+
+/// Publish earlier content as a new version, to all edges at once
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:\n  deltafan rollback waf --wait 100\n  deltafan rollback waf --to 12")]
+pub(super) struct RollbackArgs {
+    /// The channel to roll back
+    channel: ChannelName,
+    /// The version to restore [default: the newest that differs and was never rolled back]
+    #[arg(long, value_name = "N")]
+    to: Option<Version>,
+    #[command(flatten)]
+    version: VersionFlags,
+    #[command(flatten)]
+    wait: WaitFlags,
+}
+
+/// Send a message, such as a purge or a command, which every edge runs in order
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  deltafan send purges /images/logo.png --wait 99
+  deltafan send commands.pump-7 --file reboot.json --ttl 1h")]
+pub(super) struct SendArgs {
+    /// The message channel, which its first message creates
+    channel: ChannelName,
+    /// The message, byte for byte
+    #[arg(required_unless_present = "file", conflicts_with = "file", allow_negative_numbers = true)]
+    body: Option<OsString>,
+    /// Take the message from this file, or from standard input if it is -
+    #[arg(long)]
+    file: Option<PathBuf>,
+    /// How long the message waits for edges that are away
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_positive_duration)]
+    ttl: Duration,
+    #[command(flatten)]
+    max_size: SizeFlag,
+    #[command(flatten)]
+    wait: WaitFlags,
+}
+
+pub(super) async fn put(args: PutArgs, context: &Context) -> Result<()> {
+    let value = input::read(args.value, args.file.as_deref(), args.max_size)?;
+    publish(&args.channel, vec![Change::put(args.key, value)], &args.flags, context).await
+}
+
+pub(super) async fn delete(args: DeleteArgs, context: &Context) -> Result<()> {
+    let changes = BTreeSet::from_iter(args.keys).into_iter().map(Change::delete).collect();
+    publish(&args.channel, changes, &args.flags, context).await
+}
+
+async fn publish(
+    channel: &ChannelName,
+    changes: Vec<Change>,
+    flags: &PublishFlags,
+    context: &Context,
+) -> Result<()> {
+    let request = PublishRequest { changes, ..flags.request()? };
+    let publisher = context.publisher()?;
+    if flags.dry_run {
+        return context.show(&publisher.dry_run(channel, &request).await?, dry_run::describe);
+    }
+    let published = with_spinner("publishing", publisher.publish(channel, &request)).await?;
+    outcome::conclude(published, &flags.wait, flags.detach, &publisher, context).await
+}
+
+pub(super) async fn push(args: PushArgs, context: &Context) -> Result<()> {
+    let PushArgs { channel, dir, allow_mass_delete, flags, .. } = &args;
+    let options = PublishRequest { allow_mass_delete: *allow_mass_delete, ..flags.request()? };
+    let publisher = context.publisher()?;
+    let directory = directory::read(dir, &args.directory)?;
+    for (path, why) in &directory.left_out {
+        remark(format_args!("left out {} ({why})", one_line(&path.to_string_lossy())));
+    }
+    let content = directory.content;
+    if content.is_empty() && !allow_mass_delete {
+        bail!(
+            "{} holds no file to publish, which would leave {channel} empty; if that is meant, add --allow-mass-delete",
+            dir.display()
+        );
+    }
+    if flags.dry_run {
+        return context
+            .show(&publisher.dry_run_replace(channel, &content, &options).await?, dry_run::describe);
+    }
+    let doing =
+        format!("publishing {} ({})", count(content.len(), "file"), size(content.value_bytes() as u64));
+    let published = with_spinner(doing, publisher.replace(channel, &content, &options)).await?;
+    drop(content);
+    outcome::conclude(published, &flags.wait, flags.detach, &publisher, context).await
+}
+
+pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()> {
+    let publisher = context.publisher()?;
+    let request =
+        RollbackRequest { to: args.to, if_version: args.version.if_version, message: args.version.message };
+    let published = with_spinner("rolling back", publisher.rollback(&args.channel, &request)).await?;
+    outcome::conclude(published, &args.wait, false, &publisher, context).await
+}
+
+pub(super) async fn send(args: SendArgs, context: &Context) -> Result<()> {
+    let publisher = context.publisher()?;
+    let body = input::read(args.body, args.file.as_deref(), args.max_size)?;
+    let published = with_spinner("sending", publisher.send(&args.channel, body, Some(args.ttl))).await?;
+    outcome::conclude(published, &args.wait, false, &publisher, context).await
+}

@@ -1,0 +1,53 @@
+//! Describes how edges stand, and why some failed.
+
+use deltafan_api::{Counts, Reason};
+use deltafan_core::EdgeId;
+use indicatif::HumanCount;
+
+use crate::terminal::text::{count, indented, percent};
+
+/// `98 of 100 edges acked (98.0%), 2 failed`.
+pub(super) fn summary(counts: &Counts) -> String {
+    let acked = match counts.expected {
+        0 => "no edge is expected to ack".to_owned(),
+        expected => {
+            format!(
+                "{} of {} acked ({})",
+                HumanCount(counts.acked),
+                count(expected, "edge"),
+                percent(counts.ack_rate)
+            )
+        }
+    };
+    acked + &unacked(counts)
+}
+
+/// `, 2 failed, 5 offline`: the states other than acked that have any edge.
+pub(super) fn unacked(counts: &Counts) -> String {
+    [
+        (counts.failed, "failed"),
+        (counts.pending, "pending"),
+        (counts.offline, "offline"),
+        (counts.held, "held"),
+    ]
+    .iter()
+    .filter(|(edges, _)| *edges > 0)
+    .map(|(edges, state)| format!(", {} {state}", HumanCount(*edges)))
+    .collect()
+}
+
+/// `a, b, …`: a few edges out of `total`.
+pub(super) fn examples(edges: &[EdgeId], total: u64) -> String {
+    let more = (total > edges.len() as u64).then_some("…");
+    edges.iter().map(EdgeId::as_str).chain(more).collect::<Vec<_>>().join(", ")
+}
+
+/// One paragraph for each reason, each starting on a new line.
+pub(super) fn paragraphs(reasons: &[Reason]) -> String {
+    let paragraph = |group: &Reason| {
+        let (edges, examples) = (count(group.count, "edge"), examples(&group.examples, group.count));
+        let reason = if group.reason.trim().is_empty() { "(no reason given)" } else { &group.reason };
+        format!("\n  {edges} failed ({examples}):\n{}", indented(reason, "    "))
+    };
+    reasons.iter().map(paragraph).collect()
+}

@@ -1,0 +1,111 @@
+//! Follows a rollout to its end: a live bar for each wave on a terminal, and a line for each step elsewhere.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use deltafan_api::{Rollout, RolloutState, WaveProgress, WaveState};
+use deltafan_client::publisher::Publisher;
+use deltafan_core::{ChannelName, Version};
+use indicatif::{MultiProgress, ProgressBar};
+
+use crate::commands::reasons;
+use crate::context::Context;
+use crate::failure::NotConfirmed;
+use crate::terminal::progress::{REFRESH, bar};
+use crate::terminal::remark;
+use crate::terminal::text::one_line;
+
+/// A rollout survives a restart of the center, so its follower should too.
+const CENTER_RESTART: Duration = Duration::from_secs(120);
+
+/// Returns once the rollout of `version` has stopped running, or after `timeout`.
+pub(crate) async fn follow(
+    publisher: &Publisher,
+    channel: &ChannelName,
+    version: Version,
+    timeout: Option<Duration>,
+    context: &Context,
+) -> Result<Rollout> {
+    let (started, timeout) = (Instant::now(), timeout.unwrap_or(Duration::MAX));
+    let mut view = View { bars: MultiProgress::new(), waves: Vec::new(), is_quiet: context.json };
+    loop {
+        let left = timeout.saturating_sub(started.elapsed());
+        let rollout = publisher.patient_for(left.min(CENTER_RESTART)).rollout(channel).await?;
+        ensure!(
+            rollout.version == version,
+            "it has ended, and version {} is rolling out; `deltafan history {channel}` tells how",
+            rollout.version
+        );
+        view.show(&rollout);
+        if rollout.state != RolloutState::Running || left.is_zero() {
+            return Ok(rollout);
+        }
+        tokio::time::sleep(REFRESH.min(left)).await;
+    }
+}
+
+/// Succeeds only for a rollout that is done.
+pub(crate) fn verdict(rollout: &Rollout) -> Result<()> {
+    if rollout.state == RolloutState::Done {
+        return Ok(());
+    }
+    Err(NotConfirmed(headline(rollout) + &reasons::paragraphs(&rollout.reasons)).into())
+}
+
+pub(super) fn headline(rollout: &Rollout) -> String {
+    let Rollout { channel, version, .. } = rollout;
+    let wave = format!("wave {} of {}", rollout.wave.saturating_add(1), rollout.waves.len());
+    let state = match (rollout.state, rollout.rollback_version) {
+        (RolloutState::Running, _) => format!("is still running, in {wave}"),
+        (RolloutState::Paused, _) => format!("is paused in {wave}, until it is promoted or aborted"),
+        (RolloutState::Done, _) => "is done".to_owned(),
+        (RolloutState::RolledBack, None) => format!("was rolled back in {wave}"),
+        (RolloutState::RolledBack, Some(next)) => format!("was rolled back in {wave}, by version {next}"),
+    };
+    let reason =
+        rollout.reason.as_deref().map(|reason| format!(": {}", one_line(reason))).unwrap_or_default();
+    format!("the rollout of {channel} version {version} {state}{reason}")
+}
+
+/// `baking, 12s left`.
+pub(super) fn wave_state(wave: &WaveProgress) -> String {
+    match wave.bake_left_seconds {
+        Some(seconds) => format!("{}, {}s left", wave.state, seconds.ceil()),
+        None => wave.state.to_string(),
+    }
+}
+
+struct View {
+    bars: MultiProgress,
+    /// Each wave's bar, and the state last shown.
+    waves: Vec<(ProgressBar, WaveState)>,
+    is_quiet: bool,
+}
+
+impl View {
+    fn show(&mut self, rollout: &Rollout) {
+        for (index, wave) in rollout.waves.iter().enumerate() {
+            let name = one_line(&wave.wave.to_string());
+            if index == self.waves.len() {
+                self.waves.push((self.bars.add(bar(name.clone())), WaveState::Waiting));
+            }
+            let (bar, shown) = &mut self.waves[index];
+            let failed = if wave.failed > 0 { format!(", {} failed", wave.failed) } else { String::new() };
+            // A bar of no length is drawn full, which a wave that has not begun is not.
+            if wave.edges > 0 {
+                bar.set_length(wave.edges);
+            }
+            bar.set_position(wave.acked);
+            bar.set_message(format!("{}{failed}", wave_state(wave)));
+            if rollout.state != RolloutState::Running {
+                bar.abandon();
+            }
+            if std::mem::replace(shown, wave.state) != wave.state && self.bars.is_hidden() && !self.is_quiet {
+                remark(format_args!(
+                    "wave {name} {}: {} of {} acked{failed}",
+                    wave.state, wave.acked, wave.edges
+                ));
+            }
+        }
+    }
+}

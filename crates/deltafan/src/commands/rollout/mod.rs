@@ -1,0 +1,112 @@
+//! `deltafan rollout`.
+
+mod follow;
+mod plan;
+
+use anyhow::Result;
+use deltafan_api::{Rollout, RolloutCommand, Settings, SettingsChange};
+use deltafan_core::ChannelName;
+
+pub(super) use self::follow::{follow, verdict};
+pub(super) use self::plan::{PlanFlags, Waves, describe_plan};
+use super::reasons;
+use crate::context::Context;
+use crate::terminal::table;
+
+/// Follow and steer a release in waves
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  deltafan rollout status waf --follow
+  deltafan rollout promote waf
+  deltafan rollout abort waf
+  deltafan rollout policy waf --rollout 'env=canary,10%,100%' --bake 2m
+  deltafan rollout policy waf --clear")]
+pub(super) struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Show the channel's newest rollout
+    Status {
+        /// The channel
+        channel: ChannelName,
+        /// Follow it to its end; exit 3 unless it is done
+        #[arg(long)]
+        follow: bool,
+    },
+    /// Pass the current wave, and admit the next
+    Promote {
+        /// The channel
+        channel: ChannelName,
+    },
+    /// End the rollout, and publish the earlier content again
+    Abort {
+        /// The channel
+        channel: ChannelName,
+    },
+    /// Show or set the plan for publishes that bring none
+    Policy {
+        /// The channel
+        channel: ChannelName,
+        /// The waves, each a label, region=NAME or a share: 'env=canary,1%,10%,100%'
+        #[arg(long, value_name = "WAVES", alias = "waves", help_heading = "Rollout")]
+        rollout: Option<Waves>,
+        #[command(flatten)]
+        plan: PlanFlags,
+        /// Remove the policy
+        #[arg(long, conflicts_with_all = ["rollout", "PlanFlags"])]
+        clear: bool,
+    },
+}
+
+pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
+    let publisher = context.publisher()?;
+    match args.action {
+        Action::Status { channel, follow: false } => {
+            context.show(&publisher.rollout(&channel).await?, describe)?
+        }
+        Action::Status { channel, follow: true } => {
+            let version = publisher.rollout(&channel).await?.version;
+            let rollout = follow(&publisher, &channel, version, None, context).await?;
+            if context.json || verdict(&rollout).is_ok() {
+                context.confirm(&rollout, follow::headline);
+            }
+            verdict(&rollout)?;
+        }
+        Action::Promote { channel } => {
+            // Naming the wave keeps a repeated request from passing the next one too.
+            let seen = publisher.rollout(&channel).await?;
+            let command = RolloutCommand { version: Some(seen.version), wave: Some(seen.wave) };
+            context.confirm(&publisher.promote(&channel, &command).await?, describe);
+        }
+        Action::Abort { channel } => {
+            let command =
+                RolloutCommand { version: Some(publisher.rollout(&channel).await?.version), wave: None };
+            context.confirm(&publisher.abort(&channel, &command).await?, describe);
+        }
+        Action::Policy { channel, rollout, plan, clear } => {
+            let policy = plan.plan(rollout.as_ref())?;
+            let describe = |settings: &Settings| match &settings.rollout_policy {
+                Some(plan) => format!("{channel} rolls out by {}", describe_plan(plan)),
+                None => format!("{channel} has no rollout policy"),
+            };
+            if policy.is_none() && !clear {
+                return context.show(&publisher.settings(&channel).await?, describe);
+            }
+            let change = SettingsChange { rollout_policy: Some(policy), ..SettingsChange::default() };
+            context.confirm(&publisher.change_settings(&channel, &change).await?, describe);
+        }
+    }
+    Ok(())
+}
+
+fn describe(rollout: &Rollout) -> String {
+    let rows = rollout.waves.iter().map(|wave| {
+        let [edges, acked, failed] = [wave.edges, wave.acked, wave.failed].map(|edges| edges.to_string());
+        [wave.wave.to_string(), follow::wave_state(wave), edges, acked, failed]
+    });
+    let waves = table(["WAVE", "STATE", "EDGES", "ACKED", "FAILED"], rows);
+    format!("{}\n\n{waves}{}", follow::headline(rollout), reasons::paragraphs(&rollout.reasons))
+}

@@ -1,0 +1,146 @@
+//! `deltafan status`.
+
+use anyhow::Result;
+use deltafan_api::{Counts, Fleet, LagGroup, MAX_PAGE_ROWS, PrefixQuery, PrefixStatus, Status, Why};
+use deltafan_core::{ChannelName, Version};
+
+use super::publish::{WaitFlags, shortfall, wait_with_bar};
+use super::{paging, reasons, relays};
+use crate::context::Context;
+use crate::failure::NotConfirmed;
+use crate::terminal::table;
+use crate::terminal::text::{count, one_line, percent, timestamp};
+
+/// Show who has applied a version; without a channel, the fleet at a glance
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  deltafan status
+  deltafan status waf --why
+  deltafan status waf --version 12 --wait 99 --timeout 2m
+  deltafan status --prefix device.")]
+#[command(mut_group("WaitFlags", |group| group.requires("channel").conflicts_with("prefix")))]
+pub(super) struct Args {
+    /// The channel
+    channel: Option<ChannelName>,
+    /// The version to count [default: the newest]
+    #[arg(long, value_name = "N", requires = "channel", conflicts_with = "prefix")]
+    version: Option<Version>,
+    /// Group the edges that lag by relay, label and reason
+    #[arg(long, requires = "channel", conflicts_with_all = ["percent", "prefix"])]
+    why: bool,
+    #[command(flatten)]
+    wait: WaitFlags,
+    /// Sum over all channels whose names start with this, and list those that lag
+    #[arg(long, conflicts_with = "channel")]
+    prefix: Option<String>,
+    /// With --prefix, the most lagging channels to list
+    #[arg(long, value_name = "N", default_value = "100", value_parser = paging::limit().range(..=MAX_PAGE_ROWS as i64))]
+    limit: u32,
+}
+
+pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
+    let publisher = context.publisher()?;
+    let Some(channel) = &args.channel else {
+        if args.prefix.is_none() {
+            return context.show(&publisher.fleet().await?, describe_fleet);
+        }
+        let query = PrefixQuery { prefix: args.prefix, after: None, limit: Some(args.limit) };
+        return context.show(&publisher.prefix_status(&query).await?, describe_prefix);
+    };
+    if args.why {
+        return context.show(&publisher.why(channel, args.version).await?, describe_why);
+    }
+    let status = publisher.status(channel, args.version).await?;
+    let Some(percent) = args.wait.percent else {
+        return context.show(&status, describe);
+    };
+    let status =
+        wait_with_bar(&publisher, channel, status.version, percent, args.wait.timeout_or_default()).await?;
+    context.confirm(&status, describe);
+    if status.reached == Some(true) { Ok(()) } else { Err(NotConfirmed(shortfall(&status, percent)).into()) }
+}
+
+fn counts_table(kind: &str, rows: impl Iterator<Item = (String, Counts)>) -> String {
+    let rows = rows.map(|(name, counts)| {
+        let [acked, failed, pending, offline, held] =
+            [counts.acked, counts.failed, counts.pending, counts.offline, counts.held].map(|n| n.to_string());
+        [name, acked, failed, pending, offline, held, percent(counts.ack_rate)]
+    });
+    table([kind, "ACKED", "FAILED", "PENDING", "OFFLINE", "HELD", "RATE"], rows)
+}
+
+fn describe(status: &Status) -> String {
+    let rolled_back = if status.rolled_back { " (rolled back)" } else { "" };
+    let summary = reasons::summary(&status.counts);
+    let mut text = format!("{} version {}{rolled_back}: {summary}", status.channel, status.version);
+    if !status.regions.is_empty() {
+        text += "\n\n";
+        text +=
+            &counts_table("REGION", status.regions.iter().map(|row| (row.region.to_string(), row.counts)));
+    }
+    if !status.reasons.is_empty() {
+        text += "\n";
+        text += &reasons::paragraphs(&status.reasons);
+    }
+    text
+}
+
+fn describe_why(why: &Why) -> String {
+    let section = |kind: &str, groups: &[LagGroup]| {
+        let rows = groups.iter().map(|group| {
+            let examples = reasons::examples(&group.examples, group.count);
+            [group.count.to_string(), group.state.to_string(), examples, group.name.trim_end().to_owned()]
+        });
+        (!groups.is_empty()).then(|| table(["EDGES", "STATE", "EXAMPLES", kind], rows))
+    };
+    let headline = format!("{} version {}: {} lagging", why.channel, why.version, count(why.lagging, "edge"));
+    let sections =
+        [section("REASON", &why.by_reason), section("RELAY", &why.by_relay), section("LABEL", &why.by_label)];
+    [headline].into_iter().chain(sections.into_iter().flatten()).collect::<Vec<_>>().join("\n\n")
+}
+
+fn describe_prefix(status: &PrefixStatus) -> String {
+    let (channels, summary) = (count(status.channels, "channel"), reasons::summary(&status.counts));
+    let mut text =
+        format!("{}*: {channels}, {} converged; {summary}", one_line(&status.prefix), status.converged);
+    if !status.lagging.is_empty() {
+        text += "\n\n";
+        text +=
+            &counts_table("CHANNEL", status.lagging.iter().map(|row| (row.channel.to_string(), row.counts)));
+    }
+    if status.next.is_some() {
+        text += "\n… and more; raise --limit to see them";
+    }
+    text
+}
+
+fn describe_fleet(fleet: &Fleet) -> String {
+    let center = &fleet.center;
+    let mut lines = vec![
+        one_line(&format!(
+            "center {} on {}, active since {}",
+            center.release,
+            center.store,
+            timestamp(center.active_since)
+        )),
+        format!(
+            "{}, {} online, {} in progress",
+            count(fleet.channels, "channel"),
+            count(fleet.edges_online, "edge"),
+            count(fleet.rollouts_running, "rollout")
+        ),
+    ];
+    if fleet.channels_diverged > 0 {
+        lines.push(format!(
+            "{} diverged: see `deltafan recover --help`",
+            count(fleet.channels_diverged, "channel")
+        ));
+    }
+    if fleet.duplicate_edges > 0 {
+        lines.push(format!(
+            "{} shared: see `deltafan edges --duplicate`",
+            count(fleet.duplicate_edges, "edge id")
+        ));
+    }
+    format!("{}\n\n{}", lines.join("\n"), relays::describe(&fleet.relays))
+}

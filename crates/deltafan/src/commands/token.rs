@@ -1,0 +1,166 @@
+//! `deltafan token`.
+
+use std::collections::HashSet;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, ensure};
+use deltafan_api::{BulkTokenRequest, MAX_BULK_TOKENS, TokenInfo, TokenList, TokenRequest, TokensQuery, Ttl};
+use deltafan_core::{ChannelPattern, EdgeId, Labels, Role};
+
+use super::paging;
+use super::units::one_of;
+use crate::context::Context;
+use crate::failure::{NotConfirmed, WrongUsage};
+use crate::terminal::progress::with_spinner;
+use crate::terminal::table;
+use crate::terminal::text::{count, or_dash, timestamp};
+
+const ROLES: &[&str] = &["admin", "publisher", "viewer", "relay", "edge"];
+/// Room for the most ids that one call takes, at their longest.
+const MAX_EDGES_FILE_BYTES: u64 = 32 << 20;
+
+/// Create, list and revoke tokens
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  deltafan token create --role relay > relay.token
+  deltafan token create --role publisher --name ci --channel 'waf*' --ttl 90d
+  deltafan token create --role edge --edge pump-7 --channel firmware --channel 'commands.{edge}'
+  deltafan token create --role edge --edges-file ids.txt --channel 'device.{edge}' --ttl never > tokens.tsv
+  deltafan token list --role edge")]
+pub(super) struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Print a new token; it cannot be shown again
+    Create(CreateArgs),
+    /// List the tokens that were issued
+    List {
+        /// Only tokens of this role
+        #[arg(long, value_parser = one_of::<Role>(ROLES))]
+        role: Option<Role>,
+        /// Only tokens bound to this edge id
+        #[arg(long, value_name = "ID")]
+        edge: Option<EdgeId>,
+        /// The most tokens to list [default: all]
+        #[arg(long, value_name = "N", value_parser = paging::limit())]
+        limit: Option<u32>,
+    },
+    /// Revoke a token and its renewals, also on live connections
+    Revoke {
+        /// Its id, from `token list`
+        #[arg(allow_hyphen_values = true)]
+        id: String,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+struct CreateArgs {
+    /// What the token may do
+    #[arg(long, value_parser = one_of::<Role>(ROLES))]
+    role: Role,
+    /// Who or what it is for; history shows it as the author
+    #[arg(long)]
+    name: Option<String>,
+    /// The only edge id that may use it; without one, a fleet may share an edge token
+    #[arg(long, value_name = "ID")]
+    edge: Option<EdgeId>,
+    /// Make a token for each id in this file (- for standard input), and print lines of id, tab, token
+    #[arg(long, value_name = "FILE", conflicts_with = "edge")]
+    edges_file: Option<PathBuf>,
+    /// A channel that it covers: * matches any run of characters, and {edge} stands for its edge id
+    #[arg(long = "channel", value_name = "PATTERN", required_if_eq("role", "edge"))]
+    channels: Vec<ChannelPattern>,
+    /// A label that the edge cannot override
+    #[arg(long = "label", value_name = "K=V")]
+    labels: Vec<String>,
+    /// How long it lives, or `never` [default: 365d; never for a relay]
+    #[arg(long, value_name = "DURATION")]
+    ttl: Option<Ttl>,
+}
+
+pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
+    match args.action {
+        Action::Create(args) => create(args, context).await,
+        Action::List { role, edge, limit } => {
+            let publisher = context.publisher()?;
+            let (tokens, next) = paging::gather(limit, async |after, limit| {
+                let page = publisher.tokens(&TokensQuery { role, edge: edge.clone(), after, limit }).await?;
+                Ok((page.tokens, page.next))
+            })
+            .await?;
+            let header = ["ID", "ROLE", "NAME", "EDGE", "CHANNELS", "ISSUED", "EXPIRES"];
+            context.show(&TokenList { tokens, next }, |list| table(header, list.tokens.iter().map(row)))
+        }
+        Action::Revoke { id } => {
+            let revoked = context.publisher()?.revoke_token(&id).await?;
+            context.confirm(&revoked, |token| format!("revoked the {} token {}", token.role, token.id));
+            Ok(())
+        }
+    }
+}
+
+async fn create(args: CreateArgs, context: &Context) -> Result<()> {
+    let CreateArgs { role, name, edge, edges_file, channels, labels, ttl } = args;
+    let labels = labels.join(",").parse::<Labels>().map_err(|error| WrongUsage(error.to_string()))?;
+    let request = TokenRequest { role, name, edge, channels, labels, ttl };
+    let publisher = context.publisher()?;
+    let printed = if let Some(path) = edges_file {
+        let edges = read_edges(&path).with_context(|| format!("cannot use {}", path.display()))?;
+        let doing = format!("making {}", count(edges.len(), "token"));
+        let tokens =
+            edges.into_iter().map(|edge| TokenRequest { edge: Some(edge), ..request.clone() }).collect();
+        context.show(
+            &with_spinner(doing, publisher.create_tokens(&BulkTokenRequest { tokens })).await?,
+            |issued| {
+                let lines =
+                    issued.tokens.iter().map(|row| format!("{}\t{}", or_dash(row.edge.as_ref()), row.token));
+                lines.collect::<Vec<_>>().join("\n")
+            },
+        )
+    } else {
+        context.show(&publisher.create_token(&request).await?, |issued| issued.token.clone())
+    };
+    printed.context(NotConfirmed("the center issued what was asked for, and it is lost".into()))
+}
+
+fn read_edges(path: &Path) -> Result<Vec<EdgeId>> {
+    let source: Box<dyn Read> =
+        if path == "-" { Box::new(io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let text = io::read_to_string(source.take(MAX_EDGES_FILE_BYTES))?;
+    ensure!((text.len() as u64) < MAX_EDGES_FILE_BYTES, "it is too large to be a list of edge ids");
+    let (mut edges, mut seen) = (Vec::new(), HashSet::new());
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim)) {
+        if !line.is_empty() {
+            ensure!(seen.insert(line), "line {number} repeats the id {line:?}");
+            edges.push(line.parse().with_context(|| format!("line {number}"))?);
+        }
+    }
+    let ids = edges.len();
+    ensure!(
+        (1..=MAX_BULK_TOKENS).contains(&ids),
+        "it needs from 1 to {MAX_BULK_TOKENS} ids, one a line, not {ids}"
+    );
+    Ok(edges)
+}
+
+fn row(token: &TokenInfo) -> [String; 7] {
+    let channels: Vec<String> = token.channels.iter().map(ToString::to_string).collect();
+    let expires = match (token.revoked_at, token.expires_at) {
+        (Some(_), _) => "revoked".to_owned(),
+        (None, Some(time)) => timestamp(time),
+        (None, None) => "never".to_owned(),
+    };
+    [
+        token.id.clone(),
+        token.role.to_string(),
+        or_dash(token.name.as_ref()),
+        or_dash(token.edge.as_ref()),
+        or_dash((!channels.is_empty()).then(|| channels.join(","))),
+        timestamp(token.issued_at),
+        expires,
+    ]
+}
