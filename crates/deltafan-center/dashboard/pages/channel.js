@@ -143,7 +143,7 @@ function regionCard(status) {
       columns: [
         ["Region", ({ region }) => region],
         ["Edges", ({ total }) => count(total), "number"],
-        ["Acked", rateBar, "wide"],
+        ["Ack rate", rateBar, "wide"],
       ],
     }),
   );

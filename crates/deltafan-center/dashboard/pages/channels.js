@@ -51,7 +51,7 @@ export function channelTable(channels) {
       ["Size", (info) => bytes(info.bytes), "number"],
       ["Edges", ({ counts }) => count(counts.total), "number"],
       ["Failed", ({ counts }) => tally(counts.failed, "bad"), "number"],
-      ["Acked", ({ counts }) => rateBar(counts), "gauge"],
+      ["Ack rate", ({ counts }) => rateBar(counts), "gauge"],
     ],
   });
 }
@@ -67,7 +67,7 @@ export function laggingTable(channels) {
       ["Pending", ({ pending }) => tally(pending, "warn"), "number"],
       ["Offline", ({ offline }) => tally(offline, ""), "number"],
       ["Failed", ({ failed }) => tally(failed, "bad"), "number"],
-      ["Acked", rateBar, "gauge"],
+      ["Ack rate", rateBar, "gauge"],
     ],
   });
 }

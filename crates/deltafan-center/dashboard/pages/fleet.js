@@ -4,6 +4,7 @@
 import { h } from "../dom.js";
 import { count, duration, percent, plural } from "../format.js";
 import { href } from "../route.js";
+import { legend, STATES } from "../widgets/bar.js";
 import { ago, badge, card, figures, muted, notice } from "../widgets/basics.js";
 import { table } from "../widgets/table.js";
 import { channelTable, laggingTable } from "./channels.js";
@@ -65,7 +66,11 @@ export async function fleetPage({ api }) {
         h("a", { href: href(["channels"], { show: "lagging" }) }, "List them all"),
         laggingTable(status.lagging),
       ),
-    card("Channels", h("a", { href: href(["channels"]) }, "All channels"), channelTable(channels)),
+    card(
+      "Channels",
+      [legend(STATES), h("a", { href: href(["channels"]) }, "All channels")],
+      channelTable(channels),
+    ),
     card("Relays", null, relayTable(relays)),
   ];
   return { title: "Fleet", body, refreshMs: 2000 };

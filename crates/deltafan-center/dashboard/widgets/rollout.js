@@ -45,22 +45,19 @@ export function rolloutCard(context, rollout) {
 /** @param {Rollout} rollout @param {WaveProgress} progress @param {number} index */
 function waveItem(rollout, { wave, state, edges, acked, failed, bake_left_seconds }, index) {
   const current = isUnderWay(rollout.state) && index === rollout.wave;
-  const facts = [
-    `${count(acked)} of ${plural(edges, "edge")} acked`,
-    failed > 0 && `${count(failed)} failed`,
-    bake_left_seconds !== null && `${duration(Math.ceil(bake_left_seconds) * 1000)} left`,
-  ];
+  const answers = `${count(acked)} of ${plural(edges, "edge")} acked`;
+  const facts = failed > 0 ? `${answers} · ${count(failed)} failed` : answers;
+  const baking =
+    bake_left_seconds === null
+      ? undefined
+      : `baking · ${duration(Math.max(1, Math.ceil(bake_left_seconds)) * 1000)} left`;
   const unstarted = { waiting: "Not admitted", skipped: "Added nobody" };
   return h(
     "li",
     { "aria-current": current && "step" },
-    h("div", {}, h("code", {}, wave), badge(state)),
+    h("div", {}, h("code", {}, wave), badge(state, baking)),
     bar({ acked, failed, pending: edges - acked - failed }),
-    muted(
-      state === "waiting" || state === "skipped"
-        ? unstarted[state]
-        : facts.filter(Boolean).join(" · "),
-    ),
+    muted(state === "waiting" || state === "skipped" ? unstarted[state] : facts),
   );
 }
 

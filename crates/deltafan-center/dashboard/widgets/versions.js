@@ -48,7 +48,7 @@ export function versionTable(context, info, versions) {
       ["Who", (row) => h("span", { class: "author", title: row.author }, row.author)],
       ["Message", describe, "wide"],
       ["Changes", (row) => count(row.changes), "number"],
-      ["Acked", (row) => rateBar(row.counts), "gauge"],
+      ["Ack rate", (row) => rateBar(row.counts), "gauge"],
       ["Actions", actions, "number"],
     ],
   });
