@@ -1,1 +1,5 @@
 //! The deltafan center: publishing, the store, the ledger and rollouts.
+
+pub mod keys;
+pub mod postgres;
+pub mod store;

@@ -93,6 +93,10 @@ impl Batch {
         &self.writes
     }
 
+    pub(super) fn into_writes(self) -> Vec<Write> {
+        self.writes
+    }
+
     /// Whether it changes nothing.
     pub fn is_empty(&self) -> bool {
         self.writes.is_empty()

@@ -11,7 +11,7 @@ use super::{Batch, Page, Row, Scan, Table, Write};
 /// A store's rows, without its I/O.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct MemoryRows {
-    rows: BTreeMap<(Table, Place), Bytes>,
+    rows: BTreeMap<(u8, Place), Bytes>,
 }
 
 impl MemoryRows {
@@ -20,10 +20,10 @@ impl MemoryRows {
         for write in batch.writes() {
             match write {
                 Write::Put { table, scope, key, value } => {
-                    self.rows.insert((*table, (scope.clone().into(), key.clone())), value.clone());
+                    self.rows.insert((table.number(), (scope.clone().into(), key.clone())), value.clone());
                 }
                 Write::Delete { table, scope, key } => {
-                    self.rows.remove(&(*table, (scope.clone().into(), key.clone())));
+                    self.rows.remove(&(table.number(), (scope.clone().into(), key.clone())));
                 }
                 Write::DeleteRange { table, scope, from, until } => {
                     self.remove(Scan::range(*table, scope, from.clone(), until.clone()));
@@ -35,7 +35,7 @@ impl MemoryRows {
 
     /// The value of one row.
     pub fn get(&self, table: Table, scope: &str, key: &[u8]) -> Option<Bytes> {
-        self.rows.get(&(table, (scope.into(), key.into()))).cloned()
+        self.rows.get(&(table.number(), (scope.into(), key.into()))).cloned()
     }
 
     /// One page of rows.
@@ -51,7 +51,7 @@ impl MemoryRows {
 
     fn rows_of(&self, scan: &Scan) -> Box<dyn Iterator<Item = Row> + '_> {
         let until = scan.until.clone().max(scan.from.clone());
-        let rows = self.rows.range((scan.table, scan.from.clone())..(scan.table, until)).map(
+        let rows = self.rows.range((scan.table_number, scan.from.clone())..(scan.table_number, until)).map(
             |((_, (scope, key)), value)| Row {
                 scope: String::from_utf8_lossy(scope).into_owned(),
                 key: key.clone(),
@@ -62,7 +62,7 @@ impl MemoryRows {
     }
 
     fn remove(&mut self, scan: Scan) {
-        let table = scan.table;
+        let table = scan.table_number;
         for row in self.scan_all(scan) {
             self.rows.remove(&(table, (row.scope.into(), row.key)));
         }

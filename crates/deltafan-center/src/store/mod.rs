@@ -2,21 +2,37 @@
 //!
 //! It does not know what the rows mean. That keeps the back ends small and alike, and lets a
 //! simulation put [`MemoryRows`] in their place.
+//!
+//! A center opens its [`Storage`] once, and campaigns there for a [`Term`] as the active center. Only
+//! a term gives a [`Store`].
 
+mod backend;
+pub mod backup;
 mod batch;
+mod changes;
+mod data_dir;
 mod error;
 mod memory;
+mod postgres;
 mod scan;
+mod sqlite;
+mod storage;
 mod table;
+mod term;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
 pub use batch::{Batch, Write};
-pub use error::StoreError;
+pub use error::{OpenError, StoreError};
 pub use memory::MemoryRows;
 pub use scan::{Page, Row, Scan};
+pub use storage::{DEFAULT_LEASE, Standing, Storage, StorageSettings};
 pub use table::{Lane, Table};
+pub use term::Term;
+
+/// The version of the stored format, on both back ends. Raise it when the meaning of any row changes.
+const FORMAT: i32 = 1;
 
 /// Durable rows, with one writer: the active center.
 pub trait Store: Send + Sync {

@@ -26,7 +26,7 @@ pub(super) type Place = (Vec<u8>, Vec<u8>);
 /// A range of one table's rows, ordered bytewise by scope and then key.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Scan {
-    pub(super) table: Table,
+    pub(super) table_number: u8,
     /// Inclusive.
     pub(super) from: Place,
     /// Exclusive.
@@ -47,22 +47,27 @@ pub struct Page {
 impl Scan {
     /// Every row of a table.
     pub fn table(table: Table) -> Self {
+        Self::table_number(table.number())
+    }
+
+    /// Every row of a table, whether or not this release gives the number a meaning.
+    pub(super) fn table_number(number: u8) -> Self {
         // No UTF-8 text holds the byte 0xff, so this is past every scope.
-        Self::between(table, Place::default(), (vec![0xff], Vec::new()))
+        Self::between(number, Place::default(), (vec![0xff], Vec::new()))
     }
 
     /// Every row of a scope.
     pub fn scope(table: Table, scope: &str) -> Self {
-        Self::between(table, (scope.into(), Vec::new()), (successor(scope.as_bytes()), Vec::new()))
+        Self::between(table.number(), (scope.into(), Vec::new()), (successor(scope.as_bytes()), Vec::new()))
     }
 
     /// The rows of a scope with `from <= key < until`.
     pub fn range(table: Table, scope: &str, from: impl Into<Vec<u8>>, until: impl Into<Vec<u8>>) -> Self {
-        Self::between(table, (scope.into(), from.into()), (scope.into(), until.into()))
+        Self::between(table.number(), (scope.into(), from.into()), (scope.into(), until.into()))
     }
 
-    fn between(table: Table, from: Place, until: Place) -> Self {
-        Self { table, from, until, descending: false, page_rows: DEFAULT_PAGE_ROWS }
+    fn between(table_number: u8, from: Place, until: Place) -> Self {
+        Self { table_number, from, until, descending: false, page_rows: DEFAULT_PAGE_ROWS }
     }
 
     /// Starts from the last row.
@@ -102,6 +107,6 @@ impl Scan {
 }
 
 /// The least byte string that is greater than `bytes`.
-fn successor(bytes: &[u8]) -> Vec<u8> {
+pub(super) fn successor(bytes: &[u8]) -> Vec<u8> {
     [bytes, &[0]].concat()
 }

@@ -49,7 +49,7 @@ impl Lane {
     /// Both lanes.
     pub const ALL: [Self; 2] = [Self::Main, Self::Ledger];
 
-    fn of_table_number(number: u8) -> Self {
+    pub(super) fn of_table_number(number: u8) -> Self {
         if number < Table::Ledger.number() { Self::Main } else { Self::Ledger }
     }
 }

@@ -1,0 +1,113 @@
+//! `postgres://` URLs, with the TLS options of libpq, which the driver does not know.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+use tokio_postgres::Config;
+use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
+
+use super::Database;
+use super::tls::{TlsOptions, Verification};
+
+const DEFAULT_PORT: u16 = 5432;
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
+
+/// Why a URL cannot be used. It never quotes the URL, which may hold a password.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("cannot use the PostgreSQL URL: {0}")]
+pub struct UrlError(pub(super) String);
+
+pub(super) fn parse(url: &str) -> Result<Database, UrlError> {
+    let url = url.trim();
+    if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
+        return Err(UrlError("write it as postgres://USER:PASSWORD@HOST:PORT/DATABASE".into()));
+    }
+    let (base, query) = url.split_once('?').unwrap_or((url, ""));
+    let mut tls = TlsOptions::default();
+    let mut mode = None;
+    let mut for_driver = Vec::new();
+    for option in query.split('&').filter(|option| !option.is_empty()) {
+        let (name, value) = option.split_once('=').unwrap_or((option, ""));
+        let value = percent_decode_str(value).decode_utf8_lossy().into_owned();
+        match name {
+            "sslmode" => mode = Some(value.to_ascii_lowercase()),
+            "sslrootcert" => tls.roots = (value != "system").then(|| PathBuf::from(value)),
+            "sslcert" => tls.client_cert = Some(value.into()),
+            "sslkey" => tls.client_key = Some(value.into()),
+            _ => for_driver.push(option),
+        }
+    }
+    let config: Config =
+        format!("{base}?{}", for_driver.join("&")).parse().map_err(|error: tokio_postgres::Error| {
+            UrlError(std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string))
+        })?;
+    if config.get_hosts().is_empty() {
+        return Err(UrlError("it names no host".into()));
+    }
+
+    let is_local =
+        config.get_hosts().iter().all(is_local) && config.get_hostaddrs().iter().all(IpAddr::is_loopback);
+    let default_mode = if is_local && tls.roots.is_none() { "prefer" } else { "verify-full" };
+    let (ssl_mode, verification) = match mode.as_deref().unwrap_or(default_mode) {
+        "disable" => (SslMode::Disable, Verification::None),
+        "prefer" => (SslMode::Prefer, Verification::None),
+        "require" if tls.roots.is_none() => (SslMode::Require, Verification::None),
+        "require" | "verify-ca" => (SslMode::Require, Verification::Issuer),
+        "verify-full" => (SslMode::Require, Verification::IssuerAndName),
+        other => {
+            return Err(UrlError(format!(
+                "sslmode is disable, prefer, require, verify-ca or verify-full, not {other:?}"
+            )));
+        }
+    };
+    let hosts = (0..config.get_hosts().len()).map(|index| one_host(&config, index, ssl_mode)).collect();
+    Ok(Database { hosts, tls: tls.connector(verification)? })
+}
+
+fn is_local(host: &Host) -> bool {
+    match host {
+        Host::Tcp(name) => {
+            name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+        }
+        Host::Unix(_) => true,
+    }
+}
+
+/// The driver tries hosts in turn and would wait on a silent one for ever, so each gets its own configuration.
+fn one_host(all: &Config, index: usize, ssl_mode: SslMode) -> (String, Config) {
+    let port = all.get_ports().get(index).or(all.get_ports().first()).copied().unwrap_or(DEFAULT_PORT);
+    let mut one = Config::new();
+    let address = match &all.get_hosts()[index] {
+        Host::Tcp(name) => {
+            one.host(name).ssl_mode(ssl_mode).ssl_negotiation(all.get_ssl_negotiation());
+            format!("{name}:{port}")
+        }
+        Host::Unix(dir) => {
+            one.host_path(dir).ssl_mode(SslMode::Disable);
+            format!("{}:{port}", dir.display())
+        }
+    };
+    one.port(port)
+        .application_name(all.get_application_name().unwrap_or("deltafan"))
+        .channel_binding(all.get_channel_binding())
+        .target_session_attrs(TargetSessionAttrs::ReadWrite)
+        .keepalives_idle(all.get_keepalives_idle().min(KEEPALIVE_IDLE));
+    if let Some(address) = all.get_hostaddrs().get(index) {
+        one.hostaddr(*address);
+    }
+    if let Some(user) = all.get_user() {
+        one.user(user);
+    }
+    if let Some(password) = all.get_password() {
+        one.password(password);
+    }
+    if let Some(name) = all.get_dbname() {
+        one.dbname(name);
+    }
+    if let Some(options) = all.get_options() {
+        one.options(options);
+    }
+    (address, one)
+}

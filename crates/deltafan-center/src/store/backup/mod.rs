@@ -1,0 +1,126 @@
+//! Copying a whole store: into a backup file, back out of one, and from SQLite to PostgreSQL.
+
+mod format;
+
+use std::path::Path;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+
+use self::format::{BackupFile, Record};
+use super::backend::{Backend, Rows, off_thread};
+use super::changes::Changes;
+use super::data_dir::{DataDir, Use};
+use super::sqlite::{self, Sqlite};
+use super::{Lane, OpenError, Row, Scan, StorageSettings, StoreError, postgres};
+use crate::keys::{KeysError, RootSecret};
+use crate::postgres::Database;
+
+/// Some rows of the table with this number.
+type TablePage = (u8, Vec<Row>);
+/// All the rows of a store.
+pub(super) type Pages = BoxStream<'static, Result<TablePage, OpenError>>;
+
+/// The bytes of a backup file.
+pub(super) fn encode(
+    secret: &RootSecret,
+    snapshot: Box<dyn Rows>,
+) -> BoxStream<'static, Result<Bytes, StoreError>> {
+    let records = stream::iter([Ok(Record::Keys(secret.to_text()))])
+        .chain(pages_of(snapshot).map_ok(Record::of_page))
+        .chain(stream::iter([Ok(Record::End)]));
+    let frames =
+        records.enumerate().then(|(number, record)| off_thread(move || record?.to_frame(number as u64)));
+    // Nothing follows an error, or the end would make a copy with a hole look whole.
+    let mut has_failed = false;
+    let frames = frames
+        .take_while(move |frame| std::future::ready(!std::mem::replace(&mut has_failed, frame.is_err())));
+    stream::iter([Ok(format::header())]).chain(frames).boxed()
+}
+
+/// Goes by number, so that no table can be forgotten here.
+fn pages_of(snapshot: Box<dyn Rows>) -> BoxStream<'static, Result<TablePage, StoreError>> {
+    let pages = stream::try_unfold((snapshot, Some(Scan::table_number(0))), async |(snapshot, scan)| {
+        let Some(scan) = scan else { return Ok(None) };
+        let table_number = scan.table_number;
+        let page = snapshot.scan(scan).await?;
+        let next = page.next.or_else(|| table_number.checked_add(1).map(Scan::table_number));
+        Ok(Some(((table_number, page.rows), (snapshot, next))))
+    });
+    pages.try_filter(|(_, rows)| std::future::ready(!rows.is_empty())).boxed()
+}
+
+/// Reads a backup file through, and returns its number of rows if it is whole.
+pub async fn verify(file: &Path) -> Result<u64, OpenError> {
+    let pages = BackupFile::open(file)?.into_pages();
+    pages.try_fold(0, async |count, (_, rows)| Ok(count + rows.len() as u64)).await
+}
+
+/// Makes a center's keys and store from a backup file, where there are none. Returns the number of rows.
+pub async fn restore(file: &Path, settings: &StorageSettings) -> Result<u64, OpenError> {
+    let database = settings.postgres_url.as_deref().map(Database::from_url).transpose()?;
+    let row_count = verify(file).await?;
+    let backup = BackupFile::open(file)?;
+    let secret = backup.secret().clone();
+
+    let dir = DataDir::lock(&settings.data, settings.keys.as_deref())?;
+    if matches!(dir.past_use()?, Some(Use::Sqlite | Use::Postgres)) {
+        return Err(OpenError::Occupied(format!("the directory {}", dir.path().display())));
+    }
+    let present = RootSecret::load(dir.keys_dir())?;
+    if present.as_ref().is_some_and(|present| present.fingerprint() != secret.fingerprint()) {
+        return Err(KeysError::AlreadyThere(dir.keys_dir().into()).into());
+    }
+    if let Some(database) = &database {
+        postgres::require_no_store(database).await?;
+    }
+
+    // With keys and no store, a center would take this for its first start.
+    dir.record_use(Use::Restoring)?;
+    if present.is_none() {
+        secret.save(dir.keys_dir())?;
+    }
+    dir.provide_admin_token(&secret, true)?;
+    if let Some(database) = &database {
+        postgres::import(database, &secret, backup.into_pages()).await?;
+        dir.record_use(Use::Postgres)?;
+    } else {
+        import_into_sqlite(dir.path(), &secret, backup.into_pages()).await?;
+        dir.record_use(Use::Sqlite)?;
+    }
+    Ok(row_count)
+}
+
+async fn import_into_sqlite(dir: &Path, secret: &RootSecret, mut pages: Pages) -> Result<(), OpenError> {
+    Sqlite::create(dir, secret)?;
+    let sqlite = Sqlite::open(dir, secret)?;
+    while let Some((table_number, rows)) = pages.try_next().await? {
+        sqlite.write(Lane::of_table_number(table_number), Changes::of_rows(table_number, rows)).await?;
+    }
+    sqlite.release().await;
+    Ok(())
+}
+
+/// Copies the SQLite store of a stopped center into a database that has none. Returns the number of rows.
+///
+/// The files stay, but from then on a center starts on this directory only with `--store`.
+pub async fn move_to_postgres(
+    data: &Path,
+    keys: Option<&Path>,
+    postgres_url: &str,
+) -> Result<u64, OpenError> {
+    let database = Database::from_url(postgres_url)?;
+    if !sqlite::has_traces_in(data)? {
+        return Err(OpenError::NoStore(data.into()));
+    }
+    let dir = DataDir::lock(data, keys)?;
+    if dir.past_use()? != Some(Use::Sqlite) {
+        return Err(OpenError::NoStore(data.into()));
+    }
+    let secret = dir.existing_secret()?;
+    let snapshot = Sqlite::open(data, &secret)?.snapshot().await?;
+    let row_count = postgres::import(&database, &secret, pages_of(snapshot).err_into().boxed()).await?;
+    dir.record_use(Use::Postgres)?;
+    Ok(row_count)
+}

@@ -1,0 +1,130 @@
+//! The store in SQLite: one file for each lane, in the data directory.
+
+mod file;
+mod rows;
+mod witness;
+mod writer;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use deltafan_server::files::{self, FileError};
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use self::rows::Readers;
+use self::writer::Writer;
+use super::backend::{Backend, Rows, off_thread};
+use super::changes::Changes;
+use super::{Lane, OpenError, Page, Scan, StoreError};
+use crate::keys::RootSecret;
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// What a lane's files are called, after the name of the first.
+const FILE_SUFFIXES: [&str; 4] = ["", "-wal", "-shm", witness::SUFFIX];
+
+fn path_of(dir: &Path, lane: Lane) -> PathBuf {
+    dir.join(match lane {
+        Lane::Main => "store.sqlite",
+        Lane::Ledger => "ledger.sqlite",
+    })
+}
+
+/// Whether a store was ever completed in `dir`.
+pub(super) fn has_traces_in(dir: &Path) -> Result<bool, FileError> {
+    let main = path_of(dir, Lane::Main);
+    FILE_SUFFIXES
+        .iter()
+        .try_fold(false, |found, suffix| Ok(found || files::exists(&files::with_suffix(&main, suffix))?))
+}
+
+#[derive(Clone)]
+pub(super) struct Sqlite {
+    dir: PathBuf,
+    readers: Readers,
+    /// By lane.
+    writers: [Arc<Mutex<Writer>>; 2],
+}
+
+impl Sqlite {
+    /// Makes an empty store, in place of whatever an unfinished attempt has left.
+    pub(super) fn create(dir: &Path, secret: &RootSecret) -> Result<(), OpenError> {
+        // The main file comes last, because its presence says that the store is complete.
+        for path in [Lane::Ledger, Lane::Main].map(|lane| path_of(dir, lane)) {
+            FILE_SUFFIXES
+                .iter()
+                .try_for_each(|suffix| files::remove_if_present(&files::with_suffix(&path, suffix)))?;
+            file::create(&path, &secret.fingerprint())?;
+        }
+        Ok(())
+    }
+
+    /// Opens a store, after checking that it is whole and was made with these keys.
+    pub(super) fn open(dir: &Path, secret: &RootSecret) -> Result<Self, OpenError> {
+        let writer =
+            |lane| Writer::open(&path_of(dir, lane), &secret.fingerprint()).map(Mutex::new).map(Arc::new);
+        let writers = [writer(Lane::Main)?, writer(Lane::Ledger)?];
+        Ok(Self { dir: dir.into(), readers: Readers::live(dir)?, writers })
+    }
+
+    /// The directory's lock is the lease, so this waits only for a write in doubt to be settled.
+    pub(super) async fn campaign(&self, ended: &CancellationToken) -> Self {
+        while self.with_each_writer(Writer::settle_doubt).await.is_err() {
+            tokio::time::sleep(RETRY_INTERVAL).await;
+        }
+        let sqlite = self.clone();
+        tokio::spawn(ended.clone().run_until_cancelled_owned(async move {
+            loop {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+                let _ = sqlite.with_each_writer(Writer::finish_erasing).await;
+            }
+        }));
+        self.clone()
+    }
+
+    async fn with_each_writer(
+        &self,
+        work: fn(&mut Writer) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let writers = self.writers.clone();
+        off_thread(move || writers.iter().try_for_each(|writer| work(&mut writer.lock()))).await
+    }
+}
+
+impl Rows for Sqlite {
+    fn scan(&self, scan: Scan) -> BoxFuture<'_, Result<Page, StoreError>> {
+        self.readers.scan(scan)
+    }
+}
+
+impl Backend for Sqlite {
+    fn write(&self, lane: Lane, changes: Changes) -> BoxFuture<'_, Result<(), StoreError>> {
+        let writer = self.writers[lane as usize].clone();
+        Box::pin(off_thread(move || writer.lock().write(&changes)))
+    }
+
+    fn snapshot(&self) -> BoxFuture<'_, Result<Box<dyn Rows>, StoreError>> {
+        let dir = self.dir.clone();
+        Box::pin(off_thread(move || Ok(Box::new(Readers::snapshot(&dir)?) as Box<dyn Rows>)))
+    }
+
+    fn holds_lease(&self) -> bool {
+        true
+    }
+
+    fn release(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            if let Err(error) = self.with_each_writer(Writer::empty_log).await {
+                tracing::warn!(%error, "the write-ahead log stays until the next start");
+            }
+        })
+    }
+}
+
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Unavailable(error.to_string())
+    }
+}

@@ -1,0 +1,117 @@
+//! The one connection that writes to a lane's file.
+
+use std::path::Path;
+use std::time::Duration;
+
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior, ffi, params};
+
+use super::file;
+use super::witness::Witness;
+use crate::store::changes::Changes;
+use crate::store::{OpenError, StoreError};
+
+/// Long enough for a page that is being read, and short enough not to hold writes up for a backup.
+const WAIT_FOR_READERS: Duration = Duration::from_millis(20);
+
+/// Every delete overwrites, since an erased scope's older values were deleted long before.
+const SETTINGS: &str = "
+    PRAGMA synchronous = FULL;
+    PRAGMA fullfsync = ON;
+    PRAGMA secure_delete = ON;
+    PRAGMA temp_store = MEMORY;
+    PRAGMA journal_size_limit = 8388608;
+";
+
+pub(super) struct Writer {
+    connection: Connection,
+    witness: Witness,
+    /// A failed commit may be in the log, where a restart would find it.
+    in_doubt: bool,
+    /// The log may still hold values that were erased.
+    is_erasing: bool,
+}
+
+impl Writer {
+    pub(super) fn open(path: &Path, keys_fingerprint: &str) -> Result<Self, OpenError> {
+        let (connection, commits) = file::open_checked(path, keys_fingerprint)?;
+        let witness = Witness::open(path, commits)?;
+        configure(&connection).map_err(StoreError::from)?;
+        // A crash may have come between an erasure and the emptying of the log.
+        Ok(Self { connection, witness, in_doubt: false, is_erasing: true })
+    }
+
+    pub(super) fn write(&mut self, changes: &Changes) -> Result<(), StoreError> {
+        let transaction = self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let commits = apply(&transaction, changes)?;
+        if let Err(error) = transaction.commit() {
+            if stopped_before_the_commit_record(&error) {
+                return Err(error.into());
+            }
+            self.in_doubt = true;
+            return Err(StoreError::UnknownOutcome(error.to_string()));
+        }
+        self.in_doubt = false;
+        self.witness.record(commits);
+        if !changes.erased.is_empty() {
+            self.is_erasing = true;
+            let _ = self.finish_erasing();
+        }
+        Ok(())
+    }
+
+    /// Makes what readers see now the truth for good, by committing over any doubtful part of the log.
+    pub(super) fn settle_doubt(&mut self) -> Result<(), StoreError> {
+        if self.in_doubt { self.write(&Changes::default()) } else { Ok(()) }
+    }
+
+    pub(super) fn finish_erasing(&mut self) -> Result<(), StoreError> {
+        if self.is_erasing { self.empty_log() } else { Ok(()) }
+    }
+
+    /// Moves the log into the file and cuts it to nothing, unless a reader is in the way.
+    pub(super) fn empty_log(&mut self) -> Result<(), StoreError> {
+        let was_blocked: bool =
+            self.connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
+        self.is_erasing &= was_blocked;
+        Ok(())
+    }
+}
+
+fn configure(connection: &Connection) -> rusqlite::Result<()> {
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+    connection.busy_timeout(WAIT_FOR_READERS)?;
+    connection.execute_batch(SETTINGS)
+}
+
+/// Returns the number of this commit.
+fn apply(transaction: &Transaction<'_>, changes: &Changes) -> rusqlite::Result<i64> {
+    let mut erase = transaction.prepare_cached("DELETE FROM rows WHERE table_number = ?1 AND scope = ?2")?;
+    for (table_number, scope) in &changes.erased {
+        erase.execute(params![table_number, scope.as_bytes()])?;
+    }
+    let mut delete = transaction.prepare_cached(
+        "DELETE FROM rows WHERE table_number = ?1 AND scope = ?2 AND key >= ?3 AND key < ?4",
+    )?;
+    for ((table_number, scope), from, until) in &changes.deleted {
+        delete.execute(params![table_number, scope.as_bytes(), from, until])?;
+    }
+    let mut put = transaction.prepare_cached(
+        "INSERT INTO rows VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET value = excluded.value",
+    )?;
+    for row in changes.puts() {
+        put.execute(params![row.table_number, row.scope, row.key, row.value])?;
+    }
+    // A bound value stays in the statement, and this one may be huge.
+    put.clear_bindings();
+    transaction.prepare_cached("UPDATE store SET commits = commits + 1")?.execute([])?;
+    transaction.prepare_cached("SELECT commits FROM store")?.query_row([], |row| row.get(0))
+}
+
+/// The commit record is the last thing written, so a failed write rules it out. A failed sync does not.
+fn stopped_before_the_commit_record(error: &rusqlite::Error) -> bool {
+    error.sqlite_error().is_some_and(|error| {
+        matches!(error.code, ErrorCode::DiskFull | ErrorCode::DatabaseBusy)
+            || error.extended_code.get() == ffi::SQLITE_IOERR_WRITE
+    })
+}

@@ -1,0 +1,193 @@
+//! One center's time as the active one, and the group commit of its batches.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, TryFutureExt};
+use tokio::sync::mpsc::error::TrySendError;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+
+use super::backend::{Backend, off_thread};
+use super::changes::Changes;
+use super::scan::successor;
+use super::{Batch, Lane, Page, Scan, Standing, Store, StoreError, Table, backup};
+use crate::keys::RootSecret;
+
+const QUEUED_BATCHES: usize = 65_536;
+/// A group takes no further batch past either of these, so that its first waits for little else.
+const GROUP_WRITES: usize = 4096;
+const GROUP_BYTES: usize = 4 << 20;
+
+/// The right to write to the store. On SQLite it lasts until a write's outcome is unknown; on
+/// PostgreSQL, only while the lease is renewed.
+#[derive(Clone)]
+pub struct Term(Arc<Shared>);
+
+struct Shared {
+    backend: Arc<dyn Backend>,
+    secret: RootSecret,
+    /// By lane.
+    queues: [mpsc::Sender<Queued>; 2],
+    writers: TaskTracker,
+    /// No more batches are taken, but those that are queued are written.
+    closing: CancellationToken,
+    ended: CancellationToken,
+    _end_on_drop: DropGuard,
+}
+
+struct Queued {
+    batch: Batch,
+    outcome: oneshot::Sender<Result<(), StoreError>>,
+}
+
+impl Term {
+    /// Either side may cancel `ended`: the back end when it loses the lease, the term when it is over.
+    pub(super) fn begin(
+        backend: Arc<dyn Backend>,
+        ended: CancellationToken,
+        secret: RootSecret,
+        standing: &watch::Sender<Standing>,
+    ) -> Self {
+        let (writers, closing) = (TaskTracker::new(), ended.child_token());
+        let queues = Lane::ALL.map(|lane| {
+            let (sender, queue) = mpsc::channel(QUEUED_BATCHES);
+            let writer =
+                Writer { lane, backend: backend.clone(), ended: ended.clone(), standing: standing.clone() };
+            writers.spawn(writer.run(queue, closing.clone()));
+            sender
+        });
+        writers.close();
+        let _end_on_drop = ended.clone().drop_guard();
+        Self(Arc::new(Shared { backend, secret, queues, writers, closing, ended, _end_on_drop }))
+    }
+
+    /// The rows. Once the term is over, every commit fails.
+    pub fn store(&self) -> Arc<dyn Store> {
+        self.0.clone()
+    }
+
+    /// Waits until the term is over.
+    pub async fn ended(&self) {
+        self.0.ended.cancelled().await;
+    }
+
+    /// Whether what this center holds in memory is still the truth.
+    ///
+    /// Unlike [`Self::ended`], it is right at the very moment at which a paused process resumes.
+    pub fn is_current(&self) -> bool {
+        !self.0.ended.is_cancelled() && self.0.backend.holds_lease()
+    }
+
+    /// Writes what is queued, then ends the term so that a standby can take over at once.
+    pub async fn release(&self) {
+        self.0.closing.cancel();
+        self.0.writers.wait().await;
+        self.0.ended.cancel();
+        self.0.backend.release().await;
+    }
+
+    /// The bytes of a backup file: the keys, and every row as it is now. Writes go on meanwhile.
+    pub async fn backup(&self) -> Result<BoxStream<'static, Result<Bytes, StoreError>>, StoreError> {
+        Ok(backup::encode(&self.0.secret, self.0.backend.snapshot().await?))
+    }
+}
+
+impl Store for Shared {
+    fn commit(&self, batch: Batch) -> BoxFuture<'static, Result<(), StoreError>> {
+        let (outcome, answer) = oneshot::channel();
+        let queued = batch
+            .lane()
+            .ok_or_else(|| StoreError::Unavailable("a batch mixes lanes".into()))
+            .and_then(|lane| {
+                self.queues[lane as usize].try_send(Queued { batch, outcome }).map_err(|error| match error {
+                    TrySendError::Full(_) => StoreError::Unavailable("too many writes are waiting".into()),
+                    TrySendError::Closed(_) => StoreError::LeaseLost,
+                })
+            });
+        Box::pin(async move {
+            queued?;
+            answer.await.unwrap_or_else(|_| Err(StoreError::UnknownOutcome("the center is stopping".into())))
+        })
+    }
+
+    fn get(
+        &self,
+        table: Table,
+        scope: &str,
+        key: &[u8],
+    ) -> BoxFuture<'static, Result<Option<Bytes>, StoreError>> {
+        let page = self.scan(Scan::range(table, scope, key, successor(key)));
+        page.map_ok(|mut page| page.rows.pop().map(|row| row.value)).boxed()
+    }
+
+    fn scan(&self, scan: Scan) -> BoxFuture<'static, Result<Page, StoreError>> {
+        let (backend, ended) = (self.backend.clone(), self.ended.clone());
+        Box::pin(async move {
+            ended.run_until_cancelled(backend.scan(scan)).await.unwrap_or(Err(StoreError::LeaseLost))
+        })
+    }
+}
+
+/// Commits whatever has queued up on one lane while the commit before was on its way to the disk.
+struct Writer {
+    lane: Lane,
+    backend: Arc<dyn Backend>,
+    ended: CancellationToken,
+    standing: watch::Sender<Standing>,
+}
+
+impl Writer {
+    async fn run(self, mut queue: mpsc::Receiver<Queued>, closing: CancellationToken) {
+        while let Some(Some(first)) = closing.run_until_cancelled(queue.recv()).await {
+            self.commit_group(first, &mut queue).await;
+        }
+        queue.close();
+        while let Some(first) = queue.recv().await {
+            self.commit_group(first, &mut queue).await;
+        }
+    }
+
+    async fn commit_group(&self, first: Queued, queue: &mut mpsc::Receiver<Queued>) {
+        let (mut batches, mut waiting) = (Vec::new(), Vec::new());
+        let (mut writes, mut size_bytes) = (0, 0);
+        let mut next = Some(first);
+        while let Some(Queued { batch, outcome }) = next {
+            writes += batch.writes().len();
+            size_bytes += batch.size_bytes();
+            batches.push(batch);
+            waiting.push(outcome);
+            next =
+                if writes < GROUP_WRITES && size_bytes < GROUP_BYTES { queue.try_recv().ok() } else { None };
+        }
+        let changes = if writes > GROUP_WRITES {
+            off_thread(|| Changes::of_batches(batches)).await
+        } else {
+            Changes::of_batches(batches)
+        };
+        let outcome = self.write(changes).await;
+        for caller in waiting {
+            let _ = caller.send(outcome.clone());
+        }
+    }
+
+    async fn write(&self, changes: Changes) -> Result<(), StoreError> {
+        if self.ended.is_cancelled() {
+            return Err(StoreError::LeaseLost);
+        }
+        let outcome = self.backend.write(self.lane, changes).await;
+        match &outcome {
+            Ok(()) => Standing::report_store(&self.standing, Ok(())),
+            Err(StoreError::LeaseLost) => self.ended.cancel(),
+            Err(error @ StoreError::Unavailable(_)) => Standing::report_store(&self.standing, Err(error)),
+            Err(error @ StoreError::UnknownOutcome(_)) => {
+                Standing::report_store(&self.standing, Err(error));
+                self.ended.cancel();
+            }
+        }
+        outcome
+    }
+}
