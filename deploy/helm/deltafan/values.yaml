@@ -1,0 +1,60 @@
+image:
+  # Where you pushed the image that deploy/Dockerfile builds.
+  repository: deltafan
+  # The chart's appVersion if empty.
+  tag: ""
+  pullSecrets: []
+
+# A Secret of everything that `deltafan init --keys DIR` writes. Centers mount it, and relays its relay.token
+# alone. Where only relays run, it needs only that key.
+keysSecret: deltafan-keys
+
+# Set one of these two.
+tls:
+  # A kubernetes.io/tls Secret. Renewals are picked up without a restart.
+  secret: ""
+  # Serve plain HTTP, because an ingress or a mesh terminates TLS.
+  behindProxy: false
+
+center:
+  enabled: true
+  # More than one needs PostgreSQL. One is active, and the others stand by.
+  replicas: 1
+  postgres:
+    # A Secret whose key `url` is postgres://…. If empty, the store is SQLite on the volume.
+    secret: ""
+  volume: { size: 10Gi, storageClass: "" }
+  drainSeconds: 10
+  # The API and the dashboard.
+  service: { type: ClusterIP, annotations: {} }
+  # One UDP Service for each center. Relays in other clusters need LoadBalancer or NodePort.
+  linkService: { type: ClusterIP, annotations: {} }
+  extraArgs: []
+  resources:
+    requests: { cpu: 250m, memory: 512Mi }
+  nodeSelector: {}
+  tolerations: []
+
+relay:
+  enabled: true
+  replicas: 2
+  region: default
+  # HOST:PORT of each center's link. If empty, those of this release.
+  centers: []
+  # The cache from which a relay serves if it restarts while the center is away.
+  volume: { size: 5Gi, storageClass: "" }
+  drainSeconds: 20
+  service: { type: ClusterIP, annotations: {} }
+  extraArgs: []
+  resources:
+    requests: { cpu: "1", memory: 512Mi }
+  nodeSelector: {}
+  tolerations: []
+
+# For the Prometheus Operator.
+podMonitor:
+  # A Secret whose key `token` is a viewer token. If empty, there is no PodMonitor.
+  tokenSecret: ""
+  labels: {}
+  # With tls.secret: how Prometheus checks that certificate, such as { serverName: relay.example.com }.
+  tlsConfig: {}
