@@ -1,4 +1,10 @@
 //! End-to-end tests: the real binaries on real sockets and disks, one module per topic.
 //! [`fleet`] is the harness that they share.
 
+mod chaos;
+mod deployment;
+mod feature_flags;
 mod fleet;
+mod monitoring;
+mod nginx_front;
+mod python_edge;

@@ -1,0 +1,5 @@
+//! Faults done to real processes, paths and disks. No answered publish may be lost, and all must converge.
+
+mod full_disk;
+mod network;
+mod signals;

@@ -1,0 +1,167 @@
+//! `kill -9` and SIGSTOP of the center, relays and agents, while publishes go on.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use reqwest::Method;
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use crate::fleet::*;
+
+const AGENTS: [(&str, &[usize]); 3] = [("edge-0", &[0]), ("edge-1", &[1]), ("edge-2", &[0, 1])];
+const PUBLISH_EVERY: Duration = Duration::from_millis(25);
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Publish number N sets the keys `a/N` and `b/N`, and is never retried.
+#[derive(Default)]
+struct Publisher {
+    tried: Cell<u64>,
+    version_by_number: RefCell<BTreeMap<u64, u64>>,
+    stopping: Cell<bool>,
+}
+
+impl Publisher {
+    async fn run(&self, api: Http) {
+        while !self.stopping.get() {
+            let number = self.tried.replace(self.tried.get() + 1);
+            let change = |side| json!({"key": format!("{side}/{number}"), "value": number.to_string()});
+            let body = json!({"changes": [change("a"), change("b")]}).to_string();
+            let call = api.try_send(Method::POST, "/v1/channels/chaos/versions", body);
+            if let Ok(Ok(reply)) = timeout(PUBLISH_TIMEOUT, call).await
+                && reply.status != 503
+            {
+                let version = reply.expect(201).json()["version"].as_u64().unwrap();
+                self.version_by_number.borrow_mut().insert(number, version);
+            }
+            sleep(PUBLISH_EVERY).await;
+        }
+    }
+
+    async fn gets_answers(&self, count: usize) {
+        let answered = || self.version_by_number.borrow().len();
+        let goal = answered() + count;
+        eventually("publishes are answered", async || answered() >= goal).await;
+    }
+}
+
+struct Scene {
+    fleet: Fleet,
+    agents: Vec<Process>,
+}
+
+impl Scene {
+    /// Publishes while `faults` runs, and then checks the outcome.
+    async fn survives(faults: impl AsyncFnOnce(&mut Self, &Publisher)) {
+        let fleet = Fleet::start(2).await;
+        let agents = AGENTS.iter().map(|(edge, relays)| fleet.agent(relays, edge, "chaos", &[])).collect();
+        let (api, publisher) = (fleet.api(), Publisher::default());
+        let mut scene = Self { fleet, agents };
+        tokio::join!(publisher.run(api), async {
+            scene.fleet.status_becomes("chaos", json!({"total": AGENTS.len()})).await;
+            faults(&mut scene, &publisher).await;
+            publisher.gets_answers(3).await;
+            publisher.stopping.set(true);
+        });
+        scene.has_lost_nothing(&publisher.version_by_number.take()).await;
+    }
+
+    async fn has_lost_nothing(&self, version_by_number: &BTreeMap<u64, u64>) {
+        assert!(version_by_number.values().is_sorted_by(|a, b| a < b), "{version_by_number:?}");
+        let status = self.fleet.status_becomes("chaos", json!({"acked": 3, "total": 3})).await;
+        let content = read_tree(self.fleet.path("edge-0"));
+        assert_eq!(content.len() as u64, 2 * status["version"].as_u64().unwrap(), "a publish is half there");
+        for (number, side) in version_by_number.keys().flat_map(|number| [(number, "a"), (number, "b")]) {
+            let value = content.get(&format!("{side}/{number}"));
+            assert_eq!(value, Some(&number.to_string().into_bytes()), "answered publish {number} is lost");
+        }
+        for (edge, _) in AGENTS {
+            assert!(read_tree(self.fleet.path(edge)) == content, "{edge} differs from edge-0");
+        }
+    }
+
+    /// A dead agent's directory must be one whole version, wherever the kill fell.
+    fn assert_whole_version(&self, edge: &str) {
+        let content = read_tree(self.fleet.path(edge));
+        let side = |prefix| content.iter().filter(|(key, _)| key.starts_with(prefix)).collect::<Vec<_>>();
+        let values = |prefix| side(prefix).into_iter().map(|(_, value)| value).collect::<Vec<_>>();
+        assert_eq!(values("a/"), values("b/"), "{edge} holds half a publish");
+        assert!(
+            content.iter().all(|(key, value)| key.as_bytes()[2..] == value[..]),
+            "{edge} holds a torn file"
+        );
+    }
+}
+
+#[tokio::test]
+async fn center_killed_again_and_again_loses_no_answered_publish() {
+    Scene::survives(async |scene, publisher| {
+        for answers in [2, 9, 1, 14, 5] {
+            publisher.gets_answers(answers).await;
+            scene.fleet.center.restart().await;
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn killed_relays_and_agents_converge() {
+    Scene::survives(async |scene, publisher| {
+        for round in 0..6 {
+            let (relay, agent) = (round % 2, round % 3);
+            scene.fleet.relays[relay].kill();
+            publisher.gets_answers(2).await;
+            scene.agents[agent].kill();
+            scene.assert_whole_version(AGENTS[agent].0);
+            scene.fleet.relays[relay].restart().await;
+            scene.agents[agent].respawn();
+            publisher.gets_answers(3 + round).await;
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn whole_fleet_killed_at_once_converges() {
+    Scene::survives(async |scene, publisher| {
+        publisher.gets_answers(10).await;
+        scene.fleet.center.kill();
+        scene.fleet.relays.iter_mut().for_each(|relay| relay.kill());
+        scene.agents.iter_mut().for_each(Process::respawn);
+        for relay in &mut scene.fleet.relays {
+            relay.restart().await;
+        }
+        scene.fleet.center.restart().await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn center_stopped_until_its_relays_give_up_loses_nothing() {
+    Scene::survives(async |scene, publisher| {
+        publisher.gets_answers(5).await;
+        scene.fleet.center.pause();
+        for relay in &scene.fleet.relays {
+            relay.metric_becomes("deltafan_relay_center_up", 0.0).await;
+        }
+        scene.fleet.center.resume();
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn stopped_relay_and_agent_hold_up_nobody_and_catch_up() {
+    Scene::survives(async |scene, publisher| {
+        scene.fleet.relays[0].pause();
+        scene.agents[2].pause();
+        scene.fleet.center.metric_becomes(r#"deltafan_center_relay_up{relay="relay-0"}"#, 0.0).await;
+        publisher.gets_answers(1).await;
+        let newest = *publisher.version_by_number.borrow().values().last().unwrap();
+        let status = format!("/v1/channels/chaos/status?version={newest}");
+        scene.fleet.api().get_until(&status, json!({"acked": 1, "total": 3})).await;
+        scene.fleet.relays[0].resume();
+        scene.agents[2].resume();
+    })
+    .await;
+}
