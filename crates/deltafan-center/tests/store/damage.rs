@@ -1,0 +1,139 @@
+//! What a center finds after a crash, a power cut or a slip of the hand.
+
+use std::fs;
+use std::path::Path;
+
+use deltafan_center::store::{Storage, StorageSettings, backup};
+use futures_util::TryStreamExt;
+
+use crate::site::{Site, become_active, copy_dir, keys, put, refusal};
+
+const DAMAGES: [(&str, fn(&Path)); 4] = [
+    ("missing", |path| fs::remove_file(path).unwrap()),
+    ("empty", |path| fs::write(path, "").unwrap()),
+    ("zeroed", |path| fs::write(path, vec![0; fs::read(path).unwrap().len()]).unwrap()),
+    ("cut short", |path| {
+        let bytes = fs::read(path).unwrap();
+        fs::write(path, &bytes[..bytes.len() / 2]).unwrap();
+    }),
+];
+
+fn copy_of(site: &Site, name: &str) -> StorageSettings {
+    copy_dir(&site.settings.data, &site.path(name));
+    StorageSettings { data: site.path(name), ..site.settings.clone() }
+}
+
+#[tokio::test]
+async fn damaged_file_is_named_and_the_center_refuses_every_time() {
+    let site = Site::sqlite().await;
+    let (_storage, term) = become_active(&site.settings).await;
+    put(&term, "key", vec![1; 50_000]).await.unwrap();
+    term.release().await;
+
+    for file in ["store.sqlite", "ledger.sqlite", "keys/root.key"] {
+        for (damage, inflict) in DAMAGES {
+            let copy = copy_of(&site, &format!("{damage} {}", &file[..1]));
+            inflict(&copy.data.join(file));
+            for _ in 0..2 {
+                let refusal = refusal(&copy).await;
+                assert!(refusal.contains(file), "{file} is {damage}: {refusal}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn commits_lost_with_the_log_are_noticed() {
+    let site = Site::sqlite().await;
+    let (_storage, term) = become_active(&site.settings).await;
+    // A backup that is being read keeps the commits from being moved out of the log.
+    let _reader = term.backup().await.unwrap();
+    for key in ["a", "b", "c"] {
+        put(&term, key, "value").await.unwrap();
+    }
+    assert_eq!(keys(&become_active(&copy_of(&site, "crashed")).await.1).await, "a b c");
+
+    for (damage, inflict) in DAMAGES {
+        let copy = copy_of(&site, damage);
+        inflict(&copy.data.join("store.sqlite-wal"));
+        assert!(refusal(&copy).await.contains("commits are gone"), "{damage}");
+        fs::remove_file(copy.data.join("store.sqlite-commits")).unwrap();
+        assert_ne!(keys(&become_active(&copy).await.1).await, "a b c");
+    }
+}
+
+#[tokio::test]
+async fn damage_to_a_file_that_holds_no_data_is_mended() {
+    let site = Site::sqlite().await;
+    let (_storage, term) = become_active(&site.settings).await;
+    put(&term, "key", "value").await.unwrap();
+    term.release().await;
+    let token = fs::read(site.path("data/admin.token")).unwrap();
+
+    for (damage, inflict) in DAMAGES {
+        let copy = copy_of(&site, damage);
+        for file in ["admin.token", "lock", "store.sqlite-shm", "store.sqlite-commits"] {
+            inflict(&copy.data.join(file));
+        }
+        assert_eq!(keys(&become_active(&copy).await.1).await, "key");
+        assert_eq!(fs::read(copy.data.join("admin.token")).unwrap(), token);
+    }
+}
+
+#[tokio::test]
+async fn crash_at_any_step_of_the_first_start_does_not_prevent_the_second() {
+    let site = Site::sqlite().await;
+    drop(Storage::open(&site.settings).await.unwrap());
+
+    let steps = ["lock", "keys", "ledger.sqlite", "store.sqlite", "backend", "admin.token"];
+    for done in 1..steps.len() {
+        let data = site.path(&format!("after step {done}"));
+        fs::create_dir(&data).unwrap();
+        steps[..done].iter().for_each(|name| copy_dir(&site.settings.data.join(name), &data.join(name)));
+        fs::write(data.join(format!("{}.partial", steps[done])), "half").unwrap();
+
+        let (_storage, term) =
+            become_active(&StorageSettings { data: data.clone(), ..site.settings.clone() }).await;
+        put(&term, "key", "value").await.unwrap();
+        assert!(data.join("admin.token").exists());
+    }
+}
+
+#[tokio::test]
+async fn backup_with_any_part_lost_or_changed_restores_nothing() {
+    let site = Site::sqlite().await;
+    let (_storage, term) = become_active(&site.settings).await;
+    put(&term, "key", "value").await.unwrap();
+    let parts: Vec<_> = term.backup().await.unwrap().try_collect().await.unwrap();
+    let whole = parts.concat();
+
+    let without_a_part = (0..parts.len()).map(|gone| [&parts[..gone], &parts[gone + 1..]].concat().concat());
+    let cut_short = (0..whole.len()).map(|length| whole[..length].to_vec());
+    let middle_of_rows = whole.len() - parts[3].len() - parts[2].len() / 2;
+    let changed =
+        [[&whole[..middle_of_rows], &[!whole[middle_of_rows]], &whole[middle_of_rows + 1..]].concat()];
+    let target = StorageSettings { data: site.path("restored"), ..site.settings.clone() };
+    for bytes in without_a_part.chain(cut_short).chain(changed) {
+        fs::write(site.path("backup"), &bytes).unwrap();
+        assert!(backup::restore(&site.path("backup"), &target).await.is_err(), "{bytes:?}");
+        assert!(!target.data.exists());
+    }
+}
+
+#[tokio::test]
+async fn center_refuses_a_database_that_lost_its_store_or_has_a_newer_one() {
+    let mut site = Site::postgres().await;
+    become_active(&site.settings).await.1.release().await;
+    let forgot_the_flag = StorageSettings { postgres_url: None, ..site.settings.clone() };
+    assert!(refusal(&forgot_the_flag).await.contains("give --store"));
+
+    let client = site.server().client().await;
+    client.batch_execute("UPDATE deltafan_store SET format = format + 1").await.unwrap();
+    assert!(refusal(&site.settings).await.contains("newer than this release"));
+    client
+        .batch_execute("DROP TABLE deltafan_store, deltafan_lease, deltafan_lanes, deltafan_rows")
+        .await
+        .unwrap();
+    let refusal = refusal(&site.settings).await;
+    assert!(refusal.contains("is missing") && !refusal.contains("hunter2"), "{refusal}");
+}

@@ -1,0 +1,66 @@
+use std::fs;
+use std::time::SystemTime;
+
+use deltafan_center::keys::{self, KeyRing};
+use deltafan_core::Role;
+use deltafan_server::token::Verifier;
+
+use crate::site::{Site, become_active, refusal};
+
+#[tokio::test]
+async fn tokens_from_init_work_on_a_center_that_never_saw_them() {
+    let mut site = Site::sqlite().await;
+    let made = keys::init(&site.path("keys")).unwrap();
+    site.settings.keys = Some(site.path("keys"));
+    let (storage, term) = become_active(&site.settings).await;
+
+    let verifier = Verifier::default();
+    verifier.replace(KeyRing::load(storage.secret(), &*term.store()).await.unwrap().update_keys(), []);
+    let claims = [made.admin_token_file, made.relay_token_file].map(|file| {
+        let token = fs::read_to_string(file).unwrap();
+        (*verifier.verify(Some(token.trim()), SystemTime::now()).unwrap()).clone()
+    });
+    assert_eq!([claims[0].role, claims[1].role], [Role::Admin, Role::Relay]);
+    assert_eq!(claims[1].ca_der().unwrap(), storage.secret().link_identity().ca_der());
+    assert_eq!(storage.secret().first_tokens(), claims);
+}
+
+#[test]
+fn init_never_replaces_keys() {
+    let dir = tempfile::tempdir().unwrap();
+    keys::init(dir.path()).unwrap();
+    let before = ["root.key", "admin.token"].map(|name| fs::read(dir.path().join(name)).unwrap());
+    assert!(keys::init(dir.path()).unwrap_err().to_string().contains("already holds keys"));
+    assert_eq!(["root.key", "admin.token"].map(|name| fs::read(dir.path().join(name)).unwrap()), before);
+}
+
+#[tokio::test]
+async fn generations_are_the_stores_to_remember() {
+    let site = Site::sqlite().await;
+    let (storage, term) = become_active(&site.settings).await;
+    let load = async || KeyRing::load(storage.secret(), &*term.store()).await.unwrap();
+    let first = load().await.signer().update_key();
+
+    let (rotated, batch) = load().await.rotate();
+    let second = rotated.signer().update_key();
+    assert_ne!(first, second);
+    term.store().commit(batch).await.unwrap();
+    assert_eq!(load().await.update_keys(), [first, second]);
+
+    term.store().commit(rotated.retire().1).await.unwrap();
+    assert_eq!(load().await.update_keys(), [second]);
+    assert_eq!(load().await.rotate().0.generations()[1].number, 2);
+}
+
+#[tokio::test]
+async fn key_file_survives_an_editor_but_not_a_newer_format() {
+    let site = Site::sqlite().await;
+    become_active(&site.settings).await.1.release().await;
+    let path = site.path("data/keys/root.key");
+    let text = fs::read_to_string(&path).unwrap();
+
+    fs::write(&path, format!("\u{feff}{}\r\n", text.replace('\n', "\r\n"))).unwrap();
+    become_active(&site.settings).await.1.release().await;
+    fs::write(&path, text.replace("\"format\": 1", "\"format\": 2")).unwrap();
+    assert!(refusal(&site.settings).await.contains("format 2, which is newer"));
+}

@@ -1,0 +1,76 @@
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+
+use deltafan_center::store::{Batch, Table};
+
+use crate::site::{Site, become_active, put, refusal, soon};
+
+fn files(site: &Site) -> Vec<Vec<u8>> {
+    fs::read_dir(&site.settings.data)
+        .unwrap()
+        .filter_map(|entry| fs::read(entry.unwrap().path()).ok())
+        .collect()
+}
+
+#[tokio::test]
+async fn second_center_on_one_directory_is_refused() {
+    let site = Site::sqlite().await;
+    let _first = become_active(&site.settings).await;
+    assert!(refusal(&site.settings).await.contains("in use by another process"));
+}
+
+#[tokio::test]
+async fn every_file_is_private() {
+    let site = Site::sqlite().await;
+    let (_storage, term) = become_active(&site.settings).await;
+    put(&term, "key", "value").await.unwrap();
+    for dir in ["data", "data/keys"] {
+        let entries = fs::read_dir(site.path(dir)).unwrap().map(|entry| entry.unwrap().path());
+        for path in entries.chain([site.path(dir)]) {
+            assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o077, 0, "{}", path.display());
+        }
+    }
+}
+
+#[tokio::test]
+async fn erased_values_leave_the_files_even_if_a_backup_was_reading_them() {
+    let site = Site::sqlite().await;
+    let (_storage, term) = become_active(&site.settings).await;
+    let is_on_disk = || files(&site).iter().any(|file| file.windows(6).any(|window| window == b"SECRET"));
+    for during_backup in [false, true] {
+        for (key, repeats) in [("small", 1), ("large", 5000), ("large", 2000), ("small", 3)] {
+            put(&term, key, "SECRET".repeat(repeats)).await.unwrap();
+        }
+        assert!(is_on_disk());
+        let backup = if during_backup { Some(term.backup().await.unwrap()) } else { None };
+        let mut batch = Batch::new();
+        batch.erase_scope(Table::Channels, "scope");
+        term.store().commit(batch).await.unwrap();
+        assert_eq!(is_on_disk(), during_backup);
+        drop(backup);
+    }
+    soon(async {
+        while is_on_disk() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn disk_use_levels_off_when_old_rows_are_deleted() {
+    let site = Site::sqlite().await;
+    let (_storage, term) = become_active(&site.settings).await;
+    let mut sizes = Vec::new();
+    for number in 0..300_u32 {
+        let mut batch = Batch::new();
+        batch.put(Table::Channels, "scope", number.to_be_bytes(), vec![1; 100_000]);
+        batch.delete_range(Table::Channels, "scope", [], number.saturating_sub(10).to_be_bytes());
+        term.store().commit(batch).await.unwrap();
+        if number % 150 == 149 {
+            sizes.push(files(&site).iter().map(Vec::len).sum::<usize>());
+        }
+    }
+    assert!(sizes[1] < sizes[0] + 1_000_000, "{sizes:?} after 15 MB and 30 MB were written");
+}

@@ -1,0 +1,198 @@
+//! A PostgreSQL server of the test's own, from Debian's package.
+
+use std::fs::{self, File};
+use std::net::Ipv4Addr;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, geteuid, kill_process};
+use tempfile::TempDir;
+use tokio_postgres::{Client, NoTls};
+
+const START_TIMEOUT: Duration = Duration::from_secs(45);
+const ACCESS_RULES: &str = "local all,replication all trust\nhost all all 127.0.0.0/8 scram-sha-256\n";
+
+/// Has the database `deltafan`, owned by the ordinary user `deltafan`. Stopped when dropped.
+pub(crate) struct Postgres {
+    pub(crate) host: Ipv4Addr,
+    pub(crate) port: u16,
+    server: Option<Child>,
+    dir: TempDir,
+}
+
+impl Postgres {
+    pub(crate) async fn start() -> Self {
+        let mut postgres = Self::prepare();
+        let mut initdb = postgres.program("initdb");
+        initdb.args([
+            "--no-sync",
+            "--no-locale",
+            "--encoding=UTF8",
+            "--username=postgres",
+            "--wal-segsize=1",
+            "data",
+        ]);
+        assert!(initdb.status().unwrap().success(), "{}", postgres.log());
+        fs::write(postgres.dir.path().join("data/pg_hba.conf"), ACCESS_RULES).unwrap();
+        postgres.start_again().await;
+        let admin = postgres.connect_as("postgres").await.unwrap();
+        admin.batch_execute("CREATE USER deltafan PASSWORD 'hunter2'").await.unwrap();
+        admin.batch_execute("CREATE DATABASE deltafan OWNER deltafan STRATEGY file_copy").await.unwrap();
+        postgres
+    }
+
+    /// A streaming copy of this server, which takes no writes until it is promoted.
+    pub(crate) async fn start_replica(&self) -> Self {
+        let mut replica = Self::prepare();
+        let mut copy = replica.program("pg_basebackup");
+        copy.args([
+            "-D",
+            "data",
+            "-R",
+            "-c",
+            "fast",
+            "--no-sync",
+            "-U",
+            "postgres",
+            "-p",
+            &self.port.to_string(),
+        ]);
+        assert!(copy.arg("-h").arg(self.dir.path()).status().unwrap().success(), "{}", replica.log());
+        replica.start_again().await;
+        replica
+    }
+
+    /// The server cannot pick a port, and must keep one across a restart. So it gets a loopback
+    /// address that no other test process has.
+    fn prepare() -> Self {
+        static NEXT_PORT: AtomicU16 = AtomicU16::new(15_432);
+        let [_, high, middle, low] = std::process::id().to_be_bytes();
+        let dir = TempDir::new().unwrap();
+        give_to_server(dir.path());
+        let host = Ipv4Addr::new(127, high + 128, middle, low);
+        Self { host, port: NEXT_PORT.fetch_add(1, Ordering::Relaxed), server: None, dir }
+    }
+
+    /// Starts a stopped server, and waits until it takes connections.
+    pub(crate) async fn start_again(&mut self) {
+        let mut server = self.program("postgres");
+        server.args(["-D", "data", "-h", &self.host.to_string(), "-p", &self.port.to_string()]);
+        // Only processes crash in these tests, never the machine.
+        server.args([
+            "-c",
+            "fsync=off",
+            "-c",
+            "shared_buffers=16MB",
+            "-c",
+            "dynamic_shared_memory_type=mmap",
+        ]);
+        self.server = Some(server.arg("-k").arg(self.dir.path()).spawn().unwrap());
+        let started = Instant::now();
+        while self.connect_as("postgres").await.is_err() {
+            let is_running = self.server.as_mut().unwrap().try_wait().unwrap().is_none();
+            assert!(is_running && started.elapsed() < START_TIMEOUT, "{}", self.log());
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    /// Ends the server and its sessions at once, with no checkpoint.
+    pub(crate) fn crash(&mut self) {
+        if let Some(mut server) = self.server.take() {
+            let _ = kill_process(Pid::from_child(&server), Signal::QUIT);
+            let _ = server.wait();
+        }
+    }
+
+    /// Restarts with this certificate, and from then on refuses sessions without TLS.
+    pub(crate) async fn require_tls(&mut self, certificate_pem: &str, key_pem: &str) {
+        let data = self.dir.path().join("data");
+        for (name, pem) in [("server.crt", certificate_pem), ("server.key", key_pem)] {
+            fs::write(data.join(name), pem).unwrap();
+            fs::set_permissions(data.join(name), fs::Permissions::from_mode(0o600)).unwrap();
+            give_to_server(&data.join(name));
+        }
+        fs::write(data.join("pg_hba.conf"), ACCESS_RULES.replace("host ", "hostssl ")).unwrap();
+        fs::write(data.join("postgresql.auto.conf"), "ssl = on\n").unwrap();
+        self.crash();
+        self.start_again().await;
+    }
+
+    /// `HOST:PORT`.
+    pub(crate) fn address(&self) -> String {
+        format!("{}:{}", self.host, self.port)
+    }
+
+    pub(crate) fn url(&self) -> String {
+        Self::url_of(&self.address())
+    }
+
+    /// The URL of the database on these hosts, such as a proxy's `HOST:PORT`.
+    pub(crate) fn url_of(hosts: &str) -> String {
+        format!("postgres://deltafan:hunter2@{hosts}/deltafan")
+    }
+
+    /// A session as the database's owner.
+    pub(crate) async fn client(&self) -> Client {
+        self.connect_as("deltafan").await.unwrap()
+    }
+
+    pub(crate) async fn as_superuser(&self, statements: &str) {
+        self.connect_as("postgres").await.unwrap().batch_execute(statements).await.unwrap();
+    }
+
+    async fn connect_as(&self, user: &str) -> Result<Client, tokio_postgres::Error> {
+        let mut config = tokio_postgres::Config::new();
+        let (client, connection) =
+            config.host_path(self.dir.path()).port(self.port).user(user).connect(NoTls).await?;
+        tokio::spawn(connection);
+        Ok(client)
+    }
+
+    fn program(&self, name: &str) -> Command {
+        let log = || File::options().create(true).append(true).open(self.dir.path().join("log")).unwrap();
+        let mut command = Command::new(programs_dir().join(name));
+        command.env_clear().current_dir(self.dir.path()).stdout(log()).stderr(log());
+        if let Some((user, group)) = unprivileged_ids() {
+            command.uid(user).gid(group);
+        }
+        command
+    }
+
+    fn log(&self) -> String {
+        fs::read_to_string(self.dir.path().join("log")).unwrap_or_default()
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.crash();
+        if std::thread::panicking() {
+            eprintln!("---- postgres ----\n{:.6000}", self.log());
+        }
+    }
+}
+
+fn programs_dir() -> PathBuf {
+    let releases = fs::read_dir("/usr/lib/postgresql").expect("Debian's postgresql package is installed");
+    let dirs = releases.map(|release| release.unwrap().path().join("bin"));
+    dirs.filter(|dir| dir.join("initdb").exists()).max().expect("Debian's postgresql package is installed")
+}
+
+/// PostgreSQL refuses to run as root, so root runs it as the user that the package made.
+fn unprivileged_ids() -> Option<(u32, u32)> {
+    let id = |flag| {
+        let output = Command::new("id").args([flag, "postgres"]).output().unwrap();
+        String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()
+    };
+    geteuid().is_root().then(|| (id("-u"), id("-g")))
+}
+
+fn give_to_server(path: &Path) {
+    if let Some((user, group)) = unprivileged_ids() {
+        chown(path, Some(user), Some(group)).unwrap();
+    }
+}
