@@ -45,3 +45,7 @@ pub use error::{Error, Fault};
 pub use messages::Messages;
 pub use subscription::{Audit, Event, Subscription, Transfer, Update};
 pub use token::TokenSource;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust-client.md")]
+struct ManualCompiles;

@@ -1,6 +1,7 @@
 //! `--exec`: runs a command for each message of a channel.
 
 use std::ffi::OsStr;
+use std::time::Duration;
 
 use deltafan_client::{ChannelName, Client, Due, Error};
 use tokio_util::sync::CancellationToken;
@@ -8,6 +9,8 @@ use tracing::{info, warn};
 
 use super::shell::ShellLine;
 use super::state::StateDirectory;
+
+const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
 
 pub(super) async fn run(
     client: Client,
@@ -22,8 +25,9 @@ pub(super) async fn run(
         let (variable, number, body) = match &due {
             Ok(Due::Message { number, body }) => ("DELTAFAN_MESSAGE", number, &body[..]),
             Ok(Due::Missed { count, .. }) => ("DELTAFAN_MISSED", count, &[][..]),
-            Err(refusal @ Error::Refused { .. }) => {
-                warn!("{refusal}");
+            Err(error @ (Error::Refused { .. } | Error::Disk { .. })) => {
+                warn!("{error}");
+                stop.run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_ERROR)).await;
                 continue;
             }
             Err(_) => return Ok(due.map(drop)?),

@@ -4,25 +4,36 @@
 //! ack, mark settled. The local copy is the commit point. Wherever the agent dies, its next start
 //! makes the directory equal to that copy, and reloads if the mark is there.
 
+use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use deltafan_client::{
-    Audit, ChannelName, Client, Content, Error, Event, LocalCopy, Received, Subscription, Update, Version,
-};
+use deltafan_client::{Audit, Client, Content, Error, Event, Received, Subscription, Update, Version};
+use tokio::time::sleep_until;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::args::OnDelete;
-use super::directory::holds_foreign_files;
 use super::probation::Probation;
+use super::recovery::recover;
 use super::service::Service;
+
+const FIRST_DISK_RETRY: Duration = Duration::from_secs(1);
+const SLOWEST_DISK_RETRY: Duration = Duration::from_secs(60);
 
 pub(super) struct Mirror {
     service: Service,
     subscription: Subscription,
     probation: Probation<Replaced>,
     on_delete: OnDelete,
+    retry: Option<Retry>,
+}
+
+/// An update that the disk failed, through no fault of its content.
+struct Retry {
+    update: Update,
+    pause: Duration,
+    at: Instant,
 }
 
 /// What a version took the place of.
@@ -34,72 +45,70 @@ enum Replaced {
 }
 
 impl Mirror {
-    /// Mends the directory from the agent's own disk, and only then subscribes, since that repeats
-    /// the last ack.
+    /// Mends the directory first, since subscribing repeats the last ack.
     pub(super) async fn start(
         client: &Client,
-        channel: ChannelName,
         service: Service,
         health_for: Duration,
         on_delete: OnDelete,
     ) -> anyhow::Result<Self> {
-        let copy =
-            service.on_disk(|directory| Ok(LocalCopy::open(channel, directory.state.local_copy())?)).await?;
-        let directory = &service.directory;
-        if let Some(applied) = copy.applied() {
-            refuse_a_replaced_directory(&service, &applied.content).await?;
-            let restored =
-                service.restore(&applied.content).await.context("cannot restore the last good content")?;
-            service.settle(applied.version).await;
-            info!(version = %applied.version, keys = applied.content.len(), restored, "starting from the local copy");
-        } else if directory.is_unsettled_by_first() && !copy.was_damaged() {
-            service.restore(&Content::default()).await?;
-            service.settle(Version::ZERO).await;
-        }
-        Ok(Self {
-            subscription: client.resume(copy)?,
-            service,
-            probation: Probation::new(health_for),
-            on_delete,
-        })
+        let subscription = client.resume(recover(&service).await?)?;
+        Ok(Self { subscription, service, probation: Probation::new(health_for), on_delete, retry: None })
     }
 
     pub(super) async fn run(mut self, stop: CancellationToken) -> anyhow::Result<()> {
-        let mut health_at = tokio::time::Instant::now();
+        let mut health_at = Instant::now();
         loop {
+            let retry_at = self.retry.as_ref().map_or(health_at, |retry| retry.at);
             tokio::select! {
                 biased;
                 () = stop.cancelled() => return Ok(()),
-                () = tokio::time::sleep_until(health_at), if self.probation.is_running() => {
+                () = sleep_until(health_at.into()), if self.probation.is_running() => {
                     self.watch_health().await;
-                    health_at = tokio::time::Instant::now() + self.service.health_interval().unwrap_or_default();
+                    health_at = Instant::now() + self.service.health_interval().unwrap_or_default();
                 }
                 event = self.subscription.next_event() => match event {
-                    Ok(Event::Update(update)) => self.on_update(&update).await,
+                    Ok(Event::Update(update)) => self.on_update(update).await,
                     Ok(Event::Audit(audit)) => self.on_audit(audit).await?,
                     Err(refusal @ Error::Refused { .. }) => warn!("{refusal}"),
                     Err(error) => return Err(error.into()),
                 },
+                () = sleep_until(retry_at.into()), if self.retry.is_some() => {
+                    if let Some(Retry { update, pause, .. }) = self.retry.take() {
+                        self.answer(update, (2 * pause).min(SLOWEST_DISK_RETRY)).await;
+                    }
+                }
             }
         }
     }
 
-    async fn on_update(&mut self, update: &Update) {
-        let (version, transfer) = (update.version, update.transfer);
-        let kind = if transfer.snapshot { "snapshot" } else { "delta" };
-        info!(%version, keys = transfer.keys, bytes = transfer.bytes, "received a {kind}");
-        match self.apply(update).await {
+    async fn on_update(&mut self, update: Update) {
+        let kind = if update.transfer.snapshot { "snapshot" } else { "delta" };
+        info!(version = %update.version, keys = update.transfer.keys, bytes = update.transfer.bytes, "received a {kind}");
+        self.answer(update, FIRST_DISK_RETRY).await;
+    }
+
+    async fn answer(&mut self, update: Update, pause: Duration) {
+        let (version, deleted) = (update.version, update.deleted);
+        self.retry = None;
+        match self.apply(&update).await {
             Ok(()) => info!(%version, "applied"),
             Err(error) => {
                 let reason = format!("{error:#}");
                 warn!(%version, ?reason, "rejected");
-                self.subscription.nack(update, &reason);
+                self.subscription.nack(&update, &reason);
+                self.retry =
+                    is_disk_failure(&error).then(|| Retry { update, pause, at: Instant::now() + pause });
             }
         }
-        let deleted = update.deleted;
+        // Old trees hold a deleted channel's values, and room that a full disk needs.
+        let forget = deleted || self.retry.is_some();
         let tidy = self.service.on_disk(move |directory| {
             directory.discard_stage()?;
-            Ok(if deleted { directory.forget_retired() } else { Ok(()) }?)
+            if forget {
+                directory.forget_retired()?;
+            }
+            Ok(())
         });
         if let Err(error) = tidy.await {
             warn!("cannot remove an old tree: {error}");
@@ -221,16 +230,8 @@ impl Mirror {
     }
 }
 
-/// State left by an earlier agent is no licence to delete a directory that has since been put there.
-async fn refuse_a_replaced_directory(service: &Service, expected: &Content) -> anyhow::Result<()> {
-    let path = service.directory.path();
-    if service.directory.is_unsettled() || path.is_symlink() || !path.is_dir() {
-        return Ok(());
-    }
-    let found = service.read(expected).await?;
-    let has_own_file = expected.iter().any(|(key, _)| found.get(key.as_str()).is_some());
-    match found.iter().next() {
-        Some((key, _)) if !has_own_file => bail!(holds_foreign_files(path, key.as_str())),
-        _ => Ok(()),
-    }
+fn is_disk_failure(error: &anyhow::Error) -> bool {
+    let is_about_keys = |kind| matches!(kind, io::ErrorKind::AlreadyExists | io::ErrorKind::InvalidFilename);
+    matches!(error.downcast_ref(), Some(Error::Disk { .. }))
+        || error.downcast_ref::<io::Error>().is_some_and(|error| !is_about_keys(error.kind()))
 }

@@ -6,6 +6,7 @@ mod exec;
 mod mirror;
 mod permissions;
 mod probation;
+mod recovery;
 mod service;
 mod shell;
 mod state;
@@ -64,7 +65,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
                 let service = Service::new(&args, channel, directory);
                 let (health_for, on_delete) = (args.health_for, args.on_delete);
                 let mirror = async move {
-                    Mirror::start(&client, name, service, health_for, on_delete).await?.run(stop).await
+                    Mirror::start(&client, service, health_for, on_delete).await?.run(stop).await
                 };
                 tasks.spawn(mirror.instrument(span))
             }

@@ -15,7 +15,7 @@ use super::shell::ShellLine;
 
 pub(super) struct Service {
     pub(super) directory: Arc<Directory>,
-    channel: ChannelName,
+    pub(super) channel: ChannelName,
     check: Option<ShellLine>,
     reload: Option<ShellLine>,
     health: Option<ShellLine>,

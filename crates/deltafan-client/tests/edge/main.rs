@@ -1,0 +1,5 @@
+//! The client against a scripted relay, for what a real one never does or cannot do on cue.
+
+mod relay;
+mod rule;
+mod state_files;

@@ -1,0 +1,116 @@
+//! A relay that says what the test tells it to.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use deltafan_client::{Change, ChannelName, Config, Content, TokenSource};
+use deltafan_core::{Position, SigningKey};
+use futures_util::{SinkExt, StreamExt};
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::handshake::server::Request;
+
+pub(crate) async fn soon<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(Duration::from_secs(30), future).await.expect("gave up waiting")
+}
+
+pub(crate) fn channel() -> ChannelName {
+    "conf".parse().unwrap()
+}
+
+pub(crate) fn key(seed: u8) -> SigningKey {
+    SigningKey::from_seed(&[seed; 32])
+}
+
+/// Only servers check a token's signature, so this has none.
+pub(crate) fn token(claims: &Value) -> String {
+    format!("e30.{}.x", URL_SAFE_NO_PAD.encode(claims.to_string()))
+}
+
+pub(crate) fn content(pairs: &[(&str, &str)]) -> Content {
+    Content::from_changes(
+        pairs.iter().map(|(key, value)| Change::put(key.parse().unwrap(), value.to_string())),
+    )
+}
+
+/// The update from one version and content to another, signed by key 1.
+pub(crate) fn update((from, before): (u32, &Content), (version, after): (u32, &Content)) -> Value {
+    let sig = key(1).sign(&channel(), &Position { version: version.into(), digest: after.digest() });
+    json!({"type": "update", "channel": "conf", "from": from, "version": version,
+        "digest": after.digest(), "sig": sig, "changes": before.diff(after)})
+}
+
+pub(crate) fn snapshot(version: u32, content: &Content) -> Value {
+    update((0, &Content::default()), (version, content))
+}
+
+pub(crate) struct Relay(TcpListener);
+
+pub(crate) struct Socket {
+    stream: WebSocketStream<TcpStream>,
+    pub(crate) token: String,
+}
+
+impl Relay {
+    pub(crate) async fn start() -> (Self, Config) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let token = TokenSource::Text(token(&json!({"update_key": key(1).update_key()})));
+        let mut config = Config::new([format!("http://{}", listener.local_addr().unwrap())], token);
+        config.edge = Some("edge".parse().unwrap());
+        config.connect_timeout = Duration::from_secs(30);
+        (Self(listener), config)
+    }
+
+    pub(crate) async fn websocket(&self) -> Socket {
+        let (stream, _) = soon(self.0.accept()).await.unwrap();
+        let mut token = String::new();
+        let note_token = |request: &Request, response| {
+            token = request.headers()["authorization"].to_str().unwrap().replace("Bearer ", "");
+            Ok(response)
+        };
+        let stream = tokio_tungstenite::accept_hdr_async(stream, note_token).await.unwrap();
+        Socket { stream, token }
+    }
+
+    /// Answers the next request with `body`, and gives its first line.
+    pub(crate) async fn answer(&self, body: &Value) -> String {
+        let (mut stream, _) = soon(self.0.accept()).await.unwrap();
+        let mut head = Vec::new();
+        while !head.ends_with(b"\r\n\r\n") {
+            head.push(stream.read_u8().await.unwrap());
+        }
+        stream
+            .write_all(format!("HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}").as_bytes())
+            .await
+            .unwrap();
+        String::from_utf8(head).unwrap().lines().next().unwrap().to_owned()
+    }
+}
+
+impl Socket {
+    pub(crate) async fn say(&mut self, message: Value) {
+        self.stream.send(Message::text(message.to_string())).await.unwrap();
+    }
+
+    /// The next message that is not a ping.
+    pub(crate) async fn hear(&mut self) -> Value {
+        loop {
+            let frame = soon(self.stream.next()).await.unwrap().unwrap();
+            let message: Value = serde_json::from_str(frame.to_text().unwrap()).unwrap();
+            if message["type"] != "ping" {
+                return message;
+            }
+            self.say(json!({"type": "pong"})).await;
+        }
+    }
+
+    /// The next message as its type and version, such as `ack 3`.
+    pub(crate) async fn hear_briefly(&mut self) -> String {
+        let message = self.hear().await;
+        format!("{} {}", message["type"].as_str().unwrap(), message["version"])
+    }
+}

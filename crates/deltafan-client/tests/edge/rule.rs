@@ -1,0 +1,132 @@
+//! What the client takes, and what it says.
+
+use std::time::Duration;
+
+use deltafan_client::{Client, Error, Fault, Status, Subscription};
+use deltafan_core::Position;
+use serde_json::json;
+
+use crate::relay::*;
+
+/// A client that has acked version 1, in which `a` is `1`.
+async fn at_version_one(relay: &Relay, client: &Client) -> (Subscription, Socket) {
+    let mut subscription = client.subscribe(channel()).unwrap();
+    let mut socket = relay.websocket().await;
+    assert_eq!(socket.hear_briefly().await, "subscribe 0");
+    socket.say(snapshot(1, &content(&[("a", "1")]))).await;
+    let update = soon(subscription.next()).await.unwrap();
+    subscription.ack(&update).await.unwrap();
+    assert_eq!(socket.hear_briefly().await, "ack 1");
+    (subscription, socket)
+}
+
+#[tokio::test]
+async fn update_signed_by_another_key_is_dropped_and_its_relay_left() {
+    let (relay, config) = Relay::start().await;
+    let client = Client::start(config).unwrap();
+    let (mut subscription, mut socket) = at_version_one(&relay, &client).await;
+
+    let planted = content(&[("a", "planted")]);
+    let mut forged = snapshot(9, &planted);
+    forged["sig"] = json!(key(2).sign(&channel(), &Position { version: 9.into(), digest: planted.digest() }));
+    socket.say(forged).await;
+    let is_forged = |status: &Status| matches!(status, Status::Retrying { fault: Fault::Forged(_), .. });
+    soon(client.status().wait_for(is_forged)).await.unwrap();
+
+    let mut socket = relay.websocket().await;
+    assert_eq!([socket.hear_briefly().await, socket.hear_briefly().await], ["subscribe 1", "ack 1"]);
+    socket.say(snapshot(2, &content(&[]))).await;
+    assert_eq!(soon(subscription.next()).await.unwrap().version.get(), 2);
+}
+
+#[tokio::test]
+async fn delta_whose_digest_does_not_come_out_brings_a_snapshot() {
+    let (relay, config) = Relay::start().await;
+    let (mut subscription, mut socket) = at_version_one(&relay, &Client::start(config).unwrap()).await;
+    let second = content(&[("b", "2")]);
+    socket.say(json!({"type": "from a later release", "x": 1})).await;
+    socket.say(update((1, &content(&[])), (2, &second))).await;
+    assert_eq!(socket.hear().await["snapshot"], true);
+    socket.say(snapshot(2, &second)).await;
+    assert_eq!(soon(subscription.next()).await.unwrap().content, second);
+}
+
+#[tokio::test]
+async fn slow_application_gets_the_newest_version_and_the_net_changes() {
+    let (relay, config) = Relay::start().await;
+    let (mut subscription, mut socket) = at_version_one(&relay, &Client::start(config).unwrap()).await;
+    let at = |version: u32| content(&[("a", &version.to_string())]);
+    for version in 2..=100 {
+        socket.say(update((version - 1, &at(version - 1)), (version, &at(version)))).await;
+    }
+    socket.say(update((100, &at(100)), (100, &at(100)))).await;
+    assert_eq!(socket.hear_briefly().await, "ack 1", "a probe repeats the last answer");
+
+    let newest = soon(subscription.next()).await.unwrap();
+    assert_eq!((newest.version.get(), newest.transfer.keys), (100, 99));
+    assert_eq!(newest.changes(), at(100).snapshot());
+}
+
+#[tokio::test]
+async fn changes_after_a_nack_count_from_the_last_ack() {
+    let (relay, config) = Relay::start().await;
+    let (mut subscription, mut socket) = at_version_one(&relay, &Client::start(config).unwrap()).await;
+    let (second, third) =
+        (content(&[("a", "1"), ("b", "2")]), content(&[("a", "1"), ("b", "2"), ("c", "3")]));
+    socket.say(snapshot(2, &second)).await;
+    let rejected = soon(subscription.next()).await.unwrap();
+    subscription.nack(&rejected, &"é".repeat(20_000));
+    assert_eq!(socket.hear().await["reason"], "é".repeat(512));
+
+    socket.say(update((2, &second), (3, &third))).await;
+    let next = soon(subscription.next()).await.unwrap();
+    assert_eq!(next.changes(), content(&[("b", "2"), ("c", "3")]).snapshot());
+    let oversized = subscription.ack_with_result(&next, &"x".repeat(1025)).await;
+    assert!(matches!(oversized, Err(Error::ResultTooLarge(1025))));
+    subscription.ack_with_result(&next, "fine").await.unwrap();
+    assert_eq!(
+        socket.hear().await,
+        json!({"type": "ack", "channel": "conf", "version": 3, "result": "fine"})
+    );
+}
+
+#[tokio::test]
+async fn safety_pull_finds_what_the_stream_lost() {
+    let (relay, mut config) = Relay::start().await;
+    config.safety_pull_interval = Duration::from_millis(50);
+    let mut subscription = Client::start(config).unwrap().subscribe(channel()).unwrap();
+    let mut socket = relay.websocket().await;
+    socket.hear().await;
+
+    let request = relay.answer(&snapshot(2, &content(&[("a", "2")]))).await;
+    assert_eq!(request, "GET /v1/channels/conf/updates?since=0 HTTP/1.1");
+    let update = soon(subscription.next()).await.unwrap();
+    subscription.ack(&update).await.unwrap();
+    assert_eq!(socket.hear_briefly().await, "ack 2");
+}
+
+#[tokio::test]
+async fn audit_is_answered_with_what_was_acknowledged() {
+    let (relay, config) = Relay::start().await;
+    let (mut subscription, mut socket) = at_version_one(&relay, &Client::start(config).unwrap()).await;
+    socket.say(json!({"type": "audit", "channel": "conf", "id": 7})).await;
+    socket.say(snapshot(2, &content(&[]))).await;
+    soon(subscription.next()).await.unwrap();
+    let digest = content(&[("a", "1")]).digest();
+    assert_eq!(
+        socket.hear().await,
+        json!({"type": "report", "channel": "conf", "id": 7, "version": 1, "digest": digest})
+    );
+}
+
+#[tokio::test]
+async fn closing_sends_the_last_answer_and_ends_subscriptions() {
+    let (relay, config) = Relay::start().await;
+    let client = Client::start(config).unwrap();
+    let (mut subscription, mut socket) = at_version_one(&relay, &client).await;
+    assert!(matches!(client.subscribe(channel()), Err(Error::AlreadySubscribed(_))));
+    subscription.take_back("it leaks", None).await.unwrap();
+    let ((), heard) = tokio::join!(client.close(), async move { socket.hear_briefly().await });
+    assert_eq!(heard, "nack 1");
+    assert!(matches!(soon(subscription.next()).await, Err(Error::Closed)));
+}

@@ -1,0 +1,41 @@
+//! What the agent does at its start, from its own disk and with no network.
+
+use anyhow::{Context, bail};
+use deltafan_client::{Content, LocalCopy, Version};
+use tracing::info;
+
+use super::directory::holds_foreign_files;
+use super::service::Service;
+
+/// Brings the directory and the service back to the local copy, and gives that copy. If it was
+/// lost, the files stay as they are until the channel has been fetched again.
+pub(super) async fn recover(service: &Service) -> anyhow::Result<LocalCopy> {
+    let channel = service.channel.clone();
+    let copy =
+        service.on_disk(|directory| Ok(LocalCopy::open(channel, directory.state.local_copy())?)).await?;
+    if let Some(applied) = copy.applied() {
+        refuse_a_replaced_directory(service, &applied.content).await?;
+        let restored =
+            service.restore(&applied.content).await.context("cannot restore the last good content")?;
+        service.settle(applied.version).await;
+        info!(version = %applied.version, keys = applied.content.len(), restored, "starting from the local copy");
+    } else if service.directory.is_unsettled_by_first() && !copy.was_damaged() {
+        service.restore(&Content::default()).await?;
+        service.settle(Version::ZERO).await;
+    }
+    Ok(copy)
+}
+
+/// State left by an earlier agent is no licence to delete a directory that has since been put there.
+async fn refuse_a_replaced_directory(service: &Service, expected: &Content) -> anyhow::Result<()> {
+    let path = service.directory.path();
+    if service.directory.is_unsettled() || path.is_symlink() || !path.is_dir() {
+        return Ok(());
+    }
+    let found = service.read(expected).await?;
+    let has_own_file = expected.iter().any(|(key, _)| found.get(key.as_str()).is_some());
+    match found.iter().next() {
+        Some((key, _)) if !has_own_file => bail!(holds_foreign_files(path, key.as_str())),
+        _ => Ok(()),
+    }
+}
