@@ -1,0 +1,130 @@
+//! Transports, failover, and networks that misbehave.
+
+use super::middlebox::{Middlebox, Mode};
+use super::*;
+
+#[tokio::test]
+async fn every_transport_carries_updates_and_answers_over_tls() {
+    let fleet = Fleet::builder().tls().start(1).await;
+    let transports = ["websocket", "sse", "poll"];
+    let check = r#"! grep -r bad "$DELTAFAN_DIR""#;
+    let _agents = transports.map(|name| {
+        fleet.agent(&[0], name, "conf", &["--transport", name, "--check", check, "--label", "site=a&b c"])
+    });
+    fleet.status_becomes("conf", json!({"total": 3})).await;
+
+    let large = "规则".repeat(100_000);
+    fleet.put("conf", "large", &large).await;
+    fleet.status_becomes("conf", json!({"acked": 3})).await;
+    fleet.put("conf", "a", "bad").await;
+    fleet.status_becomes("conf", json!({"version": 2, "failed": 3})).await;
+    fleet.put("conf", "a", "").await;
+    fleet.status_becomes("conf", json!({"version": 3, "acked": 3})).await;
+    for name in transports {
+        assert!(files(&fleet, name) == json!({"a": "", "large": large}), "{name}");
+        fleet.api().get_until(&format!("/v1/edges/{name}"), json!({"labels": {"site": "a&b c"}})).await;
+    }
+}
+
+#[tokio::test]
+async fn relay_with_an_unknown_certificate_is_not_trusted() {
+    let fleet = Fleet::builder().tls().start(1).await;
+    let other = Certificate::issue(&fleet.dir().join("other"));
+    fleet.agent(&[0], "edge", "conf", &["--ca-file", &other.ca_file]).logs("invalid peer certificate").await;
+}
+
+#[tokio::test]
+async fn update_that_is_cut_off_changes_nothing() {
+    let fleet = Fleet::start(1).await;
+    fleet.put("conf", "a", "1").await;
+    let middlebox = Middlebox::before(&fleet.relays[0], Mode::CutAfter(600_000)).await;
+    let transports = ["websocket", "sse", "poll"];
+    let mut agents = transports
+        .map(|name| fleet.agent(&[], name, "conf", &["--relay", &middlebox.url, "--transport", name]));
+    fleet.status_becomes("conf", json!({"acked": 3})).await;
+
+    // Random, so that no compression gets it under the limit.
+    let mut random = fastrand::Rng::with_seed(1);
+    let large: String = (0..1_000_000).map(|_| random.alphanumeric()).collect();
+    fleet
+        .publish("conf", json!({"changes": [{"key": "a", "value": "2"}, {"key": "z", "value": large}]}))
+        .await;
+    for (agent, name) in agents.iter_mut().zip(transports) {
+        agent.logs("retrying").await;
+        assert_eq!(files(&fleet, name), json!({"a": "1"}));
+    }
+
+    middlebox.switch_to(Mode::Open);
+    fleet.status_becomes("conf", json!({"version": 2, "acked": 3})).await;
+    for agent in &mut agents {
+        agent.logs("received a delta version=2 keys=2").await;
+    }
+}
+
+#[tokio::test]
+async fn silent_servers_are_left_for_the_next_relay() {
+    let fleet = Fleet::start(2).await;
+    fleet.put("conf", "a", "1").await;
+    let before = Middlebox::before(&fleet.relays[0], Mode::Silent).await;
+    let after = Middlebox::before(&fleet.relays[0], Mode::SilentAfterHandshake).await;
+    let later = Middlebox::before(&fleet.relays[0], Mode::Open).await;
+    let relays = [&before.url, &after.url, &later.url, &fleet.relays[1].url()].map(String::as_str).join(",");
+    let flags = ["--relay", &relays, "--connect-timeout", "1s", "--silence-timeout", "2s"];
+    let mut agent = fleet.agent(&[], "edge", "conf", &flags);
+    acked(&fleet, "conf", 1).await;
+
+    later.switch_to(Mode::Silent);
+    acked(&fleet, "conf", fleet.put("conf", "a", "2").await).await;
+    for silent in [before, after, later] {
+        agent.logs(&format!("relay={} transport=websocket cause=\"timed out", silent.url)).await;
+    }
+}
+
+#[tokio::test]
+async fn agent_falls_back_to_what_gets_through_and_returns_to_the_best() {
+    let fleet = Fleet::start(1).await;
+    let middlebox = Middlebox::before(&fleet.relays[0], Mode::Blocking(&["/ws", "/events"])).await;
+    let mut agent =
+        fleet.agent(&[], "edge", "conf", &["--relay", &middlebox.url, "--safety-pull-interval", "200ms"]);
+    let steps = [("poll", Mode::Blocking(&["/ws"])), ("sse", Mode::Open), ("websocket", Mode::Open)];
+    for (transport, next) in steps {
+        agent.logs(&format!("connected relay={} transport={transport}", middlebox.url)).await;
+        acked(&fleet, "conf", fleet.put("conf", "a", transport).await).await;
+        middlebox.switch_to(next);
+    }
+    assert_eq!(agent.log().matches("snapshot").count(), 1);
+}
+
+#[tokio::test]
+async fn agent_leaves_a_relay_that_has_lost_the_center() {
+    let mut fleet = Fleet::start(2).await;
+    fleet.put("conf", "a", "1").await;
+    let first_run = fleet.agent(&[0, 1], "edge", "conf", &[]);
+    acked(&fleet, "conf", 1).await;
+
+    // The relay comes back from its disk, dialling a port where nothing answers.
+    let deaf = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    drop(first_run);
+    fleet.relays[0].terminate().await;
+    let center = fleet.relays[0].flags.iter().position(|flag| flag == "--center").unwrap();
+    fleet.relays[0].flags[center + 1] = deaf.local_addr().unwrap().to_string();
+    fleet.relays[0].restart().await;
+    fleet.relays[0].ready().await;
+
+    let mut agent = fleet.agent(&[0, 1], "edge", "conf", &[]);
+    agent.logs("code=\"stale\"").await;
+    acked(&fleet, "conf", fleet.put("conf", "a", "2").await).await;
+}
+
+#[tokio::test]
+async fn clones_with_one_edge_id_back_off_and_count_once() {
+    let (fleet, mut original) = fleet_with_agent(&[]).await;
+    let mut clone = fleet.agent(&[0], "edge", "conf", &["--dir", "clone"]);
+    let line = original.logs("(superseded)").await;
+    let seconds: f64 = line.split("retrying in ").nth(1).unwrap().split('s').next().unwrap().parse().unwrap();
+    assert!(seconds >= 5.0, "{line}");
+
+    clone.logs("applied version=1").await;
+    acked(&fleet, "conf", fleet.put("conf", "a", "2").await).await;
+    assert_eq!(fleet.status("conf").await["total"], 1);
+}
