@@ -38,6 +38,11 @@ impl Listener {
     /// Listens on `address`, within the current tokio runtime.
     pub fn bind(address: SocketAddr, flags: &ServerFlags) -> Result<Self, ListenError> {
         Self::check(address, flags)?;
+        Self::bind_open_to_all(address)
+    }
+
+    /// Listens anywhere without TLS, for a server that neither takes tokens nor tells secrets.
+    pub fn bind_open_to_all(address: SocketAddr) -> Result<Self, ListenError> {
         Self::open(address).map_err(|cause| ListenError::Bind { address, cause })
     }
 

@@ -44,12 +44,22 @@ pub(super) struct Call {
     query: String,
     body: Option<(&'static str, Bytes)>,
     held: Duration,
+    /// In place of a random one.
+    idempotency_key: Option<String>,
 }
 
 impl Call {
     pub(super) fn new(method: Method, effect: Effect, path: &[&str]) -> Self {
         let path = path.iter().map(ToString::to_string).collect();
-        Self { method, effect, path, query: String::new(), body: None, held: Duration::ZERO }
+        Self {
+            method,
+            effect,
+            path,
+            query: String::new(),
+            body: None,
+            held: Duration::ZERO,
+            idempotency_key: None,
+        }
     }
 
     pub(super) fn get(path: &[&str]) -> Self {
@@ -81,6 +91,10 @@ impl Call {
     /// The center may take this much longer than usual to answer.
     pub(super) fn held(self, held: Duration) -> Self {
         Self { held, ..self }
+    }
+
+    pub(super) fn under_key(self, key: &str) -> Self {
+        Self { idempotency_key: Some(key.into()), ..self }
     }
 
     fn url(&self, center: &Url) -> Url {
@@ -161,7 +175,10 @@ impl Publisher {
         call: Call,
         read: impl Fn(Response) -> Reading,
     ) -> Result<T, PublisherError> {
-        let key = (call.effect == Effect::Keyed).then(idempotency_key).transpose()?;
+        let key = match &call.idempotency_key {
+            None if call.effect == Effect::Keyed => Some(idempotency_key()?),
+            given => given.clone(),
+        };
         let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(25)).with_jitter();
         let mut pauses = pauses.with_max_delay(LONGEST_PAUSE).without_max_times().build();
         let first = self.preferred.load(Ordering::Relaxed);

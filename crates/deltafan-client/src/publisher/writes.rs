@@ -21,6 +21,17 @@ impl Publisher {
         self.call(Call::post(Effect::Keyed, &["channels", channel.as_str(), "versions"], request)).await
     }
 
+    /// [`Self::publish`] under the caller's own idempotency key, so that it can be repeated after a restart.
+    pub async fn publish_once(
+        &self,
+        channel: &ChannelName,
+        request: &PublishRequest,
+        idempotency_key: &str,
+    ) -> Result<Published> {
+        let call = Call::post(Effect::Keyed, &["channels", channel.as_str(), "versions"], request);
+        self.call(call.under_key(idempotency_key)).await
+    }
+
     /// What [`Self::publish`] would change, and who would get it.
     pub async fn dry_run(&self, channel: &ChannelName, request: &PublishRequest) -> Result<DryRun> {
         self.call(Call::post(Effect::Read, &["channels", channel.as_str(), "dry-run"], request)).await

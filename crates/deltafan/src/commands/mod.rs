@@ -1,6 +1,7 @@
 //! The command line's grammar. Each command's flags, work and output are in its own module.
 
 mod audit;
+mod backup;
 mod channels;
 mod diff;
 mod edges;
@@ -8,13 +9,16 @@ mod forget;
 mod get;
 mod history;
 mod keys;
+mod outbox;
 mod paging;
 mod publish;
 mod reasons;
 mod recover;
 mod relays;
+mod restore;
 mod rollout;
 mod status;
+mod store;
 mod token;
 mod units;
 mod watch;
@@ -36,7 +40,7 @@ Examples:
   deltafan status waf --why";
 
 /// Commands that call no center, and so have no use for the global options.
-const LOCAL_COMMANDS: [&str; 4] = ["agent", "completions", "dev", "init"];
+const LOCAL_COMMANDS: [&str; 6] = ["agent", "completions", "dev", "init", "restore", "store"];
 
 /// Gets a change from one center to every edge, and proves which applied it
 #[derive(Debug, clap::Parser)]
@@ -71,6 +75,10 @@ enum Command {
     Agent(agent::Args),
     Token(token::Args),
     Keys(keys::Args),
+    Backup(backup::Args),
+    Restore(restore::Args),
+    Store(store::Args),
+    Outbox(outbox::Args),
     /// Print a script that completes commands and flags in a shell
     #[command(after_help = "Examples:\n  source <(deltafan completions bash)")]
     Completions {
@@ -86,7 +94,7 @@ impl CommandLine {
 
     pub(crate) async fn run(self) -> Result<()> {
         let context = &self.context;
-        let is_daemon = matches!(self.command, Command::Agent(_));
+        let is_daemon = matches!(self.command, Command::Agent(_) | Command::Outbox(_));
         init_logging(if is_daemon { LogLevel::Info } else { LogLevel::Warn }, false);
         match self.command {
             Command::Put(args) => publish::put(args, context).await,
@@ -109,6 +117,10 @@ impl CommandLine {
             Command::Agent(args) => agent::run(args).await,
             Command::Token(args) => token::run(args, context).await,
             Command::Keys(args) => keys::run(args, context).await,
+            Command::Backup(args) => backup::run(args, context).await,
+            Command::Restore(args) => restore::run(args, context).await,
+            Command::Store(args) => store::run(args, context).await,
+            Command::Outbox(args) => outbox::run(args, context).await,
             Command::Completions { shell } => {
                 // Into memory first, because the generator panics on a closed pipe.
                 let mut script = Vec::new();

@@ -1,0 +1,132 @@
+//! From rows to versions.
+//!
+//! A group is published under a key that its rows hold, and deleted only afterwards. After a crash
+//! between the two, or beside a second outbox process, the center knows the key and makes no new version.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use deltafan_api::ErrorCode;
+use deltafan_client::publisher::{Publisher, PublisherError};
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use super::metrics::Metrics;
+use super::table::{Group, Table, publish_of};
+
+const CHANNELS_AT_ONCE: usize = 8;
+const BLOCKED_CHANNEL_PAUSE: Duration = Duration::from_secs(1);
+
+pub(super) struct Pump<'a> {
+    pub(super) table: &'a Table,
+    pub(super) publisher: &'a Publisher,
+    pub(super) metrics: &'a Metrics,
+    pub(super) max_publish_bytes: usize,
+}
+
+/// What a failed publish means for its group.
+enum Verdict {
+    /// The same rows would always be refused.
+    SetAside,
+    /// The channel takes no publish for now; other channels do.
+    Wait,
+    /// Nothing is known about the rows.
+    Retry,
+}
+
+impl Verdict {
+    fn of(error: &PublisherError) -> Self {
+        use ErrorCode::*;
+        match error.code() {
+            Some(
+                BadRequest | Forbidden | NotFound | TooLarge | ChannelFull | SizeGuard | WrongKind
+                | IdempotencyMismatch,
+            ) => Self::SetAside,
+            Some(RolloutInProgress | RolloutImpossible | Diverged | Conflict) => Self::Wait,
+            _ => Self::Retry,
+        }
+    }
+}
+
+impl Pump<'_> {
+    /// Runs until the database or the center fails, calling `on_progress` after each good round.
+    pub(super) async fn run(&self, poll: Duration, mut on_progress: impl FnMut()) -> Result<Infallible> {
+        let mut blocked = BTreeMap::<String, Instant>::new();
+        loop {
+            self.metrics.lag_seconds.set(self.table.oldest_age_seconds().await?);
+            let now = Instant::now();
+            blocked.retain(|_, until| now < *until + BLOCKED_CHANNEL_PAUSE);
+            let skipped: Vec<_> =
+                blocked.iter().filter(|(_, until)| now < **until).map(|(name, _)| name.as_str()).collect();
+            let groups = self.table.next_groups(&skipped).await?;
+            let is_idle = groups.is_empty();
+            for (channel, cause) in self.publish_round(groups).await? {
+                if blocked.insert(channel.clone(), Instant::now() + BLOCKED_CHANNEL_PAUSE).is_none() {
+                    tracing::info!(channel, "its rows wait: {cause}");
+                }
+            }
+            on_progress();
+            if is_idle {
+                tokio::time::sleep(poll).await;
+            }
+        }
+    }
+
+    /// Returns the channels that must wait, each with the cause.
+    async fn publish_round(&self, groups: Vec<Group>) -> Result<Vec<(String, PublisherError)>> {
+        let mut by_channel = BTreeMap::<String, Vec<Group>>::new();
+        for group in groups {
+            by_channel.entry(group.channel.clone()).or_default().push(group);
+        }
+        let in_order = async |(channel, groups): (String, Vec<Group>)| {
+            for group in groups {
+                if let Some(cause) = self.publish(&group).await? {
+                    return Ok(Some((channel, cause)));
+                }
+            }
+            Ok(None)
+        };
+        let outcomes = stream::iter(by_channel).map(in_order).buffer_unordered(CHANNELS_AT_ONCE);
+        outcomes.try_filter_map(async |blocked| Ok(blocked)).try_collect().await
+    }
+
+    /// Takes the group out of the pending rows, or returns why its channel must wait.
+    async fn publish(&self, group: &Group) -> Result<Option<PublisherError>> {
+        let size_bytes = self.table.size_bytes(group).await?;
+        if size_bytes as u64 > self.max_publish_bytes as u64 {
+            let limit = self.max_publish_bytes;
+            let reason =
+                format!("the transaction's rows hold {size_bytes} bytes, and --max-publish-size is {limit}");
+            return self.set_aside(group, &reason).await.map(|()| None);
+        }
+        let rows = self.table.rows(group).await?;
+        if rows.is_empty() {
+            return Ok(None);
+        }
+        let (channel, request) = match publish_of(group, rows) {
+            Ok(publish) => publish,
+            Err(invalid) => return self.set_aside(group, &invalid.to_string()).await.map(|()| None),
+        };
+        match self.publisher.publish_once(&channel, &request, &group.idempotency_key).await {
+            Ok(published) => {
+                self.metrics.published.inc_by(self.table.delete(group).await?);
+                tracing::debug!(%channel, version = %published.version, "published");
+            }
+            Err(error) => match Verdict::of(&error) {
+                Verdict::SetAside => self.set_aside(group, &error.to_string()).await?,
+                Verdict::Wait => return Ok(Some(error)),
+                Verdict::Retry => return Err(error.into()),
+            },
+        }
+        Ok(None)
+    }
+
+    /// The whole group, since a version with only some of a transaction's rows is one that nobody wrote.
+    async fn set_aside(&self, group: &Group, reason: &str) -> Result<()> {
+        let rows = self.table.set_aside(group, reason).await?;
+        self.metrics.set_aside.inc_by(rows);
+        tracing::warn!(channel = ?group.channel, rows, reason, "set rows aside");
+        Ok(())
+    }
+}

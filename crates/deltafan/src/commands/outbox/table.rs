@@ -1,0 +1,147 @@
+//! The outbox table.
+//!
+//! A row is pending for as long as it is there. With no cursor to pass it, a transaction that
+//! commits late is found like any other.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use deltafan_api::PublishRequest;
+use deltafan_center::postgres::{Connection, Database, DatabaseError, within};
+use deltafan_core::{Change, ChannelName, Invalid};
+use tokio_postgres::types::{ToSql, Type};
+
+/// What `--print-schema` prints.
+pub(super) const SCHEMA: &str = include_str!("schema.sql");
+
+const STATEMENT_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The table is empty one moment and huge the next, so its statistics would mislead the planner.
+const SESSION_SETTINGS: &str = "
+    SET default_transaction_isolation = 'read committed';
+    SET enable_seqscan = off;
+    SET enable_bitmapscan = off;
+    SET enable_sort = off;
+    SET enable_hashjoin = off;
+    SET enable_mergejoin = off;
+    SET enable_material = off;
+    SET jit = off;";
+
+/// Groups go by their last row. A transaction that waited for another's lock inserts after that one
+/// has committed, so it is published after it, whichever began first.
+const NEXT_GROUPS: &str = "
+    SELECT transaction_id::text, channel, idempotency_key::text FROM deltafan_outbox AS last
+    WHERE set_aside_reason IS NULL AND channel <> ALL ($1) AND id = (
+        SELECT max(id) FROM deltafan_outbox
+        WHERE transaction_id = last.transaction_id AND channel = last.channel AND set_aside_reason IS NULL)
+    ORDER BY id LIMIT 256";
+
+const OLDEST_AGE: &str = "
+    SELECT extract(epoch FROM clock_timestamp() - created_at)::float8 FROM deltafan_outbox
+    WHERE set_aside_reason IS NULL ORDER BY id LIMIT 1";
+
+const IN_GROUP: &str = "transaction_id = $1::xid8 AND channel = $2 AND set_aside_reason IS NULL";
+
+/// The pending rows that one transaction inserted for one channel. They become one version.
+pub(super) struct Group {
+    transaction_id: String,
+    pub(super) channel: String,
+    pub(super) idempotency_key: String,
+}
+
+impl Group {
+    fn parameters(&self) -> [(&(dyn ToSql + Sync), Type); 2] {
+        [(&self.transaction_id, Type::TEXT), (&self.channel, Type::TEXT)]
+    }
+}
+
+/// One row, as the application wrote it.
+pub(super) struct Row {
+    key: String,
+    value: Option<Vec<u8>>,
+    message: Option<String>,
+}
+
+/// The publish that a group's rows ask for: always the same one, as a repeated idempotency key needs.
+pub(super) fn publish_of(group: &Group, rows: Vec<Row>) -> Result<(ChannelName, PublishRequest), Invalid> {
+    let (mut values, mut message) = (BTreeMap::new(), None);
+    for row in rows {
+        values.insert(row.key.parse()?, row.value);
+        message = row.message.or(message);
+    }
+    let changes =
+        values.into_iter().map(|(key, value)| Change { key, value: value.map(Into::into) }).collect();
+    Ok((group.channel.parse()?, PublishRequest { changes, message, ..PublishRequest::default() }))
+}
+
+pub(super) struct Table(Connection);
+
+impl Table {
+    /// Connects, and checks that the table is there.
+    pub(super) async fn open(database: &Database) -> Result<Self, DatabaseError> {
+        let table = Self(database.connect().await?);
+        within(STATEMENT_TIMEOUT, table.0.batch_execute(SESSION_SETTINGS)).await?;
+        table.oldest_age_seconds().await?;
+        Ok(table)
+    }
+
+    /// The oldest groups, apart from those of these channels.
+    pub(super) async fn next_groups(&self, skipped: &[&str]) -> Result<Vec<Group>, DatabaseError> {
+        let rows = self.query(NEXT_GROUPS, &[(&skipped, Type::TEXT_ARRAY)]).await?;
+        let group = |row: &tokio_postgres::Row| {
+            let idempotency_key = format!("outbox-{}", row.try_get::<_, &str>(2)?);
+            Ok(Group { transaction_id: row.try_get(0)?, channel: row.try_get(1)?, idempotency_key })
+        };
+        rows.iter().map(group).collect()
+    }
+
+    /// How long the oldest pending row has waited; 0 if there is none.
+    pub(super) async fn oldest_age_seconds(&self) -> Result<f64, DatabaseError> {
+        Ok(self.query(OLDEST_AGE, &[]).await?.first().map_or(Ok(0.0), |row| row.try_get(0))?)
+    }
+
+    /// The bytes of the group's keys, values and messages, without reading them.
+    pub(super) async fn size_bytes(&self, group: &Group) -> Result<i64, DatabaseError> {
+        let statement = format!(
+            "SELECT coalesce(sum(octet_length(key)::bigint + coalesce(octet_length(value), 0)
+                 + coalesce(octet_length(message), 0)), 0)::bigint
+             FROM deltafan_outbox WHERE {IN_GROUP}"
+        );
+        Ok(self.query(&statement, &group.parameters()).await?.first().map_or(Ok(0), |row| row.try_get(0))?)
+    }
+
+    /// In the order of their insertion. None, if another process has dealt with the group.
+    pub(super) async fn rows(&self, group: &Group) -> Result<Vec<Row>, DatabaseError> {
+        let statement =
+            format!("SELECT key, value, message FROM deltafan_outbox WHERE {IN_GROUP} ORDER BY id");
+        let rows = self.query(&statement, &group.parameters()).await?;
+        rows.into_iter()
+            .map(|row| Ok(Row { key: row.try_get(0)?, value: row.try_get(1)?, message: row.try_get(2)? }))
+            .collect()
+    }
+
+    /// Returns the number of rows deleted.
+    pub(super) async fn delete(&self, group: &Group) -> Result<u64, DatabaseError> {
+        let statement = format!("DELETE FROM deltafan_outbox WHERE {IN_GROUP}");
+        within(STATEMENT_TIMEOUT, self.0.execute_typed(&statement, &group.parameters())).await
+    }
+
+    /// Returns the number of rows set aside.
+    pub(super) async fn set_aside(&self, group: &Group, reason: &str) -> Result<u64, DatabaseError> {
+        let statement = format!("UPDATE deltafan_outbox SET set_aside_reason = $3 WHERE {IN_GROUP}");
+        let [transaction_id, channel] = group.parameters();
+        within(
+            STATEMENT_TIMEOUT,
+            self.0.execute_typed(&statement, &[transaction_id, channel, (&reason, Type::TEXT)]),
+        )
+        .await
+    }
+
+    async fn query(
+        &self,
+        statement: &str,
+        parameters: &[(&(dyn ToSql + Sync), Type)],
+    ) -> Result<Vec<tokio_postgres::Row>, DatabaseError> {
+        within(STATEMENT_TIMEOUT, self.0.query_typed(statement, parameters)).await
+    }
+}
