@@ -1,1 +1,22 @@
-//! The deltafan relay: its cache, its link to the center and the fan-out to edges.
+//! The relay: it follows channels at the center, serves them to thousands of edges, and reports
+//! their answers back in aggregate.
+//!
+//! [`replication`] and [`fanout`] are the protocol, as state machines without I/O. Around them,
+//! `upstream` holds the link, [`cache`] the disk, `http` the listener, and each `worker` the
+//! sockets of one shard. The relay knows nothing of the center but the link's messages.
+
+pub mod cache;
+mod config;
+pub mod fanout;
+mod http;
+mod metrics;
+pub mod replication;
+mod server;
+mod shared;
+mod upstream;
+pub mod wire;
+mod worker;
+
+pub use config::{Config, Limits};
+pub use server::{Relay, StartError, main, start};
+pub use upstream::TokenFileError;

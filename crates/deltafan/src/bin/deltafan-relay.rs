@@ -1,5 +1,5 @@
 //! The relay's binary.
 
 fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+    deltafan_relay::main()
 }

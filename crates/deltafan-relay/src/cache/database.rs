@@ -1,0 +1,239 @@
+//! The cache's format: one SQLite file with a row per channel and per key.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use deltafan_core::{Change, ChannelName, Content, SignedPosition, Version};
+use deltafan_link::Trust;
+use deltafan_server::files::{self, FileError};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
+use serde::{Deserialize, Serialize};
+
+use crate::replication::{ChannelView, Edition};
+
+const FILE_NAME: &str = "cache.db";
+const FORMAT_VERSION: u32 = 1;
+const SCHEMA: &str = "
+    CREATE TABLE center (id INTEGER PRIMARY KEY CHECK (id = 1), ca BLOB NOT NULL, trust BLOB NOT NULL);
+    CREATE TABLE channels (channel TEXT PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
+    CREATE TABLE entries (channel TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, UNIQUE (channel, key));";
+/// A power cut may lose the last writes, but never half of one; the center has the rest.
+const PRAGMAS: &str = "
+    PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+    PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 8388608; PRAGMA cache_size = -512;";
+
+/// Why the relay cannot start on its cache. Mere damage is no such reason.
+#[derive(Debug, thiserror::Error)]
+pub enum CacheError {
+    #[error(
+        "{} has format {found}, and this release reads up to {FORMAT_VERSION}; \
+         run the newer release, or delete the file to fetch afresh",
+        path.display()
+    )]
+    Newer { path: PathBuf, found: u32 },
+    #[error("cannot use {}: {cause}", path.display())]
+    Unusable { path: PathBuf, cause: rusqlite::Error },
+    #[error(transparent)]
+    File(#[from] FileError),
+}
+
+/// Why a cache file gives nothing to serve from.
+#[derive(Debug, thiserror::Error)]
+enum Unread {
+    #[error("it has format {0}")]
+    Newer(u32),
+    #[error("it is empty")]
+    Empty,
+    #[error("it is from another center")]
+    OtherCenter,
+    #[error(transparent)]
+    Record(#[from] rmp_serde::decode::Error),
+    #[error(transparent)]
+    Name(#[from] deltafan_core::Invalid),
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+}
+
+/// What the disk held, checked against its digests and signatures.
+#[derive(Debug, Default)]
+pub struct Stored {
+    /// `None` if the relay has never reached its center.
+    pub trust: Option<Trust>,
+    pub views: Vec<Arc<ChannelView>>,
+}
+
+/// What has changed since the last write. A channel's `None` removes it.
+#[derive(Debug, Default)]
+pub(super) struct Unwritten {
+    pub(super) trust: Option<Trust>,
+    pub(super) views: BTreeMap<ChannelName, Option<Arc<ChannelView>>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    stable: SignedPosition,
+    deleted: bool,
+    public: bool,
+    erased_below: Version,
+}
+
+/// The open cache file.
+#[derive(Debug)]
+pub struct Database {
+    connection: Connection,
+    ca: Vec<u8>,
+    /// What the file holds, so that only differences are written.
+    written: HashMap<ChannelName, (Content, Version)>,
+}
+
+impl Database {
+    /// Opens the cache in `dir`, for the center with this CA. One that is damaged is replaced.
+    pub fn open(dir: &Path, ca: &[u8]) -> Result<(Self, Stored), CacheError> {
+        let path = dir.join(FILE_NAME);
+        if files::exists(&path)? {
+            match Self::load(&path, ca) {
+                Ok(opened) => return Ok(opened),
+                Err(Unread::Newer(found)) => return Err(CacheError::Newer { path, found }),
+                Err(Unread::Sqlite(cause)) if is_the_disks_fault(&cause) => {
+                    return Err(CacheError::Unusable { path, cause });
+                }
+                Err(cause) => {
+                    tracing::warn!(path = %path.display(), %cause, "the cache is damaged or unusable; fetching afresh")
+                }
+            }
+        }
+        files::remove_if_present(&files::with_suffix(&path, "-wal"))?;
+        files::create_private_file(&path)?;
+        let created = Connection::open(&path).and_then(|connection| {
+            connection.execute_batch(&format!(
+                "BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT; {PRAGMAS}"
+            ))?;
+            Ok(Self { connection, ca: ca.into(), written: HashMap::new() })
+        });
+        Ok((created.map_err(|cause| CacheError::Unusable { path, cause })?, Stored::default()))
+    }
+
+    fn load(path: &Path, ca: &[u8]) -> Result<(Self, Stored), Unread> {
+        let connection = Connection::open(path)?;
+        connection.execute_batch(PRAGMAS)?;
+        match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
+            0 => return Err(Unread::Empty),
+            FORMAT_VERSION => {}
+            newer => return Err(Unread::Newer(newer)),
+        }
+        let center = connection
+            .query_row("SELECT ca, trust FROM center", [], |row| <(Vec<u8>, Vec<u8>)>::try_from(row));
+        let mut stored = Stored::default();
+        if let Some((stored_ca, trust)) = center.optional()? {
+            if stored_ca != ca {
+                return Err(Unread::OtherCenter);
+            }
+            let trust = stored.trust.insert(rmp_serde::from_slice(&trust)?);
+            stored.views = load_views(&connection, trust)?;
+        }
+        let written =
+            stored.views.iter().filter_map(|view| Some((view.channel.clone(), held_by(view)?))).collect();
+        Ok((Self { connection, ca: ca.into(), written }, stored))
+    }
+
+    /// Writes all of it or none.
+    pub(super) fn write(&mut self, unwritten: &Unwritten) -> rusqlite::Result<()> {
+        let transaction = self.connection.transaction()?;
+        if let Some(trust) = &unwritten.trust {
+            transaction.execute("REPLACE INTO center VALUES (1, ?, ?)", params![self.ca, encode(trust)?])?;
+        }
+        let mut erases = false;
+        for (channel, view) in &unwritten.views {
+            let written = self.written.get(channel);
+            erases |=
+                written.is_some_and(|(_, below)| view.as_ref().is_none_or(|view| view.erased_below > *below));
+            write_channel(&transaction, channel, written.map(|(content, _)| content), view.as_deref())?;
+        }
+        transaction.commit()?;
+        for (channel, view) in &unwritten.views {
+            match view.as_deref().and_then(held_by) {
+                Some(held) => self.written.insert(channel.clone(), held),
+                None => self.written.remove(channel),
+            };
+        }
+        // Erased values would otherwise stay readable in the log.
+        if erases { self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)") } else { Ok(()) }
+    }
+}
+
+fn held_by(view: &ChannelView) -> Option<(Content, Version)> {
+    Some((view.stable.as_ref()?.content.clone(), view.erased_below))
+}
+
+fn is_the_disks_fault(error: &rusqlite::Error) -> bool {
+    use ErrorCode::{CannotOpen, DatabaseBusy, DiskFull, PermissionDenied};
+    matches!(error.sqlite_error_code(), Some(CannotOpen | DatabaseBusy | DiskFull | PermissionDenied))
+}
+
+fn encode(value: &impl Serialize) -> rusqlite::Result<Vec<u8>> {
+    rmp_serde::to_vec_named(value).map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))
+}
+
+fn load_views(connection: &Connection, trust: &Trust) -> Result<Vec<Arc<ChannelView>>, Unread> {
+    let mut entries = connection.prepare("SELECT key, value FROM entries WHERE channel = ?")?;
+    let mut channels = connection.prepare("SELECT channel, record FROM channels")?;
+    let mut views = Vec::new();
+    for row in channels.query_map([], |row| <(String, Vec<u8>)>::try_from(row))? {
+        let (name, record) = row?;
+        let (channel, record) = (name.parse::<ChannelName>()?, rmp_serde::from_slice::<Record>(&record)?);
+        let mut changes = Vec::new();
+        for entry in entries.query_map([name], |row| <(String, Vec<u8>)>::try_from(row))? {
+            let (key, value) = entry?;
+            changes.push(Change::put(key.parse()?, value));
+        }
+        let stable =
+            Edition::new(channel.clone(), record.stable, Content::from_changes(changes), record.deleted);
+        if let Err(cause) = stable.check(&trust.keys) {
+            tracing::warn!(%channel, %cause, "the cached copy is damaged; fetching afresh");
+            write_channel(connection, &channel, None, None)?;
+            continue;
+        }
+        let mut view = ChannelView::empty(channel);
+        (view.stable, view.public, view.erased_below) =
+            (Some(Arc::new(stable)), record.public, record.erased_below);
+        views.push(Arc::new(view));
+    }
+    Ok(views)
+}
+
+fn write_channel(
+    connection: &Connection,
+    channel: &ChannelName,
+    written: Option<&Content>,
+    view: Option<&ChannelView>,
+) -> rusqlite::Result<()> {
+    let run = |sql, parameters: &[&dyn rusqlite::ToSql]| {
+        connection.prepare_cached(sql)?.execute(parameters).map(drop)
+    };
+    let name = channel.as_str();
+    let stable = view.and_then(|view| Some((view, view.stable.as_ref()?)));
+    if written.is_none() || stable.is_none() {
+        run("DELETE FROM entries WHERE channel = ?", params![name])?;
+    }
+    let Some((view, stable)) = stable else {
+        return run("DELETE FROM channels WHERE channel = ?", params![name]);
+    };
+    for Change { key, value } in written.cloned().unwrap_or_default().diff(&stable.content) {
+        match value {
+            Some(value) => {
+                run("REPLACE INTO entries VALUES (?, ?, ?)", params![name, key.as_str(), &value[..]])?
+            }
+            None => run("DELETE FROM entries WHERE channel = ? AND key = ?", params![name, key.as_str()])?,
+        }
+    }
+    let record = Record {
+        stable: stable.signed.clone(),
+        deleted: stable.deleted,
+        public: view.public,
+        erased_below: view.erased_below,
+    };
+    run("REPLACE INTO channels VALUES (?, ?)", params![name, encode(&record)?])
+}

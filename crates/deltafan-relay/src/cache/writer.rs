@@ -1,0 +1,99 @@
+//! The thread that writes the cache. However fast channels change, it has one record of each to write.
+
+use std::{io, sync::Arc, thread::JoinHandle, time::Duration};
+
+use deltafan_core::ChannelName;
+use deltafan_link::Trust;
+use parking_lot::{Condvar, Mutex};
+use prometheus::IntCounter;
+
+use super::database::{Database, Unwritten};
+use crate::replication::ChannelView;
+
+/// Lets the changes of a busy channel add up to one write.
+const PAUSE_AFTER_WRITE: Duration = Duration::from_millis(25);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+struct Desk {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    unwritten: Option<Unwritten>,
+    stopping: bool,
+}
+
+pub(crate) struct Writer {
+    desk: Arc<Desk>,
+    thread: JoinHandle<()>,
+}
+
+impl Writer {
+    pub(crate) fn spawn(database: Database, failures: IntCounter) -> io::Result<Self> {
+        let desk = Arc::new(Desk::default());
+        let own = Arc::clone(&desk);
+        let thread =
+            std::thread::Builder::new().name("cache".into()).spawn(move || run(database, &own, &failures))?;
+        Ok(Self { desk, thread })
+    }
+
+    pub(crate) fn trust(&self, trust: Trust) {
+        self.change(|unwritten| unwritten.trust = Some(trust));
+    }
+
+    /// `None` removes the channel.
+    pub(crate) fn channel(&self, channel: ChannelName, view: Option<Arc<ChannelView>>) {
+        self.change(|unwritten| drop(unwritten.views.insert(channel, view)));
+    }
+
+    /// Writes what is left. This blocks.
+    pub(crate) fn finish(self) {
+        self.desk.state.lock().stopping = true;
+        self.desk.changed.notify_one();
+        let _ = self.thread.join();
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Unwritten)) {
+        let mut state = self.desk.state.lock();
+        if state.unwritten.is_none() {
+            self.desk.changed.notify_one();
+        }
+        change(state.unwritten.get_or_insert_default());
+    }
+}
+
+fn run(mut database: Database, desk: &Desk, failures: &IntCounter) {
+    let mut failing = false;
+    let mut state = desk.state.lock();
+    loop {
+        desk.changed.wait_while(&mut state, |state| state.unwritten.is_none() && !state.stopping);
+        let Some(mut batch) = state.unwritten.take() else { return };
+        let last = state.stopping;
+        let written = parking_lot::MutexGuard::unlocked(&mut state, || database.write(&batch));
+        match (&written, failing) {
+            (Err(cause), false) => {
+                tracing::error!(%cause, "cannot write the cache; serving from memory, and retrying")
+            }
+            (Ok(()), true) => tracing::info!("the cache is being written again"),
+            _ => {}
+        }
+        failing = written.is_err();
+        if last {
+            return;
+        }
+        if failing {
+            failures.inc();
+            let newer = state.unwritten.take().unwrap_or_default();
+            batch.trust = newer.trust.or(batch.trust);
+            batch.views.extend(newer.views);
+            state.unwritten = Some(batch);
+        } else {
+            parking_lot::MutexGuard::unlocked(&mut state, || drop(batch));
+        }
+        let pause = if failing { PAUSE_AFTER_FAILURE } else { PAUSE_AFTER_WRITE };
+        desk.changed.wait_while_for(&mut state, |state| !state.stopping, pause);
+    }
+}

@@ -1,0 +1,105 @@
+//! The channels that a shard's subscribers follow.
+
+use std::{
+    collections::{BTreeSet, HashMap, VecDeque},
+    ops::{Index, IndexMut},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use deltafan_core::ChannelName;
+use slab::Slab;
+
+use super::{Interest, SubscriberId, recall::Recalls};
+use crate::replication::ChannelView;
+
+/// A channel outlives its last subscriber by this, so that pulls need not fetch it each time.
+const LINGER: Duration = Duration::from_secs(60);
+
+pub(super) type AudienceId = usize;
+
+/// One channel's subscribers in one shard.
+#[derive(Debug)]
+pub(super) struct Audience {
+    pub(super) channel: ChannelName,
+    /// `None` until the relay has heard about the channel.
+    pub(super) view: Option<Arc<ChannelView>>,
+    pub(super) members: Slab<SubscriberId>,
+    pub(super) recalls: Recalls,
+    lingering: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Audiences {
+    audiences: Slab<Audience>,
+    by_name: HashMap<ChannelName, AudienceId>,
+    lingering: VecDeque<(Instant, AudienceId)>,
+    /// The audiences whose recalls need a timer.
+    pub(super) recalling: BTreeSet<AudienceId>,
+    pub(super) interests: VecDeque<Interest>,
+}
+
+impl Audiences {
+    pub(super) fn find(&self, channel: &ChannelName) -> Option<AudienceId> {
+        self.by_name.get(channel).copied()
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.audiences.len()
+    }
+
+    /// Adds a member, and gives its place.
+    pub(super) fn join(&mut self, channel: &ChannelName, member: SubscriberId) -> (AudienceId, usize) {
+        let id = self.find(channel).unwrap_or_else(|| {
+            let id = self.audiences.insert(Audience {
+                channel: channel.clone(),
+                view: None,
+                members: Slab::with_capacity(1),
+                recalls: Recalls::default(),
+                lingering: false,
+            });
+            self.by_name.insert(channel.clone(), id);
+            self.interests.push_back(Interest { channel: channel.clone(), wanted: true });
+            id
+        });
+        (id, self.audiences[id].members.insert(member))
+    }
+
+    pub(super) fn leave(&mut self, id: AudienceId, place: usize, now: Instant) {
+        let audience = &mut self.audiences[id];
+        audience.members.remove(place);
+        if audience.members.is_empty() && !std::mem::replace(&mut audience.lingering, true) {
+            self.lingering.push_back((now + LINGER, id));
+        }
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        self.lingering.front().map(|(at, _)| *at)
+    }
+
+    pub(super) fn drop_deserted(&mut self, now: Instant) {
+        while let Some((_, id)) = self.lingering.pop_front_if(|(at, _)| *at <= now) {
+            self.audiences[id].lingering = false;
+            if self.audiences[id].members.is_empty() {
+                let channel = self.audiences.remove(id).channel;
+                self.by_name.remove(&channel);
+                self.recalling.remove(&id);
+                self.interests.push_back(Interest { channel, wanted: false });
+            }
+        }
+    }
+}
+
+impl Index<AudienceId> for Audiences {
+    type Output = Audience;
+
+    fn index(&self, id: AudienceId) -> &Audience {
+        &self.audiences[id]
+    }
+}
+
+impl IndexMut<AudienceId> for Audiences {
+    fn index_mut(&mut self, id: AudienceId) -> &mut Audience {
+        &mut self.audiences[id]
+    }
+}

@@ -1,0 +1,76 @@
+//! What a subscriber is to be sent next.
+
+use std::sync::Arc;
+
+use deltafan_core::{
+    ChannelName, Signature, UpdateKey, Version,
+    protocol::{ToEdge, Update},
+};
+
+use crate::replication::Edition;
+
+/// One message, or one update in as many parts as it takes.
+#[derive(Debug)]
+pub enum Delivery {
+    Update(Difference),
+    /// Boxed, so that the sweep does not move the room for it around.
+    Notice(Box<ToEdge>),
+}
+
+impl Delivery {
+    pub(super) fn error(channel: &ChannelName, code: &str, message: impl Into<String>) -> Self {
+        Self::Notice(Box::new(error(channel, code, message)))
+    }
+}
+
+pub(super) fn error(channel: &ChannelName, code: &str, message: impl Into<String>) -> ToEdge {
+    ToEdge::Error { channel: Some(channel.clone()), code: code.to_owned(), message: message.into() }
+}
+
+/// An update that has not been worked out yet. Thousands of subscribers share the same one.
+#[derive(Clone, Debug)]
+pub struct Difference {
+    /// `None` for a snapshot.
+    pub from: Option<Arc<Edition>>,
+    pub to: Arc<Edition>,
+    pub sig: Signature,
+}
+
+impl Difference {
+    /// `None` while `to` has no signature by `key`, as for a moment after a key is added.
+    pub fn signed_by(key: &UpdateKey, from: Option<&Arc<Edition>>, to: &Arc<Edition>) -> Option<Self> {
+        Some(Self { sig: to.signed.signature_by(key)?, from: from.cloned(), to: Arc::clone(to) })
+    }
+
+    /// The version that it starts from.
+    pub fn from_version(&self) -> Version {
+        self.from.as_ref().map_or(Version::ZERO, |from| from.version())
+    }
+
+    /// At least the bytes of the keys and values that it will hold.
+    pub fn most_bytes(&self) -> usize {
+        match &self.from {
+            Some(from) if from.version() == self.to.version() => 0,
+            Some(from) if from.version() == self.to.step.from => self.to.step.size_bytes,
+            Some(from) => from.content.size_bytes() + self.to.content.size_bytes(),
+            None => self.to.content.size_bytes(),
+        }
+    }
+
+    /// Works the update out.
+    pub fn to_update(&self) -> Update {
+        let to = &self.to;
+        Update {
+            channel: to.channel.clone(),
+            from: self.from_version(),
+            version: to.version(),
+            digest: to.position().digest,
+            sig: self.sig,
+            deleted: to.deleted,
+            changes: self
+                .from
+                .as_ref()
+                .map_or_else(|| to.content.snapshot(), |from| from.content.diff(&to.content)),
+        }
+    }
+}

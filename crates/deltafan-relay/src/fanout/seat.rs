@@ -1,0 +1,136 @@
+//! What a shard knows of one edge on one channel.
+
+use std::{sync::Arc, time::Instant};
+
+use deltafan_core::{Answers, ChannelName, EdgeId, Labels, Position, Version, protocol::Answer};
+
+use super::SubscriberId;
+
+/// An edge that says more than this between two reports is only repeating itself.
+const MAX_NOTES: usize = 8;
+
+/// An edge's slot, with what the center has yet to hear about it.
+#[derive(Debug)]
+pub(super) struct Seat {
+    pub(super) channel: ChannelName,
+    pub(super) edge: EdgeId,
+    pub(super) slot: u32,
+    pub(super) labels: Option<Labels>,
+
+    pub(super) stream: Option<SubscriberId>,
+    pub(super) poll: Option<SubscriberId>,
+    pub(super) pulling: Option<Box<Pulling>>,
+
+    pub(super) probe_due: bool,
+    pub(super) repair_due: bool,
+    /// It holds a position from another history, so its answers are not about ours.
+    pub(super) foreign: bool,
+
+    /// Whether the center was last told that it is online; `None` if the slot is not announced.
+    pub(super) announced: Option<bool>,
+    pub(super) in_next_report: bool,
+    pub(super) last_report: u64,
+    /// For the next report.
+    pub(super) unreported: Said,
+    /// For the picture, should the link end before the center has made it durable. Settled answers
+    /// are never repeated, since the edge may have taken them back through another relay.
+    pub(super) unsettled: Said,
+    pub(super) result: Option<Arc<str>>,
+    pub(super) reason: Option<Arc<str>>,
+    pub(super) notes: Vec<Note>,
+}
+
+/// An edge that pulls is online between its requests.
+#[derive(Debug)]
+pub(super) struct Pulling {
+    pub(super) online_until: Instant,
+    /// What its last request said that it holds, which stands in for an audit's report.
+    pub(super) position: Option<Position>,
+}
+
+/// A withdrawal, and the answers that came after it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Said {
+    pub(super) keep: Option<Version>,
+    pub(super) answers: Answers,
+}
+
+/// Something to report once, and not again after a reconnect.
+#[derive(Debug, PartialEq)]
+pub(super) enum Note {
+    /// An answer to a version that this relay has not reached. Only the center can tell whether
+    /// there is such a version, so it must not mask the answers to real ones.
+    Answer(Answer),
+    Audited(u64, Position),
+    Receiving,
+    Superseded,
+}
+
+impl Seat {
+    pub(super) fn new(channel: ChannelName, edge: EdgeId, slot: u32) -> Self {
+        Self {
+            channel,
+            edge,
+            slot,
+            labels: None,
+            stream: None,
+            poll: None,
+            pulling: None,
+            probe_due: false,
+            repair_due: false,
+            foreign: false,
+            announced: None,
+            in_next_report: false,
+            last_report: 0,
+            unreported: Said::default(),
+            unsettled: Said::default(),
+            result: None,
+            reason: None,
+            notes: Vec::new(),
+        }
+    }
+
+    pub(super) fn is_online(&self) -> bool {
+        self.stream.is_some() || self.poll.is_some() || self.pulling.is_some()
+    }
+
+    pub(super) fn record(&mut self, answer: Answer) {
+        match answer {
+            Answer::Ack { version, result } => {
+                self.unreported.answers.ack(version);
+                self.unsettled.answers.ack(version);
+                if version >= self.unsettled.answers.applied() {
+                    self.result = result.map(Into::into);
+                }
+            }
+            Answer::Nack { version, reason } => {
+                if version == self.unsettled.answers.applied() {
+                    self.result = None;
+                }
+                self.unreported.answers.nack(version);
+                self.unsettled.answers.nack(version);
+                if version == self.unsettled.answers.rejected() {
+                    self.reason = Some(reason.into());
+                }
+            }
+        }
+    }
+
+    pub(super) fn withdraw_above(&mut self, keep: Version) {
+        self.result.take_if(|_| self.unsettled.answers.applied() > keep);
+        self.reason.take_if(|_| self.unsettled.answers.rejected() > keep);
+        for said in [&mut self.unreported, &mut self.unsettled] {
+            said.keep = Some(said.keep.map_or(keep, |earlier| earlier.min(keep)));
+            said.answers.withdraw_above(keep);
+        }
+        self.notes.retain(|note| !matches!(note, Note::Answer(answer) if answer.version() > keep));
+    }
+
+    pub(super) fn note(&mut self, note: Note) {
+        self.notes.retain(|earlier| *earlier != note);
+        if self.notes.len() == MAX_NOTES {
+            self.notes.remove(0);
+        }
+        self.notes.push(note);
+    }
+}

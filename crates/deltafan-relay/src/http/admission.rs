@@ -1,0 +1,130 @@
+//! Accepting connections, at a bounded rate and up to a bounded number.
+
+use std::{
+    collections::VecDeque,
+    io::Write,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use deltafan_server::{Listener, Refusal};
+use tokio::{
+    net::TcpStream,
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task::AbortHandle,
+    time::{Instant, sleep_until, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+
+use super::{Front, connection};
+use crate::shared::Flag;
+
+/// How many connections' worth of the rate may be used at once.
+const BURST: u32 = 256;
+/// Between these, handshakes get to finish, so that few of their buffers exist at once.
+const ACCEPTS_PER_YIELD: u32 = 16;
+const EVICTION_PATIENCE: Duration = Duration::from_millis(50);
+/// A connection gets this long to show a token before it can be pushed out.
+const EVICTION_GRACE: Duration = Duration::from_millis(500);
+
+/// One of the connections that the relay has room for.
+pub(crate) type Permit = OwnedSemaphorePermit;
+
+/// Connections that have not shown a good token, oldest first. When the relay is full they make
+/// way, so that strangers cannot keep edges out.
+#[derive(Default)]
+struct Strangers(VecDeque<(Instant, Weak<Flag>, AbortHandle)>);
+
+impl Strangers {
+    fn is_one(trusted: &Weak<Flag>) -> bool {
+        trusted.upgrade().is_some_and(|trusted| !trusted.get())
+    }
+
+    fn add(&mut self, trusted: Weak<Flag>, task: AbortHandle) {
+        // An entry keeps its task's memory, so finished ones must not pile up.
+        while self.0.pop_front_if(|(_, trusted, _)| !Self::is_one(trusted)).is_some() {}
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|(_, trusted, _)| Self::is_one(trusted));
+            self.0.reserve(self.0.len());
+        }
+        self.0.push_back((Instant::now(), trusted, task));
+    }
+
+    /// Ends the oldest, once its grace is over. Returns whether there was one.
+    async fn evict_one(&mut self) -> bool {
+        while let Some((accepted_at, trusted, task)) = self.0.pop_front() {
+            if Self::is_one(&trusted) {
+                sleep_until(accepted_at + EVICTION_GRACE).await;
+            }
+            if Self::is_one(&trusted) {
+                task.abort();
+                return true;
+            }
+        }
+        false
+    }
+}
+
+/// Serves the listener until this future is dropped.
+pub(crate) async fn accept_connections(
+    listener: Listener,
+    tls: Option<TlsAcceptor>,
+    front: Arc<Front>,
+    max_connections: usize,
+) {
+    let room = Arc::new(Semaphore::new(max_connections.min(Semaphore::MAX_PERMITS)));
+    let spacing = Duration::from_secs(1) / front.shared.config.limits.max_accept_rate.get();
+    let (mut strangers, mut booked_until, mut warned_at) = (Strangers::default(), Instant::now(), None);
+    loop {
+        for _ in 0..ACCEPTS_PER_YIELD {
+            let (tcp, _) = listener.accept().await;
+            let mut permit = Arc::clone(&room).try_acquire_owned().ok();
+            if permit.is_none() && strangers.evict_one().await {
+                permit = timeout(EVICTION_PATIENCE, Arc::clone(&room).acquire_owned())
+                    .await
+                    .ok()
+                    .and_then(Result::ok);
+            }
+            let now = Instant::now();
+            if let Some(permit) = permit {
+                let trusted = Arc::new(Flag::default());
+                let watch = Arc::downgrade(&trusted);
+                let task =
+                    tokio::spawn(connection::serve(tcp, tls.clone(), Arc::clone(&front), permit, trusted));
+                strangers.add(watch, task.abort_handle());
+            } else {
+                if warned_at.is_none_or(|at| now - at > Duration::from_secs(60)) {
+                    warned_at = Some(now);
+                    tracing::warn!(
+                        max_connections,
+                        "refusing connections; raise the open-file limit or add relays"
+                    );
+                }
+                turn_away(tcp, tls.is_none(), &front);
+            }
+            booked_until = booked_until.max(now) + spacing;
+            if booked_until > now + spacing * BURST {
+                sleep_until(booked_until - spacing * (BURST / 2)).await;
+            }
+        }
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Says why, where that takes no handshake and no waiting.
+fn turn_away(tcp: TcpStream, plain: bool, front: &Front) {
+    let refusal = Refusal::unavailable(
+        "too_many_connections",
+        "this relay is at its limit of connections; use another",
+    );
+    front.shared.metrics.refusals.with_label_values(&[refusal.code]).inc();
+    if let Some(mut tcp) = tcp.into_std().ok().filter(|_| plain) {
+        let body = refusal.body();
+        let head = format!(
+            "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n\
+             connection: close\r\ncontent-length: {}\r\n\r\n",
+            body.len()
+        );
+        let _ = tcp.write(&[head.as_bytes(), &body].concat());
+    }
+}

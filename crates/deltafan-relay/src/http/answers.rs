@@ -1,0 +1,92 @@
+//! What edges send up over HTTP: answers, audit reports and tokens to renew.
+
+use std::time::Duration;
+
+use deltafan_core::{ChannelName, EdgeId, protocol::code};
+use deltafan_link::Renewal;
+use deltafan_server::Refusal;
+use http::StatusCode;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::{Body, Incoming};
+use serde_json::{Map, Value, json};
+use tokio::{sync::oneshot, time::timeout};
+
+use super::{Front, Response, reply, routes::draining};
+use crate::{upstream::RenewalRequest, wire::Said, worker::Command};
+
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+const RENEWAL_TIMEOUT: Duration = Duration::from_secs(10);
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+
+pub(super) async fn take(
+    body: Incoming,
+    channel: ChannelName,
+    edge: Option<EdgeId>,
+    front: &Front,
+) -> Result<Response, Refusal> {
+    let limits = &front.shared.config.limits;
+    let edge = edge.ok_or_else(|| Refusal::bad_request("bad_query", "an answer needs ?edge=ID"))?;
+    let json = read(body, limits.max_edge_message).await?;
+    let bad = |cause: &dyn std::fmt::Display| Refusal::bad_request(code::BAD_MESSAGE, cause.to_string());
+
+    let json = json.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&json);
+    let mut fields: Map<String, Value> = serde_json::from_slice(json).map_err(|cause| bad(&cause))?;
+    if fields.insert("channel".into(), channel.as_str().into()).is_some_and(|named| named != channel.as_str())
+    {
+        return Err(bad(&"the body names another channel than the path"));
+    }
+    let message = serde_json::from_value(fields.into()).map_err(|cause| bad(&cause))?;
+    let (channel, said) = Said::within(limits, message)
+        .map_err(|cause| Refusal::too_large(code::RESULT_TOO_LARGE, cause.to_string()))?
+        .ok_or_else(|| bad(&"\"type\" must be ack, nack or report"))?;
+
+    let (reply, heard) = oneshot::channel();
+    let worker = front.workers.of(Some(&edge));
+    worker.send(Command::Said(Box::new((edge, channel, said)), reply)).await.map_err(|_| draining())?;
+    let heard = heard.await.map_err(|_| draining())?;
+    heard.map_err(|busy| Refusal::unavailable(code::UNAVAILABLE, busy.to_string()))?;
+    Ok(reply::empty(StatusCode::NO_CONTENT))
+}
+
+async fn read(body: Incoming, limit_bytes: usize) -> Result<bytes::Bytes, Refusal> {
+    let too_large = || {
+        Refusal::too_large(
+            "message_too_large",
+            format!("a message from an edge may have at most {limit_bytes} bytes"),
+        )
+    };
+    if body.size_hint().lower() > limit_bytes as u64 {
+        return Err(too_large());
+    }
+    match timeout(BODY_TIMEOUT, Limited::new(body, limit_bytes).collect()).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(cause)) if cause.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(cause)) => {
+            Err(Refusal::bad_request(code::BAD_MESSAGE, format!("the body broke off: {cause}")))
+        }
+        Err(_) => Err(Refusal::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "request_timeout",
+            "the body did not arrive in time",
+        )),
+    }
+}
+
+pub(super) async fn renew(token: &str, front: &Front) -> Result<Response, Refusal> {
+    let (reply, renewed) = oneshot::channel();
+    let renewal = match front.renewals.try_send(RenewalRequest { token: token.into(), reply }) {
+        Ok(()) => timeout(RENEWAL_TIMEOUT, renewed).await.ok().and_then(Result::ok),
+        Err(_) => None,
+    };
+    match renewal.unwrap_or(Renewal::Unavailable) {
+        Renewal::Token(token) => Ok(reply::json(json!({ "token": token }))),
+        Renewal::Refused { code, message } => {
+            let known = [code::TOKEN_REVOKED, code::TOKEN_EXPIRED].into_iter().find(|known| *known == code);
+            Err(Refusal::new(StatusCode::UNAUTHORIZED, known.unwrap_or("unauthorized"), message))
+        }
+        Renewal::Unavailable => Err(Refusal::unavailable(
+            code::UNAVAILABLE,
+            "only the center renews tokens, and it is away; try again later",
+        )),
+    }
+}

@@ -1,0 +1,119 @@
+//! One HTTP connection, until it ends or becomes a stream.
+
+use std::{
+    convert::Infallible,
+    future::{pending, poll_fn},
+    io,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::Poll,
+    time::Duration,
+};
+
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+
+use super::{Front, Outcome, Permit, routes};
+use crate::{
+    shared::Flag,
+    worker::{Command, Handover, Opening, Socket},
+};
+
+/// For the TLS handshake, and again for the first request.
+const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
+/// For each later request, and so for a connection that is kept alive between polls.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
+/// Bounds a request's head, with room for the longest token and labels.
+const BUFFER_BYTES: usize = 32 << 10;
+/// Keeps the kernel from holding megabytes for each slow reader, and stale updates with them.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT_BYTES: u32 = 128 << 10;
+/// Ends a connection whose peer has vanished, or takes nothing of an answer.
+#[cfg(target_os = "linux")]
+const UNDELIVERED_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// `trusted` is set once a request has shown a good token.
+pub(super) async fn serve(
+    tcp: TcpStream,
+    tls: Option<TlsAcceptor>,
+    front: Arc<Front>,
+    permit: Permit,
+    trusted: Arc<Flag>,
+) {
+    #[cfg(target_os = "linux")]
+    {
+        let socket = socket2::SockRef::from(&tcp);
+        let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT_BYTES);
+        let _ = socket.set_tcp_user_timeout(Some(UNDELIVERED_TIMEOUT.max(front.shared.config.stall_timeout)));
+    }
+    let handover = match tls {
+        None => answer(tcp, &front, &trusted, permit, |tcp| Ok(Socket::new(tcp.into_std()?, None))).await,
+        // Boxed, so that plain connections do not carry the room for TLS.
+        Some(tls) => {
+            Box::pin(async {
+                let stream = timeout(OPENING_TIMEOUT, tls.accept(tcp)).await??;
+                let into_socket = |stream: tokio_rustls::server::TlsStream<TcpStream>| {
+                    let (tcp, tls) = stream.into_inner();
+                    Ok(Socket::new(tcp.into_std()?, Some(tls)))
+                };
+                answer(stream, &front, &trusted, permit, into_socket).await
+            })
+            .await
+        }
+    };
+    match handover {
+        Ok(Some(handover)) => {
+            let worker = front.workers.of(handover.opening.identity.edge.as_ref());
+            // A worker that has stopped drops the connection, which is all that is left to do.
+            let _ = worker.send(Command::Stream(handover)).await;
+        }
+        Ok(None) => {}
+        Err(error) => tracing::debug!(%error, "a connection ended badly"),
+    }
+}
+
+/// Answers requests until one asks for a stream. That one gets no answer from hyper: the socket is
+/// taken back, and hyper's buffers are freed.
+async fn answer<Io: AsyncRead + AsyncWrite + Unpin>(
+    io: Io,
+    front: &Front,
+    trusted: &Flag,
+    permit: Permit,
+    into_socket: impl FnOnce(Io) -> io::Result<Socket>,
+) -> io::Result<Option<Box<Handover>>> {
+    let (opening, asked) = (&Mutex::new(None::<Box<Opening>>), &Flag::default());
+    let service = service_fn(move |request| async move {
+        asked.set(true);
+        match routes::handle(request, front, trusted).await {
+            Outcome::Answer(response) => return Ok::<_, Infallible>(response),
+            Outcome::Stream(stream) => *opening.lock() = Some(stream),
+        }
+        pending().await
+    });
+    let mut connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(BUFFER_BYTES)
+        .serve_connection(TokioIo::new(io), service);
+    let mut first_request = pin!(sleep(OPENING_TIMEOUT));
+    let stream = poll_fn(|context| {
+        if let Poll::Ready(ended) = Pin::new(&mut connection).poll(context) {
+            return Poll::Ready(ended.map(|()| None).map_err(io::Error::other));
+        }
+        if !asked.get() && first_request.as_mut().poll(context).is_ready() {
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
+        }
+        opening.lock().take().map_or(Poll::Pending, |stream| Poll::Ready(Ok(Some(stream))))
+    });
+    let Some(opening) = stream.await? else { return Ok(None) };
+    let parts = connection.into_parts();
+    let socket = into_socket(parts.io.into_inner())?;
+    Ok(Some(Box::new(Handover { opening: *opening, socket, early: parts.read_buf.to_vec(), permit })))
+}

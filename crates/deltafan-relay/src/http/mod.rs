@@ -1,0 +1,66 @@
+//! The relay's HTTP side. Requests are served here; a stream's socket goes on to its worker.
+
+mod admission;
+mod answers;
+mod connection;
+mod pull;
+mod query;
+mod reply;
+mod routes;
+mod snapshot;
+mod streams;
+
+use std::sync::{Arc, atomic::AtomicU64};
+
+pub(crate) use admission::{Permit, accept_connections};
+use deltafan_link::quic::Traffic;
+use http::HeaderValue;
+use tokio::sync::mpsc;
+
+use crate::{
+    shared::Shared,
+    upstream::RenewalRequest,
+    worker::{Opening, Workers},
+};
+
+type Request = http::Request<hyper::body::Incoming>;
+type Response = http::Response<http_body_util::Full<bytes::Bytes>>;
+
+/// What every request may use.
+pub(crate) struct Front {
+    shared: Arc<Shared>,
+    workers: Workers,
+    renewals: mpsc::Sender<RenewalRequest>,
+    link_traffic: Traffic,
+    /// Only this machine can connect, so metrics need no token.
+    loopback: bool,
+    public_cache_control: HeaderValue,
+    next_ticket: AtomicU64,
+}
+
+impl Front {
+    pub(crate) fn new(
+        shared: Arc<Shared>,
+        workers: Workers,
+        renewals: mpsc::Sender<RenewalRequest>,
+        link_traffic: Traffic,
+        loopback: bool,
+    ) -> Self {
+        let public_cache_control = snapshot::cache_control(shared.config.public_max_age);
+        Self {
+            shared,
+            workers,
+            renewals,
+            link_traffic,
+            loopback,
+            public_cache_control,
+            next_ticket: AtomicU64::new(0),
+        }
+    }
+}
+
+/// What comes of a request that is not refused.
+enum Outcome {
+    Answer(Response),
+    Stream(Box<Opening>),
+}

@@ -1,0 +1,133 @@
+//! Pulls and long polls.
+
+use std::{
+    sync::atomic::Ordering,
+    time::{Duration, SystemTime},
+};
+
+use deltafan_core::{
+    ChannelName,
+    protocol::{Answer, Subscribe, ToEdge, code},
+};
+use deltafan_server::{Refusal, token::Claims};
+use http::{StatusCode, request::Parts};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    Front, Response,
+    query::{Query, optional},
+    reply,
+    routes::draining,
+};
+use crate::{
+    fanout::{Delivery, Difference, Identity},
+    worker::{Command, Inbox, Pull},
+};
+
+/// Proxies and balancers cut idle connections at 60 s.
+const LONGEST_WAIT: Duration = Duration::from_secs(55);
+/// How long even a plain pull waits for the relay to hear about its channel or version.
+const CENTER_PATIENCE: Duration = Duration::from_secs(25);
+
+pub(super) async fn answer(
+    request: &Parts,
+    query: &Query<'_>,
+    channel: ChannelName,
+    identity: Identity,
+    claims: &Claims,
+    front: &Front,
+) -> Result<Response, Refusal> {
+    front.shared.metrics.pulls.inc();
+    let subscribe = query.subscribe(channel)?;
+    let wait = match optional::<f64>("wait", &query.wait)? {
+        None => Duration::ZERO,
+        Some(seconds) if seconds >= 0.0 => Duration::from_secs_f64(seconds.min(LONGEST_WAIT.as_secs_f64())),
+        Some(_) => return Err(Refusal::bad_request("bad_query", "wait: give a number of seconds, from 0")),
+    };
+    let acked = optional("acked", &query.acked)?.map(|version| Answer::Ack { version, result: None });
+    if identity.edge.is_none() && wait.is_zero() && is_current(&subscribe, front) {
+        return Ok(reply::empty(StatusCode::NOT_MODIFIED));
+    }
+    // Boxed, so that the many polls that end above do not pay for the room that these need.
+    Box::pin(async {
+        let Some(difference) = ask_shard(identity, subscribe, acked, wait, front).await? else {
+            return Ok(reply::empty(StatusCode::NOT_MODIFIED));
+        };
+        // The token may have lapsed during the wait.
+        front.shared.verifier.recheck(claims, SystemTime::now())?;
+        Ok(reply::update(front, &difference, reply::compression(&request.headers)).await)
+    })
+    .await
+}
+
+fn is_current(subscribe: &Subscribe, front: &Front) -> bool {
+    let stable =
+        front.shared.views.get(&subscribe.channel).and_then(|view| Some(view.stable.as_ref()?.position()));
+    stable.is_some_and(|stable| {
+        !subscribe.snapshot
+            && subscribe.version == stable.version
+            && subscribe.digest.is_none_or(|digest| digest == stable.digest)
+    })
+}
+
+/// `None` if there is nothing new within `wait`.
+async fn ask_shard(
+    identity: Identity,
+    subscribe: Subscribe,
+    acked: Option<Answer>,
+    wait: Duration,
+    front: &Front,
+) -> Result<Option<Difference>, Refusal> {
+    let (started, worker) = (Instant::now(), front.workers.of(identity.edge.as_ref()));
+    let ticket = front.next_ticket.fetch_add(1, Ordering::Relaxed);
+    let (deliveries, mut delivered) = mpsc::channel(2);
+    let pull = Pull { ticket, identity, subscribe, acked, deliveries };
+    worker.send(Command::Pull(Box::new(pull))).await.map_err(|_| draining())?;
+    let _ends = EndPull { worker, ticket };
+
+    let mut current = false;
+    loop {
+        if current && wait.is_zero() {
+            return Ok(None);
+        }
+        let deadline = started + if current { wait } else { wait.max(CENTER_PATIENCE) };
+        match timeout_at(deadline, delivered.recv()).await {
+            Ok(Some(Delivery::Update(difference))) => return Ok(Some(difference)),
+            Ok(Some(Delivery::Notice(notice))) => match *notice {
+                ToEdge::Error { code, message, .. } => return Err(refusal(&code, message)),
+                _ => current = true,
+            },
+            _ if current => return Ok(None),
+            Ok(None) => return Err(draining()),
+            Err(_) => {
+                return Err(refusal(
+                    code::UNAVAILABLE,
+                    "this relay is still fetching the channel; try again".into(),
+                ));
+            }
+        }
+    }
+}
+
+fn refusal(code: &str, message: String) -> Refusal {
+    match code {
+        code::AHEAD => Refusal::conflict(code::AHEAD, message),
+        code::DIVERGED => Refusal::conflict(code::DIVERGED, message),
+        _ => Refusal::unavailable(code::UNAVAILABLE, message),
+    }
+}
+
+/// Tells the worker however the request ends, also when its client goes away.
+struct EndPull<'a> {
+    worker: &'a Inbox,
+    ticket: u64,
+}
+
+impl Drop for EndPull<'_> {
+    fn drop(&mut self) {
+        self.worker.send_soon(Command::EndPull(self.ticket));
+    }
+}

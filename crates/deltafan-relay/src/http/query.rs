@@ -1,0 +1,99 @@
+//! A request's query, and who is asking.
+
+use std::{borrow::Cow, str::FromStr, sync::Arc, time::SystemTime};
+
+use deltafan_core::{ChannelName, EdgeId, Labels, Role, protocol::Subscribe};
+use deltafan_server::{
+    Refusal,
+    token::{Claims, bearer},
+};
+use http::request::Parts;
+use serde::Deserialize;
+
+use crate::{fanout::Identity, shared::Shared};
+
+/// The parameters that any call may have, as text. Unknown ones are ignored, as caches add some.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Query<'a> {
+    #[serde(borrow)]
+    token: Cow<'a, str>,
+    #[serde(borrow)]
+    edge: Option<Cow<'a, str>>,
+    #[serde(borrow)]
+    labels: Cow<'a, str>,
+    #[serde(borrow)]
+    since: Cow<'a, str>,
+    #[serde(borrow)]
+    digest: Cow<'a, str>,
+    #[serde(borrow)]
+    sig: Cow<'a, str>,
+    #[serde(borrow)]
+    snapshot: Option<Cow<'a, str>>,
+    #[serde(borrow)]
+    pub(super) wait: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(super) acked: Cow<'a, str>,
+}
+
+impl<'a> Query<'a> {
+    pub(super) fn of(request: &'a Parts) -> Result<Self, Refusal> {
+        serde_urlencoded::from_str(request.uri.query().unwrap_or_default())
+            .map_err(|cause| Refusal::bad_request("bad_query", format!("the query is malformed: {cause}")))
+    }
+
+    /// The token from the header, or else from the query, where browsers must put it.
+    pub(super) fn token<'b>(&'b self, request: &'b Parts) -> &'b str {
+        bearer(&request.headers).unwrap_or(&self.token)
+    }
+
+    pub(super) fn claims(
+        &self,
+        request: &Parts,
+        shared: &Shared,
+        roles: &[Role],
+    ) -> Result<Arc<Claims>, Refusal> {
+        let claims = shared.verifier.verify(Some(self.token(request)), SystemTime::now())?;
+        claims.require_role(roles).map(|()| claims)
+    }
+
+    pub(super) fn identity(&self, claims: &Claims, shared: &Shared) -> Result<Identity, Refusal> {
+        // An empty id is refused: taken for none, it would quietly make an edge an observer.
+        let edge = self.edge.as_deref().map(|edge| parse::<EdgeId>("edge", edge)).transpose()?;
+        edge.iter().try_for_each(|edge| claims.require_edge(edge))?;
+        let own = optional::<Labels>("labels", &self.labels)?.unwrap_or_default();
+        let (count, limit) = (own.len(), shared.config.limits.max_labels);
+        if count > limit {
+            let message = format!("an edge may have {limit} labels, and this one has {count}");
+            return Err(Refusal::bad_request("too_many_labels", message));
+        }
+        Ok(Identity { edge, labels: own.overridden_by(&claims.labels), key: claims.update_key })
+    }
+
+    pub(super) fn subscribe(&self, channel: ChannelName) -> Result<Subscribe, Refusal> {
+        let snapshot = match self.snapshot.as_deref().map(str::to_ascii_lowercase).as_deref() {
+            None | Some("false" | "0") => false,
+            Some("true" | "1" | "") => true,
+            Some(_) => return Err(Refusal::bad_request("bad_query", "snapshot: use true or false")),
+        };
+        Ok(Subscribe {
+            channel,
+            version: optional("since", &self.since)?.unwrap_or_default(),
+            digest: optional("digest", &self.digest)?,
+            sig: optional("sig", &self.sig)?,
+            snapshot,
+        })
+    }
+}
+
+/// `None` if the parameter is missing or empty.
+pub(super) fn optional<T: FromStr<Err: std::fmt::Display>>(
+    name: &str,
+    text: &str,
+) -> Result<Option<T>, Refusal> {
+    if text.is_empty() { Ok(None) } else { parse(name, text).map(Some) }
+}
+
+fn parse<T: FromStr<Err: std::fmt::Display>>(name: &str, text: &str) -> Result<T, Refusal> {
+    text.parse().map_err(|cause| Refusal::bad_request("bad_query", format!("{name}: {cause}")))
+}

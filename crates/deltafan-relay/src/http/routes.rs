@@ -1,0 +1,209 @@
+//! Which path does what, and what each needs first: a method, readiness, a token, a scope.
+
+use deltafan_core::{ChannelName, Role, protocol::code};
+use deltafan_server::{Refusal, metrics};
+use http::{HeaderValue, Method, StatusCode, header, request::Parts};
+use hyper::body::Incoming;
+use percent_encoding::percent_decode_str;
+use serde_json::json;
+
+use super::{Front, Outcome, Request, Response, answers, pull, query::Query, reply, snapshot, streams};
+use crate::shared::{Flag, Shared};
+
+enum Route {
+    Health,
+    Readiness,
+    Metrics,
+    Keys,
+    Snapshot(ChannelName),
+    Edge(EdgeRoute),
+}
+
+/// The calls that need an edge token.
+enum EdgeRoute {
+    WebSocket,
+    Events(ChannelName),
+    Updates(ChannelName),
+    Acks(ChannelName),
+    Token,
+}
+
+pub(super) async fn handle(request: Request, front: &Front, trusted: &Flag) -> Outcome {
+    let (request, body) = request.into_parts();
+    let mut response = match dispatch(&request, body, front, trusted).await {
+        Ok(Outcome::Answer(response)) => response,
+        Ok(stream) => return stream,
+        Err(refusal) => {
+            front.shared.metrics.refusals.with_label_values(&[refusal.code]).inc();
+            refusal.response()
+        }
+    };
+    let headers = response.headers_mut();
+    // Any page may call the API, since tokens are never cookies. Metrics stay closed to pages.
+    if request.uri.path().starts_with("/v1/") {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
+        headers
+            .insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("etag, deltafan-stale"));
+    }
+    if front.shared.stale.get() {
+        headers.insert("deltafan-stale", HeaderValue::from_static("true"));
+    }
+    if front.shared.draining.get() {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    Outcome::Answer(response)
+}
+
+async fn dispatch(
+    request: &Parts,
+    body: Incoming,
+    front: &Front,
+    trusted: &Flag,
+) -> Result<Outcome, Refusal> {
+    let shared = &*front.shared;
+    let route = Route::of(request.uri.path())?;
+    if request.method == Method::OPTIONS {
+        return Ok(Outcome::Answer(preflight()));
+    }
+    route.check_method(&request.method)?;
+    Ok(Outcome::Answer(match route {
+        Route::Health => reply::json(json!({ "status": "ok" })),
+        Route::Readiness => require_ready(shared).map(|()| reply::json(json!({ "status": "ready" })))?,
+        Route::Metrics => render_metrics(request, front)?,
+        Route::Keys => {
+            require_ready(shared).map(|()| reply::json(json!({ "keys": shared.verifier.keys() })))?
+        }
+        Route::Snapshot(channel) => {
+            require_ready(shared)?;
+            snapshot::answer(request, &channel, front).await?
+        }
+        Route::Edge(route) => return dispatch_edge(route, request, body, front, trusted).await,
+    }))
+}
+
+async fn dispatch_edge(
+    route: EdgeRoute,
+    request: &Parts,
+    body: Incoming,
+    front: &Front,
+    trusted: &Flag,
+) -> Result<Outcome, Refusal> {
+    let shared = &*front.shared;
+    match (require_ready(shared), &route) {
+        // Browsers never retry an event stream that was refused.
+        (Err(refusal), EdgeRoute::Events(_)) => {
+            return Ok(Outcome::Answer(streams::come_back_later(&refusal)));
+        }
+        // A draining relay still wants the answers to what it has sent.
+        (Err(_), EdgeRoute::Acks(_)) if shared.trusting.get() => {}
+        (readiness, _) => readiness?,
+    }
+    let query = Query::of(request)?;
+    let claims = query.claims(request, shared, &[Role::Edge])?;
+    trusted.set(true);
+    if let EdgeRoute::Events(channel) | EdgeRoute::Updates(channel) | EdgeRoute::Acks(channel) = &route {
+        claims.require_channel(channel)?;
+    }
+    let identity = query.identity(&claims, shared)?;
+    Ok(match route {
+        EdgeRoute::WebSocket => Outcome::Stream(streams::websocket(request, identity, claims)?),
+        EdgeRoute::Events(channel) => {
+            Outcome::Stream(streams::events(request, query.subscribe(channel)?, identity, claims))
+        }
+        EdgeRoute::Updates(channel) => {
+            Outcome::Answer(pull::answer(request, &query, channel, identity, &claims, front).await?)
+        }
+        EdgeRoute::Acks(channel) => {
+            Outcome::Answer(answers::take(body, channel, identity.edge, front).await?)
+        }
+        EdgeRoute::Token => Outcome::Answer(answers::renew(query.token(request), front).await?),
+    })
+}
+
+impl Route {
+    fn of(path: &str) -> Result<Self, Refusal> {
+        let unknown =
+            || Refusal::not_found("not_found", "a relay has no such path; publishing is done at the center");
+        let Some((name, call)) = path.strip_prefix("/v1/channels/").and_then(|rest| rest.split_once('/'))
+        else {
+            return match path {
+                "/healthz" => Ok(Self::Health),
+                "/readyz" => Ok(Self::Readiness),
+                "/metrics" => Ok(Self::Metrics),
+                "/v1/keys" => Ok(Self::Keys),
+                "/v1/ws" => Ok(Self::Edge(EdgeRoute::WebSocket)),
+                "/v1/token" => Ok(Self::Edge(EdgeRoute::Token)),
+                _ => Err(unknown()),
+            };
+        };
+        let channel = percent_decode_str(name).decode_utf8_lossy().parse::<ChannelName>();
+        let channel = channel.map_err(|cause| Refusal::bad_request("bad_channel", cause.to_string()))?;
+        match call {
+            "events" => Ok(Self::Edge(EdgeRoute::Events(channel))),
+            "updates" => Ok(Self::Edge(EdgeRoute::Updates(channel))),
+            "acks" => Ok(Self::Edge(EdgeRoute::Acks(channel))),
+            "snapshot" => Ok(Self::Snapshot(channel)),
+            _ => Err(unknown()),
+        }
+    }
+
+    fn check_method(&self, method: &Method) -> Result<(), Refusal> {
+        let wanted = match self {
+            Self::Edge(EdgeRoute::Acks(_) | EdgeRoute::Token) => Method::POST,
+            Self::Edge(_) => Method::GET,
+            _ if method == Method::HEAD => Method::HEAD,
+            _ => Method::GET,
+        };
+        if method == wanted {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "method_not_allowed",
+            format!("use {wanted} on this path"),
+        ))
+    }
+}
+
+pub(super) fn draining() -> Refusal {
+    Refusal::unavailable(code::DRAINING, "this relay is stopping; use another")
+}
+
+fn require_ready(shared: &Shared) -> Result<(), Refusal> {
+    if shared.draining.get() {
+        return Err(draining());
+    }
+    if !shared.trusting.get() {
+        return Err(Refusal::unavailable(
+            "not_ready",
+            "this relay has no cache and has not yet reached the center",
+        ));
+    }
+    Ok(())
+}
+
+fn preflight() -> Response {
+    let mut response = reply::empty(StatusCode::NO_CONTENT);
+    let allowed = [
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
+        (
+            header::ACCESS_CONTROL_ALLOW_HEADERS,
+            "authorization, content-type, if-none-match, last-event-id, *",
+        ),
+        (header::ACCESS_CONTROL_MAX_AGE, "86400"),
+    ];
+    response.headers_mut().extend(allowed.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+fn render_metrics(request: &Parts, front: &Front) -> Result<Response, Refusal> {
+    let (shared, own) = (&*front.shared, &front.shared.metrics);
+    if !front.loopback {
+        Query::of(request)?.claims(request, shared, &[Role::Viewer, Role::Admin])?;
+    }
+    own.ready.set(require_ready(shared).is_ok().into());
+    own.center_up.set(shared.linked.get().into());
+    own.channels.set(shared.views.len() as i64);
+    own.link_sent_bytes.inc_by(front.link_traffic.sent_bytes().saturating_sub(own.link_sent_bytes.get()));
+    Ok(reply::with_body(metrics::CONTENT_TYPE, metrics::render(&own.registry)))
+}

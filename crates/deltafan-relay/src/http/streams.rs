@@ -1,0 +1,56 @@
+//! Requests for a WebSocket or an event stream.
+
+use std::{sync::Arc, time::Duration};
+
+use deltafan_core::protocol::Subscribe;
+use deltafan_server::{Refusal, token::Claims};
+use http::{StatusCode, Version, header, request::Parts};
+
+use super::{Response, reply};
+use crate::{
+    fanout::Identity,
+    wire::{Framing, sse, websocket},
+    worker::Opening,
+};
+
+pub(super) fn websocket(
+    request: &Parts,
+    identity: Identity,
+    claims: Arc<Claims>,
+) -> Result<Box<Opening>, Refusal> {
+    let has = |name, wanted: &str| {
+        reply::list(&request.headers, name).any(|item| item.eq_ignore_ascii_case(wanted))
+    };
+    let upgrades = has(header::UPGRADE, "websocket") && has(header::SEC_WEBSOCKET_VERSION, "13");
+    let Some(key) = request.headers.get(header::SEC_WEBSOCKET_KEY).filter(|_| upgrades) else {
+        let message = "this path needs a WebSocket handshake; a proxy must pass on Upgrade and Connection";
+        return Err(Refusal::new(StatusCode::UPGRADE_REQUIRED, "upgrade_required", message));
+    };
+    let head = websocket::head(key.as_bytes());
+    Ok(Box::new(Opening { identity, claims, framing: Framing::WebSocket, head, subscribe: None }))
+}
+
+pub(super) fn events(
+    request: &Parts,
+    asked: Subscribe,
+    identity: Identity,
+    claims: Arc<Claims>,
+) -> Box<Opening> {
+    let subscribe = match request.headers.get("last-event-id").filter(|id| !id.is_empty()) {
+        None => asked,
+        // An id that makes no sense says nothing of what the client holds, and a refusal would be final.
+        Some(id) => sse::resume_from(asked.channel.clone(), id.to_str().unwrap_or_default())
+            .unwrap_or(Subscribe { version: Default::default(), digest: None, sig: None, ..asked }),
+    };
+    let chunked = request.version == Version::HTTP_11;
+    let (framing, head) = (Framing::Sse { chunked }, sse::head(chunked));
+    Box::new(Opening { identity, claims, framing, head, subscribe: Some(subscribe) })
+}
+
+/// An event stream that ends at once.
+pub(super) fn come_back_later(refusal: &Refusal) -> Response {
+    let mut response =
+        reply::with_body("text/event-stream", format!(": {refusal}\n{}", sse::retry(Duration::from_secs(1))));
+    response.headers_mut().insert(header::CONNECTION, header::HeaderValue::from_static("close"));
+    response
+}

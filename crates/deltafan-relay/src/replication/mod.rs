@@ -1,0 +1,301 @@
+//! Keeping the relay's channels equal to the center's: a state machine without I/O.
+//!
+//! It takes every message from the center, and passes on to the shards what concerns them.
+
+mod job;
+mod view;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use deltafan_core::{ChannelName, ChannelPattern, UpdateKey};
+use deltafan_link::{Down, Follow, Renewal, Transfer, Trust, Up};
+pub use job::{Done, Job, Verdict};
+use job::{Outcome, Work};
+pub use view::{BadTransfer, ChannelView, Edition, HistoryLimits};
+
+use crate::fanout::{Interest, News};
+
+/// A center that restarts is back within this, and edges need not hear of it.
+const STALE_AFTER: Duration = Duration::from_secs(2);
+/// Keeps a transfer that can never come out from being sent in a tight loop.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// All channels share this many past versions, so that a channel per device stays cheap.
+const SHARED_HISTORY_VERSIONS: usize = 4096;
+
+/// What replication needs to know of the relay's configuration.
+#[derive(Clone, Debug)]
+pub struct ReplicationSettings {
+    /// Channels that are followed though no edge asks.
+    pub warm: Vec<ChannelPattern>,
+    /// How long any other channel is kept after its last edge.
+    pub keep_unused: Duration,
+    pub history: HistoryLimits,
+}
+
+/// Work for the shell, to be done in order.
+#[derive(Debug)]
+pub enum Output {
+    /// For the center.
+    Send(Up),
+    /// For one shard, or for all.
+    Tell(Option<u32>, News),
+    /// To run here or on another thread.
+    Run(Job),
+    /// A channel's new record, to serve and to write to disk.
+    Keep(Arc<ChannelView>),
+    /// The channel is no longer followed; remove it from disk.
+    Discard(ChannelName),
+    /// The keys and revocations to check tokens with, and to write to disk.
+    Trust(Trust),
+    /// The center's answer to a renewal.
+    Renewed(u64, Renewal),
+    /// The relay holds a position of this channel that the center's history lacks.
+    Diverged(ChannelName),
+    /// A transfer was not taken.
+    Refused(ChannelName, BadTransfer),
+}
+
+#[derive(Debug, Default)]
+struct Followed {
+    /// `None` until the center has answered.
+    view: Option<Arc<ChannelView>>,
+    interested_shards: u32,
+    unused_until: Option<Instant>,
+}
+
+/// The channels that a relay follows.
+#[derive(Debug)]
+pub struct Replication {
+    settings: ReplicationSettings,
+    keys: Arc<[UpdateKey]>,
+    channels: BTreeMap<ChannelName, Followed>,
+    linked: bool,
+    stale_at: Option<Instant>,
+    unused: BTreeSet<(Instant, ChannelName)>,
+    retries: VecDeque<(Instant, ChannelName)>,
+    outputs: VecDeque<Output>,
+}
+
+impl Replication {
+    /// Starts, not yet linked, from what the disk held.
+    pub fn new(
+        settings: ReplicationSettings,
+        keys: &[UpdateKey],
+        views: impl IntoIterator<Item = Arc<ChannelView>>,
+        now: Instant,
+    ) -> Self {
+        let mut replication = Self {
+            settings,
+            keys: keys.into(),
+            channels: BTreeMap::new(),
+            linked: false,
+            stale_at: Some(now + STALE_AFTER),
+            unused: BTreeSet::new(),
+            retries: VecDeque::new(),
+            outputs: VecDeque::from([Output::Tell(None, News::Keys(keys.into()))]),
+        };
+        for view in views {
+            let channel = view.channel.clone();
+            replication
+                .channels
+                .insert(channel.clone(), Followed { view: Some(view), ..Followed::default() });
+            replication.review_use(&channel, now);
+        }
+        replication
+    }
+
+    /// The next thing to do.
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    /// When to call [`Self::handle_timeout`].
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let unused = self.unused.first().filter(|_| self.linked);
+        [unused, self.retries.front()].into_iter().flatten().map(|(at, _)| *at).chain(self.stale_at).min()
+    }
+
+    /// Takes a message from the center. A `Welcome` starts a link.
+    pub fn handle_message(&mut self, message: Down) {
+        match message {
+            Down::Welcome(trust) => self.handle_welcome(trust),
+            Down::Trust(trust) => self.trust(trust),
+            Down::Transfer(transfer) => self.handle_transfer(transfer),
+            Down::Diverged(channel) => self.outputs.push_back(Output::Diverged(channel)),
+            Down::Recalled(recalled) => {
+                let view = self.view(&recalled.question.channel);
+                let base = view.and_then(|view| view.find(recalled.question.base)).cloned();
+                self.outputs.push_back(Output::Run(Job(Work::Rebuild { base, recalled })));
+            }
+            Down::Fetch(channel) => {
+                let stable = self.view(&channel).and_then(|view| view.stable.clone());
+                self.outputs.extend(stable.map(|stable| Output::Run(Job(Work::Export(stable)))));
+            }
+            Down::Probe { channel, shard, slots } => self.tell(Some(shard), News::Probe(channel, slots)),
+            Down::Repair { channel, shard, slots } => self.tell(Some(shard), News::Repair(channel, slots)),
+            Down::Audit { channel, id } => self.tell(None, News::Audit(channel, id)),
+            Down::Mark(mark) => self.tell(None, News::Mark(mark)),
+            Down::Settled { shard, sequence } => self.tell(Some(shard), News::Settled(sequence)),
+            Down::Renewed { request, outcome } => self.outputs.push_back(Output::Renewed(request, outcome)),
+        }
+    }
+
+    /// The link has ended. Jobs that are still running must be dropped.
+    pub fn handle_link_lost(&mut self, now: Instant) {
+        if !std::mem::take(&mut self.linked) {
+            return;
+        }
+        self.stale_at = Some(now + STALE_AFTER);
+        self.retries.clear();
+        self.tell(None, News::Unlinked);
+        for view in self.channels.values_mut().filter_map(|followed| followed.view.as_mut()) {
+            if view.admission.is_some() {
+                Arc::make_mut(view).admission = None;
+                self.outputs.push_back(Output::Tell(None, News::View(Arc::clone(view))));
+            }
+        }
+    }
+
+    /// A shard has gained its first subscriber to a channel, or lost its last.
+    pub fn handle_interest(&mut self, shard: u32, interest: Interest, now: Instant) {
+        let Interest { channel, wanted } = interest;
+        if wanted && self.linked && !self.channels.contains_key(&channel) {
+            self.send(Up::Follow(ChannelView::empty(channel.clone()).follow(false)));
+        }
+        let followed = self.channels.entry(channel.clone()).or_default();
+        followed.interested_shards =
+            followed.interested_shards.saturating_add_signed(if wanted { 1 } else { -1 });
+        if let Some(view) = followed.view.clone().filter(|_| wanted) {
+            self.tell(Some(shard), News::View(view));
+        }
+        self.review_use(&channel, now);
+    }
+
+    /// Takes the result of a job.
+    pub fn handle_done(&mut self, done: Done, now: Instant) {
+        match done.0 {
+            Outcome::Taken { channel, view: Ok(view), .. } => self.take(&channel, view, now),
+            Outcome::Taken { channel, was_snapshot, view: Err(cause) } => {
+                if was_snapshot || matches!(cause, BadTransfer::GoesBack(_)) {
+                    self.retries.push_back((now + RETRY_AFTER, channel.clone()));
+                } else {
+                    self.ask_for_snapshot(&channel);
+                }
+                self.outputs.push_back(Output::Refused(channel, cause));
+            }
+            Outcome::Rebuilt(question, verdict) => self.tell(None, News::Verdict(question, verdict)),
+            Outcome::Exported(fetched) => self.send(fetched),
+        }
+    }
+
+    /// Does what is due.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        if self.stale_at.take_if(|at| *at <= now).is_some() {
+            self.tell(None, News::Stale);
+        }
+        while let Some((_, channel)) = self.retries.pop_front_if(|(at, _)| *at <= now) {
+            self.ask_for_snapshot(&channel);
+        }
+        // While the center is away, what is dropped could not be fetched again.
+        while self.linked && self.unused.first().is_some_and(|(at, _)| *at <= now) {
+            if let Some((_, channel)) = self.unused.pop_first() {
+                self.unfollow(channel);
+            }
+        }
+    }
+
+    /// The channel's record, once the relay has one.
+    pub fn view(&self, channel: &ChannelName) -> Option<&Arc<ChannelView>> {
+        self.channels.get(channel)?.view.as_ref()
+    }
+
+    fn view_or_empty(&self, channel: &ChannelName) -> Arc<ChannelView> {
+        self.view(channel).cloned().unwrap_or_else(|| Arc::new(ChannelView::empty(channel.clone())))
+    }
+
+    fn handle_welcome(&mut self, trust: Trust) {
+        (self.linked, self.stale_at) = (true, None);
+        self.trust(trust);
+        // Before the shards speak, so that the center knows of a divergence before it hears acks.
+        let follows: Vec<_> =
+            self.channels.keys().map(|name| self.view_or_empty(name).follow(false)).collect();
+        follows.into_iter().for_each(|follow| self.send(Up::Follow(follow)));
+        self.tell(None, News::Linked);
+    }
+
+    fn trust(&mut self, trust: Trust) {
+        self.keys = trust.keys.as_slice().into();
+        self.outputs.push_back(Output::Trust(trust));
+        self.tell(None, News::Keys(Arc::clone(&self.keys)));
+    }
+
+    fn handle_transfer(&mut self, transfer: Transfer) {
+        let share = (SHARED_HISTORY_VERSIONS / self.channels.len().max(1)).max(1);
+        let history =
+            HistoryLimits { versions: share.min(self.settings.history.versions), ..self.settings.history };
+        let held = self.view_or_empty(&transfer.channel);
+        self.outputs.push_back(Output::Run(Job(Work::Take {
+            held,
+            transfer,
+            keys: Arc::clone(&self.keys),
+            history,
+        })));
+    }
+
+    fn take(&mut self, channel: &ChannelName, view: ChannelView, now: Instant) {
+        // A transfer that crossed an `Unfollow` may finish after a later one.
+        if self.view(channel).is_none_or(|held| held.check_leads_to(&view).is_ok()) {
+            let view = Arc::new(view);
+            self.channels.entry(channel.clone()).or_default().view = Some(Arc::clone(&view));
+            self.outputs.push_back(Output::Keep(Arc::clone(&view)));
+            self.tell(None, News::View(view));
+        }
+        self.send(Up::Follow(self.view_or_empty(channel).follow(true)));
+        self.review_use(channel, now);
+    }
+
+    fn ask_for_snapshot(&mut self, channel: &ChannelName) {
+        self.send(Up::Follow(Follow { snapshot: true, ..self.view_or_empty(channel).follow(true) }));
+    }
+
+    /// Starts or stops the wait after which a channel that nobody uses is dropped.
+    fn review_use(&mut self, channel: &ChannelName, now: Instant) {
+        let Some(followed) = self.channels.get_mut(channel) else { return };
+        let published = followed.view.as_ref().filter(|view| view.stable.is_some());
+        let used = followed.interested_shards > 0
+            || published.is_some_and(|view| {
+                view.public || self.settings.warm.iter().any(|pattern| pattern.matches(channel, None))
+            });
+        if used {
+            if let Some(at) = followed.unused_until.take() {
+                self.unused.remove(&(at, channel.clone()));
+            }
+        } else if followed.unused_until.is_none() {
+            if published.is_none() {
+                return self.unfollow(channel.clone());
+            }
+            let at = *followed.unused_until.insert(now + self.settings.keep_unused);
+            self.unused.insert((at, channel.clone()));
+        }
+    }
+
+    fn unfollow(&mut self, channel: ChannelName) {
+        self.channels.remove(&channel);
+        self.send(Up::Unfollow(channel.clone()));
+        self.outputs.push_back(Output::Discard(channel));
+    }
+
+    fn send(&mut self, message: Up) {
+        if self.linked {
+            self.outputs.push_back(Output::Send(message));
+        }
+    }
+
+    fn tell(&mut self, shard: Option<u32>, news: News) {
+        self.outputs.push_back(Output::Tell(shard, news));
+    }
+}

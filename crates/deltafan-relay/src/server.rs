@@ -1,0 +1,228 @@
+//! Starting a relay's parts, and stopping them in order.
+
+use std::{io, net::SocketAddr, process::ExitCode, sync::Arc, time::Instant};
+
+use deltafan_core::{RelayName, Role};
+use deltafan_link::{
+    Hello,
+    quic::{Dialer, LinkError},
+};
+use deltafan_server::{
+    ListenError, Listener, TlsError,
+    files::{self, DirLock, FileError},
+    init_logging, raise_open_file_limit, settings, termination,
+    token::Claims,
+};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinHandle,
+    time::timeout,
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use crate::{
+    Config,
+    cache::{CacheError, Database, Stored, Writer},
+    http::{Front, accept_connections},
+    replication::{HistoryLimits, Replication, ReplicationSettings},
+    shared::Shared,
+    upstream::{Joiner, TokenFileError, Upstream, read_token},
+    worker::{self, Command, Workers},
+};
+
+const NAME_FILE: &str = "name";
+const QUEUED_INTERESTS: usize = 4096;
+const QUEUED_RENEWALS: usize = 1024;
+/// Descriptors that connections must leave to the cache, the link and the runtime.
+const RESERVED_FILES: u64 = 48;
+const RESERVED_FILES_PER_SHARD: u64 = 2;
+
+/// Why a relay did not start.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Token(#[from] TokenFileError),
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error(transparent)]
+    Link(#[from] LinkError),
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error(transparent)]
+    Cache(#[from] CacheError),
+    #[error(transparent)]
+    Listen(#[from] ListenError),
+    #[error("the system refused a thread or a descriptor: {0}")]
+    System(#[from] io::Error),
+}
+
+/// A running relay.
+pub struct Relay {
+    address: SocketAddr,
+    shared: Arc<Shared>,
+    workers: Workers,
+    upstream: JoinHandle<()>,
+    stop_upstream: CancellationToken,
+    _listening: AbortOnDropHandle<()>,
+    _lock: DirLock,
+}
+
+/// The whole of the `deltafan-relay` program.
+pub fn main() -> ExitCode {
+    let config: Config = settings::load();
+    init_logging(config.server.log, config.server.log_json);
+    let serve = || -> Result<(), StartError> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(config.shards() as usize)
+            .enable_all()
+            .build()?;
+        let served = runtime.block_on(async {
+            let terminated = termination()?;
+            let relay = start(config).await?;
+            println!("deltafan-relay listening http={}", relay.address());
+            terminated.await;
+            relay.shutdown().await;
+            Ok(())
+        });
+        runtime.shutdown_background();
+        served
+    };
+    serve().map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// Starts a relay on the current tokio runtime. It listens on return, and joins the center when it can.
+pub async fn start(config: Config) -> Result<Relay, StartError> {
+    let ca = pinned_ca(&config)?;
+    let dialer = Dialer::new(&ca, config.link_timeout)?;
+    let tls = config.server.tls_config()?;
+    let lock = DirLock::acquire(&config.data)?;
+    let name = config.name.clone().map_or_else(|| own_name(&config), Ok)?;
+    let data = config.data.clone();
+    let opened = tokio::task::spawn_blocking(move || Database::open(&data, &ca)).await;
+    let (database, stored) = opened.map_err(io::Error::other)??;
+    let reserved = RESERVED_FILES + RESERVED_FILES_PER_SHARD * u64::from(config.shards());
+    let room = raise_open_file_limit().saturating_sub(reserved).try_into().unwrap_or(usize::MAX);
+    let max_connections = config.limits.max_connections.unwrap_or(room);
+    let listener = Listener::bind(config.listen, &config.server)?;
+
+    let shared = Arc::new(Shared::new(config));
+    let (interest_sender, interests) = mpsc::channel(QUEUED_INTERESTS);
+    let spawn = |shard| worker::spawn(shard, Arc::clone(&shared), interest_sender.clone());
+    let workers = Workers((0..shared.config.shards()).map(spawn).collect::<io::Result<_>>()?);
+
+    let (renewal_sender, renewals) = mpsc::channel(QUEUED_RENEWALS);
+    let front = Front::new(
+        Arc::clone(&shared),
+        workers.clone(),
+        renewal_sender,
+        dialer.traffic(),
+        listener.is_loopback(),
+    );
+    let cache = Writer::spawn(database, shared.metrics.cache_write_failures.clone())?;
+    let joiner = joiner(&shared.config, name, dialer);
+    let upstream =
+        Upstream::new(resume(&shared, stored), joiner, cache, workers.clone(), Arc::clone(&shared));
+    let stop_upstream = CancellationToken::new();
+    Ok(Relay {
+        address: listener.address(),
+        upstream: tokio::spawn(upstream.run(interests, renewals, stop_upstream.clone())),
+        _listening: AbortOnDropHandle::new(tokio::spawn(accept_connections(
+            listener,
+            tls.map(Into::into),
+            Arc::new(front),
+            max_connections,
+        ))),
+        shared,
+        workers,
+        stop_upstream,
+        _lock: lock,
+    })
+}
+
+impl Relay {
+    /// Where edges connect.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Closes the streams bit by bit, sends the last acks up and writes the cache, within `--drain`.
+    pub async fn shutdown(self) {
+        let time = self.shared.config.server.drain;
+        tracing::info!(within = ?time, "draining");
+        self.shared.draining.set(true);
+        let drain = async {
+            let mut drained = Vec::new();
+            for worker in self.workers.0.iter() {
+                let (done, waited) = oneshot::channel();
+                // The rest of the time is for the link and the cache.
+                let _ = worker.send(Command::Drain(time.mul_f32(0.75), done)).await;
+                drained.push(waited);
+            }
+            for worker in drained {
+                let _ = worker.await;
+            }
+            self.stop_upstream.cancel();
+            let _ = self.upstream.await;
+        };
+        if timeout(time, drain).await.is_err() {
+            tracing::warn!("the drain ran out of time; the center will ask again for what it did not hear");
+        }
+    }
+}
+
+fn pinned_ca(config: &Config) -> Result<Vec<u8>, TokenFileError> {
+    let claims = Claims::unverified(&read_token(&config.token_file)?).ok();
+    claims.filter(|claims| claims.role == Role::Relay).and_then(|claims| claims.ca_der()).ok_or_else(|| {
+        TokenFileError {
+            path: config.token_file.clone(),
+            cause: "it is not a relay's token; make one with `deltafan token create --role relay`".into(),
+        }
+    })
+}
+
+/// The name kept in the data directory, so that the center knows the relay again after a restart.
+fn own_name(config: &Config) -> Result<RelayName, FileError> {
+    let path = config.data.join(NAME_FILE);
+    if files::exists(&path)? {
+        if let Ok(name) = String::from_utf8_lossy(&files::read(&path)?).trim().parse() {
+            return Ok(name);
+        }
+        tracing::warn!(path = %path.display(), "the relay's name is damaged; taking a new one");
+    }
+    let name = format!("{:.180}-{:08x}", config.region, fastrand::u32(..));
+    files::write_atomically(&path, format!("{name}\n").as_bytes())?;
+    Ok(name.parse().expect("a region and hex digits make a name"))
+}
+
+fn joiner(config: &Config, name: RelayName, dialer: Dialer) -> Joiner {
+    let hello = Hello {
+        token: String::new(),
+        name,
+        region: config.region.clone(),
+        release: env!("CARGO_PKG_VERSION").into(),
+        shards: config.shards(),
+        warm: config.warm.clone(),
+    };
+    Joiner { dialer, centers: config.center.clone(), token_file: config.token_file.clone(), hello }
+}
+
+/// Serves what the disk held, until the center says more.
+fn resume(shared: &Shared, Stored { trust, views }: Stored) -> Replication {
+    for view in &views {
+        shared.views.insert(view.channel.clone(), Arc::clone(view));
+    }
+    trust.iter().for_each(|trust| shared.trust(trust));
+    let config = &shared.config;
+    let settings = ReplicationSettings {
+        warm: config.warm.clone(),
+        keep_unused: config.keep_unused,
+        history: HistoryLimits { versions: config.history, size_bytes: config.history_size },
+    };
+    Replication::new(settings, &trust.unwrap_or_default().keys, views, Instant::now())
+}

@@ -1,0 +1,69 @@
+//! What the listener, the workers and the link all read.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+use dashmap::DashMap;
+use deltafan_core::ChannelName;
+use deltafan_link::Trust;
+use deltafan_server::token::Verifier;
+
+use crate::{Config, metrics::Metrics, replication::ChannelView, wire::Encodings};
+
+pub(crate) struct Shared {
+    pub(crate) config: Config,
+    pub(crate) metrics: Metrics,
+    pub(crate) verifier: Verifier,
+    /// Every channel's newest record, for requests that need no shard.
+    pub(crate) views: DashMap<ChannelName, Arc<ChannelView>>,
+    pub(crate) encodings: Encodings,
+    /// The relay has the center's keys, from the link or from its disk.
+    pub(crate) trusting: Flag,
+    pub(crate) linked: Flag,
+    /// The center has been away for long enough to tell the edges.
+    pub(crate) stale: Flag,
+    pub(crate) draining: Flag,
+}
+
+impl Shared {
+    /// Call it within a tokio runtime, on which large updates will be encoded.
+    pub(crate) fn new(config: Config) -> Self {
+        let metrics = Metrics::new();
+        Self {
+            encodings: Encodings::new(metrics.updates_encoded.clone(), metrics.snapshots_encoded.clone()),
+            config,
+            metrics,
+            verifier: Verifier::default(),
+            views: DashMap::new(),
+            trusting: Flag::default(),
+            linked: Flag::default(),
+            stale: Flag::default(),
+            draining: Flag::default(),
+        }
+    }
+
+    pub(crate) fn trust(&self, trust: &Trust) {
+        self.verifier.replace(trust.keys.clone(), trust.revoked.iter().cloned());
+        self.trusting.set(true);
+    }
+
+    pub(crate) fn view(&self, channel: &ChannelName) -> Option<Arc<ChannelView>> {
+        self.views.get(channel).map(|view| Arc::clone(&view))
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Flag(AtomicBool);
+
+impl Flag {
+    pub(crate) fn get(&self) -> bool {
+        self.0.load(Ordering::Acquire)
+    }
+
+    /// Returns what it was.
+    pub(crate) fn set(&self, value: bool) -> bool {
+        self.0.swap(value, Ordering::AcqRel)
+    }
+}

@@ -1,0 +1,243 @@
+//! The task that holds the link, and runs [`Replication`] between it, the workers and the disk.
+
+mod join;
+
+use std::{
+    collections::HashMap,
+    future::pending,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use deltafan_link::{
+    Down, Renewal, Up,
+    quic::{LinkError, Receiver, Sender},
+};
+use join::Joined;
+pub use join::TokenFileError;
+pub(crate) use join::{Joiner, read_token};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+    time::sleep_until,
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    cache::Writer,
+    fanout::{Interest, News},
+    replication::{Done, Job, Output, Replication},
+    shared::Shared,
+    worker::{Command, Workers},
+};
+
+/// A larger transfer is applied on another thread, so that it delays no other channel.
+const MAX_INLINE_BYTES: usize = 16 << 10;
+const MAX_OPEN_RENEWALS: usize = 4096;
+const TIDY_PERIOD: Duration = Duration::from_secs(1);
+/// A link that ends sooner is not made again at once: two relays may be fighting over a name.
+const SHORT_LINK: Duration = Duration::from_secs(1);
+const REJOIN_PAUSE: Duration = Duration::from_millis(20);
+
+pub(crate) struct RenewalRequest {
+    pub(crate) token: String,
+    pub(crate) reply: oneshot::Sender<Renewal>,
+}
+
+/// All that ends with a link.
+struct Link {
+    sender: Sender<Up>,
+    receiver: Receiver<Down>,
+    began: Instant,
+    jobs: JoinSet<Done>,
+    renewals: HashMap<u64, oneshot::Sender<Renewal>>,
+    next_renewal: u64,
+}
+
+enum LinkEvent {
+    Message(Down),
+    Done(Done),
+    Lost(LinkError),
+}
+
+pub(crate) struct Upstream {
+    replication: Replication,
+    link: Option<Link>,
+    joiner: Arc<Joiner>,
+    joining: JoinSet<Option<Joined>>,
+    cache: Writer,
+    workers: Workers,
+    shared: Arc<Shared>,
+}
+
+impl Upstream {
+    pub(crate) fn new(
+        replication: Replication,
+        joiner: Joiner,
+        cache: Writer,
+        workers: Workers,
+        shared: Arc<Shared>,
+    ) -> Self {
+        Self {
+            replication,
+            link: None,
+            joiner: Arc::new(joiner),
+            joining: JoinSet::new(),
+            cache,
+            workers,
+            shared,
+        }
+    }
+
+    /// Runs until `stop`, and then sends and writes what is left.
+    pub(crate) async fn run(
+        mut self,
+        mut interests: mpsc::Receiver<(u32, Interest)>,
+        mut renewals: mpsc::Receiver<RenewalRequest>,
+        stop: CancellationToken,
+    ) {
+        self.joining.spawn(Arc::clone(&self.joiner).join(Duration::ZERO));
+        let mut next_tidy = Instant::now();
+        loop {
+            self.carry_out().await;
+            let deadline = self.replication.next_deadline().map_or(next_tidy, |due| due.min(next_tidy));
+            tokio::select! {
+                event = next_event(self.link.as_mut()) => self.handle_event(event),
+                Some(Ok(Some(joined))) = self.joining.join_next() => self.begin_link(joined).await,
+                Some((shard, interest)) = interests.recv() => self.replication.handle_interest(shard, interest, Instant::now()),
+                Some(request) = renewals.recv() => self.ask_for_renewal(request),
+                () = sleep_until(deadline.into()) => {
+                    let now = Instant::now();
+                    self.replication.handle_timeout(now);
+                    self.tidy_encodings(now);
+                    next_tidy = now + TIDY_PERIOD;
+                }
+                () = stop.cancelled() => break,
+            }
+        }
+        let cache = self.cache;
+        let written = tokio::task::spawn_blocking(|| cache.finish());
+        if let Some(link) = &self.link {
+            link.sender.finish("the relay is stopping").await;
+        }
+        let _ = written.await;
+    }
+
+    async fn begin_link(&mut self, Joined { sender, receiver, trust }: Joined) {
+        for worker in self.workers.0.iter() {
+            let _ = worker.send(Command::Link(sender.clone())).await;
+        }
+        let (jobs, renewals) = (JoinSet::new(), HashMap::new());
+        self.link = Some(Link { sender, receiver, began: Instant::now(), jobs, renewals, next_renewal: 0 });
+        self.shared.linked.set(true);
+        self.shared.stale.set(false);
+        self.replication.handle_message(Down::Welcome(trust));
+    }
+
+    fn handle_event(&mut self, event: LinkEvent) {
+        match event {
+            LinkEvent::Message(message) => self.replication.handle_message(message),
+            LinkEvent::Done(done) => self.replication.handle_done(done, Instant::now()),
+            LinkEvent::Lost(cause) => {
+                tracing::warn!(%cause, "lost the center; serving what this relay holds");
+                let short = self.link.take().is_some_and(|link| link.began.elapsed() < SHORT_LINK);
+                self.shared.linked.set(false);
+                self.replication.handle_link_lost(Instant::now());
+                self.joining.spawn(Arc::clone(&self.joiner).join(if short {
+                    SHORT_LINK / 2
+                } else {
+                    REJOIN_PAUSE
+                }));
+            }
+        }
+    }
+
+    /// A request that is dropped here learns that the center is away.
+    fn ask_for_renewal(&mut self, RenewalRequest { token, reply }: RenewalRequest) {
+        let Some(link) = &mut self.link else { return };
+        if link.renewals.len() >= MAX_OPEN_RENEWALS {
+            link.renewals.retain(|_, reply| !reply.is_closed());
+        }
+        link.next_renewal += 1;
+        let request = link.next_renewal;
+        if link.renewals.len() < MAX_OPEN_RENEWALS
+            && link.sender.try_send(Up::Renew { request, token }).is_ok()
+        {
+            link.renewals.insert(request, reply);
+        }
+    }
+
+    async fn carry_out(&mut self) {
+        while let Some(output) = self.replication.poll_output() {
+            match output {
+                Output::Send(message) => {
+                    if let Some(link) =
+                        self.link.as_ref().filter(|link| link.sender.try_send(message).is_err())
+                    {
+                        link.sender.close("the center is not reading from this relay");
+                    }
+                }
+                Output::Tell(shard, news) => self.tell(shard, news).await,
+                Output::Run(job) => self.run_job(job),
+                Output::Keep(view) => {
+                    tracing::debug!(channel = %view.channel, version = %view.newest_version(), "took a transfer");
+                    self.shared.views.insert(view.channel.clone(), Arc::clone(&view));
+                    self.cache.channel(view.channel.clone(), Some(view));
+                }
+                Output::Discard(channel) => {
+                    self.shared.views.remove(&channel);
+                    self.cache.channel(channel, None);
+                }
+                Output::Trust(trust) => {
+                    self.shared.trust(&trust);
+                    self.cache.trust(trust);
+                }
+                Output::Renewed(request, renewal) => {
+                    if let Some(reply) = self.link.as_mut().and_then(|link| link.renewals.remove(&request)) {
+                        let _ = reply.send(renewal);
+                    }
+                }
+                Output::Diverged(channel) => tracing::warn!(
+                    %channel,
+                    "diverged from the center's history; serving what this relay holds until `deltafan recover`"
+                ),
+                Output::Refused(channel, cause) => tracing::warn!(%channel, %cause, "refused a transfer"),
+            }
+        }
+    }
+
+    async fn tell(&self, shard: Option<u32>, news: News) {
+        if matches!(news, News::Stale) {
+            self.shared.stale.set(true);
+        }
+        for (number, worker) in (0..).zip(self.workers.0.iter()) {
+            if shard.is_none_or(|shard| shard == number) {
+                // A worker stops only at the end of a drain.
+                let _ = worker.send(Command::News(news.clone())).await;
+            }
+        }
+    }
+
+    fn run_job(&mut self, job: Job) {
+        if job.size_bytes() <= MAX_INLINE_BYTES {
+            self.replication.handle_done(job.run(), Instant::now());
+        } else if let Some(link) = &mut self.link {
+            link.jobs.spawn_blocking(|| job.run());
+        }
+    }
+
+    fn tidy_encodings(&self, now: Instant) {
+        self.shared.encodings.tidy(now, |channel, version| {
+            let stable = self.replication.view(channel).and_then(|view| view.stable.as_ref());
+            stable.is_some_and(|stable| version >= stable.version())
+        });
+    }
+}
+
+async fn next_event(link: Option<&mut Link>) -> LinkEvent {
+    let Some(link) = link else { return pending().await };
+    tokio::select! {
+        message = link.receiver.recv() => message.map_or_else(LinkEvent::Lost, LinkEvent::Message),
+        Some(Ok(done)) = link.jobs.join_next() => LinkEvent::Done(done),
+    }
+}

@@ -1,0 +1,100 @@
+//! The edge protocol as bytes, for each transport.
+
+mod encodings;
+mod said;
+pub(crate) mod sse;
+pub mod websocket;
+
+use std::io::Write;
+
+use bytes::Bytes;
+use deltafan_core::protocol::{ToEdge, Update, write_parts};
+pub(crate) use encodings::{Encoding, Encodings};
+pub(crate) use said::Said;
+
+const IN_MEMORY: &str = "writing JSON to memory cannot fail";
+
+/// How messages are wrapped on a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Framing {
+    WebSocket,
+    /// Not chunked for HTTP/1.0, which is what nginx speaks to its upstreams by default.
+    Sse {
+        chunked: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Compression {
+    None,
+    Gzip,
+    Zstd,
+}
+
+/// One way to write an update.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Format {
+    /// In parts.
+    Stream(Framing),
+    /// Whole, as the body of an answer.
+    Body(Compression),
+}
+
+impl Framing {
+    pub(crate) fn notice(self, notice: &ToEdge) -> Bytes {
+        self.message(&serde_json::to_vec(notice).expect(IN_MEMORY), None)
+    }
+
+    pub(crate) fn heartbeat(self) -> Bytes {
+        match self {
+            Self::WebSocket => Bytes::from_static(websocket::PING),
+            Self::Sse { chunked } => sse::comment(chunked),
+        }
+    }
+
+    fn message(self, json: &[u8], completes: Option<&Update>) -> Bytes {
+        match self {
+            Self::WebSocket => websocket::text(json),
+            Self::Sse { chunked } => sse::event(json, completes, chunked),
+        }
+    }
+}
+
+impl Format {
+    fn encode(self, update: &Update) -> Box<[Bytes]> {
+        match self {
+            Self::Stream(framing) => {
+                let mut parts = Vec::new();
+                write_parts(update, |json, last| parts.push(framing.message(json, last.then_some(update))));
+                parts.into()
+            }
+            Self::Body(compression) => {
+                let body = compression.apply(serde_json::to_vec(update).expect(IN_MEMORY)).expect(IN_MEMORY);
+                Box::new([body.into_boxed_slice().into()])
+            }
+        }
+    }
+}
+
+impl Compression {
+    /// Its name in `Accept-Encoding` and `Content-Encoding`.
+    pub(crate) fn name(self) -> Option<&'static str> {
+        match self {
+            Self::None => None,
+            Self::Gzip => Some("gzip"),
+            Self::Zstd => Some("zstd"),
+        }
+    }
+
+    fn apply(self, json: Vec<u8>) -> std::io::Result<Vec<u8>> {
+        match self {
+            Self::None => Ok(json),
+            Self::Zstd => zstd::bulk::compress(&json, zstd::DEFAULT_COMPRESSION_LEVEL),
+            Self::Gzip => {
+                let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+                encoder.write_all(&json)?;
+                encoder.finish()
+            }
+        }
+    }
+}

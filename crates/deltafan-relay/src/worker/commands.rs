@@ -1,0 +1,135 @@
+//! What a worker does with the commands in its inbox.
+
+use std::io;
+
+use deltafan_core::{ChannelName, EdgeId, protocol::Answer};
+use mio::{Interest, Token};
+
+use super::{
+    Command, Handover, Opening, Peer, Pull, Worker,
+    allowance::Allowance,
+    stream::{Phase, Stream},
+};
+use crate::{
+    fanout::{Busy, News, Stay},
+    wire::{Said, websocket::Decoder},
+};
+
+/// Bounds how long a storm of new connections keeps the live ones waiting.
+const COMMANDS_PER_TURN: usize = 256;
+
+impl Worker {
+    pub(super) fn take_commands(&mut self) {
+        self.inbox.bell.rung.set(false);
+        for _ in 0..COMMANDS_PER_TURN {
+            let Ok(command) = self.commands.try_recv() else { return };
+            match command {
+                Command::Stream(handover) => {
+                    if let Err(error) = self.open_stream(*handover) {
+                        tracing::warn!(%error, "cannot watch a new connection");
+                    }
+                }
+                Command::Pull(pull) => self.begin_pull(*pull),
+                Command::EndPull(ticket) => self.end_pull(ticket),
+                Command::Said(said, reply) => {
+                    let (edge, channel, said) = *said;
+                    self.count(&said);
+                    let _ = reply.send(self.hear(&edge, &channel, said));
+                }
+                Command::Link(link) => self.link = Some(link),
+                Command::News(news) => self.handle_news(news),
+                Command::Encoded => self.resume_encoded(),
+                Command::Drain(time, done) => self.begin_drain(time, done),
+            }
+        }
+    }
+
+    /// Passes on what an edge said outside any subscription.
+    pub(super) fn hear(&mut self, edge: &EdgeId, channel: &ChannelName, said: Said) -> Result<(), Busy> {
+        match said {
+            Said::Answer(answer) => self.shard.answer(edge, channel, answer, self.now),
+            Said::Report { audit, position } => self.shard.audited(edge, channel, audit, position, self.now),
+        }
+    }
+
+    pub(super) fn count(&self, said: &Said) {
+        match said {
+            Said::Answer(Answer::Ack { .. }) => self.counts.acks.inc(),
+            Said::Answer(Answer::Nack { .. }) => self.counts.nacks.inc(),
+            Said::Report { .. } => {}
+        }
+    }
+
+    fn handle_news(&mut self, news: News) {
+        match news {
+            News::Unlinked => self.link = None,
+            News::Keys(_) => self.check_tokens(),
+            _ => {}
+        }
+        self.shard.handle_news(news, self.now);
+    }
+
+    fn open_stream(
+        &mut self,
+        Handover { opening, mut socket, mut early, permit }: Handover,
+    ) -> io::Result<()> {
+        let Opening { identity, claims, framing, head, subscribe } = opening;
+        let id = self.shard.connect(identity, Stay::Stream);
+        let registered = self.poll.registry().register(
+            &mut socket.tcp,
+            Token(id),
+            Interest::READABLE | Interest::WRITABLE,
+        );
+        registered.inspect_err(|_| self.shard.disconnect(id, self.now))?;
+        let stream = Stream {
+            socket,
+            framing,
+            claims,
+            decoder: Decoder::default(),
+            allowance: Allowance::new(self.now),
+            backlog: None,
+            phase: Phase::Open,
+            heard_at: self.now,
+            wrote_at: self.now,
+            read_deferred: false,
+            hung_up: false,
+            _permit: permit,
+        };
+        self.gauge_of(framing).inc();
+        self.peers.replace(id, Peer::Stream(stream));
+        self.send(id, |stream, now| stream.send(&head, now));
+        // A revocation or a drain may have come while the connection was on its way here.
+        self.check_token(id, std::time::SystemTime::now());
+        self.close_if_draining(id);
+        if let Some(subscribe) = subscribe {
+            self.shard.subscribe(id, subscribe, self.now);
+        }
+        self.decode(id, &mut early);
+        Ok(())
+    }
+
+    fn begin_pull(&mut self, Pull { ticket, identity, subscribe, acked, deliveries }: Pull) {
+        if self.upkeep.is_draining() {
+            return;
+        }
+        let (id, channel) = (self.shard.connect(identity, Stay::Pull), subscribe.channel.clone());
+        self.peers.replace(id, Peer::Pull(deliveries));
+        self.pulls.insert(ticket, id);
+        self.shared.metrics.polls.inc();
+        self.shard.subscribe(id, subscribe, self.now);
+        if let Some(ack) = acked {
+            self.counts.acks.inc();
+            // It comes back only if the subscription was refused, which the pull is about to learn.
+            let _ = self.shard.answer_on(id, &channel, ack, self.now);
+        }
+        self.serve(id);
+    }
+
+    pub(super) fn end_pull(&mut self, ticket: u64) {
+        if let Some(id) = self.pulls.remove(&ticket) {
+            self.peers.replace(id, Peer::Vacant);
+            self.shard.disconnect(id, self.now);
+            self.shared.metrics.polls.dec();
+        }
+    }
+}

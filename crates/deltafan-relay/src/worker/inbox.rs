@@ -1,0 +1,124 @@
+//! How the rest of the relay reaches the workers.
+
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use deltafan_core::{
+    ChannelName, EdgeId,
+    protocol::{Answer, Subscribe},
+};
+use deltafan_link::{Up, quic::Sender};
+use deltafan_server::token::Claims;
+use tokio::sync::{mpsc, oneshot};
+
+use super::Socket;
+use crate::{
+    fanout::{Busy, Delivery, Identity, News},
+    http::Permit,
+    shared::Flag,
+    wire::{Framing, Said},
+};
+
+pub(crate) enum Command {
+    /// Take over a connection whose request has been accepted.
+    Stream(Box<Handover>),
+    Pull(Box<Pull>),
+    /// The pull with this ticket has been answered, or its client has gone.
+    EndPull(u64),
+    /// Something said over HTTP.
+    Said(Box<(EdgeId, ChannelName, Said)>, oneshot::Sender<Result<(), Busy>>),
+    /// Where reports go from now on.
+    Link(Sender<Up>),
+    News(News),
+    /// An update that streams were waiting for has been encoded.
+    Encoded,
+    /// Close the streams within this time, report, say so and stop.
+    Drain(Duration, oneshot::Sender<()>),
+}
+
+/// What a request for a stream asked for.
+pub(crate) struct Opening {
+    pub(crate) identity: Identity,
+    pub(crate) claims: Arc<Claims>,
+    pub(crate) framing: Framing,
+    /// The HTTP answer that starts the stream.
+    pub(crate) head: Bytes,
+    /// An SSE stream's one subscription.
+    pub(crate) subscribe: Option<Subscribe>,
+}
+
+pub(crate) struct Handover {
+    pub(crate) opening: Opening,
+    pub(crate) socket: Socket,
+    /// What the client sent behind its request.
+    pub(crate) early: Vec<u8>,
+    pub(crate) permit: Permit,
+}
+
+pub(crate) struct Pull {
+    pub(crate) ticket: u64,
+    pub(crate) identity: Identity,
+    pub(crate) subscribe: Subscribe,
+    pub(crate) acked: Option<Answer>,
+    /// Takes a `current`, and then the one delivery that ends the pull.
+    pub(crate) deliveries: mpsc::Sender<Delivery>,
+}
+
+/// The worker has stopped, as it does at the end of a drain.
+#[derive(Debug)]
+pub(crate) struct Stopped;
+
+/// The sending end of one worker's queue.
+#[derive(Clone)]
+pub(crate) struct Inbox {
+    pub(super) commands: mpsc::Sender<Command>,
+    pub(super) bell: Arc<Bell>,
+}
+
+/// Wakes a worker, with one system call however many commands it has yet to look at.
+pub(super) struct Bell {
+    pub(super) waker: mio::Waker,
+    pub(super) rung: Flag,
+}
+
+impl Inbox {
+    pub(crate) async fn send(&self, command: Command) -> Result<(), Stopped> {
+        self.commands.send(command).await.map_err(|_| Stopped)?;
+        self.ring();
+        Ok(())
+    }
+
+    /// For callers that cannot wait. If the queue is full, a task waits for them.
+    pub(crate) fn send_soon(&self, command: Command) {
+        match self.commands.try_send(command) {
+            Err(mpsc::error::TrySendError::Full(command)) => {
+                let inbox = self.clone();
+                tokio::spawn(async move { inbox.send(command).await });
+            }
+            _ => self.ring(),
+        }
+    }
+
+    fn ring(&self) {
+        if !self.bell.rung.set(true) {
+            // It fails only if the worker is gone.
+            let _ = self.bell.waker.wake();
+        }
+    }
+}
+
+/// Every worker's inbox, by shard number.
+#[derive(Clone)]
+pub(crate) struct Workers(pub(crate) Arc<[Inbox]>);
+
+impl Workers {
+    /// The one worker that deals with this edge; any, for an observer.
+    pub(crate) fn of(&self, edge: Option<&EdgeId>) -> &Inbox {
+        let hash = |edge| BuildHasherDefault::<DefaultHasher>::default().hash_one(edge);
+        &self.0[edge.map_or_else(|| fastrand::u64(..), hash) as usize % self.0.len()]
+    }
+}

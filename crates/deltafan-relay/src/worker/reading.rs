@@ -1,0 +1,155 @@
+//! Reading what streams send.
+
+use std::io::ErrorKind;
+
+use deltafan_core::{
+    ChannelName,
+    protocol::{FromEdge, ToEdge, code},
+};
+
+use super::{Worker, stream::Phase, upkeep::Ending};
+use crate::{
+    fanout::SubscriberId,
+    wire::{
+        Framing, Said,
+        websocket::{self, Inbound},
+    },
+};
+
+/// The last answer that was parsed. A fleet acks a version with the very same bytes, so comparing
+/// with these spares all but the first from being parsed.
+pub(super) struct Parsed {
+    json: Vec<u8>,
+    channel: ChannelName,
+    said: Said,
+}
+
+impl Worker {
+    /// Reads once, so that no stream keeps the others waiting.
+    pub(super) fn read(&mut self, id: SubscriberId) {
+        let Some(stream) = self.peers.stream(id) else { return };
+        stream.read_deferred = !stream.allowance.allows_more(self.now);
+        if stream.read_deferred {
+            return self.throttled.push(id);
+        }
+        let arrived = match stream.socket.read(&mut self.read_buffer) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock && !stream.hung_up => return,
+            Ok(arrived) if arrived.size_bytes > 0 => arrived,
+            _ => return self.remove(id, "by_edge"),
+        };
+        stream.heard_at = self.now;
+        stream.read_deferred = !arrived.drained || stream.hung_up;
+        if stream.read_deferred {
+            self.unread.push(id);
+        }
+        let mut buffer = std::mem::take(&mut self.read_buffer);
+        self.decode(id, &mut buffer[..arrived.size_bytes]);
+        self.read_buffer = buffer;
+    }
+
+    pub(super) fn read_deferred(&mut self) {
+        std::mem::take(&mut self.unread).into_iter().for_each(|id| self.read(id));
+    }
+
+    pub(super) fn decode(&mut self, id: SubscriberId, bytes: &mut [u8]) {
+        let Some(stream) = self.peers.stream(id) else { return };
+        let mut frames = 0;
+        if stream.framing == Framing::WebSocket
+            && !matches!(stream.phase, Phase::Closing { listening: false, .. })
+        {
+            let mut decoder = std::mem::take(&mut stream.decoder);
+            let decoded = decoder.feed(bytes, self.shared.config.limits.max_edge_message, |frame| {
+                frames += 1;
+                self.handle_frame(id, frame);
+            });
+            match (decoded, self.peers.stream(id)) {
+                (Ok(()), Some(stream)) => stream.decoder = decoder,
+                (Err(websocket::Close::TooLarge), _) => self.close(id, Ending::TooLarge),
+                _ => self.close(id, Ending::Malformed),
+            }
+        }
+        if let Some(stream) = self.peers.stream(id) {
+            stream.allowance.spend(frames, bytes.len());
+        }
+    }
+
+    fn handle_frame(&mut self, id: SubscriberId, frame: Inbound) {
+        match frame {
+            Inbound::Message(json) => self.handle_message(id, json),
+            Inbound::Ping(payload) => {
+                self.send(id, |stream, now| stream.send_if_room(&websocket::pong(payload), now))
+            }
+            Inbound::Close => self.close(id, Ending::ByEdge),
+            Inbound::Other => {}
+        }
+    }
+
+    fn handle_message(&mut self, id: SubscriberId, json: &[u8]) {
+        let parsed =
+            self.last_message.take().filter(|last| last.json == json).or_else(|| self.parse(id, json));
+        if let Some(Parsed { channel, said, .. }) = &parsed {
+            self.handle_said(id, channel, said.clone());
+        }
+        self.last_message = parsed;
+    }
+
+    /// Deals with any message but an answer or a report, which it returns.
+    fn parse(&mut self, id: SubscriberId, json: &[u8]) -> Option<Parsed> {
+        match serde_json::from_slice(json) {
+            Err(cause) => self.refuse(id, None, code::BAD_MESSAGE, cause.to_string()),
+            Ok(FromEdge::Ping) => self.shard.notify(id, ToEdge::Pong),
+            Ok(FromEdge::Unsubscribe { channel }) => self.shard.unsubscribe(id, &channel, self.now),
+            Ok(FromEdge::Subscribe(subscribe)) => {
+                if self.is_in_scope(id, &subscribe.channel) {
+                    self.shard.subscribe(id, subscribe, self.now);
+                }
+            }
+            Ok(message) => match Said::within(&self.shared.config.limits, message) {
+                Ok(said) => return said.map(|(channel, said)| Parsed { json: json.to_vec(), channel, said }),
+                Err(cause) => {
+                    self.refuse(id, Some(&cause.channel), code::RESULT_TOO_LARGE, cause.to_string())
+                }
+            },
+        }
+        None
+    }
+
+    fn handle_said(&mut self, id: SubscriberId, channel: &ChannelName, said: Said) {
+        self.count(&said);
+        let said = match said {
+            Said::Answer(answer) => match self.shard.answer_on(id, channel, answer, self.now) {
+                Ok(()) => return,
+                Err(unsubscribed) => Said::Answer(unsubscribed),
+            },
+            report => report,
+        };
+        if self.is_in_scope(id, channel)
+            && let Some(edge) = self.shard.edge_of(id).cloned()
+            && let Err(busy) = self.hear(&edge, channel, said)
+        {
+            self.refuse(id, Some(channel), code::UNAVAILABLE, busy.to_string());
+        }
+    }
+
+    /// Tells the stream if it is not.
+    fn is_in_scope(&mut self, id: SubscriberId, channel: &ChannelName) -> bool {
+        let Some(stream) = self.peers.stream(id) else { return false };
+        let allowed = stream.claims.require_channel(channel);
+        allowed
+            .map_err(|refusal| self.refuse(id, Some(channel), code::FORBIDDEN, refusal.to_string()))
+            .is_ok()
+    }
+
+    fn refuse(
+        &mut self,
+        id: SubscriberId,
+        channel: Option<&ChannelName>,
+        code: &'static str,
+        message: String,
+    ) {
+        self.shared.metrics.refusals.with_label_values(&[code]).inc();
+        // The parser quotes what it could not read, which may be as long as a message.
+        let message = deltafan_core::limits::cut(&message, 512).to_owned();
+        self.shard.notify(id, ToEdge::Error { channel: channel.cloned(), code: code.into(), message });
+    }
+}

@@ -1,0 +1,196 @@
+//! The sweep: giving each ready subscriber what it lacks.
+
+use std::{collections::BTreeSet, io, sync::Arc, time::Instant};
+
+use deltafan_core::{
+    Position, Signature,
+    protocol::{ToEdge, code},
+};
+
+use super::{
+    Command, Peer, Worker,
+    stream::{Flushed, Phase, Stream},
+    upkeep::Ending,
+};
+use crate::{
+    fanout::{Delivery, Difference, SubscriberId},
+    wire::{Encoding, Format, Framing},
+};
+
+/// Between turns the worker reads acks and commands, so these bound how long those wait.
+const SUBSCRIBERS_PER_TURN: usize = 512;
+const BULK_BYTES_PER_TURN: usize = 2 << 20;
+/// A write of anything costs at least what this many bytes do.
+const BYTES_PER_WRITE: usize = 8 << 10;
+/// A larger update waits behind the small ones.
+const MAX_SWEPT_BYTES: usize = 16 << 10;
+
+/// The update last sent. Nearly every edge of a sweep gets the same, without a lock or a lookup.
+pub(super) struct Encoded {
+    from: Option<Position>,
+    sig: Signature,
+    framing: Framing,
+    encoding: Arc<Encoding>,
+}
+
+impl Worker {
+    pub(super) fn sweep(&mut self) {
+        for _ in 0..SUBSCRIBERS_PER_TURN {
+            let Some(id) = self.shard.next_ready() else { break };
+            self.serve(id);
+        }
+        let mut written_bytes = 0;
+        while written_bytes < BULK_BYTES_PER_TURN
+            && let Some(id) = self.bulk.pop_front()
+        {
+            written_bytes += BYTES_PER_WRITE + self.flush(id);
+        }
+        self.last_encoding = None;
+    }
+
+    /// Sends until the subscriber lacks nothing, or its socket is full.
+    pub(super) fn serve(&mut self, id: SubscriberId) {
+        loop {
+            let framing = match self.peers.0.get(id) {
+                Some(Peer::Stream(stream)) if stream.backlog.is_none() && stream.phase == Phase::Open => {
+                    stream.framing
+                }
+                Some(Peer::Pull(_)) => return self.serve_pull(id),
+                _ => return,
+            };
+            match self.shard.next_delivery(id, self.now) {
+                None => return,
+                Some(Delivery::Update(difference)) => self.send_update(id, &difference, framing),
+                Some(Delivery::Notice(notice)) => self.send_notice(id, &notice, framing),
+            }
+        }
+    }
+
+    fn serve_pull(&mut self, id: SubscriberId) {
+        while let Some(Peer::Pull(deliveries)) = self.peers.0.get(id)
+            && let Some(delivery) = self.shard.next_delivery(id, self.now)
+        {
+            let (matters, ends) = match &delivery {
+                Delivery::Update(_) => (true, true),
+                Delivery::Notice(notice) => match &**notice {
+                    ToEdge::Error { code, .. } if ![code::STALE, code::DELETED].contains(&&**code) => {
+                        (true, true)
+                    }
+                    other => (matches!(other, ToEdge::Current { .. }), false),
+                },
+            };
+            if (matters && deliveries.try_send(delivery).is_err()) || ends {
+                // The subscriber stays, unserved, until the request says that it is over.
+                self.peers.replace(id, Peer::Vacant);
+            }
+        }
+    }
+
+    fn send_update(&mut self, id: SubscriberId, difference: &Difference, framing: Framing) {
+        let from = difference.from.as_ref().map(|from| from.position());
+        let same =
+            |last: &Encoded| (last.framing, &last.sig, &last.from) == (framing, &difference.sig, &from);
+        let encoded = self.last_encoding.take().filter(same).unwrap_or_else(|| {
+            let encoding = self.shared.encodings.of(difference, Format::Stream(framing), self.now);
+            Encoded { from, sig: difference.sig, framing, encoding }
+        });
+        self.counts.updates_sent.inc();
+        if let Some(stream) = self.peers.stream(id) {
+            stream.allowance.expect_answer();
+            match encoded.encoding.parts() {
+                Some([whole]) if whole.len() <= MAX_SWEPT_BYTES => {
+                    self.counts.sent_bytes.inc_by(whole.len() as u64);
+                    self.send(id, |stream, now| stream.send(whole, now));
+                }
+                _ => {
+                    stream.begin_update(Arc::clone(&encoded.encoding), self.now);
+                    self.schedule_flush(id);
+                }
+            }
+        }
+        self.last_encoding = Some(encoded);
+    }
+
+    fn send_notice(&mut self, id: SubscriberId, notice: &ToEdge, framing: Framing) {
+        let frame = framing.notice(notice);
+        self.counts.sent_bytes.inc_by(frame.len() as u64);
+        self.send(id, |stream, now| stream.send(&frame, now));
+        // An SSE stream has one subscription, and no way to make another.
+        if let (Framing::Sse { .. }, ToEdge::Error { code, .. }) = (framing, notice)
+            && !self.shard.has_subscriptions(id)
+        {
+            self.close(id, if code == code::SUPERSEDED { Ending::Superseded } else { Ending::Refused });
+        }
+    }
+
+    /// Writes to a stream, and deals with a socket that is broken or full.
+    pub(super) fn send(
+        &mut self,
+        id: SubscriberId,
+        write: impl FnOnce(&mut Stream, Instant) -> io::Result<()>,
+    ) {
+        let Some(stream) = self.peers.stream(id) else { return };
+        match write(stream, self.now) {
+            Err(_) => self.abandon(id),
+            Ok(()) if stream.backlog.is_some() => self.schedule_flush(id),
+            Ok(()) => {}
+        }
+    }
+
+    pub(super) fn schedule_flush(&mut self, id: SubscriberId) {
+        let backlog = self.peers.stream(id).and_then(|stream| stream.backlog.as_mut());
+        if backlog.is_some_and(|backlog| !std::mem::replace(&mut backlog.scheduled, true)) {
+            self.bulk.push_back(id);
+            self.backlogged.insert(id);
+            self.shard.set_receiving(id, true);
+        }
+    }
+
+    /// Gives a stream's backlog one turn, and returns the size of the part that it began.
+    fn flush(&mut self, id: SubscriberId) -> usize {
+        let Some(stream) = self.peers.stream(id) else { return 0 };
+        let Some(backlog) = &mut stream.backlog else { return 0 };
+        backlog.scheduled = false;
+        let Ok((flushed, part_bytes)) = stream.flush(self.now) else {
+            self.abandon(id);
+            return 0;
+        };
+        self.counts.sent_bytes.inc_by(part_bytes as u64);
+        match flushed {
+            Flushed::UntilRoom => {}
+            Flushed::OnePart => self.schedule_flush(id),
+            Flushed::UntilEncoded(encoding) => self.wait_for(encoding, id),
+            Flushed::Everything => {
+                // Pings that were stuck behind a long transfer must not count against it.
+                stream.heard_at = self.now;
+                if stream.phase != Phase::Open {
+                    stream.socket.finish();
+                }
+                self.backlogged.remove(&id);
+                self.shard.set_receiving(id, false);
+                self.shard.wake(id);
+            }
+        }
+        part_bytes
+    }
+
+    fn wait_for(&mut self, encoding: Arc<Encoding>, id: SubscriberId) {
+        if let Some((_, waiting)) = self.unencoded.iter_mut().find(|(other, _)| Arc::ptr_eq(other, &encoding))
+        {
+            waiting.insert(id);
+            return;
+        }
+        self.unencoded.push((Arc::clone(&encoding), BTreeSet::from([id])));
+        let inbox = self.inbox.clone();
+        self.runtime.spawn(async move {
+            encoding.finished().await;
+            inbox.send(Command::Encoded).await
+        });
+    }
+
+    pub(super) fn resume_encoded(&mut self) {
+        let finished: Vec<_> =
+            self.unencoded.extract_if(.., |(encoding, _)| encoding.parts().is_some()).collect();
+        finished.into_iter().flat_map(|(_, waiting)| waiting).for_each(|id| self.schedule_flush(id));
+    }
+}
