@@ -71,6 +71,9 @@ pub struct Rollout {
     pub wave: usize,
     /// Every wave of the plan.
     pub waves: Vec<WaveProgress>,
+    /// The edges that its waves have admitted: the sum of their `edges`.
+    #[serde(default)]
+    pub exposed: u64,
     /// Why it was paused or rolled back.
     pub reason: Option<String>,
     /// Why edges failed, commonest first.
@@ -79,6 +82,8 @@ pub struct Rollout {
     pub plan: Plan,
     /// When it began.
     pub started_at: Timestamp,
+    /// When it was done or rolled back.
+    pub ended_at: Option<Timestamp>,
     /// The version that restored the earlier content, once rolled back.
     #[schema(value_type = Option<u64>)]
     pub rollback_version: Option<Version>,

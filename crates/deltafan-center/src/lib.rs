@@ -1,5 +1,6 @@
 //! The deltafan center: publishing, the store, the ledger and rollouts.
 
 pub mod keys;
+pub mod machine;
 pub mod postgres;
 pub mod store;

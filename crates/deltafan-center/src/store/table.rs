@@ -12,12 +12,18 @@ pub enum Table {
     Channels = 3,
     /// The keys and values that each channel holds.
     Values = 4,
-    /// What is remembered of each version for good.
+    /// Who published each version that history still reaches, when and why.
     Versions = 5,
-    /// The changes of the versions that history still reaches.
+    /// The changes that undo each of those versions.
     History = 6,
     /// The answers given under each idempotency key.
     Idempotency = 7,
+    /// How the edges last stood with versions that failed or were rolled back.
+    Outcomes = 8,
+    /// What is remembered for good of the versions that history has dropped.
+    Fingerprints = 9,
+    /// When each message expires.
+    Expiries = 10,
     /// Pages of edges and their answers.
     Ledger = 128,
     /// The relays that the center has met.

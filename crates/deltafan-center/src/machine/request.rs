@@ -1,0 +1,150 @@
+//! What callers ask of the center, and what they get back.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use deltafan_api as api;
+use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Key, Version};
+use serde::Serialize;
+
+/// Pairs a reply with its request. The caller picks it, and never uses one twice.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
+/// A call that its token is known to allow.
+#[derive(Debug, Clone)]
+pub enum Request {
+    /// Changes one channel.
+    Write(ChannelName, Writer, Write),
+    /// Asks about one channel.
+    Read(ChannelName, Read),
+    /// Gives [`Reply::Channels`].
+    Channels(Scope, api::ChannelsQuery),
+    /// Gives [`Reply::PrefixStatus`].
+    PrefixStatus(Scope, api::PrefixQuery),
+    /// Gives [`Reply::Edge`].
+    Edge(Scope, EdgeId),
+    /// Gives [`Reply::EdgeSearch`].
+    SearchEdges(Scope, api::EdgeSearchQuery),
+    /// Gives [`Reply::Forgotten`].
+    Forget(api::ForgetRequest),
+    /// Gives [`Reply::Recovered`].
+    Recover { author: String, request: api::RecoverRequest },
+}
+
+/// A change to a channel. It is answered once durable.
+#[derive(Debug, Clone)]
+pub enum Write {
+    /// Gives [`Reply::Published`].
+    Publish(api::PublishRequest),
+    /// Gives [`Reply::Published`].
+    Rollback(api::RollbackRequest),
+    /// Gives [`Reply::Published`].
+    Message { body: Bytes, ttl: Option<Duration> },
+    /// Deletes the channel. Gives [`Reply::Published`].
+    Delete,
+    /// Gives [`Reply::Settings`].
+    Settings(api::SettingsChange),
+    /// Gives [`Reply::Rollout`].
+    Promote(api::RolloutCommand),
+    /// Gives [`Reply::Rollout`].
+    Abort(api::RolloutCommand),
+}
+
+/// A question about a channel, which makes no version.
+#[derive(Debug, Clone)]
+pub enum Read {
+    /// Gives [`Reply::Channel`].
+    Info,
+    /// Gives [`Reply::Settings`].
+    Settings,
+    /// Gives [`Reply::Value`].
+    Value { key: Key, version: Option<Version> },
+    /// Gives [`Reply::Keys`].
+    Keys(api::KeysQuery),
+    /// Gives [`Reply::History`].
+    History(api::HistoryQuery),
+    /// Gives [`Reply::Diff`], with text only if the caller may see values.
+    Diff { query: api::DiffQuery, with_text: bool },
+    /// Gives [`Reply::DryRun`].
+    DryRun(api::PublishRequest),
+    /// Gives [`Reply::Status`], perhaps after a wait.
+    Status(api::StatusQuery),
+    /// Gives [`Reply::Why`].
+    Why(Option<Version>),
+    /// Gives [`Reply::Convergence`].
+    Convergence(Option<Version>),
+    /// Gives [`Reply::Edges`].
+    Edges(api::EdgesQuery),
+    /// Gives [`Reply::Rollout`].
+    Rollout,
+    /// Runs an audit. Gives [`Reply::Audit`].
+    Audit(api::AuditRequest),
+    /// Gives [`Reply::Audit`]: the newest that has ended since the center was loaded.
+    LastAudit,
+}
+
+/// Who makes a [`Write`].
+#[derive(Debug, Clone, Default)]
+pub struct Writer {
+    /// What history shows.
+    pub author: String,
+    /// Only writes that give [`Reply::Published`] are remembered under it.
+    pub idempotency: Option<Idempotency>,
+}
+
+/// Makes a write safe to repeat.
+#[derive(Debug, Clone)]
+pub struct Idempotency {
+    /// The caller's key. Each channel has its own keys.
+    pub key: String,
+    /// A hash of the whole call, which tells a repeat from a reuse of the key.
+    pub fingerprint: [u8; 32],
+}
+
+/// The channels that a caller may see.
+#[derive(Debug, Clone)]
+pub enum Scope {
+    /// Every channel.
+    All,
+    /// Those that match one of these.
+    Only(Vec<ChannelPattern>),
+}
+
+impl Scope {
+    pub(crate) fn covers(&self, channel: &ChannelName) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(patterns) => patterns.iter().any(|pattern| pattern.matches(channel, None)),
+        }
+    }
+}
+
+/// The answer to a [`Request`]. It serializes as what it wraps.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Reply {
+    Published(api::Published),
+    Settings(api::Settings),
+    Rollout(Box<api::Rollout>),
+    Channel(api::ChannelInfo),
+    Value(Bytes),
+    Keys(api::KeyList),
+    History(api::History),
+    Diff(api::Diff),
+    DryRun(api::DryRun),
+    Status(api::Status),
+    Why(api::Why),
+    Convergence(api::Convergence),
+    Edges(api::EdgeList),
+    Audit(api::Audit),
+    Channels(api::ChannelList),
+    PrefixStatus(api::PrefixStatus),
+    Edge(api::EdgeDetail),
+    EdgeSearch(api::EdgeSearch),
+    Forgotten(api::Forgotten),
+    Recovered(api::Recovered),
+}
+
+/// A reply, or why there is none.
+pub type Answer = Result<Reply, api::Refusal>;

@@ -1,0 +1,70 @@
+//! The limits and periods that an operator can set.
+
+use std::time::Duration;
+
+const MIB: usize = 1 << 20;
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// How a [`Center`](super::Center) behaves. The defaults are the documented ones.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Settings {
+    /// The longest key.
+    pub max_key_bytes: usize,
+    /// The largest value or message.
+    pub max_value_bytes: usize,
+    /// The keys and values of one publish together.
+    pub max_publish_bytes: usize,
+    /// The most keys in a channel.
+    pub max_channel_keys: usize,
+    /// The keys and values of one channel together.
+    pub max_channel_bytes: usize,
+    /// The versions that a channel's history keeps. The newest two always stay.
+    pub history_versions: usize,
+    /// The replaced values that a channel's history keeps.
+    pub history_bytes: u64,
+    /// How long an idempotency key is remembered.
+    pub idempotency_life: Duration,
+    /// The most idempotency keys remembered for one channel; the oldest go first.
+    pub idempotency_keys: usize,
+    /// How long an edge may stay pending before it is probed. Each later try waits twice as long.
+    pub redeliver_after: Duration,
+    /// The probes that an edge may ignore before it counts as failed.
+    pub redeliver_tries: u8,
+    /// How long an edge or a relay may be away before it is forgotten.
+    pub forget_after: Duration,
+    /// How long two relays must both claim an edge for its id to count as a duplicate.
+    pub duplicate_after: Duration,
+    /// How often each channel is audited unasked, if at all.
+    pub audit_every: Option<Duration>,
+    /// How long news from the edges gathers before it is written.
+    pub ledger_delay: Duration,
+    /// How old a version must be before its ack rate shows in [`Gauges`](super::Gauges).
+    pub ack_rate_age: Duration,
+    /// Channels under this ack rate count in [`Gauges`](super::Gauges).
+    pub ack_rate_floor_percent: f64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            max_key_bytes: 1024,
+            max_value_bytes: 64 * MIB,
+            max_publish_bytes: 256 * MIB,
+            max_channel_keys: 1_000_000,
+            max_channel_bytes: 1024 * MIB,
+            history_versions: 1000,
+            history_bytes: 256 * MIB as u64,
+            idempotency_life: DAY,
+            idempotency_keys: 10_000,
+            redeliver_after: Duration::from_secs(30),
+            redeliver_tries: 5,
+            forget_after: 30 * DAY,
+            // Longer than a relay keeps a dead stream (60 s) or a pulling edge (90 s).
+            duplicate_after: Duration::from_secs(100),
+            audit_every: Some(DAY),
+            ledger_delay: Duration::from_secs(1),
+            ack_rate_age: Duration::from_secs(5 * 60),
+            ack_rate_floor_percent: 95.0,
+        }
+    }
+}

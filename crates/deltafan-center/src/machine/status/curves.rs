@@ -1,0 +1,85 @@
+//! How the answers to the newest few versions came in over time.
+
+use std::time::Instant;
+
+use deltafan_api::{Convergence, ConvergencePoint, Refusal};
+use deltafan_core::Version;
+
+use crate::machine::Now;
+use crate::machine::channel::Channel;
+
+const KEPT_CURVES: usize = 8;
+/// Points lie at least this fraction of the elapsed time apart, so their number grows with its logarithm.
+const SPACING: f64 = 1.0 / 32.0;
+const CLOSEST_MS: f64 = 1.0;
+
+#[derive(Debug)]
+struct Curve {
+    version: Version,
+    /// `None` once every expected edge has answered.
+    started: Option<Instant>,
+    points: Vec<ConvergencePoint>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Curves(Vec<Curve>);
+
+impl Curves {
+    pub(crate) fn begin(&mut self, version: Version, now: Now) {
+        if self.0.len() == KEPT_CURVES {
+            self.0.remove(0);
+        }
+        self.0.reserve_exact(1);
+        self.0.push(Curve { version, started: Some(now.instant), points: Vec::new() });
+    }
+}
+
+impl Curve {
+    fn add(&mut self, point: ConvergencePoint) {
+        let last = self.points.last().map_or((0, 0), |last| (last.acked, last.failed));
+        if last == (point.acked, point.failed) {
+            return;
+        }
+        if let [.., before, last] = self.points[..]
+            && last.elapsed_ms - before.elapsed_ms < CLOSEST_MS.max(last.elapsed_ms * SPACING)
+        {
+            self.points.pop();
+        }
+        self.points.push(point);
+    }
+}
+
+impl Channel {
+    pub(crate) fn sample_curves(&mut self, now: Now) {
+        for place in 0..self.curves.0.len() {
+            let Curve { version, started: Some(started), .. } = self.curves.0[place] else { continue };
+            let (counts, is_rolled_back) =
+                (self.ledger.counts(self.target(version)), self.history.is_rolled_back(version));
+            let curve = &mut self.curves.0[place];
+            if !is_rolled_back {
+                let elapsed_ms = now.instant.saturating_duration_since(started).as_secs_f64() * 1000.0;
+                curve.add(ConvergencePoint { elapsed_ms, acked: counts.acked, failed: counts.failed });
+            }
+            let answered = counts.acked + counts.failed;
+            if is_rolled_back || (answered > 0 && answered >= counts.expected + counts.held) {
+                curve.started = None;
+                curve.points.shrink_to_fit();
+            }
+        }
+    }
+
+    pub(crate) fn convergence(&self, version: Option<Version>) -> Result<Convergence, Refusal> {
+        let version = self.known_version(version)?;
+        let frozen = self.history.outcome(version).filter(|outcome| outcome.rolled_back);
+        let counts =
+            frozen.map_or_else(|| self.ledger.counts(self.target(version)), |outcome| outcome.counts);
+        let curve = self.curves.0.iter().find(|curve| curve.version == version);
+        Ok(Convergence {
+            channel: self.name.clone(),
+            version,
+            published_at: self.history.published_at(version).unwrap_or_default().into(),
+            expected: counts.expected,
+            points: curve.map(|curve| curve.points.clone()).unwrap_or_default(),
+        })
+    }
+}
