@@ -1,12 +1,14 @@
 //! Serving an axum router, with the bounds that `axum::serve` lacks.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use axum::Router;
 use axum::extract::ConnectInfo;
+use http_body_util::BodyExt;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -29,7 +31,7 @@ const STALLED_WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 /// What clients may cost.
 #[derive(Debug, Clone, Copy)]
 pub struct ServeLimits {
-    /// Connections beyond this many are closed at once.
+    /// At this many, a new connection takes the place of the oldest idle one, or is closed at once.
     pub max_connections: usize,
     /// For the TLS handshake, and for the head of each request, so also for an idle connection.
     pub head_timeout: Duration,
@@ -57,14 +59,17 @@ pub async fn serve(
 ) {
     let tls = tls.map(TlsAcceptor::from);
     let mut connections = JoinSet::new();
+    let mut seats = Seats { taken: VecDeque::new(), limit: limits.max_connections };
     while let Some((stream, peer)) = shutdown.run_until_cancelled(listener.accept()).await {
         while connections.try_join_next().is_some() {}
-        if connections.len() >= limits.max_connections {
+        let Some(seat) = seats.take() else {
             tracing::debug!(%peer, "closing a connection past the limit");
             continue;
-        }
-        let connection = Connection { router: router.clone(), peer, limits, shutdown: shutdown.clone() };
-        connections.spawn(connection.run(stream, tls.clone()));
+        };
+        let evicted = seat.evicted.clone();
+        let connection =
+            Connection { router: router.clone(), peer, limits, seat, shutdown: shutdown.clone() };
+        connections.spawn(evicted.run_until_cancelled_owned(connection.run(stream, tls.clone())));
     }
     drop(listener);
     if timeout(limits.drain, connections.join_all()).await.is_err() {
@@ -72,7 +77,38 @@ pub async fn serve(
     }
 }
 
+/// The open connections, oldest first. Evicting keeps silent clients, who need no token, from locking out
+/// everyone else.
+struct Seats {
+    taken: VecDeque<Weak<Seat>>,
+    limit: usize,
+}
+
+/// Held once by a connection, and once more while a request is in progress on it.
+#[derive(Default)]
+struct Seat {
+    evicted: CancellationToken,
+}
+
+impl Seats {
+    fn take(&mut self) -> Option<Arc<Seat>> {
+        if self.taken.len() >= self.limit {
+            self.taken.retain(|seat| seat.strong_count() > 0);
+        }
+        if self.taken.len() >= self.limit {
+            let idle = self.taken.iter().position(|seat| seat.strong_count() <= 1)?;
+            if let Some(seat) = self.taken.remove(idle)?.upgrade() {
+                seat.evicted.cancel();
+            }
+        }
+        let seat = Arc::default();
+        self.taken.push_back(Arc::downgrade(&seat));
+        Some(seat)
+    }
+}
+
 struct Connection {
+    seat: Arc<Seat>,
     router: Router,
     peer: SocketAddr,
     limits: ServeLimits,
@@ -93,11 +129,17 @@ impl Connection {
     }
 
     async fn answer(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let Self { router, peer, limits, shutdown } = self;
+        let Self { seat, router, peer, limits, shutdown } = self;
         let router = TowerToHyperService::new(router);
         let service = service_fn(move |mut request: http::Request<hyper::body::Incoming>| {
             request.extensions_mut().insert(ConnectInfo(peer));
-            router.call(request)
+            let (response, in_progress) = (router.call(request), Arc::clone(&seat));
+            // The closure changes no error: it is there to hold the seat until the body has been sent.
+            let hold = move |error| {
+                let _held = &in_progress;
+                error
+            };
+            async { response.await.map(|response| response.map(|body| body.map_err(hold))) }
         });
         let mut connection = pin!(
             http1::Builder::new()

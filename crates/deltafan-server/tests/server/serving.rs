@@ -116,11 +116,31 @@ async fn silent_client_is_closed_before_or_after_the_handshake() {
 }
 
 #[tokio::test]
-async fn connection_past_the_limit_is_closed_and_the_rest_are_served() {
-    let address = start(None, ServeLimits { max_connections: 1, ..LIMITS });
-    let mut first = TcpStream::connect(address).await.unwrap();
-    assert_eq!(ask(&mut TcpStream::connect(address).await.unwrap()).await, "");
-    assert!(ask(&mut first).await.starts_with("HTTP/1.1 409"));
+async fn at_the_limit_a_silent_connection_gives_way_and_a_busy_one_does_not() {
+    let (listener, entered) = (listen(), CancellationToken::new());
+    let (address, enter) = (listener.address(), entered.clone());
+    let hold = async move || {
+        enter.cancel();
+        std::future::pending::<()>().await
+    };
+    let limits = ServeLimits { max_connections: 1, head_timeout: Duration::from_secs(3600), ..LIMITS };
+    tokio::spawn(serve(
+        listener,
+        None,
+        Router::new().route("/", get(hold)),
+        limits,
+        CancellationToken::new(),
+    ));
+
+    let mut silent = TcpStream::connect(address).await.unwrap();
+    let mut busy = TcpStream::connect(address).await.unwrap();
+    busy.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n").await.unwrap();
+    let outcome = async {
+        entered.cancelled().await;
+        assert_eq!(silent.read(&mut [0]).await.unwrap(), 0);
+        assert_eq!(ask(&mut TcpStream::connect(address).await.unwrap()).await, "");
+    };
+    tokio::time::timeout(PATIENCE, outcome).await.unwrap();
 }
 
 #[tokio::test]
