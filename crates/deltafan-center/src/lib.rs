@@ -1,6 +1,23 @@
-//! The deltafan center: publishing, the store, the ledger and rollouts.
+//! The deltafan center: where versions are published and kept, and where acks are counted.
+//!
+//! [`machine`] makes every decision, without I/O. The rest is its shell: [`start`] listens, waits for the
+//! lease on the [`store`], loads the machine from it, and feeds it the API's calls and the relays' messages.
+//! The center knows relays only through `deltafan-link`, and edges only through what relays report.
 
+mod active;
+mod api;
+mod blocking;
+mod config;
+mod dashboard;
 pub mod keys;
 pub mod machine;
+mod metrics;
 pub mod postgres;
+mod program;
+mod server;
 pub mod store;
+mod tokens;
+
+pub use config::{Config, ConfigError};
+pub use program::main;
+pub use server::{CenterError, Running, start};

@@ -1,5 +1,5 @@
 //! The center's binary.
 
 fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+    deltafan_center::main()
 }

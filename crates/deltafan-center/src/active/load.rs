@@ -1,0 +1,114 @@
+//! The start of a term: reading the store into memory.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
+
+use deltafan_api::{ErrorCode, Refusal, TokenRequest};
+use deltafan_core::Role;
+use deltafan_server::files;
+use tokio::sync::{Semaphore, mpsc};
+
+use super::run_loop::RunLoop;
+use super::{Active, Surroundings, now};
+use crate::keys::{ADMIN_TOKEN_FILE, KeyRing, RootSecret};
+use crate::machine::{Center, LoadError, Loader};
+use crate::store::{Store, StoreError, Term};
+use crate::tokens::Tokens;
+use crate::{CenterError, blocking};
+
+/// Past these, callers and links wait their turn.
+const API_QUEUE_LENGTH: usize = 4096;
+const RELAY_QUEUE_LENGTH: usize = 256;
+
+/// Why a term could not start.
+pub(crate) enum LoadFailure {
+    /// The store did not answer, and may next time.
+    Passing(Refusal),
+    /// What it holds makes no sense.
+    Lasting(CenterError),
+}
+
+impl From<Refusal> for LoadFailure {
+    fn from(refusal: Refusal) -> Self {
+        if refusal.code == ErrorCode::Internal {
+            Self::Lasting(refusal.into())
+        } else {
+            Self::Passing(refusal)
+        }
+    }
+}
+
+impl From<StoreError> for LoadFailure {
+    fn from(error: StoreError) -> Self {
+        Self::Passing(error.into())
+    }
+}
+
+impl From<LoadError> for LoadFailure {
+    fn from(error: LoadError) -> Self {
+        Self::Lasting(error.into())
+    }
+}
+
+/// Loads the center. It does nothing until the loop is run.
+pub(crate) async fn load(
+    term: Term,
+    secret: &RootSecret,
+    surroundings: &Surroundings,
+) -> Result<(Arc<Active>, RunLoop), LoadFailure> {
+    let Surroundings { config, metrics, draining, .. } = surroundings;
+    let store = term.store();
+    let ring = KeyRing::load(secret, &*store).await?;
+    let center =
+        read_rows(Loader::new(config.machine_settings(), ring.signing_keys(), now()), &*store).await?;
+    let tokens = Arc::new(Tokens::load(secret, ring, store).await?);
+
+    if surroundings.owes_admin_token.load(Ordering::Relaxed) {
+        write_admin_token(&tokens, &config.data.join(ADMIN_TOKEN_FILE)).await?;
+        surroundings.owes_admin_token.store(false, Ordering::Relaxed);
+    }
+
+    let (from_api, api_queue) = mpsc::channel(API_QUEUE_LENGTH);
+    let (from_relays, relay_queue) = mpsc::channel(RELAY_QUEUE_LENGTH);
+    let active = Arc::new(Active {
+        term,
+        tokens,
+        since: SystemTime::now(),
+        from_api,
+        from_relays,
+        next_request: AtomicU64::new(0),
+        call_places: Arc::new(Semaphore::new(config.max_calls)),
+        wait_places: Arc::new(Semaphore::new(config.max_waits)),
+        metrics: Arc::clone(metrics),
+        draining: draining.clone(),
+    });
+    let run_loop = RunLoop::new(center, Arc::clone(&active), api_queue, relay_queue, config.server.drain / 4);
+    Ok((active, run_loop))
+}
+
+async fn write_admin_token(tokens: &Tokens, path: &Path) -> Result<(), LoadFailure> {
+    for issued in tokens.issue(vec![TokenRequest::new(Role::Admin)]).await? {
+        let written = files::write_atomically(path, format!("{}\n", issued.token).as_bytes());
+        written.map_err(|error| LoadFailure::Lasting(error.into()))?;
+        tracing::warn!(id = issued.id, path = %path.display(), "wrote a new admin token");
+    }
+    Ok(())
+}
+
+async fn read_rows(mut loader: Loader, store: &dyn Store) -> Result<Center, LoadFailure> {
+    loop {
+        let mut scan;
+        (loader, scan) = blocking::run(move || loader.next_scan().map(|scan| (loader, scan))).await?;
+        if scan.is_none() {
+            return Ok(blocking::run(move || loader.finish(now())).await?);
+        }
+        while let Some(rest) = scan {
+            let page = store.scan(rest).await?;
+            scan = page.next;
+            let add_rows = move || page.rows.into_iter().try_for_each(|row| loader.add(row)).map(|()| loader);
+            loader = blocking::run(add_rows).await?;
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Admitting relays, and passing on what they say. Each link has a task, so none waits for another.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use deltafan_core::Role;
+use deltafan_link::quic::{Applicant, Listener, Sender};
+use deltafan_link::{Down, Hello, Renewal, Up};
+use deltafan_server::token::Claims;
+use tokio::sync::{Semaphore, watch};
+use tracing::Instrument;
+
+use super::Active;
+use super::run_loop::{FromRelay, Link};
+use crate::machine::LinkId;
+
+const MAX_LINKS: usize = 4096;
+const MAX_SHARDS: u32 = 1024;
+/// Past this, a relay is told to have its edges ask again later.
+const RENEWALS_PER_LINK: usize = 256;
+
+/// Hands each relay that may join to the center that is active, until the listener closes.
+pub(crate) async fn accept_relays(listener: &Listener, active: watch::Receiver<Option<Arc<Active>>>) {
+    let places = Arc::new(Semaphore::new(MAX_LINKS));
+    let mut links = 0;
+    while let Some((first, applicant)) = listener.accept().await {
+        let Some(center) = active.borrow().clone().filter(|center| center.term.is_current()) else {
+            applicant.refuse("this center is standing by");
+            continue;
+        };
+        let admission = check(first, &center).and_then(|(hello, claims)| {
+            let place = Arc::clone(&places).try_acquire_owned();
+            Ok((hello, claims, place.map_err(|_| format!("the center has its limit of {MAX_LINKS} relays"))?))
+        });
+        match admission {
+            Ok((hello, claims, place)) => {
+                links += 1;
+                let span =
+                    tracing::info_span!("link", relay = %hello.name, peer = %applicant.remote_address());
+                let link = async move {
+                    carry(&center, LinkId(links), hello, claims, applicant).await;
+                    drop(place);
+                };
+                tokio::spawn(link.instrument(span));
+            }
+            Err(reason) => {
+                tracing::warn!(peer = %applicant.remote_address(), reason, "refused a relay");
+                applicant.refuse(&reason);
+            }
+        }
+    }
+}
+
+fn check(first: Up, center: &Active) -> Result<(Hello, Arc<Claims>), String> {
+    let Up::Hello(hello) = first else { return Err("a link starts with a hello".into()) };
+    let claims = center.tokens.verifier().verify(Some(&hello.token), SystemTime::now());
+    let claims = claims.map_err(|error| error.to_string())?;
+    claims.require_role(&[Role::Relay]).map_err(|refusal| refusal.to_string())?;
+    if !(1..=MAX_SHARDS).contains(&hello.shards) {
+        return Err(format!("a relay runs from 1 to {MAX_SHARDS} threads"));
+    }
+    Ok((hello, claims))
+}
+
+async fn carry(center: &Active, id: LinkId, hello: Hello, claims: Arc<Claims>, applicant: Applicant) {
+    tracing::info!(region = %hello.region, release = ?hello.release, "a relay joined");
+    let (sender, mut receiver) = applicant.admit();
+    let renewals = Arc::new(Semaphore::new(RENEWALS_PER_LINK));
+    let mut event = FromRelay::Joined(id, Box::new(hello), Link { sender: sender.clone(), claims });
+    while center.from_relays.send(event).await.is_ok() {
+        event = loop {
+            match receiver.recv().await {
+                Ok(Up::Renew { request, token }) => renew(center, &renewals, &sender, request, token),
+                Ok(message) => break FromRelay::Said(id, message),
+                Err(error) => {
+                    tracing::info!(%error, "a relay left");
+                    let _ = center.from_relays.send(FromRelay::Left(id)).await;
+                    return;
+                }
+            }
+        };
+    }
+    sender.close(super::run_loop::STEPPED_DOWN);
+}
+
+fn renew(center: &Active, places: &Arc<Semaphore>, sender: &Sender<Down>, request: u64, token: String) {
+    // A lost answer costs the edge one more try, so a full queue is no reason to close the link.
+    let Ok(place) = Arc::clone(places).try_acquire_owned() else {
+        let _ = sender.try_send(Down::Renewed { request, outcome: Renewal::Unavailable });
+        return;
+    };
+    let (tokens, sender) = (Arc::clone(&center.tokens), sender.clone());
+    tokio::spawn(async move {
+        let _ = sender.try_send(Down::Renewed { request, outcome: tokens.renew(&token).await });
+        drop(place);
+    });
+}

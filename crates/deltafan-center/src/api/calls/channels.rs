@@ -1,0 +1,102 @@
+//! Channels, their settings and their keys.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use deltafan_api::{
+    ChannelInfo, ChannelList, ChannelsQuery, ErrorCode, KeyList, KeysQuery, Published, Settings,
+    SettingsChange, VersionQuery,
+};
+
+use super::KeyPath;
+use crate::api::Api;
+use crate::api::answer::{Answer, Refused};
+use crate::api::caller::{Admin, Caller, ChannelCaller, Publisher, Viewer};
+use crate::api::input::{NoQuery, Path, Query};
+use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
+use crate::api::upload::{SizeLimit, Upload};
+use crate::machine;
+use crate::machine::{Read, Reply, Write};
+
+/// Lists the channels within the token's scope.
+#[utoipa::path(get, path = "/v1/channels", tag = "channels",
+    params(ChannelsQuery),
+    responses((status = 200, description = "One page.", body = ChannelList)))]
+pub(in crate::api) async fn list_channels(
+    caller: Caller<Viewer>,
+    Query(query): Query<ChannelsQuery>,
+) -> Answer<Reply> {
+    Ok(caller.center.ask(machine::Request::Channels(caller.scope(), query)).await?)
+}
+
+/// Gives a channel's newest position and size.
+#[utoipa::path(get, path = "/v1/channels/{channel}", tag = "channels",
+    params(ChannelPath),
+    responses((status = 200, description = "The channel.", body = ChannelInfo)))]
+pub(in crate::api) async fn get_channel(caller: ChannelCaller<Viewer>, _: NoQuery) -> Answer<Reply> {
+    caller.read(Read::Info).await
+}
+
+/// Deletes a channel, and erases its values from history. Its name never reuses a version.
+#[utoipa::path(delete, path = "/v1/channels/{channel}", tag = "channels",
+    params(ChannelPath, IdempotencyHeader),
+    responses((status = 201, description = "The version is durable.", body = Published),
+        (status = 200, description = "Nothing changed.", body = Published)))]
+pub(in crate::api) async fn delete_channel(
+    caller: ChannelCaller<Publisher>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    caller.write(api.uploads.raw(request, SizeLimit::COMMAND).await?, |_| Write::Delete).await
+}
+
+/// Gives a channel's settings.
+#[utoipa::path(get, path = "/v1/channels/{channel}/settings", tag = "channels",
+    params(ChannelPath),
+    responses((status = 200, description = "The settings.", body = Settings)))]
+pub(in crate::api) async fn get_settings(caller: ChannelCaller<Viewer>, _: NoQuery) -> Answer<Reply> {
+    caller.read(Read::Settings).await
+}
+
+/// Changes the settings that the body names.
+#[utoipa::path(patch, path = "/v1/channels/{channel}/settings", tag = "channels",
+    params(ChannelPath),
+    request_body = SettingsChange,
+    responses((status = 200, description = "The settings as they now are.", body = Settings)))]
+pub(in crate::api) async fn change_settings(
+    caller: ChannelCaller<Publisher>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    let upload: Upload<SettingsChange> = api.uploads.json(request, SizeLimit::COMMAND).await?;
+    if upload.body.public.is_some() && !caller.is::<Admin>() {
+        return Err(Refused::new(ErrorCode::Forbidden, "only an admin decides whether a channel is public"));
+    }
+    caller.write(upload, Write::Settings).await
+}
+
+/// Lists keys, with the size and hash of each value.
+#[utoipa::path(get, path = "/v1/channels/{channel}/keys", tag = "channels",
+    params(ChannelPath, KeysQuery),
+    responses((status = 200, description = "One page.", body = KeyList)))]
+pub(in crate::api) async fn list_keys(
+    caller: ChannelCaller<Publisher>,
+    Query(query): Query<KeysQuery>,
+) -> Answer<Reply> {
+    caller.read(Read::Keys(query)).await
+}
+
+/// Gives one raw value.
+#[utoipa::path(get, path = "/v1/channels/{channel}/keys/{key}", tag = "channels",
+    params(ChannelPath, KeyPath, VersionQuery),
+    responses((status = 200, description = "The value.", body = RawBytes,
+        content_type = "application/octet-stream")))]
+pub(in crate::api) async fn get_key(
+    caller: ChannelCaller<Publisher>,
+    Path(KeyPath { key }): Path<KeyPath>,
+    Query(query): Query<VersionQuery>,
+) -> Answer<Reply> {
+    caller.read(Read::Value { key, version: query.version }).await
+}

@@ -1,0 +1,107 @@
+//! Relays and edges, across channels.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use deltafan_api::{
+    CenterInfo, EdgeDetail, EdgeSearch, EdgeSearchQuery, Fleet, ForgetRequest, Forgotten, RecoverRequest,
+    Recovered, RelayList,
+};
+use deltafan_core::EdgeId;
+
+use crate::api::Api;
+use crate::api::answer::Answer;
+use crate::api::caller::{Admin, Caller, Viewer};
+use crate::api::input::{NoQuery, Path, Query};
+use crate::api::upload::{SizeLimit, Upload};
+use crate::machine;
+use crate::machine::Reply;
+
+/// Gives the fleet at a glance.
+#[utoipa::path(get, path = "/v1/fleet", tag = "fleet",
+    responses((status = 200, description = "The center, the totals and the relays.", body = Fleet)))]
+pub(in crate::api) async fn get_fleet(
+    caller: Caller<Viewer>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+) -> Answer<Json<Fleet>> {
+    let observation = caller.center.observe().await?;
+    let center = CenterInfo {
+        release: env!("CARGO_PKG_VERSION").to_owned(),
+        store: if api.peers.is_some() { "postgres" } else { "sqlite" }.to_owned(),
+        active_since: caller.center.since.into(),
+        link_received_bytes: api.metrics.link_received_bytes(),
+    };
+    let machine::Gauges {
+        channels, channels_diverged, rollouts_running, edges_online, duplicate_edges, ..
+    } = observation.gauges;
+    let relays = observation.relays;
+    Ok(Json(Fleet {
+        center,
+        channels,
+        channels_diverged,
+        rollouts_running,
+        edges_online,
+        duplicate_edges,
+        relays,
+    }))
+}
+
+/// Lists the relays.
+#[utoipa::path(get, path = "/v1/relays", tag = "fleet",
+    responses((status = 200, description = "Every relay.", body = RelayList)))]
+pub(in crate::api) async fn list_relays(caller: Caller<Viewer>, _: NoQuery) -> Answer<Json<RelayList>> {
+    Ok(Json(RelayList { relays: caller.center.observe().await?.relays }))
+}
+
+/// Finds edges by a part of their id.
+#[utoipa::path(get, path = "/v1/edges", tag = "fleet",
+    params(EdgeSearchQuery),
+    responses((status = 200, description = "One page.", body = EdgeSearch)))]
+pub(in crate::api) async fn search_edges(
+    caller: Caller<Viewer>,
+    Query(query): Query<EdgeSearchQuery>,
+) -> Answer<Reply> {
+    Ok(caller.center.ask(machine::Request::SearchEdges(caller.scope(), query)).await?)
+}
+
+/// Gives what one edge holds of each of its channels.
+#[utoipa::path(get, path = "/v1/edges/{edge}", tag = "fleet",
+    params(("edge" = String, Path, description = "The edge's id.")),
+    responses((status = 200, description = "The edge.", body = EdgeDetail)))]
+pub(in crate::api) async fn get_edge(
+    caller: Caller<Viewer>,
+    _: NoQuery,
+    Path(edge): Path<EdgeId>,
+) -> Answer<Reply> {
+    Ok(caller.center.ask(machine::Request::Edge(caller.scope(), edge)).await?)
+}
+
+/// Drops edges or a relay that are gone for good.
+#[utoipa::path(post, path = "/v1/forget", tag = "fleet",
+    request_body = ForgetRequest,
+    responses((status = 200, description = "How many edges went.", body = Forgotten)))]
+pub(in crate::api) async fn forget(
+    caller: Caller<Admin>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    let Upload { body, share, .. } = api.uploads.json(request, SizeLimit::BULK).await?;
+    Ok(caller.center.ask_holding(machine::Request::Forget(body), share).await?)
+}
+
+/// Ends a divergence, keeping the fleet's content or the center's.
+#[utoipa::path(post, path = "/v1/recover", tag = "fleet",
+    request_body = RecoverRequest,
+    responses((status = 200, description = "The new versions.", body = Recovered)))]
+pub(in crate::api) async fn recover(
+    caller: Caller<Admin>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    let request = api.uploads.json(request, SizeLimit::COMMAND).await?.body;
+    Ok(caller.center.ask(machine::Request::Recover { author: caller.author(), request }).await?)
+}

@@ -1,0 +1,73 @@
+//! The signing keys, and the backup that holds them.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use deltafan_api::{KeyGenerations, PublicKeys, Refusal, RetireRequest};
+use http::header::CONTENT_TYPE;
+
+use crate::active::Active;
+use crate::api::Api;
+use crate::api::answer::Answer;
+use crate::api::caller::{Admin, Caller};
+use crate::api::input::NoQuery;
+use crate::api::openapi::RawBytes;
+use crate::api::upload::SizeLimit;
+
+/// Gives the public keys that check updates.
+#[utoipa::path(get, path = "/v1/keys", tag = "keys",
+    security(()),
+    responses((status = 200, description = "The keys, oldest first.", body = PublicKeys)))]
+pub(in crate::api) async fn public_keys(
+    Extension(center): Extension<Arc<Active>>,
+) -> Answer<Json<PublicKeys>> {
+    Ok(Json(PublicKeys { keys: center.tokens.public_keys() }))
+}
+
+/// Lists the signing keys, with the tokens that need each.
+#[utoipa::path(get, path = "/v1/keys/generations", tag = "keys",
+    responses((status = 200, description = "The active generations.", body = KeyGenerations)))]
+pub(in crate::api) async fn list_generations(
+    caller: Caller<Admin>,
+    _: NoQuery,
+) -> Answer<Json<KeyGenerations>> {
+    Ok(Json(caller.center.tokens.generations().await?))
+}
+
+/// Adds a signing key. The older ones go on signing updates until they are retired.
+#[utoipa::path(post, path = "/v1/keys/rotate", tag = "keys",
+    responses((status = 200, description = "The active generations.", body = KeyGenerations)))]
+pub(in crate::api) async fn rotate(caller: Caller<Admin>, _: NoQuery) -> Answer<Json<KeyGenerations>> {
+    Arc::clone(&caller.center.tokens).rotate().await?;
+    tracing::info!(by = caller.author(), "rotated the signing key");
+    Ok(Json(caller.center.tokens.generations().await?))
+}
+
+/// Drops every signing key but the newest.
+#[utoipa::path(post, path = "/v1/keys/retire", tag = "keys",
+    request_body = Option<RetireRequest>,
+    responses((status = 200, description = "The active generations.", body = KeyGenerations)))]
+pub(in crate::api) async fn retire(
+    caller: Caller<Admin>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Json<KeyGenerations>> {
+    let RetireRequest { force } = api.uploads.json(request, SizeLimit::COMMAND).await?.body;
+    Arc::clone(&caller.center.tokens).retire(force, caller.claims.update_key).await?;
+    tracing::info!(by = caller.author(), force, "retired the older signing keys");
+    Ok(Json(caller.center.tokens.generations().await?))
+}
+
+/// Gives a consistent copy of the store, keys included.
+#[utoipa::path(get, path = "/v1/backup", tag = "keys",
+    responses((status = 200, description = "The backup.", body = RawBytes,
+        content_type = "application/octet-stream")))]
+pub(in crate::api) async fn backup(caller: Caller<Admin>, _: NoQuery) -> Answer<Response> {
+    let pieces = caller.center.term.backup().await.map_err(Refusal::from)?;
+    tracing::info!(by = caller.author(), "sending a backup");
+    Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(pieces)).into_response())
+}

@@ -1,0 +1,89 @@
+//! The calls under `/v1`. A handler's first argument says which roles may make it.
+
+pub(super) mod channels;
+pub(super) mod fleet;
+pub(super) mod history;
+pub(super) mod keys;
+pub(super) mod publish;
+pub(super) mod rollouts;
+pub(super) mod status;
+pub(super) mod tokens;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::{delete, get, post};
+use deltafan_core::Key;
+use serde::Deserialize;
+
+use super::Api;
+use super::answer::Answer;
+use super::caller::{ChannelCaller, Publisher};
+use super::upload::Upload;
+use crate::machine::{Read, Reply, Request, Write, Writer};
+
+pub(super) fn routes() -> Router<Arc<Api>> {
+    let channel = |rest: &str| format!("/v1/channels/{{channel}}{rest}");
+    Router::new()
+        .route("/v1/channels", get(channels::list_channels))
+        .route(&channel(""), get(channels::get_channel).delete(channels::delete_channel))
+        .route(&channel("/settings"), get(channels::get_settings).patch(channels::change_settings))
+        .route(&channel("/keys"), get(channels::list_keys))
+        .route(
+            &channel("/keys/{*key}"),
+            get(channels::get_key).put(publish::put_key).delete(publish::delete_key),
+        )
+        .route(&channel("/versions"), get(history::list_versions).post(publish::publish))
+        .route(&channel("/dry-run"), post(publish::dry_run))
+        .route(&channel("/rollback"), post(publish::roll_back))
+        .route(&channel("/messages"), post(publish::send_message))
+        .route(&channel("/diff"), get(history::diff))
+        .route(&channel("/status"), get(status::get_status))
+        .route(&channel("/edges"), get(status::list_edges))
+        .route(&channel("/why"), get(status::why))
+        .route(&channel("/convergence"), get(status::convergence))
+        .route(&channel("/audit"), get(status::last_audit).post(status::run_audit))
+        .route(&channel("/rollout"), get(rollouts::get_rollout))
+        .route(&channel("/rollout/promote"), post(rollouts::promote))
+        .route(&channel("/rollout/abort"), post(rollouts::abort))
+        .route("/v1/status", get(status::prefix_status))
+        .route("/v1/fleet", get(fleet::get_fleet))
+        .route("/v1/relays", get(fleet::list_relays))
+        .route("/v1/edges", get(fleet::search_edges))
+        .route("/v1/edges/{edge}", get(fleet::get_edge))
+        .route("/v1/forget", post(fleet::forget))
+        .route("/v1/recover", post(fleet::recover))
+        .route("/v1/whoami", get(tokens::whoami))
+        .route("/v1/tokens", get(tokens::list_tokens).post(tokens::create_token))
+        .route("/v1/tokens/bulk", post(tokens::create_tokens))
+        .route("/v1/tokens/{id}", delete(tokens::revoke_token))
+        .route("/v1/revocations", post(tokens::revoke_tokens))
+        .route("/v1/keys", get(keys::public_keys))
+        .route("/v1/keys/generations", get(keys::list_generations))
+        .route("/v1/keys/rotate", post(keys::rotate))
+        .route("/v1/keys/retire", post(keys::retire))
+        .route("/v1/backup", get(keys::backup))
+}
+
+/// The key in a path, slashes and all.
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Path)]
+pub(super) struct KeyPath {
+    /// The key, percent-encoded. A slash may stay as it is.
+    #[param(value_type = String, min_length = 1, example = "main.conf")]
+    key: Key,
+}
+
+impl<Needs> ChannelCaller<Needs> {
+    async fn read(&self, question: Read) -> Answer<Reply> {
+        Ok(self.center.ask(Request::Read(self.channel.clone(), question)).await?)
+    }
+}
+
+impl ChannelCaller<Publisher> {
+    async fn write<Body>(&self, upload: Upload<Body>, change: impl FnOnce(Body) -> Write) -> Answer<Reply> {
+        let Upload { body, idempotency, share } = upload;
+        let writer = Writer { author: self.author(), idempotency };
+        Ok(self.center.ask_holding(Request::Write(self.channel.clone(), writer, change(body)), share).await?)
+    }
+}

@@ -1,0 +1,117 @@
+//! Calls that make a version.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use deltafan_api::{DryRun, KeyWriteQuery, MessageQuery, PublishRequest, Published, RollbackRequest};
+use deltafan_core::Change;
+
+use super::KeyPath;
+use crate::api::Api;
+use crate::api::answer::Answer;
+use crate::api::caller::{ChannelCaller, Publisher};
+use crate::api::input::{NoQuery, Path, Query};
+use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
+use crate::api::upload::{SizeLimit, Upload};
+use crate::machine;
+use crate::machine::{Read, Reply, Write};
+
+/// Publishes changes to many keys as one version.
+#[utoipa::path(post, path = "/v1/channels/{channel}/versions", tag = "publish",
+    params(ChannelPath, IdempotencyHeader),
+    request_body = PublishRequest,
+    responses((status = 201, description = "The version is durable.", body = Published),
+        (status = 200, description = "Nothing changed.", body = Published)))]
+pub(in crate::api) async fn publish(
+    caller: ChannelCaller<Publisher>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    caller.write(api.uploads.json(request, api.publish_limit).await?, Write::Publish).await
+}
+
+/// Shows what a publish would change and who would get it, and publishes nothing.
+#[utoipa::path(post, path = "/v1/channels/{channel}/dry-run", tag = "publish",
+    params(ChannelPath),
+    request_body = PublishRequest,
+    responses((status = 200, description = "The forecast.", body = DryRun)))]
+pub(in crate::api) async fn dry_run(
+    caller: ChannelCaller<Publisher>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    let Upload { body, share, .. } = api.uploads.json(request, api.publish_limit).await?;
+    let request = machine::Request::Read(caller.channel.clone(), Read::DryRun(body));
+    Ok(caller.center.ask_holding(request, share).await?)
+}
+
+/// Sets one key to the raw body.
+#[utoipa::path(put, path = "/v1/channels/{channel}/keys/{key}", tag = "publish",
+    params(ChannelPath, KeyPath, KeyWriteQuery, IdempotencyHeader),
+    request_body(content = RawBytes, content_type = "application/octet-stream"),
+    responses((status = 201, description = "The version is durable.", body = Published),
+        (status = 200, description = "Nothing changed.", body = Published)))]
+pub(in crate::api) async fn put_key(
+    caller: ChannelCaller<Publisher>,
+    Path(KeyPath { key }): Path<KeyPath>,
+    Query(query): Query<KeyWriteQuery>,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    let upload = api.uploads.raw(request, api.value_limit).await?;
+    caller.write(upload, |value| single(Change::put(key, value), query)).await
+}
+
+/// Removes one key.
+#[utoipa::path(delete, path = "/v1/channels/{channel}/keys/{key}", tag = "publish",
+    params(ChannelPath, KeyPath, KeyWriteQuery, IdempotencyHeader),
+    responses((status = 201, description = "The version is durable.", body = Published),
+        (status = 200, description = "Nothing changed.", body = Published)))]
+pub(in crate::api) async fn delete_key(
+    caller: ChannelCaller<Publisher>,
+    Path(KeyPath { key }): Path<KeyPath>,
+    Query(query): Query<KeyWriteQuery>,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    let upload = api.uploads.raw(request, SizeLimit::COMMAND).await?;
+    caller.write(upload, |_| single(Change::delete(key), query)).await
+}
+
+/// Publishes earlier content as the next version, skipping any rollout policy.
+#[utoipa::path(post, path = "/v1/channels/{channel}/rollback", tag = "publish",
+    params(ChannelPath, IdempotencyHeader),
+    request_body = Option<RollbackRequest>,
+    responses((status = 201, description = "The version is durable.", body = Published),
+        (status = 200, description = "Nothing changed.", body = Published)))]
+pub(in crate::api) async fn roll_back(
+    caller: ChannelCaller<Publisher>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    caller.write(api.uploads.json(request, SizeLimit::COMMAND).await?, Write::Rollback).await
+}
+
+/// Sends the raw body as a message, which every edge runs.
+#[utoipa::path(post, path = "/v1/channels/{channel}/messages", tag = "publish",
+    params(ChannelPath, MessageQuery, IdempotencyHeader),
+    request_body(content = RawBytes, content_type = "application/octet-stream"),
+    responses((status = 201, description = "The version is durable.", body = Published)))]
+pub(in crate::api) async fn send_message(
+    caller: ChannelCaller<Publisher>,
+    Query(query): Query<MessageQuery>,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    let upload = api.uploads.raw(request, api.value_limit).await?;
+    caller.write(upload, |body| Write::Message { body, ttl: query.ttl }).await
+}
+
+fn single(change: Change, query: KeyWriteQuery) -> Write {
+    let KeyWriteQuery { if_version, message, allow_growth, now } = query;
+    let changes = vec![change];
+    Write::Publish(PublishRequest { changes, if_version, message, allow_growth, now, ..Default::default() })
+}

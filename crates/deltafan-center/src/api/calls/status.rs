@@ -1,0 +1,95 @@
+//! How far versions have got, and what the edges really hold.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use deltafan_api::{
+    Audit, AuditRequest, Convergence, EdgeList, EdgesQuery, PrefixQuery, PrefixStatus, Status, StatusQuery,
+    VersionQuery, Why,
+};
+
+use crate::api::Api;
+use crate::api::answer::Answer;
+use crate::api::caller::{Caller, ChannelCaller, Publisher, Viewer};
+use crate::api::input::{NoQuery, Query};
+use crate::api::openapi::ChannelPath;
+use crate::api::upload::SizeLimit;
+use crate::machine;
+use crate::machine::{Read, Reply};
+
+/// Counts the edges in each state, perhaps after waiting for acks.
+#[utoipa::path(get, path = "/v1/channels/{channel}/status", tag = "status",
+    params(ChannelPath, StatusQuery),
+    responses((status = 200, description = "The counts.", body = Status)))]
+pub(in crate::api) async fn get_status(
+    caller: ChannelCaller<Viewer>,
+    Query(query): Query<StatusQuery>,
+) -> Answer<Reply> {
+    caller.read(Read::Status(query)).await
+}
+
+/// Lists a channel's edges.
+#[utoipa::path(get, path = "/v1/channels/{channel}/edges", tag = "status",
+    params(ChannelPath, EdgesQuery),
+    responses((status = 200, description = "One page.", body = EdgeList)))]
+pub(in crate::api) async fn list_edges(
+    caller: ChannelCaller<Viewer>,
+    Query(query): Query<EdgesQuery>,
+) -> Answer<Reply> {
+    caller.read(Read::Edges(query)).await
+}
+
+/// Groups the edges that lag by relay, label and reason.
+#[utoipa::path(get, path = "/v1/channels/{channel}/why", tag = "status",
+    params(ChannelPath, VersionQuery),
+    responses((status = 200, description = "The groups.", body = Why)))]
+pub(in crate::api) async fn why(
+    caller: ChannelCaller<Viewer>,
+    Query(query): Query<VersionQuery>,
+) -> Answer<Reply> {
+    caller.read(Read::Why(query.version)).await
+}
+
+/// Gives a version's acks over time.
+#[utoipa::path(get, path = "/v1/channels/{channel}/convergence", tag = "status",
+    params(ChannelPath, VersionQuery),
+    responses((status = 200, description = "The curve.", body = Convergence)))]
+pub(in crate::api) async fn convergence(
+    caller: ChannelCaller<Viewer>,
+    Query(query): Query<VersionQuery>,
+) -> Answer<Reply> {
+    caller.read(Read::Convergence(query.version)).await
+}
+
+/// Sums the status of every channel with a prefix.
+#[utoipa::path(get, path = "/v1/status", tag = "status",
+    params(PrefixQuery),
+    responses((status = 200, description = "The sum, and the channels that lag.", body = PrefixStatus)))]
+pub(in crate::api) async fn prefix_status(
+    caller: Caller<Viewer>,
+    Query(query): Query<PrefixQuery>,
+) -> Answer<Reply> {
+    Ok(caller.center.ask(machine::Request::PrefixStatus(caller.scope(), query)).await?)
+}
+
+/// Asks every online edge what it has really applied, and repairs those that drifted.
+#[utoipa::path(post, path = "/v1/channels/{channel}/audit", tag = "status",
+    params(ChannelPath),
+    request_body = Option<AuditRequest>,
+    responses((status = 200, description = "What the edges reported in time.", body = Audit)))]
+pub(in crate::api) async fn run_audit(
+    caller: ChannelCaller<Publisher>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Reply> {
+    caller.read(Read::Audit(api.uploads.json(request, SizeLimit::COMMAND).await?.body)).await
+}
+
+/// Gives the newest audit since this center became active.
+#[utoipa::path(get, path = "/v1/channels/{channel}/audit", tag = "status",
+    params(ChannelPath),
+    responses((status = 200, description = "The audit.", body = Audit)))]
+pub(in crate::api) async fn last_audit(caller: ChannelCaller<Viewer>, _: NoQuery) -> Answer<Reply> {
+    caller.read(Read::LastAudit).await
+}

@@ -1,0 +1,119 @@
+//! Making, listing and revoking tokens.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use deltafan_api::{
+    BulkTokenRequest, ErrorCode, IssuedToken, IssuedTokens, MAX_BULK_TOKENS, RevokeRequest, TokenInfo,
+    TokenList, TokenRequest, TokensQuery,
+};
+use http::StatusCode;
+
+use crate::api::Api;
+use crate::api::answer::{Answer, Refused};
+use crate::api::caller::{Admin, AnyRole, Caller};
+use crate::api::input::{NoQuery, Path, Query};
+use crate::api::upload::{SizeLimit, Upload};
+use crate::blocking;
+use crate::tokens::describe;
+
+/// Describes the token that the call carries.
+#[utoipa::path(get, path = "/v1/whoami", tag = "tokens",
+    responses((status = 200, description = "The token.", body = TokenInfo)))]
+pub(in crate::api) async fn whoami(caller: Caller<AnyRole>, _: NoQuery) -> Answer<Json<TokenInfo>> {
+    Ok(Json(describe((*caller.claims).clone(), None)))
+}
+
+/// Makes a token.
+#[utoipa::path(post, path = "/v1/tokens", tag = "tokens",
+    request_body = TokenRequest,
+    responses((status = 201, description = "The token, shown this once.", body = IssuedToken)))]
+pub(in crate::api) async fn create_token(
+    caller: Caller<Admin>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Response> {
+    let request = api.uploads.json(request, SizeLimit::COMMAND).await?.body;
+    let issued = caller.center.tokens.issue(vec![request]).await?.pop();
+    Ok((StatusCode::CREATED, Json(issued)).into_response())
+}
+
+/// Makes many tokens, or none.
+#[utoipa::path(post, path = "/v1/tokens/bulk", tag = "tokens",
+    request_body = BulkTokenRequest,
+    responses((status = 201, description = "The tokens, shown this once.", body = IssuedTokens)))]
+pub(in crate::api) async fn create_tokens(
+    caller: Caller<Admin>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<Response> {
+    let upload: Upload<BulkTokenRequest> = api.uploads.json(request, SizeLimit::BULK).await?;
+    check_count(upload.body.tokens.len())?;
+    let tokens = caller.center.tokens.issue(upload.body.tokens).await?;
+    Ok(blocking::run(|| (StatusCode::CREATED, Json(IssuedTokens { tokens })).into_response()).await)
+}
+
+/// Lists the tokens that were issued.
+#[utoipa::path(get, path = "/v1/tokens", tag = "tokens",
+    params(TokensQuery),
+    responses((status = 200, description = "One page.", body = TokenList)))]
+pub(in crate::api) async fn list_tokens(
+    caller: Caller<Admin>,
+    Query(query): Query<TokensQuery>,
+) -> Answer<Json<TokenList>> {
+    Ok(Json(caller.center.tokens.list(query).await?))
+}
+
+/// Revokes a token, also on live connections.
+#[utoipa::path(delete, path = "/v1/tokens/{id}", tag = "tokens",
+    params(("id" = String, Path, description = "The token's id.")),
+    responses((status = 200, description = "The token, revoked.", body = TokenInfo)))]
+pub(in crate::api) async fn revoke_token(
+    caller: Caller<Admin>,
+    _: NoQuery,
+    Path(id): Path<String>,
+) -> Answer<Json<TokenInfo>> {
+    check_id(&id)?;
+    Ok(Json(Arc::clone(&caller.center.tokens).revoke_known(id).await?))
+}
+
+/// Revokes many tokens, whether or not the center has a record of them.
+#[utoipa::path(post, path = "/v1/revocations", tag = "tokens",
+    request_body = RevokeRequest,
+    responses((status = 204, description = "They are revoked.")))]
+pub(in crate::api) async fn revoke_tokens(
+    caller: Caller<Admin>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> Answer<StatusCode> {
+    let upload: Upload<RevokeRequest> = api.uploads.json(request, SizeLimit::BULK).await?;
+    check_count(upload.body.ids.len())?;
+    upload.body.ids.iter().try_for_each(|id| check_id(id))?;
+    Arc::clone(&caller.center.tokens).revoke(upload.body.ids).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn check_count(tokens: usize) -> Answer<()> {
+    if tokens <= MAX_BULK_TOKENS {
+        return Ok(());
+    }
+    Err(Refused::new(
+        ErrorCode::TooLarge,
+        format!("one call takes at most {MAX_BULK_TOKENS} tokens, not {tokens}"),
+    ))
+}
+
+/// The refusal does not quote the text, which is often the token itself.
+fn check_id(id: &str) -> Answer<()> {
+    if (1..=64).contains(&id.len())
+        && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    {
+        return Ok(());
+    }
+    Err(Refused::bad_request("give a token's id, as `deltafan token list` shows it, not the token itself"))
+}

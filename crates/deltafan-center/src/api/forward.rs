@@ -1,0 +1,119 @@
+//! Sends each call to the active center: this one, or the one that holds the lease.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use deltafan_api::{ErrorCode, IDEMPOTENCY_KEY_HEADER};
+use http::header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::{HeaderName, Method};
+use tokio::time::{Instant, timeout_at};
+
+use super::Api;
+use super::answer::{Answer, Refused};
+use crate::active::Active;
+
+/// Marks a call that a standby has passed on, so that two centers cannot pass it back and forth.
+const FORWARDED: HeaderName = HeaderName::from_static("deltafan-forwarded");
+const PASSED_ON: [HeaderName; 3] =
+    [AUTHORIZATION, CONTENT_LENGTH, HeaderName::from_static(IDEMPOTENCY_KEY_HEADER)];
+/// How long a call waits for a center to become active, which spares most callers a retry.
+const TAKEOVER_WAIT: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The client that a standby reaches the active center with.
+pub(crate) fn peer_client(roots: Option<Vec<reqwest::Certificate>>) -> reqwest::Result<reqwest::Client> {
+    let builder = reqwest::Client::builder()
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        .connect_timeout(CONNECT_TIMEOUT)
+        // Shorter than any sensible --request-timeout, after which the peer closes an idle connection.
+        .pool_idle_timeout(Duration::from_secs(2));
+    match roots {
+        Some(roots) => builder.tls_certs_only(roots).build(),
+        None => builder.build(),
+    }
+}
+
+pub(super) enum Destination {
+    Here(Arc<Active>),
+    Peer(String),
+}
+
+/// Runs the call here with the [`Active`] center among its extensions, or forwards it.
+pub(super) async fn to_active(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Answer {
+    match destination(&api, !request.headers().contains_key(FORWARDED)).await? {
+        Destination::Here(center) => {
+            request.extensions_mut().insert(center);
+            Ok(next.run(request).await)
+        }
+        Destination::Peer(url) => forward(&api, &url, request).await,
+    }
+}
+
+pub(super) async fn destination(api: &Api, may_forward: bool) -> Answer<Destination> {
+    let (mut active, mut standing) = (api.active.clone(), api.standing.clone());
+    let deadline = Instant::now() + TAKEOVER_WAIT;
+    loop {
+        active.mark_unchanged();
+        if let Some(center) = api.active_here() {
+            return Ok(Destination::Here(center));
+        }
+        let now = standing.borrow_and_update().clone();
+        if !now.store_up {
+            let message =
+                "the center cannot reach its database; edges are still served, so try again shortly";
+            return Err(Refused::new(ErrorCode::Unavailable, message));
+        }
+        if let Some(url) = now.active_url.filter(|_| may_forward) {
+            return Ok(Destination::Peer(url));
+        }
+        let changed = async {
+            tokio::select! {
+                changed = active.changed() => changed,
+                changed = standing.changed() => changed,
+            }
+        };
+        if !matches!(timeout_at(deadline, changed).await, Ok(Ok(()))) {
+            return Err(Refused::new(ErrorCode::Unavailable, "no center is active yet; try again shortly"));
+        }
+    }
+}
+
+pub(super) async fn forward(api: &Api, url: &str, request: Request) -> Answer {
+    let peers =
+        api.peers.as_ref().ok_or_else(|| Refused::new(ErrorCode::Internal, "this center has no peers"))?;
+    let (parts, body) = request.into_parts();
+    let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
+    let mut call = peers.request(parts.method.clone(), format!("{url}{target}")).header(FORWARDED, "1");
+    for name in PASSED_ON {
+        if let Some(value) = parts.headers.get(&name) {
+            call = call.header(name, value);
+        }
+    }
+    if !body.is_end_stream() {
+        call = call.body(reqwest::Body::wrap_stream(body.into_data_stream()));
+    }
+    let lost = if parts.method == Method::GET { ErrorCode::Unavailable } else { ErrorCode::OutcomeUnknown };
+    let mut standing = api.standing.clone();
+    // A paused center keeps its sockets open, so only the lease tells that no answer will come.
+    let replaced = async {
+        drop(standing.wait_for(|standing| standing.active_url.as_deref() != Some(url)).await);
+    };
+    let answer = tokio::select! {
+        answer = call.send() => answer.map_err(|error| {
+            let code = if error.is_connect() { ErrorCode::Unavailable } else { lost };
+            let cause = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+            let cause = cause.last().map(ToString::to_string).unwrap_or_default();
+            Refused::new(code, format!("the active center did not answer ({cause}); try again shortly"))
+        })?,
+        () = replaced => return Err(Refused::new(lost, "another center took over; try again shortly")),
+        () = api.draining.cancelled(), if parts.method == Method::GET => return Err(super::draining_refusal().into()),
+    };
+    let mut response = http::Response::from(answer).map(Body::new);
+    response.headers_mut().remove(CONNECTION);
+    response.headers_mut().remove(TRANSFER_ENCODING);
+    Ok(response)
+}

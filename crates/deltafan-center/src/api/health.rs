@@ -1,0 +1,112 @@
+//! What each center answers for itself, active or not: health, readiness and metrics.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::response::IntoResponse;
+use deltafan_api::ErrorCode;
+use deltafan_server::metrics::CONTENT_TYPE;
+use deltafan_server::token::{Claims, TokenError, bearer};
+use http::{HeaderMap, StatusCode, Uri, header};
+use sha2::{Digest, Sha256};
+
+use super::answer::{Answer, Refused};
+use super::caller::{Needs, Viewer};
+use super::forward::{Destination, destination, forward};
+use super::{Api, draining_refusal};
+
+const REMEMBERED_SCRAPERS: usize = 16;
+
+/// Whether the process is alive.
+#[utoipa::path(get, path = "/healthz", tag = "health", security(()),
+    responses((status = 200, description = "It is.", body = String)))]
+pub(super) async fn healthz() -> &'static str {
+    "ok\n"
+}
+
+/// Whether this center can answer calls, by itself or through the active one.
+#[utoipa::path(get, path = "/readyz", tag = "health", security(()),
+    responses((status = 200, description = "`active` or `standby`.", body = String)))]
+pub(super) async fn readyz(State(api): State<Arc<Api>>) -> Answer<&'static str> {
+    let standing = api.standing.borrow().clone();
+    let unready = |message| Err(Refused::new(ErrorCode::Unavailable, message));
+    if api.draining.is_cancelled() {
+        Err(draining_refusal().into())
+    } else if api.active_here().is_some() {
+        Ok("active\n")
+    } else if !standing.store_up {
+        unready("the center cannot reach its database")
+    } else if standing.active_url.is_some() {
+        Ok("standby\n")
+    } else {
+        unready("no center is active yet")
+    }
+}
+
+/// This center's Prometheus metrics.
+///
+/// They need no token on a loopback listener, and a viewer's elsewhere.
+#[utoipa::path(get, path = "/metrics", tag = "health", security((), ("token" = [])),
+    responses((status = 200, description = "Prometheus's text format.", body = String)))]
+pub(super) async fn metrics(State(api): State<Arc<Api>>, headers: HeaderMap) -> Answer {
+    if let Some(scrapers) = &api.scrapers {
+        scrapers.admit(&api, &headers).await?;
+    }
+    let observation = match api.active_here() {
+        Some(center) => center.observe().await.ok(),
+        None => None,
+    };
+    let text = api.metrics.render(observation.as_ref(), api.standing.borrow().store_up);
+    Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], text).into_response())
+}
+
+/// The tokens that last scraped. Only the active center can check one, and the metrics matter most when
+/// there is none.
+#[derive(Default)]
+pub(super) struct Scrapers(Mutex<VecDeque<[u8; 32]>>);
+
+impl Scrapers {
+    async fn admit(&self, api: &Api, headers: &HeaderMap) -> Answer<()> {
+        let token = bearer(headers).ok_or(TokenError::Missing)?;
+        let claims = Claims::unverified(token).map_err(|_| TokenError::Invalid)?;
+        let hash: [u8; 32] = Sha256::digest(token).into();
+        let verdict = check(api, token, headers).await;
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        match verdict {
+            Err(_) if known.contains(&hash) && !claims.is_expired(SystemTime::now()) => Ok(()),
+            Err(unavailable) => Err(unavailable),
+            Ok(verdict) => {
+                known.retain(|other| *other != hash);
+                verdict?;
+                claims.require_role(Viewer::ROLES)?;
+                known.push_front(hash);
+                known.truncate(REMEMBERED_SCRAPERS);
+                Ok(())
+            }
+        }
+    }
+}
+
+/// The active center's verdict on a token, if there is one to ask.
+async fn check(api: &Api, token: &str, headers: &HeaderMap) -> Answer<Result<(), TokenError>> {
+    match destination(api, true).await? {
+        Destination::Here(center) => {
+            Ok(center.tokens.verifier().verify(Some(token), SystemTime::now()).map(drop))
+        }
+        Destination::Peer(url) => {
+            let mut whoami = Request::new(Body::empty());
+            (*whoami.uri_mut(), *whoami.headers_mut()) = (Uri::from_static("/v1/whoami"), headers.clone());
+            match forward(api, &url, whoami).await?.status() {
+                StatusCode::OK => Ok(Ok(())),
+                StatusCode::UNAUTHORIZED => Ok(Err(TokenError::Invalid)),
+                _ => Err(Refused::new(
+                    ErrorCode::Unavailable,
+                    "no center can check the token; try again shortly",
+                )),
+            }
+        }
+    }
+}

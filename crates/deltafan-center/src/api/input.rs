@@ -1,0 +1,88 @@
+//! Reading a call's path, query and headers, with the API's own refusals in place of axum's.
+
+use std::error::Error;
+
+use axum::extract::FromRequestParts;
+use axum::extract::rejection::PathRejection;
+use deltafan_api::IDEMPOTENCY_KEY_HEADER;
+use http::request::Parts;
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+
+use super::answer::{Answer, Refused};
+use crate::machine::Idempotency;
+
+const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
+
+/// The parameters in the path.
+pub(super) struct Path<T>(pub(super) T);
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
+    type Rejection = Refused;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
+        match axum::extract::Path::from_request_parts(parts, state).await {
+            Ok(path) => Ok(Self(path.0)),
+            Err(PathRejection::FailedToDeserializePathParams(error)) => {
+                Err(Refused::bad_request(format!("the path is wrong: {}", error.kind())))
+            }
+            Err(error) => Err(Refused::bad_request(format!("the path is wrong: {error}"))),
+        }
+    }
+}
+
+/// The parameters in the query.
+pub(super) struct Query<T>(pub(super) T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Refused;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+        axum::extract::Query::try_from_uri(&parts.uri).map(|query| Self(query.0)).map_err(|error| {
+            Refused::bad_request(format!("the query is wrong: {}", error.source().unwrap_or(&error)))
+        })
+    }
+}
+
+/// Refuses any query, so that `?if_version=3` on a call that reads it from the body is not ignored.
+pub(super) struct NoQuery;
+
+impl<S: Sync> FromRequestParts<S> for NoQuery {
+    type Rejection = Refused;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+        match parts.uri.query() {
+            None | Some("") => Ok(Self),
+            Some(query) => Err(Refused::bad_request(format!("this call takes no query, but got {query:?}"))),
+        }
+    }
+}
+
+/// An `Idempotency-Key`, and the hash of its request so far.
+pub(super) struct Fingerprint {
+    key: String,
+    request: Sha256,
+}
+
+impl Fingerprint {
+    /// Starts with the method and target, or gives `None` if the request has no key.
+    pub(super) fn start(parts: &Parts) -> Answer<Option<Self>> {
+        let Some(key) = parts.headers.get(IDEMPOTENCY_KEY_HEADER) else { return Ok(None) };
+        let key = key.to_str().ok().filter(|key| (1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()));
+        let key = key.ok_or_else(|| {
+            let rule = format!("from 1 to {MAX_IDEMPOTENCY_KEY_BYTES} printable ASCII characters");
+            Refused::bad_request(format!("an Idempotency-Key is {rule}"))
+        })?;
+        let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
+        let request = Sha256::new_with_prefix(format!("{} {target}\n", parts.method));
+        Ok(Some(Self { key: key.to_owned(), request }))
+    }
+
+    pub(super) fn add(&mut self, body_piece: &[u8]) {
+        self.request.update(body_piece);
+    }
+
+    pub(super) fn finish(self) -> Idempotency {
+        Idempotency { key: self.key, fingerprint: self.request.finalize().into() }
+    }
+}

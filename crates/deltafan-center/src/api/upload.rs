@@ -1,0 +1,147 @@
+//! Reading a request's body within limits of size, time and memory.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::HttpBody;
+use axum::extract::Request;
+use bytes::Bytes;
+use bytesize::ByteSize;
+use deltafan_api::ErrorCode;
+use futures_util::StreamExt;
+use serde::de::DeserializeOwned;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout_at};
+
+use super::answer::{Answer, Refused};
+use super::input::Fingerprint;
+use crate::machine::Idempotency;
+
+/// Up to this size a body is parsed in place and needs no share of the budget, so large uploads cannot keep
+/// small ones out.
+const SMALL_BODY_BYTES: usize = 64 << 10;
+/// A body that trickles in more slowly than this, once its grace is spent, is given up on.
+const SLOWEST_BYTES_PER_SECOND: f64 = 8192.0;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// How large a body may be, and what a refusal says of that.
+#[derive(Clone, Copy)]
+pub(super) struct SizeLimit {
+    pub(super) bytes: usize,
+    /// Such as "one publish".
+    pub(super) of: &'static str,
+    /// The center's flag that raises it.
+    pub(super) flag: Option<&'static str>,
+}
+
+impl SizeLimit {
+    /// For the bodies that carry no values.
+    pub(super) const COMMAND: Self = Self { bytes: SMALL_BODY_BYTES, of: "this call's body", flag: None };
+    /// For the bodies that list tokens or edges.
+    pub(super) const BULK: Self = Self { bytes: 64 << 20, of: "this call's body", flag: None };
+
+    fn check(self, size_bytes: u64) -> Answer<()> {
+        if size_bytes <= self.bytes as u64 {
+            return Ok(());
+        }
+        let advice = self.flag.map(|flag| format!(", or raise the center's {flag}")).unwrap_or_default();
+        let message = format!("{} is limited to {}: send less{advice}", self.of, ByteSize(self.bytes as u64));
+        Err(Refused::new(ErrorCode::TooLarge, message))
+    }
+}
+
+/// Reads bodies, and bounds the memory that all of them take together.
+pub(super) struct Uploads {
+    budget_bytes: Arc<Semaphore>,
+    patience: Duration,
+}
+
+/// A body that has arrived.
+pub(super) struct Upload<T> {
+    pub(super) body: T,
+    pub(super) idempotency: Option<Idempotency>,
+    /// Keep it until the call is answered, since the body is in memory until then.
+    pub(super) share: Option<OwnedSemaphorePermit>,
+}
+
+impl Uploads {
+    pub(super) fn new(budget_bytes: usize, patience: Duration) -> Self {
+        Self { budget_bytes: Arc::new(Semaphore::new(budget_bytes.min(Semaphore::MAX_PERMITS))), patience }
+    }
+
+    /// The body as it is.
+    pub(super) async fn raw(&self, request: Request, limit: SizeLimit) -> Answer<Upload<Bytes>> {
+        let (parts, body) = request.into_parts();
+        limit.check(body.size_hint().lower())?;
+        let mut fingerprint = Fingerprint::start(&parts)?;
+        let mut pieces = body.into_data_stream();
+        let (mut received, mut share) = (Vec::new(), None);
+        let started = Instant::now();
+        loop {
+            let earned = Duration::from_secs_f64(received.len() as f64 / SLOWEST_BYTES_PER_SECOND);
+            let deadline = Instant::now().min(started + earned) + self.patience;
+            let Some(piece) = timeout_at(deadline, pieces.next()).await.map_err(|_| too_slow())? else {
+                break;
+            };
+            let piece =
+                piece.map_err(|error| Refused::bad_request(format!("the body broke off: {error}")))?;
+            let size_bytes = received.len() + piece.len();
+            limit.check(size_bytes as u64)?;
+            if size_bytes > SMALL_BODY_BYTES {
+                self.charge(piece.len(), &mut share)?;
+            }
+            if let Some(fingerprint) = &mut fingerprint {
+                fingerprint.add(&piece);
+            }
+            received.extend_from_slice(&piece);
+        }
+        let idempotency = fingerprint.map(Fingerprint::finish);
+        Ok(Upload { body: received.into_boxed_slice().into(), idempotency, share })
+    }
+
+    /// The body as JSON, whatever its `Content-Type`. An empty one is an empty object.
+    pub(super) async fn json<T>(&self, request: Request, limit: SizeLimit) -> Answer<Upload<T>>
+    where
+        T: DeserializeOwned + Send + 'static,
+    {
+        let Upload { body, idempotency, share } = self.raw(request, limit).await?;
+        let body = if body.len() <= SMALL_BODY_BYTES {
+            parse(&body)
+        } else {
+            crate::blocking::run(move || parse(&body)).await
+        }?;
+        Ok(Upload { body, idempotency, share })
+    }
+
+    /// Only bytes that have arrived are charged, so announcing a large body reserves nothing.
+    fn charge(&self, size_bytes: usize, share: &mut Option<OwnedSemaphorePermit>) -> Answer<()> {
+        let permits = u32::try_from(size_bytes).unwrap_or(u32::MAX);
+        let more = Arc::clone(&self.budget_bytes).try_acquire_many_owned(permits).map_err(|_| {
+            let message = "other uploads fill the center's --max-upload-memory; try again shortly";
+            Refused::new(ErrorCode::Busy, message)
+        })?;
+        match share {
+            Some(share) => share.merge(more),
+            None => *share = Some(more),
+        }
+        Ok(())
+    }
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Answer<T> {
+    let text = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
+    let text = match text.trim_ascii_start().first() {
+        None => b"{}",
+        Some(b'{') => text,
+        // serde would take an array for a struct's fields in order.
+        Some(_) => return Err(Refused::bad_request("the body must be a JSON object, in UTF-8")),
+    };
+    serde_json::from_slice(text).map_err(|error| {
+        let fault = if error.is_data() { "is not what this call takes" } else { "is not JSON" };
+        Refused::bad_request(format!("the body {fault}: {error}"))
+    })
+}
+
+fn too_slow() -> Refused {
+    Refused::new(ErrorCode::RequestTimeout, "the body came too slowly for the center's --request-timeout")
+}

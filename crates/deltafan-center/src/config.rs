@@ -1,0 +1,262 @@
+//! The center's flags.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::builder::RangedU64ValueParser;
+use deltafan_core::limits::KEY_CEILING_BYTES;
+use deltafan_server::ServerFlags;
+use deltafan_server::settings::{parse_duration, parse_positive_duration, parse_size};
+use reqwest::Url;
+
+use crate::machine::Settings;
+use crate::store::StorageSettings;
+
+/// Takes publishes, sends them to the relays, and counts the edges' acks.
+#[derive(Debug, Clone, clap::Parser)]
+#[command(name = "deltafan-center", version)]
+pub struct Config {
+    /// The center's own directory: the store, the keys and the first admin token
+    #[arg(long, value_name = "DIR")]
+    pub data: PathBuf,
+
+    /// Where to serve the API and the dashboard
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7400")]
+    pub http: SocketAddr,
+
+    /// Where to accept relays, over UDP
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7401")]
+    pub quic: SocketAddr,
+
+    /// The directory of the keys, which centers that share a store must share [default: inside --data]
+    #[arg(long, value_name = "DIR")]
+    pub keys: Option<PathBuf>,
+
+    /// Once active, write a new admin token to admin.token in --data, for when all others are lost
+    #[arg(long)]
+    pub new_admin_token: bool,
+
+    /// Flags that the relay takes too.
+    #[command(flatten)]
+    pub server: ServerFlags,
+
+    /// Keep the store in PostgreSQL, so that other centers can stand by
+    #[arg(long, value_name = "postgres://…", help_heading = SEVERAL, hide_env_values = true)]
+    pub store: Option<String>,
+
+    /// How standby centers reach this one's API [default: from --http]
+    #[arg(long, value_name = "URL", help_heading = SEVERAL, value_parser = parse_base_url)]
+    pub advertise: Option<String>,
+
+    /// Trust these PEM certificates, in place of the system's, when forwarding to the active center
+    #[arg(long, value_name = "FILE", help_heading = SEVERAL)]
+    pub ca_file: Option<PathBuf>,
+
+    /// How long the active center may be silent before a standby takes over
+    #[arg(long, value_name = "DURATION", default_value = "3s", help_heading = SEVERAL)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub lease: Duration,
+
+    /// How long an edge may stay pending before it is probed; each later try waits twice as long
+    #[arg(long, value_name = "DURATION", default_value = "30s", help_heading = EDGES)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub redeliver_after: Duration,
+
+    /// The probes that an edge may ignore before it counts as failed
+    #[arg(long, value_name = "N", default_value = "5", help_heading = EDGES)]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=30))]
+    pub redeliver_tries: u8,
+
+    /// How long an edge or a relay may be away before it is forgotten
+    #[arg(long, value_name = "DURATION", default_value = "30d", help_heading = EDGES)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub forget_after: Duration,
+
+    /// How long two relays must both claim an edge before its id is reported as a duplicate
+    #[arg(long, value_name = "DURATION", default_value = "100s", help_heading = EDGES)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub duplicate_after: Duration,
+
+    /// How often each channel is audited unasked; 0s for never
+    #[arg(long, value_name = "DURATION", default_value = "1d", help_heading = EDGES)]
+    #[arg(value_parser = parse_duration)]
+    pub audit_every: Duration,
+
+    /// How old a version must be before its ack rate shows in the metrics
+    #[arg(long, value_name = "DURATION", default_value = "5m", help_heading = EDGES)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub ack_rate_age: Duration,
+
+    /// The ack rate under which a channel counts as unhealthy in the metrics
+    #[arg(long, value_name = "PCT", default_value = "95", help_heading = EDGES, value_parser = parse_percent)]
+    pub ack_rate_floor: f64,
+
+    /// The versions whose content each channel keeps
+    #[arg(long, value_name = "N", default_value = "1000", help_heading = RETENTION, value_parser = count(2))]
+    pub history_versions: usize,
+
+    /// The replaced values that each channel keeps
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", help_heading = RETENTION)]
+    #[arg(value_parser = parse_size)]
+    pub history_size: usize,
+
+    /// How long an idempotency key is remembered
+    #[arg(long, value_name = "DURATION", default_value = "24h", help_heading = RETENTION)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub idempotency_ttl: Duration,
+
+    /// The idempotency keys that each channel remembers; the oldest go first
+    #[arg(long, value_name = "N", default_value = "10000", help_heading = RETENTION, value_parser = count(1))]
+    pub idempotency_keys: usize,
+
+    /// The longest key; at most 32KiB
+    #[arg(long, value_name = "SIZE", default_value = "1KiB", help_heading = LIMITS, value_parser = parse_limit)]
+    pub max_key_size: usize,
+
+    /// The largest value or message
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", help_heading = LIMITS, value_parser = parse_limit)]
+    pub max_value_size: usize,
+
+    /// The largest body of one publish
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", help_heading = LIMITS, value_parser = parse_limit)]
+    pub max_publish_size: usize,
+
+    /// The most keys in a channel
+    #[arg(long, value_name = "N", default_value = "1000000", help_heading = LIMITS, value_parser = count(1))]
+    pub max_channel_keys: usize,
+
+    /// The keys and values of one channel together
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", help_heading = LIMITS, value_parser = parse_limit)]
+    pub max_channel_size: usize,
+
+    /// The bodies of all calls in progress together [default: four times --max-publish-size]
+    #[arg(long, value_name = "SIZE", help_heading = LIMITS, value_parser = parse_limit)]
+    pub max_upload_memory: Option<usize>,
+
+    /// The calls in progress at once, apart from waits
+    #[arg(long, value_name = "N", default_value = "4096", help_heading = LIMITS, value_parser = count(1))]
+    pub max_calls: usize,
+
+    /// The waits and audits held at once
+    #[arg(long, value_name = "N", default_value = "4096", help_heading = LIMITS, value_parser = count(1))]
+    pub max_waits: usize,
+
+    /// How long a client may be silent, before a request or within one
+    #[arg(long, value_name = "DURATION", default_value = "30s", help_heading = LIMITS)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub request_timeout: Duration,
+}
+
+const SEVERAL: &str = "Several centers";
+const EDGES: &str = "Edges";
+const RETENTION: &str = "Retention";
+const LIMITS: &str = "Limits";
+
+/// Flags that cannot work together.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum ConfigError {
+    /// A key would not fit in one message to an edge.
+    #[error("--max-key-size can be at most {}", ByteSize(KEY_CEILING_BYTES as u64))]
+    KeyTooLong,
+    /// The largest publish could never be read.
+    #[error("--max-upload-memory must be at least --max-publish-size")]
+    UploadMemoryTooSmall,
+    /// Standbys would have no address to forward to.
+    #[error("other centers cannot reach {0}, so say how they reach this one with --advertise URL")]
+    NoAddressToAdvertise(SocketAddr),
+}
+
+impl Config {
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        if self.max_key_size > KEY_CEILING_BYTES {
+            Err(ConfigError::KeyTooLong)
+        } else if self.upload_memory_bytes() < self.max_publish_size {
+            Err(ConfigError::UploadMemoryTooSmall)
+        } else if self.store.is_some() && self.advertise.is_none() && self.http.ip().is_unspecified() {
+            Err(ConfigError::NoAddressToAdvertise(self.http))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(crate) fn upload_memory_bytes(&self) -> usize {
+        self.max_upload_memory.unwrap_or(self.max_publish_size.saturating_mul(4))
+    }
+
+    /// How other centers reach the API, once it is bound to `address`.
+    pub(crate) fn advertised_url(&self, address: SocketAddr) -> String {
+        let scheme = if self.server.tls_cert.is_some() { "https" } else { "http" };
+        self.advertise.clone().unwrap_or_else(|| format!("{scheme}://{address}"))
+    }
+
+    pub(crate) fn storage_settings(&self) -> StorageSettings {
+        StorageSettings {
+            data: self.data.clone(),
+            keys: self.keys.clone(),
+            postgres_url: self.store.clone(),
+            lease: self.lease,
+        }
+    }
+
+    pub(crate) fn machine_settings(&self) -> Settings {
+        Settings {
+            max_key_bytes: self.max_key_size,
+            max_value_bytes: self.max_value_size,
+            max_publish_bytes: self.max_publish_size,
+            max_channel_keys: self.max_channel_keys,
+            max_channel_bytes: self.max_channel_size,
+            history_versions: self.history_versions,
+            history_bytes: self.history_size as u64,
+            idempotency_life: self.idempotency_ttl,
+            idempotency_keys: self.idempotency_keys,
+            redeliver_after: self.redeliver_after,
+            redeliver_tries: self.redeliver_tries,
+            forget_after: self.forget_after,
+            duplicate_after: self.duplicate_after,
+            audit_every: Some(self.audit_every).filter(|period| !period.is_zero()),
+            ack_rate_age: self.ack_rate_age,
+            ack_rate_floor_percent: self.ack_rate_floor,
+            ..Settings::default()
+        }
+    }
+}
+
+fn count(least: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=u64::from(u32::MAX))
+}
+
+fn parse_limit(text: &str) -> Result<usize, String> {
+    let size_bytes = parse_size(text)?;
+    if size_bytes == 0 { Err("a limit of zero would refuse everything".into()) } else { Ok(size_bytes) }
+}
+
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim_end_matches('%').parse().ok();
+    percent.filter(|percent| (0.0..=100.0).contains(percent)).ok_or("expected a number from 0 to 100")
+}
+
+fn parse_base_url(text: &str) -> Result<String, &'static str> {
+    match Url::parse(text) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") && url.query().is_none() => {
+            Ok(url.as_str().trim_end_matches('/').to_owned())
+        }
+        _ => Err("expected an address such as https://center-1.example.com:7400"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[test]
+    fn the_flags_default_to_what_the_machine_and_the_store_do() {
+        let config = Config::parse_from(["deltafan-center", "--data", "data"]);
+        assert_eq!(config.machine_settings(), Settings::default());
+        assert_eq!(config.lease, crate::store::DEFAULT_LEASE);
+        assert_eq!(config.check(), Ok(()));
+    }
+}

@@ -1,0 +1,131 @@
+//! The center's Prometheus metrics. No label names a channel or an edge, so their number is bounded.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use deltafan_link::quic::Traffic;
+use prometheus::core::Collector;
+use prometheus::{Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, Opts, Registry};
+
+use crate::active::Observation;
+use crate::machine::{Gauges, Totals};
+
+type Reading<From, Value> = (&'static str, &'static str, fn(&From) -> Value);
+
+const COUNTERS: [Reading<Totals, u64>; 6] = [
+    ("publishes_total", "Versions made durable.", |totals| totals.publishes),
+    ("acks_total", "Acks heard, repeats included.", |totals| totals.acks),
+    ("nacks_total", "Nacks heard, repeats included.", |totals| totals.nacks),
+    ("probes_total", "Edges probed because they stayed pending.", |totals| totals.probes),
+    ("rollouts_rolled_back_total", "Rollouts that failed or were aborted.", |totals| {
+        totals.rollouts_rolled_back
+    }),
+    ("audit_drifted_total", "Edges that an audit found drifted.", |totals| totals.audit_drifted),
+];
+
+const GAUGES: [Reading<Gauges, u64>; 6] = [
+    ("channels", "Channels that exist.", |gauges| gauges.channels),
+    ("channels_diverged", "Channels that wait for a recovery.", |gauges| gauges.channels_diverged),
+    ("channels_below_ack_rate", "Channels under --ack-rate-floor.", |gauges| gauges.channels_below_ack_rate),
+    ("rollouts_running", "Rollouts that are running or paused.", |gauges| gauges.rollouts_running),
+    ("edges_online", "Edges that some relay has now.", |gauges| gauges.edges_online),
+    ("duplicate_edges", "Edge ids that two machines seem to share.", |gauges| gauges.duplicate_edges),
+];
+
+const RELAY_GAUGES: [Reading<deltafan_api::RelayInfo, f64>; 3] = [
+    ("relay_up", "Whether the relay's link is up.", |relay| f64::from(u8::from(relay.connected))),
+    ("relay_edges", "The edges behind the relay.", |relay| relay.edges as f64),
+    ("relay_lag_seconds", "The age of the oldest version that it has not confirmed.", |relay| {
+        relay.lag_seconds
+    }),
+];
+
+const PUBLISH_BUCKETS_SECONDS: [f64; 12] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0];
+
+/// Lives as long as the process, so that counters do not fall when a term ends.
+pub(crate) struct Metrics {
+    /// Locked from setting the gauges until they are rendered.
+    registry: Mutex<Registry>,
+    traffic: Traffic,
+    counters: [IntCounter; COUNTERS.len()],
+    gauges: [Gauge; GAUGES.len()],
+    relay_gauges: [GaugeVec; RELAY_GAUGES.len()],
+    active: Gauge,
+    store_up: Gauge,
+    worst_ack_rate_percent: Gauge,
+    link_received_bytes: IntCounter,
+    publish_seconds: Histogram,
+}
+
+impl Metrics {
+    pub(crate) fn new(traffic: Traffic) -> Self {
+        let registry = Registry::new();
+        let options = |name: &str, help: &str| Opts::new(name, help).namespace("deltafan_center");
+        let counter = |name, help| register(&registry, IntCounter::with_opts(options(name, help)));
+        let gauge = |name, help| register(&registry, Gauge::with_opts(options(name, help)));
+        let by_relay =
+            |name, help| register(&registry, GaugeVec::new(options(name, help), &["relay", "region"]));
+        let publish_seconds = options("publish_seconds", "From a parsed publish until it is durable.");
+        let publish_seconds = HistogramOpts::from(publish_seconds).buckets(PUBLISH_BUCKETS_SECONDS.into());
+        Self {
+            traffic,
+            counters: COUNTERS.map(|(name, help, _)| counter(name, help)),
+            gauges: GAUGES.map(|(name, help, _)| gauge(name, help)),
+            relay_gauges: RELAY_GAUGES.map(|(name, help, _)| by_relay(name, help)),
+            active: gauge("active", "Whether this center is the active one."),
+            store_up: gauge("store_up", "Whether this center reaches its store."),
+            worst_ack_rate_percent: gauge(
+                "worst_ack_rate_percent",
+                "The lowest ack rate among each channel's newest version older than --ack-rate-age.",
+            ),
+            link_received_bytes: counter("link_received_bytes_total", "UDP payload received from relays."),
+            publish_seconds: register(&registry, Histogram::with_opts(publish_seconds)),
+            registry: Mutex::new(registry),
+        }
+    }
+
+    /// Adds what a term has done between two readings of its totals.
+    pub(crate) fn count(&self, before: &Totals, after: &Totals) {
+        for (counter, (_, _, read)) in self.counters.iter().zip(COUNTERS) {
+            counter.inc_by(read(after).saturating_sub(read(before)));
+        }
+    }
+
+    pub(crate) fn time_publish(&self, took: Duration) {
+        self.publish_seconds.observe(took.as_secs_f64());
+    }
+
+    pub(crate) fn link_received_bytes(&self) -> u64 {
+        self.traffic.received_bytes()
+    }
+
+    /// The text to scrape. A standby has no observation, and reports an empty, healthy fleet.
+    pub(crate) fn render(&self, observation: Option<&Observation>, store_up: bool) -> String {
+        let registry = self.registry.lock().unwrap_or_else(PoisonError::into_inner);
+        let gauges = observation.map(|observation| &observation.gauges);
+        for (gauge, (_, _, read)) in self.gauges.iter().zip(GAUGES) {
+            gauge.set(gauges.map_or(0, read) as f64);
+        }
+        for (gauge, (_, _, read)) in self.relay_gauges.iter().zip(RELAY_GAUGES) {
+            gauge.reset();
+            for relay in observation.iter().flat_map(|observation| &observation.relays) {
+                gauge.with_label_values(&[relay.relay.as_str(), relay.region.as_str()]).set(read(relay));
+            }
+        }
+        self.active.set(u8::from(observation.is_some()).into());
+        self.store_up.set(u8::from(store_up).into());
+        self.worst_ack_rate_percent.set(gauges.map_or(100.0, |gauges| gauges.worst_ack_rate_percent));
+        self.link_received_bytes
+            .inc_by(self.link_received_bytes().saturating_sub(self.link_received_bytes.get()));
+        deltafan_server::metrics::render(&registry)
+    }
+}
+
+fn register<Metric: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<Metric>,
+) -> Metric {
+    let registered = metric.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric));
+    registered.expect("the metrics' names are valid and distinct")
+}

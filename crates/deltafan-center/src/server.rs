@@ -1,0 +1,221 @@
+//! A center's life: it starts, takes turns at being the active one, and drains.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use deltafan_api::Refusal;
+use deltafan_link::quic::{self, LinkError};
+use deltafan_server::files::{self, FileError};
+use deltafan_server::{ListenError, Listener, ServeLimits, TlsError, raise_open_file_limit, serve};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::active::{self, Active, LoadFailure, Surroundings, accept_relays};
+use crate::api::{self, Api};
+use crate::machine::LoadError;
+use crate::metrics::Metrics;
+use crate::store::{OpenError, Storage};
+use crate::{Config, ConfigError};
+
+/// Keeps a store that fails at every load from being hammered, and gives a healthier center its chance.
+const PAUSE_AFTER_FAILED_LOAD: Duration = Duration::from_secs(1);
+
+/// Why a center cannot start, or cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum CenterError {
+    /// The flags contradict each other.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The API's certificate cannot be used.
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    /// A file that a flag names cannot be read.
+    #[error(transparent)]
+    File(#[from] FileError),
+    /// `--ca-file` is not what it should be.
+    #[error("--ca-file {} holds no PEM certificate", .0.display())]
+    NoCertificates(PathBuf),
+    /// Calls could not be forwarded to another center.
+    #[error("cannot set up forwarding to other centers: {0}")]
+    Forwarding(#[from] reqwest::Error),
+    /// The API cannot listen.
+    #[error(transparent)]
+    Listen(#[from] ListenError),
+    /// The link cannot listen.
+    #[error(transparent)]
+    Link(#[from] LinkError),
+    /// The keys or the store cannot be opened.
+    #[error(transparent)]
+    Open(#[from] OpenError),
+    /// The store's rows make no sense.
+    #[error(transparent)]
+    Load(#[from] LoadError),
+    /// The store's tokens or signing keys make no sense.
+    #[error(transparent)]
+    Tokens(#[from] Refusal),
+    /// A task of the center panicked.
+    #[error("the center crashed: {0}")]
+    Crashed(#[from] tokio::task::JoinError),
+}
+
+/// A center that is listening. Dropping it starts the drain.
+#[derive(Debug)]
+pub struct Running {
+    http_address: SocketAddr,
+    quic_address: SocketAddr,
+    drain_when_dropped: DropGuard,
+    life: JoinHandle<Result<(), CenterError>>,
+}
+
+impl Running {
+    /// Where the API listens.
+    pub fn http_address(&self) -> SocketAddr {
+        self.http_address
+    }
+
+    /// Where relays are accepted.
+    pub fn quic_address(&self) -> SocketAddr {
+        self.quic_address
+    }
+
+    /// Answers the calls in progress, saves the ledger, gives up the lease, and stops.
+    pub async fn shutdown(self) -> Result<(), CenterError> {
+        self.run_until(async {}).await
+    }
+
+    /// Runs until `stop` ends and then shuts down, or until the center cannot go on.
+    pub async fn run_until(mut self, stop: impl Future<Output = ()>) -> Result<(), CenterError> {
+        tokio::select! {
+            outcome = &mut self.life => return outcome?,
+            () = stop => drop(self.drain_when_dropped),
+        }
+        self.life.await?
+    }
+}
+
+/// Starts a center. On SQLite it is active on return; on PostgreSQL it may be standing by.
+pub async fn start(config: Config) -> Result<Running, CenterError> {
+    config.check()?;
+    let tls = config.server.tls_config()?;
+    let roots = config.ca_file.as_deref().map(read_certificates).transpose()?;
+    let peers = config.store.is_some().then(|| api::peer_client(roots)).transpose()?;
+    Listener::check(config.http, &config.server)?;
+    let storage = Storage::open(&config.storage_settings()).await?;
+    let http = Listener::bind(config.http, &config.server)?;
+    let link = quic::Listener::bind(config.quic, storage.secret().link_identity())?;
+    let (http_address, quic_address) = (http.address(), link.local_addr());
+
+    let draining = CancellationToken::new();
+    let (announce, mut active) = watch::channel(None);
+    let metrics = Arc::new(Metrics::new(link.traffic()));
+    let api = Api::new(&config, &http, active.clone(), storage.standing(), peers, &metrics, &draining);
+    // Half the drain is for calls in progress, and half for the ledger.
+    let limits = ServeLimits {
+        head_timeout: config.request_timeout,
+        ..ServeLimits::new(raise_open_file_limit(), config.server.drain / 2)
+    };
+    let serving = serve(http, tls, api::router(api), limits, draining.clone());
+
+    let is_alone = config.store.is_none();
+    let terms = Terms {
+        url: config.advertised_url(http_address),
+        surroundings: Surroundings {
+            owes_admin_token: config.new_admin_token.into(),
+            config,
+            metrics,
+            draining: draining.clone(),
+        },
+        storage,
+        announce,
+    };
+    let life = tokio::spawn(live(terms, serving, link));
+    let running = Running { http_address, quic_address, drain_when_dropped: draining.drop_guard(), life };
+    if is_alone && active.wait_for(Option::is_some).await.is_err() {
+        // It ended before its first term, and says why.
+        return running.life.await?.and(Err(api::draining_refusal().into()));
+    }
+    Ok(running)
+}
+
+async fn live(
+    terms: Terms,
+    serving: impl Future<Output = ()> + Send + 'static,
+    link: quic::Listener,
+) -> Result<(), CenterError> {
+    let calls_ended = CancellationToken::new();
+    let serving = tokio::spawn({
+        let end_calls = calls_ended.clone().drop_guard();
+        async move {
+            serving.await;
+            drop(end_calls);
+        }
+    });
+    let outcome = tokio::select! {
+        outcome = terms.serve(&calls_ended) => outcome,
+        () = accept_relays(&link, terms.announce.subscribe()) => Ok(()),
+    };
+    terms.surroundings.draining.cancel();
+    link.close("the center is stopping").await;
+    serving.await?;
+    outcome
+}
+
+/// The times at which this center holds the lease, one after another.
+struct Terms {
+    storage: Storage,
+    url: String,
+    surroundings: Surroundings,
+    announce: watch::Sender<Option<Arc<Active>>>,
+}
+
+impl Terms {
+    async fn serve(&self, calls_ended: &CancellationToken) -> Result<(), CenterError> {
+        let Surroundings { config, draining, .. } = &self.surroundings;
+        while let Some(term) = draining.run_until_cancelled(self.storage.campaign(&self.url)).await {
+            let term = term?;
+            let loading = active::load(term.clone(), self.storage.secret(), &self.surroundings);
+            let failure = match draining.run_until_cancelled(loading).await {
+                Some(Ok((center, run_loop))) => {
+                    tracing::info!("this center is active");
+                    self.announce.send_replace(Some(center));
+                    run_loop.run(calls_ended).await;
+                    self.announce.send_replace(None);
+                    tracing::info!("this center is no longer active");
+                    None
+                }
+                Some(Err(failure)) => Some(failure),
+                None => None,
+            };
+            let gave_up = async {
+                draining.cancelled().await;
+                sleep(config.server.drain / 4).await;
+            };
+            tokio::select! {
+                biased;
+                () = term.release() => {}
+                () = gave_up => tracing::warn!("the store did not take the lease back, so it has to run out"),
+            }
+            match failure {
+                Some(LoadFailure::Lasting(error)) => return Err(error),
+                Some(LoadFailure::Passing(error)) if config.store.is_none() && !draining.is_cancelled() => {
+                    return Err(error.into());
+                }
+                Some(LoadFailure::Passing(error)) => {
+                    tracing::warn!(%error, "cannot load the store");
+                    let _ = timeout(PAUSE_AFTER_FAILED_LOAD, draining.cancelled()).await;
+                }
+                None => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_certificates(path: &Path) -> Result<Vec<reqwest::Certificate>, CenterError> {
+    let certificates = reqwest::Certificate::from_pem_bundle(&files::read(path)?).ok();
+    certificates.filter(|found| !found.is_empty()).ok_or_else(|| CenterError::NoCertificates(path.to_owned()))
+}
