@@ -3,9 +3,11 @@
 
 mod agent;
 mod chaos;
+mod cli;
 mod deployment;
 mod feature_flags;
 mod fleet;
 mod monitoring;
 mod nginx_front;
 mod python_edge;
+mod rollouts;

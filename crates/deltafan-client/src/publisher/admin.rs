@@ -5,8 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use deltafan_api::{
     Audit, AuditRequest, BulkTokenRequest, DEFAULT_AUDIT_TIMEOUT, ForgetRequest, Forgotten, IssuedToken,
-    IssuedTokens, KeyGenerations, PublicKeys, RecoverRequest, Recovered, RetireRequest, TokenInfo, TokenList,
-    TokenRequest, TokensQuery,
+    IssuedTokens, KeyGenerations, PublicKeys, RecoverRequest, Recovered, RetireRequest, RevokeRequest,
+    TokenInfo, TokenList, TokenRequest, TokensQuery,
 };
 use deltafan_core::ChannelName;
 use reqwest::{Method, Response};
@@ -43,6 +43,12 @@ impl Publisher {
     /// Revokes a token and its renewals, also on live connections.
     pub async fn revoke_token(&self, id: &str) -> Result<TokenInfo> {
         self.call(Call::new(Method::DELETE, Effect::Idempotent, &["tokens", id])).await
+    }
+
+    /// Revokes tokens whether or not the center has a record of them, as after a restore.
+    pub async fn revoke_tokens(&self, request: &RevokeRequest) -> Result<()> {
+        let call = Call::post(Effect::Idempotent, &["revocations"], request).held(LONG_WORK);
+        self.call_with(call, |_| async { Ok(()) }).await
     }
 
     /// The public keys that check updates.

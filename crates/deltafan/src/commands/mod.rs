@@ -8,6 +8,7 @@ mod edges;
 mod forget;
 mod get;
 mod history;
+mod init;
 mod keys;
 mod outbox;
 mod paging;
@@ -79,6 +80,7 @@ enum Command {
     Restore(restore::Args),
     Store(store::Args),
     Outbox(outbox::Args),
+    Init(init::Args),
     /// Print a script that completes commands and flags in a shell
     #[command(after_help = "Examples:\n  source <(deltafan completions bash)")]
     Completions {
@@ -116,6 +118,7 @@ impl CommandLine {
             Command::Recover(args) => recover::run(args, context).await,
             Command::Agent(args) => agent::run(args).await,
             Command::Token(args) => token::run(args, context).await,
+            Command::Init(args) => init::run(args, context),
             Command::Keys(args) => keys::run(args, context).await,
             Command::Backup(args) => backup::run(args, context).await,
             Command::Restore(args) => restore::run(args, context).await,

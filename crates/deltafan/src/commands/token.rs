@@ -5,7 +5,9 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
-use deltafan_api::{BulkTokenRequest, MAX_BULK_TOKENS, TokenInfo, TokenList, TokenRequest, TokensQuery, Ttl};
+use deltafan_api::{
+    BulkTokenRequest, MAX_BULK_TOKENS, RevokeRequest, TokenInfo, TokenList, TokenRequest, TokensQuery, Ttl,
+};
 use deltafan_core::{ChannelPattern, EdgeId, Labels, Role};
 
 use super::paging;
@@ -52,8 +54,10 @@ enum Action {
     /// Revoke a token and its renewals, also on live connections
     Revoke {
         /// Its id, from `token list`
-        #[arg(allow_hyphen_values = true)]
         id: String,
+        /// Revoke it even if it is not listed, as after a restore
+        #[arg(long)]
+        force: bool,
     },
 }
 
@@ -95,7 +99,13 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
             let header = ["ID", "ROLE", "NAME", "EDGE", "CHANNELS", "ISSUED", "EXPIRES"];
             context.show(&TokenList { tokens, next }, |list| table(header, list.tokens.iter().map(row)))
         }
-        Action::Revoke { id } => {
+        Action::Revoke { id, force: true } => {
+            let request = RevokeRequest { ids: vec![id.clone()] };
+            context.publisher()?.revoke_tokens(&request).await?;
+            context.confirm(&request, |_| format!("revoked the token {id}"));
+            Ok(())
+        }
+        Action::Revoke { id, force: false } => {
             let revoked = context.publisher()?.revoke_token(&id).await?;
             context.confirm(&revoked, |token| format!("revoked the {} token {}", token.role, token.id));
             Ok(())

@@ -1,0 +1,12 @@
+//! The command line, as a person or a script uses it.
+
+mod channels;
+mod connecting;
+mod dev;
+mod lost_answers;
+mod manual;
+mod messages;
+mod publishing;
+mod push;
+mod reports;
+mod tokens;

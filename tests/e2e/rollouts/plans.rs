@@ -1,0 +1,72 @@
+//! Plans that pass, fail, or are refused.
+
+use serde_json::json;
+
+use super::{CHANNEL, Stage};
+
+#[tokio::test]
+async fn good_change_goes_through_every_wave() {
+    let stage = Stage::start(2, 10).await;
+    let run =
+        stage.put("new", "--rollout env=canary,region=r1,80%,100% --bake 50ms --wait 100 --json").await.ok();
+    let outcome = run.json();
+    assert_eq!((&outcome["rollout"]["state"], &outcome["status"]["acked"]), (&json!("done"), &json!(10)));
+    let added: Vec<_> =
+        outcome["rollout"]["waves"].as_array().unwrap().iter().map(|wave| &wave["edges"]).collect();
+    assert_eq!(added, [1, 5, 2, 2]);
+}
+
+#[tokio::test]
+async fn rejected_change_stops_at_the_first_wave_and_exits_3_with_the_reasons() {
+    let stage = Stage::start(2, 20).await;
+    let run = stage.put("bad", "--rollout 10%,50%,100% --bake 50ms").await;
+    run.exits(3).says("rolled back in wave 1 of 3").says("unknown directive");
+    stage.fleet.status_becomes(CHANNEL, json!({"version": 3, "acked": 20})).await;
+    assert!((1..=2).contains(&stage.exposed_to("bad").len()), "{:?}", stage.exposed_to("bad"));
+    assert_eq!(stage.value_at_center().await, "old");
+    stage.fleet.cli(&["status", CHANNEL, "--version", "2", "--wait", "1"]).await.exits(3).says("rolled back");
+}
+
+#[tokio::test]
+async fn canary_that_crashes_or_hangs_fails_the_wave() {
+    for value in ["crash", "ack then crash", "hang"] {
+        let stage = Stage::start(1, 3).await;
+        let run = stage.put(value, "--rollout env=canary,100% --bake 500ms --wave-timeout 1s").await;
+        run.exits(3).says("rolled back in wave 1 of 2");
+        stage.fleet.api().get_until("/v1/edges/edge-2", json!({"channels": [{"applied_version": 3}]})).await;
+        assert_eq!(stage.exposed_to(value), ["edge-0"]);
+    }
+}
+
+#[tokio::test]
+async fn plan_that_cannot_work_is_refused_before_anything_is_published() {
+    let stage = Stage::start(1, 2).await;
+    for (flags, code, cause) in [
+        ("--rollout 10%,1%,100%", 2, "must rise"),
+        ("--rollout 1%,1O%,100%", 2, "1O%"),
+        ("--rollout 1,10,100", 2, "not a wave"),
+        ("--rollout 1%,10%", 2, "100%"),
+        ("--rollout 100% --gate 0", 2, "gate"),
+        ("--rollout env=canery,100%", 1, "env=canery"),
+        ("--rollout env=canary,region=mars,100%", 1, "mars"),
+    ] {
+        stage.put("new", flags).await.exits(code).says(cause);
+    }
+    assert_eq!(stage.fleet.status(CHANNEL).await["version"], 1);
+    stage.fleet.cli(&["put", "fresh", "k", "v", "--rollout", "100%"]).await.exits(1).says("earlier");
+}
+
+#[tokio::test]
+async fn policy_applies_to_every_publish_but_now_and_rollback_skip_it() {
+    let stage = Stage::start(1, 3).await;
+    stage.rollout("policy", "--rollout env=canary,100% --bake 1h").await.ok();
+    stage.rollout("policy", "").await.ok().says("env=canary,100% (bake 1h, gate 95%");
+    stage.put("bad", "").await.exits(3).says("unknown directive");
+    assert_eq!(stage.exposed_to("bad"), ["edge-0"]);
+
+    stage.put("urgent", "--now --wait 100").await.ok();
+    stage.fleet.cli(&["rollback", CHANNEL, "--wait", "100"]).await.ok();
+    assert_eq!(stage.value_at_center().await, "old");
+    stage.rollout("policy", "--clear").await.ok().says("no rollout policy");
+    stage.put("new", "--wait 100").await.ok();
+}
