@@ -1,7 +1,7 @@
 import { Connection } from "./connection.js";
 import { DeltafanError } from "./error.js";
 import { TROUBLE_MS, type Routes } from "./routes.js";
-import { importUpdateKey } from "./signature.js";
+import { checkEndorsement, importUpdateKey } from "./signature.js";
 import type { Subscription } from "./subscription.js";
 import { Backoff, sleep } from "./timing.js";
 import { parseToken, type Token, type TokenKeeper } from "./token.js";
@@ -138,6 +138,7 @@ export class Dialer {
       try {
         const answer = asObject(JSON.parse(await post(endpoint, "v1/token")));
         const token = parseToken(asString(answer.token));
+        await checkEndorsement(endpoint.token, token);
         tokens.renewed(token);
         this.#options.onToken(token.text);
         // The relay judges a connection, and picks its signatures, by the token that opened it.

@@ -1,5 +1,6 @@
 import { fromBase64, toUtf8 } from "./encoding.js";
 import { DeltafanError } from "./error.js";
+import type { Token } from "./token.js";
 import type { SignedPosition } from "./wire.js";
 
 const SIGNATURE_PATTERN = /^[\w-]{86}$/;
@@ -15,6 +16,20 @@ export async function importUpdateKey(key: string): Promise<CryptoKey> {
         "served over HTTPS or from localhost",
       { cause },
     );
+  }
+}
+
+/** Throws if a renewal changes the update key without the old key's word, as a relay could. */
+export async function checkEndorsement(current: Token, renewed: Token): Promise<void> {
+  if (renewed.updateKey === current.updateKey) return;
+  const { endorsement = "" } = renewed;
+  const key = await importUpdateKey(current.updateKey);
+  const signed = toUtf8(`deltafan/key/1\n${renewed.updateKey}`);
+  const endorsed =
+    SIGNATURE_PATTERN.test(endorsement) &&
+    (await crypto.subtle.verify("Ed25519", key, fromBase64(endorsement), signed));
+  if (!endorsed) {
+    throw new DeltafanError("bad_token", "the center did not endorse the renewed token's key");
   }
 }
 

@@ -9,6 +9,8 @@ export type TokenSource = string | (() => string | Promise<string>);
 export interface Token {
   readonly text: string;
   readonly updateKey: string;
+  /** The former update key's signature for this one, in a renewal that changes it. */
+  readonly endorsement: string | undefined;
   readonly edge: string | undefined;
   /** By the center's clock. Absent from a token that never expires. */
   readonly validity: { readonly issuedAtMs: number; readonly lifetimeMs: number } | undefined;
@@ -20,11 +22,12 @@ export function parseToken(source: string): Token {
   try {
     const payload = /^[\w-]+\.([\w-]+)\.[\w-]+$/.exec(text)?.[1];
     const claims = asObject(JSON.parse(fromUtf8(fromBase64(asString(payload)))));
-    const { edge, iat, exp } = claims;
+    const { edge, endorsement, iat, exp } = claims;
     const expires = typeof iat === "number" && typeof exp === "number";
     return {
       text,
       updateKey: asString(claims.update_key),
+      endorsement: typeof endorsement === "string" ? endorsement : undefined,
       edge: typeof edge === "string" ? edge : undefined,
       validity: expires ? { issuedAtMs: iat * 1000, lifetimeMs: (exp - iat) * 1000 } : undefined,
     };

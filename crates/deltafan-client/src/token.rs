@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use deltafan_core::UpdateKey;
 use deltafan_core::token::{NotAToken, from_file_text, unverified_claims};
+use deltafan_core::{Signature, UpdateKey};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -52,26 +52,35 @@ impl TokenSource {
 pub(crate) struct Token {
     pub(crate) text: Arc<str>,
     pub(crate) update_key: UpdateKey,
+    endorsement: Option<Signature>,
     /// When it was issued, since the epoch, and for how long; `None` if it never expires.
     validity: Option<(Duration, Duration)>,
 }
 
 impl Token {
+    /// Whether `renewed` keeps this token's key, or has that key's word for its own.
+    pub(crate) fn vouches_for(&self, renewed: &Self) -> bool {
+        renewed.update_key == self.update_key
+            || renewed.endorsement.is_some_and(|word| self.update_key.endorses(&renewed.update_key, &word))
+    }
+
     pub(crate) fn parse(text: &str) -> Result<Self, NotAToken> {
         #[derive(Deserialize)]
         struct Claims {
             update_key: UpdateKey,
+            endorsement: Option<Signature>,
             #[serde(default)]
             iat: u64,
             exp: Option<u64>,
         }
 
         let text = from_file_text(text)?;
-        let Claims { update_key, iat, exp } = unverified_claims(text)?;
+        let Claims { update_key, endorsement, iat, exp } = unverified_claims(text)?;
         let lifetime = exp.map(|exp| Duration::from_secs(exp.saturating_sub(iat)).min(LONGEST_LIFETIME));
         Ok(Self {
             text: text.into(),
             update_key,
+            endorsement,
             validity: lifetime.map(|span| (Duration::from_secs(iat), span)),
         })
     }

@@ -29,7 +29,18 @@ fn statement(channel: &ChannelName, position: &Position) -> String {
     format!("deltafan/1\n{channel}\n{}\n{}", position.version, position.digest)
 }
 
+fn succession(successor: &UpdateKey) -> String {
+    format!("deltafan/key/1\n{successor}")
+}
+
 impl UpdateKey {
+    /// Whether this key named `successor` as the center's next. A renewed token passes through a
+    /// relay, which must not be able to put a key of its own in it.
+    pub fn endorses(&self, successor: &UpdateKey, endorsement: &Signature) -> bool {
+        let key = UnparsedPublicKey::new(&ED25519, self.as_bytes());
+        key.verify(succession(successor).as_bytes(), endorsement.as_bytes()).is_ok()
+    }
+
     /// Whether this key signed `position` of `channel`.
     pub fn verifies(&self, channel: &ChannelName, position: &Position, signature: &Signature) -> bool {
         let key = UnparsedPublicKey::new(&ED25519, self.as_bytes());
@@ -54,7 +65,16 @@ impl SigningKey {
 
     /// Signs `position` of `channel`.
     pub fn sign(&self, channel: &ChannelName, position: &Position) -> Signature {
-        let signature = self.0.sign(statement(channel, position).as_bytes());
+        self.sign_text(&statement(channel, position))
+    }
+
+    /// Tells those who trust this key to trust `successor`.
+    pub fn endorse(&self, successor: &UpdateKey) -> Signature {
+        self.sign_text(&succession(successor))
+    }
+
+    fn sign_text(&self, text: &str) -> Signature {
+        let signature = self.0.sign(text.as_bytes());
         Signature(signature.as_ref().try_into().expect("an Ed25519 signature has 64 bytes"))
     }
 

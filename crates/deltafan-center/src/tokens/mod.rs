@@ -134,7 +134,10 @@ impl Tokens {
         let signer = authority.ring.signer();
         let issued_at = unix_seconds(now);
         let expires_at = lifetime_seconds(&old).map(|lifetime| issued_at + lifetime);
-        let new = Claims { issued_at, expires_at, update_key: signer.update_key(), ..Claims::clone(&old) };
+        let update_key = signer.update_key();
+        let former = authority.ring.signing_keys().into_iter().find(|key| key.update_key() == old.update_key);
+        let endorsement = former.filter(|_| old.update_key != update_key).map(|key| key.endorse(&update_key));
+        let new = Claims { issued_at, expires_at, update_key, endorsement, ..Claims::clone(&old) };
         let Ok(record) = self.find(&old.id).await else { return Renewal::Unavailable };
         let mut batch = Batch::new();
         record.unwrap_or_else(|| Issued::new(Claims::clone(&old))).renewed(new.clone()).write(&mut batch);

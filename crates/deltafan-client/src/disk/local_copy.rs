@@ -30,7 +30,7 @@ pub struct LocalCopy {
 #[derive(Debug)]
 struct Writer {
     file: RecordFile,
-    /// `None` until this process has written a snapshot, and again after a failed write.
+    /// `None` while the file holds nothing to build on, as after a failed write.
     written: Option<Written>,
 }
 
@@ -56,18 +56,27 @@ impl LocalCopy {
     pub fn open(channel: ChannelName, path: impl Into<PathBuf>) -> Result<Self, Error> {
         let file = RecordFile::new(path.into(), "copy");
         let mut copy = Self::in_memory(channel);
-        let found = match file.read::<Record>()? {
-            Found::Records(records) => {
-                if copy.replay(records) {
-                    Found::Missing
-                } else {
-                    file.damaged()
+        let mut written = None;
+        match file.read::<Record>()? {
+            Found::Missing => {}
+            Found::Damaged => copy.was_damaged = true,
+            Found::Records { records, committed_bytes } => {
+                let snapshot_bytes =
+                    records.iter().take(1).flat_map(|first| &first.changes).map(Change::size_bytes);
+                let snapshot_bytes = snapshot_bytes.sum::<usize>() as u64;
+                if !copy.replay(records) {
+                    file.damaged::<Record>();
+                    copy.was_damaged = true;
+                } else if copy.applied.is_some() {
+                    written = Some(Written {
+                        content: copy.content(),
+                        snapshot_bytes,
+                        total_bytes: committed_bytes,
+                    });
                 }
             }
-            other => other,
-        };
-        copy.was_damaged = matches!(found, Found::Damaged);
-        copy.writer = Some(Arc::new(Mutex::new(Writer { file, written: None })));
+        }
+        copy.writer = Some(Arc::new(Mutex::new(Writer { file, written })));
         Ok(copy)
     }
 
@@ -195,6 +204,7 @@ mod tests {
         let mut copy = LocalCopy::open("c".parse().unwrap(), &path).unwrap();
         copy.save(&received(1, &content), None).await.unwrap();
         let before = std::fs::metadata(&path).unwrap().len();
+        let mut copy = LocalCopy::open("c".parse().unwrap(), &path).unwrap();
         copy.save(&received(2, &content.apply([put(5000)])), None).await.unwrap();
         assert!((100..250).contains(&(std::fs::metadata(&path).unwrap().len() - before)));
         assert!(LocalCopy::open("other".parse().unwrap(), &path).unwrap().applied().is_none());

@@ -31,7 +31,7 @@ pub(crate) struct RecordFile {
 pub(crate) enum Found<Record> {
     Missing,
     Damaged,
-    Records(Vec<Record>),
+    Records { records: Vec<Record>, committed_bytes: u64 },
 }
 
 impl RecordFile {
@@ -51,12 +51,12 @@ impl RecordFile {
             }
             _ => None,
         };
-        Ok(records.map_or_else(|| self.damaged(), Found::Records))
+        Ok(records.unwrap_or_else(|| self.damaged()))
     }
 
     pub(crate) fn read_last<Record: DeserializeOwned>(&self) -> Result<Option<Record>, Error> {
         Ok(match self.read()? {
-            Found::Records(mut records) => records.pop(),
+            Found::Records { mut records, .. } => records.pop(),
             Found::Missing | Found::Damaged => None,
         })
     }
@@ -84,7 +84,7 @@ impl RecordFile {
         write().map_err(|cause| self.failed(cause))
     }
 
-    /// Adds a record to a file that this value has replaced, and gives the new size of all records.
+    /// Adds a record to a file that was read or replaced, and gives the new size of all records.
     pub(crate) fn append(&self, record: &impl Serialize, committed_bytes: u64) -> Result<u64, Error> {
         let write = || {
             let frame = encode(record)?;
@@ -121,7 +121,7 @@ fn encode(record: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok([&(payload.len() as u64).to_be_bytes()[..], &Sha256::digest(&payload), &payload].concat())
 }
 
-fn decode<Record: DeserializeOwned>(body: &[u8]) -> Option<Vec<Record>> {
+fn decode<Record: DeserializeOwned>(body: &[u8]) -> Option<Found<Record>> {
     let (committed_bytes, rest) = split_length(body)?;
     let mut frames = rest.get(..committed_bytes).filter(|frames| !frames.is_empty())?;
     let mut records = Vec::new();
@@ -135,7 +135,7 @@ fn decode<Record: DeserializeOwned>(body: &[u8]) -> Option<Vec<Record>> {
         records.push(rmp_serde::from_slice(payload).ok()?);
         frames = rest;
     }
-    Some(records)
+    Some(Found::Records { records, committed_bytes: committed_bytes as u64 })
 }
 
 fn split_length(bytes: &[u8]) -> Option<(usize, &[u8])> {
@@ -172,6 +172,8 @@ mod tests {
     fn append_that_a_crash_interrupted_is_ignored() {
         let (_dir, file, bytes) = two_records();
         fs::write(&file.path, [&bytes[..], &encode(&"three").unwrap()[..20]].concat()).unwrap();
-        assert!(matches!(file.read::<String>(), Ok(Found::Records(all)) if all == ["one", "two"]));
+        assert!(
+            matches!(file.read::<String>(), Ok(Found::Records { records, .. }) if records == ["one", "two"])
+        );
     }
 }

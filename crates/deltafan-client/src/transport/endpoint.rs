@@ -118,7 +118,13 @@ impl Endpoint {
         }
         let renewed = serde_json::from_slice::<Renewed>(&self.body(response, SHORT_BODY_BYTES).await?).ok();
         let token = renewed.and_then(|renewed| Token::parse(&renewed.token).ok());
-        token.ok_or_else(|| Fault::Protocol("the relay's answer holds no token".into()))
+        match token {
+            Some(token) if self.token.vouches_for(&token) => Ok(token),
+            Some(_) => {
+                Err(Fault::Protocol("the new token names a key that the center has not endorsed".into()))
+            }
+            None => Err(Fault::Protocol("the relay's answer holds no token".into())),
+        }
     }
 
     pub(super) fn request(&self, method: Method, path: &str) -> RequestBuilder {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use deltafan_client::{Client, Error, Fault, Status, Subscription};
+use deltafan_client::{Client, Error, Fault, Status, Subscription, TokenSource};
 use deltafan_core::Position;
 use serde_json::json;
 
@@ -129,4 +129,21 @@ async fn closing_sends_the_last_answer_and_ends_subscriptions() {
     let ((), heard) = tokio::join!(client.close(), async move { socket.hear_briefly().await });
     assert_eq!(heard, "nack 1");
     assert!(matches!(soon(subscription.next()).await, Err(Error::Closed)));
+}
+
+#[tokio::test]
+async fn renewal_may_change_the_key_only_with_the_old_keys_word() {
+    let (relay, mut config) = Relay::start().await;
+    config.token = TokenSource::Text(token(&json!({"iat": 1, "exp": 2, "update_key": key(1).update_key()})));
+    let _subscription = Client::start(config).unwrap().subscribe(channel()).unwrap();
+    let mut socket = relay.websocket().await;
+    socket.hear().await;
+
+    let next = key(2).update_key();
+    let [forged, genuine] =
+        [2, 1].map(|by| token(&json!({"update_key": next, "endorsement": key(by).endorse(&next)})));
+    for token in [&forged, &genuine] {
+        assert_eq!(relay.answer(&json!({"token": token})).await, "POST /v1/token HTTP/1.1");
+    }
+    assert_eq!(relay.websocket().await.token, genuine);
 }

@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use deltafan_core::token::{self, NotAToken};
-use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Labels, Role, UpdateKey};
+use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Labels, Role, Signature, UpdateKey};
 use serde::{Deserialize, Serialize};
 
 use crate::Refusal;
@@ -38,6 +38,9 @@ pub struct Claims {
     pub expires_at: Option<u64>,
     /// The key that signed the token, and by which its holder checks updates.
     pub update_key: UpdateKey,
+    /// In a renewal that changes `update_key`, the former key's word for the new one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endorsement: Option<Signature>,
     /// For a relay, the link's CA certificate, as DER in unpadded base64url.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ca: Option<String>,
@@ -61,6 +64,7 @@ impl Claims {
             issued_at: unix_seconds(now),
             expires_at: None,
             update_key,
+            endorsement: None,
             ca: None,
         }
     }
