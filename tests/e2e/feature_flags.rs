@@ -12,7 +12,7 @@ use crate::fleet::*;
 const SNAPSHOT: &str = "/v1/channels/flags/snapshot";
 
 async fn flags_behind_a_cache() -> (Fleet, Nginx) {
-    let fleet = Fleet::start(1).await;
+    let fleet = Fleet::builder().relay_flags(&["--public-max-age", "2s"]).start(1).await;
     fleet.put("flags", "dark-mode", "on").await;
     fleet.api().send(Method::PATCH, "/v1/channels/flags/settings", r#"{"public":true}"#).await.expect(200);
     fleet.relays[0].http().get_until(SNAPSHOT, json!({"version": 1})).await;
@@ -69,7 +69,9 @@ async fn app_follows_the_flags_and_they_outlive_the_relay() {
     app.prints(r#"version 2: {"dark-mode": "off"}"#).await;
 
     fleet.relays[0].kill();
-    let is_stale = async || nginx.http().get(SNAPSHOT).await.expect(200).header("x-cache") == Some("STALE");
+    // The cache keeps a copy for each encoding, and this is the app's.
+    let as_app = nginx.http().with_header("accept-encoding", "identity");
+    let is_stale = async || as_app.get(SNAPSHOT).await.expect(200).header("x-cache") == Some("STALE");
     eventually("the cache serves its expired copy", is_stale).await;
     start_app(&nginx, key).prints(r#"version 2: {"dark-mode": "off"}"#).await;
 }

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use crate::fleet::*;
 
 const AGENTS: [(&str, &[usize]); 3] = [("edge-0", &[0]), ("edge-1", &[1]), ("edge-2", &[0, 1])];
-const PUBLISH_EVERY: Duration = Duration::from_millis(25);
+const PUBLISH_EVERY: Duration = Duration::from_millis(5);
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Publish number N sets the keys `a/N` and `b/N`, and is never retried.
