@@ -1,6 +1,7 @@
 //! The shipped Prometheus rules and Grafana dashboard, against a real Prometheus that scrapes a real fleet.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -88,6 +89,27 @@ async fn killed_relay_raises_its_alert_in_a_real_prometheus() {
     fleet.relays[1].kill();
     let alert = prometheus.finds(r#"ALERTS{alertname="DeltafanRelayLost"}"#).await;
     assert_eq!((&alert["metric"]["relay"], &alert["metric"]["region"]), (&json!("relay-1"), &json!("r1")));
+}
+
+#[tokio::test]
+async fn silent_edge_raises_the_ack_rate_alert_on_a_channel_that_never_stops_changing() {
+    let fleet = Fleet::builder().center_flags(&["--ack-rate-age", "2s"]).start(2).await;
+    let prometheus = Prometheus::scraping(&fleet).await;
+    let _agent = fleet.agent(&[0], "prompt", "busy", &[]);
+    let _silent = fleet.subscribed(1, "silent", "busy").await;
+    let publishing = async {
+        for number in 0u64.. {
+            fleet.put("busy", "counter", &number.to_string()).await;
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    };
+    // Exactly half: the edge that keeps up counts, though newer versions are always under way.
+    let firing = r#"deltafan_center_worst_ack_rate_percent == 50
+        and on () ALERTS{alertname="DeltafanAckRateLow", alertstate="firing"}"#;
+    tokio::select! {
+        _ = prometheus.finds(firing) => {}
+        () = publishing => unreachable!(),
+    }
 }
 
 #[tokio::test]

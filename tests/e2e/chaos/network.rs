@@ -80,8 +80,9 @@ async fn every_version_is_acked_over_ten_percent_loss_and_a_200_ms_round_trip() 
     }
     for (what, mut times) in [("at the edge", delivered), ("ack counted", counted)] {
         times.sort_unstable();
-        let [p50, p90, p99, max] = [50, 90, 99, 100].map(|percent| times[(publishes - 1) * percent / 100]);
-        eprintln!("{what}: p50 {p50:.0?}, p90 {p90:.0?}, p99 {p99:.0?}, max {max:.0?}");
+        let [p50, p90, p99, max] =
+            [50, 90, 99, 100].map(|percent| times[(publishes - 1) * percent / 100].as_millis());
+        eprintln!("{what}: p50 {p50} ms, p90 {p90} ms, p99 {p99} ms, max {max} ms");
     }
     eprintln!("the relay's log:\n{}", fleet.relays[0].log());
 }
