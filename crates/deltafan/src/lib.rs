@@ -6,6 +6,7 @@
 pub mod agent;
 mod commands;
 mod context;
+mod dev;
 mod failure;
 mod terminal;
 

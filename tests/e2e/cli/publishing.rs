@@ -126,7 +126,7 @@ async fn oversized_value_is_refused_as_nothing_changed() {
         .await;
     for size_bytes in [2_000, 20_000_000] {
         let file = fleet.file("value", vec![b'x'; size_bytes]);
-        fleet.cli(&["put", "c", "k", "--file", &file]).await.exits(1).says("--max-");
+        fleet.cli(&["put", "c", "k", "--file", &file]).await.exits(1).says("limit");
     }
     fleet
         .cli(&["put", "c", "k", "--file", "/dev/zero", "--max-size", "1MiB"])

@@ -54,7 +54,10 @@ async fn bulk_tokens_are_each_bound_to_their_edge() {
     let as_pump_2 = fleet.relays[0].http().with_token(rows[1].1);
     as_pump_2.get("/v1/channels/device.pump-1/updates?since=0").await.expect(403);
     fleet.put("device.pump-2", "k", "v").await;
-    as_pump_2.get("/v1/channels/device.pump-2/updates?since=0&wait=30&labels=model=fake").await.expect(200);
+    as_pump_2
+        .get("/v1/channels/device.pump-2/updates?since=0&wait=30&edge=pump-2&labels=model=fake")
+        .await
+        .expect(200);
     fleet.api().get_until("/v1/edges/pump-2", serde_json::json!({"labels": {"model": "x1"}})).await;
 }
 

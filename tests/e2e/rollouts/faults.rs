@@ -40,7 +40,7 @@ async fn paused_and_rolled_back_rollouts_stay_so_across_a_killed_center() {
     let mut stage = Stage::start(1, 3).await;
     stage.put("bad", "--rollout env=canary,100% --on-failure pause").await.exits(3);
     stage.fleet.center.restart().await;
-    stage.rollout("status", "").await.ok().says("paused");
+    stage.rollout_becomes(json!({"state": "paused", "reasons": [{"count": 1}]})).await;
     stage.rollout("abort", "").await.ok();
     stage.fleet.center.restart().await;
     stage.fleet.status_becomes(CHANNEL, json!({"version": 3, "acked": 3})).await;

@@ -28,10 +28,10 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches};
 use deltafan_server::{LogLevel, init_logging};
 
-use crate::agent;
 use crate::context::Context;
 use crate::failure::EXIT_STATUS_HELP;
 use crate::terminal::print_bytes;
+use crate::{agent, dev};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -55,6 +55,7 @@ pub(crate) struct CommandLine {
 
 #[derive(Debug, clap::Subcommand)]
 enum Command {
+    Dev(dev::Args),
     Put(publish::PutArgs),
     Delete(publish::DeleteArgs),
     Push(publish::PushArgs),
@@ -99,6 +100,7 @@ impl CommandLine {
         let is_daemon = matches!(self.command, Command::Agent(_) | Command::Outbox(_));
         init_logging(if is_daemon { LogLevel::Info } else { LogLevel::Warn }, false);
         match self.command {
+            Command::Dev(args) => dev::run(args).await,
             Command::Put(args) => publish::put(args, context).await,
             Command::Delete(args) => publish::delete(args, context).await,
             Command::Push(args) => publish::push(args, context).await,

@@ -1,0 +1,107 @@
+//! The demo's center and relays, configured by the same flags as the real ones.
+
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result};
+use deltafan_api::{TokenRequest, Ttl};
+use deltafan_client::publisher::Publisher;
+use deltafan_core::Role;
+use deltafan_server::files::write_atomically;
+use deltafan_server::settings::load_from;
+
+use crate::context::read_token;
+
+/// Each relay's region and usual port.
+const RELAYS: [(&str, u16); 2] = [("eu", 7410), ("us", 7411)];
+const CENTER_PORT: u16 = 7400;
+
+pub(super) struct Servers {
+    center: deltafan_center::Running,
+    relays: Vec<deltafan_relay::Relay>,
+    /// Calls the center as its admin.
+    pub(super) publisher: Publisher,
+    pub(super) admin_token: String,
+    /// Good for any edge id and channel.
+    pub(super) edge_token: String,
+    pub(super) edge_token_file: PathBuf,
+}
+
+impl Servers {
+    pub(super) async fn start(dir: &Path, http: Option<SocketAddr>) -> Result<Self> {
+        // Whoever names the center's address runs beside something else, so the relays keep out of the way.
+        let address = |usual_port| if http.is_some() { loopback(0) } else { usual_or_free(usual_port) };
+        let (data, http_address) = (dir.join("center"), http.unwrap_or_else(|| address(CENTER_PORT)));
+        let flags = [("--http", http_address.to_string().into()), ("--quic", loopback(0).to_string().into())];
+        let center =
+            deltafan_center::start(config(&data, flags)?).await.context("cannot start the center")?;
+
+        let admin_token = read_token(&data.join("admin.token"))?;
+        let publisher = Publisher::builder([url(center.http_address())], &admin_token).build()?;
+        publisher.fleet().await?;
+        let (relay_token_file, edge_token_file) = (dir.join("relay.token"), dir.join("edge.token"));
+        issue(&publisher, TokenRequest::new(Role::Relay), &relay_token_file).await?;
+        let any_edge = TokenRequest { channels: vec!["*".parse()?], ..TokenRequest::new(Role::Edge) };
+        let edge_token = issue(&publisher, any_edge, &edge_token_file).await?;
+
+        let mut relays = Vec::new();
+        for (region, port) in RELAYS {
+            let name = format!("{region}-1");
+            let flags = [
+                ("--center", center.quic_address().to_string().into()),
+                ("--token-file", relay_token_file.clone().into()),
+                ("--listen", address(port).to_string().into()),
+                ("--region", region.into()),
+                ("--name", name.clone().into()),
+                ("--threads", "1".into()),
+            ];
+            let relay = deltafan_relay::start(config(&dir.join(&name), flags)?).await;
+            relays.push(relay.with_context(|| format!("cannot start the relay {name}"))?);
+        }
+        Ok(Self { center, relays, publisher, admin_token, edge_token, edge_token_file })
+    }
+
+    pub(super) fn center_url(&self) -> String {
+        url(self.center.http_address())
+    }
+
+    /// Each relay's region and base address.
+    pub(super) fn relay_urls(&self) -> Vec<(&'static str, String)> {
+        RELAYS.iter().zip(&self.relays).map(|((region, _), relay)| (*region, url(relay.address()))).collect()
+    }
+
+    pub(super) async fn shutdown(self) -> Result<()> {
+        futures_util::future::join_all(self.relays.into_iter().map(deltafan_relay::Relay::shutdown)).await;
+        Ok(self.center.shutdown().await?)
+    }
+}
+
+/// It ignores the environment, which may point at a real deployment's store or keys.
+fn config<C: clap::Parser>(
+    data: &Path,
+    flags: impl IntoIterator<Item = (&'static str, OsString)>,
+) -> Result<C> {
+    let flags = [("--data", data.into()), ("--drain", "1s".into())].into_iter().chain(flags);
+    let arguments = flags.flat_map(|(flag, value)| [flag.into(), value]);
+    Ok(load_from([OsString::from("deltafan")].into_iter().chain(arguments), |_| None)?)
+}
+
+async fn issue(publisher: &Publisher, request: TokenRequest, file: &Path) -> Result<String> {
+    let request = TokenRequest { name: Some("demo".into()), ttl: Some(Ttl::Never), ..request };
+    let token = publisher.create_token(&request).await?.token;
+    write_atomically(file, token.as_bytes())?;
+    Ok(token)
+}
+
+fn loopback(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+fn usual_or_free(port: u16) -> SocketAddr {
+    if TcpListener::bind(loopback(port)).is_ok() { loopback(port) } else { loopback(0) }
+}
+
+fn url(address: SocketAddr) -> String {
+    format!("http://{address}")
+}
