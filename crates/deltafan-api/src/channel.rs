@@ -60,6 +60,7 @@ pub struct ChannelsQuery {
     #[param(value_type = Option<String>)]
     pub after: Option<ChannelName>,
     /// Rows in the page: 100 by default, at most 10,000.
+    #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,
 }
 
@@ -120,6 +121,7 @@ pub struct KeysQuery {
     #[param(value_type = Option<String>)]
     pub after: Option<Key>,
     /// Rows in the page: 100 by default, at most 10,000.
+    #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,
 }
 

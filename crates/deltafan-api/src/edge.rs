@@ -45,6 +45,7 @@ pub struct EdgesQuery {
     #[param(value_type = Option<u64>)]
     pub version: Option<Version>,
     /// Rows in the page: 100 by default, at most 10,000.
+    #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,
     /// The `next` of the page before.
     #[param(value_type = Option<String>)]
@@ -104,6 +105,7 @@ pub struct EdgeSearchQuery {
     #[serde(default)]
     pub duplicate: bool,
     /// Rows in the page: 100 by default, at most 10,000.
+    #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,
     /// The `next` of the page before.
     #[param(value_type = Option<String>)]

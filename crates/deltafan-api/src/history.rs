@@ -15,6 +15,7 @@ pub struct HistoryQuery {
     #[param(value_type = Option<u64>)]
     pub before: Option<Version>,
     /// Rows in the page: 100 by default, at most 10,000.
+    #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,
 }
 
@@ -96,6 +97,7 @@ pub struct DiffQuery {
     #[param(value_type = Option<String>)]
     pub after: Option<Key>,
     /// Rows in the page: 100 by default, at most 10,000.
+    #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,
 }
 

@@ -176,6 +176,7 @@ pub struct PrefixQuery {
     #[param(value_type = Option<String>)]
     pub after: Option<ChannelName>,
     /// Lagging channels to list: 100 by default, at most 10,000.
+    #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,
 }
 

@@ -171,6 +171,7 @@ pub struct TokensQuery {
     /// The `next` of the page before.
     pub after: Option<String>,
     /// Rows in the page: 100 by default, at most 10,000.
+    #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,
 }
 

@@ -62,7 +62,7 @@ pub(in crate::api) async fn get_settings(caller: ChannelCaller<Viewer>, _: NoQue
 /// Changes the settings that the body names.
 #[utoipa::path(patch, path = "/v1/channels/{channel}/settings", tag = "channels",
     params(ChannelPath),
-    request_body = SettingsChange,
+    request_body = Option<SettingsChange>,
     responses((status = 200, description = "The settings as they now are.", body = Settings)))]
 pub(in crate::api) async fn change_settings(
     caller: ChannelCaller<Publisher>,

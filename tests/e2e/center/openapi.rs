@@ -1,0 +1,16 @@
+use crate::fleet::{Fleet, command};
+
+#[tokio::test]
+async fn schemathesis_finds_no_answer_that_breaks_the_description() {
+    let fleet = Fleet::start(0).await;
+    fleet.put("waf", "main.conf", "one").await;
+    fleet.put("waf", "main.conf", "two").await;
+    fleet.file("schemathesis.toml", include_str!("schemathesis.toml"));
+    let url = format!("{}/openapi.json", fleet.center.url());
+    let header = format!("Authorization: Bearer {}", fleet.admin_token);
+
+    let mut schemathesis = command("schemathesis", &["run", &url, "--header", &header, "--no-color"]);
+    let output = schemathesis.current_dir(fleet.dir()).output().expect("scripts/test installs schemathesis");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+    fleet.api().get("/v1/whoami").await.expect(200);
+}
