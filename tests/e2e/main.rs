@@ -12,3 +12,4 @@ mod monitoring;
 mod nginx_front;
 mod python_edge;
 mod rollouts;
+mod store;

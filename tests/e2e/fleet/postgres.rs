@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
@@ -142,6 +142,16 @@ impl Postgres {
 
     pub(crate) async fn as_superuser(&self, statements: &str) {
         self.connect_as("postgres").await.unwrap().batch_execute(statements).await.unwrap();
+    }
+
+    /// The database as plain SQL statements.
+    pub(crate) fn dump(&self) -> String {
+        let mut dump = self.program("pg_dump");
+        dump.args(["--inserts", "--no-owner", "-U", "deltafan", "-p", &self.port.to_string(), "-h"]);
+        let output = dump.arg(self.dir.path()).stdout(Stdio::piped()).output().unwrap();
+        assert!(output.status.success(), "{}", self.log());
+        let is_statement = |line: &&str| !line.is_empty() && !line.starts_with(['\\', '-']);
+        String::from_utf8(output.stdout).unwrap().lines().filter(is_statement).flat_map(|line| [line, "\n"]).collect()
     }
 
     async fn connect_as(&self, user: &str) -> Result<Client, tokio_postgres::Error> {
