@@ -151,7 +151,12 @@ impl Postgres {
         let output = dump.arg(self.dir.path()).stdout(Stdio::piped()).output().unwrap();
         assert!(output.status.success(), "{}", self.log());
         let is_statement = |line: &&str| !line.is_empty() && !line.starts_with(['\\', '-']);
-        String::from_utf8(output.stdout).unwrap().lines().filter(is_statement).flat_map(|line| [line, "\n"]).collect()
+        String::from_utf8(output.stdout)
+            .unwrap()
+            .lines()
+            .filter(is_statement)
+            .flat_map(|line| [line, "\n"])
+            .collect()
     }
 
     async fn connect_as(&self, user: &str) -> Result<Client, tokio_postgres::Error> {

@@ -79,7 +79,11 @@ async fn restore_overwrites_nothing_and_takes_only_a_whole_backup() {
     fleet.cli(&["restore", "edge.token", "--data", "new"]).await.exits(1).says("not a file made by");
     assert!(!fleet.dir().join("new").exists());
     fleet.cli(&["init", "--keys", "other"]).await.ok();
-    fleet.cli(&["restore", "copy", "--data", "new", "--keys", "other"]).await.exits(1).says("already holds keys");
+    fleet
+        .cli(&["restore", "copy", "--data", "new", "--keys", "other"])
+        .await
+        .exits(1)
+        .says("already holds keys");
     fleet.cli(&["restore", "copy", "--data", "center"]).await.exits(1).says("in use");
     fleet.center.kill();
     fleet.cli(&["restore", "copy", "--data", "center"]).await.exits(1).says("never overwritten");

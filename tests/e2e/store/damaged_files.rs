@@ -26,13 +26,10 @@ async fn center_refuses_to_start_on_any_damaged_file_and_starts_once_it_is_back(
 #[tokio::test]
 async fn center_that_crashed_and_lost_its_log_does_not_forget_an_answered_publish_in_silence() {
     let mut fleet = Fleet::start(0).await;
-    // The log is emptied once, soon after a start, and a publish from before that would be safe.
-    let log = fleet.center.data_dir().join("store.sqlite-wal");
-    eventually("the log is emptied", async || fs::metadata(&log).unwrap().len() == 0).await;
     fleet.put("waf", "rule", "deny").await;
     fleet.center.kill();
 
-    fs::write(&log, "").unwrap();
+    fs::write(fleet.center.data_dir().join("store.sqlite-wal"), "").unwrap();
     Run::of(fleet.center.command()).await.exits(1).says("commits are gone");
 }
 

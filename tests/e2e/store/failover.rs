@@ -79,8 +79,10 @@ async fn fail_under_load(fail: fn(&mut Server), through_standby_only: bool) {
     assert_eq!(pair.standby.metric(ACTIVE).await, 1.0);
     answers.sort();
     assert!(answers.iter().map(|(number, ..)| *number).eq(1..=120));
-    let mut expected: Vec<_> =
-        answers.iter().map(|(number, body, _)| json!({"key": format!("{number:016}"), "value": body})).collect();
+    let mut expected: Vec<_> = answers
+        .iter()
+        .map(|(number, body, _)| json!({"key": format!("{number:016}"), "value": body}))
+        .collect();
     expected.push(json!({"key": "last", "value": "120"}));
     let version = pair.standby_api().get("/v1/channels/purge").await.json()["version"].as_u64().unwrap();
     loop {
@@ -114,7 +116,10 @@ async fn center_paused_past_its_lease_neither_writes_nor_answers_from_its_old_st
     fleet.put("waf", "rule", "first").await;
     fleet.center.pause();
     pair.standby.metric_becomes(ACTIVE, 1.0).await;
-    eventually("the standby takes a publish", async || pair.standby_api().put(path, "second").await.status == 201).await;
+    eventually("the standby takes a publish", async || {
+        pair.standby_api().put(path, "second").await.status == 201
+    })
+    .await;
 
     // Both requests are on their way, or waiting in its socket, when the old center resumes.
     let api = fleet.api();
@@ -123,7 +128,8 @@ async fn center_paused_past_its_lease_neither_writes_nor_answers_from_its_old_st
         fleet.center.resume();
     };
     let stale_publish = json!({"changes": [{"key": "rule", "value": "stale"}], "if_version": 1});
-    let (write, read, ()) = tokio::join!(api.post("/v1/channels/waf/versions", &stale_publish), api.get(path), resume);
+    let (write, read, ()) =
+        tokio::join!(api.post("/v1/channels/waf/versions", &stale_publish), api.get(path), resume);
     assert!([409, 503].contains(&write.status), "{}", write.text());
     assert!(read.status == 503 || read.text() == "second", "{}", read.text());
 
@@ -192,7 +198,16 @@ async fn center_reaches_postgres_over_tls_and_only_the_server_that_its_url_trust
     let fleet = Fleet::builder().center_flags(&["--store", &url(&right)]).start(0).await;
     fleet.put("waf", "rule", "deny").await;
     assert_eq!(value(&fleet, "waf", "rule").await.unwrap(), "deny");
-    let flags = ["--data", &fleet.path("second"), "--http", "127.0.0.1:0", "--quic", "127.0.0.1:0", "--store", &url(&wrong)];
+    let flags = [
+        "--data",
+        &fleet.path("second"),
+        "--http",
+        "127.0.0.1:0",
+        "--quic",
+        "127.0.0.1:0",
+        "--store",
+        &url(&wrong),
+    ];
     let refused = Run::of(command(CENTER, &flags)).await.exits(1).says("invalid peer certificate");
     assert!(!refused.stderr.contains("hunter2") && !fleet.center.log().contains("hunter2"));
 }

@@ -24,7 +24,9 @@ fn fixture_dir(format: u32) -> PathBuf {
 async fn fill(fleet: &Fleet) {
     let api = fleet.api();
     let binary = json!({"key": "规则/b", "base64": "AP8="});
-    fleet.publish("waf", json!({"changes": [{"key": "rule", "value": "first"}, binary], "message": "a note"})).await;
+    fleet
+        .publish("waf", json!({"changes": [{"key": "rule", "value": "first"}, binary], "message": "a note"}))
+        .await;
     api.with_header("idempotency-key", "once").put("/v1/channels/waf/keys/rule", "second").await.expect(201);
     let mut accepting = fleet.relay_api(0).websocket("edge=edge-1&labels=env=canary").await;
     let mut rejecting = fleet.websocket(0, "edge-2").await;
@@ -55,7 +57,8 @@ async fn assert_filled(fleet: &mut Fleet, data: &str, flags: &[&str]) {
 
     assert_eq!(api.get("/v1/channels/waf/keys/规则/b").await.body, [0, 0xff]);
     assert_eq!(api.get("/v1/channels/waf/versions").await.json()["versions"][1]["message"], "a note");
-    let repeated = api.with_header("idempotency-key", "once").put("/v1/channels/waf/keys/rule", "second").await;
+    let repeated =
+        api.with_header("idempotency-key", "once").put("/v1/channels/waf/keys/rule", "second").await;
     assert_eq!(repeated.expect(201).json()["version"], 2);
     let edges = json!([
         {"edge": "edge-1", "state": "acked", "region": "r0", "labels": {"env": "canary"}},
@@ -85,7 +88,12 @@ async fn assert_opens(dir: &Path) {
     fleet.cli(&["restore", dir.join("backup").to_str().unwrap(), "--data", "restored"]).await.ok();
     assert_filled(&mut fleet, "restored", &[]).await;
 
-    postgres.client().await.batch_execute(&fs::read_to_string(dir.join("postgres.sql")).unwrap()).await.unwrap();
+    postgres
+        .client()
+        .await
+        .batch_execute(&fs::read_to_string(dir.join("postgres.sql")).unwrap())
+        .await
+        .unwrap();
     let keys = fleet.path("sqlite/keys");
     assert_filled(&mut fleet, "postgres", &["--store", &postgres.url(), "--keys", &keys]).await;
 }
@@ -99,7 +107,8 @@ async fn store_of_every_released_format_opens() {
 
 #[tokio::test]
 async fn store_written_now_has_the_newest_fixtures_format_and_opens_as_it_does() {
-    let (mut fleet, postgres) = (Fleet::builder().center_flags(&REMEMBER).start(1).await, Postgres::start().await);
+    let (mut fleet, postgres) =
+        (Fleet::builder().center_flags(&REMEMBER).start(1).await, Postgres::start().await);
     fill(&fleet).await;
     fleet.relays[0].kill();
     // The ledger is written behind, and a clean stop is what makes sure of it.
@@ -111,11 +120,16 @@ async fn store_written_now_has_the_newest_fixtures_format_and_opens_as_it_does()
     fleet.cli(&["restore", "written/backup", "--data", "unused", "--store", &postgres.url()]).await.ok();
     fs::write(written.join("postgres.sql"), postgres.dump()).unwrap();
 
-    let format: i32 = postgres.client().await.query_one("SELECT format FROM deltafan_store", &[]).await.unwrap().get(0);
+    let format: i32 =
+        postgres.client().await.query_one("SELECT format FROM deltafan_store", &[]).await.unwrap().get(0);
     assert_eq!(format as u32, FORMAT, "a new format needs a new fixture");
     assert_opens(&written).await;
     if std::env::var_os("WRITE_FIXTURE").is_some() {
-        copy_files(&written, &fixture_dir(FORMAT), &[&SQLITE_FILES[..], &["backup", "postgres.sql"]].concat());
+        copy_files(
+            &written,
+            &fixture_dir(FORMAT),
+            &[&SQLITE_FILES[..], &["backup", "postgres.sql"]].concat(),
+        );
     }
 }
 
@@ -126,7 +140,10 @@ async fn newer_store_or_backup_is_refused_and_left_as_it_is() {
     copy_files(&fixture_dir(FORMAT), dir.path(), &[&SQLITE_FILES[..], &["backup"]].concat());
     let newer = format!("format {}, which is newer than this release", FORMAT + 1);
 
-    rusqlite::Connection::open(path("store.sqlite")).unwrap().pragma_update(None, "user_version", FORMAT + 1).unwrap();
+    rusqlite::Connection::open(path("store.sqlite"))
+        .unwrap()
+        .pragma_update(None, "user_version", FORMAT + 1)
+        .unwrap();
     let before = fs::read(path("store.sqlite")).unwrap();
     let flags = ["--data", &path(""), "--http", "127.0.0.1:0", "--quic", "127.0.0.1:0"];
     Run::of(command(CENTER, &flags)).await.exits(1).says(&newer);
@@ -135,5 +152,8 @@ async fn newer_store_or_backup_is_refused_and_left_as_it_is() {
     let mut backup = fs::read(path("backup")).unwrap();
     backup["deltafan backup\n".len()..][..4].copy_from_slice(&(FORMAT + 1).to_be_bytes());
     fs::write(path("backup"), backup).unwrap();
-    Run::of(command(DELTAFAN, &["restore", &path("backup"), "--data", &path("restored")])).await.exits(1).says(&newer);
+    Run::of(command(DELTAFAN, &["restore", &path("backup"), "--data", &path("restored")]))
+        .await
+        .exits(1)
+        .says(&newer);
 }

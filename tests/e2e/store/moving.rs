@@ -22,7 +22,11 @@ async fn store_moves_from_sqlite_to_postgres_and_the_fleet_carries_on() {
     let mut too_early = fleet.center.command();
     too_early.args(["--store", &url]);
     Run::of(too_early).await.exits(1).says("deltafan store move");
-    fleet.cli(&["store", "move", "--data", "centre", "--to", &url]).await.exits(1).says("holds no SQLite store");
+    fleet
+        .cli(&["store", "move", "--data", "centre", "--to", &url])
+        .await
+        .exits(1)
+        .says("holds no SQLite store");
     fleet.cli(&move_store).await.ok();
     fleet.cli(&move_store).await.exits(1);
     Run::of(fleet.center.command()).await.exits(1).says("give --store");
@@ -42,7 +46,11 @@ async fn store_moves_back_from_postgres_through_a_backup() {
     fleet.put("waf", "rule", "deny").await;
     fleet.cli(&["backup", "copy"]).await.ok();
     fleet.cli(&["restore", "copy", "--data", "on-sqlite"]).await.ok();
-    fleet.cli(&["store", "move", "--data", "on-sqlite", "--to", &postgres.url()]).await.exits(1).says("never overwritten");
+    fleet
+        .cli(&["store", "move", "--data", "on-sqlite", "--to", &postgres.url()])
+        .await
+        .exits(1)
+        .says("never overwritten");
 
     fleet.center = Server::center(&fleet.dir().join("on-sqlite"), &[], None).await;
     assert_eq!(value(&fleet, "waf", "rule").await.unwrap(), "deny");

@@ -40,7 +40,10 @@ impl Shop {
 
 /// Inserts rows such as `('flags', 'dark', 'on')`, in one statement.
 async fn insert(client: &Client, rows: &str) {
-    client.batch_execute(&format!("INSERT INTO deltafan_outbox (channel, key, value) VALUES {rows}")).await.unwrap();
+    client
+        .batch_execute(&format!("INSERT INTO deltafan_outbox (channel, key, value) VALUES {rows}"))
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
@@ -62,7 +65,8 @@ async fn transaction_gives_one_version_per_channel_and_an_aborted_one_none() {
     shop.pending_becomes(0).await;
 
     let history = shop.fleet.api().get("/v1/channels/flags/versions").await.json();
-    let notes: Vec<_> = history["versions"].as_array().unwrap().iter().map(|version| &version["message"]).collect();
+    let notes: Vec<_> =
+        history["versions"].as_array().unwrap().iter().map(|version| &version["message"]).collect();
     assert_eq!(notes, [&Value::Null, &json!("order 17")]);
     assert_eq!(shop.channel("flags").await["keys"], 1);
     assert_eq!(value(&shop.fleet, "flags", "dark").await.unwrap(), "on");
@@ -148,7 +152,10 @@ async fn two_outboxes_publish_each_transaction_once_and_in_order_through_crashes
     shop.pending_becomes(0).await;
     assert_eq!(shop.channel("counter").await["version"], 120);
     for version in 1..=120 {
-        assert_eq!(value(&shop.fleet, "counter", &format!("n?version={version}")).await.unwrap(), version.to_string());
+        assert_eq!(
+            value(&shop.fleet, "counter", &format!("n?version={version}")).await.unwrap(),
+            version.to_string()
+        );
     }
 }
 
@@ -156,7 +163,9 @@ async fn two_outboxes_publish_each_transaction_once_and_in_order_through_crashes
 async fn rows_that_can_never_be_published_are_set_aside_with_their_transaction_and_the_rest_go_on() {
     let shop = Shop::start(0).await;
     shop.fleet.cli(&["send", "shop.purge", "all"]).await.ok();
-    let token = shop.fleet.file("shop.token", shop.fleet.token(&["--role", "publisher", "--channel", "shop.*"]).await);
+    let token = shop
+        .fleet
+        .file("shop.token", shop.fleet.token(&["--role", "publisher", "--channel", "shop.*"]).await);
     for rows in [
         "('bad name', 'key', 'x')",
         "('shop.flags', 'good', 'x'), ('shop.flags', E'bad\\tkey', 'x'), ('shop.prices', 'good', 'x')",
@@ -168,21 +177,35 @@ async fn rows_that_can_never_be_published_are_set_aside_with_their_transaction_a
     ] {
         insert(&shop.client, rows).await;
     }
-    let mut outbox = shop.outbox(&["--token-file", &token, "--metrics", "127.0.0.1:0", "--max-publish-size", "8KiB"]);
+    let mut outbox =
+        shop.outbox(&["--token-file", &token, "--metrics", "127.0.0.1:0", "--max-publish-size", "8KiB"]);
     shop.pending_becomes(0).await;
 
-    let reasons = shop.client.query("SELECT set_aside_reason FROM deltafan_outbox ORDER BY id", &[]).await.unwrap();
-    let causes = ["channel name", "control", "control", "--max-value-size", "--max-publish-size", "message", "billing"];
+    let reasons =
+        shop.client.query("SELECT set_aside_reason FROM deltafan_outbox ORDER BY id", &[]).await.unwrap();
+    let causes = [
+        "channel name",
+        "control",
+        "control",
+        "limit is 1024",
+        "--max-publish-size",
+        "message",
+        "billing",
+    ];
     assert_eq!(reasons.len(), causes.len());
     for (reason, cause) in reasons.iter().map(|row| row.get::<_, &str>(0)).zip(causes) {
         assert!(reason.contains(cause), "{reason:?} should name {cause:?}");
     }
-    assert_eq!((&shop.channel("shop.flags").await["keys"], &shop.channel("shop.prices").await["keys"]), (&json!(1), &json!(1)));
+    assert_eq!(
+        (&shop.channel("shop.flags").await["keys"], &shop.channel("shop.prices").await["keys"]),
+        (&json!(1), &json!(1))
+    );
     let listening = outbox.prints("listening").await;
     let metrics = Http::new(&format!("http://{}", listening.rsplit('=').next().unwrap()));
     eventually("the metrics count the rows", async || {
         let page = metrics.get("/metrics").await.text();
-        page.contains("deltafan_outbox_set_aside_total 7\n") && page.contains("deltafan_outbox_published_total 2\n")
+        page.contains("deltafan_outbox_set_aside_total 7\n")
+            && page.contains("deltafan_outbox_published_total 2\n")
     })
     .await;
 
@@ -198,7 +221,9 @@ async fn channel_held_by_a_rollout_waits_without_holding_up_others() {
     let _silent_edge = shop.fleet.subscribed(0, "edge-1", "waf").await;
     shop.fleet.status_becomes("waf", json!({"pending": 1})).await;
     let plan = json!({"waves": ["50%", "100%"]});
-    shop.fleet.publish("waf", json!({"changes": [{"key": "rule", "value": "second"}], "rollout": plan})).await;
+    shop.fleet
+        .publish("waf", json!({"changes": [{"key": "rule", "value": "second"}], "rollout": plan}))
+        .await;
 
     insert(&shop.client, "('waf', 'rule', 'from the outbox')").await;
     let mut outbox = shop.outbox(&[]);
@@ -221,7 +246,11 @@ async fn outbox_with_wrong_settings_says_so_and_touches_no_row() {
 
     fleet.cli(&["outbox", "--dsn", &url, "--token-file", &viewer]).await.exits(1).says("role publisher");
     fleet.cli(&["outbox", "--dsn", &url.replace("hunter2", "wrong")]).await.exits(1).says("password");
-    fleet.cli(&["outbox", "--dsn", &format!("{url}?options=-csearch_path%3Dnowhere")]).await.exits(1).says("--print-schema");
+    fleet
+        .cli(&["outbox", "--dsn", &format!("{url}?options=-csearch_path%3Dnowhere")])
+        .await
+        .exits(1)
+        .says("--print-schema");
     fleet.cli(&["outbox", "--dsn", "localhost"]).await.exits(2).says("postgres://");
     assert_eq!(shop.pending().await, 1);
 }

@@ -132,5 +132,8 @@ async fn edge_alone_proves_a_lost_version_with_its_signature_and_not_without() {
 
     let version = recover(&fleet, &["waf", "--keep", "center"]).await;
     let update = edge.update_to(version).await;
-    assert_eq!((&update["from"], &update["changes"]), (&json!(0), &json!([{"key": "rule", "value": "in the backup"}])));
+    assert_eq!(
+        (&update["from"], &update["changes"]),
+        (&json!(0), &json!([{"key": "rule", "value": "in the backup"}]))
+    );
 }

@@ -38,7 +38,9 @@ impl Writer {
         let witness = Witness::open(path, commits)?;
         configure(&connection).map_err(StoreError::from)?;
         // A crash may have come between an erasure and the emptying of the log.
-        Ok(Self { connection, witness, in_doubt: false, is_erasing: true })
+        let mut writer = Self { connection, witness, in_doubt: false, is_erasing: true };
+        let _ = writer.finish_erasing();
+        Ok(writer)
     }
 
     pub(super) fn write(&mut self, changes: &Changes) -> Result<(), StoreError> {
