@@ -121,6 +121,18 @@ impl Postgres {
         self.start_again().await;
     }
 
+    /// After [`Self::require_tls`]: restarts, and also asks each client for a certificate from this authority.
+    pub(crate) async fn require_client_certificate(&mut self, authority_pem: &str) {
+        let data = self.dir.path().join("data");
+        fs::write(data.join("clients.crt"), authority_pem).unwrap();
+        give_to_server(&data.join("clients.crt"));
+        let rules = ACCESS_RULES.replace("host ", "hostssl ").replace("256", "256 clientcert=verify-ca");
+        fs::write(data.join("pg_hba.conf"), rules).unwrap();
+        fs::write(data.join("postgresql.auto.conf"), "ssl = on\nssl_ca_file = 'clients.crt'\n").unwrap();
+        self.crash();
+        self.start_again().await;
+    }
+
     /// `HOST:PORT`.
     pub(crate) fn address(&self) -> String {
         format!("{}:{}", self.host, self.port)

@@ -183,15 +183,8 @@ async fn rows_that_can_never_be_published_are_set_aside_with_their_transaction_a
 
     let reasons =
         shop.client.query("SELECT set_aside_reason FROM deltafan_outbox ORDER BY id", &[]).await.unwrap();
-    let causes = [
-        "channel name",
-        "control",
-        "control",
-        "limit is 1024",
-        "--max-publish-size",
-        "message",
-        "billing",
-    ];
+    let causes =
+        ["channel name", "control", "control", "limit is 1024", "--max-publish-size", "message", "billing"];
     assert_eq!(reasons.len(), causes.len());
     for (reason, cause) in reasons.iter().map(|row| row.get::<_, &str>(0)).zip(causes) {
         assert!(reason.contains(cause), "{reason:?} should name {cause:?}");

@@ -4,7 +4,7 @@ use std::fs;
 
 use deltafan_center::postgres::Database;
 use deltafan_center::store::StorageSettings;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use crate::site::{Site, become_active, put, refusal};
 
@@ -64,6 +64,25 @@ async fn server_without_tls_is_refused_until_it_has_the_self_signed_certificate_
 
     site.server().require_tls(&own.pem(), &own.key().serialize_pem()).await;
     database.connect().await.unwrap();
+}
+
+#[tokio::test]
+async fn client_certificate_is_shown_to_a_server_that_asks_for_one() {
+    let mut site = Site::postgres().await;
+    let (ca, key) = (authority(&[]), KeyPair::generate().unwrap());
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, "deltafan");
+    fs::write(site.path("cert.pem"), params.signed_by(&key, &ca).unwrap().pem()).unwrap();
+    fs::write(site.path("key.pem"), key.serialize_pem()).unwrap();
+    let options =
+        format!("sslcert={}&sslkey={}", site.path("cert.pem").display(), site.path("key.pem").display());
+    let server = site.server();
+    server.require_tls(&ca.pem(), &ca.key().serialize_pem()).await;
+    server.require_client_certificate(&ca.pem()).await;
+
+    let without = Database::from_url(&server.url()).unwrap().connect().await.err().unwrap();
+    assert!(without.to_string().contains("client certificate"), "{without}");
+    Database::from_url(&format!("{}?{options}", server.url())).unwrap().connect().await.unwrap();
 }
 
 #[test]
