@@ -57,7 +57,7 @@ async fn relay_returns_to_a_restarted_center_without_waiting_for_its_timeout() {
     fleet.relays[0].logs("the peer has restarted").await;
 }
 
-/// Prints the latency that `docs/reliability.md` quotes. `LOSSY_PUBLISHES=300` makes it a measurement.
+/// Also prints the latency on that path. `LOSSY_PUBLISHES=300` makes it a measurement.
 #[tokio::test]
 async fn every_version_is_acked_over_ten_percent_loss_and_a_200_ms_round_trip() {
     let publishes = std::env::var("LOSSY_PUBLISHES").map_or(12, |count| count.parse().unwrap());
