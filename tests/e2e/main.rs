@@ -11,5 +11,6 @@ mod fleet;
 mod monitoring;
 mod nginx_front;
 mod python_edge;
+mod relay;
 mod rollouts;
 mod store;

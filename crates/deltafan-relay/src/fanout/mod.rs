@@ -126,10 +126,6 @@ impl Shard {
     /// The next thing to send to a subscriber. It counts as sent: deliver it or disconnect.
     pub fn next_delivery(&mut self, id: SubscriberId, now: Instant) -> Option<Delivery> {
         let subscriber = self.subscribers.get_mut(id)?;
-        if let Some(notice) = subscriber.notices.pop_front() {
-            subscriber.notices.shrink_to_fit();
-            return Some(Delivery::Notice(Box::new(notice)));
-        }
         let count = subscriber.subscriptions.len();
         let first = if subscriber.turn < count { subscriber.turn } else { 0 };
         for index in (first..count).chain(0..first) {
@@ -142,7 +138,9 @@ impl Shard {
                 self.paced.push_back((now + pace::LONGEST_HOLD, id));
             }
         }
-        None
+        let notice = subscriber.notices.pop_front()?;
+        subscriber.notices.shrink_to_fit();
+        Some(Delivery::Notice(Box::new(notice)))
     }
 
     /// Says whether a delivery is still on its way into the subscriber's socket.
@@ -152,7 +150,7 @@ impl Shard {
         }
     }
 
-    /// Queues a message for a subscriber, ahead of its updates.
+    /// Queues a message for a subscriber, behind the updates that are due to it.
     pub fn notify(&mut self, id: SubscriberId, notice: ToEdge) {
         if let Some(subscriber) = self.subscribers.get_mut(id) {
             if subscriber.notices.len() == MAX_NOTICES {
