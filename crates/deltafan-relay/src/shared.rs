@@ -9,6 +9,7 @@ use dashmap::DashMap;
 use deltafan_core::ChannelName;
 use deltafan_link::Trust;
 use deltafan_server::token::Verifier;
+use tokio::sync::watch;
 
 use crate::{Config, metrics::Metrics, replication::ChannelView, wire::Encodings};
 
@@ -25,6 +26,8 @@ pub(crate) struct Shared {
     /// The center has been away for long enough to tell the edges.
     pub(crate) stale: Flag,
     pub(crate) draining: Flag,
+    /// While true, a channel that the relay does not hold is not public.
+    pub(crate) holds_all_public: watch::Sender<bool>,
 }
 
 impl Shared {
@@ -41,16 +44,13 @@ impl Shared {
             linked: Flag::default(),
             stale: Flag::default(),
             draining: Flag::default(),
+            holds_all_public: watch::Sender::new(false),
         }
     }
 
     pub(crate) fn trust(&self, trust: &Trust) {
         self.verifier.replace(trust.keys.clone(), trust.revoked.iter().cloned());
         self.trusting.set(true);
-    }
-
-    pub(crate) fn view(&self, channel: &ChannelName) -> Option<Arc<ChannelView>> {
-        self.views.get(channel).map(|view| Arc::clone(&view))
     }
 }
 

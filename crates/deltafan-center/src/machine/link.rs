@@ -123,11 +123,13 @@ impl Center {
         // By now the relay has asked for what it holds, so nothing pushed can overwrite that.
         let Some(link) = &self.context.relays[id].link else { return };
         let mut unasked: Vec<ChannelName> = self.census.public.iter().cloned().collect();
+        let public = Down::Public(unasked.clone());
         if !link.warm.is_empty() {
             let is_warm = |name: &ChannelName| link.warm.iter().any(|pattern| pattern.matches(name, None));
             let warm = self.channels.iter().filter(|(name, channel)| channel.head.exists() && is_warm(name));
             unasked.extend(warm.map(|(name, _)| name.clone()));
         }
+        self.context.send(id, public);
         for name in unasked {
             self.with_channel(&name, |channel, context| channel.push_to(id, context));
         }

@@ -42,6 +42,9 @@ pub enum Down {
     /// The relay holds a position from another history. It keeps and serves it, and gets the next
     /// transfer once an operator has chosen.
     Diverged(ChannelName),
+    /// The public channels, once the relay's picture is whole. Their transfers follow unasked, and
+    /// until those have come the relay cannot say that a channel is not public.
+    Public(Vec<ChannelName>),
     /// Answers [`Up::Recall`].
     Recalled(Recalled),
     /// Asks for the relay's stable content, to recover from.

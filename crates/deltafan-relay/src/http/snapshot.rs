@@ -5,10 +5,13 @@ use std::time::Duration;
 use deltafan_core::{ChannelName, protocol::code};
 use deltafan_server::Refusal;
 use http::{HeaderValue, StatusCode, header, request::Parts};
+use tokio::time::timeout;
 
 use super::{Front, Response, reply};
-use crate::fanout::Difference;
+use crate::{fanout::Difference, shared::Shared};
 
+/// How long a request waits for the public channels to reach a relay that has just joined.
+const ARRIVAL_PATIENCE: Duration = Duration::from_secs(2);
 const PLAIN_TEXT: &str = "digits and letters make a header value";
 
 pub(super) fn cache_control(max_age: Duration) -> HeaderValue {
@@ -23,7 +26,7 @@ pub(super) async fn answer(
     front: &Front,
 ) -> Result<Response, Refusal> {
     front.shared.metrics.pulls.inc();
-    let difference = public_snapshot(channel, front)?;
+    let difference = find(channel, &front.shared).await?;
     // The signature stands for channel, version, content and key: for all that the body depends on.
     let signature =
         difference.sig.as_bytes().iter().take(8).fold(0, |word, byte| word << 8 | u64::from(*byte));
@@ -49,21 +52,30 @@ pub(super) async fn answer(
     Ok(response)
 }
 
-/// Always the stable version, signed by the oldest key, which is the one that apps have had longest.
-fn public_snapshot(channel: &ChannelName, front: &Front) -> Result<Difference, Refusal> {
-    let view = front.shared.view(channel);
-    let stable = view.as_ref().filter(|view| view.public).and_then(|view| view.stable.as_ref());
-    let snapshot =
-        stable.and_then(|stable| Difference::signed_by(&stable.signed.signatures.first()?.0, None, stable));
-    snapshot.ok_or_else(|| {
-        if view.is_none() && !front.shared.linked.get() {
-            return Refusal::unavailable(
-                code::UNAVAILABLE,
-                "this relay has lost the center and does not hold the channel",
-            );
+async fn find(channel: &ChannelName, shared: &Shared) -> Result<Difference, Refusal> {
+    if let Some(snapshot) = public_snapshot(channel, shared) {
+        return Ok(snapshot);
+    }
+    // A cache in front would pass a 404 on to the apps, and answers a 503 from its own copy.
+    let is_sure = if shared.linked.get() {
+        let mut holds_all_public = shared.holds_all_public.subscribe();
+        timeout(ARRIVAL_PATIENCE, holds_all_public.wait_for(|holds| *holds)).await.is_ok()
+    } else {
+        shared.views.contains_key(channel)
+    };
+    public_snapshot(channel, shared).ok_or_else(|| {
+        if !is_sure {
+            return Refusal::unavailable(code::UNAVAILABLE, "this relay has not yet heard about the channel");
         }
         let message =
             "there is no public channel of this name; a private one is pulled from its `updates` path";
         Refusal::not_found("not_public", message)
     })
+}
+
+/// Always the stable version, signed by the oldest key, which is the one that apps have had longest.
+fn public_snapshot(channel: &ChannelName, shared: &Shared) -> Option<Difference> {
+    let view = shared.views.get(channel).filter(|view| view.public)?;
+    let stable = view.stable.as_ref()?;
+    Difference::signed_by(&stable.signed.signatures.first()?.0, None, stable)
 }

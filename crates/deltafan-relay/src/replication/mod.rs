@@ -55,6 +55,8 @@ pub enum Output {
     Renewed(u64, Renewal),
     /// The relay holds a position of this channel that the center's history lacks.
     Diverged(ChannelName),
+    /// The relay now holds every channel that was public when the link began.
+    HoldsAllPublic,
     /// A transfer was not taken.
     Refused(ChannelName, BadTransfer),
 }
@@ -74,6 +76,8 @@ pub struct Replication {
     keys: Arc<[UpdateKey]>,
     channels: BTreeMap<ChannelName, Followed>,
     linked: bool,
+    /// The public channels that have yet to come on this link, once the center has named them.
+    awaited_public: Option<BTreeSet<ChannelName>>,
     stale_at: Option<Instant>,
     unused: BTreeSet<(Instant, ChannelName)>,
     retries: VecDeque<(Instant, ChannelName)>,
@@ -93,6 +97,7 @@ impl Replication {
             keys: keys.into(),
             channels: BTreeMap::new(),
             linked: false,
+            awaited_public: None,
             stale_at: Some(now + STALE_AFTER),
             unused: BTreeSet::new(),
             retries: VecDeque::new(),
@@ -125,7 +130,15 @@ impl Replication {
             Down::Welcome(trust) => self.handle_welcome(trust),
             Down::Trust(trust) => self.trust(trust),
             Down::Transfer(transfer) => self.handle_transfer(transfer),
-            Down::Diverged(channel) => self.outputs.push_back(Output::Diverged(channel)),
+            Down::Diverged(channel) => {
+                self.stop_awaiting_public(Some(&channel));
+                self.outputs.push_back(Output::Diverged(channel));
+            }
+            Down::Public(mut channels) => {
+                channels.retain(|channel| self.view(channel).is_none_or(|view| !view.public));
+                self.awaited_public = Some(channels.into_iter().collect());
+                self.stop_awaiting_public(None);
+            }
             Down::Recalled(recalled) => {
                 let view = self.view(&recalled.question.channel);
                 let base = view.and_then(|view| view.find(recalled.question.base)).cloned();
@@ -151,6 +164,7 @@ impl Replication {
         }
         self.stale_at = Some(now + STALE_AFTER);
         self.retries.clear();
+        self.awaited_public = None;
         self.tell(None, News::Unlinked);
         for view in self.channels.values_mut().filter_map(|followed| followed.view.as_mut()) {
             if view.admission.is_some() {
@@ -256,6 +270,16 @@ impl Replication {
         }
         self.send(Up::Follow(self.view_or_empty(channel).follow(true)));
         self.review_use(channel, now);
+        self.stop_awaiting_public(Some(channel));
+    }
+
+    fn stop_awaiting_public(&mut self, arrived: Option<&ChannelName>) {
+        if let Some((awaited, arrived)) = self.awaited_public.as_mut().zip(arrived) {
+            awaited.remove(arrived);
+        }
+        if self.awaited_public.take_if(|awaited| awaited.is_empty()).is_some() {
+            self.outputs.push_back(Output::HoldsAllPublic);
+        }
     }
 
     fn ask_for_snapshot(&mut self, channel: &ChannelName) {

@@ -142,6 +142,7 @@ impl Upstream {
                 tracing::warn!(%cause, "lost the center; serving what this relay holds");
                 let short = self.link.take().is_some_and(|link| link.began.elapsed() < SHORT_LINK);
                 self.shared.linked.set(false);
+                self.shared.holds_all_public.send_replace(false);
                 self.replication.handle_link_lost(Instant::now());
                 self.joining.spawn(Arc::clone(&self.joiner).join(if short {
                     SHORT_LINK / 2
@@ -197,6 +198,7 @@ impl Upstream {
                         let _ = reply.send(renewal);
                     }
                 }
+                Output::HoldsAllPublic => drop(self.shared.holds_all_public.send_replace(true)),
                 Output::Diverged(channel) => tracing::warn!(
                     %channel,
                     "diverged from the center's history; serving what this relay holds until `deltafan recover`"
