@@ -1,0 +1,112 @@
+//! The invariants, judged from the journal alone. Nothing here may use a deltafan crate.
+
+mod acks;
+mod content;
+mod durability;
+mod isolation;
+mod messages;
+mod rollouts;
+
+use std::{collections::BTreeMap, fmt};
+
+use sha2::{Digest, Sha256};
+
+use crate::facts::{Channel, Content, Edge, Entry, Fact, Write};
+
+type Check = fn(&Run) -> Result<(), String>;
+
+const CHECKS: [(&str, Check); 8] = [
+    ("an edge holds a published version, and never goes back", content::edges_hold_what_was_published),
+    ("an answered publish survives, and a refused one never happened", durability::answers_are_final),
+    ("only an edge's own ack is counted", acks::only_real_acks_count),
+    ("once faults stop, all converge and the center knows", acks::all_converge),
+    ("the slow delay nobody else", isolation::the_slow_delay_nobody),
+    ("the center's messages grow with relays, not edges", isolation::messages_grow_with_relays),
+    ("a value that is rolling out stays inside its waves", rollouts::values_stay_inside_their_waves),
+    ("no message is skipped unless reported as missed", messages::none_is_skipped),
+];
+
+#[derive(Debug)]
+pub(crate) struct Violation {
+    invariant: &'static str,
+    evidence: String,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "broke \"{}\": {}", self.invariant, self.evidence)
+    }
+}
+
+struct Subscriber<'a> {
+    id: Option<&'a str>,
+    label: &'a str,
+    channel: Channel,
+}
+
+/// A journal, with the tables that several checks need.
+struct Run<'a> {
+    journal: &'a [Entry],
+    edges: BTreeMap<Edge, Subscriber<'a>>,
+    writes: BTreeMap<usize, (Channel, &'a Write)>,
+    restores: usize,
+}
+
+impl<'a> Run<'a> {
+    fn facts(&self) -> impl Iterator<Item = &'a Fact> + use<'a> {
+        self.journal.iter().map(|entry| &entry.fact)
+    }
+
+    /// The content of each publish to `channel`, with its write and its waves.
+    fn publishes(&self, channel: Channel) -> impl Iterator<Item = (usize, &'a Content, &'a [String])> {
+        self.writes.iter().filter_map(move |(write, (own, what))| match what {
+            Write::Publish { content, waves } if *own == channel => Some((*write, content, &waves[..])),
+            _ => None,
+        })
+    }
+}
+
+pub(crate) fn judge(journal: &[Entry]) -> Result<(), Violation> {
+    let mut run = Run { journal, edges: BTreeMap::new(), writes: BTreeMap::new(), restores: 0 };
+    for fact in run.facts() {
+        match fact {
+            Fact::Exists { edge, id, label, channel } => {
+                run.edges.insert(*edge, Subscriber { id: id.as_deref(), label, channel });
+            }
+            Fact::Submitted { write, channel, what } => _ = run.writes.insert(*write, (channel, what)),
+            Fact::Restored => run.restores += 1,
+            _ => {}
+        }
+    }
+    CHECKS
+        .iter()
+        .try_for_each(|(invariant, check)| check(&run).map_err(|evidence| Violation { invariant, evidence }))
+}
+
+/// Fails the check with this evidence unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($evidence:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($evidence)+));
+        }
+    };
+}
+use require;
+
+/// The digest, written again from the protocol's description.
+fn digest(content: &Content) -> String {
+    let mut leaves: Vec<_> =
+        content.iter().map(|(key, value)| [Sha256::digest(key), Sha256::digest(value)].concat()).collect();
+    leaves.sort();
+    let mut root = Sha256::new();
+    for group in leaves.chunk_by(|left, right| left[0] == right[0]) {
+        root.update([group[0][0]]);
+        root.update(Sha256::digest(group.concat()));
+    }
+    root.finalize()
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .filter_map(|digit| char::from_digit(digit.into(), 16))
+        .collect()
+}

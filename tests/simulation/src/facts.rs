@@ -1,0 +1,164 @@
+//! What an outside observer could write down about a run, in plain values.
+
+use std::collections::BTreeMap;
+
+pub(crate) type Content = BTreeMap<String, String>;
+pub(crate) type Channel = &'static str;
+/// An index into the fleet's subscribers. Each follows one channel.
+pub(crate) type Edge = usize;
+
+/// Every publish sets this key to a text of its own, so that its values can be told wherever they go.
+pub(crate) const MARKER_KEY: &str = "publish";
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Entry {
+    pub(crate) at_ms: u64,
+    pub(crate) fact: Fact,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Write {
+    /// Makes the channel hold exactly this.
+    Publish {
+        content: Content,
+        waves: Vec<String>,
+    },
+    Message {
+        body: String,
+        expires_soon: bool,
+    },
+    Rollback,
+    Delete,
+}
+
+/// Whom the center told the relays to send a version that is rolling out.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Rule {
+    pub(crate) version: u64,
+    pub(crate) digest: String,
+    pub(crate) labels: Vec<String>,
+    pub(crate) regions: Vec<String>,
+    pub(crate) max_rank: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Fact {
+    /// `id` is `None` for an observer.
+    Exists {
+        edge: Edge,
+        id: Option<String>,
+        label: String,
+        channel: Channel,
+    },
+    /// A fault, or an outcome that the seeds should reach.
+    Happened(&'static str),
+    /// Only for people who read a trace.
+    Remark(String),
+
+    Submitted {
+        write: usize,
+        channel: Channel,
+        what: Write,
+    },
+    Answered {
+        write: usize,
+        version: u64,
+        digest: String,
+        created: bool,
+        number: Option<u64>,
+    },
+    /// On every try the center said that nothing was changed.
+    Refused {
+        write: usize,
+    },
+    Promoted {
+        channel: Channel,
+    },
+    /// The store was replaced by a backup.
+    Restored,
+    /// What the center says, at a start and at the end, that its history holds.
+    History {
+        channel: Channel,
+        versions: Vec<(u64, String)>,
+    },
+
+    /// The center sent a relay a channel's record.
+    Transferred {
+        channel: Channel,
+        relay: usize,
+        stable: Option<String>,
+        rule: Option<Rule>,
+    },
+    /// The center sent a relay anything else.
+    Told {
+        relay: usize,
+        kind: &'static str,
+    },
+    /// A relay sent a subscriber an update with this marker.
+    Sent {
+        edge: Edge,
+        marker: String,
+        region: String,
+        linked: bool,
+    },
+
+    Holds {
+        edge: Edge,
+        version: u64,
+        content: Content,
+    },
+    LostDisk {
+        edge: Edge,
+    },
+    Ran {
+        edge: Edge,
+        number: u64,
+        body: String,
+    },
+    Missed {
+        edge: Edge,
+        count: u64,
+    },
+    Acked {
+        edge: Edge,
+        version: u64,
+    },
+    Nacked {
+        edge: Edge,
+        version: u64,
+    },
+    /// A row of the center's list of edges.
+    Counted {
+        edge: Edge,
+        applied: u64,
+        state: String,
+    },
+
+    /// Faults stopped long ago. The facts just before say where the center stands.
+    Settled {
+        channel: Channel,
+        version: u64,
+        digest: String,
+        drifted: Vec<Edge>,
+    },
+    /// Some stop reading, another channel takes a slow publish, and `write` is published.
+    TrialBegan {
+        write: usize,
+        unaffected: Vec<Edge>,
+        relays: usize,
+        shards: usize,
+    },
+    TrialEnded,
+}
+
+impl Fact {
+    pub(crate) fn landmark(&self) -> Option<&'static str> {
+        match self {
+            Self::Happened(kind) => Some(kind),
+            Self::Missed { .. } => Some("missed messages"),
+            Self::Answered { .. } => Some("answered writes"),
+            Self::Holds { .. } => Some("updates taken"),
+            _ => None,
+        }
+    }
+}

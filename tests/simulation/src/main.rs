@@ -1,0 +1,119 @@
+//! A seeded simulation of a whole fleet.
+//!
+//! [`world`] runs the product's own state machines in virtual time, and writes down [`facts`].
+//! [`checks`] judges those facts, and uses none of the product's code. A seed decides everything,
+//! so a failure replays from it.
+
+mod checks;
+mod facts;
+mod world;
+
+use std::{
+    cell::Cell,
+    collections::BTreeMap,
+    ops::Range,
+    process::ExitCode,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use clap::Parser;
+
+/// Runs deltafan's center, relay and edge logic through faults, and checks its invariants
+#[derive(Parser)]
+struct Args {
+    /// The first seed
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// How many seeds to run
+    #[arg(long, default_value_t = 1)]
+    count: u64,
+    /// Print everything that happens under the first seed
+    #[arg(long)]
+    trace: bool,
+}
+
+thread_local! {
+    static SEED: Cell<u64> = const { Cell::new(0) };
+}
+
+#[derive(Debug, Default)]
+struct Summary {
+    failures: BTreeMap<u64, checks::Violation>,
+    /// How often each kind of thing happened, which shows that the seeds reach it.
+    reached: BTreeMap<&'static str, u64>,
+}
+
+fn run_seeds(seeds: Range<u64>) -> Summary {
+    let (next, summary) = (AtomicU64::new(seeds.start), Mutex::new(Summary::default()));
+    let work = || {
+        while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed))
+        {
+            SEED.set(seed);
+            let journal = world::run(seed);
+            let verdict = checks::judge(&journal);
+            let mut summary = summary.lock().expect("no thread panics while it holds the summary");
+            summary.failures.extend(verdict.err().map(|violation| (seed, violation)));
+            for kind in journal.iter().filter_map(|entry| entry.fact.landmark()) {
+                *summary.reached.entry(kind).or_default() += 1;
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    summary.into_inner().expect("the threads have ended")
+}
+
+fn name_the_seed_in_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        eprintln!("under seed {}:", SEED.get());
+        report(panic);
+    }));
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    name_the_seed_in_panics();
+    if args.trace {
+        SEED.set(args.seed);
+        world::run(args.seed).iter().for_each(|entry| println!("{:>7} ms  {:?}", entry.at_ms, entry.fact));
+    }
+    let Summary { failures, reached } = run_seeds(args.seed..args.seed.saturating_add(args.count));
+    reached.iter().for_each(|(kind, count)| println!("{count:>10}  {kind}"));
+    failures.iter().take(20).for_each(|(seed, violation)| println!("seed {seed}: {violation}"));
+    println!("{} of {} seeds failed", failures.len(), args.count);
+    if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thousand_seeds_keep_every_invariant_and_reach_every_kind_of_fault() {
+        name_the_seed_in_panics();
+        let Summary { failures, reached } = run_seeds(0..1000);
+        assert!(
+            failures.is_empty(),
+            "replay with `cargo run -p deltafan-simulation -- --trace --seed N`: {failures:#?}"
+        );
+        let outcomes = ["diverged", "missed messages", "rolled back", "rolled out", "repaired"];
+        for kind in world::FAULTS.iter().map(|(name, ..)| name).chain(&outcomes) {
+            assert!(reached.get(kind) >= Some(&10), "too few of {kind:?} in {reached:#?}");
+        }
+    }
+
+    #[test]
+    fn a_seed_replays_exactly() {
+        for seed in 0..10 {
+            assert_eq!(world::run(seed), world::run(seed));
+        }
+        assert_ne!(world::run(1), world::run(2));
+    }
+}

@@ -1,0 +1,121 @@
+//! All that can happen during the storm.
+
+use std::time::Duration;
+
+use super::{MESSAGES, STATE, World, edge::Disk, network::Way};
+use crate::facts::Fact;
+
+type Happening = (&'static str, u32, fn(&mut World));
+
+/// Each with its weight.
+const WORK: [Happening; 10] = [
+    ("publish", 16, |world| _ = world.publish("", false)),
+    ("publish that some refuse", 3, |world| _ = world.publish("?", false)),
+    ("rollout", 6, |world| _ = world.publish("", true)),
+    ("bad rollout", 5, |world| {
+        let flaw = if world.random.bool() { "!" } else { "?" };
+        world.publish(flaw, true);
+    }),
+    ("promote or abort", 2, |world| {
+        let promote = world.random.bool();
+        world.steer_rollout(promote);
+    }),
+    ("message", 10, |world| {
+        let expires_soon = world.one_in(3);
+        world.send_message(expires_soon);
+    }),
+    ("rollback", 2, World::roll_back),
+    ("deletion", 1, World::delete_channel),
+    ("audit", 2, |world| world.audit(STATE)),
+    ("status", 8, |world| [STATE, MESSAGES].into_iter().for_each(|channel| world.read_ledger(channel))),
+];
+
+pub(crate) const FAULTS: [Happening; 14] = [
+    ("center crash", 4, World::crash_center),
+    ("center's disk full", 2, |world| world.center.disk_full_until = Some(world.moment_in(500..4000))),
+    ("clock jump", 2, |world| {
+        let (jump, wall) = (Duration::from_secs(world.random.u64(..7200)), world.center.wall_at_start);
+        world.center.wall_at_start = if world.random.bool() { wall + jump } else { wall - jump };
+    }),
+    ("restore from backup", 1, World::restore_center),
+    ("relay crash", 3, |world| world.crash_relay(false)),
+    ("relay crash without disk", 2, |world| world.crash_relay(true)),
+    ("partition", 4, |world| {
+        let relay = world.random.usize(..world.relays.len());
+        world.relays[relay].cut_off_until = Some(world.moment_in(0..10_000));
+        world.link_of(relay).into_iter().for_each(|link| world.break_link(link, relay));
+    }),
+    ("slow link", 3, |world| {
+        let (relay, until) = (world.random.usize(..world.relays.len()), world.moment_in(1000..8000));
+        let way = if world.random.bool() { Way::Up } else { Way::Down };
+        world.link_of(relay).into_iter().for_each(|link| world.stall(link, way, until));
+    }),
+    ("edge crash", 4, |world| world.crash_edge(false)),
+    ("edge crash without disk", 2, |world| world.crash_edge(true)),
+    ("edge move", 5, |world| {
+        let edge = world.random.usize(..world.edges.len());
+        world.connect(edge, true);
+    }),
+    ("broken connection", 4, |world| {
+        let edge = world.random.usize(..world.edges.len());
+        world.edges[edge]
+            .pipe
+            .into_iter()
+            .for_each(|pipe| world.break_connection(edge, pipe, world.edges[edge].relay));
+    }),
+    ("slow edge", 3, |world| {
+        let (edge, until) = (world.random.usize(..world.edges.len()), world.moment_in(1000..10_000));
+        world.edges[edge].pipe.into_iter().for_each(|pipe| world.stall(pipe, Way::Down, until));
+    }),
+    ("drift", 1, |world| {
+        let edge = world.random.usize(..world.edges.len());
+        world.edges[edge].disk.drifted = true;
+    }),
+];
+
+impl World {
+    /// What may happen under this seed. Leaving out half the faults lets the rest go deep.
+    pub(super) fn choose_happenings(&mut self) -> Vec<Happening> {
+        WORK.into_iter().chain(FAULTS.into_iter().filter(|_| self.random.u8(..3) > 0)).collect()
+    }
+
+    pub(super) fn let_one_happen(&mut self, happenings: &[Happening]) {
+        let mut draw = self.random.u32(..happenings.iter().map(|(_, weight, _)| weight).sum::<u32>());
+        for (name, weight, happen) in happenings {
+            if draw < *weight {
+                self.note(Fact::Happened(name));
+                return happen(self);
+            }
+            draw -= weight;
+        }
+    }
+
+    fn crash_center(&mut self) {
+        self.kill_center();
+        self.after(0..4000, Self::start_center);
+    }
+
+    fn restore_center(&mut self) {
+        let Some(backup) = self.center.backup.clone() else { return };
+        self.crash_center();
+        self.center.rows = backup;
+        self.note(Fact::Restored);
+    }
+
+    fn crash_relay(&mut self, loses_disk: bool) {
+        let relay = self.random.usize(..self.relays.len());
+        self.kill_relay(relay);
+        self.relays[relay].disk.take_if(|_| loses_disk);
+        self.after(0..6000, move |world| world.start_relay(relay));
+    }
+
+    fn crash_edge(&mut self, loses_disk: bool) {
+        let edge = self.random.usize(..self.edges.len());
+        self.kill_edge(edge);
+        if loses_disk {
+            self.edges[edge].disk = Disk::default();
+            self.note(Fact::LostDisk { edge });
+        }
+        self.after(0..12_000, move |world| world.start_edge(edge));
+    }
+}

@@ -1,0 +1,131 @@
+//! A fleet in virtual time: the product's state machines, with a simulated network, disk and clock.
+
+mod center;
+mod edge;
+mod faults;
+mod network;
+mod operator;
+mod relay;
+mod script;
+
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use deltafan_core::{ChannelName, SigningKey};
+#[cfg(test)]
+pub(crate) use faults::FAULTS;
+
+use crate::facts::{Channel, Entry, Fact};
+
+const STATE: Channel = "waf";
+const MESSAGES: Channel = "purges";
+
+type Event = Box<dyn FnOnce(&mut World)>;
+
+struct World {
+    random: fastrand::Rng,
+    began: Instant,
+    now: Instant,
+    /// By time, and then in the order of their making.
+    events: BTreeMap<(Instant, u64), Event>,
+    serial: u64,
+    /// While true, anything may be slow or lost.
+    stormy: bool,
+    key: SigningKey,
+    journal: Vec<Entry>,
+
+    pipes: Vec<network::Pipe>,
+    center: center::CenterNode,
+    relays: Vec<relay::RelayNode>,
+    edges: Vec<edge::EdgeNode>,
+    operator: operator::Operator,
+}
+
+/// Everything that happens under `seed`.
+pub(crate) fn run(seed: u64) -> Vec<Entry> {
+    let (mut random, now) = (fastrand::Rng::with_seed(seed), Instant::now());
+    let mut world = World {
+        center: center::CenterNode::new(&mut random),
+        relays: (0..random.usize(2..=3)).map(|number| relay::RelayNode::new(number, &mut random)).collect(),
+        edges: Vec::new(),
+        operator: operator::Operator::default(),
+        pipes: Vec::new(),
+        random,
+        began: now,
+        now,
+        events: BTreeMap::new(),
+        serial: 0,
+        stormy: false,
+        key: SigningKey::from_seed(&[7; 32]),
+        journal: Vec::new(),
+    };
+    world.play();
+    world.journal
+}
+
+fn name_of(channel: Channel) -> ChannelName {
+    channel.parse().expect("the simulation's channels have good names")
+}
+
+fn channel_of(name: &ChannelName) -> Channel {
+    if name.as_str() == STATE { STATE } else { MESSAGES }
+}
+
+impl World {
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    fn at(&mut self, time: Instant, event: impl FnOnce(&mut Self) + 'static) {
+        let order = (time.max(self.now), self.next_serial());
+        self.events.insert(order, Box::new(event));
+    }
+
+    fn moment_in(&mut self, delay_ms: Range<u64>) -> Instant {
+        self.now + Duration::from_millis(self.random.u64(delay_ms))
+    }
+
+    fn after(&mut self, delay_ms: Range<u64>, event: impl FnOnce(&mut Self) + 'static) {
+        let time = self.moment_in(delay_ms);
+        self.at(time, event);
+    }
+
+    fn pass(&mut self, span_ms: u64) {
+        let until = self.now + Duration::from_millis(span_ms);
+        while let Some(next) = self.events.first_entry().filter(|next| next.key().0 <= until) {
+            self.now = next.key().0;
+            next.remove()(self);
+        }
+        self.now = until;
+    }
+
+    fn one_in(&mut self, tries: u32) -> bool {
+        self.random.u32(..tries) == 0
+    }
+
+    /// How long a hop, a commit or a job takes.
+    fn latency_ms(&mut self) -> Range<u64> {
+        if self.stormy && self.one_in(12) { 200..2500 } else { 1..40 }
+    }
+
+    fn note(&mut self, fact: Fact) {
+        self.journal.push(Entry { at_ms: (self.now - self.began).as_millis() as u64, fact });
+    }
+}
+
+/// Keeps one wake-up pending for a machine's earliest deadline.
+#[derive(Default)]
+struct Alarm(Option<Instant>);
+
+impl Alarm {
+    /// The time for which a wake-up must be scheduled, if the pending one does not do.
+    fn reset(&mut self, deadline: Option<Instant>, now: Instant) -> Option<Instant> {
+        self.0.take_if(|pending| *pending <= now);
+        let sooner = deadline.filter(|deadline| self.0.is_none_or(|pending| *deadline < pending))?;
+        Some(*self.0.insert(sooner))
+    }
+}

@@ -1,0 +1,200 @@
+//! The people and programs at the center's API.
+
+use std::time::Duration;
+
+use deltafan_api::{
+    AuditRequest, EdgesQuery, ErrorCode, HistoryQuery, Keep, OnFailure, Plan, PublishRequest, RecoverRequest,
+    RollbackRequest, RolloutCommand, RolloutState, Wave,
+};
+use deltafan_center::machine::{self, Idempotency, Read, Reply, Request, Writer};
+use deltafan_core::Change;
+
+use super::{MESSAGES, STATE, World, name_of};
+use crate::facts::{Channel, Content, Fact, MARKER_KEY, Write};
+
+const KEYS: [&str; 4] = ["a", "b", "c/d", "e"];
+const PLANS: [&str; 4] = ["25%,100%", "env=canary,100%", "region=r1,60%,100%", "1%,env=canary,50%,100%"];
+
+#[derive(Default)]
+pub(super) struct Operator {
+    writes: usize,
+    /// The next publish differs a little from this, so that deltas are smaller than snapshots.
+    last_content: Content,
+}
+
+impl World {
+    /// `flaw` ends the marker; see the edges for what it means.
+    pub(super) fn publish(&mut self, flaw: &str, in_waves: bool) -> usize {
+        let (mut content, write) = (self.operator.last_content.clone(), self.operator.writes);
+        content.insert(MARKER_KEY.into(), format!("w{write}{flaw}"));
+        for key in KEYS {
+            match self.random.u8(..5) {
+                0 => content.remove(key),
+                1 => content.insert(key.into(), self.random.u8(..3).to_string()),
+                _ => None,
+            };
+        }
+        self.operator.last_content.clone_from(&content);
+        let change = |key: &str| Change {
+            key: key.parse().expect("a key"),
+            value: content.get(key).map(|value| value.clone().into()),
+        };
+        let changes = KEYS.into_iter().chain([MARKER_KEY]).map(change).collect();
+        let rollout = in_waves.then(|| Plan {
+            waves: Wave::parse_list(PLANS[self.random.usize(..PLANS.len())]).expect("a plan"),
+            bake: Duration::from_millis(self.random.u64(..2000)),
+            timeout: Duration::from_secs(self.random.u64(3..10)),
+            gate: [50.0, 95.0, 100.0][self.random.usize(..3)],
+            on_failure: if self.one_in(4) { OnFailure::Pause } else { OnFailure::Rollback },
+        });
+        let waves = rollout.iter().flat_map(|plan| &plan.waves).map(ToString::to_string).collect();
+        let request = PublishRequest { changes, rollout, ..PublishRequest::default() };
+        self.submit(STATE, Write::Publish { content, waves }, machine::Write::Publish(request))
+    }
+
+    pub(super) fn send_message(&mut self, expires_soon: bool) {
+        let body = format!("m{}", self.operator.writes);
+        let ttl = Some(if expires_soon { Duration::from_secs(2) } else { Duration::from_secs(30 * 86_400) });
+        let request = machine::Write::Message { body: body.clone().into(), ttl };
+        self.submit(MESSAGES, Write::Message { body, expires_soon }, request);
+    }
+
+    pub(super) fn roll_back(&mut self) {
+        self.submit(STATE, Write::Rollback, machine::Write::Rollback(RollbackRequest::default()));
+    }
+
+    pub(super) fn delete_channel(&mut self) {
+        self.submit(STATE, Write::Delete, machine::Write::Delete);
+    }
+
+    fn submit(&mut self, channel: Channel, what: Write, request: machine::Write) -> usize {
+        let write = self.operator.writes;
+        self.operator.writes += 1;
+        self.note(Fact::Submitted { write, channel, what });
+        let idempotency = Some(Idempotency { key: write.to_string(), fingerprint: [0; 32] });
+        self.try_write(
+            write,
+            Request::Write(name_of(channel), Writer { author: "ci".into(), idempotency }, request),
+            false,
+        );
+        write
+    }
+
+    /// Repeats the request under its idempotency key until there is an answer.
+    fn try_write(&mut self, write: usize, request: Request, in_doubt: bool) {
+        self.call(request.clone(), move |world, answer| {
+            match answer.filter(|_| !(world.stormy && world.one_in(10))) {
+                Some(Ok(Reply::Published(published))) => world.note(Fact::Answered {
+                    write,
+                    version: published.version.get(),
+                    digest: published.digest.to_string(),
+                    created: published.created,
+                    number: published.number,
+                }),
+                // A restore forgets idempotency keys, so a refusal says nothing of an earlier try.
+                Some(Err(refusal)) if !in_doubt || refusal.code != ErrorCode::Unavailable => {
+                    world.note(Fact::Remark(format!("write {write}: {refusal}")));
+                    if !in_doubt || !world.journal.iter().any(|entry| entry.fact == Fact::Restored) {
+                        world.note(Fact::Refused { write });
+                    }
+                }
+                _ => world.after(200..3000, move |world| world.try_write(write, request, true)),
+            }
+        });
+    }
+
+    pub(super) fn steer_rollout(&mut self, promote: bool) {
+        if promote {
+            self.note(Fact::Promoted { channel: STATE });
+        }
+        let command = if promote { machine::Write::Promote } else { machine::Write::Abort };
+        self.call(
+            Request::Write(name_of(STATE), Writer::default(), command(RolloutCommand::default())),
+            |_, _| {},
+        );
+    }
+
+    pub(super) fn read(
+        &mut self,
+        channel: Channel,
+        read: Read,
+        take: impl FnOnce(&mut Self, Reply) + 'static,
+    ) {
+        self.call(Request::Read(name_of(channel), read), |world, answer| {
+            answer.and_then(Result::ok).into_iter().zip([take]).for_each(|(reply, take)| take(world, reply));
+        });
+    }
+
+    pub(super) fn audit(&mut self, channel: Channel) {
+        self.read(channel, Read::Audit(AuditRequest { timeout: Some(Duration::from_secs(3)) }), |_, _| {});
+    }
+
+    /// Does what an operator would about a paused rollout and a divergence.
+    pub(super) fn mend(&mut self) {
+        self.read(STATE, Read::Rollout, |world, reply| match reply {
+            Reply::Rollout(rollout) if rollout.state == RolloutState::Paused => world.steer_rollout(false),
+            Reply::Rollout(rollout) if rollout.state == RolloutState::RolledBack => {
+                world.note(Fact::Happened("rolled back"))
+            }
+            Reply::Rollout(rollout) if rollout.state == RolloutState::Done => {
+                world.note(Fact::Happened("rolled out"))
+            }
+            _ => {}
+        });
+        for keep in [Keep::Fleet, Keep::Center].into_iter().skip(self.random.usize(..2)) {
+            let request = Request::Recover {
+                author: "ci".into(),
+                request: RecoverRequest { channel: None, all: true, keep },
+            };
+            let delay_ms = if keep == Keep::Fleet { 0..1 } else { 1000..1001 };
+            self.after(delay_ms, |world| {
+                world.call(request, |world, answer| {
+                    if matches!(answer, Some(Ok(Reply::Recovered(done))) if !done.channels.is_empty()) {
+                        world.note(Fact::Happened("diverged"));
+                    }
+                });
+            });
+        }
+    }
+
+    pub(super) fn read_histories(&mut self) {
+        for channel in [STATE, MESSAGES] {
+            let asked_at = self.journal.len();
+            self.call(
+                Request::Read(name_of(channel), Read::History(HistoryQuery::default())),
+                move |world, answer| {
+                    let versions = match answer {
+                        Some(Ok(Reply::History(history))) => history.versions,
+                        Some(Err(refusal)) if refusal.code == ErrorCode::NotFound => Vec::new(),
+                        _ => return,
+                    };
+                    // A deleted channel shows no history, and a slow answer may predate a publish.
+                    let since = &world.journal[asked_at..];
+                    let deleted = |fact: &Fact| matches!(fact, Fact::Submitted { what: Write::Delete, .. });
+                    if !since.iter().any(|entry| matches!(entry.fact, Fact::Answered { .. }))
+                        && !(versions.is_empty() && world.journal.iter().any(|entry| deleted(&entry.fact)))
+                    {
+                        let versions =
+                            versions.iter().map(|row| (row.version.get(), row.digest.to_string())).collect();
+                        world.note(Fact::History { channel, versions });
+                    }
+                },
+            );
+        }
+    }
+
+    pub(super) fn read_ledger(&mut self, channel: Channel) {
+        self.read(channel, Read::Edges(EdgesQuery::default()), |world, reply| {
+            let Reply::Edges(list) = reply else { return };
+            for row in list.edges {
+                let edge =
+                    world.edges.iter().position(|node| node.id() == Some(&row.edge)).expect("a known edge");
+                world.note(Fact::Counted {
+                    edge,
+                    applied: row.applied_version.get(),
+                    state: row.state.to_string(),
+                });
+            }
+        });
+    }
+}

@@ -1,0 +1,328 @@
+//! A relay's replication and shards, with a disk that is written behind.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use deltafan_core::{
+    ChannelName, Region,
+    protocol::{ToEdge, code},
+};
+use deltafan_link::{Down, Hello};
+use deltafan_relay::{
+    fanout::{Delivery, Shard, ShardSettings, Stay, SubscriberId},
+    replication::{ChannelView, HistoryLimits, Job, Output, Replication, ReplicationSettings},
+};
+
+use super::{
+    Alarm, World,
+    network::{PipeId, Way},
+};
+use crate::facts::{Edge, Fact, MARKER_KEY};
+
+/// How many messages a connection's buffers hold before the shard must wait.
+const SOCKET_ROOM: usize = 2;
+const DISK_DELAY_MS: u64 = 300;
+
+pub(super) struct RelayNode {
+    hello: Hello,
+    history_versions: usize,
+    pub(super) process: Option<Process>,
+    life: u64,
+    /// `None` until the relay has first reached the center.
+    pub(super) disk: Option<BTreeMap<ChannelName, Arc<ChannelView>>>,
+    pub(super) cut_off_until: Option<Instant>,
+}
+
+pub(super) struct Process {
+    replication: Replication,
+    pub(super) shards: Vec<Shard>,
+    pub(super) link: Option<PipeId>,
+    welcomed: bool,
+    pub(super) ready: bool,
+    pub(super) sockets: BTreeMap<(usize, SubscriberId), Socket>,
+    alarm: Alarm,
+}
+
+pub(super) struct Socket {
+    pub(super) pipe: PipeId,
+    pub(super) edge: Edge,
+    pub(super) stay: Stay,
+    pub(super) unread: usize,
+}
+
+impl RelayNode {
+    pub(super) fn new(number: usize, random: &mut fastrand::Rng) -> Self {
+        let hello = Hello {
+            token: String::new(),
+            name: format!("relay-{number}").parse().expect("a name"),
+            region: format!("r{}", number % 2).parse().expect("a region"),
+            release: String::new(),
+            shards: random.u32(1..=2),
+            warm: if random.bool() { vec!["*".parse().expect("a pattern")] } else { Vec::new() },
+        };
+        Self {
+            hello,
+            history_versions: [0, 2, 64][random.usize(..3)],
+            process: None,
+            life: 0,
+            disk: None,
+            cut_off_until: None,
+        }
+    }
+
+    pub(super) fn shards(&self) -> usize {
+        self.hello.shards as usize
+    }
+
+    fn region(&self) -> &Region {
+        &self.hello.region
+    }
+}
+
+impl World {
+    pub(super) fn start_relay(&mut self, relay: usize) {
+        let (node, now) = (&mut self.relays[relay], self.now);
+        if node.process.is_some() {
+            return;
+        }
+        let history = HistoryLimits { versions: node.history_versions, size_bytes: 1 << 20 };
+        let settings = ReplicationSettings {
+            warm: node.hello.warm.clone(),
+            keep_unused: Duration::from_secs(20),
+            history,
+        };
+        let keys = Vec::from_iter(node.disk.as_ref().map(|_| self.key.update_key()));
+        let views = node.disk.iter().flat_map(|disk| disk.values().cloned());
+        let shard = |shard| {
+            let region = node.region().clone();
+            Shard::new(ShardSettings {
+                shard,
+                region,
+                max_subscriptions: 64,
+                max_channels: 64,
+                max_slots: 64,
+            })
+        };
+        node.process = Some(Process {
+            replication: Replication::new(settings, &keys, views, now),
+            shards: (0..node.hello.shards).map(shard).collect(),
+            link: None,
+            welcomed: false,
+            ready: node.disk.is_some(),
+            sockets: BTreeMap::new(),
+            alarm: Alarm::default(),
+        });
+        node.life += 1;
+        self.note(Fact::Remark(format!("relay {relay} starts")));
+        self.wake_relay(relay);
+        self.dial(relay);
+    }
+
+    pub(super) fn kill_relay(&mut self, relay: usize) {
+        let Some(process) = self.relays[relay].process.take() else { return };
+        self.note(Fact::Remark(format!("relay {relay} dies")));
+        process.link.into_iter().for_each(|link| self.break_link(link, relay));
+        process
+            .sockets
+            .into_values()
+            .for_each(|socket| self.break_connection(socket.edge, socket.pipe, relay));
+    }
+
+    fn dial(&mut self, relay: usize) {
+        let link = self.open_pipe();
+        let Some(process) = &mut self.relays[relay].process else { return };
+        process.link = Some(link);
+        self.send(link, Way::Up, move |world| {
+            let RelayNode { hello, cut_off_until, .. } = &world.relays[relay];
+            if *cut_off_until > Some(world.now) || !world.accept_link(link, relay, &hello.clone()) {
+                world.break_link(link, relay);
+            }
+        });
+    }
+
+    pub(super) fn relay_loses_link(&mut self, relay: usize, link: PipeId) {
+        if self.link_of(relay) == Some(link) {
+            self.with_relay(relay, |process, now| {
+                process.welcomed = false;
+                process.replication.handle_link_lost(now);
+            });
+            self.dial(relay);
+        }
+    }
+
+    pub(super) fn link_of(&self, relay: usize) -> Option<PipeId> {
+        self.relays[relay].process.as_ref()?.link
+    }
+
+    pub(super) fn relay_hears(&mut self, relay: usize, link: PipeId, message: Down) {
+        if self.link_of(relay) == Some(link) {
+            self.with_relay(relay, |process, _| {
+                (process.welcomed, process.ready) = (true, true);
+                process.replication.handle_message(message);
+            });
+        }
+    }
+
+    /// Gives the relay an event, and carries out all that follows from it.
+    pub(super) fn with_relay(&mut self, relay: usize, event: impl FnOnce(&mut Process, Instant)) {
+        let now = self.now;
+        let Some(mut process) = self.relays[relay].process.take() else { return };
+        event(&mut process, now);
+        process.replication.handle_timeout(now);
+        loop {
+            while let Some(output) = process.replication.poll_output() {
+                self.carry_out_for(relay, &mut process, output);
+            }
+            let sweeps: Vec<_> =
+                (0..process.shards.len()).map(|shard| self.sweep(relay, &mut process, shard)).collect();
+            if !sweeps.contains(&true) {
+                break;
+            }
+        }
+        let deadline = process
+            .shards
+            .iter()
+            .filter_map(Shard::next_deadline)
+            .chain(process.replication.next_deadline())
+            .min();
+        if let Some(time) = process.alarm.reset(deadline, now) {
+            self.at(time, move |world| world.wake_relay(relay));
+        }
+        self.relays[relay].process = Some(process);
+    }
+
+    fn wake_relay(&mut self, relay: usize) {
+        self.with_relay(relay, |_, _| {});
+    }
+
+    fn carry_out_for(&mut self, relay: usize, process: &mut Process, output: Output) {
+        match output {
+            Output::Send(message) => {
+                process.link.into_iter().for_each(|link| self.send_up(link, message.clone()))
+            }
+            Output::Tell(wanted, news) => {
+                let shards = (0..)
+                    .zip(&mut process.shards)
+                    .filter(|(number, _)| wanted.is_none_or(|own| own == *number));
+                shards.for_each(|(_, shard)| shard.handle_news(news.clone(), self.now));
+            }
+            Output::Run(job) => self.run_relay_job(relay, process, job),
+            Output::Keep(view) => {
+                // The real cache holds the stable version and nothing else.
+                let mut stored = ChannelView::empty(view.channel.clone());
+                (stored.stable, stored.erased_below) = (view.stable.clone(), view.erased_below);
+                self.write_disk(relay, move |disk| match stored.stable {
+                    Some(_) => drop(disk.insert(stored.channel.clone(), Arc::new(stored))),
+                    None => drop(disk.remove(&stored.channel)),
+                });
+            }
+            Output::Discard(channel) => self.write_disk(relay, move |disk| drop(disk.remove(&channel))),
+            Output::Trust(_) => self.write_disk(relay, |_| {}),
+            Output::Refused(channel, cause) => {
+                self.note(Fact::Remark(format!("relay {relay} refuses {channel}: {cause}")))
+            }
+            Output::Diverged(_) | Output::Renewed(..) | Output::HoldsAllPublic => {}
+        }
+    }
+
+    fn run_relay_job(&mut self, relay: usize, process: &mut Process, job: Job) {
+        if self.random.bool() {
+            return process.replication.handle_done(job.run(), self.now);
+        }
+        let (link, latency_ms) = (process.link, self.latency_ms());
+        self.after(latency_ms, move |world| {
+            if world.link_of(relay) == link {
+                world.with_relay(relay, |process, now| process.replication.handle_done(job.run(), now));
+            }
+        });
+    }
+
+    fn write_disk(
+        &mut self,
+        relay: usize,
+        write: impl FnOnce(&mut BTreeMap<ChannelName, Arc<ChannelView>>) + 'static,
+    ) {
+        let life = self.relays[relay].life;
+        self.after(DISK_DELAY_MS..DISK_DELAY_MS + 1, move |world| {
+            let node = &mut world.relays[relay];
+            if node.life == life && node.process.is_some() {
+                write(node.disk.get_or_insert_default());
+            }
+        });
+    }
+
+    /// Returns whether replication may have more to say.
+    fn sweep(&mut self, relay: usize, process: &mut Process, number: usize) -> bool {
+        let shard = &mut process.shards[number];
+        shard.handle_timeout(self.now);
+        while let Some(id) = shard.next_ready() {
+            while let Some(socket) =
+                process.sockets.get_mut(&(number, id)).filter(|socket| socket.unread < SOCKET_ROOM)
+                && let Some(delivery) = shard.next_delivery(id, self.now)
+            {
+                let (edge, pipe, linked) = (socket.edge, socket.pipe, process.welcomed);
+                let ends = socket.stay == Stay::Pull && ends_a_pull(&delivery);
+                socket.unread += 1;
+                shard.set_receiving(id, socket.unread == SOCKET_ROOM);
+                let messages = self.encode(delivery, edge, relay, linked);
+                self.send(pipe, Way::Down, move |world| {
+                    world.socket_drains(relay, (number, id), pipe);
+                    world.edge_hears(edge, pipe, &messages, ends);
+                });
+                if ends {
+                    process.sockets.remove(&(number, id));
+                    shard.disconnect(id, self.now);
+                }
+            }
+        }
+        while let Some((message, link)) = shard.poll_up().zip(process.link) {
+            self.send_up(link, message);
+        }
+        let interests: Vec<_> = std::iter::from_fn(|| shard.poll_interest()).collect();
+        let any = !interests.is_empty();
+        interests
+            .into_iter()
+            .for_each(|interest| process.replication.handle_interest(number as u32, interest, self.now));
+        any
+    }
+
+    fn socket_drains(&mut self, relay: usize, (shard, id): (usize, SubscriberId), pipe: PipeId) {
+        self.with_relay(relay, |process, _| {
+            if let Some(socket) = process.sockets.get_mut(&(shard, id)).filter(|socket| socket.pipe == pipe) {
+                socket.unread -= 1;
+                process.shards[shard].set_receiving(id, false);
+                process.shards[shard].wake(id);
+            }
+        });
+    }
+
+    fn encode(&mut self, delivery: Delivery, edge: Edge, relay: usize, linked: bool) -> Vec<Vec<u8>> {
+        let update = match delivery {
+            Delivery::Notice(notice) => return vec![serde_json::to_vec(&notice).expect("a notice is JSON")],
+            Delivery::Update(difference) => difference.to_update(),
+        };
+        let marker = update
+            .changes
+            .iter()
+            .find(|change| change.key.as_str() == MARKER_KEY)
+            .and_then(|change| change.value.as_ref());
+        if let Some(marker) = marker.map(|marker| String::from_utf8_lossy(marker).into_owned()) {
+            self.note(Fact::Sent { edge, marker, region: self.relays[relay].region().to_string(), linked });
+        }
+        let mut parts = Vec::new();
+        deltafan_core::protocol::write_parts(&update, |json, _| parts.push(json.to_vec()));
+        parts
+    }
+}
+
+fn ends_a_pull(delivery: &Delivery) -> bool {
+    match delivery {
+        Delivery::Update(_) => true,
+        Delivery::Notice(notice) => {
+            matches!(&**notice, ToEdge::Error { code, .. } if ![code::STALE, code::DELETED].contains(&code.as_str()))
+        }
+    }
+}
