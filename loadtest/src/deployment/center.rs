@@ -1,0 +1,100 @@
+//! The center's API. Nothing is retried, so that a failure under load shows instead of adding to a time.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use deltafan_api::{ErrorBody, PrefixStatus, Published, Status};
+use deltafan_core::{ChannelName, Version};
+use reqwest::{Client, Method, RequestBuilder};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::clock::Moment;
+use crate::generator::orders::Names;
+
+const POLL_PAUSE: Duration = Duration::from_millis(5);
+const WAIT_SECONDS: u32 = 2;
+
+#[derive(Clone)]
+pub(crate) struct Center {
+    http: Client,
+    url: String,
+    token: String,
+}
+
+impl Center {
+    pub(super) fn new(http: Client, url: &str, token: &str) -> Self {
+        Self { http, url: url.trim_end_matches('/').to_owned(), token: token.to_owned() }
+    }
+
+    pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        answer(self.request(Method::GET, path)).await
+    }
+
+    pub(crate) async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        answer(self.request(Method::DELETE, path)).await
+    }
+
+    pub(crate) async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        answer(self.request(method, path).json(body)).await
+    }
+
+    pub(crate) async fn put(&self, channel: &ChannelName, key: &str, value: String) -> Result<Published> {
+        answer(self.request(Method::PUT, &format!("channels/{channel}/keys/{key}")).body(value)).await
+    }
+
+    pub(crate) async fn send_message(&self, channel: &ChannelName, body: String) -> Result<Published> {
+        answer(self.request(Method::POST, &format!("channels/{channel}/messages?ttl=2d")).body(body)).await
+    }
+
+    /// Returns when the center has counted `edges` acks of `version`, which is the newest of each channel.
+    pub(crate) async fn await_acks(
+        &self,
+        names: &Names,
+        version: Version,
+        edges: u32,
+        patience: Duration,
+    ) -> Result<Moment> {
+        let (mut most_acked, mut advanced_at) = (0, Moment::now());
+        loop {
+            let counts = if names.channels == 1 {
+                let query = format!("version={version}&wait=100&timeout={WAIT_SECONDS}");
+                self.get::<Status>(&format!("channels/{}/status?{query}", names.channel(0))).await?.counts
+            } else {
+                self.get::<PrefixStatus>(&format!("status?prefix={}.&limit=1", names.run)).await?.counts
+            };
+            let now = Moment::now();
+            if counts.acked == u64::from(edges) && counts.total == counts.acked {
+                return Ok(now);
+            }
+            if counts.acked > most_acked {
+                (most_acked, advanced_at) = (counts.acked, now);
+            } else if now - advanced_at > patience {
+                bail!("the center should count {edges} acks of version {version}, and has {counts:?}");
+            }
+            tokio::time::sleep(POLL_PAUSE).await;
+        }
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, format!("{}/v1/{path}", self.url)).bearer_auth(&self.token)
+    }
+}
+
+async fn answer<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
+    let response = request.send().await.context("no answer from the center")?;
+    let (status, path) = (response.status(), response.url().path().to_owned());
+    if !status.is_success() {
+        let cause = response
+            .json::<ErrorBody>()
+            .await
+            .map_or_else(|_| "is this a center?".into(), |body| body.error.message);
+        bail!("the center answered {path} with {status}: {cause}");
+    }
+    response.json().await.with_context(|| format!("cannot read the center's answer to {path}"))
+}

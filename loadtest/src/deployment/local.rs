@@ -1,0 +1,109 @@
+//! A center and relays on loopback, each the product's own `main` in a process of its own.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use deltafan_api::{IssuedToken, TokenRequest};
+use deltafan_core::Role;
+use reqwest::{Client, Method};
+
+use super::center::Center;
+use crate::generator::orders::Endpoint;
+use crate::process::usage::{total_cpu, total_resident_kib};
+use crate::process::{Process, Program};
+use crate::run::Run;
+
+pub(crate) const CENTER_ROLE: &str = "deltafan-center";
+pub(crate) const RELAY_ROLE: &str = "deltafan-relay";
+const REGIONS: u32 = 4;
+
+pub(crate) struct Servers {
+    pub(crate) center: Process,
+    pub(crate) relays: Vec<Process>,
+}
+
+/// One quantity for each tier; the relays' is their sum.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tiers<T> {
+    pub(crate) center: T,
+    pub(crate) relays: T,
+}
+
+impl Servers {
+    pub(crate) fn cpu(&mut self) -> Result<Tiers<Duration>> {
+        Ok(Tiers { center: self.center.usage.cpu()?, relays: total_cpu(&mut self.relays)? })
+    }
+
+    pub(crate) fn resident_kib(&self) -> Result<Tiers<f64>> {
+        Ok(Tiers { center: self.center.usage.resident_kib()?, relays: total_resident_kib(&self.relays)? })
+    }
+
+    pub(crate) fn ensure_running(&mut self) -> Result<()> {
+        self.relays.iter_mut().chain([&mut self.center]).try_for_each(Process::ensure_running)
+    }
+}
+
+pub(super) async fn start(run: &Run, http: &Client) -> Result<(Center, Vec<Endpoint>, Servers)> {
+    run.progress.phase("starting the center and the relays");
+    let directory = run.directory.path();
+    let data = |name: &str| format!("--data={}", directory.join(name).display());
+    let arguments = [data("center"), "--http=127.0.0.1:0".into(), "--quic=127.0.0.1:0".into()];
+    let mut process = Process::spawn(
+        "center".into(),
+        Program::Role(CENTER_ROLE),
+        &arguments,
+        &run.placement.others,
+        directory,
+    )?;
+    let announcement = process.read_line().await?;
+    let url = format!("http://{}", announced(&announcement, "http")?);
+    await_success(run, http, &format!("{url}/readyz"), &mut process).await?;
+    let center = Center::new(http.clone(), &url, &super::read_token(&directory.join("center/admin.token"))?);
+
+    let token: IssuedToken = center.call(Method::POST, "tokens", &TokenRequest::new(Role::Relay)).await?;
+    let token_file = directory.join("relay.token");
+    fs::write(&token_file, token.token)?;
+    let cores = &run.placement.measured;
+    let mut relays = Vec::new();
+    for number in 0..run.options.relays() {
+        let name = format!("relay-{number}");
+        let mut arguments = vec![
+            data(&name),
+            format!("--name={name}"),
+            format!("--region=region-{}", number % REGIONS),
+            format!("--center={}", announced(&announcement, "quic")?),
+            format!("--token-file={}", token_file.display()),
+            format!("--threads={}", cores.len().div_ceil(run.options.relays() as usize)),
+            "--listen=127.0.0.1:0".into(),
+        ];
+        arguments.extend(run.certificate.iter().flat_map(|certificate| certificate.flags()));
+        relays.push(Process::spawn(name, Program::Role(RELAY_ROLE), &arguments, cores, directory)?);
+    }
+    let mut endpoints = Vec::new();
+    for relay in &mut relays {
+        let endpoint = Endpoint::loopback(announced(&relay.read_line().await?, "http")?, run.options.tls);
+        await_success(run, http, &format!("{}/readyz", endpoint.url()), relay).await?;
+        endpoints.push(endpoint);
+    }
+    Ok((center, endpoints, Servers { center: process, relays }))
+}
+
+/// An address from a line such as `deltafan-center listening http=ADDR quic=ADDR`.
+pub(crate) fn announced(line: &str, name: &str) -> Result<SocketAddr> {
+    let address = line.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('=')?.parse().ok());
+    address.with_context(|| format!("no {name} address in {line:?}"))
+}
+
+/// Returns once `server` answers `url` with a success.
+pub(crate) async fn await_success(run: &Run, http: &Client, url: &str, server: &mut Process) -> Result<()> {
+    let answered = tokio::time::timeout(run.options.timeout, async {
+        while !http.get(url).send().await.is_ok_and(|response| response.status().is_success()) {
+            server.ensure_running()?;
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(())
+    });
+    answered.await.unwrap_or_else(|_| Err(server.failure(&format!("does not answer {url}"))))
+}

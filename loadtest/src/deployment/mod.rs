@@ -1,0 +1,127 @@
+//! The center and relays under test: started here, or already running somewhere.
+
+pub(crate) mod center;
+pub(crate) mod local;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use deltafan_api::{IssuedToken, Published, TokenInfo, TokenRequest, Ttl};
+use deltafan_core::{Role, UpdateKey, token};
+use futures_util::{StreamExt, stream};
+use reqwest::{Client, Method, Url};
+use serde::Deserialize;
+
+use self::center::Center;
+use self::local::Servers;
+use crate::generator::orders::{Endpoint, Names};
+use crate::options::Options;
+use crate::run::Run;
+use crate::wire::tls::Certificate;
+
+const REQUEST_LIMIT: Duration = Duration::from_secs(120);
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const EDGE_TOKEN_TTL: Duration = Duration::from_secs(2 * 24 * 60 * 60);
+const CONCURRENT_DELETES: usize = 64;
+
+pub(crate) struct Deployment {
+    pub(crate) center: Center,
+    pub(crate) relays: Vec<Endpoint>,
+    /// `None` for an existing deployment, whose processes cannot be measured from here.
+    pub(crate) servers: Option<Servers>,
+    pub(crate) names: Names,
+    pub(crate) edge_token: IssuedToken,
+    pub(crate) update_key: UpdateKey,
+    pub(crate) ca_file: Option<PathBuf>,
+    pub(crate) http: Client,
+}
+
+#[derive(Deserialize)]
+struct EdgeClaims {
+    update_key: UpdateKey,
+}
+
+impl Deployment {
+    pub(crate) async fn open(run: &Run) -> Result<Self> {
+        let Options { url, token_file, relay_urls, ca_file, .. } = &run.options;
+        let ca_file = run
+            .certificate
+            .as_ref()
+            .map(|Certificate { tls_cert, .. }| tls_cert)
+            .or(ca_file.as_ref())
+            .cloned();
+        let http = http_client(ca_file.as_deref())?;
+        let (center, relays, servers) = match url.as_ref().zip(token_file.as_ref()) {
+            Some((url, token_file)) => {
+                let center = Center::new(http.clone(), url.as_str(), &read_token(token_file)?);
+                (center, relay_urls.iter().map(resolve).collect::<Result<_>>()?, None)
+            }
+            None => {
+                let (center, relays, servers) = local::start(run, &http).await?;
+                (center, relays, Some(servers))
+            }
+        };
+        let names = Names::random(run.options.channels());
+        let request = TokenRequest {
+            name: Some(names.run.clone()),
+            channels: vec![format!("{}*", names.run).parse()?],
+            ttl: Some(Ttl::After(EDGE_TOKEN_TTL)),
+            ..TokenRequest::new(Role::Edge)
+        };
+        let edge_token: IssuedToken = center.call(Method::POST, "tokens", &request).await?;
+        let EdgeClaims { update_key } = token::unverified_claims(&edge_token.token)?;
+        Ok(Self { center, relays, servers, names, edge_token, update_key, ca_file, http })
+    }
+
+    pub(crate) fn own_servers(&mut self) -> Result<&mut Servers> {
+        self.servers.as_mut().context("this needs a center and relays that were started here")
+    }
+
+    /// Takes the run's channels and token out of an existing deployment.
+    pub(crate) async fn clean_up(&self) -> Result<()> {
+        if self.servers.is_some() {
+            return Ok(());
+        }
+        self.center.delete::<TokenInfo>(&format!("tokens/{}", self.edge_token.id)).await?;
+        loop {
+            let page: deltafan_api::ChannelList =
+                self.center.get(&format!("channels?prefix={}", self.names.run)).await?;
+            let deletes = stream::iter(&page.channels).map(async |info| {
+                self.center.delete::<Published>(&format!("channels/{}", info.channel)).await
+            });
+            let results: Vec<_> = deletes.buffer_unordered(CONCURRENT_DELETES).collect().await;
+            results.into_iter().collect::<Result<Vec<_>>>()?;
+            if page.next.is_none() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn http_client(ca_file: Option<&Path>) -> Result<Client> {
+    // The edges cannot use a proxy, and one between the conductor and the center would be in every time.
+    let tls = rustls::ClientConfig::clone(&*crate::wire::tls::client_config(ca_file)?);
+    let builder = Client::builder().no_proxy().tls_backend_preconfigured(tls);
+    Ok(builder.connect_timeout(CONNECT_LIMIT).timeout(REQUEST_LIMIT).build()?)
+}
+
+fn read_token(file: &Path) -> Result<String> {
+    let context = || format!("cannot read a token from {}", file.display());
+    let text = fs::read_to_string(file).with_context(context)?;
+    Ok(token::from_file_text(&text).with_context(context)?.to_owned())
+}
+
+fn resolve(url: &Url) -> Result<Endpoint> {
+    ensure!(matches!(url.scheme(), "http" | "https"), "--relay {url} must start with http:// or https://");
+    let addresses = url.socket_addrs(|| None).with_context(|| format!("cannot resolve {url}"))?;
+    let address = *addresses.iter().min_by_key(|address| address.is_ipv6()).context("no address")?;
+    let host = url.host_str().unwrap_or_default();
+    Ok(Endpoint {
+        address,
+        tls_name: (url.scheme() == "https").then(|| host.trim_matches(['[', ']']).to_owned()),
+        host_header: url.port().map_or_else(|| host.to_owned(), |port| format!("{host}:{port}")),
+        base_path: url.path().trim_end_matches('/').to_owned(),
+    })
+}

@@ -1,0 +1,137 @@
+//! What a run publishes, with its own account of what the channels must then hold.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use deltafan_api::Published;
+use deltafan_core::{Change, Content, Position, Version, cursor};
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use crate::clock::Moment;
+use crate::deployment::center::Center;
+use crate::fleet::Misdelivery;
+use crate::generator::orders::Names;
+
+pub(crate) const KEY: &str = "value";
+/// Enough for the center to commit in large groups, and few enough for its open-file limit.
+const CONCURRENT_PUBLISHES: usize = 256;
+
+/// Text that JSON need not escape, and that differs from every other value of the run.
+pub(crate) fn random_value(size_bytes: usize) -> String {
+    std::iter::repeat_with(fastrand::alphanumeric).take(size_bytes).collect()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// Each publish replaces one key.
+    State,
+    Messages,
+}
+
+/// One publish of an open loop.
+pub(crate) struct Sent {
+    pub(crate) channel: u32,
+    pub(crate) version: Version,
+    /// When it was due, which is earlier than it was sent if the center was falling behind.
+    pub(crate) due_at: Moment,
+    pub(crate) answered_at: Moment,
+}
+
+/// Keeps all of a run's channels at one position.
+pub(crate) struct Feed {
+    center: Center,
+    names: Names,
+    kind: Kind,
+    pub(crate) payload_bytes: usize,
+    pub(crate) version: Version,
+    content: Content,
+}
+
+impl Feed {
+    pub(crate) fn new(center: Center, names: Names, kind: Kind, payload_bytes: usize) -> Self {
+        Self { center, names, kind, payload_bytes, version: Version::ZERO, content: Content::default() }
+    }
+
+    pub(crate) fn position(&self) -> Position {
+        Position { version: self.version, digest: self.content.digest() }
+    }
+
+    /// Publishes one new value to every channel.
+    pub(crate) async fn publish(&mut self) -> Result<Version> {
+        let value = random_value(self.payload_bytes);
+        self.advance(1)?;
+        self.content = self.content.apply(self.changes(self.version, value.clone())?);
+        let expected = self.position();
+        let publishes = stream::iter(0..self.names.channels).map(Ok).try_for_each_concurrent(
+            CONCURRENT_PUBLISHES,
+            async |channel| {
+                let Published { channel, version, digest, .. } = self.write(channel, value.clone()).await?;
+                if (Position { version, digest }) != expected {
+                    let cause = format!("the center made version {version} of {channel} with other content");
+                    anyhow::bail!(Misdelivery::wrong(1, cause));
+                }
+                Ok(())
+            },
+        );
+        publishes.await?;
+        Ok(self.version)
+    }
+
+    /// Publishes to the channels in turn, on a schedule that does not wait for answers.
+    ///
+    /// The center orders concurrent publishes as it likes, so end with [`Self::publish`] to know the content.
+    pub(crate) async fn publish_at_rate(&mut self, per_second: u32, duration: Duration) -> Result<Vec<Sent>> {
+        let channels = u64::from(self.names.channels);
+        let each = ((duration.as_secs_f64() * f64::from(per_second)) as u64).div_ceil(channels);
+        let start = Moment::now();
+        let schedule = stream::iter(0..each * channels).then(async |number| {
+            let due_at = start.after(Duration::from_secs_f64(number as f64 / f64::from(per_second)));
+            if due_at > Moment::now() {
+                tokio::time::sleep(due_at - Moment::now()).await;
+            }
+            ((number % channels) as u32, due_at)
+        });
+        let mut content = self.content.clone();
+        let sent = schedule
+            .map(async |(channel, due_at)| {
+                let value = random_value(self.payload_bytes);
+                let version = self.write(channel, value.clone()).await?.version;
+                anyhow::Ok((Sent { channel, version, due_at, answered_at: Moment::now() }, value))
+            })
+            .buffer_unordered(CONCURRENT_PUBLISHES)
+            .map(|answer| {
+                let (sent, value) = answer?;
+                content = content.apply(self.changes(sent.version, value)?);
+                anyhow::Ok(sent)
+            });
+        let sent = sent.try_collect().await?;
+        self.content = content;
+        self.advance(each)?;
+        Ok(sent)
+    }
+
+    /// Accounts for versions that left the content as it was.
+    pub(crate) fn advance(&mut self, versions: u64) -> Result<()> {
+        self.version = Version::try_from(self.version.get() + versions)?;
+        Ok(())
+    }
+
+    async fn write(&self, channel: u32, value: String) -> Result<Published> {
+        let channel = self.names.channel(channel);
+        match self.kind {
+            Kind::State => self.center.put(&channel, KEY, value).await,
+            Kind::Messages => self.center.send_message(&channel, value).await,
+        }
+    }
+
+    /// What the center does for the write that makes `version`. Nothing expires, so message N is version N.
+    fn changes(&self, version: Version, value: String) -> Result<Vec<Change>> {
+        Ok(match self.kind {
+            Kind::State => vec![Change::put(KEY.parse()?, value)],
+            Kind::Messages => vec![
+                Change::put(cursor::message_key(version.get()), value),
+                Change::put(cursor::LAST_KEY.parse()?, version.to_string()),
+            ],
+        })
+    }
+}

@@ -1,1 +1,0 @@
-//! The deltafan load tester.

@@ -1,0 +1,236 @@
+//! The command line, and the workload that it describes.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, ValueEnum, value_parser};
+use reqwest::Url;
+use serde::Serialize;
+
+use crate::generator::orders::OnPoison;
+use crate::mix::Mix;
+
+const MAX_PAYLOAD: ByteSize = ByteSize::mib(8);
+const EXAMPLES: &str = "\
+Examples:
+  deltafan-loadtest --edges 100000 --relays 24
+  deltafan-loadtest --edges 15000 --relays 1 --one-core --peers --report report.html
+  deltafan-loadtest --scenario bad-rollout --fault late-crash
+  deltafan-loadtest --url https://center:7400 --token-file admin.token --relay https://relay-1:7410
+
+Exit status: 0 every update arrived as it should (even if a target was missed), 1 the run failed,
+2 wrong usage, 130 interrupted.";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Scenario {
+    /// One publish at a time, in rounds that alternate with the floor's
+    Steady,
+    /// Publishes at --rate, whether or not the edges keep up
+    Burst,
+    /// Relay memory per idle edge, before and after one large update
+    Memory,
+    /// A relay is killed, and its edges move to the others
+    RelayKill,
+    /// A tenth of the edges miss some versions, and catch up
+    Offline,
+    /// A tenth of the edges stop reading
+    SlowReaders,
+    /// One channel per edge
+    Devices,
+    /// One key changed among 1,000 and among --keys, acked by the Rust client
+    LargeChannel,
+    /// A tenth of the edges, then all of them
+    Scale,
+    /// A 1%,10%,100% rollout of a value that every edge fails on
+    BadRollout,
+    /// Messages at --rate, of which no edge may skip one
+    Messages,
+    /// Unchanged polls of a public snapshot, beside nginx answering 304
+    Polls,
+}
+
+/// Loads deltafan with real edges on real sockets, checks every update, and compares with the floor.
+#[derive(Parser)]
+#[command(name = "deltafan-loadtest", version, after_help = EXAMPLES)]
+pub(crate) struct Options {
+    /// What to measure [default: steady, or burst with --rate]
+    #[arg(long)]
+    scenario: Option<Scenario>,
+    /// Simulated edges, each with its own id and connection
+    #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(1..))]
+    pub(crate) edges: u32,
+    /// Relay processes to start
+    #[arg(long, default_value_t = 2, value_parser = value_parser!(u32).range(1..=1000), conflicts_with = "url")]
+    relays: u32,
+    /// Channels over which the edges are spread
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    channels: u32,
+    /// Transports and their weights, such as ws=80,sse=10,poll=10
+    #[arg(long, default_value_t = Mix::WEBSOCKET)]
+    pub(crate) transports: Mix,
+    /// Serve the edges over TLS
+    #[arg(long, conflicts_with = "url")]
+    pub(crate) tls: bool,
+    /// Size of each value [default: 256; memory 1MiB, slow-readers 16KiB, messages 64]
+    #[arg(long, value_name = "BYTES")]
+    payload: Option<ByteSize>,
+    /// Versions to publish one at a time
+    #[arg(long, default_value_t = 15, value_parser = value_parser!(u32).range(1..=10_000))]
+    pub(crate) rounds: u32,
+    /// Publishes a second, open loop [default: burst 1000, messages 200]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=100_000))]
+    rate: Option<u32>,
+    /// How long to keep up the load [default: burst 30s, messages 60s, polls 20s]
+    #[arg(long, value_parser = humantime::parse_duration)]
+    duration: Option<Duration>,
+    /// How the edges fail in bad-rollout
+    #[arg(long, default_value = "reject")]
+    pub(crate) fault: OnPoison,
+    /// The percentage of a wave that must ack in bad-rollout
+    #[arg(long, default_value_t = 95, value_parser = value_parser!(u8).range(1..=100))]
+    pub(crate) gate: u8,
+    /// Keys in the larger channel of large-channel
+    #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    pub(crate) keys: u32,
+    /// Count edges as lost when none of them has advanced for this long
+    #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
+    pub(crate) timeout: Duration,
+
+    /// Give the relays, the floor and the peers one core, and keep all else off it
+    #[arg(long, conflicts_with = "url", help_heading = "Comparison")]
+    one_core: bool,
+    /// Also measure nats-server, nginx with Nchan, and Bun, where they are on PATH
+    #[arg(long, conflicts_with_all = ["url", "tls"], help_heading = "Comparison")]
+    pub(crate) peers: bool,
+    /// Generator processes [default: as many as the open-file limit needs, up to half the cores if more]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=1000), help_heading = "Comparison")]
+    pub(crate) generators: Option<u32>,
+
+    /// The center's API; without this, a center and relays are started here
+    #[arg(long, requires_all = ["token_file", "relay_urls"], help_heading = "An existing deployment")]
+    pub(crate) url: Option<Url>,
+    /// An admin token, to make an edge token and to delete the run's channels afterwards
+    #[arg(long, value_name = "FILE", requires = "url", help_heading = "An existing deployment")]
+    pub(crate) token_file: Option<PathBuf>,
+    /// A relay's base address; repeat for each
+    #[arg(long = "relay", value_name = "URL", requires = "url", help_heading = "An existing deployment")]
+    pub(crate) relay_urls: Vec<Url>,
+    /// Trust these certificates instead of the system's
+    #[arg(long, value_name = "FILE", requires = "url", help_heading = "An existing deployment")]
+    pub(crate) ca_file: Option<PathBuf>,
+
+    /// Print the results as JSON
+    #[arg(long, help_heading = "Results")]
+    pub(crate) json: bool,
+    /// Also write the results as one HTML page
+    #[arg(long, value_name = "FILE", help_heading = "Results")]
+    pub(crate) report: Option<PathBuf>,
+}
+
+impl Options {
+    /// Exits with a usage error if the flags do not make a run.
+    pub(crate) fn from_command_line() -> Self {
+        let options = Self::parse();
+        if let Some(conflict) = options.conflict() {
+            Self::command().error(ErrorKind::ArgumentConflict, conflict).exit();
+        }
+        options
+    }
+
+    fn conflict(&self) -> Option<&'static str> {
+        use Scenario::{BadRollout, Burst, Devices, LargeChannel, Memory, Messages, Offline};
+        use Scenario::{Polls, RelayKill, Scale, SlowReaders, Steady};
+        let is = |scenarios: &[Scenario]| scenarios.contains(&self.scenario());
+        let rules = [
+            (self.channels > self.edges, "--channels cannot exceed --edges"),
+            (
+                self.channels > 1 && is(&[Devices, LargeChannel, Scale, BadRollout, Messages, Polls]),
+                "this scenario chooses its own channels; leave out --channels",
+            ),
+            (
+                self.rate.is_some() && !is(&[Burst, Messages]),
+                "--rate is for the scenarios burst and messages",
+            ),
+            (
+                self.duration.is_some() && !is(&[Burst, Messages, Polls]),
+                "--duration is for the scenarios burst, messages and polls; the others take --rounds",
+            ),
+            (!(1..=86_400).contains(&self.duration().as_secs()), "--duration must be from 1s to 24h"),
+            (
+                self.timeout.is_zero() || self.timeout.as_secs() > 86_400,
+                "--timeout must be above 0s and at most 24h",
+            ),
+            (
+                !(16..=MAX_PAYLOAD.0 as usize).contains(&self.payload_bytes()),
+                "--payload must be from 16 to 8MiB",
+            ),
+            (self.peers && !is(&[Steady]), "--peers is for the scenario steady"),
+            (self.peers && !self.transports.is_websocket_only(), "the peers are measured on WebSocket alone"),
+            (self.tls && is(&[Polls]), "the scenario polls is measured without TLS"),
+            (
+                self.url.is_some() && is(&[Memory, RelayKill, Polls]),
+                "this scenario needs relays of its own; leave out --url",
+            ),
+            (is(&[RelayKill]) && self.relays < 2, "the scenario relay-kill needs --relays 2 or more"),
+            (
+                is(&[Scale, Offline, SlowReaders]) && self.edges / 10 < self.relays(),
+                "this scenario needs at least ten edges for each relay",
+            ),
+        ];
+        rules.into_iter().find_map(|(broken, rule)| broken.then_some(rule))
+    }
+
+    pub(crate) fn scenario(&self) -> Scenario {
+        self.scenario.unwrap_or(if self.rate.is_some() { Scenario::Burst } else { Scenario::Steady })
+    }
+
+    pub(crate) fn relays(&self) -> u32 {
+        match self.scenario() {
+            _ if self.url.is_some() => self.relay_urls.len() as u32,
+            Scenario::Polls | Scenario::LargeChannel => 1,
+            _ => self.relays,
+        }
+    }
+
+    /// How many edges the generators play.
+    pub(crate) fn simulated_edges(&self) -> u32 {
+        if matches!(self.scenario(), Scenario::Polls | Scenario::LargeChannel) { 0 } else { self.edges }
+    }
+
+    pub(crate) fn channels(&self) -> u32 {
+        match self.scenario() {
+            Scenario::Devices => self.edges,
+            Scenario::LargeChannel => 2,
+            _ => self.channels,
+        }
+    }
+
+    pub(crate) fn one_core(&self) -> bool {
+        self.one_core || self.scenario() == Scenario::Polls
+    }
+
+    pub(crate) fn payload_bytes(&self) -> usize {
+        let default = match self.scenario() {
+            Scenario::Memory => 1 << 20,
+            Scenario::SlowReaders => 16 << 10,
+            Scenario::Messages => 64,
+            _ => 256,
+        };
+        self.payload.map_or(default, |size| size.0 as usize)
+    }
+
+    pub(crate) fn rate(&self) -> u32 {
+        self.rate.unwrap_or(if self.scenario() == Scenario::Messages { 200 } else { 1000 })
+    }
+
+    pub(crate) fn duration(&self) -> Duration {
+        self.duration.unwrap_or(Duration::from_secs(match self.scenario() {
+            Scenario::Messages => 60,
+            Scenario::Polls => 20,
+            _ => 30,
+        }))
+    }
+}

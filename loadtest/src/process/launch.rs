@@ -1,0 +1,53 @@
+//! The first step of every child: tie itself to the conductor, take its cores, and become its program.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use super::{Program, placement};
+use crate::limits;
+
+pub(crate) const ROLE: &str = "deltafan-launch";
+/// Stays valid when a rebuild replaces the file during a run.
+pub(super) const OWN_EXECUTABLE: &str = "/proc/self/exe";
+
+#[derive(Parser)]
+struct Launch {
+    conductor_pid: u32,
+    #[arg(long, value_delimiter = ',')]
+    cores: Vec<usize>,
+    executable: OsString,
+    name: OsString,
+    #[arg(last = true)]
+    arguments: Vec<OsString>,
+}
+
+/// The launcher's arguments; the program's own follow them.
+pub(super) fn arguments(program: Program<'_>, cores: &[usize]) -> Vec<OsString> {
+    let (executable, name) = match program {
+        Program::Role(role) => (OWN_EXECUTABLE.into(), role.into()),
+        Program::Installed(path) => (path.into(), path.into()),
+    };
+    let cores = cores.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+    vec![
+        std::process::id().to_string().into(),
+        format!("--cores={cores}").into(),
+        executable,
+        name,
+        "--".into(),
+    ]
+}
+
+pub(crate) fn main() -> Result<()> {
+    let launch = Launch::parse();
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    ensure!(std::os::unix::process::parent_id() == launch.conductor_pid, "the conductor has already ended");
+    placement::confine_thread(&launch.cores)?;
+    limits::raise_open_files()?;
+    let error = Command::new(&launch.executable).arg0(launch.name).args(launch.arguments).exec();
+    Err(error).with_context(|| format!("cannot run {}", launch.executable.display()))
+}

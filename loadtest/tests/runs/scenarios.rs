@@ -1,0 +1,135 @@
+use crate::{command, passes};
+
+const MIX: &str = "--transports ws,sse,poll";
+
+#[test]
+fn steady_run_reports_the_product_beside_the_floor() {
+    let figures = [
+        "last_ack_ms.p50",
+        "floor_last_ack_ms.p50",
+        "relay_cpu_us_per_update",
+        "generator_cpu_us_per_update",
+        "center_cpu_percent_of_relays",
+        "relay_kib_per_edge",
+        "upstream_bytes_per_edge",
+        "delivery_ms.deltafan.p99",
+        "delivery_ms.floor.p99",
+    ];
+    let results = passes("--edges 1000 --relays 3 --generators 2 --rounds 3", &figures);
+    assert_eq!([&results["edges"], &results["relays"]], [1000, 3]);
+    let met = results["last_ack_over_floor"].as_f64().unwrap() <= 1.3;
+    assert_eq!(results["targets"]["last_ack_over_floor"], serde_json::json!({"at_most": 1.3, "met": met}));
+}
+
+#[test]
+fn every_transport_works_over_tls_on_several_channels() {
+    passes(
+        &format!("--edges 150 --channels 4 --tls --rounds 2 {MIX}"),
+        &["last_ack_ms.p50", "floor_last_ack_ms.p50"],
+    );
+}
+
+#[test]
+fn peers_carry_the_same_updates_and_count_every_ack() {
+    let figures =
+        ["peers.nats.cpu_us_per_update", "peers.nchan.cpu_us_per_update", "relay_cpu_over_best_peer"];
+    passes("--edges 100 --relays 1 --one-core --peers --rounds 2", &figures);
+}
+
+#[test]
+fn table_and_page_show_figures_beside_their_targets() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("report.html");
+    let output = command("--scenario scale --edges 200 --rounds 2 --report").arg(&file).output().unwrap();
+    let (table, page) = (String::from_utf8(output.stdout).unwrap(), std::fs::read_to_string(file).unwrap());
+    assert!(output.status.success(), "{table}");
+    for text in [&table, &page] {
+        let row = text.lines().find(|line| line.contains("ten times the edges")).unwrap();
+        assert!(row.contains("≤ 12 ×") && (row.ends_with("met") || row.ends_with("missed")), "{row}");
+    }
+    assert_eq!(page.matches("<polyline").count(), 2);
+}
+
+#[test]
+fn burst_leaves_every_edge_on_the_last_version() {
+    let results = passes(
+        &format!("--edges 90 --rate 100 --duration 2s --channels 2 --rounds 1 {MIX}"),
+        &["last_ack_over_floor"],
+    );
+    assert_eq!(results["publishes"], 200);
+}
+
+#[test]
+fn no_edge_skips_a_message() {
+    let results = passes(
+        &format!("--scenario messages --edges 90 --rate 50 --duration 2s {MIX}"),
+        &["last_ack_ms.p50"],
+    );
+    assert_eq!(results["publishes"], 100);
+}
+
+#[test]
+fn large_update_arrives_whole_on_every_transport() {
+    passes(&format!("--scenario memory --edges 30 {MIX}"), &["relay_kib_per_edge_after_update"]);
+}
+
+#[test]
+fn edges_of_a_killed_relay_move_and_are_counted_once() {
+    let results = passes(&format!("--scenario relay-kill --edges 300 --relays 3 {MIX}"), &["recovery_ms"]);
+    assert_eq!(results["disconnects"], 100);
+}
+
+#[test]
+fn offline_tenth_catches_up() {
+    let results = passes(&format!("--scenario offline --edges 300 --rounds 3 {MIX}"), &["catch_up_ms"]);
+    assert_eq!(results["returning_edges"], 30);
+}
+
+#[test]
+fn edges_that_stop_reading_catch_up() {
+    passes(
+        &format!("--scenario slow-readers --edges 100 --rounds 4 --payload 100KiB {MIX}"),
+        &["returning_edges"],
+    );
+}
+
+#[test]
+fn each_device_follows_a_channel_of_its_own() {
+    let results = passes(
+        "--scenario devices --edges 300 --generators 2",
+        &["center_kib_per_channel", "relay_kib_per_channel"],
+    );
+    assert_eq!(results["channels"], 300);
+}
+
+#[test]
+fn rust_client_acks_one_key_of_a_large_channel() {
+    passes("--scenario large-channel --keys 5000 --rounds 2", &["large_over_small"]);
+}
+
+#[test]
+fn unchanged_polls_are_304_from_relay_and_nginx() {
+    passes("--scenario polls --duration 2s --rounds 1", &["polls_per_second", "nginx_polls_per_second"]);
+}
+
+/// At a high gate the first few failures start the rollback, which may spare the rest of the wave. A gate of
+/// 1 is out of reach only once the whole wave has failed.
+fn exposes_exactly_the_first_wave(fault: &str, figures: &[&str]) {
+    let results = passes(&format!("--scenario bad-rollout --edges 10000 --fault {fault}"), figures);
+    assert_eq!(results["exposed_edges"], 100);
+}
+
+#[test]
+fn rollout_that_edges_reject_stops_at_the_first_wave() {
+    exposes_exactly_the_first_wave("reject --gate 1", &["canaries_restored_ms"]);
+}
+
+#[test]
+fn rollout_that_crashes_edges_stops_at_the_first_wave() {
+    exposes_exactly_the_first_wave("crash --gate 1", &["rolled_back_ms"]);
+}
+
+#[test]
+fn rollout_that_crashes_edges_during_the_bake_stops_at_the_first_wave() {
+    exposes_exactly_the_first_wave("late-crash", &["rolled_back_ms"]);
+}
