@@ -7,7 +7,7 @@ const PICKY: &str = r#"echo "$(cat "$DELTAFAN_DIR/a")" >> seen; ! grep bad "$DEL
 
 #[tokio::test]
 async fn rejected_version_is_tried_once_and_the_next_one_arrives() {
-    let fleet = Fleet::builder().center_flags(&["--redeliver-after", "50ms"]).start(2).await;
+    let mut fleet = Fleet::builder().center_flags(&["--redeliver-after", "50ms"]).start(2).await;
     fleet.put("conf", "a", "good").await;
     let _agent = fleet.agent(&[0, 1], "edge", "conf", &["--check", PICKY]);
     acked(&fleet, "conf", 1).await;
@@ -16,7 +16,6 @@ async fn rejected_version_is_tried_once_and_the_next_one_arrives() {
     assert_eq!(rejected(&fleet, "conf", 2).await, "--check failed (exit status: 1): bad");
     assert_eq!(files(&fleet, "edge"), json!({"a": "good"}));
 
-    let mut fleet = fleet;
     fleet.relays[0].terminate().await;
     fleet.api().get_until("/v1/edges/edge", json!({"relay": "relay-1", "online": true})).await;
     rejected(&fleet, "conf", 2).await;

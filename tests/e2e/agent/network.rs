@@ -11,7 +11,6 @@ async fn every_transport_carries_updates_and_answers_over_tls() {
     let _agents = transports.map(|name| {
         fleet.agent(&[0], name, "conf", &["--transport", name, "--check", check, "--label", "site=a&b c"])
     });
-    fleet.status_becomes("conf", json!({"total": 3})).await;
 
     let large = "规则".repeat(100_000);
     fleet.put("conf", "large", &large).await;

@@ -11,7 +11,9 @@ async fn firewall_rules_arrive_byte_for_byte_and_a_returning_agent_fetches_only_
     let fleet = Fleet::start(2).await;
     let mut agents =
         [(0, "east"), (1, "west"), (1, "away")].map(|(relay, edge)| fleet.agent(&[relay], edge, "waf", &[]));
-    fleet.status_becomes("waf", json!({"total": 3})).await;
+    for edge in ["east", "west", "away"] {
+        fleet.api().get_until(&format!("/v1/edges/{edge}"), json!({"online": true})).await;
+    }
 
     fleet.cli(&["push", "waf", RULES, "--wait", "100"]).await.ok();
     for edge in ["east", "west", "away"] {

@@ -35,8 +35,8 @@ impl Channels {
         self.0.remove(channel);
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
     }
 
     pub(super) fn mailbox(&self, channel: &ChannelName) -> Option<&mailbox::Sender> {

@@ -52,6 +52,8 @@ struct Session {
     safety_pull_at: Instant,
     /// While the relay has lost the center: when to look for one that has it.
     stale: Option<(Instant, Backoff)>,
+    /// Why one channel is not served. For the sake of the others, the relay is left only later.
+    unavailable: Option<Fault>,
     last_notice: Option<(Option<ChannelName>, String)>,
 }
 
@@ -80,7 +82,7 @@ impl Driver {
 
     pub(crate) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
-            let wants_connection = self.session.is_none() && !self.channels.is_empty();
+            let wants_connection = self.session.is_none() && self.channels.len() > 0;
             let outcome = tokio::select! {
                 command = commands.recv() => match command {
                     Some(Command::Close) | None => break,
@@ -110,6 +112,7 @@ impl Driver {
             errands: JoinSet::new(),
             safety_pull_at: about(self.config.safety_pull_interval),
             stale: None,
+            unavailable: None,
             last_notice: None,
         });
         self.send(self.channels.greetings())
@@ -155,6 +158,7 @@ impl Driver {
             Wake::Finding(finding) => return self.on_finding(finding).await,
             Wake::SafetyPull if self.tokens.reread() => return self.connect(),
             Wake::SafetyPull => {
+                session.unavailable.take().map_or(Ok(()), Err)?;
                 session.safety_pull_at = about(self.config.safety_pull_interval);
                 // An errand that is still out means a slow relay, which more of them would not help.
                 if session.errands.is_empty() {
@@ -214,6 +218,9 @@ impl Driver {
     fn on_error(&mut self, channel: Option<ChannelName>, code: String, message: String) -> Result<(), Fault> {
         let Some(session) = &mut self.session else { return Ok(()) };
         match (code.as_str(), &channel) {
+            (code::UNAVAILABLE, Some(_)) if self.channels.len() > 1 => {
+                session.unavailable = Some(Fault::Refused { code: code.clone(), message: message.clone() });
+            }
             (
                 code::SUPERSEDED
                 | code::DRAINING

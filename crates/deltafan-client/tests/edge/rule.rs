@@ -147,3 +147,15 @@ async fn renewal_may_change_the_key_only_with_the_old_keys_word() {
     }
     assert_eq!(relay.websocket().await.token, genuine);
 }
+
+#[tokio::test]
+async fn channel_that_is_unavailable_does_not_disconnect_the_others() {
+    let (relay, config) = Relay::start().await;
+    let client = Client::start(config).unwrap();
+    let (mut subscription, mut socket) = at_version_one(&relay, &client).await;
+    let _other = client.subscribe("other".parse().unwrap()).unwrap();
+    assert_eq!(socket.hear().await["channel"], "other");
+    socket.say(json!({"type": "error", "channel": "other", "code": "unavailable"})).await;
+    socket.say(snapshot(2, &content(&[]))).await;
+    assert_eq!(soon(subscription.next()).await.unwrap().version.get(), 2);
+}
