@@ -2,6 +2,7 @@
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 PATH=$PATH:/usr/sbin
+# shellcheck source=/dev/null
 source "$here/../local-fleet.sh"
 
 start_agent() {
