@@ -106,6 +106,22 @@ describe("the edge", { concurrency: 3 }, () => {
     });
   }
 
+  for (const transport of ["websocket", "sse"]) {
+    test(`backs off when a clone takes its id over ${transport}`, async (t) => {
+      const fleet = await Fleet.start(t);
+      await fleet.publish("c", { a: "1" });
+      const original = fleet.edge({ transports: [transport] });
+      const following = original.follow("c", () => {});
+      await fleet.statusBecomes("c", { acked: 1 });
+      const clone = fleet.edge({ transports: [transport] });
+      clone.follow("c", () => {});
+      await eventually(() => assert.deepEqual(original.errors, ["superseded"]));
+      await fleet.publish("c", { a: "2" });
+      await fleet.statusBecomes("c", { version: 2, acked: 1 });
+      assert.deepEqual([following.version, original.errors, clone.errors], [1, ["superseded"], []]);
+    });
+  }
+
   test("starts from its storage with no relay, and then fetches only the difference", async (t) => {
     const fleet = await Fleet.start(t);
     const storage = memoryStorage();

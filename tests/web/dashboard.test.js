@@ -137,6 +137,20 @@ test("promote admits the next wave, and abort brings every edge back", async (t)
   await eventually(() => assert.deepEqual(rules(), ["old", "old", "old"]));
 });
 
+test("a rollout that fails by itself leaves its reasons on the channel's page", async (t) => {
+  const fleet = await Fleet.start(t);
+  fleet.edge().follow("waf", ({ content }) => {
+    if (content.text("rule") === "broken") throw new Error("line 1 does not parse");
+  });
+  await fleet.publish("waf", { rule: "sound" });
+  await fleet.statusBecomes("waf", { acked: 1 });
+  await fleet.publish("waf", { rule: "broken" }, { rollout: { waves: ["50%", "100%"] } });
+  const page = await openDashboard(t, fleet, { at: "channels/waf" });
+  await shows(card(page, "Failures of version 2"), /1 edge\s+line 1 does not parse/);
+  await page.getByRole("link", { name: "See how version 2 fared" }).click();
+  await shows(figure(page, "Failed"), /^1$/);
+});
+
 test("a viewer sees its own channels, without values or commands", async (t) => {
   const { fleet } = await fleetInRollout(t);
   await fleet.publish("billing", { a: "1" });

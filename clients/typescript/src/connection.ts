@@ -174,7 +174,7 @@ export class Connection {
     // The relay passes the edge in time, and the handler has heard of a deletion already.
     if (error.code !== "ahead" && error.code !== "deleted") this.#options.onError(error);
     if (!attached) return;
-    if (ENDS_SUBSCRIPTION.has(error.code) || error.code === "deleted") {
+    if (ENDS_SUBSCRIPTION.has(error.code)) {
       this.#subscribeLater(attached, jittered(REFUSED_RETRY_MS));
     } else if (error.code === "unavailable") {
       this.#subscribeLater(attached, attached.backoff.nextMs());

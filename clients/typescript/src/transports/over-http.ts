@@ -100,7 +100,7 @@ export async function deliverRefusal(
 ): Promise<void> {
   const error = await refusal(response, channel);
   const fromProxy = error.code === "refused";
-  if (fromProxy || ![403, 409, 410].includes(response.status)) throw error;
+  if (fromProxy || ![403, 409].includes(response.status)) throw error;
   endpoint.established();
   await endpoint.deliver({ type: "error", channel, error });
 }

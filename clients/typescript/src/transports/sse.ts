@@ -38,6 +38,6 @@ export const readEvents: Reader = async (endpoint, stream, watchdog) => {
     }
     if (last) watchdog.allow(HEARTBEAT_MS + endpoint.timeoutMs);
   }
-  if (last?.type === "error" && ["superseded", "deleted"].includes(last.error.code)) return;
+  if (last?.type === "error" && last.error.code === "superseded") return;
   throw new DeltafanError("disconnected", "the relay ended the event stream");
 };

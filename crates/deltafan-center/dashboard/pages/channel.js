@@ -42,7 +42,12 @@ export async function channelPage(context, channel) {
       curveCard(convergence),
       regionCard(status),
     ),
-    status.reasons.length > 0 && failuresCard(status.reasons, edgesIn("failed")),
+    status.reasons.length > 0 &&
+      failuresCard(
+        "Failures",
+        status.reasons,
+        h("a", { href: edgesIn("failed") }, "List failed edges"),
+      ),
     card(
       "Recent versions",
       h("a", { href: href(["channels", channel, "history"]) }, "Whole history"),

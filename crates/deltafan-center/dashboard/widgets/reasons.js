@@ -5,8 +5,8 @@ import { card, edgeLink, muted } from "./basics.js";
 
 const SHOWN_REASONS = 20;
 
-/** Failures grouped by what the edges said. @param {Reason[]} reasons @param {string} listLink */
-export function failuresCard(reasons, listLink) {
+/** Failures grouped by what the edges said. @param {string} title @param {Reason[]} reasons @param {Node} [listLink] */
+export function failuresCard(title, reasons, listLink) {
   const items = reasons
     .slice(0, SHOWN_REASONS)
     .map(({ reason, count: edges, examples }) =>
@@ -29,11 +29,8 @@ export function failuresCard(reasons, listLink) {
     );
   const hidden = reasons.length - items.length;
   return card(
-    "Failures",
-    [
-      hidden > 0 && muted(`${plural(hidden, "rarer reason")} not shown`),
-      h("a", { href: listLink }, "List failed edges"),
-    ],
+    title,
+    [hidden > 0 && muted(`${plural(hidden, "rarer reason")} not shown`), listLink],
     h("ul", { class: "reasons" }, items),
   );
 }

@@ -28,7 +28,7 @@ export function rolloutCard(context, rollout) {
     reason !== null &&
       notice(
         state === "paused" ? "warn" : "bad",
-        h("span", { class: "said" }, reason),
+        h("strong", { class: "said" }, reason),
         rollout.rollback_version !== null && [
           `Version ${rollout.rollback_version} restored the earlier content.`,
           h("a", { href: details }, `See how version ${version} fared`),
