@@ -36,6 +36,8 @@ interface Attached extends Stream {
   readonly subscription: Subscription;
   readonly parts: PartJoiner;
   readonly backoff: Backoff;
+  /** Every poll repeats a refusal, which is reported once. */
+  reportedCode?: string;
   timer?: ReturnType<typeof setTimeout>;
 }
 
@@ -159,6 +161,7 @@ export class Connection {
       const { subscription, backoff } = attached;
       if (await subscription.receive(update, this.#options.updateKey, this.endpoint.signal)) {
         backoff.reset();
+        attached.reportedCode = undefined;
       }
     }
   }
@@ -172,8 +175,10 @@ export class Connection {
       return;
     }
     // The relay passes the edge in time, and the handler has heard of a deletion already.
-    if (error.code !== "ahead" && error.code !== "deleted") this.#options.onError(error);
+    const quiet = ["ahead", "deleted", attached?.reportedCode].includes(error.code);
+    if (!quiet) this.#options.onError(error);
     if (!attached) return;
+    attached.reportedCode = error.code;
     if (ENDS_SUBSCRIPTION.has(error.code)) {
       this.#subscribeLater(attached, jittered(REFUSED_RETRY_MS));
     } else if (error.code === "unavailable") {

@@ -36,6 +36,10 @@ export async function channelPage(context, channel) {
     rollout &&
       [rollout.version, rollout.rollback_version].includes(status.version) &&
       rolloutCard(context, rollout),
+    // After a rollback the page has moved on to a healthy version, but the cause is what matters.
+    rollout?.rollback_version === status.version &&
+      rollout.reasons.length > 0 &&
+      failuresCard(`Failures of version ${rollout.version}`, rollout.reasons),
     h(
       "div",
       { class: "columns", "data-key": "charts" },
