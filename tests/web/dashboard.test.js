@@ -1,7 +1,10 @@
 import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { join } from "node:path";
 import { test } from "node:test";
 import { newPage } from "./browser.js";
-import { eventually, Fleet } from "./fleet.js";
+import { BIN_DIR, defer, eventually, Fleet } from "./fleet.js";
 
 async function openDashboard(t, fleet, { token = fleet.adminToken, at, ...options } = {}) {
   const page = await newPage(t, options);
@@ -69,6 +72,21 @@ test("a link signs in and leaves the address, until its token is revoked", async
   await page.getByRole("heading", { name: "Fleet" }).waitFor();
   await fleet.call("DELETE", `tokens/${id}`);
   await shows(page.getByRole("alert"), /revoked/);
+});
+
+test("the link that `deltafan dev` prints opens a fleet with something to see", async (t) => {
+  const dev = spawn(join(BIN_DIR, "deltafan"), ["dev", "--http", "127.0.0.1:0"]);
+  defer(t, () => dev.kill() && once(dev, "exit"));
+  let printed = "";
+  for (const output of [dev.stdout, dev.stderr]) output.on("data", (chunk) => (printed += chunk));
+  await eventually(() => assert.match(printed, /The fleet is ready/));
+
+  const page = await newPage(t);
+  await page.goto(/http:\S+#token=\S+/.exec(printed)[0]);
+  await shows(figure(page, "Relays connected"), /^2 of 2$/);
+  await page.getByRole("link", { name: "geoip" }).click();
+  await card(page, "Failures").waitFor();
+  await page.getByRole("img", { name: /edges acked within/ }).waitFor();
 });
 
 test("the fleet page follows relays and ack rates, and keeps them through an outage", async (t) => {
