@@ -9,4 +9,5 @@ mod messages;
 mod publishing;
 mod push;
 mod reports;
+mod terminal;
 mod tokens;

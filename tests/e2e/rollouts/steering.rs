@@ -64,3 +64,18 @@ async fn rollout_goes_on_without_the_command_that_started_it() {
         .says("still running");
     assert_eq!(stage.rollout("status", "--json").await.ok().json()["state"], "running");
 }
+
+#[tokio::test]
+async fn follower_that_missed_the_end_still_exits_by_its_own_rollout() {
+    let stage = Stage::start(1, 1).await;
+    for (ending, code) in [("promote", 0), ("abort", 3)] {
+        let mut put = stage.fleet.spawn(&put_args(ending, "--rollout 100% --bake 1h"));
+        put.logs("baking").await;
+        put.pause();
+        stage.rollout(ending, "").await.ok();
+        stage.put("next", "--rollout 100% --bake 1h --detach").await.ok();
+        put.resume();
+        assert_eq!(put.exit().await.code(), Some(code));
+        stage.rollout("abort", "").await.ok();
+    }
+}

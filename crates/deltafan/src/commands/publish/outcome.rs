@@ -49,7 +49,12 @@ pub(super) async fn conclude(
     let verdict = async {
         if outcome.published.rolling_out && !detach {
             let followed = rollout::follow(publisher, &channel, version, wait.timeout, context).await;
-            rollout::verdict(outcome.rollout.insert(followed.with_context(out_of_sight)?))?;
+            if let Some(rollout) = followed.with_context(out_of_sight)? {
+                rollout::verdict(outcome.rollout.insert(rollout))?;
+            } else {
+                let status = publisher.status(&channel, Some(version)).await.with_context(out_of_sight)?;
+                rollout::verdict_by_status(outcome.status.insert(status))?;
+            }
             say(format!("{channel}: version {version} is rolled out to every wave"));
         }
         if let Some(percent) = wait.percent {

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use deltafan_api::{Rollout, RolloutState, WaveProgress, WaveState};
+use anyhow::Result;
+use deltafan_api::{Rollout, RolloutState, Status, WaveProgress, WaveState};
 use deltafan_client::publisher::Publisher;
 use deltafan_core::{ChannelName, Version};
 use indicatif::{MultiProgress, ProgressBar};
@@ -19,29 +19,38 @@ use crate::terminal::text::one_line;
 const CENTER_RESTART: Duration = Duration::from_secs(120);
 
 /// Returns once the rollout of `version` has stopped running, or after `timeout`.
+/// `None` means that it ended and another began between two looks.
 pub(crate) async fn follow(
     publisher: &Publisher,
     channel: &ChannelName,
     version: Version,
     timeout: Option<Duration>,
     context: &Context,
-) -> Result<Rollout> {
+) -> Result<Option<Rollout>> {
     let (started, timeout) = (Instant::now(), timeout.unwrap_or(Duration::MAX));
     let mut view = View { bars: MultiProgress::new(), waves: Vec::new(), is_quiet: context.json };
     loop {
         let left = timeout.saturating_sub(started.elapsed());
         let rollout = publisher.patient_for(left.min(CENTER_RESTART)).rollout(channel).await?;
-        ensure!(
-            rollout.version == version,
-            "it has ended, and version {} is rolling out; `deltafan history {channel}` tells how",
-            rollout.version
-        );
+        if rollout.version != version {
+            return Ok(None);
+        }
         view.show(&rollout);
         if rollout.state != RolloutState::Running || left.is_zero() {
-            return Ok(rollout);
+            return Ok(Some(rollout));
         }
         tokio::time::sleep(REFRESH.min(left)).await;
     }
+}
+
+/// The verdict on a rollout that a newer one has replaced, which its version's status still tells.
+pub(crate) fn verdict_by_status(status: &Status) -> Result<()> {
+    let Status { channel, version, rolled_back, reasons, .. } = status;
+    if !rolled_back {
+        return Ok(());
+    }
+    Err(NotConfirmed(format!("{channel} version {version} was rolled back{}", reasons::paragraphs(reasons)))
+        .into())
 }
 
 /// Succeeds only for a rollout that is done.

@@ -7,7 +7,7 @@ use anyhow::Result;
 use deltafan_api::{Rollout, RolloutCommand, Settings, SettingsChange};
 use deltafan_core::ChannelName;
 
-pub(super) use self::follow::{follow, verdict};
+pub(super) use self::follow::{follow, verdict, verdict_by_status};
 pub(super) use self::plan::{PlanFlags, Waves, describe_plan};
 use super::reasons;
 use crate::context::Context;
@@ -69,7 +69,11 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         }
         Action::Status { channel, follow: true } => {
             let version = publisher.rollout(&channel).await?.version;
-            let rollout = follow(&publisher, &channel, version, None, context).await?;
+            let Some(rollout) = follow(&publisher, &channel, version, None, context).await? else {
+                let status = publisher.status(&channel, Some(version)).await?;
+                context.confirm(&status, |_| format!("the rollout of {channel} version {version} has ended"));
+                return verdict_by_status(&status);
+            };
             if context.json || verdict(&rollout).is_ok() {
                 context.confirm(&rollout, follow::headline);
             }
