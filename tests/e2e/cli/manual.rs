@@ -67,3 +67,8 @@ async fn commands_of_getting_started_work() {
 async fn commands_of_the_command_line_page_work() {
     follow("docs/cli.md").await;
 }
+
+#[tokio::test]
+async fn commands_of_the_readme_work() {
+    follow("README.md").await;
+}
