@@ -73,6 +73,10 @@ impl Center {
         let (now, forget_after) = (self.context.now, self.context.settings.forget_after);
         self.tidy_at = now.after(forget_after.clamp(Duration::from_secs(1), TIDY_EVERY));
         self.context.duplicates.tidy(now.instant);
+        self.context.relays.stop_expecting(now.instant);
+        if !self.context.relays.unsaved.is_empty() {
+            self.saver.schedule(&self.context);
+        }
         let gone = self.context.relays.iter().filter(|(_, relay)| {
             relay.link.is_none() && now.wall_ms().since(relay.last_contact) >= forget_after
         });

@@ -27,6 +27,8 @@ mod rows;
 mod save;
 mod settings;
 mod status;
+#[cfg(test)]
+mod tests;
 mod time;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -112,6 +112,18 @@ impl Relays {
         self.expected_until.filter(|until| now < *until && self.relays.values().any(is_missing))
     }
 
+    /// Stops expecting the relays that have not returned, so that their absence starts to age.
+    pub(crate) fn stop_expecting(&mut self, now: Instant) {
+        if self.expected_until.take_if(|until| *until <= now).is_none() {
+            return;
+        }
+        for (id, relay) in self.relays.iter_mut().filter(|(_, relay)| relay.expected && relay.link.is_none())
+        {
+            relay.expected = false;
+            self.unsaved.insert(*id);
+        }
+    }
+
     pub(crate) fn write(&self, id: RelayId, batch: &mut Batch) {
         match self.relays.get(&id) {
             Some(relay) => batch.put(Table::Relays, "", rows::number_key(id.0), rows::encode(relay)),

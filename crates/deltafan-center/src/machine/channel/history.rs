@@ -148,9 +148,7 @@ impl History {
     }
 
     fn push(&mut self, entry: Entry) {
-        if self.entries.len() < 4 {
-            self.entries.reserve_exact(1);
-        }
+        make_room_for_one(&mut self.entries);
         self.undo_bytes += entry.undo_bytes;
         self.entries.push_back(entry);
     }
@@ -166,6 +164,13 @@ impl Trim {
             batch.delete_range(Table::Outcomes, scope, [], rows::number_key(self.first_outcome.get()));
         }
         write_fingerprints(&self.dropped, scope, batch);
+    }
+}
+
+/// Grows a full list by an eighth and not by double, since every idle channel pays for the slack.
+pub(super) fn make_room_for_one<Item>(list: &mut VecDeque<Item>) {
+    if list.len() == list.capacity() {
+        list.reserve_exact(list.len() / 8 + 1);
     }
 }
 

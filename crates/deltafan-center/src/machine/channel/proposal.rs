@@ -148,7 +148,10 @@ impl Channel {
         let (name, superseded) = (self.name.clone(), self.tip().version());
         let outcome = match proposal.cause {
             Cause::Deletion => None,
-            Cause::Rollback => Some(self.outcome(superseded, true, context)),
+            // Whatever follows a version that is still rolling out takes it back.
+            cause if cause == Cause::Rollback || self.tip().record.live_rollout().is_some() => {
+                Some(self.outcome(superseded, true, context))
+            }
             // Acks are cumulative, so the next version's would hide this one's failures.
             _ => (self.ledger.counts(self.target(superseded)).failed > 0)
                 .then(|| self.outcome(superseded, false, context)),

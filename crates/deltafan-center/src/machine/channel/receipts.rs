@@ -8,6 +8,7 @@ use deltafan_api::{ErrorCode, Published, Refusal};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
+use super::history::make_room_for_one;
 use crate::machine::context::Context;
 use crate::machine::rows::{self, BadRow};
 use crate::machine::time::WallMs;
@@ -16,6 +17,9 @@ use crate::store::{Batch, Row, Table};
 
 /// An idle channel drops its old keys in at most this many commits in each life of a key.
 const SWEEPS: u32 = 24;
+
+/// Up to this many receipts are searched in turn, which spares a quiet channel the index.
+const UNINDEXED_RECEIPTS: usize = 32;
 
 type Hash = [u64; 2];
 
@@ -50,7 +54,7 @@ pub(crate) struct Receipts {
     receipts: VecDeque<Receipt>,
     /// The numbers of the durable ones.
     durable: Range<u64>,
-    /// Never iterated, so its order cannot show.
+    /// Empty while there are few, and else complete. Never iterated, so its order cannot show.
     numbers: HashMap<Hash, u64>,
 }
 
@@ -69,7 +73,11 @@ impl Receipts {
     }
 
     pub(super) fn first_answer(&self, claim: Claim) -> Option<Answer> {
-        let receipt = &self.receipts[(self.numbers.get(&claim.key)? - self.durable.start) as usize];
+        let receipt = if self.numbers.is_empty() {
+            self.receipts.iter().find(|receipt| receipt.claim.key == claim.key)?
+        } else {
+            &self.receipts[(self.numbers.get(&claim.key)? - self.durable.start) as usize]
+        };
         Some(if receipt.claim.fingerprint == claim.fingerprint {
             Ok(Reply::Published(receipt.answer.clone()))
         } else {
@@ -131,10 +139,13 @@ impl Receipts {
     }
 
     fn push(&mut self, receipt: Receipt) {
-        self.numbers.insert(receipt.claim.key, self.next_number());
-        if self.receipts.len() < 4 {
-            self.receipts.reserve_exact(1);
+        if self.receipts.len() >= UNINDEXED_RECEIPTS || !self.numbers.is_empty() {
+            if self.numbers.is_empty() {
+                self.numbers.extend(self.receipts.iter().map(|own| own.claim.key).zip(self.durable.start..));
+            }
+            self.numbers.insert(receipt.claim.key, self.next_number());
         }
+        make_room_for_one(&mut self.receipts);
         self.receipts.push_back(receipt);
     }
 }

@@ -120,15 +120,15 @@ impl Channel {
 
     fn keep_center(&mut self, mut proposal: Proposal, context: &mut Context) -> Result<(), Refusal> {
         let record = &mut proposal.record;
-        let mut last = None;
-        match record.kind {
+        if record.kind.is_none() {
             // To the center it does not exist, so the fleet is told that it is deleted.
-            None => record.erased_below = proposal.version,
-            Some(ChannelKind::State) => {}
-            Some(ChannelKind::Messages) => last = Some(set_last(record.last_message + JUMP)),
+            record.erased_below = proposal.version;
         }
-        // Edges' cursors may be past the center's numbers, and would skip new messages in silence.
-        record.last_message += JUMP;
+        if record.kind != Some(ChannelKind::State) {
+            // Edges' cursors may be past the center's numbers, and would skip new messages in silence.
+            record.last_message += JUMP;
+        }
+        let last = (record.kind == Some(ChannelKind::Messages)).then(|| set_last(record.last_message));
         let kept = self.head.stable().content.clone();
         self.draft(proposal, false, None, move |basis, _| Ok(basis.draft(kept.apply(last))), context)
     }

@@ -206,6 +206,8 @@ impl PageReader {
                 presence => {
                     if std::mem::replace(presence, Presence::Lost) == Presence::Online {
                         seen_at = context.now.wall_ms();
+                        // Else every restart would count as contact, and it would never be forgotten.
+                        ledger.unsaved.mark_standing(id);
                     }
                     context.relays[standing.relay].channels.insert(channel.clone());
                 }

@@ -17,7 +17,7 @@ impl Channel {
         relay: RelayId,
         shard: u32,
         mark: u64,
-        report: ChannelReport,
+        mut report: ChannelReport,
         context: &mut Context,
     ) {
         let (address, newest, now) = (Address { relay, shard }, self.head.version(), context.now);
@@ -37,16 +37,20 @@ impl Channel {
         // A relay with another history uses the same numbers for other content.
         let shares_history = !self.followers.has_diverged(relay);
         let is_known = |version| shares_history && self.head.record.has_published(version);
+        report.acked.retain(|acked| is_known(acked.version));
+        report.rejected.retain(|rejected| is_known(rejected.version));
         let verifying = self.wave_verified_by(mark);
-        for acked in report.acked.iter().filter(|acked| is_known(acked.version)) {
+        for acked in &report.acked {
             let members = self.ledger.members_in(address, &acked.slots);
             context.totals.acks += members.len() as u64;
             self.ledger.ack(&members, acked, verifying.filter(|_| acked.version == newest), now);
         }
-        for rejected in report.rejected.iter().filter(|rejected| is_known(rejected.version)) {
+        for rejected in &report.rejected {
             let members = self.ledger.members_in(address, &rejected.slots);
             context.totals.nacks += members.len() as u64;
             self.ledger.nack(&members, rejected, now);
+            // An edge may have come, rejected the version and gone within this one report.
+            self.place_in_waves(&members, context);
         }
         for audited in report.audited {
             self.take_audited(address, audited, context);

@@ -73,18 +73,12 @@ impl Channel {
 
     /// Brings the ledger and the gate in line with a rollout that has been committed or loaded.
     pub(crate) fn take_up_rollout(&mut self, before: Option<&Rollout>, context: &mut Context) {
-        let record = &self.head.record;
-        let live = record.live_rollout();
+        let live = self.head.record.live_rollout();
         let running = live.filter(|rollout| rollout.state == RolloutState::Running);
         self.gate = running.map(|rollout| Box::new(Gate::new(rollout, context.now)));
 
         if let Some(before) = before.filter(|before| live.is_none_or(|live| live.version != before.version)) {
-            let is_rolled_back = |ended: &Arc<Rollout>| ended.state == RolloutState::RolledBack;
-            if record.rollout.as_ref().is_some_and(is_rolled_back)
-                || self.history.is_rolled_back(before.version)
-            {
-                context.totals.rollouts_rolled_back += 1;
-            }
+            context.totals.rollouts_rolled_back += u64::from(self.history.is_rolled_back(before.version));
             let placed = self.ledger.members_where(|standing| standing.wave.is_some());
             self.ledger.restand(&placed, |standing| (standing.wave, standing.verified) = (None, false));
         }

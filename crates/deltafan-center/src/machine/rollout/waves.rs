@@ -117,7 +117,8 @@ impl Channel {
         self.check_plan(plan, context)?;
         let mut audience = self.audience(version, None, context);
         let foresee = |(index, wave): (usize, &Wave)| {
-            let added = audience.admit(plan, index);
+            let mut added = audience.admit(plan, index);
+            added.sort_unstable_by_key(|added| added.edge);
             let examples = added.iter().take(MAX_EXAMPLES).map(|added| added.edge.clone()).collect();
             WaveForecast { wave: wave.clone(), edges: added.len() as u64, examples }
         };

@@ -26,6 +26,8 @@ pub(crate) struct Curves(Vec<Curve>);
 
 impl Curves {
     pub(crate) fn begin(&mut self, version: Version, now: Now) {
+        // One point is no curve, and a channel with one edge would keep many.
+        self.0.retain(|curve| curve.started.is_some() || curve.points.len() > 1);
         if self.0.len() == KEPT_CURVES {
             self.0.remove(0);
         }

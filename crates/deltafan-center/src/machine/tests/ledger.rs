@@ -1,0 +1,309 @@
+use deltafan_api::{
+    EdgeSearchQuery, EdgeState, EdgesQuery, ErrorCode, ForgetRequest, PrefixQuery, RollbackRequest,
+};
+use deltafan_link::{Acked, Down, Joined, Withdrawn};
+
+use super::bench::*;
+use crate::machine::*;
+use crate::store::Table;
+
+const DAY: u64 = 24 * 60 * 60;
+
+fn edge(bench: &mut Bench, id: &str) -> deltafan_api::EdgeDetail {
+    reply!(Edge, bench.ask(Request::Edge(Scope::All, id.parse().unwrap())))
+}
+
+#[test]
+fn an_edge_that_leaves_after_a_publish_is_expected_and_one_that_left_before_is_not() {
+    let mut bench = Bench::with_fleet(5);
+    bench.leave(0, [0]);
+    bench.put("a", "2");
+    bench.leave(0, [1]);
+    bench.ack(0, 2, [2]);
+    bench.nack(0, 2, "syntax", [3]);
+    assert_eq!(bench.counts(), [1, 1, 1, 2, 0, 4]);
+    let status = bench.status_of(2);
+    assert_eq!((status.counts.ack_rate, status.regions[0].counts), (Some(25.0), status.counts));
+    assert_eq!(bench.status_of(1).counts.acked, 5);
+}
+
+#[test]
+fn a_nack_outweighs_an_ack_in_either_order_until_it_is_withdrawn() {
+    let mut bench = Bench::with_fleet(2);
+    bench.put("a", "2");
+    bench.ack(0, 2, [0]);
+    bench.nack(0, 2, "crashed", [0, 1]);
+    bench.ack(0, 2, [0, 1]);
+    assert_eq!((bench.counts()[1], bench.status_of(1).counts.acked), (2, 2));
+
+    bench.report(0, |news| news.withdrawn.push(Withdrawn { keep: v(1), slots: [1].into() }));
+    bench.ack(0, 2, [1]);
+    let reasons = bench.status_of(2).reasons;
+    assert_eq!((reasons[0].count, reasons[0].examples[0].as_str(), bench.counts()[0]), (1, "e0", 1));
+}
+
+#[test]
+fn answers_to_unknown_versions_and_from_unknown_slots_are_dropped() {
+    let mut bench = Bench::with_fleet(1);
+    bench.ack(0, 2, [0]);
+    bench.nack(0, 3, "early", [0]);
+    bench.put("a", "2");
+    bench.ack(0, 2, [1, u32::MAX]);
+    let far = Joined { slot: u32::MAX, edge: "far".parse().unwrap(), labels: None, online: true };
+    bench.report(0, |news| news.joined.push(far));
+    assert_eq!(bench.counts(), [0, 0, 1, 0, 0, 1]);
+}
+
+#[test]
+fn an_ack_over_http_counts_on_any_relay_and_claims_nothing() {
+    let mut bench = Bench::with_fleet(1);
+    let other = bench.add_relay("us");
+    bench.put("a", "2");
+    bench.report(other, |news| {
+        news.joined.push(Joined { slot: 0, edge: "e0".parse().unwrap(), labels: None, online: false });
+        news.acked.push(Acked { version: v(2), result: Some("purged".into()), slots: [0].into() });
+        news.left.insert(0);
+    });
+    bench.ack(0, 2, [0]);
+    let detail = edge(&mut bench, "e0");
+    assert_eq!((detail.online, detail.relay.as_str()), (true, "relay-0"));
+    assert_eq!(
+        (detail.channels[0].state, detail.channels[0].result.as_deref()),
+        (EdgeState::Acked, Some("purged"))
+    );
+}
+
+#[test]
+fn an_edge_that_moves_is_counted_once_and_the_old_connections_end_changes_nothing() {
+    let mut bench = Bench::with_fleet(1);
+    let other = bench.add_relay("us");
+    bench.join(other, "e", 1, "");
+    bench.pass(seconds(60));
+    bench.leave(0, [0]);
+    bench.pass(seconds(600));
+    let (detail, gauges) = (edge(&mut bench, "e0"), bench.center.gauges());
+    assert_eq!((detail.online, detail.region.as_str(), detail.duplicate), (true, "us", false));
+    assert_eq!((bench.counts(), gauges.edges_online), ([1, 0, 0, 0, 0, 1], 1));
+    assert_eq!(bench.center.relays(bench.now).iter().map(|relay| relay.edges).collect::<Vec<_>>(), [0, 1]);
+}
+
+#[test]
+fn lasting_claims_and_repeated_takeovers_show_a_duplicate_id() {
+    let mut bench = Bench::with_fleet(3);
+    let other = bench.add_relay("us");
+    bench.join(other, "e", 1, "");
+    bench.report(0, |news| news.superseded = [2].into());
+    for _ in 0..3 {
+        bench.pass(seconds(40));
+        bench.report(0, |news| news.superseded = [1].into());
+    }
+    let query = EdgeSearchQuery { duplicate: true, ..EdgeSearchQuery::default() };
+    let found = reply!(EdgeSearch, bench.ask(Request::SearchEdges(Scope::All, query)));
+    assert_eq!(found.edges.iter().map(|it| it.edge.as_str()).collect::<Vec<_>>(), ["e0", "e1"]);
+    bench.leave(other, [0]);
+    bench.pass(seconds(600));
+    assert_eq!(bench.center.gauges().duplicate_edges, 0);
+}
+
+#[test]
+fn edges_behind_a_lost_relay_are_pending_until_it_returns_without_them() {
+    let mut bench = Bench::with_fleet(2);
+    bench.disconnect(0);
+    bench.put("a", "2");
+    bench.pass(seconds(3600));
+    assert_eq!(bench.counts(), [0, 0, 2, 0, 0, 2]);
+    let why = reply!(Why, bench.read(Read::Why(None)));
+    assert_eq!((why.by_reason[0].name.as_str(), why.by_relay[0].count), ("the center has lost its relay", 2));
+
+    bench.relays[0].online.remove(&1);
+    bench.connect(0, &[]);
+    assert_eq!(bench.counts(), [0, 0, 1, 1, 0, 2]);
+}
+
+#[test]
+fn a_report_is_settled_only_once_a_restart_would_remember_it() {
+    let mut bench = Bench::with_fleet(3000);
+    bench.put("a", "2");
+    bench.ack(0, 2, (0..2000).step_by(2));
+    bench.nack(0, 2, "syntax", [2999]);
+    let settled = Down::Settled { shard: 0, sequence: bench.relays[0].sequence };
+    bench.store_is_down = true;
+    bench.pass(seconds(5));
+    assert!(!bench.relays[0].heard.contains(&settled) && !bench.center.is_saved());
+
+    bench.store_is_down = false;
+    bench.pass(seconds(2));
+    assert!(bench.relays[0].heard.contains(&settled) && bench.center.is_saved());
+    let before = bench.status_of(2);
+    bench.restart();
+    assert_eq!((bench.status_of(2), before.counts.acked), (before.clone(), 1000));
+    assert_eq!(bench.stored_rows(Table::Ledger), 6);
+}
+
+#[test]
+fn a_wait_ends_when_it_is_reached_or_out_of_reach_or_out_of_time() {
+    let mut bench = Bench::with_fleet(4);
+    bench.put("a", "2");
+    let [half, most, all] = [50.0, 75.0, 100.0].map(|percent| bench.wait(percent));
+    bench.ack(0, 2, [0]);
+    assert!(bench.answers.is_empty());
+    bench.ack(0, 2, [1]);
+    bench.nack(0, 2, "syntax", [2]);
+    assert_eq!([half, most, all].map(|wait| bench.reached(wait)), [Some(true), None, Some(false)]);
+    bench.pass(seconds(600));
+    assert_eq!(bench.reached(most), Some(false));
+}
+
+#[test]
+fn an_empty_fleet_never_reaches_a_wait_and_a_cancelled_wait_is_not_answered() {
+    let mut bench = Bench::with_fleet(0);
+    let [kept, cancelled] = [0.0; 2].map(|percent| bench.wait(percent));
+    bench.center.cancel(cancelled);
+    bench.pass(seconds(600));
+    assert_eq!([kept, cancelled].map(|wait| bench.reached(wait)), [Some(false), None]);
+}
+
+#[test]
+fn a_rolled_back_version_keeps_its_counts_and_ends_its_waits() {
+    let mut bench = Bench::with_fleet(3);
+    bench.put("a", "2");
+    bench.nack(0, 2, "syntax", [0]);
+    let wait = bench.wait(50.0);
+    bench.write(Write::Rollback(RollbackRequest::default())).unwrap();
+    assert_eq!(bench.reached(wait), Some(false));
+    bench.ack(0, 3, 0..3);
+    bench.restart();
+    let status = bench.status_of(2);
+    assert_eq!((status.counts.acked, status.counts.failed, status.reached), (0, 1, Some(false)));
+    assert_eq!(status.reasons[0].reason, "syntax");
+}
+
+#[test]
+fn a_silent_edge_is_probed_with_backoff_and_then_fails_while_one_that_rejected_is_left_alone() {
+    let mut bench = Bench::with_fleet(3);
+    bench.pass(seconds(7));
+    bench.put("a", "2");
+    bench.ack(0, 2, [0]);
+    bench.nack(0, 2, "syntax", [1]);
+    for (wait, probes) in [30, 60, 120, 240, 480].into_iter().zip(1..) {
+        bench.pass(seconds(wait - 1));
+        assert_eq!(bench.relays[0].probed().len(), probes - 1);
+        bench.pass(seconds(1));
+        assert_eq!(bench.relays[0].probed(), vec![vec![2]; probes]);
+    }
+    bench.pass(seconds(960));
+    assert_eq!((bench.counts()[1], bench.status_of(2).reasons.len()), (2, 2));
+
+    bench.put("a", "3");
+    assert_eq!(bench.counts()[2], 3);
+}
+
+#[test]
+fn an_edge_is_not_blamed_while_the_version_is_still_on_its_way() {
+    let mut bench = Bench::with_fleet(1);
+    bench.relays[0].confirms = false;
+    bench.put("a", "2");
+    bench.pass(seconds(3600));
+    assert!(bench.relays[0].probed().is_empty());
+
+    bench.relays[0].confirms = true;
+    bench.connect(0, &[]);
+    for _ in 0..100 {
+        bench.pass(seconds(31));
+        bench.report(0, |news| news.receiving = [0].into());
+    }
+    assert!(bench.relays[0].probed().len() > 5 && bench.counts()[2] == 1);
+}
+
+#[test]
+fn the_ack_rate_gauge_judges_an_old_version_also_when_the_channel_changes_every_second() {
+    let mut bench = Bench::with_fleet(4);
+    for n in 2..400 {
+        bench.put("a", &n.to_string());
+        bench.ack(0, n - 1, 0..3);
+        bench.pass(seconds(1));
+        if n < 300 {
+            assert_eq!(bench.center.gauges().worst_ack_rate_percent, 100.0);
+        }
+    }
+    let gauges = bench.center.gauges();
+    assert_eq!((gauges.worst_ack_rate_percent, gauges.channels_below_ack_rate), (75.0, 1));
+    bench.restart();
+    assert_eq!(bench.center.gauges().worst_ack_rate_percent, 75.0);
+}
+
+#[test]
+fn the_convergence_curve_follows_the_answers() {
+    let mut bench = Bench::with_fleet(3);
+    bench.put("a", "2");
+    for slot in 0..3 {
+        bench.pass(seconds(1));
+        bench.ack(0, 2, [slot]);
+    }
+    let curve = reply!(Convergence, bench.read(Read::Convergence(None)));
+    let points: Vec<_> = curve.points.iter().map(|point| (point.elapsed_ms, point.acked)).collect();
+    assert_eq!(points, [(1000.0, 1), (2000.0, 2), (3000.0, 3)]);
+}
+
+#[test]
+fn edges_are_listed_by_id_in_pages_and_by_state() {
+    let mut bench = Bench::with_fleet(12);
+    bench.put("a", "2");
+    bench.ack(0, 2, [3, 11, 5, 1, 10]);
+    let mut query = EdgesQuery { state: Some(EdgeState::Acked), limit: Some(2), ..EdgesQuery::default() };
+    let mut listed = Vec::new();
+    for _ in 0..3 {
+        let page = reply!(Edges, bench.read(Read::Edges(query.clone())));
+        listed.extend(page.edges.iter().map(|row| row.edge.to_string()));
+        query.after = page.next;
+    }
+    assert_eq!((listed.join(" "), query.after), ("e1 e10 e11 e3 e5".to_owned(), None));
+}
+
+#[test]
+fn questions_across_channels_stay_within_the_callers_scope() {
+    let mut bench = Bench::with_fleet(2);
+    for name in ["wa", "wab", "x"] {
+        bench
+            .ask(Request::Write(
+                name.parse().unwrap(),
+                Writer::default(),
+                Write::Publish(changes(&[("a", "1")])),
+            ))
+            .unwrap();
+    }
+    let query = PrefixQuery { prefix: Some("wa".into()), ..PrefixQuery::default() };
+    let all = reply!(PrefixStatus, bench.ask(Request::PrefixStatus(Scope::All, query.clone())));
+    assert_eq!((all.channels, all.converged, all.counts.acked, all.lagging.len()), (3, 1, 2, 2));
+
+    let narrow = Scope::Only(vec!["*b".parse().unwrap()]);
+    assert_eq!(reply!(PrefixStatus, bench.ask(Request::PrefixStatus(narrow.clone(), query))).channels, 1);
+    assert_eq!(code(bench.ask(Request::Edge(narrow, "e0".parse().unwrap()))), ErrorCode::NotFound);
+}
+
+#[test]
+fn only_what_is_away_can_be_forgotten() {
+    let mut bench = Bench::with_fleet(3);
+    let edges = |id: &str| Request::Forget(ForgetRequest { edges: vec![id.parse().unwrap()], relay: None });
+    let relay =
+        || Request::Forget(ForgetRequest { edges: Vec::new(), relay: Some("relay-0".parse().unwrap()) });
+    bench.leave(0, [1]);
+    assert_eq!([edges("e0"), relay()].map(|it| code(bench.ask(it))), [ErrorCode::Conflict; 2]);
+    assert_eq!(reply!(Forgotten, bench.ask(edges("e1"))).edges, 1);
+    bench.restart();
+    assert_eq!(reply!(Forgotten, bench.ask(relay())).edges, 2);
+    assert_eq!([Table::Ledger, Table::Relays].map(|table| bench.stored_rows(table)), [0, 0]);
+}
+
+#[test]
+fn what_has_been_away_for_thirty_days_is_forgotten_however_often_the_center_restarts() {
+    let mut bench = Bench::with_fleet(2);
+    bench.leave(0, [0]);
+    bench.pass(seconds(10 * DAY));
+    for (days, total) in [(19, 2), (2, 1), (10, 0)] {
+        bench.restart();
+        bench.pass(seconds(days * DAY));
+        assert_eq!(bench.info().counts.total, total);
+    }
+    assert!(bench.center.relays(bench.now).is_empty());
+}

@@ -1,0 +1,73 @@
+use std::time::Duration;
+
+use deltafan_api::{ErrorCode, RollbackRequest};
+
+use super::bench::*;
+use crate::machine::*;
+use crate::store::Table;
+
+pub(super) fn send(bench: &mut Bench, ttl: Duration) -> Answer {
+    bench.write(Write::Message { body: "purge /".into(), ttl: Some(ttl) })
+}
+
+#[test]
+fn the_same_body_twice_is_two_messages_and_each_expires_on_its_own_time() {
+    let mut bench = Bench::new();
+    bench.add_relay("eu");
+    let numbers = [60, 10].map(|ttl| reply!(Published, send(&mut bench, seconds(ttl))).number);
+    assert_eq!(numbers, [Some(1), Some(2)]);
+    bench.pass(seconds(10));
+    assert_eq!(bench.served(0), (3, content(&[("0000000000000001", "purge /"), ("last", "2")])));
+
+    bench.restart();
+    bench.pass(seconds(49));
+    assert_eq!(bench.info().keys, 2);
+    bench.pass(seconds(1));
+    assert_eq!((bench.info().keys, bench.stored_rows(Table::Expiries)), (1, 0));
+}
+
+#[test]
+fn an_expiry_that_cannot_be_stored_is_tried_again() {
+    let mut bench = Bench::new();
+    send(&mut bench, seconds(1)).unwrap();
+    bench.store_is_down = true;
+    bench.pass(seconds(5));
+    assert_eq!(bench.info().keys, 2);
+    bench.store_is_down = false;
+    bench.pass(seconds(1));
+    assert_eq!(bench.info().keys, 1);
+}
+
+#[test]
+fn a_channel_keeps_the_kind_of_its_first_publish() {
+    let mut bench = Bench::new();
+    send(&mut bench, seconds(60)).unwrap();
+    assert_eq!(code(bench.publish(changes(&[("a", "1")]))), ErrorCode::WrongKind);
+    assert_eq!(code(bench.write(Write::Rollback(RollbackRequest::default()))), ErrorCode::WrongKind);
+
+    let mut bench = Bench::new();
+    bench.put("a", "1");
+    assert_eq!(code(send(&mut bench, seconds(60))), ErrorCode::WrongKind);
+}
+
+#[test]
+fn a_bad_ttl_or_a_full_channel_uses_up_no_number() {
+    let mut bench = Bench::with(Settings { max_channel_keys: 2, ..Settings::default() });
+    assert_eq!(code(send(&mut bench, Duration::ZERO)), ErrorCode::BadRequest);
+    assert_eq!(code(send(&mut bench, Duration::MAX)), ErrorCode::BadRequest);
+    send(&mut bench, seconds(1)).unwrap();
+    assert_eq!(code(send(&mut bench, seconds(1))), ErrorCode::ChannelFull);
+    bench.pass(seconds(1));
+    assert_eq!(reply!(Published, send(&mut bench, seconds(1))).number, Some(2));
+}
+
+#[test]
+fn numbers_go_on_after_the_channel_is_deleted() {
+    let mut bench = Bench::new();
+    send(&mut bench, seconds(5)).unwrap();
+    bench.write(Write::Delete).unwrap();
+    bench.pass(seconds(10));
+    bench.restart();
+    let sent = reply!(Published, send(&mut bench, seconds(5)));
+    assert_eq!((sent.version, sent.number), (v(3), Some(2)));
+}

@@ -1,0 +1,120 @@
+use deltafan_api::{ErrorCode, Keep, RecoverRequest, Recovered};
+use deltafan_link::{Down, Recollection};
+
+use super::bench::*;
+use super::messages::send;
+use super::replication::recall;
+use crate::machine::*;
+
+const JUMP: u64 = 1_000_000_000;
+
+fn recover(bench: &mut Bench, keep: Keep, all: bool) -> Answer {
+    let request = RecoverRequest { channel: (!all).then(channel), all, keep };
+    bench.ask(Request::Recover { author: "admin".into(), request })
+}
+
+/// Runs `lost` and then restores the center from a backup taken before it.
+fn restore_after(bench: &mut Bench, lost: impl FnOnce(&mut Bench)) {
+    let backup = bench.rows.clone();
+    lost(bench);
+    bench.rows = backup;
+    bench.restart();
+}
+
+fn restored_behind_the_fleet() -> Bench {
+    let mut bench = Bench::with_fleet(2);
+    restore_after(&mut bench, |bench| {
+        bench.put("a", "2");
+        bench.put("b", "3");
+    });
+    bench.connect(0, &[]);
+    bench
+}
+
+#[test]
+fn a_relay_that_is_ahead_keeps_its_content_and_stops_publishes_even_across_a_restart() {
+    let mut bench = restored_behind_the_fleet();
+    assert!(bench.relays[0].heard.contains(&Down::Diverged(channel())));
+    assert_eq!(bench.served(0).0, 3);
+    bench.restart();
+    assert_eq!(code(bench.publish(changes(&[("a", "4")]))), ErrorCode::Diverged);
+    assert_eq!(bench.center.gauges().channels_diverged, 1);
+}
+
+#[test]
+fn either_choice_jumps_past_the_fleet_and_lets_publishes_go_on() {
+    for (keep, kept) in
+        [(Keep::Fleet, content(&[("a", "2"), ("b", "3")])), (Keep::Center, content(&[("a", "1")]))]
+    {
+        let mut bench = restored_behind_the_fleet();
+        assert_eq!(reply!(Recovered, recover(&mut bench, keep, false)).channels[0].version, v(3 + JUMP));
+        assert_eq!(bench.served(0), (3 + JUMP, kept));
+
+        bench.restart();
+        bench.connect(0, &[]);
+        // An edge that was away with a lost version, even a higher one, is simply brought along.
+        assert_eq!(recall(&mut bench, 7, Some(&content(&[("lost", "")]))), Recollection::Gone);
+        assert_eq!(bench.put("c", "4"), 4 + JUMP);
+        assert_eq!(code(recover(&mut bench, keep, false)), ErrorCode::Conflict);
+    }
+}
+
+#[test]
+fn other_content_under_the_same_number_diverges_and_its_acks_do_not_count() {
+    let mut bench = Bench::with_fleet(1);
+    restore_after(&mut bench, |bench| assert_eq!(bench.put("a", "lost"), 2));
+    assert_eq!(bench.put("a", "new"), 2);
+    bench.connect(0, &[]);
+    bench.ack(0, 2, [0]);
+    assert!(bench.info().diverged);
+    assert_eq!(bench.counts()[0], 0);
+}
+
+#[test]
+fn a_position_older_than_history_is_still_told_from_a_foreign_one() {
+    let mut bench = Bench::with(Settings { history_versions: 100, ..Settings::default() });
+    bench.add_relay("eu");
+    for n in 1..=300 {
+        bench.put("a", &n.to_string());
+    }
+    bench.restart();
+    bench.connect(0, &[]);
+    for n in 1..=150 {
+        assert_eq!(recall(&mut bench, n, Some(&content(&[("a", &n.to_string())]))), Recollection::Gone);
+    }
+    assert!(!bench.info().diverged);
+    assert_eq!(recall(&mut bench, 70, Some(&content(&[("a", "71")]))), Recollection::Foreign);
+    assert!(bench.info().diverged);
+}
+
+#[test]
+fn the_fleets_content_cannot_be_kept_when_only_an_edge_has_it() {
+    let mut bench = Bench::with_fleet(1);
+    assert_eq!(recall(&mut bench, 5, Some(&content(&[("a", "5")]))), Recollection::Foreign);
+    let Recovered { channels, refused } = reply!(Recovered, recover(&mut bench, Keep::Fleet, true));
+    assert_eq!((channels.len(), refused.len()), (0, 1));
+    assert_eq!(reply!(Recovered, recover(&mut bench, Keep::Center, true)).channels[0].version, v(5 + JUMP));
+}
+
+#[test]
+fn a_channel_made_after_the_backup_comes_back_from_the_fleet_with_its_kind() {
+    let mut bench = Bench::new();
+    bench.add_relay("eu");
+    restore_after(&mut bench, |bench| drop([(); 2].map(|()| send(bench, seconds(60)).unwrap())));
+    bench.connect(0, &[]);
+    recover(&mut bench, Keep::Fleet, true).unwrap();
+    assert_eq!(reply!(Published, send(&mut bench, seconds(60))).number, Some(3));
+    bench.pass(seconds(25 * 60 * 60));
+    assert_eq!(bench.served(0).1, content(&[("last", "3")]));
+}
+
+#[test]
+fn keeping_the_centers_messages_does_not_reuse_numbers_that_edges_have_run() {
+    let mut bench = Bench::new();
+    bench.add_relay("eu");
+    send(&mut bench, seconds(60)).unwrap();
+    restore_after(&mut bench, |bench| drop(send(bench, seconds(60)).unwrap()));
+    bench.connect(0, &[]);
+    recover(&mut bench, Keep::Center, false).unwrap();
+    assert_eq!(reply!(Published, send(&mut bench, seconds(60))).number, Some(JUMP + 2));
+}
