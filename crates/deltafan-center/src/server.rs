@@ -175,12 +175,14 @@ struct Terms {
 impl Terms {
     async fn serve(&self, calls_ended: &CancellationToken) -> Result<(), CenterError> {
         let Surroundings { config, draining, .. } = &self.surroundings;
+        let mut was_active = false;
         while let Some(term) = draining.run_until_cancelled(self.storage.campaign(&self.url)).await {
             let term = term?;
             let loading = active::load(term.clone(), self.storage.secret(), &self.surroundings);
             let failure = match draining.run_until_cancelled(loading).await {
                 Some(Ok((center, run_loop))) => {
                     tracing::info!("this center is active");
+                    was_active = true;
                     self.announce.send_replace(Some(center));
                     run_loop.run(calls_ended).await;
                     self.announce.send_replace(None);
@@ -201,7 +203,8 @@ impl Terms {
             }
             match failure {
                 Some(LoadFailure::Lasting(error)) => return Err(error),
-                Some(LoadFailure::Passing(error)) if config.store.is_none() && !draining.is_cancelled() => {
+                // `start` is waiting for this term, and a local file will not get better by itself.
+                Some(LoadFailure::Passing(error)) if config.store.is_none() && !was_active => {
                     return Err(error.into());
                 }
                 Some(LoadFailure::Passing(error)) => {

@@ -1,4 +1,4 @@
-use crate::fleet::{Fleet, command};
+use crate::fleet::{Fleet, tool};
 
 #[tokio::test]
 async fn schemathesis_finds_no_answer_that_breaks_the_description() {
@@ -9,7 +9,7 @@ async fn schemathesis_finds_no_answer_that_breaks_the_description() {
     let url = format!("{}/openapi.json", fleet.center.url());
     let header = format!("Authorization: Bearer {}", fleet.admin_token);
 
-    let mut schemathesis = command("schemathesis", &["run", &url, "--header", &header, "--no-color"]);
+    let mut schemathesis = tool("schemathesis", &["run", &url, "--header", &header, "--no-color"]);
     let output = schemathesis.current_dir(fleet.dir()).output().expect("scripts/test installs schemathesis");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
     fleet.api().get("/v1/whoami").await.expect(200);

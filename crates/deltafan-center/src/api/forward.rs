@@ -8,7 +8,8 @@ use axum::extract::{Request, State};
 use axum::middleware::Next;
 use deltafan_api::{ErrorCode, IDEMPOTENCY_KEY_HEADER};
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
-use http::{HeaderName, Method};
+use http::{HeaderName, Uri};
+use percent_encoding::percent_decode_str;
 use tokio::time::{Instant, timeout_at};
 
 use super::Api;
@@ -86,8 +87,7 @@ pub(super) async fn forward(api: &Api, url: &str, request: Request) -> Answer {
     let peers =
         api.peers.as_ref().ok_or_else(|| Refused::new(ErrorCode::Internal, "this center has no peers"))?;
     let (parts, body) = request.into_parts();
-    let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
-    let mut call = peers.request(parts.method.clone(), format!("{url}{target}")).header(FORWARDED, "1");
+    let mut call = peers.request(parts.method.clone(), peer_url(url, &parts.uri)?).header(FORWARDED, "1");
     for name in PASSED_ON {
         if let Some(value) = parts.headers.get(&name) {
             call = call.header(name, value);
@@ -96,7 +96,7 @@ pub(super) async fn forward(api: &Api, url: &str, request: Request) -> Answer {
     if !body.is_end_stream() {
         call = call.body(reqwest::Body::wrap_stream(body.into_data_stream()));
     }
-    let lost = if parts.method == Method::GET { ErrorCode::Unavailable } else { ErrorCode::OutcomeUnknown };
+    let lost = if parts.method.is_safe() { ErrorCode::Unavailable } else { ErrorCode::OutcomeUnknown };
     let mut standing = api.standing.clone();
     // A paused center keeps its sockets open, so only the lease tells that no answer will come.
     let replaced = async {
@@ -110,10 +110,32 @@ pub(super) async fn forward(api: &Api, url: &str, request: Request) -> Answer {
             Refused::new(code, format!("the active center did not answer ({cause}); try again shortly"))
         })?,
         () = replaced => return Err(Refused::new(lost, "another center took over; try again shortly")),
-        () = api.draining.cancelled(), if parts.method == Method::GET => return Err(super::draining_refusal().into()),
+        () = api.draining.cancelled(), if parts.method.is_safe() => return Err(super::draining_refusal().into()),
     };
     let mut response = http::Response::from(answer).map(Body::new);
     response.headers_mut().remove(CONNECTION);
     response.headers_mut().remove(TRANSFER_ENCODING);
     Ok(response)
+}
+
+/// The same call at another center. URL parsers resolve `..` and backslashes, so the key `a/../b` would become
+/// `b` unless its separators were escaped.
+fn peer_url(base: &str, target: &Uri) -> Answer<String> {
+    let path = target.path().replace('\\', "%5C");
+    let path = match path.split('/').collect::<Vec<_>>().as_slice() {
+        ["", "v1", "channels", channel, "keys", key @ ..] if !key.is_empty() => {
+            format!("/v1/channels/{channel}/keys/{}", key.join("%2F"))
+        }
+        _ => path,
+    };
+    if path.split('/').any(|segment| matches!(&*percent_decode_str(segment).decode_utf8_lossy(), "." | ".."))
+    {
+        return Err(Refused::bad_request(
+            "a standby cannot forward . or .. in a path; call the active center",
+        ));
+    }
+    Ok(match target.query() {
+        Some(query) => format!("{base}{path}?{query}"),
+        None => format!("{base}{path}"),
+    })
 }

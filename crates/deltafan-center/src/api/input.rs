@@ -6,6 +6,7 @@ use axum::extract::FromRequestParts;
 use axum::extract::rejection::PathRejection;
 use deltafan_api::IDEMPOTENCY_KEY_HEADER;
 use http::request::Parts;
+use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
@@ -74,7 +75,9 @@ impl Fingerprint {
             Refused::bad_request(format!("an Idempotency-Key is {rule}"))
         })?;
         let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
-        let request = Sha256::new_with_prefix(format!("{} {target}\n", parts.method));
+        // Decoded, because a standby that forwards a retry may spell the target differently.
+        let target = percent_decode_str(target).decode_utf8_lossy();
+        let request = Sha256::new_with_prefix(format!("{} {target:?}", parts.method));
         Ok(Some(Self { key: key.to_owned(), request }))
     }
 
