@@ -10,6 +10,7 @@ mod openapi;
 mod process;
 mod publishing;
 mod raw;
+mod standby;
 mod status;
 mod tokens;
 
