@@ -1,0 +1,165 @@
+//! A relay's replication and one shard, with three edges and an observer that keep the edge's rule.
+
+use std::time::{Duration, Instant};
+
+use deltafan_core::{
+    Position, Replica,
+    protocol::{Answer, FromEdge, ToEdge, Update},
+    replica::{Received, Step},
+};
+use deltafan_link::{Down, Up};
+use deltafan_relay::{
+    fanout::{Delivery, Identity, Shard, ShardSettings, Stay, SubscriberId},
+    replication::{HistoryLimits, Output, Replication, ReplicationSettings},
+};
+
+use crate::scene::{Event, KEY, channel};
+
+const SUBSCRIBERS: [(Option<&str>, &str); 4] = [
+    (Some("canary"), "env=canary"),
+    (Some("rejects"), "env=live"),
+    (Some("silent"), "env=live"),
+    (None, "a=b"),
+];
+pub(crate) const CANARY: SubscriberId = 0;
+const REJECTS: SubscriberId = 1;
+const SILENT: SubscriberId = 2;
+
+pub(crate) struct Relay {
+    replication: Replication,
+    shard: Shard,
+    now: Instant,
+    replicas: Vec<Replica>,
+    first_received: Option<Received>,
+    pub(crate) sent: Vec<Up>,
+}
+
+impl Relay {
+    pub(crate) fn new() -> Self {
+        let now = Instant::now();
+        let history = HistoryLimits { versions: 1, size_bytes: 1 << 20 };
+        let settings =
+            ReplicationSettings { warm: Vec::new(), keep_unused: Duration::from_secs(20), history };
+        let mut shard = Shard::new(ShardSettings {
+            shard: 0,
+            region: "eu".parse().expect("a region"),
+            max_subscriptions: 3,
+            max_channels: 4,
+            max_slots: 8,
+        });
+        let mut replicas = Vec::new();
+        for (edge, labels) in SUBSCRIBERS {
+            let (edge, labels) = (edge.map(|id| id.parse().expect("an id")), labels.parse().expect("labels"));
+            let id = shard.connect(Identity { edge, labels, key: KEY.update_key() }, Stay::Stream);
+            replicas.push(Replica::new(channel(), None));
+            shard.subscribe(id, replicas[id].subscription(), now);
+        }
+        let replication = Replication::new(settings, &[], [], now);
+        let mut relay = Self { replication, shard, now, replicas, first_received: None, sent: Vec::new() };
+        relay.settle();
+        relay
+    }
+
+    pub(crate) fn hear(&mut self, message: Down) {
+        self.replication.handle_message(message);
+        self.settle();
+    }
+
+    pub(crate) fn undergo(&mut self, event: Event) {
+        self.now += event.duration();
+        match event {
+            Event::Relink | Event::Restart | Event::Restore => self.replication.handle_link_lost(self.now),
+            Event::OldEdge => {
+                self.replicas[CANARY] = Replica::new(channel(), self.first_received.clone());
+                self.resubscribe(CANARY);
+            }
+            _ => {}
+        }
+        self.settle();
+    }
+
+    /// Takes a subscriber's message. [`Self::settle`] carries out what follows.
+    pub(crate) fn hear_edge(&mut self, id: SubscriberId, message: FromEdge) {
+        let (shard, now) = (&mut self.shard, self.now);
+        // A refusal is as good an outcome as any.
+        let _ = match (message, shard.edge_of(id).cloned()) {
+            (FromEdge::Subscribe(subscribe), _) => return shard.subscribe(id, subscribe, now),
+            (FromEdge::Unsubscribe { channel }, _) => return shard.unsubscribe(id, &channel, now),
+            (FromEdge::Ack { channel, version, result }, Some(edge)) => {
+                shard.answer(&edge, &channel, Answer::Ack { version, result }, now)
+            }
+            (FromEdge::Nack { channel, version, reason }, Some(edge)) => {
+                shard.answer(&edge, &channel, Answer::Nack { version, reason }, now)
+            }
+            (FromEdge::Report { channel, id, version, digest }, Some(edge)) => {
+                shard.audited(&edge, &channel, id, Position { version, digest }, now)
+            }
+            _ => Ok(()),
+        };
+    }
+
+    pub(crate) fn settle(&mut self) {
+        self.replication.handle_timeout(self.now);
+        self.shard.handle_timeout(self.now);
+        loop {
+            if let Some(output) = self.replication.poll_output() {
+                self.carry_out(output);
+            } else if let Some(interest) = self.shard.poll_interest() {
+                self.replication.handle_interest(0, interest, self.now);
+            } else if let Some(id) = self.shard.next_ready() {
+                while let Some(delivery) = self.shard.next_delivery(id, self.now) {
+                    self.deliver(id, delivery);
+                }
+            } else {
+                break;
+            }
+        }
+        self.shard.report_now(self.now);
+        self.sent.extend(std::iter::from_fn(|| self.shard.poll_up()));
+    }
+
+    fn carry_out(&mut self, output: Output) {
+        match output {
+            Output::Send(message) => self.sent.push(message),
+            Output::Tell(None | Some(0), news) => self.shard.handle_news(news, self.now),
+            Output::Run(job) => self.replication.handle_done(job.run(), self.now),
+            _ => {}
+        }
+    }
+
+    fn deliver(&mut self, id: SubscriberId, delivery: Delivery) {
+        match delivery {
+            Delivery::Update(difference) if id != SILENT && difference.to.channel == channel() => {
+                self.receive(id, difference.to_update());
+            }
+            Delivery::Update(_) => {}
+            Delivery::Notice(notice) => {
+                if let (ToEdge::Audit { channel, id: audit }, Some(own)) =
+                    (*notice, self.replicas[id].received())
+                {
+                    let (version, digest) = (own.version, own.content.digest());
+                    self.hear_edge(id, FromEdge::Report { channel, id: audit, version, digest });
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, id: SubscriberId, update: Update) {
+        let (replica, version) = (&mut self.replicas[id], update.version);
+        let answers = match replica.receive(update, &KEY.update_key()) {
+            Step::Apply { .. } if id == REJECTS => {
+                replica.answer(Answer::Nack { version, reason: "no".into() })
+            }
+            Step::Apply { .. } => replica.answer(Answer::Ack { version, result: Some("done".into()) }),
+            Step::Repeat => replica.last_answers(),
+            Step::Resubscribe => return self.resubscribe(id),
+            Step::Forged => panic!("the relay passed on an update that the center did not sign"),
+        };
+        self.first_received = self.first_received.take().or_else(|| replica.received().cloned());
+        answers.into_iter().for_each(|answer| self.hear_edge(id, answer));
+    }
+
+    fn resubscribe(&mut self, id: SubscriberId) {
+        self.shard.subscribe(id, self.replicas[id].subscription(), self.now);
+    }
+}
