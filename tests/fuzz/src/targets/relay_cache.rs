@@ -35,7 +35,7 @@ fn write_cells(path: &Path, input: &[u8]) -> Option<()> {
     let mut cells = frames(input);
     let (trust, name, record) = (cells.next()?, String::from_utf8_lossy(cells.next()?), cells.next()?);
     file.execute_batch("PRAGMA synchronous = OFF").ok()?;
-    file.execute("INSERT INTO center VALUES (1, ?, ?)", [CA, trust]).ok()?;
+    file.execute("INSERT INTO center VALUES (1, ?, ?)", params![CA, trust]).ok()?;
     file.execute("INSERT INTO channels VALUES (?, ?)", params![name, record]).ok()?;
     while let Some((key, value)) = cells.next().zip(cells.next()) {
         let key = String::from_utf8_lossy(key);
@@ -78,7 +78,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let content =
         Content::from_changes(entries.map(|(key, value)| Change::put(key.parse().expect("a key"), value)));
     let position = Position { version: 3.into(), digest: content.digest() };
-    let stable = SignedPosition::sign(std::slice::from_ref(&KEY), &channel(), position);
+    let stable = SignedPosition::sign(std::slice::from_ref(&*KEY), &channel(), position);
     let record = Record { stable, deleted: false, public: true, erased_below: 2.into() };
     let trust = Trust { keys: vec![KEY.update_key()], revoked: ["token".into()].into() };
     let head = [codec::encode(&trust), channel().as_str().into(), widened(&codec::encode(&record))];
