@@ -2,6 +2,7 @@
 
 mod answers;
 mod cache;
+mod cache_format;
 mod catching_up;
 mod limits;
 mod load;
