@@ -5,6 +5,7 @@ mod agent;
 mod center;
 mod chaos;
 mod cli;
+mod configuration;
 mod deployment;
 mod feature_flags;
 mod fleet;
