@@ -265,6 +265,19 @@ test("long lists come a page at a time, and narrow while one types", async (t) =
   await rowsBecome(10);
 });
 
+test("a channel that lags is not hidden by many that have no edges", async (t) => {
+  const fleet = await Fleet.start(t);
+  await Promise.all(Array.from({ length: 20 }, (_, n) => fleet.publish(`unused.${n}`, { a: "1" })));
+  fleet.edge().follow("waf", () => Promise.reject(new Error("no")));
+  await fleet.publish("waf", { a: "1" });
+  await fleet.statusBecomes("waf", { failed: 1 });
+  const page = await openDashboard(t, fleet);
+  assert.deepEqual(await card(page, "Not converged").locator(".name").allInnerTexts(), ["waf"]);
+  await page.getByRole("link", { name: "List them all" }).click();
+  await card(page, "By name").waitFor();
+  assert.deepEqual(await card(page, "By name").locator(".name").allInnerTexts(), ["waf"]);
+});
+
 test("keys, values, labels, reasons, notes and searches that look like markup stay text", async (t) => {
   const markup = "<b>bold</b><img src>";
   const fleet = await Fleet.start(t);

@@ -175,6 +175,9 @@ pub struct PrefixQuery {
     /// The `next` of the page before.
     #[param(value_type = Option<String>)]
     pub after: Option<ChannelName>,
+    /// Lists only lagging channels that have an edge, so that unused ones do not hide them.
+    #[serde(default)]
+    pub with_edges: bool,
     /// Lagging channels to list: 100 by default, at most 10,000.
     #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,

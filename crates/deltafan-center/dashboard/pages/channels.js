@@ -12,7 +12,9 @@ import { PAGE_ROWS, pager, table } from "../widgets/table.js";
 export async function channelsPage({ api, route }) {
   const { prefix, after, show } = route.query;
   const query = { prefix, after, limit: PAGE_ROWS };
-  const list = await api.get(show === "lagging" ? "status" : "channels", query);
+  const list = await (show === "lagging"
+    ? api.get("status", { ...query, with_edges: "true" })
+    : api.get("channels", query));
   const controls = [
     switcher("Which channels", "choices", [
       { text: "All", link: href(["channels"], { prefix }), current: show !== "lagging" },
@@ -60,7 +62,7 @@ export function channelTable(channels) {
 export function laggingTable(channels) {
   return table(channels, {
     key: ({ channel }) => channel,
-    whenEmpty: "Every channel here has converged.",
+    whenEmpty: "No channel here is waiting for an edge.",
     columns: [
       ["Channel", ({ channel }) => channelLink(channel), "wide"],
       ["Version", ({ version }) => `v${version}`, "number"],

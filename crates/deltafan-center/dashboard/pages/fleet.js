@@ -17,7 +17,7 @@ const NOTABLE_LAG_SECONDS = 5;
 export async function fleetPage({ api }) {
   const [fleet, status, { channels, next }] = await Promise.all([
     api.get("fleet"),
-    api.get("status", { limit: SHOWN_CHANNELS }),
+    api.get("status", { with_edges: "true", limit: SHOWN_CHANNELS }),
     api.get("channels", { limit: SHOWN_CHANNELS }),
   ]);
   const { center, relays } = fleet;

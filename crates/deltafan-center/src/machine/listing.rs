@@ -75,7 +75,10 @@ impl Center {
             sum = add_counts(sum, counts);
             if counts.total > 0 && counts.acked == counts.total {
                 converged += 1;
-            } else if query.after.as_ref() < Some(&channel.name) && lagging.len() <= page_rows(query.limit) {
+            } else if (counts.total > 0 || !query.with_edges)
+                && query.after.as_ref() < Some(&channel.name)
+                && lagging.len() <= page_rows(query.limit)
+            {
                 lagging.push(ChannelCounts { channel: channel.name.clone(), version, counts });
             }
         }

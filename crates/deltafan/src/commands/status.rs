@@ -44,7 +44,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         if args.prefix.is_none() {
             return context.show(&publisher.fleet().await?, describe_fleet);
         }
-        let query = PrefixQuery { prefix: args.prefix, after: None, limit: Some(args.limit) };
+        let query = PrefixQuery { prefix: args.prefix, limit: Some(args.limit), ..PrefixQuery::default() };
         return context.show(&publisher.prefix_status(&query).await?, describe_prefix);
     };
     if args.why {
