@@ -6,14 +6,18 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Signal, nice, set_parent_process_death_signal};
 
 use super::{Program, placement};
-use crate::limits;
+use crate::{deployment::local::CENTER_ROLE, limits};
 
 pub(crate) const ROLE: &str = "deltafan-launch";
 /// Stays valid when a rebuild replaces the file during a run.
 pub(super) const OWN_EXECUTABLE: &str = "/proc/self/exe";
+
+/// A real center and its publishers have machines of their own. Here they would get a thirtieth of the
+/// cores, beside the relays and generators, so all else runs at a lower priority: the floor and the peers too.
+const BEHIND_THE_CENTER: i32 = 10;
 
 #[derive(Parser)]
 struct Launch {
@@ -47,6 +51,9 @@ pub(crate) fn main() -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(std::os::unix::process::parent_id() == launch.conductor_pid, "the conductor has already ended");
     placement::confine_thread(&launch.cores)?;
+    if launch.name != CENTER_ROLE {
+        nice(BEHIND_THE_CENTER)?;
+    }
     limits::raise_open_files()?;
     let error = Command::new(&launch.executable).arg0(launch.name).args(launch.arguments).exec();
     Err(error).with_context(|| format!("cannot run {}", launch.executable.display()))

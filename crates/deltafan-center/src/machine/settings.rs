@@ -62,7 +62,7 @@ impl Default for Settings {
             // Longer than a relay keeps a dead stream (60 s) or a pulling edge (90 s).
             duplicate_after: Duration::from_secs(100),
             audit_every: Some(DAY),
-            ledger_delay: Duration::from_secs(1),
+            ledger_delay: Duration::from_secs(2),
             ack_rate_age: Duration::from_secs(5 * 60),
             ack_rate_floor_percent: 95.0,
         }

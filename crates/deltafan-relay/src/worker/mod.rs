@@ -5,6 +5,7 @@
 
 mod allowance;
 mod commands;
+mod heap;
 mod inbox;
 mod reading;
 mod socket;

@@ -8,6 +8,9 @@ use std::{
 use mio::net::TcpStream;
 use rustls::ServerConnection;
 
+/// Encrypted one record at a time, so that a full socket leaves no more than one in memory.
+const TLS_RECORD_BYTES: usize = 16 << 10;
+
 #[derive(Debug)]
 pub(crate) struct Socket {
     pub(super) tcp: TcpStream,
@@ -51,7 +54,7 @@ impl Socket {
         let Some(tls) = &mut self.tls else { return or_no_room(self.tcp.write(bytes)) };
         let mut taken = 0;
         while flush(tls, &mut self.tcp)? && taken < bytes.len() {
-            match tls.writer().write(&bytes[taken..])? {
+            match tls.writer().write(&bytes[taken..bytes.len().min(taken + TLS_RECORD_BYTES)])? {
                 0 => return Err(ErrorKind::WriteZero.into()),
                 more => taken += more,
             }

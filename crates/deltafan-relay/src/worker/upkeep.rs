@@ -10,7 +10,7 @@ use deltafan_server::token::{TokenError, unix_seconds};
 use prometheus::IntGauge;
 use tokio::sync::oneshot;
 
-use super::{Peer, Worker, stream::Phase};
+use super::{Peer, Worker, heap, stream::Phase};
 use crate::{
     fanout::SubscriberId,
     wire::{
@@ -25,6 +25,7 @@ const MISSED_HEARTBEATS: u32 = 4;
 const CLOSE_PATIENCE: Duration = Duration::from_millis(750);
 /// A drain goes no slower than this, so that a relay with few edges stops at once.
 const FEWEST_DRAINED_PER_TICK: usize = 250;
+const BACKLOGS_WORTH_RELEASING: usize = 32;
 const SUPERSEDED_BACKOFF: Duration = Duration::from_secs(30);
 const USUAL_BACKOFF: Duration = Duration::from_secs(1);
 
@@ -46,6 +47,8 @@ pub(super) struct Upkeep {
     /// No open stream's token expires before this, in Unix seconds.
     earliest_expiry: u64,
     closing: VecDeque<(Instant, SubscriberId)>,
+    /// Since memory was last released.
+    most_backlogs: usize,
     drain: Option<Drain>,
 }
 
@@ -63,6 +66,7 @@ impl Upkeep {
             ticks: 0,
             earliest_expiry: u64::MAX,
             closing: VecDeque::new(),
+            most_backlogs: 0,
             drain: None,
         }
     }
@@ -82,6 +86,7 @@ impl Worker {
         self.unread.append(&mut self.throttled);
         self.beat();
         self.remove_stalled();
+        self.release_backlog_memory();
         if unix_seconds(SystemTime::now()) >= self.upkeep.earliest_expiry {
             self.check_tokens();
         }
@@ -121,6 +126,16 @@ impl Worker {
             if let Some(Phase::Closing { reason, .. }) = self.peers.stream(id).map(|stream| stream.phase) {
                 self.remove(id, reason);
             }
+        }
+    }
+
+    /// Once most of a crowd of backlogs has gone.
+    fn release_backlog_memory(&mut self) {
+        let (backlogs, peak) = (self.backlogged.len(), &mut self.upkeep.most_backlogs);
+        *peak = backlogs.max(*peak);
+        if *peak >= BACKLOGS_WORTH_RELEASING && backlogs <= *peak / 16 {
+            *peak = backlogs;
+            heap::release_free_pages();
         }
     }
 

@@ -5,8 +5,8 @@ use crate::facts::{Entry, Fact};
 
 /// A commit, a job and three hops, each at its slowest. What is stuck in the trial stays so for seconds.
 const SLOWEST_DELIVERY_MS: u64 = 600;
-/// The ledger is written once a second, and the trial's answers come within three.
-const SETTLEMENTS_PER_SHARD: usize = 3;
+/// The ledger is written every two seconds, and the trial lasts less than three.
+const SETTLEMENTS_PER_SHARD: usize = 2;
 
 fn trial<'a>(run: &Run<'a>) -> Result<(&'a Entry, &'a [Entry]), String> {
     let began = run.journal.iter().position(|entry| matches!(entry.fact, Fact::TrialBegan { .. }));

@@ -3,11 +3,11 @@
 //! A page has two rows. Its roster, which names the edges, seldom changes. Its standings change with
 //! every version, so they are written as each distinct value once and then a small index for each edge.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
 
 use deltafan_core::{ChannelName, EdgeId, Labels, Version};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -80,7 +80,8 @@ impl<Value: Clone + Eq + Hash> Column<Value> {
         Value: 'a,
     {
         let mut column = Self { distinct: Vec::new(), runs: Vec::new() };
-        let mut indexes: HashMap<&Value, u16> = HashMap::new();
+        // A page is too small for chosen collisions to matter, so the quickest hash will do.
+        let mut indexes: FxHashMap<&Value, u16> = FxHashMap::default();
         let mut previous: Option<&Value> = None;
         for value in values {
             let repeats = previous.is_some_and(|previous| std::ptr::eq(previous, value) || previous == value);

@@ -8,7 +8,7 @@ mod offer;
 mod recall;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use deltafan_core::Version;
 use deltafan_link::{Down, Follow};
@@ -21,6 +21,11 @@ use super::context::Context;
 use super::job::Rows;
 use super::relays::RelayId;
 use crate::store::Scan;
+
+/// Each transfer costs every relay a signature check, and no fleet takes updates faster than this anyway.
+const TRANSFER_SPACING: Duration = Duration::from_millis(20);
+/// A channel that has been quiet may send this many without that spacing.
+const TRANSFERS_AT_ONCE: u32 = 25;
 
 #[derive(Debug)]
 enum Phase {
@@ -47,6 +52,23 @@ struct Follower {
     behind_since: Option<Instant>,
     /// When the offer in flight was first outdated.
     outdated_at: Option<Instant>,
+    /// News waits until this, which each transfer moves on by [`TRANSFER_SPACING`].
+    news_due_at: Instant,
+}
+
+impl Follower {
+    fn fully_rested(now: Instant) -> Instant {
+        now.checked_sub(TRANSFER_SPACING * TRANSFERS_AT_ONCE).unwrap_or(now)
+    }
+
+    /// Whether news may go now.
+    fn take_turn(&mut self, now: Instant) -> bool {
+        let is_due = self.news_due_at <= now;
+        if is_due {
+            self.news_due_at = self.news_due_at.max(Self::fully_rested(now)) + TRANSFER_SPACING;
+        }
+        is_due
+    }
 }
 
 #[derive(Debug, Default)]
@@ -88,11 +110,12 @@ impl Followers {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        let resting = self.list.iter().filter_map(|follower| match follower.phase {
-            Phase::Resting(until, _) => Some(until),
+        let waiting = self.list.iter().filter_map(|follower| match &follower.phase {
+            Phase::Resting(until, _) => Some(*until),
+            Phase::Holds(held) if !self.is_current(held) => Some(follower.news_due_at),
             _ => None,
         });
-        resting.min()
+        waiting.min()
     }
 
     fn place_of(&self, relay: RelayId) -> Option<usize> {
@@ -111,8 +134,10 @@ impl Channel {
             match &self.followers.list[place].phase {
                 Phase::Holds(held) if !self.followers.is_current(held) => {
                     let held = Arc::clone(held);
-                    let base = self.offer(context).base_after(&held);
-                    self.transfer(place, base, context);
+                    if self.followers.list[place].take_turn(context.now.instant) {
+                        let base = self.offer(context).base_after(&held);
+                        self.transfer(place, base, context);
+                    }
                 }
                 Phase::Sent(sent) if !self.followers.is_current(sent) => {
                     self.followers.list[place].outdated_at.get_or_insert(context.now.instant);
@@ -176,6 +201,7 @@ impl Channel {
             has_stumbled: false,
             behind_since: None,
             outdated_at: None,
+            news_due_at: Follower::fully_rested(context.now.instant),
         });
         self.followers.list.len() - 1
     }
