@@ -15,6 +15,9 @@ use crate::disk::RecordFile;
 
 /// Keeps every sum of times far from overflow, whatever a token claims.
 const LONGEST_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86_400);
+/// A client that keeps its renewals takes no token to last longer, so that it moves to a new signing key
+/// within a month, and the old one can be retired.
+const LONGEST_KEPT_LIFETIME: Duration = Duration::from_secs(60 * 86_400);
 
 /// Where a client gets its token. It asks again each time it connects.
 #[derive(Clone)]
@@ -53,8 +56,10 @@ pub(crate) struct Token {
     pub(crate) text: Arc<str>,
     pub(crate) update_key: UpdateKey,
     endorsement: Option<Signature>,
-    /// When it was issued, since the epoch, and for how long; `None` if it never expires.
-    validity: Option<(Duration, Duration)>,
+    /// Since the epoch.
+    issued_at: Option<Duration>,
+    /// `None` if it never expires.
+    lifetime: Option<Duration>,
 }
 
 impl Token {
@@ -69,19 +74,19 @@ impl Token {
         struct Claims {
             update_key: UpdateKey,
             endorsement: Option<Signature>,
-            #[serde(default)]
-            iat: u64,
+            iat: Option<u64>,
             exp: Option<u64>,
         }
 
         let text = from_file_text(text)?;
         let Claims { update_key, endorsement, iat, exp } = unverified_claims(text)?;
-        let lifetime = exp.map(|exp| Duration::from_secs(exp.saturating_sub(iat)).min(LONGEST_LIFETIME));
+        let lifetime = exp.zip(iat).map(|(exp, iat)| Duration::from_secs(exp.saturating_sub(iat)));
         Ok(Self {
             text: text.into(),
             update_key,
             endorsement,
-            validity: lifetime.map(|span| (Duration::from_secs(iat), span)),
+            issued_at: iat.map(Duration::from_secs),
+            lifetime: lifetime.map(|lifetime| lifetime.min(LONGEST_LIFETIME)),
         })
     }
 }
@@ -109,7 +114,8 @@ impl Tokens {
         let saved: Option<Renewal> = file.as_ref().map(RecordFile::read_last).transpose()?.flatten();
         let renewed = saved.filter(|saved| *saved.original == *original.text);
         let current = renewed.and_then(|saved| Token::parse(&saved.renewed).ok()).unwrap_or(original.clone());
-        Ok(Self { source, file, original: original.text, renew_at: first_renewal(&current), current })
+        let tokens = Self { source, file, original: original.text, current, renew_at: None };
+        Ok(Self { renew_at: tokens.first_renewal(), ..tokens })
     }
 
     pub(crate) fn current(&self) -> &Token {
@@ -122,8 +128,8 @@ impl Tokens {
         match self.source.read() {
             Ok(token) if token.text != self.original => {
                 tracing::info!("{:?} has changed", self.source);
-                (self.original, self.renew_at) = (token.text.clone(), first_renewal(&token));
-                self.current = token;
+                (self.original, self.current) = (token.text.clone(), token);
+                self.renew_at = self.first_renewal();
                 return true;
             }
             Ok(_) => {}
@@ -140,7 +146,7 @@ impl Tokens {
     pub(crate) fn renewal_started(&mut self) {
         let pause =
             |lifetime: Duration| (lifetime / 20).clamp(Duration::from_secs(1), Duration::from_secs(600));
-        self.renew_at = self.current.validity.map(|(_, lifetime)| Instant::now() + pause(lifetime));
+        self.renew_at = self.lifetime().map(|lifetime| Instant::now() + pause(lifetime));
     }
 
     pub(crate) fn renewed(&mut self, token: Token) {
@@ -150,8 +156,23 @@ impl Tokens {
         }
         // Counted from now, so that a wrong wall clock cannot make renewals loop.
         let pause = |lifetime| renewal_age(lifetime).max(Duration::from_millis(500));
-        self.renew_at = token.validity.map(|(_, lifetime)| Instant::now() + pause(lifetime));
         self.current = token;
+        self.renew_at = self.lifetime().map(|lifetime| Instant::now() + pause(lifetime));
+    }
+
+    /// The span within which the current token is to be renewed, if it is.
+    fn lifetime(&self) -> Option<Duration> {
+        match self.file {
+            Some(_) => Some(self.current.lifetime.unwrap_or(Duration::MAX).min(LONGEST_KEPT_LIFETIME)),
+            // A restart brings the original back, so the center must not think that its key is free.
+            None => self.current.lifetime,
+        }
+    }
+
+    fn first_renewal(&self) -> Option<Instant> {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let age = now.saturating_sub(self.current.issued_at?);
+        Some(Instant::now() + renewal_age(self.lifetime()?).saturating_sub(age))
     }
 }
 
@@ -160,8 +181,30 @@ fn renewal_age(lifetime: Duration) -> Duration {
     lifetime.mul_f64(0.35 + 0.15 * fastrand::f64())
 }
 
-fn first_renewal(token: &Token) -> Option<Instant> {
-    let (issued, lifetime) = token.validity?;
-    let age = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(issued);
-    Some(Instant::now() + renewal_age(lifetime).saturating_sub(age))
+#[cfg(test)]
+mod tests {
+    use base64::Engine;
+    use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+    use deltafan_core::SigningKey;
+
+    use super::*;
+
+    fn endless_token_of_age(days: u64) -> TokenSource {
+        let issued_at = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() - days * 86_400;
+        let update_key = SigningKey::from_seed(&[1; 32]).update_key();
+        let claims = serde_json::json!({"iat": issued_at, "update_key": update_key});
+        TokenSource::Text(format!("e30.{}.c2ln", URL_SAFE_NO_PAD.encode(claims.to_string())))
+    }
+
+    #[test]
+    fn token_without_expiry_is_renewed_monthly_but_only_where_the_renewal_is_kept() {
+        let dir = tempfile::tempdir().unwrap();
+        let is_due = |days, file| {
+            let renew_at = Tokens::open(endless_token_of_age(days), file).unwrap().renew_at();
+            renew_at.map(|renew_at| renew_at <= Instant::now())
+        };
+        assert_eq!(is_due(20, Some(dir.path().join("token"))), Some(false));
+        assert_eq!(is_due(31, Some(dir.path().join("token"))), Some(true));
+        assert_eq!(is_due(31, None), None);
+    }
 }
