@@ -82,7 +82,7 @@ async fn retiring_by_force_ends_every_token_of_a_leaked_key() {
     let mut fleet = Fleet::start(0).await;
     fleet.api().post_bytes("/v1/keys/rotate", "").await.expect(200);
     let retire = "/v1/keys/retire";
-    fleet.api().post(retire, &json!({"force": true})).await.refused(409, "key_in_use");
+    fleet.api().post(retire, &json!({"force": true})).await.refused(409, "conflict");
     let admin = fleet.api().with_token(&issue(&fleet, json!({"role": "admin"})).await.1);
     admin.post(retire, &json!({"force": true})).await.expect(200);
 

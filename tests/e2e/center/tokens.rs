@@ -160,5 +160,7 @@ async fn an_operator_who_has_revoked_every_admin_token_gets_another_by_a_flag() 
 
     fleet.api().get("/v1/tokens").await.refused(401, "token_revoked");
     let token = std::fs::read_to_string(fleet.admin_token_file()).unwrap();
-    fleet.api().with_token(token.trim()).get("/v1/tokens").await.expect(200);
+    let admin = fleet.api().with_token(token.trim());
+    admin.get("/v1/tokens").await.expect(200);
+    assert!(admin.get("/v1/whoami").await.json()["expires_at"].is_null());
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
-use deltafan_api::{ErrorCode, Refusal, TokenRequest};
+use deltafan_api::{ErrorCode, Refusal, TokenRequest, Ttl};
 use deltafan_core::Role;
 use deltafan_server::files;
 use tokio::sync::{Semaphore, mpsc};
@@ -89,7 +89,9 @@ pub(crate) async fn load(
 }
 
 async fn write_admin_token(tokens: &Tokens, path: &Path) -> Result<(), LoadFailure> {
-    for issued in tokens.issue(vec![TokenRequest::new(Role::Admin)]).await? {
+    // It stands in for the first admin token, which never expires either.
+    let request = TokenRequest { ttl: Some(Ttl::Never), ..TokenRequest::new(Role::Admin) };
+    for issued in tokens.issue(vec![request]).await? {
         let written = files::write_atomically(path, format!("{}\n", issued.token).as_bytes());
         written.map_err(|error| LoadFailure::Lasting(error.into()))?;
         tracing::warn!(id = issued.id, path = %path.display(), "wrote a new admin token");

@@ -68,7 +68,7 @@ impl Tokens {
             if caller != current.ring.signer().update_key() {
                 let message =
                     "this would lock you out: make a new admin token, and retire the keys with that";
-                return Err(Refusal::new(ErrorCode::KeyInUse, message));
+                return Err(Refusal::new(ErrorCode::Conflict, message));
             }
             let generations = tokens.generations().await?.generations;
             let stranded: u64 = generations.iter().rev().skip(1).map(|older| older.live_tokens).sum();
