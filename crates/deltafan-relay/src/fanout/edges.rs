@@ -182,7 +182,7 @@ impl Shard {
             && view.is_some_and(|view| view.newest_version() == *version);
         roster.arrive(seat, &identity.labels, now);
         if *snapshot || !unchanged {
-            roster.report_on(seat, now).withdraw_above(if *snapshot { Version::ZERO } else { *version });
+            roster.withdraw_above(seat, if *snapshot { Version::ZERO } else { *version }, now);
         }
 
         if *stay == Stay::Pull {

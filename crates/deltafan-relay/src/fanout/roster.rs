@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use deltafan_core::{ChannelName, EdgeId, Labels, Position, protocol::Answer};
+use deltafan_core::{ChannelName, EdgeId, Labels, Position, Version, protocol::Answer};
 use deltafan_link::Report;
 use slab::Slab;
 
@@ -25,6 +25,9 @@ const DELAY_PER_AWAITED: Duration = Duration::from_micros(500);
 const LONGEST_DELAY: Duration = Duration::from_millis(250);
 /// A rollout's gate is waiting for nacks.
 const LONGEST_NACK_DELAY: Duration = Duration::from_millis(10);
+/// The answer of an edge that is not online here waits this long, so that it does not overtake the
+/// subscription that the edge has just made elsewhere, whose withdrawal would erase it.
+const VISITOR_DELAY: Duration = Duration::from_millis(50);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(super) type SeatId = usize;
@@ -43,6 +46,8 @@ pub(super) struct Roster {
     next_report: Vec<SeatId>,
     news_since: Option<Instant>,
     has_nack: bool,
+    has_withdrawal: bool,
+    has_visitor: bool,
     reported_at: Option<Instant>,
     sequence: u64,
     settled: u64,
@@ -90,6 +95,7 @@ impl Roster {
             }
             seat.in_next_report = true;
             self.next_report.push(id);
+            self.has_visitor |= !seat.is_online() && seat.announced.is_none();
             self.news_since.get_or_insert(now);
         }
         seat
@@ -98,6 +104,13 @@ impl Roster {
     pub(super) fn record(&mut self, id: SeatId, answer: Answer, now: Instant) {
         self.has_nack |= matches!(answer, Answer::Nack { .. });
         self.report_on(id, now).record(answer);
+    }
+
+    /// Takes back the edge's answers above `keep`. This goes up at once, since the edge's next
+    /// answer may land on another relay.
+    pub(super) fn withdraw_above(&mut self, id: SeatId, keep: Version, now: Instant) {
+        self.has_withdrawal = true;
+        self.report_on(id, now).withdraw_above(keep);
     }
 
     /// Announces the edge if it was not online, or has other labels.
@@ -139,13 +152,19 @@ impl Roster {
     pub(super) fn report_due(&self, awaited: usize) -> Option<Instant> {
         let longest = if self.has_nack { LONGEST_NACK_DELAY } else { LONGEST_DELAY };
         let delay = DELAY_PER_AWAITED.saturating_mul(awaited.try_into().unwrap_or(u32::MAX)).min(longest);
+        let delay = match (self.has_withdrawal, self.has_visitor) {
+            (true, _) => Duration::ZERO,
+            (false, true) => delay.max(VISITOR_DELAY.min(longest)),
+            (false, false) => delay,
+        };
         let due = self.news_since? + delay;
         Some(self.reported_at.map_or(due, |last| due.max(last + SHORTEST_INTERVAL)))
     }
 
     pub(super) fn take_reports(&mut self, now: Instant) -> Vec<Report> {
         let news = std::mem::take(&mut self.next_report);
-        (self.news_since, self.has_nack, self.reported_at) = (None, false, Some(now));
+        (self.news_since, self.reported_at) = (None, Some(now));
+        (self.has_nack, self.has_withdrawal, self.has_visitor) = (false, false, false);
         news.chunks(MAX_SEATS_PER_REPORT).map(|seats| self.report(seats)).collect()
     }
 
@@ -227,5 +246,22 @@ impl Index<SeatId> for Roster {
 impl IndexMut<SeatId> for Roster {
     fn index_mut(&mut self, id: SeatId) -> &mut Seat {
         &mut self.seats[id]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_subscription_on_a_busy_relay_goes_up_before_the_ack_that_follows_it_on_an_idle_one() {
+        let (channel, edge, now) = ("waf".parse().unwrap(), "e".parse().unwrap(), Instant::now());
+        let (mut busy, mut idle) = (Roster::new(0, 1), Roster::new(0, 1));
+        busy.take_reports(now);
+        let seat = busy.seat(&channel, &edge, now).unwrap();
+        busy.withdraw_above(seat, Version::ZERO, now);
+        let seat = idle.seat(&channel, &edge, now).unwrap();
+        idle.record(seat, Answer::Ack { version: 1.into(), result: None }, now);
+        assert!(busy.report_due(10_000).unwrap() < idle.report_due(0).unwrap());
     }
 }

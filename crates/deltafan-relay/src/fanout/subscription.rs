@@ -121,7 +121,7 @@ impl Subscription {
             around.roster[seat].foreign = doubtful;
             if matches!(judgement, Judgement::HoldsWrongContent) {
                 claim.waiting_answers.clear();
-                around.roster.report_on(seat, now).withdraw_above(Version::ZERO);
+                around.roster.withdraw_above(seat, Version::ZERO, now);
                 self.void_below = served;
             } else if !doubtful && !matches!(judgement, Judgement::Undecided) {
                 for answer in std::mem::take(&mut claim.waiting_answers) {
