@@ -144,3 +144,25 @@ async fn sigterm_closes_streams_with_a_code_and_counts_the_acks_that_crossed_it(
     assert!(fleet.relays[0].exit().await.success());
     fleet.status_becomes("waf", json!({"acked": 1, "offline": 1, "pending": 0})).await;
 }
+
+#[tokio::test]
+async fn a_dropped_answer_over_http_adds_no_edge() {
+    let fleet = Fleet::builder().relay_flags(&["--threads", "1"]).start(1).await;
+    fleet.put("waf", "a", "1").await;
+    for (edge, version) in [("stray", 99), ("real", 1)] {
+        let path = format!("/v1/channels/waf/acks?edge={edge}");
+        fleet.relay_api(0).post(&path, &json!({"type": "ack", "version": version})).await.expect(204);
+    }
+    fleet.status_becomes("waf", json!({"acked": 1, "total": 1})).await;
+}
+
+#[tokio::test]
+async fn a_field_that_is_null_or_empty_counts_as_left_out() {
+    let fleet = Fleet::start(1).await;
+    fleet.put("waf", "a", "1").await;
+    let mut edge = fleet.websocket(0, "e").await;
+    edge.send(json!({"type": "subscribe", "channel": "waf", "version": 0, "digest": "", "sig": null, "snapshot": null})).await;
+    edge.update_to(1).await;
+    edge.send(json!({"type": "nack", "channel": "waf", "version": 1, "reason": null})).await;
+    only_edge(&fleet, json!({"state": "failed"})).await;
+}

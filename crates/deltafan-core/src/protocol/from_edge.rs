@@ -1,9 +1,11 @@
 //! What an edge says.
 
-use serde::{Deserialize, Serialize};
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 use super::is_false;
-use crate::{ChannelName, Digest, Signature, Version};
+use crate::{ChannelName, Digest, Invalid, Signature, Version};
 
 /// A message from an edge. Over HTTP, the answers and reports go to the channel's `acks` path.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,7 +24,7 @@ pub enum FromEdge {
     Nack {
         channel: ChannelName,
         version: Version,
-        #[serde(default)]
+        #[serde(default, deserialize_with = "null_as_default")]
         reason: String,
     },
     /// Answers an audit with what the edge has really applied.
@@ -45,11 +47,11 @@ pub struct Subscribe {
     pub channel: ChannelName,
     #[serde(default)]
     pub version: Version,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "empty_as_none", skip_serializing_if = "Option::is_none")]
     pub digest: Option<Digest>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "empty_as_none", skip_serializing_if = "Option::is_none")]
     pub sig: Option<Signature>,
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "is_false")]
     pub snapshot: bool,
 }
 
@@ -81,4 +83,19 @@ impl FromEdge {
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("an edge's message is plain JSON")
     }
+}
+
+/// Many languages write `null` for a field that was left unset.
+fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    field: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(field).map(Option::unwrap_or_default)
+}
+
+/// Others write `""`, as a query does.
+fn empty_as_none<'de, D: Deserializer<'de>, T: FromStr<Err = Invalid>>(
+    field: D,
+) -> Result<Option<T>, D::Error> {
+    let text: String = null_as_default(field)?;
+    (!text.is_empty()).then(|| text.parse().map_err(D::Error::custom)).transpose()
 }

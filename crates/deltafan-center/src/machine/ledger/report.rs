@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use deltafan_core::Version;
-use deltafan_link::{Acked, ChannelReport, Rejected};
+use deltafan_link::{Acked, ChannelReport, Rejected, Slots};
 
 use super::{Address, Ledger, MemberId, Standing};
 use crate::machine::Now;
@@ -23,7 +23,10 @@ impl Channel {
         let (address, newest, now) = (Address { relay, shard }, self.head.version(), context.now);
         if !report.joined.is_empty() {
             context.relays[relay].channels.insert(self.name.clone());
+            // Any id can send an answer over HTTP, and one that is dropped must not add an edge.
+            let heard = self.slots_with_a_say(&report);
             let joined = report.joined.into_iter();
+            let joined = joined.filter(|it| it.online || it.labels.is_some() || heard.contains(it.slot));
             let joined: Vec<MemberId> =
                 joined.filter_map(|it| self.ledger.join(&self.name, address, it, newest, context)).collect();
             self.place_in_waves(&joined, context);
@@ -63,6 +66,15 @@ impl Channel {
             }
         }
         self.ledger.leave(&self.name, address, &report.left, newest, context);
+    }
+
+    /// The slots that answer a published version, or an audit.
+    fn slots_with_a_say(&self, report: &ChannelReport) -> Slots {
+        let acked = report.acked.iter().map(|line| (line.version, &line.slots));
+        let rejected = report.rejected.iter().map(|line| (line.version, &line.slots));
+        let known = acked.chain(rejected).filter(|(version, _)| self.head.record.has_published(*version));
+        let audited = report.audited.iter().map(|line| &line.slots);
+        known.map(|(_, slots)| slots).chain(audited).fold(Slots::new(), |all, slots| all | slots)
     }
 }
 
