@@ -108,3 +108,15 @@ async fn one_call_makes_at_most_100_000_tokens() {
     let tokens: Value = vec![json!({"role": "viewer"}); 100_001].into();
     fleet.api().post("/v1/tokens/bulk", &json!({"tokens": tokens})).await.refused(413, "too_large");
 }
+
+#[tokio::test]
+async fn a_publish_may_swap_every_key_of_a_full_channel_and_has_no_more_changes() {
+    let fleet = Fleet::builder().center_flags(&["--max-channel-keys", "2000"]).start(0).await;
+    let set = |number| json!({"key": format!("k{number}"), "value": ""});
+    let delete = |number| json!({"key": format!("k{number}"), "deleted": true});
+    fleet.publish("waf", json!({"changes": (0..2000).map(set).collect::<Value>()})).await;
+    let swap = |end| json!({"changes": (0..2000).map(delete).chain((2000..end).map(set)).collect::<Value>()});
+    let message = fleet.api().post(VERSIONS, &swap(4001)).await.refused(413, "too_large");
+    assert!(message.contains("4001 changes") && message.contains("--max-channel-keys"), "{message}");
+    fleet.api().post(VERSIONS, &swap(4000)).await.expect(201);
+}

@@ -39,6 +39,7 @@ pub(crate) struct Api {
     uploads: Uploads,
     publish_limit: SizeLimit,
     value_limit: SizeLimit,
+    max_channel_keys: usize,
     metrics: Arc<Metrics>,
     /// `None` where the metrics need no token.
     scrapers: Option<Scrapers>,
@@ -66,6 +67,7 @@ impl Api {
             uploads: Uploads::new(config.upload_memory_bytes(), config.request_timeout),
             publish_limit,
             value_limit: if value_limit.bytes <= publish_limit.bytes { value_limit } else { publish_limit },
+            max_channel_keys: config.max_channel_keys,
             metrics: Arc::clone(metrics),
             scrapers: (!listener.is_loopback()).then(Scrapers::default),
             draining: draining.clone(),

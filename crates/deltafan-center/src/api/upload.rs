@@ -7,9 +7,10 @@ use axum::body::HttpBody;
 use axum::extract::Request;
 use bytes::Bytes;
 use bytesize::ByteSize;
-use deltafan_api::ErrorCode;
+use deltafan_api::{ErrorCode, PublishRequest};
 use futures_util::StreamExt;
-use serde::de::DeserializeOwned;
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
@@ -22,6 +23,7 @@ use crate::machine::Idempotency;
 const SMALL_BODY_BYTES: usize = 64 << 10;
 /// A body that trickles in more slowly than this, once its grace is spent, is given up on.
 const SLOWEST_BYTES_PER_SECOND: f64 = 8192.0;
+const SHORTEST_CHANGE_BYTES: usize = r#"{"key":"k","value":""}"#.len();
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// How large a body may be, and what a refusal says of that.
@@ -104,6 +106,34 @@ impl Uploads {
     where
         T: DeserializeOwned + Send + 'static,
     {
+        self.parsed(request, limit, parse).await
+    }
+
+    /// The body of a publish. A parsed change takes many times the room of a short one's text, so too many
+    /// are refused before any is kept.
+    pub(super) async fn publish(
+        &self,
+        request: Request,
+        limit: SizeLimit,
+        max_channel_keys: usize,
+    ) -> Answer<Upload<PublishRequest>> {
+        // Enough to delete every key of a full channel and fill it again.
+        let max_changes = max_channel_keys.saturating_mul(2);
+        self.parsed(request, limit, move |body| {
+            if body.len() > SMALL_BODY_BYTES.max(max_changes.saturating_mul(SHORTEST_CHANGE_BYTES)) {
+                check_change_count(body, max_changes)?;
+            }
+            parse(body)
+        })
+        .await
+    }
+
+    async fn parsed<T: Send + 'static>(
+        &self,
+        request: Request,
+        limit: SizeLimit,
+        parse: impl FnOnce(&[u8]) -> Answer<T> + Send + 'static,
+    ) -> Answer<Upload<T>> {
         let Upload { body, idempotency, share } = self.raw(request, limit).await?;
         let body = if body.len() <= SMALL_BODY_BYTES {
             parse(&body)
@@ -140,6 +170,23 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Answer<T> {
         let fault = if error.is_data() { "is not what this call takes" } else { "is not JSON" };
         Refused::bad_request(format!("the body {fault}: {error}"))
     })
+}
+
+fn check_change_count(body: &[u8], max_changes: usize) -> Answer<()> {
+    #[derive(Deserialize)]
+    struct Outline {
+        /// These take no memory.
+        #[serde(default)]
+        changes: Vec<IgnoredAny>,
+    }
+    let count = parse::<Outline>(body)?.changes.len();
+    if count <= max_changes {
+        return Ok(());
+    }
+    let message = format!(
+        "the publish has {count} changes, and the limit is {max_changes}, twice the center's --max-channel-keys"
+    );
+    Err(Refused::new(ErrorCode::TooLarge, message))
 }
 
 fn too_slow() -> Refused {

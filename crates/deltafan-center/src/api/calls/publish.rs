@@ -28,7 +28,9 @@ pub(in crate::api) async fn publish(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> Answer<Reply> {
-    caller.write(api.uploads.json(request, api.publish_limit).await?, Write::Publish).await
+    caller
+        .write(api.uploads.publish(request, api.publish_limit, api.max_channel_keys).await?, Write::Publish)
+        .await
 }
 
 /// Shows what a publish would change and who would get it, and publishes nothing.
@@ -42,7 +44,8 @@ pub(in crate::api) async fn dry_run(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> Answer<Reply> {
-    let Upload { body, share, .. } = api.uploads.json(request, api.publish_limit).await?;
+    let Upload { body, share, .. } =
+        api.uploads.publish(request, api.publish_limit, api.max_channel_keys).await?;
     let request = machine::Request::Read(caller.channel.clone(), Read::DryRun(body));
     Ok(caller.center.ask_holding(request, share).await?)
 }
