@@ -14,6 +14,7 @@ use crate::{Diff, Plan, Wave, schema};
 pub struct PublishRequest {
     /// Applied together or not at all. A key may appear once.
     #[schema(value_type = Vec<schema::Change>)]
+    #[serde(serialize_with = "Change::serialize_briefly")]
     pub changes: Vec<Change>,
     /// Removes every key that `changes` does not set.
     #[serde(default)]

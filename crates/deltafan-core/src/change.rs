@@ -33,6 +33,16 @@ impl Change {
         self.key.as_str().len() + self.value.as_ref().map_or(0, Bytes::len)
     }
 
+    /// Serializes `changes`, with `base64` also for text that JSON's escapes would make longer than that.
+    /// A file of zeros is valid UTF-8, and six times its size as a JSON string.
+    pub fn serialize_briefly<S: Serializer>(changes: &[Self], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(changes.iter().map(|change| {
+            let bytes = change.value.as_deref().unwrap_or_default();
+            let escape_bytes: usize = bytes.iter().map(|byte| escaped_len(*byte) - 1).sum();
+            Spelling { change, allows_text: escape_bytes <= bytes.len() / 3 }
+        }))
+    }
+
     pub(crate) fn from_json_fields(
         key: Key,
         text: Option<String>,
@@ -54,17 +64,38 @@ impl Change {
     }
 }
 
+/// The bytes that one byte of text takes inside a JSON string, at most.
+pub(crate) const fn escaped_len(byte: u8) -> usize {
+    match byte {
+        b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
+        0..0x20 => 6,
+        _ => 1,
+    }
+}
+
 impl Serialize for Change {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Spelling { change: self, allows_text: true }.serialize(serializer)
+    }
+}
+
+struct Spelling<'a> {
+    change: &'a Change,
+    allows_text: bool,
+}
+
+impl Serialize for Spelling<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Change { key, value } = self.change;
         if !serializer.is_human_readable() {
-            return (&self.key, &self.value).serialize(serializer);
+            return (key, value).serialize(serializer);
         }
         let mut object = serializer.serialize_map(Some(2))?;
-        object.serialize_entry("key", &self.key)?;
-        match self.value.as_deref().map(|bytes| (bytes, str::from_utf8(bytes))) {
+        object.serialize_entry("key", key)?;
+        match value.as_deref().map(|bytes| (bytes, str::from_utf8(bytes))) {
             None => object.serialize_entry("deleted", &true)?,
-            Some((_, Ok(text))) => object.serialize_entry("value", text)?,
-            Some((bytes, Err(_))) => {
+            Some((_, Ok(text))) if self.allows_text => object.serialize_entry("value", text)?,
+            Some((bytes, _)) => {
                 object.serialize_entry("base64", &format_args!("{}", Base64Display::new(bytes, &BASE64)))?;
             }
         }

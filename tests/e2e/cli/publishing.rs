@@ -158,3 +158,19 @@ async fn wrong_usage_exits_2_and_names_the_cause() {
     }
     assert_eq!(fleet.cli(&["channels", "--json"]).await.ok().json()["channels"], json!([]));
 }
+
+#[tokio::test]
+async fn delete_from_a_channel_that_does_not_exist_fails() {
+    let fleet = Fleet::start(0).await;
+    fleet.cli(&["delete", "typo", "k"]).await.exits(1).says("no channel typo");
+    fleet.cli(&["delete", "typo", "k", "--wait", "100"]).await.exits(1).says("no channel typo");
+}
+
+#[tokio::test]
+async fn largest_value_is_published_even_if_json_would_escape_every_byte() {
+    let limits = ["--max-value-size", "64KiB", "--max-publish-size", "256KiB"];
+    let fleet = Fleet::builder().center_flags(&limits).start(0).await;
+    let zeros = vec![0_u8; 64 << 10];
+    fleet.cli(&["put", "c", "k", "--file", &fleet.file("zeros", &zeros)]).await.ok();
+    assert!(fleet.cli(&["get", "c", "k"]).await.ok().stdout_bytes == zeros);
+}

@@ -5,7 +5,10 @@ use bytes::BytesMut;
 use serde::{Deserialize, Serialize};
 
 use super::{Update, is_false};
-use crate::{Change, ChannelName, Digest, Invalid, Key, Signature, Version, limits::MAX_PART_BYTES};
+use crate::{
+    Change, ChannelName, Digest, Invalid, Key, Signature, Version, change::escaped_len,
+    limits::MAX_PART_BYTES,
+};
 
 /// Room for what a transport wraps around a part, such as an SSE event's id.
 const TRANSPORT_ROOM_BYTES: usize = 512;
@@ -118,17 +121,13 @@ impl<Emit: FnMut(&[u8], bool)> PartWriter<Emit> {
 
 /// The longest start of `text` that takes at most `room` bytes inside a JSON string.
 fn fit_escaped(text: &str, room: usize) -> &str {
-    const LONGEST_ESCAPE: usize = 6;
+    const LONGEST_ESCAPE: usize = escaped_len(0);
     if text.len() <= room / LONGEST_ESCAPE {
         return text;
     }
     let mut used = 0;
     let overflow = text.bytes().position(|byte| {
-        used += match byte {
-            b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
-            0..0x20 => LONGEST_ESCAPE,
-            _ => 1,
-        };
+        used += escaped_len(byte);
         used > room
     });
     overflow.map_or(text, |end| &text[..text.floor_char_boundary(end)])

@@ -12,7 +12,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use deltafan_api::{PublishRequest, RollbackRequest};
 use deltafan_core::{Change, ChannelName, Key, Version};
 use deltafan_server::settings::parse_positive_duration;
@@ -143,6 +143,7 @@ async fn publish(
         return context.show(&publisher.dry_run(channel, &request).await?, dry_run::describe);
     }
     let published = with_spinner("publishing", publisher.publish(channel, &request)).await?;
+    ensure!(!published.version.is_zero(), "there is no channel {channel}; `deltafan channels` lists them");
     outcome::conclude(published, &flags.wait, flags.detach, &publisher, context).await
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use deltafan_api::{Published, Rollout, Status};
 use deltafan_client::publisher::Publisher;
 use deltafan_core::{ChannelName, Version};
@@ -34,6 +34,11 @@ pub(super) async fn conclude(
     publisher: &Publisher,
     context: &Context,
 ) -> Result<()> {
+    ensure!(
+        !published.version.is_zero() || wait.percent.is_none(),
+        "there is no channel {}, and this gives it no key, so there is no version to wait for",
+        published.channel
+    );
     let say = |line: String| {
         if !context.json {
             let _ = print(line);
