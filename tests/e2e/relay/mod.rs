@@ -4,6 +4,8 @@ mod answers;
 mod cache;
 mod cache_format;
 mod catching_up;
+mod duplicates;
+mod endurance;
 mod limits;
 mod load;
 mod public;
