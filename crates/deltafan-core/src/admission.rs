@@ -13,8 +13,11 @@ pub struct Admission {
     pub labels: Vec<Labels>,
     /// Edges behind a relay in one of these regions.
     pub regions: Vec<Region>,
-    /// Edges whose [`Admission::rank`] is at most this. `u64::MAX` admits every edge.
+    /// Edges whose [`Admission::rank`], counted round from `origin`, is at most this. `u64::MAX`
+    /// admits every edge.
     pub max_rank: Option<u64>,
+    /// The rank at which shares begin.
+    pub origin: u64,
 }
 
 impl Admission {
@@ -40,6 +43,8 @@ impl Admission {
     ) -> bool {
         self.regions.contains(region)
             || self.labels.iter().any(|wanted| labels.includes(wanted))
-            || self.max_rank.is_some_and(|max| max == u64::MAX || Self::rank(channel, version, edge) <= max)
+            || self.max_rank.is_some_and(|max| {
+                max == u64::MAX || Self::rank(channel, version, edge).wrapping_sub(self.origin) <= max
+            })
     }
 }

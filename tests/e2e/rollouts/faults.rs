@@ -68,3 +68,22 @@ async fn relay_that_is_cut_off_admits_nobody_new() {
     eventually("the newcomer is admitted", async || stage.exposed_to("new").len() == 2).await;
     assert_eq!(stage.exposed_to("new"), ["edge-0", "late-canary"]);
 }
+
+#[tokio::test]
+async fn before_its_relays_are_back_a_restarted_center_skips_no_wave_and_forgets_no_reason() {
+    let mut stage = Stage::start(1, 3).await;
+    stage.put("bad", "--rollout env=canary,50%,100% --on-failure pause --detach").await.ok();
+    stage.rollout_becomes(json!({"state": "paused"})).await;
+    stage.fleet.center.kill();
+    stage.fleet.relays[0].kill();
+    stage.fleet.center.restart().await;
+
+    let promote = stage.fleet.api().post("/v1/channels/waf/rollout/promote", &json!({})).await;
+    promote.refused(503, "unavailable");
+    let aborted = stage.rollout("abort", "--json").await.ok().json();
+    assert_eq!(aborted["waves"][0]["failed"], 1);
+    let frozen = stage.fleet.api().get("/v1/channels/waf/status?version=2").await.json();
+    for report in [aborted, frozen] {
+        assert_eq!(report["reasons"][0]["reason"], "unknown directive");
+    }
+}

@@ -48,6 +48,7 @@ async fn plan_that_cannot_work_is_refused_before_anything_is_published() {
         ("--rollout 1%,10%", 2, "100%"),
         ("--rollout 100% --gate 0", 2, "gate"),
         ("--rollout env=canery,100%", 1, "env=canery"),
+        ("--rollout env=canary", 1, "whole fleet"),
         ("--rollout env=canary,region=mars,100%", 1, "mars"),
     ] {
         stage.put("new", flags).await.exits(code).says(cause);
@@ -69,4 +70,17 @@ async fn policy_applies_to_every_publish_but_now_and_rollback_skip_it() {
     assert_eq!(stage.value_at_center().await, "old");
     stage.rollout("policy", "--clear").await.ok().says("no rollout policy");
     stage.put("new", "--wait 100").await.ok();
+}
+
+#[tokio::test]
+async fn share_of_two_edges_falls_on_both_regions() {
+    let stage = Stage::start(2, 20).await;
+    for round in 0..8 {
+        let value = format!("round-{round}");
+        stage.put(&value, "--rollout 10%,100% --bake 1h --detach").await.ok();
+        let regions = json!([{"acked": 1, "held": 9}, {"acked": 1, "held": 9}]);
+        stage.fleet.status_becomes(CHANNEL, json!({ "regions": regions })).await;
+        assert_eq!(stage.exposed_to(&value).len(), 2);
+        stage.rollout("abort", "").await.ok();
+    }
 }

@@ -39,6 +39,7 @@ pub(crate) struct Rule {
     pub(crate) labels: Vec<String>,
     pub(crate) regions: Vec<String>,
     pub(crate) max_rank: Option<u64>,
+    pub(crate) origin: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -71,7 +71,7 @@ fn admits(rule: &Rule, subscriber: &Subscriber, region: &String) -> bool {
     let hash = Sha256::digest(
         [&rule.version.to_be_bytes(), format!("{}\n{id}", subscriber.channel).as_bytes()].concat(),
     );
-    let rank = hash.first_chunk().copied().map(u64::from_be_bytes);
+    let rank = hash.first_chunk().map(|first| u64::from_be_bytes(*first).wrapping_sub(rule.origin));
     rule.labels.iter().any(|label| label == subscriber.label)
         || rule.regions.contains(region)
         || rank <= rule.max_rank

@@ -235,6 +235,7 @@ fn transferred(relay: usize, transfer: &Transfer) -> Fact {
         labels: candidate.admission.labels.iter().map(ToString::to_string).collect(),
         regions: candidate.admission.regions.iter().map(ToString::to_string).collect(),
         max_rank: candidate.admission.max_rank,
+        origin: candidate.admission.origin,
     });
     let stable = transfer.stable.as_ref().map(|stable| stable.position.digest.to_string());
     Fact::Transferred { channel: channel_of(&transfer.channel), relay, stable, rule }

@@ -109,6 +109,9 @@ impl Channel {
 
     /// One tally for each wave reached.
     pub(super) fn tally(&self, rollout: &Rollout) -> Vec<Tally> {
+        if self.ledger_lags_pause(rollout) {
+            return rollout.waves.iter().map(|wave| wave.tally).collect();
+        }
         let (target, mut tallies) =
             (self.target(rollout.version), vec![Tally::default(); rollout.waves.len()]);
         for (standing, edges) in self.ledger.cohorts() {

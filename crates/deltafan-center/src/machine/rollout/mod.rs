@@ -5,6 +5,7 @@
 
 mod gate;
 mod progress;
+mod spread;
 mod steps;
 mod waves;
 
@@ -28,7 +29,7 @@ pub(crate) struct Rollout {
     ended_at: Option<WallMs>,
     /// Why it was paused or rolled back.
     reason: Option<String>,
-    /// Why edges had failed, once it has ended.
+    /// Why edges had failed, when it was paused or ended.
     reasons: Vec<Reason>,
     rollback_version: Option<Version>,
 }
@@ -42,7 +43,7 @@ struct ReachedWave {
     state: WaveState,
     /// Whether a person passed it, in which case its failures no longer count.
     promoted: bool,
-    /// While the rollout is live, only `edges` is kept: the number that the wave added as it opened.
+    /// As of the last pause, or the end. Before either, only the `edges` that the wave added as it opened.
     tally: Tally,
 }
 

@@ -20,7 +20,8 @@ impl Channel {
             (Verdict::Pass, _) => self.pass_wave(rollout, false, context),
             (Verdict::Fail(reason), OnFailure::Pause) => {
                 rollout.end_wave(WaveState::Failed, false);
-                self.stage_rollout(Rollout { state: RolloutState::Paused, reason: Some(reason), ..rollout });
+                let paused = self.with_figures(rollout);
+                self.stage_rollout(Rollout { state: RolloutState::Paused, reason: Some(reason), ..paused });
             }
             (Verdict::Fail(reason), OnFailure::Rollback) => {
                 return self.roll_back(rollout, None, CENTER_AS_AUTHOR.to_owned(), reason, context);
@@ -36,6 +37,14 @@ impl Channel {
         context: &Context,
     ) -> Result<(), Refusal> {
         let mut rollout = self.commanded_rollout(command)?;
+        // Waves are sized by the online edges, so every one of them would be skipped.
+        let sees_nobody = !self.ledger.cohorts().any(|(standing, _)| standing.is_online());
+        if context.relays.returning_until(context.now.instant).is_some()
+            || (sees_nobody && self.is_out_of_touch())
+        {
+            let message = "the next wave cannot be sized until the relays are back; try again shortly";
+            return Err(Refusal::new(ErrorCode::Unavailable, message));
+        }
         // The person has seen the failures so far, so they must not stop the rollout again.
         if rollout.state == RolloutState::Paused {
             rollout.waves.iter_mut().for_each(|wave| wave.promoted = true);
@@ -139,13 +148,16 @@ impl Channel {
         self.ended(rollout, RolloutState::RolledBack, context)
     }
 
+    fn ended(&self, rollout: Rollout, state: RolloutState, context: &Context) -> Rollout {
+        Rollout { state, ended_at: Some(context.now.wall_ms()), ..self.with_figures(rollout) }
+    }
+
     /// Freezes the rollout's figures.
-    fn ended(&self, mut rollout: Rollout, state: RolloutState, context: &Context) -> Rollout {
+    fn with_figures(&self, mut rollout: Rollout) -> Rollout {
         for (tally, wave) in self.tally(&rollout).into_iter().zip(&mut rollout.waves) {
             wave.tally = tally;
         }
-        let reasons = self.ledger.reasons(self.target(rollout.version));
-        Rollout { state, reasons, ended_at: Some(context.now.wall_ms()), ..rollout }
+        Rollout { reasons: self.reasons(rollout.version), ..rollout }
     }
 
     fn stage_rollout(&mut self, rollout: Rollout) {

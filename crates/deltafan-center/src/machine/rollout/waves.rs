@@ -3,6 +3,7 @@
 use deltafan_api::{ErrorCode, Plan, Refusal, RolloutState, Wave, WaveForecast, WaveState};
 use deltafan_core::{Admission, EdgeId, Labels, Region, Version};
 
+use super::spread::most_even_origin;
 use super::{ReachedWave, Rollout, Tally};
 use crate::machine::channel::Channel;
 use crate::machine::context::Context;
@@ -37,14 +38,18 @@ impl<'a> Audience<'a> {
                 let admitted = self.online - self.outsiders.len() as u64;
                 // The threshold is the rank of the last edge needed, which makes the share exact.
                 if let Some(last) = share.of(self.online).checked_sub(admitted + 1) {
-                    let (_, last, _) =
-                        self.outsiders.select_nth_unstable_by_key(last as usize, |edge| edge.rank);
-                    wider.max_rank = wider.max_rank.max(Some(last.rank));
+                    if wider.max_rank.is_none() {
+                        let ranks = self.outsiders.iter().map(|edge| (edge.rank, edge.region));
+                        wider.origin = most_even_origin(ranks, last as usize + 1);
+                    }
+                    let place = |edge: &Outsider| edge.rank.wrapping_sub(wider.origin);
+                    let (_, last, _) = self.outsiders.select_nth_unstable_by_key(last as usize, place);
+                    wider.max_rank = wider.max_rank.max(Some(place(last)));
                 }
             }
         }
         let is_added = |edge: &mut Outsider| {
-            wider.max_rank >= Some(edge.rank)
+            wider.max_rank >= Some(edge.rank.wrapping_sub(wider.origin))
                 || wider.regions.contains(edge.region)
                 || wider.labels.iter().any(|wanted| edge.labels.includes(wanted))
         };
@@ -92,6 +97,12 @@ impl Channel {
             return Err(impossible(format!(
                 "{} has no earlier version for the other edges to stay on",
                 self.name
+            )));
+        }
+        if let [only @ (Wave::Label { .. } | Wave::Region(_))] = &plan.waves[..] {
+            return Err(impossible(format!(
+                "the last wave admits everyone, so {only} alone would reach the whole fleet at once: \
+                 follow it with 100%"
             )));
         }
         let is_known = |region: &Region| context.relays.iter().any(|(_, relay)| relay.region == *region);

@@ -54,7 +54,7 @@ impl Channel {
         Outcome {
             counts: self.ledger.counts(target),
             regions: regions.into_iter().map(describe).collect(),
-            reasons: self.ledger.reasons(target),
+            reasons: self.reasons(version),
             rolled_back,
         }
     }
