@@ -147,7 +147,13 @@ async fn existing_empty_directory_is_taken_and_modes_follow_the_flags() {
 
 #[tokio::test]
 async fn audit_finds_and_repairs_changes_made_by_hand() {
-    let (fleet, _agent) = fleet_with_agent(&["--reload", "echo >> reloads"]).await;
+    for transport in ["websocket", "sse", "poll"] {
+        audit_changes_made_by_hand(transport).await;
+    }
+}
+
+async fn audit_changes_made_by_hand(transport: &str) {
+    let (fleet, _agent) = fleet_with_agent(&["--reload", "echo >> reloads", "--transport", transport]).await;
     let audit = async || {
         let found = fleet.api().post("/v1/channels/conf/audit", &json!({})).await.expect(200).json();
         ["matched", "drifted", "silent"].map(|count| found[count].as_u64().unwrap())

@@ -41,7 +41,11 @@ pub(super) async fn finish(
 pub(super) async fn wait(endpoint: Endpoint, from: Subscribe, inbox: Inbox) -> Result<(), Fault> {
     let started = Instant::now();
     let wait = (endpoint.silence_timeout * 3 / 4).clamp(EMPTY_POLL_INTERVAL, LONGEST_WAIT);
-    let request = endpoint.follow("updates", &from).query(&[("wait", wait.as_secs())]).send();
+    let request = endpoint
+        .follow("updates", &from)
+        .query(&[("wait", wait.as_secs())])
+        .query(&[("audits", true)])
+        .send();
     let response = timeout(wait + endpoint.connect_timeout * 2, request).await??;
     let pause = match response.status() {
         StatusCode::OK => Duration::ZERO,

@@ -178,16 +178,18 @@ impl Shard {
         // A poll that finds nothing new has nothing to withdraw, and costs the center nothing.
         let view = audience.and_then(|audience| self.around.audiences[audience].view.as_ref());
         let unchanged = roster[seat].pulling.is_some()
-            && *stay == Stay::Pull
+            && *stay != Stay::Stream
             && view.is_some_and(|view| view.newest_version() == *version);
         roster.arrive(seat, &identity.labels, now);
         if *snapshot || !unchanged {
             roster.withdraw_above(seat, if *snapshot { Version::ZERO } else { *version }, now);
         }
 
-        if *stay == Stay::Pull {
+        if *stay != Stay::Stream {
             roster[seat].poll = Some(id);
-            *roster.pulled(seat, now) = digest.map(|digest| Position { version: *version, digest });
+            let pulling = roster.pulled(seat, now);
+            pulling.position = digest.map(|digest| Position { version: *version, digest });
+            pulling.takes_audits = *stay == Stay::AuditedPull;
         } else if let Some(older) = roster[seat].stream.replace(id).filter(|older| *older != id) {
             roster.report_on(seat, now).note(Note::Superseded);
             let message =

@@ -68,6 +68,8 @@ pub enum Stay {
     Stream,
     /// One pull or long poll: the edge stays online for a while after it.
     Pull,
+    /// A long poll that an audit may end, as an update does.
+    AuditedPull,
 }
 
 /// For [`Replication::handle_interest`](crate::replication::Replication::handle_interest).

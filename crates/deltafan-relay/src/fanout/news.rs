@@ -136,8 +136,15 @@ impl Shard {
             {
                 self.subscribers[stream].subscriptions[index].audit_due = Some(audit);
                 self.wake(stream);
-            } else if let Some(position) = seat.pulling.as_ref().and_then(|pulling| pulling.position) {
-                self.around.roster.report_on(id, now).note(Note::Audited(audit, position));
+            } else if let Seat { pulling: Some(pulling), poll, .. } = &mut self.around.roster[id] {
+                if pulling.takes_audits {
+                    pulling.audit_due = Some(audit);
+                    if let Some(poll) = *poll {
+                        self.wake(poll);
+                    }
+                } else if let Some(position) = pulling.position {
+                    self.around.roster.report_on(id, now).note(Note::Audited(audit, position));
+                }
             }
         }
     }

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use deltafan_core::{ChannelName, EdgeId, Labels, Position, Version, protocol::Answer};
+use deltafan_core::{ChannelName, EdgeId, Labels, Version, protocol::Answer};
 use deltafan_link::Report;
 use slab::Slab;
 
@@ -124,14 +124,14 @@ impl Roster {
     }
 
     /// Keeps the edge online for a while from now.
-    pub(super) fn pulled(&mut self, id: SeatId, now: Instant) -> &mut Option<Position> {
+    pub(super) fn pulled(&mut self, id: SeatId, now: Instant) -> &mut Pulling {
         let online_until = now + PULL_ONLINE;
         let pulling = self.seats[id].pulling.get_or_insert_with(|| {
             self.pull_expiries.push(Reverse((online_until, id)));
-            Box::new(Pulling { online_until, position: None })
+            Box::new(Pulling { online_until, position: None, takes_audits: false, audit_due: None })
         });
         pulling.online_until = online_until;
-        &mut pulling.position
+        pulling
     }
 
     pub(super) fn next_pull_expiry(&self) -> Option<Instant> {

@@ -46,6 +46,10 @@ pub(super) struct Pulling {
     pub(super) online_until: Instant,
     /// What its last request said that it holds, which stands in for an audit's report.
     pub(super) position: Option<Position>,
+    /// Its last request asked to be told of audits instead.
+    pub(super) takes_audits: bool,
+    /// Kept here, since an audit may fall between two polls.
+    pub(super) audit_due: Option<u64>,
 }
 
 /// A withdrawal, and the answers that came after it.

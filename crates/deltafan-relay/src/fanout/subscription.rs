@@ -187,7 +187,7 @@ impl Subscription {
         Some(difference)
     }
 
-    fn next_notice(&mut self, who: &Identity, around: &Surroundings) -> Option<Delivery> {
+    fn next_notice(&mut self, who: &Identity, around: &mut Surroundings) -> Option<Delivery> {
         let audience = &around.audiences[self.audience];
         let channel = &audience.channel;
         if let Holding::Placed(held) = &self.holding {
@@ -205,7 +205,9 @@ impl Subscription {
                 return Some(Delivery::error(channel, code::DELETED, "the channel was deleted"));
             }
         }
-        if let Some(id) = self.audit_due.take() {
+        let pulling = self.seat.and_then(|seat| around.roster[seat].pulling.as_mut());
+        let polled = || pulling.filter(|pulling| pulling.takes_audits)?.audit_due.take();
+        if let Some(id) = self.audit_due.take().or_else(polled) {
             return Some(Delivery::Notice(Box::new(ToEdge::Audit { channel: channel.clone(), id })));
         }
         (around.link == Link::Lost && !std::mem::replace(&mut self.told_stale, true)).then(|| {

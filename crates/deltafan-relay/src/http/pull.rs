@@ -23,7 +23,7 @@ use super::{
     routes::draining,
 };
 use crate::{
-    fanout::{Delivery, Difference, Identity},
+    fanout::{Delivery, Identity},
     worker::{Command, Inbox, Pull},
 };
 
@@ -53,12 +53,18 @@ pub(super) async fn answer(
     }
     // Boxed, so that the many polls that end above do not pay for the room that these need.
     Box::pin(async {
-        let Some(difference) = ask_shard(identity, subscribe, acked, wait, front).await? else {
+        let takes_audits = optional("audits", &query.audits)?.unwrap_or(false) && !wait.is_zero();
+        let Some(delivery) = ask_shard(identity, subscribe, acked, takes_audits, wait, front).await? else {
             return Ok(reply::empty(StatusCode::NOT_MODIFIED));
         };
         // The token may have lapsed during the wait.
         front.shared.verifier.recheck(claims, SystemTime::now())?;
-        Ok(reply::update(front, &difference, reply::compression(&request.headers)).await)
+        Ok(match delivery {
+            Delivery::Update(difference) => {
+                reply::update(front, &difference, reply::compression(&request.headers)).await
+            }
+            Delivery::Notice(audit) => reply::json(serde_json::json!(audit)),
+        })
     })
     .await
 }
@@ -73,18 +79,19 @@ fn is_current(subscribe: &Subscribe, front: &Front) -> bool {
     })
 }
 
-/// `None` if there is nothing new within `wait`.
+/// An update or an audit; `None` if there is neither within `wait`.
 async fn ask_shard(
     identity: Identity,
     subscribe: Subscribe,
     acked: Option<Answer>,
+    takes_audits: bool,
     wait: Duration,
     front: &Front,
-) -> Result<Option<Difference>, Refusal> {
+) -> Result<Option<Delivery>, Refusal> {
     let (started, worker) = (Instant::now(), front.workers.of(identity.edge.as_ref()));
     let ticket = front.next_ticket.fetch_add(1, Ordering::Relaxed);
     let (deliveries, mut delivered) = mpsc::channel(2);
-    let pull = Pull { ticket, identity, subscribe, acked, deliveries };
+    let pull = Pull { ticket, identity, subscribe, acked, takes_audits, deliveries };
     worker.send(Command::Pull(Box::new(pull))).await.map_err(|_| draining())?;
     let _ends = EndPull { worker, ticket };
 
@@ -95,9 +102,10 @@ async fn ask_shard(
         }
         let deadline = started + if current { wait } else { wait.max(CENTER_PATIENCE) };
         match timeout_at(deadline, delivered.recv()).await {
-            Ok(Some(Delivery::Update(difference))) => return Ok(Some(difference)),
+            Ok(Some(update @ Delivery::Update(_))) => return Ok(Some(update)),
             Ok(Some(Delivery::Notice(notice))) => match *notice {
                 ToEdge::Error { code, message, .. } => return Err(refusal(&code, message)),
+                ToEdge::Audit { .. } => return Ok(Some(Delivery::Notice(notice))),
                 _ => current = true,
             },
             _ if current => return Ok(None),

@@ -34,6 +34,8 @@ pub(super) struct Query<'a> {
     pub(super) wait: Cow<'a, str>,
     #[serde(borrow)]
     pub(super) acked: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(super) audits: Cow<'a, str>,
 }
 
 impl<'a> Query<'a> {

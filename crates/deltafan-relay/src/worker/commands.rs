@@ -108,11 +108,12 @@ impl Worker {
         Ok(())
     }
 
-    fn begin_pull(&mut self, Pull { ticket, identity, subscribe, acked, deliveries }: Pull) {
+    fn begin_pull(&mut self, Pull { ticket, identity, subscribe, acked, takes_audits, deliveries }: Pull) {
         if self.upkeep.is_draining() {
             return;
         }
-        let (id, channel) = (self.shard.connect(identity, Stay::Pull), subscribe.channel.clone());
+        let stay = if takes_audits { Stay::AuditedPull } else { Stay::Pull };
+        let (id, channel) = (self.shard.connect(identity, stay), subscribe.channel.clone());
         self.peers.replace(id, Peer::Pull(deliveries));
         self.pulls.insert(ticket, id);
         self.shared.metrics.polls.inc();

@@ -64,6 +64,7 @@ pub(crate) struct Pull {
     pub(crate) identity: Identity,
     pub(crate) subscribe: Subscribe,
     pub(crate) acked: Option<Answer>,
+    pub(crate) takes_audits: bool,
     /// Takes a `current`, and then the one delivery that ends the pull.
     pub(crate) deliveries: mpsc::Sender<Delivery>,
 }

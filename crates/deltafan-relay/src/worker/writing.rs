@@ -76,6 +76,7 @@ impl Worker {
                     ToEdge::Error { code, .. } if ![code::STALE, code::DELETED].contains(&&**code) => {
                         (true, true)
                     }
+                    ToEdge::Audit { .. } => (true, true),
                     other => (matches!(other, ToEdge::Current { .. }), false),
                 },
             };
