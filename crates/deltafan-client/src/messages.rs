@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::time::Duration;
 
-use deltafan_core::cursor::{Cursor, Due, last_number};
+use deltafan_core::cursor::{Cursor, Due, last_number, message_key};
 use deltafan_core::limits::MAX_RESULT_BYTES;
 use deltafan_core::{ChannelName, Version};
+use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep_until};
 
@@ -26,6 +27,8 @@ pub struct Messages {
     progress: Progress,
     /// The version that is being worked through.
     update: Option<Update>,
+    /// A later version. It waits, or a channel that never rests would never be acknowledged.
+    newer: Option<Update>,
     failure: Option<Failure>,
 }
 
@@ -58,7 +61,14 @@ impl Messages {
             version: copy.applied().map_or(Version::ZERO, |applied| applied.version),
             result: copy.result().cloned(),
         });
-        Ok(Self { subscription: client.resume(copy)?, file, progress, update: None, failure: None })
+        Ok(Self {
+            subscription: client.resume(copy)?,
+            file,
+            progress,
+            update: None,
+            newer: None,
+            failure: None,
+        })
     }
 
     /// The number of the last message that is done.
@@ -70,8 +80,15 @@ impl Messages {
     /// gives the same one again, with growing pauses, until that is done or expires. Cancel-safe.
     pub async fn next(&mut self) -> Result<Due, Error> {
         loop {
+            self.ack_if_finished().await?;
+            if let Some(update) = self.subscription.next().now_or_never() {
+                self.newer = Some(update?);
+            }
+            if let Some(newer) = self.take_newer() {
+                self.take(newer);
+                continue;
+            }
             let Some(due) = self.due() else {
-                self.ack_if_finished().await?;
                 let update = self.subscription.next().await?;
                 self.take(update);
                 continue;
@@ -115,6 +132,16 @@ impl Messages {
 
     fn due(&self) -> Option<Due> {
         self.progress.cursor.next_due(&self.update.as_ref()?.content)
+    }
+
+    /// The later version, unless the one in hand goes on with a message that has not expired since.
+    fn take_newer(&mut self) -> Option<Update> {
+        match self.due() {
+            Some(Due::Message { number, .. }) if self.failure.is_none() => {
+                self.newer.take_if(|newer| newer.content.get(message_key(number).as_str()).is_none())
+            }
+            _ => self.newer.take(),
+        }
     }
 
     fn take(&mut self, update: Update) {

@@ -75,6 +75,10 @@ impl Subscription {
     pub(crate) fn start(client: Client, copy: LocalCopy) -> Self {
         let mut replica = Replica::new(copy.channel().clone(), copy.applied().cloned());
         if let Some(applied) = copy.applied() {
+            if copy.nacked == Some(applied.version) {
+                // Never sent: it makes the ack start with a withdrawal.
+                replica.answer(Answer::Nack { version: applied.version, reason: String::new() });
+            }
             replica.answer(Answer::Ack { version: applied.version, result: copy.result().cloned() });
         }
         let (sender, mailbox) = mailbox::open();
@@ -127,7 +131,7 @@ impl Subscription {
     /// Says that the update is rejected. The reason is cut to 1 KiB. A later ack withdraws this.
     /// To reject a version that was acknowledged, use [`Self::take_back`].
     pub fn nack(&mut self, update: &Received, reason: &str) {
-        self.held = self.copy.content();
+        (self.held, self.copy.nacked) = (self.copy.content(), Some(update.version));
         self.answer(Answer::Nack {
             version: update.version,
             reason: cut(reason, MAX_REASON_BYTES).to_owned(),

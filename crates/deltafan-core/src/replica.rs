@@ -41,6 +41,8 @@ pub struct Replica {
     wants_snapshot: bool,
     /// A nack of the received version is being taken back, by subscribing below it.
     withdrawing: bool,
+    /// The version whose ack took the place of a nack.
+    overturned: Option<Version>,
     last_ack: Option<Answer>,
     /// Only while no later ack has made it moot.
     last_nack: Option<Answer>,
@@ -49,7 +51,15 @@ pub struct Replica {
 impl Replica {
     /// A replica that starts from a local copy, or from nothing.
     pub fn new(channel: ChannelName, received: Option<Received>) -> Self {
-        Self { channel, received, wants_snapshot: false, withdrawing: false, last_ack: None, last_nack: None }
+        Self {
+            channel,
+            received,
+            wants_snapshot: false,
+            withdrawing: false,
+            overturned: None,
+            last_ack: None,
+            last_nack: None,
+        }
     }
 
     /// The channel that this follows.
@@ -70,6 +80,12 @@ impl Replica {
     /// Makes subscriptions ask for a snapshot until one has come.
     pub fn want_snapshot(&mut self) {
         self.wants_snapshot = true;
+    }
+
+    /// Call before subscribing on a new connection. The relay that saw a nack withdrawn may have
+    /// died before it told the center, so the nack is withdrawn again.
+    pub fn reconnect(&mut self) {
+        self.withdrawing |= self.overturned == Some(self.version());
     }
 
     /// What to subscribe or pull with. Send [`Self::last_answers`] after subscribing.
@@ -123,7 +139,7 @@ impl Replica {
         if matches!(answer, Answer::Ack { .. }) {
             let moot_nack = self.last_nack.take_if(|nack| nack.version() <= version);
             if moot_nack.is_some_and(|nack| nack.version() == version) && version == self.version() {
-                self.withdrawing = true;
+                (self.withdrawing, self.overturned) = (true, Some(version));
                 messages.push(FromEdge::Subscribe(self.subscription()));
             }
             if newer(&self.last_ack) {
@@ -131,6 +147,7 @@ impl Replica {
             }
         } else {
             self.last_ack.take_if(|ack| ack.version() == version);
+            self.overturned.take_if(|overturned| *overturned == version);
             if newer(&self.last_nack) {
                 self.last_nack = Some(answer.clone());
             }

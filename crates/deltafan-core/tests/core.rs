@@ -219,6 +219,9 @@ fn a_nack_stays_withdrawn_until_a_relay_has_seen_it() {
     assert_eq!(replica.receive(update(4, &none, 5, &one), &key), Step::Repeat);
     assert_eq!(replica.subscription().version, 5.into());
     assert_eq!(replica.last_answers(), said[1..]);
+
+    replica.reconnect();
+    assert_eq!(replica.subscription().version, 4.into(), "that relay may have told nobody");
 }
 
 #[test]

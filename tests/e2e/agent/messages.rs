@@ -128,3 +128,19 @@ async fn exec_on_a_channel_of_keys_runs_nothing_and_says_why() {
     assert_eq!(rejected(&fleet, "conf", 1).await, "this is not a message channel");
     assert!(runs(&fleet).is_empty());
 }
+
+#[tokio::test]
+async fn retry_that_succeeded_out_of_any_relays_hearing_is_acked_after_a_restart() {
+    let mut fleet = Fleet::start(2).await;
+    let obstacle = fleet.file("rock", "");
+    send(&fleet, "first", "1h").await;
+    let mut agent = fleet.agent(&[0], "edge", "jobs", &["--exec", EXEC]);
+    rejected(&fleet, "jobs", send(&fleet, "rock", "1h").await).await;
+    fleet.relays[0].kill();
+    std::fs::remove_file(obstacle).unwrap();
+    agent.logs("ran DELTAFAN_MESSAGE=2").await;
+    agent.kill();
+
+    let _agent = fleet.agent(&[1], "edge", "jobs", &["--exec", EXEC]);
+    acked(&fleet, "jobs", 2).await;
+}

@@ -97,3 +97,29 @@ async fn state_from_a_later_release_stops_the_agent_and_is_left_alone() {
     assert_eq!(fs::read_to_string(copy).unwrap(), "deltafan copy 2\nunknown");
     assert_eq!(files(&fleet, "edge"), json!({"a": "good"}));
 }
+
+#[tokio::test]
+async fn files_put_into_a_directory_that_never_held_a_version_are_not_taken_over() {
+    let fleet = Fleet::start(1).await;
+    let mut agent = fleet.agent(&[0], "edge", "conf", &[]);
+    agent.logs("connected").await;
+    agent.terminate().await;
+    fleet.file("edge/precious", "mine");
+    fleet.put("conf", "a", "good").await;
+
+    agent.respawn();
+    assert_eq!(agent.exit().await.code(), Some(1));
+    assert!(agent.log().contains("did not write"));
+    assert_eq!(files(&fleet, "edge"), json!({"precious": "mine"}));
+}
+
+#[tokio::test]
+async fn rejected_version_that_passes_after_a_restart_counts_as_acked() {
+    let (fleet, mut agent) = fleet_with_agent(&["--check", "test ! -e rock"]).await;
+    let obstacle = fleet.file("rock", "");
+    rejected(&fleet, "conf", fleet.put("conf", "a", "new").await).await;
+    agent.kill();
+    fs::remove_file(obstacle).unwrap();
+    agent.respawn();
+    acked(&fleet, "conf", 2).await;
+}

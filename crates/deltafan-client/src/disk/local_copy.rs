@@ -22,6 +22,8 @@ pub struct LocalCopy {
     channel: ChannelName,
     applied: Option<Received>,
     result: Option<String>,
+    /// The version last nacked, for as long as an ack of it must withdraw that nack.
+    pub(crate) nacked: Option<Version>,
     was_damaged: bool,
     // Shared with the thread that writes, which goes on even if the save is cancelled.
     writer: Option<Arc<Mutex<Writer>>>,
@@ -49,6 +51,9 @@ struct Record {
     deleted: bool,
     result: Option<String>,
     changes: Vec<Change>,
+    /// The version was nacked before this ack, and the center may not have heard the withdrawal.
+    #[serde(default)]
+    overturns_nack: bool,
 }
 
 impl LocalCopy {
@@ -81,7 +86,7 @@ impl LocalCopy {
     }
 
     pub(crate) fn in_memory(channel: ChannelName) -> Self {
-        Self { channel, applied: None, result: None, was_damaged: false, writer: None }
+        Self { channel, applied: None, result: None, nacked: None, was_damaged: false, writer: None }
     }
 
     /// The channel that this is a copy of.
@@ -129,6 +134,7 @@ impl LocalCopy {
             deleted: applied.as_ref().is_some_and(|applied| applied.deleted),
             result,
             changes: Vec::new(),
+            overturns_nack: applied.as_ref().is_some_and(|applied| self.nacked == Some(applied.version)),
         };
         let content = applied.map(|applied| applied.content).unwrap_or_default();
         blocking(move || writer.lock().write(record, content)).await
@@ -138,13 +144,16 @@ impl LocalCopy {
     fn replay(&mut self, mut records: Vec<Record>) -> bool {
         let content = Content::from_changes(records.iter_mut().flat_map(|record| record.changes.drain(..)));
         let last = records.pop().filter(|last| last.channel == self.channel);
-        let Some(Record { position: Some((version, digest, sig)), deleted, result, .. }) = last else {
+        let Some(Record { position: Some((version, digest, sig)), deleted, result, overturns_nack, .. }) =
+            last
+        else {
             return true;
         };
         if content.digest() != digest {
             return false;
         }
         (self.applied, self.result) = (Some(Received { version, content, sig, deleted }), result);
+        self.nacked = overturns_nack.then_some(version);
         true
     }
 }

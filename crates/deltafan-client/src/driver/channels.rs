@@ -56,7 +56,8 @@ impl Channels {
     }
 
     /// What to say on a new connection.
-    pub(super) fn greetings(&self) -> Vec<FromEdge> {
+    pub(super) fn greetings(&mut self) -> Vec<FromEdge> {
+        self.0.values_mut().for_each(|followed| followed.replica.reconnect());
         self.0.values().flat_map(|followed| greeting(&followed.replica)).collect()
     }
 

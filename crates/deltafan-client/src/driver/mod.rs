@@ -115,7 +115,8 @@ impl Driver {
             unavailable: None,
             last_notice: None,
         });
-        self.send(self.channels.greetings())
+        let greetings = self.channels.greetings();
+        self.send(greetings)
     }
 
     fn on_fault(&mut self, fault: Fault) {

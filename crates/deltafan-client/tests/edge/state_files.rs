@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use deltafan_client::{Client, Due, Error, LocalCopy, TokenSource};
+use deltafan_client::{Change, Client, Due, Error, LocalCopy, TokenSource};
 use serde_json::json;
 
 use crate::relay::*;
@@ -78,4 +78,27 @@ async fn message_numbers_that_a_restored_center_uses_again_are_not_skipped() {
     };
     let (due, ()) = tokio::join!(soon(inbox.next()), center);
     assert_eq!(due.unwrap(), Due::Message { number: 2, body: "body 2".into() });
+}
+
+#[tokio::test]
+async fn message_that_expires_in_a_backlog_is_missed_and_the_others_still_run() {
+    let dir = tempfile::tempdir().unwrap();
+    let (relay, config) = Relay::start().await;
+    let mut inbox = Client::start(config).unwrap().messages(channel(), dir.path()).unwrap();
+    let mut socket = relay.websocket().await;
+    socket.say(snapshot(3, &messages(3))).await;
+    assert!(matches!(soon(inbox.next()).await, Ok(Due::Message { number: 1, .. })));
+
+    let expired = messages(3).apply([Change::delete("0000000000000003".parse().unwrap())]);
+    socket.say(update((3, &messages(3)), (4, &expired))).await;
+    // An update that does not fit is answered, which shows that the one before it has arrived.
+    socket.say(update((8, &expired), (9, &expired))).await;
+    while socket.hear_briefly().await != "subscribe 4" {}
+
+    inbox.done(None).await.unwrap();
+    assert!(matches!(soon(inbox.next()).await, Ok(Due::Message { number: 2, .. })));
+    inbox.done(None).await.unwrap();
+    assert_eq!(soon(inbox.next()).await.unwrap(), Due::Missed { count: 1, through: 3 });
+    inbox.done(None).await.unwrap();
+    assert_eq!(socket.hear_briefly().await, "ack 4");
 }

@@ -22,6 +22,9 @@ pub(super) async fn recover(service: &Service) -> anyhow::Result<LocalCopy> {
     } else if service.directory.is_unsettled_by_first() && !copy.was_damaged() {
         service.restore(&Content::default()).await?;
         service.settle(Version::ZERO).await;
+    } else if !service.directory.state.local_copy().exists() {
+        // Nothing has been acknowledged here, so whatever the directory holds is someone else's.
+        refuse_a_replaced_directory(service, &Content::default()).await?;
     }
     Ok(copy)
 }
