@@ -15,7 +15,7 @@ use crate::rounds::{Rounds, us_per_edge};
 use crate::run::Run;
 
 /// Long enough for the center to have written its ledger behind.
-const LEDGER_SETTLE: Duration = Duration::from_secs(2);
+const LEDGER_SETTLE: Duration = Duration::from_secs(3);
 const AT_FULL_SIZE: &str = "at 100,000 edges";
 
 /// What the center has spent so far.

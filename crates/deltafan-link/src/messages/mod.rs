@@ -2,13 +2,15 @@
 
 mod replication;
 mod report;
+mod slots;
 
 use std::collections::BTreeSet;
 
 use deltafan_core::{Change, ChannelName, ChannelPattern, Region, RelayName, SignedPosition, UpdateKey};
 pub use replication::{Candidate, Follow, Recall, Recalled, Recollection, Transfer};
-pub use report::{Acked, Audited, ChannelReport, Joined, Rejected, Report, Slots, Withdrawn};
+pub use report::{Acked, Audited, ChannelReport, Joined, Rejected, Report, Withdrawn};
 use serde::{Deserialize, Serialize};
+pub use slots::Slots;
 
 /// From a relay to the center.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,11 +3,7 @@
 use deltafan_core::{ChannelName, Digest, EdgeId, Labels, Version};
 use serde::{Deserialize, Serialize};
 
-use super::is_default;
-
-/// A set of slots. A slot is a small number that stands for one edge, within one channel of one
-/// shard. Slots are dense from 0 and are reused after they have left.
-pub type Slots = roaring::RoaringBitmap;
+use super::{Slots, is_default};
 
 /// News from one shard. Reports are idempotent, and a new connection starts with the whole picture.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -65,6 +61,7 @@ pub struct Joined {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Withdrawn {
     pub keep: Version,
+    #[serde(with = "super::slots")]
     pub slots: Slots,
 }
 
@@ -74,6 +71,7 @@ pub struct Acked {
     pub version: Version,
     #[serde(default, skip_serializing_if = "is_default")]
     pub result: Option<String>,
+    #[serde(with = "super::slots")]
     pub slots: Slots,
 }
 
@@ -82,6 +80,7 @@ pub struct Acked {
 pub struct Rejected {
     pub version: Version,
     pub reason: String,
+    #[serde(with = "super::slots")]
     pub slots: Slots,
 }
 
@@ -91,6 +90,7 @@ pub struct Audited {
     pub id: u64,
     pub version: Version,
     pub digest: Digest,
+    #[serde(with = "super::slots")]
     pub slots: Slots,
 }
 

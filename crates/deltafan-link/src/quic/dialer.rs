@@ -20,7 +20,7 @@ use crate::{Down, Up};
 pub const DEFAULT_LINK_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// All of them must go unanswered for the link to time out, which heavy loss alone does not bring about.
-const KEEP_ALIVES_PER_TIMEOUT: u32 = 8;
+const KEEP_ALIVES_PER_TIMEOUT: u32 = 5;
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(100);
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES: usize = 16;

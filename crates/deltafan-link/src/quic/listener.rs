@@ -25,7 +25,7 @@ const APPLICANTS_WITHOUT_RETRY: usize = 64;
 /// Only a ceiling: the relay's shorter timeout applies to both ends.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Sent only when the relay's own keep-alives are late, so a lossy path gets tries from both ends.
-const KEEP_ALIVE: Duration = Duration::from_millis(500);
+const KEEP_ALIVE: Duration = Duration::from_millis(700);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Accepts links on one UDP port. Dropping it closes them all.

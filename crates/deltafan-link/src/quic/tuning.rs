@@ -27,15 +27,16 @@ const UNTRUSTED_WINDOW_BYTES: u32 = 32 << 10;
 /// A wish: Linux cuts it to `net.core.rmem_max` and `wmem_max`.
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 
-/// Links have threads of their own. A short timeout is only safe if keep-alives are answered while the rest
-/// of the process is busy.
+/// Links have a thread of their own. A short timeout is only safe if keep-alives are answered while the rest
+/// of the process is busy. A second thread would be woken for every packet, and large messages are encoded
+/// elsewhere.
 pub(super) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     Builder::new_multi_thread()
-        .worker_threads(2)
+        .worker_threads(1)
         .thread_name("link")
         .enable_all()
         .build()
-        .expect("the operating system refused two threads for the link")
+        .expect("the operating system refused a thread for the link")
 });
 
 /// The settings of a connection that is not yet trusted. QUIC uses the shorter of the two ends' timeouts.

@@ -100,7 +100,9 @@ impl Claim {
             }
             Reply::Awaited => Judgement::Undecided,
             Reply::Given(Verdict::Foreign) => Judgement::Diverged,
-            // Two signed digests for one version prove a divergence without the center.
+            // Two signed digests for one version prove a divergence without the center. If the center
+            // says that the edge's is right, it is this relay that must not overwrite it.
+            _ if signed && version == served => Judgement::Diverged,
             Reply::Unreachable if signed && known.is_some() => Judgement::Diverged,
             Reply::Given(Verdict::Found(edition)) => {
                 by_edition(&edition).unwrap_or(Judgement::HoldsWrongContent)

@@ -104,10 +104,5 @@ impl Draft {
 }
 
 fn lines<Said, Line>(groups: BTreeMap<Said, Slots>, line: impl Fn(Said, Slots) -> Line) -> Vec<Line> {
-    let compressed = groups.into_iter().map(|(said, mut slots)| {
-        // Edges answer in nearly the order of the sweep, so the slots are mostly long runs.
-        slots.optimize();
-        line(said, slots)
-    });
-    compressed.collect()
+    groups.into_iter().map(|(said, slots)| line(said, slots)).collect()
 }

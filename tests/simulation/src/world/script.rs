@@ -19,7 +19,6 @@ impl World {
         self.storm();
         self.calm();
         self.trial();
-        self.pass(CALM_ROUND_MS);
         self.settle();
     }
 
@@ -55,14 +54,14 @@ impl World {
             self.pass(CALM_ROUND_MS);
             self.mend();
         }
-        self.pass(CALM_ROUND_MS);
-        [STATE, MESSAGES].into_iter().for_each(|channel| self.audit(channel));
-        self.pass(CALM_ROUND_MS);
         self.settle();
     }
 
     /// Notes where the center stands. A deleted channel has no status, and is judged after the trial.
     fn settle(&mut self) {
+        self.pass(CALM_ROUND_MS);
+        [STATE, MESSAGES].into_iter().for_each(|channel| self.audit(channel));
+        self.pass(CALM_ROUND_MS);
         self.read_histories();
         for channel in [STATE, MESSAGES] {
             self.read_ledger(channel);
