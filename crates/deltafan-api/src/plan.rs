@@ -42,7 +42,7 @@ pub enum PlanError {
     #[error("the wave {0} follows 100%, which leaves it nobody")]
     AfterEveryone(Wave),
     /// The plan ends on a share short of the whole fleet.
-    #[error("the last wave admits everyone, so it cannot be {0}: add a wave of 100%")]
+    #[error("the last wave admits everyone, so {0} cannot stand alone: add a wave of 100%")]
     Unfinished(Wave),
     /// The gate is out of range.
     #[error("the gate is the percentage of a wave that must ack: above 0 and at most 100, not {0}")]
@@ -242,9 +242,9 @@ impl Plan {
                 _ => {}
             }
         }
-        // Reading `1%,10%` as "then everyone" would ship to the fleet what its author meant for a tenth.
-        match self.waves.last() {
-            Some(last @ Wave::Share(share)) if *share != Share::EVERYONE => {
+        // The last wave admits everyone, so a lone `10%` would ship to the fleet past no gate at all.
+        match &self.waves[..] {
+            [last @ Wave::Share(share)] if *share != Share::EVERYONE => {
                 Err(PlanError::Unfinished(last.clone()))
             }
             _ => Ok(()),
@@ -276,7 +276,8 @@ mod tests {
         assert!(matches!(check("env=,100%"), Err(PlanError::BadWave(_))));
         assert!(matches!(check("a=b,a=b,100%"), Err(PlanError::Repeated(_))));
         assert!(matches!(check("100%,a=b"), Err(PlanError::AfterEveryone(_))));
-        assert!(matches!(check("1%,10%"), Err(PlanError::Unfinished(_))));
+        assert!(matches!(check("10%"), Err(PlanError::Unfinished(_))));
+        assert_eq!(check("1%,10%"), Ok(()));
         for share in ["0%", "101%", "1O%", "NaN%", "-1%"] {
             assert!(matches!(check(share), Err(PlanError::BadShare(_))), "{share}");
         }

@@ -39,8 +39,6 @@ pub struct Replica {
     channel: ChannelName,
     received: Option<Received>,
     wants_snapshot: bool,
-    /// A nack of the received version is being taken back, by subscribing below it.
-    withdrawing: bool,
     /// The version whose ack took the place of a nack.
     overturned: Option<Version>,
     last_ack: Option<Answer>,
@@ -51,15 +49,7 @@ pub struct Replica {
 impl Replica {
     /// A replica that starts from a local copy, or from nothing.
     pub fn new(channel: ChannelName, received: Option<Received>) -> Self {
-        Self {
-            channel,
-            received,
-            wants_snapshot: false,
-            withdrawing: false,
-            overturned: None,
-            last_ack: None,
-            last_nack: None,
-        }
+        Self { channel, received, wants_snapshot: false, overturned: None, last_ack: None, last_nack: None }
     }
 
     /// The channel that this follows.
@@ -82,30 +72,30 @@ impl Replica {
         self.wants_snapshot = true;
     }
 
-    /// Call before subscribing on a new connection. The relay that saw a nack withdrawn may have
-    /// died before it told the center, so the nack is withdrawn again.
-    pub fn reconnect(&mut self) {
-        self.withdrawing |= self.overturned == Some(self.version());
-    }
-
-    /// What to subscribe or pull with. Send [`Self::last_answers`] after subscribing.
-    pub fn subscription(&self) -> Subscribe {
-        let own = self.received.as_ref().filter(|_| !self.withdrawing);
+    /// What to poll with, or to pull with on the side.
+    pub fn position(&self) -> Subscribe {
         Subscribe {
             channel: self.channel.clone(),
-            version: if self.withdrawing { self.version().previous() } else { self.version() },
-            digest: own.map(|own| own.content.digest()),
-            sig: own.map(|own| own.sig),
+            version: self.version(),
+            digest: self.received.as_ref().map(|own| own.content.digest()),
+            sig: self.received.as_ref().map(|own| own.sig),
             snapshot: self.wants_snapshot,
+            withdraw: false,
         }
+    }
+
+    /// What to subscribe with. Send [`Self::last_answers`] after it.
+    ///
+    /// A nack that was taken back is withdrawn each time, since the relay that first heard of it may
+    /// have died before it told the center.
+    pub fn subscription(&self) -> Subscribe {
+        Subscribe { withdraw: self.overturned == Some(self.version()), ..self.position() }
     }
 
     /// Applies the edge's rule to a whole update. `key` is that of the connection's token.
     pub fn receive(&mut self, update: Update, key: &UpdateKey) -> Step {
         let own = self.version();
         let snapshot = update.from.is_zero();
-        // Only a relay that has seen the lower subscription starts below the edge's version.
-        self.withdrawing &= update.from >= own;
         let takes = if snapshot { update.version >= own } else { update.from == own && update.version > own };
         if !takes {
             return if update.version <= own { Step::Repeat } else { Step::Resubscribe };
@@ -126,7 +116,7 @@ impl Replica {
         }
         self.received =
             Some(Received { version: update.version, content, sig: update.sig, deleted: update.deleted });
-        (self.wants_snapshot, self.withdrawing) = (false, false);
+        self.wants_snapshot = false;
         Step::Apply { snapshot, changes: update.changes }
     }
 
@@ -139,7 +129,7 @@ impl Replica {
         if matches!(answer, Answer::Ack { .. }) {
             let moot_nack = self.last_nack.take_if(|nack| nack.version() <= version);
             if moot_nack.is_some_and(|nack| nack.version() == version) && version == self.version() {
-                (self.withdrawing, self.overturned) = (true, Some(version));
+                self.overturned = Some(version);
                 messages.push(FromEdge::Subscribe(self.subscription()));
             }
             if newer(&self.last_ack) {

@@ -203,25 +203,19 @@ fn a_replica_follows_the_edges_rule() {
 }
 
 #[test]
-fn a_nack_stays_withdrawn_until_a_relay_has_seen_it() {
+fn a_nack_that_was_taken_back_is_withdrawn_by_each_subscription_at_its_version() {
     let (key, none, one) =
         (signer().update_key(), Content::default(), Content::from_changes([put("a", "1")]));
     let mut replica = Replica::new(channel(), None);
     replica.receive(update(0, &none, 5, &one), &key);
     replica.answer(Answer::Nack { version: 5.into(), reason: "busy".into() });
     let said = replica.answer(Answer::Ack { version: 5.into(), result: None });
-    assert!(
-        matches!(&said[..], [FromEdge::Subscribe(below), FromEdge::Ack { .. }] if below.version == 4.into())
-    );
+    assert_eq!(said, [vec![FromEdge::Subscribe(replica.subscription())], replica.last_answers()].concat());
+    assert!(replica.subscription().withdraw && replica.subscription().sig.is_some());
+    assert!(!replica.position().withdraw, "each poll would take the ack back too");
 
-    assert_eq!(replica.receive(update(5, &one, 5, &one), &key), Step::Repeat);
-    assert_eq!(replica.subscription().version, 4.into());
-    assert_eq!(replica.receive(update(4, &none, 5, &one), &key), Step::Repeat);
-    assert_eq!(replica.subscription().version, 5.into());
-    assert_eq!(replica.last_answers(), said[1..]);
-
-    replica.reconnect();
-    assert_eq!(replica.subscription().version, 4.into(), "that relay may have told nobody");
+    replica.receive(update(5, &one, 6, &none), &key);
+    assert!(!replica.subscription().withdraw);
 }
 
 #[test]

@@ -35,6 +35,7 @@ impl Follower {
     pub(super) fn subscription(&self, verifier: &Verifier) -> Subscribe {
         Subscribe {
             channel: verifier.channel.clone(),
+            withdraw: false,
             version: self.version(),
             digest: self.held.as_ref().map(|held| held.digest),
             sig: self.held.as_ref().map(|held| held.received.sig),

@@ -8,12 +8,12 @@
 //! ```
 //!
 //! Nothing here uses the product's crates, so a mistake in them cannot hide itself.
-#![allow(dead_code, unused_imports)]
 
 mod certificate;
 mod cli;
 mod http;
 mod nginx;
+#[expect(dead_code, reason = "the center's store tests share this file, and use the rest")]
 mod postgres;
 mod process;
 mod project;
@@ -31,13 +31,12 @@ use tempfile::TempDir;
 
 pub(crate) use self::certificate::Certificate;
 pub(crate) use self::cli::{CENTER, DELTAFAN, RELAY, Run, command};
-pub(crate) use self::http::{Http, Reply};
+pub(crate) use self::http::Http;
 pub(crate) use self::nginx::{Nginx, free_port};
 pub(crate) use self::postgres::Postgres;
 pub(crate) use self::process::Process;
 pub(crate) use self::project::{project_path, project_text, tool};
 pub(crate) use self::server::Server;
-pub(crate) use self::sse::{Event, EventStream};
 pub(crate) use self::tree::{read_tree, write_tree};
 pub(crate) use self::wait::{PATIENCE, eventually, eventually_some, within};
 pub(crate) use self::websocket::WebSocket;

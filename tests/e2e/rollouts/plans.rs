@@ -45,7 +45,7 @@ async fn plan_that_cannot_work_is_refused_before_anything_is_published() {
         ("--rollout 10%,1%,100%", 2, "must rise"),
         ("--rollout 1%,1O%,100%", 2, "1O%"),
         ("--rollout 1,10,100", 2, "not a wave"),
-        ("--rollout 1%,10%", 2, "100%"),
+        ("--rollout 10%", 2, "100%"),
         ("--rollout 100% --gate 0", 2, "gate"),
         ("--rollout env=canery,100%", 1, "env=canery"),
         ("--rollout env=canary", 1, "whole fleet"),

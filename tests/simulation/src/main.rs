@@ -104,7 +104,7 @@ mod tests {
             "replay with `cargo run -p deltafan-simulation -- --trace --seed N`: {failures:#?}"
         );
         let outcomes = ["diverged", "missed messages", "rolled back", "rolled out", "repaired"];
-        for kind in world::FAULTS.iter().map(|(name, ..)| name).chain(&outcomes) {
+        for kind in world::fault_names().iter().chain(&outcomes) {
             assert!(reached.get(kind) >= Some(&10), "too few of {kind:?} in {reached:#?}");
         }
     }

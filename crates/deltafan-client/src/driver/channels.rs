@@ -48,16 +48,15 @@ impl Channels {
     }
 
     pub(super) fn position(&self, channel: &ChannelName) -> Option<Subscribe> {
-        self.0.get(channel).map(|followed| followed.replica.subscription())
+        self.0.get(channel).map(|followed| followed.replica.position())
     }
 
     pub(super) fn positions(&self) -> impl Iterator<Item = Subscribe> {
-        self.0.values().map(|followed| followed.replica.subscription())
+        self.0.values().map(|followed| followed.replica.position())
     }
 
     /// What to say on a new connection.
-    pub(super) fn greetings(&mut self) -> Vec<FromEdge> {
-        self.0.values_mut().for_each(|followed| followed.replica.reconnect());
+    pub(super) fn greetings(&self) -> Vec<FromEdge> {
         self.0.values().flat_map(|followed| greeting(&followed.replica)).collect()
     }
 

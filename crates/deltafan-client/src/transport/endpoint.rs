@@ -148,6 +148,7 @@ impl Endpoint {
             .query(&[("digest", from.digest)])
             .query(&[("sig", from.sig)])
             .query(&[("snapshot", from.snapshot.then_some(true))])
+            .query(&[("withdraw", from.withdraw.then_some(true))])
     }
 
     pub(super) async fn body(&self, mut response: Response, max_bytes: usize) -> Result<Vec<u8>, Fault> {

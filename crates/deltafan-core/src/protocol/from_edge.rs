@@ -53,6 +53,9 @@ pub struct Subscribe {
     pub sig: Option<Signature>,
     #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "is_false")]
     pub snapshot: bool,
+    /// Takes back the answers to `version`, as subscribing below it would, but keeps the position.
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "is_false")]
+    pub withdraw: bool,
 }
 
 /// What an edge made of a version.

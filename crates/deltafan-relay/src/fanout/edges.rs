@@ -165,7 +165,7 @@ impl Shard {
         subscribe: &Subscribe,
         now: Instant,
     ) -> Result<Option<SeatId>, Busy> {
-        let Subscribe { channel, version, digest, snapshot, .. } = subscribe;
+        let Subscribe { channel, version, digest, snapshot, withdraw, .. } = subscribe;
         let audience = self.around.audiences.find(channel);
         if audience.is_none() && self.around.audiences.len() >= self.settings.max_channels {
             return Err(Busy::Channels);
@@ -181,8 +181,11 @@ impl Shard {
             && *stay != Stay::Stream
             && view.is_some_and(|view| view.newest_version() == *version);
         roster.arrive(seat, &identity.labels, now);
-        if *snapshot || !unchanged {
-            roster.withdraw_above(seat, if *snapshot { Version::ZERO } else { *version }, now);
+        match (snapshot, withdraw) {
+            (true, _) => roster.withdraw_above(seat, Version::ZERO, now),
+            (false, true) => roster.withdraw_above(seat, version.previous(), now),
+            (false, false) if unchanged => {}
+            (false, false) => roster.withdraw_above(seat, *version, now),
         }
 
         if *stay != Stay::Stream {

@@ -137,7 +137,7 @@ impl Shard {
                 return Some(delivery);
             }
             if subscription.held && !std::mem::replace(&mut subscriber.waits_for_pace, true) {
-                self.paced.push_back((now + pace::LONGEST_HOLD, id));
+                self.paced.push_back((now + pace::FIRST_HOLD, id));
             }
         }
         let notice = subscriber.notices.pop_front()?;

@@ -181,7 +181,7 @@ impl Subscription {
             let seat = &mut around.roster[seat];
             seat.probe_due = false;
             seat.repair_due &= difference.from.is_some();
-            self.pace.sent(now);
+            self.pace.sent(difference.from_version() < difference.to.version().previous(), now);
             around.awaited += usize::from(!std::mem::replace(&mut self.awaited, true));
         }
         Some(difference)

@@ -31,6 +31,8 @@ pub(super) struct Query<'a> {
     #[serde(borrow)]
     snapshot: Option<Cow<'a, str>>,
     #[serde(borrow)]
+    withdraw: Option<Cow<'a, str>>,
+    #[serde(borrow)]
     pub(super) wait: Cow<'a, str>,
     #[serde(borrow)]
     pub(super) acked: Cow<'a, str>,
@@ -73,17 +75,13 @@ impl<'a> Query<'a> {
     }
 
     pub(super) fn subscribe(&self, channel: ChannelName) -> Result<Subscribe, Refusal> {
-        let snapshot = match self.snapshot.as_deref().map(str::to_ascii_lowercase).as_deref() {
-            None | Some("false" | "0") => false,
-            Some("true" | "1" | "") => true,
-            Some(_) => return Err(Refusal::bad_request("bad_query", "snapshot: use true or false")),
-        };
         Ok(Subscribe {
             channel,
             version: optional("since", &self.since)?.unwrap_or_default(),
             digest: optional("digest", &self.digest)?,
             sig: optional("sig", &self.sig)?,
-            snapshot,
+            snapshot: switch("snapshot", self.snapshot.as_deref())?,
+            withdraw: switch("withdraw", self.withdraw.as_deref())?,
         })
     }
 }
@@ -94,6 +92,15 @@ pub(super) fn optional<T: FromStr<Err: std::fmt::Display>>(
     text: &str,
 ) -> Result<Option<T>, Refusal> {
     if text.is_empty() { Ok(None) } else { parse(name, text).map(Some) }
+}
+
+/// A bare name turns it on.
+fn switch(name: &str, text: Option<&str>) -> Result<bool, Refusal> {
+    match text.map(str::to_ascii_lowercase).as_deref() {
+        None | Some("false" | "0") => Ok(false),
+        Some("true" | "1" | "") => Ok(true),
+        Some(_) => Err(Refusal::bad_request("bad_query", format!("{name}: use true or false"))),
+    }
 }
 
 fn parse<T: FromStr<Err: std::fmt::Display>>(name: &str, text: &str) -> Result<T, Refusal> {

@@ -33,7 +33,7 @@ pub(super) fn event(json: &[u8], completes: Option<&Update>, chunked: bool) -> B
 pub(crate) fn resume_from(channel: ChannelName, id: &str) -> Option<Subscribe> {
     let [version, digest, sig] = id.split('.').collect::<Vec<_>>()[..] else { return None };
     let (digest, sig) = (Some(digest.parse().ok()?), Some(sig.parse().ok()?));
-    Some(Subscribe { channel, version: version.parse().ok()?, digest, sig, snapshot: false })
+    Some(Subscribe { channel, version: version.parse().ok()?, digest, sig, snapshot: false, withdraw: false })
 }
 
 pub(super) fn comment(chunked: bool) -> Bytes {

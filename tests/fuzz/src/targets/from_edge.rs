@@ -32,7 +32,14 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let subscribe = |version: Version| {
         let position = Position { version, ..Position::default() };
         let (digest, sig) = (Some(position.digest), Some(KEY.sign(&channel(), &position)));
-        FromEdge::Subscribe(Subscribe { channel: channel(), version, digest, sig, snapshot: false })
+        FromEdge::Subscribe(Subscribe {
+            channel: channel(),
+            version,
+            digest,
+            sig,
+            snapshot: false,
+            withdraw: false,
+        })
     };
     let seed = |version| {
         let messages = [

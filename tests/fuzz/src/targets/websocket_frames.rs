@@ -12,10 +12,10 @@ pub fn run(input: &[u8]) -> bool {
     whole.1.is_ok() && !whole.0.is_empty()
 }
 
-fn decode(
-    mut stream: &[u8],
-    sizes: impl Iterator<Item = usize>,
-) -> (Vec<(char, Vec<u8>)>, Result<(), Close>) {
+/// A letter for its kind, and its payload.
+type Frame = (char, Vec<u8>);
+
+fn decode(mut stream: &[u8], sizes: impl Iterator<Item = usize>) -> (Vec<Frame>, Result<(), Close>) {
     let (mut decoder, mut frames) = (Decoder::default(), Vec::new());
     let mut reads =
         sizes.map_while(|size| stream.split_off(..size.min(stream.len())).filter(|read| !read.is_empty()));

@@ -3,7 +3,7 @@
 use deltafan_core::{
     Digest, EdgeId, Position, Replica, Version,
     cursor::{Cursor, Due},
-    protocol::{Answer, FromEdge, Joiner, ToEdge, code},
+    protocol::{Answer, FromEdge, Joiner, Subscribe, ToEdge, code},
     replica::{Received, Step},
 };
 use deltafan_relay::fanout::{Identity, Stay};
@@ -123,18 +123,28 @@ impl World {
                 }
             });
         });
-        self.after(100..3000, move |world| world.reconnect(edge, pipe, true));
+        self.after(100..3000, move |world| world.reconnect(edge, pipe));
     }
 
-    fn reconnect(&mut self, edge: Edge, pipe: PipeId, anywhere: bool) {
+    fn reconnect(&mut self, edge: Edge, pipe: PipeId) {
         if self.edges[edge].pipe == Some(pipe) {
-            self.connect(edge, anywhere);
+            self.connect(edge, true);
+        }
+    }
+
+    fn poll_again(&mut self, edge: Edge, pipe: PipeId) {
+        if self.edges[edge].pipe == Some(pipe) {
+            self.connect_with(edge, false, Replica::position);
         }
     }
 
     pub(super) fn connect(&mut self, edge: Edge, anywhere: bool) {
+        self.connect_with(edge, anywhere, Replica::subscription);
+    }
+
+    fn connect_with(&mut self, edge: Edge, anywhere: bool, from: fn(&Replica) -> Subscribe) {
         self.hang_up(edge);
-        let Some(subscribe) = self.edges[edge].replica.as_ref().map(Replica::subscription) else { return };
+        let Some(subscribe) = self.edges[edge].replica.as_ref().map(from) else { return };
         let (pipe, other) = (self.open_pipe(), self.random.usize(..self.relays.len()));
         let node = &mut self.edges[edge];
         (node.pipe, node.relay) = (Some(pipe), if anywhere { other } else { node.relay });
@@ -153,7 +163,7 @@ impl World {
             });
         });
         if stay == Stay::Pull {
-            self.after(LONG_POLL_MS..LONG_POLL_MS + 1, move |world| world.reconnect(edge, pipe, false));
+            self.after(LONG_POLL_MS..LONG_POLL_MS + 1, move |world| world.poll_again(edge, pipe));
         }
         self.repeat_answers(edge);
     }
@@ -181,7 +191,7 @@ impl World {
                     self.note(Fact::Remark(format!("edge {edge} is told {code}")));
                     pause_ms = 1000..4000;
                     if code == code::SUPERSEDED || (code == code::STALE && self.one_in(3)) {
-                        self.after(500..3000, move |world| world.reconnect(edge, pipe, true));
+                        self.after(500..3000, move |world| world.reconnect(edge, pipe));
                     }
                 }
                 _ => {}
@@ -189,7 +199,9 @@ impl World {
         }
         if ends_pull {
             let anywhere = self.stormy && self.one_in(4);
-            self.after(pause_ms, move |world| world.reconnect(edge, pipe, anywhere));
+            self.after(pause_ms, move |world| {
+                if anywhere { world.reconnect(edge, pipe) } else { world.poll_again(edge, pipe) }
+            });
         }
     }
 

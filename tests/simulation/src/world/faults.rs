@@ -30,7 +30,7 @@ const WORK: [Happening; 10] = [
     ("status", 8, |world| [STATE, MESSAGES].into_iter().for_each(|channel| world.read_ledger(channel))),
 ];
 
-pub(crate) const FAULTS: [Happening; 14] = [
+const FAULTS: [Happening; 14] = [
     ("center crash", 4, World::crash_center),
     ("center's disk full", 2, |world| world.center.disk_full_until = Some(world.moment_in(500..4000))),
     ("clock jump", 2, |world| {
@@ -73,8 +73,14 @@ pub(crate) const FAULTS: [Happening; 14] = [
     }),
 ];
 
+/// Lets a test see that its seeds reach each.
+#[cfg(test)]
+pub(crate) fn fault_names() -> [&'static str; 14] {
+    FAULTS.map(|(name, ..)| name)
+}
+
 impl World {
-    /// What may happen under this seed. Leaving out half the faults lets the rest go deep.
+    /// What may happen under this seed. Leaving out some faults lets the rest go deep.
     pub(super) fn choose_happenings(&mut self) -> Vec<Happening> {
         WORK.into_iter().chain(FAULTS.into_iter().filter(|_| self.random.u8(..3) > 0)).collect()
     }

@@ -16,7 +16,7 @@ use std::{
 
 use deltafan_core::{ChannelName, SigningKey};
 #[cfg(test)]
-pub(crate) use faults::FAULTS;
+pub(crate) use faults::fault_names;
 
 use crate::facts::{Channel, Entry, Fact};
 

@@ -171,9 +171,10 @@ impl World {
                     // A deleted channel shows no history, and a slow answer may predate a publish.
                     let since = &world.journal[asked_at..];
                     let deleted = |fact: &Fact| matches!(fact, Fact::Submitted { what: Write::Delete, .. });
-                    if !since.iter().any(|entry| matches!(entry.fact, Fact::Answered { .. }))
-                        && !(versions.is_empty() && world.journal.iter().any(|entry| deleted(&entry.fact)))
-                    {
+                    let outdated = since.iter().any(|entry| matches!(entry.fact, Fact::Answered { .. }));
+                    let erased =
+                        versions.is_empty() && world.journal.iter().any(|entry| deleted(&entry.fact));
+                    if !outdated && !erased {
                         let versions =
                             versions.iter().map(|row| (row.version.get(), row.digest.to_string())).collect();
                         world.note(Fact::History { channel, versions });
