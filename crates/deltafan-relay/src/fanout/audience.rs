@@ -26,7 +26,32 @@ pub(super) struct Audience {
     pub(super) view: Option<Arc<ChannelView>>,
     pub(super) members: Slab<SubscriberId>,
     pub(super) recalls: Recalls,
+    /// The members that wait for the next view. Those that are held or still receiving come back
+    /// by themselves, so a channel that changes fast does not visit them for each version.
+    /// `None` stands for all, once members that have left would make the list grow without end.
+    waiting: Option<Vec<SubscriberId>>,
+    /// Counts the views, from 1.
+    views_taken: u64,
     lingering: bool,
+}
+
+impl Audience {
+    /// Lists a member for the next view, once: `listed_for` is its own note of when it last was.
+    pub(super) fn wait_for_view(&mut self, member: SubscriberId, listed_for: &mut u64) {
+        if std::mem::replace(listed_for, self.views_taken) != self.views_taken {
+            self.waiting.take_if(|waiting| waiting.len() > 2 * self.members.len());
+            self.waiting.iter_mut().for_each(|waiting| waiting.push(member));
+        }
+    }
+
+    /// Gives the members that may have something new to be sent.
+    pub(super) fn take_view(&mut self, view: Arc<ChannelView>) -> Vec<SubscriberId> {
+        self.view = Some(view);
+        self.views_taken += 1;
+        self.recalls.forget_foreign();
+        let waiting = self.waiting.replace(Vec::new());
+        waiting.unwrap_or_else(|| self.members.iter().map(|(_, member)| *member).collect())
+    }
 }
 
 #[derive(Debug, Default)]
@@ -56,6 +81,8 @@ impl Audiences {
                 view: None,
                 members: Slab::with_capacity(1),
                 recalls: Recalls::default(),
+                waiting: None,
+                views_taken: 1,
                 lingering: false,
             });
             self.by_name.insert(channel.clone(), id);

@@ -136,7 +136,9 @@ impl Shard {
                 subscriber.turn = index + 1;
                 return Some(delivery);
             }
-            if subscription.held && !std::mem::replace(&mut subscriber.waits_for_pace, true) {
+            if !subscription.held {
+                self.around.audiences[subscription.audience].wait_for_view(id, &mut subscription.listed_for);
+            } else if !std::mem::replace(&mut subscriber.waits_for_pace, true) {
                 self.paced.push_back((now + pace::FIRST_HOLD, id));
             }
         }

@@ -85,10 +85,7 @@ impl Shard {
 
     fn handle_view(&mut self, view: Arc<ChannelView>) {
         let Some(id) = self.around.audiences.find(&view.channel) else { return };
-        let audience = &mut self.around.audiences[id];
-        audience.view = Some(view);
-        audience.recalls.forget_foreign();
-        self.wake_audience(id);
+        self.around.audiences[id].take_view(view).into_iter().for_each(|member| self.wake(member));
     }
 
     fn handle_verdict(&mut self, recall: &Recall, verdict: &Verdict) {

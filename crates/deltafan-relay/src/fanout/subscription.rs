@@ -37,6 +37,8 @@ pub(super) struct Subscription {
     pub(super) awaited: bool,
     /// An update is being held back by its pace.
     pub(super) held: bool,
+    /// See [`Audience::wait_for_view`](super::audience::Audience::wait_for_view).
+    pub(super) listed_for: u64,
     pace: Pace,
     greeted: bool,
     told_deleted: bool,
@@ -60,6 +62,7 @@ impl Subscription {
             told_stale: false,
             awaited: false,
             held: false,
+            listed_for: 0,
             pace: Pace::new(now),
             greeted: false,
             told_deleted: false,
@@ -150,6 +153,7 @@ impl Subscription {
     }
 
     fn next_update(&mut self, who: &Identity, around: &mut Surroundings, now: Instant) -> Option<Difference> {
+        self.held = false;
         let Holding::Placed(held) = &self.holding else { return None };
         let view = around.audiences[self.audience].view.as_ref()?;
         let served = served(view, who, around)?;
@@ -176,7 +180,7 @@ impl Subscription {
         let difference = Difference::signed_by(&who.key, from, to)?;
         self.told_deleted &= from.is_some_and(|from| Arc::ptr_eq(from, to));
         self.holding = Holding::Placed(Some(Arc::clone(&difference.to)));
-        (self.greeted, self.held) = (true, false);
+        self.greeted = true;
         if let Some(seat) = self.seat {
             let seat = &mut around.roster[seat];
             seat.probe_due = false;

@@ -23,7 +23,7 @@ use super::relays::RelayId;
 use crate::store::Scan;
 
 /// Each transfer costs every relay a signature check, and no fleet takes updates faster than this anyway.
-const TRANSFER_SPACING: Duration = Duration::from_millis(20);
+const TRANSFER_SPACING: Duration = Duration::from_millis(50);
 /// A channel that has been quiet may send this many without that spacing.
 const TRANSFERS_AT_ONCE: u32 = 25;
 
