@@ -151,6 +151,11 @@ impl Relay {
         self.address
     }
 
+    /// Waits until the relay has joined a center, and holds what that sends unasked.
+    pub async fn joined(&self) {
+        let _ = self.shared.holds_all_public.subscribe().wait_for(|holds| *holds).await;
+    }
+
     /// Closes the streams bit by bit, sends the last acks up and writes the cache, within `--drain`.
     pub async fn shutdown(self) {
         let time = self.shared.config.server.drain;

@@ -38,6 +38,12 @@ async fn fill(fleet: &Fleet) {
     rejecting.nack("waf", 2, "a reason").await;
     fleet.status_becomes("waf", json!({"acked": 1, "failed": 1})).await;
 
+    fleet.put("staged", "mode", "old").await;
+    accepting.subscribe("staged", 0).await;
+    fleet.status_becomes("staged", json!({"pending": 1})).await;
+    let rollout = json!({"waves": ["env=canary", "50%", "100%"], "bake": "1d", "timeout": "1d"});
+    fleet.publish("staged", json!({"changes": [{"key": "mode", "value": "new"}], "rollout": rollout})).await;
+
     api.post_bytes("/v1/channels/purge/messages?ttl=3650d", "/index.html").await.expect(201);
     fleet.put("gone", "key", "value").await;
     api.delete("/v1/channels/gone").await.expect(201);
@@ -67,6 +73,10 @@ async fn assert_filled(fleet: &mut Fleet, data: &str, flags: &[&str]) {
     api.get_until("/v1/channels/waf/edges", json!({ "edges": edges })).await;
     fleet.cli(&["rollback", "waf"]).await.ok();
     assert_eq!(value(fleet, "waf", "rule").await.unwrap(), "first");
+
+    api.get_until("/v1/channels/staged/rollout", json!({"version": 2, "state": "running", "wave": 0})).await;
+    fleet.cli(&["rollout", "abort", "staged"]).await.ok();
+    assert_eq!(value(fleet, "staged", "mode").await.unwrap(), "old");
 
     assert_eq!(api.post_bytes("/v1/channels/purge/messages", "next").await.json()["number"], 2);
     assert_eq!(fleet.put("gone", "key", "again").await, 3);

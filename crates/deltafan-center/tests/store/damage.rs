@@ -8,7 +8,9 @@ use futures_util::TryStreamExt;
 
 use crate::site::{Site, become_active, copy_dir, keys, put, refusal};
 
-const DAMAGES: [(&str, fn(&Path)); 4] = [
+type Damage = fn(&Path);
+
+const DAMAGES: [(&str, Damage); 4] = [
     ("missing", |path| fs::remove_file(path).unwrap()),
     ("empty", |path| fs::write(path, "").unwrap()),
     ("zeroed", |path| fs::write(path, vec![0; fs::read(path).unwrap().len()]).unwrap()),

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use deltafan_api::{TokenRequest, Ttl};
@@ -16,6 +17,7 @@ use crate::context::read_token;
 /// Each relay's region and usual port.
 const RELAYS: [(&str, u16); 2] = [("eu", 7410), ("us", 7411)];
 const CENTER_PORT: u16 = 7400;
+const JOIN_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) struct Servers {
     center: deltafan_center::Running,
@@ -57,7 +59,11 @@ impl Servers {
                 ("--threads", "1".into()),
             ];
             let relay = deltafan_relay::start(config(&dir.join(&name), flags)?).await;
-            relays.push(relay.with_context(|| format!("cannot start the relay {name}"))?);
+            let relay = relay.with_context(|| format!("cannot start the relay {name}"))?;
+            // Edges that found it not yet ready would all move to the other.
+            let joined = tokio::time::timeout(JOIN_PATIENCE, relay.joined()).await;
+            joined.with_context(|| format!("the relay {name} cannot reach the center over UDP"))?;
+            relays.push(relay);
         }
         Ok(Self { center, relays, publisher, admin_token, edge_token, edge_token_file })
     }

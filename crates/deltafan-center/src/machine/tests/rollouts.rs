@@ -181,6 +181,7 @@ fn a_restarted_center_waits_for_its_relays_before_it_sizes_a_wave() {
     bench.join(0, "canary", 1, "env=canary");
     let large = bench.add_relay("us");
     bench.join(large, "e", 99, "");
+    bench.pass(bench.settings.ledger_delay);
     bench.publish(with_plan("2", Plan { bake: seconds(1), ..plan("env=canary,10%,100%") })).unwrap();
     bench.pass(seconds(1));
     bench.restart();
