@@ -9,7 +9,8 @@ use super::verifier::Fault;
 use crate::clock::Moment;
 
 /// Arrivals this close together are counted as one entry, at the time of the first.
-const ARRIVAL_GRAIN: Duration = Duration::from_micros(200);
+const ARRIVAL_GRAIN: Duration = Duration::from_micros(500);
+const RECENT_ARRIVALS: usize = 32;
 /// Bounds the memory of a long run; later arrivals are checked, but not timed.
 const MAX_ARRIVALS: usize = 2_000_000;
 
@@ -26,11 +27,11 @@ pub(super) struct Journal {
 impl Journal {
     pub(super) fn arrival(&mut self, channel: u32, from: Version) {
         let at = Moment::now();
-        if let Some(last) = self.arrivals.last_mut()
-            && (last.channel, last.from) == (channel, from)
-            && at - last.at < ARRIVAL_GRAIN
-        {
-            last.edges += 1;
+        // Edges that lag by different amounts take turns, so the entry need not be the very last.
+        let recent = self.arrivals.iter_mut().rev().take(RECENT_ARRIVALS);
+        let mut recent = recent.take_while(|recent| at - recent.at < ARRIVAL_GRAIN);
+        if let Some(same) = recent.find(|recent| (recent.channel, recent.from) == (channel, from)) {
+            same.edges += 1;
         } else if self.arrivals.len() < MAX_ARRIVALS {
             self.arrivals.push(Arrival { channel, from, at, edges: 1 });
         }

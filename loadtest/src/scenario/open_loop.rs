@@ -82,6 +82,10 @@ pub(super) async fn messages(run: &Run, deployment: &mut Deployment, report: &mu
     // Relays that never rest spend the same CPU throughout, and a rising cost shows as delay instead.
     let (first, last) = (flood.delivery(FIRST_TENTH), flood.delivery(LAST_TENTH));
     let ratio = last.median_ms() / first.median_ms();
+    if !ratio.is_normal() {
+        report.note("The first or the last tenth has no timed delivery, so they are not compared.".into());
+        return Ok(());
+    }
     report
         .add("delivery_last_over_first", "median delivery, last ÷ first tenth", ratio, "×")
         .target(Bound::AtMost(2.0), "");

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 pub(super) const FIRST_HOLD: Duration = Duration::from_secs(1);
 const MOST_DOUBLINGS: u8 = 2;
 const UNANSWERED_ALLOWED: u8 = 2;
+/// An edge that is sent several versions at once is behind already, so the next waits for its answer.
+const CONFLATED_COUNTS_AS: u8 = 3;
 /// After this many holds that saved nothing, the edge is not held again until it answers.
 const USELESS_HOLDS_ALLOWED: u8 = 2;
 
@@ -37,7 +39,8 @@ impl Pace {
         if self.unanswered >= UNANSWERED_ALLOWED && !conflated {
             self.useless_holds = self.useless_holds.saturating_add(1);
         }
-        (self.unanswered, self.sent_at) = (self.unanswered.saturating_add(1), now);
+        let weight = if conflated { CONFLATED_COUNTS_AS } else { 1 };
+        (self.unanswered, self.sent_at) = (self.unanswered.saturating_add(weight), now);
     }
 
     pub(super) fn answered(&mut self, newest: bool) {
@@ -66,7 +69,7 @@ mod tests {
 
     #[test]
     fn a_silent_edge_is_held_longer_and_longer_only_while_that_saves_updates() {
-        assert_eq!(holds_in_seconds(true), [0, 0, 1, 2, 4, 4]);
+        assert_eq!(holds_in_seconds(true), [0, 2, 4, 4, 4, 4]);
         assert_eq!(holds_in_seconds(false), [0, 0, 1, 2, 0, 0]);
     }
 }

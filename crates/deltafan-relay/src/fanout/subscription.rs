@@ -101,6 +101,10 @@ impl Subscription {
         around.record(seat, Some(self.audience), answer, now);
     }
 
+    pub(super) fn holds(&self, version: Version) -> bool {
+        matches!(&self.holding, Holding::Placed(Some(held)) if held.version() == version)
+    }
+
     pub(super) fn stop_awaiting(&mut self, around: &mut Surroundings) {
         around.awaited -= usize::from(std::mem::take(&mut self.awaited));
     }
