@@ -83,7 +83,7 @@ pub(super) async fn messages(run: &Run, deployment: &mut Deployment, report: &mu
     let (first, last) = (flood.delivery(FIRST_TENTH), flood.delivery(LAST_TENTH));
     let ratio = last.median_ms() / first.median_ms();
     if !ratio.is_normal() {
-        report.note("The first or the last tenth has no timed delivery, so they are not compared.".into());
+        report.note("The first or the last tenth has no timed delivery, so they are not compared.");
         return Ok(());
     }
     report
