@@ -30,6 +30,7 @@ pub(super) struct CenterNode {
     pub(super) disk_full_until: Option<Instant>,
     /// Makes the next commit take this long, as a huge publish would.
     pub(super) next_commit_ms: Option<u64>,
+    pub(super) jobs_take_no_time: bool,
     pub(super) wall_at_start: SystemTime,
 }
 
@@ -57,6 +58,7 @@ impl CenterNode {
             backup: None,
             disk_full_until: None,
             next_commit_ms: None,
+            jobs_take_no_time: false,
             wall_at_start: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000),
         }
     }
@@ -211,10 +213,11 @@ impl World {
     }
 
     fn run_job(&mut self, job: Job) {
-        self.in_this_life(None, |world| {
+        let run = |world: &mut Self| {
             let rows = job.scan().map(|scan| world.center.rows.scan_all(scan)).unwrap_or_default();
             world.with_center(|center, now| center.handle_finished(job.run(Ok(rows)), now));
-        });
+        };
+        if self.center.jobs_take_no_time { run(self) } else { self.in_this_life(None, run) }
     }
 
     fn in_this_life(&mut self, delay_ms: Option<u64>, event: impl FnOnce(&mut Self) + 'static) {

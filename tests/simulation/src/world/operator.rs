@@ -10,7 +10,7 @@ use deltafan_center::machine::{self, Idempotency, Read, Reply, Request, Writer};
 use deltafan_core::Change;
 
 use super::{MESSAGES, STATE, World, name_of};
-use crate::facts::{Channel, Content, Fact, MARKER_KEY, Write};
+use crate::facts::{Channel, Content, Entry, Fact, MARKER_KEY, Write};
 
 const KEYS: [&str; 4] = ["a", "b", "c/d", "e"];
 const PLANS: [&str; 4] = ["25%,100%", "env=canary,100%", "region=r1,60%,100%", "1%,env=canary,50%,100%"];
@@ -158,30 +158,25 @@ impl World {
     }
 
     pub(super) fn read_histories(&mut self) {
+        // A slow answer could lack the versions that history has dropped meanwhile.
+        self.center.jobs_take_no_time = true;
         for channel in [STATE, MESSAGES] {
-            let asked_at = self.journal.len();
-            self.call(
-                Request::Read(name_of(channel), Read::History(HistoryQuery::default())),
-                move |world, answer| {
-                    let versions = match answer {
-                        Some(Ok(Reply::History(history))) => history.versions,
-                        Some(Err(refusal)) if refusal.code == ErrorCode::NotFound => Vec::new(),
-                        _ => return,
-                    };
-                    // A deleted channel shows no history, and a slow answer may predate a publish.
-                    let since = &world.journal[asked_at..];
-                    let deleted = |fact: &Fact| matches!(fact, Fact::Submitted { what: Write::Delete, .. });
-                    let outdated = since.iter().any(|entry| matches!(entry.fact, Fact::Answered { .. }));
-                    let erased =
-                        versions.is_empty() && world.journal.iter().any(|entry| deleted(&entry.fact));
-                    if !outdated && !erased {
-                        let versions =
-                            versions.iter().map(|row| (row.version.get(), row.digest.to_string())).collect();
-                        world.note(Fact::History { channel, versions });
-                    }
-                },
-            );
+            let request = Request::Read(name_of(channel), Read::History(HistoryQuery::default()));
+            self.call(request, move |world, answer| {
+                let deletes = |entry: &Entry| {
+                    matches!(entry.fact, Fact::Submitted { channel: own, what: Write::Delete, .. } if own == channel)
+                };
+                let versions = match answer {
+                    Some(Ok(Reply::History(history))) => history.versions,
+                    // A deleted channel shows no history.
+                    _ if world.journal.iter().any(deletes) => return,
+                    _ => Vec::new(),
+                };
+                let versions = versions.iter().map(|row| (row.version.get(), row.digest.to_string())).collect();
+                world.note(Fact::History { channel, versions });
+            });
         }
+        self.center.jobs_take_no_time = false;
     }
 
     pub(super) fn read_ledger(&mut self, channel: Channel) {
