@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use deltafan_core::ChannelName;
+use deltafan_core::{ChannelName, Version};
 use slab::Slab;
 
 use super::{Interest, SubscriberId, recall::Recalls};
@@ -15,6 +15,10 @@ use crate::replication::ChannelView;
 
 /// A channel outlives its last subscriber by this, so that pulls need not fetch it each time.
 const LINGER: Duration = Duration::from_secs(60);
+
+/// Fewer members than this are all served before the canaries would notice.
+const CROWD: usize = 500;
+const HEAD_START: Duration = Duration::from_millis(900);
 
 pub(super) type AudienceId = usize;
 
@@ -32,6 +36,8 @@ pub(super) struct Audience {
     waiting: Option<Vec<SubscriberId>>,
     /// Counts the views, from 1.
     views_taken: u64,
+    /// The version that has just been rolled back, and until when its holders go first.
+    head_start: Option<(Version, Instant)>,
     lingering: bool,
 }
 
@@ -44,8 +50,18 @@ impl Audience {
         }
     }
 
+    /// Whether a member that holds `version` must wait while the canaries are restored. They need
+    /// the rollback, and to everyone else it changes nothing.
+    pub(super) fn yields_to_canaries(&self, version: Version, now: Instant) -> bool {
+        self.head_start.is_some_and(|(taken_back, until)| version < taken_back && now < until)
+    }
+
     /// Gives the members that may have something new to be sent.
-    pub(super) fn take_view(&mut self, view: Arc<ChannelView>) -> Vec<SubscriberId> {
+    pub(super) fn take_view(&mut self, view: Arc<ChannelView>, now: Instant) -> Vec<SubscriberId> {
+        let candidate = self.view.as_ref().and_then(|old| Some(old.candidate.as_ref()?.version()));
+        let taken_back = candidate.filter(|candidate| view.stable_version() > *candidate);
+        self.head_start =
+            taken_back.filter(|_| self.members.len() >= CROWD).map(|version| (version, now + HEAD_START));
         self.view = Some(view);
         self.views_taken += 1;
         self.recalls.forget_foreign();
@@ -83,6 +99,7 @@ impl Audiences {
                 recalls: Recalls::default(),
                 waiting: None,
                 views_taken: 1,
+                head_start: None,
                 lingering: false,
             });
             self.by_name.insert(channel.clone(), id);

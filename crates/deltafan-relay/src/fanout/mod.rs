@@ -100,8 +100,6 @@ pub struct Shard {
     subscribers: Slab<Subscriber>,
     ready: VecDeque<SubscriberId>,
     paced: VecDeque<(Instant, SubscriberId)>,
-    /// Subscribers that get a rollback after the canaries.
-    postponed: VecDeque<(Instant, Vec<SubscriberId>)>,
     around: Surroundings,
 }
 
@@ -109,14 +107,7 @@ impl Shard {
     /// A shard with no subscribers, on a relay that is not yet linked.
     pub fn new(settings: ShardSettings) -> Self {
         let around = Surroundings::new(&settings);
-        Self {
-            settings,
-            subscribers: Slab::new(),
-            ready: VecDeque::new(),
-            paced: VecDeque::new(),
-            postponed: VecDeque::new(),
-            around,
-        }
+        Self { settings, subscribers: Slab::new(), ready: VecDeque::new(), paced: VecDeque::new(), around }
     }
 
     /// A subscriber that may have something to be sent.
@@ -193,18 +184,10 @@ impl Shard {
     pub fn next_deadline(&self) -> Option<Instant> {
         let Surroundings { audiences, roster, recalls_due, .. } = &self.around;
         let paced = self.paced.front().map(|(at, _)| *at);
-        let postponed = self.postponed.front().map(|(at, _)| *at);
-        [
-            self.report_due(),
-            paced,
-            postponed,
-            roster.next_pull_expiry(),
-            audiences.next_deadline(),
-            *recalls_due,
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+        [self.report_due(), paced, roster.next_pull_expiry(), audiences.next_deadline(), *recalls_due]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Does what is due.
@@ -213,9 +196,6 @@ impl Shard {
             if self.subscribers.get_mut(id).is_some_and(|paced| std::mem::take(&mut paced.waits_for_pace)) {
                 self.wake(id);
             }
-        }
-        while let Some((_, ids)) = self.postponed.pop_front_if(|(at, _)| *at <= now) {
-            ids.into_iter().for_each(|id| self.wake(id));
         }
         self.around.roster.expire_pulls(now);
         self.around.audiences.drop_deserted(now);

@@ -1,15 +1,12 @@
 //! What a shard hears from the center, by way of replication.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use deltafan_core::{ChannelName, UpdateKey};
 use deltafan_link::{Recall, Slots, Up};
 
 use super::{
-    Link, Shard, SubscriberId,
+    Link, Shard,
     audience::AudienceId,
     claim::Claim,
     recall::{Question, Recalls},
@@ -17,10 +14,6 @@ use super::{
     subscription::Holding,
 };
 use crate::replication::{ChannelView, Verdict};
-
-/// How long the rest wait while the canaries are restored, so that their traffic is not in the way.
-const HEAD_START_PER_EDGE: Duration = Duration::from_micros(100);
-const LONGEST_HEAD_START: Duration = Duration::from_millis(500);
 
 /// From replication to a shard.
 #[derive(Clone, Debug)]
@@ -92,21 +85,7 @@ impl Shard {
 
     fn handle_view(&mut self, view: Arc<ChannelView>, now: Instant) {
         let Some(id) = self.around.audiences.find(&view.channel) else { return };
-        let audience = &mut self.around.audiences[id];
-        let candidate = audience.view.as_ref().and_then(|old| Some(old.candidate.as_ref()?.version()));
-        let taken_back = candidate.filter(|candidate| view.stable_version() > *candidate);
-        let mut members = audience.take_view(view);
-        if let Some(version) = taken_back {
-            // The canaries need the rollback, and to all the others it changes nothing.
-            let is_canary = |member: &SubscriberId| {
-                let subscriptions = self.subscribers.get(*member).map_or(&[][..], |own| &own.subscriptions);
-                subscriptions.iter().any(|own| own.audience == id && own.holds(version))
-            };
-            let others: Vec<_> = members.extract_if(.., |member| !is_canary(member)).collect();
-            let head_start = HEAD_START_PER_EDGE.saturating_mul(others.len() as u32).min(LONGEST_HEAD_START);
-            self.postponed.push_back((now + head_start, others));
-        }
-        members.into_iter().for_each(|member| self.wake(member));
+        self.around.audiences[id].take_view(view, now).into_iter().for_each(|member| self.wake(member));
     }
 
     fn handle_verdict(&mut self, recall: &Recall, verdict: &Verdict) {

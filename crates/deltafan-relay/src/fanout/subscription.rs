@@ -35,7 +35,7 @@ pub(super) struct Subscription {
     pub(super) told_stale: bool,
     /// It was sent an update, and its answer is expected.
     pub(super) awaited: bool,
-    /// An update is being held back by its pace.
+    /// An update is being held back, by its pace or for the canaries.
     pub(super) held: bool,
     /// See [`Audience::wait_for_view`](super::audience::Audience::wait_for_view).
     pub(super) listed_for: u64,
@@ -101,10 +101,6 @@ impl Subscription {
         around.record(seat, Some(self.audience), answer, now);
     }
 
-    pub(super) fn holds(&self, version: Version) -> bool {
-        matches!(&self.holding, Holding::Placed(Some(held)) if held.version() == version)
-    }
-
     pub(super) fn stop_awaiting(&mut self, around: &mut Surroundings) {
         around.awaited -= usize::from(std::mem::take(&mut self.awaited));
     }
@@ -168,7 +164,8 @@ impl Subscription {
             None => (None, served),
             Some(held) if repair_due && held.version() <= served.version() => (None, served),
             Some(held) if held.version() < served.version() => {
-                self.held = !probe_due && self.pace.holds(now);
+                let yields = around.audiences[self.audience].yields_to_canaries(held.version(), now);
+                self.held = !probe_due && (yields || self.pace.holds(now));
                 if self.held {
                     return None;
                 }
