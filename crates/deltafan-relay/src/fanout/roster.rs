@@ -21,8 +21,8 @@ const PULL_ONLINE: Duration = Duration::from_secs(90);
 const MAX_SEATS_PER_REPORT: usize = 8192;
 /// A report waits this long for each answer that is still to come, so that a large sweep makes few
 /// reports and its last answer is reported at once.
-const DELAY_PER_AWAITED: Duration = Duration::from_micros(500);
-const LONGEST_DELAY: Duration = Duration::from_millis(250);
+const DELAY_PER_AWAITED: Duration = Duration::from_millis(1);
+const LONGEST_DELAY: Duration = Duration::from_millis(600);
 /// A rollout's gate is waiting for nacks.
 const LONGEST_NACK_DELAY: Duration = Duration::from_millis(10);
 /// The answer of an edge that is not online here waits this long, so that it does not overtake the
