@@ -110,6 +110,14 @@ mod tests {
     }
 
     #[test]
+    fn an_old_versions_audit_report_counts_on_a_relay_that_the_edge_does_not_use() {
+        for seed in [30_199, 47_476] {
+            let failures = run_seeds(seed..seed + 1).failures;
+            assert!(failures.is_empty(), "{failures:#?}");
+        }
+    }
+
+    #[test]
     fn a_seed_replays_exactly() {
         for seed in 0..10 {
             assert_eq!(world::run(seed), world::run(seed));

@@ -122,6 +122,8 @@ impl Channel {
 
     pub(crate) fn take_audited(&mut self, address: Address, audited: Audited, context: &mut Context) {
         let position = Position { version: audited.version, digest: audited.digest };
+        // Found now: a report that came over HTTP to another relay frees its slot before a job could end.
+        let reporters = self.ledger.members_in(address, &audited.slots);
         match self.verdict_on(position) {
             Verdict::Stored(scan) => {
                 let judge = move |rows: Rows| rows.map(|rows| Verdict::from_rows(position, &rows));
@@ -131,18 +133,18 @@ impl Channel {
                     judge,
                     move |channel, verdict, context| {
                         if let Ok(verdict) = verdict {
-                            channel.enter_findings(address, audited, &verdict, context);
+                            channel.enter_findings(reporters, audited, &verdict, context);
                         }
                     },
                 ));
             }
-            verdict => self.enter_findings(address, audited, &verdict, context),
+            verdict => self.enter_findings(reporters, audited, &verdict, context),
         }
     }
 
     fn enter_findings(
         &mut self,
-        address: Address,
+        mut reporters: Vec<MemberId>,
         audited: Audited,
         verdict: &Verdict,
         context: &mut Context,
@@ -150,7 +152,6 @@ impl Channel {
         let Some(running) = self.audits.running.as_mut().filter(|running| running.id == audited.id) else {
             return;
         };
-        let mut reporters = self.ledger.members_in(address, &audited.slots);
         reporters.retain(|id| running.awaited.remove(*id));
         if matches!(verdict, Verdict::Ours) {
             running.matched += reporters.len() as u64;
