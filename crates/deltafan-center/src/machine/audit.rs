@@ -12,7 +12,7 @@ use sha2::{Digest as _, Sha256};
 use super::channel::{Channel, Verdict};
 use super::context::Context;
 use super::job::Rows;
-use super::ledger::{Address, Standing};
+use super::ledger::{Address, MemberId, Standing};
 use super::time::{WallMs, earliest};
 use super::{Job, Now, Reply, RequestId};
 
