@@ -74,7 +74,7 @@ pub struct VersionInfo {
     pub restored: Option<Version>,
     /// Whether a later version took it back.
     pub rolled_back: bool,
-    /// Whether its content is still held, for reading, comparing and rolling back to.
+    /// Always true, because history lists only the versions whose content it holds.
     pub retained: bool,
     /// How the edges last stood with it.
     pub counts: Counts,

@@ -121,7 +121,6 @@ export interface VersionInfo {
   changes: number;
   restored: number | null;
   rolled_back: boolean;
-  retained: boolean;
   counts: Counts;
 }
 

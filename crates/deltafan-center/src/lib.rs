@@ -9,6 +9,8 @@ mod api;
 mod blocking;
 mod config;
 mod dashboard;
+mod error;
+pub mod key_ring;
 pub mod keys;
 pub mod machine;
 mod metrics;
@@ -19,5 +21,6 @@ pub mod store;
 mod tokens;
 
 pub use config::{Config, ConfigError};
+pub use error::CenterError;
 pub use program::main;
-pub use server::{CenterError, Running, start};
+pub use server::{Running, start};

@@ -3,11 +3,11 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use deltafan_api::RelayInfo;
 use deltafan_link::quic::Traffic;
-use prometheus::core::Collector;
+use deltafan_server::metrics::register;
 use prometheus::{Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, Opts, Registry};
 
-use crate::active::Observation;
 use crate::machine::{Gauges, Totals};
 
 type Reading<From, Value> = (&'static str, &'static str, fn(&From) -> Value);
@@ -32,7 +32,7 @@ const GAUGES: [Reading<Gauges, u64>; 6] = [
     ("duplicate_edges", "Edge ids that two machines seem to share.", |gauges| gauges.duplicate_edges),
 ];
 
-const RELAY_GAUGES: [Reading<deltafan_api::RelayInfo, f64>; 3] = [
+const RELAY_GAUGES: [Reading<RelayInfo, f64>; 3] = [
     ("relay_up", "Whether the relay's link is up.", |relay| f64::from(u8::from(relay.connected))),
     ("relay_edges", "The edges behind the relay.", |relay| relay.edges as f64),
     ("relay_lag_seconds", "The age of the oldest version that it has not confirmed.", |relay| {
@@ -42,6 +42,12 @@ const RELAY_GAUGES: [Reading<deltafan_api::RelayInfo, f64>; 3] = [
 
 const PUBLISH_BUCKETS_SECONDS: [f64; 12] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0];
+
+/// The whole center in figures.
+pub(crate) struct Observation {
+    pub(crate) gauges: Gauges,
+    pub(crate) relays: Vec<RelayInfo>,
+}
 
 /// Lives as long as the process, so that counters do not fall when a term ends.
 pub(crate) struct Metrics {
@@ -120,12 +126,4 @@ impl Metrics {
             .inc_by(self.link_received_bytes().saturating_sub(self.link_received_bytes.get()));
         deltafan_server::metrics::render(&registry)
     }
-}
-
-fn register<Metric: Collector + Clone + 'static>(
-    registry: &Registry,
-    metric: prometheus::Result<Metric>,
-) -> Metric {
-    let registered = metric.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric));
-    registered.expect("the metrics' names are valid and distinct")
 }

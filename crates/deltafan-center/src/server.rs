@@ -1,66 +1,26 @@
 //! A center's life: it starts, takes turns at being the active one, and drains.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use deltafan_api::Refusal;
-use deltafan_link::quic::{self, LinkError};
-use deltafan_server::files::{self, FileError};
-use deltafan_server::{ListenError, Listener, ServeLimits, TlsError, raise_open_file_limit, serve};
+use deltafan_link::quic;
+use deltafan_server::files;
+use deltafan_server::{Listener, ServeLimits, raise_open_file_limit, serve};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::active::{self, Active, LoadFailure, Surroundings, accept_relays};
+use crate::active::{self, Active, LoadFailure, Process, accept_relays};
 use crate::api::{self, Api};
-use crate::machine::LoadError;
 use crate::metrics::Metrics;
-use crate::store::{OpenError, Storage};
-use crate::{Config, ConfigError};
+use crate::store::Storage;
+use crate::{CenterError, Config};
 
 /// Keeps a store that fails at every load from being hammered, and gives a healthier center its chance.
 const PAUSE_AFTER_FAILED_LOAD: Duration = Duration::from_secs(1);
-
-/// Why a center cannot start, or cannot go on.
-#[derive(Debug, thiserror::Error)]
-pub enum CenterError {
-    /// The flags contradict each other.
-    #[error(transparent)]
-    Config(#[from] ConfigError),
-    /// The API's certificate cannot be used.
-    #[error(transparent)]
-    Tls(#[from] TlsError),
-    /// A file that a flag names cannot be read.
-    #[error(transparent)]
-    File(#[from] FileError),
-    /// `--ca-file` is not what it should be.
-    #[error("--ca-file {} holds no PEM certificate", .0.display())]
-    NoCertificates(PathBuf),
-    /// Calls could not be forwarded to another center.
-    #[error("cannot set up forwarding to other centers: {0}")]
-    Forwarding(#[from] reqwest::Error),
-    /// The API cannot listen.
-    #[error(transparent)]
-    Listen(#[from] ListenError),
-    /// The link cannot listen.
-    #[error(transparent)]
-    Link(#[from] LinkError),
-    /// The keys or the store cannot be opened.
-    #[error(transparent)]
-    Open(#[from] OpenError),
-    /// The store's rows make no sense.
-    #[error(transparent)]
-    Load(#[from] LoadError),
-    /// The store's tokens or signing keys make no sense.
-    #[error(transparent)]
-    Tokens(#[from] Refusal),
-    /// A task of the center panicked.
-    #[error("the center crashed: {0}")]
-    Crashed(#[from] tokio::task::JoinError),
-}
 
 /// A center that is listening. Dropping it starts the drain.
 #[derive(Debug)]
@@ -110,9 +70,9 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
     let (http_address, quic_address) = (http.address(), link.local_addr());
 
     let draining = CancellationToken::new();
-    let (announce, mut active) = watch::channel(None);
+    let (current, mut active) = watch::channel(None);
     let metrics = Arc::new(Metrics::new(link.traffic()));
-    let api = Api::new(&config, &http, active.clone(), storage.standing(), peers, &metrics, &draining);
+    let api = Api::new(&config, &http, active.clone(), storage.status(), peers, &metrics, &draining);
     // Half the drain is for calls in progress, and half for the ledger.
     let limits = ServeLimits {
         head_timeout: config.request_timeout,
@@ -123,20 +83,20 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
     let is_alone = config.store.is_none();
     let terms = Terms {
         url: config.advertised_url(http_address),
-        surroundings: Surroundings {
+        process: Process {
             owes_admin_token: config.new_admin_token.into(),
             config,
             metrics,
             draining: draining.clone(),
         },
         storage,
-        announce,
+        current,
     };
     let life = tokio::spawn(live(terms, serving, link));
     let running = Running { http_address, quic_address, drain_when_dropped: draining.drop_guard(), life };
     if is_alone && active.wait_for(Option::is_some).await.is_err() {
         // It ended before its first term, and says why.
-        return running.life.await?.and(Err(api::draining_refusal().into()));
+        return running.life.await?.and(Err(active::draining_refusal().into()));
     }
     Ok(running)
 }
@@ -156,9 +116,9 @@ async fn live(
     });
     let outcome = tokio::select! {
         outcome = terms.serve(&calls_ended) => outcome,
-        () = accept_relays(&link, terms.announce.subscribe()) => Ok(()),
+        () = accept_relays(&link, terms.current.subscribe()) => Ok(()),
     };
-    terms.surroundings.draining.cancel();
+    terms.process.draining.cancel();
     link.close("the center is stopping").await;
     serving.await?;
     outcome
@@ -168,24 +128,24 @@ async fn live(
 struct Terms {
     storage: Storage,
     url: String,
-    surroundings: Surroundings,
-    announce: watch::Sender<Option<Arc<Active>>>,
+    process: Process,
+    current: watch::Sender<Option<Arc<Active>>>,
 }
 
 impl Terms {
     async fn serve(&self, calls_ended: &CancellationToken) -> Result<(), CenterError> {
-        let Surroundings { config, draining, .. } = &self.surroundings;
+        let Process { config, draining, .. } = &self.process;
         let mut was_active = false;
         while let Some(term) = draining.run_until_cancelled(self.storage.campaign(&self.url)).await {
             let term = term?;
-            let loading = active::load(term.clone(), self.storage.secret(), &self.surroundings);
+            let loading = active::load(term.clone(), self.storage.secret(), &self.process);
             let failure = match draining.run_until_cancelled(loading).await {
                 Some(Ok((center, run_loop))) => {
                     tracing::info!("this center is active");
                     was_active = true;
-                    self.announce.send_replace(Some(center));
+                    self.current.send_replace(Some(center));
                     run_loop.run(calls_ended).await;
-                    self.announce.send_replace(None);
+                    self.current.send_replace(None);
                     tracing::info!("this center is no longer active");
                     None
                 }

@@ -1,8 +1,7 @@
 //! The relay's Prometheus metrics. No label takes its value from outside.
 
-use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, core::Collector};
-
-const VALID: &str = "metric names and labels are fixed and valid";
+use deltafan_server::metrics::register;
+use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
 
 pub(crate) struct Metrics {
     pub(crate) registry: Registry,
@@ -61,13 +60,4 @@ impl Metrics {
             registry,
         }
     }
-}
-
-fn register<Metric: Collector + Clone + 'static>(
-    registry: &Registry,
-    metric: prometheus::Result<Metric>,
-) -> Metric {
-    let metric = metric.expect(VALID);
-    registry.register(Box::new(metric.clone())).expect(VALID);
-    metric
 }

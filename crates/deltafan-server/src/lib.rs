@@ -1,24 +1,24 @@
 //! What the center and the relay both need to be a server: settings, logging, listening, TLS,
-//! tokens, refusals, metrics, signals and private files.
+//! tokens, error responses, metrics, signals and private files.
 //!
 //! It knows nothing of either server's state, nor of the link between them.
 
 pub mod files;
 mod flags;
+mod http_error;
 mod listener;
 mod logging;
 pub mod metrics;
 mod process;
-mod refusal;
 mod serve;
 pub mod settings;
 mod tls;
 pub mod token;
 
 pub use flags::ServerFlags;
+pub use http_error::HttpError;
 pub use listener::{ListenError, Listener};
 pub use logging::{LogLevel, init_logging};
 pub use process::{raise_open_file_limit, termination};
-pub use refusal::Refusal;
 pub use serve::{ServeLimits, serve};
 pub use tls::{TlsError, reloading_tls_config};

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::value;
 use crate::fleet::*;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const SQLITE_FILES: [&str; 4] = ["backend", "keys/root.key", "ledger.sqlite", "store.sqlite"];
 /// So that nothing in a fixture is forgotten as the years pass.
 const REMEMBER: [&str; 4] = ["--forget-after", "99y", "--idempotency-ttl", "99y"];
@@ -89,7 +89,12 @@ fn copy_files(from: &Path, to: &Path, names: &[&str]) {
     write_tree(to, &names.iter().map(|name| (*name, fs::read(from.join(name)).unwrap())).collect::<Vec<_>>());
 }
 
-/// Opens each of the three forms of a store that `dir` holds.
+async fn postgres_format(postgres: &Postgres) -> u32 {
+    let row = postgres.client().await.query_one("SELECT format FROM deltafan_store", &[]).await.unwrap();
+    row.get::<_, i32>(0) as u32
+}
+
+/// Opens each of the three forms of a store that `dir` holds, which must leave it in the newest format.
 async fn assert_opens(dir: &Path) {
     let (mut fleet, postgres) = (Fleet::start(0).await, Postgres::start().await);
     copy_files(dir, &fleet.dir().join("sqlite"), &SQLITE_FILES);
@@ -106,6 +111,13 @@ async fn assert_opens(dir: &Path) {
         .unwrap();
     let keys = fleet.path("sqlite/keys");
     assert_filled(&mut fleet, "postgres", &["--store", &postgres.url(), "--keys", &keys]).await;
+
+    assert_eq!(postgres_format(&postgres).await, FORMAT);
+    for file in ["sqlite/store", "sqlite/ledger", "restored/store", "restored/ledger"] {
+        let file = rusqlite::Connection::open(fleet.path(&format!("{file}.sqlite"))).unwrap();
+        let format: u32 = file.pragma_query_value(None, "user_version", |row| row.get(0)).unwrap();
+        assert_eq!(format, FORMAT);
+    }
 }
 
 #[tokio::test]
@@ -130,9 +142,7 @@ async fn store_written_now_has_the_newest_fixtures_format_and_opens_as_it_does()
     fleet.cli(&["restore", "written/backup", "--data", "unused", "--store", &postgres.url()]).await.ok();
     fs::write(written.join("postgres.sql"), postgres.dump()).unwrap();
 
-    let format: i32 =
-        postgres.client().await.query_one("SELECT format FROM deltafan_store", &[]).await.unwrap().get(0);
-    assert_eq!(format as u32, FORMAT, "a new format needs a new fixture");
+    assert_eq!(postgres_format(&postgres).await, FORMAT, "a new format needs a new fixture");
     assert_opens(&written).await;
     if std::env::var_os("WRITE_FIXTURE").is_some() {
         copy_files(

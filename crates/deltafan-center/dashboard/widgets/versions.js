@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { count } from "../format.js";
 import { href } from "../route.js";
 import { rateBar } from "./bar.js";
-import { ago, badge, muted } from "./basics.js";
+import { ago, badge } from "./basics.js";
 import { confirm } from "./confirm.js";
 import { isUnderWay } from "./rollout.js";
 import { table } from "./table.js";
@@ -25,8 +25,7 @@ export function versionTable(context, info, versions) {
   const mayRollBack =
     context.canWrite && info.kind === "state" && !info.diverged && !isUnderWay(info.rollout);
   /** @param {VersionInfo} row */
-  const actions = ({ version, digest, retained }) => {
-    if (!retained) return muted("content dropped");
+  const actions = ({ version, digest }) => {
     const diff = href(["channels", channel, "diff"], { to: version });
     return h(
       "span",

@@ -11,8 +11,9 @@ use deltafan_server::files;
 use tokio::sync::{Semaphore, mpsc};
 
 use super::run_loop::RunLoop;
-use super::{Active, Surroundings, now};
-use crate::keys::{ADMIN_TOKEN_FILE, KeyRing, RootSecret};
+use super::{Active, Process, now};
+use crate::key_ring::KeyRing;
+use crate::keys::{ADMIN_TOKEN_FILE, RootSecret};
 use crate::machine::{Center, LoadError, Loader};
 use crate::store::{Store, StoreError, Term};
 use crate::tokens::Tokens;
@@ -56,18 +57,18 @@ impl From<LoadError> for LoadFailure {
 pub(crate) async fn load(
     term: Term,
     secret: &RootSecret,
-    surroundings: &Surroundings,
+    process: &Process,
 ) -> Result<(Arc<Active>, RunLoop), LoadFailure> {
-    let Surroundings { config, metrics, draining, .. } = surroundings;
+    let Process { config, metrics, draining, .. } = process;
     let store = term.store();
     let ring = KeyRing::load(secret, &*store).await?;
     let center =
         read_rows(Loader::new(config.machine_settings(), ring.signing_keys(), now()), &*store).await?;
     let tokens = Arc::new(Tokens::load(secret, ring, store).await?);
 
-    if surroundings.owes_admin_token.load(Ordering::Relaxed) {
+    if process.owes_admin_token.load(Ordering::Relaxed) {
         write_admin_token(&tokens, &config.data.join(ADMIN_TOKEN_FILE)).await?;
-        surroundings.owes_admin_token.store(false, Ordering::Relaxed);
+        process.owes_admin_token.store(false, Ordering::Relaxed);
     }
 
     let (from_api, api_queue) = mpsc::channel(API_QUEUE_LENGTH);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Instant, SystemTime};
 
-use deltafan_api::{ErrorCode, Refusal, RelayInfo};
+use deltafan_api::{ErrorCode, Refusal};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -16,25 +16,18 @@ pub(crate) use self::load::{LoadFailure, load};
 pub(crate) use self::relays::accept_relays;
 use self::run_loop::{Caller, FromApi, FromRelay};
 use crate::Config;
-use crate::api::draining_refusal;
-use crate::machine::{Answer, Gauges, Now, Read, Reply, Request, RequestId};
-use crate::metrics::Metrics;
+use crate::machine::{Answer, Now, Read, Reply, Request, RequestId};
+use crate::metrics::{Metrics, Observation};
 use crate::store::Term;
 use crate::tokens::Tokens;
 
-/// What outlives a term.
-pub(crate) struct Surroundings {
+/// The state of the center's process, which outlives each term.
+pub(crate) struct Process {
     pub(crate) config: Config,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) draining: CancellationToken,
     /// Whether `--new-admin-token` has yet to be acted on.
     pub(crate) owes_admin_token: AtomicBool,
-}
-
-/// The whole center in figures.
-pub(crate) struct Observation {
-    pub(crate) gauges: Gauges,
-    pub(crate) relays: Vec<RelayInfo>,
 }
 
 /// The way to the active center, for the API and for the relays' links.
@@ -111,6 +104,11 @@ impl Drop for Hold<'_> {
             let _ = self.center.from_api.try_send(FromApi::Cancel(request));
         }
     }
+}
+
+/// What a call gets when the center stops before it can be served.
+pub(crate) fn draining_refusal() -> Refusal {
+    Refusal::new(ErrorCode::Unavailable, "the center is shutting down; try again shortly")
 }
 
 fn stepped_down() -> Refusal {

@@ -13,8 +13,8 @@ use deltafan_server::token::{Claims, bearer};
 use http::request::Parts;
 use serde::Deserialize;
 
-use super::answer::{Answer, Refused};
 use super::input::Path;
+use super::response::{ApiResult, ErrorResponse};
 use crate::active::Active;
 use crate::machine::Scope;
 
@@ -73,12 +73,12 @@ impl<N> Caller<N> {
 }
 
 impl<N: Needs, S: Sync> FromRequestParts<S> for Caller<N> {
-    type Rejection = Refused;
+    type Rejection = ErrorResponse;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         let center = parts.extensions.get::<Arc<Active>>().cloned();
         let center =
-            center.ok_or_else(|| Refused::new(ErrorCode::Internal, "the call was routed wrongly"))?;
+            center.ok_or_else(|| ErrorResponse::new(ErrorCode::Internal, "the call was routed wrongly"))?;
         let claims = center.tokens.verifier().verify(bearer(&parts.headers), SystemTime::now())?;
         claims.require_role(N::ROLES)?;
         Ok(Self { claims, center, needs: PhantomData })
@@ -100,9 +100,9 @@ impl<N> Deref for ChannelCaller<N> {
 }
 
 impl<N: Needs, S: Send + Sync> FromRequestParts<S> for ChannelCaller<N> {
-    type Rejection = Refused;
+    type Rejection = ErrorResponse;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         #[derive(Deserialize)]
         struct InPath {
             channel: ChannelName,

@@ -13,8 +13,8 @@ use percent_encoding::percent_decode_str;
 use tokio::time::{Instant, timeout_at};
 
 use super::Api;
-use super::answer::{Answer, Refused};
-use crate::active::Active;
+use super::response::{ApiResult, ErrorResponse};
+use crate::active::{Active, draining_refusal};
 
 /// Marks a call that a standby has passed on, so that two centers cannot pass it back and forth.
 const FORWARDED: HeaderName = HeaderName::from_static("deltafan-forwarded");
@@ -44,7 +44,7 @@ pub(super) enum Destination {
 }
 
 /// Runs the call here with the [`Active`] center among its extensions, or forwards it.
-pub(super) async fn to_active(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Answer {
+pub(super) async fn to_active(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> ApiResult {
     match destination(&api, !request.headers().contains_key(FORWARDED)).await? {
         Destination::Here(center) => {
             request.extensions_mut().insert(center);
@@ -54,19 +54,19 @@ pub(super) async fn to_active(State(api): State<Arc<Api>>, mut request: Request,
     }
 }
 
-pub(super) async fn destination(api: &Api, may_forward: bool) -> Answer<Destination> {
-    let (mut active, mut standing) = (api.active.clone(), api.standing.clone());
+pub(super) async fn destination(api: &Api, may_forward: bool) -> ApiResult<Destination> {
+    let (mut active, mut store_status) = (api.active.clone(), api.store_status.clone());
     let deadline = Instant::now() + TAKEOVER_WAIT;
     loop {
         active.mark_unchanged();
         if let Some(center) = api.active_here() {
             return Ok(Destination::Here(center));
         }
-        let now = standing.borrow_and_update().clone();
+        let now = store_status.borrow_and_update().clone();
         if !now.store_up {
             let message =
                 "the center cannot reach its database; edges are still served, so try again shortly";
-            return Err(Refused::new(ErrorCode::Unavailable, message));
+            return Err(ErrorResponse::new(ErrorCode::Unavailable, message));
         }
         if let Some(url) = now.active_url.filter(|_| may_forward) {
             return Ok(Destination::Peer(url));
@@ -74,18 +74,23 @@ pub(super) async fn destination(api: &Api, may_forward: bool) -> Answer<Destinat
         let changed = async {
             tokio::select! {
                 changed = active.changed() => changed,
-                changed = standing.changed() => changed,
+                changed = store_status.changed() => changed,
             }
         };
         if !matches!(timeout_at(deadline, changed).await, Ok(Ok(()))) {
-            return Err(Refused::new(ErrorCode::Unavailable, "no center is active yet; try again shortly"));
+            return Err(ErrorResponse::new(
+                ErrorCode::Unavailable,
+                "no center is active yet; try again shortly",
+            ));
         }
     }
 }
 
-pub(super) async fn forward(api: &Api, url: &str, request: Request) -> Answer {
-    let peers =
-        api.peers.as_ref().ok_or_else(|| Refused::new(ErrorCode::Internal, "this center has no peers"))?;
+pub(super) async fn forward(api: &Api, url: &str, request: Request) -> ApiResult {
+    let peers = api
+        .peers
+        .as_ref()
+        .ok_or_else(|| ErrorResponse::new(ErrorCode::Internal, "this center has no peers"))?;
     let (parts, body) = request.into_parts();
     let mut call = peers.request(parts.method.clone(), peer_url(url, &parts.uri)?).header(FORWARDED, "1");
     for name in PASSED_ON {
@@ -97,22 +102,22 @@ pub(super) async fn forward(api: &Api, url: &str, request: Request) -> Answer {
         call = call.body(reqwest::Body::wrap_stream(body.into_data_stream()));
     }
     let lost = if parts.method.is_safe() { ErrorCode::Unavailable } else { ErrorCode::OutcomeUnknown };
-    let mut standing = api.standing.clone();
-    // A paused center keeps its sockets open, so only the lease tells that no answer will come.
+    let mut store_status = api.store_status.clone();
+    // A paused center keeps its sockets open, so only the lease tells that no response will come.
     let replaced = async {
-        drop(standing.wait_for(|standing| standing.active_url.as_deref() != Some(url)).await);
+        drop(store_status.wait_for(|store_status| store_status.active_url.as_deref() != Some(url)).await);
     };
-    let answer = tokio::select! {
-        answer = call.send() => answer.map_err(|error| {
+    let response = tokio::select! {
+        response = call.send() => response.map_err(|error| {
             let code = if error.is_connect() { ErrorCode::Unavailable } else { lost };
             let cause = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
             let cause = cause.last().map(ToString::to_string).unwrap_or_default();
-            Refused::new(code, format!("the active center did not answer ({cause}); try again shortly"))
+            ErrorResponse::new(code, format!("the active center did not respond ({cause}); try again shortly"))
         })?,
-        () = replaced => return Err(Refused::new(lost, "another center took over; try again shortly")),
-        () = api.draining.cancelled(), if parts.method.is_safe() => return Err(super::draining_refusal().into()),
+        () = replaced => return Err(ErrorResponse::new(lost, "another center took over; try again shortly")),
+        () = api.draining.cancelled(), if parts.method.is_safe() => return Err(draining_refusal().into()),
     };
-    let mut response = http::Response::from(answer).map(Body::new);
+    let mut response = http::Response::from(response).map(Body::new);
     response.headers_mut().remove(CONNECTION);
     response.headers_mut().remove(TRANSFER_ENCODING);
     Ok(response)
@@ -120,7 +125,7 @@ pub(super) async fn forward(api: &Api, url: &str, request: Request) -> Answer {
 
 /// The same call at another center. URL parsers resolve `..` and backslashes, so the key `a/../b` would become
 /// `b` unless its separators were escaped.
-fn peer_url(base: &str, target: &Uri) -> Answer<String> {
+fn peer_url(base: &str, target: &Uri) -> ApiResult<String> {
     let path = target.path().replace('\\', "%5C");
     let path = match path.split('/').collect::<Vec<_>>().as_slice() {
         ["", "v1", "channels", channel, "keys", key @ ..] if !key.is_empty() => {
@@ -130,7 +135,7 @@ fn peer_url(base: &str, target: &Uri) -> Answer<String> {
     };
     if path.split('/').any(|segment| matches!(&*percent_decode_str(segment).decode_utf8_lossy(), "." | ".."))
     {
-        return Err(Refused::bad_request(
+        return Err(ErrorResponse::bad_request(
             "a standby cannot forward . or .. in a path; call the active center",
         ));
     }

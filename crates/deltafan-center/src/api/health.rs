@@ -1,4 +1,4 @@
-//! What each center answers for itself, active or not: health, readiness and metrics.
+//! What each center serves itself, active or not: health, readiness and metrics.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,10 +13,11 @@ use deltafan_server::token::{Claims, TokenError, bearer};
 use http::{HeaderMap, StatusCode, Uri, header};
 use sha2::{Digest, Sha256};
 
-use super::answer::{Answer, Refused};
+use super::Api;
 use super::caller::{Needs, Viewer};
 use super::forward::{Destination, destination, forward};
-use super::{Api, draining_refusal};
+use super::response::{ApiResult, ErrorResponse};
+use crate::active::draining_refusal;
 
 const REMEMBERED_SCRAPERS: usize = 16;
 
@@ -27,19 +28,19 @@ pub(super) async fn healthz() -> &'static str {
     "ok\n"
 }
 
-/// Whether this center can answer calls, by itself or through the active one.
+/// Whether this center can serve calls, by itself or through the active one.
 #[utoipa::path(get, path = "/readyz", tag = "health", security(()),
     responses((status = 200, description = "`active` or `standby`.", body = String)))]
-pub(super) async fn readyz(State(api): State<Arc<Api>>) -> Answer<&'static str> {
-    let standing = api.standing.borrow().clone();
-    let unready = |message| Err(Refused::new(ErrorCode::Unavailable, message));
+pub(super) async fn readyz(State(api): State<Arc<Api>>) -> ApiResult<&'static str> {
+    let store_status = api.store_status.borrow().clone();
+    let unready = |message| Err(ErrorResponse::new(ErrorCode::Unavailable, message));
     if api.draining.is_cancelled() {
         Err(draining_refusal().into())
     } else if api.active_here().is_some() {
         Ok("active\n")
-    } else if !standing.store_up {
+    } else if !store_status.store_up {
         unready("the center cannot reach its database")
-    } else if standing.active_url.is_some() {
+    } else if store_status.active_url.is_some() {
         Ok("standby\n")
     } else {
         unready("no center is active yet")
@@ -51,7 +52,7 @@ pub(super) async fn readyz(State(api): State<Arc<Api>>) -> Answer<&'static str> 
 /// They need no token on a loopback listener, and a viewer's elsewhere.
 #[utoipa::path(get, path = "/metrics", tag = "health", security((), ("token" = [])),
     responses((status = 200, description = "Prometheus's text format.", body = String)))]
-pub(super) async fn metrics(State(api): State<Arc<Api>>, headers: HeaderMap) -> Answer {
+pub(super) async fn metrics(State(api): State<Arc<Api>>, headers: HeaderMap) -> ApiResult {
     if let Some(scrapers) = &api.scrapers {
         scrapers.admit(&api, &headers).await?;
     }
@@ -59,7 +60,7 @@ pub(super) async fn metrics(State(api): State<Arc<Api>>, headers: HeaderMap) -> 
         Some(center) => center.observe().await.ok(),
         None => None,
     };
-    let text = api.metrics.render(observation.as_ref(), api.standing.borrow().store_up);
+    let text = api.metrics.render(observation.as_ref(), api.store_status.borrow().store_up);
     Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], text).into_response())
 }
 
@@ -69,18 +70,18 @@ pub(super) async fn metrics(State(api): State<Arc<Api>>, headers: HeaderMap) -> 
 pub(super) struct Scrapers(Mutex<VecDeque<[u8; 32]>>);
 
 impl Scrapers {
-    async fn admit(&self, api: &Api, headers: &HeaderMap) -> Answer<()> {
+    async fn admit(&self, api: &Api, headers: &HeaderMap) -> ApiResult<()> {
         let token = bearer(headers).ok_or(TokenError::Missing)?;
         let claims = Claims::unverified(token).map_err(|_| TokenError::Invalid)?;
         let hash: [u8; 32] = Sha256::digest(token).into();
-        let verdict = check(api, token, headers).await;
+        let checked = check(api, token, headers).await;
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        match verdict {
+        match checked {
             Err(_) if known.contains(&hash) && !claims.is_expired(SystemTime::now()) => Ok(()),
             Err(unavailable) => Err(unavailable),
-            Ok(verdict) => {
+            Ok(checked) => {
                 known.retain(|other| *other != hash);
-                verdict?;
+                checked?;
                 claims.require_role(Viewer::ROLES)?;
                 known.push_front(hash);
                 known.truncate(REMEMBERED_SCRAPERS);
@@ -90,8 +91,8 @@ impl Scrapers {
     }
 }
 
-/// The active center's verdict on a token, if there is one to ask.
-async fn check(api: &Api, token: &str, headers: &HeaderMap) -> Answer<Result<(), TokenError>> {
+/// The active center's check of a token, if there is one to ask.
+async fn check(api: &Api, token: &str, headers: &HeaderMap) -> ApiResult<Result<(), TokenError>> {
     match destination(api, true).await? {
         Destination::Here(center) => {
             Ok(center.tokens.verifier().verify(Some(token), SystemTime::now()).map(drop))
@@ -102,7 +103,7 @@ async fn check(api: &Api, token: &str, headers: &HeaderMap) -> Answer<Result<(),
             match forward(api, &url, whoami).await?.status() {
                 StatusCode::OK => Ok(Ok(())),
                 StatusCode::UNAUTHORIZED => Ok(Err(TokenError::Invalid)),
-                _ => Err(Refused::new(
+                _ => Err(ErrorResponse::new(
                     ErrorCode::Unavailable,
                     "no center can check the token; try again shortly",
                 )),

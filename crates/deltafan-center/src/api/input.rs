@@ -10,7 +10,7 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use super::answer::{Answer, Refused};
+use super::response::{ApiResult, ErrorResponse};
 use crate::machine::Idempotency;
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
@@ -19,15 +19,15 @@ const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 pub(super) struct Path<T>(pub(super) T);
 
 impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
-    type Rejection = Refused;
+    type Rejection = ErrorResponse;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         match axum::extract::Path::from_request_parts(parts, state).await {
             Ok(path) => Ok(Self(path.0)),
             Err(PathRejection::FailedToDeserializePathParams(error)) => {
-                Err(Refused::bad_request(format!("the path is wrong: {}", error.kind())))
+                Err(ErrorResponse::bad_request(format!("the path is wrong: {}", error.kind())))
             }
-            Err(error) => Err(Refused::bad_request(format!("the path is wrong: {error}"))),
+            Err(error) => Err(ErrorResponse::bad_request(format!("the path is wrong: {error}"))),
         }
     }
 }
@@ -36,11 +36,11 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
 pub(super) struct Query<T>(pub(super) T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
-    type Rejection = Refused;
+    type Rejection = ErrorResponse;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         axum::extract::Query::try_from_uri(&parts.uri).map(|query| Self(query.0)).map_err(|error| {
-            Refused::bad_request(format!("the query is wrong: {}", error.source().unwrap_or(&error)))
+            ErrorResponse::bad_request(format!("the query is wrong: {}", error.source().unwrap_or(&error)))
         })
     }
 }
@@ -49,12 +49,14 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
 pub(super) struct NoQuery;
 
 impl<S: Sync> FromRequestParts<S> for NoQuery {
-    type Rejection = Refused;
+    type Rejection = ErrorResponse;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         match parts.uri.query() {
             None | Some("") => Ok(Self),
-            Some(query) => Err(Refused::bad_request(format!("this call takes no query, but got {query:?}"))),
+            Some(query) => {
+                Err(ErrorResponse::bad_request(format!("this call takes no query, but got {query:?}")))
+            }
         }
     }
 }
@@ -67,12 +69,12 @@ pub(super) struct Fingerprint {
 
 impl Fingerprint {
     /// Starts with the method and target, or gives `None` if the request has no key.
-    pub(super) fn start(parts: &Parts) -> Answer<Option<Self>> {
+    pub(super) fn start(parts: &Parts) -> ApiResult<Option<Self>> {
         let Some(key) = parts.headers.get(IDEMPOTENCY_KEY_HEADER) else { return Ok(None) };
         let key = key.to_str().ok().filter(|key| (1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()));
         let key = key.ok_or_else(|| {
             let rule = format!("from 1 to {MAX_IDEMPOTENCY_KEY_BYTES} printable ASCII characters");
-            Refused::bad_request(format!("an Idempotency-Key is {rule}"))
+            ErrorResponse::bad_request(format!("an Idempotency-Key is {rule}"))
         })?;
         let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
         // Decoded, because a standby that forwards a retry may spell the target differently.

@@ -1,6 +1,5 @@
 //! The HTTP API: it checks who calls and what they send, and leaves the decisions to the state machine.
 
-mod answer;
 mod caller;
 mod calls;
 mod forward;
@@ -8,6 +7,7 @@ mod health;
 mod input;
 mod linger;
 mod openapi;
+mod response;
 mod upload;
 
 use std::sync::Arc;
@@ -15,25 +15,25 @@ use std::sync::Arc;
 use axum::Router;
 use axum::middleware::{from_fn_with_state, map_request, map_response};
 use axum::routing::get;
-use deltafan_api::{ErrorCode, Refusal};
+use deltafan_api::ErrorCode;
 use deltafan_server::Listener;
 use http::{Method, Uri};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use self::answer::Refused;
 pub(crate) use self::forward::peer_client;
 use self::health::Scrapers;
+use self::response::ErrorResponse;
 use self::upload::{SizeLimit, Uploads};
 use crate::active::Active;
 use crate::metrics::Metrics;
-use crate::store::Standing;
+use crate::store::StoreStatus;
 use crate::{Config, dashboard};
 
 /// What the handlers share.
 pub(crate) struct Api {
     active: watch::Receiver<Option<Arc<Active>>>,
-    standing: watch::Receiver<Standing>,
+    store_status: watch::Receiver<StoreStatus>,
     /// Reaches other centers, where the store allows any.
     peers: Option<reqwest::Client>,
     uploads: Uploads,
@@ -51,7 +51,7 @@ impl Api {
         config: &Config,
         listener: &Listener,
         active: watch::Receiver<Option<Arc<Active>>>,
-        standing: watch::Receiver<Standing>,
+        store_status: watch::Receiver<StoreStatus>,
         peers: Option<reqwest::Client>,
         metrics: &Arc<Metrics>,
         draining: &CancellationToken,
@@ -62,7 +62,7 @@ impl Api {
             SizeLimit { bytes: config.max_value_size, of: "a value", flag: Some("--max-value-size") };
         Self {
             active,
-            standing,
+            store_status,
             peers,
             uploads: Uploads::new(config.upload_memory_bytes(), config.request_timeout),
             publish_limit,
@@ -91,22 +91,20 @@ pub(crate) fn router(api: Api) -> Router {
         .route("/openapi.json", get(openapi::document))
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
-        .layer(map_response(answer::make_inert))
+        .layer(map_response(response::make_inert))
         .with_state(api)
         .merge(dashboard::router().method_not_allowed_fallback(wrong_method))
         .layer(map_request(linger::linger))
 }
 
-/// What a held call gets when the center stops.
-pub(crate) fn draining_refusal() -> Refusal {
-    Refusal::new(ErrorCode::Unavailable, "the center is shutting down; try again shortly")
+async fn no_route(uri: Uri) -> ErrorResponse {
+    ErrorResponse::new(
+        ErrorCode::NotFound,
+        format!("nothing is at {}; /openapi.json lists the calls", uri.path()),
+    )
 }
 
-async fn no_route(uri: Uri) -> Refused {
-    Refused::new(ErrorCode::NotFound, format!("nothing is at {}; /openapi.json lists the calls", uri.path()))
-}
-
-async fn wrong_method(method: Method, uri: Uri) -> Refused {
+async fn wrong_method(method: Method, uri: Uri) -> ErrorResponse {
     let message = format!("{} does not take {method}; the Allow header lists what it takes", uri.path());
-    Refused::new(ErrorCode::MethodNotAllowed, message)
+    ErrorResponse::new(ErrorCode::MethodNotAllowed, message)
 }

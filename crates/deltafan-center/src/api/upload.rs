@@ -14,8 +14,8 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
-use super::answer::{Answer, Refused};
 use super::input::Fingerprint;
+use super::response::{ApiResult, ErrorResponse};
 use crate::machine::Idempotency;
 
 /// Up to this size a body is parsed in place and needs no share of the budget, so large uploads cannot keep
@@ -42,13 +42,13 @@ impl SizeLimit {
     /// For the bodies that list tokens or edges.
     pub(super) const BULK: Self = Self { bytes: 64 << 20, of: "this call's body", flag: None };
 
-    fn check(self, size_bytes: u64) -> Answer<()> {
+    fn check(self, size_bytes: u64) -> ApiResult<()> {
         if size_bytes <= self.bytes as u64 {
             return Ok(());
         }
         let advice = self.flag.map(|flag| format!(", or raise the center's {flag}")).unwrap_or_default();
         let message = format!("{} is limited to {}: send less{advice}", self.of, ByteSize(self.bytes as u64));
-        Err(Refused::new(ErrorCode::TooLarge, message))
+        Err(ErrorResponse::new(ErrorCode::TooLarge, message))
     }
 }
 
@@ -72,7 +72,7 @@ impl Uploads {
     }
 
     /// The body as it is.
-    pub(super) async fn raw(&self, request: Request, limit: SizeLimit) -> Answer<Upload<Bytes>> {
+    pub(super) async fn raw(&self, request: Request, limit: SizeLimit) -> ApiResult<Upload<Bytes>> {
         let (parts, body) = request.into_parts();
         limit.check(body.size_hint().lower())?;
         let mut fingerprint = Fingerprint::start(&parts)?;
@@ -86,7 +86,7 @@ impl Uploads {
                 break;
             };
             let piece =
-                piece.map_err(|error| Refused::bad_request(format!("the body broke off: {error}")))?;
+                piece.map_err(|error| ErrorResponse::bad_request(format!("the body broke off: {error}")))?;
             let size_bytes = received.len() + piece.len();
             limit.check(size_bytes as u64)?;
             if size_bytes > SMALL_BODY_BYTES {
@@ -102,7 +102,7 @@ impl Uploads {
     }
 
     /// The body as JSON, whatever its `Content-Type`. An empty one is an empty object.
-    pub(super) async fn json<T>(&self, request: Request, limit: SizeLimit) -> Answer<Upload<T>>
+    pub(super) async fn json<T>(&self, request: Request, limit: SizeLimit) -> ApiResult<Upload<T>>
     where
         T: DeserializeOwned + Send + 'static,
     {
@@ -116,7 +116,7 @@ impl Uploads {
         request: Request,
         limit: SizeLimit,
         max_channel_keys: usize,
-    ) -> Answer<Upload<PublishRequest>> {
+    ) -> ApiResult<Upload<PublishRequest>> {
         // Enough to delete every key of a full channel and fill it again.
         let max_changes = max_channel_keys.saturating_mul(2);
         self.parsed(request, limit, move |body| {
@@ -132,8 +132,8 @@ impl Uploads {
         &self,
         request: Request,
         limit: SizeLimit,
-        parse: impl FnOnce(&[u8]) -> Answer<T> + Send + 'static,
-    ) -> Answer<Upload<T>> {
+        parse: impl FnOnce(&[u8]) -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<Upload<T>> {
         let Upload { body, idempotency, share } = self.raw(request, limit).await?;
         let body = if body.len() <= SMALL_BODY_BYTES {
             parse(&body)
@@ -144,11 +144,11 @@ impl Uploads {
     }
 
     /// Only bytes that have arrived are charged, so announcing a large body reserves nothing.
-    fn charge(&self, size_bytes: usize, share: &mut Option<OwnedSemaphorePermit>) -> Answer<()> {
+    fn charge(&self, size_bytes: usize, share: &mut Option<OwnedSemaphorePermit>) -> ApiResult<()> {
         let permits = u32::try_from(size_bytes).unwrap_or(u32::MAX);
         let more = Arc::clone(&self.budget_bytes).try_acquire_many_owned(permits).map_err(|_| {
             let message = "other uploads fill the center's --max-upload-memory; try again shortly";
-            Refused::new(ErrorCode::Busy, message)
+            ErrorResponse::new(ErrorCode::Busy, message)
         })?;
         match share {
             Some(share) => share.merge(more),
@@ -158,21 +158,21 @@ impl Uploads {
     }
 }
 
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Answer<T> {
+fn parse<T: DeserializeOwned>(body: &[u8]) -> ApiResult<T> {
     let text = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
     let text = match text.trim_ascii_start().first() {
         None => b"{}",
         Some(b'{') => text,
         // serde would take an array for a struct's fields in order.
-        Some(_) => return Err(Refused::bad_request("the body must be a JSON object, in UTF-8")),
+        Some(_) => return Err(ErrorResponse::bad_request("the body must be a JSON object, in UTF-8")),
     };
     serde_json::from_slice(text).map_err(|error| {
         let fault = if error.is_data() { "is not what this call takes" } else { "is not JSON" };
-        Refused::bad_request(format!("the body {fault}: {error}"))
+        ErrorResponse::bad_request(format!("the body {fault}: {error}"))
     })
 }
 
-fn check_change_count(body: &[u8], max_changes: usize) -> Answer<()> {
+fn check_change_count(body: &[u8], max_changes: usize) -> ApiResult<()> {
     #[derive(Deserialize)]
     struct Outline {
         /// These take no memory.
@@ -186,9 +186,12 @@ fn check_change_count(body: &[u8], max_changes: usize) -> Answer<()> {
     let message = format!(
         "the publish has {count} changes, and the limit is {max_changes}, twice the center's --max-channel-keys"
     );
-    Err(Refused::new(ErrorCode::TooLarge, message))
+    Err(ErrorResponse::new(ErrorCode::TooLarge, message))
 }
 
-fn too_slow() -> Refused {
-    Refused::new(ErrorCode::RequestTimeout, "the body came too slowly for the center's --request-timeout")
+fn too_slow() -> ErrorResponse {
+    ErrorResponse::new(
+        ErrorCode::RequestTimeout,
+        "the body came too slowly for the center's --request-timeout",
+    )
 }

@@ -1,7 +1,6 @@
 //! The center's keys. All derive from one root secret, which is written once and never changes, so
 //! that several centers can share it as a read-only file.
 
-mod ring;
 mod secret;
 
 use std::path::{Path, PathBuf};
@@ -9,7 +8,6 @@ use std::path::{Path, PathBuf};
 use deltafan_core::Role;
 use deltafan_server::files::FileError;
 
-pub use ring::{Generation, KeyRing};
 pub use secret::{KEY_FILE, RootSecret};
 
 /// The file that holds the first admin token.

@@ -132,7 +132,7 @@ impl RootSecret {
     }
 
     /// The signing key of the generation with this salt. The first has none.
-    pub(super) fn signing_key(&self, salt: &[u8]) -> SigningKey {
+    pub(crate) fn signing_key(&self, salt: &[u8]) -> SigningKey {
         SigningKey::from_seed(&self.derive("signing key", salt))
     }
 

@@ -24,13 +24,3 @@ pub(super) trait Backend: Rows {
     /// Ends the term, after its last write.
     fn release(&self) -> BoxFuture<'_, ()>;
 }
-
-/// Runs work that would stall the runtime.
-pub(super) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
-        Ok(outcome) => outcome,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The runtime is shutting down, and is about to drop this task too.
-        Err(Err(_)) => std::future::pending().await,
-    }
-}

@@ -56,9 +56,9 @@ pub enum OpenError {
     #[error(
         "{} is damaged: its last {lost} commits are gone; restore a backup with `deltafan restore`, \
          or accept the loss by deleting {}",
-        store.display(), witness.display()
+        store.display(), count_file.display()
     )]
-    CommitsLost { store: PathBuf, witness: PathBuf, lost: i64 },
+    CommitsLost { store: PathBuf, count_file: PathBuf, lost: i64 },
     /// A later release wrote it.
     #[error("{what} has format {format}, which is newer than this release; upgrade deltafan")]
     NewerFormat { what: String, format: i32 },

@@ -46,19 +46,19 @@ impl MemoryRows {
 
     /// Every row of `scan`.
     pub fn scan_all(&self, scan: Scan) -> Vec<Row> {
-        self.rows_of(&scan).collect()
+        let pages = std::iter::successors(Some(self.scan(scan)), |page| Some(self.scan(page.next.clone()?)));
+        pages.flat_map(|page| page.rows).collect()
     }
 
-    fn rows_of(&self, scan: &Scan) -> Box<dyn Iterator<Item = Row> + '_> {
+    fn rows_of(&self, scan: &Scan) -> impl Iterator<Item = Row> {
         let until = scan.until.clone().max(scan.from.clone());
-        let rows = self.rows.range((scan.table_number, scan.from.clone())..(scan.table_number, until)).map(
+        self.rows.range((scan.table_number, scan.from.clone())..(scan.table_number, until)).map(
             |((_, (scope, key)), value)| Row {
                 scope: String::from_utf8_lossy(scope).into_owned(),
                 key: key.clone(),
                 value: value.clone(),
             },
-        );
-        if scan.descending { Box::new(rows.rev()) } else { Box::new(rows) }
+        )
     }
 
     fn remove(&mut self, scan: Scan) {

@@ -27,12 +27,15 @@ pub use batch::{Batch, Write};
 pub use error::{OpenError, StoreError};
 pub use memory::MemoryRows;
 pub use scan::{Page, Row, Scan};
-pub use storage::{DEFAULT_LEASE, Standing, Storage, StorageSettings};
+pub use storage::{DEFAULT_LEASE, Storage, StorageSettings, StoreStatus};
 pub use table::{Lane, Table};
 pub use term::Term;
 
 /// The version of the stored format, on both back ends. Raise it when the meaning of any row changes.
-const FORMAT: i32 = 1;
+///
+/// Every row of format 1 is valid in format 2, so an older store is only stamped with the new number.
+/// The stamp makes an older release refuse the store, whose new rows it would misread.
+const FORMAT: i32 = 2;
 
 /// Durable rows, with one writer: the active center.
 pub trait Store: Send + Sync {

@@ -5,9 +5,7 @@ use bytes::Bytes;
 use super::Table;
 
 const DEFAULT_PAGE_ROWS: usize = 4096;
-
-/// A page ends with the row that takes its values past this.
-pub(super) const PAGE_BYTES: usize = 16 << 20;
+const DEFAULT_PAGE_BYTES: usize = 16 << 20;
 
 /// A row of a table.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -31,8 +29,10 @@ pub struct Scan {
     pub(super) from: Place,
     /// Exclusive.
     pub(super) until: Place,
-    pub(super) descending: bool,
     pub(super) page_rows: usize,
+    /// A page ends with the row that takes its values to this size or past it.
+    pub(super) page_bytes: usize,
+    ends_after_one_page: bool,
 }
 
 /// Some rows of a [`Scan`].
@@ -67,12 +67,21 @@ impl Scan {
     }
 
     fn between(table_number: u8, from: Place, until: Place) -> Self {
-        Self { table_number, from, until, descending: false, page_rows: DEFAULT_PAGE_ROWS }
+        Self {
+            table_number,
+            from,
+            until,
+            page_rows: DEFAULT_PAGE_ROWS,
+            page_bytes: DEFAULT_PAGE_BYTES,
+            ends_after_one_page: false,
+        }
     }
 
-    /// Starts from the last row.
-    pub fn descending(self) -> Self {
-        Self { descending: true, ..self }
+    /// Ends the scan after one page, of at most `rows` rows and about `bytes` of values.
+    ///
+    /// The row that passes `bytes` is included, so the page is empty only if the range is.
+    pub fn first_page(self, rows: usize, bytes: usize) -> Self {
+        Self { page_bytes: bytes.max(1), ends_after_one_page: true, ..self.page_rows(rows) }
     }
 
     /// At most this many rows in a page. Large values can make a page shorter.
@@ -90,17 +99,13 @@ impl Scan {
         for row in source {
             let row = row?;
             size_bytes += row.value.len();
-            if rows.len() + 1 < self.page_rows && size_bytes < PAGE_BYTES {
+            if rows.len() + 1 < self.page_rows && size_bytes < self.page_bytes {
                 rows.push(row);
                 continue;
             }
-            if self.descending {
-                self.until = (row.scope.clone().into(), row.key.clone());
-            } else {
-                self.from = (row.scope.clone().into(), successor(&row.key));
-            }
+            self.from = (row.scope.clone().into(), successor(&row.key));
             rows.push(row);
-            return Ok(Page { rows, next: Some(self) });
+            return Ok(Page { rows, next: (!self.ends_after_one_page).then_some(self) });
         }
         Ok(Page { rows, next: None })
     }

@@ -8,11 +8,12 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::backend::{Backend, off_thread};
+use super::backend::Backend;
 use super::data_dir::{DataDir, Use};
 use super::postgres::Postgres;
 use super::sqlite::Sqlite;
 use super::{OpenError, Term};
+use crate::blocking;
 use crate::keys::RootSecret;
 use crate::postgres::Database;
 
@@ -34,17 +35,17 @@ pub struct StorageSettings {
 
 /// What a center knows of its store.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Standing {
+pub struct StoreStatus {
     /// Whether the last use of the store succeeded.
     pub store_up: bool,
     /// The URL that the active center advertises, while that is another center.
     pub active_url: Option<String>,
 }
 
-impl Standing {
+impl StoreStatus {
     /// Logs only a change, so that an outage is two lines.
-    pub(super) fn report_store(standing: &watch::Sender<Self>, outcome: Result<(), &dyn Display>) {
-        if standing
+    pub(super) fn report_store(status: &watch::Sender<Self>, outcome: Result<(), &dyn Display>) {
+        if status
             .send_if_modified(|now| std::mem::replace(&mut now.store_up, outcome.is_ok()) != outcome.is_ok())
         {
             match outcome {
@@ -59,7 +60,7 @@ impl Standing {
 pub struct Storage {
     kind: Kind,
     secret: RootSecret,
-    standing: watch::Sender<Standing>,
+    status: watch::Sender<StoreStatus>,
     dir: Arc<DataDir>,
 }
 
@@ -76,23 +77,23 @@ impl Storage {
         let database = settings.postgres_url.as_deref().map(Database::from_url).transpose()?;
         let dir = Arc::new(DataDir::lock(&settings.data, settings.keys.as_deref())?);
         let past_use = dir.past_use()?;
-        let standing = watch::Sender::new(Standing { store_up: true, active_url: None });
+        let status = watch::Sender::new(StoreStatus { store_up: true, active_url: None });
         let (kind, secret) = match (database, past_use) {
             (_, Some(Use::Restoring)) => return Err(OpenError::RestoreUnfinished(dir.path().into())),
             (Some(_), Some(Use::Sqlite)) => return Err(OpenError::UsesSqlite(dir.path().into())),
             (None, Some(Use::Postgres)) => return Err(OpenError::UsesPostgres(dir.path().into())),
             (None, _) => {
                 let dir = dir.clone();
-                off_thread(move || open_sqlite(&dir, past_use.is_some())).await?
+                blocking::run(move || open_sqlite(&dir, past_use.is_some())).await?
             }
             (Some(database), _) => {
-                let postgres = Postgres::new(database, settings.lease, standing.clone());
+                let postgres = Postgres::new(database, settings.lease, status.clone());
                 let secret = postgres.check_at_start(&dir).await?;
                 (Kind::Postgres(postgres), secret)
             }
         };
         dir.provide_admin_token(&secret, past_use.is_none())?;
-        Ok(Self { kind, secret, standing, dir })
+        Ok(Self { kind, secret, status, dir })
     }
 
     /// The root of the center's keys.
@@ -101,8 +102,8 @@ impl Storage {
     }
 
     /// Follows the store's health, and during a campaign the active center.
-    pub fn standing(&self) -> watch::Receiver<Standing> {
-        self.standing.subscribe()
+    pub fn status(&self) -> watch::Receiver<StoreStatus> {
+        self.status.subscribe()
     }
 
     /// Waits until this center is the active one; standbys will forward calls to `advertised_url`.
@@ -116,8 +117,8 @@ impl Storage {
                 postgres.campaign(&self.dir, &self.secret, advertised_url, &ended).await?
             }
         };
-        Standing::report_store(&self.standing, Ok(()));
-        Ok(Term::begin(backend, ended, self.secret.clone(), &self.standing))
+        StoreStatus::report_store(&self.status, Ok(()));
+        Ok(Term::begin(backend, ended, self.secret.clone(), &self.status))
     }
 }
 

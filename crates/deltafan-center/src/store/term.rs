@@ -11,10 +11,11 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use super::backend::{Backend, off_thread};
+use super::backend::Backend;
 use super::changes::Changes;
 use super::scan::successor;
-use super::{Batch, Lane, Page, Scan, Standing, Store, StoreError, Table, backup};
+use super::{Batch, Lane, Page, Scan, Store, StoreError, StoreStatus, Table, backup};
+use crate::blocking;
 use crate::keys::RootSecret;
 
 const QUEUED_BATCHES: usize = 65_536;
@@ -50,13 +51,13 @@ impl Term {
         backend: Arc<dyn Backend>,
         ended: CancellationToken,
         secret: RootSecret,
-        standing: &watch::Sender<Standing>,
+        status: &watch::Sender<StoreStatus>,
     ) -> Self {
         let (writers, closing) = (TaskTracker::new(), ended.child_token());
         let queues = Lane::ALL.map(|lane| {
             let (sender, queue) = mpsc::channel(QUEUED_BATCHES);
             let writer =
-                Writer { lane, backend: backend.clone(), ended: ended.clone(), standing: standing.clone() };
+                Writer { lane, backend: backend.clone(), ended: ended.clone(), status: status.clone() };
             writers.spawn(writer.run(queue, closing.clone()));
             sender
         });
@@ -137,7 +138,7 @@ struct Writer {
     lane: Lane,
     backend: Arc<dyn Backend>,
     ended: CancellationToken,
-    standing: watch::Sender<Standing>,
+    status: watch::Sender<StoreStatus>,
 }
 
 impl Writer {
@@ -164,7 +165,7 @@ impl Writer {
                 if writes < GROUP_WRITES && size_bytes < GROUP_BYTES { queue.try_recv().ok() } else { None };
         }
         let changes = if writes > GROUP_WRITES {
-            off_thread(|| Changes::of_batches(batches)).await
+            blocking::run(|| Changes::of_batches(batches)).await
         } else {
             Changes::of_batches(batches)
         };
@@ -180,11 +181,11 @@ impl Writer {
         }
         let outcome = self.backend.write(self.lane, changes).await;
         match &outcome {
-            Ok(()) => Standing::report_store(&self.standing, Ok(())),
+            Ok(()) => StoreStatus::report_store(&self.status, Ok(())),
             Err(StoreError::LeaseLost) => self.ended.cancel(),
-            Err(error @ StoreError::Unavailable(_)) => Standing::report_store(&self.standing, Err(error)),
+            Err(error @ StoreError::Unavailable(_)) => StoreStatus::report_store(&self.status, Err(error)),
             Err(error @ StoreError::UnknownOutcome(_)) => {
-                Standing::report_store(&self.standing, Err(error));
+                StoreStatus::report_store(&self.status, Err(error));
                 self.ended.cancel();
             }
         }

@@ -23,7 +23,8 @@ pub(crate) use self::record::describe;
 use self::record::{ISSUED, Issued, REVOKED, Revoked, decode, lifetime_seconds, timestamp};
 use self::request::{Unfit, claims_for};
 use crate::blocking;
-use crate::keys::{KeyRing, RootSecret};
+use crate::key_ring::KeyRing;
+use crate::keys::RootSecret;
 use crate::store::{Batch, Scan, Store, StoreError, Table};
 
 /// What decides whether a token is good.

@@ -22,6 +22,7 @@ macro_rules! on_both_back_ends {
 on_both_back_ends!(
     random_batches_leave_the_rows_that_a_map_would,
     large_values_arrive_whole_in_short_pages,
+    first_page_ends_the_scan_at_its_rows_or_bytes,
     release_writes_what_is_queued_and_nothing_later,
     backup_holds_one_moment_and_restores_onto_the_same_back_end,
     other_keys_are_refused,
@@ -56,7 +57,8 @@ fn random_scan(rng: &mut Rng) -> Scan {
         1 => Scan::scope(table, scope),
         _ => Scan::range(table, scope, random_key(rng), random_key(rng)),
     };
-    if rng.bool() { scan.descending() } else { scan }.page_rows(rng.usize(1..20))
+    let rows = rng.usize(1..20);
+    if rng.bool() { scan.first_page(rows, rng.usize(0..12)) } else { scan.page_rows(rows) }
 }
 
 async fn assert_same_rows(term: &Term, model: &MemoryRows) {
@@ -98,6 +100,15 @@ async fn large_values_arrive_whole_in_short_pages(site: Site) {
     assert_eq!(term.store().scan(Scan::table(Table::Channels)).await.unwrap().rows.len(), 2);
     let rows = term.store().scan_all(Scan::table(Table::Channels)).await.unwrap();
     assert!(rows.iter().map(|row| &row.value).eq(&values));
+}
+
+async fn first_page_ends_the_scan_at_its_rows_or_bytes(site: Site) {
+    let (_storage, term) = become_active(&site.settings).await;
+    try_join_all(["a", "b", "c", "d"].map(|key| put(&term, key, "ten bytes."))).await.unwrap();
+    for (rows, bytes, expected) in [(3, 100, 3), (9, 11, 2), (9, 0, 1), (9, 100, 4)] {
+        let scan = Scan::table(Table::Channels).first_page(rows, bytes);
+        assert_eq!(term.store().scan_all(scan).await.unwrap().len(), expected);
+    }
 }
 
 async fn release_writes_what_is_queued_and_nothing_later(site: Site) {

@@ -1,7 +1,8 @@
 use std::fs;
 use std::time::SystemTime;
 
-use deltafan_center::keys::{self, KeyRing};
+use deltafan_center::key_ring::KeyRing;
+use deltafan_center::keys;
 use deltafan_core::Role;
 use deltafan_server::token::Verifier;
 

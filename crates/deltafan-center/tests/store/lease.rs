@@ -26,14 +26,14 @@ async fn standby_knows_the_active_center_and_takes_over_when_it_lets_go() {
     assert!(refusal(&without_keys).await.contains("give --keys"));
 
     let second = Storage::open(&site.second_center()).await.unwrap();
-    let mut standing = second.standing();
+    let mut store_status = second.status();
     let let_go = async {
-        standing.wait_for(|now| now.active_url.as_deref() == Some("http://first")).await.unwrap();
+        store_status.wait_for(|now| now.active_url.as_deref() == Some("http://first")).await.unwrap();
         first_term.release().await;
     };
     let (second_term, ()) = soon(async { tokio::join!(second.campaign("http://second"), let_go) }).await;
     assert_eq!(keys(&second_term.unwrap()).await, "a");
-    assert_eq!(standing.borrow().active_url, None);
+    assert_eq!(store_status.borrow().active_url, None);
 }
 
 #[tokio::test]
@@ -92,7 +92,7 @@ async fn center_waits_for_a_database_that_is_down_and_outlives_its_restart() {
     let mut site = Site::postgres().await;
     site.server().crash();
     let storage = Storage::open(&site.settings).await.unwrap();
-    assert!(!storage.standing().borrow().store_up);
+    assert!(!storage.status().borrow().store_up);
     let (term, ()) =
         soon(async { tokio::join!(storage.campaign("http://first"), site.server().start_again()) }).await;
     let term = term.unwrap();
@@ -100,11 +100,11 @@ async fn center_waits_for_a_database_that_is_down_and_outlives_its_restart() {
 
     site.server().crash();
     assert!(matches!(put(&term, "b", "").await, Err(StoreError::Unavailable(_))));
-    assert!(!storage.standing().borrow().store_up);
+    assert!(!storage.status().borrow().store_up);
     site.server().start_again().await;
     put(&term, "c", "").await.unwrap();
     assert_eq!(keys(&term).await, "a c");
-    assert!(storage.standing().borrow().store_up);
+    assert!(storage.status().borrow().store_up);
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use deltafan_server::{Listener, Refusal};
+use deltafan_server::{HttpError, Listener};
 use tokio::{
     net::TcpStream,
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -113,7 +113,7 @@ pub(crate) async fn accept_connections(
 
 /// Says why, where that takes no handshake and no waiting.
 fn turn_away(tcp: TcpStream, plain: bool, front: &Front) {
-    let refusal = Refusal::unavailable(
+    let refusal = HttpError::unavailable(
         "too_many_connections",
         "this relay is at its limit of connections; use another",
     );

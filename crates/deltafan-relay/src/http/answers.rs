@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use deltafan_core::{ChannelName, EdgeId, protocol::code};
 use deltafan_link::Renewal;
-use deltafan_server::Refusal;
+use deltafan_server::HttpError;
 use http::StatusCode;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
@@ -23,11 +23,11 @@ pub(super) async fn take(
     channel: ChannelName,
     edge: Option<EdgeId>,
     front: &Front,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     let limits = &front.shared.config.limits;
-    let edge = edge.ok_or_else(|| Refusal::bad_request("bad_query", "an answer needs ?edge=ID"))?;
+    let edge = edge.ok_or_else(|| HttpError::bad_request("bad_query", "an answer needs ?edge=ID"))?;
     let json = read(body, limits.max_edge_message).await?;
-    let bad = |cause: &dyn std::fmt::Display| Refusal::bad_request(code::BAD_MESSAGE, cause.to_string());
+    let bad = |cause: &dyn std::fmt::Display| HttpError::bad_request(code::BAD_MESSAGE, cause.to_string());
 
     let json = json.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&json);
     let mut fields: Map<String, Value> = serde_json::from_slice(json).map_err(|cause| bad(&cause))?;
@@ -37,20 +37,20 @@ pub(super) async fn take(
     }
     let message = serde_json::from_value(fields.into()).map_err(|cause| bad(&cause))?;
     let (channel, said) = Said::within(limits, message)
-        .map_err(|cause| Refusal::too_large(code::RESULT_TOO_LARGE, cause.to_string()))?
+        .map_err(|cause| HttpError::too_large(code::RESULT_TOO_LARGE, cause.to_string()))?
         .ok_or_else(|| bad(&"\"type\" must be ack, nack or report"))?;
 
     let (reply, heard) = oneshot::channel();
     let worker = front.workers.of(Some(&edge));
     worker.send(Command::Said(Box::new((edge, channel, said)), reply)).await.map_err(|_| draining())?;
     let heard = heard.await.map_err(|_| draining())?;
-    heard.map_err(|busy| Refusal::unavailable(code::UNAVAILABLE, busy.to_string()))?;
+    heard.map_err(|busy| HttpError::unavailable(code::UNAVAILABLE, busy.to_string()))?;
     Ok(reply::empty(StatusCode::NO_CONTENT))
 }
 
-async fn read(body: Incoming, limit_bytes: usize) -> Result<bytes::Bytes, Refusal> {
+async fn read(body: Incoming, limit_bytes: usize) -> Result<bytes::Bytes, HttpError> {
     let too_large = || {
-        Refusal::too_large(
+        HttpError::too_large(
             "message_too_large",
             format!("a message from an edge may have at most {limit_bytes} bytes"),
         )
@@ -62,9 +62,9 @@ async fn read(body: Incoming, limit_bytes: usize) -> Result<bytes::Bytes, Refusa
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(cause)) if cause.is::<LengthLimitError>() => Err(too_large()),
         Ok(Err(cause)) => {
-            Err(Refusal::bad_request(code::BAD_MESSAGE, format!("the body broke off: {cause}")))
+            Err(HttpError::bad_request(code::BAD_MESSAGE, format!("the body broke off: {cause}")))
         }
-        Err(_) => Err(Refusal::new(
+        Err(_) => Err(HttpError::new(
             StatusCode::REQUEST_TIMEOUT,
             "request_timeout",
             "the body did not arrive in time",
@@ -72,7 +72,7 @@ async fn read(body: Incoming, limit_bytes: usize) -> Result<bytes::Bytes, Refusa
     }
 }
 
-pub(super) async fn renew(token: &str, front: &Front) -> Result<Response, Refusal> {
+pub(super) async fn renew(token: &str, front: &Front) -> Result<Response, HttpError> {
     let (reply, renewed) = oneshot::channel();
     let renewal = match front.renewals.try_send(RenewalRequest { token: token.into(), reply }) {
         Ok(()) => timeout(RENEWAL_TIMEOUT, renewed).await.ok().and_then(Result::ok),
@@ -82,9 +82,9 @@ pub(super) async fn renew(token: &str, front: &Front) -> Result<Response, Refusa
         Renewal::Token(token) => Ok(reply::json(json!({ "token": token }))),
         Renewal::Refused { code, message } => {
             let known = [code::TOKEN_REVOKED, code::TOKEN_EXPIRED].into_iter().find(|known| *known == code);
-            Err(Refusal::new(StatusCode::UNAUTHORIZED, known.unwrap_or("unauthorized"), message))
+            Err(HttpError::new(StatusCode::UNAUTHORIZED, known.unwrap_or("unauthorized"), message))
         }
-        Renewal::Unavailable => Err(Refusal::unavailable(
+        Renewal::Unavailable => Err(HttpError::unavailable(
             code::UNAVAILABLE,
             "only the center renews tokens, and it is away; try again later",
         )),

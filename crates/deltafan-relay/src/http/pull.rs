@@ -9,7 +9,7 @@ use deltafan_core::{
     ChannelName,
     protocol::{Answer, Subscribe, ToEdge, code},
 };
-use deltafan_server::{Refusal, token::Claims};
+use deltafan_server::{HttpError, token::Claims};
 use http::{StatusCode, request::Parts};
 use tokio::{
     sync::mpsc,
@@ -39,13 +39,13 @@ pub(super) async fn answer(
     identity: Identity,
     claims: &Claims,
     front: &Front,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     front.shared.metrics.pulls.inc();
     let subscribe = query.subscribe(channel)?;
     let wait = match optional::<f64>("wait", &query.wait)? {
         None => Duration::ZERO,
         Some(seconds) if seconds >= 0.0 => Duration::from_secs_f64(seconds.min(LONGEST_WAIT.as_secs_f64())),
-        Some(_) => return Err(Refusal::bad_request("bad_query", "wait: give a number of seconds, from 0")),
+        Some(_) => return Err(HttpError::bad_request("bad_query", "wait: give a number of seconds, from 0")),
     };
     let acked = optional("acked", &query.acked)?.map(|version| Answer::Ack { version, result: None });
     if identity.edge.is_none() && wait.is_zero() && is_current(&subscribe, front) {
@@ -87,7 +87,7 @@ async fn ask_shard(
     takes_audits: bool,
     wait: Duration,
     front: &Front,
-) -> Result<Option<Delivery>, Refusal> {
+) -> Result<Option<Delivery>, HttpError> {
     let (started, worker) = (Instant::now(), front.workers.of(identity.edge.as_ref()));
     let ticket = front.next_ticket.fetch_add(1, Ordering::Relaxed);
     let (deliveries, mut delivered) = mpsc::channel(2);
@@ -120,11 +120,11 @@ async fn ask_shard(
     }
 }
 
-fn refusal(code: &str, message: String) -> Refusal {
+fn refusal(code: &str, message: String) -> HttpError {
     match code {
-        code::AHEAD => Refusal::conflict(code::AHEAD, message),
-        code::DIVERGED => Refusal::conflict(code::DIVERGED, message),
-        _ => Refusal::unavailable(code::UNAVAILABLE, message),
+        code::AHEAD => HttpError::conflict(code::AHEAD, message),
+        code::DIVERGED => HttpError::conflict(code::DIVERGED, message),
+        _ => HttpError::unavailable(code::UNAVAILABLE, message),
     }
 }
 

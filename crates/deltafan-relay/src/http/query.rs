@@ -4,7 +4,7 @@ use std::{borrow::Cow, str::FromStr, sync::Arc, time::SystemTime};
 
 use deltafan_core::{ChannelName, EdgeId, Labels, Role, protocol::Subscribe};
 use deltafan_server::{
-    Refusal,
+    HttpError,
     token::{Claims, bearer},
 };
 use http::request::Parts;
@@ -41,9 +41,9 @@ pub(super) struct Query<'a> {
 }
 
 impl<'a> Query<'a> {
-    pub(super) fn of(request: &'a Parts) -> Result<Self, Refusal> {
+    pub(super) fn of(request: &'a Parts) -> Result<Self, HttpError> {
         serde_urlencoded::from_str(request.uri.query().unwrap_or_default())
-            .map_err(|cause| Refusal::bad_request("bad_query", format!("the query is malformed: {cause}")))
+            .map_err(|cause| HttpError::bad_request("bad_query", format!("the query is malformed: {cause}")))
     }
 
     /// The token from the header, or else from the query, where browsers must put it.
@@ -56,12 +56,12 @@ impl<'a> Query<'a> {
         request: &Parts,
         shared: &Shared,
         roles: &[Role],
-    ) -> Result<Arc<Claims>, Refusal> {
+    ) -> Result<Arc<Claims>, HttpError> {
         let claims = shared.verifier.verify(Some(self.token(request)), SystemTime::now())?;
         claims.require_role(roles).map(|()| claims)
     }
 
-    pub(super) fn identity(&self, claims: &Claims, shared: &Shared) -> Result<Identity, Refusal> {
+    pub(super) fn identity(&self, claims: &Claims, shared: &Shared) -> Result<Identity, HttpError> {
         // An empty id is refused: taken for none, it would quietly make an edge an observer.
         let edge = self.edge.as_deref().map(|edge| parse::<EdgeId>("edge", edge)).transpose()?;
         edge.iter().try_for_each(|edge| claims.require_edge(edge))?;
@@ -69,12 +69,12 @@ impl<'a> Query<'a> {
         let (count, limit) = (own.len(), shared.config.limits.max_labels);
         if count > limit {
             let message = format!("an edge may have {limit} labels, and this one has {count}");
-            return Err(Refusal::bad_request("too_many_labels", message));
+            return Err(HttpError::bad_request("too_many_labels", message));
         }
         Ok(Identity { edge, labels: own.overridden_by(&claims.labels), key: claims.update_key })
     }
 
-    pub(super) fn subscribe(&self, channel: ChannelName) -> Result<Subscribe, Refusal> {
+    pub(super) fn subscribe(&self, channel: ChannelName) -> Result<Subscribe, HttpError> {
         Ok(Subscribe {
             channel,
             version: optional("since", &self.since)?.unwrap_or_default(),
@@ -90,19 +90,19 @@ impl<'a> Query<'a> {
 pub(super) fn optional<T: FromStr<Err: std::fmt::Display>>(
     name: &str,
     text: &str,
-) -> Result<Option<T>, Refusal> {
+) -> Result<Option<T>, HttpError> {
     if text.is_empty() { Ok(None) } else { parse(name, text).map(Some) }
 }
 
 /// A bare name turns it on.
-fn switch(name: &str, text: Option<&str>) -> Result<bool, Refusal> {
+fn switch(name: &str, text: Option<&str>) -> Result<bool, HttpError> {
     match text.map(str::to_ascii_lowercase).as_deref() {
         None | Some("false" | "0") => Ok(false),
         Some("true" | "1" | "") => Ok(true),
-        Some(_) => Err(Refusal::bad_request("bad_query", format!("{name}: use true or false"))),
+        Some(_) => Err(HttpError::bad_request("bad_query", format!("{name}: use true or false"))),
     }
 }
 
-fn parse<T: FromStr<Err: std::fmt::Display>>(name: &str, text: &str) -> Result<T, Refusal> {
-    text.parse().map_err(|cause| Refusal::bad_request("bad_query", format!("{name}: {cause}")))
+fn parse<T: FromStr<Err: std::fmt::Display>>(name: &str, text: &str) -> Result<T, HttpError> {
+    text.parse().map_err(|cause| HttpError::bad_request("bad_query", format!("{name}: {cause}")))
 }

@@ -1,7 +1,7 @@
 //! Which path does what, and what each needs first: a method, readiness, a token, a scope.
 
 use deltafan_core::{ChannelName, Role, protocol::code};
-use deltafan_server::{Refusal, metrics};
+use deltafan_server::{HttpError, metrics};
 use http::{HeaderValue, Method, StatusCode, header, request::Parts};
 use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
@@ -59,7 +59,7 @@ async fn dispatch(
     body: Incoming,
     front: &Front,
     trusted: &Flag,
-) -> Result<Outcome, Refusal> {
+) -> Result<Outcome, HttpError> {
     let shared = &*front.shared;
     let route = Route::of(request.uri.path())?;
     if request.method == Method::OPTIONS {
@@ -87,7 +87,7 @@ async fn dispatch_edge(
     body: Incoming,
     front: &Front,
     trusted: &Flag,
-) -> Result<Outcome, Refusal> {
+) -> Result<Outcome, HttpError> {
     let shared = &*front.shared;
     match (require_ready(shared), &route) {
         // Browsers never retry an event stream that was refused.
@@ -121,9 +121,10 @@ async fn dispatch_edge(
 }
 
 impl Route {
-    fn of(path: &str) -> Result<Self, Refusal> {
-        let unknown =
-            || Refusal::not_found("not_found", "a relay has no such path; publishing is done at the center");
+    fn of(path: &str) -> Result<Self, HttpError> {
+        let unknown = || {
+            HttpError::not_found("not_found", "a relay has no such path; publishing is done at the center")
+        };
         let Some((name, call)) = path.strip_prefix("/v1/channels/").and_then(|rest| rest.split_once('/'))
         else {
             return match path {
@@ -137,7 +138,7 @@ impl Route {
             };
         };
         let channel = percent_decode_str(name).decode_utf8_lossy().parse::<ChannelName>();
-        let channel = channel.map_err(|cause| Refusal::bad_request("bad_channel", cause.to_string()))?;
+        let channel = channel.map_err(|cause| HttpError::bad_request("bad_channel", cause.to_string()))?;
         match call {
             "events" => Ok(Self::Edge(EdgeRoute::Events(channel))),
             "updates" => Ok(Self::Edge(EdgeRoute::Updates(channel))),
@@ -147,7 +148,7 @@ impl Route {
         }
     }
 
-    fn check_method(&self, method: &Method) -> Result<(), Refusal> {
+    fn check_method(&self, method: &Method) -> Result<(), HttpError> {
         let wanted = match self {
             Self::Edge(EdgeRoute::Acks(_) | EdgeRoute::Token) => Method::POST,
             Self::Edge(_) => Method::GET,
@@ -157,7 +158,7 @@ impl Route {
         if method == wanted {
             return Ok(());
         }
-        Err(Refusal::new(
+        Err(HttpError::new(
             StatusCode::METHOD_NOT_ALLOWED,
             "method_not_allowed",
             format!("use {wanted} on this path"),
@@ -165,16 +166,16 @@ impl Route {
     }
 }
 
-pub(super) fn draining() -> Refusal {
-    Refusal::unavailable(code::DRAINING, "this relay is stopping; use another")
+pub(super) fn draining() -> HttpError {
+    HttpError::unavailable(code::DRAINING, "this relay is stopping; use another")
 }
 
-fn require_ready(shared: &Shared) -> Result<(), Refusal> {
+fn require_ready(shared: &Shared) -> Result<(), HttpError> {
     if shared.draining.get() {
         return Err(draining());
     }
     if !shared.trusting.get() {
-        return Err(Refusal::unavailable(
+        return Err(HttpError::unavailable(
             "not_ready",
             "this relay has no cache and has not yet reached the center",
         ));
@@ -196,7 +197,7 @@ fn preflight() -> Response {
     response
 }
 
-fn render_metrics(request: &Parts, front: &Front) -> Result<Response, Refusal> {
+fn render_metrics(request: &Parts, front: &Front) -> Result<Response, HttpError> {
     let (shared, own) = (&*front.shared, &front.shared.metrics);
     if !front.loopback {
         Query::of(request)?.claims(request, shared, &[Role::Viewer, Role::Admin])?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use deltafan_core::{ChannelName, protocol::code};
-use deltafan_server::Refusal;
+use deltafan_server::HttpError;
 use http::{HeaderValue, StatusCode, header, request::Parts};
 use tokio::time::timeout;
 
@@ -24,7 +24,7 @@ pub(super) async fn answer(
     request: &Parts,
     channel: &ChannelName,
     front: &Front,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     front.shared.metrics.pulls.inc();
     let difference = find(channel, &front.shared).await?;
     // The signature stands for channel, version, content and key: for all that the body depends on.
@@ -52,7 +52,7 @@ pub(super) async fn answer(
     Ok(response)
 }
 
-async fn find(channel: &ChannelName, shared: &Shared) -> Result<Difference, Refusal> {
+async fn find(channel: &ChannelName, shared: &Shared) -> Result<Difference, HttpError> {
     if let Some(snapshot) = public_snapshot(channel, shared) {
         return Ok(snapshot);
     }
@@ -65,11 +65,14 @@ async fn find(channel: &ChannelName, shared: &Shared) -> Result<Difference, Refu
     };
     public_snapshot(channel, shared).ok_or_else(|| {
         if !is_sure {
-            return Refusal::unavailable(code::UNAVAILABLE, "this relay has not yet heard about the channel");
+            return HttpError::unavailable(
+                code::UNAVAILABLE,
+                "this relay has not yet heard about the channel",
+            );
         }
         let message =
             "there is no public channel of this name; a private one is pulled from its `updates` path";
-        Refusal::not_found("not_public", message)
+        HttpError::not_found("not_public", message)
     })
 }
 

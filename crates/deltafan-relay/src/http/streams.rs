@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use deltafan_core::protocol::Subscribe;
-use deltafan_server::{Refusal, token::Claims};
+use deltafan_server::{HttpError, token::Claims};
 use http::{StatusCode, Version, header, request::Parts};
 
 use super::{Response, reply};
@@ -17,14 +17,14 @@ pub(super) fn websocket(
     request: &Parts,
     identity: Identity,
     claims: Arc<Claims>,
-) -> Result<Box<Opening>, Refusal> {
+) -> Result<Box<Opening>, HttpError> {
     let has = |name, wanted: &str| {
         reply::list(&request.headers, name).any(|item| item.eq_ignore_ascii_case(wanted))
     };
     let upgrades = has(header::UPGRADE, "websocket") && has(header::SEC_WEBSOCKET_VERSION, "13");
     let Some(key) = request.headers.get(header::SEC_WEBSOCKET_KEY).filter(|_| upgrades) else {
         let message = "this path needs a WebSocket handshake; a proxy must pass on Upgrade and Connection";
-        return Err(Refusal::new(StatusCode::UPGRADE_REQUIRED, "upgrade_required", message));
+        return Err(HttpError::new(StatusCode::UPGRADE_REQUIRED, "upgrade_required", message));
     };
     let head = websocket::head(key.as_bytes());
     Ok(Box::new(Opening { identity, claims, framing: Framing::WebSocket, head, subscribe: None }))
@@ -48,7 +48,7 @@ pub(super) fn events(
 }
 
 /// An event stream that ends at once.
-pub(super) fn come_back_later(refusal: &Refusal) -> Response {
+pub(super) fn come_back_later(refusal: &HttpError) -> Response {
     let mut response =
         reply::with_body("text/event-stream", format!(": {refusal}\n{}", sse::retry(Duration::from_secs(1))));
     response.headers_mut().insert(header::CONNECTION, header::HeaderValue::from_static("close"));

@@ -8,7 +8,7 @@ use deltafan_core::token::{self, NotAToken};
 use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Labels, Role, Signature, UpdateKey};
 use serde::{Deserialize, Serialize};
 
-use crate::Refusal;
+use crate::HttpError;
 
 /// The body of a token.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,29 +96,29 @@ impl Claims {
     }
 
     /// A 403 unless it has one of these roles.
-    pub fn require_role(&self, allowed: &[Role]) -> Result<(), Refusal> {
+    pub fn require_role(&self, allowed: &[Role]) -> Result<(), HttpError> {
         if allowed.contains(&self.role) {
             return Ok(());
         }
         let allowed = allowed.iter().map(|role| role.as_str()).collect::<Vec<_>>().join(" or ");
-        Err(Refusal::forbidden(format!("this needs a token with the role {allowed}, not {}", self.role)))
+        Err(HttpError::forbidden(format!("this needs a token with the role {allowed}, not {}", self.role)))
     }
 
     /// A 403 unless the channel is in its scope.
-    pub fn require_channel(&self, channel: &ChannelName) -> Result<(), Refusal> {
+    pub fn require_channel(&self, channel: &ChannelName) -> Result<(), HttpError> {
         if self.covers(channel) {
             return Ok(());
         }
-        Err(Refusal::forbidden(format!(
+        Err(HttpError::forbidden(format!(
             "the token does not cover the channel {channel}; make one with --channel {channel}"
         )))
     }
 
     /// A 403 if it is bound to another edge id.
-    pub fn require_edge(&self, edge: &EdgeId) -> Result<(), Refusal> {
+    pub fn require_edge(&self, edge: &EdgeId) -> Result<(), HttpError> {
         match &self.edge {
             Some(own) if own != edge => {
-                Err(Refusal::forbidden(format!("the token is for the edge {own}, not {edge}")))
+                Err(HttpError::forbidden(format!("the token is for the edge {own}, not {edge}")))
             }
             _ => Ok(()),
         }

@@ -11,7 +11,7 @@ use http::StatusCode;
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
 
 use super::Claims;
-use crate::Refusal;
+use crate::HttpError;
 
 /// Longer text is not taken for a token, so the center must not issue any.
 pub const MAX_TOKEN_BYTES: usize = 8 << 10;
@@ -48,7 +48,7 @@ impl TokenError {
     }
 }
 
-impl From<TokenError> for Refusal {
+impl From<TokenError> for HttpError {
     fn from(error: TokenError) -> Self {
         Self::new(StatusCode::UNAUTHORIZED, error.code(), error.to_string())
     }

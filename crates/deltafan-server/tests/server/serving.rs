@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::{Router, routing::get};
 use clap::Parser;
-use deltafan_server::{Listener, Refusal, ServeLimits, ServerFlags, reloading_tls_config, serve};
+use deltafan_server::{HttpError, Listener, ServeLimits, ServerFlags, reloading_tls_config, serve};
 use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -32,7 +32,7 @@ fn listen() -> Listener {
 fn start(tls: Option<Arc<rustls::ServerConfig>>, limits: ServeLimits) -> SocketAddr {
     let listener = listen();
     let address = listener.address();
-    let router = Router::new().route("/", get(async || Refusal::conflict("taken", "it is \"taken\"")));
+    let router = Router::new().route("/", get(async || HttpError::conflict("taken", "it is \"taken\"")));
     tokio::spawn(serve(listener, tls, router, limits, CancellationToken::new()));
     address
 }

@@ -10,10 +10,10 @@ use deltafan_api::{
 
 use super::KeyPath;
 use crate::api::Api;
-use crate::api::answer::{Answer, Refused};
 use crate::api::caller::{Admin, Caller, ChannelCaller, Publisher, Viewer};
 use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
+use crate::api::response::{ApiResult, ErrorResponse};
 use crate::api::upload::{SizeLimit, Upload};
 use crate::machine;
 use crate::machine::{Read, Reply, Write};
@@ -25,7 +25,7 @@ use crate::machine::{Read, Reply, Write};
 pub(in crate::api) async fn list_channels(
     caller: Caller<Viewer>,
     Query(query): Query<ChannelsQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     Ok(caller.center.ask(machine::Request::Channels(caller.scope(), query)).await?)
 }
 
@@ -33,7 +33,7 @@ pub(in crate::api) async fn list_channels(
 #[utoipa::path(get, path = "/v1/channels/{channel}", tag = "channels",
     params(ChannelPath),
     responses((status = 200, description = "The channel.", body = ChannelInfo)))]
-pub(in crate::api) async fn get_channel(caller: ChannelCaller<Viewer>, _: NoQuery) -> Answer<Reply> {
+pub(in crate::api) async fn get_channel(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult<Reply> {
     caller.read(Read::Info).await
 }
 
@@ -47,7 +47,7 @@ pub(in crate::api) async fn delete_channel(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.write(api.uploads.raw(request, SizeLimit::COMMAND).await?, |_| Write::Delete).await
 }
 
@@ -55,7 +55,7 @@ pub(in crate::api) async fn delete_channel(
 #[utoipa::path(get, path = "/v1/channels/{channel}/settings", tag = "channels",
     params(ChannelPath),
     responses((status = 200, description = "The settings.", body = Settings)))]
-pub(in crate::api) async fn get_settings(caller: ChannelCaller<Viewer>, _: NoQuery) -> Answer<Reply> {
+pub(in crate::api) async fn get_settings(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult<Reply> {
     caller.read(Read::Settings).await
 }
 
@@ -69,10 +69,13 @@ pub(in crate::api) async fn change_settings(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     let upload: Upload<SettingsChange> = api.uploads.json(request, SizeLimit::COMMAND).await?;
     if upload.body.public.is_some() && !caller.is::<Admin>() {
-        return Err(Refused::new(ErrorCode::Forbidden, "only an admin decides whether a channel is public"));
+        return Err(ErrorResponse::new(
+            ErrorCode::Forbidden,
+            "only an admin decides whether a channel is public",
+        ));
     }
     caller.write(upload, Write::Settings).await
 }
@@ -84,7 +87,7 @@ pub(in crate::api) async fn change_settings(
 pub(in crate::api) async fn list_keys(
     caller: ChannelCaller<Publisher>,
     Query(query): Query<KeysQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.read(Read::Keys(query)).await
 }
 
@@ -97,6 +100,6 @@ pub(in crate::api) async fn get_key(
     caller: ChannelCaller<Publisher>,
     Path(KeyPath { key }): Path<KeyPath>,
     Query(query): Query<VersionQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.read(Read::Value { key, version: query.version }).await
 }

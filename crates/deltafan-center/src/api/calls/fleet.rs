@@ -11,9 +11,9 @@ use deltafan_api::{
 use deltafan_core::EdgeId;
 
 use crate::api::Api;
-use crate::api::answer::Answer;
 use crate::api::caller::{Admin, Caller, Viewer};
 use crate::api::input::{NoQuery, Path, Query};
+use crate::api::response::ApiResult;
 use crate::api::upload::{SizeLimit, Upload};
 use crate::machine;
 use crate::machine::Reply;
@@ -25,7 +25,7 @@ pub(in crate::api) async fn get_fleet(
     caller: Caller<Viewer>,
     _: NoQuery,
     State(api): State<Arc<Api>>,
-) -> Answer<Json<Fleet>> {
+) -> ApiResult<Json<Fleet>> {
     let observation = caller.center.observe().await?;
     let center = CenterInfo {
         release: env!("CARGO_PKG_VERSION").to_owned(),
@@ -51,7 +51,7 @@ pub(in crate::api) async fn get_fleet(
 /// Lists the relays.
 #[utoipa::path(get, path = "/v1/relays", tag = "fleet",
     responses((status = 200, description = "Every relay.", body = RelayList)))]
-pub(in crate::api) async fn list_relays(caller: Caller<Viewer>, _: NoQuery) -> Answer<Json<RelayList>> {
+pub(in crate::api) async fn list_relays(caller: Caller<Viewer>, _: NoQuery) -> ApiResult<Json<RelayList>> {
     Ok(Json(RelayList { relays: caller.center.observe().await?.relays }))
 }
 
@@ -62,7 +62,7 @@ pub(in crate::api) async fn list_relays(caller: Caller<Viewer>, _: NoQuery) -> A
 pub(in crate::api) async fn search_edges(
     caller: Caller<Viewer>,
     Query(query): Query<EdgeSearchQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     Ok(caller.center.ask(machine::Request::SearchEdges(caller.scope(), query)).await?)
 }
 
@@ -74,7 +74,7 @@ pub(in crate::api) async fn get_edge(
     caller: Caller<Viewer>,
     _: NoQuery,
     Path(edge): Path<EdgeId>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     Ok(caller.center.ask(machine::Request::Edge(caller.scope(), edge)).await?)
 }
 
@@ -87,7 +87,7 @@ pub(in crate::api) async fn forget(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     let Upload { body, share, .. } = api.uploads.json(request, SizeLimit::BULK).await?;
     Ok(caller.center.ask_holding(machine::Request::Forget(body), share).await?)
 }
@@ -101,7 +101,7 @@ pub(in crate::api) async fn recover(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     let request = api.uploads.json(request, SizeLimit::COMMAND).await?.body;
     Ok(caller.center.ask(machine::Request::Recover { author: caller.author(), request }).await?)
 }

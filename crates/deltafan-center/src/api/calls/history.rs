@@ -2,10 +2,10 @@
 
 use deltafan_api::{Diff, DiffQuery, History, HistoryQuery};
 
-use crate::api::answer::Answer;
 use crate::api::caller::{ChannelCaller, Publisher, Viewer};
 use crate::api::input::Query;
 use crate::api::openapi::ChannelPath;
+use crate::api::response::ApiResult;
 use crate::machine::{Read, Reply};
 
 /// Lists versions, newest first.
@@ -15,7 +15,7 @@ use crate::machine::{Read, Reply};
 pub(in crate::api) async fn list_versions(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<HistoryQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.read(Read::History(query)).await
 }
 
@@ -26,6 +26,6 @@ pub(in crate::api) async fn list_versions(
 pub(in crate::api) async fn diff(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<DiffQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.read(Read::Diff { query, with_text: caller.is::<Publisher>() }).await
 }

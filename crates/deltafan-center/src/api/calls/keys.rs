@@ -11,10 +11,10 @@ use http::header::CONTENT_TYPE;
 
 use crate::active::Active;
 use crate::api::Api;
-use crate::api::answer::Answer;
 use crate::api::caller::{Admin, Caller};
 use crate::api::input::NoQuery;
 use crate::api::openapi::RawBytes;
+use crate::api::response::ApiResult;
 use crate::api::upload::SizeLimit;
 
 /// Gives the public keys that check updates.
@@ -23,7 +23,7 @@ use crate::api::upload::SizeLimit;
     responses((status = 200, description = "The keys, oldest first.", body = PublicKeys)))]
 pub(in crate::api) async fn public_keys(
     Extension(center): Extension<Arc<Active>>,
-) -> Answer<Json<PublicKeys>> {
+) -> ApiResult<Json<PublicKeys>> {
     Ok(Json(PublicKeys { keys: center.tokens.public_keys() }))
 }
 
@@ -33,14 +33,14 @@ pub(in crate::api) async fn public_keys(
 pub(in crate::api) async fn list_generations(
     caller: Caller<Admin>,
     _: NoQuery,
-) -> Answer<Json<KeyGenerations>> {
+) -> ApiResult<Json<KeyGenerations>> {
     Ok(Json(caller.center.tokens.generations().await?))
 }
 
 /// Adds a signing key. The older ones go on signing updates until they are retired.
 #[utoipa::path(post, path = "/v1/keys/rotate", tag = "keys",
     responses((status = 200, description = "The active generations.", body = KeyGenerations)))]
-pub(in crate::api) async fn rotate(caller: Caller<Admin>, _: NoQuery) -> Answer<Json<KeyGenerations>> {
+pub(in crate::api) async fn rotate(caller: Caller<Admin>, _: NoQuery) -> ApiResult<Json<KeyGenerations>> {
     Arc::clone(&caller.center.tokens).rotate().await?;
     tracing::info!(by = caller.author(), "rotated the signing key");
     Ok(Json(caller.center.tokens.generations().await?))
@@ -55,7 +55,7 @@ pub(in crate::api) async fn retire(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Json<KeyGenerations>> {
+) -> ApiResult<Json<KeyGenerations>> {
     let RetireRequest { force } = api.uploads.json(request, SizeLimit::COMMAND).await?.body;
     Arc::clone(&caller.center.tokens).retire(force, caller.claims.update_key).await?;
     tracing::info!(by = caller.author(), force, "retired the older signing keys");
@@ -66,7 +66,7 @@ pub(in crate::api) async fn retire(
 #[utoipa::path(get, path = "/v1/backup", tag = "keys",
     responses((status = 200, description = "The backup.", body = RawBytes,
         content_type = "application/octet-stream")))]
-pub(in crate::api) async fn backup(caller: Caller<Admin>, _: NoQuery) -> Answer<Response> {
+pub(in crate::api) async fn backup(caller: Caller<Admin>, _: NoQuery) -> ApiResult<Response> {
     let pieces = caller.center.term.backup().await.map_err(Refusal::from)?;
     tracing::info!(by = caller.author(), "sending a backup");
     Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(pieces)).into_response())

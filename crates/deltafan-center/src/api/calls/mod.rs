@@ -17,8 +17,8 @@ use deltafan_core::Key;
 use serde::Deserialize;
 
 use super::Api;
-use super::answer::Answer;
 use super::caller::{ChannelCaller, Publisher};
+use super::response::ApiResult;
 use super::upload::Upload;
 use crate::machine::{Read, Reply, Request, Write, Writer};
 
@@ -75,13 +75,17 @@ pub(super) struct KeyPath {
 }
 
 impl<Needs> ChannelCaller<Needs> {
-    async fn read(&self, question: Read) -> Answer<Reply> {
+    async fn read(&self, question: Read) -> ApiResult<Reply> {
         Ok(self.center.ask(Request::Read(self.channel.clone(), question)).await?)
     }
 }
 
 impl ChannelCaller<Publisher> {
-    async fn write<Body>(&self, upload: Upload<Body>, change: impl FnOnce(Body) -> Write) -> Answer<Reply> {
+    async fn write<Body>(
+        &self,
+        upload: Upload<Body>,
+        change: impl FnOnce(Body) -> Write,
+    ) -> ApiResult<Reply> {
         let Upload { body, idempotency, share } = upload;
         let writer = Writer { author: self.author(), idempotency };
         Ok(self.center.ask_holding(Request::Write(self.channel.clone(), writer, change(body)), share).await?)

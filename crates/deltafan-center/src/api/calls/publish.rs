@@ -8,10 +8,10 @@ use deltafan_core::Change;
 
 use super::KeyPath;
 use crate::api::Api;
-use crate::api::answer::Answer;
 use crate::api::caller::{ChannelCaller, Publisher};
 use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
+use crate::api::response::ApiResult;
 use crate::api::upload::{SizeLimit, Upload};
 use crate::machine;
 use crate::machine::{Read, Reply, Write};
@@ -27,7 +27,7 @@ pub(in crate::api) async fn publish(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller
         .write(api.uploads.publish(request, api.publish_limit, api.max_channel_keys).await?, Write::Publish)
         .await
@@ -43,7 +43,7 @@ pub(in crate::api) async fn dry_run(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     let Upload { body, share, .. } =
         api.uploads.publish(request, api.publish_limit, api.max_channel_keys).await?;
     let request = machine::Request::Read(caller.channel.clone(), Read::DryRun(body));
@@ -62,7 +62,7 @@ pub(in crate::api) async fn put_key(
     Query(query): Query<KeyWriteQuery>,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     let upload = api.uploads.raw(request, api.value_limit).await?;
     caller.write(upload, |value| single(Change::put(key, value), query)).await
 }
@@ -78,7 +78,7 @@ pub(in crate::api) async fn delete_key(
     Query(query): Query<KeyWriteQuery>,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     let upload = api.uploads.raw(request, SizeLimit::COMMAND).await?;
     caller.write(upload, |_| single(Change::delete(key), query)).await
 }
@@ -94,7 +94,7 @@ pub(in crate::api) async fn roll_back(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.write(api.uploads.json(request, SizeLimit::COMMAND).await?, Write::Rollback).await
 }
 
@@ -108,7 +108,7 @@ pub(in crate::api) async fn send_message(
     Query(query): Query<MessageQuery>,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     let upload = api.uploads.raw(request, api.value_limit).await?;
     caller.write(upload, |body| Write::Message { body, ttl: query.ttl }).await
 }

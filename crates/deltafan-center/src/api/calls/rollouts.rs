@@ -6,10 +6,10 @@ use axum::extract::{Request, State};
 use deltafan_api::{Rollout, RolloutCommand};
 
 use crate::api::Api;
-use crate::api::answer::Answer;
 use crate::api::caller::{ChannelCaller, Publisher, Viewer};
 use crate::api::input::NoQuery;
 use crate::api::openapi::ChannelPath;
+use crate::api::response::ApiResult;
 use crate::api::upload::SizeLimit;
 use crate::machine::{Read, Reply, Write};
 
@@ -17,7 +17,7 @@ use crate::machine::{Read, Reply, Write};
 #[utoipa::path(get, path = "/v1/channels/{channel}/rollout", tag = "rollouts",
     params(ChannelPath),
     responses((status = 200, description = "The rollout.", body = Rollout)))]
-pub(in crate::api) async fn get_rollout(caller: ChannelCaller<Viewer>, _: NoQuery) -> Answer<Reply> {
+pub(in crate::api) async fn get_rollout(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult<Reply> {
     caller.read(Read::Rollout).await
 }
 
@@ -31,7 +31,7 @@ pub(in crate::api) async fn promote(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.write(api.uploads.json(request, SizeLimit::COMMAND).await?, Write::Promote).await
 }
 
@@ -45,6 +45,6 @@ pub(in crate::api) async fn abort(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.write(api.uploads.json(request, SizeLimit::COMMAND).await?, Write::Abort).await
 }

@@ -9,10 +9,10 @@ use deltafan_api::{
 };
 
 use crate::api::Api;
-use crate::api::answer::Answer;
 use crate::api::caller::{Caller, ChannelCaller, Publisher, Viewer};
 use crate::api::input::{NoQuery, Query};
 use crate::api::openapi::ChannelPath;
+use crate::api::response::ApiResult;
 use crate::api::upload::SizeLimit;
 use crate::machine;
 use crate::machine::{Read, Reply};
@@ -24,7 +24,7 @@ use crate::machine::{Read, Reply};
 pub(in crate::api) async fn get_status(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<StatusQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.read(Read::Status(query)).await
 }
 
@@ -35,7 +35,7 @@ pub(in crate::api) async fn get_status(
 pub(in crate::api) async fn list_edges(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<EdgesQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.read(Read::Edges(query)).await
 }
 
@@ -46,7 +46,7 @@ pub(in crate::api) async fn list_edges(
 pub(in crate::api) async fn why(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<VersionQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.read(Read::Why(query.version)).await
 }
 
@@ -57,7 +57,7 @@ pub(in crate::api) async fn why(
 pub(in crate::api) async fn convergence(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<VersionQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.read(Read::Convergence(query.version)).await
 }
 
@@ -68,7 +68,7 @@ pub(in crate::api) async fn convergence(
 pub(in crate::api) async fn prefix_status(
     caller: Caller<Viewer>,
     Query(query): Query<PrefixQuery>,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     Ok(caller.center.ask(machine::Request::PrefixStatus(caller.scope(), query)).await?)
 }
 
@@ -82,7 +82,7 @@ pub(in crate::api) async fn run_audit(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Reply> {
+) -> ApiResult<Reply> {
     caller.read(Read::Audit(api.uploads.json(request, SizeLimit::COMMAND).await?.body)).await
 }
 
@@ -90,6 +90,6 @@ pub(in crate::api) async fn run_audit(
 #[utoipa::path(get, path = "/v1/channels/{channel}/audit", tag = "status",
     params(ChannelPath),
     responses((status = 200, description = "The audit.", body = Audit)))]
-pub(in crate::api) async fn last_audit(caller: ChannelCaller<Viewer>, _: NoQuery) -> Answer<Reply> {
+pub(in crate::api) async fn last_audit(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult<Reply> {
     caller.read(Read::LastAudit).await
 }

@@ -12,9 +12,9 @@ use deltafan_api::{
 use http::StatusCode;
 
 use crate::api::Api;
-use crate::api::answer::{Answer, Refused};
 use crate::api::caller::{Admin, AnyRole, Caller};
 use crate::api::input::{NoQuery, Path, Query};
+use crate::api::response::{ApiResult, ErrorResponse};
 use crate::api::upload::{SizeLimit, Upload};
 use crate::blocking;
 use crate::tokens::describe;
@@ -22,7 +22,7 @@ use crate::tokens::describe;
 /// Describes the token that the call carries.
 #[utoipa::path(get, path = "/v1/whoami", tag = "tokens",
     responses((status = 200, description = "The token.", body = TokenInfo)))]
-pub(in crate::api) async fn whoami(caller: Caller<AnyRole>, _: NoQuery) -> Answer<Json<TokenInfo>> {
+pub(in crate::api) async fn whoami(caller: Caller<AnyRole>, _: NoQuery) -> ApiResult<Json<TokenInfo>> {
     Ok(Json(describe((*caller.claims).clone(), None)))
 }
 
@@ -35,7 +35,7 @@ pub(in crate::api) async fn create_token(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     let request = api.uploads.json(request, SizeLimit::COMMAND).await?.body;
     let issued = caller.center.tokens.issue(vec![request]).await?.pop();
     Ok((StatusCode::CREATED, Json(issued)).into_response())
@@ -50,7 +50,7 @@ pub(in crate::api) async fn create_tokens(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<Response> {
+) -> ApiResult<Response> {
     let upload: Upload<BulkTokenRequest> = api.uploads.json(request, SizeLimit::BULK).await?;
     check_count(upload.body.tokens.len())?;
     let tokens = caller.center.tokens.issue(upload.body.tokens).await?;
@@ -64,7 +64,7 @@ pub(in crate::api) async fn create_tokens(
 pub(in crate::api) async fn list_tokens(
     caller: Caller<Admin>,
     Query(query): Query<TokensQuery>,
-) -> Answer<Json<TokenList>> {
+) -> ApiResult<Json<TokenList>> {
     Ok(Json(caller.center.tokens.list(query).await?))
 }
 
@@ -76,7 +76,7 @@ pub(in crate::api) async fn revoke_token(
     caller: Caller<Admin>,
     _: NoQuery,
     Path(id): Path<String>,
-) -> Answer<Json<TokenInfo>> {
+) -> ApiResult<Json<TokenInfo>> {
     check_id(&id)?;
     Ok(Json(Arc::clone(&caller.center.tokens).revoke_known(id).await?))
 }
@@ -90,7 +90,7 @@ pub(in crate::api) async fn revoke_tokens(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     let upload: Upload<RevokeRequest> = api.uploads.json(request, SizeLimit::BULK).await?;
     check_count(upload.body.ids.len())?;
     upload.body.ids.iter().try_for_each(|id| check_id(id))?;
@@ -98,22 +98,24 @@ pub(in crate::api) async fn revoke_tokens(
     Ok(StatusCode::NO_CONTENT)
 }
 
-fn check_count(tokens: usize) -> Answer<()> {
+fn check_count(tokens: usize) -> ApiResult<()> {
     if tokens <= MAX_BULK_TOKENS {
         return Ok(());
     }
-    Err(Refused::new(
+    Err(ErrorResponse::new(
         ErrorCode::TooLarge,
         format!("one call takes at most {MAX_BULK_TOKENS} tokens, not {tokens}"),
     ))
 }
 
 /// The refusal does not quote the text, which is often the token itself.
-fn check_id(id: &str) -> Answer<()> {
+fn check_id(id: &str) -> ApiResult<()> {
     if (1..=64).contains(&id.len())
         && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     {
         return Ok(());
     }
-    Err(Refused::bad_request("give a token's id, as `deltafan token list` shows it, not the token itself"))
+    Err(ErrorResponse::bad_request(
+        "give a token's id, as `deltafan token list` shows it, not the token itself",
+    ))
 }

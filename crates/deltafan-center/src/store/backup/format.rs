@@ -12,8 +12,8 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{Pages, TablePage};
+use crate::blocking;
 use crate::keys::RootSecret;
-use crate::store::backend::off_thread;
 use crate::store::{FORMAT, OpenError, Row, StoreError};
 
 const MAGIC: &[u8; 16] = b"deltafan backup\n";
@@ -91,7 +91,7 @@ impl BackupFile {
             Record::End => Ok(None),
             Record::Keys(_) => Err(records.damaged()),
         };
-        stream::try_unfold(self.records, move |records| off_thread(move || next_page(records))).boxed()
+        stream::try_unfold(self.records, move |records| blocking::run(move || next_page(records))).boxed()
     }
 }
 

@@ -9,11 +9,12 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 
 use self::format::{BackupFile, Record};
-use super::backend::{Backend, Rows, off_thread};
+use super::backend::{Backend, Rows};
 use super::changes::Changes;
 use super::data_dir::{DataDir, Use};
 use super::sqlite::{self, Sqlite};
 use super::{Lane, OpenError, Row, Scan, StorageSettings, StoreError, postgres};
+use crate::blocking;
 use crate::keys::{KeysError, RootSecret};
 use crate::postgres::Database;
 
@@ -31,7 +32,7 @@ pub(super) fn encode(
         .chain(pages_of(snapshot).map_ok(Record::of_page))
         .chain(stream::iter([Ok(Record::End)]));
     let frames =
-        records.enumerate().then(|(number, record)| off_thread(move || record?.to_frame(number as u64)));
+        records.enumerate().then(|(number, record)| blocking::run(move || record?.to_frame(number as u64)));
     // Nothing follows an error, or the end would make a copy with a hole look whole.
     let mut has_failed = false;
     let frames = frames

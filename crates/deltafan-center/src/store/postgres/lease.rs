@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use super::{RECONNECT_INTERVAL, connect, writer};
 use crate::postgres::{Connection, Database, DatabaseError, within};
-use crate::store::Standing;
+use crate::store::StoreStatus;
 
 const RENEWALS_PER_LEASE: u32 = 6;
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -86,7 +86,7 @@ impl Lease {
         connection: Connection,
         database: Database,
         ended: CancellationToken,
-        standing: watch::Sender<Standing>,
+        status: watch::Sender<StoreStatus>,
     ) -> Self {
         let lease = Self {
             held_until: Arc::new(Mutex::new(won.asked_at + won.duration)),
@@ -98,7 +98,7 @@ impl Lease {
             held_until: lease.held_until.clone(),
             connection: Some(connection),
             database,
-            standing,
+            status,
         };
         lease.keeper.spawn(keeper.run(ended));
         lease.keeper.close();
@@ -122,7 +122,7 @@ struct Keeper {
     held_until: Arc<Mutex<Instant>>,
     connection: Option<Connection>,
     database: Database,
-    standing: watch::Sender<Standing>,
+    status: watch::Sender<StoreStatus>,
 }
 
 impl Keeper {
@@ -144,12 +144,12 @@ impl Keeper {
                 Ok(false) => return "another center has taken over",
                 Ok(true) => {
                     *self.held_until.lock() = asked_at + self.duration;
-                    Standing::report_store(&self.standing, Ok(()));
+                    StoreStatus::report_store(&self.status, Ok(()));
                     self.duration / RENEWALS_PER_LEASE
                 }
                 Err(error) => {
                     self.connection = None;
-                    Standing::report_store(&self.standing, Err(&error));
+                    StoreStatus::report_store(&self.status, Err(&error));
                     RECONNECT_INTERVAL
                 }
             };

@@ -23,7 +23,7 @@ use super::backend::{Backend, Rows};
 use super::backup::Pages;
 use super::changes::Changes;
 use super::data_dir::{DataDir, Use};
-use super::{Lane, OpenError, Page, Scan, Standing, StoreError};
+use super::{Lane, OpenError, Page, Scan, StoreError, StoreStatus};
 use crate::keys::RootSecret;
 use crate::postgres::{Connection, Database, DatabaseError, within};
 
@@ -84,16 +84,16 @@ pub(super) async fn import(
 pub(super) struct Postgres {
     database: Database,
     lease_duration: Duration,
-    standing: watch::Sender<Standing>,
+    status: watch::Sender<StoreStatus>,
 }
 
 impl Postgres {
     pub(super) fn new(
         database: Database,
         lease_duration: Duration,
-        standing: watch::Sender<Standing>,
+        status: watch::Sender<StoreStatus>,
     ) -> Self {
-        Self { database, lease_duration, standing }
+        Self { database, lease_duration, status }
     }
 
     /// The center's keys, checked against the store if that can be reached now.
@@ -160,7 +160,7 @@ impl Postgres {
             let bid =
                 within(self.lease_duration, lease::bid(&connection, advertised_url, self.lease_duration))
                     .await?;
-            Standing::report_store(&self.standing, Ok(()));
+            StoreStatus::report_store(&self.status, Ok(()));
             match bid {
                 Bid::Won(won) => break won,
                 // Our own URL is that of this center before a crash; forwarding there would loop.
@@ -171,8 +171,8 @@ impl Postgres {
         self.report_active(None);
         // While this center stood by, a newer release may have been the active one.
         schema::check(&connection, &self.database, secret).await?;
-        let lease =
-            Lease::keep(&won, connection, self.database.clone(), ended.clone(), self.standing.clone());
+        schema::raise_format(&connection).await?;
+        let lease = Lease::keep(&won, connection, self.database.clone(), ended.clone(), self.status.clone());
         let writer = |lane| {
             Writer::new(self.database.clone(), lane, won.term, won.commits[lane as usize], ended.clone())
         };
@@ -185,12 +185,12 @@ impl Postgres {
     }
 
     fn report_down(&self, error: &DatabaseError) {
-        Standing::report_store(&self.standing, Err(error));
+        StoreStatus::report_store(&self.status, Err(error));
         self.report_active(None);
     }
 
     fn report_active(&self, url: Option<String>) {
-        self.standing.send_if_modified(|now| std::mem::replace(&mut now.active_url, url.clone()) != url);
+        self.status.send_if_modified(|now| std::mem::replace(&mut now.active_url, url.clone()) != url);
     }
 }
 

@@ -13,7 +13,6 @@ use super::{STATEMENT_TIMEOUT, connect};
 use crate::postgres::{Connection, Database, DatabaseError, within};
 use crate::store::backend::Rows;
 use crate::store::changes::{Changes, Put};
-use crate::store::scan::PAGE_BYTES;
 use crate::store::{Page, Row, Scan, StoreError};
 
 /// A page may end with one value as large as a whole publish.
@@ -109,7 +108,6 @@ impl<'a> Columns<'a> {
 }
 
 async fn read_page(client: &Client, scan: Scan) -> Result<Page, DatabaseError> {
-    let order = if scan.descending { "scope DESC, key DESC" } else { "scope, key" };
     // A comparison of pairs ends an index scan only once the scope changes, so it is not used within one.
     let bounds = if scan.from.0 == scan.until.0 {
         "scope = $2 AND key >= $3 AND scope = $4 AND key < $5"
@@ -118,13 +116,14 @@ async fn read_page(client: &Client, scan: Scan) -> Result<Page, DatabaseError> {
     };
     let statement = format!(
         "SELECT scope, key, value FROM (
-             SELECT *, sum(octet_length(value)) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) AS running_bytes
-             FROM deltafan_rows WHERE table_number = $1 AND {bounds} ORDER BY {order} LIMIT $6
+             SELECT *, sum(octet_length(value)) OVER (ORDER BY scope, key ROWS UNBOUNDED PRECEDING) AS running_bytes
+             FROM deltafan_rows WHERE table_number = $1 AND {bounds} ORDER BY scope, key LIMIT $6
          ) AS page
-         WHERE running_bytes - octet_length(value) < {PAGE_BYTES} ORDER BY {order}"
+         WHERE running_bytes - octet_length(value) < $7 ORDER BY scope, key"
     );
-    let (table_number, limit) =
-        (i16::from(scan.table_number), i64::try_from(scan.page_rows).unwrap_or(i64::MAX));
+    let table_number = i16::from(scan.table_number);
+    let [page_rows, page_bytes] =
+        [scan.page_rows, scan.page_bytes].map(|limit| i64::try_from(limit).unwrap_or(i64::MAX));
     let rows = client
         .query_typed(
             &statement,
@@ -134,7 +133,8 @@ async fn read_page(client: &Client, scan: Scan) -> Result<Page, DatabaseError> {
                 (&scan.from.1, Type::BYTEA),
                 (&scan.until.0, Type::BYTEA),
                 (&scan.until.1, Type::BYTEA),
-                (&limit, Type::INT8),
+                (&page_rows, Type::INT8),
+                (&page_bytes, Type::INT8),
             ],
         )
         .await?;

@@ -69,3 +69,10 @@ pub(super) async fn check(
     }
     Ok(())
 }
+
+/// Stamps a store of an older format with the current one. Only the holder of the lease may, because an
+/// older release can be the active center while this one stands by.
+pub(super) async fn raise_format(client: &Client) -> Result<(), DatabaseError> {
+    let statement = format!("UPDATE deltafan_store SET format = {FORMAT} WHERE format < {FORMAT}");
+    within(STATEMENT_TIMEOUT, client.batch_execute(&statement)).await
+}

@@ -58,15 +58,14 @@ pub(super) fn open_checked(path: &Path, keys_fingerprint: &str) -> Result<(Conne
     };
     let connection = connect(path).map_err(failed)?;
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true).map_err(failed)?;
-    let format: i32 =
-        connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
+    let format = format_of(&connection).map_err(failed)?;
     if format > FORMAT {
         return Err(OpenError::NewerFormat { what: path.display().to_string(), format });
     }
-    let verdict: String =
+    let check: String =
         connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0)).map_err(failed)?;
-    if verdict != "ok" {
-        let fault = verdict.lines().last().unwrap_or_default();
+    if check != "ok" {
+        let fault = check.lines().last().unwrap_or_default();
         return Err(OpenError::damaged(path.display(), format!("damaged ({fault})")));
     }
     let (made_with, commits): (String, i64) = connection
@@ -76,6 +75,10 @@ pub(super) fn open_checked(path: &Path, keys_fingerprint: &str) -> Result<(Conne
         return Err(OpenError::WrongKeys(path.display().to_string()));
     }
     Ok((connection, commits))
+}
+
+pub(super) fn format_of(connection: &Connection) -> rusqlite::Result<i32> {
+    connection.pragma_query_value(None, "user_version", |row| row.get(0))
 }
 
 /// SQLite would take an empty file for a new database, and delete the log beside it.

@@ -1,8 +1,8 @@
 //! The store in SQLite: one file for each lane, in the data directory.
 
+mod commit_count;
 mod file;
 mod rows;
-mod witness;
 mod writer;
 
 use std::path::{Path, PathBuf};
@@ -16,14 +16,15 @@ use tokio_util::sync::CancellationToken;
 
 use self::rows::Readers;
 use self::writer::Writer;
-use super::backend::{Backend, Rows, off_thread};
+use super::backend::{Backend, Rows};
 use super::changes::Changes;
 use super::{Lane, OpenError, Page, Scan, StoreError};
+use crate::blocking;
 use crate::keys::RootSecret;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// What a lane's files are called, after the name of the first.
-const FILE_SUFFIXES: [&str; 4] = ["", "-wal", "-shm", witness::SUFFIX];
+const FILE_SUFFIXES: [&str; 4] = ["", "-wal", "-shm", commit_count::SUFFIX];
 
 fn path_of(dir: &Path, lane: Lane) -> PathBuf {
     dir.join(match lane {
@@ -66,6 +67,8 @@ impl Sqlite {
         let writer =
             |lane| Writer::open(&path_of(dir, lane), &secret.fingerprint()).map(Mutex::new).map(Arc::new);
         let writers = [writer(Lane::Main)?, writer(Lane::Ledger)?];
+        // Both files are checked first, so that a store which is refused keeps its format.
+        writers.iter().try_for_each(|writer| writer.lock().raise_format())?;
         Ok(Self { dir: dir.into(), readers: Readers::live(dir)?, writers })
     }
 
@@ -89,7 +92,7 @@ impl Sqlite {
         work: fn(&mut Writer) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
         let writers = self.writers.clone();
-        off_thread(move || writers.iter().try_for_each(|writer| work(&mut writer.lock()))).await
+        blocking::run(move || writers.iter().try_for_each(|writer| work(&mut writer.lock()))).await
     }
 }
 
@@ -102,12 +105,12 @@ impl Rows for Sqlite {
 impl Backend for Sqlite {
     fn write(&self, lane: Lane, changes: Changes) -> BoxFuture<'_, Result<(), StoreError>> {
         let writer = self.writers[lane as usize].clone();
-        Box::pin(off_thread(move || writer.lock().write(&changes)))
+        Box::pin(blocking::run(move || writer.lock().write(&changes)))
     }
 
     fn snapshot(&self) -> BoxFuture<'_, Result<Box<dyn Rows>, StoreError>> {
         let dir = self.dir.clone();
-        Box::pin(off_thread(move || Ok(Box::new(Readers::snapshot(&dir)?) as Box<dyn Rows>)))
+        Box::pin(blocking::run(move || Ok(Box::new(Readers::snapshot(&dir)?) as Box<dyn Rows>)))
     }
 
     fn holds_lease(&self) -> bool {

@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, params};
 
 use super::{file, path_of};
-use crate::store::backend::{Rows, off_thread};
+use crate::blocking;
+use crate::store::backend::Rows;
 use crate::store::{Lane, Page, Row, Scan, StoreError};
 
 /// One connection for each lane.
@@ -39,17 +40,16 @@ impl Rows for Readers {
     fn scan(&self, scan: Scan) -> BoxFuture<'_, Result<Page, StoreError>> {
         let connections = self.0.clone();
         let lane = Lane::of_table_number(scan.table_number);
-        Box::pin(off_thread(move || Ok(read_page(&connections[lane as usize].lock(), scan)?)))
+        Box::pin(blocking::run(move || Ok(read_page(&connections[lane as usize].lock(), scan)?)))
     }
 }
 
 fn read_page(connection: &Connection, scan: Scan) -> rusqlite::Result<Page> {
-    let order = if scan.descending { "DESC" } else { "ASC" };
-    let mut statement = connection.prepare_cached(&format!(
+    let mut statement = connection.prepare_cached(
         "SELECT CAST(scope AS TEXT), key, value FROM rows
          WHERE table_number = ?1 AND (scope, key) >= (?2, ?3) AND (scope, key) < (?4, ?5)
-         ORDER BY scope {order}, key {order}"
-    ))?;
+         ORDER BY scope, key",
+    )?;
     let bounds = params![scan.table_number, scan.from.0, scan.from.1, scan.until.0, scan.until.1];
     let rows = statement.query_map(bounds, |row| {
         Ok(Row { scope: row.get(0)?, key: row.get(1)?, value: row.get::<_, Vec<u8>>(2)?.into() })

@@ -6,10 +6,10 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior, ffi, params};
 
+use super::commit_count::CommitCount;
 use super::file;
-use super::witness::Witness;
 use crate::store::changes::Changes;
-use crate::store::{OpenError, StoreError};
+use crate::store::{FORMAT, OpenError, StoreError};
 
 /// Long enough for a page that is being read, and short enough not to hold writes up for a backup.
 const WAIT_FOR_READERS: Duration = Duration::from_millis(20);
@@ -25,7 +25,7 @@ const SETTINGS: &str = "
 
 pub(super) struct Writer {
     connection: Connection,
-    witness: Witness,
+    commit_count: CommitCount,
     /// A failed commit may be in the log, where a restart would find it.
     in_doubt: bool,
     /// The log may still hold values that were erased.
@@ -35,12 +35,20 @@ pub(super) struct Writer {
 impl Writer {
     pub(super) fn open(path: &Path, keys_fingerprint: &str) -> Result<Self, OpenError> {
         let (connection, commits) = file::open_checked(path, keys_fingerprint)?;
-        let witness = Witness::open(path, commits)?;
+        let commit_count = CommitCount::open(path, commits)?;
         configure(&connection).map_err(StoreError::from)?;
         // A crash may have come between an erasure and the emptying of the log.
-        let mut writer = Self { connection, witness, in_doubt: false, is_erasing: true };
+        let mut writer = Self { connection, commit_count, in_doubt: false, is_erasing: true };
         let _ = writer.finish_erasing();
         Ok(writer)
+    }
+
+    /// Stamps a file of an older format with the current one.
+    pub(super) fn raise_format(&mut self) -> Result<(), StoreError> {
+        if file::format_of(&self.connection)? < FORMAT {
+            self.connection.pragma_update(None, "user_version", FORMAT)?;
+        }
+        Ok(())
     }
 
     pub(super) fn write(&mut self, changes: &Changes) -> Result<(), StoreError> {
@@ -54,7 +62,7 @@ impl Writer {
             return Err(StoreError::UnknownOutcome(error.to_string()));
         }
         self.in_doubt = false;
-        self.witness.record(commits);
+        self.commit_count.record(commits);
         if !changes.erased.is_empty() {
             self.is_erasing = true;
             let _ = self.finish_erasing();

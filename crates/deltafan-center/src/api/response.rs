@@ -1,8 +1,9 @@
-//! Turning outcomes into HTTP answers.
+//! Turning outcomes into HTTP responses.
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use deltafan_api::{ErrorBody, ErrorCode, Refusal};
+use deltafan_server::HttpError;
 use deltafan_server::token::TokenError;
 use http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
@@ -15,13 +16,13 @@ use crate::machine::Reply;
 const MAX_MESSAGE_BYTES: usize = 2048;
 
 /// What every handler returns.
-pub(super) type Answer<T = Response> = Result<T, Refused>;
+pub(super) type ApiResult<T = Response> = Result<T, ErrorResponse>;
 
 /// A refusal that axum can send.
 #[derive(Debug)]
-pub(super) struct Refused(Refusal);
+pub(super) struct ErrorResponse(Refusal);
 
-impl Refused {
+impl ErrorResponse {
     pub(super) fn new(code: ErrorCode, message: impl Into<String>) -> Self {
         Self(Refusal::new(code, message))
     }
@@ -31,13 +32,13 @@ impl Refused {
     }
 }
 
-impl From<Refusal> for Refused {
+impl From<Refusal> for ErrorResponse {
     fn from(refusal: Refusal) -> Self {
         Self(refusal)
     }
 }
 
-impl From<TokenError> for Refused {
+impl From<TokenError> for ErrorResponse {
     fn from(error: TokenError) -> Self {
         let code = match error {
             TokenError::Missing | TokenError::Invalid | TokenError::UnknownKey => ErrorCode::Unauthorized,
@@ -48,10 +49,10 @@ impl From<TokenError> for Refused {
     }
 }
 
-/// The only refusals that come from a token's claims are of its role and scope.
-impl From<deltafan_server::Refusal> for Refused {
-    fn from(refusal: deltafan_server::Refusal) -> Self {
-        Self::new(ErrorCode::Forbidden, refusal.message)
+/// The center meets this error only when a token's role or scope does not cover a call.
+impl From<HttpError> for ErrorResponse {
+    fn from(error: HttpError) -> Self {
+        Self::new(ErrorCode::Forbidden, error.message)
     }
 }
 
@@ -67,7 +68,7 @@ impl IntoResponse for Reply {
     }
 }
 
-impl IntoResponse for Refused {
+impl IntoResponse for ErrorResponse {
     fn into_response(self) -> Response {
         let Self(mut error) = self;
         error.message.truncate(error.message.floor_char_boundary(MAX_MESSAGE_BYTES));
@@ -85,7 +86,7 @@ impl IntoResponse for Refused {
     }
 }
 
-/// Keeps an answer out of caches, and keeps a browser from running it: a value may be any HTML, and the
+/// Keeps a response out of caches, and keeps a browser from running it: a value may be any HTML, and the
 /// dashboard holds a token on this origin.
 pub(super) async fn make_inert(mut response: Response) -> Response {
     let headers = response.headers_mut();

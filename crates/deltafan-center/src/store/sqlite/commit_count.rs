@@ -14,20 +14,20 @@ use crate::store::OpenError;
 
 pub(super) const SUFFIX: &str = "-commits";
 
-pub(super) struct Witness(File);
+pub(super) struct CommitCount(File);
 
-impl Witness {
+impl CommitCount {
     /// Refuses if the database at `store`, which holds this many commits, once held more.
     pub(super) fn open(store: &Path, commits: i64) -> Result<Self, OpenError> {
         let path = files::with_suffix(store, SUFFIX);
         let file =
             OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path);
-        let witness = Self(file.map_err(FileError::during("open", &path))?);
-        match witness.read() {
+        let count = Self(file.map_err(FileError::during("open", &path))?);
+        match count.read() {
             Some(seen) if seen > commits => {
-                Err(OpenError::CommitsLost { store: store.into(), witness: path, lost: seen - commits })
+                Err(OpenError::CommitsLost { store: store.into(), count_file: path, lost: seen - commits })
             }
-            _ => Ok(witness),
+            _ => Ok(count),
         }
     }
 

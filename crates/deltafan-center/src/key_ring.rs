@@ -3,7 +3,7 @@
 use deltafan_core::{SigningKey, UpdateKey};
 use deltafan_server::token::Signer;
 
-use super::RootSecret;
+use crate::keys::RootSecret;
 use crate::store::{Batch, Store, StoreError, Table};
 
 /// The row of the active generations. A store without it has only generation 0.

@@ -1,4 +1,4 @@
-//! How both servers say no.
+//! The error responses of both servers.
 
 use std::borrow::Cow;
 
@@ -10,7 +10,7 @@ use http::{HeaderValue, StatusCode};
 /// An HTTP error with the body `{"error":{"code":…,"message":…}}`.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub struct Refusal {
+pub struct HttpError {
     /// A 4xx or a 5xx.
     pub status: StatusCode,
     /// For programs, in `snake_case`.
@@ -19,8 +19,8 @@ pub struct Refusal {
     pub message: Cow<'static, str>,
 }
 
-impl Refusal {
-    /// Any refusal.
+impl HttpError {
+    /// An error with any status.
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<Cow<'static, str>>) -> Self {
         Self { status, code, message: message.into() }
     }
@@ -60,7 +60,7 @@ impl Refusal {
         serde_json::json!({ "error": { "code": self.code, "message": self.message } }).to_string().into()
     }
 
-    /// The whole answer, with any body type that can be made from bytes.
+    /// The whole response, with any body type that can be made from bytes.
     pub fn response<B: From<Bytes>>(&self) -> http::Response<B> {
         let mut response = http::Response::new(B::from(self.body()));
         *response.status_mut() = self.status;
@@ -77,7 +77,7 @@ impl Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         self.response()
     }

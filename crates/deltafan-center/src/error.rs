@@ -1,0 +1,50 @@
+//! Why a center stops.
+
+use std::path::PathBuf;
+
+use deltafan_api::Refusal;
+use deltafan_link::quic::LinkError;
+use deltafan_server::files::FileError;
+use deltafan_server::{ListenError, TlsError};
+
+use crate::ConfigError;
+use crate::machine::LoadError;
+use crate::store::OpenError;
+
+/// Why a center cannot start, or cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum CenterError {
+    /// The flags contradict each other.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The API's certificate cannot be used.
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    /// A file that a flag names cannot be read.
+    #[error(transparent)]
+    File(#[from] FileError),
+    /// `--ca-file` is not what it should be.
+    #[error("--ca-file {} holds no PEM certificate", .0.display())]
+    NoCertificates(PathBuf),
+    /// Calls could not be forwarded to another center.
+    #[error("cannot set up forwarding to other centers: {0}")]
+    Forwarding(#[from] reqwest::Error),
+    /// The API cannot listen.
+    #[error(transparent)]
+    Listen(#[from] ListenError),
+    /// The link cannot listen.
+    #[error(transparent)]
+    Link(#[from] LinkError),
+    /// The keys or the store cannot be opened.
+    #[error(transparent)]
+    Open(#[from] OpenError),
+    /// The store's rows make no sense.
+    #[error(transparent)]
+    Load(#[from] LoadError),
+    /// The store's tokens or signing keys make no sense.
+    #[error(transparent)]
+    Tokens(#[from] Refusal),
+    /// A task of the center panicked.
+    #[error("the center crashed: {0}")]
+    Crashed(#[from] tokio::task::JoinError),
+}
