@@ -181,7 +181,7 @@ export class Connection {
     attached.reportedCode = error.code;
     if (ENDS_SUBSCRIPTION.has(error.code)) {
       this.#subscribeLater(attached, jittered(REFUSED_RETRY_MS));
-    } else if (error.code === "unavailable") {
+    } else if (error.code === "unavailable" || error.code === "too_many_edges") {
       this.#subscribeLater(attached, attached.backoff.nextMs());
     }
   }

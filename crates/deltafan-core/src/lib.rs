@@ -25,7 +25,7 @@ pub use change::Change;
 pub use content::Content;
 pub use key::Key;
 pub use labels::Labels;
-pub use name::{ChannelName, EdgeId, Region, RelayName};
+pub use name::{ChannelName, EdgeId, Region, RelayName, TokenId};
 pub use position::{Digest, Position, Version};
 pub use replica::Replica;
 pub use scope::{ChannelPattern, Role};

@@ -95,3 +95,8 @@ checked_text!(
     RelayName,
     |text| check_name("relay name", text)
 );
+checked_text!(
+    /// The id by which a token is revoked and its use is counted. A renewal keeps it.
+    TokenId,
+    |text| check_name("token id", text)
+);

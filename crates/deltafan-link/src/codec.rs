@@ -1,10 +1,24 @@
-//! Link messages as bytes: MessagePack with named fields, so that either side may add a field
-//! without a new link version.
+//! Link messages as bytes: MessagePack with named fields, each message under the name of its variant.
+//!
+//! The link grows without a new version in three ways:
+//! - A field with a default may be added anywhere, because a receiver ignores fields that it does not know.
+//! - A message may be added, because a receiver [skips](decode_or_skip) names that it does not know.
+//! - Whatever the peer must understand is a named [feature](crate::Features), and is sent only to a peer
+//!   that has named it. That covers a request that needs a reply, such as a fetch of part of a value, and a
+//!   new variant inside a known message.
+//!
+//! A message that wraps another, as for a relay below a relay, should carry the inner one as encoded bytes.
+//! Its receiver can then pass the inner one on, or skip it, without knowing it.
 
 use std::io;
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{
+    Deserializer, Serialize,
+    de::{self, DeserializeOwned, Visitor},
+};
 
+/// MessagePack's first byte of a map with one entry, which is how a variant with content is written.
+const MAP_OF_ONE: u8 = 0x81;
 const MAX_NESTING: usize = 16;
 
 /// Bytes that are not a message of this link version.
@@ -27,4 +41,55 @@ pub fn decode<M: DeserializeOwned>(frame: &[u8]) -> Result<M, Malformed> {
     let mut decoder = rmp_serde::Deserializer::from_read_ref(frame);
     decoder.set_max_depth(MAX_NESTING);
     Ok(M::deserialize(&mut decoder)?)
+}
+
+/// What a well-formed frame held.
+#[derive(Debug, PartialEq)]
+pub enum Decoded<M> {
+    Known(M),
+    /// A message from a later release, by its name.
+    Unknown(String),
+}
+
+/// As [`decode`], but a message whose name `M` lacks is no error. A malformed known message still is.
+pub fn decode_or_skip<M: DeserializeOwned>(frame: &[u8]) -> Result<Decoded<M>, Malformed> {
+    decode(frame).map(Decoded::Known).or_else(|malformed| {
+        let name = decode::<String>(frame.strip_prefix(&[MAP_OF_ONE]).unwrap_or(frame)).ok();
+        let known = variant_names::<M>();
+        let unknown = name.filter(|name| !known.is_empty() && !known.contains(&name.as_str()));
+        unknown.map(Decoded::Unknown).ok_or(malformed)
+    })
+}
+
+/// The names under which the variants of the enum `M` are encoded. It is empty for any other type.
+pub fn variant_names<M: DeserializeOwned>() -> &'static [&'static str] {
+    let mut names = [].as_slice();
+    // The attempt always fails, once the derived code has handed over its names.
+    let _ = M::deserialize(VariantNames(&mut names));
+    names
+}
+
+struct VariantNames<'a>(&'a mut &'static [&'static str]);
+
+impl<'de> Deserializer<'de> for VariantNames<'_> {
+    type Error = de::value::Error;
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        variants: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Self::Error> {
+        *self.0 = variants;
+        self.deserialize_any(visitor)
+    }
+
+    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Self::Error> {
+        Err(de::Error::custom("there is no value to read"))
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf option unit
+        unit_struct newtype_struct seq tuple tuple_struct map struct identifier ignored_any
+    }
 }

@@ -8,6 +8,6 @@ mod messages;
 pub mod quic;
 
 pub use messages::{
-    Acked, Audited, Candidate, ChannelReport, Down, Follow, Hello, Joined, Recall, Recalled, Recollection,
-    Rejected, Renewal, Report, Slots, Transfer, Trust, Up, Withdrawn,
+    Acked, Announcement, Audited, Candidate, ChannelReport, Down, Features, Follow, Hello, Lookup,
+    LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up, Withdrawn,
 };

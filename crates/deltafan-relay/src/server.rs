@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr, process::ExitCode, sync::Arc, time::Instant};
 
 use deltafan_core::{RelayName, Role};
 use deltafan_link::{
-    Hello,
+    Features, Hello,
     quic::{Dialer, LinkError},
 };
 use deltafan_server::{
@@ -26,7 +26,7 @@ use crate::{
     http::{Front, accept_connections},
     replication::{HistoryLimits, Replication, ReplicationSettings},
     shared::Shared,
-    upstream::{Joiner, TokenFileError, Upstream, read_token},
+    upstream::{Connector, TokenFileError, Upstream, read_token},
     worker::{self, Command, Workers},
 };
 
@@ -125,9 +125,9 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
         listener.is_loopback(),
     );
     let cache = Writer::spawn(database, shared.metrics.cache_write_failures.clone())?;
-    let joiner = joiner(&shared.config, name, dialer);
+    let connector = connector(&shared.config, name, dialer);
     let upstream =
-        Upstream::new(resume(&shared, stored), joiner, cache, workers.clone(), Arc::clone(&shared));
+        Upstream::new(resume(&shared, stored), connector, cache, workers.clone(), Arc::clone(&shared));
     let stop_upstream = CancellationToken::new();
     Ok(Relay {
         address: listener.address(),
@@ -205,7 +205,7 @@ fn own_name(config: &Config) -> Result<RelayName, FileError> {
     Ok(name.parse().expect("a region and hex digits make a name"))
 }
 
-fn joiner(config: &Config, name: RelayName, dialer: Dialer) -> Joiner {
+fn connector(config: &Config, name: RelayName, dialer: Dialer) -> Connector {
     let hello = Hello {
         token: String::new(),
         name,
@@ -213,8 +213,9 @@ fn joiner(config: &Config, name: RelayName, dialer: Dialer) -> Joiner {
         release: env!("CARGO_PKG_VERSION").into(),
         shards: config.shards(),
         warm: config.warm.clone(),
+        features: Features::default(),
     };
-    Joiner { dialer, centers: config.center.clone(), token_file: config.token_file.clone(), hello }
+    Connector { dialer, centers: config.center.clone(), token_file: config.token_file.clone(), hello }
 }
 
 /// Serves what the disk held, until the center says more.

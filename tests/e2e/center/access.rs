@@ -162,6 +162,7 @@ async fn only_a_relay_token_joins_the_link() {
             release: String::new(),
             shards: 1,
             warm: Vec::new(),
+            features: Default::default(),
         };
         sender.send(deltafan_link::Up::Hello(hello)).await.unwrap();
         let refusal = receiver.recv().await.unwrap_err().to_string();

@@ -92,7 +92,10 @@ impl Center {
 
     fn relink(&mut self) {
         self.link.0 += 1;
-        self.sent = vec![Down::Welcome(Trust { keys: vec![KEY.update_key()], ..Trust::default() })];
+        self.sent = vec![Down::Welcome {
+            trust: Trust { keys: vec![KEY.update_key()], ..Trust::default() },
+            features: Default::default(),
+        }];
         let hello = Hello {
             token: String::new(),
             name: "relay".parse().expect("a name"),
@@ -100,6 +103,7 @@ impl Center {
             release: String::new(),
             shards: 1,
             warm: Vec::new(),
+            features: Default::default(),
         };
         self.machine.handle_relay_up(self.link, &hello, self.now);
     }

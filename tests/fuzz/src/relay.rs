@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use deltafan_core::{
     Position, Replica,
-    protocol::{Answer, FromEdge, ToEdge, Update},
+    protocol::{Answer, FromEdge, Update},
     replica::{Received, Step},
 };
 use deltafan_link::{Down, Up};
 use deltafan_relay::{
-    fanout::{Delivery, Identity, Shard, ShardSettings, Stay, SubscriberId},
+    fanout::{Delivery, Identity, Notice, Shard, ShardSettings, SubscriberId, SubscriberKind},
     replication::{HistoryLimits, Output, Replication, ReplicationSettings},
 };
 
@@ -50,7 +50,16 @@ impl Relay {
         let mut replicas = Vec::new();
         for (edge, labels) in SUBSCRIBERS {
             let (edge, labels) = (edge.map(|id| id.parse().expect("an id")), labels.parse().expect("labels"));
-            let id = shard.connect(Identity { edge, labels, key: KEY.update_key() }, Stay::Stream);
+            let id = shard.connect(
+                Identity {
+                    edge,
+                    labels,
+                    key: KEY.update_key(),
+                    token: "fleet".parse().expect("an id"),
+                    token_is_bound: false,
+                },
+                SubscriberKind::Stream,
+            );
             replicas.push(Replica::new(channel(), None));
             shard.subscribe(id, replicas[id].subscription(), now);
         }
@@ -82,7 +91,7 @@ impl Relay {
     pub(crate) fn hear_edge(&mut self, id: SubscriberId, message: FromEdge) {
         let (shard, now) = (&mut self.shard, self.now);
         // A refusal is as good an outcome as any.
-        let _ = match (message, shard.edge_of(id).cloned()) {
+        let _ = match (message, shard.identity_of(id).cloned()) {
             (FromEdge::Subscribe(subscribe), _) => return shard.subscribe(id, subscribe, now),
             (FromEdge::Unsubscribe { channel }, _) => return shard.unsubscribe(id, &channel, now),
             (FromEdge::Ack { channel, version, result }, Some(edge)) => {
@@ -121,7 +130,7 @@ impl Relay {
     fn carry_out(&mut self, output: Output) {
         match output {
             Output::Send(message) => self.sent.push(message),
-            Output::Tell(None | Some(0), news) => self.shard.handle_news(news, self.now),
+            Output::Tell(None | Some(0), news) => self.shard.handle_event(news, self.now),
             Output::Run(job) => self.replication.handle_done(job.run(), self.now),
             _ => {}
         }
@@ -134,9 +143,7 @@ impl Relay {
             }
             Delivery::Update(_) => {}
             Delivery::Notice(notice) => {
-                if let (ToEdge::Audit { channel, id: audit }, Some(own)) =
-                    (*notice, self.replicas[id].received())
-                {
+                if let (Notice::Audit(channel, audit), Some(own)) = (*notice, self.replicas[id].received()) {
                     let (version, digest) = (own.version, own.content.digest());
                     self.hear_edge(id, FromEdge::Report { channel, id: audit, version, digest });
                 }

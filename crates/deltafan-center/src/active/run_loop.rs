@@ -229,7 +229,9 @@ impl RunLoop {
         match event {
             FromRelay::Joined(id, hello, link) => {
                 // A link that is already gone says so itself, with `Left`.
-                let _ = link.sender.try_send(Down::Welcome(self.trust.clone()));
+                let _ = link
+                    .sender
+                    .try_send(Down::Welcome { trust: self.trust.clone(), features: Default::default() });
                 self.links.insert(id, link);
                 self.center.handle_relay_up(id, &hello, now());
             }

@@ -37,6 +37,7 @@ impl Center {
             behind: BTreeSet::new(),
         });
         let mark = relays.mark;
+        self.context.send(id, Down::Announce);
         if mark > 0 {
             self.context.send(id, Down::Mark(mark));
         }
@@ -76,7 +77,7 @@ impl Center {
                 self.with_channel(&name, |channel, context| channel.unfollow(id, context));
                 self.release_if_unused(id, &name);
             }
-            Up::Recall(recall) => {
+            Up::Lookup(recall) => {
                 let name = recall.channel.clone();
                 self.with_channel(&name, |channel, context| channel.recall(id, link, recall, context));
             }
@@ -91,13 +92,13 @@ impl Center {
     }
 
     fn take_report(&mut self, id: RelayId, report: Report) {
-        let Report { shard, sequence, mark, completes_picture, channels } = report;
+        let Report { shard, sequence, mark, announced_all, channels } = report;
         let relays = &mut self.context.relays;
         // A mark that this center has not sent says nothing of when the answers were heard.
         let mark = if mark <= relays.mark { mark } else { 0 };
         let Some(link) = relays[id].link.as_mut().filter(|link| shard < link.shards) else { return };
         link.unsettled.insert(shard, sequence);
-        let became_whole = completes_picture && link.pictured.insert(shard) && link.has_whole_picture();
+        let became_whole = announced_all && link.pictured.insert(shard) && link.has_whole_picture();
 
         for news in channels {
             let (name, has_leavers) = (news.channel.clone(), !news.left.is_empty());

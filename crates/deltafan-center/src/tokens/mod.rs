@@ -38,7 +38,10 @@ impl Authority {
     pub(crate) fn trust(&self) -> Trust {
         let now = SystemTime::now();
         let needed = self.revoked.iter().filter(|(_, revoked)| revoked.is_needed(now));
-        Trust { keys: self.ring.update_keys(), revoked: needed.map(|(id, _)| id.clone()).collect() }
+        Trust {
+            keys: self.ring.update_keys(),
+            revoked: std::sync::Arc::new(needed.map(|(id, _)| id.clone()).collect()),
+        }
     }
 
     fn describe(&self, claims: Claims) -> TokenInfo {

@@ -219,13 +219,14 @@ impl Driver {
     fn on_error(&mut self, channel: Option<ChannelName>, code: String, message: String) -> Result<(), Fault> {
         let Some(session) = &mut self.session else { return Ok(()) };
         match (code.as_str(), &channel) {
-            (code::UNAVAILABLE, Some(_)) if self.channels.len() > 1 => {
+            (code::UNAVAILABLE | code::TOO_MANY_EDGES, Some(_)) if self.channels.len() > 1 => {
                 session.unavailable = Some(Fault::Refused { code: code.clone(), message: message.clone() });
             }
             (
                 code::SUPERSEDED
                 | code::DRAINING
                 | code::UNAVAILABLE
+                | code::TOO_MANY_EDGES
                 | code::TOKEN_EXPIRED
                 | code::TOKEN_REVOKED,
                 _,

@@ -86,6 +86,8 @@ pub mod code {
     pub const BAD_MESSAGE: &str = "bad_message";
     /// The connection is at its limit of subscriptions.
     pub const TOO_MANY_SUBSCRIPTIONS: &str = "too_many_subscriptions";
+    /// The center tracks as many edges as it may, so the subscription has ended. A later try may succeed.
+    pub const TOO_MANY_EDGES: &str = "too_many_edges";
     /// The ack's result is too long, and the ack was not recorded.
     pub const RESULT_TOO_LARGE: &str = "result_too_large";
     /// The relay cannot serve this channel now.

@@ -1,16 +1,19 @@
 //! What a relay and the center say to each other.
 
+mod features;
+mod memory;
 mod replication;
 mod report;
 mod slots;
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use deltafan_core::{Change, ChannelName, ChannelPattern, Region, RelayName, SignedPosition, UpdateKey};
-pub use replication::{Candidate, Follow, Recall, Recalled, Recollection, Transfer};
-pub use report::{Acked, Audited, ChannelReport, Joined, Rejected, Report, Withdrawn};
+pub use features::Features;
+pub use replication::{Candidate, Follow, Lookup, LookupOutcome, Transfer};
+pub use report::{Acked, Announcement, Audited, ChannelReport, Rejected, Report, Withdrawn};
 use serde::{Deserialize, Serialize};
-pub use slots::Slots;
+pub use slots::{MAX_SLOTS_PER_SHARD, Slots};
 
 /// From a relay to the center.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,10 +25,10 @@ pub enum Up {
     /// No edge has asked for this channel in a long time, and the relay has dropped it.
     Unfollow(ChannelName),
     /// Asks about a position that an edge holds and the relay's history lacks.
-    Recall(Recall),
+    Lookup(Lookup),
     /// What one shard has heard from its edges.
     Report(Report),
-    /// Answers [`Down::Fetch`] with the whole stable content.
+    /// Replies to [`Down::Fetch`] with the whole stable content.
     Fetched { channel: ChannelName, position: SignedPosition, changes: Vec<Change> },
     /// Asks for a fresh copy of an edge's token.
     Renew { request: u64, token: String },
@@ -34,35 +37,59 @@ pub enum Up {
 /// From the center to a relay.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Down {
-    /// Accepts a [`Hello`]. The relay then sends a `Follow` for each channel that it holds or
-    /// needs, and every shard's whole picture.
-    Welcome(Trust),
-    /// Replaces what `Welcome` said.
+    /// Accepts a [`Hello`]. The relay then sends a `Follow` for each channel that it holds or needs.
+    Welcome { trust: Trust, features: Features },
+    /// The center is ready for reports, and the relay sends none on this link before. Every shard now
+    /// announces all its slots. A restarted center sends this once it has read its ledger.
+    Announce,
+    /// Replaces the trust of `Welcome`, when the keys change.
     Trust(Trust),
+    /// Adds these ids to [`Trust::revoked`].
+    Revoked(Vec<String>),
     /// A channel's newest record. Every `Follow` that starts following gets one, or `Diverged`.
     Transfer(Transfer),
     /// The relay holds a position from another history. It keeps and serves it, and gets the next
     /// transfer once an operator has chosen.
     Diverged(ChannelName),
-    /// The public channels, once the relay's picture is whole. Their transfers follow unasked, and
+    /// The public channels, once every shard has announced its slots. Their transfers follow unasked, and
     /// until those have come the relay cannot say that a channel is not public.
     Public(Vec<ChannelName>),
-    /// Answers [`Up::Recall`].
-    Recalled(Recalled),
+    /// Replies to [`Up::Lookup`], which it repeats.
+    LookedUp { lookup: Lookup, outcome: LookupOutcome },
     /// Asks for the relay's stable content, to recover from.
     Fetch(ChannelName),
     /// Makes these edges answer again, or fetch what they missed.
-    Probe { channel: ChannelName, shard: u32, slots: Slots },
+    Probe {
+        channel: ChannelName,
+        shard: u32,
+        #[serde(with = "slots")]
+        slots: Slots,
+    },
     /// Asks every online edge of the channel what it has really applied.
     Audit { channel: ChannelName, id: u64 },
     /// Sends these edges a snapshot, because they reported a wrong digest.
-    Repair { channel: ChannelName, shard: u32, slots: Slots },
+    Repair {
+        channel: ChannelName,
+        shard: u32,
+        #[serde(with = "slots")]
+        slots: Slots,
+    },
+    /// The center will not track these edges, because it is at one of its limits. The relay ends their
+    /// subscriptions and passes `reason` on. Send it before the `Settled` of the report that announced
+    /// them, since a slot's number may be used again after that.
+    Refuse {
+        channel: ChannelName,
+        shard: u32,
+        #[serde(with = "slots")]
+        slots: Slots,
+        reason: String,
+    },
     /// A growing number, from 1, that the relay copies into the reports of whatever it hears from
     /// now on. An ack was heard after a moment if its report carries a mark sent after that moment.
     Mark(u64),
     /// The shard's reports up to `sequence` are durable, so the relay need not repeat them.
     Settled { shard: u32, sequence: u64 },
-    /// Answers [`Up::Renew`].
+    /// Replies to [`Up::Renew`].
     Renewed { request: u64, outcome: Renewal },
 }
 
@@ -75,11 +102,12 @@ pub struct Hello {
     pub region: Region,
     /// The relay's release, for operators.
     pub release: String,
-    /// Shards are numbered from 0. The relay's picture is whole once each has sent a report with
-    /// [`Report::completes_picture`].
+    /// Shards are numbered from 0. The center knows all the relay's edges once each shard has sent a
+    /// report with [`Report::announced_all`].
     pub shards: u32,
     /// Channels to send whether or not an edge has asked.
     pub warm: Vec<ChannelPattern>,
+    pub features: Features,
 }
 
 /// What a relay needs to check tokens and updates.
@@ -88,7 +116,7 @@ pub struct Trust {
     /// The active signing keys, oldest first.
     pub keys: Vec<UpdateKey>,
     /// The ids of revoked tokens.
-    pub revoked: BTreeSet<String>,
+    pub revoked: Arc<BTreeSet<String>>,
 }
 
 /// How a renewal ended.
@@ -114,7 +142,7 @@ impl Up {
 impl Down {
     /// Whether this message may travel beside the ordered stream.
     pub fn may_overtake(&self) -> bool {
-        matches!(self, Self::Transfer(_) | Self::Recalled(_))
+        matches!(self, Self::Transfer(_) | Self::LookedUp { .. })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Messages that keep a relay's copy of a channel equal to the center's.
 
-use deltafan_core::{Admission, Change, ChannelName, Digest, Position, SignedPosition, Version};
+use deltafan_core::{Admission, Change, ChannelName, Position, SignedPosition, Version};
 use serde::{Deserialize, Serialize};
 
 use super::is_default;
@@ -9,13 +9,13 @@ use super::is_default;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Follow {
     pub channel: ChannelName,
-    /// True when this confirms a transfer; the center then sends another only if it has news.
-    /// False when it starts following on this connection, which always gets an answer.
+    /// True when this confirms a transfer; the center then sends another only after a change.
+    /// False when it starts following on this connection, which always gets a reply.
     pub confirms: bool,
     /// `None` while the relay holds nothing.
     pub stable: Option<SignedPosition>,
     pub candidate: Option<SignedPosition>,
-    /// The last transfer did not come out, so the next must be a snapshot.
+    /// The last transfer failed its checks, so the next must be a snapshot.
     #[serde(default, skip_serializing_if = "is_default")]
     pub snapshot: bool,
 }
@@ -53,29 +53,22 @@ pub struct Candidate {
     pub admission: Admission,
 }
 
-/// A question about a version that an edge resumes from.
+/// A relay's question about a version that an edge resumes from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recall {
+pub struct Lookup {
     pub channel: ChannelName,
     pub version: Version,
-    /// Present only if the edge gave the center's valid signature for it, which the relay has
-    /// checked. Such a position that the center's history lacks means that the channel has diverged.
-    pub signed_digest: Option<Digest>,
-    /// The relay's stable version, which the answer's changes start from. If it is below `version`
-    /// the edge is ahead, and only the verdict matters.
+    /// The edge's position at `version`, if the edge gave a signature for it. A signed position that the
+    /// center's history lacks means that the channel has diverged, so the center verifies it itself.
+    pub signed: Option<SignedPosition>,
+    /// The relay's stable version, which the reply's changes start from. If it is below `version`, the edge
+    /// is ahead of the relay, and the reply has no content.
     pub base: Version,
 }
 
-/// The answer to a [`Recall`], which repeats the question.
+/// What the center knows of a version that was looked up.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recalled {
-    pub question: Recall,
-    pub outcome: Recollection,
-}
-
-/// What the center knows of a recalled version.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Recollection {
+pub enum LookupOutcome {
     /// The version's position, and the changes that turn the content of `base` back into it.
     Found { position: Position, changes: Vec<Change> },
     /// Nothing is wrong, but there is no content to give: history no longer reaches, the edge is

@@ -1,31 +1,40 @@
 //! What a relay tells the center about its edges, in aggregate.
 
-use deltafan_core::{ChannelName, Digest, EdgeId, Labels, Version};
-use serde::{Deserialize, Serialize};
+use deltafan_core::{ChannelName, Digest, EdgeId, Labels, TokenId, Version};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 use super::{Slots, is_default};
 
-/// News from one shard. Reports are idempotent, and a new connection starts with the whole picture.
+/// A report whose sets name more slots than this, all together, is malformed. It is far above what a relay
+/// sends, and bounds the work that a few bytes of runs can ask of the center.
+const MAX_SLOTS_NAMED: u64 = 1 << 21;
+
+/// What one shard has heard from its edges. Reports are idempotent. On a new link they start after
+/// [`Down::Announce`](super::Down::Announce), by announcing every slot.
+///
+/// A relay keeps each report cheap for the center: it ends one at 512 channels, or at about 1,024
+/// announcements and other lines.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub shard: u32,
     /// Grows with each report of this shard.
     pub sequence: u64,
     /// The newest [`Down::Mark`](super::Down::Mark) that came before these answers were heard.
-    /// It is 0 in the picture, which only repeats old answers.
+    /// It is 0 in the reports that start a link, which only repeat old answers.
     pub mark: u64,
     /// With this report, the shard has announced every edge that it has.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub completes_picture: bool,
+    pub announced_all: bool,
+    #[serde(deserialize_with = "bounded_channels")]
     pub channels: Vec<ChannelReport>,
 }
 
-/// News about one channel's edges. The fields take effect in the order in which they stand.
+/// The part of a report about one channel's edges. The fields take effect in the order in which they stand.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ChannelReport {
     pub channel: ChannelName,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub joined: Vec<Joined>,
+    pub announced: Vec<Announcement>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub withdrawn: Vec<Withdrawn>,
     /// Includes acks that only repeat an earlier one.
@@ -37,23 +46,31 @@ pub struct ChannelReport {
     pub audited: Vec<Audited>,
     /// Probed edges that are still receiving an update: that try does not count against them.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[serde(with = "super::slots")]
     pub receiving: Slots,
     /// Edges that another stream with the same id has pushed out, on this relay.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[serde(with = "super::slots")]
     pub superseded: Slots,
     /// Slots that are free again. Their edges are no longer online here.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[serde(with = "super::slots")]
     pub left: Slots,
 }
 
 /// Gives a slot to an edge, or changes what was said of the edge that has it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Joined {
+pub struct Announcement {
     pub slot: u32,
     pub edge: EdgeId,
     /// `None` for an edge that only sent an answer over HTTP: its labels stay as they are.
     pub labels: Option<Labels>,
-    /// False if the slot only carries answers, and makes no claim that the edge is here.
+    /// The id of the edge's token, against which the center counts the edge. `None` for a token that is
+    /// bound to this edge id, since such a token cannot add edges.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub token: Option<TokenId>,
+    /// False if the slot only carries answers, and the edge is not connected here. Such a slot lasts for
+    /// this one report, which also lists it in [`ChannelReport::left`].
     pub online: bool,
 }
 
@@ -94,12 +111,31 @@ pub struct Audited {
     pub slots: Slots,
 }
 
+fn bounded_channels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ChannelReport>, D::Error> {
+    let channels = Vec::<ChannelReport>::deserialize(deserializer)?;
+    match channels.iter().flat_map(ChannelReport::slot_sets).map(Slots::len).sum() {
+        ..=MAX_SLOTS_NAMED => Ok(channels),
+        named => {
+            Err(D::Error::custom(format_args!("a report may name {MAX_SLOTS_NAMED} slots, not {named}")))
+        }
+    }
+}
+
 impl ChannelReport {
+    pub(super) fn slot_sets(&self) -> impl Iterator<Item = &Slots> {
+        [&self.receiving, &self.superseded, &self.left]
+            .into_iter()
+            .chain(self.withdrawn.iter().map(|line| &line.slots))
+            .chain(self.acked.iter().map(|line| &line.slots))
+            .chain(self.rejected.iter().map(|line| &line.slots))
+            .chain(self.audited.iter().map(|line| &line.slots))
+    }
+
     /// A report that says nothing yet.
     pub fn new(channel: ChannelName) -> Self {
         Self {
             channel,
-            joined: Vec::new(),
+            announced: Vec::new(),
             withdrawn: Vec::new(),
             acked: Vec::new(),
             rejected: Vec::new(),

@@ -11,7 +11,10 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 /// shard. Slots are dense from 0 and are reused after they have left.
 pub type Slots = roaring::RoaringBitmap;
 
-const MAX_BITS_BYTES: usize = (u32::MAX / 8) as usize;
+/// Every slot's number is below this. A set with a higher one is malformed, since a few kilobytes of runs
+/// could otherwise name billions of slots.
+pub const MAX_SLOTS_PER_SHARD: u32 = 1 << 24;
+const MAX_BITS_BYTES: usize = (MAX_SLOTS_PER_SHARD / 8) as usize;
 
 #[derive(Serialize, Deserialize)]
 enum Packed {
@@ -34,9 +37,9 @@ pub(super) fn serialize<S: Serializer>(slots: &Slots, serializer: S) -> Result<S
 
 pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Slots, D::Error> {
     match Packed::deserialize(deserializer)? {
-        Packed::Runs(slots) => Ok(slots),
+        Packed::Runs(slots) if slots.max() < Some(MAX_SLOTS_PER_SHARD) => Ok(slots),
         Packed::Bits(bits) if bits.len() <= MAX_BITS_BYTES => Ok(Slots::from_lsb0_bytes(0, &bits)),
-        Packed::Bits(_) => Err(D::Error::custom("more bits than there can be slots")),
+        _ => Err(D::Error::custom(format_args!("slots are numbered below {MAX_SLOTS_PER_SHARD}"))),
     }
 }
 
@@ -51,7 +54,7 @@ mod tests {
         let sets: [(Vec<u32>, usize); 6] = [
             (vec![], 40),
             (vec![0, 7, 8], 40),
-            (vec![u32::MAX], 60),
+            (vec![super::MAX_SLOTS_PER_SHARD - 1], 60),
             ((0..70_000).collect(), 60),
             ((0..4000).step_by(3).collect(), 540),
             ((0..140_000).step_by(2).collect(), 17_540),

@@ -91,6 +91,7 @@ impl From<ConnectionError> for LinkError {
             ConnectionError::ConnectionClosed(close) if close.error_code == no_common_version => {
                 Self::Version
             }
+            ConnectionError::TransportError(error) if error.code == no_common_version => Self::Version,
             ConnectionError::TransportError(error) if TLS_ALERT_CODES.contains(&error.code.into()) => {
                 Self::Untrusted(printable(&error.reason))
             }

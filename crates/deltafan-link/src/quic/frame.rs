@@ -14,7 +14,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::LinkError;
-use crate::{Down, Up, codec};
+use crate::codec::{self, Decoded};
+use crate::{Down, Up};
 
 /// Past this size a message is encoded and decoded off the I/O threads.
 pub(super) const LARGE_BYTES: usize = 64 << 10;
@@ -30,6 +31,9 @@ pub trait Message: Serialize + DeserializeOwned + Send + 'static {
 
     /// Whether this message, if large, may arrive out of order with those around it.
     fn may_overtake(&self) -> bool;
+
+    /// The heap memory that only this message holds, which it is charged while it waits to be sent.
+    fn owned_bytes(&self) -> usize;
 }
 
 // Recovery sends a whole channel up, so both directions allow all that a length can express.
@@ -39,6 +43,10 @@ impl Message for Up {
     fn may_overtake(&self) -> bool {
         Up::may_overtake(self)
     }
+
+    fn owned_bytes(&self) -> usize {
+        Up::owned_bytes(self)
+    }
 }
 
 impl Message for Down {
@@ -46,6 +54,10 @@ impl Message for Down {
 
     fn may_overtake(&self) -> bool {
         Down::may_overtake(self)
+    }
+
+    fn owned_bytes(&self) -> usize {
+        Down::owned_bytes(self)
     }
 }
 
@@ -89,7 +101,7 @@ pub(super) async fn write(stream: &mut SendStream, bytes: Bytes) -> Result<(), L
 pub(super) async fn read<M: Message>(
     stream: &mut RecvStream,
     limit_bytes: u32,
-) -> Result<Option<M>, LinkError> {
+) -> Result<Option<Decoded<M>>, LinkError> {
     let header = read_up_to(stream, HEADER_BYTES).await?;
     if header.is_empty() {
         return Ok(None);
@@ -103,7 +115,7 @@ pub(super) async fn read<M: Message>(
     if body.len() < size_bytes {
         return Err(cut_short());
     }
-    let decode = move || codec::decode(&body).map(Some).map_err(malformed);
+    let decode = move || codec::decode_or_skip(&body).map(Some).map_err(malformed);
     if size_bytes > LARGE_BYTES {
         spawn_blocking(decode).await.map_err(LinkError::transport)?
     } else {

@@ -14,7 +14,7 @@ use super::identity::RenewingLeaf;
 use super::receiver::Failure;
 use super::tuning::{self, ALPN, RUNTIME};
 use super::{Identity, LinkError, Receiver, Sender, Traffic};
-use crate::{Down, Up};
+use crate::{Down, Up, codec::Decoded};
 
 /// A peer has this long for the handshake and its first message.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,6 +26,8 @@ const APPLICANTS_WITHOUT_RETRY: usize = 64;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Sent only when the relay's own keep-alives are late, so a lossy path gets tries from both ends.
 const KEEP_ALIVE: Duration = Duration::from_millis(700);
+/// A relay of another link version tries again every second, and the log need not repeat each try.
+const VERSION_WARNING_PERIOD: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Accepts links on one UDP port. Dropping it closes them all.
@@ -138,6 +140,7 @@ async fn greet_all<In: Message>(
     traffic: Traffic,
 ) {
     let places = Arc::new(Semaphore::new(MAX_APPLICANTS));
+    let next_warning = Arc::new(Mutex::new(Instant::now()));
     while let Some(incoming) = endpoint.accept().await {
         let crowded = MAX_APPLICANTS - places.available_permits() >= APPLICANTS_WITHOUT_RETRY;
         if crowded && !incoming.remote_address_validated() {
@@ -149,11 +152,18 @@ async fn greet_all<In: Message>(
             incoming.refuse();
             continue;
         };
-        let (greeted, traffic) = (greeted.clone(), traffic.clone());
+        let (greeted, traffic, next_warning) = (greeted.clone(), traffic.clone(), Arc::clone(&next_warning));
         tokio::spawn(async move {
             let peer = incoming.remote_address();
             match greet(incoming, place, traffic).await {
                 Ok(applicant) => drop(greeted.send(applicant).await),
+                Err(error @ LinkError::Version) => {
+                    let (mut next_warning, now) = (next_warning.lock().await, Instant::now());
+                    if now >= *next_warning {
+                        *next_warning = now + VERSION_WARNING_PERIOD;
+                        tracing::warn!(%peer, %error, "refused a relay, which serves from its cache meanwhile");
+                    }
+                }
                 Err(error) => tracing::debug!(%peer, %error, "a link ended before its first message"),
             }
         });
@@ -175,7 +185,10 @@ async fn greet<In: Message>(
     let hello = timeout_at(deadline, frame::read(&mut ordered.1, HELLO_LIMIT_BYTES))
         .await
         .map_err(late)?
-        .and_then(|hello| hello.ok_or_else(|| LinkError::Malformed("it is missing".to_owned())))
+        .and_then(|first| match first {
+            Some(Decoded::Known(hello)) => Ok(hello),
+            _ => Err(LinkError::Malformed("the first message is missing or unknown".to_owned())),
+        })
         .inspect_err(|error| tuning::close(&connection, &error.to_string()))?;
     Ok((hello, Applicant { connection, ordered, traffic, _place: place }))
 }

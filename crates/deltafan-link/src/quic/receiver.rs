@@ -1,5 +1,6 @@
 //! The receiving half of a link: the tasks that read its streams, and why it ended.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use quinn::{Connection, RecvStream};
@@ -8,9 +9,12 @@ use tokio::sync::mpsc;
 use super::LinkError;
 use super::frame::{self, Message};
 use super::tuning::{self, RUNTIME};
+use crate::codec::Decoded;
 
 /// Past this, QUIC's flow control makes the peer wait.
 const QUEUE_MESSAGES: usize = 64;
+const MAX_LOGGED_NAMES: usize = 32;
+const MAX_LOGGED_NAME_BYTES: usize = 64;
 
 /// Yields the peer's messages, and then why the link ended.
 #[derive(Debug)]
@@ -22,8 +26,10 @@ pub struct Receiver<M> {
 impl<M: Message> Receiver<M> {
     pub(super) fn start(connection: Connection, ordered: RecvStream, failure: Failure) -> Self {
         let (arrived, queue) = mpsc::channel(QUEUE_MESSAGES);
-        RUNTIME.spawn(read_ordered(ordered, arrived.clone(), failure.clone()));
-        RUNTIME.spawn(read_overtaking(connection, arrived, failure.clone()));
+        let arrivals =
+            Arc::new(Arrivals { queue: arrived, failure: failure.clone(), logged: Mutex::default() });
+        RUNTIME.spawn(read_ordered(ordered, Arc::clone(&arrivals)));
+        RUNTIME.spawn(read_overtaking(connection, arrivals));
         Self { queue, failure }
     }
 
@@ -65,29 +71,50 @@ impl Failure {
     }
 }
 
-async fn read_ordered<M: Message>(mut stream: RecvStream, arrived: mpsc::Sender<M>, failure: Failure) {
-    loop {
-        match frame::read(&mut stream, M::MAX_BYTES).await {
+/// Where the tasks that read a link's streams put what they have read.
+struct Arrivals<M> {
+    queue: mpsc::Sender<M>,
+    failure: Failure,
+    /// The names of the unknown messages that have been logged.
+    logged: Mutex<BTreeSet<String>>,
+}
+
+impl<M: Message> Arrivals<M> {
+    /// Reads one message. Returns false if the stream has ended or failed.
+    async fn read(&self, stream: &mut RecvStream) -> bool {
+        match frame::read(stream, M::MAX_BYTES).await {
             // With the receiver gone, keep reading: stopping the stream would make the peer close the link
             // before it has this end's last messages.
-            Ok(Some(message)) => drop(arrived.send(message).await),
-            Ok(None) => return,
-            Err(error) => return failure.end_link(error),
+            Ok(Some(Decoded::Known(message))) => drop(self.queue.send(message).await),
+            Ok(Some(Decoded::Unknown(name))) => self.log_once(&name),
+            // A writer that gives up before its first byte closes the link itself, with the reason.
+            Ok(None) => return false,
+            Err(error) => {
+                self.failure.end_link(error);
+                return false;
+            }
+        }
+        true
+    }
+
+    fn log_once(&self, name: &str) {
+        let name = deltafan_core::limits::cut(name, MAX_LOGGED_NAME_BYTES);
+        let mut logged = self.logged.lock().unwrap_or_else(PoisonError::into_inner);
+        if logged.len() < MAX_LOGGED_NAMES && logged.insert(name.to_owned()) {
+            let peer = self.failure.connection.remote_address();
+            tracing::info!(%peer, ?name, "skipping a kind of link message that this release does not know");
         }
     }
 }
 
+async fn read_ordered<M: Message>(mut stream: RecvStream, arrivals: Arc<Arrivals<M>>) {
+    while arrivals.read(&mut stream).await {}
+}
+
 /// QUIC bounds these tasks: a stream counts against the peer's limit until it is dropped here.
-async fn read_overtaking<M: Message>(connection: Connection, arrived: mpsc::Sender<M>, failure: Failure) {
+async fn read_overtaking<M: Message>(connection: Connection, arrivals: Arc<Arrivals<M>>) {
     while let Ok(mut stream) = connection.accept_uni().await {
-        let (arrived, failure) = (arrived.clone(), failure.clone());
-        tokio::spawn(async move {
-            match frame::read(&mut stream, M::MAX_BYTES).await {
-                Ok(Some(message)) => drop(arrived.send(message).await),
-                // The writer gave up before its first byte, and closes the link itself, with the reason.
-                Ok(None) => {}
-                Err(error) => failure.end_link(error),
-            }
-        });
+        let arrivals = Arc::clone(&arrivals);
+        tokio::spawn(async move { arrivals.read(&mut stream).await });
     }
 }

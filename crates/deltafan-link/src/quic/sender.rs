@@ -1,4 +1,4 @@
-//! The sending half of a link: a bounded queue, and the tasks that write it out.
+//! The sending half of a link: a queue that is bounded in messages and in bytes, and the tasks that write it out.
 
 use std::mem;
 use std::net::SocketAddr;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use quinn::{Connection, SendStream};
 use tokio::sync::mpsc::error::TrySendError;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
 
 use super::frame::{self, LARGE_BYTES, Message};
@@ -15,8 +15,12 @@ use super::receiver::Failure;
 use super::tuning::{self, LARGE_STREAMS, RUNTIME};
 use super::{LinkError, SendError};
 
-/// Enough for a burst that touches every channel of a fleet with one per device. Free slots take no memory.
+/// Enough for a burst that touches every channel of a fleet with one per device. Unused room takes no memory.
 const QUEUE_MESSAGES: usize = 1 << 19;
+/// The most memory that unsent messages may hold, which is enough for snapshots of ten million keys.
+const QUEUE_BYTES: usize = 512 << 20;
+/// No message is charged more, so that the largest one fits and leaves room for the small ones behind it.
+const MAX_CHARGE_BYTES: usize = QUEUE_BYTES / 4;
 /// How long a parting end waits for its last messages to arrive.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const LARGE_PRIORITY: i32 = -1;
@@ -25,17 +29,22 @@ const LARGE_PRIORITY: i32 = -1;
 #[derive(Debug)]
 pub struct Sender<M> {
     queue: mpsc::Sender<Queued<M>>,
+    /// One permit for each byte that may still be queued.
+    room: Arc<Semaphore>,
     connection: Connection,
 }
 
 enum Queued<M> {
-    Message(M),
-    Finish { reason: String },
+    /// The permit is held until the message has been written.
+    Message(M, OwnedSemaphorePermit),
+    Finish {
+        reason: String,
+    },
 }
 
 impl<M> Clone for Sender<M> {
     fn clone(&self) -> Self {
-        Self { queue: self.queue.clone(), connection: self.connection.clone() }
+        Self { queue: self.queue.clone(), room: Arc::clone(&self.room), connection: self.connection.clone() }
     }
 }
 
@@ -45,7 +54,8 @@ impl<M: Message> Sender<M> {
         let (large, queued_large) = mpsc::channel(QUEUE_MESSAGES);
         let mut writer = Writer { ordered, queued, large, batch: Vec::new() };
         RUNTIME.spawn(write_overtaking(connection.clone(), queued_large, failure.clone()));
-        let sender = Self { queue, connection: connection.clone() };
+        let sender =
+            Self { queue, room: Arc::new(Semaphore::new(QUEUE_BYTES)), connection: connection.clone() };
         RUNTIME.spawn(async move {
             tokio::select! {
                 _ = connection.closed() => {}
@@ -60,7 +70,9 @@ impl<M: Message> Sender<M> {
 
     /// Queues a message without waiting. After [`SendError::Full`] the message is lost, so close the link.
     pub fn try_send(&self, message: M) -> Result<(), SendError> {
-        self.queue.try_send(Queued::Message(message)).map_err(|error| match error {
+        let room =
+            Arc::clone(&self.room).try_acquire_many_owned(charge(&message)).map_err(|_| SendError::Full)?;
+        self.queue.try_send(Queued::Message(message, room)).map_err(|error| match error {
             TrySendError::Full(_) => SendError::Full,
             TrySendError::Closed(_) => SendError::Closed,
         })
@@ -68,12 +80,11 @@ impl<M: Message> Sender<M> {
 
     /// Queues a message, waiting for room. If cancelled, the message is not sent at all.
     pub async fn send(&self, message: M) -> Result<(), SendError> {
-        self.queue.send(Queued::Message(message)).await.map_err(|_| SendError::Closed)
-    }
-
-    /// How many messages wait for the ordered stream. It grows only while the peer or the path lags.
-    pub fn backlog(&self) -> usize {
-        self.queue.max_capacity() - self.queue.capacity()
+        let room = Arc::clone(&self.room)
+            .acquire_many_owned(charge(&message))
+            .await
+            .map_err(|_| SendError::Closed)?;
+        self.queue.send(Queued::Message(message, room)).await.map_err(|_| SendError::Closed)
     }
 
     /// Ends the link at once, dropping what is queued. The peer's receiver reports `reason`.
@@ -100,11 +111,15 @@ impl<M: Message> Sender<M> {
     }
 }
 
+fn charge<M: Message>(message: &M) -> u32 {
+    (size_of::<M>() + message.owned_bytes()).min(MAX_CHARGE_BYTES) as u32
+}
+
 /// The one owner of the ordered stream.
 struct Writer<M> {
     ordered: SendStream,
     queued: mpsc::Receiver<Queued<M>>,
-    large: mpsc::Sender<M>,
+    large: mpsc::Sender<(M, OwnedSemaphorePermit)>,
     batch: Vec<u8>,
 }
 
@@ -113,7 +128,7 @@ impl<M: Message> Writer<M> {
     async fn run(&mut self) -> Result<String, LinkError> {
         let reason = loop {
             match self.queued.recv().await {
-                Some(Queued::Message(message)) => self.write(message).await?,
+                Some(Queued::Message(message, room)) => self.write(message, room).await?,
                 Some(Queued::Finish { reason }) => break reason,
                 None => break "it has nothing more to say".to_owned(),
             }
@@ -129,13 +144,13 @@ impl<M: Message> Writer<M> {
         Ok(reason)
     }
 
-    async fn write(&mut self, message: M) -> Result<(), LinkError> {
+    async fn write(&mut self, message: M, room: OwnedSemaphorePermit) -> Result<(), LinkError> {
         if frame::append_if_small(&message, &mut self.batch) {
             return Ok(());
         }
         self.flush().await?;
         if message.may_overtake() {
-            self.large.send(message).await.map_err(|_| LinkError::ClosedHere)
+            self.large.send((message, room)).await.map_err(|_| LinkError::ClosedHere)
         } else {
             frame::write_large(&mut self.ordered, message).await
         }
@@ -149,11 +164,11 @@ impl<M: Message> Writer<M> {
 /// Gives each large message a stream of its own, a few at a time.
 async fn write_overtaking<M: Message>(
     connection: Connection,
-    mut queued: mpsc::Receiver<M>,
+    mut queued: mpsc::Receiver<(M, OwnedSemaphorePermit)>,
     failure: Failure,
 ) {
     let streams = Arc::new(Semaphore::new(LARGE_STREAMS as usize));
-    while let Some(message) = queued.recv().await {
+    while let Some((message, room)) = queued.recv().await {
         let Ok(turn) = streams.clone().acquire_owned().await else { return };
         let Ok(mut stream) = connection.open_uni().await else { return };
         let failure = failure.clone();
@@ -163,7 +178,7 @@ async fn write_overtaking<M: Message>(
             if let Err(error) = frame::write_large(&mut stream, message).await {
                 failure.end_link(error);
             }
-            drop(turn);
+            drop((turn, room));
         });
     }
 }

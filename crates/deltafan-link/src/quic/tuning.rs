@@ -12,8 +12,8 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::LinkError;
 
-/// The version of the link. It changes when an older peer could no longer understand a newer one.
-pub(super) const ALPN: &[u8] = b"deltafan-link/1";
+/// The version of the link. New fields, messages and features do not change it; see [`crate::codec`].
+pub(super) const ALPN: &[u8] = b"deltafan-link/2";
 
 /// How many large messages travel at once, in each direction.
 pub(super) const LARGE_STREAMS: u32 = 4;

@@ -5,6 +5,7 @@ mod path;
 use std::time::Duration;
 
 use bytes::Bytes;
+use deltafan_link::Down;
 use deltafan_link::quic::{
     DEFAULT_LINK_TIMEOUT, Dialer, Identity, LinkError, Listener, Message, Receiver, SendError, Sender,
 };
@@ -26,6 +27,10 @@ impl Message for Parcel {
 
     fn may_overtake(&self) -> bool {
         self.overtakes
+    }
+
+    fn owned_bytes(&self) -> usize {
+        self.body.len()
     }
 }
 
@@ -194,6 +199,52 @@ async fn peer_that_stops_reading_fills_the_queue() {
     let parcel = parcel(1, 10_000);
     let refusal = (0..1 << 20).find_map(|_| center.0.try_send(parcel.clone()).err());
     assert_eq!(refusal, Some(SendError::Full));
+}
+
+#[tokio::test]
+async fn few_large_messages_fill_the_queue_by_their_bytes() {
+    let listener = listen("127.0.0.1:0");
+    let (center, _relay) = link(&listener, listener.local_addr(), PATIENT).await;
+    let parcel = parcel(1, 16 << 20);
+    // The peer's own queue takes 64 messages, and 32 of these fill the sender's.
+    let refusal = (0..128).find_map(|_| center.0.try_send(parcel.clone()).err());
+    assert_eq!(refusal, Some(SendError::Full));
+}
+
+/// What a later release might send.
+#[derive(Debug, Serialize, Deserialize)]
+enum LaterDown {
+    Blob { bytes: Bytes },
+    Mark(u64),
+    Settled { shard: String },
+}
+
+impl Message for LaterDown {
+    const MAX_BYTES: u32 = u32::MAX;
+
+    fn may_overtake(&self) -> bool {
+        false
+    }
+
+    fn owned_bytes(&self) -> usize {
+        0
+    }
+}
+
+#[tokio::test]
+async fn unknown_messages_are_skipped_and_a_malformed_known_one_ends_the_link() {
+    let listener = listen("127.0.0.1:0");
+    let dialer = Dialer::new(identity().ca_der(), PATIENT).unwrap();
+    let (up, mut down) = dialer.dial_as::<Parcel, Down>(&listener.local_addr().to_string()).await.unwrap();
+    up.try_send(parcel(0, 10)).unwrap();
+    let (center, _from_relay) = listener.accept().await.unwrap().1.admit_as::<LaterDown, Parcel>();
+    for size_bytes in [10, 1 << 20] {
+        center.try_send(LaterDown::Blob { bytes: vec![0; size_bytes].into() }).unwrap();
+    }
+    center.try_send(LaterDown::Mark(7)).unwrap();
+    assert_eq!(down.recv().await.unwrap(), Down::Mark(7));
+    center.try_send(LaterDown::Settled { shard: "first".into() }).unwrap();
+    assert!(matches!(down.recv().await, Err(LinkError::Malformed(_))));
 }
 
 #[tokio::test]

@@ -69,7 +69,16 @@ pub struct Stored {
 #[derive(Debug, Default)]
 pub(super) struct Unwritten {
     pub(super) trust: Option<Trust>,
+    /// The ids that were revoked after `trust`, or after the last write.
+    pub(super) revoked: Vec<String>,
     pub(super) views: BTreeMap<ChannelName, Option<Arc<ChannelView>>>,
+}
+
+impl Unwritten {
+    pub(super) fn replace_trust(&mut self, trust: Trust) {
+        self.trust = Some(trust);
+        self.revoked.clear();
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,6 +94,7 @@ struct Record {
 pub struct Database {
     connection: Connection,
     ca: Vec<u8>,
+    trust: Trust,
     /// What the file holds, so that only differences are written.
     written: HashMap<ChannelName, (Content, Version)>,
 }
@@ -111,7 +121,7 @@ impl Database {
             connection.execute_batch(&format!(
                 "BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT; {PRAGMAS}"
             ))?;
-            Ok(Self { connection, ca: ca.into(), written: HashMap::new() })
+            Ok(Self { connection, ca: ca.into(), trust: Trust::default(), written: HashMap::new() })
         });
         Ok((created.map_err(|cause| CacheError::Unusable { path, cause })?, Stored::default()))
     }
@@ -136,14 +146,24 @@ impl Database {
         }
         let written =
             stored.views.iter().filter_map(|view| Some((view.channel.clone(), held_by(view)?))).collect();
-        Ok((Self { connection, ca: ca.into(), written }, stored))
+        Ok((
+            Self { connection, ca: ca.into(), trust: stored.trust.clone().unwrap_or_default(), written },
+            stored,
+        ))
     }
 
     /// Writes all of it or none.
     pub(super) fn write(&mut self, unwritten: &Unwritten) -> rusqlite::Result<()> {
         let transaction = self.connection.transaction()?;
         if let Some(trust) = &unwritten.trust {
-            transaction.execute("REPLACE INTO center VALUES (1, ?, ?)", params![self.ca, encode(trust)?])?;
+            self.trust = trust.clone();
+        }
+        if !unwritten.revoked.is_empty() {
+            Arc::make_mut(&mut self.trust.revoked).extend(unwritten.revoked.iter().cloned());
+        }
+        if unwritten.trust.is_some() || !unwritten.revoked.is_empty() {
+            transaction
+                .execute("REPLACE INTO center VALUES (1, ?, ?)", params![self.ca, encode(&self.trust)?])?;
         }
         let mut erases = false;
         for (channel, view) in &unwritten.views {

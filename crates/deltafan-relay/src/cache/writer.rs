@@ -41,7 +41,11 @@ impl Writer {
     }
 
     pub(crate) fn trust(&self, trust: Trust) {
-        self.change(|unwritten| unwritten.trust = Some(trust));
+        self.change(|unwritten| unwritten.replace_trust(trust));
+    }
+
+    pub(crate) fn revoke(&self, ids: Vec<String>) {
+        self.change(|unwritten| unwritten.revoked.extend(ids));
     }
 
     /// `None` removes the channel.
@@ -87,7 +91,8 @@ fn run(mut database: Database, desk: &Desk, failures: &IntCounter) {
         if failing {
             failures.inc();
             let newer = state.unwritten.take().unwrap_or_default();
-            batch.trust = newer.trust.or(batch.trust);
+            newer.trust.into_iter().for_each(|trust| batch.replace_trust(trust));
+            batch.revoked.extend(newer.revoked);
             batch.views.extend(newer.views);
             state.unwritten = Some(batch);
         } else {

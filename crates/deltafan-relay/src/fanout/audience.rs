@@ -10,8 +10,8 @@ use std::{
 use deltafan_core::{ChannelName, Version};
 use slab::Slab;
 
-use super::{Interest, SubscriberId, recall::Recalls};
-use crate::replication::ChannelView;
+use super::{SubscriberId, lookups::Lookups};
+use crate::replication::{ChannelView, Interest};
 
 /// A channel outlives its last subscriber by this, so that pulls need not fetch it each time.
 const LINGER: Duration = Duration::from_secs(60);
@@ -29,7 +29,7 @@ pub(super) struct Audience {
     /// `None` until the relay has heard about the channel.
     pub(super) view: Option<Arc<ChannelView>>,
     pub(super) members: Slab<SubscriberId>,
-    pub(super) recalls: Recalls,
+    pub(super) lookups: Lookups,
     /// The members that wait for the next view. Those that are held or still receiving come back
     /// by themselves, so a channel that changes fast does not visit them for each version.
     /// `None` stands for all, once members that have left would make the list grow without end.
@@ -64,7 +64,7 @@ impl Audience {
             taken_back.filter(|_| self.members.len() >= CROWD).map(|version| (version, now + HEAD_START));
         self.view = Some(view);
         self.views_taken += 1;
-        self.recalls.forget_foreign();
+        self.lookups.forget_foreign();
         let waiting = self.waiting.replace(Vec::new());
         waiting.unwrap_or_else(|| self.members.iter().map(|(_, member)| *member).collect())
     }
@@ -75,8 +75,8 @@ pub(super) struct Audiences {
     audiences: Slab<Audience>,
     by_name: HashMap<ChannelName, AudienceId>,
     lingering: VecDeque<(Instant, AudienceId)>,
-    /// The audiences whose recalls need a timer.
-    pub(super) recalling: BTreeSet<AudienceId>,
+    /// The audiences whose lookups need a timer.
+    pub(super) with_lookups: BTreeSet<AudienceId>,
     pub(super) interests: VecDeque<Interest>,
 }
 
@@ -96,7 +96,7 @@ impl Audiences {
                 channel: channel.clone(),
                 view: None,
                 members: Slab::with_capacity(1),
-                recalls: Recalls::default(),
+                lookups: Lookups::default(),
                 waiting: None,
                 views_taken: 1,
                 head_start: None,
@@ -127,7 +127,7 @@ impl Audiences {
             if self.audiences[id].members.is_empty() {
                 let channel = self.audiences.remove(id).channel;
                 self.by_name.remove(&channel);
-                self.recalling.remove(&id);
+                self.with_lookups.remove(&id);
                 self.interests.push_back(Interest { channel, wanted: false });
             }
         }

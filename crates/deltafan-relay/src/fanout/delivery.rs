@@ -2,29 +2,36 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{
-    ChannelName, Signature, UpdateKey, Version,
-    protocol::{ToEdge, Update},
-};
+use deltafan_core::{Signature, UpdateKey, Version, protocol::Update};
 
+use super::notice::{EdgeError, Notice};
 use crate::replication::Edition;
 
 /// One message, or one update in as many parts as it takes.
 #[derive(Debug)]
 pub enum Delivery {
     Update(Difference),
-    /// Boxed, so that the sweep does not move the room for it around.
-    Notice(Box<ToEdge>),
+    /// Boxed, so that a delivery stays small for the sweep.
+    Notice(Box<Notice>),
 }
 
 impl Delivery {
-    pub(super) fn error(channel: &ChannelName, code: &str, message: impl Into<String>) -> Self {
-        Self::Notice(Box::new(error(channel, code, message)))
+    /// Whether this is the response to a pull. A pull goes on waiting after any other delivery.
+    pub fn ends_pull(&self) -> bool {
+        let Self::Notice(notice) = self else { return true };
+        match **notice {
+            Notice::Current(..) | Notice::Pong | Notice::Error(_, EdgeError::Stale | EdgeError::Deleted) => {
+                false
+            }
+            Notice::Audit(..) | Notice::Error(..) => true,
+        }
     }
 }
 
-pub(super) fn error(channel: &ChannelName, code: &str, message: impl Into<String>) -> ToEdge {
-    ToEdge::Error { channel: Some(channel.clone()), code: code.to_owned(), message: message.into() }
+impl From<Notice> for Delivery {
+    fn from(notice: Notice) -> Self {
+        Self::Notice(Box::new(notice))
+    }
 }
 
 /// An update that has not been worked out yet. Thousands of subscribers share the same one.

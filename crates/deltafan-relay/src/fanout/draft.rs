@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use deltafan_core::{ChannelName, Position, Version, protocol::Answer};
-use deltafan_link::{Acked, Audited, ChannelReport, Joined, Rejected, Slots, Withdrawn};
+use deltafan_link::{Acked, Announcement, Audited, ChannelReport, Rejected, Slots, Withdrawn};
 
-use super::seat::{Note, Seat};
+use super::slot::{Note, Slot};
 
 type ByVersionAndText = BTreeMap<(Version, Option<Arc<str>>), Slots>;
 
@@ -29,39 +29,49 @@ impl Draft {
         }
     }
 
-    /// Moves the seat's news into the draft.
-    pub(super) fn add(&mut self, seat: &mut Seat) {
-        let (slot, online) = (seat.slot, seat.is_online());
-        if seat.announced.is_none() || (online && seat.announced == Some(false)) {
-            self.report.joined.push(Joined {
-                slot,
-                edge: seat.edge.clone(),
-                labels: seat.labels.clone(),
+    /// Moves the slot's unreported changes into the draft.
+    pub(super) fn add(&mut self, slot: &mut Slot) {
+        let (number, online) = (slot.number, slot.is_online());
+        if slot.announced.is_none() || (online && slot.announced == Some(false)) {
+            self.report.announced.push(Announcement {
+                slot: number,
+                edge: slot.edge.clone(),
+                labels: slot.labels.clone(),
+                token: slot.token.clone(),
                 online,
             });
         }
-        seat.announced = online.then_some(true);
+        slot.announced = online.then_some(true);
         if !online {
-            self.report.left.insert(slot);
+            self.report.left.insert(number);
         }
 
-        let said = std::mem::take(&mut seat.unreported);
-        if let Some(keep) = said.keep {
-            self.withdrawn.entry(keep).or_default().insert(slot);
+        let answered = std::mem::take(&mut slot.unreported);
+        if let Some(keep) = answered.keep {
+            self.withdrawn.entry(keep).or_default().insert(number);
         }
-        // A seat keeps the text of its newest answer of each kind.
-        let newest = seat.unsettled.answers;
-        for version in said.answers.acks() {
-            let result = seat.result.clone().filter(|_| version == newest.applied());
-            self.acked.entry((version, result)).or_default().insert(slot);
+        // A slot keeps the text of its newest answer of each kind.
+        let newest = slot.unsettled.answers;
+        for version in answered.answers.acks() {
+            let result = slot.result.clone().filter(|_| version == newest.applied());
+            self.acked.entry((version, result)).or_default().insert(number);
         }
-        for version in said.answers.nacks() {
-            let reason = seat.reason.clone().filter(|_| version == newest.rejected());
-            self.rejected.entry((version, reason)).or_default().insert(slot);
+        for version in answered.answers.nacks() {
+            let reason = slot.reason.clone().filter(|_| version == newest.rejected());
+            self.rejected.entry((version, reason)).or_default().insert(number);
         }
-        for note in std::mem::take(&mut seat.notes) {
-            self.slots_for(note).insert(slot);
+        for note in std::mem::take(&mut slot.notes) {
+            self.slots_for(note).insert(number);
         }
+    }
+
+    /// How many announcements and sets of slots it has. Its cost to the center grows with these.
+    pub(super) fn lines(&self) -> usize {
+        self.report.announced.len()
+            + self.withdrawn.len()
+            + self.acked.len()
+            + self.rejected.len()
+            + self.audited.len()
     }
 
     fn slots_for(&mut self, note: Note) -> &mut Slots {
@@ -103,6 +113,6 @@ impl Draft {
     }
 }
 
-fn lines<Said, Line>(groups: BTreeMap<Said, Slots>, line: impl Fn(Said, Slots) -> Line) -> Vec<Line> {
-    groups.into_iter().map(|(said, slots)| line(said, slots)).collect()
+fn lines<Key, Line>(groups: BTreeMap<Key, Slots>, line: impl Fn(Key, Slots) -> Line) -> Vec<Line> {
+    groups.into_iter().map(|(key, slots)| line(key, slots)).collect()
 }

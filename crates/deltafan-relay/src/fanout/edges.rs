@@ -3,36 +3,24 @@
 use std::{collections::VecDeque, time::Instant};
 
 use deltafan_core::{
-    ChannelName, EdgeId, Position, Version,
-    protocol::{Answer, Subscribe, code},
+    ChannelName, Position, Version,
+    protocol::{Answer, Subscribe},
 };
 use smallvec::SmallVec;
 
 use super::{
-    Identity, Link, Shard, Stay, Subscriber, SubscriberId,
-    delivery::error,
-    roster::SeatId,
-    seat::Note,
+    EdgeError, Identity, Link, Notice, Shard, Subscriber, SubscriberId, SubscriberKind,
+    roster::SlotId,
+    slot::Note,
     subscription::{Holding, Subscription},
 };
 
-/// Why the relay cannot take something now. Another relay, or a later try, may.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Busy {
-    #[error("this relay follows as many channels as its --max-channels allows")]
-    Channels,
-    #[error("this relay tracks as many edges as its --max-slots allows")]
-    Slots,
-    #[error("this relay has lost the center and does not know that version; send the answer again later")]
-    CannotKeep,
-}
-
 impl Shard {
     /// Adds a subscriber with no subscriptions.
-    pub fn connect(&mut self, identity: Identity, stay: Stay) -> SubscriberId {
+    pub fn connect(&mut self, identity: Identity, kind: SubscriberKind) -> SubscriberId {
         self.subscribers.insert(Subscriber {
             identity,
-            stay,
+            kind,
             subscriptions: SmallVec::new(),
             turn: 0,
             notices: VecDeque::new(),
@@ -49,9 +37,9 @@ impl Shard {
         }
     }
 
-    /// The subscriber's edge id; `None` for an observer.
-    pub fn edge_of(&self, id: SubscriberId) -> Option<&EdgeId> {
-        self.subscribers.get(id)?.identity.edge.as_ref()
+    /// Who the subscriber is.
+    pub fn identity_of(&self, id: SubscriberId) -> Option<&Identity> {
+        Some(&self.subscribers.get(id)?.identity)
     }
 
     /// Whether the subscriber follows any channel.
@@ -67,23 +55,22 @@ impl Shard {
         let Some(subscriber) = self.subscribers.get(id) else { return };
         let limit = self.settings.max_subscriptions;
         if earlier.is_none() && subscriber.subscriptions.len() >= limit {
-            let message = format!("a connection may hold {limit} subscriptions; unsubscribe or open another");
-            return self.notify(id, error(&channel, code::TOO_MANY_SUBSCRIPTIONS, message));
+            return self.notify(id, Notice::error(&channel, EdgeError::TooManySubscriptions(limit)));
         }
-        let seat = match self.take_seat(id, &subscribe, now) {
-            Ok(seat) => seat,
-            Err(busy) => return self.notify(id, error(&channel, code::UNAVAILABLE, busy.to_string())),
+        let slot = match self.take_slot(id, &subscribe, now) {
+            Ok(slot) => slot,
+            Err(error) => return self.notify(id, Notice::error(&channel, error)),
         };
         let subscriptions = &mut self.subscribers[id].subscriptions;
         if let Some(earlier) = earlier.map(|index| &mut subscriptions[index]) {
-            earlier.stop_awaiting(&mut self.around);
+            earlier.stop_awaiting(&mut self.context);
             let (audit_due, told_stale) = (earlier.audit_due, earlier.told_stale);
-            *earlier = Subscription::new((earlier.audience, earlier.place), seat, subscribe, now);
+            *earlier = Subscription::new((earlier.audience, earlier.place), slot, subscribe, now);
             (earlier.audit_due, earlier.told_stale) = (audit_due, told_stale);
         } else {
             subscriptions.push(Subscription::new(
-                self.around.audiences.join(&channel, id),
-                seat,
+                self.context.audiences.join(&channel, id),
+                slot,
                 subscribe,
                 now,
             ));
@@ -109,32 +96,32 @@ impl Shard {
     ) -> Result<(), Answer> {
         let Some(index) = self.index_of(id, channel) else { return Err(answer) };
         let subscription = &mut self.subscribers[id].subscriptions[index];
-        subscription.handle_answer(answer, &mut self.around, now);
-        if subscription.held || matches!(subscription.holding, Holding::Claimed(_)) {
+        subscription.handle_answer(answer, &mut self.context, now);
+        if subscription.held || matches!(subscription.holding, Holding::Unplaced(_)) {
             self.wake(id);
         }
         Ok(())
     }
 
-    /// Takes an answer from an edge that need not be subscribed here.
+    /// Takes an answer from an edge that need not be subscribed here. An observer's is ignored.
     pub fn answer(
         &mut self,
-        edge: &EdgeId,
+        who: &Identity,
         channel: &ChannelName,
         answer: Answer,
         now: Instant,
-    ) -> Result<(), Busy> {
-        let audience = self.around.audiences.find(channel);
-        if self.around.link != Link::Up && !self.around.can_keep(audience, answer.version()) {
-            return Err(Busy::CannotKeep);
+    ) -> Result<(), EdgeError> {
+        let audience = self.context.audiences.find(channel);
+        if self.context.link != Link::Reporting && !self.context.can_keep(audience, answer.version()) {
+            return Err(EdgeError::CannotKeepAnswer);
         }
-        let seat = self.around.roster.seat(channel, edge, now).ok_or(Busy::Slots)?;
-        let answer = match self.around.roster[seat].stream {
+        let Some(slot) = self.context.roster.slot(channel, who, now)? else { return Ok(()) };
+        let answer = match self.context.roster[slot].stream {
             Some(stream) => self.answer_on(stream, channel, answer, now).err(),
             None => Some(answer),
         };
-        if let Some(answer) = answer.filter(|_| !self.around.roster[seat].foreign) {
-            self.around.record(seat, audience, answer, now);
+        if let Some(answer) = answer.filter(|_| !self.context.roster[slot].foreign) {
+            self.context.record(slot, audience, answer, now);
         }
         Ok(())
     }
@@ -142,76 +129,75 @@ impl Shard {
     /// Takes an edge's report for audit `id`.
     pub fn audited(
         &mut self,
-        edge: &EdgeId,
+        who: &Identity,
         channel: &ChannelName,
         id: u64,
         position: Position,
         now: Instant,
-    ) -> Result<(), Busy> {
-        let seat = self.around.roster.seat(channel, edge, now).ok_or(Busy::Slots)?;
-        self.around.roster.report_on(seat, now).note(Note::Audited(id, position));
+    ) -> Result<(), EdgeError> {
+        let Some(slot) = self.context.roster.slot(channel, who, now)? else { return Ok(()) };
+        self.context.roster.report_on(slot, now).note(Note::Audited(id, position));
         Ok(())
     }
 
     pub(super) fn index_of(&self, id: SubscriberId, channel: &ChannelName) -> Option<usize> {
         let subscriptions = &self.subscribers.get(id)?.subscriptions;
-        subscriptions.iter().position(|own| self.around.audiences[own.audience].channel == *channel)
+        subscriptions.iter().position(|own| self.context.audiences[own.audience].channel == *channel)
     }
 
-    /// Puts an edge online, and withdraws what it said of versions that it no longer claims.
-    fn take_seat(
+    /// Puts an edge online, and withdraws its answers to versions that it no longer holds.
+    fn take_slot(
         &mut self,
         id: SubscriberId,
         subscribe: &Subscribe,
         now: Instant,
-    ) -> Result<Option<SeatId>, Busy> {
+    ) -> Result<Option<SlotId>, EdgeError> {
         let Subscribe { channel, version, digest, snapshot, withdraw, .. } = subscribe;
-        let audience = self.around.audiences.find(channel);
-        if audience.is_none() && self.around.audiences.len() >= self.settings.max_channels {
-            return Err(Busy::Channels);
+        let audience = self.context.audiences.find(channel);
+        if audience.is_none() && self.context.audiences.len() >= self.settings.max_channels {
+            return Err(EdgeError::TooManyChannels);
         }
-        let Subscriber { identity, stay, .. } = &self.subscribers[id];
-        let Some(edge) = &identity.edge else { return Ok(None) };
-        let roster = &mut self.around.roster;
-        let seat = roster.seat(channel, edge, now).ok_or(Busy::Slots)?;
+        let Subscriber { identity, kind, .. } = &self.subscribers[id];
+
+        let roster = &mut self.context.roster;
+        let Some(slot) = roster.slot(channel, identity, now)? else { return Ok(None) };
 
         // A poll that finds nothing new has nothing to withdraw, and costs the center nothing.
-        let view = audience.and_then(|audience| self.around.audiences[audience].view.as_ref());
-        let unchanged = roster[seat].pulling.is_some()
-            && *stay != Stay::Stream
+        let view = audience.and_then(|audience| self.context.audiences[audience].view.as_ref());
+        let unchanged = roster[slot].pulling.is_some()
+            && *kind != SubscriberKind::Stream
             && view.is_some_and(|view| view.newest_version() == *version);
-        roster.arrive(seat, &identity.labels, now);
+        roster.arrive(slot, &identity.labels, now);
         match (snapshot, withdraw) {
-            (true, _) => roster.withdraw_above(seat, Version::ZERO, now),
-            (false, true) => roster.withdraw_above(seat, version.previous(), now),
+            (true, _) => roster.withdraw_above(slot, Version::ZERO, now),
+            (false, true) => roster.withdraw_above(slot, version.previous(), now),
             (false, false) if unchanged => {}
-            (false, false) => roster.withdraw_above(seat, *version, now),
+            (false, false) => roster.withdraw_above(slot, *version, now),
         }
 
-        if *stay != Stay::Stream {
-            roster[seat].poll = Some(id);
-            let pulling = roster.pulled(seat, now);
+        if *kind != SubscriberKind::Stream {
+            roster[slot].poll = Some(id);
+            let pulling = roster.pulled(slot, now);
             pulling.position = digest.map(|digest| Position { version: *version, digest });
-            pulling.takes_audits = *stay == Stay::AuditedPull;
-        } else if let Some(older) = roster[seat].stream.replace(id).filter(|older| *older != id) {
-            roster.report_on(seat, now).note(Note::Superseded);
-            let message =
-                "a newer stream has taken this edge id; if that was not you, two machines share the id";
+            pulling.takes_audits = *kind == SubscriberKind::AuditedPull;
+        } else if let Some(older) = roster[slot].stream.replace(id).filter(|older| *older != id) {
+            roster.report_on(slot, now).note(Note::Superseded);
+
             self.unsubscribe(older, channel, now);
-            self.notify(older, error(channel, code::SUPERSEDED, message));
+            self.notify(older, Notice::error(channel, EdgeError::Superseded));
         }
-        Ok(Some(seat))
+        Ok(Some(slot))
     }
 
     fn end(&mut self, id: SubscriberId, mut subscription: Subscription, now: Instant) {
-        subscription.stop_awaiting(&mut self.around);
-        self.around.audiences.leave(subscription.audience, subscription.place, now);
-        let Some(seat) = subscription.seat else { return };
-        let roster = &mut self.around.roster;
-        if roster[seat].poll.take_if(|poll| *poll == id).is_some() {
-            roster.pulled(seat, now);
-        } else if roster[seat].stream == Some(id) {
-            roster.report_on(seat, now).stream = None;
+        subscription.stop_awaiting(&mut self.context);
+        self.context.audiences.leave(subscription.audience, subscription.place, now);
+        let Some(slot) = subscription.slot else { return };
+        let roster = &mut self.context.roster;
+        if roster[slot].poll.take_if(|poll| *poll == id).is_some() {
+            roster.pulled(slot, now);
+        } else if roster[slot].stream == Some(id) {
+            roster.report_on(slot, now).stream = None;
         }
     }
 }

@@ -5,36 +5,38 @@
 //! [`Shard::next_ready`], and asks [`Shard::next_delivery`] for as long as its socket has room.
 
 mod audience;
-mod claim;
+mod context;
 mod delivery;
 mod draft;
 mod edges;
-mod news;
+mod events;
+mod lookups;
+mod notice;
 mod pace;
-mod recall;
+mod resume;
 mod roster;
-mod seat;
+mod slot;
 mod subscription;
-mod surroundings;
 
 use std::{
     collections::VecDeque,
     time::{Duration, Instant},
 };
 
+use context::{Context, Link};
 pub use delivery::{Delivery, Difference};
-use deltafan_core::{ChannelName, EdgeId, Labels, Region, UpdateKey, protocol::ToEdge};
+use deltafan_core::{EdgeId, Labels, Region, TokenId, UpdateKey};
 use deltafan_link::Up;
-pub use edges::Busy;
-pub use news::News;
+pub use notice::{EdgeError, Notice};
 use slab::Slab;
 use smallvec::SmallVec;
 use subscription::Subscription;
-use surroundings::{Link, Surroundings};
+
+use crate::replication::Interest;
 
 /// A subscriber that lets more notices than this pile up loses the oldest.
 const MAX_NOTICES: usize = 128;
-const RECALL_REVIEW_PERIOD: Duration = Duration::from_secs(1);
+const LOOKUP_REVIEW_PERIOD: Duration = Duration::from_secs(1);
 
 /// Names a subscriber until it disconnects; then the number is used again.
 pub type SubscriberId = usize;
@@ -59,11 +61,15 @@ pub struct Identity {
     pub labels: Labels,
     /// The key with which it checks signatures.
     pub key: UpdateKey,
+    /// The token that its use of the relay is counted against.
+    pub token: TokenId,
+    /// The token may use only this one edge id.
+    pub token_is_bound: bool,
 }
 
-/// How long a subscriber stays.
+/// How a subscriber is connected, which decides how long its edge is online.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stay {
+pub enum SubscriberKind {
     /// A WebSocket or SSE stream: the edge is online while it lasts.
     Stream,
     /// One pull or long poll: the edge stays online for a while after it.
@@ -72,21 +78,14 @@ pub enum Stay {
     AuditedPull,
 }
 
-/// For [`Replication::handle_interest`](crate::replication::Replication::handle_interest).
-#[derive(Clone, Debug)]
-pub struct Interest {
-    pub channel: ChannelName,
-    pub wanted: bool,
-}
-
 #[derive(Debug)]
 struct Subscriber {
     identity: Identity,
-    stay: Stay,
+    kind: SubscriberKind,
     subscriptions: SmallVec<[Subscription; 1]>,
     /// The subscription to try first, so that a busy channel does not starve the others.
     turn: usize,
-    notices: VecDeque<ToEdge>,
+    notices: VecDeque<Notice>,
     ready: bool,
     waits_for_pace: bool,
     /// Its socket has not yet taken the last delivery.
@@ -100,14 +99,14 @@ pub struct Shard {
     subscribers: Slab<Subscriber>,
     ready: VecDeque<SubscriberId>,
     paced: VecDeque<(Instant, SubscriberId)>,
-    around: Surroundings,
+    context: Context,
 }
 
 impl Shard {
     /// A shard with no subscribers, on a relay that is not yet linked.
     pub fn new(settings: ShardSettings) -> Self {
-        let around = Surroundings::new(&settings);
-        Self { settings, subscribers: Slab::new(), ready: VecDeque::new(), paced: VecDeque::new(), around }
+        let context = Context::new(&settings);
+        Self { settings, subscribers: Slab::new(), ready: VecDeque::new(), paced: VecDeque::new(), context }
     }
 
     /// A subscriber that may have something to be sent.
@@ -132,12 +131,12 @@ impl Shard {
         let first = if subscriber.turn < count { subscriber.turn } else { 0 };
         for index in (first..count).chain(0..first) {
             let subscription = &mut subscriber.subscriptions[index];
-            if let Some(delivery) = subscription.next(&subscriber.identity, &mut self.around, now) {
+            if let Some(delivery) = subscription.next(&subscriber.identity, &mut self.context, now) {
                 subscriber.turn = index + 1;
                 return Some(delivery);
             }
             if !subscription.held {
-                self.around.audiences[subscription.audience].wait_for_view(id, &mut subscription.listed_for);
+                self.context.audiences[subscription.audience].wait_for_view(id, &mut subscription.listed_for);
             } else if !std::mem::replace(&mut subscriber.waits_for_pace, true) {
                 self.paced.push_back((now + pace::FIRST_HOLD, id));
             }
@@ -155,7 +154,7 @@ impl Shard {
     }
 
     /// Queues a message for a subscriber, behind the updates that are due to it.
-    pub fn notify(&mut self, id: SubscriberId, notice: ToEdge) {
+    pub fn notify(&mut self, id: SubscriberId, notice: Notice) {
         if let Some(subscriber) = self.subscribers.get_mut(id) {
             if subscriber.notices.len() == MAX_NOTICES {
                 subscriber.notices.pop_front();
@@ -172,19 +171,19 @@ impl Shard {
 
     /// The next message for the center.
     pub fn poll_up(&mut self) -> Option<Up> {
-        self.around.outbox.pop_front()
+        self.context.outbox.pop_front()
     }
 
     /// The next channel that this shard has begun or ceased to need.
     pub fn poll_interest(&mut self) -> Option<Interest> {
-        self.around.audiences.interests.pop_front()
+        self.context.audiences.interests.pop_front()
     }
 
     /// When to call [`Self::handle_timeout`].
     pub fn next_deadline(&self) -> Option<Instant> {
-        let Surroundings { audiences, roster, recalls_due, .. } = &self.around;
+        let Context { audiences, roster, lookups_due, .. } = &self.context;
         let paced = self.paced.front().map(|(at, _)| *at);
-        [self.report_due(), paced, roster.next_pull_expiry(), audiences.next_deadline(), *recalls_due]
+        [self.report_due(), paced, roster.next_pull_expiry(), audiences.next_deadline(), *lookups_due]
             .into_iter()
             .flatten()
             .min()
@@ -197,10 +196,10 @@ impl Shard {
                 self.wake(id);
             }
         }
-        self.around.roster.expire_pulls(now);
-        self.around.audiences.drop_deserted(now);
-        if self.around.recalls_due.take_if(|at| *at <= now).is_some() {
-            self.expire_recalls(now);
+        self.context.roster.expire_pulls(now);
+        self.context.audiences.drop_deserted(now);
+        if self.context.lookups_due.take_if(|at| *at <= now).is_some() {
+            self.expire_lookups(now);
         }
         if self.report_due().is_some_and(|at| at <= now) {
             self.report_now(now);
@@ -209,32 +208,32 @@ impl Shard {
 
     /// Reports all that has been heard, without waiting for more.
     pub fn report_now(&mut self, now: Instant) {
-        if self.around.link == Link::Up {
-            self.around.outbox.extend(self.around.roster.take_reports(now).into_iter().map(Up::Report));
+        if self.context.link == Link::Reporting {
+            self.context.outbox.extend(self.context.roster.take_reports(now).into_iter().map(Up::Report));
         }
     }
 
     fn report_due(&self) -> Option<Instant> {
-        self.around
+        self.context
             .roster
-            .report_due(self.around.awaited + self.ready.len())
-            .filter(|_| self.around.link == Link::Up)
+            .report_due(self.context.awaited + self.ready.len())
+            .filter(|_| self.context.link == Link::Reporting)
     }
 
-    fn expire_recalls(&mut self, now: Instant) {
-        for id in std::mem::take(&mut self.around.audiences.recalling) {
-            if self.around.audiences[id].recalls.expire(now) {
+    fn expire_lookups(&mut self, now: Instant) {
+        for id in std::mem::take(&mut self.context.audiences.with_lookups) {
+            if self.context.audiences[id].lookups.expire(now) {
                 self.wake_audience(id);
             }
-            if !self.around.audiences[id].recalls.is_empty() {
-                self.around.audiences.recalling.insert(id);
-                self.around.recalls_due = Some(now + RECALL_REVIEW_PERIOD);
+            if !self.context.audiences[id].lookups.is_empty() {
+                self.context.audiences.with_lookups.insert(id);
+                self.context.lookups_due = Some(now + LOOKUP_REVIEW_PERIOD);
             }
         }
     }
 
     fn wake_audience(&mut self, audience: audience::AudienceId) {
-        for (_, id) in &self.around.audiences[audience].members {
+        for (_, id) in &self.context.audiences[audience].members {
             wake(&mut self.subscribers, &mut self.ready, *id);
         }
     }

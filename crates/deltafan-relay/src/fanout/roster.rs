@@ -4,6 +4,7 @@ use std::{
     cmp::Reverse,
     collections::{BTreeMap, BinaryHeap, HashMap, VecDeque},
     ops::{Index, IndexMut},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -12,13 +13,17 @@ use deltafan_link::Report;
 use slab::Slab;
 
 use super::{
+    EdgeError, Identity,
     draft::Draft,
-    seat::{Pulling, Said, Seat},
+    slot::{Answered, Pulling, Slot},
 };
 
 /// How long an edge that pulls counts as online after a request.
 const PULL_ONLINE: Duration = Duration::from_secs(90);
-const MAX_SEATS_PER_REPORT: usize = 8192;
+/// The center takes a report in one step, so these bound how long a report keeps others waiting there.
+const MAX_SLOTS_PER_REPORT: usize = 8192;
+const MAX_LINES_PER_REPORT: usize = 1024;
+const MAX_CHANNELS_PER_REPORT: usize = 512;
 /// A report waits this long for each answer that is still to come, so that a large sweep makes few
 /// reports and its last answer is reported at once.
 const DELAY_PER_AWAITED: Duration = Duration::from_millis(1);
@@ -30,21 +35,23 @@ const LONGEST_NACK_DELAY: Duration = Duration::from_millis(10);
 const VISITOR_DELAY: Duration = Duration::from_millis(50);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
 
-pub(super) type SeatId = usize;
+pub(super) type SlotId = usize;
 
 #[derive(Debug, Default)]
 pub(super) struct Roster {
     shard: u32,
-    max_seats: usize,
-    seats: Slab<Seat>,
-    by_edge: HashMap<(ChannelName, EdgeId), SeatId>,
-    by_slot: HashMap<ChannelName, Slab<SeatId>>,
-    pull_expiries: BinaryHeap<Reverse<(Instant, SeatId)>>,
+    max_slots: usize,
+    slots: Slab<Slot>,
+    by_edge: HashMap<(ChannelName, EdgeId), SlotId>,
+    by_number: HashMap<ChannelName, Slab<SlotId>>,
+    /// The slots that the center refused on this link, with its reason.
+    refused: HashMap<SlotId, Arc<str>>,
+    pull_expiries: BinaryHeap<Reverse<(Instant, SlotId)>>,
     /// Seats whose edges have left, each kept until that report is settled.
-    leaving: VecDeque<(u64, SeatId)>,
+    leaving: VecDeque<(u64, SlotId)>,
 
-    next_report: Vec<SeatId>,
-    news_since: Option<Instant>,
+    next_report: Vec<SlotId>,
+    unreported_since: Option<Instant>,
     has_nack: bool,
     has_withdrawal: bool,
     has_visitor: bool,
@@ -55,78 +62,93 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    pub(super) fn new(shard: u32, max_seats: usize) -> Self {
-        Self { shard, max_seats, ..Self::default() }
+    pub(super) fn new(shard: u32, max_slots: usize) -> Self {
+        Self { shard, max_slots, ..Self::default() }
     }
 
-    /// The edge's seat, new if need be. `None` if the roster is full.
-    pub(super) fn seat(&mut self, channel: &ChannelName, edge: &EdgeId, now: Instant) -> Option<SeatId> {
+    /// The edge's slot, new if need be. An observer has none.
+    pub(super) fn slot(
+        &mut self,
+        channel: &ChannelName,
+        who: &Identity,
+        now: Instant,
+    ) -> Result<Option<SlotId>, EdgeError> {
+        let Some(edge) = &who.edge else { return Ok(None) };
         let key = (channel.clone(), edge.clone());
         if let Some(id) = self.by_edge.get(&key) {
-            return Some(*id);
+            return match self.refused.get(id) {
+                Some(reason) => Err(EdgeError::TooManyEdges(Arc::clone(reason))),
+                None => Ok(Some(*id)),
+            };
         }
-        if self.seats.len() >= self.max_seats {
-            return None;
+        if self.slots.len() >= self.max_slots {
+            return Err(EdgeError::TooManySlots);
         }
-        let slots = self.by_slot.entry(channel.clone()).or_insert_with(|| Slab::with_capacity(1));
-        let slot = slots.insert(self.seats.vacant_key()) as u32;
-        let id = self.seats.insert(Seat::new(channel.clone(), edge.clone(), slot));
+        let numbers = self.by_number.entry(channel.clone()).or_insert_with(|| Slab::with_capacity(1));
+        let number = numbers.insert(self.slots.vacant_key()) as u32;
+        let token = (!who.token_is_bound).then(|| who.token.clone());
+        let id = self.slots.insert(Slot::new(channel.clone(), edge.clone(), number, token));
         self.by_edge.insert(key, id);
         self.report_on(id, now);
-        Some(id)
+        Ok(Some(id))
+    }
+
+    /// Notes that the center will not track the slot's edge, which is refused for as long as the slot lasts.
+    pub(super) fn refuse(&mut self, id: SlotId, reason: Arc<str>) {
+        self.refused.insert(id, reason);
     }
 
     pub(super) fn in_slots(
         &self,
         channel: &ChannelName,
-        slots: impl IntoIterator<Item = u32>,
-    ) -> Vec<SeatId> {
-        let Some(seats) = self.by_slot.get(channel) else { return Vec::new() };
-        let slots = slots.into_iter().take_while(|slot| (*slot as usize) < seats.capacity());
-        slots.filter_map(|slot| seats.get(slot as usize).copied()).collect()
+        numbers: impl IntoIterator<Item = u32>,
+    ) -> Vec<SlotId> {
+        let Some(slots) = self.by_number.get(channel) else { return Vec::new() };
+        let numbers = numbers.into_iter().take_while(|number| (*number as usize) < slots.capacity());
+        numbers.filter_map(|number| slots.get(number as usize).copied()).collect()
     }
 
-    /// The seat, for a change that the center must hear of.
-    pub(super) fn report_on(&mut self, id: SeatId, now: Instant) -> &mut Seat {
-        let seat = &mut self.seats[id];
-        if !seat.in_next_report {
-            if seat.last_report <= self.settled {
-                seat.unsettled = Said::default();
+    /// The slot, for a change that the center must hear of.
+    pub(super) fn report_on(&mut self, id: SlotId, now: Instant) -> &mut Slot {
+        let slot = &mut self.slots[id];
+        if !slot.in_next_report {
+            if slot.last_report <= self.settled {
+                slot.unsettled = Answered::default();
             }
-            seat.in_next_report = true;
+            slot.in_next_report = true;
             self.next_report.push(id);
-            self.has_visitor |= !seat.is_online() && seat.announced.is_none();
-            self.news_since.get_or_insert(now);
+            self.has_visitor |= !slot.is_online() && slot.announced.is_none();
+            self.unreported_since.get_or_insert(now);
         }
-        seat
+        slot
     }
 
-    pub(super) fn record(&mut self, id: SeatId, answer: Answer, now: Instant) {
+    pub(super) fn record(&mut self, id: SlotId, answer: Answer, now: Instant) {
         self.has_nack |= matches!(answer, Answer::Nack { .. });
         self.report_on(id, now).record(answer);
     }
 
     /// Takes back the edge's answers above `keep`. This goes up at once, since the edge's next
     /// answer may land on another relay.
-    pub(super) fn withdraw_above(&mut self, id: SeatId, keep: Version, now: Instant) {
+    pub(super) fn withdraw_above(&mut self, id: SlotId, keep: Version, now: Instant) {
         self.has_withdrawal = true;
         self.report_on(id, now).withdraw_above(keep);
     }
 
     /// Announces the edge if it was not online, or has other labels.
-    pub(super) fn arrive(&mut self, id: SeatId, labels: &Labels, now: Instant) {
-        let seat = &self.seats[id];
-        if !seat.is_online() || seat.labels.as_ref() != Some(labels) {
-            let seat = self.report_on(id, now);
-            seat.labels = Some(labels.clone());
-            seat.announced = None;
+    pub(super) fn arrive(&mut self, id: SlotId, labels: &Labels, now: Instant) {
+        let slot = &self.slots[id];
+        if !slot.is_online() || slot.labels.as_ref() != Some(labels) {
+            let slot = self.report_on(id, now);
+            slot.labels = Some(labels.clone());
+            slot.announced = None;
         }
     }
 
     /// Keeps the edge online for a while from now.
-    pub(super) fn pulled(&mut self, id: SeatId, now: Instant) -> &mut Pulling {
+    pub(super) fn pulled(&mut self, id: SlotId, now: Instant) -> &mut Pulling {
         let online_until = now + PULL_ONLINE;
-        let pulling = self.seats[id].pulling.get_or_insert_with(|| {
+        let pulling = self.slots[id].pulling.get_or_insert_with(|| {
             self.pull_expiries.push(Reverse((online_until, id)));
             Box::new(Pulling { online_until, position: None, takes_audits: false, audit_due: None })
         });
@@ -141,14 +163,14 @@ impl Roster {
     pub(super) fn expire_pulls(&mut self, now: Instant) {
         while self.next_pull_expiry().is_some_and(|at| at <= now) {
             let Some(Reverse((_, id))) = self.pull_expiries.pop() else { break };
-            match self.seats[id].pulling.as_ref().map(|pulling| pulling.online_until) {
+            match self.slots[id].pulling.as_ref().map(|pulling| pulling.online_until) {
                 Some(later) if later > now => self.pull_expiries.push(Reverse((later, id))),
                 _ => self.report_on(id, now).pulling = None,
             }
         }
     }
 
-    /// When the news should go up, given how many answers are still to come.
+    /// When the next report is due, given how many answers are still to come.
     pub(super) fn report_due(&self, awaited: usize) -> Option<Instant> {
         let longest = if self.has_nack { LONGEST_NACK_DELAY } else { LONGEST_DELAY };
         let delay = DELAY_PER_AWAITED.saturating_mul(awaited.try_into().unwrap_or(u32::MAX)).min(longest);
@@ -157,28 +179,30 @@ impl Roster {
             (false, true) => delay.max(VISITOR_DELAY.min(longest)),
             (false, false) => delay,
         };
-        let due = self.news_since? + delay;
+        let due = self.unreported_since? + delay;
         Some(self.reported_at.map_or(due, |last| due.max(last + SHORTEST_INTERVAL)))
     }
 
     pub(super) fn take_reports(&mut self, now: Instant) -> Vec<Report> {
-        let news = std::mem::take(&mut self.next_report);
-        (self.news_since, self.reported_at) = (None, Some(now));
+        let mut changed = std::mem::take(&mut self.next_report).into_iter();
+        (self.unreported_since, self.reported_at) = (None, Some(now));
         (self.has_nack, self.has_withdrawal, self.has_visitor) = (false, false, false);
-        news.chunks(MAX_SEATS_PER_REPORT).map(|seats| self.report(seats)).collect()
+        std::iter::from_fn(|| (changed.len() > 0).then(|| self.report(&mut changed))).collect()
     }
 
-    /// Every seat and every unsettled answer, for a new link.
-    pub(super) fn take_picture(&mut self, now: Instant) -> Vec<Report> {
-        self.mark = 0;
+    /// Every slot and every unsettled answer, for a new link.
+    pub(super) fn announce_all(&mut self, now: Instant) -> Vec<Report> {
+        let mark = std::mem::take(&mut self.mark);
+        self.refused.clear();
         self.leaving.clear();
-        for id in self.seats.iter().map(|(id, _)| id).collect::<Vec<_>>() {
-            let seat = self.report_on(id, now);
-            (seat.announced, seat.unreported) = (None, seat.unsettled);
-            seat.notes.clear();
+        for id in self.slots.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+            let slot = self.report_on(id, now);
+            (slot.announced, slot.unreported) = (None, slot.unsettled);
+            slot.notes.clear();
         }
         let mut reports = self.take_reports(now);
-        reports.push(Report { completes_picture: true, ..self.report(&[]) });
+        reports.push(Report { announced_all: true, ..self.report(&mut std::iter::empty()) });
+        self.mark = mark;
         reports
     }
 
@@ -190,62 +214,62 @@ impl Roster {
     pub(super) fn settle(&mut self, sequence: u64) {
         self.settled = self.settled.max(sequence.min(self.sequence));
         while let Some((report, id)) = self.leaving.pop_front_if(|(report, _)| *report <= self.settled) {
-            if self.seats.get(id).is_some_and(|seat| seat.last_report == report && !seat.in_next_report) {
+            if self.slots.get(id).is_some_and(|slot| slot.last_report == report && !slot.in_next_report) {
                 self.remove(id);
             }
         }
     }
 
-    fn report(&mut self, seats: &[SeatId]) -> Report {
+    /// Takes as many of the `changed` slots as fit in one report.
+    fn report(&mut self, changed: &mut impl Iterator<Item = SlotId>) -> Report {
         self.sequence += 1;
-        let mut drafts = BTreeMap::new();
-        for id in seats {
-            let seat = &mut self.seats[*id];
-            (seat.in_next_report, seat.last_report) = (false, self.sequence);
-            if !seat.is_online() {
-                self.leaving.push_back((self.sequence, *id));
+        let (mut drafts, mut lines) = (BTreeMap::new(), 0);
+        for id in changed.take(MAX_SLOTS_PER_REPORT) {
+            let slot = &mut self.slots[id];
+            (slot.in_next_report, slot.last_report) = (false, self.sequence);
+            if !slot.is_online() {
+                self.leaving.push_back((self.sequence, id));
             }
-            match drafts.get_mut(&seat.channel) {
-                Some(draft) => Draft::add(draft, seat),
-                None => {
-                    drafts.entry(seat.channel.clone()).or_insert(Draft::new(seat.channel.clone())).add(seat)
-                }
+            let draft = match drafts.get_mut(&slot.channel) {
+                Some(draft) => draft,
+                None => drafts.entry(slot.channel.clone()).or_insert(Draft::new(slot.channel.clone())),
+            };
+            lines -= draft.lines();
+            draft.add(slot);
+            lines += draft.lines();
+            if lines >= MAX_LINES_PER_REPORT || drafts.len() >= MAX_CHANNELS_PER_REPORT {
+                break;
             }
         }
         let channels = drafts.into_values().map(Draft::finish).collect();
-        Report {
-            shard: self.shard,
-            sequence: self.sequence,
-            mark: self.mark,
-            completes_picture: false,
-            channels,
-        }
+        Report { shard: self.shard, sequence: self.sequence, mark: self.mark, announced_all: false, channels }
     }
 
-    fn remove(&mut self, id: SeatId) {
-        let Seat { channel, edge, slot, .. } = self.seats.remove(id);
-        if let Some(slots) = self.by_slot.get_mut(&channel) {
-            slots.remove(slot as usize);
-            if slots.is_empty() {
-                self.by_slot.remove(&channel);
+    fn remove(&mut self, id: SlotId) {
+        let Slot { channel, edge, number, .. } = self.slots.remove(id);
+        self.refused.remove(&id);
+        if let Some(numbers) = self.by_number.get_mut(&channel) {
+            numbers.remove(number as usize);
+            if numbers.is_empty() {
+                self.by_number.remove(&channel);
             }
         }
         self.by_edge.remove(&(channel, edge));
     }
 }
 
-impl Index<SeatId> for Roster {
-    type Output = Seat;
+impl Index<SlotId> for Roster {
+    type Output = Slot;
 
-    fn index(&self, id: SeatId) -> &Seat {
-        &self.seats[id]
+    fn index(&self, id: SlotId) -> &Slot {
+        &self.slots[id]
     }
 }
 
 /// For changes that the center need not hear of.
-impl IndexMut<SeatId> for Roster {
-    fn index_mut(&mut self, id: SeatId) -> &mut Seat {
-        &mut self.seats[id]
+impl IndexMut<SlotId> for Roster {
+    fn index_mut(&mut self, id: SlotId) -> &mut Slot {
+        &mut self.slots[id]
     }
 }
 
@@ -255,13 +279,20 @@ mod tests {
 
     #[test]
     fn a_subscription_on_a_busy_relay_goes_up_before_the_ack_that_follows_it_on_an_idle_one() {
-        let (channel, edge, now) = ("waf".parse().unwrap(), "e".parse().unwrap(), Instant::now());
+        let (channel, now) = ("waf".parse().unwrap(), Instant::now());
+        let edge = Identity {
+            edge: "e".parse().ok(),
+            labels: Labels::default(),
+            key: deltafan_core::SigningKey::from_seed(&[1; 32]).update_key(),
+            token: "t".parse().unwrap(),
+            token_is_bound: false,
+        };
         let (mut busy, mut idle) = (Roster::new(0, 1), Roster::new(0, 1));
         busy.take_reports(now);
-        let seat = busy.seat(&channel, &edge, now).unwrap();
-        busy.withdraw_above(seat, Version::ZERO, now);
-        let seat = idle.seat(&channel, &edge, now).unwrap();
-        idle.record(seat, Answer::Ack { version: 1.into(), result: None }, now);
+        let slot = busy.slot(&channel, &edge, now).unwrap().unwrap();
+        busy.withdraw_above(slot, Version::ZERO, now);
+        let slot = idle.slot(&channel, &edge, now).unwrap().unwrap();
+        idle.record(slot, Answer::Ack { version: 1.into(), result: None }, now);
         assert!(busy.report_due(10_000).unwrap() < idle.report_due(0).unwrap());
     }
 }

@@ -3,22 +3,22 @@
 use std::{sync::Arc, time::Instant};
 
 use deltafan_core::{
-    ChannelName, Content, Version,
-    protocol::{Answer, Subscribe, ToEdge, code},
+    ChannelName, Position, Version,
+    protocol::{Answer, Subscribe},
 };
 
 use super::{
-    Delivery, Difference, Identity, Link, Surroundings,
+    Context, Delivery, Difference, EdgeError, Identity, Link, Notice,
     audience::AudienceId,
-    claim::{Claim, Judgement},
     pace::Pace,
-    roster::SeatId,
+    resume::{Placement, ResumePoint},
+    roster::SlotId,
 };
 use crate::replication::{ChannelView, Edition};
 
 #[derive(Debug)]
 pub(super) enum Holding {
-    Claimed(Box<Claim>),
+    Unplaced(Box<ResumePoint>),
     /// What it was last sent, or was found to hold; `None` for nothing.
     Placed(Option<Arc<Edition>>),
 }
@@ -29,7 +29,7 @@ pub(super) struct Subscription {
     pub(super) audience: AudienceId,
     pub(super) place: usize,
     /// `None` for an observer.
-    pub(super) seat: Option<SeatId>,
+    pub(super) slot: Option<SlotId>,
     pub(super) holding: Holding,
     pub(super) audit_due: Option<u64>,
     pub(super) told_stale: bool,
@@ -49,15 +49,15 @@ pub(super) struct Subscription {
 impl Subscription {
     pub(super) fn new(
         (audience, place): (AudienceId, usize),
-        seat: Option<SeatId>,
+        slot: Option<SlotId>,
         subscribe: Subscribe,
         now: Instant,
     ) -> Self {
         Self {
             audience,
             place,
-            seat,
-            holding: Holding::Claimed(Box::new(Claim::new(subscribe))),
+            slot,
+            holding: Holding::Unplaced(Box::new(ResumePoint::new(subscribe))),
             audit_due: None,
             told_stale: false,
             awaited: false,
@@ -71,100 +71,83 @@ impl Subscription {
     }
 
     /// The next thing to send, which counts as sent.
-    pub(super) fn next(
-        &mut self,
-        who: &Identity,
-        around: &mut Surroundings,
-        now: Instant,
-    ) -> Option<Delivery> {
-        if matches!(self.holding, Holding::Claimed(_))
-            && let Some(error) = self.place_claim(who, around, now)
+    pub(super) fn next(&mut self, who: &Identity, context: &mut Context, now: Instant) -> Option<Delivery> {
+        if matches!(self.holding, Holding::Unplaced(_))
+            && let Some(error) = self.place(who, context, now)
         {
             return Some(error);
         }
-        self.next_update(who, around, now).map(Delivery::Update).or_else(|| self.next_notice(who, around))
+        self.next_update(who, context, now).map(Delivery::Update).or_else(|| self.next_notice(who, context))
     }
 
-    pub(super) fn handle_answer(&mut self, answer: Answer, around: &mut Surroundings, now: Instant) {
-        let Some(seat) = self.seat else { return };
+    pub(super) fn handle_answer(&mut self, answer: Answer, context: &mut Context, now: Instant) {
+        let Some(slot) = self.slot else { return };
         match &mut self.holding {
-            Holding::Claimed(claim) => return claim.hold_back(answer),
+            Holding::Unplaced(resume) => return resume.hold_back(answer),
             Holding::Placed(_) if answer.version() < self.void_below => return,
             Holding::Placed(held) => {
                 let newest = held.as_ref().is_none_or(|held| answer.version() >= held.version());
                 self.pace.answered(newest);
                 if newest {
-                    self.stop_awaiting(around);
+                    self.stop_awaiting(context);
                 }
             }
         }
-        around.record(seat, Some(self.audience), answer, now);
+        context.record(slot, Some(self.audience), answer, now);
     }
 
-    pub(super) fn stop_awaiting(&mut self, around: &mut Surroundings) {
-        around.awaited -= usize::from(std::mem::take(&mut self.awaited));
+    pub(super) fn stop_awaiting(&mut self, context: &mut Context) {
+        context.awaited -= usize::from(std::mem::take(&mut self.awaited));
     }
 
-    /// Tries to place the claim in the channel's history, and gives the error that says why not.
-    fn place_claim(&mut self, who: &Identity, around: &mut Surroundings, now: Instant) -> Option<Delivery> {
-        let Holding::Claimed(claim) = &mut self.holding else { return None };
-        let Some(view) = around.audiences[self.audience].view.clone() else {
-            let message = "this relay has lost the center and does not hold the channel; try another relay";
-            return (around.link == Link::Lost)
-                .then(|| tell_once(claim, code::UNAVAILABLE, message.into()))?;
+    /// Tries to place the resume point in the channel's history, and gives the error that says why not.
+    fn place(&mut self, who: &Identity, context: &mut Context, now: Instant) -> Option<Delivery> {
+        let Holding::Unplaced(resume) = &mut self.holding else { return None };
+        let Some(view) = context.audiences[self.audience].view.clone() else {
+            return (context.link == Link::Lost).then(|| tell_once(resume, EdgeError::ChannelNotHeld))?;
         };
-        let served = served(&view, who, around).map_or(Version::ZERO, |edition| edition.version());
-        let keys = Arc::clone(&around.keys);
-        let judgement =
-            claim.judge(&view, served, &keys, |question| around.recall(self.audience, &view, question, now));
+        let served = served(&view, who, context).map_or(Version::ZERO, |edition| edition.version());
+        let keys = Arc::clone(&context.keys);
+        let placement =
+            resume.place(&view, served, &keys, |lookup| context.lookup(self.audience, lookup, now));
 
-        let version = claim.subscribe.version;
-        if let Some(seat) = self.seat {
-            let doubtful = matches!(judgement, Judgement::Diverged | Judgement::Ahead { genuine: false });
-            around.roster[seat].foreign = doubtful;
-            if matches!(judgement, Judgement::HoldsWrongContent) {
-                claim.waiting_answers.clear();
-                around.roster.withdraw_above(seat, Version::ZERO, now);
+        let version = resume.subscribe.version;
+        if let Some(slot) = self.slot {
+            let doubtful = matches!(placement, Placement::Diverged | Placement::Ahead { genuine: false });
+            context.roster[slot].foreign = doubtful;
+            if matches!(placement, Placement::HoldsWrongContent) {
+                resume.waiting_answers.clear();
+                context.roster.withdraw_above(slot, Version::ZERO, now);
                 self.void_below = served;
-            } else if !doubtful && !matches!(judgement, Judgement::Undecided) {
-                for answer in std::mem::take(&mut claim.waiting_answers) {
-                    around.record(seat, Some(self.audience), answer, now);
+            } else if !doubtful && !matches!(placement, Placement::Undecided) {
+                for answer in std::mem::take(&mut resume.waiting_answers) {
+                    context.record(slot, Some(self.audience), answer, now);
                 }
             }
         }
-        self.holding = Holding::Placed(match judgement {
-            Judgement::Holds(edition) => Some(edition),
-            Judgement::HoldsNothingUsable | Judgement::HoldsWrongContent => None,
-            Judgement::Undecided => return None,
-            Judgement::Ahead { .. } => {
-                let message =
-                    format!("this relay is at version {served}, below your {version}; keep what you have");
-                return tell_once(claim, code::AHEAD, message);
-            }
-            Judgement::Diverged => {
-                let message = format!(
-                    "your version {version} is not in the center's history; \
-                     keep it until an operator has run `deltafan recover`"
-                );
-                return tell_once(claim, code::DIVERGED, message);
-            }
+        self.holding = Holding::Placed(match placement {
+            Placement::Holds(edition) => Some(edition),
+            Placement::HoldsNothingUsable | Placement::HoldsWrongContent => None,
+            Placement::Undecided => return None,
+            Placement::Ahead { .. } => return tell_once(resume, EdgeError::Ahead { served, own: version }),
+            Placement::Diverged => return tell_once(resume, EdgeError::Diverged(version)),
         });
         None
     }
 
-    fn next_update(&mut self, who: &Identity, around: &mut Surroundings, now: Instant) -> Option<Difference> {
+    fn next_update(&mut self, who: &Identity, context: &mut Context, now: Instant) -> Option<Difference> {
         self.held = false;
         let Holding::Placed(held) = &self.holding else { return None };
-        let view = around.audiences[self.audience].view.as_ref()?;
-        let served = served(view, who, around)?;
+        let view = context.audiences[self.audience].view.as_ref()?;
+        let served = served(view, who, context)?;
         let (probe_due, repair_due) = self
-            .seat
-            .map_or((false, false), |seat| (around.roster[seat].probe_due, around.roster[seat].repair_due));
+            .slot
+            .map_or((false, false), |slot| (context.roster[slot].probe_due, context.roster[slot].repair_due));
         let (from, to) = match held {
             None => (None, served),
             Some(held) if repair_due && held.version() <= served.version() => (None, served),
             Some(held) if held.version() < served.version() => {
-                let yields = around.audiences[self.audience].yields_to_canaries(held.version(), now);
+                let yields = context.audiences[self.audience].yields_to_canaries(held.version(), now);
                 self.held = !probe_due && (yields || self.pace.holds(now));
                 if self.held {
                     return None;
@@ -182,22 +165,22 @@ impl Subscription {
         self.told_deleted &= from.is_some_and(|from| Arc::ptr_eq(from, to));
         self.holding = Holding::Placed(Some(Arc::clone(&difference.to)));
         self.greeted = true;
-        if let Some(seat) = self.seat {
-            let seat = &mut around.roster[seat];
-            seat.probe_due = false;
-            seat.repair_due &= difference.from.is_some();
+        if let Some(slot) = self.slot {
+            let slot = &mut context.roster[slot];
+            slot.probe_due = false;
+            slot.repair_due &= difference.from.is_some();
             self.pace.sent(difference.from_version() < difference.to.version().previous(), now);
-            around.awaited += usize::from(!std::mem::replace(&mut self.awaited, true));
+            context.awaited += usize::from(!std::mem::replace(&mut self.awaited, true));
         }
         Some(difference)
     }
 
-    fn next_notice(&mut self, who: &Identity, around: &mut Surroundings) -> Option<Delivery> {
-        let audience = &around.audiences[self.audience];
+    fn next_notice(&mut self, who: &Identity, context: &mut Context) -> Option<Delivery> {
+        let audience = &context.audiences[self.audience];
         let channel = &audience.channel;
         if let Holding::Placed(held) = &self.holding {
             if !self.greeted {
-                let served = served(audience.view.as_ref()?, who, around);
+                let served = served(audience.view.as_ref()?, who, context);
                 if served.map(|served| served.version()) > held.as_ref().map(|held| held.version()) {
                     return None;
                 }
@@ -207,28 +190,23 @@ impl Subscription {
             if held.as_ref().is_some_and(|held| held.deleted)
                 && !std::mem::replace(&mut self.told_deleted, true)
             {
-                return Some(Delivery::error(channel, code::DELETED, "the channel was deleted"));
+                return Some(Notice::error(channel, EdgeError::Deleted).into());
             }
         }
-        let pulling = self.seat.and_then(|seat| around.roster[seat].pulling.as_mut());
+        let pulling = self.slot.and_then(|slot| context.roster[slot].pulling.as_mut());
         let polled = || pulling.filter(|pulling| pulling.takes_audits)?.audit_due.take();
         if let Some(id) = self.audit_due.take().or_else(polled) {
-            return Some(Delivery::Notice(Box::new(ToEdge::Audit { channel: channel.clone(), id })));
+            return Some(Notice::Audit(channel.clone(), id).into());
         }
-        (around.link == Link::Lost && !std::mem::replace(&mut self.told_stale, true)).then(|| {
-            Delivery::error(
-                channel,
-                code::STALE,
-                "this relay has lost the center, and serves what it last heard",
-            )
-        })
+        (context.link == Link::Lost && !std::mem::replace(&mut self.told_stale, true))
+            .then(|| Notice::error(channel, EdgeError::Stale).into())
     }
 }
 
 /// The newest edition that this subscriber may be sent.
-fn served<'a>(view: &'a ChannelView, who: &Identity, around: &Surroundings) -> Option<&'a Arc<Edition>> {
+fn served<'a>(view: &'a ChannelView, who: &Identity, context: &Context) -> Option<&'a Arc<Edition>> {
     if let (Some(candidate), Some(admission), Some(edge)) = (&view.candidate, &view.admission, &who.edge)
-        && admission.admits(&view.channel, candidate.version(), edge, &who.labels, &around.region)
+        && admission.admits(&view.channel, candidate.version(), edge, &who.labels, &context.region)
     {
         return Some(candidate);
     }
@@ -236,14 +214,10 @@ fn served<'a>(view: &'a ChannelView, who: &Identity, around: &Surroundings) -> O
 }
 
 fn current(channel: &ChannelName, held: Option<&Edition>) -> Delivery {
-    Delivery::Notice(Box::new(ToEdge::Current {
-        channel: channel.clone(),
-        version: held.map_or(Version::ZERO, Edition::version),
-        digest: held.map_or_else(|| Content::default().digest(), |held| held.position().digest),
-    }))
+    Notice::Current(channel.clone(), held.map_or_else(Position::default, Edition::position)).into()
 }
 
-fn tell_once(claim: &mut Claim, code: &'static str, message: String) -> Option<Delivery> {
-    (std::mem::replace(&mut claim.told, code) != code)
-        .then(|| Delivery::error(&claim.subscribe.channel, code, message))
+fn tell_once(resume: &mut ResumePoint, error: EdgeError) -> Option<Delivery> {
+    (std::mem::replace(&mut resume.told, error.code()) != error.code())
+        .then(|| Notice::error(&resume.subscribe.channel, error).into())
 }

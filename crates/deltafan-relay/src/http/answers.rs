@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use deltafan_core::{ChannelName, EdgeId, protocol::code};
+use deltafan_core::{ChannelName, protocol::code};
 use deltafan_link::Renewal;
 use deltafan_server::HttpError;
 use http::StatusCode;
@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{Front, Response, reply, routes::draining};
-use crate::{upstream::RenewalRequest, wire::Said, worker::Command};
+use crate::{fanout::Identity, upstream::RenewalRequest, wire::Feedback, worker::Command};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -21,11 +21,13 @@ const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 pub(super) async fn take(
     body: Incoming,
     channel: ChannelName,
-    edge: Option<EdgeId>,
+    identity: Identity,
     front: &Front,
 ) -> Result<Response, HttpError> {
     let limits = &front.shared.config.limits;
-    let edge = edge.ok_or_else(|| HttpError::bad_request("bad_query", "an answer needs ?edge=ID"))?;
+    if identity.edge.is_none() {
+        return Err(HttpError::bad_request("bad_query", "an answer needs ?edge=ID"));
+    }
     let json = read(body, limits.max_edge_message).await?;
     let bad = |cause: &dyn std::fmt::Display| HttpError::bad_request(code::BAD_MESSAGE, cause.to_string());
 
@@ -36,15 +38,18 @@ pub(super) async fn take(
         return Err(bad(&"the body names another channel than the path"));
     }
     let message = serde_json::from_value(fields.into()).map_err(|cause| bad(&cause))?;
-    let (channel, said) = Said::within(limits, message)
-        .map_err(|cause| HttpError::too_large(code::RESULT_TOO_LARGE, cause.to_string()))?
+    let (channel, feedback) = Feedback::within(limits, message)
+        .map_err(|(_, error)| reply::refusal(error))?
         .ok_or_else(|| bad(&"\"type\" must be ack, nack or report"))?;
 
     let (reply, heard) = oneshot::channel();
-    let worker = front.workers.of(Some(&edge));
-    worker.send(Command::Said(Box::new((edge, channel, said)), reply)).await.map_err(|_| draining())?;
+    let worker = front.workers.of(identity.edge.as_ref());
+    worker
+        .send(Command::Feedback(Box::new((identity, channel, feedback)), reply))
+        .await
+        .map_err(|_| draining())?;
     let heard = heard.await.map_err(|_| draining())?;
-    heard.map_err(|busy| HttpError::unavailable(code::UNAVAILABLE, busy.to_string()))?;
+    heard.map_err(reply::refusal)?;
     Ok(reply::empty(StatusCode::NO_CONTENT))
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use deltafan_core::{
     ChannelName,
-    protocol::{Answer, Subscribe, ToEdge, code},
+    protocol::{Answer, Subscribe, code},
 };
 use deltafan_server::{HttpError, token::Claims};
 use http::{StatusCode, request::Parts};
@@ -23,7 +23,7 @@ use super::{
     routes::draining,
 };
 use crate::{
-    fanout::{Delivery, Identity},
+    fanout::{Delivery, Identity, Notice},
     worker::{Command, Inbox, Pull},
 };
 
@@ -63,7 +63,7 @@ pub(super) async fn answer(
             Delivery::Update(difference) => {
                 reply::update(front, &difference, reply::compression(&request.headers)).await
             }
-            Delivery::Notice(audit) => reply::json(serde_json::json!(audit)),
+            Delivery::Notice(audit) => reply::json(serde_json::json!(audit.to_message())),
         })
     })
     .await
@@ -104,27 +104,19 @@ async fn ask_shard(
         match timeout_at(deadline, delivered.recv()).await {
             Ok(Some(update @ Delivery::Update(_))) => return Ok(Some(update)),
             Ok(Some(Delivery::Notice(notice))) => match *notice {
-                ToEdge::Error { code, message, .. } => return Err(refusal(&code, message)),
-                ToEdge::Audit { .. } => return Ok(Some(Delivery::Notice(notice))),
+                Notice::Error(_, error) => return Err(reply::refusal(error)),
+                Notice::Audit(..) => return Ok(Some(Delivery::Notice(notice))),
                 _ => current = true,
             },
             _ if current => return Ok(None),
             Ok(None) => return Err(draining()),
             Err(_) => {
-                return Err(refusal(
+                return Err(HttpError::unavailable(
                     code::UNAVAILABLE,
-                    "this relay is still fetching the channel; try again".into(),
+                    "this relay is still fetching the channel; try again",
                 ));
             }
         }
-    }
-}
-
-fn refusal(code: &str, message: String) -> HttpError {
-    match code {
-        code::AHEAD => HttpError::conflict(code::AHEAD, message),
-        code::DIVERGED => HttpError::conflict(code::DIVERGED, message),
-        _ => HttpError::unavailable(code::UNAVAILABLE, message),
     }
 }
 

@@ -5,7 +5,7 @@ use std::{borrow::Cow, str::FromStr, sync::Arc, time::SystemTime};
 use deltafan_core::{ChannelName, EdgeId, Labels, Role, protocol::Subscribe};
 use deltafan_server::{
     HttpError,
-    token::{Claims, bearer},
+    token::{Claims, TokenError, bearer},
 };
 use http::request::Parts;
 use serde::Deserialize;
@@ -71,7 +71,9 @@ impl<'a> Query<'a> {
             let message = format!("an edge may have {limit} labels, and this one has {count}");
             return Err(HttpError::bad_request("too_many_labels", message));
         }
-        Ok(Identity { edge, labels: own.overridden_by(&claims.labels), key: claims.update_key })
+        let token = claims.id.as_str().parse().map_err(|_| TokenError::Invalid)?;
+        let labels = own.overridden_by(&claims.labels);
+        Ok(Identity { edge, labels, key: claims.update_key, token, token_is_bound: claims.edge.is_some() })
     }
 
     pub(super) fn subscribe(&self, channel: ChannelName) -> Result<Subscribe, HttpError> {

@@ -3,11 +3,12 @@
 use std::time::Instant;
 
 use bytes::Bytes;
+use deltafan_server::HttpError;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 
 use super::{Front, Response};
 use crate::{
-    fanout::Difference,
+    fanout::{Difference, EdgeError},
     wire::{Compression, Format},
 };
 
@@ -27,6 +28,16 @@ pub(super) fn with_body(content_type: &'static str, body: impl Into<Bytes>) -> R
 
 pub(super) fn json(value: serde_json::Value) -> Response {
     with_body("application/json", value.to_string())
+}
+
+pub(super) fn refusal(error: EdgeError) -> HttpError {
+    let status = match error {
+        EdgeError::Ahead { .. } | EdgeError::Diverged(_) => StatusCode::CONFLICT,
+        EdgeError::TooManyEdges(_) => StatusCode::TOO_MANY_REQUESTS,
+        EdgeError::ResultTooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
+        _ => StatusCode::SERVICE_UNAVAILABLE,
+    };
+    HttpError::new(status, error.code(), error.to_string())
 }
 
 /// One whole update, from bytes that every request for it shares.

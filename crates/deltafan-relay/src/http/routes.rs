@@ -113,9 +113,7 @@ async fn dispatch_edge(
         EdgeRoute::Updates(channel) => {
             Outcome::Answer(pull::answer(request, &query, channel, identity, &claims, front).await?)
         }
-        EdgeRoute::Acks(channel) => {
-            Outcome::Answer(answers::take(body, channel, identity.edge, front).await?)
-        }
+        EdgeRoute::Acks(channel) => Outcome::Answer(answers::take(body, channel, identity, front).await?),
         EdgeRoute::Token => Outcome::Answer(answers::renew(query.token(request), front).await?),
     })
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use deltafan_core::{Change, ChannelName, SignedPosition, UpdateKey};
-use deltafan_link::{Recall, Recalled, Recollection, Transfer, Up};
+use deltafan_link::{Lookup, LookupOutcome, Transfer, Up};
 
 use super::{BadTransfer, ChannelView, Edition, HistoryLimits};
 
@@ -17,7 +17,7 @@ pub struct Job(pub(super) Work);
 #[derive(Debug)]
 pub(super) enum Work {
     Take { held: Arc<ChannelView>, transfer: Transfer, keys: Arc<[UpdateKey]>, history: HistoryLimits },
-    Rebuild { base: Option<Arc<Edition>>, recalled: Recalled },
+    Rebuild { base: Option<Arc<Edition>>, lookup: Lookup, outcome: LookupOutcome },
     Export(Arc<Edition>),
 }
 
@@ -28,13 +28,13 @@ pub struct Done(pub(super) Outcome);
 #[derive(Debug)]
 pub(super) enum Outcome {
     Taken { channel: ChannelName, was_snapshot: bool, view: Result<ChannelView, BadTransfer> },
-    Rebuilt(Recall, Verdict),
+    Rebuilt(Lookup, LookupResult),
     Exported(Up),
 }
 
 /// What the center said of a version that an edge resumes from.
 #[derive(Clone, Debug)]
-pub enum Verdict {
+pub enum LookupResult {
     /// The version, to start a delta from.
     Found(Arc<Edition>),
     /// Nothing is wrong, but its content cannot be had.
@@ -51,9 +51,9 @@ impl Job {
             Work::Take { transfer, .. } => {
                 weigh(&transfer.changes) + transfer.candidate.as_ref().map_or(0, |next| weigh(&next.changes))
             }
-            Work::Rebuild { recalled, .. } => match &recalled.outcome {
-                Recollection::Found { changes, .. } => weigh(changes),
-                Recollection::Gone | Recollection::Foreign => 0,
+            Work::Rebuild { outcome, .. } => match outcome {
+                LookupOutcome::Found { changes, .. } => weigh(changes),
+                LookupOutcome::Gone | LookupOutcome::Foreign => 0,
             },
             Work::Export(edition) => edition.content.size_bytes(),
         }
@@ -67,9 +67,7 @@ impl Job {
                 was_snapshot: transfer.from.is_zero(),
                 view: held.after(transfer, &keys, history),
             },
-            Work::Rebuild { base, recalled } => {
-                Outcome::Rebuilt(recalled.question, rebuild(base, recalled.outcome))
-            }
+            Work::Rebuild { base, lookup, outcome } => Outcome::Rebuilt(lookup, rebuild(base, outcome)),
             Work::Export(edition) => Outcome::Exported(Up::Fetched {
                 channel: edition.channel.clone(),
                 position: edition.signed.clone(),
@@ -79,17 +77,17 @@ impl Job {
     }
 }
 
-fn rebuild(base: Option<Arc<Edition>>, recollection: Recollection) -> Verdict {
-    match (recollection, base) {
-        (Recollection::Foreign, _) => Verdict::Foreign,
-        (Recollection::Found { position, changes }, Some(base)) => {
+fn rebuild(base: Option<Arc<Edition>>, outcome: LookupOutcome) -> LookupResult {
+    match (outcome, base) {
+        (LookupOutcome::Foreign, _) => LookupResult::Foreign,
+        (LookupOutcome::Found { position, changes }, Some(base)) => {
             let content = base.content.apply(changes);
             if content.digest() != position.digest {
-                return Verdict::Gone;
+                return LookupResult::Gone;
             }
             let unsigned = SignedPosition { position, signatures: Vec::new() };
-            Verdict::Found(Arc::new(Edition::new(base.channel.clone(), unsigned, content, false)))
+            LookupResult::Found(Arc::new(Edition::new(base.channel.clone(), unsigned, content, false)))
         }
-        _ => Verdict::Gone,
+        _ => LookupResult::Gone,
     }
 }

@@ -3,6 +3,7 @@
 //! It takes every message from the center, and passes on to the shards what concerns them.
 
 mod job;
+mod shards;
 mod view;
 
 use std::{
@@ -13,11 +14,10 @@ use std::{
 
 use deltafan_core::{ChannelName, ChannelPattern, UpdateKey};
 use deltafan_link::{Down, Follow, Renewal, Transfer, Trust, Up};
-pub use job::{Done, Job, Verdict};
+pub use job::{Done, Job, LookupResult};
 use job::{Outcome, Work};
+pub use shards::{Interest, ShardEvent};
 pub use view::{BadTransfer, ChannelView, Edition, HistoryLimits};
-
-use crate::fanout::{Interest, News};
 
 /// A center that restarts is back within this, and edges need not hear of it.
 const STALE_AFTER: Duration = Duration::from_secs(2);
@@ -42,7 +42,7 @@ pub enum Output {
     /// For the center.
     Send(Up),
     /// For one shard, or for all.
-    Tell(Option<u32>, News),
+    Tell(Option<u32>, ShardEvent),
     /// To run here or on another thread.
     Run(Job),
     /// A channel's new record, to serve and to write to disk.
@@ -51,7 +51,9 @@ pub enum Output {
     Discard(ChannelName),
     /// The keys and revocations to check tokens with, and to write to disk.
     Trust(Trust),
-    /// The center's answer to a renewal.
+    /// More ids of revoked tokens, to refuse and to write to disk.
+    Revoked(Vec<String>),
+    /// The center's reply to a renewal.
     Renewed(u64, Renewal),
     /// The relay holds a position of this channel that the center's history lacks.
     Diverged(ChannelName),
@@ -101,7 +103,7 @@ impl Replication {
             stale_at: Some(now + STALE_AFTER),
             unused: BTreeSet::new(),
             retries: VecDeque::new(),
-            outputs: VecDeque::from([Output::Tell(None, News::Keys(keys.into()))]),
+            outputs: VecDeque::from([Output::Tell(None, ShardEvent::Keys(keys.into()))]),
         };
         for view in views {
             let channel = view.channel.clone();
@@ -127,7 +129,9 @@ impl Replication {
     /// Takes a message from the center. A `Welcome` starts a link.
     pub fn handle_message(&mut self, message: Down) {
         match message {
-            Down::Welcome(trust) => self.handle_welcome(trust),
+            Down::Welcome { trust, .. } => self.handle_welcome(trust),
+            Down::Announce => self.tell(None, ShardEvent::Announce),
+            Down::Revoked(ids) => self.outputs.push_back(Output::Revoked(ids)),
             Down::Trust(trust) => self.trust(trust),
             Down::Transfer(transfer) => self.handle_transfer(transfer),
             Down::Diverged(channel) => {
@@ -139,20 +143,26 @@ impl Replication {
                 self.awaited_public = Some(channels.into_iter().collect());
                 self.stop_awaiting_public(None);
             }
-            Down::Recalled(recalled) => {
-                let view = self.view(&recalled.question.channel);
-                let base = view.and_then(|view| view.find(recalled.question.base)).cloned();
-                self.outputs.push_back(Output::Run(Job(Work::Rebuild { base, recalled })));
+            Down::LookedUp { lookup, outcome } => {
+                let base = self.view(&lookup.channel).and_then(|view| view.find(lookup.base)).cloned();
+                self.outputs.push_back(Output::Run(Job(Work::Rebuild { base, lookup, outcome })));
             }
             Down::Fetch(channel) => {
                 let stable = self.view(&channel).and_then(|view| view.stable.clone());
                 self.outputs.extend(stable.map(|stable| Output::Run(Job(Work::Export(stable)))));
             }
-            Down::Probe { channel, shard, slots } => self.tell(Some(shard), News::Probe(channel, slots)),
-            Down::Repair { channel, shard, slots } => self.tell(Some(shard), News::Repair(channel, slots)),
-            Down::Audit { channel, id } => self.tell(None, News::Audit(channel, id)),
-            Down::Mark(mark) => self.tell(None, News::Mark(mark)),
-            Down::Settled { shard, sequence } => self.tell(Some(shard), News::Settled(sequence)),
+            Down::Probe { channel, shard, slots } => {
+                self.tell(Some(shard), ShardEvent::Probe(channel, slots))
+            }
+            Down::Repair { channel, shard, slots } => {
+                self.tell(Some(shard), ShardEvent::Repair(channel, slots))
+            }
+            Down::Refuse { channel, shard, slots, reason } => {
+                self.tell(Some(shard), ShardEvent::Refuse(channel, slots, reason.into()))
+            }
+            Down::Audit { channel, id } => self.tell(None, ShardEvent::Audit(channel, id)),
+            Down::Mark(mark) => self.tell(None, ShardEvent::Mark(mark)),
+            Down::Settled { shard, sequence } => self.tell(Some(shard), ShardEvent::Settled(sequence)),
             Down::Renewed { request, outcome } => self.outputs.push_back(Output::Renewed(request, outcome)),
         }
     }
@@ -165,11 +175,11 @@ impl Replication {
         self.stale_at = Some(now + STALE_AFTER);
         self.retries.clear();
         self.awaited_public = None;
-        self.tell(None, News::Unlinked);
+        self.tell(None, ShardEvent::Unlinked);
         for view in self.channels.values_mut().filter_map(|followed| followed.view.as_mut()) {
             if view.admission.is_some() {
                 Arc::make_mut(view).admission = None;
-                self.outputs.push_back(Output::Tell(None, News::View(Arc::clone(view))));
+                self.outputs.push_back(Output::Tell(None, ShardEvent::View(Arc::clone(view))));
             }
         }
     }
@@ -184,7 +194,7 @@ impl Replication {
         followed.interested_shards =
             followed.interested_shards.saturating_add_signed(if wanted { 1 } else { -1 });
         if let Some(view) = followed.view.clone().filter(|_| wanted) {
-            self.tell(Some(shard), News::View(view));
+            self.tell(Some(shard), ShardEvent::View(view));
         }
         self.review_use(&channel, now);
     }
@@ -201,7 +211,9 @@ impl Replication {
                 }
                 self.outputs.push_back(Output::Refused(channel, cause));
             }
-            Outcome::Rebuilt(question, verdict) => self.tell(None, News::Verdict(question, verdict)),
+            Outcome::Rebuilt(lookup, result) => {
+                self.tell(None, ShardEvent::LookedUp(Arc::new(lookup), result))
+            }
             Outcome::Exported(fetched) => self.send(fetched),
         }
     }
@@ -209,7 +221,7 @@ impl Replication {
     /// Does what is due.
     pub fn handle_timeout(&mut self, now: Instant) {
         if self.stale_at.take_if(|at| *at <= now).is_some() {
-            self.tell(None, News::Stale);
+            self.tell(None, ShardEvent::Stale);
         }
         while let Some((_, channel)) = self.retries.pop_front_if(|(at, _)| *at <= now) {
             self.ask_for_snapshot(&channel);
@@ -238,13 +250,13 @@ impl Replication {
         let follows: Vec<_> =
             self.channels.keys().map(|name| self.view_or_empty(name).follow(false)).collect();
         follows.into_iter().for_each(|follow| self.send(Up::Follow(follow)));
-        self.tell(None, News::Linked);
+        self.tell(None, ShardEvent::Linked);
     }
 
     fn trust(&mut self, trust: Trust) {
         self.keys = trust.keys.as_slice().into();
         self.outputs.push_back(Output::Trust(trust));
-        self.tell(None, News::Keys(Arc::clone(&self.keys)));
+        self.tell(None, ShardEvent::Keys(Arc::clone(&self.keys)));
     }
 
     fn handle_transfer(&mut self, transfer: Transfer) {
@@ -266,7 +278,7 @@ impl Replication {
             let view = Arc::new(view);
             self.channels.entry(channel.clone()).or_default().view = Some(Arc::clone(&view));
             self.outputs.push_back(Output::Keep(Arc::clone(&view)));
-            self.tell(None, News::View(view));
+            self.tell(None, ShardEvent::View(view));
         }
         self.send(Up::Follow(self.view_or_empty(channel).follow(true)));
         self.review_use(channel, now);
@@ -319,7 +331,7 @@ impl Replication {
         }
     }
 
-    fn tell(&mut self, shard: Option<u32>, news: News) {
-        self.outputs.push_back(Output::Tell(shard, news));
+    fn tell(&mut self, shard: Option<u32>, event: ShardEvent) {
+        self.outputs.push_back(Output::Tell(shard, event));
     }
 }

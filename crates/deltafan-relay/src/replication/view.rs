@@ -9,7 +9,7 @@ use deltafan_link::{Follow, Transfer};
 #[derive(Debug)]
 pub struct Edition {
     pub channel: ChannelName,
-    /// Without signatures if it was recalled, and so serves only as the start of a delta.
+    /// Without signatures if it came from a lookup, and so serves only as the start of a delta.
     pub signed: SignedPosition,
     pub content: Content,
     /// This empty version deleted the channel.

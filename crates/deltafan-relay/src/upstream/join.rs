@@ -9,7 +9,7 @@ use std::{
 use backon::{BackoffBuilder, ExponentialBuilder};
 use deltafan_core::token;
 use deltafan_link::{
-    Down, Hello, Trust, Up,
+    Down, Hello, Up,
     quic::{Dialer, LinkError, Receiver, Sender},
 };
 use tokio::{
@@ -48,13 +48,13 @@ enum JoinError {
     Unwelcome,
 }
 
-pub(super) struct Joined {
+pub(super) struct Welcomed {
     pub(super) sender: Sender<Up>,
     pub(super) receiver: Receiver<Down>,
-    pub(super) trust: Trust,
+    pub(super) welcome: Down,
 }
 
-pub(crate) struct Joiner {
+pub(crate) struct Connector {
     pub(crate) dialer: Dialer,
     pub(crate) centers: Vec<String>,
     /// Read at each try, so that a new token needs no restart.
@@ -63,15 +63,15 @@ pub(crate) struct Joiner {
     pub(crate) hello: Hello,
 }
 
-impl Joiner {
+impl Connector {
     /// Tries every center at once, since a dead address takes long to tell. The first welcome wins.
-    pub(super) async fn join(self: Arc<Self>, after: Duration) -> Option<Joined> {
+    pub(super) async fn join(self: Arc<Self>, after: Duration) -> Option<Welcomed> {
         sleep(after.mul_f32(1.0 + fastrand::f32())).await;
         let attempts = self.centers.iter().map(|center| Arc::clone(&self).keep_trying(center.clone()));
         attempts.collect::<JoinSet<_>>().join_next().await?.ok()
     }
 
-    async fn keep_trying(self: Arc<Self>, center: String) -> Joined {
+    async fn keep_trying(self: Arc<Self>, center: String) -> Welcomed {
         let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE);
         let mut pauses = pauses.with_jitter().without_max_times().build();
         let mut logged: Option<(String, Instant)> = None;
@@ -91,13 +91,13 @@ impl Joiner {
         }
     }
 
-    async fn try_once(&self, center: &str) -> Result<Joined, JoinError> {
+    async fn try_once(&self, center: &str) -> Result<Welcomed, JoinError> {
         let hello = Hello { token: read_token(&self.token_file)?, ..self.hello.clone() };
         let (sender, mut receiver) = self.dialer.dial(center).await?;
         // If the link has ended already, the receiver is about to say why.
         let _ = sender.try_send(Up::Hello(hello));
         match timeout(WELCOME_TIMEOUT, receiver.recv()).await.map_err(|_| JoinError::Unwelcome)?? {
-            Down::Welcome(trust) => Ok(Joined { sender, receiver, trust }),
+            welcome @ Down::Welcome { .. } => Ok(Welcomed { sender, receiver, welcome }),
             _ => Err(JoinError::Unwelcome),
         }
     }

@@ -13,9 +13,9 @@ use deltafan_link::{
     Down, Renewal, Up,
     quic::{LinkError, Receiver, Sender},
 };
-use join::Joined;
 pub use join::TokenFileError;
-pub(crate) use join::{Joiner, read_token};
+use join::Welcomed;
+pub(crate) use join::{Connector, read_token};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
@@ -25,8 +25,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     cache::Writer,
-    fanout::{Interest, News},
-    replication::{Done, Job, Output, Replication},
+    replication::{Done, Interest, Job, Output, Replication, ShardEvent},
     shared::Shared,
     worker::{Command, Workers},
 };
@@ -63,8 +62,8 @@ enum LinkEvent {
 pub(crate) struct Upstream {
     replication: Replication,
     link: Option<Link>,
-    joiner: Arc<Joiner>,
-    joining: JoinSet<Option<Joined>>,
+    connector: Arc<Connector>,
+    joining: JoinSet<Option<Welcomed>>,
     cache: Writer,
     workers: Workers,
     shared: Arc<Shared>,
@@ -73,7 +72,7 @@ pub(crate) struct Upstream {
 impl Upstream {
     pub(crate) fn new(
         replication: Replication,
-        joiner: Joiner,
+        connector: Connector,
         cache: Writer,
         workers: Workers,
         shared: Arc<Shared>,
@@ -81,7 +80,7 @@ impl Upstream {
         Self {
             replication,
             link: None,
-            joiner: Arc::new(joiner),
+            connector: Arc::new(connector),
             joining: JoinSet::new(),
             cache,
             workers,
@@ -96,7 +95,7 @@ impl Upstream {
         mut renewals: mpsc::Receiver<RenewalRequest>,
         stop: CancellationToken,
     ) {
-        self.joining.spawn(Arc::clone(&self.joiner).join(Duration::ZERO));
+        self.joining.spawn(Arc::clone(&self.connector).join(Duration::ZERO));
         let mut next_tidy = Instant::now();
         loop {
             self.carry_out().await;
@@ -123,7 +122,7 @@ impl Upstream {
         let _ = written.await;
     }
 
-    async fn begin_link(&mut self, Joined { sender, receiver, trust }: Joined) {
+    async fn begin_link(&mut self, Welcomed { sender, receiver, welcome }: Welcomed) {
         for worker in self.workers.0.iter() {
             let _ = worker.send(Command::Link(sender.clone())).await;
         }
@@ -131,7 +130,7 @@ impl Upstream {
         self.link = Some(Link { sender, receiver, began: Instant::now(), jobs, renewals, next_renewal: 0 });
         self.shared.linked.set(true);
         self.shared.stale.set(false);
-        self.replication.handle_message(Down::Welcome(trust));
+        self.replication.handle_message(welcome);
     }
 
     fn handle_event(&mut self, event: LinkEvent) {
@@ -144,7 +143,7 @@ impl Upstream {
                 self.shared.linked.set(false);
                 self.shared.holds_all_public.send_replace(false);
                 self.replication.handle_link_lost(Instant::now());
-                self.joining.spawn(Arc::clone(&self.joiner).join(if short {
+                self.joining.spawn(Arc::clone(&self.connector).join(if short {
                     SHORT_LINK / 2
                 } else {
                     REJOIN_PAUSE
@@ -178,7 +177,7 @@ impl Upstream {
                         link.sender.close("the center is not reading from this relay");
                     }
                 }
-                Output::Tell(shard, news) => self.tell(shard, news).await,
+                Output::Tell(shard, event) => self.tell(shard, event).await,
                 Output::Run(job) => self.run_job(job),
                 Output::Keep(view) => {
                     tracing::debug!(channel = %view.channel, version = %view.newest_version(), "took a transfer");
@@ -192,6 +191,13 @@ impl Upstream {
                 Output::Trust(trust) => {
                     self.shared.trust(&trust);
                     self.cache.trust(trust);
+                }
+                Output::Revoked(ids) => {
+                    self.shared.verifier.revoke(ids.iter().cloned());
+                    self.cache.revoke(ids);
+                    for worker in self.workers.0.iter() {
+                        let _ = worker.send(Command::Revoked).await;
+                    }
                 }
                 Output::Renewed(request, renewal) => {
                     if let Some(reply) = self.link.as_mut().and_then(|link| link.renewals.remove(&request)) {
@@ -208,14 +214,14 @@ impl Upstream {
         }
     }
 
-    async fn tell(&self, shard: Option<u32>, news: News) {
-        if matches!(news, News::Stale) {
+    async fn tell(&self, shard: Option<u32>, event: ShardEvent) {
+        if matches!(event, ShardEvent::Stale) {
             self.shared.stale.set(true);
         }
         for (number, worker) in (0..).zip(self.workers.0.iter()) {
             if shard.is_none_or(|shard| shard == number) {
                 // A worker stops only at the end of a drain.
-                let _ = worker.send(Command::News(news.clone())).await;
+                let _ = worker.send(Command::Event(event.clone())).await;
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The edge protocol as bytes, for each transport.
 
 mod encodings;
-mod said;
+mod feedback;
 pub(crate) mod sse;
 pub mod websocket;
 
@@ -10,7 +10,7 @@ use std::io::Write;
 use bytes::Bytes;
 use deltafan_core::protocol::{ToEdge, Update, write_parts};
 pub(crate) use encodings::{Encoding, Encodings};
-pub(crate) use said::Said;
+pub(crate) use feedback::Feedback;
 
 const IN_MEMORY: &str = "writing JSON to memory cannot fail";
 

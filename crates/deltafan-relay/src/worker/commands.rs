@@ -2,7 +2,7 @@
 
 use std::io;
 
-use deltafan_core::{ChannelName, EdgeId, protocol::Answer};
+use deltafan_core::{ChannelName, protocol::Answer};
 use mio::{Interest, Token};
 
 use super::{
@@ -11,8 +11,9 @@ use super::{
     stream::{Phase, Stream},
 };
 use crate::{
-    fanout::{Busy, News, Stay},
-    wire::{Said, websocket::Decoder},
+    fanout::{EdgeError, Identity, SubscriberKind},
+    replication::ShardEvent,
+    wire::{Feedback, websocket::Decoder},
 };
 
 /// Bounds how long a storm of new connections keeps the live ones waiting.
@@ -31,13 +32,14 @@ impl Worker {
                 }
                 Command::Pull(pull) => self.begin_pull(*pull),
                 Command::EndPull(ticket) => self.end_pull(ticket),
-                Command::Said(said, reply) => {
-                    let (edge, channel, said) = *said;
-                    self.count(&said);
-                    let _ = reply.send(self.hear(&edge, &channel, said));
+                Command::Feedback(feedback, reply) => {
+                    let (who, channel, feedback) = *feedback;
+                    self.count(&feedback);
+                    let _ = reply.send(self.hear(&who, &channel, feedback));
                 }
                 Command::Link(link) => self.link = Some(link),
-                Command::News(news) => self.handle_news(news),
+                Command::Event(event) => self.handle_shard_event(event),
+                Command::Revoked => self.check_tokens(),
                 Command::Encoded => self.resume_encoded(),
                 Command::Drain(time, done) => self.begin_drain(time, done),
             }
@@ -45,28 +47,35 @@ impl Worker {
     }
 
     /// Passes on what an edge said outside any subscription.
-    pub(super) fn hear(&mut self, edge: &EdgeId, channel: &ChannelName, said: Said) -> Result<(), Busy> {
-        match said {
-            Said::Answer(answer) => self.shard.answer(edge, channel, answer, self.now),
-            Said::Report { audit, position } => self.shard.audited(edge, channel, audit, position, self.now),
+    pub(super) fn hear(
+        &mut self,
+        who: &Identity,
+        channel: &ChannelName,
+        feedback: Feedback,
+    ) -> Result<(), EdgeError> {
+        match feedback {
+            Feedback::Answer(answer) => self.shard.answer(who, channel, answer, self.now),
+            Feedback::Report { audit, position } => {
+                self.shard.audited(who, channel, audit, position, self.now)
+            }
         }
     }
 
-    pub(super) fn count(&self, said: &Said) {
-        match said {
-            Said::Answer(Answer::Ack { .. }) => self.counts.acks.inc(),
-            Said::Answer(Answer::Nack { .. }) => self.counts.nacks.inc(),
-            Said::Report { .. } => {}
+    pub(super) fn count(&self, feedback: &Feedback) {
+        match feedback {
+            Feedback::Answer(Answer::Ack { .. }) => self.counts.acks.inc(),
+            Feedback::Answer(Answer::Nack { .. }) => self.counts.nacks.inc(),
+            Feedback::Report { .. } => {}
         }
     }
 
-    fn handle_news(&mut self, news: News) {
-        match news {
-            News::Unlinked => self.link = None,
-            News::Keys(_) => self.check_tokens(),
+    fn handle_shard_event(&mut self, event: ShardEvent) {
+        match event {
+            ShardEvent::Unlinked => self.link = None,
+            ShardEvent::Keys(_) => self.check_tokens(),
             _ => {}
         }
-        self.shard.handle_news(news, self.now);
+        self.shard.handle_event(event, self.now);
     }
 
     fn open_stream(
@@ -74,7 +83,7 @@ impl Worker {
         Handover { opening, mut socket, mut early, permit }: Handover,
     ) -> io::Result<()> {
         let Opening { identity, claims, framing, head, subscribe } = opening;
-        let id = self.shard.connect(identity, Stay::Stream);
+        let id = self.shard.connect(identity, SubscriberKind::Stream);
         let registered = self.poll.registry().register(
             &mut socket.tcp,
             Token(id),
@@ -112,8 +121,8 @@ impl Worker {
         if self.upkeep.is_draining() {
             return;
         }
-        let stay = if takes_audits { Stay::AuditedPull } else { Stay::Pull };
-        let (id, channel) = (self.shard.connect(identity, stay), subscribe.channel.clone());
+        let kind = if takes_audits { SubscriberKind::AuditedPull } else { SubscriberKind::Pull };
+        let (id, channel) = (self.shard.connect(identity, kind), subscribe.channel.clone());
         self.peers.replace(id, Peer::Pull(deliveries));
         self.pulls.insert(ticket, id);
         self.shared.metrics.polls.inc();

@@ -17,10 +17,11 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Socket;
 use crate::{
-    fanout::{Busy, Delivery, Identity, News},
+    fanout::{Delivery, EdgeError, Identity},
     http::Permit,
+    replication::ShardEvent,
     shared::Flag,
-    wire::{Framing, Said},
+    wire::{Feedback, Framing},
 };
 
 pub(crate) enum Command {
@@ -29,11 +30,13 @@ pub(crate) enum Command {
     Pull(Box<Pull>),
     /// The pull with this ticket has been answered, or its client has gone.
     EndPull(u64),
-    /// Something said over HTTP.
-    Said(Box<(EdgeId, ChannelName, Said)>, oneshot::Sender<Result<(), Busy>>),
+    /// An answer or an audit report that came over HTTP.
+    Feedback(Box<(Identity, ChannelName, Feedback)>, oneshot::Sender<Result<(), EdgeError>>),
     /// Where reports go from now on.
     Link(Sender<Up>),
-    News(News),
+    Event(ShardEvent),
+    /// Close the streams of these revoked tokens.
+    Revoked,
     /// An update that streams were waiting for has been encoded.
     Encoded,
     /// Close the streams within this time, report, say so and stop.

@@ -30,7 +30,8 @@ use stream::Stream;
 use tokio::{runtime::Handle, sync::mpsc};
 
 use crate::{
-    fanout::{Delivery, Interest, Shard, ShardSettings, SubscriberId},
+    fanout::{Delivery, Shard, ShardSettings, SubscriberId},
+    replication::Interest,
     shared::Shared,
     wire::Encoding,
 };

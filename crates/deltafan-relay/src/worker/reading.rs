@@ -2,16 +2,13 @@
 
 use std::io::ErrorKind;
 
-use deltafan_core::{
-    ChannelName,
-    protocol::{FromEdge, ToEdge, code},
-};
+use deltafan_core::{ChannelName, protocol::FromEdge};
 
 use super::{Worker, stream::Phase, upkeep::Ending};
 use crate::{
-    fanout::SubscriberId,
+    fanout::{EdgeError, Notice, SubscriberId},
     wire::{
-        Framing, Said,
+        Feedback, Framing,
         websocket::{self, Inbound},
     },
 };
@@ -21,7 +18,7 @@ use crate::{
 pub(super) struct Parsed {
     json: Vec<u8>,
     channel: ChannelName,
-    said: Said,
+    feedback: Feedback,
 }
 
 impl Worker {
@@ -87,8 +84,8 @@ impl Worker {
     fn handle_message(&mut self, id: SubscriberId, json: &[u8]) {
         let parsed =
             self.last_message.take().filter(|last| last.json == json).or_else(|| self.parse(id, json));
-        if let Some(Parsed { channel, said, .. }) = &parsed {
-            self.handle_said(id, channel, said.clone());
+        if let Some(Parsed { channel, feedback, .. }) = &parsed {
+            self.handle_feedback(id, channel, feedback.clone());
         }
         self.last_message = parsed;
     }
@@ -96,38 +93,46 @@ impl Worker {
     /// Deals with any message but an answer or a report, which it returns.
     fn parse(&mut self, id: SubscriberId, json: &[u8]) -> Option<Parsed> {
         match serde_json::from_slice(json) {
-            Err(cause) => self.refuse(id, None, code::BAD_MESSAGE, cause.to_string()),
-            Ok(FromEdge::Ping) => self.shard.notify(id, ToEdge::Pong),
+            Err(cause) => {
+                // The parser quotes what it could not read, which may be as long as a message.
+                let message = deltafan_core::limits::cut(&cause.to_string(), 512).to_owned();
+                self.refuse(id, None, EdgeError::BadMessage(message));
+            }
+            Ok(FromEdge::Ping) => self.shard.notify(id, Notice::Pong),
             Ok(FromEdge::Unsubscribe { channel }) => self.shard.unsubscribe(id, &channel, self.now),
             Ok(FromEdge::Subscribe(subscribe)) => {
                 if self.is_in_scope(id, &subscribe.channel) {
                     self.shard.subscribe(id, subscribe, self.now);
                 }
             }
-            Ok(message) => match Said::within(&self.shared.config.limits, message) {
-                Ok(said) => return said.map(|(channel, said)| Parsed { json: json.to_vec(), channel, said }),
-                Err(cause) => {
-                    self.refuse(id, Some(&cause.channel), code::RESULT_TOO_LARGE, cause.to_string())
+            Ok(message) => match Feedback::within(&self.shared.config.limits, message) {
+                Ok(feedback) => {
+                    return feedback.map(|(channel, feedback)| Parsed {
+                        json: json.to_vec(),
+                        channel,
+                        feedback,
+                    });
                 }
+                Err((channel, error)) => self.refuse(id, Some(&channel), error),
             },
         }
         None
     }
 
-    fn handle_said(&mut self, id: SubscriberId, channel: &ChannelName, said: Said) {
-        self.count(&said);
-        let said = match said {
-            Said::Answer(answer) => match self.shard.answer_on(id, channel, answer, self.now) {
+    fn handle_feedback(&mut self, id: SubscriberId, channel: &ChannelName, feedback: Feedback) {
+        self.count(&feedback);
+        let feedback = match feedback {
+            Feedback::Answer(answer) => match self.shard.answer_on(id, channel, answer, self.now) {
                 Ok(()) => return,
-                Err(unsubscribed) => Said::Answer(unsubscribed),
+                Err(unsubscribed) => Feedback::Answer(unsubscribed),
             },
             report => report,
         };
         if self.is_in_scope(id, channel)
-            && let Some(edge) = self.shard.edge_of(id).cloned()
-            && let Err(busy) = self.hear(&edge, channel, said)
+            && let Some(who) = self.shard.identity_of(id).cloned()
+            && let Err(error) = self.hear(&who, channel, feedback)
         {
-            self.refuse(id, Some(channel), code::UNAVAILABLE, busy.to_string());
+            self.refuse(id, Some(channel), error);
         }
     }
 
@@ -136,20 +141,12 @@ impl Worker {
         let Some(stream) = self.peers.stream(id) else { return false };
         let allowed = stream.claims.require_channel(channel);
         allowed
-            .map_err(|refusal| self.refuse(id, Some(channel), code::FORBIDDEN, refusal.to_string()))
+            .map_err(|refusal| self.refuse(id, Some(channel), EdgeError::Forbidden(refusal.to_string())))
             .is_ok()
     }
 
-    fn refuse(
-        &mut self,
-        id: SubscriberId,
-        channel: Option<&ChannelName>,
-        code: &'static str,
-        message: String,
-    ) {
-        self.shared.metrics.refusals.with_label_values(&[code]).inc();
-        // The parser quotes what it could not read, which may be as long as a message.
-        let message = deltafan_core::limits::cut(&message, 512).to_owned();
-        self.shard.notify(id, ToEdge::Error { channel: channel.cloned(), code: code.into(), message });
+    fn refuse(&mut self, id: SubscriberId, channel: Option<&ChannelName>, error: EdgeError) {
+        self.shared.metrics.refusals.with_label_values(&[error.code()]).inc();
+        self.shard.notify(id, Notice::Error(channel.cloned(), error));
     }
 }

@@ -207,7 +207,7 @@ impl Worker {
     pub(super) fn remove(&mut self, id: SubscriberId, reason: &'static str) {
         let Peer::Stream(stream) = self.peers.replace(id, Peer::Vacant) else { return };
         let reason = if let Phase::Closing { reason, .. } = stream.phase { reason } else { reason };
-        tracing::debug!(edge = ?self.shard.edge_of(id), reason, "a stream ended");
+        tracing::debug!(edge = ?self.shard.identity_of(id).map(|who| &who.edge), reason, "a stream ended");
         self.shared.metrics.closed.with_label_values(&[reason]).inc();
         self.gauge_of(stream.framing).dec();
         self.backlogged.remove(&id);

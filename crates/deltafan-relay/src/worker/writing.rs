@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeSet, io, sync::Arc, time::Instant};
 
-use deltafan_core::{
-    Position, Signature,
-    protocol::{ToEdge, code},
-};
+use deltafan_core::{Position, Signature};
 
 use super::{
     Command, Peer, Worker,
@@ -13,7 +10,7 @@ use super::{
     upkeep::Ending,
 };
 use crate::{
-    fanout::{Delivery, Difference, SubscriberId},
+    fanout::{Delivery, Difference, EdgeError, Notice, SubscriberId},
     wire::{Encoding, Format, Framing},
 };
 
@@ -70,17 +67,10 @@ impl Worker {
         while let Some(Peer::Pull(deliveries)) = self.peers.0.get(id)
             && let Some(delivery) = self.shard.next_delivery(id, self.now)
         {
-            let (matters, ends) = match &delivery {
-                Delivery::Update(_) => (true, true),
-                Delivery::Notice(notice) => match &**notice {
-                    ToEdge::Error { code, .. } if ![code::STALE, code::DELETED].contains(&&**code) => {
-                        (true, true)
-                    }
-                    ToEdge::Audit { .. } => (true, true),
-                    other => (matches!(other, ToEdge::Current { .. }), false),
-                },
-            };
-            if (matters && deliveries.try_send(delivery).is_err()) || ends {
+            let ends = delivery.ends_pull();
+            let is_current =
+                matches!(&delivery, Delivery::Notice(notice) if matches!(**notice, Notice::Current(..)));
+            if ((ends || is_current) && deliveries.try_send(delivery).is_err()) || ends {
                 // The subscriber stays, unserved, until the request says that it is over.
                 self.peers.replace(id, Peer::Vacant);
             }
@@ -112,15 +102,18 @@ impl Worker {
         self.last_encoding = Some(encoded);
     }
 
-    fn send_notice(&mut self, id: SubscriberId, notice: &ToEdge, framing: Framing) {
-        let frame = framing.notice(notice);
+    fn send_notice(&mut self, id: SubscriberId, notice: &Notice, framing: Framing) {
+        let frame = framing.notice(&notice.to_message());
         self.counts.sent_bytes.inc_by(frame.len() as u64);
         self.send(id, |stream, now| stream.send(&frame, now));
         // An SSE stream has one subscription, and no way to make another.
-        if let (Framing::Sse { .. }, ToEdge::Error { code, .. }) = (framing, notice)
+        if let (Framing::Sse { .. }, Notice::Error(_, error)) = (framing, notice)
             && !self.shard.has_subscriptions(id)
         {
-            self.close(id, if code == code::SUPERSEDED { Ending::Superseded } else { Ending::Refused });
+            self.close(
+                id,
+                if *error == EdgeError::Superseded { Ending::Superseded } else { Ending::Refused },
+            );
         }
     }
 

@@ -1,11 +1,10 @@
 //! Checking tokens.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use arc_swap::ArcSwap;
-use dashmap::DashMap;
+use dashmap::{DashMap, DashSet};
 use deltafan_core::UpdateKey;
 use http::StatusCode;
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
@@ -65,13 +64,21 @@ pub struct Verifier {
 #[derive(Default)]
 struct Trust {
     keys: Vec<UpdateKey>,
-    revoked: HashSet<String>,
+    revoked: DashSet<String>,
 }
 
 impl Verifier {
     /// Replaces the active keys, oldest first, and the ids of revoked tokens.
     pub fn replace(&self, keys: Vec<UpdateKey>, revoked: impl IntoIterator<Item = String>) {
         self.trust.store(Arc::new(Trust { keys, revoked: revoked.into_iter().collect() }));
+    }
+
+    /// Adds to the ids of revoked tokens, at a cost that does not depend on how many there are.
+    pub fn revoke(&self, ids: impl IntoIterator<Item = String>) {
+        let trust = self.trust.load();
+        for id in ids {
+            trust.revoked.insert(id);
+        }
     }
 
     /// The active keys, oldest first.

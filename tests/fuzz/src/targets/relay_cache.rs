@@ -80,7 +80,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let position = Position { version: 3.into(), digest: content.digest() };
     let stable = SignedPosition::sign(std::slice::from_ref(&*KEY), &channel(), position);
     let record = Record { stable, deleted: false, public: true, erased_below: 2.into() };
-    let trust = Trust { keys: vec![KEY.update_key()], revoked: ["token".into()].into() };
+    let trust = Trust { keys: vec![KEY.update_key()], revoked: std::sync::Arc::new(["token".into()].into()) };
     let head = [codec::encode(&trust), channel().as_str().into(), widened(&codec::encode(&record))];
     let cells =
         join(head.into_iter().chain(entries.into_iter().flat_map(|(key, value)| [key.into(), value.into()])));

@@ -118,7 +118,13 @@ impl World {
     pub(super) fn accept_link(&mut self, link: PipeId, relay: usize, hello: &Hello) -> bool {
         let Some(process) = &mut self.center.process else { return false };
         process.links.insert(link, relay);
-        self.send_down(link, Down::Welcome(Trust { keys: vec![self.key.update_key()], ..Trust::default() }));
+        self.send_down(
+            link,
+            Down::Welcome {
+                trust: Trust { keys: vec![self.key.update_key()], ..Trust::default() },
+                features: Default::default(),
+            },
+        );
         self.with_center(|center, now| center.handle_relay_up(LinkId(link as u64), hello, now));
         true
     }
@@ -151,7 +157,7 @@ impl World {
             Down::Settled { .. } => Fact::Told { relay, kind: "settled" },
             Down::Probe { .. } => Fact::Told { relay, kind: "probe" },
             Down::Diverged(_) => Fact::Told { relay, kind: "diverged" },
-            Down::Recalled(_) => Fact::Told { relay, kind: "recalled" },
+            Down::LookedUp { .. } => Fact::Told { relay, kind: "recalled" },
             _ => Fact::Told { relay, kind: "other" },
         });
         let aside = message.may_overtake() && self.stormy && self.one_in(6);

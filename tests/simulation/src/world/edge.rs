@@ -6,7 +6,7 @@ use deltafan_core::{
     protocol::{Answer, FromEdge, Joiner, Subscribe, ToEdge, code},
     replica::{Received, Step},
 };
-use deltafan_relay::fanout::{Identity, Stay};
+use deltafan_relay::fanout::{Identity, SubscriberKind};
 
 use super::{
     MESSAGES, World, name_of,
@@ -67,6 +67,8 @@ impl World {
             edge: id.as_ref().map(|id| id.parse().expect("an id")),
             labels: label.parse().expect("a label"),
             key: self.key.update_key(),
+            token: "fleet".parse().expect("an id"),
+            token_is_bound: false,
         };
         let transport = [Transport::WebSocket, Transport::Sse, Transport::Pull][self.random.usize(..3)];
         let disk = Disk::default();
@@ -149,7 +151,8 @@ impl World {
         let node = &mut self.edges[edge];
         (node.pipe, node.relay) = (Some(pipe), if anywhere { other } else { node.relay });
         let (relay, identity) = (node.relay, node.identity.clone());
-        let stay = if node.transport == Transport::Pull { Stay::Pull } else { Stay::Stream };
+        let stay =
+            if node.transport == Transport::Pull { SubscriberKind::Pull } else { SubscriberKind::Stream };
         self.note(Fact::Remark(format!("edge {edge} subscribes to relay {relay} at {}", subscribe.version)));
         self.send(pipe, Way::Up, move |world| {
             if !world.relays[relay].process.as_ref().is_some_and(|process| process.ready) {
@@ -162,7 +165,7 @@ impl World {
                 process.shards[shard].subscribe(id, subscribe, now);
             });
         });
-        if stay == Stay::Pull {
+        if stay == SubscriberKind::Pull {
             self.after(LONG_POLL_MS..LONG_POLL_MS + 1, move |world| world.poll_again(edge, pipe));
         }
         self.repeat_answers(edge);
@@ -289,7 +292,7 @@ impl World {
 
     fn say(&mut self, edge: Edge, message: FromEdge) {
         let EdgeNode { transport, relay, pipe, .. } = self.edges[edge];
-        let id = self.edges[edge].id().cloned();
+        let id = self.edges[edge].id().map(|_| self.edges[edge].identity.clone());
         match (transport, pipe, message) {
             (Transport::WebSocket, Some(pipe), message) => self.send(pipe, Way::Up, move |world| {
                 world.with_relay(relay, |process, now| {
@@ -309,7 +312,7 @@ impl World {
     }
 
     /// An answer over HTTP, which may land anywhere, be lost, or arrive twice.
-    fn post(&mut self, edge: Edge, id: EdgeId, message: FromEdge) {
+    fn post(&mut self, edge: Edge, id: Identity, message: FromEdge) {
         let relay =
             if self.one_in(3) { self.random.usize(..self.relays.len()) } else { self.edges[edge].relay };
         let (life, latency_ms) = (self.edges[edge].life, self.latency_ms());
@@ -342,7 +345,7 @@ fn socket_on(process: &Process, pipe: PipeId) -> Option<(usize, usize)> {
 /// Returns whether the shard took it.
 fn hear(
     shard: &mut deltafan_relay::fanout::Shard,
-    edge: &EdgeId,
+    edge: &Identity,
     message: FromEdge,
     now: std::time::Instant,
 ) -> bool {

@@ -6,13 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use deltafan_core::{
-    ChannelName, Region,
-    protocol::{ToEdge, code},
-};
+use deltafan_core::{ChannelName, Region};
 use deltafan_link::{Down, Hello};
 use deltafan_relay::{
-    fanout::{Delivery, Shard, ShardSettings, Stay, SubscriberId},
+    fanout::{Delivery, Shard, ShardSettings, SubscriberId, SubscriberKind},
     replication::{ChannelView, HistoryLimits, Job, Output, Replication, ReplicationSettings},
 };
 
@@ -49,7 +46,7 @@ pub(super) struct Process {
 pub(super) struct Socket {
     pub(super) pipe: PipeId,
     pub(super) edge: Edge,
-    pub(super) stay: Stay,
+    pub(super) stay: SubscriberKind,
     pub(super) unread: usize,
 }
 
@@ -60,6 +57,7 @@ impl RelayNode {
             name: format!("relay-{number}").parse().expect("a name"),
             region: format!("r{}", number % 2).parse().expect("a region"),
             release: String::new(),
+            features: Default::default(),
             shards: random.u32(1..=2),
             warm: if random.bool() { vec!["*".parse().expect("a pattern")] } else { Vec::new() },
         };
@@ -207,7 +205,7 @@ impl World {
                 let shards = (0..)
                     .zip(&mut process.shards)
                     .filter(|(number, _)| wanted.is_none_or(|own| own == *number));
-                shards.for_each(|(_, shard)| shard.handle_news(news.clone(), self.now));
+                shards.for_each(|(_, shard)| shard.handle_event(news.clone(), self.now));
             }
             Output::Run(job) => self.run_relay_job(relay, process, job),
             Output::Keep(view) => {
@@ -220,7 +218,7 @@ impl World {
                 });
             }
             Output::Discard(channel) => self.write_disk(relay, move |disk| drop(disk.remove(&channel))),
-            Output::Trust(_) => self.write_disk(relay, |_| {}),
+            Output::Trust(_) | Output::Revoked(_) => self.write_disk(relay, |_| {}),
             Output::Refused(channel, cause) => {
                 self.note(Fact::Remark(format!("relay {relay} refuses {channel}: {cause}")))
             }
@@ -264,7 +262,7 @@ impl World {
                 && let Some(delivery) = shard.next_delivery(id, self.now)
             {
                 let (edge, pipe, linked) = (socket.edge, socket.pipe, process.welcomed);
-                let ends = socket.stay == Stay::Pull && ends_a_pull(&delivery);
+                let ends = socket.stay == SubscriberKind::Pull && delivery.ends_pull();
                 socket.unread += 1;
                 shard.set_receiving(id, socket.unread == SOCKET_ROOM);
                 let messages = self.encode(delivery, edge, relay, linked);
@@ -301,7 +299,9 @@ impl World {
 
     fn encode(&mut self, delivery: Delivery, edge: Edge, relay: usize, linked: bool) -> Vec<Vec<u8>> {
         let update = match delivery {
-            Delivery::Notice(notice) => return vec![serde_json::to_vec(&notice).expect("a notice is JSON")],
+            Delivery::Notice(notice) => {
+                return vec![serde_json::to_vec(&notice.to_message()).expect("a notice is JSON")];
+            }
             Delivery::Update(difference) => difference.to_update(),
         };
         let marker = update
@@ -315,14 +315,5 @@ impl World {
         let mut parts = Vec::new();
         deltafan_core::protocol::write_parts(&update, |json, _| parts.push(json.to_vec()));
         parts
-    }
-}
-
-fn ends_a_pull(delivery: &Delivery) -> bool {
-    match delivery {
-        Delivery::Update(_) => true,
-        Delivery::Notice(notice) => {
-            matches!(&**notice, ToEdge::Error { code, .. } if ![code::STALE, code::DELETED].contains(&code.as_str()))
-        }
     }
 }

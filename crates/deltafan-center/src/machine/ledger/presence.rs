@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use deltafan_core::{ChannelName, EdgeId, Labels, Version};
-use deltafan_link::{Joined, Slots};
+use deltafan_link::{Announcement, Slots};
 use smallvec::SmallVec;
 
 use super::slots::{Slot, SlotTables};
@@ -25,7 +25,7 @@ impl Ledger {
         &mut self,
         channel: &ChannelName,
         address: Address,
-        joined: Joined,
+        joined: Announcement,
         newest: Version,
         context: &mut Context,
     ) -> Option<MemberId> {

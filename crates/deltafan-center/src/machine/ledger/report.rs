@@ -21,11 +21,11 @@ impl Channel {
         context: &mut Context,
     ) {
         let (address, newest, now) = (Address { relay, shard }, self.head.version(), context.now);
-        if !report.joined.is_empty() {
+        if !report.announced.is_empty() {
             context.relays[relay].channels.insert(self.name.clone());
             // Any id can send an answer over HTTP, and one that is dropped must not add an edge.
             let heard = self.slots_with_a_say(&report);
-            let joined = report.joined.into_iter();
+            let joined = report.announced.into_iter();
             let joined = joined.filter(|it| it.online || it.labels.is_some() || heard.contains(it.slot));
             let joined: Vec<MemberId> =
                 joined.filter_map(|it| self.ledger.join(&self.name, address, it, newest, context)).collect();

@@ -1,7 +1,6 @@
 //! Answering a relay that asks about a version which an edge holds and it does not.
 
-use deltafan_core::Position;
-use deltafan_link::{Down, Recall, Recalled, Recollection};
+use deltafan_link::{Down, Lookup, LookupOutcome};
 
 use crate::machine::channel::{Channel, Rewind, Verdict};
 use crate::machine::context::Context;
@@ -12,18 +11,21 @@ use crate::machine::{Job, LinkId, Output};
 /// The most old versions being rebuilt at once. Past it an edge gets a snapshot.
 const MAX_REWINDS: usize = 256;
 
-fn answer(link: LinkId, question: Recall, outcome: Recollection, context: &mut Context) {
+fn answer(link: LinkId, question: Lookup, outcome: LookupOutcome, context: &mut Context) {
     if context.relays.by_link.contains_key(&link) {
-        context.outputs.push_back(Output::Send(link, Down::Recalled(Recalled { question, outcome })));
+        context.outputs.push_back(Output::Send(link, Down::LookedUp { lookup: question, outcome }));
     }
 }
 
 impl Channel {
-    pub(crate) fn recall(&mut self, relay: RelayId, link: LinkId, question: Recall, context: &mut Context) {
-        let Some(digest) = question.signed_digest else {
+    pub(crate) fn recall(&mut self, relay: RelayId, link: LinkId, question: Lookup, context: &mut Context) {
+        let signed = question.signed.as_ref().filter(|signed| {
+            signed.position.version == question.version && self.is_signed_by_center(signed, context)
+        });
+        let Some(position) = signed.map(|signed| signed.position) else {
             return self.recall_content(relay, link, question, context);
         };
-        let position = Position { version: question.version, digest };
+
         match self.verdict_on(position) {
             Verdict::Ours => self.recall_content(relay, link, question, context),
             Verdict::Stored(scan) => {
@@ -43,34 +45,39 @@ impl Channel {
         }
     }
 
-    fn recall_verdict(&mut self, link: LinkId, question: Recall, verdict: &Verdict, context: &mut Context) {
+    fn recall_verdict(&mut self, link: LinkId, question: Lookup, verdict: &Verdict, context: &mut Context) {
         let is_foreign =
             matches!(verdict, Verdict::Foreign) && question.version >= self.head.record.recovered_at();
         if is_foreign {
             self.diverge(question.version);
         }
-        answer(link, question, if is_foreign { Recollection::Foreign } else { Recollection::Gone }, context);
+        answer(
+            link,
+            question,
+            if is_foreign { LookupOutcome::Foreign } else { LookupOutcome::Gone },
+            context,
+        );
     }
 
-    fn recall_content(&self, relay: RelayId, link: LinkId, question: Recall, context: &mut Context) {
+    fn recall_content(&self, relay: RelayId, link: LinkId, question: Lookup, context: &mut Context) {
         let is_useful = question.version < question.base
             && !self.followers.has_diverged(relay)
             && context.recalls_running < MAX_REWINDS;
         let rewinds = is_useful
             .then(|| self.worthwhile_rewind_to(question.version).zip(self.rewind_to(question.base).ok()));
         let Some((old, base)) = rewinds.flatten() else {
-            return answer(link, question, Recollection::Gone, context);
+            return answer(link, question, LookupOutcome::Gone, context);
         };
         let scan = Rewind::scan_for_all([&old, &base]);
         let rebuild = move |rows: Rows| {
             let rows = rows.ok()?;
             let changes = base.content(&rows).ok()?.diff(&old.content(&rows).ok()?);
-            Some(Recollection::Found { position: old.target, changes })
+            Some(LookupOutcome::Found { position: old.target, changes })
         };
         context.recalls_running += 1;
         context.start(Job::resuming(&self.name, scan, rebuild, move |_, found, context| {
             context.recalls_running -= 1;
-            answer(link, question, found.unwrap_or(Recollection::Gone), context);
+            answer(link, question, found.unwrap_or(LookupOutcome::Gone), context);
         }));
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use deltafan_api::{self as api, ErrorCode, PublishRequest, StatusQuery};
 use deltafan_core::{Change, ChannelName, Content, SigningKey, Version};
-use deltafan_link::{Acked, ChannelReport, Down, Hello, Joined, Rejected, Report, Up};
+use deltafan_link::{Acked, Announcement, ChannelReport, Down, Hello, Rejected, Report, Up};
 
 use super::relay::Relay;
 use crate::machine::*;
@@ -279,6 +279,7 @@ impl Bench {
             region: own.region.parse().unwrap(),
             release: String::new(),
             shards: 1,
+            features: Default::default(),
             warm: warm.iter().map(|pattern| pattern.parse().unwrap()).collect(),
         };
         self.center.handle_relay_up(own.link, &hello, self.now);
@@ -287,7 +288,7 @@ impl Bench {
         }
         let online: Vec<u32> = self.relays[relay].online.iter().copied().collect();
         self.rejoin(relay, online);
-        self.say(relay, Up::Report(Report { completes_picture: true, ..Report::default() }));
+        self.say(relay, Up::Report(Report { announced_all: true, ..Report::default() }));
     }
 
     pub(super) fn disconnect(&mut self, relay: usize) {
@@ -324,10 +325,16 @@ impl Bench {
         let announce = |slot| {
             own.online.insert(slot);
             let (edge, labels) = &own.edges[slot as usize];
-            Joined { slot, edge: edge.parse().unwrap(), labels: Some(labels.clone()), online: true }
+            Announcement {
+                slot,
+                edge: edge.parse().unwrap(),
+                labels: Some(labels.clone()),
+                token: None,
+                online: true,
+            }
         };
         let joined = slots.into_iter().map(announce).collect();
-        self.report(relay, |news| news.joined = joined);
+        self.report(relay, |news| news.announced = joined);
     }
 
     pub(super) fn leave(&mut self, relay: usize, slots: impl IntoIterator<Item = u32>) {

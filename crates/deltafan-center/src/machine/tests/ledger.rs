@@ -1,7 +1,7 @@
 use deltafan_api::{
     EdgeSearchQuery, EdgeState, EdgesQuery, ErrorCode, ForgetRequest, PrefixQuery, RollbackRequest,
 };
-use deltafan_link::{Acked, Down, Joined, Withdrawn};
+use deltafan_link::{Acked, Announcement, Down, Withdrawn};
 
 use super::bench::*;
 use crate::machine::*;
@@ -49,8 +49,14 @@ fn answers_to_unknown_versions_and_from_unknown_slots_are_dropped() {
     bench.nack(0, 3, "early", [0]);
     bench.put("a", "2");
     bench.ack(0, 2, [1, u32::MAX]);
-    let far = Joined { slot: u32::MAX, edge: "far".parse().unwrap(), labels: None, online: true };
-    bench.report(0, |news| news.joined.push(far));
+    let far = Announcement {
+        slot: u32::MAX,
+        edge: "far".parse().unwrap(),
+        labels: None,
+        token: None,
+        online: true,
+    };
+    bench.report(0, |news| news.announced.push(far));
     assert_eq!(bench.counts(), [0, 0, 1, 0, 0, 1]);
 }
 
@@ -60,7 +66,13 @@ fn an_ack_over_http_counts_on_any_relay_and_claims_nothing() {
     let other = bench.add_relay("us");
     bench.put("a", "2");
     bench.report(other, |news| {
-        news.joined.push(Joined { slot: 0, edge: "e0".parse().unwrap(), labels: None, online: false });
+        news.announced.push(Announcement {
+            slot: 0,
+            edge: "e0".parse().unwrap(),
+            labels: None,
+            token: None,
+            online: false,
+        });
         news.acked.push(Acked { version: v(2), result: Some("purged".into()), slots: [0].into() });
         news.left.insert(0);
     });

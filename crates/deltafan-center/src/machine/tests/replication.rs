@@ -1,6 +1,6 @@
 use deltafan_api::SettingsChange;
 use deltafan_core::{Content, SigningKey};
-use deltafan_link::{Down, Follow, Recall, Recollection, Up};
+use deltafan_link::{Down, Follow, Lookup, LookupOutcome, Up};
 
 use super::bench::*;
 use crate::machine::*;
@@ -107,12 +107,15 @@ fn a_new_signing_key_signs_what_relays_already_hold() {
     }
 }
 
-pub(super) fn recall(bench: &mut Bench, version: u64, signed: Option<&Content>) -> Recollection {
+pub(super) fn recall(bench: &mut Bench, version: u64, signed: Option<&Content>) -> LookupOutcome {
     let base = v(bench.served(0).0);
-    let signed_digest = signed.map(Content::digest);
-    bench.say(0, Up::Recall(Recall { channel: channel(), version: v(version), signed_digest, base }));
+    let position =
+        |content: &Content| deltafan_core::Position { version: v(version), digest: content.digest() };
+    let signed =
+        signed.map(|content| deltafan_core::SignedPosition::sign(&[key()], &channel(), position(content)));
+    bench.say(0, Up::Lookup(Lookup { channel: channel(), version: v(version), signed, base }));
     match bench.relays[0].heard.pop() {
-        Some(Down::Recalled(recalled)) => recalled.outcome,
+        Some(Down::LookedUp { outcome, .. }) => outcome,
         other => panic!("expected an answer to the recall, got {other:?}"),
     }
 }
@@ -122,9 +125,9 @@ fn a_recall_gives_the_way_back_to_a_version_that_history_holds() {
     let mut bench = Bench::with_fleet(1);
     bench.put("b", "1");
     bench.put("a", "2");
-    let Recollection::Found { position, changes } = recall(&mut bench, 1, None) else { panic!("not found") };
+    let LookupOutcome::Found { position, changes } = recall(&mut bench, 1, None) else { panic!("not found") };
     assert_eq!(bench.served(0).1.apply(changes), content(&[("a", "1")]));
     assert_eq!(position.version, v(1));
-    assert_eq!(recall(&mut bench, 9, None), Recollection::Gone);
+    assert_eq!(recall(&mut bench, 9, None), LookupOutcome::Gone);
     assert!(!bench.info().diverged);
 }

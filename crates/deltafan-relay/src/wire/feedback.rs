@@ -6,35 +6,26 @@ use deltafan_core::{
     protocol::{Answer, FromEdge},
 };
 
-use crate::Limits;
+use crate::{config::Limits, fanout::EdgeError};
 
 #[derive(Clone, Debug)]
-pub(crate) enum Said {
+pub(crate) enum Feedback {
     Answer(Answer),
     Report { audit: u64, position: Position },
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("the result has {size_bytes} bytes and the limit is {limit_bytes}; the ack was not recorded")]
-pub(crate) struct ResultTooLarge {
-    pub(crate) channel: ChannelName,
-    size_bytes: usize,
-    limit_bytes: usize,
-}
-
-impl Said {
+impl Feedback {
     /// `None` for any other kind of message.
     pub(crate) fn within(
         limits: &Limits,
         message: FromEdge,
-    ) -> Result<Option<(ChannelName, Self)>, ResultTooLarge> {
+    ) -> Result<Option<(ChannelName, Self)>, (ChannelName, EdgeError)> {
         Ok(Some(match message {
             FromEdge::Ack { channel, result: Some(result), .. } if result.len() > limits.max_result => {
-                return Err(ResultTooLarge {
+                return Err((
                     channel,
-                    size_bytes: result.len(),
-                    limit_bytes: limits.max_result,
-                });
+                    EdgeError::ResultTooLarge { size_bytes: result.len(), limit_bytes: limits.max_result },
+                ));
             }
             FromEdge::Ack { channel, version, result } => {
                 (channel, Self::Answer(Answer::Ack { version, result }))

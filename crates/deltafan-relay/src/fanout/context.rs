@@ -3,19 +3,21 @@
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use deltafan_core::{Region, UpdateKey, Version, protocol::Answer};
-use deltafan_link::{Recall, Up};
+use deltafan_link::{Lookup, Up};
 
 use super::{
     ShardSettings,
     audience::{AudienceId, Audiences},
-    recall::{PATIENCE, Question, Reply},
-    roster::{Roster, SeatId},
-    seat::Note,
+    lookups::{LookupKey, LookupState, PATIENCE},
+    roster::{Roster, SlotId},
+    slot::Note,
 };
-use crate::replication::ChannelView;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Link {
+    /// Up, and the center takes reports.
+    Reporting,
+    /// Up, but the center has not yet asked for reports.
     Up,
     /// Down, but not yet for long enough to tell the edges.
     Expected,
@@ -23,7 +25,7 @@ pub(super) enum Link {
 }
 
 #[derive(Debug)]
-pub(super) struct Surroundings {
+pub(super) struct Context {
     pub(super) region: Region,
     pub(super) keys: Arc<[UpdateKey]>,
     pub(super) link: Link,
@@ -31,11 +33,11 @@ pub(super) struct Surroundings {
     pub(super) roster: Roster,
     /// How many subscriptions owe an answer.
     pub(super) awaited: usize,
-    pub(super) recalls_due: Option<Instant>,
+    pub(super) lookups_due: Option<Instant>,
     pub(super) outbox: VecDeque<Up>,
 }
 
-impl Surroundings {
+impl Context {
     pub(super) fn new(settings: &ShardSettings) -> Self {
         Self {
             region: settings.region.clone(),
@@ -44,7 +46,7 @@ impl Surroundings {
             audiences: Audiences::default(),
             roster: Roster::new(settings.shard, settings.max_slots),
             awaited: 0,
-            recalls_due: None,
+            lookups_due: None,
             outbox: VecDeque::new(),
         }
     }
@@ -52,15 +54,15 @@ impl Surroundings {
     /// Passes an answer on to the center.
     pub(super) fn record(
         &mut self,
-        seat: SeatId,
+        slot: SlotId,
         audience: Option<AudienceId>,
         answer: Answer,
         now: Instant,
     ) {
         if self.can_keep(audience, answer.version()) {
-            self.roster.record(seat, answer, now);
+            self.roster.record(slot, answer, now);
         } else {
-            self.roster.report_on(seat, now).note(Note::Answer(answer));
+            self.roster.report_on(slot, now).note(Note::Answer(answer));
         }
     }
 
@@ -71,27 +73,17 @@ impl Surroundings {
     }
 
     /// The center's reply to `question`, which is asked now if nobody has yet.
-    pub(super) fn recall(
-        &mut self,
-        audience: AudienceId,
-        view: &ChannelView,
-        question: Question,
-        now: Instant,
-    ) -> Reply {
-        let recalls = &mut self.audiences[audience].recalls;
-        if let Some(reply) = recalls.reply_to(question) {
+    pub(super) fn lookup(&mut self, audience: AudienceId, lookup: Lookup, now: Instant) -> LookupState {
+        let question = LookupKey::from(&lookup);
+        let lookups = &mut self.audiences[audience].lookups;
+        if let Some(reply) = lookups.state_of(question) {
             return reply.clone();
         }
-        if self.link == Link::Up && recalls.open(question, now) {
-            self.audiences.recalling.insert(audience);
-            self.recalls_due.get_or_insert(now + PATIENCE);
-            self.outbox.push_back(Up::Recall(Recall {
-                channel: view.channel.clone(),
-                version: question.version,
-                signed_digest: question.signed_digest,
-                base: view.stable_version(),
-            }));
+        if matches!(self.link, Link::Up | Link::Reporting) && lookups.open(question, now) {
+            self.audiences.with_lookups.insert(audience);
+            self.lookups_due.get_or_insert(now + PATIENCE);
+            self.outbox.push_back(Up::Lookup(lookup));
         }
-        if self.link == Link::Lost { Reply::Unreachable } else { Reply::Awaited }
+        if self.link == Link::Lost { LookupState::Unreachable } else { LookupState::Pending }
     }
 }

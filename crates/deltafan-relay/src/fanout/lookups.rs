@@ -3,73 +3,73 @@
 use std::time::{Duration, Instant};
 
 use deltafan_core::{Digest, Version};
-use deltafan_link::Recall;
+use deltafan_link::Lookup;
 
-use crate::replication::Verdict;
+use crate::replication::LookupResult;
 
 /// The most questions about one channel that are open or remembered.
-const MAX_QUESTIONS: usize = 32;
+const MAX_LOOKUPS: usize = 32;
 /// After this long without an answer, the edge gets what it would with the center away.
 pub(super) const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Question {
+pub(super) struct LookupKey {
     pub(super) version: Version,
     pub(super) signed_digest: Option<Digest>,
     /// The answer to an edge that is ahead has no content, so it does not do for later.
     pub(super) ahead: bool,
 }
 
-impl From<&Recall> for Question {
-    fn from(recall: &Recall) -> Self {
+impl From<&Lookup> for LookupKey {
+    fn from(lookup: &Lookup) -> Self {
         Self {
-            version: recall.version,
-            signed_digest: recall.signed_digest,
-            ahead: recall.version > recall.base,
+            version: lookup.version,
+            signed_digest: lookup.signed.as_ref().map(|signed| signed.position.digest),
+            ahead: lookup.version > lookup.base,
         }
     }
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Reply {
-    Awaited,
+pub(super) enum LookupState {
+    Pending,
     Unreachable,
-    Given(Verdict),
+    Done(LookupResult),
 }
 
 /// One channel's questions.
 #[derive(Debug, Default)]
-pub(super) struct Recalls(Vec<(Question, Reply, Instant)>);
+pub(super) struct Lookups(Vec<(LookupKey, LookupState, Instant)>);
 
-impl Recalls {
-    pub(super) fn reply_to(&self, question: Question) -> Option<&Reply> {
+impl Lookups {
+    pub(super) fn state_of(&self, question: LookupKey) -> Option<&LookupState> {
         self.0.iter().find_map(|(asked, reply, _)| (*asked == question).then_some(reply))
     }
 
     /// Notes that `question` is being asked. Returns false if it must wait for room.
-    pub(super) fn open(&mut self, question: Question, now: Instant) -> bool {
-        if self.0.len() >= MAX_QUESTIONS {
-            self.0.retain(|(_, reply, _)| matches!(reply, Reply::Awaited));
+    pub(super) fn open(&mut self, question: LookupKey, now: Instant) -> bool {
+        if self.0.len() >= MAX_LOOKUPS {
+            self.0.retain(|(_, reply, _)| matches!(reply, LookupState::Pending));
         }
-        let has_room = self.0.len() < MAX_QUESTIONS;
+        let has_room = self.0.len() < MAX_LOOKUPS;
         if has_room {
-            self.0.push((question, Reply::Awaited, now + PATIENCE));
+            self.0.push((question, LookupState::Pending, now + PATIENCE));
         }
         has_room
     }
 
-    pub(super) fn answer(&mut self, question: Question, verdict: &Verdict) {
+    pub(super) fn answer(&mut self, question: LookupKey, result: &LookupResult) {
         if let Some((_, reply, _)) = self.0.iter_mut().find(|(asked, ..)| *asked == question) {
-            *reply = Reply::Given(verdict.clone());
+            *reply = LookupState::Done(result.clone());
         }
     }
 
     /// Forgets old answers, and gives up on old questions. Returns whether it gave up on any.
     pub(super) fn expire(&mut self, now: Instant) -> bool {
-        self.0.retain(|(_, reply, expires)| *expires > now || matches!(reply, Reply::Awaited));
+        self.0.retain(|(_, reply, expires)| *expires > now || matches!(reply, LookupState::Pending));
         let mut gave_up = false;
         for (_, reply, expires) in self.0.iter_mut().filter(|(.., expires)| *expires <= now) {
-            (*reply, *expires, gave_up) = (Reply::Unreachable, now + PATIENCE, true);
+            (*reply, *expires, gave_up) = (LookupState::Unreachable, now + PATIENCE, true);
         }
         self.0.shrink_to_fit();
         gave_up
@@ -77,7 +77,7 @@ impl Recalls {
 
     /// A recovery shows as a new version, and ends every divergence.
     pub(super) fn forget_foreign(&mut self) {
-        self.0.retain(|(_, reply, _)| !matches!(reply, Reply::Given(Verdict::Foreign)));
+        self.0.retain(|(_, reply, _)| !matches!(reply, LookupState::Done(LookupResult::Foreign)));
     }
 
     pub(super) fn is_empty(&self) -> bool {

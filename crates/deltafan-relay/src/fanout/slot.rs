@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use deltafan_core::{Answers, ChannelName, EdgeId, Labels, Position, Version, protocol::Answer};
+use deltafan_core::{Answers, ChannelName, EdgeId, Labels, Position, TokenId, Version, protocol::Answer};
 
 use super::SubscriberId;
 
@@ -11,11 +11,13 @@ const MAX_NOTES: usize = 8;
 
 /// An edge's slot, with what the center has yet to hear about it.
 #[derive(Debug)]
-pub(super) struct Seat {
+pub(super) struct Slot {
     pub(super) channel: ChannelName,
     pub(super) edge: EdgeId,
-    pub(super) slot: u32,
+    pub(super) number: u32,
     pub(super) labels: Option<Labels>,
+    /// See [`Announcement::token`](deltafan_link::Announcement::token).
+    pub(super) token: Option<TokenId>,
 
     pub(super) stream: Option<SubscriberId>,
     pub(super) poll: Option<SubscriberId>,
@@ -31,10 +33,10 @@ pub(super) struct Seat {
     pub(super) in_next_report: bool,
     pub(super) last_report: u64,
     /// For the next report.
-    pub(super) unreported: Said,
+    pub(super) unreported: Answered,
     /// For the picture, should the link end before the center has made it durable. Settled answers
     /// are never repeated, since the edge may have taken them back through another relay.
-    pub(super) unsettled: Said,
+    pub(super) unsettled: Answered,
     pub(super) result: Option<Arc<str>>,
     pub(super) reason: Option<Arc<str>>,
     pub(super) notes: Vec<Note>,
@@ -54,7 +56,7 @@ pub(super) struct Pulling {
 
 /// A withdrawal, and the answers that came after it.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Said {
+pub(super) struct Answered {
     pub(super) keep: Option<Version>,
     pub(super) answers: Answers,
 }
@@ -70,13 +72,14 @@ pub(super) enum Note {
     Superseded,
 }
 
-impl Seat {
-    pub(super) fn new(channel: ChannelName, edge: EdgeId, slot: u32) -> Self {
+impl Slot {
+    pub(super) fn new(channel: ChannelName, edge: EdgeId, number: u32, token: Option<TokenId>) -> Self {
         Self {
             channel,
             edge,
-            slot,
+            number,
             labels: None,
+            token,
             stream: None,
             poll: None,
             pulling: None,
@@ -86,8 +89,8 @@ impl Seat {
             announced: None,
             in_next_report: false,
             last_report: 0,
-            unreported: Said::default(),
-            unsettled: Said::default(),
+            unreported: Answered::default(),
+            unsettled: Answered::default(),
             result: None,
             reason: None,
             notes: Vec::new(),
@@ -123,9 +126,9 @@ impl Seat {
     pub(super) fn withdraw_above(&mut self, keep: Version) {
         self.result.take_if(|_| self.unsettled.answers.applied() > keep);
         self.reason.take_if(|_| self.unsettled.answers.rejected() > keep);
-        for said in [&mut self.unreported, &mut self.unsettled] {
-            said.keep = Some(said.keep.map_or(keep, |earlier| earlier.min(keep)));
-            said.answers.withdraw_above(keep);
+        for answered in [&mut self.unreported, &mut self.unsettled] {
+            answered.keep = Some(answered.keep.map_or(keep, |earlier| earlier.min(keep)));
+            answered.answers.withdraw_above(keep);
         }
         self.notes.retain(|note| !matches!(note, Note::Answer(answer) if answer.version() > keep));
     }

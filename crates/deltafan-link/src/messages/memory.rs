@@ -1,0 +1,60 @@
+//! How much memory a queued message keeps for itself, by which the send queues are bounded.
+//!
+//! Keys, values and names that a message shares with its sender's state are not counted, since dropping the
+//! message would not free them. The lists that point to them are.
+
+use deltafan_core::Change;
+
+use super::{ChannelReport, Down, LookupOutcome, Renewal, Slots, Up};
+
+impl Up {
+    /// Roughly the heap memory that only this message holds.
+    pub fn owned_bytes(&self) -> usize {
+        match self {
+            Self::Report(report) => report.channels.iter().map(report_bytes).sum(),
+            Self::Fetched { changes, .. } => size_of_val(changes.as_slice()),
+            Self::Renew { token, .. } => token.len(),
+            Self::Hello(_) | Self::Follow(_) | Self::Unfollow(_) | Self::Lookup(_) => 0,
+        }
+    }
+}
+
+impl Down {
+    /// Roughly the heap memory that only this message holds.
+    pub fn owned_bytes(&self) -> usize {
+        match self {
+            Self::Transfer(transfer) => {
+                let candidate = transfer.candidate.as_ref().map(|next| size_of_val(next.changes.as_slice()));
+                size_of_val(transfer.changes.as_slice()) + candidate.unwrap_or(0)
+            }
+            // An old version is rebuilt from the store for each lookup, so its values are not shared.
+            Self::LookedUp { outcome: LookupOutcome::Found { changes, .. }, .. } => {
+                size_of_val(changes.as_slice()) + changes.iter().map(Change::size_bytes).sum::<usize>()
+            }
+            Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),
+            Self::Public(channels) => size_of_val(channels.as_slice()),
+            Self::Probe { slots, .. } | Self::Repair { slots, .. } => slots.serialized_size(),
+            Self::Refuse { slots, reason, .. } => slots.serialized_size() + reason.len(),
+            Self::Renewed {
+                outcome: Renewal::Token(text) | Renewal::Refused { message: text, .. }, ..
+            } => text.len(),
+            Self::Welcome { .. }
+            | Self::Announce
+            | Self::Trust(_)
+            | Self::Diverged(_)
+            | Self::LookedUp { .. }
+            | Self::Fetch(_)
+            | Self::Audit { .. }
+            | Self::Mark(_)
+            | Self::Settled { .. }
+            | Self::Renewed { .. } => 0,
+        }
+    }
+}
+
+fn report_bytes(report: &ChannelReport) -> usize {
+    let results = report.acked.iter().filter_map(|line| line.result.as_ref());
+    let texts = results.chain(report.rejected.iter().map(|line| &line.reason)).map(String::len);
+    let sets = report.slot_sets().map(|slots| size_of::<Slots>() + slots.serialized_size());
+    size_of_val(report) + size_of_val(report.announced.as_slice()) + texts.chain(sets).sum::<usize>()
+}

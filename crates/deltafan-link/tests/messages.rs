@@ -1,0 +1,204 @@
+//! The link's messages as bytes. The fixture is what released peers send and expect, so a line of it never
+//! changes within a link version. A new message adds a line, which the failing test prints.
+
+use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
+
+use deltafan_core::{Admission, Change, ChannelName, Digest, Position, Signature, SignedPosition, UpdateKey};
+use deltafan_link::{
+    Acked, Announcement, Audited, Candidate, ChannelReport, Down, Follow, Hello, Lookup, LookupOutcome,
+    MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up, Withdrawn,
+    codec::{self, Decoded},
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::json;
+
+const FIXTURE: &str = include_str!("link-2.txt");
+
+fn parsed<T: std::str::FromStr<Err: Debug>>(text: &str) -> T {
+    text.parse().unwrap()
+}
+
+fn channel() -> ChannelName {
+    parsed("waf")
+}
+
+fn position(version: u8) -> Position {
+    Position { version: u32::from(version).into(), digest: Digest::from_bytes([version; 32]) }
+}
+
+fn signed(version: u8) -> SignedPosition {
+    let signatures = vec![(UpdateKey::from_bytes([0xaa; 32]), Signature::from_bytes([0xbb; 64]))];
+    SignedPosition { position: position(version), signatures }
+}
+
+fn changes() -> Vec<Change> {
+    vec![Change::put(parsed("a"), vec![0, 0xff]), Change { key: parsed("b"), value: None }]
+}
+
+fn lookup() -> Lookup {
+    Lookup { channel: channel(), version: 3.into(), signed: Some(signed(3)), base: 7.into() }
+}
+
+fn trust() -> Trust {
+    Trust { keys: vec![UpdateKey::from_bytes([0xaa; 32])], revoked: Arc::new(["0a1b".into()].into()) }
+}
+
+fn report(channel: ChannelReport) -> Up {
+    Up::Report(Report { shard: 1, sequence: 2, mark: 3, announced_all: true, channels: vec![channel] })
+}
+
+/// Every field has a value that is not its default, so that each is in the fixture.
+fn ups() -> Vec<(&'static str, Up)> {
+    let hello = Hello {
+        token: "join".into(),
+        name: parsed("eu-1"),
+        region: parsed("eu"),
+        release: "0.2.0".into(),
+        shards: 2,
+        warm: vec![parsed("waf*")],
+        features: ["later"].into_iter().collect(),
+    };
+    let (labels, token) = (Some(parsed("env=prod")), Some(parsed("0a1b")));
+    let everything = ChannelReport {
+        channel: channel(),
+        announced: vec![Announcement { slot: 4, edge: parsed("e"), labels, token, online: true }],
+        withdrawn: vec![Withdrawn { keep: 5.into(), slots: [4].into() }],
+        acked: vec![Acked { version: 7.into(), result: Some("done".into()), slots: (0..5000).collect() }],
+        rejected: vec![Rejected { version: 8.into(), reason: "no".into(), slots: [1, 9].into() }],
+        audited: vec![Audited { id: 6, version: 7.into(), digest: position(7).digest, slots: [2].into() }],
+        receiving: [3].into(),
+        superseded: [4].into(),
+        left: [70_000].into(),
+    };
+    let (stable, candidate) = (Some(signed(7)), Some(signed(8)));
+    vec![
+        ("Hello", Up::Hello(hello)),
+        (
+            "Follow",
+            Up::Follow(Follow { channel: channel(), confirms: true, stable, candidate, snapshot: true }),
+        ),
+        ("Unfollow", Up::Unfollow(channel())),
+        ("Lookup", Up::Lookup(lookup())),
+        ("Report", report(everything)),
+        ("Report.Empty", report(ChannelReport::new(channel()))),
+        ("Fetched", Up::Fetched { channel: channel(), position: signed(7), changes: changes() }),
+        ("Renew", Up::Renew { request: 9, token: "old".into() }),
+    ]
+}
+
+fn downs() -> Vec<(&'static str, Down)> {
+    let admission = Admission {
+        labels: vec![parsed("env=canary")],
+        regions: vec![parsed("eu")],
+        max_rank: Some(10),
+        origin: 11,
+    };
+    let transfer = Transfer {
+        channel: channel(),
+        from: 6.into(),
+        stable: Some(signed(7)),
+        changes: changes(),
+        candidate: Some(Candidate { position: signed(8), changes: changes(), admission }),
+        public: true,
+        deleted: true,
+        erased_below: 2.into(),
+    };
+    let looked_up = |outcome| Down::LookedUp { lookup: lookup(), outcome };
+    let renewed = |outcome| Down::Renewed { request: 9, outcome };
+    vec![
+        ("Welcome", Down::Welcome { trust: trust(), features: ["later"].into_iter().collect() }),
+        ("Announce", Down::Announce),
+        ("Trust", Down::Trust(trust())),
+        ("Revoked", Down::Revoked(vec!["2c3d".into()])),
+        ("Transfer", Down::Transfer(transfer)),
+        ("Diverged", Down::Diverged(channel())),
+        ("Public", Down::Public(vec![channel()])),
+        ("LookedUp.Found", looked_up(LookupOutcome::Found { position: position(3), changes: changes() })),
+        ("LookedUp.Gone", looked_up(LookupOutcome::Gone)),
+        ("LookedUp.Foreign", looked_up(LookupOutcome::Foreign)),
+        ("Fetch", Down::Fetch(channel())),
+        ("Probe", Down::Probe { channel: channel(), shard: 1, slots: [2, 3].into() }),
+        ("Audit", Down::Audit { channel: channel(), id: 6 }),
+        ("Repair", Down::Repair { channel: channel(), shard: 1, slots: [2].into() }),
+        ("Refuse", Down::Refuse { channel: channel(), shard: 1, slots: [3].into(), reason: "full".into() }),
+        ("Mark", Down::Mark(3)),
+        ("Settled", Down::Settled { shard: 1, sequence: 2 }),
+        ("Renewed.Token", renewed(Renewal::Token("new".into()))),
+        ("Renewed.Refused", renewed(Renewal::Refused { code: "token_revoked".into(), message: "no".into() })),
+        ("Renewed.Unavailable", renewed(Renewal::Unavailable)),
+    ]
+}
+
+/// The fixture's lines whose name starts with `prefix`, each as the rest of its name and its bytes.
+fn fixture(prefix: &str) -> impl Iterator<Item = (&'static str, Vec<u8>)> {
+    let lines = FIXTURE.lines().filter_map(move |line| line.strip_prefix(prefix)?.split_once(' '));
+    lines.map(|(name, bytes)| (name, hex::decode(bytes).unwrap()))
+}
+
+/// Checks both ways, and gives the lines that the fixture lacks.
+fn compare<M: Serialize + DeserializeOwned + PartialEq + Debug>(
+    prefix: &str,
+    examples: &[(&str, M)],
+) -> String {
+    for (name, bytes) in fixture(prefix) {
+        let (_, example) = examples.iter().find(|(own, _)| *own == name).expect(name);
+        assert_eq!(codec::decode::<M>(&bytes).unwrap(), *example, "{name}");
+        assert_eq!(codec::encode(example), bytes, "{name}");
+        assert!(bytes.windows(4).any(|start| start == &name.as_bytes()[..4]), "{name} holds another message");
+    }
+    let missing = examples.iter().filter(|(name, _)| fixture(prefix).all(|(own, _)| own != *name));
+    missing
+        .map(|(name, example)| format!("{prefix}{name} {}\n", hex::encode(codec::encode(example))))
+        .collect()
+}
+
+#[test]
+fn every_message_is_written_and_read_as_in_the_fixture() {
+    let missing = compare("Up.", &ups()) + &compare("Down.", &downs());
+    assert!(missing.is_empty(), "add to link-2.txt:\n{missing}");
+}
+
+#[test]
+fn every_variant_has_a_fixture() {
+    for (prefix, variants) in [
+        ("Up.", codec::variant_names::<Up>()),
+        ("Down.", codec::variant_names::<Down>()),
+        ("Down.LookedUp.", codec::variant_names::<LookupOutcome>()),
+        ("Down.Renewed.", codec::variant_names::<Renewal>()),
+    ] {
+        let covered: BTreeSet<_> = fixture(prefix).filter_map(|(name, _)| name.split('.').next()).collect();
+        assert_eq!(covered, variants.iter().copied().collect(), "{prefix}");
+    }
+}
+
+#[test]
+fn later_messages_are_skipped_and_later_fields_ignored() {
+    let decode = |message| codec::decode_or_skip::<Down>(&codec::encode(&message));
+    let via = json!({"Via": {"child": 3, "message": [129, 164]}});
+    assert_eq!(decode(via).unwrap(), Decoded::Unknown("Via".into()));
+    assert_eq!(decode(json!("Pause")).unwrap(), Decoded::Unknown("Pause".into()));
+    let settled = json!({"Settled": {"shard": 1, "path": [{"child": 3}], "sequence": 2}});
+    assert_eq!(decode(settled).unwrap(), Decoded::Known(Down::Settled { shard: 1, sequence: 2 }));
+    for malformed in [json!({"Settled": {"shard": 1}}), json!("Settled"), json!([]), json!(null)] {
+        assert!(decode(malformed.clone()).is_err(), "{malformed}");
+    }
+}
+
+#[test]
+fn a_small_message_cannot_name_a_huge_number_of_slots() {
+    let run = |end| {
+        let mut slots = Slots::new();
+        slots.insert_range(0..end);
+        slots
+    };
+    let probe = |slots| codec::encode(&Down::Probe { channel: channel(), shard: 0, slots });
+    assert!(codec::decode::<Down>(&probe(run(MAX_SLOTS_PER_SHARD))).is_ok());
+    assert!(codec::decode::<Down>(&probe([MAX_SLOTS_PER_SHARD].into())).is_err());
+
+    let acks = |lines| {
+        let acked = vec![Acked { version: 1.into(), result: None, slots: run(1 << 20) }; lines];
+        codec::encode(&report(ChannelReport { acked, ..ChannelReport::new(channel()) }))
+    };
+    assert!(codec::decode::<Up>(&acks(2)).is_ok());
+    assert!(acks(3).len() < 1024 && codec::decode::<Up>(&acks(3)).is_err());
+}

@@ -1,0 +1,142 @@
+//! What a shard hears from the center, by way of replication.
+
+use std::{sync::Arc, time::Instant};
+
+use deltafan_core::ChannelName;
+use deltafan_link::{Lookup, Slots, Up};
+
+use super::{
+    EdgeError, Link, Notice, Shard,
+    audience::AudienceId,
+    lookups::{LookupKey, Lookups},
+    resume::ResumePoint,
+    slot::{Note, Slot},
+    subscription::Holding,
+};
+use crate::replication::{ChannelView, LookupResult, ShardEvent};
+
+impl Shard {
+    /// Takes an event from replication.
+    pub fn handle_event(&mut self, event: ShardEvent, now: Instant) {
+        match event {
+            ShardEvent::Linked => {
+                self.set_link(Link::Up);
+                self.context.roster.set_mark(0);
+            }
+            ShardEvent::Announce if self.context.link != Link::Up => {}
+            ShardEvent::Announce => {
+                self.context.link = Link::Reporting;
+                self.context.outbox.extend(self.context.roster.announce_all(now).into_iter().map(Up::Report));
+            }
+            ShardEvent::Unlinked => self.set_link(Link::Expected),
+            ShardEvent::Stale => self.set_link(Link::Lost),
+            ShardEvent::Keys(keys) => self.context.keys = keys,
+            ShardEvent::View(view) => self.handle_view(view, now),
+            ShardEvent::LookedUp(lookup, result) => self.handle_lookup(&lookup, &result),
+            ShardEvent::Probe(channel, slots) => {
+                self.prompt(&channel, slots, now, |slot| slot.probe_due = true)
+            }
+            ShardEvent::Repair(channel, slots) => {
+                self.prompt(&channel, slots, now, |slot| slot.repair_due = true)
+            }
+            ShardEvent::Refuse(channel, slots, reason) => self.refuse(&channel, slots, &reason, now),
+            ShardEvent::Audit(channel, id) => self.audit(&channel, id, now),
+            ShardEvent::Mark(mark) => {
+                self.report_now(now);
+                self.context.roster.set_mark(mark);
+            }
+            ShardEvent::Settled(sequence) => self.context.roster.settle(sequence),
+        }
+    }
+
+    fn set_link(&mut self, link: Link) {
+        self.context.link = link;
+        self.context.outbox.clear();
+        for audience in std::mem::take(&mut self.context.audiences.with_lookups) {
+            self.context.audiences[audience].lookups = Lookups::default();
+        }
+        for id in self.subscribers.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+            for subscription in &mut self.subscribers[id].subscriptions {
+                subscription.told_stale = false;
+                if let Holding::Unplaced(resume) = &mut subscription.holding {
+                    resume.result = None;
+                }
+            }
+            self.wake(id);
+        }
+    }
+
+    fn handle_view(&mut self, view: Arc<ChannelView>, now: Instant) {
+        let Some(id) = self.context.audiences.find(&view.channel) else { return };
+        self.context.audiences[id].take_view(view, now).into_iter().for_each(|member| self.wake(member));
+    }
+
+    fn handle_lookup(&mut self, lookup: &Lookup, result: &LookupResult) {
+        let Some(id) = self.context.audiences.find(&lookup.channel) else { return };
+        let question = LookupKey::from(lookup);
+        self.context.audiences[id].lookups.answer(question, result);
+        // A divergence can end, so that result is kept only until the channel next changes.
+        let lasting = !matches!(result, LookupResult::Foreign);
+        self.wake_unplaced(id, |resume, view| {
+            if lasting && resume.question(view) == question {
+                resume.result = Some((question, result.clone()));
+            }
+        });
+    }
+
+    fn wake_unplaced(&mut self, id: AudienceId, mut visit: impl FnMut(&mut ResumePoint, &ChannelView)) {
+        let audience = &self.context.audiences[id];
+        let Some(view) = &audience.view else { return };
+        for (_, member) in &audience.members {
+            let own = self.subscribers[*member].subscriptions.iter_mut().find(|own| own.audience == id);
+            if let Some(Holding::Unplaced(resume)) = own.map(|own| &mut own.holding) {
+                visit(resume, view);
+                super::wake(&mut self.subscribers, &mut self.ready, *member);
+            }
+        }
+    }
+
+    fn prompt(&mut self, channel: &ChannelName, slots: Slots, now: Instant, mark_due: impl Fn(&mut Slot)) {
+        for id in self.context.roster.in_slots(channel, slots) {
+            let slot = &mut self.context.roster[id];
+            mark_due(slot);
+            let (stream, poll) = (slot.stream, slot.poll);
+            if stream.is_some_and(|stream| self.subscribers[stream].receiving) {
+                self.context.roster.report_on(id, now).note(Note::Receiving);
+            }
+            stream.into_iter().chain(poll).for_each(|subscriber| self.wake(subscriber));
+        }
+    }
+
+    fn refuse(&mut self, channel: &ChannelName, slots: Slots, reason: &Arc<str>, now: Instant) {
+        for id in self.context.roster.in_slots(channel, slots) {
+            self.context.roster.refuse(id, Arc::clone(reason));
+            let Slot { stream, poll, .. } = self.context.roster[id];
+            for subscriber in stream.into_iter().chain(poll) {
+                self.unsubscribe(subscriber, channel, now);
+                self.notify(subscriber, Notice::error(channel, EdgeError::TooManyEdges(Arc::clone(reason))));
+            }
+        }
+    }
+
+    fn audit(&mut self, channel: &ChannelName, audit: u64, now: Instant) {
+        for id in self.context.roster.in_slots(channel, 0..) {
+            let slot = &self.context.roster[id];
+            if let Some((stream, index)) =
+                slot.stream.and_then(|own| Some((own, self.index_of(own, channel)?)))
+            {
+                self.subscribers[stream].subscriptions[index].audit_due = Some(audit);
+                self.wake(stream);
+            } else if let Slot { pulling: Some(pulling), poll, .. } = &mut self.context.roster[id] {
+                if pulling.takes_audits {
+                    pulling.audit_due = Some(audit);
+                    if let Some(poll) = *poll {
+                        self.wake(poll);
+                    }
+                } else if let Some(position) = pulling.position {
+                    self.context.roster.report_on(id, now).note(Note::Audited(audit, position));
+                }
+            }
+        }
+    }
+}

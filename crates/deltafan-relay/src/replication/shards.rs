@@ -1,0 +1,46 @@
+//! What replication and the shards tell each other.
+
+use std::sync::Arc;
+
+use deltafan_core::{ChannelName, UpdateKey};
+use deltafan_link::{Lookup, Slots};
+
+use super::{job::LookupResult, view::ChannelView};
+
+/// From replication to a shard.
+#[derive(Clone, Debug)]
+pub enum ShardEvent {
+    /// A link to the center has begun.
+    Linked,
+    /// The center is ready for reports: announce every slot.
+    Announce,
+    /// The link has ended.
+    Unlinked,
+    /// The link has been down for long enough to tell the edges.
+    Stale,
+    /// The center's signing keys, and perhaps its revocations, have changed.
+    Keys(Arc<[UpdateKey]>),
+    /// A channel's new record.
+    View(Arc<ChannelView>),
+    /// The center's reply to a lookup.
+    LookedUp(Arc<Lookup>, LookupResult),
+    /// Make these edges answer again.
+    Probe(ChannelName, Slots),
+    /// Send these edges a snapshot.
+    Repair(ChannelName, Slots),
+    /// End these edges' subscriptions for this reason, because the center will not track them.
+    Refuse(ChannelName, Slots, Arc<str>),
+    /// Ask every online edge what it has applied.
+    Audit(ChannelName, u64),
+    /// See [`Down::Mark`](deltafan_link::Down::Mark).
+    Mark(u64),
+    /// Reports up to this one are durable.
+    Settled(u64),
+}
+
+/// From a shard to replication: it has begun or ceased to need a channel.
+#[derive(Clone, Debug)]
+pub struct Interest {
+    pub channel: ChannelName,
+    pub wanted: bool,
+}
