@@ -7,7 +7,7 @@ import { pullUpdates } from "./transports/pull.js";
 import { readEvents } from "./transports/sse.js";
 import type { Endpoint, Stream, Transport, TransportName } from "./transports/transport.js";
 import { WebSocketTransport } from "./transports/websocket.js";
-import type { RelayMessage } from "./wire.js";
+import type { RelayMessage, WireUpdate } from "./wire.js";
 
 const TRANSPORTS: Record<TransportName, (endpoint: Endpoint) => Transport> = {
   websocket: (endpoint) => new WebSocketTransport(endpoint),
@@ -21,6 +21,7 @@ const BACKLOG_LIMIT = 10_000;
 const REFUSED_RETRY_MS = 60_000;
 const ENDS_CONNECTION = new Set(["draining", "token_expired", "token_revoked"]);
 const ENDS_SUBSCRIPTION = new Set(["superseded", "forbidden", "too_many_subscriptions"]);
+const DELAYS_SUBSCRIPTION = new Set(["unavailable", "too_many_edges", "unsigned_empty"]);
 
 type Address = Pick<Endpoint, "relay" | "token" | "identity" | "timeoutMs" | "maxUpdateBytes">;
 
@@ -158,11 +159,21 @@ export class Connection {
     } else if (message.type === "update" && attached) {
       const update = attached.parts.push(message);
       if (!update) return;
-      const { subscription, backoff } = attached;
+      await this.#handleUpdate(update, attached);
+    }
+  }
+
+  async #handleUpdate(update: WireUpdate, attached: Attached): Promise<void> {
+    const { subscription, backoff } = attached;
+    try {
       if (await subscription.receive(update, this.#options.updateKey, this.endpoint.signal)) {
         backoff.reset();
         attached.reportedCode = undefined;
       }
+    } catch (error) {
+      // A relay of an older release sends these too, so the other channels keep their connection.
+      if (!(error instanceof DeltafanError) || error.code !== "unsigned_empty") throw error;
+      this.#handleError(error, attached);
     }
   }
 
@@ -181,7 +192,7 @@ export class Connection {
     attached.reportedCode = error.code;
     if (ENDS_SUBSCRIPTION.has(error.code)) {
       this.#subscribeLater(attached, jittered(REFUSED_RETRY_MS));
-    } else if (error.code === "unavailable" || error.code === "too_many_edges") {
+    } else if (DELAYS_SUBSCRIPTION.has(error.code)) {
       this.#subscribeLater(attached, attached.backoff.nextMs());
     }
   }

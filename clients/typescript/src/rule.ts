@@ -8,14 +8,14 @@ export interface Held extends SignedPosition {
   readonly deleted: boolean;
 }
 
-export type Verdict =
+export type Step =
   /** The digest came out. The signature is still to be checked. */
   | { readonly kind: "take"; readonly held: Held }
   | { readonly kind: "repeat-answer" }
   | { readonly kind: "subscribe-again" }
   | { readonly kind: "wrong-digest" };
 
-export function judge(received: Held | undefined, update: WireUpdate): Verdict {
+export function stepFor(received: Held | undefined, update: WireUpdate): Step {
   const { from, version, digest, sig, deleted } = update;
   const own = received?.version ?? 0;
   const fits = from === 0 ? version >= Math.max(own, 1) : from === own && version > own;

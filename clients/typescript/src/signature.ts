@@ -1,7 +1,8 @@
+import { Content } from "./content.js";
 import { fromBase64, toUtf8 } from "./encoding.js";
 import { DeltafanError } from "./error.js";
 import type { Token } from "./token.js";
-import type { SignedPosition } from "./wire.js";
+import type { SignedPosition, WireUpdate } from "./wire.js";
 
 const SIGNATURE_PATTERN = /^[\w-]{86}$/;
 
@@ -19,16 +20,12 @@ export async function importUpdateKey(key: string): Promise<CryptoKey> {
   }
 }
 
-/** Throws if a renewal changes the update key without the old key's word, as a relay could. */
+/** Throws if a renewal changes the update key without the old key's endorsement, as a relay could. */
 export async function checkEndorsement(current: Token, renewed: Token): Promise<void> {
   if (renewed.updateKey === current.updateKey) return;
   const { endorsement = "" } = renewed;
   const key = await importUpdateKey(current.updateKey);
-  const signed = toUtf8(`deltafan/key/1\n${renewed.updateKey}`);
-  const endorsed =
-    SIGNATURE_PATTERN.test(endorsement) &&
-    (await crypto.subtle.verify("Ed25519", key, fromBase64(endorsement), signed));
-  if (!endorsed) {
+  if (!(await verifies(key, endorsement, ["deltafan/key/1", renewed.updateKey]))) {
     throw new DeltafanError("bad_token", "the center did not endorse the renewed token's key");
   }
 }
@@ -39,15 +36,47 @@ export async function checkSignature(
   channel: string,
   { version, digest, sig }: SignedPosition,
 ): Promise<void> {
-  const signed = toUtf8(["deltafan/1", channel, version, digest].join("\n"));
-  for (const key of SIGNATURE_PATTERN.test(sig) ? keys : []) {
-    if (await crypto.subtle.verify("Ed25519", key, fromBase64(sig), signed)) return;
+  for (const key of keys) {
+    if (await verifies(key, sig, ["deltafan/1", channel, version, digest])) return;
   }
-  throw new DeltafanError(
-    "bad_signature",
-    `the center did not sign version ${version} of ${channel}`,
-    {
-      channel,
-    },
+  throw notSigned(`version ${version} of ${channel}`, channel);
+}
+
+/**
+ * Throws unless the center stands behind the update's `deleted`, which `sig` does not cover. Only
+ * an empty version may have it, and must prove it either way.
+ */
+export async function checkDeletion(
+  key: CryptoKey,
+  channel: string,
+  update: WireUpdate,
+): Promise<void> {
+  const { version, digest, deleted, emptySig } = update;
+  const cause = deleted ? "deleted" : "emptied";
+  if (digest !== Content.empty.digest) {
+    if (!deleted) return;
+  } else if (emptySig === undefined) {
+    const message =
+      `the empty version ${version} of ${channel} lacks the center's second signature; ` +
+      "upgrade the center and the relays";
+    throw new DeltafanError("unsigned_empty", message, { channel });
+  } else if (await verifies(key, emptySig, ["deltafan/empty/1", channel, version, cause])) {
+    return;
+  }
+  throw notSigned(`that version ${version} ${cause} ${channel}`, channel);
+}
+
+async function verifies(
+  key: CryptoKey,
+  sig: string,
+  lines: readonly (string | number)[],
+): Promise<boolean> {
+  return (
+    SIGNATURE_PATTERN.test(sig) &&
+    (await crypto.subtle.verify("Ed25519", key, fromBase64(sig), toUtf8(lines.join("\n"))))
   );
+}
+
+function notSigned(what: string, channel: string): DeltafanError {
+  return new DeltafanError("bad_signature", `the center did not sign ${what}`, { channel });
 }

@@ -1,7 +1,7 @@
 import { revalidate } from "#platform";
 import type { Content } from "./content.js";
 import { DeltafanError } from "./error.js";
-import { judge } from "./rule.js";
+import { stepFor } from "./rule.js";
 import { checkSignature, importUpdateKey } from "./signature.js";
 import { Watchdog } from "./timing.js";
 import { address, baseAddress, readText, refusal } from "./transports/http.js";
@@ -48,12 +48,12 @@ export async function readSnapshot(options: SnapshotOptions): Promise<Snapshot> 
     if (!response.ok) throw await refusal(response, channel);
 
     const update = parseMessage(await readText(response, maxUpdateBytes, feed));
-    const verdict = update?.type === "update" ? judge(undefined, update) : undefined;
-    if (verdict?.kind !== "take") {
+    const step = update?.type === "update" ? stepFor(undefined, update) : undefined;
+    if (step?.kind !== "take") {
       throw new DeltafanError("bad_digest", "this is not a whole, intact snapshot", { channel });
     }
-    await checkSignature(keys, channel, verdict.held);
-    const { version, content } = verdict.held;
+    await checkSignature(keys, channel, step.held);
+    const { version, content } = step.held;
     // A cache may still hold an old version, validly signed.
     if (previous && version <= previous.version) return previous;
     return { version, content, etag: response.headers.get("etag") ?? undefined };

@@ -2,8 +2,8 @@ import { Content, type Change } from "./content.js";
 import { cutToBytes } from "./encoding.js";
 import { DeltafanError, describe } from "./error.js";
 import type { LocalCopy } from "./local-copy.js";
-import { judge, type Held } from "./rule.js";
-import { checkSignature } from "./signature.js";
+import { stepFor, type Held } from "./rule.js";
+import { checkDeletion, checkSignature } from "./signature.js";
 import type { Answer, Report, Resume, WireUpdate } from "./wire.js";
 
 /** A verified version, as the application sees it. */
@@ -95,21 +95,22 @@ export class Subscription {
 
   /** Follows the edge's rule. Throws if the relay cannot be trusted, or `signal` aborts. */
   async receive(update: WireUpdate, key: CryptoKey, signal: AbortSignal): Promise<boolean> {
-    const verdict = judge(this.#received, update);
-    if (verdict.kind === "take") {
-      await checkSignature([key], this.channel, verdict.held);
+    const step = stepFor(this.#received, update);
+    if (step.kind === "take") {
+      await checkSignature([key], this.channel, step.held);
+      await checkDeletion(key, this.channel, update);
       signal.throwIfAborted();
-      this.#take(verdict.held, update.from === 0);
-    } else if (verdict.kind === "repeat-answer") {
+      this.#take(step.held, update.from === 0);
+    } else if (step.kind === "repeat-answer") {
       this.repeatAnswer();
-    } else if (verdict.kind === "wrong-digest" && update.from === 0) {
+    } else if (step.kind === "wrong-digest" && update.from === 0) {
       const message = `the snapshot of ${this.channel} does not match its digest`;
       throw new DeltafanError("bad_digest", message, { channel: this.channel });
     } else {
-      this.#wantsSnapshot ||= verdict.kind === "wrong-digest";
+      this.#wantsSnapshot ||= step.kind === "wrong-digest";
       this.upstream?.subscribeAgain();
     }
-    return verdict.kind === "take";
+    return step.kind === "take";
   }
 
   audit(id: unknown): void {

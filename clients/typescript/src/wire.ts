@@ -15,6 +15,8 @@ export interface WireUpdate extends SignedPosition {
   readonly channel: string;
   readonly from: number;
   readonly deleted: boolean;
+  /** The center's signature of `deleted`. Only a version without keys has one. */
+  readonly emptySig: string | undefined;
   readonly changes: readonly Change[];
 }
 
@@ -89,6 +91,7 @@ function parsePart(fields: Record<string, unknown>): Part {
     sig: asString(fields.sig),
     more: fields.more === true,
     deleted: fields.deleted === true,
+    emptySig: typeof fields.empty_sig === "string" ? fields.empty_sig : undefined,
     changes: fields.changes.map((item) => {
       const change = asObject(item);
       return { key: asString(change.key), value: valueOf(change), append: change.append === true };

@@ -3,7 +3,7 @@ import { once } from "node:events";
 import { createServer } from "node:net";
 import { test } from "node:test";
 import { Edge } from "../dist/index.js";
-import { edgeOf, scriptedRelay, token, update } from "./scripted-relay.js";
+import { edgeOf, emptyVersion, scriptedRelay, token, update } from "./scripted-relay.js";
 
 const ack = (version) => ({ type: "ack", channel: "c", version });
 
@@ -52,6 +52,46 @@ test("an update that the center did not sign is never applied", async (t) => {
   peer.send({ ...update(1, 2, { a: "forged" }), sig: update(1, 2, { a: "2" }).sig });
   assert.equal((await relay.accept()).subscription.version, 1);
   assert.deepEqual({ seen, errors }, { seen: [1], errors: ["bad_signature"] });
+});
+
+test("an update whose deletion mark was altered is never applied", async (t) => {
+  for (const altered of [
+    { ...emptyVersion(2, true), deleted: undefined },
+    { ...emptyVersion(2, false), deleted: true },
+    { ...emptyVersion(2, false), empty_sig: emptyVersion(1, false).empty_sig },
+    { ...update(1, 2, { a: "2" }), deleted: true },
+  ]) {
+    const { relay, peer, seen, errors } = await atVersionOne(t);
+    peer.send(altered);
+    const { subscription } = await Promise.race([relay.accept(), peer.next()]);
+    assert.deepEqual({ seen, errors }, { seen: [1], errors: ["bad_signature"] });
+    assert.equal(subscription.version, 1);
+  }
+});
+
+test("an empty version without its second signature waits, on the same connection", async (t) => {
+  for (const deleted of [false, true]) {
+    const { peer, seen, errors } = await atVersionOne(t);
+    peer.send({ ...update(0, 2, {}), deleted });
+    assert.equal((await peer.next()).type, "subscribe");
+    assert.deepEqual(await peer.next(), ack(1));
+    assert.deepEqual({ seen, errors }, { seen: [1], errors: ["unsigned_empty"] });
+    peer.send(emptyVersion(2, deleted));
+    assert.deepEqual(await peer.next(), ack(2));
+  }
+});
+
+test("only a signed update says that a channel was deleted", async (t) => {
+  const marks = [];
+  const { peer } = await atVersionOne(t, { handler: ({ deleted }) => marks.push(deleted) });
+  peer.send({ type: "error", channel: "c", code: "deleted", message: "" });
+  peer.send({ type: "current", channel: "c", version: 0 }, { ...emptyVersion(1, true), from: 1 });
+  assert.deepEqual(await peer.next(), ack(1));
+  for (const version of [2, 3]) {
+    peer.send(emptyVersion(version, version === 3));
+    assert.deepEqual(await peer.next(), ack(version));
+  }
+  assert.deepEqual(marks, [false, false, true]);
 });
 
 test("nothing of an update is applied if the connection breaks between its parts", async (t) => {

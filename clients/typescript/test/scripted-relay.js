@@ -17,6 +17,13 @@ export function update(from, version, content, changes) {
   return { type: "update", channel: "c", from, version, digest, sig, changes };
 }
 
+/** A version without keys as the center signs it, which deleted the channel or only emptied it. */
+export function emptyVersion(version, deleted) {
+  const signed = Buffer.from(`deltafan/empty/1\nc\n${version}\n${deleted ? "deleted" : "emptied"}`);
+  const empty_sig = sign(null, signed, privateKey).toString("base64url");
+  return { ...update(0, version, {}), deleted, empty_sig };
+}
+
 export async function scriptedRelay(t) {
   const server = new WebSocketServer({ host: "127.0.0.1", port: 0 });
   await once(server, "listening");

@@ -61,6 +61,10 @@ pub enum Fault {
     /// An update failed its signature or digest, and was dropped.
     #[error("an update of {0} is not signed by the center that made this token")]
     Forged(ChannelName),
+    /// A version without keys came without the signature that tells deleting from emptying, and was
+    /// not taken.
+    #[error("an empty version of {0} lacks the center's second signature; upgrade the center and the relays")]
+    UnsignedEmpty(ChannelName),
 }
 
 impl From<reqwest::Error> for Fault {

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Content, Invalid};
+use crate::Invalid;
 
 /// A channel's version. It stays below 2^53, so that JavaScript reads it exactly.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -148,6 +148,14 @@ fixed_bytes!(
     "it has 64 hex digits"
 );
 
+impl Digest {
+    /// The digest of a channel without keys, which is the SHA-256 of no bytes.
+    pub const EMPTY: Self = Self([
+        0xe3, 0xb0, 0xc4, 0x42, 0x98, 0xfc, 0x1c, 0x14, 0x9a, 0xfb, 0xf4, 0xc8, 0x99, 0x6f, 0xb9, 0x24, 0x27,
+        0xae, 0x41, 0xe4, 0x64, 0x9b, 0x93, 0x4c, 0xa4, 0x95, 0x99, 0x1b, 0x78, 0x52, 0xb8, 0x55,
+    ]);
+}
+
 /// A version, and the digest of its content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Position {
@@ -158,6 +166,6 @@ pub struct Position {
 impl Default for Position {
     /// Version 0, with no keys.
     fn default() -> Self {
-        Self { version: Version::ZERO, digest: Content::default().digest() }
+        Self { version: Version::ZERO, digest: Digest::EMPTY }
     }
 }

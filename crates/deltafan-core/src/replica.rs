@@ -1,7 +1,7 @@
 //! The edge's rule: which updates to take, and what to say.
 
 use crate::{
-    Change, ChannelName, Content, Position, Signature, UpdateKey, Version,
+    ChannelName, Content, Digest, Signature, UpdateKey, Version,
     protocol::{Answer, FromEdge, Subscribe, Update},
 };
 
@@ -23,7 +23,6 @@ pub enum Step {
         /// Whether the update replaced everything. A snapshot may repeat the edge's own version, to
         /// repair what it has applied.
         snapshot: bool,
-        changes: Vec<Change>,
     },
     /// Send [`Replica::last_answers`].
     Repeat,
@@ -31,6 +30,9 @@ pub enum Step {
     Resubscribe,
     /// The center did not sign this. Nothing has changed; leave this relay.
     Forged,
+    /// The version is empty, and lacks the center's signature of whether it deleted the channel. The
+    /// relay is of an older release, or has removed it. Nothing has changed.
+    UnsignedEmpty,
 }
 
 /// One edge's copy of one channel. It tracks what was received, apart from what was applied.
@@ -67,11 +69,6 @@ impl Replica {
         self.received.as_ref().map_or(Version::ZERO, |received| received.version)
     }
 
-    /// Makes subscriptions ask for a snapshot until one has come.
-    pub fn want_snapshot(&mut self) {
-        self.wants_snapshot = true;
-    }
-
     /// What to poll with, or to pull with on the side.
     pub fn position(&self) -> Subscribe {
         Subscribe {
@@ -100,12 +97,11 @@ impl Replica {
         if !takes {
             return if update.version <= own { Step::Repeat } else { Step::Resubscribe };
         }
-        let position = Position { version: update.version, digest: update.digest };
-        if !key.verifies(&self.channel, &position, &update.sig) {
-            return Step::Forged;
+        if let Err(step) = self.check_signatures(&update, key) {
+            return step;
         }
         let base = self.received.as_ref().filter(|_| !snapshot).map(|own| own.content.clone());
-        let content = base.unwrap_or_default().apply(update.changes.iter().cloned());
+        let content = base.unwrap_or_default().apply(update.changes);
         if content.digest() != update.digest {
             self.wants_snapshot = true;
             return if snapshot { Step::Forged } else { Step::Resubscribe };
@@ -117,7 +113,21 @@ impl Replica {
         self.received =
             Some(Received { version: update.version, content, sig: update.sig, deleted: update.deleted });
         self.wants_snapshot = false;
-        Step::Apply { snapshot, changes: update.changes }
+        Step::Apply { snapshot }
+    }
+
+    /// `sig` does not cover `deleted`, so only an empty version may have it, and must prove it either way.
+    fn check_signatures(&self, update: &Update, key: &UpdateKey) -> Result<(), Step> {
+        if !key.verifies(&self.channel, &update.position(), &update.sig) {
+            return Err(Step::Forged);
+        }
+        let is_genuine = if update.digest == Digest::EMPTY {
+            let signature = update.empty_sig.ok_or(Step::UnsignedEmpty)?;
+            key.verifies_empty(&self.channel, update.version, update.deleted, &signature)
+        } else {
+            !update.deleted
+        };
+        if is_genuine { Ok(()) } else { Err(Step::Forged) }
     }
 
     /// Records the application's answer, and gives the messages that say it. An ack of a version

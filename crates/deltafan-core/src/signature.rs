@@ -1,10 +1,10 @@
-//! The center's word that a position is genuine.
+//! The center's signatures, which keep a relay from altering what it passes on.
 
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde::{Deserialize, Serialize};
 
-use crate::{ChannelName, Position, position::fixed_bytes};
+use crate::{ChannelName, Digest, Position, Version, position::fixed_bytes};
 
 fixed_bytes!(
     /// An Ed25519 signature over a channel and a position.
@@ -29,6 +29,10 @@ fn statement(channel: &ChannelName, position: &Position) -> String {
     format!("deltafan/1\n{channel}\n{}\n{}", position.version, position.digest)
 }
 
+fn empty_statement(channel: &ChannelName, version: Version, deleted: bool) -> String {
+    format!("deltafan/empty/1\n{channel}\n{version}\n{}", if deleted { "deleted" } else { "emptied" })
+}
+
 fn succession(successor: &UpdateKey) -> String {
     format!("deltafan/key/1\n{successor}")
 }
@@ -37,14 +41,29 @@ impl UpdateKey {
     /// Whether this key named `successor` as the center's next. A renewed token passes through a
     /// relay, which must not be able to put a key of its own in it.
     pub fn endorses(&self, successor: &UpdateKey, endorsement: &Signature) -> bool {
-        let key = UnparsedPublicKey::new(&ED25519, self.as_bytes());
-        key.verify(succession(successor).as_bytes(), endorsement.as_bytes()).is_ok()
+        self.verifies_text(&succession(successor), endorsement)
     }
 
     /// Whether this key signed `position` of `channel`.
     pub fn verifies(&self, channel: &ChannelName, position: &Position, signature: &Signature) -> bool {
-        let key = UnparsedPublicKey::new(&ED25519, self.as_bytes());
-        key.verify(statement(channel, position).as_bytes(), signature.as_bytes()).is_ok()
+        self.verifies_text(&statement(channel, position), signature)
+    }
+
+    /// Whether this key signed that the empty `version` deleted `channel`, or that it did not.
+    pub fn verifies_empty(
+        &self,
+        channel: &ChannelName,
+        version: Version,
+        deleted: bool,
+        signature: &Signature,
+    ) -> bool {
+        self.verifies_text(&empty_statement(channel, version, deleted), signature)
+    }
+
+    fn verifies_text(&self, text: &str, signature: &Signature) -> bool {
+        UnparsedPublicKey::new(&ED25519, self.as_bytes())
+            .verify(text.as_bytes(), signature.as_bytes())
+            .is_ok()
     }
 }
 
@@ -66,6 +85,11 @@ impl SigningKey {
     /// Signs `position` of `channel`.
     pub fn sign(&self, channel: &ChannelName, position: &Position) -> Signature {
         self.sign_text(&statement(channel, position))
+    }
+
+    /// Signs whether the empty `version` deleted `channel`, or only removed its keys.
+    pub fn sign_empty(&self, channel: &ChannelName, version: Version, deleted: bool) -> Signature {
+        self.sign_text(&empty_statement(channel, version, deleted))
     }
 
     /// Tells those who trust this key to trust `successor`.
@@ -90,18 +114,36 @@ pub struct SignedPosition {
     pub position: Position,
     /// Oldest key first.
     pub signatures: Vec<(UpdateKey, Signature)>,
+    /// For a version without keys, each key's signature of whether it deleted the channel.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub empty_signatures: Vec<(UpdateKey, Signature)>,
 }
 
 impl SignedPosition {
-    /// Signs with each of `keys`.
-    pub fn sign(keys: &[SigningKey], channel: &ChannelName, position: Position) -> Self {
+    /// Signs with each of `keys`. `deleted` says whether this version deleted the channel.
+    pub fn sign(keys: &[SigningKey], channel: &ChannelName, position: Position, deleted: bool) -> Self {
         let signatures = keys.iter().map(|key| (key.update_key(), key.sign(channel, &position))).collect();
-        Self { position, signatures }
+        let empty_signers = if position.digest == Digest::EMPTY { keys } else { &[] };
+        let empty_signatures = empty_signers
+            .iter()
+            .map(|key| (key.update_key(), key.sign_empty(channel, position.version, deleted)))
+            .collect();
+        Self { position, signatures, empty_signatures }
+    }
+
+    /// A position that no key vouches for.
+    pub fn unsigned(position: Position) -> Self {
+        Self { position, signatures: Vec::new(), empty_signatures: Vec::new() }
     }
 
     /// The signature by `key`, unchecked.
     pub fn signature_by(&self, key: &UpdateKey) -> Option<Signature> {
-        self.signatures.iter().find_map(|(signer, signature)| (signer == key).then_some(*signature))
+        made_by(key, &self.signatures)
+    }
+
+    /// The signature by `key` of whether this empty version deleted the channel, unchecked.
+    pub fn empty_signature_by(&self, key: &UpdateKey) -> Option<Signature> {
+        made_by(key, &self.empty_signatures)
     }
 
     /// Whether one of the `trusted` keys signed, and none of their signatures is wrong.
@@ -110,4 +152,8 @@ impl SignedPosition {
         by_trusted.peek().is_some()
             && by_trusted.all(|(key, signature)| key.verifies(channel, &self.position, signature))
     }
+}
+
+fn made_by(key: &UpdateKey, signatures: &[(UpdateKey, Signature)]) -> Option<Signature> {
+    signatures.iter().find_map(|(signer, signature)| (signer == key).then_some(*signature))
 }

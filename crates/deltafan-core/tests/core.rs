@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use deltafan_core::{
-    Admission, Answers, Change, ChannelName, ChannelPattern, Content, Key, Labels, Position, Replica,
-    SigningKey, Version,
+    Admission, Answers, Change, ChannelName, ChannelPattern, Content, Digest, Key, Labels, Position, Replica,
+    SignedPosition, SigningKey, Version,
     cursor::{Cursor, Due, LAST_KEY, message_key},
     limits::{KEY_CEILING_BYTES, MAX_PART_BYTES},
     protocol::{Answer, FromEdge, Joiner, ToEdge, Update, write_parts},
@@ -41,6 +41,7 @@ fn update(from: u32, old: &Content, version: u32, new: &Content) -> Update {
         digest: position.digest,
         sig: signer().sign(&channel(), &position),
         deleted: false,
+        empty_sig: new.is_empty().then(|| signer().sign_empty(&channel(), position.version, false)),
         changes: old.diff(new),
     }
 }
@@ -49,6 +50,7 @@ fn update(from: u32, old: &Content, version: u32, new: &Content) -> Update {
 fn digests_are_the_documented_ones() {
     let digest = |changes: Vec<Change>| Content::from_changes(changes).digest().to_string();
     assert_eq!(digest(vec![]), "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855");
+    assert_eq!(digest(vec![]), Digest::EMPTY.to_string());
     assert_eq!(
         digest(vec![put("a", "1")]),
         "6c9e3aa603fda6091de4e1c05411308d71c129a5cca8eeeb337dbce9882b4ff9"
@@ -61,6 +63,22 @@ fn digests_are_the_documented_ones() {
         digest((0..1000).map(|n| put(&format!("k{n}"), n.to_string())).collect()),
         "fbe272993f546c4bc8b8bd4f2651b701d9423496d53c202f71441938dca60386"
     );
+}
+
+#[test]
+fn only_an_empty_version_has_a_second_signature() {
+    let key = signer().update_key();
+    let second = |content: &Content| {
+        let position = Position { version: 2.into(), digest: content.digest() };
+        SignedPosition::sign(&[signer()], &channel(), position, true).empty_signature_by(&key)
+    };
+    let signature = second(&Content::default()).unwrap();
+    assert!(key.verifies_empty(&channel(), 2.into(), true, &signature));
+    assert!(!key.verifies_empty(&channel(), 2.into(), false, &signature));
+
+    let full = Content::from_changes([put("a", "1")]);
+    assert_eq!(second(&full), None);
+    assert!(!serde_json::to_string(&update(0, &Content::default(), 2, &full)).unwrap().contains("empty_sig"));
 }
 
 fn changes() -> impl Strategy<Value = Vec<Change>> {
@@ -187,7 +205,7 @@ fn a_replica_follows_the_edges_rule() {
     let [none, one, two] = [vec![], vec![put("a", "1")], vec![put("b", "2")]].map(Content::from_changes);
     let mut replica = Replica::new(channel(), None);
     assert_eq!(replica.receive(update(1, &one, 2, &two), &key), Step::Resubscribe);
-    assert!(matches!(replica.receive(update(0, &none, 2, &one), &key), Step::Apply { snapshot: true, .. }));
+    assert!(matches!(replica.receive(update(0, &none, 2, &one), &key), Step::Apply { snapshot: true }));
     assert_eq!(replica.receive(update(0, &none, 1, &two), &key), Step::Repeat);
     assert_eq!(replica.receive(update(2, &one, 2, &one), &key), Step::Repeat);
     assert_eq!(replica.receive(update(3, &one, 3, &one), &key), Step::Resubscribe);
@@ -198,7 +216,7 @@ fn a_replica_follows_the_edges_rule() {
     assert!(replica.subscription().snapshot);
     assert_eq!(replica.received().unwrap().content, one);
 
-    assert!(matches!(replica.receive(update(2, &one, 3, &two), &key), Step::Apply { snapshot: false, .. }));
+    assert!(matches!(replica.receive(update(2, &one, 3, &two), &key), Step::Apply { snapshot: false }));
     assert_eq!(replica.received().unwrap().content, two);
 }
 

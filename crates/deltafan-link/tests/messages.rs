@@ -28,7 +28,7 @@ fn position(version: u8) -> Position {
 
 fn signed(version: u8) -> SignedPosition {
     let signatures = vec![(UpdateKey::from_bytes([0xaa; 32]), Signature::from_bytes([0xbb; 64]))];
-    SignedPosition { position: position(version), signatures }
+    SignedPosition { signatures, ..SignedPosition::unsigned(position(version)) }
 }
 
 fn changes() -> Vec<Change> {

@@ -105,7 +105,7 @@ mod tests {
             Position { version: version.into(), digest: Content::from_changes(changes.clone()).digest() };
         let channel = "c".parse().unwrap();
         let sig = key().sign(&channel, &Position { version, digest });
-        Update { channel, from: from.into(), version, digest, sig, deleted: false, changes }
+        Update { channel, from: from.into(), version, digest, sig, deleted: false, empty_sig: None, changes }
     }
 
     fn parts(update: &Update) -> Vec<Vec<u8>> {

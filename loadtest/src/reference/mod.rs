@@ -110,6 +110,6 @@ impl Reference {
             (Version::try_from(from.get() + 1)?, Content::from_changes(changes.clone()).digest());
         self.position = Position { version, digest };
         let sig = self.key.sign(&channel, &self.position);
-        Ok(Update { channel, from, version, digest, sig, deleted: false, changes })
+        Ok(Update { channel, from, version, digest, sig, deleted: false, empty_sig: None, changes })
     }
 }

@@ -21,6 +21,8 @@ pub(super) enum Mode {
     Blocking(&'static [&'static str]),
     /// Closes each connection once the relay has sent this many bytes on it.
     CutAfter(usize),
+    /// Overwrites this text with spaces in what the relay sends, which keeps frames and JSON valid.
+    Erasing(&'static str),
 }
 
 pub(super) struct Middlebox {
@@ -73,6 +75,13 @@ async fn forward(mut edge: TcpStream, relay: String, modes: watch::Receiver<Mode
                 }
             }
             (Mode::CutAfter(limit), false) if sent_bytes + bytes.len() > limit => return Ok(()),
+            (Mode::Erasing(unwanted), false) => {
+                let mut bytes = bytes.to_vec();
+                if let Some(at) = bytes.windows(unwanted.len()).position(|part| part == unwanted.as_bytes()) {
+                    bytes[at..at + unwanted.len()].fill(b' ');
+                }
+                edge.write_all(&bytes).await?;
+            }
             (_, false) => {
                 sent_bytes += bytes.len();
                 edge.write_all(bytes).await?;

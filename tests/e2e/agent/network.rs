@@ -33,6 +33,26 @@ async fn relay_with_an_unknown_certificate_is_not_trusted() {
 }
 
 #[tokio::test]
+async fn relay_cannot_pass_a_deletion_off_as_an_emptied_channel() {
+    let fleet = Fleet::start(1).await;
+    fleet.put("conf", "a", "1").await;
+    let middlebox = Middlebox::before(&fleet.relays[0], Mode::Erasing(r#""deleted":true,"#)).await;
+    let mut agent = fleet.agent(&[], "edge", "conf", &["--relay", &middlebox.url]);
+    acked(&fleet, "conf", 1).await;
+
+    fleet.api().delete("/v1/channels/conf").await;
+    agent.logs("is not signed by the center").await;
+    middlebox.switch_to(Mode::Open);
+    agent.logs("the channel was deleted, and this agent keeps its files").await;
+    assert_eq!(files(&fleet, "edge"), json!({"a": "1"}));
+
+    fleet.put("conf", "b", "2").await;
+    files_become(&fleet, "edge", json!({"b": "2"})).await;
+    fleet.publish("conf", json!({"changes": [{"key": "b", "deleted": true}]})).await;
+    files_become(&fleet, "edge", json!({})).await;
+}
+
+#[tokio::test]
 async fn update_that_is_cut_off_changes_nothing() {
     let fleet = Fleet::start(1).await;
     fleet.put("conf", "a", "1").await;

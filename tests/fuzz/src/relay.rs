@@ -160,7 +160,9 @@ impl Relay {
             Step::Apply { .. } => replica.answer(Answer::Ack { version, result: Some("done".into()) }),
             Step::Repeat => replica.last_answers(),
             Step::Resubscribe => return self.resubscribe(id),
-            Step::Forged => panic!("the relay passed on an update that the center did not sign"),
+            Step::Forged | Step::UnsignedEmpty => {
+                panic!("the relay passed on an update that the center did not sign")
+            }
         };
         self.first_received = self.first_received.take().or_else(|| replica.received().cloned());
         answers.into_iter().for_each(|answer| self.hear_edge(id, answer));

@@ -21,13 +21,15 @@ struct Followed {
     replica: Replica,
     mailbox: mailbox::Sender,
     misfits: u32,
+    /// The relay's last update was not usable, and a poll would only bring it again at once.
+    is_stuck: bool,
 }
 
 impl Channels {
     /// Gives the messages that subscribe to it.
     pub(super) fn add(&mut self, replica: Replica, mailbox: mailbox::Sender) -> Vec<FromEdge> {
         let messages = greeting(&replica);
-        self.0.insert(replica.channel().clone(), Followed { replica, mailbox, misfits: 0 });
+        self.0.insert(replica.channel().clone(), Followed { replica, mailbox, misfits: 0, is_stuck: false });
         messages
     }
 
@@ -48,7 +50,7 @@ impl Channels {
     }
 
     pub(super) fn position(&self, channel: &ChannelName) -> Option<Subscribe> {
-        self.0.get(channel).map(|followed| followed.replica.position())
+        self.0.get(channel).filter(|followed| !followed.is_stuck).map(|followed| followed.replica.position())
     }
 
     pub(super) fn positions(&self) -> impl Iterator<Item = Subscribe> {
@@ -56,7 +58,8 @@ impl Channels {
     }
 
     /// What to say on a new connection.
-    pub(super) fn greetings(&self) -> Vec<FromEdge> {
+    pub(super) fn greetings(&mut self) -> Vec<FromEdge> {
+        self.0.values_mut().for_each(|followed| followed.is_stuck = false);
         self.0.values().flat_map(|followed| greeting(&followed.replica)).collect()
     }
 
@@ -77,9 +80,10 @@ impl Channels {
             followed.replica = replica;
             step
         };
+        followed.is_stuck = step == Step::UnsignedEmpty;
         let replica = &followed.replica;
         match step {
-            Step::Apply { snapshot, .. } => {
+            Step::Apply { snapshot } => {
                 followed.misfits = 0;
                 if let Some(received) = replica.received() {
                     followed.mailbox.update(received.clone(), Transfer { snapshot, keys, bytes });
@@ -95,6 +99,7 @@ impl Channels {
                 followed.misfits = 0;
                 Err(Fault::Protocol(format!("the relay's updates of {} never fit", replica.channel())))
             }
+            Step::UnsignedEmpty => Err(Fault::UnsignedEmpty(replica.channel().clone())),
             Step::Forged => Err(Fault::Forged(replica.channel().clone())),
         }
     }

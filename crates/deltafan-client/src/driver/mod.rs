@@ -197,8 +197,13 @@ impl Driver {
         }
         match incoming {
             Incoming::Update(update) => {
-                let replies = self.channels.receive(update, session.endpoint.token.update_key).await?;
-                self.send(replies)?;
+                match self.channels.receive(update, session.endpoint.token.update_key).await {
+                    Err(fault @ Fault::UnsignedEmpty(_)) if self.channels.len() > 1 => {
+                        tracing::warn!("{fault}");
+                        session.unavailable = Some(fault);
+                    }
+                    replies => self.send(replies?)?,
+                }
             }
             Incoming::PollEnded(channel) => {
                 if let Some(from) = self.channels.position(&channel) {

@@ -48,6 +48,14 @@ pub(crate) fn snapshot(version: u32, content: &Content) -> Value {
     update((0, &Content::default()), (version, content))
 }
 
+/// A version without keys as the center signs it, which deleted the channel or only emptied it.
+pub(crate) fn empty_version(version: u32, deleted: bool) -> Value {
+    let mut update = snapshot(version, &Content::default());
+    update["deleted"] = json!(deleted);
+    update["empty_sig"] = json!(key(1).sign_empty(&channel(), version.into(), deleted));
+    update
+}
+
 pub(crate) struct Relay(TcpListener);
 
 pub(crate) struct Socket {

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::relay::*;
 
 /// A client that has acked version 1, in which `a` is `1`.
-async fn at_version_one(relay: &Relay, client: &Client) -> (Subscription, Socket) {
+pub(crate) async fn at_version_one(relay: &Relay, client: &Client) -> (Subscription, Socket) {
     let mut subscription = client.subscribe(channel()).unwrap();
     let mut socket = relay.websocket().await;
     assert_eq!(socket.hear_briefly().await, "subscribe 0");
@@ -35,7 +35,7 @@ async fn update_signed_by_another_key_is_dropped_and_its_relay_left() {
 
     let mut socket = relay.websocket().await;
     assert_eq!([socket.hear_briefly().await, socket.hear_briefly().await], ["subscribe 1", "ack 1"]);
-    socket.say(snapshot(2, &content(&[]))).await;
+    socket.say(empty_version(2, false)).await;
     assert_eq!(soon(subscription.next()).await.unwrap().version.get(), 2);
 }
 
@@ -110,7 +110,7 @@ async fn audit_is_answered_with_what_was_acknowledged() {
     let (relay, config) = Relay::start().await;
     let (mut subscription, mut socket) = at_version_one(&relay, &Client::start(config).unwrap()).await;
     socket.say(json!({"type": "audit", "channel": "conf", "id": 7})).await;
-    socket.say(snapshot(2, &content(&[]))).await;
+    socket.say(empty_version(2, false)).await;
     soon(subscription.next()).await.unwrap();
     let digest = content(&[("a", "1")]).digest();
     assert_eq!(
@@ -156,6 +156,6 @@ async fn channel_that_is_unavailable_does_not_disconnect_the_others() {
     let _other = client.subscribe("other".parse().unwrap()).unwrap();
     assert_eq!(socket.hear().await["channel"], "other");
     socket.say(json!({"type": "error", "channel": "other", "code": "unavailable"})).await;
-    socket.say(snapshot(2, &content(&[]))).await;
+    socket.say(empty_version(2, false)).await;
     assert_eq!(soon(subscription.next()).await.unwrap().version.get(), 2);
 }

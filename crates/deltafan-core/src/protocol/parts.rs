@@ -29,6 +29,8 @@ pub struct Part {
     pub sig: Signature,
     #[serde(default)]
     pub deleted: bool,
+    #[serde(default)]
+    pub empty_sig: Option<Signature>,
     /// Another part follows.
     #[serde(default)]
     pub more: bool,
@@ -168,8 +170,9 @@ impl Joiner {
 
     /// Takes the next part, and gives the update once it is whole.
     pub fn push(&mut self, part: Part) -> Result<Option<Update>, BrokenParts> {
-        let Part { channel, from, version, digest, sig, deleted, more, changes: pieces } = part;
-        let mut update = Update { channel, from, version, digest, sig, deleted, changes: Vec::new() };
+        let Part { channel, from, version, digest, sig, deleted, empty_sig, more, changes: pieces } = part;
+        let mut update =
+            Update { channel, from, version, digest, sig, deleted, empty_sig, changes: Vec::new() };
         let (mut changes, mut size_bytes) = (Vec::new(), 0);
         if let Some((mut earlier, earlier_bytes)) = self.unfinished.take() {
             (changes, size_bytes) = (std::mem::take(&mut earlier.changes), earlier_bytes);

@@ -52,6 +52,9 @@ pub struct Update {
     /// This empty version deleted the channel.
     #[serde(skip_serializing_if = "is_false")]
     pub deleted: bool,
+    /// The center's signature of `deleted`. Only a version without keys has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub empty_sig: Option<Signature>,
     pub changes: Vec<Change>,
 }
 
@@ -72,7 +75,7 @@ pub mod code {
     pub const SUPERSEDED: &str = "superseded";
     /// The channel is outside the token's scope.
     pub const FORBIDDEN: &str = "forbidden";
-    /// The channel was deleted. The subscription stays open.
+    /// The channel was deleted. The subscription stays open. Nobody signs this, so drop no content for it.
     pub const DELETED: &str = "deleted";
     /// The edge holds a position from another history, and keeps it until an operator chooses.
     pub const DIVERGED: &str = "diverged";

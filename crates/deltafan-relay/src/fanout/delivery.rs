@@ -40,13 +40,25 @@ pub struct Difference {
     /// `None` for a snapshot.
     pub from: Option<Arc<Edition>>,
     pub to: Arc<Edition>,
-    pub sig: Signature,
+    /// The key that the subscriber checks signatures with.
+    key: UpdateKey,
+    sig: Signature,
 }
 
 impl Difference {
     /// `None` while `to` has no signature by `key`, as for a moment after a key is added.
     pub fn signed_by(key: &UpdateKey, from: Option<&Arc<Edition>>, to: &Arc<Edition>) -> Option<Self> {
-        Some(Self { sig: to.signed.signature_by(key)?, from: from.cloned(), to: Arc::clone(to) })
+        Some(Self { key: *key, sig: to.signed.signature_by(key)?, from: from.cloned(), to: Arc::clone(to) })
+    }
+
+    /// A signature that stands for everything in the update but its start, so encodings can be shared
+    /// by it. An empty version from an older cache gains its second signature when the link comes up.
+    pub fn identity(&self) -> Signature {
+        self.empty_sig().unwrap_or(self.sig)
+    }
+
+    fn empty_sig(&self) -> Option<Signature> {
+        self.to.signed.empty_signature_by(&self.key)
     }
 
     /// The version that it starts from.
@@ -74,6 +86,7 @@ impl Difference {
             digest: to.position().digest,
             sig: self.sig,
             deleted: to.deleted,
+            empty_sig: self.empty_sig(),
             changes: self
                 .from
                 .as_ref()

@@ -125,7 +125,10 @@ impl ResumePoint {
         if let Some((digest, sig)) = digest.zip(sig.take()) {
             let position = Position { version: *version, digest };
             let signer = keys.iter().find(|key| key.verifies(channel, &position, &sig));
-            self.signed = signer.map(|key| SignedPosition { position, signatures: vec![(*key, sig)] });
+            self.signed = signer.map(|key| SignedPosition {
+                signatures: vec![(*key, sig)],
+                ..SignedPosition::unsigned(position)
+            });
         }
     }
 }

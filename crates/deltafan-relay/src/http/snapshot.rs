@@ -29,7 +29,7 @@ pub(super) async fn answer(
     let difference = find(channel, &front.shared).await?;
     // The signature stands for channel, version, content and key: for all that the body depends on.
     let signature =
-        difference.sig.as_bytes().iter().take(8).fold(0, |word, byte| word << 8 | u64::from(*byte));
+        difference.identity().as_bytes().iter().take(8).fold(0, |word, byte| word << 8 | u64::from(*byte));
     let stem = format!("\"{}-{signature:016x}", difference.to.version());
     let compression = reply::compression(&request.headers);
     // A cache that holds any compression of it is up to date. One that recompresses adds `W/`.

@@ -85,7 +85,7 @@ fn rebuild(base: Option<Arc<Edition>>, outcome: LookupOutcome) -> LookupResult {
             if content.digest() != position.digest {
                 return LookupResult::Gone;
             }
-            let unsigned = SignedPosition { position, signatures: Vec::new() };
+            let unsigned = SignedPosition::unsigned(position);
             LookupResult::Found(Arc::new(Edition::new(base.channel.clone(), unsigned, content, false)))
         }
         _ => LookupResult::Gone,

@@ -86,7 +86,7 @@ impl Encodings {
 
     /// The shared encoding, begun now if nobody has asked for it yet.
     pub(crate) fn of(&self, difference: &Difference, format: Format, now: Instant) -> Arc<Encoding> {
-        let key = (difference.from.as_ref().map(|from| from.position()), difference.sig, format);
+        let key = (difference.from.as_ref().map(|from| from.position()), difference.identity(), format);
         let mut entries = self.entries.lock();
         if let Some(entry) = entries.by_key.get_mut(&key) {
             entry.used_at = now;

@@ -79,11 +79,12 @@ impl Worker {
 
     fn send_update(&mut self, id: SubscriberId, difference: &Difference, framing: Framing) {
         let from = difference.from.as_ref().map(|from| from.position());
-        let same =
-            |last: &Encoded| (last.framing, &last.sig, &last.from) == (framing, &difference.sig, &from);
+        let same = |last: &Encoded| {
+            (last.framing, &last.sig, &last.from) == (framing, &difference.identity(), &from)
+        };
         let encoded = self.last_encoding.take().filter(same).unwrap_or_else(|| {
             let encoding = self.shared.encodings.of(difference, Format::Stream(framing), self.now);
-            Encoded { from, sig: difference.sig, framing, encoding }
+            Encoded { from, sig: difference.identity(), framing, encoding }
         });
         self.counts.updates_sent.inc();
         if let Some(stream) = self.peers.stream(id) {

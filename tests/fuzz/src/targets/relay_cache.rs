@@ -78,7 +78,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let content =
         Content::from_changes(entries.map(|(key, value)| Change::put(key.parse().expect("a key"), value)));
     let position = Position { version: 3.into(), digest: content.digest() };
-    let stable = SignedPosition::sign(std::slice::from_ref(&*KEY), &channel(), position);
+    let stable = SignedPosition::sign(std::slice::from_ref(&*KEY), &channel(), position, false);
     let record = Record { stable, deleted: false, public: true, erased_below: 2.into() };
     let trust = Trust { keys: vec![KEY.update_key()], revoked: std::sync::Arc::new(["token".into()].into()) };
     let head = [codec::encode(&trust), channel().as_str().into(), widened(&codec::encode(&record))];

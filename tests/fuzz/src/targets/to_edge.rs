@@ -2,7 +2,7 @@
 //! holds only what was signed, and never goes back.
 
 use deltafan_core::{
-    Change, Content, Position, Replica, Version,
+    Change, Content, Digest, Position, Replica, Version,
     protocol::{Answer, Joiner, ToEdge, Update, write_parts},
     replica::Step,
 };
@@ -30,6 +30,7 @@ fn receive(replica: &mut Replica, update: Update) -> bool {
         let held = replica.received().expect("what is applied was received");
         let position = Position { version: held.version, digest: held.content.digest() };
         assert!(KEY.update_key().verifies(&channel(), &position, &held.sig));
+        assert!(!held.deleted || held.content.is_empty());
         assert!(before.is_none_or(|before| before.version <= held.version));
         replica.answer(Answer::Ack { version: position.version, result: None });
     } else {
@@ -43,7 +44,9 @@ fn signed(from: u32, version: u32, base: &Content, changes: Vec<Change>) -> Vec<
     let (from, version) = (Version::from(from), Version::from(version));
     let digest = base.apply(changes.clone()).digest();
     let sig = KEY.sign(&channel(), &Position { version, digest });
-    let update = Update { channel: channel(), from, version, digest, sig, deleted: false, changes };
+    let empty_sig = (digest == Digest::EMPTY).then(|| KEY.sign_empty(&channel(), version, false));
+    let update =
+        Update { channel: channel(), from, version, digest, sig, deleted: false, empty_sig, changes };
     let mut only_part = Vec::new();
     write_parts(&update, |json, _| only_part = json.to_vec());
     only_part

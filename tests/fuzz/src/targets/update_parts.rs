@@ -36,6 +36,7 @@ pub fn run(input: &[u8]) -> bool {
         digest: Position::default().digest,
         sig: Signature::from_bytes([7; 64]),
         deleted: false,
+        empty_sig: None,
         changes,
     };
     let (mut joiner, mut joined) = (Joiner::default(), None);

@@ -217,7 +217,9 @@ impl World {
                 subscribe.into_iter().for_each(|subscribe| self.say(edge, FromEdge::Subscribe(subscribe)));
                 self.repeat_answers(edge);
             }
-            Step::Forged => panic!("a relay sent edge {edge} an update that the center did not sign"),
+            Step::Forged | Step::UnsignedEmpty => {
+                panic!("a relay sent edge {edge} an update that the center did not sign")
+            }
             Step::Apply { snapshot, .. } => {
                 node.disk.received = node.replica.as_ref().and_then(Replica::received).cloned();
                 let Some(Received { version, content, .. }) = node.disk.received.clone() else { return };

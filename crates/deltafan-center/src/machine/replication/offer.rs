@@ -44,7 +44,12 @@ impl Channel {
         let (name, head) = (&self.name, &self.head);
         let offer = self.followers.offer.get_or_insert_with(|| {
             let sign = |position, edition: &Edition| Signed {
-                position: SignedPosition::sign(&context.signing_keys, name, position),
+                position: SignedPosition::sign(
+                    &context.signing_keys,
+                    name,
+                    position,
+                    head.record.is_deleted(),
+                ),
                 edition: edition.clone(),
             };
             let record = &head.record;

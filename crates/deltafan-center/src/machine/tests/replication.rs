@@ -111,8 +111,8 @@ pub(super) fn recall(bench: &mut Bench, version: u64, signed: Option<&Content>) 
     let base = v(bench.served(0).0);
     let position =
         |content: &Content| deltafan_core::Position { version: v(version), digest: content.digest() };
-    let signed =
-        signed.map(|content| deltafan_core::SignedPosition::sign(&[key()], &channel(), position(content)));
+    let signed = signed
+        .map(|content| deltafan_core::SignedPosition::sign(&[key()], &channel(), position(content), false));
     bench.say(0, Up::Lookup(Lookup { channel: channel(), version: v(version), signed, base }));
     match bench.relays[0].heard.pop() {
         Some(Down::LookedUp { outcome, .. }) => outcome,
