@@ -14,7 +14,7 @@ use crate::generator::orders::Names;
 
 pub(crate) const KEY: &str = "value";
 /// Enough for the center to commit in large groups, and few enough for its open-file limit.
-const CONCURRENT_PUBLISHES: usize = 256;
+pub(crate) const CONCURRENT_PUBLISHES: usize = 256;
 
 /// Text that JSON need not escape, and that differs from every other value of the run.
 pub(crate) fn random_value(size_bytes: usize) -> String {

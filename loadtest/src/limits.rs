@@ -11,8 +11,10 @@ use crate::process::{placement, usage};
 /// Files that a process needs besides its edges' sockets, and room for an uneven spread of those.
 const SPARE_FILES: u64 = 500;
 /// Both ends of a connection: the kernel's share and the processes'.
-const KIB_PER_CONNECTION: u64 = 10;
+const KIB_PER_CONNECTION: u64 = 12;
 const KIB_PER_TLS_CONNECTION: u64 = 40;
+/// In the center, and on the links while every relay announces its edges at once.
+const KIB_PER_SCRIPTED_EDGE: u64 = 1;
 /// For all three peers together.
 const PEERS_KIB_PER_EDGE: u64 = 70;
 /// Fewer edges than this do not earn a generator of their own.
@@ -47,21 +49,27 @@ pub(crate) fn check(options: &Options) -> Result<u32> {
         sockets.div_ceil(sockets_per_process) + u64::from(options.relays()) - relays_left
     );
     let ports = source_ports()?;
+    // On loopback, the generators have thousands of source addresses.
     ensure!(
-        per_relay <= ports,
+        options.url.is_none() || per_relay <= ports,
         "one relay address would take {per_relay} connections, and there are {ports} source ports: widen \
          `sysctl net.ipv4.ip_local_port_range`, or use more relays"
     );
 
-    let has_floor = options.url.is_none() && matches!(options.scenario(), Scenario::Steady | Scenario::Burst);
-    let connections = sockets * (1 + u64::from(has_floor));
+    let has_two_fleets = options.url.is_none()
+        && !options.floor_after
+        && matches!(options.scenario(), Scenario::Steady | Scenario::Baseline);
+    let connections = sockets * (1 + u64::from(has_two_fleets));
+    let scripted_edges = if options.has_scripted_fleet() { u64::from(options.edges) } else { 0 };
     let connection_kib = if options.tls { KIB_PER_TLS_CONNECTION } else { KIB_PER_CONNECTION };
+    let peers_kib = u64::from(options.peers) * edges * PEERS_KIB_PER_EDGE;
     let needed_mib =
-        (connections * connection_kib + u64::from(options.peers) * edges * PEERS_KIB_PER_EDGE) / 1024;
+        (connections * connection_kib + peers_kib + scripted_edges * KIB_PER_SCRIPTED_EDGE) / 1024;
+    let remedy = if has_two_fleets && options.baseline.is_none() { ", or --floor-after" } else { "" };
     let available_mib = usage::proc_kib("/proc/meminfo", "MemAvailable:")? as u64 / 1024;
     ensure!(
         needed_mib <= available_mib,
-        "the connections need about {needed_mib} MiB, and {available_mib} MiB are available: use fewer --edges"
+        "the edges need about {needed_mib} MiB, and {available_mib} MiB are available: use fewer --edges{remedy}"
     );
     let (files, file_max) =
         (2 * (connections + 3 * u64::from(options.peers) * edges), sysctl("fs/file-max")?[0]);

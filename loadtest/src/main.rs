@@ -3,8 +3,10 @@
 //! The process that the user starts is the *conductor*: it starts or finds a [`deployment`], attaches a
 //! [`fleet`] of [`generator`] processes, plays a [`scenario`] and prints the [`report`]. The center, the
 //! relays, the generators and the [`floor`] are this same executable under other names, so one build is
-//! enough. It reaches the servers only as any user does, through their flags, their API and the edge protocol.
+//! enough. It reaches the servers only as any user does, through their flags, their API and the edge protocol,
+//! except that [`scripted`] relays speak the link.
 
+mod client_edge;
 mod clock;
 mod deployment;
 mod feed;
@@ -21,6 +23,7 @@ mod report;
 mod rounds;
 mod run;
 mod scenario;
+mod scripted;
 mod wire;
 
 use std::fs::File;
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         CENTER_ROLE => Ok(deltafan_center::main()),
         RELAY_ROLE => Ok(deltafan_relay::main()),
         generator::ROLE => generator::main().map(succeeded),
+        scripted::ROLE => scripted::main().map(succeeded),
         floor::ROLE => floor::main().map(succeeded),
         process::launch::ROLE => process::launch::main().map(succeeded),
         _ => conduct(Options::from_command_line()),
@@ -76,7 +80,7 @@ async fn conduct(options: Options) -> Result<ExitCode> {
     let page = page.transpose()?;
 
     let mut deployment = tokio::select! {
-        deployment = Deployment::open(&run) => deployment?,
+        deployment = Deployment::open(&run, None) => deployment?,
         () = interrupted() => return Ok(INTERRUPTED.into()),
     };
     let mut report = Report::new(&run);

@@ -50,13 +50,19 @@ pub(crate) enum Scenario {
     Messages,
     /// Unchanged polls of a public snapshot, beside nginx answering 304
     Polls,
+    /// Publish to ack on small channels, while all is quiet and beside each heavy call
+    Bystander,
+    /// The center alone, with --edges behind scripted relays, before and after kill -9
+    Ledger,
+    /// The center's CPU per version, in rounds that alternate with those of the build in --baseline
+    Baseline,
 }
 
 /// Loads deltafan with real edges on real sockets, checks every update, and compares with the floor.
 #[derive(Parser)]
 #[command(name = "deltafan-loadtest", version, after_help = EXAMPLES)]
 pub(crate) struct Options {
-    /// What to measure [default: steady, or burst with --rate]
+    /// What to measure [default: steady; burst with --rate; baseline with --baseline]
     #[arg(long)]
     scenario: Option<Scenario>,
     /// Simulated edges, each with its own id and connection
@@ -83,12 +89,12 @@ pub(crate) struct Options {
     /// Publishes a second, open loop [default: burst 1000, messages 200]
     #[arg(long, value_parser = value_parser!(u32).range(1..=100_000))]
     rate: Option<u32>,
-    /// How long to keep up the load [default: burst 30s, messages 60s, polls 20s]
+    /// How long to keep up the load [default: burst 30s, messages 60s, polls 20s, bystander 2s for each call]
     #[arg(long, value_parser = humantime::parse_duration)]
     duration: Option<Duration>,
     /// How the edges fail in bad-rollout
     #[arg(long, default_value = "reject")]
-    pub(crate) fault: OnPoison,
+    fault: OnPoison,
     /// The percentage of a wave that must ack in bad-rollout
     #[arg(long, default_value_t = 95, value_parser = value_parser!(u8).range(1..=100))]
     pub(crate) gate: u8,
@@ -98,6 +104,9 @@ pub(crate) struct Options {
     /// Count edges as lost when none of them has advanced for this long
     #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
     pub(crate) timeout: Duration,
+    /// The relays' --heartbeat [default: steady and baseline 1h, otherwise the relay's own]
+    #[arg(long, value_parser = humantime::parse_duration, conflicts_with = "url")]
+    heartbeat: Option<Duration>,
 
     /// Give the relays, the floor and the peers one core, and keep all else off it
     #[arg(long, conflicts_with = "url", help_heading = "Comparison")]
@@ -105,6 +114,12 @@ pub(crate) struct Options {
     /// Also measure nats-server, nginx with Nchan, and Bun, where they are on PATH
     #[arg(long, conflicts_with_all = ["url", "tls"], help_heading = "Comparison")]
     pub(crate) peers: bool,
+    /// Connect the floor's edges only once deltafan's have gone, which halves the memory needed
+    #[arg(long, conflicts_with = "url", help_heading = "Comparison")]
+    pub(crate) floor_after: bool,
+    /// A directory with the deltafan-center and deltafan-relay of another build
+    #[arg(long, value_name = "DIR", conflicts_with = "url", help_heading = "Comparison")]
+    pub(crate) baseline: Option<PathBuf>,
     /// Generator processes [default: as many as the open-file limit needs, up to half the cores if more]
     #[arg(long, value_parser = value_parser!(u32).range(1..=1000), help_heading = "Comparison")]
     pub(crate) generators: Option<u32>,
@@ -141,13 +156,14 @@ impl Options {
     }
 
     fn conflict(&self) -> Option<&'static str> {
-        use Scenario::{BadRollout, Burst, Devices, LargeChannel, Memory, Messages, Offline};
-        use Scenario::{Polls, RelayKill, Scale, SlowReaders, Steady};
+        use Scenario::{BadRollout, Baseline, Burst, Bystander, Devices, LargeChannel, Ledger, Memory};
+        use Scenario::{Messages, Offline, Polls, RelayKill, Scale, SlowReaders, Steady};
         let is = |scenarios: &[Scenario]| scenarios.contains(&self.scenario());
         let rules = [
             (self.channels > self.edges, "--channels cannot exceed --edges"),
             (
-                self.channels > 1 && is(&[Devices, LargeChannel, Scale, BadRollout, Messages, Polls]),
+                self.channels > 1
+                    && is(&[Devices, LargeChannel, Scale, BadRollout, Messages, Polls, Bystander, Ledger]),
                 "this scenario chooses its own channels; leave out --channels",
             ),
             (
@@ -155,10 +171,13 @@ impl Options {
                 "--rate is for the scenarios burst and messages",
             ),
             (
-                self.duration.is_some() && !is(&[Burst, Messages, Polls]),
-                "--duration is for the scenarios burst, messages and polls; the others take --rounds",
+                self.duration.is_some() && !is(&[Burst, Messages, Polls, Bystander]),
+                "--duration is for the scenarios burst, messages, polls and bystander; the others take --rounds",
             ),
-            (!(1..=86_400).contains(&self.duration().as_secs()), "--duration must be from 1s to 24h"),
+            (
+                !(100..=86_400_000).contains(&self.duration().as_millis()),
+                "--duration must be from 100ms to 24h",
+            ),
             (
                 self.timeout.is_zero() || self.timeout.as_secs() > 86_400,
                 "--timeout must be above 0s and at most 24h",
@@ -169,14 +188,19 @@ impl Options {
             ),
             (self.peers && !is(&[Steady]), "--peers is for the scenario steady"),
             (self.peers && !self.transports.is_websocket_only(), "the peers are measured on WebSocket alone"),
+            (self.floor_after && !is(&[Steady]), "--floor-after is for the scenario steady"),
+            (
+                self.baseline.is_some() != is(&[Baseline]),
+                "--baseline DIR and the scenario baseline go together",
+            ),
             (self.tls && is(&[Polls]), "the scenario polls is measured without TLS"),
             (
-                self.url.is_some() && is(&[Memory, RelayKill, Polls]),
+                self.url.is_some() && is(&[Memory, RelayKill, Polls, Bystander, Ledger]),
                 "this scenario needs relays of its own; leave out --url",
             ),
             (is(&[RelayKill]) && self.relays < 2, "the scenario relay-kill needs --relays 2 or more"),
             (
-                is(&[Scale, Offline, SlowReaders]) && self.edges / 10 < self.relays(),
+                is(&[Scale, Offline, SlowReaders, Bystander, Ledger]) && self.edges / 10 < self.relays(),
                 "this scenario needs at least ten edges for each relay",
             ),
         ];
@@ -184,7 +208,9 @@ impl Options {
     }
 
     pub(crate) fn scenario(&self) -> Scenario {
-        self.scenario.unwrap_or(if self.rate.is_some() { Scenario::Burst } else { Scenario::Steady })
+        let implied =
+            self.baseline.as_ref().map(|_| Scenario::Baseline).or(self.rate.map(|_| Scenario::Burst));
+        self.scenario.or(implied).unwrap_or(Scenario::Steady)
     }
 
     pub(crate) fn relays(&self) -> u32 {
@@ -195,9 +221,31 @@ impl Options {
         }
     }
 
+    pub(crate) fn has_scripted_fleet(&self) -> bool {
+        self.scenario() == Scenario::Ledger
+    }
+
+    pub(crate) fn real_relays(&self) -> u32 {
+        if self.has_scripted_fleet() { 0 } else { self.relays() }
+    }
+
+    /// A fleet that waits for its turn would otherwise be pinged, on the cores of the round being timed.
+    pub(crate) fn heartbeat(&self) -> Option<Duration> {
+        let takes_turns = matches!(self.scenario(), Scenario::Steady | Scenario::Baseline);
+        self.heartbeat.or(takes_turns.then_some(Duration::from_secs(3600)))
+    }
+
+    pub(crate) fn fault(&self) -> OnPoison {
+        if self.scenario() == Scenario::Bystander { OnPoison::RejectUniquely } else { self.fault }
+    }
+
     /// How many edges the generators play.
     pub(crate) fn simulated_edges(&self) -> u32 {
-        if matches!(self.scenario(), Scenario::Polls | Scenario::LargeChannel) { 0 } else { self.edges }
+        if matches!(self.scenario(), Scenario::Polls | Scenario::LargeChannel | Scenario::Ledger) {
+            0
+        } else {
+            self.edges
+        }
     }
 
     pub(crate) fn channels(&self) -> u32 {
@@ -230,6 +278,7 @@ impl Options {
         self.duration.unwrap_or(Duration::from_secs(match self.scenario() {
             Scenario::Messages => 60,
             Scenario::Polls => 20,
+            Scenario::Bystander => 2,
             _ => 30,
         }))
     }

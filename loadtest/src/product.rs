@@ -56,7 +56,7 @@ impl<'a> Product<'a> {
             token: deployment.edge_token.token.clone(),
             update_key: deployment.update_key,
             ca_file: deployment.ca_file.clone(),
-            on_poison: options.fault,
+            on_poison: options.fault(),
             narrow_tenth: options.scenario() == Scenario::SlowReaders,
         };
         let mut product = Self { deployment, feed, fleet: Fleet::start(run, "deltafan", assignment).await? };

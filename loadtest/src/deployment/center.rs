@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use deltafan_api::{ErrorBody, PrefixStatus, Published, Status};
+use deltafan_api::{Counts, ErrorBody, PrefixStatus, Published, Status};
 use deltafan_core::{ChannelName, Version};
-use reqwest::{Client, Method, RequestBuilder};
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -13,6 +13,7 @@ use crate::clock::Moment;
 use crate::generator::orders::Names;
 
 const POLL_PAUSE: Duration = Duration::from_millis(5);
+const COUNTS_PAUSE: Duration = Duration::from_millis(50);
 const WAIT_SECONDS: u32 = 2;
 
 #[derive(Clone)]
@@ -27,12 +28,17 @@ impl Center {
         Self { http, url: url.trim_end_matches('/').to_owned(), token: token.to_owned() }
     }
 
+    /// The same center, reached through other connections.
+    pub(crate) fn through(&self, http: Client) -> Self {
+        Self { http, ..self.clone() }
+    }
+
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        answer(self.request(Method::GET, path)).await
+        json_of(self.request(Method::GET, path)).await
     }
 
     pub(crate) async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        answer(self.request(Method::DELETE, path)).await
+        json_of(self.request(Method::DELETE, path)).await
     }
 
     pub(crate) async fn call<T: DeserializeOwned>(
@@ -41,15 +47,15 @@ impl Center {
         path: &str,
         body: &impl Serialize,
     ) -> Result<T> {
-        answer(self.request(method, path).json(body)).await
+        json_of(self.request(method, path).json(body)).await
     }
 
     pub(crate) async fn put(&self, channel: &ChannelName, key: &str, value: String) -> Result<Published> {
-        answer(self.request(Method::PUT, &format!("channels/{channel}/keys/{key}")).body(value)).await
+        json_of(self.request(Method::PUT, &format!("channels/{channel}/keys/{key}")).body(value)).await
     }
 
     pub(crate) async fn send_message(&self, channel: &ChannelName, body: String) -> Result<Published> {
-        answer(self.request(Method::POST, &format!("channels/{channel}/messages?ttl=2d")).body(body)).await
+        json_of(self.request(Method::POST, &format!("channels/{channel}/messages?ttl=2d")).body(body)).await
     }
 
     /// Returns when the center has counted `edges` acks of `version`, which is the newest of each channel.
@@ -81,13 +87,61 @@ impl Center {
         }
     }
 
+    /// Returns when the counts of `version` are exactly `expected`, and fails if they stop approaching that.
+    pub(crate) async fn await_counts(
+        &self,
+        channel: &ChannelName,
+        version: Version,
+        expected: Counts,
+        patience: Duration,
+    ) -> Result<Moment> {
+        let path = format!("channels/{channel}/status?version={version}");
+        let states =
+            |counts: Counts| [counts.acked, counts.failed, counts.pending, counts.offline, counts.held];
+        let (mut most_answers, mut advanced_at) = (0, Moment::now());
+        loop {
+            let response = send(self.request(Method::GET, &path)).await?;
+            // A center that has just started has no counts until it has read its ledger.
+            let counts = match response.status() {
+                StatusCode::SERVICE_UNAVAILABLE => Counts::default(),
+                _ => successful(response).await?.json::<Status>().await?.counts,
+            };
+            let now = Moment::now();
+            if states(counts) == states(expected) {
+                return Ok(now);
+            }
+            if counts.acked + counts.failed > most_answers {
+                (most_answers, advanced_at) = (counts.acked + counts.failed, now);
+            } else if now - advanced_at > patience {
+                bail!("version {version} of {channel} should have {expected:?}, and has {counts:?}");
+            }
+            tokio::time::sleep(COUNTS_PAUSE).await;
+        }
+    }
+
+    /// Makes a call whose response is not JSON, or is of no interest, and reads the response to its end.
+    pub(crate) async fn call_and_discard(&self, method: Method, path: &str, body: Vec<u8>) -> Result<()> {
+        let mut response = successful(send(self.request(method, path).body(body)).await?).await?;
+        while response.chunk().await?.is_some() {}
+        Ok(())
+    }
+
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
         self.http.request(method, format!("{}/v1/{path}", self.url)).bearer_auth(&self.token)
     }
 }
 
-async fn answer<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
-    let response = request.send().await.context("no answer from the center")?;
+async fn json_of<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
+    let response = successful(send(request).await?).await?;
+    let path = response.url().path().to_owned();
+    response.json().await.with_context(|| format!("cannot read the center's response to {path}"))
+}
+
+async fn send(request: RequestBuilder) -> Result<Response> {
+    request.send().await.context("no response from the center")
+}
+
+async fn successful(response: Response) -> Result<Response> {
     let (status, path) = (response.status(), response.url().path().to_owned());
     if !status.is_success() {
         let cause = response
@@ -96,5 +150,5 @@ async fn answer<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
             .map_or_else(|_| "is this a center?".into(), |body| body.error.message);
         bail!("the center answered {path} with {status}: {cause}");
     }
-    response.json().await.with_context(|| format!("cannot read the center's answer to {path}"))
+    Ok(response)
 }

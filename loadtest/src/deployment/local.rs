@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,9 +11,10 @@ use deltafan_core::Role;
 use reqwest::{Client, Method};
 
 use super::center::Center;
-use crate::generator::orders::Endpoint;
+use crate::generator::orders::{Endpoint, Names};
+use crate::options::Scenario;
 use crate::process::usage::{total_cpu, total_resident_kib};
-use crate::process::{Process, Program};
+use crate::process::{Priority, Process, Program};
 use crate::run::Run;
 
 pub(crate) const CENTER_ROLE: &str = "deltafan-center";
@@ -22,6 +24,8 @@ const REGIONS: u32 = 4;
 pub(crate) struct Servers {
     pub(crate) center: Process,
     pub(crate) relays: Vec<Process>,
+    /// Where the center listens for relays.
+    pub(crate) link_address: SocketAddr,
 }
 
 /// One quantity for each tier; the relays' is their sum.
@@ -45,41 +49,42 @@ impl Servers {
     }
 }
 
-pub(super) async fn start(run: &Run, http: &Client) -> Result<(Center, Vec<Endpoint>, Servers)> {
+/// Starts the servers of the build in `build`, or else of this one.
+pub(super) async fn start(
+    run: &Run,
+    http: &Client,
+    names: &Names,
+    build: Option<&Path>,
+) -> Result<(Center, Vec<Endpoint>, Servers)> {
     run.progress.phase("starting the center and the relays");
-    let directory = run.directory.path();
-    let data = |name: &str| format!("--data={}", directory.join(name).display());
-    let arguments = [data("center"), "--http=127.0.0.1:0".into(), "--quic=127.0.0.1:0".into()];
-    let mut process = Process::spawn(
-        "center".into(),
-        Program::Role(CENTER_ROLE),
-        &arguments,
-        &run.placement.others,
-        directory,
-    )?;
-    let announcement = process.read_line().await?;
-    let url = format!("http://{}", announced(&announcement, "http")?);
-    await_success(run, http, &format!("{url}/readyz"), &mut process).await?;
-    let center = Center::new(http.clone(), &url, &super::read_token(&directory.join("center/admin.token"))?);
+    let directory = &run.directory.path().join(&names.run);
+    fs::create_dir(directory)?;
+    let (center, process, link_address) = start_center(run, http, directory, build).await?;
 
     let token: IssuedToken = center.call(Method::POST, "tokens", &TokenRequest::new(Role::Relay)).await?;
     let token_file = directory.join("relay.token");
     fs::write(&token_file, token.token)?;
-    let cores = &run.placement.measured;
+    let (cores, is_bystander) = (&run.placement.measured, run.options.scenario() == Scenario::Bystander);
     let mut relays = Vec::new();
-    for number in 0..run.options.relays() {
+    for number in 0..run.options.real_relays() {
         let name = format!("relay-{number}");
         let mut arguments = vec![
-            data(&name),
+            format!("--data={}", directory.join(&name).display()),
             format!("--name={name}"),
-            format!("--region=region-{}", number % REGIONS),
-            format!("--center={}", announced(&announcement, "quic")?),
+            format!("--region={}", region_of(number)),
+            format!("--center={link_address}"),
             format!("--token-file={}", token_file.display()),
             format!("--threads={}", cores.len().div_ceil(run.options.relays() as usize)),
             "--listen=127.0.0.1:0".into(),
         ];
         arguments.extend(run.certificate.iter().flat_map(|certificate| certificate.flags()));
-        relays.push(Process::spawn(name, Program::Role(RELAY_ROLE), &arguments, cores, directory)?);
+        arguments
+            .extend(run.options.heartbeat().map(|period| format!("--heartbeat={}ms", period.as_millis())));
+        arguments.extend(is_bystander.then(|| format!("--warm={}*", names.warm_prefix(number))));
+        // The bystander's time must not include its relay's wait for a core behind the other relays.
+        let priority = if is_bystander && number == 0 { Priority::Normal } else { Priority::Low };
+        let program = program(build, RELAY_ROLE);
+        relays.push(Process::spawn_at(priority, name, program, &arguments, cores, directory)?);
     }
     let mut endpoints = Vec::new();
     for relay in &mut relays {
@@ -87,7 +92,35 @@ pub(super) async fn start(run: &Run, http: &Client) -> Result<(Center, Vec<Endpo
         await_success(run, http, &format!("{}/readyz", endpoint.url()), relay).await?;
         endpoints.push(endpoint);
     }
-    Ok((center, endpoints, Servers { center: process, relays }))
+    Ok((center, endpoints, Servers { center: process, relays, link_address }))
+}
+
+/// Starts a center on new ports, with its data under `directory`. Also gives its address for relays.
+pub(super) async fn start_center(
+    run: &Run,
+    http: &Client,
+    directory: &Path,
+    build: Option<&Path>,
+) -> Result<(Center, Process, SocketAddr)> {
+    let data = directory.join("center");
+    let arguments =
+        [format!("--data={}", data.display()), "--http=127.0.0.1:0".into(), "--quic=127.0.0.1:0".into()];
+    let (program, cores) = (program(build, CENTER_ROLE), &run.placement.others);
+    let mut process =
+        Process::spawn_at(Priority::Normal, "center".into(), program, &arguments, cores, directory)?;
+    let announcement = process.read_line().await?;
+    let url = format!("http://{}", announced(&announcement, "http")?);
+    await_success(run, http, &format!("{url}/readyz"), &mut process).await?;
+    let center = Center::new(http.clone(), &url, &super::read_token(&data.join("admin.token"))?);
+    Ok((center, process, announced(&announcement, "quic")?))
+}
+
+fn program<'a>(build: Option<&'a Path>, role: &'static str) -> Program<'a> {
+    build.map_or(Program::Role(role), |directory| Program::OfBuild(directory, role))
+}
+
+pub(crate) fn region_of(relay: u32) -> String {
+    format!("region-{}", relay % REGIONS)
 }
 
 /// An address from a line such as `deltafan-center listening http=ADDR quic=ADDR`.

@@ -16,6 +16,7 @@ use serde::Deserialize;
 
 use self::center::Center;
 use self::local::Servers;
+use crate::clock::Moment;
 use crate::generator::orders::{Endpoint, Names};
 use crate::options::Options;
 use crate::run::Run;
@@ -44,7 +45,9 @@ struct EdgeClaims {
 }
 
 impl Deployment {
-    pub(crate) async fn open(run: &Run) -> Result<Self> {
+    /// Servers that are started here are those of the build in `build`, or else of this one.
+    pub(crate) async fn open(run: &Run, build: Option<&Path>) -> Result<Self> {
+        let names = Names::random(run.options.channels());
         let Options { url, token_file, relay_urls, ca_file, .. } = &run.options;
         let ca_file = run
             .certificate
@@ -59,11 +62,10 @@ impl Deployment {
                 (center, relay_urls.iter().map(resolve).collect::<Result<_>>()?, None)
             }
             None => {
-                let (center, relays, servers) = local::start(run, &http).await?;
+                let (center, relays, servers) = local::start(run, &http, &names, build).await?;
                 (center, relays, Some(servers))
             }
         };
-        let names = Names::random(run.options.channels());
         let request = TokenRequest {
             name: Some(names.run.clone()),
             channels: vec![format!("{}*", names.run).parse()?],
@@ -77,6 +79,18 @@ impl Deployment {
 
     pub(crate) fn own_servers(&mut self) -> Result<&mut Servers> {
         self.servers.as_mut().context("this needs a center and relays that were started here")
+    }
+
+    /// Kills the center with SIGKILL, and starts another on the same data. Gives the moment between the two.
+    pub(crate) async fn crash_center(&mut self, run: &Run) -> Result<Moment> {
+        self.own_servers()?.center.kill().await?;
+        let killed_at = Moment::now();
+        let directory = run.directory.path().join(&self.names.run);
+        let (center, process, link_address) = local::start_center(run, &self.http, &directory, None).await?;
+        self.center = center;
+        let servers = self.own_servers()?;
+        (servers.center, servers.link_address) = (process, link_address);
+        Ok(killed_at)
     }
 
     /// Takes the run's channels and token out of an existing deployment.
@@ -100,7 +114,7 @@ impl Deployment {
     }
 }
 
-fn http_client(ca_file: Option<&Path>) -> Result<Client> {
+pub(crate) fn http_client(ca_file: Option<&Path>) -> Result<Client> {
     // The edges cannot use a proxy, and one between the conductor and the center would be in every time.
     let tls = rustls::ClientConfig::clone(&*crate::wire::tls::client_config(ca_file)?);
     let builder = Client::builder().no_proxy().tls_backend_preconfigured(tls);

@@ -1,5 +1,6 @@
 //! Opens the connections of edges.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,6 +40,10 @@ impl Dialer {
         if narrow {
             socket.set_recv_buffer_size(NARROW_RECEIVE_BYTES)?;
             socket.set_tcp_mss(NARROW_SEGMENT_BYTES)?;
+        }
+        if server.address.ip() == Ipv4Addr::LOCALHOST {
+            // From one source address, `connect` searches ever longer for a free port.
+            socket.bind(&SocketAddr::from(([127, 1, fastrand::u8(..), fastrand::u8(..)], 0)).into())?;
         }
         match socket.connect(&server.address.into()) {
             Err(error) if error.raw_os_error() == Some(rustix::io::Errno::INPROGRESS.raw_os_error()) => {}

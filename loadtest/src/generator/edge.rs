@@ -224,8 +224,11 @@ impl Edge {
         let server = &assignment.servers[self.server];
         let mut encoder = Encoder { assignment, server, edge: self.number, buffers: write };
         let mut owed = self.follower.held.as_ref().filter(|_| self.follower.owes_answer).map(|held| {
-            let rejects = held.poisoned && assignment.on_poison == OnPoison::Reject;
-            if rejects { Answer::Nack(held.received.version) } else { Answer::Ack(held.received.version) }
+            match (held.poisoned, assignment.on_poison) {
+                (true, OnPoison::Reject) => Answer::Nack(held.received.version, 0),
+                (true, OnPoison::RejectUniquely) => Answer::Nack(held.received.version, self.number),
+                _ => Answer::Ack(held.received.version),
+            }
         });
         match self.transport {
             Transport::WebSocket => {

@@ -16,7 +16,8 @@ const UPGRADE_HEADERS: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-
 #[derive(Clone, Copy)]
 pub(super) enum Answer {
     Ack(Version),
-    Nack(Version),
+    /// With a number for the reason.
+    Nack(Version, u32),
 }
 
 /// Reused for every write of a generator.
@@ -129,8 +130,11 @@ fn write_answer(json: &mut Vec<u8>, channel: &ChannelName, answer: Answer) -> io
     json.clear();
     match answer {
         Answer::Ack(version) => write!(json, r#"{{"type":"ack","channel":"{channel}","version":{version}}}"#),
-        Answer::Nack(version) => {
-            write!(json, r#"{{"type":"nack","channel":"{channel}","version":{version},"reason":"poisoned"}}"#)
+        Answer::Nack(version, reason) => {
+            write!(
+                json,
+                r#"{{"type":"nack","channel":"{channel}","version":{version},"reason":"poison {reason}"}}"#
+            )
         }
     }
 }

@@ -46,6 +46,11 @@ impl Names {
         format!("{}.{number}", self.run).parse().expect("a run's name and a number make a channel name")
     }
 
+    /// How the names begin of the channels that a relay follows before any edge asks.
+    pub(crate) fn warm_prefix(&self, relay: u32) -> String {
+        format!("{}-warm.{relay}.", self.run)
+    }
+
     pub(crate) fn edge(&self, number: u32) -> String {
         format!("{}-{number}", self.run)
     }
@@ -87,6 +92,9 @@ pub(crate) enum Dialect {
 pub(crate) enum OnPoison {
     /// Answer with a nack
     Reject,
+    /// Answer with a nack whose reason no other edge gives
+    #[value(skip)]
+    RejectUniquely,
     /// Disconnect without an answer
     Crash,
     /// Ack, and disconnect during the bake

@@ -8,22 +8,22 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use rustix::process::{Signal, nice, set_parent_process_death_signal};
 
-use super::{Program, placement};
-use crate::{deployment::local::CENTER_ROLE, limits};
+use super::{Priority, Program, placement};
+use crate::limits;
 
 pub(crate) const ROLE: &str = "deltafan-launch";
 /// Stays valid when a rebuild replaces the file during a run.
 pub(super) const OWN_EXECUTABLE: &str = "/proc/self/exe";
 
-/// A real center and its publishers have machines of their own. Here they would get a thirtieth of the
-/// cores, beside the relays and generators, so all else runs at a lower priority: the floor and the peers too.
-const BEHIND_THE_CENTER: i32 = 10;
+const LOW_PRIORITY_NICE: i32 = 10;
 
 #[derive(Parser)]
 struct Launch {
     conductor_pid: u32,
     #[arg(long, value_delimiter = ',')]
     cores: Vec<usize>,
+    #[arg(long)]
+    nice: i32,
     executable: OsString,
     name: OsString,
     #[arg(last = true)]
@@ -31,15 +31,18 @@ struct Launch {
 }
 
 /// The launcher's arguments; the program's own follow them.
-pub(super) fn arguments(program: Program<'_>, cores: &[usize]) -> Vec<OsString> {
+pub(super) fn arguments(program: Program<'_>, cores: &[usize], priority: Priority) -> Vec<OsString> {
     let (executable, name) = match program {
         Program::Role(role) => (OWN_EXECUTABLE.into(), role.into()),
         Program::Installed(path) => (path.into(), path.into()),
+        Program::OfBuild(directory, role) => (directory.join(role).into(), role.into()),
     };
+    let nice = if priority == Priority::Low { LOW_PRIORITY_NICE } else { 0 };
     let cores = cores.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
     vec![
         std::process::id().to_string().into(),
         format!("--cores={cores}").into(),
+        format!("--nice={nice}").into(),
         executable,
         name,
         "--".into(),
@@ -51,9 +54,7 @@ pub(crate) fn main() -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     ensure!(std::os::unix::process::parent_id() == launch.conductor_pid, "the conductor has already ended");
     placement::confine_thread(&launch.cores)?;
-    if launch.name != CENTER_ROLE {
-        nice(BEHIND_THE_CENTER)?;
-    }
+    nice(launch.nice)?;
     limits::raise_open_files()?;
     let error = Command::new(&launch.executable).arg0(launch.name).args(launch.arguments).exec();
     Err(error).with_context(|| format!("cannot run {}", launch.executable.display()))

@@ -25,6 +25,16 @@ pub(crate) enum Program<'a> {
     /// This executable under another name, which `main` takes for the role to play.
     Role(&'static str),
     Installed(&'a Path),
+    /// The executable of this name in the directory of another build.
+    OfBuild(&'a Path, &'static str),
+}
+
+/// A real center and its publishers have machines of their own. Here they would get a thirtieth of the
+/// cores, beside the relays and generators, so those run at a low priority, as do the floor and the peers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Priority {
+    Normal,
+    Low,
 }
 
 /// A child that is spoken to in lines, and killed when dropped.
@@ -38,8 +48,19 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    /// Starts `program` on `cores`, with its standard error in `directory/NAME.log`.
+    /// Starts `program` on `cores` at a low priority, with its standard error in `directory/NAME.log`.
     pub(crate) fn spawn(
+        name: String,
+        program: Program<'_>,
+        arguments: &[String],
+        cores: &[usize],
+        directory: &Path,
+    ) -> Result<Self> {
+        Self::spawn_at(Priority::Low, name, program, arguments, cores, directory)
+    }
+
+    pub(crate) fn spawn_at(
+        priority: Priority,
         name: String,
         program: Program<'_>,
         arguments: &[String],
@@ -48,7 +69,7 @@ impl Process {
     ) -> Result<Self> {
         let log = directory.join(format!("{name}.log"));
         let mut command = Command::new(launch::OWN_EXECUTABLE);
-        command.arg0(launch::ROLE).args(launch::arguments(program, cores)).args(arguments);
+        command.arg0(launch::ROLE).args(launch::arguments(program, cores, priority)).args(arguments);
         // The servers would take the operator's own settings from these.
         for (variable, _) in std::env::vars_os() {
             if variable.as_encoded_bytes().starts_with(b"DELTAFAN_") {

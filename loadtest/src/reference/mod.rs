@@ -24,8 +24,7 @@ use crate::process::usage::{total_cpu, total_resident_kib};
 use crate::rounds::{Contender, RoundCpu};
 use crate::run::Run;
 
-/// Servers that listen and have no edges yet. All are started before any edge connects, because a large
-/// fleet leaves no ephemeral port to listen on.
+/// Servers that listen and have no edges yet.
 pub(crate) struct Listening {
     kind: Kind,
     servers: Vec<Server>,
@@ -67,7 +66,7 @@ impl Listening {
             token: deployment.edge_token.token.clone(),
             update_key: key.update_key(),
             ca_file: deployment.ca_file.clone(),
-            on_poison: run.options.fault,
+            on_poison: run.options.fault(),
             narrow_tenth: false,
         };
         let mut fleet = Fleet::start(run, kind.name(), assignment).await?;

@@ -10,6 +10,7 @@ pub(crate) fn render(report: &Report) -> Value {
         "scenario": report.scenario,
         "edges": report.edges,
         "relays": report.relays,
+        "scripted_relays": report.scripted_relays,
         "channels": report.channels,
         "generators": report.generators,
         "cores": report.cores,
@@ -25,7 +26,7 @@ pub(crate) fn render(report: &Report) -> Value {
         "targets": {},
     });
     for figure in &report.figures {
-        *figure.key.split('.').fold(&mut root, |object, name| &mut object[name]) = number(figure.value);
+        *place(&mut root, &figure.key) = number(figure.value);
         if let Some(target) = &figure.target {
             let (bound, limit) = match target.bound {
                 Bound::AtMost(limit) => ("at_most", limit),
@@ -35,12 +36,19 @@ pub(crate) fn render(report: &Report) -> Value {
             root["targets"][&figure.key] = json!({ bound: number(limit), "met": figure.is_met() });
         }
     }
+    for (key, value) in &report.details {
+        *place(&mut root, key) = value.clone();
+    }
     for (name, times) in &report.deliveries {
         for (percentile, percent) in PERCENTILES {
             root["delivery_ms"][name][percentile] = number(times.percentile_ms(percent));
         }
     }
     root
+}
+
+fn place<'a>(root: &'a mut Value, key: &str) -> &'a mut Value {
+    key.split('.').fold(root, |object, name| &mut object[name])
 }
 
 /// Counts stay integers; the rest keep three decimals.

@@ -8,6 +8,7 @@ pub(crate) mod times;
 use std::fmt;
 
 use clap::ValueEnum;
+use serde_json::Value;
 
 use self::times::Times;
 use crate::generator::orders::Faults;
@@ -18,6 +19,7 @@ pub(crate) struct Report {
     scenario: Scenario,
     edges: u32,
     relays: u32,
+    scripted_relays: bool,
     channels: u32,
     generators: u32,
     cores: usize,
@@ -29,6 +31,8 @@ pub(crate) struct Report {
     /// Why the run failed, if it did.
     pub(crate) failure: Option<String>,
     figures: Vec<Figure>,
+    /// What only the JSON has room for, under keys like those of figures.
+    details: Vec<(String, Value)>,
     /// From a publish until an edge had it, for deltafan and whatever it was compared with.
     deliveries: Vec<(String, Times)>,
     notes: Vec<String>,
@@ -61,7 +65,8 @@ impl Report {
         let options = &run.options;
         let mut report = Self {
             scenario: options.scenario(),
-            edges: options.simulated_edges(),
+            edges: if options.has_scripted_fleet() { options.edges } else { options.simulated_edges() },
+            scripted_relays: options.has_scripted_fleet(),
             relays: options.relays(),
             channels: options.channels(),
             generators: run.generators,
@@ -73,6 +78,7 @@ impl Report {
             faults: Faults::default(),
             failure: None,
             figures: Vec::new(),
+            details: Vec::new(),
             deliveries: Vec::new(),
             notes: Vec::new(),
         };
@@ -84,6 +90,10 @@ impl Report {
 
     pub(crate) fn add(&mut self, key: &str, label: &str, value: f64, unit: &'static str) -> &mut Figure {
         self.figures.push_mut(Figure { key: key.into(), label: label.into(), value, unit, target: None })
+    }
+
+    pub(crate) fn add_detail(&mut self, key: &str, value: impl Into<Value>) {
+        self.details.push((key.into(), value.into()));
     }
 
     pub(crate) fn add_delivery(&mut self, name: &str, times: Times) {
@@ -103,6 +113,11 @@ impl Report {
         let count = |number: usize, noun: &str| {
             format!("{} {noun}{}", group_digits(&number.to_string()), if number == 1 { "" } else { "s" })
         };
+        if self.scripted_relays {
+            let (edges, relays) =
+                (count(self.edges as usize, "edge"), count(self.relays as usize, "scripted relay"));
+            return format!("{edges} without sockets, behind {relays}, {}", count(self.cores, "core"));
+        }
         let has_fleet = self.edges > 0;
         let parts = [
             has_fleet.then(|| format!("{} on {}", count(self.edges as usize, "edge"), self.transports)),
@@ -162,7 +177,12 @@ impl fmt::Display for Rounded {
         if value >= 100.0 || value.fract() == 0.0 && value >= 0.0 {
             return formatter.write_str(&group_digits(&format!("{value:.0}")));
         }
-        write!(formatter, "{value:.*}", if value.abs() >= 10.0 { 1 } else { 2 })
+        let decimals = match value.abs() {
+            10.0.. => 1,
+            0.1.. => 2,
+            _ => 3,
+        };
+        write!(formatter, "{value:.decimals$}")
     }
 }
 

@@ -22,6 +22,13 @@ impl Times {
         self.0.record_n(time.as_micros() as u64, count.into()).expect("the histogram grows to fit");
     }
 
+    /// Records one of a series of calls that were due every `period`. A call that took longer also stands
+    /// for those that it kept from being made, so that a stall weighs as much as it lasted.
+    pub(crate) fn record_in_series(&mut self, time: Duration, period: Duration) {
+        let recorded = self.0.record_correct(time.as_micros() as u64, period.as_micros() as u64);
+        recorded.expect("the histogram grows to fit");
+    }
+
     pub(crate) fn percentile_ms(&self, percent: f64) -> f64 {
         self.0.value_at_percentile(percent) as f64 / 1e3
     }

@@ -58,7 +58,7 @@ pub(super) async fn bad_rollout(run: &Run, deployment: &mut Deployment, report: 
         .add("exposed_edges", "edges exposed", seen.exposed as f64, "")
         .target(Bound::AtMost(first_wave as f64), "");
     report.add("rolled_back_ms", "publish → rolled back", millis(rolled_back_at - published_at), "ms");
-    if run.options.fault == OnPoison::Reject
+    if run.options.fault() == OnPoison::Reject
         && let Some((first_nack_at, last_restored_at)) = seen.first_exposed_at.zip(seen.last_restored_at)
     {
         let restored_ms = millis(last_restored_at - first_nack_at);

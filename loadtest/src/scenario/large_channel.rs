@@ -2,17 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use deltafan_api::{PublishRequest, Published};
-use deltafan_client::{Client, Config, Subscription, TokenSource};
-use deltafan_core::{Change, ChannelName};
+use anyhow::{Context, Result};
+use deltafan_api::PublishRequest;
+use deltafan_core::Change;
 use reqwest::Method;
 
-use crate::clock::Moment;
+use crate::client_edge::ClientEdge;
 use crate::deployment::Deployment;
-use crate::deployment::center::Center;
 use crate::feed::random_value;
-use crate::fleet::Misdelivery;
 use crate::generator::orders::Names;
 use crate::report::times::Times;
 use crate::report::{Bound, Report};
@@ -26,12 +23,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 /// A channel with one edge, which is the Rust client.
 struct Followed {
-    center: Center,
-    names: Names,
+    edge: ClientEdge,
     keys: u32,
-    subscription: Subscription,
-    /// Its connection ends when it is dropped.
-    _client: Client,
     times: Times,
 }
 
@@ -71,46 +64,17 @@ impl Followed {
                 Some(center.call(Method::POST, &format!("channels/{channel}/versions"), &request).await?);
         }
 
-        let token = TokenSource::Text(deployment.edge_token.token.clone());
-        let mut config = Config::new([deployment.relays[0].url()], token);
-        (config.edge, config.ca_file) = (Some(names.edge(0).parse()?), deployment.ca_file.clone());
-        let client = Client::start(config)?;
-        let subscription = client.subscribe(channel)?;
-        let mut followed =
-            Self { center, names, keys, subscription, _client: client, times: Times::default() };
-        followed.await_ack(run, &newest.context("a channel needs a key")?).await?;
-        Ok(followed)
+        let mut edge =
+            ClientEdge::start(center, ClientEdge::config(deployment, &names)?, names, run.options.timeout)?;
+        edge.await_ack(&newest.context("a channel needs a key")?).await?;
+        Ok(Self { edge, keys, times: Times::default() })
     }
 
     async fn change_one_key(&mut self, run: &Run) -> Result<()> {
         tokio::time::sleep(PAUSE).await;
-        let channel: ChannelName = self.names.channel(0);
         let (key, value) = (key(fastrand::u32(..self.keys)), random_value(run.options.payload_bytes()));
-        let started_at = Moment::now();
-        let published = self.center.put(&channel, &key, value).await?;
-        let counted_at = self.await_ack(run, &published).await?;
-        self.times.record(counted_at - started_at, 1);
+        self.times.record(self.edge.time_put(&key, value).await?, 1);
         Ok(())
-    }
-
-    async fn await_ack(&mut self, run: &Run, published: &Published) -> Result<Moment> {
-        let applying = async {
-            let update = loop {
-                let update = self.subscription.next().await?;
-                if update.version >= published.version {
-                    break update;
-                }
-            };
-            if update.content.digest() != published.digest {
-                bail!(Misdelivery::wrong(
-                    1,
-                    format!("the client does not hold version {}", published.version)
-                ));
-            }
-            Ok(self.subscription.ack(&update).await?)
-        };
-        let counting = self.center.await_acks(&self.names, published.version, 1, run.options.timeout);
-        Ok(tokio::try_join!(counting, applying)?.0)
     }
 }
 

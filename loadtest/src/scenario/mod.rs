@@ -1,9 +1,12 @@
 //! The scenarios. Each drives a deployment and adds its figures to the report; an error fails the run.
 
 mod bad_rollout;
+mod baseline;
+mod bystander;
 mod disruption;
 mod footprint;
 mod large_channel;
+mod ledger;
 mod open_loop;
 mod polls;
 mod steady;
@@ -34,6 +37,9 @@ pub(crate) async fn play(run: &Run, deployment: &mut Deployment, report: &mut Re
         Scenario::LargeChannel => large_channel::large_channel(run, deployment, report).await,
         Scenario::BadRollout => bad_rollout::bad_rollout(run, deployment, report).await,
         Scenario::Polls => polls::polls(run, deployment, report).await,
+        Scenario::Bystander => bystander::bystander(run, deployment, report).await,
+        Scenario::Ledger => ledger::ledger(run, deployment, report).await,
+        Scenario::Baseline => baseline::baseline(run, deployment, report).await,
     };
     // A server that died is the cause of whatever else went wrong, and a failure even if nothing did.
     if let Some(servers) = &mut deployment.servers {

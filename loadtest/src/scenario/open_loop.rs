@@ -183,6 +183,10 @@ impl Flood {
         let growth =
             report.add(&format!("{tier}_memory_growth"), "  ÷ that of the first third", last / first, "×");
         growth.target(Bound::AtMost(1.1), "");
+        let middle = peak_mib(&self.samples[SLICES / 3..=2 * SLICES / 3]);
+        report.add(&format!("{tier}_memory_late_growth"), "  ÷ that of the middle third", last / middle, "×");
+        let series: Vec<_> = self.samples.iter().map(|sample| pick(sample.resident_kib) as u64).collect();
+        report.add_detail(&format!("{tier}_kib_series"), series);
     }
 }
 

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::footprint;
 use crate::clock::millis;
 use crate::deployment::Deployment;
+use crate::deployment::local::Tiers;
 use crate::generator::orders::Names;
 use crate::product::Product;
 use crate::reference::{Kind, Listening, Reference};
@@ -15,12 +16,12 @@ use crate::rounds::{Rounds, us_per_edge};
 use crate::run::Run;
 
 /// Long enough for the center to have written its ledger behind.
-const LEDGER_SETTLE: Duration = Duration::from_secs(3);
-const AT_FULL_SIZE: &str = "at 100,000 edges";
+pub(super) const LEDGER_SETTLE: Duration = Duration::from_secs(3);
+pub(super) const AT_FULL_SIZE: &str = "at 100,000 edges";
 
-/// What the center has spent so far.
-struct CenterCost {
-    cpu: Duration,
+/// What the servers have spent so far.
+struct Spent {
+    cpu: Tiers<Duration>,
     link_received_bytes: u64,
 }
 
@@ -33,11 +34,15 @@ pub(super) async fn steady(run: &Run, deployment: &mut Deployment, report: &mut 
         return Ok(());
     };
     let empty_kib = servers.resident_kib()?.relays;
-    let mut references = connect_references(run, deployment, report).await?;
+    let mut references = if run.options.floor_after {
+        Vec::new()
+    } else {
+        connect_references(run, deployment, report).await?
+    };
     let mut product = Product::connect(run, deployment).await?;
     let mut rounds = Rounds::default();
 
-    let before = settled_center_cost(product.deployment).await?;
+    let before = spent_once_settled(product.deployment).await?;
     for round in 1..=run.options.rounds {
         run.progress.phase(format!("round {round} of {}", run.options.rounds));
         rounds.play(run, &mut product).await?;
@@ -45,15 +50,29 @@ pub(super) async fn steady(run: &Run, deployment: &mut Deployment, report: &mut 
             rounds.play(run, reference).await?;
         }
     }
-    let after = settled_center_cost(product.deployment).await?;
+    let after = spent_once_settled(product.deployment).await?;
+    let growth_kib = product.deployment.own_servers()?.resident_kib()?.relays - empty_kib;
+    add_last_ack(report, &rounds);
+    if run.options.floor_after {
+        run.progress.phase("disconnecting deltafan's edges");
+        drop(product);
+        let servers = deployment.own_servers()?;
+        servers.ensure_running()?;
+        servers.relays.clear();
+        references = connect_references(run, deployment, report).await?;
+        for (reference, rounds) in &mut references {
+            let name = reference.kind.name();
+            *rounds = Rounds::of(run, reference, name).await?;
+        }
+        report.note("The floor was measured after deltafan, and not in alternate rounds.");
+    }
 
     let [(_, floor), peers @ ..] = &references[..] else { unreachable!("the floor is always measured") };
-    add_last_ack(report, &rounds);
     let (ours_ms, floor_ms) = (rounds.last_ack.median_ms(), floor.last_ack.median_ms());
     report.add("floor_last_ack_ms.p50", "  the floor", floor_ms, "ms");
     report
         .add("last_ack_over_floor", "  ÷ the floor", ours_ms / floor_ms, "×")
-        .target(Bound::AtMost(1.3), AT_FULL_SIZE);
+        .target(Bound::AtMost(1.1), AT_FULL_SIZE);
     for (peer, rounds) in peers {
         let name = peer.kind.name();
         report.add(
@@ -64,6 +83,10 @@ pub(super) async fn steady(run: &Run, deployment: &mut Deployment, report: &mut 
         );
     }
     add_relay_cpu(run, report, &rounds, floor, peers);
+    // Whatever the relays do between their rounds takes cores from the floor's.
+    let idle_cpu = (after.cpu.relays - before.cpu.relays).saturating_sub(rounds.total_server_cpu);
+    let idle_percent = 100.0 * idle_cpu.div_duration_f64(rounds.total_server_cpu);
+    report.add("relay_cpu_percent_between_rounds", "  spent on top, between rounds", idle_percent, "%");
     add_generator_cpu(run, report, &rounds);
     report.add(
         "floor_generator_cpu_us_per_update",
@@ -72,7 +95,6 @@ pub(super) async fn steady(run: &Run, deployment: &mut Deployment, report: &mut 
         "µs",
     );
     add_center_cost(run, report, &rounds, &before, &after);
-    let growth_kib = product.deployment.own_servers()?.resident_kib()?.relays - empty_kib;
     footprint::add_kib_per_edge(run, report, "relay_kib_per_edge", "relay memory per idle edge", growth_kib);
     for (peer, _) in peers {
         let name = peer.kind.name();
@@ -127,11 +149,11 @@ async fn connect_references(
     Ok(references)
 }
 
-async fn settled_center_cost(deployment: &mut Deployment) -> Result<CenterCost> {
+async fn spent_once_settled(deployment: &mut Deployment) -> Result<Spent> {
     tokio::time::sleep(LEDGER_SETTLE).await;
     let fleet: deltafan_api::Fleet = deployment.center.get("fleet").await?;
-    let cpu = deployment.own_servers()?.cpu()?.center;
-    Ok(CenterCost { cpu, link_received_bytes: fleet.center.link_received_bytes })
+    let cpu = deployment.own_servers()?.cpu()?;
+    Ok(Spent { cpu, link_received_bytes: fleet.center.link_received_bytes })
 }
 
 pub(super) fn add_last_ack(report: &mut Report, rounds: &Rounds) {
@@ -175,8 +197,8 @@ fn add_relay_cpu(
 }
 
 /// The center is charged for the whole series, pauses included; the relays only for the rounds.
-fn add_center_cost(run: &Run, report: &mut Report, rounds: &Rounds, before: &CenterCost, after: &CenterCost) {
-    let (versions, cpu) = (f64::from(run.options.rounds), after.cpu - before.cpu);
+fn add_center_cost(run: &Run, report: &mut Report, rounds: &Rounds, before: &Spent, after: &Spent) {
+    let (versions, cpu) = (f64::from(run.options.rounds), after.cpu.center - before.cpu.center);
     report.add("center_cpu_ms_per_version", "center CPU per version", millis(cpu) / versions, "ms");
     let percent = 100.0 * cpu.div_duration_f64(rounds.total_server_cpu);
     report

@@ -1,4 +1,4 @@
-use crate::{command, passes};
+use crate::{EXECUTABLE, command, passes, results};
 
 const MIX: &str = "--transports ws,sse,poll";
 
@@ -17,8 +17,53 @@ fn steady_run_reports_the_product_beside_the_floor() {
     ];
     let results = passes("--edges 1000 --relays 3 --generators 2 --rounds 3", &figures);
     assert_eq!([&results["edges"], &results["relays"]], [1000, 3]);
-    let met = results["last_ack_over_floor"].as_f64().unwrap() <= 1.3;
-    assert_eq!(results["targets"]["last_ack_over_floor"], serde_json::json!({"at_most": 1.3, "met": met}));
+    let met = results["last_ack_over_floor"].as_f64().unwrap() <= 1.1;
+    assert_eq!(results["targets"]["last_ack_over_floor"], serde_json::json!({"at_most": 1.1, "met": met}));
+}
+
+#[test]
+fn floor_can_be_measured_after_the_product() {
+    passes("--edges 100 --rounds 2 --floor-after --heartbeat 1m", &["last_ack_over_floor"]);
+}
+
+#[test]
+fn center_is_compared_with_that_of_another_build() {
+    let build = tempfile::tempdir().unwrap();
+    let arguments = format!("--edges 100 --rounds 2 --baseline {}", build.path().display());
+    let failure = results(&arguments, 1)["failure"].to_string();
+    assert!(failure.contains("cannot run") && failure.contains("deltafan-center"), "{failure}");
+
+    // Under these names the load tester is the product.
+    for program in ["deltafan-center", "deltafan-relay"] {
+        std::os::unix::fs::symlink(EXECUTABLE, build.path().join(program)).unwrap();
+    }
+    let results = passes(&arguments, &["center_cpu_over_baseline", "baseline_last_ack_ms.p50"]);
+    assert_eq!(results["targets"]["center_cpu_over_baseline"]["at_most"], 0.6);
+}
+
+#[test]
+fn edges_behind_scripted_relays_are_counted_exactly_across_a_crash() {
+    let figures = [
+        "center_cpu_us_per_edge",
+        "center_bytes_per_edge",
+        "status_over_small",
+        "restart_publish_ms",
+        "restart_exact_ms",
+    ];
+    let results = passes("--scenario ledger --edges 5003 --relays 3 --rounds 1", &figures);
+    assert_eq!(results["scripted_relays"], true);
+    assert_eq!(results["counted"], serde_json::json!({"acked": 4903, "failed": 50, "pending": 50}));
+}
+
+#[test]
+fn bystander_is_timed_beside_every_heavy_call() {
+    let results = passes("--scenario bystander --edges 200 --duration 200ms", &["quiet.p99_ms"]);
+    let calls = results["beside"].as_object().unwrap();
+    assert_eq!(calls.len(), 20);
+    for (call, figures) in calls {
+        assert!(figures["samples"].as_u64().unwrap() > 0, "{call}");
+        assert!(results["targets"][format!("beside.{call}.p99_ms")]["met"].is_boolean(), "{call}");
+    }
 }
 
 #[test]
@@ -57,6 +102,7 @@ fn burst_leaves_every_edge_on_the_last_version() {
         &["last_ack_over_floor"],
     );
     assert_eq!(results["publishes"], 200);
+    assert_eq!(results["center_kib_series"].as_array().unwrap().len(), 31);
 }
 
 #[test]

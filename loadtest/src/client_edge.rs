@@ -1,0 +1,66 @@
+//! A channel with one edge, which is the Rust client.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use deltafan_api::Published;
+use deltafan_client::{Client, Config, Subscription, TokenSource};
+
+use crate::clock::Moment;
+use crate::deployment::Deployment;
+use crate::deployment::center::Center;
+use crate::fleet::Misdelivery;
+use crate::generator::orders::Names;
+
+pub(crate) struct ClientEdge {
+    center: Center,
+    names: Names,
+    patience: Duration,
+    subscription: Subscription,
+    /// Its connection ends when it is dropped.
+    _client: Client,
+}
+
+impl ClientEdge {
+    /// The settings for the first edge of `names`, on the deployment's first relay.
+    pub(crate) fn config(deployment: &Deployment, names: &Names) -> Result<Config> {
+        let token = TokenSource::Text(deployment.edge_token.token.clone());
+        let mut config = Config::new([deployment.relays[0].url()], token);
+        (config.edge, config.ca_file) = (Some(names.edge(0).parse()?), deployment.ca_file.clone());
+        Ok(config)
+    }
+
+    /// Subscribes to the first channel of `names`.
+    pub(crate) fn start(center: Center, config: Config, names: Names, patience: Duration) -> Result<Self> {
+        let client = Client::start(config)?;
+        let subscription = client.subscribe(names.channel(0))?;
+        Ok(Self { center, names, patience, subscription, _client: client })
+    }
+
+    /// Publishes one key, and gives the time from the request until the center had counted the ack.
+    pub(crate) async fn time_put(&mut self, key: &str, value: String) -> Result<Duration> {
+        let started_at = Moment::now();
+        let published = self.center.put(&self.names.channel(0), key, value).await?;
+        Ok(self.await_ack(&published).await? - started_at)
+    }
+
+    pub(crate) async fn await_ack(&mut self, published: &Published) -> Result<Moment> {
+        let applying = async {
+            let update = loop {
+                let update = self.subscription.next().await?;
+                if update.version >= published.version {
+                    break update;
+                }
+            };
+            if update.content.digest() != published.digest {
+                bail!(Misdelivery::wrong(
+                    1,
+                    format!("the client does not hold version {}", published.version)
+                ));
+            }
+            Ok(self.subscription.ack(&update).await?)
+        };
+        let counting = self.center.await_acks(&self.names, published.version, 1, self.patience);
+        Ok(tokio::try_join!(counting, applying)?.0)
+    }
+}
