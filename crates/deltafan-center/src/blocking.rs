@@ -1,5 +1,23 @@
 //! Work that would hold up the tasks that share a thread with it.
 
+use tokio::sync::Semaphore;
+
+/// Few, so that bulk work leaves both processors and blocking threads for the store's commits.
+const BULK_THREADS: usize = 2;
+
+/// As [`run`], for work that no publish waits for. It takes turns with all other such work, so cut a long
+/// task into pieces.
+pub(crate) async fn run_bulk<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    static TURNS: Semaphore = Semaphore::const_new(BULK_THREADS);
+    let turn = TURNS.acquire().await;
+    // The thread holds the turn, because the work goes on if the caller is dropped.
+    run(move || {
+        let _turn = turn;
+        work()
+    })
+    .await
+}
+
 /// Runs `work` on a thread of its own. A panic in it goes on in the caller.
 pub(crate) async fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {

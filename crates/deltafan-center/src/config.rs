@@ -135,13 +135,29 @@ pub struct Config {
     #[arg(long, value_name = "SIZE", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_upload_memory: Option<usize>,
 
-    /// The calls in progress at once, apart from waits
+    /// One token's part of that [default: half, and at least --max-publish-size]
+    #[arg(long, value_name = "SIZE", help_heading = LIMITS, value_parser = parse_limit)]
+    pub max_upload_memory_per_token: Option<usize>,
+
+    /// The writes in progress at once, and apart from them the reads
     #[arg(long, value_name = "N", default_value = "4096", help_heading = LIMITS, value_parser = count(1))]
     pub max_calls: usize,
+
+    /// One token's part of each [default: half of --max-calls]
+    #[arg(long, value_name = "N", help_heading = LIMITS, value_parser = count(1))]
+    pub max_calls_per_token: Option<usize>,
 
     /// The waits and audits held at once
     #[arg(long, value_name = "N", default_value = "4096", help_heading = LIMITS, value_parser = count(1))]
     pub max_waits: usize,
+
+    /// One token's part of those [default: half of --max-waits]
+    #[arg(long, value_name = "N", help_heading = LIMITS, value_parser = count(1))]
+    pub max_waits_per_token: Option<usize>,
+
+    /// The API connections that one token's calls may keep busy [default: half of all]
+    #[arg(long, value_name = "N", help_heading = LIMITS, value_parser = count(1))]
+    pub max_connections_per_token: Option<usize>,
 
     /// How long a client may be silent, before a request or within one
     #[arg(long, value_name = "DURATION", default_value = "30s", help_heading = LIMITS)]
@@ -161,7 +177,7 @@ pub enum ConfigError {
     #[error("--max-key-size can be at most {}", ByteSize(KEY_CEILING_BYTES as u64))]
     KeyTooLong,
     /// The largest publish could never be read.
-    #[error("--max-upload-memory must be at least --max-publish-size")]
+    #[error("--max-upload-memory and --max-upload-memory-per-token must be at least --max-publish-size")]
     UploadMemoryTooSmall,
     /// Standbys would have no address to forward to.
     #[error("other centers cannot reach {0}, so say how they reach this one with --advertise URL")]
@@ -172,7 +188,8 @@ impl Config {
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         if self.max_key_size > KEY_CEILING_BYTES {
             Err(ConfigError::KeyTooLong)
-        } else if self.upload_memory_bytes() < self.max_publish_size {
+        } else if self.upload_memory_bytes().min(self.upload_memory_bytes_per_token()) < self.max_publish_size
+        {
             Err(ConfigError::UploadMemoryTooSmall)
         } else if self.store.is_some() && self.advertise.is_none() && self.http.ip().is_unspecified() {
             Err(ConfigError::NoAddressToAdvertise(self.http))
@@ -183,6 +200,11 @@ impl Config {
 
     pub(crate) fn upload_memory_bytes(&self) -> usize {
         self.max_upload_memory.unwrap_or(self.max_publish_size.saturating_mul(4))
+    }
+
+    pub(crate) fn upload_memory_bytes_per_token(&self) -> usize {
+        let half = self.upload_memory_bytes() / 2;
+        self.max_upload_memory_per_token.unwrap_or(half.max(self.max_publish_size))
     }
 
     /// How other centers reach the API, once it is bound to `address`.

@@ -16,6 +16,7 @@ pub mod machine;
 mod metrics;
 pub mod postgres;
 mod program;
+mod quota;
 mod server;
 pub mod store;
 mod tokens;

@@ -16,6 +16,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::active::{self, Active, LoadFailure, Process, accept_relays};
 use crate::api::{self, Api};
 use crate::metrics::Metrics;
+use crate::quota::Quotas;
 use crate::store::Storage;
 use crate::{CenterError, Config};
 
@@ -42,7 +43,7 @@ impl Running {
         self.quic_address
     }
 
-    /// Answers the calls in progress, saves the ledger, gives up the lease, and stops.
+    /// Finishes the calls in progress, saves the ledger, gives up the lease, and stops.
     pub async fn shutdown(self) -> Result<(), CenterError> {
         self.run_until(async {}).await
     }
@@ -78,6 +79,7 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
         head_timeout: config.request_timeout,
         ..ServeLimits::new(raise_open_file_limit(), config.server.drain / 2)
     };
+    let quotas = Arc::new(Quotas::new(&config, limits.max_connections));
     let serving = serve(http, tls, api::router(api), limits, draining.clone());
 
     let is_alone = config.store.is_none();
@@ -87,6 +89,7 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
             owes_admin_token: config.new_admin_token.into(),
             config,
             metrics,
+            quotas,
             draining: draining.clone(),
         },
         storage,

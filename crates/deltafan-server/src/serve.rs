@@ -24,7 +24,7 @@ use crate::Listener;
 
 /// Bounds a request's head, and what a connection buffers.
 const BUFFER_BYTES: usize = 128 << 10;
-/// A client that takes nothing of its answer for this long is dropped.
+/// A client that takes nothing of its response for this long is dropped.
 #[cfg(target_os = "linux")]
 const STALLED_WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -47,7 +47,7 @@ impl ServeLimits {
     }
 }
 
-/// Serves `router` until `shutdown` is cancelled and the requests in progress have been answered.
+/// Serves `router` until `shutdown` is cancelled and the requests in progress have their responses.
 ///
 /// Handlers can extract `ConnectInfo<SocketAddr>`. Limits on a request's body are theirs to set.
 pub async fn serve(
@@ -59,16 +59,16 @@ pub async fn serve(
 ) {
     let tls = tls.map(TlsAcceptor::from);
     let mut connections = JoinSet::new();
-    let mut seats = Seats { taken: VecDeque::new(), limit: limits.max_connections };
+    let mut open = OpenConnections { handles: VecDeque::new(), limit: limits.max_connections };
     while let Some((stream, peer)) = shutdown.run_until_cancelled(listener.accept()).await {
         while connections.try_join_next().is_some() {}
-        let Some(seat) = seats.take() else {
+        let Some(handle) = open.admit() else {
             tracing::debug!(%peer, "closing a connection past the limit");
             continue;
         };
-        let evicted = seat.evicted.clone();
+        let evicted = handle.evicted.clone();
         let connection =
-            Connection { router: router.clone(), peer, limits, seat, shutdown: shutdown.clone() };
+            Connection { router: router.clone(), peer, limits, handle, shutdown: shutdown.clone() };
         connections.spawn(evicted.run_until_cancelled_owned(connection.run(stream, tls.clone())));
     }
     drop(listener);
@@ -79,36 +79,36 @@ pub async fn serve(
 
 /// The open connections, oldest first. Evicting keeps silent clients, who need no token, from locking out
 /// everyone else.
-struct Seats {
-    taken: VecDeque<Weak<Seat>>,
+struct OpenConnections {
+    handles: VecDeque<Weak<Handle>>,
     limit: usize,
 }
 
 /// Held once by a connection, and once more while a request is in progress on it.
 #[derive(Default)]
-struct Seat {
+struct Handle {
     evicted: CancellationToken,
 }
 
-impl Seats {
-    fn take(&mut self) -> Option<Arc<Seat>> {
-        if self.taken.len() >= self.limit {
-            self.taken.retain(|seat| seat.strong_count() > 0);
+impl OpenConnections {
+    fn admit(&mut self) -> Option<Arc<Handle>> {
+        if self.handles.len() >= self.limit {
+            self.handles.retain(|handle| handle.strong_count() > 0);
         }
-        if self.taken.len() >= self.limit {
-            let idle = self.taken.iter().position(|seat| seat.strong_count() <= 1)?;
-            if let Some(seat) = self.taken.remove(idle)?.upgrade() {
-                seat.evicted.cancel();
+        if self.handles.len() >= self.limit {
+            let idle = self.handles.iter().position(|handle| handle.strong_count() <= 1)?;
+            if let Some(handle) = self.handles.remove(idle)?.upgrade() {
+                handle.evicted.cancel();
             }
         }
-        let seat = Arc::default();
-        self.taken.push_back(Arc::downgrade(&seat));
-        Some(seat)
+        let handle = Arc::default();
+        self.handles.push_back(Arc::downgrade(&handle));
+        Some(handle)
     }
 }
 
 struct Connection {
-    seat: Arc<Seat>,
+    handle: Arc<Handle>,
     router: Router,
     peer: SocketAddr,
     limits: ServeLimits,
@@ -119,22 +119,22 @@ impl Connection {
     async fn run(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(STALLED_WRITE_TIMEOUT));
-        let Some(tls) = tls else { return self.answer(stream).await };
+        let Some(tls) = tls else { return self.respond(stream).await };
         let handshake = timeout(self.limits.head_timeout, tls.accept(stream));
         match self.shutdown.run_until_cancelled(handshake).await {
-            Some(Ok(Ok(stream))) => self.answer(stream).await,
+            Some(Ok(Ok(stream))) => self.respond(stream).await,
             Some(Ok(Err(error))) => tracing::debug!(peer = %self.peer, %error, "TLS handshake failed"),
             Some(Err(_)) | None => {}
         }
     }
 
-    async fn answer(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let Self { seat, router, peer, limits, shutdown } = self;
+    async fn respond(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let Self { handle, router, peer, limits, shutdown } = self;
         let router = TowerToHyperService::new(router);
         let service = service_fn(move |mut request: http::Request<hyper::body::Incoming>| {
             request.extensions_mut().insert(ConnectInfo(peer));
-            let (response, in_progress) = (router.call(request), Arc::clone(&seat));
-            // The closure changes no error: it is there to hold the seat until the body has been sent.
+            let (response, in_progress) = (router.call(request), Arc::clone(&handle));
+            // The closure changes no error: it is there to keep the connection marked as busy until the body has been sent.
             let hold = move |error| {
                 let _held = &in_progress;
                 error

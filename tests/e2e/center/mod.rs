@@ -9,6 +9,7 @@ mod limits;
 mod openapi;
 mod process;
 mod publishing;
+mod quotas;
 mod raw;
 mod standby;
 mod status;

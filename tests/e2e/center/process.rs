@@ -21,6 +21,7 @@ async fn flags_that_are_unsafe_or_cannot_work_are_refused_before_anything_is_wri
         (&["--max-value-size", "0"], 2, "zero"),
         (&["--max-key-size", "1MiB"], 2, "32"),
         (&["--max-upload-memory", "1MiB"], 2, "--max-publish-size"),
+        (&["--max-upload-memory-per-token", "1MiB"], 2, "--max-publish-size"),
         (&["--advertise", "center-1:7400"], 2, "https://"),
     ] {
         let mut center = command(CENTER, flags);

@@ -15,8 +15,11 @@ impl RawCall {
 
     /// Sends the head of an admin's call, such as `("PUT /v1/…", "Content-Length: 5")`.
     pub(super) async fn begin(fleet: &Fleet, call: &str, header: &str) -> Self {
+        Self::begin_as(fleet, &fleet.admin_token, call, header).await
+    }
+
+    pub(super) async fn begin_as(fleet: &Fleet, token: &str, call: &str, header: &str) -> Self {
         let mut raw = Self::connect(fleet).await;
-        let token = &fleet.admin_token;
         let shared = format!("Host: center\r\nConnection: close\r\nAuthorization: Bearer {token}");
         raw.send(format!("{call} HTTP/1.1\r\n{shared}\r\n{header}\r\n\r\n")).await;
         raw

@@ -31,7 +31,7 @@ use tempfile::TempDir;
 
 pub(crate) use self::certificate::Certificate;
 pub(crate) use self::cli::{CENTER, DELTAFAN, RELAY, Run, command};
-pub(crate) use self::http::Http;
+pub(crate) use self::http::{Http, Reply};
 pub(crate) use self::nginx::{Nginx, free_port};
 pub(crate) use self::postgres::Postgres;
 pub(crate) use self::process::Process;

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use deltafan_api::{ErrorCode, Refusal, TokenRequest, Ttl};
 use deltafan_core::Role;
 use deltafan_server::files;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 
 use super::run_loop::RunLoop;
 use super::{Active, Process, now};
@@ -80,8 +80,7 @@ pub(crate) async fn load(
         from_api,
         from_relays,
         next_request: AtomicU64::new(0),
-        call_places: Arc::new(Semaphore::new(config.max_calls)),
-        wait_places: Arc::new(Semaphore::new(config.max_waits)),
+        quotas: Arc::clone(&process.quotas),
         metrics: Arc::clone(metrics),
         draining: draining.clone(),
     });

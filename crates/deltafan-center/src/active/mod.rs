@@ -9,15 +9,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Instant, SystemTime};
 
 use deltafan_api::{ErrorCode, Refusal};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc::error::TrySendError;
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::load::{LoadFailure, load};
 pub(crate) use self::relays::accept_relays;
 use self::run_loop::{Caller, FromApi, FromRelay};
 use crate::Config;
-use crate::machine::{Answer, Now, Read, Reply, Request, RequestId};
+use crate::machine::{Now, Read, Reply, Request, RequestId};
 use crate::metrics::{Metrics, Observation};
+use crate::quota::{Permit, Quotas};
 use crate::store::Term;
 use crate::tokens::Tokens;
 
@@ -25,6 +28,7 @@ use crate::tokens::Tokens;
 pub(crate) struct Process {
     pub(crate) config: Config,
     pub(crate) metrics: Arc<Metrics>,
+    pub(crate) quotas: Arc<Quotas>,
     pub(crate) draining: CancellationToken,
     /// Whether `--new-admin-token` has yet to be acted on.
     pub(crate) owes_admin_token: AtomicBool,
@@ -34,53 +38,49 @@ pub(crate) struct Process {
 pub(crate) struct Active {
     pub(crate) term: Term,
     pub(crate) tokens: Arc<Tokens>,
+    pub(crate) quotas: Arc<Quotas>,
     pub(crate) since: SystemTime,
     from_api: mpsc::Sender<FromApi>,
     from_relays: mpsc::Sender<FromRelay>,
     next_request: AtomicU64,
-    call_places: Arc<Semaphore>,
-    /// Apart from the calls', so that many waits cannot keep a publish out.
-    wait_places: Arc<Semaphore>,
     metrics: Arc<Metrics>,
     draining: CancellationToken,
 }
 
 impl Active {
-    /// Has the state machine answer a request.
-    pub(crate) async fn ask(&self, request: Request) -> Answer {
-        self.ask_holding(request, None).await
-    }
-
-    /// As [`Self::ask`], keeping `share` of the upload memory until the answer, even if the caller goes.
-    pub(crate) async fn ask_holding(&self, request: Request, share: Option<OwnedSemaphorePermit>) -> Answer {
-        let is_held = match &request {
-            Request::Read(_, Read::Status(query)) => query.wait.is_some(),
-            other => matches!(other, Request::Read(_, Read::Audit(_))),
+    /// Has the state machine reply to a token's request.
+    ///
+    /// `upload` is kept for as long as the machine holds the request's body, even if the caller goes.
+    pub(crate) async fn ask(
+        &self,
+        token_id: &str,
+        request: Request,
+        upload: Option<Permit>,
+    ) -> Result<Reply, Refusal> {
+        let kind = Kind::of(&request);
+        let quota = match kind {
+            Kind::Write => &self.quotas.writes,
+            Kind::Read => &self.quotas.reads,
+            Kind::Wait => &self.quotas.waits,
         };
-        let is_write = matches!(request, Request::Write(..) | Request::Forget(_) | Request::Recover { .. });
-        let (places, flag) =
-            if is_held { (&self.wait_places, "--max-waits") } else { (&self.call_places, "--max-calls") };
-        let place = Arc::clone(places).try_acquire_owned().map_err(|_| {
-            Refusal::new(ErrorCode::Busy, format!("the center is at its {flag}; try again shortly"))
-        })?;
+        let (reply, response) = oneshot::channel();
+        let caller = Caller { reply, _call: quota.take(token_id, 1)?, _upload: upload };
 
         let started = Instant::now();
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
-        let (reply, answer) = oneshot::channel();
-        let caller = Caller { reply, _place: place, _share: share };
         self.from_api.send(FromApi::Ask(id, Box::new(request), caller)).await.map_err(|_| stepped_down())?;
-        let mut hold = Hold { center: self, request: is_held.then_some(id) };
-        let answer = tokio::select! {
-            answer = answer => answer,
-            () = self.draining.cancelled(), if is_held => return Err(draining_refusal()),
+        let mut cancel = CancelOnDrop { queue: &self.from_api, request: (kind != Kind::Write).then_some(id) };
+        let response = tokio::select! {
+            response = response => response,
+            () = self.draining.cancelled(), if kind == Kind::Wait => return Err(draining_refusal()),
         };
-        hold.request = None;
-        if let Ok(Ok(Reply::Published(published))) = &answer
+        cancel.request = None;
+        if let Ok(Ok(Reply::Published(published))) = &response
             && published.created
         {
             self.metrics.time_publish(started.elapsed());
         }
-        answer.unwrap_or_else(|_| Err(if is_write { outcome_unknown() } else { stepped_down() }))
+        response.unwrap_or_else(|_| Err(if kind == Kind::Write { outcome_unknown() } else { stepped_down() }))
     }
 
     /// The figures as of now.
@@ -91,17 +91,41 @@ impl Active {
     }
 }
 
-/// Frees a held request whose caller has hung up.
-struct Hold<'a> {
-    center: &'a Active,
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// It runs to its end, even if its caller hangs up.
+    Write,
+    Read,
+    /// A read that is held until edges have answered.
+    Wait,
+}
+
+impl Kind {
+    fn of(request: &Request) -> Self {
+        match request {
+            Request::Write(..) | Request::Forget(_) | Request::Recover { .. } => Self::Write,
+            Request::Read(_, Read::Status(query)) if query.wait.is_some() => Self::Wait,
+            Request::Read(_, Read::Audit(_)) => Self::Wait,
+            _ => Self::Read,
+        }
+    }
+}
+
+/// Tells the run loop that the caller of a read has hung up.
+struct CancelOnDrop<'a> {
+    queue: &'a mpsc::Sender<FromApi>,
     request: Option<RequestId>,
 }
 
-impl Drop for Hold<'_> {
+impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
-        if let Some(request) = self.request {
-            // If the queue is full, the request's own timeout frees it.
-            let _ = self.center.from_api.try_send(FromApi::Cancel(request));
+        // The quotas bound these tasks, because the run loop keeps a request's permit until it is cancelled.
+        if let Some(request) = self.request
+            && let Err(TrySendError::Full(cancel)) = self.queue.try_send(FromApi::Cancel(request))
+            && let Ok(runtime) = Handle::try_current()
+        {
+            let queue = self.queue.clone();
+            runtime.spawn(async move { queue.send(cancel).await.is_ok() });
         }
     }
 }
@@ -123,4 +147,21 @@ fn outcome_unknown() -> Refusal {
 
 fn now() -> Now {
     Now { instant: Instant::now(), wall: SystemTime::now() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_cancellation_that_finds_the_queue_full_still_arrives() {
+        let (sender, mut queue) = mpsc::channel(1);
+        for id in [1, 2] {
+            drop(CancelOnDrop { queue: &sender, request: Some(RequestId(id)) });
+        }
+        drop(sender);
+        for id in [1, 2] {
+            assert!(matches!(queue.recv().await, Some(FromApi::Cancel(request)) if request == RequestId(id)));
+        }
+    }
 }

@@ -14,13 +14,14 @@ use deltafan_server::token::Claims;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::{MissedTickBehavior, interval, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Active, Observation, now};
 use crate::blocking;
 use crate::machine::{Answer, Center, CommitId, Finished, Job, LinkId, Output, Request, RequestId, Totals};
+use crate::quota::Permit;
 use crate::store::StoreError;
 use crate::tokens::Authority;
 
@@ -42,8 +43,8 @@ pub(super) enum FromApi {
 /// Whoever waits for a reply, with what the request takes of the center's limits.
 pub(super) struct Caller {
     pub(super) reply: oneshot::Sender<Answer>,
-    pub(super) _place: OwnedSemaphorePermit,
-    pub(super) _share: Option<OwnedSemaphorePermit>,
+    pub(super) _call: Permit,
+    pub(super) _upload: Option<Permit>,
 }
 
 pub(super) enum FromRelay {

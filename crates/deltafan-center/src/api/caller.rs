@@ -14,16 +14,17 @@ use http::request::Parts;
 use serde::Deserialize;
 
 use super::input::Path;
-use super::response::{ApiResult, ErrorResponse};
+use super::response::{self, ApiResult, ErrorResponse};
 use crate::active::Active;
-use crate::machine::Scope;
+use crate::machine::{Request, Scope};
+use crate::quota::Permit;
 
 /// The roles that a call admits.
 pub(super) trait Needs: Send {
     const ROLES: &[Role];
 }
 
-/// Tokens, keys, backups and the ledger's upkeep.
+/// Tokens, keys, backups and forgetting edges.
 pub(super) enum Admin {}
 /// Reading values, and writing.
 pub(super) enum Publisher {}
@@ -52,10 +53,26 @@ impl Needs for AnyRole {
 pub(super) struct Caller<N> {
     pub(super) claims: Arc<Claims>,
     pub(super) center: Arc<Active>,
+    _connection: Permit,
     needs: PhantomData<fn() -> N>,
 }
 
 impl<N> Caller<N> {
+    /// The state machine's response to a request.
+    pub(super) async fn ask(&self, request: Request) -> ApiResult {
+        self.ask_holding(request, None).await
+    }
+
+    /// As [`Self::ask`], for a request whose body takes upload memory.
+    pub(super) async fn ask_holding(&self, request: Request, upload: Option<Permit>) -> ApiResult {
+        response::of_reply(self.center.ask(&self.claims.id, request, upload).await?).await
+    }
+
+    /// Takes some of the memory that request bodies share.
+    pub(super) fn take_upload_memory(&self, size_bytes: usize) -> ApiResult<Permit> {
+        Ok(self.center.quotas.upload_bytes.take(&self.claims.id, size_bytes)?)
+    }
+
     /// What history calls this caller.
     pub(super) fn author(&self) -> String {
         self.claims.name.clone().unwrap_or_else(|| format!("{} {}", self.claims.role, self.claims.id))
@@ -81,7 +98,8 @@ impl<N: Needs, S: Sync> FromRequestParts<S> for Caller<N> {
             center.ok_or_else(|| ErrorResponse::new(ErrorCode::Internal, "the call was routed wrongly"))?;
         let claims = center.tokens.verifier().verify(bearer(&parts.headers), SystemTime::now())?;
         claims.require_role(N::ROLES)?;
-        Ok(Self { claims, center, needs: PhantomData })
+        let _connection = center.quotas.connections.take(&claims.id, 1)?;
+        Ok(Self { claims, center, _connection, needs: PhantomData })
     }
 }
 

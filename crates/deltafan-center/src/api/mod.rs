@@ -64,7 +64,7 @@ impl Api {
             active,
             store_status,
             peers,
-            uploads: Uploads::new(config.upload_memory_bytes(), config.request_timeout),
+            uploads: Uploads::new(config.request_timeout),
             publish_limit,
             value_limit: if value_limit.bytes <= publish_limit.bytes { value_limit } else { publish_limit },
             max_channel_keys: config.max_channel_keys,

@@ -6,14 +6,18 @@ use deltafan_api::{ErrorBody, ErrorCode, Refusal};
 use deltafan_server::HttpError;
 use deltafan_server::token::TokenError;
 use http::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE,
+    X_CONTENT_TYPE_OPTIONS,
 };
 use http::{HeaderValue, StatusCode};
+use serde::Serialize;
 
+use crate::blocking;
 use crate::machine::Reply;
 
 /// A refusal may quote its input, which can be as large as a publish.
 const MAX_MESSAGE_BYTES: usize = 2048;
+const SMALL_JSON_BYTES: usize = 32 << 10;
 
 /// What every handler returns.
 pub(super) type ApiResult<T = Response> = Result<T, ErrorResponse>;
@@ -56,16 +60,30 @@ impl From<HttpError> for ErrorResponse {
     }
 }
 
-impl IntoResponse for Reply {
-    fn into_response(self) -> Response {
-        match self {
-            Self::Value(value) => value.into_response(),
-            Self::Published(published) if published.created => {
-                (StatusCode::CREATED, Json(published)).into_response()
-            }
-            other => Json(other).into_response(),
-        }
+pub(super) async fn of_reply(reply: Reply) -> ApiResult {
+    match reply {
+        Reply::Value(value) => Ok(value.into_response()),
+        Reply::Published(published) if published.created => json(StatusCode::CREATED, published).await,
+        other => json(StatusCode::OK, other).await,
     }
+}
+
+/// A JSON response of any size. A large one is serialised off the threads that serve publishes.
+pub(super) async fn json(status: StatusCode, body: impl Serialize + Send + 'static) -> ApiResult {
+    let text = match serialise_if_small(&body) {
+        Some(text) => Ok(text),
+        None => blocking::run_bulk(move || serde_json::to_vec(&body)).await,
+    };
+    let text = text.map_err(|error| ErrorResponse::new(ErrorCode::Internal, error.to_string()))?;
+    Ok((status, [(CONTENT_TYPE, HeaderValue::from_static("application/json"))], text).into_response())
+}
+
+fn serialise_if_small(body: &impl Serialize) -> Option<Vec<u8>> {
+    let mut buffer = [0; SMALL_JSON_BYTES];
+    let mut unused = buffer.as_mut_slice();
+    serde_json::to_writer(&mut unused, body).ok()?;
+    let length = SMALL_JSON_BYTES - unused.len();
+    Some(buffer[..length].to_vec())
 }
 
 impl IntoResponse for ErrorResponse {

@@ -1,6 +1,5 @@
 //! Reading a request's body within limits of size, time and memory.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::HttpBody;
@@ -11,14 +10,15 @@ use deltafan_api::{ErrorCode, PublishRequest};
 use futures_util::StreamExt;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
+use super::caller::{Caller, Needs};
 use super::input::Fingerprint;
 use super::response::{ApiResult, ErrorResponse};
 use crate::machine::Idempotency;
+use crate::quota::Permit;
 
-/// Up to this size a body is parsed in place and needs no share of the budget, so large uploads cannot keep
+/// Up to this size a body is parsed in place and does not count as upload memory, so large uploads cannot keep
 /// small ones out.
 const SMALL_BODY_BYTES: usize = 64 << 10;
 /// A body that trickles in more slowly than this, once its grace is spent, is given up on.
@@ -52,9 +52,8 @@ impl SizeLimit {
     }
 }
 
-/// Reads bodies, and bounds the memory that all of them take together.
+/// Reads bodies, and charges large ones to the caller's upload memory.
 pub(super) struct Uploads {
-    budget_bytes: Arc<Semaphore>,
     patience: Duration,
 }
 
@@ -62,22 +61,27 @@ pub(super) struct Uploads {
 pub(super) struct Upload<T> {
     pub(super) body: T,
     pub(super) idempotency: Option<Idempotency>,
-    /// Keep it until the call is answered, since the body is in memory until then.
-    pub(super) share: Option<OwnedSemaphorePermit>,
+    /// Keep it until the call has its response, since the body is in memory until then.
+    pub(super) memory: Option<Permit>,
 }
 
 impl Uploads {
-    pub(super) fn new(budget_bytes: usize, patience: Duration) -> Self {
-        Self { budget_bytes: Arc::new(Semaphore::new(budget_bytes.min(Semaphore::MAX_PERMITS))), patience }
+    pub(super) fn new(patience: Duration) -> Self {
+        Self { patience }
     }
 
     /// The body as it is.
-    pub(super) async fn raw(&self, request: Request, limit: SizeLimit) -> ApiResult<Upload<Bytes>> {
+    pub(super) async fn raw(
+        &self,
+        caller: &Caller<impl Needs>,
+        request: Request,
+        limit: SizeLimit,
+    ) -> ApiResult<Upload<Bytes>> {
         let (parts, body) = request.into_parts();
         limit.check(body.size_hint().lower())?;
         let mut fingerprint = Fingerprint::start(&parts)?;
         let mut pieces = body.into_data_stream();
-        let (mut received, mut share) = (Vec::new(), None);
+        let (mut received, mut memory) = (Vec::new(), None::<Permit>);
         let started = Instant::now();
         loop {
             let earned = Duration::from_secs_f64(received.len() as f64 / SLOWEST_BYTES_PER_SECOND);
@@ -89,8 +93,13 @@ impl Uploads {
                 piece.map_err(|error| ErrorResponse::bad_request(format!("the body broke off: {error}")))?;
             let size_bytes = received.len() + piece.len();
             limit.check(size_bytes as u64)?;
-            if size_bytes > SMALL_BODY_BYTES {
-                self.charge(piece.len(), &mut share)?;
+            // Only bytes that have arrived are charged, so a large Content-Length reserves nothing.
+            match &mut memory {
+                Some(memory) => memory.grow_to(size_bytes)?,
+                None if size_bytes > SMALL_BODY_BYTES => {
+                    memory = Some(caller.take_upload_memory(size_bytes)?)
+                }
+                None => {}
             }
             if let Some(fingerprint) = &mut fingerprint {
                 fingerprint.add(&piece);
@@ -98,28 +107,34 @@ impl Uploads {
             received.extend_from_slice(&piece);
         }
         let idempotency = fingerprint.map(Fingerprint::finish);
-        Ok(Upload { body: received.into_boxed_slice().into(), idempotency, share })
+        Ok(Upload { body: received.into_boxed_slice().into(), idempotency, memory })
     }
 
     /// The body as JSON, whatever its `Content-Type`. An empty one is an empty object.
-    pub(super) async fn json<T>(&self, request: Request, limit: SizeLimit) -> ApiResult<Upload<T>>
+    pub(super) async fn json<T>(
+        &self,
+        caller: &Caller<impl Needs>,
+        request: Request,
+        limit: SizeLimit,
+    ) -> ApiResult<Upload<T>>
     where
         T: DeserializeOwned + Send + 'static,
     {
-        self.parsed(request, limit, parse).await
+        self.parsed(caller, request, limit, parse).await
     }
 
     /// The body of a publish. A parsed change takes many times the room of a short one's text, so too many
     /// are refused before any is kept.
     pub(super) async fn publish(
         &self,
+        caller: &Caller<impl Needs>,
         request: Request,
         limit: SizeLimit,
         max_channel_keys: usize,
     ) -> ApiResult<Upload<PublishRequest>> {
         // Enough to delete every key of a full channel and fill it again.
         let max_changes = max_channel_keys.saturating_mul(2);
-        self.parsed(request, limit, move |body| {
+        self.parsed(caller, request, limit, move |body| {
             if body.len() > SMALL_BODY_BYTES.max(max_changes.saturating_mul(SHORTEST_CHANGE_BYTES)) {
                 check_change_count(body, max_changes)?;
             }
@@ -130,31 +145,18 @@ impl Uploads {
 
     async fn parsed<T: Send + 'static>(
         &self,
+        caller: &Caller<impl Needs>,
         request: Request,
         limit: SizeLimit,
         parse: impl FnOnce(&[u8]) -> ApiResult<T> + Send + 'static,
     ) -> ApiResult<Upload<T>> {
-        let Upload { body, idempotency, share } = self.raw(request, limit).await?;
+        let Upload { body, idempotency, memory } = self.raw(caller, request, limit).await?;
         let body = if body.len() <= SMALL_BODY_BYTES {
             parse(&body)
         } else {
             crate::blocking::run(move || parse(&body)).await
         }?;
-        Ok(Upload { body, idempotency, share })
-    }
-
-    /// Only bytes that have arrived are charged, so announcing a large body reserves nothing.
-    fn charge(&self, size_bytes: usize, share: &mut Option<OwnedSemaphorePermit>) -> ApiResult<()> {
-        let permits = u32::try_from(size_bytes).unwrap_or(u32::MAX);
-        let more = Arc::clone(&self.budget_bytes).try_acquire_many_owned(permits).map_err(|_| {
-            let message = "other uploads fill the center's --max-upload-memory; try again shortly";
-            ErrorResponse::new(ErrorCode::Busy, message)
-        })?;
-        match share {
-            Some(share) => share.merge(more),
-            None => *share = Some(more),
-        }
-        Ok(())
+        Ok(Upload { body, idempotency, memory })
     }
 }
 

@@ -16,7 +16,7 @@ use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
 use crate::api::response::{ApiResult, ErrorResponse};
 use crate::api::upload::{SizeLimit, Upload};
 use crate::machine;
-use crate::machine::{Read, Reply, Write};
+use crate::machine::{Read, Write};
 
 /// Lists the channels within the token's scope.
 #[utoipa::path(get, path = "/v1/channels", tag = "channels",
@@ -25,15 +25,15 @@ use crate::machine::{Read, Reply, Write};
 pub(in crate::api) async fn list_channels(
     caller: Caller<Viewer>,
     Query(query): Query<ChannelsQuery>,
-) -> ApiResult<Reply> {
-    Ok(caller.center.ask(machine::Request::Channels(caller.scope(), query)).await?)
+) -> ApiResult {
+    caller.ask(machine::Request::Channels(caller.scope(), query)).await
 }
 
 /// Gives a channel's newest position and size.
 #[utoipa::path(get, path = "/v1/channels/{channel}", tag = "channels",
     params(ChannelPath),
     responses((status = 200, description = "The channel.", body = ChannelInfo)))]
-pub(in crate::api) async fn get_channel(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult<Reply> {
+pub(in crate::api) async fn get_channel(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult {
     caller.read(Read::Info).await
 }
 
@@ -47,15 +47,15 @@ pub(in crate::api) async fn delete_channel(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    caller.write(api.uploads.raw(request, SizeLimit::COMMAND).await?, |_| Write::Delete).await
+) -> ApiResult {
+    caller.write(api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?, |_| Write::Delete).await
 }
 
 /// Gives a channel's settings.
 #[utoipa::path(get, path = "/v1/channels/{channel}/settings", tag = "channels",
     params(ChannelPath),
     responses((status = 200, description = "The settings.", body = Settings)))]
-pub(in crate::api) async fn get_settings(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult<Reply> {
+pub(in crate::api) async fn get_settings(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult {
     caller.read(Read::Settings).await
 }
 
@@ -69,8 +69,8 @@ pub(in crate::api) async fn change_settings(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    let upload: Upload<SettingsChange> = api.uploads.json(request, SizeLimit::COMMAND).await?;
+) -> ApiResult {
+    let upload: Upload<SettingsChange> = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?;
     if upload.body.public.is_some() && !caller.is::<Admin>() {
         return Err(ErrorResponse::new(
             ErrorCode::Forbidden,
@@ -87,7 +87,7 @@ pub(in crate::api) async fn change_settings(
 pub(in crate::api) async fn list_keys(
     caller: ChannelCaller<Publisher>,
     Query(query): Query<KeysQuery>,
-) -> ApiResult<Reply> {
+) -> ApiResult {
     caller.read(Read::Keys(query)).await
 }
 
@@ -100,6 +100,6 @@ pub(in crate::api) async fn get_key(
     caller: ChannelCaller<Publisher>,
     Path(KeyPath { key }): Path<KeyPath>,
     Query(query): Query<VersionQuery>,
-) -> ApiResult<Reply> {
+) -> ApiResult {
     caller.read(Read::Value { key, version: query.version }).await
 }

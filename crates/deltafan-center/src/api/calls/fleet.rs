@@ -2,21 +2,20 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Request, State};
 use deltafan_api::{
     CenterInfo, EdgeDetail, EdgeSearch, EdgeSearchQuery, Fleet, ForgetRequest, Forgotten, RecoverRequest,
     Recovered, RelayList,
 };
 use deltafan_core::EdgeId;
+use http::StatusCode;
 
 use crate::api::Api;
 use crate::api::caller::{Admin, Caller, Viewer};
 use crate::api::input::{NoQuery, Path, Query};
-use crate::api::response::ApiResult;
+use crate::api::response::{ApiResult, json};
 use crate::api::upload::{SizeLimit, Upload};
 use crate::machine;
-use crate::machine::Reply;
 
 /// Gives the fleet at a glance.
 #[utoipa::path(get, path = "/v1/fleet", tag = "fleet",
@@ -25,7 +24,7 @@ pub(in crate::api) async fn get_fleet(
     caller: Caller<Viewer>,
     _: NoQuery,
     State(api): State<Arc<Api>>,
-) -> ApiResult<Json<Fleet>> {
+) -> ApiResult {
     let observation = caller.center.observe().await?;
     let center = CenterInfo {
         release: env!("CARGO_PKG_VERSION").to_owned(),
@@ -37,7 +36,7 @@ pub(in crate::api) async fn get_fleet(
         channels, channels_diverged, rollouts_running, edges_online, duplicate_edges, ..
     } = observation.gauges;
     let relays = observation.relays;
-    Ok(Json(Fleet {
+    let fleet = Fleet {
         center,
         channels,
         channels_diverged,
@@ -45,14 +44,15 @@ pub(in crate::api) async fn get_fleet(
         edges_online,
         duplicate_edges,
         relays,
-    }))
+    };
+    json(StatusCode::OK, fleet).await
 }
 
 /// Lists the relays.
 #[utoipa::path(get, path = "/v1/relays", tag = "fleet",
     responses((status = 200, description = "Every relay.", body = RelayList)))]
-pub(in crate::api) async fn list_relays(caller: Caller<Viewer>, _: NoQuery) -> ApiResult<Json<RelayList>> {
-    Ok(Json(RelayList { relays: caller.center.observe().await?.relays }))
+pub(in crate::api) async fn list_relays(caller: Caller<Viewer>, _: NoQuery) -> ApiResult {
+    json(StatusCode::OK, RelayList { relays: caller.center.observe().await?.relays }).await
 }
 
 /// Finds edges by a part of their id.
@@ -62,8 +62,8 @@ pub(in crate::api) async fn list_relays(caller: Caller<Viewer>, _: NoQuery) -> A
 pub(in crate::api) async fn search_edges(
     caller: Caller<Viewer>,
     Query(query): Query<EdgeSearchQuery>,
-) -> ApiResult<Reply> {
-    Ok(caller.center.ask(machine::Request::SearchEdges(caller.scope(), query)).await?)
+) -> ApiResult {
+    caller.ask(machine::Request::SearchEdges(caller.scope(), query)).await
 }
 
 /// Gives what one edge holds of each of its channels.
@@ -74,8 +74,8 @@ pub(in crate::api) async fn get_edge(
     caller: Caller<Viewer>,
     _: NoQuery,
     Path(edge): Path<EdgeId>,
-) -> ApiResult<Reply> {
-    Ok(caller.center.ask(machine::Request::Edge(caller.scope(), edge)).await?)
+) -> ApiResult {
+    caller.ask(machine::Request::Edge(caller.scope(), edge)).await
 }
 
 /// Drops edges or a relay that are gone for good.
@@ -87,9 +87,9 @@ pub(in crate::api) async fn forget(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    let Upload { body, share, .. } = api.uploads.json(request, SizeLimit::BULK).await?;
-    Ok(caller.center.ask_holding(machine::Request::Forget(body), share).await?)
+) -> ApiResult {
+    let Upload { body, memory, .. } = api.uploads.json(&caller, request, SizeLimit::BULK).await?;
+    caller.ask_holding(machine::Request::Forget(body), memory).await
 }
 
 /// Ends a divergence, keeping the fleet's content or the center's.
@@ -101,7 +101,7 @@ pub(in crate::api) async fn recover(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    let request = api.uploads.json(request, SizeLimit::COMMAND).await?.body;
-    Ok(caller.center.ask(machine::Request::Recover { author: caller.author(), request }).await?)
+) -> ApiResult {
+    let request = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
+    caller.ask(machine::Request::Recover { author: caller.author(), request }).await
 }

@@ -6,7 +6,7 @@ use crate::api::caller::{ChannelCaller, Publisher, Viewer};
 use crate::api::input::Query;
 use crate::api::openapi::ChannelPath;
 use crate::api::response::ApiResult;
-use crate::machine::{Read, Reply};
+use crate::machine::Read;
 
 /// Lists versions, newest first.
 #[utoipa::path(get, path = "/v1/channels/{channel}/versions", tag = "history",
@@ -15,7 +15,7 @@ use crate::machine::{Read, Reply};
 pub(in crate::api) async fn list_versions(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<HistoryQuery>,
-) -> ApiResult<Reply> {
+) -> ApiResult {
     caller.read(Read::History(query)).await
 }
 
@@ -23,9 +23,6 @@ pub(in crate::api) async fn list_versions(
 #[utoipa::path(get, path = "/v1/channels/{channel}/diff", tag = "history",
     params(ChannelPath, DiffQuery),
     responses((status = 200, description = "One page.", body = Diff)))]
-pub(in crate::api) async fn diff(
-    caller: ChannelCaller<Viewer>,
-    Query(query): Query<DiffQuery>,
-) -> ApiResult<Reply> {
+pub(in crate::api) async fn diff(caller: ChannelCaller<Viewer>, Query(query): Query<DiffQuery>) -> ApiResult {
     caller.read(Read::Diff { query, with_text: caller.is::<Publisher>() }).await
 }

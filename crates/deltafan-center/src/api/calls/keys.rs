@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use deltafan_api::{KeyGenerations, PublicKeys, Refusal, RetireRequest};
 use http::header::CONTENT_TYPE;
@@ -56,7 +56,7 @@ pub(in crate::api) async fn retire(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> ApiResult<Json<KeyGenerations>> {
-    let RetireRequest { force } = api.uploads.json(request, SizeLimit::COMMAND).await?.body;
+    let RetireRequest { force } = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
     Arc::clone(&caller.center.tokens).retire(force, caller.claims.update_key).await?;
     tracing::info!(by = caller.author(), force, "retired the older signing keys");
     Ok(Json(caller.center.tokens.generations().await?))
@@ -66,7 +66,7 @@ pub(in crate::api) async fn retire(
 #[utoipa::path(get, path = "/v1/backup", tag = "keys",
     responses((status = 200, description = "The backup.", body = RawBytes,
         content_type = "application/octet-stream")))]
-pub(in crate::api) async fn backup(caller: Caller<Admin>, _: NoQuery) -> ApiResult<Response> {
+pub(in crate::api) async fn backup(caller: Caller<Admin>, _: NoQuery) -> ApiResult {
     let pieces = caller.center.term.backup().await.map_err(Refusal::from)?;
     tracing::info!(by = caller.author(), "sending a backup");
     Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(pieces)).into_response())

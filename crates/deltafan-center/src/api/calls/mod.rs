@@ -20,7 +20,7 @@ use super::Api;
 use super::caller::{ChannelCaller, Publisher};
 use super::response::ApiResult;
 use super::upload::Upload;
-use crate::machine::{Read, Reply, Request, Write, Writer};
+use crate::machine::{Read, Request, Write, Writer};
 
 pub(super) fn routes() -> Router<Arc<Api>> {
     let channel = |rest: &str| format!("/v1/channels/{{channel}}{rest}");
@@ -75,19 +75,15 @@ pub(super) struct KeyPath {
 }
 
 impl<Needs> ChannelCaller<Needs> {
-    async fn read(&self, question: Read) -> ApiResult<Reply> {
-        Ok(self.center.ask(Request::Read(self.channel.clone(), question)).await?)
+    async fn read(&self, question: Read) -> ApiResult {
+        self.ask(Request::Read(self.channel.clone(), question)).await
     }
 }
 
 impl ChannelCaller<Publisher> {
-    async fn write<Body>(
-        &self,
-        upload: Upload<Body>,
-        change: impl FnOnce(Body) -> Write,
-    ) -> ApiResult<Reply> {
-        let Upload { body, idempotency, share } = upload;
+    async fn write<Body>(&self, upload: Upload<Body>, change: impl FnOnce(Body) -> Write) -> ApiResult {
+        let Upload { body, idempotency, memory } = upload;
         let writer = Writer { author: self.author(), idempotency };
-        Ok(self.center.ask_holding(Request::Write(self.channel.clone(), writer, change(body)), share).await?)
+        self.ask_holding(Request::Write(self.channel.clone(), writer, change(body)), memory).await
     }
 }

@@ -14,7 +14,7 @@ use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
 use crate::api::response::ApiResult;
 use crate::api::upload::{SizeLimit, Upload};
 use crate::machine;
-use crate::machine::{Read, Reply, Write};
+use crate::machine::{Read, Write};
 
 /// Publishes changes to many keys as one version.
 #[utoipa::path(post, path = "/v1/channels/{channel}/versions", tag = "publish",
@@ -27,9 +27,12 @@ pub(in crate::api) async fn publish(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
+) -> ApiResult {
     caller
-        .write(api.uploads.publish(request, api.publish_limit, api.max_channel_keys).await?, Write::Publish)
+        .write(
+            api.uploads.publish(&caller, request, api.publish_limit, api.max_channel_keys).await?,
+            Write::Publish,
+        )
         .await
 }
 
@@ -43,11 +46,11 @@ pub(in crate::api) async fn dry_run(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    let Upload { body, share, .. } =
-        api.uploads.publish(request, api.publish_limit, api.max_channel_keys).await?;
+) -> ApiResult {
+    let Upload { body, memory, .. } =
+        api.uploads.publish(&caller, request, api.publish_limit, api.max_channel_keys).await?;
     let request = machine::Request::Read(caller.channel.clone(), Read::DryRun(body));
-    Ok(caller.center.ask_holding(request, share).await?)
+    caller.ask_holding(request, memory).await
 }
 
 /// Sets one key to the raw body.
@@ -62,8 +65,8 @@ pub(in crate::api) async fn put_key(
     Query(query): Query<KeyWriteQuery>,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    let upload = api.uploads.raw(request, api.value_limit).await?;
+) -> ApiResult {
+    let upload = api.uploads.raw(&caller, request, api.value_limit).await?;
     caller.write(upload, |value| single(Change::put(key, value), query)).await
 }
 
@@ -78,8 +81,8 @@ pub(in crate::api) async fn delete_key(
     Query(query): Query<KeyWriteQuery>,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    let upload = api.uploads.raw(request, SizeLimit::COMMAND).await?;
+) -> ApiResult {
+    let upload = api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?;
     caller.write(upload, |_| single(Change::delete(key), query)).await
 }
 
@@ -94,8 +97,8 @@ pub(in crate::api) async fn roll_back(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    caller.write(api.uploads.json(request, SizeLimit::COMMAND).await?, Write::Rollback).await
+) -> ApiResult {
+    caller.write(api.uploads.json(&caller, request, SizeLimit::COMMAND).await?, Write::Rollback).await
 }
 
 /// Sends the raw body as a message, which every edge runs.
@@ -108,8 +111,8 @@ pub(in crate::api) async fn send_message(
     Query(query): Query<MessageQuery>,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    let upload = api.uploads.raw(request, api.value_limit).await?;
+) -> ApiResult {
+    let upload = api.uploads.raw(&caller, request, api.value_limit).await?;
     caller.write(upload, |body| Write::Message { body, ttl: query.ttl }).await
 }
 

@@ -11,13 +11,13 @@ use crate::api::input::NoQuery;
 use crate::api::openapi::ChannelPath;
 use crate::api::response::ApiResult;
 use crate::api::upload::SizeLimit;
-use crate::machine::{Read, Reply, Write};
+use crate::machine::{Read, Write};
 
 /// Gives the channel's newest rollout.
 #[utoipa::path(get, path = "/v1/channels/{channel}/rollout", tag = "rollouts",
     params(ChannelPath),
     responses((status = 200, description = "The rollout.", body = Rollout)))]
-pub(in crate::api) async fn get_rollout(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult<Reply> {
+pub(in crate::api) async fn get_rollout(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult {
     caller.read(Read::Rollout).await
 }
 
@@ -31,8 +31,8 @@ pub(in crate::api) async fn promote(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    caller.write(api.uploads.json(request, SizeLimit::COMMAND).await?, Write::Promote).await
+) -> ApiResult {
+    caller.write(api.uploads.json(&caller, request, SizeLimit::COMMAND).await?, Write::Promote).await
 }
 
 /// Ends the rollout, and publishes the earlier content as the next version.
@@ -45,6 +45,6 @@ pub(in crate::api) async fn abort(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    caller.write(api.uploads.json(request, SizeLimit::COMMAND).await?, Write::Abort).await
+) -> ApiResult {
+    caller.write(api.uploads.json(&caller, request, SizeLimit::COMMAND).await?, Write::Abort).await
 }

@@ -15,7 +15,7 @@ use crate::api::openapi::ChannelPath;
 use crate::api::response::ApiResult;
 use crate::api::upload::SizeLimit;
 use crate::machine;
-use crate::machine::{Read, Reply};
+use crate::machine::Read;
 
 /// Counts the edges in each state, perhaps after waiting for acks.
 #[utoipa::path(get, path = "/v1/channels/{channel}/status", tag = "status",
@@ -24,7 +24,7 @@ use crate::machine::{Read, Reply};
 pub(in crate::api) async fn get_status(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<StatusQuery>,
-) -> ApiResult<Reply> {
+) -> ApiResult {
     caller.read(Read::Status(query)).await
 }
 
@@ -35,7 +35,7 @@ pub(in crate::api) async fn get_status(
 pub(in crate::api) async fn list_edges(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<EdgesQuery>,
-) -> ApiResult<Reply> {
+) -> ApiResult {
     caller.read(Read::Edges(query)).await
 }
 
@@ -46,7 +46,7 @@ pub(in crate::api) async fn list_edges(
 pub(in crate::api) async fn why(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<VersionQuery>,
-) -> ApiResult<Reply> {
+) -> ApiResult {
     caller.read(Read::Why(query.version)).await
 }
 
@@ -57,7 +57,7 @@ pub(in crate::api) async fn why(
 pub(in crate::api) async fn convergence(
     caller: ChannelCaller<Viewer>,
     Query(query): Query<VersionQuery>,
-) -> ApiResult<Reply> {
+) -> ApiResult {
     caller.read(Read::Convergence(query.version)).await
 }
 
@@ -68,8 +68,8 @@ pub(in crate::api) async fn convergence(
 pub(in crate::api) async fn prefix_status(
     caller: Caller<Viewer>,
     Query(query): Query<PrefixQuery>,
-) -> ApiResult<Reply> {
-    Ok(caller.center.ask(machine::Request::PrefixStatus(caller.scope(), query)).await?)
+) -> ApiResult {
+    caller.ask(machine::Request::PrefixStatus(caller.scope(), query)).await
 }
 
 /// Asks every online edge what it has really applied, and repairs those that drifted.
@@ -82,14 +82,14 @@ pub(in crate::api) async fn run_audit(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Reply> {
-    caller.read(Read::Audit(api.uploads.json(request, SizeLimit::COMMAND).await?.body)).await
+) -> ApiResult {
+    caller.read(Read::Audit(api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body)).await
 }
 
 /// Gives the newest audit since this center became active.
 #[utoipa::path(get, path = "/v1/channels/{channel}/audit", tag = "status",
     params(ChannelPath),
     responses((status = 200, description = "The audit.", body = Audit)))]
-pub(in crate::api) async fn last_audit(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult<Reply> {
+pub(in crate::api) async fn last_audit(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult {
     caller.read(Read::LastAudit).await
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Request, State};
-use axum::response::{IntoResponse, Response};
 use deltafan_api::{
     BulkTokenRequest, ErrorCode, IssuedToken, IssuedTokens, MAX_BULK_TOKENS, RevokeRequest, TokenInfo,
     TokenList, TokenRequest, TokensQuery,
@@ -14,9 +13,8 @@ use http::StatusCode;
 use crate::api::Api;
 use crate::api::caller::{Admin, AnyRole, Caller};
 use crate::api::input::{NoQuery, Path, Query};
-use crate::api::response::{ApiResult, ErrorResponse};
+use crate::api::response::{ApiResult, ErrorResponse, json};
 use crate::api::upload::{SizeLimit, Upload};
-use crate::blocking;
 use crate::tokens::describe;
 
 /// Describes the token that the call carries.
@@ -35,10 +33,10 @@ pub(in crate::api) async fn create_token(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Response> {
-    let request = api.uploads.json(request, SizeLimit::COMMAND).await?.body;
+) -> ApiResult {
+    let request = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
     let issued = caller.center.tokens.issue(vec![request]).await?.pop();
-    Ok((StatusCode::CREATED, Json(issued)).into_response())
+    json(StatusCode::CREATED, issued).await
 }
 
 /// Makes many tokens, or none.
@@ -50,11 +48,11 @@ pub(in crate::api) async fn create_tokens(
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult<Response> {
-    let upload: Upload<BulkTokenRequest> = api.uploads.json(request, SizeLimit::BULK).await?;
+) -> ApiResult {
+    let upload: Upload<BulkTokenRequest> = api.uploads.json(&caller, request, SizeLimit::BULK).await?;
     check_count(upload.body.tokens.len())?;
     let tokens = caller.center.tokens.issue(upload.body.tokens).await?;
-    Ok(blocking::run(|| (StatusCode::CREATED, Json(IssuedTokens { tokens })).into_response()).await)
+    json(StatusCode::CREATED, IssuedTokens { tokens }).await
 }
 
 /// Lists the tokens that were issued.
@@ -64,8 +62,8 @@ pub(in crate::api) async fn create_tokens(
 pub(in crate::api) async fn list_tokens(
     caller: Caller<Admin>,
     Query(query): Query<TokensQuery>,
-) -> ApiResult<Json<TokenList>> {
-    Ok(Json(caller.center.tokens.list(query).await?))
+) -> ApiResult {
+    json(StatusCode::OK, caller.center.tokens.list(query).await?).await
 }
 
 /// Revokes a token, also on live connections.
@@ -91,7 +89,7 @@ pub(in crate::api) async fn revoke_tokens(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> ApiResult<StatusCode> {
-    let upload: Upload<RevokeRequest> = api.uploads.json(request, SizeLimit::BULK).await?;
+    let upload: Upload<RevokeRequest> = api.uploads.json(&caller, request, SizeLimit::BULK).await?;
     check_count(upload.body.ids.len())?;
     upload.body.ids.iter().try_for_each(|id| check_id(id))?;
     Arc::clone(&caller.center.tokens).revoke(upload.body.ids).await?;
