@@ -151,6 +151,6 @@ pub async fn within<T, E: Into<DatabaseError>>(
 ) -> Result<T, DatabaseError> {
     match tokio::time::timeout(limit, work).await {
         Ok(outcome) => outcome.map_err(Into::into),
-        Err(_) => Err(DatabaseError::new(format!("PostgreSQL gave no answer within {limit:.1?}"))),
+        Err(_) => Err(DatabaseError::new(format!("PostgreSQL gave no reply within {limit:.1?}"))),
     }
 }

@@ -13,7 +13,7 @@ pub enum Write {
     Delete { table: Table, scope: String, key: Vec<u8> },
     /// Removes the rows of a scope with `from <= key < until`.
     DeleteRange { table: Table, scope: String, from: Vec<u8>, until: Vec<u8> },
-    /// Removes every row of a scope. On SQLite their values also leave the files.
+    /// Removes every row of a scope. On SQLite their values also leave the files, just after the commit.
     EraseScope { table: Table, scope: String },
 }
 

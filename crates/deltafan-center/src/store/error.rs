@@ -52,7 +52,7 @@ pub enum OpenError {
          put it back, or restore a backup into an empty directory with `deltafan restore`"
     )]
     Damaged { what: String, damage: String },
-    /// The write-ahead log lacks commits that were answered.
+    /// The write-ahead log lacks commits that were confirmed.
     #[error(
         "{} is damaged: its last {lost} commits are gone; restore a backup with `deltafan restore`, \
          or accept the loss by deleting {}",

@@ -13,6 +13,7 @@ mod changes;
 mod data_dir;
 mod error;
 mod memory;
+mod pool;
 mod postgres;
 mod scan;
 mod sqlite;
@@ -39,7 +40,7 @@ const FORMAT: i32 = 2;
 
 /// Durable rows, with one writer: the active center.
 pub trait Store: Send + Sync {
-    /// Applies all of `batch` or none of it, and answers once that is durable.
+    /// Applies all of `batch` or none of it, and returns once that is durable.
     ///
     /// The batch is queued by the call itself, so batches of one lane are applied in the order of
     /// the calls, and dropping the future does not take one back. A batch that fails does not stop

@@ -16,7 +16,7 @@ pub enum Table {
     Versions = 5,
     /// The changes that undo each of those versions.
     History = 6,
-    /// The answers given under each idempotency key.
+    /// The replies given under each idempotency key.
     Idempotency = 7,
     /// How the edges last stood with versions that failed or were rolled back.
     Outcomes = 8,

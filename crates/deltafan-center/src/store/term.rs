@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
-use futures_util::{FutureExt, TryFutureExt};
+use futures_util::{FutureExt, StreamExt, TryFutureExt};
 use tokio::sync::mpsc::error::TrySendError;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
@@ -22,6 +22,8 @@ const QUEUED_BATCHES: usize = 65_536;
 /// A group takes no further batch past either of these, so that its first waits for little else.
 const GROUP_WRITES: usize = 4096;
 const GROUP_BYTES: usize = 4 << 20;
+/// Each backup holds connections and a page of rows for as long as its reader takes.
+const MAX_BACKUPS: usize = 4;
 
 /// The right to write to the store. On SQLite it lasts until a write's outcome is unknown; on
 /// PostgreSQL, only while the lease is renewed.
@@ -34,6 +36,7 @@ struct Shared {
     /// By lane.
     queues: [mpsc::Sender<Queued>; 2],
     writers: TaskTracker,
+    backups: Arc<Semaphore>,
     /// No more batches are taken, but those that are queued are written.
     closing: CancellationToken,
     ended: CancellationToken,
@@ -63,7 +66,8 @@ impl Term {
         });
         writers.close();
         let _end_on_drop = ended.clone().drop_guard();
-        Self(Arc::new(Shared { backend, secret, queues, writers, closing, ended, _end_on_drop }))
+        let backups = Arc::new(Semaphore::new(MAX_BACKUPS));
+        Self(Arc::new(Shared { backend, secret, queues, writers, backups, closing, ended, _end_on_drop }))
     }
 
     /// The rows. Once the term is over, every commit fails.
@@ -93,13 +97,20 @@ impl Term {
 
     /// The bytes of a backup file: the keys, and every row as it is now. Writes go on meanwhile.
     pub async fn backup(&self) -> Result<BoxStream<'static, Result<Bytes, StoreError>>, StoreError> {
-        Ok(backup::encode(&self.0.secret, self.0.backend.snapshot().await?))
+        let turn = Arc::clone(&self.0.backups).try_acquire_owned();
+        let turn =
+            turn.map_err(|_| StoreError::Unavailable(format!("{MAX_BACKUPS} backups are being read")))?;
+        let pieces = backup::encode(&self.0.secret, self.0.backend.snapshot().await?);
+        let hold_turn = move |_: &_| {
+            let _held = &turn;
+        };
+        Ok(pieces.inspect(hold_turn).boxed())
     }
 }
 
 impl Store for Shared {
     fn commit(&self, batch: Batch) -> BoxFuture<'static, Result<(), StoreError>> {
-        let (outcome, answer) = oneshot::channel();
+        let (outcome, committed) = oneshot::channel();
         let queued = batch
             .lane()
             .ok_or_else(|| StoreError::Unavailable("a batch mixes lanes".into()))
@@ -111,7 +122,9 @@ impl Store for Shared {
             });
         Box::pin(async move {
             queued?;
-            answer.await.unwrap_or_else(|_| Err(StoreError::UnknownOutcome("the center is stopping".into())))
+            committed
+                .await
+                .unwrap_or_else(|_| Err(StoreError::UnknownOutcome("the center is stopping".into())))
         })
     }
 

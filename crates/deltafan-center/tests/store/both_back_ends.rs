@@ -25,6 +25,7 @@ on_both_back_ends!(
     first_page_ends_the_scan_at_its_rows_or_bytes,
     release_writes_what_is_queued_and_nothing_later,
     backup_holds_one_moment_and_restores_onto_the_same_back_end,
+    only_four_backups_are_read_at_once,
     other_keys_are_refused,
 );
 
@@ -152,6 +153,14 @@ async fn backup_holds_one_moment_and_restores_onto_the_same_back_end(site: Site)
     let (storage, term) = become_active(&elsewhere).await;
     assert_same_rows(&term, &model).await;
     assert_eq!(storage.secret().first_tokens(), first_tokens);
+}
+
+async fn only_four_backups_are_read_at_once(site: Site) {
+    let (_storage, term) = become_active(&site.settings).await;
+    let mut backups = try_join_all((0..4).map(|_| term.backup())).await.unwrap();
+    assert!(matches!(term.backup().await, Err(StoreError::Unavailable(_))));
+    backups.pop();
+    assert!(term.backup().await.is_ok());
 }
 
 async fn other_keys_are_refused(site: Site) {

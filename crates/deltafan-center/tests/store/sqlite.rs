@@ -13,6 +13,15 @@ fn files(site: &Site) -> Vec<Vec<u8>> {
         .collect()
 }
 
+async fn until(condition: impl Fn() -> bool) {
+    soon(async {
+        while !condition() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn second_center_on_one_directory_is_refused() {
     let site = Site::sqlite().await;
@@ -47,12 +56,25 @@ async fn erased_values_leave_the_files_even_if_a_backup_was_reading_them() {
         let mut batch = Batch::new();
         batch.erase_scope(Table::Channels, "scope");
         term.store().commit(batch).await.unwrap();
-        assert_eq!(is_on_disk(), during_backup);
+        assert!(!during_backup || is_on_disk());
         drop(backup);
+        until(|| !is_on_disk()).await;
     }
+}
+
+#[tokio::test]
+async fn a_long_log_is_copied_into_the_file_and_then_cut() {
+    let site = Site::sqlite().await;
+    let (_storage, term) = become_active(&site.settings).await;
+    let size_mib = |name: &str| fs::metadata(site.settings.data.join(name)).unwrap().len() >> 20;
+    put(&term, "large", vec![1; 12 << 20]).await.unwrap();
+    until(|| size_mib("store.sqlite") >= 12).await;
     soon(async {
-        while is_on_disk() {
-            tokio::time::sleep(Duration::from_millis(50)).await;
+        for number in 0_u64.. {
+            put(&term, "small", number.to_string()).await.unwrap();
+            if size_mib("store.sqlite-wal") <= 8 {
+                break;
+            }
         }
     })
     .await;
@@ -69,8 +91,11 @@ async fn disk_use_levels_off_when_old_rows_are_deleted() {
         batch.delete_range(Table::Channels, "scope", [], number.saturating_sub(10).to_be_bytes());
         term.store().commit(batch).await.unwrap();
         if number % 150 == 149 {
-            sizes.push(files(&site).iter().map(Vec::len).sum::<usize>());
+            sizes.push(fs::metadata(site.path("data/store.sqlite")).unwrap().len());
         }
     }
-    assert!(sizes[1] < sizes[0] + 1_000_000, "{sizes:?} after 15 MB and 30 MB were written");
+    assert!(
+        sizes[0] > 1_000_000 && sizes[1] < sizes[0] + 1_000_000,
+        "{sizes:?} after 15 MB and 30 MB were written"
+    );
 }

@@ -31,8 +31,9 @@ pub(super) fn encode(
     let records = stream::iter([Ok(Record::Keys(secret.to_text()))])
         .chain(pages_of(snapshot).map_ok(Record::of_page))
         .chain(stream::iter([Ok(Record::End)]));
-    let frames =
-        records.enumerate().then(|(number, record)| blocking::run(move || record?.to_frame(number as u64)));
+    let frames = records
+        .enumerate()
+        .then(|(number, record)| blocking::run_bulk(move || record?.to_frame(number as u64)));
     // Nothing follows an error, or the end would make a copy with a hole look whole.
     let mut has_failed = false;
     let frames = frames

@@ -1,18 +1,18 @@
 //! The statements that read and change rows.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use tokio::sync::Mutex;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
 use super::{STATEMENT_TIMEOUT, connect};
+use crate::blocking;
 use crate::postgres::{Connection, Database, DatabaseError, within};
 use crate::store::backend::Rows;
 use crate::store::changes::{Changes, Put};
+use crate::store::pool::Pool;
 use crate::store::{Page, Row, Scan, StoreError};
 
 /// A page may end with one value as large as a whole publish.
@@ -138,45 +138,45 @@ async fn read_page(client: &Client, scan: Scan) -> Result<Page, DatabaseError> {
             ],
         )
         .await?;
-    scan.fill_page(rows.into_iter().map(|row| {
+    let rows = rows.into_iter().map(|row| {
         Ok(Row {
             scope: String::from_utf8_lossy(row.try_get(0)?).into_owned(),
             key: row.try_get(1)?,
             value: Bytes::copy_from_slice(row.try_get(2)?),
         })
-    }))
+    });
+    // A page is many megabytes to copy.
+    blocking::run(move || scan.fill_page(rows)).await
 }
 
-/// Reads what is committed, on a connection that is opened again when it fails.
+/// Reads what is committed, on connections that are opened again when they fail.
 pub(super) struct LiveRows {
     database: Database,
-    connection: Mutex<Option<Arc<Connection>>>,
+    pool: Pool<Connection>,
 }
 
 impl LiveRows {
     pub(super) fn new(database: Database) -> Self {
-        Self { database, connection: Mutex::new(None) }
+        Self { database, pool: Pool::new() }
     }
 
     async fn read(&self, scan: Scan) -> Result<Page, DatabaseError> {
-        let connection = match &mut *self.connection.lock().await {
-            Some(connection) if !connection.is_closed() => connection.clone(),
-            unusable => unusable.insert(Arc::new(connect(&self.database).await?)).clone(),
+        let (turn, idle) = self.pool.take().await;
+        let connection = match idle.filter(|connection| !connection.is_closed()) {
+            Some(connection) => connection,
+            None => connect(&self.database).await?,
         };
-        read_page(&connection, scan).await
+        let page = read_page(&connection, scan).await?;
+        self.pool.put_back(turn, connection);
+        Ok(page)
     }
 }
 
 impl Rows for LiveRows {
     fn scan(&self, scan: Scan) -> BoxFuture<'_, Result<Page, StoreError>> {
+        // What broke one connection has probably broken the idle ones, perhaps without closing them.
         Box::pin(async {
-            let page = within(SCAN_TIMEOUT, self.read(scan)).await;
-            if page.is_err()
-                && let Ok(mut connection) = self.connection.try_lock()
-            {
-                *connection = None;
-            }
-            Ok(page?)
+            Ok(within(SCAN_TIMEOUT, self.read(scan)).await.inspect_err(|_| self.pool.close_idle())?)
         })
     }
 }

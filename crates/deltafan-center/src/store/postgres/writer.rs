@@ -1,4 +1,4 @@
-//! Fenced writes to one lane, and finding out what became of a commit whose answer was lost.
+//! Fenced writes to one lane, and finding out what became of a commit whose reply was lost.
 
 use std::time::Duration;
 
@@ -93,7 +93,7 @@ impl Writer {
         let connection = self.take_connection().await?;
         let fence: [(&(dyn ToSql + Sync), Type); 3] =
             [(&self.lane, Type::INT2), (&self.term, Type::INT8), (&self.commits, Type::INT8)];
-        // Sent in this order, without waiting for the answers in between.
+        // Sent in this order, without waiting for the replies in between.
         let statements = try_join3(
             connection.batch_execute("BEGIN").err_into::<DatabaseError>(),
             connection.execute_typed(FENCE, &fence).err_into(),
@@ -118,7 +118,7 @@ impl Writer {
         Ok(connection)
     }
 
-    /// The lane's final count of commits. Tries until the database answers.
+    /// The lane's final count of commits. Tries until the database replies.
     async fn count_commits(&mut self) -> Result<i64, DatabaseError> {
         loop {
             if let Ok(connection) = self.take_connection().await

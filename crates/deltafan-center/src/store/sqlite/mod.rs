@@ -2,6 +2,7 @@
 
 mod commit_count;
 mod file;
+mod lane;
 mod rows;
 mod writer;
 
@@ -11,11 +12,10 @@ use std::time::Duration;
 
 use deltafan_server::files::{self, FileError};
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use self::rows::Readers;
-use self::writer::Writer;
+use self::lane::LaneFile;
+use self::rows::{LiveRows, Snapshot};
 use super::backend::{Backend, Rows};
 use super::changes::Changes;
 use super::{Lane, OpenError, Page, Scan, StoreError};
@@ -44,9 +44,9 @@ pub(super) fn has_traces_in(dir: &Path) -> Result<bool, FileError> {
 #[derive(Clone)]
 pub(super) struct Sqlite {
     dir: PathBuf,
-    readers: Readers,
+    rows: LiveRows,
     /// By lane.
-    writers: [Arc<Mutex<Writer>>; 2],
+    lanes: [Arc<LaneFile>; 2],
 }
 
 impl Sqlite {
@@ -64,53 +64,50 @@ impl Sqlite {
 
     /// Opens a store, after checking that it is whole and was made with these keys.
     pub(super) fn open(dir: &Path, secret: &RootSecret) -> Result<Self, OpenError> {
-        let writer =
-            |lane| Writer::open(&path_of(dir, lane), &secret.fingerprint()).map(Mutex::new).map(Arc::new);
-        let writers = [writer(Lane::Main)?, writer(Lane::Ledger)?];
+        let open = |lane| LaneFile::open(&path_of(dir, lane), &secret.fingerprint()).map(Arc::new);
+        let lanes = [open(Lane::Main)?, open(Lane::Ledger)?];
         // Both files are checked first, so that a store which is refused keeps its format.
-        writers.iter().try_for_each(|writer| writer.lock().raise_format())?;
-        Ok(Self { dir: dir.into(), readers: Readers::live(dir)?, writers })
+        lanes.iter().try_for_each(|lane| lane.writer().raise_format())?;
+        Ok(Self { dir: dir.into(), rows: LiveRows::new(dir), lanes })
     }
 
     /// The directory's lock is the lease, so this waits only for a write in doubt to be settled.
     pub(super) async fn campaign(&self, ended: &CancellationToken) -> Self {
-        while self.with_each_writer(Writer::settle_doubt).await.is_err() {
+        while self.with_each_lane(|lane| lane.writer().settle_doubt()).await.is_err() {
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
+        // A checkpoint that a reader blocked is tried again, also if no commit follows.
         let sqlite = self.clone();
         tokio::spawn(ended.clone().run_until_cancelled_owned(async move {
             loop {
                 tokio::time::sleep(RETRY_INTERVAL).await;
-                let _ = sqlite.with_each_writer(Writer::finish_erasing).await;
+                let _ = sqlite.with_each_lane(LaneFile::checkpoint_if_due).await;
             }
         }));
         self.clone()
     }
 
-    async fn with_each_writer(
-        &self,
-        work: fn(&mut Writer) -> Result<(), StoreError>,
-    ) -> Result<(), StoreError> {
-        let writers = self.writers.clone();
-        blocking::run(move || writers.iter().try_for_each(|writer| work(&mut writer.lock()))).await
+    async fn with_each_lane(&self, work: fn(&LaneFile) -> Result<(), StoreError>) -> Result<(), StoreError> {
+        let lanes = self.lanes.clone();
+        blocking::run(move || lanes.iter().try_for_each(|lane| work(lane))).await
     }
 }
 
 impl Rows for Sqlite {
     fn scan(&self, scan: Scan) -> BoxFuture<'_, Result<Page, StoreError>> {
-        self.readers.scan(scan)
+        self.rows.scan(scan)
     }
 }
 
 impl Backend for Sqlite {
     fn write(&self, lane: Lane, changes: Changes) -> BoxFuture<'_, Result<(), StoreError>> {
-        let writer = self.writers[lane as usize].clone();
-        Box::pin(blocking::run(move || writer.lock().write(&changes)))
+        let file = self.lanes[lane as usize].clone();
+        Box::pin(blocking::run(move || file.write(&changes)))
     }
 
     fn snapshot(&self) -> BoxFuture<'_, Result<Box<dyn Rows>, StoreError>> {
         let dir = self.dir.clone();
-        Box::pin(blocking::run(move || Ok(Box::new(Readers::snapshot(&dir)?) as Box<dyn Rows>)))
+        Box::pin(blocking::run(move || Ok(Box::new(Snapshot::take(&dir)?) as Box<dyn Rows>)))
     }
 
     fn holds_lease(&self) -> bool {
@@ -119,7 +116,7 @@ impl Backend for Sqlite {
 
     fn release(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {
-            if let Err(error) = self.with_each_writer(Writer::empty_log).await {
+            if let Err(error) = self.with_each_lane(LaneFile::empty_log).await {
                 tracing::warn!(%error, "the write-ahead log stays until the next start");
             }
         })

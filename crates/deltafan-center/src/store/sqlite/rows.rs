@@ -10,37 +10,62 @@ use rusqlite::{Connection, params};
 use super::{file, path_of};
 use crate::blocking;
 use crate::store::backend::Rows;
+use crate::store::pool::Pool;
 use crate::store::{Lane, Page, Row, Scan, StoreError};
 
-/// One connection for each lane.
+/// Readers that see each commit.
 #[derive(Clone)]
-pub(super) struct Readers(Arc<[Mutex<Connection>; 2]>);
+pub(super) struct LiveRows {
+    dir: Arc<Path>,
+    /// By lane.
+    pools: [Arc<Pool<Connection>>; 2],
+}
 
-impl Readers {
-    /// Readers that see each commit.
-    pub(super) fn live(dir: &Path) -> Result<Self, StoreError> {
-        let connect = |lane| file::connect(&path_of(dir, lane)).map(Mutex::new);
-        Ok(Self(Arc::new([connect(Lane::Main)?, connect(Lane::Ledger)?])))
-    }
-
-    /// Readers that see no later commit.
-    pub(super) fn snapshot(dir: &Path) -> Result<Self, StoreError> {
-        let readers = Self::live(dir)?;
-        // The ledger first, so that it holds no answer to a version that the main lane lacks.
-        for lane in [Lane::Ledger, Lane::Main] {
-            let connection = readers.0[lane as usize].lock();
-            connection.execute_batch("BEGIN")?;
-            connection.query_row("SELECT commits FROM store", [], |_| Ok(()))?;
-        }
-        Ok(readers)
+impl LiveRows {
+    pub(super) fn new(dir: &Path) -> Self {
+        Self { dir: dir.into(), pools: Lane::ALL.map(|_| Arc::new(Pool::new())) }
     }
 }
 
-impl Rows for Readers {
+impl Rows for LiveRows {
+    fn scan(&self, scan: Scan) -> BoxFuture<'_, Result<Page, StoreError>> {
+        let lane = Lane::of_table_number(scan.table_number);
+        let (dir, pool) = (self.dir.clone(), self.pools[lane as usize].clone());
+        Box::pin(async move {
+            let (turn, idle) = pool.take().await;
+            blocking::run(move || {
+                let connection = idle.map_or_else(|| file::connect(&path_of(&dir, lane)), Ok)?;
+                let page = read_page(&connection, scan)?;
+                pool.put_back(turn, connection);
+                Ok(page)
+            })
+            .await
+        })
+    }
+}
+
+/// Readers that see no later commit: one connection for each lane.
+pub(super) struct Snapshot(Arc<[Mutex<Connection>; 2]>);
+
+impl Snapshot {
+    pub(super) fn take(dir: &Path) -> Result<Self, StoreError> {
+        let begin = |lane| {
+            let connection = file::connect(&path_of(dir, lane))?;
+            connection.execute_batch("BEGIN")?;
+            connection.query_row("SELECT commits FROM store", [], |_| Ok(()))?;
+            Ok::<_, StoreError>(Mutex::new(connection))
+        };
+        // The ledger comes first, so that it holds no answer to a version that the main lane lacks.
+        let ledger = begin(Lane::Ledger)?;
+        Ok(Self(Arc::new([begin(Lane::Main)?, ledger])))
+    }
+}
+
+impl Rows for Snapshot {
     fn scan(&self, scan: Scan) -> BoxFuture<'_, Result<Page, StoreError>> {
         let connections = self.0.clone();
         let lane = Lane::of_table_number(scan.table_number);
-        Box::pin(blocking::run(move || Ok(read_page(&connections[lane as usize].lock(), scan)?)))
+        Box::pin(blocking::run_bulk(move || Ok(read_page(&connections[lane as usize].lock(), scan)?)))
     }
 }
 

@@ -14,12 +14,14 @@ use crate::store::{FORMAT, OpenError, StoreError};
 /// Long enough for a page that is being read, and short enough not to hold writes up for a backup.
 const WAIT_FOR_READERS: Duration = Duration::from_millis(20);
 
-/// Every delete overwrites, since an erased scope's older values were deleted long before.
+/// Every delete overwrites, since an erased scope's older values were deleted long before. SQLite's own
+/// checkpoints are off, because they would run inside a commit.
 const SETTINGS: &str = "
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;
     PRAGMA secure_delete = ON;
     PRAGMA temp_store = MEMORY;
+    PRAGMA wal_autocheckpoint = 0;
     PRAGMA journal_size_limit = 8388608;
 ";
 
@@ -39,7 +41,7 @@ impl Writer {
         configure(&connection).map_err(StoreError::from)?;
         // A crash may have come between an erasure and the emptying of the log.
         let mut writer = Self { connection, commit_count, in_doubt: false, is_erasing: true };
-        let _ = writer.finish_erasing();
+        let _ = writer.empty_log();
         Ok(writer)
     }
 
@@ -63,10 +65,7 @@ impl Writer {
         }
         self.in_doubt = false;
         self.commit_count.record(commits);
-        if !changes.erased.is_empty() {
-            self.is_erasing = true;
-            let _ = self.finish_erasing();
-        }
+        self.is_erasing |= !changes.erased.is_empty();
         Ok(())
     }
 
@@ -75,20 +74,51 @@ impl Writer {
         if self.in_doubt { self.write(&Changes::default()) } else { Ok(()) }
     }
 
-    pub(super) fn finish_erasing(&mut self) -> Result<(), StoreError> {
-        if self.is_erasing { self.empty_log() } else { Ok(()) }
+    pub(super) fn is_erasing(&self) -> bool {
+        self.is_erasing
+    }
+
+    pub(super) fn log(&self) -> rusqlite::Result<Log> {
+        Log::checkpoint(&self.connection, "NOOP")
+    }
+
+    /// Copies the rest of the log, so that the next commit starts it over.
+    pub(super) fn finish_checkpoint(&mut self) -> Result<(), StoreError> {
+        if self.is_erasing {
+            return self.empty_log();
+        }
+        Log::checkpoint(&self.connection, "PASSIVE")?;
+        Ok(())
     }
 
     /// Moves the log into the file and cuts it to nothing, unless a reader is in the way.
     pub(super) fn empty_log(&mut self) -> Result<(), StoreError> {
-        let was_blocked: bool =
-            self.connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
-        self.is_erasing &= was_blocked;
+        self.is_erasing &= Log::checkpoint(&self.connection, "TRUNCATE")?.was_blocked;
         Ok(())
     }
 }
 
-fn configure(connection: &Connection) -> rusqlite::Result<()> {
+/// The write-ahead log, as a checkpoint left it.
+pub(super) struct Log {
+    pub(super) pages: i64,
+    copied_pages: i64,
+    was_blocked: bool,
+}
+
+impl Log {
+    /// Runs a checkpoint in one of SQLite's modes.
+    pub(super) fn checkpoint(connection: &Connection, mode: &str) -> rusqlite::Result<Self> {
+        connection.query_row(&format!("PRAGMA wal_checkpoint({mode})"), [], |row| {
+            Ok(Self { was_blocked: row.get(0)?, pages: row.get(1)?, copied_pages: row.get(2)? })
+        })
+    }
+
+    pub(super) fn uncopied_pages(&self) -> i64 {
+        self.pages - self.copied_pages
+    }
+}
+
+pub(super) fn configure(connection: &Connection) -> rusqlite::Result<()> {
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     connection.busy_timeout(WAIT_FOR_READERS)?;
     connection.execute_batch(SETTINGS)
