@@ -13,6 +13,7 @@ use reqwest::Url;
 
 use crate::machine::Settings;
 use crate::store::StorageSettings;
+use crate::tokens::TokenSettings;
 
 /// Takes publishes, sends them to the relays, and counts the edges' acks.
 #[derive(Debug, Clone, clap::Parser)]
@@ -111,6 +112,19 @@ pub struct Config {
     #[arg(long, value_name = "N", default_value = "10000", help_heading = RETENTION, value_parser = count(1))]
     pub idempotency_keys: usize,
 
+    /// How long an expired token is still listed
+    #[arg(long, value_name = "DURATION", default_value = "7d", help_heading = TOKENS)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub keep_expired_tokens: Duration,
+
+    /// The tokens that the center keeps records of
+    #[arg(long, value_name = "N", default_value = "20000000", help_heading = TOKENS, value_parser = count(1))]
+    pub max_tokens: usize,
+
+    /// The revoked ids past which only tokens with a record can be revoked
+    #[arg(long, value_name = "N", default_value = "1000000", help_heading = TOKENS, value_parser = count(1))]
+    pub max_revoked_tokens: usize,
+
     /// The longest key; at most 32KiB
     #[arg(long, value_name = "SIZE", default_value = "1KiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_key_size: usize,
@@ -168,6 +182,7 @@ pub struct Config {
 const SEVERAL: &str = "Several centers";
 const EDGES: &str = "Edges";
 const RETENTION: &str = "Retention";
+const TOKENS: &str = "Tokens";
 const LIMITS: &str = "Limits";
 
 /// Flags that cannot work together.
@@ -219,6 +234,14 @@ impl Config {
             keys: self.keys.clone(),
             postgres_url: self.store.clone(),
             lease: self.lease,
+        }
+    }
+
+    pub(crate) fn token_settings(&self) -> TokenSettings {
+        TokenSettings {
+            max_records: self.max_tokens,
+            max_revoked: self.max_revoked_tokens,
+            keep_expired: self.keep_expired_tokens,
         }
     }
 

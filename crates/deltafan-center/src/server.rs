@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::active::{self, Active, LoadFailure, Process, accept_relays};
 use crate::api::{self, Api};
@@ -146,6 +147,8 @@ impl Terms {
                 Some(Ok((center, run_loop))) => {
                     tracing::info!("this center is active");
                     was_active = true;
+                    let _sweeping =
+                        AbortOnDropHandle::new(tokio::spawn(Arc::clone(&center.tokens).keep_sweeping()));
                     self.current.send_replace(Some(center));
                     run_loop.run(calls_ended).await;
                     self.current.send_replace(None);

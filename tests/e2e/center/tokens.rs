@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::issue;
-use crate::fleet::{Fleet, eventually};
+use crate::fleet::{Fleet, Http, eventually};
 
 #[tokio::test]
 async fn a_token_stops_working_when_it_expires() {
@@ -12,6 +12,55 @@ async fn a_token_stops_working_when_it_expires() {
     let viewer = fleet.api().with_token(&token);
     eventually("it expires", async || viewer.get("/v1/whoami").await.status != 200).await;
     viewer.get("/v1/whoami").await.refused(401, "token_expired");
+}
+
+async fn listed_ids(admin: &Http) -> BTreeSet<String> {
+    let tokens = admin.get("/v1/tokens").await.expect(200).json()["tokens"].take();
+    tokens.as_array().unwrap().iter().map(|token| token["id"].as_str().unwrap().to_owned()).collect()
+}
+
+#[tokio::test]
+async fn the_record_of_an_expired_token_goes_and_makes_room_for_another() {
+    let fleet =
+        Fleet::builder().center_flags(&["--keep-expired-tokens", "1s", "--max-tokens", "20"]).start(0).await;
+    let (api, lasting) = (fleet.api(), json!({"role": "viewer"}));
+    let room = 20 - listed_ids(&api).await.len();
+    let bulk = |count| json!({"tokens": vec![&lasting; count]});
+    let message = api.post("/v1/tokens/bulk", &bulk(room + 1)).await.refused(409, "conflict");
+    assert!(message.contains("--max-tokens"), "{message}");
+    api.post("/v1/tokens/bulk", &bulk(room - 1)).await.expect(201);
+    let before = listed_ids(&api).await;
+
+    issue(&fleet, json!({"role": "viewer", "ttl": "1s"})).await;
+    eventually("only its record is gone", async || listed_ids(&api).await == before).await;
+    issue(&fleet, lasting.clone()).await;
+    api.post("/v1/tokens", &lasting).await.refused(409, "conflict");
+}
+
+#[tokio::test]
+async fn at_the_limit_of_revocations_a_listed_token_is_still_revoked_and_retiring_its_key_makes_room() {
+    let flags = ["--keep-expired-tokens", "1s", "--max-revoked-tokens", "2"];
+    let mut fleet = Fleet::builder().center_flags(&flags).start(0).await;
+    let revoke = async |admin: &Http, ids: &[&str]| admin.post("/v1/revocations", &json!({"ids": ids})).await;
+    revoke(&fleet.api(), &["lost-1", "lost-2"]).await.expect(204);
+    fleet.center.restart().await;
+    let message = revoke(&fleet.api(), &["lost-3"]).await.refused(409, "conflict");
+    assert!(message.contains("--max-revoked-tokens"), "{message}");
+    let (id, token) = issue(&fleet, json!({"role": "viewer"})).await;
+    revoke(&fleet.api(), &[&id]).await.expect(204);
+    fleet.api().with_token(&token).get("/v1/whoami").await.refused(401, "token_revoked");
+
+    fleet.api().post_bytes("/v1/keys/rotate", "").await.expect(200);
+    let (admin_id, admin) = issue(&fleet, json!({"role": "admin"})).await;
+    let (newer_id, newer) = issue(&fleet, json!({"role": "viewer"})).await;
+    let admin = fleet.api().with_token(&admin);
+    revoke(&admin, &[&newer_id]).await.expect(204);
+    admin.post("/v1/keys/retire", &json!({"force": true})).await.expect(200);
+    let left = BTreeSet::from([admin_id, newer_id]);
+    eventually("the older key's tokens are gone", async || listed_ids(&admin).await == left).await;
+    revoke(&admin, &["lost-3"]).await.expect(204);
+    fleet.api().with_token(&token).get("/v1/whoami").await.refused(401, "unauthorized");
+    fleet.api().with_token(&newer).get("/v1/whoami").await.refused(401, "token_revoked");
 }
 
 #[tokio::test]

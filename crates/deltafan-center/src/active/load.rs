@@ -64,7 +64,7 @@ pub(crate) async fn load(
     let ring = KeyRing::load(secret, &*store).await?;
     let center =
         read_rows(Loader::new(config.machine_settings(), ring.signing_keys(), now()), &*store).await?;
-    let tokens = Arc::new(Tokens::load(secret, ring, store).await?);
+    let tokens = Arc::new(Tokens::load(secret, ring, store, config.token_settings()).await?);
 
     if process.owes_admin_token.load(Ordering::Relaxed) {
         write_admin_token(&tokens, &config.data.join(ADMIN_TOKEN_FILE)).await?;
@@ -91,11 +91,10 @@ pub(crate) async fn load(
 async fn write_admin_token(tokens: &Tokens, path: &Path) -> Result<(), LoadFailure> {
     // It stands in for the first admin token, which never expires either.
     let request = TokenRequest { ttl: Some(Ttl::Never), ..TokenRequest::new(Role::Admin) };
-    for issued in tokens.issue(vec![request]).await? {
-        let written = files::write_atomically(path, format!("{}\n", issued.token).as_bytes());
-        written.map_err(|error| LoadFailure::Lasting(error.into()))?;
-        tracing::warn!(id = issued.id, path = %path.display(), "wrote a new admin token");
-    }
+    let issued = tokens.issue_past_limit(request).await?;
+    let written = files::write_atomically(path, format!("{}\n", issued.token).as_bytes());
+    written.map_err(|error| LoadFailure::Lasting(error.into()))?;
+    tracing::warn!(id = issued.id, path = %path.display(), "wrote a new admin token");
     Ok(())
 }
 

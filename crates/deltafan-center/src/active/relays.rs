@@ -1,4 +1,4 @@
-//! Admitting relays, and passing on what they say. Each link has a task, so none waits for another.
+//! Admitting relays, and passing on their messages. Each link has a task, so none waits for another.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -21,31 +21,34 @@ const RENEWALS_PER_LINK: usize = 256;
 
 /// Hands each relay that may join to the center that is active, until the listener closes.
 pub(crate) async fn accept_relays(listener: &Listener, active: watch::Receiver<Option<Arc<Active>>>) {
-    let places = Arc::new(Semaphore::new(MAX_LINKS));
+    let permits = Arc::new(Semaphore::new(MAX_LINKS));
     let mut links = 0;
-    while let Some((first, applicant)) = listener.accept().await {
+    while let Some((first, peer)) = listener.accept().await {
         let Some(center) = active.borrow().clone().filter(|center| center.term.is_current()) else {
-            applicant.refuse("this center is standing by");
+            peer.refuse("this center is standing by");
             continue;
         };
         let admission = check(first, &center).and_then(|(hello, claims)| {
-            let place = Arc::clone(&places).try_acquire_owned();
-            Ok((hello, claims, place.map_err(|_| format!("the center has its limit of {MAX_LINKS} relays"))?))
+            let permit = Arc::clone(&permits).try_acquire_owned();
+            Ok((
+                hello,
+                claims,
+                permit.map_err(|_| format!("the center has its limit of {MAX_LINKS} relays"))?,
+            ))
         });
         match admission {
-            Ok((hello, claims, place)) => {
+            Ok((hello, claims, permit)) => {
                 links += 1;
-                let span =
-                    tracing::info_span!("link", relay = %hello.name, peer = %applicant.remote_address());
+                let span = tracing::info_span!("link", relay = %hello.name, peer = %peer.remote_address());
                 let link = async move {
-                    carry(&center, LinkId(links), hello, claims, applicant).await;
-                    drop(place);
+                    serve_link(&center, LinkId(links), hello, claims, peer).await;
+                    drop(permit);
                 };
                 tokio::spawn(link.instrument(span));
             }
             Err(reason) => {
-                tracing::warn!(peer = %applicant.remote_address(), reason, "refused a relay");
-                applicant.refuse(&reason);
+                tracing::warn!(peer = %peer.remote_address(), reason, "refused a relay");
+                peer.refuse(&reason);
             }
         }
     }
@@ -62,9 +65,10 @@ fn check(first: Up, center: &Active) -> Result<(Hello, Arc<Claims>), String> {
     Ok((hello, claims))
 }
 
-async fn carry(center: &Active, id: LinkId, hello: Hello, claims: Arc<Claims>, applicant: Applicant) {
+async fn serve_link(center: &Active, id: LinkId, hello: Hello, claims: Arc<Claims>, peer: Applicant) {
     tracing::info!(region = %hello.region, release = ?hello.release, "a relay joined");
-    let (sender, mut receiver) = applicant.admit();
+    let (sender, mut receiver) = peer.admit();
+    let _follower = center.tokens.authority().welcome(id.0, &sender).await;
     let renewals = Arc::new(Semaphore::new(RENEWALS_PER_LINK));
     let mut event = FromRelay::Joined(id, Box::new(hello), Link { sender: sender.clone(), claims });
     while center.from_relays.send(event).await.is_ok() {
@@ -83,15 +87,15 @@ async fn carry(center: &Active, id: LinkId, hello: Hello, claims: Arc<Claims>, a
     sender.close(super::run_loop::STEPPED_DOWN);
 }
 
-fn renew(center: &Active, places: &Arc<Semaphore>, sender: &Sender<Down>, request: u64, token: String) {
-    // A lost answer costs the edge one more try, so a full queue is no reason to close the link.
-    let Ok(place) = Arc::clone(places).try_acquire_owned() else {
+fn renew(center: &Active, permits: &Arc<Semaphore>, sender: &Sender<Down>, request: u64, token: String) {
+    // A lost reply costs the edge one more try, so a full queue is no reason to close the link.
+    let Ok(permit) = Arc::clone(permits).try_acquire_owned() else {
         let _ = sender.try_send(Down::Renewed { request, outcome: Renewal::Unavailable });
         return;
     };
     let (tokens, sender) = (Arc::clone(&center.tokens), sender.clone());
     tokio::spawn(async move {
         let _ = sender.try_send(Down::Renewed { request, outcome: tokens.renew(&token).await });
-        drop(place);
+        drop(permit);
     });
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use deltafan_link::quic::{SendError, Sender};
-use deltafan_link::{Down, Hello, Trust, Up};
+use deltafan_link::{Down, Hello, Up};
 use deltafan_server::token::Claims;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
@@ -20,10 +20,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Active, Observation, now};
 use crate::blocking;
+use crate::key_ring::KeyRing;
 use crate::machine::{Answer, Center, CommitId, Finished, Job, LinkId, Output, Request, RequestId, Totals};
 use crate::quota::Permit;
 use crate::store::StoreError;
-use crate::tokens::Authority;
 
 /// What a relay is told when a term ends.
 pub(super) const STEPPED_DOWN: &str = "this center is no longer the active one";
@@ -64,9 +64,9 @@ pub(crate) struct RunLoop {
     active: Arc<Active>,
     api_queue: mpsc::Receiver<FromApi>,
     relay_queue: mpsc::Receiver<FromRelay>,
-    authority: watch::Receiver<Arc<Authority>>,
-    /// What the relays have been told.
-    trust: Trust,
+    authority: watch::Receiver<Arc<KeyRing>>,
+    /// The keys that the machine signs with.
+    ring: Arc<KeyRing>,
     callers: HashMap<RequestId, Caller>,
     links: HashMap<LinkId, Link>,
     commits: FuturesUnordered<BoxFuture<'static, (CommitId, Result<(), StoreError>)>>,
@@ -86,15 +86,15 @@ impl RunLoop {
         relay_queue: mpsc::Receiver<FromRelay>,
         save_timeout: Duration,
     ) -> Self {
-        let authority = active.tokens.watch();
-        let trust = authority.borrow().trust();
+        let authority = active.tokens.authority().watch();
+        let ring = Arc::clone(&authority.borrow());
         Self {
             center,
             active,
             api_queue,
             relay_queue,
             authority,
-            trust,
+            ring,
             callers: HashMap::new(),
             links: HashMap::new(),
             commits: FuturesUnordered::new(),
@@ -229,10 +229,6 @@ impl RunLoop {
     fn on_relay(&mut self, event: FromRelay) {
         match event {
             FromRelay::Joined(id, hello, link) => {
-                // A link that is already gone says so itself, with `Left`.
-                let _ = link
-                    .sender
-                    .try_send(Down::Welcome { trust: self.trust.clone(), features: Default::default() });
                 self.links.insert(id, link);
                 self.center.handle_relay_up(id, &hello, now());
             }
@@ -256,14 +252,11 @@ impl RunLoop {
     }
 
     fn on_new_authority(&mut self) {
-        let authority = Arc::clone(&self.authority.borrow_and_update());
-        let before = std::mem::replace(&mut self.trust, authority.trust());
+        let ring = Arc::clone(&self.authority.borrow_and_update());
         self.expel_untrusted();
-        for link in self.links.keys().copied().collect::<Vec<_>>() {
-            self.send(link, Down::Trust(self.trust.clone()));
-        }
-        if before.keys != self.trust.keys {
-            self.center.set_signing_keys(authority.ring.signing_keys());
+        if !Arc::ptr_eq(&ring, &self.ring) {
+            self.center.set_signing_keys(ring.signing_keys());
+            self.ring = ring;
         }
     }
 

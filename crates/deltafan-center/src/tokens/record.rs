@@ -1,5 +1,6 @@
 //! What the store keeps of a token. The token itself is not kept.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use deltafan_api::{ErrorCode, Refusal, Timestamp, TokenInfo};
@@ -8,12 +9,14 @@ use deltafan_server::token::{Claims, unix_seconds};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::store::{Batch, Table};
+use crate::key_ring::KeyRing;
 
 /// The scope of the [`Issued`] rows, by id.
 pub(super) const ISSUED: &str = "issued";
 /// The scope of the [`Revoked`] rows, by id. They stand apart, so that a renewal cannot overwrite one.
 pub(super) const REVOKED: &str = "revoked";
+/// The scope of the empty rows that mark a bulk as unfinished, by the id of its first token.
+pub(super) const UNFINISHED: &str = "unfinished";
 
 /// A token that was issued.
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,11 +26,22 @@ pub(super) struct Issued {
     /// Copies under older keys that may still be in use, with their expiry. One holder's renewal of a shared
     /// token says nothing of the others'.
     earlier: Vec<(UpdateKey, Option<u64>)>,
+    /// The bulk that it was stored in, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    bulk: Option<String>,
 }
 
 impl Issued {
     pub(super) fn new(claims: Claims) -> Self {
-        Self { claims: Claims { ca: None, ..claims }, earlier: Vec::new() }
+        Self { claims: Claims { ca: None, ..claims }, earlier: Vec::new(), bulk: None }
+    }
+
+    pub(super) fn in_bulk(self, bulk: &str) -> Self {
+        Self { bulk: Some(bulk.to_owned()), ..self }
+    }
+
+    pub(super) fn is_of(&self, bulks: &BTreeSet<String>) -> bool {
+        self.bulk.as_ref().is_some_and(|bulk| bulks.contains(bulk))
     }
 
     /// The record after a holder has swapped its copy for one with `claims`.
@@ -46,10 +60,6 @@ impl Issued {
             .filter(move |(_, expiry)| expiry.is_none_or(|expiry| expiry > unix_seconds(now)))
             .map(|copy| copy.0)
     }
-
-    pub(super) fn write(&self, batch: &mut Batch) {
-        batch.put(Table::Tokens, ISSUED, self.claims.id.as_str(), encode(self));
-    }
 }
 
 /// A token that was revoked. Times are in Unix seconds.
@@ -58,11 +68,14 @@ pub(super) struct Revoked {
     pub(super) at: u64,
     /// When every copy has expired, after which relays need not be told.
     needed_until: Option<u64>,
+    /// The newest generation of the signing key at the time. No copy was signed with a later one.
+    #[serde(default)]
+    generation: Option<u32>,
 }
 
 impl Revoked {
     /// Revokes a token now. `claims` are its own, if the center has a record of it.
-    pub(super) fn new(claims: Option<&Claims>, now: SystemTime) -> Self {
+    pub(super) fn new(claims: Option<&Claims>, ring: &KeyRing, now: SystemTime) -> Self {
         /// Relays judge expiry by their own clocks.
         const CLOCK_ERROR_SECONDS: u64 = 7 * 24 * 60 * 60;
         let at = unix_seconds(now);
@@ -70,15 +83,14 @@ impl Revoked {
             // No renewal follows, so no copy lives longer than one issued now.
             Some(at.max(claims.issued_at) + lifetime_seconds(claims)? + CLOCK_ERROR_SECONDS)
         });
-        Self { at, needed_until }
+        Self { at, needed_until, generation: ring.generations().last().map(|newest| newest.number) }
     }
 
-    pub(super) fn is_needed(&self, now: SystemTime) -> bool {
+    /// Whether some copy of the token might be accepted without it.
+    pub(super) fn is_needed(&self, ring: &KeyRing, now: SystemTime) -> bool {
+        let may_have_signed = |number| self.generation.is_none_or(|newest| number <= newest);
         self.needed_until.is_none_or(|until| until > unix_seconds(now))
-    }
-
-    pub(super) fn write(&self, id: &str, batch: &mut Batch) {
-        batch.put(Table::Tokens, REVOKED, id, encode(self));
+            && ring.generations().iter().any(|active| may_have_signed(active.number))
     }
 }
 
@@ -107,7 +119,7 @@ pub(super) fn timestamp(unix_seconds: u64) -> Timestamp {
     Timestamp(time.unwrap_or(SystemTime::UNIX_EPOCH))
 }
 
-fn encode(record: &impl Serialize) -> Vec<u8> {
+pub(super) fn encode(record: &impl Serialize) -> Vec<u8> {
     rmp_serde::to_vec_named(record).expect("a record holds nothing that MessagePack lacks")
 }
 

@@ -6,9 +6,11 @@ use std::time::SystemTime;
 use deltafan_api::{ErrorCode, KeyGeneration, KeyGenerations, Refusal};
 use deltafan_core::UpdateKey;
 
+use super::Tokens;
 use super::record::{ISSUED, Issued, decode};
-use super::{Authority, Tokens};
-use crate::store::{Scan, Table};
+use super::table::TokenTable;
+use crate::key_ring::KeyRing;
+use crate::store::Batch;
 
 /// Each generation signs every version, so each slows a publish and lengthens a transfer.
 const MAX_GENERATIONS: usize = 8;
@@ -16,47 +18,49 @@ const MAX_GENERATIONS: usize = 8;
 impl Tokens {
     /// The public halves of the active keys, oldest first.
     pub(crate) fn public_keys(&self) -> Vec<String> {
-        self.verifier.keys().iter().map(ToString::to_string).collect()
+        self.verifier().keys().iter().map(ToString::to_string).collect()
     }
 
     /// The active generations, with the tokens that need each.
     pub(crate) async fn generations(&self) -> Result<KeyGenerations, Refusal> {
-        let (authority, now) = (self.authority(), SystemTime::now());
-        let keys = authority.ring.update_keys();
-        let mut live_tokens = vec![0; keys.len()];
-        let mut scan = Some(Scan::scope(Table::Tokens, ISSUED));
-        while let Some(rest) = scan {
-            let page = self.store.scan(rest).await?;
-            for row in page.rows {
-                let record: Issued = decode(&row.value)?;
-                if !authority.revoked.contains_key(&record.claims.id) {
-                    let places =
-                        record.keys_in_use(now).filter_map(|used| keys.iter().position(|key| *key == used));
-                    places.for_each(|place| live_tokens[place] += 1);
+        let (ring, now) = (self.authority.ring(), SystemTime::now());
+        let mut live_tokens = vec![0; ring.generations().len()];
+        let mut next = Some(TokenTable::scan_from(ISSUED, ""));
+        while let Some(scan) = next {
+            let page = self.table.read(scan).await?;
+            let (keys, is_visible) = (ring.update_keys(), self.records.visibility());
+            let count = self.authority.with_revoked(move |revoked| {
+                for row in page.rows {
+                    let record: Issued = decode(&row.value)?;
+                    if is_visible(&record) && !revoked.contains_key(&record.claims.id) {
+                        let places = record
+                            .keys_in_use(now)
+                            .filter_map(|used| keys.iter().position(|key| *key == used));
+                        places.for_each(|place| live_tokens[place] += 1);
+                    }
                 }
-            }
-            scan = page.next;
+                Ok::<_, Refusal>(live_tokens)
+            });
+            (live_tokens, next) = (count.await?, page.next);
         }
         let generations =
-            authority.ring.generations().iter().zip(live_tokens).map(|(generation, live_tokens)| {
-                KeyGeneration {
-                    generation: generation.number,
-                    key: generation.key.update_key().to_string(),
-                    live_tokens,
-                }
+            ring.generations().iter().zip(live_tokens).map(|(generation, live_tokens)| KeyGeneration {
+                generation: generation.number,
+                key: generation.key.update_key().to_string(),
+                live_tokens,
             });
         Ok(KeyGenerations { generations: generations.collect() })
     }
 
     /// Adds a generation, which signs all tokens from now on.
     pub(crate) async fn rotate(self: Arc<Self>) -> Result<(), Refusal> {
-        self.change(async |_, current| {
-            if current.ring.generations().len() >= MAX_GENERATIONS {
+        self.change_authority(async |tokens| {
+            let ring = tokens.authority.ring();
+            if ring.generations().len() >= MAX_GENERATIONS {
                 let message = format!("{MAX_GENERATIONS} keys are active; run `deltafan keys retire` first");
                 return Err(Refusal::new(ErrorCode::Conflict, message));
             }
-            let (ring, batch) = current.ring.rotate();
-            Ok((Authority { ring, revoked: current.revoked.clone() }, batch))
+            tokens.change_keys(ring.rotate()).await
         })
         .await
     }
@@ -64,8 +68,9 @@ impl Tokens {
     /// Drops every generation but the newest. Unless forced, refuses while a live token needs one of them.
     /// `caller` is the key that signed the admin's own token.
     pub(crate) async fn retire(self: Arc<Self>, force: bool, caller: UpdateKey) -> Result<(), Refusal> {
-        self.change(async move |tokens, current| {
-            if caller != current.ring.signer().update_key() {
+        self.change_authority(async move |tokens| {
+            let ring = tokens.authority.ring();
+            if caller != ring.signer().update_key() {
                 let message =
                     "this would lock you out: make a new admin token, and retire the keys with that";
                 return Err(Refusal::new(ErrorCode::Conflict, message));
@@ -79,9 +84,14 @@ impl Tokens {
                 );
                 return Err(Refusal::new(ErrorCode::KeyInUse, message));
             }
-            let (ring, batch) = current.ring.retire();
-            Ok((Authority { ring, revoked: current.revoked.clone() }, batch))
+            tokens.change_keys(ring.retire()).await
         })
         .await
+    }
+
+    async fn change_keys(&self, (ring, batch): (KeyRing, Batch)) -> Result<(), Refusal> {
+        self.table.commit(batch).await?;
+        self.authority.replace(Arc::new(ring), Vec::new()).await;
+        Ok(())
     }
 }

@@ -1,0 +1,166 @@
+//! The records of issued tokens: how many there may be, and storing many as if in one commit.
+//!
+//! Many records take many commits. Each of them names its bulk, and a row marks that bulk as unfinished until
+//! the last commit. Records of an unfinished bulk are hidden, and those of an abandoned one are swept away.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use deltafan_api::{ErrorCode, Refusal};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::record::{ISSUED, Issued, UNFINISHED, decode, encode};
+use super::table::TokenTable;
+use crate::blocking;
+use crate::store::{Batch, Scan, Table};
+
+pub(super) struct Records {
+    table: Arc<TokenTable>,
+    max_records: usize,
+    /// Held while records are added or removed. `None` means that the rows must be counted again.
+    count: tokio::sync::Mutex<Option<usize>>,
+    unfinished_bulks: Mutex<BTreeSet<String>>,
+    bulk_abandoned: Notify,
+}
+
+impl Records {
+    pub(super) async fn load(table: Arc<TokenTable>, max_records: usize) -> Result<Self, Refusal> {
+        let (mut unfinished, mut next) = (BTreeSet::new(), Some(Scan::scope(Table::Tokens, UNFINISHED)));
+        while let Some(scan) = next {
+            let page = table.read(scan).await?;
+            unfinished.extend(page.rows.iter().map(|row| String::from_utf8_lossy(&row.key).into_owned()));
+            next = page.next;
+        }
+        Ok(Self {
+            table,
+            max_records,
+            count: None.into(),
+            unfinished_bulks: Mutex::new(unfinished),
+            bulk_abandoned: Notify::new(),
+        })
+    }
+
+    pub(super) async fn find(&self, id: &str) -> Result<Option<Issued>, Refusal> {
+        self.table.get(ISSUED, id).await?.map(|value| decode(&value)).transpose()
+    }
+
+    /// Leaves out the records of unfinished bulks, as of now.
+    pub(super) fn visibility(&self) -> impl Fn(&Issued) -> bool + Send + use<> {
+        let unfinished = self.unfinished_bulks.lock().clone();
+        move |record| !record.is_of(&unfinished)
+    }
+
+    /// Overwrites a record that is there.
+    pub(super) async fn replace(&self, record: &Issued) -> Result<(), Refusal> {
+        self.table.set(ISSUED, &record.claims.id, Some(encode(record))).await
+    }
+
+    /// Records a token that works already, so the limit does not apply.
+    pub(super) async fn add_past_limit(&self, record: &Issued) -> Result<(), Refusal> {
+        let mut count = self.count.lock().await;
+        *count = None;
+        self.replace(record).await
+    }
+
+    /// Adds all the records or none, also if the caller is dropped or the center crashes.
+    pub(super) async fn add(&self, mut records: Vec<Issued>) -> Result<(), Refusal> {
+        let mut count = self.count.lock().await;
+        let before = match *count {
+            Some(known) => known,
+            None => *count.insert(self.table.count(ISSUED).await?),
+        };
+        let after = before + records.len();
+        if after > self.max_records {
+            let message = format!(
+                "the center has records of {before} tokens, and its --max-tokens is {}; raise that, or wait \
+                 for tokens to expire",
+                self.max_records
+            );
+            return Err(Refusal::new(ErrorCode::Conflict, message));
+        }
+        *count = None;
+        match records.as_slice() {
+            [] => {}
+            [only] => self.replace(only).await?,
+            [first, ..] => {
+                let bulk = first.claims.id.clone();
+                let mut unfinished = UnfinishedBulk::begin(self, &bulk);
+                self.table.set(UNFINISHED, &bulk, Some(Vec::new())).await?;
+                let name = bulk.clone();
+                let rows = blocking::run(move || {
+                    // In the order of the index, each commit touches few of its pages.
+                    records.sort_unstable_by(|one, other| one.claims.id.cmp(&other.claims.id));
+                    let row =
+                        |record: Issued| (record.claims.id.clone(), Some(encode(&record.in_bulk(&name))));
+                    records.into_iter().map(row).collect::<Vec<_>>()
+                });
+                self.table.change(ISSUED, rows.await).await.1?;
+                self.table.set(UNFINISHED, &bulk, None).await?;
+                unfinished.finish();
+            }
+        }
+        *count = Some(after);
+        Ok(())
+    }
+
+    pub(super) async fn remove(&self, ids: Vec<String>) -> Result<(), Refusal> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let mut count = self.count.lock().await;
+        let before = count.take();
+        let (removed, outcome) = self.table.change(ISSUED, ids.into_iter().map(|id| (id, None))).await;
+        outcome.map(|()| *count = before.map(|before| before.saturating_sub(removed)))
+    }
+
+    /// Waits until a bulk has been abandoned.
+    pub(super) async fn bulk_abandoned(&self) {
+        self.bulk_abandoned.notified().await;
+    }
+
+    /// The bulks that will never be finished. Whatever records they have are in the store by now.
+    pub(super) async fn abandoned_bulks(&self) -> Result<BTreeSet<String>, Refusal> {
+        let _no_bulk_in_progress = self.count.lock().await;
+        let abandoned = self.unfinished_bulks.lock().clone();
+        if !abandoned.is_empty() {
+            // Commits are applied in order, so this one waits for any that a dropped caller left queued.
+            self.table.commit(Batch::new()).await?;
+        }
+        Ok(abandoned)
+    }
+
+    /// Forgets an abandoned bulk whose records have been removed.
+    pub(super) async fn forget_bulk(&self, bulk: &str) -> Result<(), Refusal> {
+        self.table.set(UNFINISHED, bulk, None).await?;
+        self.unfinished_bulks.lock().remove(bulk);
+        Ok(())
+    }
+}
+
+/// Hides a bulk's records. If it is dropped unfinished, they stay hidden and a sweep is due.
+struct UnfinishedBulk<'a> {
+    records: &'a Records,
+    bulk: Option<&'a str>,
+}
+
+impl<'a> UnfinishedBulk<'a> {
+    fn begin(records: &'a Records, bulk: &'a str) -> Self {
+        records.unfinished_bulks.lock().insert(bulk.to_owned());
+        Self { records, bulk: Some(bulk) }
+    }
+
+    fn finish(&mut self) {
+        if let Some(bulk) = self.bulk.take() {
+            self.records.unfinished_bulks.lock().remove(bulk);
+        }
+    }
+}
+
+impl Drop for UnfinishedBulk<'_> {
+    fn drop(&mut self) {
+        if self.bulk.is_some() {
+            self.records.bulk_abandoned.notify_one();
+        }
+    }
+}
