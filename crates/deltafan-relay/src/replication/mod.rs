@@ -280,8 +280,11 @@ impl Replication {
             self.outputs.push_back(Output::Keep(Arc::clone(&view)));
             self.tell(None, ShardEvent::View(view));
         }
-        self.send(Up::Follow(self.view_or_empty(channel).follow(true)));
         self.review_use(channel, now);
+        // The center would take the confirmation of a dropped channel as a new `Follow`, and send it again.
+        if let Some(view) = self.view(channel) {
+            self.send(Up::Follow(view.follow(true)));
+        }
         self.stop_awaiting_public(Some(channel));
     }
 
