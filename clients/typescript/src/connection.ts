@@ -1,5 +1,5 @@
 import { DeltafanError } from "./error.js";
-import { PartJoiner } from "./parts.js";
+import { Assembler } from "./parts.js";
 import type { Subscription } from "./subscription.js";
 import { Backoff, jittered } from "./timing.js";
 import { HttpTransport } from "./transports/over-http.js";
@@ -35,7 +35,7 @@ export interface ConnectionOptions extends Address {
 
 interface Attached extends Stream {
   readonly subscription: Subscription;
-  readonly parts: PartJoiner;
+  readonly parts: Assembler;
   readonly backoff: Backoff;
   /** Every poll repeats a refusal, which is reported once. */
   reportedCode?: string;
@@ -89,7 +89,7 @@ export class Connection {
     const attached: Attached = {
       channel,
       subscription,
-      parts: new PartJoiner(this.endpoint.maxUpdateBytes),
+      parts: new Assembler(this.endpoint.maxUpdateBytes),
       backoff: new Backoff(50, 30_000),
       resume: () => subscription.resume(),
       subscribed: () => {
@@ -185,7 +185,7 @@ export class Connection {
       this.#options.onStale();
       return;
     }
-    // The relay passes the edge in time, and the handler has heard of a deletion already.
+    // `ahead` ends when the relay catches up, and a signed update has told the handler of a deletion.
     const quiet = ["ahead", "deleted", attached?.reportedCode].includes(error.code);
     if (!quiet) this.#options.onError(error);
     if (!attached) return;

@@ -117,7 +117,7 @@ export class Dialer {
     connection.end();
   }
 
-  /** Where every relay is in trouble, a stale one is better than none for a while. */
+  /** If every relay is in trouble, the edge stays with a stale one for a while. */
   async #leaveStaleRelay(connection: Connection): Promise<void> {
     const { signal, relay } = connection.endpoint;
     while (!signal.aborted) {

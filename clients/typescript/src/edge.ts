@@ -26,7 +26,7 @@ export interface EdgeOptions {
   readonly transports?: readonly TransportName[];
   /** Keeps content and cursors across restarts. */
   readonly storage?: EdgeStorage;
-  /** How long a relay may owe an answer. 10 s by default. */
+  /** How long a relay may take to respond. 10 s by default. */
   readonly timeoutMs?: number;
   /** About how long to stay on a fallback before trying the best transport. 60 s by default. */
   readonly returnAfterMs?: number;

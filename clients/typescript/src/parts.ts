@@ -5,7 +5,7 @@ import type { Part, WireUpdate } from "./wire.js";
 const CHANGE_OVERHEAD_BYTES = 16;
 
 /** Joins the parts of one channel's updates on one stream. */
-export class PartJoiner {
+export class Assembler {
   readonly #limitBytes: number;
   #first: Part | undefined;
   #changes: { key: string; pieces: Uint8Array[] | null }[] = [];

@@ -6,7 +6,7 @@ export interface Route {
   readonly transport: TransportName;
 }
 
-/** A relay that failed or lost the center is no refuge for this long. */
+/** A relay that failed or lost the center is not moved to for this long. */
 export const TROUBLE_MS = 60_000;
 /** A connection that lasted this long was sound, and its end starts the backoff afresh. */
 const SOUND_MS = 10_000;

@@ -88,7 +88,7 @@ export class Subscription {
     return { version, digest, sig, snapshot: this.#wantsSnapshot || undefined };
   }
 
-  /** Only an answer says "applied", so every new stream needs to hear the last one. */
+  /** A subscription does not say what is applied, so every new stream gets the last answer again. */
   repeatAnswer(): void {
     if (this.#answer) this.upstream?.send(this.#answer);
   }

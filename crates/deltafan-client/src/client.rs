@@ -17,7 +17,7 @@ use crate::{Config, Error, Fault, LocalCopy, Messages, Subscription, Transport};
 /// It runs until [`Client::close`], or until it, its clones and its subscriptions are all dropped.
 #[derive(Clone, Debug)]
 pub struct Client {
-    // It holds only what the application asks, and the driver never waits on a relay to drain it.
+    // This needs no bound: only the application fills it, and the driver drains it without waiting on a relay.
     commands: mpsc::UnboundedSender<Command>,
     status: watch::Receiver<Status>,
     channels: Arc<Mutex<BTreeSet<ChannelName>>>,
@@ -28,7 +28,7 @@ pub struct Client {
 pub enum Status {
     /// No attempt has ended yet. The first starts with the first subscription.
     Connecting,
-    /// The relay has answered.
+    /// The relay has responded.
     Connected { relay: String, transport: Transport },
     /// The last attempt or connection failed, and another follows.
     Retrying { relay: String, fault: Fault },

@@ -53,7 +53,7 @@ impl Config {
     }
 }
 
-/// A way to get updates from a relay. As text: `websocket`, `sse` or `poll`.
+/// A way to get updates from a relay. As text: `websocket`, `sse` or `pull`; `poll` also means `pull`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
     /// All channels on one connection.
@@ -69,7 +69,7 @@ impl fmt::Display for Transport {
         out.pad(match self {
             Self::WebSocket => "websocket",
             Self::Sse => "sse",
-            Self::LongPoll => "poll",
+            Self::LongPoll => "pull",
         })
     }
 }
@@ -78,9 +78,11 @@ impl FromStr for Transport {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        [Self::WebSocket, Self::Sse, Self::LongPoll]
-            .into_iter()
-            .find(|transport| transport.to_string().eq_ignore_ascii_case(text.trim()))
-            .ok_or_else(|| Error::Config(format!("{text:?} is not a transport; use websocket, sse or poll")))
+        match text.trim().to_ascii_lowercase().as_str() {
+            "websocket" => Ok(Self::WebSocket),
+            "sse" => Ok(Self::Sse),
+            "pull" | "poll" => Ok(Self::LongPoll),
+            _ => Err(Error::Config(format!("{text:?} is not a transport; use websocket, sse or pull"))),
+        }
     }
 }

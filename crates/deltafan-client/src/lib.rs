@@ -1,8 +1,8 @@
 //! The deltafan library for applications: an edge that follows channels through relays, and a
 //! publisher that writes to the center.
 //!
-//! It owns connections, failover and what an edge keeps on disk. The edge's rule is
-//! `deltafan-core`'s, and nothing here knows how the servers work inside.
+//! It owns connections, failover and what an edge keeps on disk. The edge's decisions are in `machine`,
+//! which does no I/O. Nothing here knows how the servers work inside.
 //!
 //! ```no_run
 //! use deltafan_client::{Client, Config, TokenSource};
@@ -28,6 +28,8 @@ mod config;
 mod disk;
 mod driver;
 mod error;
+#[doc(hidden)]
+pub mod machine;
 mod mailbox;
 mod messages;
 pub mod publisher;
@@ -42,8 +44,9 @@ pub use deltafan_core::replica::Received;
 pub use deltafan_core::{Change, ChannelName, Content, Digest, EdgeId, Key, Labels, Version};
 pub use disk::LocalCopy;
 pub use error::{Error, Fault};
+pub use machine::Transfer;
 pub use messages::Messages;
-pub use subscription::{Audit, Event, Subscription, Transfer, Update};
+pub use subscription::{Audit, Event, Subscription, Update};
 pub use token::TokenSource;
 
 #[cfg(doctest)]

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use crate::{Error, Transfer};
 
 #[derive(Debug, Default)]
-struct Slots {
+struct Waiting {
     update: Option<(Received, Transfer)>,
     audit: Option<u64>,
     refusal: Option<Error>,
@@ -17,7 +17,7 @@ pub(crate) enum Mail {
     Audit(u64),
 }
 
-type Shared = std::sync::Arc<parking_lot::Mutex<Slots>>;
+type Shared = std::sync::Arc<parking_lot::Mutex<Waiting>>;
 
 /// The driver's end. Dropping it closes the mailbox.
 #[derive(Debug)]
@@ -34,26 +34,26 @@ pub(crate) fn open() -> (Sender, Receiver) {
 
 impl Sender {
     pub(crate) fn update(&self, received: Received, mut transfer: Transfer) {
-        self.post(|slots| {
-            if let Some((_, skipped)) = slots.update.take() {
+        self.post(|waiting| {
+            if let Some((_, skipped)) = waiting.update.take() {
                 transfer.snapshot |= skipped.snapshot;
                 transfer.keys += skipped.keys;
                 transfer.bytes += skipped.bytes;
             }
-            slots.update = Some((received, transfer));
+            waiting.update = Some((received, transfer));
         });
     }
 
     pub(crate) fn audit(&self, id: u64) {
-        self.post(|slots| slots.audit = Some(id));
+        self.post(|waiting| waiting.audit = Some(id));
     }
 
     pub(crate) fn refusal(&self, refusal: Error) {
-        self.post(|slots| slots.refusal = Some(refusal));
+        self.post(|waiting| waiting.refusal = Some(refusal));
     }
 
-    fn post(&self, fill: impl FnOnce(&mut Slots)) {
-        self.0.send_modify(|slots| fill(&mut slots.lock()));
+    fn post(&self, fill: impl FnOnce(&mut Waiting)) {
+        self.0.send_modify(|waiting| fill(&mut waiting.lock()));
     }
 }
 
@@ -70,10 +70,12 @@ impl Receiver {
 
     fn take(&mut self) -> Option<Result<Mail, Error>> {
         let shared = self.0.borrow_and_update();
-        let mut slots = shared.lock();
+        let mut waiting = shared.lock();
         // Audits go first, or a channel that never rests would starve them.
-        (slots.audit.take().map(|id| Ok(Mail::Audit(id))))
-            .or_else(|| slots.update.take().map(|(received, transfer)| Ok(Mail::Update(received, transfer))))
-            .or_else(|| slots.refusal.take().map(Err))
+        (waiting.audit.take().map(|id| Ok(Mail::Audit(id))))
+            .or_else(|| {
+                waiting.update.take().map(|(received, transfer)| Ok(Mail::Update(received, transfer)))
+            })
+            .or_else(|| waiting.refusal.take().map(Err))
     }
 }

@@ -2,14 +2,14 @@
 
 use std::ops::Deref;
 
-use deltafan_core::limits::{MAX_REASON_BYTES, MAX_RESULT_BYTES, cut};
-use deltafan_core::protocol::{Answer, FromEdge};
+use deltafan_core::protocol::Answer;
 use deltafan_core::replica::Received;
-use deltafan_core::{Change, ChannelName, Content, Digest, Replica, Version};
+use deltafan_core::{Change, ChannelName, Content, Digest, Version};
 
 use crate::driver::Command;
+use crate::machine::{Applied, Follower};
 use crate::mailbox::{self, Mail};
-use crate::{Client, Error, LocalCopy};
+use crate::{Client, Error, LocalCopy, Transfer};
 
 /// A channel that a [`Client`] follows. Dropping it unsubscribes.
 #[derive(Debug)]
@@ -17,7 +17,8 @@ pub struct Subscription {
     client: Client,
     mailbox: mailbox::Receiver,
     copy: LocalCopy,
-    /// What the application holds, as far as its answers tell.
+    applied: Applied,
+    /// The content that the next update's changes count from.
     held: Content,
 }
 
@@ -29,17 +30,6 @@ pub struct Update {
     before: Content,
     /// What it took to get here.
     pub transfer: Transfer,
-}
-
-/// What came over the network for an [`Update`], the versions that it skips included.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Transfer {
-    /// Whether the whole content came, rather than a delta.
-    pub snapshot: bool,
-    /// The number of keys set or deleted.
-    pub keys: usize,
-    /// The bytes of those keys and their values.
-    pub bytes: usize,
 }
 
 /// What [`Subscription::next_event`] gives.
@@ -72,18 +62,12 @@ impl Deref for Update {
 }
 
 impl Subscription {
-    pub(crate) fn start(client: Client, copy: LocalCopy) -> Self {
-        let mut replica = Replica::new(copy.channel().clone(), copy.applied().cloned());
-        if let Some(applied) = copy.applied() {
-            if copy.nacked == Some(applied.version) {
-                // Never sent: it makes the ack start with a withdrawal.
-                replica.answer(Answer::Nack { version: applied.version, reason: String::new() });
-            }
-            replica.answer(Answer::Ack { version: applied.version, result: copy.result().cloned() });
-        }
+    pub(crate) fn start(client: Client, mut copy: LocalCopy) -> Self {
+        let stored = copy.take_checkpoint();
+        let follower = Follower::resume(copy.channel().clone(), &stored);
         let (sender, mailbox) = mailbox::open();
-        client.send(Command::Subscribe(Box::new(replica), sender));
-        Self { client, mailbox, held: copy.content(), copy }
+        client.send(Command::Subscribe(Box::new(follower), sender));
+        Self { client, mailbox, copy, held: stored.content(), applied: Applied::resume(stored) }
     }
 
     /// The channel that this follows.
@@ -93,7 +77,7 @@ impl Subscription {
 
     /// The version that was last acknowledged and not taken back.
     pub fn applied(&self) -> Option<&Received> {
-        self.copy.applied()
+        self.applied.received()
     }
 
     /// Waits for the next update. An application that is slow gets the newest, and skips those
@@ -102,7 +86,7 @@ impl Subscription {
         loop {
             match self.next_event().await? {
                 Event::Update(update) => return Ok(update),
-                Event::Audit(audit) => self.report(audit, self.copy.content().digest()),
+                Event::Audit(audit) => self.report(audit, self.applied.content().digest()),
             }
         }
     }
@@ -131,31 +115,22 @@ impl Subscription {
     /// Says that the update is rejected. The reason is cut to 1 KiB. A later ack withdraws this.
     /// To reject a version that was acknowledged, use [`Self::take_back`].
     pub fn nack(&mut self, update: &Received, reason: &str) {
-        (self.held, self.copy.nacked) = (self.copy.content(), Some(update.version));
-        self.answer(Answer::Nack {
-            version: update.version,
-            reason: cut(reason, MAX_REASON_BYTES).to_owned(),
-        });
+        self.nack_version(update.version, reason);
     }
 
     /// A late nack: rejects the [applied](Self::applied) version, and says that `restored`, an
     /// earlier one, is in use again. The nack is sent even if the local copy cannot be written.
     pub async fn take_back(&mut self, reason: &str, restored: Option<&Received>) -> Result<(), Error> {
-        let Some(rejected) = self.applied().cloned() else { return Ok(()) };
-        let saved = self.copy.go_back(restored).await;
-        self.nack(&rejected, reason);
-        if let Some(restored) = restored {
-            self.answer(Answer::Ack { version: restored.version, result: None });
-        }
+        let Some((checkpoint, answers)) = self.applied.take_back(reason, restored) else { return Ok(()) };
+        self.held = checkpoint.content();
+        let saved = self.copy.save(&checkpoint).await;
+        answers.into_iter().for_each(|answer| self.answer(answer));
         saved
     }
 
-    /// Answers an audit with the digest of what was found. If that is wrong, a snapshot follows.
+    /// Replies to an audit with the digest of what was found. If that is wrong, a snapshot follows.
     pub fn report(&self, audit: Audit, found: Digest) {
-        let version = self.applied().map_or(Version::ZERO, |applied| applied.version);
-        let report =
-            FromEdge::Report { channel: self.channel().clone(), id: audit.0, version, digest: found };
-        self.client.send(Command::Report(report));
+        self.client.send(Command::Report(self.applied.audit_report(self.channel().clone(), audit.0, found)));
     }
 
     pub(crate) async fn acknowledge(
@@ -163,13 +138,18 @@ impl Subscription {
         update: &Received,
         result: Option<String>,
     ) -> Result<(), Error> {
-        if let Some(size_bytes) = result.as_ref().map(String::len).filter(|size| *size > MAX_RESULT_BYTES) {
-            return Err(Error::ResultTooLarge(size_bytes));
-        }
-        self.copy.save(update, result.clone()).await?;
+        let checkpoint = self.applied.prepare_ack(update, result)?;
+        self.copy.save(&checkpoint).await?;
         self.held = update.content.clone();
-        self.answer(Answer::Ack { version: update.version, result });
+        let ack = self.applied.ack(checkpoint);
+        self.answer(ack);
         Ok(())
+    }
+
+    pub(crate) fn nack_version(&mut self, version: Version, reason: &str) {
+        self.held = self.applied.content();
+        let nack = self.applied.nack(version, reason);
+        self.answer(nack);
     }
 
     fn answer(&self, answer: Answer) {

@@ -63,10 +63,12 @@ pub(crate) struct Token {
 }
 
 impl Token {
-    /// Whether `renewed` keeps this token's key, or has that key's word for its own.
+    /// Whether `renewed` keeps this token's key, or carries that key's endorsement of the new one.
     pub(crate) fn vouches_for(&self, renewed: &Self) -> bool {
         renewed.update_key == self.update_key
-            || renewed.endorsement.is_some_and(|word| self.update_key.endorses(&renewed.update_key, &word))
+            || renewed
+                .endorsement
+                .is_some_and(|endorsement| self.update_key.endorses(&renewed.update_key, &endorsement))
     }
 
     pub(crate) fn parse(text: &str) -> Result<Self, NotAToken> {
@@ -164,7 +166,8 @@ impl Tokens {
     fn lifetime(&self) -> Option<Duration> {
         match self.file {
             Some(_) => Some(self.current.lifetime.unwrap_or(Duration::MAX).min(LONGEST_KEPT_LIFETIME)),
-            // A restart brings the original back, so the center must not think that its key is free.
+            // Without a file a restart brings the original token back. Renewing early would let the center
+            // retire the key that the original needs.
             None => self.current.lifetime,
         }
     }
@@ -176,7 +179,8 @@ impl Tokens {
     }
 }
 
-/// Early enough for a device that is often away, and spread over a fleet whose tokens are one age.
+/// Renewal comes early, since a device may often be offline, and at a random age, since a fleet's tokens
+/// are often issued together.
 fn renewal_age(lifetime: Duration) -> Duration {
     lifetime.mul_f64(0.35 + 0.15 * fastrand::f64())
 }

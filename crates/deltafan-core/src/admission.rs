@@ -6,7 +6,7 @@ use sha2::{Digest as _, Sha256};
 use crate::{ChannelName, EdgeId, Labels, Region, Version};
 
 /// The waves admitted so far. An edge is admitted if any part of the rule takes it; the default
-/// admits nobody. The center and every relay come to the same answer without a list of edges.
+/// admits nobody. The center and every relay come to the same result without a list of edges.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Admission {
     /// Edges that carry all the labels of one of these sets.

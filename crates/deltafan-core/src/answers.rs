@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Version;
 
-/// One edge's standing answers on one channel.
+/// The answers of one edge on one channel that it has not taken back.
 ///
 /// It keeps the two newest of each kind, so that taking one back uncovers the one before. What it
 /// forgets can only make the edge count as less far along, never as further.

@@ -1,4 +1,4 @@
-//! The words of deltafan as types: names, positions, content and its digest, the messages of the
+//! The types that all of deltafan shares: names, positions, content and its digest, the messages of the
 //! edge protocol, and the rules that every edge and every ledger must share.
 //!
 //! Nothing here does I/O, reads a clock or knows of servers.

@@ -1,4 +1,4 @@
-//! The edge's rule: which updates to take, and what to say.
+//! The edge's rule: which updates to take, and what to answer.
 
 use crate::{
     ChannelName, Content, Digest, Signature, UpdateKey, Version,
@@ -18,12 +18,9 @@ pub struct Received {
 /// What the edge must do about an update.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Apply [`Replica::received`], then call [`Replica::answer`].
-    Apply {
-        /// Whether the update replaced everything. A snapshot may repeat the edge's own version, to
-        /// repair what it has applied.
-        snapshot: bool,
-    },
+    /// Apply this, then call [`Replica::answer`]. A snapshot may repeat the edge's own version, to repair
+    /// what it has applied.
+    Apply(Received),
     /// Send [`Replica::last_answers`].
     Repeat,
     /// Send [`Replica::subscription`] again.
@@ -44,7 +41,7 @@ pub struct Replica {
     /// The version whose ack took the place of a nack.
     overturned: Option<Version>,
     last_ack: Option<Answer>,
-    /// Only while no later ack has made it moot.
+    /// It is dropped once this version or a later one is acked.
     last_nack: Option<Answer>,
 }
 
@@ -69,7 +66,7 @@ impl Replica {
         self.received.as_ref().map_or(Version::ZERO, |received| received.version)
     }
 
-    /// What to poll with, or to pull with on the side.
+    /// What to pull with. Unlike a subscription, it withdraws nothing.
     pub fn position(&self) -> Subscribe {
         Subscribe {
             channel: self.channel.clone(),
@@ -107,13 +104,14 @@ impl Replica {
             return if snapshot { Step::Forged } else { Step::Resubscribe };
         }
         if update.version == own {
-            // What was said of this version was said of the copy that the snapshot replaces.
+            // The earlier ack was of the copy that this snapshot replaces, so the application must ack again.
             self.last_ack.take_if(|ack| ack.version() == own);
         }
-        self.received =
-            Some(Received { version: update.version, content, sig: update.sig, deleted: update.deleted });
+        let received =
+            Received { version: update.version, content, sig: update.sig, deleted: update.deleted };
+        self.received = Some(received.clone());
         self.wants_snapshot = false;
-        Step::Apply { snapshot }
+        Step::Apply(received)
     }
 
     /// `sig` does not cover `deleted`, so only an empty version may have it, and must prove it either way.
@@ -130,7 +128,7 @@ impl Replica {
         if is_genuine { Ok(()) } else { Err(Step::Forged) }
     }
 
-    /// Records the application's answer, and gives the messages that say it. An ack of a version
+    /// Records the application's answer, and gives the messages that carry it. An ack of a version
     /// that was nacked starts with a subscription, which withdraws the nack.
     pub fn answer(&mut self, answer: Answer) -> Vec<FromEdge> {
         let version = answer.version();

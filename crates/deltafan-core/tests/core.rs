@@ -7,7 +7,7 @@ use deltafan_core::{
     SignedPosition, SigningKey, Version,
     cursor::{Cursor, Due, LAST_KEY, message_key},
     limits::{KEY_CEILING_BYTES, MAX_PART_BYTES},
-    protocol::{Answer, FromEdge, Joiner, ToEdge, Update, write_parts},
+    protocol::{Answer, Assembler, FromEdge, ToEdge, Update, write_parts},
     replica::Step,
     token,
 };
@@ -91,11 +91,11 @@ fn changes() -> impl Strategy<Value = Vec<Change>> {
 }
 
 fn join(update: &Update) -> (Update, usize) {
-    let (mut joiner, mut whole, mut parts) = (Joiner::default(), None, 0);
+    let (mut assembler, mut whole, mut parts) = (Assembler::default(), None, 0);
     write_parts(update, |json, last| {
         assert!(json.len() <= MAX_PART_BYTES - 256, "a part has {} bytes", json.len());
         let ToEdge::Update(part) = serde_json::from_slice(json).unwrap() else { panic!("not an update") };
-        whole = joiner.push(part).unwrap();
+        whole = assembler.push(part).unwrap();
         assert_eq!(whole.is_some(), last);
         parts += 1;
     });
@@ -205,7 +205,7 @@ fn a_replica_follows_the_edges_rule() {
     let [none, one, two] = [vec![], vec![put("a", "1")], vec![put("b", "2")]].map(Content::from_changes);
     let mut replica = Replica::new(channel(), None);
     assert_eq!(replica.receive(update(1, &one, 2, &two), &key), Step::Resubscribe);
-    assert!(matches!(replica.receive(update(0, &none, 2, &one), &key), Step::Apply { snapshot: true }));
+    assert!(matches!(replica.receive(update(0, &none, 2, &one), &key), Step::Apply(it) if it.content == one));
     assert_eq!(replica.receive(update(0, &none, 1, &two), &key), Step::Repeat);
     assert_eq!(replica.receive(update(2, &one, 2, &one), &key), Step::Repeat);
     assert_eq!(replica.receive(update(3, &one, 3, &one), &key), Step::Resubscribe);
@@ -216,7 +216,7 @@ fn a_replica_follows_the_edges_rule() {
     assert!(replica.subscription().snapshot);
     assert_eq!(replica.received().unwrap().content, one);
 
-    assert!(matches!(replica.receive(update(2, &one, 3, &two), &key), Step::Apply { snapshot: false }));
+    assert!(matches!(replica.receive(update(2, &one, 3, &two), &key), Step::Apply(it) if it.content == two));
     assert_eq!(replica.received().unwrap().content, two);
 }
 

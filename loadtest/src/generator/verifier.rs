@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use deltafan_core::cursor::{self, Cursor, Due};
-use deltafan_core::protocol::{Joiner, Part, ToEdge};
+use deltafan_core::protocol::{Assembler, Part, ToEdge};
 use deltafan_core::replica::{Received, Step};
 use deltafan_core::{ChannelName, Content, Digest, Replica, UpdateKey};
 
@@ -89,10 +89,10 @@ impl Verifier {
     }
 
     fn verify(&self, base: Option<&Held>, parts: impl Iterator<Item = Part>) -> Result<Held, Fault> {
-        let mut joiner = Joiner::default();
+        let mut assembler = Assembler::default();
         let mut whole = None;
         for part in parts {
-            whole = joiner.push(part).map_err(|error| Fault::Wrong(error.to_string()))?;
+            whole = assembler.push(part).map_err(|error| Fault::Wrong(error.to_string()))?;
         }
         let update = whole.ok_or_else(|| Fault::Wrong("an update has no last part".into()))?;
         let (version, digest) = (update.version, update.digest);
@@ -103,7 +103,7 @@ impl Verifier {
             )));
         }
         let mut replica = Replica::new(self.channel.clone(), base.map(|base| base.received.clone()));
-        let (Step::Apply { .. }, Some(received)) = (replica.receive(update, &self.key), replica.received())
+        let (Step::Apply(_), Some(received)) = (replica.receive(update, &self.key), replica.received())
         else {
             return Err(Fault::Wrong(format!("version {version} does not match its digest or signature")));
         };

@@ -105,7 +105,7 @@ async fn agent_falls_back_to_what_gets_through_and_returns_to_the_best() {
     let middlebox = Middlebox::before(&fleet.relays[0], Mode::Blocking(&["/ws", "/events"])).await;
     let mut agent =
         fleet.agent(&[], "edge", "conf", &["--relay", &middlebox.url, "--safety-pull-interval", "200ms"]);
-    let steps = [("poll", Mode::Blocking(&["/ws"])), ("sse", Mode::Open), ("websocket", Mode::Open)];
+    let steps = [("pull", Mode::Blocking(&["/ws"])), ("sse", Mode::Open), ("websocket", Mode::Open)];
     for (transport, next) in steps {
         agent.logs(&format!("connected relay={} transport={transport}", middlebox.url)).await;
         acked(&fleet, "conf", fleet.put("conf", "a", transport).await).await;

@@ -154,10 +154,8 @@ impl Relay {
     fn receive(&mut self, id: SubscriberId, update: Update) {
         let (replica, version) = (&mut self.replicas[id], update.version);
         let answers = match replica.receive(update, &KEY.update_key()) {
-            Step::Apply { .. } if id == REJECTS => {
-                replica.answer(Answer::Nack { version, reason: "no".into() })
-            }
-            Step::Apply { .. } => replica.answer(Answer::Ack { version, result: Some("done".into()) }),
+            Step::Apply(_) if id == REJECTS => replica.answer(Answer::Nack { version, reason: "no".into() }),
+            Step::Apply(_) => replica.answer(Answer::Ack { version, result: Some("done".into()) }),
             Step::Repeat => replica.last_answers(),
             Step::Resubscribe => return self.resubscribe(id),
             Step::Forged | Step::UnsignedEmpty => {

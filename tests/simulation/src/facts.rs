@@ -42,6 +42,31 @@ pub(crate) struct Rule {
     pub(crate) origin: u64,
 }
 
+/// The figures of a status, for the fleet or for one region.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Counts {
+    pub(crate) total: u64,
+    pub(crate) acked: u64,
+    pub(crate) failed: u64,
+    pub(crate) pending: u64,
+    pub(crate) offline: u64,
+    pub(crate) held: u64,
+    pub(crate) expected: u64,
+    pub(crate) ack_rate: Option<f64>,
+}
+
+/// The center's reply to a status call.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Status {
+    pub(crate) channel: Channel,
+    pub(crate) version: u64,
+    pub(crate) counts: Counts,
+    pub(crate) regions: Vec<Counts>,
+    /// The percentage of acks that the call waited for.
+    pub(crate) wait: Option<u64>,
+    pub(crate) reached: Option<bool>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Fact {
     /// `id` is `None` for an observer.
@@ -81,6 +106,8 @@ pub(crate) enum Fact {
     History {
         channel: Channel,
         versions: Vec<(u64, String)>,
+        /// The length of the journal when the question was asked.
+        asked_at: usize,
     },
 
     /// The center sent a relay a channel's record.
@@ -108,6 +135,10 @@ pub(crate) enum Fact {
         version: u64,
         content: Content,
     },
+    /// The edge forgets what it has received since its last ack.
+    Crashed {
+        edge: Edge,
+    },
     LostDisk {
         edge: Edge,
     },
@@ -119,6 +150,7 @@ pub(crate) enum Fact {
     Missed {
         edge: Edge,
         count: u64,
+        through: u64,
     },
     Acked {
         edge: Edge,
@@ -128,6 +160,12 @@ pub(crate) enum Fact {
         edge: Edge,
         version: u64,
     },
+    /// The nack just before was of a version that the edge had acked.
+    TookBack {
+        edge: Edge,
+        version: u64,
+    },
+    Status(Status),
     /// A row of the center's list of edges.
     Counted {
         edge: Edge,
@@ -142,6 +180,8 @@ pub(crate) enum Fact {
         digest: String,
         drifted: Vec<Edge>,
     },
+    /// From here on nothing breaks, and the center knows that every edge is online.
+    Calm,
     /// Some stop reading, another channel takes a slow publish, and `write` is published.
     TrialBegan {
         write: usize,
@@ -157,6 +197,9 @@ impl Fact {
         match self {
             Self::Happened(kind) => Some(kind),
             Self::Missed { .. } => Some("missed messages"),
+            Self::TookBack { .. } => Some("acks taken back"),
+            Self::Status(Status { reached: Some(true), .. }) => Some("waits reached"),
+            Self::Status(Status { reached: Some(false), .. }) => Some("waits not reached"),
             Self::Answered { .. } => Some("answered writes"),
             Self::Holds { .. } => Some("updates taken"),
             _ => None,

@@ -53,9 +53,9 @@ fn run_seeds(seeds: Range<u64>) -> Summary {
         {
             SEED.set(seed);
             let journal = world::run(seed);
-            let verdict = checks::judge(&journal);
+            let outcome = checks::judge(&journal);
             let mut summary = summary.lock().expect("no thread panics while it holds the summary");
-            summary.failures.extend(verdict.err().map(|violation| (seed, violation)));
+            summary.failures.extend(outcome.err().map(|violation| (seed, violation)));
             for kind in journal.iter().filter_map(|entry| entry.fact.landmark()) {
                 *summary.reached.entry(kind).or_default() += 1;
             }
@@ -103,17 +103,18 @@ mod tests {
             failures.is_empty(),
             "replay with `cargo run -p deltafan-simulation -- --trace --seed N`: {failures:#?}"
         );
-        let outcomes = ["diverged", "missed messages", "rolled back", "rolled out", "repaired"];
+        let outcomes = [
+            "diverged",
+            "missed messages",
+            "rolled back",
+            "rolled out",
+            "repaired",
+            "acks taken back",
+            "waits reached",
+            "waits not reached",
+        ];
         for kind in world::fault_names().iter().chain(&outcomes) {
             assert!(reached.get(kind) >= Some(&10), "too few of {kind:?} in {reached:#?}");
-        }
-    }
-
-    #[test]
-    fn an_old_versions_audit_report_counts_on_a_relay_that_the_edge_does_not_use() {
-        for seed in [30_199, 47_476] {
-            let failures = run_seeds(seed..seed + 1).failures;
-            assert!(failures.is_empty(), "{failures:#?}");
         }
     }
 

@@ -5,7 +5,7 @@ import { Watchdog } from "../timing.js";
 import { asObject, parseError } from "../wire.js";
 import type { Endpoint } from "./transport.js";
 
-/** For answers that carry no update. */
+/** For responses that carry no update. */
 const SHORT_BODY_LIMIT_BYTES = 64 * 1024;
 
 type Query = Readonly<Record<string, string | number | boolean | undefined>>;
@@ -39,7 +39,7 @@ export function request(
   return fetch(url, { ...init, headers: authorize(url, endpoint.token.text) });
 }
 
-/** Posts `body`, and gives the text of a successful answer. */
+/** Posts `body`, and gives the text of a successful response. */
 export async function post(endpoint: Endpoint, path: string, body?: object): Promise<string> {
   const watchdog = new Watchdog(endpoint.signal);
   watchdog.allow(endpoint.timeoutMs);
@@ -79,7 +79,7 @@ export async function readText(
   return text;
 }
 
-/** The error in a 4xx or 5xx answer, which may come from a proxy rather than from the relay. */
+/** The error in a 4xx or 5xx response, which may come from a proxy rather than from the relay. */
 export async function refusal(response: Response, channel?: string): Promise<DeltafanError> {
   try {
     const body = asObject(JSON.parse(await readText(response, SHORT_BODY_LIMIT_BYTES)));

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::blocking;
 use super::record_file::{Found, RecordFile};
 use crate::Error;
+use crate::machine::Checkpoint;
 
 /// The file is rewritten when its changes outweigh its snapshot by this much, so that an ack costs
 /// what its changes do, on average, and the file stays within twice its snapshot.
@@ -20,10 +21,8 @@ const SLACK_BYTES: u64 = 256 * 1024;
 #[derive(Debug)]
 pub struct LocalCopy {
     channel: ChannelName,
-    applied: Option<Received>,
-    result: Option<String>,
-    /// The version last nacked, for as long as an ack of it must withdraw that nack.
-    pub(crate) nacked: Option<Version>,
+    /// What the file held when it was opened, until a subscription takes it over.
+    opened: Checkpoint,
     was_damaged: bool,
     // Shared with the thread that writes, which goes on even if the save is cancelled.
     writer: Option<Arc<Mutex<Writer>>>,
@@ -72,9 +71,9 @@ impl LocalCopy {
                 if !copy.replay(records) {
                     file.damaged::<Record>();
                     copy.was_damaged = true;
-                } else if copy.applied.is_some() {
+                } else if copy.applied().is_some() {
                     written = Some(Written {
-                        content: copy.content(),
+                        content: copy.opened.content(),
                         snapshot_bytes,
                         total_bytes: committed_bytes,
                     });
@@ -86,7 +85,7 @@ impl LocalCopy {
     }
 
     pub(crate) fn in_memory(channel: ChannelName) -> Self {
-        Self { channel, applied: None, result: None, nacked: None, was_damaged: false, writer: None }
+        Self { channel, opened: Checkpoint::default(), was_damaged: false, writer: None }
     }
 
     /// The channel that this is a copy of.
@@ -96,7 +95,7 @@ impl LocalCopy {
 
     /// The version that was last acknowledged.
     pub fn applied(&self) -> Option<&Received> {
-        self.applied.as_ref()
+        self.opened.received.as_ref()
     }
 
     /// Whether the file was there, but unusable.
@@ -104,39 +103,26 @@ impl LocalCopy {
         self.was_damaged
     }
 
-    pub(crate) fn content(&self) -> Content {
-        self.applied().map(|applied| applied.content.clone()).unwrap_or_default()
+    pub(crate) fn checkpoint(&self) -> &Checkpoint {
+        &self.opened
     }
 
-    pub(crate) fn result(&self) -> Option<&String> {
-        self.result.as_ref()
+    pub(crate) fn take_checkpoint(&mut self) -> Checkpoint {
+        std::mem::take(&mut self.opened)
     }
 
-    pub(crate) async fn save(&mut self, applied: &Received, result: Option<String>) -> Result<(), Error> {
-        self.write(Some(applied.clone()), result.clone()).await?;
-        (self.applied, self.result) = (Some(applied.clone()), result);
-        Ok(())
-    }
-
-    /// Unlike a save, this has happened whether or not the disk records it.
-    pub(crate) async fn go_back(&mut self, restored: Option<&Received>) -> Result<(), Error> {
-        (self.applied, self.result) = (restored.cloned(), None);
-        self.write(restored.cloned(), None).await
-    }
-
-    async fn write(&self, applied: Option<Received>, result: Option<String>) -> Result<(), Error> {
+    pub(crate) async fn save(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
         let Some(writer) = self.writer.clone() else { return Ok(()) };
+        let applied = checkpoint.received.as_ref();
         let record = Record {
             channel: self.channel.clone(),
-            position: applied
-                .as_ref()
-                .map(|applied| (applied.version, applied.content.digest(), applied.sig)),
-            deleted: applied.as_ref().is_some_and(|applied| applied.deleted),
-            result,
+            position: applied.map(|applied| (applied.version, applied.content.digest(), applied.sig)),
+            deleted: applied.is_some_and(|applied| applied.deleted),
+            result: checkpoint.result.clone(),
             changes: Vec::new(),
-            overturns_nack: applied.as_ref().is_some_and(|applied| self.nacked == Some(applied.version)),
+            overturns_nack: checkpoint.overturns_nack,
         };
-        let content = applied.map(|applied| applied.content).unwrap_or_default();
+        let content = checkpoint.content();
         blocking(move || writer.lock().write(record, content)).await
     }
 
@@ -152,8 +138,11 @@ impl LocalCopy {
         if content.digest() != digest {
             return false;
         }
-        (self.applied, self.result) = (Some(Received { version, content, sig, deleted }), result);
-        self.nacked = overturns_nack.then_some(version);
+        self.opened = Checkpoint {
+            received: Some(Received { version, content, sig, deleted }),
+            result,
+            overturns_nack,
+        };
         true
     }
 }
@@ -187,20 +176,24 @@ mod tests {
         Received { version: version.into(), content: content.clone(), sig, deleted: false }
     }
 
+    fn acked(version: u32, content: &Content) -> Checkpoint {
+        Checkpoint { received: Some(received(version, content)), ..Checkpoint::default() }
+    }
+
     #[tokio::test]
     async fn copy_reopens_as_last_saved_and_its_file_stays_bounded() {
         let dir = tempfile::tempdir().unwrap();
         let open = || LocalCopy::open("c".parse().unwrap(), dir.path().join("copy")).unwrap();
-        let (mut copy, mut content, mut random) = (open(), Content::default(), fastrand::Rng::with_seed(1));
+        let (copy, mut content, mut random) = (open(), Content::default(), fastrand::Rng::with_seed(1));
         for version in 1..=80 {
             let key = random.u8(..4).to_string().parse().unwrap();
             let value = (random.u8(..4) > 0).then(|| vec![random.u8(..); 20_000].into());
             content = content.apply([Change { key, value }]);
-            copy.save(&received(version, &content), None).await.unwrap();
+            copy.save(&acked(version, &content)).await.unwrap();
             assert_eq!(open().applied(), Some(&received(version, &content)));
             assert!(std::fs::metadata(dir.path().join("copy")).unwrap().len() < 2 * SLACK_BYTES);
         }
-        copy.go_back(None).await.unwrap();
+        copy.save(&Checkpoint::default()).await.unwrap();
         assert!(open().applied().is_none() && !open().was_damaged());
     }
 
@@ -210,11 +203,11 @@ mod tests {
         let path = dir.path().join("copy");
         let put = |number: u32| Change::put(number.to_string().parse().unwrap(), "value");
         let content = Content::from_changes((0..5000).map(put));
-        let mut copy = LocalCopy::open("c".parse().unwrap(), &path).unwrap();
-        copy.save(&received(1, &content), None).await.unwrap();
+        let copy = LocalCopy::open("c".parse().unwrap(), &path).unwrap();
+        copy.save(&acked(1, &content)).await.unwrap();
         let before = std::fs::metadata(&path).unwrap().len();
-        let mut copy = LocalCopy::open("c".parse().unwrap(), &path).unwrap();
-        copy.save(&received(2, &content.apply([put(5000)])), None).await.unwrap();
+        let copy = LocalCopy::open("c".parse().unwrap(), &path).unwrap();
+        copy.save(&acked(2, &content.apply([put(5000)]))).await.unwrap();
         assert!((100..250).contains(&(std::fs::metadata(&path).unwrap().len() - before)));
         assert!(LocalCopy::open("other".parse().unwrap(), &path).unwrap().applied().is_none());
     }

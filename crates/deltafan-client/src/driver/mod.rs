@@ -1,30 +1,27 @@
-//! The task behind a client: it owns the connection and the replicas, and never waits on a relay
+//! The task behind a client: it does the I/O for the channels' followers, and never waits on a relay
 //! or on the application.
 
 mod channels;
-mod errands;
-mod route;
+mod side_requests;
 
 use std::time::Duration;
 
-use deltafan_core::protocol::{Answer, FromEdge, ToEdge, code};
-use deltafan_core::{ChannelName, Replica};
+use deltafan_core::ChannelName;
+use deltafan_core::protocol::{Answer, FromEdge, ToEdge};
+use fastrand::Rng;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use self::channels::Channels;
-use self::errands::Finding;
-pub(crate) use self::route::Backoff;
-use self::route::Route;
+use self::side_requests::Finding;
+use crate::machine::{Backoff, Follower, Reaction, Route};
 use crate::token::Tokens;
 use crate::transport::{Connection, Endpoint, Incoming, Outgoing, Relays};
 use crate::{Config, Error, Fault, Status, Transport, mailbox};
 
-const STALE_PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
-
 pub(crate) enum Command {
-    Subscribe(Box<Replica>, mailbox::Sender),
+    Subscribe(Box<Follower>, mailbox::Sender),
     Unsubscribe(ChannelName),
     Answer(ChannelName, Answer),
     Report(FromEdge),
@@ -42,18 +39,19 @@ pub(crate) struct Driver {
     connect_at: Instant,
 }
 
-/// One connection, and what ends with it.
+/// One connection, and the state that is dropped when it ends.
 struct Session {
     endpoint: Endpoint,
     transport: Transport,
     connection: Connection,
     first_heard_at: Option<Instant>,
-    errands: JoinSet<Option<Finding>>,
+    side_requests: JoinSet<Option<Finding>>,
     safety_pull_at: Instant,
     /// While the relay has lost the center: when to look for one that has it.
     stale: Option<(Instant, Backoff)>,
-    /// Why one channel is not served. For the sake of the others, the relay is left only later.
-    unavailable: Option<Fault>,
+    /// Why one channel is not served. The relay is left at the next safety pull, so that it serves the
+    /// other channels meanwhile.
+    deferred_fault: Option<Fault>,
     last_notice: Option<(Option<ChannelName>, String)>,
 }
 
@@ -70,7 +68,7 @@ impl Driver {
         let relays = Relays::new(&config)?;
         Ok(Self {
             tokens: Tokens::open(config.token.clone(), config.renewed_token_file.clone())?,
-            route: Route::new(relays.len(), config.transports.len()),
+            route: Route::new(relays.len(), config.transports.len(), Rng::new()),
             channels: Channels::default(),
             session: None,
             connect_at: Instant::now(),
@@ -109,14 +107,14 @@ impl Driver {
             endpoint,
             transport,
             first_heard_at: None,
-            errands: JoinSet::new(),
+            side_requests: JoinSet::new(),
             safety_pull_at: about(self.config.safety_pull_interval),
             stale: None,
-            unavailable: None,
+            deferred_fault: None,
             last_notice: None,
         });
-        let greetings = self.channels.greetings();
-        self.send(greetings)
+        let subscriptions = self.channels.subscribe_all();
+        self.send(subscriptions)
     }
 
     fn on_fault(&mut self, fault: Fault) {
@@ -128,7 +126,7 @@ impl Driver {
         self.status.send_replace(Status::Retrying { relay: endpoint.base, fault });
     }
 
-    /// Without a connection the messages are dropped: the next one starts with all that stands.
+    /// Without a connection the messages are dropped: the next connection repeats each subscription and answer.
     fn send(&self, messages: impl IntoIterator<Item = FromEdge>) -> Result<(), Fault> {
         let Some(session) = &self.session else { return Ok(()) };
         let is_for_observers =
@@ -140,12 +138,14 @@ impl Driver {
 
     fn on_command(&mut self, command: Command) -> Result<(), Fault> {
         let messages = match command {
-            Command::Subscribe(replica, mailbox) => self.channels.add(*replica, mailbox),
+            Command::Subscribe(follower, mailbox) => self.channels.add(*follower, mailbox),
             Command::Unsubscribe(channel) => {
                 self.channels.remove(&channel);
                 vec![FromEdge::Unsubscribe { channel }]
             }
-            Command::Answer(channel, answer) => self.channels.answer(&channel, answer),
+            Command::Answer(channel, answer) => {
+                self.channels.follower(&channel).map(|follower| follower.answer(answer)).unwrap_or_default()
+            }
             Command::Report(report) => vec![report],
             Command::Close => Vec::new(),
         };
@@ -159,29 +159,28 @@ impl Driver {
             Wake::Finding(finding) => return self.on_finding(finding).await,
             Wake::SafetyPull if self.tokens.reread() => return self.connect(),
             Wake::SafetyPull => {
-                session.unavailable.take().map_or(Ok(()), Err)?;
+                session.deferred_fault.take().map_or(Ok(()), Err)?;
                 session.safety_pull_at = about(self.config.safety_pull_interval);
-                // An errand that is still out means a slow relay, which more of them would not help.
-                if session.errands.is_empty() {
+                // If a side request is still running the relay is slow, and more requests would not help.
+                if session.side_requests.is_empty() {
                     session.start_safety_pulls(&self.channels, &self.config.transports[..self.route.rank()]);
                 }
             }
             Wake::Stale => {
                 if let Some((look_at, backoff)) = &mut session.stale {
-                    *look_at = Instant::now() + backoff.next_pause();
+                    *look_at = Instant::now() + backoff.next_pause(&mut Rng::new());
                 }
-                // Its own relay comes first: no message says that a relay has the center again.
-                let order =
-                    (0..self.relays.len()).map(|step| (self.route.relay() + step) % self.relays.len());
-                let relays = order
+                let relays = self
+                    .route
+                    .relays_from_own()
                     .map(|relay| (relay, self.relays.endpoint(relay, self.tokens.current(), &self.config)));
                 if let Some(from) = self.channels.positions().next() {
-                    session.errands.spawn(errands::find_fresh_relay(relays.collect(), from));
+                    session.side_requests.spawn(side_requests::find_fresh_relay(relays.collect(), from));
                 }
             }
             Wake::Renewal => {
                 self.tokens.renewal_started();
-                session.errands.spawn(errands::renew_token(session.endpoint.clone()));
+                session.side_requests.spawn(side_requests::renew_token(session.endpoint.clone()));
             }
         }
         Ok(())
@@ -200,13 +199,14 @@ impl Driver {
                 match self.channels.receive(update, session.endpoint.token.update_key).await {
                     Err(fault @ Fault::UnsignedEmpty(_)) if self.channels.len() > 1 => {
                         tracing::warn!("{fault}");
-                        session.unavailable = Some(fault);
+                        session.deferred_fault = Some(fault);
                     }
                     replies => self.send(replies?)?,
                 }
             }
             Incoming::PollEnded(channel) => {
-                if let Some(from) = self.channels.position(&channel) {
+                if let Some(from) = self.channels.follower(&channel).and_then(|follower| follower.next_poll())
+                {
                     session.connection.send(Outgoing::Poll(from))?;
                 }
             }
@@ -223,35 +223,27 @@ impl Driver {
 
     fn on_error(&mut self, channel: Option<ChannelName>, code: String, message: String) -> Result<(), Fault> {
         let Some(session) = &mut self.session else { return Ok(()) };
-        match (code.as_str(), &channel) {
-            (code::UNAVAILABLE | code::TOO_MANY_EDGES, Some(_)) if self.channels.len() > 1 => {
-                session.unavailable = Some(Fault::Refused { code: code.clone(), message: message.clone() });
+        match Reaction::to_error(&code, channel.is_some(), self.channels.len()) {
+            Reaction::Leave => return Err(Fault::Refused { code, message }),
+            Reaction::LeaveLater => {
+                session.deferred_fault =
+                    Some(Fault::Refused { code: code.clone(), message: message.clone() });
             }
-            (
-                code::SUPERSEDED
-                | code::DRAINING
-                | code::UNAVAILABLE
-                | code::TOO_MANY_EDGES
-                | code::TOKEN_EXPIRED
-                | code::TOKEN_REVOKED,
-                _,
-            ) => {
-                return Err(Fault::Refused { code, message });
-            }
-            (code::FORBIDDEN | code::TOO_MANY_SUBSCRIPTIONS, Some(channel)) => {
-                let refusal = Error::Refused { channel: channel.clone(), code, message };
-                if let Some(mailbox) = self.channels.mailbox(channel) {
-                    mailbox.refusal(refusal);
+            Reaction::TellApplication => {
+                if let Some(channel) = channel
+                    && let Some(mailbox) = self.channels.mailbox(&channel)
+                {
+                    mailbox.refusal(Error::Refused { channel, code, message });
                 }
                 return Ok(());
             }
-            (code::STALE, _) if session.stale.is_none() && self.relays.len() > 1 => {
-                let mut backoff = Backoff::new(STALE_PAUSES.0, STALE_PAUSES.1);
-                session.stale = Some((Instant::now() + backoff.next_pause(), backoff));
+            Reaction::SeekFreshRelay if session.stale.is_none() && self.relays.len() > 1 => {
+                let mut backoff = Backoff::STALE_RELAY;
+                session.stale = Some((Instant::now() + backoff.next_pause(&mut Rng::new()), backoff));
             }
-            _ => {}
+            Reaction::SeekFreshRelay | Reaction::Stay => {}
         }
-        // A long poll hears the same notice with every answer.
+        // A long poll hears the same notice with every response.
         let notice = Some((channel.clone(), code.clone()));
         if session.last_notice != notice {
             session.last_notice = notice;
@@ -263,11 +255,14 @@ impl Driver {
 
     async fn on_finding(&mut self, finding: Finding) -> Result<(), Fault> {
         match finding {
-            // The stream has delivered it meanwhile.
-            Finding::Update(update) if update.version <= self.channels.version(&update.channel) => {
-                return Ok(());
+            Finding::Update(update) => {
+                // The stream may have delivered this version meanwhile.
+                let is_new = self
+                    .channels
+                    .follower(&update.channel)
+                    .is_some_and(|follower| follower.position().version < update.version);
+                return if is_new { self.on_incoming(Incoming::Update(update)).await } else { Ok(()) };
             }
-            Finding::Update(update) => return self.on_incoming(Incoming::Update(update)).await,
             Finding::FreshRelay(relay) if relay == self.route.relay() => {
                 self.session
                     .iter_mut()
@@ -289,11 +284,15 @@ impl Session {
     fn start_safety_pulls(&mut self, channels: &Channels, better: &[Transport]) {
         if self.transport != Transport::LongPoll {
             for from in channels.positions() {
-                self.errands.spawn(errands::safety_pull(self.endpoint.clone(), from));
+                self.side_requests.spawn(side_requests::safety_pull(self.endpoint.clone(), from));
             }
         }
         if let Some(from) = channels.positions().next() {
-            self.errands.spawn(errands::try_transports(self.endpoint.clone(), better.to_vec(), from));
+            self.side_requests.spawn(side_requests::try_transports(
+                self.endpoint.clone(),
+                better.to_vec(),
+                from,
+            ));
         }
     }
 }
@@ -305,7 +304,7 @@ async fn next_wake(session: &mut Option<Session>, renew_at: Option<Instant>) -> 
     loop {
         return tokio::select! {
             incoming = session.connection.next() => Wake::Incoming(incoming),
-            Some(errand) = session.errands.join_next() => match errand {
+            Some(request) = session.side_requests.join_next() => match request {
                 Ok(Some(finding)) => Wake::Finding(finding),
                 _ => continue,
             },

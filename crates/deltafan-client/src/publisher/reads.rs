@@ -78,7 +78,7 @@ impl Publisher {
     }
 
     /// Waits until `percent` of the expected edges have acked, that is out of reach, or `timeout` passes.
-    /// The answer's `reached` says whether it was the first. The wait outlasts a restart of the center.
+    /// The reply's `reached` says whether the share has acked. The wait outlasts a restart of the center.
     pub async fn wait(
         &self,
         channel: &ChannelName,
@@ -97,7 +97,8 @@ impl Publisher {
             };
             let call = Call::about(channel, "status").query(&query).held(hold);
             let status: Status = self.patient_for(left).call(call).await?;
-            // An early no means that it is out of reach. The margin allows for two clocks' rates.
+            // A reply before the timeout means that the share is out of reach. The margin allows for clocks
+            // that run at different rates.
             let is_final = status.reached == Some(true) || asked.elapsed() < hold.mul_f64(0.9);
             if is_final || hold == left {
                 return Ok(status);

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
-use super::{Endpoint, Inbox, Incoming, Outgoing, poll, sse};
+use super::{Endpoint, Inbox, Incoming, Outgoing, pull, sse};
 use crate::{Fault, Transport};
 
 struct Requests {
@@ -64,7 +64,7 @@ impl Requests {
         let message = match outgoing {
             Outgoing::Message(message) => message,
             Outgoing::Poll(from) => {
-                self.start(from.channel.clone(), poll::wait(endpoint, from, inbox));
+                self.start(from.channel.clone(), pull::wait(endpoint, from, inbox));
                 return Ok(());
             }
         };
@@ -77,8 +77,8 @@ impl Requests {
                         timeout(endpoint.connect_timeout, endpoint.follow("events", from).send()).await??;
                     self.start(channel.clone(), sse::read(endpoint, channel, response, inbox));
                 } else {
-                    let response = poll::start(&endpoint, from).await?;
-                    self.start(channel.clone(), poll::finish(endpoint, channel, response, inbox));
+                    let response = pull::start(&endpoint, from).await?;
+                    self.start(channel.clone(), pull::finish(endpoint, channel, response, inbox));
                 }
             }
             FromEdge::Unsubscribe { channel } => self.stop(channel),

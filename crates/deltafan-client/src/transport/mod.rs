@@ -2,19 +2,19 @@
 
 mod endpoint;
 mod http;
-mod poll;
+mod pull;
 mod sse;
 mod websocket;
 
 use std::time::Duration;
 
 use deltafan_core::ChannelName;
-use deltafan_core::protocol::{FromEdge, Joiner, Subscribe, ToEdge, Update};
+use deltafan_core::protocol::{Assembler, FromEdge, Subscribe, ToEdge, Update};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::endpoint::{Endpoint, Relays};
-pub(crate) use self::poll::{is_fresh, pull};
+pub(crate) use self::pull::{is_fresh, pull};
 use crate::{Fault, Transport};
 
 const OUTGOING_MESSAGES: usize = 1024;
@@ -46,7 +46,7 @@ impl Connection {
     /// Returns at once. What is sent meanwhile waits for the connection.
     pub(crate) fn open(endpoint: Endpoint, transport: Transport) -> Self {
         let (outgoing, outbox) = mpsc::channel(OUTGOING_MESSAGES);
-        // Room for one, so that a driver that is busy slows the relay, which then conflates.
+        // The queue holds one message, so a busy driver slows the relay, which then merges updates.
         let (inbox, incoming) = mpsc::channel(1);
         let task = match transport {
             Transport::WebSocket => tokio::spawn(websocket::run(endpoint, outbox, Inbox(inbox))),
@@ -89,22 +89,22 @@ struct Inbox(mpsc::Sender<Incoming>);
 
 impl Inbox {
     async fn deliver(&self, incoming: Incoming) {
-        // Nobody listens to a connection that is closing.
+        // This fails only while the connection is closing, when the message no longer matters.
         let _ = self.0.send(incoming).await;
     }
 
-    async fn deliver_json(&self, json: &[u8], joiner: &mut Joiner) -> Result<(), Fault> {
-        self.deliver(decode(json, joiner)?).await;
+    async fn deliver_json(&self, json: &[u8], assembler: &mut Assembler) -> Result<(), Fault> {
+        self.deliver(decode(json, assembler)?).await;
         Ok(())
     }
 }
 
-/// Each stream has its own `joiner`, so the parts of an update that was cut off die with it.
-fn decode(json: &[u8], joiner: &mut Joiner) -> Result<Incoming, Fault> {
+/// Each stream has its own `assembler`, so the parts of an update that was cut off die with it.
+fn decode(json: &[u8], assembler: &mut Assembler) -> Result<Incoming, Fault> {
     let broken = |cause: String| Fault::Protocol(format!("the relay sent a broken message: {cause}"));
     match serde_json::from_slice(json).map_err(|error| broken(error.to_string()))? {
         ToEdge::Update(part) => {
-            let update = joiner.push(part).map_err(|error| broken(error.to_string()))?;
+            let update = assembler.push(part).map_err(|error| broken(error.to_string()))?;
             Ok(update.map_or(Incoming::Heartbeat, Incoming::Update))
         }
         message => Ok(Incoming::Message(message)),

@@ -4,7 +4,7 @@ use std::io;
 
 use deltafan_core::ChannelName;
 use deltafan_core::limits::MAX_PART_BYTES;
-use deltafan_core::protocol::Joiner;
+use deltafan_core::protocol::Assembler;
 use futures_util::{StreamExt, TryStreamExt};
 use reqwest::{Response, StatusCode};
 use tokio::time::timeout;
@@ -30,14 +30,14 @@ pub(super) async fn read(
     let bytes =
         StreamReader::new(response.bytes_stream().map_err(|error| io::Error::other(Fault::from(error))));
     let mut lines = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
-    let mut joiner = Joiner::default();
+    let mut assembler = Assembler::default();
     // A proxy that buffers the stream lets the headers through and nothing else.
     let mut patience = endpoint.connect_timeout;
     while let Some(line) = timeout(patience, lines.next()).await? {
         let line = line.map_err(|error| Fault::Network(error.to_string()))?;
         // A message is one line of JSON. The client resumes by its own position, and needs no ids.
         if let Some(json) = line.strip_prefix("data:") {
-            inbox.deliver_json(json.as_bytes(), &mut joiner).await?;
+            inbox.deliver_json(json.as_bytes(), &mut assembler).await?;
         } else if line.starts_with(':') {
             inbox.deliver(Incoming::Heartbeat).await;
         }

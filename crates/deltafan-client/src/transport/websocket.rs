@@ -1,7 +1,7 @@
 //! The WebSocket transport. The handshake goes through the HTTP client, for its TLS and proxies.
 
 use deltafan_core::limits::MAX_PART_BYTES;
-use deltafan_core::protocol::{FromEdge, Joiner};
+use deltafan_core::protocol::{Assembler, FromEdge};
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
 use reqwest::header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
@@ -30,7 +30,7 @@ pub(super) async fn run(
     tokio::pin!(reading);
     tokio::select! {
         result = &mut reading => result,
-        // The relay's last words, or its close frame, say more than a failed write does.
+        // The relay's last message or close frame explains the end better than a failed write does.
         _ = write(&endpoint, sink, outbox) => timeout(endpoint.connect_timeout, reading).await?,
     }
 }
@@ -54,11 +54,11 @@ async fn connect(endpoint: &Endpoint) -> Result<Socket, Fault> {
 }
 
 async fn read(endpoint: &Endpoint, mut stream: SplitStream<Socket>, inbox: Inbox) -> Result<(), Fault> {
-    let mut joiner = Joiner::default();
+    let mut assembler = Assembler::default();
     let mut patience = endpoint.connect_timeout;
     loop {
         match timeout(patience, stream.next()).await?.transpose().map_err(broke)? {
-            Some(Message::Text(json)) => inbox.deliver_json(json.as_bytes(), &mut joiner).await?,
+            Some(Message::Text(json)) => inbox.deliver_json(json.as_bytes(), &mut assembler).await?,
             Some(Message::Close(Some(close))) => {
                 return Err(Fault::Network(format!("the relay closed the connection: {close}")));
             }
@@ -74,7 +74,7 @@ async fn write(
     mut sink: SplitSink<Socket, Message>,
     mut outbox: mpsc::Receiver<Outgoing>,
 ) -> Result<(), tungstenite::Error> {
-    // The first ping gets an answer even from a relay that is still fetching the channels.
+    // The first ping gets a reply even from a relay that is still fetching the channels.
     let mut message = FromEdge::Ping;
     loop {
         sink.send(Message::text(message.to_json())).await?;

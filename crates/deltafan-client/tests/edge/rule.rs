@@ -132,7 +132,7 @@ async fn closing_sends_the_last_answer_and_ends_subscriptions() {
 }
 
 #[tokio::test]
-async fn renewal_may_change_the_key_only_with_the_old_keys_word() {
+async fn renewal_may_change_the_key_only_if_the_old_key_endorses_it() {
     let (relay, mut config) = Relay::start().await;
     config.token = TokenSource::Text(token(&json!({"iat": 1, "exp": 2, "update_key": key(1).update_key()})));
     let _subscription = Client::start(config).unwrap().subscribe(channel()).unwrap();

@@ -1,4 +1,4 @@
-//! What an edge says.
+//! The messages that an edge sends to a relay.
 
 use std::str::FromStr;
 
@@ -27,7 +27,7 @@ pub enum FromEdge {
         #[serde(default, deserialize_with = "null_as_default")]
         reason: String,
     },
-    /// Answers an audit with what the edge has really applied.
+    /// Replies to an audit with what the edge has really applied.
     Report {
         channel: ChannelName,
         id: u64,
@@ -58,7 +58,7 @@ pub struct Subscribe {
     pub withdraw: bool,
 }
 
-/// What an edge made of a version.
+/// An edge's ack or nack of a version.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
     Ack { version: Version, result: Option<String> },
@@ -95,7 +95,7 @@ fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     Option::deserialize(field).map(Option::unwrap_or_default)
 }
 
-/// Others write `""`, as a query does.
+/// Some languages write `""` for a field that was left unset, as a query does.
 fn empty_as_none<'de, D: Deserializer<'de>, T: FromStr<Err = Invalid>>(
     field: D,
 ) -> Result<Option<T>, D::Error> {

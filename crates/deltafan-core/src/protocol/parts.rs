@@ -150,20 +150,20 @@ pub enum BrokenParts {
 
 /// Collects the parts of updates, which a relay never interleaves. Use a new one per connection.
 #[derive(Debug)]
-pub struct Joiner {
+pub struct Assembler {
     max_bytes: usize,
     unfinished: Option<(Update, usize)>,
 }
 
-impl Default for Joiner {
+impl Default for Assembler {
     /// Has room for a channel of the default largest size, twice over.
     fn default() -> Self {
         Self::new(2 << 30)
     }
 }
 
-impl Joiner {
-    /// A joiner that refuses updates of more than `max_bytes` in keys and values.
+impl Assembler {
+    /// An assembler that refuses updates of more than `max_bytes` in keys and values.
     pub fn new(max_bytes: usize) -> Self {
         Self { max_bytes, unfinished: None }
     }

@@ -1,4 +1,4 @@
-//! What a relay says.
+//! The messages that a relay sends to an edge.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ use crate::{Change, ChannelName, Digest, Position, Signature, Version};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
 pub enum ToEdge {
-    /// An update or a part of one; a [`Joiner`](super::Joiner) makes it whole. A relay writes
+    /// An update or a part of one; an [`Assembler`](super::Assembler) makes it whole. A relay writes
     /// these with [`write_parts`](super::write_parts).
     #[serde(skip_serializing)]
     Update(Part),
@@ -39,7 +39,7 @@ pub enum ToEdge {
     Unknown,
 }
 
-/// The net difference between two versions, whole. It serializes as the answer to a pull.
+/// The net difference between two versions, whole. It serializes as the response to a pull.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "type", rename = "update")]
 pub struct Update {

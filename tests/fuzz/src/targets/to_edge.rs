@@ -3,7 +3,7 @@
 
 use deltafan_core::{
     Change, Content, Digest, Position, Replica, Version,
-    protocol::{Answer, Joiner, ToEdge, Update, write_parts},
+    protocol::{Answer, Assembler, ToEdge, Update, write_parts},
     replica::Step,
 };
 use serde_json::{Value, json};
@@ -14,10 +14,10 @@ use crate::{
 };
 
 pub fn run(input: &[u8]) -> bool {
-    let (mut joiner, mut replica) = (Joiner::new(1000), Replica::new(channel(), None));
+    let (mut assembler, mut replica) = (Assembler::new(1000), Replica::new(channel(), None));
     frames(input).all(|frame| match serde_json::from_slice(frame) {
         Ok(ToEdge::Update(part)) => {
-            joiner.push(part).is_ok_and(|whole| whole.is_none_or(|update| receive(&mut replica, update)))
+            assembler.push(part).is_ok_and(|whole| whole.is_none_or(|update| receive(&mut replica, update)))
         }
         other => other.is_ok(),
     })
@@ -26,7 +26,7 @@ pub fn run(input: &[u8]) -> bool {
 fn receive(replica: &mut Replica, update: Update) -> bool {
     let before = replica.received().cloned();
     let step = replica.receive(update, &KEY.update_key());
-    if matches!(step, Step::Apply { .. }) {
+    if matches!(step, Step::Apply(_)) {
         let held = replica.received().expect("what is applied was received");
         let position = Position { version: held.version, digest: held.content.digest() };
         assert!(KEY.update_key().verifies(&channel(), &position, &held.sig));

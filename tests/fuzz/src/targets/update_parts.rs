@@ -6,7 +6,7 @@
 use deltafan_core::{
     Change, Position, Signature, Version,
     limits::{KEY_CEILING_BYTES, MAX_PART_BYTES, cut},
-    protocol::{Joiner, ToEdge, Update, write_parts},
+    protocol::{Assembler, ToEdge, Update, write_parts},
 };
 
 use crate::{
@@ -39,11 +39,11 @@ pub fn run(input: &[u8]) -> bool {
         empty_sig: None,
         changes,
     };
-    let (mut joiner, mut joined) = (Joiner::default(), None);
+    let (mut assembler, mut joined) = (Assembler::default(), None);
     write_parts(&update, |json, is_last| {
         assert!(json.len() <= MAX_PART_BYTES, "a part has {} bytes", json.len());
         let Ok(ToEdge::Update(part)) = serde_json::from_slice(json) else { panic!("a part does not parse") };
-        joined = joiner.push(part).expect("the parts join");
+        joined = assembler.push(part).expect("the parts join");
         assert_eq!(joined.is_some(), is_last);
     });
     assert!(joined == Some(update), "the update changed on its way");

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Run, digest, require};
+use super::{Run, digest, holdings::Holdings, require};
 use crate::facts::Fact;
 
 pub(super) fn only_real_acks_count(run: &Run) -> Result<(), String> {
@@ -24,12 +24,12 @@ pub(super) fn only_real_acks_count(run: &Run) -> Result<(), String> {
 }
 
 pub(super) fn all_converge(run: &Run) -> Result<(), String> {
-    let (mut held, mut counted, mut last_answer) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    let (mut holdings, mut counted, mut last_answer) =
+        (Holdings::default(), BTreeMap::new(), BTreeMap::new());
     let (mut nacked, mut settled) = (BTreeSet::new(), 0);
     for fact in run.facts() {
+        holdings.follow(fact);
         match fact {
-            Fact::Holds { edge, version, content } => _ = held.insert(edge, (version, content)),
-            Fact::LostDisk { edge } => _ = held.remove(edge),
             Fact::Acked { edge, version } => _ = last_answer.insert(edge, (version, "acked")),
             Fact::Nacked { edge, version } => {
                 last_answer.insert(edge, (version, "failed"));
@@ -40,9 +40,9 @@ pub(super) fn all_converge(run: &Run) -> Result<(), String> {
                 settled += 1;
                 require!(drifted.is_empty(), "an audit left the edges {drifted:?} drifted");
                 for (edge, subscriber) in run.edges.iter().filter(|(_, own)| own.channel == *channel) {
-                    let holds = held.get(edge).map(|(version, content)| (*version, digest(content)));
+                    let holds = holdings.of(*edge).map(|(version, content)| (version, digest(content)));
                     require!(
-                        holds == Some((version, wanted.clone())),
+                        holds == Some((*version, wanted.clone())),
                         "edge {edge} holds {holds:?}, not version {version}"
                     );
                     if subscriber.id.is_none() {

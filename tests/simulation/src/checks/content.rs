@@ -2,24 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Run, digest, require};
+use super::{Run, digest, holdings::Holdings, require};
 use crate::facts::{Fact, Write};
 
 pub(super) fn edges_hold_what_was_published(run: &Run) -> Result<(), String> {
-    let mut held = BTreeMap::new();
+    let mut holdings = Holdings::default();
     let mut digests = BTreeMap::<_, BTreeSet<String>>::new();
     for fact in run.facts() {
+        let held = if let Fact::Holds { edge, .. } = fact { holdings.of(*edge) } else { None };
+        holdings.follow(fact);
         let (channel, version, digest) = match fact {
-            Fact::LostDisk { edge } => {
-                held.remove(edge);
-                continue;
-            }
             Fact::Answered { write, version, digest, .. } => (run.writes[write].0, version, digest.clone()),
             Fact::Holds { edge, version, content } => {
-                if let Some((before, old)) = held.insert(edge, (version, content)) {
-                    require!(version >= before, "edge {edge} went from version {before} to {version}");
+                if let Some((before, old)) = held {
+                    require!(*version >= before, "edge {edge} went from version {before} to {version}");
                     require!(
-                        version > before || old == content,
+                        *version > before || old == content,
                         "edge {edge} had version {version} replaced"
                     );
                 }

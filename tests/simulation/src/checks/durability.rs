@@ -6,9 +6,9 @@ use super::{Run, digest, require};
 use crate::facts::{Channel, Fact, MARKER_KEY, Write};
 
 pub(super) fn answers_are_final(run: &Run) -> Result<(), String> {
-    let mut answered = BTreeMap::<Channel, BTreeMap<u64, &String>>::new();
+    let mut answered = BTreeMap::<Channel, BTreeMap<u64, (&String, usize)>>::new();
     let mut newest_at_submission = BTreeMap::new();
-    for fact in run.facts() {
+    for (place, fact) in run.facts().enumerate() {
         match fact {
             Fact::Restored => {
                 answered.clear();
@@ -31,13 +31,13 @@ pub(super) fn answers_are_final(run: &Run) -> Result<(), String> {
                     Some(*version) > earlier,
                     "write {write} got version {version}, after {earlier:?} was answered"
                 );
-                let taken = answered.entry(channel).or_default().insert(*version, given);
+                let taken = answered.entry(channel).or_default().insert(*version, (given, place));
                 require!(taken.is_none(), "version {version} of {channel} was given to two writes");
             }
-            Fact::History { channel, versions } => {
+            Fact::History { channel, versions, asked_at } => {
                 let oldest = versions.iter().map(|(version, _)| *version).min().unwrap_or(0);
-                for (version, given) in answered.get(channel).into_iter().flat_map(|all| all.range(oldest..))
-                {
+                let promised = answered.get(channel).into_iter().flat_map(|all| all.range(oldest..));
+                for (version, (given, _)) in promised.filter(|(_, (_, place))| place < asked_at) {
                     let kept = versions.iter().any(|(own, digest)| own == version && digest == *given);
                     require!(
                         kept,

@@ -3,9 +3,11 @@
 mod acks;
 mod content;
 mod durability;
+mod holdings;
 mod isolation;
 mod messages;
 mod rollouts;
+mod status;
 
 use std::{collections::BTreeMap, fmt};
 
@@ -15,11 +17,15 @@ use crate::facts::{Channel, Content, Edge, Entry, Fact, Write};
 
 type Check = fn(&Run) -> Result<(), String>;
 
-const CHECKS: [(&str, Check); 8] = [
+const CHECKS: [(&str, Check); 12] = [
     ("an edge holds a published version, and never goes back", content::edges_hold_what_was_published),
     ("an answered publish survives, and a refused one never happened", durability::answers_are_final),
     ("only an edge's own ack is counted", acks::only_real_acks_count),
     ("once faults stop, all converge and the center knows", acks::all_converge),
+    ("no status counts more acks than were given", status::no_status_counts_too_many),
+    ("the sums of a status add up", status::sums_add_up),
+    ("a wait is reached only when enough edges have acked", status::waits_follow_the_truth),
+    ("once faults stop, the counts are exact", status::calm_counts_are_exact),
     ("the slow delay nobody else", isolation::the_slow_delay_nobody),
     ("the center's messages grow with relays, not edges", isolation::messages_grow_with_relays),
     ("a value that is rolling out stays inside its waves", rollouts::values_stay_inside_their_waves),
@@ -55,6 +61,14 @@ struct Run<'a> {
 impl<'a> Run<'a> {
     fn facts(&self) -> impl Iterator<Item = &'a Fact> + use<'a> {
         self.journal.iter().map(|entry| &entry.fact)
+    }
+
+    /// The subscribers of `channel` that are edges, not observers.
+    fn tracked(&self, channel: Channel) -> impl Iterator<Item = Edge> {
+        self.edges
+            .iter()
+            .filter(move |(_, own)| own.channel == channel && own.id.is_some())
+            .map(|(edge, _)| *edge)
     }
 
     /// The content of each publish to `channel`, with its write and its waves.

@@ -21,7 +21,7 @@ use crate::facts::{Fact, Rule};
 type Caller = Box<dyn FnOnce(&mut World, Option<Answer>)>;
 
 pub(super) struct CenterNode {
-    settings: Settings,
+    pub(super) settings: Settings,
     process: Option<Process>,
     /// Counts the starts, so that what an earlier process began is dropped.
     life: u64,

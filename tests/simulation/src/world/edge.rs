@@ -1,24 +1,31 @@
-//! An edge: the product's replica and cursor, under an application that may refuse and may crash.
+//! An edge's process: the client's own state machines, with a simulated network in place of its driver.
 
-use deltafan_core::{
-    Digest, EdgeId, Position, Replica, Version,
-    cursor::{Cursor, Due},
-    protocol::{Answer, FromEdge, Joiner, Subscribe, ToEdge, code},
-    replica::{Received, Step},
+use std::time::{Duration, Instant};
+
+use deltafan_client::{
+    Fault,
+    machine::{Backoff, Follower, Outcome, Reaction, Route, poll},
 };
-use deltafan_relay::fanout::{Identity, SubscriberKind};
+use deltafan_core::{
+    EdgeId, Position,
+    protocol::{Answer, Assembler, FromEdge, Subscribe, ToEdge, Update},
+};
+use deltafan_relay::fanout::{Identity, Shard, SubscriberKind};
 
 use super::{
-    MESSAGES, World, name_of,
+    World,
+    application::{Application, Disk, text},
+    name_of,
     network::{PipeId, Way},
     relay::{Process, Socket},
 };
-use crate::facts::{Channel, Edge, Fact, MARKER_KEY};
+use crate::facts::{Channel, Edge, Fact};
 
-const LONG_POLL_MS: u64 = 55_000;
+/// The client's default, which decides how long a poll waits.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(40);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Transport {
+enum Transport {
     WebSocket,
     /// Its answers go over HTTP, to any relay.
     Sse,
@@ -28,81 +35,129 @@ pub(super) enum Transport {
 pub(super) struct EdgeNode {
     identity: Identity,
     pub(super) channel: Channel,
-    pub(super) transport: Transport,
+    transport: Transport,
     /// `None` while it is down.
-    replica: Option<Replica>,
-    life: u64,
-    applying: bool,
-    /// The relay that it uses, and its connection there.
+    pub(super) process: Option<EdgeProcess>,
+    pub(super) disk: Disk,
+    /// The relay that has its stream or its latest poll, and the pipe that leads there.
     pub(super) relay: usize,
     pub(super) pipe: Option<PipeId>,
-    pub(super) disk: Disk,
 }
 
-#[derive(Default)]
-pub(super) struct Disk {
-    received: Option<Received>,
-    applied: Option<Position>,
-    /// Kept so that a nack can still be taken back after a restart.
-    nack: Option<Answer>,
-    cursor: Cursor,
-    /// Someone has edited what it applied.
-    pub(super) drifted: bool,
+pub(super) struct EdgeProcess {
+    /// Tells this process from the edge's earlier ones, whose timers are void.
+    pub(super) life: u64,
+    follower: Follower,
+    route: Route,
+    connection: Option<Connection>,
+    pub(super) application: Application,
+}
+
+/// A stream, or a series of polls, until its first fault.
+struct Connection {
+    serial: u64,
+    first_heard_at: Option<Instant>,
+    polled_at: Instant,
+    seeks_fresh_relay: bool,
 }
 
 impl EdgeNode {
     pub(super) fn id(&self) -> Option<&EdgeId> {
         self.identity.edge.as_ref()
     }
+
+    /// `None` for an observer, whose answers go nowhere.
+    fn answers_as(&self) -> Option<Identity> {
+        self.id().map(|_| self.identity.clone())
+    }
+
+    fn connection(&mut self) -> Option<&mut Connection> {
+        self.process.as_mut()?.connection.as_mut()
+    }
+
+    fn connection_serial(&self) -> Option<u64> {
+        Some(self.process.as_ref()?.connection.as_ref()?.serial)
+    }
 }
 
 impl World {
-    pub(super) fn add_edge(&mut self, channel: Channel, observer: bool) {
-        let edge = self.edges.len();
-        let (id, label) = (
-            (!observer).then(|| format!("edge-{edge}")),
-            if self.one_in(3) { "env=canary" } else { "env=prod" },
-        );
-        let identity = Identity {
-            edge: id.as_ref().map(|id| id.parse().expect("an id")),
+    pub(super) fn identity(&self, id: Option<&str>, label: &str) -> Identity {
+        Identity {
+            edge: id.map(|id| id.parse().expect("an id")),
             labels: label.parse().expect("a label"),
             key: self.key.update_key(),
             token: "fleet".parse().expect("an id"),
             token_is_bound: false,
-        };
+        }
+    }
+
+    pub(super) fn add_edge(&mut self, channel: Channel, observer: bool) {
+        let edge = self.edges.len();
+        let id = (!observer).then(|| format!("edge-{edge}"));
+        let label = if self.one_in(3) { "env=canary" } else { "env=prod" };
+        let identity = self.identity(id.as_deref(), label);
         let transport = [Transport::WebSocket, Transport::Sse, Transport::Pull][self.random.usize(..3)];
         let disk = Disk::default();
-        self.edges.push(EdgeNode {
-            identity,
-            channel,
-            transport,
-            replica: None,
-            life: 0,
-            applying: false,
-            relay: 0,
-            pipe: None,
-            disk,
-        });
+        self.edges.push(EdgeNode { identity, channel, transport, process: None, disk, relay: 0, pipe: None });
         self.note(Fact::Exists { edge, id, label: label.into(), channel });
         self.note(Fact::Remark(format!("edge {edge} uses {transport:?}")));
         self.start_edge(edge);
     }
 
     pub(super) fn start_edge(&mut self, edge: Edge) {
-        let node = &mut self.edges[edge];
-        if node.replica.is_none() {
-            let replica =
-                node.replica.insert(Replica::new(name_of(node.channel), node.disk.received.clone()));
-            node.disk.nack.iter().for_each(|nack| drop(replica.answer(nack.clone())));
-            (node.life, node.applying) = (node.life + 1, false);
-            self.apply_soon(edge);
-            self.connect(edge, true);
+        let (life, node) = (self.next_serial(), &mut self.edges[edge]);
+        if node.process.is_some() {
+            return;
         }
+        node.process = Some(EdgeProcess {
+            life,
+            follower: Follower::resume(name_of(node.channel), &node.disk.checkpoint),
+            route: Route::new(self.relays.len(), 1, self.random.fork()),
+            connection: None,
+            application: Application::resume(node.channel, &node.disk, self.random.fork()),
+        });
+        let relay = self.random.usize(..self.relays.len());
+        self.move_edge(edge, relay);
     }
 
     pub(super) fn kill_edge(&mut self, edge: Edge) {
-        self.edges[edge].replica = None;
+        self.edges[edge].process = None;
         self.hang_up(edge);
+        self.note(Fact::Crashed { edge });
+    }
+
+    pub(super) fn move_edge(&mut self, edge: Edge, relay: usize) {
+        let Some(process) = &mut self.edges[edge].process else { return };
+        process.route.move_to_relay(relay);
+        self.connect(edge);
+    }
+
+    fn connect(&mut self, edge: Edge) {
+        self.hang_up(edge);
+        let (serial, node) = (self.next_serial(), &mut self.edges[edge]);
+        let Some(process) = &mut node.process else { return };
+        process.connection =
+            Some(Connection { serial, first_heard_at: None, polled_at: self.now, seeks_fresh_relay: false });
+        node.relay = process.route.relay();
+        let messages = process.follower.subscribe();
+        self.say(edge, messages);
+    }
+
+    fn on_fault(&mut self, edge: Edge, fault: &Fault) {
+        let Some(process) = &mut self.edges[edge].process else { return };
+        let Some(connection) = process.connection.take() else { return };
+        let pause = process.route.on_fault(fault, connection.first_heard_at.map(|at| self.now - at));
+        let life = process.life;
+        self.hang_up(edge);
+        self.at(self.now + pause, move |world| {
+            if world.edges[edge]
+                .process
+                .as_ref()
+                .is_some_and(|own| own.life == life && own.connection.is_none())
+            {
+                world.connect(edge);
+            }
+        });
     }
 
     fn hang_up(&mut self, edge: Edge) {
@@ -111,228 +166,201 @@ impl World {
         }
     }
 
-    /// The relay may go on believing in the connection for up to a minute.
+    /// Each end notices in its own time. The relay may go on believing in the connection for a minute.
     pub(super) fn break_connection(&mut self, edge: Edge, pipe: PipeId, relay: usize) {
         if !self.cut(pipe) {
             return;
         }
         let relay_notices_ms = if self.stormy && self.one_in(3) { 1000..60_000 } else { 1..40 };
         self.after(relay_notices_ms, move |world| {
+            let Some((shard, id)) = world.relays[relay].process.as_ref().and_then(|it| socket_on(it, pipe))
+            else {
+                return;
+            };
             world.with_relay(relay, |process, now| {
-                if let Some((shard, id)) = socket_on(process, pipe) {
-                    process.sockets.remove(&(shard, id));
-                    process.shards[shard].disconnect(id, now);
-                }
+                process.sockets.remove(&(shard, id));
+                process.shards[shard].disconnect(id, now);
             });
         });
-        self.after(100..3000, move |world| world.reconnect(edge, pipe));
-    }
-
-    fn reconnect(&mut self, edge: Edge, pipe: PipeId) {
         if self.edges[edge].pipe == Some(pipe) {
-            self.connect(edge, true);
+            self.after(1..3000, move |world| {
+                if world.edges[edge].pipe == Some(pipe) {
+                    world.on_fault(edge, &Fault::Network("the connection broke".into()));
+                }
+            });
         }
     }
 
-    fn poll_again(&mut self, edge: Edge, pipe: PipeId) {
-        if self.edges[edge].pipe == Some(pipe) {
-            self.connect_with(edge, false, Replica::position);
-        }
-    }
-
-    pub(super) fn connect(&mut self, edge: Edge, anywhere: bool) {
-        self.connect_with(edge, anywhere, Replica::subscription);
-    }
-
-    fn connect_with(&mut self, edge: Edge, anywhere: bool, from: fn(&Replica) -> Subscribe) {
+    /// Opens a stream or sends a pull, in place of the one before.
+    fn request(&mut self, edge: Edge, relay: usize, from: Subscribe, kind: SubscriberKind) -> PipeId {
         self.hang_up(edge);
-        let Some(subscribe) = self.edges[edge].replica.as_ref().map(from) else { return };
-        let (pipe, other) = (self.open_pipe(), self.random.usize(..self.relays.len()));
-        let node = &mut self.edges[edge];
-        (node.pipe, node.relay) = (Some(pipe), if anywhere { other } else { node.relay });
-        let (relay, identity) = (node.relay, node.identity.clone());
-        let stay =
-            if node.transport == Transport::Pull { SubscriberKind::Pull } else { SubscriberKind::Stream };
-        self.note(Fact::Remark(format!("edge {edge} subscribes to relay {relay} at {}", subscribe.version)));
+        let (pipe, node) = (self.open_pipe(), &mut self.edges[edge]);
+        (node.pipe, node.relay) = (Some(pipe), relay);
+        node.connection().into_iter().for_each(|connection| connection.polled_at = self.now);
+        let identity = node.identity.clone();
+        self.note(Fact::Remark(format!("edge {edge} subscribes to relay {relay} at {}", from.version)));
         self.send(pipe, Way::Up, move |world| {
             if !world.relays[relay].process.as_ref().is_some_and(|process| process.ready) {
                 return world.break_connection(edge, pipe, relay);
             }
             world.with_relay(relay, |process, now| {
                 let shard = edge % process.shards.len();
-                let id = process.shards[shard].connect(identity, stay);
-                process.sockets.insert((shard, id), Socket { pipe, edge, stay, unread: 0 });
-                process.shards[shard].subscribe(id, subscribe, now);
+                let id = process.shards[shard].connect(identity, kind);
+                process.sockets.insert((shard, id), Socket { pipe, edge, kind, unread: 0 });
+                process.shards[shard].subscribe(id, from, now);
             });
         });
-        if stay == SubscriberKind::Pull {
-            self.after(LONG_POLL_MS..LONG_POLL_MS + 1, move |world| world.poll_again(edge, pipe));
+        pipe
+    }
+
+    /// Starts the long poll that follows the pull on `pipe`. A balancer may send it to any relay.
+    fn poll_at(&mut self, time: Instant, edge: Edge, pipe: PipeId) {
+        self.at(time, move |world| {
+            let node = &world.edges[edge];
+            let process = node.process.as_ref().filter(|_| node.pipe == Some(pipe));
+            let Some(from) = process.and_then(|process| process.follower.next_poll()) else { return };
+            let relay = world.relay_behind_balancer(edge, world.stormy);
+            let pipe = world.request(edge, relay, from, SubscriberKind::AuditedPull);
+            world.poll_at(world.now + poll::wait(SILENCE_TIMEOUT), edge, pipe);
+        });
+    }
+
+    fn relay_behind_balancer(&mut self, edge: Edge, may_stray: bool) -> usize {
+        if may_stray && self.one_in(3) {
+            self.random.usize(..self.relays.len())
+        } else {
+            self.edges[edge].relay
         }
-        self.repeat_answers(edge);
     }
 
     pub(super) fn edge_hears(&mut self, edge: Edge, pipe: PipeId, messages: &[Vec<u8>], ends_pull: bool) {
-        let (mut joiner, mut pause_ms) = (Joiner::default(), 0..20);
+        let Some(connection) = self.edges[edge].connection() else { return };
+        connection.first_heard_at.get_or_insert(self.now);
+        let took = self.now - connection.polled_at;
+        let (mut assembler, mut ending) = (Assembler::default(), poll::Ending::Nothing);
         for json in messages {
             match serde_json::from_slice(json).expect("a relay sends what an edge can read") {
                 ToEdge::Update(part) => {
-                    let (key, whole) = (self.key.update_key(), joiner.push(part).expect("the parts fit"));
-                    let step = self.edges[edge]
-                        .replica
-                        .as_mut()
-                        .zip(whole)
-                        .map(|(replica, update)| replica.receive(update, &key));
-                    step.into_iter().for_each(|step| self.take_step(edge, step));
+                    ending = poll::Ending::Delivered;
+                    let whole = assembler.push(part).expect("the parts fit");
+                    whole.into_iter().for_each(|update| self.on_update(edge, update));
                 }
-                ToEdge::Audit { channel, id } => {
-                    let Disk { applied, drifted, .. } = self.edges[edge].disk;
-                    let Position { version, digest } = applied.unwrap_or_default();
-                    let digest = if drifted { Digest::from_bytes([0; 32]) } else { digest };
-                    self.say(edge, FromEdge::Report { channel, id, version, digest });
+                ToEdge::Audit { id, .. } => {
+                    ending = poll::Ending::Delivered;
+                    self.audit_edge(edge, id);
                 }
-                ToEdge::Error { code, .. } => {
-                    self.note(Fact::Remark(format!("edge {edge} is told {code}")));
-                    pause_ms = 1000..4000;
-                    if code == code::SUPERSEDED || (code == code::STALE && self.one_in(3)) {
-                        self.after(500..3000, move |world| world.reconnect(edge, pipe));
-                    }
+                ToEdge::Error { channel, code, message } => {
+                    self.on_error(edge, channel.is_some(), code, message)
                 }
                 _ => {}
             }
         }
         if ends_pull {
-            let anywhere = self.stormy && self.one_in(4);
-            self.after(pause_ms, move |world| {
-                if anywhere { world.reconnect(edge, pipe) } else { world.poll_again(edge, pipe) }
-            });
+            self.poll_at(self.now + ending.pause(took), edge, pipe);
         }
     }
 
-    fn take_step(&mut self, edge: Edge, step: Step) {
-        let node = &mut self.edges[edge];
-        match step {
-            Step::Repeat => self.repeat_answers(edge),
-            Step::Resubscribe => {
-                let subscribe = node.replica.as_ref().map(Replica::subscription);
-                subscribe.into_iter().for_each(|subscribe| self.say(edge, FromEdge::Subscribe(subscribe)));
-                self.repeat_answers(edge);
+    fn on_update(&mut self, edge: Edge, update: Update) {
+        let Some(process) = &mut self.edges[edge].process else { return };
+        match process.follower.receive(update, &self.key.update_key()) {
+            Ok(Outcome::Send(messages)) => self.say(edge, messages),
+            Ok(Outcome::Apply(received, transfer)) => {
+                let content =
+                    received.content.iter().map(|(key, value)| (key.to_string(), text(value))).collect();
+                self.note(Fact::Holds { edge, version: received.version.get(), content });
+                self.hand_to_application(edge, received, transfer);
             }
-            Step::Forged | Step::UnsignedEmpty => {
-                panic!("a relay sent edge {edge} an update that the center did not sign")
+            Err(fault) => panic!("edge {edge} cannot use what an honest relay sent: {fault}"),
+        }
+    }
+
+    fn on_error(&mut self, edge: Edge, names_a_channel: bool, code: String, message: String) {
+        self.note(Fact::Remark(format!("edge {edge} is told {code}")));
+        let Some(connection) = self.edges[edge].connection() else { return };
+        match Reaction::to_error(&code, names_a_channel, 1) {
+            Reaction::Leave | Reaction::LeaveLater => self.on_fault(edge, &Fault::Refused { code, message }),
+            Reaction::SeekFreshRelay if !connection.seeks_fresh_relay => {
+                connection.seeks_fresh_relay = true;
+                self.seek_fresh_relay(edge, Backoff::STALE_RELAY);
             }
-            Step::Apply { snapshot, .. } => {
-                node.disk.received = node.replica.as_ref().and_then(Replica::received).cloned();
-                let Some(Received { version, content, .. }) = node.disk.received.clone() else { return };
-                if snapshot && std::mem::take(&mut node.disk.drifted) {
-                    self.note(Fact::Happened("repaired"));
+            _ => {}
+        }
+    }
+
+    fn seek_fresh_relay(&mut self, edge: Edge, mut backoff: Backoff) {
+        let (serial, pause) = (self.edges[edge].connection_serial(), backoff.next_pause(&mut self.random));
+        self.at(self.now + pause, move |world| {
+            let node = &world.edges[edge];
+            let Some(process) = node.process.as_ref().filter(|_| node.connection_serial() == serial) else {
+                return;
+            };
+            let is_fresh =
+                |relay: &usize| world.relays[*relay].process.as_ref().is_some_and(|it| it.welcomed);
+            let fresh = process.route.relays_from_own().find(is_fresh);
+            match fresh {
+                None => world.seek_fresh_relay(edge, backoff),
+                Some(relay) if relay != process.route.relay() => world.move_edge(edge, relay),
+                Some(_) => {
+                    world.edges[edge].connection().into_iter().for_each(|it| it.seeks_fresh_relay = false)
                 }
-                let content = content.iter().map(|(key, value)| (key.to_string(), text(value))).collect();
-                self.note(Fact::Holds { edge, version: version.get(), content });
-                self.apply_soon(edge);
-            }
-        }
-    }
-
-    fn apply_soon(&mut self, edge: Edge) {
-        if std::mem::replace(&mut self.edges[edge].applying, true) {
-            return;
-        }
-        let (life, latency_ms) = (self.edges[edge].life, self.latency_ms());
-        self.after(latency_ms, move |world| {
-            let node = &mut world.edges[edge];
-            if node.life == life && node.replica.is_some() {
-                node.applying = false;
-                node.disk.received.clone().into_iter().for_each(|received| world.apply(edge, &received));
             }
         });
     }
 
-    /// A marker that ends in `!` is refused by every edge, and one in `?` by every other.
-    fn apply(&mut self, edge: Edge, received: &Received) {
-        let Received { version, content, .. } = received;
-        let marker = content.get(MARKER_KEY).map(|marker| text(marker)).unwrap_or_default();
-        let refused = marker.ends_with('!') || (marker.ends_with('?') && edge % 2 == 1);
-        if refused || (self.edges[edge].channel == MESSAGES && !self.run_messages(edge, received)) {
-            return self.answer(edge, Answer::Nack { version: *version, reason: "it does not load".into() });
-        }
-        self.edges[edge].disk.applied = Some(Position { version: *version, digest: content.digest() });
-        self.answer(edge, Answer::Ack { version: *version, result: None });
+    pub(super) fn answer(&mut self, edge: Edge, answer: Answer) {
+        let messages = self.edges[edge].process.as_mut().map(|process| process.follower.answer(answer));
+        self.say(edge, messages.unwrap_or_default());
     }
 
-    /// Returns false if one failed; it is then tried again.
-    fn run_messages(&mut self, edge: Edge, received: &Received) -> bool {
-        while let Some(due) = self.edges[edge].disk.cursor.next_due(&received.content) {
-            if self.stormy && self.one_in(6) {
-                self.after(500..2000, move |world| world.apply_soon(edge));
-                return false;
+    /// Without a connection the messages are lost.
+    pub(super) fn say(&mut self, edge: Edge, messages: Vec<FromEdge>) {
+        let Some(serial) = self.edges[edge].connection_serial() else { return };
+        for message in messages {
+            let EdgeNode { transport, relay, pipe, .. } = self.edges[edge];
+            match (transport, pipe, message) {
+                (Transport::WebSocket, Some(pipe), message) => self.send_frame(edge, pipe, message),
+                (Transport::Pull, _, FromEdge::Subscribe(from)) => {
+                    _ = self.request(edge, relay, from, SubscriberKind::Pull)
+                }
+                (_, _, FromEdge::Subscribe(from)) => {
+                    _ = self.request(edge, relay, from, SubscriberKind::Stream)
+                }
+                (_, _, message) => self.post(edge, serial, message),
             }
-            self.edges[edge].disk.cursor.advance(&due);
-            self.note(match due {
-                Due::Message { number, body } => Fact::Ran { edge, number, body: text(&body) },
-                Due::Missed { count, .. } => Fact::Missed { edge, count },
+        }
+    }
+
+    fn send_frame(&mut self, edge: Edge, pipe: PipeId, message: FromEdge) {
+        let (relay, id) = (self.edges[edge].relay, self.edges[edge].answers_as());
+        self.send(pipe, Way::Up, move |world| {
+            world.with_relay(relay, |process, now| {
+                let Some((shard, subscriber)) = socket_on(process, pipe) else { return };
+                let shard = &mut process.shards[shard];
+                match (message, id) {
+                    (FromEdge::Subscribe(subscribe), _) => shard.subscribe(subscriber, subscribe, now),
+                    (message, Some(id)) => _ = hear(shard, &id, message, now),
+                    (_, None) => {}
+                }
             });
-        }
-        true
+        });
     }
 
-    fn answer(&mut self, edge: Edge, answer: Answer) {
-        let version = Version::get(answer.version());
-        if matches!(answer, Answer::Nack { .. }) {
-            self.edges[edge].disk.nack = Some(answer.clone());
-            self.note(Fact::Nacked { edge, version });
-        } else {
-            self.note(Fact::Acked { edge, version });
-        }
-        let messages = self.edges[edge].replica.as_mut().map(|replica| replica.answer(answer));
-        messages.into_iter().flatten().for_each(|message| self.say(edge, message));
-    }
-
-    fn repeat_answers(&mut self, edge: Edge) {
-        let messages = self.edges[edge].replica.as_ref().map(Replica::last_answers);
-        messages.into_iter().flatten().for_each(|message| self.say(edge, message));
-    }
-
-    fn say(&mut self, edge: Edge, message: FromEdge) {
-        let EdgeNode { transport, relay, pipe, .. } = self.edges[edge];
-        let id = self.edges[edge].id().map(|_| self.edges[edge].identity.clone());
-        match (transport, pipe, message) {
-            (Transport::WebSocket, Some(pipe), message) => self.send(pipe, Way::Up, move |world| {
-                world.with_relay(relay, |process, now| {
-                    let Some((shard, subscriber)) = socket_on(process, pipe) else { return };
-                    let shard = &mut process.shards[shard];
-                    match (message, id) {
-                        (FromEdge::Subscribe(subscribe), _) => shard.subscribe(subscriber, subscribe, now),
-                        (message, Some(id)) => _ = hear(shard, &id, message, now),
-                        (_, None) => {}
-                    }
-                });
-            }),
-            (Transport::WebSocket, None, _) => {}
-            (_, _, FromEdge::Subscribe(_)) => self.connect(edge, false),
-            (_, _, message) => id.into_iter().for_each(|id| self.post(edge, id, message.clone())),
-        }
-    }
-
-    /// An answer over HTTP, which may land anywhere, be lost, or arrive twice.
-    fn post(&mut self, edge: Edge, id: Identity, message: FromEdge) {
-        let relay =
-            if self.one_in(3) { self.random.usize(..self.relays.len()) } else { self.edges[edge].relay };
-        let (life, latency_ms) = (self.edges[edge].life, self.latency_ms());
+    /// Sends an answer over HTTP. It may land on any relay, and it or its response may be lost.
+    fn post(&mut self, edge: Edge, serial: u64, message: FromEdge) {
+        let Some(id) = self.edges[edge].answers_as() else { return };
+        let (relay, latency_ms) = (self.relay_behind_balancer(edge, true), self.latency_ms());
         self.after(latency_ms, move |world| {
             let mut heard = false;
-            if !(world.stormy && world.one_in(8)) {
+            if !(world.stormy && world.one_in(12)) {
                 world.with_relay(relay, |process, now| {
                     let shard = edge % process.shards.len();
-                    heard = process.ready && hear(&mut process.shards[shard], &id, message.clone(), now);
+                    heard = process.ready && hear(&mut process.shards[shard], &id, message, now);
                 });
             }
-            if !heard || (world.stormy && world.one_in(8)) {
-                world.after(500..3000, move |world| {
-                    let node = &world.edges[edge];
-                    if node.life == life
-                        && node.replica.as_ref().is_some_and(|own| own.last_answers().contains(&message))
-                    {
-                        world.post(edge, id, message);
+            if !heard || (world.stormy && world.one_in(12)) {
+                world.after(1..3000, move |world| {
+                    if world.edges[edge].connection_serial() == Some(serial) {
+                        world.on_fault(edge, &Fault::Silent);
                     }
                 });
             }
@@ -345,12 +373,7 @@ fn socket_on(process: &Process, pipe: PipeId) -> Option<(usize, usize)> {
 }
 
 /// Returns whether the shard took it.
-fn hear(
-    shard: &mut deltafan_relay::fanout::Shard,
-    edge: &Identity,
-    message: FromEdge,
-    now: std::time::Instant,
-) -> bool {
+fn hear(shard: &mut Shard, edge: &Identity, message: FromEdge, now: Instant) -> bool {
     match message {
         FromEdge::Ack { channel, version, result } => {
             shard.answer(edge, &channel, Answer::Ack { version, result }, now)
@@ -364,8 +387,4 @@ fn hear(
         _ => Ok(()),
     }
     .is_ok()
-}
-
-fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).into_owned()
 }

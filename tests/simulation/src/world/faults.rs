@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::{MESSAGES, STATE, World, edge::Disk, network::Way};
+use super::{MESSAGES, STATE, World, application::Disk, network::Way};
 use crate::facts::Fact;
 
-type Happening = (&'static str, u32, fn(&mut World));
+type Action = (&'static str, u32, fn(&mut World));
 
 /// Each with its weight.
-const WORK: [Happening; 10] = [
+const WORK: [Action; 12] = [
     ("publish", 16, |world| _ = world.publish("", false)),
     ("publish that some refuse", 3, |world| _ = world.publish("?", false)),
     ("rollout", 6, |world| _ = world.publish("", true)),
@@ -27,10 +27,17 @@ const WORK: [Happening; 10] = [
     ("rollback", 2, World::roll_back),
     ("deletion", 1, World::delete_channel),
     ("audit", 2, |world| world.audit(STATE)),
-    ("status", 8, |world| [STATE, MESSAGES].into_iter().for_each(|channel| world.read_ledger(channel))),
+    ("list of edges", 4, |world| {
+        [STATE, MESSAGES].into_iter().for_each(|channel| world.read_ledger(channel, |_| {}))
+    }),
+    ("status", 4, |world| world.ask_about_some_version(None)),
+    ("wait", 4, |world| {
+        let percent = [1, 50, 100][world.random.usize(..3)];
+        world.ask_about_some_version(Some(percent));
+    }),
 ];
 
-const FAULTS: [Happening; 14] = [
+const FAULTS: [Action; 15] = [
     ("center crash", 4, World::crash_center),
     ("center's disk full", 2, |world| world.center.disk_full_until = Some(world.moment_in(500..4000))),
     ("clock jump", 2, |world| {
@@ -54,7 +61,8 @@ const FAULTS: [Happening; 14] = [
     ("edge crash without disk", 2, |world| world.crash_edge(true)),
     ("edge move", 5, |world| {
         let edge = world.random.usize(..world.edges.len());
-        world.connect(edge, true);
+        let relay = world.random.usize(..world.relays.len());
+        world.move_edge(edge, relay);
     }),
     ("broken connection", 4, |world| {
         let edge = world.random.usize(..world.edges.len());
@@ -67,6 +75,10 @@ const FAULTS: [Happening; 14] = [
         let (edge, until) = (world.random.usize(..world.edges.len()), world.moment_in(1000..10_000));
         world.edges[edge].pipe.into_iter().for_each(|pipe| world.stall(pipe, Way::Down, until));
     }),
+    ("late nack", 2, |world| {
+        let edge = world.random.usize(..world.edges.len());
+        world.take_ack_back(edge);
+    }),
     ("drift", 1, |world| {
         let edge = world.random.usize(..world.edges.len());
         world.edges[edge].disk.drifted = true;
@@ -75,19 +87,19 @@ const FAULTS: [Happening; 14] = [
 
 /// Lets a test see that its seeds reach each.
 #[cfg(test)]
-pub(crate) fn fault_names() -> [&'static str; 14] {
+pub(crate) fn fault_names() -> [&'static str; 15] {
     FAULTS.map(|(name, ..)| name)
 }
 
 impl World {
     /// What may happen under this seed. Leaving out some faults lets the rest go deep.
-    pub(super) fn choose_happenings(&mut self) -> Vec<Happening> {
+    pub(super) fn choose_actions(&mut self) -> Vec<Action> {
         WORK.into_iter().chain(FAULTS.into_iter().filter(|_| self.random.u8(..3) > 0)).collect()
     }
 
-    pub(super) fn let_one_happen(&mut self, happenings: &[Happening]) {
-        let mut draw = self.random.u32(..happenings.iter().map(|(_, weight, _)| weight).sum::<u32>());
-        for (name, weight, happen) in happenings {
+    pub(super) fn let_one_happen(&mut self, actions: &[Action]) {
+        let mut draw = self.random.u32(..actions.iter().map(|(_, weight, _)| weight).sum::<u32>());
+        for (name, weight, happen) in actions {
             if draw < *weight {
                 self.note(Fact::Happened(name));
                 return happen(self);

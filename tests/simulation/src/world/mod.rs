@@ -1,10 +1,13 @@
 //! A fleet in virtual time: the product's state machines, with a simulated network, disk and clock.
 
+mod application;
 mod center;
 mod edge;
 mod faults;
 mod network;
 mod operator;
+#[cfg(test)]
+mod pair;
 mod relay;
 mod script;
 
@@ -36,6 +39,8 @@ struct World {
     stormy: bool,
     key: SigningKey,
     journal: Vec<Entry>,
+    /// Kept only for tests that look at the link's messages.
+    link_log: Option<Vec<relay::LinkMessage>>,
 
     pipes: Vec<network::Pipe>,
     center: center::CenterNode,
@@ -46,22 +51,7 @@ struct World {
 
 /// Everything that happens under `seed`.
 pub(crate) fn run(seed: u64) -> Vec<Entry> {
-    let (mut random, now) = (fastrand::Rng::with_seed(seed), Instant::now());
-    let mut world = World {
-        center: center::CenterNode::new(&mut random),
-        relays: (0..random.usize(2..=3)).map(|number| relay::RelayNode::new(number, &mut random)).collect(),
-        edges: Vec::new(),
-        operator: operator::Operator::default(),
-        pipes: Vec::new(),
-        random,
-        began: now,
-        now,
-        events: BTreeMap::new(),
-        serial: 0,
-        stormy: false,
-        key: SigningKey::from_seed(&[7; 32]),
-        journal: Vec::new(),
-    };
+    let mut world = World::new(seed);
     world.play();
     world.journal
 }
@@ -75,6 +65,28 @@ fn channel_of(name: &ChannelName) -> Channel {
 }
 
 impl World {
+    fn new(seed: u64) -> Self {
+        let (mut random, now) = (fastrand::Rng::with_seed(seed), Instant::now());
+        Self {
+            center: center::CenterNode::new(&mut random),
+            relays: (0..random.usize(2..=3))
+                .map(|number| relay::RelayNode::new(number, &mut random))
+                .collect(),
+            edges: Vec::new(),
+            operator: operator::Operator::default(),
+            pipes: Vec::new(),
+            random,
+            began: now,
+            now,
+            events: BTreeMap::new(),
+            serial: 0,
+            stormy: false,
+            key: SigningKey::from_seed(&[7; 32]),
+            journal: Vec::new(),
+            link_log: None,
+        }
+    }
+
     fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial

@@ -1,29 +1,33 @@
 //! The people and programs at the center's API.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use deltafan_api::{
     AuditRequest, EdgesQuery, ErrorCode, HistoryQuery, Keep, OnFailure, Plan, PublishRequest, RecoverRequest,
-    RollbackRequest, RolloutCommand, RolloutState, Wave,
+    RollbackRequest, RolloutCommand, RolloutState, StatusQuery, Wave,
 };
 use deltafan_center::machine::{self, Idempotency, Read, Reply, Request, Writer};
-use deltafan_core::Change;
+use deltafan_core::{Change, Version};
 
-use super::{MESSAGES, STATE, World, name_of};
-use crate::facts::{Channel, Content, Entry, Fact, MARKER_KEY, Write};
+use super::{MESSAGES, STATE, World, channel_of, name_of};
+use crate::facts::{Channel, Content, Counts, Entry, Fact, MARKER_KEY, Status, Write};
 
 const KEYS: [&str; 4] = ["a", "b", "c/d", "e"];
 const PLANS: [&str; 4] = ["25%,100%", "env=canary,100%", "region=r1,60%,100%", "1%,env=canary,50%,100%"];
+const RETRY_MS: Range<u64> = 200..1000;
+const WAIT_SECONDS: f64 = 8.0;
 
 #[derive(Default)]
 pub(super) struct Operator {
     writes: usize,
+    /// The version of each write that was answered, oldest first.
+    answered: Vec<(Channel, Version)>,
     /// The next publish differs a little from this, so that deltas are smaller than snapshots.
     last_content: Content,
 }
 
 impl World {
-    /// `flaw` ends the marker; see the edges for what it means.
+    /// `flaw` ends the marker; the application says what it means.
     pub(super) fn publish(&mut self, flaw: &str, in_waves: bool) -> usize {
         let (mut content, write) = (self.operator.last_content.clone(), self.operator.writes);
         content.insert(MARKER_KEY.into(), format!("w{write}{flaw}"));
@@ -84,13 +88,16 @@ impl World {
     fn try_write(&mut self, write: usize, request: Request, in_doubt: bool) {
         self.call(request.clone(), move |world, answer| {
             match answer.filter(|_| !(world.stormy && world.one_in(10))) {
-                Some(Ok(Reply::Published(published))) => world.note(Fact::Answered {
-                    write,
-                    version: published.version.get(),
-                    digest: published.digest.to_string(),
-                    created: published.created,
-                    number: published.number,
-                }),
+                Some(Ok(Reply::Published(published))) => {
+                    world.operator.answered.push((channel_of(&published.channel), published.version));
+                    world.note(Fact::Answered {
+                        write,
+                        version: published.version.get(),
+                        digest: published.digest.to_string(),
+                        created: published.created,
+                        number: published.number,
+                    });
+                }
                 // A restore forgets idempotency keys, so a refusal says nothing of an earlier try.
                 Some(Err(refusal)) if !in_doubt || refusal.code != ErrorCode::Unavailable => {
                     world.note(Fact::Remark(format!("write {write}: {refusal}")));
@@ -114,14 +121,19 @@ impl World {
         );
     }
 
+    /// Asks again while the center says that it is unavailable, as one that has just started may.
     pub(super) fn read(
         &mut self,
         channel: Channel,
         read: Read,
         take: impl FnOnce(&mut Self, Reply) + 'static,
     ) {
-        self.call(Request::Read(name_of(channel), read), |world, answer| {
-            answer.and_then(Result::ok).into_iter().zip([take]).for_each(|(reply, take)| take(world, reply));
+        self.call(Request::Read(name_of(channel), read.clone()), move |world, response| match response {
+            Some(Ok(reply)) => take(world, reply),
+            Some(Err(refusal)) if refusal.code == ErrorCode::Unavailable => {
+                world.after(RETRY_MS, move |world| world.read(channel, read, take));
+            }
+            _ => {}
         });
     }
 
@@ -130,7 +142,7 @@ impl World {
     }
 
     /// Does what an operator would about a paused rollout and a divergence.
-    pub(super) fn mend(&mut self) {
+    pub(super) fn resolve_incidents(&mut self) {
         self.read(STATE, Read::Rollout, |world, reply| match reply {
             Reply::Rollout(rollout) if rollout.state == RolloutState::Paused => world.steer_rollout(false),
             Reply::Rollout(rollout) if rollout.state == RolloutState::RolledBack => {
@@ -158,28 +170,36 @@ impl World {
     }
 
     pub(super) fn read_histories(&mut self) {
-        // A slow answer could lack the versions that history has dropped meanwhile.
+        [STATE, MESSAGES].into_iter().for_each(|channel| self.read_history(channel));
+    }
+
+    fn read_history(&mut self, channel: Channel) {
+        // A slow reply could lack the versions that history has dropped meanwhile.
         self.center.jobs_take_no_time = true;
-        for channel in [STATE, MESSAGES] {
-            let request = Request::Read(name_of(channel), Read::History(HistoryQuery::default()));
-            self.call(request, move |world, answer| {
-                let deletes = |entry: &Entry| {
-                    matches!(entry.fact, Fact::Submitted { channel: own, what: Write::Delete, .. } if own == channel)
-                };
-                let versions = match answer {
-                    Some(Ok(Reply::History(history))) => history.versions,
-                    // A deleted channel shows no history.
-                    _ if world.journal.iter().any(deletes) => return,
-                    _ => Vec::new(),
-                };
-                let versions = versions.iter().map(|row| (row.version.get(), row.digest.to_string())).collect();
-                world.note(Fact::History { channel, versions });
-            });
-        }
+        let (asked_at, request) =
+            (self.journal.len(), Request::Read(name_of(channel), Read::History(HistoryQuery::default())));
+        self.call(request, move |world, response| {
+            let deletes = |entry: &Entry| {
+                matches!(entry.fact, Fact::Submitted { channel: own, what: Write::Delete, .. } if own == channel)
+            };
+            let versions = match response {
+                // The center died, and is asked again when it starts.
+                None => return,
+                Some(Err(refusal)) if refusal.code == ErrorCode::Unavailable => {
+                    return world.after(RETRY_MS, move |world| world.read_history(channel));
+                }
+                Some(Ok(Reply::History(history))) => history.versions,
+                // A deleted channel shows no history.
+                _ if world.journal.iter().any(deletes) => return,
+                _ => Vec::new(),
+            };
+            let versions = versions.iter().map(|row| (row.version.get(), row.digest.to_string())).collect();
+            world.note(Fact::History { channel, versions, asked_at });
+        });
         self.center.jobs_take_no_time = false;
     }
 
-    pub(super) fn read_ledger(&mut self, channel: Channel) {
+    pub(super) fn read_ledger(&mut self, channel: Channel, then: impl FnOnce(&mut Self) + 'static) {
         self.read(channel, Read::Edges(EdgesQuery::default()), |world, reply| {
             let Reply::Edges(list) = reply else { return };
             for row in list.edges {
@@ -191,6 +211,47 @@ impl World {
                     state: row.state.to_string(),
                 });
             }
+            then(world);
         });
     }
+
+    /// Asks about the newest version of either channel, or about one of the last few that were answered.
+    pub(super) fn ask_about_some_version(&mut self, wait: Option<u64>) {
+        let recent =
+            self.operator.answered.iter().rev().nth(self.random.usize(..4)).filter(|_| self.random.bool());
+        let (channel, version) = match recent {
+            Some(&(channel, version)) => (channel, Some(version)),
+            None => (if self.one_in(4) { MESSAGES } else { STATE }, None),
+        };
+        self.read_status(channel, version, wait, |_| {});
+    }
+
+    /// `wait` is the percentage of acks to wait for.
+    pub(super) fn read_status(
+        &mut self,
+        channel: Channel,
+        version: Option<Version>,
+        wait: Option<u64>,
+        then: impl FnOnce(&mut Self) + 'static,
+    ) {
+        let query =
+            StatusQuery { version, wait: wait.map(|percent| percent as f64), timeout: Some(WAIT_SECONDS) };
+        self.read(channel, Read::Status(query), move |world, reply| {
+            let Reply::Status(status) = reply else { return };
+            world.note(Fact::Status(Status {
+                channel,
+                version: status.version.get(),
+                counts: plain(status.counts),
+                regions: status.regions.iter().map(|region| plain(region.counts)).collect(),
+                wait,
+                reached: status.reached,
+            }));
+            then(world);
+        });
+    }
+}
+
+fn plain(counts: deltafan_api::Counts) -> Counts {
+    let deltafan_api::Counts { total, acked, failed, pending, offline, held, expected, ack_rate } = counts;
+    Counts { total, acked, failed, pending, offline, held, expected, ack_rate }
 }

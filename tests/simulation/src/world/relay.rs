@@ -7,7 +7,7 @@ use std::{
 };
 
 use deltafan_core::{ChannelName, Region};
-use deltafan_link::{Down, Hello};
+use deltafan_link::{Down, Hello, Up};
 use deltafan_relay::{
     fanout::{Delivery, Shard, ShardSettings, SubscriberId, SubscriberKind},
     replication::{ChannelView, HistoryLimits, Job, Output, Replication, ReplicationSettings},
@@ -24,8 +24,8 @@ const SOCKET_ROOM: usize = 2;
 const DISK_DELAY_MS: u64 = 300;
 
 pub(super) struct RelayNode {
-    hello: Hello,
-    history_versions: usize,
+    pub(super) hello: Hello,
+    pub(super) history_versions: usize,
     pub(super) process: Option<Process>,
     life: u64,
     /// `None` until the relay has first reached the center.
@@ -37,7 +37,7 @@ pub(super) struct Process {
     replication: Replication,
     pub(super) shards: Vec<Shard>,
     pub(super) link: Option<PipeId>,
-    welcomed: bool,
+    pub(super) welcomed: bool,
     pub(super) ready: bool,
     pub(super) sockets: BTreeMap<(usize, SubscriberId), Socket>,
     alarm: Alarm,
@@ -46,8 +46,15 @@ pub(super) struct Process {
 pub(super) struct Socket {
     pub(super) pipe: PipeId,
     pub(super) edge: Edge,
-    pub(super) stay: SubscriberKind,
+    pub(super) kind: SubscriberKind,
     pub(super) unread: usize,
+}
+
+/// A message that a relay sent or heard.
+#[derive(Debug, PartialEq)]
+pub(super) enum LinkMessage {
+    Up(Up),
+    Down(Down),
 }
 
 impl RelayNode {
@@ -155,8 +162,14 @@ impl World {
         self.relays[relay].process.as_ref()?.link
     }
 
+    fn relay_sends(&mut self, link: PipeId, message: Up) {
+        self.link_log.iter_mut().for_each(|log| log.push(LinkMessage::Up(message.clone())));
+        self.send_up(link, message);
+    }
+
     pub(super) fn relay_hears(&mut self, relay: usize, link: PipeId, message: Down) {
         if self.link_of(relay) == Some(link) {
+            self.link_log.iter_mut().for_each(|log| log.push(LinkMessage::Down(message.clone())));
             self.with_relay(relay, |process, _| {
                 (process.welcomed, process.ready) = (true, true);
                 process.replication.handle_message(message);
@@ -199,7 +212,7 @@ impl World {
     fn carry_out_for(&mut self, relay: usize, process: &mut Process, output: Output) {
         match output {
             Output::Send(message) => {
-                process.link.into_iter().for_each(|link| self.send_up(link, message.clone()))
+                process.link.into_iter().for_each(|link| self.relay_sends(link, message.clone()))
             }
             Output::Tell(wanted, news) => {
                 let shards = (0..)
@@ -262,7 +275,12 @@ impl World {
                 && let Some(delivery) = shard.next_delivery(id, self.now)
             {
                 let (edge, pipe, linked) = (socket.edge, socket.pipe, process.welcomed);
-                let ends = socket.stay == SubscriberKind::Pull && delivery.ends_pull();
+                let ends = match socket.kind {
+                    SubscriberKind::Stream => false,
+                    // The client's first pull does not wait, so it ends whatever the relay has.
+                    SubscriberKind::Pull => true,
+                    SubscriberKind::AuditedPull => delivery.ends_pull(),
+                };
                 socket.unread += 1;
                 shard.set_receiving(id, socket.unread == SOCKET_ROOM);
                 let messages = self.encode(delivery, edge, relay, linked);
@@ -277,7 +295,7 @@ impl World {
             }
         }
         while let Some((message, link)) = shard.poll_up().zip(process.link) {
-            self.send_up(link, message);
+            self.relay_sends(link, message);
         }
         let interests: Vec<_> = std::iter::from_fn(|| shard.poll_interest()).collect();
         let any = !interests.is_empty();

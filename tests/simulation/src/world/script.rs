@@ -1,17 +1,21 @@
-//! The course of a run: a fleet, a storm, a calm, and one publish under observation.
+//! The course of a run: a fleet, a storm, a calm, and then a publish and a rollout under observation.
 
 use std::time::Duration;
 
 use deltafan_center::machine::{Read, Reply};
 
-use super::{MESSAGES, STATE, World, edge::Transport, network::Way};
-use crate::facts::Fact;
+use super::{MESSAGES, STATE, World, edge::EdgeNode, network::Way};
+use crate::facts::{Channel, Fact};
 
 const STORM_STEPS: usize = 40;
 /// The calm outlasts a dead connection's minute and the redelivery that follows it.
 const CALM_ROUNDS: usize = 5;
 const CALM_ROUND_MS: u64 = 30_000;
 const TRIAL_MS: u64 = 2500;
+/// By then the trial's publish is the newest version.
+const TRIAL_COMMIT_MS: u64 = 200;
+/// By then those that were stuck in the trial have caught up.
+const RECOVERY_MS: u64 = 10_000;
 
 impl World {
     pub(super) fn play(&mut self) {
@@ -19,6 +23,7 @@ impl World {
         self.storm();
         self.calm();
         self.trial();
+        self.calm_rollout();
         self.settle();
     }
 
@@ -35,12 +40,12 @@ impl World {
 
     fn storm(&mut self) {
         self.stormy = true;
-        let (happenings, backup_step) = (self.choose_happenings(), self.random.usize(..STORM_STEPS / 2));
+        let (actions, backup_step) = (self.choose_actions(), self.random.usize(..STORM_STEPS / 2));
         for step in 0..STORM_STEPS {
             if step == backup_step {
                 self.center.backup = Some(self.center.rows.clone());
             }
-            self.let_one_happen(&happenings);
+            self.let_one_happen(&actions);
             // Often within one round trip, so that things cross.
             let pause_ms = if self.random.bool() { self.random.u64(..60) } else { self.random.u64(..2500) };
             self.pass(pause_ms);
@@ -52,9 +57,10 @@ impl World {
     fn calm(&mut self) {
         for _ in 0..CALM_ROUNDS {
             self.pass(CALM_ROUND_MS);
-            self.mend();
+            self.resolve_incidents();
         }
         self.settle();
+        self.note(Fact::Calm);
     }
 
     /// Notes where the center stands. A deleted channel has no status, and is judged after the trial.
@@ -64,19 +70,22 @@ impl World {
         self.pass(CALM_ROUND_MS);
         self.read_histories();
         for channel in [STATE, MESSAGES] {
-            self.read_ledger(channel);
-            self.read(channel, Read::Info, move |world, reply| {
-                let Reply::Channel(info) = reply else { return };
-                let audited = |node: &super::edge::EdgeNode| {
-                    node.channel == channel && node.id().is_some() && node.transport != Transport::Pull
-                };
-                let drifted = (0..world.edges.len())
-                    .filter(|edge| audited(&world.edges[*edge]) && world.edges[*edge].disk.drifted);
-                let (version, digest) = (info.version.get(), info.digest.to_string());
-                world.note(Fact::Settled { channel, version, digest, drifted: drifted.collect() });
+            self.read_ledger(channel, move |world| {
+                world.read_status(channel, None, None, move |world| world.note_settled(channel));
             });
         }
         self.pass(1000);
+    }
+
+    fn note_settled(&mut self, channel: Channel) {
+        self.read(channel, Read::Info, move |world, reply| {
+            let Reply::Channel(info) = reply else { return };
+            let is_drifted =
+                |node: &EdgeNode| node.channel == channel && node.id().is_some() && node.disk.drifted;
+            let drifted = (0..world.edges.len()).filter(|edge| is_drifted(&world.edges[*edge])).collect();
+            let (version, digest) = (info.version.get(), info.digest.to_string());
+            world.note(Fact::Settled { channel, version, digest, drifted });
+        });
     }
 
     fn trial(&mut self) {
@@ -93,7 +102,16 @@ impl World {
         let unaffected = (stuck_edge + 1..self.edges.len()).filter(is_free).collect();
         let shards = self.relays.iter().map(|relay| relay.shards()).sum();
         self.note(Fact::TrialBegan { write, unaffected, relays: self.relays.len(), shards });
-        self.pass(TRIAL_MS - 1);
+        self.pass(TRIAL_COMMIT_MS);
+        // This wait cannot be reached before the stuck edge reads again.
+        self.read_status(STATE, None, Some(100), |_| {});
+        self.pass(TRIAL_MS - TRIAL_COMMIT_MS - 1);
         self.note(Fact::TrialEnded);
+    }
+
+    /// With every edge online, the size of each wave is known exactly.
+    fn calm_rollout(&mut self) {
+        self.pass(RECOVERY_MS);
+        self.publish("", true);
     }
 }

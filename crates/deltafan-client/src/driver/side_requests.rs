@@ -7,9 +7,9 @@ use crate::Transport;
 use crate::token::Token;
 use crate::transport::{Connection, Endpoint, Incoming, Outgoing, is_fresh, pull};
 
-/// What an errand brings back.
+/// What a side request found.
 pub(super) enum Finding {
-    /// The stream may have lost this.
+    /// A safety pull brought an update that the stream may have lost.
     Update(Update),
     /// The transport at this place in the list works again.
     BetterTransport(usize),
@@ -40,7 +40,7 @@ pub(super) async fn try_transports(
     None
 }
 
-/// Looking before moving keeps a whole fleet in place when it is the center that is down.
+/// The edge moves only to a relay that has the center, so that a fleet stays in place when the center is down.
 pub(super) async fn find_fresh_relay(relays: Vec<(usize, Endpoint)>, from: Subscribe) -> Option<Finding> {
     for (relay, endpoint) in relays {
         if is_fresh(&endpoint.as_observer(), &from).await {

@@ -2,36 +2,23 @@
 
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use deltafan_core::protocol::code;
+use fastrand::Rng;
 
+use super::backoff::Backoff;
 use crate::Fault;
 
-const RECONNECT_PAUSES: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(5));
-/// Long, so that two machines with one edge id do not take the stream from each other in a loop.
-const SUPERSEDED_PAUSES: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(120));
-/// A connection that lasted this long was a success, and the pauses start small again.
+const RECONNECT: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+/// These pauses are long, so that two machines with one edge id do not take the stream from each other in a loop.
+const SUPERSEDED: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(120));
+/// A connection that lasted this long was a success, so the pauses start small again.
 const STEADY_AFTER: Duration = Duration::from_secs(10);
+/// A rival with the same edge id would have come back within this time.
+const UNRIVALLED_AFTER: Duration = Duration::from_secs(240);
 
-/// Pauses that double up to a limit, each shortened by up to a half at random.
+/// The relay and the transport in use, each as its place in the configured list.
 #[derive(Debug)]
-pub(crate) struct Backoff {
-    pauses: ExponentialBackoff,
-    longest: Duration,
-}
-
-impl Backoff {
-    pub(crate) fn new(first: Duration, longest: Duration) -> Self {
-        let builder = ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest);
-        Self { pauses: builder.without_max_times().build(), longest }
-    }
-
-    pub(crate) fn next_pause(&mut self) -> Duration {
-        self.pauses.next().unwrap_or(self.longest).mul_f64(0.5 + fastrand::f64() / 2.0)
-    }
-}
-
-pub(super) struct Route {
+pub struct Route {
     relay: usize,
     /// For each relay, the place in the list of transports of the one to try there.
     ranks: Vec<usize>,
@@ -39,50 +26,60 @@ pub(super) struct Route {
     failed_attempts: usize,
     reconnect: Backoff,
     superseded: Backoff,
+    random: Rng,
 }
 
 impl Route {
-    pub(super) fn new(relays: usize, transports: usize) -> Self {
+    /// Starts with the first relay and the best transport.
+    pub fn new(relays: usize, transports: usize, random: Rng) -> Self {
         Self {
             relay: 0,
             ranks: vec![0; relays],
             transports,
             failed_attempts: 0,
-            reconnect: Backoff::new(RECONNECT_PAUSES.0, RECONNECT_PAUSES.1),
-            superseded: Backoff::new(SUPERSEDED_PAUSES.0, SUPERSEDED_PAUSES.1),
+            reconnect: RECONNECT,
+            superseded: SUPERSEDED,
+            random,
         }
     }
 
-    pub(super) fn relay(&self) -> usize {
+    /// Every relay, starting with the one in use, since no message says that a relay has the center again.
+    pub fn relays_from_own(&self) -> impl Iterator<Item = usize> {
+        (self.relay..self.ranks.len()).chain(0..self.relay)
+    }
+
+    /// The relay in use, or the one to try next.
+    pub fn relay(&self) -> usize {
         self.relay
     }
 
-    pub(super) fn rank(&self) -> usize {
+    pub(crate) fn rank(&self) -> usize {
         self.ranks[self.relay]
     }
 
-    pub(super) fn move_to_relay(&mut self, relay: usize) {
+    /// Makes `relay` the one to try next.
+    pub fn move_to_relay(&mut self, relay: usize) {
         self.relay = relay;
     }
 
-    pub(super) fn move_to_rank(&mut self, rank: usize) {
+    pub(crate) fn move_to_rank(&mut self, rank: usize) {
         self.ranks[self.relay] = rank;
     }
 
     /// Moves on, and gives the pause before the next attempt. `lasted` counts from the relay's
     /// first sign of life, if it gave one.
-    pub(super) fn on_fault(&mut self, fault: &Fault, lasted: Option<Duration>) -> Duration {
+    pub fn on_fault(&mut self, fault: &Fault, lasted: Option<Duration>) -> Duration {
         if lasted >= Some(STEADY_AFTER) {
-            self.reconnect = Backoff::new(RECONNECT_PAUSES.0, RECONNECT_PAUSES.1);
+            self.reconnect = RECONNECT;
         }
-        if lasted >= Some(2 * SUPERSEDED_PAUSES.1) {
-            self.superseded = Backoff::new(SUPERSEDED_PAUSES.0, SUPERSEDED_PAUSES.1);
+        if lasted >= Some(UNRIVALLED_AFTER) {
+            self.superseded = SUPERSEDED;
         }
         let rank = match (fault, lasted) {
             (Fault::Refused { code, .. }, _) if code == code::SUPERSEDED => {
-                return self.superseded.next_pause();
+                return self.superseded.next_pause(&mut self.random);
             }
-            // Something answers there, and may let another transport through.
+            // Something accepted the connection, and it may let another transport through.
             (Fault::Silent | Fault::Protocol(_), None) => (self.rank() + 1) % self.transports,
             (_, None) => 0,
             (_, Some(_)) => self.rank(),
@@ -92,7 +89,7 @@ impl Route {
         self.failed_attempts = if lasted.is_some() { 0 } else { self.failed_attempts + 1 };
         // The pause is per round of all relays, so that dead ones do not delay reaching a live one.
         if self.failed_attempts.is_multiple_of(self.ranks.len()) {
-            self.reconnect.next_pause()
+            self.reconnect.next_pause(&mut self.random)
         } else {
             Duration::ZERO
         }
@@ -105,7 +102,7 @@ mod tests {
 
     #[test]
     fn every_relay_is_tried_before_a_worse_transport() {
-        let mut route = Route::new(2, 3);
+        let mut route = Route::new(2, 3, Rng::with_seed(1));
         let tried = [(); 7].map(|()| {
             let attempt = (route.relay(), route.rank());
             route.on_fault(&Fault::Silent, None);
@@ -116,18 +113,16 @@ mod tests {
 
     #[test]
     fn relay_that_is_down_is_retried_for_good_with_bounded_pauses() {
-        let mut route = Route::new(1, 3);
+        let mut route = Route::new(1, 3, Rng::with_seed(1));
         let pauses = [(); 1000].map(|()| route.on_fault(&Fault::Network("refused".into()), None));
-        assert!(pauses[0] <= RECONNECT_PAUSES.0 && route.rank() == 0);
-        assert!(
-            pauses[10..].iter().all(|pause| (RECONNECT_PAUSES.1 / 2..=RECONNECT_PAUSES.1).contains(pause))
-        );
+        assert!(pauses[0] <= Duration::from_millis(200) && route.rank() == 0);
+        assert!(pauses[10..].iter().all(|pause| (2500..=5000).contains(&pause.as_millis())));
         assert_ne!(pauses[998], pauses[999]);
     }
 
     #[test]
     fn superseded_edge_waits_ever_longer_on_the_same_relay() {
-        let mut route = Route::new(2, 3);
+        let mut route = Route::new(2, 3, Rng::with_seed(1));
         let fault = Fault::Refused { code: code::SUPERSEDED.into(), message: String::new() };
         let pauses = [(); 5].map(|()| route.on_fault(&fault, Some(Duration::from_secs(30))));
         assert!(pauses[0] >= Duration::from_secs(5) && pauses[4] >= Duration::from_secs(60));

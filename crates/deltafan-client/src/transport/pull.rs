@@ -1,23 +1,18 @@
 //! Pull and long poll.
 
-use std::time::Duration;
-
 use deltafan_core::ChannelName;
-use deltafan_core::protocol::{Joiner, Subscribe, ToEdge, code};
+use deltafan_core::protocol::{Assembler, Subscribe, ToEdge, code};
 use reqwest::{Response, StatusCode};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::http::about_channel;
 use super::{Endpoint, Inbox, Incoming, decode};
 use crate::Fault;
+use crate::machine::poll::{self, Ending};
 
 const STALE_HEADER: &str = "deltafan-stale";
-/// Below the minute after which proxies cut an idle request.
-const LONGEST_WAIT: Duration = Duration::from_secs(50);
 /// A channel of the default largest size, in base64, with room to spare.
 const MAX_BODY_BYTES: usize = i32::MAX as usize;
-/// The least time between polls that bring no update.
-const EMPTY_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A pull that does not wait, up to the end of its headers.
 pub(super) async fn start(endpoint: &Endpoint, from: &Subscribe) -> Result<Response, Fault> {
@@ -25,7 +20,7 @@ pub(super) async fn start(endpoint: &Endpoint, from: &Subscribe) -> Result<Respo
     Ok(timeout(endpoint.silence_timeout, endpoint.follow("updates", from).send()).await??)
 }
 
-/// Delivers the answer to a poll, and asks for the next.
+/// Delivers the response to a pull, and asks for the next.
 pub(super) async fn finish(
     endpoint: Endpoint,
     channel: ChannelName,
@@ -40,21 +35,22 @@ pub(super) async fn finish(
 /// One long poll.
 pub(super) async fn wait(endpoint: Endpoint, from: Subscribe, inbox: Inbox) -> Result<(), Fault> {
     let started = Instant::now();
-    let wait = (endpoint.silence_timeout * 3 / 4).clamp(EMPTY_POLL_INTERVAL, LONGEST_WAIT);
+    let wait = poll::wait(endpoint.silence_timeout);
     let request = endpoint
         .follow("updates", &from)
         .query(&[("wait", wait.as_secs())])
         .query(&[("audits", true)])
         .send();
     let response = timeout(wait + endpoint.connect_timeout * 2, request).await??;
-    let pause = match response.status() {
-        StatusCode::OK => Duration::ZERO,
-        StatusCode::FORBIDDEN => LONGEST_WAIT,
-        _ => EMPTY_POLL_INTERVAL,
+    let ending = match response.status() {
+        StatusCode::OK => Ending::Delivered,
+        StatusCode::FORBIDDEN => Ending::Forbidden,
+        _ => Ending::Nothing,
     };
     deliver(&endpoint, &from.channel, response, &inbox).await?;
-    if let Some(rest) = pause.checked_sub(started.elapsed()) {
-        sleep(rest).await;
+    let pause = ending.pause(started.elapsed());
+    if !pause.is_zero() {
+        sleep(pause).await;
     }
     inbox.deliver(Incoming::PollEnded(from.channel)).await;
     Ok(())
@@ -93,7 +89,7 @@ async fn deliver(
 
 async fn read(endpoint: &Endpoint, channel: &ChannelName, response: Response) -> Result<Incoming, Fault> {
     match response.status() {
-        StatusCode::OK => decode(&endpoint.body(response, MAX_BODY_BYTES).await?, &mut Joiner::default()),
+        StatusCode::OK => decode(&endpoint.body(response, MAX_BODY_BYTES).await?, &mut Assembler::default()),
         StatusCode::NOT_MODIFIED => Ok(Incoming::Heartbeat),
         _ => about_channel(channel, endpoint.refusal(response).await),
     }

@@ -1,0 +1,28 @@
+//! Pauses between attempts.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+/// Pauses that double up to a limit, each shortened by up to a half at random.
+#[derive(Clone, Copy, Debug)]
+pub struct Backoff {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    /// Between searches for a relay that has the center, while the edge's own has lost it.
+    pub const STALE_RELAY: Self = Self::new(Duration::from_secs(1), Duration::from_secs(30));
+
+    pub(super) const fn new(first: Duration, longest: Duration) -> Self {
+        Self { next: first, longest }
+    }
+
+    /// The pause before the next attempt.
+    pub fn next_pause(&mut self, random: &mut Rng) -> Duration {
+        let pause = self.next;
+        self.next = (2 * pause).min(self.longest);
+        pause.mul_f64(0.5 + random.f64() / 2.0)
+    }
+}

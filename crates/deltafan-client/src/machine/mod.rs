@@ -1,0 +1,27 @@
+//! The edge's decisions, with no socket, file or clock: time and randomness are arguments.
+//!
+//! The rest of this crate does the I/O for these types, and the simulation runs them in virtual time.
+//! They are not part of the library's stable API.
+//!
+//! | type | decides |
+//! | --- | --- |
+//! | [`Follower`] | what a channel subscribes with, which updates it takes, and what it sends back |
+//! | [`Applied`] | what the application's ack or nack stores, and which answers follow |
+//! | [`MessageRunner`] | which message runs next, when it is tried again, and when a version is acked |
+//! | [`Reaction`] | what a relay's error means for the connection |
+//! | [`Route`] | which relay and transport to try next, and after what pause |
+
+mod applied;
+mod backoff;
+mod follower;
+mod messages;
+pub mod poll;
+mod reaction;
+mod route;
+
+pub use applied::{Applied, Checkpoint};
+pub use backoff::Backoff;
+pub use follower::{Follower, Outcome, Transfer};
+pub use messages::{MessageRunner, Next, Progress};
+pub use reaction::Reaction;
+pub use route::Route;

@@ -1,0 +1,186 @@
+//! The application on an edge, which may refuse a version, fail a message or take an ack back, and its disk.
+
+use std::time::Instant;
+
+use deltafan_client::{
+    Due, Received, Transfer,
+    machine::{Applied, Checkpoint, MessageRunner, Next, Progress},
+};
+use deltafan_core::{Digest, Version};
+
+use super::{MESSAGES, World, name_of};
+use crate::facts::{Channel, Edge, Fact, MARKER_KEY};
+
+/// What outlives a crash: the records that the client writes to its files.
+#[derive(Default)]
+pub(super) struct Disk {
+    pub(super) checkpoint: Checkpoint,
+    progress: Option<Progress>,
+    /// Someone has edited what the application applied.
+    pub(super) drifted: bool,
+}
+
+pub(super) struct Application {
+    applied: Applied,
+    /// The version before the applied one, which a late nack goes back to.
+    replaced: Option<Received>,
+    /// Only on a message channel.
+    runner: Option<MessageRunner>,
+    /// The newest version that the application has not yet taken.
+    waiting: Option<Received>,
+    is_busy: bool,
+}
+
+impl Application {
+    pub(super) fn resume(channel: Channel, disk: &Disk, random: fastrand::Rng) -> Self {
+        let runner = (channel == MESSAGES).then(|| {
+            MessageRunner::resume(name_of(channel), disk.progress.clone(), &disk.checkpoint, random)
+        });
+        Self {
+            applied: Applied::resume(disk.checkpoint.clone()),
+            replaced: None,
+            runner,
+            waiting: None,
+            is_busy: false,
+        }
+    }
+}
+
+impl World {
+    fn application(&mut self, edge: Edge) -> Option<&mut Application> {
+        Some(&mut self.edges[edge].process.as_mut()?.application)
+    }
+
+    fn runner(&mut self, edge: Edge) -> Option<&mut MessageRunner> {
+        self.application(edge)?.runner.as_mut()
+    }
+
+    pub(super) fn hand_to_application(&mut self, edge: Edge, received: Received, transfer: Transfer) {
+        if transfer.snapshot && std::mem::take(&mut self.edges[edge].disk.drifted) {
+            self.note(Fact::Happened("repaired"));
+        }
+        let Some(application) = self.application(edge) else { return };
+        application.waiting = Some(received);
+        self.after_a_while(edge, |_| {});
+    }
+
+    /// Unless the application is busy, makes it so for a while. Then `finish` runs, and it works on.
+    fn after_a_while(&mut self, edge: Edge, finish: impl FnOnce(&mut Self) + 'static) {
+        let Some(process) = self.edges[edge].process.as_mut().filter(|it| !it.application.is_busy) else {
+            return;
+        };
+        process.application.is_busy = true;
+        let (life, latency_ms) = (process.life, self.latency_ms());
+        self.after(latency_ms, move |world| {
+            if let Some(process) = world.edges[edge].process.as_mut().filter(|process| process.life == life) {
+                process.application.is_busy = false;
+                finish(world);
+                world.work(edge);
+            }
+        });
+    }
+
+    fn work(&mut self, edge: Edge) {
+        let Some(application) = self.application(edge) else { return };
+        match (&mut application.runner, application.waiting.take()) {
+            (Some(runner), waiting) => {
+                waiting.into_iter().for_each(|update| runner.receive(update));
+                self.run_messages(edge, self.now);
+            }
+            (None, Some(update)) => self.apply(edge, &update),
+            (None, None) => {}
+        }
+    }
+
+    /// A marker that ends in `!` is refused by every edge, and one in `?` by every other.
+    fn apply(&mut self, edge: Edge, update: &Received) {
+        let marker = update.content.get(MARKER_KEY).map(|marker| text(marker)).unwrap_or_default();
+        if marker.ends_with('!') || (marker.ends_with('?') && edge % 2 == 1) {
+            self.nack(edge, update.version, "it does not load");
+        } else {
+            self.ack(edge, update, None);
+        }
+    }
+
+    fn run_messages(&mut self, edge: Edge, now: Instant) {
+        while let Some(next) = self.runner(edge).map(|runner| runner.next(now)) {
+            match next {
+                Next::Ack(update, result) => {
+                    self.ack(edge, &update, result);
+                    self.runner(edge).into_iter().for_each(MessageRunner::acked);
+                }
+                Next::Nack(version, reason) => self.nack(edge, version, &reason),
+                Next::Run(_) if self.stormy && self.one_in(6) => {
+                    let version = self.runner(edge).and_then(|runner| runner.failed("it failed", now));
+                    version.into_iter().for_each(|version| self.nack(edge, version, "it failed"));
+                }
+                Next::Run(due) => {
+                    self.note(match due {
+                        Due::Message { number, body } => Fact::Ran { edge, number, body: text(&body) },
+                        Due::Missed { count, through } => Fact::Missed { edge, count, through },
+                    });
+                    // A crash before the cursor is stored makes the message run again.
+                    return self.after_a_while(edge, move |world| world.store_cursor(edge));
+                }
+                Next::Wait(Some(time)) => {
+                    return self.at(time, move |world| world.after_a_while(edge, |_| {}));
+                }
+                Next::Wait(None) => return,
+            }
+        }
+    }
+
+    fn store_cursor(&mut self, edge: Edge) {
+        let Some(runner) = self.runner(edge) else { return };
+        let progress = runner.prepare_done(None).ok().flatten().expect("a message has run");
+        runner.done(progress.clone());
+        self.edges[edge].disk.progress = Some(progress);
+    }
+
+    fn ack(&mut self, edge: Edge, update: &Received, result: Option<String>) {
+        let Some(Application { applied, replaced, .. }) = self.application(edge) else { return };
+        if let Some(earlier) = applied.received().filter(|earlier| earlier.version < update.version) {
+            *replaced = Some(earlier.clone());
+        }
+        let checkpoint = applied.prepare_ack(update, result).expect("the result is short");
+        let answer = applied.ack(checkpoint.clone());
+        self.edges[edge].disk.checkpoint = checkpoint;
+        self.note(Fact::Acked { edge, version: update.version.get() });
+        self.answer(edge, answer);
+    }
+
+    fn nack(&mut self, edge: Edge, version: Version, reason: &str) {
+        let Some(application) = self.application(edge) else { return };
+        let answer = application.applied.nack(version, reason);
+        self.note(Fact::Nacked { edge, version: version.get() });
+        self.answer(edge, answer);
+    }
+
+    /// The service fails some time after its ack, and goes back one version.
+    pub(super) fn take_ack_back(&mut self, edge: Edge) {
+        let Some(Application { applied, replaced, runner: None, .. }) = self.application(edge) else {
+            return;
+        };
+        let Some((restored, rejected)) = replaced.take().zip(applied.received().map(|it| it.version)) else {
+            return;
+        };
+        let (checkpoint, answers) =
+            applied.take_back("it leaks", Some(&restored)).expect("a version is applied");
+        self.edges[edge].disk.checkpoint = checkpoint;
+        self.note(Fact::Nacked { edge, version: rejected.get() });
+        self.note(Fact::TookBack { edge, version: rejected.get() });
+        answers.into_iter().for_each(|answer| self.answer(edge, answer));
+    }
+
+    pub(super) fn audit_edge(&mut self, edge: Edge, id: u64) {
+        let (channel, drifted) = (name_of(self.edges[edge].channel), self.edges[edge].disk.drifted);
+        let Some(Application { applied, .. }) = self.application(edge) else { return };
+        let found = if drifted { Digest::from_bytes([0; 32]) } else { applied.content().digest() };
+        let report = applied.audit_report(channel, id, found);
+        self.say(edge, vec![report]);
+    }
+}
+
+pub(super) fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
