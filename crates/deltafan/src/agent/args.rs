@@ -46,12 +46,12 @@ pub struct Args {
     /// Trust the certificates in this PEM file instead of the system's
     #[arg(long, value_name = "FILE", env = "DELTAFAN_CA_FILE")]
     pub(super) ca_file: Option<PathBuf>,
-    /// The transports to try, best first
+    /// The transports to try, best first (`poll` also means `pull`)
     #[arg(
         long = "transport",
         value_name = "LIST",
         value_delimiter = ',',
-        default_value = "websocket,sse,poll"
+        default_value = "websocket,sse,pull"
     )]
     pub(super) transports: Vec<Transport>,
     /// How long a relay may take to accept a connection

@@ -35,7 +35,7 @@ pub(super) struct Directory {
 
 impl Directory {
     /// Takes a directory that is missing, empty or already the agent's.
-    pub(super) fn claim(path: &Path, permissions: Permissions) -> anyhow::Result<Self> {
+    pub(super) fn take(path: &Path, permissions: Permissions) -> anyhow::Result<Self> {
         let path = std::path::absolute(path)?;
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             bail!("--dir {} must end in the name of a directory", path.display());

@@ -29,14 +29,14 @@ pub(super) struct Mirror {
     retry: Option<Retry>,
 }
 
-/// An update that the disk failed, through no fault of its content.
+/// An update that failed because of the disk, not its content, and so is tried again.
 struct Retry {
     update: Update,
     pause: Duration,
     at: Instant,
 }
 
-/// What a version took the place of.
+/// What the directory held before a version was installed.
 enum Replaced {
     Version(Received),
     Nothing,
@@ -45,7 +45,7 @@ enum Replaced {
 }
 
 impl Mirror {
-    /// Mends the directory first, since subscribing repeats the last ack.
+    /// Restores the directory before it subscribes, because subscribing repeats the last ack.
     pub(super) async fn start(
         client: &Client,
         service: Service,
@@ -101,7 +101,7 @@ impl Mirror {
                     is_disk_failure(&error).then(|| Retry { update, pause, at: Instant::now() + pause });
             }
         }
-        // Old trees hold a deleted channel's values, and room that a full disk needs.
+        // Old trees are removed because they hold a deleted channel's values, or space that a full disk needs.
         let forget = deleted || self.retry.is_some();
         let tidy = self.service.on_disk(move |directory| {
             directory.discard_stage()?;

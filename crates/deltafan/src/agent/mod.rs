@@ -33,35 +33,39 @@ use self::state::StateDirectory;
 const GRACE: Duration = Duration::from_secs(10);
 
 /// What the agent holds on disk for one channel.
-enum Claim {
+enum ChannelDirectory {
     Files(Directory),
     Messages(StateDirectory, ShellLine),
 }
 
-/// Runs until SIGTERM or SIGINT. It fails only on what trying again cannot mend.
+/// Runs until SIGTERM or SIGINT. It fails only on errors that trying again cannot fix.
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let termination = deltafan_server::termination()?;
     let mut config = client_config(&args);
     // Bad settings must be refused before any directory is taken.
     Client::start(config.clone())?;
-    let claims =
-        args.channels.0.iter().map(|channel| claim(&args, channel)).collect::<Result<Vec<_>, _>>()?;
-    config.renewed_token_file = claims.first().map(|claim| match claim {
-        Claim::Files(directory) => directory.state.renewed_token(),
-        Claim::Messages(state, _) => state.renewed_token(),
+    let directories = args
+        .channels
+        .0
+        .iter()
+        .map(|channel| take_directory(&args, channel))
+        .collect::<Result<Vec<_>, _>>()?;
+    config.renewed_token_file = directories.first().map(|directory| match directory {
+        ChannelDirectory::Files(directory) => directory.state.renewed_token(),
+        ChannelDirectory::Messages(state, _) => state.renewed_token(),
     });
     let client = Client::start(config)?;
 
     let stop = CancellationToken::new();
     let mut tasks = JoinSet::new();
-    for (channel, claim) in args.channels.0.iter().zip(claims) {
+    for (channel, directory) in args.channels.0.iter().zip(directories) {
         let span = tracing::info_span!("channel", name = %channel.name);
         let (client, name, stop) = (client.clone(), channel.name.clone(), stop.clone());
-        match claim {
-            Claim::Messages(state, command) => {
+        match directory {
+            ChannelDirectory::Messages(state, command) => {
                 tasks.spawn(exec::run(client, name, state, command, stop).instrument(span))
             }
-            Claim::Files(directory) => {
+            ChannelDirectory::Files(directory) => {
                 let service = Service::new(&args, channel, directory);
                 let (health_for, on_delete) = (args.health_for, args.on_delete);
                 let mirror = async move {
@@ -95,11 +99,11 @@ fn client_config(args: &Args) -> Config {
     config
 }
 
-fn claim(args: &Args, channel: &ChannelArgs) -> anyhow::Result<Claim> {
+fn take_directory(args: &Args, channel: &ChannelArgs) -> anyhow::Result<ChannelDirectory> {
     if let Some(line) = &channel.exec {
         let command = ShellLine { flag: "--exec", line: line.clone(), time_limit: args.command_timeout };
-        return Ok(Claim::Messages(StateDirectory::lock(channel.dir.join(".deltafan"))?, command));
+        return Ok(ChannelDirectory::Messages(StateDirectory::lock(channel.dir.join(".deltafan"))?, command));
     }
     let permissions = Permissions { file_mode: args.file_mode, owner: args.owner.unwrap_or_default() };
-    Directory::claim(&channel.dir, permissions).map(Claim::Files)
+    Directory::take(&channel.dir, permissions).map(ChannelDirectory::Files)
 }

@@ -4,6 +4,8 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 
+use nix::unistd::{Group, User};
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Permissions {
     pub(super) file_mode: u32,
@@ -26,7 +28,7 @@ impl Permissions {
         set(directory, self.owner, self.directory_mode() | inherited_setgid)
     }
 
-    /// The top of a new tree takes the place of a directory that an operator may have set up.
+    /// A new tree keeps the owner and mode of the directory that it replaces, which an operator may have set.
     pub(super) fn set_on_successor(&self, directory: &File, predecessor: &Metadata) -> io::Result<()> {
         // Only root can give a directory away; anyone else keeps it, and the swap still works.
         let _ = fchown(directory, None, Some(predecessor.gid()));
@@ -64,19 +66,28 @@ pub(super) fn parse_file_mode(text: &str) -> Result<u32, String> {
 
 pub(super) fn parse_owner(text: &str) -> Result<Owner, String> {
     let (user, group) = text.split_once(':').unwrap_or((text, ""));
-    Ok(Owner { user: look_up(user, "/etc/passwd")?, group: look_up(group, "/etc/group")? })
+    Ok(Owner {
+        user: look_up("user", user, |name| Ok(User::from_name(name)?.map(|user| user.uid.as_raw())))?,
+        group: look_up("group", group, |name| Ok(Group::from_name(name)?.map(|group| group.gid.as_raw())))?,
+    })
 }
 
-fn look_up(name: &str, table: &str) -> Result<Option<u32>, String> {
+/// `find` asks the system's name service, so that accounts in LDAP or systemd are found too.
+fn look_up(
+    kind: &str,
+    name: &str,
+    find: fn(&str) -> nix::Result<Option<u32>>,
+) -> Result<Option<u32>, String> {
     if name.is_empty() {
         return Ok(None);
     }
-    let listed = || {
-        let rows = fs::read_to_string(table).ok()?;
-        rows.lines().find(|row| row.split(':').next() == Some(name))?.split(':').nth(2)?.parse().ok()
-    };
-    let id = name.parse().ok().or_else(listed);
-    id.map(Some).ok_or_else(|| format!("{name:?} is not in {table}; give its number instead"))
+    if let Ok(id) = name.parse() {
+        return Ok(Some(id));
+    }
+    match find(name) {
+        Ok(None) => Err(format!("this system has no {kind} {name:?}; give its number instead")),
+        found => found.map_err(|error| format!("cannot look up the {kind} {name:?}: {error}")),
+    }
 }
 
 #[cfg(test)]
@@ -87,6 +98,8 @@ mod tests {
     fn owner_is_read_as_chown_reads_it() {
         assert_eq!(parse_owner("root:12"), Ok(Owner { user: Some(0), group: Some(12) }));
         assert_eq!(parse_owner(":12"), Ok(Owner { user: None, group: Some(12) }));
+        assert_eq!(parse_owner("12:root"), Ok(Owner { user: Some(12), group: Some(0) }));
+        assert!(parse_owner(":no-such-group").unwrap_err().contains("no group"));
         assert!(parse_owner("no-such-user").unwrap_err().contains("no-such-user"));
     }
 

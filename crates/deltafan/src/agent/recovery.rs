@@ -29,7 +29,7 @@ pub(super) async fn recover(service: &Service) -> anyhow::Result<LocalCopy> {
     Ok(copy)
 }
 
-/// State left by an earlier agent is no licence to delete a directory that has since been put there.
+/// Refuses a directory that someone has put in place of the agent's own, since its files would be deleted.
 async fn refuse_a_replaced_directory(service: &Service, expected: &Content) -> anyhow::Result<()> {
     let path = service.directory.path();
     if service.directory.is_unsettled() || path.is_symlink() || !path.is_dir() {
