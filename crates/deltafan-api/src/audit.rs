@@ -21,7 +21,7 @@ pub struct AuditRequest {
     pub timeout: Option<Duration>,
 }
 
-/// The answer to `POST /v1/channels/{channel}/audit`, once every edge has reported or the time is up.
+/// The response to `POST /v1/channels/{channel}/audit`, once every edge has reported or the time is up.
 /// `GET` gives the newest one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Audit {
@@ -90,7 +90,7 @@ pub struct RecoverRequest {
     pub keep: Keep,
 }
 
-/// The answer to `POST /v1/recover`.
+/// The response to `POST /v1/recover`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Recovered {
     /// The version that each recovered channel jumped to.

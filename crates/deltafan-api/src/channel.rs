@@ -1,6 +1,6 @@
 //! Channels, their settings and their keys.
 //!
-//! `DELETE /v1/channels/{channel}` deletes one, and answers with its last, empty version as a
+//! `DELETE /v1/channels/{channel}` deletes one, and responds with its last, empty version as a
 //! [`Published`](crate::Published).
 
 use deltafan_core::{ChannelName, Digest, Key, Version};
@@ -19,7 +19,7 @@ pub enum ChannelKind {
     Messages,
 }
 
-/// The answer to `GET /v1/channels/{channel}`, and a row of [`ChannelList`].
+/// The response to `GET /v1/channels/{channel}`, and a row of [`ChannelList`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ChannelInfo {
     /// The channel's name.
@@ -64,7 +64,7 @@ pub struct ChannelsQuery {
     pub limit: Option<u32>,
 }
 
-/// The answer to `GET /v1/channels`: those within the token's scope, by name.
+/// The response to `GET /v1/channels`: those within the token's scope, by name.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ChannelList {
     /// One page.
@@ -74,7 +74,7 @@ pub struct ChannelList {
     pub next: Option<ChannelName>,
 }
 
-/// The answer to `GET` and `PATCH /v1/channels/{channel}/settings`.
+/// The response to `GET` and `PATCH /v1/channels/{channel}/settings`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Settings {
     /// Whether relays serve the channel's snapshot without a token.
@@ -125,7 +125,7 @@ pub struct KeysQuery {
     pub limit: Option<u32>,
 }
 
-/// The answer to `GET /v1/channels/{channel}/keys`. A hash can give a short value away, so viewers get none.
+/// The response to `GET /v1/channels/{channel}/keys`. A hash can give a short value away, so viewers get none.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct KeyList {
     /// The channel listed.

@@ -52,7 +52,7 @@ pub struct EdgesQuery {
     pub after: Option<EdgeId>,
 }
 
-/// The answer to `GET /v1/channels/{channel}/edges`.
+/// The response to `GET /v1/channels/{channel}/edges`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct EdgeList {
     /// One page, by id.
@@ -112,7 +112,7 @@ pub struct EdgeSearchQuery {
     pub after: Option<EdgeId>,
 }
 
-/// The answer to `GET /v1/edges`: those that follow a channel within the token's scope.
+/// The response to `GET /v1/edges`: those that follow a channel within the token's scope.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct EdgeSearch {
     /// One page, by id.
@@ -122,7 +122,7 @@ pub struct EdgeSearch {
     pub next: Option<EdgeId>,
 }
 
-/// The answer to `GET /v1/edges/{edge}`.
+/// The response to `GET /v1/edges/{edge}`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct EdgeDetail {
     /// Its id.
@@ -185,7 +185,7 @@ pub struct ForgetRequest {
     pub relay: Option<RelayName>,
 }
 
-/// The answer to `POST /v1/forget`.
+/// The response to `POST /v1/forget`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Forgotten {
     /// How many edges left the ledger.

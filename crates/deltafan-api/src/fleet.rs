@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use crate::Timestamp;
 
-/// The answer to `GET /v1/relays`.
+/// The response to `GET /v1/relays`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct RelayList {
     /// Every relay that the center remembers, by name.
@@ -34,7 +34,7 @@ pub struct RelayInfo {
     pub last_contact: Timestamp,
 }
 
-/// The answer to `GET /v1/fleet`.
+/// The response to `GET /v1/fleet`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Fleet {
     /// The center that is active.

@@ -19,7 +19,7 @@ pub struct HistoryQuery {
     pub limit: Option<u32>,
 }
 
-/// The answer to `GET /v1/channels/{channel}/versions`.
+/// The response to `GET /v1/channels/{channel}/versions`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct History {
     /// The channel.
@@ -101,7 +101,7 @@ pub struct DiffQuery {
     pub limit: Option<u32>,
 }
 
-/// The answer to `GET /v1/channels/{channel}/diff`.
+/// The response to `GET /v1/channels/{channel}/diff`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Diff {
     /// The channel.

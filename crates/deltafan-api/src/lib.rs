@@ -1,8 +1,8 @@
-//! The requests and answers of the center's HTTP API, shared by the center and its clients.
+//! The requests and responses of the center's HTTP API, shared by the center and its clients.
 //!
 //! Each type names its route. Requests refuse unknown fields, so that a typo cannot be mistaken for a
-//! default; answers accept them, so that an older client can read a newer center. This crate also owns the
-//! grammar of rollout plans. It knows nothing of HTTP libraries, of the store, or of how an answer is found.
+//! default; responses accept them, so that an older client can read a newer center. This crate also owns the
+//! grammar of rollout plans. It knows nothing of HTTP libraries, of the store, or of how a response is made.
 
 mod audit;
 mod channel;

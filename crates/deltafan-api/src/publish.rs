@@ -87,7 +87,7 @@ pub struct MessageQuery {
     pub ttl: Option<Duration>,
 }
 
-/// The answer to every call that makes a version: 201 once it is durable, or 200 if nothing changed.
+/// The response to every call that makes a version: 201 once it is durable, or 200 if nothing changed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Published {
     /// The channel written to.
@@ -113,7 +113,7 @@ pub struct Published {
     pub restored: Option<Version>,
 }
 
-/// The answer to `POST /v1/channels/{channel}/dry-run`. A publish that would be refused is refused here too.
+/// The response to `POST /v1/channels/{channel}/dry-run`. A publish that would be refused is refused here too.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct DryRun {
     /// The digest that the channel would have.

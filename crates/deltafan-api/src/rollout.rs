@@ -56,7 +56,7 @@ impl fmt::Display for WaveState {
     }
 }
 
-/// The answer to `GET /v1/channels/{channel}/rollout`, and to `POST …/rollout/promote` and `…/rollout/abort`.
+/// The response to `GET /v1/channels/{channel}/rollout`, and to `POST …/rollout/promote` and `…/rollout/abort`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Rollout {
     /// The channel.

@@ -50,7 +50,7 @@ pub struct StatusQuery {
     /// The newest by default.
     #[param(value_type = Option<u64>)]
     pub version: Option<Version>,
-    /// Holds the answer until this percentage of the expected edges has acked, or cannot.
+    /// Holds the response until this percentage of the expected edges has acked, or cannot.
     #[param(minimum = 0, maximum = 100)]
     pub wait: Option<f64>,
     /// The longest to hold it, in seconds: 30 by default, cut to an hour.
@@ -58,7 +58,7 @@ pub struct StatusQuery {
     pub timeout: Option<f64>,
 }
 
-/// The answer to `GET /v1/channels/{channel}/status`.
+/// The response to `GET /v1/channels/{channel}/status`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Status {
     /// The channel.
@@ -104,7 +104,7 @@ pub struct Reason {
     pub examples: Vec<EdgeId>,
 }
 
-/// The answer to `GET /v1/channels/{channel}/why`: the edges that have not acked, grouped three ways.
+/// The response to `GET /v1/channels/{channel}/why`: the edges that have not acked, grouped three ways.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Why {
     /// The channel.
@@ -137,7 +137,7 @@ pub struct LagGroup {
     pub examples: Vec<EdgeId>,
 }
 
-/// The answer to `GET /v1/channels/{channel}/convergence`.
+/// The response to `GET /v1/channels/{channel}/convergence`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Convergence {
     /// The channel.
@@ -183,7 +183,7 @@ pub struct PrefixQuery {
     pub limit: Option<u32>,
 }
 
-/// The answer to `GET /v1/status`: many channels at once, each at its newest version.
+/// The response to `GET /v1/status`: many channels at once, each at its newest version.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct PrefixStatus {
     /// The prefix asked for.

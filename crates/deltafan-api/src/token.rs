@@ -1,6 +1,6 @@
 //! Tokens, and the keys that sign them.
 //!
-//! `GET /v1/backup` belongs with these, since its answer (`application/octet-stream`) holds the keys.
+//! `GET /v1/backup` belongs with these, since its response (`application/octet-stream`) holds the keys.
 
 use std::fmt;
 use std::str::FromStr;
@@ -109,7 +109,7 @@ pub struct BulkTokenRequest {
     pub tokens: Vec<TokenRequest>,
 }
 
-/// The answer to `POST /v1/tokens`. The center does not keep the token, and cannot show it again.
+/// The response to `POST /v1/tokens`. The center does not keep the token, and cannot show it again.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct IssuedToken {
     /// The id to revoke it by.
@@ -123,14 +123,14 @@ pub struct IssuedToken {
     pub expires_at: Option<Timestamp>,
 }
 
-/// The answer to `POST /v1/tokens/bulk`.
+/// The response to `POST /v1/tokens/bulk`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct IssuedTokens {
     /// In the order asked for.
     pub tokens: Vec<IssuedToken>,
 }
 
-/// The answer to `GET /v1/whoami` and to `DELETE /v1/tokens/{id}`, which revokes; a row of [`TokenList`].
+/// The response to `GET /v1/whoami` and to `DELETE /v1/tokens/{id}`, which revokes; a row of [`TokenList`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct TokenInfo {
     /// The id to revoke it by. Renewals keep it.
@@ -175,7 +175,7 @@ pub struct TokensQuery {
     pub limit: Option<u32>,
 }
 
-/// The answer to `GET /v1/tokens`.
+/// The response to `GET /v1/tokens`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct TokenList {
     /// One page, by id.
@@ -184,14 +184,14 @@ pub struct TokenList {
     pub next: Option<String>,
 }
 
-/// The answer to `GET /v1/keys`, which needs no token.
+/// The response to `GET /v1/keys`, which needs no token.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct PublicKeys {
     /// The raw Ed25519 keys that check updates, in unpadded base64url, oldest first.
     pub keys: Vec<String>,
 }
 
-/// The answer to `GET /v1/keys/generations`, `POST /v1/keys/rotate` and `POST /v1/keys/retire`.
+/// The response to `GET /v1/keys/generations`, `POST /v1/keys/rotate` and `POST /v1/keys/retire`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct KeyGenerations {
     /// The active generations, oldest first. All sign updates; the last signs new tokens.
@@ -218,7 +218,7 @@ pub struct RetireRequest {
     pub force: bool,
 }
 
-/// The body of `POST /v1/revocations`, which revokes many tokens at once and answers 204.
+/// The body of `POST /v1/revocations`, which revokes many tokens at once and gives a 204.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RevokeRequest {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use deltafan_core::Role;
-use deltafan_link::quic::{Applicant, Listener, Sender};
+use deltafan_link::quic::{Listener, PendingPeer, Sender};
 use deltafan_link::{Down, Hello, Renewal, Up};
 use deltafan_server::token::Claims;
 use tokio::sync::{Semaphore, watch};
@@ -65,7 +65,7 @@ fn check(first: Up, center: &Active) -> Result<(Hello, Arc<Claims>), String> {
     Ok((hello, claims))
 }
 
-async fn serve_link(center: &Active, id: LinkId, hello: Hello, claims: Arc<Claims>, peer: Applicant) {
+async fn serve_link(center: &Active, id: LinkId, hello: Hello, claims: Arc<Claims>, peer: PendingPeer) {
     tracing::info!(region = %hello.region, release = ?hello.release, "a relay joined");
     let (sender, mut receiver) = peer.admit();
     let _follower = center.tokens.authority().welcome(id.0, &sender).await;

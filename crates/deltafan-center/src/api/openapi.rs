@@ -27,7 +27,7 @@ pub(super) struct ChannelPath {
 #[into_params(parameter_in = Header)]
 #[expect(dead_code, reason = "it only describes")]
 pub(super) struct IdempotencyHeader {
-    /// Repeating the call with the same key gives the first answer, and makes no second version.
+    /// Repeating the call with the same key gives the first response, and makes no second version.
     #[param(rename = "Idempotency-Key", nullable = false, pattern = "^[!-~]{1,255}$")]
     key: Option<String>,
 }

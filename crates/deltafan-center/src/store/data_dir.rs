@@ -52,7 +52,7 @@ impl DataDir {
         &self.keys
     }
 
-    /// `None` until a first start has come far enough to answer anyone.
+    /// `None` until a first start has come far enough to serve anyone.
     pub(super) fn past_use(&self) -> Result<Option<Use>, OpenError> {
         let marker = self.path.join(MARKER_FILE);
         match files::read(&marker) {

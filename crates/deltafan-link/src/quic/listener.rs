@@ -19,8 +19,8 @@ use crate::{Down, Up, codec::Decoded};
 /// A peer has this long for the handshake and its first message.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 const HELLO_LIMIT_BYTES: u32 = 16 << 10;
-const MAX_APPLICANTS: usize = 1024;
-/// Past this many applicants, a newcomer first proves that its source address is its own.
+const MAX_PENDING_PEERS: usize = 1024;
+/// Past this many pending peers, a newcomer first proves that its source address is its own.
 const APPLICANTS_WITHOUT_RETRY: usize = 64;
 /// Only a ceiling: the relay's shorter timeout applies to both ends.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,7 +35,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Listener<In = Up> {
     endpoint: Endpoint,
     address: SocketAddr,
-    applicants: Mutex<mpsc::Receiver<(In, Applicant)>>,
+    pending_peers: Mutex<mpsc::Receiver<(In, PendingPeer)>>,
     traffic: Traffic,
 }
 
@@ -44,10 +44,10 @@ impl<In: Message> Listener<In> {
     pub fn bind(address: SocketAddr, identity: &Identity) -> Result<Self, LinkError> {
         let endpoint = tuning::endpoint(address, identity.endpoint_config(), Some(server_config(identity)?))?;
         let address = endpoint.local_addr().map_err(|cause| LinkError::Bind { address, cause })?;
-        let (greeted, applicants) = mpsc::channel(MAX_APPLICANTS);
+        let (greeted, pending_peers) = mpsc::channel(MAX_PENDING_PEERS);
         let traffic = Traffic::default();
         RUNTIME.spawn(greet_all(endpoint.clone(), greeted, traffic.clone()));
-        Ok(Self { endpoint, address, applicants: Mutex::new(applicants), traffic })
+        Ok(Self { endpoint, address, pending_peers: Mutex::new(pending_peers), traffic })
     }
 
     /// The address that was bound.
@@ -56,8 +56,8 @@ impl<In: Message> Listener<In> {
     }
 
     /// The next peer that has sent its first message, or `None` once closed. Cancel-safe.
-    pub async fn accept(&self) -> Option<(In, Applicant)> {
-        self.applicants.lock().await.recv().await
+    pub async fn accept(&self) -> Option<(In, PendingPeer)> {
+        self.pending_peers.lock().await.recv().await
     }
 
     /// The byte counters of this listener's links.
@@ -80,14 +80,14 @@ impl<In> Drop for Listener<In> {
 
 /// A peer that has sent its first message and is not trusted yet. Nothing more is read from it.
 #[derive(Debug)]
-pub struct Applicant {
+pub struct PendingPeer {
     connection: Connection,
     ordered: (SendStream, RecvStream),
     traffic: Traffic,
     _place: OwnedSemaphorePermit,
 }
 
-impl Applicant {
+impl PendingPeer {
     /// Where the peer is.
     pub fn remote_address(&self) -> SocketAddr {
         self.connection.remote_address()
@@ -128,7 +128,7 @@ fn server_config(identity: &Identity) -> Result<quinn::ServerConfig, LinkError> 
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(tls));
     config
         .transport_config(tuning::transport(IDLE_TIMEOUT, KEEP_ALIVE))
-        .max_incoming(MAX_APPLICANTS)
+        .max_incoming(MAX_PENDING_PEERS)
         .incoming_buffer_size(HELLO_LIMIT_BYTES.into());
     Ok(config)
 }
@@ -136,13 +136,13 @@ fn server_config(identity: &Identity) -> Result<quinn::ServerConfig, LinkError> 
 /// Each peer gets a task, so that a silent one delays nobody.
 async fn greet_all<In: Message>(
     endpoint: Endpoint,
-    greeted: mpsc::Sender<(In, Applicant)>,
+    greeted: mpsc::Sender<(In, PendingPeer)>,
     traffic: Traffic,
 ) {
-    let places = Arc::new(Semaphore::new(MAX_APPLICANTS));
+    let places = Arc::new(Semaphore::new(MAX_PENDING_PEERS));
     let next_warning = Arc::new(Mutex::new(Instant::now()));
     while let Some(incoming) = endpoint.accept().await {
-        let crowded = MAX_APPLICANTS - places.available_permits() >= APPLICANTS_WITHOUT_RETRY;
+        let crowded = MAX_PENDING_PEERS - places.available_permits() >= APPLICANTS_WITHOUT_RETRY;
         if crowded && !incoming.remote_address_validated() {
             // An address that is not validated can always be asked to retry.
             let _ = incoming.retry();
@@ -156,7 +156,7 @@ async fn greet_all<In: Message>(
         tokio::spawn(async move {
             let peer = incoming.remote_address();
             match greet(incoming, place, traffic).await {
-                Ok(applicant) => drop(greeted.send(applicant).await),
+                Ok(pending_peer) => drop(greeted.send(pending_peer).await),
                 Err(error @ LinkError::Version) => {
                     let (mut next_warning, now) = (next_warning.lock().await, Instant::now());
                     if now >= *next_warning {
@@ -174,7 +174,7 @@ async fn greet<In: Message>(
     incoming: Incoming,
     place: OwnedSemaphorePermit,
     traffic: Traffic,
-) -> Result<(In, Applicant), LinkError> {
+) -> Result<(In, PendingPeer), LinkError> {
     let deadline = Instant::now() + HELLO_TIMEOUT;
     let connection = timeout_at(deadline, incoming).await.map_err(|_| LinkError::TimedOut)??;
     let late = |_| {
@@ -190,5 +190,5 @@ async fn greet<In: Message>(
             _ => Err(LinkError::Malformed("the first message is missing or unknown".to_owned())),
         })
         .inspect_err(|error| tuning::close(&connection, &error.to_string()))?;
-    Ok((hello, Applicant { connection, ordered, traffic, _place: place }))
+    Ok((hello, PendingPeer { connection, ordered, traffic, _place: place }))
 }

@@ -21,7 +21,7 @@ pub use dialer::{DEFAULT_LINK_TIMEOUT, Dialer};
 pub use error::{LinkError, SendError};
 pub use frame::Message;
 pub use identity::Identity;
-pub use listener::{Applicant, Listener};
+pub use listener::{Listener, PendingPeer};
 pub use receiver::Receiver;
 pub use sender::Sender;
 pub use traffic::Traffic;

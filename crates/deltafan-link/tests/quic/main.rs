@@ -57,9 +57,9 @@ async fn dial(address: impl ToString, link_timeout: Duration) -> Result<End, Lin
 async fn link(listener: &Listener<Parcel>, address: impl ToString, link_timeout: Duration) -> (End, End) {
     let relay = dial(address, link_timeout).await.unwrap();
     relay.0.try_send(parcel(0, 10)).unwrap();
-    let (hello, applicant) = listener.accept().await.unwrap();
+    let (hello, pending_peer) = listener.accept().await.unwrap();
     assert_eq!(hello, parcel(0, 10));
-    (applicant.admit_as(), relay)
+    (pending_peer.admit_as(), relay)
 }
 
 async fn reason_given_to(end: &mut End) -> String {
