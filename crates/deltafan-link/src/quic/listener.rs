@@ -21,7 +21,7 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 const HELLO_LIMIT_BYTES: u32 = 16 << 10;
 const MAX_PENDING_PEERS: usize = 1024;
 /// Past this many pending peers, a newcomer first proves that its source address is its own.
-const APPLICANTS_WITHOUT_RETRY: usize = 64;
+const PENDING_PEERS_WITHOUT_RETRY: usize = 64;
 /// Only a ceiling: the relay's shorter timeout applies to both ends.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Sent only when the relay's own keep-alives are late, so a lossy path gets tries from both ends.
@@ -142,7 +142,7 @@ async fn greet_all<In: Message>(
     let places = Arc::new(Semaphore::new(MAX_PENDING_PEERS));
     let next_warning = Arc::new(Mutex::new(Instant::now()));
     while let Some(incoming) = endpoint.accept().await {
-        let crowded = MAX_PENDING_PEERS - places.available_permits() >= APPLICANTS_WITHOUT_RETRY;
+        let crowded = MAX_PENDING_PEERS - places.available_permits() >= PENDING_PEERS_WITHOUT_RETRY;
         if crowded && !incoming.remote_address_validated() {
             // An address that is not validated can always be asked to retry.
             let _ = incoming.retry();
