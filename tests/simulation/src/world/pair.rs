@@ -1,7 +1,7 @@
 //! The center and a relay joined in memory by the link's codec. A test plays the edges, moves time and
 //! holds messages back.
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
 
 use deltafan_api::{AuditRequest, Counts, OnFailure, Plan, PublishRequest, StatusQuery, Wave};
 use deltafan_center::machine::{Read, Reply, Request, Write, Writer};
@@ -10,7 +10,10 @@ use deltafan_core::{
     protocol::{Answer, Subscribe, ToEdge, Update},
 };
 use deltafan_link::{Down, Lookup, LookupOutcome, Up};
-use deltafan_relay::fanout::{Delivery, Identity, Shard, SubscriberId, SubscriberKind};
+use deltafan_relay::{
+    fanout::{Delivery, Identity, Shard, SubscriberId, SubscriberKind},
+    replication::Edition,
+};
 
 use super::{STATE, World, name_of, network::Way, relay::LinkMessage};
 
@@ -301,4 +304,24 @@ fn audit_report_of_an_old_version_counts_on_a_relay_that_the_edge_does_not_use()
     pair.0.pass(ROUND_MS);
     let reply = reply.take();
     assert!(matches!(&reply, Some(Reply::Audit(audit)) if audit.matched == 1), "{reply:?}");
+}
+
+#[test]
+fn deletion_in_an_older_cache_gains_its_second_signature_when_the_link_comes_up() {
+    let mut pair = Pair::new();
+    pair.subscribe("a", None);
+    pair.publish("k", None);
+    pair.call(Request::Write(name_of(STATE), Writer::default(), Write::Delete));
+    pair.0.kill_relay(0);
+    let view = Arc::make_mut(pair.0.relays[0].disk.as_mut().unwrap().get_mut(&name_of(STATE)).unwrap());
+    let cached = view.stable.take().unwrap();
+    let signed = SignedPosition { empty_signatures: Vec::new(), ..cached.signed.clone() };
+    view.stable =
+        Some(Arc::new(Edition::new(name_of(STATE), signed, cached.content.clone(), cached.deleted)));
+    pair.0.start_relay(0);
+    pair.0.pass(SETTLE_MS);
+
+    let edge = pair.subscribe("b", None);
+    let Update { channel, version, deleted, empty_sig, .. } = pair.next_update(edge);
+    assert!(deleted && pair.0.key.update_key().verifies_empty(&channel, version, true, &empty_sig.unwrap()));
 }
