@@ -37,7 +37,8 @@ pub(crate) fn check(options: &Options) -> Result<u32> {
         "the open-file limit is {open_files}: raise `ulimit -Hn` to {} or more",
         2 * SPARE_FILES
     );
-    let sockets_per_process = open_files - SPARE_FILES;
+    // A relay keeps a fiftieth of its connections from any one token, and the edges here share one.
+    let sockets_per_process = open_files - SPARE_FILES.max(open_files / 40);
 
     let relays_left = u64::from(options.relays()) - u64::from(options.scenario() == Scenario::RelayKill);
     let per_relay = sockets.div_ceil(relays_left);
@@ -45,7 +46,7 @@ pub(crate) fn check(options: &Options) -> Result<u32> {
         options.url.is_some() || per_relay <= sockets_per_process,
         "a relay would hold {per_relay} sockets, and the open-file limit is {open_files}: raise `ulimit -Hn` to \
          {}, or use --relays {}",
-        per_relay + SPARE_FILES,
+        per_relay + SPARE_FILES.max(per_relay / 38),
         sockets.div_ceil(sockets_per_process) + u64::from(options.relays()) - relays_left
     );
     let ports = source_ports()?;

@@ -70,6 +70,7 @@ fn ups() -> Vec<(&'static str, Up)> {
         superseded: [4].into(),
         left: [70_000].into(),
     };
+    let empty = SignedPosition { empty_signatures: signed(7).signatures, ..signed(7) };
     let (stable, candidate) = (Some(signed(7)), Some(signed(8)));
     vec![
         ("Hello", Up::Hello(hello)),
@@ -82,6 +83,7 @@ fn ups() -> Vec<(&'static str, Up)> {
         ("Report", report(everything)),
         ("Report.Empty", report(ChannelReport::new(channel()))),
         ("Fetched", Up::Fetched { channel: channel(), position: signed(7), changes: changes() }),
+        ("Fetched.Empty", Up::Fetched { channel: channel(), position: empty, changes: Vec::new() }),
         ("Renew", Up::Renew { request: 9, token: "old".into() }),
     ]
 }

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use deltafan_core::{ChannelPattern, Region, RelayName, limits};
-use deltafan_link::quic::DEFAULT_LINK_TIMEOUT;
+use deltafan_link::{MAX_SLOTS_PER_SHARD, quic::DEFAULT_LINK_TIMEOUT};
 use deltafan_server::{
     ServerFlags,
     settings::{parse_duration, parse_positive_duration, parse_size},
@@ -91,17 +91,33 @@ pub struct Limits {
     #[arg(long, value_name = "N")]
     pub max_connections: Option<usize>,
 
+    /// Connections with one token [default: 98 % of --max-connections]
+    #[arg(long, value_name = "N")]
+    pub max_connections_per_token: Option<usize>,
+
+    /// Connections with one token that is bound to an edge id
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub max_connections_per_bound_token: usize,
+
     /// New connections a second; more wait their turn
     #[arg(long, value_name = "N", default_value = "20000")]
     pub max_accept_rate: NonZeroU32,
 
     /// Channels that each thread's edges may follow
-    #[arg(long, value_name = "N", default_value_t = 250_000)]
+    #[arg(long, value_name = "N", default_value_t = 300_000)]
     pub max_channels: usize,
 
+    /// Of those, the channels that one token was the first to ask for [default: 98 % of --max-channels]
+    #[arg(long, value_name = "N")]
+    pub max_channels_per_token: Option<usize>,
+
     /// Pairs of edge and channel that each thread tracks
-    #[arg(long, value_name = "N", default_value_t = 1_000_000)]
+    #[arg(long, value_name = "N", default_value_t = 1_200_000, value_parser = parse_slots)]
     pub max_slots: usize,
+
+    /// Of those, the pairs with one token [default: 98 % of --max-slots]
+    #[arg(long, value_name = "N")]
+    pub max_slots_per_token: Option<usize>,
 
     /// Subscriptions on one connection
     #[arg(long, value_name = "N", default_value_t = limits::MAX_SUBSCRIPTIONS)]
@@ -130,6 +146,11 @@ impl Config {
         let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(256) as u32);
         self.threads.unwrap_or_else(cores)
     }
+}
+
+/// A higher number than the link can express means as many as possible.
+fn parse_slots(text: &str) -> Result<usize, std::num::ParseIntError> {
+    text.parse().map(|slots: usize| slots.min(MAX_SLOTS_PER_SHARD as usize))
 }
 
 fn parse_center(text: &str) -> Result<String, String> {

@@ -7,9 +7,12 @@
 
 pub mod cache;
 mod config;
+mod connections;
 pub mod fanout;
 mod http;
 mod metrics;
+mod quota;
+mod reclaim;
 pub mod replication;
 mod server;
 mod shared;
@@ -18,5 +21,6 @@ pub mod wire;
 mod worker;
 
 pub use config::{Config, Limits};
+pub use quota::Limit;
 pub use server::{Relay, StartError, main, start};
 pub use upstream::TokenFileError;

@@ -21,9 +21,11 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
-    Config,
     cache::{CacheError, Database, Stored, Writer},
+    config::Config,
+    connections::Connections,
     http::{Front, accept_connections},
+    quota::Limit,
     replication::{HistoryLimits, Replication, ReplicationSettings},
     shared::Shared,
     upstream::{Connector, TokenFileError, Upstream, read_token},
@@ -108,7 +110,10 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
     let (database, stored) = opened.map_err(io::Error::other)??;
     let reserved = RESERVED_FILES + RESERVED_FILES_PER_SHARD * u64::from(config.shards());
     let room = raise_open_file_limit().saturating_sub(reserved).try_into().unwrap_or(usize::MAX);
-    let max_connections = config.limits.max_connections.unwrap_or(room);
+    let limits = config.limits;
+    let connection_limit =
+        Limit::new(limits.max_connections.unwrap_or(room), limits.max_connections_per_token);
+    let connections = Arc::new(Connections::new(connection_limit, limits.max_connections_per_bound_token));
     let listener = Listener::bind(config.listen, &config.server)?;
 
     let shared = Arc::new(Shared::new(config));
@@ -136,7 +141,7 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
             listener,
             tls.map(Into::into),
             Arc::new(front),
-            max_connections,
+            connections,
         ))),
         shared,
         workers,

@@ -11,7 +11,7 @@ use deltafan_link::Trust;
 use deltafan_server::token::Verifier;
 use tokio::sync::watch;
 
-use crate::{Config, metrics::Metrics, replication::ChannelView, wire::Encodings};
+use crate::{config::Config, metrics::Metrics, replication::ChannelView, wire::Encodings};
 
 pub(crate) struct Shared {
     pub(crate) config: Config,
@@ -49,7 +49,7 @@ impl Shared {
     }
 
     pub(crate) fn trust(&self, trust: &Trust) {
-        self.verifier.replace(trust.keys.clone(), trust.revoked.iter().cloned());
+        self.verifier.replace_sharing(trust.keys.clone(), Arc::clone(&trust.revoked));
         self.trusting.set(true);
     }
 }

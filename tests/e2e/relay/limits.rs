@@ -101,18 +101,18 @@ async fn a_flooding_edge_is_slowed_down_and_the_others_are_served() {
 }
 
 #[tokio::test]
-async fn silent_strangers_make_way_for_edges_when_the_relay_is_full() {
+async fn connections_without_a_token_make_way_for_edges_when_the_relay_is_full() {
     let fleet = Fleet::builder().relay_flags(&["--max-connections", "8"]).start(1).await;
-    let mut strangers = Vec::new();
+    let mut tokenless = Vec::new();
     for _ in 0..8 {
-        strangers.push(TcpStream::connect(fleet.relays[0].address()).await.unwrap());
+        tokenless.push(TcpStream::connect(fleet.relays[0].address()).await.unwrap());
     }
     let mut edges = Vec::new();
     for number in 0..8 {
         edges.push(fleet.subscribed(0, &format!("e{number}"), "waf").await);
     }
-    for mut stranger in strangers {
-        assert_eq!(within("the stranger's end", stranger.read(&mut [0])).await.unwrap_or(0), 0);
+    for mut connection in tokenless {
+        assert_eq!(within("the connection's end", connection.read(&mut [0])).await.unwrap_or(0), 0);
     }
     let (mut one_more, mut refusal) =
         (TcpStream::connect(fleet.relays[0].address()).await.unwrap(), String::new());

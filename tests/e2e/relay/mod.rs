@@ -9,6 +9,8 @@ mod endurance;
 mod limits;
 mod load;
 mod public;
+mod refused;
+mod tokens;
 mod transports;
 
 use serde_json::{Value, json};

@@ -9,6 +9,7 @@ use deltafan_core::{
 };
 use deltafan_link::{Down, Up};
 use deltafan_relay::{
+    Limit,
     fanout::{Delivery, Identity, Notice, Shard, ShardSettings, SubscriberId, SubscriberKind},
     replication::{HistoryLimits, Output, Replication, ReplicationSettings},
 };
@@ -44,8 +45,8 @@ impl Relay {
             shard: 0,
             region: "eu".parse().expect("a region"),
             max_subscriptions: 3,
-            max_channels: 4,
-            max_slots: 8,
+            max_channels: Limit::new(4, None),
+            max_slots: Limit::new(8, None),
         });
         let mut replicas = Vec::new();
         for (edge, labels) in SUBSCRIBERS {

@@ -15,7 +15,7 @@ const PAUSE_AFTER_WRITE: Duration = Duration::from_millis(25);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-struct Desk {
+struct Queue {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -27,17 +27,17 @@ struct State {
 }
 
 pub(crate) struct Writer {
-    desk: Arc<Desk>,
+    queue: Arc<Queue>,
     thread: JoinHandle<()>,
 }
 
 impl Writer {
     pub(crate) fn spawn(database: Database, failures: IntCounter) -> io::Result<Self> {
-        let desk = Arc::new(Desk::default());
-        let own = Arc::clone(&desk);
+        let queue = Arc::new(Queue::default());
+        let own = Arc::clone(&queue);
         let thread =
             std::thread::Builder::new().name("cache".into()).spawn(move || run(database, &own, &failures))?;
-        Ok(Self { desk, thread })
+        Ok(Self { queue, thread })
     }
 
     pub(crate) fn trust(&self, trust: Trust) {
@@ -55,25 +55,25 @@ impl Writer {
 
     /// Writes what is left. This blocks.
     pub(crate) fn finish(self) {
-        self.desk.state.lock().stopping = true;
-        self.desk.changed.notify_one();
+        self.queue.state.lock().stopping = true;
+        self.queue.changed.notify_one();
         let _ = self.thread.join();
     }
 
     fn change(&self, change: impl FnOnce(&mut Unwritten)) {
-        let mut state = self.desk.state.lock();
+        let mut state = self.queue.state.lock();
         if state.unwritten.is_none() {
-            self.desk.changed.notify_one();
+            self.queue.changed.notify_one();
         }
         change(state.unwritten.get_or_insert_default());
     }
 }
 
-fn run(mut database: Database, desk: &Desk, failures: &IntCounter) {
+fn run(mut database: Database, queue: &Queue, failures: &IntCounter) {
     let mut failing = false;
-    let mut state = desk.state.lock();
+    let mut state = queue.state.lock();
     loop {
-        desk.changed.wait_while(&mut state, |state| state.unwritten.is_none() && !state.stopping);
+        queue.changed.wait_while(&mut state, |state| state.unwritten.is_none() && !state.stopping);
         let Some(mut batch) = state.unwritten.take() else { return };
         let last = state.stopping;
         let written = parking_lot::MutexGuard::unlocked(&mut state, || database.write(&batch));
@@ -99,6 +99,6 @@ fn run(mut database: Database, desk: &Desk, failures: &IntCounter) {
             parking_lot::MutexGuard::unlocked(&mut state, || drop(batch));
         }
         let pause = if failing { PAUSE_AFTER_FAILURE } else { PAUSE_AFTER_WRITE };
-        desk.changed.wait_while_for(&mut state, |state| !state.stopping, pause);
+        queue.changed.wait_while_for(&mut state, |state| !state.stopping, pause);
     }
 }

@@ -7,16 +7,24 @@ use std::{
     time::{Duration, Instant},
 };
 
-use deltafan_core::{ChannelName, Version};
+use deltafan_core::{ChannelName, TokenId, Version};
 use slab::Slab;
 
-use super::{SubscriberId, lookups::Lookups};
-use crate::replication::{ChannelView, Interest};
+use super::{SubscriberId, SubscriberKind, lookups::Lookups};
+use crate::{
+    quota::{Exceeded, Limit, Quota},
+    reclaim,
+    replication::{ChannelView, Interest},
+};
 
 /// A channel outlives its last subscriber by this, so that pulls need not fetch it each time.
 const LINGER: Duration = Duration::from_secs(60);
 
-/// Fewer members than this are all served before the canaries would notice.
+/// Subscribers that come and go faster than replication can follow must wait once this many changes do.
+const MAX_QUEUED_INTERESTS: usize = 1 << 20;
+
+/// After a rollback, the canaries are restored first if the audience is at least this large. A smaller one
+/// is swept so quickly that the order does not matter.
 const CROWD: usize = 500;
 const HEAD_START: Duration = Duration::from_millis(900);
 
@@ -39,10 +47,12 @@ pub(super) struct Audience {
     /// The version that has just been rolled back, and until when its holders go first.
     head_start: Option<(Version, Instant)>,
     lingering: bool,
+    /// The token that first asked for the channel, against which it is counted.
+    opened_by: TokenId,
 }
 
 impl Audience {
-    /// Lists a member for the next view, once: `listed_for` is its own note of when it last was.
+    /// Lists a member to be woken by the next view. `listed_for` is kept by the member, and prevents a second entry.
     pub(super) fn wait_for_view(&mut self, member: SubscriberId, listed_for: &mut u64) {
         if std::mem::replace(listed_for, self.views_taken) != self.views_taken {
             self.waiting.take_if(|waiting| waiting.len() > 2 * self.members.len());
@@ -72,6 +82,7 @@ impl Audience {
 
 #[derive(Debug, Default)]
 pub(super) struct Audiences {
+    quota: Quota,
     audiences: Slab<Audience>,
     by_name: HashMap<ChannelName, AudienceId>,
     lingering: VecDeque<(Instant, AudienceId)>,
@@ -81,16 +92,29 @@ pub(super) struct Audiences {
 }
 
 impl Audiences {
+    pub(super) fn new(limit: Limit) -> Self {
+        Self { quota: Quota::new(limit), ..Self::default() }
+    }
+
     pub(super) fn find(&self, channel: &ChannelName) -> Option<AudienceId> {
         self.by_name.get(channel).copied()
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.audiences.len()
+    /// Whether `token` may start to follow one more channel.
+    pub(super) fn check_room(&self, token: &TokenId) -> Result<(), Exceeded> {
+        if self.interests.len() >= MAX_QUEUED_INTERESTS {
+            return Err(Exceeded::Total(self.audiences.len()));
+        }
+        self.quota.check(token)
     }
 
     /// Adds a member, and gives its place.
-    pub(super) fn join(&mut self, channel: &ChannelName, member: SubscriberId) -> (AudienceId, usize) {
+    pub(super) fn join(
+        &mut self,
+        channel: &ChannelName,
+        member: SubscriberId,
+        token: &TokenId,
+    ) -> (AudienceId, usize) {
         let id = self.find(channel).unwrap_or_else(|| {
             let id = self.audiences.insert(Audience {
                 channel: channel.clone(),
@@ -101,6 +125,7 @@ impl Audiences {
                 views_taken: 1,
                 head_start: None,
                 lingering: false,
+                opened_by: self.quota.take(token),
             });
             self.by_name.insert(channel.clone(), id);
             self.interests.push_back(Interest { channel: channel.clone(), wanted: true });
@@ -109,12 +134,19 @@ impl Audiences {
         (id, self.audiences[id].members.insert(member))
     }
 
-    pub(super) fn leave(&mut self, id: AudienceId, place: usize, now: Instant) {
+    /// Removes a member. A channel with nothing published ends with its last stream, since there is nothing
+    /// to keep. After a pull it lingers like any other, because the edge is about to pull again.
+    pub(super) fn leave(&mut self, id: AudienceId, place: usize, kind: SubscriberKind, now: Instant) {
         let audience = &mut self.audiences[id];
         audience.members.remove(place);
-        if audience.members.is_empty() && !std::mem::replace(&mut audience.lingering, true) {
-            self.lingering.push_back((now + LINGER, id));
+        if !audience.members.is_empty() || audience.lingering {
+            return;
         }
+        if kind == SubscriberKind::Stream && audience.view.as_ref().is_none_or(|view| view.stable.is_none()) {
+            return self.remove(id);
+        }
+        audience.lingering = true;
+        self.lingering.push_back((now + LINGER, id));
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
@@ -125,11 +157,20 @@ impl Audiences {
         while let Some((_, id)) = self.lingering.pop_front_if(|(at, _)| *at <= now) {
             self.audiences[id].lingering = false;
             if self.audiences[id].members.is_empty() {
-                let channel = self.audiences.remove(id).channel;
-                self.by_name.remove(&channel);
-                self.with_lookups.remove(&id);
-                self.interests.push_back(Interest { channel, wanted: false });
+                self.remove(id);
             }
+        }
+    }
+
+    fn remove(&mut self, id: AudienceId) {
+        let Audience { channel, opened_by, .. } = self.audiences.remove(id);
+        self.quota.give_back(&opened_by);
+        self.by_name.remove(&channel);
+        self.with_lookups.remove(&id);
+        self.interests.push_back(Interest { channel, wanted: false });
+        if reclaim::shrink_if_sparse(&mut self.by_name) {
+            self.audiences.shrink_to_fit();
+            self.lingering.shrink_to_fit();
         }
     }
 }

@@ -43,7 +43,7 @@ impl Context {
             region: settings.region.clone(),
             keys: Arc::new([]),
             link: Link::Expected,
-            audiences: Audiences::default(),
+            audiences: Audiences::new(settings.max_channels),
             roster: Roster::new(settings.shard, settings.max_slots),
             awaited: 0,
             lookups_due: None,
@@ -72,14 +72,14 @@ impl Context {
         view.is_some_and(|view| version <= view.newest_version())
     }
 
-    /// The center's reply to `question`, which is asked now if nobody has yet.
+    /// How far the lookup has come. It is sent now unless an equal one has been.
     pub(super) fn lookup(&mut self, audience: AudienceId, lookup: Lookup, now: Instant) -> LookupState {
-        let question = LookupKey::from(&lookup);
+        let key = LookupKey::from(&lookup);
         let lookups = &mut self.audiences[audience].lookups;
-        if let Some(reply) = lookups.state_of(question) {
+        if let Some(reply) = lookups.state_of(key) {
             return reply.clone();
         }
-        if matches!(self.link, Link::Up | Link::Reporting) && lookups.open(question, now) {
+        if matches!(self.link, Link::Up | Link::Reporting) && lookups.open(key, now) {
             self.audiences.with_lookups.insert(audience);
             self.lookups_due.get_or_insert(now + PATIENCE);
             self.outbox.push_back(Up::Lookup(lookup));

@@ -37,7 +37,7 @@ impl Draft {
                 slot: number,
                 edge: slot.edge.clone(),
                 labels: slot.labels.clone(),
-                token: slot.token.clone(),
+                token: (!slot.token_is_bound).then(|| slot.token.clone()),
                 online,
             });
         }

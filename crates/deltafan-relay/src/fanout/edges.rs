@@ -1,6 +1,6 @@
 //! What subscribers do: come, subscribe, answer and go.
 
-use std::{collections::VecDeque, time::Instant};
+use std::time::Instant;
 
 use deltafan_core::{
     ChannelName, Position, Version,
@@ -23,7 +23,6 @@ impl Shard {
             kind,
             subscriptions: SmallVec::new(),
             turn: 0,
-            notices: VecDeque::new(),
             ready: false,
             waits_for_pace: false,
             receiving: false,
@@ -33,7 +32,10 @@ impl Shard {
     /// Removes a subscriber. If a newer stream has taken over its edge id, nothing else changes.
     pub fn disconnect(&mut self, id: SubscriberId, now: Instant) {
         if let Some(subscriber) = self.subscribers.try_remove(id) {
-            subscriber.subscriptions.into_iter().for_each(|subscription| self.end(id, subscription, now));
+            self.notices.remove(&id);
+            for subscription in subscriber.subscriptions {
+                self.end(id, subscriber.kind, subscription, now);
+            }
         }
     }
 
@@ -61,7 +63,7 @@ impl Shard {
             Ok(slot) => slot,
             Err(error) => return self.notify(id, Notice::error(&channel, error)),
         };
-        let subscriptions = &mut self.subscribers[id].subscriptions;
+        let Subscriber { subscriptions, identity, .. } = &mut self.subscribers[id];
         if let Some(earlier) = earlier.map(|index| &mut subscriptions[index]) {
             earlier.stop_awaiting(&mut self.context);
             let (audit_due, told_stale) = (earlier.audit_due, earlier.told_stale);
@@ -69,7 +71,7 @@ impl Shard {
             (earlier.audit_due, earlier.told_stale) = (audit_due, told_stale);
         } else {
             subscriptions.push(Subscription::new(
-                self.context.audiences.join(&channel, id),
+                self.context.audiences.join(&channel, id, &identity.token),
                 slot,
                 subscribe,
                 now,
@@ -82,11 +84,11 @@ impl Shard {
     pub fn unsubscribe(&mut self, id: SubscriberId, channel: &ChannelName, now: Instant) {
         if let Some(index) = self.index_of(id, channel) {
             let subscription = self.subscribers[id].subscriptions.remove(index);
-            self.end(id, subscription, now);
+            self.end(id, self.subscribers[id].kind, subscription, now);
         }
     }
 
-    /// Takes an answer that came on a subscription. Without one, it gives the answer back.
+    /// Takes an answer that came on a stream or a pull. If that has no such subscription, the answer is returned.
     pub fn answer_on(
         &mut self,
         id: SubscriberId,
@@ -154,10 +156,10 @@ impl Shard {
     ) -> Result<Option<SlotId>, EdgeError> {
         let Subscribe { channel, version, digest, snapshot, withdraw, .. } = subscribe;
         let audience = self.context.audiences.find(channel);
-        if audience.is_none() && self.context.audiences.len() >= self.settings.max_channels {
-            return Err(EdgeError::TooManyChannels);
-        }
         let Subscriber { identity, kind, .. } = &self.subscribers[id];
+        if audience.is_none() {
+            self.context.audiences.check_room(&identity.token).map_err(EdgeError::too_many_channels)?;
+        }
 
         let roster = &mut self.context.roster;
         let Some(slot) = roster.slot(channel, identity, now)? else { return Ok(None) };
@@ -182,16 +184,15 @@ impl Shard {
             pulling.takes_audits = *kind == SubscriberKind::AuditedPull;
         } else if let Some(older) = roster[slot].stream.replace(id).filter(|older| *older != id) {
             roster.report_on(slot, now).note(Note::Superseded);
-
             self.unsubscribe(older, channel, now);
             self.notify(older, Notice::error(channel, EdgeError::Superseded));
         }
         Ok(Some(slot))
     }
 
-    fn end(&mut self, id: SubscriberId, mut subscription: Subscription, now: Instant) {
+    fn end(&mut self, id: SubscriberId, kind: SubscriberKind, mut subscription: Subscription, now: Instant) {
         subscription.stop_awaiting(&mut self.context);
-        self.context.audiences.leave(subscription.audience, subscription.place, now);
+        self.context.audiences.leave(subscription.audience, subscription.place, kind, now);
         let Some(slot) = subscription.slot else { return };
         let roster = &mut self.context.roster;
         if roster[slot].poll.take_if(|poll| *poll == id).is_some() {

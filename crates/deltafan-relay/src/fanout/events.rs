@@ -73,13 +73,13 @@ impl Shard {
 
     fn handle_lookup(&mut self, lookup: &Lookup, result: &LookupResult) {
         let Some(id) = self.context.audiences.find(&lookup.channel) else { return };
-        let question = LookupKey::from(lookup);
-        self.context.audiences[id].lookups.answer(question, result);
+        let key = LookupKey::from(lookup);
+        self.context.audiences[id].lookups.finish(key, result);
         // A divergence can end, so that result is kept only until the channel next changes.
         let lasting = !matches!(result, LookupResult::Foreign);
         self.wake_unplaced(id, |resume, view| {
-            if lasting && resume.question(view) == question {
-                resume.result = Some((question, result.clone()));
+            if lasting && resume.key(view) == key {
+                resume.result = Some((key, result.clone()));
             }
         });
     }

@@ -1,4 +1,4 @@
-//! Questions to the center about versions that edges resume from, each asked once.
+//! Lookups of versions that edges resume from. Edges that need the same one share it.
 
 use std::time::{Duration, Instant};
 
@@ -7,16 +7,16 @@ use deltafan_link::Lookup;
 
 use crate::replication::LookupResult;
 
-/// The most questions about one channel that are open or remembered.
+/// The most lookups of one channel that are open or remembered.
 const MAX_LOOKUPS: usize = 32;
-/// After this long without an answer, the edge gets what it would with the center away.
+/// After this long without a reply, the edge gets what it would with the center away.
 pub(super) const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct LookupKey {
     pub(super) version: Version,
     pub(super) signed_digest: Option<Digest>,
-    /// The answer to an edge that is ahead has no content, so it does not do for later.
+    /// The reply for an edge that is ahead has no content, so it cannot be reused once the relay has caught up.
     pub(super) ahead: bool,
 }
 
@@ -37,34 +37,34 @@ pub(super) enum LookupState {
     Done(LookupResult),
 }
 
-/// One channel's questions.
+/// One channel's lookups, each with the time at which it expires.
 #[derive(Debug, Default)]
 pub(super) struct Lookups(Vec<(LookupKey, LookupState, Instant)>);
 
 impl Lookups {
-    pub(super) fn state_of(&self, question: LookupKey) -> Option<&LookupState> {
-        self.0.iter().find_map(|(asked, reply, _)| (*asked == question).then_some(reply))
+    pub(super) fn state_of(&self, key: LookupKey) -> Option<&LookupState> {
+        self.0.iter().find_map(|(asked, reply, _)| (*asked == key).then_some(reply))
     }
 
-    /// Notes that `question` is being asked. Returns false if it must wait for room.
-    pub(super) fn open(&mut self, question: LookupKey, now: Instant) -> bool {
+    /// Notes that the lookup is being sent. Returns false if it must wait for room.
+    pub(super) fn open(&mut self, key: LookupKey, now: Instant) -> bool {
         if self.0.len() >= MAX_LOOKUPS {
             self.0.retain(|(_, reply, _)| matches!(reply, LookupState::Pending));
         }
         let has_room = self.0.len() < MAX_LOOKUPS;
         if has_room {
-            self.0.push((question, LookupState::Pending, now + PATIENCE));
+            self.0.push((key, LookupState::Pending, now + PATIENCE));
         }
         has_room
     }
 
-    pub(super) fn answer(&mut self, question: LookupKey, result: &LookupResult) {
-        if let Some((_, reply, _)) = self.0.iter_mut().find(|(asked, ..)| *asked == question) {
+    pub(super) fn finish(&mut self, key: LookupKey, result: &LookupResult) {
+        if let Some((_, reply, _)) = self.0.iter_mut().find(|(asked, ..)| *asked == key) {
             *reply = LookupState::Done(result.clone());
         }
     }
 
-    /// Forgets old answers, and gives up on old questions. Returns whether it gave up on any.
+    /// Forgets old replies, and gives up on lookups that got none. Returns whether it gave up on any.
     pub(super) fn expire(&mut self, now: Instant) -> bool {
         self.0.retain(|(_, reply, expires)| *expires > now || matches!(reply, LookupState::Pending));
         let mut gave_up = false;

@@ -17,9 +17,11 @@ mod resume;
 mod roster;
 mod slot;
 mod subscription;
+#[cfg(test)]
+mod tests;
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -32,7 +34,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 use subscription::Subscription;
 
-use crate::replication::Interest;
+use crate::{quota::Limit, replication::Interest};
 
 /// A subscriber that lets more notices than this pile up loses the oldest.
 const MAX_NOTICES: usize = 128;
@@ -48,9 +50,10 @@ pub struct ShardSettings {
     pub shard: u32,
     pub region: Region,
     pub max_subscriptions: usize,
-    pub max_channels: usize,
+    /// Channels that the subscribers follow, published or not.
+    pub max_channels: Limit,
     /// Pairs of edge and channel, with those that have left while the center was away.
-    pub max_slots: usize,
+    pub max_slots: Limit,
 }
 
 /// Who is at the other end of a stream or a pull.
@@ -84,8 +87,7 @@ struct Subscriber {
     kind: SubscriberKind,
     subscriptions: SmallVec<[Subscription; 1]>,
     /// The subscription to try first, so that a busy channel does not starve the others.
-    turn: usize,
-    notices: VecDeque<Notice>,
+    turn: u32,
     ready: bool,
     waits_for_pace: bool,
     /// Its socket has not yet taken the last delivery.
@@ -98,6 +100,8 @@ pub struct Shard {
     settings: ShardSettings,
     subscribers: Slab<Subscriber>,
     ready: VecDeque<SubscriberId>,
+    /// Kept beside the subscribers, since nearly all of them have none.
+    notices: BTreeMap<SubscriberId, VecDeque<Notice>>,
     paced: VecDeque<(Instant, SubscriberId)>,
     context: Context,
 }
@@ -106,7 +110,14 @@ impl Shard {
     /// A shard with no subscribers, on a relay that is not yet linked.
     pub fn new(settings: ShardSettings) -> Self {
         let context = Context::new(&settings);
-        Self { settings, subscribers: Slab::new(), ready: VecDeque::new(), paced: VecDeque::new(), context }
+        Self {
+            settings,
+            subscribers: Slab::new(),
+            ready: VecDeque::new(),
+            notices: BTreeMap::new(),
+            paced: VecDeque::new(),
+            context,
+        }
     }
 
     /// A subscriber that may have something to be sent.
@@ -128,11 +139,11 @@ impl Shard {
     pub fn next_delivery(&mut self, id: SubscriberId, now: Instant) -> Option<Delivery> {
         let subscriber = self.subscribers.get_mut(id)?;
         let count = subscriber.subscriptions.len();
-        let first = if subscriber.turn < count { subscriber.turn } else { 0 };
+        let first = Some(subscriber.turn as usize).filter(|turn| *turn < count).unwrap_or(0);
         for index in (first..count).chain(0..first) {
             let subscription = &mut subscriber.subscriptions[index];
             if let Some(delivery) = subscription.next(&subscriber.identity, &mut self.context, now) {
-                subscriber.turn = index + 1;
+                subscriber.turn = index as u32 + 1;
                 return Some(delivery);
             }
             if !subscription.held {
@@ -141,9 +152,12 @@ impl Shard {
                 self.paced.push_back((now + pace::FIRST_HOLD, id));
             }
         }
-        let notice = subscriber.notices.pop_front()?;
-        subscriber.notices.shrink_to_fit();
-        Some(Delivery::Notice(Box::new(notice)))
+        let notices = self.notices.get_mut(&id)?;
+        let notice = notices.pop_front();
+        if notices.is_empty() {
+            self.notices.remove(&id);
+        }
+        notice.map(Delivery::from)
     }
 
     /// Says whether a delivery is still on its way into the subscriber's socket.
@@ -155,11 +169,12 @@ impl Shard {
 
     /// Queues a message for a subscriber, behind the updates that are due to it.
     pub fn notify(&mut self, id: SubscriberId, notice: Notice) {
-        if let Some(subscriber) = self.subscribers.get_mut(id) {
-            if subscriber.notices.len() == MAX_NOTICES {
-                subscriber.notices.pop_front();
+        if self.subscribers.contains(id) {
+            let notices = self.notices.entry(id).or_default();
+            if notices.len() == MAX_NOTICES {
+                notices.pop_front();
             }
-            subscriber.notices.push_back(notice);
+            notices.push_back(notice);
             self.wake(id);
         }
     }

@@ -7,6 +7,8 @@ use deltafan_core::{
     protocol::{ToEdge, code},
 };
 
+use crate::quota::Exceeded;
+
 /// A message to a subscriber that is not an update.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
@@ -62,10 +64,8 @@ pub enum EdgeError {
     CannotKeepAnswer,
     #[error("a connection may hold {0} subscriptions (--max-subscriptions); unsubscribe or open another")]
     TooManySubscriptions(usize),
-    #[error("this relay follows as many channels as its --max-channels allows")]
-    TooManyChannels,
-    #[error("this relay tracks as many edges as its --max-slots allows")]
-    TooManySlots,
+    #[error("this relay is at its limit of {limit} ({flag}); try later, or another relay")]
+    RelayIsFull { limit: usize, flag: &'static str },
     /// The center will not track the edge, and gave this reason.
     #[error("{0}")]
     TooManyEdges(Arc<str>),
@@ -80,6 +80,20 @@ pub enum EdgeError {
 }
 
 impl EdgeError {
+    pub(super) fn too_many_channels(exceeded: Exceeded) -> Self {
+        match exceeded {
+            Exceeded::Total(limit) => Self::RelayIsFull { limit, flag: "--max-channels" },
+            Exceeded::PerToken(limit) => Self::RelayIsFull { limit, flag: "--max-channels-per-token" },
+        }
+    }
+
+    pub(super) fn too_many_slots(exceeded: Exceeded) -> Self {
+        match exceeded {
+            Exceeded::Total(limit) => Self::RelayIsFull { limit, flag: "--max-slots" },
+            Exceeded::PerToken(limit) => Self::RelayIsFull { limit, flag: "--max-slots-per-token" },
+        }
+    }
+
     /// Its code in the edge protocol.
     pub fn code(&self) -> &'static str {
         match self {
@@ -88,9 +102,7 @@ impl EdgeError {
             Self::Deleted => code::DELETED,
             Self::Stale => code::STALE,
             Self::Superseded => code::SUPERSEDED,
-            Self::ChannelNotHeld | Self::CannotKeepAnswer | Self::TooManyChannels | Self::TooManySlots => {
-                code::UNAVAILABLE
-            }
+            Self::ChannelNotHeld | Self::CannotKeepAnswer | Self::RelayIsFull { .. } => code::UNAVAILABLE,
             Self::TooManySubscriptions(_) => code::TOO_MANY_SUBSCRIPTIONS,
             Self::TooManyEdges(_) => code::TOO_MANY_EDGES,
             Self::BadMessage(_) => code::BAD_MESSAGE,

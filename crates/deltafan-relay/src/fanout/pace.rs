@@ -72,4 +72,23 @@ mod tests {
         assert_eq!(holds_in_seconds(true), [0, 2, 4, 4, 4, 4]);
         assert_eq!(holds_in_seconds(false), [0, 0, 1, 2, 0, 0]);
     }
+
+    #[test]
+    fn an_edge_that_has_never_answered_here_is_not_held() {
+        let now = Instant::now();
+        let mut pace = Pace::new(now);
+        (0..10).for_each(|_| pace.sent(true, now));
+        assert!(!pace.holds(now));
+    }
+
+    #[test]
+    fn only_an_answer_to_the_newest_update_lifts_the_hold_of_an_edge_that_is_far_behind() {
+        let now = Instant::now();
+        let mut pace = Pace::new(now);
+        pace.sent(true, now);
+        pace.answered(false);
+        assert!(pace.holds(now));
+        pace.answered(true);
+        assert!(!pace.holds(now));
+    }
 }

@@ -1,4 +1,4 @@
-//! Judging what a subscriber says that it holds.
+//! Placing the position that a subscriber resumes from in the channel's history.
 
 use std::sync::Arc;
 
@@ -39,7 +39,8 @@ pub(super) enum Placement {
     HoldsNothingUsable,
     /// It needs a snapshot, and its answers were about other content.
     HoldsWrongContent,
-    /// It keeps what it has until the relay passes it.
+    /// It keeps what it has until the relay passes it. `genuine` is false while its position may be from
+    /// another history, and its answers then do not count.
     Ahead { genuine: bool },
     /// It keeps what it has until an operator has chosen.
     Diverged,
@@ -50,7 +51,7 @@ impl ResumePoint {
         Self { subscribe, signed: None, waiting_answers: Vec::new(), told: "", result: None }
     }
 
-    pub(super) fn hold_back(&mut self, answer: Answer) {
+    pub(super) fn hold_answer(&mut self, answer: Answer) {
         if self.waiting_answers.len() == MAX_WAITING_ANSWERS {
             self.waiting_answers.remove(0);
         }
@@ -58,13 +59,14 @@ impl ResumePoint {
     }
 
     /// The lookup whose reply places this point, if the relay's own history does not settle it.
-    pub(super) fn question(&self, view: &ChannelView) -> LookupKey {
+    pub(super) fn key(&self, view: &ChannelView) -> LookupKey {
         let version = self.subscribe.version;
         let signed_digest = self.signed.as_ref().map(|signed| signed.position.digest);
         LookupKey { version, signed_digest, ahead: version > view.stable_version() }
     }
 
-    /// `served` is the newest version that this subscriber may be sent.
+    /// Decides how the subscriber continues, and calls `ask` only if the center can add to what the relay
+    /// knows. `served` is the newest version that this subscriber may be sent.
     pub(super) fn place(
         &mut self,
         view: &ChannelView,
@@ -89,11 +91,10 @@ impl ResumePoint {
         }
 
         self.check_signature(keys);
-        let (question, signed) = (self.question(view), self.signed.is_some());
-        let could_have_delta =
-            known.is_none() && !question.ahead && !snapshot && version >= view.erased_below;
+        let (key, signed) = (self.key(view), self.signed.is_some());
+        let could_have_delta = known.is_none() && !key.ahead && !snapshot && version >= view.erased_below;
         let reply = match &self.result {
-            Some((answered, result)) if *answered == question => LookupState::Done(result.clone()),
+            Some((replied_to, result)) if *replied_to == key => LookupState::Done(result.clone()),
             _ if signed || could_have_delta => ask(Lookup {
                 channel: view.channel.clone(),
                 version,
@@ -129,6 +130,99 @@ impl ResumePoint {
                 signatures: vec![(*key, sig)],
                 ..SignedPosition::unsigned(position)
             });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use deltafan_core::Signature;
+
+    use super::*;
+    use crate::replication::samples::{channel, key, signed, view};
+
+    /// What an edge gives beside its version.
+    #[derive(Clone, Copy, Debug)]
+    enum Gives {
+        Nothing,
+        /// The digest of this version's content.
+        Digest(u32),
+        /// That digest, with the center's signature for it at the edge's version.
+        Signed(u32),
+        /// That digest, with a wrong signature.
+        Forged(u32),
+    }
+    use Gives::*;
+
+    /// Places an edge on a relay that holds versions 4 and 5. `center` is `None` where it must not be asked.
+    fn place(version: u32, gives: Gives, snapshot: bool, center: Option<LookupState>) -> String {
+        let digest = |content| Some(signed(version, content).position.digest);
+        let (digest, sig) = match gives {
+            Nothing => (None, None),
+            Digest(content) => (digest(content), None),
+            Signed(content) => (digest(content), signed(version, content).signature_by(&key().update_key())),
+            Forged(content) => (digest(content), Some(Signature::from_bytes([7; 64]))),
+        };
+        let subscribe =
+            Subscribe { channel: channel(), version: version.into(), digest, sig, snapshot, withdraw: false };
+        let mut center = center;
+        let placement =
+            ResumePoint::new(subscribe).place(&view(5), 5.into(), &[key().update_key()], |lookup| {
+                let signed = if let Signed(content) = gives { Some(signed(version, content)) } else { None };
+                assert_eq!(
+                    lookup,
+                    Lookup { channel: channel(), version: version.into(), signed, base: 5.into() }
+                );
+                center.take().expect("the center was asked without need")
+            });
+        assert!(center.is_none(), "the center was not asked about {version} with {gives:?}");
+        match placement {
+            Placement::Holds(edition) => format!("Holds({})", edition.version()),
+            other => format!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn the_relay_places_an_edge_by_itself_where_the_center_could_add_nothing() {
+        for (version, gives, snapshot, expected) in [
+            (0, Nothing, false, "HoldsNothingUsable"),
+            (5, Signed(5), false, "Holds(5)"),
+            (4, Digest(4), false, "Holds(4)"),
+            (4, Nothing, false, "Holds(4)"),
+            (4, Signed(4), true, "HoldsNothingUsable"),
+            (2, Digest(2), true, "HoldsNothingUsable"),
+            (4, Digest(9), false, "HoldsWrongContent"),
+            (5, Forged(9), false, "HoldsWrongContent"),
+            (9, Digest(9), false, "Ahead { genuine: true }"),
+            (9, Forged(9), false, "Ahead { genuine: true }"),
+        ] {
+            assert_eq!(place(version, gives, snapshot, None), expected, "{version} {gives:?} {snapshot}");
+        }
+    }
+
+    #[test]
+    fn an_old_or_conflicting_position_is_placed_by_the_centers_reply() {
+        use LookupState::{Done, Pending, Unreachable};
+        let (gone, foreign) = (|| Done(LookupResult::Gone), || Done(LookupResult::Foreign));
+        let found = |version| Done(LookupResult::Found(view(version).stable.clone().unwrap()));
+        for (version, gives, center, expected) in [
+            (2, Signed(2), Pending, "Undecided"),
+            (2, Signed(2), found(2), "Holds(2)"),
+            (2, Nothing, found(2), "Holds(2)"),
+            (2, Forged(9), found(2), "HoldsWrongContent"),
+            (2, Signed(2), gone(), "HoldsNothingUsable"),
+            (2, Signed(2), Unreachable, "HoldsNothingUsable"),
+            (2, Signed(9), foreign(), "Diverged"),
+            (4, Signed(9), Pending, "Undecided"),
+            (4, Signed(9), gone(), "HoldsWrongContent"),
+            (4, Signed(9), Unreachable, "Diverged"),
+            (5, Signed(9), gone(), "Diverged"),
+            (9, Signed(9), gone(), "Ahead { genuine: true }"),
+            (9, Signed(9), Pending, "Ahead { genuine: false }"),
+            (9, Signed(9), foreign(), "Ahead { genuine: false }"),
+        ] {
+            let case = format!("{version} {gives:?} {center:?}");
+            assert_eq!(place(version, gives, false, Some(center)), expected, "{case}");
         }
     }
 }

@@ -18,6 +18,11 @@ use super::{
     slot::{Answered, Pulling, Slot},
 };
 
+use crate::{
+    quota::{Limit, Quota},
+    reclaim,
+};
+
 /// How long an edge that pulls counts as online after a request.
 const PULL_ONLINE: Duration = Duration::from_secs(90);
 /// The center takes a report in one step, so these bound how long a report keeps others waiting there.
@@ -32,7 +37,7 @@ const LONGEST_DELAY: Duration = Duration::from_millis(600);
 const LONGEST_NACK_DELAY: Duration = Duration::from_millis(10);
 /// The answer of an edge that is not online here waits this long, so that it does not overtake the
 /// subscription that the edge has just made elsewhere, whose withdrawal would erase it.
-const VISITOR_DELAY: Duration = Duration::from_millis(50);
+const OFFLINE_ANSWER_DELAY: Duration = Duration::from_millis(50);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(super) type SlotId = usize;
@@ -40,21 +45,21 @@ pub(super) type SlotId = usize;
 #[derive(Debug, Default)]
 pub(super) struct Roster {
     shard: u32,
-    max_slots: usize,
+    quota: Quota,
     slots: Slab<Slot>,
     by_edge: HashMap<(ChannelName, EdgeId), SlotId>,
     by_number: HashMap<ChannelName, Slab<SlotId>>,
     /// The slots that the center refused on this link, with its reason.
     refused: HashMap<SlotId, Arc<str>>,
     pull_expiries: BinaryHeap<Reverse<(Instant, SlotId)>>,
-    /// Seats whose edges have left, each kept until that report is settled.
+    /// Slots whose edges have left, each kept until that report is settled.
     leaving: VecDeque<(u64, SlotId)>,
 
     next_report: Vec<SlotId>,
     unreported_since: Option<Instant>,
     has_nack: bool,
     has_withdrawal: bool,
-    has_visitor: bool,
+    has_offline_answer: bool,
     reported_at: Option<Instant>,
     sequence: u64,
     settled: u64,
@@ -62,8 +67,8 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    pub(super) fn new(shard: u32, max_slots: usize) -> Self {
-        Self { shard, max_slots, ..Self::default() }
+    pub(super) fn new(shard: u32, limit: Limit) -> Self {
+        Self { shard, quota: Quota::new(limit), ..Self::default() }
     }
 
     /// The edge's slot, new if need be. An observer has none.
@@ -81,13 +86,12 @@ impl Roster {
                 None => Ok(Some(*id)),
             };
         }
-        if self.slots.len() >= self.max_slots {
-            return Err(EdgeError::TooManySlots);
-        }
+        self.quota.check(&who.token).map_err(EdgeError::too_many_slots)?;
         let numbers = self.by_number.entry(channel.clone()).or_insert_with(|| Slab::with_capacity(1));
         let number = numbers.insert(self.slots.vacant_key()) as u32;
-        let token = (!who.token_is_bound).then(|| who.token.clone());
-        let id = self.slots.insert(Slot::new(channel.clone(), edge.clone(), number, token));
+        let token = self.quota.take(&who.token);
+        let id =
+            self.slots.insert(Slot::new(channel.clone(), edge.clone(), number, token, who.token_is_bound));
         self.by_edge.insert(key, id);
         self.report_on(id, now);
         Ok(Some(id))
@@ -117,7 +121,7 @@ impl Roster {
             }
             slot.in_next_report = true;
             self.next_report.push(id);
-            self.has_visitor |= !slot.is_online() && slot.announced.is_none();
+            self.has_offline_answer |= !slot.is_online() && slot.announced.is_none();
             self.unreported_since.get_or_insert(now);
         }
         slot
@@ -174,9 +178,9 @@ impl Roster {
     pub(super) fn report_due(&self, awaited: usize) -> Option<Instant> {
         let longest = if self.has_nack { LONGEST_NACK_DELAY } else { LONGEST_DELAY };
         let delay = DELAY_PER_AWAITED.saturating_mul(awaited.try_into().unwrap_or(u32::MAX)).min(longest);
-        let delay = match (self.has_withdrawal, self.has_visitor) {
+        let delay = match (self.has_withdrawal, self.has_offline_answer) {
             (true, _) => Duration::ZERO,
-            (false, true) => delay.max(VISITOR_DELAY.min(longest)),
+            (false, true) => delay.max(OFFLINE_ANSWER_DELAY.min(longest)),
             (false, false) => delay,
         };
         let due = self.unreported_since? + delay;
@@ -186,11 +190,12 @@ impl Roster {
     pub(super) fn take_reports(&mut self, now: Instant) -> Vec<Report> {
         let mut changed = std::mem::take(&mut self.next_report).into_iter();
         (self.unreported_since, self.reported_at) = (None, Some(now));
-        (self.has_nack, self.has_withdrawal, self.has_visitor) = (false, false, false);
+        (self.has_nack, self.has_withdrawal, self.has_offline_answer) = (false, false, false);
         std::iter::from_fn(|| (changed.len() > 0).then(|| self.report(&mut changed))).collect()
     }
 
-    /// Every slot and every unsettled answer, for a new link.
+    /// The reports that start a link, with every slot and every unsettled answer. They carry no mark, since
+    /// their answers may be older than it.
     pub(super) fn announce_all(&mut self, now: Instant) -> Vec<Report> {
         let mark = std::mem::take(&mut self.mark);
         self.refused.clear();
@@ -198,7 +203,7 @@ impl Roster {
         for id in self.slots.iter().map(|(id, _)| id).collect::<Vec<_>>() {
             let slot = self.report_on(id, now);
             (slot.announced, slot.unreported) = (None, slot.unsettled);
-            slot.notes.clear();
+            slot.notes = Box::default();
         }
         let mut reports = self.take_reports(now);
         reports.push(Report { announced_all: true, ..self.report(&mut std::iter::empty()) });
@@ -246,7 +251,8 @@ impl Roster {
     }
 
     fn remove(&mut self, id: SlotId) {
-        let Slot { channel, edge, number, .. } = self.slots.remove(id);
+        let Slot { channel, edge, number, token, .. } = self.slots.remove(id);
+        self.quota.give_back(&token);
         self.refused.remove(&id);
         if let Some(numbers) = self.by_number.get_mut(&channel) {
             numbers.remove(number as usize);
@@ -255,6 +261,13 @@ impl Roster {
             }
         }
         self.by_edge.remove(&(channel, edge));
+        if reclaim::shrink_if_sparse(&mut self.by_edge) {
+            self.slots.shrink_to_fit();
+            self.by_number.shrink_to_fit();
+            self.refused.shrink_to_fit();
+            self.pull_expiries.shrink_to_fit();
+            self.leaving.shrink_to_fit();
+        }
     }
 }
 
@@ -287,7 +300,7 @@ mod tests {
             token: "t".parse().unwrap(),
             token_is_bound: false,
         };
-        let (mut busy, mut idle) = (Roster::new(0, 1), Roster::new(0, 1));
+        let (mut busy, mut idle) = (Roster::new(0, Limit::new(1, None)), Roster::new(0, Limit::new(1, None)));
         busy.take_reports(now);
         let slot = busy.slot(&channel, &edge, now).unwrap().unwrap();
         busy.withdraw_above(slot, Version::ZERO, now);

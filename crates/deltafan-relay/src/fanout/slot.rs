@@ -6,7 +6,7 @@ use deltafan_core::{Answers, ChannelName, EdgeId, Labels, Position, TokenId, Ver
 
 use super::SubscriberId;
 
-/// An edge that says more than this between two reports is only repeating itself.
+/// A slot keeps this many notes between two reports. A correct edge causes fewer, so the oldest can go.
 const MAX_NOTES: usize = 8;
 
 /// An edge's slot, with what the center has yet to hear about it.
@@ -16,8 +16,9 @@ pub(super) struct Slot {
     pub(super) edge: EdgeId,
     pub(super) number: u32,
     pub(super) labels: Option<Labels>,
-    /// See [`Announcement::token`](deltafan_link::Announcement::token).
-    pub(super) token: Option<TokenId>,
+    /// The token that made the slot, against which it is counted.
+    pub(super) token: TokenId,
+    pub(super) token_is_bound: bool,
 
     pub(super) stream: Option<SubscriberId>,
     pub(super) poll: Option<SubscriberId>,
@@ -34,12 +35,12 @@ pub(super) struct Slot {
     pub(super) last_report: u64,
     /// For the next report.
     pub(super) unreported: Answered,
-    /// For the picture, should the link end before the center has made it durable. Settled answers
+    /// Repeated on the next link, should this one end before the center has made it durable. Settled answers
     /// are never repeated, since the edge may have taken them back through another relay.
     pub(super) unsettled: Answered,
     pub(super) result: Option<Arc<str>>,
     pub(super) reason: Option<Arc<str>>,
-    pub(super) notes: Vec<Note>,
+    pub(super) notes: Box<[Note]>,
 }
 
 /// An edge that pulls is online between its requests.
@@ -73,13 +74,20 @@ pub(super) enum Note {
 }
 
 impl Slot {
-    pub(super) fn new(channel: ChannelName, edge: EdgeId, number: u32, token: Option<TokenId>) -> Self {
+    pub(super) fn new(
+        channel: ChannelName,
+        edge: EdgeId,
+        number: u32,
+        token: TokenId,
+        token_is_bound: bool,
+    ) -> Self {
         Self {
             channel,
             edge,
             number,
             labels: None,
             token,
+            token_is_bound,
             stream: None,
             poll: None,
             pulling: None,
@@ -93,7 +101,7 @@ impl Slot {
             unsettled: Answered::default(),
             result: None,
             reason: None,
-            notes: Vec::new(),
+            notes: Box::default(),
         }
     }
 
@@ -130,14 +138,17 @@ impl Slot {
             answered.keep = Some(answered.keep.map_or(keep, |earlier| earlier.min(keep)));
             answered.answers.withdraw_above(keep);
         }
-        self.notes.retain(|note| !matches!(note, Note::Answer(answer) if answer.version() > keep));
+        let is_kept = |note: &Note| !matches!(note, Note::Answer(answer) if answer.version() > keep);
+        self.notes = std::mem::take(&mut self.notes).into_iter().filter(is_kept).collect();
     }
 
     pub(super) fn note(&mut self, note: Note) {
-        self.notes.retain(|earlier| *earlier != note);
-        if self.notes.len() == MAX_NOTES {
-            self.notes.remove(0);
+        let mut notes = std::mem::take(&mut self.notes).into_vec();
+        notes.retain(|earlier| *earlier != note);
+        if notes.len() == MAX_NOTES {
+            notes.remove(0);
         }
-        self.notes.push(note);
+        notes.push(note);
+        self.notes = notes.into();
     }
 }

@@ -18,12 +18,13 @@ use crate::replication::{ChannelView, Edition};
 
 #[derive(Debug)]
 pub(super) enum Holding {
+    /// What it says that it holds, which the relay has not yet found in the channel's history.
     Unplaced(Box<ResumePoint>),
     /// What it was last sent, or was found to hold; `None` for nothing.
     Placed(Option<Arc<Edition>>),
 }
 
-/// A position, never a queue: whatever is published meanwhile, it is sent one net difference.
+/// A subscription keeps a position and no queue, so it is sent one net difference however much was published.
 #[derive(Debug)]
 pub(super) struct Subscription {
     pub(super) audience: AudienceId,
@@ -40,9 +41,10 @@ pub(super) struct Subscription {
     /// See [`Audience::wait_for_view`](super::audience::Audience::wait_for_view).
     pub(super) listed_for: u64,
     pace: Pace,
+    /// It has been sent its first update or `current`.
     greeted: bool,
     told_deleted: bool,
-    /// Answers below this were about content that was not that version's.
+    /// Answers below this version are dropped, because the edge held wrong content when it gave them.
     void_below: Version,
 }
 
@@ -83,7 +85,7 @@ impl Subscription {
     pub(super) fn handle_answer(&mut self, answer: Answer, context: &mut Context, now: Instant) {
         let Some(slot) = self.slot else { return };
         match &mut self.holding {
-            Holding::Unplaced(resume) => return resume.hold_back(answer),
+            Holding::Unplaced(resume) => return resume.hold_answer(answer),
             Holding::Placed(_) if answer.version() < self.void_below => return,
             Holding::Placed(held) => {
                 let newest = held.as_ref().is_none_or(|held| answer.version() >= held.version());

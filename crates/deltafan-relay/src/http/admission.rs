@@ -10,41 +10,38 @@ use std::{
 use deltafan_server::{HttpError, Listener};
 use tokio::{
     net::TcpStream,
-    sync::{OwnedSemaphorePermit, Semaphore},
     task::AbortHandle,
     time::{Instant, sleep_until, timeout},
 };
 use tokio_rustls::TlsAcceptor;
+use tracing::{Instrument, field::Empty};
 
-use super::{Front, connection};
-use crate::shared::Flag;
+use super::{Client, Front, connection};
+use crate::{connections::Connections, shared::Flag};
 
 /// How many connections' worth of the rate may be used at once.
 const BURST: u32 = 256;
-/// Between these, handshakes get to finish, so that few of their buffers exist at once.
+/// The accept loop yields after this many, so that handshakes finish and few of their buffers exist at once.
 const ACCEPTS_PER_YIELD: u32 = 16;
 const EVICTION_PATIENCE: Duration = Duration::from_millis(50);
 /// A connection gets this long to show a token before it can be pushed out.
 const EVICTION_GRACE: Duration = Duration::from_millis(500);
 
-/// One of the connections that the relay has room for.
-pub(crate) type Permit = OwnedSemaphorePermit;
-
-/// Connections that have not shown a good token, oldest first. When the relay is full they make
-/// way, so that strangers cannot keep edges out.
+/// Connections that have not shown a good token, oldest first. When the relay is full they are evicted, so
+/// that clients without a token cannot keep edges out.
 #[derive(Default)]
-struct Strangers(VecDeque<(Instant, Weak<Flag>, AbortHandle)>);
+struct Unauthenticated(VecDeque<(Instant, Weak<Flag>, AbortHandle)>);
 
-impl Strangers {
-    fn is_one(trusted: &Weak<Flag>) -> bool {
+impl Unauthenticated {
+    fn is_waiting(trusted: &Weak<Flag>) -> bool {
         trusted.upgrade().is_some_and(|trusted| !trusted.get())
     }
 
     fn add(&mut self, trusted: Weak<Flag>, task: AbortHandle) {
         // An entry keeps its task's memory, so finished ones must not pile up.
-        while self.0.pop_front_if(|(_, trusted, _)| !Self::is_one(trusted)).is_some() {}
+        while self.0.pop_front_if(|(_, trusted, _)| !Self::is_waiting(trusted)).is_some() {}
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|(_, trusted, _)| Self::is_one(trusted));
+            self.0.retain(|(_, trusted, _)| Self::is_waiting(trusted));
             self.0.reserve(self.0.len());
         }
         self.0.push_back((Instant::now(), trusted, task));
@@ -53,10 +50,10 @@ impl Strangers {
     /// Ends the oldest, once its grace is over. Returns whether there was one.
     async fn evict_one(&mut self) -> bool {
         while let Some((accepted_at, trusted, task)) = self.0.pop_front() {
-            if Self::is_one(&trusted) {
+            if Self::is_waiting(&trusted) {
                 sleep_until(accepted_at + EVICTION_GRACE).await;
             }
-            if Self::is_one(&trusted) {
+            if Self::is_waiting(&trusted) {
                 task.abort();
                 return true;
             }
@@ -70,33 +67,33 @@ pub(crate) async fn accept_connections(
     listener: Listener,
     tls: Option<TlsAcceptor>,
     front: Arc<Front>,
-    max_connections: usize,
+    connections: Arc<Connections>,
 ) {
-    let room = Arc::new(Semaphore::new(max_connections.min(Semaphore::MAX_PERMITS)));
     let spacing = Duration::from_secs(1) / front.shared.config.limits.max_accept_rate.get();
-    let (mut strangers, mut booked_until, mut warned_at) = (Strangers::default(), Instant::now(), None);
+    let (mut unauthenticated, mut booked_until, mut warned_at) =
+        (Unauthenticated::default(), Instant::now(), None);
     loop {
         for _ in 0..ACCEPTS_PER_YIELD {
-            let (tcp, _) = listener.accept().await;
-            let mut permit = Arc::clone(&room).try_acquire_owned().ok();
-            if permit.is_none() && strangers.evict_one().await {
-                permit = timeout(EVICTION_PATIENCE, Arc::clone(&room).acquire_owned())
-                    .await
-                    .ok()
-                    .and_then(Result::ok);
+            let (tcp, peer) = listener.accept().await;
+            let mut permit = connections.try_admit();
+            if permit.is_none() && unauthenticated.evict_one().await {
+                permit = timeout(EVICTION_PATIENCE, connections.admit()).await.ok().flatten();
             }
             let now = Instant::now();
             if let Some(permit) = permit {
                 let trusted = Arc::new(Flag::default());
                 let watch = Arc::downgrade(&trusted);
-                let task =
-                    tokio::spawn(connection::serve(tcp, tls.clone(), Arc::clone(&front), permit, trusted));
-                strangers.add(watch, task.abort_handle());
+                let span = tracing::debug_span!("connection", %peer, edge = Empty, token = Empty);
+                let client = Client { permit: permit.into(), trusted };
+                let task = tokio::spawn(
+                    connection::serve(tcp, tls.clone(), Arc::clone(&front), client).instrument(span),
+                );
+                unauthenticated.add(watch, task.abort_handle());
             } else {
                 if warned_at.is_none_or(|at| now - at > Duration::from_secs(60)) {
                     warned_at = Some(now);
                     tracing::warn!(
-                        max_connections,
+                        max_connections = connections.max_connections(),
                         "refusing connections; raise the open-file limit or add relays"
                     );
                 }
@@ -111,11 +108,11 @@ pub(crate) async fn accept_connections(
     }
 }
 
-/// Says why, where that takes no handshake and no waiting.
+/// Closes a connection, after a 503 if that needs neither a TLS handshake nor waiting.
 fn turn_away(tcp: TcpStream, plain: bool, front: &Front) {
     let refusal = HttpError::unavailable(
         "too_many_connections",
-        "this relay is at its limit of connections; use another",
+        "this relay is at its limit of connections (--max-connections); use another",
     );
     front.shared.metrics.refusals.with_label_values(&[refusal.code]).inc();
     if let Some(mut tcp) = tcp.into_std().ok().filter(|_| plain) {

@@ -20,7 +20,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{Front, Outcome, Permit, routes};
+use super::{Client, Front, Outcome, routes};
 use crate::{
     shared::Flag,
     worker::{Command, Handover, Opening, Socket},
@@ -35,18 +35,11 @@ const BUFFER_BYTES: usize = 32 << 10;
 /// Keeps the kernel from holding megabytes for each slow reader, and stale updates with them.
 #[cfg(target_os = "linux")]
 const MAX_UNSENT_BYTES: u32 = 128 << 10;
-/// Ends a connection whose peer has vanished, or takes nothing of an answer.
+/// Ends a connection whose peer has vanished, or takes nothing of a response.
 #[cfg(target_os = "linux")]
 const UNDELIVERED_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// `trusted` is set once a request has shown a good token.
-pub(super) async fn serve(
-    tcp: TcpStream,
-    tls: Option<TlsAcceptor>,
-    front: Arc<Front>,
-    permit: Permit,
-    trusted: Arc<Flag>,
-) {
+pub(super) async fn serve(tcp: TcpStream, tls: Option<TlsAcceptor>, front: Arc<Front>, client: Client) {
     #[cfg(target_os = "linux")]
     {
         let socket = socket2::SockRef::from(&tcp);
@@ -54,7 +47,7 @@ pub(super) async fn serve(
         let _ = socket.set_tcp_user_timeout(Some(UNDELIVERED_TIMEOUT.max(front.shared.config.stall_timeout)));
     }
     let handover = match tls {
-        None => answer(tcp, &front, &trusted, permit, |tcp| Ok(Socket::new(tcp.into_std()?, None))).await,
+        None => respond(tcp, &front, client, |tcp| Ok(Socket::new(tcp.into_std()?, None))).await,
         // Boxed, so that plain connections do not carry the room for TLS.
         Some(tls) => {
             Box::pin(async {
@@ -63,7 +56,7 @@ pub(super) async fn serve(
                     let (tcp, tls) = stream.into_inner();
                     Ok(Socket::new(tcp.into_std()?, Some(tls)))
                 };
-                answer(stream, &front, &trusted, permit, into_socket).await
+                respond(stream, &front, client, into_socket).await
             })
             .await
         }
@@ -79,20 +72,20 @@ pub(super) async fn serve(
     }
 }
 
-/// Answers requests until one asks for a stream. That one gets no answer from hyper: the socket is
+/// Serves requests until one asks for a stream. That one gets no response from hyper: the socket is
 /// taken back, and hyper's buffers are freed.
-async fn answer<Io: AsyncRead + AsyncWrite + Unpin>(
+async fn respond<Io: AsyncRead + AsyncWrite + Unpin>(
     io: Io,
     front: &Front,
-    trusted: &Flag,
-    permit: Permit,
+    client: Client,
     into_socket: impl FnOnce(Io) -> io::Result<Socket>,
 ) -> io::Result<Option<Box<Handover>>> {
     let (opening, asked) = (&Mutex::new(None::<Box<Opening>>), &Flag::default());
+    let sender = &client;
     let service = service_fn(move |request| async move {
         asked.set(true);
-        match routes::handle(request, front, trusted).await {
-            Outcome::Answer(response) => return Ok::<_, Infallible>(response),
+        match routes::handle(request, front, sender).await {
+            Outcome::Response(response) => return Ok::<_, Infallible>(response),
             Outcome::Stream(stream) => *opening.lock() = Some(stream),
         }
         pending().await
@@ -113,7 +106,13 @@ async fn answer<Io: AsyncRead + AsyncWrite + Unpin>(
         opening.lock().take().map_or(Poll::Pending, |stream| Poll::Ready(Ok(Some(stream))))
     });
     let Some(opening) = stream.await? else { return Ok(None) };
-    let parts = connection.into_parts();
-    let socket = into_socket(parts.io.into_inner())?;
-    Ok(Some(Box::new(Handover { opening: *opening, socket, early: parts.read_buf.to_vec(), permit })))
+    let http1::Parts { io, read_buf, .. } = connection.into_parts();
+    let (socket, permit) = (into_socket(io.into_inner())?, client.permit.into_inner());
+    Ok(Some(Box::new(Handover {
+        opening: *opening,
+        socket,
+        early: read_buf.to_vec(),
+        permit,
+        span: tracing::Span::current(),
+    })))
 }

@@ -12,13 +12,15 @@ mod streams;
 
 use std::sync::{Arc, atomic::AtomicU64};
 
-pub(crate) use admission::{Permit, accept_connections};
+pub(crate) use admission::accept_connections;
 use deltafan_link::quic::Traffic;
 use http::HeaderValue;
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use crate::{
-    shared::Shared,
+    connections::Permit,
+    shared::{Flag, Shared},
     upstream::RenewalRequest,
     worker::{Opening, Workers},
 };
@@ -59,8 +61,15 @@ impl Front {
     }
 }
 
+/// The connection that a request came on.
+struct Client {
+    permit: Mutex<Permit>,
+    /// Set once a request has shown a good token, after which the connection is never evicted.
+    trusted: Arc<Flag>,
+}
+
 /// What comes of a request that is not refused.
 enum Outcome {
-    Answer(Response),
+    Response(Response),
     Stream(Box<Opening>),
 }

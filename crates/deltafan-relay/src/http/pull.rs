@@ -32,7 +32,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(55);
 /// How long even a plain pull waits for the relay to hear about its channel or version.
 const CENTER_PATIENCE: Duration = Duration::from_secs(25);
 
-pub(super) async fn answer(
+pub(super) async fn respond(
     request: &Parts,
     query: &Query<'_>,
     channel: ChannelName,

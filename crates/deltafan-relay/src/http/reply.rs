@@ -1,4 +1,4 @@
-//! Building answers.
+//! Building responses.
 
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use crate::{
     wire::{Compression, Format},
 };
 
-/// An answer that no cache may keep.
+/// A response that no cache may keep.
 pub(super) fn empty(status: StatusCode) -> Response {
     let mut response = Response::default();
     *response.status_mut() = status;

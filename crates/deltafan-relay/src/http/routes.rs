@@ -1,14 +1,16 @@
 //! Which path does what, and what each needs first: a method, readiness, a token, a scope.
 
-use deltafan_core::{ChannelName, Role, protocol::code};
+use deltafan_core::{ChannelName, EdgeId, Role, protocol::code};
 use deltafan_server::{HttpError, metrics};
 use http::{HeaderValue, Method, StatusCode, header, request::Parts};
 use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
 use serde_json::json;
 
-use super::{Front, Outcome, Request, Response, answers, pull, query::Query, reply, snapshot, streams};
-use crate::shared::{Flag, Shared};
+use super::{
+    Client, Front, Outcome, Request, Response, answers, pull, query::Query, reply, snapshot, streams,
+};
+use crate::shared::Shared;
 
 enum Route {
     Health,
@@ -28,13 +30,13 @@ enum EdgeRoute {
     Token,
 }
 
-pub(super) async fn handle(request: Request, front: &Front, trusted: &Flag) -> Outcome {
+pub(super) async fn handle(request: Request, front: &Front, client: &Client) -> Outcome {
     let (request, body) = request.into_parts();
-    let mut response = match dispatch(&request, body, front, trusted).await {
-        Ok(Outcome::Answer(response)) => response,
+    let mut response = match dispatch(&request, body, front, client).await {
+        Ok(Outcome::Response(response)) => response,
         Ok(stream) => return stream,
         Err(refusal) => {
-            front.shared.metrics.refusals.with_label_values(&[refusal.code]).inc();
+            count_refusal(&refusal, &front.shared);
             refusal.response()
         }
     };
@@ -51,22 +53,22 @@ pub(super) async fn handle(request: Request, front: &Front, trusted: &Flag) -> O
     if front.shared.draining.get() {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
-    Outcome::Answer(response)
+    Outcome::Response(response)
 }
 
 async fn dispatch(
     request: &Parts,
     body: Incoming,
     front: &Front,
-    trusted: &Flag,
+    client: &Client,
 ) -> Result<Outcome, HttpError> {
     let shared = &*front.shared;
     let route = Route::of(request.uri.path())?;
     if request.method == Method::OPTIONS {
-        return Ok(Outcome::Answer(preflight()));
+        return Ok(Outcome::Response(preflight()));
     }
     route.check_method(&request.method)?;
-    Ok(Outcome::Answer(match route {
+    Ok(Outcome::Response(match route {
         Route::Health => reply::json(json!({ "status": "ok" })),
         Route::Readiness => require_ready(shared).map(|()| reply::json(json!({ "status": "ready" })))?,
         Route::Metrics => render_metrics(request, front)?,
@@ -75,9 +77,9 @@ async fn dispatch(
         }
         Route::Snapshot(channel) => {
             require_ready(shared)?;
-            snapshot::answer(request, &channel, front).await?
+            snapshot::respond(request, &channel, front).await?
         }
-        Route::Edge(route) => return dispatch_edge(route, request, body, front, trusted).await,
+        Route::Edge(route) => return dispatch_edge(route, request, body, front, client).await,
     }))
 }
 
@@ -86,13 +88,13 @@ async fn dispatch_edge(
     request: &Parts,
     body: Incoming,
     front: &Front,
-    trusted: &Flag,
+    client: &Client,
 ) -> Result<Outcome, HttpError> {
     let shared = &*front.shared;
     match (require_ready(shared), &route) {
         // Browsers never retry an event stream that was refused.
         (Err(refusal), EdgeRoute::Events(_)) => {
-            return Ok(Outcome::Answer(streams::come_back_later(&refusal)));
+            return Ok(Outcome::Response(streams::come_back_later(&refusal)));
         }
         // A draining relay still wants the answers to what it has sent.
         (Err(_), EdgeRoute::Acks(_)) if shared.trusting.get() => {}
@@ -100,22 +102,45 @@ async fn dispatch_edge(
     }
     let query = Query::of(request)?;
     let claims = query.claims(request, shared, &[Role::Edge])?;
-    trusted.set(true);
     if let EdgeRoute::Events(channel) | EdgeRoute::Updates(channel) | EdgeRoute::Acks(channel) = &route {
         claims.require_channel(channel)?;
     }
-    let identity = query.identity(&claims, shared)?;
+    let mut identity = query.identity(&claims, shared)?;
+    let span = tracing::Span::current();
+    span.record("edge", identity.edge.as_ref().map(EdgeId::as_str)).record("token", identity.token.as_str());
+    let counted = client.permit.lock().count_against(&mut identity.token, identity.token_is_bound);
+    client.trusted.set(counted.is_ok());
+    if let Err(full) = counted {
+        return Ok(Outcome::Response(turn_away(&route, full.to_string(), shared)));
+    }
     Ok(match route {
         EdgeRoute::WebSocket => Outcome::Stream(streams::websocket(request, identity, claims)?),
         EdgeRoute::Events(channel) => {
             Outcome::Stream(streams::events(request, query.subscribe(channel)?, identity, claims))
         }
         EdgeRoute::Updates(channel) => {
-            Outcome::Answer(pull::answer(request, &query, channel, identity, &claims, front).await?)
+            Outcome::Response(pull::respond(request, &query, channel, identity, &claims, front).await?)
         }
-        EdgeRoute::Acks(channel) => Outcome::Answer(answers::take(body, channel, identity, front).await?),
-        EdgeRoute::Token => Outcome::Answer(answers::renew(query.token(request), front).await?),
+        EdgeRoute::Acks(channel) => Outcome::Response(answers::take(body, channel, identity, front).await?),
+        EdgeRoute::Token => Outcome::Response(answers::renew(query.token(request), front).await?),
     })
+}
+
+/// Refuses a connection that its token has no room for, and closes it, since it is counted against nobody.
+fn turn_away(route: &EdgeRoute, message: String, shared: &Shared) -> Response {
+    let refusal = HttpError::new(StatusCode::TOO_MANY_REQUESTS, "too_many_connections", message);
+    count_refusal(&refusal, shared);
+    let mut response = match route {
+        EdgeRoute::Events(_) => streams::come_back_later(&refusal),
+        _ => refusal.response(),
+    };
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    response
+}
+
+fn count_refusal(refusal: &HttpError, shared: &Shared) {
+    tracing::debug!(code = refusal.code, "refused a request");
+    shared.metrics.refusals.with_label_values(&[refusal.code]).inc();
 }
 
 impl Route {

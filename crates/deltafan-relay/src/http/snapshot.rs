@@ -20,7 +20,7 @@ pub(super) fn cache_control(max_age: Duration) -> HeaderValue {
     value.try_into().expect(PLAIN_TEXT)
 }
 
-pub(super) async fn answer(
+pub(super) async fn respond(
     request: &Parts,
     channel: &ChannelName,
     front: &Front,
@@ -56,7 +56,7 @@ async fn find(channel: &ChannelName, shared: &Shared) -> Result<Difference, Http
     if let Some(snapshot) = public_snapshot(channel, shared) {
         return Ok(snapshot);
     }
-    // A cache in front would pass a 404 on to the apps, and answers a 503 from its own copy.
+    // A cache in front would pass a 404 on to the apps, but serves its own copy after a 503.
     let is_sure = if shared.linked.get() {
         let mut holds_all_public = shared.holds_all_public.subscribe();
         timeout(ARRIVAL_PATIENCE, holds_all_public.wait_for(|holds| *holds)).await.is_ok()

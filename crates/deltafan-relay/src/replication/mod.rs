@@ -3,7 +3,11 @@
 //! It takes every message from the center, and passes on to the shards what concerns them.
 
 mod job;
+#[cfg(test)]
+pub(crate) mod samples;
 mod shards;
+#[cfg(test)]
+mod tests;
 mod view;
 
 use std::{
@@ -21,7 +25,7 @@ pub use view::{BadTransfer, ChannelView, Edition, HistoryLimits};
 
 /// A center that restarts is back within this, and edges need not hear of it.
 const STALE_AFTER: Duration = Duration::from_secs(2);
-/// Keeps a transfer that can never come out from being sent in a tight loop.
+/// Keeps a transfer that always fails its checks from being sent in a tight loop.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// All channels share this many past versions, so that a channel per device stays cheap.
 const SHARED_HISTORY_VERSIONS: usize = 4096;
@@ -65,7 +69,7 @@ pub enum Output {
 
 #[derive(Debug, Default)]
 struct Followed {
-    /// `None` until the center has answered.
+    /// `None` until the center has replied.
     view: Option<Arc<ChannelView>>,
     interested_shards: u32,
     unused_until: Option<Instant>,
@@ -246,7 +250,7 @@ impl Replication {
     fn handle_welcome(&mut self, trust: Trust) {
         (self.linked, self.stale_at) = (true, None);
         self.trust(trust);
-        // Before the shards speak, so that the center knows of a divergence before it hears acks.
+        // These go before any report, so that the center knows of a divergence before it hears acks.
         let follows: Vec<_> =
             self.channels.keys().map(|name| self.view_or_empty(name).follow(false)).collect();
         follows.into_iter().for_each(|follow| self.send(Up::Follow(follow)));

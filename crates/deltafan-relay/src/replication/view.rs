@@ -5,6 +5,8 @@ use std::sync::Arc;
 use deltafan_core::{Admission, Change, ChannelName, Content, Position, SignedPosition, UpdateKey, Version};
 use deltafan_link::{Follow, Transfer};
 
+use crate::reclaim;
+
 /// One version of a channel, with its content.
 #[derive(Debug)]
 pub struct Edition {
@@ -50,6 +52,14 @@ impl Edition {
             return Err(BadTransfer::Unsigned(self.version()));
         }
         Ok(())
+    }
+}
+
+impl Drop for Edition {
+    fn drop(&mut self) {
+        if self.content.size_bytes() >= reclaim::LARGE_BYTES {
+            reclaim::drop_elsewhere(std::mem::take(&mut self.content));
+        }
     }
 }
 
@@ -131,7 +141,7 @@ impl ChannelView {
         Follow { channel: self.channel.clone(), confirms, stable, candidate, snapshot: false }
     }
 
-    /// The record after `transfer`, once every digest and signature has come out.
+    /// The record after `transfer`, if every digest and signature in it is right.
     pub(super) fn after(
         &self,
         transfer: Transfer,

@@ -52,6 +52,8 @@ pub(super) struct Welcomed {
     pub(super) sender: Sender<Up>,
     pub(super) receiver: Receiver<Down>,
     pub(super) welcome: Down,
+    /// For all that is logged about this link.
+    pub(super) span: tracing::Span,
 }
 
 pub(crate) struct Connector {
@@ -97,7 +99,9 @@ impl Connector {
         // If the link has ended already, the receiver is about to say why.
         let _ = sender.try_send(Up::Hello(hello));
         match timeout(WELCOME_TIMEOUT, receiver.recv()).await.map_err(|_| JoinError::Unwelcome)?? {
-            welcome @ Down::Welcome { .. } => Ok(Welcomed { sender, receiver, welcome }),
+            welcome @ Down::Welcome { .. } => {
+                Ok(Welcomed { sender, receiver, welcome, span: tracing::info_span!("link", center) })
+            }
             _ => Err(JoinError::Unwelcome),
         }
     }

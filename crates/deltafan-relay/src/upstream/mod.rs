@@ -22,6 +22,7 @@ use tokio::{
     time::sleep_until,
 };
 use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, Span};
 
 use crate::{
     cache::Writer,
@@ -48,6 +49,7 @@ struct Link {
     sender: Sender<Up>,
     receiver: Receiver<Down>,
     began: Instant,
+    span: Span,
     jobs: JoinSet<Done>,
     renewals: HashMap<u64, oneshot::Sender<Renewal>>,
     next_renewal: u64,
@@ -98,10 +100,11 @@ impl Upstream {
         self.joining.spawn(Arc::clone(&self.connector).join(Duration::ZERO));
         let mut next_tidy = Instant::now();
         loop {
-            self.carry_out().await;
+            let span = self.link.as_ref().map_or_else(Span::none, |link| link.span.clone());
+            self.carry_out().instrument(span.clone()).await;
             let deadline = self.replication.next_deadline().map_or(next_tidy, |due| due.min(next_tidy));
             tokio::select! {
-                event = next_event(self.link.as_mut()) => self.handle_event(event),
+                event = next_event(self.link.as_mut()) => span.in_scope(|| self.handle_event(event)),
                 Some(Ok(Some(joined))) = self.joining.join_next() => self.begin_link(joined).await,
                 Some((shard, interest)) = interests.recv() => self.replication.handle_interest(shard, interest, Instant::now()),
                 Some(request) = renewals.recv() => self.ask_for_renewal(request),
@@ -122,12 +125,13 @@ impl Upstream {
         let _ = written.await;
     }
 
-    async fn begin_link(&mut self, Welcomed { sender, receiver, welcome }: Welcomed) {
+    async fn begin_link(&mut self, Welcomed { sender, receiver, welcome, span }: Welcomed) {
         for worker in self.workers.0.iter() {
             let _ = worker.send(Command::Link(sender.clone())).await;
         }
         let (jobs, renewals) = (JoinSet::new(), HashMap::new());
-        self.link = Some(Link { sender, receiver, began: Instant::now(), jobs, renewals, next_renewal: 0 });
+        self.link =
+            Some(Link { sender, receiver, began: Instant::now(), span, jobs, renewals, next_renewal: 0 });
         self.shared.linked.set(true);
         self.shared.stale.set(false);
         self.replication.handle_message(welcome);
@@ -152,7 +156,7 @@ impl Upstream {
         }
     }
 
-    /// A request that is dropped here learns that the center is away.
+    /// If the request is dropped here, its edge is told that the center is away.
     fn ask_for_renewal(&mut self, RenewalRequest { token, reply }: RenewalRequest) {
         let Some(link) = &mut self.link else { return };
         if link.renewals.len() >= MAX_OPEN_RENEWALS {
@@ -182,11 +186,14 @@ impl Upstream {
                 Output::Keep(view) => {
                     tracing::debug!(channel = %view.channel, version = %view.newest_version(), "took a transfer");
                     self.shared.views.insert(view.channel.clone(), Arc::clone(&view));
-                    self.cache.channel(view.channel.clone(), Some(view));
+                    if view.stable.is_some() {
+                        self.cache.channel(view.channel.clone(), Some(view));
+                    }
                 }
                 Output::Discard(channel) => {
-                    self.shared.views.remove(&channel);
-                    self.cache.channel(channel, None);
+                    if self.shared.views.remove(&channel).is_some_and(|(_, view)| view.stable.is_some()) {
+                        self.cache.channel(channel, None);
+                    }
                 }
                 Output::Trust(trust) => {
                     self.shared.trust(&trust);
@@ -194,9 +201,10 @@ impl Upstream {
                 }
                 Output::Revoked(ids) => {
                     self.shared.verifier.revoke(ids.iter().cloned());
+                    let revoked: Arc<[String]> = ids.as_slice().into();
                     self.cache.revoke(ids);
                     for worker in self.workers.0.iter() {
-                        let _ = worker.send(Command::Revoked).await;
+                        let _ = worker.send(Command::Revoked(Arc::clone(&revoked))).await;
                     }
                 }
                 Output::Renewed(request, renewal) => {

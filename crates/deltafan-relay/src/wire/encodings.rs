@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::Format;
-use crate::fanout::Difference;
+use crate::{fanout::Difference, reclaim};
 
 /// A larger update is encoded on another thread, so that it delays no other channel.
 const MAX_INLINE_BYTES: usize = 32 << 10;
@@ -46,6 +46,17 @@ impl Encoding {
             .parts()
             .filter(|parts| Arc::strong_count(self) == 1 && parts.iter().all(Bytes::is_unique))?;
         Some(parts.iter().map(Bytes::len).sum())
+    }
+}
+
+impl Drop for Encoding {
+    fn drop(&mut self) {
+        if self
+            .parts()
+            .is_some_and(|parts| parts.iter().map(Bytes::len).sum::<usize>() >= reclaim::LARGE_BYTES)
+        {
+            reclaim::drop_elsewhere(std::mem::take(&mut self.0));
+        }
     }
 }
 

@@ -36,7 +36,7 @@ pub(crate) enum Compression {
 pub(crate) enum Format {
     /// In parts.
     Stream(Framing),
-    /// Whole, as the body of an answer.
+    /// Whole, as the body of a response.
     Body(Compression),
 }
 

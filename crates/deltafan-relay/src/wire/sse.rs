@@ -8,7 +8,7 @@ use deltafan_core::{
     protocol::{Subscribe, Update},
 };
 
-/// Starts the answer, and tells a browser how soon to come back.
+/// Starts the response, and tells a browser how soon to come back.
 pub(crate) fn head(chunked: bool) -> Bytes {
     let head = format!(
         "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ncache-control: no-store, no-transform\r\n\
@@ -40,7 +40,7 @@ pub(super) fn comment(chunked: bool) -> Bytes {
     wrap(&[b":\n\n"], chunked)
 }
 
-/// Ends the answer, and says how soon to come back.
+/// Ends the response, and says how soon to come back.
 pub(crate) fn end(come_back_after: Duration, chunked: bool) -> Bytes {
     let last_chunk: &[u8] = if chunked { b"0\r\n\r\n" } else { b"" };
     [&wrap(&[retry(come_back_after).as_bytes()], chunked), last_chunk].concat().into()

@@ -17,7 +17,7 @@ const MAX_CONTROL_BYTES: u64 = 125;
 /// Why a WebSocket is closed. The number tells a client whether to come back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Close {
-    /// It answers the client's own close.
+    /// It replies to the client's own close.
     Normal = 1000,
     /// The client broke the rules of WebSocket.
     Malformed = 1002,
@@ -29,7 +29,7 @@ pub enum Close {
     Unauthorized = 4401,
 }
 
-/// The answer that completes the handshake.
+/// The response that completes the handshake.
 pub(crate) fn head(client_key: &[u8]) -> Bytes {
     let accept = derive_accept_key(client_key);
     format!(

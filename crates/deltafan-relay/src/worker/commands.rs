@@ -21,7 +21,7 @@ const COMMANDS_PER_TURN: usize = 256;
 
 impl Worker {
     pub(super) fn take_commands(&mut self) {
-        self.inbox.bell.rung.set(false);
+        self.inbox.wakeup.is_pending.set(false);
         for _ in 0..COMMANDS_PER_TURN {
             let Ok(command) = self.commands.try_recv() else { return };
             match command {
@@ -39,7 +39,7 @@ impl Worker {
                 }
                 Command::Link(link) => self.link = Some(link),
                 Command::Event(event) => self.handle_shard_event(event),
-                Command::Revoked => self.check_tokens(),
+                Command::Revoked(ids) => self.tokens.revoke(&ids),
                 Command::Encoded => self.resume_encoded(),
                 Command::Drain(time, done) => self.begin_drain(time, done),
             }
@@ -72,7 +72,7 @@ impl Worker {
     fn handle_shard_event(&mut self, event: ShardEvent) {
         match event {
             ShardEvent::Unlinked => self.link = None,
-            ShardEvent::Keys(_) => self.check_tokens(),
+            ShardEvent::Keys(_) => self.doubt_all_tokens(),
             _ => {}
         }
         self.shard.handle_event(event, self.now);
@@ -80,7 +80,7 @@ impl Worker {
 
     fn open_stream(
         &mut self,
-        Handover { opening, mut socket, mut early, permit }: Handover,
+        Handover { opening, mut socket, mut early, permit, span }: Handover,
     ) -> io::Result<()> {
         let Opening { identity, claims, framing, head, subscribe } = opening;
         let id = self.shard.connect(identity, SubscriberKind::Stream);
@@ -107,8 +107,12 @@ impl Worker {
         self.gauge_of(framing).inc();
         self.peers.replace(id, Peer::Stream(stream));
         self.send(id, |stream, now| stream.send(&head, now));
-        // A revocation or a drain may have come while the connection was on its way here.
-        self.check_token(id, std::time::SystemTime::now());
+        if tracing::enabled!(tracing::Level::DEBUG) {
+            tracing::debug!(parent: &span, ?framing, shard = self.number, "the stream began");
+            self.spans.insert(id, span);
+        }
+        self.watch_token(id);
+        // A drain may have begun while the connection was on its way here.
         self.close_if_draining(id);
         if let Some(subscribe) = subscribe {
             self.shard.subscribe(id, subscribe, self.now);
@@ -118,7 +122,7 @@ impl Worker {
     }
 
     fn begin_pull(&mut self, Pull { ticket, identity, subscribe, acked, takes_audits, deliveries }: Pull) {
-        if self.upkeep.is_draining() {
+        if self.drain.is_some() {
             return;
         }
         let kind = if takes_audits { SubscriberKind::AuditedPull } else { SubscriberKind::Pull };

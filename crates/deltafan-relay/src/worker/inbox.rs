@@ -17,8 +17,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Socket;
 use crate::{
+    connections::Permit,
     fanout::{Delivery, EdgeError, Identity},
-    http::Permit,
     replication::ShardEvent,
     shared::Flag,
     wire::{Feedback, Framing},
@@ -28,7 +28,7 @@ pub(crate) enum Command {
     /// Take over a connection whose request has been accepted.
     Stream(Box<Handover>),
     Pull(Box<Pull>),
-    /// The pull with this ticket has been answered, or its client has gone.
+    /// The pull with this ticket has its response, or its client has gone.
     EndPull(u64),
     /// An answer or an audit report that came over HTTP.
     Feedback(Box<(Identity, ChannelName, Feedback)>, oneshot::Sender<Result<(), EdgeError>>),
@@ -36,7 +36,7 @@ pub(crate) enum Command {
     Link(Sender<Up>),
     Event(ShardEvent),
     /// Close the streams of these revoked tokens.
-    Revoked,
+    Revoked(Arc<[String]>),
     /// An update that streams were waiting for has been encoded.
     Encoded,
     /// Close the streams within this time, report, say so and stop.
@@ -48,7 +48,7 @@ pub(crate) struct Opening {
     pub(crate) identity: Identity,
     pub(crate) claims: Arc<Claims>,
     pub(crate) framing: Framing,
-    /// The HTTP answer that starts the stream.
+    /// The HTTP response that starts the stream.
     pub(crate) head: Bytes,
     /// An SSE stream's one subscription.
     pub(crate) subscribe: Option<Subscribe>,
@@ -60,6 +60,7 @@ pub(crate) struct Handover {
     /// What the client sent behind its request.
     pub(crate) early: Vec<u8>,
     pub(crate) permit: Permit,
+    pub(crate) span: tracing::Span,
 }
 
 pub(crate) struct Pull {
@@ -80,19 +81,19 @@ pub(crate) struct Stopped;
 #[derive(Clone)]
 pub(crate) struct Inbox {
     pub(super) commands: mpsc::Sender<Command>,
-    pub(super) bell: Arc<Bell>,
+    pub(super) wakeup: Arc<Wakeup>,
 }
 
 /// Wakes a worker, with one system call however many commands it has yet to look at.
-pub(super) struct Bell {
+pub(super) struct Wakeup {
     pub(super) waker: mio::Waker,
-    pub(super) rung: Flag,
+    pub(super) is_pending: Flag,
 }
 
 impl Inbox {
     pub(crate) async fn send(&self, command: Command) -> Result<(), Stopped> {
         self.commands.send(command).await.map_err(|_| Stopped)?;
-        self.ring();
+        self.wake();
         Ok(())
     }
 
@@ -103,14 +104,14 @@ impl Inbox {
                 let inbox = self.clone();
                 tokio::spawn(async move { inbox.send(command).await });
             }
-            _ => self.ring(),
+            _ => self.wake(),
         }
     }
 
-    fn ring(&self) {
-        if !self.bell.rung.set(true) {
+    fn wake(&self) {
+        if !self.wakeup.is_pending.set(true) {
             // It fails only if the worker is gone.
-            let _ = self.bell.waker.wake();
+            let _ = self.wakeup.waker.wake();
         }
     }
 }

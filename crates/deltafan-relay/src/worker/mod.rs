@@ -4,13 +4,15 @@
 //! No task, timer, queue or buffer belongs to a connection.
 
 mod allowance;
+mod closing;
 mod commands;
 mod heap;
 mod inbox;
 mod reading;
 mod socket;
 mod stream;
-mod upkeep;
+mod ticks;
+mod tokens;
 mod writing;
 
 use std::{
@@ -21,7 +23,7 @@ use std::{
 };
 
 use deltafan_link::{Up, quic::Sender};
-use inbox::Bell;
+use inbox::Wakeup;
 pub(crate) use inbox::{Command, Handover, Inbox, Opening, Pull, Workers};
 use mio::{Events, Poll, Token, Waker};
 use prometheus::local::LocalIntCounter;
@@ -31,12 +33,13 @@ use tokio::{runtime::Handle, sync::mpsc};
 
 use crate::{
     fanout::{Delivery, Shard, ShardSettings, SubscriberId},
+    quota::Limit,
     replication::Interest,
     shared::Shared,
     wire::Encoding,
 };
 
-const BELL: Token = Token(usize::MAX);
+const WAKEUP: Token = Token(usize::MAX);
 const INBOX_COMMANDS: usize = 4096;
 const EVENTS_PER_TURN: usize = 1024;
 const READ_BUFFER_BYTES: usize = 16 << 10;
@@ -106,7 +109,13 @@ struct Worker {
     /// Streams with a backlog.
     backlogged: BTreeSet<SubscriberId>,
 
-    upkeep: upkeep::Upkeep,
+    ticks: ticks::Ticks,
+    tokens: tokens::TokenWatch,
+    /// Streams that have been told to close, each with the time at which it is removed anyway.
+    closing: VecDeque<(Instant, SubscriberId)>,
+    drain: Option<closing::Drain>,
+    /// The streams' tracing spans. It stays empty unless debug events are logged.
+    spans: HashMap<SubscriberId, tracing::Span>,
     counts: Counts,
     shared: Arc<Shared>,
     runtime: Handle,
@@ -119,9 +128,10 @@ pub(crate) fn spawn(
     interests: mpsc::Sender<(u32, Interest)>,
 ) -> io::Result<Inbox> {
     let poll = Poll::new()?;
-    let bell = Arc::new(Bell { waker: Waker::new(poll.registry(), BELL)?, rung: Default::default() });
+    let wakeup =
+        Arc::new(Wakeup { waker: Waker::new(poll.registry(), WAKEUP)?, is_pending: Default::default() });
     let (sender, commands) = mpsc::channel(INBOX_COMMANDS);
-    let inbox = Inbox { commands: sender, bell };
+    let inbox = Inbox { commands: sender, wakeup };
     let (now, limits, metrics) = (Instant::now(), &shared.config.limits, &shared.metrics);
     let worker = Worker {
         number,
@@ -129,8 +139,8 @@ pub(crate) fn spawn(
             shard: number,
             region: shared.config.region.clone(),
             max_subscriptions: limits.max_subscriptions,
-            max_channels: limits.max_channels,
-            max_slots: limits.max_slots,
+            max_channels: Limit::new(limits.max_channels, limits.max_channels_per_token),
+            max_slots: Limit::new(limits.max_slots, limits.max_slots_per_token),
         }),
         peers: Peers::default(),
         now,
@@ -148,7 +158,11 @@ pub(crate) fn spawn(
         bulk: VecDeque::new(),
         unencoded: Vec::new(),
         backlogged: BTreeSet::new(),
-        upkeep: upkeep::Upkeep::new(now),
+        ticks: ticks::Ticks::new(now),
+        tokens: tokens::TokenWatch::default(),
+        closing: VecDeque::new(),
+        drain: None,
+        spans: HashMap::new(),
         counts: Counts {
             updates_sent: metrics.updates_sent.local(),
             sent_bytes: metrics.sent_bytes.local(),
@@ -171,11 +185,12 @@ impl Worker {
                 assert_eq!(error.kind(), io::ErrorKind::Interrupted, "cannot wait for sockets: {error}");
             }
             self.now = Instant::now();
-            for event in events.iter().filter(|event| event.token() != BELL) {
+            for event in events.iter().filter(|event| event.token() != WAKEUP) {
                 self.handle_event(event);
             }
             self.read_deferred();
             self.take_commands();
+            self.check_some_tokens();
             self.sweep();
             self.now = Instant::now();
             self.tick();
@@ -189,10 +204,11 @@ impl Worker {
             || !self.bulk.is_empty()
             || !self.unread.is_empty()
             || !self.commands.is_empty()
+            || self.tokens.has_unchecked()
         {
             return Duration::ZERO;
         }
-        let next_tick = self.upkeep.next_tick;
+        let next_tick = self.ticks.next_tick;
         self.shard
             .next_deadline()
             .map_or(next_tick, |due| due.min(next_tick))
@@ -214,12 +230,12 @@ impl Worker {
     }
 
     fn send_up(&mut self) {
-        // Before the reports, so that whoever sees an ack at the center finds it counted here.
+        // The counters are flushed before the reports leave, so that whoever sees an ack at the center finds it counted here.
         let Counts { updates_sent, sent_bytes, acks, nacks } = &self.counts;
         [updates_sent, sent_bytes, acks, nacks].into_iter().for_each(LocalIntCounter::flush);
         while let Some(message) = self.shard.poll_up() {
             if let Some(link) = self.link.take_if(|link| link.try_send(message).is_err()) {
-                // A report is lost, and only a new link's picture makes up for that.
+                // A report is lost, so a new link is needed, on which every slot is announced again.
                 link.close("the center is not reading this relay's reports");
             }
         }

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 
 use deltafan_core::{ChannelName, protocol::FromEdge};
 
-use super::{Worker, stream::Phase, upkeep::Ending};
+use super::{Worker, closing::Ending, stream::Phase};
 use crate::{
     fanout::{EdgeError, Notice, SubscriberId},
     wire::{
@@ -136,7 +136,7 @@ impl Worker {
         }
     }
 
-    /// Tells the stream if it is not.
+    /// Whether the stream's token covers the channel. If not, the stream is sent an error.
     fn is_in_scope(&mut self, id: SubscriberId, channel: &ChannelName) -> bool {
         let Some(stream) = self.peers.stream(id) else { return false };
         let allowed = stream.claims.require_channel(channel);

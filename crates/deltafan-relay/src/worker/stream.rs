@@ -7,7 +7,7 @@ use deltafan_server::token::Claims;
 
 use super::{Socket, allowance::Allowance};
 use crate::{
-    http::Permit,
+    connections::Permit,
     wire::{Encoding, Framing, websocket::Decoder},
 };
 

@@ -6,8 +6,8 @@ use deltafan_core::{Position, Signature};
 
 use super::{
     Command, Peer, Worker,
+    closing::Ending,
     stream::{Flushed, Phase, Stream},
-    upkeep::Ending,
 };
 use crate::{
     fanout::{Delivery, Difference, EdgeError, Notice, SubscriberId},
@@ -47,6 +47,7 @@ impl Worker {
 
     /// Sends until the subscriber lacks nothing, or its socket is full.
     pub(super) fn serve(&mut self, id: SubscriberId) {
+        self.check_token_if_doubted(id);
         loop {
             let framing = match self.peers.0.get(id) {
                 Some(Peer::Stream(stream)) if stream.backlog.is_none() && stream.phase == Phase::Open => {
@@ -70,7 +71,8 @@ impl Worker {
             let ends = delivery.ends_pull();
             let is_current =
                 matches!(&delivery, Delivery::Notice(notice) if matches!(**notice, Notice::Current(..)));
-            if ((ends || is_current) && deliveries.try_send(delivery).is_err()) || ends {
+            let request_is_gone = (ends || is_current) && deliveries.try_send(delivery).is_err();
+            if ends || request_is_gone {
                 // The subscriber stays, unserved, until the request says that it is over.
                 self.peers.replace(id, Peer::Vacant);
             }
@@ -104,6 +106,9 @@ impl Worker {
     }
 
     fn send_notice(&mut self, id: SubscriberId, notice: &Notice, framing: Framing) {
+        if let (Notice::Error(channel, error), Some(span)) = (notice, self.spans.get(&id)) {
+            tracing::debug!(parent: span, ?channel, code = error.code(), "sent an error");
+        }
         let frame = framing.notice(&notice.to_message());
         self.counts.sent_bytes.inc_by(frame.len() as u64);
         self.send(id, |stream, now| stream.send(&frame, now));

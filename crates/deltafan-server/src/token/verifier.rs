@@ -1,5 +1,6 @@
 //! Checking tokens.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -64,20 +65,26 @@ pub struct Verifier {
 #[derive(Default)]
 struct Trust {
     keys: Vec<UpdateKey>,
-    revoked: DashSet<String>,
+    revoked: Arc<BTreeSet<String>>,
+    revoked_later: DashSet<String>,
 }
 
 impl Verifier {
     /// Replaces the active keys, oldest first, and the ids of revoked tokens.
     pub fn replace(&self, keys: Vec<UpdateKey>, revoked: impl IntoIterator<Item = String>) {
-        self.trust.store(Arc::new(Trust { keys, revoked: revoked.into_iter().collect() }));
+        self.replace_sharing(keys, Arc::new(revoked.into_iter().collect()));
+    }
+
+    /// As [`replace`](Self::replace), without copying the ids.
+    pub fn replace_sharing(&self, keys: Vec<UpdateKey>, revoked: Arc<BTreeSet<String>>) {
+        self.trust.store(Arc::new(Trust { keys, revoked, revoked_later: DashSet::new() }));
     }
 
     /// Adds to the ids of revoked tokens, at a cost that does not depend on how many there are.
     pub fn revoke(&self, ids: impl IntoIterator<Item = String>) {
         let trust = self.trust.load();
         for id in ids {
-            trust.revoked.insert(id);
+            trust.revoked_later.insert(id);
         }
     }
 
@@ -105,7 +112,7 @@ impl Verifier {
         let trust = self.trust.load();
         if !trust.keys.contains(&claims.update_key) {
             Err(TokenError::UnknownKey)
-        } else if trust.revoked.contains(&claims.id) {
+        } else if trust.revoked.contains(&claims.id) || trust.revoked_later.contains(&claims.id) {
             Err(TokenError::Revoked)
         } else if claims.is_expired(now) {
             Err(TokenError::Expired)

@@ -198,9 +198,7 @@ fn new_link_announces_every_edge_but_repeats_only_unsettled_answers() {
 #[test]
 fn exchange_ends_when_unfollow_crosses_the_transfer_of_an_unpublished_channel() {
     let mut pair = Pair::new();
-    let (edge, now) = (pair.subscribe("a", None), pair.0.now);
-    pair.shard(0).disconnect(edge, now);
-    pair.run_relay(0);
+    let edge = pair.subscribe("a", None);
     pair.messages();
     pair.cut(0);
     let has_followed = (0..SETTLE_MS).any(|_| {
@@ -210,7 +208,10 @@ fn exchange_ends_when_unfollow_crosses_the_transfer_of_an_unpublished_channel() 
     assert!(has_followed, "the relay did not follow the channel on its new link");
 
     pair.hold(Way::Down, 60_000);
-    pair.0.pass(60_000 + ROUND_MS);
+    let now = pair.0.now;
+    pair.shard(0).disconnect(edge, now);
+    pair.run_relay(0);
+    pair.0.pass(60_000);
     let messages = pair.messages();
     let unfollow = messages.iter().position(|message| matches!(message, LinkMessage::Up(Up::Unfollow(_))));
     let transfer =

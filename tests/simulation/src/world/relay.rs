@@ -9,6 +9,7 @@ use std::{
 use deltafan_core::{ChannelName, Region};
 use deltafan_link::{Down, Hello, Up};
 use deltafan_relay::{
+    Limit,
     fanout::{Delivery, Shard, ShardSettings, SubscriberId, SubscriberKind},
     replication::{ChannelView, HistoryLimits, Job, Output, Replication, ReplicationSettings},
 };
@@ -107,8 +108,8 @@ impl World {
                 shard,
                 region,
                 max_subscriptions: 64,
-                max_channels: 64,
-                max_slots: 64,
+                max_channels: Limit::new(64, None),
+                max_slots: Limit::new(64, None),
             })
         };
         node.process = Some(Process {

@@ -1,0 +1,93 @@
+//! How many connections the relay holds, overall and for each token.
+
+use std::sync::Arc;
+
+use deltafan_core::TokenId;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use crate::quota::{Exceeded, Limit, Quota};
+
+/// A token has as many connections as it may.
+#[derive(Debug, thiserror::Error)]
+#[error("this token has {limit} connections to this relay, which is all that its {flag} allows")]
+pub(crate) struct TokenIsFull {
+    limit: usize,
+    flag: &'static str,
+}
+
+#[derive(Debug)]
+pub(crate) struct Connections {
+    room: Semaphore,
+    max_connections: usize,
+    by_token: Mutex<Quota>,
+    max_per_bound_token: usize,
+}
+
+impl Connections {
+    pub(crate) fn new(limit: Limit, max_per_bound_token: usize) -> Self {
+        Self {
+            room: Semaphore::new(limit.total().min(Semaphore::MAX_PERMITS)),
+            max_connections: limit.total(),
+            by_token: Mutex::new(Quota::new(limit)),
+            max_per_bound_token,
+        }
+    }
+
+    pub(crate) fn max_connections(&self) -> usize {
+        self.max_connections
+    }
+
+    /// Room for one more connection, if there is any now.
+    pub(crate) fn try_admit(self: &Arc<Self>) -> Option<Permit> {
+        self.room.try_acquire().ok()?.forget();
+        Some(Permit { connections: Arc::clone(self), token: None })
+    }
+
+    /// Waits for room for one more connection.
+    pub(crate) async fn admit(self: &Arc<Self>) -> Option<Permit> {
+        self.room.acquire().await.ok()?.forget();
+        Some(Permit { connections: Arc::clone(self), token: None })
+    }
+}
+
+/// One open connection, counted for as long as its socket is open, whether or not it is subscribed.
+#[derive(Debug)]
+pub(crate) struct Permit {
+    connections: Arc<Connections>,
+    token: Option<TokenId>,
+}
+
+impl Permit {
+    /// Counts the connection against `token`, in place of the token of any earlier request on it. `token`
+    /// is replaced by an equal id that shares its memory with the token's other connections.
+    pub(crate) fn count_against(&mut self, token: &mut TokenId, is_bound: bool) -> Result<(), TokenIsFull> {
+        if let Some(own) = self.token.as_ref().filter(|own| *own == token) {
+            *token = own.clone();
+            return Ok(());
+        }
+        let (mut quota, bound_limit) =
+            (self.connections.by_token.lock(), self.connections.max_per_bound_token);
+        if let Some(earlier) = self.token.take() {
+            quota.give_back(&earlier);
+        }
+        if is_bound && quota.used_by(token) >= bound_limit {
+            return Err(TokenIsFull { limit: bound_limit, flag: "--max-connections-per-bound-token" });
+        }
+        // The total was checked when the connection was admitted.
+        if let Err(Exceeded::PerToken(limit)) = quota.check(token) {
+            return Err(TokenIsFull { limit, flag: "--max-connections-per-token" });
+        }
+        *token = self.token.insert(quota.take(token)).clone();
+        Ok(())
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        if let Some(token) = &self.token {
+            self.connections.by_token.lock().give_back(token);
+        }
+        self.connections.room.add_permits(1);
+    }
+}
