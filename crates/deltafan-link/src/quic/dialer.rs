@@ -19,8 +19,9 @@ use crate::{Down, Up};
 /// Short enough to fail over to another center within five seconds.
 pub const DEFAULT_LINK_TIMEOUT: Duration = Duration::from_millis(2500);
 
-/// All of them must go unanswered for the link to time out, which heavy loss alone does not bring about.
-const KEEP_ALIVES_PER_TIMEOUT: u32 = 5;
+/// QUIC repeats a lost keep-alive, so few are needed. By default they are further apart than the reports of
+/// a large sweep, which therefore needs none.
+const KEEP_ALIVES_PER_TIMEOUT: u32 = 3;
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(100);
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES: usize = 16;
@@ -48,7 +49,9 @@ impl Dialer {
         tls.alpn_protocols = vec![ALPN.to_vec()];
         let tls = QuicClientConfig::try_from(tls).map_err(LinkError::certificate)?;
         let mut config = ClientConfig::new(Arc::new(tls));
-        config.transport_config(tuning::transport(link_timeout, link_timeout / KEEP_ALIVES_PER_TIMEOUT));
+        let mut transport = tuning::transport(link_timeout, link_timeout / KEEP_ALIVES_PER_TIMEOUT);
+        transport.ack_frequency_config(Some(tuning::acknowledge_at_once()));
+        config.transport_config(Arc::new(transport));
         Ok(Self { config, link_timeout, traffic: Traffic::default() })
     }
 

@@ -25,7 +25,7 @@ const PENDING_PEERS_WITHOUT_RETRY: usize = 64;
 /// Only a ceiling: the relay's shorter timeout applies to both ends.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Sent only when the relay's own keep-alives are late, so a lossy path gets tries from both ends.
-const KEEP_ALIVE: Duration = Duration::from_millis(700);
+const KEEP_ALIVE: Duration = Duration::from_millis(1000);
 /// A relay of another link version tries again every second, and the log need not repeat each try.
 const VERSION_WARNING_PERIOD: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -127,7 +127,7 @@ fn server_config(identity: &Identity) -> Result<quinn::ServerConfig, LinkError> 
     let tls = QuicServerConfig::try_from(tls).map_err(LinkError::certificate)?;
     let mut config = quinn::ServerConfig::with_crypto(Arc::new(tls));
     config
-        .transport_config(tuning::transport(IDLE_TIMEOUT, KEEP_ALIVE))
+        .transport_config(Arc::new(tuning::transport(IDLE_TIMEOUT, KEEP_ALIVE)))
         .max_incoming(MAX_PENDING_PEERS)
         .incoming_buffer_size(HELLO_LIMIT_BYTES.into());
     Ok(config)

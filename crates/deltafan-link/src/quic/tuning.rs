@@ -6,7 +6,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use quinn::congestion::BbrConfig;
-use quinn::{Connection, Endpoint, EndpointConfig, ServerConfig, TransportConfig, VarInt};
+use quinn::{
+    AckFrequencyConfig, Connection, Endpoint, EndpointConfig, ServerConfig, TransportConfig, VarInt,
+};
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::runtime::{Builder, Runtime};
 
@@ -40,7 +42,7 @@ pub(super) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
 });
 
 /// The settings of a connection that is not yet trusted. QUIC uses the shorter of the two ends' timeouts.
-pub(super) fn transport(idle_timeout: Duration, keep_alive: Duration) -> Arc<TransportConfig> {
+pub(super) fn transport(idle_timeout: Duration, keep_alive: Duration) -> TransportConfig {
     let idle_ms = u32::try_from(idle_timeout.as_millis()).unwrap_or(u32::MAX);
     let mut config = TransportConfig::default();
     config
@@ -59,7 +61,15 @@ pub(super) fn transport(idle_timeout: Duration, keep_alive: Duration) -> Arc<Tra
         .receive_window(UNTRUSTED_WINDOW_BYTES.into())
         .send_window(CONNECTION_WINDOW_BYTES.into())
         .datagram_receive_buffer_size(None);
-    Arc::new(config)
+    config
+}
+
+/// Asks the peer to acknowledge a packet at once. A center hears from each relay a few times a second, so a
+/// delayed acknowledgement would cover no second packet, and its timer would wake the center a second time.
+pub(super) fn acknowledge_at_once() -> AckFrequencyConfig {
+    let mut config = AckFrequencyConfig::default();
+    config.ack_eliciting_threshold(0u32.into()).reordering_threshold(1u32.into());
+    config
 }
 
 /// Opens the windows to a peer that has proved who it is.
