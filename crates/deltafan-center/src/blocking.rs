@@ -1,6 +1,8 @@
 //! Work that would hold up the tasks that share a thread with it.
 
+use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 
 /// Few, so that bulk work leaves both processors and blocking threads for the store's commits.
 const BULK_THREADS: usize = 2;
@@ -26,4 +28,12 @@ pub(crate) async fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'st
         // The runtime is shutting down, and drops this task next.
         Err(Err(_)) => std::future::pending().await,
     }
+}
+
+/// Runs `task` on a thread of its own, until it ends or this call is dropped. A message for the task then
+/// wakes one thread, where the shared runtime would wake two, and no other task can delay it.
+pub(crate) async fn run_task(task: impl Future<Output = ()> + Send + 'static) {
+    let (runtime, dropped) = (Handle::current(), CancellationToken::new());
+    let _cancel_when_dropped = dropped.clone().drop_guard();
+    run(move || runtime.block_on(dropped.run_until_cancelled(task))).await;
 }

@@ -150,7 +150,8 @@ impl Terms {
                     let _sweeping =
                         AbortOnDropHandle::new(tokio::spawn(Arc::clone(&center.tokens).keep_sweeping()));
                     self.current.send_replace(Some(center));
-                    run_loop.run(calls_ended).await;
+                    let calls_ended = calls_ended.clone();
+                    crate::blocking::run_task(async move { run_loop.run(&calls_ended).await }).await;
                     self.current.send_replace(None);
                     tracing::info!("this center is no longer active");
                     None

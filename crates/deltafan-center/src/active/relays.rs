@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use deltafan_core::Role;
-use deltafan_link::quic::{Listener, PendingPeer, Sender};
+use deltafan_link::quic::{Listener, PendingPeer, Sender, spawn_on_link_thread};
 use deltafan_link::{Down, Hello, Renewal, Up};
 use deltafan_server::token::Claims;
+use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
 use tracing::Instrument;
 
@@ -40,11 +41,12 @@ pub(crate) async fn accept_relays(listener: &Listener, active: watch::Receiver<O
             Ok((hello, claims, permit)) => {
                 links += 1;
                 let span = tracing::info_span!("link", relay = %hello.name, peer = %peer.remote_address());
+                let workers = Handle::current();
                 let link = async move {
-                    serve_link(&center, LinkId(links), hello, claims, peer).await;
+                    serve_link(&center, &workers, LinkId(links), hello, claims, peer).await;
                     drop(permit);
                 };
-                tokio::spawn(link.instrument(span));
+                spawn_on_link_thread(link.instrument(span));
             }
             Err(reason) => {
                 tracing::warn!(peer = %peer.remote_address(), reason, "refused a relay");
@@ -65,7 +67,14 @@ fn check(first: Up, center: &Active) -> Result<(Hello, Arc<Claims>), String> {
     Ok((hello, claims))
 }
 
-async fn serve_link(center: &Active, id: LinkId, hello: Hello, claims: Arc<Claims>, peer: PendingPeer) {
+async fn serve_link(
+    center: &Active,
+    workers: &Handle,
+    id: LinkId,
+    hello: Hello,
+    claims: Arc<Claims>,
+    peer: PendingPeer,
+) {
     tracing::info!(region = %hello.region, release = ?hello.release, "a relay joined");
     let (sender, mut receiver) = peer.admit();
     let _follower = center.tokens.authority().welcome(id.0, &sender).await;
@@ -74,7 +83,9 @@ async fn serve_link(center: &Active, id: LinkId, hello: Hello, claims: Arc<Claim
     while center.from_relays.send(event).await.is_ok() {
         event = loop {
             match receiver.recv().await {
-                Ok(Up::Renew { request, token }) => renew(center, &renewals, &sender, request, token),
+                Ok(Up::Renew { request, token }) => {
+                    renew(center, workers, &renewals, &sender, request, token)
+                }
                 Ok(message) => break FromRelay::Said(id, message),
                 Err(error) => {
                     tracing::info!(%error, "a relay left");
@@ -87,14 +98,21 @@ async fn serve_link(center: &Active, id: LinkId, hello: Hello, claims: Arc<Claim
     sender.close(super::run_loop::STEPPED_DOWN);
 }
 
-fn renew(center: &Active, permits: &Arc<Semaphore>, sender: &Sender<Down>, request: u64, token: String) {
+fn renew(
+    center: &Active,
+    workers: &Handle,
+    permits: &Arc<Semaphore>,
+    sender: &Sender<Down>,
+    request: u64,
+    token: String,
+) {
     // A lost reply costs the edge one more try, so a full queue is no reason to close the link.
     let Ok(permit) = Arc::clone(permits).try_acquire_owned() else {
         let _ = sender.try_send(Down::Renewed { request, outcome: Renewal::Unavailable });
         return;
     };
     let (tokens, sender) = (Arc::clone(&center.tokens), sender.clone());
-    tokio::spawn(async move {
+    workers.spawn(async move {
         let _ = sender.try_send(Down::Renewed { request, outcome: tokens.renew(&token).await });
         drop(permit);
     });

@@ -25,3 +25,4 @@ pub use listener::{Listener, PendingPeer};
 pub use receiver::Receiver;
 pub use sender::Sender;
 pub use traffic::Traffic;
+pub use tuning::spawn_on_link_thread;

@@ -41,6 +41,12 @@ pub(super) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
         .expect("the operating system refused a thread for the link")
 });
 
+/// Runs `task` on the links' thread, where it takes their messages without waking another. The task must
+/// do no more than pass them on, since every link waits while it runs.
+pub fn spawn_on_link_thread(task: impl Future<Output = ()> + Send + 'static) {
+    RUNTIME.spawn(task);
+}
+
 /// The settings of a connection that is not yet trusted. QUIC uses the shorter of the two ends' timeouts.
 pub(super) fn transport(idle_timeout: Duration, keep_alive: Duration) -> TransportConfig {
     let idle_ms = u32::try_from(idle_timeout.as_millis()).unwrap_or(u32::MAX);
