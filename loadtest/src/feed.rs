@@ -5,16 +5,17 @@ use std::time::Duration;
 use anyhow::Result;
 use deltafan_api::Published;
 use deltafan_core::{Change, Content, Position, Version, cursor};
+use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::clock::Moment;
+use crate::deployment::CONCURRENT_PUBLISHES;
 use crate::deployment::center::Center;
 use crate::fleet::Misdelivery;
 use crate::generator::orders::Names;
 
 pub(crate) const KEY: &str = "value";
-/// Enough for the center to commit in large groups, and few enough for its open-file limit.
-pub(crate) const CONCURRENT_PUBLISHES: usize = 256;
+const WARM_UP_BYTES: usize = 256;
 
 /// Text that JSON need not escape, and that differs from every other value of the run.
 pub(crate) fn random_value(size_bytes: usize) -> String {
@@ -75,6 +76,15 @@ impl Feed {
         );
         publishes.await?;
         Ok(self.version)
+    }
+
+    /// Opens as many connections as an open loop may come to use, by publishing to a channel without edges.
+    ///
+    /// Each takes some 40 KiB in the center. Opened one slow moment after another, they look like a leak.
+    pub(crate) async fn open_connections(&self) -> Result<()> {
+        let channel = format!("{}-connections", self.names.run).parse()?;
+        let publish = |_| self.center.put(&channel, KEY, random_value(WARM_UP_BYTES));
+        try_join_all((0..CONCURRENT_PUBLISHES).map(publish)).await.map(drop)
     }
 
     /// Publishes to the channels in turn, on a schedule that does not wait for answers.

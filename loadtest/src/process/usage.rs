@@ -30,6 +30,10 @@ impl Usage {
         Ok(Duration::from_nanos(self.cpu_ns_by_thread.values().sum()))
     }
 
+    pub(crate) fn open_files(&self) -> Result<usize> {
+        Ok(fs::read_dir(format!("/proc/{}/fd", self.pid)).context("a measured process has ended")?.count())
+    }
+
     pub(crate) fn resident_kib(&self) -> Result<f64> {
         proc_kib(&format!("/proc/{}/smaps_rollup", self.pid), "Rss:")
     }

@@ -29,6 +29,7 @@ struct Sample {
     /// Zero for an existing deployment.
     cpu: Tiers<Duration>,
     resident_kib: Tiers<f64>,
+    center_open_files: usize,
 }
 
 struct Flood {
@@ -58,6 +59,8 @@ pub(super) async fn burst(run: &Run, deployment: &mut Deployment, report: &mut R
         ratio.target(Bound::AtMost(3.0), "at 100,000 edges");
         flood.add_memory(report, "center", |kib| kib.center);
         flood.add_memory(report, "relay", |kib| kib.relays);
+        let open_files: Vec<_> = flood.samples.iter().map(|sample| sample.center_open_files).collect();
+        report.add_detail("center_open_files_series", open_files);
     }
     report.add_delivery("deltafan", flood.delivery(0..SLICES));
     Ok(())
@@ -99,6 +102,7 @@ impl Flood {
     async fn play(run: &Run, deployment: &mut Deployment, report: &mut Report) -> Result<Self> {
         let (rate, duration) = (run.options.rate(), run.options.duration());
         let mut product = Product::connect(run, deployment).await?;
+        product.feed.open_connections().await?;
         run.progress
             .phase(format!("publishing {rate} a second for {}", humantime::format_duration(duration)));
         let (started_at, generators_before) = (Moment::now(), product.fleet.cpu()?);
@@ -195,11 +199,11 @@ async fn sample(mut servers: Option<&mut Servers>, duration: Duration) -> Result
     let mut samples = Vec::new();
     for _ in 0..=SLICES {
         ticks.tick().await;
-        let (cpu, resident_kib) = match &mut servers {
-            Some(servers) => (servers.cpu()?, servers.resident_kib()?),
+        let (cpu, resident_kib, center_open_files) = match &mut servers {
+            Some(servers) => (servers.cpu()?, servers.resident_kib()?, servers.center.usage.open_files()?),
             None => Default::default(),
         };
-        samples.push(Sample { at: Moment::now(), cpu, resident_kib });
+        samples.push(Sample { at: Moment::now(), cpu, resident_kib, center_open_files });
     }
     Ok(samples)
 }

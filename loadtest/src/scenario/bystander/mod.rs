@@ -18,9 +18,9 @@ use reqwest::Method;
 
 use self::timer::Timer;
 use crate::clock::Moment;
-use crate::deployment::Deployment;
 use crate::deployment::center::Center;
-use crate::feed::{CONCURRENT_PUBLISHES, KEY, random_value};
+use crate::deployment::{CONCURRENT_PUBLISHES, Deployment};
+use crate::feed::{KEY, random_value};
 use crate::generator::orders::Names;
 use crate::product::Product;
 use crate::report::Report;
