@@ -79,6 +79,8 @@ pub enum ErrorCode {
     TooLarge,
     /// The channel would pass its limit of keys or bytes.
     ChannelFull,
+    /// The center, or the token, has as many of something as it may.
+    LimitReached,
     /// The idempotency key was used with another request.
     IdempotencyMismatch,
     /// The center is at a limit of concurrent work; try again shortly.
@@ -114,6 +116,7 @@ impl ErrorCode {
             | Self::WrongKind
             | Self::NothingToRollBack
             | Self::KeyInUse
+            | Self::LimitReached
             | Self::Conflict => 409,
             Self::VersionGone => 410,
             Self::TooLarge | Self::ChannelFull => 413,

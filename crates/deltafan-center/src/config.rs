@@ -11,7 +11,7 @@ use deltafan_server::ServerFlags;
 use deltafan_server::settings::{parse_duration, parse_positive_duration, parse_size};
 use reqwest::Url;
 
-use crate::machine::Settings;
+use crate::machine::{Limit, Settings};
 use crate::store::StorageSettings;
 use crate::tokens::TokenSettings;
 
@@ -75,7 +75,7 @@ pub struct Config {
     #[arg(value_parser = parse_positive_duration)]
     pub forget_after: Duration,
 
-    /// How long two relays must both claim an edge before its id is reported as a duplicate
+    /// How long two relays must both have an edge before its id is reported as a duplicate
     #[arg(long, value_name = "DURATION", default_value = "100s", help_heading = EDGES)]
     #[arg(value_parser = parse_positive_duration)]
     pub duplicate_after: Duration,
@@ -144,6 +144,31 @@ pub struct Config {
     /// The keys and values of one channel together
     #[arg(long, value_name = "SIZE", default_value = "1GiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_channel_size: usize,
+
+    /// The most channels, deleted ones included
+    #[arg(long, value_name = "N", default_value = "2000000", help_heading = LIMITS, value_parser = count(1))]
+    pub max_channels: usize,
+
+    /// The channels that one token may create
+    #[arg(long, value_name = "N", default_value = "1000000", help_heading = LIMITS, value_parser = count(1))]
+    pub max_channels_per_token: usize,
+
+    /// The most edges in the ledger, each counted once for each of its channels
+    #[arg(long, value_name = "N", default_value = "50000000", help_heading = LIMITS)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=Settings::MOST_EDGES))]
+    pub max_edges: usize,
+
+    /// The same, for the edges that share one token
+    #[arg(long, value_name = "N", default_value = "5000000", help_heading = LIMITS, value_parser = count(1))]
+    pub max_edges_per_token: usize,
+
+    /// The most relays that the center remembers
+    #[arg(long, value_name = "N", default_value = "10000", help_heading = LIMITS, value_parser = count(1))]
+    pub max_relays: usize,
+
+    /// The same, for the relays that share one token
+    #[arg(long, value_name = "N", default_value = "5000", help_heading = LIMITS, value_parser = count(1))]
+    pub max_relays_per_token: usize,
 
     /// The bodies of all calls in progress together [default: four times --max-publish-size]
     #[arg(long, value_name = "SIZE", help_heading = LIMITS, value_parser = parse_limit)]
@@ -252,6 +277,9 @@ impl Config {
             max_publish_bytes: self.max_publish_size,
             max_channel_keys: self.max_channel_keys,
             max_channel_bytes: self.max_channel_size,
+            max_channels: Limit { overall: self.max_channels, per_token: self.max_channels_per_token },
+            max_edges: Limit { overall: self.max_edges, per_token: self.max_edges_per_token },
+            max_relays: Limit { overall: self.max_relays, per_token: self.max_relays_per_token },
             history_versions: self.history_versions,
             history_bytes: self.history_size as u64,
             idempotency_life: self.idempotency_ttl,

@@ -12,7 +12,7 @@ use crate::machine::{Gauges, Totals};
 
 type Reading<From, Value> = (&'static str, &'static str, fn(&From) -> Value);
 
-const COUNTERS: [Reading<Totals, u64>; 6] = [
+const COUNTERS: [Reading<Totals, u64>; 7] = [
     ("publishes_total", "Versions made durable.", |totals| totals.publishes),
     ("acks_total", "Acks heard, repeats included.", |totals| totals.acks),
     ("nacks_total", "Nacks heard, repeats included.", |totals| totals.nacks),
@@ -21,6 +21,9 @@ const COUNTERS: [Reading<Totals, u64>; 6] = [
         totals.rollouts_rolled_back
     }),
     ("audit_drifted_total", "Edges that an audit found drifted.", |totals| totals.audit_drifted),
+    ("edges_refused_total", "Subscriptions refused at --max-edges or --max-edges-per-token.", |totals| {
+        totals.edges_refused
+    }),
 ];
 
 const GAUGES: [Reading<Gauges, u64>; 6] = [

@@ -144,17 +144,19 @@ impl Terms {
             let term = term?;
             let loading = active::load(term.clone(), self.storage.secret(), &self.process);
             let failure = match draining.run_until_cancelled(loading).await {
-                Some(Ok((center, run_loop))) => {
+                Some(Ok((center, run_loop, ledger))) => {
                     tracing::info!("this center is active");
                     was_active = true;
                     let _sweeping =
                         AbortOnDropHandle::new(tokio::spawn(Arc::clone(&center.tokens).keep_sweeping()));
                     self.current.send_replace(Some(center));
                     let calls_ended = calls_ended.clone();
-                    crate::blocking::run_task(async move { run_loop.run(&calls_ended).await }).await;
+                    let outcome =
+                        crate::blocking::run_task(async move { run_loop.run(ledger, &calls_ended).await })
+                            .await;
                     self.current.send_replace(None);
                     tracing::info!("this center is no longer active");
-                    None
+                    outcome.err()
                 }
                 Some(Err(failure)) => Some(failure),
                 None => None,

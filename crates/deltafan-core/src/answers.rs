@@ -8,7 +8,7 @@ use crate::Version;
 ///
 /// It keeps the two newest of each kind, so that taking one back uncovers the one before. What it
 /// forgets can only make the edge count as less far along, never as further.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Answers {
     acks: NewestTwo,
     nacks: NewestTwo,
@@ -62,7 +62,7 @@ impl Answers {
 }
 
 /// The higher version first; zero is a free place.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 struct NewestTwo(Version, Version);
 
 impl NewestTwo {

@@ -2,6 +2,7 @@
 
 mod access;
 mod clients;
+mod growth;
 mod idempotency;
 mod input;
 mod key_rotation;

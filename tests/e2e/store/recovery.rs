@@ -32,6 +32,7 @@ async fn fleet_ahead_of_its_center() -> (Fleet, Process) {
     restore_center(&mut fleet, "copy").await;
     becomes_diverged(&fleet, "waf").await;
     fleet.center.metric_becomes("deltafan_center_channels_diverged", 1.0).await;
+    assert!(fleet.center.logs("the channel has diverged").await.contains("waf"));
     fleet.put("untouched", "key", "2").await;
     assert_eq!(fleet.relay_api(0).get("/v1/channels/waf/updates?since=0").await.json()["version"], 2);
     assert_eq!(fs::read_to_string(fleet.path("edge-1/rule")).unwrap(), "after the backup");

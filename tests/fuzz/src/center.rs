@@ -31,7 +31,10 @@ fn load(rows: &MemoryRows, now: Now) -> Result<machine::Center, LoadError> {
     while let Some(scan) = loader.next_scan()? {
         rows.scan_all(scan).into_iter().try_for_each(|row| loader.add(row))?;
     }
-    loader.finish(now)
+    let (mut center, mut ledger) = loader.finish(now)?;
+    rows.scan_all(ledger.scan()).into_iter().try_for_each(|row| ledger.add(row))?;
+    center.handle_ledger_loaded(ledger.finish()?, now);
+    Ok(center)
 }
 
 impl Center {
@@ -105,7 +108,7 @@ impl Center {
             warm: Vec::new(),
             features: Default::default(),
         };
-        self.machine.handle_relay_up(self.link, &hello, self.now);
+        self.machine.handle_relay_up(self.link, &hello, None, self.now);
     }
 
     fn publish(&mut self, rollout: Option<Plan>) {
@@ -143,7 +146,7 @@ impl Center {
 
     fn write(&mut self, channel: &str, write: Write) {
         let idempotency = Some(Idempotency { key: self.requests.to_string(), fingerprint: [0; 32] });
-        let writer = Writer { author: "ci".into(), idempotency };
+        let writer = Writer { author: "ci".into(), token: None, idempotency };
         self.ask(Request::Write(channel.parse().expect("a name"), writer, write));
     }
 
@@ -158,7 +161,7 @@ impl Center {
                 // An answer that cannot be written is the caller's error, but must not be a panic.
                 Output::Reply(_, answer) => drop(answer.map(|reply| serde_json::to_vec(&reply))),
                 Output::Send(_, message) => self.sent.push(message),
-                Output::Close(_) => {}
+                Output::Close(..) | Output::Yield => {}
                 Output::Commit(id, batch) => {
                     self.rows.apply(&batch);
                     self.machine.handle_committed(id, Ok(()), self.now);

@@ -3,25 +3,29 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use deltafan_api::{ErrorCode, Refusal, TokenRequest, Ttl};
 use deltafan_core::Role;
 use deltafan_server::files;
+use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
 
 use super::run_loop::RunLoop;
 use super::{Active, Process, now};
 use crate::key_ring::KeyRing;
 use crate::keys::{ADMIN_TOKEN_FILE, RootSecret};
-use crate::machine::{Center, LoadError, Loader};
-use crate::store::{Store, StoreError, Term};
+use crate::machine::{Center, LedgerLoader, LoadError, LoadedLedger, Loader};
+use crate::store::{Row, Scan, Store, StoreError, Term};
 use crate::tokens::Tokens;
 use crate::{CenterError, blocking};
 
 /// Past these, callers and links wait their turn.
 const API_QUEUE_LENGTH: usize = 4096;
 const RELAY_QUEUE_LENGTH: usize = 256;
+
+/// The reading of the ledger, which goes on beside the first publishes of a term.
+pub(crate) type LedgerLoading = BoxFuture<'static, Result<LoadedLedger, LoadFailure>>;
 
 /// Why a term could not start.
 pub(crate) enum LoadFailure {
@@ -58,11 +62,11 @@ pub(crate) async fn load(
     term: Term,
     secret: &RootSecret,
     process: &Process,
-) -> Result<(Arc<Active>, RunLoop), LoadFailure> {
+) -> Result<(Arc<Active>, RunLoop, LedgerLoading), LoadFailure> {
     let Process { config, metrics, draining, .. } = process;
     let store = term.store();
     let ring = KeyRing::load(secret, &*store).await?;
-    let center =
+    let (center, ledger_loader) =
         read_rows(Loader::new(config.machine_settings(), ring.signing_keys(), now()), &*store).await?;
     let tokens = Arc::new(Tokens::load(secret, ring, store, config.token_settings()).await?);
 
@@ -85,7 +89,8 @@ pub(crate) async fn load(
         draining: draining.clone(),
     });
     let run_loop = RunLoop::new(center, Arc::clone(&active), api_queue, relay_queue, config.server.drain / 4);
-    Ok((active, run_loop))
+    let ledger = read_ledger(ledger_loader, active.term.store());
+    Ok((active, run_loop, ledger))
 }
 
 async fn write_admin_token(tokens: &Tokens, path: &Path) -> Result<(), LoadFailure> {
@@ -98,18 +103,39 @@ async fn write_admin_token(tokens: &Tokens, path: &Path) -> Result<(), LoadFailu
     Ok(())
 }
 
-async fn read_rows(mut loader: Loader, store: &dyn Store) -> Result<Center, LoadFailure> {
+async fn read_rows(mut loader: Loader, store: &dyn Store) -> Result<(Center, LedgerLoader), LoadFailure> {
     loop {
-        let mut scan;
+        let scan;
         (loader, scan) = blocking::run(move || loader.next_scan().map(|scan| (loader, scan))).await?;
-        if scan.is_none() {
-            return Ok(blocking::run(move || loader.finish(now())).await?);
-        }
-        while let Some(rest) = scan {
-            let page = store.scan(rest).await?;
-            scan = page.next;
-            let add_rows = move || page.rows.into_iter().try_for_each(|row| loader.add(row)).map(|()| loader);
-            loader = blocking::run(add_rows).await?;
-        }
+        let Some(scan) = scan else { return Ok(blocking::run(move || loader.finish(now())).await?) };
+        loader = read_into(loader, Loader::add, scan, store).await?;
     }
+}
+
+fn read_ledger(loader: LedgerLoader, store: Arc<dyn Store>) -> LedgerLoading {
+    Box::pin(async move {
+        let (started, scan) = (Instant::now(), loader.scan());
+        let loader = read_into(loader, LedgerLoader::add, scan, &*store).await?;
+        let ledger = blocking::run(move || loader.finish()).await?;
+        tracing::info!(took = ?started.elapsed(), "read the ledger");
+        Ok(ledger)
+    })
+}
+
+/// Gives `reader` every row of `scan`, off the async threads.
+async fn read_into<Reader: Send + 'static>(
+    mut reader: Reader,
+    add: fn(&mut Reader, Row) -> Result<(), LoadError>,
+    scan: Scan,
+    store: &dyn Store,
+) -> Result<Reader, LoadFailure> {
+    let mut next = Some(scan);
+    while let Some(scan) = next {
+        let page = store.scan(scan).await?;
+        next = page.next;
+        let add_rows =
+            move || page.rows.into_iter().try_for_each(|row| add(&mut reader, row)).map(|()| reader);
+        reader = blocking::run(add_rows).await?;
+    }
+    Ok(reader)
 }

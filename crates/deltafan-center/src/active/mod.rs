@@ -1,5 +1,6 @@
 //! The center while it holds the lease: one task runs the state machine, and the rest talk to it.
 
+mod jobs;
 mod load;
 mod relays;
 mod run_loop;
@@ -64,7 +65,8 @@ impl Active {
             Kind::Wait => &self.quotas.waits,
         };
         let (reply, response) = oneshot::channel();
-        let caller = Caller { reply, _call: quota.take(token_id, 1)?, _upload: upload };
+        let caller =
+            Caller { reply, token: token_id.to_owned(), _call: quota.take(token_id, 1)?, _upload: upload };
 
         let started = Instant::now();
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));

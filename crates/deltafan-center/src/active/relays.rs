@@ -86,7 +86,7 @@ async fn serve_link(
                 Ok(Up::Renew { request, token }) => {
                     renew(center, workers, &renewals, &sender, request, token)
                 }
-                Ok(message) => break FromRelay::Said(id, message),
+                Ok(message) => break FromRelay::Sent(id, message),
                 Err(error) => {
                     tracing::info!(%error, "a relay left");
                     let _ = center.from_relays.send(FromRelay::Left(id)).await;

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use deltafan_link::quic::{SendError, Sender};
 use deltafan_link::{Down, Hello, Up};
@@ -14,25 +14,28 @@ use deltafan_server::token::Claims;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::yield_now;
 use tokio::time::{MissedTickBehavior, interval, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::jobs::Jobs;
+use super::load::{LedgerLoading, LoadFailure};
 use super::{Active, Observation, now};
 use crate::blocking;
 use crate::key_ring::KeyRing;
-use crate::machine::{Answer, Center, CommitId, Finished, Job, LinkId, Output, Request, RequestId, Totals};
+use crate::machine::{Center, CommitId, LinkId, LoadedLedger, Output, Request, RequestId, Response, Totals};
 use crate::quota::Permit;
 use crate::store::StoreError;
 
 /// What a relay is told when a term ends.
 pub(super) const STEPPED_DOWN: &str = "this center is no longer the active one";
-/// Events handled together, so that a burst costs each channel one turn.
-const BURST_EVENTS: usize = 64;
-const COMPUTING_JOBS: usize = 16;
-/// Fewer, because each may hold a channel's whole history in memory.
-const READING_JOBS: usize = 4;
+/// Events that are waiting are handled together for this long, so that a burst costs each channel one turn.
+const BURST: Duration = Duration::from_millis(1);
 const TOKEN_CHECK_PERIOD: Duration = Duration::from_secs(1);
+
+/// Breaks when the term is over, perhaps because the ledger cannot be read.
+type Flow = ControlFlow<Option<LoadFailure>>;
 
 pub(super) enum FromApi {
     Ask(RequestId, Box<Request>, Caller),
@@ -42,14 +45,15 @@ pub(super) enum FromApi {
 
 /// Whoever waits for a reply, with what the request takes of the center's limits.
 pub(super) struct Caller {
-    pub(super) reply: oneshot::Sender<Answer>,
+    pub(super) reply: oneshot::Sender<Response>,
+    pub(super) token: String,
     pub(super) _call: Permit,
     pub(super) _upload: Option<Permit>,
 }
 
 pub(super) enum FromRelay {
     Joined(LinkId, Box<Hello>, Link),
-    Said(LinkId, Up),
+    Sent(LinkId, Up),
     Left(LinkId),
 }
 
@@ -70,9 +74,9 @@ pub(crate) struct RunLoop {
     callers: HashMap<RequestId, Caller>,
     links: HashMap<LinkId, Link>,
     commits: FuturesUnordered<BoxFuture<'static, (CommitId, Result<(), StoreError>)>>,
-    jobs: FuturesUnordered<BoxFuture<'static, Finished>>,
-    computing_places: Arc<Semaphore>,
-    reading_places: Arc<Semaphore>,
+    jobs: Jobs,
+    /// Whether the machine has paused in a sweep.
+    is_sweeping: bool,
     /// What the metrics already include.
     counted: Totals,
     save_timeout: Duration,
@@ -89,6 +93,7 @@ impl RunLoop {
         let authority = active.tokens.authority().watch();
         let ring = Arc::clone(&authority.borrow());
         Self {
+            jobs: Jobs::new(active.term.store()),
             center,
             active,
             api_queue,
@@ -98,33 +103,37 @@ impl RunLoop {
             callers: HashMap::new(),
             links: HashMap::new(),
             commits: FuturesUnordered::new(),
-            jobs: FuturesUnordered::new(),
-            computing_places: Arc::new(Semaphore::new(COMPUTING_JOBS)),
-            reading_places: Arc::new(Semaphore::new(READING_JOBS)),
+            is_sweeping: false,
             counted: Totals::default(),
             save_timeout,
         }
     }
 
-    /// Runs until the term ends, or until `stop` is cancelled and the ledger is saved.
-    pub(crate) async fn run(mut self, stop: &CancellationToken) {
+    /// Runs until the term ends, or until `stop` is cancelled and the ledger is saved. It fails if the
+    /// ledger cannot be read.
+    pub(crate) async fn run(
+        mut self,
+        ledger: LedgerLoading,
+        stop: &CancellationToken,
+    ) -> Result<(), LoadFailure> {
         let term = self.active.term.clone();
-        let stopped = tokio::select! {
+        let flow = tokio::select! {
             biased;
-            () = term.ended() => false,
-            flow = self.run_until(stop) => flow.is_continue(),
+            () = term.ended() => ControlFlow::Break(None),
+            flow = self.run_until(ledger, stop) => flow,
         };
-        if stopped && timeout(self.save_timeout, self.save()).await.is_err() {
+        if flow.is_continue() && timeout(self.save_timeout, self.save()).await.is_err() {
             tracing::warn!("the ledger was not saved in time; the relays will repeat what it lacks");
         }
         self.observe();
         self.links.values().for_each(|link| link.sender.close(STEPPED_DOWN));
         // Freeing a large fleet takes a while, in which a standby could already be taking over.
-        let center = self.center;
-        tokio::task::spawn_blocking(move || drop(center));
+        blocking::drop_elsewhere(self.center);
+        flow.break_value().flatten().map_or(Ok(()), Err)
     }
 
-    async fn run_until(&mut self, stop: &CancellationToken) -> ControlFlow<()> {
+    async fn run_until(&mut self, ledger: LedgerLoading, stop: &CancellationToken) -> Flow {
+        let mut ledger = ledger.fuse();
         let mut stop = pin!(stop.cancelled());
         let mut alarm = pin!(sleep_until(self.center.next_deadline().into()));
         let mut token_check = interval(TOKEN_CHECK_PERIOD);
@@ -136,10 +145,12 @@ impl RunLoop {
                 Some(event) = self.api_queue.recv() => self.on_api(event),
                 Some(event) = self.relay_queue.recv() => self.on_relay(event),
                 Some((commit, outcome)) = self.commits.next() => self.on_committed(commit, outcome)?,
-                Some(finished) = self.jobs.next() => self.center.handle_finished(finished, now()),
+                Some(finished) = self.jobs.next_finished() => self.center.handle_finished(finished, now()),
                 Ok(()) = self.authority.changed() => self.on_new_authority(),
                 _ = token_check.tick() => self.expel_untrusted(),
+                loaded = &mut ledger => self.on_ledger_loaded(loaded)?,
                 () = &mut alarm => {}
+                () = yield_now(), if self.is_sweeping => {}
                 () = &mut stop => return ControlFlow::Continue(()),
             }
             self.take_burst();
@@ -147,7 +158,8 @@ impl RunLoop {
     }
 
     fn take_burst(&mut self) {
-        for _ in 0..BURST_EVENTS {
+        let end = Instant::now() + BURST;
+        while Instant::now() < end {
             match (self.api_queue.try_recv().ok(), self.relay_queue.try_recv().ok()) {
                 (None, None) => return,
                 (from_api, from_relay) => {
@@ -159,8 +171,10 @@ impl RunLoop {
     }
 
     /// Makes the acks heard so far durable, and tells the relays so.
-    async fn save(&mut self) -> ControlFlow<()> {
-        self.take_burst();
+    async fn save(&mut self) -> Flow {
+        for _ in 0..self.relay_queue.len() {
+            self.relay_queue.try_recv().into_iter().for_each(|event| self.on_relay(event));
+        }
         loop {
             self.carry_out()?;
             self.center.flush(now());
@@ -170,24 +184,26 @@ impl RunLoop {
             }
             tokio::select! {
                 Some((commit, outcome)) = self.commits.next() => self.on_committed(commit, outcome)?,
-                Some(finished) = self.jobs.next() => self.center.handle_finished(finished, now()),
+                Some(finished) = self.jobs.next_finished() => self.center.handle_finished(finished, now()),
                 () = sleep_until(self.center.next_deadline().into()) => {}
+                () = yield_now(), if self.is_sweeping => {}
             }
         }
-        // The ledger is safe, so a relay that does not take the news in time is no cause for a warning.
+        // The ledger is safe, so a relay that does not hear so in time is no cause for a warning.
         let farewells =
             join_all(self.links.values().map(|link| link.sender.finish("the center is stopping")));
         let _ = timeout(self.save_timeout / 4, farewells).await;
         ControlFlow::Continue(())
     }
 
-    /// Does all that the machine asks for. Breaks if the term is over.
-    fn carry_out(&mut self) -> ControlFlow<()> {
+    /// Does what the machine asks for, up to the end of one slice of its sweeps.
+    fn carry_out(&mut self) -> Flow {
         // After a pause, another center may have moved on, and this one's memory is the past.
         if !self.active.term.is_current() {
-            return ControlFlow::Break(());
+            return ControlFlow::Break(None);
         }
         let now = now();
+        self.is_sweeping = false;
         while let Some(output) = self.center.poll(now) {
             match output {
                 Output::Reply(request, answer) => {
@@ -199,13 +215,17 @@ impl RunLoop {
                     let outcome = self.active.term.store().commit(batch);
                     self.commits.push(outcome.map(move |outcome| (commit, outcome)).boxed());
                 }
-                Output::Job(job) => self.start_job(job),
+                Output::Job(job) => {
+                    let caller = job.request().and_then(|request| self.callers.get(&request));
+                    self.jobs.start(job, caller.map(|caller| caller.token.as_str()));
+                }
                 Output::Send(link, message) => self.send(link, message),
-                Output::Close(link) => {
-                    if let Some(link) = self.links.remove(&link) {
-                        link.sender
-                            .close("another relay joined under the same name; each needs its own --name");
-                    }
+                Output::Close(link, reason) => {
+                    self.links.remove(&link).into_iter().for_each(|it| it.sender.close(&reason))
+                }
+                Output::Yield => {
+                    self.is_sweeping = true;
+                    break;
                 }
             }
         }
@@ -229,22 +249,22 @@ impl RunLoop {
     fn on_relay(&mut self, event: FromRelay) {
         match event {
             FromRelay::Joined(id, hello, link) => {
+                self.center.handle_relay_up(id, &hello, link.claims.id.parse().ok(), now());
                 self.links.insert(id, link);
-                self.center.handle_relay_up(id, &hello, now());
             }
-            FromRelay::Said(id, message) if self.links.contains_key(&id) => {
+            FromRelay::Sent(id, message) if self.links.contains_key(&id) => {
                 self.center.handle_relay_message(id, message, now());
             }
-            FromRelay::Said(..) => {}
+            FromRelay::Sent(..) => {}
             FromRelay::Left(id) => self.expel(id, "the link is over"),
         }
     }
 
-    fn on_committed(&mut self, commit: CommitId, outcome: Result<(), StoreError>) -> ControlFlow<()> {
+    fn on_committed(&mut self, commit: CommitId, outcome: Result<(), StoreError>) -> Flow {
         if let Err(error) = &outcome {
             tracing::warn!(%error, "a write to the store failed");
             if !matches!(error, StoreError::Unavailable(_)) {
-                return ControlFlow::Break(());
+                return ControlFlow::Break(None);
             }
         }
         self.center.handle_committed(commit, outcome, now());
@@ -286,17 +306,12 @@ impl RunLoop {
         }
     }
 
-    fn start_job(&mut self, job: Job) {
-        let (store, scan) = (self.active.term.store(), job.scan());
-        let places = Arc::clone(if scan.is_some() { &self.reading_places } else { &self.computing_places });
-        self.jobs.push(Box::pin(async move {
-            let _place = places.acquire().await;
-            let rows = match scan {
-                Some(scan) => store.scan_all(scan).await,
-                None => Ok(Vec::new()),
-            };
-            blocking::run(move || job.run(rows)).await
-        }));
+    fn on_ledger_loaded(&mut self, loaded: Result<LoadedLedger, LoadFailure>) -> Flow {
+        match loaded {
+            Ok(ledger) => self.center.handle_ledger_loaded(ledger, now()),
+            Err(failure) => return ControlFlow::Break(Some(failure)),
+        }
+        ControlFlow::Continue(())
     }
 
     fn observe(&mut self) -> Observation {

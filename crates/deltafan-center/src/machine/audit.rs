@@ -1,50 +1,78 @@
-//! Asking the edges what they really hold, and repairing those that have drifted.
+//! Asking the edges what they really hold, and repairing those that have drifted. Reports go in; findings come out.
 
-use std::collections::BTreeSet;
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use deltafan_api::{Audit, AuditRequest, AuditedEdge, DEFAULT_AUDIT_TIMEOUT, ErrorCode, Finding, Refusal};
-use deltafan_core::{ChannelName, EdgeId, Position};
-use deltafan_link::{Audited, Down};
+use deltafan_core::{ChannelName, Position};
+use deltafan_link::Down;
 use roaring::RoaringBitmap;
 use sha2::{Digest as _, Sha256};
 
-use super::channel::{Channel, Verdict};
-use super::context::Context;
-use super::job::Rows;
-use super::ledger::{Address, MemberId, Standing};
-use super::time::{WallMs, earliest};
-use super::{Job, Now, Reply, RequestId};
+use super::ledger::{Book, EntryId, Pass, Snapshot, Standing};
+use super::log::{Committed, Origin};
+use super::outbox::Outbox;
+use super::paging::smallest;
+use super::request::{Reply, RequestId};
+use super::settings::Settings;
+use super::time::{Now, WallMs, earliest};
+use super::work::Work;
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 /// Nobody waits for an unasked audit, so it can give large directories the time that they need.
 const UNASKED_TIMEOUT: Duration = Duration::from_secs(5 * 60);
-const MAX_CALLERS: usize = 64;
 const MAX_LISTED_EDGES: usize = 10_000;
+
+/// What audits work with.
+pub(crate) struct AuditTerms<'a> {
+    pub(crate) log: &'a Committed,
+    pub(crate) is_diverged: bool,
+    pub(crate) book: Option<&'a Book>,
+    pub(crate) edges: &'a Snapshot,
+    pub(crate) outbox: &'a mut Outbox,
+    pub(crate) settings: &'a Settings,
+    pub(crate) now: Now,
+    /// Gains the edges that are found drifted.
+    pub(crate) drifted: u64,
+}
+
+/// The result of an audit's job.
+pub(crate) enum AuditWork {
+    /// The origin of the first position that audit `id` has yet to judge.
+    Judged {
+        id: u64,
+        origin: Result<Origin, Refusal>,
+    },
+    Ended {
+        audit: Box<Audit>,
+        callers: Vec<RequestId>,
+    },
+}
 
 #[derive(Debug)]
 struct Running {
     id: u64,
     started_at: WallMs,
     deadline: Instant,
+    /// The center's `--max-waits` bounds them.
     callers: Vec<RequestId>,
-    /// The members yet to report.
+    /// Finds the online entries. They are asked once it has ended.
+    listing: Pass,
+    /// The entries yet to report.
     awaited: RoaringBitmap,
+    /// Each entry stands here once at most, and one job runs at a time, so reports cannot pile up work.
+    unjudged: VecDeque<(Position, Vec<EntryId>)>,
+    is_judging: bool,
     matched: u64,
-    drifted: Vec<(EdgeId, Position)>,
+    drifted: Vec<(EntryId, Position)>,
 }
 
+/// One channel's audits.
 #[derive(Debug, Default)]
 pub(crate) struct Audits {
     running: Option<Box<Running>>,
     last: Option<Box<Audit>>,
     next_unasked_at: Option<Instant>,
-}
-
-impl Audits {
-    pub(crate) fn deadline(&self) -> Option<Instant> {
-        earliest([self.running.as_ref().map(|running| running.deadline), self.next_unasked_at])
-    }
 }
 
 /// Each channel has its own moment in the period, which a restart does not move.
@@ -55,152 +83,168 @@ fn next_turn(channel: &ChannelName, period: Duration, now: Now) -> Instant {
     now.after(Duration::from_millis(period_ms - now.wall_ms().0.wrapping_add(offset_ms) % period_ms))
 }
 
-impl Channel {
-    pub(crate) fn last_audit(&self) -> Result<Audit, Refusal> {
-        let none = || format!("no audit of {} has ended since the center started", self.name);
-        self.audits.last.as_deref().cloned().ok_or_else(|| Refusal::new(ErrorCode::NotFound, none()))
+impl Audits {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        earliest([self.running.as_ref().map(|running| running.deadline), self.next_unasked_at])
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| running.listing.is_running())
+    }
+
+    pub(crate) fn last(&self, channel: &ChannelName) -> Result<Audit, Refusal> {
+        let none = || format!("no audit of {channel} has ended since the center started");
+        self.last.as_deref().cloned().ok_or_else(|| Refusal::new(ErrorCode::NotFound, none()))
     }
 
     /// An audit under way starts over, since its reports may be from before what the caller has just done.
-    pub(crate) fn audit_on_call(
-        &mut self,
-        id: RequestId,
-        request: &AuditRequest,
-        context: &mut Context,
-    ) -> Result<(), Refusal> {
-        if self.audits.running.as_ref().is_some_and(|running| running.callers.len() >= MAX_CALLERS) {
-            let message = format!("{MAX_CALLERS} calls are waiting for an audit of {} already", self.name);
-            return Err(Refusal::new(ErrorCode::Busy, message));
-        }
-        let mut callers = self.audits.running.take().map(|running| running.callers).unwrap_or_default();
-        callers.push(id);
-        self.start_audit(
-            callers,
-            request.timeout.unwrap_or(DEFAULT_AUDIT_TIMEOUT).min(LONGEST_TIMEOUT),
-            context,
-        );
-        Ok(())
+    pub(crate) fn start_for(&mut self, caller: RequestId, request: &AuditRequest, id: u64, now: Now) {
+        let mut callers = self.running.take().map(|running| running.callers).unwrap_or_default();
+        callers.push(caller);
+        let timeout = request.timeout.unwrap_or(DEFAULT_AUDIT_TIMEOUT).min(LONGEST_TIMEOUT);
+        self.running = Some(Running::new(id, callers, timeout, now));
     }
 
-    pub(crate) fn run_audits(&mut self, context: &mut Context) {
-        let now = context.now;
-        let is_over =
-            |running: &mut Box<Running>| running.awaited.is_empty() || running.deadline <= now.instant;
-        if let Some(running) = self.audits.running.take_if(is_over) {
-            self.end_audit(*running, context);
+    pub(crate) fn cancel(&mut self, caller: RequestId) {
+        if let Some(running) = &mut self.running {
+            running.callers.retain(|own| *own != caller);
         }
-        if now.has_reached(self.audits.next_unasked_at) {
-            self.audits.next_unasked_at = None;
-            let has_audience = self.ledger.cohorts().any(|(standing, _)| standing.is_online());
-            if has_audience && self.head.exists() && !self.is_diverged() && self.audits.running.is_none() {
-                self.start_audit(Vec::new(), UNASKED_TIMEOUT, context);
+    }
+
+    /// Takes what `reporters` said that they hold, unless the audit with that id is not waiting for them.
+    pub(crate) fn take_report(&mut self, id: u64, position: Position, mut reporters: Vec<EntryId>) {
+        if let Some(running) = self.running.as_mut().filter(|it| it.id == id && !it.listing.is_running()) {
+            reporters.retain(|entry| running.awaited.remove(*entry));
+            running.unjudged.extend((!reporters.is_empty()).then_some((position, reporters)));
+        }
+    }
+
+    /// Does what is due. Call it again until it gives no work, whose result goes to [`Audits::take_work`].
+    pub(crate) fn advance(
+        &mut self,
+        new_id: impl FnOnce() -> u64,
+        terms: &mut AuditTerms,
+    ) -> Option<Work<AuditWork>> {
+        let (log, entries, now) = (terms.log, terms.edges.entries(), terms.now);
+        if self.next_unasked_at.take_if(|at| *at <= now.instant).is_some()
+            && self.running.is_none()
+            && log.head.exists()
+            && !terms.is_diverged
+            && entries.online() > 0
+        {
+            self.running = Some(Running::new(new_id(), Vec::new(), UNASKED_TIMEOUT, now));
+        }
+        if self.next_unasked_at.is_none() && log.head.exists() && !entries.is_empty() {
+            self.next_unasked_at =
+                terms.settings.audit_every.map(|period| next_turn(&log.channel, period, now));
+        }
+
+        let running = self.running.as_mut()?;
+        if running.listing.is_running() {
+            running.awaited.extend(entries.step(
+                &mut running.listing,
+                terms.settings.slice_edges,
+                Standing::is_online,
+            ));
+            if running.listing.is_running() {
+                return None;
+            }
+            for link in terms.book.into_iter().flat_map(Book::links) {
+                terms.outbox.send(link, Down::Audit { channel: log.channel.clone(), id: running.id });
             }
         }
-        if self.audits.next_unasked_at.is_none() && self.head.exists() && !self.ledger.is_empty() {
-            self.audits.next_unasked_at =
-                context.settings.audit_every.map(|period| next_turn(&self.name, period, now));
+        if running.deadline <= now.instant || (running.awaited.is_empty() && running.unjudged.is_empty()) {
+            return Some(self.running.take()?.end(log.channel.clone(), terms.edges.clone()));
         }
+        let (position, _) = running.unjudged.front().filter(|_| !running.is_judging)?;
+        let (id, origin) = (running.id, log.origin_of(*position));
+        running.is_judging = true;
+        Some(origin.map(move |origin| AuditWork::Judged { id, origin }))
     }
 
-    fn start_audit(&mut self, callers: Vec<RequestId>, timeout: Duration, context: &mut Context) {
-        let id = context.serial();
-        let relays: BTreeSet<_> =
-            self.ledger.slots_of(|_| true).iter().map(|(address, _)| address.relay).collect();
-        for relay in relays {
-            context.send(relay, Down::Audit { channel: self.name.clone(), id });
+    pub(crate) fn take_work(&mut self, done: AuditWork, terms: &mut AuditTerms) {
+        match done {
+            AuditWork::Judged { id, origin } => {
+                if let Some(running) = self.running.as_mut().filter(|running| running.id == id) {
+                    running.judge_first(origin.ok(), terms);
+                }
+            }
+            AuditWork::Ended { audit, callers } => {
+                let Audit { channel, matched, drifted, silent, .. } = &*audit;
+                if *drifted > 0 {
+                    tracing::warn!(%channel, matched, drifted, silent, "an audit found edges that had drifted");
+                }
+                callers
+                    .into_iter()
+                    .for_each(|caller| terms.outbox.respond(caller, Ok(Reply::Audit((*audit).clone()))));
+                self.last = Some(audit);
+            }
         }
-        self.audits.running = Some(Box::new(Running {
+    }
+}
+
+impl Running {
+    fn new(id: u64, callers: Vec<RequestId>, timeout: Duration, now: Now) -> Box<Self> {
+        Box::new(Self {
             id,
-            started_at: context.now.wall_ms(),
-            deadline: context.now.after(timeout),
+            started_at: now.wall_ms(),
+            deadline: now.after(timeout),
             callers,
-            awaited: self.ledger.members_where(Standing::is_online).into_iter().collect(),
+            listing: Pass::start(),
+            awaited: RoaringBitmap::new(),
+            unjudged: VecDeque::new(),
+            is_judging: false,
             matched: 0,
             drifted: Vec::new(),
-        }));
+        })
     }
 
-    pub(crate) fn take_audited(&mut self, address: Address, audited: Audited, context: &mut Context) {
-        let position = Position { version: audited.version, digest: audited.digest };
-        // Found now: a report that came over HTTP to another relay frees its slot before a job could end.
-        let reporters = self.ledger.members_in(address, &audited.slots);
-        match self.verdict_on(position) {
-            Verdict::Stored(scan) => {
-                let judge = move |rows: Rows| rows.map(|rows| Verdict::from_rows(position, &rows));
-                context.start(Job::resuming(
-                    &self.name,
-                    Some(scan),
-                    judge,
-                    move |channel, verdict, context| {
-                        if let Ok(verdict) = verdict {
-                            channel.enter_findings(reporters, audited, &verdict, context);
-                        }
-                    },
-                ));
+    /// `origin` is `None` if the store could not tell, and the reporters then count as silent.
+    fn judge_first(&mut self, origin: Option<Origin>, terms: &mut AuditTerms) {
+        let Some((position, reporters)) = self.unjudged.pop_front() else { return };
+        self.is_judging = false;
+        match origin {
+            None => self.awaited.extend(reporters),
+            Some(Origin::Ours) => self.matched += reporters.len() as u64,
+            Some(_) => {
+                self.drifted.extend(reporters.iter().map(|entry| (*entry, position)));
+                terms.drifted += reporters.len() as u64;
+                // While histories differ, nothing may overwrite what an edge holds.
+                let book = terms.book.filter(|_| !terms.is_diverged);
+                // A report may have come over HTTP to any relay, so the snapshot goes to where each edge is online.
+                for (shard, slots) in book.into_iter().flat_map(|book| book.slots_of(&reporters)) {
+                    let channel = terms.log.channel.clone();
+                    terms.outbox.send(shard.link, Down::Repair { channel, shard: shard.number, slots });
+                }
             }
-            verdict => self.enter_findings(reporters, audited, &verdict, context),
         }
     }
 
-    fn enter_findings(
-        &mut self,
-        mut reporters: Vec<MemberId>,
-        audited: Audited,
-        verdict: &Verdict,
-        context: &mut Context,
-    ) {
-        let Some(running) = self.audits.running.as_mut().filter(|running| running.id == audited.id) else {
-            return;
-        };
-        reporters.retain(|id| running.awaited.remove(*id));
-        if matches!(verdict, Verdict::Ours) {
-            running.matched += reporters.len() as u64;
-            return;
-        }
-        let position = Position { version: audited.version, digest: audited.digest };
-        let edges = reporters.iter().filter_map(|id| self.ledger.member(*id));
-        running.drifted.extend(edges.map(|(member, _)| (member.edge.clone(), position)));
-        context.totals.audit_drifted += reporters.len() as u64;
-        // While histories differ, nothing may overwrite what an edge holds.
-        if !reporters.is_empty() && !self.is_diverged() {
-            self.repair(&reporters.into_iter().collect(), context);
-        }
-    }
-
-    /// A report may have come over HTTP to any relay, so the snapshot goes to where each edge is online.
-    fn repair(&self, members: &RoaringBitmap, context: &mut Context) {
-        for (address, slots) in self.ledger.slots_of(|id| members.contains(id)) {
-            context.send(
-                address.relay,
-                Down::Repair { channel: self.name.clone(), shard: address.shard, slots },
-            );
-        }
-    }
-
-    fn end_audit(&mut self, mut running: Running, context: &mut Context) {
-        let mut silent: Vec<&EdgeId> =
-            running.awaited.iter().filter_map(|id| Some(&self.ledger.member(id)?.0.edge)).collect();
-        silent.sort_unstable();
-        running.drifted.sort_unstable();
-        let finding = |edge: &EdgeId, state, held: Option<Position>| AuditedEdge {
-            edge: edge.clone(),
-            state,
-            version: held.map(|held| held.version),
-            digest: held.map(|held| held.digest),
-        };
-        let drifted = running.drifted.iter().map(|(edge, held)| finding(edge, Finding::Drifted, Some(*held)));
-        let edges = drifted.chain(silent.iter().map(|edge| finding(edge, Finding::Silent, None)));
-        let audit = Audit {
-            channel: self.name.clone(),
-            started_at: running.started_at.into(),
-            matched: running.matched,
-            drifted: running.drifted.len() as u64,
-            silent: silent.len() as u64,
-            edges: edges.take(MAX_LISTED_EDGES).collect(),
-        };
-        for caller in running.callers {
-            context.reply(caller, Ok(Reply::Audit(audit.clone())));
-        }
-        self.audits.last = Some(Box::new(audit));
+    fn end(self, channel: ChannelName, edges: Snapshot) -> Work<AuditWork> {
+        let is_light = edges.is_small();
+        let work = Work::new(move || {
+            let Self { started_at, callers, mut awaited, unjudged, matched, drifted, .. } = self;
+            awaited.extend(unjudged.into_iter().flat_map(|(_, reporters)| reporters));
+            let edge = |entry| Some(edges.entries().get(entry)?.edge());
+            let found = drifted.iter().filter_map(|(entry, held)| Some((false, edge(*entry)?, Some(*held))));
+            let silent = || awaited.iter().filter_map(edge);
+            let all = found.chain(silent().map(|edge| (true, edge, None)));
+            let describe = |(is_silent, edge, held): (bool, &_, Option<Position>)| AuditedEdge {
+                edge: Clone::clone(edge),
+                state: if is_silent { Finding::Silent } else { Finding::Drifted },
+                version: held.map(|held| held.version),
+                digest: held.map(|held| held.digest),
+            };
+            let audit = Audit {
+                channel,
+                started_at: started_at.into(),
+                matched,
+                drifted: drifted.len() as u64,
+                silent: silent().count() as u64,
+                edges: smallest(all, MAX_LISTED_EDGES, Ord::cmp).into_iter().map(describe).collect(),
+            };
+            AuditWork::Ended { audit: Box::new(audit), callers }
+        });
+        work.light_if(is_light)
     }
 }

@@ -1,107 +1,127 @@
-//! What all channels share, lent to one at a time.
+//! The parts that all channels share. Only a channel and the center see them together: each of the
+//! other parts is handed just what it needs.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use deltafan_api::{Recovered, Unrecovered};
-use deltafan_core::{ChannelName, SigningKey};
-use deltafan_link::Down;
+use deltafan_core::{ChannelName, Version};
+use tokio_util::sync::CancellationToken;
 
-use super::ledger::{Directory, Duplicates};
-use super::relays::{RelayId, Relays};
-use super::{Answer, CommitId, Job, Now, Output, Reply, RequestId, Settings, Totals};
+use super::gauges::Totals;
+use super::job::{ChannelWork, Job, JobKind, Made};
+use super::ledger::{Ledger, Snapshot};
+use super::outbox::Outbox;
+use super::output::{CommitId, Output};
+use super::recoveries::Recoveries;
+use super::relays::Relays;
+use super::request::{RequestId, Response};
+use super::serials::Serials;
+use super::settings::Settings;
+use super::signer::Signer;
+use super::time::Now;
+use super::work::Work;
 use crate::store::Batch;
 
-pub(crate) struct Context {
-    pub(crate) settings: Settings,
-    pub(crate) signing_keys: Vec<SigningKey>,
-    pub(crate) now: Now,
-    pub(crate) outputs: VecDeque<Output>,
-    pub(crate) relays: Relays,
-    pub(crate) directory: Directory,
-    pub(crate) duplicates: Duplicates,
-    pub(crate) totals: Totals,
-    /// The channel that each unfinished commit of the main lane belongs to.
-    pub(crate) commits: BTreeMap<CommitId, ChannelName>,
-    /// The channel that holds each wait.
-    pub(crate) waiting: BTreeMap<RequestId, ChannelName>,
-    /// Recoveries of every diverged channel, each with the number of channels yet to answer.
-    pub(crate) recoveries: BTreeMap<RequestId, (usize, Recovered)>,
-    pub(crate) recalls_running: usize,
-    last_serial: u64,
+/// Where a request is that can be cancelled.
+pub(super) enum Held {
+    /// Among a channel's waits, or the callers of its audit.
+    By(ChannelName),
+    InJob(CancellationToken),
+}
+
+pub(super) struct Context {
+    pub(super) settings: Settings,
+    pub(super) now: Now,
+    pub(super) signer: Signer,
+    pub(super) relays: Relays,
+    pub(super) ledger: Ledger,
+    pub(super) recoveries: Recoveries,
+    pub(super) serials: Serials,
+    pub(super) totals: Totals,
+    pub(super) outbox: Outbox,
+    pub(super) held: BTreeMap<RequestId, Held>,
+    /// The version that each channel had, if it was written to before the ledger had been read.
+    pub(super) written_early: BTreeMap<ChannelName, Version>,
+    outputs: VecDeque<Output>,
+    /// The channel of each commit in flight, or `None` for the ledger's.
+    commits: BTreeMap<CommitId, Option<ChannelName>>,
 }
 
 impl Context {
-    pub(crate) fn new(settings: Settings, signing_keys: Vec<SigningKey>, now: Now) -> Self {
+    pub(super) fn new(settings: Settings, signer: Signer, relays: Relays, now: Now) -> Self {
         Self {
-            duplicates: Duplicates::new(settings.duplicate_after),
             settings,
-            signing_keys,
             now,
-            outputs: VecDeque::new(),
-            relays: Relays::default(),
-            directory: Directory::default(),
+            signer,
+            relays,
+            ledger: Ledger::default(),
+            recoveries: Recoveries::default(),
+            serials: Serials::default(),
             totals: Totals::default(),
+            outbox: Outbox::default(),
+            held: BTreeMap::new(),
+            written_early: BTreeMap::new(),
+            outputs: VecDeque::new(),
             commits: BTreeMap::new(),
-            waiting: BTreeMap::new(),
-            recoveries: BTreeMap::new(),
-            recalls_running: 0,
-            last_serial: 0,
         }
     }
 
-    /// A number that grows with each call. It starts from the wall clock, so that a relay or an edge
-    /// does not take it for one from before a restart.
-    pub(crate) fn serial(&mut self) -> u64 {
-        self.last_serial = (self.last_serial + 1).max(self.now.wall_ms().0);
-        self.last_serial
+    pub(super) fn snapshot(&self, channel: &ChannelName) -> Snapshot {
+        self.ledger.snapshot(channel, &self.relays)
     }
 
-    pub(crate) fn reply(&mut self, request: RequestId, answer: Answer) {
-        self.outputs.push_back(Output::Reply(request, answer));
+    pub(super) fn push(&mut self, output: Output) {
+        self.outputs.push_back(output);
     }
 
-    /// Answers a write to `channel`, which may be one part of a recovery of many.
-    pub(crate) fn reply_for(&mut self, channel: &ChannelName, request: RequestId, answer: Answer) {
-        let Some((left, mut recovered)) = self.recoveries.remove(&request) else {
-            return self.reply(request, answer);
-        };
-        match answer {
-            Ok(Reply::Recovered(part)) => recovered.channels.extend(part.channels),
-            Ok(_) => {}
-            Err(refusal) => {
-                recovered.refused.push(Unrecovered { channel: channel.clone(), message: refusal.message });
+    pub(super) fn next_output(&mut self) -> Option<Output> {
+        while let Some((link, message)) = self.outbox.next_message() {
+            if self.relays.link(link).is_some() {
+                return Some(Output::Send(link, message));
             }
         }
-        if left > 1 {
-            self.recoveries.insert(request, (left - 1, recovered));
-        } else {
-            self.reply(request, Ok(Reply::Recovered(recovered)));
+        self.outputs.pop_front().or_else(|| {
+            let (id, response) = self.outbox.next_response()?;
+            self.held.remove(&id);
+            Some(Output::Reply(id, response))
+        })
+    }
+
+    pub(super) fn commit(&mut self, channel: Option<ChannelName>, batch: Batch) {
+        let id = CommitId(self.serials.next(self.now));
+        self.commits.insert(id, channel);
+        self.push(Output::Commit(id, batch));
+    }
+
+    /// Whose commit it was.
+    pub(super) fn end_commit(&mut self, id: CommitId) -> Option<Option<ChannelName>> {
+        self.commits.remove(&id)
+    }
+
+    pub(super) fn has_commits(&self) -> bool {
+        !self.commits.is_empty()
+    }
+
+    pub(super) fn start(&mut self, kind: JobKind, channel: &ChannelName, work: Work<ChannelWork>) {
+        let channel = channel.clone();
+        self.push(Output::Job(Job::new(kind, work.map(|made| Made::For(channel, made)))));
+    }
+
+    /// Responds now if the work is light, and else through a job that ends if the caller leaves.
+    pub(super) fn respond_with(&mut self, id: RequestId, work: Work<Response>) {
+        match work.run_if_light() {
+            Ok(response) => self.outbox.respond(id, response),
+            Err(work) => {
+                let job = Job::responding(id, work);
+                self.held.insert(id, Held::InJob(job.cancellation()));
+                self.push(Output::Job(job));
+            }
         }
     }
 
-    pub(crate) fn commit(&mut self, batch: Batch) -> CommitId {
-        let commit = CommitId(self.serial());
-        self.outputs.push_back(Output::Commit(commit, batch));
-        commit
-    }
-
-    pub(crate) fn start(&mut self, job: Job) {
-        self.outputs.push_back(Output::Job(job));
-    }
-
-    /// Sends `message` if the relay is connected.
-    pub(crate) fn send(&mut self, relay: RelayId, message: Down) {
-        if let Some(link) = &self.relays[relay].link {
-            self.outputs.push_back(Output::Send(link.id, message));
+    /// Responds to a write to `channel`, which may be one part of a recovery of many.
+    pub(super) fn respond_for(&mut self, channel: &ChannelName, id: RequestId, response: Response) {
+        if let Some(response) = self.recoveries.take_part(channel, id, response) {
+            self.outbox.respond(id, response);
         }
-    }
-
-    /// Tells every relay a new mark, which reports of whatever is heard from now on will carry.
-    pub(crate) fn send_mark(&mut self) -> u64 {
-        let mark = self.serial();
-        self.relays.mark = mark;
-        let links = self.relays.iter().filter_map(|(_, relay)| relay.link.as_ref());
-        self.outputs.extend(links.map(|link| Output::Send(link.id, Down::Mark(mark))));
-        mark
     }
 }

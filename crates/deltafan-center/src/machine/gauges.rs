@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use deltafan_core::ChannelName;
+use deltafan_core::{ChannelName, TokenId};
 
-use super::Center;
+use super::ledger::Ledger;
+use super::quota::{Quota, add_one, remove_one};
 
 /// The center's state in numbers.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -42,35 +43,53 @@ pub struct Totals {
     pub rollouts_rolled_back: u64,
     /// Edges that an audit found drifted.
     pub audit_drifted: u64,
+    /// Subscriptions refused because the ledger was at a limit.
+    pub edges_refused: u64,
 }
 
-/// What one channel adds to the [`Census`].
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Footprint {
-    pub(crate) exists: bool,
-    pub(crate) diverged: bool,
-    pub(crate) public: bool,
-    pub(crate) rolling_out: bool,
+/// What one channel adds to the [`Overview`].
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(super) struct Footprint {
+    /// If the store has the channel: the token that created it, where that is known.
+    pub(super) stored_for: Option<Option<TokenId>>,
+    pub(super) exists: bool,
+    pub(super) diverged: bool,
+    pub(super) public: bool,
+    pub(super) rolling_out: bool,
     /// In hundredths of a percent.
-    pub(crate) ack_rate: Option<u16>,
+    pub(super) ack_rate: Option<u16>,
 }
 
 /// The sum of every channel's [`Footprint`].
 #[derive(Debug, Default)]
-pub(crate) struct Census {
-    channels: u64,
+pub(super) struct Overview {
+    stored: Quota,
+    existing: u64,
     rolling_out: u64,
-    channels_by_ack_rate: BTreeMap<u16, u64>,
-    pub(crate) diverged: BTreeSet<ChannelName>,
-    pub(crate) public: BTreeSet<ChannelName>,
+    channels_by_ack_rate: BTreeMap<u16, usize>,
+    diverged: BTreeSet<ChannelName>,
+    public: BTreeSet<ChannelName>,
 }
 
-impl Census {
-    pub(crate) fn replace(&mut self, name: &ChannelName, old: Footprint, new: Footprint) {
+impl Overview {
+    /// The channels that the store has, deleted ones included.
+    pub(super) fn stored(&self) -> &Quota {
+        &self.stored
+    }
+
+    pub(super) fn diverged(&self) -> &BTreeSet<ChannelName> {
+        &self.diverged
+    }
+
+    pub(super) fn public(&self) -> &BTreeSet<ChannelName> {
+        &self.public
+    }
+
+    pub(super) fn replace(&mut self, name: &ChannelName, old: &Footprint, new: &Footprint) {
         if old == new {
             return;
         }
-        self.channels = self.channels + u64::from(new.exists) - u64::from(old.exists);
+        self.existing = self.existing + u64::from(new.exists) - u64::from(old.exists);
         self.rolling_out = self.rolling_out + u64::from(new.rolling_out) - u64::from(old.rolling_out);
         for (names, belongs) in [(&mut self.diverged, new.diverged), (&mut self.public, new.public)] {
             if belongs {
@@ -79,37 +98,28 @@ impl Census {
                 names.remove(name);
             }
         }
-        if let Some(rate) = new.ack_rate {
-            *self.channels_by_ack_rate.entry(rate).or_default() += 1;
-        }
-        if let Some(rate) = old.ack_rate
-            && let Some(channels) = self.channels_by_ack_rate.remove(&rate)
-            && channels > 1
-        {
-            self.channels_by_ack_rate.insert(rate, channels - 1);
-        }
+        new.stored_for.iter().for_each(|token| self.stored.add(token.as_ref()));
+        old.stored_for.iter().for_each(|token| self.stored.remove(token.as_ref()));
+        new.ack_rate.iter().for_each(|rate| add_one(&mut self.channels_by_ack_rate, rate));
+        old.ack_rate.iter().for_each(|rate| remove_one(&mut self.channels_by_ack_rate, rate));
     }
-}
 
-impl Center {
-    /// The figures as of the last [`Center::poll`].
-    pub fn gauges(&self) -> Gauges {
-        let (census, context) = (&self.census, &self.context);
-        let rates =
-            || census.channels_by_ack_rate.iter().map(|(rate, count)| (f64::from(*rate) / 100.0, *count));
-        let floor = context.settings.ack_rate_floor_percent;
+    pub(super) fn gauges(&self, ledger: &Ledger, totals: Totals, ack_rate_floor_percent: f64) -> Gauges {
+        let rates = || {
+            self.channels_by_ack_rate.iter().map(|(rate, count)| (f64::from(*rate) / 100.0, *count as u64))
+        };
         Gauges {
-            channels: census.channels,
-            channels_diverged: census.diverged.len() as u64,
-            rollouts_running: census.rolling_out,
-            edges_online: context.directory.online(),
-            duplicate_edges: context.duplicates.edges(context.now.instant).count() as u64,
+            channels: self.existing,
+            channels_diverged: self.diverged.len() as u64,
+            rollouts_running: self.rolling_out,
+            edges_online: ledger.directory().online(),
+            duplicate_edges: ledger.shared_ids().len() as u64,
             worst_ack_rate_percent: rates().next().map_or(100.0, |(rate, _)| rate),
             channels_below_ack_rate: rates()
-                .take_while(|(rate, _)| *rate < floor)
-                .map(|(_, count)| count)
+                .take_while(|(rate, _)| *rate < ack_rate_floor_percent)
+                .map(|it| it.1)
                 .sum(),
-            totals: context.totals,
+            totals,
         }
     }
 }

@@ -1,76 +1,108 @@
-//! Work that would stall the center: reading old rows, and hashing or comparing much content.
+//! Work that the center hands out, so that it holds up no publish and no report.
 
 use std::fmt;
 
 use deltafan_api::{ErrorCode, Refusal};
 use deltafan_core::ChannelName;
+use tokio_util::sync::CancellationToken;
 
-use super::channel::Channel;
-use super::context::Context;
-use super::{Answer, RequestId};
-use crate::store::{Row, Scan, StoreError};
+use super::audit::AuditWork;
+use super::feed::Prepared;
+use super::link::LinkId;
+use super::log::{Edit, Ticket};
+use super::request::{RequestId, Response};
+use super::work::Work;
+use crate::store::{Batch, Row, Scan, StoreError};
 
-/// The rows that a job asked for.
-pub(crate) type Rows = Result<Vec<Row>, Refusal>;
+/// Whom a job is for. Give each kind threads of its own, so that none waits for another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum JobKind {
+    /// A publish, a rollback, or a step of a rollout.
+    Write,
+    /// A relay or an edge that is catching up.
+    CatchUp,
+    /// The next batch of the ledger. There is one at a time.
+    Ledger,
+    /// A caller's question, or an audit.
+    Read,
+}
 
-type Sequel = Box<dyn FnOnce(&mut Channel, &mut Context) + Send>;
-
-/// A pure computation, on content that the center no longer changes and perhaps on stored rows.
+/// A pure computation, on state that the center no longer changes and perhaps on stored rows.
 /// Jobs may run on any thread and finish in any order.
 pub struct Job {
-    scan: Option<Scan>,
-    work: Box<dyn FnOnce(Rows) -> Finished + Send>,
+    kind: JobKind,
+    request: Option<RequestId>,
+    work: Work<Made>,
+    cancel: CancellationToken,
 }
 
 /// The result of a [`Job`]. It means something only to the center that handed the job out.
-pub struct Finished(pub(crate) Next);
+pub struct Finished(pub(super) Box<Made>);
 
-pub(crate) enum Next {
-    Reply(RequestId, Answer),
-    Resume(ChannelName, Sequel),
+pub(super) enum Made {
+    Response(RequestId, Response),
+    LedgerBatch(Batch),
+    For(ChannelName, ChannelWork),
+}
+
+pub(super) enum ChannelWork {
+    /// If the edit `passes_wave`, it holds only while the gate still says so.
+    Drafted {
+        ticket: Ticket,
+        edit: Box<Result<Edit, Refusal>>,
+        passes_wave: bool,
+    },
+    Prepared(LinkId, Prepared),
+    Audit(AuditWork),
 }
 
 impl Job {
-    /// A job whose result is the answer to a request.
-    pub(crate) fn answering(
-        request: RequestId,
-        scan: Option<Scan>,
-        work: impl FnOnce(Rows) -> Answer + Send + 'static,
-    ) -> Self {
-        Self { scan, work: Box::new(move |rows| Finished(Next::Reply(request, work(rows)))) }
+    pub(super) fn new(kind: JobKind, work: Work<Made>) -> Self {
+        Self { kind, request: None, work, cancel: CancellationToken::new() }
     }
 
-    /// A job whose result goes to `sequel`, back on the center's thread.
-    pub(crate) fn resuming<Made: Send + 'static>(
-        channel: &ChannelName,
-        scan: Option<Scan>,
-        work: impl FnOnce(Rows) -> Made + Send + 'static,
-        sequel: impl FnOnce(&mut Channel, Made, &mut Context) + Send + 'static,
-    ) -> Self {
-        let name = channel.clone();
-        let work = move |rows| {
-            let made = work(rows);
-            Finished(Next::Resume(name, Box::new(move |channel, context| sequel(channel, made, context))))
-        };
-        Self { scan, work: Box::new(work) }
+    pub(super) fn responding(id: RequestId, work: Work<Response>) -> Self {
+        Self {
+            request: Some(id),
+            ..Self::new(JobKind::Read, work.map(move |response| Made::Response(id, response)))
+        }
+    }
+
+    /// The request whose response it makes, if any.
+    pub fn request(&self) -> Option<RequestId> {
+        self.request
+    }
+
+    /// Whom it is for.
+    pub fn kind(&self) -> JobKind {
+        self.kind
+    }
+
+    /// Is cancelled when the job's caller leaves. The job may then be dropped, at any point.
+    pub fn cancellation(&self) -> CancellationToken {
+        self.cancel.clone()
     }
 
     /// The rows to read first, if any. The limits on history bound their size.
     pub fn scan(&self) -> Option<Scan> {
-        self.scan.clone()
+        self.work.scan().cloned()
     }
 
     /// Does the work, given every row of [`Job::scan`], or no rows if there was no scan.
     pub fn run(self, rows: Result<Vec<Row>, StoreError>) -> Finished {
-        (self.work)(rows.map_err(|error| {
+        let unreadable = |error| {
             Refusal::new(ErrorCode::Unavailable, format!("history cannot be read, so try again: {error}"))
-        }))
+        };
+        Finished(Box::new(self.work.run(rows.map_err(unreadable), &self.cancel)))
     }
 }
 
 impl fmt::Debug for Job {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Job").field("scan", &self.scan).finish_non_exhaustive()
+        out.debug_struct("Job")
+            .field("kind", &self.kind)
+            .field("scan", &self.work.scan())
+            .finish_non_exhaustive()
     }
 }
 

@@ -2,22 +2,20 @@
 
 use deltafan_link::Down;
 
-use super::{Answer, Job, RequestId};
+use super::job::Job;
+use super::link::LinkId;
+use super::request::{RequestId, Response};
 use crate::store::Batch;
-
-/// One connection from a relay. The caller picks it, and never uses one twice.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LinkId(pub u64);
 
 /// Pairs a commit with its outcome.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct CommitId(pub(crate) u64);
+pub struct CommitId(pub(super) u64);
 
 /// Something to do.
 #[derive(Debug)]
 pub enum Output {
-    /// Answer a request. Each gets exactly one answer, unless it was cancelled.
-    Reply(RequestId, Answer),
+    /// Respond to a request. Each gets exactly one response, unless it was cancelled.
+    Reply(RequestId, Response),
     /// Commit the batch, then call [`Center::handle_committed`](super::Center::handle_committed).
     /// Batches that are out together do not depend on each other.
     Commit(CommitId, Batch),
@@ -25,6 +23,8 @@ pub enum Output {
     Job(Job),
     /// Send a message to a relay. A link that cannot take it must be closed.
     Send(LinkId, Down),
-    /// Close a link, because its relay has connected again. The center has already let go of it.
-    Close(LinkId),
+    /// Close a link, for this reason. The center has already let go of it.
+    Close(LinkId, String),
+    /// A slice of a sweep is done. Give the center the events that are waiting, and poll again.
+    Yield,
 }

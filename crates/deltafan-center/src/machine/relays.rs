@@ -1,115 +1,205 @@
 //! The relays that the center remembers, and their links.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Index, IndexMut};
+use std::ops::Index;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use deltafan_api::RelayInfo;
-use deltafan_core::{ChannelName, ChannelPattern, Region, RelayName};
+use deltafan_core::{Region, RelayName, TokenId};
+use deltafan_link::{Hello, Report};
 use serde::{Deserialize, Serialize};
 
+use super::link::{Link, LinkId};
+use super::quota::{Limit, Quota};
 use super::rows::{self, BadRow};
-use super::time::WallMs;
-use super::{Center, LinkId, Now};
+use super::time::{Now, WallMs};
 use crate::store::{Batch, Row, Table};
 
-/// How long a center that has just been loaded expects the relays of before to return.
+/// A restarted center expects its relays until none has announced edges for this long.
 const RETURN_WAIT: Duration = Duration::from_secs(15);
 
-/// A relay's number in the ledger. The relay is forgotten only after all that names it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// A relay's number in the ledger. The relay is forgotten only after every entry that names it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct RelayId(u64);
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Relay {
+/// What a relay is called, and where it stands.
+#[derive(Debug, Clone)]
+pub(crate) struct Site {
     pub(crate) name: RelayName,
     pub(crate) region: Region,
+}
+
+/// Every relay's site. A copy is cheap, and does not change.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Sites(Arc<BTreeMap<RelayId, Site>>);
+
+impl Sites {
+    pub(crate) fn contains(&self, id: RelayId) -> bool {
+        self.0.contains_key(&id)
+    }
+
+    pub(crate) fn has_region(&self, region: &Region) -> bool {
+        self.0.values().any(|site| site.region == *region)
+    }
+}
+
+impl Index<RelayId> for Sites {
+    type Output = Site;
+
+    fn index(&self, id: RelayId) -> &Site {
+        &self.0[&id]
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Relay {
+    name: RelayName,
+    region: Region,
     /// When its link last came up or went down.
-    pub(crate) last_contact: WallMs,
+    last_contact: WallMs,
     /// True from the start of a link until its end is seen, so also after a crash of the center.
-    pub(crate) expected: bool,
+    expected: bool,
+    /// The token that it first joined with.
+    #[serde(default)]
+    token: Option<TokenId>,
     #[serde(skip)]
-    pub(crate) link: Option<Link>,
-    /// Every channel where it may be a follower, have slots, or have lost edges.
-    #[serde(skip)]
-    pub(crate) channels: BTreeSet<ChannelName>,
+    link: Option<LinkId>,
     /// The count of versions published when its link went down.
     #[serde(skip)]
-    pub(crate) publishes_when_lost: u64,
-}
-
-/// What lasts only as long as one connection.
-#[derive(Debug)]
-pub(crate) struct Link {
-    pub(crate) id: LinkId,
-    pub(crate) shards: u32,
-    /// The shards that have announced all their edges.
-    pub(crate) pictured: BTreeSet<u32>,
-    pub(crate) warm: Vec<ChannelPattern>,
-    /// Each shard's newest report that is not yet being written.
-    pub(crate) unsettled: BTreeMap<u32, u64>,
-    pub(crate) channels_followed: u64,
-    /// The channels with news that it has not confirmed, and since when.
-    pub(crate) behind: BTreeSet<(Instant, ChannelName)>,
-}
-
-impl Link {
-    pub(crate) fn has_whole_picture(&self) -> bool {
-        self.pictured.len() >= self.shards as usize
-    }
+    publishes_when_lost: u64,
+    #[serde(skip)]
+    is_being_forgotten: bool,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Relays {
     relays: BTreeMap<RelayId, Relay>,
-    pub(crate) by_link: BTreeMap<LinkId, RelayId>,
+    sites: Sites,
+    links: BTreeMap<LinkId, (RelayId, Link)>,
+    quota: Quota,
     /// Relays whose rows must be written or deleted.
-    pub(crate) unsaved: BTreeSet<RelayId>,
-    /// The newest mark sent, or 0.
-    pub(crate) mark: u64,
+    unsaved: BTreeSet<RelayId>,
     last_id: u64,
     expected_until: Option<Instant>,
 }
 
 impl Relays {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (RelayId, &Relay)> {
-        self.relays.iter().map(|(id, relay)| (*id, relay))
-    }
-
-    pub(crate) fn contains(&self, id: RelayId) -> bool {
-        self.relays.contains_key(&id)
+    pub(crate) fn sites(&self) -> &Sites {
+        &self.sites
     }
 
     pub(crate) fn named(&self, name: &RelayName) -> Option<RelayId> {
-        self.iter().find_map(|(id, relay)| (relay.name == *name).then_some(id))
+        self.relays.iter().find_map(|(id, relay)| (relay.name == *name).then_some(*id))
     }
 
-    pub(crate) fn add(&mut self, name: RelayName, region: Region) -> RelayId {
-        self.last_id += 1;
-        let relay = Relay {
-            name,
-            region,
-            last_contact: WallMs::default(),
-            expected: false,
-            link: None,
-            channels: BTreeSet::new(),
-            publishes_when_lost: 0,
+    pub(crate) fn link_of(&self, relay: RelayId) -> Option<LinkId> {
+        self.relays.get(&relay)?.link
+    }
+
+    pub(crate) fn link(&self, id: LinkId) -> Option<&Link> {
+        self.links.get(&id).map(|(_, link)| link)
+    }
+
+    pub(crate) fn link_mut(&mut self, id: LinkId) -> Option<&mut Link> {
+        self.links.get_mut(&id).map(|(_, link)| link)
+    }
+
+    pub(crate) fn links(&self) -> impl Iterator<Item = (LinkId, &Link)> {
+        self.links.iter().map(|(id, (_, link))| (*id, link))
+    }
+
+    pub(crate) fn has_announced_all(&self, relay: RelayId) -> bool {
+        self.link_of(relay).and_then(|link| self.link(link)).is_some_and(Link::has_announced_all)
+    }
+
+    /// Takes a link from a relay that has none. The error is the reason to give the relay.
+    pub(crate) fn connect(
+        &mut self,
+        link: LinkId,
+        hello: &Hello,
+        token: Option<TokenId>,
+        limit: Limit,
+        now: Now,
+    ) -> Result<(), String> {
+        let (id, token) = match self.named(&hello.name) {
+            Some(id) if self.relays[&id].is_being_forgotten => {
+                return Err("the center is forgetting a relay of this name; try again shortly".into());
+            }
+            Some(id) => (id, self.take(id).and_then(|relay| relay.token)),
+            None => {
+                self.quota.check(token.as_ref(), limit).map_err(|full| {
+                    format!("{}; drop old ones with `deltafan forget --relay`", full.describe("relays"))
+                })?;
+                (RelayId(self.last_id.saturating_add(1)), token)
+            }
         };
-        self.relays.insert(RelayId(self.last_id), relay);
-        RelayId(self.last_id)
-    }
-
-    pub(crate) fn remove(&mut self, id: RelayId) {
-        self.relays.remove(&id);
+        let relay = Relay {
+            name: hello.name.clone(),
+            region: hello.region.clone(),
+            last_contact: now.wall_ms(),
+            expected: true,
+            token,
+            link: Some(link),
+            publishes_when_lost: 0,
+            is_being_forgotten: false,
+        };
+        self.insert(id, relay);
+        self.links.insert(link, (id, Link::new(hello)));
         self.unsaved.insert(id);
+        Ok(())
     }
 
-    /// Until when relays from before the center's start may still be on their way back. Till then
+    /// `publishes` is the count of versions published so far.
+    pub(crate) fn disconnect(&mut self, link: LinkId, publishes: u64, now: Now) -> Option<Link> {
+        let (id, link) = self.links.remove(&link)?;
+        let relay = self.relays.get_mut(&id)?;
+        (relay.link, relay.expected) = (None, false);
+        (relay.last_contact, relay.publishes_when_lost) = (now.wall_ms(), publishes);
+        self.unsaved.insert(id);
+        Some(link)
+    }
+
+    /// The report's relay, and whether this report is the last of its first announcements.
+    pub(crate) fn note_report(&mut self, link: LinkId, report: &Report, now: Now) -> Option<(RelayId, bool)> {
+        let (relay, link) = self.links.get_mut(&link)?;
+        let was_announcing = !link.has_announced_all();
+        if was_announcing && self.expected_until > Some(now.instant) {
+            self.expected_until = Some(now.after(RETURN_WAIT));
+        }
+        link.note_report(report).then(|| (*relay, was_announcing && link.has_announced_all()))
+    }
+
+    /// Keeps the relay from joining until [`Relays::forget`].
+    pub(crate) fn begin_forgetting(&mut self, id: RelayId) {
+        self.relays.entry(id).and_modify(|relay| relay.is_being_forgotten = true);
+    }
+
+    pub(crate) fn forget(&mut self, id: RelayId) {
+        if let Some(relay) = self.take(id) {
+            tracing::info!(relay = %relay.name, "forgot a relay");
+            self.unsaved.insert(id);
+        }
+    }
+
+    pub(crate) fn away_for(&self, time: Duration, now: Now) -> Vec<RelayId> {
+        let is_gone = |relay: &Relay| {
+            relay.link.is_none()
+                && !relay.is_being_forgotten
+                && now.wall_ms().since(relay.last_contact) >= time
+        };
+        self.relays.iter().filter(|(_, relay)| is_gone(relay)).map(|(id, _)| *id).collect()
+    }
+
+    pub(crate) fn expect_returns(&mut self, now: Now) {
+        self.expected_until = Some(now.after(RETURN_WAIT));
+    }
+
+    /// Whether relays from before the center's start may still be on their way back. Until they are,
     /// the online edges are not a fair sample of the fleet.
-    pub(crate) fn returning_until(&self, now: Instant) -> Option<Instant> {
-        let is_missing =
-            |relay: &Relay| relay.expected && !relay.link.as_ref().is_some_and(Link::has_whole_picture);
-        self.expected_until.filter(|until| now < *until && self.relays.values().any(is_missing))
+    pub(crate) fn are_returning(&self, now: Instant) -> bool {
+        let is_missing = |(id, relay): (&RelayId, &Relay)| relay.expected && !self.has_announced_all(*id);
+        self.expected_until > Some(now) && self.relays.iter().any(is_missing)
     }
 
     /// Stops expecting the relays that have not returned, so that their absence starts to age.
@@ -124,6 +214,48 @@ impl Relays {
         }
     }
 
+    /// Every relay, by name. `edges_behind` counts a relay's edges.
+    pub(crate) fn describe(
+        &self,
+        edges_behind: impl Fn(RelayId) -> u64,
+        publishes: u64,
+        now: Now,
+    ) -> Vec<RelayInfo> {
+        let describe = |(id, relay): (&RelayId, &Relay)| {
+            let link = relay.link.and_then(|link| self.link(link));
+            let lag = match link {
+                Some(link) => link.behind_since().map(|since| now.instant.saturating_duration_since(since)),
+                None => {
+                    (publishes > relay.publishes_when_lost).then(|| now.wall_ms().since(relay.last_contact))
+                }
+            };
+            RelayInfo {
+                relay: relay.name.clone(),
+                region: relay.region.clone(),
+                connected: link.is_some(),
+                edges: edges_behind(*id),
+                channels: link.map_or(0, |link| link.followed() as u64),
+                lag_seconds: lag.unwrap_or_default().as_secs_f64(),
+                last_contact: if link.is_some() { now.wall_ms() } else { relay.last_contact }.into(),
+            }
+        };
+        let mut relays: Vec<_> = self.relays.iter().map(describe).collect();
+        relays.sort_by(|left, right| left.relay.cmp(&right.relay));
+        relays
+    }
+
+    /// The relays whose rows are out of date, and the newest report of each shard, since the last call.
+    pub(crate) fn take_unsaved(&mut self) -> (BTreeSet<RelayId>, BTreeMap<(LinkId, u32), u64>) {
+        let reports = self.links.iter_mut().flat_map(|(id, (_, link))| {
+            link.take_unsettled().into_iter().map(|(shard, sequence)| ((*id, shard), sequence))
+        });
+        (std::mem::take(&mut self.unsaved), reports.collect())
+    }
+
+    pub(crate) fn unsaved(&self) -> &BTreeSet<RelayId> {
+        &self.unsaved
+    }
+
     pub(crate) fn write(&self, id: RelayId, batch: &mut Batch) {
         match self.relays.get(&id) {
             Some(relay) => batch.put(Table::Relays, "", rows::number_key(id.0), rows::encode(relay)),
@@ -132,59 +264,27 @@ impl Relays {
     }
 
     pub(crate) fn load(&mut self, row: &Row, now: Now) -> Result<(), BadRow> {
-        let id = rows::key_number(&row.key)?;
+        let id = RelayId(rows::key_number(&row.key)?);
         let mut relay: Relay = rows::decode(&row.value)?;
         if relay.expected {
             relay.last_contact = now.wall_ms();
         }
-        self.last_id = self.last_id.max(id);
-        self.relays.insert(RelayId(id), relay);
+        self.insert(id, relay);
         Ok(())
     }
 
-    pub(crate) fn expect_returns(&mut self, now: Now) {
-        self.expected_until = Some(now.after(RETURN_WAIT));
+    fn insert(&mut self, id: RelayId, relay: Relay) {
+        self.last_id = self.last_id.max(id.0);
+        self.quota.add(relay.token.as_ref());
+        let site = Site { name: relay.name.clone(), region: relay.region.clone() };
+        Arc::make_mut(&mut self.sites.0).insert(id, site);
+        self.relays.insert(id, relay);
     }
-}
 
-impl Index<RelayId> for Relays {
-    type Output = Relay;
-
-    fn index(&self, id: RelayId) -> &Relay {
-        &self.relays[&id]
-    }
-}
-
-impl IndexMut<RelayId> for Relays {
-    fn index_mut(&mut self, id: RelayId) -> &mut Relay {
-        self.relays.get_mut(&id).expect("a relay is forgotten only after all that names it")
-    }
-}
-
-impl Center {
-    /// Every relay that the center remembers, by name.
-    pub fn relays(&self, now: Now) -> Vec<RelayInfo> {
-        let context = &self.context;
-        let describe = |(id, relay): (RelayId, &Relay)| {
-            let lag = match &relay.link {
-                Some(link) => {
-                    link.behind.first().map(|(since, _)| now.instant.saturating_duration_since(*since))
-                }
-                None => (context.totals.publishes > relay.publishes_when_lost)
-                    .then(|| now.wall_ms().since(relay.last_contact)),
-            };
-            RelayInfo {
-                relay: relay.name.clone(),
-                region: relay.region.clone(),
-                connected: relay.link.is_some(),
-                edges: context.directory.behind(id),
-                channels: relay.link.as_ref().map_or(0, |link| link.channels_followed),
-                lag_seconds: lag.unwrap_or_default().as_secs_f64(),
-                last_contact: if relay.link.is_some() { now.wall_ms() } else { relay.last_contact }.into(),
-            }
-        };
-        let mut relays: Vec<_> = context.relays.iter().map(describe).collect();
-        relays.sort_by(|left, right| left.relay.cmp(&right.relay));
-        relays
+    fn take(&mut self, id: RelayId) -> Option<Relay> {
+        let relay = self.relays.remove(&id)?;
+        self.quota.remove(relay.token.as_ref());
+        Arc::make_mut(&mut self.sites.0).remove(&id);
+        Some(relay)
     }
 }

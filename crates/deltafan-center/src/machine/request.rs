@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use deltafan_api as api;
-use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Key, Version};
+use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Key, TokenId, Version};
 use serde::Serialize;
 
 /// Pairs a reply with its request. The caller picks it, and never uses one twice.
@@ -32,7 +32,20 @@ pub enum Request {
     Recover { author: String, request: api::RecoverRequest },
 }
 
-/// A change to a channel. It is answered once durable.
+impl Request {
+    /// Whether it counts or lists edges, and so must wait while a restarted center reads its ledger.
+    pub(crate) fn needs_ledger(&self) -> bool {
+        match self {
+            Self::Write(_, _, write) => matches!(write, Write::Promote(_) | Write::Abort(_)),
+            Self::Read(_, read) => {
+                !matches!(read, Read::Settings | Read::Value { .. } | Read::Keys(_) | Read::Diff { .. })
+            }
+            _ => true,
+        }
+    }
+}
+
+/// A change to a channel. It gets its reply once durable.
 #[derive(Debug, Clone)]
 pub enum Write {
     /// Gives [`Reply::Published`].
@@ -89,6 +102,8 @@ pub enum Read {
 pub struct Writer {
     /// What history shows.
     pub author: String,
+    /// The channels that a write creates count against this token's limit.
+    pub token: Option<TokenId>,
     /// Only writes that give [`Reply::Published`] are remembered under it.
     pub idempotency: Option<Idempotency>,
 }
@@ -120,7 +135,7 @@ impl Scope {
     }
 }
 
-/// The answer to a [`Request`]. It serializes as what it wraps.
+/// What a [`Request`] gets unless it is refused. It serializes as what it wraps.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum Reply {
@@ -147,4 +162,4 @@ pub enum Reply {
 }
 
 /// A reply, or why there is none.
-pub type Answer = Result<Reply, api::Refusal>;
+pub type Response = Result<Reply, api::Refusal>;

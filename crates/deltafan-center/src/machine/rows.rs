@@ -8,14 +8,16 @@
 //! | `History` | version, part | the changes that undo it |
 //! | `Outcomes` | version | its frozen counts and reasons |
 //! | `Fingerprints` | last version of a run | the start of each digest that history has dropped |
-//! | `Idempotency` | receipt number | a key's hash and its first answer |
+//! | `Idempotency` | receipt number | a key's hash and its first reply |
 //! | `Expiries` | message number | when it expires |
-//! | `Ledger` | page, half | a page's edges, or their standings |
+//! | `Ledger` | page, part | a page's edges, their standings, or their newer answers |
 //! | `Relays` | (no scope) relay number | its name and region |
 
 use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use crate::store::Table;
 
 /// The first byte of every encoded value.
 const FORMAT: u8 = 1;
@@ -32,6 +34,21 @@ pub(crate) enum BadRow {
 impl BadRow {
     pub(crate) fn damaged(cause: impl ToString) -> Self {
         Self::Damaged(cause.to_string())
+    }
+}
+
+/// The store's rows are not a state that this release can start from.
+#[derive(Debug, thiserror::Error)]
+#[error("the store's {table:?} of {scope:?} cannot be used: {fault}")]
+pub struct LoadError {
+    table: Table,
+    scope: String,
+    fault: String,
+}
+
+impl LoadError {
+    pub(crate) fn new(table: Table, scope: &str, fault: &BadRow) -> Self {
+        Self { table, scope: scope.to_owned(), fault: fault.to_string() }
     }
 }
 

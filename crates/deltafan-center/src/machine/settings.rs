@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::quota::Limit;
+
 const MIB: usize = 1 << 20;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -18,6 +20,12 @@ pub struct Settings {
     pub max_channel_keys: usize,
     /// The keys and values of one channel together.
     pub max_channel_bytes: usize,
+    /// The channels, deleted ones included.
+    pub max_channels: Limit,
+    /// The ledger's entries: an edge counts once for each of its channels.
+    pub max_edges: Limit,
+    /// The relays that the center remembers.
+    pub max_relays: Limit,
     /// The versions that a channel's history keeps. The newest two always stay.
     pub history_versions: usize,
     /// The replaced values that a channel's history keeps.
@@ -32,16 +40,28 @@ pub struct Settings {
     pub redeliver_tries: u8,
     /// How long an edge or a relay may be away before it is forgotten.
     pub forget_after: Duration,
-    /// How long two relays must both claim an edge for its id to count as a duplicate.
+    /// How long two relays must both have an edge for its id to count as a duplicate.
     pub duplicate_after: Duration,
     /// How often each channel is audited unasked, if at all.
     pub audit_every: Option<Duration>,
-    /// How long news from the edges gathers before it is written.
+    /// How long changes to the ledger gather before they are written.
     pub ledger_delay: Duration,
     /// How old a version must be before its ack rate shows in [`Gauges`](super::Gauges).
     pub ack_rate_age: Duration,
     /// Channels under this ack rate count in [`Gauges`](super::Gauges).
     pub ack_rate_floor_percent: f64,
+    /// How many edges a sweep handles before the center takes events again. Tests lower it.
+    pub slice_edges: usize,
+}
+
+impl Settings {
+    /// The highest limit on edges: all of them must fit in the stored pages of one channel.
+    pub const MOST_EDGES: u64 = 1 << 27;
+
+    /// How many channels a sweep handles at a time. A channel costs about as much as this many edges.
+    pub(crate) fn slice_channels(&self) -> usize {
+        self.slice_edges.div_ceil(16)
+    }
 }
 
 impl Default for Settings {
@@ -52,6 +72,9 @@ impl Default for Settings {
             max_publish_bytes: 256 * MIB,
             max_channel_keys: 1_000_000,
             max_channel_bytes: 1024 * MIB,
+            max_channels: Limit { overall: 2_000_000, per_token: 1_000_000 },
+            max_edges: Limit { overall: 50_000_000, per_token: 5_000_000 },
+            max_relays: Limit { overall: 10_000, per_token: 5000 },
             history_versions: 1000,
             history_bytes: 256 * MIB as u64,
             idempotency_life: DAY,
@@ -65,6 +88,7 @@ impl Default for Settings {
             ledger_delay: Duration::from_secs(2),
             ack_rate_age: Duration::from_secs(5 * 60),
             ack_rate_floor_percent: 95.0,
+            slice_edges: 1024,
         }
     }
 }

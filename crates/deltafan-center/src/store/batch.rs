@@ -85,7 +85,7 @@ impl Batch {
 
     /// Adds the writes of `later` after these.
     pub fn append(&mut self, mut later: Self) {
-        self.writes.append(&mut later.writes);
+        if self.is_empty() { *self = later } else { self.writes.append(&mut later.writes) }
     }
 
     /// The writes, in order.

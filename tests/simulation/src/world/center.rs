@@ -6,7 +6,7 @@ use std::{
 };
 
 use deltafan_center::{
-    machine::{Answer, Center, CommitId, Job, LinkId, Loader, Now, Output, Request, RequestId, Settings},
+    machine::{Center, CommitId, Job, LinkId, Loader, Now, Output, Request, RequestId, Response, Settings},
     store::{Batch, MemoryRows, StoreError},
 };
 use deltafan_link::{Down, Hello, Transfer, Trust, Up, codec};
@@ -18,7 +18,7 @@ use super::{
 use crate::facts::{Fact, Rule};
 
 /// Takes the center's answer, or `None` if the center died first.
-type Caller = Box<dyn FnOnce(&mut World, Option<Answer>)>;
+type Caller = Box<dyn FnOnce(&mut World, Option<Response>)>;
 
 pub(super) struct CenterNode {
     pub(super) settings: Settings,
@@ -48,6 +48,8 @@ impl CenterNode {
             history_versions: [2, 4, 1000][random.usize(..3)],
             redeliver_after: Duration::from_secs(4),
             audit_every: None,
+            // Small slices let events fall into the middle of every sweep.
+            slice_edges: [1, 2, 1024][random.usize(..3)],
             ..Settings::default()
         };
         Self {
@@ -85,7 +87,9 @@ impl World {
         while let Some(scan) = loader.next_scan().expect(whole) {
             self.center.rows.scan_all(scan).into_iter().for_each(|row| loader.add(row).expect(whole));
         }
-        let machine = loader.finish(now).expect(whole);
+        let (machine, mut ledger) = loader.finish(now).expect(whole);
+        self.center.rows.scan_all(ledger.scan()).into_iter().for_each(|row| ledger.add(row).expect(whole));
+        let ledger = ledger.finish().expect(whole);
         self.center.life += 1;
         self.center.process = Some(Process {
             machine,
@@ -94,6 +98,10 @@ impl World {
             links: BTreeMap::new(),
         });
         self.note(Fact::Remark("the center starts".into()));
+        let reading_ms = if self.stormy && self.one_in(3) { 3000 } else { 0 };
+        self.in_this_life(Some(reading_ms), |world| {
+            world.with_center(|center, now| center.handle_ledger_loaded(ledger, now));
+        });
         self.read_histories();
     }
 
@@ -106,7 +114,7 @@ impl World {
     pub(super) fn call(
         &mut self,
         request: Request,
-        caller: impl FnOnce(&mut Self, Option<Answer>) + 'static,
+        caller: impl FnOnce(&mut Self, Option<Response>) + 'static,
     ) {
         let id = RequestId(self.next_serial());
         let Some(process) = &mut self.center.process else { return caller(self, None) };
@@ -125,7 +133,7 @@ impl World {
                 features: Default::default(),
             },
         );
-        self.with_center(|center, now| center.handle_relay_up(LinkId(link as u64), hello, now));
+        self.with_center(|center, now| center.handle_relay_up(LinkId(link as u64), hello, None, now));
         true
     }
 
@@ -172,6 +180,9 @@ impl World {
         let Some(process) = &mut self.center.process else { return };
         event(&mut process.machine, now);
         while let Some(output) = self.center.process.as_mut().and_then(|process| process.machine.poll(now)) {
+            if matches!(output, Output::Yield) && self.stormy && self.one_in(4) {
+                return self.after(0..40, Self::wake_center);
+            }
             self.carry_out(output);
         }
         let Some(Process { machine, alarm, .. }) = &mut self.center.process else { return };
@@ -191,7 +202,7 @@ impl World {
                 let caller = process.callers.remove(&request).expect("a request is answered once");
                 caller(self, Some(answer));
             }
-            Output::Close(LinkId(link)) => {
+            Output::Close(LinkId(link), _) => {
                 if let Some(relay) = process.links.remove(&(link as usize)) {
                     self.break_link(link as usize, relay);
                 }
@@ -199,6 +210,7 @@ impl World {
             Output::Send(LinkId(link), message) => self.send_down(link as usize, message),
             Output::Commit(id, batch) => self.commit(id, batch),
             Output::Job(job) => self.run_job(job),
+            Output::Yield => {}
         }
     }
 

@@ -78,7 +78,11 @@ impl World {
         let idempotency = Some(Idempotency { key: write.to_string(), fingerprint: [0; 32] });
         self.try_write(
             write,
-            Request::Write(name_of(channel), Writer { author: "ci".into(), idempotency }, request),
+            Request::Write(
+                name_of(channel),
+                Writer { author: "ci".into(), token: None, idempotency },
+                request,
+            ),
             false,
         );
         write

@@ -83,7 +83,7 @@ impl<Needs> ChannelCaller<Needs> {
 impl ChannelCaller<Publisher> {
     async fn write<Body>(&self, upload: Upload<Body>, change: impl FnOnce(Body) -> Write) -> ApiResult {
         let Upload { body, idempotency, memory } = upload;
-        let writer = Writer { author: self.author(), idempotency };
+        let writer = Writer { author: self.author(), token: self.claims.id.parse().ok(), idempotency };
         self.ask_holding(Request::Write(self.channel.clone(), writer, change(body)), memory).await
     }
 }

@@ -1,91 +1,118 @@
-//! Edges with equal standings, counted together.
+//! Entries with equal standings, counted together.
 //!
-//! A fleet has few distinct standings however large it is. So a status adds up cohorts and not
-//! edges, and an ack only moves an edge from one count to another.
+//! A status adds up cohorts and not edges. Churn leaves many small cohorts behind, so they are kept in
+//! the order of their horizons: a count visits those that have got as far as its version, and takes
+//! the rest from a total for each relay.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 
-use super::Standing;
+use deltafan_core::Version;
+use smallvec::SmallVec;
 
-/// Up to this many cohorts are searched in turn, which spares a small channel the index.
-const UNINDEXED_COHORTS: usize = 8;
+use super::paged::Paged;
+use super::standing::{Presence, Standing};
+use crate::machine::relays::RelayId;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct CohortId(u32);
+pub(super) type CohortId = u32;
 
-impl CohortId {
-    pub(super) fn index(self) -> usize {
-        self.0 as usize
+/// Each cohort's standing and size, by id.
+pub(super) type CohortTable = Paged<(Standing, u32)>;
+
+const PRESENCES: [Presence; 3] =
+    [Presence::Online, Presence::Lost, Presence::Offline { newest: Version::ZERO }];
+
+/// The entries of each relay, in the order of [`PRESENCES`]. Sorted by relay.
+#[derive(Debug, Clone, Default)]
+struct RelayTotals(SmallVec<[(RelayId, [u32; 3]); 1]>);
+
+impl RelayTotals {
+    fn add(&mut self, standing: &Standing, entries: i64) {
+        let place =
+            self.0.binary_search_by_key(&standing.relay, |(relay, _)| *relay).unwrap_or_else(|place| {
+                self.0.insert(place, (standing.relay, [0; 3]));
+                place
+            });
+        let [online, lost, offline] = &mut self.0[place].1;
+        let total = match standing.presence {
+            Presence::Online => online,
+            Presence::Lost => lost,
+            Presence::Offline { .. } => offline,
+        };
+        *total = (i64::from(*total) + entries) as u32;
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Cohorts {
-    /// Each standing with its number of edges. A place with none is free.
-    cohorts: Vec<(Standing, u32)>,
+    table: CohortTable,
     free: Vec<CohortId>,
-    /// Empty while there are few. Never iterated, so its order cannot show.
-    index: HashMap<Standing, CohortId>,
+    /// The cohorts in use, by horizon and then by standing. New ones come near the back.
+    order: VecDeque<CohortId>,
+    totals: RelayTotals,
 }
 
 impl Cohorts {
-    pub(super) fn iter(&self) -> impl Iterator<Item = (&Standing, u64)> {
-        self.cohorts
-            .iter()
-            .filter(|(_, edges)| *edges > 0)
-            .map(|(standing, edges)| (standing, u64::from(*edges)))
+    pub(super) fn table(&self) -> &CohortTable {
+        &self.table
     }
 
     pub(super) fn standing(&self, id: CohortId) -> &Standing {
-        &self.cohorts[id.index()].0
+        &self.table[id].0
     }
 
-    /// Counts one more edge with `standing`.
-    pub(super) fn enter(&mut self, standing: Standing) -> CohortId {
-        let id = self.find(&standing).unwrap_or_else(|| self.open(standing));
-        self.join(id);
+    /// Standings with their numbers of entries, covering every entry once. They give the right state
+    /// for `version` and for later ones, but may leave out what is older.
+    pub(super) fn groups(&self, version: Version) -> Vec<(Standing, u64)> {
+        let first = self.order.partition_point(|id| self.standing(*id).horizon() < version);
+        let (mut groups, mut rest) = (Vec::with_capacity(self.order.len() - first), self.totals.clone());
+        for (standing, entries) in self.order.range(first..).map(|id| self.table[*id]) {
+            rest.add(&standing, -i64::from(entries));
+            groups.push((standing, entries.into()));
+        }
+        for (relay, totals) in rest.0 {
+            let present = PRESENCES.into_iter().zip(totals).filter(|(_, entries)| *entries > 0);
+            groups
+                .extend(present.map(|(presence, entries)| (Standing::new(relay, presence), entries.into())));
+        }
+        groups
+    }
+
+    /// The cohort with `standing`. If it is new, the caller must [`add`](Self::add) to it.
+    pub(super) fn open(&mut self, standing: Standing) -> CohortId {
+        let place = match self.place_of(&standing) {
+            Ok(place) => return self.order[place],
+            Err(place) => place,
+        };
+        let id = self.free.pop().unwrap_or_else(|| self.table.push((standing, 0)));
+        self.table[id] = (standing, 0);
+        self.order.insert(place, id);
         id
     }
 
-    /// Counts one more edge in a cohort that is in use.
-    pub(super) fn join(&mut self, id: CohortId) {
-        self.cohorts[id.index()].1 += 1;
+    pub(super) fn add(&mut self, id: CohortId, entries: u32) {
+        let (standing, size) = &mut self.table[id];
+        *size += entries;
+        self.totals.add(standing, entries.into());
     }
 
-    /// Counts one edge fewer. Returns whether it was the last, which frees `id` for reuse.
-    pub(super) fn leave(&mut self, id: CohortId) -> bool {
-        let (standing, edges) = &mut self.cohorts[id.index()];
-        *edges -= 1;
-        if *edges == 0 {
-            self.index.remove(standing);
+    /// A cohort that becomes empty is closed, and its id may be given out again.
+    pub(super) fn remove(&mut self, id: CohortId, entries: u32) {
+        let (standing, size) = &mut self.table[id];
+        *size -= entries;
+        let (standing, is_empty) = (*standing, *size == 0);
+        self.totals.add(&standing, -i64::from(entries));
+        if is_empty && let Ok(place) = self.place_of(&standing) {
+            self.order.remove(place);
             self.free.push(id);
+            self.totals.0.retain(|(_, totals)| *totals != [0; 3]);
         }
-        *edges == 0
     }
 
-    fn find(&self, standing: &Standing) -> Option<CohortId> {
-        if self.cohorts.len() > UNINDEXED_COHORTS {
-            return self.index.get(standing).copied();
-        }
-        let place = self.cohorts.iter().position(|(other, edges)| *edges > 0 && other == standing)?;
-        Some(CohortId(place as u32))
-    }
-
-    fn open(&mut self, standing: Standing) -> CohortId {
-        let id = self.free.pop().unwrap_or_else(|| {
-            if self.cohorts.len() < UNINDEXED_COHORTS {
-                self.cohorts.reserve_exact(1);
-            } else if self.cohorts.len() == UNINDEXED_COHORTS {
-                self.index =
-                    (0..).zip(&self.cohorts).map(|(place, (own, _))| (*own, CohortId(place))).collect();
-            }
-            self.cohorts.push((standing, 0));
-            CohortId(self.cohorts.len() as u32 - 1)
-        });
-        self.cohorts[id.index()].0 = standing;
-        if self.cohorts.len() > UNINDEXED_COHORTS {
-            self.index.insert(standing, id);
-        }
-        id
+    fn place_of(&self, standing: &Standing) -> Result<usize, usize> {
+        let horizon = standing.horizon();
+        self.order.binary_search_by(|id| {
+            let own = self.standing(*id);
+            own.horizon().cmp(&horizon).then_with(|| own.cmp(standing))
+        })
     }
 }

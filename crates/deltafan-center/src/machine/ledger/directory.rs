@@ -1,24 +1,36 @@
-//! Every edge by id, across channels. It is rebuilt from the channels' ledgers, not stored.
+//! Every edge by id, across channels. It is rebuilt from the books, and not stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
+use std::sync::Arc;
 
-use deltafan_core::{ChannelName, EdgeId};
-use smallvec::SmallVec;
+use deltafan_core::{ChannelName, EdgeId, TokenId};
 
-use super::{MemberId, Presence, Standing};
+use super::entry::{EntryId, Profile};
+use super::standing::{Presence, Standing};
+use crate::machine::quota::{Full, Limit, Quota, add_one, remove_one};
 use crate::machine::relays::RelayId;
 
-#[derive(Debug, Default)]
+/// Entries share a profile if it is among about this many recent ones.
+const SHARED_PROFILES: usize = 4096;
+
+/// An edge's entries, by channel. Most edges have one.
+#[derive(Debug)]
+enum Channels {
+    One(ChannelName, EntryId),
+    #[expect(clippy::box_collection, reason = "it keeps every edge a word smaller")]
+    Several(Box<BTreeMap<ChannelName, EntryId>>),
+}
+
+#[derive(Debug)]
 pub(crate) struct Edge {
-    /// Sorted by channel.
-    memberships: SmallVec<[(ChannelName, MemberId); 1]>,
-    /// How many of them are online.
+    channels: Channels,
+    /// How many of its entries are online.
     online: u32,
-    /// How many of them are online or lost.
+    /// How many are online or lost.
     present: u32,
     /// The relay that it is counted behind, while `present` is above zero.
-    relay: Option<RelayId>,
+    relay: RelayId,
 }
 
 impl Edge {
@@ -26,90 +38,152 @@ impl Edge {
         self.online > 0
     }
 
-    pub(crate) fn memberships(&self) -> impl Iterator<Item = &(ChannelName, MemberId)> {
-        self.memberships.iter()
+    /// The edge's entry on the first channel after `after`.
+    pub(crate) fn next_entry(&self, after: Option<&ChannelName>) -> Option<(&ChannelName, EntryId)> {
+        match &self.channels {
+            Channels::One(channel, id) => (after < Some(channel)).then_some((channel, *id)),
+            Channels::Several(all) => {
+                all.range::<ChannelName, _>(beyond(after)).next().map(|(channel, id)| (channel, *id))
+            }
+        }
     }
 
-    fn place_of(&self, channel: &ChannelName) -> Result<usize, usize> {
-        self.memberships.binary_search_by(|(own, _)| own.cmp(channel))
+    fn entry_on(&self, channel: &ChannelName) -> Option<EntryId> {
+        match &self.channels {
+            Channels::One(own, id) => (own == channel).then_some(*id),
+            Channels::Several(all) => all.get(channel).copied(),
+        }
     }
+
+    fn len(&self) -> usize {
+        if let Channels::Several(all) = &self.channels { all.len() } else { 1 }
+    }
+}
+
+/// The keys after `key`, or all of them.
+pub(crate) fn beyond<Key: ?Sized>(key: Option<&Key>) -> (Bound<&Key>, Bound<&Key>) {
+    (key.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Directory {
     edges: BTreeMap<EdgeId, Edge>,
     online: u64,
-    behind: BTreeMap<RelayId, u64>,
+    behind: BTreeMap<RelayId, usize>,
+    quota: Quota,
+    /// Never iterated, so its order cannot show.
+    profiles: HashSet<Arc<Profile>>,
 }
 
 impl Directory {
-    pub(crate) fn len(&self) -> usize {
-        self.edges.len()
-    }
-
     pub(crate) fn online(&self) -> u64 {
         self.online
     }
 
     /// The edges that are online behind `relay`, or were when it was lost.
     pub(crate) fn behind(&self, relay: RelayId) -> u64 {
-        self.behind.get(&relay).copied().unwrap_or(0)
+        self.behind.get(&relay).map_or(0, |edges| *edges as u64)
     }
 
     pub(crate) fn get(&self, id: &EdgeId) -> Option<&Edge> {
         self.edges.get(id)
     }
 
-    pub(crate) fn after(&self, id: Option<&EdgeId>) -> impl Iterator<Item = (&EdgeId, &Edge)> {
-        self.edges.range::<EdgeId, _>((id.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
+    pub(crate) fn ids_after(&self, id: Option<&EdgeId>) -> impl Iterator<Item = &EdgeId> + use<'_> {
+        self.edges.range::<EdgeId, _>(beyond(id)).map(|(id, _)| id)
     }
 
-    pub(super) fn member(&self, id: &EdgeId, channel: &ChannelName) -> Option<MemberId> {
-        let edge = self.edges.get(id)?;
-        Some(edge.memberships[edge.place_of(channel).ok()?].1)
+    pub(super) fn entry_of(&self, id: &EdgeId, channel: &ChannelName) -> Option<EntryId> {
+        self.edges.get(id)?.entry_on(channel)
     }
 
-    /// Adds a membership, which starts offline.
-    pub(super) fn enrol(&mut self, id: &EdgeId, channel: &ChannelName, member: MemberId) {
-        let edge = self.edges.entry(id.clone()).or_default();
-        if let Err(place) = edge.place_of(channel) {
-            edge.memberships.insert(place, (channel.clone(), member));
+    /// Whether the edge may have one more entry. A token that is bound to it has no other edges.
+    pub(super) fn check_room(&self, id: &EdgeId, token: Option<&TokenId>, limit: Limit) -> Result<(), Full> {
+        if token.is_none() && self.edges.get(id).is_some_and(|edge| edge.len() >= limit.per_token) {
+            return Err(Full::Token(limit.per_token));
+        }
+        self.quota.check(token, limit)
+    }
+
+    /// Whether an entry that exists already may come to count against `token`.
+    pub(super) fn has_room_in(&self, token: Option<&TokenId>, limit: Limit) -> bool {
+        !matches!(self.quota.check(token, limit), Err(Full::Token(_)))
+    }
+
+    /// A pointer to an equal profile, shared with other entries if one is at hand.
+    pub(super) fn share(&mut self, profile: Profile) -> Arc<Profile> {
+        if let Some(shared) = self.profiles.get(&profile) {
+            return Arc::clone(shared);
+        }
+        if self.profiles.len() >= SHARED_PROFILES {
+            self.profiles.clear();
+        }
+        let shared = Arc::new(profile);
+        self.profiles.insert(Arc::clone(&shared));
+        shared
+    }
+
+    /// Adds an entry, which starts offline. Returns the id as the directory holds it, for the entry to share.
+    pub(super) fn add(
+        &mut self,
+        id: EdgeId,
+        channel: &ChannelName,
+        entry: EntryId,
+        token: Option<&TokenId>,
+    ) -> EdgeId {
+        self.quota.add(token);
+        let place = self.edges.entry(id);
+        let id = place.key().clone();
+        let add_channel = |edge: &mut Edge| match &mut edge.channels {
+            Channels::Several(all) => drop(all.insert(channel.clone(), entry)),
+            Channels::One(own, own_entry) => {
+                let both = [(own.clone(), *own_entry), (channel.clone(), entry)];
+                edge.channels = Channels::Several(Box::new(both.into()));
+            }
+        };
+        place.and_modify(add_channel).or_insert_with(|| {
+            let channels = Channels::One(channel.clone(), entry);
+            Edge { channels, online: 0, present: 0, relay: RelayId::default() }
+        });
+        id
+    }
+
+    /// Removes an entry, which must have gone offline. Returns whether it was the edge's last.
+    pub(super) fn remove(&mut self, id: &EdgeId, channel: &ChannelName, token: Option<&TokenId>) -> bool {
+        self.quota.remove(token);
+        match self.edges.get_mut(id).map(|edge| &mut edge.channels) {
+            Some(Channels::Several(all)) if all.len() > 1 => {
+                all.remove(channel);
+                false
+            }
+            _ => self.edges.remove(id).is_some(),
         }
     }
 
-    /// Removes a membership, which must have gone offline.
-    pub(super) fn strike(&mut self, id: &EdgeId, channel: &ChannelName) {
-        let Some(edge) = self.edges.get_mut(id) else { return };
-        edge.memberships.retain(|(own, _)| own != channel);
-        if edge.memberships.is_empty() {
-            self.edges.remove(id);
-        }
+    /// Counts an entry against another token.
+    pub(super) fn change_token(&mut self, old: Option<&TokenId>, new: Option<&TokenId>) {
+        self.quota.remove(old);
+        self.quota.add(new);
     }
 
-    /// Notes that one of the edge's memberships went from `before` to the presence in `after`.
+    /// Notes that one of the edge's entries went from `before` to the presence in `after`.
     pub(super) fn note_presence(&mut self, id: &EdgeId, before: Presence, after: &Standing) {
         let Some(edge) = self.edges.get_mut(id) else { return };
         let online = |presence| u32::from(presence == Presence::Online);
         let present = |presence| u32::from(!matches!(presence, Presence::Offline { .. }));
 
         self.online -= u64::from(edge.is_online());
+        if edge.present > 0 {
+            remove_one(&mut self.behind, &edge.relay);
+        }
+        if edge.present == 0 || after.is_online() {
+            edge.relay = after.relay;
+        }
         edge.online = edge.online + online(after.presence) - online(before);
         edge.present = edge.present + present(after.presence) - present(before);
         self.online += u64::from(edge.is_online());
-
-        let relay = match (edge.present, edge.relay) {
-            (0, _) => None,
-            (_, Some(relay)) if !after.is_online() => Some(relay),
-            _ => Some(after.relay),
-        };
-        if let Some(relay) = relay {
-            *self.behind.entry(relay).or_default() += 1;
-        }
-        if let Some(old) = std::mem::replace(&mut edge.relay, relay)
-            && let Some(edges) = self.behind.remove(&old)
-            && edges > 1
-        {
-            self.behind.insert(old, edges - 1);
+        if edge.present > 0 {
+            add_one(&mut self.behind, &edge.relay);
         }
     }
 }

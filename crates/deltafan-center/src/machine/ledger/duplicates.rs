@@ -1,100 +1,105 @@
 //! Telling two machines that share an id from one that has reconnected.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use deltafan_core::{ChannelName, EdgeId};
+
+use crate::machine::quota::{add_one, remove_one};
+use crate::machine::time::earliest;
 
 /// One takeover is a reconnect; this many in a row are two machines pushing each other out.
 const TAKEOVERS_OF_A_DUPLICATE: u8 = 3;
 /// Takeovers further apart than this are not in a row.
 const TAKEOVER_MEMORY: Duration = Duration::from_secs(5 * 60);
 
+type Key = (EdgeId, ChannelName);
+
 #[derive(Debug, Default)]
 struct Suspicion {
-    /// Since when two relays claim it.
-    contested_since: Option<Instant>,
-    /// How many in a row, and when the last was.
+    /// While two relays have the edge: the moment from which that is too long for a reconnect.
+    overlap_limit: Option<Instant>,
+    /// How many in a row, and when they are forgotten.
     takeovers: Option<(u8, Instant)>,
+    is_confirmed: bool,
+    /// When the time alone will change the answer.
+    review_at: Option<Instant>,
 }
 
-impl Suspicion {
-    fn recent_takeovers(&self, now: Instant) -> u8 {
-        self.takeovers.filter(|(_, last)| now < *last + TAKEOVER_MEMORY).map_or(0, |(count, _)| count)
+/// The ids that two machines seem to share. A copy is cheap, and does not change.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct SharedIds(Arc<BTreeMap<EdgeId, usize>>);
+
+impl SharedIds {
+    pub(crate) fn contains(&self, edge: &EdgeId) -> bool {
+        self.0.contains_key(edge)
     }
 
-    fn has_passed(&self, now: Instant) -> bool {
-        self.contested_since.is_none() && self.recent_takeovers(now) == 0
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
     }
 }
 
-#[derive(Debug)]
-pub(crate) struct Duplicates {
-    contest_limit: Duration,
-    suspicions: BTreeMap<EdgeId, BTreeMap<ChannelName, Suspicion>>,
+#[derive(Debug, Default)]
+pub(super) struct Duplicates {
+    suspicions: BTreeMap<Key, Suspicion>,
+    reviews: BTreeSet<(Instant, Key)>,
+    confirmed: SharedIds,
 }
 
 impl Duplicates {
-    pub(crate) fn new(contest_limit: Duration) -> Self {
-        Self { contest_limit, suspicions: BTreeMap::new() }
+    pub(super) fn confirmed(&self) -> &SharedIds {
+        &self.confirmed
     }
 
-    pub(crate) fn includes(&self, edge: &EdgeId, now: Instant) -> bool {
-        self.suspicions.get(edge).into_iter().flat_map(BTreeMap::values).any(|suspicion| {
-            let contest = suspicion.contested_since.map(|since| now.saturating_duration_since(since));
-            contest.is_some_and(|contest| contest >= self.contest_limit)
-                || suspicion.recent_takeovers(now) >= TAKEOVERS_OF_A_DUPLICATE
-        })
+    /// `limit` is given while two relays have the edge, and is when that will have lasted too long.
+    pub(super) fn note_overlap(&mut self, key: Key, limit: Option<Instant>, now: Instant) {
+        self.update(key, now, |it| it.overlap_limit = limit.map(|limit| it.overlap_limit.unwrap_or(limit)));
     }
 
-    pub(crate) fn edges(&self, now: Instant) -> impl Iterator<Item = &EdgeId> {
-        self.suspicions.keys().filter(move |edge| self.includes(edge, now))
-    }
-
-    pub(super) fn note_contest(
-        &mut self,
-        edge: &EdgeId,
-        channel: &ChannelName,
-        contested: bool,
-        now: Instant,
-    ) {
-        self.update(edge, channel, now, |suspicion| {
-            suspicion.contested_since = contested.then(|| suspicion.contested_since.unwrap_or(now));
+    pub(super) fn note_takeover(&mut self, key: Key, now: Instant) {
+        self.update(key, now, |it| {
+            let before = it.takeovers.map_or(0, |(count, _)| count);
+            it.takeovers = Some((before.saturating_add(1), now + TAKEOVER_MEMORY));
         });
     }
 
-    pub(super) fn note_takeover(&mut self, edge: &EdgeId, channel: &ChannelName, now: Instant) {
-        self.update(edge, channel, now, |suspicion| {
-            suspicion.takeovers = Some((suspicion.recent_takeovers(now).saturating_add(1), now));
-        });
+    pub(super) fn clear(&mut self, key: Key, now: Instant) {
+        self.update(key, now, |it| (it.overlap_limit, it.takeovers) = (None, None));
     }
 
-    pub(super) fn clear(&mut self, edge: &EdgeId, channel: &ChannelName, now: Instant) {
-        self.update(edge, channel, now, |suspicion| *suspicion = Suspicion::default());
+    pub(super) fn next_review(&self) -> Option<Instant> {
+        self.reviews.first().map(|(at, _)| *at)
     }
 
-    pub(crate) fn tidy(&mut self, now: Instant) {
-        self.suspicions.retain(|_, channels| {
-            channels.retain(|_, suspicion| !suspicion.has_passed(now));
-            !channels.is_empty()
-        });
-    }
-
-    fn update(
-        &mut self,
-        edge: &EdgeId,
-        channel: &ChannelName,
-        now: Instant,
-        change: impl FnOnce(&mut Suspicion),
-    ) {
-        let mut channels = self.suspicions.remove(edge).unwrap_or_default();
-        let mut suspicion = channels.remove(channel).unwrap_or_default();
-        change(&mut suspicion);
-        if !suspicion.has_passed(now) {
-            channels.insert(channel.clone(), suspicion);
+    /// Reviews up to `slice` of the suspicions that are due.
+    pub(super) fn review(&mut self, slice: usize, now: Instant) {
+        let due = self.reviews.iter().take(slice).take_while(|(at, _)| *at <= now);
+        for key in due.map(|(_, key)| key.clone()).collect::<Vec<_>>() {
+            self.update(key, now, |_| {});
         }
-        if !channels.is_empty() {
-            self.suspicions.insert(edge.clone(), channels);
+    }
+
+    fn update(&mut self, key: Key, now: Instant, change: impl FnOnce(&mut Suspicion)) {
+        let mut it = self.suspicions.remove(&key).unwrap_or_default();
+        if let Some(at) = it.review_at {
+            self.reviews.remove(&(at, key.clone()));
+        }
+        it.takeovers.take_if(|(_, until)| *until <= now);
+        change(&mut it);
+
+        let is_confirmed = it.overlap_limit.is_some_and(|limit| limit <= now)
+            || it.takeovers.is_some_and(|(count, _)| count >= TAKEOVERS_OF_A_DUPLICATE);
+        match (std::mem::replace(&mut it.is_confirmed, is_confirmed), is_confirmed) {
+            (false, true) => add_one(Arc::make_mut(&mut self.confirmed.0), &key.0),
+            (true, false) => remove_one(Arc::make_mut(&mut self.confirmed.0), &key.0),
+            _ => {}
+        }
+        it.review_at = earliest([it.overlap_limit.filter(|limit| now < *limit), it.takeovers.map(|it| it.1)]);
+        self.reviews.extend(it.review_at.map(|at| (at, key.clone())));
+        if it.overlap_limit.is_some() || it.takeovers.is_some() {
+            self.suspicions.insert(key, it);
         }
     }
 }

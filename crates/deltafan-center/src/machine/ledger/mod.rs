@@ -1,231 +1,241 @@
-//! The ledger: where each edge of a channel stands.
+//! The ledger: where each edge of each channel stands. Reports go in; counts, snapshots and slots come out.
+//!
+//! It knows nothing of content, rollouts or audits. No call here takes longer as the fleet grows: what
+//! must visit many entries is a sweep, made in slices, or reads a [`Snapshot`] on another thread.
 
+mod book;
+mod books;
 mod cohorts;
 mod directory;
 mod duplicates;
+mod entries;
+mod entry;
+mod loader;
+mod paged;
 mod pages;
-mod presence;
-mod redelivery;
 mod report;
+mod saver;
 mod slots;
+mod snapshot;
 mod standing;
+mod sweeps;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use deltafan_api::{Counts, EdgeState, Reason};
-use deltafan_core::{EdgeId, Labels, Version};
-use smallvec::SmallVec;
+use deltafan_api::{ErrorCode, ForgetRequest, Refusal};
+use deltafan_core::ChannelName;
+use deltafan_link::ChannelReport;
 
-use self::cohorts::{CohortId, Cohorts};
-pub(crate) use self::directory::{Directory, Edge};
-pub(crate) use self::duplicates::Duplicates;
-pub(crate) use self::pages::{PageReader, UnsavedPages};
-pub(crate) use self::redelivery::Redelivery;
-pub(crate) use self::slots::Address;
-use self::slots::SlotTables;
-pub(crate) use self::standing::{Presence, Standing, Target, add_counts};
-use super::relays::RelayId;
-use super::time::WallMs;
+pub(crate) use self::book::Book;
+use self::books::Books;
+pub(crate) use self::directory::{Directory, beyond};
+pub(crate) use self::duplicates::SharedIds;
+pub(crate) use self::entries::{Entries, Pass};
+pub(crate) use self::entry::{Entry, EntryId};
+pub use self::loader::{LedgerLoader, LoadedLedger};
+pub(crate) use self::report::{Heard, ReportTerms};
+use self::saver::Saver;
+pub(crate) use self::slots::Shard;
+pub(crate) use self::snapshot::{Groups, MAX_EXAMPLES, Outcome, Snapshot};
+pub(crate) use self::standing::{Presence, Standing, Target};
+pub(crate) use self::sweeps::SweepTerms;
+use self::sweeps::Sweeps;
+use super::link::LinkId;
+use super::outbox::Outbox;
+use super::relays::Relays;
+use super::request::RequestId;
+use super::settings::Settings;
+use super::time::{Now, earliest};
+use super::work::Work;
+use crate::store::Batch;
 
-/// The most edges named as examples of a group.
-pub(crate) const MAX_EXAMPLES: usize = 5;
-const MAX_REASONS: usize = 20;
-const GAVE_UP: &str = "redelivery gave up: the edge never answered";
-/// How many recent moves between cohorts [`Ledger::shift`] remembers.
-const REMEMBERED_MOVES: usize = 16;
+/// The size of one link's slot tables together. A relay's own limits keep it far below.
+const MAX_LINK_SLOTS: usize = 1 << 25;
+/// How often to look for what has been away too long, as a part of `forget_after` and within these bounds.
+const EXPIRY_CHECKS: u32 = 100;
+const EXPIRY_PERIODS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(60 * 60));
 
-/// An edge's place in one channel's ledger. It is reused once the edge is forgotten.
-pub(crate) type MemberId = u32;
-
-/// One edge in one channel: what sets it apart from its cohort.
-#[derive(Debug)]
-pub(crate) struct Member {
-    pub(crate) edge: EdgeId,
-    /// Kept for each channel, since relays judge an edge by the labels of each connection.
-    pub(crate) labels: Labels,
-    cohort: CohortId,
-    /// The relay of each slot that claims it, oldest first.
-    claims: SmallVec<[RelayId; 2]>,
-    reason: Option<Arc<str>>,
-    pub(crate) result: Option<Arc<str>>,
-    /// Zero if it has never acked.
-    acked_at: WallMs,
-    /// When its presence last changed.
-    pub(crate) seen_at: WallMs,
-    /// When it last came, made progress or was probed.
-    quiet_since: Instant,
-    /// The probes since it last came or made progress.
-    tries: u8,
+/// Where one link has slots.
+#[derive(Debug, Default)]
+struct LinkSlots {
+    channels: BTreeSet<ChannelName>,
+    size: usize,
 }
-
-impl Member {
-    pub(crate) fn acked_at(&self) -> Option<WallMs> {
-        Some(self.acked_at).filter(|at| *at != WallMs::default())
-    }
-
-    /// When an edge that is not online was last known to be there.
-    pub(crate) fn last_contact(&self) -> WallMs {
-        self.seen_at.max(self.acked_at)
-    }
-
-    /// Why it is in the state `failed`, if it is.
-    pub(crate) fn reason(&self, standing: &Standing, target: Target) -> Option<&str> {
-        match standing.state(target) {
-            EdgeState::Failed if standing.answers.rejected() >= target.version => self.reason.as_deref(),
-            EdgeState::Failed => Some(GAVE_UP),
-            _ => None,
-        }
-    }
-}
-
-/// The rejected version, the applied one and the reason.
-type Rejection = (Version, Version, Arc<str>);
 
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
-    members: Vec<Option<Member>>,
-    free: Vec<MemberId>,
-    cohorts: Cohorts,
-    slots: SlotTables,
-    /// The members whose last word is a rejection, grouped as a status shows them.
-    rejections: BTreeMap<Rejection, BTreeSet<MemberId>>,
-    unsaved: UnsavedPages,
-    /// No edge needs forgetting before this.
-    pub(crate) forget_at: Option<Instant>,
+    books: Books,
+    sweeps: Sweeps,
+    saver: Saver,
+    links: BTreeMap<LinkId, LinkSlots>,
+    /// When to look next for edges and relays that have been away too long. `None` until it is loaded.
+    expiry_at: Option<Instant>,
 }
 
 impl Ledger {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.members.len() == self.free.len()
+    /// Until it is loaded, the ledger is empty, and must be given no report.
+    pub(crate) fn is_loaded(&self) -> bool {
+        self.expiry_at.is_some()
     }
 
-    pub(crate) fn member(&self, id: MemberId) -> Option<(&Member, &Standing)> {
-        let member = self.members.get(id as usize)?.as_ref()?;
-        Some((member, self.cohorts.standing(member.cohort)))
+    pub(crate) fn load(&mut self, loaded: LoadedLedger, settings: &Settings, now: Now) {
+        (self.books, self.sweeps, self.expiry_at) = (loaded.books, loaded.sweeps, Some(now.instant));
+        self.save_soon(settings, now);
     }
 
-    /// Every edge. Prefer [`Ledger::cohorts`], whose cost does not grow with the fleet.
-    pub(crate) fn members(&self) -> impl Iterator<Item = (MemberId, &Member, &Standing)> {
-        (0..).zip(&self.members).filter_map(|(id, member)| {
-            member.as_ref().map(|member| (id, member, self.cohorts.standing(member.cohort)))
+    pub(crate) fn book(&self, channel: &ChannelName) -> Option<&Book> {
+        self.books.get(channel)
+    }
+
+    pub(crate) fn directory(&self) -> &Directory {
+        self.books.directory()
+    }
+
+    pub(crate) fn shared_ids(&self) -> &SharedIds {
+        self.books.duplicates().confirmed()
+    }
+
+    pub(crate) fn snapshot(&self, channel: &ChannelName, relays: &Relays) -> Snapshot {
+        let entries = self.book(channel).map(|book| book.entries().clone()).unwrap_or_default();
+        Snapshot::new(entries, relays.sites().clone(), self.shared_ids().clone())
+    }
+
+    /// Lets another part read a channel's book, and note its probes and waves there.
+    pub(crate) fn edit<Made>(
+        &mut self,
+        channel: &ChannelName,
+        settings: &Settings,
+        now: Now,
+        change: impl FnOnce(&mut Book) -> Made,
+    ) -> Made {
+        let made = self.books.edit(channel, settings, now, |book, _| change(book));
+        if self.books.has_unsaved() {
+            self.save_soon(settings, now);
+        }
+        made
+    }
+
+    pub(crate) fn take_report(
+        &mut self,
+        shard: Shard,
+        report: ChannelReport,
+        terms: &ReportTerms,
+        settings: &Settings,
+        now: Now,
+    ) -> Heard {
+        let (channel, link) = (report.channel.clone(), self.links.entry(shard.link).or_default());
+        self.books.edit(&channel, settings, now, |book, indexes| {
+            let size_before = book.slots().size_of(shard.link);
+            let heard = report::enter_report(book, shard, report, terms, indexes);
+            let size = book.slots().size_of(shard.link);
+            link.size = link.size + size - size_before;
+            match (size_before, size) {
+                (0, 1..) => link.channels.insert(channel.clone()),
+                (1.., 0) => link.channels.remove(&channel),
+                _ => false,
+            };
+            heard
         })
     }
 
-    /// The members with a standing that `wanted` accepts. It visits no edge if there are none.
-    pub(crate) fn members_where(&self, wanted: impl Fn(&Standing) -> bool) -> Vec<MemberId> {
-        if !self.cohorts().any(|(standing, _)| wanted(standing)) {
-            return Vec::new();
+    /// Whether a link has announced slots that no sound relay would have.
+    pub(crate) fn has_too_many_slots(&self, link: LinkId) -> bool {
+        self.links.get(&link).is_some_and(|link| link.size > MAX_LINK_SLOTS)
+    }
+
+    /// The link's edges stay pending until their relay returns, or they show up elsewhere.
+    pub(crate) fn lose_link(&mut self, link: LinkId) {
+        if let Some(slots) = self.links.remove(&link) {
+            self.sweeps.release(link, slots.channels);
         }
-        self.members().filter(|(_, _, standing)| wanted(standing)).map(|(id, _, _)| id).collect()
     }
 
-    /// Each distinct standing, with its number of edges.
-    pub(crate) fn cohorts(&self) -> impl Iterator<Item = (&Standing, u64)> {
-        self.cohorts.iter()
+    /// Follows a relay's announcing all its edges.
+    pub(crate) fn note_announced_all(&mut self) {
+        self.sweeps.depart();
     }
 
-    pub(crate) fn counts(&self, target: Target) -> Counts {
-        let mut counts = Counts::default();
-        self.cohorts().for_each(|(standing, edges)| standing.count(target, edges, &mut counts));
-        counts.summed()
-    }
-
-    /// Why edges are in the state `failed`, commonest first.
-    pub(crate) fn reasons(&self, target: Target) -> Vec<Reason> {
-        let mut groups: BTreeMap<&str, (u64, Vec<MemberId>)> = BTreeMap::new();
-        let since = self.rejections.range((target.version, Version::ZERO, Arc::default())..);
-        for ((_, _, reason), members) in since.filter(|((_, applied, _), _)| *applied < target.version) {
-            let (count, examples) = groups.entry(reason).or_default();
-            *count += members.len() as u64;
-            examples.extend(members.iter().take(MAX_EXAMPLES - examples.len()));
-        }
-        let is_given_up = |standing: &Standing| {
-            standing.state(target) == EdgeState::Failed && standing.answers.rejected() < target.version
-        };
-        let given_up: u64 = self.cohorts().filter(|(it, _)| is_given_up(it)).map(|(_, edges)| edges).sum();
-        if given_up > 0 {
-            let examples =
-                self.members().filter(|(_, _, standing)| is_given_up(standing)).map(|(id, _, _)| id);
-            groups.insert(GAVE_UP, (given_up, examples.take(MAX_EXAMPLES).collect()));
-        }
-
-        let mut groups: Vec<_> = groups.into_iter().collect();
-        groups.sort_by_key(|(_, (count, _))| std::cmp::Reverse(*count));
-        let describe = |(reason, (count, examples)): (&str, (u64, Vec<MemberId>))| Reason {
-            reason: reason.to_owned(),
-            count,
-            examples: examples.into_iter().filter_map(|id| Some(self.member(id)?.0.edge.clone())).collect(),
-        };
-        groups.into_iter().take(MAX_REASONS).map(describe).collect()
-    }
-
-    /// Applies `change` to the standing of each of `ids`. Applying it twice must equal applying it once.
-    pub(crate) fn restand(&mut self, ids: &[MemberId], change: impl Fn(&mut Standing)) {
-        self.shift(ids, change, |_, _, _| false);
-    }
-
-    /// As [`Ledger::restand`], then shows each member to `touch` with its standing before and after.
-    /// `touch` returns whether it changed something that is stored.
-    ///
-    /// This is the path of every ack, so `change` runs once for a cohort and not for each edge.
-    fn shift(
+    /// The response follows at the end of a sweep.
+    pub(crate) fn forget(
         &mut self,
-        ids: &[MemberId],
-        change: impl Fn(&mut Standing),
-        mut touch: impl FnMut(&mut Member, &Standing, &Standing) -> bool,
-    ) {
-        let mut moves: [Option<(CohortId, CohortId)>; REMEMBERED_MOVES] = [None; REMEMBERED_MOVES];
-        for &id in ids {
-            let Some(Some(member)) = self.members.get_mut(id as usize) else { continue };
-            let from = member.cohort;
-            let remembered = &mut moves[from.index() % REMEMBERED_MOVES];
-            member.cohort = match *remembered {
-                Some((old, new)) if old == from => {
-                    self.cohorts.join(new);
-                    new
+        id: RequestId,
+        request: ForgetRequest,
+        relays: &mut Relays,
+    ) -> Result<(), Refusal> {
+        match (request.edges.is_empty(), request.relay) {
+            (false, None) => self.sweeps.forget_edges(id, request.edges),
+            (true, Some(name)) => {
+                let unknown =
+                    || Refusal::new(ErrorCode::NotFound, format!("the center knows no relay named {name}"));
+                let relay = relays.named(&name).ok_or_else(unknown)?;
+                if relays.link_of(relay).is_some() {
+                    let message = format!("relay {name} is connected; stop it before forgetting it");
+                    return Err(Refusal::new(ErrorCode::Conflict, message));
                 }
-                _ => {
-                    let mut standing = *self.cohorts.standing(from);
-                    change(&mut standing);
-                    self.cohorts.enter(standing)
-                }
-            };
-            *remembered = Some((from, member.cohort));
-
-            let (before, after) = (self.cohorts.standing(from), self.cohorts.standing(member.cohort));
-            unfile_rejection(&mut self.rejections, id, member, before);
-            if touch(member, before, after) || member.cohort != from {
-                self.unsaved.mark_standing(id);
+                relays.begin_forgetting(relay);
+                self.sweeps.forget(vec![relay], Some(id));
             }
-            file_rejection(&mut self.rejections, id, member, after);
-            if self.cohorts.leave(from) {
-                *remembered = None;
-            }
+            _ => return Err(Refusal::new(ErrorCode::BadRequest, "give either \"edges\" or \"relay\"")),
         }
+        Ok(())
     }
-}
 
-type Rejections = BTreeMap<Rejection, BTreeSet<MemberId>>;
-
-fn rejection_of(member: &Member, standing: &Standing) -> Option<Rejection> {
-    let (rejected, applied) = standing.rejection()?;
-    Some((rejected, applied, member.reason.clone().unwrap_or_default()))
-}
-
-fn file_rejection(rejections: &mut Rejections, id: MemberId, member: &Member, standing: &Standing) {
-    if let Some(rejection) = rejection_of(member, standing) {
-        rejections.entry(rejection).or_default().insert(id);
+    /// Does one slice of whatever is under way or due. Returns false if there was nothing.
+    pub(crate) fn step(&mut self, terms: &mut SweepTerms) -> bool {
+        let (settings, now) = (terms.settings, terms.now);
+        if now.has_reached(self.books.duplicates().next_review()) {
+            self.books.duplicates_mut().review(settings.slice_edges, now.instant);
+            return true;
+        }
+        if self.sweeps.is_empty() {
+            if !now.has_reached(self.expiry_at) {
+                return false;
+            }
+            let (shortest, longest) = EXPIRY_PERIODS;
+            self.expiry_at =
+                Some(now.after((settings.forget_after / EXPIRY_CHECKS).clamp(shortest, longest)));
+            terms.relays.stop_expecting(now.instant);
+            let gone = terms.relays.away_for(settings.forget_after, now);
+            gone.iter().for_each(|relay| terms.relays.begin_forgetting(*relay));
+            self.sweeps.forget(gone, None);
+        }
+        if self.sweeps.step(&mut self.books, terms) {
+            self.save_now(now);
+        } else if self.books.has_unsaved() || !terms.relays.unsaved().is_empty() {
+            self.save_soon(settings, now);
+        }
+        true
     }
-}
 
-fn unfile_rejection(rejections: &mut Rejections, id: MemberId, member: &Member, standing: &Standing) {
-    if let Some(rejection) = rejection_of(member, standing)
-        && let Some(members) = rejections.get_mut(&rejection)
-        && members.remove(&id)
-        && members.is_empty()
-    {
-        rejections.remove(&rejection);
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        earliest([self.expiry_at, self.saver.deadline(), self.books.duplicates().next_review()])
+    }
+
+    pub(crate) fn save_soon(&mut self, settings: &Settings, now: Now) {
+        self.saver.schedule(now.after(settings.ledger_delay));
+    }
+
+    pub(crate) fn save_now(&mut self, now: Now) {
+        self.saver.schedule(now.instant);
+    }
+
+    pub(crate) fn is_saved(&self) -> bool {
+        self.saver.is_idle()
+    }
+
+    /// The next batch to commit, if one is due. Give its outcome to [`Ledger::committed`].
+    pub(crate) fn next_batch(
+        &mut self,
+        relays: &mut Relays,
+        outbox: &mut Outbox,
+        settings: &Settings,
+        now: Now,
+    ) -> Option<Work<Batch>> {
+        self.saver.next_batch(&mut self.books, relays, outbox, settings, now)
+    }
+
+    pub(crate) fn committed(&mut self, is_durable: bool, outbox: &mut Outbox, settings: &Settings, now: Now) {
+        self.saver.committed(is_durable, &mut self.books, outbox, settings, now);
     }
 }

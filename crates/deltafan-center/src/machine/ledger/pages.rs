@@ -1,69 +1,77 @@
-//! The ledger in the store, many edges to a row.
+//! The ledger in the store, many entries to a row.
 //!
-//! A page has two rows. Its roster, which names the edges, seldom changes. Its standings change with
-//! every version, so they are written as each distinct value once and then a small index for each edge.
+//! A page has up to three rows, in this order. Its *roster* names the edges, and seldom changes. Its
+//! *standings* hold all the rest. Its *answers*, if present, replace the answers in the standings: they
+//! are all that a version changes, and are a small fraction of the size.
 
 use std::hash::Hash;
 use std::sync::Arc;
+use std::time::Instant;
 
-use deltafan_core::{ChannelName, EdgeId, Labels, Version};
+use deltafan_core::{Answers, EdgeId, Labels, TokenId};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
-use super::{Ledger, Member, MemberId, Presence, Standing};
-use crate::machine::context::Context;
+use super::cohorts::CohortTable;
+use super::entry::{Details, EntryId, Profile, Progress, Text};
+use super::paged::PAGE_ROWS;
+use super::standing::Standing;
 use crate::machine::rows::{self, BadRow};
+use crate::machine::settings::Settings;
 use crate::machine::time::WallMs;
 use crate::store::{Batch, Row, Table};
 
-const PAGE_EDGES: usize = 1024;
 const ROSTER: u8 = 0;
 const STANDINGS: u8 = 1;
+const ANSWERS: u8 = 2;
+const MAX_PAGES: u64 = Settings::MOST_EDGES / PAGE_ROWS as u64;
 
+/// How much of a page must be written.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Unsaved {
+pub(super) enum Unsaved {
     #[default]
     Nothing,
+    Answers,
     Standings,
     Everything,
 }
 
-/// What must be written of each page. It is empty when all is saved.
-#[derive(Debug, Default)]
-pub(crate) struct UnsavedPages(SmallVec<[Unsaved; 16]>);
-
-impl UnsavedPages {
-    pub(super) fn mark_standing(&mut self, id: MemberId) {
-        self.mark(id as usize / PAGE_EDGES, Unsaved::Standings);
-    }
-
-    pub(super) fn mark_roster(&mut self, id: MemberId) {
-        self.mark(id as usize / PAGE_EDGES, Unsaved::Everything);
-    }
-
-    fn mark(&mut self, page: usize, unsaved: Unsaved) {
-        if self.0.len() <= page {
-            self.0.resize(page + 1, Unsaved::Nothing);
+impl Unsaved {
+    pub(super) fn between(before: &Standing, after: &Standing) -> Self {
+        if (before.presence, before.relay, before.gave_up) != (after.presence, after.relay, after.gave_up) {
+            Self::Standings
+        } else if before.answers != after.answers {
+            Self::Answers
+        } else {
+            Self::Nothing
         }
-        self.0[page] = self.0[page].max(unsaved);
     }
 }
 
 #[derive(Serialize, Deserialize)]
-struct Roster {
-    /// `None` is a free place. The columns have an entry for each place that is taken.
+struct RosterRow {
+    /// `None` is a free place. Every column has a value for each place that is taken.
     edges: Vec<Option<EdgeId>>,
     labels: Column<Labels>,
+    /// Absent in format 1.
+    #[serde(default)]
+    tokens: Option<Column<Option<TokenId>>>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Standings {
+struct StandingsRow {
     standings: Column<Standing>,
     acked_at: Column<WallMs>,
     seen_at: Column<WallMs>,
-    reasons: Column<Option<Arc<str>>>,
-    results: Column<Option<Arc<str>>>,
+    reasons: Column<Text>,
+    results: Column<Text>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct AnswersRow {
+    answers: Column<Answers>,
+    /// Each time as its difference from the one before, which is small.
+    acked_at_steps: Vec<i64>,
 }
 
 /// A list of values that often repeat.
@@ -108,116 +116,110 @@ impl<Value: Clone + Eq + Hash> Column<Value> {
     }
 }
 
-fn row_key(page: usize, half: u8) -> Vec<u8> {
-    [&rows::number_key(page as u64)[..], &[half]].concat()
+fn row_key(page: usize, part: u8) -> Vec<u8> {
+    [&rows::number_key(page as u64)[..], &[part]].concat()
 }
 
-impl Ledger {
-    pub(crate) fn has_unsaved_pages(&self) -> bool {
-        !self.unsaved.0.is_empty()
-    }
+/// One page as it was at some moment, to be encoded on another thread.
+pub(super) struct Page {
+    pub(super) number: usize,
+    pub(super) unsaved: Unsaved,
+    pub(super) details: Arc<Vec<Option<Details>>>,
+    pub(super) progress: Arc<Vec<Progress>>,
+    pub(super) cohorts: CohortTable,
+}
 
-    pub(crate) fn mark_unsaved(&mut self, pages: &UnsavedPages) {
-        pages.0.iter().enumerate().for_each(|(page, unsaved)| self.unsaved.mark(page, *unsaved));
-    }
-
-    /// Adds the unsaved pages to `batch`, and returns which they were.
-    pub(crate) fn write_pages(&mut self, channel: &ChannelName, batch: &mut Batch) -> UnsavedPages {
-        let (written, scope) = (std::mem::take(&mut self.unsaved), channel.as_str());
-        for (page, (places, unsaved)) in self.members.chunks(PAGE_EDGES).zip(&written.0).enumerate() {
-            if *unsaved == Unsaved::Nothing {
-                continue;
-            }
-            let members = || places.iter().flatten();
-            if members().next().is_none() {
-                batch.delete_range(Table::Ledger, scope, row_key(page, ROSTER), row_key(page + 1, ROSTER));
-                continue;
-            }
-            if *unsaved == Unsaved::Everything {
-                let roster = Roster {
-                    edges: places
-                        .iter()
-                        .map(|place| place.as_ref().map(|member| member.edge.clone()))
-                        .collect(),
-                    labels: Column::of(members().map(|member| &member.labels)),
-                };
-                batch.put(Table::Ledger, scope, row_key(page, ROSTER), rows::encode(&roster));
-            }
-            let standings = Standings {
-                standings: Column::of(members().map(|member| self.cohorts.standing(member.cohort))),
-                acked_at: Column::of(members().map(|member| &member.acked_at)),
-                seen_at: Column::of(members().map(|member| &member.seen_at)),
-                reasons: Column::of(members().map(|member| &member.reason)),
-                results: Column::of(members().map(|member| &member.result)),
+impl Page {
+    pub(super) fn write(&self, scope: &str, batch: &mut Batch) {
+        let key = |part| row_key(self.number, part);
+        let details = || self.details.iter().flatten();
+        // A free place has no cohort.
+        let taken = || self.progress.iter().filter_map(|it| Some((it, &self.cohorts.get(it.cohort)?.0)));
+        if taken().next().is_none() {
+            return batch.delete_range(Table::Ledger, scope, key(ROSTER), row_key(self.number + 1, ROSTER));
+        }
+        if self.unsaved == Unsaved::Answers {
+            let mut previous = 0;
+            let step = |(progress, _): (&Progress, _)| {
+                let at = progress.acked_at.0;
+                at.wrapping_sub(std::mem::replace(&mut previous, at)) as i64
             };
-            batch.put(Table::Ledger, scope, row_key(page, STANDINGS), rows::encode(&standings));
+            let answers = Column::of(taken().map(|(_, standing)| &standing.answers));
+            let row = AnswersRow { answers, acked_at_steps: taken().map(step).collect() };
+            return batch.put(Table::Ledger, scope, key(ANSWERS), rows::encode(&row));
         }
-        written
-    }
-
-    /// Readies a ledger whose pages are all read.
-    pub(crate) fn finish_loading(&mut self, context: &Context) {
-        let places = (0..).zip(&self.members);
-        self.free = places.filter(|(_, place)| place.is_none()).map(|(id, _)| id).collect();
-        self.forget_at = (!self.is_empty()).then_some(context.now.instant);
-    }
-}
-
-/// Reads ledger rows in their stored order, where a page's roster comes just before its standings.
-#[derive(Default)]
-pub(crate) struct PageReader {
-    roster: Option<(u64, Roster)>,
-}
-
-impl PageReader {
-    /// `newest` is the newest version that the channel's record knows.
-    pub(crate) fn read(
-        &mut self,
-        row: &Row,
-        channel: &ChannelName,
-        newest: Version,
-        ledger: &mut Ledger,
-        context: &mut Context,
-    ) -> Result<(), BadRow> {
-        let page = rows::key_number(&row.key)?;
-        if row.key.last() == Some(&ROSTER) {
-            self.roster = Some((page, rows::decode(&row.value)?));
-            return Ok(());
+        if self.unsaved == Unsaved::Everything {
+            let row = RosterRow {
+                edges: self.details.iter().map(|place| place.as_ref().map(|it| it.edge.clone())).collect(),
+                labels: Column::of(details().map(|it| &it.profile.labels)),
+                tokens: Some(Column::of(details().map(|it| &it.profile.token))),
+            };
+            batch.put(Table::Ledger, scope, key(ROSTER), rows::encode(&row));
         }
-        let Some((_, roster)) = self.roster.take().filter(|(own, _)| *own == page) else {
-            return Err(BadRow::damaged("standings without a roster"));
+        let row = StandingsRow {
+            standings: Column::of(taken().map(|(_, standing)| standing)),
+            acked_at: Column::of(taken().map(|(progress, _)| &progress.acked_at)),
+            seen_at: Column::of(details().map(|it| &it.seen_at)),
+            reasons: Column::of(details().map(|it| &it.reason)),
+            results: Column::of(taken().map(|(progress, _)| &progress.result)),
         };
-        let first = u16::try_from(page).map_err(BadRow::damaged)? as MemberId * PAGE_EDGES as MemberId;
-        let columns: Standings = rows::decode(&row.value)?;
-        let times = columns.acked_at.values().zip(columns.seen_at.values());
-        let texts = columns.reasons.values().zip(columns.results.values());
-        let mut details = columns.standings.values().zip(roster.labels.values()).zip(times.zip(texts));
-
-        for (id, edge) in (first..).zip(&roster.edges).filter_map(|(id, edge)| Some((id, edge.clone()?))) {
-            let ((mut standing, labels), ((acked_at, mut seen_at), (reason, result))) =
-                details.next().ok_or_else(|| BadRow::damaged("fewer standings than edges"))?;
-            if !context.relays.contains(standing.relay) {
-                return Err(BadRow::damaged("an edge behind an unknown relay"));
-            }
-            // The two lanes are separate, so a backup's ledger may be ahead of its channels.
-            standing.answers.withdraw_above(newest);
-            standing.gave_up = standing.gave_up.min(newest);
-            match &mut standing.presence {
-                Presence::Offline { newest: own } => *own = newest.min(*own),
-                presence => {
-                    if std::mem::replace(presence, Presence::Lost) == Presence::Online {
-                        seen_at = context.now.wall_ms();
-                        // Else every restart would count as contact, and it would never be forgotten.
-                        ledger.unsaved.mark_standing(id);
-                    }
-                    context.relays[standing.relay].channels.insert(channel.clone());
-                }
-            }
-            let member: &mut Member = ledger.enrol(channel, id, edge, standing, context);
-            (member.labels, member.reason, member.result) = (labels, reason, result);
-            (member.acked_at, member.seen_at) = (acked_at, seen_at);
-            ledger.file_loaded_rejection(id);
-        }
-        Ok(())
+        batch.put(Table::Ledger, scope, key(STANDINGS), rows::encode(&row));
+        batch.delete(Table::Ledger, scope, key(ANSWERS));
     }
+}
+
+/// An entry as the store had it.
+pub(super) struct StoredEntry {
+    pub(super) id: EntryId,
+    pub(super) details: Details,
+    pub(super) progress: Progress,
+    pub(super) standing: Standing,
+}
+
+/// Whether two rows are parts of one page.
+pub(super) fn share_a_page(left: &Row, right: &Row) -> bool {
+    left.scope == right.scope && left.key.first_chunk::<8>() == right.key.first_chunk()
+}
+
+/// The entries in all the rows of one page. `share` gives the profile that an entry is to point to.
+pub(super) fn read_page(
+    page: &[Row],
+    mut share: impl FnMut(Profile) -> Arc<Profile>,
+    now: Instant,
+) -> Result<Vec<StoredEntry>, BadRow> {
+    let part = |part| page.iter().find(|row| row.key.get(8..) == Some(&[part]));
+    let (roster, standings) =
+        part(ROSTER).zip(part(STANDINGS)).ok_or_else(|| BadRow::damaged("a page lacks one of its rows"))?;
+    let number = rows::key_number(&roster.key)?;
+    let (roster, columns): (RosterRow, StandingsRow) =
+        (rows::decode(&roster.value)?, rows::decode(&standings.value)?);
+    if number >= MAX_PAGES || roster.edges.len() > PAGE_ROWS {
+        return Err(BadRow::damaged("a page is out of range"));
+    }
+
+    let tokens = roster.tokens.iter().flat_map(Column::values).chain(std::iter::repeat(None));
+    let profiles = roster.labels.values().zip(tokens);
+    let times = columns.acked_at.values().zip(columns.seen_at.values());
+    let texts = columns.reasons.values().zip(columns.results.values());
+    let mut values = columns.standings.values().zip(profiles).zip(times.zip(texts));
+    let mut entries = Vec::with_capacity(roster.edges.len());
+    for (id, edge) in (number as EntryId * PAGE_ROWS as EntryId..).zip(&roster.edges) {
+        let Some(edge) = edge.clone() else { continue };
+        let ((standing, (labels, token)), ((acked_at, seen_at), (reason, result))) =
+            values.next().ok_or_else(|| BadRow::damaged("fewer standings than edges"))?;
+        let details = Details { edge, profile: share(Profile { labels, token }), seen_at, reason };
+        let progress = Progress { cohort: 0, tries: 0, quiet_since: now, acked_at, result };
+        entries.push(StoredEntry { id, details, progress, standing });
+    }
+
+    if let Some(row) = part(ANSWERS) {
+        let AnswersRow { answers, acked_at_steps } = rows::decode(&row.value)?;
+        let (mut values, mut at) = (answers.values().zip(acked_at_steps), 0_u64);
+        for entry in &mut entries {
+            let (answers, step) = values.next().ok_or_else(|| BadRow::damaged("fewer answers than edges"))?;
+            at = at.wrapping_add_signed(step);
+            (entry.standing.answers, entry.progress.acked_at) = (answers, WallMs(at));
+        }
+    }
+    Ok(entries)
 }

@@ -1,145 +1,136 @@
-//! Entering a shard's report in the ledger.
+//! Entering one channel's part of a shard's report in its book.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use deltafan_core::Version;
-use deltafan_link::{Acked, ChannelReport, Rejected, Slots};
+use deltafan_core::{Position, Version};
+use deltafan_link::{Announcement, ChannelReport, Slots};
 
-use super::{Address, Ledger, MemberId, Standing};
-use crate::machine::Now;
-use crate::machine::channel::Channel;
-use crate::machine::context::Context;
-use crate::machine::relays::RelayId;
+use super::book::{Book, Indexes};
+use super::entry::EntryId;
+use super::slots::{MAX_SLOTS, Shard};
+use super::standing::{Presence, Standing};
+use crate::machine::quota::Full;
 
-impl Channel {
-    pub(crate) fn take_report(
-        &mut self,
-        relay: RelayId,
-        shard: u32,
-        mark: u64,
-        mut report: ChannelReport,
-        context: &mut Context,
-    ) {
-        let (address, newest, now) = (Address { relay, shard }, self.head.version(), context.now);
-        if !report.announced.is_empty() {
-            context.relays[relay].channels.insert(self.name.clone());
-            // Any id can send an answer over HTTP, and one that is dropped must not add an edge.
-            let heard = self.slots_with_a_say(&report);
-            let joined = report.announced.into_iter();
-            let joined = joined.filter(|it| it.online || it.labels.is_some() || heard.contains(it.slot));
-            let joined: Vec<MemberId> =
-                joined.filter_map(|it| self.ledger.join(&self.name, address, it, newest, context)).collect();
-            self.place_in_waves(&joined, context);
-            self.redelivery.watch(context);
-        }
-        for withdrawn in report.withdrawn {
-            self.ledger.withdraw(&self.ledger.members_in(address, &withdrawn.slots), withdrawn.keep, now);
-            self.redelivery.watch(context);
-        }
+/// What the ledger must be told of a channel in order to take a report on it.
+pub(crate) struct ReportTerms<'a> {
+    pub(crate) newest: Version,
+    /// Answers to other versions are dropped.
+    pub(crate) is_published: &'a dyn Fn(Version) -> bool,
+    /// The report's mark, while the newest version is rolling out, and else 0.
+    pub(crate) mark: u64,
+}
 
-        // A relay with another history uses the same numbers for other content.
-        let shares_history = !self.followers.has_diverged(relay);
-        let is_known = |version| shares_history && self.head.record.has_published(version);
-        report.acked.retain(|acked| is_known(acked.version));
-        report.rejected.retain(|rejected| is_known(rejected.version));
-        let verifying = self.wave_verified_by(mark);
-        for acked in &report.acked {
-            let members = self.ledger.members_in(address, &acked.slots);
-            context.totals.acks += members.len() as u64;
-            self.ledger.ack(&members, acked, verifying.filter(|_| acked.version == newest), now);
-        }
-        for rejected in &report.rejected {
-            let members = self.ledger.members_in(address, &rejected.slots);
-            context.totals.nacks += members.len() as u64;
-            self.ledger.nack(&members, rejected, now);
-            // An edge may have come, rejected the version and gone within this one report.
-            self.place_in_waves(&members, context);
-        }
-        for audited in report.audited {
-            self.take_audited(address, audited, context);
-        }
+/// What a report held that is of use to the center's other parts.
+#[derive(Debug, Default)]
+pub(crate) struct Heard {
+    /// The entries that came online, whether or not they have left again.
+    pub(crate) came: Vec<EntryId>,
+    /// The entries that rejected a version, or answered without being online behind this relay.
+    pub(crate) others: Vec<EntryId>,
+    /// Whether an edge may have become pending for an old version.
+    pub(crate) may_be_pending: bool,
+    /// Each audit's id, a position, and the entries that reported holding it.
+    pub(crate) audited: Vec<(u64, Position, Vec<EntryId>)>,
+    /// The slots for which there is no room.
+    pub(crate) refused: BTreeMap<Full, Slots>,
+    pub(crate) acks: u64,
+    pub(crate) nacks: u64,
+}
 
-        self.ledger.excuse_try(&self.ledger.members_in(address, &report.receiving));
-        for id in self.ledger.members_in(address, &report.superseded) {
-            if let Some((member, _)) = self.ledger.member(id) {
-                context.duplicates.note_takeover(&member.edge, &self.name, now.instant);
-            }
-        }
-        self.ledger.leave(&self.name, address, &report.left, newest, context);
-    }
+/// The slots of one report: the shard's table, and those that only carry answers.
+struct ReportSlots {
+    shard: Shard,
+    /// A slot that is not online lasts for one report, so it never enters a table.
+    passing: BTreeMap<u32, EntryId>,
+}
 
-    /// The slots that answer a published version, or an audit.
-    fn slots_with_a_say(&self, report: &ChannelReport) -> Slots {
-        let acked = report.acked.iter().map(|line| (line.version, &line.slots));
-        let rejected = report.rejected.iter().map(|line| (line.version, &line.slots));
-        let known = acked.chain(rejected).filter(|(version, _)| self.head.record.has_published(*version));
-        let audited = report.audited.iter().map(|line| &line.slots);
-        known.map(|(_, slots)| slots).chain(audited).fold(Slots::new(), |all, slots| all | slots)
+impl ReportSlots {
+    fn entries(&self, book: &Book, slots: &Slots) -> Vec<EntryId> {
+        let mut entries = book.slots().entries_in(self.shard, slots);
+        let span =
+            slots.min().zip(slots.max()).into_iter().flat_map(|(min, max)| self.passing.range(min..=max));
+        entries.extend(span.filter(|(slot, _)| slots.contains(**slot)).map(|(_, id)| id));
+        entries
     }
 }
 
-impl Ledger {
-    /// `verifying` is the wave whose bake ended before these acks were heard, if any.
-    fn ack(&mut self, members: &[MemberId], acked: &Acked, verifying: Option<u8>, now: Now) {
-        let result: Option<Arc<str>> = acked.result.as_deref().map(Arc::from);
-        let heard_at = now.wall_ms();
-        let change = |standing: &mut Standing| {
-            if standing.answers.ack(acked.version) && verifying.is_some() && standing.wave == verifying {
-                standing.verified = true;
+pub(super) fn enter_report(
+    book: &mut Book,
+    shard: Shard,
+    mut report: ChannelReport,
+    terms: &ReportTerms,
+    indexes: &mut Indexes,
+) -> Heard {
+    let (now, absent) = (indexes.now, Presence::Offline { newest: terms.newest });
+    report.acked.retain(|acked| (terms.is_published)(acked.version));
+    report.rejected.retain(|rejected| (terms.is_published)(rejected.version));
+    let may_be_pending = !(report.announced.is_empty() && report.withdrawn.is_empty());
+    let mut heard = Heard { may_be_pending, ..Heard::default() };
+    let mut slots = ReportSlots { shard, passing: BTreeMap::new() };
+
+    for announcement in announcements_to_keep(&mut report, terms) {
+        let Announcement { slot, online, .. } = announcement;
+        if !online {
+            book.release(shard, slot, absent, indexes);
+        }
+        match book.enter(announcement, Standing::new(shard.relay, absent), indexes) {
+            Ok(id) if online => {
+                book.assign(shard, slot, id, absent, indexes);
+                heard.came.push(id);
             }
-        };
-        self.shift(members, change, |member, before, after| {
-            if after.answers.applied() != acked.version {
-                return false;
+            Ok(id) => drop(slots.passing.insert(slot, id)),
+            Err(full) => {
+                book.release(shard, slot, absent, indexes);
+                heard.refused.entry(full).or_default().insert(slot);
             }
-            let is_progress = before.answers.applied() != acked.version;
-            if is_progress {
-                (member.acked_at, member.quiet_since, member.tries) = (heard_at, now.instant, 0);
-                if after.rejection().is_none() {
-                    member.reason = None;
-                }
-            }
-            // A repeated ack, as in a poll, need not repeat its result.
-            let has_new_result = (is_progress || result.is_some()) && member.result != result;
-            if has_new_result {
-                member.result.clone_from(&result);
-            }
-            has_new_result
-        });
+        }
+    }
+    heard.others.extend(slots.passing.values());
+
+    for withdrawn in report.withdrawn {
+        let ids = slots.entries(book, &withdrawn.slots);
+        book.entries_mut().withdraw(&ids, withdrawn.keep, now);
+    }
+    for acked in report.acked {
+        let ids = slots.entries(book, &acked.slots);
+        let mark = if acked.version == terms.newest { terms.mark } else { 0 };
+        book.entries_mut().ack(&ids, acked.version, &acked.result.map(Arc::new), mark, now);
+        heard.acks += ids.len() as u64;
+    }
+    for rejected in report.rejected {
+        let ids = slots.entries(book, &rejected.slots);
+        book.entries_mut().nack(&ids, rejected.version, rejected.reason, now);
+        heard.nacks += ids.len() as u64;
+        heard.others.extend(ids);
+    }
+    for line in report.audited {
+        let position = Position { version: line.version, digest: line.digest };
+        heard.audited.push((line.id, position, slots.entries(book, &line.slots)));
     }
 
-    fn nack(&mut self, members: &[MemberId], rejected: &Rejected, now: Now) {
-        let reason = Some(Arc::from(rejected.reason.as_str()));
-        let change = |standing: &mut Standing| standing.answers.nack(rejected.version);
-        self.shift(members, change, |member, before, after| {
-            if before.answers != after.answers {
-                (member.quiet_since, member.tries) = (now.instant, 0);
-            }
-            if before.answers.applied() != after.answers.applied() {
-                member.result = None;
-            }
-            let has_new_reason = after.answers.rejected() == rejected.version && member.reason != reason;
-            if has_new_reason {
-                member.reason.clone_from(&reason);
-            }
-            has_new_reason
-        });
+    let receiving = slots.entries(book, &report.receiving);
+    book.entries_mut().excuse_probe(&receiving);
+    for id in slots.entries(book, &report.superseded) {
+        book.note_takeover(id, indexes.duplicates, now.instant);
     }
+    let table_size = book.slots().size_of(shard.link) as u32;
+    report.left.range(..table_size).for_each(|slot| book.release(shard, slot, absent, indexes));
+    heard
+}
 
-    fn withdraw(&mut self, members: &[MemberId], keep: Version, now: Now) {
-        let change = |standing: &mut Standing| {
-            standing.verified &= standing.answers.applied() <= keep;
-            standing.answers.withdraw_above(keep);
-            standing.gave_up = standing.gave_up.min(keep);
-        };
-        self.shift(members, change, |member, before, after| {
-            if before != after {
-                (member.quiet_since, member.tries) = (now.instant, 0);
-            }
-            if before.answers.applied() != after.answers.applied() {
-                member.result = None;
-            }
-            false
-        });
+/// Any id can send an answer over HTTP, and one that is dropped must not add an edge. Nor does an edge
+/// that has come to nothing, and left again.
+fn announcements_to_keep(report: &mut ChannelReport, terms: &ReportTerms) -> Vec<Announcement> {
+    let mut announced = std::mem::take(&mut report.announced);
+    let mut answering = Slots::new();
+    if announced.iter().any(|it| !it.online) {
+        report.acked.iter().for_each(|line| answering |= &line.slots);
+        report.rejected.iter().for_each(|line| answering |= &line.slots);
+        report.audited.iter().for_each(|line| answering |= &line.slots);
     }
+    let has_been_here = |it: &Announcement| it.labels.is_some() || answering.contains(it.slot);
+    announced
+        .retain(|it| it.slot < MAX_SLOTS && (it.online || (has_been_here(it) && !terms.newest.is_zero())));
+    announced
 }

@@ -1,124 +1,136 @@
-//! Which edge each of a relay's slots stands for. The tables last as long as the link.
+//! Which entry each of a relay's slots stands for, and the way back. A table lasts as long as its link.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use deltafan_link::Slots;
+use slab::Slab;
 use smallvec::SmallVec;
 
-use super::{Ledger, MemberId};
+use super::entry::EntryId;
+use crate::machine::link::LinkId;
 use crate::machine::relays::RelayId;
 
-/// Slots are dense, so one past this is a fault in the relay and must not size a table.
-const MAX_SLOTS: u32 = 1 << 22;
+/// Slots are dense, so a number past this is a fault in the relay and must not size a table.
+pub(super) const MAX_SLOTS: u32 = 1 << 22;
+const VACANT: EntryId = EntryId::MAX;
 
-/// One shard of one relay.
+/// One shard of the relay at the other end of a link.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Address {
+pub(crate) struct Shard {
+    pub(crate) link: LinkId,
     pub(crate) relay: RelayId,
-    pub(crate) shard: u32,
+    pub(crate) number: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Slot {
-    pub(super) member: MemberId,
-    /// Whether it claims that the edge is online, or only carries its answers.
-    pub(super) claims: bool,
+struct Slot {
+    table: u32,
+    number: u32,
 }
 
 #[derive(Debug)]
-struct SlotTable {
-    address: Address,
-    slots: SmallVec<[Option<Slot>; 2]>,
+struct Table {
+    shard: Shard,
+    entries: SmallVec<[EntryId; 4]>,
     taken: u32,
 }
 
-/// Sorted by address. No table is empty.
+/// The slots of one channel's online edges.
 #[derive(Debug, Default)]
-pub(super) struct SlotTables(SmallVec<[SlotTable; 1]>);
-
-impl SlotTables {
-    fn place_of(&self, address: Address) -> Result<usize, usize> {
-        self.0.binary_search_by_key(&address, |table| table.address)
-    }
-
-    pub(super) fn accepts(number: u32) -> bool {
-        number < MAX_SLOTS
-    }
-
-    /// Gives a slot to a member, and returns what it held before.
-    pub(super) fn assign(&mut self, address: Address, number: u32, slot: Slot) -> Option<Slot> {
-        let place = self.place_of(address).unwrap_or_else(|place| {
-            self.0.insert(place, SlotTable { address, slots: SmallVec::new(), taken: 0 });
-            place
-        });
-        let table = &mut self.0[place];
-        if table.slots.len() <= number as usize {
-            table.slots.resize(number as usize + 1, None);
-        }
-        let before = table.slots[number as usize].replace(slot);
-        table.taken += u32::from(before.is_none());
-        before
-    }
-
-    /// Frees slots, and returns what they held.
-    pub(super) fn release(&mut self, address: Address, numbers: &Slots) -> Vec<Slot> {
-        let Ok(place) = self.place_of(address) else { return Vec::new() };
-        let table = &mut self.0[place];
-        let slots = numbers.iter().map_while(|number| table.slots.get_mut(number as usize).map(Option::take));
-        let released: Vec<Slot> = slots.flatten().collect();
-        table.taken -= released.len() as u32;
-        if table.taken == 0 {
-            self.0.remove(place);
-        }
-        released
-    }
-
-    /// Frees all of a relay's slots, and returns what they held.
-    pub(super) fn release_relay(&mut self, relay: RelayId) -> Vec<Slot> {
-        let tables = self.0.iter().filter(|table| table.address.relay == relay);
-        let released = tables.flat_map(|table| table.slots.iter().flatten().copied()).collect();
-        self.0.retain(|table| table.address.relay != relay);
-        released
-    }
-
-    /// Frees the slots of members that are being forgotten.
-    pub(super) fn release_members(&mut self, members: &BTreeSet<MemberId>) {
-        for table in &mut self.0 {
-            for slot in &mut table.slots {
-                table.taken -= u32::from(slot.take_if(|slot| members.contains(&slot.member)).is_some());
-            }
-        }
-        self.0.retain(|table| table.taken > 0);
-    }
-
-    pub(super) fn has_relay(&self, relay: RelayId) -> bool {
-        self.0.iter().any(|table| table.address.relay == relay)
-    }
+pub(super) struct SlotTables {
+    /// No table is empty.
+    tables: Slab<Table>,
+    /// Each entry's newest slot.
+    newest: SmallVec<[Option<Slot>; 1]>,
+    /// The older slots of the few entries that have several, oldest first.
+    older: BTreeMap<EntryId, Vec<Slot>>,
 }
 
-impl Ledger {
-    /// The members that these slots stand for. Slots that were never announced are left out.
-    pub(crate) fn members_in(&self, address: Address, numbers: &Slots) -> Vec<MemberId> {
-        let Ok(place) = self.slots.place_of(address) else { return Vec::new() };
-        let table = &self.slots.0[place].slots;
-        let mut members = Vec::with_capacity(table.len().min(numbers.len() as usize));
-        let slots = numbers.iter().map_while(|number| table.get(number as usize));
-        members.extend(slots.flatten().map(|slot| slot.member));
-        members
+impl SlotTables {
+    pub(super) fn entry_in(&self, shard: Shard, number: u32) -> Option<EntryId> {
+        self.tables[self.table_of(shard)?].entries.get(number as usize).copied().filter(|id| *id != VACANT)
     }
 
-    /// Where the online members that `wanted` accepts can be reached.
-    pub(crate) fn slots_of(&self, wanted: impl Fn(MemberId) -> bool) -> Vec<(Address, Slots)> {
-        let mut found = Vec::new();
-        for table in &self.slots.0 {
-            let numbers = (0..).zip(&table.slots).filter_map(|(number, slot)| {
-                slot.filter(|slot| slot.claims && wanted(slot.member)).map(|_| number)
-            });
-            let numbers: Slots = numbers.collect();
-            if !numbers.is_empty() {
-                found.push((table.address, numbers));
-            }
+    /// The entries that these slots stand for. Slots that were never announced are left out.
+    pub(super) fn entries_in(&self, shard: Shard, numbers: &Slots) -> Vec<EntryId> {
+        let Some(table) = self.table_of(shard).filter(|_| !numbers.is_empty()) else { return Vec::new() };
+        let table = &self.tables[table].entries[..];
+        let mut entries = Vec::with_capacity(table.len().min(numbers.len() as usize));
+        numbers.range(..table.len() as u32).for_each(|number| entries.push(table[number as usize]));
+        entries.retain(|id| *id != VACANT);
+        entries
+    }
+
+    /// Where an entry is online, oldest first.
+    pub(super) fn slots_of(&self, id: EntryId) -> impl Iterator<Item = (Shard, u32)> {
+        let slots = self
+            .older
+            .get(&id)
+            .into_iter()
+            .flatten()
+            .chain(self.newest.get(id as usize).into_iter().flatten());
+        slots.map(|slot| (self.tables[slot.table as usize].shard, slot.number))
+    }
+
+    pub(super) fn shards(&self) -> impl Iterator<Item = Shard> {
+        self.tables.iter().map(|(_, table)| table.shard)
+    }
+
+    /// The size of a link's tables, vacant slots included.
+    pub(super) fn size_of(&self, link: LinkId) -> usize {
+        let own = self.tables.iter().filter(|(_, table)| table.shard.link == link);
+        own.map(|(_, table)| table.entries.len()).sum()
+    }
+
+    /// Gives a vacant slot to an entry.
+    pub(super) fn assign(&mut self, shard: Shard, number: u32, id: EntryId) {
+        let key = self.table_of(shard).unwrap_or_else(|| {
+            self.tables.reserve_exact(1);
+            self.tables.insert(Table { shard, entries: SmallVec::new(), taken: 0 })
+        });
+        let table = &mut self.tables[key];
+        if table.entries.len() <= number as usize {
+            table.entries.resize(number as usize + 1, VACANT);
         }
-        found
+        (table.entries[number as usize], table.taken) = (id, table.taken + 1);
+        if self.newest.len() <= id as usize {
+            self.newest.resize(id as usize + 1, None);
+        }
+        if let Some(older) = self.newest[id as usize].replace(Slot { table: key as u32, number }) {
+            self.older.entry(id).or_default().push(older);
+        }
+    }
+
+    /// Frees a slot, and returns the entry that had it.
+    pub(super) fn release(&mut self, shard: Shard, number: u32) -> Option<EntryId> {
+        let (key, id) = (self.table_of(shard)?, self.entry_in(shard, number)?);
+        let table = &mut self.tables[key];
+        (table.entries[number as usize], table.taken) = (VACANT, table.taken - 1);
+        if table.taken == 0 {
+            self.tables.remove(key);
+        }
+        let (released, mut older) =
+            (Slot { table: key as u32, number }, self.older.remove(&id).unwrap_or_default());
+        older.retain(|slot| *slot != released);
+        if self.newest[id as usize] == Some(released) {
+            self.newest[id as usize] = older.pop();
+        }
+        if !older.is_empty() {
+            self.older.insert(id, older);
+        }
+        Some(id)
+    }
+
+    /// One of the slots that a link still has. Vacant ones behind it are dropped, so that asking again
+    /// after each release visits every slot once.
+    pub(super) fn last_of(&mut self, link: LinkId) -> Option<(Shard, u32)> {
+        let (_, table) = self.tables.iter_mut().find(|(_, table)| table.shard.link == link)?;
+        let number = table.entries.iter().rposition(|id| *id != VACANT)?;
+        table.entries.truncate(number + 1);
+        Some((table.shard, number as u32))
+    }
+
+    fn table_of(&self, shard: Shard) -> Option<usize> {
+        self.tables.iter().find_map(|(key, table)| (table.shard == shard).then_some(key))
     }
 }

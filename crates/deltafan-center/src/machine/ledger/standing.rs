@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::machine::relays::RelayId;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Presence {
-    /// Some relay claims it.
+    /// Some relay has a slot for it.
     Online,
     /// It was last seen behind a relay that the center has lost.
     Lost,
@@ -17,7 +17,7 @@ pub(crate) enum Presence {
 }
 
 /// Edges with equal standings are in the same state for every version.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Standing {
     pub(crate) answers: Answers,
     /// The newest version whose redelivery gave up, or zero.
@@ -25,12 +25,12 @@ pub(crate) struct Standing {
     pub(crate) presence: Presence,
     /// The relay that has it, or last had it.
     pub(crate) relay: RelayId,
-    /// The wave that admitted it to the present rollout. A restart works it out afresh.
+    /// The version of the rollout that last admitted it, and the wave. A restart works this out afresh.
     #[serde(skip)]
-    pub(crate) wave: Option<u8>,
-    /// Whether it acked again after its wave's bake.
+    pub(crate) wave: Option<(Version, u8)>,
+    /// The mark that came with its last ack of a version that was rolling out, or 0.
     #[serde(skip)]
-    pub(crate) verified: bool,
+    pub(crate) ack_mark: u64,
 }
 
 /// A version to judge edges by.
@@ -43,24 +43,28 @@ pub(crate) struct Target {
 
 impl Standing {
     pub(crate) fn new(relay: RelayId, presence: Presence) -> Self {
-        Self {
-            answers: Answers::default(),
-            gave_up: Version::ZERO,
-            presence,
-            relay,
-            wave: None,
-            verified: false,
-        }
+        Self { answers: Answers::default(), gave_up: Version::ZERO, presence, relay, wave: None, ack_mark: 0 }
     }
 
     pub(crate) fn is_online(&self) -> bool {
         self.presence == Presence::Online
     }
 
-    /// The rejected and the applied version, if a rejection is the edge's last word.
-    pub(crate) fn rejection(&self) -> Option<(Version, Version)> {
-        let (rejected, applied) = (self.answers.rejected(), self.answers.applied());
-        (rejected > applied).then_some((rejected, applied))
+    /// Whether the edge has rejected a version above the one that it has applied.
+    pub(crate) fn ends_in_rejection(&self) -> bool {
+        self.answers.rejected() > self.answers.applied()
+    }
+
+    /// The wave that admitted it to the rollout of `version`.
+    pub(crate) fn wave_of(&self, version: Version) -> Option<u8> {
+        self.wave.and_then(|(own, wave)| (own == version).then_some(wave))
+    }
+
+    /// The newest version that this standing names. For later ones only its relay and presence matter.
+    pub(super) fn horizon(&self) -> Version {
+        let left_at = if let Presence::Offline { newest } = self.presence { newest } else { Version::ZERO };
+        let admitted_to = self.wave.map_or(Version::ZERO, |(version, _)| version);
+        self.answers.applied().max(self.answers.rejected()).max(self.gave_up).max(left_at).max(admitted_to)
     }
 
     pub(crate) fn state(&self, target: Target) -> EdgeState {
@@ -88,7 +92,7 @@ impl Standing {
     }
 
     fn is_kept_from(&self, target: Target) -> bool {
-        target.rolling_out && self.wave.is_none()
+        target.rolling_out && self.wave_of(target.version).is_none()
     }
 
     /// Adds `edges` of this standing to `counts`, whose sums are left for later.
@@ -104,17 +108,4 @@ impl Standing {
             counts.expected += edges;
         }
     }
-}
-
-pub(crate) fn add_counts(left: Counts, right: Counts) -> Counts {
-    Counts {
-        acked: left.acked + right.acked,
-        failed: left.failed + right.failed,
-        pending: left.pending + right.pending,
-        offline: left.offline + right.offline,
-        held: left.held + right.held,
-        expected: left.expected + right.expected,
-        ..left
-    }
-    .summed()
 }

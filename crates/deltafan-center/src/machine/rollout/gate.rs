@@ -2,19 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use deltafan_api::{EdgeState, WaveState};
+use deltafan_api::{Plan, WaveState};
 
-use super::{Rollout, Tally};
-use crate::machine::Now;
-use crate::machine::channel::Channel;
-use crate::machine::context::Context;
-use crate::machine::ledger::Presence;
-use crate::machine::status::reaches;
-
-/// How often edges that have not answered since the bake are probed again.
-const REPROBE_EVERY: Duration = Duration::from_secs(5);
-/// How often to look whether the relays are back, after the center has started.
-const RETURN_CHECK_EVERY: Duration = Duration::from_millis(100);
+use super::tally::{Tally, reaches};
+use crate::machine::time::Now;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Phase {
@@ -26,30 +17,46 @@ enum Phase {
     },
 }
 
+/// What is to become of a wave.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Verdict {
+pub(crate) enum Decision {
     Pass,
     Fail(String),
 }
 
 #[derive(Debug)]
-pub(crate) struct Gate {
+pub(super) struct Gate {
     phase: Phase,
     /// The end of the bake, or else the phase's timeout.
     ends_at: Instant,
-    /// When to probe or look again.
-    wake_at: Option<Instant>,
-    /// Stands until a commit has acted on it, or the edges say otherwise.
-    pub(super) verdict: Option<Verdict>,
+}
+
+/// Fails a wave in which so many edges have failed that its gate is out of reach.
+pub(super) fn check_reach(
+    plan: &Plan,
+    wave: usize,
+    Tally { rejected, edges, .. }: Tally,
+) -> Option<Decision> {
+    (!reaches(edges - rejected, edges, plan.gate)).then(|| {
+        Decision::Fail(format!(
+            "{rejected} of the {edges} edges in wave {} failed, which puts its gate of {}% out of reach",
+            plan.waves[wave], plan.gate
+        ))
+    })
 }
 
 impl Gate {
-    pub(super) fn new(rollout: &Rollout, now: Now) -> Self {
-        Self { phase: Phase::Acking, ends_at: now.after(rollout.plan.timeout), wake_at: None, verdict: None }
+    pub(super) fn new(plan: &Plan, now: Now) -> Self {
+        Self { phase: Phase::Acking, ends_at: now.after(plan.timeout) }
     }
 
-    pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.verdict.is_none().then(|| self.wake_at.map_or(self.ends_at, |wake| wake.min(self.ends_at)))
+    pub(super) fn deadline(&self) -> Instant {
+        self.ends_at
+    }
+
+    /// The mark that acks need, once the bake is over.
+    pub(super) fn mark(&self) -> Option<u64> {
+        if let Phase::Verifying { mark } = self.phase { Some(mark) } else { None }
     }
 
     pub(super) fn wave_state(&self) -> WaveState {
@@ -64,29 +71,34 @@ impl Gate {
         (self.phase == Phase::Baking).then(|| self.ends_at.saturating_duration_since(now.instant))
     }
 
-    /// Moves through the phases as far as `tally` and the time allow.
-    fn step(&mut self, rollout: &Rollout, tally: Tally, context: &mut Context) -> Option<Verdict> {
-        let (plan, now) = (&rollout.plan, context.now);
+    /// Moves through the phases as far as the wave's tally and the time allow.
+    /// `send_mark` tells the relays a new mark, and returns it.
+    pub(super) fn step(
+        &mut self,
+        plan: &Plan,
+        wave: usize,
+        tally: Tally,
+        send_mark: impl FnOnce() -> u64,
+        now: Now,
+    ) -> Option<Decision> {
         if self.phase == Phase::Acking && reaches(tally.acked, tally.edges, plan.gate) {
             (self.phase, self.ends_at) = (Phase::Baking, now.after(plan.bake));
         }
         if self.phase == Phase::Baking && self.ends_at <= now.instant {
-            (self.phase, self.ends_at) =
-                (Phase::Verifying { mark: context.send_mark() }, now.after(plan.timeout));
-            self.wake_at = Some(now.instant);
+            (self.phase, self.ends_at) = (Phase::Verifying { mark: send_mark() }, now.after(plan.timeout));
         }
         let (answered, when) = match self.phase {
             Phase::Baking => return None,
             Phase::Acking => (tally.acked, "acked"),
             Phase::Verifying { .. } if reaches(tally.verified, tally.edges, plan.gate) => {
-                return Some(Verdict::Pass);
+                return Some(Decision::Pass);
             }
             Phase::Verifying { .. } => (tally.verified, "acked again after the bake"),
         };
         (self.ends_at <= now.instant).then(|| {
-            Verdict::Fail(format!(
+            Decision::Fail(format!(
                 "wave {} timed out after {}: {answered} of its {} edges {when}, {} went offline, and the gate is {}%",
-                plan.waves[rollout.wave()],
+                plan.waves[wave],
                 humantime::format_duration(plan.timeout),
                 tally.edges,
                 tally.away,
@@ -96,85 +108,36 @@ impl Gate {
     }
 }
 
-impl Channel {
-    pub(crate) fn has_wave_verdict(&self) -> bool {
-        self.gate.as_ref().is_some_and(|gate| gate.verdict.is_some())
-    }
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
 
-    /// The wave that acks in a report with `mark` confirm, if any.
-    pub(crate) fn wave_verified_by(&self, mark: u64) -> Option<u8> {
-        let Phase::Verifying { mark: needed } = self.gate.as_ref()?.phase else { return None };
-        self.head.record.live_rollout().filter(|_| mark >= needed).map(|rollout| rollout.wave() as u8)
-    }
+    use deltafan_api::Wave;
 
-    /// One tally for each wave reached.
-    pub(super) fn tally(&self, rollout: &Rollout) -> Vec<Tally> {
-        if self.ledger_lags_pause(rollout) {
-            return rollout.waves.iter().map(|wave| wave.tally).collect();
-        }
-        let (target, mut tallies) =
-            (self.target(rollout.version), vec![Tally::default(); rollout.waves.len()]);
-        for (standing, edges) in self.ledger.cohorts() {
-            let Some(tally) = standing.wave.and_then(|wave| tallies.get_mut(usize::from(wave))) else {
-                continue;
-            };
-            tally.edges += edges;
-            match (standing.state(target), standing.presence) {
-                (EdgeState::Failed, _) => tally.rejected += edges,
-                (_, Presence::Offline { .. }) => tally.away += edges,
-                (EdgeState::Acked, presence) => {
-                    tally.acked += edges;
-                    tally.verified += edges * u64::from(standing.verified && presence == Presence::Online);
-                }
-                _ => {}
-            }
-        }
-        // The ledger is written behind, so a restart may lose edges that were admitted. They still count.
-        for (tally, wave) in tallies.iter_mut().zip(&rollout.waves) {
-            tally.edges = tally.edges.max(wave.tally.edges);
-        }
-        tallies
-    }
+    use super::*;
 
-    pub(crate) fn judge_wave(&mut self, context: &mut Context) {
-        let Some(rollout) = self.head.record.live_rollout().filter(|_| self.gate.is_some()) else { return };
-        let (tallies, now, present) = (self.tally(rollout), context.now, rollout.wave());
-        let Some(gate) = self.gate.as_deref_mut() else { return };
-
-        // A nack that comes after its wave has passed counts as much as a prompt one.
-        let is_lost = |index: &usize| {
-            let tally = tallies[*index];
-            !rollout.waves[*index].promoted
-                && !reaches(tally.edges - tally.rejected, tally.edges, rollout.plan.gate)
-        };
-        if let Some(index) = (0..=present).find(is_lost) {
-            let (wave, Tally { rejected, edges, .. }) = (&rollout.plan.waves[index], tallies[index]);
-            gate.verdict = Some(Verdict::Fail(format!(
-                "{rejected} of the {edges} edges in wave {wave} failed, which puts its gate of {}% out of reach",
-                rollout.plan.gate
-            )));
-            return;
+    #[test]
+    fn a_wave_passes_only_on_acks_then_a_whole_bake_then_fresh_acks() {
+        let (plan, start) = (Plan::new(Wave::parse_list("10%,100%").unwrap()), Instant::now());
+        let at =
+            |seconds| Now { instant: start + Duration::from_secs(seconds), wall: SystemTime::UNIX_EPOCH };
+        let mut gate = Gate::new(&plan, at(0));
+        for (seconds, acked, verified, state, decision) in [
+            (1, 94, 0, WaveState::Running, None),
+            (2, 95, 95, WaveState::Baking, None),
+            (31, 100, 100, WaveState::Baking, None),
+            (32, 100, 94, WaveState::Verifying, None),
+            (33, 100, 95, WaveState::Verifying, Some(Decision::Pass)),
+        ] {
+            let tally = Tally { edges: 100, acked, verified, ..Tally::default() };
+            assert_eq!((gate.step(&plan, 0, tally, || 7, at(seconds)), gate.wave_state()), (decision, state));
         }
-        if context.relays.returning_until(now.instant).is_some() {
-            *gate = Gate { wake_at: Some(now.after(RETURN_CHECK_EVERY)), ..Gate::new(rollout, now) };
-            gate.ends_at = gate.ends_at.max(now.after(2 * RETURN_CHECK_EVERY));
-            return;
-        }
-
-        gate.verdict = gate.step(rollout, tallies[present], context);
-        if !matches!(gate.phase, Phase::Verifying { .. }) {
-            gate.wake_at = None;
-        } else if gate.verdict.is_none() && now.has_reached(gate.wake_at) {
-            gate.wake_at = Some(now.after(REPROBE_EVERY));
-            let target = self.target(rollout.version);
-            let is_unverified = |id| {
-                self.ledger.member(id).is_some_and(|(_, standing)| {
-                    standing.wave == Some(present as u8)
-                        && !standing.verified
-                        && standing.state(target) != EdgeState::Failed
-                })
-            };
-            self.probe(is_unverified, context);
-        }
+        assert_eq!(gate.mark(), Some(7));
+        let silent = Tally { edges: 100, acked: 100, ..Tally::default() };
+        assert!(matches!(gate.step(&plan, 0, silent, || 8, at(332)), Some(Decision::Fail(_))));
+        assert_eq!(
+            [5, 6].map(|rejected| check_reach(&plan, 0, Tally { rejected, ..silent }).is_some()),
+            [false, true]
+        );
     }
 }

@@ -2,23 +2,13 @@
 //!
 //! The rule itself must not depend on the region, or an edge could enter a share by moving.
 
-use std::collections::BTreeMap;
-
-use deltafan_core::Region;
-
 /// The rank from which the next `wanted` edges, counting round, come closest to giving each region
-/// its proportional part. `edges` are ranks with their regions.
-pub(super) fn most_even_origin<'a>(edges: impl Iterator<Item = (u64, &'a Region)>, wanted: usize) -> u64 {
-    let mut numbers = BTreeMap::new();
-    let number = |(rank, region)| {
-        let next = numbers.len();
-        (rank, *numbers.entry(region).or_insert(next))
-    };
-    let mut ring: Vec<(u64, usize)> = edges.map(number).collect();
+/// its proportional part. `ring` has each edge's rank, and the number of its region among `regions`.
+pub(super) fn most_even_origin(mut ring: Vec<(u64, usize)>, regions: usize, wanted: usize) -> u64 {
     ring.sort_unstable();
 
-    // How far each region is above its part, times the number of edges to keep it whole.
-    let (mut surpluses, one_edge) = (vec![0_i64; numbers.len()], ring.len() as i64);
+    // How far each region is above its part, multiplied by the number of edges so that it is a whole number.
+    let (mut surpluses, one_edge) = (vec![0_i64; regions], ring.len() as i64);
     for (place, (_, region)) in ring.iter().enumerate() {
         surpluses[*region] += i64::from(place < wanted) * one_edge - wanted as i64;
     }
@@ -41,8 +31,11 @@ mod tests {
 
     /// Each letter is an edge's region, and its place the edge's rank.
     fn origin(ring: &str, wanted: usize) -> u64 {
-        let regions: Vec<Region> = ring.chars().map(|name| name.to_string().parse().unwrap()).collect();
-        most_even_origin((0..).zip(&regions), wanted)
+        most_even_origin(
+            (0..).zip(ring.bytes().map(|letter| usize::from(letter - b'a'))).collect(),
+            3,
+            wanted,
+        )
     }
 
     #[test]

@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
-use deltafan_api::{Convergence, ConvergencePoint, Refusal};
+use deltafan_api::ConvergencePoint;
 use deltafan_core::Version;
 
-use crate::machine::Now;
-use crate::machine::channel::Channel;
+use crate::machine::ledger::Entries;
+use crate::machine::log::Committed;
+use crate::machine::time::Now;
 
 const KEPT_CURVES: usize = 8;
 /// Points lie at least this fraction of the elapsed time apart, so their number grows with its logarithm.
@@ -26,13 +27,38 @@ pub(crate) struct Curves(Vec<Curve>);
 
 impl Curves {
     pub(crate) fn begin(&mut self, version: Version, now: Now) {
-        // One point is no curve, and a channel with one edge would keep many.
+        // A finished curve with one point shows nothing, and is all that a channel with one edge would keep.
         self.0.retain(|curve| curve.started.is_some() || curve.points.len() > 1);
         if self.0.len() == KEPT_CURVES {
             self.0.remove(0);
         }
         self.0.reserve_exact(1);
         self.0.push(Curve { version, started: Some(now.instant), points: Vec::new() });
+    }
+
+    pub(crate) fn sample(&mut self, log: &Committed, entries: &Entries, now: Now) {
+        for curve in &mut self.0 {
+            let Some(started) = curve.started else { continue };
+            let counts = entries.counts(log.head.record.target(curve.version));
+            let is_rolled_back = log.history.is_rolled_back(curve.version);
+            if !is_rolled_back {
+                let elapsed_ms = now.instant.saturating_duration_since(started).as_secs_f64() * 1000.0;
+                curve.add(ConvergencePoint { elapsed_ms, acked: counts.acked, failed: counts.failed });
+            }
+            let answered = counts.acked + counts.failed;
+            if is_rolled_back || (answered > 0 && answered >= counts.expected + counts.held) {
+                curve.started = None;
+                curve.points.shrink_to_fit();
+            }
+        }
+    }
+
+    pub(crate) fn points(&self, version: Version) -> Vec<ConvergencePoint> {
+        self.0
+            .iter()
+            .find(|curve| curve.version == version)
+            .map(|curve| curve.points.clone())
+            .unwrap_or_default()
     }
 }
 
@@ -48,40 +74,5 @@ impl Curve {
             self.points.pop();
         }
         self.points.push(point);
-    }
-}
-
-impl Channel {
-    pub(crate) fn sample_curves(&mut self, now: Now) {
-        for place in 0..self.curves.0.len() {
-            let Curve { version, started: Some(started), .. } = self.curves.0[place] else { continue };
-            let (counts, is_rolled_back) =
-                (self.ledger.counts(self.target(version)), self.history.is_rolled_back(version));
-            let curve = &mut self.curves.0[place];
-            if !is_rolled_back {
-                let elapsed_ms = now.instant.saturating_duration_since(started).as_secs_f64() * 1000.0;
-                curve.add(ConvergencePoint { elapsed_ms, acked: counts.acked, failed: counts.failed });
-            }
-            let answered = counts.acked + counts.failed;
-            if is_rolled_back || (answered > 0 && answered >= counts.expected + counts.held) {
-                curve.started = None;
-                curve.points.shrink_to_fit();
-            }
-        }
-    }
-
-    pub(crate) fn convergence(&self, version: Option<Version>) -> Result<Convergence, Refusal> {
-        let version = self.known_version(version)?;
-        let frozen = self.history.outcome(version).filter(|outcome| outcome.rolled_back);
-        let counts =
-            frozen.map_or_else(|| self.ledger.counts(self.target(version)), |outcome| outcome.counts);
-        let curve = self.curves.0.iter().find(|curve| curve.version == version);
-        Ok(Convergence {
-            channel: self.name.clone(),
-            version,
-            published_at: self.history.published_at(version).unwrap_or_default().into(),
-            expected: counts.expected,
-            points: curve.map(|curve| curve.points.clone()).unwrap_or_default(),
-        })
     }
 }

@@ -15,7 +15,7 @@ fn audit_ids(bench: &Bench) -> Vec<u64> {
 
 fn report(bench: &mut Bench, id: u64, version: u64, held: &Content, slot: u32) {
     let audited = Audited { id, version: v(version), digest: held.digest(), slots: [slot].into() };
-    bench.report(0, |news| news.audited.push(audited));
+    bench.report(0, |report| report.audited.push(audited));
 }
 
 #[test]
@@ -36,7 +36,7 @@ fn an_audit_sorts_edges_into_matched_drifted_and_silent_and_repairs_the_drifted(
     }));
 
     bench.pass(seconds(30));
-    let audit = reply!(Audit, bench.answer(call));
+    let audit = reply!(Audit, bench.response(call));
     let listed: Vec<_> = audit.edges.iter().map(|it| (it.edge.as_str(), it.state)).collect();
     assert_eq!((audit.matched, listed), (2, vec![("e2", Finding::Drifted), ("e3", Finding::Silent)]));
     assert_eq!((bench.center.gauges().totals.audit_drifted, bench.info().diverged), (1, false));
@@ -54,7 +54,7 @@ fn an_audit_ends_with_its_last_report_even_of_a_version_that_history_has_dropped
     let call = bench.start(Request::Read(channel(), Read::Audit(AuditRequest::default())));
     let id = audit_ids(&bench)[0];
     report(&mut bench, id, 1, &content(&[("a", "1")]), 0);
-    assert_eq!(reply!(Audit, bench.answer(call)).matched, 1);
+    assert_eq!(reply!(Audit, bench.response(call)).matched, 1);
 }
 
 #[test]

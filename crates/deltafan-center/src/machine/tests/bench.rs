@@ -34,7 +34,7 @@ pub(super) fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }
 
-pub(super) fn code(answer: Answer) -> ErrorCode {
+pub(super) fn code(answer: Response) -> ErrorCode {
     answer.expect_err("a refusal").code
 }
 
@@ -52,12 +52,19 @@ pub(super) fn key() -> SigningKey {
     SigningKey::from_seed(&[7; 32])
 }
 
-pub(super) fn load(rows: &MemoryRows, settings: &Settings, now: Now) -> Result<Center, LoadError> {
+/// A center that has yet to be given its ledger, and that ledger.
+pub(super) fn load(
+    rows: &MemoryRows,
+    settings: &Settings,
+    now: Now,
+) -> Result<(Center, LoadedLedger), LoadError> {
     let mut loader = Loader::new(settings.clone(), vec![key()], now);
     while let Some(scan) = loader.next_scan()? {
         rows.scan_all(scan).into_iter().try_for_each(|row| loader.add(row))?;
     }
-    loader.finish(now)
+    let (center, mut ledger) = loader.finish(now)?;
+    rows.scan_all(ledger.scan()).into_iter().try_for_each(|row| ledger.add(row))?;
+    Ok((center, ledger.finish()?))
 }
 
 pub(super) struct Bench {
@@ -69,10 +76,14 @@ pub(super) struct Bench {
     /// While true, commits wait in `commits`.
     pub(super) holds_commits: bool,
     pub(super) holds_jobs: bool,
+    /// While true, the center gets no further than one slice of its sweeps with each `run`.
+    pub(super) holds_sweeps: bool,
     pub(super) store_is_down: bool,
+    /// The reasons for which the center has closed links.
+    pub(super) closed: Vec<String>,
     pub(super) commits: VecDeque<(CommitId, Batch)>,
     pub(super) jobs: VecDeque<Job>,
-    pub(super) answers: BTreeMap<RequestId, Answer>,
+    pub(super) responses: BTreeMap<RequestId, Response>,
     last_id: u64,
 }
 
@@ -84,25 +95,33 @@ impl Bench {
     pub(super) fn with(settings: Settings) -> Self {
         let now = Now { instant: Instant::now(), wall: SystemTime::UNIX_EPOCH + seconds(1_800_000_000) };
         let rows = MemoryRows::default();
+        let (mut center, ledger) = load(&rows, &settings, now).unwrap();
+        center.handle_ledger_loaded(ledger, now);
         Self {
-            center: load(&rows, &settings, now).unwrap(),
+            center,
             rows,
             now,
             relays: Vec::new(),
             settings,
             holds_commits: false,
             holds_jobs: false,
+            holds_sweeps: false,
             store_is_down: false,
+            closed: Vec::new(),
             commits: VecDeque::new(),
             jobs: VecDeque::new(),
-            answers: BTreeMap::new(),
+            responses: BTreeMap::new(),
             last_id: 0,
         }
     }
 
     /// One relay with `edges` edges, all of which have acked version 1, where `a` is 1.
     pub(super) fn with_fleet(edges: u32) -> Self {
-        let mut bench = Self::new();
+        Self::new().and_fleet(edges)
+    }
+
+    pub(super) fn and_fleet(self, edges: u32) -> Self {
+        let mut bench = self;
         bench.put("a", "1");
         bench.add_relay("eu");
         let slots = bench.join(0, "e", edges, "");
@@ -112,23 +131,36 @@ impl Bench {
 
     /// As `kill -9` and a start. The relays stay away until they `connect`.
     pub(super) fn restart(&mut self) {
+        let ledger = self.restart_without_ledger();
+        self.load_ledger(ledger);
+    }
+
+    pub(super) fn load_ledger(&mut self, ledger: LoadedLedger) {
+        self.center.handle_ledger_loaded(ledger, self.now);
+        self.run();
+    }
+
+    pub(super) fn restart_without_ledger(&mut self) -> LoadedLedger {
         self.commits.clear();
         self.jobs.clear();
-        self.center = load(&self.rows, &self.settings, self.now).unwrap();
+        let ledger;
+        (self.center, ledger) = load(&self.rows, &self.settings, self.now).unwrap();
         self.run();
+        ledger
     }
 
     pub(super) fn run(&mut self) {
         loop {
             match self.center.poll(self.now) {
-                Some(Output::Reply(id, answer)) => assert!(self.answers.insert(id, answer).is_none()),
+                Some(Output::Reply(id, answer)) => assert!(self.responses.insert(id, answer).is_none()),
                 Some(Output::Commit(id, batch)) => self.commits.push_back((id, batch)),
                 Some(Output::Job(job)) => self.jobs.push_back(job),
                 Some(Output::Send(link, down)) => self.deliver(link, down),
-                Some(Output::Close(_)) => {}
-                None if !self.holds_commits && !self.commits.is_empty() => self.finish_commit(),
-                None if !self.holds_jobs && !self.jobs.is_empty() => self.finish_job(),
-                None => return,
+                Some(Output::Close(_, reason)) => self.closed.push(reason),
+                Some(Output::Yield) if !self.holds_sweeps => {}
+                _ if !self.holds_commits && !self.commits.is_empty() => self.finish_commit(),
+                _ if !self.holds_jobs && !self.jobs.is_empty() => self.finish_job(),
+                _ => return,
             }
         }
     }
@@ -177,6 +209,7 @@ impl Bench {
     /// Moves time on, stopping at every deadline.
     pub(super) fn pass(&mut self, time: Duration) {
         let end = self.now.instant + time;
+        self.run();
         while self.now.instant < end {
             let next = self.center.next_deadline().min(end);
             assert!(next > self.now.instant, "a deadline that has passed was left standing");
@@ -193,29 +226,29 @@ impl Bench {
         id
     }
 
-    pub(super) fn answer(&mut self, id: RequestId) -> Answer {
-        self.answers.remove(&id).expect("the request has been answered")
+    pub(super) fn response(&mut self, id: RequestId) -> Response {
+        self.responses.remove(&id).expect("the request has been answered")
     }
 
-    pub(super) fn ask(&mut self, request: Request) -> Answer {
+    pub(super) fn ask(&mut self, request: Request) -> Response {
         let id = self.start(request);
-        self.answer(id)
+        self.response(id)
     }
 
     pub(super) fn start_write(&mut self, write: Write) -> RequestId {
-        self.start(Request::Write(channel(), Writer { author: "ci".into(), idempotency: None }, write))
+        self.start(Request::Write(channel(), Writer { author: "ci".into(), ..Writer::default() }, write))
     }
 
-    pub(super) fn write(&mut self, write: Write) -> Answer {
+    pub(super) fn write(&mut self, write: Write) -> Response {
         let id = self.start_write(write);
-        self.answer(id)
+        self.response(id)
     }
 
-    pub(super) fn read(&mut self, read: Read) -> Answer {
+    pub(super) fn read(&mut self, read: Read) -> Response {
         self.ask(Request::Read(channel(), read))
     }
 
-    pub(super) fn publish(&mut self, request: PublishRequest) -> Answer {
+    pub(super) fn publish(&mut self, request: PublishRequest) -> Response {
         self.write(Write::Publish(request))
     }
 
@@ -251,7 +284,7 @@ impl Bench {
     }
 
     pub(super) fn reached(&mut self, wait: RequestId) -> Option<bool> {
-        self.answers.remove(&wait).map(|answer| reply!(Status, answer).reached.unwrap())
+        self.responses.remove(&wait).map(|answer| reply!(Status, answer).reached.unwrap())
     }
 
     pub(super) fn stored_rows(&self, table: Table) -> usize {
@@ -282,7 +315,7 @@ impl Bench {
             features: Default::default(),
             warm: warm.iter().map(|pattern| pattern.parse().unwrap()).collect(),
         };
-        self.center.handle_relay_up(own.link, &hello, self.now);
+        self.center.handle_relay_up(own.link, &hello, Some(own.token.parse().unwrap()), self.now);
         for follow in own.copies.keys().map(|name| own.follow(name, false)).collect::<Vec<_>>() {
             self.say(relay, Up::Follow(follow));
         }
@@ -302,12 +335,12 @@ impl Bench {
     }
 
     pub(super) fn report(&mut self, relay: usize, fill: impl FnOnce(&mut ChannelReport)) {
-        let mut news = ChannelReport::new(channel());
-        fill(&mut news);
+        let mut part = ChannelReport::new(channel());
+        fill(&mut part);
         let own = &mut self.relays[relay];
         own.sequence += 1;
         let report =
-            Report { sequence: own.sequence, mark: own.mark, channels: vec![news], ..Report::default() };
+            Report { sequence: own.sequence, mark: own.mark, channels: vec![part], ..Report::default() };
         self.say(relay, Up::Report(report));
     }
 
@@ -329,23 +362,23 @@ impl Bench {
                 slot,
                 edge: edge.parse().unwrap(),
                 labels: Some(labels.clone()),
-                token: None,
+                token: own.edge_token.map(|token| token.parse().unwrap()),
                 online: true,
             }
         };
         let joined = slots.into_iter().map(announce).collect();
-        self.report(relay, |news| news.announced = joined);
+        self.report(relay, |report| report.announced = joined);
     }
 
     pub(super) fn leave(&mut self, relay: usize, slots: impl IntoIterator<Item = u32>) {
         let left: deltafan_link::Slots = slots.into_iter().collect();
         self.relays[relay].online.retain(|slot| !left.contains(*slot));
-        self.report(relay, |news| news.left = left);
+        self.report(relay, |report| report.left = left);
     }
 
     pub(super) fn ack(&mut self, relay: usize, version: u64, slots: impl IntoIterator<Item = u32>) {
         let acked = Acked { version: v(version), result: None, slots: slots.into_iter().collect() };
-        self.report(relay, |news| news.acked.push(acked));
+        self.report(relay, |report| report.acked.push(acked));
     }
 
     pub(super) fn nack(
@@ -357,7 +390,7 @@ impl Bench {
     ) {
         let rejected =
             Rejected { version: v(version), reason: reason.into(), slots: slots.into_iter().collect() };
-        self.report(relay, |news| news.rejected.push(rejected));
+        self.report(relay, |report| report.rejected.push(rejected));
     }
 
     /// The version and content that the relay serves to everyone.

@@ -7,7 +7,7 @@ use super::bench::*;
 use crate::machine::*;
 use crate::store::Table;
 
-fn roll_back(bench: &mut Bench, to: Option<u64>) -> Answer {
+fn roll_back(bench: &mut Bench, to: Option<u64>) -> Response {
     bench.write(Write::Rollback(RollbackRequest { to: to.map(v), ..RollbackRequest::default() }))
 }
 

@@ -36,7 +36,7 @@ fn a_nack_outweighs_an_ack_in_either_order_until_it_is_withdrawn() {
     bench.ack(0, 2, [0, 1]);
     assert_eq!((bench.counts()[1], bench.status_of(1).counts.acked), (2, 2));
 
-    bench.report(0, |news| news.withdrawn.push(Withdrawn { keep: v(1), slots: [1].into() }));
+    bench.report(0, |report| report.withdrawn.push(Withdrawn { keep: v(1), slots: [1].into() }));
     bench.ack(0, 2, [1]);
     let reasons = bench.status_of(2).reasons;
     assert_eq!((reasons[0].count, reasons[0].examples[0].as_str(), bench.counts()[0]), (1, "e0", 1));
@@ -56,25 +56,25 @@ fn answers_to_unknown_versions_and_from_unknown_slots_are_dropped() {
         token: None,
         online: true,
     };
-    bench.report(0, |news| news.announced.push(far));
+    bench.report(0, |report| report.announced.push(far));
     assert_eq!(bench.counts(), [0, 0, 1, 0, 0, 1]);
 }
 
 #[test]
-fn an_ack_over_http_counts_on_any_relay_and_claims_nothing() {
+fn an_ack_over_http_counts_on_any_relay_and_brings_nobody_online() {
     let mut bench = Bench::with_fleet(1);
     let other = bench.add_relay("us");
     bench.put("a", "2");
-    bench.report(other, |news| {
-        news.announced.push(Announcement {
+    bench.report(other, |report| {
+        report.announced.push(Announcement {
             slot: 0,
             edge: "e0".parse().unwrap(),
             labels: None,
             token: None,
             online: false,
         });
-        news.acked.push(Acked { version: v(2), result: Some("purged".into()), slots: [0].into() });
-        news.left.insert(0);
+        report.acked.push(Acked { version: v(2), result: Some("purged".into()), slots: [0].into() });
+        report.left.insert(0);
     });
     bench.ack(0, 2, [0]);
     let detail = edge(&mut bench, "e0");
@@ -100,14 +100,14 @@ fn an_edge_that_moves_is_counted_once_and_the_old_connections_end_changes_nothin
 }
 
 #[test]
-fn lasting_claims_and_repeated_takeovers_show_a_duplicate_id() {
+fn lasting_overlaps_and_repeated_takeovers_show_a_duplicate_id() {
     let mut bench = Bench::with_fleet(3);
     let other = bench.add_relay("us");
     bench.join(other, "e", 1, "");
-    bench.report(0, |news| news.superseded = [2].into());
+    bench.report(0, |report| report.superseded = [2].into());
     for _ in 0..3 {
         bench.pass(seconds(40));
-        bench.report(0, |news| news.superseded = [1].into());
+        bench.report(0, |report| report.superseded = [1].into());
     }
     let query = EdgeSearchQuery { duplicate: true, ..EdgeSearchQuery::default() };
     let found = reply!(EdgeSearch, bench.ask(Request::SearchEdges(Scope::All, query)));
@@ -158,7 +158,7 @@ fn a_wait_ends_when_it_is_reached_or_out_of_reach_or_out_of_time() {
     bench.put("a", "2");
     let [half, most, all] = [50.0, 75.0, 100.0].map(|percent| bench.wait(percent));
     bench.ack(0, 2, [0]);
-    assert!(bench.answers.is_empty());
+    assert!(bench.responses.is_empty());
     bench.ack(0, 2, [1]);
     bench.nack(0, 2, "syntax", [2]);
     assert_eq!([half, most, all].map(|wait| bench.reached(wait)), [Some(true), None, Some(false)]);
@@ -222,7 +222,7 @@ fn an_edge_is_not_blamed_while_the_version_is_still_on_its_way() {
     bench.connect(0, &[]);
     for _ in 0..100 {
         bench.pass(seconds(31));
-        bench.report(0, |news| news.receiving = [0].into());
+        bench.report(0, |report| report.receiving = [0].into());
     }
     assert!(bench.relays[0].probed().len() > 5 && bench.counts()[2] == 1);
 }

@@ -6,7 +6,7 @@ use super::bench::*;
 use crate::machine::*;
 use crate::store::Table;
 
-pub(super) fn send(bench: &mut Bench, ttl: Duration) -> Answer {
+pub(super) fn send(bench: &mut Bench, ttl: Duration) -> Response {
     bench.write(Write::Message { body: "purge /".into(), ttl: Some(ttl) })
 }
 

@@ -2,12 +2,15 @@
 
 mod audits;
 mod bench;
+mod bounds;
+mod feed;
 mod history;
+mod isolation;
 mod ledger;
 mod messages;
 mod properties;
 mod publishing;
 mod recovery;
 mod relay;
-mod replication;
+mod restarts;
 mod rollouts;

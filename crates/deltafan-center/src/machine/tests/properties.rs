@@ -50,7 +50,7 @@ enum FleetEvent {
     Join(usize, u32),
     Leave(usize, u32),
     /// The slots whose bits are set answer the version this far below the newest.
-    Answer {
+    Response {
         relay: usize,
         slots: u16,
         behind: u64,
@@ -67,14 +67,14 @@ fn fleet_event() -> impl Strategy<Value = FleetEvent> {
         4 => (0..2_usize, 0..EDGES).prop_map(|(relay, slot)| FleetEvent::Join(relay, slot)),
         4 => (0..2_usize, 0..EDGES).prop_map(|(relay, slot)| FleetEvent::Leave(relay, slot)),
         10 => (0..2_usize, any::<u16>(), 0..2_u64, proptest::bool::weighted(0.7))
-            .prop_map(|(relay, slots, behind, is_ack)| FleetEvent::Answer { relay, slots, behind, is_ack }),
+            .prop_map(|(relay, slots, behind, is_ack)| FleetEvent::Response { relay, slots, behind, is_ack }),
         1 => Just(FleetEvent::Restart),
     ]
 }
 
 /// Two relays that can each carry any of the edges, all of which start on the first.
 fn shared_fleet() -> Bench {
-    let mut bench = Bench::with_fleet(EDGES);
+    let mut bench = Bench::with(Settings { slice_edges: 3, ..Settings::default() }).and_fleet(EDGES);
     bench.add_relay("us");
     bench.relays[1].edges = bench.relays[0].edges.clone();
     bench
@@ -90,7 +90,7 @@ proptest! {
 
     #[test]
     fn an_answered_version_is_never_lost_or_reused_and_the_relay_converges(events in vec(store_event(), 0..120)) {
-        let mut bench = Bench::with(Settings { history_versions: 5, ..Settings::default() });
+        let mut bench = Bench::with(Settings { history_versions: 5, slice_edges: 1, ..Settings::default() });
         bench.add_relay("eu");
         (bench.holds_commits, bench.holds_jobs) = (true, true);
         let (mut digests, mut created) = (BTreeMap::new(), BTreeSet::new());
@@ -117,13 +117,13 @@ proptest! {
                 _ => {}
             }
             bench.run();
-            for answer in std::mem::take(&mut bench.answers).into_values().filter(Result::is_ok) {
+            for answer in std::mem::take(&mut bench.responses).into_values().filter(Result::is_ok) {
                 let published = reply!(Published, answer);
                 prop_assert_eq!(*digests.entry(published.version).or_insert(published.digest), published.digest);
                 prop_assert!(!published.created || created.insert(published.version));
             }
-            let stored = load(&bench.rows, &bench.settings, bench.now).unwrap();
-            let durable = stored.channels.get("waf").map_or(v(0), |channel| channel.head.version());
+            let (stored, _) = load(&bench.rows, &bench.settings, bench.now).unwrap();
+            let durable = stored.channels().get(&channel()).map_or(v(0), |it| it.log().record().position.version);
             prop_assert!(digests.keys().all(|answered| *answered <= durable));
             prop_assert!(bench.relays[0].copies[&channel()].stable.iter().all(|(it, _)| it.position.version <= durable));
         }
@@ -136,7 +136,7 @@ proptest! {
             let query = deltafan_api::KeysQuery { version: Some(version), ..Default::default() };
             match bench.read(Read::Keys(query)) {
                 Ok(reply) => prop_assert_eq!(reply!(Keys, Ok::<_, ()>(reply)).digest, digest),
-                Err(_) => prop_assert!(bench.center.channels["waf"].history.entry(version).is_none()),
+                Err(_) => prop_assert!(bench.center.channels().get(&channel()).unwrap().log().durable().history.summary(version).is_none()),
             }
         }
     }
@@ -152,7 +152,7 @@ proptest! {
                 FleetEvent::Publish => newest = bench.put("a", &format!("after {newest}")),
                 FleetEvent::Join(relay, slot) => bench.rejoin(relay, [slot]),
                 FleetEvent::Leave(relay, slot) => bench.leave(relay, [slot]),
-                FleetEvent::Answer { relay, slots, behind, is_ack } => {
+                FleetEvent::Response { relay, slots, behind, is_ack } => {
                     let version = (newest - behind).max(1);
                     let slots: Vec<u32> = bench.relays[relay].online.iter().copied().filter(|slot| slots >> slot & 1 == 1).collect();
                     for slot in &slots {
@@ -207,7 +207,7 @@ proptest! {
                 FleetEvent::Publish => bench.pass(seconds(20)),
                 FleetEvent::Join(relay, slot) => bench.rejoin(relay, [slot]),
                 FleetEvent::Leave(relay, slot) => bench.leave(relay, [slot]),
-                FleetEvent::Answer { relay, slots, is_ack, .. } => {
+                FleetEvent::Response { relay, slots, is_ack, .. } => {
                     let mut exposed = bench.relays[relay].admitted(&channel());
                     exposed.retain(|slot| slots >> slot & 1 == 1);
                     // An edge that acks hangs before the bake is over, so no ack carries a mark.

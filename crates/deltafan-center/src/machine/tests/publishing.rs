@@ -10,7 +10,7 @@ fn keyed(key: &str, fingerprint: u8, value: &str) -> Request {
     let idempotency = Some(Idempotency { key: key.into(), fingerprint: [fingerprint; 32] });
     Request::Write(
         channel(),
-        Writer { author: "ci".into(), idempotency },
+        Writer { author: "ci".into(), token: None, idempotency },
         Write::Publish(changes(&[("a", value)])),
     )
 }
@@ -25,12 +25,12 @@ fn a_publish_is_neither_answered_nor_shown_nor_sent_before_it_is_durable() {
     let mut bench = Bench::with_fleet(1);
     bench.holds_commits = true;
     let id = bench.start_write(Write::Publish(changes(&[("a", "2")])));
-    assert!(bench.answers.is_empty());
+    assert!(bench.responses.is_empty());
     assert_eq!((bench.get("a").unwrap().as_str(), bench.served(0).0), ("1", 1));
 
     bench.holds_commits = false;
     bench.run();
-    assert_eq!(reply!(Published, bench.answer(id)).version, v(2));
+    assert_eq!(reply!(Published, bench.response(id)).version, v(2));
     assert_eq!(bench.served(0), (2, content(&[("a", "2")])));
 }
 
@@ -46,7 +46,7 @@ fn publishes_that_arrive_during_a_commit_share_the_next() {
         bench.run();
     }
     for (id, version) in ids.into_iter().zip(1..) {
-        assert_eq!(reply!(Published, bench.answer(id)).version, v(version));
+        assert_eq!(reply!(Published, bench.response(id)).version, v(version));
     }
 }
 
@@ -63,7 +63,7 @@ fn a_failed_commit_changes_nothing_and_refuses_all_that_was_built_on_it() {
     bench.run();
 
     for id in [first, unchanged, large] {
-        let refusal = bench.answer(id).unwrap_err();
+        let refusal = bench.response(id).unwrap_err();
         assert!(refusal.code == ErrorCode::Unavailable && refusal.message.contains("disk full"));
     }
     assert_eq!((bench.info().version, bench.served(0).0), (v(1), 1));
@@ -79,13 +79,13 @@ fn a_large_publish_holds_up_only_its_own_channel() {
     let behind = bench.start_write(Write::Publish(changes(&[("a", "1")])));
     let other =
         Request::Write("other".parse().unwrap(), Writer::default(), Write::Publish(changes(&[("a", "1")])));
-    assert!(bench.ask(other).is_ok() && bench.answers.is_empty());
+    assert!(bench.ask(other).is_ok() && bench.responses.is_empty());
 
     bench.holds_jobs = false;
     bench.run();
-    let digest = reply!(Published, bench.answer(large)).digest.to_string();
+    let digest = reply!(Published, bench.response(large)).digest.to_string();
     assert_eq!(digest, "fbe272993f546c4bc8b8bd4f2651b701d9423496d53c202f71441938dca60386");
-    assert_eq!(reply!(Published, bench.answer(behind)).version, v(2));
+    assert_eq!(reply!(Published, bench.response(behind)).version, v(2));
 }
 
 #[test]
@@ -110,8 +110,8 @@ fn if_version_is_judged_against_writes_that_are_not_durable_yet() {
     });
     bench.holds_commits = false;
     bench.run();
-    assert!(bench.answer(racing[0]).is_ok());
-    assert_eq!(code(bench.answer(racing[1])), ErrorCode::VersionConflict);
+    assert!(bench.response(racing[0]).is_ok());
+    assert_eq!(code(bench.response(racing[1])), ErrorCode::VersionConflict);
 }
 
 #[test]
@@ -180,10 +180,10 @@ fn a_repeat_that_races_its_first_try_makes_one_version() {
     let mut bench = Bench::new();
     bench.holds_commits = true;
     let [first, repeat] = [(); 2].map(|()| bench.start(keyed("once", 1, "1")));
-    assert!(bench.answers.is_empty());
+    assert!(bench.responses.is_empty());
     bench.holds_commits = false;
     bench.run();
-    assert_eq!(bench.answer(first), bench.answer(repeat));
+    assert_eq!(bench.response(first), bench.response(repeat));
 }
 
 #[test]

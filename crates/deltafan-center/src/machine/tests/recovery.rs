@@ -2,13 +2,13 @@ use deltafan_api::{ErrorCode, Keep, RecoverRequest, Recovered};
 use deltafan_link::{Down, LookupOutcome};
 
 use super::bench::*;
+use super::feed::look_up;
 use super::messages::send;
-use super::replication::recall;
 use crate::machine::*;
 
 const JUMP: u64 = 1_000_000_000;
 
-fn recover(bench: &mut Bench, keep: Keep, all: bool) -> Answer {
+fn recover(bench: &mut Bench, keep: Keep, all: bool) -> Response {
     let request = RecoverRequest { channel: (!all).then(channel), all, keep };
     bench.ask(Request::Recover { author: "admin".into(), request })
 }
@@ -53,7 +53,7 @@ fn either_choice_jumps_past_the_fleet_and_lets_publishes_go_on() {
         bench.restart();
         bench.connect(0, &[]);
         // An edge that was away with a lost version, even a higher one, is simply brought along.
-        assert_eq!(recall(&mut bench, 7, Some(&content(&[("lost", "")]))), LookupOutcome::Gone);
+        assert_eq!(look_up(&mut bench, 7, Some(&content(&[("lost", "")]))), LookupOutcome::Gone);
         assert_eq!(bench.put("c", "4"), 4 + JUMP);
         assert_eq!(code(recover(&mut bench, keep, false)), ErrorCode::Conflict);
     }
@@ -80,17 +80,17 @@ fn a_position_older_than_history_is_still_told_from_a_foreign_one() {
     bench.restart();
     bench.connect(0, &[]);
     for n in 1..=150 {
-        assert_eq!(recall(&mut bench, n, Some(&content(&[("a", &n.to_string())]))), LookupOutcome::Gone);
+        assert_eq!(look_up(&mut bench, n, Some(&content(&[("a", &n.to_string())]))), LookupOutcome::Gone);
     }
     assert!(!bench.info().diverged);
-    assert_eq!(recall(&mut bench, 70, Some(&content(&[("a", "71")]))), LookupOutcome::Foreign);
+    assert_eq!(look_up(&mut bench, 70, Some(&content(&[("a", "71")]))), LookupOutcome::Foreign);
     assert!(bench.info().diverged);
 }
 
 #[test]
 fn the_fleets_content_cannot_be_kept_when_only_an_edge_has_it() {
     let mut bench = Bench::with_fleet(1);
-    assert_eq!(recall(&mut bench, 5, Some(&content(&[("a", "5")]))), LookupOutcome::Foreign);
+    assert_eq!(look_up(&mut bench, 5, Some(&content(&[("a", "5")]))), LookupOutcome::Foreign);
     let Recovered { channels, refused } = reply!(Recovered, recover(&mut bench, Keep::Fleet, true));
     assert_eq!((channels.len(), refused.len()), (0, 1));
     assert_eq!(reply!(Recovered, recover(&mut bench, Keep::Center, true)).channels[0].version, v(5 + JUMP));

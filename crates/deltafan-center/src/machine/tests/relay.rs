@@ -16,6 +16,9 @@ pub(super) struct Copy {
 pub(super) struct Relay {
     pub(super) link: LinkId,
     pub(super) region: String,
+    pub(super) token: &'static str,
+    /// The token of the edges that it announces next.
+    pub(super) edge_token: Option<&'static str>,
     pub(super) copies: BTreeMap<ChannelName, Copy>,
     /// The edges of the bench's one channel, by slot.
     pub(super) edges: Vec<(String, Labels)>,
@@ -32,6 +35,8 @@ impl Relay {
         Self {
             link: LinkId(0),
             region: region.to_owned(),
+            token: "relays",
+            edge_token: None,
             copies: BTreeMap::new(),
             edges: Vec::new(),
             online: BTreeSet::new(),

@@ -1,0 +1,303 @@
+//! The center as its driver sees it: events in, outputs out.
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use deltafan_api::RelayInfo;
+use deltafan_core::{ChannelName, SigningKey, TokenId};
+use deltafan_link::{Down, Hello, Report, Up};
+
+use super::calls::Calls;
+use super::channels::Channels;
+use super::context::Context;
+use super::feed::{Feed, Supply};
+use super::gauges::Gauges;
+use super::job::{Finished, Job, JobKind, Made};
+use super::ledger::{LoadedLedger, Shard, SweepTerms};
+use super::link::LinkId;
+use super::log::Task;
+use super::output::{CommitId, Output};
+use super::quota::Full;
+use super::request::{Request, RequestId};
+use super::time::{Now, earliest};
+use super::tours::Tours;
+use crate::store::StoreError;
+
+const LONGEST_SLEEP: Duration = Duration::from_secs(60 * 60);
+
+/// The active center's state. A [`Loader`](super::Loader) makes one from the store's rows.
+///
+/// After any number of `handle_*` calls, call [`Center::poll`] until it gives nothing, and then
+/// wait for the next event or for [`Center::next_deadline`].
+pub struct Center {
+    channels: Channels,
+    context: Context,
+    calls: Calls,
+    tours: Tours,
+    owes_yield: bool,
+}
+
+impl Center {
+    pub(super) fn new(channels: Channels, context: Context) -> Self {
+        Self { channels, context, calls: Calls::default(), tours: Tours::default(), owes_yield: false }
+    }
+
+    /// Takes a request. Its response comes out of [`Center::poll`], at once or later.
+    pub fn handle_request(&mut self, id: RequestId, request: Request, now: Now) {
+        self.context.now = now;
+        self.calls.take(id, request, &mut self.channels, &mut self.context);
+    }
+
+    /// Ends a read whose caller has gone. A write runs to its end, and still gets a response.
+    pub fn cancel(&mut self, id: RequestId) {
+        self.calls.cancel(id, &mut self.channels, &mut self.context);
+    }
+
+    /// Takes the ledger. Until now the center has published, but has counted nothing and asked for no reports.
+    pub fn handle_ledger_loaded(&mut self, ledger: LoadedLedger, now: Now) {
+        let context = &mut self.context;
+        context.now = now;
+        context.ledger.load(ledger, &context.settings, now);
+        context.relays.expect_returns(now);
+        context.relays.links().for_each(|(link, _)| context.outbox.send(link, Down::Announce));
+        for (name, version) in mem::take(&mut context.written_early) {
+            let task = Task::LateOutcome(version, context.snapshot(&name));
+            // A channel with so many writes waiting has long since trimmed that version from its history.
+            _ = self.channels.edit(&name, context, |channel, _| channel.enqueue(task));
+        }
+        self.tours.touch_all();
+    }
+
+    /// Takes a relay whose `token` is good, and which has been sent its welcome.
+    pub fn handle_relay_up(&mut self, link: LinkId, hello: &Hello, token: Option<TokenId>, now: Now) {
+        let relays = &self.context.relays;
+        if let Some(old) = relays.named(&hello.name).and_then(|relay| relays.link_of(relay)) {
+            self.close(
+                old,
+                "another relay joined under the same name; each needs its own --name".into(),
+                now,
+            );
+        }
+        let context = &mut self.context;
+        context.now = now;
+        if let Err(reason) = context.relays.connect(link, hello, token, context.settings.max_relays, now) {
+            return context.push(Output::Close(link, reason));
+        }
+        context.serials.repeat_mark(link, &mut context.outbox);
+        if context.ledger.is_loaded() {
+            context.outbox.send(link, Down::Announce);
+        }
+        context.ledger.save_soon(&context.settings, now);
+    }
+
+    /// Takes the end of a link. Its edges stay pending until the relay returns or they show up elsewhere.
+    pub fn handle_relay_down(&mut self, id: LinkId, now: Now) {
+        let context = &mut self.context;
+        context.now = now;
+        let Some(link) = context.relays.disconnect(id, context.totals.publishes, now) else { return };
+        self.tours.end_link(id, link.into_followed());
+        context.ledger.lose_link(id);
+        context.ledger.save_soon(&context.settings, now);
+    }
+
+    /// Takes a relay's message. Those about tokens are for the driver, and are ignored here.
+    pub fn handle_relay_message(&mut self, link: LinkId, message: Up, now: Now) {
+        self.context.now = now;
+        if self.context.relays.link(link).is_none() {
+            return;
+        }
+        match message {
+            Up::Follow(follow) => {
+                let name = follow.channel.clone();
+                self.tours.note_heard(link, &name);
+                self.with_feed(&name, |feed, supply| feed.follow(link, follow, supply));
+            }
+            Up::Unfollow(name) => {
+                self.tours.note_heard(link, &name);
+                self.with_feed(&name, |feed, supply| feed.unfollow(link, supply));
+            }
+            Up::Lookup(lookup) => {
+                self.with_feed(&lookup.channel.clone(), |feed, supply| feed.look_up(link, lookup, supply))
+            }
+            Up::Fetched { channel, position, changes } => {
+                self.channels.edit(&channel, &mut self.context, |it, context| {
+                    it.fetched(link, &position, changes, context)
+                });
+            }
+            Up::Report(report) if self.context.ledger.is_loaded() => self.take_report(link, report),
+            Up::Report(_) | Up::Hello(_) | Up::Renew { .. } => {}
+        }
+        if let Err(reason) = self.check_bounds(link) {
+            self.close(link, reason, now);
+        }
+    }
+
+    /// Takes the outcome of an [`Output::Commit`].
+    ///
+    /// Any error is taken to mean that nothing was written. After an error that leaves this in
+    /// doubt, or that ends the center's term, drop the center and load another instead.
+    pub fn handle_committed(&mut self, commit: CommitId, outcome: Result<(), StoreError>, now: Now) {
+        let context = &mut self.context;
+        context.now = now;
+        match context.end_commit(commit) {
+            Some(Some(name)) => {
+                self.channels.edit(&name, context, |channel, context| channel.committed(outcome, context))
+            }
+            Some(None) => {
+                context.ledger.committed(outcome.is_ok(), &mut context.outbox, &context.settings, now)
+            }
+            None => {}
+        }
+    }
+
+    /// Takes the result of an [`Output::Job`].
+    pub fn handle_finished(&mut self, finished: Finished, now: Now) {
+        let context = &mut self.context;
+        context.now = now;
+        match *finished.0 {
+            // What a cancelled job gives may be cut short.
+            Made::Response(id, response) if context.held.contains_key(&id) => {
+                context.outbox.respond(id, response)
+            }
+            Made::Response(..) => {}
+            Made::LedgerBatch(batch) => context.commit(None, batch),
+            Made::For(name, work) => {
+                self.channels.edit(&name, context, |channel, context| channel.take_work(work, context))
+            }
+        }
+    }
+
+    /// Signs with `keys`, oldest first, from now on, and sends every relay the new signatures.
+    /// Tell the relays to trust a new key first.
+    pub fn set_signing_keys(&mut self, keys: Vec<SigningKey>) {
+        self.context.signer.replace_keys(keys);
+        self.context.relays.links().for_each(|(link, _)| self.tours.start(link));
+    }
+
+    /// The next thing to do. This also acts on every deadline that has passed.
+    ///
+    /// What events have made due comes first. Sweeps follow, with an [`Output::Yield`] after each slice.
+    pub fn poll(&mut self, now: Now) -> Option<Output> {
+        self.context.now = now;
+        loop {
+            if let Some(output) = self.context.next_output() {
+                return Some(output);
+            }
+            if self.channels.take_turn(&mut self.context) {
+                continue;
+            }
+            if mem::take(&mut self.owes_yield) {
+                return Some(Output::Yield);
+            }
+            self.owes_yield = self.sweep();
+            if !self.owes_yield {
+                return self.context.next_output();
+            }
+        }
+    }
+
+    /// When to [`poll`](Center::poll) again if nothing else happens.
+    pub fn next_deadline(&self) -> Instant {
+        let deadlines = [self.channels.next_alarm(), self.context.ledger.deadline(), self.calls.deadline()];
+        earliest(deadlines).unwrap_or_else(|| self.context.now.after(LONGEST_SLEEP))
+    }
+
+    /// Writes the ledger without its usual delay, as before a shutdown.
+    pub fn flush(&mut self, now: Now) {
+        self.context.ledger.save_now(now);
+    }
+
+    /// Whether the store has all that the center has heard, as of the last [`Center::poll`].
+    pub fn is_saved(&self) -> bool {
+        self.context.ledger.is_saved() && !self.context.has_commits()
+    }
+
+    /// The figures as of the last [`Center::poll`].
+    pub fn gauges(&self) -> Gauges {
+        let Context { ledger, totals, settings, .. } = &self.context;
+        self.channels.overview().gauges(ledger, *totals, settings.ack_rate_floor_percent)
+    }
+
+    /// Every relay that the center remembers, by name.
+    pub fn relays(&self, now: Now) -> Vec<RelayInfo> {
+        let Context { relays, ledger, totals, .. } = &self.context;
+        relays.describe(|relay| ledger.directory().behind(relay), totals.publishes, now)
+    }
+
+    #[cfg(test)]
+    pub(super) fn channels(&self) -> &Channels {
+        &self.channels
+    }
+
+    /// Does one slice of each kind of work that nobody's publish may wait for. Returns false if there was none.
+    fn sweep(&mut self) -> bool {
+        let (channels, context) = (&mut self.channels, &mut self.context);
+        let has_woken = channels.wake(context.settings.slice_channels().div_ceil(4), context.now.instant);
+        let has_stepped = self.calls.step(channels, context) | self.tours.step(channels, context);
+
+        let Context { ledger, relays, outbox, settings, now, .. } = context;
+        let newest =
+            |name: &_| channels.get(name).map(|it| it.log().record().position.version).unwrap_or_default();
+        let mut terms =
+            SweepTerms { relays, outbox, settings, now: *now, newest: &newest, changed: Vec::new() };
+        let has_swept = ledger.step(&mut terms);
+        terms.changed.into_iter().for_each(|name| channels.touch(name));
+        if let Some(batch) = ledger.next_batch(relays, outbox, settings, *now) {
+            context.push(Output::Job(Job::new(JobKind::Ledger, batch.map(Made::LedgerBatch))));
+            return true;
+        }
+        has_woken || has_stepped || has_swept
+    }
+
+    fn with_feed(&mut self, name: &ChannelName, act: impl FnOnce(&mut Feed, &mut Supply)) {
+        self.channels.edit(name, &mut self.context, |channel, context| channel.with_feed(context, act));
+    }
+
+    fn take_report(&mut self, link: LinkId, report: Report) {
+        let context = &mut self.context;
+        let Some((relay, has_just_announced_all)) = context.relays.note_report(link, &report, context.now)
+        else {
+            return;
+        };
+        let (shard, mark) =
+            (Shard { link, relay, number: report.shard }, context.serials.checked_mark(report.mark));
+        for part in report.channels {
+            let name = part.channel.clone();
+            self.channels
+                .edit(&name, context, |channel, context| channel.take_report(shard, mark, part, context));
+        }
+        context.ledger.save_soon(&context.settings, context.now);
+
+        if has_just_announced_all {
+            let public = self.channels.overview().public();
+            context.ledger.note_announced_all();
+            context.outbox.send(link, Down::Public(public.iter().cloned().collect()));
+            if !public.is_empty() || context.relays.link(link).is_some_and(|link| link.keeps_any_warm()) {
+                self.tours.start(link);
+            }
+        }
+    }
+
+    /// A relay's own limits keep it far within these.
+    fn check_bounds(&self, link: LinkId) -> Result<(), String> {
+        let (limit, stored) =
+            (self.context.settings.max_channels, self.channels.overview().stored().overall());
+        let unpublished =
+            self.context.relays.link(link).map_or(0, |link| link.followed().saturating_sub(stored));
+        let full = if unpublished > limit.per_token {
+            Full::Token(limit.per_token)
+        } else if unpublished > 0 && self.channels.len() - stored > limit.overall {
+            Full::Center(limit.overall)
+        } else if self.context.ledger.has_too_many_slots(link) {
+            return Err("the relay has announced far more slots than it has edges".into());
+        } else {
+            return Ok(());
+        };
+        Err(format!("the relay follows too many names that are no channel: {}", full.describe("channels")))
+    }
+
+    fn close(&mut self, link: LinkId, reason: String, now: Now) {
+        self.handle_relay_down(link, now);
+        self.context.push(Output::Close(link, reason));
+    }
+}

@@ -1,0 +1,472 @@
+//! One channel. It decides nothing itself: it passes events among its parts, and the ledger.
+
+use std::time::Instant;
+
+use deltafan_api::{AuditRequest, ErrorCode, Keep, Refusal, RolloutState, StatusQuery};
+use deltafan_core::{Change, ChannelName, SignedPosition, Version};
+use deltafan_link::{ChannelReport, Down, Slots};
+
+use super::aging::Aging;
+use super::audit::{AuditTerms, AuditWork, Audits};
+use super::context::{Context, Held};
+use super::decisions::log_commit;
+use super::feed::{Feed, Supply};
+use super::fetch::Fetch;
+use super::gauges::Footprint;
+use super::job::{ChannelWork, JobKind};
+use super::ledger::{Book, EntryId, ReportTerms, Shard, Snapshot};
+use super::link::LinkId;
+use super::log::recovery::bad_fetch;
+use super::log::{Adopted, Drafting, Edit, Log, Step, StoredLog, Task};
+use super::outbox::Outbox;
+use super::redelivery::Redelivery;
+use super::request::{Reply, RequestId, Response};
+use super::rollout::{self, Decision, WaveTerms, Waves};
+use super::status::{self, Curves, Waits};
+use super::time::earliest;
+use super::work::Work;
+use super::writes::Drafter;
+use crate::store::StoreError;
+
+/// There may be one for each device of a fleet, so what only a busy channel needs is boxed.
+pub(super) struct Channel {
+    log: Log,
+    feed: Feed,
+    redelivery: Redelivery,
+    /// Present while a rollout is live, once the ledger is loaded.
+    waves: Option<Box<Waves>>,
+    audits: Audits,
+    waits: Waits,
+    curves: Curves,
+    /// Finds the newest version that is old enough for its ack rate to matter.
+    aging: Aging,
+    fetch: Option<Box<Fetch>>,
+}
+
+impl Channel {
+    pub(super) fn new(stored: StoredLog, context: &Context) -> Self {
+        let (log, settings, now) = (Log::new(stored), &context.settings, context.now);
+        let (mut aging, mut redelivery) = (Aging::default(), Redelivery::default());
+        for summary in log.durable().history.summaries() {
+            let age = now.wall_ms().since(summary.published_at);
+            aging.push(summary.position.version, settings.ack_rate_age.saturating_sub(age), now);
+            aging.advance(now);
+        }
+        if log.is_stored() {
+            redelivery.note_version(log.record().position.version, settings, now);
+        }
+        let (feed, audits, waits, curves) = Default::default();
+        Self { log, feed, redelivery, waves: None, audits, waits, curves, aging, fetch: None }
+    }
+
+    pub(super) fn name(&self) -> &ChannelName {
+        &self.log.durable().channel
+    }
+
+    pub(super) fn log(&self) -> &Log {
+        &self.log
+    }
+
+    pub(super) fn feed(&self) -> &Feed {
+        &self.feed
+    }
+
+    pub(super) fn audits(&self) -> &Audits {
+        &self.audits
+    }
+
+    pub(super) fn curves(&self) -> &Curves {
+        &self.curves
+    }
+
+    /// Whether dropping the channel would lose nothing.
+    pub(super) fn is_vacant(&self) -> bool {
+        self.log.is_vacant() && self.feed.is_empty()
+    }
+
+    pub(super) fn enqueue(&mut self, task: Task) -> Result<(), Refusal> {
+        self.log.enqueue(task)
+    }
+
+    /// Does all that the channel's state and the time call for, or one slice of it. Calling it again does no harm.
+    pub(super) fn advance(&mut self, context: &mut Context) {
+        self.with_feed(context, Feed::advance);
+        if let Some(fetch) = self.fetch.take_if(|fetch| fetch.is_hopeless(&self.feed, context.now)) {
+            context.respond_for(self.name(), fetch.caller(), Err(bad_fetch("did not arrive")));
+        }
+        self.redeliver(context);
+        self.run_waves(context);
+        self.run_log(context);
+        self.aging.advance(context.now);
+
+        let edges = context.snapshot(self.name());
+        self.run_audits(None, &edges, context);
+        let log = self.log.durable();
+        self.curves.sample(log, edges.entries(), context.now);
+        for (id, version, reached) in self.waits.take_ended(log, edges.entries(), context.now) {
+            let status = status::status(log, version, Some(reached), edges.clone());
+            context.respond_with(id, status.map(|status| Ok(Reply::Status(status))));
+        }
+    }
+
+    /// Whether a pass over the edges is under way, so that the next turn is due at once.
+    pub(super) fn is_busy(&self) -> bool {
+        self.redelivery.is_busy()
+            || self.audits.is_busy()
+            || self.waves.as_deref().is_some_and(Waves::is_busy)
+    }
+
+    pub(super) fn next_deadline(&self, context: &Context) -> Option<Instant> {
+        earliest([
+            self.log.chore_deadline(self.decision().is_some(), &context.settings, context.now),
+            self.feed.deadline(),
+            self.redelivery.deadline(),
+            self.waves.as_deref().and_then(Waves::deadline),
+            self.audits.deadline(),
+            self.waits.deadline(),
+            self.aging.deadline(),
+            self.fetch.as_deref().map(Fetch::deadline),
+        ])
+    }
+
+    pub(super) fn footprint(&self, context: &Context) -> Footprint {
+        let (record, exists, aged) = (self.log.record(), self.log.durable().head.exists(), self.aging.aged());
+        let book = context.ledger.book(self.name()).filter(|_| exists && !aged.is_zero());
+        let rate = book.and_then(|book| book.entries().counts(record.target(aged)).ack_rate);
+        Footprint {
+            stored_for: self.log.is_stored().then(|| record.creator.clone()),
+            exists,
+            diverged: self.log.is_diverged(),
+            public: record.public,
+            rolling_out: record.live_rollout().is_some(),
+            ack_rate: rate.map(|percent| (percent * 100.0).round() as u16),
+        }
+    }
+
+    pub(super) fn committed(&mut self, outcome: Result<(), StoreError>, context: &mut Context) {
+        let Some(Adopted { before, versions }) = self.log.committed(outcome, context.now) else { return };
+        let (record, settings, now) = (self.log.record(), &context.settings, context.now);
+        log_commit(self.log.durable(), &before);
+        context.totals.publishes += versions as u64;
+        if versions > 0 {
+            self.redelivery.note_version(record.position.version, settings, now);
+            self.aging.push(record.position.version, settings.ack_rate_age, now);
+            self.curves.begin(record.position.version, now);
+        }
+        if record.rollout != before.rollout {
+            self.waves = None;
+            let is_rolled_back =
+                record.rollout.as_ref().is_some_and(|it| it.state() == RolloutState::RolledBack);
+            context.totals.rollouts_rolled_back += u64::from(is_rolled_back);
+        }
+        if versions > 0 || record.rollout != before.rollout || record.public != before.public {
+            self.feed.revise();
+        }
+        let is_recovered = record.recovered_at() != before.recovered_at();
+        let is_newly_wanted =
+            (record.kind.is_some() && before.kind.is_none()) || (record.public && !before.public);
+        self.with_feed(context, |feed, supply| {
+            if is_recovered {
+                feed.restart_diverged(supply);
+            }
+            if is_newly_wanted {
+                let links: Vec<_> = supply.relays.links().map(|(link, _)| link).collect();
+                links.into_iter().for_each(|link| _ = feed.bring_up_to_date(link, supply));
+            }
+        });
+    }
+
+    pub(super) fn take_work(&mut self, work: ChannelWork, context: &mut Context) {
+        match work {
+            ChannelWork::Drafted { ticket, edit, passes_wave } => {
+                // Sizing a wave takes a while in a large fleet, and nacks may have come meanwhile.
+                self.run_waves(context);
+                let is_overtaken = passes_wave && self.decision() != Some(&Decision::Pass);
+                self.log.stage(ticket, if is_overtaken { Ok(Edit::default()) } else { *edit }, context.now);
+            }
+            ChannelWork::Prepared(link, prepared) => {
+                self.with_feed(context, |feed, supply| feed.take_prepared(link, prepared, supply));
+            }
+            ChannelWork::Audit(done) => self.run_audits(Some(done), &context.snapshot(self.name()), context),
+        }
+    }
+
+    /// Runs `act` on the feed, and sees to what that asks for.
+    pub(super) fn with_feed<Made>(
+        &mut self,
+        context: &mut Context,
+        act: impl FnOnce(&mut Feed, &mut Supply) -> Made,
+    ) -> Made {
+        let Context { signer, relays, outbox, now, .. } = context;
+        let mut supply = Supply {
+            log: self.log.durable(),
+            signer,
+            relays,
+            outbox,
+            now: *now,
+            jobs: Vec::new(),
+            foreign: None,
+        };
+        let made = act(&mut self.feed, &mut supply);
+        let Supply { jobs, foreign, .. } = supply;
+        for (link, work) in jobs {
+            context.start(
+                JobKind::CatchUp,
+                self.name(),
+                work.map(move |prepared| ChannelWork::Prepared(link, prepared)),
+            );
+        }
+        if let Some(foreign) = foreign {
+            self.log.diverge(foreign);
+        }
+        made
+    }
+
+    /// Enters a report in the ledger, and tells the other parts what concerns them.
+    pub(super) fn take_report(
+        &mut self,
+        shard: Shard,
+        mark: u64,
+        report: ChannelReport,
+        context: &mut Context,
+    ) {
+        let (channel, record) = (&self.log.durable().channel, self.log.record());
+        let Context { ledger, relays, settings, now, .. } = context;
+        // A relay with another history uses the same numbers for other content.
+        let shares_history = !self.feed.has_diverged(shard.link);
+        let terms = ReportTerms {
+            newest: record.position.version,
+            is_published: &|version| shares_history && record.has_published(version),
+            mark: record.live_rollout().map_or(0, |_| mark),
+        };
+        let heard = ledger.take_report(shard, report, &terms, settings, *now);
+
+        if let Some(rollout) = record.live_rollout() {
+            let terms = WaveTerms { channel, rollout, sites: relays.sites() };
+            ledger.edit(channel, settings, *now, |book| {
+                rollout::place(&terms, book.entries_mut(), &heard.came, true);
+                rollout::place(&terms, book.entries_mut(), &heard.others, false);
+            });
+        }
+        if heard.may_be_pending && !terms.newest.is_zero() {
+            self.redelivery.watch(settings, *now);
+        }
+        for (id, position, reporters) in heard.audited {
+            self.audits.take_report(id, position, reporters);
+        }
+        context.totals.acks += heard.acks;
+        context.totals.nacks += heard.nacks;
+        for (full, slots) in heard.refused {
+            context.totals.edges_refused += slots.len();
+            let (channel, reason) = (channel.clone(), full.describe("edges"));
+            context.outbox.send(shard.link, Down::Refuse { channel, shard: shard.number, slots, reason });
+        }
+    }
+
+    /// Holds a status call until `percent` of the edges have acked, or that cannot be.
+    pub(super) fn wait(
+        &mut self,
+        id: RequestId,
+        percent: f64,
+        query: &StatusQuery,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
+        let (timeout, version) =
+            (status::check_query(query)?, self.log.durable().known_version(query.version)?);
+        self.waits.add(id, version, percent, context.now.after(timeout));
+        context.held.insert(id, Held::By(self.name().clone()));
+        Ok(())
+    }
+
+    pub(super) fn audit(&mut self, id: RequestId, request: &AuditRequest, context: &mut Context) {
+        self.audits.start_for(id, request, context.serials.next(context.now), context.now);
+        context.held.insert(id, Held::By(self.name().clone()));
+    }
+
+    pub(super) fn cancel(&mut self, id: RequestId) {
+        self.waits.cancel(id);
+        self.audits.cancel(id);
+    }
+
+    pub(super) fn describe_rollout(&self, context: &Context) -> Work<Response> {
+        let (channel, edges) = (self.name().clone(), context.snapshot(self.name()));
+        let Some(rollout) = self.log.record().rollout.clone() else {
+            return Work::ready(Err(Refusal::new(
+                ErrorCode::NotFound,
+                format!("{channel} has never had a rollout"),
+            )));
+        };
+        let described = rollout::describe(channel, rollout, self.waves.as_deref(), edges, context.now);
+        described.map(|rollout| Ok(Reply::Rollout(Box::new(rollout))))
+    }
+
+    pub(super) fn recover(
+        &mut self,
+        id: RequestId,
+        author: String,
+        keep: Keep,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
+        self.log.durable_tip(&context.settings, context.now).check_diverged()?;
+        if self.fetch.is_some() {
+            return Err(Refusal::new(
+                ErrorCode::Conflict,
+                format!("a recovery of {} is under way already", self.name()),
+            ));
+        }
+        if keep == Keep::Center {
+            return self.log.enqueue(Task::Recover { id, author, fleet: None });
+        }
+        self.with_feed(context, Feed::advance);
+        self.fetch = Some(Box::new(Fetch::start(
+            self.name(),
+            id,
+            author,
+            &self.feed,
+            &mut context.outbox,
+            context.now,
+        )?));
+        Ok(())
+    }
+
+    pub(super) fn fetched(
+        &mut self,
+        link: LinkId,
+        signed: &SignedPosition,
+        changes: Vec<Change>,
+        context: &mut Context,
+    ) {
+        let Some(fetch) = self.fetch.take_if(|fetch| fetch.link() == link) else { return };
+        let (id, task) = (fetch.caller(), fetch.finish(self.name(), signed, changes, &context.signer));
+        if let Err(refusal) = task.and_then(|task| self.log.enqueue(task)) {
+            context.respond_for(self.name(), id, Err(refusal));
+        }
+    }
+
+    fn decision(&self) -> Option<&Decision> {
+        self.waves.as_ref()?.decision()
+    }
+
+    fn run_log(&mut self, context: &mut Context) {
+        while let Some(step) = self.log.next_step(self.decision().is_some(), &context.settings, context.now) {
+            match step {
+                Step::Draft(ticket, task) => {
+                    let passes_wave =
+                        matches!(*task, Task::Chore) && self.decision() == Some(&Decision::Pass);
+                    let drafting =
+                        self.draft(*task, context).unwrap_or_else(|refusal| Work::ready(Err(refusal)));
+                    match drafting.run_if_light() {
+                        Ok(edit) => self.log.stage(ticket, edit, context.now),
+                        Err(work) => {
+                            let done = move |edit| ChannelWork::Drafted {
+                                ticket,
+                                edit: Box::new(edit),
+                                passes_wave,
+                            };
+                            context.start(JobKind::Write, self.name(), work.map(done));
+                        }
+                    }
+                }
+                Step::Commit(batch) => context.commit(Some(self.name().clone()), batch),
+                Step::Respond(owed) => {
+                    for (id, response) in owed {
+                        match response {
+                            Some(response) => context.respond_for(self.name(), id, response),
+                            None => context.respond_with(id, self.describe_rollout(context)),
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    fn draft(&self, task: Task, context: &mut Context) -> Result<Drafting, Refusal> {
+        let drafter = Drafter {
+            tip: self.log.tip(&context.settings, context.now),
+            edges: context.snapshot(self.name()),
+            is_ledger_loaded: context.ledger.is_loaded(),
+            relays_are_returning: context.relays.are_returning(context.now.instant),
+        };
+        if !drafter.is_ledger_loaded {
+            context.written_early.entry(self.name().clone()).or_insert(drafter.tip.state.version());
+        }
+        match (task, self.log.record().live_rollout().zip(self.decision())) {
+            (Task::Write { writer, write, .. }, _) => drafter.write(writer.author, write),
+            (Task::Recover { author, fleet, .. }, _) => drafter.recovery(author, fleet),
+            (Task::LateOutcome(version, edges), _) => Ok(drafter.late_outcome(version, edges)),
+            (Task::Chore, Some((rollout, decision))) => drafter.decision(rollout.clone(), decision.clone()),
+            (Task::Chore, None) => {
+                Ok(drafter.superseding(self.log.draft_chore(&context.settings, context.now)?, false))
+            }
+        }
+    }
+
+    fn redeliver(&mut self, context: &mut Context) {
+        let Context { ledger, relays, outbox, totals, settings, now, .. } = context;
+        if !self.redelivery.is_due(*now) {
+            return;
+        }
+        let (channel, record) = (&self.log.durable().channel, self.log.record());
+        let confirmed_by =
+            |relay| relays.link_of(relay).map_or(Version::ZERO, |link| self.feed.confirmed_by(link));
+        ledger.edit(channel, settings, *now, |book| {
+            let silent = self.redelivery.advance(record, book.entries_mut(), confirmed_by, settings, *now);
+            totals.probes += probe(channel, book, &silent.to_probe, outbox);
+            if let Some(example) = silent.given_up.first().and_then(|id| book.entries().get(*id)) {
+                let (edges, example) = (silent.given_up.len(), example.edge());
+                tracing::warn!(%channel, edges, %example, "edges count as failed, having ignored every probe");
+            }
+        });
+    }
+
+    fn run_waves(&mut self, context: &mut Context) {
+        let Context { ledger, relays, outbox, serials, totals, settings, now, .. } = context;
+        let Some(rollout) = self.log.record().live_rollout().filter(|_| ledger.is_loaded()) else { return };
+        let (channel, slice, now) = (&self.log.durable().channel, settings.slice_edges, *now);
+        let waves = self.waves.get_or_insert_with(|| {
+            self.redelivery.watch(settings, now);
+            Box::new(Waves::new(rollout, now))
+        });
+        ledger.edit(channel, settings, now, |book| {
+            waves.place_some(
+                &WaveTerms { channel, rollout, sites: relays.sites() },
+                book.entries_mut(),
+                slice,
+            );
+            let send_mark = || serials.send_mark(relays, outbox, now);
+            waves.judge(rollout, book.entries(), relays.are_returning(now.instant), send_mark, now);
+            totals.probes +=
+                probe(channel, book, &waves.next_to_probe(rollout, book.entries(), slice), outbox);
+        });
+    }
+
+    fn run_audits(&mut self, mut done: Option<AuditWork>, edges: &Snapshot, context: &mut Context) {
+        let (log, is_diverged, mut jobs) = (self.log.durable(), self.log.is_diverged(), Vec::new());
+        let Context { ledger, outbox, serials, settings, now, .. } = context;
+        let book = ledger.book(&log.channel);
+        let mut terms = AuditTerms { log, is_diverged, book, edges, outbox, settings, now: *now, drifted: 0 };
+        loop {
+            if let Some(done) = done.take() {
+                self.audits.take_work(done, &mut terms);
+            }
+            match self.audits.advance(|| serials.next(*now), &mut terms).map(Work::run_if_light) {
+                Some(Ok(made)) => done = Some(made),
+                Some(Err(work)) => jobs.push(work),
+                None => break,
+            }
+        }
+        context.totals.audit_drifted += terms.drifted;
+        jobs.into_iter()
+            .for_each(|work| context.start(JobKind::Read, &log.channel, work.map(ChannelWork::Audit)));
+    }
+}
+
+/// Makes those of `ids` that are online answer again. Returns how many slots were asked.
+fn probe(channel: &ChannelName, book: &Book, ids: &[EntryId], outbox: &mut Outbox) -> u64 {
+    let send = |(shard, slots): (Shard, Slots)| {
+        let probed = slots.len();
+        outbox.send(shard.link, Down::Probe { channel: channel.clone(), shard: shard.number, slots });
+        probed
+    };
+    book.slots_of(ids).into_iter().map(send).sum()
+}

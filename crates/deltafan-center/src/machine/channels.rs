@@ -1,0 +1,111 @@
+//! Every channel, and whose turn it is.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::time::{Duration, Instant};
+
+use deltafan_core::ChannelName;
+
+use super::channel::Channel;
+use super::context::Context;
+use super::gauges::{Footprint, Overview};
+use super::log::StoredLog;
+
+/// A turn may make more work due, and that must not keep the center from ever resting.
+const NEXT_TURN_GAP: Duration = Duration::from_millis(1);
+
+struct Scheduled {
+    channel: Channel,
+    /// What the overview and the alarms hold for it.
+    footprint: Footprint,
+    alarm: Option<Instant>,
+}
+
+#[derive(Default)]
+pub(super) struct Channels {
+    by_name: BTreeMap<ChannelName, Box<Scheduled>>,
+    /// Channels that an event has touched since they last took their turn.
+    touched: BTreeSet<ChannelName>,
+    /// Each channel's earliest deadline.
+    alarms: BTreeSet<(Instant, ChannelName)>,
+    overview: Overview,
+}
+
+impl Channels {
+    /// This counts the names that relays follow although nothing is published under them.
+    pub(super) fn len(&self) -> usize {
+        self.by_name.len()
+    }
+
+    pub(super) fn get(&self, name: &ChannelName) -> Option<&Channel> {
+        self.by_name.get(name).map(|scheduled| &scheduled.channel)
+    }
+
+    /// In the order of their names.
+    pub(super) fn from(&self, start: Bound<&str>) -> impl Iterator<Item = &Channel> + use<'_> {
+        self.by_name.range::<str, _>((start, Bound::Unbounded)).map(|(_, scheduled)| &scheduled.channel)
+    }
+
+    pub(super) fn overview(&self) -> &Overview {
+        &self.overview
+    }
+
+    pub(super) fn next_alarm(&self) -> Option<Instant> {
+        self.alarms.first().map(|(at, _)| *at)
+    }
+
+    pub(super) fn insert(&mut self, channel: Channel) {
+        let (name, footprint) = (channel.name().clone(), Footprint::default());
+        self.by_name.insert(name.clone(), Box::new(Scheduled { channel, footprint, alarm: None }));
+        self.touched.insert(name);
+    }
+
+    /// Runs `act` on a channel, which need not have been published, and queues its turn.
+    pub(super) fn edit<Made>(
+        &mut self,
+        name: &ChannelName,
+        context: &mut Context,
+        act: impl FnOnce(&mut Channel, &mut Context) -> Made,
+    ) -> Made {
+        let scheduled = self.by_name.entry(name.clone()).or_insert_with(|| {
+            let channel = Channel::new(StoredLog::empty(name.clone()), context);
+            Box::new(Scheduled { channel, footprint: Footprint::default(), alarm: None })
+        });
+        self.touched.insert(name.clone());
+        act(&mut scheduled.channel, context)
+    }
+
+    /// Queues a channel's turn.
+    pub(super) fn touch(&mut self, name: ChannelName) {
+        self.touched.insert(name);
+    }
+
+    /// Queues the turns of up to `most` channels whose deadlines have passed. Returns whether there were any.
+    pub(super) fn wake(&mut self, most: usize, now: Instant) -> bool {
+        let due = self.alarms.iter().take(most).take_while(|(at, _)| *at <= now);
+        self.touched.extend(due.map(|(_, name)| name.clone()));
+        !self.touched.is_empty()
+    }
+
+    /// Lets one touched channel act on what has happened to it. Returns false if there is none.
+    pub(super) fn take_turn(&mut self, context: &mut Context) -> bool {
+        let Some(name) = self.touched.pop_first() else { return false };
+        let Some(scheduled) = self.by_name.get_mut(&name) else { return true };
+        let Scheduled { channel, footprint, alarm } = &mut **scheduled;
+        channel.advance(context);
+        let before = std::mem::replace(footprint, channel.footprint(context));
+        self.overview.replace(&name, &before, footprint);
+
+        if let Some(at) = alarm.take() {
+            self.alarms.remove(&(at, name.clone()));
+        }
+        if channel.is_vacant() {
+            self.by_name.remove(&name);
+            return true;
+        }
+        let later = || channel.next_deadline(context).map(|at| at.max(context.now.after(NEXT_TURN_GAP)));
+        *alarm = if channel.is_busy() { Some(context.now.instant) } else { later() };
+        self.alarms.extend(alarm.map(|at| (at, name)));
+        true
+    }
+}

@@ -1,0 +1,287 @@
+//! One relay's copy of a channel, and the transfer that is on its way there.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use deltafan_core::{SignedPosition, Version};
+use deltafan_link::{Down, Follow};
+
+use super::offer::{Base, Offer, position_of};
+use super::supply::{Prepared, Supply};
+use crate::machine::link::LinkId;
+use crate::machine::log::Origin;
+use crate::machine::work::Work;
+
+/// Each transfer costs every relay a signature check, and no fleet takes updates faster than this anyway.
+const TRANSFER_SPACING: Duration = Duration::from_millis(50);
+/// A channel that has been quiet may send this many without that spacing.
+const TRANSFERS_AT_ONCE: u32 = 25;
+const REST: Duration = Duration::from_secs(1);
+
+/// The newest offer, which is made when a follower first needs it.
+#[derive(Debug, Default)]
+pub(super) struct Source {
+    offer: Option<Arc<Offer>>,
+    /// Grows with each change to what relays are to hold. New signing keys are no such change.
+    revision: u32,
+    last_ticket: u32,
+}
+
+impl Source {
+    pub(super) fn revise(&mut self) {
+        (self.offer, self.revision) = (None, self.revision.wrapping_add(1));
+    }
+
+    fn offer(&mut self, supply: &Supply) -> Arc<Offer> {
+        self.offer.take_if(|offer| !offer.is_signed_by(supply.signer));
+        Arc::clone(
+            self.offer.get_or_insert_with(|| Arc::new(Offer::new(supply.log, supply.signer, self.revision))),
+        )
+    }
+}
+
+#[derive(Debug)]
+enum Phase {
+    /// The job with this ticket decides what comes next.
+    Preparing(u32),
+    Sent(Arc<Offer>),
+    Holds(Arc<Offer>),
+    /// Something failed, and the relay's last message is taken up again at this time.
+    Resting(Instant, Box<Follow>),
+    /// The relay holds another history, with this stable version.
+    Diverged(Version),
+}
+
+#[derive(Debug)]
+pub(super) struct Follower {
+    link: LinkId,
+    phase: Phase,
+    /// The newest version that the relay is known to hold.
+    confirmed: Version,
+    /// Whether the center started this, and the relay has not spoken of the channel yet.
+    is_unasked: bool,
+    last_transfer_failed: bool,
+    /// Whether the next transfer is due even if only the signing keys have changed.
+    needs_new_signatures: bool,
+    behind_since: Option<Instant>,
+    /// When the offer in flight was first outdated.
+    outdated_at: Option<Instant>,
+    /// The next change waits until this, which each transfer moves on by [`TRANSFER_SPACING`].
+    next_transfer_at: Instant,
+}
+
+fn fully_rested(now: Instant) -> Instant {
+    now.checked_sub(TRANSFER_SPACING * TRANSFERS_AT_ONCE).unwrap_or(now)
+}
+
+impl Follower {
+    pub(super) fn new(link: LinkId, now: Instant) -> Self {
+        Self {
+            link,
+            phase: Phase::Preparing(0),
+            confirmed: Version::ZERO,
+            is_unasked: false,
+            last_transfer_failed: false,
+            needs_new_signatures: false,
+            behind_since: None,
+            outdated_at: None,
+            next_transfer_at: fully_rested(now),
+        }
+    }
+
+    pub(super) fn link(&self) -> LinkId {
+        self.link
+    }
+
+    pub(super) fn confirmed(&self) -> Version {
+        self.confirmed
+    }
+
+    /// The relay's stable version, if that is from another history.
+    pub(super) fn diverged_at(&self) -> Option<Version> {
+        if let Phase::Diverged(version) = self.phase { Some(version) } else { None }
+    }
+
+    pub(super) fn deadline(&self, source: &Source) -> Option<Instant> {
+        match &self.phase {
+            Phase::Resting(until, _) => Some(*until),
+            Phase::Holds(held) if self.is_outdated(held, source) => Some(self.next_transfer_at),
+            _ => None,
+        }
+    }
+
+    /// Sends the newest offer if the relay is ready for it.
+    pub(super) fn advance(&mut self, source: &mut Source, supply: &mut Supply) {
+        let now = supply.now.instant;
+        match &self.phase {
+            Phase::Holds(held) if self.is_outdated(held, source) && self.next_transfer_at <= now => {
+                self.next_transfer_at = self.next_transfer_at.max(fully_rested(now)) + TRANSFER_SPACING;
+                let base = source.offer(supply).base_after(held);
+                self.transfer(Work::ready(base), source, supply);
+            }
+            Phase::Sent(sent) if self.is_outdated(sent, source) => drop(self.outdated_at.get_or_insert(now)),
+            Phase::Resting(until, follow) if *until <= now => {
+                self.start_from((**follow).clone(), source, supply)
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn push(&mut self, source: &mut Source, supply: &mut Supply) {
+        self.is_unasked = true;
+        self.send_snapshot(source, supply);
+    }
+
+    /// Has the relay sent signatures by the present keys. Returns whether that is its very next transfer.
+    pub(super) fn refresh(&mut self, supply: &Supply) -> bool {
+        match &self.phase {
+            Phase::Sent(offer) | Phase::Holds(offer) if offer.is_signed_by(supply.signer) => return false,
+            _ => self.needs_new_signatures = true,
+        }
+        matches!(self.phase, Phase::Holds(_))
+    }
+
+    pub(super) fn take_follow(&mut self, follow: Follow, source: &mut Source, supply: &mut Supply) {
+        let was_unasked = std::mem::take(&mut self.is_unasked);
+        match &self.phase {
+            Phase::Sent(offer) if follow.confirms && offer.is_confirmed_by(&follow) => {
+                (self.confirmed, self.last_transfer_failed) = (offer.newest_version(), false);
+                self.phase = Phase::Holds(Arc::clone(offer));
+                self.set_behind_since(self.outdated_at, supply);
+            }
+            Phase::Holds(offer) if follow.confirms && offer.is_confirmed_by(&follow) => {}
+            // The relay asked for the channel while the center's own snapshot of it was on its way.
+            _ if was_unasked && !follow.confirms && follow.stable.is_none() => {}
+            // A relay that refuses every transfer must not be sent them in a tight loop.
+            _ if follow.confirms && std::mem::replace(&mut self.last_transfer_failed, true) => {
+                self.rest(follow, supply)
+            }
+            _ => self.start_from(follow, source, supply),
+        }
+    }
+
+    pub(super) fn take_prepared(&mut self, prepared: Prepared, source: &mut Source, supply: &mut Supply) {
+        let Phase::Preparing(awaited) = self.phase else { return };
+        match prepared {
+            Prepared::Transfer { ticket, transfer, offer } if ticket == awaited => {
+                supply.outbox.send(self.link, Down::Transfer(*transfer));
+                self.phase = Phase::Sent(offer);
+            }
+            Prepared::Origin { ticket, follow, origin } if ticket == awaited => match origin {
+                Ok(Origin::Foreign) if follow.stable.iter().any(|it| shows_divergence(it, supply)) => {
+                    self.park_diverged(&follow, supply);
+                }
+                Ok(_) => self.send_snapshot(source, supply),
+                Err(_) => self.rest(*follow, supply),
+            },
+            _ => {}
+        }
+    }
+
+    pub(super) fn send_snapshot(&mut self, source: &mut Source, supply: &mut Supply) {
+        self.transfer(Work::ready(Base::default()), source, supply);
+    }
+
+    pub(super) fn set_behind_since(&mut self, since: Option<Instant>, supply: &mut Supply) {
+        let before = std::mem::replace(&mut self.behind_since, since);
+        if let Some(link) = supply.relays.link_mut(self.link).filter(|_| before != since) {
+            link.move_behind(&supply.log.channel, before, since);
+        }
+    }
+
+    fn is_outdated(&self, offer: &Offer, source: &Source) -> bool {
+        self.needs_new_signatures || offer.revision() != source.revision
+    }
+
+    /// Finds where to start from, given what the relay says that it holds.
+    fn start_from(&mut self, follow: Follow, source: &mut Source, supply: &mut Supply) {
+        self.confirmed = Version::ZERO;
+        if !supply.has_room_for_job(self.link) {
+            return self.rest(follow, supply);
+        }
+        let log = supply.log;
+        let is_foreign = |it: &&SignedPosition| {
+            matches!(log.origin_of(it.position).run_if_light(), Ok(Ok(Origin::Foreign)))
+        };
+        if follow
+            .candidate
+            .iter()
+            .chain(&follow.stable)
+            .filter(is_foreign)
+            .any(|it| shows_divergence(it, supply))
+        {
+            return self.park_diverged(&follow, supply);
+        }
+        let Some(stable) = position_of(follow.stable.as_ref()) else {
+            return self.send_snapshot(source, supply);
+        };
+        match log.origin_of(stable).run_if_light() {
+            Ok(Ok(Origin::Ours)) if !follow.snapshot => {
+                self.catch_up(stable.version, &follow, source, supply)
+            }
+            Ok(_) => self.send_snapshot(source, supply),
+            Err(reading) => {
+                let (ticket, follow) = (self.wait_for_job(source), Box::new(follow));
+                supply
+                    .start(self.link, reading.map(move |origin| Prepared::Origin { ticket, follow, origin }));
+            }
+        }
+    }
+
+    /// Sends the difference from `version`, which history holds, or a snapshot where that is cheaper.
+    fn catch_up(&mut self, version: Version, follow: &Follow, source: &mut Source, supply: &mut Supply) {
+        let (offer, candidate) = (source.offer(supply), position_of(follow.candidate.as_ref()));
+        let wanted = offer.stable_position();
+        let base = if wanted == position_of(follow.stable.as_ref()) || wanted == candidate {
+            Work::ready(offer.own_base(candidate))
+        } else if let Some(rewind) = supply.log.worthwhile_rewind_to(version) {
+            Work::reading(rewind.scan(), move |rows| match rows.and_then(|rows| rewind.content(&rows)) {
+                Ok(content) => Base::rebuilt(version, content, candidate),
+                Err(_) => Base::default(),
+            })
+        } else {
+            Work::ready(Base::default())
+        };
+        self.transfer(base, source, supply);
+    }
+
+    fn transfer(&mut self, base: Work<Base>, source: &mut Source, supply: &mut Supply) {
+        let offer = source.offer(supply);
+        (self.outdated_at, self.needs_new_signatures) = (None, false);
+        self.set_behind_since(self.behind_since.or(Some(supply.now.instant)), supply);
+        let base = match base.run_if_light() {
+            Ok(base) if offer.is_light_from(&base) => {
+                supply.outbox.send(self.link, Down::Transfer(offer.transfer_from(&base)));
+                self.phase = Phase::Sent(offer);
+                return;
+            }
+            Ok(base) => Work::new(|| base),
+            Err(work) => work,
+        };
+        let ticket = self.wait_for_job(source);
+        let prepare =
+            move |base| Prepared::Transfer { ticket, transfer: Box::new(offer.transfer_from(&base)), offer };
+        supply.start(self.link, base.map(prepare));
+    }
+
+    fn wait_for_job(&mut self, source: &mut Source) -> u32 {
+        source.last_ticket = source.last_ticket.wrapping_add(1);
+        self.phase = Phase::Preparing(source.last_ticket);
+        source.last_ticket
+    }
+
+    fn rest(&mut self, follow: Follow, supply: &Supply) {
+        self.phase = Phase::Resting(supply.now.after(REST), Box::new(follow));
+    }
+
+    fn park_diverged(&mut self, follow: &Follow, supply: &mut Supply) {
+        self.set_behind_since(None, supply);
+        self.phase = Phase::Diverged(position_of(follow.stable.as_ref()).unwrap_or_default().version);
+        supply.outbox.send(self.link, Down::Diverged(supply.log.channel.clone()));
+    }
+}
+
+/// Notes a position that the center's history lacks, if the center did sign it and no recovery has passed it.
+fn shows_divergence(foreign: &SignedPosition, supply: &mut Supply) -> bool {
+    supply.signer.has_signed(&supply.log.channel, foreign) && supply.note_foreign(foreign.position.version)
+}

@@ -1,0 +1,140 @@
+//! The feed: keeping the relays' copies of one channel equal to what its log has committed.
+//!
+//! The center holds a position for each relay, never a queue. One transfer is in flight, and once it
+//! is confirmed the next is the net difference to the newest state, however many versions that spans.
+
+mod follower;
+mod lookup;
+mod offer;
+mod supply;
+
+use std::time::Instant;
+
+use deltafan_core::Version;
+use deltafan_link::{Follow, Lookup};
+use smallvec::SmallVec;
+
+use self::follower::{Follower, Source};
+pub(crate) use self::supply::{Prepared, Supply};
+use super::link::LinkId;
+use super::log::Committed;
+use super::relays::Relays;
+
+#[derive(Debug, Default)]
+pub(crate) struct Feed {
+    /// Sorted by link.
+    followers: SmallVec<[Follower; 1]>,
+    source: Source,
+}
+
+impl Feed {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.followers.is_empty()
+    }
+
+    /// The newest version that the link's relay is known to hold.
+    pub(crate) fn confirmed_by(&self, link: LinkId) -> Version {
+        self.follower(link).map_or(Version::ZERO, Follower::confirmed)
+    }
+
+    pub(crate) fn has_diverged(&self, link: LinkId) -> bool {
+        self.follower(link).is_some_and(|follower| follower.diverged_at().is_some())
+    }
+
+    /// The link whose relay has the highest stable version of another history.
+    pub(crate) fn furthest_diverged(&self) -> Option<LinkId> {
+        self.followers
+            .iter()
+            .filter_map(|it| Some((it.diverged_at()?, it.link())))
+            .max()
+            .map(|(_, link)| link)
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.followers.iter().filter_map(|follower| follower.deadline(&self.source)).min()
+    }
+
+    /// Marks what the relays hold as out of date.
+    pub(crate) fn revise(&mut self) {
+        self.source.revise();
+    }
+
+    /// Drops the followers whose links have ended, and sends the newest state to those that are ready for it.
+    pub(crate) fn advance(&mut self, supply: &mut Supply) {
+        self.followers.retain(|follower| supply.relays.link(follower.link()).is_some());
+        self.followers.iter_mut().for_each(|follower| follower.advance(&mut self.source, supply));
+    }
+
+    pub(crate) fn follow(&mut self, link: LinkId, follow: Follow, supply: &mut Supply) {
+        let place = self.place_of(link).unwrap_or_else(|place| self.add(place, link, supply));
+        self.followers[place].take_follow(follow, &mut self.source, supply);
+    }
+
+    pub(crate) fn unfollow(&mut self, id: LinkId, supply: &mut Supply) {
+        let Ok(place) = self.place_of(id) else { return };
+        self.followers.remove(place).set_behind_since(None, supply);
+        if let Some(link) = supply.relays.link_mut(id) {
+            link.unfollow(&supply.log.channel);
+        }
+    }
+
+    /// Whether the link follows the channel, or its relay wants that without an edge's asking.
+    pub(crate) fn concerns(&self, id: LinkId, log: &Committed, relays: &Relays) -> bool {
+        // Once it has announced its edges the relay has asked for all that it holds, so a push overwrites nothing.
+        let link = relays.link(id).filter(|link| link.has_announced_all() && log.head.exists());
+        self.place_of(id).is_ok()
+            || link.is_some_and(|link| log.head.record.public || link.keeps_warm(&log.channel))
+    }
+
+    /// Sends the channel if it concerns the link, whose relay lacks it or has it under former signing keys.
+    /// Returns whether a transfer is about to leave for that.
+    pub(crate) fn bring_up_to_date(&mut self, link: LinkId, supply: &mut Supply) -> bool {
+        match self.place_of(link) {
+            Ok(place) => self.followers[place].refresh(supply),
+            Err(place) if self.concerns(link, supply.log, supply.relays) => {
+                self.add(place, link, supply);
+                self.followers[place].push(&mut self.source, supply);
+                true
+            }
+            Err(_) => false,
+        }
+    }
+
+    /// Follows a recovery.
+    pub(crate) fn restart_diverged(&mut self, supply: &mut Supply) {
+        for follower in self.followers.iter_mut().filter(|follower| follower.diverged_at().is_some()) {
+            follower.send_snapshot(&mut self.source, supply);
+        }
+    }
+
+    pub(crate) fn look_up(&self, link: LinkId, lookup: Lookup, supply: &mut Supply) {
+        lookup::look_up(link, lookup, self.has_diverged(link), supply);
+    }
+
+    pub(crate) fn take_prepared(&mut self, id: LinkId, prepared: Prepared, supply: &mut Supply) {
+        if let Some(link) = supply.relays.link_mut(id) {
+            link.end_job();
+        }
+        match (prepared, self.place_of(id)) {
+            (Prepared::LookedUp(lookup, outcome), _) => lookup::reply(id, *lookup, outcome, supply),
+            (prepared, Ok(place)) => self.followers[place].take_prepared(prepared, &mut self.source, supply),
+            (prepared, Err(_)) => crate::blocking::drop_elsewhere(prepared),
+        }
+    }
+
+    fn add(&mut self, place: usize, id: LinkId, supply: &mut Supply) -> usize {
+        if let Some(link) = supply.relays.link_mut(id) {
+            link.follow(&supply.log.channel);
+        }
+        self.followers.insert(place, Follower::new(id, supply.now.instant));
+        place
+    }
+
+    fn place_of(&self, link: LinkId) -> Result<usize, usize> {
+        self.followers.binary_search_by_key(&link, Follower::link)
+    }
+
+    fn follower(&self, link: LinkId) -> Option<&Follower> {
+        self.place_of(link).ok().map(|place| &self.followers[place])
+    }
+}

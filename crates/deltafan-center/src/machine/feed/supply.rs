@@ -1,0 +1,64 @@
+//! What a feed works with, and what it asks for.
+
+use std::sync::Arc;
+
+use deltafan_api::Refusal;
+use deltafan_core::Version;
+use deltafan_link::{Follow, Lookup, LookupOutcome, Transfer};
+
+use super::offer::Offer;
+use crate::machine::link::{Link, LinkId};
+use crate::machine::log::{Committed, Origin};
+use crate::machine::outbox::Outbox;
+use crate::machine::relays::Relays;
+use crate::machine::signer::Signer;
+use crate::machine::time::Now;
+use crate::machine::work::Work;
+
+pub(crate) struct Supply<'a> {
+    pub(crate) log: &'a Committed,
+    pub(crate) signer: &'a Signer,
+    pub(crate) relays: &'a mut Relays,
+    pub(crate) outbox: &'a mut Outbox,
+    pub(crate) now: Now,
+    /// Gains the work to run for each link. Its result goes to [`Feed::take_prepared`](super::Feed::take_prepared).
+    pub(crate) jobs: Vec<(LinkId, Work<Prepared>)>,
+    /// Gains the highest version that the center signed and its history lacks.
+    pub(crate) foreign: Option<Version>,
+}
+
+/// The result of a feed's job. A ticket tells whether its follower still waits for it.
+pub(crate) enum Prepared {
+    Transfer {
+        ticket: u32,
+        transfer: Box<Transfer>,
+        offer: Arc<Offer>,
+    },
+    /// The origin of the stable version that a relay follows from.
+    Origin {
+        ticket: u32,
+        follow: Box<Follow>,
+        origin: Result<Origin, Refusal>,
+    },
+    LookedUp(Box<Lookup>, LookupOutcome),
+}
+
+impl Supply<'_> {
+    pub(super) fn has_room_for_job(&self, link: LinkId) -> bool {
+        self.relays.link(link).is_some_and(Link::has_room_for_job)
+    }
+
+    pub(super) fn start(&mut self, id: LinkId, work: Work<Prepared>) {
+        if let Some(link) = self.relays.link_mut(id) {
+            link.start_job();
+            self.jobs.push((id, work));
+        }
+    }
+
+    /// Notes a version from another history. Returns false if a recovery has dealt with it already.
+    pub(super) fn note_foreign(&mut self, version: Version) -> bool {
+        let is_new = version >= self.log.head.record.recovered_at();
+        self.foreign = self.foreign.max(is_new.then_some(version));
+        is_new
+    }
+}

@@ -1,0 +1,109 @@
+//! An entry: what the ledger knows of one edge on one channel.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use deltafan_api::EdgeState;
+use deltafan_core::{EdgeId, Labels, TokenId};
+
+use super::cohorts::CohortId;
+use super::standing::{Standing, Target};
+use crate::machine::time::WallMs;
+
+const GAVE_UP: &str = "redelivery gave up: the edge never answered";
+
+/// An entry's number within its channel. It is reused once the edge is forgotten.
+pub(crate) type EntryId = u32;
+
+/// A reason or a result. A `String` behind the pointer keeps the pointer to one word.
+pub(super) type Text = Option<Arc<String>>;
+
+/// What many entries have in common, and so share.
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Profile {
+    /// Kept for each channel, since relays judge an edge by the labels of each connection.
+    pub(super) labels: Labels,
+    /// The token whose limit the entry counts against. `None` if that is bound to the edge.
+    pub(super) token: Option<TokenId>,
+}
+
+/// The part of an entry that seldom changes.
+#[derive(Debug, Clone)]
+pub(super) struct Details {
+    pub(super) edge: EdgeId,
+    pub(super) profile: Arc<Profile>,
+    /// When it last came online or stopped being so.
+    pub(super) seen_at: WallMs,
+    pub(super) reason: Text,
+}
+
+/// The part that every ack changes. It is stored apart, so that an ack touches little memory.
+#[derive(Debug, Clone)]
+pub(super) struct Progress {
+    pub(super) cohort: CohortId,
+    /// The probes since it last came or made progress.
+    pub(super) tries: u8,
+    /// When it last came, made progress or was probed.
+    pub(super) quiet_since: Instant,
+    /// Zero if it has never acked.
+    pub(super) acked_at: WallMs,
+    pub(super) result: Text,
+}
+
+impl Progress {
+    pub(super) fn restart_redelivery(&mut self, now: Instant) {
+        (self.quiet_since, self.tries) = (now, 0);
+    }
+}
+
+/// One entry, for reading.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Entry<'a> {
+    pub(crate) id: EntryId,
+    pub(crate) standing: &'a Standing,
+    pub(super) details: &'a Details,
+    pub(super) progress: &'a Progress,
+}
+
+impl<'a> Entry<'a> {
+    pub(crate) fn edge(&self) -> &'a EdgeId {
+        &self.details.edge
+    }
+
+    pub(crate) fn labels(&self) -> &'a Labels {
+        &self.details.profile.labels
+    }
+
+    pub(crate) fn seen_at(&self) -> WallMs {
+        self.details.seen_at
+    }
+
+    pub(crate) fn acked_at(&self) -> Option<WallMs> {
+        Some(self.progress.acked_at).filter(|at| *at != WallMs::default())
+    }
+
+    /// When an edge that is not online was last known to be there.
+    pub(crate) fn last_contact(&self) -> WallMs {
+        self.details.seen_at.max(self.progress.acked_at)
+    }
+
+    /// The probes that it has ignored, and since when it has been quiet.
+    pub(crate) fn silence(&self) -> (u8, Instant) {
+        (self.progress.tries, self.progress.quiet_since)
+    }
+
+    pub(crate) fn result(&self) -> Option<&'a str> {
+        self.progress.result.as_deref().map(String::as_str)
+    }
+
+    /// Why it is in the state `failed`, if it is.
+    pub(crate) fn reason(&self, target: Target) -> Option<&'a str> {
+        match self.standing.state(target) {
+            EdgeState::Failed if self.standing.answers.rejected() >= target.version => {
+                self.details.reason.as_deref().map(String::as_str)
+            }
+            EdgeState::Failed => Some(GAVE_UP),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Writing the ledger behind.
+//!
+//! A *round* starts once changes have had a moment to gather. It writes every page that was unsaved
+//! then, in batches that are encoded by jobs, and at its end tells the relays which reports are settled.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use deltafan_core::ChannelName;
+use deltafan_link::Down;
+
+use super::books::Books;
+use super::pages::Unsaved;
+use crate::machine::link::LinkId;
+use crate::machine::outbox::Outbox;
+use crate::machine::relays::{RelayId, Relays};
+use crate::machine::settings::Settings;
+use crate::machine::time::Now;
+use crate::machine::work::Work;
+use crate::store::Batch;
+
+#[derive(Debug)]
+struct Round {
+    channels: BTreeSet<ChannelName>,
+    /// Where to go on in the first of `channels`.
+    next_page: usize,
+    changed_relays: BTreeSet<RelayId>,
+    /// Their rows go in the last batch, after every page that named them.
+    forgotten_relays: BTreeSet<RelayId>,
+    /// The newest report of each shard that the round covers.
+    reports: BTreeMap<(LinkId, u32), u64>,
+    /// The pages of the batch in flight, if there is one.
+    writing: Option<Vec<(ChannelName, usize, Unsaved)>>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Saver {
+    /// When the next round starts, or the present one tries again.
+    due_at: Option<Instant>,
+    round: Option<Round>,
+    is_resting: bool,
+}
+
+impl Saver {
+    /// Makes sure that a round starts by `at`.
+    pub(super) fn schedule(&mut self, at: Instant) {
+        self.due_at = Some(self.due_at.map_or(at, |due| due.min(at)));
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.due_at.is_none() && self.round.is_none()
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.due_at.filter(|_| self.round.is_none() || self.is_resting)
+    }
+
+    /// The next batch to encode and commit, if one is due.
+    pub(super) fn next_batch(
+        &mut self,
+        books: &mut Books,
+        relays: &mut Relays,
+        outbox: &mut Outbox,
+        settings: &Settings,
+        now: Now,
+    ) -> Option<Work<Batch>> {
+        if now.has_reached(self.deadline()) {
+            if self.round.is_none() {
+                let ((unsaved, reports), channels) = (relays.take_unsaved(), books.take_unsaved());
+                let (changed_relays, forgotten_relays) =
+                    unsaved.iter().partition(|id| relays.sites().contains(**id));
+                self.round = Some(Round {
+                    channels,
+                    next_page: 0,
+                    changed_relays,
+                    forgotten_relays,
+                    reports,
+                    writing: None,
+                });
+                self.due_at = None;
+            }
+            self.is_resting = false;
+        }
+        let round = self.round.as_mut().filter(|round| round.writing.is_none() && !self.is_resting)?;
+
+        let (mut pages, mut visits) = (Vec::new(), 0..settings.slice_edges.div_ceil(4));
+        while let Some(channel) = visits.next().and(round.channels.first().cloned()) {
+            let first = round.next_page;
+            match books.edit(&channel, settings, now, |book, _| book.entries_mut().take_unsaved_page(first)) {
+                Some(page) => {
+                    round.next_page = page.number + 1;
+                    pages.push((channel, page));
+                }
+                None => (_, round.next_page) = (round.channels.pop_first(), 0),
+            }
+        }
+
+        // A page may name a relay that has joined since the round began.
+        let joined = relays.unsaved().iter().filter(|_| !pages.is_empty());
+        let present = round.changed_relays.iter().chain(joined).filter(|id| relays.sites().contains(**id));
+        let forgotten = round.forgotten_relays.iter().filter(|_| round.channels.is_empty());
+        let mut batch = Batch::new();
+        present.chain(forgotten).for_each(|id| relays.write(*id, &mut batch));
+        if batch.is_empty() && pages.is_empty() && round.channels.is_empty() {
+            self.end_round(outbox);
+            return self.next_batch(books, relays, outbox, settings, now);
+        }
+        round.writing =
+            Some(pages.iter().map(|(name, page)| (name.clone(), page.number, page.unsaved)).collect());
+        Some(Work::new(move || {
+            pages.iter().for_each(|(channel, page)| page.write(channel.as_str(), &mut batch));
+            batch
+        }))
+    }
+
+    /// Takes the outcome of the batch in flight.
+    pub(super) fn committed(
+        &mut self,
+        is_durable: bool,
+        books: &mut Books,
+        outbox: &mut Outbox,
+        settings: &Settings,
+        now: Now,
+    ) {
+        let Some((pages, round)) = self.round.as_mut().and_then(|round| Some((round.writing.take()?, round)))
+        else {
+            return;
+        };
+        if is_durable {
+            if round.channels.is_empty() {
+                self.end_round(outbox);
+            }
+            return;
+        }
+        for (channel, number, unsaved) in pages {
+            books.edit(&channel, settings, now, |book, _| book.entries_mut().mark_unsaved(number, unsaved));
+            round.channels.insert(channel);
+        }
+        round.next_page = 0;
+        (self.due_at, self.is_resting) = (Some(now.after(settings.ledger_delay)), true);
+    }
+
+    fn end_round(&mut self, outbox: &mut Outbox) {
+        for ((link, shard), sequence) in self.round.take().into_iter().flat_map(|round| round.reports) {
+            outbox.send(link, Down::Settled { shard, sequence });
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Deleting a channel, and erasing its rows.
+//!
+//! The store has one writer, so a large channel's rows go in many small commits, after the one that
+//! deletes it. Its record says so meanwhile, which lets a restarted center finish the job.
+
+use std::collections::BTreeSet;
+
+use deltafan_api::{Cause, Refusal};
+use deltafan_core::Content;
+
+use super::expiries::ExpiryChange;
+use super::proposal::{Drafting, Edit, Proposal};
+use super::state::Record;
+use super::tip::Tip;
+use crate::machine::work::Work;
+use crate::store::{Batch, Scan, Table};
+
+/// The tables whose rows grow with the content.
+pub(super) const LARGE_TABLES: [Table; 3] = [Table::Values, Table::History, Table::Expiries];
+/// One commit erases about this much.
+const STEP_BYTES: usize = 1 << 20;
+
+/// Publishes a last, empty version. Only what keeps versions and numbers from being reused stays.
+pub(crate) fn delete(tip: &Tip, author: String) -> Result<Drafting, Refusal> {
+    tip.check_writable(None)?;
+    tip.check_exists()?;
+    let mut proposal = Proposal::new(tip, author, Cause::Deletion)?;
+    let (keys, bytes) = (proposal.base().len(), proposal.base().size_bytes() as u64);
+    let is_large =
+        keys > tip.settings.slice_edges || bytes + tip.committed.history.undo_bytes() > STEP_BYTES as u64;
+    proposal.record = Record {
+        erased_below: proposal.version,
+        last_message: proposal.record.last_message,
+        jumps: proposal.record.jumps,
+        creator: proposal.record.creator,
+        is_erasing: is_large,
+        ..Record::default()
+    };
+    proposal.expiries = Some(ExpiryChange::Replace(BTreeSet::new()));
+
+    let mut batch = Batch::new();
+    let large_tables = LARGE_TABLES.into_iter().filter(|_| !is_large);
+    for table in large_tables.chain([Table::Versions, Table::Outcomes]) {
+        batch.erase_scope(table, tip.channel.as_str());
+    }
+    Ok(proposal.with_rows(Content::default(), keys as u64, 0, batch).ready())
+}
+
+/// Erases the first rows of the table at `place` in [`LARGE_TABLES`]. The edit is empty if it has none.
+pub(super) fn erase_some(tip: &Tip, place: usize) -> Drafting {
+    let (channel, mut batch) = (tip.channel.clone(), Batch::new());
+    let Some(&table) = LARGE_TABLES.get(place) else {
+        // This also takes the values out of the store's log.
+        LARGE_TABLES.into_iter().for_each(|table| batch.erase_scope(table, channel.as_str()));
+        return Edit { batch, ..Edit::of_record(Record { is_erasing: false, ..tip.state.record.clone() }) }
+            .ready();
+    };
+    let scan = Scan::scope(table, channel.as_str()).first_page(tip.settings.slice_edges, STEP_BYTES);
+    Work::reading(Some(scan), move |rows| {
+        if let Some(last) = rows?.pop() {
+            batch.delete_range(table, channel.as_str(), [], [&last.key[..], &[0]].concat());
+        }
+        Ok(Edit { batch, ..Edit::default() })
+    })
+}

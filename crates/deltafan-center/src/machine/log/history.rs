@@ -1,0 +1,206 @@
+//! A channel's recent versions. Memory holds only an index of them; values and notes stay in the store.
+
+use std::collections::VecDeque;
+
+use deltafan_api::Cause;
+use deltafan_core::{Digest, Position, Version};
+use serde::{Deserialize, Serialize};
+
+use super::fingerprints::write_fingerprints;
+use crate::machine::ledger::Outcome;
+use crate::machine::rows::{self, BadRow};
+use crate::machine::settings::Settings;
+use crate::machine::time::WallMs;
+use crate::store::{Batch, Row, Table};
+
+/// A rollout needs the newest version and the one before.
+const MIN_VERSIONS: usize = 2;
+/// A full history drops this fraction of its versions at once, which makes for fewer, larger deletes.
+const TRIM_FRACTION: usize = 16;
+/// Up to this many outcomes outlive their versions, so that a late wait still learns of a rollback.
+const LINGERING_OUTCOMES: usize = 100;
+
+/// The stored account of one version.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct VersionRow {
+    pub(crate) digest: Digest,
+    pub(crate) published_at: WallMs,
+    pub(crate) author: String,
+    pub(crate) message: Option<String>,
+    pub(crate) cause: Cause,
+    pub(crate) changes: u64,
+    pub(crate) restored: Option<Version>,
+    pub(crate) undo_bytes: u64,
+}
+
+/// What memory holds of one version.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Summary {
+    pub(crate) position: Position,
+    pub(crate) published_at: WallMs,
+    pub(crate) restored: Option<Version>,
+    pub(super) undo_bytes: u64,
+}
+
+impl Summary {
+    pub(super) fn of(version: Version, row: &VersionRow) -> Self {
+        Self {
+            position: Position { version, digest: row.digest },
+            published_at: row.published_at,
+            restored: row.restored,
+            undo_bytes: row.undo_bytes,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    /// Oldest first. The last is the channel's newest version.
+    summaries: VecDeque<Summary>,
+    undo_bytes: u64,
+    /// Sorted by version.
+    outcomes: VecDeque<(Version, Outcome)>,
+}
+
+/// What one commit drops from history.
+#[derive(Debug, Default)]
+pub(super) struct Trim {
+    dropped: Vec<Position>,
+    /// Outcomes below this go too.
+    first_outcome: Version,
+}
+
+impl History {
+    pub(super) fn load_version(&mut self, row: &Row) -> Result<(), BadRow> {
+        self.push(Summary::of(version_of(row)?, &rows::decode(&row.value)?));
+        Ok(())
+    }
+
+    pub(super) fn load_outcome(&mut self, row: &Row) -> Result<(), BadRow> {
+        self.outcomes.push_back((version_of(row)?, rows::decode(&row.value)?));
+        Ok(())
+    }
+
+    pub(crate) fn summaries(&self) -> impl DoubleEndedIterator<Item = &Summary> {
+        self.summaries.iter()
+    }
+
+    pub(crate) fn summaries_above(&self, version: Version) -> impl Iterator<Item = &Summary> {
+        self.summaries.range(self.summaries.partition_point(|summary| summary.position.version <= version)..)
+    }
+
+    pub(crate) fn summary(&self, version: Version) -> Option<&Summary> {
+        let place = self.summaries.binary_search_by_key(&version, |summary| summary.position.version).ok()?;
+        self.summaries.get(place)
+    }
+
+    pub(crate) fn published_at(&self, version: Version) -> Option<WallMs> {
+        self.summary(version).map(|summary| summary.published_at)
+    }
+
+    pub(crate) fn outcome(&self, version: Version) -> Option<&Outcome> {
+        let place = self.outcomes.binary_search_by_key(&version, |(own, _)| *own).ok()?;
+        Some(&self.outcomes[place].1)
+    }
+
+    pub(crate) fn is_rolled_back(&self, version: Version) -> bool {
+        self.outcome(version).is_some_and(|outcome| outcome.rolled_back)
+    }
+
+    /// The size of all that the store holds to undo versions.
+    pub(super) fn undo_bytes(&self) -> u64 {
+        self.undo_bytes
+    }
+
+    /// Where a bare rollback goes: the newest earlier content that differs and was not rolled back.
+    pub(super) fn rollback_target(&self, erased_below: Version) -> Option<Version> {
+        let mut summaries = self.summaries().rev().peekable();
+        let mut unwanted = vec![summaries.peek()?.position.digest];
+        // What lies between a rollback and the version that it restored was given up along with it.
+        let mut ceiling = Version::MAX;
+        for summary in summaries.take_while(|summary| summary.position.version > erased_below) {
+            let (version, digest) = (summary.position.version, summary.position.digest);
+            if self.is_rolled_back(version) {
+                unwanted.push(digest);
+            }
+            if version > ceiling {
+                continue;
+            }
+            if !unwanted.contains(&digest) {
+                return Some(version);
+            }
+            ceiling = summary.restored.unwrap_or(version);
+        }
+        None
+    }
+
+    /// Picks what must go to make room for `added`, and all from before a deletion.
+    pub(super) fn plan_trim(&self, added: &[Summary], erased_below: Version, settings: &Settings) -> Trim {
+        let mut versions = self.summaries.len() + added.len();
+        let mut bytes = self.undo_bytes + added.iter().map(|summary| summary.undo_bytes).sum::<u64>();
+        let limit = settings.history_versions;
+        let wanted = if versions > limit { limit - limit / TRIM_FRACTION } else { versions };
+
+        let mut dropped = Vec::new();
+        for summary in self.summaries.iter().chain(added) {
+            let is_surplus = versions > MIN_VERSIONS && (versions > wanted || bytes > settings.history_bytes);
+            if !is_surplus && summary.position.version >= erased_below {
+                break;
+            }
+            (versions, bytes) = (versions - 1, bytes - summary.undo_bytes);
+            dropped.push(summary.position);
+        }
+        let Some(last_dropped) = dropped.last() else { return Trim::default() };
+        let lingering =
+            self.outcomes.len().checked_sub(LINGERING_OUTCOMES).map(|place| self.outcomes[place].0);
+        Trim {
+            first_outcome: lingering.unwrap_or_default().min(last_dropped.version).max(erased_below),
+            dropped,
+        }
+    }
+
+    pub(super) fn adopt(&mut self, added: Vec<Summary>, outcomes: Vec<(Version, Outcome)>, trim: &Trim) {
+        added.into_iter().for_each(|summary| self.push(summary));
+        self.undo_bytes -=
+            self.summaries.drain(..trim.dropped.len()).map(|summary| summary.undo_bytes).sum::<u64>();
+        for (version, outcome) in outcomes {
+            match self.outcomes.binary_search_by_key(&version, |(own, _)| *own) {
+                Ok(place) => self.outcomes[place].1 = outcome,
+                Err(place) => self.outcomes.insert(place, (version, outcome)),
+            }
+        }
+        self.outcomes.drain(..self.outcomes.partition_point(|(version, _)| *version < trim.first_outcome));
+    }
+
+    fn push(&mut self, summary: Summary) {
+        make_room_for_one(&mut self.summaries);
+        self.undo_bytes += summary.undo_bytes;
+        self.summaries.push_back(summary);
+    }
+}
+
+impl Trim {
+    /// While a deleted channel `is_erasing`, what undoes its versions is left to that.
+    pub(super) fn write(&self, scope: &str, is_erasing: bool, batch: &mut Batch) {
+        let Some(last) = self.dropped.last() else { return };
+        for table in [Table::Versions].into_iter().chain((!is_erasing).then_some(Table::History)) {
+            batch.delete_range(table, scope, [], rows::number_key(last.version.get() + 1));
+        }
+        if !self.first_outcome.is_zero() {
+            batch.delete_range(Table::Outcomes, scope, [], rows::number_key(self.first_outcome.get()));
+        }
+        write_fingerprints(&self.dropped, scope, batch);
+    }
+}
+
+/// Grows a full list by an eighth and not by double, since every idle channel pays for the slack.
+pub(super) fn make_room_for_one<Item>(list: &mut VecDeque<Item>) {
+    if list.len() == list.capacity() {
+        list.reserve_exact(list.len() / 8 + 1);
+    }
+}
+
+/// The version that a row's key starts with.
+pub(crate) fn version_of(row: &Row) -> Result<Version, BadRow> {
+    Version::try_from(rows::key_number(&row.key)?).map_err(BadRow::damaged)
+}

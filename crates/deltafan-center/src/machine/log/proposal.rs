@@ -1,0 +1,190 @@
+//! The path that every write takes: it is proposed, then drafted into an edit, which the log commits.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use deltafan_api::{Cause, ErrorCode, Published, Recovered, Refusal};
+use deltafan_core::{Change, ChannelName, Content, Position, Version};
+
+use super::expiries::ExpiryChange;
+use super::history::{Summary, VersionRow};
+use super::state::{Edition, Record};
+use super::tip::Tip;
+use super::values::{write_undo, write_value};
+use crate::machine::ledger::Outcome;
+use crate::machine::request::Reply;
+use crate::machine::rows;
+use crate::machine::time::WallMs;
+use crate::machine::work::Work;
+use crate::store::{Batch, Table};
+
+const MAX_NOTE_BYTES: usize = 4096;
+/// Work of up to about this many bytes hashed or copied is quicker done than handed over.
+const LIGHT_WORK_BYTES: usize = 1 << 20;
+const LIGHT_CHANGES: usize = 64;
+
+/// The work that turns a write into an edit.
+pub(crate) type Drafting = Work<Result<Edit, Refusal>>;
+
+/// What one write changes, ready to be committed. The default changes nothing.
+#[derive(Default)]
+pub(crate) struct Edit {
+    pub(super) record: Option<Record>,
+    pub(super) version: Option<(Summary, Edition)>,
+    pub(super) outcome: Option<(Version, Outcome)>,
+    pub(super) expiries: Option<ExpiryChange>,
+    pub(super) batch: Batch,
+    /// `None` where the caller is to get the rollout, as it stands once the edit is durable.
+    pub(super) reply: Option<Reply>,
+}
+
+impl Edit {
+    pub(crate) fn of_record(record: Record) -> Self {
+        Self { record: Some(record), ..Self::default() }
+    }
+
+    pub(crate) fn makes_a_version(&self) -> bool {
+        self.version.is_some()
+    }
+
+    /// Also stores how the edges stood with `version`.
+    pub(crate) fn with_outcome(self, version: Version, outcome: Outcome) -> Self {
+        Self { outcome: Some((version, outcome)), ..self }
+    }
+
+    pub(crate) fn replying_with_rollout(self) -> Self {
+        Self { reply: None, ..self }
+    }
+
+    pub(crate) fn ready(self) -> Drafting {
+        Work::ready(Ok(self))
+    }
+}
+
+/// All that is known of a version before its content is.
+pub(crate) struct Proposal {
+    channel: ChannelName,
+    base: Arc<Edition>,
+    /// False where there is no earlier content to return to.
+    keeps_undo: bool,
+    cause: Cause,
+    author: String,
+    message: Option<String>,
+    published_at: WallMs,
+    pub(crate) version: Version,
+    pub(crate) restored: Option<Version>,
+    /// The channel's next record, but for its position.
+    pub(crate) record: Record,
+    pub(super) expiries: Option<ExpiryChange>,
+}
+
+pub(crate) fn version_after(version: Version, steps: u64) -> Result<Version, Refusal> {
+    let exhausted =
+        || Refusal::new(ErrorCode::Conflict, "the channel has used up its versions; use another name");
+    version.checked_add(steps).ok_or_else(exhausted)
+}
+
+/// Whether applying `changes` to `content` is too little work to be worth a job.
+pub(super) fn is_light(content: &Content, changes: &[Change]) -> bool {
+    // A change rehashes one of 256 groups of 64-byte leaves, and copies the value that it replaces.
+    let cost = |change: &Change| {
+        content.len() / 4 + change.size_bytes() + content.get(change.key.as_str()).map_or(0, Bytes::len)
+    };
+    changes.len() <= LIGHT_CHANGES && changes.iter().map(cost).sum::<usize>() <= LIGHT_WORK_BYTES
+}
+
+impl Proposal {
+    /// Proposes the version after the tip.
+    pub(crate) fn new(tip: &Tip, author: String, cause: Cause) -> Result<Self, Refusal> {
+        Ok(Self {
+            channel: tip.channel.clone(),
+            base: Arc::clone(&tip.state.newest),
+            keeps_undo: tip.state.exists(),
+            cause,
+            author,
+            message: None,
+            published_at: tip.now,
+            version: version_after(tip.state.version(), 1)?,
+            restored: None,
+            record: tip.state.record.clone(),
+            expiries: None,
+        })
+    }
+
+    pub(crate) fn with_note(self, message: Option<String>) -> Result<Self, Refusal> {
+        if message.as_ref().is_some_and(|message| message.len() > MAX_NOTE_BYTES) {
+            let text = format!("a version's message may have at most {MAX_NOTE_BYTES} bytes");
+            return Err(Refusal::new(ErrorCode::TooLarge, text));
+        }
+        Ok(Self { message, ..self })
+    }
+
+    /// The content before this version.
+    pub(super) fn base(&self) -> &Content {
+        &self.base.content
+    }
+
+    pub(crate) fn with_content(self, content: Content) -> Edit {
+        let changes = self.base().diff(&content);
+        self.with_changes(content, changes)
+    }
+
+    /// `changes` must be the net difference from the base to `content`.
+    pub(super) fn with_changes(self, content: Content, changes: Vec<Change>) -> Edit {
+        if changes.is_empty() && matches!(self.cause, Cause::Publish | Cause::Rollback) {
+            let unchanged = describe(self.channel, self.record.position, false);
+            return Edit { reply: Some(Reply::Published(unchanged)), ..Edit::default() };
+        }
+        let (scope, mut batch, count) = (self.channel.as_str(), Batch::new(), changes.len() as u64);
+        let undo_bytes = if self.keeps_undo {
+            write_undo(scope, self.version, self.base(), &changes, &mut batch)
+        } else {
+            0
+        };
+        changes.into_iter().for_each(|change| write_value(scope, change, &mut batch));
+        if let Some(expiries) = &self.expiries {
+            expiries.write(scope, &mut batch);
+        }
+        self.with_rows(content, count, undo_bytes, batch)
+    }
+
+    /// `batch` must take the store's values and expiries from the base to `content`.
+    pub(super) fn with_rows(self, content: Content, changes: u64, undo_bytes: u64, mut batch: Batch) -> Edit {
+        let Self { channel, base, cause, author, message, published_at, version, restored, .. } = self;
+        let position = Position { version, digest: content.digest() };
+        let row = VersionRow {
+            digest: position.digest,
+            published_at,
+            author,
+            message,
+            cause,
+            changes,
+            restored,
+            undo_bytes,
+        };
+        batch.put(Table::Versions, channel.as_str(), rows::number_key(version.get()), rows::encode(&row));
+
+        let published = Published {
+            rolling_out: self.record.live_rollout().is_some(),
+            number: (cause == Cause::Message).then_some(self.record.last_message),
+            restored,
+            ..describe(channel, position, true)
+        };
+        let reply = match cause {
+            Cause::Recovery => Reply::Recovered(Recovered { channels: vec![published], refused: Vec::new() }),
+            _ => Reply::Published(published),
+        };
+        Edit {
+            record: Some(Record { position, ..self.record }),
+            version: Some((Summary::of(version, &row), Edition { content, churn: base.churn + changes })),
+            outcome: None,
+            expiries: self.expiries,
+            batch,
+            reply: Some(reply),
+        }
+    }
+}
+
+fn describe(channel: ChannelName, Position { version, digest }: Position, created: bool) -> Published {
+    Published { channel, version, digest, created, rolling_out: false, number: None, restored: None }
+}

@@ -1,0 +1,158 @@
+//! The first reply given under each idempotency key. It is committed with the write that it belongs to.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+
+use bytes::Bytes;
+use deltafan_api::{ErrorCode, Published, Refusal};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+use super::history::make_room_for_one;
+use crate::machine::request::{Idempotency, Reply, Response};
+use crate::machine::rows::{self, BadRow};
+use crate::machine::settings::Settings;
+use crate::machine::time::{Now, WallMs};
+use crate::store::{Batch, Row, Table};
+
+/// An idle channel drops old keys in batches: at most this many times within the life of a key.
+const SWEEPS: u32 = 24;
+
+/// Up to this many receipts are searched in turn, which spares a quiet channel the index.
+const UNINDEXED_RECEIPTS: usize = 32;
+
+type Hash = [u64; 2];
+
+/// An idempotency key and its request, at a size that does not depend on either.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct KeyedCall {
+    key: Hash,
+    fingerprint: Hash,
+}
+
+impl KeyedCall {
+    pub(super) fn of(idempotency: &Idempotency) -> Self {
+        let shorten = |hash: &[u8; 32]| [0, 1].map(|word| u64::from_be_bytes(hash.as_chunks().0[word]));
+        Self {
+            key: shorten(&Sha256::digest(&idempotency.key).into()),
+            fingerprint: shorten(&idempotency.fingerprint),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Receipt {
+    #[serde(rename = "claim")]
+    call: KeyedCall,
+    at: WallMs,
+    #[serde(rename = "answer")]
+    reply: Published,
+}
+
+/// Receipts are numbered in the order given, and stored under their numbers.
+#[derive(Debug, Default)]
+pub(super) struct Receipts {
+    /// The durable ones, then the staged ones.
+    receipts: VecDeque<Receipt>,
+    /// The numbers of the durable ones.
+    durable: Range<u64>,
+    /// Empty while there are few, and else complete. Never iterated, so its order cannot show.
+    numbers: HashMap<Hash, u64>,
+}
+
+impl Receipts {
+    pub(super) fn load(&mut self, row: &Row) -> Result<(), BadRow> {
+        let number = rows::key_number(&row.key)?;
+        if self.receipts.is_empty() {
+            self.durable = number..number;
+        }
+        if number != self.durable.end {
+            return Err(BadRow::damaged("an idempotency key is missing"));
+        }
+        self.push(rows::decode(&row.value)?);
+        self.durable.end += 1;
+        Ok(())
+    }
+
+    pub(super) fn first_response(&self, call: KeyedCall) -> Option<Response> {
+        let receipt = if self.numbers.is_empty() {
+            self.receipts.iter().find(|receipt| receipt.call.key == call.key)?
+        } else {
+            &self.receipts[(self.numbers.get(&call.key)? - self.durable.start) as usize]
+        };
+        Some(if receipt.call.fingerprint == call.fingerprint {
+            Ok(Reply::Published(receipt.reply.clone()))
+        } else {
+            let message = "this Idempotency-Key was used for another request; use a new key for each write";
+            Err(Refusal::new(ErrorCode::IdempotencyMismatch, message))
+        })
+    }
+
+    /// Returns the key and value of the receipt's row.
+    pub(super) fn stage(&mut self, call: KeyedCall, reply: Published, now: Now) -> (Vec<u8>, Bytes) {
+        let receipt = Receipt { call, at: now.wall_ms(), reply };
+        let row = (rows::number_key(self.next_number()), rows::encode(&receipt));
+        self.push(receipt);
+        row
+    }
+
+    pub(super) fn drop_staged(&mut self) {
+        for receipt in self.receipts.drain((self.durable.end - self.durable.start) as usize..) {
+            self.numbers.remove(&receipt.call.key);
+        }
+    }
+
+    /// Deletes the rows of receipts that are too old or too many. Returns the numbers that stay.
+    pub(super) fn plan_trim(
+        &self,
+        scope: &str,
+        batch: &mut Batch,
+        settings: &Settings,
+        now: WallMs,
+    ) -> Range<u64> {
+        let stale =
+            self.receipts.iter().take_while(|receipt| now.since(receipt.at) >= settings.idempotency_life);
+        let dropped = stale.count().max(self.receipts.len().saturating_sub(settings.idempotency_keys));
+        let first = self.durable.start + dropped as u64;
+        if dropped > 0 {
+            batch.delete_range(
+                Table::Idempotency,
+                scope,
+                rows::number_key(self.durable.start),
+                rows::number_key(first),
+            );
+        }
+        first..self.next_number()
+    }
+
+    pub(super) fn adopt(&mut self, stored: Range<u64>) {
+        for receipt in self.receipts.drain(..(stored.start - self.durable.start) as usize) {
+            self.numbers.remove(&receipt.call.key);
+        }
+        if self.receipts.is_empty() {
+            (self.receipts, self.numbers) = Default::default();
+        }
+        self.durable = stored;
+    }
+
+    /// When to drop old receipts, should no other commit have done it by then.
+    pub(super) fn sweep_at(&self, settings: &Settings) -> Option<WallMs> {
+        let life = settings.idempotency_life;
+        self.receipts.front().map(|oldest| oldest.at.after(life).after(life / SWEEPS))
+    }
+
+    fn next_number(&self) -> u64 {
+        self.durable.start + self.receipts.len() as u64
+    }
+
+    fn push(&mut self, receipt: Receipt) {
+        if self.receipts.len() >= UNINDEXED_RECEIPTS || !self.numbers.is_empty() {
+            if self.numbers.is_empty() {
+                self.numbers.extend(self.receipts.iter().map(|own| own.call.key).zip(self.durable.start..));
+            }
+            self.numbers.insert(receipt.call.key, self.next_number());
+        }
+        make_room_for_one(&mut self.receipts);
+        self.receipts.push_back(receipt);
+    }
+}

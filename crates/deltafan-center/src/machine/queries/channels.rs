@@ -1,0 +1,126 @@
+//! The list of channels, and the sum of their statuses.
+
+use std::mem;
+use std::ops::{Bound, ControlFlow};
+
+use deltafan_api::{
+    ChannelCounts, ChannelInfo, ChannelKind, ChannelList, ChannelsQuery, Counts, PrefixQuery, PrefixStatus,
+    page_rows,
+};
+use deltafan_core::ChannelName;
+
+use super::listing::{Catalog, Listing};
+use crate::machine::channel::Channel;
+use crate::machine::ledger::Ledger;
+use crate::machine::paging::page;
+use crate::machine::request::{Reply, Scope};
+
+/// Goes through the channels that a caller may see under a prefix.
+struct Cursor {
+    scope: Scope,
+    prefix: String,
+    after: Option<ChannelName>,
+}
+
+impl Cursor {
+    /// Shows one slice to `visit`. Returns whether there is no more, or `visit` wants none.
+    fn step(&mut self, catalog: &Catalog, mut visit: impl FnMut(&Channel) -> ControlFlow<()>) -> bool {
+        let (after, slice) = (self.after.clone(), catalog.context.settings.slice_channels() * 4);
+        let start = match after.as_ref().map(ChannelName::as_str) {
+            Some(after) if after >= self.prefix.as_str() => Bound::Excluded(after),
+            _ => Bound::Included(self.prefix.as_str()),
+        };
+        let mut channels =
+            catalog.channels.from(start).take_while(|it| it.name().as_str().starts_with(&self.prefix));
+        for channel in channels.by_ref().take(slice) {
+            self.after = Some(channel.name().clone());
+            let is_listed = channel.log().durable().head.exists() || channel.log().is_diverged();
+            if is_listed && self.scope.covers(channel.name()) && visit(channel).is_break() {
+                return true;
+            }
+        }
+        channels.next().is_none()
+    }
+}
+
+fn newest_counts(channel: &Channel, ledger: &Ledger) -> Counts {
+    let target = channel.log().record().newest_target();
+    ledger.book(channel.name()).map_or_else(Counts::default, |book| book.entries().counts(target))
+}
+
+pub(super) fn info(channel: &Channel, ledger: &Ledger) -> ChannelInfo {
+    let (log, record) = (channel.log().durable(), channel.log().record());
+    ChannelInfo {
+        channel: log.channel.clone(),
+        version: record.position.version,
+        digest: record.position.digest,
+        keys: log.head.newest.content.len() as u64,
+        bytes: log.head.newest.content.value_bytes() as u64,
+        kind: record.kind.unwrap_or(ChannelKind::State),
+        published_at: log.history.published_at(record.position.version).unwrap_or_default().into(),
+        public: record.public,
+        diverged: channel.log().is_diverged(),
+        rollout: record.rollout.as_ref().map(|rollout| rollout.state()),
+        counts: newest_counts(channel, ledger),
+    }
+}
+
+pub(in crate::machine) fn list_channels(scope: Scope, query: ChannelsQuery) -> Listing {
+    let mut cursor = Cursor { scope, prefix: query.prefix.unwrap_or_default(), after: query.after };
+    let mut rows = Vec::new();
+    Box::new(move |catalog| {
+        let is_done = cursor.step(catalog, |channel| {
+            rows.push(info(channel, &catalog.context.ledger));
+            if rows.len() > page_rows(query.limit) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        let (channels, next) =
+            is_done.then(|| page(rows.drain(..), query.limit, |row| row.channel.clone()))?;
+        Some(Ok(Reply::Channels(ChannelList { channels, next })))
+    })
+}
+
+pub(in crate::machine) fn prefix_status(scope: Scope, query: PrefixQuery) -> Listing {
+    let mut cursor = Cursor { scope, prefix: query.prefix.unwrap_or_default(), after: None };
+    let (mut channels, mut converged, mut sum, mut lagging) = (0, 0, Counts::default(), Vec::new());
+    Box::new(move |catalog| {
+        let is_done = cursor.step(catalog, |channel| {
+            let counts = newest_counts(channel, &catalog.context.ledger);
+            channels += 1;
+            add(&mut sum, &counts);
+            if counts.total > 0 && counts.acked == counts.total {
+                converged += 1;
+            } else if (counts.total > 0 || !query.with_edges)
+                && query.after.as_ref() < Some(channel.name())
+                && lagging.len() <= page_rows(query.limit)
+            {
+                let version = channel.log().record().position.version;
+                lagging.push(ChannelCounts { channel: channel.name().clone(), version, counts });
+            }
+            ControlFlow::Continue(())
+        });
+        let (lagging, next) =
+            is_done.then(|| page(lagging.drain(..), query.limit, |row| row.channel.clone()))?;
+        let prefix = mem::take(&mut cursor.prefix);
+        Some(Ok(Reply::PrefixStatus(PrefixStatus {
+            prefix,
+            channels,
+            converged,
+            counts: sum.summed(),
+            lagging,
+            next,
+        })))
+    })
+}
+
+fn add(sum: &mut Counts, counts: &Counts) {
+    sum.acked += counts.acked;
+    sum.failed += counts.failed;
+    sum.pending += counts.pending;
+    sum.offline += counts.offline;
+    sum.held += counts.held;
+    sum.expected += counts.expected;
+}

@@ -1,0 +1,39 @@
+//! A channel's keys and values.
+
+use deltafan_api::{ErrorCode, KeyInfo, KeyList, KeysQuery, Refusal};
+use deltafan_core::{Key, Position, Version};
+
+use crate::machine::log::Committed;
+use crate::machine::paging::page_of_unsorted;
+use crate::machine::request::{Reply, Response};
+use crate::machine::work::Work;
+
+pub(super) fn value(log: &Committed, key: Key, version: Option<Version>) -> Result<Work<Response>, Refusal> {
+    let (channel, rewind) = (log.channel.clone(), log.rewind_to(log.known_version(version)?)?);
+    let work = Work::reading(rewind.scan(), move |found| {
+        let missing = || Refusal::new(ErrorCode::NotFound, format!("{channel} has no key {key:?}"));
+        rewind.content(&found?)?.get(key.as_str()).cloned().map(Reply::Value).ok_or_else(missing)
+    });
+    Ok(work.light_if(true))
+}
+
+pub(super) fn keys(log: &Committed, query: KeysQuery) -> Result<Work<Response>, Refusal> {
+    let (channel, rewind) = (log.channel.clone(), log.rewind_to(log.known_version(query.version)?)?);
+    Ok(Work::reading(rewind.scan(), move |found| {
+        let (content, prefix) = (rewind.content(&found?)?, query.prefix.as_deref().unwrap_or_default());
+        let wanted = content
+            .iter_hashed()
+            .filter(|(key, _, _)| query.after.as_ref() < Some(*key) && key.as_str().starts_with(prefix));
+        let (listed, next) = page_of_unsorted(wanted, query.limit, |(key, _, _)| *key);
+        let keys = listed
+            .into_iter()
+            .map(|(key, value, hash)| KeyInfo {
+                key: key.clone(),
+                bytes: value.len() as u64,
+                sha256: hex::encode(hash),
+            })
+            .collect();
+        let Position { version, digest } = rewind.target();
+        Ok(Reply::Keys(KeyList { channel, version, digest, keys, next }))
+    }))
+}

@@ -1,0 +1,118 @@
+//! Edges by id, each with its place in all its channels.
+
+use deltafan_api::{EdgeChannel, EdgeDetail, EdgeSearch, EdgeSearchQuery, ErrorCode, Refusal, page_rows};
+use deltafan_core::{ChannelName, EdgeId};
+
+use super::listing::{Catalog, Listing};
+use crate::machine::ledger::Entry;
+use crate::machine::log::Record;
+use crate::machine::paging::page;
+use crate::machine::request::{Reply, Scope};
+
+/// Describing an entry costs about as much as passing over this many ids.
+const IDS_PER_ENTRY: usize = 4;
+
+/// Gathers one edge's entries, of which there may be one for every channel.
+struct Describer {
+    edge: EdgeId,
+    after: Option<ChannelName>,
+    /// `None` while the edge has shown no channel within the caller's scope.
+    detail: Option<EdgeDetail>,
+}
+
+impl Describer {
+    fn new(edge: EdgeId) -> Self {
+        Self { edge, after: None, detail: None }
+    }
+
+    /// Returns false if `budget` ran out before the entries did.
+    fn step(&mut self, scope: &Scope, catalog: &Catalog, budget: &mut usize) -> bool {
+        let ledger = &catalog.context.ledger;
+        let Some(edge) = ledger.directory().get(&self.edge) else { return true };
+        while let Some((channel, id)) = edge.next_entry(self.after.as_ref()) {
+            if *budget == 0 {
+                return false;
+            }
+            (*budget, self.after) = (budget.saturating_sub(IDS_PER_ENTRY), Some(channel.clone()));
+            if let Some(entry) =
+                ledger.book(channel).filter(|_| scope.covers(channel)).and_then(|it| it.entries().get(id))
+            {
+                self.add(channel, entry, catalog);
+            }
+        }
+        true
+    }
+
+    /// The edge's own fields are those of its entry with the latest contact.
+    fn add(&mut self, channel: &ChannelName, entry: Entry, catalog: &Catalog) {
+        let (context, online) = (catalog.context, entry.standing.is_online());
+        let site = &context.relays.sites()[entry.standing.relay];
+        let mut detail = EdgeDetail {
+            edge: self.edge.clone(),
+            region: site.region.clone(),
+            relay: site.name.clone(),
+            labels: entry.labels().clone(),
+            online,
+            last_contact: if online { context.now.wall_ms() } else { entry.last_contact() }.into(),
+            duplicate: context.ledger.shared_ids().contains(&self.edge),
+            channels: Vec::new(),
+        };
+        match self.detail.take() {
+            Some(known) if (known.online, known.last_contact.0) > (online, detail.last_contact.0) => {
+                detail = known
+            }
+            known => detail.channels = known.map(|known| known.channels).unwrap_or_default(),
+        }
+
+        let log = catalog.channels.get(channel).map(|channel| channel.log().durable());
+        let target = log.map_or(Record::default().newest_target(), |log| log.head.record.newest_target());
+        let applied = entry.standing.answers.applied();
+        detail.channels.push(EdgeChannel {
+            channel: channel.clone(),
+            version: log.map(|log| log.head.version()).unwrap_or_default(),
+            state: entry.standing.state(target),
+            applied_version: applied,
+            applied_digest: log
+                .and_then(|log| log.history.summary(applied))
+                .map(|summary| summary.position.digest),
+            reason: entry.reason(target).map(str::to_owned),
+            result: entry.result().map(str::to_owned),
+            acked_at: entry.acked_at().map(Into::into),
+        });
+        self.detail = Some(detail);
+    }
+}
+
+pub(in crate::machine) fn show_edge(scope: Scope, id: EdgeId) -> Listing {
+    let mut describer = Describer::new(id);
+    Box::new(move |catalog| {
+        let mut budget = catalog.context.settings.slice_edges;
+        let detail = describer.step(&scope, catalog, &mut budget).then(|| describer.detail.take())?;
+        let unknown =
+            || Refusal::new(ErrorCode::NotFound, format!("the center knows no edge {}", describer.edge));
+        Some(detail.map(Reply::Edge).ok_or_else(unknown))
+    })
+}
+
+pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> Listing {
+    let EdgeSearchQuery { search, duplicate, mut after, limit } = query;
+    let (search, mut rows, mut current) = (search.unwrap_or_default(), Vec::new(), None::<Describer>);
+    Box::new(move |catalog| {
+        let (ledger, mut budget) = (&catalog.context.ledger, catalog.context.settings.slice_edges);
+        let mut ids = ledger.directory().ids_after(after.as_ref());
+        loop {
+            if let Some(describer) = &mut current {
+                describer.step(&scope, catalog, &mut budget).then_some(())?;
+                rows.extend(current.take().and_then(|describer| describer.detail));
+            }
+            budget = budget.checked_sub(1)?;
+            let Some(id) = ids.next().filter(|_| rows.len() <= page_rows(limit)) else { break };
+            after = Some(id.clone());
+            if id.as_str().contains(&search) && (!duplicate || ledger.shared_ids().contains(id)) {
+                current = Some(Describer::new(id.clone()));
+            }
+        }
+        let (edges, next) = page(rows.drain(..), limit, |detail| detail.edge.clone());
+        Some(Ok(Reply::EdgeSearch(EdgeSearch { edges, next })))
+    })
+}

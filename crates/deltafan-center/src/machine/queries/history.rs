@@ -1,0 +1,64 @@
+//! A channel's versions, and how the edges stand with each.
+
+use std::collections::BTreeMap;
+
+use deltafan_api::{ErrorCode, History, HistoryQuery, Refusal, VersionInfo};
+
+use crate::machine::ledger::Snapshot;
+use crate::machine::log::{Committed, VersionRow, version_of};
+use crate::machine::paging::page;
+use crate::machine::request::{Reply, Response};
+use crate::machine::rows::{self, BadRow};
+use crate::machine::work::Work;
+use crate::store::{Scan, Table};
+
+pub(super) fn history(log: &Committed, query: &HistoryQuery, edges: Snapshot) -> Work<Response> {
+    let versions = log.history.summaries().rev().map(|summary| summary.position.version);
+    let older = versions.filter(|version| query.before.is_none_or(|before| *version < before));
+    let (listed, next) = page(older, query.limit, |version| *version);
+    let scan = listed.last().zip(listed.first()).map(|(oldest, newest)| {
+        let (from, until) = (rows::number_key(oldest.get()), rows::number_key(newest.get() + 1));
+        Scan::range(Table::Versions, log.channel.as_str(), from, until)
+    });
+    let mut stored_outcomes: BTreeMap<_, _> = listed
+        .into_iter()
+        .filter_map(|version| Some((version, log.history.outcome(version)?.clone())))
+        .collect();
+
+    let (channel, record) = (log.channel.clone(), log.head.record.clone());
+    Work::cancellable(scan, move |found, cancel| {
+        let unreadable = |fault: BadRow| {
+            Refusal::new(ErrorCode::Internal, format!("the history of {channel} cannot be read: {fault}"))
+        };
+        // Versions with equal counts have the same failed edges, which need to be visited only once.
+        let (mut versions, mut reasons_by_counts) = (Vec::new(), BTreeMap::new());
+        for row in found?.iter().rev().take_while(|_| !cancel.is_cancelled()) {
+            let version = version_of(row).map_err(unreadable)?;
+            let stored: VersionRow = rows::decode(&row.value).map_err(unreadable)?;
+            let (counts, reasons, rolled_back) = match stored_outcomes.remove(&version) {
+                Some(outcome) => (outcome.counts, outcome.reasons, outcome.rolled_back),
+                None => {
+                    let (target, counts) =
+                        (record.target(version), edges.entries().counts(record.target(version)));
+                    let reasons = reasons_by_counts.entry((counts.acked, counts.failed));
+                    (counts, reasons.or_insert_with(|| edges.reasons(target)).clone(), false)
+                }
+            };
+            versions.push(VersionInfo {
+                version,
+                digest: stored.digest,
+                published_at: stored.published_at.into(),
+                author: stored.author,
+                message: stored.message,
+                cause: stored.cause,
+                changes: stored.changes,
+                restored: stored.restored,
+                rolled_back,
+                retained: true,
+                counts,
+                reasons,
+            });
+        }
+        Ok(Reply::History(History { channel, versions, next }))
+    })
+}

@@ -1,0 +1,77 @@
+//! Callers' questions. Nothing here changes anything.
+//!
+//! A question about one channel becomes work on snapshots of its log and its ledger. One that spans
+//! channels becomes a [`Listing`], which reads a slice at a time.
+
+mod channels;
+mod content;
+mod diff;
+mod directory;
+mod edges;
+mod history;
+mod listing;
+mod why;
+
+use deltafan_api::{Convergence, Refusal};
+
+pub(super) use self::channels::{list_channels, prefix_status};
+pub(super) use self::directory::{search_edges, show_edge};
+pub(super) use self::listing::{Catalog, Listing};
+use super::channel::Channel;
+use super::context::Context;
+use super::log::no_such_channel;
+use super::request::{Read, Reply, Response};
+use super::status;
+use super::work::Work;
+
+/// Refuses a question about a channel that has nothing to say to it.
+pub(super) fn check_exists(channel: &Channel, read: &Read) -> Result<(), Refusal> {
+    let head = &channel.log().durable().head;
+    let exists = match read {
+        Read::DryRun(_) => true,
+        // The version that deleted a channel can be waited for like any other.
+        Read::Status(_) | Read::Why(_) | Read::Convergence(_) | Read::Edges(_) => !head.version().is_zero(),
+        Read::Info => head.exists() || channel.log().is_diverged(),
+        _ => head.exists(),
+    };
+    if exists { Ok(()) } else { Err(no_such_channel(channel.name())) }
+}
+
+/// The work that responds to `read`. It neither waits for acks nor starts an audit: a channel does those itself.
+pub(super) fn ask(channel: &Channel, read: Read, context: &Context) -> Result<Work<Response>, Refusal> {
+    let (log, edges) = (channel.log().durable(), context.snapshot(channel.name()));
+    let ready = |reply| Ok(Work::ready(Ok(reply)));
+    match read {
+        Read::Info => ready(Reply::Channel(channels::info(channel, &context.ledger))),
+        Read::Settings => ready(Reply::Settings(log.head.record.settings())),
+        Read::Audit(_) | Read::LastAudit => ready(Reply::Audit(channel.audits().last(channel.name())?)),
+        Read::Status(query) => {
+            status::check_query(&query)?;
+            let status = status::status(log, log.known_version(query.version)?, None, edges);
+            Ok(status.map(|status| Ok(Reply::Status(status))))
+        }
+        Read::Convergence(version) => {
+            let version = log.known_version(version)?;
+            let frozen = log.history.outcome(version).filter(|outcome| outcome.rolled_back);
+            let counts = frozen
+                .map_or_else(|| edges.entries().counts(log.head.record.target(version)), |it| it.counts);
+            ready(Reply::Convergence(Convergence {
+                channel: log.channel.clone(),
+                version,
+                published_at: log.history.published_at(version).unwrap_or_default().into(),
+                expected: counts.expected,
+                points: channel.curves().points(version),
+            }))
+        }
+        Read::Rollout => Ok(channel.describe_rollout(context)),
+        Read::Value { key, version } => content::value(log, key, version),
+        Read::Keys(query) => content::keys(log, query),
+        Read::History(query) => Ok(history::history(log, &query, edges)),
+        Read::Diff { query, with_text } => diff::diff(log, query, with_text),
+        Read::DryRun(request) => {
+            diff::dry_run(&channel.log().durable_tip(&context.settings, context.now), request, edges)
+        }
+        Read::Why(version) => why::why(log, version, channel.feed(), &context.relays, edges),
+        Read::Edges(query) => edges::list(log, query, edges),
+    }
+}

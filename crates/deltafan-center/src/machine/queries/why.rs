@@ -1,0 +1,73 @@
+//! What the edges that lack a version have in common.
+
+use std::collections::BTreeMap;
+
+use deltafan_api::{EdgeState, LagGroup, Refusal, Why};
+use deltafan_core::Version;
+
+use crate::machine::feed::Feed;
+use crate::machine::ledger::{Groups, Presence, Snapshot, Standing, Target};
+use crate::machine::log::Committed;
+use crate::machine::relays::Relays;
+use crate::machine::request::{Reply, Response};
+use crate::machine::work::Work;
+
+const MAX_GROUPS: usize = 50;
+
+pub(super) fn why(
+    log: &Committed,
+    version: Option<Version>,
+    feed: &Feed,
+    relays: &Relays,
+    edges: Snapshot,
+) -> Result<Work<Response>, Refusal> {
+    let (channel, target) = (log.channel.clone(), log.head.record.target(log.known_version(version)?));
+    let blame = |relay| match relays.link_of(relay) {
+        Some(link) if feed.has_diverged(link) => "its relay holds another history",
+        Some(link) if feed.confirmed_by(link) >= target.version => "online, and has not answered yet",
+        _ => "its relay is still receiving the version",
+    };
+    let online_causes: BTreeMap<_, _> = edges
+        .entries()
+        .groups(Version::MAX)
+        .map(|(standing, _)| (standing.relay, blame(standing.relay)))
+        .collect();
+
+    Ok(Work::cancellable(None, move |_, cancel| {
+        let (mut lagging, [mut by_relay, mut by_label, mut by_reason]) = (0, <[Groups<_>; 3]>::default());
+        for entry in edges.entries().matching(|standing| standing.state(target) != EdgeState::Acked) {
+            if lagging % 4096 == 0 && cancel.is_cancelled() {
+                break;
+            }
+            let (state, edge, standing) = (entry.standing.state(target), entry.edge(), entry.standing);
+            lagging += 1;
+            by_relay.add((edges.site_of(standing).name.as_str(), state), edge);
+            for label in entry.labels().as_str().split(',').filter(|label| !label.is_empty()) {
+                by_label.add((label, state), edge);
+            }
+            let cause = entry.reason(target).or_else(|| absence(standing, target));
+            by_reason.add((cause.unwrap_or_else(|| online_causes[&standing.relay]), state), edge);
+        }
+        let [by_relay, by_label, by_reason] = [by_relay, by_label, by_reason].map(|groups| {
+            let describe = |((name, state), count, examples): ((&str, _), _, _)| LagGroup {
+                name: name.to_owned(),
+                state,
+                count,
+                examples,
+            };
+            groups.largest(MAX_GROUPS).map(describe).collect()
+        });
+        Ok(Reply::Why(Why { channel, version: target.version, lagging, by_relay, by_label, by_reason }))
+    }))
+}
+
+/// Why an edge could not have answered, if it could not.
+fn absence(standing: &Standing, target: Target) -> Option<&'static str> {
+    Some(match (standing.state(target), standing.presence) {
+        (EdgeState::Held, _) => "the rollout has not reached it",
+        (_, Presence::Lost) => "the center has lost its relay",
+        (_, Presence::Offline { newest }) if newest < target.version => "offline since before the publish",
+        (_, Presence::Offline { .. }) => "went offline after the publish",
+        (_, Presence::Online) => return None,
+    })
+}

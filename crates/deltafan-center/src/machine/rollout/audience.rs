@@ -1,0 +1,161 @@
+//! Turning a plan's waves into a rule for the relays. This visits every online edge, so it runs in a job.
+
+use std::collections::BTreeMap;
+
+use deltafan_api::{ErrorCode, Plan, Refusal, Wave, WaveForecast};
+use deltafan_core::{Admission, ChannelName, Labels, Version};
+
+use super::spread::most_even_origin;
+use crate::machine::ledger::{Entry, EntryId, MAX_EXAMPLES, Snapshot, Standing};
+use crate::machine::paging::smallest;
+
+/// The online edges, as waves admit them one after another.
+pub(super) struct Audience<'a> {
+    edges: &'a Snapshot,
+    online: u64,
+    /// Those that no wave has admitted, with their ranks.
+    outsiders: Vec<(u64, EntryId)>,
+    admission: Admission,
+}
+
+impl<'a> Audience<'a> {
+    /// `admission` is the rule so far.
+    pub(super) fn new(
+        channel: &ChannelName,
+        version: Version,
+        admission: Admission,
+        edges: &'a Snapshot,
+    ) -> Self {
+        let unplaced = edges.entries().matching(|it| it.is_online() && it.wave_of(version).is_none());
+        let outsiders =
+            unplaced.map(|entry| (Admission::rank(channel, version, entry.edge()), entry.id)).collect();
+        let mut audience =
+            Self { edges, online: edges.entries().online(), outsiders, admission: admission.clone() };
+        // The ledger may not yet show all whom the rule admits.
+        audience.take(&admission);
+        audience
+    }
+
+    pub(super) fn admission(&self) -> &Admission {
+        &self.admission
+    }
+
+    /// Widens the rule by the wave at `index`, and returns the edges that it adds.
+    /// A wave that adds nobody leaves the rule alone, or it would admit latecomers past no gate.
+    pub(super) fn admit(&mut self, plan: &Plan, index: usize) -> Vec<EntryId> {
+        let mut wider = self.admission.clone();
+        match &plan.waves[index] {
+            _ if index + 1 == plan.waves.len() => wider.max_rank = Some(u64::MAX),
+            Wave::Label { key, value } => {
+                wider.labels.extend(Labels::from_pairs([(&key[..], &value[..])]).ok())
+            }
+            Wave::Region(region) => wider.regions.push(region.clone()),
+            Wave::Share(share) => {
+                let admitted = self.online - self.outsiders.len() as u64;
+                // The threshold is the rank of the last edge needed, which makes the share exact.
+                if let Some(last) = share.of(self.online).checked_sub(admitted + 1) {
+                    if wider.max_rank.is_none() {
+                        wider.origin = self.origin_for(last as usize + 1);
+                    }
+                    let place = |(rank, _): &(u64, EntryId)| rank.wrapping_sub(wider.origin);
+                    let (_, last, _) = self.outsiders.select_nth_unstable_by_key(last as usize, place);
+                    wider.max_rank = wider.max_rank.max(Some(place(last)));
+                }
+            }
+        }
+        let added = self.take(&wider);
+        if !added.is_empty() {
+            self.admission = wider;
+        }
+        added
+    }
+
+    /// Removes the outsiders that `rule` admits.
+    fn take(&mut self, rule: &Admission) -> Vec<EntryId> {
+        let edges = self.edges;
+        let is_named = |entry: Entry| {
+            rule.regions.contains(&edges.site_of(entry.standing).region)
+                || rule.labels.iter().any(|wanted| entry.labels().includes(wanted))
+        };
+        let names_some = !(rule.regions.is_empty() && rule.labels.is_empty());
+        let is_admitted = |(rank, id): &mut (u64, EntryId)| {
+            rule.max_rank >= Some(rank.wrapping_sub(rule.origin))
+                || (names_some && edges.entries().get(*id).is_some_and(is_named))
+        };
+        self.outsiders.extract_if(.., is_admitted).map(|(_, id)| id).collect()
+    }
+
+    fn origin_for(&self, wanted: usize) -> u64 {
+        let mut numbers = BTreeMap::new();
+        let mut number_of = |standing: &Standing| {
+            let next = numbers.len();
+            *numbers.entry(&self.edges.site_of(standing).region).or_insert(next)
+        };
+        let entries = self.edges.entries();
+        let ring = self
+            .outsiders
+            .iter()
+            .filter_map(|(rank, id)| Some((*rank, number_of(entries.get(*id)?.standing))));
+        let ring = ring.collect();
+        most_even_origin(ring, numbers.len(), wanted)
+    }
+}
+
+fn impossible(message: String) -> Refusal {
+    Refusal::new(
+        ErrorCode::RolloutImpossible,
+        format!("{message}; change the plan, or publish without one (--now)"),
+    )
+}
+
+pub(super) fn empty_first_wave(channel: &ChannelName, plan: &Plan) -> Refusal {
+    impossible(format!("the first wave, {}, matches no online edge of {channel}", plan.waves[0]))
+}
+
+/// `exists` is whether the channel has an earlier version.
+pub(super) fn check_plan(
+    channel: &ChannelName,
+    plan: &Plan,
+    exists: bool,
+    edges: &Snapshot,
+) -> Result<(), Refusal> {
+    if !exists {
+        return Err(impossible(format!("{channel} has no earlier version for the other edges to stay on")));
+    }
+    if let [only @ (Wave::Label { .. } | Wave::Region(_))] = &plan.waves[..] {
+        return Err(impossible(format!(
+            "the last wave admits everyone, so {only} alone would reach the whole fleet at once: \
+             follow it with 100%"
+        )));
+    }
+    match plan
+        .waves
+        .iter()
+        .find(|wave| matches!(wave, Wave::Region(region) if !edges.sites().has_region(region)))
+    {
+        Some(wave) => {
+            Err(impossible(format!("the wave {wave} names a region where the center knows no relay")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Whom each wave would add, were the fleet to stay as it is.
+pub(crate) fn forecast(
+    channel: &ChannelName,
+    plan: &Plan,
+    exists: bool,
+    version: Version,
+    edges: &Snapshot,
+) -> Result<Vec<WaveForecast>, Refusal> {
+    check_plan(channel, plan, exists, edges)?;
+    let mut audience = Audience::new(channel, version, Admission::default(), edges);
+    let foresee = |(index, wave): (usize, &Wave)| {
+        let added = audience.admit(plan, index);
+        let ids = added.iter().filter_map(|id| Some(edges.entries().get(*id)?.edge()));
+        let examples = smallest(ids, MAX_EXAMPLES, Ord::cmp).into_iter().cloned().collect();
+        WaveForecast { wave: wave.clone(), edges: added.len() as u64, examples }
+    };
+    let waves: Vec<_> = plan.waves.iter().enumerate().map(foresee).collect();
+    if waves[0].edges == 0 { Err(empty_first_wave(channel, plan)) } else { Ok(waves) }
+}

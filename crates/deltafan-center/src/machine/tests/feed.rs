@@ -1,0 +1,135 @@
+use deltafan_api::SettingsChange;
+use deltafan_core::{Content, SigningKey};
+use deltafan_link::{Down, Follow, Lookup, LookupOutcome, Up};
+
+use super::bench::*;
+use crate::machine::*;
+
+#[test]
+fn a_slow_relay_gets_one_net_difference_and_shows_its_lag() {
+    let mut bench = Bench::with_fleet(1);
+    let quick = bench.add_relay("us");
+    bench.relays[0].confirms = false;
+    bench.relays[0].heard.clear();
+    for n in 2..=20 {
+        bench.put("a", &n.to_string());
+    }
+    bench.pass(seconds(3));
+    assert_eq!((bench.relays[0].transfers().len(), bench.served(quick).0), (1, 20));
+    assert_eq!(
+        bench.center.relays(bench.now).iter().map(|it| it.lag_seconds).collect::<Vec<_>>(),
+        [3.0, 0.0]
+    );
+
+    bench.relays[0].confirms = true;
+    bench.say(0, Up::Follow(bench.relays[0].follow(&channel(), true)));
+    let transfers = bench.relays[0].transfers();
+    assert_eq!((transfers.len(), transfers[1].from, transfers[1].changes.len()), (2, v(2), 1));
+    assert_eq!(bench.center.relays(bench.now)[0].lag_seconds, 0.0);
+}
+
+#[test]
+fn a_returning_relay_gets_a_delta_while_history_reaches_and_else_a_snapshot() {
+    let mut bench = Bench::with(Settings { history_versions: 4, ..Settings::default() });
+    bench.put("kept", "1");
+    bench.add_relay("eu");
+    for (missed, from) in [(0, 1), (3, 1), (10, 0)] {
+        bench.disconnect(0);
+        for n in 0..missed {
+            bench.put("a", &format!("{missed}.{n}"));
+        }
+        bench.restart();
+        bench.connect(0, &[]);
+        assert_eq!(bench.relays[0].transfers()[0].from, v(from));
+        assert_eq!(bench.served(0).1.digest(), bench.info().digest);
+    }
+    assert!(!bench.info().diverged);
+}
+
+#[test]
+fn following_an_unpublished_channel_is_answered_and_leaves_nothing_behind() {
+    let mut bench = Bench::new();
+    bench.add_relay("eu");
+    assert!(bench.relays[0].transfers()[0].stable.is_none());
+    bench.say(0, Up::Unfollow(channel()));
+    assert_eq!(bench.center.channels().len(), 0);
+}
+
+#[test]
+fn a_relay_that_keeps_refusing_is_sent_a_snapshot_at_once_and_then_slowly() {
+    let mut bench = Bench::with_fleet(1);
+    bench.relays[0].confirms = false;
+    bench.relays[0].heard.clear();
+    for _ in 0..5 {
+        bench.say(0, Up::Follow(Follow { snapshot: true, ..bench.relays[0].follow(&channel(), true) }));
+    }
+    assert_eq!(bench.relays[0].transfers().iter().map(|it| it.from).collect::<Vec<_>>(), [v(0)]);
+    bench.pass(seconds(1));
+    assert_eq!(bench.relays[0].transfers().len(), 2);
+}
+
+#[test]
+fn warm_and_public_channels_are_sent_unasked() {
+    let mut bench = Bench::new();
+    let publish = |bench: &mut Bench, name: &str| {
+        let write = Write::Publish(changes(&[("a", "1")]));
+        bench.ask(Request::Write(name.parse().unwrap(), Writer::default(), write)).unwrap();
+    };
+    publish(&mut bench, "warm.old");
+    publish(&mut bench, "flags");
+    bench.add_relay("eu");
+    bench.connect(0, &["warm.*"]);
+    publish(&mut bench, "warm.new");
+    publish(&mut bench, "cold");
+    let public = Write::Settings(SettingsChange { public: Some(true), ..SettingsChange::default() });
+    bench.ask(Request::Write("flags".parse().unwrap(), Writer::default(), public)).unwrap();
+
+    let held = |bench: &Bench, relay: usize| {
+        bench.relays[relay].copies.keys().map(|it| it.to_string()).collect::<Vec<_>>()
+    };
+    assert_eq!(held(&bench, 0), ["flags", "waf", "warm.new", "warm.old"]);
+    bench.restart();
+    bench.add_relay("us");
+    assert_eq!(held(&bench, 1), ["flags", "waf"]);
+    assert!(bench.relays[1].transfers().last().unwrap().public);
+}
+
+#[test]
+fn a_new_signing_key_signs_what_relays_already_hold() {
+    let mut bench = Bench::with_fleet(1);
+    let newer = SigningKey::from_seed(&[8; 32]);
+    bench.center.set_signing_keys(vec![key(), newer.clone()]);
+    bench.run();
+    let transfer = bench.relays[0].transfers().pop().unwrap();
+    assert!(transfer.changes.is_empty());
+    for signer in [key(), newer] {
+        assert!(transfer.stable.as_ref().unwrap().is_vouched_for(&channel(), &[signer.update_key()]));
+    }
+}
+
+pub(super) fn look_up(bench: &mut Bench, version: u64, signed: Option<&Content>) -> LookupOutcome {
+    let base = v(bench.served(0).0);
+    let position =
+        |content: &Content| deltafan_core::Position { version: v(version), digest: content.digest() };
+    let signed = signed
+        .map(|content| deltafan_core::SignedPosition::sign(&[key()], &channel(), position(content), false));
+    bench.say(0, Up::Lookup(Lookup { channel: channel(), version: v(version), signed, base }));
+    match bench.relays[0].heard.pop() {
+        Some(Down::LookedUp { outcome, .. }) => outcome,
+        other => panic!("expected a reply to the lookup, got {other:?}"),
+    }
+}
+
+#[test]
+fn a_lookup_gives_the_way_back_to_a_version_that_history_holds() {
+    let mut bench = Bench::with_fleet(1);
+    bench.put("b", "1");
+    bench.put("a", "2");
+    let LookupOutcome::Found { position, changes } = look_up(&mut bench, 1, None) else {
+        panic!("not found")
+    };
+    assert_eq!(bench.served(0).1.apply(changes), content(&[("a", "1")]));
+    assert_eq!(position.version, v(1));
+    assert_eq!(look_up(&mut bench, 9, None), LookupOutcome::Gone);
+    assert!(!bench.info().diverged);
+}

@@ -1,0 +1,253 @@
+//! No heavy call holds up another channel. Here that means that the center hands the work out, or
+//! pauses in it. The load tester measures what it means in milliseconds.
+
+use deltafan_api::{DiffQuery, EdgeSearchQuery, ErrorCode, ForgetRequest, PublishRequest};
+use deltafan_core::{Change, ChannelName, SigningKey};
+use deltafan_link::{Announcement, ChannelReport, Report, Up};
+
+use super::bench::*;
+use super::rollouts::{plan, with_plan};
+use crate::machine::*;
+use crate::store::Table;
+
+const CHANNELS: usize = 300;
+
+fn name(number: usize) -> ChannelName {
+    format!("device-{number:03}").parse().unwrap()
+}
+
+fn put_to(bench: &mut Bench, channel: ChannelName) {
+    bench.ask(Request::Write(channel, Writer::default(), Write::Publish(changes(&[("a", "1")])))).unwrap();
+}
+
+/// Publishes to the bench's channel, and has the ack of its first edge counted.
+fn assert_bystander_is_served(bench: &mut Bench) {
+    let version = bench.put("a", &format!("{:?}", bench.relays[0].sequence));
+    assert_eq!(bench.served(0).0, version);
+    bench.ack(0, version, [0]);
+    assert_eq!(bench.status_of(version).counts.acked, 1);
+}
+
+/// Many channels, which relay 0 keeps warm, and on each of which the edge `wanderer` is offline.
+fn with_many_channels() -> Bench {
+    let mut bench = Bench::with(Settings { slice_edges: 16, ..Settings::default() }).and_fleet(1);
+    bench.connect(0, &["device-*"]);
+    (0..CHANNELS).for_each(|number| put_to(&mut bench, name(number)));
+    let came_and_left = |number| {
+        let (edge, labels) = ("wanderer".parse().unwrap(), Some(Default::default()));
+        let announced = vec![Announcement { slot: 0, edge, labels, token: None, online: false }];
+        ChannelReport { announced, ..ChannelReport::new(name(number)) }
+    };
+    bench.say(
+        0,
+        Up::Report(Report { channels: (0..CHANNELS).map(came_and_left).collect(), ..Report::default() }),
+    );
+    bench
+}
+
+#[test]
+fn calls_that_span_channels_pause_for_a_publish_and_its_ack() {
+    let wanderer = || "wanderer".parse().unwrap();
+    let search = EdgeSearchQuery { search: Some("wander".into()), ..EdgeSearchQuery::default() };
+    let mut bench = with_many_channels();
+    let mut beside_a_publish = |request| {
+        bench.holds_sweeps = true;
+        let id = bench.start(request);
+        assert_bystander_is_served(&mut bench);
+        assert!(!bench.responses.contains_key(&id));
+        bench.holds_sweeps = false;
+        bench.run();
+        bench.response(id)
+    };
+    let status =
+        reply!(PrefixStatus, beside_a_publish(Request::PrefixStatus(Scope::All, Default::default())));
+    assert_eq!((status.channels, status.counts.offline), (CHANNELS as u64 + 1, CHANNELS as u64));
+    let listed = reply!(Channels, beside_a_publish(Request::Channels(Scope::All, Default::default())));
+    assert_eq!((listed.channels.len(), listed.next), (100, Some(name(99))));
+    assert_eq!(
+        reply!(Edge, beside_a_publish(Request::Edge(Scope::All, wanderer()))).channels.len(),
+        CHANNELS
+    );
+    let found = reply!(EdgeSearch, beside_a_publish(Request::SearchEdges(Scope::All, search))).edges;
+    assert_eq!((found.len(), found[0].channels.len()), (1, CHANNELS));
+    let forget = Request::Forget(ForgetRequest { edges: vec![wanderer()], relay: None });
+    assert_eq!(reply!(Forgotten, beside_a_publish(forget)).edges, 1);
+    assert_eq!(bench.stored_rows(Table::Ledger), 2);
+}
+
+#[test]
+fn new_signatures_go_out_no_faster_than_each_relay_confirms_them() {
+    let mut bench = with_many_channels();
+    let quick = bench.add_relay("us");
+    bench.connect(quick, &["device-*"]);
+    let newer = SigningKey::from_seed(&[8; 32]);
+    let signed_anew = |bench: &Bench, relay: usize| {
+        let copies = bench.relays[relay].copies.iter().filter(|(name, _)| **name != channel());
+        let stable = copies.map(|(_, copy)| &copy.stable.as_ref().unwrap().0);
+        stable.filter(|signed| signed.signature_by(&newer.update_key()).is_some()).count()
+    };
+
+    bench.relays[0].confirms = false;
+    bench.center.set_signing_keys(vec![key(), newer.clone()]);
+    bench.run();
+    assert_eq!([0, quick].map(|relay| signed_anew(&bench, relay)), [64, CHANNELS]);
+    bench.relays[0].confirms = true;
+    assert_bystander_is_served(&mut bench);
+
+    (0..64).for_each(|number| bench.say(0, Up::Follow(bench.relays[0].follow(&name(number), true))));
+    assert_eq!(signed_anew(&bench, 0), CHANNELS);
+}
+
+#[test]
+fn questions_about_a_large_failed_fleet_are_jobs_on_the_moment_of_asking() {
+    let mut bench = Bench::with_fleet(3000);
+    bench.put("a", "2");
+    (0..3).for_each(|third| bench.nack(0, 2, &format!("reason {third}"), (third..3000).step_by(3)));
+    bench.holds_jobs = true;
+    let reads = [Read::Why(None), Read::Status(Default::default()), Read::Edges(Default::default())];
+    let [why, status, edges] = reads.map(|read| bench.start(Request::Read(channel(), read)));
+    assert!(bench.responses.is_empty() && bench.jobs.iter().all(|job| job.kind() == JobKind::Read));
+    put_to(&mut bench, name(0));
+
+    bench.report(0, |report| {
+        report.withdrawn.push(deltafan_link::Withdrawn { keep: v(1), slots: (0..3000).collect() })
+    });
+    bench.holds_jobs = false;
+    bench.run();
+    assert_eq!(
+        reply!(Why, bench.response(why)).by_reason.iter().map(|it| it.count).collect::<Vec<_>>(),
+        [1000; 3]
+    );
+    assert_eq!(reply!(Status, bench.response(status)).reasons.len(), 3);
+    assert_eq!(reply!(Edges, bench.response(edges)).edges[0].reason.as_deref(), Some("reason 0"));
+    assert_eq!(bench.counts()[..3], [0, 0, 3000]);
+}
+
+#[test]
+fn a_read_ends_with_its_caller_and_shares_no_thread_with_a_rollback_or_a_returning_relay() {
+    let mut bench = Bench::with_fleet(1);
+    bench.disconnect(0);
+    bench.put("a", "2");
+    bench.holds_jobs = true;
+    let diff =
+        bench.start(Request::Read(channel(), Read::Diff { query: DiffQuery::default(), with_text: true }));
+    bench.connect(0, &[]);
+    bench.start_write(Write::Rollback(Default::default()));
+    let kinds: Vec<_> = bench.jobs.iter().map(Job::kind).collect();
+    assert_eq!(kinds, [JobKind::Read, JobKind::CatchUp, JobKind::Write]);
+
+    bench.center.cancel(diff);
+    let cancelled: Vec<_> = bench.jobs.iter().map(|job| job.cancellation().is_cancelled()).collect();
+    assert_eq!(cancelled, [true, false, false]);
+    bench.holds_jobs = false;
+    bench.run();
+    assert!(!bench.responses.contains_key(&diff));
+}
+
+#[test]
+fn a_diff_that_runs_out_of_time_is_still_true() {
+    let lines =
+        |step: usize| (0..10_000).map(|line| format!("{}\n", line * step % 10_007)).collect::<String>();
+    let mut bench = Bench::new();
+    bench.put("list", &lines(1));
+    bench.put("list", &lines(7919));
+    let diff = reply!(Diff, bench.read(Read::Diff { query: DiffQuery::default(), with_text: true }));
+    let text = diff.keys[0].text.as_ref().unwrap();
+    let side = |sign| {
+        text.lines()
+            .filter_map(|line| line.strip_prefix([sign, ' ']))
+            .map(|line| line.to_owned() + "\n")
+            .collect::<String>()
+    };
+    assert_eq!((side('-'), side('+')), (lines(1), lines(7919)));
+}
+
+#[test]
+fn a_lost_relays_edges_are_released_in_slices_even_as_it_returns() {
+    let mut bench = Bench::with(Settings { slice_edges: 16, ..Settings::default() }).and_fleet(1);
+    let large = bench.add_relay("us");
+    bench.join(large, "us", 1000, "");
+    bench.holds_sweeps = true;
+    bench.disconnect(large);
+    assert_bystander_is_served(&mut bench);
+    assert!((2..1001).contains(&bench.center.gauges().edges_online));
+
+    bench.relays[large].online.retain(|slot| slot % 2 == 0);
+    bench.connect(large, &[]);
+    bench.holds_sweeps = false;
+    bench.run();
+    assert_eq!((bench.counts()[2..4].to_vec(), bench.center.gauges().edges_online), (vec![500, 500], 501));
+}
+
+#[test]
+fn a_wave_that_was_sized_while_its_canaries_failed_is_not_opened() {
+    let mut bench = Bench::with_fleet(1000);
+    bench.publish(with_plan("2", plan("1%,100%"))).unwrap();
+    let canaries = bench.relays[0].admitted(&channel());
+    bench.ack(0, 2, canaries.clone());
+    bench.pass(seconds(30));
+    bench.holds_jobs = true;
+    bench.ack(0, 2, canaries.clone());
+    assert_eq!(bench.jobs.iter().map(Job::kind).collect::<Vec<_>>(), [JobKind::Write]);
+
+    bench.nack(0, 2, "leaks", canaries);
+    bench.holds_jobs = false;
+    bench.run();
+    let rules = bench.relays[0].transfers().into_iter().filter_map(|transfer| transfer.candidate.as_ref());
+    assert!(rules.map(|candidate| candidate.admission.max_rank).all(|rank| rank < Some(u64::MAX)));
+    assert_eq!(bench.served(0), (3, content(&[("a", "1")])));
+}
+
+/// A deletion of 5 MiB that is durable, with no row erased yet.
+fn deleting_a_large_channel() -> (Bench, RequestId) {
+    let mut bench = Bench::with_fleet(1);
+    for fill in [1, 2] {
+        let value = |key: u8| Change::put(key.to_string().parse().unwrap(), vec![fill; 256 << 10]);
+        bench
+            .publish(PublishRequest { changes: (0..10).map(value).collect(), ..Default::default() })
+            .unwrap();
+    }
+    bench.holds_jobs = true;
+    let id = bench.start_write(Write::Delete);
+    assert_eq!((bench.served(0).0, bench.stored_rows(Table::Values)), (4, 11));
+    (bench, id)
+}
+
+#[test]
+fn a_large_channel_is_erased_in_small_commits_before_its_deletion_is_answered() {
+    let (mut bench, deletion) = deleting_a_large_channel();
+    let anew = bench.start_write(Write::Publish(changes(&[("b", "1")])));
+    put_to(&mut bench, name(0));
+    let mut values_left = vec![];
+    while !bench.responses.contains_key(&deletion) {
+        assert!(!bench.responses.contains_key(&anew));
+        values_left.push(bench.stored_rows(Table::Values) - 1);
+        bench.finish_job();
+        bench.run();
+    }
+    values_left.dedup();
+    assert_eq!((values_left, bench.stored_rows(Table::History)), (vec![11, 7, 3, 0], 0));
+    assert_eq!(reply!(Published, bench.response(anew)).version, v(5));
+    bench.restart();
+    assert_eq!((bench.get("b").unwrap().as_str(), bench.get("a")), ("1", None));
+}
+
+#[test]
+fn an_erasure_goes_on_after_a_crash_or_a_full_disk() {
+    let (mut bench, _) = deleting_a_large_channel();
+    bench.finish_job();
+    bench.run();
+    bench.holds_jobs = false;
+    bench.restart();
+    assert_eq!([Table::Values, Table::History].map(|table| bench.stored_rows(table)), [0, 0]);
+
+    let (mut bench, deletion) = deleting_a_large_channel();
+    let anew = bench.start_write(Write::Publish(changes(&[("b", "1")])));
+    (bench.holds_jobs, bench.store_is_down) = (false, true);
+    bench.run();
+    assert!(bench.response(deletion).is_ok());
+    assert_eq!(code(bench.response(anew)), ErrorCode::Unavailable);
+    bench.store_is_down = false;
+    bench.pass(seconds(1));
+    assert_eq!([Table::Values, Table::History].map(|table| bench.stored_rows(table)), [0, 0]);
+}

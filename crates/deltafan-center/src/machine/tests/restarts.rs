@@ -1,0 +1,104 @@
+//! A restarted center publishes at once, and counts when it has read its ledger.
+
+use deltafan_api::{ErrorCode, HistoryQuery};
+use deltafan_link::Down;
+
+use super::bench::*;
+use super::rollouts::{plan, with_plan};
+use crate::machine::*;
+use crate::store::{Scan, Table};
+
+#[test]
+fn before_the_ledger_is_read_publishes_reach_the_relays_and_nothing_is_counted() {
+    let mut bench = Bench::with_fleet(3);
+    bench.pass(seconds(2));
+    let ledger = bench.restart_without_ledger();
+    bench.connect(0, &[]);
+    assert_eq!((bench.put("a", "2"), bench.served(0).0), (2, 2));
+    assert_eq!(code(bench.publish(with_plan("3", plan("50%,100%")))), ErrorCode::Unavailable);
+
+    let early = bench.wait(0.0);
+    bench.pass(seconds(3));
+    let late = bench.start(Request::Read(channel(), Read::Status(Default::default())));
+    bench.pass(seconds(2));
+    assert_eq!(code(bench.response(early)), ErrorCode::Unavailable);
+    assert!(bench.responses.is_empty() && !bench.relays[0].heard.contains(&Down::Announce));
+
+    bench.load_ledger(ledger);
+    assert_eq!(reply!(Status, bench.response(late)).counts.pending, 3);
+    assert!(bench.relays[0].heard.contains(&Down::Announce));
+}
+
+#[test]
+fn a_version_that_is_superseded_before_the_ledger_is_read_keeps_its_failures() {
+    for write in [Write::Publish(changes(&[("a", "3")])), Write::Rollback(Default::default())] {
+        let mut bench = Bench::with_fleet(3);
+        bench.put("a", "2");
+        bench.nack(0, 2, "syntax", [0, 1]);
+        bench.pass(seconds(2));
+        let (ledger, is_rollback) = (bench.restart_without_ledger(), matches!(write, Write::Rollback(_)));
+        bench.write(write).unwrap();
+        bench.load_ledger(ledger);
+        bench.connect(0, &[]);
+        bench.ack(0, 3, 0..3);
+        bench.restart();
+
+        let failed = reply!(History, bench.read(Read::History(HistoryQuery::default()))).versions.remove(1);
+        assert_eq!((failed.counts.failed, failed.counts.total, failed.rolled_back), (2, 3, is_rollback));
+        assert_eq!(failed.reasons[0].reason, "syntax");
+    }
+}
+
+#[test]
+fn a_version_rewrites_only_the_answers_and_a_restart_reads_them_back() {
+    let mut bench = Bench::with_fleet(2500);
+    bench.pass(seconds(2));
+    let stored_before = bench.rows.scan_all(Scan::table(Table::Ledger));
+    bench.put("a", "2");
+    for third in 0..2 {
+        bench.pass(std::time::Duration::from_millis(7));
+        bench.ack(0, 2, (third..2500).step_by(3));
+    }
+    bench.pass(seconds(2));
+    let stored = bench.rows.scan_all(Scan::table(Table::Ledger));
+    assert!(stored.len() == 9 && stored_before.iter().all(|row| stored.contains(row)));
+
+    let answers = |bench: &mut Bench| {
+        let query = deltafan_api::EdgesQuery { limit: Some(2500), ..Default::default() };
+        let rows = reply!(Edges, bench.read(Read::Edges(query))).edges;
+        rows.into_iter().map(|row| (row.edge, row.state, row.acked_at)).collect::<Vec<_>>()
+    };
+    let before = answers(&mut bench);
+    bench.restart();
+    assert_eq!((answers(&mut bench), bench.counts()[0]), (before, 1667));
+}
+
+#[test]
+fn a_crash_between_two_batches_of_the_ledger_counts_no_edge_twice() {
+    let mut bench = Bench::with(Settings { slice_edges: 4, ..Settings::default() }).and_fleet(1030);
+    bench.leave(0, [0, 1029]);
+    bench.pass(seconds(2));
+    bench.holds_commits = true;
+    // The edge moves from the second page to the place that has just come free on the first.
+    for edge in ["e1029", "e0"] {
+        let request = deltafan_api::ForgetRequest { edges: vec![edge.parse().unwrap()], relay: None };
+        bench.center.handle_request(
+            RequestId(u64::MAX - edge.len() as u64),
+            Request::Forget(request),
+            bench.now,
+        );
+    }
+    (bench.holds_jobs, bench.store_is_down) = (false, true);
+    bench.run();
+    bench.finish_commit();
+    bench.rejoin(0, [1029]);
+    bench.store_is_down = false;
+    bench.pass(seconds(2));
+    bench.finish_commit();
+
+    bench.holds_commits = false;
+    bench.restart();
+    assert_eq!(bench.info().counts.total, 1029);
+    bench.connect(0, &[]);
+    assert_eq!((bench.info().counts.total, bench.center.gauges().edges_online), (1029, 1029));
+}

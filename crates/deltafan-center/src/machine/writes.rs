@@ -1,0 +1,166 @@
+//! Drafting each kind of write. This is where the log, the ledger and a rollout meet.
+
+use std::sync::Arc;
+
+use deltafan_api::{Cause, ErrorCode, OnFailure, Refusal, RolloutCommand};
+use deltafan_core::Version;
+
+use super::ledger::Snapshot;
+use super::log::messages::CENTER_AS_AUTHOR;
+use super::log::recovery::{self, FleetContent};
+use super::log::{Drafting, Edit, Proposal, Record, Tip, configure, deletion, messages, publish, rollback};
+use super::request::Write;
+use super::rollout::{Decision, Rollout, is_out_of_touch};
+use super::status::outcome;
+use super::work::Work;
+
+/// A channel as its next write finds it.
+pub(crate) struct Drafter<'a> {
+    pub(crate) tip: Tip<'a>,
+    pub(crate) edges: Snapshot,
+    pub(crate) is_ledger_loaded: bool,
+    pub(crate) relays_are_returning: bool,
+}
+
+impl Drafter<'_> {
+    pub(crate) fn write(&self, author: String, write: Write) -> Result<Drafting, Refusal> {
+        let tip = &self.tip;
+        match write {
+            Write::Publish(request) => {
+                let plan = publish::admit(tip, &request)?;
+                if plan.is_some() && !self.is_ledger_loaded {
+                    return Err(cannot_size());
+                }
+                let rollout = plan.map(|plan| (plan, self.edges.clone()));
+                Ok(self.superseding(publish::publish(tip, author, request, rollout)?, false))
+            }
+            Write::Message { body, ttl } => {
+                Ok(self.superseding(messages::send(tip, author, body, ttl)?, false))
+            }
+            Write::Rollback(request) => {
+                Ok(self.superseding(rollback::roll_back(tip, author, request)?, true))
+            }
+            Write::Delete => deletion::delete(tip, author),
+            Write::Settings(change) => configure::configure(tip, change),
+            Write::Promote(command) => {
+                let (rollout, entries) = (self.commanded(&command)?, self.edges.entries());
+                // Waves are sized by the online edges, so every one of them would be skipped.
+                if self.relays_are_returning || (entries.online() == 0 && is_out_of_touch(entries)) {
+                    return Err(cannot_size());
+                }
+                Ok(self.pass_wave(rollout, true))
+            }
+            Write::Abort(command) => {
+                let rollout = self.commanded(&command)?;
+                let reason = match rollout.reason() {
+                    Some(failure) => format!("aborted by {author} after {failure}"),
+                    None => format!("aborted by {author}"),
+                };
+                self.take_back(rollout, author, reason)
+            }
+        }
+    }
+
+    /// Acts on what the gate has decided.
+    pub(crate) fn decision(&self, rollout: Rollout, decision: Decision) -> Result<Drafting, Refusal> {
+        match (decision, rollout.on_failure()) {
+            (Decision::Pass, _) => Ok(self.pass_wave(rollout, false)),
+            (Decision::Fail(reason), OnFailure::Pause) => {
+                Ok(self.step(|edges| rollout.paused(reason, edges)))
+            }
+            (Decision::Fail(reason), OnFailure::Rollback) => {
+                self.take_back(rollout, CENTER_AS_AUTHOR.to_owned(), reason)
+            }
+        }
+    }
+
+    pub(crate) fn recovery(&self, author: String, fleet: Option<FleetContent>) -> Result<Drafting, Refusal> {
+        let mut proposal = recovery::propose(&self.tip, author, fleet.as_ref())?;
+        let (stable, edges, now) = (Arc::clone(self.tip.state.stable()), self.edges.clone(), self.tip.now);
+        let live = proposal.record.live_rollout().cloned();
+        let ends_a_rollout = live.is_some();
+        let work = Work::new(move || {
+            if let Some(live) = live {
+                let ended =
+                    live.taken_back(proposal.version, "the channel was recovered".to_owned(), &edges, now);
+                proposal.record.rollout = Some(Arc::new(ended));
+            }
+            match fleet {
+                Some(fleet) => recovery::keep_fleet(proposal, fleet, now),
+                None => Ok(recovery::keep_center(proposal, &stable.content)),
+            }
+        });
+        Ok(self.superseding(work, ends_a_rollout))
+    }
+
+    /// Stores how `edges` stood with `version`, if a later version has hidden that.
+    pub(crate) fn late_outcome(&self, version: Version, edges: Snapshot) -> Drafting {
+        let (record, history) = (&self.tip.state.record, &self.tip.committed.history);
+        let rolled_back = history.is_rolled_back(version);
+        let is_superseded = version < record.position.version && history.summary(version).is_some();
+        if !is_superseded || !(rolled_back || edges.entries().counts(record.target(version)).failed > 0) {
+            return Edit::default().ready();
+        }
+        outcome(record, version, rolled_back, edges)
+            .map(move |it| Ok(Edit::default().with_outcome(version, it)))
+    }
+
+    /// Has a new version store the outcome of the one before, if that is being `rolled_back` or has failures.
+    /// Acks are cumulative, so the new version's would hide them.
+    pub(crate) fn superseding(&self, drafting: Drafting, rolled_back: bool) -> Drafting {
+        let (record, version) = (&self.tip.state.record, self.tip.state.version());
+        if version.is_zero()
+            || (!rolled_back && self.edges.entries().counts(record.target(version)).failed == 0)
+        {
+            return drafting;
+        }
+        let outcome = outcome(record, version, rolled_back, self.edges.clone());
+        let is_light = drafting.is_light() && outcome.is_light();
+        let add = move |edit: Edit| {
+            if edit.makes_a_version() { edit.with_outcome(version, outcome.run_here()) } else { edit }
+        };
+        drafting.map(|drafted| drafted.map(add)).light_if(is_light)
+    }
+
+    fn commanded(&self, command: &RolloutCommand) -> Result<Rollout, Refusal> {
+        let channel = self.tip.channel;
+        let none =
+            || Refusal::new(ErrorCode::NoRollout, format!("{channel} has no running or paused rollout"));
+        let rollout = self.tip.state.record.live_rollout().ok_or_else(none)?;
+        rollout.check_command(channel, command).map(|()| rollout.clone())
+    }
+
+    fn pass_wave(&self, rollout: Rollout, promoted: bool) -> Drafting {
+        let (channel, now) = (self.tip.channel.clone(), self.tip.now);
+        self.step(move |edges| rollout.passed(&channel, promoted, edges, now))
+    }
+
+    /// A step of the rollout that makes no version.
+    fn step(&self, next: impl FnOnce(&Snapshot) -> Rollout + Send + 'static) -> Drafting {
+        let (record, edges) = (self.tip.state.record.clone(), self.edges.clone());
+        let work = Work::new(move || {
+            Ok(Edit::of_record(Record { rollout: Some(Arc::new(next(&edges))), ..record }))
+        });
+        work.light_if(self.edges.is_small())
+    }
+
+    fn take_back(&self, rollout: Rollout, author: String, reason: String) -> Result<Drafting, Refusal> {
+        let mut proposal =
+            Proposal::new(&self.tip, author, Cause::Rollback)?.with_note(Some(reason.clone()))?;
+        proposal.restored = Some(rollout.stable().version);
+        let (stable, edges, now) = (Arc::clone(self.tip.state.stable()), self.edges.clone(), self.tip.now);
+        let work = Work::new(move || {
+            proposal.record.rollout =
+                Some(Arc::new(rollout.taken_back(proposal.version, reason, &edges, now)));
+            Ok(proposal.with_content(stable.content.clone()).replying_with_rollout())
+        });
+        Ok(self.superseding(work, true))
+    }
+}
+
+fn cannot_size() -> Refusal {
+    Refusal::new(
+        ErrorCode::Unavailable,
+        "a wave cannot be sized until the relays are back; try again shortly",
+    )
+}
