@@ -26,7 +26,7 @@ async fn the_record_of_an_expired_token_goes_and_makes_room_for_another() {
     let (api, lasting) = (fleet.api(), json!({"role": "viewer"}));
     let room = 20 - listed_ids(&api).await.len();
     let bulk = |count| json!({"tokens": vec![&lasting; count]});
-    let message = api.post("/v1/tokens/bulk", &bulk(room + 1)).await.refused(409, "conflict");
+    let message = api.post("/v1/tokens/bulk", &bulk(room + 1)).await.refused(409, "limit_reached");
     assert!(message.contains("--max-tokens"), "{message}");
     api.post("/v1/tokens/bulk", &bulk(room - 1)).await.expect(201);
     let before = listed_ids(&api).await;
@@ -34,7 +34,7 @@ async fn the_record_of_an_expired_token_goes_and_makes_room_for_another() {
     issue(&fleet, json!({"role": "viewer", "ttl": "1s"})).await;
     eventually("only its record is gone", async || listed_ids(&api).await == before).await;
     issue(&fleet, lasting.clone()).await;
-    api.post("/v1/tokens", &lasting).await.refused(409, "conflict");
+    api.post("/v1/tokens", &lasting).await.refused(409, "limit_reached");
 }
 
 #[tokio::test]
@@ -44,7 +44,7 @@ async fn at_the_limit_of_revocations_a_listed_token_is_still_revoked_and_retirin
     let revoke = async |admin: &Http, ids: &[&str]| admin.post("/v1/revocations", &json!({"ids": ids})).await;
     revoke(&fleet.api(), &["lost-1", "lost-2"]).await.expect(204);
     fleet.center.restart().await;
-    let message = revoke(&fleet.api(), &["lost-3"]).await.refused(409, "conflict");
+    let message = revoke(&fleet.api(), &["lost-3"]).await.refused(409, "limit_reached");
     assert!(message.contains("--max-revoked-tokens"), "{message}");
     let (id, token) = issue(&fleet, json!({"role": "viewer"})).await;
     revoke(&fleet.api(), &[&id]).await.expect(204);

@@ -77,7 +77,7 @@ impl Records {
                  for tokens to expire",
                 self.max_records
             );
-            return Err(Refusal::new(ErrorCode::Conflict, message));
+            return Err(Refusal::new(ErrorCode::LimitReached, message));
         }
         *count = None;
         match records.as_slice() {

@@ -51,7 +51,7 @@ impl Tokens {
                 "{before} tokens are revoked, and the center's --max-revoked-tokens is {limit}; raise that, or \
                  give only ids that `deltafan token list` shows"
             );
-            return Err(Refusal::new(ErrorCode::Conflict, message));
+            return Err(Refusal::new(ErrorCode::LimitReached, message));
         }
         let (ring, now) = (self.authority.ring(), SystemTime::now());
         blocking::run(move || {
