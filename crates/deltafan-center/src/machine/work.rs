@@ -13,7 +13,7 @@ type Run<Made> = Box<dyn FnOnce(Rows, &CancellationToken) -> Made + Send>;
 
 /// A computation that owns all that it reads, so that it can run on any thread.
 pub(crate) struct Work<Made> {
-    scan: Option<Scan>,
+    scan: Option<Box<Scan>>,
     is_light: bool,
     run: Run<Made>,
 }
@@ -40,7 +40,7 @@ impl<Made: 'static> Work<Made> {
         scan: Option<Scan>,
         run: impl FnOnce(Rows, &CancellationToken) -> Made + Send + 'static,
     ) -> Self {
-        Self { scan, is_light: false, run: Box::new(run) }
+        Self { scan: scan.map(Box::new), is_light: false, run: Box::new(run) }
     }
 
     /// Light work is quicker done than handed to another thread.
@@ -58,7 +58,7 @@ impl<Made: 'static> Work<Made> {
     }
 
     pub(crate) fn scan(&self) -> Option<&Scan> {
-        self.scan.as_ref()
+        self.scan.as_deref()
     }
 
     pub(crate) fn run(self, rows: Rows, cancel: &CancellationToken) -> Made {

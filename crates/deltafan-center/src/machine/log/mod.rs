@@ -296,8 +296,8 @@ impl Log {
         if self.record().recovered_at() != before.recovered_at() {
             self.foreign = self.foreign.filter(|foreign| *foreign >= self.record().recovered_at());
         }
-        if !self.record().is_erasing {
-            self.erased_tables = 0;
+        if self.record().is_erasing && !before.is_erasing {
+            (self.erased_tables, self.rests_until) = (0, None);
         }
         Some(Adopted { before, versions })
     }
