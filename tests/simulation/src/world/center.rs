@@ -101,8 +101,8 @@ impl World {
         let reading_ms = if self.stormy && self.one_in(3) { 3000 } else { 0 };
         self.in_this_life(Some(reading_ms), |world| {
             world.with_center(|center, now| center.handle_ledger_loaded(ledger, now));
+            world.read_histories();
         });
-        self.read_histories();
     }
 
     pub(super) fn kill_center(&mut self) {

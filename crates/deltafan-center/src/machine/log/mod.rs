@@ -161,6 +161,10 @@ impl Log {
             );
             return Err(Refusal::new(ErrorCode::Busy, message));
         }
+        if self.record().is_erasing {
+            // The write waits for the erasure, so it should learn now whether the store works again.
+            self.rests_until = None;
+        }
         self.pipeline().push(task);
         Ok(())
     }
