@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::active::{self, Active, LoadFailure, Process, accept_relays};
 use crate::api::{self, Api};
 use crate::metrics::Metrics;
-use crate::quota::Quotas;
+use crate::permits::Quotas;
 use crate::store::Storage;
 use crate::{CenterError, Config};
 
@@ -120,7 +120,7 @@ async fn live(
     });
     let outcome = tokio::select! {
         outcome = terms.serve(&calls_ended) => outcome,
-        () = accept_relays(&link, terms.current.subscribe()) => Ok(()),
+        () = accept_relays(&link, terms.current.subscribe(), terms.process.config.max_relays) => Ok(()),
     };
     terms.process.draining.cancel();
     link.close("the center is stopping").await;

@@ -161,3 +161,9 @@ fn parse_center(text: &str) -> Result<String, String> {
         _ => Err("give the center's QUIC address as HOST:PORT, such as center.example.com:7401".into()),
     }
 }
+
+/// Without `per_token`, a token may use 98 %. A whole fleet may share a token, so the default is a share for
+/// the others and not a small number.
+pub(crate) fn limit(overall: usize, per_token: Option<usize>) -> crate::Limit {
+    crate::Limit { overall, per_token: per_token.unwrap_or(overall - overall / 50) }
+}

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use deltafan_core::TokenId;
+use deltafan_server::quota::{Full, Limit, Quota};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-
-use crate::quota::{Exceeded, Limit, Quota};
 
 /// A token has as many connections as it may.
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +18,7 @@ pub(crate) struct TokenIsFull {
 #[derive(Debug)]
 pub(crate) struct Connections {
     room: Semaphore,
-    max_connections: usize,
+    limit: Limit,
     by_token: Mutex<Quota>,
     max_per_bound_token: usize,
 }
@@ -27,15 +26,15 @@ pub(crate) struct Connections {
 impl Connections {
     pub(crate) fn new(limit: Limit, max_per_bound_token: usize) -> Self {
         Self {
-            room: Semaphore::new(limit.total().min(Semaphore::MAX_PERMITS)),
-            max_connections: limit.total(),
-            by_token: Mutex::new(Quota::new(limit)),
+            room: Semaphore::new(limit.overall.min(Semaphore::MAX_PERMITS)),
+            limit,
+            by_token: Mutex::default(),
             max_per_bound_token,
         }
     }
 
     pub(crate) fn max_connections(&self) -> usize {
-        self.max_connections
+        self.limit.overall
     }
 
     /// Room for one more connection, if there is any now.
@@ -69,16 +68,16 @@ impl Permit {
         let (mut quota, bound_limit) =
             (self.connections.by_token.lock(), self.connections.max_per_bound_token);
         if let Some(earlier) = self.token.take() {
-            quota.give_back(&earlier);
+            quota.give_back(Some(&earlier), 1);
         }
         if is_bound && quota.used_by(token) >= bound_limit {
             return Err(TokenIsFull { limit: bound_limit, flag: "--max-connections-per-bound-token" });
         }
         // The total was checked when the connection was admitted.
-        if let Err(Exceeded::PerToken(limit)) = quota.check(token) {
+        if let Err(Full::Token(limit)) = quota.check(Some(token), 1, self.connections.limit) {
             return Err(TokenIsFull { limit, flag: "--max-connections-per-token" });
         }
-        *token = self.token.insert(quota.take(token)).clone();
+        *token = self.token.insert(quota.take_sharing(token)).clone();
         Ok(())
     }
 }
@@ -86,7 +85,7 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         if let Some(token) = &self.token {
-            self.connections.by_token.lock().give_back(token);
+            self.connections.by_token.lock().give_back(Some(token), 1);
         }
         self.connections.room.add_permits(1);
     }

@@ -11,7 +11,6 @@ mod connections;
 pub mod fanout;
 mod http;
 mod metrics;
-mod quota;
 mod reclaim;
 pub mod replication;
 mod server;
@@ -21,6 +20,6 @@ pub mod wire;
 mod worker;
 
 pub use config::{Config, Limits};
-pub use quota::Limit;
+pub use deltafan_server::quota::Limit;
 pub use server::{Relay, StartError, main, start};
 pub use upstream::TokenFileError;

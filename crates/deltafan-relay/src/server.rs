@@ -23,9 +23,9 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use crate::{
     cache::{CacheError, Database, Stored, Writer},
     config::Config,
+    config::limit,
     connections::Connections,
     http::{Front, accept_connections},
-    quota::Limit,
     replication::{HistoryLimits, Replication, ReplicationSettings},
     shared::Shared,
     upstream::{Connector, TokenFileError, Upstream, read_token},
@@ -111,8 +111,7 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
     let reserved = RESERVED_FILES + RESERVED_FILES_PER_SHARD * u64::from(config.shards());
     let room = raise_open_file_limit().saturating_sub(reserved).try_into().unwrap_or(usize::MAX);
     let limits = config.limits;
-    let connection_limit =
-        Limit::new(limits.max_connections.unwrap_or(room), limits.max_connections_per_token);
+    let connection_limit = limit(limits.max_connections.unwrap_or(room), limits.max_connections_per_token);
     let connections = Arc::new(Connections::new(connection_limit, limits.max_connections_per_bound_token));
     let listener = Listener::bind(config.listen, &config.server)?;
 

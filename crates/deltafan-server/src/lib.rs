@@ -1,5 +1,5 @@
 //! What the center and the relay both need to be a server: settings, logging, listening, TLS,
-//! tokens, error responses, metrics, signals and private files.
+//! tokens, quotas, error responses, metrics, signals and private files.
 //!
 //! It knows nothing of either server's state, nor of the link between them.
 
@@ -10,6 +10,7 @@ mod listener;
 mod logging;
 pub mod metrics;
 mod process;
+pub mod quota;
 mod serve;
 pub mod settings;
 mod tls;

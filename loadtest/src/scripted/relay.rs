@@ -285,6 +285,7 @@ impl Channel {
             stable: self.stable.clone(),
             candidate: None,
             snapshot: false,
+            token: None,
         }
     }
 }

@@ -42,6 +42,7 @@ async fn paused_and_rolled_back_rollouts_stay_so_across_a_killed_center() {
     stage.fleet.center.restart().await;
     stage.rollout_becomes(json!({"state": "paused", "reasons": [{"count": 1}]})).await;
     stage.rollout("abort", "").await.ok();
+    assert!(stage.fleet.center.logs("rolled the rollout back").await.contains("aborted by"));
     stage.fleet.center.restart().await;
     stage.fleet.status_becomes(CHANNEL, json!({"version": 3, "acked": 3})).await;
     stage.rollout("status", "").await.ok().says("rolled back").says("unknown directive");

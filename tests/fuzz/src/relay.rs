@@ -45,8 +45,8 @@ impl Relay {
             shard: 0,
             region: "eu".parse().expect("a region"),
             max_subscriptions: 3,
-            max_channels: Limit::new(4, None),
-            max_slots: Limit::new(8, None),
+            max_channels: Limit { overall: 4, per_token: 4 },
+            max_slots: Limit { overall: 8, per_token: 8 },
         });
         let mut replicas = Vec::new();
         for (edge, labels) in SUBSCRIBERS {

@@ -93,6 +93,8 @@ fn main() -> ExitCode {
 
 #[cfg(test)]
 mod tests {
+    use deltafan_link::{Down, Transfer};
+
     use super::*;
 
     #[test]
@@ -115,6 +117,20 @@ mod tests {
         ];
         for kind in world::fault_names().iter().chain(&outcomes) {
             assert!(reached.get(kind) >= Some(&10), "too few of {kind:?} in {reached:#?}");
+        }
+    }
+
+    #[test]
+    fn a_first_wave_that_admits_everyone_is_caught_under_every_seed() {
+        let admit_everyone = |message: &mut Down| {
+            if let Down::Transfer(Transfer { candidate: Some(candidate), .. }) = message {
+                candidate.admission.max_rank = Some(u64::MAX);
+            }
+        };
+        for seed in 0..20 {
+            let violation =
+                checks::judge(&world::run_with_bug(seed, admit_everyone)).unwrap_err().to_string();
+            assert!(violation.contains("stays inside its waves"), "seed {seed} {violation}");
         }
     }
 

@@ -15,6 +15,7 @@ use crate::store::Store;
 const WRITE_THREADS: usize = 16;
 /// Fewer, because each of these may hold a channel's whole history in memory.
 const CATCH_UP_THREADS: usize = 4;
+const OUTCOME_THREADS: usize = 2;
 const READ_THREADS: usize = 4;
 /// One token's slow reads leave threads for the others'.
 const READ_THREADS_PER_TOKEN: usize = 2;
@@ -25,20 +26,23 @@ pub(super) struct Jobs {
     writes: Arc<Semaphore>,
     catch_ups: Arc<Semaphore>,
     ledger: Arc<Semaphore>,
+    outcomes: Arc<Semaphore>,
     reads: Arc<Semaphore>,
     reads_by_token: HashMap<String, Arc<Semaphore>>,
 }
 
 impl Jobs {
     pub(super) fn new(store: Arc<dyn Store>) -> Self {
-        let [writes, catch_ups, ledger, reads] = [WRITE_THREADS, CATCH_UP_THREADS, 1, READ_THREADS]
-            .map(|threads| Arc::new(Semaphore::new(threads)));
+        let [writes, catch_ups, ledger, outcomes, reads] =
+            [WRITE_THREADS, CATCH_UP_THREADS, 1, OUTCOME_THREADS, READ_THREADS]
+                .map(|threads| Arc::new(Semaphore::new(threads)));
         Self {
             store,
             running: FuturesUnordered::new(),
             writes,
             catch_ups,
             ledger,
+            outcomes,
             reads,
             reads_by_token: HashMap::new(),
         }
@@ -52,6 +56,7 @@ impl Jobs {
             JobKind::Write => &self.writes,
             JobKind::CatchUp => &self.catch_ups,
             JobKind::Ledger => &self.ledger,
+            JobKind::Outcome => &self.outcomes,
             JobKind::Read => &self.reads,
         });
         let run = async move {

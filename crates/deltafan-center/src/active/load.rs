@@ -5,57 +5,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Instant, SystemTime};
 
-use deltafan_api::{ErrorCode, Refusal, TokenRequest, Ttl};
+use deltafan_api::{TokenRequest, Ttl};
 use deltafan_core::Role;
 use deltafan_server::files;
-use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
 
-use super::run_loop::RunLoop;
+use super::failure::LoadFailure;
+use super::run_loop::{LedgerLoading, RunLoop};
 use super::{Active, Process, now};
+use crate::blocking;
 use crate::key_ring::KeyRing;
 use crate::keys::{ADMIN_TOKEN_FILE, RootSecret};
-use crate::machine::{Center, LedgerLoader, LoadError, LoadedLedger, Loader};
-use crate::store::{Row, Scan, Store, StoreError, Term};
+use crate::machine::{Center, LedgerLoader, LoadError, Loader};
+use crate::store::{Row, Scan, Store, Term};
 use crate::tokens::Tokens;
-use crate::{CenterError, blocking};
 
 /// Past these, callers and links wait their turn.
 const API_QUEUE_LENGTH: usize = 4096;
 const RELAY_QUEUE_LENGTH: usize = 256;
-
-/// The reading of the ledger, which goes on beside the first publishes of a term.
-pub(crate) type LedgerLoading = BoxFuture<'static, Result<LoadedLedger, LoadFailure>>;
-
-/// Why a term could not start.
-pub(crate) enum LoadFailure {
-    /// The store did not answer, and may next time.
-    Passing(Refusal),
-    /// What it holds makes no sense.
-    Lasting(CenterError),
-}
-
-impl From<Refusal> for LoadFailure {
-    fn from(refusal: Refusal) -> Self {
-        if refusal.code == ErrorCode::Internal {
-            Self::Lasting(refusal.into())
-        } else {
-            Self::Passing(refusal)
-        }
-    }
-}
-
-impl From<StoreError> for LoadFailure {
-    fn from(error: StoreError) -> Self {
-        Self::Passing(error.into())
-    }
-}
-
-impl From<LoadError> for LoadFailure {
-    fn from(error: LoadError) -> Self {
-        Self::Lasting(error.into())
-    }
-}
 
 /// Loads the center. It does nothing until the loop is run.
 pub(crate) async fn load(

@@ -1,5 +1,6 @@
 //! The center while it holds the lease: one task runs the state machine, and the rest talk to it.
 
+mod failure;
 mod jobs;
 mod load;
 mod relays;
@@ -15,13 +16,14 @@ use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::load::{LoadFailure, load};
+pub(crate) use self::failure::LoadFailure;
+pub(crate) use self::load::load;
 pub(crate) use self::relays::accept_relays;
 use self::run_loop::{Caller, FromApi, FromRelay};
 use crate::Config;
 use crate::machine::{Now, Read, Reply, Request, RequestId};
 use crate::metrics::{Metrics, Observation};
-use crate::quota::{Permit, Quotas};
+use crate::permits::{Permit, Quotas};
 use crate::store::Term;
 use crate::tokens::Tokens;
 

@@ -15,14 +15,18 @@ use super::Active;
 use super::run_loop::{FromRelay, Link};
 use crate::machine::LinkId;
 
-const MAX_LINKS: usize = 4096;
 const MAX_SHARDS: u32 = 1024;
 /// Past this, a relay is told to have its edges ask again later.
 const RENEWALS_PER_LINK: usize = 256;
 
 /// Hands each relay that may join to the center that is active, until the listener closes.
-pub(crate) async fn accept_relays(listener: &Listener, active: watch::Receiver<Option<Arc<Active>>>) {
-    let permits = Arc::new(Semaphore::new(MAX_LINKS));
+pub(crate) async fn accept_relays(
+    listener: &Listener,
+    active: watch::Receiver<Option<Arc<Active>>>,
+    max_relays: usize,
+) {
+    // The machine limits relays by name and by token. This leaves room for links that it has yet to close.
+    let permits = Arc::new(Semaphore::new(max_relays.saturating_mul(2).min(Semaphore::MAX_PERMITS)));
     let mut links = 0;
     while let Some((first, peer)) = listener.accept().await {
         let Some(center) = active.borrow().clone().filter(|center| center.term.is_current()) else {
@@ -31,11 +35,7 @@ pub(crate) async fn accept_relays(listener: &Listener, active: watch::Receiver<O
         };
         let admission = check(first, &center).and_then(|(hello, claims)| {
             let permit = Arc::clone(&permits).try_acquire_owned();
-            Ok((
-                hello,
-                claims,
-                permit.map_err(|_| format!("the center has its limit of {MAX_LINKS} relays"))?,
-            ))
+            Ok((hello, claims, permit.map_err(|_| "the center has twice as many links as its --max-relays")?))
         });
         match admission {
             Ok((hello, claims, permit)) => {
@@ -77,7 +77,7 @@ async fn serve_link(
 ) {
     tracing::info!(region = %hello.region, release = ?hello.release, "a relay joined");
     let (sender, mut receiver) = peer.admit();
-    let _follower = center.tokens.authority().welcome(id.0, &sender).await;
+    let _recipient = center.tokens.authority().welcome(id.0, &sender).await;
     let renewals = Arc::new(Semaphore::new(RENEWALS_PER_LINK));
     let mut event = FromRelay::Joined(id, Box::new(hello), Link { sender: sender.clone(), claims });
     while center.from_relays.send(event).await.is_ok() {

@@ -19,13 +19,13 @@ use tokio::task::yield_now;
 use tokio::time::{MissedTickBehavior, interval, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::failure::LoadFailure;
 use super::jobs::Jobs;
-use super::load::{LedgerLoading, LoadFailure};
 use super::{Active, Observation, now};
 use crate::blocking;
 use crate::key_ring::KeyRing;
 use crate::machine::{Center, CommitId, LinkId, LoadedLedger, Output, Request, RequestId, Response, Totals};
-use crate::quota::Permit;
+use crate::permits::Permit;
 use crate::store::StoreError;
 
 /// What a relay is told when a term ends.
@@ -33,6 +33,9 @@ pub(super) const STEPPED_DOWN: &str = "this center is no longer the active one";
 /// Events that are waiting are handled together for this long, so that a burst costs each channel one turn.
 const BURST: Duration = Duration::from_millis(1);
 const TOKEN_CHECK_PERIOD: Duration = Duration::from_secs(1);
+
+/// The reading of the ledger, which goes on beside the first publishes of a term.
+pub(crate) type LedgerLoading = BoxFuture<'static, Result<LoadedLedger, LoadFailure>>;
 
 /// Breaks when the term is over, perhaps because the ledger cannot be read.
 type Flow = ControlFlow<Option<LoadFailure>>;

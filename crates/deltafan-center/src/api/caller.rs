@@ -17,7 +17,7 @@ use super::input::Path;
 use super::response::{self, ApiResult, ErrorResponse};
 use crate::active::Active;
 use crate::machine::{Request, Scope};
-use crate::quota::Permit;
+use crate::permits::Permit;
 
 /// The roles that a call admits.
 pub(super) trait Needs: Send {

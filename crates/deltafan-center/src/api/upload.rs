@@ -16,7 +16,7 @@ use super::caller::{Caller, Needs};
 use super::input::Fingerprint;
 use super::response::{ApiResult, ErrorResponse};
 use crate::machine::Idempotency;
-use crate::quota::Permit;
+use crate::permits::Permit;
 
 /// Up to this size a body is parsed in place and does not count as upload memory, so large uploads cannot keep
 /// small ones out.

@@ -8,9 +8,11 @@ use deltafan_core::ChannelName;
 
 use super::channels::Channels;
 use super::context::{Context, Held};
+use super::job::JobKind;
 use super::log::Task;
 use super::queries::{self, Catalog, Listing};
 use super::request::{Read, Request, RequestId, Write, Writer};
+use super::settings::at_limit;
 
 /// How long a request waits for the ledger to be read, before it is refused.
 const LEDGER_WAIT: Duration = Duration::from_secs(5);
@@ -35,7 +37,7 @@ impl Calls {
         channels: &mut Channels,
         context: &mut Context,
     ) {
-        if request.needs_ledger() && !context.ledger.is_loaded() {
+        if !context.ledger.is_loaded() && needs_ledger(&request, channels) {
             self.parked.push_back((context.now.after(LEDGER_WAIT), id, request));
         } else if let Err(refusal) = self.route(id, request, channels, context) {
             context.outbox.respond(id, Err(refusal));
@@ -109,6 +111,20 @@ impl Calls {
     }
 }
 
+/// Whether a request counts or lists edges, and so must wait while a restarted center reads its ledger.
+fn needs_ledger(request: &Request, channels: &Channels) -> bool {
+    match request {
+        Request::Write(name, _, Write::Publish(publish)) => {
+            channels.get(name).is_some_and(|it| it.log().record().plan_for(publish).is_some())
+        }
+        Request::Write(_, _, write) => matches!(write, Write::Promote(_) | Write::Abort(_)),
+        Request::Read(_, read) => {
+            !matches!(read, Read::Settings | Read::Value { .. } | Read::Keys(_) | Read::Diff { .. })
+        }
+        _ => true,
+    }
+}
+
 fn write(
     id: RequestId,
     name: &ChannelName,
@@ -119,11 +135,12 @@ fn write(
 ) -> Result<(), Refusal> {
     let is_new = channels.get(name).is_none_or(|channel| !channel.log().is_stored());
     if is_new && matches!(write, Write::Publish(_) | Write::Message { .. }) {
-        let room = channels.overview().stored().check(writer.token.as_ref(), context.settings.max_channels);
+        let room =
+            channels.overview().stored().check(writer.token.as_ref(), 1, context.settings.max_channels);
         room.map_err(|full| {
             let message = format!(
                 "{name} would be a new channel, and {}; deleted ones count too",
-                full.describe("channels")
+                at_limit(full, "channels")
             );
             Refusal::new(ErrorCode::LimitReached, message)
         })?;
@@ -145,7 +162,7 @@ fn read(
                 channel.wait(id, percent, &query, context)?
             }
             Read::Audit(request) => channel.audit(id, &request, context),
-            read => context.respond_with(id, queries::ask(channel, read, context)?),
+            read => context.respond_with(id, JobKind::Read, queries::ask(channel, read, context)?),
         }
         Ok(())
     })

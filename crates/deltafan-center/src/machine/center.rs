@@ -1,11 +1,13 @@
 //! The center as its driver sees it: events in, outputs out.
 
 use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use deltafan_api::RelayInfo;
 use deltafan_core::{ChannelName, SigningKey, TokenId};
-use deltafan_link::{Down, Hello, Report, Up};
+use deltafan_link::{Down, Follow, Hello, Report, Up};
+use deltafan_server::quota::Full;
 
 use super::calls::Calls;
 use super::channels::Channels;
@@ -17,8 +19,8 @@ use super::ledger::{LoadedLedger, Shard, SweepTerms};
 use super::link::LinkId;
 use super::log::Task;
 use super::output::{CommitId, Output};
-use super::quota::Full;
 use super::request::{Request, RequestId};
+use super::settings::at_limit;
 use super::time::{Now, earliest};
 use super::tours::Tours;
 use crate::store::StoreError;
@@ -60,10 +62,12 @@ impl Center {
         context.ledger.load(ledger, &context.settings, now);
         context.relays.expect_returns(now);
         context.relays.links().for_each(|(link, _)| context.outbox.send(link, Down::Announce));
-        for (name, version) in mem::take(&mut context.written_early) {
-            let task = Task::LateOutcome(version, context.snapshot(&name));
-            // A channel with so many writes waiting has long since trimmed that version from its history.
-            _ = self.channels.edit(&name, context, |channel, _| channel.enqueue(task));
+        for (name, versions) in mem::take(&mut context.written_early) {
+            for version in versions {
+                let task = Task::LateOutcome(version, context.snapshot(&name));
+                // A channel with so many writes waiting has long since trimmed that version from its history.
+                _ = self.channels.edit(&name, context, |channel, _| channel.enqueue(task));
+            }
         }
         self.tours.touch_all();
     }
@@ -110,7 +114,14 @@ impl Center {
             Up::Follow(follow) => {
                 let name = follow.channel.clone();
                 self.tours.note_heard(link, &name);
-                self.with_feed(&name, |feed, supply| feed.follow(link, follow, supply));
+                match self.check_room(link, &follow) {
+                    Ok(()) => self.with_feed(&name, |feed, supply| feed.follow(link, follow, supply)),
+                    Err(full) => {
+                        let reason = at_limit(full, "channels")
+                            + " that edges wait for, and nothing is published here";
+                        self.context.outbox.send(link, Down::Decline { channel: name, reason });
+                    }
+                }
             }
             Up::Unfollow(name) => {
                 self.tours.note_heard(link, &name);
@@ -126,9 +137,6 @@ impl Center {
             }
             Up::Report(report) if self.context.ledger.is_loaded() => self.take_report(link, report),
             Up::Report(_) | Up::Hello(_) | Up::Renew { .. } => {}
-        }
-        if let Err(reason) = self.check_bounds(link) {
-            self.close(link, reason, now);
         }
     }
 
@@ -265,35 +273,39 @@ impl Center {
             let name = part.channel.clone();
             self.channels
                 .edit(&name, context, |channel, context| channel.take_report(shard, mark, part, context));
+            if context.ledger.has_too_many_slots(link) {
+                let now = context.now;
+                return self.close(
+                    link,
+                    "the relay has announced far more slots than it has edges".into(),
+                    now,
+                );
+            }
         }
         context.ledger.save_soon(&context.settings, context.now);
 
         if has_just_announced_all {
             let public = self.channels.overview().public();
             context.ledger.note_announced_all();
-            context.outbox.send(link, Down::Public(public.iter().cloned().collect()));
+            context.outbox.send(link, Down::Public(Arc::clone(public)));
             if !public.is_empty() || context.relays.link(link).is_some_and(|link| link.keeps_any_warm()) {
                 self.tours.start(link);
             }
         }
     }
 
-    /// A relay's own limits keep it far within these.
-    fn check_bounds(&self, link: LinkId) -> Result<(), String> {
-        let (limit, stored) =
-            (self.context.settings.max_channels, self.channels.overview().stored().overall());
-        let unpublished =
-            self.context.relays.link(link).map_or(0, |link| link.followed().saturating_sub(stored));
-        let full = if unpublished > limit.per_token {
-            Full::Token(limit.per_token)
-        } else if unpublished > 0 && self.channels.len() - stored > limit.overall {
-            Full::Center(limit.overall)
-        } else if self.context.ledger.has_too_many_slots(link) {
-            return Err("the relay has announced far more slots than it has edges".into());
-        } else {
+    /// Whether a relay may follow a name. Only one that is no channel can be refused.
+    fn check_room(&self, link: LinkId, follow: &Follow) -> Result<(), Full> {
+        let (Context { settings, signer, .. }, channel) = (&self.context, self.channels.get(&follow.channel));
+        if channel.is_some_and(|it| it.log().is_stored() || it.feed().is_followed_by(link)) {
             return Ok(());
-        };
-        Err(format!("the relay follows too many names that are no channel: {}", full.describe("channels")))
+        }
+        let token = channel.and_then(|it| it.feed().asked_by()).or(follow.token.as_ref());
+        let room = self.channels.overview().awaited().check(token, 1, settings.max_channels);
+        // A position that the center signed and no longer has is a divergence, which it must hear of.
+        room.or_else(|full| {
+            follow.stable.iter().any(|it| signer.has_signed(&follow.channel, it)).then_some(()).ok_or(full)
+        })
     }
 
     fn close(&mut self, link: LinkId, reason: String, now: Now) {

@@ -1,4 +1,4 @@
-//! One channel. It decides nothing itself: it passes events among its parts, and the ledger.
+//! One channel. It passes events among its parts and the ledger, and runs them in the right order.
 
 use std::time::Instant;
 
@@ -20,8 +20,9 @@ use super::log::recovery::bad_fetch;
 use super::log::{Adopted, Drafting, Edit, Log, Step, StoredLog, Task};
 use super::outbox::Outbox;
 use super::redelivery::Redelivery;
-use super::request::{Reply, RequestId, Response};
+use super::request::{Reply, RequestId, Response, Write};
 use super::rollout::{self, Decision, WaveTerms, Waves};
+use super::settings::at_limit;
 use super::status::{self, Curves, Waits};
 use super::time::earliest;
 use super::work::Work;
@@ -105,7 +106,7 @@ impl Channel {
         self.curves.sample(log, edges.entries(), context.now);
         for (id, version, reached) in self.waits.take_ended(log, edges.entries(), context.now) {
             let status = status::status(log, version, Some(reached), edges.clone());
-            context.respond_with(id, status.map(|status| Ok(Reply::Status(status))));
+            context.respond_with(id, JobKind::Outcome, status.map(|status| Ok(Reply::Status(status))));
         }
     }
 
@@ -133,8 +134,11 @@ impl Channel {
         let (record, exists, aged) = (self.log.record(), self.log.durable().head.exists(), self.aging.aged());
         let book = context.ledger.book(self.name()).filter(|_| exists && !aged.is_zero());
         let rate = book.and_then(|book| book.entries().counts(record.target(aged)).ack_rate);
+        let stored = self.log.is_stored();
         Footprint {
-            stored_for: self.log.is_stored().then(|| record.creator.clone()),
+            token: if stored { record.creator.clone() } else { self.feed.asked_by().cloned() },
+            stored,
+            waiting_relays: if stored { 0 } else { self.feed.len() as u32 },
             exists,
             diverged: self.log.is_diverged(),
             public: record.public,
@@ -258,7 +262,7 @@ impl Channel {
         context.totals.nacks += heard.nacks;
         for (full, slots) in heard.refused {
             context.totals.edges_refused += slots.len();
-            let (channel, reason) = (channel.clone(), full.describe("edges"));
+            let (channel, reason) = (channel.clone(), at_limit(full, "edges"));
             context.outbox.send(shard.link, Down::Refuse { channel, shard: shard.number, slots, reason });
         }
     }
@@ -372,7 +376,9 @@ impl Channel {
                     for (id, response) in owed {
                         match response {
                             Some(response) => context.respond_for(self.name(), id, response),
-                            None => context.respond_with(id, self.describe_rollout(context)),
+                            None => {
+                                context.respond_with(id, JobKind::Outcome, self.describe_rollout(context))
+                            }
                         }
                     }
                 }
@@ -388,7 +394,11 @@ impl Channel {
             relays_are_returning: context.relays.are_returning(context.now.instant),
         };
         if !drafter.is_ledger_loaded {
-            context.written_early.entry(self.name().clone()).or_insert(drafter.tip.state.version());
+            // No edge can have failed a version after the first, since relays are not reporting yet.
+            let versions = context.written_early.entry(self.name().clone()).or_default();
+            if versions.is_empty() || matches!(task, Task::Write { write: Write::Rollback(_), .. }) {
+                versions.insert(drafter.tip.state.version());
+            }
         }
         match (task, self.log.record().live_rollout().zip(self.decision())) {
             (Task::Write { writer, write, .. }, _) => drafter.write(writer.author, write),

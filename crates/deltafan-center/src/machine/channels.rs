@@ -33,6 +33,7 @@ pub(super) struct Channels {
 
 impl Channels {
     /// This counts the names that relays follow although nothing is published under them.
+    #[cfg(test)]
     pub(super) fn len(&self) -> usize {
         self.by_name.len()
     }

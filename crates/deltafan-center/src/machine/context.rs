@@ -1,7 +1,7 @@
 //! The parts that all channels share. Only a channel and the center see them together: each of the
 //! other parts is handed just what it needs.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use deltafan_core::{ChannelName, Version};
 use tokio_util::sync::CancellationToken;
@@ -39,8 +39,8 @@ pub(super) struct Context {
     pub(super) totals: Totals,
     pub(super) outbox: Outbox,
     pub(super) held: BTreeMap<RequestId, Held>,
-    /// The version that each channel had, if it was written to before the ledger had been read.
-    pub(super) written_early: BTreeMap<ChannelName, Version>,
+    /// The versions that were superseded before the ledger had been read, and may need an outcome stored.
+    pub(super) written_early: BTreeMap<ChannelName, BTreeSet<Version>>,
     outputs: VecDeque<Output>,
     /// The channel of each commit in flight, or `None` for the ledger's.
     commits: BTreeMap<CommitId, Option<ChannelName>>,
@@ -107,11 +107,11 @@ impl Context {
     }
 
     /// Responds now if the work is light, and else through a job that ends if the caller leaves.
-    pub(super) fn respond_with(&mut self, id: RequestId, work: Work<Response>) {
+    pub(super) fn respond_with(&mut self, id: RequestId, kind: JobKind, work: Work<Response>) {
         match work.run_if_light() {
             Ok(response) => self.outbox.respond(id, response),
             Err(work) => {
-                let job = Job::responding(id, work);
+                let job = Job::responding(id, kind, work);
                 self.held.insert(id, Held::InJob(job.cancellation()));
                 self.push(Output::Job(job));
             }

@@ -14,7 +14,7 @@ pub(super) fn log_commit(log: &Committed, before: &Record) {
             RolloutState::Done => tracing::info!(%channel, %version, "the rollout is done"),
             RolloutState::Paused => tracing::warn!(%channel, %version, wave, reason, "paused the rollout"),
             RolloutState::RolledBack => {
-                tracing::warn!(%channel, %version, wave, reason, "rolled the rollout back")
+                tracing::info!(%channel, %version, wave, reason, "rolled the rollout back")
             }
         }
     }

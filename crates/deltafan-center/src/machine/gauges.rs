@@ -1,11 +1,13 @@
 //! Figures for the whole center, kept current so that reading them visits no channel.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use deltafan_core::{ChannelName, TokenId};
+use deltafan_server::quota::Quota;
 
+use super::counting::{add_one, remove_one};
 use super::ledger::Ledger;
-use super::quota::{Quota, add_one, remove_one};
 
 /// The center's state in numbers.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -50,8 +52,11 @@ pub struct Totals {
 /// What one channel adds to the [`Overview`].
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(super) struct Footprint {
-    /// If the store has the channel: the token that created it, where that is known.
-    pub(super) stored_for: Option<Option<TokenId>>,
+    /// The token that created the channel or, until then, first asked for it, where that is known.
+    pub(super) token: Option<TokenId>,
+    pub(super) stored: bool,
+    /// The relays that follow it while the store does not have it.
+    pub(super) waiting_relays: u32,
     pub(super) exists: bool,
     pub(super) diverged: bool,
     pub(super) public: bool,
@@ -64,11 +69,12 @@ pub(super) struct Footprint {
 #[derive(Debug, Default)]
 pub(super) struct Overview {
     stored: Quota,
+    awaited: Quota,
     existing: u64,
     rolling_out: u64,
     channels_by_ack_rate: BTreeMap<u16, usize>,
     diverged: BTreeSet<ChannelName>,
-    public: BTreeSet<ChannelName>,
+    public: Arc<BTreeSet<ChannelName>>,
 }
 
 impl Overview {
@@ -77,11 +83,16 @@ impl Overview {
         &self.stored
     }
 
+    /// The names that relays follow and the store does not have, each counted once for each relay.
+    pub(super) fn awaited(&self) -> &Quota {
+        &self.awaited
+    }
+
     pub(super) fn diverged(&self) -> &BTreeSet<ChannelName> {
         &self.diverged
     }
 
-    pub(super) fn public(&self) -> &BTreeSet<ChannelName> {
+    pub(super) fn public(&self) -> &Arc<BTreeSet<ChannelName>> {
         &self.public
     }
 
@@ -91,15 +102,21 @@ impl Overview {
         }
         self.existing = self.existing + u64::from(new.exists) - u64::from(old.exists);
         self.rolling_out = self.rolling_out + u64::from(new.rolling_out) - u64::from(old.rolling_out);
-        for (names, belongs) in [(&mut self.diverged, new.diverged), (&mut self.public, new.public)] {
+        let set = |names: &mut BTreeSet<_>, belongs| {
             if belongs {
-                names.insert(name.clone());
+                names.insert(name.clone())
             } else {
-                names.remove(name);
-            }
+                names.remove(name)
+            };
+        };
+        set(&mut self.diverged, new.diverged);
+        if new.public != old.public {
+            set(Arc::make_mut(&mut self.public), new.public);
         }
-        new.stored_for.iter().for_each(|token| self.stored.add(token.as_ref()));
-        old.stored_for.iter().for_each(|token| self.stored.remove(token.as_ref()));
+        self.stored.give_back(old.token.as_ref(), old.stored.into());
+        self.stored.take(new.token.as_ref(), new.stored.into());
+        self.awaited.give_back(old.token.as_ref(), old.waiting_relays as usize);
+        self.awaited.take(new.token.as_ref(), new.waiting_relays as usize);
         new.ack_rate.iter().for_each(|rate| add_one(&mut self.channels_by_ack_rate, rate));
         old.ack_rate.iter().for_each(|rate| remove_one(&mut self.channels_by_ack_rate, rate));
     }

@@ -23,6 +23,8 @@ pub enum JobKind {
     CatchUp,
     /// The next batch of the ledger. There is one at a time.
     Ledger,
+    /// The response to a wait or to a step of a rollout, when edges have given very many reasons.
+    Outcome,
     /// A caller's question, or an audit.
     Read,
 }
@@ -61,11 +63,8 @@ impl Job {
         Self { kind, request: None, work, cancel: CancellationToken::new() }
     }
 
-    pub(super) fn responding(id: RequestId, work: Work<Response>) -> Self {
-        Self {
-            request: Some(id),
-            ..Self::new(JobKind::Read, work.map(move |response| Made::Response(id, response)))
-        }
+    pub(super) fn responding(id: RequestId, kind: JobKind, work: Work<Response>) -> Self {
+        Self { request: Some(id), ..Self::new(kind, work.map(move |response| Made::Response(id, response))) }
     }
 
     /// The request whose response it makes, if any.

@@ -9,10 +9,10 @@
 
 // Words and small tools.
 mod aging;
+mod counting;
 mod link;
 mod outbox;
 mod paging;
-mod quota;
 mod relays;
 mod request;
 mod rows;
@@ -58,8 +58,8 @@ pub use self::ledger::{LedgerLoader, LoadedLedger};
 pub use self::link::LinkId;
 pub use self::load::Loader;
 pub use self::output::{CommitId, Output};
-pub use self::quota::Limit;
 pub use self::request::{Idempotency, Read, Reply, Request, RequestId, Response, Scope, Write, Writer};
 pub use self::rows::LoadError;
 pub use self::settings::Settings;
 pub use self::time::Now;
+pub use deltafan_server::quota::Limit;

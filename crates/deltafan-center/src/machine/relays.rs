@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use deltafan_api::RelayInfo;
 use deltafan_core::{Region, RelayName, TokenId};
 use deltafan_link::{Hello, Report};
+use deltafan_server::quota::{Limit, Quota};
 use serde::{Deserialize, Serialize};
 
 use super::link::{Link, LinkId};
-use super::quota::{Limit, Quota};
 use super::rows::{self, BadRow};
+use super::settings::at_limit;
 use super::time::{Now, WallMs};
 use crate::store::{Batch, Row, Table};
 
@@ -128,8 +129,8 @@ impl Relays {
             }
             Some(id) => (id, self.take(id).and_then(|relay| relay.token)),
             None => {
-                self.quota.check(token.as_ref(), limit).map_err(|full| {
-                    format!("{}; drop old ones with `deltafan forget --relay`", full.describe("relays"))
+                self.quota.check(token.as_ref(), 1, limit).map_err(|full| {
+                    format!("{}; drop old ones with `deltafan forget --relay`", at_limit(full, "relays"))
                 })?;
                 (RelayId(self.last_id.saturating_add(1)), token)
             }
@@ -275,7 +276,7 @@ impl Relays {
 
     fn insert(&mut self, id: RelayId, relay: Relay) {
         self.last_id = self.last_id.max(id.0);
-        self.quota.add(relay.token.as_ref());
+        self.quota.take(relay.token.as_ref(), 1);
         let site = Site { name: relay.name.clone(), region: relay.region.clone() };
         Arc::make_mut(&mut self.sites.0).insert(id, site);
         self.relays.insert(id, relay);
@@ -283,7 +284,7 @@ impl Relays {
 
     fn take(&mut self, id: RelayId) -> Option<Relay> {
         let relay = self.relays.remove(&id)?;
-        self.quota.remove(relay.token.as_ref());
+        self.quota.give_back(relay.token.as_ref(), 1);
         Arc::make_mut(&mut self.sites.0).remove(&id);
         Some(relay)
     }

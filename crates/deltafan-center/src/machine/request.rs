@@ -32,19 +32,6 @@ pub enum Request {
     Recover { author: String, request: api::RecoverRequest },
 }
 
-impl Request {
-    /// Whether it counts or lists edges, and so must wait while a restarted center reads its ledger.
-    pub(crate) fn needs_ledger(&self) -> bool {
-        match self {
-            Self::Write(_, _, write) => matches!(write, Write::Promote(_) | Write::Abort(_)),
-            Self::Read(_, read) => {
-                !matches!(read, Read::Settings | Read::Value { .. } | Read::Keys(_) | Read::Diff { .. })
-            }
-            _ => true,
-        }
-    }
-}
-
 /// A change to a channel. It gets its reply once durable.
 #[derive(Debug, Clone)]
 pub enum Write {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::quota::Limit;
+use deltafan_server::quota::{Full, Limit};
 
 const MIB: usize = 1 << 20;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -89,6 +89,16 @@ impl Default for Settings {
             ack_rate_age: Duration::from_secs(5 * 60),
             ack_rate_floor_percent: 95.0,
             slice_edges: 1024,
+        }
+    }
+}
+
+/// The text of a refusal at one of the limits. `things` is the word in its flags, such as "edges".
+pub(crate) fn at_limit(full: Full, things: &str) -> String {
+    match full {
+        Full::Overall(limit) => format!("the center has its limit of {limit} {things} (--max-{things})"),
+        Full::Token(limit) => {
+            format!("this token has its limit of {limit} {things} (the center's --max-{things}-per-token)")
         }
     }
 }

@@ -29,7 +29,7 @@ pub(crate) struct Authority {
 }
 
 /// A link that is told each change, until this is dropped.
-pub(crate) struct Follower<'a> {
+pub(crate) struct Recipient<'a> {
     authority: &'a Authority,
     link: u64,
 }
@@ -61,11 +61,11 @@ impl Authority {
     }
 
     /// Sends a relay its welcome, and from then on each change to the keys and revocations.
-    pub(crate) async fn welcome(&self, link: u64, sender: &Sender<Down>) -> Follower<'_> {
+    pub(crate) async fn welcome(&self, link: u64, sender: &Sender<Down>) -> Recipient<'_> {
         let trust = self.trust.lock().await;
         send(sender, Down::Welcome { trust: trust.clone(), features: Features::default() });
         self.links.lock().insert(link, sender.clone());
-        Follower { authority: self, link }
+        Recipient { authority: self, link }
     }
 
     /// Those of `ids` that are not revoked, sorted, and the number of all that are. Unlike
@@ -131,7 +131,7 @@ impl Authority {
     }
 }
 
-impl Drop for Follower<'_> {
+impl Drop for Recipient<'_> {
     fn drop(&mut self) {
         self.authority.links.lock().remove(&self.link);
     }

@@ -32,7 +32,7 @@ impl Down {
                 size_of_val(changes.as_slice()) + changes.iter().map(Change::size_bytes).sum::<usize>()
             }
             Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),
-            Self::Public(channels) => size_of_val(channels.as_slice()),
+            Self::Decline { reason, .. } => reason.len(),
             Self::Probe { slots, .. } | Self::Repair { slots, .. } => slots.serialized_size(),
             Self::Refuse { slots, reason, .. } => slots.serialized_size() + reason.len(),
             Self::Renewed {
@@ -42,6 +42,7 @@ impl Down {
             | Self::Announce
             | Self::Trust(_)
             | Self::Diverged(_)
+            | Self::Public(_)
             | Self::LookedUp { .. }
             | Self::Fetch(_)
             | Self::Audit { .. }

@@ -46,14 +46,17 @@ pub enum Down {
     Trust(Trust),
     /// Adds these ids to [`Trust::revoked`].
     Revoked(Vec<String>),
-    /// A channel's newest record. Every `Follow` that starts following gets one, or `Diverged`.
+    /// A channel's newest record. Every `Follow` that starts following gets one, `Diverged` or `Decline`.
     Transfer(Transfer),
     /// The relay holds a position from another history. It keeps and serves it, and gets the next
     /// transfer once an operator has chosen.
     Diverged(ChannelName),
+    /// The name is no channel, and the center is at its limit of those. The relay does not follow it now:
+    /// it ends the subscriptions and passes `reason` on.
+    Decline { channel: ChannelName, reason: String },
     /// The public channels, once every shard has announced its slots. Their transfers follow unasked, and
     /// until those have come the relay cannot say that a channel is not public.
-    Public(Vec<ChannelName>),
+    Public(Arc<BTreeSet<ChannelName>>),
     /// Replies to [`Up::Lookup`], which it repeats.
     LookedUp { lookup: Lookup, outcome: LookupOutcome },
     /// Asks for the relay's stable content, to recover from.

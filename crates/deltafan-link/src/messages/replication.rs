@@ -1,6 +1,6 @@
 //! Messages that keep a relay's copy of a channel equal to the center's.
 
-use deltafan_core::{Admission, Change, ChannelName, Position, SignedPosition, Version};
+use deltafan_core::{Admission, Change, ChannelName, Position, SignedPosition, TokenId, Version};
 use serde::{Deserialize, Serialize};
 
 use super::is_default;
@@ -18,6 +18,9 @@ pub struct Follow {
     /// The last transfer failed its checks, so the next must be a snapshot.
     #[serde(default, skip_serializing_if = "is_default")]
     pub snapshot: bool,
+    /// The token of the edge that asked first, against which the name counts while it is no channel.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub token: Option<TokenId>,
 }
 
 /// A channel's whole record, as a difference from what the relay holds. It is taken wholly or not

@@ -8,11 +8,11 @@ use std::{
 };
 
 use deltafan_core::{ChannelName, TokenId, Version};
+use deltafan_server::quota::{Full, Limit, Quota};
 use slab::Slab;
 
 use super::{SubscriberId, SubscriberKind, lookups::Lookups};
 use crate::{
-    quota::{Exceeded, Limit, Quota},
     reclaim,
     replication::{ChannelView, Interest},
 };
@@ -47,6 +47,8 @@ pub(super) struct Audience {
     /// The version that has just been rolled back, and until when its holders go first.
     head_start: Option<(Version, Instant)>,
     lingering: bool,
+    /// The center has declined the name, so the next member must ask again.
+    declined: bool,
     /// The token that first asked for the channel, against which it is counted.
     opened_by: TokenId,
 }
@@ -66,6 +68,12 @@ impl Audience {
         self.head_start.is_some_and(|(taken_back, until)| version < taken_back && now < until)
     }
 
+    /// Gives the members, whose subscriptions must end.
+    pub(super) fn decline(&mut self) -> Vec<SubscriberId> {
+        (self.declined, self.view) = (true, None);
+        self.members.iter().map(|(_, member)| *member).collect()
+    }
+
     /// Gives the members that may have something new to be sent.
     pub(super) fn take_view(&mut self, view: Arc<ChannelView>, now: Instant) -> Vec<SubscriberId> {
         let candidate = self.view.as_ref().and_then(|old| Some(old.candidate.as_ref()?.version()));
@@ -82,6 +90,7 @@ impl Audience {
 
 #[derive(Debug, Default)]
 pub(super) struct Audiences {
+    limit: Limit,
     quota: Quota,
     audiences: Slab<Audience>,
     by_name: HashMap<ChannelName, AudienceId>,
@@ -93,7 +102,7 @@ pub(super) struct Audiences {
 
 impl Audiences {
     pub(super) fn new(limit: Limit) -> Self {
-        Self { quota: Quota::new(limit), ..Self::default() }
+        Self { limit, ..Self::default() }
     }
 
     pub(super) fn find(&self, channel: &ChannelName) -> Option<AudienceId> {
@@ -101,11 +110,11 @@ impl Audiences {
     }
 
     /// Whether `token` may start to follow one more channel.
-    pub(super) fn check_room(&self, token: &TokenId) -> Result<(), Exceeded> {
+    pub(super) fn check_room(&self, token: &TokenId) -> Result<(), Full> {
         if self.interests.len() >= MAX_QUEUED_INTERESTS {
-            return Err(Exceeded::Total(self.audiences.len()));
+            return Err(Full::Overall(self.audiences.len()));
         }
-        self.quota.check(token)
+        self.quota.check(Some(token), 1, self.limit)
     }
 
     /// Adds a member, and gives its place.
@@ -125,12 +134,18 @@ impl Audiences {
                 views_taken: 1,
                 head_start: None,
                 lingering: false,
-                opened_by: self.quota.take(token),
+                declined: false,
+                opened_by: self.quota.take_sharing(token),
             });
             self.by_name.insert(channel.clone(), id);
-            self.interests.push_back(Interest { channel: channel.clone(), wanted: true });
+            self.interests.push_back(Interest { channel: channel.clone(), wanted_by: Some(token.clone()) });
             id
         });
+        if std::mem::take(&mut self.audiences[id].declined) {
+            let asking_again = [None, Some(token.clone())];
+            self.interests
+                .extend(asking_again.map(|wanted_by| Interest { channel: channel.clone(), wanted_by }));
+        }
         (id, self.audiences[id].members.insert(member))
     }
 
@@ -164,10 +179,10 @@ impl Audiences {
 
     fn remove(&mut self, id: AudienceId) {
         let Audience { channel, opened_by, .. } = self.audiences.remove(id);
-        self.quota.give_back(&opened_by);
+        self.quota.give_back(Some(&opened_by), 1);
         self.by_name.remove(&channel);
         self.with_lookups.remove(&id);
-        self.interests.push_back(Interest { channel, wanted: false });
+        self.interests.push_back(Interest { channel, wanted_by: None });
         if reclaim::shrink_if_sparse(&mut self.by_name) {
             self.audiences.shrink_to_fit();
             self.lingering.shrink_to_fit();

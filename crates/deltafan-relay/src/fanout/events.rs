@@ -40,6 +40,7 @@ impl Shard {
                 self.prompt(&channel, slots, now, |slot| slot.repair_due = true)
             }
             ShardEvent::Refuse(channel, slots, reason) => self.refuse(&channel, slots, &reason, now),
+            ShardEvent::Decline(channel, reason) => self.decline(&channel, &reason, now),
             ShardEvent::Audit(channel, id) => self.audit(&channel, id, now),
             ShardEvent::Mark(mark) => {
                 self.report_now(now);
@@ -116,6 +117,14 @@ impl Shard {
                 self.unsubscribe(subscriber, channel, now);
                 self.notify(subscriber, Notice::error(channel, EdgeError::TooManyEdges(Arc::clone(reason))));
             }
+        }
+    }
+
+    fn decline(&mut self, channel: &ChannelName, reason: &Arc<str>, now: Instant) {
+        let Some(id) = self.context.audiences.find(channel) else { return };
+        for member in self.context.audiences[id].decline() {
+            self.unsubscribe(member, channel, now);
+            self.notify(member, Notice::error(channel, EdgeError::Declined(Arc::clone(reason))));
         }
     }
 

@@ -34,7 +34,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 use subscription::Subscription;
 
-use crate::{quota::Limit, replication::Interest};
+use crate::{Limit, replication::Interest};
 
 /// A subscriber that lets more notices than this pile up loses the oldest.
 const MAX_NOTICES: usize = 128;

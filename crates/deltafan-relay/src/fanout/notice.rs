@@ -6,8 +6,7 @@ use deltafan_core::{
     ChannelName, Position, Version,
     protocol::{ToEdge, code},
 };
-
-use crate::quota::Exceeded;
+use deltafan_server::quota::Full;
 
 /// A message to a subscriber that is not an update.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,6 +68,9 @@ pub enum EdgeError {
     /// The center will not track the edge, and gave this reason.
     #[error("{0}")]
     TooManyEdges(Arc<str>),
+    /// The center will not let the relay follow the name, and gave this reason.
+    #[error("{0}")]
+    Declined(Arc<str>),
     #[error("{0}")]
     BadMessage(String),
     #[error("{0}")]
@@ -80,17 +82,17 @@ pub enum EdgeError {
 }
 
 impl EdgeError {
-    pub(super) fn too_many_channels(exceeded: Exceeded) -> Self {
-        match exceeded {
-            Exceeded::Total(limit) => Self::RelayIsFull { limit, flag: "--max-channels" },
-            Exceeded::PerToken(limit) => Self::RelayIsFull { limit, flag: "--max-channels-per-token" },
+    pub(super) fn too_many_channels(full: Full) -> Self {
+        match full {
+            Full::Overall(limit) => Self::RelayIsFull { limit, flag: "--max-channels" },
+            Full::Token(limit) => Self::RelayIsFull { limit, flag: "--max-channels-per-token" },
         }
     }
 
-    pub(super) fn too_many_slots(exceeded: Exceeded) -> Self {
-        match exceeded {
-            Exceeded::Total(limit) => Self::RelayIsFull { limit, flag: "--max-slots" },
-            Exceeded::PerToken(limit) => Self::RelayIsFull { limit, flag: "--max-slots-per-token" },
+    pub(super) fn too_many_slots(full: Full) -> Self {
+        match full {
+            Full::Overall(limit) => Self::RelayIsFull { limit, flag: "--max-slots" },
+            Full::Token(limit) => Self::RelayIsFull { limit, flag: "--max-slots-per-token" },
         }
     }
 
@@ -102,7 +104,9 @@ impl EdgeError {
             Self::Deleted => code::DELETED,
             Self::Stale => code::STALE,
             Self::Superseded => code::SUPERSEDED,
-            Self::ChannelNotHeld | Self::CannotKeepAnswer | Self::RelayIsFull { .. } => code::UNAVAILABLE,
+            Self::ChannelNotHeld | Self::CannotKeepAnswer | Self::RelayIsFull { .. } | Self::Declined(_) => {
+                code::UNAVAILABLE
+            }
             Self::TooManySubscriptions(_) => code::TOO_MANY_SUBSCRIPTIONS,
             Self::TooManyEdges(_) => code::TOO_MANY_EDGES,
             Self::BadMessage(_) => code::BAD_MESSAGE,

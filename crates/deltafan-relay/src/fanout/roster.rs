@@ -10,6 +10,7 @@ use std::{
 
 use deltafan_core::{ChannelName, EdgeId, Labels, Version, protocol::Answer};
 use deltafan_link::Report;
+use deltafan_server::quota::{Limit, Quota};
 use slab::Slab;
 
 use super::{
@@ -18,10 +19,7 @@ use super::{
     slot::{Answered, Pulling, Slot},
 };
 
-use crate::{
-    quota::{Limit, Quota},
-    reclaim,
-};
+use crate::reclaim;
 
 /// How long an edge that pulls counts as online after a request.
 const PULL_ONLINE: Duration = Duration::from_secs(90);
@@ -45,6 +43,7 @@ pub(super) type SlotId = usize;
 #[derive(Debug, Default)]
 pub(super) struct Roster {
     shard: u32,
+    limit: Limit,
     quota: Quota,
     slots: Slab<Slot>,
     by_edge: HashMap<(ChannelName, EdgeId), SlotId>,
@@ -68,7 +67,7 @@ pub(super) struct Roster {
 
 impl Roster {
     pub(super) fn new(shard: u32, limit: Limit) -> Self {
-        Self { shard, quota: Quota::new(limit), ..Self::default() }
+        Self { shard, limit, ..Self::default() }
     }
 
     /// The edge's slot, new if need be. An observer has none.
@@ -86,10 +85,10 @@ impl Roster {
                 None => Ok(Some(*id)),
             };
         }
-        self.quota.check(&who.token).map_err(EdgeError::too_many_slots)?;
+        self.quota.check(Some(&who.token), 1, self.limit).map_err(EdgeError::too_many_slots)?;
         let numbers = self.by_number.entry(channel.clone()).or_insert_with(|| Slab::with_capacity(1));
         let number = numbers.insert(self.slots.vacant_key()) as u32;
-        let token = self.quota.take(&who.token);
+        let token = self.quota.take_sharing(&who.token);
         let id =
             self.slots.insert(Slot::new(channel.clone(), edge.clone(), number, token, who.token_is_bound));
         self.by_edge.insert(key, id);
@@ -252,7 +251,7 @@ impl Roster {
 
     fn remove(&mut self, id: SlotId) {
         let Slot { channel, edge, number, token, .. } = self.slots.remove(id);
-        self.quota.give_back(&token);
+        self.quota.give_back(Some(&token), 1);
         self.refused.remove(&id);
         if let Some(numbers) = self.by_number.get_mut(&channel) {
             numbers.remove(number as usize);
@@ -300,7 +299,8 @@ mod tests {
             token: "t".parse().unwrap(),
             token_is_bound: false,
         };
-        let (mut busy, mut idle) = (Roster::new(0, Limit::new(1, None)), Roster::new(0, Limit::new(1, None)));
+        let limit = Limit { overall: 1, per_token: 1 };
+        let (mut busy, mut idle) = (Roster::new(0, limit), Roster::new(0, limit));
         busy.take_reports(now);
         let slot = busy.slot(&channel, &edge, now).unwrap().unwrap();
         busy.withdraw_above(slot, Version::ZERO, now);

@@ -11,7 +11,7 @@ use deltafan_link::{Candidate, Report, Transfer, Up};
 
 use super::{Delivery, EdgeError, Identity, Notice, Shard, ShardSettings, SubscriberId, SubscriberKind};
 use crate::{
-    quota::Limit,
+    Limit,
     replication::{ChannelView, ShardEvent, samples::*},
 };
 
@@ -37,7 +37,7 @@ fn ack(version: u32) -> Answer {
 impl Bench {
     /// A shard that is linked, with room for this many channels and slots, but not yet asked to report.
     fn linked(room: usize) -> Self {
-        let (region, limit) = ("eu".parse().unwrap(), Limit::new(room, Some(room)));
+        let (region, limit) = ("eu".parse().unwrap(), Limit { overall: room, per_token: room });
         let settings =
             ShardSettings { shard: 0, region, max_subscriptions: 4, max_channels: limit, max_slots: limit };
         let mut bench = Self { shard: Shard::new(settings), now: Instant::now() };
@@ -260,7 +260,8 @@ fn nothing_stays_of_streams_pulls_and_answers_to_a_name_that_is_no_channel() {
         assert_eq!(bench.sent(id), "current 0");
         bench.shard.disconnect(id, bench.now);
         bench.pass(lasts_seconds);
-        let wanted = std::iter::from_fn(|| bench.shard.poll_interest()).map(|interest| interest.wanted);
+        let wanted =
+            std::iter::from_fn(|| bench.shard.poll_interest()).map(|interest| interest.wanted_by.is_some());
         assert_eq!(wanted.collect::<Vec<_>>(), [true, false]);
 
         bench.shard.answer(&identity("e"), &"unknown".parse().unwrap(), ack(1), bench.now).unwrap();

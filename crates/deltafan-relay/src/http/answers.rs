@@ -11,7 +11,10 @@ use hyper::body::{Body, Incoming};
 use serde_json::{Map, Value, json};
 use tokio::{sync::oneshot, time::timeout};
 
-use super::{Front, Response, reply, routes::draining};
+use super::{
+    Front, Response,
+    reply::{self, draining},
+};
 use crate::{fanout::Identity, upstream::RenewalRequest, wire::Feedback, worker::Command};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);

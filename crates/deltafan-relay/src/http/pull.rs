@@ -19,8 +19,7 @@ use tokio::{
 use super::{
     Front, Response,
     query::{Query, optional},
-    reply,
-    routes::draining,
+    reply::{self, draining},
 };
 use crate::{
     fanout::{Delivery, Identity, Notice},

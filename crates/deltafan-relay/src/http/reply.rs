@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use bytes::Bytes;
+use deltafan_core::protocol::code;
 use deltafan_server::HttpError;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 
@@ -28,6 +29,10 @@ pub(super) fn with_body(content_type: &'static str, body: impl Into<Bytes>) -> R
 
 pub(super) fn json(value: serde_json::Value) -> Response {
     with_body("application/json", value.to_string())
+}
+
+pub(super) fn draining() -> HttpError {
+    HttpError::unavailable(code::DRAINING, "this relay is stopping; use another")
 }
 
 pub(super) fn refusal(error: EdgeError) -> HttpError {

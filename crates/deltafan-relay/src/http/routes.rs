@@ -1,6 +1,6 @@
 //! Which path does what, and what each needs first: a method, readiness, a token, a scope.
 
-use deltafan_core::{ChannelName, EdgeId, Role, protocol::code};
+use deltafan_core::{ChannelName, EdgeId, Role};
 use deltafan_server::{HttpError, metrics};
 use http::{HeaderValue, Method, StatusCode, header, request::Parts};
 use hyper::body::Incoming;
@@ -189,13 +189,9 @@ impl Route {
     }
 }
 
-pub(super) fn draining() -> HttpError {
-    HttpError::unavailable(code::DRAINING, "this relay is stopping; use another")
-}
-
 fn require_ready(shared: &Shared) -> Result<(), HttpError> {
     if shared.draining.get() {
-        return Err(draining());
+        return Err(reply::draining());
     }
     if !shared.trusting.get() {
         return Err(HttpError::unavailable(

@@ -16,7 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use deltafan_core::{ChannelName, ChannelPattern, UpdateKey};
+use deltafan_core::{ChannelName, ChannelPattern, TokenId, UpdateKey};
 use deltafan_link::{Down, Follow, Renewal, Transfer, Trust, Up};
 pub use job::{Done, Job, LookupResult};
 use job::{Outcome, Work};
@@ -71,6 +71,9 @@ pub enum Output {
 struct Followed {
     /// `None` until the center has replied.
     view: Option<Arc<ChannelView>>,
+    /// The token of the edge for which it is followed, until something is published.
+    asked_by: Option<TokenId>,
+    declined: bool,
     interested_shards: u32,
     unused_until: Option<Instant>,
 }
@@ -142,9 +145,17 @@ impl Replication {
                 self.stop_awaiting_public(Some(&channel));
                 self.outputs.push_back(Output::Diverged(channel));
             }
-            Down::Public(mut channels) => {
-                channels.retain(|channel| self.view(channel).is_none_or(|view| !view.public));
-                self.awaited_public = Some(channels.into_iter().collect());
+            Down::Decline { channel, reason } => {
+                let unpublished =
+                    |it: &&mut Followed| it.view.as_ref().is_none_or(|view| view.stable.is_none());
+                if let Some(followed) = self.channels.get_mut(&channel).filter(unpublished) {
+                    (followed.declined, followed.view) = (true, None);
+                    self.tell(None, ShardEvent::Decline(channel, reason.into()));
+                }
+            }
+            Down::Public(channels) => {
+                let awaited = channels.iter().filter(|it| self.view(it).is_none_or(|view| !view.public));
+                self.awaited_public = Some(awaited.cloned().collect());
                 self.stop_awaiting_public(None);
             }
             Down::LookedUp { lookup, outcome } => {
@@ -190,17 +201,19 @@ impl Replication {
 
     /// A shard has gained its first subscriber to a channel, or lost its last.
     pub fn handle_interest(&mut self, shard: u32, interest: Interest, now: Instant) {
-        let Interest { channel, wanted } = interest;
-        if wanted && self.linked && !self.channels.contains_key(&channel) {
-            self.send(Up::Follow(ChannelView::empty(channel.clone()).follow(false)));
-        }
-        let followed = self.channels.entry(channel.clone()).or_default();
+        let (Interest { channel, wanted_by }, is_new) =
+            (&interest, !self.channels.contains_key(&interest.channel));
+        let (followed, wanted) = (self.channels.entry(channel.clone()).or_default(), wanted_by.is_some());
         followed.interested_shards =
             followed.interested_shards.saturating_add_signed(if wanted { 1 } else { -1 });
-        if let Some(view) = followed.view.clone().filter(|_| wanted) {
+        if wanted && (is_new || std::mem::take(&mut followed.declined)) {
+            followed.asked_by.clone_from(wanted_by);
+            self.follow(channel);
+        }
+        if let Some(view) = self.view(channel).cloned().filter(|_| wanted) {
             self.tell(Some(shard), ShardEvent::View(view));
         }
-        self.review_use(&channel, now);
+        self.review_use(channel, now);
     }
 
     /// Takes the result of a job.
@@ -251,10 +264,13 @@ impl Replication {
         (self.linked, self.stale_at) = (true, None);
         self.trust(trust);
         // These go before any report, so that the center knows of a divergence before it hears acks.
-        let follows: Vec<_> =
-            self.channels.keys().map(|name| self.view_or_empty(name).follow(false)).collect();
-        follows.into_iter().for_each(|follow| self.send(Up::Follow(follow)));
+        self.channels.keys().cloned().collect::<Vec<_>>().iter().for_each(|channel| self.follow(channel));
         self.tell(None, ShardEvent::Linked);
+    }
+
+    fn follow(&mut self, channel: &ChannelName) {
+        let token = self.channels.get(channel).and_then(|followed| followed.asked_by.clone());
+        self.send(Up::Follow(Follow { token, ..self.view_or_empty(channel).follow(false) }));
     }
 
     fn trust(&mut self, trust: Trust) {
@@ -280,7 +296,9 @@ impl Replication {
         // A transfer that crossed an `Unfollow` may finish after a later one.
         if self.view(channel).is_none_or(|held| held.check_leads_to(&view).is_ok()) {
             let view = Arc::new(view);
-            self.channels.entry(channel.clone()).or_default().view = Some(Arc::clone(&view));
+            let followed = self.channels.entry(channel.clone()).or_default();
+            followed.asked_by.take_if(|_| view.stable.is_some());
+            (followed.view, followed.declined) = (Some(Arc::clone(&view)), false);
             self.outputs.push_back(Output::Keep(Arc::clone(&view)));
             self.tell(None, ShardEvent::View(view));
         }

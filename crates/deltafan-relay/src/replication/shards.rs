@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{ChannelName, UpdateKey};
+use deltafan_core::{ChannelName, TokenId, UpdateKey};
 use deltafan_link::{Lookup, Slots};
 
 use super::{job::LookupResult, view::ChannelView};
@@ -30,6 +30,8 @@ pub enum ShardEvent {
     Repair(ChannelName, Slots),
     /// End these edges' subscriptions for this reason, because the center will not track them.
     Refuse(ChannelName, Slots, Arc<str>),
+    /// End every subscription to this name for this reason, because the relay may not follow it.
+    Decline(ChannelName, Arc<str>),
     /// Ask every online edge what it has applied.
     Audit(ChannelName, u64),
     /// See [`Down::Mark`](deltafan_link::Down::Mark).
@@ -42,5 +44,6 @@ pub enum ShardEvent {
 #[derive(Clone, Debug)]
 pub struct Interest {
     pub channel: ChannelName,
-    pub wanted: bool,
+    /// The token of its first subscriber, or `None` once the last has left.
+    pub wanted_by: Option<TokenId>,
 }

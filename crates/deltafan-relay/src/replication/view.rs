@@ -138,7 +138,7 @@ impl ChannelView {
     pub(super) fn follow(&self, confirms: bool) -> Follow {
         let [stable, candidate] =
             [&self.stable, &self.candidate].map(|held| Some(held.as_ref()?.signed.clone()));
-        Follow { channel: self.channel.clone(), confirms, stable, candidate, snapshot: false }
+        Follow { channel: self.channel.clone(), confirms, stable, candidate, snapshot: false, token: None }
     }
 
     /// The record after `transfer`, if every digest and signature in it is right.

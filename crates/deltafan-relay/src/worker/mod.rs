@@ -32,8 +32,8 @@ use stream::Stream;
 use tokio::{runtime::Handle, sync::mpsc};
 
 use crate::{
+    config::limit,
     fanout::{Delivery, Shard, ShardSettings, SubscriberId},
-    quota::Limit,
     replication::Interest,
     shared::Shared,
     wire::Encoding,
@@ -139,8 +139,8 @@ pub(crate) fn spawn(
             shard: number,
             region: shared.config.region.clone(),
             max_subscriptions: limits.max_subscriptions,
-            max_channels: Limit::new(limits.max_channels, limits.max_channels_per_token),
-            max_slots: Limit::new(limits.max_slots, limits.max_slots_per_token),
+            max_channels: limit(limits.max_channels, limits.max_channels_per_token),
+            max_slots: limit(limits.max_slots, limits.max_slots_per_token),
         }),
         peers: Peers::default(),
         now,

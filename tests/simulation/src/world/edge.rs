@@ -172,16 +172,7 @@ impl World {
             return;
         }
         let relay_notices_ms = if self.stormy && self.one_in(3) { 1000..60_000 } else { 1..40 };
-        self.after(relay_notices_ms, move |world| {
-            let Some((shard, id)) = world.relays[relay].process.as_ref().and_then(|it| socket_on(it, pipe))
-            else {
-                return;
-            };
-            world.with_relay(relay, |process, now| {
-                process.sockets.remove(&(shard, id));
-                process.shards[shard].disconnect(id, now);
-            });
-        });
+        self.after(relay_notices_ms, move |world| _ = world.close_socket(relay, pipe));
         if self.edges[edge].pipe == Some(pipe) {
             self.after(1..3000, move |world| {
                 if world.edges[edge].pipe == Some(pipe) {
@@ -221,8 +212,28 @@ impl World {
             let Some(from) = process.and_then(|process| process.follower.next_poll()) else { return };
             let relay = world.relay_behind_balancer(edge, world.stormy);
             let pipe = world.request(edge, relay, from, SubscriberKind::AuditedPull);
-            world.poll_at(world.now + poll::wait(SILENCE_TIMEOUT), edge, pipe);
+            world.at(world.now + poll::wait(SILENCE_TIMEOUT), move |world| world.end_poll(edge, relay, pipe));
+            world.poll_at(world.now + SILENCE_TIMEOUT, edge, pipe);
         });
+    }
+
+    /// The relay responds to a poll that has waited its time for nothing.
+    fn end_poll(&mut self, edge: Edge, relay: usize, pipe: PipeId) {
+        if self.close_socket(relay, pipe) {
+            self.send(pipe, Way::Down, move |world| world.edge_hears(edge, pipe, &[], true));
+        }
+    }
+
+    /// Returns whether the relay had a socket on `pipe`.
+    fn close_socket(&mut self, relay: usize, pipe: PipeId) -> bool {
+        let Some((shard, id)) = self.relays[relay].process.as_ref().and_then(|it| socket_on(it, pipe)) else {
+            return false;
+        };
+        self.with_relay(relay, |process, now| {
+            process.sockets.remove(&(shard, id));
+            process.shards[shard].disconnect(id, now);
+        });
+        true
     }
 
     fn relay_behind_balancer(&mut self, edge: Edge, may_stray: bool) -> usize {

@@ -18,6 +18,7 @@ use std::{
 };
 
 use deltafan_core::{ChannelName, SigningKey};
+use deltafan_link::Down;
 #[cfg(test)]
 pub(crate) use faults::fault_names;
 
@@ -41,6 +42,8 @@ struct World {
     journal: Vec<Entry>,
     /// Kept only for tests that look at the link's messages.
     link_log: Option<Vec<relay::LinkMessage>>,
+    /// Changes each message to a relay. It does nothing unless a test has planted a bug.
+    bug: fn(&mut Down),
 
     pipes: Vec<network::Pipe>,
     center: center::CenterNode,
@@ -51,7 +54,11 @@ struct World {
 
 /// Everything that happens under `seed`.
 pub(crate) fn run(seed: u64) -> Vec<Entry> {
-    let mut world = World::new(seed);
+    run_with_bug(seed, |_| {})
+}
+
+pub(crate) fn run_with_bug(seed: u64, bug: fn(&mut Down)) -> Vec<Entry> {
+    let mut world = World { bug, ..World::new(seed) };
     world.play();
     world.journal
 }
@@ -84,6 +91,7 @@ impl World {
             key: SigningKey::from_seed(&[7; 32]),
             journal: Vec::new(),
             link_log: None,
+            bug: |_| {},
         }
     }
 

@@ -4,7 +4,7 @@
 use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
 
 use deltafan_api::{AuditRequest, Counts, OnFailure, Plan, PublishRequest, StatusQuery, Wave};
-use deltafan_center::machine::{Read, Reply, Request, Write, Writer};
+use deltafan_center::machine::{Limit, Read, Reply, Request, Write, Writer};
 use deltafan_core::{
     Change, Digest, Position, SignedPosition, SigningKey, Version,
     protocol::{Answer, Subscribe, ToEdge, Update},
@@ -22,17 +22,20 @@ const ROUND_MS: u64 = 1000;
 /// Long enough for the ledger to be written, or for both ends to notice a cut and link again.
 const SETTLE_MS: u64 = 3500;
 
+const ROOMY: Limit = Limit { overall: 100, per_token: 100 };
+
 struct Pair(World);
 
 impl Pair {
     fn new() -> Self {
-        Self::with_relays(1)
+        Self::with(1, ROOMY)
     }
 
     /// Each relay has one shard and no history, and follows only what its edges ask for.
-    fn with_relays(relays: usize) -> Self {
+    fn with(relays: usize, max_channels: Limit) -> Self {
         let mut world = World::new(0);
         world.center.settings.history_versions = 2;
+        world.center.settings.max_channels = max_channels;
         world.link_log = Some(Vec::new());
         world.relays.truncate(relays);
         world.start_center();
@@ -86,16 +89,23 @@ impl Pair {
     }
 
     fn subscribe(&mut self, edge: &str, from: Option<Position>) -> SubscriberId {
-        let subscribe = Subscribe {
+        self.connect(edge, SubscriberKind::Stream, self.request(from))
+    }
+
+    fn request(&self, from: Option<Position>) -> Subscribe {
+        Subscribe {
             channel: name_of(STATE),
             version: from.map_or(Version::ZERO, |from| from.version),
             digest: from.map(|from| from.digest),
             sig: from.map(|from| self.0.key.sign(&name_of(STATE), &from)),
             snapshot: false,
             withdraw: false,
-        };
+        }
+    }
+
+    fn connect(&mut self, edge: &str, kind: SubscriberKind, subscribe: Subscribe) -> SubscriberId {
         let (identity, now) = (self.identity(edge), self.0.now);
-        let id = self.shard(0).connect(identity, SubscriberKind::Stream);
+        let id = self.shard(0).connect(identity, kind);
         self.shard(0).subscribe(id, subscribe, now);
         self.run_relay(0);
         id
@@ -225,6 +235,23 @@ fn exchange_ends_when_unfollow_crosses_the_transfer_of_an_unpublished_channel() 
 }
 
 #[test]
+fn edge_is_told_when_the_center_declines_a_name_and_gets_it_once_it_is_published() {
+    for kind in [SubscriberKind::Stream, SubscriberKind::Pull] {
+        let mut pair = Pair::with(1, Limit { overall: 1, per_token: 1 });
+        let elsewhere = Subscribe { channel: "elsewhere".parse().unwrap(), ..pair.request(None) };
+        pair.connect("a", SubscriberKind::Stream, elsewhere);
+        let declined = pair.connect("a", kind, pair.request(None));
+        let told = format!("{:?}", pair.deliveries(declined));
+        assert!(told.contains("Declined") && told.contains("--max-channels-per-token"), "{told}");
+        assert!(!pair.shard(0).has_subscriptions(declined));
+
+        let published = pair.publish("k", None);
+        let edge = pair.subscribe("a", None);
+        assert_eq!(pair.next_update(edge).position(), published);
+    }
+}
+
+#[test]
 fn lookup_diverges_a_channel_only_with_the_centers_own_signature() {
     let mut pair = Pair::new();
     pair.subscribe("a", None);
@@ -281,7 +308,7 @@ fn relay_admits_nobody_to_a_rollout_while_its_link_is_cut() {
 
 #[test]
 fn audit_report_of_an_old_version_counts_on_a_relay_that_the_edge_does_not_use() {
-    let mut pair = Pair::with_relays(2);
+    let mut pair = Pair::with(2, ROOMY);
     let old = pair.publish("k", None);
     let edge = pair.subscribe("a", None);
     pair.next_update(edge);

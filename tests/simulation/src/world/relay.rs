@@ -108,8 +108,8 @@ impl World {
                 shard,
                 region,
                 max_subscriptions: 64,
-                max_channels: Limit::new(64, None),
-                max_slots: Limit::new(64, None),
+                max_channels: Limit { overall: 64, per_token: 64 },
+                max_slots: Limit { overall: 64, per_token: 64 },
             })
         };
         node.process = Some(Process {
@@ -168,7 +168,8 @@ impl World {
         self.send_up(link, message);
     }
 
-    pub(super) fn relay_hears(&mut self, relay: usize, link: PipeId, message: Down) {
+    pub(super) fn relay_hears(&mut self, relay: usize, link: PipeId, mut message: Down) {
+        (self.bug)(&mut message);
         if self.link_of(relay) == Some(link) {
             self.link_log.iter_mut().for_each(|log| log.push(LinkMessage::Down(message.clone())));
             self.with_relay(relay, |process, _| {

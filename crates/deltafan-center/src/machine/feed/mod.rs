@@ -10,7 +10,7 @@ mod supply;
 
 use std::time::Instant;
 
-use deltafan_core::Version;
+use deltafan_core::{TokenId, Version};
 use deltafan_link::{Follow, Lookup};
 use smallvec::SmallVec;
 
@@ -25,11 +25,26 @@ pub(crate) struct Feed {
     /// Sorted by link.
     followers: SmallVec<[Follower; 1]>,
     source: Source,
+    /// The token of the first edge that asked, if that was before anything was published.
+    asked_by: Option<TokenId>,
 }
 
 impl Feed {
     pub(crate) fn is_empty(&self) -> bool {
         self.followers.is_empty()
+    }
+
+    /// The number of relays that follow the channel.
+    pub(crate) fn len(&self) -> usize {
+        self.followers.len()
+    }
+
+    pub(crate) fn is_followed_by(&self, link: LinkId) -> bool {
+        self.place_of(link).is_ok()
+    }
+
+    pub(crate) fn asked_by(&self) -> Option<&TokenId> {
+        self.asked_by.as_ref()
     }
 
     /// The newest version that the link's relay is known to hold.
@@ -66,6 +81,9 @@ impl Feed {
     }
 
     pub(crate) fn follow(&mut self, link: LinkId, follow: Follow, supply: &mut Supply) {
+        if self.is_empty() && supply.log.head.version().is_zero() {
+            self.asked_by.clone_from(&follow.token);
+        }
         let place = self.place_of(link).unwrap_or_else(|place| self.add(place, link, supply));
         self.followers[place].take_follow(follow, &mut self.source, supply);
     }
@@ -82,7 +100,7 @@ impl Feed {
     pub(crate) fn concerns(&self, id: LinkId, log: &Committed, relays: &Relays) -> bool {
         // Once it has announced its edges the relay has asked for all that it holds, so a push overwrites nothing.
         let link = relays.link(id).filter(|link| link.has_announced_all() && log.head.exists());
-        self.place_of(id).is_ok()
+        self.is_followed_by(id)
             || link.is_some_and(|link| log.head.record.public || link.keeps_warm(&log.channel))
     }
 

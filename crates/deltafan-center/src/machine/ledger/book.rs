@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use deltafan_core::{ChannelName, Version};
 use deltafan_link::{Announcement, Slots};
+use deltafan_server::quota::Full;
 
 use super::directory::Directory;
 use super::duplicates::Duplicates;
@@ -17,7 +18,6 @@ use super::pages::StoredEntry;
 use super::slots::{Shard, SlotTables};
 use super::standing::{Presence, Standing};
 use crate::machine::link::LinkId;
-use crate::machine::quota::Full;
 use crate::machine::relays::RelayId;
 use crate::machine::settings::Settings;
 use crate::machine::time::Now;

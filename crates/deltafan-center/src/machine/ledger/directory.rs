@@ -5,10 +5,11 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use deltafan_core::{ChannelName, EdgeId, TokenId};
+use deltafan_server::quota::{Full, Limit, Quota};
 
 use super::entry::{EntryId, Profile};
 use super::standing::{Presence, Standing};
-use crate::machine::quota::{Full, Limit, Quota, add_one, remove_one};
+use crate::machine::counting::{add_one, remove_one};
 use crate::machine::relays::RelayId;
 
 /// Entries share a profile if it is among about this many recent ones.
@@ -102,12 +103,12 @@ impl Directory {
         if token.is_none() && self.edges.get(id).is_some_and(|edge| edge.len() >= limit.per_token) {
             return Err(Full::Token(limit.per_token));
         }
-        self.quota.check(token, limit)
+        self.quota.check(token, 1, limit)
     }
 
     /// Whether an entry that exists already may come to count against `token`.
     pub(super) fn has_room_in(&self, token: Option<&TokenId>, limit: Limit) -> bool {
-        !matches!(self.quota.check(token, limit), Err(Full::Token(_)))
+        !matches!(self.quota.check(token, 1, limit), Err(Full::Token(_)))
     }
 
     /// A pointer to an equal profile, shared with other entries if one is at hand.
@@ -131,7 +132,7 @@ impl Directory {
         entry: EntryId,
         token: Option<&TokenId>,
     ) -> EdgeId {
-        self.quota.add(token);
+        self.quota.take(token, 1);
         let place = self.edges.entry(id);
         let id = place.key().clone();
         let add_channel = |edge: &mut Edge| match &mut edge.channels {
@@ -150,7 +151,7 @@ impl Directory {
 
     /// Removes an entry, which must have gone offline. Returns whether it was the edge's last.
     pub(super) fn remove(&mut self, id: &EdgeId, channel: &ChannelName, token: Option<&TokenId>) -> bool {
-        self.quota.remove(token);
+        self.quota.give_back(token, 1);
         match self.edges.get_mut(id).map(|edge| &mut edge.channels) {
             Some(Channels::Several(all)) if all.len() > 1 => {
                 all.remove(channel);
@@ -162,8 +163,8 @@ impl Directory {
 
     /// Counts an entry against another token.
     pub(super) fn change_token(&mut self, old: Option<&TokenId>, new: Option<&TokenId>) {
-        self.quota.remove(old);
-        self.quota.add(new);
+        self.quota.give_back(old, 1);
+        self.quota.take(new, 1);
     }
 
     /// Notes that one of the edge's entries went from `before` to the presence in `after`.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use deltafan_core::{ChannelName, EdgeId};
 
-use crate::machine::quota::{add_one, remove_one};
+use crate::machine::counting::{add_one, remove_one};
 use crate::machine::time::earliest;
 
 /// One takeover is a reconnect; this many in a row are two machines pushing each other out.

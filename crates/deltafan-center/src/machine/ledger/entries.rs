@@ -9,7 +9,8 @@ use deltafan_core::Version;
 use smallvec::SmallVec;
 
 use super::cohorts::{CohortId, Cohorts};
-use super::entry::{Details, Entry, EntryId, Profile, Progress, Text};
+use super::entry::{Details, Entry, EntryId, Profile, Progress};
+use super::failures::{Failure, Failures, Group, Text};
 use super::paged::{PAGE_ROWS, Paged};
 use super::pages::{Page, Unsaved};
 use super::standing::{Presence, Standing, Target};
@@ -44,6 +45,7 @@ struct Move {
     before: Standing,
     after: Standing,
     unsaved: Unsaved,
+    changes_failure: bool,
 }
 
 /// A copy is a snapshot, and costs one pointer for each page.
@@ -54,6 +56,7 @@ pub(crate) struct Entries {
     progress: Paged<Progress>,
     free: Vec<EntryId>,
     cohorts: Cohorts,
+    failures: Failures,
     /// What must be written of each page.
     unsaved: SmallVec<[Unsaved; 16]>,
 }
@@ -112,6 +115,10 @@ impl Entries {
         let mut counts = Counts::default();
         self.groups(target.version).for_each(|(standing, edges)| standing.count(target, edges, &mut counts));
         counts.summed()
+    }
+
+    pub(super) fn failures(&self) -> &Failures {
+        &self.failures
     }
 
     /// Notes the wave that has admitted these entries to the rollout of `version`.
@@ -253,6 +260,7 @@ impl Entries {
         }
         let cohort = self.cohorts.open(standing);
         self.cohorts.add(cohort, 1);
+        self.failures.regroup(&[(id, None, group(&standing, &details.reason))]);
         (self.details[id], self.progress[id]) = (Some(details), Progress { cohort, ..progress });
     }
 
@@ -263,7 +271,9 @@ impl Entries {
         (progress.cohort, progress.result) = (NO_COHORT, None);
         self.free.push(id);
         self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Everything);
-        Some((self.details[id].take()?, standing))
+        let details = self.details[id].take()?;
+        self.failures.regroup(&[(id, group(&standing, &details.reason), None)]);
+        Some((details, standing))
     }
 
     pub(super) fn has_unsaved_pages(&self) -> bool {
@@ -303,12 +313,16 @@ impl Entries {
     }
 
     fn set_reason(&mut self, ids: &[EntryId], reason: &Text) {
-        for id in ids {
-            if let Some(details) = self.details[*id].as_mut().filter(|details| details.reason != *reason) {
+        let mut regrouped = Vec::new();
+        for &id in ids {
+            if let Some(details) = self.details[id].as_mut().filter(|details| details.reason != *reason) {
+                let standing = self.cohorts.standing(self.progress[id].cohort);
+                regrouped.push((id, group(standing, &details.reason), group(standing, reason)));
                 details.reason.clone_from(reason);
-                self.mark_unsaved(*id as usize / PAGE_ROWS, Unsaved::Standings);
+                self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Standings);
             }
         }
+        self.failures.regroup(&regrouped);
     }
 
     /// Applies `change` to the standing of each of `ids`, and then shows the entry to `touch`, which
@@ -321,7 +335,7 @@ impl Entries {
         change: impl Fn(&mut Standing),
         mut touch: impl FnMut(EntryId, &mut Progress, &Move) -> bool,
     ) {
-        let mut moves: SmallVec<[Move; 8]> = SmallVec::new();
+        let (mut moves, mut regrouped) = (SmallVec::<[Move; 8]>::new(), Vec::new());
         for run in ids.chunk_by(|left, right| *left as usize / PAGE_ROWS == *right as usize / PAGE_ROWS) {
             let (number, mut unsaved) = (run[0] as usize / PAGE_ROWS, Unsaved::Nothing);
             let page = self.progress.page_mut(number);
@@ -337,13 +351,23 @@ impl Entries {
                     });
                 let moved = &mut moves[place];
                 (moved.entries, progress.cohort) = (moved.entries + 1, moved.to);
+                if moved.changes_failure
+                    && let Some(Details { reason, .. }) = &self.details[id]
+                {
+                    regrouped.push((id, group(&moved.before, reason), group(&moved.after, reason)));
+                }
                 let has_new_result = touch(id, progress, moved);
                 unsaved = unsaved.max(if has_new_result { Unsaved::Standings } else { moved.unsaved });
             }
             self.mark_unsaved(number, unsaved);
         }
         Move::finish_all(&mut moves, &mut self.cohorts);
+        self.failures.regroup(&regrouped);
     }
+}
+
+fn group(standing: &Standing, reason: &Text) -> Group {
+    Failure::of(standing).map(|failure| (failure, reason.clone()))
 }
 
 impl Move {
@@ -352,7 +376,8 @@ impl Move {
         let mut after = before;
         change(&mut after);
         let unsaved = Unsaved::between(&before, &after);
-        Self { from, to: cohorts.open(after), entries: 0, before, after, unsaved }
+        let changes_failure = Failure::of(&before) != Failure::of(&after);
+        Self { from, to: cohorts.open(after), entries: 0, before, after, unsaved, changes_failure }
     }
 
     /// Adds before it removes, so that no cohort is closed while entries are on their way to it.
@@ -377,7 +402,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn counts_from_cohorts_equal_a_visit_to_every_entry_and_a_snapshot_never_changes() {
+    fn counts_and_reasons_equal_a_visit_to_every_entry_and_a_snapshot_never_changes() {
         let now = Now { instant: Instant::now(), wall: SystemTime::UNIX_EPOCH };
         let relays: [RelayId; 3] = ["1", "2", "3"].map(|id| serde_json::from_str(id).unwrap());
         let counted = |entries: &Entries, target| {
@@ -395,20 +420,27 @@ mod tests {
             let (version, relay) = (target.version, relays[random.usize(..3)]);
             let presence =
                 [Presence::Online, Presence::Lost, Presence::Offline { newest: version }][random.usize(..3)];
-            match random.u8(..8) {
+            match random.u8(..9) {
                 0 | 1 => (0..60).for_each(|_| {
                     let (profile, seen_at, reason) = Default::default();
                     let details = Details { edge: "e".parse().unwrap(), profile, seen_at, reason };
                     entries.insert(details, Standing::new(relay, presence), now.instant);
                 }),
                 2 => entries.ack(&ids, version, &None, 0, now),
-                3 => entries.nack(&ids, version, "no".into(), now),
+                3 => entries.nack(&ids, version, format!("no {}", round % 3), now),
                 4 => entries.withdraw(&ids, version, now),
                 5 => entries.place(&ids, version, 0),
                 6 => ids.iter().for_each(|id| entries.set_presence(*id, relay, presence, now)),
+                7 => entries.give_up(&ids, |_| version),
                 _ => ids.iter().take(30).for_each(|id| drop(entries.remove(*id))),
             }
             assert_eq!(entries.counts(target), counted(&entries, target));
+            let visited = entries.matching(|it| it.state(target) == deltafan_api::EdgeState::Failed);
+            let groups = entries.failures().of(version).filter(|(reason, _)| reason.is_some());
+            let mut grouped: Vec<_> =
+                groups.flat_map(|(reason, ids)| ids.iter().map(move |id| (id, reason))).collect();
+            grouped.sort_unstable();
+            assert_eq!(grouped, visited.map(|it| (it.id, it.reason(target))).collect::<Vec<_>>());
             assert_eq!((snapshot.counts(target), counted(&snapshot, target)), (counts_before, counts_before));
         }
         assert!(entries.len() > 2 * PAGE_ROWS);

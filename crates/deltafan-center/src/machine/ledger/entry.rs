@@ -3,20 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use deltafan_api::EdgeState;
 use deltafan_core::{EdgeId, Labels, TokenId};
 
 use super::cohorts::CohortId;
+use super::failures::{Failure, Text};
 use super::standing::{Standing, Target};
 use crate::machine::time::WallMs;
 
-const GAVE_UP: &str = "redelivery gave up: the edge never answered";
-
 /// An entry's number within its channel. It is reused once the edge is forgotten.
 pub(crate) type EntryId = u32;
-
-/// A reason or a result. A `String` behind the pointer keeps the pointer to one word.
-pub(super) type Text = Option<Arc<String>>;
 
 /// What many entries have in common, and so share.
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
@@ -98,12 +93,6 @@ impl<'a> Entry<'a> {
 
     /// Why it is in the state `failed`, if it is.
     pub(crate) fn reason(&self, target: Target) -> Option<&'a str> {
-        match self.standing.state(target) {
-            EdgeState::Failed if self.standing.answers.rejected() >= target.version => {
-                self.details.reason.as_deref().map(String::as_str)
-            }
-            EdgeState::Failed => Some(GAVE_UP),
-            _ => None,
-        }
+        Failure::of(self.standing)?.reason(target.version, &self.details.reason)
     }
 }

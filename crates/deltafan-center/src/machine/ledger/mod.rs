@@ -10,6 +10,7 @@ mod directory;
 mod duplicates;
 mod entries;
 mod entry;
+mod failures;
 mod loader;
 mod paged;
 mod pages;

@@ -13,7 +13,8 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::cohorts::CohortTable;
-use super::entry::{Details, EntryId, Profile, Progress, Text};
+use super::entry::{Details, EntryId, Profile, Progress};
+use super::failures::Text;
 use super::paged::PAGE_ROWS;
 use super::standing::Standing;
 use crate::machine::rows::{self, BadRow};

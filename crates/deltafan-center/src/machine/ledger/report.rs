@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use deltafan_core::{Position, Version};
-use deltafan_link::{Announcement, ChannelReport, Slots};
+use deltafan_link::{Announcement, ChannelReport, MAX_SLOTS_PER_SHARD, Slots};
+use deltafan_server::quota::Full;
 
 use super::book::{Book, Indexes};
 use super::entry::EntryId;
-use super::slots::{MAX_SLOTS, Shard};
+use super::slots::Shard;
 use super::standing::{Presence, Standing};
-use crate::machine::quota::Full;
 
 /// What the ledger must be told of a channel in order to take a report on it.
 pub(crate) struct ReportTerms<'a> {
@@ -130,7 +130,8 @@ fn announcements_to_keep(report: &mut ChannelReport, terms: &ReportTerms) -> Vec
         report.audited.iter().for_each(|line| answering |= &line.slots);
     }
     let has_been_here = |it: &Announcement| it.labels.is_some() || answering.contains(it.slot);
-    announced
-        .retain(|it| it.slot < MAX_SLOTS && (it.online || (has_been_here(it) && !terms.newest.is_zero())));
+    announced.retain(|it| {
+        it.slot < MAX_SLOTS_PER_SHARD && (it.online || (has_been_here(it) && !terms.newest.is_zero()))
+    });
     announced
 }

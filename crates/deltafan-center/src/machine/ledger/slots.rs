@@ -10,8 +10,6 @@ use super::entry::EntryId;
 use crate::machine::link::LinkId;
 use crate::machine::relays::RelayId;
 
-/// Slots are dense, so a number past this is a fault in the relay and must not size a table.
-pub(super) const MAX_SLOTS: u32 = 1 << 22;
 const VACANT: EntryId = EntryId::MAX;
 
 /// One shard of the relay at the other end of a link.
@@ -40,6 +38,8 @@ struct Table {
 pub(super) struct SlotTables {
     /// No table is empty.
     tables: Slab<Table>,
+    /// The keys of `tables`, in the order of their shards.
+    order: SmallVec<[u32; 2]>,
     /// Each entry's newest slot.
     newest: SmallVec<[Option<Slot>; 1]>,
     /// The older slots of the few entries that have several, oldest first.
@@ -78,16 +78,18 @@ impl SlotTables {
 
     /// The size of a link's tables, vacant slots included.
     pub(super) fn size_of(&self, link: LinkId) -> usize {
-        let own = self.tables.iter().filter(|(_, table)| table.shard.link == link);
-        own.map(|(_, table)| table.entries.len()).sum()
+        self.tables_of(link).map(|key| self.tables[key].entries.len()).sum()
     }
 
     /// Gives a vacant slot to an entry.
     pub(super) fn assign(&mut self, shard: Shard, number: u32, id: EntryId) {
-        let key = self.table_of(shard).unwrap_or_else(|| {
+        let place = self.place_of(shard).unwrap_or_else(|place| {
             self.tables.reserve_exact(1);
-            self.tables.insert(Table { shard, entries: SmallVec::new(), taken: 0 })
+            let key = self.tables.insert(Table { shard, entries: SmallVec::new(), taken: 0 });
+            self.order.insert(place, key as u32);
+            place
         });
+        let key = self.order[place] as usize;
         let table = &mut self.tables[key];
         if table.entries.len() <= number as usize {
             table.entries.resize(number as usize + 1, VACANT);
@@ -108,6 +110,7 @@ impl SlotTables {
         (table.entries[number as usize], table.taken) = (VACANT, table.taken - 1);
         if table.taken == 0 {
             self.tables.remove(key);
+            self.order.retain(|own| *own != key as u32);
         }
         let (released, mut older) =
             (Slot { table: key as u32, number }, self.older.remove(&id).unwrap_or_default());
@@ -124,13 +127,24 @@ impl SlotTables {
     /// One of the slots that a link still has. Vacant ones behind it are dropped, so that asking again
     /// after each release visits every slot once.
     pub(super) fn last_of(&mut self, link: LinkId) -> Option<(Shard, u32)> {
-        let (_, table) = self.tables.iter_mut().find(|(_, table)| table.shard.link == link)?;
+        let key = self.tables_of(link).next()?;
+        let table = &mut self.tables[key];
         let number = table.entries.iter().rposition(|id| *id != VACANT)?;
         table.entries.truncate(number + 1);
         Some((table.shard, number as u32))
     }
 
     fn table_of(&self, shard: Shard) -> Option<usize> {
-        self.tables.iter().find_map(|(key, table)| (table.shard == shard).then_some(key))
+        self.place_of(shard).ok().map(|place| self.order[place] as usize)
+    }
+
+    fn tables_of(&self, link: LinkId) -> impl Iterator<Item = usize> {
+        let link_of = |key: &u32| self.tables[*key as usize].shard.link;
+        let first = self.order.partition_point(|key| link_of(key) < link);
+        self.order[first..].iter().take_while(move |key| link_of(key) == link).map(|key| *key as usize)
+    }
+
+    fn place_of(&self, shard: Shard) -> Result<usize, usize> {
+        self.order.binary_search_by_key(&shard, |key| self.tables[*key as usize].shard)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 use std::sync::Arc;
 
-use deltafan_api::{Counts, EdgeState, Reason, RegionCounts};
+use deltafan_api::{Counts, Reason, RegionCounts};
 use deltafan_core::{EdgeId, Region};
 use serde::{Deserialize, Serialize};
 
@@ -65,15 +65,17 @@ impl Snapshot {
 
     /// Whether [`Snapshot::reasons`] is light work.
     pub(crate) fn has_few_reasons(&self, target: Target) -> bool {
-        self.is_small() || self.entries.counts(target).failed == 0
+        self.entries.failures().of(target.version).nth(LIGHT_ENTRIES).is_none()
     }
 
     /// Why edges are in the state `failed`, commonest first.
     pub(crate) fn reasons(&self, target: Target) -> Vec<Reason> {
-        let failed = self.entries.counts(target).failed as usize;
         let mut groups = Groups::default();
-        for entry in self.entries.matching(|it| it.state(target) == EdgeState::Failed).take(failed) {
-            groups.add(entry.reason(target).unwrap_or_default(), entry.edge());
+        for (reason, ids) in self.entries.failures().of(target.version) {
+            let edges = ids.iter().filter_map(|id| Some(self.entries.get(id)?.edge()));
+            if let Some(reason) = reason {
+                groups.add(reason, ids.len(), edges);
+            }
         }
         let describe =
             |(reason, count, examples): (&str, _, _)| Reason { reason: reason.to_owned(), count, examples };
@@ -110,12 +112,11 @@ impl<Key> Default for Groups<'_, Key> {
 }
 
 impl<'a, Key: Ord + Hash> Groups<'a, Key> {
-    pub(crate) fn add(&mut self, key: Key, edge: &'a EdgeId) {
-        let (count, examples) = self.0.entry(key).or_default();
-        *count += 1;
-        if examples.len() < MAX_EXAMPLES {
-            examples.push(edge);
-        }
+    /// Adds `count` edges, of which only the first few are read.
+    pub(crate) fn add(&mut self, key: Key, count: u64, edges: impl IntoIterator<Item = &'a EdgeId>) {
+        let (total, examples) = self.0.entry(key).or_default();
+        *total += count;
+        examples.extend(edges.into_iter().take(MAX_EXAMPLES - examples.len()));
     }
 
     /// The largest groups, each with its size and examples. Equal ones come in the order of their keys.

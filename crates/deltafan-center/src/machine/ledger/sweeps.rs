@@ -35,7 +35,7 @@ enum Sweep {
     /// The link has ended, which says nothing of whether its edges are still there.
     Release { link: LinkId, channels: BTreeSet<ChannelName> },
     /// A relay is back and has announced all its edges, so those that are still lost have left.
-    Depart { channels: BTreeSet<ChannelName>, pass: Pass },
+    Depart { at: Option<(RelayId, ChannelName)>, pass: Pass },
     /// Forgets the entries that have been away too long, or were last seen behind one of `relays`.
     Forget { relays: Vec<RelayId>, caller: Option<RequestId>, channel: Option<ChannelName>, pass: Pass },
     /// Forgets nothing until it has checked that none of the edges is online.
@@ -66,7 +66,7 @@ impl Sweeps {
 
     /// Follows a relay's announcing all its edges.
     pub(super) fn depart(&mut self) {
-        self.queue.push_back(Sweep::Depart { channels: BTreeSet::new(), pass: Pass::default() });
+        self.queue.push_back(Sweep::Depart { at: None, pass: Pass::default() });
     }
 
     pub(super) fn forget(&mut self, relays: Vec<RelayId>, caller: Option<RequestId>) {
@@ -116,15 +116,20 @@ impl Sweeps {
                 }
                 budget.spend(released.len());
             }
-            Sweep::Depart { channels, pass } => {
+            Sweep::Depart { at, pass } => {
+                // A relay may be lost again between two slices, and its channels must then stay noted.
                 let is_back = |relay| terms.relays.has_announced_all(relay);
-                if channels.is_empty() {
-                    let Some((_, lost)) = self.lost.extract_if(.., |relay, _| is_back(*relay)).next() else {
-                        return false;
-                    };
-                    *channels = lost;
+                let Some((&relay, channels)) = self.lost.iter_mut().find(|(relay, _)| is_back(**relay))
+                else {
+                    return false;
+                };
+                let Some(channel) = channels.first().cloned() else {
+                    self.lost.remove(&relay);
+                    return true;
+                };
+                if at.replace((relay, channel.clone())) != *at {
+                    *pass = Pass::default();
                 }
-                let Some(channel) = channels.first().cloned() else { return true };
                 let has_left = |it: &Standing| it.presence == Presence::Lost && is_back(it.relay);
                 let absent = Presence::Offline { newest: (terms.newest)(&channel) };
                 let found = visit(books, &channel, pass, slice, has_left, budget);

@@ -27,8 +27,7 @@ pub(crate) fn admit(tip: &Tip, request: &PublishRequest) -> Result<Option<Plan>,
     }
     tip.check_writable(Some(ChannelKind::State))?;
     tip.check_version(request.if_version)?;
-    let policy = tip.state.record.policy.as_deref().filter(|_| !request.now);
-    Ok(request.rollout.as_ref().or(policy).cloned())
+    Ok(tip.state.record.plan_for(request).cloned())
 }
 
 /// Drafts a publish that [`admit`] has passed. Its rollout, if any, starts among the edges of the snapshot.

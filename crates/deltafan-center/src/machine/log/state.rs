@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use deltafan_api::{ChannelKind, Plan, Settings};
+use deltafan_api::{ChannelKind, Plan, PublishRequest, Settings};
 use deltafan_core::{Content, Position, TokenId, Version};
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +42,11 @@ pub(crate) struct Record {
 impl Record {
     pub(crate) fn is_deleted(&self) -> bool {
         self.kind.is_none() && !self.erased_below.is_zero()
+    }
+
+    /// The plan by which a publish would roll out, if any.
+    pub(crate) fn plan_for<'a>(&'a self, request: &'a PublishRequest) -> Option<&'a Plan> {
+        request.rollout.as_ref().or(self.policy.as_deref().filter(|_| !request.now))
     }
 
     pub(crate) fn has_published(&self, version: Version) -> bool {

@@ -25,14 +25,20 @@ pub(super) fn history(log: &Committed, query: &HistoryQuery, edges: Snapshot) ->
         .filter_map(|version| Some((version, log.history.outcome(version)?.clone())))
         .collect();
 
-    let (channel, record) = (log.channel.clone(), log.head.record.clone());
+    let (channel, record, expects_rows) = (log.channel.clone(), log.head.record.clone(), scan.is_some());
     Work::cancellable(scan, move |found, cancel| {
         let unreadable = |fault: BadRow| {
             Refusal::new(ErrorCode::Internal, format!("the history of {channel} cannot be read: {fault}"))
         };
+        let found = found?;
+        // A write may drop the oldest versions before they are read, but an empty page would be untrue.
+        if found.is_empty() && expects_rows {
+            let message = format!("the history of {channel} changed as it was read; try again");
+            return Err(Refusal::new(ErrorCode::Unavailable, message));
+        }
         // Versions with equal counts have the same failed edges, which need to be visited only once.
         let (mut versions, mut reasons_by_counts) = (Vec::new(), BTreeMap::new());
-        for row in found?.iter().rev().take_while(|_| !cancel.is_cancelled()) {
+        for row in found.iter().rev().take_while(|_| !cancel.is_cancelled()) {
             let version = version_of(row).map_err(unreadable)?;
             let stored: VersionRow = rows::decode(&row.value).map_err(unreadable)?;
             let (counts, reasons, rolled_back) = match stored_outcomes.remove(&version) {

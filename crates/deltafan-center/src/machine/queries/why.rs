@@ -41,12 +41,12 @@ pub(super) fn why(
             }
             let (state, edge, standing) = (entry.standing.state(target), entry.edge(), entry.standing);
             lagging += 1;
-            by_relay.add((edges.site_of(standing).name.as_str(), state), edge);
+            by_relay.add((edges.site_of(standing).name.as_str(), state), 1, [edge]);
             for label in entry.labels().as_str().split(',').filter(|label| !label.is_empty()) {
-                by_label.add((label, state), edge);
+                by_label.add((label, state), 1, [edge]);
             }
             let cause = entry.reason(target).or_else(|| absence(standing, target));
-            by_reason.add((cause.unwrap_or_else(|| online_causes[&standing.relay]), state), edge);
+            by_reason.add((cause.unwrap_or_else(|| online_causes[&standing.relay]), state), 1, [edge]);
         }
         let [by_relay, by_label, by_reason] = [by_relay, by_label, by_reason].map(|groups| {
             let describe = |((name, state), count, examples): ((&str, _), _, _)| LagGroup {

@@ -11,8 +11,10 @@ use crate::machine::ledger::{Entries, EntryId, Pass, Standing};
 use crate::machine::relays::Sites;
 use crate::machine::time::{Now, earliest};
 
-/// How often edges that have not answered since the bake are probed again.
-const REPROBE_EVERY: Duration = Duration::from_secs(5);
+/// Edges that have not answered since the bake are probed again after a pause, which doubles up to the longest.
+/// The first is short because an answer over HTTP does not count if it reaches a relay before the mark does.
+const FIRST_REPROBE_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_REPROBE_PAUSE: Duration = Duration::from_secs(5);
 /// How often to look whether the relays are back, after the center has started.
 const RETURN_CHECK_EVERY: Duration = Duration::from_millis(100);
 
@@ -32,6 +34,7 @@ pub(crate) struct Waves {
     decision: Option<Decision>,
     placing: Pass,
     probing: Pass,
+    reprobe_pause: Duration,
     /// When to probe, or to look again for the relays.
     wake_at: Option<Instant>,
 }
@@ -39,7 +42,14 @@ pub(crate) struct Waves {
 impl Waves {
     pub(crate) fn new(rollout: &Rollout, now: Now) -> Self {
         let gate = (rollout.state == RolloutState::Running).then(|| Gate::new(&rollout.plan, now));
-        Self { gate, decision: None, placing: Pass::start(), probing: Pass::default(), wake_at: None }
+        Self {
+            gate,
+            decision: None,
+            placing: Pass::start(),
+            probing: Pass::default(),
+            reprobe_pause: FIRST_REPROBE_PAUSE,
+            wake_at: None,
+        }
     }
 
     pub(crate) fn decision(&self) -> Option<&Decision> {
@@ -91,9 +101,10 @@ impl Waves {
         let was_verifying = gate.mark().is_some();
         self.decision = gate.step(plan, rollout.wave(), tallies[rollout.wave()], send_mark, now);
         if gate.mark().is_none() {
-            self.wake_at = None;
+            (self.wake_at, self.reprobe_pause) = (None, FIRST_REPROBE_PAUSE);
         } else if self.decision.is_none() && (!was_verifying || now.has_reached(self.wake_at)) {
-            self.wake_at = Some(now.after(REPROBE_EVERY));
+            self.wake_at = Some(now.after(self.reprobe_pause));
+            self.reprobe_pause = LONGEST_REPROBE_PAUSE.min(self.reprobe_pause * 2);
             if !self.probing.is_running() {
                 self.probing = Pass::start();
             }

@@ -19,6 +19,7 @@ fn follow(number: usize) -> Up {
         stable: None,
         candidate: None,
         snapshot: false,
+        token: Some(["greedy", "modest"][number / 100].parse().unwrap()),
     })
 }
 
@@ -147,17 +148,41 @@ fn a_relay_token_cannot_add_ever_new_names() {
 }
 
 #[test]
-fn a_link_is_closed_for_following_ever_new_names_or_for_huge_slot_numbers() {
+fn a_token_that_waits_for_ever_new_names_is_declined_and_the_link_stays() {
     let mut bench =
-        Bench::with(Settings { max_channels: Limit { overall: 99, per_token: 5 }, ..Settings::default() });
-    bench.add_relay("eu");
-    (0..20).for_each(|number| bench.say(0, follow(number)));
-    assert!(matches!(&bench.closed[..], [reason] if reason.contains("--max-channels-per-token")));
-    assert_eq!(bench.center.channels().len(), 0);
+        Bench::with(Settings { max_channels: Limit { overall: 5, per_token: 3 }, ..Settings::default() })
+            .and_fleet(0);
+    let declined = |bench: &mut Bench, number| {
+        bench.say(0, follow(number));
+        match bench.relays[0].heard.pop() {
+            Some(Down::Decline { reason, .. }) => Some(reason),
+            Some(Down::Transfer(_)) => None,
+            heard => panic!("{heard:?}"),
+        }
+    };
+    assert_eq!([0, 1, 2, 100].map(|number| declined(&mut bench, number)), [None, None, None, None]);
+    assert!(declined(&mut bench, 3).unwrap().contains("--max-channels-per-token"));
+    assert_eq!(declined(&mut bench, 101), None);
+    assert!(declined(&mut bench, 102).unwrap().contains("(--max-channels)"));
+    assert_eq!((bench.center.channels().len(), bench.put("a", "2"), bench.served(0).0), (6, 2, 2));
 
-    let other = bench.add_relay("us");
-    (0..20).for_each(|number| bench.say(other, arrival(number, (1 << 22) - 1)));
-    assert!(bench.closed[1].contains("far more slots"));
+    bench.say(0, Up::Unfollow(name(0)));
+    bench.ask(Request::Write(name(1), Writer::default(), Write::Publish(changes(&[("a", "1")])))).unwrap();
+    assert_eq!([3, 4].map(|number| declined(&mut bench, number)), [None, None]);
+}
+
+#[test]
+fn a_link_is_closed_part_of_the_way_through_a_report_of_huge_slot_numbers() {
+    let mut bench = Bench::with_fleet(0);
+    let part = |number| match arrival(number, deltafan_link::MAX_SLOTS_PER_SHARD - 1) {
+        Up::Report(report) => report.channels,
+        _ => unreachable!(),
+    };
+    let report = Up::Report(Report { channels: (0..20).flat_map(part).collect(), ..Report::default() });
+    bench.center.handle_relay_message(bench.relays[0].link, report, bench.now);
+    assert_eq!(bench.center.channels().len(), 1 + 3);
+    bench.run();
+    assert!(matches!(&bench.closed[..], [reason] if reason.contains("far more slots")));
 }
 
 #[test]

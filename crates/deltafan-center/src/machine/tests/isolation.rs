@@ -104,8 +104,9 @@ fn questions_about_a_large_failed_fleet_are_jobs_on_the_moment_of_asking() {
     bench.put("a", "2");
     (0..3).for_each(|third| bench.nack(0, 2, &format!("reason {third}"), (third..3000).step_by(3)));
     bench.holds_jobs = true;
-    let reads = [Read::Why(None), Read::Status(Default::default()), Read::Edges(Default::default())];
-    let [why, status, edges] = reads.map(|read| bench.start(Request::Read(channel(), read)));
+    assert_eq!(bench.status_of(2).reasons.iter().map(|it| it.count).collect::<Vec<_>>(), [1000; 3]);
+    let reads = [Read::Why(None), Read::Edges(Default::default())];
+    let [why, edges] = reads.map(|read| bench.start(Request::Read(channel(), read)));
     assert!(bench.responses.is_empty() && bench.jobs.iter().all(|job| job.kind() == JobKind::Read));
     put_to(&mut bench, name(0));
 
@@ -118,9 +119,22 @@ fn questions_about_a_large_failed_fleet_are_jobs_on_the_moment_of_asking() {
         reply!(Why, bench.response(why)).by_reason.iter().map(|it| it.count).collect::<Vec<_>>(),
         [1000; 3]
     );
-    assert_eq!(reply!(Status, bench.response(status)).reasons.len(), 3);
     assert_eq!(reply!(Edges, bench.response(edges)).edges[0].reason.as_deref(), Some("reason 0"));
     assert_eq!(bench.counts()[..3], [0, 0, 3000]);
+}
+
+#[test]
+fn a_wait_among_very_many_reasons_shares_no_thread_with_reads() {
+    let mut bench = Bench::with_fleet(300);
+    bench.put("a", "2");
+    (0..300).for_each(|slot| bench.nack(0, 2, &format!("pid {slot}"), [slot]));
+    bench.holds_jobs = true;
+    let wait = bench.wait(100.0);
+    bench.start(Request::Read(channel(), Read::Status(Default::default())));
+    assert_eq!(bench.jobs.iter().map(Job::kind).collect::<Vec<_>>(), [JobKind::Outcome, JobKind::Read]);
+    bench.finish_job();
+    bench.run();
+    assert_eq!(bench.reached(wait), Some(false));
 }
 
 #[test]
@@ -177,6 +191,29 @@ fn a_lost_relays_edges_are_released_in_slices_even_as_it_returns() {
     bench.holds_sweeps = false;
     bench.run();
     assert_eq!((bench.counts()[2..4].to_vec(), bench.center.gauges().edges_online), (vec![500, 500], 501));
+}
+
+#[test]
+fn a_relay_that_is_lost_again_while_its_departed_edges_are_swept_leaves_none_pending() {
+    let mut bench = with_many_channels();
+    let online = |number| {
+        let (edge, labels) = ("wanderer".parse().unwrap(), Some(Default::default()));
+        let announced = vec![Announcement { slot: 0, edge, labels, token: None, online: true }];
+        ChannelReport { announced, ..ChannelReport::new(name(number)) }
+    };
+    bench.say(0, Up::Report(Report { channels: (0..CHANNELS).map(online).collect(), ..Report::default() }));
+    bench.disconnect(0);
+    let offline = |bench: &mut Bench| {
+        reply!(PrefixStatus, bench.ask(Request::PrefixStatus(Scope::All, Default::default()))).counts.offline
+    };
+
+    bench.holds_sweeps = true;
+    bench.connect(0, &[]);
+    bench.holds_sweeps = false;
+    bench.disconnect(0);
+    assert!((1..CHANNELS as u64).contains(&offline(&mut bench)));
+    bench.connect(0, &[]);
+    assert_eq!(offline(&mut bench), CHANNELS as u64);
 }
 
 #[test]

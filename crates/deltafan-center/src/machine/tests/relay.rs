@@ -55,6 +55,7 @@ impl Relay {
             stable: copy.stable.map(|(signed, _)| signed),
             candidate: copy.candidate.map(|(signed, _, _)| signed),
             snapshot: false,
+            token: None,
         }
     }
 

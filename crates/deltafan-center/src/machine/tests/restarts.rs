@@ -15,13 +15,14 @@ fn before_the_ledger_is_read_publishes_reach_the_relays_and_nothing_is_counted()
     let ledger = bench.restart_without_ledger();
     bench.connect(0, &[]);
     assert_eq!((bench.put("a", "2"), bench.served(0).0), (2, 2));
-    assert_eq!(code(bench.publish(with_plan("3", plan("50%,100%")))), ErrorCode::Unavailable);
+    let planned = bench.start_write(Write::Publish(with_plan("3", plan("50%,100%"))));
+    assert!(bench.responses.is_empty());
 
     let early = bench.wait(0.0);
     bench.pass(seconds(3));
     let late = bench.start(Request::Read(channel(), Read::Status(Default::default())));
     bench.pass(seconds(2));
-    assert_eq!(code(bench.response(early)), ErrorCode::Unavailable);
+    assert_eq!([planned, early].map(|id| code(bench.response(id))), [ErrorCode::Unavailable; 2]);
     assert!(bench.responses.is_empty() && !bench.relays[0].heard.contains(&Down::Announce));
 
     bench.load_ledger(ledger);
@@ -47,6 +48,18 @@ fn a_version_that_is_superseded_before_the_ledger_is_read_keeps_its_failures() {
         assert_eq!((failed.counts.failed, failed.counts.total, failed.rolled_back), (2, 3, is_rollback));
         assert_eq!(failed.reasons[0].reason, "syntax");
     }
+}
+
+#[test]
+fn a_version_that_is_published_and_rolled_back_before_the_ledger_is_read_shows_whom_it_was_for() {
+    let mut bench = Bench::with_fleet(3);
+    bench.pass(seconds(2));
+    let ledger = bench.restart_without_ledger();
+    bench.put("a", "2");
+    bench.write(Write::Rollback(Default::default())).unwrap();
+    bench.load_ledger(ledger);
+    let status = bench.status_of(2);
+    assert_eq!((status.rolled_back, status.counts.pending), (true, 3));
 }
 
 #[test]
