@@ -74,6 +74,21 @@ tests:
               summary: 3 edge id(s) are used by more than one machine.
               runbook: docs/runbook.md#deltafanduplicateedges
 
+  - name: refused edges fire until the refusals have stopped
+    interval: 1m
+    input_series:
+      - { series: 'deltafan_center_edges_refused_total{instance="a"}', values: '0 0 7x30' }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: DeltafanEdgesRefused, exp_alerts: [] }
+      - eval_time: 3m
+        alertname: DeltafanEdgesRefused
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: The center is at a limit of edges, and has refused some.
+              runbook: docs/runbook.md#deltafanedgesrefused
+      - { eval_time: 25m, alertname: DeltafanEdgesRefused, exp_alerts: [] }
+
   - name: a lost relay fires, and one that restarts does not
     interval: 1m
     input_series:

@@ -36,6 +36,13 @@ groups:
           summary: "{{ $value }} edge id(s) are used by more than one machine."
           runbook: docs/runbook.md#deltafanduplicateedges
 
+      - alert: DeltafanEdgesRefused
+        expr: increase(deltafan_center_edges_refused_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: The center is at a limit of edges, and has refused some.
+          runbook: docs/runbook.md#deltafanedgesrefused
+
   - name: deltafan-relays
     rules:
       # Aggregated over centers, so that a failover does not restart the wait.

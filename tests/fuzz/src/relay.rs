@@ -131,7 +131,7 @@ impl Relay {
     fn carry_out(&mut self, output: Output) {
         match output {
             Output::Send(message) => self.sent.push(message),
-            Output::Tell(None | Some(0), news) => self.shard.handle_event(news, self.now),
+            Output::Tell(None | Some(0), event) => self.shard.handle_event(event, self.now),
             Output::Run(job) => self.replication.handle_done(job.run(), self.now),
             _ => {}
         }

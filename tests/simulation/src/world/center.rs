@@ -165,7 +165,7 @@ impl World {
             Down::Settled { .. } => Fact::Told { relay, kind: "settled" },
             Down::Probe { .. } => Fact::Told { relay, kind: "probe" },
             Down::Diverged(_) => Fact::Told { relay, kind: "diverged" },
-            Down::LookedUp { .. } => Fact::Told { relay, kind: "recalled" },
+            Down::LookedUp { .. } => Fact::Told { relay, kind: "looked up" },
             _ => Fact::Told { relay, kind: "other" },
         });
         let aside = message.may_overtake() && self.stormy && self.one_in(6);

@@ -216,11 +216,11 @@ impl World {
             Output::Send(message) => {
                 process.link.into_iter().for_each(|link| self.relay_sends(link, message.clone()))
             }
-            Output::Tell(wanted, news) => {
+            Output::Tell(wanted, event) => {
                 let shards = (0..)
                     .zip(&mut process.shards)
                     .filter(|(number, _)| wanted.is_none_or(|own| own == *number));
-                shards.for_each(|(_, shard)| shard.handle_event(news.clone(), self.now));
+                shards.for_each(|(_, shard)| shard.handle_event(event.clone(), self.now));
             }
             Output::Run(job) => self.run_relay_job(relay, process, job),
             Output::Keep(view) => {

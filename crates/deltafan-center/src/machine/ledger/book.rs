@@ -190,7 +190,7 @@ impl Book {
         self.entries_mut().insert_at(id, details, progress, standing);
     }
 
-    /// Tells the duplicates whether two relays have the edge. That they do not is news only if it `may_end`.
+    /// Tells the duplicates whether two relays have the edge. That they do not is told only if an overlap `may_end`.
     fn note_overlap(&self, id: EntryId, may_end: bool, indexes: &mut Indexes) {
         let mut relays = self.slots.slots_of(id).map(|(shard, _)| shard.relay);
         let first = relays.next();

@@ -26,7 +26,7 @@ pub(super) struct Pump<'a> {
 }
 
 /// What a failed publish means for its group.
-enum Verdict {
+enum Remedy {
     /// The same rows would always be refused.
     SetAside,
     /// The channel takes no publish for now; other channels do.
@@ -35,7 +35,7 @@ enum Verdict {
     Retry,
 }
 
-impl Verdict {
+impl Remedy {
     fn of(error: &PublisherError) -> Self {
         use ErrorCode::*;
         match error.code() {
@@ -113,10 +113,10 @@ impl Pump<'_> {
                 self.metrics.published.inc_by(self.table.delete(group).await?);
                 tracing::debug!(%channel, version = %published.version, "published");
             }
-            Err(error) => match Verdict::of(&error) {
-                Verdict::SetAside => self.set_aside(group, &error.to_string()).await?,
-                Verdict::Wait => return Ok(Some(error)),
-                Verdict::Retry => return Err(error.into()),
+            Err(error) => match Remedy::of(&error) {
+                Remedy::SetAside => self.set_aside(group, &error.to_string()).await?,
+                Remedy::Wait => return Ok(Some(error)),
+                Remedy::Retry => return Err(error.into()),
             },
         }
         Ok(None)
