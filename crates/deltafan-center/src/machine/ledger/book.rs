@@ -77,18 +77,22 @@ impl Book {
     /// The announced edge's entry, which is new and offline if it had none.
     pub(super) fn enter(
         &mut self,
+        shard: Shard,
         announcement: Announcement,
         absent: Standing,
         indexes: &mut Indexes,
     ) -> Result<EntryId, Full> {
-        let Announcement { edge, labels, token, .. } = announcement;
+        let Announcement { slot, edge, labels, token, .. } = announcement;
         let Indexes { directory, settings, now, .. } = indexes;
         let Some(entry) = directory.entry_of(&edge, &self.channel).and_then(|id| self.entries.get(id)) else {
             directory.check_room(&edge, token.as_ref(), settings.max_edges)?;
             let profile = directory.share(Profile { labels: labels.unwrap_or_default(), token });
-            let edge = directory.add(edge, &self.channel, self.entries.next_id(), profile.token.as_ref());
+            let neighbour = slot.checked_sub(1).and_then(|before| self.slots.entry_in(shard, before));
+            let id = self.entries_mut().choose_id(neighbour);
+            let edge = directory.add(edge, &self.channel, id, profile.token.as_ref());
             let details = Details { edge, profile, seen_at: now.wall_ms(), reason: None };
-            return Ok(self.entries_mut().insert(details, absent, now.instant));
+            self.entries_mut().insert(id, details, absent, now.instant);
+            return Ok(id);
         };
         let (id, old) = (entry.id, &entry.details.profile);
         // An entry counts against the token that last had it, unless that token is at its limit.

@@ -15,9 +15,6 @@ use crate::machine::relays::RelayId;
 
 pub(super) type CohortId = u32;
 
-/// Each cohort's standing and size, by id.
-pub(super) type CohortTable = Paged<(Standing, u32)>;
-
 const PRESENCES: [Presence; 3] =
     [Presence::Online, Presence::Lost, Presence::Offline { newest: Version::ZERO }];
 
@@ -44,7 +41,8 @@ impl RelayTotals {
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Cohorts {
-    table: CohortTable,
+    /// Each cohort's standing and size, by id.
+    table: Paged<(Standing, u32)>,
     free: Vec<CohortId>,
     /// The cohorts in use, by horizon and then by standing. New ones come near the back.
     order: VecDeque<CohortId>,
@@ -52,10 +50,6 @@ pub(super) struct Cohorts {
 }
 
 impl Cohorts {
-    pub(super) fn table(&self) -> &CohortTable {
-        &self.table
-    }
-
     pub(super) fn standing(&self, id: CohortId) -> &Standing {
         &self.table[id].0
     }

@@ -5,21 +5,25 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use deltafan_api::Counts;
-use deltafan_core::Version;
+use deltafan_core::{Answers, Version};
 use smallvec::SmallVec;
 
-use super::cohorts::{CohortId, Cohorts};
-use super::entry::{Details, Entry, EntryId, Profile, Progress};
+use super::cohorts::Cohorts;
+use super::entry::{Details, Entry, EntryId, Profile};
 use super::failures::{Failure, Failures, Group, Text};
 use super::paged::{PAGE_ROWS, Paged};
-use super::pages::{Page, Unsaved};
+use super::places::Places;
+use super::progress::{Progress, ProgressId, ProgressTable};
 use super::standing::{Presence, Standing, Target};
+use super::unsaved::Unsaved;
 use crate::machine::relays::RelayId;
-use crate::machine::time::Now;
+use crate::machine::time::{Now, WallMs};
 
 /// Passing over an entry costs about this many times less than acting on one.
 const SKIPS_PER_VISIT: usize = 32;
-const NO_COHORT: CohortId = CohortId::MAX;
+const NO_PROGRESS: ProgressId = ProgressId::MAX;
+/// The most moves that one change remembers at a time.
+const KNOWN_MOVES: usize = 1024;
 
 /// A visit to all the entries of a channel, made a slice at a time with [`Entries::step`].
 #[derive(Debug, Default)]
@@ -37,15 +41,16 @@ impl Pass {
     }
 }
 
-/// Entries on their way from one cohort to another.
+/// Entries on their way from one progress to another.
+#[derive(Clone, Copy, Default)]
 struct Move {
-    from: CohortId,
-    to: CohortId,
+    from: ProgressId,
+    to: ProgressId,
     entries: u32,
-    before: Standing,
-    after: Standing,
     unsaved: Unsaved,
     changes_failure: bool,
+    /// Whether the caller wants their ids.
+    is_wanted: bool,
 }
 
 /// A copy is a snapshot, and costs one pointer for each page.
@@ -53,8 +58,9 @@ struct Move {
 pub(crate) struct Entries {
     /// `None` is a free place.
     details: Paged<Option<Details>>,
-    progress: Paged<Progress>,
-    free: Vec<EntryId>,
+    progress_ids: Paged<ProgressId>,
+    progress: ProgressTable,
+    places: Places,
     cohorts: Cohorts,
     failures: Failures,
     /// What must be written of each page.
@@ -63,7 +69,7 @@ pub(crate) struct Entries {
 
 impl Entries {
     pub(crate) fn len(&self) -> usize {
-        self.details.len() - self.free.len()
+        self.places.taken()
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -71,7 +77,8 @@ impl Entries {
     }
 
     pub(crate) fn get(&self, id: EntryId) -> Option<Entry<'_>> {
-        let (details, progress) = (self.details.get(id)?.as_ref()?, &self.progress[id]);
+        let (details, progress) =
+            (self.details.get(id)?.as_ref()?, self.progress.get(self.progress_ids[id])?);
         Some(Entry { id, standing: self.cohorts.standing(progress.cohort), details, progress })
     }
 
@@ -127,26 +134,22 @@ impl Entries {
     }
 
     pub(crate) fn count_probe(&mut self, ids: &[EntryId], now: Instant) {
-        for id in ids {
-            let progress = &mut self.progress[*id];
-            (progress.quiet_since, progress.tries) = (now, progress.tries + 1);
-        }
+        self.touch(ids, |progress| (progress.quiet_since, progress.tries) = (now, progress.tries + 1));
     }
 
     /// Counts these entries as failed for the version that each `owes` an answer to.
     pub(crate) fn give_up(&mut self, ids: &[EntryId], owes: impl Fn(&Standing) -> Version) {
-        ids.iter().for_each(|id| self.progress[*id].tries = 0);
+        self.touch(ids, |progress| progress.tries = 0);
         self.shift(ids, |standing| standing.gave_up = owes(standing), |_, _, _| false);
     }
 
     /// Takes back the last probe of edges that turned out to be still receiving.
     pub(super) fn excuse_probe(&mut self, ids: &[EntryId]) {
-        ids.iter().for_each(|id| self.progress[*id].tries = self.progress[*id].tries.saturating_sub(1));
+        self.touch(ids, |progress| progress.tries = progress.tries.saturating_sub(1));
     }
 
     /// `mark` is the report's if the version is rolling out, and else 0.
     pub(super) fn ack(&mut self, ids: &[EntryId], version: Version, result: &Text, mark: u64, now: Now) {
-        let (heard_at, mut recovered) = (now.wall_ms(), Vec::new());
         let change = |standing: &mut Standing| {
             let earlier_mark = if standing.answers.applied() == version { standing.ack_mark } else { 0 };
             if standing.answers.ack(version) && standing.answers.applied() == version {
@@ -155,38 +158,28 @@ impl Entries {
                 standing.ack_mark = mark.max(earlier_mark);
             }
         };
-        self.shift(ids, change, |id, progress, Move { before, after, .. }| {
-            if after.answers.applied() != version {
-                return false;
-            }
-            let is_progress = before.answers.applied() != version;
+        let recovered = self.shift(ids, change, |progress, before, after| {
+            let is_applied = after.answers.applied() == version;
+            let is_progress = is_applied && before.answers.applied() != version;
             if is_progress {
-                progress.acked_at = heard_at;
+                progress.acked_at = now.wall_ms();
                 progress.restart_redelivery(now.instant);
-                if before.ends_in_rejection() && !after.ends_in_rejection() {
-                    recovered.push(id);
-                }
             }
             // A repeated ack, as in a pull, need not repeat its result.
-            let has_new_result = (is_progress || result.is_some()) && progress.result != *result;
-            if has_new_result {
+            if is_progress || (is_applied && result.is_some()) {
                 progress.result.clone_from(result);
             }
-            has_new_result
+            is_progress && before.ends_in_rejection() && !after.ends_in_rejection()
         });
         self.set_reason(&recovered, &None);
     }
 
     pub(super) fn nack(&mut self, ids: &[EntryId], version: Version, reason: String, now: Now) {
-        let mut rejecting = Vec::new();
-        self.shift(
-            ids,
-            |standing| standing.answers.nack(version),
-            |id, progress, moved| {
-                rejecting.extend((moved.after.answers.rejected() == version).then_some(id));
-                moved.take_back(progress, now)
-            },
-        );
+        let change = |standing: &mut Standing| standing.answers.nack(version);
+        let rejecting = self.shift(ids, change, |progress, before, after| {
+            take_back(progress, before, after, now);
+            after.answers.rejected() == version
+        });
         self.set_reason(&rejecting, &Some(Arc::new(reason)));
     }
 
@@ -199,29 +192,29 @@ impl Entries {
             standing.answers.withdraw_above(keep);
             standing.gave_up = standing.gave_up.min(keep);
         };
-        self.shift(ids, change, |_, progress, moved| moved.take_back(progress, now));
+        self.shift(ids, change, |progress, before, after| {
+            take_back(progress, before, after, now);
+            false
+        });
     }
 
     pub(super) fn set_presence(&mut self, id: EntryId, relay: RelayId, presence: Presence, now: Now) {
-        let (is_online, mut was_online) = (presence == Presence::Online, false);
         let change = |standing: &mut Standing| {
             (standing.relay, standing.presence) = (relay, presence);
-            if is_online {
+            if standing.is_online() {
                 // An edge that redelivery gave up on may answer on its new connection.
                 standing.gave_up = Version::ZERO;
             }
         };
-        self.shift(&[id], change, |_, _, moved| {
-            was_online = moved.before.is_online();
-            false
-        });
-        if let Some(details) = self.details[id].as_mut().filter(|_| was_online != is_online) {
+        let came_or_left =
+            self.shift(&[id], change, |_, before, after| before.is_online() != after.is_online());
+        if let Some(details) = self.details[id].as_mut().filter(|_| !came_or_left.is_empty()) {
             details.seen_at = now.wall_ms();
         }
     }
 
     pub(super) fn restart_redelivery(&mut self, id: EntryId, now: Instant) {
-        self.progress[id].restart_redelivery(now);
+        self.touch(&[id], |progress| progress.restart_redelivery(now));
     }
 
     pub(super) fn set_profile(&mut self, id: EntryId, profile: Arc<Profile>) {
@@ -231,19 +224,14 @@ impl Entries {
         }
     }
 
-    /// The id that [`Entries::insert`] will give next.
-    pub(super) fn next_id(&self) -> EntryId {
-        self.free.last().copied().unwrap_or(self.details.len() as EntryId)
+    /// An id for [`Entries::insert`], next to `neighbour` if that can be.
+    pub(super) fn choose_id(&mut self, neighbour: Option<EntryId>) -> EntryId {
+        self.places.choose(neighbour)
     }
 
-    pub(super) fn insert(&mut self, details: Details, standing: Standing, now: Instant) -> EntryId {
-        let id = self.next_id();
-        self.free.pop();
-        let (acked_at, result) = Default::default();
-        let progress = Progress { cohort: NO_COHORT, tries: 0, quiet_since: now, acked_at, result };
-        self.insert_at(id, details, progress, standing);
+    pub(super) fn insert(&mut self, id: EntryId, details: Details, standing: Standing, now: Instant) {
+        self.insert_at(id, details, Progress::new(WallMs::default(), None, now), standing);
         self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Everything);
-        id
     }
 
     /// Puts an entry at `id`. Places that this skips become free.
@@ -254,22 +242,23 @@ impl Entries {
         progress: Progress,
         standing: Standing,
     ) {
-        while self.details.len() <= id as usize {
-            self.progress.push(Progress { cohort: NO_COHORT, ..progress.clone() });
-            self.free.extend(Some(self.details.push(None)).filter(|added| *added != id));
+        self.places.take(id);
+        while self.details.len() < self.places.len() {
+            self.progress_ids.push(NO_PROGRESS);
+            self.details.push(None);
         }
         let cohort = self.cohorts.open(standing);
-        self.cohorts.add(cohort, 1);
+        let progress = self.progress.open(Progress { cohort, ..progress });
+        self.count_in(progress, 1);
         self.failures.regroup(&[(id, None, group(&standing, &details.reason))]);
-        (self.details[id], self.progress[id]) = (Some(details), Progress { cohort, ..progress });
+        (self.details[id], self.progress_ids[id]) = (Some(details), progress);
     }
 
     pub(super) fn remove(&mut self, id: EntryId) -> Option<(Details, Standing)> {
         let standing = *self.get(id)?.standing;
-        let progress = &mut self.progress[id];
-        self.cohorts.remove(progress.cohort, 1);
-        (progress.cohort, progress.result) = (NO_COHORT, None);
-        self.free.push(id);
+        let progress = std::mem::replace(&mut self.progress_ids[id], NO_PROGRESS);
+        self.count_out(progress, 1);
+        self.places.release(id);
         self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Everything);
         let details = self.details[id].take()?;
         self.failures.regroup(&[(id, group(&standing, &details.reason), None)]);
@@ -291,14 +280,33 @@ impl Entries {
     }
 
     /// The first unsaved page from `first` on, which then counts as saved.
-    pub(super) fn take_unsaved_page(&mut self, first: usize) -> Option<Page> {
+    pub(super) fn take_unsaved_page(&mut self, first: usize) -> Option<(usize, Unsaved)> {
         let number = (first..self.unsaved.len()).find(|page| self.unsaved[*page] != Unsaved::Nothing)?;
         let unsaved = std::mem::take(&mut self.unsaved[number]);
         while self.unsaved.last() == Some(&Unsaved::Nothing) {
             self.unsaved.pop();
         }
-        let (details, progress) = (self.details.page(number), self.progress.page(number));
-        Some(Page { number, unsaved, details, progress, cohorts: self.cohorts.table().clone() })
+        Some((number, unsaved))
+    }
+
+    /// The ids on a page, free or not.
+    pub(super) fn places(&self, page: usize) -> Range<EntryId> {
+        let first = page * PAGE_ROWS;
+        first as EntryId..(first + self.progress_ids.page(page).len()) as EntryId
+    }
+
+    /// The progress of each entry on a page, for [`Entries::answers_in`].
+    pub(super) fn progress_ids(&self, page: usize) -> impl Iterator<Item = ProgressId> {
+        self.progress_ids.page(page).iter().copied().filter(|progress| *progress != NO_PROGRESS)
+    }
+
+    /// The answers of the entries that have `progress`, and when they last acked.
+    pub(super) fn answers_in(&self, progress: ProgressId) -> Option<(Answers, WallMs)> {
+        Some((self.standing_of(progress)?.answers, self.progress.get(progress)?.acked_at))
+    }
+
+    fn standing_of(&self, progress: ProgressId) -> Option<&Standing> {
+        Some(self.cohorts.standing(self.progress.get(progress)?.cohort))
     }
 
     fn ids_matching(
@@ -306,63 +314,90 @@ impl Entries {
         ids: Range<EntryId>,
         wanted: impl Fn(&Standing) -> bool,
     ) -> impl Iterator<Item = EntryId> {
-        ids.filter(move |id| {
-            let cohort = self.progress[*id].cohort;
-            cohort != NO_COHORT && wanted(self.cohorts.standing(cohort))
-        })
+        ids.filter(move |id| self.standing_of(self.progress_ids[*id]).is_some_and(&wanted))
     }
 
     fn set_reason(&mut self, ids: &[EntryId], reason: &Text) {
         let mut regrouped = Vec::new();
         for &id in ids {
-            if let Some(details) = self.details[id].as_mut().filter(|details| details.reason != *reason) {
-                let standing = self.cohorts.standing(self.progress[id].cohort);
+            if let Some(Entry { standing, details, .. }) =
+                self.get(id).filter(|it| it.details.reason != *reason)
+            {
                 regrouped.push((id, group(standing, &details.reason), group(standing, reason)));
-                details.reason.clone_from(reason);
+                self.details[id].iter_mut().for_each(|details| details.reason.clone_from(reason));
                 self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Standings);
             }
         }
         self.failures.regroup(&regrouped);
     }
 
-    /// Applies `change` to the standing of each of `ids`, and then shows the entry to `touch`, which
-    /// returns whether it changed the entry's result.
+    fn touch(&mut self, ids: &[EntryId], touch: impl Fn(&mut Progress)) {
+        self.shift(
+            ids,
+            |_| {},
+            |progress, _, _| {
+                touch(progress);
+                false
+            },
+        );
+    }
+
+    /// Applies `change` to the standing of each of `ids`, and `touch` to its progress, given the standing before
+    /// and after. Returns the ids for which `touch` returned true.
     ///
-    /// Every ack takes this path, so `change` runs once for each cohort, and not for each entry.
+    /// Every ack takes this path, so both run once for each progress, and not for each entry.
     fn shift(
         &mut self,
         ids: &[EntryId],
         change: impl Fn(&mut Standing),
-        mut touch: impl FnMut(EntryId, &mut Progress, &Move) -> bool,
-    ) {
-        let (mut moves, mut regrouped) = (SmallVec::<[Move; 8]>::new(), Vec::new());
+        touch: impl Fn(&mut Progress, &Standing, &Standing) -> bool,
+    ) -> Vec<EntryId> {
+        let none = Move { from: NO_PROGRESS, ..Move::default() };
+        let mut known = SmallVec::<[_; 1]>::from_elem(none, ids.len().min(KNOWN_MOVES).next_power_of_two());
+        let (known, mut forgotten, mut notable) = (&mut known[..], Vec::new(), Vec::new());
         for run in ids.chunk_by(|left, right| *left as usize / PAGE_ROWS == *right as usize / PAGE_ROWS) {
             let (number, mut unsaved) = (run[0] as usize / PAGE_ROWS, Unsaved::Nothing);
-            let page = self.progress.page_mut(number);
+            let page = self.progress_ids.page_mut(number);
             for &id in run {
-                let progress = &mut page[id as usize % PAGE_ROWS];
-                let place =
-                    moves.iter().position(|known| known.from == progress.cohort).unwrap_or_else(|| {
-                        if moves.len() == moves.inline_size() {
-                            Move::finish_all(&mut moves, &mut self.cohorts);
-                        }
-                        moves.push(Move::begin(progress.cohort, &change, &mut self.cohorts));
-                        moves.len() - 1
-                    });
-                let moved = &mut moves[place];
-                (moved.entries, progress.cohort) = (moved.entries + 1, moved.to);
-                if moved.changes_failure
-                    && let Some(Details { reason, .. }) = &self.details[id]
-                {
-                    regrouped.push((id, group(&moved.before, reason), group(&moved.after, reason)));
+                let own = &mut page[id as usize % PAGE_ROWS];
+                let moved = &mut known[*own as usize & (known.len() - 1)];
+                if moved.from != *own {
+                    forgotten.extend(Some(*moved).filter(|it| it.entries > 0));
+                    *moved = Move::begin(*own, &change, &touch, &mut self.progress, &mut self.cohorts);
                 }
-                let has_new_result = touch(id, progress, moved);
-                unsaved = unsaved.max(if has_new_result { Unsaved::Standings } else { moved.unsaved });
+                (*own, moved.entries, unsaved) = (moved.to, moved.entries + 1, unsaved.max(moved.unsaved));
+                if moved.changes_failure || moved.is_wanted {
+                    notable.push((id, *moved));
+                }
             }
             self.mark_unsaved(number, unsaved);
         }
-        Move::finish_all(&mut moves, &mut self.cohorts);
+
+        let regroup = |(id, moved): &(EntryId, Move)| {
+            let reason = &self.details[*id].as_ref().filter(|_| moved.changes_failure)?.reason;
+            Some((
+                *id,
+                group(self.standing_of(moved.from)?, reason),
+                group(self.standing_of(moved.to)?, reason),
+            ))
+        };
+        let regrouped: Vec<_> = notable.iter().filter_map(regroup).collect();
         self.failures.regroup(&regrouped);
+        // Adding comes first, so that no progress or cohort is closed while entries are on their way to it.
+        let moves = || known.iter().chain(&forgotten).filter(|it| it.entries > 0 && it.from != it.to);
+        moves().for_each(|moved| self.count_in(moved.to, moved.entries));
+        moves().for_each(|moved| self.count_out(moved.from, moved.entries));
+        notable.into_iter().filter(|(_, moved)| moved.is_wanted).map(|(id, _)| id).collect()
+    }
+
+    fn count_in(&mut self, progress: ProgressId, entries: u32) {
+        self.progress.get(progress).inspect(|it| self.cohorts.add(it.cohort, entries));
+        self.progress.add(progress, entries);
+    }
+
+    fn count_out(&mut self, progress: ProgressId, entries: u32) {
+        self.progress.get(progress).inspect(|it| self.cohorts.remove(it.cohort, entries));
+        self.progress.remove(progress, entries);
     }
 }
 
@@ -370,28 +405,35 @@ fn group(standing: &Standing, reason: &Text) -> Group {
     Failure::of(standing).map(|failure| (failure, reason.clone()))
 }
 
+/// Follows a nack or a withdrawal.
+fn take_back(progress: &mut Progress, before: &Standing, after: &Standing, now: Now) {
+    if before != after {
+        progress.restart_redelivery(now.instant);
+    }
+    progress.result.take_if(|_| before.answers.applied() != after.answers.applied());
+}
+
 impl Move {
-    fn begin(from: CohortId, change: impl Fn(&mut Standing), cohorts: &mut Cohorts) -> Self {
-        let before = *cohorts.standing(from);
+    fn begin(
+        from: ProgressId,
+        change: impl Fn(&mut Standing),
+        touch: impl Fn(&mut Progress, &Standing, &Standing) -> bool,
+        table: &mut ProgressTable,
+        cohorts: &mut Cohorts,
+    ) -> Self {
+        let Some(old) = table.get(from) else { return Self { from, to: from, ..Self::default() } };
+        let (before, mut new) = (*cohorts.standing(old.cohort), old.clone());
         let mut after = before;
         change(&mut after);
-        let unsaved = Unsaved::between(&before, &after);
-        let changes_failure = Failure::of(&before) != Failure::of(&after);
-        Self { from, to: cohorts.open(after), entries: 0, before, after, unsaved, changes_failure }
-    }
-
-    /// Adds before it removes, so that no cohort is closed while entries are on their way to it.
-    fn finish_all(moves: &mut SmallVec<[Self; 8]>, cohorts: &mut Cohorts) {
-        moves.iter().for_each(|moved| cohorts.add(moved.to, moved.entries));
-        moves.drain(..).for_each(|moved| cohorts.remove(moved.from, moved.entries));
-    }
-
-    /// Follows a nack or a withdrawal. Returns whether the entry lost the result of its ack.
-    fn take_back(&self, progress: &mut Progress, now: Now) -> bool {
-        if self.from != self.to {
-            progress.restart_redelivery(now.instant);
+        let is_wanted = touch(&mut new, &before, &after);
+        if after != before {
+            new.cohort = cohorts.open(after);
         }
-        self.before.answers.applied() != self.after.answers.applied() && progress.result.take().is_some()
+        let unsaved =
+            if new.result == old.result { Unsaved::between(&before, &after) } else { Unsaved::Standings };
+        let changes_failure = Failure::of(&before) != Failure::of(&after);
+        let to = if new == *old { from } else { table.open(new) };
+        Self { from, to, entries: 0, unsaved, changes_failure, is_wanted }
     }
 }
 
@@ -400,6 +442,12 @@ mod tests {
     use std::time::SystemTime;
 
     use super::*;
+
+    fn add(entries: &mut Entries, standing: Standing, now: Instant) -> EntryId {
+        let (id, (profile, seen_at, reason)) = (entries.choose_id(None), Default::default());
+        entries.insert(id, Details { edge: "e".parse().unwrap(), profile, seen_at, reason }, standing, now);
+        id
+    }
 
     #[test]
     fn counts_and_reasons_equal_a_visit_to_every_entry_and_a_snapshot_never_changes() {
@@ -421,11 +469,9 @@ mod tests {
             let presence =
                 [Presence::Online, Presence::Lost, Presence::Offline { newest: version }][random.usize(..3)];
             match random.u8(..9) {
-                0 | 1 => (0..60).for_each(|_| {
-                    let (profile, seen_at, reason) = Default::default();
-                    let details = Details { edge: "e".parse().unwrap(), profile, seen_at, reason };
-                    entries.insert(details, Standing::new(relay, presence), now.instant);
-                }),
+                0 | 1 => {
+                    (0..60).for_each(|_| _ = add(&mut entries, Standing::new(relay, presence), now.instant))
+                }
                 2 => entries.ack(&ids, version, &None, 0, now),
                 3 => entries.nack(&ids, version, format!("no {}", round % 3), now),
                 4 => entries.withdraw(&ids, version, now),
@@ -447,12 +493,28 @@ mod tests {
     }
 
     #[test]
+    fn entries_that_ack_together_share_one_progress_however_they_came() {
+        let (start, mut entries) = (Instant::now(), Entries::default());
+        let at =
+            |ms| Now { instant: start + std::time::Duration::from_millis(ms), wall: SystemTime::UNIX_EPOCH };
+        let arrive =
+            |ms| add(&mut entries, Standing::new(RelayId::default(), Presence::Online), at(ms).instant);
+        let ids: Vec<_> = (0..3000).map(arrive).collect();
+        assert_eq!(entries.progress.len(), 3000);
+
+        entries.ack(&ids[..1000], 1.into(), &None, 0, at(5000));
+        entries.ack(&[&ids[1000..], &ids[2000..]].concat(), 1.into(), &None, 0, at(5001));
+        assert_eq!(entries.progress.len(), 2);
+        ids.into_iter().for_each(|id| drop(entries.remove(id)));
+        assert_eq!((entries.progress.len(), entries.groups(Version::ZERO).count()), (0, 0));
+    }
+
+    #[test]
     fn a_count_for_the_newest_version_visits_nothing_of_what_churn_has_left_behind() {
         let (now, mut entries) = (Instant::now(), Entries::default());
         for version in 1..=500_u32 {
-            let (profile, seen_at, reason) = Default::default();
             let standing = Standing::new(RelayId::default(), Presence::Offline { newest: version.into() });
-            entries.insert(Details { edge: "e".parse().unwrap(), profile, seen_at, reason }, standing, now);
+            add(&mut entries, standing, now);
         }
         let counts = entries.counts(Target { version: 500.into(), rolling_out: false });
         assert_eq!((counts.offline, counts.expected, entries.groups(500.into()).count()), (500, 1, 2));

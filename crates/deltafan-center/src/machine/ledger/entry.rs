@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use deltafan_core::{EdgeId, Labels, TokenId};
 
-use super::cohorts::CohortId;
 use super::failures::{Failure, Text};
+use super::progress::Progress;
 use super::standing::{Standing, Target};
 use crate::machine::time::WallMs;
 
@@ -30,25 +30,6 @@ pub(super) struct Details {
     /// When it last came online or stopped being so.
     pub(super) seen_at: WallMs,
     pub(super) reason: Text,
-}
-
-/// The part that every ack changes. It is stored apart, so that an ack touches little memory.
-#[derive(Debug, Clone)]
-pub(super) struct Progress {
-    pub(super) cohort: CohortId,
-    /// The probes since it last came or made progress.
-    pub(super) tries: u8,
-    /// When it last came, made progress or was probed.
-    pub(super) quiet_since: Instant,
-    /// Zero if it has never acked.
-    pub(super) acked_at: WallMs,
-    pub(super) result: Text,
-}
-
-impl Progress {
-    pub(super) fn restart_redelivery(&mut self, now: Instant) {
-        (self.quiet_since, self.tries) = (now, 0);
-    }
 }
 
 /// One entry, for reading.

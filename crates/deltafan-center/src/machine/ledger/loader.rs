@@ -6,9 +6,10 @@ use deltafan_core::{ChannelName, Version};
 
 use super::books::Books;
 use super::paged::PAGE_ROWS;
-use super::pages::{Unsaved, read_page, share_a_page};
+use super::pages::{read_page, share_a_page};
 use super::standing::Presence;
 use super::sweeps::Sweeps;
+use super::unsaved::Unsaved;
 use crate::machine::relays::Sites;
 use crate::machine::rows::{BadRow, LoadError};
 use crate::machine::settings::Settings;

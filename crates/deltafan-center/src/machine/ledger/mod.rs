@@ -14,12 +14,15 @@ mod failures;
 mod loader;
 mod paged;
 mod pages;
+mod places;
+mod progress;
 mod report;
 mod saver;
 mod slots;
 mod snapshot;
 mod standing;
 mod sweeps;
+mod unsaved;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};

@@ -28,8 +28,8 @@ impl<Row: Clone> Paged<Row> {
     }
 
     /// An empty page past the end.
-    pub(super) fn page(&self, number: usize) -> Arc<Vec<Row>> {
-        self.0.get(number).cloned().unwrap_or_default()
+    pub(super) fn page(&self, number: usize) -> &[Row] {
+        self.0.get(number).map_or(&[], |page| page)
     }
 
     pub(super) fn page_mut(&mut self, number: usize) -> &mut [Row] {

@@ -8,15 +8,18 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
 use deltafan_core::{Answers, EdgeId, Labels, TokenId};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::cohorts::CohortTable;
-use super::entry::{Details, EntryId, Profile, Progress};
+use super::entries::Entries;
+use super::entry::{Details, Entry, EntryId, Profile};
 use super::failures::Text;
 use super::paged::PAGE_ROWS;
+use super::progress::Progress;
 use super::standing::Standing;
+use super::unsaved::Unsaved;
 use crate::machine::rows::{self, BadRow};
 use crate::machine::settings::Settings;
 use crate::machine::time::WallMs;
@@ -25,29 +28,8 @@ use crate::store::{Batch, Row, Table};
 const ROSTER: u8 = 0;
 const STANDINGS: u8 = 1;
 const ANSWERS: u8 = 2;
-const MAX_PAGES: u64 = Settings::MOST_EDGES / PAGE_ROWS as u64;
-
-/// How much of a page must be written.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Unsaved {
-    #[default]
-    Nothing,
-    Answers,
-    Standings,
-    Everything,
-}
-
-impl Unsaved {
-    pub(super) fn between(before: &Standing, after: &Standing) -> Self {
-        if (before.presence, before.relay, before.gave_up) != (after.presence, after.relay, after.gave_up) {
-            Self::Standings
-        } else if before.answers != after.answers {
-            Self::Answers
-        } else {
-            Self::Nothing
-        }
-    }
-}
+/// This leaves room for the places that a book keeps free.
+const MAX_PAGES: u64 = 2 * Settings::MOST_EDGES / PAGE_ROWS as u64;
 
 #[derive(Serialize, Deserialize)]
 struct RosterRow {
@@ -70,9 +52,40 @@ struct StandingsRow {
 
 #[derive(Serialize, Deserialize)]
 struct AnswersRow {
-    answers: Column<Answers>,
-    /// Each time as its difference from the one before, which is small.
-    acked_at_steps: Vec<i64>,
+    /// Answers, with the time of the last ack.
+    distinct: Vec<(Answers, WallMs)>,
+    /// An index into `distinct` for each entry: one byte, or two, big-endian, if there are more than 256.
+    indexes: Bytes,
+}
+
+impl AnswersRow {
+    fn of(entries: &Entries, page: usize) -> Self {
+        // Two that take each other's place in `known` are only stored more than once.
+        let (mut distinct, mut known, mut indexes) = (Vec::new(), [None; 256], Vec::with_capacity(PAGE_ROWS));
+        for progress in entries.progress_ids(page) {
+            let known = &mut known[usize::from(progress as u8)];
+            if known.is_none_or(|(own, _)| own != progress) {
+                *known = Some((progress, distinct.len() as u16));
+                distinct.extend(entries.answers_in(progress));
+            }
+            indexes.extend(known.map(|(_, index)| index));
+        }
+        let indexes: Vec<u8> = match Self::index_bytes(&distinct) {
+            1 => indexes.into_iter().map(|index| index as u8).collect(),
+            _ => indexes.into_iter().flat_map(u16::to_be_bytes).collect(),
+        };
+        Self { distinct, indexes: indexes.into() }
+    }
+
+    fn values(&self) -> impl Iterator<Item = (Answers, WallMs)> {
+        let index = |bytes: &[u8]| bytes.iter().fold(0, |index, byte| index << 8 | usize::from(*byte));
+        let indexes = self.indexes.chunks(Self::index_bytes(&self.distinct)).map(index);
+        indexes.map_while(|index| self.distinct.get(index).copied())
+    }
+
+    fn index_bytes(distinct: &[(Answers, WallMs)]) -> usize {
+        if distinct.len() <= 256 { 1 } else { 2 }
+    }
 }
 
 /// A list of values that often repeat.
@@ -121,52 +134,34 @@ fn row_key(page: usize, part: u8) -> Vec<u8> {
     [&rows::number_key(page as u64)[..], &[part]].concat()
 }
 
-/// One page as it was at some moment, to be encoded on another thread.
-pub(super) struct Page {
-    pub(super) number: usize,
-    pub(super) unsaved: Unsaved,
-    pub(super) details: Arc<Vec<Option<Details>>>,
-    pub(super) progress: Arc<Vec<Progress>>,
-    pub(super) cohorts: CohortTable,
-}
-
-impl Page {
-    pub(super) fn write(&self, scope: &str, batch: &mut Batch) {
-        let key = |part| row_key(self.number, part);
-        let details = || self.details.iter().flatten();
-        // A free place has no cohort.
-        let taken = || self.progress.iter().filter_map(|it| Some((it, &self.cohorts.get(it.cohort)?.0)));
-        if taken().next().is_none() {
-            return batch.delete_range(Table::Ledger, scope, key(ROSTER), row_key(self.number + 1, ROSTER));
-        }
-        if self.unsaved == Unsaved::Answers {
-            let mut previous = 0;
-            let step = |(progress, _): (&Progress, _)| {
-                let at = progress.acked_at.0;
-                at.wrapping_sub(std::mem::replace(&mut previous, at)) as i64
-            };
-            let answers = Column::of(taken().map(|(_, standing)| &standing.answers));
-            let row = AnswersRow { answers, acked_at_steps: taken().map(step).collect() };
-            return batch.put(Table::Ledger, scope, key(ANSWERS), rows::encode(&row));
-        }
-        if self.unsaved == Unsaved::Everything {
-            let row = RosterRow {
-                edges: self.details.iter().map(|place| place.as_ref().map(|it| it.edge.clone())).collect(),
-                labels: Column::of(details().map(|it| &it.profile.labels)),
-                tokens: Some(Column::of(details().map(|it| &it.profile.token))),
-            };
-            batch.put(Table::Ledger, scope, key(ROSTER), rows::encode(&row));
-        }
-        let row = StandingsRow {
-            standings: Column::of(taken().map(|(_, standing)| standing)),
-            acked_at: Column::of(taken().map(|(progress, _)| &progress.acked_at)),
-            seen_at: Column::of(details().map(|it| &it.seen_at)),
-            reasons: Column::of(details().map(|it| &it.reason)),
-            results: Column::of(taken().map(|(progress, _)| &progress.result)),
-        };
-        batch.put(Table::Ledger, scope, key(STANDINGS), rows::encode(&row));
-        batch.delete(Table::Ledger, scope, key(ANSWERS));
+/// Writes what is `unsaved` of one page.
+pub(super) fn write_page(entries: &Entries, number: usize, unsaved: Unsaved, scope: &str, batch: &mut Batch) {
+    let key = |part| row_key(number, part);
+    if entries.progress_ids(number).next().is_none() {
+        return batch.delete_range(Table::Ledger, scope, key(ROSTER), row_key(number + 1, ROSTER));
     }
+    if unsaved == Unsaved::Answers {
+        return batch.put(Table::Ledger, scope, key(ANSWERS), rows::encode(&AnswersRow::of(entries, number)));
+    }
+    let places: Vec<_> = entries.places(number).map(|id| entries.get(id)).collect();
+    let taken = || places.iter().flatten();
+    if unsaved == Unsaved::Everything {
+        let row = RosterRow {
+            edges: places.iter().map(|place| place.map(|it| it.edge().clone())).collect(),
+            labels: Column::of(taken().map(Entry::labels)),
+            tokens: Some(Column::of(taken().map(|it| &it.details.profile.token))),
+        };
+        batch.put(Table::Ledger, scope, key(ROSTER), rows::encode(&row));
+    }
+    let row = StandingsRow {
+        standings: Column::of(taken().map(|it| it.standing)),
+        acked_at: Column::of(taken().map(|it| &it.progress.acked_at)),
+        seen_at: Column::of(taken().map(|it| &it.details.seen_at)),
+        reasons: Column::of(taken().map(|it| &it.details.reason)),
+        results: Column::of(taken().map(|it| &it.progress.result)),
+    };
+    batch.put(Table::Ledger, scope, key(STANDINGS), rows::encode(&row));
+    batch.delete(Table::Ledger, scope, key(ANSWERS));
 }
 
 /// An entry as the store had it.
@@ -209,17 +204,16 @@ pub(super) fn read_page(
         let ((standing, (labels, token)), ((acked_at, seen_at), (reason, result))) =
             values.next().ok_or_else(|| BadRow::damaged("fewer standings than edges"))?;
         let details = Details { edge, profile: share(Profile { labels, token }), seen_at, reason };
-        let progress = Progress { cohort: 0, tries: 0, quiet_since: now, acked_at, result };
+        let progress = Progress::new(acked_at, result, now);
         entries.push(StoredEntry { id, details, progress, standing });
     }
 
     if let Some(row) = part(ANSWERS) {
-        let AnswersRow { answers, acked_at_steps } = rows::decode(&row.value)?;
-        let (mut values, mut at) = (answers.values().zip(acked_at_steps), 0_u64);
+        let row: AnswersRow = rows::decode(&row.value)?;
+        let mut values = row.values();
         for entry in &mut entries {
-            let (answers, step) = values.next().ok_or_else(|| BadRow::damaged("fewer answers than edges"))?;
-            at = at.wrapping_add_signed(step);
-            (entry.standing.answers, entry.progress.acked_at) = (answers, WallMs(at));
+            (entry.standing.answers, entry.progress.acked_at) =
+                values.next().ok_or_else(|| BadRow::damaged("fewer answers than edges"))?;
         }
     }
     Ok(entries)

@@ -74,7 +74,7 @@ pub(super) fn enter_report(
         if !online {
             book.release(shard, slot, absent, indexes);
         }
-        match book.enter(announcement, Standing::new(shard.relay, absent), indexes) {
+        match book.enter(shard, announcement, Standing::new(shard.relay, absent), indexes) {
             Ok(id) if online => {
                 book.assign(shard, slot, id, absent, indexes);
                 heard.came.push(id);

@@ -10,7 +10,8 @@ use deltafan_core::ChannelName;
 use deltafan_link::Down;
 
 use super::books::Books;
-use super::pages::Unsaved;
+use super::pages::write_page;
+use super::unsaved::Unsaved;
 use crate::machine::link::LinkId;
 use crate::machine::outbox::Outbox;
 use crate::machine::relays::{RelayId, Relays};
@@ -87,9 +88,9 @@ impl Saver {
         while let Some(channel) = visits.next().and(round.channels.first().cloned()) {
             let first = round.next_page;
             match books.edit(&channel, settings, now, |book, _| book.entries_mut().take_unsaved_page(first)) {
-                Some(page) => {
-                    round.next_page = page.number + 1;
-                    pages.push((channel, page));
+                Some((number, unsaved)) => {
+                    round.next_page = number + 1;
+                    pages.push((channel, number, unsaved));
                 }
                 None => (_, round.next_page) = (round.channels.pop_first(), 0),
             }
@@ -105,10 +106,14 @@ impl Saver {
             self.end_round(outbox);
             return self.next_batch(books, relays, outbox, settings, now);
         }
-        round.writing =
-            Some(pages.iter().map(|(name, page)| (name.clone(), page.number, page.unsaved)).collect());
+        let snapshot =
+            |(name, _, _): &(ChannelName, _, _)| books.get(name).map(|book| book.entries().clone());
+        let snapshots: Vec<_> = pages.iter().map(snapshot).collect();
+        round.writing = Some(pages.clone());
         Some(Work::new(move || {
-            pages.iter().for_each(|(channel, page)| page.write(channel.as_str(), &mut batch));
+            for ((channel, number, unsaved), entries) in pages.into_iter().zip(snapshots) {
+                write_page(&entries.unwrap_or_default(), number, unsaved, channel.as_str(), &mut batch);
+            }
             batch
         }))
     }

@@ -55,8 +55,10 @@ impl SlotTables {
     pub(super) fn entries_in(&self, shard: Shard, numbers: &Slots) -> Vec<EntryId> {
         let Some(table) = self.table_of(shard).filter(|_| !numbers.is_empty()) else { return Vec::new() };
         let table = &self.tables[table].entries[..];
-        let mut entries = Vec::with_capacity(table.len().min(numbers.len() as usize));
-        numbers.range(..table.len() as u32).for_each(|number| entries.push(table[number as usize]));
+        let mut entries = vec![VACANT; table.len().min(numbers.len() as usize)];
+        for number in numbers.iter().next_many(&mut entries) {
+            *number = table.get(*number as usize).copied().unwrap_or(VACANT);
+        }
         entries.retain(|id| *id != VACANT);
         entries
     }

@@ -1,0 +1,85 @@
+//! Choosing the id of a new entry.
+//!
+//! A report names the edges of one shard. If their entries lie side by side, it touches a few pages of memory,
+//! and otherwise one for each edge. So a large book grows by blocks, each of which a shard then fills.
+
+use deltafan_link::Slots as EntryIds;
+
+use super::entry::EntryId;
+use super::paged::PAGE_ROWS;
+
+/// A new block is this fraction of the book, and at most a page.
+const BLOCK_FRACTION: usize = 8192;
+/// Once this fraction of the places is free, any of them is used before the book grows.
+const FREE_FRACTION: usize = 8;
+
+/// The ids of one book.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Places {
+    len: usize,
+    free: EntryIds,
+}
+
+impl Places {
+    /// The number of ids, free or not.
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn taken(&self) -> usize {
+        self.len - self.free.len() as usize
+    }
+
+    /// A free id: if it can be had, the one after `neighbour`.
+    pub(super) fn choose(&mut self, neighbour: Option<EntryId>) -> EntryId {
+        if let Some(next) = neighbour.map(|id| id + 1).filter(|next| self.free.contains(*next)) {
+            return next;
+        }
+        let block = (self.len / BLOCK_FRACTION).clamp(1, PAGE_ROWS);
+        let reuses = block == 1 || self.free.len() as usize >= self.len / FREE_FRACTION;
+        self.free.min().filter(|_| reuses).unwrap_or_else(|| {
+            let first = self.len as EntryId;
+            self.grow_to(self.len + block);
+            first
+        })
+    }
+
+    /// Ids that this skips become free.
+    pub(super) fn take(&mut self, id: EntryId) {
+        self.grow_to(id as usize + 1);
+        self.free.remove(id);
+        if self.free.is_empty() {
+            // Most channels of a device fleet never have a free place, and should keep no memory for one.
+            self.free = EntryIds::new();
+        }
+    }
+
+    pub(super) fn release(&mut self, id: EntryId) {
+        self.free.insert(id);
+    }
+
+    fn grow_to(&mut self, len: usize) {
+        self.free.insert_range(self.len as EntryId..len as EntryId);
+        self.len = self.len.max(len);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shards_whose_edges_arrive_in_turn_get_runs_of_ids_and_few_stay_free() {
+        for (shards, least_run) in [(50, 10), (20_000, 1)] {
+            let (mut places, mut newest, mut jumps) = (Places::default(), vec![None; shards], 0);
+            for number in 0..500_000 {
+                let neighbour = &mut newest[number % shards];
+                let id = places.choose(*neighbour);
+                places.take(id);
+                jumps += usize::from(neighbour.replace(id).map(|before| before + 1) != Some(id));
+            }
+            assert_eq!(places.taken(), 500_000);
+            assert!(places.len() < 580_000 && 500_000 / jumps >= least_run, "{} {jumps}", places.len());
+        }
+    }
+}
