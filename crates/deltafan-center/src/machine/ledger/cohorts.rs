@@ -43,7 +43,7 @@ impl RelayTotals {
 pub(super) struct Cohorts {
     /// Each cohort's standing and size, by id.
     table: Paged<(Standing, u32)>,
-    free: Vec<CohortId>,
+    free: SmallVec<[CohortId; 2]>,
     /// The cohorts in use, by horizon and then by standing. New ones come near the back.
     order: VecDeque<CohortId>,
     totals: RelayTotals,

@@ -61,15 +61,16 @@ struct AnswersRow {
 impl AnswersRow {
     fn of(entries: &Entries, page: usize) -> Self {
         // Two that take each other's place in `known` are only stored more than once.
-        let (mut distinct, mut known, mut indexes) = (Vec::new(), [None; 256], Vec::with_capacity(PAGE_ROWS));
-        for progress in entries.progress_ids(page) {
-            let known = &mut known[usize::from(progress as u8)];
-            if known.is_none_or(|(own, _)| own != progress) {
-                *known = Some((progress, distinct.len() as u16));
+        let (mut distinct, mut known, mut indexes) =
+            (Vec::new(), [(u64::MAX, 0); 256], Vec::with_capacity(PAGE_ROWS));
+        entries.progress_ids(page).for_each(|progress| {
+            let (own, index) = &mut known[usize::from(progress as u8)];
+            if *own != u64::from(progress) {
+                (*own, *index) = (progress.into(), distinct.len() as u16);
                 distinct.extend(entries.answers_in(progress));
             }
-            indexes.extend(known.map(|(_, index)| index));
-        }
+            indexes.push(*index);
+        });
         let indexes: Vec<u8> = match Self::index_bytes(&distinct) {
             1 => indexes.into_iter().map(|index| index as u8).collect(),
             _ => indexes.into_iter().flat_map(u16::to_be_bytes).collect(),
