@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use bytes::Bytes;
 use deltafan_api::Published;
 use deltafan_core::{Change, Content, Position, Version, cursor};
 use futures_util::future::try_join_all;
@@ -38,6 +39,9 @@ pub(crate) struct Sent {
     pub(crate) answered_at: Moment,
 }
 
+/// A value that a [`Feed`] has accounted for, and has yet to publish.
+pub(crate) struct Prepared(Bytes);
+
 /// Keeps all of a run's channels at one position.
 pub(crate) struct Feed {
     center: Center,
@@ -59,9 +63,18 @@ impl Feed {
 
     /// Publishes one new value to every channel.
     pub(crate) async fn publish(&mut self) -> Result<Version> {
-        let value = random_value(self.payload_bytes);
+        let value = self.prepare(random_value(self.payload_bytes).into())?;
+        self.publish_prepared(value).await
+    }
+
+    /// Works out what the channels must hold after `value`, which takes a while for a large one.
+    pub(crate) fn prepare(&mut self, value: Bytes) -> Result<Prepared> {
         self.advance(1)?;
         self.content = self.content.apply(self.changes(self.version, value.clone())?);
+        Ok(Prepared(value))
+    }
+
+    pub(crate) async fn publish_prepared(&self, Prepared(value): Prepared) -> Result<Version> {
         let expected = self.position();
         let publishes = stream::iter(0..self.names.channels).map(Ok).try_for_each_concurrent(
             CONCURRENT_PUBLISHES,
@@ -104,7 +117,7 @@ impl Feed {
         let mut content = self.content.clone();
         let sent = schedule
             .map(async |(channel, due_at)| {
-                let value = random_value(self.payload_bytes);
+                let value = Bytes::from(random_value(self.payload_bytes));
                 let version = self.write(channel, value.clone()).await?.version;
                 anyhow::Ok((Sent { channel, version, due_at, answered_at: Moment::now() }, value))
             })
@@ -126,7 +139,7 @@ impl Feed {
         Ok(())
     }
 
-    async fn write(&self, channel: u32, value: String) -> Result<Published> {
+    async fn write(&self, channel: u32, value: Bytes) -> Result<Published> {
         let channel = self.names.channel(channel);
         match self.kind {
             Kind::State => self.center.put(&channel, KEY, value).await,
@@ -135,7 +148,7 @@ impl Feed {
     }
 
     /// What the center does for the write that makes `version`. Nothing expires, so message N is version N.
-    fn changes(&self, version: Version, value: String) -> Result<Vec<Change>> {
+    fn changes(&self, version: Version, value: Bytes) -> Result<Vec<Change>> {
         Ok(match self.kind {
             Kind::State => vec![Change::put(KEY.parse()?, value)],
             Kind::Messages => vec![

@@ -56,13 +56,15 @@ pub(crate) enum Scenario {
     Ledger,
     /// The center's CPU per version, in rounds that alternate with those of the build in --baseline
     Baseline,
+    /// Bytes on each hop for an edit of a file, beside zstd, rsync and bsdiff, and its time to every edge
+    Edit,
 }
 
 /// Loads deltafan with real edges on real sockets, checks every update, and compares with the floor.
 #[derive(Parser)]
 #[command(name = "deltafan-loadtest", version, after_help = EXAMPLES)]
 pub(crate) struct Options {
-    /// What to measure [default: steady; burst with --rate; baseline with --baseline]
+    /// What to measure [default: steady; burst with --rate; baseline with --baseline; edit with --files]
     #[arg(long)]
     scenario: Option<Scenario>,
     /// Simulated edges, each with its own id and connection
@@ -101,10 +103,13 @@ pub(crate) struct Options {
     /// Keys in the larger channel of large-channel
     #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub(crate) keys: u32,
+    /// A file before and after an edit, each of up to 64 MiB
+    #[arg(long, num_args = 2, value_names = ["OLD", "NEW"], action = clap::ArgAction::Set, conflicts_with = "url")]
+    pub(crate) files: Vec<PathBuf>,
     /// Count edges as lost when none of them has advanced for this long
     #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
     pub(crate) timeout: Duration,
-    /// The relays' --heartbeat [default: steady and baseline 1h, otherwise the relay's own]
+    /// The relays' --heartbeat [default: steady, baseline and edit 1h, otherwise the relay's own]
     #[arg(long, value_parser = humantime::parse_duration, conflicts_with = "url")]
     heartbeat: Option<Duration>,
 
@@ -156,14 +161,24 @@ impl Options {
     }
 
     fn conflict(&self) -> Option<&'static str> {
-        use Scenario::{BadRollout, Baseline, Burst, Bystander, Devices, LargeChannel, Ledger, Memory};
+        use Scenario::{BadRollout, Baseline, Burst, Bystander, Devices, Edit, LargeChannel, Ledger, Memory};
         use Scenario::{Messages, Offline, Polls, RelayKill, Scale, SlowReaders, Steady};
         let is = |scenarios: &[Scenario]| scenarios.contains(&self.scenario());
         let rules = [
             (self.channels > self.edges, "--channels cannot exceed --edges"),
             (
                 self.channels > 1
-                    && is(&[Devices, LargeChannel, Scale, BadRollout, Messages, Polls, Bystander, Ledger]),
+                    && is(&[
+                        Devices,
+                        Edit,
+                        LargeChannel,
+                        Scale,
+                        BadRollout,
+                        Messages,
+                        Polls,
+                        Bystander,
+                        Ledger,
+                    ]),
                 "this scenario chooses its own channels; leave out --channels",
             ),
             (
@@ -193,6 +208,7 @@ impl Options {
                 self.baseline.is_some() != is(&[Baseline]),
                 "--baseline DIR and the scenario baseline go together",
             ),
+            (self.files.is_empty() == is(&[Edit]), "--files OLD NEW and the scenario edit go together"),
             (self.tls && is(&[Polls]), "the scenario polls is measured without TLS"),
             (
                 self.url.is_some() && is(&[Memory, RelayKill, Polls, Bystander, Ledger]),
@@ -210,13 +226,13 @@ impl Options {
     pub(crate) fn scenario(&self) -> Scenario {
         let implied =
             self.baseline.as_ref().map(|_| Scenario::Baseline).or(self.rate.map(|_| Scenario::Burst));
-        self.scenario.or(implied).unwrap_or(Scenario::Steady)
+        self.scenario.or(implied).or(self.files.first().map(|_| Scenario::Edit)).unwrap_or(Scenario::Steady)
     }
 
     pub(crate) fn relays(&self) -> u32 {
         match self.scenario() {
             _ if self.url.is_some() => self.relay_urls.len() as u32,
-            Scenario::Polls | Scenario::LargeChannel => 1,
+            Scenario::Polls | Scenario::LargeChannel | Scenario::Edit => 1,
             _ => self.relays,
         }
     }
@@ -231,7 +247,7 @@ impl Options {
 
     /// A fleet that waits for its turn would otherwise be pinged, on the cores of the round being timed.
     pub(crate) fn heartbeat(&self) -> Option<Duration> {
-        let takes_turns = matches!(self.scenario(), Scenario::Steady | Scenario::Baseline);
+        let takes_turns = matches!(self.scenario(), Scenario::Steady | Scenario::Baseline | Scenario::Edit);
         self.heartbeat.or(takes_turns.then_some(Duration::from_secs(3600)))
     }
 

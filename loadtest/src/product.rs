@@ -58,6 +58,7 @@ impl<'a> Product<'a> {
             ca_file: deployment.ca_file.clone(),
             on_poison: options.fault(),
             narrow_tenth: options.scenario() == Scenario::SlowReaders,
+            takes_packs: options.scenario() == Scenario::Edit,
         };
         let mut product = Self { deployment, feed, fleet: Fleet::start(run, "deltafan", assignment).await? };
         product.fleet.reach(run, version).await?;

@@ -1,6 +1,7 @@
 //! What every part of a run shares: its options, its directory, its cores and its progress line.
 
 use std::io::{self, IsTerminal};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -8,7 +9,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tempfile::TempDir;
 
 use crate::limits;
-use crate::options::Options;
+use crate::options::{Options, Scenario};
 use crate::process::placement::Placement;
 use crate::wire::tls::Certificate;
 
@@ -20,6 +21,7 @@ pub(crate) struct Run {
     pub(crate) certificate: Option<Certificate>,
     pub(crate) progress: ProgressLine,
     pub(crate) directory: TempDir,
+    memory_directory: Option<TempDir>,
 }
 
 impl Run {
@@ -29,7 +31,17 @@ impl Run {
         let directory =
             TempDir::with_prefix("deltafan-loadtest-").context("cannot make a temporary directory")?;
         let certificate = options.tls.then(|| Certificate::create(directory.path())).transpose()?;
-        Ok(Self { options, generators, placement, certificate, progress: ProgressLine::new()?, directory })
+        // Relays have disks of their own. On the center's, their writes would hold up the sync of each publish.
+        let in_memory = || TempDir::with_prefix_in("deltafan-loadtest-", "/dev/shm");
+        let memory_directory = (options.scenario() == Scenario::Bystander).then(in_memory).transpose();
+        let memory_directory = memory_directory.context("cannot make a directory in /dev/shm")?;
+        let progress = ProgressLine::new()?;
+        Ok(Self { options, generators, placement, certificate, progress, directory, memory_directory })
+    }
+
+    /// Where the relays keep their caches.
+    pub(crate) fn relay_directory(&self) -> &Path {
+        self.memory_directory.as_ref().unwrap_or(&self.directory).path()
     }
 }
 

@@ -40,6 +40,8 @@ async fn python_edge_applies_snapshots_deltas_and_parts() {
     fleet.publish("settings", json!({"changes": changes})).await;
     fleet.status_becomes("settings", json!({"version": 2, "acked": 1})).await;
     assert!(applied(&fleet) == json!({"规则/b": large, "e": ""}));
+    // Its library asks for permessage-deflate by itself, and compresses the acks too.
+    assert!(fleet.relays[0].metric("deltafan_relay_sent_bytes_total").await < large.len() as f64 / 50.0);
 }
 
 #[tokio::test]

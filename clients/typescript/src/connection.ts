@@ -23,7 +23,10 @@ const ENDS_CONNECTION = new Set(["draining", "token_expired", "token_revoked"]);
 const ENDS_SUBSCRIPTION = new Set(["superseded", "forbidden", "too_many_subscriptions"]);
 const DELAYS_SUBSCRIPTION = new Set(["unavailable", "too_many_edges", "unsigned_empty"]);
 
-type Address = Pick<Endpoint, "relay" | "token" | "identity" | "timeoutMs" | "maxUpdateBytes">;
+type Address = Pick<
+  Endpoint,
+  "relay" | "token" | "identity" | "timeoutMs" | "heartbeatSeconds" | "maxUpdateBytes"
+>;
 
 export interface ConnectionOptions extends Address {
   readonly transport: TransportName;
@@ -80,6 +83,12 @@ export class Connection {
       },
     };
     this.#transport = TRANSPORTS[options.transport](this.endpoint);
+  }
+
+  /** Whether an update has begun to arrive, and has not been dealt with. */
+  get isReceiving(): boolean {
+    if (this.#backlog > 0) return true;
+    return [...this.#attached.values()].some((each) => each.parts.isUnfinished || each.isReceiving);
   }
 
   attach(subscription: Subscription): void {

@@ -9,10 +9,13 @@ import { post } from "./transports/http.js";
 import type { TransportName } from "./transports/transport.js";
 import { asObject, asString } from "./wire.js";
 
+const RECEIVING_POLL_MS = 100;
+
 export interface DialerOptions {
   readonly routes: Routes;
   readonly tokens: TokenKeeper;
   readonly timeoutMs: number;
+  readonly heartbeatSeconds: number | undefined;
   readonly maxUpdateBytes: number;
   readonly returnAfterMs: number;
   identity(token: Token): Record<string, string>;
@@ -94,6 +97,7 @@ export class Dialer {
       updateKey,
       identity: options.identity(token),
       timeoutMs: options.timeoutMs,
+      heartbeatSeconds: options.heartbeatSeconds,
       maxUpdateBytes: options.maxUpdateBytes,
       onError: (error) => {
         options.onError(error);
@@ -112,7 +116,10 @@ export class Dialer {
   }
 
   async #returnToBetterTransport(connection: Connection): Promise<void> {
-    await sleep(this.#returnBackoff.nextMs(), connection.endpoint.signal);
+    const { signal } = connection.endpoint;
+    await sleep(this.#returnBackoff.nextMs(), signal);
+    // On a slow link, an update that is cut off each time would never arrive.
+    while (connection.isReceiving && !signal.aborted) await sleep(RECEIVING_POLL_MS, signal);
     await connection.flush();
     connection.end();
   }

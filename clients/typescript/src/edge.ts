@@ -28,9 +28,11 @@ export interface EdgeOptions {
   readonly storage?: EdgeStorage;
   /** How long a relay may take to respond. 10 s by default. */
   readonly timeoutMs?: number;
+  /** Makes an idle connection cheaper, and a dead one slower to notice. 15 s by default. */
+  readonly heartbeatMs?: number;
   /** About how long to stay on a fallback before trying the best transport. 60 s by default. */
   readonly returnAfterMs?: number;
-  /** The largest update to accept. 256 MiB by default. */
+  /** The largest update to accept, once unpacked. 256 MiB by default. */
   readonly maxUpdateBytes?: number;
   readonly onConnect?: (route: { relay: string; transport: TransportName }) => unknown;
   /** Gets each renewed token, to keep for the next start. */
@@ -55,6 +57,7 @@ export interface Following {
 }
 
 const TRANSPORTS: readonly TransportName[] = ["websocket", "sse", "pull"];
+const LONGEST_HEARTBEAT_MS = 24 * 60 * 60 * 1000;
 
 /** A subscriber. It connects with its first channel, and reconnects until it is closed. */
 export class Edge {
@@ -65,11 +68,14 @@ export class Edge {
 
   /** Throws if an option cannot work. */
   constructor(options: EdgeOptions) {
-    const { id, labels = {}, transports = TRANSPORTS } = options;
+    const { id, labels = {}, transports = TRANSPORTS, heartbeatMs } = options;
     if (id !== undefined) checkName("edge id", id);
     if (options.relays.length === 0) throw new TypeError("an edge needs at least one relay");
     if (transports.length === 0 || !transports.every((name) => TRANSPORTS.includes(name))) {
       throw new TypeError(`transports must be some of ${TRANSPORTS.join(", ")}`);
+    }
+    if (heartbeatMs !== undefined && !(heartbeatMs > 0 && heartbeatMs <= LONGEST_HEARTBEAT_MS)) {
+      throw new TypeError("heartbeatMs must be above 0, and at most a day");
     }
     const labelList = joinLabels(labels);
 
@@ -78,6 +84,7 @@ export class Edge {
       routes: new Routes(options.relays.map(baseAddress), transports),
       tokens: new TokenKeeper(options.token),
       timeoutMs: options.timeoutMs ?? 10_000,
+      heartbeatSeconds: heartbeatMs && Math.ceil(heartbeatMs / 1000),
       returnAfterMs: options.returnAfterMs ?? 60_000,
       maxUpdateBytes: options.maxUpdateBytes ?? 256 * 1024 * 1024,
       identity: (token: Token) => {

@@ -1,18 +1,23 @@
+import type { Change, Content } from "./content.js";
+import { join } from "./encoding.js";
 import { DeltafanError } from "./error.js";
+import { CHANGE_OVERHEAD_BYTES, unpack } from "./pack/records.js";
 import type { Part, WireUpdate } from "./wire.js";
-
-/** Charged for each change, so that endless empty ones reach the limit too. */
-const CHANGE_OVERHEAD_BYTES = 16;
 
 /** Joins the parts of one channel's updates on one stream. */
 export class Assembler {
   readonly #limitBytes: number;
   #first: Part | undefined;
   #changes: { key: string; pieces: Uint8Array[] | null }[] = [];
+  #stretches: Uint8Array[] = [];
   #sizeBytes = 0;
 
   constructor(limitBytes: number) {
     this.#limitBytes = limitBytes;
+  }
+
+  get isUnfinished(): boolean {
+    return this.#first !== undefined;
   }
 
   /** Takes a part, and gives the whole update after the last one. */
@@ -21,6 +26,10 @@ export class Assembler {
     if (this.#first && !sameHeader(this.#first, part)) this.reset();
     this.#first ??= part;
 
+    if (part.pack) {
+      this.#sizeBytes += CHANGE_OVERHEAD_BYTES + part.pack.length;
+      this.#stretches.push(part.pack);
+    }
     for (const { key, value, append } of part.changes) {
       this.#sizeBytes += CHANGE_OVERHEAD_BYTES + key.length + (value?.length ?? 0);
       const last = this.#changes.at(-1);
@@ -29,41 +38,39 @@ export class Assembler {
       else
         throw new DeltafanError("bad_message", "the relay continued a value that it never began");
     }
-    if (this.#sizeBytes > this.#limitBytes) {
-      throw new DeltafanError(
-        "too_large",
-        `an update of ${part.channel} is over maxUpdateBytes (${this.#limitBytes})`,
-      );
-    }
+    if (this.#sizeBytes > this.#limitBytes) throw this.#tooLarge(part);
     if (part.more) return undefined;
 
     const changes = this.#changes.map(({ key, pieces }) => ({
       key,
       value: pieces && join(pieces),
     }));
+    const pack = part.pack && join(this.#stretches);
     this.reset();
-    return { ...part, changes };
+    return { ...part, changes, unpack: pack && ((base) => this.#unpack(part, pack, base)) };
   }
 
   /** Drops an unfinished update. */
   reset(): void {
     this.#first = undefined;
     this.#changes = [];
+    this.#stretches = [];
     this.#sizeBytes = 0;
+  }
+
+  #unpack(part: Part, pack: Uint8Array, base: Content): Change[] | undefined {
+    const changes = unpack(pack, base, this.#limitBytes);
+    // A delta's sizes may just be garbled. The snapshot that replaces it settles that.
+    if (changes === "too-large" && part.from === 0) throw this.#tooLarge(part);
+    return typeof changes === "string" ? undefined : changes;
+  }
+
+  #tooLarge({ channel }: Part): DeltafanError {
+    const message = `an update of ${channel} is over maxUpdateBytes (${this.#limitBytes})`;
+    return new DeltafanError("too_large", message);
   }
 }
 
 function sameHeader(left: Part, right: Part): boolean {
   return left.from === right.from && left.version === right.version && left.digest === right.digest;
-}
-
-function join(pieces: readonly Uint8Array[]): Uint8Array {
-  if (pieces.length === 1 && pieces[0]) return pieces[0];
-  const joined = new Uint8Array(pieces.reduce((total, piece) => total + piece.length, 0));
-  let offset = 0;
-  for (const piece of pieces) {
-    joined.set(piece, offset);
-    offset += piece.length;
-  }
-  return joined;
 }

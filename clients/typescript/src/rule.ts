@@ -21,9 +21,9 @@ export function stepFor(received: Held | undefined, update: WireUpdate): Step {
   const fits = from === 0 ? version >= Math.max(own, 1) : from === own && version > own;
   if (!fits) return { kind: version <= own ? "repeat-answer" : "subscribe-again" };
 
-  const content = (from === 0 || !received ? Content.empty : received.content).apply(
-    update.changes,
-  );
-  if (content.digest !== digest) return { kind: "wrong-digest" };
+  const base = from === 0 || !received ? Content.empty : received.content;
+  const changes = update.unpack ? update.unpack(base) : update.changes;
+  const content = changes && base.apply(changes);
+  if (content?.digest !== digest) return { kind: "wrong-digest" };
   return { kind: "take", held: { version, digest, sig, content, deleted } };
 }

@@ -1,7 +1,9 @@
-/** The edge protocol's JSON messages. Nothing from a relay is trusted before it is parsed here. */
-import type { Change } from "./content.js";
-import { fromBase64, toUtf8 } from "./encoding.js";
+/** The edge protocol's messages. Nothing from a relay is trusted before it is parsed here. */
+import type { Change, Content } from "./content.js";
+import { fromBase64, fromUtf8, toUtf8 } from "./encoding.js";
 import { DeltafanError, describe } from "./error.js";
+
+const LINE_FEED = 0x0a;
 
 /** A position and the center's signature over it. */
 export interface SignedPosition {
@@ -18,12 +20,16 @@ export interface WireUpdate extends SignedPosition {
   /** The center's signature of `deleted`. Only a version without keys has one. */
   readonly emptySig: string | undefined;
   readonly changes: readonly Change[];
+  /** Replaces `changes` in a packed update. Gives nothing if the pack is of no use with `base`. */
+  readonly unpack?: (base: Content) => readonly Change[] | undefined;
 }
 
 /** An update, or one part of a large one. */
 export interface Part extends WireUpdate {
   readonly type: "update";
   readonly more: boolean;
+  /** A stretch of a pack, in place of `changes`. */
+  readonly pack: Uint8Array | undefined;
   readonly changes: readonly (Change & { readonly append: boolean })[];
 }
 
@@ -50,13 +56,14 @@ export interface Report {
   readonly digest: string;
 }
 
-/** Parses one message. Types that this client does not know give `undefined`. */
-export function parseMessage(json: string): RelayMessage | undefined {
+/** Parses one text or binary message. Types that this client does not know give `undefined`. */
+export function parseMessage(data: string | Uint8Array): RelayMessage | undefined {
   try {
+    const { json, tail } = split(data);
     const fields = asObject(JSON.parse(json));
     switch (fields.type) {
       case "update":
-        return parsePart(fields);
+        return parsePart(fields, tail);
       case "current":
         return { type: "current", channel: asString(fields.channel) };
       case "audit":
@@ -80,8 +87,19 @@ export function parseError(fields: Record<string, unknown>, channel?: string): D
   return new DeltafanError(asString(fields.code), asString(fields.message), { channel });
 }
 
-function parsePart(fields: Record<string, unknown>): Part {
-  if (!Array.isArray(fields.changes)) throw new TypeError("expected a list of changes");
+/** A binary message is a line of JSON, and then a stretch of a pack. */
+function split(data: string | Uint8Array): { json: string; tail?: Uint8Array } {
+  if (typeof data === "string") return { json: data };
+  const end = data.indexOf(LINE_FEED);
+  if (end < 0) throw new TypeError("expected a line of JSON");
+  return { json: fromUtf8(data.subarray(0, end)), tail: data.subarray(end + 1) };
+}
+
+function parsePart(fields: Record<string, unknown>, tail: Uint8Array | undefined): Part {
+  if (tail && tail.length !== fields.pack_bytes) throw new TypeError("pack_bytes is wrong");
+  const pack = tail ?? (typeof fields.pack === "string" ? fromBase64(fields.pack) : undefined);
+  const changes = pack ? [] : fields.changes;
+  if (!Array.isArray(changes)) throw new TypeError("expected a list of changes");
   return {
     type: "update",
     channel: asString(fields.channel),
@@ -92,7 +110,8 @@ function parsePart(fields: Record<string, unknown>): Part {
     more: fields.more === true,
     deleted: fields.deleted === true,
     emptySig: typeof fields.empty_sig === "string" ? fields.empty_sig : undefined,
-    changes: fields.changes.map((item) => {
+    pack,
+    changes: changes.map((item) => {
       const change = asObject(item);
       return { key: asString(change.key), value: valueOf(change), append: change.append === true };
     }),

@@ -3,24 +3,15 @@ import { once } from "node:events";
 import { createServer } from "node:net";
 import { test } from "node:test";
 import { Edge } from "../dist/index.js";
-import { edgeOf, emptyVersion, scriptedRelay, token, update } from "./scripted-relay.js";
-
-const ack = (version) => ({ type: "ack", channel: "c", version });
-
-/** An edge that has applied and acked version 1, `a` = `1`. */
-async function atVersionOne(t, { handler, ...options } = {}) {
-  const relay = await scriptedRelay(t);
-  const { edge, errors } = edgeOf(t, [relay], options);
-  const seen = [];
-  const following = edge.follow("c", async (update) => {
-    seen.push(update.version);
-    await handler?.(update);
-  });
-  const peer = await relay.accept();
-  peer.send(update(0, 1, { a: "1" }));
-  assert.deepEqual(await peer.next(), ack(1));
-  return { relay, peer, edge, errors, seen, following };
-}
+import {
+  ack,
+  atVersionOne,
+  edgeOf,
+  emptyVersion,
+  scriptedRelay,
+  token,
+  update,
+} from "./scripted-relay.js";
 
 test("a probe, an old snapshot and unknown messages change nothing", async (t) => {
   const { peer, seen } = await atVersionOne(t);
@@ -185,5 +176,6 @@ test("options that cannot work are refused at once, with the cause", () => {
   assert.throws(() => new Edge({ ...good, id: "two words" }), /edge id/);
   assert.throws(() => new Edge({ ...good, labels: { a: "1,b=2" } }), /comma/);
   assert.throws(() => new Edge({ ...good, transports: ["ws"] }), /websocket, sse, pull/);
+  assert.throws(() => new Edge({ ...good, heartbeatMs: NaN }), /heartbeatMs/);
   assert.throws(() => new Edge(good).follow("../x", () => {}), /channel name/);
 });

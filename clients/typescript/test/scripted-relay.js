@@ -1,4 +1,5 @@
 // A relay that says whatever a test tells it to, including what a real one never would.
+import assert from "node:assert/strict";
 import { generateKeyPairSync, sign } from "node:crypto";
 import { on, once } from "node:events";
 import { WebSocketServer } from "ws";
@@ -28,14 +29,15 @@ export async function scriptedRelay(t) {
   const server = new WebSocketServer({ host: "127.0.0.1", port: 0 });
   await once(server, "listening");
   const peers = on(server, "peer");
-  server.on("connection", (socket) => {
+  server.on("connection", (socket, { url }) => {
     const messages = on(socket, "message");
     const next = async () => {
       const message = JSON.parse((await messages.next()).value[0]);
       return message.type === "ping" ? next() : message;
     };
-    const send = (...all) => all.forEach((message) => socket.send(JSON.stringify(message)));
-    server.emit("peer", { next, send, drop: () => socket.close() });
+    const encode = (message) => (Buffer.isBuffer(message) ? message : JSON.stringify(message));
+    const send = (...all) => all.forEach((message) => socket.send(encode(message)));
+    server.emit("peer", { url, socket, next, send, drop: () => socket.close() });
   });
   t.after(() => {
     for (const socket of server.clients) socket.terminate();
@@ -63,4 +65,21 @@ export function edgeOf(t, relays, options = {}) {
   });
   t.after(() => edge.close());
   return { edge, errors };
+}
+
+export const ack = (version) => ({ type: "ack", channel: "c", version });
+
+/** An edge that has applied and acked version 1, `a` = `1`. */
+export async function atVersionOne(t, { handler, ...options } = {}) {
+  const relay = await scriptedRelay(t);
+  const { edge, errors } = edgeOf(t, [relay], options);
+  const seen = [];
+  const following = edge.follow("c", async (update) => {
+    seen.push(update.version);
+    await handler?.(update);
+  });
+  const peer = await relay.accept();
+  peer.send(update(0, 1, { a: "1" }));
+  assert.deepEqual(await peer.next(), ack(1));
+  return { relay, peer, edge, errors, seen, following };
 }

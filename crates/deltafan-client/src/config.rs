@@ -31,6 +31,9 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// How long an open stream may stay silent. Relays send a heartbeat every 15 s.
     pub silence_timeout: Duration,
+    /// How often a quiet connection is pinged, for links that are paid by the byte. The relay honours it up
+    /// to its `--max-heartbeat`, and it is added to [`Config::silence_timeout`].
+    pub heartbeat: Option<Duration>,
     /// About how often to pull in case the stream lost an update, and to try a better transport.
     pub safety_pull_interval: Duration,
 }
@@ -48,6 +51,7 @@ impl Config {
             transports: vec![Transport::WebSocket, Transport::Sse, Transport::LongPoll],
             connect_timeout: Duration::from_secs(5),
             silence_timeout: Duration::from_secs(40),
+            heartbeat: None,
             safety_pull_interval: Duration::from_secs(60),
         }
     }

@@ -113,9 +113,15 @@ impl Content {
 
     /// The value of `key`.
     pub fn get(&self, key: &str) -> Option<&Bytes> {
+        self.get_hashed(key).map(|(value, _)| value)
+    }
+
+    /// The value of `key`, with its SHA-256.
+    pub(crate) fn get_hashed(&self, key: &str) -> Option<(&Bytes, &[u8; 32])> {
         let key_hash = sha256(key);
         let bucket = child(&child(&self.0.groups, key_hash[0])?.buckets, key_hash[1])?;
-        Some(&bucket.entries[bucket.find(&key_hash).ok()?].1)
+        let index = bucket.find(&key_hash).ok()?;
+        Some((&bucket.entries[index].1, &bucket.leaves[index][1]))
     }
 
     /// Every key and value, in the order of the keys' hashes.

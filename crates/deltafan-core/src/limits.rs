@@ -2,6 +2,8 @@
 
 /// No WebSocket or SSE message to an edge is larger.
 pub const MAX_PART_BYTES: usize = 256 * 1024;
+/// An update is refused if it comes, or unpacks, to more. That is a channel of the default largest size, twice over.
+pub const MAX_UPDATE_BYTES: usize = i32::MAX as usize;
 /// The default limit on one message from an edge.
 pub const MAX_EDGE_MESSAGE_BYTES: usize = 16 * 1024;
 /// A nack's reason is cut to this by default.

@@ -39,6 +39,11 @@ impl Version {
         self.0.checked_add(steps).and_then(Self::new)
     }
 
+    /// The sum modulo 2^53, by which two ends compare many versions at once.
+    pub fn sum(versions: impl IntoIterator<Item = Self>) -> Self {
+        versions.into_iter().fold(Self::ZERO, |sum, version| Self((sum.0 + version.0) & Self::MAX.0))
+    }
+
     /// The number before this one; zero stays zero.
     pub const fn previous(self) -> Self {
         Self(self.0.saturating_sub(1))

@@ -1,7 +1,8 @@
 //! The edge's rule: which updates to take, and what to answer.
 
 use crate::{
-    ChannelName, Content, Digest, Signature, UpdateKey, Version,
+    BadPack, ChannelName, Content, Digest, Signature, UpdateKey, Version,
+    limits::MAX_UPDATE_BYTES,
     protocol::{Answer, FromEdge, Subscribe, Update},
 };
 
@@ -30,6 +31,8 @@ pub enum Step {
     /// The version is empty, and lacks the center's signature of whether it deleted the channel. The
     /// relay is of an older release, or has removed it. Nothing has changed.
     UnsignedEmpty,
+    /// The snapshot unpacks to more than [`MAX_UPDATE_BYTES`]. Nothing has changed.
+    TooLarge,
 }
 
 /// One edge's copy of one channel. It tracks what was received, apart from what was applied.
@@ -97,12 +100,16 @@ impl Replica {
         if let Err(step) = self.check_signatures(&update, key) {
             return step;
         }
-        let base = self.received.as_ref().filter(|_| !snapshot).map(|own| own.content.clone());
-        let content = base.unwrap_or_default().apply(update.changes);
-        if content.digest() != update.digest {
+        let base =
+            self.received.as_ref().filter(|_| !snapshot).map(|own| own.content.clone()).unwrap_or_default();
+        let content = match update.changes.unpack(&base, MAX_UPDATE_BYTES) {
+            Err(BadPack::TooLarge(_)) if snapshot => return Step::TooLarge,
+            changes => changes.ok().map(|changes| base.apply(changes)),
+        };
+        let Some(content) = content.filter(|content| content.digest() == update.digest) else {
             self.wants_snapshot = true;
             return if snapshot { Step::Forged } else { Step::Resubscribe };
-        }
+        };
         if update.version == own {
             // The earlier ack was of the copy that this snapshot replaces, so the application must ack again.
             self.last_ack.take_if(|ack| ack.version() == own);

@@ -3,7 +3,9 @@
 
 use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
 
-use deltafan_core::{Admission, Change, ChannelName, Digest, Position, Signature, SignedPosition, UpdateKey};
+use deltafan_core::{
+    Admission, Change, Changes, ChannelName, Digest, Position, Signature, SignedPosition, UpdateKey,
+};
 use deltafan_link::{
     Acked, Announcement, Audited, Candidate, ChannelReport, Down, Follow, Hello, Lookup, LookupOutcome,
     MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up, Withdrawn,
@@ -106,8 +108,12 @@ fn downs() -> Vec<(&'static str, Down)> {
         channel: channel(),
         from: 6.into(),
         stable: Some(signed(7)),
-        changes: changes(),
-        candidate: Some(Candidate { position: signed(8), changes: changes(), admission }),
+        changes: changes().into(),
+        candidate: Some(Candidate {
+            position: signed(8),
+            changes: Changes::Packed("pack".into()),
+            admission,
+        }),
         public: true,
         deleted: true,
         erased_below: 2.into(),
@@ -123,7 +129,10 @@ fn downs() -> Vec<(&'static str, Down)> {
         ("Diverged", Down::Diverged(channel())),
         ("Public", Down::Public(Arc::new([channel()].into()))),
         ("Decline", Down::Decline { channel: channel(), reason: "full".into() }),
-        ("LookedUp.Found", looked_up(LookupOutcome::Found { position: position(3), changes: changes() })),
+        (
+            "LookedUp.Found",
+            looked_up(LookupOutcome::Found { position: position(3), changes: changes().into() }),
+        ),
         ("LookedUp.Gone", looked_up(LookupOutcome::Gone)),
         ("LookedUp.Foreign", looked_up(LookupOutcome::Foreign)),
         ("Fetch", Down::Fetch(channel())),

@@ -69,6 +69,10 @@ pub struct Config {
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_positive_duration)]
     pub heartbeat: Duration,
 
+    /// The longest heartbeat that an edge may ask for
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = parse_positive_duration)]
+    pub max_heartbeat: Duration,
+
     /// Close a stream that takes no data for this long
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_positive_duration)]
     pub stall_timeout: Duration,

@@ -21,6 +21,7 @@ pub(crate) struct Metrics {
     pub(crate) refusals: IntCounterVec,
     pub(crate) closed: IntCounterVec,
     pub(crate) link_sent_bytes: IntCounter,
+    pub(crate) link_received_bytes: IntCounter,
     pub(crate) cache_write_failures: IntCounter,
 }
 
@@ -56,6 +57,7 @@ impl Metrics {
             refusals: counters("refusals_total", "Requests and connections refused.", "code", "unauthorized"),
             closed: counters("closed_total", "Streams that ended.", "reason", "by_edge"),
             link_sent_bytes: counter("link_sent_bytes_total", "UDP payload sent to centers."),
+            link_received_bytes: counter("link_received_bytes_total", "UDP payload received from centers."),
             cache_write_failures: counter("cache_write_failures_total", "Failed writes of the disk cache."),
             registry,
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use deltafan_api::{Counts, ErrorBody, PrefixStatus, Published, Status};
 use deltafan_core::{ChannelName, Version};
-use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
+use reqwest::{Body, Client, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -50,11 +50,20 @@ impl Center {
         json_of(self.request(method, path).json(body)).await
     }
 
-    pub(crate) async fn put(&self, channel: &ChannelName, key: &str, value: String) -> Result<Published> {
+    pub(crate) async fn put(
+        &self,
+        channel: &ChannelName,
+        key: &str,
+        value: impl Into<Body>,
+    ) -> Result<Published> {
         json_of(self.request(Method::PUT, &format!("channels/{channel}/keys/{key}")).body(value)).await
     }
 
-    pub(crate) async fn send_message(&self, channel: &ChannelName, body: String) -> Result<Published> {
+    pub(crate) async fn send_message(
+        &self,
+        channel: &ChannelName,
+        body: impl Into<Body>,
+    ) -> Result<Published> {
         json_of(self.request(Method::POST, &format!("channels/{channel}/messages?ttl=2d")).body(body)).await
     }
 

@@ -69,7 +69,7 @@ pub(super) async fn start(
     for number in 0..run.options.real_relays() {
         let name = format!("relay-{number}");
         let mut arguments = vec![
-            format!("--data={}", directory.join(&name).display()),
+            format!("--data={}", run.relay_directory().join(format!("{}-{name}", names.run)).display()),
             format!("--name={name}"),
             format!("--region={}", region_of(number)),
             format!("--center={link_address}"),

@@ -116,7 +116,8 @@ impl Encoder<'_> {
     }
 
     fn edge_query(&mut self) -> io::Result<()> {
-        write!(self.buffers.wire, "?edge={}", self.assignment.names.edge(self.edge))
+        let packs = if self.assignment.takes_packs { "&packs=true" } else { "" };
+        write!(self.buffers.wire, "?edge={}{packs}", self.assignment.names.edge(self.edge))
     }
 
     /// Ends the request line, and writes the headers that every request has.

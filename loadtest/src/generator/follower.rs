@@ -56,7 +56,7 @@ impl Follower {
             ToEdge::Current { .. } => self.subscribed = true,
             ToEdge::Error { code, .. } if code == code::AHEAD => self.subscribed = true,
             ToEdge::Error { code, message, .. } => return Ok(Heard::Refusal(format!("{code}: {message}"))),
-            ToEdge::Audit { .. } | ToEdge::Pong | ToEdge::Unknown => {}
+            ToEdge::Audit { .. } | ToEdge::Pong { .. } | ToEdge::Unknown => {}
         }
         Ok(Heard::Nothing)
     }
@@ -105,7 +105,16 @@ mod tests {
             Position { version: version.into(), digest: Content::from_changes(changes.clone()).digest() };
         let channel = "c".parse().unwrap();
         let sig = key().sign(&channel, &Position { version, digest });
-        Update { channel, from: from.into(), version, digest, sig, deleted: false, empty_sig: None, changes }
+        Update {
+            channel,
+            from: from.into(),
+            version,
+            digest,
+            sig,
+            deleted: false,
+            empty_sig: None,
+            changes: changes.into(),
+        }
     }
 
     fn parts(update: &Update) -> Vec<Vec<u8>> {
@@ -128,7 +137,7 @@ mod tests {
     fn faults_are_found_even_after_another_edge_verified_the_genuine_updates() {
         let verifier = &mut verifier();
         let [first, second, third] = [1, 2, 3].map(|n| update(n - 1, n, &[("k", &n.to_string())]));
-        let probe = Update { from: second.version, changes: Vec::new(), ..second.clone() };
+        let probe = Update { from: second.version, changes: Default::default(), ..second.clone() };
         assert_eq!(follow(verifier, &[&first, &second, &probe, &third]), Ok(3));
 
         assert!(matches!(follow(verifier, &[&first, &third]), Err(Fault::Lost(_))));

@@ -28,6 +28,7 @@ pub(crate) struct Assignment {
     pub(crate) on_poison: OnPoison,
     /// Gives the tenth that will stall small socket buffers, so that the relay feels the stall soon.
     pub(crate) narrow_tenth: bool,
+    pub(crate) takes_packs: bool,
 }
 
 /// The names of a run's channels and edges, which no other run shares.

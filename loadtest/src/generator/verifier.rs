@@ -57,8 +57,7 @@ impl Verifier {
         if let Some(known) = self.newest_first.iter().find(|known| *known.bytes == *bytes) {
             return Ok(known.clone());
         }
-        let parsed =
-            serde_json::from_slice(bytes).map_err(|error| Fault::Wrong(format!("bad message: {error}")))?;
+        let parsed = ToEdge::parse(bytes).map_err(|error| Fault::Wrong(format!("bad message: {error}")))?;
         let message = Rc::new(Message { bytes: bytes.into(), parsed, outcome: RefCell::default() });
         self.newest_first.truncate(REMEMBERED_MESSAGES - 1);
         self.newest_first.push_front(message.clone());

@@ -68,6 +68,7 @@ impl Listening {
             ca_file: deployment.ca_file.clone(),
             on_poison: run.options.fault(),
             narrow_tenth: false,
+            takes_packs: false,
         };
         let mut fleet = Fleet::start(run, kind.name(), assignment).await?;
         fleet.reach(run, Version::ZERO).await?;
@@ -109,6 +110,15 @@ impl Reference {
             (Version::try_from(from.get() + 1)?, Content::from_changes(changes.clone()).digest());
         self.position = Position { version, digest };
         let sig = self.key.sign(&channel, &self.position);
-        Ok(Update { channel, from, version, digest, sig, deleted: false, empty_sig: None, changes })
+        Ok(Update {
+            channel,
+            from,
+            version,
+            digest,
+            sig,
+            deleted: false,
+            empty_sig: None,
+            changes: changes.into(),
+        })
     }
 }

@@ -4,6 +4,7 @@ mod bad_rollout;
 mod baseline;
 mod bystander;
 mod disruption;
+mod edit;
 mod footprint;
 mod large_channel;
 mod ledger;
@@ -40,6 +41,7 @@ pub(crate) async fn play(run: &Run, deployment: &mut Deployment, report: &mut Re
         Scenario::Bystander => bystander::bystander(run, deployment, report).await,
         Scenario::Ledger => ledger::ledger(run, deployment, report).await,
         Scenario::Baseline => baseline::baseline(run, deployment, report).await,
+        Scenario::Edit => edit::edit(run, deployment, report).await,
     };
     // A server that died is the cause of whatever else went wrong, and a failure even if nothing did.
     if let Some(servers) = &mut deployment.servers {

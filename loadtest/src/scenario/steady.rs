@@ -127,7 +127,7 @@ pub(super) async fn scale(run: &Run, deployment: &mut Deployment, report: &mut R
 }
 
 /// The floor first, then each peer that was asked for and is installed.
-async fn connect_references(
+pub(super) async fn connect_references(
     run: &Run,
     deployment: &Deployment,
     report: &mut Report,

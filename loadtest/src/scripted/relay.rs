@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use deltafan_core::{ChannelName, Labels, SignedPosition, Version};
+use deltafan_core::limits::MAX_UPDATE_BYTES;
+use deltafan_core::{ChannelName, Content, Labels, SignedPosition, Version};
 use deltafan_link::{
     Acked, Announcement, ChannelReport, Down, Follow, Rejected, Report, Slots, Transfer, Up,
 };
@@ -34,6 +35,7 @@ struct Channel {
     /// Behind all the relays together.
     edges: u32,
     stable: Option<SignedPosition>,
+    content: Content,
     is_poisoned: bool,
 }
 
@@ -71,6 +73,7 @@ impl Relay {
             name: name.clone(),
             edges: *edges,
             stable: None,
+            content: Content::default(),
             is_poisoned: false,
         };
         Ok(Self {
@@ -123,7 +126,7 @@ impl Relay {
     pub(super) fn handle(&mut self, message: Down, now: Instant) -> Result<()> {
         match message {
             Down::Announce => self.may_report = true,
-            Down::Transfer(transfer) => self.handle_transfer(transfer, now),
+            Down::Transfer(transfer) => self.handle_transfer(transfer, now)?,
             Down::Mark(mark) => self.mark = mark,
             Down::Settled { shard, sequence } => {
                 if let Some(shard) = self.shards.get_mut(shard as usize) {
@@ -192,17 +195,20 @@ impl Relay {
         self.shards.iter().all(|shard| shard.settled >= shard.reported)
     }
 
-    fn handle_transfer(&mut self, transfer: Transfer, now: Instant) {
-        let Some(&index) = self.by_name.get(&transfer.channel) else { return };
+    fn handle_transfer(&mut self, transfer: Transfer, now: Instant) -> Result<()> {
+        let Some(&index) = self.by_name.get(&transfer.channel) else { return Ok(()) };
         let channel = &mut self.channels[index];
         let version_before = channel.version();
         channel.stable = transfer.stable;
-        channel.is_poisoned |= transfer.changes.iter().any(|change| change.key.as_str() == POISON_KEY);
+        let base = if transfer.from.is_zero() { Content::default() } else { channel.content.clone() };
+        channel.content = base.apply(transfer.changes.unpack(&base, MAX_UPDATE_BYTES)?);
+        channel.is_poisoned = channel.content.get(POISON_KEY).is_some();
         self.follows.push_back(channel.follow(true));
         // Edges answer the first version as they arrive.
         if version_before != Version::ZERO && channel.version() > version_before {
             self.plan_answers(index, now);
         }
+        Ok(())
     }
 
     fn plan_announcements(&mut self, is_arrival: bool) {

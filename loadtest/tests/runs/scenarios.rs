@@ -179,3 +179,20 @@ fn rollout_that_crashes_edges_stops_at_the_first_wave() {
 fn rollout_that_crashes_edges_during_the_bake_stops_at_the_first_wave() {
     exposes_exactly_the_first_wave("late-crash", &["rolled_back_ms"]);
 }
+
+#[test]
+fn an_edit_is_measured_on_each_hop_beside_other_tools() {
+    let (directory, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+    let list: String = (0..50_000).map(|_| format!("host-{}.example\n", random.u32(..))).collect();
+    let [old, new] =
+        [("old", list.clone()), ("new", list.replacen("77.", "seven.", 6))].map(|(name, text)| {
+            std::fs::write(directory.path().join(name), text).unwrap();
+            directory.path().join(name).display().to_string()
+        });
+    let figures = ["zstd_patch_bytes", "rsync_bytes", "bsdiff_bytes", "edit.link_bytes", "last_ack_ms.p50"];
+    let results = passes(&format!("--files {old} {new} --edges 30 --rounds 2 {MIX}"), &figures);
+    for step in ["edit", "rename"] {
+        let bytes = results[step]["edge_bytes"].as_f64().unwrap();
+        assert!((300.0..1000.0).contains(&bytes), "{results:#}");
+    }
+}

@@ -21,6 +21,8 @@ pub(super) enum Mode {
     Blocking(&'static [&'static str]),
     /// Closes each connection once the relay has sent this many bytes on it.
     CutAfter(usize),
+    /// Passes what the relay sends at this many bytes a second.
+    Slow(usize),
     /// Overwrites this text with spaces in what the relay sends, which keeps frames and JSON valid.
     Erasing(&'static str),
 }
@@ -81,6 +83,12 @@ async fn forward(mut edge: TcpStream, relay: String, modes: watch::Receiver<Mode
                     bytes[at..at + unwanted.len()].fill(b' ');
                 }
                 edge.write_all(&bytes).await?;
+            }
+            (Mode::Slow(bytes_per_second), false) => {
+                for piece in bytes.chunks(bytes_per_second / 20) {
+                    edge.write_all(piece).await?;
+                    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+                }
             }
             (_, false) => {
                 sent_bytes += bytes.len();

@@ -3,6 +3,7 @@
 mod commands;
 mod directory;
 mod examples;
+mod large_values;
 mod messages;
 mod middlebox;
 mod network;

@@ -26,7 +26,7 @@ async fn refuse_everyone(listener: Listener, trust: Trust, refusals: watch::Send
                 channel: follow.channel,
                 from: Version::ZERO,
                 stable: None,
-                changes: Vec::new(),
+                changes: Default::default(),
                 candidate: None,
                 public: false,
                 deleted: false,

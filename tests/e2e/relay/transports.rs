@@ -214,3 +214,45 @@ async fn a_relay_beyond_loopback_without_tls_refuses_to_start() {
     relay.flags[listen + 1] = "0.0.0.0:0".into();
     Run::of(relay.command()).await.exits(1).says("--behind-proxy");
 }
+
+#[tokio::test]
+async fn a_websocket_that_asks_for_a_long_heartbeat_is_left_in_peace_up_to_the_relays_limit() {
+    let fleet =
+        Fleet::builder().relay_flags(&["--heartbeat", "250ms", "--max-heartbeat", "3s"]).start(1).await;
+    let started = std::time::Instant::now();
+    let mut quiet = fleet.relay_api(0).websocket("edge=quiet&heartbeat=86400").await;
+    assert!(within("a ping", quiet.stream.next()).await.unwrap().unwrap().is_ping());
+    assert!(started.elapsed().as_secs_f64() >= 3.0);
+    assert_eq!(fleet.relay_api(0).try_websocket("edge=e&heartbeat=5m").await.err(), Some(400));
+}
+
+#[tokio::test]
+async fn a_pong_has_the_sum_of_the_versions_that_were_sent() {
+    let fleet = Fleet::start(1).await;
+    for (channel, value) in [("waf", "1"), ("waf", "2"), ("flags", "1")] {
+        fleet.put(channel, "a", value).await;
+    }
+    let mut edge = fleet.websocket(0, "e").await;
+    for channel in ["waf", "flags"] {
+        edge.subscribe(channel, 0).await;
+        edge.update().await;
+    }
+    edge.send(json!({"type": "ping"})).await;
+    assert_eq!(edge.next().await, json!({"type": "pong", "versions": 3}));
+}
+
+#[tokio::test]
+async fn packs_are_refused_to_a_subscriber_that_does_not_show_its_versions_digest() {
+    let fleet = Fleet::start(1).await;
+    for value in ["taken back", "stable"] {
+        fleet.put("waf", "a", &value.repeat(500)).await;
+    }
+    let relay = fleet.relay_api(0);
+    for transport in ["updates", "events"] {
+        let reply = relay.get(&format!("/v1/channels/waf/{transport}?since=1&packs=true")).await;
+        assert!(reply.expect(400).text().contains("needs its digest"));
+    }
+    let mut edge = relay.websocket("edge=e&packs=true").await;
+    edge.send(json!({"type": "subscribe", "channel": "waf", "version": 1})).await;
+    assert_eq!(edge.next().await["code"], "bad_message");
+}

@@ -159,7 +159,7 @@ impl Relay {
             Step::Apply(_) => replica.answer(Answer::Ack { version, result: Some("done".into()) }),
             Step::Repeat => replica.last_answers(),
             Step::Resubscribe => return self.resubscribe(id),
-            Step::Forged | Step::UnsignedEmpty => {
+            Step::Forged | Step::UnsignedEmpty | Step::TooLarge => {
                 panic!("the relay passed on an update that the center did not sign")
             }
         };

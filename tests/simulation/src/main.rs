@@ -108,6 +108,7 @@ mod tests {
         let outcomes = [
             "diverged",
             "missed messages",
+            "patched",
             "rolled back",
             "rolled out",
             "repaired",
@@ -128,8 +129,8 @@ mod tests {
             }
         };
         for seed in 0..20 {
-            let violation =
-                checks::judge(&world::run_with_bug(seed, admit_everyone)).unwrap_err().to_string();
+            let violation = checks::judge(&world::run_with_bug(seed, admit_everyone)).err();
+            let violation = violation.map(|violation| violation.to_string()).unwrap_or_default();
             assert!(violation.contains("stays inside its waves"), "seed {seed} {violation}");
         }
     }

@@ -2,13 +2,17 @@
 
 /** The part of a WebSocket that browsers and the `ws` package share. */
 export interface Socket {
+  binaryType: string;
   onopen: (() => void) | null;
-  onmessage: ((event: { data: unknown }) => void) | null;
+  onmessage: ((event: { data: string | ArrayBuffer }) => void) | null;
   onerror: ((event: { message?: string }) => void) | null;
   onclose: ((event: { code: number; reason: string }) => void) | null;
   send(text: string): void;
   close(): void;
 }
+
+/** How long a message can be on its way unseen: a page gets only whole ones. 256 KiB at 4 KiB/s. */
+export const UNSEEN_MS = 64_000;
 
 /** Puts the token in the address, which also spares every request a CORS preflight. */
 export function authorize(url: URL, token: string): Record<string, string> {
@@ -16,10 +20,13 @@ export function authorize(url: URL, token: string): Record<string, string> {
   return {};
 }
 
-export function openSocket(url: URL, token: string): Socket {
+export const openSocket: (url: URL, token: string, onBytes: () => void) => Socket = (
+  url,
+  token,
+) => {
   authorize(url, token);
   return new WebSocket(url) as Socket;
-}
+};
 
 /** The browser's cache sends `If-None-Match` by itself. */
 export const revalidate: (etag: string) => RequestInit = () => ({ cache: "no-cache" });

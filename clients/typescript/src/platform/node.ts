@@ -7,18 +7,26 @@ const MESSAGE_LIMIT_BYTES = 1024 * 1024;
 /** A silent relay never answers a close frame, and `ws` would keep the process alive for 30 s. */
 const CLOSE_TIMEOUT_MS = 1000;
 
+/** No message is on its way unseen, since the socket shows each byte. */
+export const UNSEEN_MS = 0;
+
 /** Puts the token in a header, where proxies do not log it. */
 export function authorize(_url: URL, token: string): Record<string, string> {
   return { authorization: `Bearer ${token}` };
 }
 
-export function openSocket(url: URL, token: string): Socket {
+export function openSocket(url: URL, token: string, onBytes: () => void): Socket {
   const options = {
     headers: authorize(url, token),
     maxPayload: MESSAGE_LIMIT_BYTES,
     closeTimeout: CLOSE_TIMEOUT_MS,
   };
-  return new WebSocket(url, options) as Socket;
+  const socket = new WebSocket(url, options);
+  socket.once("upgrade", (response) => {
+    // A listener added before `ws` has its own would take the first bytes from it.
+    socket.once("open", () => response.socket.on("data", onBytes));
+  });
+  return socket as Socket;
 }
 
 export function revalidate(etag: string): RequestInit {

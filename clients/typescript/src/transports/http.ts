@@ -1,5 +1,6 @@
 /** Requests to a relay, bounded in time and size. */
 import { authorize } from "#platform";
+import { fromUtf8, join } from "../encoding.js";
 import { DeltafanError } from "../error.js";
 import { Watchdog } from "../timing.js";
 import { asObject, parseError } from "../wire.js";
@@ -53,30 +54,32 @@ export async function post(endpoint: Endpoint, path: string, body?: object): Pro
   }
 }
 
-/** A body's text as it arrives. */
-export async function* textChunks(response: Response): AsyncGenerator<string> {
+/** A body's bytes as they arrive. */
+export async function* chunks(response: Response): AsyncGenerator<Uint8Array> {
   if (!response.body) return;
   const reader = response.body.getReader();
-  const decoder = new TextDecoder();
-  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
-    yield decoder.decode(chunk.value, { stream: true });
-  }
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) yield chunk.value;
 }
 
-export async function readText(
+export async function readText(...request: Parameters<typeof readBytes>): Promise<string> {
+  return fromUtf8(await readBytes(...request));
+}
+
+export async function readBytes(
   response: Response,
   limitBytes: number,
   onProgress?: () => void,
-): Promise<string> {
-  let text = "";
-  for await (const chunk of textChunks(response)) {
+): Promise<Uint8Array> {
+  const pieces: Uint8Array[] = [];
+  let sizeBytes = 0;
+  for await (const chunk of chunks(response)) {
     onProgress?.();
-    text += chunk;
-    if (text.length > limitBytes) {
+    pieces.push(chunk);
+    if ((sizeBytes += chunk.length) > limitBytes) {
       throw new DeltafanError("too_large", `the relay's answer is over ${limitBytes} bytes`);
     }
   }
-  return text;
+  return join(pieces);
 }
 
 /** The error in a 4xx or 5xx response, which may come from a proxy rather than from the relay. */

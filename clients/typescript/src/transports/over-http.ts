@@ -85,10 +85,10 @@ export function requestFrom(
   stream: Stream,
   resource: "events" | "updates",
   signal: AbortSignal,
-  waitSeconds?: number,
+  timing: { wait: number } | { heartbeat: number | undefined },
 ): Promise<Response> {
   const { version, ...rest } = stream.resume();
-  const query = { since: version, ...rest, wait: waitSeconds };
+  const query = { since: version, ...rest, ...timing, packs: true };
   return request(endpoint, `v1/channels/${stream.channel}/${resource}`, query, { signal });
 }
 

@@ -1,34 +1,40 @@
+import { fromUtf8 } from "../encoding.js";
 import { DeltafanError } from "../error.js";
 import { jittered, sleep } from "../timing.js";
 import { parseMessage } from "../wire.js";
-import { readText } from "./http.js";
+import { readBytes } from "./http.js";
 import { deliverRefusal, requestFrom, type Reader } from "./over-http.js";
 
 /** Below the 30 s at which the strictest proxies give up. */
 const WAIT_SECONDS = 25;
+/** Relays cut a longer wait to this. */
+const LONGEST_WAIT_SECONDS = 55;
 /** Polls that bring nothing new start about this far apart at least. */
 const PACE_MS = 1000;
 
 /** Reads a channel by long polls. */
 export const pullUpdates: Reader = async (endpoint, stream, watchdog) => {
   const { channel } = stream;
+  const askedSeconds = Math.min(endpoint.heartbeatSeconds ?? 0, LONGEST_WAIT_SECONDS);
+  const noteBytes = (): void => {
+    stream.isReceiving = true;
+    watchdog.allow(endpoint.timeoutMs);
+  };
   for (let first = true; ; first = false) {
     const startedAtMs = performance.now();
     const { version } = stream.resume();
     // The first poll does not wait, so that a silent relay is told from a quiet channel at once.
-    const waitSeconds = first ? 0 : WAIT_SECONDS;
-    watchdog.allow(waitSeconds * 1000 + endpoint.timeoutMs);
-    const response = await requestFrom(endpoint, stream, "updates", watchdog.signal, waitSeconds);
+    const wait = first ? 0 : Math.max(WAIT_SECONDS, askedSeconds);
+    watchdog.allow(wait * 1000 + endpoint.timeoutMs);
+    const response = await requestFrom(endpoint, stream, "updates", watchdog.signal, { wait });
     if (!response.ok && response.status !== 304) {
       await deliverRefusal(endpoint, stream, response);
       if (response.status !== 409) return;
     }
-    const text = response.ok
-      ? await readText(response, endpoint.maxUpdateBytes, () => {
-          watchdog.allow(endpoint.timeoutMs);
-        })
-      : undefined;
-    const message = text === undefined ? undefined : parseMessage(text);
+    const body = response.ok && (await readBytes(response, endpoint.maxUpdateBytes, noteBytes));
+    stream.isReceiving = false;
+    const isPacked = response.headers.get("content-type") === "application/octet-stream";
+    const message = body && parseMessage(isPacked ? body : fromUtf8(body));
 
     watchdog.signal.throwIfAborted();
     watchdog.allow(PACE_MS + endpoint.timeoutMs);

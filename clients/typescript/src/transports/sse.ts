@@ -1,9 +1,9 @@
 import { createParser } from "eventsource-parser";
 import { DeltafanError } from "../error.js";
 import { parseMessage, type RelayMessage } from "../wire.js";
-import { textChunks } from "./http.js";
+import { chunks } from "./http.js";
 import { deliverRefusal, requestFrom, type Reader } from "./over-http.js";
-import { HEARTBEAT_MS } from "./transport.js";
+import { patienceMs } from "./transport.js";
 
 /** Relays split updates into messages of at most 256 KiB. */
 const EVENT_LIMIT_BYTES = 1024 * 1024;
@@ -14,7 +14,8 @@ const EVENT_LIMIT_BYTES = 1024 * 1024;
  */
 export const readEvents: Reader = async (endpoint, stream, watchdog) => {
   watchdog.allow(endpoint.timeoutMs);
-  const response = await requestFrom(endpoint, stream, "events", watchdog.signal);
+  const heartbeat = endpoint.heartbeatSeconds;
+  const response = await requestFrom(endpoint, stream, "events", watchdog.signal, { heartbeat });
   if (!response.ok) return deliverRefusal(endpoint, stream, response);
 
   const events: string[] = [];
@@ -23,8 +24,11 @@ export const readEvents: Reader = async (endpoint, stream, watchdog) => {
     onEvent: ({ data }) => events.push(data),
   });
   let last: RelayMessage | undefined;
-  for await (const chunk of textChunks(response)) {
-    parser.feed(chunk);
+  const decoder = new TextDecoder();
+  for await (const chunk of chunks(response)) {
+    const text = decoder.decode(chunk, { stream: true });
+    stream.isReceiving = !text.endsWith("\n");
+    parser.feed(text);
     for (const message of events.splice(0).map(parseMessage)) {
       if (!message) continue;
       watchdog.signal.throwIfAborted();
@@ -36,7 +40,7 @@ export const readEvents: Reader = async (endpoint, stream, watchdog) => {
       last = message;
       await endpoint.deliver(message);
     }
-    if (last) watchdog.allow(HEARTBEAT_MS + endpoint.timeoutMs);
+    watchdog.allow(last ? patienceMs(endpoint) : endpoint.timeoutMs);
   }
   if (last?.type === "error" && last.error.code === "superseded") return;
   throw new DeltafanError("disconnected", "the relay ended the event stream");

@@ -4,7 +4,7 @@ import type { Answer, RelayMessage, Report, Resume } from "../wire.js";
 
 export type TransportName = "websocket" | "sse" | "pull";
 
-/** Relays send a heartbeat this often. */
+/** Relays send a heartbeat this often, unless the edge asks for a longer one. */
 export const HEARTBEAT_MS = 15_000;
 
 /** One attempt to use one relay over one transport. */
@@ -15,6 +15,7 @@ export interface Endpoint {
   /** The `edge` and `labels` parameters; empty for an observer. */
   readonly identity: Readonly<Record<string, string>>;
   readonly timeoutMs: number;
+  readonly heartbeatSeconds: number | undefined;
   readonly maxUpdateBytes: number;
   /** Aborts when the connection ends. */
   readonly signal: AbortSignal;
@@ -25,9 +26,16 @@ export interface Endpoint {
   fail(cause: unknown): void;
 }
 
+/** How long an established stream may stay silent. */
+export function patienceMs({ heartbeatSeconds = 0, timeoutMs }: Endpoint): number {
+  return heartbeatSeconds * 1000 + HEARTBEAT_MS + timeoutMs;
+}
+
 /** One channel's side of a connection. */
 export interface Stream {
   readonly channel: string;
+  /** Set by the transport while it holds the start of a message for this channel. */
+  isReceiving?: boolean;
   resume(): Resume;
   /** The relay has the subscription, so answers sent from now on come after it. */
   subscribed(): void;

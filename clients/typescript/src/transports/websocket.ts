@@ -1,9 +1,15 @@
-import { openSocket } from "#platform";
+import { openSocket, UNSEEN_MS } from "#platform";
 import { DeltafanError } from "../error.js";
 import { Watchdog } from "../timing.js";
 import { parseMessage, type Answer, type Report } from "../wire.js";
 import { address } from "./http.js";
-import { HEARTBEAT_MS, type Endpoint, type Stream, type Transport } from "./transport.js";
+import {
+  HEARTBEAT_MS,
+  patienceMs,
+  type Endpoint,
+  type Stream,
+  type Transport,
+} from "./transport.js";
 
 /** Every channel on one WebSocket. */
 export class WebSocketTransport implements Transport {
@@ -12,17 +18,23 @@ export class WebSocketTransport implements Transport {
   #waiting: Map<string, Stream> | undefined = new Map();
 
   constructor(endpoint: Endpoint) {
-    const url = address(endpoint.relay, "v1/ws", endpoint.identity);
+    const { identity, heartbeatSeconds: heartbeat } = endpoint;
+    const url = address(endpoint.relay, "v1/ws", { ...identity, heartbeat, packs: true });
     url.protocol = url.protocol === "https:" ? "wss:" : "ws:";
-    const socket = openSocket(url, endpoint.token.text);
+    let silenceMs = endpoint.timeoutMs;
+    const socket = openSocket(url, endpoint.token.text, () => {
+      watchdog.allow(silenceMs);
+    });
+    socket.binaryType = "arraybuffer";
     this.#write = (message) => {
       if (!this.#waiting && !endpoint.signal.aborted) socket.send(JSON.stringify(message));
     };
 
     // A page cannot see ping frames, so it asks for a message that it can see.
-    const pings = setInterval(this.#write, HEARTBEAT_MS, { type: "ping" });
+    const pingMs = Math.max(HEARTBEAT_MS, (heartbeat ?? 0) * 1000);
+    const pings = setInterval(this.#write, pingMs, { type: "ping" });
     const watchdog = new Watchdog(endpoint.signal);
-    watchdog.allow(endpoint.timeoutMs);
+    watchdog.allow(silenceMs);
     watchdog.signal.addEventListener("abort", () => {
       clearInterval(pings);
       socket.close();
@@ -45,14 +57,15 @@ export class WebSocketTransport implements Transport {
     socket.onopen = () => {
       const waiting = this.#waiting;
       this.#waiting = undefined;
-      for (const stream of waiting?.values() ?? []) this.subscribe(stream);
+      // First, so that the pong does not wait behind a large update.
       this.#write({ type: "ping" });
+      for (const stream of waiting?.values() ?? []) this.subscribe(stream);
     };
     socket.onmessage = ({ data }) => {
-      if (typeof data !== "string") return;
       try {
-        const message = parseMessage(data);
-        watchdog.allow(HEARTBEAT_MS + endpoint.timeoutMs);
+        const message = parseMessage(typeof data === "string" ? data : new Uint8Array(data));
+        silenceMs = patienceMs(endpoint) + UNSEEN_MS;
+        watchdog.allow(silenceMs);
         endpoint.established();
         if (message) delivered = endpoint.deliver(message);
       } catch (cause) {

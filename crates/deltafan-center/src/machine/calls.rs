@@ -8,11 +8,11 @@ use deltafan_core::ChannelName;
 
 use super::channels::Channels;
 use super::context::{Context, Held};
-use super::job::JobKind;
 use super::log::Task;
 use super::queries::{self, Catalog, Listing};
 use super::request::{Read, Request, RequestId, Write, Writer};
 use super::settings::at_limit;
+use super::work::JobKind;
 
 /// How long a request waits for the ledger to be read, before it is refused.
 const LEDGER_WAIT: Duration = Duration::from_secs(5);

@@ -14,7 +14,7 @@ use super::channels::Channels;
 use super::context::Context;
 use super::feed::{Feed, Supply};
 use super::gauges::Gauges;
-use super::job::{Finished, Job, JobKind, Made};
+use super::job::{Finished, Job, Made};
 use super::ledger::{LoadedLedger, Shard, SweepTerms};
 use super::link::LinkId;
 use super::log::Task;
@@ -23,6 +23,7 @@ use super::request::{Request, RequestId};
 use super::settings::at_limit;
 use super::time::{Now, earliest};
 use super::tours::Tours;
+use super::work::JobKind;
 use crate::store::StoreError;
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(60 * 60);

@@ -13,7 +13,7 @@ use super::decisions::log_commit;
 use super::feed::{Feed, Supply};
 use super::fetch::Fetch;
 use super::gauges::Footprint;
-use super::job::{ChannelWork, JobKind};
+use super::job::ChannelWork;
 use super::ledger::{Book, EntryId, ReportTerms, Shard, Snapshot};
 use super::link::LinkId;
 use super::log::recovery::bad_fetch;
@@ -25,7 +25,7 @@ use super::rollout::{self, Decision, WaveTerms, Waves};
 use super::settings::at_limit;
 use super::status::{self, Curves, Waits};
 use super::time::earliest;
-use super::work::Work;
+use super::work::{JobKind, Work};
 use super::writes::Drafter;
 use crate::store::StoreError;
 
@@ -201,10 +201,11 @@ impl Channel {
         context: &mut Context,
         act: impl FnOnce(&mut Feed, &mut Supply) -> Made,
     ) -> Made {
-        let Context { signer, relays, outbox, now, .. } = context;
+        let Context { signer, packer, relays, outbox, now, .. } = context;
         let mut supply = Supply {
             log: self.log.durable(),
             signer,
+            packer,
             relays,
             outbox,
             now: *now,
@@ -213,12 +214,8 @@ impl Channel {
         };
         let made = act(&mut self.feed, &mut supply);
         let Supply { jobs, foreign, .. } = supply;
-        for (link, work) in jobs {
-            context.start(
-                JobKind::CatchUp,
-                self.name(),
-                work.map(move |prepared| ChannelWork::Prepared(link, prepared)),
-            );
+        for (link, kind, work) in jobs {
+            context.start(kind, self.name(), work.map(move |prepared| ChannelWork::Prepared(link, prepared)));
         }
         if let Some(foreign) = foreign {
             self.log.diverge(foreign);
@@ -243,6 +240,8 @@ impl Channel {
             is_published: &|version| shares_history && record.has_published(version),
             mark: record.live_rollout().map_or(0, |_| mark),
         };
+        // A new book then shares the memory of the channel's name.
+        let report = ChannelReport { channel: channel.clone(), ..report };
         let heard = ledger.take_report(shard, report, &terms, settings, *now);
 
         if let Some(rollout) = record.live_rollout() {

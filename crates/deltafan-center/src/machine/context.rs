@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use deltafan_core::{ChannelName, Version};
 use tokio_util::sync::CancellationToken;
 
+use super::feed::Packer;
 use super::gauges::Totals;
-use super::job::{ChannelWork, Job, JobKind, Made};
+use super::job::{ChannelWork, Job, Made};
 use super::ledger::{Ledger, Snapshot};
 use super::outbox::Outbox;
 use super::output::{CommitId, Output};
@@ -18,7 +19,7 @@ use super::serials::Serials;
 use super::settings::Settings;
 use super::signer::Signer;
 use super::time::Now;
-use super::work::Work;
+use super::work::{JobKind, Work};
 use crate::store::Batch;
 
 /// Where a request is that can be cancelled.
@@ -32,6 +33,7 @@ pub(super) struct Context {
     pub(super) settings: Settings,
     pub(super) now: Now,
     pub(super) signer: Signer,
+    pub(super) packer: Packer,
     pub(super) relays: Relays,
     pub(super) ledger: Ledger,
     pub(super) recoveries: Recoveries,
@@ -53,6 +55,7 @@ impl Context {
             now,
             signer,
             relays,
+            packer: Packer::default(),
             ledger: Ledger::default(),
             recoveries: Recoveries::default(),
             serials: Serials::default(),

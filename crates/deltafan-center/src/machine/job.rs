@@ -11,23 +11,8 @@ use super::feed::Prepared;
 use super::link::LinkId;
 use super::log::{Edit, Ticket};
 use super::request::{RequestId, Response};
-use super::work::Work;
+use super::work::{JobKind, Work};
 use crate::store::{Batch, Row, Scan, StoreError};
-
-/// Whom a job is for. Give each kind threads of its own, so that none waits for another.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum JobKind {
-    /// A publish, a rollback, or a step of a rollout.
-    Write,
-    /// A relay or an edge that is catching up.
-    CatchUp,
-    /// The next batch of the ledger. There is one at a time.
-    Ledger,
-    /// The response to a wait or to a step of a rollout, when edges have given very many reasons.
-    Outcome,
-    /// A caller's question, or an audit.
-    Read,
-}
 
 /// A pure computation, on state that the center no longer changes and perhaps on stored rows.
 /// Jobs may run on any thread and finish in any order.

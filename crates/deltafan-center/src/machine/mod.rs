@@ -53,7 +53,7 @@ mod tests;
 
 pub use self::center::Center;
 pub use self::gauges::{Gauges, Totals};
-pub use self::job::{Finished, Job, JobKind};
+pub use self::job::{Finished, Job};
 pub use self::ledger::{LedgerLoader, LoadedLedger};
 pub use self::link::LinkId;
 pub use self::load::Loader;
@@ -62,4 +62,5 @@ pub use self::request::{Idempotency, Read, Reply, Request, RequestId, Response, 
 pub use self::rows::LoadError;
 pub use self::settings::Settings;
 pub use self::time::Now;
+pub use self::work::JobKind;
 pub use deltafan_server::quota::Limit;

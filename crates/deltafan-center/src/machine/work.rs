@@ -6,6 +6,21 @@ use deltafan_api::Refusal;
 
 use crate::store::{Row, Scan};
 
+/// Whom a job is for. Give each kind threads of its own, so that none waits for another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum JobKind {
+    /// A publish, a rollback or a step of a rollout, and its pack for the relays that were up to date.
+    Write,
+    /// A relay or an edge that is catching up.
+    CatchUp,
+    /// The next batch of the ledger. There is one at a time.
+    Ledger,
+    /// The response to a wait or to a step of a rollout, when edges have given very many reasons.
+    Outcome,
+    /// A caller's question, or an audit.
+    Read,
+}
+
 /// The rows that a piece of work asked for.
 pub(crate) type Rows = Result<Vec<Row>, Refusal>;
 

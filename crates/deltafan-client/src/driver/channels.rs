@@ -6,9 +6,9 @@ use deltafan_core::protocol::{FromEdge, Subscribe, Update};
 use deltafan_core::{ChannelName, UpdateKey};
 
 use crate::machine::{Follower, Outcome};
-use crate::{Fault, Transfer, mailbox};
+use crate::{Fault, mailbox};
 
-/// A larger update is hashed on a blocking thread, so that it does not stall the runtime.
+/// A larger update, or a pack, is hashed on a blocking thread, so that it does not stall the runtime.
 const INLINE_KEYS: usize = 256;
 const INLINE_BYTES: usize = 1 << 20;
 
@@ -51,8 +51,8 @@ impl Channels {
     /// Gives the messages to send back.
     pub(super) async fn receive(&mut self, update: Update, key: UpdateKey) -> Result<Vec<FromEdge>, Fault> {
         let Some((follower, mailbox)) = self.0.get_mut(&update.channel) else { return Ok(Vec::new()) };
-        let Transfer { keys, bytes, .. } = Transfer::of(&update);
-        let outcome = if keys <= INLINE_KEYS && bytes <= INLINE_BYTES {
+        let has_few_keys = update.changes.listed().is_some_and(|changes| changes.len() <= INLINE_KEYS);
+        let outcome = if has_few_keys && update.changes.size_bytes() <= INLINE_BYTES {
             follower.receive(update, &key)
         } else {
             let mut moved = follower.clone();

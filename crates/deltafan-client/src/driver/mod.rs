@@ -6,8 +6,8 @@ mod side_requests;
 
 use std::time::Duration;
 
-use deltafan_core::ChannelName;
 use deltafan_core::protocol::{Answer, FromEdge, ToEdge};
+use deltafan_core::{ChannelName, Version};
 use fastrand::Rng;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until};
 
 use self::channels::Channels;
 use self::side_requests::Finding;
-use crate::machine::{Backoff, Follower, Reaction, Route};
+use crate::machine::{Backoff, Follower, Reaction, Route, Safety};
 use crate::token::Tokens;
 use crate::transport::{Connection, Endpoint, Incoming, Outgoing, Relays};
 use crate::{Config, Error, Fault, Status, Transport, mailbox};
@@ -46,6 +46,9 @@ struct Session {
     connection: Connection,
     first_heard_at: Option<Instant>,
     side_requests: JoinSet<Option<Finding>>,
+    /// Apart from the other requests, since they are dropped once the stream brings an update itself.
+    safety_pulls: JoinSet<Option<Finding>>,
+    safety: Safety,
     safety_pull_at: Instant,
     /// While the relay has lost the center: when to look for one that has it.
     stale: Option<(Instant, Backoff)>,
@@ -108,6 +111,8 @@ impl Driver {
             transport,
             first_heard_at: None,
             side_requests: JoinSet::new(),
+            safety_pulls: JoinSet::new(),
+            safety: Safety::new(self.config.heartbeat, Instant::now().into_std()),
             safety_pull_at: about(self.config.safety_pull_interval),
             stale: None,
             deferred_fault: None,
@@ -162,7 +167,10 @@ impl Driver {
                 session.deferred_fault.take().map_or(Ok(()), Err)?;
                 session.safety_pull_at = about(self.config.safety_pull_interval);
                 // If a side request is still running the relay is slow, and more requests would not help.
-                if session.side_requests.is_empty() {
+                if session.side_requests.is_empty()
+                    && session.safety_pulls.is_empty()
+                    && session.safety.allows_requests(Instant::now().into_std())
+                {
                     session.start_safety_pulls(&self.channels, &self.config.transports[..self.route.rank()]);
                 }
             }
@@ -195,7 +203,15 @@ impl Driver {
             self.status.send_replace(Status::Connected { relay, transport });
         }
         match incoming {
+            Incoming::Part => {
+                session.safety.note_part();
+                session.safety_pulls.abort_all();
+            }
+            Incoming::Message(ToEdge::Pong { versions }) => session
+                .safety
+                .note_pong(versions, Version::sum(self.channels.positions().map(|it| it.version))),
             Incoming::Update(update) => {
+                session.safety.note_update();
                 match self.channels.receive(update, session.endpoint.token.update_key).await {
                     Err(fault @ Fault::UnsignedEmpty(_)) if self.channels.len() > 1 => {
                         tracing::warn!("{fault}");
@@ -282,9 +298,9 @@ impl Driver {
 
 impl Session {
     fn start_safety_pulls(&mut self, channels: &Channels, better: &[Transport]) {
-        if self.transport != Transport::LongPoll {
+        if self.transport != Transport::LongPoll && self.safety.needs_pulls() {
             for from in channels.positions() {
-                self.side_requests.spawn(side_requests::safety_pull(self.endpoint.clone(), from));
+                self.safety_pulls.spawn(side_requests::safety_pull(self.endpoint.clone(), from));
             }
         }
         if let Some(from) = channels.positions().next() {
@@ -304,6 +320,10 @@ async fn next_wake(session: &mut Option<Session>, renew_at: Option<Instant>) -> 
     loop {
         return tokio::select! {
             incoming = session.connection.next() => Wake::Incoming(incoming),
+            Some(pulled) = session.safety_pulls.join_next() => match pulled {
+                Ok(Some(finding)) => Wake::Finding(finding),
+                _ => continue,
+            },
             Some(request) = session.side_requests.join_next() => match request {
                 Ok(Some(finding)) => Wake::Finding(finding),
                 _ => continue,

@@ -1,8 +1,9 @@
 //! The side of a channel that faces the relay.
 
+use deltafan_core::limits::MAX_UPDATE_BYTES;
 use deltafan_core::protocol::{Answer, FromEdge, Subscribe, Update};
 use deltafan_core::replica::{Received, Step};
-use deltafan_core::{Change, ChannelName, Replica, UpdateKey};
+use deltafan_core::{ChannelName, Replica, UpdateKey};
 
 use super::applied::Checkpoint;
 use crate::Fault;
@@ -17,15 +18,8 @@ pub struct Transfer {
     pub snapshot: bool,
     /// The number of keys set or deleted.
     pub keys: usize,
-    /// The bytes of those keys and their values.
+    /// The bytes of those keys and their values as they travelled: patched and compressed, if they were large.
     pub bytes: usize,
-}
-
-impl Transfer {
-    pub(crate) fn of(update: &Update) -> Self {
-        let bytes = update.changes.iter().map(Change::size_bytes).sum();
-        Self { snapshot: update.from.is_zero(), keys: update.changes.len(), bytes }
-    }
 }
 
 /// What follows from an update.
@@ -84,12 +78,17 @@ impl Follower {
 
     /// Takes a whole update. `key` is that of the connection's token.
     pub fn receive(&mut self, update: Update, key: &UpdateKey) -> Result<Outcome, Fault> {
-        let transfer = Transfer::of(&update);
+        let (snapshot, bytes) = (update.from.is_zero(), update.changes.size_bytes());
+        let listed_keys = update.changes.listed().map(<[_]>::len);
+        let before = self.replica.received().filter(|_| !snapshot).map(|own| own.content.clone());
         let step = self.replica.receive(update, key);
         self.is_stuck = step == Step::UnsignedEmpty;
         match step {
             Step::Apply(received) => {
                 self.unfit_updates = 0;
+                let changed =
+                    || before.map_or(received.content.len(), |old| old.diff(&received.content).len());
+                let transfer = Transfer { snapshot, keys: listed_keys.unwrap_or_else(changed), bytes };
                 Ok(Outcome::Apply(received, transfer))
             }
             Step::Repeat => Ok(Outcome::Send(self.replica.last_answers())),
@@ -102,6 +101,10 @@ impl Follower {
                 Err(Fault::Protocol(format!("the relay's updates of {} never fit", self.channel())))
             }
             Step::UnsignedEmpty => Err(Fault::UnsignedEmpty(self.channel().clone())),
+            Step::TooLarge => Err(Fault::Protocol(format!(
+                "{} is larger than the limit of {MAX_UPDATE_BYTES} bytes",
+                self.channel()
+            ))),
             Step::Forged => Err(Fault::Forged(self.channel().clone())),
         }
     }

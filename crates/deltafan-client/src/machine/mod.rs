@@ -10,6 +10,7 @@
 //! | [`MessageRunner`] | which message runs next, when it is tried again, and when a version is acked |
 //! | [`Reaction`] | what a relay's error means for the connection |
 //! | [`Route`] | which relay and transport to try next, and after what pause |
+//! | `Safety` | when a pull on the side of a stream is worth its bytes |
 
 mod applied;
 mod backoff;
@@ -18,6 +19,7 @@ mod messages;
 pub mod poll;
 mod reaction;
 mod route;
+mod safety;
 
 pub use applied::{Applied, Checkpoint};
 pub use backoff::Backoff;
@@ -25,3 +27,4 @@ pub use follower::{Follower, Outcome, Transfer};
 pub use messages::{MessageRunner, Next, Progress};
 pub use reaction::Reaction;
 pub use route::Route;
+pub(crate) use safety::Safety;

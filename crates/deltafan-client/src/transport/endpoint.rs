@@ -27,7 +27,9 @@ impl Relays {
         if urls.is_empty() || config.transports.is_empty() {
             return Err(Error::Config("a client needs at least one relay and one transport".into()));
         }
-        let mut http = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
+        // Heartbeats find a dead connection, and the kernel's probes would cost a quiet one more than they do.
+        let mut http =
+            reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).tcp_keepalive(None);
         if let Some(path) = &config.ca_file {
             let unusable = |cause: String| Error::Config(format!("cannot use {}: {cause}", path.display()));
             let pem = std::fs::read(path).map_err(|error| unusable(error.to_string()))?;
@@ -62,6 +64,7 @@ impl Relays {
             identity: config.edge.clone().map(|edge| (edge, config.labels.clone())),
             connect_timeout: config.connect_timeout,
             silence_timeout: config.silence_timeout,
+            heartbeat: config.heartbeat,
         }
     }
 }
@@ -95,6 +98,7 @@ pub(crate) struct Endpoint {
     identity: Option<(EdgeId, Labels)>,
     pub(crate) connect_timeout: Duration,
     pub(super) silence_timeout: Duration,
+    pub(super) heartbeat: Option<Duration>,
 }
 
 impl Endpoint {
@@ -141,9 +145,15 @@ impl Endpoint {
         self.request(Method::POST, &format!("channels/{channel}/acks"))
     }
 
+    /// A request that brings updates.
+    pub(super) fn listen(&self, path: &str) -> RequestBuilder {
+        let request = self.request(Method::GET, path).query(&[("packs", true)]);
+        request.query(&[("heartbeat", self.heartbeat.map(|heartbeat| heartbeat.as_secs()))])
+    }
+
     /// A request for a channel's `events` or `updates`.
     pub(super) fn follow(&self, resource: &str, from: &Subscribe) -> RequestBuilder {
-        self.request(Method::GET, &format!("channels/{}/{resource}", from.channel))
+        self.listen(&format!("channels/{}/{resource}", from.channel))
             .query(&[("since", from.version)])
             .query(&[("digest", from.digest)])
             .query(&[("sig", from.sig)])

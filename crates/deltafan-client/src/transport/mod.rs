@@ -4,6 +4,7 @@ mod endpoint;
 mod http;
 mod pull;
 mod sse;
+mod vigil;
 mod websocket;
 
 use std::time::Duration;
@@ -23,6 +24,8 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) enum Incoming {
     /// A sign of life, and nothing more.
     Heartbeat,
+    /// An update has begun to arrive, and more of it follows.
+    Part,
     Update(Update),
     /// Anything but an update.
     Message(ToEdge),
@@ -93,19 +96,19 @@ impl Inbox {
         let _ = self.0.send(incoming).await;
     }
 
-    async fn deliver_json(&self, json: &[u8], assembler: &mut Assembler) -> Result<(), Fault> {
-        self.deliver(decode(json, assembler)?).await;
+    async fn deliver_message(&self, message: &[u8], assembler: &mut Assembler) -> Result<(), Fault> {
+        self.deliver(decode(message, assembler)?).await;
         Ok(())
     }
 }
 
 /// Each stream has its own `assembler`, so the parts of an update that was cut off die with it.
-fn decode(json: &[u8], assembler: &mut Assembler) -> Result<Incoming, Fault> {
+fn decode(message: &[u8], assembler: &mut Assembler) -> Result<Incoming, Fault> {
     let broken = |cause: String| Fault::Protocol(format!("the relay sent a broken message: {cause}"));
-    match serde_json::from_slice(json).map_err(|error| broken(error.to_string()))? {
+    match ToEdge::parse(message).map_err(|error| broken(error.to_string()))? {
         ToEdge::Update(part) => {
             let update = assembler.push(part).map_err(|error| broken(error.to_string()))?;
-            Ok(update.map_or(Incoming::Heartbeat, Incoming::Update))
+            Ok(update.map_or(Incoming::Part, Incoming::Update))
         }
         message => Ok(Incoming::Message(message)),
     }

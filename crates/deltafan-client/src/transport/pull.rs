@@ -1,6 +1,7 @@
 //! Pull and long poll.
 
 use deltafan_core::ChannelName;
+use deltafan_core::limits::MAX_UPDATE_BYTES;
 use deltafan_core::protocol::{Assembler, Subscribe, ToEdge, code};
 use reqwest::{Response, StatusCode};
 use tokio::time::{Instant, sleep, timeout};
@@ -11,8 +12,6 @@ use crate::Fault;
 use crate::machine::poll::{self, Ending};
 
 const STALE_HEADER: &str = "deltafan-stale";
-/// A channel of the default largest size, in base64, with room to spare.
-const MAX_BODY_BYTES: usize = i32::MAX as usize;
 
 /// A pull that does not wait, up to the end of its headers.
 pub(super) async fn start(endpoint: &Endpoint, from: &Subscribe) -> Result<Response, Fault> {
@@ -89,7 +88,9 @@ async fn deliver(
 
 async fn read(endpoint: &Endpoint, channel: &ChannelName, response: Response) -> Result<Incoming, Fault> {
     match response.status() {
-        StatusCode::OK => decode(&endpoint.body(response, MAX_BODY_BYTES).await?, &mut Assembler::default()),
+        StatusCode::OK => {
+            decode(&endpoint.body(response, MAX_UPDATE_BYTES).await?, &mut Assembler::default())
+        }
         StatusCode::NOT_MODIFIED => Ok(Incoming::Heartbeat),
         _ => about_channel(channel, endpoint.refusal(response).await),
     }

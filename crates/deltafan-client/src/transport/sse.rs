@@ -7,11 +7,11 @@ use deltafan_core::limits::MAX_PART_BYTES;
 use deltafan_core::protocol::Assembler;
 use futures_util::{StreamExt, TryStreamExt};
 use reqwest::{Response, StatusCode};
-use tokio::time::timeout;
 use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::io::StreamReader;
 
 use super::http::about_channel;
+use super::vigil::Vigil;
 use super::{Endpoint, Inbox, Incoming, closed_by_relay};
 use crate::Fault;
 
@@ -29,19 +29,17 @@ pub(super) async fn read(
     }
     let bytes =
         StreamReader::new(response.bytes_stream().map_err(|error| io::Error::other(Fault::from(error))));
-    let mut lines = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
+    let mut vigil = Vigil::new(&endpoint);
+    let mut lines = FramedRead::new(vigil.over(bytes), LinesCodec::new_with_max_length(MAX_LINE_BYTES));
     let mut assembler = Assembler::default();
-    // A proxy that buffers the stream lets the headers through and nothing else.
-    let mut patience = endpoint.connect_timeout;
-    while let Some(line) = timeout(patience, lines.next()).await? {
+    while let Some(line) = vigil.wait(lines.next()).await? {
         let line = line.map_err(|error| Fault::Network(error.to_string()))?;
         // A message is one line of JSON. The client resumes by its own position, and needs no ids.
         if let Some(json) = line.strip_prefix("data:") {
-            inbox.deliver_json(json.as_bytes(), &mut assembler).await?;
+            inbox.deliver_message(json.as_bytes(), &mut assembler).await?;
         } else if line.starts_with(':') {
             inbox.deliver(Incoming::Heartbeat).await;
         }
-        patience = endpoint.silence_timeout;
     }
     Err(closed_by_relay())
 }

@@ -1,33 +1,39 @@
 //! The WebSocket transport. The handshake goes through the HTTP client, for its TLS and proxies.
 
+use std::pin::pin;
+
 use deltafan_core::limits::MAX_PART_BYTES;
 use deltafan_core::protocol::{Assembler, FromEdge};
-use futures_util::stream::{SplitSink, SplitStream};
-use futures_util::{SinkExt, StreamExt};
+use futures_util::{Sink, SinkExt, Stream, StreamExt};
 use reqwest::header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
-use reqwest::{Method, StatusCode, Upgraded};
+use reqwest::{StatusCode, Upgraded};
 use tokio::sync::mpsc;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{self, Message};
 
+use super::vigil::Vigil;
 use super::{Endpoint, Inbox, Incoming, Outgoing, closed_by_relay};
 use crate::Fault;
 
 const READ_BUFFER_BYTES: usize = 16 * 1024;
-
-type Socket = WebSocketStream<Upgraded>;
 
 pub(super) async fn run(
     endpoint: Endpoint,
     outbox: mpsc::Receiver<Outgoing>,
     inbox: Inbox,
 ) -> Result<(), Fault> {
-    let (sink, stream) = timeout(endpoint.connect_timeout, connect(&endpoint)).await??.split();
-    let reading = read(&endpoint, stream, inbox);
-    tokio::pin!(reading);
+    let (socket, vigil) =
+        (timeout(endpoint.connect_timeout, connect(&endpoint)).await??, Vigil::new(&endpoint));
+    let config = WebSocketConfig::default()
+        .read_buffer_size(READ_BUFFER_BYTES)
+        .max_frame_size(Some(MAX_PART_BYTES))
+        .max_message_size(Some(MAX_PART_BYTES));
+    let (sink, stream) =
+        WebSocketStream::from_raw_socket(vigil.over(socket), Role::Client, Some(config)).await.split();
+    let mut reading = pin!(read(vigil, stream, inbox));
     tokio::select! {
         result = &mut reading => result,
         // The relay's last message or close frame explains the end better than a failed write does.
@@ -35,9 +41,9 @@ pub(super) async fn run(
     }
 }
 
-async fn connect(endpoint: &Endpoint) -> Result<Socket, Fault> {
+async fn connect(endpoint: &Endpoint) -> Result<Upgraded, Fault> {
     let request = endpoint
-        .request(Method::GET, "ws")
+        .listen("ws")
         .header(CONNECTION, "Upgrade")
         .header(UPGRADE, "websocket")
         .header(SEC_WEBSOCKET_VERSION, "13")
@@ -46,43 +52,50 @@ async fn connect(endpoint: &Endpoint) -> Result<Socket, Fault> {
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         return Err(endpoint.refusal(response).await);
     }
-    let config = WebSocketConfig::default()
-        .read_buffer_size(READ_BUFFER_BYTES)
-        .max_frame_size(Some(MAX_PART_BYTES))
-        .max_message_size(Some(MAX_PART_BYTES));
-    Ok(WebSocketStream::from_raw_socket(response.upgrade().await?, Role::Client, Some(config)).await)
+    Ok(response.upgrade().await?)
 }
 
-async fn read(endpoint: &Endpoint, mut stream: SplitStream<Socket>, inbox: Inbox) -> Result<(), Fault> {
+async fn read(
+    mut vigil: Vigil,
+    mut stream: impl Stream<Item = Result<Message, tungstenite::Error>> + Unpin,
+    inbox: Inbox,
+) -> Result<(), Fault> {
     let mut assembler = Assembler::default();
-    let mut patience = endpoint.connect_timeout;
     loop {
-        match timeout(patience, stream.next()).await?.transpose().map_err(broke)? {
-            Some(Message::Text(json)) => inbox.deliver_json(json.as_bytes(), &mut assembler).await?,
+        match vigil.wait(stream.next()).await?.transpose().map_err(broke)? {
+            Some(message @ (Message::Text(_) | Message::Binary(_))) => {
+                inbox.deliver_message(&message.into_data(), &mut assembler).await?
+            }
             Some(Message::Close(Some(close))) => {
                 return Err(Fault::Network(format!("the relay closed the connection: {close}")));
             }
             Some(Message::Close(None)) | None => return Err(closed_by_relay()),
             Some(_) => inbox.deliver(Incoming::Heartbeat).await,
         }
-        patience = endpoint.silence_timeout;
     }
 }
 
 async fn write(
     endpoint: &Endpoint,
-    mut sink: SplitSink<Socket, Message>,
+    mut sink: impl Sink<Message, Error = tungstenite::Error> + Unpin,
     mut outbox: mpsc::Receiver<Outgoing>,
 ) -> Result<(), tungstenite::Error> {
+    let pause = endpoint.heartbeat.unwrap_or(endpoint.silence_timeout / 2);
     // The first ping gets a reply even from a relay that is still fetching the channels.
-    let mut message = FromEdge::Ping;
+    let (mut message, mut ping_due) = (FromEdge::Ping, pin!(sleep(pause)));
     loop {
         sink.send(Message::text(message.to_json())).await?;
-        message = match timeout(endpoint.silence_timeout / 2, outbox.recv()).await {
-            Ok(Some(Outgoing::Message(message))) => message,
-            Ok(Some(Outgoing::Poll(from))) => FromEdge::Subscribe(from),
-            Ok(None) => return sink.close().await,
-            Err(_quiet) => FromEdge::Ping,
+        message = tokio::select! {
+            // A busy stream pings too, since only a pong shows that none of its channels lost an update.
+            () = &mut ping_due => {
+                ping_due.set(sleep(pause));
+                FromEdge::Ping
+            }
+            outgoing = outbox.recv() => match outgoing {
+                Some(Outgoing::Message(message)) => message,
+                Some(Outgoing::Poll(from)) => FromEdge::Subscribe(from),
+                None => return sink.close().await,
+            },
         };
     }
 }

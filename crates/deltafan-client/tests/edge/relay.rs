@@ -104,6 +104,10 @@ impl Socket {
         self.stream.send(Message::text(message.to_string())).await.unwrap();
     }
 
+    pub(crate) async fn say_binary(&mut self, message: Vec<u8>) {
+        self.stream.send(Message::binary(message)).await.unwrap();
+    }
+
     /// The next message that is not a ping.
     pub(crate) async fn hear(&mut self) -> Value {
         loop {

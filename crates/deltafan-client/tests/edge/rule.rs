@@ -99,7 +99,7 @@ async fn safety_pull_finds_what_the_stream_lost() {
     socket.hear().await;
 
     let request = relay.answer(&snapshot(2, &content(&[("a", "2")]))).await;
-    assert_eq!(request, "GET /v1/channels/conf/updates?since=0 HTTP/1.1");
+    assert_eq!(request, "GET /v1/channels/conf/updates?packs=true&since=0 HTTP/1.1");
     let update = soon(subscription.next()).await.unwrap();
     subscription.ack(&update).await.unwrap();
     assert_eq!(socket.hear_briefly().await, "ack 2");
@@ -158,4 +158,34 @@ async fn channel_that_is_unavailable_does_not_disconnect_the_others() {
     socket.say(json!({"type": "error", "channel": "other", "code": "unavailable"})).await;
     socket.say(empty_version(2, false)).await;
     assert_eq!(soon(subscription.next()).await.unwrap().version.get(), 2);
+}
+
+#[tokio::test]
+async fn patch_of_a_wrong_or_missing_value_changes_nothing_and_brings_a_snapshot() {
+    let (text, other) = ("rule 1\n".repeat(99), "rule 2\n".repeat(99));
+    let (base, target) = (content(&[("a", &text)]), content(&[("a", &format!("{text}more"))]));
+    let deltafan_core::Changes::Packed(pack) = deltafan_core::Changes::packed(&base, &target) else {
+        panic!()
+    };
+    let mut header = update((1, &base), (2, &target));
+    header.as_object_mut().unwrap().remove("changes");
+    header["pack_bytes"] = pack.len().into();
+    let packed = [format!("{header}\n").as_bytes(), &pack].concat();
+
+    for held in [base.clone(), content(&[("a", &other)]), content(&[("b", &text)])] {
+        let (relay, config) = Relay::start().await;
+        let client = Client::start(config).unwrap();
+        let mut subscription = client.subscribe(channel()).unwrap();
+        let mut socket = relay.websocket().await;
+        socket.hear().await;
+        socket.say(snapshot(1, &held)).await;
+        soon(subscription.next()).await.unwrap();
+
+        socket.say_binary(packed.clone()).await;
+        if held != base {
+            assert_eq!(socket.hear().await["snapshot"], true);
+            socket.say(snapshot(2, &target)).await;
+        }
+        assert_eq!(soon(subscription.next()).await.unwrap().content, target);
+    }
 }

@@ -58,6 +58,15 @@ pub struct Subscribe {
     pub withdraw: bool,
 }
 
+impl Subscribe {
+    /// A patch tells of its base, which may be a version that this subscriber was never to see. So it must
+    /// show with the digest that it holds that version.
+    pub fn check_for_packs(&self) -> Result<(), &'static str> {
+        let is_shown = self.version.is_zero() || self.digest.is_some();
+        if is_shown { Ok(()) } else { Err("with packs, a version needs its digest") }
+    }
+}
+
 /// An edge's ack or nack of a version.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {

@@ -5,7 +5,7 @@ mod parts;
 mod to_edge;
 
 pub use from_edge::{Answer, FromEdge, Subscribe};
-pub use parts::{Assembler, BrokenParts, Part, write_parts};
+pub use parts::{Assembler, BrokenParts, Part, write_binary_parts, write_parts};
 pub use to_edge::{ToEdge, Update, code};
 
 fn is_false(flag: &bool) -> bool {

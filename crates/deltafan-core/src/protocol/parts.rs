@@ -1,13 +1,16 @@
 //! Splitting an update into messages of bounded size, and joining them again.
 
+use std::sync::Arc;
+
 use base64::{Engine, engine::general_purpose::STANDARD};
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use super::{Update, is_false};
 use crate::{
-    Change, ChannelName, Digest, Invalid, Key, Signature, Version, change::escaped_len,
-    limits::MAX_PART_BYTES,
+    Change, Changes, ChannelName, Digest, Invalid, Key, Signature, Version,
+    change::escaped_len,
+    limits::{MAX_PART_BYTES, MAX_UPDATE_BYTES},
 };
 
 /// Room for what a transport wraps around a part, such as an SSE event's id.
@@ -16,6 +19,8 @@ const LAST_ENDING: &[u8] = b"]}";
 const MORE_ENDING: &[u8] = b"],\"more\":true}";
 /// A piece's punctuation and field names, generously.
 const PIECE_SYNTAX_BYTES: usize = 48;
+/// What a part has of a pack. The rest is room for the header.
+const PACK_STRETCH_BYTES: usize = MAX_PART_BYTES - 2048;
 /// A value is not split to fill less room than this.
 const SMALLEST_SPLIT_BYTES: usize = 1024;
 
@@ -34,7 +39,32 @@ pub struct Part {
     /// Another part follows.
     #[serde(default)]
     pub more: bool,
+    #[serde(default)]
     changes: Vec<Piece<Key, String>>,
+    /// A stretch of a pack, in base64.
+    pack: Option<String>,
+    /// The size of the stretch of a pack that follows the JSON and a line feed.
+    pack_bytes: Option<usize>,
+    #[serde(skip)]
+    tail: Bytes,
+}
+
+impl Part {
+    /// Takes what followed the JSON.
+    pub(super) fn set_tail(&mut self, tail: &[u8]) {
+        if self.pack_bytes.is_some() {
+            self.tail = Bytes::copy_from_slice(tail.strip_prefix(b"\n").unwrap_or_default());
+        }
+    }
+
+    fn take_pack(&mut self) -> Result<Option<Bytes>, BrokenParts> {
+        match (self.pack.take(), self.pack_bytes) {
+            (None, None) => Ok(None),
+            (Some(text), None) => Ok(Some(STANDARD.decode(text).map_err(|_| BrokenParts::Pack)?.into())),
+            (None, Some(size)) if size == self.tail.len() => Ok(Some(std::mem::take(&mut self.tail))),
+            _ => Err(BrokenParts::Pack),
+        }
+    }
 }
 
 /// A change, or a stretch of its value.
@@ -52,13 +82,40 @@ struct Piece<K, Text> {
 }
 
 /// Calls `emit` with the JSON of each part of `update`, and whether it is the last.
-pub fn write_parts(update: &Update, emit: impl FnMut(&[u8], bool)) {
-    let header = Update { changes: Vec::new(), channel: update.channel.clone(), ..*update };
+pub fn write_parts(update: &Update, mut emit: impl FnMut(&[u8], bool)) {
+    let changes = match &update.changes {
+        Changes::Listed(changes) => changes,
+        Changes::Packed(pack) => {
+            return split_pack(update, pack, PACK_STRETCH_BYTES / 4 * 3, |header, stretch, last| {
+                emit(format!("{header},\"pack\":\"{}\"}}", STANDARD.encode(stretch)).as_bytes(), last);
+            });
+        }
+    };
+    let header = Update { changes: Changes::default(), channel: update.channel.clone(), ..*update };
     let mut json = serde_json::to_vec(&header).expect("an update is plain JSON");
     json.truncate(json.len() - LAST_ENDING.len());
     let mut writer = PartWriter { header_bytes: json.len(), json, emit };
-    update.changes.iter().for_each(|change| writer.write(change));
+    changes.iter().for_each(|change| writer.write(change));
     writer.finish_part(true);
+}
+
+/// As [`write_parts`], with the raw bytes of the update's `pack` after each part's JSON. If `whole`, there is one part.
+pub fn write_binary_parts(update: &Update, pack: &[u8], whole: bool, mut emit: impl FnMut(Vec<u8>)) {
+    split_pack(update, pack, if whole { usize::MAX } else { PACK_STRETCH_BYTES }, |header, stretch, _| {
+        emit([format!("{header},\"pack_bytes\":{}}}\n", stretch.len()).as_bytes(), stretch].concat());
+    });
+}
+
+/// Calls `emit` with each part's JSON, which lacks its closing brace, with its stretch, and whether it is the last.
+fn split_pack(update: &Update, pack: &[u8], stretch_bytes: usize, mut emit: impl FnMut(&str, &[u8], bool)) {
+    let mut header = serde_json::to_string(update).expect("an update is plain JSON");
+    header.pop();
+    let (mut stretches, with_more) =
+        (pack.chunks(stretch_bytes).peekable(), format!("{header},\"more\":true"));
+    while let Some(stretch) = stretches.next() {
+        let last = stretches.peek().is_none();
+        emit(if last { &header } else { &with_more }, stretch, last);
+    }
 }
 
 struct PartWriter<Emit> {
@@ -144,6 +201,8 @@ pub enum BrokenParts {
     StrayAppend,
     #[error("an update is larger than the limit of {0} bytes")]
     TooLarge(usize),
+    #[error("a part's stretch of a pack is damaged, or stands beside listed changes")]
+    Pack,
     #[error(transparent)]
     Change(#[from] Invalid),
 }
@@ -156,9 +215,8 @@ pub struct Assembler {
 }
 
 impl Default for Assembler {
-    /// Has room for a channel of the default largest size, twice over.
     fn default() -> Self {
-        Self::new(2 << 30)
+        Self::new(MAX_UPDATE_BYTES)
     }
 }
 
@@ -169,24 +227,38 @@ impl Assembler {
     }
 
     /// Takes the next part, and gives the update once it is whole.
-    pub fn push(&mut self, part: Part) -> Result<Option<Update>, BrokenParts> {
-        let Part { channel, from, version, digest, sig, deleted, empty_sig, more, changes: pieces } = part;
+    pub fn push(&mut self, mut part: Part) -> Result<Option<Update>, BrokenParts> {
+        let (earlier, stretch) = (self.unfinished.take(), part.take_pack()?);
+        let Part { channel, from, version, digest, sig, deleted, empty_sig, more, changes: pieces, .. } =
+            part;
         let mut update =
-            Update { channel, from, version, digest, sig, deleted, empty_sig, changes: Vec::new() };
-        let (mut changes, mut size_bytes) = (Vec::new(), 0);
-        if let Some((mut earlier, earlier_bytes)) = self.unfinished.take() {
+            Update { channel, from, version, digest, sig, deleted, empty_sig, changes: Changes::default() };
+        let (mut changes, mut size_bytes) =
+            (stretch.as_ref().map_or_else(Changes::default, |_| Changes::Packed(Bytes::new())), 0);
+        if let Some((mut earlier, earlier_bytes)) = earlier {
             (changes, size_bytes) = (std::mem::take(&mut earlier.changes), earlier_bytes);
             if earlier != update {
                 return Err(BrokenParts::Interrupted);
             }
         }
-        for Piece { key, value, base64, deleted, append } in pieces {
-            let change = Change::from_json_fields(key, value, base64, deleted)?;
-            size_bytes += change.size_bytes();
-            if size_bytes > self.max_bytes {
-                return Err(BrokenParts::TooLarge(self.max_bytes));
+        let mut count = |bytes| {
+            size_bytes += bytes;
+            if size_bytes > self.max_bytes { Err(BrokenParts::TooLarge(self.max_bytes)) } else { Ok(()) }
+        };
+        match (&mut changes, stretch) {
+            (Changes::Packed(pack), Some(stretch)) if pieces.is_empty() => {
+                count(stretch.len())?;
+                extend(pack, stretch);
             }
-            if append { continue_value(changes.last_mut(), change)? } else { changes.push(change) }
+            (Changes::Listed(changes), None) => {
+                let changes = Arc::make_mut(changes);
+                for Piece { key, value, base64, deleted, append } in pieces {
+                    let change = Change::from_json_fields(key, value, base64, deleted)?;
+                    count(change.size_bytes())?;
+                    if append { continue_value(changes.last_mut(), change)? } else { changes.push(change) }
+                }
+            }
+            _ => return Err(BrokenParts::Pack),
         }
         update.changes = changes;
         if more {
@@ -200,9 +272,16 @@ impl Assembler {
 fn continue_value(start: Option<&mut Change>, rest: Change) -> Result<(), BrokenParts> {
     let start = start.filter(|start| start.key == rest.key).and_then(|start| start.value.as_mut());
     let (Some(start), Some(rest)) = (start, rest.value) else { return Err(BrokenParts::StrayAppend) };
-    // The value has no other owner yet, so it grows in place.
+    extend(start, rest);
+    Ok(())
+}
+
+fn extend(start: &mut Bytes, rest: Bytes) {
+    if start.is_empty() {
+        return *start = rest;
+    }
+    // The bytes have no other owner yet, so they grow in place.
     let mut joined = BytesMut::from(std::mem::take(start));
     joined.extend_from_slice(&rest);
     *start = joined.freeze();
-    Ok(())
 }

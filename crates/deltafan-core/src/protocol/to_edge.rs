@@ -1,24 +1,21 @@
 //! The messages that a relay sends to an edge.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Part, is_false};
-use crate::{Change, ChannelName, Digest, Position, Signature, Version};
+use crate::{Changes, ChannelName, Digest, Position, Signature, Version};
 
 /// A message to an edge.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
+#[expect(clippy::large_enum_variant, reason = "nearly every message is an update, and none is kept")]
 pub enum ToEdge {
     /// An update or a part of one; an [`Assembler`](super::Assembler) makes it whole. A relay writes
     /// these with [`write_parts`](super::write_parts).
     #[serde(skip_serializing)]
     Update(Part),
     /// The subscription has nothing to catch up on.
-    Current {
-        channel: ChannelName,
-        version: Version,
-        digest: Digest,
-    },
+    Current { channel: ChannelName, version: Version, digest: Digest },
     Error {
         /// `None` if it concerns the whole connection.
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -29,14 +26,28 @@ pub enum ToEdge {
         message: String,
     },
     /// Asks the edge to re-read and report what it has applied.
-    Audit {
-        channel: ChannelName,
-        id: u64,
+    Audit { channel: ChannelName, id: u64 },
+    Pong {
+        /// The [sum](Version::sum) of the versions that the relay takes the edge to hold, one for each subscription.
+        /// A relay of release 0.1 gives none.
+        #[serde(default)]
+        versions: Option<Version>,
     },
-    Pong,
     /// A type from a later release.
     #[serde(other)]
     Unknown,
+}
+
+impl ToEdge {
+    /// Reads a message of any transport: JSON, which the raw bytes of a pack may follow.
+    pub fn parse(message: &[u8]) -> serde_json::Result<Self> {
+        let mut json = serde_json::Deserializer::from_slice(message).into_iter();
+        let mut parsed = json.next().unwrap_or_else(|| serde_json::from_slice(message))?;
+        if let Self::Update(part) = &mut parsed {
+            part.set_tail(&message[json.byte_offset()..]);
+        }
+        Ok(parsed)
+    }
 }
 
 /// The net difference between two versions, whole. It serializes as the response to a pull.
@@ -55,7 +66,17 @@ pub struct Update {
     /// The center's signature of `deleted`. Only a version without keys has one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub empty_sig: Option<Signature>,
-    pub changes: Vec<Change>,
+    /// A pack is no JSON, and is left out.
+    #[serde(serialize_with = "serialize_listed", skip_serializing_if = "is_packed")]
+    pub changes: Changes,
+}
+
+fn serialize_listed<S: Serializer>(changes: &Changes, serializer: S) -> Result<S::Ok, S::Error> {
+    changes.listed().serialize(serializer)
+}
+
+fn is_packed(changes: &Changes) -> bool {
+    changes.listed().is_none()
 }
 
 impl Update {

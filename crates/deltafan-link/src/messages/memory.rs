@@ -3,7 +3,7 @@
 //! Keys, values and names that a message shares with its sender's state are not counted, since dropping the
 //! message would not free them. The lists that point to them are.
 
-use deltafan_core::Change;
+use deltafan_core::Changes;
 
 use super::{ChannelReport, Down, LookupOutcome, Renewal, Slots, Up};
 
@@ -24,12 +24,12 @@ impl Down {
     pub fn owned_bytes(&self) -> usize {
         match self {
             Self::Transfer(transfer) => {
-                let candidate = transfer.candidate.as_ref().map(|next| size_of_val(next.changes.as_slice()));
-                size_of_val(transfer.changes.as_slice()) + candidate.unwrap_or(0)
+                let candidate = transfer.candidate.as_ref().map(|next| list_bytes(&next.changes));
+                list_bytes(&transfer.changes) + candidate.unwrap_or(0)
             }
             // An old version is rebuilt from the store for each lookup, so its values are not shared.
             Self::LookedUp { outcome: LookupOutcome::Found { changes, .. }, .. } => {
-                size_of_val(changes.as_slice()) + changes.iter().map(Change::size_bytes).sum::<usize>()
+                changes.listed().map_or(0, size_of_val) + changes.size_bytes()
             }
             Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),
             Self::Decline { reason, .. } => reason.len(),
@@ -51,6 +51,10 @@ impl Down {
             | Self::Renewed { .. } => 0,
         }
     }
+}
+
+fn list_bytes(changes: &Changes) -> usize {
+    changes.listed().map_or(changes.size_bytes(), size_of_val)
 }
 
 fn report_bytes(report: &ChannelReport) -> usize {

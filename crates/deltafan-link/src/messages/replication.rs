@@ -1,6 +1,6 @@
 //! Messages that keep a relay's copy of a channel equal to the center's.
 
-use deltafan_core::{Admission, Change, ChannelName, Position, SignedPosition, TokenId, Version};
+use deltafan_core::{Admission, Changes, ChannelName, Position, SignedPosition, TokenId, Version};
 use serde::{Deserialize, Serialize};
 
 use super::is_default;
@@ -33,7 +33,7 @@ pub struct Transfer {
     /// What everyone may have. `None` where nothing is published yet.
     pub stable: Option<SignedPosition>,
     /// From `from` to `stable`.
-    pub changes: Vec<Change>,
+    pub changes: Changes,
     /// The version that is rolling out.
     #[serde(default, skip_serializing_if = "is_default")]
     pub candidate: Option<Candidate>,
@@ -52,7 +52,7 @@ pub struct Transfer {
 pub struct Candidate {
     pub position: SignedPosition,
     /// From the stable version. Ignored, so best left empty, if the relay holds this candidate.
-    pub changes: Vec<Change>,
+    pub changes: Changes,
     pub admission: Admission,
 }
 
@@ -73,7 +73,7 @@ pub struct Lookup {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LookupOutcome {
     /// The version's position, and the changes that turn the content of `base` back into it.
-    Found { position: Position, changes: Vec<Change> },
+    Found { position: Position, changes: Changes },
     /// Nothing is wrong, but there is no content to give: history no longer reaches, the edge is
     /// ahead of the relay, or a recovery has left that position behind.
     Gone,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{Signature, UpdateKey, Version, protocol::Update};
+use deltafan_core::{Changes, Content, Signature, UpdateKey, Version, protocol::Update};
 
 use super::notice::{EdgeError, Notice};
 use crate::replication::Edition;
@@ -20,9 +20,9 @@ impl Delivery {
     pub fn ends_pull(&self) -> bool {
         let Self::Notice(notice) = self else { return true };
         match **notice {
-            Notice::Current(..) | Notice::Pong | Notice::Error(_, EdgeError::Stale | EdgeError::Deleted) => {
-                false
-            }
+            Notice::Current(..)
+            | Notice::Pong(_)
+            | Notice::Error(_, EdgeError::Stale | EdgeError::Deleted) => false,
             Notice::Audit(..) | Notice::Error(..) => true,
         }
     }
@@ -76,9 +76,14 @@ impl Difference {
         }
     }
 
-    /// Works the update out.
+    /// Works the update out, with its changes listed.
     pub fn to_update(&self) -> Update {
-        let to = &self.to;
+        self.to_update_with(|old, new| old.diff(new).into())
+    }
+
+    /// Works the update out, with the changes that `between` finds from one content to the other.
+    pub fn to_update_with(&self, between: impl FnOnce(&Content, &Content) -> Changes) -> Update {
+        let (to, from) = (&self.to, self.from.as_ref().map(|from| from.content.clone()).unwrap_or_default());
         Update {
             channel: to.channel.clone(),
             from: self.from_version(),
@@ -87,10 +92,7 @@ impl Difference {
             sig: self.sig,
             deleted: to.deleted,
             empty_sig: self.empty_sig(),
-            changes: self
-                .from
-                .as_ref()
-                .map_or_else(|| to.content.snapshot(), |from| from.content.diff(&to.content)),
+            changes: between(&from, &to.content),
         }
     }
 }

@@ -27,7 +27,7 @@ use std::{
 
 use context::{Context, Link};
 pub use delivery::{Delivery, Difference};
-use deltafan_core::{EdgeId, Labels, Region, TokenId, UpdateKey};
+use deltafan_core::{EdgeId, Labels, Region, TokenId, UpdateKey, Version};
 use deltafan_link::Up;
 pub use notice::{EdgeError, Notice};
 use slab::Slab;
@@ -153,9 +153,12 @@ impl Shard {
             }
         }
         let notices = self.notices.get_mut(&id)?;
-        let notice = notices.pop_front();
+        let mut notice = notices.pop_front();
         if notices.is_empty() {
             self.notices.remove(&id);
+        }
+        if let Some(Notice::Pong(versions)) = &mut notice {
+            *versions = Version::sum(subscriber.subscriptions.iter().map(Subscription::version));
         }
         notice.map(Delivery::from)
     }

@@ -15,7 +15,8 @@ pub enum Notice {
     Current(ChannelName, Position),
     /// Asks the edge what it has applied, for the audit with this id.
     Audit(ChannelName, u64),
-    Pong,
+    /// Has the sum of the versions that the subscriber holds, once it is delivered.
+    Pong(Version),
     /// Without a channel, the error concerns the whole connection.
     Error(Option<ChannelName>, EdgeError),
 }
@@ -32,7 +33,7 @@ impl Notice {
                 ToEdge::Current { channel, version, digest }
             }
             Self::Audit(channel, id) => ToEdge::Audit { channel, id },
-            Self::Pong => ToEdge::Pong,
+            Self::Pong(versions) => ToEdge::Pong { versions: Some(versions) },
             Self::Error(channel, error) => {
                 ToEdge::Error { channel, code: error.code().to_owned(), message: error.to_string() }
             }

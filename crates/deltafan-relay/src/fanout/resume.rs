@@ -81,9 +81,10 @@ impl ResumePoint {
         let ahead = version > served;
         let by_edition = |edition: &Arc<Edition>| match digest {
             Some(digest) if digest != edition.position().digest => None,
-            _ if !snapshot => Some(Placement::Holds(Arc::clone(edition))),
-            _ if ahead => Some(Placement::Ahead { genuine: true }),
-            _ => Some(Placement::HoldsNothingUsable),
+            // A subscriber that only names the candidate must not be told its digest.
+            _ if ahead && (snapshot || digest.is_none()) => Some(Placement::Ahead { genuine: true }),
+            _ if snapshot => Some(Placement::HoldsNothingUsable),
+            _ => Some(Placement::Holds(Arc::clone(edition))),
         };
         let known = view.find(version);
         if let Some(placement) = known.and_then(by_edition) {

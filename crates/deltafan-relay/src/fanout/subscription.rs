@@ -72,6 +72,14 @@ impl Subscription {
         }
     }
 
+    /// The version that the subscriber came with, or was last sent.
+    pub(super) fn version(&self) -> Version {
+        match &self.holding {
+            Holding::Unplaced(resume) => resume.subscribe.version,
+            Holding::Placed(held) => held.as_ref().map_or(Version::ZERO, |held| held.version()),
+        }
+    }
+
     /// The next thing to send, which counts as sent.
     pub(super) fn next(&mut self, who: &Identity, context: &mut Context, now: Instant) -> Option<Delivery> {
         if matches!(self.holding, Holding::Unplaced(_))

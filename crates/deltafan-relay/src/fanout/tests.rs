@@ -151,9 +151,13 @@ fn only_an_admitted_edge_is_sent_the_candidate() {
         bench.subscribe(observer, SubscriberKind::Stream, channel(), 5),
     ];
     let admission = Admission { labels: vec!["name=canary".parse().unwrap()], ..Admission::default() };
-    let candidate = Some(Candidate { position: signed(6, 6), changes: changes(6), admission });
+    let candidate = Some(Candidate { position: signed(6, 6), changes: changes(6).into(), admission });
     bench.tell(ShardEvent::View(after(&view(5), Transfer { candidate, ..transfer(5, 5) }).unwrap()));
     assert_eq!(ids.map(|id| bench.sent(id)), ["5->6", "current 5", "current 5"]);
+
+    // Nor is its digest told to one that claims to hold it.
+    let pretender = bench.stream("pretender", 6);
+    assert_eq!(bench.sent(pretender), "ahead");
 }
 
 #[test]

@@ -23,6 +23,7 @@ use super::{
 };
 use crate::{
     fanout::{Delivery, Identity, Notice},
+    wire::Format,
     worker::{Command, Inbox, Pull},
 };
 
@@ -52,6 +53,8 @@ pub(super) async fn respond(
     }
     // Boxed, so that the many polls that end above do not pay for the room that these need.
     Box::pin(async {
+        let plain = || Format::Body(reply::compression(&request.headers));
+        let format = if query.takes_packs()? { Format::PackedBody } else { plain() };
         let takes_audits = optional("audits", &query.audits)?.unwrap_or(false) && !wait.is_zero();
         let Some(delivery) = ask_shard(identity, subscribe, acked, takes_audits, wait, front).await? else {
             return Ok(reply::empty(StatusCode::NOT_MODIFIED));
@@ -59,9 +62,7 @@ pub(super) async fn respond(
         // The token may have lapsed during the wait.
         front.shared.verifier.recheck(claims, SystemTime::now())?;
         Ok(match delivery {
-            Delivery::Update(difference) => {
-                reply::update(front, &difference, reply::compression(&request.headers)).await
-            }
+            Delivery::Update(difference) => reply::update(front, &difference, format).await,
             Delivery::Notice(audit) => reply::json(serde_json::json!(audit.to_message())),
         })
     })

@@ -10,7 +10,7 @@ use deltafan_server::{
 use http::request::Parts;
 use serde::Deserialize;
 
-use crate::{fanout::Identity, shared::Shared};
+use crate::{Config, fanout::Identity, shared::Shared};
 
 /// The parameters that any call may have, as text. Unknown ones are ignored, as caches add some.
 #[derive(Debug, Default, Deserialize)]
@@ -38,6 +38,10 @@ pub(super) struct Query<'a> {
     pub(super) acked: Cow<'a, str>,
     #[serde(borrow)]
     pub(super) audits: Cow<'a, str>,
+    #[serde(borrow)]
+    packs: Option<Cow<'a, str>>,
+    #[serde(borrow)]
+    heartbeat: Cow<'a, str>,
 }
 
 impl<'a> Query<'a> {
@@ -76,15 +80,30 @@ impl<'a> Query<'a> {
         Ok(Identity { edge, labels, key: claims.update_key, token, token_is_bound: claims.edge.is_some() })
     }
 
+    pub(super) fn takes_packs(&self) -> Result<bool, HttpError> {
+        switch("packs", self.packs.as_deref())
+    }
+
+    /// The heartbeat that the edge asks for, within the relay's limit. 0 if it is no longer than the relay's own.
+    pub(super) fn heartbeat_seconds(&self, config: &Config) -> Result<u16, HttpError> {
+        let asked =
+            optional::<u64>("heartbeat", &self.heartbeat)?.unwrap_or(0).min(config.max_heartbeat.as_secs());
+        Ok(if asked > config.heartbeat.as_secs() { asked.try_into().unwrap_or(u16::MAX) } else { 0 })
+    }
+
     pub(super) fn subscribe(&self, channel: ChannelName) -> Result<Subscribe, HttpError> {
-        Ok(Subscribe {
+        let subscribe = Subscribe {
             channel,
             version: optional("since", &self.since)?.unwrap_or_default(),
             digest: optional("digest", &self.digest)?,
             sig: optional("sig", &self.sig)?,
             snapshot: switch("snapshot", self.snapshot.as_deref())?,
             withdraw: switch("withdraw", self.withdraw.as_deref())?,
-        })
+        };
+        if self.takes_packs()? {
+            subscribe.check_for_packs().map_err(|cause| HttpError::bad_request("bad_query", cause))?;
+        }
+        Ok(subscribe)
     }
 }
 

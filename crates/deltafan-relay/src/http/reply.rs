@@ -46,11 +46,12 @@ pub(super) fn refusal(error: EdgeError) -> HttpError {
 }
 
 /// One whole update, from bytes that every request for it shares.
-pub(super) async fn update(front: &Front, difference: &Difference, compression: Compression) -> Response {
-    let encoding = front.shared.encodings.of(difference, Format::Body(compression), Instant::now());
+pub(super) async fn update(front: &Front, difference: &Difference, format: Format) -> Response {
+    let encoding = front.shared.encodings.of(difference, format, Instant::now());
     let body = encoding.finished().await.first().cloned().unwrap_or_default();
     front.shared.metrics.updates_sent.inc();
     front.shared.metrics.sent_bytes.inc_by(body.len() as u64);
+    let Format::Body(compression) = format else { return with_body("application/octet-stream", body) };
     let mut response = with_body("application/json", body);
     let headers = response.headers_mut();
     headers.insert(header::VARY, HeaderValue::from_static("accept-encoding"));

@@ -113,10 +113,11 @@ async fn dispatch_edge(
     if let Err(full) = counted {
         return Ok(Outcome::Response(turn_away(&route, full.to_string(), shared)));
     }
+    let wishes = || streams::Wishes::of(&query, &shared.config);
     Ok(match route {
-        EdgeRoute::WebSocket => Outcome::Stream(streams::websocket(request, identity, claims)?),
+        EdgeRoute::WebSocket => Outcome::Stream(streams::websocket(request, wishes()?, identity, claims)?),
         EdgeRoute::Events(channel) => {
-            Outcome::Stream(streams::events(request, query.subscribe(channel)?, identity, claims))
+            Outcome::Stream(streams::events(request, wishes()?, query.subscribe(channel)?, identity, claims))
         }
         EdgeRoute::Updates(channel) => {
             Outcome::Response(pull::respond(request, &query, channel, identity, &claims, front).await?)
@@ -224,6 +225,11 @@ fn render_metrics(request: &Parts, front: &Front) -> Result<Response, HttpError>
     own.ready.set(require_ready(shared).is_ok().into());
     own.center_up.set(shared.linked.get().into());
     own.channels.set(shared.views.len() as i64);
-    own.link_sent_bytes.inc_by(front.link_traffic.sent_bytes().saturating_sub(own.link_sent_bytes.get()));
+    let traffic = &front.link_traffic;
+    for (counter, bytes) in
+        [(&own.link_sent_bytes, traffic.sent_bytes()), (&own.link_received_bytes, traffic.received_bytes())]
+    {
+        counter.inc_by(bytes.saturating_sub(counter.get()));
+    }
     Ok(reply::with_body(metrics::CONTENT_TYPE, metrics::render(&own.registry)))
 }

@@ -8,7 +8,7 @@ use http::{HeaderValue, StatusCode, header, request::Parts};
 use tokio::time::timeout;
 
 use super::{Front, Response, reply};
-use crate::{fanout::Difference, shared::Shared};
+use crate::{fanout::Difference, shared::Shared, wire::Format};
 
 /// How long a request waits for the public channels to reach a relay that has just joined.
 const ARRIVAL_PATIENCE: Duration = Duration::from_secs(2);
@@ -43,7 +43,7 @@ pub(super) async fn respond(
         });
     let mut response = match held {
         Some(_) => reply::empty(StatusCode::NOT_MODIFIED),
-        None => reply::update(front, &difference, compression).await,
+        None => reply::update(front, &difference, Format::Body(compression)).await,
     };
     let headers = response.headers_mut();
     headers.insert(header::ETAG, tag);

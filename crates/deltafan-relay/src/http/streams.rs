@@ -6,15 +6,30 @@ use deltafan_core::protocol::Subscribe;
 use deltafan_server::{HttpError, token::Claims};
 use http::{StatusCode, Version, header, request::Parts};
 
-use super::{Response, reply};
+use super::{Response, query::Query, reply};
 use crate::{
+    Config,
     fanout::Identity,
-    wire::{Framing, sse, websocket},
+    wire::{Framing, Shrinking, deflate, sse, websocket},
     worker::Opening,
 };
 
+/// What a request's query asks of its stream.
+pub(super) struct Wishes {
+    shrinking: Shrinking,
+    heartbeat_seconds: u16,
+}
+
+impl Wishes {
+    pub(super) fn of(query: &Query, config: &Config) -> Result<Self, HttpError> {
+        let shrinking = if query.takes_packs()? { Shrinking::Packs } else { Shrinking::None };
+        Ok(Self { shrinking, heartbeat_seconds: query.heartbeat_seconds(config)? })
+    }
+}
+
 pub(super) fn websocket(
     request: &Parts,
+    wishes: Wishes,
     identity: Identity,
     claims: Arc<Claims>,
 ) -> Result<Box<Opening>, HttpError> {
@@ -26,12 +41,23 @@ pub(super) fn websocket(
         let message = "this path needs a WebSocket handshake; a proxy must pass on Upgrade and Connection";
         return Err(HttpError::new(StatusCode::UPGRADE_REQUIRED, "upgrade_required", message));
     };
-    let head = websocket::head(key.as_bytes());
-    Ok(Box::new(Opening { identity, claims, framing: Framing::WebSocket, head, subscribe: None }))
+    // A pack is compressed already.
+    let offers = reply::list(&request.headers, header::SEC_WEBSOCKET_EXTENSIONS);
+    let deflate = offers.filter(|_| wishes.shrinking == Shrinking::None).find_map(deflate::accept);
+    Ok(Box::new(Opening {
+        identity,
+        claims,
+        framing: Framing::WebSocket,
+        shrinking: deflate.map_or(wishes.shrinking, |_| Shrinking::Deflate),
+        heartbeat_seconds: wishes.heartbeat_seconds,
+        head: websocket::head(key.as_bytes(), deflate),
+        subscribe: None,
+    }))
 }
 
 pub(super) fn events(
     request: &Parts,
+    Wishes { shrinking, heartbeat_seconds }: Wishes,
     asked: Subscribe,
     identity: Identity,
     claims: Arc<Claims>,
@@ -44,7 +70,15 @@ pub(super) fn events(
     };
     let chunked = request.version == Version::HTTP_11;
     let (framing, head) = (Framing::Sse { chunked }, sse::head(chunked));
-    Box::new(Opening { identity, claims, framing, head, subscribe: Some(subscribe) })
+    Box::new(Opening {
+        identity,
+        claims,
+        framing,
+        shrinking,
+        heartbeat_seconds,
+        head,
+        subscribe: Some(subscribe),
+    })
 }
 
 /// An event stream that ends at once.

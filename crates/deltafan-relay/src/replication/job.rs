@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{Change, ChannelName, SignedPosition, UpdateKey};
+use deltafan_core::{Changes, ChannelName, SignedPosition, UpdateKey};
 use deltafan_link::{Lookup, LookupOutcome, Transfer, Up};
 
-use super::{BadTransfer, ChannelView, Edition, HistoryLimits};
+use super::{BadTransfer, ChannelView, Edition, HistoryLimits, view::MAX_UNPACKED_BYTES};
 
 /// Pure work. Give the result of [`Job::run`] to [`Replication::handle_done`], unless the link has
 /// ended meanwhile.
@@ -46,7 +46,8 @@ pub enum LookupResult {
 impl Job {
     /// Roughly the bytes that the job will go through.
     pub fn size_bytes(&self) -> usize {
-        let weigh = |changes: &[Change]| changes.iter().map(Change::size_bytes).sum::<usize>();
+        // A few bytes of a pack may stand for any amount.
+        let weigh = |changes: &Changes| changes.listed().map_or(usize::MAX / 2, |_| changes.size_bytes());
         match &self.0 {
             Work::Take { transfer, .. } => {
                 weigh(&transfer.changes) + transfer.candidate.as_ref().map_or(0, |next| weigh(&next.changes))
@@ -81,10 +82,10 @@ fn rebuild(base: Option<Arc<Edition>>, outcome: LookupOutcome) -> LookupResult {
     match (outcome, base) {
         (LookupOutcome::Foreign, _) => LookupResult::Foreign,
         (LookupOutcome::Found { position, changes }, Some(base)) => {
-            let content = base.content.apply(changes);
-            if content.digest() != position.digest {
+            let content = changes.unpack(&base.content, MAX_UNPACKED_BYTES).map(|it| base.content.apply(it));
+            let Some(content) = content.ok().filter(|content| content.digest() == position.digest) else {
                 return LookupResult::Gone;
-            }
+            };
             let unsigned = SignedPosition::unsigned(position);
             LookupResult::Found(Arc::new(Edition::new(base.channel.clone(), unsigned, content, false)))
         }

@@ -32,7 +32,7 @@ pub(crate) fn transfer(from: u32, to: u32) -> Transfer {
         channel: channel(),
         from: from.into(),
         stable: Some(signed(to, to)),
-        changes: changes(to),
+        changes: changes(to).into(),
         candidate: None,
         public: false,
         deleted: false,

@@ -6,7 +6,7 @@ use deltafan_link::{Candidate, Down, Features, Transfer, Trust, Up};
 use super::{BadTransfer, Output, Replication, ReplicationSettings, samples::*};
 
 fn with_candidate(transfer: Transfer, position: SignedPosition, content: u32) -> Transfer {
-    let candidate = Candidate { position, changes: changes(content), admission: Admission::default() };
+    let candidate = Candidate { position, changes: changes(content).into(), admission: Admission::default() };
     Transfer { candidate: Some(candidate), ..transfer }
 }
 
@@ -22,7 +22,7 @@ fn a_transfer_is_taken_only_if_it_starts_from_what_is_held_is_signed_and_goes_fo
         ("an unknown base", transfer(2, 6), Err(BadTransfer::UnknownBase(2.into()))),
         (
             "other content",
-            Transfer { changes: changes(7), ..transfer(5, 6) },
+            Transfer { changes: changes(7).into(), ..transfer(5, 6) },
             Err(BadTransfer::WrongDigest(6.into())),
         ),
         (
@@ -86,7 +86,7 @@ fn a_bad_delta_is_replaced_by_a_snapshot_at_once_and_a_bad_snapshot_after_a_paus
 
     replication.handle_message(Down::Transfer(transfer(2, 6)));
     assert_eq!(follows(&mut replication, now), [true]);
-    replication.handle_message(Down::Transfer(Transfer { changes: changes(7), ..transfer(0, 6) }));
+    replication.handle_message(Down::Transfer(Transfer { changes: changes(7).into(), ..transfer(0, 6) }));
     assert!(follows(&mut replication, now).is_empty());
     replication.handle_timeout(replication.next_deadline().unwrap());
     assert_eq!(follows(&mut replication, now), [true]);

@@ -2,10 +2,15 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{Admission, Change, ChannelName, Content, Position, SignedPosition, UpdateKey, Version};
+use deltafan_core::{
+    Admission, Change, Changes, ChannelName, Content, Position, SignedPosition, UpdateKey, Version,
+};
 use deltafan_link::{Follow, Transfer};
 
 use crate::reclaim;
+
+/// No more than one message of the link could hold unpacked.
+pub(super) const MAX_UNPACKED_BYTES: usize = u32::MAX as usize;
 
 /// One version of a channel, with its content.
 #[derive(Debug)]
@@ -70,6 +75,10 @@ pub enum BadTransfer {
     UnknownBase(Version),
     #[error("the content of version {0} does not have its digest")]
     WrongDigest(Version),
+    #[error(
+        "the pack of version {0} is damaged or too large, or patches a value that this relay does not hold"
+    )]
+    BadPack(Version),
     #[error("no key of the center signed version {0}")]
     Unsigned(Version),
     #[error("it would take back or replace version {0}; was the center restored from a backup?")]
@@ -170,7 +179,7 @@ impl ChannelView {
     fn edition(
         &self,
         base: Option<&Arc<Edition>>,
-        changes: Vec<Change>,
+        changes: Changes,
         signed: SignedPosition,
         deleted: bool,
         keys: &[UpdateKey],
@@ -179,9 +188,12 @@ impl ChannelView {
             Some(held) if held.signed == signed => return Ok(Arc::clone(held)),
             Some(held) => (held.content.clone(), held.step),
             None => {
-                let from = base.map_or(Version::ZERO, |base| base.version());
+                let (from, base) =
+                    base.map(|base| (base.version(), base.content.clone())).unwrap_or_default();
+                let changes = changes.unpack(&base, MAX_UNPACKED_BYTES);
+                let changes = changes.map_err(|_| BadTransfer::BadPack(signed.position.version))?;
                 let step = Step { from, size_bytes: changes.iter().map(Change::size_bytes).sum() };
-                (base.map(|base| base.content.clone()).unwrap_or_default().apply(changes), step)
+                (base.apply(changes), step)
             }
         };
         let edition = Edition { channel: self.channel.clone(), signed, content, deleted, step };

@@ -17,8 +17,8 @@ pub use join::TokenFileError;
 use join::Welcomed;
 pub(crate) use join::{Connector, read_token};
 use tokio::{
-    sync::{mpsc, oneshot},
-    task::JoinSet,
+    sync::{Semaphore, mpsc, oneshot},
+    task::{JoinError, JoinSet, spawn_blocking},
     time::sleep_until,
 };
 use tokio_util::sync::CancellationToken;
@@ -33,6 +33,8 @@ use crate::{
 
 /// A larger transfer is applied on another thread, so that it delays no other channel.
 const MAX_INLINE_BYTES: usize = 16 << 10;
+/// Each takes a thread, and perhaps a window for unpacking.
+const MAX_RUNNING_JOBS: usize = 16;
 const MAX_OPEN_RENEWALS: usize = 4096;
 const TIDY_PERIOD: Duration = Duration::from_secs(1);
 /// A link that ends sooner is not made again at once: two relays may be fighting over a name.
@@ -50,7 +52,8 @@ struct Link {
     receiver: Receiver<Down>,
     began: Instant,
     span: Span,
-    jobs: JoinSet<Done>,
+    jobs: JoinSet<Result<Done, JoinError>>,
+    job_turns: Arc<Semaphore>,
     renewals: HashMap<u64, oneshot::Sender<Renewal>>,
     next_renewal: u64,
 }
@@ -129,9 +132,18 @@ impl Upstream {
         for worker in self.workers.0.iter() {
             let _ = worker.send(Command::Link(sender.clone())).await;
         }
-        let (jobs, renewals) = (JoinSet::new(), HashMap::new());
-        self.link =
-            Some(Link { sender, receiver, began: Instant::now(), span, jobs, renewals, next_renewal: 0 });
+        let (jobs, job_turns, renewals) =
+            (JoinSet::new(), Arc::new(Semaphore::new(MAX_RUNNING_JOBS)), HashMap::new());
+        self.link = Some(Link {
+            sender,
+            receiver,
+            began: Instant::now(),
+            span,
+            jobs,
+            job_turns,
+            renewals,
+            next_renewal: 0,
+        });
         self.shared.linked.set(true);
         self.shared.stale.set(false);
         self.replication.handle_message(welcome);
@@ -238,7 +250,11 @@ impl Upstream {
         if job.size_bytes() <= MAX_INLINE_BYTES {
             self.replication.handle_done(job.run(), Instant::now());
         } else if let Some(link) = &mut self.link {
-            link.jobs.spawn_blocking(|| job.run());
+            let turn = Arc::clone(&link.job_turns).acquire_owned();
+            link.jobs.spawn(async move {
+                let _turn = turn.await;
+                spawn_blocking(|| job.run()).await
+            });
         }
     }
 
@@ -254,6 +270,6 @@ async fn next_event(link: Option<&mut Link>) -> LinkEvent {
     let Some(link) = link else { return pending().await };
     tokio::select! {
         message = link.receiver.recv() => message.map_or_else(LinkEvent::Lost, LinkEvent::Message),
-        Some(Ok(done)) = link.jobs.join_next() => LinkEvent::Done(done),
+        Some(Ok(Ok(done))) = link.jobs.join_next() => LinkEvent::Done(done),
     }
 }

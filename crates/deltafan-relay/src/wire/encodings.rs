@@ -128,7 +128,7 @@ impl Encodings {
         self.updates_encoded.inc();
         self.snapshots_encoded.inc_by(difference.from.is_none().into());
         let inline = difference.most_bytes() <= MAX_INLINE_BYTES;
-        let work = move || drop(encoding.0.set(format.encode(&difference.to_update())));
+        let work = move || drop(encoding.0.set(format.encode(&difference)));
         if inline {
             return work();
         }

@@ -1,5 +1,6 @@
 //! The edge protocol as bytes, for each transport.
 
+pub(crate) mod deflate;
 mod encodings;
 mod feedback;
 pub(crate) mod sse;
@@ -8,9 +9,14 @@ pub mod websocket;
 use std::io::Write;
 
 use bytes::Bytes;
-use deltafan_core::protocol::{ToEdge, Update, write_parts};
+use deltafan_core::{
+    Changes,
+    protocol::{ToEdge, Update, write_binary_parts, write_parts},
+};
 pub(crate) use encodings::{Encoding, Encodings};
 pub(crate) use feedback::Feedback;
+
+use crate::fanout::Difference;
 
 const IN_MEMORY: &str = "writing JSON to memory cannot fail";
 
@@ -31,13 +37,24 @@ pub(crate) enum Compression {
     Zstd,
 }
 
+/// How a stream's large updates are made smaller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Shrinking {
+    None,
+    /// WebSocket's `permessage-deflate`, which stock clients ask for.
+    Deflate,
+    Packs,
+}
+
 /// One way to write an update.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Format {
     /// In parts.
-    Stream(Framing),
+    Stream(Framing, Shrinking),
     /// Whole, as the body of a response.
     Body(Compression),
+    /// The same, as a pack.
+    PackedBody,
 }
 
 impl Framing {
@@ -61,18 +78,36 @@ impl Framing {
 }
 
 impl Format {
-    fn encode(self, update: &Update) -> Box<[Bytes]> {
-        match self {
-            Self::Stream(framing) => {
-                let mut parts = Vec::new();
-                write_parts(update, |json, last| parts.push(framing.message(json, last.then_some(update))));
-                parts.into()
+    fn encode(self, difference: &Difference) -> Box<[Bytes]> {
+        let update = &match self {
+            Self::Stream(_, Shrinking::Packs) => {
+                difference.to_update_with(|old, new| Changes::between(old, new, usize::MAX))
             }
-            Self::Body(compression) => {
+            Self::PackedBody => difference.to_update_with(Changes::packed),
+            _ => difference.to_update(),
+        };
+        let mut parts = Vec::new();
+        match (self, &update.changes) {
+            (Self::Stream(Framing::WebSocket, _), Changes::Packed(pack)) => {
+                write_binary_parts(update, pack, false, |part| parts.push(websocket::binary(&part)));
+            }
+            (Self::Stream(_, Shrinking::Deflate), _) => {
+                write_parts(update, |json, _| parts.push(websocket::deflated(json)))
+            }
+            (Self::Stream(framing, _), _) => {
+                write_parts(update, |json, last| parts.push(framing.message(json, last.then_some(update))));
+            }
+            (_, Changes::Packed(pack)) => {
+                write_binary_parts(update, pack, true, |body| parts.push(body.into()))
+            }
+            (_, Changes::Listed(_)) => {
+                let compression =
+                    if let Self::Body(compression) = self { compression } else { Compression::None };
                 let body = compression.apply(serde_json::to_vec(update).expect(IN_MEMORY)).expect(IN_MEMORY);
-                Box::new([body.into_boxed_slice().into()])
+                parts.push(body.into_boxed_slice().into());
             }
         }
+        parts.into()
     }
 }
 

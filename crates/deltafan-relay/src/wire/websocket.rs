@@ -11,8 +11,12 @@ use tokio_tungstenite::tungstenite::{
     },
 };
 
+use super::deflate;
+
 pub(super) const PING: &[u8] = &[0x89, 0];
 const MAX_CONTROL_BYTES: u64 = 125;
+/// A shorter message fits one packet as it is, and costs each edge less to read that way.
+const MIN_DEFLATED_BYTES: usize = 1024;
 
 /// Why a WebSocket is closed. The number tells a client whether to come back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,18 +33,35 @@ pub enum Close {
     Unauthorized = 4401,
 }
 
-/// The response that completes the handshake.
-pub(crate) fn head(client_key: &[u8]) -> Bytes {
+/// The response that completes the handshake. `deflate` is what [`deflate::accept`] gave.
+pub(crate) fn head(client_key: &[u8], deflate: Option<&str>) -> Bytes {
     let accept = derive_accept_key(client_key);
+    let extension = deflate.map(|added| format!("{}{added}\r\n", deflate::ACCEPTANCE)).unwrap_or_default();
     format!(
         "HTTP/1.1 101 Switching Protocols\r\nupgrade: websocket\r\nconnection: upgrade\r\n\
-         sec-websocket-accept: {accept}\r\n\r\n"
+         sec-websocket-accept: {accept}\r\n{extension}\r\n"
     )
     .into()
 }
 
 pub(super) fn text(json: &[u8]) -> Bytes {
     frame(OpCode::Data(Data::Text), json)
+}
+
+/// A text message, compressed if that pays.
+pub(super) fn deflated(json: &[u8]) -> Bytes {
+    let compressed = (json.len() >= MIN_DEFLATED_BYTES).then(|| deflate::compress(json).ok()).flatten();
+    match compressed.filter(|compressed| compressed.len() < json.len()) {
+        None => text(json),
+        Some(payload) => framed(
+            FrameHeader { opcode: OpCode::Data(Data::Text), rsv1: true, ..FrameHeader::default() },
+            &payload,
+        ),
+    }
+}
+
+pub(super) fn binary(message: &[u8]) -> Bytes {
+    frame(OpCode::Data(Data::Binary), message)
 }
 
 pub(crate) fn pong(payload: &[u8]) -> Bytes {
@@ -52,7 +73,11 @@ pub(crate) fn close(code: Close, reason: &str) -> Bytes {
 }
 
 fn frame(opcode: OpCode, payload: &[u8]) -> Bytes {
-    let (header, length) = (FrameHeader { opcode, ..FrameHeader::default() }, payload.len() as u64);
+    framed(FrameHeader { opcode, ..FrameHeader::default() }, payload)
+}
+
+fn framed(header: FrameHeader, payload: &[u8]) -> Bytes {
+    let length = payload.len() as u64;
     let mut frame = Vec::with_capacity(header.len(length) + payload.len());
     header.format(length, &mut frame).expect("writing to memory cannot fail");
     frame.extend_from_slice(payload);
@@ -78,6 +103,7 @@ pub struct Decoder(Option<Box<Unfinished>>);
 struct Unfinished {
     frame: Vec<u8>,
     message: Option<Vec<u8>>,
+    is_deflated: bool,
 }
 
 impl Decoder {
@@ -86,9 +112,10 @@ impl Decoder {
         &mut self,
         fresh: &mut [u8],
         max_message_bytes: usize,
+        allows_deflate: bool,
         mut handle: impl FnMut(Inbound),
     ) -> Result<(), Close> {
-        let Unfinished { frame: mut joined, mut message } =
+        let Unfinished { frame: mut joined, mut message, mut is_deflated } =
             self.0.take().map(|kept| *kept).unwrap_or_default();
         let mut rest = if joined.is_empty() {
             fresh
@@ -97,26 +124,41 @@ impl Decoder {
             &mut joined[..]
         };
         while let Some((header, payload)) = split_frame(&mut rest, max_message_bytes, message.as_deref())? {
+            let starts_message = matches!(header.opcode, OpCode::Data(Data::Text | Data::Binary));
+            if header.rsv1 && !(allows_deflate && starts_message) {
+                return Err(Close::Malformed);
+            }
             match (header.opcode, &mut message) {
                 (OpCode::Control(Control::Ping), _) => handle(Inbound::Ping(payload)),
                 (OpCode::Control(Control::Close), _) => handle(Inbound::Close),
                 (OpCode::Control(_), _) => handle(Inbound::Other),
-                (OpCode::Data(Data::Text | Data::Binary), None) if header.is_final => {
+                (_, None) if starts_message && header.is_final && !header.rsv1 => {
                     handle(Inbound::Message(payload))
                 }
                 (OpCode::Data(Data::Text | Data::Binary), None) | (OpCode::Data(Data::Continue), Some(_)) => {
+                    is_deflated = if starts_message { header.rsv1 } else { is_deflated };
                     message.get_or_insert_default().extend_from_slice(payload);
-                    let whole = message.take_if(|_| header.is_final);
-                    handle(whole.as_deref().map_or(Inbound::Other, Inbound::Message));
+                    match message.take_if(|_| header.is_final) {
+                        None => handle(Inbound::Other),
+                        Some(whole) if is_deflated => {
+                            handle(Inbound::Message(&expand(&whole, max_message_bytes)?))
+                        }
+                        Some(whole) => handle(Inbound::Message(&whole)),
+                    }
                 }
                 (OpCode::Data(_), _) => return Err(Close::Malformed),
             }
         }
         if !rest.is_empty() || message.is_some() {
-            self.0 = Some(Box::new(Unfinished { frame: rest.to_vec(), message }));
+            self.0 = Some(Box::new(Unfinished { frame: rest.to_vec(), message, is_deflated }));
         }
         Ok(())
     }
+}
+
+fn expand(payload: &[u8], max_bytes: usize) -> Result<Vec<u8>, Close> {
+    let message = deflate::expand(payload, max_bytes).map_err(|_| Close::Malformed)?;
+    if message.len() > max_bytes { Err(Close::TooLarge) } else { Ok(message) }
 }
 
 /// Takes one whole frame off the front of `bytes`. A frame too large is refused by its header alone.
@@ -129,8 +171,7 @@ fn split_frame<'a>(
     let Some((header, length)) = FrameHeader::parse(&mut cursor).map_err(|_| Close::Malformed)? else {
         return Ok(None);
     };
-    let mask =
-        header.mask.filter(|_| !(header.rsv1 || header.rsv2 || header.rsv3)).ok_or(Close::Malformed)?;
+    let mask = header.mask.filter(|_| !(header.rsv2 || header.rsv3)).ok_or(Close::Malformed)?;
     let room = max_message_bytes.saturating_sub(earlier_fragments.map_or(0, <[u8]>::len));
     match header.opcode {
         OpCode::Control(_) if length > MAX_CONTROL_BYTES || !header.is_final => return Err(Close::Malformed),

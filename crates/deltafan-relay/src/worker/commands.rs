@@ -82,7 +82,7 @@ impl Worker {
         &mut self,
         Handover { opening, mut socket, mut early, permit, span }: Handover,
     ) -> io::Result<()> {
-        let Opening { identity, claims, framing, head, subscribe } = opening;
+        let Opening { identity, claims, framing, shrinking, heartbeat_seconds, head, subscribe } = opening;
         let id = self.shard.connect(identity, SubscriberKind::Stream);
         let registered = self.poll.registry().register(
             &mut socket.tcp,
@@ -93,6 +93,8 @@ impl Worker {
         let stream = Stream {
             socket,
             framing,
+            shrinking,
+            heartbeat_seconds,
             claims,
             decoder: Decoder::default(),
             allowance: Allowance::new(self.now),

@@ -21,7 +21,7 @@ use crate::{
     fanout::{Delivery, EdgeError, Identity},
     replication::ShardEvent,
     shared::Flag,
-    wire::{Feedback, Framing},
+    wire::{Feedback, Framing, Shrinking},
 };
 
 pub(crate) enum Command {
@@ -48,6 +48,8 @@ pub(crate) struct Opening {
     pub(crate) identity: Identity,
     pub(crate) claims: Arc<Claims>,
     pub(crate) framing: Framing,
+    pub(crate) shrinking: Shrinking,
+    pub(crate) heartbeat_seconds: u16,
     /// The HTTP response that starts the stream.
     pub(crate) head: Bytes,
     /// An SSE stream's one subscription.

@@ -8,7 +8,7 @@ use super::{Worker, closing::Ending, stream::Phase};
 use crate::{
     fanout::{EdgeError, Notice, SubscriberId},
     wire::{
-        Feedback, Framing,
+        Feedback, Framing, Shrinking,
         websocket::{self, Inbound},
     },
 };
@@ -50,15 +50,19 @@ impl Worker {
 
     pub(super) fn decode(&mut self, id: SubscriberId, bytes: &mut [u8]) {
         let Some(stream) = self.peers.stream(id) else { return };
-        let mut frames = 0;
+        let (mut frames, mut message_bytes) = (0, 0);
         if stream.framing == Framing::WebSocket
             && !matches!(stream.phase, Phase::Closing { listening: false, .. })
         {
             let mut decoder = std::mem::take(&mut stream.decoder);
-            let decoded = decoder.feed(bytes, self.shared.config.limits.max_edge_message, |frame| {
-                frames += 1;
-                self.handle_frame(id, frame);
-            });
+            let allows_deflate = stream.shrinking == Shrinking::Deflate;
+            let decoded =
+                decoder.feed(bytes, self.shared.config.limits.max_edge_message, allows_deflate, |frame| {
+                    frames += 1;
+                    // A compressed message is charged for what it costs to parse.
+                    message_bytes += if let Inbound::Message(json) = frame { json.len() } else { 0 };
+                    self.handle_frame(id, frame);
+                });
             match (decoded, self.peers.stream(id)) {
                 (Ok(()), Some(stream)) => stream.decoder = decoder,
                 (Err(websocket::Close::TooLarge), _) => self.close(id, Ending::TooLarge),
@@ -66,7 +70,7 @@ impl Worker {
             }
         }
         if let Some(stream) = self.peers.stream(id) {
-            stream.allowance.spend(frames, bytes.len());
+            stream.allowance.spend(frames, bytes.len().max(message_bytes));
         }
     }
 
@@ -98,10 +102,13 @@ impl Worker {
                 let message = deltafan_core::limits::cut(&cause.to_string(), 512).to_owned();
                 self.refuse(id, None, EdgeError::BadMessage(message));
             }
-            Ok(FromEdge::Ping) => self.shard.notify(id, Notice::Pong),
+            Ok(FromEdge::Ping) => self.shard.notify(id, Notice::Pong(Default::default())),
             Ok(FromEdge::Unsubscribe { channel }) => self.shard.unsubscribe(id, &channel, self.now),
             Ok(FromEdge::Subscribe(subscribe)) => {
-                if self.is_in_scope(id, &subscribe.channel) {
+                let takes_packs = self.peers.stream(id).is_some_and(|it| it.shrinking == Shrinking::Packs);
+                if takes_packs && let Err(cause) = subscribe.check_for_packs() {
+                    self.refuse(id, Some(&subscribe.channel), EdgeError::BadMessage(cause.to_owned()));
+                } else if self.is_in_scope(id, &subscribe.channel) {
                     self.shard.subscribe(id, subscribe, self.now);
                 }
             }

@@ -8,7 +8,7 @@ use deltafan_server::token::Claims;
 use super::{Socket, allowance::Allowance};
 use crate::{
     connections::Permit,
-    wire::{Encoding, Framing, websocket::Decoder},
+    wire::{Encoding, Framing, Shrinking, websocket::Decoder},
 };
 
 /// Pongs and heartbeats beyond this many are not worth queueing behind a full socket.
@@ -18,6 +18,9 @@ const MAX_QUEUED_FRAMES: usize = 4;
 pub(super) struct Stream {
     pub(super) socket: Socket,
     pub(super) framing: Framing,
+    pub(super) shrinking: Shrinking,
+    /// The quiet that the edge has asked for between heartbeats, or 0 for the relay's own.
+    pub(super) heartbeat_seconds: u16,
     pub(super) claims: Arc<Claims>,
     pub(super) decoder: Decoder,
     pub(super) allowance: Allowance,

@@ -47,9 +47,11 @@ impl Worker {
             };
             let answers_pings = stream.framing == Framing::WebSocket;
             let silent_for = if answers_pings { self.now - stream.heard_at } else { Duration::ZERO };
-            if silent_for > heartbeat.max(TICK) * MISSED_HEARTBEATS {
+            // An edge that has asked for more quiet has as long as any other to answer the ping that ends it.
+            let quiet = Duration::from_secs(stream.heartbeat_seconds.into());
+            if silent_for > quiet + heartbeat.max(TICK) * MISSED_HEARTBEATS {
                 self.remove(id, "silent");
-            } else if silent_for.max(self.now - stream.wrote_at) >= heartbeat / 3 {
+            } else if silent_for.max(self.now - stream.wrote_at) >= quiet.max(heartbeat / 3) {
                 self.send(id, |stream, now| stream.send_if_room(&stream.framing.heartbeat(), now));
             }
         }

@@ -26,7 +26,7 @@ const MAX_SWEPT_BYTES: usize = 16 << 10;
 pub(super) struct Encoded {
     from: Option<Position>,
     sig: Signature,
-    framing: Framing,
+    format: Format,
     encoding: Arc<Encoding>,
 }
 
@@ -49,16 +49,18 @@ impl Worker {
     pub(super) fn serve(&mut self, id: SubscriberId) {
         self.check_token_if_doubted(id);
         loop {
-            let framing = match self.peers.0.get(id) {
+            let (framing, shrinking) = match self.peers.0.get(id) {
                 Some(Peer::Stream(stream)) if stream.backlog.is_none() && stream.phase == Phase::Open => {
-                    stream.framing
+                    (stream.framing, stream.shrinking)
                 }
                 Some(Peer::Pull(_)) => return self.serve_pull(id),
                 _ => return,
             };
             match self.shard.next_delivery(id, self.now) {
                 None => return,
-                Some(Delivery::Update(difference)) => self.send_update(id, &difference, framing),
+                Some(Delivery::Update(difference)) => {
+                    self.send_update(id, &difference, Format::Stream(framing, shrinking))
+                }
                 Some(Delivery::Notice(notice)) => self.send_notice(id, &notice, framing),
             }
         }
@@ -79,14 +81,13 @@ impl Worker {
         }
     }
 
-    fn send_update(&mut self, id: SubscriberId, difference: &Difference, framing: Framing) {
+    fn send_update(&mut self, id: SubscriberId, difference: &Difference, format: Format) {
         let from = difference.from.as_ref().map(|from| from.position());
-        let same = |last: &Encoded| {
-            (last.framing, &last.sig, &last.from) == (framing, &difference.identity(), &from)
-        };
+        let same =
+            |last: &Encoded| (last.format, &last.sig, &last.from) == (format, &difference.identity(), &from);
         let encoded = self.last_encoding.take().filter(same).unwrap_or_else(|| {
-            let encoding = self.shared.encodings.of(difference, Format::Stream(framing), self.now);
-            Encoded { from, sig: difference.identity(), framing, encoding }
+            let encoding = self.shared.encodings.of(difference, format, self.now);
+            Encoded { from, sig: difference.identity(), format, encoding }
         });
         self.counts.updates_sent.inc();
         if let Some(stream) = self.peers.stream(id) {

@@ -60,6 +60,9 @@ pub struct Args {
     /// How long a relay may then stay silent
     #[arg(long, value_name = "DURATION", default_value = "40s", value_parser = parse_period)]
     pub(super) silence_timeout: Duration,
+    /// How often a quiet connection is pinged, such as 5m on a metered link; it adds to --silence-timeout
+    #[arg(long, value_name = "DURATION", value_parser = parse_period)]
+    pub(super) heartbeat: Option<Duration>,
     /// About how often to pull in case an update was lost, and to try a better transport
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_period)]
     pub(super) safety_pull_interval: Duration,

@@ -95,6 +95,7 @@ fn client_config(args: &Args) -> Config {
     config.transports.clone_from(&args.transports);
     config.connect_timeout = args.connect_timeout;
     config.silence_timeout = args.silence_timeout;
+    config.heartbeat = args.heartbeat;
     config.safety_pull_interval = args.safety_pull_interval;
     config
 }

@@ -4,6 +4,7 @@
 pub mod from_edge;
 pub mod link_down;
 pub mod link_up;
+pub mod packs;
 pub mod relay_cache;
 pub mod state_files;
 pub mod stored_rows;
@@ -29,5 +30,5 @@ mod tests {
     }
 
     takes_its_seeds!(from_edge, link_down, link_up, relay_cache, state_files, stored_rows);
-    takes_its_seeds!(to_edge, update_parts, websocket_frames);
+    takes_its_seeds!(packs, to_edge, update_parts, websocket_frames);
 }

@@ -1,9 +1,9 @@
-//! A relay's JSON messages, parsed, joined and put to the edge's rule. Whatever they say, the edge
+//! A relay's messages, parsed, joined and put to the edge's rule. Whatever they say, the edge
 //! holds only what was signed, and never goes back.
 
 use deltafan_core::{
-    Change, Content, Digest, Position, Replica, Version,
-    protocol::{Answer, Assembler, ToEdge, Update, write_parts},
+    Change, Changes, Content, Digest, Position, Replica, Version,
+    protocol::{Answer, Assembler, ToEdge, Update, write_binary_parts, write_parts},
     replica::Step,
 };
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ use crate::{
 
 pub fn run(input: &[u8]) -> bool {
     let (mut assembler, mut replica) = (Assembler::new(1000), Replica::new(channel(), None));
-    frames(input).all(|frame| match serde_json::from_slice(frame) {
+    frames(input).all(|frame| match ToEdge::parse(frame) {
         Ok(ToEdge::Update(part)) => {
             assembler.push(part).is_ok_and(|whole| whole.is_none_or(|update| receive(&mut replica, update)))
         }
@@ -40,13 +40,25 @@ fn receive(replica: &mut Replica, update: Update) -> bool {
     step != Step::Forged
 }
 
-fn signed(from: u32, version: u32, base: &Content, changes: Vec<Change>) -> Vec<u8> {
+fn update(from: u32, version: u32, base: &Content, changes: Vec<Change>) -> Update {
     let (from, version) = (Version::from(from), Version::from(version));
     let digest = base.apply(changes.clone()).digest();
     let sig = KEY.sign(&channel(), &Position { version, digest });
     let empty_sig = (digest == Digest::EMPTY).then(|| KEY.sign_empty(&channel(), version, false));
-    let update =
-        Update { channel: channel(), from, version, digest, sig, deleted: false, empty_sig, changes };
+    Update {
+        channel: channel(),
+        from,
+        version,
+        digest,
+        sig,
+        deleted: false,
+        empty_sig,
+        changes: changes.into(),
+    }
+}
+
+fn signed(from: u32, version: u32, base: &Content, changes: Vec<Change>) -> Vec<u8> {
+    let update = update(from, version, base, changes);
     let mut only_part = Vec::new();
     write_parts(&update, |json, _| only_part = json.to_vec());
     only_part
@@ -69,10 +81,18 @@ pub fn seeds() -> Vec<Vec<u8>> {
         json!({"type": "audit", "channel": "waf", "id": 1}),
         json!({"type": "pong"}),
     ];
+    let changes = Changes::packed(&Content::default(), &content);
+    let (packed, mut packs) =
+        (Update { changes, ..update(0, 1, &Content::default(), content.snapshot()) }, Vec::new());
+    write_parts(&packed, |json, _| packs.push(json.to_vec()));
+    if let Changes::Packed(pack) = &packed.changes {
+        write_binary_parts(&packed, pack, false, |part| packs.push(part));
+    }
     let text = |message: Value| message.to_string().into_bytes();
     vec![
         join([snapshot.clone(), signed(1, 1, &content, Vec::new()), delta.clone(), snapshot]),
         join([text(start), text(rest), delta]),
         join(others.map(text)),
+        join(packs),
     ]
 }

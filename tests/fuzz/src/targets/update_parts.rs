@@ -26,7 +26,8 @@ fn change(mut frame: &[u8], room_bytes: &mut usize) -> Option<Change> {
 
 pub fn run(input: &[u8]) -> bool {
     let mut room_bytes = 2 * MAX_PART_BYTES;
-    let Some(changes) = frames(input).map(|frame| change(frame, &mut room_bytes)).collect() else {
+    let Some(changes) = frames(input).map(|frame| change(frame, &mut room_bytes)).collect::<Option<Vec<_>>>()
+    else {
         return false;
     };
     let update = Update {
@@ -37,7 +38,7 @@ pub fn run(input: &[u8]) -> bool {
         sig: Signature::from_bytes([7; 64]),
         deleted: false,
         empty_sig: None,
-        changes,
+        changes: changes.into(),
     };
     let (mut assembler, mut joined) = (Assembler::default(), None);
     write_parts(&update, |json, is_last| {

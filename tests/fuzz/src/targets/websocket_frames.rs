@@ -20,7 +20,7 @@ fn decode(mut stream: &[u8], sizes: impl Iterator<Item = usize>) -> (Vec<Frame>,
     let mut reads =
         sizes.map_while(|size| stream.split_off(..size.min(stream.len())).filter(|read| !read.is_empty()));
     let outcome = reads.try_for_each(|read| {
-        decoder.feed(&mut read.to_vec(), MAX_MESSAGE_BYTES, |frame| {
+        decoder.feed(&mut read.to_vec(), MAX_MESSAGE_BYTES, true, |frame| {
             let (kind, payload): (_, &[u8]) = match frame {
                 Inbound::Message(payload) => ('m', payload),
                 Inbound::Ping(payload) => ('p', payload),
@@ -42,5 +42,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     };
     let whole_then_close = [vec![0, 1, 2, 90], frame(0x81, 5), frame(0x82, 200), frame(0x88, 2)];
     let ping_between_fragments = [vec![6, 0, 30, 3], frame(0x01, 150), frame(0x89, 3), frame(0x80, 150)];
-    vec![whole_then_close.concat(), ping_between_fragments.concat()]
+    // One stored block of two bytes, and the start of a flush, under a mask of zeros.
+    let deflated = vec![9, 9, 9, 9, 0xc1, 0x88, 0, 0, 0, 0, 0, 2, 0, 0xfd, 0xff, b'{', b'}', 0];
+    vec![whole_then_close.concat(), ping_between_fragments.concat(), deflated]
 }

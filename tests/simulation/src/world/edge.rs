@@ -250,7 +250,7 @@ impl World {
         let took = self.now - connection.polled_at;
         let (mut assembler, mut ending) = (Assembler::default(), poll::Ending::Nothing);
         for json in messages {
-            match serde_json::from_slice(json).expect("a relay sends what an edge can read") {
+            match ToEdge::parse(json).expect("a relay sends what an edge can read") {
                 ToEdge::Update(part) => {
                     ending = poll::Ending::Delivered;
                     let whole = assembler.push(part).expect("the parts fit");

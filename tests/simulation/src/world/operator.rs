@@ -15,6 +15,7 @@ use crate::facts::{Channel, Content, Counts, Entry, Fact, MARKER_KEY, Status, Wr
 const KEYS: [&str; 4] = ["a", "b", "c/d", "e"];
 const PLANS: [&str; 4] = ["25%,100%", "env=canary,100%", "region=r1,60%,100%", "1%,env=canary,50%,100%"];
 const RETRY_MS: Range<u64> = 200..1000;
+const LIST_KEY: &str = "list";
 const WAIT_SECONDS: f64 = 8.0;
 
 #[derive(Default)]
@@ -24,6 +25,8 @@ pub(super) struct Operator {
     answered: Vec<(Channel, Version)>,
     /// The next publish differs a little from this, so that deltas are smaller than snapshots.
     last_content: Content,
+    /// Whether it also edits a value that is long enough to travel as a patch.
+    pub(super) has_list: bool,
 }
 
 impl World {
@@ -38,12 +41,18 @@ impl World {
                 _ => None,
             };
         }
+        if self.operator.has_list && self.one_in(2) {
+            let list = content
+                .entry(LIST_KEY.into())
+                .or_insert_with(|| (0..400).map(|line| format!("{line} ")).collect());
+            list.insert_str(self.random.usize(..list.len()), &format!("w{write} "));
+        }
         self.operator.last_content.clone_from(&content);
         let change = |key: &str| Change {
             key: key.parse().expect("a key"),
             value: content.get(key).map(|value| value.clone().into()),
         };
-        let changes = KEYS.into_iter().chain([MARKER_KEY]).map(change).collect();
+        let changes = KEYS.into_iter().chain([MARKER_KEY, LIST_KEY]).map(change).collect();
         let rollout = in_waves.then(|| Plan {
             waves: Wave::parse_list(PLANS[self.random.usize(..PLANS.len())]).expect("a plan"),
             bake: Duration::from_millis(self.random.u64(..2000)),

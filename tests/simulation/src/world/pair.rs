@@ -279,7 +279,10 @@ fn edge_that_resumes_from_a_version_the_relay_never_held_gets_a_delta() {
     let (old, new) = (pair.publish("k", None), pair.publish("l", None));
     let edge = pair.subscribe("a", Some(old));
     let update = pair.next_update(edge);
-    assert_eq!((update.from, update.position(), update.changes.len()), (old.version, new, 1));
+    assert_eq!(
+        (update.from, update.position(), update.changes.listed().unwrap().len()),
+        (old.version, new, 1)
+    );
     assert!(pair.messages().iter().any(|message| matches!(message, LinkMessage::Up(Up::Lookup(_)))));
 }
 

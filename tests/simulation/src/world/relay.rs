@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use deltafan_core::{ChannelName, Region};
+use deltafan_core::{
+    Changes, ChannelName, Region,
+    protocol::{write_binary_parts, write_parts},
+};
 use deltafan_link::{Down, Hello, Up};
 use deltafan_relay::{
     Limit,
@@ -318,22 +321,33 @@ impl World {
     }
 
     fn encode(&mut self, delivery: Delivery, edge: Edge, relay: usize, linked: bool) -> Vec<Vec<u8>> {
-        let update = match delivery {
+        let difference = match delivery {
             Delivery::Notice(notice) => {
                 return vec![serde_json::to_vec(&notice.to_message()).expect("a notice is JSON")];
             }
-            Delivery::Update(difference) => difference.to_update(),
+            Delivery::Update(difference) => difference,
         };
-        let marker = update
-            .changes
-            .iter()
-            .find(|change| change.key.as_str() == MARKER_KEY)
-            .and_then(|change| change.value.as_ref());
+        let marker = difference.to.content.get(MARKER_KEY);
+        let marker =
+            marker.filter(|_| difference.from.as_ref().and_then(|it| it.content.get(MARKER_KEY)) != marker);
         if let Some(marker) = marker.map(|marker| String::from_utf8_lossy(marker).into_owned()) {
             self.note(Fact::Sent { edge, marker, region: self.relays[relay].region().to_string(), linked });
         }
         let mut parts = Vec::new();
-        deltafan_core::protocol::write_parts(&update, |json, _| parts.push(json.to_vec()));
+        // One edge in three is a stock client, one takes packs in binary, and one in base64.
+        let update = match edge % 3 {
+            0 => difference.to_update(),
+            _ => difference.to_update_with(|old, new| Changes::between(old, new, usize::MAX)),
+        };
+        if update.changes.listed().is_none() && !update.from.is_zero() {
+            self.note(Fact::Happened("patched"));
+        }
+        match &update.changes {
+            Changes::Packed(pack) if edge % 3 == 1 => {
+                write_binary_parts(&update, pack, false, |part| parts.push(part))
+            }
+            _ => write_parts(&update, |json, _| parts.push(json.to_vec())),
+        }
         parts
     }
 }

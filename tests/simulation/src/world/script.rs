@@ -28,6 +28,7 @@ impl World {
     }
 
     fn start_fleet(&mut self) {
+        self.operator.has_list = self.one_in(3);
         self.start_center();
         (0..self.relays.len()).for_each(|relay| self.start_relay(relay));
         (0..self.random.usize(2..=5)).for_each(|_| self.add_edge(STATE, false));

@@ -3,42 +3,22 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use deltafan_api::Refusal;
 use deltafan_core::{SignedPosition, Version};
-use deltafan_link::{Down, Follow};
+use deltafan_link::{Down, Follow, Transfer};
 
-use super::offer::{Base, Offer, position_of};
+use super::offer::{Base, BaseKey, Offer, position_of};
+use super::source::{SharedTransfer, Source};
 use super::supply::{Prepared, Supply};
 use crate::machine::link::LinkId;
 use crate::machine::log::Origin;
-use crate::machine::work::Work;
+use crate::machine::work::{JobKind, Work};
 
 /// Each transfer costs every relay a signature check, and no fleet takes updates faster than this anyway.
 const TRANSFER_SPACING: Duration = Duration::from_millis(50);
 /// A channel that has been quiet may send this many without that spacing.
 const TRANSFERS_AT_ONCE: u32 = 25;
 const REST: Duration = Duration::from_secs(1);
-
-/// The newest offer, which is made when a follower first needs it.
-#[derive(Debug, Default)]
-pub(super) struct Source {
-    offer: Option<Arc<Offer>>,
-    /// Grows with each change to what relays are to hold. New signing keys are no such change.
-    revision: u32,
-    last_ticket: u32,
-}
-
-impl Source {
-    pub(super) fn revise(&mut self) {
-        (self.offer, self.revision) = (None, self.revision.wrapping_add(1));
-    }
-
-    fn offer(&mut self, supply: &Supply) -> Arc<Offer> {
-        self.offer.take_if(|offer| !offer.is_signed_by(supply.signer));
-        Arc::clone(
-            self.offer.get_or_insert_with(|| Arc::new(Offer::new(supply.log, supply.signer, self.revision))),
-        )
-    }
-}
 
 #[derive(Debug)]
 enum Phase {
@@ -117,7 +97,7 @@ impl Follower {
             Phase::Holds(held) if self.is_outdated(held, source) && self.next_transfer_at <= now => {
                 self.next_transfer_at = self.next_transfer_at.max(fully_rested(now)) + TRANSFER_SPACING;
                 let base = source.offer(supply).base_after(held);
-                self.transfer(Work::ready(base), source, supply);
+                self.transfer_from(base, JobKind::Write, source, supply);
             }
             Phase::Sent(sent) if self.is_outdated(sent, source) => drop(self.outdated_at.get_or_insert(now)),
             Phase::Resting(until, follow) if *until <= now => {
@@ -160,26 +140,39 @@ impl Follower {
         }
     }
 
-    pub(super) fn take_prepared(&mut self, prepared: Prepared, source: &mut Source, supply: &mut Supply) {
-        let Phase::Preparing(awaited) = self.phase else { return };
-        match prepared {
-            Prepared::Transfer { ticket, transfer, offer } if ticket == awaited => {
-                supply.outbox.send(self.link, Down::Transfer(*transfer));
-                self.phase = Phase::Sent(offer);
+    pub(super) fn awaits(&self, ticket: u32) -> bool {
+        matches!(self.phase, Phase::Preparing(awaited) if awaited == ticket)
+    }
+
+    /// Whether a transfer is being made for the relay, or is on its way.
+    pub(super) fn is_being_served(&self) -> bool {
+        matches!(self.phase, Phase::Preparing(_) | Phase::Sent(_))
+    }
+
+    pub(super) fn send(&mut self, transfer: Transfer, offer: Arc<Offer>, supply: &mut Supply) {
+        supply.outbox.send(self.link, Down::Transfer(transfer));
+        self.phase = Phase::Sent(offer);
+    }
+
+    /// Takes the origin of the stable version that the relay follows from.
+    pub(super) fn take_origin(
+        &mut self,
+        follow: Follow,
+        origin: Result<Origin, Refusal>,
+        source: &mut Source,
+        supply: &mut Supply,
+    ) {
+        match origin {
+            Ok(Origin::Foreign) if follow.stable.iter().any(|it| shows_divergence(it, supply)) => {
+                self.park_diverged(&follow, supply);
             }
-            Prepared::Origin { ticket, follow, origin } if ticket == awaited => match origin {
-                Ok(Origin::Foreign) if follow.stable.iter().any(|it| shows_divergence(it, supply)) => {
-                    self.park_diverged(&follow, supply);
-                }
-                Ok(_) => self.send_snapshot(source, supply),
-                Err(_) => self.rest(*follow, supply),
-            },
-            _ => {}
+            Ok(_) => self.send_snapshot(source, supply),
+            Err(_) => self.rest(follow, supply),
         }
     }
 
     pub(super) fn send_snapshot(&mut self, source: &mut Source, supply: &mut Supply) {
-        self.transfer(Work::ready(Base::default()), source, supply);
+        self.transfer_from(Base::default(), JobKind::CatchUp, source, supply);
     }
 
     pub(super) fn set_behind_since(&mut self, since: Option<Instant>, supply: &mut Supply) {
@@ -190,7 +183,7 @@ impl Follower {
     }
 
     fn is_outdated(&self, offer: &Offer, source: &Source) -> bool {
-        self.needs_new_signatures || offer.revision() != source.revision
+        self.needs_new_signatures || offer.revision() != source.revision()
     }
 
     /// Finds where to start from, given what the relay says that it holds.
@@ -221,9 +214,9 @@ impl Follower {
             }
             Ok(_) => self.send_snapshot(source, supply),
             Err(reading) => {
-                let (ticket, follow) = (self.wait_for_job(source), Box::new(follow));
-                supply
-                    .start(self.link, reading.map(move |origin| Prepared::Origin { ticket, follow, origin }));
+                let (ticket, follow) = (self.wait_for(source.issue_ticket(None)), Box::new(follow));
+                let work = reading.map(move |origin| Prepared::Origin { ticket, follow, origin });
+                supply.start(self.link, JobKind::CatchUp, work);
             }
         }
     }
@@ -232,42 +225,61 @@ impl Follower {
     fn catch_up(&mut self, version: Version, follow: &Follow, source: &mut Source, supply: &mut Supply) {
         let (offer, candidate) = (source.offer(supply), position_of(follow.candidate.as_ref()));
         let wanted = offer.stable_position();
-        let base = if wanted == position_of(follow.stable.as_ref()) || wanted == candidate {
-            Work::ready(offer.own_base(candidate))
+        if wanted == position_of(follow.stable.as_ref()) || wanted == candidate {
+            self.transfer_from(offer.own_base(candidate), JobKind::CatchUp, source, supply);
         } else if let Some(rewind) = supply.log.worthwhile_rewind_to(version) {
-            Work::reading(rewind.scan(), move |rows| match rows.and_then(|rows| rewind.content(&rows)) {
-                Ok(content) => Base::rebuilt(version, content, candidate),
-                Err(_) => Base::default(),
-            })
+            let base = Work::reading(rewind.scan(), move |rows| {
+                let content = rows.and_then(|rows| rewind.content(&rows));
+                content.map(|content| Base::rebuilt(version, content, candidate)).unwrap_or_default()
+            });
+            self.begin_transfer(supply);
+            self.share_transfer((version, candidate), base, JobKind::CatchUp, source, supply);
         } else {
-            Work::ready(Base::default())
-        };
-        self.transfer(base, source, supply);
+            self.send_snapshot(source, supply);
+        }
     }
 
-    fn transfer(&mut self, base: Work<Base>, source: &mut Source, supply: &mut Supply) {
+    fn transfer_from(&mut self, base: Base, kind: JobKind, source: &mut Source, supply: &mut Supply) {
         let offer = source.offer(supply);
+        self.begin_transfer(supply);
+        match offer.light_transfer_from(&base) {
+            Some(transfer) => self.send(transfer, offer, supply),
+            None => self.share_transfer(base.key(), Work::new(|| base), kind, source, supply),
+        }
+    }
+
+    fn begin_transfer(&mut self, supply: &mut Supply) {
         (self.outdated_at, self.needs_new_signatures) = (None, false);
         self.set_behind_since(self.behind_since.or(Some(supply.now.instant)), supply);
-        let base = match base.run_if_light() {
-            Ok(base) if offer.is_light_from(&base) => {
-                supply.outbox.send(self.link, Down::Transfer(offer.transfer_from(&base)));
-                self.phase = Phase::Sent(offer);
-                return;
-            }
-            Ok(base) => Work::new(|| base),
-            Err(work) => work,
-        };
-        let ticket = self.wait_for_job(source);
-        let prepare =
-            move |base| Prepared::Transfer { ticket, transfer: Box::new(offer.transfer_from(&base)), offer };
-        supply.start(self.link, base.map(prepare));
     }
 
-    fn wait_for_job(&mut self, source: &mut Source) -> u32 {
-        source.last_ticket = source.last_ticket.wrapping_add(1);
-        self.phase = Phase::Preparing(source.last_ticket);
-        source.last_ticket
+    /// Starts a job for the transfer, unless another follower with the same base has.
+    fn share_transfer(
+        &mut self,
+        key: BaseKey,
+        base: Work<Base>,
+        kind: JobKind,
+        source: &mut Source,
+        supply: &mut Supply,
+    ) {
+        let offer = source.offer(supply);
+        match source.transfer_from(key) {
+            Some(SharedTransfer { made: Some(made), .. }) => self.send(made.copy(), offer, supply),
+            Some(shared) => _ = self.wait_for(shared.ticket),
+            None => {
+                let (ticket, packer) = (self.wait_for(source.issue_ticket(Some(key))), supply.packer.clone());
+                let prepare = move |base| {
+                    let transfer = Arc::new(offer.transfer_from(&base, &packer));
+                    Prepared::Transfer { ticket, transfer, offer }
+                };
+                supply.start(self.link, kind, base.map(prepare));
+            }
+        }
+    }
+
+    fn wait_for(&mut self, ticket: u32) -> u32 {
+        self.phase = Phase::Preparing(ticket);
+        ticket
     }
 
     fn rest(&mut self, follow: Follow, supply: &Supply) {

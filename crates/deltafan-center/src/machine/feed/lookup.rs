@@ -5,7 +5,7 @@ use deltafan_link::{Down, Lookup, LookupOutcome};
 use super::supply::{Prepared, Supply};
 use crate::machine::link::LinkId;
 use crate::machine::log::{Origin, Rewind};
-use crate::machine::work::Work;
+use crate::machine::work::{JobKind, Work};
 
 /// A relay that `has_diverged` uses the same numbers for other content, so it is given none.
 pub(super) fn look_up(link: LinkId, lookup: Lookup, has_diverged: bool, supply: &mut Supply) {
@@ -25,7 +25,11 @@ pub(super) fn look_up(link: LinkId, lookup: Lookup, has_diverged: bool, supply: 
     match work.map(Work::run_if_light) {
         Some(Ok(outcome)) => reply(link, lookup, outcome, supply),
         Some(Err(work)) if supply.has_room_for_job(link) => {
-            supply.start(link, work.map(|outcome| Prepared::LookedUp(Box::new(lookup), outcome)));
+            supply.start(
+                link,
+                JobKind::CatchUp,
+                work.map(|outcome| Prepared::LookedUp(Box::new(lookup), outcome)),
+            );
         }
         _ => reply(link, lookup, LookupOutcome::Gone, supply),
     }
@@ -41,8 +45,9 @@ pub(super) fn reply(link: LinkId, lookup: Lookup, outcome: LookupOutcome, supply
 fn rebuild(lookup: &Lookup, supply: &Supply) -> Option<Work<LookupOutcome>> {
     let old = supply.log.worthwhile_rewind_to(lookup.version).filter(|_| lookup.version < lookup.base)?;
     let base = supply.log.rewind_to(lookup.base).ok()?;
+    let packer = supply.packer.clone();
     Some(Work::reading(Rewind::scan_for_all([&old, &base]), move |rows| {
-        let changes = rows.and_then(|rows| Ok(base.content(&rows)?.diff(&old.content(&rows)?)));
+        let changes = rows.and_then(|rows| Ok(packer.between(&base.content(&rows)?, &old.content(&rows)?)));
         changes
             .map_or(LookupOutcome::Gone, |changes| LookupOutcome::Found { position: old.target(), changes })
     }))

@@ -6,15 +6,20 @@
 mod follower;
 mod lookup;
 mod offer;
+mod packer;
+mod source;
 mod supply;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use deltafan_core::{TokenId, Version};
 use deltafan_link::{Follow, Lookup};
 use smallvec::SmallVec;
 
-use self::follower::{Follower, Source};
+use self::follower::Follower;
+pub(crate) use self::packer::Packer;
+use self::source::Source;
 pub(crate) use self::supply::{Prepared, Supply};
 use super::link::LinkId;
 use super::log::Committed;
@@ -78,6 +83,9 @@ impl Feed {
     pub(crate) fn advance(&mut self, supply: &mut Supply) {
         self.followers.retain(|follower| supply.relays.link(follower.link()).is_some());
         self.followers.iter_mut().for_each(|follower| follower.advance(&mut self.source, supply));
+        if !self.followers.iter().any(Follower::is_being_served) {
+            self.source.drop_transfers();
+        }
     }
 
     pub(crate) fn follow(&mut self, link: LinkId, follow: Follow, supply: &mut Supply) {
@@ -133,10 +141,19 @@ impl Feed {
         if let Some(link) = supply.relays.link_mut(id) {
             link.end_job();
         }
-        match (prepared, self.place_of(id)) {
-            (Prepared::LookedUp(lookup, outcome), _) => lookup::reply(id, *lookup, outcome, supply),
-            (prepared, Ok(place)) => self.followers[place].take_prepared(prepared, &mut self.source, supply),
-            (prepared, Err(_)) => crate::blocking::drop_elsewhere(prepared),
+        match prepared {
+            Prepared::LookedUp(lookup, outcome) => lookup::reply(id, *lookup, outcome, supply),
+            Prepared::Origin { ticket, follow, origin } => {
+                if let Some(follower) = self.followers.iter_mut().find(|it| it.awaits(ticket)) {
+                    follower.take_origin(*follow, origin, &mut self.source, supply);
+                }
+            }
+            Prepared::Transfer { ticket, transfer, offer } => {
+                self.source.keep(ticket, &transfer);
+                for follower in self.followers.iter_mut().filter(|it| it.awaits(ticket)) {
+                    follower.send(transfer.copy(), Arc::clone(&offer), supply);
+                }
+            }
         }
     }
 

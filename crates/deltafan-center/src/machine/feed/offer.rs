@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{Admission, ChannelName, Content, Position, SignedPosition, Version};
+use deltafan_core::{Admission, Changes, ChannelName, Content, Position, SignedPosition, Version};
 use deltafan_link::{Candidate, Follow, Transfer};
 
+use super::packer::Packer;
 use crate::machine::log::{Committed, Edition};
 use crate::machine::signer::Signer;
 
@@ -42,10 +43,33 @@ pub(super) struct Base {
     candidate: Option<Position>,
 }
 
+/// Equal for two bases of one channel if they need the same transfer.
+pub(super) type BaseKey = (Version, Option<Position>);
+
 impl Base {
+    pub(super) fn key(&self) -> BaseKey {
+        (self.version, self.candidate)
+    }
+
     /// For content that was rebuilt from history.
     pub(super) fn rebuilt(version: Version, content: Content, candidate: Option<Position>) -> Self {
         Self { version, edition: Arc::new(Edition { content, churn: 0 }), has_churn: false, candidate }
+    }
+}
+
+/// A transfer that took a job to make, and so may take long to free.
+#[derive(Debug)]
+pub(crate) struct MadeTransfer(Transfer);
+
+impl MadeTransfer {
+    pub(super) fn copy(&self) -> Transfer {
+        self.0.clone()
+    }
+}
+
+impl Drop for MadeTransfer {
+    fn drop(&mut self) {
+        crate::blocking::drop_elsewhere((std::mem::take(&mut self.0.changes), self.0.candidate.take()));
     }
 }
 
@@ -122,7 +146,20 @@ impl Offer {
         if base.version < self.erased_below { Base::default() } else { base }
     }
 
-    pub(super) fn is_light_from(&self, base: &Base) -> bool {
+    /// The transfer, if it is so small that it is quicker made than handed to a job.
+    pub(super) fn light_transfer_from(&self, base: &Base) -> Option<Transfer> {
+        let transfer =
+            self.has_few_changes_from(base).then(|| self.transfer(base, |old, new| old.diff(new).into()))?;
+        let all = [&transfer.changes].into_iter().chain(transfer.candidate.as_ref().map(|it| &it.changes));
+        let is_small = !all.filter_map(Changes::listed).any(Changes::are_worth_packing);
+        is_small.then_some(transfer)
+    }
+
+    pub(super) fn transfer_from(&self, base: &Base, packer: &Packer) -> MadeTransfer {
+        MadeTransfer(self.transfer(base, |old, new| packer.between(old, new)))
+    }
+
+    fn has_few_changes_from(&self, base: &Base) -> bool {
         let Some(stable) = &self.stable else { return true };
         let keys = if base.has_churn {
             stable.edition.churn.saturating_sub(base.edition.churn)
@@ -133,15 +170,15 @@ impl Offer {
         keys + unsent.map_or(0, |candidate| candidate.0.edition.churn - stable.edition.churn) <= LIGHT_KEYS
     }
 
-    pub(super) fn transfer_from(&self, base: &Base) -> Transfer {
+    fn transfer(&self, base: &Base, between: impl Fn(&Content, &Content) -> Changes) -> Transfer {
         let stable = self.stable.as_ref();
         let candidate =
             self.candidate.as_deref().zip(stable).map(|((candidate, admission), stable)| Candidate {
                 position: candidate.position.clone(),
                 changes: if base.candidate == self.candidate_position() {
-                    Vec::new()
+                    Changes::default()
                 } else {
-                    stable.edition.content.diff(&candidate.edition.content)
+                    between(&stable.edition.content, &candidate.edition.content)
                 },
                 admission: admission.clone(),
             });
@@ -149,8 +186,9 @@ impl Offer {
             channel: self.channel.clone(),
             from: base.version,
             stable: stable.map(|stable| stable.position.clone()),
-            changes: stable
-                .map_or_else(Vec::new, |stable| base.edition.content.diff(&stable.edition.content)),
+            changes: stable.map_or_else(Changes::default, |stable| {
+                between(&base.edition.content, &stable.edition.content)
+            }),
             candidate,
             public: self.public,
             deleted: self.deleted,

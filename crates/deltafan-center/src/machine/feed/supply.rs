@@ -4,25 +4,27 @@ use std::sync::Arc;
 
 use deltafan_api::Refusal;
 use deltafan_core::Version;
-use deltafan_link::{Follow, Lookup, LookupOutcome, Transfer};
+use deltafan_link::{Follow, Lookup, LookupOutcome};
 
-use super::offer::Offer;
+use super::offer::{MadeTransfer, Offer};
+use super::packer::Packer;
 use crate::machine::link::{Link, LinkId};
 use crate::machine::log::{Committed, Origin};
 use crate::machine::outbox::Outbox;
 use crate::machine::relays::Relays;
 use crate::machine::signer::Signer;
 use crate::machine::time::Now;
-use crate::machine::work::Work;
+use crate::machine::work::{JobKind, Work};
 
 pub(crate) struct Supply<'a> {
     pub(crate) log: &'a Committed,
     pub(crate) signer: &'a Signer,
+    pub(crate) packer: &'a Packer,
     pub(crate) relays: &'a mut Relays,
     pub(crate) outbox: &'a mut Outbox,
     pub(crate) now: Now,
     /// Gains the work to run for each link. Its result goes to [`Feed::take_prepared`](super::Feed::take_prepared).
-    pub(crate) jobs: Vec<(LinkId, Work<Prepared>)>,
+    pub(crate) jobs: Vec<(LinkId, JobKind, Work<Prepared>)>,
     /// Gains the highest version that the center signed and its history lacks.
     pub(crate) foreign: Option<Version>,
 }
@@ -31,7 +33,7 @@ pub(crate) struct Supply<'a> {
 pub(crate) enum Prepared {
     Transfer {
         ticket: u32,
-        transfer: Box<Transfer>,
+        transfer: Arc<MadeTransfer>,
         offer: Arc<Offer>,
     },
     /// The origin of the stable version that a relay follows from.
@@ -48,11 +50,12 @@ impl Supply<'_> {
         self.relays.link(link).is_some_and(Link::has_room_for_job)
     }
 
-    pub(super) fn start(&mut self, id: LinkId, work: Work<Prepared>) {
+    /// The job runs even if the link has ended, since other followers may wait for it.
+    pub(super) fn start(&mut self, id: LinkId, kind: JobKind, work: Work<Prepared>) {
         if let Some(link) = self.relays.link_mut(id) {
             link.start_job();
-            self.jobs.push((id, work));
         }
+        self.jobs.push((id, kind, work));
     }
 
     /// Notes a version from another history. Returns false if a recovery has dealt with it already.

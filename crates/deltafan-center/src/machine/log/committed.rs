@@ -9,8 +9,8 @@ use super::rewind::{Rewind, gone};
 use super::state::State;
 use crate::machine::work::Work;
 
-/// Undoing this much is always worth it, however small the channel.
-const CHEAP_UNDO_BYTES: u64 = 4 << 20;
+/// Undoing this much is worth it however small the channel, since it may give a patch in place of a snapshot.
+const CHEAP_UNDO_BYTES: u64 = 64 << 20;
 
 /// Whose history a position is from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

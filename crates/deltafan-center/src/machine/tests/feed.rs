@@ -24,7 +24,10 @@ fn a_slow_relay_gets_one_net_difference_and_shows_its_lag() {
     bench.relays[0].confirms = true;
     bench.say(0, Up::Follow(bench.relays[0].follow(&channel(), true)));
     let transfers = bench.relays[0].transfers();
-    assert_eq!((transfers.len(), transfers[1].from, transfers[1].changes.len()), (2, v(2), 1));
+    assert_eq!(
+        (transfers.len(), transfers[1].from, transfers[1].changes.listed().unwrap().len()),
+        (2, v(2), 1)
+    );
     assert_eq!(bench.center.relays(bench.now)[0].lag_seconds, 0.0);
 }
 
@@ -101,7 +104,7 @@ fn a_new_signing_key_signs_what_relays_already_hold() {
     bench.center.set_signing_keys(vec![key(), newer.clone()]);
     bench.run();
     let transfer = bench.relays[0].transfers().pop().unwrap();
-    assert!(transfer.changes.is_empty());
+    assert_eq!(transfer.changes, Default::default());
     for signer in [key(), newer] {
         assert!(transfer.stable.as_ref().unwrap().is_vouched_for(&channel(), &[signer.update_key()]));
     }
@@ -128,8 +131,35 @@ fn a_lookup_gives_the_way_back_to_a_version_that_history_holds() {
     let LookupOutcome::Found { position, changes } = look_up(&mut bench, 1, None) else {
         panic!("not found")
     };
-    assert_eq!(bench.served(0).1.apply(changes), content(&[("a", "1")]));
+    assert_eq!(super::relay::apply(&bench.served(0).1, changes), content(&[("a", "1")]));
     assert_eq!(position.version, v(1));
     assert_eq!(look_up(&mut bench, 9, None), LookupOutcome::Gone);
     assert!(!bench.info().diverged);
+}
+
+#[test]
+fn an_edit_of_a_large_value_is_packed_once_for_all_relays() {
+    let list = |edited: u32| {
+        (0..20_000).map(|line| format!("{}\n", line * 7919 + u32::from(line == edited))).collect::<String>()
+    };
+    let mut bench = Bench::with_fleet(0);
+    let relays = [0, bench.add_relay("us"), bench.add_relay("asia")];
+    bench.put("list", &list(1));
+    bench.holds_jobs = true;
+    bench.start_write(Write::Publish(changes(&[("list", &list(10_000))])));
+    while bench.info().version == v(2) {
+        bench.finish_job();
+        bench.run();
+    }
+    // It is of the kind that waits for no relay's catching up.
+    assert_eq!(bench.jobs.iter().map(Job::kind).collect::<Vec<_>>(), [JobKind::Write]);
+
+    // The job outlives the relay for which it was started.
+    bench.disconnect(0);
+    bench.holds_jobs = false;
+    bench.run();
+    for relay in &relays[1..] {
+        assert_eq!(bench.served(*relay).1.get("list").unwrap(), &list(10_000));
+        assert!(bench.relays[*relay].transfers().last().unwrap().changes.size_bytes() < 100);
+    }
 }
