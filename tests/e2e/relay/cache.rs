@@ -98,8 +98,8 @@ async fn a_damaged_cache_is_reported_and_fetched_afresh() {
 async fn a_cache_from_a_newer_release_is_refused_and_left_alone() {
     let mut fleet = Fleet::start(1).await;
     assert!(fleet.relays[0].terminate().await.success());
-    rusqlite::Connection::open(cache_file(&fleet)).unwrap().pragma_update(None, "user_version", 2).unwrap();
+    rusqlite::Connection::open(cache_file(&fleet)).unwrap().pragma_update(None, "user_version", 99).unwrap();
     let before = fs::read(cache_file(&fleet)).unwrap();
-    Run::of(fleet.relays[0].command()).await.exits(1).says("has format 2");
+    Run::of(fleet.relays[0].command()).await.exits(1).says("has format 99");
     assert!(fs::read(cache_file(&fleet)).unwrap() == before);
 }

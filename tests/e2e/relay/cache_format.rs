@@ -12,7 +12,7 @@ use serde_json::json;
 use super::pulled;
 use crate::fleet::*;
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 /// `cache.db`, and tokens of the center that it is from.
 type Files = BTreeMap<String, Vec<u8>>;

@@ -9,6 +9,9 @@ use super::record::{ISSUED, Issued, REVOKED, Revoked, decode, encode};
 use super::{Tokens, describe};
 use crate::blocking;
 
+/// Transfers share a link's ordered stream with revocations, and go between messages of this many.
+const REVOKED_AT_ONCE: usize = 512;
+
 impl Tokens {
     /// Revokes a token that the center has a record of.
     pub(crate) async fn revoke_known(self: Arc<Self>, id: String) -> Result<TokenInfo, Refusal> {
@@ -24,18 +27,25 @@ impl Tokens {
     /// Revokes ids, with or without a record: a restore loses those of the newest tokens.
     pub(crate) async fn revoke(self: Arc<Self>, ids: Vec<String>) -> Result<(), Refusal> {
         self.change_authority(async move |tokens| {
-            let mut revocations = tokens.decide_revocations(ids).await?;
-            let rows = revocations.iter().cloned().map(|(id, revoked)| (id, Some(encode(&revoked))));
-            let (durable, outcome) = tokens.table.change(REVOKED, rows).await;
-            if durable == 0 {
-                return outcome;
+            let (revocations, mut revoked) = (tokens.decide_revocations(ids).await?, 0);
+            for slice in revocations.chunks(REVOKED_AT_ONCE) {
+                let rows = slice.iter().cloned().map(|(id, revoked)| (id, Some(encode(&revoked))));
+                let (durable, outcome) = tokens.table.change(REVOKED, rows).await;
+                revoked += durable;
+                if durable > 0 {
+                    tokens.authority.revoke(slice[..durable].to_vec()).await;
+                }
+                match outcome {
+                    Err(refusal) if revoked > 0 => {
+                        let message =
+                            format!("only {revoked} tokens were revoked, so repeat the call: {refusal}");
+                        return Err(Refusal::new(ErrorCode::OutcomeUnknown, message));
+                    }
+                    outcome => outcome?,
+                }
             }
-            revocations.truncate(durable);
-            tokens.authority.revoke(revocations).await;
-            outcome.map_err(|refusal| {
-                let message = format!("only {durable} tokens were revoked, so repeat the call: {refusal}");
-                Refusal::new(ErrorCode::OutcomeUnknown, message)
-            })
+            blocking::drop_elsewhere(revocations);
+            Ok(())
         })
         .await
     }

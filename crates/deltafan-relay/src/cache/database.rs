@@ -15,11 +15,13 @@ use serde::{Deserialize, Serialize};
 use crate::replication::{ChannelView, Edition};
 
 const FILE_NAME: &str = "cache.db";
-const FORMAT_VERSION: u32 = 1;
-const SCHEMA: &str = "
+const FORMAT_VERSION: u32 = 2;
+const FORMAT_1: &str = "
     CREATE TABLE center (id INTEGER PRIMARY KEY CHECK (id = 1), ca BLOB NOT NULL, trust BLOB NOT NULL);
     CREATE TABLE channels (channel TEXT PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
     CREATE TABLE entries (channel TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, UNIQUE (channel, key));";
+/// The ids revoked since `trust` was written, so that each does not rewrite all the others.
+const FORMAT_2: &str = "CREATE TABLE revoked (id TEXT NOT NULL); PRAGMA user_version = 2;";
 /// A power cut may lose the last writes, but never half of one; the center has the rest.
 const PRAGMAS: &str = "
     PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
@@ -94,7 +96,8 @@ struct Record {
 pub struct Database {
     connection: Connection,
     ca: Vec<u8>,
-    trust: Trust,
+    /// An older format is raised by the first write, so that a relay starts on a full disk.
+    format: u32,
     /// What the file holds, so that only differences are written.
     written: HashMap<ChannelName, (Content, Version)>,
 }
@@ -118,10 +121,8 @@ impl Database {
         files::remove_if_present(&files::with_suffix(&path, "-wal"))?;
         files::create_private_file(&path)?;
         let created = Connection::open(&path).and_then(|connection| {
-            connection.execute_batch(&format!(
-                "BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT; {PRAGMAS}"
-            ))?;
-            Ok(Self { connection, ca: ca.into(), trust: Trust::default(), written: HashMap::new() })
+            connection.execute_batch(&format!("BEGIN; {FORMAT_1} {FORMAT_2} COMMIT; {PRAGMAS}"))?;
+            Ok(Self { connection, ca: ca.into(), format: FORMAT_VERSION, written: HashMap::new() })
         });
         Ok((created.map_err(|cause| CacheError::Unusable { path, cause })?, Stored::default()))
     }
@@ -129,11 +130,11 @@ impl Database {
     fn load(path: &Path, ca: &[u8]) -> Result<(Self, Stored), Unread> {
         let connection = Connection::open(path)?;
         connection.execute_batch(PRAGMAS)?;
-        match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
+        let format = match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
             0 => return Err(Unread::Empty),
-            FORMAT_VERSION => {}
+            format @ ..=FORMAT_VERSION => format,
             newer => return Err(Unread::Newer(newer)),
-        }
+        };
         let center = connection
             .query_row("SELECT ca, trust FROM center", [], |row| <(Vec<u8>, Vec<u8>)>::try_from(row));
         let mut stored = Stored::default();
@@ -142,28 +143,30 @@ impl Database {
                 return Err(Unread::OtherCenter);
             }
             let trust = stored.trust.insert(rmp_serde::from_slice(&trust)?);
+            if format >= 2 {
+                for id in connection.prepare("SELECT id FROM revoked")?.query_map([], |row| row.get(0))? {
+                    Arc::make_mut(&mut trust.revoked).insert(id?);
+                }
+            }
             stored.views = load_views(&connection, trust)?;
         }
         let written =
             stored.views.iter().filter_map(|view| Some((view.channel.clone(), held_by(view)?))).collect();
-        Ok((
-            Self { connection, ca: ca.into(), trust: stored.trust.clone().unwrap_or_default(), written },
-            stored,
-        ))
+        Ok((Self { connection, ca: ca.into(), format, written }, stored))
     }
 
     /// Writes all of it or none.
     pub(super) fn write(&mut self, unwritten: &Unwritten) -> rusqlite::Result<()> {
         let transaction = self.connection.transaction()?;
+        if self.format < 2 {
+            transaction.execute_batch(FORMAT_2)?;
+        }
         if let Some(trust) = &unwritten.trust {
-            self.trust = trust.clone();
+            transaction.execute("REPLACE INTO center VALUES (1, ?, ?)", params![self.ca, encode(trust)?])?;
+            transaction.execute("DELETE FROM revoked", [])?;
         }
-        if !unwritten.revoked.is_empty() {
-            Arc::make_mut(&mut self.trust.revoked).extend(unwritten.revoked.iter().cloned());
-        }
-        if unwritten.trust.is_some() || !unwritten.revoked.is_empty() {
-            transaction
-                .execute("REPLACE INTO center VALUES (1, ?, ?)", params![self.ca, encode(&self.trust)?])?;
+        for id in &unwritten.revoked {
+            transaction.prepare_cached("INSERT INTO revoked VALUES (?)")?.execute([id])?;
         }
         let mut erases = false;
         for (channel, view) in &unwritten.views {
@@ -173,6 +176,7 @@ impl Database {
             write_channel(&transaction, channel, written.map(|(content, _)| content), view.as_deref())?;
         }
         transaction.commit()?;
+        self.format = FORMAT_VERSION;
         for (channel, view) in &unwritten.views {
             match view.as_deref().and_then(held_by) {
                 Some(held) => self.written.insert(channel.clone(), held),
@@ -256,4 +260,30 @@ fn write_channel(
         erased_below: view.erased_below,
     };
     run("REPLACE INTO channels VALUES (?, ?)", params![name, encode(&record)?])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cache_of_format_1_takes_revocations_and_keeps_all_that_it_had() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join(FILE_NAME);
+        std::fs::write(&path, include_bytes!("../../../../tests/fixtures/relay-format-1/cache.db")).unwrap();
+        let ca: Vec<u8> = Connection::open(&path)
+            .unwrap()
+            .query_row("SELECT ca FROM center", [], |row| row.get(0))
+            .unwrap();
+        let held = |unwritten: Unwritten| {
+            Database::open(dir.path(), &ca).unwrap().0.write(&unwritten).unwrap();
+            let (_, stored) = Database::open(dir.path(), &ca).unwrap();
+            (stored.views.len(), stored.trust.unwrap())
+        };
+        let (channels, trust) = held(Unwritten { revoked: vec!["later".into()], ..Unwritten::default() });
+        assert_eq!((channels, trust.revoked.len(), trust.revoked.contains("later")), (3, 2, true));
+
+        let trust = Trust { revoked: Arc::default(), ..trust };
+        assert_eq!(held(Unwritten { trust: Some(trust.clone()), ..Unwritten::default() }), (3, trust));
+    }
 }

@@ -92,6 +92,9 @@ impl<'a> Timer<'a> {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         self.run.progress.phase(format!("timing the bystander beside {label}"));
+        // The call's preparation may have been a large write, and is no part of the call.
+        let prepared_at = Moment::now();
+        while self.next_sample().await?.started_at < prepared_at {}
         let (key, started_at) = (format!("beside.{key}"), Moment::now());
         let outcome = work.await.with_context(|| format!("while measuring {label}"))?;
         self.report.add_detail(&format!("{key}.work_ms"), millis(started_at.elapsed()).round());
