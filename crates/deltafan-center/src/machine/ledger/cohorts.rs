@@ -23,7 +23,8 @@ const PRESENCES: [Presence; 3] =
 struct RelayTotals(SmallVec<[(RelayId, [u32; 3]); 1]>);
 
 impl RelayTotals {
-    fn add(&mut self, standing: &Standing, entries: i64) {
+    /// Returns the relay's place.
+    fn add(&mut self, standing: &Standing, entries: i64) -> usize {
         let place =
             self.0.binary_search_by_key(&standing.relay, |(relay, _)| *relay).unwrap_or_else(|place| {
                 self.0.insert(place, (standing.relay, [0; 3]));
@@ -36,6 +37,7 @@ impl RelayTotals {
             Presence::Offline { .. } => offline,
         };
         *total = (i64::from(*total) + entries) as u32;
+        place
     }
 }
 
@@ -94,11 +96,13 @@ impl Cohorts {
         let (standing, size) = &mut self.table[id];
         *size -= entries;
         let (standing, is_empty) = (*standing, *size == 0);
-        self.totals.add(&standing, -i64::from(entries));
+        let relay = self.totals.add(&standing, -i64::from(entries));
+        if self.totals.0[relay].1 == [0; 3] {
+            self.totals.0.remove(relay);
+        }
         if is_empty && let Ok(place) = self.place_of(&standing) {
             self.order.remove(place);
             self.free.push(id);
-            self.totals.0.retain(|(_, totals)| *totals != [0; 3]);
         }
     }
 

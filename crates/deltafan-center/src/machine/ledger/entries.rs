@@ -13,7 +13,7 @@ use super::entry::{Details, Entry, EntryId, Profile};
 use super::failures::{Failure, Failures, Group, Text};
 use super::paged::{PAGE_ROWS, Paged};
 use super::places::Places;
-use super::progress::{Progress, ProgressId, ProgressTable};
+use super::progress::{NO_PROGRESS, Progress, ProgressId, ProgressTable};
 use super::standing::{Presence, Standing, Target};
 use super::unsaved::Unsaved;
 use crate::machine::relays::RelayId;
@@ -21,7 +21,6 @@ use crate::machine::time::{Now, WallMs};
 
 /// Passing over an entry costs about this many times less than acting on one.
 const SKIPS_PER_VISIT: usize = 32;
-const NO_PROGRESS: ProgressId = ProgressId::MAX;
 /// The most moves that one change remembers at a time.
 const KNOWN_MOVES: usize = 1024;
 
@@ -355,6 +354,7 @@ impl Entries {
         let none = Move { from: NO_PROGRESS, ..Move::default() };
         let mut known = SmallVec::<[_; 1]>::from_elem(none, ids.len().min(KNOWN_MOVES).next_power_of_two());
         let (known, mut forgotten, mut notable) = (&mut known[..], Vec::new(), Vec::new());
+        self.progress_ids.warm(ids);
         for run in ids.chunk_by(|left, right| *left as usize / PAGE_ROWS == *right as usize / PAGE_ROWS) {
             let (number, mut unsaved) = (run[0] as usize / PAGE_ROWS, Unsaved::Nothing);
             let page = self.progress_ids.page_mut(number);

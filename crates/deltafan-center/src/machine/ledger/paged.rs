@@ -1,11 +1,14 @@
 //! A list whose copies share their pages, so that a snapshot of ten million rows costs little.
 
+use std::hint::black_box;
 use std::mem;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 /// The rows in a page. It is also the number of entries in a stored page, and so cannot change.
 pub(super) const PAGE_ROWS: usize = 1024;
+/// About this many indexes in a row share a cache line.
+const WARMED_TOGETHER: usize = 6;
 
 /// Changing a row of a full page first copies that page, if a copy of the list still has it.
 #[derive(Debug, Clone)]
@@ -59,6 +62,17 @@ impl<Row: Clone> Paged<Row> {
             self.full = mem::take(&mut self.full).into_iter().chain(page).collect();
         }
         index
+    }
+}
+
+impl Paged<u32> {
+    /// Brings the rows at `indexes` and their pages' counts into the processor's cache. Plain reads wait for
+    /// memory side by side, while each [`Self::page_mut`] is atomic and would wait alone.
+    pub(super) fn warm(&self, indexes: &[u32]) {
+        for index in indexes.iter().step_by(WARMED_TOGETHER).map(|index| *index as usize) {
+            let page = self.full.get(index / PAGE_ROWS);
+            black_box(page.map(|page| (Arc::strong_count(page), page[index % PAGE_ROWS])));
+        }
     }
 }
 

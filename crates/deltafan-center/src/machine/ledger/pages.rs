@@ -17,7 +17,7 @@ use super::entries::Entries;
 use super::entry::{Details, Entry, EntryId, Profile};
 use super::failures::Text;
 use super::paged::PAGE_ROWS;
-use super::progress::Progress;
+use super::progress::{NO_PROGRESS, Progress};
 use super::standing::Standing;
 use super::unsaved::Unsaved;
 use crate::machine::rows::{self, BadRow};
@@ -61,19 +61,20 @@ struct AnswersRow {
 impl AnswersRow {
     fn of(entries: &Entries, page: usize) -> Self {
         // Two that take each other's place in `known` are only stored more than once.
-        let (mut distinct, mut known, mut indexes) =
-            (Vec::new(), [(u64::MAX, 0); 256], Vec::with_capacity(PAGE_ROWS));
-        entries.progress_ids(page).for_each(|progress| {
+        let (mut distinct, mut known) = (Vec::with_capacity(32), [(NO_PROGRESS, 0); 256]);
+        let (mut indexes, mut len) = ([0; PAGE_ROWS], 0);
+        for progress in entries.progress_ids(page) {
             let (own, index) = &mut known[usize::from(progress as u8)];
-            if *own != u64::from(progress) {
-                (*own, *index) = (progress.into(), distinct.len() as u16);
+            if *own != progress {
+                (*own, *index) = (progress, distinct.len() as u16);
                 distinct.extend(entries.answers_in(progress));
             }
-            indexes.push(*index);
-        });
+            (indexes[len], len) = (*index, len + 1);
+        }
+        let indexes = indexes[..len].iter().copied();
         let indexes: Vec<u8> = match Self::index_bytes(&distinct) {
-            1 => indexes.into_iter().map(|index| index as u8).collect(),
-            _ => indexes.into_iter().flat_map(u16::to_be_bytes).collect(),
+            1 => indexes.map(|index| index as u8).collect(),
+            _ => indexes.flat_map(u16::to_be_bytes).collect(),
         };
         Self { distinct, indexes: indexes.into() }
     }

@@ -9,25 +9,26 @@ use super::entry::EntryId;
 use super::paged::PAGE_ROWS;
 
 /// A new block is this fraction of the book, and at most a page.
-const BLOCK_FRACTION: usize = 8192;
+const BLOCK_FRACTION: u32 = 8192;
 /// Once this fraction of the places is free, any of them is used before the book grows.
-const FREE_FRACTION: usize = 8;
+const FREE_FRACTION: u32 = 8;
 
 /// The ids of one book.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Places {
-    len: usize,
+    len: u32,
+    taken: u32,
     free: EntryIds,
 }
 
 impl Places {
     /// The number of ids, free or not.
     pub(super) fn len(&self) -> usize {
-        self.len
+        self.len as usize
     }
 
     pub(super) fn taken(&self) -> usize {
-        self.len - self.free.len() as usize
+        self.taken as usize
     }
 
     /// A free id: if it can be had, the one after `neighbour`.
@@ -35,10 +36,10 @@ impl Places {
         if let Some(next) = neighbour.map(|id| id + 1).filter(|next| self.free.contains(*next)) {
             return next;
         }
-        let block = (self.len / BLOCK_FRACTION).clamp(1, PAGE_ROWS);
-        let reuses = block == 1 || self.free.len() as usize >= self.len / FREE_FRACTION;
+        let block = (self.len / BLOCK_FRACTION).clamp(1, PAGE_ROWS as u32);
+        let reuses = block == 1 || self.len - self.taken >= self.len / FREE_FRACTION;
         self.free.min().filter(|_| reuses).unwrap_or_else(|| {
-            let first = self.len as EntryId;
+            let first = self.len;
             self.grow_to(self.len + block);
             first
         })
@@ -46,8 +47,8 @@ impl Places {
 
     /// Ids that this skips become free.
     pub(super) fn take(&mut self, id: EntryId) {
-        self.grow_to(id as usize + 1);
-        self.free.remove(id);
+        self.grow_to(id + 1);
+        self.taken += u32::from(self.free.remove(id));
         if self.free.is_empty() {
             // Most channels of a device fleet never have a free place, and should keep no memory for one.
             self.free = EntryIds::new();
@@ -55,11 +56,11 @@ impl Places {
     }
 
     pub(super) fn release(&mut self, id: EntryId) {
-        self.free.insert(id);
+        self.taken -= u32::from(self.free.insert(id));
     }
 
-    fn grow_to(&mut self, len: usize) {
-        self.free.insert_range(self.len as EntryId..len as EntryId);
+    fn grow_to(&mut self, len: u32) {
+        self.free.insert_range(self.len..len);
         self.len = self.len.max(len);
     }
 }

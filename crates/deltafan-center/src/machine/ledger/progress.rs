@@ -11,6 +11,7 @@ use crate::machine::time::WallMs;
 
 pub(super) type ProgressId = u32;
 
+pub(super) const NO_PROGRESS: ProgressId = ProgressId::MAX;
 const NO_COHORT: CohortId = CohortId::MAX;
 
 #[derive(Debug, Clone, PartialEq)]

@@ -59,7 +59,9 @@ impl SlotTables {
         for number in numbers.iter().next_many(&mut entries) {
             *number = table.get(*number as usize).copied().unwrap_or(VACANT);
         }
-        entries.retain(|id| *id != VACANT);
+        if entries.contains(&VACANT) {
+            entries.retain(|id| *id != VACANT);
+        }
         entries
     }
 
