@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use deltafan_core::{Position, Version};
+use tokio::sync::Mutex;
 
 use crate::clock::Moment;
 use crate::generator;
@@ -45,22 +46,28 @@ pub(crate) struct Fleet {
 }
 
 impl Fleet {
-    /// Starts generators that share the edges of `whole` between them, and begin to connect.
-    pub(crate) async fn start(run: &Run, name: &str, whole: Assignment) -> Result<Self> {
+    /// Starts generators that share the edges of `whole` between them, and returns when all are connected.
+    ///
+    /// The kernel finds a newer socket sooner than an older one in the same chain of its table, which is
+    /// overfull at these sizes. So fleets that connect together take turns, a generator at a time.
+    pub(crate) async fn connect(run: &Run, name: &str, whole: Assignment) -> Result<Self> {
+        static TURN: Mutex<()> = Mutex::const_new(());
         let edges = whole.edges.end;
         run.progress.phase(format!("connecting {edges} edges to {name}"));
         let boundary =
             |number: u32| (u64::from(edges) * u64::from(number) / u64::from(run.generators)) as u32;
-        let mut generators = Vec::new();
+        let mut fleet = Self { generators: Vec::new(), names: whole.names.clone(), edges };
         for number in 0..run.generators {
+            let _turn = TURN.lock().await;
             let (name, program) = (format!("generator {number} for {name}"), Program::Role(generator::ROLE));
             let mut generator =
                 Process::spawn(name, program, &[], &run.placement.others, run.directory.path())?;
             let share = Assignment { edges: boundary(number)..boundary(number + 1), ..whole.clone() };
             generator.write_line(&serde_json::to_vec(&share)?).await?;
-            generators.push(generator);
+            fleet.generators.push(generator);
+            fleet.reach(run, Version::ZERO).await?;
         }
-        Ok(Self { generators, names: whole.names, edges })
+        Ok(fleet)
     }
 
     /// Gives every generator the order, and fails if any has seen a fault.

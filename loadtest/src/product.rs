@@ -60,7 +60,8 @@ impl<'a> Product<'a> {
             narrow_tenth: options.scenario() == Scenario::SlowReaders,
             takes_packs: options.scenario() == Scenario::Edit,
         };
-        let mut product = Self { deployment, feed, fleet: Fleet::start(run, "deltafan", assignment).await? };
+        let mut product =
+            Self { deployment, feed, fleet: Fleet::connect(run, "deltafan", assignment).await? };
         product.fleet.reach(run, version).await?;
         product.converge(run, version).await?;
         product.collect().await?;

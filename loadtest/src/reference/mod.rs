@@ -6,6 +6,7 @@
 pub(crate) mod nginx;
 mod server;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -28,6 +29,8 @@ use crate::run::Run;
 pub(crate) struct Listening {
     kind: Kind,
     servers: Vec<Server>,
+    token: String,
+    ca_file: Option<PathBuf>,
 }
 
 pub(crate) struct Reference {
@@ -47,12 +50,17 @@ impl Listening {
             let own_edges = edges / count + u32::from(number < edges % count);
             servers.push(Server::start(run, &deployment.http, kind, number, own_edges).await?);
         }
-        Ok(Self { kind, servers })
+        Ok(Self {
+            kind,
+            servers,
+            token: deployment.edge_token.token.clone(),
+            ca_file: deployment.ca_file.clone(),
+        })
     }
 
     /// Connects the edges and gives them a first version.
-    pub(crate) async fn connect(self, run: &Run, deployment: &Deployment) -> Result<Reference> {
-        let Self { kind, servers } = self;
+    pub(crate) async fn connect(self, run: &Run) -> Result<Reference> {
+        let Self { kind, servers, token, ca_file } = self;
         let resident_kib =
             |servers: &[Server]| total_resident_kib(servers.iter().map(|server| &server.process));
         let empty_kib = resident_kib(&servers)?;
@@ -63,15 +71,14 @@ impl Listening {
             servers: servers.iter().map(|server| server.endpoint.clone()).collect(),
             dialect: kind.dialect(),
             mix: run.options.transports,
-            token: deployment.edge_token.token.clone(),
+            token,
             update_key: key.update_key(),
-            ca_file: deployment.ca_file.clone(),
+            ca_file,
             on_poison: run.options.fault(),
             narrow_tenth: false,
             takes_packs: false,
         };
-        let mut fleet = Fleet::start(run, kind.name(), assignment).await?;
-        fleet.reach(run, Version::ZERO).await?;
+        let fleet = Fleet::connect(run, kind.name(), assignment).await?;
         let mut reference =
             Reference { kind, fleet, kib_per_edge: 0.0, servers, key, position: Position::default() };
         reference.round(run).await?;

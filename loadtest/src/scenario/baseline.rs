@@ -17,8 +17,8 @@ use crate::run::Run;
 
 pub(super) async fn baseline(run: &Run, deployment: &mut Deployment, report: &mut Report) -> Result<()> {
     let mut other_deployment = Deployment::open(run, run.options.baseline.as_deref()).await?;
-    let mut other = Product::connect(run, &mut other_deployment).await?;
-    let mut product = Product::connect(run, deployment).await?;
+    let (mut product, mut other) =
+        tokio::try_join!(Product::connect(run, deployment), Product::connect(run, &mut other_deployment))?;
     let (mut rounds, mut other_rounds) = (Rounds::default(), Rounds::default());
 
     tokio::time::sleep(LEDGER_SETTLE).await;

@@ -43,8 +43,7 @@ struct Flood {
 pub(super) async fn burst(run: &Run, deployment: &mut Deployment, report: &mut Report) -> Result<()> {
     let mut floor = Rounds::default();
     if deployment.servers.is_some() {
-        let mut reference =
-            Listening::start(run, deployment, Kind::Floor).await?.connect(run, deployment).await?;
+        let mut reference = Listening::start(run, deployment, Kind::Floor).await?.connect(run).await?;
         run.progress.phase("measuring the floor");
         for _ in 0..FLOOR_ROUNDS.min(run.options.rounds) {
             floor.play(run, &mut reference).await?;

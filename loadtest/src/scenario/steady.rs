@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::try_join_all;
 
 use super::footprint;
 use crate::clock::millis;
@@ -34,12 +35,10 @@ pub(super) async fn steady(run: &Run, deployment: &mut Deployment, report: &mut 
         return Ok(());
     };
     let empty_kib = servers.resident_kib()?.relays;
-    let mut references = if run.options.floor_after {
-        Vec::new()
-    } else {
-        connect_references(run, deployment, report).await?
-    };
-    let mut product = Product::connect(run, deployment).await?;
+    let listening =
+        if run.options.floor_after { Vec::new() } else { start_references(run, deployment, report).await? };
+    let (mut product, mut references) =
+        tokio::try_join!(Product::connect(run, deployment), connect_references(run, listening))?;
     let mut rounds = Rounds::default();
 
     let before = spent_once_settled(product.deployment).await?;
@@ -59,7 +58,7 @@ pub(super) async fn steady(run: &Run, deployment: &mut Deployment, report: &mut 
         let servers = deployment.own_servers()?;
         servers.ensure_running()?;
         servers.relays.clear();
-        references = connect_references(run, deployment, report).await?;
+        references = connect_references(run, start_references(run, deployment, report).await?).await?;
         for (reference, rounds) in &mut references {
             let name = reference.kind.name();
             *rounds = Rounds::of(run, reference, name).await?;
@@ -127,11 +126,11 @@ pub(super) async fn scale(run: &Run, deployment: &mut Deployment, report: &mut R
 }
 
 /// The floor first, then each peer that was asked for and is installed.
-pub(super) async fn connect_references(
+pub(super) async fn start_references(
     run: &Run,
     deployment: &Deployment,
     report: &mut Report,
-) -> Result<Vec<(Reference, Rounds)>> {
+) -> Result<Vec<Listening>> {
     let mut listening = vec![Listening::start(run, deployment, Kind::Floor).await?];
     for peer in Kind::PEERS.into_iter().filter(|_| run.options.peers) {
         match peer.installed_version() {
@@ -142,11 +141,15 @@ pub(super) async fn connect_references(
             Err(cause) => report.note(format!("Peer {} was not measured: {cause}", peer.name())),
         }
     }
-    let mut references = Vec::new();
-    for servers in listening {
-        references.push((servers.connect(run, deployment).await?, Rounds::default()));
-    }
-    Ok(references)
+    Ok(listening)
+}
+
+pub(super) async fn connect_references(
+    run: &Run,
+    listening: Vec<Listening>,
+) -> Result<Vec<(Reference, Rounds)>> {
+    let connect = async |servers: Listening| Ok((servers.connect(run).await?, Rounds::default()));
+    try_join_all(listening.into_iter().map(connect)).await
 }
 
 async fn spent_once_settled(deployment: &mut Deployment) -> Result<Spent> {

@@ -11,7 +11,7 @@ use deltafan_core::Change;
 use reqwest::Method;
 
 use self::tools::Tools;
-use super::steady::connect_references;
+use super::steady::{connect_references, start_references};
 use crate::client_edge::ClientEdge;
 use crate::clock::{Moment, millis};
 use crate::deployment::Deployment;
@@ -90,9 +90,10 @@ async fn time_fleet(
     report: &mut Report,
     files: [Bytes; 2],
 ) -> Result<(Times, f64)> {
-    let mut references = connect_references(run, deployment, report).await?;
-    let (floor, floor_rounds) = &mut references[0];
-    let (mut product, mut times) = (Product::connect(run, deployment).await?, Times::default());
+    let listening = start_references(run, deployment, report).await?;
+    let (mut product, mut references) =
+        tokio::try_join!(Product::connect(run, deployment), connect_references(run, listening))?;
+    let ((floor, floor_rounds), mut times) = (&mut references[0], Times::default());
     // The first sends the whole file to every edge.
     for (round, file) in (0..=run.options.rounds).zip(files.iter().cycle()) {
         run.progress.phase(format!("round {round} of {}", run.options.rounds));
