@@ -45,6 +45,8 @@ export interface SubscriptionOptions {
 }
 
 const ANSWER_LIMIT_BYTES = 1024;
+const FIRST_REMINDER_MS = 60_000;
+const LONGEST_REMINDER_MS = 24 * 60 * 60 * 1000;
 
 /**
  * One channel of one edge, across connections. It keeps what was received apart from what was
@@ -71,6 +73,7 @@ export class Subscription {
   #audit: { readonly id: unknown } | undefined;
   #work: Promise<void> | undefined;
   #retryTimer: ReturnType<typeof setTimeout> | undefined;
+  #reminderTimer: ReturnType<typeof setTimeout> | undefined;
 
   constructor(options: SubscriptionOptions) {
     this.channel = options.channel;
@@ -134,6 +137,7 @@ export class Subscription {
   async close(): Promise<void> {
     this.#closing.abort();
     clearTimeout(this.#retryTimer);
+    clearTimeout(this.#reminderTimer);
     await this.#work;
   }
 
@@ -211,8 +215,20 @@ export class Subscription {
     await this.#options.copy?.saveNumber("rejected", version);
     this.#answer = { type: "nack", version, reason };
     this.repeatAnswer();
+    this.#remindAfter(FIRST_REMINDER_MS, FIRST_REMINDER_MS);
     const message = `the handler rejected version ${version} of ${this.channel}: ${reason}`;
     this.#options.onError(new DeltafanError("rejected", message, { channel: this.channel, cause }));
+  }
+
+  /** A lost ack leaves the edge pending, and is asked for. A lost nack may leave an ack standing. */
+  #remindAfter(delayMs: number, nextDelayMs: number): void {
+    clearTimeout(this.#reminderTimer);
+    if (this.closed.aborted) return;
+    this.#reminderTimer = setTimeout(() => {
+      if (this.#answer?.type !== "nack") return;
+      this.repeatAnswer();
+      this.#remindAfter(nextDelayMs, Math.min(2 * nextDelayMs, LONGEST_REMINDER_MS));
+    }, delayMs);
   }
 
   async #report(id: unknown): Promise<void> {

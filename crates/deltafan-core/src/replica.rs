@@ -46,12 +46,22 @@ pub struct Replica {
     last_ack: Option<Answer>,
     /// It is dropped once this version or a later one is acked.
     last_nack: Option<Answer>,
+    /// The calls of [`Replica::reminder`] since that nack.
+    nack_age: u32,
 }
 
 impl Replica {
     /// A replica that starts from a local copy, or from nothing.
     pub fn new(channel: ChannelName, received: Option<Received>) -> Self {
-        Self { channel, received, wants_snapshot: false, overturned: None, last_ack: None, last_nack: None }
+        Self {
+            channel,
+            received,
+            wants_snapshot: false,
+            overturned: None,
+            last_ack: None,
+            last_nack: None,
+            nack_age: 0,
+        }
     }
 
     /// The channel that this follows.
@@ -154,11 +164,20 @@ impl Replica {
             self.last_ack.take_if(|ack| ack.version() == version);
             self.overturned.take_if(|overturned| *overturned == version);
             if newer(&self.last_nack) {
-                self.last_nack = Some(answer.clone());
+                (self.last_nack, self.nack_age) = (Some(answer.clone()), 0);
             }
         }
         messages.push(answer.into_message(self.channel.clone()));
         messages
+    }
+
+    /// Call this about once a minute. It gives a standing nack to send again, at doubling intervals.
+    ///
+    /// A lost ack leaves the edge pending, and is asked for. A lost nack may leave an ack standing.
+    pub fn reminder(&mut self) -> Option<FromEdge> {
+        self.nack_age = self.nack_age.saturating_add(1);
+        let nack = self.last_nack.as_ref().filter(|_| self.nack_age.is_power_of_two())?;
+        Some(nack.clone().into_message(self.channel.clone()))
     }
 
     /// The answers that stand: the last ack, and a nack that came after it.

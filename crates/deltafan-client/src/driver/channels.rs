@@ -48,6 +48,10 @@ impl Channels {
         self.0.values_mut().flat_map(|(follower, _)| follower.subscribe()).collect()
     }
 
+    pub(super) fn reminders(&mut self) -> Vec<FromEdge> {
+        self.0.values_mut().filter_map(|(follower, _)| follower.reminder()).collect()
+    }
+
     /// Gives the messages to send back.
     pub(super) async fn receive(&mut self, update: Update, key: UpdateKey) -> Result<Vec<FromEdge>, Fault> {
         let Some((follower, mailbox)) = self.0.get_mut(&update.channel) else { return Ok(Vec::new()) };

@@ -173,6 +173,8 @@ impl Driver {
                 {
                     session.start_safety_pulls(&self.channels, &self.config.transports[..self.route.rank()]);
                 }
+                let reminders = self.channels.reminders();
+                return self.send(reminders);
             }
             Wake::Stale => {
                 if let Some((look_at, backoff)) = &mut session.stale {

@@ -109,6 +109,11 @@ impl Follower {
         }
     }
 
+    /// What to send again at each safety pull; see [`Replica::reminder`].
+    pub fn reminder(&mut self) -> Option<FromEdge> {
+        self.replica.reminder()
+    }
+
     /// Records the application's answer, and gives the messages that carry it. Without a connection
     /// they may be dropped, since [`Self::subscribe`] repeats what stands.
     pub fn answer(&mut self, answer: Answer) -> Vec<FromEdge> {

@@ -189,3 +189,18 @@ async fn patch_of_a_wrong_or_missing_value_changes_nothing_and_brings_a_snapshot
         assert_eq!(soon(subscription.next()).await.unwrap().content, target);
     }
 }
+
+#[tokio::test]
+async fn standing_nack_is_repeated_unasked() {
+    let (relay, mut config) = Relay::start().await;
+    config.safety_pull_interval = Duration::from_millis(50);
+    let mut subscription = Client::start(config).unwrap().subscribe(channel()).unwrap();
+    let mut socket = relay.websocket().await;
+    socket.hear().await;
+    socket.say(snapshot(1, &content(&[("a", "1")]))).await;
+    let update = soon(subscription.next()).await.unwrap();
+    subscription.nack(&update, "it leaks");
+    for _ in 0..3 {
+        assert_eq!(socket.hear().await["reason"], "it leaks");
+    }
+}

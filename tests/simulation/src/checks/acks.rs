@@ -32,7 +32,10 @@ pub(super) fn all_converge(run: &Run) -> Result<(), String> {
         match fact {
             Fact::Acked { edge, version } => _ = last_answer.insert(edge, (version, "acked")),
             Fact::Nacked { edge, version } => {
-                last_answer.insert(edge, (version, "failed"));
+                // A late nack of the applied version leaves the nack of a newer one standing.
+                if last_answer.get(edge).is_none_or(|last| last.0 <= version || last.1 != "failed") {
+                    last_answer.insert(edge, (version, "failed"));
+                }
                 nacked.insert((edge, version));
             }
             Fact::Counted { edge, state, .. } => _ = counted.insert(edge, state.as_str()),

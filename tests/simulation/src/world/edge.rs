@@ -23,6 +23,7 @@ use crate::facts::{Channel, Edge, Fact};
 
 /// The client's default, which decides how long a poll waits.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(40);
+const SAFETY_PULL_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Transport {
@@ -118,6 +119,18 @@ impl World {
         });
         let relay = self.random.usize(..self.relays.len());
         self.move_edge(edge, relay);
+        self.remind_later(edge, life);
+    }
+
+    fn remind_later(&mut self, edge: Edge, life: u64) {
+        self.at(self.now + SAFETY_PULL_INTERVAL, move |world| {
+            let Some(process) = world.edges[edge].process.as_mut().filter(|own| own.life == life) else {
+                return;
+            };
+            let reminder = process.follower.reminder();
+            world.say(edge, reminder.into_iter().collect());
+            world.remind_later(edge, life);
+        });
     }
 
     pub(super) fn kill_edge(&mut self, edge: Edge) {
@@ -368,6 +381,7 @@ impl World {
                     heard = process.ready && hear(&mut process.shards[shard], &id, message, now);
                 });
             }
+            world.note(Fact::Remark(format!("edge {edge} posts to relay {relay}, heard: {heard}")));
             if !heard || (world.stormy && world.one_in(12)) {
                 world.after(1..3000, move |world| {
                     if world.edges[edge].connection_serial() == Some(serial) {
