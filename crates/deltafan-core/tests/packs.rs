@@ -72,6 +72,14 @@ fn a_line_inserted_among_lines_of_one_width_costs_that_line() {
     }
 }
 
+/// A search that is quadratic here would not end within the test's time limit.
+#[test]
+fn a_base_that_agrees_in_every_other_byte_is_not_compared_again_after_each_match() {
+    let start: Vec<u8> = (1..=16).flat_map(|low| [low, 0]).collect();
+    let rest: Vec<u8> = noise(1 << 20, 1).into_iter().flat_map(|low| [low | 128, 0]).collect();
+    assert!(edit_bytes(&[&start[..], &rest].concat(), &start.repeat(1 << 16)) < 1000);
+}
+
 #[test]
 fn a_program_whose_addresses_have_moved_costs_a_fraction_of_them() {
     let old = noise(1 << 20, 1);

@@ -196,7 +196,8 @@ fn similar_len(old: &[u8], new: &[u8]) -> usize {
             return len - run;
         } else if lead > best_lead {
             (best_lead, best_len) = (lead, len);
-        } else if lead < best_lead - SIMILARITY_MARGIN {
+        } else if lead < best_lead - SIMILARITY_MARGIN || len - best_len > LONG_RUN_BYTES {
+            // Bytes that agree by turns would otherwise be compared to the end, after every short match.
             break;
         }
     }
