@@ -35,10 +35,11 @@ pub(super) async fn steady(run: &Run, deployment: &mut Deployment, report: &mut 
         return Ok(());
     };
     let empty_kib = servers.resident_kib()?.relays;
-    let listening =
-        if run.options.floor_after { Vec::new() } else { start_references(run, deployment, report).await? };
-    let (mut product, mut references) =
-        tokio::try_join!(Product::connect(run, deployment), connect_references(run, listening))?;
+    let (mut product, mut references) = if run.options.floor_after {
+        (Product::connect(run, deployment).await?, Vec::new())
+    } else {
+        connect_with_references(run, deployment, report).await?
+    };
     let mut rounds = Rounds::default();
 
     let before = spent_once_settled(product.deployment).await?;
@@ -125,12 +126,18 @@ pub(super) async fn scale(run: &Run, deployment: &mut Deployment, report: &mut R
     Ok(())
 }
 
-/// The floor first, then each peer that was asked for and is installed.
-pub(super) async fn start_references(
+/// The fleets connect together, so that [none is favoured](crate::fleet::Fleet::connect).
+pub(super) async fn connect_with_references<'a>(
     run: &Run,
-    deployment: &Deployment,
+    deployment: &'a mut Deployment,
     report: &mut Report,
-) -> Result<Vec<Listening>> {
+) -> Result<(Product<'a>, Vec<(Reference, Rounds)>)> {
+    let listening = start_references(run, deployment, report).await?;
+    tokio::try_join!(Product::connect(run, deployment), connect_references(run, listening))
+}
+
+/// The floor first, then each peer that was asked for and is installed.
+async fn start_references(run: &Run, deployment: &Deployment, report: &mut Report) -> Result<Vec<Listening>> {
     let mut listening = vec![Listening::start(run, deployment, Kind::Floor).await?];
     for peer in Kind::PEERS.into_iter().filter(|_| run.options.peers) {
         match peer.installed_version() {
@@ -144,10 +151,7 @@ pub(super) async fn start_references(
     Ok(listening)
 }
 
-pub(super) async fn connect_references(
-    run: &Run,
-    listening: Vec<Listening>,
-) -> Result<Vec<(Reference, Rounds)>> {
+async fn connect_references(run: &Run, listening: Vec<Listening>) -> Result<Vec<(Reference, Rounds)>> {
     let connect = async |servers: Listening| Ok((servers.connect(run).await?, Rounds::default()));
     try_join_all(listening.into_iter().map(connect)).await
 }

@@ -11,12 +11,11 @@ use deltafan_core::Change;
 use reqwest::Method;
 
 use self::tools::Tools;
-use super::steady::{connect_references, start_references};
+use super::steady::connect_with_references;
 use crate::client_edge::ClientEdge;
 use crate::clock::{Moment, millis};
 use crate::deployment::Deployment;
 use crate::generator::orders::Names;
-use crate::product::Product;
 use crate::report::times::Times;
 use crate::report::{Bound, Report};
 use crate::rounds::Contender;
@@ -90,9 +89,7 @@ async fn time_fleet(
     report: &mut Report,
     files: [Bytes; 2],
 ) -> Result<(Times, f64)> {
-    let listening = start_references(run, deployment, report).await?;
-    let (mut product, mut references) =
-        tokio::try_join!(Product::connect(run, deployment), connect_references(run, listening))?;
+    let (mut product, mut references) = connect_with_references(run, deployment, report).await?;
     let ((floor, floor_rounds), mut times) = (&mut references[0], Times::default());
     // The first sends the whole file to every edge.
     for (round, file) in (0..=run.options.rounds).zip(files.iter().cycle()) {
