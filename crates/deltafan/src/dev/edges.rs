@@ -30,7 +30,7 @@ pub(super) fn start(
     servers: &Servers,
     dir: &Path,
     tasks: &mut JoinSet<Result<()>>,
-) -> Result<()> {
+) -> Result<Client> {
     let mut relays = servers.relay_urls();
     let nearest = index as usize % relays.len();
     relays.rotate_left(nearest);
@@ -57,7 +57,7 @@ pub(super) fn start(
     let state = dir.join("edges").join(id);
     std::fs::create_dir_all(&state)?;
     tasks.spawn(run_messages(client.messages(PURGES.parse()?, state)?));
-    Ok(())
+    Ok(client)
 }
 
 async fn apply_versions(mut subscription: Subscription, disk: Disk) -> Result<()> {

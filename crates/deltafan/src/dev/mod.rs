@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
+use deltafan_client::Client;
 use deltafan_server::{raise_open_file_limit, termination};
 use tokio::task::JoinSet;
 
@@ -49,21 +50,31 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         tempfile::Builder::new().prefix("deltafan-dev-").tempdir().context("cannot make a directory")?;
     let servers = Servers::start(dir.path(), args.http).await?;
 
-    let mut edges = JoinSet::new();
+    let (mut edges, mut clients) = (JoinSet::new(), Vec::new());
     let outcome = tokio::select! {
         () = stop => Ok(()),
-        outcome = populate(&servers, args.edges, dir.path(), &mut edges) => outcome,
+        outcome = populate(&servers, args.edges, dir.path(), &mut edges, &mut clients) => outcome,
     };
     edges.shutdown().await;
+    // A client that is only dropped ends a moment later, and would warn that its relay is stopping.
+    JoinSet::from_iter(clients.into_iter().map(|client| async move { client.close().await }))
+        .join_all()
+        .await;
     outcome.and(servers.shutdown().await)
 }
 
 /// Fills the fleet and keeps it going. It returns only if something fails.
-async fn populate(servers: &Servers, count: u32, dir: &Path, edges: &mut JoinSet<Result<()>>) -> Result<()> {
+async fn populate(
+    servers: &Servers,
+    count: u32,
+    dir: &Path,
+    edges: &mut JoinSet<Result<()>>,
+    clients: &mut Vec<Client>,
+) -> Result<()> {
     with_spinner("starting the demo fleet", async {
         seed::first_versions(&servers.publisher).await?;
         for index in 0..count {
-            edges::start(index, servers, dir, edges)?;
+            clients.push(edges::start(index, servers, dir, edges)?);
         }
         seed::history(&servers.publisher, count).await
     })
