@@ -7,6 +7,7 @@ import { patienceMs } from "./transport.js";
 
 /** Relays split updates into messages of at most 256 KiB. */
 const EVENT_LIMIT_BYTES = 1024 * 1024;
+const EVENT_END = "\n\n";
 
 /**
  * Reads a channel's event stream. It uses `fetch` in browsers too, since `EventSource` hides
@@ -24,10 +25,12 @@ export const readEvents: Reader = async (endpoint, stream, watchdog) => {
     onEvent: ({ data }) => events.push(data),
   });
   let last: RelayMessage | undefined;
+  let ending = "";
   const decoder = new TextDecoder();
   for await (const chunk of chunks(response)) {
     const text = decoder.decode(chunk, { stream: true });
-    stream.isReceiving = !text.endsWith("\n");
+    ending = (ending + text).slice(-EVENT_END.length);
+    stream.isReceiving = ending !== EVENT_END;
     parser.feed(text);
     for (const message of events.splice(0).map(parseMessage)) {
       if (!message) continue;
