@@ -88,32 +88,42 @@ export class Connection {
   /** Whether an update has begun to arrive, and has not been dealt with. */
   get isReceiving(): boolean {
     if (this.#backlog > 0) return true;
-    return [...this.#attached.values()].some((each) => each.parts.isUnfinished || each.isReceiving);
+    return [...this.#attached.values()].some(
+      (each) =>
+        each.parts.isUnfinished || each.subscription.receiver.isDownloading || each.isReceiving,
+    );
   }
 
   attach(subscription: Subscription): void {
     if (this.endpoint.signal.aborted) return;
-    const { channel } = subscription;
+    const { channel, receiver } = subscription;
     const isObserver = this.endpoint.identity.edge === undefined;
     const attached: Attached = {
       channel,
       subscription,
       parts: new Assembler(this.endpoint.maxUpdateBytes),
       backoff: new Backoff(50, 30_000),
-      resume: () => subscription.resume(),
+      resume: () => receiver.resume(),
+      nextPoll: () => receiver.nextPoll(),
       subscribed: () => {
         // On a WebSocket the parts of an earlier update may still be on their way.
         if (this.#options.transport !== "websocket") attached.parts.reset();
         subscription.repeatAnswer();
+        receiver.continueDownload();
       },
     };
     this.#attached.set(channel, attached);
-    subscription.upstream = {
-      subscribeAgain: () => {
-        this.#subscribeLater(attached, attached.backoff.nextMs());
+    receiver.upstream = {
+      endpoint: this.endpoint,
+      subscribeAgain: (delayMs = attached.backoff.nextMs()) => {
+        this.#subscribeLater(attached, delayMs);
       },
-      send: (answer) => {
-        if (!isObserver) this.#transport.send(channel, answer);
+      tookUpdate: () => {
+        attached.backoff.reset();
+        attached.reportedCode = undefined;
+      },
+      send: (reply) => {
+        if (!isObserver) this.#transport.send(channel, reply);
       },
     };
     this.#transport.subscribe(attached);
@@ -123,7 +133,8 @@ export class Connection {
     const attached = this.#attached.get(subscription.channel);
     if (attached?.subscription !== subscription) return;
     clearTimeout(attached.timer);
-    subscription.upstream = undefined;
+    subscription.receiver.upstream = undefined;
+    subscription.receiver.pauseDownload();
     this.#attached.delete(subscription.channel);
     this.#transport.unsubscribe(subscription.channel);
   }
@@ -173,12 +184,8 @@ export class Connection {
   }
 
   async #handleUpdate(update: WireUpdate, attached: Attached): Promise<void> {
-    const { subscription, backoff } = attached;
     try {
-      if (await subscription.receive(update, this.#options.updateKey, this.endpoint.signal)) {
-        backoff.reset();
-        attached.reportedCode = undefined;
-      }
+      await attached.subscription.receiver.receive(update, this.#options.updateKey, this.endpoint);
     } catch (error) {
       // A relay of an older release sends these too, so the other channels keep their connection.
       if (!(error instanceof DeltafanError) || error.code !== "unsigned_empty") throw error;

@@ -1,11 +1,13 @@
 import { sha256 } from "@noble/hashes/sha2.js";
-import { bytesToHex, concatBytes } from "@noble/hashes/utils.js";
+import { bytesToHex, concatBytes, hexToBytes } from "@noble/hashes/utils.js";
 import { fromUtf8, toUtf8 } from "./encoding.js";
 
 /** A key's new value, or `null` where the key is deleted. */
 export interface Change {
   readonly key: string;
   readonly value: Uint8Array | null;
+  /** @internal The value's SHA-256, where it is known already. */
+  readonly hash?: string;
 }
 
 interface Entry {
@@ -21,6 +23,7 @@ interface Group {
 }
 
 const GROUP_COUNT = 256;
+const HASH_BYTES = 32;
 
 /**
  * A channel's keys and values at one version, in no particular order.
@@ -60,7 +63,22 @@ export class Content implements Iterable<[string, Uint8Array]> {
 
   /** A key's value. */
   get(key: string): Uint8Array | undefined {
-    return this.#groups[groupIndex(sha256(toUtf8(key)))]?.entries.get(key)?.value;
+    return this.#entry(key)?.value;
+  }
+
+  /** @internal A key's value and its SHA-256. */
+  withHash(key: string): { value: Uint8Array; hash: string } | undefined {
+    const entry = this.#entry(key);
+    return entry && { value: entry.value, hash: valueHash(entry) };
+  }
+
+  /** @internal The values that have one of these sizes, each after its SHA-256. */
+  *valuesByHash(sizes: ReadonlySet<number | undefined>): Generator<[string, Uint8Array]> {
+    for (const group of this.#groups) {
+      for (const entry of group?.entries.values() ?? []) {
+        if (sizes.has(entry.value.length)) yield [valueHash(entry), entry.value];
+      }
+    }
   }
 
   /** A key's value, read as UTF-8. */
@@ -78,13 +96,17 @@ export class Content implements Iterable<[string, Uint8Array]> {
   /** This content with `changes` made to it. */
   apply(changes: Iterable<Change>): Content {
     const touched = new Map<number, Map<string, Entry>>();
-    for (const { key, value } of changes) {
+    for (const { key, value, hash } of changes) {
       const keyHash = sha256(toUtf8(key));
       const index = groupIndex(keyHash);
       const entries = touched.get(index) ?? new Map(this.#groups[index]?.entries);
       touched.set(index, entries);
-      if (value) entries.set(key, { value, leaf: concatBytes(keyHash, sha256(value)) });
-      else entries.delete(key);
+      if (value) {
+        const leaf = concatBytes(keyHash, hash ? hexToBytes(hash) : sha256(value));
+        entries.set(key, { value, leaf });
+      } else {
+        entries.delete(key);
+      }
     }
     const groups = [...this.#groups];
     for (const [index, entries] of touched) {
@@ -110,6 +132,14 @@ export class Content implements Iterable<[string, Uint8Array]> {
     }
     return changes;
   }
+
+  #entry(key: string): Entry | undefined {
+    return this.#groups[groupIndex(sha256(toUtf8(key)))]?.entries.get(key);
+  }
+}
+
+function valueHash({ leaf }: Entry): string {
+  return bytesToHex(leaf.subarray(HASH_BYTES));
 }
 
 function groupIndex(keyHash: Uint8Array): number {

@@ -1,7 +1,6 @@
-import type { Change, Content } from "./content.js";
 import { join } from "./encoding.js";
 import { DeltafanError } from "./error.js";
-import { CHANGE_OVERHEAD_BYTES, unpack } from "./pack/records.js";
+import { CHANGE_OVERHEAD_BYTES } from "./pack/records.js";
 import type { Part, WireUpdate } from "./wire.js";
 
 /** Joins the parts of one channel's updates on one stream. */
@@ -38,7 +37,7 @@ export class Assembler {
       else
         throw new DeltafanError("bad_message", "the relay continued a value that it never began");
     }
-    if (this.#sizeBytes > this.#limitBytes) throw this.#tooLarge(part);
+    if (this.#sizeBytes > this.#limitBytes) throw tooLarge(part.channel, this.#limitBytes);
     if (part.more) return undefined;
 
     const changes = this.#changes.map(({ key, pieces }) => ({
@@ -47,7 +46,7 @@ export class Assembler {
     }));
     const pack = part.pack && join(this.#stretches);
     this.reset();
-    return { ...part, changes, unpack: pack && ((base) => this.#unpack(part, pack, base)) };
+    return { ...part, changes, pack };
   }
 
   /** Drops an unfinished update. */
@@ -57,18 +56,11 @@ export class Assembler {
     this.#stretches = [];
     this.#sizeBytes = 0;
   }
+}
 
-  #unpack(part: Part, pack: Uint8Array, base: Content): Change[] | undefined {
-    const changes = unpack(pack, base, this.#limitBytes);
-    // A delta's sizes may just be garbled. The snapshot that replaces it settles that.
-    if (changes === "too-large" && part.from === 0) throw this.#tooLarge(part);
-    return typeof changes === "string" ? undefined : changes;
-  }
-
-  #tooLarge({ channel }: Part): DeltafanError {
-    const message = `an update of ${channel} is over maxUpdateBytes (${this.#limitBytes})`;
-    return new DeltafanError("too_large", message);
-  }
+export function tooLarge(channel: string, limitBytes: number): DeltafanError {
+  const message = `an update of ${channel} is over maxUpdateBytes (${limitBytes})`;
+  return new DeltafanError("too_large", message);
 }
 
 function sameHeader(left: Part, right: Part): boolean {

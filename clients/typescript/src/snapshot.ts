@@ -1,5 +1,5 @@
 import { revalidate } from "#platform";
-import type { Content } from "./content.js";
+import { Content } from "./content.js";
 import { DeltafanError } from "./error.js";
 import { stepFor } from "./rule.js";
 import { checkSignature, importUpdateKey } from "./signature.js";
@@ -48,12 +48,13 @@ export async function readSnapshot(options: SnapshotOptions): Promise<Snapshot> 
     if (!response.ok) throw await refusal(response, channel);
 
     const update = parseMessage(await readText(response, maxUpdateBytes, feed));
-    const step = update?.type === "update" ? stepFor(undefined, update) : undefined;
-    if (step?.kind !== "take") {
+    const isWhole = update?.type === "update" && stepFor(0, update) === "take";
+    const content = Content.empty.apply(isWhole ? update.changes : []);
+    if (!isWhole || content.digest !== update.digest) {
       throw new DeltafanError("bad_digest", "this is not a whole, intact snapshot", { channel });
     }
-    await checkSignature(keys, channel, step.held);
-    const { version, content } = step.held;
+    await checkSignature(keys, channel, update);
+    const { version } = update;
     // A cache may still hold an old version, validly signed.
     if (previous && version <= previous.version) return previous;
     return { version, content, etag: response.headers.get("etag") ?? undefined };

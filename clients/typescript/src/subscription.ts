@@ -2,9 +2,9 @@ import { Content, type Change } from "./content.js";
 import { cutToBytes } from "./encoding.js";
 import { DeltafanError, describe } from "./error.js";
 import type { LocalCopy } from "./local-copy.js";
-import { stepFor, type Held } from "./rule.js";
-import { checkDeletion, checkSignature } from "./signature.js";
-import type { Answer, Report, Resume, WireUpdate } from "./wire.js";
+import { Receiver } from "./receiver.js";
+import type { Held } from "./rule.js";
+import type { Answer } from "./wire.js";
 
 /** A verified version, as the application sees it. */
 export interface Update {
@@ -29,12 +29,6 @@ export type Handler = (update: Update) => HandlerResult;
 /** Reads what the application has really applied, for an audit. */
 export type ReadBack = () => Content | Promise<Content>;
 
-/** A subscription's way to the relay, for as long as one connection lasts. */
-export interface Upstream {
-  subscribeAgain(): void;
-  send(answer: Answer | Report): void;
-}
-
 export interface SubscriptionOptions {
   readonly channel: string;
   readonly handler: Handler;
@@ -54,20 +48,18 @@ const LONGEST_REMINDER_MS = 24 * 60 * 60 * 1000;
  */
 export class Subscription {
   readonly channel: string;
-  /** Settles once the local copy is loaded, and so `resume` is right. */
+  /** Settles once the local copy is loaded, and so the receiver knows where to resume. */
   readonly loaded: Promise<void>;
-  upstream: Upstream | undefined;
+  readonly receiver: Receiver;
 
   readonly #options: SubscriptionOptions;
   readonly #closing = new AbortController();
   readonly closed = this.#closing.signal;
-  #received: Held | undefined;
   #applied: Held | undefined;
   #saved: Held | undefined;
   #answer: Answer | undefined;
   /** A nack outweighs an ack of the same version until it is withdrawn. */
   #rejectedVersion: number | undefined;
-  #wantsSnapshot = false;
   #mustApply = false;
   #mustRebuild = true;
   #audit: { readonly id: unknown } | undefined;
@@ -78,6 +70,17 @@ export class Subscription {
   constructor(options: SubscriptionOptions) {
     this.channel = options.channel;
     this.#options = options;
+    this.receiver = new Receiver(options.channel, {
+      onTaken: ({ snapshot, wasAskedFor }) => {
+        if (wasAskedFor) this.#rejectedVersion = undefined;
+        this.#mustRebuild ||= snapshot;
+        this.#mustApply = true;
+        this.#startWork();
+      },
+      repeatAnswer: () => {
+        this.repeatAnswer();
+      },
+    });
     this.loaded = this.#load();
   }
 
@@ -85,35 +88,9 @@ export class Subscription {
     return this.#applied;
   }
 
-  resume(): Resume {
-    if (!this.#received) return { version: 0 };
-    const { version, digest, sig } = this.#received;
-    return { version, digest, sig, snapshot: this.#wantsSnapshot || undefined };
-  }
-
   /** A subscription does not say what is applied, so every new stream gets the last answer again. */
   repeatAnswer(): void {
-    if (this.#answer) this.upstream?.send(this.#answer);
-  }
-
-  /** Follows the edge's rule. Throws if the relay cannot be trusted, or `signal` aborts. */
-  async receive(update: WireUpdate, key: CryptoKey, signal: AbortSignal): Promise<boolean> {
-    const step = stepFor(this.#received, update);
-    if (step.kind === "take") {
-      await checkSignature([key], this.channel, step.held);
-      await checkDeletion(key, this.channel, update);
-      signal.throwIfAborted();
-      this.#take(step.held, update.from === 0);
-    } else if (step.kind === "repeat-answer") {
-      this.repeatAnswer();
-    } else if (step.kind === "wrong-digest" && update.from === 0) {
-      const message = `the snapshot of ${this.channel} does not match its digest`;
-      throw new DeltafanError("bad_digest", message, { channel: this.channel });
-    } else {
-      this.#wantsSnapshot ||= step.kind === "wrong-digest";
-      this.upstream?.subscribeAgain();
-    }
-    return step.kind === "take";
+    if (this.#answer) this.receiver.upstream?.send(this.#answer);
   }
 
   audit(id: unknown): void {
@@ -144,23 +121,15 @@ export class Subscription {
   async #load(): Promise<void> {
     this.#saved = await this.#options.copy?.loadContent();
     this.#rejectedVersion = await this.#options.copy?.loadNumber("rejected");
-    if (this.#saved) this.#take(this.#saved, false);
-  }
-
-  #take(held: Held, snapshot: boolean): void {
-    if (snapshot && this.#wantsSnapshot) this.#rejectedVersion = undefined;
-    if (snapshot || held.version !== this.#received?.version) this.#wantsSnapshot = false;
-    this.#received = held;
-    this.#mustRebuild ||= snapshot;
-    this.#mustApply = true;
-    this.#startWork();
+    if (this.#saved) this.receiver.take(this.#saved, false);
   }
 
   #startWork(): void {
     // Starting in a later microtask lets `#work` be set before the loop can clear it.
     this.#work ??= Promise.resolve().then(async () => {
       while (!this.closed.aborted) {
-        if (this.#mustApply && this.#received) await this.#apply(this.#received);
+        const { held } = this.receiver;
+        if (this.#mustApply && held) await this.#apply(held);
         else if (this.#audit) await this.#report(this.#audit.id);
         else break;
       }
@@ -200,8 +169,7 @@ export class Subscription {
     if (version === this.#rejectedVersion) {
       // Asking for a snapshot withdraws the nack. The ack follows once that has been applied.
       this.#answer = undefined;
-      this.#wantsSnapshot = true;
-      this.upstream?.subscribeAgain();
+      this.receiver.askForSnapshot();
       return;
     }
     const text = typeof result === "string" ? cutToBytes(result, ANSWER_LIMIT_BYTES) : undefined;
@@ -236,7 +204,7 @@ export class Subscription {
     try {
       const content = (await this.#options.readBack?.()) ?? this.#applied?.content ?? Content.empty;
       const version = this.#applied?.version ?? 0;
-      this.upstream?.send({ type: "report", id, version, digest: content.digest });
+      this.receiver.upstream?.send({ type: "report", id, version, digest: content.digest });
     } catch (cause) {
       this.#options.onError(DeltafanError.from(cause, "audit", this.channel));
     }

@@ -1,5 +1,5 @@
 /** The edge protocol's messages. Nothing from a relay is trusted before it is parsed here. */
-import type { Change, Content } from "./content.js";
+import type { Change } from "./content.js";
 import { fromBase64, fromUtf8, toUtf8 } from "./encoding.js";
 import { DeltafanError, describe } from "./error.js";
 
@@ -12,6 +12,13 @@ export interface SignedPosition {
   readonly sig: string;
 }
 
+/** Stands for bytes that are fetched apart. */
+export interface BlobName {
+  /** Their SHA-256, in hex. */
+  readonly hash: string;
+  readonly sizeBytes: number;
+}
+
 /** A whole update: the net difference between two versions. */
 export interface WireUpdate extends SignedPosition {
   readonly channel: string;
@@ -20,16 +27,16 @@ export interface WireUpdate extends SignedPosition {
   /** The center's signature of `deleted`. Only a version without keys has one. */
   readonly emptySig: string | undefined;
   readonly changes: readonly Change[];
-  /** Replaces `changes` in a packed update. Gives nothing if the pack is of no use with `base`. */
-  readonly unpack?: (base: Content) => readonly Change[] | undefined;
+  /** In place of `changes`: a pack, or in a part a stretch of one. */
+  readonly pack: Uint8Array | undefined;
+  /** In place of `changes`: records that are too large for a pack. */
+  readonly packBlob: BlobName | undefined;
 }
 
 /** An update, or one part of a large one. */
 export interface Part extends WireUpdate {
   readonly type: "update";
   readonly more: boolean;
-  /** A stretch of a pack, in place of `changes`. */
-  readonly pack: Uint8Array | undefined;
   readonly changes: readonly (Change & { readonly append: boolean })[];
 }
 
@@ -49,12 +56,15 @@ export type Answer =
   | { readonly type: "ack"; readonly version: number; readonly result?: string }
   | { readonly type: "nack"; readonly version: number; readonly reason: string };
 
-export interface Report {
+interface Report {
   readonly type: "report";
   readonly id: unknown;
   readonly version: number;
   readonly digest: string;
 }
+
+/** Whatever an edge says about a channel that it follows. */
+export type Reply = Answer | Report | { readonly type: "receiving" };
 
 /** Parses one text or binary message. Types that this client does not know give `undefined`. */
 export function parseMessage(data: string | Uint8Array): RelayMessage | undefined {
@@ -98,7 +108,8 @@ function split(data: string | Uint8Array): { json: string; tail?: Uint8Array } {
 function parsePart(fields: Record<string, unknown>, tail: Uint8Array | undefined): Part {
   if (tail && tail.length !== fields.pack_bytes) throw new TypeError("pack_bytes is wrong");
   const pack = tail ?? (typeof fields.pack === "string" ? fromBase64(fields.pack) : undefined);
-  const changes = pack ? [] : fields.changes;
+  const packBlob = fields.pack_blob ? parseBlobName(asObject(fields.pack_blob)) : undefined;
+  const changes = (pack ?? packBlob) ? [] : fields.changes;
   if (!Array.isArray(changes)) throw new TypeError("expected a list of changes");
   return {
     type: "update",
@@ -111,11 +122,19 @@ function parsePart(fields: Record<string, unknown>, tail: Uint8Array | undefined
     deleted: fields.deleted === true,
     emptySig: typeof fields.empty_sig === "string" ? fields.empty_sig : undefined,
     pack,
+    packBlob,
     changes: changes.map((item) => {
       const change = asObject(item);
       return { key: asString(change.key), value: valueOf(change), append: change.append === true };
     }),
   };
+}
+
+function parseBlobName(fields: Record<string, unknown>): BlobName {
+  const hash = asString(fields.sha256);
+  // It becomes part of a path.
+  if (!/^[0-9a-f]{64}$/.test(hash)) throw new TypeError("expected a SHA-256");
+  return { hash, sizeBytes: asCount(fields.bytes) };
 }
 
 function valueOf(change: Record<string, unknown>): Uint8Array | null {

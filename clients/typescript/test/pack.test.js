@@ -49,7 +49,7 @@ test("random steps give the value that they describe", () => {
 
 test("malformed records and frames are unusable", () => {
   const records = {
-    "an unknown record": "0161 03",
+    "an unknown record": "0161 04",
     "a short value": "0161 01 05 00",
     "a repeated key": "016100 016100",
     "an endless number": "ff".repeat(20),

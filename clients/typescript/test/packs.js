@@ -1,4 +1,5 @@
 // Writes packs by hand, including those that a real relay never would.
+import { createHash } from "node:crypto";
 
 export const hex = (text) => Buffer.from(text.replaceAll(/\s/g, ""), "hex");
 
@@ -28,3 +29,13 @@ export function binary(update, pack, more) {
 
 /** A pack of a few kilobytes that truly holds a value of 256 MiB. */
 export const bomb = frame([[...string("a"), 1, ...number(2 ** 28)], ...Array(2048).fill(2 ** 17)]);
+
+export const sha256 = (value) => createHash("sha256").update(value).digest("hex");
+
+export const insert = (text) => [...number(4 * text.length), ...Buffer.from(text)];
+export const copy = (length) => [...number(4 * length + 1), 0];
+
+export function blobRecord(key, value, { base = "", block = [], size = value.length } = {}) {
+  const name = [...hex(sha256(value)), ...number(size)];
+  return [...string(key), 3, ...name, ...string(base), ...string(block)];
+}

@@ -15,7 +15,8 @@ test("a nack is repeated after 1, 2, 4 and 8 minutes", async (t) => {
   let minute = 0;
   await new Promise((onError) => {
     const subscription = new Subscription({ channel: "c", handler, copy, onError });
-    subscription.upstream = { send: ({ type }) => sentAt.push(`${type} ${minute}`) };
+    const send = ({ type }) => sentAt.push(`${type} ${minute}`);
+    subscription.receiver.upstream = { send, tookUpdate() {} };
   });
   for (minute = 1; minute < 16; minute++) t.mock.timers.tick(60_000);
   assert.deepEqual(sentAt, ["nack 0", "nack 1", "nack 2", "nack 4", "nack 8"]);

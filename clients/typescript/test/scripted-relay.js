@@ -2,6 +2,8 @@
 import assert from "node:assert/strict";
 import { generateKeyPairSync, sign } from "node:crypto";
 import { on, once } from "node:events";
+import { createServer } from "node:http";
+import { json } from "node:stream/consumers";
 import { WebSocketServer } from "ws";
 import { Content, Edge } from "../dist/index.js";
 
@@ -9,13 +11,13 @@ const { publicKey, privateKey } = generateKeyPairSync("ed25519");
 const claims = { update_key: publicKey.export({ format: "jwk" }).x };
 export const token = `e30.${Buffer.from(JSON.stringify(claims)).toString("base64url")}.c2ln`;
 
-/** A signed update of channel `c` that leads to `content`. By default it sets every key. */
-export function update(from, version, content, changes) {
+/** A signed update, by default of channel `c`, that leads to `content`. Without `changes` it sets every key. */
+export function update(from, version, content, changes, channel = "c") {
   const { digest } = Content.from(Object.entries(content));
-  const signed = Buffer.from(`deltafan/1\nc\n${version}\n${digest}`);
+  const signed = Buffer.from(`deltafan/1\n${channel}\n${version}\n${digest}`);
   const sig = sign(null, signed, privateKey).toString("base64url");
   changes ??= Object.entries(content).map(([key, value]) => ({ key, value }));
-  return { type: "update", channel: "c", from, version, digest, sig, changes };
+  return { type: "update", channel, from, version, digest, sig, changes };
 }
 
 /** A version without keys as the center signs it, which deleted the channel or only emptied it. */
@@ -25,9 +27,22 @@ export function emptyVersion(version, deleted) {
   return { ...update(0, version, {}), deleted, empty_sig };
 }
 
-export async function scriptedRelay(t) {
-  const server = new WebSocketServer({ host: "127.0.0.1", port: 0 });
-  await once(server, "listening");
+export async function scriptedRelay(t, { refusesWebSockets = false } = {}) {
+  const http = createServer().listen(0, "127.0.0.1");
+  const server = new WebSocketServer({ server: http, verifyClient: () => !refusesWebSockets });
+  await once(http, "listening");
+  const resources = ["blobs", "events", "updates", "acks"];
+  const queues = Object.fromEntries(resources.map((name) => [name, on(http, name)]));
+  const blobRequests = [];
+  http.on("request", async (request, response) => {
+    const { pathname, searchParams } = new URL(request.url, "http://relay");
+    const [resource, hash] = pathname.split("/").slice(4);
+    const query = Object.fromEntries(searchParams);
+    if (resource === "blobs") blobRequests.push(hash);
+    if (resource !== "acks") return http.emit(resource, { hash, query, request, response });
+    http.emit(resource, await json(request).catch(() => undefined));
+    response.writeHead(204).end();
+  });
   const peers = on(server, "peer");
   server.on("connection", (socket, { url }) => {
     const messages = on(socket, "message");
@@ -41,10 +56,14 @@ export async function scriptedRelay(t) {
   });
   t.after(() => {
     for (const socket of server.clients) socket.terminate();
-    server.close();
+    http.close().closeAllConnections();
   });
   return {
-    url: `http://127.0.0.1:${server.address().port}`,
+    url: `http://127.0.0.1:${http.address().port}`,
+    /** The hash of each block that was asked for. */
+    blobRequests,
+    /** The next request for a resource, which the test answers. For `acks`, the next body. */
+    next: async (resource) => (await queues[resource].next()).value[0],
     /** The next connection, with the subscription that opened it. */
     async accept() {
       const [peer] = (await peers.next()).value;

@@ -7,6 +7,9 @@ const BLOCK_LIMIT_BYTES = 128 * 1024;
 const BLOCK_HEADER_BYTES = 3;
 const REPEATED_BYTE_BLOCK = 1;
 
+/** The frame is sound as far as it goes, and ends early. */
+export class CutShort extends RangeError {}
+
 /** Decompresses exactly one frame, a block at a time and only as far as it is read. */
 export function* decompress(frame: Uint8Array): Generator<Uint8Array, void> {
   const blocks: Uint8Array[] = [];
@@ -19,6 +22,7 @@ export function* decompress(frame: Uint8Array): Generator<Uint8Array, void> {
     isLast = (head & 1) === 1;
     end += BLOCK_HEADER_BYTES + (((head >> 1) & 3) === REPEATED_BYTE_BLOCK ? 1 : sizeBytes);
     if (isLast) end += checksumBytes;
+    if (end > frame.length) throw new CutShort();
     // A second frame would bring a header of its own, unchecked.
     if (isLast && end !== frame.length) throw new RangeError("expected one whole frame");
     decoder.push(frame.subarray(start, end), isLast);
@@ -44,6 +48,6 @@ function checkHeader(frame: Uint8Array): { headerBytes: number; checksumBytes: n
 }
 
 function numberAt(frame: Uint8Array, start: number, length: number): number {
-  if (start + length > frame.length) throw new RangeError("the frame is cut short");
+  if (start + length > frame.length) throw new CutShort();
   return frame.subarray(start, start + length).reduceRight((sum, byte) => sum * 256 + byte, 0);
 }

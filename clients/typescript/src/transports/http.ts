@@ -9,7 +9,7 @@ import type { Endpoint } from "./transport.js";
 /** For responses that carry no update. */
 const SHORT_BODY_LIMIT_BYTES = 64 * 1024;
 
-type Query = Readonly<Record<string, string | number | boolean | undefined>>;
+export type Query = Readonly<Record<string, string | number | boolean | undefined>>;
 
 /** Checks a relay's base address, and ends it in a slash so that paths join below it. */
 export function baseAddress(text: string): URL {

@@ -1,4 +1,4 @@
-import type { Answer, Report } from "../wire.js";
+import type { Reply, Resume } from "../wire.js";
 import { Watchdog } from "../timing.js";
 import { post, refusal, request } from "./http.js";
 import type { Endpoint, Stream, Transport } from "./transport.js";
@@ -8,8 +8,8 @@ export type Reader = (endpoint: Endpoint, stream: Stream, watchdog: Watchdog) =>
 
 /** The answers of one channel that are on their way. */
 interface Outbox {
-  /** Answers are cumulative, so only the newest answer and the newest report need to wait. */
-  readonly waiting: Map<"answer" | "report", Answer | Report>;
+  /** Answers are cumulative, so only the newest reply of each kind needs to wait. */
+  readonly waiting: Map<Reply["type"], Reply>;
   sent?: Promise<void>;
 }
 
@@ -41,10 +41,10 @@ export class HttpTransport implements Transport {
     this.#readers.delete(channel);
   }
 
-  send(channel: string, answer: Answer | Report): void {
+  send(channel: string, reply: Reply): void {
     const outbox: Outbox = this.#outboxes.get(channel) ?? { waiting: new Map() };
     this.#outboxes.set(channel, outbox);
-    outbox.waiting.set(answer.type === "report" ? "report" : "answer", answer);
+    outbox.waiting.set(reply.type === "nack" ? "ack" : reply.type, reply);
     outbox.sent ??= this.#drain(channel, outbox);
   }
 
@@ -68,9 +68,9 @@ export class HttpTransport implements Transport {
   async #drain(channel: string, { waiting }: Outbox): Promise<void> {
     try {
       // A Map's iterator also visits what is added while it runs.
-      for (const [kind, answer] of waiting) {
+      for (const [kind, reply] of waiting) {
         waiting.delete(kind);
-        await post(this.#endpoint, `v1/channels/${channel}/acks`, { ...answer, channel });
+        await post(this.#endpoint, `v1/channels/${channel}/acks`, { ...reply, channel });
       }
     } catch (cause) {
       this.#endpoint.fail(cause);
@@ -79,15 +79,15 @@ export class HttpTransport implements Transport {
   }
 }
 
-/** Asks for a channel's `events` or `updates`, from where the stream stands. */
+/** Asks for a channel's `events` or `updates`, from a position. */
 export function requestFrom(
   endpoint: Endpoint,
   stream: Stream,
+  { version, ...rest }: Resume,
   resource: "events" | "updates",
   signal: AbortSignal,
   timing: { wait: number } | { heartbeat: number | undefined },
 ): Promise<Response> {
-  const { version, ...rest } = stream.resume();
   const query = { since: version, ...rest, ...timing, packs: true };
   return request(endpoint, `v1/channels/${stream.channel}/${resource}`, query, { signal });
 }

@@ -22,11 +22,13 @@ export const pullUpdates: Reader = async (endpoint, stream, watchdog) => {
   };
   for (let first = true; ; first = false) {
     const startedAtMs = performance.now();
-    const { version } = stream.resume();
+    const from = first ? stream.resume() : stream.nextPoll();
     // The first poll does not wait, so that a silent relay is told from a quiet channel at once.
     const wait = first ? 0 : Math.max(WAIT_SECONDS, askedSeconds);
     watchdog.allow(wait * 1000 + endpoint.timeoutMs);
-    const response = await requestFrom(endpoint, stream, "updates", watchdog.signal, { wait });
+    const response = await requestFrom(endpoint, stream, from, "updates", watchdog.signal, {
+      wait,
+    });
     if (!response.ok && response.status !== 304) {
       await deliverRefusal(endpoint, stream, response);
       if (response.status !== 409) return;
@@ -45,7 +47,7 @@ export const pullUpdates: Reader = async (endpoint, stream, watchdog) => {
       const error = new DeltafanError("stale", "the relay has lost the center", { channel });
       await endpoint.deliver({ type: "error", error });
     }
-    if (!first && stream.resume().version === version) {
+    if (!first && stream.nextPoll().version <= from.version) {
       await sleep(startedAtMs + jittered(PACE_MS) - performance.now(), watchdog.signal);
     }
   }

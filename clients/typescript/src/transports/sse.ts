@@ -16,7 +16,10 @@ const EVENT_END = "\n\n";
 export const readEvents: Reader = async (endpoint, stream, watchdog) => {
   watchdog.allow(endpoint.timeoutMs);
   const heartbeat = endpoint.heartbeatSeconds;
-  const response = await requestFrom(endpoint, stream, "events", watchdog.signal, { heartbeat });
+  const from = stream.resume();
+  const response = await requestFrom(endpoint, stream, from, "events", watchdog.signal, {
+    heartbeat,
+  });
   if (!response.ok) return deliverRefusal(endpoint, stream, response);
 
   const events: string[] = [];

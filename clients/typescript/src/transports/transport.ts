@@ -1,6 +1,6 @@
 /** What a connection and its transport expect of each other. */
 import type { Token } from "../token.js";
-import type { Answer, RelayMessage, Report, Resume } from "../wire.js";
+import type { RelayMessage, Reply, Resume } from "../wire.js";
 
 export type TransportName = "websocket" | "sse" | "pull";
 
@@ -37,6 +37,8 @@ export interface Stream {
   /** Set by the transport while it holds the start of a message for this channel. */
   isReceiving?: boolean;
   resume(): Resume;
+  /** Where a poll after the first starts. During a download that is ahead of `resume`. */
+  nextPoll(): Resume;
   /** The relay has the subscription, so answers sent from now on come after it. */
   subscribed(): void;
 }
@@ -45,7 +47,7 @@ export interface Transport {
   /** Replaces any earlier subscription to the same channel. */
   subscribe(stream: Stream): void;
   unsubscribe(channel: string): void;
-  send(channel: string, answer: Answer | Report): void;
+  send(channel: string, reply: Reply): void;
   /** Settles once what was sent has left, or the connection has ended. */
   flush(): Promise<void>;
 }

@@ -1,7 +1,7 @@
 import { openSocket, UNSEEN_MS } from "#platform";
 import { DeltafanError } from "../error.js";
 import { Watchdog } from "../timing.js";
-import { parseMessage, type Answer, type Report } from "../wire.js";
+import { parseMessage, type Reply } from "../wire.js";
 import { address } from "./http.js";
 import {
   HEARTBEAT_MS,
@@ -88,8 +88,8 @@ export class WebSocketTransport implements Transport {
     this.#write({ type: "unsubscribe", channel });
   }
 
-  send(channel: string, answer: Answer | Report): void {
-    this.#write({ ...answer, channel });
+  send(channel: string, reply: Reply): void {
+    this.#write({ ...reply, channel });
   }
 
   /** Closing a WebSocket sends what it has buffered first. */

@@ -1,0 +1,69 @@
+/** Makes an update's content from its changes, from what the edge holds, and from blobs. */
+import { PartialBlob } from "./blobs/blob.js";
+import { Content } from "./content.js";
+import { Input } from "./pack/input.js";
+import { readRecords, unpack, type PackedChange, type Unpacked } from "./pack/records.js";
+import { tooLarge } from "./parts.js";
+import type { WireUpdate } from "./wire.js";
+
+/** Yields blobs, and goes on once they are whole. It gives nothing if the digest is wrong. */
+export type Build<Result = Content | undefined> = Generator<readonly PartialBlob[], Result, void>;
+
+/** What need not be fetched. */
+export interface Stock {
+  readonly own: Content;
+  readonly previous: Content;
+  /** The latest build's values, by hash. If it is dropped, the next one may want the same. */
+  readonly blobs: Map<string, PartialBlob>;
+}
+
+export function heldWithDigest({ own, previous }: Stock, digest: string): Content | undefined {
+  return [own, previous, Content.empty].find((content) => content.digest === digest);
+}
+
+export function* build(update: WireUpdate, stock: Stock, limitBytes: number): Build {
+  const held = update.packBlob && heldWithDigest(stock, update.digest);
+  if (held) return held;
+
+  const base = update.from === 0 ? Content.empty : stock.own;
+  const changes = yield* changesOf(update, base, limitBytes);
+  // A delta's sizes may just be garbled. The snapshot that replaces it settles that.
+  if (changes === "too-large" && update.from === 0) throw tooLarge(update.channel, limitBytes);
+  if (typeof changes === "string") return undefined;
+  const outline = base.apply(changes);
+  if (outline.digest !== update.digest) return undefined;
+  const named = changes.filter(({ blob }) => blob);
+  return named.length > 0 ? outline.apply(yield* fill(update.channel, named, stock)) : outline;
+}
+
+function* changesOf(update: WireUpdate, base: Content, limitBytes: number): Build<Unpacked> {
+  const { channel, from, version, changes, pack, packBlob } = update;
+  if (!packBlob) return pack ? unpack(pack, base, limitBytes) : changes;
+  if (packBlob.sizeBytes > limitBytes) return "too-large";
+  const records = new PartialBlob(channel, packBlob, { versions: { since: from, version } });
+  yield [records];
+  return readRecords(new Input([records.bytes].values()), base, limitBytes);
+}
+
+/** Replaces each stand-in with its value. */
+function* fill(channel: string, changes: PackedChange[], stock: Stock): Build<PackedChange[]> {
+  const { own, previous, blobs } = stock;
+  const sizes = new Set(changes.map(({ blob }) => blob?.sizeBytes));
+  const values = new Map([...previous.valuesByHash(sizes), ...own.valuesByHash(sizes)]);
+  const begun = new Map(blobs);
+  blobs.clear();
+  for (const { key, blob: name } of changes) {
+    if (!name || values.has(name.hash)) continue;
+    let blob = begun.get(name.hash);
+    if (blob?.bytes.length !== name.sizeBytes) {
+      const base = own.withHash(name.baseKey) ?? own.withHash(key);
+      blob = new PartialBlob(channel, name, { base });
+      if (name.block.length > 0) blob.add(name.block);
+    }
+    blobs.set(name.hash, blob);
+    values.set(name.hash, blob.bytes);
+  }
+  const missing = [...blobs.values()].filter(({ isWhole }) => !isWhole);
+  if (missing.length > 0) yield missing;
+  return changes.map(({ key, hash = "" }) => ({ key, hash, value: values.get(hash) ?? null }));
+}
