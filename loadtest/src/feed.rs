@@ -23,6 +23,13 @@ pub(crate) fn random_value(size_bytes: usize) -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(size_bytes).collect()
 }
 
+/// Bytes that nothing can compress.
+pub(crate) fn noise(size_bytes: u64) -> Vec<u8> {
+    let mut bytes = vec![0; size_bytes as usize];
+    fastrand::Rng::new().fill(&mut bytes);
+    bytes
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
     /// Each publish replaces one key.

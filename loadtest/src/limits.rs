@@ -67,7 +67,7 @@ pub(crate) fn check(options: &Options) -> Result<u32> {
     let needed_mib =
         (connections * connection_kib + peers_kib + scripted_edges * KIB_PER_SCRIPTED_EDGE) / 1024;
     let remedy = if has_two_fleets && options.baseline.is_none() { ", or --floor-after" } else { "" };
-    let available_mib = usage::proc_kib("/proc/meminfo", "MemAvailable:")? as u64 / 1024;
+    let available_mib = usage::proc_number("/proc/meminfo", "MemAvailable:")? as u64 / 1024;
     ensure!(
         needed_mib <= available_mib,
         "the edges need about {needed_mib} MiB, and {available_mib} MiB are available: use fewer --edges{remedy}"

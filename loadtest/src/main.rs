@@ -2,10 +2,11 @@
 //!
 //! The process that the user starts is the *conductor*: it starts or finds a [`deployment`], attaches a
 //! [`fleet`] of [`generator`] processes, plays a [`scenario`] and prints the [`report`]. The center, the
-//! relays, the generators and the [`floor`] are this same executable under other names, so one build is
-//! enough. It reaches the servers only as any user does, through their flags, their API and the edge protocol,
+//! relays, the agent, the generators and the [`floor`] are this same executable under other names, so one build
+//! is enough. It reaches the servers only as any user does, through their flags, their API and the edge protocol,
 //! except that [`scripted`] relays speak the link.
 
+mod bottleneck;
 mod client_edge;
 mod clock;
 mod deployment;
@@ -48,6 +49,7 @@ fn main() -> ExitCode {
     let outcome = match name.to_str().unwrap_or_default() {
         CENTER_ROLE => Ok(deltafan_center::main()),
         RELAY_ROLE => Ok(deltafan_relay::main()),
+        scenario::CLI_ROLE => Ok(deltafan::main()),
         generator::ROLE => generator::main().map(succeeded),
         scripted::ROLE => scripted::main().map(succeeded),
         floor::ROLE => floor::main().map(succeeded),

@@ -58,6 +58,12 @@ pub(crate) enum Scenario {
     Baseline,
     /// Bytes on each hop for an edit of a file, beside zstd, rsync and bsdiff, and its time to every edge
     Edit,
+    /// A value of --size over each hop while it keeps breaking, and small updates beside large ones on a slow hop
+    ThinLinks,
+    /// The heap of each program while a directory of --size goes from deltafan push to an agent
+    HugeChannel,
+    /// The relay's heap while 60 edges catch up on a channel of --size
+    ColdEdges,
 }
 
 /// Loads deltafan with real edges on real sockets, checks every update, and compares with the floor.
@@ -106,6 +112,9 @@ pub(crate) struct Options {
     /// A file before and after an edit, each of up to 64 MiB
     #[arg(long, num_args = 2, value_names = ["OLD", "NEW"], action = clap::ArgAction::Set, conflicts_with = "url")]
     pub(crate) files: Vec<PathBuf>,
+    /// How much large content [default: thin-links 40MB, huge-channel 10GiB, cold-edges 100MiB]
+    #[arg(long, value_name = "BYTES")]
+    size: Option<ByteSize>,
     /// Count edges as lost when none of them has advanced for this long
     #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
     pub(crate) timeout: Duration,
@@ -168,17 +177,18 @@ impl Options {
             (self.channels > self.edges, "--channels cannot exceed --edges"),
             (
                 self.channels > 1
-                    && is(&[
-                        Devices,
-                        Edit,
-                        LargeChannel,
-                        Scale,
-                        BadRollout,
-                        Messages,
-                        Polls,
-                        Bystander,
-                        Ledger,
-                    ]),
+                    && (self.has_size()
+                        || is(&[
+                            Devices,
+                            Edit,
+                            LargeChannel,
+                            Scale,
+                            BadRollout,
+                            Messages,
+                            Polls,
+                            Bystander,
+                            Ledger,
+                        ])),
                 "this scenario chooses its own channels; leave out --channels",
             ),
             (
@@ -209,9 +219,14 @@ impl Options {
                 "--baseline DIR and the scenario baseline go together",
             ),
             (self.files.is_empty() == is(&[Edit]), "--files OLD NEW and the scenario edit go together"),
-            (self.tls && is(&[Polls]), "the scenario polls is measured without TLS"),
             (
-                self.url.is_some() && is(&[Memory, RelayKill, Polls, Bystander, Ledger]),
+                self.size.is_some() && !self.has_size(),
+                "--size is for the scenarios thin-links, huge-channel and cold-edges",
+            ),
+            (!(1 << 20..=20 << 30).contains(&self.size_bytes()), "--size must be from 1MiB to 20GiB"),
+            (self.tls && (is(&[Polls]) || self.has_size()), "this scenario is measured without TLS"),
+            (
+                self.url.is_some() && (is(&[Memory, RelayKill, Polls, Bystander, Ledger]) || self.has_size()),
                 "this scenario needs relays of its own; leave out --url",
             ),
             (is(&[RelayKill]) && self.relays < 2, "the scenario relay-kill needs --relays 2 or more"),
@@ -233,8 +248,23 @@ impl Options {
         match self.scenario() {
             _ if self.url.is_some() => self.relay_urls.len() as u32,
             Scenario::Polls | Scenario::LargeChannel | Scenario::Edit => 1,
+            _ if self.has_size() => 1,
             _ => self.relays,
         }
+    }
+
+    /// Whether the scenario is about large content, and has edges of its own.
+    fn has_size(&self) -> bool {
+        matches!(self.scenario(), Scenario::ThinLinks | Scenario::HugeChannel | Scenario::ColdEdges)
+    }
+
+    pub(crate) fn size_bytes(&self) -> u64 {
+        let default = match self.scenario() {
+            Scenario::HugeChannel => ByteSize::gib(10),
+            Scenario::ColdEdges => ByteSize::mib(100),
+            _ => ByteSize::mb(40),
+        };
+        self.size.unwrap_or(default).0
     }
 
     pub(crate) fn has_scripted_fleet(&self) -> bool {
@@ -257,7 +287,9 @@ impl Options {
 
     /// How many edges the generators play.
     pub(crate) fn simulated_edges(&self) -> u32 {
-        if matches!(self.scenario(), Scenario::Polls | Scenario::LargeChannel | Scenario::Ledger) {
+        if self.has_size()
+            || matches!(self.scenario(), Scenario::Polls | Scenario::LargeChannel | Scenario::Ledger)
+        {
             0
         } else {
             self.edges

@@ -2,6 +2,7 @@
 //! [`fleet`] is the harness that they share.
 
 mod agent;
+mod blobs;
 mod center;
 mod chaos;
 mod cli;

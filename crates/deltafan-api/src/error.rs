@@ -69,6 +69,8 @@ pub enum ErrorCode {
     WrongKind,
     /// No earlier content is left to go back to.
     NothingToRollBack,
+    /// The publish names a blob that the channel does not have; upload it again.
+    MissingBlob,
     /// Live tokens still need the signing key.
     KeyInUse,
     /// The call does not fit the present state, in a way that the message explains.
@@ -115,6 +117,7 @@ impl ErrorCode {
             | Self::Diverged
             | Self::WrongKind
             | Self::NothingToRollBack
+            | Self::MissingBlob
             | Self::KeyInUse
             | Self::LimitReached
             | Self::Conflict => 409,

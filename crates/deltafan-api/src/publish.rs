@@ -1,8 +1,9 @@
 //! Calls that make a version. Each takes an `Idempotency-Key` header.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
-use deltafan_core::{Change, ChannelName, Digest, EdgeId, Version};
+use deltafan_core::{Blob, Change, ChannelName, Digest, EdgeId, Key, Value, ValueHash, Version};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -16,7 +17,10 @@ pub struct PublishRequest {
     #[schema(value_type = Vec<schema::Change>)]
     #[serde(serialize_with = "Change::serialize_briefly")]
     pub changes: Vec<Change>,
-    /// Removes every key that `changes` does not set.
+    /// More keys to set, each to a blob that has been uploaded. A dry run needs no upload.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blobs: Vec<BlobChange>,
+    /// Removes every key that `changes` and `blobs` do not set.
     #[serde(default)]
     pub replace: bool,
     /// Lets `replace` remove over half the keys.
@@ -38,6 +42,49 @@ pub struct PublishRequest {
     /// Skips the channel's rollout policy.
     #[serde(default)]
     pub now: bool,
+}
+
+/// Sets a key to a blob.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct BlobChange {
+    /// The key to set.
+    #[schema(value_type = String)]
+    pub key: Key,
+    /// The SHA-256 of its value.
+    #[schema(value_type = schema::Digest)]
+    pub sha256: ValueHash,
+    /// The size of its value.
+    #[schema(value_type = u64, minimum = 1)]
+    pub bytes: NonZeroU64,
+}
+
+impl BlobChange {
+    /// Sets `key` to `blob`.
+    pub fn new(key: Key, blob: Blob) -> Self {
+        Self { key, sha256: blob.sha256, bytes: NonZeroU64::new(blob.bytes).unwrap_or(NonZeroU64::MIN) }
+    }
+
+    /// The blob that it names.
+    pub fn blob(&self) -> Blob {
+        Blob { sha256: self.sha256, bytes: self.bytes.get() }
+    }
+}
+
+impl From<BlobChange> for Change<Value> {
+    fn from(change: BlobChange) -> Self {
+        Self { value: Some(change.blob().into()), key: change.key }
+    }
+}
+
+/// The response to `POST /v1/channels/{channel}/blobs`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Uploaded {
+    /// The SHA-256 of the blob.
+    #[schema(value_type = schema::Digest)]
+    pub sha256: ValueHash,
+    /// Its size.
+    pub bytes: u64,
 }
 
 /// The query of `PUT` and `DELETE /v1/channels/{channel}/keys/{key}`.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
-use deltafan_core::limits::KEY_CEILING_BYTES;
+use deltafan_core::limits::{CHANNEL_MEMORY_CEILING_BYTES, KEY_CEILING_BYTES, VALUE_CEILING_BYTES};
 use deltafan_server::ServerFlags;
 use deltafan_server::settings::{parse_duration, parse_positive_duration, parse_size};
 use reqwest::Url;
@@ -129,11 +129,11 @@ pub struct Config {
     #[arg(long, value_name = "SIZE", default_value = "1KiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_key_size: usize,
 
-    /// The largest value or message
-    #[arg(long, value_name = "SIZE", default_value = "64MiB", help_heading = LIMITS, value_parser = parse_limit)]
+    /// The largest value or message; at most 64GiB
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_value_size: usize,
 
-    /// The largest body of one publish
+    /// The largest JSON body of one publish, and the largest message; at most 512MiB for a message
     #[arg(long, value_name = "SIZE", default_value = "256MiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_publish_size: usize,
 
@@ -142,8 +142,12 @@ pub struct Config {
     pub max_channel_keys: usize,
 
     /// The keys and values of one channel together
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", help_heading = LIMITS, value_parser = parse_limit)]
+    #[arg(long, value_name = "SIZE", default_value = "64GiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_channel_size: usize,
+
+    /// The part of that which is kept in memory: keys, messages, and values under 64KiB; at most 1.75GiB
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", help_heading = LIMITS, value_parser = parse_limit)]
+    pub max_channel_memory: usize,
 
     /// The most channels, deleted ones included
     #[arg(long, value_name = "N", default_value = "2000000", help_heading = LIMITS, value_parser = count(1))]
@@ -216,6 +220,12 @@ pub enum ConfigError {
     /// A key would not fit in one message to an edge.
     #[error("--max-key-size can be at most {}", ByteSize(KEY_CEILING_BYTES as u64))]
     KeyTooLong,
+    /// No relay or edge would take such a value.
+    #[error("--max-value-size can be at most {}", ByteSize(VALUE_CEILING_BYTES))]
+    ValueTooLarge,
+    /// No edge would take a snapshot of such a channel.
+    #[error("--max-channel-memory can be at most 1.75GiB")]
+    ChannelMemoryTooLarge,
     /// The largest publish could never be read.
     #[error("--max-upload-memory and --max-upload-memory-per-token must be at least --max-publish-size")]
     UploadMemoryTooSmall,
@@ -228,6 +238,10 @@ impl Config {
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         if self.max_key_size > KEY_CEILING_BYTES {
             Err(ConfigError::KeyTooLong)
+        } else if self.max_value_size as u64 > VALUE_CEILING_BYTES {
+            Err(ConfigError::ValueTooLarge)
+        } else if self.max_channel_memory > CHANNEL_MEMORY_CEILING_BYTES {
+            Err(ConfigError::ChannelMemoryTooLarge)
         } else if self.upload_memory_bytes().min(self.upload_memory_bytes_per_token()) < self.max_publish_size
         {
             Err(ConfigError::UploadMemoryTooSmall)
@@ -277,6 +291,7 @@ impl Config {
             max_publish_bytes: self.max_publish_size,
             max_channel_keys: self.max_channel_keys,
             max_channel_bytes: self.max_channel_size,
+            max_channel_memory_bytes: self.max_channel_memory,
             max_channels: Limit { overall: self.max_channels, per_token: self.max_channels_per_token },
             max_edges: Limit { overall: self.max_edges, per_token: self.max_edges_per_token },
             max_relays: Limit { overall: self.max_relays, per_token: self.max_relays_per_token },

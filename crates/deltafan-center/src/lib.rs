@@ -6,6 +6,7 @@
 
 mod active;
 mod api;
+mod blobs;
 mod blocking;
 mod config;
 mod dashboard;

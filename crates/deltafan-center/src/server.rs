@@ -5,8 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use deltafan_blobs::BlobStores;
 use deltafan_link::quic;
-use deltafan_server::files;
+use deltafan_server::files::{self, FileError};
 use deltafan_server::{Listener, ServeLimits, raise_open_file_limit, serve};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -21,6 +22,7 @@ use crate::permits::Quotas;
 use crate::store::Storage;
 use crate::{CenterError, Config};
 
+const PACKS_DIR: &str = "packs";
 /// Keeps a store that fails at every load from being hammered, and gives a healthier center its chance.
 const PAUSE_AFTER_FAILED_LOAD: Duration = Duration::from_secs(1);
 
@@ -67,6 +69,11 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
     let peers = config.store.is_some().then(|| api::peer_client(roots)).transpose()?;
     Listener::check(config.http, &config.server)?;
     let storage = Storage::open(&config.storage_settings()).await?;
+    let packs = config.data.join(PACKS_DIR);
+    // They are made again when they are needed.
+    _ = std::fs::remove_dir_all(&packs);
+    let packs = Arc::new(BlobStores::open(packs.clone()).map_err(FileError::during("read", &packs))?);
+    tokio::spawn(BlobStores::keep_collecting(Arc::downgrade(&packs)));
     let http = Listener::bind(config.http, &config.server)?;
     let link = quic::Listener::bind(config.quic, storage.secret().link_identity())?;
     let (http_address, quic_address) = (http.address(), link.local_addr());
@@ -91,6 +98,7 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
             config,
             metrics,
             quotas,
+            packs,
             draining: draining.clone(),
         },
         storage,
@@ -147,8 +155,7 @@ impl Terms {
                 Some(Ok((center, run_loop, ledger))) => {
                     tracing::info!("this center is active");
                     was_active = true;
-                    let _sweeping =
-                        AbortOnDropHandle::new(tokio::spawn(Arc::clone(&center.tokens).keep_sweeping()));
+                    let _tidying = AbortOnDropHandle::new(tokio::spawn(Arc::clone(&center).keep_tidy()));
                     self.current.send_replace(Some(center));
                     let calls_ended = calls_ended.clone();
                     let outcome =

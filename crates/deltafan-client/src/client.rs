@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use crate::driver::{Command, Driver};
-use crate::{Config, Error, Fault, LocalCopy, Messages, Subscription, Transport};
+use crate::{Config, Error, Fault, Holding, LocalCopy, Messages, Subscription, Transport};
 
 /// Follows any number of channels on one connection, and keeps that connection up for good.
 ///
@@ -50,7 +50,7 @@ impl Client {
 
     /// Follows a channel from a local copy, which every ack then keeps current. What the copy
     /// holds is acknowledged again, so put it to use first.
-    pub fn resume(&self, copy: LocalCopy) -> Result<Subscription, Error> {
+    pub fn resume<Held: Holding>(&self, copy: LocalCopy<Held>) -> Result<Subscription<Held>, Error> {
         let mut channels = self.channels.lock();
         if channels.len() >= MAX_SUBSCRIPTIONS {
             return Err(Error::TooManySubscriptions);

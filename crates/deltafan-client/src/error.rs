@@ -37,6 +37,10 @@ pub enum Error {
     /// Nothing was acknowledged.
     #[error("a result may have at most {MAX_RESULT_BYTES} bytes, and this one has {0}")]
     ResultTooLarge(usize),
+    /// The large values of a version could not be stored, so it was nacked. The client tries again by itself.
+    /// Only a subscription that leaves its values on disk gives this.
+    #[error("cannot store a large value: {0}")]
+    Unstored(io::Error),
     /// The client was closed.
     #[error("the client is closed")]
     Closed,

@@ -41,12 +41,14 @@ pub use client::{Client, Status};
 pub use config::{Config, Transport};
 pub use deltafan_core::cursor::Due;
 pub use deltafan_core::replica::Received;
-pub use deltafan_core::{Change, ChannelName, Content, Digest, EdgeId, Key, Labels, Version};
+pub use deltafan_core::{
+    Change, ChannelName, Content, Digest, EdgeId, Key, Labels, Manifest, Value, Version,
+};
 pub use disk::LocalCopy;
 pub use error::{Error, Fault};
 pub use machine::Transfer;
 pub use messages::Messages;
-pub use subscription::{Audit, Event, Subscription, Update};
+pub use subscription::{Audit, Event, Holding, Subscription, Update};
 pub use token::TokenSource;
 
 #[cfg(doctest)]

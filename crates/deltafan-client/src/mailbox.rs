@@ -1,19 +1,25 @@
 //! What waits for the application on one channel: the newest of each kind, never a queue.
 
+use std::io;
+
 use deltafan_core::replica::Received;
+use deltafan_core::{Manifest, Version};
 use tokio::sync::watch;
 
 use crate::{Error, Transfer};
 
 #[derive(Debug, Default)]
 struct Waiting {
-    update: Option<(Received, Transfer)>,
+    update: Option<(Received<Manifest>, Transfer)>,
+    unstored: Option<(Version, io::Error)>,
     audit: Option<u64>,
     refusal: Option<Error>,
 }
 
 pub(crate) enum Mail {
-    Update(Received, Transfer),
+    Update(Received<Manifest>, Transfer),
+    /// The blobs of this version could not be stored.
+    Unstored(Version, io::Error),
     Audit(u64),
 }
 
@@ -33,15 +39,19 @@ pub(crate) fn open() -> (Sender, Receiver) {
 }
 
 impl Sender {
-    pub(crate) fn update(&self, received: Received, mut transfer: Transfer) {
+    pub(crate) fn update(&self, received: Received<Manifest>, mut transfer: Transfer) {
         self.post(|waiting| {
             if let Some((_, skipped)) = waiting.update.take() {
                 transfer.snapshot |= skipped.snapshot;
                 transfer.keys += skipped.keys;
                 transfer.bytes += skipped.bytes;
             }
-            waiting.update = Some((received, transfer));
+            (waiting.update, waiting.unstored) = (Some((received, transfer)), None);
         });
+    }
+
+    pub(crate) fn unstored(&self, version: Version, cause: io::Error) {
+        self.post(|waiting| waiting.unstored = Some((version, cause)));
     }
 
     pub(crate) fn audit(&self, id: u64) {
@@ -76,6 +86,7 @@ impl Receiver {
             .or_else(|| {
                 waiting.update.take().map(|(received, transfer)| Ok(Mail::Update(received, transfer)))
             })
+            .or_else(|| waiting.unstored.take().map(|(version, cause)| Ok(Mail::Unstored(version, cause))))
             .or_else(|| waiting.refusal.take().map(Err))
     }
 }

@@ -4,39 +4,48 @@ use std::ops::Deref;
 
 use deltafan_core::protocol::Answer;
 use deltafan_core::replica::Received;
-use deltafan_core::{Change, ChannelName, Content, Digest, Version};
+use deltafan_core::{Change, ChannelName, Content, Digest, Manifest, Version};
 
-use crate::driver::Command;
+use crate::driver::{Channel, Command};
 use crate::machine::{Applied, Follower};
 use crate::mailbox::{self, Mail};
 use crate::{Client, Error, LocalCopy, Transfer};
 
+/// How an application is given a version's content: as a [`Content`], which is all in memory, or as a [`Manifest`],
+/// whose large values stay on disk.
+pub trait Holding: Clone + TryFrom<Manifest> + Into<Manifest> {}
+
+impl Holding for Content {}
+impl Holding for Manifest {}
+
 /// A channel that a [`Client`] follows. Dropping it unsubscribes.
 #[derive(Debug)]
-pub struct Subscription {
+pub struct Subscription<Held = Content> {
     client: Client,
     mailbox: mailbox::Receiver,
-    copy: LocalCopy,
+    copy: LocalCopy<Held>,
     applied: Applied,
+    /// What `applied` holds, as the application is given it.
+    shown: Option<Received<Held>>,
     /// The content that the next update's changes count from.
-    held: Content,
+    held: Manifest,
 }
 
 /// The newest version, whole and verified. Its `version`, `content` and `deleted` are those of the
 /// [`Received`] that it dereferences to.
 #[derive(Clone, Debug)]
-pub struct Update {
-    received: Received,
-    before: Content,
+pub struct Update<Held = Content> {
+    received: Received<Held>,
+    before: Manifest,
     /// What it took to get here.
     pub transfer: Transfer,
 }
 
 /// What [`Subscription::next_event`] gives.
 #[derive(Debug)]
-pub enum Event {
+pub enum Event<Held = Content> {
     /// Apply it, then ack or nack it.
-    Update(Update),
+    Update(Update<Held>),
     /// Re-read what is really in use, then [`Subscription::report`] it.
     Audit(Audit),
 }
@@ -49,25 +58,25 @@ impl Update {
     /// The net changes since the update before this one, sorted by key. If that one was nacked,
     /// they count from the last ack.
     pub fn changes(&self) -> Vec<Change> {
-        self.before.diff(&self.content)
+        Content::try_from(self.before.clone()).unwrap_or_default().diff(&self.content)
     }
 }
 
-impl Deref for Update {
-    type Target = Received;
+impl<Held> Deref for Update<Held> {
+    type Target = Received<Held>;
 
-    fn deref(&self) -> &Received {
+    fn deref(&self) -> &Received<Held> {
         &self.received
     }
 }
 
-impl Subscription {
-    pub(crate) fn start(client: Client, mut copy: LocalCopy) -> Self {
-        let stored = copy.take_checkpoint();
+impl<Held: Holding> Subscription<Held> {
+    pub(crate) fn start(client: Client, mut copy: LocalCopy<Held>) -> Self {
+        let (stored, shown) = copy.take_checkpoint();
         let follower = Follower::resume(copy.channel().clone(), &stored);
         let (sender, mailbox) = mailbox::open();
-        client.send(Command::Subscribe(Box::new(follower), sender));
-        Self { client, mailbox, copy, held: stored.content(), applied: Applied::resume(stored) }
+        client.send(Command::Subscribe(Box::new(Channel::new(follower, sender, copy.fetcher().clone()))));
+        Self { client, mailbox, copy, shown, held: stored.content(), applied: Applied::resume(stored) }
     }
 
     /// The channel that this follows.
@@ -76,13 +85,13 @@ impl Subscription {
     }
 
     /// The version that was last acknowledged and not taken back.
-    pub fn applied(&self) -> Option<&Received> {
-        self.applied.received()
+    pub fn applied(&self) -> Option<&Received<Held>> {
+        self.shown.as_ref()
     }
 
     /// Waits for the next update. An application that is slow gets the newest, and skips those
     /// between. Audits are answered with the last ack. Cancel-safe.
-    pub async fn next(&mut self) -> Result<Update, Error> {
+    pub async fn next(&mut self) -> Result<Update<Held>, Error> {
         loop {
             match self.next_event().await? {
                 Event::Update(update) => return Ok(update),
@@ -92,36 +101,54 @@ impl Subscription {
     }
 
     /// Like [`Self::next`], for an application that answers audits itself. Cancel-safe.
-    pub async fn next_event(&mut self) -> Result<Event, Error> {
-        Ok(match self.mailbox.next().await? {
-            Mail::Audit(id) => Event::Audit(Audit(id)),
-            Mail::Update(received, transfer) => {
-                let before = std::mem::replace(&mut self.held, received.content.clone());
-                Event::Update(Update { received, before, transfer })
+    pub async fn next_event(&mut self) -> Result<Event<Held>, Error> {
+        loop {
+            match self.mailbox.next().await? {
+                Mail::Audit(id) => return Ok(Event::Audit(Audit(id))),
+                Mail::Update(general, transfer) => {
+                    let received =
+                        general.convert().expect("blobs are read into memory for whoever cannot hold them");
+                    let before = std::mem::replace(&mut self.held, general.content);
+                    return Ok(Event::Update(Update { received, before, transfer }));
+                }
+                Mail::Unstored(version, cause) => {
+                    let (error, held) = (Error::Unstored(cause), self.held.clone());
+                    self.nack_version(version, &error.to_string());
+                    // The application never saw that version, so its next changes count from what it has.
+                    self.held = held;
+                    if self.copy.fetcher().leaves_on_disk {
+                        return Err(error);
+                    }
+                    tracing::warn!(channel = %self.channel(), "{error}");
+                }
             }
-        })
+        }
     }
 
     /// Says that the update is applied, once the local copy holds it. On an error nothing is said.
-    pub async fn ack(&mut self, update: &Received) -> Result<(), Error> {
+    pub async fn ack(&mut self, update: &Received<Held>) -> Result<(), Error> {
         self.acknowledge(update, None).await
     }
 
     /// Like [`Self::ack`], with a result of at most 1 KiB for the operator to see.
-    pub async fn ack_with_result(&mut self, update: &Received, result: &str) -> Result<(), Error> {
+    pub async fn ack_with_result(&mut self, update: &Received<Held>, result: &str) -> Result<(), Error> {
         self.acknowledge(update, Some(result.to_owned())).await
     }
 
     /// Says that the update is rejected. The reason is cut to 1 KiB. A later ack withdraws this.
     /// To reject a version that was acknowledged, use [`Self::take_back`].
-    pub fn nack(&mut self, update: &Received, reason: &str) {
+    pub fn nack(&mut self, update: &Received<Held>, reason: &str) {
         self.nack_version(update.version, reason);
     }
 
     /// A late nack: rejects the [applied](Self::applied) version, and says that `restored`, an
     /// earlier one, is in use again. The nack is sent even if the local copy cannot be written.
-    pub async fn take_back(&mut self, reason: &str, restored: Option<&Received>) -> Result<(), Error> {
-        let Some((checkpoint, answers)) = self.applied.take_back(reason, restored) else { return Ok(()) };
+    pub async fn take_back(&mut self, reason: &str, restored: Option<&Received<Held>>) -> Result<(), Error> {
+        let general = restored.map(Received::to_general);
+        let Some((checkpoint, answers)) = self.applied.take_back(reason, general.as_ref()) else {
+            return Ok(());
+        };
+        self.shown = restored.cloned();
         self.held = checkpoint.content();
         let saved = self.copy.save(&checkpoint).await;
         answers.into_iter().for_each(|answer| self.answer(answer));
@@ -135,12 +162,12 @@ impl Subscription {
 
     pub(crate) async fn acknowledge(
         &mut self,
-        update: &Received,
+        update: &Received<Held>,
         result: Option<String>,
     ) -> Result<(), Error> {
-        let checkpoint = self.applied.prepare_ack(update, result)?;
+        let checkpoint = self.applied.prepare_ack(&update.to_general(), result)?;
         self.copy.save(&checkpoint).await?;
-        self.held = update.content.clone();
+        (self.held, self.shown) = (checkpoint.content(), Some(update.clone()));
         let ack = self.applied.ack(checkpoint);
         self.answer(ack);
         Ok(())
@@ -157,7 +184,7 @@ impl Subscription {
     }
 }
 
-impl Drop for Subscription {
+impl<Held> Drop for Subscription<Held> {
     fn drop(&mut self) {
         self.client.unsubscribe(self.copy.channel());
     }

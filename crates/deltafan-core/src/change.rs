@@ -4,17 +4,36 @@ use base64::{Engine, display::Base64Display, engine::general_purpose::STANDARD_P
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error, ser::SerializeMap};
 
-use crate::{Invalid, Key};
+use crate::{Blob, Invalid, Key, Value};
 
 /// Sets a key to a value, or deletes it.
 ///
 /// In JSON it is `{"key":K,"value":"text"}`, `{"key":K,"base64":"…"}` or
 /// `{"key":K,"deleted":true}`, and any other field is refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Change {
+pub struct Change<Held = Bytes> {
     pub key: Key,
     /// `None` deletes the key.
-    pub value: Option<Bytes>,
+    pub value: Option<Held>,
+}
+
+impl<Held: Into<Value>> Change<Held> {
+    /// The same change, in the form that could also hold a blob.
+    pub fn into_general(self) -> Change<Value> {
+        Change { key: self.key, value: self.value.map(Into::into) }
+    }
+}
+
+impl Change<Value> {
+    /// The blob that it sets, if it sets one.
+    pub fn blob(&self) -> Option<Blob> {
+        self.value.as_ref()?.blob()
+    }
+
+    /// The bytes of the key, and of the value unless that is a blob.
+    pub fn memory_bytes(&self) -> usize {
+        self.key.as_str().len() + self.value.as_ref().and_then(Value::in_memory).map_or(0, Bytes::len)
+    }
 }
 
 impl Change {
@@ -76,6 +95,23 @@ pub(crate) const fn escaped_len(byte: u8) -> usize {
 impl Serialize for Change {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         Spelling { change: self, allows_text: true }.serialize(serializer)
+    }
+}
+
+impl Serialize for Change<Value> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if !serializer.is_human_readable() {
+            return (&self.key, &self.value).serialize(serializer);
+        }
+        let value = self.value.as_ref().map(Value::load).transpose().map_err(serde::ser::Error::custom)?;
+        Change { key: self.key.clone(), value }.serialize(serializer)
+    }
+}
+
+/// For binary formats only. JSON has no blobs among its changes.
+impl<'de> Deserialize<'de> for Change<Value> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Deserialize::deserialize(deserializer).map(|(key, value)| Self { key, value })
     }
 }
 

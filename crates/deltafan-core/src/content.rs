@@ -1,57 +1,19 @@
-//! A channel's keys and values, in a tree whose shape is that of the digest.
-//!
-//! The first byte of a key's hash picks a group, and the second a bucket. Versions share every
-//! group and bucket that did not change, so history is cheap, a difference skips what is shared,
-//! and a change rehashes one group, whose leaves lie in a few long runs of memory.
+//! Content as an application sees it, with every value in memory.
 
-use std::{cmp::Ordering, fmt, sync::Arc};
+use std::ops::Deref;
 
 use bytes::Bytes;
-use sha2::{Digest as _, Sha256};
 
-use crate::{Change, Digest, Key};
-
-type Hash = [u8; 32];
-/// The hash of a key, then the hash of its value.
-type Leaf = [Hash; 2];
-/// Sorted by the byte of the key's hash that leads to each child. No child is empty.
-type Children<Child> = Vec<(u8, Arc<Child>)>;
+use crate::{Change, Key, Manifest, Value};
 
 /// The whole content of one version. It never changes, and cloning it costs nothing.
-#[derive(Clone)]
-pub struct Content(Arc<Root>);
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Content(Manifest);
 
-struct Root {
-    digest: Digest,
-    size: Size,
-    groups: Children<Group>,
-}
-
-#[derive(Default)]
-struct Group {
-    hash: Hash,
-    buckets: Children<Bucket>,
-}
-
-/// Parallel lists, sorted by leaf.
-#[derive(Clone, Default)]
-struct Bucket {
-    leaves: Vec<Leaf>,
-    entries: Vec<(Key, Bytes)>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Size {
-    keys: usize,
-    key_bytes: usize,
-    value_bytes: usize,
-}
-
-type Hashed = (Hash, Change);
-
-fn sha256(bytes: impl AsRef<[u8]>) -> Hash {
-    Sha256::digest(bytes).into()
-}
+/// A manifest is no [`Content`] while some of its values are blobs.
+#[derive(Debug, thiserror::Error)]
+#[error("some values are on disk, and not in memory")]
+pub struct HasBlobs;
 
 impl Content {
     /// The content that a snapshot's changes describe.
@@ -62,92 +24,41 @@ impl Content {
     /// This content after `changes`. Of two changes to one key, the later wins.
     #[must_use]
     pub fn apply(&self, changes: impl IntoIterator<Item = Change>) -> Self {
-        let mut hashed: Vec<Hashed> =
-            changes.into_iter().map(|change| (sha256(change.key.as_str()), change)).collect();
-        if hashed.is_empty() {
-            return self.clone();
-        }
-        hashed.sort_by_key(|(key_hash, _)| *key_hash);
-        let mut size = self.0.size;
-        let groups = rebuild(&self.0.groups, &hashed, 0, |group, hashed| {
-            let buckets =
-                rebuild(&group.buckets, hashed, 1, |bucket, hashed| bucket.apply(hashed, &mut size));
-            (!buckets.is_empty()).then(|| Group::new(buckets))
-        });
-        Self::new(groups, size)
-    }
-
-    fn new(groups: Children<Group>, size: Size) -> Self {
-        let mut hasher = Sha256::new();
-        for (byte, group) in &groups {
-            hasher.update([*byte]);
-            hasher.update(group.hash);
-        }
-        Self(Arc::new(Root { digest: Digest::from_bytes(hasher.finalize().into()), size, groups }))
-    }
-
-    /// The hash of all keys and values.
-    pub fn digest(&self) -> Digest {
-        self.0.digest
-    }
-
-    /// The number of keys.
-    pub fn len(&self) -> usize {
-        self.0.size.keys
-    }
-
-    /// Whether there is no key.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        Self(self.0.apply(changes))
     }
 
     /// The bytes of all values.
     pub fn value_bytes(&self) -> usize {
-        self.0.size.value_bytes
+        self.0.value_bytes() as usize
     }
 
     /// The bytes of all keys and values.
     pub fn size_bytes(&self) -> usize {
-        self.0.size.key_bytes + self.0.size.value_bytes
+        self.0.memory_bytes()
     }
 
     /// The value of `key`.
     pub fn get(&self, key: &str) -> Option<&Bytes> {
-        self.get_hashed(key).map(|(value, _)| value)
-    }
-
-    /// The value of `key`, with its SHA-256.
-    pub(crate) fn get_hashed(&self, key: &str) -> Option<(&Bytes, &[u8; 32])> {
-        let key_hash = sha256(key);
-        let bucket = child(&child(&self.0.groups, key_hash[0])?.buckets, key_hash[1])?;
-        let index = bucket.find(&key_hash).ok()?;
-        Some((&bucket.entries[index].1, &bucket.leaves[index][1]))
+        self.0.get(key)?.in_memory()
     }
 
     /// Every key and value, in the order of the keys' hashes.
     pub fn iter(&self) -> impl Iterator<Item = (&Key, &Bytes)> {
-        self.buckets().flat_map(|bucket| &bucket.entries).map(|(key, value)| (key, value))
+        self.iter_hashed().map(|(key, value, _)| (key, value))
     }
 
     /// As [`Self::iter`], with the SHA-256 of each value.
     pub fn iter_hashed(&self) -> impl Iterator<Item = (&Key, &Bytes, &[u8; 32])> {
-        self.buckets().flat_map(Bucket::rows).map(|(_, (value_hash, (key, value)))| (key, value, value_hash))
-    }
-
-    fn buckets(&self) -> impl Iterator<Item = &Bucket> {
-        self.0.groups.iter().flat_map(|(_, group)| &group.buckets).map(|(_, bucket)| &**bucket)
+        self.0.iter_hashed().filter_map(|(key, value, hash)| Some((key, value.in_memory()?, hash)))
     }
 
     /// The net changes that turn this content into `target`, sorted by key.
     pub fn diff(&self, target: &Self) -> Vec<Change> {
-        let mut changes = Vec::new();
-        for_each_difference(&self.0.groups, &target.0.groups, |old, new| {
-            if old.hash != new.hash {
-                for_each_difference(&old.buckets, &new.buckets, |old, new| old.diff(new, &mut changes));
-            }
-        });
-        changes.sort_unstable_by(|left, right| left.key.cmp(&right.key));
-        changes
+        let in_memory = |Change { key, value }: Change<Value>| Change {
+            key,
+            value: value.and_then(|it| it.in_memory().cloned()),
+        };
+        self.0.diff(target).into_iter().map(in_memory).collect()
     }
 
     /// Every key and value as a change, sorted by key.
@@ -156,136 +67,24 @@ impl Content {
     }
 }
 
-impl Group {
-    fn new(buckets: Children<Bucket>) -> Self {
-        let mut hasher = Sha256::new();
-        for (_, bucket) in &buckets {
-            hasher.update(bucket.leaves.as_flattened().as_flattened());
-        }
-        Self { hash: hasher.finalize().into(), buckets }
+impl Deref for Content {
+    type Target = Manifest;
+
+    fn deref(&self) -> &Manifest {
+        &self.0
     }
 }
 
-impl Bucket {
-    fn find(&self, key_hash: &Hash) -> Result<usize, usize> {
-        self.leaves.binary_search_by(|leaf| leaf[0].cmp(key_hash))
-    }
-
-    fn rows(&self) -> impl Iterator<Item = (&Hash, (&Hash, &(Key, Bytes)))> {
-        self.leaves.iter().zip(&self.entries).map(|(leaf, entry)| (&leaf[0], (&leaf[1], entry)))
-    }
-
-    fn apply(&self, changes: &[Hashed], size: &mut Size) -> Option<Self> {
-        let mut next = self.clone();
-        for (key_hash, change) in changes {
-            let place = next.find(key_hash);
-            if let Ok(index) = place {
-                next.leaves.remove(index);
-                let (key, value) = next.entries.remove(index);
-                size.keys -= 1;
-                size.key_bytes -= key.as_str().len();
-                size.value_bytes -= value.len();
-            }
-            if let Some(value) = &change.value {
-                let (Ok(index) | Err(index)) = place;
-                next.leaves.insert(index, [*key_hash, sha256(value)]);
-                next.entries.insert(index, (change.key.clone(), value.clone()));
-                size.keys += 1;
-                size.key_bytes += change.key.as_str().len();
-                size.value_bytes += value.len();
-            }
-        }
-        next.leaves.shrink_to_fit();
-        next.entries.shrink_to_fit();
-        (!next.leaves.is_empty()).then_some(next)
-    }
-
-    fn diff(&self, target: &Self, changes: &mut Vec<Change>) {
-        merge(self.rows(), target.rows(), |old, new| match (old, new) {
-            (Some((old_hash, _)), Some((new_hash, _))) if old_hash == new_hash => {}
-            (_, Some((_, (key, value)))) => changes.push(Change::put(key.clone(), value.clone())),
-            (Some((_, (key, _))), None) => changes.push(Change::delete(key.clone())),
-            (None, None) => {}
-        });
+impl From<Content> for Manifest {
+    fn from(content: Content) -> Self {
+        content.0
     }
 }
 
-fn child<Child>(children: &Children<Child>, byte: u8) -> Option<&Child> {
-    children.binary_search_by_key(&byte, |(own, _)| *own).ok().map(|index| &*children[index].1)
-}
+impl TryFrom<Manifest> for Content {
+    type Error = HasBlobs;
 
-/// Copies `children`, passing each one that `changes` touch through `update`.
-fn rebuild<Child: Default>(
-    children: &Children<Child>,
-    changes: &[Hashed],
-    depth: usize,
-    mut update: impl FnMut(&Child, &[Hashed]) -> Option<Child>,
-) -> Children<Child> {
-    let mut rebuilt = Vec::with_capacity(children.len());
-    let runs =
-        changes.chunk_by(|left, right| left.0[depth] == right.0[depth]).map(|run| (run[0].0[depth], run));
-    merge(children.iter().map(|(byte, child)| (*byte, (*byte, child))), runs, |old, run| match run {
-        None => rebuilt.extend(old.map(|(byte, child)| (byte, Arc::clone(child)))),
-        Some(run) => {
-            let updated = update(old.map_or(&Child::default(), |(_, child)| child), run);
-            rebuilt.extend(updated.map(|child| (run[0].0[depth], Arc::new(child))));
-        }
-    });
-    rebuilt.shrink_to_fit();
-    rebuilt
-}
-
-/// Visits the pairs of children that are not shared; a missing child counts as an empty one.
-fn for_each_difference<Child: Default>(
-    old: &Children<Child>,
-    new: &Children<Child>,
-    mut visit: impl FnMut(&Child, &Child),
-) {
-    let empty = Child::default();
-    let [old, new] = [old, new].map(|children| children.iter().map(|(byte, child)| (*byte, &**child)));
-    merge(old, new, |old, new| {
-        let (old, new) = (old.unwrap_or(&empty), new.unwrap_or(&empty));
-        if !std::ptr::eq(old, new) {
-            visit(old, new);
-        }
-    });
-}
-
-/// Walks two sorted lists side by side, pairing the items that have the same order.
-fn merge<Order: Ord, Left, Right>(
-    left: impl Iterator<Item = (Order, Left)>,
-    right: impl Iterator<Item = (Order, Right)>,
-    mut visit: impl FnMut(Option<Left>, Option<Right>),
-) {
-    let (mut left, mut right) = (left.peekable(), right.peekable());
-    loop {
-        let order = match (left.peek(), right.peek()) {
-            (None, None) => return,
-            (Some(_), None) => Ordering::Less,
-            (None, Some(_)) => Ordering::Greater,
-            (Some((left, _)), Some((right, _))) => left.cmp(right),
-        };
-        let left = left.next_if(|_| order.is_le()).map(|(_, item)| item);
-        visit(left, right.next_if(|_| order.is_ge()).map(|(_, item)| item));
-    }
-}
-
-impl Default for Content {
-    fn default() -> Self {
-        Self::new(Vec::new(), Size::default())
-    }
-}
-
-impl PartialEq for Content {
-    fn eq(&self, other: &Self) -> bool {
-        self.digest() == other.digest()
-    }
-}
-
-impl Eq for Content {}
-
-impl fmt::Debug for Content {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Content({} keys, {})", self.len(), self.digest())
+    fn try_from(manifest: Manifest) -> Result<Self, HasBlobs> {
+        if manifest.has_blobs() { Err(HasBlobs) } else { Ok(Self(manifest)) }
     }
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Content, Key};
+use crate::{Content, Key, Manifest};
 
 /// The key that holds the newest message's number, in decimal.
 pub const LAST_KEY: &str = "last";
@@ -21,8 +21,8 @@ pub fn message_number(key: &Key) -> Option<u64> {
 }
 
 /// The newest message's number, or `None` if `content` is not that of a message channel.
-pub fn last_number(content: &Content) -> Option<u64> {
-    str::from_utf8(content.get(LAST_KEY)?).ok()?.parse().ok()
+pub fn last_number(content: &Manifest) -> Option<u64> {
+    str::from_utf8(content.get(LAST_KEY)?.in_memory()?).ok()?.parse().ok()
 }
 
 /// What an edge must deal with next.

@@ -1,37 +1,42 @@
 //! The types that all of deltafan shares: names, positions, content and its digest, the messages of the
 //! edge protocol, and the rules that every edge and every ledger must share.
 //!
-//! Nothing here does I/O, reads a clock or knows of servers.
+//! Nothing here opens a file or a socket, reads a clock or knows of servers.
 
 mod admission;
 mod answers;
 mod change;
+pub mod chunk;
 mod content;
 pub mod cursor;
 mod key;
 mod labels;
 pub mod limits;
+mod manifest;
 mod name;
-mod pack;
+pub mod pack;
 mod position;
 pub mod protocol;
 pub mod replica;
 mod scope;
 mod signature;
 pub mod token;
+mod value;
 
 pub use admission::Admission;
 pub use answers::Answers;
 pub use change::Change;
-pub use content::Content;
+pub use content::{Content, HasBlobs};
 pub use key::Key;
 pub use labels::Labels;
+pub use manifest::Manifest;
 pub use name::{ChannelName, EdgeId, Region, RelayName, TokenId};
 pub use pack::{BadPack, Changes};
 pub use position::{Digest, Position, Version};
 pub use replica::Replica;
 pub use scope::{ChannelPattern, Role};
 pub use signature::{Signature, SignedPosition, SigningKey, UpdateKey};
+pub use value::{Blob, Source, Value, ValueHash};
 
 /// Input that is not what it should be. The text names the cause.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -2,8 +2,16 @@
 
 /// No WebSocket or SSE message to an edge is larger.
 pub const MAX_PART_BYTES: usize = 256 * 1024;
-/// An update is refused if it comes, or unpacks, to more. That is a channel of the default largest size, twice over.
+/// An update is refused if it comes, or unpacks, to more, blobs aside. That is twice what a channel keeps in memory.
 pub const MAX_UPDATE_BYTES: usize = i32::MAX as usize;
+/// The center makes a blob of any value of this size or more.
+pub const MIN_BLOB_BYTES: usize = 64 * 1024;
+/// No flag raises the limit on a value beyond this.
+pub const VALUE_CEILING_BYTES: u64 = 64 << 30;
+/// No flag raises the limit on a message beyond this, because it is one row of the center's store.
+pub const MAX_MESSAGE_BYTES: usize = 512 << 20;
+/// Nor that on what a channel keeps in memory, because an edge must be able to take its snapshot.
+pub const CHANNEL_MEMORY_CEILING_BYTES: usize = 1792 << 20;
 /// The default limit on one message from an edge.
 pub const MAX_EDGE_MESSAGE_BYTES: usize = 16 * 1024;
 /// A nack's reason is cut to this by default.

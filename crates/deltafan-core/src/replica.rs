@@ -1,19 +1,51 @@
 //! The edge's rule: which updates to take, and what to answer.
 
 use crate::{
-    BadPack, ChannelName, Content, Digest, Signature, UpdateKey, Version,
+    BadPack, ChannelName, Content, Digest, Manifest, Position, Signature, UpdateKey, Version,
     limits::MAX_UPDATE_BYTES,
+    pack::{Fetched, Receiver, Unapplied, Want},
     protocol::{Answer, FromEdge, Subscribe, Update},
 };
 
 /// A version that an edge has received whole and checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Received {
+pub struct Received<Held = Content> {
     pub version: Version,
-    pub content: Content,
+    pub content: Held,
     pub sig: Signature,
     /// This empty version deleted the channel.
     pub deleted: bool,
+}
+
+impl<Held: Clone> Received<Held> {
+    /// The same version, with its content as another type. `None` if that type cannot hold blobs, and there are some.
+    pub fn convert<Other: TryFrom<Held>>(&self) -> Option<Received<Other>> {
+        let content = self.content.clone().try_into().ok()?;
+        Some(Received { version: self.version, content, sig: self.sig, deleted: self.deleted })
+    }
+
+    /// The same version, in the form that could also hold blobs.
+    pub fn to_general(&self) -> Received<Manifest>
+    where
+        Held: Into<Manifest>,
+    {
+        Received {
+            version: self.version,
+            content: self.content.clone().into(),
+            sig: self.sig,
+            deleted: self.deleted,
+        }
+    }
+}
+
+/// An update that waits for its blobs.
+#[derive(Clone, Debug)]
+struct Unfinished {
+    update: Update,
+    fetched: Fetched,
+    wants: Vec<Want>,
+    /// The newest position that a relay has offered since.
+    newest: (Position, Signature),
 }
 
 /// What the edge must do about an update.
@@ -21,7 +53,11 @@ pub struct Received {
 pub enum Step {
     /// Apply this, then call [`Replica::answer`]. A snapshot may repeat the edge's own version, to repair
     /// what it has applied.
-    Apply(Received),
+    Apply(Received<Manifest>),
+    /// Fetch [`Replica::wants`], and give them to [`Replica::take_fetched`].
+    Fetch,
+    /// The edge is still fetching for an earlier update. If this was a probe, say so to the relay.
+    StillFetching { is_probe: bool },
     /// Send [`Replica::last_answers`].
     Repeat,
     /// Send [`Replica::subscription`] again.
@@ -39,7 +75,10 @@ pub enum Step {
 #[derive(Clone, Debug)]
 pub struct Replica {
     channel: ChannelName,
-    received: Option<Received>,
+    received: Option<Received<Manifest>>,
+    /// The content before that, to which a rollback returns without a download.
+    previous: Option<Manifest>,
+    unfinished: Option<Box<Unfinished>>,
     wants_snapshot: bool,
     /// The version whose ack took the place of a nack.
     overturned: Option<Version>,
@@ -52,10 +91,12 @@ pub struct Replica {
 
 impl Replica {
     /// A replica that starts from a local copy, or from nothing.
-    pub fn new(channel: ChannelName, received: Option<Received>) -> Self {
+    pub fn new(channel: ChannelName, received: Option<Received<Manifest>>) -> Self {
         Self {
             channel,
             received,
+            previous: None,
+            unfinished: None,
             wants_snapshot: false,
             overturned: None,
             last_ack: None,
@@ -70,7 +111,7 @@ impl Replica {
     }
 
     /// The newest version received, whether or not it was applied.
-    pub fn received(&self) -> Option<&Received> {
+    pub fn received(&self) -> Option<&Received<Manifest>> {
         self.received.as_ref()
     }
 
@@ -79,8 +120,21 @@ impl Replica {
         self.received.as_ref().map_or(Version::ZERO, |received| received.version)
     }
 
-    /// What to pull with. Unlike a subscription, it withdraws nothing.
+    /// What to pull with. Unlike a subscription, it withdraws nothing, and it passes over an update that is being fetched.
     pub fn position(&self) -> Subscribe {
+        match self.unfinished.as_deref() {
+            Some(Unfinished { newest: (Position { version, digest }, sig), .. }) => Subscribe {
+                version: *version,
+                digest: Some(*digest),
+                sig: Some(*sig),
+                snapshot: false,
+                ..self.own_position()
+            },
+            None => self.own_position(),
+        }
+    }
+
+    fn own_position(&self) -> Subscribe {
         Subscribe {
             channel: self.channel.clone(),
             version: self.version(),
@@ -96,29 +150,90 @@ impl Replica {
     /// A nack that was taken back is withdrawn each time, since the relay that first heard of it may
     /// have died before it told the center.
     pub fn subscription(&self) -> Subscribe {
-        Subscribe { withdraw: self.overturned == Some(self.version()), ..self.position() }
+        Subscribe { withdraw: self.overturned == Some(self.version()), ..self.own_position() }
     }
 
     /// Applies the edge's rule to a whole update. `key` is that of the connection's token.
     pub fn receive(&mut self, update: Update, key: &UpdateKey) -> Step {
+        if self.unfinished.is_some() {
+            return self.receive_while_fetching(&update, key);
+        }
         let own = self.version();
-        let snapshot = update.from.is_zero();
-        let takes = if snapshot { update.version >= own } else { update.from == own && update.version > own };
+        let takes = if update.from.is_zero() {
+            update.version >= own
+        } else {
+            update.from == own && update.version > own
+        };
         if !takes {
             return if update.version <= own { Step::Repeat } else { Step::Resubscribe };
         }
         if let Err(step) = self.check_signatures(&update, key) {
             return step;
         }
-        let base =
-            self.received.as_ref().filter(|_| !snapshot).map(|own| own.content.clone()).unwrap_or_default();
-        let content = match update.changes.unpack(&base, MAX_UPDATE_BYTES) {
-            Err(BadPack::TooLarge(_)) if snapshot => return Step::TooLarge,
-            changes => changes.ok().map(|changes| base.apply(changes)),
-        };
-        let Some(content) = content.filter(|content| content.digest() == update.digest) else {
-            self.wants_snapshot = true;
-            return if snapshot { Step::Forged } else { Step::Resubscribe };
+        self.take(Unfinished {
+            newest: (update.position(), update.sig),
+            update,
+            fetched: Fetched::new(),
+            wants: Vec::new(),
+        })
+    }
+
+    /// The update that waits for blobs, and those blobs.
+    pub fn wants(&self) -> Option<(&Update, &[Want])> {
+        self.unfinished.as_ref().map(|unfinished| (&unfinished.update, &unfinished.wants[..]))
+    }
+
+    /// Goes on with the update that waited for these values. Also says whether a newer one was passed over meanwhile.
+    pub fn take_fetched(&mut self, values: Fetched) -> Option<(Step, bool)> {
+        let mut unfinished = *self.unfinished.take()?;
+        unfinished.fetched.extend(values);
+        let is_behind = unfinished.newest.0.version > unfinished.update.version;
+        Some((self.take(unfinished), is_behind))
+    }
+
+    /// Drops the update that waits for blobs. Send [`Self::subscription`] again.
+    pub fn stop_fetching(&mut self) {
+        self.unfinished = None;
+    }
+
+    /// The download is finished first, since starting over with each new version might never end.
+    fn receive_while_fetching(&mut self, update: &Update, key: &UpdateKey) -> Step {
+        let offered = self.position().version;
+        if update.version > offered {
+            if let Err(step) = self.check_signatures(update, key) {
+                return step;
+            }
+            if update.digest == Digest::EMPTY || self.held().any(|held| held.digest() == update.digest) {
+                self.stop_fetching();
+                return Step::Resubscribe;
+            }
+            self.unfinished.iter_mut().for_each(|it| it.newest = (update.position(), update.sig));
+        }
+        Step::StillFetching { is_probe: update.from == update.version }
+    }
+
+    fn held(&self) -> impl Iterator<Item = &Manifest> {
+        self.received.iter().map(|own| &own.content).chain(&self.previous)
+    }
+
+    fn take(&mut self, mut unfinished: Unfinished) -> Step {
+        let (update, own, empty) = (&unfinished.update, self.version(), Manifest::default());
+        let (held, snapshot): (Vec<_>, _) = (self.held().collect(), update.from.is_zero());
+        let base = held.first().filter(|_| !snapshot).map_or(&empty, |own| own);
+        let receiver =
+            Receiver { base, held: &held, fetched: &unfinished.fetched, max_bytes: MAX_UPDATE_BYTES };
+        let content = match update.changes.apply(&receiver, update.digest) {
+            Ok(content) => content,
+            Err(Unapplied::Lacks(wants)) => {
+                unfinished.wants = wants;
+                self.unfinished = Some(Box::new(unfinished));
+                return Step::Fetch;
+            }
+            Err(Unapplied::Bad(BadPack::TooLarge(_))) if snapshot => return Step::TooLarge,
+            Err(_) => {
+                self.wants_snapshot = true;
+                return if snapshot { Step::Forged } else { Step::Resubscribe };
+            }
         };
         if update.version == own {
             // The earlier ack was of the copy that this snapshot replaces, so the application must ack again.
@@ -126,7 +241,10 @@ impl Replica {
         }
         let received =
             Received { version: update.version, content, sig: update.sig, deleted: update.deleted };
-        self.received = Some(received.clone());
+        let before = self.received.replace(received.clone()).map(|before| before.content);
+        if update.deleted || before.as_ref() != Some(&received.content) {
+            self.previous = before.filter(|_| !update.deleted);
+        }
         self.wants_snapshot = false;
         Step::Apply(received)
     }

@@ -205,7 +205,9 @@ fn a_replica_follows_the_edges_rule() {
     let [none, one, two] = [vec![], vec![put("a", "1")], vec![put("b", "2")]].map(Content::from_changes);
     let mut replica = Replica::new(channel(), None);
     assert_eq!(replica.receive(update(1, &one, 2, &two), &key), Step::Resubscribe);
-    assert!(matches!(replica.receive(update(0, &none, 2, &one), &key), Step::Apply(it) if it.content == one));
+    assert!(
+        matches!(replica.receive(update(0, &none, 2, &one), &key), Step::Apply(it) if it.content == *one)
+    );
     assert_eq!(replica.receive(update(0, &none, 1, &two), &key), Step::Repeat);
     assert_eq!(replica.receive(update(2, &one, 2, &one), &key), Step::Repeat);
     assert_eq!(replica.receive(update(3, &one, 3, &one), &key), Step::Resubscribe);
@@ -214,10 +216,10 @@ fn a_replica_follows_the_edges_rule() {
     assert_eq!(replica.receive(update(2, &one, 3, &two), &stranger), Step::Forged);
     assert_eq!(replica.receive(update(2, &none, 3, &two), &key), Step::Resubscribe);
     assert!(replica.subscription().snapshot);
-    assert_eq!(replica.received().unwrap().content, one);
+    assert_eq!(replica.received().unwrap().content, *one);
 
-    assert!(matches!(replica.receive(update(2, &one, 3, &two), &key), Step::Apply(it) if it.content == two));
-    assert_eq!(replica.received().unwrap().content, two);
+    assert!(matches!(replica.receive(update(2, &one, 3, &two), &key), Step::Apply(it) if it.content == *two));
+    assert_eq!(replica.received().unwrap().content, *two);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Packs: what they cost, that they come back whole, and that bad ones are refused.
 
+use deltafan_core::pack::{Packing, Unapplied};
 use deltafan_core::{BadPack, Change, Changes, Content};
 use fastrand::Rng;
 
@@ -17,8 +18,8 @@ fn noise(len: usize, seed: u64) -> Vec<u8> {
 
 /// Checks that the pack leads from `base` to `target`.
 fn pack_bytes(base: &Content, target: &Content) -> usize {
-    let pack = Changes::packed(base, target);
-    assert_eq!(base.apply(pack.clone().unpack(base, usize::MAX).unwrap()), *target);
+    let pack = Changes::Packed(Packing::new(base, target).pack(&[], usize::MAX).unwrap());
+    assert!(pack.apply_names(base, target.digest(), usize::MAX).unwrap() == **target);
     pack.size_bytes()
 }
 
@@ -26,8 +27,17 @@ fn edit_bytes(old: &[u8], new: &[u8]) -> usize {
     pack_bytes(&content(&[("k", old)]), &content(&[("k", new)]))
 }
 
-fn unpack(records: &[u8], base: &Content, max_bytes: usize) -> Result<Vec<Change>, BadPack> {
-    Changes::Packed(zstd::encode_all(records, 1).unwrap().into()).unpack(base, max_bytes)
+/// The fault of records that should lead to `target`.
+fn fault(records: &[u8], base: &Content, target: &Content, max_bytes: usize) -> Option<BadPack> {
+    match Changes::Packed(zstd::encode_all(records, 1).unwrap().into()).apply_names(
+        base,
+        target.digest(),
+        max_bytes,
+    ) {
+        Ok(_) => None,
+        Err(Unapplied::Bad(fault)) => Some(fault),
+        Err(other) => panic!("{other:?}"),
+    }
 }
 
 #[test]
@@ -136,19 +146,16 @@ fn random_edits_of_random_contents_come_back_whole() {
 }
 
 #[test]
-fn small_changes_stay_listed_and_so_do_those_whose_pack_passes_its_limit() {
-    let between =
-        |len, max_bytes| Changes::between(&Content::default(), &content(&[("k", noise(len, 1))]), max_bytes);
-    let are_listed =
-        [(256, 9999), (5000, 9999), (5000, 4000)].map(|(len, max)| between(len, max).listed().is_some());
-    assert_eq!(are_listed, [true, false, true]);
+fn a_pack_that_passes_its_limit_is_not_made() {
+    let (base, target) = (Content::default(), content(&[("k", noise(5000, 1))]));
+    assert_eq!([9999, 4000].map(|max| Packing::new(&base, &target).pack(&[], max).is_some()), [true, false]);
 }
 
 #[test]
 fn the_documented_records_unpack_as_documented() {
     let records = b"\x01a\x00\x01b\x01\x02hi\x01c\x02\x01a\x08\x0d\x04\x08--\x0e\x0b\x00\x01\x00";
     let base = content(&[("a", "abcdef")]);
-    assert_eq!(base.apply(unpack(records, &base, 999).unwrap()), content(&[("b", "hi"), ("c", "cde--acc")]));
+    assert!(fault(records, &base, &content(&[("b", "hi"), ("c", "cde--acc")]), 999).is_none());
 }
 
 #[test]
@@ -157,18 +164,21 @@ fn a_pack_that_claims_too_much_or_lacks_its_base_is_refused() {
     let again_and_again = [b"\x01k\x02\x01a\xe8\x07\xa1\x1f\x00".repeat(100), b"\x01k\x00".repeat(10_000)];
     let huge = b"\x01k\x01\xff\xff\xff\xff\xff\xff\xff\xff\x7f".to_vec();
     for records in again_and_again.into_iter().chain([huge]) {
-        assert!(
-            unpack(&records, &base, 50_000).is_err_and(|error| matches!(error, BadPack::TooLarge(50_000)))
-        );
+        assert!(matches!(fault(&records, &base, &base, 50_000), Some(BadPack::TooLarge(50_000))));
     }
     for records in
         [&b"\x01k\x02\x01b\x01\x05\x00"[..], b"\x01k\x02\x01a\x01\x05\x03", b"\x01k\x02\x01a\x01\x05\xd0\x0f"]
     {
-        assert!(matches!(unpack(records, &base, 999), Err(BadPack::WrongBase)));
+        assert!(matches!(fault(records, &base, &base, 999), Some(BadPack::WrongBase)));
     }
-    for records in
-        [&b"\x01k\x01\x05cut"[..], b"\x01k\x02\x01a\x01\x01\x00", b"\x01k\x03", b"\x01\n\x00", b"\x01k"]
-    {
-        assert!(matches!(unpack(records, &base, 999), Err(BadPack::Malformed(_))), "{records:?}");
+    for records in [
+        &b"\x01k\x01\x05cut"[..],
+        b"\x01k\x02\x01a\x01\x01\x00",
+        b"\x01k\x03",
+        b"\x01k\x04",
+        b"\x01\n\x00",
+        b"\x01k",
+    ] {
+        assert!(matches!(fault(records, &base, &base, 999), Some(BadPack::Malformed(_))), "{records:?}");
     }
 }

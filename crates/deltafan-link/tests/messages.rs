@@ -4,11 +4,12 @@
 use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
 
 use deltafan_core::{
-    Admission, Change, Changes, ChannelName, Digest, Position, Signature, SignedPosition, UpdateKey,
+    Admission, Blob, Change, Changes, ChannelName, Digest, Position, Signature, SignedPosition, UpdateKey,
+    Value, ValueHash, pack::block::BlockName,
 };
 use deltafan_link::{
-    Acked, Announcement, Audited, Candidate, ChannelReport, Down, Follow, Hello, Lookup, LookupOutcome,
-    MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up, Withdrawn,
+    Acked, Announcement, Audited, BlockRequest, Candidate, ChannelReport, Down, Follow, Hello, Lookup,
+    LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up, Withdrawn,
     codec::{self, Decoded},
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -33,8 +34,12 @@ fn signed(version: u8) -> SignedPosition {
     SignedPosition { signatures, ..SignedPosition::unsigned(position(version)) }
 }
 
-fn changes() -> Vec<Change> {
-    vec![Change::put(parsed("a"), vec![0, 0xff]), Change { key: parsed("b"), value: None }]
+fn changes() -> Vec<Change<Value>> {
+    [Change::put(parsed("a"), vec![0, 0xff]), Change::delete(parsed("b"))].map(Change::into_general).into()
+}
+
+fn blob() -> Value {
+    Blob { sha256: ValueHash::from_bytes([0xcc; 32]), bytes: 1 << 32 }.into()
 }
 
 fn lookup() -> Lookup {
@@ -93,6 +98,14 @@ fn ups() -> Vec<(&'static str, Up)> {
         ("Report.Empty", report(ChannelReport::new(channel()))),
         ("Fetched", Up::Fetched { channel: channel(), position: signed(7), changes: changes() }),
         ("Fetched.Empty", Up::Fetched { channel: channel(), position: empty, changes: Vec::new() }),
+        (
+            "Fetched.Blob",
+            Up::Fetched {
+                channel: channel(),
+                position: signed(7),
+                changes: vec![Change { key: parsed("a"), value: Some(blob()) }],
+            },
+        ),
         ("Renew", Up::Renew { request: 9, token: "old".into() }),
     ]
 }
@@ -125,6 +138,14 @@ fn downs() -> Vec<(&'static str, Down)> {
         ("Announce", Down::Announce),
         ("Trust", Down::Trust(trust())),
         ("Revoked", Down::Revoked(vec!["2c3d".into()])),
+        (
+            "Transfer.InBlob",
+            Down::Transfer(Transfer {
+                changes: Changes::InBlob(blob()),
+                candidate: None,
+                ..transfer.clone()
+            }),
+        ),
         ("Transfer", Down::Transfer(transfer)),
         ("Diverged", Down::Diverged(channel())),
         ("Public", Down::Public(Arc::new([channel()].into()))),
@@ -173,7 +194,9 @@ fn compare<M: Serialize + DeserializeOwned + PartialEq + Debug>(
 
 #[test]
 fn every_message_is_written_and_read_as_in_the_fixture() {
-    let missing = compare("Up.", &ups()) + &compare("Down.", &downs());
+    let name = BlockName { blob: blob().hash(), base: Some(ValueHash::from_bytes([0xdd; 32])), offset: 5 };
+    let request = [("name", BlockRequest { channel: channel(), name, only_a_patch: true })];
+    let missing = compare("Up.", &ups()) + &compare("Down.", &downs()) + &compare("BlockRequest.", &request);
     assert!(missing.is_empty(), "add to link-2.txt:\n{missing}");
 }
 

@@ -2,9 +2,10 @@
 //! their answers back in aggregate.
 //!
 //! [`replication`] and [`fanout`] are the protocol, as state machines without I/O. Around them,
-//! `upstream` holds the link, [`cache`] the disk, `http` the listener, and each `worker` the
+//! `upstream` holds the link, [`cache`] and `blobs` the disk, `http` the listener, and each `worker` the
 //! sockets of one shard. The relay knows nothing of the center but the link's messages.
 
+mod blobs;
 pub mod cache;
 mod config;
 mod connections;

@@ -2,6 +2,7 @@
 
 use std::{io, net::SocketAddr, process::ExitCode, sync::Arc, time::Instant};
 
+use deltafan_blobs::BlobStores;
 use deltafan_core::{RelayName, Role};
 use deltafan_link::{
     Features, Hello,
@@ -21,6 +22,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
+    blobs::Blobs,
     cache::{CacheError, Database, Stored, Writer},
     config::Config,
     config::limit,
@@ -106,8 +108,12 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
     let lock = DirLock::acquire(&config.data)?;
     let name = config.name.clone().map_or_else(|| own_name(&config), Ok)?;
     let data = config.data.clone();
-    let opened = tokio::task::spawn_blocking(move || Database::open(&data, &ca)).await;
-    let (database, stored) = opened.map_err(io::Error::other)??;
+    let open = move || -> Result<_, StartError> {
+        let blobs = Blobs::open(&data).map_err(FileError::during("read the large values in", &data))?;
+        Ok((Database::open(&data, &ca, &blobs.stores)?, blobs))
+    };
+    let ((database, stored), blobs) = tokio::task::spawn_blocking(open).await.map_err(io::Error::other)??;
+    tokio::spawn(BlobStores::keep_collecting(Arc::downgrade(&blobs.stores)));
     let reserved = RESERVED_FILES + RESERVED_FILES_PER_SHARD * u64::from(config.shards());
     let room = raise_open_file_limit().saturating_sub(reserved).try_into().unwrap_or(usize::MAX);
     let limits = config.limits;
@@ -115,7 +121,7 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
     let connections = Arc::new(Connections::new(connection_limit, limits.max_connections_per_bound_token));
     let listener = Listener::bind(config.listen, &config.server)?;
 
-    let shared = Arc::new(Shared::new(config));
+    let shared = Arc::new(Shared::new(config, blobs));
     let (interest_sender, interests) = mpsc::channel(QUEUED_INTERESTS);
     let spawn = |shard| worker::spawn(shard, Arc::clone(&shared), interest_sender.clone());
     let workers = Workers((0..shared.config.shards()).map(spawn).collect::<io::Result<_>>()?);

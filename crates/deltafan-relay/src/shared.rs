@@ -11,7 +11,7 @@ use deltafan_link::Trust;
 use deltafan_server::token::Verifier;
 use tokio::sync::watch;
 
-use crate::{config::Config, metrics::Metrics, replication::ChannelView, wire::Encodings};
+use crate::{blobs::Blobs, config::Config, metrics::Metrics, replication::ChannelView, wire::Encodings};
 
 pub(crate) struct Shared {
     pub(crate) config: Config,
@@ -19,6 +19,7 @@ pub(crate) struct Shared {
     pub(crate) verifier: Verifier,
     /// Every channel's newest record, for requests that need no shard.
     pub(crate) views: DashMap<ChannelName, Arc<ChannelView>>,
+    pub(crate) blobs: Blobs,
     pub(crate) encodings: Encodings,
     /// The relay has the center's keys, from the link or from its disk.
     pub(crate) trusting: Flag,
@@ -32,10 +33,15 @@ pub(crate) struct Shared {
 
 impl Shared {
     /// Call it within a tokio runtime, on which large updates will be encoded.
-    pub(crate) fn new(config: Config) -> Self {
+    pub(crate) fn new(config: Config, blobs: Blobs) -> Self {
         let metrics = Metrics::new();
         Self {
-            encodings: Encodings::new(metrics.updates_encoded.clone(), metrics.snapshots_encoded.clone()),
+            encodings: Encodings::new(
+                (Arc::clone(&blobs.stores), blobs.outgoing.clone()),
+                metrics.updates_encoded.clone(),
+                metrics.snapshots_encoded.clone(),
+            ),
+            blobs,
             config,
             metrics,
             verifier: Verifier::default(),

@@ -28,6 +28,10 @@ impl Center {
         Self { http, url: url.trim_end_matches('/').to_owned(), token: token.to_owned() }
     }
 
+    pub(crate) fn url(&self) -> &str {
+        &self.url
+    }
+
     /// The same center, reached through other connections.
     pub(crate) fn through(&self, http: Client) -> Self {
         Self { http, ..self.clone() }

@@ -19,6 +19,7 @@ use crate::run::Run;
 
 pub(crate) const CENTER_ROLE: &str = "deltafan-center";
 pub(crate) const RELAY_ROLE: &str = "deltafan-relay";
+const RELAY_TOKEN_FILE: &str = "relay.token";
 const REGIONS: u32 = 4;
 
 pub(crate) struct Servers {
@@ -62,37 +63,46 @@ pub(super) async fn start(
     let (center, process, link_address) = start_center(run, http, directory, build).await?;
 
     let token: IssuedToken = center.call(Method::POST, "tokens", &TokenRequest::new(Role::Relay)).await?;
-    let token_file = directory.join("relay.token");
-    fs::write(&token_file, token.token)?;
-    let (cores, is_bystander) = (&run.placement.measured, run.options.scenario() == Scenario::Bystander);
-    let mut relays = Vec::new();
-    for number in 0..run.options.real_relays() {
-        let name = format!("relay-{number}");
-        let mut arguments = vec![
-            format!("--data={}", run.relay_directory().join(format!("{}-{name}", names.run)).display()),
-            format!("--name={name}"),
-            format!("--region={}", region_of(number)),
-            format!("--center={link_address}"),
-            format!("--token-file={}", token_file.display()),
-            format!("--threads={}", cores.len().div_ceil(run.options.relays() as usize)),
-            "--listen=127.0.0.1:0".into(),
-        ];
-        arguments.extend(run.certificate.iter().flat_map(|certificate| certificate.flags()));
-        arguments
-            .extend(run.options.heartbeat().map(|period| format!("--heartbeat={}ms", period.as_millis())));
-        arguments.extend(is_bystander.then(|| format!("--warm={}*", names.warm_prefix(number))));
-        // The bystander's time must not include its relay's wait for a core behind the other relays.
-        let priority = if is_bystander && number == 0 { Priority::Normal } else { Priority::Low };
-        let program = program(build, RELAY_ROLE);
-        relays.push(Process::spawn_at(priority, name, program, &arguments, cores, directory)?);
-    }
-    let mut endpoints = Vec::new();
+    fs::write(directory.join(RELAY_TOKEN_FILE), token.token)?;
+    let relays = (0..run.options.real_relays())
+        .map(|number| spawn_relay(run, names, number, (link_address, None), build));
+    let (mut relays, mut endpoints) = (relays.collect::<Result<Vec<_>>>()?, Vec::new());
     for relay in &mut relays {
-        let endpoint = Endpoint::loopback(announced(&relay.read_line().await?, "http")?, run.options.tls);
-        await_success(run, http, &format!("{}/readyz", endpoint.url()), relay).await?;
-        endpoints.push(endpoint);
+        endpoints.push(await_relay(run, http, relay).await?);
     }
     Ok((center, endpoints, Servers { center: process, relays, link_address }))
+}
+
+pub(super) fn spawn_relay(
+    run: &Run,
+    names: &Names,
+    number: u32,
+    (center, extra_flag): (SocketAddr, Option<String>),
+    build: Option<&Path>,
+) -> Result<Process> {
+    let (cores, is_bystander) = (&run.placement.measured, run.options.scenario() == Scenario::Bystander);
+    let (name, directory) = (format!("relay-{number}"), run.directory.path().join(&names.run));
+    let mut arguments = vec![
+        format!("--data={}", run.relay_directory().join(format!("{}-{name}", names.run)).display()),
+        format!("--name={name}"),
+        format!("--region={}", region_of(number)),
+        format!("--center={center}"),
+        format!("--token-file={}", directory.join(RELAY_TOKEN_FILE).display()),
+        format!("--threads={}", cores.len().div_ceil(run.options.relays() as usize)),
+        "--listen=127.0.0.1:0".into(),
+    ];
+    arguments.extend(run.certificate.iter().flat_map(|certificate| certificate.flags()).chain(extra_flag));
+    arguments.extend(run.options.heartbeat().map(|period| format!("--heartbeat={}ms", period.as_millis())));
+    arguments.extend(is_bystander.then(|| format!("--warm={}*", names.warm_prefix(number))));
+    // The bystander's time must not include its relay's wait for a core behind the other relays.
+    let priority = if is_bystander && number == 0 { Priority::Normal } else { Priority::Low };
+    Process::spawn_at(priority, name, program(build, RELAY_ROLE), &arguments, cores, &directory)
+}
+
+pub(super) async fn await_relay(run: &Run, http: &Client, relay: &mut Process) -> Result<Endpoint> {
+    let endpoint = Endpoint::loopback(announced(&relay.read_line().await?, "http")?, run.options.tls);
+    await_success(run, http, &format!("{}/readyz", endpoint.url()), relay).await?;
+    Ok(endpoint)
 }
 
 /// Starts a center on new ports, with its data under `directory`. Also gives its address for relays.

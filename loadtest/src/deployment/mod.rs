@@ -4,6 +4,7 @@ pub(crate) mod center;
 pub(crate) mod local;
 
 use std::fs;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -81,6 +82,20 @@ impl Deployment {
 
     pub(crate) fn own_servers(&mut self) -> Result<&mut Servers> {
         self.servers.as_mut().context("this needs a center and relays that were started here")
+    }
+
+    /// Starts one more relay, which reaches the center at `center`.
+    pub(crate) async fn add_relay(
+        &mut self,
+        run: &Run,
+        center: SocketAddr,
+        flag: String,
+    ) -> Result<Endpoint> {
+        let mut relay =
+            local::spawn_relay(run, &self.names, self.relays.len() as u32, (center, Some(flag)), None)?;
+        let endpoint = local::await_relay(run, &self.http, &mut relay).await?;
+        self.own_servers()?.relays.push(relay);
+        Ok(self.relays.push_mut(endpoint).clone())
     }
 
     /// Kills the center with SIGKILL, and starts another on the same data. Gives the moment between the two.

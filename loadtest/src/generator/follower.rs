@@ -95,7 +95,7 @@ mod tests {
     }
 
     fn verifier() -> Verifier {
-        Verifier::new("c".parse().unwrap(), key().update_key())
+        Verifier::new("c".parse().unwrap(), key().update_key(), None)
     }
 
     fn update(from: u32, version: u32, entries: &[(&str, &str)]) -> Update {
@@ -119,7 +119,7 @@ mod tests {
 
     fn parts(update: &Update) -> Vec<Vec<u8>> {
         let mut parts = Vec::new();
-        write_parts(update, |part, _| parts.push(part.to_vec()));
+        write_parts(update, |part, _| parts.push(part.to_vec())).unwrap();
         parts
     }
 

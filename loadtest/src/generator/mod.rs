@@ -1,5 +1,6 @@
 //! A generator: one process and one thread that play thousands of edges, as the conductor orders.
 
+mod blobs;
 mod decoder;
 mod dialer;
 mod edge;

@@ -46,7 +46,10 @@ impl Swarm {
         let Assignment { edges: numbers, names, update_key, .. } = &assignment;
         let edges: Vec<_> = (0..numbers.len()).map(|index| Edge::new(index, &assignment)).collect();
         let channels = numbers.clone().take(names.channels as usize).map(|number| number % names.channels);
-        let verifiers = channels.map(|channel| Verifier::new(names.channel(channel), *update_key)).collect();
+        let blobs = || assignment.takes_packs.then(|| super::blobs::BlobSource::new(&assignment)).transpose();
+        let verifiers =
+            channels.map(|channel| Ok(Verifier::new(names.channel(channel), *update_key, blobs()?)));
+        let verifiers = verifiers.collect::<Result<_>>()?;
         let dialer = Dialer::new(registry, &assignment)?;
         let (journal, read, write) = Default::default();
         Ok(Self {

@@ -7,8 +7,9 @@ use std::rc::Rc;
 use deltafan_core::cursor::{self, Cursor, Due};
 use deltafan_core::protocol::{Assembler, Part, ToEdge};
 use deltafan_core::replica::{Received, Step};
-use deltafan_core::{ChannelName, Content, Digest, Replica, UpdateKey};
+use deltafan_core::{ChannelName, Content, Digest, Manifest, Replica, UpdateKey};
 
+use super::blobs::BlobSource;
 use super::orders::POISON_KEY;
 
 const REMEMBERED_MESSAGES: usize = 128;
@@ -22,7 +23,7 @@ pub(super) enum Fault {
 
 /// A verified version, shared by all the edges that hold it.
 pub(super) struct Held {
-    pub(super) received: Received,
+    pub(super) received: Received<Manifest>,
     pub(super) digest: Digest,
     pub(super) poisoned: bool,
 }
@@ -45,12 +46,13 @@ struct Outcome {
 pub(super) struct Verifier {
     pub(super) channel: ChannelName,
     key: UpdateKey,
+    blobs: Option<BlobSource>,
     newest_first: VecDeque<Rc<Message>>,
 }
 
 impl Verifier {
-    pub(super) fn new(channel: ChannelName, key: UpdateKey) -> Self {
-        Self { channel, key, newest_first: VecDeque::new() }
+    pub(super) fn new(channel: ChannelName, key: UpdateKey, blobs: Option<BlobSource>) -> Self {
+        Self { channel, key, blobs, newest_first: VecDeque::new() }
     }
 
     pub(super) fn parse(&mut self, bytes: &[u8]) -> Result<Rc<Message>, Fault> {
@@ -102,17 +104,26 @@ impl Verifier {
             )));
         }
         let mut replica = Replica::new(self.channel.clone(), base.map(|base| base.received.clone()));
-        let (Step::Apply(_), Some(received)) = (replica.receive(update, &self.key), replica.received())
-        else {
+        let mut step = replica.receive(update, &self.key);
+        while let Some(((_, wants), blobs)) = replica.wants().zip(self.blobs.as_ref()) {
+            let fetched =
+                blobs.fetch(&self.channel, wants).map_err(|error| Fault::Wrong(format!("{error:#}")))?;
+            step = replica.take_fetched(fetched).map_or(step, |(step, _)| step);
+        }
+        let Step::Apply(received) = step else {
             return Err(Fault::Wrong(format!("version {version} does not match its digest or signature")));
         };
-        run_messages(base.map(|base| &base.received.content), &received.content)?;
-        Ok(Held { received: received.clone(), digest, poisoned: received.content.get(POISON_KEY).is_some() })
+        let Received { content, .. } = &received;
+        run_messages(
+            base.map(|base| &base.received.content),
+            &Content::try_from(content.clone()).unwrap_or_default(),
+        )?;
+        Ok(Held { poisoned: content.get(POISON_KEY).is_some(), received, digest })
     }
 }
 
 /// Walks the cursor of a message channel. No message expires during a run, so none may be missing.
-fn run_messages(before: Option<&Content>, after: &Content) -> Result<(), Fault> {
+fn run_messages(before: Option<&Manifest>, after: &Content) -> Result<(), Fault> {
     let mut cursor = Cursor(before.and_then(cursor::last_number).unwrap_or(0));
     while let Some(due) = cursor.next_due(after) {
         if let Due::Missed { count, through } = due {

@@ -111,6 +111,12 @@ impl Process {
         }
     }
 
+    /// Waits for its end.
+    pub(crate) async fn succeeds(&mut self) -> Result<()> {
+        let status = self.child.wait().await?;
+        if status.success() { Ok(()) } else { Err(self.failure(&format!("has failed ({status})"))) }
+    }
+
     /// Sends SIGKILL, and returns once the process is gone.
     pub(crate) async fn kill(&mut self) -> Result<()> {
         Ok(self.child.kill().await?)

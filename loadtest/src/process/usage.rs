@@ -3,9 +3,13 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+
+const SAMPLE_PERIOD: Duration = Duration::from_millis(10);
 
 pub(crate) struct Usage {
     pid: u32,
@@ -35,12 +39,48 @@ impl Usage {
     }
 
     pub(crate) fn resident_kib(&self) -> Result<f64> {
-        proc_kib(&format!("/proc/{}/smaps_rollup", self.pid), "Rss:")
+        proc_number(&format!("/proc/{}/smaps_rollup", self.pid), "Rss:")
+    }
+
+    /// The resident memory that no file backs.
+    pub(crate) fn heap_kib(&self) -> Result<f64> {
+        proc_number(&format!("/proc/{}/status", self.pid), "RssAnon:")
+    }
+
+    /// Through `read` and `write`, whether or not the kernel's cache spared the disk.
+    pub(crate) fn read_and_written_bytes(&self) -> Result<f64> {
+        ["rchar:", "wchar:"]
+            .map(|field| proc_number(&format!("/proc/{}/io", self.pid), field))
+            .into_iter()
+            .sum()
+    }
+}
+
+/// Samples the heaps of some processes, on a thread that a busy conductor does not hold up.
+pub(crate) struct Peaks<const N: usize>(mpsc::Sender<()>, JoinHandle<[f64; N]>);
+
+impl<const N: usize> Peaks<N> {
+    pub(crate) fn of_heaps(processes: [&super::Process; N]) -> Self {
+        let ((stop, stopped), mut peaks) =
+            (mpsc::channel(), processes.map(|it| (Usage::of(it.usage.pid), 0.0)));
+        let sample = move || {
+            while stopped.recv_timeout(SAMPLE_PERIOD) == Err(RecvTimeoutError::Timeout) {
+                peaks.iter_mut().for_each(|(usage, kib)| *kib = usage.heap_kib().unwrap_or(0.0).max(*kib));
+            }
+            peaks.map(|(_, kib)| kib)
+        };
+        Self(stop, thread::spawn(sample))
+    }
+
+    /// The largest of each, in KiB.
+    pub(crate) fn end(self) -> [f64; N] {
+        drop(self.0);
+        self.1.join().expect("sampling does not panic")
     }
 }
 
 /// A field of a `/proc` file whose lines read `Name:   123 kB`.
-pub(crate) fn proc_kib(file: &str, field: &str) -> Result<f64> {
+pub(crate) fn proc_number(file: &str, field: &str) -> Result<f64> {
     let text = fs::read_to_string(file).with_context(|| format!("cannot read {file}"))?;
     let value = text.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
     Ok(value.with_context(|| format!("{file} has no {field}"))?.parse()?)

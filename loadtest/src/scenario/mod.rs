@@ -3,17 +3,21 @@
 mod bad_rollout;
 mod baseline;
 mod bystander;
+mod cold_edges;
 mod disruption;
 mod edit;
 mod footprint;
+mod huge_channel;
 mod large_channel;
 mod ledger;
 mod open_loop;
 mod polls;
 mod steady;
+mod thin_links;
 
 use anyhow::Result;
 
+pub(crate) use self::huge_channel::CLI_ROLE;
 use crate::deployment::Deployment;
 use crate::options::Scenario;
 use crate::report::Report;
@@ -42,6 +46,9 @@ pub(crate) async fn play(run: &Run, deployment: &mut Deployment, report: &mut Re
         Scenario::Ledger => ledger::ledger(run, deployment, report).await,
         Scenario::Baseline => baseline::baseline(run, deployment, report).await,
         Scenario::Edit => edit::edit(run, deployment, report).await,
+        Scenario::ThinLinks => thin_links::thin_links(run, deployment, report).await,
+        Scenario::HugeChannel => huge_channel::huge_channel(run, deployment, report).await,
+        Scenario::ColdEdges => cold_edges::cold_edges(run, deployment, report).await,
     };
     // A server that died is the cause of whatever else went wrong, and a failure even if nothing did.
     if let Some(servers) = &mut deployment.servers {

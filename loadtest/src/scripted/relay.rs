@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use deltafan_core::limits::MAX_UPDATE_BYTES;
-use deltafan_core::{ChannelName, Content, Labels, SignedPosition, Version};
+use deltafan_core::{ChannelName, Labels, Manifest, SignedPosition, Version};
 use deltafan_link::{
     Acked, Announcement, ChannelReport, Down, Follow, Rejected, Report, Slots, Transfer, Up,
 };
@@ -35,7 +35,7 @@ struct Channel {
     /// Behind all the relays together.
     edges: u32,
     stable: Option<SignedPosition>,
-    content: Content,
+    content: Manifest,
     is_poisoned: bool,
 }
 
@@ -73,7 +73,7 @@ impl Relay {
             name: name.clone(),
             edges: *edges,
             stable: None,
-            content: Content::default(),
+            content: Manifest::default(),
             is_poisoned: false,
         };
         Ok(Self {
@@ -200,8 +200,10 @@ impl Relay {
         let channel = &mut self.channels[index];
         let version_before = channel.version();
         channel.stable = transfer.stable;
-        let base = if transfer.from.is_zero() { Content::default() } else { channel.content.clone() };
-        channel.content = base.apply(transfer.changes.unpack(&base, MAX_UPDATE_BYTES)?);
+        let base = if transfer.from.is_zero() { Manifest::default() } else { channel.content.clone() };
+        let digest = channel.stable.as_ref().map_or(base.digest(), |stable| stable.position.digest);
+        let content = transfer.changes.apply_names(&base, digest, MAX_UPDATE_BYTES);
+        channel.content = content.map_err(|fault| anyhow::anyhow!("a transfer does not apply: {fault:?}"))?;
         channel.is_poisoned = channel.content.get(POISON_KEY).is_some();
         self.follows.push_back(channel.follow(true));
         // Edges answer the first version as they arrive.

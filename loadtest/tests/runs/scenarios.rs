@@ -196,3 +196,25 @@ fn an_edit_is_measured_on_each_hop_beside_other_tools() {
         assert!((300.0..1000.0).contains(&bytes), "{results:#}");
     }
 }
+
+#[test]
+fn a_large_value_resumes_on_each_hop() {
+    let results = passes("--scenario thin-links --size 5MB", &["edge.beside_ms", "link.beside_ms"]);
+    for hop in ["edge", "link"] {
+        assert!((1.0..1.3).contains(&results[hop]["cut_over_size"].as_f64().unwrap()), "{results:#}");
+    }
+}
+
+#[test]
+fn a_pushed_directory_reaches_an_agent_which_then_reads_only_what_changes() {
+    let results = passes(
+        "--scenario huge-channel --size 20MiB",
+        &["heap_mib.center", "heap_mib.agent", "heap_mib.cli"],
+    );
+    assert_eq!(results["targets"]["one_file_mib"]["met"], true);
+}
+
+#[test]
+fn edges_of_every_kind_catch_up_on_a_changing_channel() {
+    passes("--scenario cold-edges --size 2MiB", &["catch_up_s", "relay_mib"]);
+}

@@ -21,6 +21,8 @@ pub(super) enum Mode {
     Blocking(&'static [&'static str]),
     /// Closes each connection once the relay has sent this many bytes on it.
     CutAfter(usize),
+    /// Passes nothing more on a connection once the relay has sent this many bytes on it.
+    StallAfter(usize),
     /// Passes what the relay sends at this many bytes a second.
     Slow(usize),
     /// Overwrites this text with spaces in what the relay sends, which keeps frames and JSON valid.
@@ -77,6 +79,7 @@ async fn forward(mut edge: TcpStream, relay: String, modes: watch::Receiver<Mode
                 }
             }
             (Mode::CutAfter(limit), false) if sent_bytes + bytes.len() > limit => return Ok(()),
+            (Mode::StallAfter(limit), false) if sent_bytes > limit => {}
             (Mode::Erasing(unwanted), false) => {
                 let mut bytes = bytes.to_vec();
                 if let Some(at) = bytes.windows(unwanted.len()).position(|part| part == unwanted.as_bytes()) {

@@ -22,12 +22,15 @@ async fn a_key_may_take_one_kib_unless_a_flag_allows_more() {
 }
 
 #[tokio::test]
-async fn a_value_of_64_mib_is_kept_and_one_byte_more_is_refused() {
+async fn a_value_past_4_gib_is_refused_before_it_is_sent() {
     let fleet = Fleet::start(0).await;
-    fleet.api().put(KEY, vec![0xfe; 64 * MIB]).await.expect(201);
-    assert!(fleet.api().get(KEY).await.body == vec![0xfe; 64 * MIB]);
-    let message = fleet.api().put(KEY, vec![0; 64 * MIB + 1]).await.refused(413, "too_large");
-    assert!(message.contains("64") && message.contains("--max-value-size"), "{message}");
+    for call in [&format!("PUT {KEY}"), "POST /v1/channels/waf/blobs"] {
+        let announce = async |bytes: usize| {
+            RawCall::begin(&fleet, call, &format!("Expect: 100-continue\r\nContent-Length: {bytes}")).await
+        };
+        announce(4096 * MIB).await.hears("100 Continue").await;
+        announce(4096 * MIB + 1).await.hears("--max-value-size").await;
+    }
 }
 
 #[tokio::test]

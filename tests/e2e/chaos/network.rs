@@ -1,19 +1,15 @@
 //! The link on paths that are blocked, narrow, slow and lossy.
 
-#[path = "../../../crates/deltafan-link/tests/quic/path.rs"]
-mod path;
-
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use self::path::{Conditions, Path};
 use crate::fleet::*;
 
 /// A center, and one relay that reaches it through a UDP proxy.
-async fn fleet_behind(change: impl FnOnce(&mut Conditions)) -> (Fleet, Path) {
+async fn fleet_behind(change: impl FnOnce(&mut Conditions)) -> (Fleet, UdpPath) {
     let mut fleet = Fleet::start(0).await;
-    let path = Path::new(Conditions::perfect(fleet.center.quic_address().parse().unwrap())).await;
+    let path = UdpPath::new(Conditions::perfect(fleet.center.quic_address().parse().unwrap())).await;
     path.change(change);
     fleet.add_relay_via(&path.address, "far", &[]).await;
     (fleet, path)
@@ -40,6 +36,19 @@ async fn large_value_crosses_a_path_with_an_mtu_of_1280() {
     let _agent = fleet.agent(&[0], "edge-1", "waf", &[]);
     fleet.status_becomes("waf", json!({"acked": 1})).await;
     assert!(read_tree(fleet.path("edge-1"))["geo.db"] == value);
+}
+
+#[tokio::test]
+async fn a_download_goes_on_where_it_was_after_the_relay_and_the_center_restart() {
+    let (mut fleet, path) = fleet_behind(|path| path.bytes_left = 5_000_000).await;
+    let (_agent, value) = (fleet.agent(&[0], "edge-1", "waf", &[]), random_bytes(8_000_000, 1));
+    fleet.put_bytes("waf", "large", &value).await;
+    fleet.relays[0].logs("a download stopped").await;
+    fleet.center.restart().await;
+    fleet.relays[0].restart().await;
+    path.change(|path| path.bytes_left = 6_000_000);
+    fleet.status_becomes("waf", json!({"acked": 1})).await;
+    assert!(read_tree(fleet.path("edge-1"))["large"] == value);
 }
 
 #[tokio::test]

@@ -13,6 +13,8 @@ mod certificate;
 mod cli;
 mod http;
 mod nginx;
+#[path = "../../../crates/deltafan-link/tests/quic/path.rs"]
+mod path;
 #[expect(dead_code, reason = "the center's store tests share this file, and use the rest")]
 mod postgres;
 mod process;
@@ -33,6 +35,7 @@ pub(crate) use self::certificate::Certificate;
 pub(crate) use self::cli::{CENTER, DELTAFAN, RELAY, Run, command};
 pub(crate) use self::http::{Http, Reply};
 pub(crate) use self::nginx::{Nginx, free_port};
+pub(crate) use self::path::{Conditions, Path as UdpPath};
 pub(crate) use self::postgres::Postgres;
 pub(crate) use self::process::Process;
 pub(crate) use self::project::{project_path, project_text, tool};
@@ -40,6 +43,13 @@ pub(crate) use self::server::Server;
 pub(crate) use self::tree::{read_tree, write_tree};
 pub(crate) use self::wait::{PATIENCE, eventually, eventually_some, within};
 pub(crate) use self::websocket::WebSocket;
+
+/// Bytes that nothing can compress.
+pub(crate) fn random_bytes(len: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
 
 /// How a fleet differs from the default one.
 #[derive(Default)]
@@ -216,6 +226,21 @@ impl Fleet {
     /// Sets one key, and returns the new version.
     pub(crate) async fn put(&self, channel: &str, key: &str, value: &str) -> u64 {
         self.publish(channel, json!({"changes": [{"key": key, "value": value}]})).await
+    }
+
+    /// The same for any bytes.
+    pub(crate) async fn put_bytes(&self, channel: &str, key: &str, value: &[u8]) -> u64 {
+        let reply = self.api().put(&format!("/v1/channels/{channel}/keys/{key}"), value).await;
+        reply.expect(201).json()["version"].as_u64().unwrap()
+    }
+
+    /// Loses the center's disk, restores `backup` in its place, and starts the center again.
+    pub(crate) async fn restore_center(&mut self, backup: &str) {
+        self.center.kill();
+        std::fs::remove_dir_all(self.center.data_dir()).unwrap();
+        self.cli(&["restore", backup, "--data", "center"]).await.ok();
+        self.center.restart().await;
+        self.center.ready().await;
     }
 
     /// The status of the channel's newest version.

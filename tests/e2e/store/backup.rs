@@ -3,7 +3,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 
-use super::{restore_center, value};
+use super::value;
 use crate::fleet::*;
 
 #[tokio::test]
@@ -21,7 +21,7 @@ async fn restored_center_has_its_history_tokens_keys_and_ledger_and_relays_rejoi
 
     fleet.cli(&["backup", "copy"]).await.ok().says("wrote copy");
     assert_eq!(fs::metadata(fleet.path("copy")).unwrap().permissions().mode() & 0o777, 0o600);
-    restore_center(&mut fleet, "copy").await;
+    fleet.restore_center("copy").await;
 
     assert_eq!(fs::read_to_string(fleet.admin_token_file()).unwrap().trim(), fleet.admin_token);
     assert_eq!(fleet.api().get("/v1/keys").await.json(), keys);
@@ -47,7 +47,7 @@ async fn backup_taken_during_publishes_holds_one_whole_version() {
         () = publish_for_good => unreachable!(),
         backup = fleet.cli(&["backup", "copy"]) => backup.ok(),
     };
-    restore_center(&mut fleet, "copy").await;
+    fleet.restore_center("copy").await;
 
     let version = fleet.api().get("/v1/channels/pair").await.json()["version"].to_string();
     assert_eq!(value(&fleet, "pair", "a").await.unwrap(), version);

@@ -15,12 +15,3 @@ async fn value(fleet: &Fleet, channel: &str, key: &str) -> Option<String> {
     let reply = fleet.api().get(&format!("/v1/channels/{channel}/keys/{key}")).await;
     (reply.status != 404).then(|| reply.expect(200).text())
 }
-
-/// Loses the center's disk, restores `backup` in its place, and starts the center again.
-async fn restore_center(fleet: &mut Fleet, backup: &str) {
-    fleet.center.kill();
-    std::fs::remove_dir_all(fleet.center.data_dir()).unwrap();
-    fleet.cli(&["restore", backup, "--data", "center"]).await.ok();
-    fleet.center.restart().await;
-    fleet.center.ready().await;
-}

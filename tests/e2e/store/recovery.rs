@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{restore_center, value};
+use super::value;
 use crate::fleet::*;
 
 const JUMP: u64 = 1_000_000_000;
@@ -29,7 +29,7 @@ async fn fleet_ahead_of_its_center() -> (Fleet, Process) {
     fleet.put("waf", "rule", "after the backup").await;
     rule_becomes(&fleet, "after the backup").await;
 
-    restore_center(&mut fleet, "copy").await;
+    fleet.restore_center("copy").await;
     becomes_diverged(&fleet, "waf").await;
     fleet.center.metric_becomes("deltafan_center_channels_diverged", 1.0).await;
     assert!(fleet.center.logs("the channel has diverged").await.contains("waf"));
@@ -82,7 +82,7 @@ async fn other_content_under_the_same_number_is_noticed_when_the_relay_returns()
     rule_becomes(&fleet, "the lost version 2").await;
     assert!(fleet.relays[0].terminate().await.success());
 
-    restore_center(&mut fleet, "copy").await;
+    fleet.restore_center("copy").await;
     assert_eq!(fleet.put("waf", "other", "another version 2").await, 2);
     fleet.relays[0].restart().await;
     becomes_diverged(&fleet, "waf").await;
@@ -101,7 +101,7 @@ async fn channel_made_after_the_backup_comes_back_from_the_fleet() {
     fleet.put("waf", "rule", "unknown to the backup").await;
     rule_becomes(&fleet, "unknown to the backup").await;
 
-    restore_center(&mut fleet, "copy").await;
+    fleet.restore_center("copy").await;
     becomes_diverged(&fleet, "waf").await;
     recover(&fleet, &["--all", "--keep", "fleet"]).await;
     assert_eq!(value(&fleet, "waf", "rule").await.unwrap(), "unknown to the backup");
@@ -115,7 +115,7 @@ async fn edge_alone_proves_a_lost_version_with_its_signature_and_not_without() {
     fleet.put("waf", "rule", "after the backup").await;
     let held = fleet.subscribed(0, "edge-1", "waf").await.update_to(2).await;
     fleet.relays[0].kill();
-    restore_center(&mut fleet, "copy").await;
+    fleet.restore_center("copy").await;
     let empty_relay = fleet.add_relay("r1", &[]).await;
 
     let resume = async |edge: &str, version: u64, sig: &Value| {

@@ -146,7 +146,7 @@ impl Center {
 
     fn write(&mut self, channel: &str, write: Write) {
         let idempotency = Some(Idempotency { key: self.requests.to_string(), fingerprint: [0; 32] });
-        let writer = Writer { author: "ci".into(), token: None, idempotency };
+        let writer = Writer { author: "ci".into(), idempotency, ..Writer::default() };
         self.ask(Request::Write(channel.parse().expect("a name"), writer, write));
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use deltafan_core::{
-    Position, Replica,
+    Manifest, Position, Replica,
     protocol::{Answer, FromEdge, Update},
     replica::{Received, Step},
 };
@@ -31,7 +31,7 @@ pub(crate) struct Relay {
     shard: Shard,
     now: Instant,
     replicas: Vec<Replica>,
-    first_received: Option<Received>,
+    first_received: Option<Received<Manifest>>,
     pub(crate) sent: Vec<Up>,
 }
 
@@ -104,6 +104,7 @@ impl Relay {
             (FromEdge::Report { channel, id, version, digest }, Some(edge)) => {
                 shard.audited(&edge, &channel, id, Position { version, digest }, now)
             }
+            (FromEdge::Receiving { channel }, Some(edge)) => shard.still_receiving(&edge, &channel, now),
             _ => Ok(()),
         };
     }
@@ -159,8 +160,12 @@ impl Relay {
             Step::Apply(_) => replica.answer(Answer::Ack { version, result: Some("done".into()) }),
             Step::Repeat => replica.last_answers(),
             Step::Resubscribe => return self.resubscribe(id),
-            Step::Forged | Step::UnsignedEmpty | Step::TooLarge => {
-                panic!("the relay passed on an update that the center did not sign")
+            Step::Forged
+            | Step::UnsignedEmpty
+            | Step::TooLarge
+            | Step::Fetch
+            | Step::StillFetching { .. } => {
+                panic!("the relay passed on an update that it does not hold, or that the center did not sign")
             }
         };
         self.first_received = self.first_received.take().or_else(|| replica.received().cloned());

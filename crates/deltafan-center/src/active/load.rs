@@ -13,11 +13,12 @@ use tokio::sync::mpsc;
 use super::failure::LoadFailure;
 use super::run_loop::{LedgerLoading, RunLoop};
 use super::{Active, Process, now};
+use crate::blobs::Blobs;
 use crate::blocking;
 use crate::key_ring::KeyRing;
 use crate::keys::{ADMIN_TOKEN_FILE, RootSecret};
-use crate::machine::{Center, LedgerLoader, LoadError, Loader};
-use crate::store::{Row, Scan, Store, Term};
+use crate::machine::{Center, LargeValue, LedgerLoader, LoadError, Loader};
+use crate::store::{Row, Scan, Store, StoreError, Table, Term};
 use crate::tokens::Tokens;
 
 /// Past these, callers and links wait their turn.
@@ -33,8 +34,9 @@ pub(crate) async fn load(
     let Process { config, metrics, draining, .. } = process;
     let store = term.store();
     let ring = KeyRing::load(secret, &*store).await?;
-    let (center, ledger_loader) =
-        read_rows(Loader::new(config.machine_settings(), ring.signing_keys(), now()), &*store).await?;
+    let blobs = Arc::new(Blobs::new(term.store(), Arc::clone(&process.packs)));
+    let loader = Loader::new(config.machine_settings(), ring.signing_keys(), now()).with_blobs(blobs.clone());
+    let (center, ledger_loader) = read_rows(loader, &*store, &blobs).await?;
     let tokens = Arc::new(Tokens::load(secret, ring, store, config.token_settings()).await?);
 
     if process.owes_admin_token.load(Ordering::Relaxed) {
@@ -47,6 +49,7 @@ pub(crate) async fn load(
     let active = Arc::new(Active {
         term,
         tokens,
+        blobs,
         since: SystemTime::now(),
         from_api,
         from_relays,
@@ -70,39 +73,69 @@ async fn write_admin_token(tokens: &Tokens, path: &Path) -> Result<(), LoadFailu
     Ok(())
 }
 
-async fn read_rows(mut loader: Loader, store: &dyn Store) -> Result<(Center, LedgerLoader), LoadFailure> {
+async fn read_rows(
+    mut loader: Loader,
+    store: &dyn Store,
+    blobs: &Blobs,
+) -> Result<(Center, LedgerLoader), LoadFailure> {
     loop {
         let scan;
         (loader, scan) = blocking::run(move || loader.next_scan().map(|scan| (loader, scan))).await?;
         let Some(scan) = scan else { return Ok(blocking::run(move || loader.finish(now())).await?) };
-        loader = read_into(loader, Loader::add, scan, store).await?;
+        let blobs = (scan == Scan::table(Table::Values)).then_some(blobs);
+        loader = read_into(loader, Loader::add, scan, store, blobs).await?;
     }
 }
 
 fn read_ledger(loader: LedgerLoader, store: Arc<dyn Store>) -> LedgerLoading {
     Box::pin(async move {
         let (started, scan) = (Instant::now(), loader.scan());
-        let loader = read_into(loader, LedgerLoader::add, scan, &*store).await?;
+        let loader = read_into(loader, LedgerLoader::add, scan, &*store, None).await?;
         let ledger = blocking::run(move || loader.finish()).await?;
         tracing::info!(took = ?started.elapsed(), "read the ledger");
         Ok(ledger)
     })
 }
 
-/// Gives `reader` every row of `scan`, off the async threads.
+/// Gives `reader` every row of `scan`, off the async threads. With `blobs`, large values become those on the way.
 async fn read_into<Reader: Send + 'static>(
     mut reader: Reader,
     add: fn(&mut Reader, Row) -> Result<(), LoadError>,
     scan: Scan,
     store: &dyn Store,
+    blobs: Option<&Blobs>,
 ) -> Result<Reader, LoadFailure> {
     let mut next = Some(scan);
     while let Some(scan) = next {
-        let page = store.scan(scan).await?;
+        let mut page = store.scan(scan).await?;
         next = page.next;
+        if let Some(blobs) = blobs {
+            for row in &mut page.rows {
+                make_a_blob_if_large(row, store, blobs).await?;
+            }
+        }
         let add_rows =
             move || page.rows.into_iter().try_for_each(|row| add(&mut reader, row)).map(|()| reader);
         reader = blocking::run(add_rows).await?;
     }
     Ok(reader)
+}
+
+/// A center must start on a full disk, so the value then stays as it is.
+async fn make_a_blob_if_large(row: &mut Row, store: &dyn Store, blobs: &Blobs) -> Result<(), StoreError> {
+    let Some((large, Ok(channel))) = LargeValue::of(row).map(|large| (large, row.scope.parse())) else {
+        return Ok(());
+    };
+    let replace = async {
+        let (blob, _hold) = blobs.put(&channel, large.value()).await?;
+        let Some((batch, replaced)) = large.replace_with(blob) else { return Ok(()) };
+        store.commit(batch).await.map(|()| *row = replaced)
+    };
+    match replace.await {
+        Err(StoreError::Unavailable(cause)) => {
+            tracing::warn!(%channel, cause, "a large value stays in memory")
+        }
+        outcome => outcome?,
+    }
+    Ok(())
 }

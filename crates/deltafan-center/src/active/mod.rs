@@ -3,14 +3,18 @@
 mod failure;
 mod jobs;
 mod load;
+mod recovery;
 mod relays;
 mod run_loop;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Instant, SystemTime};
 
 use deltafan_api::{ErrorCode, Refusal};
+use deltafan_blobs::BlobStores;
+use deltafan_core::{ChannelName, ValueHash};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot};
@@ -21,6 +25,7 @@ pub(crate) use self::load::load;
 pub(crate) use self::relays::accept_relays;
 use self::run_loop::{Caller, FromApi, FromRelay};
 use crate::Config;
+use crate::blobs::{Blobs, Hold};
 use crate::machine::{Now, Read, Reply, Request, RequestId};
 use crate::metrics::{Metrics, Observation};
 use crate::permits::{Permit, Quotas};
@@ -32,6 +37,7 @@ pub(crate) struct Process {
     pub(crate) config: Config,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) quotas: Arc<Quotas>,
+    pub(crate) packs: Arc<BlobStores>,
     pub(crate) draining: CancellationToken,
     /// Whether `--new-admin-token` has yet to be acted on.
     pub(crate) owes_admin_token: AtomicBool,
@@ -41,6 +47,7 @@ pub(crate) struct Process {
 pub(crate) struct Active {
     pub(crate) term: Term,
     pub(crate) tokens: Arc<Tokens>,
+    pub(crate) blobs: Arc<Blobs>,
     pub(crate) quotas: Arc<Quotas>,
     pub(crate) since: SystemTime,
     from_api: mpsc::Sender<FromApi>,
@@ -50,25 +57,27 @@ pub(crate) struct Active {
     draining: CancellationToken,
 }
 
+/// What a request keeps for as long as the machine has it, even if its caller goes.
+#[derive(Default)]
+pub(crate) struct Kept {
+    /// The upload memory that its body takes.
+    pub(crate) memory: Option<Permit>,
+    /// The blobs that it names.
+    pub(crate) holds: Vec<Hold>,
+}
+
 impl Active {
     /// Has the state machine reply to a token's request.
-    ///
-    /// `upload` is kept for as long as the machine holds the request's body, even if the caller goes.
-    pub(crate) async fn ask(
-        &self,
-        token_id: &str,
-        request: Request,
-        upload: Option<Permit>,
-    ) -> Result<Reply, Refusal> {
+    pub(crate) async fn ask(&self, token_id: &str, request: Request, kept: Kept) -> Result<Reply, Refusal> {
         let kind = Kind::of(&request);
+        let written = if let Request::Write(channel, ..) = &request { Some(channel.clone()) } else { None };
         let quota = match kind {
             Kind::Write => &self.quotas.writes,
             Kind::Read => &self.quotas.reads,
             Kind::Wait => &self.quotas.waits,
         };
         let (reply, response) = oneshot::channel();
-        let caller =
-            Caller { reply, token: token_id.to_owned(), _call: quota.take(token_id, 1)?, _upload: upload };
+        let caller = Caller { reply, token: token_id.to_owned(), _call: quota.take(token_id, 1)?, kept };
 
         let started = Instant::now();
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
@@ -79,12 +88,29 @@ impl Active {
             () = self.draining.cancelled(), if kind == Kind::Wait => return Err(draining_refusal()),
         };
         cancel.request = None;
+        written.inspect(|channel| self.blobs.note_write(channel));
         if let Ok(Ok(Reply::Published(published))) = &response
             && published.created
         {
             self.metrics.time_publish(started.elapsed());
         }
         response.unwrap_or_else(|_| Err(if kind == Kind::Write { outcome_unknown() } else { stepped_down() }))
+    }
+
+    /// Does what is done beside the machine, for good.
+    pub(crate) async fn keep_tidy(self: Arc<Self>) {
+        tokio::join!(
+            Arc::clone(&self.tokens).keep_sweeping(),
+            self.blobs.keep_collecting(|it| self.blobs_in_use(it))
+        );
+    }
+
+    /// The blobs that a channel's content and history need.
+    pub(crate) async fn blobs_in_use(&self, channel: ChannelName) -> Result<HashSet<ValueHash>, Refusal> {
+        match self.ask("", Request::Read(channel, Read::Blobs), Kept::default()).await? {
+            Reply::Blobs(blobs) => Ok(blobs),
+            _ => Err(Refusal::new(ErrorCode::Internal, "the center did not name its blobs")),
+        }
     }
 
     /// The figures as of now.

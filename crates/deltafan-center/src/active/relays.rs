@@ -9,9 +9,11 @@ use deltafan_link::{Down, Hello, Renewal, Up};
 use deltafan_server::token::Claims;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::Active;
+use super::recovery::fetch_blobs;
 use super::run_loop::{FromRelay, Link};
 use crate::machine::LinkId;
 
@@ -68,7 +70,7 @@ fn check(first: Up, center: &Active) -> Result<(Hello, Arc<Claims>), String> {
 }
 
 async fn serve_link(
-    center: &Active,
+    center: &Arc<Active>,
     workers: &Handle,
     id: LinkId,
     hello: Hello,
@@ -79,12 +81,35 @@ async fn serve_link(
     let (sender, mut receiver) = peer.admit();
     let _recipient = center.tokens.authority().welcome(id.0, &sender).await;
     let renewals = Arc::new(Semaphore::new(RENEWALS_PER_LINK));
+    let blobs = Arc::clone(&center.blobs);
+    workers.spawn(sender.blocks().serve(move |request| {
+        let blobs = Arc::clone(&blobs);
+        async move { blobs.block(request).await }
+    }));
+    // Recoveries go one channel at a time, so a later one takes the place of any that is still fetching.
+    let mut _recovery = None;
     let mut event = FromRelay::Joined(id, Box::new(hello), Link { sender: sender.clone(), claims });
     while center.from_relays.send(event).await.is_ok() {
         event = loop {
             match receiver.recv().await {
                 Ok(Up::Renew { request, token }) => {
                     renew(center, workers, &renewals, &sender, request, token)
+                }
+                Ok(Up::Fetched { channel, position, changes })
+                    if changes.iter().any(|it| it.blob().is_some()) =>
+                {
+                    let (center, relay) = (Arc::clone(center), sender.blocks());
+                    _recovery = Some(AbortOnDropHandle::new(workers.spawn(async move {
+                        match fetch_blobs(&center, &relay, (&channel, &position, &changes)).await {
+                            Ok(()) => {
+                                _ = center
+                                    .from_relays
+                                    .send(FromRelay::Sent(id, Up::Fetched { channel, position, changes }))
+                                    .await
+                            }
+                            Err(error) => tracing::warn!(%channel, %error, "cannot fetch the fleet's blobs"),
+                        }
+                    })));
                 }
                 Ok(message) => break FromRelay::Sent(id, message),
                 Err(error) => {

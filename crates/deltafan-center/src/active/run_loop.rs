@@ -21,7 +21,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::failure::LoadFailure;
 use super::jobs::Jobs;
-use super::{Active, Observation, now};
+use super::{Active, Kept, Observation, now};
+use crate::blobs::Hold;
 use crate::blocking;
 use crate::key_ring::KeyRing;
 use crate::machine::{Center, CommitId, LinkId, LoadedLedger, Output, Request, RequestId, Response, Totals};
@@ -51,7 +52,7 @@ pub(super) struct Caller {
     pub(super) reply: oneshot::Sender<Response>,
     pub(super) token: String,
     pub(super) _call: Permit,
-    pub(super) _upload: Option<Permit>,
+    pub(super) kept: Kept,
 }
 
 pub(super) enum FromRelay {
@@ -211,6 +212,9 @@ impl RunLoop {
             match output {
                 Output::Reply(request, answer) => {
                     if let Some(caller) = self.callers.remove(&request) {
+                        if answer.is_ok() {
+                            caller.kept.holds.iter().for_each(Hold::note_published);
+                        }
                         let _ = caller.reply.send(answer);
                     }
                 }

@@ -15,7 +15,7 @@ use serde::Deserialize;
 
 use super::input::Path;
 use super::response::{self, ApiResult, ErrorResponse};
-use crate::active::Active;
+use crate::active::{Active, Kept};
 use crate::machine::{Request, Scope};
 use crate::permits::Permit;
 
@@ -60,12 +60,12 @@ pub(super) struct Caller<N> {
 impl<N> Caller<N> {
     /// The state machine's response to a request.
     pub(super) async fn ask(&self, request: Request) -> ApiResult {
-        self.ask_holding(request, None).await
+        self.ask_holding(request, Kept::default()).await
     }
 
-    /// As [`Self::ask`], for a request whose body takes upload memory.
-    pub(super) async fn ask_holding(&self, request: Request, upload: Option<Permit>) -> ApiResult {
-        response::of_reply(self.center.ask(&self.claims.id, request, upload).await?).await
+    /// As [`Self::ask`], for a request whose body takes upload memory or names blobs.
+    pub(super) async fn ask_holding(&self, request: Request, kept: Kept) -> ApiResult {
+        response::of_reply(self.center.ask(&self.claims.id, request, kept).await?).await
     }
 
     /// Takes some of the memory that request bodies share.

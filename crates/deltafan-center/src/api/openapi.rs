@@ -9,7 +9,7 @@ use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa::{IntoParams, Modify, OpenApi, ToSchema};
 
-use super::calls::{channels, fleet, history, keys, publish, rollouts, status, tokens};
+use super::calls::{blobs, channels, fleet, history, keys, publish, rollouts, status, tokens};
 use super::health;
 
 /// The parameter of every call on one channel.
@@ -47,7 +47,7 @@ pub(super) struct RawBytes(Vec<u8>);
     ),
     paths(
         publish::publish, publish::dry_run, publish::put_key, publish::delete_key, publish::roll_back,
-        publish::send_message,
+        publish::send_message, blobs::upload_blob, blobs::find_blob,
         channels::list_channels, channels::get_channel, channels::delete_channel, channels::get_settings,
         channels::change_settings, channels::list_keys, channels::get_key,
         history::list_versions, history::diff,

@@ -14,6 +14,7 @@ use serde::Serialize;
 
 use crate::blocking;
 use crate::machine::Reply;
+use crate::store::StoreError;
 
 /// A refusal may quote its input, which can be as large as a publish.
 const MAX_MESSAGE_BYTES: usize = 2048;
@@ -42,6 +43,12 @@ impl From<Refusal> for ErrorResponse {
     }
 }
 
+impl From<StoreError> for ErrorResponse {
+    fn from(error: StoreError) -> Self {
+        Self::new(ErrorCode::Unavailable, format!("nothing was changed, because {error}"))
+    }
+}
+
 impl From<TokenError> for ErrorResponse {
     fn from(error: TokenError) -> Self {
         let code = match error {
@@ -62,7 +69,6 @@ impl From<HttpError> for ErrorResponse {
 
 pub(super) async fn of_reply(reply: Reply) -> ApiResult {
     match reply {
-        Reply::Value(value) => Ok(value.into_response()),
         Reply::Published(published) if published.created => json(StatusCode::CREATED, published).await,
         other => json(StatusCode::OK, other).await,
     }

@@ -2,21 +2,24 @@
 
 use std::time::Duration;
 
-use axum::body::HttpBody;
+use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::Request;
 use bytes::Bytes;
 use bytesize::ByteSize;
 use deltafan_api::{ErrorCode, PublishRequest};
+use deltafan_core::Value;
+use deltafan_core::limits::MAX_MESSAGE_BYTES;
 use futures_util::StreamExt;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout};
 
-use super::caller::{Caller, Needs};
+use super::caller::{Caller, ChannelCaller, Needs};
 use super::input::Fingerprint;
 use super::response::{ApiResult, ErrorResponse};
+use crate::active::Kept;
+use crate::blobs::BATCH_BYTES;
 use crate::machine::Idempotency;
-use crate::permits::Permit;
 
 /// Up to this size a body is parsed in place and does not count as upload memory, so large uploads cannot keep
 /// small ones out.
@@ -41,6 +44,11 @@ impl SizeLimit {
     pub(super) const COMMAND: Self = Self { bytes: SMALL_BODY_BYTES, of: "this call's body", flag: None };
     /// For the bodies that list tokens or edges.
     pub(super) const BULK: Self = Self { bytes: 64 << 20, of: "this call's body", flag: None };
+    pub(super) const MESSAGE: Self = Self { bytes: MAX_MESSAGE_BYTES, of: "a message", flag: None };
+
+    pub(super) fn min(self, other: Self) -> Self {
+        if self.bytes <= other.bytes { self } else { other }
+    }
 
     fn check(self, size_bytes: u64) -> ApiResult<()> {
         if size_bytes <= self.bytes as u64 {
@@ -55,19 +63,82 @@ impl SizeLimit {
 /// Reads bodies, and charges large ones to the caller's upload memory.
 pub(super) struct Uploads {
     patience: Duration,
+    /// What a body counts as while it flows into the store. A caller may always take this much.
+    streaming_bytes: usize,
 }
 
 /// A body that has arrived.
 pub(super) struct Upload<T> {
     pub(super) body: T,
     pub(super) idempotency: Option<Idempotency>,
-    /// Keep it until the call has its response, since the body is in memory until then.
-    pub(super) memory: Option<Permit>,
+    /// Keep it until the call has its response.
+    pub(super) kept: Kept,
+}
+
+/// A body on its way in.
+struct Arriving {
+    pieces: BodyDataStream,
+    limit: SizeLimit,
+    patience: Duration,
+    /// The time spent waiting for the caller, and not for the store.
+    waited: Duration,
+    size_bytes: usize,
+    fingerprint: Option<Fingerprint>,
+    kept: Kept,
+}
+
+impl Arriving {
+    /// The next piece. The body is charged for up to `max_memory_bytes` of what has come.
+    async fn next(
+        &mut self,
+        caller: &Caller<impl Needs>,
+        max_memory_bytes: usize,
+    ) -> ApiResult<Option<Bytes>> {
+        let earned = Duration::from_secs_f64(self.size_bytes as f64 / SLOWEST_BYTES_PER_SECOND);
+        let (started, patience) =
+            (Instant::now(), (self.patience + earned).saturating_sub(self.waited).min(self.patience));
+        let Some(piece) = timeout(patience, self.pieces.next()).await.map_err(|_| too_slow())? else {
+            return Ok(None);
+        };
+        let piece =
+            piece.map_err(|error| ErrorResponse::bad_request(format!("the body broke off: {error}")))?;
+        (self.waited, self.size_bytes) = (self.waited + started.elapsed(), self.size_bytes + piece.len());
+        self.limit.check(self.size_bytes as u64)?;
+        // Only bytes that have arrived are charged, so a large Content-Length reserves nothing.
+        let memory_bytes = self.size_bytes.min(max_memory_bytes);
+        match &mut self.kept.memory {
+            Some(memory) => memory.grow_to(memory_bytes)?,
+            None if memory_bytes > SMALL_BODY_BYTES => {
+                self.kept.memory = Some(caller.take_upload_memory(memory_bytes)?)
+            }
+            None => {}
+        }
+        self.fingerprint.iter_mut().for_each(|fingerprint| fingerprint.add(&piece));
+        Ok(Some(piece))
+    }
+
+    fn finish<T>(self, body: T) -> Upload<T> {
+        Upload { body, idempotency: self.fingerprint.map(Fingerprint::finish), kept: self.kept }
+    }
 }
 
 impl Uploads {
-    pub(super) fn new(patience: Duration) -> Self {
-        Self { patience }
+    pub(super) fn new(patience: Duration, max_publish_bytes: usize) -> Self {
+        Self { patience, streaming_bytes: max_publish_bytes.min(2 * BATCH_BYTES) }
+    }
+
+    fn begin(&self, request: Request, limit: SizeLimit) -> ApiResult<Arriving> {
+        let (parts, body) = request.into_parts();
+        limit.check(body.size_hint().lower())?;
+        Ok(Arriving {
+            fingerprint: Fingerprint::start(&parts)?,
+            pieces: body.into_data_stream(),
+            limit,
+            patience: self.patience,
+            waited: Duration::ZERO,
+            size_bytes: 0,
+            kept: Kept::default(),
+        })
     }
 
     /// The body as it is.
@@ -77,37 +148,36 @@ impl Uploads {
         request: Request,
         limit: SizeLimit,
     ) -> ApiResult<Upload<Bytes>> {
-        let (parts, body) = request.into_parts();
-        limit.check(body.size_hint().lower())?;
-        let mut fingerprint = Fingerprint::start(&parts)?;
-        let mut pieces = body.into_data_stream();
-        let (mut received, mut memory) = (Vec::new(), None::<Permit>);
-        let started = Instant::now();
-        loop {
-            let earned = Duration::from_secs_f64(received.len() as f64 / SLOWEST_BYTES_PER_SECOND);
-            let deadline = Instant::now().min(started + earned) + self.patience;
-            let Some(piece) = timeout_at(deadline, pieces.next()).await.map_err(|_| too_slow())? else {
-                break;
-            };
-            let piece =
-                piece.map_err(|error| ErrorResponse::bad_request(format!("the body broke off: {error}")))?;
-            let size_bytes = received.len() + piece.len();
-            limit.check(size_bytes as u64)?;
-            // Only bytes that have arrived are charged, so a large Content-Length reserves nothing.
-            match &mut memory {
-                Some(memory) => memory.grow_to(size_bytes)?,
-                None if size_bytes > SMALL_BODY_BYTES => {
-                    memory = Some(caller.take_upload_memory(size_bytes)?)
-                }
-                None => {}
-            }
-            if let Some(fingerprint) = &mut fingerprint {
-                fingerprint.add(&piece);
-            }
+        let (mut arriving, mut received) = (self.begin(request, limit)?, Vec::new());
+        while let Some(piece) = arriving.next(caller, usize::MAX).await? {
             received.extend_from_slice(&piece);
         }
-        let idempotency = fingerprint.map(Fingerprint::finish);
-        Ok(Upload { body: received.into_boxed_slice().into(), idempotency, memory })
+        Ok(arriving.finish(received.into_boxed_slice().into()))
+    }
+
+    /// The body as a value. From `min_blob_bytes` on it flows into the store, and is a blob that the upload holds.
+    pub(super) async fn value(
+        &self,
+        caller: &ChannelCaller<impl Needs>,
+        request: Request,
+        limit: SizeLimit,
+        min_blob_bytes: usize,
+    ) -> ApiResult<Upload<Value>> {
+        let (mut arriving, mut start) = (self.begin(request, limit)?, Vec::new());
+        while start.len() < min_blob_bytes {
+            match arriving.next(caller, self.streaming_bytes).await? {
+                Some(piece) => start.extend_from_slice(&piece),
+                None => return Ok(arriving.finish(Bytes::from(start.into_boxed_slice()).into())),
+            }
+        }
+        let mut upload = caller.center.blobs.upload(&caller.channel);
+        upload.write(&start).await?;
+        while let Some(piece) = arriving.next(caller, self.streaming_bytes).await? {
+            upload.write(&piece).await?;
+        }
+        let (blob, hold) = upload.finish().await?;
+        arriving.kept = Kept { memory: None, holds: vec![hold] };
+        Ok(arriving.finish(blob.into()))
     }
 
     /// The body as JSON, whatever its `Content-Type`. An empty one is an empty object.
@@ -150,13 +220,13 @@ impl Uploads {
         limit: SizeLimit,
         parse: impl FnOnce(&[u8]) -> ApiResult<T> + Send + 'static,
     ) -> ApiResult<Upload<T>> {
-        let Upload { body, idempotency, memory } = self.raw(caller, request, limit).await?;
+        let Upload { body, idempotency, kept } = self.raw(caller, request, limit).await?;
         let body = if body.len() <= SMALL_BODY_BYTES {
             parse(&body)
         } else {
             crate::blocking::run(move || parse(&body)).await
         }?;
-        Ok(Upload { body, idempotency, memory })
+        Ok(Upload { body, idempotency, kept })
     }
 }
 
@@ -180,8 +250,10 @@ fn check_change_count(body: &[u8], max_changes: usize) -> ApiResult<()> {
         /// These take no memory.
         #[serde(default)]
         changes: Vec<IgnoredAny>,
+        #[serde(default)]
+        blobs: Vec<IgnoredAny>,
     }
-    let count = parse::<Outline>(body)?.changes.len();
+    let count = parse::<Outline>(body).map(|outline| outline.changes.len() + outline.blobs.len())?;
     if count <= max_changes {
         return Ok(());
     }

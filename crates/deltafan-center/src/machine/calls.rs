@@ -118,9 +118,10 @@ fn needs_ledger(request: &Request, channels: &Channels) -> bool {
             channels.get(name).is_some_and(|it| it.log().record().plan_for(publish).is_some())
         }
         Request::Write(_, _, write) => matches!(write, Write::Promote(_) | Write::Abort(_)),
-        Request::Read(_, read) => {
-            !matches!(read, Read::Settings | Read::Value { .. } | Read::Keys(_) | Read::Diff { .. })
-        }
+        Request::Read(_, read) => !matches!(
+            read,
+            Read::Settings | Read::Value { .. } | Read::Blobs | Read::Keys(_) | Read::Diff { .. }
+        ),
         _ => true,
     }
 }

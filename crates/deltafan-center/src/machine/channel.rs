@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use deltafan_api::{AuditRequest, ErrorCode, Keep, Refusal, RolloutState, StatusQuery};
-use deltafan_core::{Change, ChannelName, SignedPosition, Version};
+use deltafan_core::{Change, ChannelName, SignedPosition, Value, Version};
 use deltafan_link::{ChannelReport, Down, Slots};
 
 use super::aging::Aging;
@@ -336,7 +336,7 @@ impl Channel {
         &mut self,
         link: LinkId,
         signed: &SignedPosition,
-        changes: Vec<Change>,
+        changes: Vec<Change<Value>>,
         context: &mut Context,
     ) {
         let Some(fetch) = self.fetch.take_if(|fetch| fetch.link() == link) else { return };
@@ -400,7 +400,7 @@ impl Channel {
             }
         }
         match (task, self.log.record().live_rollout().zip(self.decision())) {
-            (Task::Write { writer, write, .. }, _) => drafter.write(writer.author, write),
+            (Task::Write { writer, write, .. }, _) => drafter.write(writer, write),
             (Task::Recover { author, fleet, .. }, _) => drafter.recovery(author, fleet),
             (Task::LateOutcome(version, edges), _) => Ok(drafter.late_outcome(version, edges)),
             (Task::Chore, Some((rollout, decision))) => drafter.decision(rollout.clone(), decision.clone()),

@@ -2,10 +2,13 @@
 //! other parts is handed just what it needs.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
+use deltafan_blobs::BlobStores;
 use deltafan_core::{ChannelName, Version};
 use tokio_util::sync::CancellationToken;
 
+use super::blob_access::BlobAccess;
 use super::feed::Packer;
 use super::gauges::Totals;
 use super::job::{ChannelWork, Job, Made};
@@ -33,6 +36,7 @@ pub(super) struct Context {
     pub(super) settings: Settings,
     pub(super) now: Now,
     pub(super) signer: Signer,
+    pub(super) blobs: Arc<dyn BlobAccess>,
     pub(super) packer: Packer,
     pub(super) relays: Relays,
     pub(super) ledger: Ledger,
@@ -50,12 +54,14 @@ pub(super) struct Context {
 
 impl Context {
     pub(super) fn new(settings: Settings, signer: Signer, relays: Relays, now: Now) -> Self {
+        let blobs: Arc<dyn BlobAccess> = Arc::new(BlobStores::default());
         Self {
             settings,
             now,
             signer,
             relays,
-            packer: Packer::default(),
+            packer: Packer::new(Arc::clone(&blobs)),
+            blobs,
             ledger: Ledger::default(),
             recoveries: Recoveries::default(),
             serials: Serials::default(),

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use deltafan_api::{ErrorCode, Refusal};
-use deltafan_core::{Change, ChannelName, SignedPosition};
+use deltafan_core::{Change, ChannelName, SignedPosition, Value};
 use deltafan_link::Down;
 
 use super::feed::Feed;
@@ -67,7 +67,7 @@ impl Fetch {
         self,
         channel: &ChannelName,
         signed: &SignedPosition,
-        changes: Vec<Change>,
+        changes: Vec<Change<Value>>,
         signer: &Signer,
     ) -> Result<Task, Refusal> {
         if !signer.has_signed(channel, signed) {

@@ -1,13 +1,16 @@
 //! Rebuilding the center from the store's rows.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use deltafan_core::SigningKey;
 
+use super::blob_access::BlobAccess;
 use super::center::Center;
 use super::channel::Channel;
 use super::channels::Channels;
 use super::context::Context;
+use super::feed::Packer;
 use super::ledger::LedgerLoader;
 use super::log::LogLoader;
 use super::relays::Relays;
@@ -36,6 +39,13 @@ impl Loader {
     pub fn new(settings: Settings, signing_keys: Vec<SigningKey>, now: Now) -> Self {
         let context = Context::new(settings, Signer::new(signing_keys), Relays::default(), now);
         Self { context, logs: LogLoader::new(), stage: Stage::Start }
+    }
+
+    /// Without this the center's packs are kept in memory, and it has no blob to read.
+    pub fn with_blobs(mut self, blobs: Arc<dyn BlobAccess>) -> Self {
+        self.context.packer = Packer::new(Arc::clone(&blobs));
+        self.context.blobs = blobs;
+        self
     }
 
     /// Ends the scan before, and gives the next. After `None`, call [`Loader::finish`].

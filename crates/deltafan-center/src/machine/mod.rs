@@ -9,13 +9,14 @@
 
 // Words and small tools.
 mod aging;
+mod blob_access;
 mod counting;
 mod link;
 mod outbox;
 mod paging;
 mod relays;
 mod request;
-mod rows;
+pub(crate) mod rows;
 mod serials;
 mod settings;
 mod signer;
@@ -51,12 +52,14 @@ mod tours;
 #[cfg(test)]
 mod tests;
 
+pub use self::blob_access::BlobAccess;
 pub use self::center::Center;
 pub use self::gauges::{Gauges, Totals};
 pub use self::job::{Finished, Job};
 pub use self::ledger::{LedgerLoader, LoadedLedger};
 pub use self::link::LinkId;
 pub use self::load::Loader;
+pub(crate) use self::log::LargeValue;
 pub use self::output::{CommitId, Output};
 pub use self::request::{Idempotency, Read, Reply, Request, RequestId, Response, Scope, Write, Writer};
 pub use self::rows::LoadError;

@@ -1,10 +1,11 @@
 //! What callers ask of the center, and what they get back.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use bytes::Bytes;
 use deltafan_api as api;
-use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Key, TokenId, Version};
+use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Key, TokenId, Value, ValueHash, Version};
 use serde::Serialize;
 
 /// Pairs a reply with its request. The caller picks it, and never uses one twice.
@@ -60,6 +61,8 @@ pub enum Read {
     Settings,
     /// Gives [`Reply::Value`].
     Value { key: Key, version: Option<Version> },
+    /// Gives [`Reply::Blobs`]: those that the content or its history needs.
+    Blobs,
     /// Gives [`Reply::Keys`].
     Keys(api::KeysQuery),
     /// Gives [`Reply::History`].
@@ -93,6 +96,8 @@ pub struct Writer {
     pub token: Option<TokenId>,
     /// Only writes that give [`Reply::Published`] are remembered under it.
     pub idempotency: Option<Idempotency>,
+    /// How much of a publish's blobs the store had before. History keeps that much less for the blobs that they replace.
+    pub reused_bytes: u64,
 }
 
 /// Makes a write safe to repeat.
@@ -130,7 +135,8 @@ pub enum Reply {
     Settings(api::Settings),
     Rollout(Box<api::Rollout>),
     Channel(api::ChannelInfo),
-    Value(Bytes),
+    Value(Value),
+    Blobs(HashSet<ValueHash>),
     Keys(api::KeyList),
     History(api::History),
     Diff(api::Diff),

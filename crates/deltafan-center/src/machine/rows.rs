@@ -3,7 +3,7 @@
 //! | table | key within a channel's scope | value |
 //! | --- | --- | --- |
 //! | `Channels` | empty | the channel's record |
-//! | `Values` | a key | its value in the newest version |
+//! | `Values` | a key, or its hash | its value in the newest version, or the blob that stands for it |
 //! | `Versions` | version | who published it, when and why |
 //! | `History` | version, part | the changes that undo it |
 //! | `Outcomes` | version | its frozen counts and reasons |

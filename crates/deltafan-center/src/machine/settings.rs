@@ -14,12 +14,14 @@ pub struct Settings {
     pub max_key_bytes: usize,
     /// The largest value or message.
     pub max_value_bytes: usize,
-    /// The keys and values of one publish together.
+    /// The keys and values of one publish together, blobs aside.
     pub max_publish_bytes: usize,
     /// The most keys in a channel.
     pub max_channel_keys: usize,
     /// The keys and values of one channel together.
     pub max_channel_bytes: usize,
+    /// The same, blobs aside.
+    pub max_channel_memory_bytes: usize,
     /// The channels, deleted ones included.
     pub max_channels: Limit,
     /// The ledger's entries: an edge counts once for each of its channels.
@@ -68,10 +70,11 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             max_key_bytes: 1024,
-            max_value_bytes: 64 * MIB,
+            max_value_bytes: 4096 * MIB,
             max_publish_bytes: 256 * MIB,
             max_channel_keys: 1_000_000,
-            max_channel_bytes: 1024 * MIB,
+            max_channel_bytes: 65_536 * MIB,
+            max_channel_memory_bytes: 1024 * MIB,
             max_channels: Limit { overall: 2_000_000, per_token: 1_000_000 },
             max_edges: Limit { overall: 50_000_000, per_token: 5_000_000 },
             max_relays: Limit { overall: 10_000, per_token: 5000 },

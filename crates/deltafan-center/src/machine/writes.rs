@@ -9,7 +9,7 @@ use super::ledger::Snapshot;
 use super::log::messages::CENTER_AS_AUTHOR;
 use super::log::recovery::{self, FleetContent};
 use super::log::{Drafting, Edit, Proposal, Record, Tip, configure, deletion, messages, publish, rollback};
-use super::request::Write;
+use super::request::{Write, Writer};
 use super::rollout::{Decision, Rollout, is_out_of_touch};
 use super::status::outcome;
 use super::work::Work;
@@ -23,8 +23,8 @@ pub(crate) struct Drafter<'a> {
 }
 
 impl Drafter<'_> {
-    pub(crate) fn write(&self, author: String, write: Write) -> Result<Drafting, Refusal> {
-        let tip = &self.tip;
+    pub(crate) fn write(&self, writer: Writer, write: Write) -> Result<Drafting, Refusal> {
+        let (tip, Writer { author, reused_bytes, .. }) = (&self.tip, writer);
         match write {
             Write::Publish(request) => {
                 let plan = publish::admit(tip, &request)?;
@@ -32,7 +32,7 @@ impl Drafter<'_> {
                     return Err(cannot_size());
                 }
                 let rollout = plan.map(|plan| (plan, self.edges.clone()));
-                Ok(self.superseding(publish::publish(tip, author, request, rollout)?, false))
+                Ok(self.superseding(publish::publish(tip, author, (request, reused_bytes), rollout)?, false))
             }
             Write::Message { body, ttl } => {
                 Ok(self.superseding(messages::send(tip, author, body, ttl)?, false))

@@ -32,6 +32,7 @@ pub struct Scan {
     pub(super) page_rows: usize,
     /// A page ends with the row that takes its values to this size or past it.
     pub(super) page_bytes: usize,
+    pub(super) has_values: bool,
     ends_after_one_page: bool,
 }
 
@@ -61,6 +62,21 @@ impl Scan {
         Self::between(table.number(), (scope.into(), Vec::new()), (successor(scope.as_bytes()), Vec::new()))
     }
 
+    /// Every row of the scopes that follow `scope`.
+    pub fn after_scope(table: Table, scope: &str) -> Self {
+        Self { from: (successor(scope.as_bytes()), Vec::new()), ..Self::table(table) }
+    }
+
+    /// The one row with this key, if there is one.
+    pub fn row(table: Table, scope: &str, key: &[u8]) -> Self {
+        Self::range(table, scope, key, successor(key))
+    }
+
+    /// Leaves the rows' values empty, and does not read them.
+    pub fn without_values(self) -> Self {
+        Self { has_values: false, ..self }
+    }
+
     /// The rows of a scope with `from <= key < until`.
     pub fn range(table: Table, scope: &str, from: impl Into<Vec<u8>>, until: impl Into<Vec<u8>>) -> Self {
         Self::between(table.number(), (scope.into(), from.into()), (scope.into(), until.into()))
@@ -73,6 +89,7 @@ impl Scan {
             until,
             page_rows: DEFAULT_PAGE_ROWS,
             page_bytes: DEFAULT_PAGE_BYTES,
+            has_values: true,
             ends_after_one_page: false,
         }
     }
@@ -97,7 +114,8 @@ impl Scan {
         let mut rows = Vec::new();
         let mut size_bytes = 0;
         for row in source {
-            let row = row?;
+            let row =
+                row.map(|row| if self.has_values { row } else { Row { value: Bytes::new(), ..row } })?;
             size_bytes += row.value.len();
             if rows.len() + 1 < self.page_rows && size_bytes < self.page_bytes {
                 rows.push(row);

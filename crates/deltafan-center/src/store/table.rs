@@ -24,6 +24,10 @@ pub enum Table {
     Fingerprints = 9,
     /// When each message expires.
     Expiries = 10,
+    /// The chunks that make each large value.
+    Blobs = 11,
+    /// The bytes of those chunks.
+    Chunks = 12,
     /// Pages of edges and their answers.
     Ledger = 128,
     /// The relays that the center has met.

@@ -13,7 +13,6 @@ use tokio_util::task::TaskTracker;
 
 use super::backend::Backend;
 use super::changes::Changes;
-use super::scan::successor;
 use super::{Batch, Lane, Page, Scan, Store, StoreError, StoreStatus, Table, backup};
 use crate::blocking;
 use crate::keys::RootSecret;
@@ -134,7 +133,7 @@ impl Store for Shared {
         scope: &str,
         key: &[u8],
     ) -> BoxFuture<'static, Result<Option<Bytes>, StoreError>> {
-        let page = self.scan(Scan::range(table, scope, key, successor(key)));
+        let page = self.scan(Scan::row(table, scope, key));
         page.map_ok(|mut page| page.rows.pop().map(|row| row.value)).boxed()
     }
 

@@ -1,28 +1,36 @@
 //! The last acknowledged version of a channel: a snapshot, then the changes of each later ack.
+//!
+//! Blobs lie in a directory beside the file, each under its hash.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use deltafan_blobs::BlobStore;
 use deltafan_core::replica::Received;
-use deltafan_core::{Change, ChannelName, Content, Digest, Signature, Version};
+use deltafan_core::{Change, ChannelName, Content, Digest, Manifest, Signature, Value, Version};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::blocking;
 use super::record_file::{Found, RecordFile};
-use crate::Error;
+use crate::driver::Fetcher;
 use crate::machine::Checkpoint;
+use crate::{Error, Holding};
 
+/// Format 1 has no blobs.
+const FORMAT: u32 = 2;
 /// The file is rewritten when its changes outweigh its snapshot by this much, so that an ack costs
 /// what its changes do, on average, and the file stays within twice its snapshot.
 const SLACK_BYTES: u64 = 256 * 1024;
 
 /// What an edge starts from after a restart, with or without a network.
 #[derive(Debug)]
-pub struct LocalCopy {
+pub struct LocalCopy<Held = Content> {
     channel: ChannelName,
     /// What the file held when it was opened, until a subscription takes it over.
     opened: Checkpoint,
+    applied: Option<Received<Held>>,
+    fetcher: Fetcher,
     was_damaged: bool,
     // Shared with the thread that writes, which goes on even if the save is cancelled.
     writer: Option<Arc<Mutex<Writer>>>,
@@ -31,13 +39,14 @@ pub struct LocalCopy {
 #[derive(Debug)]
 struct Writer {
     file: RecordFile,
+    blobs: Arc<BlobStore>,
     /// `None` while the file holds nothing to build on, as after a failed write.
     written: Option<Written>,
 }
 
 #[derive(Debug)]
 struct Written {
-    content: Content,
+    content: Manifest,
     snapshot_bytes: u64,
     total_bytes: u64,
 }
@@ -49,7 +58,7 @@ struct Record {
     position: Option<(Version, Digest, Signature)>,
     deleted: bool,
     result: Option<String>,
-    changes: Vec<Change>,
+    changes: Vec<Change<Value>>,
     /// The version was nacked before this ack, and the center may not have heard the withdrawal.
     #[serde(default)]
     overturns_nack: bool,
@@ -57,45 +66,65 @@ struct Record {
 
 impl LocalCopy {
     /// Reads the copy at `path`. One that is missing, damaged or of another channel is empty.
+    ///
+    /// Large values are downloaded into the directory `PATH.blobs`, so that a restart does not lose what has come.
     pub fn open(channel: ChannelName, path: impl Into<PathBuf>) -> Result<Self, Error> {
-        let file = RecordFile::new(path.into(), "copy");
-        let mut copy = Self::in_memory(channel);
-        let mut written = None;
-        match file.read::<Record>()? {
-            Found::Missing => {}
-            Found::Damaged => copy.was_damaged = true,
-            Found::Records { records, committed_bytes } => {
-                let snapshot_bytes =
-                    records.iter().take(1).flat_map(|first| &first.changes).map(Change::size_bytes);
-                let snapshot_bytes = snapshot_bytes.sum::<usize>() as u64;
-                if !copy.replay(records) {
-                    file.damaged::<Record>();
-                    copy.was_damaged = true;
-                } else if copy.applied().is_some() {
-                    written = Some(Written {
-                        content: copy.opened.content(),
-                        snapshot_bytes,
-                        total_bytes: committed_bytes,
-                    });
-                }
-            }
-        }
-        copy.writer = Some(Arc::new(Mutex::new(Writer { file, written })));
-        Ok(copy)
+        Self::read(channel, path.into(), false)
     }
+}
 
-    pub(crate) fn in_memory(channel: ChannelName) -> Self {
-        Self { channel, opened: Checkpoint::default(), was_damaged: false, writer: None }
+impl LocalCopy<Manifest> {
+    /// As [`LocalCopy::open`], but values of 64 KiB or more stay in `PATH.blobs`, and are read from there.
+    /// Opening checks each of them against its hash.
+    pub fn open_on_disk(channel: ChannelName, path: impl Into<PathBuf>) -> Result<Self, Error> {
+        Self::read(channel, path.into(), true)
     }
+}
 
+impl<Held> LocalCopy<Held> {
     /// The channel that this is a copy of.
     pub fn channel(&self) -> &ChannelName {
         &self.channel
     }
+}
+
+impl<Held: Holding> LocalCopy<Held> {
+    fn read(channel: ChannelName, path: PathBuf, leaves_on_disk: bool) -> Result<Self, Error> {
+        let (file, dir) =
+            (RecordFile::new(path.clone(), "copy").with_format(FORMAT), path.with_added_extension("blobs"));
+        let found = file.read::<Record>()?;
+        let blobs = Arc::new(BlobStore::open(dir.clone()).map_err(|cause| Error::Disk { path: dir, cause })?);
+        let mut copy = Self {
+            fetcher: Fetcher { store: Arc::clone(&blobs), leaves_on_disk },
+            ..Self::in_memory(channel)
+        };
+        let mut written = None;
+        match found {
+            Found::Missing => {}
+            Found::Damaged => copy.was_damaged = true,
+            Found::Records { records, committed_bytes } => {
+                let snapshot = records.iter().take(1).flat_map(|first| &first.changes);
+                let snapshot_bytes = snapshot.map(Change::memory_bytes).sum::<usize>() as u64;
+                if !copy.replay(records) {
+                    file.damaged::<Record>();
+                    copy.was_damaged = true;
+                } else if let Some(total_bytes) = committed_bytes.filter(|_| copy.applied.is_some()) {
+                    written = Some(Written { content: copy.opened.content(), snapshot_bytes, total_bytes });
+                }
+            }
+        }
+        copy.writer = Some(Arc::new(Mutex::new(Writer { file, blobs, written })));
+        Ok(copy)
+    }
+
+    pub(crate) fn in_memory(channel: ChannelName) -> Self {
+        let (opened, fetcher) = Default::default();
+        Self { channel, opened, applied: None, fetcher, was_damaged: false, writer: None }
+    }
 
     /// The version that was last acknowledged.
-    pub fn applied(&self) -> Option<&Received> {
-        self.opened.received.as_ref()
+    pub fn applied(&self) -> Option<&Received<Held>> {
+        self.applied.as_ref()
     }
 
     /// Whether the file was there, but unusable.
@@ -107,8 +136,12 @@ impl LocalCopy {
         &self.opened
     }
 
-    pub(crate) fn take_checkpoint(&mut self) -> Checkpoint {
-        std::mem::take(&mut self.opened)
+    pub(crate) fn take_checkpoint(&mut self) -> (Checkpoint, Option<Received<Held>>) {
+        (std::mem::take(&mut self.opened), self.applied.take())
+    }
+
+    pub(crate) fn fetcher(&self) -> &Fetcher {
+        &self.fetcher
     }
 
     pub(crate) async fn save(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
@@ -128,40 +161,44 @@ impl LocalCopy {
 
     /// Gives false if the records do not add up to the digest that they claim.
     fn replay(&mut self, mut records: Vec<Record>) -> bool {
-        let content = Content::from_changes(records.iter_mut().flat_map(|record| record.changes.drain(..)));
+        // A blob that is missing or damaged leaves its key out, which the digest then shows.
+        let changes = records.iter_mut().flat_map(|record| record.changes.drain(..));
+        let store = &self.fetcher.store;
+        let content = Manifest::from_changes(
+            changes.map(|it| Change { value: it.value.and_then(|it| store.resolve(it)), ..it }),
+        );
         let last = records.pop().filter(|last| last.channel == self.channel);
         let Some(Record { position: Some((version, digest, sig)), deleted, result, overturns_nack, .. }) =
             last
         else {
             return true;
         };
-        if content.digest() != digest {
-            return false;
+        let received = Received { version, content, sig, deleted };
+        self.applied = received.convert().filter(|_| received.content.digest() == digest);
+        if self.applied.is_some() {
+            self.opened = Checkpoint { received: Some(received), result, overturns_nack };
         }
-        self.opened = Checkpoint {
-            received: Some(Received { version, content, sig, deleted }),
-            result,
-            overturns_nack,
-        };
-        true
+        self.applied.is_some()
     }
 }
 
 impl Writer {
-    fn write(&mut self, mut record: Record, content: Content) -> Result<(), Error> {
+    fn write(&mut self, mut record: Record, content: Manifest) -> Result<(), Error> {
         // The values of a deleted channel must not linger in earlier records.
         let has_room = |written: &Written| written.total_bytes < 2 * written.snapshot_bytes + SLACK_BYTES;
-        let (snapshot_bytes, total_bytes) =
-            match self.written.take().filter(has_room).filter(|_| !record.deleted) {
-                Some(written) => {
-                    record.changes = written.content.diff(&content);
-                    (written.snapshot_bytes, self.file.append(&record, written.total_bytes)?)
-                }
-                None => {
-                    record.changes = content.snapshot();
-                    self.file.replace(&record).map(|size_bytes| (size_bytes, size_bytes))?
-                }
-            };
+        let before = self.written.take().filter(has_room).filter(|_| !record.deleted);
+        record.changes =
+            before.as_ref().map_or_else(|| content.snapshot(), |before| before.content.diff(&content));
+        let synced = self.blobs.sync(record.changes.iter().filter_map(Change::blob).map(|blob| blob.sha256));
+        synced.map_err(|cause| self.file.failed(cause))?;
+        let (snapshot_bytes, total_bytes) = match before {
+            Some(before) => (before.snapshot_bytes, self.file.append(&record, before.total_bytes)?),
+            None => self.file.replace(&record).map(|size_bytes| (size_bytes, size_bytes))?,
+        };
+        if record.deleted {
+            self.blobs.erase_all_but([]);
+            self.blobs.collect();
+        }
         self.written = Some(Written { content, snapshot_bytes, total_bytes });
         Ok(())
     }
@@ -177,7 +214,7 @@ mod tests {
     }
 
     fn acked(version: u32, content: &Content) -> Checkpoint {
-        Checkpoint { received: Some(received(version, content)), ..Checkpoint::default() }
+        Checkpoint { received: Some(received(version, content).to_general()), ..Checkpoint::default() }
     }
 
     #[tokio::test]

@@ -20,23 +20,31 @@ use sha2::{Digest, Sha256};
 
 use crate::Error;
 
-const FORMAT: u32 = 1;
-
 #[derive(Clone, Debug)]
 pub(crate) struct RecordFile {
     path: PathBuf,
     kind: &'static str,
+    /// The format that is written. Every earlier one can be read.
+    format: u32,
 }
 
 pub(crate) enum Found<Record> {
     Missing,
     Damaged,
-    Records { records: Vec<Record>, committed_bytes: u64 },
+    /// Only a file of the present format has `committed_bytes`, and can be appended to.
+    Records {
+        records: Vec<Record>,
+        committed_bytes: Option<u64>,
+    },
 }
 
 impl RecordFile {
     pub(crate) fn new(path: PathBuf, kind: &'static str) -> Self {
-        Self { path, kind }
+        Self { path, kind, format: 1 }
+    }
+
+    pub(crate) fn with_format(self, format: u32) -> Self {
+        Self { format, ..self }
     }
 
     pub(crate) fn read<Record: DeserializeOwned>(&self) -> Result<Found<Record>, Error> {
@@ -45,10 +53,10 @@ impl RecordFile {
             other => other.map_err(|cause| self.failed(cause))?,
         };
         let records = match self.split_title(&bytes) {
-            Some((FORMAT, body)) => decode(body),
-            Some((format @ FORMAT.., _)) => {
+            Some((format, _)) if format > self.format => {
                 return Err(Error::NewerFormat { path: self.path.clone(), format });
             }
+            Some((format @ 1.., body)) => decode(body, format == self.format),
             _ => None,
         };
         Ok(records.unwrap_or_else(|| self.damaged()))
@@ -102,7 +110,7 @@ impl RecordFile {
     }
 
     fn title(&self) -> String {
-        format!("deltafan {} {FORMAT}\n", self.kind)
+        format!("deltafan {} {}\n", self.kind, self.format)
     }
 
     fn split_title<'a>(&self, bytes: &'a [u8]) -> Option<(u32, &'a [u8])> {
@@ -111,7 +119,7 @@ impl RecordFile {
         Some((str::from_utf8(&rest[..end]).ok()?.parse().ok()?, &rest[end + 1..]))
     }
 
-    fn failed(&self, cause: io::Error) -> Error {
+    pub(super) fn failed(&self, cause: io::Error) -> Error {
         Error::Disk { path: self.path.clone(), cause }
     }
 }
@@ -121,7 +129,7 @@ fn encode(record: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok([&(payload.len() as u64).to_be_bytes()[..], &Sha256::digest(&payload), &payload].concat())
 }
 
-fn decode<Record: DeserializeOwned>(body: &[u8]) -> Option<Found<Record>> {
+fn decode<Record: DeserializeOwned>(body: &[u8], is_present_format: bool) -> Option<Found<Record>> {
     let (committed_bytes, rest) = split_length(body)?;
     let mut frames = rest.get(..committed_bytes).filter(|frames| !frames.is_empty())?;
     let mut records = Vec::new();
@@ -135,7 +143,7 @@ fn decode<Record: DeserializeOwned>(body: &[u8]) -> Option<Found<Record>> {
         records.push(rmp_serde::from_slice(payload).ok()?);
         frames = rest;
     }
-    Some(Found::Records { records, committed_bytes: committed_bytes as u64 })
+    Some(Found::Records { records, committed_bytes: is_present_format.then_some(committed_bytes as u64) })
 }
 
 fn split_length(bytes: &[u8]) -> Option<(usize, &[u8])> {

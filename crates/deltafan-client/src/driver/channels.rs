@@ -1,76 +1,155 @@
-//! The followed channels, each with the mailbox of its subscription.
+//! The followed channels, each with the mailbox of its subscription and any download that it waits for.
 
 use std::collections::BTreeMap;
 
+use deltafan_blobs::{Downloads, FetchError, Haul};
 use deltafan_core::protocol::{FromEdge, Subscribe, Update};
 use deltafan_core::{ChannelName, UpdateKey};
+use fastrand::Rng;
+use futures_util::FutureExt;
+use tokio::sync::watch;
 
-use crate::machine::{Follower, Outcome};
+use super::Fetcher;
+use crate::machine::{Backoff, Follower, Outcome};
+use crate::transport::Endpoint;
 use crate::{Fault, mailbox};
 
 /// A larger update, or a pack, is hashed on a blocking thread, so that it does not stall the runtime.
 const INLINE_KEYS: usize = 256;
 const INLINE_BYTES: usize = 1 << 20;
 
+pub(crate) struct Channel {
+    follower: Follower,
+    mailbox: mailbox::Sender,
+    fetcher: Fetcher,
+    full_disk: Backoff,
+}
+
+impl Channel {
+    pub(crate) fn new(follower: Follower, mailbox: mailbox::Sender, fetcher: Fetcher) -> Self {
+        Self { follower, mailbox, fetcher, full_disk: Backoff::FULL_DISK }
+    }
+}
+
 #[derive(Default)]
-pub(super) struct Channels(BTreeMap<ChannelName, (Follower, mailbox::Sender)>);
+pub(super) struct Channels {
+    channels: BTreeMap<ChannelName, Channel>,
+    downloads: Downloads,
+    /// The relay of the newest connection.
+    relay: watch::Sender<Option<Endpoint>>,
+}
 
 impl Channels {
     /// Gives the messages that subscribe to it.
-    pub(super) fn add(&mut self, mut follower: Follower, mailbox: mailbox::Sender) -> Vec<FromEdge> {
-        let messages = follower.subscribe();
-        self.0.insert(follower.channel().clone(), (follower, mailbox));
+    pub(super) fn add(&mut self, mut channel: Channel) -> Vec<FromEdge> {
+        let messages = channel.follower.subscribe();
+        self.channels.insert(channel.follower.channel().clone(), channel);
         messages
     }
 
     pub(super) fn remove(&mut self, channel: &ChannelName) {
-        self.0.remove(channel);
+        self.channels.remove(channel);
+        self.downloads.stop(channel);
     }
 
     pub(super) fn len(&self) -> usize {
-        self.0.len()
+        self.channels.len()
     }
 
     pub(super) fn follower(&mut self, channel: &ChannelName) -> Option<&mut Follower> {
-        self.0.get_mut(channel).map(|(follower, _)| follower)
+        self.channels.get_mut(channel).map(|channel| &mut channel.follower)
     }
 
     pub(super) fn mailbox(&self, channel: &ChannelName) -> Option<&mailbox::Sender> {
-        self.0.get(channel).map(|(_, mailbox)| mailbox)
+        self.channels.get(channel).map(|channel| &channel.mailbox)
     }
 
     pub(super) fn positions(&self) -> impl Iterator<Item = Subscribe> {
-        self.0.values().map(|(follower, _)| follower.position())
+        self.channels.values().map(|channel| channel.follower.position())
     }
 
-    /// Gives the messages that start a new connection.
-    pub(super) fn subscribe_all(&mut self) -> Vec<FromEdge> {
-        self.0.values_mut().flat_map(|(follower, _)| follower.subscribe()).collect()
+    /// Gives the messages that start a new connection. Downloads move to its relay.
+    pub(super) fn subscribe_all(&mut self, relay: &Endpoint) -> Vec<FromEdge> {
+        self.relay.send_replace(Some(relay.clone()));
+        self.channels.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.review_download(name));
+        self.channels.values_mut().flat_map(|channel| channel.follower.subscribe()).collect()
     }
 
     pub(super) fn reminders(&mut self) -> Vec<FromEdge> {
-        self.0.values_mut().filter_map(|(follower, _)| follower.reminder()).collect()
+        self.channels.values_mut().filter_map(|channel| channel.follower.reminder()).collect()
     }
 
     /// Gives the messages to send back.
     pub(super) async fn receive(&mut self, update: Update, key: UpdateKey) -> Result<Vec<FromEdge>, Fault> {
-        let Some((follower, mailbox)) = self.0.get_mut(&update.channel) else { return Ok(Vec::new()) };
         let has_few_keys = update.changes.listed().is_some_and(|changes| changes.len() <= INLINE_KEYS);
-        let outcome = if has_few_keys && update.changes.size_bytes() <= INLINE_BYTES {
-            follower.receive(update, &key)
+        let is_light = has_few_keys && update.changes.size_bytes() <= INLINE_BYTES;
+        self.advance(&update.channel.clone(), is_light, move |follower| follower.receive(update, &key)).await
+    }
+
+    /// The end of a download. `None` if there is none. Cancel-safe.
+    pub(super) async fn next_downloaded(&mut self) -> Option<(ChannelName, Result<Haul, FetchError>)> {
+        self.downloads.next().await
+    }
+
+    /// Gives the messages to send back.
+    pub(super) async fn take_downloaded(
+        &mut self,
+        name: &ChannelName,
+        downloaded: Result<Haul, FetchError>,
+    ) -> Result<Vec<FromEdge>, Fault> {
+        let Some(channel) = self.channels.get_mut(name) else { return Ok(Vec::new()) };
+        if let Err(FetchError::Disk(cause)) = downloaded {
+            channel.follower.wants().inspect(|(update, _)| channel.mailbox.unstored(update.version, cause));
+            let pause = tokio::time::sleep(channel.full_disk.next_pause(&mut Rng::new()));
+            self.downloads.start(name.clone(), pause.map(|()| Err(FetchError::Gone)));
+            return Ok(Vec::new());
+        }
+        if downloaded.is_ok() {
+            channel.full_disk = Backoff::FULL_DISK;
+        }
+        self.advance(name, downloaded.is_err(), |follower| follower.take_fetched(downloaded)).await
+    }
+
+    async fn advance(
+        &mut self,
+        name: &ChannelName,
+        is_light: bool,
+        step: impl FnOnce(&mut Follower) -> Result<Outcome, Fault> + Send + 'static,
+    ) -> Result<Vec<FromEdge>, Fault> {
+        let Some(Channel { follower, mailbox, fetcher, .. }) = self.channels.get_mut(name) else {
+            return Ok(Vec::new());
+        };
+        let outcome = if is_light {
+            step(follower)
         } else {
             let mut moved = follower.clone();
-            let work = tokio::task::spawn_blocking(move || (moved.receive(update, &key), moved));
-            let Ok((outcome, moved)) = work.await else { return Ok(Vec::new()) };
+            let Ok((outcome, moved)) = tokio::task::spawn_blocking(move || (step(&mut moved), moved)).await
+            else {
+                return Ok(Vec::new());
+            };
             *follower = moved;
             outcome
         };
-        Ok(match outcome? {
-            Outcome::Apply(received, transfer) => {
+        let messages = outcome.map(|Outcome { received, messages }| {
+            if let Some((received, transfer)) = received {
                 mailbox.update(received, transfer);
-                Vec::new()
+                fetcher.tidy();
             }
-            Outcome::Send(messages) => messages,
-        })
+            messages
+        });
+        // After a fault it is the next connection that goes on.
+        messages.inspect(|_| self.review_download(name))
+    }
+
+    /// Has a download run for as long as the channel's follower waits for one.
+    fn review_download(&mut self, name: &ChannelName) {
+        let Some(Channel { follower, fetcher, .. }) = self.channels.get(name) else { return };
+        match follower.wants() {
+            None => self.downloads.stop(name),
+            Some(_) if self.downloads.is_running(name) => {}
+            Some(wants) => self
+                .downloads
+                .start(name.clone(), fetcher.fetch(wants, follower.content(), self.relay.subscribe())),
+        }
     }
 }

@@ -2,6 +2,7 @@
 //! or on the application.
 
 mod channels;
+mod fetcher;
 mod side_requests;
 
 use std::time::Duration;
@@ -13,15 +14,17 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
+pub(crate) use self::channels::Channel;
 use self::channels::Channels;
+pub(crate) use self::fetcher::Fetcher;
 use self::side_requests::Finding;
-use crate::machine::{Backoff, Follower, Reaction, Route, Safety};
+use crate::machine::{Backoff, Reaction, Route, Safety};
 use crate::token::Tokens;
 use crate::transport::{Connection, Endpoint, Incoming, Outgoing, Relays};
-use crate::{Config, Error, Fault, Status, Transport, mailbox};
+use crate::{Config, Error, Fault, Status, Transport};
 
 pub(crate) enum Command {
-    Subscribe(Box<Follower>, mailbox::Sender),
+    Subscribe(Box<Channel>),
     Unsubscribe(ChannelName),
     Answer(ChannelName, Answer),
     Report(FromEdge),
@@ -90,6 +93,9 @@ impl Driver {
                     Some(command) => self.on_command(command),
                 },
                 wake = next_wake(&mut self.session, self.tokens.renew_at()) => self.on_wake(wake).await,
+                Some((channel, downloaded)) = self.channels.next_downloaded() => {
+                    self.channels.take_downloaded(&channel, downloaded).await.and_then(|messages| self.send(messages))
+                }
                 () = sleep_until(self.connect_at), if wants_connection => self.connect(),
             };
             if let Err(fault) = outcome {
@@ -105,6 +111,7 @@ impl Driver {
         self.tokens.reread();
         let endpoint = self.relays.endpoint(self.route.relay(), self.tokens.current(), &self.config);
         let transport = self.config.transports[self.route.rank()];
+        let subscriptions = self.channels.subscribe_all(&endpoint);
         self.session = Some(Session {
             connection: Connection::open(endpoint.clone(), transport),
             endpoint,
@@ -118,7 +125,6 @@ impl Driver {
             deferred_fault: None,
             last_notice: None,
         });
-        let subscriptions = self.channels.subscribe_all();
         self.send(subscriptions)
     }
 
@@ -143,7 +149,7 @@ impl Driver {
 
     fn on_command(&mut self, command: Command) -> Result<(), Fault> {
         let messages = match command {
-            Command::Subscribe(follower, mailbox) => self.channels.add(*follower, mailbox),
+            Command::Subscribe(channel) => self.channels.add(*channel),
             Command::Unsubscribe(channel) => {
                 self.channels.remove(&channel);
                 vec![FromEdge::Unsubscribe { channel }]

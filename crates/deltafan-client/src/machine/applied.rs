@@ -3,7 +3,7 @@
 use deltafan_core::limits::{MAX_REASON_BYTES, MAX_RESULT_BYTES, cut};
 use deltafan_core::protocol::{Answer, FromEdge};
 use deltafan_core::replica::Received;
-use deltafan_core::{ChannelName, Content, Digest, Version};
+use deltafan_core::{ChannelName, Digest, Manifest, Version};
 
 use crate::Error;
 
@@ -12,14 +12,14 @@ use crate::Error;
 #[derive(Clone, Debug, Default)]
 pub struct Checkpoint {
     /// The version that was last acked, and not taken back.
-    pub(crate) received: Option<Received>,
+    pub(crate) received: Option<Received<Manifest>>,
     pub(crate) result: Option<String>,
     /// The version was nacked before this ack, and the center may not have heard the withdrawal.
     pub(crate) overturns_nack: bool,
 }
 
 impl Checkpoint {
-    pub(crate) fn content(&self) -> Content {
+    pub(crate) fn content(&self) -> Manifest {
         self.received.as_ref().map(|received| received.content.clone()).unwrap_or_default()
     }
 
@@ -47,17 +47,21 @@ impl Applied {
     }
 
     /// The version that was last acked, and not taken back.
-    pub fn received(&self) -> Option<&Received> {
+    pub fn received(&self) -> Option<&Received<Manifest>> {
         self.checkpoint.received.as_ref()
     }
 
     /// The content of that version, or none.
-    pub fn content(&self) -> Content {
+    pub fn content(&self) -> Manifest {
         self.checkpoint.content()
     }
 
     /// The first half of an ack: store this, then give it to [`Self::ack`].
-    pub fn prepare_ack(&self, update: &Received, result: Option<String>) -> Result<Checkpoint, Error> {
+    pub fn prepare_ack(
+        &self,
+        update: &Received<Manifest>,
+        result: Option<String>,
+    ) -> Result<Checkpoint, Error> {
         check_result(result.as_deref())?;
         Ok(self.checkpoint_of(Some(update), result))
     }
@@ -80,7 +84,7 @@ impl Applied {
     pub fn take_back(
         &mut self,
         reason: &str,
-        restored: Option<&Received>,
+        restored: Option<&Received<Manifest>>,
     ) -> Option<(Checkpoint, Vec<Answer>)> {
         let rejected = self.received()?.version;
         self.checkpoint = self.checkpoint_of(restored, None);
@@ -94,7 +98,7 @@ impl Applied {
         FromEdge::Report { channel, id, version: self.checkpoint.version(), digest: found }
     }
 
-    fn checkpoint_of(&self, received: Option<&Received>, result: Option<String>) -> Checkpoint {
+    fn checkpoint_of(&self, received: Option<&Received<Manifest>>, result: Option<String>) -> Checkpoint {
         let overturns_nack = received.is_some_and(|received| self.nacked == Some(received.version));
         Checkpoint { received: received.cloned(), result, overturns_nack }
     }

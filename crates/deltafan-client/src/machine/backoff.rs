@@ -15,6 +15,9 @@ impl Backoff {
     /// Between searches for a relay that has the center, while the edge's own has lost it.
     pub const STALE_RELAY: Self = Self::new(Duration::from_secs(1), Duration::from_secs(30));
 
+    /// Between tries to store an update's blobs.
+    pub const FULL_DISK: Self = Self::new(Duration::from_secs(1), Duration::from_secs(60));
+
     pub(super) const fn new(first: Duration, longest: Duration) -> Self {
         Self { next: first, longest }
     }

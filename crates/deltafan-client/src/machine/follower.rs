@@ -1,9 +1,11 @@
 //! The side of a channel that faces the relay.
 
+use deltafan_blobs::{FetchError, Haul};
 use deltafan_core::limits::MAX_UPDATE_BYTES;
+use deltafan_core::pack::Want;
 use deltafan_core::protocol::{Answer, FromEdge, Subscribe, Update};
 use deltafan_core::replica::{Received, Step};
-use deltafan_core::{ChannelName, Replica, UpdateKey};
+use deltafan_core::{ChannelName, Manifest, Replica, UpdateKey};
 
 use super::applied::Checkpoint;
 use crate::Fault;
@@ -23,12 +25,18 @@ pub struct Transfer {
 }
 
 /// What follows from an update.
-#[derive(Debug)]
-pub enum Outcome {
+#[derive(Debug, Default)]
+pub struct Outcome {
     /// Give this to the application, in place of any version that still waits for it.
-    Apply(Received, Transfer),
+    pub received: Option<(Received<Manifest>, Transfer)>,
     /// Send these to the relay, in order.
-    Send(Vec<FromEdge>),
+    pub messages: Vec<FromEdge>,
+}
+
+impl From<Vec<FromEdge>> for Outcome {
+    fn from(messages: Vec<FromEdge>) -> Self {
+        Self { received: None, messages }
+    }
 }
 
 /// One followed channel, across connections.
@@ -38,6 +46,8 @@ pub struct Follower {
     unfit_updates: u32,
     /// The relay's last update could not be used, and a poll would only bring it again at once.
     is_stuck: bool,
+    /// What has come so far for the update that is being taken. Only listed keys are counted before it is whole.
+    transfer: Transfer,
 }
 
 impl Follower {
@@ -51,7 +61,7 @@ impl Follower {
         if stored.received.is_some() {
             replica.answer(stored.ack());
         }
-        Self { replica, unfit_updates: 0, is_stuck: false }
+        Self { replica, unfit_updates: 0, is_stuck: false, transfer: Transfer::default() }
     }
 
     pub(crate) fn channel(&self) -> &ChannelName {
@@ -76,25 +86,75 @@ impl Follower {
         (!self.is_stuck).then(|| self.position())
     }
 
-    /// Takes a whole update. `key` is that of the connection's token.
+    /// Takes a whole update. `key` is that of the connection's token. Afterwards, see [`Self::wants`].
     pub fn receive(&mut self, update: Update, key: &UpdateKey) -> Result<Outcome, Fault> {
-        let (snapshot, bytes) = (update.from.is_zero(), update.changes.size_bytes());
-        let listed_keys = update.changes.listed().map(<[_]>::len);
-        let before = self.replica.received().filter(|_| !snapshot).map(|own| own.content.clone());
-        let step = self.replica.receive(update, key);
+        if self.wants().is_none() {
+            let (snapshot, keys) = (update.from.is_zero(), update.changes.listed().map_or(0, <[_]>::len));
+            self.transfer = Transfer { snapshot, keys, bytes: update.changes.size_bytes() };
+        }
+        let (before, step) = (self.content().cloned(), self.replica.receive(update, key));
+        self.follow(step, before)
+    }
+
+    /// The update that waits for blobs, and those blobs. Give them to [`Self::take_fetched`].
+    pub fn wants(&self) -> Option<(&Update, &[Want])> {
+        self.replica.wants()
+    }
+
+    /// Takes the end of a download. Afterwards, see [`Self::wants`].
+    pub fn take_fetched(&mut self, outcome: Result<Haul, FetchError>) -> Result<Outcome, Fault> {
+        let haul = match outcome {
+            Ok(haul) => haul,
+            // The download goes on with the next connection.
+            Err(error @ FetchError::Unreachable(_)) => return Err(Fault::Network(error.to_string())),
+            Err(error @ FetchError::Wrong(_)) => {
+                self.replica.stop_fetching();
+                return Err(Fault::Protocol(error.to_string()));
+            }
+            // The newest version may need other blobs, or less room.
+            Err(FetchError::Gone | FetchError::Disk(_)) => {
+                self.replica.stop_fetching();
+                return self.follow(Step::Resubscribe, None);
+            }
+        };
+        let before = self.content().cloned();
+        let Some((step, is_behind)) = self.replica.take_fetched(haul.values) else {
+            return Ok(Outcome::default());
+        };
+        self.transfer.bytes =
+            self.transfer.bytes.saturating_add(haul.travelled_bytes.try_into().unwrap_or(usize::MAX));
+        let outcome = self.follow(step, before)?;
+        let asks_for_more = is_behind && outcome.received.is_some();
+        Ok(if asks_for_more { Outcome { messages: self.subscribe(), ..outcome } } else { outcome })
+    }
+
+    pub(crate) fn content(&self) -> Option<&Manifest> {
+        self.replica.received().map(|own| &own.content)
+    }
+
+    fn follow(&mut self, step: Step, before: Option<Manifest>) -> Result<Outcome, Fault> {
         self.is_stuck = step == Step::UnsignedEmpty;
         match step {
             Step::Apply(received) => {
                 self.unfit_updates = 0;
-                let changed =
-                    || before.map_or(received.content.len(), |old| old.diff(&received.content).len());
-                let transfer = Transfer { snapshot, keys: listed_keys.unwrap_or_else(changed), bytes };
-                Ok(Outcome::Apply(received, transfer))
+                let keys = match before.filter(|_| !self.transfer.snapshot) {
+                    _ if self.transfer.keys > 0 => self.transfer.keys,
+                    Some(before) => before.diff(&received.content).len(),
+                    None => received.content.len(),
+                };
+                Ok(Outcome {
+                    received: Some((received, Transfer { keys, ..self.transfer })),
+                    messages: Vec::new(),
+                })
             }
-            Step::Repeat => Ok(Outcome::Send(self.replica.last_answers())),
+            Step::Fetch | Step::StillFetching { is_probe: false } => Ok(Outcome::default()),
+            Step::StillFetching { is_probe: true } => {
+                Ok(vec![FromEdge::Receiving { channel: self.channel().clone() }].into())
+            }
+            Step::Repeat => Ok(self.replica.last_answers().into()),
             Step::Resubscribe if self.unfit_updates < MAX_UNFIT_UPDATES => {
                 self.unfit_updates += 1;
-                Ok(Outcome::Send(self.subscribe()))
+                Ok(self.subscribe().into())
             }
             Step::Resubscribe => {
                 self.unfit_updates = 0;

@@ -97,7 +97,7 @@ impl Publisher {
 /// An answer too large to hold in memory.
 #[derive(Debug)]
 pub struct Download {
-    response: Response,
+    pub(super) response: Response,
 }
 
 impl Download {

@@ -1,14 +1,16 @@
 //! One call: its attempts over the centers, and what their failures say about its effect.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use bytes::{Bytes, BytesMut};
 use deltafan_api::{ErrorBody, ErrorCode, IDEMPOTENCY_KEY_HEADER, Refusal};
-use deltafan_core::ChannelName;
-use reqwest::header::CONTENT_TYPE;
-use reqwest::{Method, Response};
+use deltafan_core::{ChannelName, Value};
+use futures_util::{TryStreamExt, stream};
+use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use reqwest::{Body, Method, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
@@ -19,14 +21,14 @@ use super::{Publisher, PublisherError};
 
 /// A body gets as long as it would take at this rate, on top of the answer timeout.
 const SLOWEST_UPLOAD_BYTES_PER_SECOND: u64 = 128 * 1024;
-/// Above the largest value that any center can hold by default; it only stops an endless answer.
+/// It stops an endless answer. A larger value must be downloaded in pieces.
 const MAX_ANSWER_BYTES: usize = 2 << 30;
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// What repeating a call does, if its first attempt went through unseen.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effect {
-    /// It changes nothing.
+    /// It changes nothing that anyone can see.
     Read,
     /// The center recognises its idempotency key, and repeats the first answer.
     Keyed,
@@ -43,6 +45,8 @@ pub(super) struct Call {
     path: Vec<String>,
     query: String,
     body: Option<(&'static str, Bytes)>,
+    /// In place of `body`, with whom to tell how much of it has been read.
+    streamed: Option<(Value, Arc<dyn Fn(u64) + Send + Sync>)>,
     held: Duration,
     /// In place of a random one.
     idempotency_key: Option<String>,
@@ -57,6 +61,7 @@ impl Call {
             path,
             query: String::new(),
             body: None,
+            streamed: None,
             held: Duration::ZERO,
             idempotency_key: None,
         }
@@ -86,6 +91,10 @@ impl Call {
 
     pub(super) fn raw(self, body: Bytes) -> Self {
         Self { body: Some(("application/octet-stream", body)), ..self }
+    }
+
+    pub(super) fn streamed(self, value: Value, advance: Arc<dyn Fn(u64) + Send + Sync>) -> Self {
+        Self { streamed: Some((value, advance)), ..self }
     }
 
     /// The center may take this much longer than usual to answer.
@@ -221,8 +230,11 @@ impl Publisher {
         }
         if let Some((content_type, body)) = &call.body {
             request = request.header(CONTENT_TYPE, *content_type).body(body.clone());
-            let upload = Duration::from_secs(body.len() as u64 / SLOWEST_UPLOAD_BYTES_PER_SECOND);
-            limit = limit.saturating_add(upload);
+            limit = limit.saturating_add(time_to_upload(body.len() as u64));
+        }
+        if let Some((value, advance)) = call.streamed.clone() {
+            limit = limit.saturating_add(time_to_upload(value.len()));
+            request = request.header(CONTENT_LENGTH, value.len()).body(body_of(&value, advance));
         }
         let response = timeout(limit, request.send())
             .await
@@ -259,6 +271,21 @@ impl Publisher {
         }
         Ok(body.freeze())
     }
+}
+
+fn time_to_upload(size_bytes: u64) -> Duration {
+    Duration::from_secs(size_bytes / SLOWEST_UPLOAD_BYTES_PER_SECOND)
+}
+
+fn body_of(value: &Value, advance: Arc<dyn Fn(u64) + Send + Sync>) -> Body {
+    let pieces = stream::unfold(value.pieces(0..value.len()), |mut pieces| async {
+        tokio::task::spawn_blocking(|| pieces.next().map(|piece| (piece, pieces))).await.ok()?
+    });
+    let mut read_bytes = 0;
+    Body::wrap_stream(pieces.inspect_ok(move |piece| {
+        read_bytes += piece.len() as u64;
+        advance(read_bytes);
+    }))
 }
 
 /// More of a body, or why it broke off.

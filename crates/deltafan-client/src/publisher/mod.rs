@@ -19,12 +19,14 @@
 //! in doubt whether it happened.
 
 mod admin;
+mod blobs;
 mod call;
 mod error;
 mod reads;
 mod replace;
 mod writes;
 
+use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -108,6 +110,7 @@ impl PublisherBuilder {
             preferred: Arc::default(),
             retry_for: self.retry_for,
             answer_timeout: self.answer_timeout,
+            on_upload: OnUpload(None),
         })
     }
 }
@@ -121,6 +124,22 @@ pub struct Publisher {
     preferred: Arc<AtomicUsize>,
     retry_for: Duration,
     answer_timeout: Duration,
+    on_upload: OnUpload,
+}
+
+#[derive(Clone)]
+struct OnUpload(Option<Arc<dyn Fn(u64, u64) + Send + Sync>>);
+
+impl OnUpload {
+    fn call(&self, done_bytes: u64, total_bytes: u64) {
+        self.0.iter().for_each(|report| report(done_bytes, total_bytes));
+    }
+}
+
+impl fmt::Debug for OnUpload {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.is_some().fmt(out)
+    }
 }
 
 impl Publisher {
@@ -133,6 +152,12 @@ impl Publisher {
             retry_for: DEFAULT_RETRY_FOR,
             answer_timeout: DEFAULT_ANSWER_TIMEOUT,
         }
+    }
+
+    /// A clone that calls `report` as large values go up, with the bytes so far and in all.
+    #[must_use]
+    pub fn reporting_uploads(&self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+        Self { on_upload: OnUpload(Some(Arc::new(report))), ..self.clone() }
     }
 
     /// A clone that repeats failing calls for at least this long.

@@ -11,7 +11,7 @@ use deltafan_api::{
 use deltafan_core::{ChannelName, EdgeId, Key, Version};
 
 use super::call::Call;
-use super::{Publisher, PublisherError};
+use super::{Download, Publisher, PublisherError};
 
 type Result<T> = std::result::Result<T, PublisherError>;
 
@@ -36,11 +36,18 @@ impl Publisher {
 
     /// A key's value, in the newest version unless one is given.
     pub async fn get(&self, channel: &ChannelName, key: &Key, version: Option<Version>) -> Result<Bytes> {
-        if matches!(key.as_str(), "." | "..") {
-            return Err(PublisherError::Invalid(format!("a URL cannot name the key {key:?}")));
-        }
-        let call = Call::get(&["channels", channel.as_str(), "keys", key.as_str()]);
-        self.call_with(call.query(&VersionQuery { version }), |response| self.read_body(response)).await
+        self.call_with(value_call(channel, key, version)?, |response| self.read_body(response)).await
+    }
+
+    /// As [`Self::get`], for a value that may be too large for memory.
+    pub async fn download(
+        &self,
+        channel: &ChannelName,
+        key: &Key,
+        version: Option<Version>,
+    ) -> Result<Download> {
+        self.call_with(value_call(channel, key, version)?, |response| async { Ok(Download { response }) })
+            .await
     }
 
     /// A page of a channel's keys, with the size and hash of each value.
@@ -155,4 +162,11 @@ impl Publisher {
     pub async fn fleet(&self) -> Result<Fleet> {
         self.call(Call::get(&["fleet"])).await
     }
+}
+
+fn value_call(channel: &ChannelName, key: &Key, version: Option<Version>) -> Result<Call> {
+    if matches!(key.as_str(), "." | "..") {
+        return Err(PublisherError::Invalid(format!("a URL cannot name the key {key:?}")));
+    }
+    Ok(Call::get(&["channels", channel.as_str(), "keys", key.as_str()]).query(&VersionQuery { version }))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use deltafan_api::{DryRun, ErrorCode, KeysQuery, PublishRequest, Published};
-use deltafan_core::{Change, ChannelName, Content, Key, Version};
+use deltafan_core::{Change, ChannelName, Key, Manifest, Value, Version};
 
 use super::{Publisher, PublisherError};
 
@@ -18,30 +18,34 @@ impl Publisher {
     pub async fn replace(
         &self,
         channel: &ChannelName,
-        content: &Content,
+        content: &Manifest,
         options: &PublishRequest,
     ) -> Result<Published> {
-        self.submit(channel, content, options, |request| async move { self.publish(channel, &request).await })
-            .await
+        self.submit(channel, content, options, |changes, options| async move {
+            self.publish_values(channel, &changes, &options).await
+        })
+        .await
     }
 
     /// What [`Self::replace`] would change, and who would get it.
     pub async fn dry_run_replace(
         &self,
         channel: &ChannelName,
-        content: &Content,
+        content: &Manifest,
         options: &PublishRequest,
     ) -> Result<DryRun> {
-        self.submit(channel, content, options, |request| async move { self.dry_run(channel, &request).await })
-            .await
+        self.submit(channel, content, options, |changes, options| async move {
+            self.dry_run_values(channel, &changes, &options).await
+        })
+        .await
     }
 
     async fn submit<T, Sending: Future<Output = Result<T>>>(
         &self,
         channel: &ChannelName,
-        content: &Content,
+        content: &Manifest,
         options: &PublishRequest,
-        send: impl Fn(PublishRequest) -> Sending,
+        send: impl Fn(Vec<Change<Value>>, PublishRequest) -> Sending,
     ) -> Result<T> {
         for _ in 0..DIFFERENCE_ATTEMPTS {
             let (base, changes) = match self.difference(channel, content).await {
@@ -55,33 +59,32 @@ impl Publisher {
                 continue;
             }
             let if_version = options.if_version.or(Some(base));
-            let request = PublishRequest {
-                changes,
-                if_version,
-                replace: false,
-                refuse_mass_delete: true,
-                ..options.clone()
-            };
-            match send(request).await {
+            let request =
+                PublishRequest { if_version, replace: false, refuse_mass_delete: true, ..options.clone() };
+            match send(changes, request).await {
                 Err(error)
                     if error.code() == Some(ErrorCode::VersionConflict) && options.if_version.is_none() => {}
                 outcome => return outcome,
             }
         }
-        send(PublishRequest { changes: content.snapshot(), replace: true, ..options.clone() }).await
+        send(content.snapshot(), PublishRequest { replace: true, ..options.clone() }).await
     }
 
     /// The newest version, and the changes that would turn it into `content`.
-    async fn difference(&self, channel: &ChannelName, content: &Content) -> Result<(Version, Vec<Change>)> {
+    async fn difference(
+        &self,
+        channel: &ChannelName,
+        content: &Manifest,
+    ) -> Result<(Version, Vec<Change<Value>>)> {
         let listing = self.all_keys(channel, KeysQuery::default()).await?;
         let mut theirs: BTreeMap<Key, String> =
             listing.keys.into_iter().map(|info| (info.key, info.sha256)).collect();
-        let mut changes: Vec<Change> = content
+        let mut changes: Vec<Change<Value>> = content
             .iter_hashed()
             .filter(|(key, _, hash)| theirs.remove(*key).is_none_or(|sha256| sha256 != hex::encode(hash)))
-            .map(|(key, value, _)| Change::put(key.clone(), value.clone()))
+            .map(|(key, value, _)| Change { key: key.clone(), value: Some(value.clone()) })
             .collect();
-        changes.extend(theirs.into_keys().map(Change::delete));
+        changes.extend(theirs.into_keys().map(|key| Change { key, value: None }));
         Ok((listing.version, changes))
     }
 }

@@ -39,8 +39,8 @@ impl Publisher {
 
     /// Sets one key.
     pub async fn put(&self, channel: &ChannelName, key: Key, value: impl Into<Bytes>) -> Result<Published> {
-        let changes = vec![Change::put(key, value)];
-        self.publish(channel, &PublishRequest { changes, ..PublishRequest::default() }).await
+        self.publish_values(channel, &[Change::put(key, value).into_general()], &PublishRequest::default())
+            .await
     }
 
     /// Deletes one key.

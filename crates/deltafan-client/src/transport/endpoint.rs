@@ -161,15 +161,25 @@ impl Endpoint {
             .query(&[("withdraw", from.withdraw.then_some(true))])
     }
 
-    pub(super) async fn body(&self, mut response: Response, max_bytes: usize) -> Result<Vec<u8>, Fault> {
+    pub(super) async fn body(&self, response: Response, max_bytes: usize) -> Result<Vec<u8>, Fault> {
         let mut body = Vec::new();
+        self.read_into(&mut body, response, max_bytes).await.map(|()| body)
+    }
+
+    /// After a fault, `body` has what came before it.
+    pub(super) async fn read_into(
+        &self,
+        body: &mut Vec<u8>,
+        mut response: Response,
+        max_bytes: usize,
+    ) -> Result<(), Fault> {
         while let Some(chunk) = timeout(self.silence_timeout, response.chunk()).await?? {
             if body.len() + chunk.len() > max_bytes {
                 return Err(Fault::Protocol(format!("the relay's answer is over {max_bytes} bytes")));
             }
             body.extend_from_slice(&chunk);
         }
-        Ok(body)
+        Ok(())
     }
 
     /// What an answer with an unwanted status means.

@@ -84,7 +84,8 @@ impl Requests {
             FromEdge::Unsubscribe { channel } => self.stop(channel),
             FromEdge::Ack { channel, .. }
             | FromEdge::Nack { channel, .. }
-            | FromEdge::Report { channel, .. } => {
+            | FromEdge::Report { channel, .. }
+            | FromEdge::Receiving { channel } => {
                 let request = endpoint.post_answer(channel).json(&message).send();
                 let response = timeout(endpoint.silence_timeout, request).await??;
                 if !response.status().is_success() {

@@ -1,5 +1,6 @@
 //! A connection to one relay, which looks the same over WebSocket, SSE and long poll.
 
+mod blocks;
 mod endpoint;
 mod http;
 mod pull;
@@ -14,6 +15,7 @@ use deltafan_core::protocol::{Assembler, FromEdge, Subscribe, ToEdge, Update};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+pub(crate) use self::blocks::ask_for_block;
 pub(crate) use self::endpoint::{Endpoint, Relays};
 pub(crate) use self::pull::{is_fresh, pull};
 use crate::{Fault, Transport};

@@ -164,9 +164,7 @@ async fn channel_that_is_unavailable_does_not_disconnect_the_others() {
 async fn patch_of_a_wrong_or_missing_value_changes_nothing_and_brings_a_snapshot() {
     let (text, other) = ("rule 1\n".repeat(99), "rule 2\n".repeat(99));
     let (base, target) = (content(&[("a", &text)]), content(&[("a", &format!("{text}more"))]));
-    let deltafan_core::Changes::Packed(pack) = deltafan_core::Changes::packed(&base, &target) else {
-        panic!()
-    };
+    let pack = deltafan_core::pack::Packing::new(&base, &target).pack(&[], usize::MAX).unwrap();
     let mut header = update((1, &base), (2, &target));
     header.as_object_mut().unwrap().remove("changes");
     header["pack_bytes"] = pack.len().into();

@@ -57,11 +57,11 @@ async fn format_1_resumes_position_result_cursor_and_token() {
 async fn later_format_of_each_file_is_refused() {
     for kind in KINDS {
         let dir = fixtures();
-        fs::write(dir.path().join(kind), format!("deltafan {kind} 2\n")).unwrap();
+        fs::write(dir.path().join(kind), format!("deltafan {kind} 3\n")).unwrap();
         let (_relay, mut config) = Relay::start().await;
         config.renewed_token_file = Some(dir.path().join("token"));
         let opened = Client::start(config).and_then(|client| client.messages(channel(), dir.path()));
-        assert!(matches!(opened, Err(Error::NewerFormat { format: 2, .. })), "{kind}");
+        assert!(matches!(opened, Err(Error::NewerFormat { format: 3, .. })), "{kind}");
     }
 }
 

@@ -1,19 +1,24 @@
-//! The changes from one content to another, listed or packed.
+//! The changes from one content to another: listed, packed, or in a blob of their own.
 //!
-//! A pack is one zstd frame of records, in which a value may be a patch of one that the receiver holds.
-//! `docs/protocol.md` has the format. Nothing in a pack is trusted: the digest of the result decides.
+//! A pack is one zstd frame of records, in which a value may be a patch of one that the receiver holds, or the
+//! name of a blob. `docs/protocol.md` has the format. Nothing in it is trusted: the digest of the result decides.
 
+mod apply;
+pub mod block;
 mod patch;
 mod reader;
+mod steps;
 mod writer;
 
 use std::sync::Arc;
 
+pub use apply::{Fetched, Receiver, Unapplied, Want};
 use bytes::Bytes;
 pub use reader::BadPack;
 use serde::{Deserialize, Serialize};
+pub use writer::Packing;
 
-use crate::{Change, Content};
+use crate::{Change, Value};
 
 /// Changes of up to this size gain too little from packing to pay for it.
 const MAX_LISTED_BYTES: usize = 1024;
@@ -23,76 +28,49 @@ mod record {
     pub(super) const DELETED: u64 = 0;
     pub(super) const VALUE: u64 = 1;
     pub(super) const PATCHED: u64 = 2;
-}
-
-/// The low bits of a step of a value. The others are its length.
-mod step {
-    pub(super) const BITS: u32 = 2;
-    pub(super) const INSERT: u64 = 0;
-    pub(super) const COPY: u64 = 1;
-    pub(super) const ADD: u64 = 2;
+    pub(super) const BLOB: u64 = 3;
 }
 
 /// Changes as they travel. A copy is cheap.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Changes {
-    Listed(Arc<Vec<Change>>),
+    Listed(Arc<Vec<Change<Value>>>),
     /// It means something only beside the content that it was packed against.
     Packed(Bytes),
+    /// The records of a pack, which the receiver fetches unless it still holds the content that they lead to.
+    InBlob(Value),
 }
 
 impl Changes {
-    /// Whether [`Changes::packed`] is likely to save bytes.
-    pub fn are_worth_packing(changes: &[Change]) -> bool {
-        changes.iter().map(Change::size_bytes).sum::<usize>() > MAX_LISTED_BYTES
+    /// Whether a pack is likely to save bytes. Only a pack can name a blob to an edge.
+    pub fn are_worth_packing(changes: &[Change<Value>]) -> bool {
+        changes.iter().any(|change| change.blob().is_some())
+            || changes.iter().map(Change::memory_bytes).sum::<usize>() > MAX_LISTED_BYTES
     }
 
-    /// The changes from `base` to `target`, packed if that is worth it and takes at most `max_bytes`.
-    pub fn between(base: &Content, target: &Content, max_bytes: usize) -> Self {
-        let changes = base.diff(target);
-        let pack = Self::are_worth_packing(&changes).then(|| writer::pack(base, target, &changes, max_bytes));
-        pack.flatten().map_or_else(|| changes.into(), Self::Packed)
+    /// The changes, if they are listed.
+    pub fn listed(&self) -> Option<&[Change<Value>]> {
+        if let Self::Listed(changes) = self { Some(changes) } else { None }
     }
 
-    /// The changes from `base` to `target`, packed however few they are.
-    pub fn packed(base: &Content, target: &Content) -> Self {
-        let changes = base.diff(target);
-        writer::pack(base, target, &changes, usize::MAX).map_or_else(|| changes.into(), Self::Packed)
-    }
-
-    /// The list of changes. A pack is refused as soon as its keys and values pass `max_bytes`.
-    pub fn unpack(self, base: &Content, max_bytes: usize) -> Result<Vec<Change>, BadPack> {
-        match self {
-            Self::Listed(changes) => Ok(Arc::unwrap_or_clone(changes)),
-            Self::Packed(pack) => reader::unpack(&pack, base, max_bytes),
-        }
-    }
-
-    /// The changes, unless they are packed.
-    pub fn listed(&self) -> Option<&[Change]> {
-        match self {
-            Self::Listed(changes) => Some(changes),
-            Self::Packed(_) => None,
-        }
-    }
-
-    /// The bytes of the keys and values, or of the pack.
+    /// The bytes of the keys and values, or of the pack. Blobs do not count.
     pub fn size_bytes(&self) -> usize {
         match self {
-            Self::Listed(changes) => changes.iter().map(Change::size_bytes).sum(),
+            Self::Listed(changes) => changes.iter().map(Change::memory_bytes).sum(),
             Self::Packed(pack) => pack.len(),
+            Self::InBlob(_) => 0,
         }
     }
 }
 
 impl Default for Changes {
     fn default() -> Self {
-        Vec::new().into()
+        Self::Listed(Arc::default())
     }
 }
 
-impl From<Vec<Change>> for Changes {
-    fn from(changes: Vec<Change>) -> Self {
-        Self::Listed(Arc::new(changes))
+impl<Held: Into<Value>> From<Vec<Change<Held>>> for Changes {
+    fn from(changes: Vec<Change<Held>>) -> Self {
+        Self::Listed(Arc::new(changes.into_iter().map(Change::into_general).collect()))
     }
 }

@@ -34,6 +34,32 @@ pub(super) enum Step<'a> {
     },
 }
 
+impl Step<'_> {
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Insert(bytes) | Self::Resemble { bytes, .. } => bytes.len(),
+            Self::Copy { len, .. } => *len,
+        }
+    }
+
+    /// Where it reads the base, if it does.
+    pub(super) fn from(&self) -> Option<usize> {
+        if let Self::Copy { from, .. } | Self::Resemble { from, .. } = self { Some(*from) } else { None }
+    }
+
+    /// A step of at most `at` bytes, and the rest of this one.
+    pub(super) fn split(self, at: usize) -> (Self, Option<Self>) {
+        let part = |start, end| match self {
+            Self::Insert(bytes) => Self::Insert(&bytes[start..end]),
+            Self::Copy { from, .. } => Self::Copy { from: from + start, len: end - start },
+            Self::Resemble { from, bytes } => {
+                Self::Resemble { from: from + start, bytes: &bytes[start..end] }
+            }
+        };
+        (part(0, at.min(self.len())), (at < self.len()).then(|| part(at, self.len())))
+    }
+}
+
 /// Calls `emit` with steps that make `value`, none of them empty.
 pub(super) fn find_steps<'a, Fault>(
     base: &[u8],

@@ -1,19 +1,19 @@
 //! Unpacking. Time and memory are bounded by the caller's limit, whatever the pack claims.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::collections::HashMap;
+use std::io::{self, BufRead, Read};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
-use super::{record, step};
+use super::steps::{StepReader, decompress, read_number};
+use super::{Changes, record};
 use crate::limits::KEY_CEILING_BYTES;
-use crate::{Change, Content, Invalid, Key};
+use crate::{Blob, Change, Key, Manifest, Value, ValueHash};
 
-/// The most history that a frame may ask the decoder to keep: 8 MiB.
-const MAX_WINDOW_LOG: u32 = 23;
 /// What a change takes in memory besides its key and value, so that many empty ones count too.
 const CHANGE_OVERHEAD_BYTES: usize = 64;
 
-/// A pack that gives no changes.
+/// A pack that gives no changes, or a block that does not continue its blob.
 #[derive(Debug, thiserror::Error)]
 pub enum BadPack {
     #[error("a pack patches a value that is not held here")]
@@ -22,23 +22,39 @@ pub enum BadPack {
     TooLarge(usize),
     #[error("a pack is malformed: {0}")]
     Malformed(String),
+    /// The fault is this machine's.
+    #[error(transparent)]
+    Unwritten(io::Error),
+}
+
+impl BadPack {
+    pub(super) fn malformed(cause: impl ToString) -> Self {
+        Self::Malformed(cause.to_string())
+    }
 }
 
 impl From<io::Error> for BadPack {
     fn from(error: io::Error) -> Self {
-        Self::Malformed(error.to_string())
+        Self::malformed(error)
     }
 }
 
-pub(super) fn unpack(pack: &[u8], base: &Content, max_bytes: usize) -> Result<Vec<Change>, BadPack> {
-    let mut decoder = zstd::Decoder::with_buffer(pack)?;
-    decoder.window_log_max(MAX_WINDOW_LOG)?;
-    let (mut records, mut changes) =
-        (Records { input: BufReader::new(decoder), max_bytes, used_bytes: 0 }, Vec::new());
-    while !records.input.fill_buf()?.is_empty() {
-        changes.push(records.change(base)?);
+#[derive(Default)]
+pub(super) struct Unpacked {
+    pub(super) changes: Vec<Change<Value>>,
+    /// By the place of a blob's change: the key of its base, and its first block, which may be empty.
+    pub(super) bases: HashMap<usize, (Key, Bytes)>,
+}
+
+pub(super) fn unpack(changes: &Changes, base: &Manifest, max_bytes: usize) -> Result<Unpacked, BadPack> {
+    match changes {
+        Changes::Listed(changes) => Ok(Unpacked { changes: changes.to_vec(), ..Unpacked::default() }),
+        Changes::Packed(pack) => Records { input: decompress(pack)?, max_bytes, used_bytes: 0 }.read(base),
+        Changes::InBlob(records) => {
+            let input = Pieces { rest: records.pieces(0..records.len()), piece: Bytes::new() };
+            Records { input, max_bytes, used_bytes: 0 }.read(base)
+        }
     }
-    Ok(changes)
 }
 
 struct Records<Input> {
@@ -47,86 +63,72 @@ struct Records<Input> {
     used_bytes: usize,
 }
 
-impl<Input: Read> Records<Input> {
-    fn change(&mut self, content: &Content) -> Result<Change, BadPack> {
-        let key = self.key()?;
-        self.charge(CHANGE_OVERHEAD_BYTES)?;
-        let value = match self.number()? {
-            record::DELETED => None,
-            record::VALUE => {
-                let len = self.size()?;
-                let mut value = Vec::with_capacity(len);
-                self.append(len, &mut value)?;
-                Some(value.into())
-            }
-            record::PATCHED => {
-                let base = content.get(self.key()?.as_str()).ok_or(BadPack::WrongBase)?;
-                Some(self.patched(base)?)
-            }
-            _ => return Err(malformed("a record is of no known kind")),
-        };
-        Ok(Change { key, value })
-    }
-
-    fn patched(&mut self, base: &Bytes) -> Result<Bytes, BadPack> {
-        let size = self.size()?;
-        let (mut value, mut cursor) = (Vec::with_capacity(size), 0);
-        while value.len() < size {
-            let head = self.number()?;
-            let len =
-                usize::try_from(head >> step::BITS).ok().filter(|len| (1..=size - value.len()).contains(len));
-            let len = len.ok_or_else(|| malformed("a step is empty, or passes the end of its value"))?;
-            match head & ((1 << step::BITS) - 1) {
-                step::INSERT => self.append(len, &mut value)?,
-                step::COPY => match self.stretch(base, &mut cursor, len)? {
-                    // A value that was only moved keeps its memory.
-                    whole if whole.len() == size && size == base.len() => return Ok(base.clone()),
-                    stretch => value.extend_from_slice(stretch),
-                },
-                step::ADD => {
-                    let (stretch, start) = (self.stretch(base, &mut cursor, len)?, value.len());
-                    self.append(len, &mut value)?;
-                    value[start..]
-                        .iter_mut()
-                        .zip(stretch)
-                        .for_each(|(new, old)| *new = new.wrapping_add(*old));
+impl<Input: BufRead> Records<Input> {
+    fn read(mut self, content: &Manifest) -> Result<Unpacked, BadPack> {
+        let mut unpacked = Unpacked::default();
+        while !self.input.fill_buf()?.is_empty() {
+            let key = self.key()?.ok_or_else(|| BadPack::malformed("a key is empty"))?;
+            self.charge(CHANGE_OVERHEAD_BYTES)?;
+            let value = match read_number(&mut self.input)? {
+                record::DELETED => None,
+                record::VALUE => Some(self.string(usize::MAX)?.into()),
+                record::PATCHED => {
+                    let base = self.key()?.and_then(|key| content.get(key.as_str()));
+                    Some(self.patched(base.ok_or(BadPack::WrongBase)?)?.into())
                 }
-                _ => return Err(malformed("a step is of no known kind")),
-            }
+                record::BLOB => {
+                    let (blob, base, block) = (self.blob()?, self.key()?, self.string(usize::MAX)?);
+                    unpacked.bases.extend(base.map(|base| (unpacked.changes.len(), (base, block))));
+                    Some(blob.into())
+                }
+                _ => return Err(BadPack::malformed("a record is of no known kind")),
+            };
+            unpacked.changes.push(Change { key, value });
         }
-        Ok(value.into())
+        Ok(unpacked)
     }
 
-    /// Reads a move of the cursor, and then takes `len` bytes of the base from there.
-    fn stretch<'a>(&mut self, base: &'a [u8], cursor: &mut usize, len: usize) -> Result<&'a [u8], BadPack> {
-        let seek = self.number()?;
-        let distance = usize::try_from(seek >> 1).unwrap_or(usize::MAX);
-        let from = if seek & 1 == 0 { cursor.checked_add(distance) } else { cursor.checked_sub(distance) };
-        let (from, stretch) =
-            from.and_then(|from| Some((from, base.get(from..)?.get(..len)?))).ok_or(BadPack::WrongBase)?;
-        *cursor = from + len;
-        Ok(stretch)
+    fn patched(&mut self, base: &Value) -> Result<Bytes, BadPack> {
+        let size = self.size()?;
+        let (mut value, mut steps) = (Vec::with_capacity(size), StepReader::new(Some(base), size as u64));
+        while !steps.is_full() {
+            steps.step(&mut self.input, &mut value)?;
+        }
+        // A value that was only moved keeps its memory.
+        Ok(base.in_memory().filter(|base| **base == value).cloned().unwrap_or_else(|| value.into()))
     }
 
-    fn key(&mut self) -> Result<Key, BadPack> {
-        let (len, mut bytes) = (self.size()?, Vec::new());
-        if len > KEY_CEILING_BYTES {
-            return Err(malformed("a key is too long"));
-        }
-        self.append(len, &mut bytes)?;
-        let text = str::from_utf8(&bytes).map_err(|_| malformed("a key is not UTF-8"))?;
-        text.parse().map_err(|error: Invalid| malformed(&error.to_string()))
+    fn blob(&mut self) -> Result<Blob, BadPack> {
+        let mut hash = [0; 32];
+        self.input.read_exact(&mut hash)?;
+        self.charge(hash.len())?;
+        let blob = Blob::new(ValueHash::from_bytes(hash), read_number(&mut self.input)?);
+        blob.ok_or_else(|| BadPack::malformed("a blob is empty, or larger than any value may be"))
+    }
+
+    /// `None` for an empty string.
+    fn key(&mut self) -> Result<Option<Key>, BadPack> {
+        let bytes = self.string(KEY_CEILING_BYTES)?;
+        let text = str::from_utf8(&bytes).map_err(|_| BadPack::malformed("a key is not UTF-8"))?;
+        (!text.is_empty()).then(|| text.parse().map_err(BadPack::malformed)).transpose()
     }
 
     /// Memory that is reserved for a claimed size is touched only as its bytes arrive.
-    fn append(&mut self, len: usize, bytes: &mut Vec<u8>) -> Result<(), BadPack> {
-        let arrived = self.input.by_ref().take(len as u64).read_to_end(bytes)?;
-        if arrived == len { Ok(()) } else { Err(malformed("it ends in the middle of a record")) }
+    fn string(&mut self, max_len: usize) -> Result<Bytes, BadPack> {
+        let len = Some(self.size()?).filter(|len| *len <= max_len);
+        let len = len.ok_or_else(|| BadPack::malformed("a key is too long"))?;
+        let mut bytes = Vec::with_capacity(len);
+        let arrived = self.input.by_ref().take(len as u64).read_to_end(&mut bytes)?;
+        if arrived == len {
+            Ok(bytes.into())
+        } else {
+            Err(BadPack::malformed("it ends in the middle of a record"))
+        }
     }
 
     /// Reads the size of a key or a value, and counts it against the limit.
     fn size(&mut self) -> Result<usize, BadPack> {
-        let size = usize::try_from(self.number()?).unwrap_or(usize::MAX);
+        let size = usize::try_from(read_number(&mut self.input)?).unwrap_or(usize::MAX);
         self.charge(size).map(|()| size)
     }
 
@@ -134,12 +136,29 @@ impl<Input: Read> Records<Input> {
         self.used_bytes = self.used_bytes.saturating_add(bytes);
         if self.used_bytes > self.max_bytes { Err(BadPack::TooLarge(self.max_bytes)) } else { Ok(()) }
     }
+}
 
-    fn number(&mut self) -> Result<u64, BadPack> {
-        leb128::read::unsigned(&mut self.input).map_err(|error| malformed(&error.to_string()))
+/// Reads a value's pieces as one stream.
+struct Pieces<Rest> {
+    piece: Bytes,
+    rest: Rest,
+}
+
+impl<Rest: Iterator<Item = io::Result<Bytes>>> BufRead for Pieces<Rest> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.piece.is_empty() {
+            self.piece = self.rest.next().transpose()?.unwrap_or_default();
+        }
+        Ok(&self.piece)
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.piece.advance(len);
     }
 }
 
-fn malformed(cause: &str) -> BadPack {
-    BadPack::Malformed(cause.to_owned())
+impl<Rest: Iterator<Item = io::Result<Bytes>>> Read for Pieces<Rest> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Read::read(&mut self.fill_buf()?, buffer).inspect(|len| self.consume(*len))
+    }
 }

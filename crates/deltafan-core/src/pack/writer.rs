@@ -5,36 +5,95 @@ use std::io::{self, BufWriter, Write};
 
 use bytes::Bytes;
 
+use super::block::BlockName;
 use super::patch::{Step, find_steps};
-use super::{record, step};
-use crate::{Change, Content, Key};
+use super::record;
+use super::steps::{StepWriter, write_number};
+use crate::{Change, Key, Manifest, Value, ValueHash};
 
 /// A shorter value is not worth a search.
-const MIN_PATCHED_BYTES: usize = 128;
+const MIN_PATCHED_BYTES: u64 = 128;
 /// Nor is a base of this many times the value's size, since a search reads all of it.
-const MAX_BASE_RATIO: usize = 64;
+const MAX_BASE_RATIO: u64 = 64;
 
-/// `changes` lead from `base` to `target`. `None` if the pack would have more than `max_bytes`.
-pub(super) fn pack(base: &Content, target: &Content, changes: &[Change], max_bytes: usize) -> Option<Bytes> {
-    let encoder =
-        zstd::Encoder::new(Limited { bytes: Vec::new(), max_bytes }, zstd::DEFAULT_COMPRESSION_LEVEL);
-    let (mut records, bases) = (Records(BufWriter::new(encoder.ok()?)), Bases::new(base, changes));
-    for Change { key, value } in changes {
-        let patched = value.as_ref().and_then(|_| bases.for_value(key, target));
-        records.write(key, value.as_deref(), patched).ok()?;
-    }
-    Some(records.0.into_inner().ok()?.finish().ok()?.bytes.into_boxed_slice().into())
+/// The net changes from one content to another, ready to be written as records.
+pub struct Packing<'a> {
+    base: &'a Manifest,
+    target: &'a Manifest,
+    changes: Vec<Change<Value>>,
 }
+
+impl<'a> Packing<'a> {
+    /// Finds the changes. It reads no value.
+    pub fn new(base: &'a Manifest, target: &'a Manifest) -> Self {
+        Self { base, target, changes: base.diff(target) }
+    }
+
+    /// The same for a receiver that will not serve `target`, but only use it as the base of other packs.
+    /// A value is only named, unless it is short or mostly what the receiver has.
+    pub fn for_a_base(base: &'a Manifest, target: &'a Manifest) -> Self {
+        let mut packing = Self::new(base, target);
+        for Change { key, value } in &mut packing.changes {
+            let Some(new) = value.as_ref().and_then(Value::in_memory) else { continue };
+            let old = base.get(key.as_str()).and_then(Value::in_memory).map_or(&[][..], |old| old);
+            let mut room = (new.len() / 4).max(MIN_PATCHED_BYTES as usize);
+            let fits = find_steps(old, new, |step| {
+                room = room
+                    .checked_sub(if matches!(step, Step::Insert(_)) { step.len() } else { 0 })
+                    .ok_or(())?;
+                Ok::<_, ()>(())
+            });
+            if fits.is_err() {
+                *value = Some(crate::Blob { sha256: ValueHash::of(new), bytes: new.len() as u64 }.into());
+            }
+        }
+        packing
+    }
+
+    /// The changes, sorted by key.
+    pub fn changes(&self) -> &[Change<Value>] {
+        &self.changes
+    }
+
+    /// As [`Self::changes`].
+    pub fn into_changes(self) -> Vec<Change<Value>> {
+        self.changes
+    }
+
+    /// The pack, with those of `blocks` that fit its blobs. `None` if it would have more than `max_bytes`.
+    pub fn pack(&self, blocks: &[(BlockName, Bytes)], max_bytes: usize) -> Option<Bytes> {
+        let limited = Limited { bytes: Vec::new(), max_bytes };
+        let mut encoder = zstd::Encoder::new(limited, zstd::DEFAULT_COMPRESSION_LEVEL).ok()?;
+        self.write_records(blocks, &mut encoder).ok()?;
+        Some(encoder.finish().ok()?.bytes.into_boxed_slice().into())
+    }
+
+    /// Writes the records, not compressed.
+    pub fn write_records(&self, blocks: &[(BlockName, Bytes)], out: impl Write) -> io::Result<()> {
+        let (mut out, bases) = (BufWriter::new(out), Bases::new(self.base, &self.changes));
+        for Change { key, value } in &self.changes {
+            write_string(&mut out, key.as_str().as_bytes())?;
+            match value {
+                None => write_number(&mut out, record::DELETED)?,
+                Some(value) => write_value(&mut out, value, bases.for_value(key, self.target), blocks)?,
+            }
+        }
+        // Flushing would end a compressor's block.
+        out.into_inner().map(drop).map_err(io::IntoInnerError::into_error)
+    }
+}
+
+type Base<'a> = (&'a Key, (&'a Value, ValueHash));
 
 /// The receiver's values that the changes replace or delete. A file that was moved is among those.
 struct Bases<'a> {
-    content: &'a Content,
-    by_hash: HashMap<&'a [u8; 32], &'a Key>,
-    deleted_by_len: BTreeMap<usize, &'a Key>,
+    content: &'a Manifest,
+    by_hash: HashMap<ValueHash, &'a Key>,
+    deleted_by_len: BTreeMap<u64, &'a Key>,
 }
 
 impl<'a> Bases<'a> {
-    fn new(content: &'a Content, changes: &'a [Change]) -> Self {
+    fn new(content: &'a Manifest, changes: &'a [Change<Value>]) -> Self {
         let mut bases = Self { content, by_hash: HashMap::new(), deleted_by_len: BTreeMap::new() };
         for Change { key, value } in changes.iter().filter(|_| !content.is_empty()) {
             let old = content.get_hashed(key.as_str()).filter(|(old, _)| old.len() >= MIN_PATCHED_BYTES);
@@ -47,7 +106,7 @@ impl<'a> Bases<'a> {
     }
 
     /// An equal value, or else the key's own, or else the deleted one that is nearest in size.
-    fn for_value(&self, key: &'a Key, target: &Content) -> Option<(&'a Key, &'a [u8])> {
+    fn for_value(&self, key: &'a Key, target: &Manifest) -> Option<Base<'a>> {
         if self.by_hash.is_empty() {
             return None;
         }
@@ -60,62 +119,50 @@ impl<'a> Bases<'a> {
             neighbours.min_by_key(|(own, _)| own.abs_diff(len)).map(|(_, key)| *key)
         };
         let own = || self.content.get(key.as_str()).map(|_| key);
-        let base = self.by_hash.get(hash).copied().or_else(own).or_else(nearest)?;
-        Some((base, self.content.get(base.as_str()).filter(|base| base.len() / MAX_BASE_RATIO <= len)?))
+        let base = self.by_hash.get(&hash).copied().or_else(own).or_else(nearest)?;
+        Some((
+            base,
+            self.content.get_hashed(base.as_str()).filter(|(old, _)| old.len() / MAX_BASE_RATIO <= len)?,
+        ))
     }
 }
 
-struct Records<Out>(Out);
-
-impl<Out: Write> Records<Out> {
-    fn write(&mut self, key: &Key, value: Option<&[u8]>, base: Option<(&Key, &[u8])>) -> io::Result<()> {
-        self.sized(key.as_str().as_bytes())?;
-        match (value, base) {
-            (None, _) => self.number(record::DELETED),
-            (Some(value), None) => self.number(record::VALUE).and_then(|()| self.sized(value)),
-            (Some(value), Some((base_key, base))) => {
-                self.number(record::PATCHED)?;
-                self.sized(base_key.as_str().as_bytes())?;
-                self.number(value.len() as u64)?;
-                self.patch(base, value)
-            }
+fn write_value(
+    out: &mut impl Write,
+    value: &Value,
+    base: Option<Base>,
+    blocks: &[(BlockName, Bytes)],
+) -> io::Result<()> {
+    let base_key = base.map_or("", |(key, _)| key.as_str()).as_bytes();
+    match (value, base.and_then(|(_, (old, _))| old.in_memory())) {
+        (Value::Blob(_), _) => {
+            let name = BlockName { blob: value.hash(), base: base.map(|(_, (_, hash))| hash), offset: 0 };
+            write_number(out, record::BLOB)?;
+            out.write_all(name.blob.as_bytes())?;
+            write_number(out, value.len())?;
+            write_string(out, base_key)?;
+            write_string(out, blocks.iter().find(|(own, _)| *own == name).map_or(&[], |(_, block)| block))
+        }
+        (Value::InMemory(new), None) => {
+            write_number(out, record::VALUE).and_then(|()| write_string(out, new))
+        }
+        (Value::InMemory(new), Some(old)) => {
+            write_number(out, record::PATCHED)?;
+            write_string(out, base_key)?;
+            write_number(out, value.len())?;
+            let mut steps = StepWriter::new(out);
+            find_steps(old, new, |found| match found {
+                Step::Insert(bytes) => steps.insert(bytes),
+                Step::Copy { from, len } => steps.copy(from as u64, len as u64),
+                Step::Resemble { from, bytes } => steps.add(from as u64, &old[from..], bytes),
+            })?;
+            steps.finish()
         }
     }
+}
 
-    fn patch(&mut self, base: &[u8], value: &[u8]) -> io::Result<()> {
-        let mut cursor = 0;
-        find_steps(base, value, |found| match found {
-            Step::Insert(bytes) => {
-                self.head(step::INSERT, bytes.len()).and_then(|()| self.0.write_all(bytes))
-            }
-            Step::Copy { from, len } => {
-                self.head(step::COPY, len)?;
-                self.seek(std::mem::replace(&mut cursor, from + len), from)
-            }
-            Step::Resemble { from, bytes } => {
-                self.head(step::ADD, bytes.len())?;
-                self.seek(std::mem::replace(&mut cursor, from + bytes.len()), from)?;
-                let differences = bytes.iter().zip(&base[from..]).map(|(new, old)| new.wrapping_sub(*old));
-                self.0.write_all(&differences.collect::<Vec<u8>>())
-            }
-        })
-    }
-
-    fn head(&mut self, kind: u64, len: usize) -> io::Result<()> {
-        self.number((len as u64) << step::BITS | kind)
-    }
-
-    fn seek(&mut self, cursor: usize, to: usize) -> io::Result<()> {
-        self.number((cursor.abs_diff(to) as u64) << 1 | u64::from(to < cursor))
-    }
-
-    fn sized(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.number(bytes.len() as u64).and_then(|()| self.0.write_all(bytes))
-    }
-
-    fn number(&mut self, number: u64) -> io::Result<()> {
-        leb128::write::unsigned(&mut self.0, number).map(drop)
-    }
+fn write_string(out: &mut impl Write, bytes: &[u8]) -> io::Result<()> {
+    write_number(out, bytes.len() as u64).and_then(|()| out.write_all(bytes))
 }
 
 struct Limited {

@@ -34,6 +34,10 @@ pub enum FromEdge {
         version: Version,
         digest: Digest,
     },
+    /// Replies to a probe while the edge is still fetching blobs.
+    Receiving {
+        channel: ChannelName,
+    },
     /// Asks for a `pong`, for clients that cannot see WebSocket pings.
     Ping,
     /// A type from a later release.

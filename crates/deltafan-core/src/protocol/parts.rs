@@ -1,28 +1,19 @@
 //! Splitting an update into messages of bounded size, and joining them again.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
-use super::{Update, is_false};
+use super::{Stretch, Update, is_false};
 use crate::{
-    Change, Changes, ChannelName, Digest, Invalid, Key, Signature, Version,
-    change::escaped_len,
+    Blob, Change, Changes, ChannelName, Digest, Invalid, Key, Signature, Value, Version,
     limits::{MAX_PART_BYTES, MAX_UPDATE_BYTES},
 };
 
-/// Room for what a transport wraps around a part, such as an SSE event's id.
-const TRANSPORT_ROOM_BYTES: usize = 512;
-const LAST_ENDING: &[u8] = b"]}";
-const MORE_ENDING: &[u8] = b"],\"more\":true}";
-/// A piece's punctuation and field names, generously.
-const PIECE_SYNTAX_BYTES: usize = 48;
 /// What a part has of a pack. The rest is room for the header.
 const PACK_STRETCH_BYTES: usize = MAX_PART_BYTES - 2048;
-/// A value is not split to fill less room than this.
-const SMALLEST_SPLIT_BYTES: usize = 1024;
 
 /// One message of an update.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -45,6 +36,7 @@ pub struct Part {
     pack: Option<String>,
     /// The size of the stretch of a pack that follows the JSON and a line feed.
     pack_bytes: Option<usize>,
+    pack_blob: Option<Blob>,
     #[serde(skip)]
     tail: Bytes,
 }
@@ -69,34 +61,30 @@ impl Part {
 
 /// A change, or a stretch of its value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Piece<K, Text> {
-    key: K,
+pub(super) struct Piece<K, Text> {
+    pub(super) key: K,
     #[serde(skip_serializing_if = "Option::is_none")]
-    value: Option<Text>,
+    pub(super) value: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    base64: Option<Text>,
+    pub(super) base64: Option<Text>,
     #[serde(default, skip_serializing_if = "is_false")]
-    deleted: bool,
+    pub(super) deleted: bool,
     #[serde(default, skip_serializing_if = "is_false")]
-    append: bool,
+    pub(super) append: bool,
 }
 
-/// Calls `emit` with the JSON of each part of `update`, and whether it is the last.
-pub fn write_parts(update: &Update, mut emit: impl FnMut(&[u8], bool)) {
-    let changes = match &update.changes {
-        Changes::Listed(changes) => changes,
+/// Calls `emit` with the JSON of each part of `update`, and whether it is the last. It reads any listed blob.
+pub fn write_parts(update: &Update, mut emit: impl FnMut(&[u8], bool)) -> io::Result<()> {
+    match &update.changes {
+        Changes::Listed(changes) => Stretch::whole(changes)?.write_parts(update, emit),
         Changes::Packed(pack) => {
-            return split_pack(update, pack, PACK_STRETCH_BYTES / 4 * 3, |header, stretch, last| {
+            split_pack(update, pack, PACK_STRETCH_BYTES / 4 * 3, |header, stretch, last| {
                 emit(format!("{header},\"pack\":\"{}\"}}", STANDARD.encode(stretch)).as_bytes(), last);
-            });
+            })
         }
-    };
-    let header = Update { changes: Changes::default(), channel: update.channel.clone(), ..*update };
-    let mut json = serde_json::to_vec(&header).expect("an update is plain JSON");
-    json.truncate(json.len() - LAST_ENDING.len());
-    let mut writer = PartWriter { header_bytes: json.len(), json, emit };
-    changes.iter().for_each(|change| writer.write(change));
-    writer.finish_part(true);
+        Changes::InBlob(_) => emit(&serde_json::to_vec(update)?, true),
+    }
+    Ok(())
 }
 
 /// As [`write_parts`], with the raw bytes of the update's `pack` after each part's JSON. If `whole`, there is one part.
@@ -116,80 +104,6 @@ fn split_pack(update: &Update, pack: &[u8], stretch_bytes: usize, mut emit: impl
         let last = stretches.peek().is_none();
         emit(if last { &header } else { &with_more }, stretch, last);
     }
-}
-
-struct PartWriter<Emit> {
-    json: Vec<u8>,
-    header_bytes: usize,
-    emit: Emit,
-}
-
-impl<Emit: FnMut(&[u8], bool)> PartWriter<Emit> {
-    fn write(&mut self, change: &Change) {
-        let key = change.key.as_str();
-        let bytes = change.value.as_deref().unwrap_or_default();
-        let text = str::from_utf8(bytes).ok();
-        let mut written = 0;
-        loop {
-            let room = self.room_for_value(key);
-            let mut piece = Piece {
-                key,
-                value: None,
-                base64: None,
-                deleted: change.value.is_none(),
-                append: written > 0,
-            };
-            let encoded;
-            if let Some(text) = text {
-                let stretch = fit_escaped(&text[written..], room);
-                written += stretch.len();
-                piece.value = (!piece.deleted).then_some(stretch);
-            } else {
-                let stretch = &bytes[written..bytes.len().min(written + room / 4 * 3)];
-                written += stretch.len();
-                encoded = STANDARD.encode(stretch);
-                piece.base64 = Some(&encoded);
-            }
-            if self.json.len() > self.header_bytes {
-                self.json.push(b',');
-            }
-            serde_json::to_writer(&mut self.json, &piece).expect("a piece is plain JSON");
-            if written == bytes.len() {
-                return;
-            }
-            self.finish_part(false);
-        }
-    }
-
-    /// Starts a new part if this one is nearly full.
-    fn room_for_value(&mut self, key: &str) -> usize {
-        // Keys hold no control characters, so escaping at most doubles them.
-        let around_value = TRANSPORT_ROOM_BYTES + MORE_ENDING.len() + PIECE_SYNTAX_BYTES + 2 * key.len();
-        if self.json.len() + around_value + SMALLEST_SPLIT_BYTES > MAX_PART_BYTES {
-            self.finish_part(false);
-        }
-        MAX_PART_BYTES - around_value - self.json.len()
-    }
-
-    fn finish_part(&mut self, last: bool) {
-        self.json.extend_from_slice(if last { LAST_ENDING } else { MORE_ENDING });
-        (self.emit)(&self.json, last);
-        self.json.truncate(self.header_bytes);
-    }
-}
-
-/// The longest start of `text` that takes at most `room` bytes inside a JSON string.
-fn fit_escaped(text: &str, room: usize) -> &str {
-    const LONGEST_ESCAPE: usize = escaped_len(0);
-    if text.len() <= room / LONGEST_ESCAPE {
-        return text;
-    }
-    let mut used = 0;
-    let overflow = text.bytes().position(|byte| {
-        used += escaped_len(byte);
-        used > room
-    });
-    overflow.map_or(text, |end| &text[..text.floor_char_boundary(end)])
 }
 
 /// Parts that do not make an update. What was collected is dropped.
@@ -233,6 +147,11 @@ impl Assembler {
             part;
         let mut update =
             Update { channel, from, version, digest, sig, deleted, empty_sig, changes: Changes::default() };
+        if let Some(blob) = part.pack_blob {
+            let is_alone = earlier.is_none() && stretch.is_none() && pieces.is_empty() && !more;
+            update.changes = Changes::InBlob(blob.into());
+            return if is_alone { Ok(Some(update)) } else { Err(BrokenParts::Pack) };
+        }
         let (mut changes, mut size_bytes) =
             (stretch.as_ref().map_or_else(Changes::default, |_| Changes::Packed(Bytes::new())), 0);
         if let Some((mut earlier, earlier_bytes)) = earlier {
@@ -255,7 +174,11 @@ impl Assembler {
                 for Piece { key, value, base64, deleted, append } in pieces {
                     let change = Change::from_json_fields(key, value, base64, deleted)?;
                     count(change.size_bytes())?;
-                    if append { continue_value(changes.last_mut(), change)? } else { changes.push(change) }
+                    if append {
+                        continue_value(changes.last_mut(), change)?
+                    } else {
+                        changes.push(change.into_general())
+                    }
                 }
             }
             _ => return Err(BrokenParts::Pack),
@@ -269,9 +192,11 @@ impl Assembler {
     }
 }
 
-fn continue_value(start: Option<&mut Change>, rest: Change) -> Result<(), BrokenParts> {
+fn continue_value(start: Option<&mut Change<Value>>, rest: Change) -> Result<(), BrokenParts> {
     let start = start.filter(|start| start.key == rest.key).and_then(|start| start.value.as_mut());
-    let (Some(start), Some(rest)) = (start, rest.value) else { return Err(BrokenParts::StrayAppend) };
+    let (Some(Value::InMemory(start)), Some(rest)) = (start, rest.value) else {
+        return Err(BrokenParts::StrayAppend);
+    };
     extend(start, rest);
     Ok(())
 }

@@ -66,17 +66,17 @@ pub struct Update {
     /// The center's signature of `deleted`. Only a version without keys has one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub empty_sig: Option<Signature>,
-    /// A pack is no JSON, and is left out.
-    #[serde(serialize_with = "serialize_listed", skip_serializing_if = "is_packed")]
+    #[serde(flatten, serialize_with = "serialize_changes")]
     pub changes: Changes,
 }
 
-fn serialize_listed<S: Serializer>(changes: &Changes, serializer: S) -> Result<S::Ok, S::Error> {
-    changes.listed().serialize(serializer)
-}
-
-fn is_packed(changes: &Changes) -> bool {
-    changes.listed().is_none()
+/// A pack is no JSON, and is left out.
+fn serialize_changes<S: Serializer>(changes: &Changes, serializer: S) -> Result<S::Ok, S::Error> {
+    match changes {
+        Changes::Listed(changes) => serializer.collect_map([("changes", changes)]),
+        Changes::Packed(_) => serializer.serialize_unit(),
+        Changes::InBlob(records) => serializer.collect_map([("pack_blob", records.blob())]),
+    }
 }
 
 impl Update {
@@ -114,6 +114,8 @@ pub mod code {
     pub const TOO_MANY_EDGES: &str = "too_many_edges";
     /// The ack's result is too long, and the ack was not recorded.
     pub const RESULT_TOO_LARGE: &str = "result_too_large";
+    /// The relay cannot serve that blob, and the edge should subscribe again.
+    pub const NO_BLOB: &str = "no_blob";
     /// The relay cannot serve this channel now.
     pub const UNAVAILABLE: &str = "unavailable";
 }

@@ -8,9 +8,11 @@ mod slots;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use deltafan_core::{Change, ChannelName, ChannelPattern, Region, RelayName, SignedPosition, UpdateKey};
+use deltafan_core::{
+    Change, ChannelName, ChannelPattern, Region, RelayName, SignedPosition, UpdateKey, Value,
+};
 pub use features::Features;
-pub use replication::{Candidate, Follow, Lookup, LookupOutcome, Transfer};
+pub use replication::{BlockRequest, Candidate, Follow, Lookup, LookupOutcome, Transfer};
 pub use report::{Acked, Announcement, Audited, ChannelReport, Rejected, Report, Withdrawn};
 use serde::{Deserialize, Serialize};
 pub use slots::{MAX_SLOTS_PER_SHARD, Slots};
@@ -28,8 +30,8 @@ pub enum Up {
     Lookup(Lookup),
     /// What one shard has heard from its edges.
     Report(Report),
-    /// Replies to [`Down::Fetch`] with the whole stable content.
-    Fetched { channel: ChannelName, position: SignedPosition, changes: Vec<Change> },
+    /// Replies to [`Down::Fetch`] with the whole stable content. The center asks for the blobs that it lacks.
+    Fetched { channel: ChannelName, position: SignedPosition, changes: Vec<Change<Value>> },
     /// Asks for a fresh copy of an edge's token.
     Renew { request: u64, token: String },
 }

@@ -1,5 +1,6 @@
 //! Messages that keep a relay's copy of a channel equal to the center's.
 
+use deltafan_core::pack::block::BlockName;
 use deltafan_core::{Admission, Changes, ChannelName, Position, SignedPosition, TokenId, Version};
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +57,16 @@ pub struct Candidate {
     pub admission: Admission,
 }
 
+/// Asks for a block of one of a channel's blobs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BlockRequest {
+    pub channel: ChannelName,
+    pub name: BlockName,
+    /// The asker has the blob, and lacks only the base. So it wants no block unless that is mostly from the base.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub only_a_patch: bool,
+}
+
 /// A relay's question about a version that an edge resumes from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lookup {
@@ -72,7 +83,8 @@ pub struct Lookup {
 /// What the center knows of a version that was looked up.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LookupOutcome {
-    /// The version's position, and the changes that turn the content of `base` back into it.
+    /// The version's position, and the changes that turn the content of `base` back into it. They only name
+    /// the values that no patch could be made from.
     Found { position: Position, changes: Changes },
     /// Nothing is wrong, but there is no content to give: history no longer reaches, the edge is
     /// ahead of the relay, or a recovery has left that position behind.

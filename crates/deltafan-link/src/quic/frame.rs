@@ -61,6 +61,11 @@ impl Message for Down {
     }
 }
 
+/// The ordered stream goes first, and of the others the one that has least to send.
+pub(super) fn priority_of(size_bytes: usize) -> i32 {
+    -1 - (size_bytes / LARGE_BYTES).checked_ilog2().unwrap_or(0).cast_signed()
+}
+
 /// Adds the frame of a small message to `batch`. For a large one it stops early, adds nothing, and says false.
 pub(super) fn append_if_small<M: Message>(message: &M, batch: &mut Vec<u8>) -> bool {
     let start = batch.len();

@@ -5,8 +5,9 @@
 //! typed messages.
 //!
 //! Messages share one ordered stream. Only a large one that may overtake gets a stream of its own, at lower
-//! priority, so that a snapshot delays nothing else.
+//! priority, so that a snapshot delays nothing else. Blobs travel beside the messages, over a [`BlockLink`].
 
+mod blocks;
 mod dialer;
 mod error;
 mod frame;
@@ -17,6 +18,7 @@ mod sender;
 mod traffic;
 mod tuning;
 
+pub use blocks::BlockLink;
 pub use dialer::{DEFAULT_LINK_TIMEOUT, Dialer};
 pub use error::{LinkError, SendError};
 pub use frame::Message;

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::frame::{self, LARGE_BYTES, Message};
 use super::receiver::Failure;
 use super::tuning::{self, LARGE_STREAMS, RUNTIME};
-use super::{LinkError, SendError};
+use super::{BlockLink, LinkError, SendError};
 
 /// Enough for a burst that touches every channel of a fleet with one per device. Unused room takes no memory.
 const QUEUE_MESSAGES: usize = 1 << 19;
@@ -23,7 +23,6 @@ const QUEUE_BYTES: usize = 512 << 20;
 const MAX_CHARGE_BYTES: usize = QUEUE_BYTES / 4;
 /// How long a parting end waits for its last messages to arrive.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
-const LARGE_PRIORITY: i32 = -1;
 
 /// Queues messages for the peer. Dropping the last clone sends what is queued and then closes the link.
 #[derive(Debug)]
@@ -100,6 +99,11 @@ impl<M: Message> Sender<M> {
         self.close(reason);
     }
 
+    /// The way to the peer's blobs, and its way to this end's.
+    pub fn blocks(&self) -> BlockLink {
+        BlockLink(self.connection.clone())
+    }
+
     /// Where the peer is now.
     pub fn remote_address(&self) -> SocketAddr {
         self.connection.remote_address()
@@ -174,7 +178,7 @@ async fn write_overtaking<M: Message>(
         let failure = failure.clone();
         tokio::spawn(async move {
             // This fails only on a closed stream, which the write then reports.
-            let _ = stream.set_priority(LARGE_PRIORITY);
+            let _ = stream.set_priority(frame::priority_of(message.owned_bytes()));
             if let Err(error) = frame::write_large(&mut stream, message).await {
                 failure.end_link(error);
             }

@@ -20,6 +20,9 @@ pub(super) const ALPN: &[u8] = b"deltafan-link/2";
 /// How many large messages travel at once, in each direction.
 pub(super) const LARGE_STREAMS: u32 = 4;
 
+/// How many requests for blocks are open at once, in each direction.
+const BLOCK_STREAMS: u32 = 256;
+
 /// 40 MiB/s on a path with a round trip of 200 ms.
 const STREAM_WINDOW_BYTES: u32 = 8 << 20;
 /// Room for every stream at once, so that large messages cannot use up the ordered stream's share.
@@ -82,6 +85,7 @@ pub(super) fn acknowledge_at_once() -> AckFrequencyConfig {
 pub(super) fn trust(connection: &Connection) {
     connection.set_receive_window(CONNECTION_WINDOW_BYTES.into());
     connection.set_max_concurrent_uni_streams(LARGE_STREAMS.into());
+    connection.set_max_concurrent_bi_streams(BLOCK_STREAMS.into());
 }
 
 /// Ends a connection at once. The peer sees `reason`.

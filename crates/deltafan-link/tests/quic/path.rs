@@ -12,11 +12,19 @@ pub(crate) struct Conditions {
     pub(crate) loss: f64,
     pub(crate) one_way_delay: Duration,
     pub(crate) max_payload_bytes: usize,
+    /// Nothing passes once this many more have.
+    pub(crate) bytes_left: usize,
 }
 
 impl Conditions {
     pub(crate) fn perfect(center: SocketAddr) -> Self {
-        Self { center, loss: 0.0, one_way_delay: Duration::ZERO, max_payload_bytes: usize::MAX }
+        Self {
+            center,
+            loss: 0.0,
+            one_way_delay: Duration::ZERO,
+            max_payload_bytes: usize::MAX,
+            bytes_left: usize::MAX,
+        }
     }
 }
 
@@ -36,7 +44,11 @@ impl Path {
             let mut random = fastrand::Rng::with_seed(7);
             let (mut relay, mut buffer) = (None, vec![0; 1 << 16]);
             while let Ok((size, from)) = socket.recv_from(&mut buffer).await {
-                let now = *conditions.lock().unwrap();
+                let now = {
+                    let mut conditions = conditions.lock().unwrap();
+                    conditions.bytes_left = conditions.bytes_left.saturating_sub(size);
+                    *conditions
+                };
                 if !centers.contains(&now.center) {
                     centers.push(now.center);
                 }
@@ -48,8 +60,9 @@ impl Path {
                     relay = Some(from);
                     Some(now.center)
                 };
-                let Some(to) = to.filter(|_| size <= now.max_payload_bytes && random.f64() >= now.loss)
-                else {
+                let Some(to) = to.filter(|_| {
+                    size <= now.max_payload_bytes.min(now.bytes_left) && random.f64() >= now.loss
+                }) else {
                     continue;
                 };
                 let (socket, packet) = (socket.clone(), buffer[..size].to_vec());

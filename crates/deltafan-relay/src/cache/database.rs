@@ -1,4 +1,4 @@
-//! The cache's format: one SQLite file with a row per channel and per key.
+//! The cache's format: one SQLite file with a row per channel and per key. A blob's row holds only its hash.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -6,10 +6,11 @@ use std::{
     sync::Arc,
 };
 
-use deltafan_core::{Change, ChannelName, Content, SignedPosition, Version};
+use deltafan_blobs::BlobStores;
+use deltafan_core::{Change, ChannelName, Manifest, SignedPosition, Value, Version};
 use deltafan_link::Trust;
 use deltafan_server::files::{self, FileError};
-use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, params, types::ValueRef};
 use serde::{Deserialize, Serialize};
 
 use crate::replication::{ChannelView, Edition};
@@ -20,7 +21,8 @@ const FORMAT_1: &str = "
     CREATE TABLE center (id INTEGER PRIMARY KEY CHECK (id = 1), ca BLOB NOT NULL, trust BLOB NOT NULL);
     CREATE TABLE channels (channel TEXT PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
     CREATE TABLE entries (channel TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, UNIQUE (channel, key));";
-/// The ids revoked since `trust` was written, so that each does not rewrite all the others.
+/// The ids revoked since `trust` was written, so that each does not rewrite all the others. Also from this format
+/// on, an entry's value that is text and not bytes is the hash of a blob.
 const FORMAT_2: &str = "CREATE TABLE revoked (id TEXT NOT NULL); PRAGMA user_version = 2;";
 /// A power cut may lose the last writes, but never half of one; the center has the rest.
 const PRAGMAS: &str = "
@@ -99,15 +101,15 @@ pub struct Database {
     /// An older format is raised by the first write, so that a relay starts on a full disk.
     format: u32,
     /// What the file holds, so that only differences are written.
-    written: HashMap<ChannelName, (Content, Version)>,
+    written: HashMap<ChannelName, (Manifest, Version)>,
 }
 
 impl Database {
     /// Opens the cache in `dir`, for the center with this CA. One that is damaged is replaced.
-    pub fn open(dir: &Path, ca: &[u8]) -> Result<(Self, Stored), CacheError> {
+    pub fn open(dir: &Path, ca: &[u8], blobs: &BlobStores) -> Result<(Self, Stored), CacheError> {
         let path = dir.join(FILE_NAME);
         if files::exists(&path)? {
-            match Self::load(&path, ca) {
+            match Self::load(&path, ca, blobs) {
                 Ok(opened) => return Ok(opened),
                 Err(Unread::Newer(found)) => return Err(CacheError::Newer { path, found }),
                 Err(Unread::Sqlite(cause)) if is_the_disks_fault(&cause) => {
@@ -127,7 +129,7 @@ impl Database {
         Ok((created.map_err(|cause| CacheError::Unusable { path, cause })?, Stored::default()))
     }
 
-    fn load(path: &Path, ca: &[u8]) -> Result<(Self, Stored), Unread> {
+    fn load(path: &Path, ca: &[u8], blobs: &BlobStores) -> Result<(Self, Stored), Unread> {
         let connection = Connection::open(path)?;
         connection.execute_batch(PRAGMAS)?;
         let format = match connection.pragma_query_value(None, "user_version", |row| row.get(0))? {
@@ -148,7 +150,7 @@ impl Database {
                     Arc::make_mut(&mut trust.revoked).insert(id?);
                 }
             }
-            stored.views = load_views(&connection, trust)?;
+            stored.views = load_views(&connection, trust, blobs)?;
         }
         let written =
             stored.views.iter().filter_map(|view| Some((view.channel.clone(), held_by(view)?))).collect();
@@ -188,7 +190,7 @@ impl Database {
     }
 }
 
-fn held_by(view: &ChannelView) -> Option<(Content, Version)> {
+fn held_by(view: &ChannelView) -> Option<(Manifest, Version)> {
     Some((view.stable.as_ref()?.content.clone(), view.erased_below))
 }
 
@@ -201,7 +203,11 @@ fn encode(value: &impl Serialize) -> rusqlite::Result<Vec<u8>> {
     rmp_serde::to_vec_named(value).map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))
 }
 
-fn load_views(connection: &Connection, trust: &Trust) -> Result<Vec<Arc<ChannelView>>, Unread> {
+fn load_views(
+    connection: &Connection,
+    trust: &Trust,
+    blobs: &BlobStores,
+) -> Result<Vec<Arc<ChannelView>>, Unread> {
     let mut entries = connection.prepare("SELECT key, value FROM entries WHERE channel = ?")?;
     let mut channels = connection.prepare("SELECT channel, record FROM channels")?;
     let mut views = Vec::new();
@@ -209,12 +215,20 @@ fn load_views(connection: &Connection, trust: &Trust) -> Result<Vec<Arc<ChannelV
         let (name, record) = row?;
         let (channel, record) = (name.parse::<ChannelName>()?, rmp_serde::from_slice::<Record>(&record)?);
         let mut changes = Vec::new();
-        for entry in entries.query_map([name], |row| <(String, Vec<u8>)>::try_from(row))? {
-            let (key, value) = entry?;
-            changes.push(Change::put(key.parse()?, value));
+        let mut rows = entries.query([name])?;
+        while let Some(row) = rows.next()? {
+            // A blob that is missing or damaged leaves its key out, which the digest then shows.
+            let value = match row.get_ref(1)? {
+                ValueRef::Text(hash) => {
+                    let hash = String::from_utf8_lossy(hash).parse()?;
+                    blobs.get(&channel).and_then(|store| store.find(hash))
+                }
+                _ => Some(Value::InMemory(row.get::<_, Vec<u8>>(1)?.into())),
+            };
+            changes.push(Change { key: row.get::<_, String>(0)?.parse()?, value });
         }
         let stable =
-            Edition::new(channel.clone(), record.stable, Content::from_changes(changes), record.deleted);
+            Edition::new(channel.clone(), record.stable, Manifest::from_changes(changes), record.deleted);
         if let Err(cause) = stable.check(&trust.keys) {
             tracing::warn!(%channel, %cause, "the cached copy is damaged; fetching afresh");
             write_channel(connection, &channel, None, None)?;
@@ -231,7 +245,7 @@ fn load_views(connection: &Connection, trust: &Trust) -> Result<Vec<Arc<ChannelV
 fn write_channel(
     connection: &Connection,
     channel: &ChannelName,
-    written: Option<&Content>,
+    written: Option<&Manifest>,
     view: Option<&ChannelView>,
 ) -> rusqlite::Result<()> {
     let run = |sql, parameters: &[&dyn rusqlite::ToSql]| {
@@ -246,10 +260,10 @@ fn write_channel(
         return run("DELETE FROM channels WHERE channel = ?", params![name]);
     };
     for Change { key, value } in written.cloned().unwrap_or_default().diff(&stable.content) {
+        const PUT: &str = "REPLACE INTO entries VALUES (?, ?, ?)";
         match value {
-            Some(value) => {
-                run("REPLACE INTO entries VALUES (?, ?, ?)", params![name, key.as_str(), &value[..]])?
-            }
+            Some(Value::InMemory(bytes)) => run(PUT, params![name, key.as_str(), &bytes[..]])?,
+            Some(blob) => run(PUT, params![name, key.as_str(), blob.hash().to_string()])?,
             None => run("DELETE FROM entries WHERE channel = ? AND key = ?", params![name, key.as_str()])?,
         }
     }
@@ -276,8 +290,8 @@ mod tests {
             .query_row("SELECT ca FROM center", [], |row| row.get(0))
             .unwrap();
         let held = |unwritten: Unwritten| {
-            Database::open(dir.path(), &ca).unwrap().0.write(&unwritten).unwrap();
-            let (_, stored) = Database::open(dir.path(), &ca).unwrap();
+            Database::open(dir.path(), &ca, &BlobStores::default()).unwrap().0.write(&unwritten).unwrap();
+            let (_, stored) = Database::open(dir.path(), &ca, &BlobStores::default()).unwrap();
             (stored.views.len(), stored.trust.unwrap())
         };
         let (channels, trust) = held(Unwritten { revoked: vec!["later".into()], ..Unwritten::default() });

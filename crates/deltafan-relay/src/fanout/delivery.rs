@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{Changes, Content, Signature, UpdateKey, Version, protocol::Update};
+use deltafan_blobs::BlobStores;
+use deltafan_core::{Changes, Manifest, Signature, UpdateKey, Version, pack::Packing, protocol::Update};
 
 use super::notice::{EdgeError, Notice};
-use crate::replication::Edition;
+use crate::replication::{Edition, Size};
 
 /// One message, or one update in as many parts as it takes.
 #[derive(Debug)]
@@ -66,24 +67,42 @@ impl Difference {
         self.from.as_ref().map_or(Version::ZERO, |from| from.version())
     }
 
-    /// At least the bytes of the keys and values that it will hold.
-    pub fn most_bytes(&self) -> usize {
+    /// At least the size of the keys and values that it will hold.
+    pub(crate) fn most_bytes(&self) -> Size {
         match &self.from {
-            Some(from) if from.version() == self.to.version() => 0,
-            Some(from) if from.version() == self.to.step.from => self.to.step.size_bytes,
-            Some(from) => from.content.size_bytes() + self.to.content.size_bytes(),
-            None => self.to.content.size_bytes(),
+            Some(from) if from.version() == self.to.version() => Size::default(),
+            Some(from) if from.version() == self.to.step.from => self.to.step.size,
+            from => Size::of_all(from.iter().chain([&self.to]).map(|edition| &edition.content)),
         }
     }
 
-    /// Works the update out, with its changes listed.
-    pub fn to_update(&self) -> Update {
-        self.to_update_with(|old, new| old.diff(new).into())
+    /// The content that it starts from.
+    pub fn base(&self) -> Manifest {
+        self.from.as_ref().map(|from| from.content.clone()).unwrap_or_default()
     }
 
-    /// Works the update out, with the changes that `between` finds from one content to the other.
-    pub fn to_update_with(&self, between: impl FnOnce(&Content, &Content) -> Changes) -> Update {
-        let (to, from) = (&self.to, self.from.as_ref().map(|from| from.content.clone()).unwrap_or_default());
+    /// The update with its changes listed, which an edge can take only if none is a blob.
+    pub fn to_update(&self) -> Update {
+        self.with_changes(self.base().diff(&self.to.content).into())
+    }
+
+    /// The update for an edge that takes packs. Few changes are listed, if that is allowed.
+    pub fn to_packed(&self, stores: &BlobStores, may_list: bool) -> Update {
+        let (base, step) = (self.base(), &self.to.step);
+        let packing = Packing::new(&base, &self.to.content);
+        if may_list && !Changes::are_worth_packing(packing.changes()) {
+            return self.with_changes(packing.into_changes().into());
+        }
+        let changes =
+            stores.pack(&self.to.channel, &packing, &step.patches, step.is_a_return && self.from.is_some());
+        // While the disk is full, even a large pack is pushed.
+        let pushed = || packing.pack(&step.patches, usize::MAX).map(Changes::Packed);
+        self.with_changes(changes.ok().or_else(pushed).unwrap_or_default())
+    }
+
+    /// The update, as far as `changes` do not tell it.
+    pub fn with_changes(&self, changes: Changes) -> Update {
+        let to = &self.to;
         Update {
             channel: to.channel.clone(),
             from: self.from_version(),
@@ -92,7 +111,7 @@ impl Difference {
             sig: self.sig,
             deleted: to.deleted,
             empty_sig: self.empty_sig(),
-            changes: between(&from, &to.content),
+            changes,
         }
     }
 }

@@ -137,8 +137,28 @@ impl Shard {
         position: Position,
         now: Instant,
     ) -> Result<(), EdgeError> {
+        self.note(who, channel, Note::Audited(id, position), now)
+    }
+
+    /// Takes an edge's word that it is still fetching blobs.
+    pub fn still_receiving(
+        &mut self,
+        who: &Identity,
+        channel: &ChannelName,
+        now: Instant,
+    ) -> Result<(), EdgeError> {
+        self.note(who, channel, Note::Receiving, now)
+    }
+
+    fn note(
+        &mut self,
+        who: &Identity,
+        channel: &ChannelName,
+        note: Note,
+        now: Instant,
+    ) -> Result<(), EdgeError> {
         let Some(slot) = self.context.roster.slot(channel, who, now)? else { return Ok(()) };
-        self.context.roster.report_on(slot, now).note(Note::Audited(id, position));
+        self.context.roster.report_on(slot, now).note(note);
         Ok(())
     }
 

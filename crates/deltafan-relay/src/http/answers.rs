@@ -43,7 +43,7 @@ pub(super) async fn take(
     let message = serde_json::from_value(fields.into()).map_err(|cause| bad(&cause))?;
     let (channel, feedback) = Feedback::within(limits, message)
         .map_err(|(_, error)| reply::refusal(error))?
-        .ok_or_else(|| bad(&"\"type\" must be ack, nack or report"))?;
+        .ok_or_else(|| bad(&"\"type\" must be ack, nack, report or receiving"))?;
 
     let (reply, heard) = oneshot::channel();
     let worker = front.workers.of(identity.edge.as_ref());

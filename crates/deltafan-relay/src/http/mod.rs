@@ -2,6 +2,7 @@
 
 mod admission;
 mod answers;
+mod blobs;
 mod connection;
 mod pull;
 mod query;
@@ -9,12 +10,20 @@ mod reply;
 mod routes;
 mod snapshot;
 mod streams;
+mod update;
 
-use std::sync::{Arc, atomic::AtomicU64};
+use std::{
+    io,
+    sync::{Arc, atomic::AtomicU64},
+};
 
 pub(crate) use admission::accept_connections;
+use bytes::Bytes;
 use deltafan_link::quic::Traffic;
+use futures_util::stream::BoxStream;
 use http::HeaderValue;
+use http_body_util::{Either, Full, StreamBody};
+use hyper::body::Frame;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
@@ -26,7 +35,8 @@ use crate::{
 };
 
 type Request = http::Request<hyper::body::Incoming>;
-type Response = http::Response<http_body_util::Full<bytes::Bytes>>;
+/// Only a long update is streamed.
+type Response = http::Response<Either<Full<Bytes>, StreamBody<BoxStream<'static, io::Result<Frame<Bytes>>>>>>;
 
 /// What every request may use.
 pub(crate) struct Front {

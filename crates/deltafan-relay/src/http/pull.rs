@@ -20,10 +20,10 @@ use super::{
     Front, Response,
     query::{Query, optional},
     reply::{self, draining},
+    update,
 };
 use crate::{
     fanout::{Delivery, Identity, Notice},
-    wire::Format,
     worker::{Command, Inbox, Pull},
 };
 
@@ -53,8 +53,7 @@ pub(super) async fn respond(
     }
     // Boxed, so that the many polls that end above do not pay for the room that these need.
     Box::pin(async {
-        let plain = || Format::Body(reply::compression(&request.headers));
-        let format = if query.takes_packs()? { Format::PackedBody } else { plain() };
+        let packs = query.takes_packs()?;
         let takes_audits = optional("audits", &query.audits)?.unwrap_or(false) && !wait.is_zero();
         let Some(delivery) = ask_shard(identity, subscribe, acked, takes_audits, wait, front).await? else {
             return Ok(reply::empty(StatusCode::NOT_MODIFIED));
@@ -62,7 +61,9 @@ pub(super) async fn respond(
         // The token may have lapsed during the wait.
         front.shared.verifier.recheck(claims, SystemTime::now())?;
         Ok(match delivery {
-            Delivery::Update(difference) => reply::update(front, &difference, format).await,
+            Delivery::Update(difference) => {
+                update::respond(&front.shared, &difference, packs, &request.headers).await?
+            }
             Delivery::Notice(audit) => reply::json(serde_json::json!(audit.to_message())),
         })
     })

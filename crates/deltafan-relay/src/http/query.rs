@@ -23,7 +23,7 @@ pub(super) struct Query<'a> {
     #[serde(borrow)]
     labels: Cow<'a, str>,
     #[serde(borrow)]
-    since: Cow<'a, str>,
+    pub(super) since: Cow<'a, str>,
     #[serde(borrow)]
     digest: Cow<'a, str>,
     #[serde(borrow)]
@@ -42,6 +42,12 @@ pub(super) struct Query<'a> {
     packs: Option<Cow<'a, str>>,
     #[serde(borrow)]
     heartbeat: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(super) version: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(super) offset: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(super) base: Cow<'a, str>,
 }
 
 impl<'a> Query<'a> {

@@ -1,6 +1,6 @@
 //! Which path does what, and what each needs first: a method, readiness, a token, a scope.
 
-use deltafan_core::{ChannelName, EdgeId, Role};
+use deltafan_core::{ChannelName, EdgeId, Role, ValueHash};
 use deltafan_server::{HttpError, metrics};
 use http::{HeaderValue, Method, StatusCode, header, request::Parts};
 use hyper::body::Incoming;
@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use super::{
-    Client, Front, Outcome, Request, Response, answers, pull, query::Query, reply, snapshot, streams,
+    Client, Front, Outcome, Request, Response, answers, blobs, pull, query::Query, reply, snapshot, streams,
 };
 use crate::shared::Shared;
 
@@ -27,6 +27,7 @@ enum EdgeRoute {
     Events(ChannelName),
     Updates(ChannelName),
     Acks(ChannelName),
+    Blob(ChannelName, ValueHash),
     Token,
 }
 
@@ -37,7 +38,7 @@ pub(super) async fn handle(request: Request, front: &Front, client: &Client) -> 
         Ok(stream) => return stream,
         Err(refusal) => {
             count_refusal(&refusal, &front.shared);
-            refusal.response()
+            reply::refuse(&refusal)
         }
     };
     let headers = response.headers_mut();
@@ -102,7 +103,11 @@ async fn dispatch_edge(
     }
     let query = Query::of(request)?;
     let claims = query.claims(request, shared, &[Role::Edge])?;
-    if let EdgeRoute::Events(channel) | EdgeRoute::Updates(channel) | EdgeRoute::Acks(channel) = &route {
+    if let EdgeRoute::Events(channel)
+    | EdgeRoute::Updates(channel)
+    | EdgeRoute::Acks(channel)
+    | EdgeRoute::Blob(channel, _) = &route
+    {
         claims.require_channel(channel)?;
     }
     let mut identity = query.identity(&claims, shared)?;
@@ -123,6 +128,12 @@ async fn dispatch_edge(
             Outcome::Response(pull::respond(request, &query, channel, identity, &claims, front).await?)
         }
         EdgeRoute::Acks(channel) => Outcome::Response(answers::take(body, channel, identity, front).await?),
+        EdgeRoute::Blob(channel, blob) => {
+            // Boxed, so that polls do not pay for its room.
+            Outcome::Response(
+                Box::pin(blobs::respond(&query, (&channel, blob), &identity.key, shared)).await?,
+            )
+        }
         EdgeRoute::Token => Outcome::Response(answers::renew(query.token(request), front).await?),
     })
 }
@@ -133,7 +144,7 @@ fn turn_away(route: &EdgeRoute, message: String, shared: &Shared) -> Response {
     count_refusal(&refusal, shared);
     let mut response = match route {
         EdgeRoute::Events(_) => streams::come_back_later(&refusal),
-        _ => refusal.response(),
+        _ => reply::refuse(&refusal),
     };
     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     response
@@ -168,7 +179,11 @@ impl Route {
             "updates" => Ok(Self::Edge(EdgeRoute::Updates(channel))),
             "acks" => Ok(Self::Edge(EdgeRoute::Acks(channel))),
             "snapshot" => Ok(Self::Snapshot(channel)),
-            _ => Err(unknown()),
+            _ => {
+                let blob =
+                    call.strip_prefix("blobs/").and_then(|hash| hash.parse().ok()).ok_or_else(unknown)?;
+                Ok(Self::Edge(EdgeRoute::Blob(channel, blob)))
+            }
         }
     }
 

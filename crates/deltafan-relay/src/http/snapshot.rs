@@ -7,8 +7,8 @@ use deltafan_server::HttpError;
 use http::{HeaderValue, StatusCode, header, request::Parts};
 use tokio::time::timeout;
 
-use super::{Front, Response, reply};
-use crate::{fanout::Difference, shared::Shared, wire::Format};
+use super::{Front, Response, reply, update};
+use crate::{fanout::Difference, shared::Shared};
 
 /// How long a request waits for the public channels to reach a relay that has just joined.
 const ARRIVAL_PATIENCE: Duration = Duration::from_secs(2);
@@ -31,20 +31,20 @@ pub(super) async fn respond(
     let signature =
         difference.identity().as_bytes().iter().take(8).fold(0, |word, byte| word << 8 | u64::from(*byte));
     let stem = format!("\"{}-{signature:016x}", difference.to.version());
-    let compression = reply::compression(&request.headers);
     // A cache that holds any compression of it is up to date. One that recompresses adds `W/`.
     let mut held =
         reply::list(&request.headers, header::IF_NONE_MATCH).map(|tag| tag.trim_start_matches("W/"));
     let held = held.find(|tag| *tag == "*" || tag.starts_with(&stem));
-    let tag =
-        held.filter(|tag| *tag != "*").and_then(|tag| HeaderValue::from_str(tag).ok()).unwrap_or_else(|| {
-            let suffix = compression.name().map(|name| format!("-{name}")).unwrap_or_default();
-            format!("{stem}{suffix}\"").try_into().expect(PLAIN_TEXT)
-        });
     let mut response = match held {
         Some(_) => reply::empty(StatusCode::NOT_MODIFIED),
-        None => reply::update(front, &difference, Format::Body(compression)).await,
+        None => update::respond(&front.shared, &difference, false, &request.headers).await?,
     };
+    let tag =
+        held.filter(|tag| *tag != "*").and_then(|tag| HeaderValue::from_str(tag).ok()).unwrap_or_else(|| {
+            let coding = reply::list(response.headers(), header::CONTENT_ENCODING).next();
+            let suffix = coding.map(|name| format!("-{name}")).unwrap_or_default();
+            format!("{stem}{suffix}\"").try_into().expect(PLAIN_TEXT)
+        });
     let headers = response.headers_mut();
     headers.insert(header::ETAG, tag);
     headers.insert(header::CACHE_CONTROL, front.public_cache_control.clone());

@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{Changes, ChannelName, SignedPosition, UpdateKey};
+use deltafan_blobs::Haul;
+use deltafan_core::{Changes, SignedPosition, UpdateKey};
 use deltafan_link::{Lookup, LookupOutcome, Transfer, Up};
 
-use super::{BadTransfer, ChannelView, Edition, HistoryLimits, view::MAX_UNPACKED_BYTES};
+use super::{
+    ChannelView, Edition, HistoryLimits,
+    view::{MAX_UNPACKED_BYTES, Untaken},
+};
 
 /// Pure work. Give the result of [`Job::run`] to [`Replication::handle_done`], unless the link has
 /// ended meanwhile.
@@ -16,9 +20,18 @@ pub struct Job(pub(super) Work);
 
 #[derive(Debug)]
 pub(super) enum Work {
-    Take { held: Arc<ChannelView>, transfer: Transfer, keys: Arc<[UpdateKey]>, history: HistoryLimits },
+    Take { held: Arc<ChannelView>, arrival: Box<Arrival>, keys: Arc<[UpdateKey]>, history: HistoryLimits },
     Rebuild { base: Option<Arc<Edition>>, lookup: Lookup, outcome: LookupOutcome },
     Export(Arc<Edition>),
+}
+
+/// A transfer, and what has been fetched for it so far.
+#[derive(Debug)]
+pub(super) struct Arrival {
+    pub(super) transfer: Transfer,
+    pub(super) haul: Haul,
+    /// The center no longer waits for it to be confirmed, and may have moved on.
+    pub(super) is_outdated: bool,
 }
 
 /// The result of a [`Job`].
@@ -27,7 +40,7 @@ pub struct Done(pub(super) Outcome);
 
 #[derive(Debug)]
 pub(super) enum Outcome {
-    Taken { channel: ChannelName, was_snapshot: bool, view: Result<ChannelView, BadTransfer> },
+    Taken(Box<Arrival>, Result<ChannelView, Untaken>),
     Rebuilt(Lookup, LookupResult),
     Exported(Up),
 }
@@ -49,25 +62,25 @@ impl Job {
         // A few bytes of a pack may stand for any amount.
         let weigh = |changes: &Changes| changes.listed().map_or(usize::MAX / 2, |_| changes.size_bytes());
         match &self.0 {
-            Work::Take { transfer, .. } => {
+            Work::Take { arrival, .. } => {
+                let transfer = &arrival.transfer;
                 weigh(&transfer.changes) + transfer.candidate.as_ref().map_or(0, |next| weigh(&next.changes))
             }
             Work::Rebuild { outcome, .. } => match outcome {
                 LookupOutcome::Found { changes, .. } => weigh(changes),
                 LookupOutcome::Gone | LookupOutcome::Foreign => 0,
             },
-            Work::Export(edition) => edition.content.size_bytes(),
+            Work::Export(edition) => edition.content.memory_bytes(),
         }
     }
 
     /// Does the work.
     pub fn run(self) -> Done {
         Done(match self.0 {
-            Work::Take { held, transfer, keys, history } => Outcome::Taken {
-                channel: held.channel.clone(),
-                was_snapshot: transfer.from.is_zero(),
-                view: held.after(transfer, &keys, history),
-            },
+            Work::Take { held, arrival, keys, history } => {
+                let view = held.after(&arrival.transfer, &arrival.haul, &keys, history);
+                Outcome::Taken(arrival, view)
+            }
             Work::Rebuild { base, lookup, outcome } => Outcome::Rebuilt(lookup, rebuild(base, outcome)),
             Work::Export(edition) => Outcome::Exported(Up::Fetched {
                 channel: edition.channel.clone(),
@@ -82,8 +95,7 @@ fn rebuild(base: Option<Arc<Edition>>, outcome: LookupOutcome) -> LookupResult {
     match (outcome, base) {
         (LookupOutcome::Foreign, _) => LookupResult::Foreign,
         (LookupOutcome::Found { position, changes }, Some(base)) => {
-            let content = changes.unpack(&base.content, MAX_UNPACKED_BYTES).map(|it| base.content.apply(it));
-            let Some(content) = content.ok().filter(|content| content.digest() == position.digest) else {
+            let Ok(content) = changes.apply_names(&base.content, position.digest, MAX_UNPACKED_BYTES) else {
                 return LookupResult::Gone;
             };
             let unsigned = SignedPosition::unsigned(position);

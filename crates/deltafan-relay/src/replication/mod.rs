@@ -16,11 +16,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use deltafan_core::{ChannelName, ChannelPattern, TokenId, UpdateKey};
+use deltafan_blobs::{FetchError, Haul};
+use deltafan_core::{ChannelName, ChannelPattern, TokenId, UpdateKey, pack::Want};
 use deltafan_link::{Down, Follow, Renewal, Transfer, Trust, Up};
+use job::{Arrival, Outcome, Work};
 pub use job::{Done, Job, LookupResult};
-use job::{Outcome, Work};
 pub use shards::{Interest, ShardEvent};
+pub(crate) use view::Size;
+use view::Untaken;
 pub use view::{BadTransfer, ChannelView, Edition, HistoryLimits};
 
 /// A center that restarts is back within this, and edges need not hear of it.
@@ -49,6 +52,9 @@ pub enum Output {
     Tell(Option<u32>, ShardEvent),
     /// To run here or on another thread.
     Run(Job),
+    /// To fetch over the present link. Give the end of the channel's newest download to
+    /// [`Replication::handle_downloaded`].
+    Download(ChannelName, Vec<Want>),
     /// A channel's new record, to serve and to write to disk.
     Keep(Arc<ChannelView>),
     /// The channel is no longer followed; remove it from disk.
@@ -65,6 +71,14 @@ pub enum Output {
     HoldsAllPublic,
     /// A transfer was not taken.
     Refused(ChannelName, BadTransfer),
+}
+
+/// What to do about a channel once [`RETRY_AFTER`] has passed.
+#[derive(Debug)]
+enum Retry {
+    Snapshot,
+    Follow,
+    Download,
 }
 
 #[derive(Debug, Default)]
@@ -89,7 +103,10 @@ pub struct Replication {
     awaited_public: Option<BTreeSet<ChannelName>>,
     stale_at: Option<Instant>,
     unused: BTreeSet<(Instant, ChannelName)>,
-    retries: VecDeque<(Instant, ChannelName)>,
+    /// The transfers that wait for blobs. Each is finished even on a later link, since starting over with the newest
+    /// version might never end.
+    downloads: BTreeMap<ChannelName, (Box<Arrival>, Vec<Want>)>,
+    retries: VecDeque<(Instant, ChannelName, Retry)>,
     outputs: VecDeque<Output>,
 }
 
@@ -109,6 +126,7 @@ impl Replication {
             awaited_public: None,
             stale_at: Some(now + STALE_AFTER),
             unused: BTreeSet::new(),
+            downloads: BTreeMap::new(),
             retries: VecDeque::new(),
             outputs: VecDeque::from([Output::Tell(None, ShardEvent::Keys(keys.into()))]),
         };
@@ -130,7 +148,10 @@ impl Replication {
     /// When to call [`Self::handle_timeout`].
     pub fn next_deadline(&self) -> Option<Instant> {
         let unused = self.unused.first().filter(|_| self.linked);
-        [unused, self.retries.front()].into_iter().flatten().map(|(at, _)| *at).chain(self.stale_at).min()
+        [unused.map(|it| it.0), self.retries.front().map(|it| it.0), self.stale_at]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Takes a message from the center. A `Welcome` starts a link.
@@ -189,6 +210,7 @@ impl Replication {
         }
         self.stale_at = Some(now + STALE_AFTER);
         self.retries.clear();
+        self.downloads.values_mut().for_each(|(arrival, _)| arrival.is_outdated = true);
         self.awaited_public = None;
         self.tell(None, ShardEvent::Unlinked);
         for view in self.channels.values_mut().filter_map(|followed| followed.view.as_mut()) {
@@ -219,10 +241,16 @@ impl Replication {
     /// Takes the result of a job.
     pub fn handle_done(&mut self, done: Done, now: Instant) {
         match done.0 {
-            Outcome::Taken { channel, view: Ok(view), .. } => self.take(&channel, view, now),
-            Outcome::Taken { channel, was_snapshot, view: Err(cause) } => {
-                if was_snapshot || matches!(cause, BadTransfer::GoesBack(_)) {
-                    self.retries.push_back((now + RETRY_AFTER, channel.clone()));
+            Outcome::Taken(arrival, Ok(view)) => self.take(view, arrival.is_outdated, now),
+            Outcome::Taken(arrival, Err(Untaken::Lacks(wants))) => {
+                let channel = arrival.transfer.channel.clone();
+                self.downloads.insert(channel.clone(), (arrival, wants));
+                self.download(&channel);
+            }
+            Outcome::Taken(arrival, Err(Untaken::Bad(cause))) => {
+                let Transfer { channel, from, .. } = arrival.transfer;
+                if from.is_zero() || matches!(cause, BadTransfer::GoesBack(_)) {
+                    self.retries.push_back((now + RETRY_AFTER, channel.clone(), Retry::Snapshot));
                 } else {
                     self.ask_for_snapshot(&channel);
                 }
@@ -235,13 +263,42 @@ impl Replication {
         }
     }
 
+    /// Takes the end of an [`Output::Download`].
+    pub fn handle_downloaded(
+        &mut self,
+        channel: &ChannelName,
+        outcome: Result<Haul, FetchError>,
+        now: Instant,
+    ) {
+        let Some((mut arrival, wants)) = self.downloads.remove(channel) else { return };
+        let retry = match outcome {
+            Ok(haul) => {
+                arrival.haul.values.extend(haul.values);
+                arrival.haul.patches.extend(haul.patches);
+                return self.run_transfer(arrival);
+            }
+            // What has come stays on the disk, and the next transfer may want it again.
+            Err(FetchError::Gone | FetchError::Disk(_)) => Retry::Follow,
+            Err(FetchError::Wrong(_)) => Retry::Snapshot,
+            Err(FetchError::Unreachable(_)) => {
+                self.downloads.insert(channel.clone(), (arrival, wants));
+                Retry::Download
+            }
+        };
+        self.retries.extend(self.linked.then(|| (now + RETRY_AFTER, channel.clone(), retry)));
+    }
+
     /// Does what is due.
     pub fn handle_timeout(&mut self, now: Instant) {
         if self.stale_at.take_if(|at| *at <= now).is_some() {
             self.tell(None, ShardEvent::Stale);
         }
-        while let Some((_, channel)) = self.retries.pop_front_if(|(at, _)| *at <= now) {
-            self.ask_for_snapshot(&channel);
+        while let Some((_, channel, retry)) = self.retries.pop_front_if(|(at, ..)| *at <= now) {
+            match retry {
+                Retry::Snapshot => self.ask_for_snapshot(&channel),
+                Retry::Follow => self.follow(&channel),
+                Retry::Download => self.download(&channel),
+            }
         }
         // While the center is away, what is dropped could not be fetched again.
         while self.linked && self.unused.first().is_some_and(|(at, _)| *at <= now) {
@@ -266,6 +323,12 @@ impl Replication {
         // These go before any report, so that the center knows of a divergence before it hears acks.
         self.channels.keys().cloned().collect::<Vec<_>>().iter().for_each(|channel| self.follow(channel));
         self.tell(None, ShardEvent::Linked);
+        self.downloads.keys().cloned().collect::<Vec<_>>().iter().for_each(|channel| self.download(channel));
+    }
+
+    fn download(&mut self, channel: &ChannelName) {
+        let wants = self.downloads.get(channel).map(|(_, wants)| wants.clone());
+        self.outputs.extend(wants.map(|wants| Output::Download(channel.clone(), wants)));
     }
 
     fn follow(&mut self, channel: &ChannelName) {
@@ -280,19 +343,30 @@ impl Replication {
     }
 
     fn handle_transfer(&mut self, transfer: Transfer) {
+        match self.downloads.get_mut(&transfer.channel) {
+            Some((earlier, _)) => earlier.is_outdated = true,
+            None => {
+                self.run_transfer(Box::new(Arrival { transfer, haul: Haul::default(), is_outdated: false }))
+            }
+        }
+    }
+
+    fn run_transfer(&mut self, arrival: Box<Arrival>) {
         let share = (SHARED_HISTORY_VERSIONS / self.channels.len().max(1)).max(1);
         let history =
             HistoryLimits { versions: share.min(self.settings.history.versions), ..self.settings.history };
-        let held = self.view_or_empty(&transfer.channel);
+        let held = self.view_or_empty(&arrival.transfer.channel);
         self.outputs.push_back(Output::Run(Job(Work::Take {
             held,
-            transfer,
+            arrival,
             keys: Arc::clone(&self.keys),
             history,
         })));
     }
 
-    fn take(&mut self, channel: &ChannelName, view: ChannelView, now: Instant) {
+    fn take(&mut self, mut view: ChannelView, is_outdated: bool, now: Instant) {
+        let channel = &view.channel.clone();
+        view.admission.take_if(|_| is_outdated);
         // A transfer that crossed an `Unfollow` may finish after a later one.
         if self.view(channel).is_none_or(|held| held.check_leads_to(&view).is_ok()) {
             let view = Arc::new(view);
@@ -305,7 +379,7 @@ impl Replication {
         self.review_use(channel, now);
         // The center would take the confirmation of a dropped channel as a new `Follow`, and send it again.
         if let Some(view) = self.view(channel) {
-            self.send(Up::Follow(view.follow(true)));
+            self.send(Up::Follow(view.follow(!is_outdated)));
         }
         self.stop_awaiting_public(Some(channel));
     }
@@ -346,6 +420,7 @@ impl Replication {
 
     fn unfollow(&mut self, channel: ChannelName) {
         self.channels.remove(&channel);
+        self.downloads.remove(&channel);
         self.send(Up::Unfollow(channel.clone()));
         self.outputs.push_back(Output::Discard(channel));
     }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use deltafan_blobs::Haul;
 use deltafan_core::{Change, ChannelName, Content, Position, SignedPosition, SigningKey, Version};
 use deltafan_link::Transfer;
 
-use super::{BadTransfer, ChannelView, HistoryLimits};
+use super::{BadTransfer, ChannelView, HistoryLimits, Untaken};
 
 pub(crate) const HISTORY: HistoryLimits = HistoryLimits { versions: 1, size_bytes: 1 << 20 };
 
@@ -41,7 +42,10 @@ pub(crate) fn transfer(from: u32, to: u32) -> Transfer {
 }
 
 pub(crate) fn after(view: &ChannelView, transfer: Transfer) -> Result<Arc<ChannelView>, BadTransfer> {
-    view.after(transfer, &[key().update_key()], HISTORY).map(Arc::new)
+    view.after(&transfer, &Haul::default(), &[key().update_key()], HISTORY).map(Arc::new).map_err(|untaken| {
+        let Untaken::Bad(cause) = untaken else { panic!("a sample has no blobs") };
+        cause
+    })
 }
 
 /// A relay's record at `version`, with only the version before it in its history.

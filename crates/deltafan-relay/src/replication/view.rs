@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+use deltafan_blobs::Haul;
 use deltafan_core::{
-    Admission, Change, Changes, ChannelName, Content, Position, SignedPosition, UpdateKey, Version,
+    Admission, Change, Changes, ChannelName, Manifest, Position, SignedPosition, UpdateKey, Value, Version,
+    pack::{Receiver, Unapplied, Want, block::BlockName},
 };
 use deltafan_link::{Follow, Transfer};
 
@@ -18,23 +21,49 @@ pub struct Edition {
     pub channel: ChannelName,
     /// Without signatures if it came from a lookup, and so serves only as the start of a delta.
     pub signed: SignedPosition,
-    pub content: Content,
+    pub content: Manifest,
     /// This empty version deleted the channel.
     pub deleted: bool,
     /// How it was reached, which tells the size of the commonest delta without computing it.
     pub(crate) step: Step,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Step {
     pub(crate) from: Version,
-    pub(crate) size_bytes: usize,
+    pub(crate) size: Size,
+    /// It leads back to content that the relay, and so most edges, held a moment ago.
+    pub(crate) is_a_return: bool,
+    /// The small patches by which its blobs came, to be pushed to the edges as they are.
+    pub(crate) patches: Box<[(BlockName, Bytes)]>,
+}
+
+/// The bytes of some keys and values, without their blobs and with them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Size {
+    pub(crate) memory_bytes: usize,
+    pub(crate) total_bytes: u64,
+}
+
+impl Size {
+    pub(crate) fn of_all<'a>(contents: impl IntoIterator<Item = &'a Manifest>) -> Self {
+        contents.into_iter().fold(Self::default(), |sum, content| Self {
+            memory_bytes: sum.memory_bytes + content.memory_bytes(),
+            total_bytes: sum.total_bytes + content.total_bytes(),
+        })
+    }
+
+    fn of_changes(changes: &[Change<Value>]) -> Self {
+        let memory_bytes = changes.iter().map(Change::memory_bytes).sum();
+        let blob_bytes: u64 = changes.iter().filter_map(Change::blob).map(|blob| blob.bytes).sum();
+        Self { memory_bytes, total_bytes: memory_bytes as u64 + blob_bytes }
+    }
 }
 
 impl Edition {
     /// An edition with no known predecessor.
-    pub fn new(channel: ChannelName, signed: SignedPosition, content: Content, deleted: bool) -> Self {
-        let step = Step { from: Version::ZERO, size_bytes: content.size_bytes() };
+    pub fn new(channel: ChannelName, signed: SignedPosition, content: Manifest, deleted: bool) -> Self {
+        let step = Step { size: Size::of_all([&content]), ..Step::default() };
         Self { channel, signed, content, deleted, step }
     }
 
@@ -62,7 +91,7 @@ impl Edition {
 
 impl Drop for Edition {
     fn drop(&mut self) {
-        if self.content.size_bytes() >= reclaim::LARGE_BYTES {
+        if self.content.memory_bytes() >= reclaim::LARGE_BYTES {
             reclaim::drop_elsewhere(std::mem::take(&mut self.content));
         }
     }
@@ -83,6 +112,19 @@ pub enum BadTransfer {
     Unsigned(Version),
     #[error("it would take back or replace version {0}; was the center restored from a backup?")]
     GoesBack(Version),
+}
+
+/// Why a transfer gave no new record.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Untaken {
+    Bad(BadTransfer),
+    Lacks(Vec<Want>),
+}
+
+impl From<BadTransfer> for Untaken {
+    fn from(cause: BadTransfer) -> Self {
+        Self::Bad(cause)
+    }
 }
 
 /// How much of a channel's past a relay keeps in memory. The center is asked for the rest.
@@ -107,7 +149,7 @@ pub struct ChannelView {
     /// Versions below this belong to a channel that was deleted.
     pub erased_below: Version,
     /// Newest first, each with the bytes that it alone keeps alive.
-    history: Vec<(Arc<Edition>, usize)>,
+    history: Vec<(Arc<Edition>, u64)>,
 }
 
 impl ChannelView {
@@ -136,8 +178,16 @@ impl ChannelView {
 
     /// The edition of `version`, if it is still held.
     pub fn find(&self, version: Version) -> Option<&Arc<Edition>> {
-        let past = self.history.iter().map(|(edition, _)| edition);
-        self.heads().chain(past).find(|edition| edition.version() == version)
+        self.editions().find(|edition| edition.version() == version)
+    }
+
+    /// Every content that the relay holds of the channel.
+    pub fn contents(&self) -> impl Iterator<Item = &Manifest> {
+        self.editions().map(|edition| &edition.content)
+    }
+
+    fn editions(&self) -> impl Iterator<Item = &Arc<Edition>> {
+        self.heads().chain(self.history.iter().map(|(edition, _)| edition))
     }
 
     fn heads(&self) -> impl Iterator<Item = &Arc<Edition>> {
@@ -150,26 +200,29 @@ impl ChannelView {
         Follow { channel: self.channel.clone(), confirms, stable, candidate, snapshot: false, token: None }
     }
 
-    /// The record after `transfer`, if every digest and signature in it is right.
+    /// The record after `transfer`, if every digest and signature in it is right, and every blob is at hand.
     pub(super) fn after(
         &self,
-        transfer: Transfer,
+        transfer: &Transfer,
+        haul: &Haul,
         keys: &[UpdateKey],
         limits: HistoryLimits,
-    ) -> Result<Self, BadTransfer> {
+    ) -> Result<Self, Untaken> {
         let mut next = Self::empty(self.channel.clone());
         (next.public, next.erased_below) = (transfer.public, transfer.erased_below);
-        if let Some(signed) = transfer.stable {
+        if let Some(signed) = &transfer.stable {
             let base = self.find(transfer.from);
             if base.is_none() && !transfer.from.is_zero() {
-                return Err(BadTransfer::UnknownBase(transfer.from));
+                return Err(BadTransfer::UnknownBase(transfer.from).into());
             }
-            next.stable = Some(self.edition(base, transfer.changes, signed, transfer.deleted, keys)?);
+            next.stable =
+                Some(self.edition(base, (&transfer.changes, haul), signed, transfer.deleted, keys)?);
         }
-        if let Some(candidate) = transfer.candidate {
+        if let Some(candidate) = &transfer.candidate {
             let base = next.stable.as_ref();
-            next.candidate = Some(self.edition(base, candidate.changes, candidate.position, false, keys)?);
-            next.admission = Some(candidate.admission);
+            next.candidate =
+                Some(self.edition(base, (&candidate.changes, haul), &candidate.position, false, keys)?);
+            next.admission = Some(candidate.admission.clone());
         }
         self.check_leads_to(&next)?;
         next.history = self.history_behind(&next, limits);
@@ -179,25 +232,54 @@ impl ChannelView {
     fn edition(
         &self,
         base: Option<&Arc<Edition>>,
-        changes: Changes,
-        signed: SignedPosition,
+        changes: (&Changes, &Haul),
+        signed: &SignedPosition,
         deleted: bool,
         keys: &[UpdateKey],
-    ) -> Result<Arc<Edition>, BadTransfer> {
-        let (content, step) = match self.heads().find(|held| held.position() == signed.position) {
-            Some(held) if held.signed == signed => return Ok(Arc::clone(held)),
-            Some(held) => (held.content.clone(), held.step),
-            None => {
-                let (from, base) =
-                    base.map(|base| (base.version(), base.content.clone())).unwrap_or_default();
-                let changes = changes.unpack(&base, MAX_UNPACKED_BYTES);
-                let changes = changes.map_err(|_| BadTransfer::BadPack(signed.position.version))?;
-                let step = Step { from, size_bytes: changes.iter().map(Change::size_bytes).sum() };
-                (base.apply(changes), step)
-            }
+    ) -> Result<Arc<Edition>, Untaken> {
+        let same = self.heads().find(|held| held.position() == signed.position);
+        if let Some(same) = same.filter(|same| same.signed == *signed) {
+            return Ok(Arc::clone(same));
+        }
+        if !signed.is_vouched_for(&self.channel, keys) {
+            return Err(BadTransfer::Unsigned(signed.position.version).into());
+        }
+        let (content, step) = match same {
+            Some(same) => (same.content.clone(), same.step.clone()),
+            None => self.step(base, changes, signed.position)?,
         };
-        let edition = Edition { channel: self.channel.clone(), signed, content, deleted, step };
-        edition.check(keys).map(|()| Arc::new(edition))
+        Ok(Arc::new(Edition {
+            channel: self.channel.clone(),
+            signed: signed.clone(),
+            content,
+            deleted,
+            step,
+        }))
+    }
+
+    fn step(
+        &self,
+        base: Option<&Arc<Edition>>,
+        (changes, haul): (&Changes, &Haul),
+        Position { version, digest }: Position,
+    ) -> Result<(Manifest, Step), Untaken> {
+        let (from, base) = base.map(|base| (base.version(), base.content.clone())).unwrap_or_default();
+        let editions = self.heads().chain(self.history.first().map(|(previous, _)| previous));
+        let held: Vec<_> = editions.map(|edition| &edition.content).collect();
+        let receiver =
+            Receiver { base: &base, held: &held, fetched: &haul.values, max_bytes: MAX_UNPACKED_BYTES };
+        let content = changes.apply(&receiver, digest).map_err(|fault| match fault {
+            Unapplied::Bad(_) => BadTransfer::BadPack(version).into(),
+            Unapplied::WrongDigest => BadTransfer::WrongDigest(version).into(),
+            Unapplied::Lacks(wants) => Untaken::Lacks(wants),
+        })?;
+        let size = match changes.listed() {
+            Some(changes) => Size::of_changes(changes),
+            None if base.is_empty() => Size::of_all([&content]),
+            None => Size::of_changes(&base.diff(&content)),
+        };
+        let is_a_return = held.iter().any(|held| held.digest() == digest);
+        Ok((content, Step { from, size, is_a_return, patches: haul.patches.as_slice().into() }))
     }
 
     pub(super) fn check_leads_to(&self, next: &Self) -> Result<(), BadTransfer> {
@@ -210,22 +292,24 @@ impl ChannelView {
         if goes_back { Err(BadTransfer::GoesBack(self.newest_version())) } else { Ok(()) }
     }
 
-    fn history_behind(&self, next: &Self, limits: HistoryLimits) -> Vec<(Arc<Edition>, usize)> {
+    fn history_behind(&self, next: &Self, limits: HistoryLimits) -> Vec<(Arc<Edition>, u64)> {
         let Some(stable) = &next.stable else { return Vec::new() };
         let replaced_bytes = |old: &Edition| {
-            let shared = stable.content.size_bytes().saturating_sub(stable.step.size_bytes);
-            old.content.size_bytes().saturating_sub(shared)
+            let shared = stable.content.total_bytes().saturating_sub(stable.step.size.total_bytes);
+            old.content.total_bytes().saturating_sub(shared)
         };
         let retired = [&self.candidate, &self.stable].into_iter().flatten();
         let retired = retired.filter(|old| old.version() < stable.version());
-        let mut total_bytes = 0;
+        let (mut total_bytes, mut is_newest) = (0, true);
         retired
             .map(|old| (Arc::clone(old), replaced_bytes(old)))
             .chain(self.history.iter().cloned())
             .take(limits.versions)
             .take_while(|(old, size_bytes)| {
+                // The blobs of the version before stay whatever their size, so that a rollback needs no download.
+                let is_spared = std::mem::take(&mut is_newest) && old.content.has_blobs();
                 total_bytes += size_bytes;
-                total_bytes <= limits.size_bytes && old.version() >= next.erased_below
+                (is_spared || total_bytes <= limits.size_bytes as u64) && old.version() >= next.erased_below
             })
             .collect()
     }

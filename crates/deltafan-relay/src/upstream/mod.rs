@@ -9,6 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use deltafan_blobs::Downloads;
+use deltafan_core::{ChannelName, pack::Want};
 use deltafan_link::{
     Down, Renewal, Up,
     quic::{LinkError, Receiver, Sender},
@@ -26,7 +28,7 @@ use tracing::{Instrument, Span};
 
 use crate::{
     cache::Writer,
-    replication::{Done, Interest, Job, Output, Replication, ShardEvent},
+    replication::{ChannelView, Done, Interest, Job, Output, Replication, ShardEvent},
     shared::Shared,
     worker::{Command, Workers},
 };
@@ -69,6 +71,7 @@ pub(crate) struct Upstream {
     link: Option<Link>,
     connector: Arc<Connector>,
     joining: JoinSet<Option<Welcomed>>,
+    downloads: Downloads,
     cache: Writer,
     workers: Workers,
     shared: Arc<Shared>,
@@ -87,6 +90,7 @@ impl Upstream {
             link: None,
             connector: Arc::new(connector),
             joining: JoinSet::new(),
+            downloads: Downloads::default(),
             cache,
             workers,
             shared,
@@ -110,11 +114,17 @@ impl Upstream {
                 event = next_event(self.link.as_mut()) => span.in_scope(|| self.handle_event(event)),
                 Some(Ok(Some(joined))) = self.joining.join_next() => self.begin_link(joined).await,
                 Some((shard, interest)) = interests.recv() => self.replication.handle_interest(shard, interest, Instant::now()),
+                Some((channel, outcome)) = self.downloads.next() => {
+                    if let Err(cause) = &outcome {
+                        tracing::warn!(%channel, %cause, "a download stopped");
+                    }
+                    self.replication.handle_downloaded(&channel, outcome, Instant::now());
+                }
                 Some(request) = renewals.recv() => self.ask_for_renewal(request),
                 () = sleep_until(deadline.into()) => {
                     let now = Instant::now();
                     self.replication.handle_timeout(now);
-                    self.tidy_encodings(now);
+                    self.tidy_encodings();
                     next_tidy = now + TIDY_PERIOD;
                 }
                 () = stop.cancelled() => break,
@@ -132,6 +142,12 @@ impl Upstream {
         for worker in self.workers.0.iter() {
             let _ = worker.send(Command::Link(sender.clone())).await;
         }
+        self.shared.blobs.set_center(Some(sender.blocks()));
+        let shared = Arc::clone(&self.shared);
+        tokio::spawn(sender.blocks().serve(move |request| {
+            let shared = Arc::clone(&shared);
+            async move { shared.blobs.block_for_center(request).await }
+        }));
         let (jobs, job_turns, renewals) =
             (JoinSet::new(), Arc::new(Semaphore::new(MAX_RUNNING_JOBS)), HashMap::new());
         self.link = Some(Link {
@@ -157,6 +173,7 @@ impl Upstream {
                 tracing::warn!(%cause, "lost the center; serving what this relay holds");
                 let short = self.link.take().is_some_and(|link| link.began.elapsed() < SHORT_LINK);
                 self.shared.linked.set(false);
+                self.shared.blobs.set_center(None);
                 self.shared.holds_all_public.send_replace(false);
                 self.replication.handle_link_lost(Instant::now());
                 self.joining.spawn(Arc::clone(&self.connector).join(if short {
@@ -195,18 +212,9 @@ impl Upstream {
                 }
                 Output::Tell(shard, event) => self.tell(shard, event).await,
                 Output::Run(job) => self.run_job(job),
-                Output::Keep(view) => {
-                    tracing::debug!(channel = %view.channel, version = %view.newest_version(), "took a transfer");
-                    self.shared.views.insert(view.channel.clone(), Arc::clone(&view));
-                    if view.stable.is_some() {
-                        self.cache.channel(view.channel.clone(), Some(view));
-                    }
-                }
-                Output::Discard(channel) => {
-                    if self.shared.views.remove(&channel).is_some_and(|(_, view)| view.stable.is_some()) {
-                        self.cache.channel(channel, None);
-                    }
-                }
+                Output::Download(channel, wants) => self.download(channel, wants),
+                Output::Keep(view) => self.keep(view),
+                Output::Discard(channel) => self.discard(channel),
                 Output::Trust(trust) => {
                     self.shared.trust(&trust);
                     self.cache.trust(trust);
@@ -234,6 +242,36 @@ impl Upstream {
         }
     }
 
+    fn download(&mut self, channel: ChannelName, wants: Vec<Want>) {
+        let Some(link) = &self.link else { return };
+        let (center, shared) = (link.sender.blocks(), Arc::clone(&self.shared));
+        self.downloads.start(channel.clone(), async move {
+            shared.blobs.download(&center, &channel, wants, &shared.metrics.cache_write_failures).await
+        });
+    }
+
+    fn keep(&self, view: Arc<ChannelView>) {
+        tracing::debug!(channel = %view.channel, version = %view.newest_version(), "took a transfer");
+        let before = self.shared.views.insert(view.channel.clone(), Arc::clone(&view));
+        if let Some(store) = self.shared.blobs.stores.get(&view.channel) {
+            store.settle();
+            if view.erased_below > before.map(|before| before.erased_below).unwrap_or_default() {
+                store.erase_all_but(view.contents());
+            }
+        }
+        if view.stable.is_some() {
+            self.cache.channel(view.channel.clone(), Some(view));
+        }
+    }
+
+    fn discard(&mut self, channel: ChannelName) {
+        self.downloads.stop(&channel);
+        if self.shared.views.remove(&channel).is_some_and(|(_, view)| view.stable.is_some()) {
+            self.shared.blobs.stores.get(&channel).inspect(|store| store.erase_all_but([]));
+            self.cache.channel(channel, None);
+        }
+    }
+
     async fn tell(&self, shard: Option<u32>, event: ShardEvent) {
         if matches!(event, ShardEvent::Stale) {
             self.shared.stale.set(true);
@@ -258,8 +296,8 @@ impl Upstream {
         }
     }
 
-    fn tidy_encodings(&self, now: Instant) {
-        self.shared.encodings.tidy(now, |channel, version| {
+    fn tidy_encodings(&self) {
+        self.shared.encodings.tidy(|channel, version| {
             let stable = self.replication.view(channel).and_then(|view| view.stable.as_ref());
             stable.is_some_and(|stable| version >= stable.version())
         });

@@ -12,6 +12,7 @@ use crate::{config::Limits, fanout::EdgeError};
 pub(crate) enum Feedback {
     Answer(Answer),
     Report { audit: u64, position: Position },
+    Receiving,
 }
 
 impl Feedback {
@@ -37,6 +38,7 @@ impl Feedback {
             FromEdge::Report { channel, id, version, digest } => {
                 (channel, Self::Report { audit: id, position: Position { version, digest } })
             }
+            FromEdge::Receiving { channel } => (channel, Self::Receiving),
             _ => return Ok(None),
         }))
     }

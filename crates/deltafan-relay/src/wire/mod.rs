@@ -1,17 +1,21 @@
 //! The edge protocol as bytes, for each transport.
 
+mod body;
 pub(crate) mod deflate;
 mod encodings;
 mod feedback;
 pub(crate) mod sse;
 pub mod websocket;
 
-use std::io::Write;
+use std::io;
 
+use body::Checksum;
+pub(crate) use body::Compression;
 use bytes::Bytes;
+use deltafan_blobs::BlobStores;
 use deltafan_core::{
-    Changes,
-    protocol::{ToEdge, Update, write_binary_parts, write_parts},
+    Changes, Value,
+    protocol::{Place, Stretch, ToEdge, Update, write_binary_parts, write_parts},
 };
 pub(crate) use encodings::{Encoding, Encodings};
 pub(crate) use feedback::Feedback;
@@ -28,13 +32,6 @@ pub(crate) enum Framing {
     Sse {
         chunked: bool,
     },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Compression {
-    None,
-    Gzip,
-    Zstd,
 }
 
 /// How a stream's large updates are made smaller.
@@ -77,59 +74,88 @@ impl Framing {
     }
 }
 
-impl Format {
-    fn encode(self, difference: &Difference) -> Box<[Bytes]> {
-        let update = &match self {
-            Self::Stream(_, Shrinking::Packs) => {
-                difference.to_update_with(|old, new| Changes::between(old, new, usize::MAX))
-            }
-            Self::PackedBody => difference.to_update_with(Changes::packed),
-            _ => difference.to_update(),
-        };
-        let mut parts = Vec::new();
-        match (self, &update.changes) {
-            (Self::Stream(Framing::WebSocket, _), Changes::Packed(pack)) => {
-                write_binary_parts(update, pack, false, |part| parts.push(websocket::binary(&part)));
-            }
-            (Self::Stream(_, Shrinking::Deflate), _) => {
-                write_parts(update, |json, _| parts.push(websocket::deflated(json)))
-            }
-            (Self::Stream(framing, _), _) => {
-                write_parts(update, |json, last| parts.push(framing.message(json, last.then_some(update))));
-            }
-            (_, Changes::Packed(pack)) => {
-                write_binary_parts(update, pack, true, |body| parts.push(body.into()))
-            }
-            (_, Changes::Listed(_)) => {
-                let compression =
-                    if let Self::Body(compression) = self { compression } else { Compression::None };
-                let body = compression.apply(serde_json::to_vec(update).expect(IN_MEMORY)).expect(IN_MEMORY);
-                parts.push(body.into_boxed_slice().into());
-            }
-        }
-        parts.into()
+/// Where in an update a stretch starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+struct Start(Place, Checksum);
+
+/// An update, or one stretch of a long one, as bytes. A body has one part.
+#[derive(Debug)]
+pub(crate) struct Encoded {
+    pub(crate) parts: Box<[Bytes]>,
+    pub(crate) is_binary: bool,
+    /// The blob that the update names as its pack, which is kept for as long as this is.
+    pack: Option<Value>,
+    pub(crate) rest: Option<Box<Rest>>,
+}
+
+/// What is left of a long update.
+#[derive(Clone, Debug)]
+pub(crate) struct Rest(Difference, Format, Start);
+
+impl Encoded {
+    pub(crate) fn ends_update(&self) -> bool {
+        self.rest.is_none()
+    }
+
+    pub(crate) fn size_bytes(&self) -> usize {
+        self.parts.iter().map(Bytes::len).sum()
     }
 }
 
-impl Compression {
-    /// Its name in `Accept-Encoding` and `Content-Encoding`.
-    pub(crate) fn name(self) -> Option<&'static str> {
-        match self {
-            Self::None => None,
-            Self::Gzip => Some("gzip"),
-            Self::Zstd => Some("zstd"),
-        }
+impl Format {
+    fn is_packed(self) -> bool {
+        matches!(self, Self::Stream(_, Shrinking::Packs) | Self::PackedBody)
     }
 
-    fn apply(self, json: Vec<u8>) -> std::io::Result<Vec<u8>> {
-        match self {
-            Self::None => Ok(json),
-            Self::Zstd => zstd::bulk::compress(&json, zstd::DEFAULT_COMPRESSION_LEVEL),
-            Self::Gzip => {
-                let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
-                encoder.write_all(&json)?;
-                encoder.finish()
+    /// This reads blobs, and may write one.
+    fn encode(self, difference: &Difference, start: Start, stores: &BlobStores) -> io::Result<Encoded> {
+        if self.is_packed() {
+            return self.encode_packed(&difference.to_packed(stores, self != Self::PackedBody));
+        }
+        let Start(place, mut checksum) = start;
+        let stretch = Stretch::at(place, &difference.base(), &difference.to.content)?;
+        let (header, mut parts) = (difference.with_changes(Changes::default()), Vec::new());
+        if let Self::Body(compression) = self {
+            let body =
+                compression.apply(stretch.write_whole(&header), &mut checksum, stretch.next().is_none())?;
+            parts.push(body.into_boxed_slice().into());
+        } else {
+            stretch.write_parts(&header, |json, is_last| {
+                parts.push(self.message(json, is_last.then_some(&header)))
+            });
+        }
+        let rest =
+            stretch.next().map(|place| Box::new(Rest(difference.clone(), self, Start(place, checksum))));
+        Ok(Encoded { parts: parts.into(), is_binary: false, pack: None, rest })
+    }
+
+    fn encode_packed(self, update: &Update) -> io::Result<Encoded> {
+        let mut parts = Vec::new();
+        match (self, &update.changes) {
+            (Self::PackedBody, Changes::Packed(pack)) => {
+                write_binary_parts(update, pack, true, |body| parts.push(body.into()));
             }
+            (Self::Stream(Framing::WebSocket, _), Changes::Packed(pack)) => {
+                write_binary_parts(update, pack, false, |part| parts.push(websocket::binary(&part)));
+            }
+            _ => write_parts(update, |json, is_last| {
+                parts.push(self.message(json, is_last.then_some(update)))
+            })?,
+        }
+        let pack = if let Changes::InBlob(pack) = &update.changes { Some(pack.clone()) } else { None };
+        Ok(Encoded {
+            parts: parts.into(),
+            is_binary: matches!(update.changes, Changes::Packed(_)),
+            pack,
+            rest: None,
+        })
+    }
+
+    fn message(self, json: &[u8], completes: Option<&Update>) -> Bytes {
+        match self {
+            Self::Stream(_, Shrinking::Deflate) => websocket::deflated(json),
+            Self::Stream(framing, _) => framing.message(json, completes),
+            Self::Body(_) | Self::PackedBody => Bytes::copy_from_slice(json),
         }
     }
 }

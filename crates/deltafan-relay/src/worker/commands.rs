@@ -55,6 +55,7 @@ impl Worker {
     ) -> Result<(), EdgeError> {
         match feedback {
             Feedback::Answer(answer) => self.shard.answer(who, channel, answer, self.now),
+            Feedback::Receiving => self.shard.still_receiving(who, channel, self.now),
             Feedback::Report { audit, position } => {
                 self.shard.audited(who, channel, audit, position, self.now)
             }
@@ -65,7 +66,7 @@ impl Worker {
         match feedback {
             Feedback::Answer(Answer::Ack { .. }) => self.counts.acks.inc(),
             Feedback::Answer(Answer::Nack { .. }) => self.counts.nacks.inc(),
-            Feedback::Report { .. } => {}
+            Feedback::Report { .. } | Feedback::Receiving => {}
         }
     }
 

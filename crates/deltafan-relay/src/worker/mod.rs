@@ -102,7 +102,7 @@ struct Worker {
     /// Streams past their allowance, to be read at the next tick.
     throttled: Vec<SubscriberId>,
 
-    last_encoding: Option<writing::Encoded>,
+    last_encoding: Option<writing::LastEncoding>,
     /// Streams in the middle of a large update. They wait behind those with small ones.
     bulk: VecDeque<SubscriberId>,
     unencoded: Vec<(Arc<Encoding>, BTreeSet<SubscriberId>)>,

@@ -8,7 +8,7 @@ use deltafan_server::token::Claims;
 use super::{Socket, allowance::Allowance};
 use crate::{
     connections::Permit,
-    wire::{Encoding, Framing, Shrinking, websocket::Decoder},
+    wire::{Encoding, Encodings, Framing, Shrinking, websocket::Decoder},
 };
 
 /// Pongs and heartbeats beyond this many are not worth queueing behind a full socket.
@@ -50,7 +50,7 @@ pub(super) enum Phase {
 #[derive(Debug)]
 pub(super) struct Backlog {
     frames: VecDeque<Bytes>,
-    /// An update, and the index of its next part. Parts go after `frames`.
+    /// A stretch of an update, and the index of its next part. Parts go after `frames`.
     update: Option<(Arc<Encoding>, usize)>,
     /// When it began, or last shrank.
     pub(super) moved_at: Instant,
@@ -100,7 +100,7 @@ impl Stream {
     }
 
     /// Writes some of the backlog, and returns how far it got and the bytes of any part begun.
-    pub(super) fn flush(&mut self, now: Instant) -> io::Result<(Flushed, usize)> {
+    pub(super) fn flush(&mut self, encodings: &Encodings, now: Instant) -> io::Result<(Flushed, usize)> {
         let Some(backlog) = &mut self.backlog else { return Ok((Flushed::Everything, 0)) };
         let mut part_bytes = 0;
         let flushed = loop {
@@ -117,11 +117,12 @@ impl Stream {
                 continue;
             }
             let Some((encoding, next)) = &mut backlog.update else { break Flushed::Everything };
-            match encoding.parts().map(|parts| parts.get(*next)) {
-                None => break Flushed::UntilEncoded(Arc::clone(encoding)),
-                Some(None) => break Flushed::Everything,
-                Some(Some(_)) if part_bytes > 0 => break Flushed::OnePart,
-                Some(Some(part)) => {
+            let Some(encoded) = encoding.get() else { break Flushed::UntilEncoded(Arc::clone(encoding)) };
+            let encoded = encoded.ok_or(io::ErrorKind::NotFound)?;
+            match encoded.parts.get(*next) {
+                None => backlog.update = encoded.rest.as_ref().map(|rest| (encodings.of_rest(rest, now), 0)),
+                Some(_) if part_bytes > 0 => break Flushed::OnePart,
+                Some(part) => {
                     (part_bytes, backlog.moved_at) = (part.len(), now);
                     backlog.frames.push_back(part.clone());
                     *next += 1;

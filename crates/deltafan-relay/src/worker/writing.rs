@@ -23,7 +23,7 @@ const BYTES_PER_WRITE: usize = 8 << 10;
 const MAX_SWEPT_BYTES: usize = 16 << 10;
 
 /// The update last sent. Nearly every edge of a sweep gets the same, without a lock or a lookup.
-pub(super) struct Encoded {
+pub(super) struct LastEncoding {
     from: Option<Position>,
     sig: Signature,
     format: Format,
@@ -83,16 +83,17 @@ impl Worker {
 
     fn send_update(&mut self, id: SubscriberId, difference: &Difference, format: Format) {
         let from = difference.from.as_ref().map(|from| from.position());
-        let same =
-            |last: &Encoded| (last.format, &last.sig, &last.from) == (format, &difference.identity(), &from);
+        let same = |last: &LastEncoding| {
+            (last.format, &last.sig, &last.from) == (format, &difference.identity(), &from)
+        };
         let encoded = self.last_encoding.take().filter(same).unwrap_or_else(|| {
             let encoding = self.shared.encodings.of(difference, format, self.now);
-            Encoded { from, sig: difference.identity(), format, encoding }
+            LastEncoding { from, sig: difference.identity(), format, encoding }
         });
         self.counts.updates_sent.inc();
         if let Some(stream) = self.peers.stream(id) {
             stream.allowance.expect_answer();
-            match encoded.encoding.parts() {
+            match encoded.encoding.get().flatten().filter(|it| it.ends_update()).map(|it| &*it.parts) {
                 Some([whole]) if whole.len() <= MAX_SWEPT_BYTES => {
                     self.counts.sent_bytes.inc_by(whole.len() as u64);
                     self.send(id, |stream, now| stream.send(whole, now));
@@ -152,7 +153,7 @@ impl Worker {
         let Some(stream) = self.peers.stream(id) else { return 0 };
         let Some(backlog) = &mut stream.backlog else { return 0 };
         backlog.scheduled = false;
-        let Ok((flushed, part_bytes)) = stream.flush(self.now) else {
+        let Ok((flushed, part_bytes)) = stream.flush(&self.shared.encodings, self.now) else {
             self.abandon(id);
             return 0;
         };
@@ -191,7 +192,7 @@ impl Worker {
 
     pub(super) fn resume_encoded(&mut self) {
         let finished: Vec<_> =
-            self.unencoded.extract_if(.., |(encoding, _)| encoding.parts().is_some()).collect();
+            self.unencoded.extract_if(.., |(encoding, _)| encoding.get().is_some()).collect();
         finished.into_iter().flat_map(|(_, waiting)| waiting).for_each(|id| self.schedule_flush(id));
     }
 }

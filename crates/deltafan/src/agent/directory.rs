@@ -10,12 +10,12 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, bail};
-use deltafan_core::Content;
+use deltafan_core::Manifest;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::permissions::Permissions;
 use super::state::{StateDirectory, remove};
-use super::tree::{self, Layout};
+use super::tree::{Layout, Reading, Tree};
 
 /// Flag: the directory was empty when an agent first took it.
 const CLAIMED: &str = "claimed";
@@ -27,7 +27,9 @@ const UNSETTLED_FIRST: &str = "unsettled-first";
 const RETIRED_TREES: usize = 8;
 
 pub(super) struct Directory {
-    live: PathBuf,
+    live: Tree,
+    /// A copy for `--check` alone, so that nothing a check writes can reach the service.
+    checked: Tree,
     pub(super) state: StateDirectory,
     permissions: Permissions,
     swaps: AtomicUsize,
@@ -48,12 +50,17 @@ impl Directory {
             refuse_unless_vacant(&live, &parent)?;
         }
 
-        let directory =
-            Self { live, state: StateDirectory::lock(state)?, permissions, swaps: AtomicUsize::new(0) };
+        let directory = Self {
+            live: Tree::at(live),
+            checked: Tree::at(state.join("checked")),
+            state: StateDirectory::lock(state)?,
+            permissions,
+            swaps: AtomicUsize::new(0),
+        };
         if !directory.state.has_flag(CLAIMED) {
             // Swapping in an empty tree proves now that the swap and `--owner` will work later.
-            directory.stage(&Content::default(), &Content::default())?;
-            directory.swap().with_context(|| cannot_swap(&directory.live))?;
+            directory.stage(&Manifest::default(), &Manifest::default())?;
+            directory.swap().with_context(|| cannot_swap(directory.path()))?;
             directory.state.raise_flag(CLAIMED)?;
             File::open(parent)?.sync_all()?;
         }
@@ -61,28 +68,25 @@ impl Directory {
     }
 
     pub(super) fn path(&self) -> &Path {
-        &self.live
+        self.live.root()
     }
 
-    /// What the directory really holds; see [`tree::read`].
-    pub(super) fn read(&self, expected: &Content) -> Content {
-        tree::read(&self.live, expected, &self.permissions)
+    /// What the directory really holds; see [`Tree::read`].
+    pub(super) fn read(&self, expected: &Manifest, reading: Reading) -> Manifest {
+        self.live.read(expected, reading, &self.permissions)
     }
 
-    /// A copy for `--check` alone, so that nothing a check writes can reach the service.
-    pub(super) fn stage_for_check(&self, content: &Content) -> anyhow::Result<PathBuf> {
-        let layout = Layout::of(content)?;
-        let root = self.empty_stage()?;
-        layout.write_copy(&root, &self.permissions)?;
-        Ok(root)
+    /// Brings the copy for `--check` to `content`, which undoes whatever the last check wrote there.
+    pub(super) fn stage_for_check(&self, content: &Manifest) -> anyhow::Result<PathBuf> {
+        let (layout, root) = (Layout::of(content)?, self.checked.root());
+        let found = self.checked.read(content, Reading::WhatChanged, &self.permissions);
+        layout.write(&self.empty_stage()?, &self.permissions, (&self.checked, &found), false)?;
+        remove(root).and_then(|()| fs::rename(self.staged(), root)).context("cannot stage a copy")?;
+        Ok(root.into())
     }
 
-    pub(super) fn stage(&self, content: &Content, live_content: &Content) -> anyhow::Result<()> {
-        Layout::of(content)?.write_durably(
-            &self.empty_stage()?,
-            &self.permissions,
-            (&self.live, live_content),
-        )
+    pub(super) fn stage(&self, content: &Manifest, live_content: &Manifest) -> anyhow::Result<()> {
+        Layout::of(content)?.write(&self.empty_stage()?, &self.permissions, (&self.live, live_content), true)
     }
 
     pub(super) fn discard_stage(&self) -> io::Result<()> {
@@ -92,11 +96,11 @@ impl Directory {
     /// Makes the staged tree live, and the live tree staged; so a second swap undoes the first, and
     /// needs no space.
     pub(super) fn swap(&self) -> io::Result<()> {
-        if fs::symlink_metadata(&self.live).is_err() {
-            fs::create_dir(&self.live)?;
+        if fs::symlink_metadata(self.path()).is_err() {
+            fs::create_dir(self.path())?;
         }
-        renameat_with(CWD, self.staged(), CWD, &self.live, RenameFlags::EXCHANGE)?;
-        File::open(self.live.join(".."))?.sync_all()
+        renameat_with(CWD, self.staged(), CWD, self.path(), RenameFlags::EXCHANGE)?;
+        File::open(self.path().join(".."))?.sync_all()
     }
 
     /// Sets aside the tree that the last swap took out.
@@ -108,12 +112,13 @@ impl Directory {
 
     /// Removes the trees set aside, and with them every earlier value.
     pub(super) fn forget_retired(&self) -> io::Result<()> {
+        remove(self.checked.root())?;
         (0..RETIRED_TREES).try_for_each(|slot| remove(&self.retired(slot)))
     }
 
     /// Makes the directory equal to `content`, with no check. Gives whether it had to change.
-    pub(super) fn restore(&self, content: &Content) -> anyhow::Result<bool> {
-        let found = self.read(content);
+    pub(super) fn restore(&self, content: &Manifest) -> anyhow::Result<bool> {
+        let found = self.read(content, Reading::WhatChanged);
         if found == *content {
             return Ok(false);
         }
@@ -155,7 +160,7 @@ impl Directory {
             remove(&root)?;
             fs::create_dir(&root)?;
             let handle = File::open(&root)?;
-            match fs::symlink_metadata(&self.live) {
+            match fs::symlink_metadata(self.path()) {
                 Ok(live) if live.is_dir() => self.permissions.set_on_successor(&handle, &live),
                 _ => self.permissions.set_on_directory(&handle),
             }

@@ -8,7 +8,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use deltafan_client::{Audit, Client, Content, Error, Event, Received, Subscription, Update, Version};
+use deltafan_client::{Audit, Client, Error, Event, Manifest, Received, Subscription, Update, Version};
 use tokio::time::sleep_until;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
@@ -17,13 +17,14 @@ use super::args::OnDelete;
 use super::probation::Probation;
 use super::recovery::recover;
 use super::service::Service;
+use super::tree::Reading;
 
 const FIRST_DISK_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_DISK_RETRY: Duration = Duration::from_secs(60);
 
 pub(super) struct Mirror {
     service: Service,
-    subscription: Subscription,
+    subscription: Subscription<Manifest>,
     probation: Probation<Replaced>,
     on_delete: OnDelete,
     retry: Option<Retry>,
@@ -31,14 +32,14 @@ pub(super) struct Mirror {
 
 /// An update that failed because of the disk, not its content, and so is tried again.
 struct Retry {
-    update: Update,
+    update: Update<Manifest>,
     pause: Duration,
     at: Instant,
 }
 
 /// What the directory held before a version was installed.
 enum Replaced {
-    Version(Received),
+    Version(Received<Manifest>),
     Nothing,
     /// Files whose local copy was lost.
     Unknown,
@@ -71,6 +72,10 @@ impl Mirror {
                     Ok(Event::Update(update)) => self.on_update(update).await,
                     Ok(Event::Audit(audit)) => self.on_audit(audit).await?,
                     Err(refusal @ Error::Refused { .. }) => warn!("{refusal}"),
+                    Err(error @ Error::Unstored(_)) => {
+                        warn!("{error}");
+                        self.tidy(true).await;
+                    }
                     Err(error) => return Err(error.into()),
                 },
                 () = sleep_until(retry_at.into()), if self.retry.is_some() => {
@@ -82,13 +87,13 @@ impl Mirror {
         }
     }
 
-    async fn on_update(&mut self, update: Update) {
+    async fn on_update(&mut self, update: Update<Manifest>) {
         let kind = if update.transfer.snapshot { "snapshot" } else { "delta" };
         info!(version = %update.version, keys = update.transfer.keys, bytes = update.transfer.bytes, "received a {kind}");
         self.answer(update, FIRST_DISK_RETRY).await;
     }
 
-    async fn answer(&mut self, update: Update, pause: Duration) {
+    async fn answer(&mut self, update: Update<Manifest>, pause: Duration) {
         let (version, deleted) = (update.version, update.deleted);
         self.retry = None;
         match self.apply(&update).await {
@@ -101,8 +106,11 @@ impl Mirror {
                     is_disk_failure(&error).then(|| Retry { update, pause, at: Instant::now() + pause });
             }
         }
-        // Old trees are removed because they hold a deleted channel's values, or space that a full disk needs.
-        let forget = deleted || self.retry.is_some();
+        self.tidy(deleted || self.retry.is_some()).await;
+    }
+
+    /// Old trees are forgotten if they hold a deleted channel's values, or space that a full disk needs.
+    async fn tidy(&self, forget: bool) {
         let tidy = self.service.on_disk(move |directory| {
             directory.discard_stage()?;
             if forget {
@@ -115,11 +123,11 @@ impl Mirror {
         }
     }
 
-    async fn apply(&mut self, update: &Update) -> anyhow::Result<()> {
+    async fn apply(&mut self, update: &Update<Manifest>) -> anyhow::Result<()> {
         if update.deleted && self.on_delete == OnDelete::Keep {
             bail!("the channel was deleted, and this agent keeps its files (see --on-delete)");
         }
-        let found = self.service.read(&update.content).await?;
+        let found = self.service.read(&update.content, Reading::WhatChanged).await?;
         let replaced = match self.subscription.applied() {
             Some(applied) => Replaced::Version(applied.clone()),
             None if found.is_empty() => Replaced::Nothing,
@@ -143,7 +151,12 @@ impl Mirror {
         Ok(())
     }
 
-    async fn install(&mut self, update: &Update, found: Content, replaced: &Replaced) -> anyhow::Result<()> {
+    async fn install(
+        &mut self,
+        update: &Update<Manifest>,
+        found: Manifest,
+        replaced: &Replaced,
+    ) -> anyhow::Result<()> {
         self.service.check(update.version, &update.content).await?;
         let (content, is_first) = (update.content.clone(), matches!(replaced, Replaced::Nothing));
         let stage = self.service.on_disk(move |directory| {
@@ -169,7 +182,7 @@ impl Mirror {
         Ok(())
     }
 
-    async fn put_to_use(&mut self, update: &Update) -> anyhow::Result<()> {
+    async fn put_to_use(&mut self, update: &Update<Manifest>) -> anyhow::Result<()> {
         self.service.reload(update.version).await?;
         if let Some(interval) = self.service.health_interval() {
             tokio::time::sleep(interval).await;
@@ -197,7 +210,7 @@ impl Mirror {
         warn!(%version, ?reason, "rejected after all");
         let (mut restored, content) = match self.probation.on_unhealthy(Instant::now()) {
             Some(Replaced::Version(before)) => (Some(before.clone()), Some(before.content)),
-            Some(Replaced::Nothing) => (None, Some(Content::default())),
+            Some(Replaced::Nothing) => (None, Some(Manifest::default())),
             Some(Replaced::Unknown) | None => (None, None),
         };
         if let Some(content) = content
@@ -214,7 +227,7 @@ impl Mirror {
 
     async fn on_audit(&mut self, audit: Audit) -> anyhow::Result<()> {
         let expected = self.subscription.applied().map(|applied| applied.content.clone()).unwrap_or_default();
-        let found = self.service.read(&expected).await?;
+        let found = self.service.read(&expected, Reading::Everything).await?;
         self.subscription.report(audit, found.digest());
         let differences = expected.diff(&found);
         if let Some(first) = differences.first() {

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use deltafan_core::{ChannelName, Content, Version};
+use deltafan_core::{ChannelName, Manifest, Version};
 use tracing::warn;
 
 use super::args::{Args, ChannelArgs};
 use super::directory::Directory;
 use super::shell::ShellLine;
+use super::tree::Reading;
 
 pub(super) struct Service {
     pub(super) directory: Arc<Directory>,
@@ -46,17 +47,17 @@ impl Service {
         tokio::task::spawn_blocking(move || work(&directory)).await?
     }
 
-    pub(super) async fn read(&self, expected: &Content) -> anyhow::Result<Content> {
+    pub(super) async fn read(&self, expected: &Manifest, reading: Reading) -> anyhow::Result<Manifest> {
         let expected = expected.clone();
-        self.on_disk(move |directory| Ok(directory.read(&expected))).await
+        self.on_disk(move |directory| Ok(directory.read(&expected, reading))).await
     }
 
-    pub(super) async fn restore(&self, content: &Content) -> anyhow::Result<bool> {
+    pub(super) async fn restore(&self, content: &Manifest) -> anyhow::Result<bool> {
         let content = content.clone();
         self.on_disk(move |directory| directory.restore(&content)).await
     }
 
-    pub(super) async fn check(&self, version: Version, content: &Content) -> anyhow::Result<()> {
+    pub(super) async fn check(&self, version: Version, content: &Manifest) -> anyhow::Result<()> {
         let Some(check) = &self.check else { return Ok(()) };
         let content = content.clone();
         let staged = self.on_disk(move |directory| directory.stage_for_check(&content)).await?;

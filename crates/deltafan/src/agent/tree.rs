@@ -1,14 +1,18 @@
 //! Content as a tree of files: which keys can be files, writing a tree, and reading one back.
 
-use std::collections::{BTreeSet, HashSet};
-use std::fs::{self, File, OpenOptions};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, bail};
-use deltafan_core::{Change, Content, Key};
+use bytes::Bytes;
+use deltafan_core::{Blob, Change, Key, Manifest, Value, ValueHash};
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
+use sha2::{Digest, Sha256};
 
 use super::permissions::Permissions;
 
@@ -18,13 +22,13 @@ const STRAY_MAX_BYTES: u64 = 64 << 20;
 
 /// Content whose keys are known to be paths that stay inside a directory and do not collide.
 pub(super) struct Layout<'a> {
-    content: &'a Content,
+    content: &'a Manifest,
     /// In sorted order, which puts a parent before its children.
     directories: BTreeSet<&'a str>,
 }
 
 impl<'a> Layout<'a> {
-    pub(super) fn of(content: &'a Content) -> anyhow::Result<Self> {
+    pub(super) fn of(content: &'a Manifest) -> anyhow::Result<Self> {
         let mut directories = BTreeSet::new();
         for key in content.iter().map(|(key, _)| key.as_str()) {
             if key.starts_with('/') || key.split('/').any(|name| name == "..") {
@@ -43,37 +47,29 @@ impl<'a> Layout<'a> {
         Ok(Self { content, directories })
     }
 
-    /// Fills the empty directory `root` with a throwaway copy that shares no file with another tree.
-    pub(super) fn write_copy(&self, root: &Path, permissions: &Permissions) -> anyhow::Result<()> {
-        self.make_directories(root, permissions)?;
-        for (key, value) in self.content.iter() {
-            write_file(&root.join(key.as_str()), value, permissions)
-                .with_context(|| format!("cannot write {:?}", key.as_str()))?;
-        }
-        Ok(())
-    }
-
-    /// Fills the empty directory `root` so that it survives a power cut. Files that `live` already
-    /// holds are hard-linked, which saves their writes and keeps their modification times.
-    pub(super) fn write_durably(
+    /// Fills the empty directory `root`, which is to take the place of `tree`. Files that `tree` was `found` to hold
+    /// are hard-linked, which saves their writes and keeps their modification times.
+    pub(super) fn write(
         &self,
         root: &Path,
         permissions: &Permissions,
-        (live, live_content): (&Path, &Content),
+        (tree, found): (&Tree, &Manifest),
+        is_durable: bool,
     ) -> anyhow::Result<()> {
         self.make_directories(root, permissions)?;
-        for (key, value) in self.content.iter() {
-            let path = root.join(key.as_str());
-            if live_content.get(key.as_str()) == Some(value)
-                && fs::hard_link(live.join(key.as_str()), &path).is_ok()
-            {
+        for (key, value, hash) in self.content.iter_hashed() {
+            let (key, hash) = (key.as_str(), ValueHash::from_bytes(*hash));
+            let is_held = found.get_hashed(key).is_some_and(|(_, held)| held == hash);
+            if is_held && fs::hard_link(tree.root.join(key), root.join(key)).is_ok() {
                 continue;
             }
-            write_file(&path, value, permissions)
-                .and_then(|file| file.sync_all())
-                .with_context(|| format!("cannot write {:?}", key.as_str()))?;
+            let written = write_file(&root.join(key), value, permissions).and_then(|file| {
+                tree.hashes.lock().insert(Stamp::of(&file.metadata()?), hash);
+                if is_durable { file.sync_all() } else { Ok(()) }
+            });
+            written.with_context(|| format!("cannot write {key:?}"))?;
         }
-        for directory in self.directories.iter().chain([&""]) {
+        for directory in self.directories.iter().chain([&""]).filter(|_| is_durable) {
             File::open(root.join(directory))?.sync_all()?;
         }
         Ok(())
@@ -94,52 +90,119 @@ fn parents(key: &str) -> impl Iterator<Item = &str> {
     key.match_indices('/').map(|(at, _)| &key[..at])
 }
 
-fn write_file(path: &Path, value: &[u8], permissions: &Permissions) -> io::Result<File> {
+fn write_file(path: &Path, value: &Value, permissions: &Permissions) -> io::Result<File> {
     // `create_new` follows no link, and catches keys that collide on a case-insensitive disk.
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
-    file.write_all(value)?;
+    // A blob has lain on the disk since it was checked.
+    let mut check = value.blob().map(|blob| (blob.sha256, Sha256::new()));
+    for piece in value.pieces(0..value.len()) {
+        let piece = piece?;
+        check.iter_mut().for_each(|(_, hasher)| hasher.update(&piece));
+        file.write_all(&piece)?;
+    }
+    if check.is_some_and(|(hash, hasher)| hash != hasher.into()) {
+        return Err(io::Error::other(
+            "the agent's own copy of it is damaged; restart the agent to fetch it again",
+        ));
+    }
+    // The kernel's own time is coarse, and would not tell this write from one just after it.
+    file.set_modified(SystemTime::now())?;
     permissions.set_on_file(&file)?;
     Ok(file)
 }
 
-/// Reads what `root` really holds, following no link. Whatever the agent would not have written (a
-/// link, a wrong mode, an empty directory) gets a random value, so it never matches a published one.
-/// The result shares memory with `expected` wherever the two agree.
-pub(super) fn read(root: &Path, expected: &Content, permissions: &Permissions) -> Content {
-    let mut differences = Vec::new();
-    let mut unseen: HashSet<&Key> = expected.iter().map(|(key, _)| key).collect();
-    let mut record = |name: &str, value: Option<Vec<u8>>| {
-        let Ok(key) = name.parse::<Key>().or_else(|_| "(unusable name)".parse()) else { return };
-        let value = value.unwrap_or_else(|| fastrand::u128(..).to_le_bytes().to_vec());
-        unseen.remove(&key);
-        if expected.get(key.as_str()).map(|own| &own[..]) != Some(&value) {
-            differences.push(Change::put(key, value));
-        }
-    };
+/// How far to trust files that look untouched.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reading {
+    /// A file is read only if it is new, or its size or modification time has changed.
+    WhatChanged,
+    Everything,
+}
 
-    let mut unvisited = vec![String::new()];
-    while let Some(prefix) = unvisited.pop() {
-        let Ok(entries) = list(root, &prefix) else {
-            record(&format!("{prefix}."), None);
-            continue;
+/// What changes when a file is written to or replaced.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Stamp {
+    inode: u64,
+    len: u64,
+    modified: (i64, i64),
+}
+
+impl Stamp {
+    fn of(file: &Metadata) -> Self {
+        Self { inode: file.ino(), len: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
+    }
+}
+
+/// A tree of files, and the hashes of those that have been read or written.
+pub(super) struct Tree {
+    root: PathBuf,
+    hashes: Mutex<HashMap<Stamp, ValueHash>>,
+}
+
+impl Tree {
+    pub(super) fn at(root: PathBuf) -> Self {
+        Self { root, hashes: Mutex::default() }
+    }
+
+    pub(super) fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// What the tree really holds, following no link. Where that is not what was `expected`, the value is only named.
+    /// Whatever the agent would not have written (a link, a wrong mode, an empty directory) gets a random hash, so it
+    /// never matches a published value.
+    pub(super) fn read(&self, expected: &Manifest, reading: Reading, permissions: &Permissions) -> Manifest {
+        let mut hashes = self.hashes.lock();
+        let known = Some(std::mem::take(&mut *hashes))
+            .filter(|_| reading == Reading::WhatChanged)
+            .unwrap_or_default();
+        let mut differences = Vec::new();
+        let mut unseen: HashSet<&Key> = expected.iter().map(|(key, _)| key).collect();
+        let mut record = |name: &str, file: Option<(Stamp, ValueHash)>| {
+            let Ok(key) = name.parse::<Key>().or_else(|_| "(unusable name)".parse()) else { return };
+            hashes.extend(file);
+            let (hash, len) = file
+                .map_or_else(|| (ValueHash::of(fastrand::u128(..).to_le_bytes()), 1), |it| (it.1, it.0.len));
+            unseen.remove(&key);
+            if expected.get_hashed(key.as_str()).is_none_or(|(_, own)| own != hash) {
+                let value = Blob::new(hash, len).map_or(Value::InMemory(Bytes::new()), Value::from);
+                differences.push(Change { key, value: Some(value) });
+            }
         };
-        if entries.is_empty() && !prefix.is_empty() {
-            record(&prefix, None);
-        }
-        for entry in entries {
-            let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
-            match entry.file_type() {
-                Ok(kind) if kind.is_dir() => unvisited.push(name + "/"),
-                Ok(kind) if kind.is_file() && entry.file_name().to_str().is_some() => {
-                    let max_bytes =
-                        STRAY_MAX_BYTES.max(expected.get(&name).map_or(0, |own| own.len() as u64));
-                    record(&name, read_file(&entry.path(), max_bytes, permissions));
+
+        let mut unvisited = vec![String::new()];
+        while let Some(prefix) = unvisited.pop() {
+            let Ok(entries) = list(&self.root, &prefix) else {
+                record(&format!("{prefix}."), None);
+                continue;
+            };
+            if entries.is_empty() && !prefix.is_empty() {
+                record(&prefix, None);
+            }
+            for entry in entries {
+                let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
+                match entry.metadata() {
+                    Ok(file) if file.is_dir() => unvisited.push(name + "/"),
+                    Ok(file)
+                        if file.is_file()
+                            && permissions.hold_for(&file)
+                            && entry.file_name().to_str().is_some() =>
+                    {
+                        let max_bytes = STRAY_MAX_BYTES.max(expected.get(&name).map_or(0, Value::len));
+                        let stamped =
+                            known.get_key_value(&Stamp::of(&file)).map(|(stamp, hash)| (*stamp, *hash));
+                        record(&name, stamped.or_else(|| hash_file(&entry.path(), max_bytes)));
+                    }
+                    _ => record(&name, None),
                 }
-                _ => record(&name, None),
             }
         }
+        expected.apply(
+            differences
+                .into_iter()
+                .chain(unseen.into_iter().map(|key| Change { key: key.clone(), value: None })),
+        )
     }
-    expected.apply(differences.into_iter().chain(unseen.into_iter().cloned().map(Change::delete)))
 }
 
 fn list(root: &Path, prefix: &str) -> io::Result<Vec<fs::DirEntry>> {
@@ -149,16 +212,17 @@ fn list(root: &Path, prefix: &str) -> io::Result<Vec<fs::DirEntry>> {
     fs::read_dir(root.join(prefix))?.collect()
 }
 
-fn read_file(path: &Path, max_bytes: u64, permissions: &Permissions) -> Option<Vec<u8>> {
+fn hash_file(path: &Path, max_bytes: u64) -> Option<(Stamp, ValueHash)> {
     let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
     let file = OpenOptions::new().read(true).custom_flags(flags).open(path).ok()?;
-    let metadata = file.metadata().ok()?;
-    if !metadata.is_file() || metadata.len() > max_bytes || !permissions.hold_for(&metadata) {
-        return None;
+    let metadata = file.metadata().ok().filter(|it| it.is_file() && it.len() <= max_bytes)?;
+    let (mut file, mut hasher, mut buffer) = (file.take(max_bytes + 1), Sha256::new(), [0; 64 << 10]);
+    loop {
+        match file.read(&mut buffer).ok()? {
+            0 => return Some((Stamp::of(&metadata), hasher.into())),
+            len => hasher.update(&buffer[..len]),
+        }
     }
-    let mut value = Vec::with_capacity(usize::try_from(metadata.len()).ok()?);
-    file.take(max_bytes + 1).read_to_end(&mut value).ok()?;
-    Some(value)
 }
 
 #[cfg(test)]
@@ -173,10 +237,30 @@ mod tests {
         Permissions { file_mode: 0o640, owner: Owner::default() }
     }
 
-    fn content(keys: &[impl AsRef<str>]) -> Content {
-        Content::from_changes(
+    fn content(keys: &[impl AsRef<str>]) -> Manifest {
+        Manifest::from_changes(
             keys.iter().map(|key| Change::put(key.as_ref().parse().unwrap(), key.as_ref().to_owned())),
         )
+    }
+
+    fn written(root: &Path, layout: &Layout) -> Tree {
+        let tree = Tree::at(root.into());
+        layout.write(root, &permissions(), (&tree, &Manifest::default()), false).unwrap();
+        tree
+    }
+
+    #[test]
+    fn a_change_that_keeps_size_and_time_shows_only_when_everything_is_read() {
+        let (root, expected) = (tempfile::tempdir().unwrap(), content(&["a"]));
+        let tree = written(root.path(), &Layout::of(&expected).unwrap());
+        let mut file = OpenOptions::new().write(true).open(root.path().join("a")).unwrap();
+        let modified = file.metadata().unwrap().modified().unwrap();
+        file.write_all(b"b").and_then(|()| file.set_modified(modified)).unwrap();
+        let readings = [Reading::WhatChanged, Reading::Everything, Reading::WhatChanged];
+        assert_eq!(
+            readings.map(|reading| tree.read(&expected, reading, &permissions()) == expected),
+            [true, false, false]
+        );
     }
 
     #[test]
@@ -194,7 +278,7 @@ mod tests {
     fn every_kind_of_change_by_hand_shows_in_the_digest() {
         let expected = content(&["a", "d/b"]);
         let changes = [
-            "echo x > a",
+            "printf x > a",
             "rm d/b",
             "touch d/new",
             "mkdir empty",
@@ -209,11 +293,12 @@ mod tests {
             let parent = tempfile::tempdir().unwrap();
             let root = parent.path().join("root");
             fs::create_dir(&root).unwrap();
-            Layout::of(&expected).unwrap().write_copy(&root, &permissions()).unwrap();
-            assert_eq!(read(&root, &expected, &permissions()).digest(), expected.digest());
+            let tree = written(&root, &Layout::of(&expected).unwrap());
+            let read = || tree.read(&expected, Reading::WhatChanged, &permissions());
+            assert_eq!(read().digest(), expected.digest());
             let status = std::process::Command::new("sh").args(["-c", change]).current_dir(&root).status();
             assert!(status.unwrap().success());
-            assert_ne!(read(&root, &expected, &permissions()).digest(), expected.digest(), "{change}");
+            assert_ne!(read().digest(), expected.digest(), "{change}");
         }
     }
 
@@ -227,8 +312,8 @@ mod tests {
                 let parent = tempfile::tempdir().unwrap();
                 let root = parent.path().join("root");
                 fs::create_dir(&root).unwrap();
-                layout.write_copy(&root, &permissions()).unwrap();
-                prop_assert_eq!(read(&root, &Content::default(), &permissions()).digest(), content.digest());
+                let found = written(&root, &layout).read(&Manifest::default(), Reading::Everything, &permissions());
+                prop_assert_eq!(found.digest(), content.digest());
                 prop_assert_eq!(fs::read_dir(parent.path()).unwrap().count(), 1);
             }
         }

@@ -7,7 +7,7 @@ use deltafan_api::KeysQuery;
 use deltafan_core::{Change, ChannelName, Key, Version};
 
 use crate::context::Context;
-use crate::terminal::progress::with_spinner;
+use crate::terminal::progress::{byte_bar, with_spinner};
 use crate::terminal::text::{many_lines, size};
 use crate::terminal::{print, print_bytes, print_json, remark, table};
 
@@ -38,11 +38,18 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
             table(["KEY", "SIZE"], listing.keys.iter().map(|info| [info.key.to_string(), size(info.bytes)]))
         });
     };
+    if !context.json && !io::stdout().is_terminal() {
+        let mut download = publisher.download(&args.channel, &key, args.version).await?;
+        let progress = byte_bar("downloading", download.size_bytes().unwrap_or(0));
+        while let Some(piece) = download.chunk().await? {
+            progress.inc(piece.len() as u64);
+            print_bytes(&piece)?;
+        }
+        return Ok(());
+    }
     let value = publisher.get(&args.channel, &key, args.version).await?;
     if context.json {
         print_json(&Change::put(key, value))?;
-    } else if !io::stdout().is_terminal() {
-        print_bytes(&value)?;
     } else if let Ok(text) = str::from_utf8(&value) {
         print(many_lines(text.strip_suffix('\n').unwrap_or(text)))?;
     } else {

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use deltafan_client::publisher::Publisher;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 const TICK: Duration = Duration::from_millis(120);
@@ -26,6 +27,28 @@ pub(crate) fn spinner(message: impl Into<Cow<'static, str>>) -> ProgressBar {
 pub(crate) fn bar(label: impl Into<Cow<'static, str>>) -> ProgressBar {
     styled(ProgressBar::no_length(), "{prefix:>14} [{bar:30.green}] {human_pos}/{human_len} {wide_msg}")
         .with_prefix(label)
+}
+
+/// For bytes that are read or sent.
+pub(crate) fn byte_bar(label: &'static str, total_bytes: u64) -> ProgressBar {
+    let template = "{prefix:>14} [{bar:30.green}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+    styled(ProgressBar::new(total_bytes), template).with_prefix(label)
+}
+
+/// A spinner, and a clone of `publisher` that makes a bar of it while large values go up.
+pub(crate) fn watch_uploads(
+    message: impl Into<Cow<'static, str>>,
+    publisher: &Publisher,
+) -> (ProgressBar, Publisher) {
+    let progress = spinner(message);
+    let (weak, spinning, uploading) = (progress.downgrade(), progress.style(), byte_bar("", 0).style());
+    let report = move |done_bytes, total_bytes| {
+        let Some(progress) = weak.upgrade() else { return };
+        progress.set_style(if done_bytes < total_bytes { uploading.clone() } else { spinning.clone() });
+        progress.set_length(total_bytes);
+        progress.set_position(done_bytes);
+    };
+    (progress.with_prefix("uploading"), publisher.reporting_uploads(report))
 }
 
 /// Shows a spinner for as long as `work` takes.

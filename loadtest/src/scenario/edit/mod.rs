@@ -7,6 +7,7 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use deltafan_api::PublishRequest;
+use deltafan_blobs::PASSED_ON_BYTES;
 use deltafan_core::Change;
 use reqwest::Method;
 
@@ -59,15 +60,20 @@ pub(super) async fn edit(run: &Run, deployment: &mut Deployment, report: &mut Re
         ("rollback", "back to the value before", vec![put("first", &old)?], ALLOWANCE_BYTES),
         ("rename", "renamed", vec![Change::delete("first".parse()?), put("second", &old)?], ALLOWANCE_BYTES),
     ];
-    let mut meter = Meter::start(run, deployment).await?;
+    let (mut meter, mut is_pushed) = (Meter::start(run, deployment).await?, true);
     for (key, label, changes, most_bytes) in steps {
         let hops = [("link", "center → relay"), ("edge", "relay → edge")];
         for ((hop, way), bytes) in hops.into_iter().zip(meter.publish(changes).await?) {
             let figure = report.add(&format!("{key}.{hop}_bytes"), &format!("{label}: {way}"), bytes, "B");
             figure.target(Bound::AtMost(most_bytes.round()), "");
+            is_pushed &= (key, hop) != ("edit", "edge") || bytes < PASSED_ON_BYTES as f64;
         }
     }
     drop(meter);
+    if !is_pushed {
+        report.note("Each edge would fetch a patch of this size, which the generators do not, so the fleet is not timed.");
+        return Ok(());
+    }
 
     let (ours, floor_ms) = time_fleet(run, deployment, report, [old, new]).await?;
     report.add("floor_last_ack_ms.p50", "the floor for a small change", floor_ms, "ms");
@@ -91,10 +97,11 @@ async fn time_fleet(
 ) -> Result<(Times, f64)> {
     let (mut product, mut references) = connect_with_references(run, deployment, report).await?;
     let ((floor, floor_rounds), mut times) = (&mut references[0], Times::default());
-    // The first sends the whole file to every edge.
+    // In the first, each generator fetches the whole file.
     for (round, file) in (0..=run.options.rounds).zip(files.iter().cycle()) {
         run.progress.phase(format!("round {round} of {}", run.options.rounds));
-        let prepared = product.feed.prepare(file.clone())?;
+        // The round's number keeps it from being a rollback, which needs no patch.
+        let prepared = product.feed.prepare([file, round.to_string().as_bytes()].concat().into())?;
         let (version, committed_at) = (product.feed.publish_prepared(prepared).await?, Moment::now());
         let last_ack_at = product.converge(run, version).await?;
         product.collect().await?;

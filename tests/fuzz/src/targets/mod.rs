@@ -1,6 +1,7 @@
 //! One module a target. Each has `seeds`, which are valid inputs, and `run`, which panics on a
 //! finding and otherwise tells whether the product took the whole input as valid.
 
+pub mod blocks;
 pub mod from_edge;
 pub mod link_down;
 pub mod link_up;
@@ -30,5 +31,5 @@ mod tests {
     }
 
     takes_its_seeds!(from_edge, link_down, link_up, relay_cache, state_files, stored_rows);
-    takes_its_seeds!(packs, to_edge, update_parts, websocket_frames);
+    takes_its_seeds!(blocks, packs, to_edge, update_parts, websocket_frames);
 }

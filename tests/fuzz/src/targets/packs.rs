@@ -3,30 +3,40 @@
 //! The first frame is a value that the receiver holds, and the second the records of a pack. They are
 //! compressed here, so that the search does not stop at zstd's door. The second also serves as a new value.
 
-use deltafan_core::{Change, Changes, Content};
+use deltafan_core::{
+    Blob, Change, Changes, Digest, Manifest, Value, ValueHash,
+    pack::{Fetched, Packing, Receiver, Unapplied},
+};
 
 use crate::input::{frames, join};
 
 const MAX_BYTES: usize = 1 << 16;
 
-fn holding(value: &[u8]) -> Content {
-    Content::from_changes([Change::put("k".parse().expect("a key"), value.to_vec())])
+fn holding(value: &[u8]) -> Manifest {
+    Manifest::from_changes([Change::put("k".parse().expect("a key"), value.to_vec())])
 }
 
 pub fn run(input: &[u8]) -> bool {
     let [old, records] = frames(input).collect::<Vec<_>>()[..] else { return false };
     let base = holding(old);
     for target in [holding(records), holding(&[old, records, old].concat())] {
-        let changes = Changes::packed(&base, &target).unpack(&base, usize::MAX).expect("a pack unpacks");
-        assert_eq!(base.apply(changes), target);
+        let pack = Packing::new(&base, &target).pack(&[], usize::MAX).expect("there is no limit");
+        Changes::Packed(pack)
+            .apply_names(&base, target.digest(), usize::MAX)
+            .expect("a pack leads to its target");
     }
 
     let pack = zstd::encode_all(records, 1).expect("any bytes compress");
-    let outcomes = [records.to_vec(), pack].map(|pack| Changes::Packed(pack.into()).unpack(&base, MAX_BYTES));
-    for changes in outcomes.iter().flatten() {
-        assert!(changes.iter().map(Change::size_bytes).sum::<usize>() <= MAX_BYTES);
-    }
-    outcomes[1].is_ok()
+    let forms = [
+        Changes::Packed(records.to_vec().into()),
+        Changes::InBlob(Value::InMemory(records.to_vec().into())),
+        Changes::Packed(pack.into()),
+    ];
+    let receiver = Receiver { base: &base, held: &[&base], fetched: &Fetched::new(), max_bytes: MAX_BYTES };
+    let [_, in_a_blob, packed] =
+        forms.map(|changes| !matches!(changes.apply(&receiver, Digest::EMPTY), Err(Unapplied::Bad(_))));
+    assert_eq!(in_a_blob, packed);
+    packed
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
@@ -34,12 +44,13 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let similar: Vec<u8> =
         old.iter().enumerate().map(|(at, byte)| byte ^ u8::from(at > 99 && at % 9 == 0)).collect();
     let moved = [&old[300..], b"inserted", &old[..300]].concat();
-    let targets = [holding(&similar), holding(&moved), holding(b"short"), Content::default()];
+    let blob = Value::from(Blob { sha256: ValueHash::of(&moved), bytes: 700 });
+    let named = Manifest::from_changes([Change { key: "k".parse().expect("a key"), value: Some(blob) }]);
+    let targets = [holding(&similar), holding(&moved), holding(b"short"), Manifest::default(), named];
     let seed = |target| {
-        let Changes::Packed(pack) = Changes::packed(&holding(&old), &target) else {
-            panic!("it is not packed")
-        };
-        join([old.clone(), zstd::decode_all(&*pack).expect("a pack is a zstd frame")])
+        let mut records = Vec::new();
+        Packing::new(&holding(&old), &target).write_records(&[], &mut records).expect("it is in memory");
+        join([old.clone(), records])
     };
     targets.map(seed).into()
 }

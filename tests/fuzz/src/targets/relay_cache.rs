@@ -5,6 +5,7 @@
 
 use std::{fs, path::Path, sync::LazyLock};
 
+use deltafan_blobs::BlobStores;
 use deltafan_core::{Change, Content, Position, SignedPosition, Version};
 use deltafan_link::{Trust, codec};
 use deltafan_relay::cache::{CacheError, Database};
@@ -22,7 +23,7 @@ const FILE_NAME: &str = "cache.db";
 /// With small pages, so that few mutations fall in empty space.
 static EMPTY_CACHE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let dir = tempfile::tempdir().expect("a directory");
-    Database::open(dir.path(), CA).expect("a new cache");
+    Database::open(dir.path(), CA, &BlobStores::default()).expect("a new cache");
     let path = dir.path().join(FILE_NAME);
     let shrink = "PRAGMA journal_mode = DELETE; PRAGMA page_size = 512; VACUUM";
     Connection::open(&path).and_then(|file| file.execute_batch(shrink)).expect("a sound cache");
@@ -51,7 +52,7 @@ pub fn run(input: &[u8]) -> bool {
     } else {
         write_cells(&dir.path().join(FILE_NAME), input);
     }
-    let stored = match Database::open(dir.path(), CA) {
+    let stored = match Database::open(dir.path(), CA, &BlobStores::default()) {
         Ok((_, stored)) => stored,
         Err(CacheError::Newer { .. }) => return false,
         Err(error) => panic!("damage stopped the relay: {error}"),

@@ -3,6 +3,7 @@
 
 use deltafan_core::{
     Change, Changes, Content, Digest, Position, Replica, Version,
+    pack::Packing,
     protocol::{Answer, Assembler, ToEdge, Update, write_binary_parts, write_parts},
     replica::Step,
 };
@@ -60,7 +61,7 @@ fn update(from: u32, version: u32, base: &Content, changes: Vec<Change>) -> Upda
 fn signed(from: u32, version: u32, base: &Content, changes: Vec<Change>) -> Vec<u8> {
     let update = update(from, version, base, changes);
     let mut only_part = Vec::new();
-    write_parts(&update, |json, _| only_part = json.to_vec());
+    write_parts(&update, |json, _| only_part = json.to_vec()).expect("it is in memory");
     only_part
 }
 
@@ -75,16 +76,21 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut rest = start.clone();
     (start["more"], start["changes"]) = (true.into(), json!([{"key": "a", "value": "on"}]));
     rest["changes"][0] = json!({"key": "a", "base64": "ZQ==", "append": true});
+    let mut in_a_blob = rest.clone();
+    (in_a_blob["changes"], in_a_blob["pack_blob"]) =
+        (json!([]), json!({"sha256": content.digest(), "bytes": 30}));
     let others = [
+        in_a_blob,
         json!({"type": "current", "channel": "waf", "version": 1, "digest": content.digest()}),
         json!({"type": "error", "channel": "waf", "code": "ahead", "message": "wait"}),
         json!({"type": "audit", "channel": "waf", "id": 1}),
         json!({"type": "pong"}),
     ];
-    let changes = Changes::packed(&Content::default(), &content);
+    let changes =
+        Changes::Packed(Packing::new(&Content::default(), &content).pack(&[], usize::MAX).expect("no limit"));
     let (packed, mut packs) =
         (Update { changes, ..update(0, 1, &Content::default(), content.snapshot()) }, Vec::new());
-    write_parts(&packed, |json, _| packs.push(json.to_vec()));
+    write_parts(&packed, |json, _| packs.push(json.to_vec())).expect("it is in memory");
     if let Changes::Packed(pack) = &packed.changes {
         write_binary_parts(&packed, pack, false, |part| packs.push(part));
     }

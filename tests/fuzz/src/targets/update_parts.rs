@@ -46,7 +46,8 @@ pub fn run(input: &[u8]) -> bool {
         let Ok(ToEdge::Update(part)) = serde_json::from_slice(json) else { panic!("a part does not parse") };
         joined = assembler.push(part).expect("the parts join");
         assert_eq!(joined.is_some(), is_last);
-    });
+    })
+    .expect("it is in memory");
     assert!(joined == Some(update), "the update changed on its way");
     true
 }

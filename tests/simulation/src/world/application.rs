@@ -1,20 +1,24 @@
 //! The application on an edge, which may refuse a version, fail a message or take an ack back, and its disk.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
+use deltafan_blobs::BlobStore;
 use deltafan_client::{
-    Due, Received, Transfer,
+    Due, Transfer,
     machine::{Applied, Checkpoint, MessageRunner, Next, Progress},
 };
-use deltafan_core::{Digest, Version};
+use deltafan_core::{Digest, Manifest, Value, Version};
 
 use super::{MESSAGES, World, name_of};
 use crate::facts::{Channel, Edge, Fact, MARKER_KEY};
+
+type Received = deltafan_client::Received<Manifest>;
 
 /// What outlives a crash: the records that the client writes to its files.
 #[derive(Default)]
 pub(super) struct Disk {
     pub(super) checkpoint: Checkpoint,
+    pub(super) blobs: Arc<BlobStore>,
     progress: Option<Progress>,
     /// Someone has edited what the application applied.
     pub(super) drifted: bool,
@@ -84,7 +88,9 @@ impl World {
         let Some(application) = self.application(edge) else { return };
         match (&mut application.runner, application.waiting.take()) {
             (Some(runner), waiting) => {
-                waiting.into_iter().for_each(|update| runner.receive(update));
+                waiting
+                    .into_iter()
+                    .for_each(|update| runner.receive(update.convert().expect("a message is no blob")));
                 self.run_messages(edge, self.now);
             }
             (None, Some(update)) => self.apply(edge, &update),
@@ -94,7 +100,7 @@ impl World {
 
     /// A marker that ends in `!` is refused by every edge, and one in `?` by every other.
     fn apply(&mut self, edge: Edge, update: &Received) {
-        let marker = update.content.get(MARKER_KEY).map(|marker| text(marker)).unwrap_or_default();
+        let marker = update.content.get(MARKER_KEY).map(text).unwrap_or_default();
         if marker.ends_with('!') || (marker.ends_with('?') && edge % 2 == 1) {
             self.nack(edge, update.version, "it does not load");
         } else {
@@ -106,7 +112,7 @@ impl World {
         while let Some(next) = self.runner(edge).map(|runner| runner.next(now)) {
             match next {
                 Next::Ack(update, result) => {
-                    self.ack(edge, &update, result);
+                    self.ack(edge, &update.to_general(), result);
                     self.runner(edge).into_iter().for_each(MessageRunner::acked);
                 }
                 Next::Nack(version, reason) => self.nack(edge, version, &reason),
@@ -116,7 +122,7 @@ impl World {
                 }
                 Next::Run(due) => {
                     self.note(match due {
-                        Due::Message { number, body } => Fact::Ran { edge, number, body: text(&body) },
+                        Due::Message { number, body } => Fact::Ran { edge, number, body: text(&body.into()) },
                         Due::Missed { count, through } => Fact::Missed { edge, count, through },
                     });
                     // A crash before the cursor is stored makes the message run again.
@@ -181,6 +187,6 @@ impl World {
     }
 }
 
-pub(super) fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).into_owned()
+pub(super) fn text(value: &Value) -> String {
+    String::from_utf8_lossy(&value.load().expect("a value that is held can be read")).into_owned()
 }

@@ -2,9 +2,11 @@
 
 use std::{
     collections::BTreeMap,
+    sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
+use deltafan_blobs::BlobStores;
 use deltafan_center::{
     machine::{Center, CommitId, Job, LinkId, Loader, Now, Output, Request, RequestId, Response, Settings},
     store::{Batch, MemoryRows, StoreError},
@@ -12,7 +14,9 @@ use deltafan_center::{
 use deltafan_link::{Down, Hello, Transfer, Trust, Up, codec};
 
 use super::{
-    Alarm, World, channel_of,
+    Alarm, World,
+    blobs::CenterBlobs,
+    channel_of,
     network::{PipeId, Way},
 };
 use crate::facts::{Fact, Rule};
@@ -24,9 +28,12 @@ pub(super) struct CenterNode {
     pub(super) settings: Settings,
     process: Option<Process>,
     /// Counts the starts, so that what an earlier process began is dropped.
-    life: u64,
+    pub(super) life: u64,
     pub(super) rows: MemoryRows,
-    pub(super) backup: Option<MemoryRows>,
+    pub(super) blobs: CenterBlobs,
+    /// The packs that are too large to push.
+    pub(super) packs: Arc<BlobStores>,
+    pub(super) backup: Option<(MemoryRows, CenterBlobs)>,
     pub(super) disk_full_until: Option<Instant>,
     /// Makes the next commit take this long, as a huge publish would.
     pub(super) next_commit_ms: Option<u64>,
@@ -57,6 +64,8 @@ impl CenterNode {
             process: None,
             life: 0,
             rows: MemoryRows::default(),
+            blobs: CenterBlobs::default(),
+            packs: Arc::default(),
             backup: None,
             disk_full_until: None,
             next_commit_ms: None,
@@ -83,7 +92,8 @@ impl World {
             return;
         }
         let (now, whole) = (self.center_now(), "the store holds only what the center wrote");
-        let mut loader = Loader::new(self.center.settings.clone(), vec![self.key.clone()], now);
+        let mut loader = Loader::new(self.center.settings.clone(), vec![self.key.clone()], now)
+            .with_blobs(self.center.packs.clone());
         while let Some(scan) = loader.next_scan().expect(whole) {
             self.center.rows.scan_all(scan).into_iter().for_each(|row| loader.add(row).expect(whole));
         }
@@ -150,8 +160,17 @@ impl World {
     }
 
     pub(super) fn send_up(&mut self, link: PipeId, message: Up) {
+        // The center takes the fleet's blobs before its machine hears of the content.
+        let fetched = if let Up::Fetched { changes, .. } = &message { &changes[..] } else { &[] };
+        let blobs = fetched
+            .iter()
+            .filter(|change| change.blob().is_some())
+            .filter_map(|change| change.value.as_ref());
+        let blobs: Vec<_> =
+            blobs.map(|blob| blob.load().expect("a relay has what it holds").into()).collect();
         let message = through_the_codec!(message);
         self.send(link, Way::Up, move |world| {
+            blobs.iter().for_each(|blob| world.center.blobs.hold(blob));
             world.with_center(|center, now| center.handle_relay_message(LinkId(link as u64), message, now));
         });
     }

@@ -2,12 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+use deltafan_blobs::{FetchError, Haul};
 use deltafan_client::{
     Fault,
     machine::{Backoff, Follower, Outcome, Reaction, Route, poll},
 };
 use deltafan_core::{
     EdgeId, Position,
+    pack::block::BlockName,
     protocol::{Answer, Assembler, FromEdge, Subscribe, ToEdge, Update},
 };
 use deltafan_relay::fanout::{Identity, Shard, SubscriberKind};
@@ -15,6 +18,7 @@ use deltafan_relay::fanout::{Identity, Shard, SubscriberKind};
 use super::{
     World,
     application::{Application, Disk, text},
+    blobs::{Fetcher, tidy},
     name_of,
     network::{PipeId, Way},
     relay::{Process, Socket},
@@ -51,6 +55,8 @@ pub(super) struct EdgeProcess {
     follower: Follower,
     route: Route,
     connection: Option<Connection>,
+    /// The serial of the download that is running.
+    download: Option<u64>,
     pub(super) application: Application,
 }
 
@@ -60,6 +66,34 @@ struct Connection {
     first_heard_at: Option<Instant>,
     polled_at: Instant,
     seeks_fresh_relay: bool,
+}
+
+/// An edge's download, from whichever relay it uses at the time.
+struct FromRelay {
+    edge: Edge,
+    serial: u64,
+}
+
+impl Fetcher for FromRelay {
+    fn is_current(&self, world: &World) -> bool {
+        world.edges[self.edge].process.as_ref().is_some_and(|process| process.download == Some(self.serial))
+    }
+
+    fn ask(&self, world: &mut World, name: BlockName) -> Result<Bytes, FetchError> {
+        let relay = world.relay_behind_balancer(self.edge, world.stormy);
+        world.block_from_relay(relay, name)
+    }
+
+    fn end(self, world: &mut World, outcome: Result<Haul, FetchError>) {
+        let Some(EdgeProcess { follower, download, .. }) = &mut world.edges[self.edge].process else {
+            return;
+        };
+        *download = None;
+        match follower.take_fetched(outcome) {
+            Err(fault @ (Fault::Network(_) | Fault::Protocol(_))) => world.on_fault(self.edge, &fault),
+            outcome => world.follow(self.edge, outcome),
+        }
+    }
 }
 
 impl EdgeNode {
@@ -115,6 +149,7 @@ impl World {
             follower: Follower::resume(name_of(node.channel), &node.disk.checkpoint),
             route: Route::new(self.relays.len(), 1, self.random.fork()),
             connection: None,
+            download: None,
             application: Application::resume(node.channel, &node.disk, self.random.fork()),
         });
         let relay = self.random.usize(..self.relays.len());
@@ -153,7 +188,7 @@ impl World {
             Some(Connection { serial, first_heard_at: None, polled_at: self.now, seeks_fresh_relay: false });
         node.relay = process.route.relay();
         let messages = process.follower.subscribe();
-        self.say(edge, messages);
+        self.follow(edge, Ok(messages.into()));
     }
 
     fn on_fault(&mut self, edge: Edge, fault: &Fault) {
@@ -286,15 +321,30 @@ impl World {
 
     fn on_update(&mut self, edge: Edge, update: Update) {
         let Some(process) = &mut self.edges[edge].process else { return };
-        match process.follower.receive(update, &self.key.update_key()) {
-            Ok(Outcome::Send(messages)) => self.say(edge, messages),
-            Ok(Outcome::Apply(received, transfer)) => {
-                let content =
-                    received.content.iter().map(|(key, value)| (key.to_string(), text(value))).collect();
-                self.note(Fact::Holds { edge, version: received.version.get(), content });
-                self.hand_to_application(edge, received, transfer);
+        let outcome = process.follower.receive(update, &self.key.update_key());
+        self.follow(edge, outcome);
+    }
+
+    fn follow(&mut self, edge: Edge, outcome: Result<Outcome, Fault>) {
+        let Outcome { received, messages } = outcome
+            .unwrap_or_else(|fault| panic!("edge {edge} cannot use what an honest relay sent: {fault}"));
+        let (serial, store) = (self.next_serial(), self.edges[edge].disk.blobs.clone());
+        if let Some((received, transfer)) = received {
+            let content =
+                received.content.iter().map(|(key, value)| (key.to_string(), text(value))).collect();
+            self.note(Fact::Holds { edge, version: received.version.get(), content });
+            self.hand_to_application(edge, received, transfer);
+            tidy(&store);
+        }
+        self.say(edge, messages);
+        let Some(EdgeProcess { follower, download, .. }) = &mut self.edges[edge].process else { return };
+        match follower.wants().map(|(_, wants)| wants.to_vec()) {
+            None => *download = None,
+            Some(_) if download.is_some() => {}
+            Some(wants) => {
+                *download = Some(serial);
+                self.fetch(FromRelay { edge, serial }, &store, &wants);
             }
-            Err(fault) => panic!("edge {edge} cannot use what an honest relay sent: {fault}"),
         }
     }
 
@@ -409,6 +459,7 @@ fn hear(shard: &mut Shard, edge: &Identity, message: FromEdge, now: Instant) -> 
         FromEdge::Report { channel, id, version, digest } => {
             shard.audited(edge, &channel, id, Position { version, digest }, now)
         }
+        FromEdge::Receiving { channel } => shard.still_receiving(edge, &channel, now),
         _ => Ok(()),
     }
     .is_ok()

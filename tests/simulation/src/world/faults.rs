@@ -8,7 +8,7 @@ use crate::facts::Fact;
 type Action = (&'static str, u32, fn(&mut World));
 
 /// Each with its weight.
-const WORK: [Action; 12] = [
+const WORK: [Action; 13] = [
     ("publish", 16, |world| _ = world.publish("", false)),
     ("publish that some refuse", 3, |world| _ = world.publish("?", false)),
     ("rollout", 6, |world| _ = world.publish("", true)),
@@ -26,6 +26,7 @@ const WORK: [Action; 12] = [
     }),
     ("rollback", 2, World::roll_back),
     ("deletion", 1, World::delete_channel),
+    ("collection", 3, World::collect_blobs),
     ("audit", 2, |world| world.audit(STATE)),
     ("list of edges", 4, |world| {
         [STATE, MESSAGES].into_iter().for_each(|channel| world.read_ledger(channel, |_| {}))
@@ -116,14 +117,16 @@ impl World {
     fn restore_center(&mut self) {
         let Some(backup) = self.center.backup.clone() else { return };
         self.crash_center();
-        self.center.rows = backup;
+        (self.center.rows, self.center.blobs) = backup;
         self.note(Fact::Restored);
     }
 
     fn crash_relay(&mut self, loses_disk: bool) {
         let relay = self.random.usize(..self.relays.len());
         self.kill_relay(relay);
-        self.relays[relay].disk.take_if(|_| loses_disk);
+        if loses_disk {
+            (self.relays[relay].disk, self.relays[relay].blobs) = Default::default();
+        }
         self.after(0..6000, move |world| world.start_relay(relay));
     }
 

@@ -1,6 +1,7 @@
 //! A fleet in virtual time: the product's state machines, with a simulated network, disk and clock.
 
 mod application;
+mod blobs;
 mod center;
 mod edge;
 mod faults;

@@ -25,6 +25,10 @@ impl World {
         self.pipes.len() - 1
     }
 
+    pub(super) fn is_open(&self, pipe: PipeId) -> bool {
+        self.pipes[pipe].open
+    }
+
     /// Loses all that is on its way. Returns whether the pipe was open.
     pub(super) fn cut(&mut self, pipe: PipeId) -> bool {
         std::mem::take(&mut self.pipes[pipe].open)

@@ -3,11 +3,11 @@
 use std::{ops::Range, time::Duration};
 
 use deltafan_api::{
-    AuditRequest, EdgesQuery, ErrorCode, HistoryQuery, Keep, OnFailure, Plan, PublishRequest, RecoverRequest,
-    RollbackRequest, RolloutCommand, RolloutState, StatusQuery, Wave,
+    AuditRequest, BlobChange, EdgesQuery, ErrorCode, HistoryQuery, Keep, OnFailure, Plan, PublishRequest,
+    RecoverRequest, RollbackRequest, RolloutCommand, RolloutState, StatusQuery, Wave,
 };
 use deltafan_center::machine::{self, Idempotency, Read, Reply, Request, Writer};
-use deltafan_core::{Change, Version};
+use deltafan_core::{Blob, Change, Value, Version};
 
 use super::{MESSAGES, STATE, World, channel_of, name_of};
 use crate::facts::{Channel, Content, Counts, Entry, Fact, MARKER_KEY, Status, Write};
@@ -25,8 +25,14 @@ pub(super) struct Operator {
     answered: Vec<(Channel, Version)>,
     /// The next publish differs a little from this, so that deltas are smaller than snapshots.
     last_content: Content,
-    /// Whether it also edits a value that is long enough to travel as a patch.
-    pub(super) has_list: bool,
+    pub(super) list: Option<List>,
+}
+
+/// How the operator publishes a value that is long enough to travel as a patch.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum List {
+    InMemory,
+    Blob,
 }
 
 impl World {
@@ -41,18 +47,27 @@ impl World {
                 _ => None,
             };
         }
-        if self.operator.has_list && self.one_in(2) {
+        if self.operator.list.is_some() && self.one_in(2) {
+            let random = &mut self.random;
             let list = content
                 .entry(LIST_KEY.into())
-                .or_insert_with(|| (0..400).map(|line| format!("{line} ")).collect());
-            list.insert_str(self.random.usize(..list.len()), &format!("w{write} "));
+                .or_insert_with(|| (0..2000).map(|_| random.alphanumeric()).collect());
+            list.insert_str(random.usize(..list.len()), &format!("w{write} "));
+        } else if self.one_in(8) {
+            content.remove(LIST_KEY);
         }
         self.operator.last_content.clone_from(&content);
         let change = |key: &str| Change {
             key: key.parse().expect("a key"),
             value: content.get(key).map(|value| value.clone().into()),
         };
-        let changes = KEYS.into_iter().chain([MARKER_KEY, LIST_KEY]).map(change).collect();
+        let mut changes: Vec<Change> = KEYS.into_iter().chain([MARKER_KEY, LIST_KEY]).map(change).collect();
+        let large = changes.pop_if(|list| list.value.is_some() && self.operator.list == Some(List::Blob));
+        let upload = large.as_ref().and_then(|list| list.value.clone()).map(Value::from);
+        let name = |(list, value): (Change, &Value)| {
+            BlobChange::new(list.key, Blob { sha256: value.hash(), bytes: value.len() })
+        };
+        let blobs = large.zip(upload.as_ref()).map(name).into_iter().collect();
         let rollout = in_waves.then(|| Plan {
             waves: Wave::parse_list(PLANS[self.random.usize(..PLANS.len())]).expect("a plan"),
             bake: Duration::from_millis(self.random.u64(..2000)),
@@ -61,45 +76,47 @@ impl World {
             on_failure: if self.one_in(4) { OnFailure::Pause } else { OnFailure::Rollback },
         });
         let waves = rollout.iter().flat_map(|plan| &plan.waves).map(ToString::to_string).collect();
-        let request = PublishRequest { changes, rollout, ..PublishRequest::default() };
-        self.submit(STATE, Write::Publish { content, waves }, machine::Write::Publish(request))
+        let request = PublishRequest { changes, blobs, rollout, ..PublishRequest::default() };
+        self.submit(STATE, Write::Publish { content, waves }, machine::Write::Publish(request), upload)
     }
 
     pub(super) fn send_message(&mut self, expires_soon: bool) {
         let body = format!("m{}", self.operator.writes);
         let ttl = Some(if expires_soon { Duration::from_secs(2) } else { Duration::from_secs(30 * 86_400) });
         let request = machine::Write::Message { body: body.clone().into(), ttl };
-        self.submit(MESSAGES, Write::Message { body, expires_soon }, request);
+        self.submit(MESSAGES, Write::Message { body, expires_soon }, request, None);
     }
 
     pub(super) fn roll_back(&mut self) {
-        self.submit(STATE, Write::Rollback, machine::Write::Rollback(RollbackRequest::default()));
+        self.submit(STATE, Write::Rollback, machine::Write::Rollback(RollbackRequest::default()), None);
     }
 
     pub(super) fn delete_channel(&mut self) {
-        self.submit(STATE, Write::Delete, machine::Write::Delete);
+        self.submit(STATE, Write::Delete, machine::Write::Delete, None);
     }
 
-    fn submit(&mut self, channel: Channel, what: Write, request: machine::Write) -> usize {
+    fn submit(
+        &mut self,
+        channel: Channel,
+        what: Write,
+        request: machine::Write,
+        upload: Option<Value>,
+    ) -> usize {
         let write = self.operator.writes;
         self.operator.writes += 1;
         self.note(Fact::Submitted { write, channel, what });
         let idempotency = Some(Idempotency { key: write.to_string(), fingerprint: [0; 32] });
-        self.try_write(
-            write,
-            Request::Write(
-                name_of(channel),
-                Writer { author: "ci".into(), token: None, idempotency },
-                request,
-            ),
-            false,
-        );
+        let writer = Writer { author: "ci".into(), idempotency, ..Writer::default() };
+        self.try_write(write, (Request::Write(name_of(channel), writer, request), upload), false);
         write
     }
 
     /// Repeats the request under its idempotency key until there is an answer.
-    fn try_write(&mut self, write: usize, request: Request, in_doubt: bool) {
+    fn try_write(&mut self, write: usize, (request, upload): (Request, Option<Value>), in_doubt: bool) {
+        upload.iter().for_each(|blob| self.center.blobs.hold(blob));
         self.call(request.clone(), move |world, answer| {
+            let serial = world.next_serial();
+            upload.iter().for_each(|blob| world.center.blobs.release(blob, serial));
             match answer.filter(|_| !(world.stormy && world.one_in(10))) {
                 Some(Ok(Reply::Published(published))) => {
                     world.operator.answered.push((channel_of(&published.channel), published.version));
@@ -118,7 +135,7 @@ impl World {
                         world.note(Fact::Refused { write });
                     }
                 }
-                _ => world.after(200..3000, move |world| world.try_write(write, request, true)),
+                _ => world.after(200..3000, move |world| world.try_write(write, (request, upload), true)),
             }
         });
     }

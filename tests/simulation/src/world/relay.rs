@@ -6,8 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
+use deltafan_blobs::{BlobStores, FetchError, Haul};
 use deltafan_core::{
     Changes, ChannelName, Region,
+    pack::block::BlockName,
     protocol::{write_binary_parts, write_parts},
 };
 use deltafan_link::{Down, Hello, Up};
@@ -19,6 +22,8 @@ use deltafan_relay::{
 
 use super::{
     Alarm, World,
+    application::text,
+    blobs::{Fetcher, tidy},
     network::{PipeId, Way},
 };
 use crate::facts::{Edge, Fact, MARKER_KEY};
@@ -34,6 +39,7 @@ pub(super) struct RelayNode {
     life: u64,
     /// `None` until the relay has first reached the center.
     pub(super) disk: Option<BTreeMap<ChannelName, Arc<ChannelView>>>,
+    pub(super) blobs: Arc<BlobStores>,
     pub(super) cut_off_until: Option<Instant>,
 }
 
@@ -44,6 +50,8 @@ pub(super) struct Process {
     pub(super) welcomed: bool,
     pub(super) ready: bool,
     pub(super) sockets: BTreeMap<(usize, SubscriberId), Socket>,
+    /// The serial of each channel's newest download.
+    downloads: BTreeMap<ChannelName, u64>,
     alarm: Alarm,
 }
 
@@ -52,6 +60,36 @@ pub(super) struct Socket {
     pub(super) edge: Edge,
     pub(super) kind: SubscriberKind,
     pub(super) unread: usize,
+}
+
+/// A relay's download, over the link that it began on.
+struct FromCenter {
+    relay: usize,
+    link: PipeId,
+    channel: ChannelName,
+    serial: u64,
+}
+
+impl Fetcher for FromCenter {
+    fn is_current(&self, world: &World) -> bool {
+        world.relays[self.relay]
+            .process
+            .as_ref()
+            .is_some_and(|it| it.downloads.get(&self.channel) == Some(&self.serial))
+    }
+
+    fn ask(&self, world: &mut World, name: BlockName) -> Result<Bytes, FetchError> {
+        if !world.is_open(self.link) {
+            return Err(FetchError::Unreachable("the link broke".into()));
+        }
+        world.block_from_center(&self.channel, name)
+    }
+
+    fn end(self, world: &mut World, outcome: Result<Haul, FetchError>) {
+        world.with_relay(self.relay, |process, now| {
+            process.replication.handle_downloaded(&self.channel, outcome, now)
+        });
+    }
 }
 
 /// A message that a relay sent or heard.
@@ -78,6 +116,7 @@ impl RelayNode {
             process: None,
             life: 0,
             disk: None,
+            blobs: Arc::default(),
             cut_off_until: None,
         }
     }
@@ -122,6 +161,7 @@ impl World {
             welcomed: false,
             ready: node.disk.is_some(),
             sockets: BTreeMap::new(),
+            downloads: BTreeMap::new(),
             alarm: Alarm::default(),
         });
         node.life += 1;
@@ -226,7 +266,14 @@ impl World {
                 shards.for_each(|(_, shard)| shard.handle_event(event.clone(), self.now));
             }
             Output::Run(job) => self.run_relay_job(relay, process, job),
+            Output::Download(channel, wants) => {
+                let (serial, store) = (self.next_serial(), self.relays[relay].blobs.of(&channel));
+                process.downloads.insert(channel.clone(), serial);
+                let link = process.link.expect("a relay always dials");
+                self.fetch(FromCenter { relay, link, channel, serial }, &store, &wants);
+            }
             Output::Keep(view) => {
+                self.relays[relay].blobs.get(&view.channel).inspect(|store| tidy(store));
                 // The real cache holds the stable version and nothing else.
                 let mut stored = ChannelView::empty(view.channel.clone());
                 (stored.stable, stored.erased_below) = (view.stable.clone(), view.erased_below);
@@ -235,7 +282,10 @@ impl World {
                     None => drop(disk.remove(&stored.channel)),
                 });
             }
-            Output::Discard(channel) => self.write_disk(relay, move |disk| drop(disk.remove(&channel))),
+            Output::Discard(channel) => {
+                process.downloads.remove(&channel);
+                self.write_disk(relay, move |disk| drop(disk.remove(&channel)));
+            }
             Output::Trust(_) | Output::Revoked(_) => self.write_disk(relay, |_| {}),
             Output::Refused(channel, cause) => {
                 self.note(Fact::Remark(format!("relay {relay} refuses {channel}: {cause}")))
@@ -330,23 +380,27 @@ impl World {
         let marker = difference.to.content.get(MARKER_KEY);
         let marker =
             marker.filter(|_| difference.from.as_ref().and_then(|it| it.content.get(MARKER_KEY)) != marker);
-        if let Some(marker) = marker.map(|marker| String::from_utf8_lossy(marker).into_owned()) {
+        if let Some(marker) = marker.map(text) {
             self.note(Fact::Sent { edge, marker, region: self.relays[relay].region().to_string(), linked });
         }
         let mut parts = Vec::new();
         // One edge in three is a stock client, one takes packs in binary, and one in base64.
         let update = match edge % 3 {
             0 => difference.to_update(),
-            _ => difference.to_update_with(|old, new| Changes::between(old, new, usize::MAX)),
+            _ => difference.to_packed(&self.relays[relay].blobs, true),
         };
-        if update.changes.listed().is_none() && !update.from.is_zero() {
-            self.note(Fact::Happened("patched"));
+        match &update.changes {
+            Changes::Packed(_) if !update.from.is_zero() => self.note(Fact::Happened("patched")),
+            Changes::InBlob(_) => self.note(Fact::Happened("pack in a blob")),
+            _ => {}
         }
         match &update.changes {
             Changes::Packed(pack) if edge % 3 == 1 => {
                 write_binary_parts(&update, pack, false, |part| parts.push(part))
             }
-            _ => write_parts(&update, |json, _| parts.push(json.to_vec())),
+            _ => {
+                write_parts(&update, |json, _| parts.push(json.to_vec())).expect("a relay has what it holds")
+            }
         }
         parts
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use deltafan_center::machine::{Read, Reply};
 
-use super::{MESSAGES, STATE, World, edge::EdgeNode, network::Way};
+use super::{MESSAGES, STATE, World, edge::EdgeNode, network::Way, operator::List};
 use crate::facts::{Channel, Fact};
 
 const STORM_STEPS: usize = 40;
@@ -28,7 +28,7 @@ impl World {
     }
 
     fn start_fleet(&mut self) {
-        self.operator.has_list = self.one_in(3);
+        self.operator.list = [None, None, Some(List::InMemory), Some(List::Blob)][self.random.usize(..4)];
         self.start_center();
         (0..self.relays.len()).for_each(|relay| self.start_relay(relay));
         (0..self.random.usize(2..=5)).for_each(|_| self.add_edge(STATE, false));
@@ -44,7 +44,7 @@ impl World {
         let (actions, backup_step) = (self.choose_actions(), self.random.usize(..STORM_STEPS / 2));
         for step in 0..STORM_STEPS {
             if step == backup_step {
-                self.center.backup = Some(self.center.rows.clone());
+                self.center.backup = Some((self.center.rows.clone(), self.center.blobs.clone()));
             }
             self.let_one_happen(&actions);
             // Often within one round trip, so that things cross.

@@ -2,21 +2,27 @@
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::{Request, State};
+use axum::response::IntoResponse;
 use deltafan_api::{
     ChannelInfo, ChannelList, ChannelsQuery, ErrorCode, KeyList, KeysQuery, Published, Settings,
     SettingsChange, VersionQuery,
 };
+use deltafan_core::Value;
+use futures_util::StreamExt;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 
 use super::KeyPath;
+use crate::active::Kept;
 use crate::api::Api;
 use crate::api::caller::{Admin, Caller, ChannelCaller, Publisher, Viewer};
 use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
-use crate::api::response::{ApiResult, ErrorResponse};
+use crate::api::response::{ApiResult, ErrorResponse, of_reply};
 use crate::api::upload::{SizeLimit, Upload};
 use crate::machine;
-use crate::machine::{Read, Write};
+use crate::machine::{Read, Reply, Write};
 
 /// Lists the channels within the token's scope.
 #[utoipa::path(get, path = "/v1/channels", tag = "channels",
@@ -48,7 +54,14 @@ pub(in crate::api) async fn delete_channel(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> ApiResult {
-    caller.write(api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?, |_| Write::Delete).await
+    let response =
+        caller.write(api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?, |_| Write::Delete).await?;
+    // A task of its own, so that it ends even if the caller goes. After a failure the collector tries again.
+    let (center, channel) = (Arc::clone(&caller.center), caller.channel.clone());
+    let erasing =
+        async move { center.blobs.collect(&channel, true, center.blobs_in_use(channel.clone())).await };
+    _ = tokio::spawn(erasing).await;
+    Ok(response)
 }
 
 /// Gives a channel's settings.
@@ -101,5 +114,27 @@ pub(in crate::api) async fn get_key(
     Path(KeyPath { key }): Path<KeyPath>,
     Query(query): Query<VersionQuery>,
 ) -> ApiResult {
-    caller.read(Read::Value { key, version: query.version }).await
+    let (center, channel) = (&caller.center, &caller.channel);
+    let read = machine::Request::Read(channel.clone(), Read::Value { key, version: query.version });
+    let hash = match center.ask(&caller.claims.id, read, Kept::default()).await? {
+        Reply::Value(Value::InMemory(bytes)) => return Ok(bytes.into_response()),
+        Reply::Value(blob) => blob.hash(),
+        other => return of_reply(other).await,
+    };
+    let mut hold = center.blobs.hold(channel);
+    hold.add([hash]).await;
+    let gone = || {
+        ErrorResponse::new(
+            ErrorCode::VersionGone,
+            format!("the history of {channel} has just dropped that value"),
+        )
+    };
+    let stored = center.blobs.open(channel, hash).await?.ok_or_else(gone)?;
+    let size_bytes = stored.blob().bytes;
+    let pieces = stored.stream(0..size_bytes).inspect(move |_| {
+        let _until_the_end = &hold;
+    });
+    let headers =
+        [(CONTENT_TYPE, "application/octet-stream".to_owned()), (CONTENT_LENGTH, size_bytes.to_string())];
+    Ok((headers, Body::from_stream(pieces)).into_response())
 }

@@ -88,8 +88,8 @@ pub(in crate::api) async fn forget(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> ApiResult {
-    let Upload { body, memory, .. } = api.uploads.json(&caller, request, SizeLimit::BULK).await?;
-    caller.ask_holding(machine::Request::Forget(body), memory).await
+    let Upload { body, kept, .. } = api.uploads.json(&caller, request, SizeLimit::BULK).await?;
+    caller.ask_holding(machine::Request::Forget(body), kept).await
 }
 
 /// Ends a divergence, keeping the fleet's content or the center's.

@@ -1,5 +1,6 @@
 //! The calls under `/v1`. A handler's first argument says which roles may make it.
 
+pub(super) mod blobs;
 pub(super) mod channels;
 pub(super) mod fleet;
 pub(super) mod history;
@@ -13,13 +14,16 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::{delete, get, post};
-use deltafan_core::Key;
+use deltafan_api::{BlobChange, ErrorCode, PublishRequest};
+use deltafan_core::limits::MIN_BLOB_BYTES;
+use deltafan_core::{Change, Key};
 use serde::Deserialize;
 
 use super::Api;
 use super::caller::{ChannelCaller, Publisher};
-use super::response::ApiResult;
+use super::response::{ApiResult, ErrorResponse};
 use super::upload::Upload;
+use crate::active::Kept;
 use crate::machine::{Read, Request, Write, Writer};
 
 pub(super) fn routes() -> Router<Arc<Api>> {
@@ -34,6 +38,8 @@ pub(super) fn routes() -> Router<Arc<Api>> {
             get(channels::get_key).put(publish::put_key).delete(publish::delete_key),
         )
         .route(&channel("/versions"), get(history::list_versions).post(publish::publish))
+        .route(&channel("/blobs"), post(blobs::upload_blob))
+        .route(&channel("/blobs/{sha256}"), get(blobs::find_blob))
         .route(&channel("/dry-run"), post(publish::dry_run))
         .route(&channel("/rollback"), post(publish::roll_back))
         .route(&channel("/messages"), post(publish::send_message))
@@ -82,8 +88,44 @@ impl<Needs> ChannelCaller<Needs> {
 
 impl ChannelCaller<Publisher> {
     async fn write<Body>(&self, upload: Upload<Body>, change: impl FnOnce(Body) -> Write) -> ApiResult {
-        let Upload { body, idempotency, memory } = upload;
-        let writer = Writer { author: self.author(), token: self.claims.id.parse().ok(), idempotency };
-        self.ask_holding(Request::Write(self.channel.clone(), writer, change(body)), memory).await
+        let Upload { body, idempotency, mut kept } = upload;
+        let mut write = change(body);
+        let reused_bytes = match &mut write {
+            Write::Publish(request) => self.hold_blobs(request, &mut kept).await?,
+            _ => 0,
+        };
+        let writer =
+            Writer { author: self.author(), token: self.claims.id.parse().ok(), idempotency, reused_bytes };
+        self.ask_holding(Request::Write(self.channel.clone(), writer, write), kept).await
+    }
+
+    /// Makes blobs of a publish's large values, and sees that the store has every blob that it names.
+    /// Returns how much of them the store had before they were uploaded.
+    async fn hold_blobs(&self, request: &mut PublishRequest, kept: &mut Kept) -> ApiResult<u64> {
+        let (blobs, channel) = (&self.center.blobs, &self.channel);
+        let is_large =
+            |change: &mut Change| change.value.as_ref().is_some_and(|value| value.len() >= MIN_BLOB_BYTES);
+        for Change { key, value } in request.changes.extract_if(.., is_large).collect::<Vec<_>>() {
+            let (blob, hold) = blobs.put(channel, &value.unwrap_or_default().into()).await?;
+            request.blobs.push(BlobChange::new(key, blob));
+            kept.holds.push(hold);
+        }
+        if request.blobs.is_empty() {
+            return Ok(0);
+        }
+        let (mut hold, mut reused_bytes) = (blobs.hold(channel), 0);
+        hold.add(request.blobs.iter().map(|named| named.sha256)).await;
+        for named in &request.blobs {
+            let stored =
+                blobs.open(channel, named.sha256).await?.filter(|stored| stored.blob() == named.blob());
+            reused_bytes += stored.map(|stored| stored.reused_bytes()).ok_or_else(|| {
+                let BlobChange { key, sha256, bytes } = named;
+                let message =
+                    format!("{channel} has no blob {sha256} of {bytes} bytes for {key:?}; upload it first");
+                ErrorResponse::new(ErrorCode::MissingBlob, message)
+            })?;
+        }
+        kept.holds.push(hold);
+        Ok(reused_bytes)
     }
 }

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use deltafan_api::{DryRun, KeyWriteQuery, MessageQuery, PublishRequest, Published, RollbackRequest};
-use deltafan_core::Change;
+use deltafan_api::{
+    BlobChange, DryRun, KeyWriteQuery, MessageQuery, PublishRequest, Published, RollbackRequest,
+};
+use deltafan_core::limits::MIN_BLOB_BYTES;
+use deltafan_core::{Change, Key, Value};
 
 use super::KeyPath;
 use crate::api::Api;
@@ -47,10 +50,10 @@ pub(in crate::api) async fn dry_run(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> ApiResult {
-    let Upload { body, memory, .. } =
+    let Upload { body, kept, .. } =
         api.uploads.publish(&caller, request, api.publish_limit, api.max_channel_keys).await?;
     let request = machine::Request::Read(caller.channel.clone(), Read::DryRun(body));
-    caller.ask_holding(request, memory).await
+    caller.ask_holding(request, kept).await
 }
 
 /// Sets one key to the raw body.
@@ -66,8 +69,8 @@ pub(in crate::api) async fn put_key(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> ApiResult {
-    let upload = api.uploads.raw(&caller, request, api.value_limit).await?;
-    caller.write(upload, |value| single(Change::put(key, value), query)).await
+    let upload = api.uploads.value(&caller, request, api.value_limit, MIN_BLOB_BYTES).await?;
+    caller.write(upload, |value| single(key, Some(value), query)).await
 }
 
 /// Removes one key.
@@ -83,7 +86,7 @@ pub(in crate::api) async fn delete_key(
     request: Request,
 ) -> ApiResult {
     let upload = api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?;
-    caller.write(upload, |_| single(Change::delete(key), query)).await
+    caller.write(upload, |_| single(key, None, query)).await
 }
 
 /// Publishes earlier content as the next version, skipping any rollout policy.
@@ -112,12 +115,18 @@ pub(in crate::api) async fn send_message(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> ApiResult {
-    let upload = api.uploads.raw(&caller, request, api.value_limit).await?;
+    let upload = api.uploads.raw(&caller, request, api.message_limit).await?;
     caller.write(upload, |body| Write::Message { body, ttl: query.ttl }).await
 }
 
-fn single(change: Change, query: KeyWriteQuery) -> Write {
+fn single(key: Key, value: Option<Value>, query: KeyWriteQuery) -> Write {
     let KeyWriteQuery { if_version, message, allow_growth, now } = query;
-    let changes = vec![change];
-    Write::Publish(PublishRequest { changes, if_version, message, allow_growth, now, ..Default::default() })
+    let mut request = PublishRequest { if_version, message, allow_growth, now, ..Default::default() };
+    match value.as_ref().and_then(Value::blob) {
+        Some(blob) => request.blobs.push(BlobChange::new(key, blob)),
+        None => {
+            request.changes.push(Change { key, value: value.and_then(|value| value.in_memory().cloned()) })
+        }
+    }
+    Write::Publish(request)
 }

@@ -47,7 +47,7 @@ fn rebuild(lookup: &Lookup, supply: &Supply) -> Option<Work<LookupOutcome>> {
     let base = supply.log.rewind_to(lookup.base).ok()?;
     let packer = supply.packer.clone();
     Some(Work::reading(Rewind::scan_for_all([&old, &base]), move |rows| {
-        let changes = rows.and_then(|rows| Ok(packer.between(&base.content(&rows)?, &old.content(&rows)?)));
+        let changes = rows.and_then(|rows| Ok(packer.back_to(&base.content(&rows)?, &old.content(&rows)?)));
         changes
             .map_or(LookupOutcome::Gone, |changes| LookupOutcome::Found { position: old.target(), changes })
     }))

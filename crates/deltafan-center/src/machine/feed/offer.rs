@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{Admission, Changes, ChannelName, Content, Position, SignedPosition, Version};
+use deltafan_core::{Admission, Changes, ChannelName, Manifest, Position, SignedPosition, Version};
 use deltafan_link::{Candidate, Follow, Transfer};
 
 use super::packer::Packer;
@@ -30,6 +30,8 @@ pub(crate) struct Offer {
     public: bool,
     deleted: bool,
     erased_below: Version,
+    /// The stable content is that of the version before the last, as after a rollback.
+    is_a_return: bool,
 }
 
 /// The content that a transfer starts from. The default gives a snapshot.
@@ -52,7 +54,7 @@ impl Base {
     }
 
     /// For content that was rebuilt from history.
-    pub(super) fn rebuilt(version: Version, content: Content, candidate: Option<Position>) -> Self {
+    pub(super) fn rebuilt(version: Version, content: Manifest, candidate: Option<Position>) -> Self {
         Self { version, edition: Arc::new(Edition { content, churn: 0 }), has_churn: false, candidate }
     }
 }
@@ -95,6 +97,12 @@ impl Offer {
             public: record.public,
             deleted: record.is_deleted(),
             erased_below: record.erased_below,
+            is_a_return: record.live_rollout().is_none()
+                && log
+                    .history
+                    .summaries()
+                    .nth_back(2)
+                    .is_some_and(|it| it.position.digest == record.position.digest),
         }
     }
 
@@ -156,7 +164,8 @@ impl Offer {
     }
 
     pub(super) fn transfer_from(&self, base: &Base, packer: &Packer) -> MadeTransfer {
-        MadeTransfer(self.transfer(base, |old, new| packer.between(old, new)))
+        let is_a_return = self.is_a_return && !base.version.is_zero();
+        MadeTransfer(self.transfer(base, |old, new| packer.between(&self.channel, (old, new), is_a_return)))
     }
 
     fn has_few_changes_from(&self, base: &Base) -> bool {
@@ -170,7 +179,7 @@ impl Offer {
         keys + unsent.map_or(0, |candidate| candidate.0.edition.churn - stable.edition.churn) <= LIGHT_KEYS
     }
 
-    fn transfer(&self, base: &Base, between: impl Fn(&Content, &Content) -> Changes) -> Transfer {
+    fn transfer(&self, base: &Base, between: impl Fn(&Manifest, &Manifest) -> Changes) -> Transfer {
         let stable = self.stable.as_ref();
         let candidate =
             self.candidate.as_deref().zip(stable).map(|((candidate, admission), stable)| Candidate {

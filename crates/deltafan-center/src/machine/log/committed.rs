@@ -1,7 +1,7 @@
 //! What a channel has made durable. Nothing newer is ever shown or sent.
 
 use deltafan_api::{ErrorCode, Refusal};
-use deltafan_core::{ChannelName, Content, Position, Version};
+use deltafan_core::{ChannelName, Manifest, Position, Version};
 
 use super::fingerprints;
 use super::history::History;
@@ -51,7 +51,7 @@ impl Committed {
         let start = match &self.head.before_rollout {
             Some(stable) if self.head.record.stable() == target => (version, stable.content.clone()),
             // A deletion is empty, and the version after it keeps nothing to undo.
-            _ if version == self.head.record.erased_below => (version, Content::default()),
+            _ if version == self.head.record.erased_below => (version, Manifest::default()),
             _ => (self.head.version(), self.head.newest.content.clone()),
         };
         Ok(Rewind::new(self.channel.clone(), start, target))
@@ -60,7 +60,7 @@ impl Committed {
     /// As [`Committed::rewind_to`], unless a snapshot would take less work than the rewind saves.
     pub(crate) fn worthwhile_rewind_to(&self, version: Version) -> Option<Rewind> {
         let undo_bytes: u64 = self.history.summaries_above(version).map(|summary| summary.undo_bytes).sum();
-        let budget = CHEAP_UNDO_BYTES.max(2 * self.head.newest.content.size_bytes() as u64);
+        let budget = CHEAP_UNDO_BYTES.max(2 * self.head.newest.content.memory_bytes() as u64);
         self.rewind_to(version).ok().filter(|_| undo_bytes <= budget)
     }
 

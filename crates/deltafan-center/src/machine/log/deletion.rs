@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use deltafan_api::{Cause, Refusal};
-use deltafan_core::Content;
+use deltafan_core::Manifest;
 
 use super::expiries::ExpiryChange;
 use super::proposal::{Drafting, Edit, Proposal};
@@ -25,9 +25,9 @@ pub(crate) fn delete(tip: &Tip, author: String) -> Result<Drafting, Refusal> {
     tip.check_writable(None)?;
     tip.check_exists()?;
     let mut proposal = Proposal::new(tip, author, Cause::Deletion)?;
-    let (keys, bytes) = (proposal.base().len(), proposal.base().size_bytes() as u64);
+    let (keys, bytes) = (proposal.base().len(), proposal.base().memory_bytes() as u64);
     let is_large =
-        keys > tip.settings.slice_edges || bytes + tip.committed.history.undo_bytes() > STEP_BYTES as u64;
+        keys > tip.settings.slice_edges || bytes + tip.committed.history.kept_bytes() > STEP_BYTES as u64;
     proposal.record = Record {
         erased_below: proposal.version,
         last_message: proposal.record.last_message,
@@ -43,7 +43,7 @@ pub(crate) fn delete(tip: &Tip, author: String) -> Result<Drafting, Refusal> {
     for table in large_tables.chain([Table::Versions, Table::Outcomes]) {
         batch.erase_scope(table, tip.channel.as_str());
     }
-    Ok(proposal.with_rows(Content::default(), keys as u64, 0, batch).ready())
+    Ok(proposal.with_rows(Manifest::default(), keys as u64, (0, None), batch).ready())
 }
 
 /// Erases the first rows of the table at `place` in [`LARGE_TABLES`]. The edit is empty if it has none.

@@ -1,9 +1,10 @@
 //! A channel's recent versions. Memory holds only an index of them; values and notes stay in the store.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use deltafan_api::Cause;
-use deltafan_core::{Digest, Position, Version};
+use deltafan_core::{Digest, Position, ValueHash, Version};
 use serde::{Deserialize, Serialize};
 
 use super::fingerprints::write_fingerprints;
@@ -31,15 +32,26 @@ pub(crate) struct VersionRow {
     pub(crate) changes: u64,
     pub(crate) restored: Option<Version>,
     pub(crate) undo_bytes: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) retired: Option<Arc<Retired>>,
+}
+
+/// The blobs that a version replaced or deleted. They stay in the store for as long as it can be undone.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Retired {
+    pub(crate) blobs: Vec<ValueHash>,
+    /// About what the store keeps for them alone.
+    pub(super) bytes: u64,
 }
 
 /// What memory holds of one version.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub(crate) struct Summary {
     pub(crate) position: Position,
     pub(crate) published_at: WallMs,
     pub(crate) restored: Option<Version>,
     pub(super) undo_bytes: u64,
+    pub(crate) retired: Option<Arc<Retired>>,
 }
 
 impl Summary {
@@ -49,7 +61,12 @@ impl Summary {
             published_at: row.published_at,
             restored: row.restored,
             undo_bytes: row.undo_bytes,
+            retired: row.retired.clone(),
         }
+    }
+
+    fn kept_bytes(&self) -> u64 {
+        self.undo_bytes + self.retired.as_ref().map_or(0, |retired| retired.bytes)
     }
 }
 
@@ -57,7 +74,7 @@ impl Summary {
 pub(crate) struct History {
     /// Oldest first. The last is the channel's newest version.
     summaries: VecDeque<Summary>,
-    undo_bytes: u64,
+    kept_bytes: u64,
     /// Sorted by version.
     outcomes: VecDeque<(Version, Outcome)>,
 }
@@ -108,8 +125,8 @@ impl History {
     }
 
     /// The size of all that the store holds to undo versions.
-    pub(super) fn undo_bytes(&self) -> u64 {
-        self.undo_bytes
+    pub(super) fn kept_bytes(&self) -> u64 {
+        self.kept_bytes
     }
 
     /// Where a bare rollback goes: the newest earlier content that differs and was not rolled back.
@@ -137,7 +154,7 @@ impl History {
     /// Picks what must go to make room for `added`, and all from before a deletion.
     pub(super) fn plan_trim(&self, added: &[Summary], erased_below: Version, settings: &Settings) -> Trim {
         let mut versions = self.summaries.len() + added.len();
-        let mut bytes = self.undo_bytes + added.iter().map(|summary| summary.undo_bytes).sum::<u64>();
+        let mut bytes = self.kept_bytes + added.iter().map(Summary::kept_bytes).sum::<u64>();
         let limit = settings.history_versions;
         let wanted = if versions > limit { limit - limit / TRIM_FRACTION } else { versions };
 
@@ -147,7 +164,7 @@ impl History {
             if !is_surplus && summary.position.version >= erased_below {
                 break;
             }
-            (versions, bytes) = (versions - 1, bytes - summary.undo_bytes);
+            (versions, bytes) = (versions - 1, bytes - summary.kept_bytes());
             dropped.push(summary.position);
         }
         let Some(last_dropped) = dropped.last() else { return Trim::default() };
@@ -161,8 +178,8 @@ impl History {
 
     pub(super) fn adopt(&mut self, added: Vec<Summary>, outcomes: Vec<(Version, Outcome)>, trim: &Trim) {
         added.into_iter().for_each(|summary| self.push(summary));
-        self.undo_bytes -=
-            self.summaries.drain(..trim.dropped.len()).map(|summary| summary.undo_bytes).sum::<u64>();
+        self.kept_bytes -=
+            self.summaries.drain(..trim.dropped.len()).map(|summary| summary.kept_bytes()).sum::<u64>();
         for (version, outcome) in outcomes {
             match self.outcomes.binary_search_by_key(&version, |(own, _)| *own) {
                 Ok(place) => self.outcomes[place].1 = outcome,
@@ -174,7 +191,7 @@ impl History {
 
     fn push(&mut self, summary: Summary) {
         make_room_for_one(&mut self.summaries);
-        self.undo_bytes += summary.undo_bytes;
+        self.kept_bytes += summary.kept_bytes();
         self.summaries.push_back(summary);
     }
 }

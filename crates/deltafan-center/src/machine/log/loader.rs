@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use deltafan_core::{Change, ChannelName, Content};
+use deltafan_core::{Change, ChannelName, Manifest, Value};
 
 use super::committed::Committed;
 use super::expiries::Expiries;
@@ -45,7 +45,7 @@ pub(crate) struct LogLoader {
     current: Option<Reading>,
     remaining: VecDeque<Reading>,
     /// The values read so far of one channel.
-    values: Option<(String, Vec<Change>)>,
+    values: Option<(String, Vec<Change<Value>>)>,
 }
 
 impl LogLoader {
@@ -122,7 +122,7 @@ impl LogLoader {
             && let Some(log) = self.logs.get_mut(scope.as_str())
         {
             log.committed.head.newest =
-                Arc::new(Edition { content: Content::from_changes(changes), churn: 0 });
+                Arc::new(Edition { content: Manifest::from_changes(changes), churn: 0 });
         }
     }
 

@@ -39,6 +39,7 @@ use self::receipts::Receipts;
 pub(crate) use self::rewind::Rewind;
 pub(crate) use self::state::{Edition, Record};
 pub(crate) use self::tip::Tip;
+pub(crate) use self::values::LargeValue;
 use super::request::Reply;
 use super::rows;
 use super::settings::Settings;

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use deltafan_api::{Cause, ErrorCode, Published, Recovered, Refusal};
-use deltafan_core::{Change, ChannelName, Content, Position, Version};
+use deltafan_core::{Change, ChannelName, Manifest, Position, Value, Version};
 
 use super::expiries::ExpiryChange;
-use super::history::{Summary, VersionRow};
+use super::history::{Retired, Summary, VersionRow};
 use super::state::{Edition, Record};
 use super::tip::Tip;
-use super::values::{write_undo, write_value};
+use super::values::{retired_by, write_undo, write_value};
 use crate::machine::ledger::Outcome;
 use crate::machine::request::Reply;
 use crate::machine::rows;
@@ -21,7 +20,7 @@ use crate::store::{Batch, Table};
 const MAX_NOTE_BYTES: usize = 4096;
 /// Work of up to about this many bytes hashed or copied is quicker done than handed over.
 const LIGHT_WORK_BYTES: usize = 1 << 20;
-const LIGHT_CHANGES: usize = 64;
+pub(super) const LIGHT_CHANGES: usize = 64;
 
 /// The work that turns a write into an edit.
 pub(crate) type Drafting = Work<Result<Edit, Refusal>>;
@@ -76,6 +75,8 @@ pub(crate) struct Proposal {
     /// The channel's next record, but for its position.
     pub(crate) record: Record,
     pub(super) expiries: Option<ExpiryChange>,
+    /// See [`Writer::reused_bytes`](crate::machine::Writer::reused_bytes).
+    pub(super) reused_bytes: u64,
 }
 
 pub(crate) fn version_after(version: Version, steps: u64) -> Result<Version, Refusal> {
@@ -85,10 +86,11 @@ pub(crate) fn version_after(version: Version, steps: u64) -> Result<Version, Ref
 }
 
 /// Whether applying `changes` to `content` is too little work to be worth a job.
-pub(super) fn is_light(content: &Content, changes: &[Change]) -> bool {
+pub(super) fn is_light(content: &Manifest, changes: &[Change<Value>]) -> bool {
     // A change rehashes one of 256 groups of 64-byte leaves, and copies the value that it replaces.
-    let cost = |change: &Change| {
-        content.len() / 4 + change.size_bytes() + content.get(change.key.as_str()).map_or(0, Bytes::len)
+    let cost = |change: &Change<Value>| {
+        let replaced = content.get(change.key.as_str()).and_then(Value::in_memory);
+        content.len() / 4 + change.memory_bytes() + replaced.map_or(0, |replaced| replaced.len())
     };
     changes.len() <= LIGHT_CHANGES && changes.iter().map(cost).sum::<usize>() <= LIGHT_WORK_BYTES
 }
@@ -108,6 +110,7 @@ impl Proposal {
             restored: None,
             record: tip.state.record.clone(),
             expiries: None,
+            reused_bytes: 0,
         })
     }
 
@@ -120,17 +123,19 @@ impl Proposal {
     }
 
     /// The content before this version.
-    pub(super) fn base(&self) -> &Content {
+    pub(super) fn base(&self) -> &Manifest {
         &self.base.content
     }
 
-    pub(crate) fn with_content(self, content: Content) -> Edit {
+    pub(crate) fn with_content(self, content: Manifest) -> Edit {
         let changes = self.base().diff(&content);
+        // A value that does not change must stay in the form that its row has, or its blob would be collected.
+        let content = self.base().apply(changes.iter().cloned());
         self.with_changes(content, changes)
     }
 
     /// `changes` must be the net difference from the base to `content`.
-    pub(super) fn with_changes(self, content: Content, changes: Vec<Change>) -> Edit {
+    pub(super) fn with_changes(self, content: Manifest, changes: Vec<Change<Value>>) -> Edit {
         if changes.is_empty() && matches!(self.cause, Cause::Publish | Cause::Rollback) {
             let unchanged = describe(self.channel, self.record.position, false);
             return Edit { reply: Some(Reply::Published(unchanged)), ..Edit::default() };
@@ -141,15 +146,24 @@ impl Proposal {
         } else {
             0
         };
-        changes.into_iter().for_each(|change| write_value(scope, change, &mut batch));
+        let retired = retired_by(&changes, self.base(), self.reused_bytes).map(Arc::new);
+        for change in changes {
+            write_value(scope, self.base().get(change.key.as_str()), &change, &mut batch);
+        }
         if let Some(expiries) = &self.expiries {
             expiries.write(scope, &mut batch);
         }
-        self.with_rows(content, count, undo_bytes, batch)
+        self.with_rows(content, count, (undo_bytes, retired), batch)
     }
 
     /// `batch` must take the store's values and expiries from the base to `content`.
-    pub(super) fn with_rows(self, content: Content, changes: u64, undo_bytes: u64, mut batch: Batch) -> Edit {
+    pub(super) fn with_rows(
+        self,
+        content: Manifest,
+        changes: u64,
+        (undo_bytes, retired): (u64, Option<Arc<Retired>>),
+        mut batch: Batch,
+    ) -> Edit {
         let Self { channel, base, cause, author, message, published_at, version, restored, .. } = self;
         let position = Position { version, digest: content.digest() };
         let row = VersionRow {
@@ -161,6 +175,7 @@ impl Proposal {
             changes,
             restored,
             undo_bytes,
+            retired,
         };
         batch.put(Table::Versions, channel.as_str(), rows::number_key(version.get()), rows::encode(&row));
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use deltafan_api::{Cause, ChannelKind, ErrorCode, Plan, PublishRequest, Refusal};
-use deltafan_core::{Change, Content, limits};
+use deltafan_core::{Change, Manifest, Value, limits};
 
-use super::proposal::{Drafting, Proposal, is_light};
+use super::proposal::{Drafting, LIGHT_CHANGES, Proposal, is_light};
 use super::tip::Tip;
 use crate::machine::ledger::Snapshot;
 use crate::machine::rollout::Rollout;
@@ -34,14 +34,17 @@ pub(crate) fn admit(tip: &Tip, request: &PublishRequest) -> Result<Option<Plan>,
 pub(crate) fn publish(
     tip: &Tip,
     author: String,
-    mut request: PublishRequest,
+    (mut request, reused_bytes): (PublishRequest, u64),
     rollout: Option<(Plan, Snapshot)>,
 ) -> Result<Drafting, Refusal> {
     let mut proposal = Proposal::new(tip, author, Cause::Publish)?.with_note(request.message.take())?;
     let stable = tip.state.exists().then_some(tip.state.record.position);
-    proposal.record.kind = Some(ChannelKind::State);
+    (proposal.record.kind, proposal.reused_bytes) = (Some(ChannelKind::State), reused_bytes);
 
-    let is_light = !request.replace && rollout.is_none() && is_light(proposal.base(), &request.changes);
+    let is_light = !request.replace
+        && rollout.is_none()
+        && request.changes.len() + request.blobs.len() <= LIGHT_CHANGES
+        && is_light(proposal.base(), &take_changes(&mut request.clone()));
     let (channel, settings, now) = (tip.channel.clone(), tip.settings.clone(), tip.now);
     let work = Work::new(move || {
         let (content, changes) = apply(proposal.base(), request, proposal.record.size_guard, &settings)?;
@@ -56,17 +59,18 @@ pub(crate) fn publish(
 
 /// The content after `request`, and its net difference from `old`.
 pub(crate) fn apply(
-    old: &Content,
-    request: PublishRequest,
+    old: &Manifest,
+    mut request: PublishRequest,
     size_guard: Option<f64>,
     settings: &Settings,
-) -> Result<(Content, Vec<Change>), Refusal> {
-    check_changes(&request.changes, settings)?;
-    let mut new =
-        if request.replace { Content::from_changes(request.changes) } else { old.apply(request.changes) };
+) -> Result<(Manifest, Vec<Change<Value>>), Refusal> {
+    let asked = take_changes(&mut request);
+    check_changes(&asked, settings)?;
+    let asked_puts = asked.iter().filter(|change| change.value.is_some()).count();
+    let mut new = if request.replace { Manifest::from_changes(asked) } else { old.apply(asked) };
     let changes = old.diff(&new);
-    if request.replace && changes.len() < new.len() {
-        // Rebuilt on the old content, so that the two share what did not change.
+    if changes.iter().filter(|change| change.value.is_some()).count() < asked_puts {
+        // Rebuilt on the old content, so that what did not change is shared, and stays in the form that it is stored in.
         new = old.apply(changes.iter().cloned());
     }
 
@@ -98,16 +102,21 @@ pub(crate) fn apply(
     Ok((new, changes))
 }
 
-fn check_changes(changes: &[Change], settings: &Settings) -> Result<(), Refusal> {
-    let size_bytes = changes.iter().map(Change::size_bytes).sum();
+fn take_changes(request: &mut PublishRequest) -> Vec<Change<Value>> {
+    let listed = request.changes.drain(..).map(Change::into_general);
+    listed.chain(request.blobs.drain(..).map(Change::from)).collect()
+}
+
+fn check_changes(changes: &[Change<Value>], settings: &Settings) -> Result<(), Refusal> {
+    let size_bytes = changes.iter().map(|change| change.memory_bytes() as u64).sum();
     check_size("the publish", size_bytes, settings.max_publish_bytes)?;
     check_key_count(changes.iter().filter(|change| change.value.is_some()).count(), settings)?;
     let mut seen = HashSet::with_capacity(changes.len());
     for change in changes {
         let key = change.key.as_str();
         let quoted = limits::cut(key, QUOTED_KEY_BYTES);
-        check_size(format_args!("the key {quoted:?}"), key.len(), settings.max_key_bytes)?;
-        let value_bytes = change.size_bytes() - key.len();
+        check_size(format_args!("the key {quoted:?}"), key.len() as u64, settings.max_key_bytes)?;
+        let value_bytes = change.value.as_ref().map_or(0, Value::len);
         check_size(format_args!("the value of {quoted:?}"), value_bytes, settings.max_value_bytes)?;
         if !seen.insert(key) {
             return Err(Refusal::new(ErrorCode::BadRequest, format!("the key {quoted:?} is changed twice")));
@@ -116,8 +125,8 @@ fn check_changes(changes: &[Change], settings: &Settings) -> Result<(), Refusal>
     Ok(())
 }
 
-pub(super) fn check_size(what: impl std::fmt::Display, bytes: usize, limit: usize) -> Result<(), Refusal> {
-    if bytes <= limit {
+pub(super) fn check_size(what: impl std::fmt::Display, bytes: u64, limit: usize) -> Result<(), Refusal> {
+    if bytes <= limit as u64 {
         return Ok(());
     }
     let message = format!("{what} has {bytes} bytes, and the limit is {limit} ({})", ByteSize(limit as u64));
@@ -134,17 +143,20 @@ fn check_key_count(keys: usize, settings: &Settings) -> Result<(), Refusal> {
 }
 
 /// Refuses growth past a channel's limits. One that is past a lowered limit may still shrink.
-pub(super) fn check_room(old: &Content, new: &Content, settings: &Settings) -> Result<(), Refusal> {
+pub(super) fn check_room(old: &Manifest, new: &Manifest, settings: &Settings) -> Result<(), Refusal> {
     if new.len() > old.len() {
         check_key_count(new.len(), settings)?;
     }
-    let (bytes, limit) = (new.size_bytes(), settings.max_channel_bytes);
-    if bytes > limit && bytes > old.size_bytes() {
-        let message = format!(
-            "the channel would hold {bytes} bytes, and the limit is {limit} ({})",
-            ByteSize(limit as u64)
-        );
-        return Err(Refusal::new(ErrorCode::ChannelFull, message));
-    }
-    Ok(())
+    let check = |size: fn(&Manifest) -> u64, limit: usize, what: &str| {
+        if size(new) <= size(old).max(limit as u64) {
+            return Ok(());
+        }
+        let (bytes, readable) = (size(new), ByteSize(limit as u64));
+        let message =
+            format!("the channel would hold {bytes} bytes{what}, and the limit is {limit} ({readable})");
+        Err(Refusal::new(ErrorCode::ChannelFull, message))
+    };
+    check(Manifest::total_bytes, settings.max_channel_bytes, "")?;
+    let in_memory = " in keys, messages and values under 64 KiB (--max-channel-memory)";
+    check(|content| content.memory_bytes() as u64, settings.max_channel_memory_bytes, in_memory)
 }

@@ -2,7 +2,7 @@
 
 use deltafan_api::{Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, Refusal};
 use deltafan_core::cursor::{LAST_KEY, message_number};
-use deltafan_core::{Change, Content, Position, Version};
+use deltafan_core::{Change, Manifest, Position, Value, Version};
 
 use super::expiries::{Expiry, ExpiryChange};
 use super::messages::set_last;
@@ -14,7 +14,7 @@ use crate::machine::time::WallMs;
 const JUMP: u64 = 1_000_000_000;
 
 /// A relay's stable position, and its content.
-pub(crate) type FleetContent = (Position, Vec<Change>);
+pub(crate) type FleetContent = (Position, Vec<Change<Value>>);
 
 pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -> Result<Proposal, Refusal> {
     let (foreign, newest) = (tip.check_diverged()?, tip.state.version());
@@ -28,7 +28,7 @@ pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -
 }
 
 /// `stable` is the content that everyone may have.
-pub(crate) fn keep_center(mut proposal: Proposal, stable: &Content) -> Edit {
+pub(crate) fn keep_center(mut proposal: Proposal, stable: &Manifest) -> Edit {
     let record = &mut proposal.record;
     if record.kind.is_none() {
         // To the center it does not exist, so the fleet is told that it is deleted.
@@ -58,7 +58,7 @@ pub(crate) fn keep_fleet(
     let numbers = changes.iter().filter(|_| last.is_some()).filter_map(|change| message_number(&change.key));
     proposal.expiries = Some(ExpiryChange::Replace(numbers.map(|number| Expiry { at, number }).collect()));
 
-    let content = Content::from_changes(changes);
+    let content = Manifest::from_changes(changes);
     if content.digest() != position.digest {
         return Err(bad_fetch("does not match its digest"));
     }
@@ -66,10 +66,14 @@ pub(crate) fn keep_fleet(
 }
 
 /// The newest message's number, if `changes` are the content of a message channel.
-fn last_message_in(changes: &[Change]) -> Option<u64> {
+fn last_message_in(changes: &[Change<Value>]) -> Option<u64> {
     let mut others = changes.iter().filter(|change| message_number(&change.key).is_none());
     let last = others.next().filter(|only| only.key.as_str() == LAST_KEY && others.next().is_none())?;
-    str::from_utf8(last.value.as_deref()?).ok()?.parse().ok().filter(|number| *number <= Version::MAX.get())
+    str::from_utf8(last.value.as_ref()?.in_memory()?)
+        .ok()?
+        .parse()
+        .ok()
+        .filter(|number| *number <= Version::MAX.get())
 }
 
 pub(crate) fn bad_fetch(fault: &str) -> Refusal {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use deltafan_api::{ErrorCode, Refusal};
-use deltafan_core::{Change, ChannelName, Content, Position, Version};
+use deltafan_core::{Change, ChannelName, Manifest, Position, Value, Version};
 
 use super::history::version_of;
 use crate::machine::rows;
@@ -13,7 +13,7 @@ use crate::store::{Row, Scan, Table};
 #[derive(Debug, Clone)]
 pub(crate) struct Rewind {
     channel: ChannelName,
-    start: (Version, Content),
+    start: (Version, Manifest),
     target: Position,
 }
 
@@ -25,7 +25,7 @@ pub(super) fn gone(channel: &ChannelName, version: Version) -> Refusal {
 }
 
 impl Rewind {
-    pub(super) fn new(channel: ChannelName, start: (Version, Content), target: Position) -> Self {
+    pub(super) fn new(channel: ChannelName, start: (Version, Manifest), target: Position) -> Self {
         Self { channel, start, target }
     }
 
@@ -48,12 +48,12 @@ impl Rewind {
     }
 
     /// The digest is checked, since history may have been trimmed before the rows were read.
-    pub(crate) fn content(&self, found: &[Row]) -> Result<Content, Refusal> {
+    pub(crate) fn content(&self, found: &[Row]) -> Result<Manifest, Refusal> {
         let is_needed =
             |row: &&Row| version_of(row).is_ok_and(|it| self.target.version < it && it <= self.start.0);
         let mut undoing = BTreeMap::new();
         for row in found.iter().filter(is_needed) {
-            let changes: Vec<Change> = rows::decode(&row.value).map_err(|fault| {
+            let changes: Vec<Change<Value>> = rows::decode(&row.value).map_err(|fault| {
                 Refusal::new(
                     ErrorCode::Internal,
                     format!("the history of {} cannot be read: {fault}", self.channel),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use deltafan_api::{ChannelKind, Plan, PublishRequest, Settings};
-use deltafan_core::{Content, Position, TokenId, Version};
+use deltafan_core::{Manifest, Position, TokenId, Version};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::ledger::Target;
@@ -94,7 +94,7 @@ impl Record {
 /// One version's content.
 #[derive(Debug, Default)]
 pub(crate) struct Edition {
-    pub(crate) content: Content,
+    pub(crate) content: Manifest,
     /// The keys changed by all versions so far. Its growth bounds the cost of a difference.
     pub(crate) churn: u64,
 }
@@ -103,7 +103,7 @@ impl Drop for Edition {
     fn drop(&mut self) {
         // This may be the last holder, and nothing tells how much of the content other versions share.
         let (keys, bytes) = LIGHT_CONTENT;
-        if self.content.len() > keys || self.content.size_bytes() > bytes {
+        if self.content.len() > keys || self.content.memory_bytes() > bytes {
             crate::blocking::drop_elsewhere(std::mem::take(&mut self.content));
         }
     }

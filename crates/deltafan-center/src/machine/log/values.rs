@@ -1,24 +1,32 @@
 //! The rows that store a channel's values, and those that undo a version.
 
-use deltafan_core::{Change, Content, Key, Version};
+use std::collections::HashSet;
+
+use deltafan_core::limits::MIN_BLOB_BYTES;
+use deltafan_core::{Blob, Change, Key, Manifest, Value, Version};
 use sha2::{Digest as _, Sha256};
 
+use super::history::Retired;
 use crate::machine::rows::{self, BadRow};
-use crate::store::{Batch, Row, Table};
+use crate::store::{Batch, Row, Table, Write};
 
 /// A row of undoing changes ends with the change that takes it past this.
 const UNDO_PART_BYTES: usize = 4 << 20;
 /// A longer key does not fit in the store's index, so its row is named by its hash.
 const MAX_ROW_KEY_BYTES: usize = 1024;
-/// Starts the row key of a long key. No UTF-8 holds this byte.
+/// Starts the row key of a long key or a blob, whose row holds the whole change. No UTF-8 holds this byte.
 const HASHED_KEY: u8 = 0xff;
+/// A blob's list of chunks takes about this fraction of its size, at most.
+const CHUNK_LIST_FRACTION: u64 = 4096;
+/// And its hash this much of the center's memory, with its row's share of the store.
+const RETIRED_BLOB_BYTES: u64 = 1024;
 
 /// Writes what undoes `changes` to `old`, and returns its size.
 pub(super) fn write_undo(
     scope: &str,
     version: Version,
-    old: &Content,
-    changes: &[Change],
+    old: &Manifest,
+    changes: &[Change<Value>],
     batch: &mut Batch,
 ) -> u64 {
     let mut undoing = changes
@@ -29,7 +37,7 @@ pub(super) fn write_undo(
     while undoing.peek().is_some() {
         let (mut part, mut part_bytes) = (Vec::new(), 0);
         while let Some(change) = undoing.next_if(|_| part_bytes < UNDO_PART_BYTES) {
-            part_bytes += change.size_bytes();
+            part_bytes += change.memory_bytes() + size_of::<Blob>();
             part.push(change);
         }
         let key = [&rows::number_key(version.get())[..], &part_number.to_be_bytes()].concat();
@@ -41,22 +49,77 @@ pub(super) fn write_undo(
     written_bytes
 }
 
-pub(super) fn write_value(scope: &str, change: Change, batch: &mut Batch) {
-    let key = change.key.as_str().as_bytes();
-    let is_long = key.len() > MAX_ROW_KEY_BYTES;
-    let row_key = if is_long { [&[HASHED_KEY][..], &Sha256::digest(key)].concat() } else { key.to_vec() };
-    match &change.value {
-        None => batch.delete(Table::Values, scope, row_key),
-        Some(_) if is_long => batch.put(Table::Values, scope, row_key, rows::encode(&change)),
-        Some(value) => batch.put(Table::Values, scope, row_key, value.clone()),
+/// The blobs of `old` that `changes` replace or delete, if any. The new blobs have `reused_bytes` in common with them.
+pub(super) fn retired_by(changes: &[Change<Value>], old: &Manifest, reused_bytes: u64) -> Option<Retired> {
+    let replaced =
+        changes.iter().filter(|_| old.has_blobs()).filter_map(|it| old.get(it.key.as_str())?.blob());
+    let replaced: Vec<Blob> = replaced.collect();
+    if replaced.is_empty() {
+        return None;
+    }
+    let moved: HashSet<_> = changes.iter().filter_map(Change::blob).map(|blob| blob.sha256).collect();
+    let gone_bytes: u64 =
+        replaced.iter().filter(|blob| !moved.contains(&blob.sha256)).map(|blob| blob.bytes).sum();
+    let overhead_bytes = gone_bytes / CHUNK_LIST_FRACTION + replaced.len() as u64 * RETIRED_BLOB_BYTES;
+    let blobs = replaced.into_iter().map(|blob| blob.sha256).collect();
+    Some(Retired { blobs, bytes: gone_bytes.saturating_sub(reused_bytes) + overhead_bytes })
+}
+
+/// Takes the row of a key from `old` to what `change` says.
+pub(super) fn write_value(scope: &str, old: Option<&Value>, change: &Change<Value>, batch: &mut Batch) {
+    let new = change.value.as_ref().map(|value| (row_key(&change.key, value), value));
+    if let Some(old_key) =
+        old.map(|old| row_key(&change.key, old)).filter(|it| new.iter().all(|new| new.0 != *it))
+    {
+        batch.delete(Table::Values, scope, old_key);
+    }
+    match new {
+        None => {}
+        Some((key, Value::InMemory(bytes))) if key[0] != HASHED_KEY => {
+            batch.put(Table::Values, scope, key, bytes.clone())
+        }
+        Some((key, _)) => batch.put(Table::Values, scope, key, rows::encode(change)),
     }
 }
 
+fn row_key(key: &Key, value: &Value) -> Vec<u8> {
+    let key = key.as_str().as_bytes();
+    let is_hashed = key.len() > MAX_ROW_KEY_BYTES || value.blob().is_some();
+    if is_hashed { [&[HASHED_KEY][..], &Sha256::digest(key)].concat() } else { key.to_vec() }
+}
+
 /// The key and value that a row of [`Table::Values`] holds.
-pub(super) fn read_value_row(row: Row) -> Result<Change, BadRow> {
+pub(super) fn read_value_row(row: Row) -> Result<Change<Value>, BadRow> {
     if row.key.first() == Some(&HASHED_KEY) {
         return rows::decode(&row.value);
     }
     let key: Key = str::from_utf8(&row.key).map_err(BadRow::damaged)?.parse().map_err(BadRow::damaged)?;
-    Ok(Change::put(key, row.value))
+    Ok(Change::put(key, row.value).into_general())
+}
+
+/// A value that its row holds whole though it could be a blob, as all of format 1 do.
+pub(crate) struct LargeValue {
+    scope: String,
+    key: Key,
+    value: Value,
+}
+
+impl LargeValue {
+    pub(crate) fn of(row: &Row) -> Option<Self> {
+        let Change { key, value } =
+            (row.value.len() >= MIN_BLOB_BYTES).then(|| read_value_row(row.clone()))?.ok()?;
+        Some(Self { scope: row.scope.clone(), key, value: value.filter(|value| value.blob().is_none())? })
+    }
+
+    pub(crate) fn value(&self) -> &Value {
+        &self.value
+    }
+
+    /// What puts `blob` in the value's place, and the row that then stands for it.
+    pub(crate) fn replace_with(self, blob: Blob) -> Option<(Batch, Row)> {
+        let (change, mut batch) = (Change { key: self.key, value: Some(blob.into()) }, Batch::new());
+        write_value(&self.scope, Some(&self.value), &change, &mut batch);
+        let Write::Put { scope, key, value, .. } = batch.writes().last()?.clone() else { return None };
+        Some((batch, Row { scope, key, value }))
+    }
 }

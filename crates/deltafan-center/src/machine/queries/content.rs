@@ -17,6 +17,16 @@ pub(super) fn value(log: &Committed, key: Key, version: Option<Version>) -> Resu
     Ok(work.light_if(true))
 }
 
+/// The content of any earlier version is made of the newest, and of what the versions since have retired.
+pub(super) fn blobs(log: &Committed) -> Work<Response> {
+    let retired: Vec<_> = log.history.summaries().filter_map(|summary| summary.retired.clone()).collect();
+    let newest = log.head.newest.content.clone();
+    Work::new(move || {
+        let retired = retired.iter().flat_map(|retired| retired.blobs.iter().copied());
+        Ok(Reply::Blobs(newest.blobs().map(|blob| blob.sha256).chain(retired).collect()))
+    })
+}
+
 pub(super) fn keys(log: &Committed, query: KeysQuery) -> Result<Work<Response>, Refusal> {
     let (channel, rewind) = (log.channel.clone(), log.rewind_to(log.known_version(query.version)?)?);
     Ok(Work::reading(rewind.scan(), move |found| {
@@ -29,7 +39,7 @@ pub(super) fn keys(log: &Committed, query: KeysQuery) -> Result<Work<Response>, 
             .into_iter()
             .map(|(key, value, hash)| KeyInfo {
                 key: key.clone(),
-                bytes: value.len() as u64,
+                bytes: value.len(),
                 sha256: hex::encode(hash),
             })
             .collect();

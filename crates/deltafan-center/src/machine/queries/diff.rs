@@ -1,12 +1,15 @@
 //! The difference between two versions, or that a publish would make, for people.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use deltafan_api::{Diff, DiffQuery, DryRun, KeyChange, KeyDiff, PublishRequest, Refusal};
-use deltafan_core::{Change, ChannelName, Content, Key, Version};
+use deltafan_core::{Change, ChannelName, Key, Manifest, Value, Version};
 use similar::TextDiff;
 use tokio_util::sync::CancellationToken;
 
+use crate::machine::blob_access::BlobAccess;
 use crate::machine::ledger::Snapshot;
 use crate::machine::log::{Committed, Rewind, Tip, publish, version_after};
 use crate::machine::paging::page;
@@ -29,12 +32,18 @@ struct Comparison {
     channel: ChannelName,
     from: Version,
     to: Version,
-    old: Content,
+    old: Manifest,
     /// From `old` to the newer side, sorted by key.
-    changes: Vec<Change>,
+    changes: Vec<Change<Value>>,
+    /// `None` if the caller gets no text.
+    blobs: Option<Arc<dyn BlobAccess>>,
 }
 
-pub(super) fn diff(log: &Committed, query: DiffQuery, with_text: bool) -> Result<Work<Response>, Refusal> {
+pub(super) fn diff(
+    log: &Committed,
+    query: DiffQuery,
+    blobs: Option<Arc<dyn BlobAccess>>,
+) -> Result<Work<Response>, Refusal> {
     let (to, record) = (log.known_version(query.to)?, &log.head.record);
     let jump_to_it = record.jumps.iter().find(|(_, after)| *after == to);
     let from = query.from.unwrap_or(jump_to_it.map_or(to.previous(), |(before, _)| *before));
@@ -45,10 +54,10 @@ pub(super) fn diff(log: &Committed, query: DiffQuery, with_text: bool) -> Result
     let channel = log.channel.clone();
     Ok(Work::cancellable(Rewind::scan_for_all(old.iter().chain([&new])), move |found, cancel| {
         let found = found?;
-        let old = old.map_or(Ok(Content::default()), |old| old.content(&found))?;
+        let old = old.map_or(Ok(Manifest::default()), |old| old.content(&found))?;
         let changes = old.diff(&new.content(&found)?);
-        let comparison = Comparison { channel, from, to, old, changes };
-        Ok(Reply::Diff(comparison.page(query.after.as_ref(), query.limit, with_text, cancel)))
+        let comparison = Comparison { channel, from, to, old, changes, blobs };
+        Ok(Reply::Diff(comparison.page(query.after.as_ref(), query.limit, cancel)))
     }))
 }
 
@@ -56,6 +65,7 @@ pub(super) fn dry_run(
     tip: &Tip,
     request: PublishRequest,
     edges: Snapshot,
+    blobs: Arc<dyn BlobAccess>,
 ) -> Result<Work<Response>, Refusal> {
     let (plan, from, exists) = (publish::admit(tip, &request)?, tip.state.version(), tip.state.exists());
     let next = version_after(from, 1)?;
@@ -68,39 +78,36 @@ pub(super) fn dry_run(
             Some(plan) => forecast(&channel, &plan, exists, next, &edges)?,
             None => Vec::new(),
         };
-        let diff = Comparison { channel, from, to, old, changes }.page(None, None, true, cancel);
+        let diff =
+            Comparison { channel, from, to, old, changes, blobs: Some(blobs) }.page(None, None, cancel);
         let (online, all) = (edges.entries().online(), edges.entries().len() as u64);
         Ok(Reply::DryRun(DryRun { digest: new.digest(), diff, online, offline: all - online, waves }))
     }))
 }
 
 impl Comparison {
-    fn page(
-        self,
-        after: Option<&Key>,
-        limit: Option<u32>,
-        with_text: bool,
-        cancel: &CancellationToken,
-    ) -> Diff {
+    fn page(self, after: Option<&Key>, limit: Option<u32>, cancel: &CancellationToken) -> Diff {
         let count = |kind| self.changes.iter().filter(|change| self.kind_of(change) == kind).count() as u64;
         let (added, deleted) = (count(KeyChange::Added), count(KeyChange::Deleted));
         let later = self.changes.iter().filter(|change| after < Some(&change.key));
         let (listed, next) = page(later, limit, |change| change.key.clone());
 
         let page_deadline = Instant::now() + PAGE_TIME;
-        let mut budget_bytes = if with_text { PAGE_TEXT_BYTES } else { 0 };
-        let describe = |change: &Change| {
-            let (old, new) = (self.old.get(change.key.as_str()).map(|old| &old[..]), change.value.as_deref());
-            let sides = (budget_bytes > 0 && !cancel.is_cancelled())
-                .then(|| as_text(old).zip(as_text(new)))
-                .flatten();
+        let mut budget_bytes = PAGE_TEXT_BYTES;
+        let describe = |change: &Change<Value>| {
+            let (old, new) = (self.old.get(change.key.as_str()), change.value.as_ref());
+            let has_time = budget_bytes > 0 && !cancel.is_cancelled();
+            let bytes = has_time.then(|| self.read(old).zip(self.read(new))).flatten();
+            // Blobs that prove to be no text have still been read.
+            budget_bytes =
+                budget_bytes.saturating_sub(bytes.iter().map(|(old, new)| old.len() + new.len()).sum());
+            let sides = bytes.as_ref().and_then(|(old, new)| as_text(old).zip(as_text(new)));
             KeyDiff {
                 key: change.key.clone(),
                 change: self.kind_of(change),
-                old_bytes: old.map(|old| old.len() as u64),
-                new_bytes: new.map(|new| new.len() as u64),
+                old_bytes: old.map(Value::len),
+                new_bytes: new.map(Value::len),
                 text: sides.map(|(old, new)| {
-                    budget_bytes = budget_bytes.saturating_sub(old.len() + new.len());
                     let deadline = page_deadline.min(Instant::now() + VALUE_TIME);
                     TextDiff::configure()
                         .deadline(deadline)
@@ -116,7 +123,17 @@ impl Comparison {
         Diff { channel: self.channel, from: self.from, to: self.to, added, changed, deleted, keys, next }
     }
 
-    fn kind_of(&self, change: &Change) -> KeyChange {
+    /// An absent value compares as empty text.
+    fn read(&self, value: Option<&Value>) -> Option<Bytes> {
+        let blobs = self.blobs.as_ref()?;
+        match value {
+            None => Some(Bytes::new()),
+            Some(value) if value.len() > MAX_TEXT_BYTES as u64 => None,
+            Some(value) => value.in_memory().cloned().or_else(|| blobs.read(&self.channel, value.blob()?)),
+        }
+    }
+
+    fn kind_of(&self, change: &Change<Value>) -> KeyChange {
         match change.value {
             None => KeyChange::Deleted,
             Some(_) if self.old.get(change.key.as_str()).is_some() => KeyChange::Changed,
@@ -125,8 +142,6 @@ impl Comparison {
     }
 }
 
-/// An absent value compares as empty text.
-fn as_text(value: Option<&[u8]>) -> Option<&str> {
-    let value = Some(value.unwrap_or_default()).filter(|value| value.len() <= MAX_TEXT_BYTES)?;
+fn as_text(value: &[u8]) -> Option<&str> {
     str::from_utf8(value).ok().filter(|text| !text.contains('\0') && text.lines().count() <= MAX_TEXT_LINES)
 }

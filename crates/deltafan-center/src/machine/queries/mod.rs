@@ -12,6 +12,8 @@ mod history;
 mod listing;
 mod why;
 
+use std::sync::Arc;
+
 use deltafan_api::{Convergence, Refusal};
 
 pub(super) use self::channels::{list_channels, prefix_status};
@@ -28,7 +30,7 @@ use super::work::Work;
 pub(super) fn check_exists(channel: &Channel, read: &Read) -> Result<(), Refusal> {
     let head = &channel.log().durable().head;
     let exists = match read {
-        Read::DryRun(_) => true,
+        Read::DryRun(_) | Read::Blobs => true,
         // The version that deleted a channel can be waited for like any other.
         Read::Status(_) | Read::Why(_) | Read::Convergence(_) | Read::Edges(_) => !head.version().is_zero(),
         Read::Info => head.exists() || channel.log().is_diverged(),
@@ -65,12 +67,18 @@ pub(super) fn ask(channel: &Channel, read: Read, context: &Context) -> Result<Wo
         }
         Read::Rollout => Ok(channel.describe_rollout(context)),
         Read::Value { key, version } => content::value(log, key, version),
+        Read::Blobs => Ok(content::blobs(log)),
         Read::Keys(query) => content::keys(log, query),
         Read::History(query) => Ok(history::history(log, &query, edges)),
-        Read::Diff { query, with_text } => diff::diff(log, query, with_text),
-        Read::DryRun(request) => {
-            diff::dry_run(&channel.log().durable_tip(&context.settings, context.now), request, edges)
+        Read::Diff { query, with_text } => {
+            diff::diff(log, query, with_text.then(|| Arc::clone(&context.blobs)))
         }
+        Read::DryRun(request) => diff::dry_run(
+            &channel.log().durable_tip(&context.settings, context.now),
+            request,
+            edges,
+            Arc::clone(&context.blobs),
+        ),
         Read::Why(version) => why::why(log, version, channel.feed(), &context.relays, edges),
         Read::Edges(query) => edges::list(log, query, edges),
     }

@@ -193,7 +193,11 @@ impl Bench {
             }
             Down::Fetch(channel) => {
                 let (position, content) = relay.copies[&channel].stable.clone().unwrap();
-                Some(Up::Fetched { channel, position, changes: content.snapshot() })
+                Some(Up::Fetched {
+                    channel,
+                    position,
+                    changes: deltafan_core::Manifest::from(content).snapshot(),
+                })
             }
             Down::Mark(mark) => {
                 relay.mark = mark;
@@ -258,7 +262,7 @@ impl Bench {
 
     pub(super) fn get(&mut self, key: &str) -> Option<String> {
         let answer = self.read(Read::Value { key: key.parse().unwrap(), version: None });
-        answer.is_ok().then(|| String::from_utf8(reply!(Value, answer).to_vec()).unwrap())
+        answer.is_ok().then(|| String::from_utf8(reply!(Value, answer).load().unwrap().to_vec()).unwrap())
     }
 
     pub(super) fn info(&mut self) -> api::ChannelInfo {

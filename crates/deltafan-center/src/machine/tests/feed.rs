@@ -131,7 +131,8 @@ fn a_lookup_gives_the_way_back_to_a_version_that_history_holds() {
     let LookupOutcome::Found { position, changes } = look_up(&mut bench, 1, None) else {
         panic!("not found")
     };
-    assert_eq!(super::relay::apply(&bench.served(0).1, changes), content(&[("a", "1")]));
+    let old = content(&[("a", "1")]);
+    assert_eq!(super::relay::apply(&bench.served(0).1, &changes, old.digest()), old);
     assert_eq!(position.version, v(1));
     assert_eq!(look_up(&mut bench, 9, None), LookupOutcome::Gone);
     assert!(!bench.info().diverged);

@@ -10,7 +10,7 @@ fn keyed(key: &str, fingerprint: u8, value: &str) -> Request {
     let idempotency = Some(Idempotency { key: key.into(), fingerprint: [fingerprint; 32] });
     Request::Write(
         channel(),
-        Writer { author: "ci".into(), token: None, idempotency },
+        Writer { author: "ci".into(), idempotency, ..Writer::default() },
         Write::Publish(changes(&[("a", value)])),
     )
 }

@@ -70,12 +70,14 @@ impl Relay {
             None if transfer.from.is_zero() => Content::default(),
             None => panic!("a transfer from {}, which the relay does not hold", transfer.from),
         };
-        let content = apply(&base, transfer.changes);
-        assert_eq!(content.digest(), signed.position.digest);
+        let content = apply(&base, &transfer.changes, signed.position.digest);
         assert!(copy.stable.iter().all(|(old, _)| old.position.version <= signed.position.version));
         copy.candidate = transfer.candidate.map(|candidate| {
             let known = held_candidate.filter(|(signed, _)| signed.position == candidate.position.position);
-            let content = known.map_or_else(|| apply(&content, candidate.changes), |(_, content)| content);
+            let content = known.map_or_else(
+                || apply(&content, &candidate.changes, candidate.position.position.digest),
+                |(_, content)| content,
+            );
             assert_eq!(content.digest(), candidate.position.position.digest);
             (candidate.position, content, candidate.admission)
         });
@@ -116,6 +118,10 @@ impl Relay {
     }
 }
 
-pub(super) fn apply(base: &Content, changes: deltafan_core::Changes) -> Content {
-    base.apply(changes.unpack(base, usize::MAX).unwrap())
+pub(super) fn apply(
+    base: &Content,
+    changes: &deltafan_core::Changes,
+    digest: deltafan_core::Digest,
+) -> Content {
+    changes.apply_names(base, digest, usize::MAX).unwrap().try_into().unwrap()
 }

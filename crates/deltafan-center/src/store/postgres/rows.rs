@@ -114,9 +114,11 @@ async fn read_page(client: &Client, scan: Scan) -> Result<Page, DatabaseError> {
     } else {
         "(scope, key) >= ($2, $3) AND (scope, key) < ($4, $5)"
     };
+    let value = if scan.has_values { "value" } else { "''::bytea" };
     let statement = format!(
         "SELECT scope, key, value FROM (
-             SELECT *, sum(octet_length(value)) OVER (ORDER BY scope, key ROWS UNBOUNDED PRECEDING) AS running_bytes
+             SELECT scope, key, {value} AS value,
+                    sum(octet_length({value})) OVER (ORDER BY scope, key ROWS UNBOUNDED PRECEDING) AS running_bytes
              FROM deltafan_rows WHERE table_number = $1 AND {bounds} ORDER BY scope, key LIMIT $6
          ) AS page
          WHERE running_bytes - octet_length(value) < $7 ORDER BY scope, key"

@@ -36,6 +36,8 @@ pub(super) fn create(path: &Path, keys_fingerprint: &str) -> Result<(), FileErro
     let build = || {
         let connection = connect(&partial)?;
         connection.execute_batch("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;")?;
+        // The file then shrinks when large values go.
+        connection.pragma_update(None, "auto_vacuum", "FULL")?;
         connection.execute_batch(SCHEMA)?;
         connection.execute("INSERT INTO store VALUES (?1, 0)", [keys_fingerprint])?;
         connection.pragma_update(None, "user_version", FORMAT)?;

@@ -4,12 +4,14 @@ use std::fs::{self, DirEntry};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use deltafan_core::{Change, Content, Key};
+use deltafan_core::limits::{CHANNEL_MEMORY_CEILING_BYTES, MIN_BLOB_BYTES};
+use deltafan_core::{Change, Key, Manifest};
 use ignore::gitignore::Gitignore;
 
 use super::ignore_file;
 use super::input::SizeFlag;
-use crate::terminal::progress::bar;
+use crate::terminal::progress::byte_bar;
+use crate::terminal::text::size;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct DirectoryFlags {
@@ -24,7 +26,7 @@ pub(super) struct DirectoryFlags {
 }
 
 pub(super) struct Directory {
-    pub(super) content: Content,
+    pub(super) content: Manifest,
     /// Paths below the directory, each with the reason.
     pub(super) left_out: Vec<(PathBuf, &'static str)>,
 }
@@ -33,17 +35,24 @@ pub(super) struct Directory {
 pub(super) fn read(dir: &Path, flags: &DirectoryFlags) -> Result<Directory> {
     let unusable = || format!("cannot push {}", dir.display());
     let root = fs::canonicalize(dir).with_context(unusable)?;
-    let mut walk =
-        Walk { root: &root, flags, above: Vec::new(), files: Vec::new(), left_out: Vec::new(), bytes: 0 };
+    let mut walk = Walk {
+        root: &root,
+        flags,
+        above: Vec::new(),
+        files: Vec::new(),
+        left_out: Vec::new(),
+        bytes: 0,
+        small_bytes: 0,
+    };
     walk.enter(&root).with_context(unusable)?;
 
-    let progress = bar("reading");
-    progress.set_length(walk.files.len() as u64);
+    let progress = byte_bar("reading", walk.bytes);
     let mut changes = Vec::with_capacity(walk.files.len());
-    for (key, path) in progress.wrap_iter(walk.files.into_iter()) {
-        changes.push(Change::put(key, flags.max_size.read_file(&path)?));
+    for (key, path) in walk.files {
+        progress.inc(key.as_str().len() as u64);
+        changes.push(Change { key, value: Some(flags.max_size.read_file(&path, &progress)?) });
     }
-    Ok(Directory { content: Content::from_changes(changes), left_out: walk.left_out })
+    Ok(Directory { content: Manifest::from_changes(changes), left_out: walk.left_out })
 }
 
 struct Walk<'a> {
@@ -54,6 +63,8 @@ struct Walk<'a> {
     files: Vec<(Key, PathBuf)>,
     left_out: Vec<(PathBuf, &'static str)>,
     bytes: u64,
+    /// The part of them that would be read into memory.
+    small_bytes: u64,
 }
 
 impl Walk<'_> {
@@ -105,6 +116,14 @@ impl Walk<'_> {
         };
         self.bytes = self.bytes.saturating_add(metadata.len()).saturating_add(text.len() as u64);
         self.flags.max_size.check(self.bytes)?;
+        self.small_bytes +=
+            text.len() as u64 + Some(metadata.len()).filter(|len| *len < MIN_BLOB_BYTES as u64).unwrap_or(0);
+        let limit = CHANNEL_MEMORY_CEILING_BYTES as u64;
+        ensure!(
+            self.small_bytes <= limit,
+            "its files under 64 KiB hold more than any channel can, {}",
+            size(limit)
+        );
         self.files.push((text.parse()?, path));
         Ok(())
     }

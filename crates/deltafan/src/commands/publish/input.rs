@@ -1,22 +1,55 @@
-//! Reads a value from an argument, a file or standard input, byte for byte.
+//! Reads a value from an argument, a file or standard input, byte for byte. A large one stays on the disk.
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
+use bytes::Bytes;
+use deltafan_core::limits::MIN_BLOB_BYTES;
+use deltafan_core::{Blob, Source, Value};
 use deltafan_server::settings::parse_size;
+use indicatif::ProgressBar;
+use sha2::{Digest, Sha256};
+use tempfile::{NamedTempFile, TempPath};
 
+use crate::terminal::progress::byte_bar;
 use crate::terminal::text::size;
 
-/// Guards this machine's memory against a wrong path. The center has its own, lower limits.
+const PIECE_BYTES: u64 = 1 << 20;
+
+/// Guards against a wrong path. The center has its own limits.
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub(super) struct SizeFlag {
     /// Refuse to read more than this
-    #[arg(long = "max-size", value_name = "SIZE", default_value = "1GiB", value_parser = parse_size)]
+    #[arg(long = "max-size", value_name = "SIZE", default_value = "64GiB", value_parser = parse_size)]
     bytes: usize,
+}
+
+/// A file that is opened for each read, since a directory may hold more than can be open at once.
+#[derive(Debug)]
+enum Input {
+    File(PathBuf),
+    /// A copy of what can be read only once, such as a pipe.
+    Copy(TempPath),
+}
+
+impl Source for Input {
+    fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
+        let path: &Path = match self {
+            Self::File(path) => path,
+            Self::Copy(path) => path,
+        };
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        let read = File::open(path).and_then(|file| file.read_exact_at(&mut bytes, range.start));
+        read.map(|()| bytes.into())
+            .map_err(|cause| io::Error::other(format!("cannot read {}: {cause}", path.display())))
+    }
 }
 
 impl SizeFlag {
@@ -30,26 +63,52 @@ impl SizeFlag {
         Ok(())
     }
 
-    fn read(self, source: impl Read) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        source.take((self.bytes as u64).saturating_add(1)).read_to_end(&mut bytes)?;
-        self.check(bytes.len() as u64).map(|()| bytes)
-    }
-
-    pub(super) fn read_file(self, path: &Path) -> Result<Vec<u8>> {
+    pub(super) fn read_file(self, path: &Path, progress: &ProgressBar) -> Result<Value> {
         let read = || {
             let file = File::open(path)?;
-            self.check(file.metadata()?.len())?;
-            self.read(file)
+            let metadata = file.metadata()?;
+            self.check(metadata.len())?;
+            // What has no size, as in /proc, may read differently the next time.
+            self.read(progress.wrap_read(file), (metadata.is_file() && metadata.len() > 0).then_some(path))
         };
         read().with_context(|| format!("cannot read {}", path.display()))
     }
+
+    /// `path` is where the same bytes can be read again.
+    fn read(self, mut source: impl Read, path: Option<&Path>) -> Result<Value> {
+        let mut piece = Vec::new();
+        let mut next_piece = |piece: &mut Vec<u8>| {
+            piece.clear();
+            source.by_ref().take(PIECE_BYTES).read_to_end(piece)
+        };
+        self.check(next_piece(&mut piece)? as u64)?;
+        if piece.len() < MIN_BLOB_BYTES {
+            return Ok(Bytes::from(piece.into_boxed_slice()).into());
+        }
+        let (input, mut copy) = match path {
+            Some(path) => (Input::File(path.into()), None),
+            None => NamedTempFile::new()
+                .map(NamedTempFile::into_parts)
+                .map(|(file, path)| (Input::Copy(path), Some(file)))?,
+        };
+        let (mut hasher, mut bytes) = (Sha256::new(), 0);
+        while !piece.is_empty() {
+            bytes += piece.len() as u64;
+            self.check(bytes)?;
+            hasher.update(&piece);
+            copy.iter_mut()
+                .try_for_each(|copy| copy.write_all(&piece))
+                .context("cannot keep a copy in $TMPDIR")?;
+            next_piece(&mut piece)?;
+        }
+        Ok(Value::stored(Blob { sha256: hasher.into(), bytes }, Arc::new(input)))
+    }
 }
 
-pub(super) fn read(argument: Option<OsString>, file: Option<&Path>, limit: SizeFlag) -> Result<Vec<u8>> {
-    match file {
-        None => Ok(argument.unwrap_or_default().into_vec()),
-        Some(path) if path == "-" => limit.read(io::stdin().lock()).context("cannot read standard input"),
-        Some(path) => limit.read_file(path),
+pub(super) fn read(argument: Option<OsString>, file: Option<&Path>, limit: SizeFlag) -> Result<Value> {
+    let Some(path) = file else { return Ok(Bytes::from(argument.unwrap_or_default().into_vec()).into()) };
+    if path == "-" {
+        return limit.read(io::stdin().lock(), None).context("cannot read standard input");
     }
+    limit.read_file(path, &byte_bar("reading", path.metadata().map_or(0, |metadata| metadata.len())))
 }

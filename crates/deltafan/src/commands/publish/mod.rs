@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use deltafan_api::{PublishRequest, RollbackRequest};
-use deltafan_core::{Change, ChannelName, Key, Version};
+use deltafan_core::limits::MAX_MESSAGE_BYTES;
+use deltafan_core::{Change, ChannelName, Key, Value, Version};
 use deltafan_server::settings::parse_positive_duration;
 
 use self::directory::DirectoryFlags;
@@ -23,7 +24,7 @@ use self::flags::{PublishFlags, VersionFlags};
 use self::input::SizeFlag;
 pub(super) use self::outcome::{shortfall, wait_with_bar};
 use crate::context::Context;
-use crate::terminal::progress::with_spinner;
+use crate::terminal::progress::{watch_uploads, with_spinner};
 use crate::terminal::remark;
 use crate::terminal::text::{count, one_line, size};
 
@@ -123,26 +124,29 @@ pub(super) struct SendArgs {
 
 pub(super) async fn put(args: PutArgs, context: &Context) -> Result<()> {
     let value = input::read(args.value, args.file.as_deref(), args.max_size)?;
-    publish(&args.channel, vec![Change::put(args.key, value)], &args.flags, context).await
+    publish(&args.channel, vec![Change { key: args.key, value: Some(value) }], &args.flags, context).await
 }
 
 pub(super) async fn delete(args: DeleteArgs, context: &Context) -> Result<()> {
-    let changes = BTreeSet::from_iter(args.keys).into_iter().map(Change::delete).collect();
+    let changes = BTreeSet::from_iter(args.keys).into_iter().map(|key| Change { key, value: None }).collect();
     publish(&args.channel, changes, &args.flags, context).await
 }
 
 async fn publish(
     channel: &ChannelName,
-    changes: Vec<Change>,
+    changes: Vec<Change<Value>>,
     flags: &PublishFlags,
     context: &Context,
 ) -> Result<()> {
-    let request = PublishRequest { changes, ..flags.request()? };
+    let request = flags.request()?;
     let publisher = context.publisher()?;
     if flags.dry_run {
-        return context.show(&publisher.dry_run(channel, &request).await?, dry_run::describe);
+        return context
+            .show(&publisher.dry_run_values(channel, &changes, &request).await?, dry_run::describe);
     }
-    let published = with_spinner("publishing", publisher.publish(channel, &request)).await?;
+    let (progress, uploader) = watch_uploads("publishing", &publisher);
+    let published = uploader.publish_values(channel, &changes, &request).await?;
+    drop((progress, changes));
     ensure!(!published.version.is_zero(), "there is no channel {channel}; `deltafan channels` lists them");
     outcome::conclude(published, &flags.wait, flags.detach, &publisher, context).await
 }
@@ -166,10 +170,10 @@ pub(super) async fn push(args: PushArgs, context: &Context) -> Result<()> {
         return context
             .show(&publisher.dry_run_replace(channel, &content, &options).await?, dry_run::describe);
     }
-    let doing =
-        format!("publishing {} ({})", count(content.len(), "file"), size(content.value_bytes() as u64));
-    let published = with_spinner(doing, publisher.replace(channel, &content, &options)).await?;
-    drop(content);
+    let doing = format!("publishing {} ({})", count(content.len(), "file"), size(content.value_bytes()));
+    let (progress, uploader) = watch_uploads(doing, &publisher);
+    let published = uploader.replace(channel, &content, &options).await?;
+    drop((progress, content));
     outcome::conclude(published, &flags.wait, flags.detach, &publisher, context).await
 }
 
@@ -184,6 +188,12 @@ pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()
 pub(super) async fn send(args: SendArgs, context: &Context) -> Result<()> {
     let publisher = context.publisher()?;
     let body = input::read(args.body, args.file.as_deref(), args.max_size)?;
-    let published = with_spinner("sending", publisher.send(&args.channel, body, Some(args.ttl))).await?;
+    ensure!(
+        body.len() <= MAX_MESSAGE_BYTES as u64,
+        "a message may have at most {}",
+        size(MAX_MESSAGE_BYTES as u64)
+    );
+    let published =
+        with_spinner("sending", publisher.send(&args.channel, body.load()?, Some(args.ttl))).await?;
     outcome::conclude(published, &args.wait, false, &publisher, context).await
 }

@@ -1,0 +1,89 @@
+//! Making each block once, for all who ask for it.
+
+use std::io;
+use std::sync::Arc;
+
+use deltafan_core::ChannelName;
+use deltafan_core::pack::block::{BLOCK_BYTES, Block, BlockName, MAX_BLOCK_BYTES};
+use quick_cache::sync::{Cache, DefaultLifecycle};
+use quick_cache::{DefaultHashBuilder, OptionsBuilder, Weighter};
+use tokio::sync::Semaphore;
+
+use crate::{Budget, blocking};
+
+/// The part of the budget that blocks may take though nobody is being sent them.
+const CACHED_BYTES: u64 = 48 << 20;
+/// What an entry weighs besides its block.
+const ENTRY_BYTES: u64 = 512;
+/// Each takes a thread, and up to 20 MiB.
+const MAKERS: usize = 2;
+/// While slow readers hold most of the budget, blocks are this small. They compress less well, and everyone is served.
+const SMALL_BLOCK_BYTES: u64 = 128 << 10;
+/// So much of the budget is left for those.
+const LOW_BUDGET_BYTES: usize = 48 << 20;
+
+type Key = (ChannelName, BlockName);
+
+#[derive(Clone)]
+struct BySize;
+
+impl Weighter<Key, Block> for BySize {
+    fn weight(&self, _: &Key, block: &Block) -> u64 {
+        ENTRY_BYTES + block.bytes.len() as u64
+    }
+}
+
+/// The blocks that a server has lately made or received.
+pub struct Blocks {
+    cache: Cache<Key, Block, BySize>,
+    budget: Budget,
+    makers: Arc<Semaphore>,
+}
+
+impl Blocks {
+    /// Every block is charged to `budget`, which should have 128 MiB or more.
+    pub fn new(budget: Budget) -> Self {
+        let options = OptionsBuilder::new()
+            .shards(1)
+            .estimated_items_capacity(1024)
+            .weight_capacity(CACHED_BYTES)
+            .build();
+        let options = options.expect("all that a cache needs is given");
+        let cache =
+            Cache::with_options(options, BySize, DefaultHashBuilder::default(), DefaultLifecycle::default());
+        Self { cache, budget, makers: Arc::new(Semaphore::new(MAKERS)) }
+    }
+
+    /// The block, from `find` unless it is known or another caller is finding it.
+    pub async fn get<Fault>(
+        &self,
+        channel: &ChannelName,
+        name: BlockName,
+        find: impl Future<Output = Result<Block, Fault>>,
+    ) -> Result<Block, Fault> {
+        self.cache.get_or_insert_async(&(channel.clone(), name), find).await
+    }
+
+    /// Remembers a block that came from elsewhere, if there is room.
+    pub fn keep(&self, channel: &ChannelName, name: BlockName, block: Block) {
+        if let Some(mut room) = self.budget.try_reserve(block.bytes.len()) {
+            self.cache.insert((channel.clone(), name), Block { bytes: room.charge(block.bytes), ..block });
+        }
+    }
+
+    /// Runs `make` on another thread, with the size of block that the budget allows.
+    pub async fn make(
+        &self,
+        make: impl FnOnce(u64) -> io::Result<Block> + Send + 'static,
+    ) -> io::Result<Block> {
+        let turn = Arc::clone(&self.makers).acquire_owned().await;
+        let is_low = self.budget.free_bytes() < LOW_BUDGET_BYTES;
+        let mut room = self.budget.reserve(MAX_BLOCK_BYTES).await;
+        blocking(move || {
+            let block = make(if is_low { SMALL_BLOCK_BYTES } else { BLOCK_BYTES });
+            drop(turn);
+            block.map(|block| Block { bytes: room.charge(block.bytes), ..block })
+        })
+        .await
+    }
+}

@@ -1,0 +1,51 @@
+//! The tasks that fetch blobs, one for each channel.
+
+use std::collections::HashMap;
+
+use deltafan_core::ChannelName;
+use tokio::task::{AbortHandle, JoinSet};
+
+use crate::{FetchError, Haul};
+
+type Ended = (ChannelName, Result<Haul, FetchError>);
+
+/// Dropping it stops them all.
+#[derive(Default)]
+pub struct Downloads {
+    tasks: JoinSet<Ended>,
+    newest: HashMap<ChannelName, AbortHandle>,
+}
+
+impl Downloads {
+    /// The channel's earlier task is left to end by itself, since it may hold bytes that are not stored yet.
+    pub fn start(
+        &mut self,
+        channel: ChannelName,
+        task: impl Future<Output = Result<Haul, FetchError>> + Send + 'static,
+    ) {
+        let own = channel.clone();
+        self.newest.insert(channel, self.tasks.spawn(async { (own, task.await) }));
+    }
+
+    /// Whether the channel has a task whose end [`Downloads::next`] has not given yet.
+    pub fn is_running(&self, channel: &ChannelName) -> bool {
+        self.newest.contains_key(channel)
+    }
+
+    /// Ends the channel's task, if it has one.
+    pub fn stop(&mut self, channel: &ChannelName) {
+        self.newest.remove(channel).inspect(|task| task.abort());
+    }
+
+    /// The end of some channel's newest task. `None` if there is no task. Cancel-safe.
+    pub async fn next(&mut self) -> Option<Ended> {
+        loop {
+            if let Ok((id, ended)) = self.tasks.join_next_with_id().await?
+                && self.newest.get(&ended.0).is_some_and(|newest| newest.id() == id)
+            {
+                self.newest.remove(&ended.0);
+                return Some(ended);
+            }
+        }
+    }
+}

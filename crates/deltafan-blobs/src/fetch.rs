@@ -1,0 +1,164 @@
+//! Fetching all the blobs of one update.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use deltafan_core::Value;
+use deltafan_core::pack::block::{BLOCK_BYTES, BlockName};
+use deltafan_core::pack::{Fetched, Want};
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+
+use crate::{BlobStore, Budget, Download, FetchError, Progress, blocking};
+
+/// One update asks for about this much at a time.
+const WINDOW_BYTES: usize = 2 * BLOCK_BYTES as usize;
+/// After a request that brought nothing, the pause doubles from this.
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+/// This many in a row take 13 s, and end the fetch.
+const MAX_FRUITLESS_REQUESTS: u32 = 8;
+/// So many bytes of patches are worth pushing to every edge. For more, a request is a small part of the cost.
+pub const PASSED_ON_BYTES: usize = 64 << 10;
+
+/// What came of asking for a block.
+#[derive(Debug)]
+pub struct Reply {
+    /// The block, or its start.
+    pub bytes: Bytes,
+    pub ending: Ending,
+}
+
+/// How a request for a block ended.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Ending {
+    Whole,
+    /// The server has no such blob.
+    Gone,
+    /// It failed, and may work the next time.
+    Broken(String),
+    /// It failed, and this server is not worth asking again.
+    Lost(String),
+}
+
+impl From<Ending> for Reply {
+    fn from(ending: Ending) -> Self {
+        Self { bytes: Bytes::new(), ending }
+    }
+}
+
+/// What a fetch brought.
+#[derive(Debug, Default)]
+pub struct Haul {
+    pub values: Fetched,
+    /// The bytes of all blocks that were asked for.
+    pub travelled_bytes: u64,
+    /// Some small blocks that each made a whole blob from its base.
+    pub patches: Vec<(BlockName, Bytes)>,
+}
+
+impl Haul {
+    /// Reads every value into memory. This blocks.
+    pub fn load(mut self) -> io::Result<Self> {
+        self.values.values_mut().try_for_each(|value| value.load().map(|bytes| *value = bytes.into()))?;
+        Ok(self)
+    }
+}
+
+/// Fetches `wants` into `store`, up to `at_once` at a time. `ask` gets a block's name, and about its largest size.
+pub async fn fetch<Asking: Future<Output = Reply>>(
+    store: &Arc<BlobStore>,
+    wants: Vec<Want>,
+    at_once: usize,
+    ask: impl Fn(BlockName, usize) -> Asking,
+) -> Result<Haul, FetchError> {
+    let has_pack = wants.iter().any(|want| want.is_pack);
+    let downloads: Vec<_> = wants.into_iter().map(|want| Download::new(store, want)).collect();
+    if !has_pack {
+        // All that this update needs is now in use, and the disk may need the room of the rest.
+        let store = Arc::clone(store);
+        blocking(move || store.collect_abandoned()).await;
+    }
+    let fetch = Fetch { ask, window: Budget::new(WINDOW_BYTES), haul: Mutex::new(Ok(Haul::default())) };
+    // After a failure the requests in flight are seen to their ends, so that their bytes are kept.
+    let run = |download| async {
+        let outcome = fetch.run(download).await;
+        let mut haul = fetch.haul.lock();
+        match (&mut *haul, outcome) {
+            (Ok(haul), Ok(value)) => haul.values.extend(value.map(|value| (value.hash(), value))),
+            (Ok(_), Err(error)) => *haul = Err(error),
+            (Err(_), _) => {}
+        }
+    };
+    stream::iter(downloads).for_each_concurrent(at_once, run).await;
+    fetch.haul.into_inner()
+}
+
+struct Fetch<Ask> {
+    ask: Ask,
+    window: Budget,
+    haul: Mutex<Result<Haul, FetchError>>,
+}
+
+impl<Ask: Fn(BlockName, usize) -> Asking, Asking: Future<Output = Reply>> Fetch<Ask> {
+    /// `None` if another download has failed meanwhile.
+    async fn run(&self, download: Download) -> Result<Option<Value>, FetchError> {
+        let (mut download, mut progress) = advance(download, None).await?;
+        let mut fruitless = 0;
+        loop {
+            let (name, size) = match progress {
+                Progress::Done(value) => return Ok(Some(value)),
+                Progress::Ask(name, lacking) => (name, lacking.min(BLOCK_BYTES) as usize),
+            };
+            let room = self.window.reserve(size).await;
+            if self.haul.lock().is_err() {
+                return Ok(None);
+            }
+            let Reply { bytes, ending } = (self.ask)(name, size).await;
+            let arrived = (!bytes.is_empty()).then(|| (name, bytes.clone(), ending == Ending::Whole));
+            (download, progress) = advance(download, arrived).await?;
+            drop(room);
+
+            let is_patch = name.offset == 0 && name.base.is_some() && ending == Ending::Whole;
+            self.count(bytes, (is_patch && matches!(progress, Progress::Done(_))).then_some(name));
+            fruitless =
+                if matches!(progress, Progress::Ask(next, _) if next == name) { fruitless + 1 } else { 0 };
+            match ending {
+                _ if matches!(progress, Progress::Done(_)) => {}
+                Ending::Gone => return Err(FetchError::Gone),
+                Ending::Lost(cause) => return Err(FetchError::Unreachable(cause)),
+                Ending::Broken(cause) if fruitless == MAX_FRUITLESS_REQUESTS => {
+                    return Err(FetchError::Unreachable(cause));
+                }
+                Ending::Whole if fruitless == MAX_FRUITLESS_REQUESTS => {
+                    return Err(FetchError::Wrong(name.blob));
+                }
+                _ if fruitless > 0 => tokio::time::sleep(FIRST_PAUSE * (1 << (fruitless - 1))).await,
+                _ => {}
+            }
+        }
+    }
+
+    fn count(&self, block: Bytes, as_patch: Option<BlockName>) {
+        let Ok(haul) = &mut *self.haul.lock() else { return };
+        haul.travelled_bytes += block.len() as u64;
+        let patch_bytes =
+            || haul.patches.iter().map(|(_, block)| size_of::<BlockName>() + block.len()).sum::<usize>();
+        if let Some(name) = as_patch.filter(|_| patch_bytes() + block.len() <= PASSED_ON_BYTES) {
+            // A copy, since the block may be charged to a budget.
+            haul.patches.push((name, Bytes::copy_from_slice(&block)));
+        }
+    }
+}
+
+async fn advance(
+    mut download: Download,
+    arrived: Option<(BlockName, Bytes, bool)>,
+) -> Result<(Download, Progress), FetchError> {
+    blocking(move || {
+        arrived.iter().try_for_each(|(name, block, is_whole)| download.take(*name, block, *is_whole))?;
+        download.progress().map(|progress| (download, progress))
+    })
+    .await
+}

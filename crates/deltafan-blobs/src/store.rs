@@ -1,0 +1,187 @@
+//! The blobs of one channel that one holder has.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use deltafan_core::{Manifest, Value, ValueHash};
+use parking_lot::Mutex;
+
+use crate::file::{BUFFER_BYTES, BlobFile, Counting, Place, Written, create_parent};
+
+/// A server collects once a second. A pack then stays for two minutes after it was last asked for.
+const PACK_ROUNDS: u32 = 120;
+/// And what was fetched for an update that never came to be applied, for an hour.
+const DOWNLOAD_ROUNDS: u32 = 3600;
+
+/// A blob is kept for as long as any [`Value`] of it exists. After that, [`BlobStore::collect`] removes it.
+#[derive(Debug, Default)]
+pub struct BlobStore {
+    /// `None` keeps the blobs in memory.
+    dir: Option<PathBuf>,
+    entries: Mutex<HashMap<ValueHash, Entry>>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    file: Arc<BlobFile>,
+    /// The rounds of collection that it is spared, as a pack and as a download.
+    pack_rounds: u32,
+    download_rounds: u32,
+    /// It goes in the next round, whoever still has it.
+    is_erased: bool,
+}
+
+impl Entry {
+    fn new(file: Arc<BlobFile>) -> Self {
+        Self { file, pack_rounds: 0, download_rounds: DOWNLOAD_ROUNDS, is_erased: false }
+    }
+
+    fn is_unused(&self) -> bool {
+        self.is_erased || (self.pack_rounds + self.download_rounds == 0 && Arc::strong_count(&self.file) == 1)
+    }
+}
+
+impl BlobStore {
+    /// A store in `dir`, which is created when it is needed. This reads and hashes every file that is there.
+    pub fn open(dir: PathBuf) -> io::Result<Self> {
+        let mut entries = HashMap::new();
+        for path in list(&dir)? {
+            match path.file_name().and_then(|name| name.to_str()?.parse().ok()) {
+                Some(hash) => drop(entries.insert(hash, Entry::new(BlobFile::open(hash, path)?))),
+                // A pack that was being written.
+                None => _ = fs::remove_file(path),
+            }
+        }
+        Ok(Self { dir: Some(dir), entries: Mutex::new(entries) })
+    }
+
+    pub(crate) fn empty(dir: Option<PathBuf>) -> Self {
+        Self { dir, ..Self::default() }
+    }
+
+    /// The blob with this hash, if all of it is here.
+    pub fn find(&self, hash: ValueHash) -> Option<Value> {
+        let mut entries = self.entries.lock();
+        let entry = entries.get_mut(&hash).filter(|entry| !entry.is_erased)?;
+        entry.pack_rounds = if entry.pack_rounds > 0 { PACK_ROUNDS } else { 0 };
+        entry.file.value()
+    }
+
+    /// `value`, or what is stored here if it only names a blob. `None` if that is missing or damaged.
+    pub fn resolve(&self, value: Value) -> Option<Value> {
+        value.blob().map_or(Some(value), |blob| self.find(blob.sha256))
+    }
+
+    /// Keeps what `write` writes, which must be something, as a blob.
+    pub fn put(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<Value> {
+        let (mut written, mut bytes, mut draft) = (Written::default(), Vec::new(), None);
+        match &self.dir {
+            None => write(&mut Counting(&mut written, &mut bytes))?,
+            Some(dir) => {
+                create_parent(&dir.join("any"))?;
+                let file = draft.insert(tempfile::NamedTempFile::new_in(dir)?);
+                let mut out = BufWriter::with_capacity(BUFFER_BYTES, Counting(&mut written, file));
+                write(&mut out).and_then(|()| out.flush())?;
+            }
+        }
+        let (hash, mut entries) = (written.hash(), self.entries.lock());
+        if entries.get(&hash).is_none_or(|entry| entry.file.value().is_none()) {
+            let place = self.place_of(hash, bytes);
+            if let (Some(draft), Place::Disk(path)) = (draft.take(), &place) {
+                draft.persist(path)?;
+            }
+            entries.insert(
+                hash,
+                Entry { download_rounds: 0, ..Entry::new(BlobFile::new(hash, place, written)) },
+            );
+        }
+        let entry = entries.get_mut(&hash).ok_or(io::ErrorKind::NotFound)?;
+        (entry.pack_rounds, entry.is_erased) = (PACK_ROUNDS, false);
+        entry.file.value().ok_or_else(|| io::Error::other("a blob cannot be empty"))
+    }
+
+    /// The file to download a blob into, with whatever has arrived before.
+    pub(crate) fn file_for(&self, hash: ValueHash) -> Arc<BlobFile> {
+        let empty = || Entry::new(BlobFile::new(hash, self.place_of(hash, Vec::new()), Written::default()));
+        let mut entries = self.entries.lock();
+        let entry = entries.entry(hash).or_insert_with(empty);
+        (entry.download_rounds, entry.is_erased) = (DOWNLOAD_ROUNDS, false);
+        Arc::clone(&entry.file)
+    }
+
+    /// Makes these blobs outlast a power cut.
+    pub fn sync(&self, hashes: impl IntoIterator<Item = ValueHash>) -> io::Result<()> {
+        let Some(dir) = &self.dir else { return Ok(()) };
+        let mut paths: Vec<_> = hashes.into_iter().map(|hash| dir.join(hash.to_string())).collect();
+        if !paths.is_empty() {
+            paths.push(dir.clone());
+        }
+        paths.iter().try_for_each(|path| File::open(path)?.sync_all())
+    }
+
+    /// Says that no update is being fetched, so that what is left of downloads can go.
+    pub fn settle(&self) {
+        self.entries.lock().values_mut().for_each(|entry| entry.download_rounds = 0);
+    }
+
+    /// Removes what is left of earlier downloads, at the start of a new one. This blocks.
+    pub(crate) fn collect_abandoned(&self) {
+        for entry in self.entries.lock().values_mut().filter(|entry| Arc::strong_count(&entry.file) == 1) {
+            entry.download_rounds = 0;
+        }
+        self.collect();
+    }
+
+    /// Has the next round remove every blob that `kept` lack, as after a channel's deletion.
+    pub fn erase_all_but<'a>(&self, kept: impl IntoIterator<Item = &'a Manifest>) {
+        let kept: HashSet<_> = kept.into_iter().flat_map(Manifest::blobs).map(|blob| blob.sha256).collect();
+        self.entries.lock().iter_mut().for_each(|(hash, entry)| entry.is_erased = !kept.contains(hash));
+    }
+
+    /// One round of removing what nobody needs. This blocks.
+    pub fn collect(&self) {
+        let mut unused = Vec::new();
+        for (hash, entry) in self.entries.lock().iter_mut() {
+            unused.extend(entry.is_unused().then_some(*hash));
+            entry.pack_rounds = entry.pack_rounds.saturating_sub(1);
+            entry.download_rounds = entry.download_rounds.saturating_sub(1);
+        }
+        for hash in unused {
+            let mut entries = self.entries.lock();
+            let Some(entry) = entries.get(&hash).filter(|entry| entry.is_unused()) else { continue };
+            // An open file loses its name at once, and its blocks only when it is closed, after the lock.
+            let open = entry.file.path().map(|path| (File::open(path), fs::remove_file(path)));
+            entries.remove(&hash);
+            drop((entries, open));
+        }
+    }
+
+    /// Whether it holds nothing, not even the start of a blob.
+    pub fn is_empty(&self) -> bool {
+        self.entries.lock().is_empty()
+    }
+
+    /// Removes the directory too, if there is no blob. Returns whether there is none.
+    pub(crate) fn remove_if_empty(&self) -> bool {
+        let is_empty = self.is_empty();
+        self.dir.iter().filter(|_| is_empty).for_each(|dir| _ = fs::remove_dir(dir));
+        is_empty
+    }
+
+    fn place_of(&self, hash: ValueHash, bytes: Vec<u8>) -> Place {
+        self.dir
+            .as_ref()
+            .map_or_else(|| Place::Memory(bytes.into()), |dir| Place::Disk(dir.join(hash.to_string())))
+    }
+}
+
+/// A missing directory is an empty one.
+pub(crate) fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    match fs::read_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
+    }
+}

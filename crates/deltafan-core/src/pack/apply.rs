@@ -1,0 +1,100 @@
+//! Applying changes, and finding which blobs they need that the receiver lacks.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::reader::{Unpacked, unpack};
+use super::{BadPack, Changes};
+use crate::{Blob, Change, Digest, Manifest, Value, ValueHash};
+
+/// The values that a receiver has fetched for one update.
+pub type Fetched = BTreeMap<ValueHash, Value>;
+
+/// A blob to fetch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Want {
+    pub blob: Blob,
+    /// A held value that probably resembles it.
+    pub base: Option<(ValueHash, Value)>,
+    /// Its first block, made for `base`, if the pack had one.
+    pub block: Option<Bytes>,
+    /// It holds the update's records, so further wants may follow.
+    pub is_pack: bool,
+}
+
+/// Why changes gave no content.
+#[derive(Debug)]
+pub enum Unapplied {
+    Bad(BadPack),
+    WrongDigest,
+    /// Fetch these, and apply the changes again.
+    Lacks(Vec<Want>),
+}
+
+/// What a receiver holds, and how much it takes.
+pub struct Receiver<'a> {
+    /// What the changes start from.
+    pub base: &'a Manifest,
+    /// The contents in which to look for blobs, best first.
+    pub held: &'a [&'a Manifest],
+    pub fetched: &'a Fetched,
+    /// The limit on the keys and values that a pack unpacks to, blobs aside.
+    pub max_bytes: usize,
+}
+
+impl Changes {
+    /// The content after these changes, if it has `digest` and all its values are at hand. The digest is checked
+    /// before any value is asked for.
+    pub fn apply(&self, receiver: &Receiver, digest: Digest) -> Result<Manifest, Unapplied> {
+        let Receiver { base, held, fetched, max_bytes } = *receiver;
+        if let Self::InBlob(records) = self
+            && let Some(blob) = records.blob().filter(|_| !records.is_readable())
+        {
+            return match (held.iter().find(|held| held.digest() == digest), fetched.get(&blob.sha256)) {
+                (Some(same), _) => Ok((*same).clone()),
+                (None, Some(records)) => Self::InBlob(records.clone()).apply(receiver, digest),
+                // A record's syntax is shorter than what it is charged.
+                _ if blob.bytes / 2 > max_bytes as u64 => Err(Unapplied::Bad(BadPack::TooLarge(max_bytes))),
+                _ => Err(Unapplied::Lacks(vec![Want { blob, base: None, block: None, is_pack: true }])),
+            };
+        }
+
+        let Unpacked { mut changes, mut bases } = unpack(self, base, max_bytes).map_err(Unapplied::Bad)?;
+        let mut wants = BTreeMap::new();
+        for (place, Change { key, value }) in changes.iter_mut().enumerate() {
+            let Some(blob) = value.as_ref().and_then(Value::blob) else { continue };
+            let named =
+                bases.remove(&place).and_then(|(key, block)| Some((base.get_hashed(key.as_str())?, block)));
+            let (named, block) = named.unzip();
+            let mut near =
+                named.into_iter().chain(held.iter().filter_map(|held| held.get_hashed(key.as_str())));
+            let same = || near.clone().find(|(_, hash)| *hash == blob.sha256).map(|(same, _)| same);
+            if let Some(same) = fetched.get(&blob.sha256).or_else(same) {
+                *value = Some(same.clone());
+            } else {
+                let (base, block) = (
+                    near.next().map(|(value, hash)| (hash, value.clone())),
+                    block.filter(|it| !it.is_empty()),
+                );
+                wants.entry(blob.sha256).or_insert(Want { blob, base, block, is_pack: false });
+            }
+        }
+        let content = with_digest(base.apply(changes), digest)?;
+        if wants.is_empty() { Ok(content) } else { Err(Unapplied::Lacks(wants.into_values().collect())) }
+    }
+
+    /// As [`Changes::apply`], where it is enough that new blobs are named.
+    pub fn apply_names(
+        &self,
+        base: &Manifest,
+        digest: Digest,
+        max_bytes: usize,
+    ) -> Result<Manifest, Unapplied> {
+        with_digest(base.apply(unpack(self, base, max_bytes).map_err(Unapplied::Bad)?.changes), digest)
+    }
+}
+
+fn with_digest(content: Manifest, digest: Digest) -> Result<Manifest, Unapplied> {
+    if content.digest() == digest { Ok(content) } else { Err(Unapplied::WrongDigest) }
+}
