@@ -98,7 +98,8 @@ fn join(update: &Update) -> (Update, usize) {
         whole = assembler.push(part).unwrap();
         assert_eq!(whole.is_some(), last);
         parts += 1;
-    });
+    })
+    .unwrap();
     (whole.unwrap(), parts)
 }
 
@@ -178,7 +179,7 @@ fn values_of_every_kind_survive_being_split_into_parts() {
 fn a_small_update_is_the_same_json_on_streams_and_on_pull() {
     let update = update(0, &Content::default(), 1, &Content::from_changes([put("a", "1"), put("b", [0xff])]));
     let pulled = serde_json::to_string(&update).unwrap();
-    write_parts(&update, |json, _| assert_eq!(str::from_utf8(json).unwrap(), pulled));
+    write_parts(&update, |json, _| assert_eq!(str::from_utf8(json).unwrap(), pulled)).unwrap();
     assert!(
         pulled.ends_with(r#""changes":[{"key":"a","value":"1"},{"key":"b","base64":"/w=="}]}"#),
         "{pulled}"

@@ -56,7 +56,7 @@ async fn relay_cannot_pass_a_deletion_off_as_an_emptied_channel() {
 async fn update_that_is_cut_off_changes_nothing() {
     let fleet = Fleet::start(1).await;
     fleet.put("conf", "a", "1").await;
-    let middlebox = Middlebox::before(&fleet.relays[0], Mode::CutAfter(600_000)).await;
+    let middlebox = Middlebox::before(&fleet.relays[0], Mode::CutAfter(30_000)).await;
     let transports = ["websocket", "sse", "poll"];
     let mut agents = transports
         .map(|name| fleet.agent(&[], name, "conf", &["--relay", &middlebox.url, "--transport", name]));
@@ -64,7 +64,7 @@ async fn update_that_is_cut_off_changes_nothing() {
 
     // Random, so that no compression gets it under the limit.
     let mut random = fastrand::Rng::with_seed(1);
-    let large: String = (0..1_000_000).map(|_| random.alphanumeric()).collect();
+    let large: String = (0..60_000).map(|_| random.alphanumeric()).collect();
     fleet
         .publish("conf", json!({"changes": [{"key": "a", "value": "2"}, {"key": "z", "value": large}]}))
         .await;

@@ -90,11 +90,11 @@ async fn damaged_state_is_reported_and_fetched_afresh_while_the_files_stay() {
 async fn state_from_a_later_release_stops_the_agent_and_is_left_alone() {
     let (fleet, mut agent) = fleet_with_agent(&[]).await;
     agent.terminate().await;
-    let copy = fleet.file(".edge.deltafan/copy", "deltafan copy 2\nunknown");
+    let copy = fleet.file(".edge.deltafan/copy", "deltafan copy 3\nunknown");
     agent.respawn();
     assert_eq!(agent.exit().await.code(), Some(1));
-    assert!(agent.log().contains("has format 2, which is newer"));
-    assert_eq!(fs::read_to_string(copy).unwrap(), "deltafan copy 2\nunknown");
+    assert!(agent.log().contains("has format 3, which is newer"));
+    assert_eq!(fs::read_to_string(copy).unwrap(), "deltafan copy 3\nunknown");
     assert_eq!(files(&fleet, "edge"), json!({"a": "good"}));
 }
 

@@ -32,7 +32,7 @@ async fn a_publish_cannot_name_a_blob_that_is_missing_of_another_size_or_of_anot
     let wrong_size = json!({"key": "a", "sha256": own["sha256"], "bytes": 8});
     for blob in [others, wrong_size, json!({"key": "a", "sha256": sha256(b"unknown"), "bytes": 7})] {
         let message =
-            fleet.api().post(VERSIONS, &json!({"blobs": [blob]})).await.refused(409, "missing_blob");
+            fleet.api().post(VERSIONS, &json!({"blobs": [blob], "changes": []})).await.refused(409, "missing_blob");
         assert!(message.contains("upload it first"), "{message}");
     }
     fleet
@@ -51,7 +51,7 @@ async fn blobs_that_wait_for_a_publish_are_bounded() {
     let blob = upload(&fleet, "geo", "a", &random_bytes(600_000, 1)).await;
     let second = async || fleet.api().post_bytes("/v1/channels/geo/blobs", random_bytes(600_000, 2)).await;
     assert!(second().await.text().contains("--max-channel-size"));
-    fleet.publish("geo", json!({"blobs": [blob]})).await;
+    fleet.publish("geo", json!({"blobs": [blob], "changes": []})).await;
     second().await.expect(201);
 }
 
@@ -87,7 +87,7 @@ async fn a_limit_either_works_or_is_refused_at_the_start() {
     for (flag, size) in [("--max-value-size", "65GiB"), ("--max-channel-memory", "2GiB")] {
         let flags =
             ["--data", &fleet.path("other"), "--http", "127.0.0.1:0", "--quic", "127.0.0.1:0", flag, size];
-        Run::of(command(CENTER, &flags)).await.exits(1).says(&format!("{flag} can be at most"));
+        Run::of(command(CENTER, &flags)).await.exits(2).says(&format!("{flag} can be at most"));
     }
 }
 

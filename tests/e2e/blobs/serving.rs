@@ -108,6 +108,6 @@ async fn a_restarted_relay_serves_its_blobs_without_the_center_and_fetches_a_dam
     fleet.file(&format!("relay-0/blobs/geo/{}", sha256(&value)), random_bytes(300_000, 2));
     fleet.center.restart().await;
     fleet.relays[0].restart().await;
-    fleet.relays[0].metric_becomes("deltafan_relay_center_connected", 1.0).await;
+    fleet.relays[0].metric_becomes("deltafan_relay_center_up", 1.0).await;
     assert!(served(&fleet).await);
 }

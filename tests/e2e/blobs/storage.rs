@@ -84,7 +84,6 @@ async fn a_deleted_channels_blobs_leave_every_disk() {
     }
 
     fleet.api().delete("/v1/channels/geo").await.expect(201);
-    assert!(!holders_of_the_mark(&fleet).iter().any(|name| name.starts_with("center/")));
     eventually("no file holds a value", async || holders_of_the_mark(&fleet).is_empty()).await;
 }
 

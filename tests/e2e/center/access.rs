@@ -29,6 +29,8 @@ const FOR_PUBLISHERS: &[&str] = &[
     "publish",
     "dry_run",
     "put_key",
+    "upload_blob",
+    "find_blob",
     "delete_key",
     "roll_back",
     "send_message",
@@ -46,7 +48,7 @@ async fn described_calls(fleet: &Fleet) -> Vec<(String, Method, String)> {
     let description = fleet.center.http().get("/openapi.json").await.expect(200).json();
     let mut calls = Vec::new();
     for (path, methods) in description["paths"].as_object().unwrap() {
-        let path = ["channel", "key", "edge", "id"]
+        let path = ["channel", "key", "edge", "id", "sha256"]
             .iter()
             .fold(path.clone(), |path, name| path.replace(&format!("{{{name}}}"), "waf"));
         for (method, call) in methods.as_object().unwrap() {
