@@ -89,7 +89,7 @@ for (const transport of ["websocket", "sse", "pull"]) {
 }
 
 describe("the edge", { concurrency: 3 }, () => {
-  for (const transport of ["websocket", "sse"]) {
+  for (const transport of ["websocket", "sse", "pull"]) {
     test(`reports drift to an audit over ${transport}, and is repaired`, async (t) => {
       const fleet = await Fleet.start(t);
       let state;

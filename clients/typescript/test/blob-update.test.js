@@ -2,6 +2,7 @@
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { test } from "node:test";
+import { Content } from "../dist/index.js";
 import { probe, RECEIVING, serve, TWO, VALUE, withBlobs, withPackBlob } from "./blob-updates.js";
 import { blobRecord, frame, insert, sha256, string } from "./packs.js";
 import {
@@ -135,7 +136,11 @@ test("a download begun over SSE ends over pull, which polls from the newest posi
   await poll(1, update(1, 2, { a: "2" }));
   await poll(2, probe(2, { a: "2" }));
   assert.deepEqual(await relay.next("acks"), RECEIVING);
-  assert.equal((await poll(2)).digest, probe(2, { a: "2" }).digest);
+  const { digest, audits } = await poll(2, { type: "audit", channel: "c", id: 7 });
+  assert.deepEqual([digest, audits], [probe(2, { a: "2" }).digest, "true"]);
+  const nothing = { version: 0, digest: Content.empty.digest };
+  assert.deepEqual(await relay.next("acks"), { type: "report", channel: "c", id: 7, ...nothing });
+  await poll(2);
   const next = await relay.next("blobs");
   serve(next);
   assert.deepEqual([next.query.offset, await relay.next("acks")], ["5", ack(1)]);

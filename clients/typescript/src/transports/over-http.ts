@@ -86,9 +86,9 @@ export function requestFrom(
   { version, ...rest }: Resume,
   resource: "events" | "updates",
   signal: AbortSignal,
-  timing: { wait: number } | { heartbeat: number | undefined },
+  options: { wait: number; audits: true } | { heartbeat: number | undefined },
 ): Promise<Response> {
-  const query = { since: version, ...rest, ...timing, packs: true };
+  const query = { since: version, ...rest, ...options, packs: true };
   return request(endpoint, `v1/channels/${stream.channel}/${resource}`, query, { signal });
 }
 
