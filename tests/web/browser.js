@@ -4,8 +4,9 @@ import { execFileSync } from "node:child_process";
 import { once } from "node:events";
 import { createServer } from "node:http";
 import { after } from "node:test";
+import { build } from "esbuild";
 import { chromium } from "playwright-core";
-import { defer, PATIENCE_MS } from "./fleet.js";
+import { defer, PATIENCE_MS, ROOT } from "./fleet.js";
 
 let launching;
 after(async () => (await launching)?.close());
@@ -41,4 +42,12 @@ export async function openApplication(t, script = "") {
   const page = await newPage(t);
   await page.goto(`http://127.0.0.1:${server.address().port}/`);
   return page;
+}
+
+/** Opens a page that has the client, bundled, as `window.deltafan`. */
+export async function openClient(t) {
+  const contents = 'import * as all from "@deltafan/client"; window.deltafan = all;';
+  const stdin = { contents, resolveDir: ROOT };
+  const { outputFiles } = await build({ stdin, bundle: true, format: "esm", write: false });
+  return openApplication(t, outputFiles[0].text);
 }

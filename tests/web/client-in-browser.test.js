@@ -2,25 +2,13 @@ import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { rm } from "node:fs/promises";
 import { test } from "node:test";
-import { build } from "esbuild";
-import { openApplication } from "./browser.js";
-import { eventually, Fleet, ROOT } from "./fleet.js";
-
-const { outputFiles } = await build({
-  stdin: {
-    contents: 'import * as all from "@deltafan/client"; window.deltafan = all;',
-    resolveDir: ROOT,
-  },
-  bundle: true,
-  format: "esm",
-  write: false,
-});
-const bundle = outputFiles[0].text;
+import { openApplication, openClient } from "./browser.js";
+import { eventually, Fleet } from "./fleet.js";
 
 for (const transport of ["websocket", "sse", "pull"]) {
   test(`a page follows a channel over ${transport}, and resumes from localStorage`, async (t) => {
     const fleet = await Fleet.start(t);
-    const page = await openApplication(t, bundle);
+    const page = await openClient(t);
     const options = {
       relays: [fleet.relays[0].url],
       token: fleet.edgeToken,
@@ -60,7 +48,7 @@ test("a page reads a public snapshot from another origin, and sees each new vers
   await fleet.publish("flags", { dark: "on" });
   await fleet.call("PATCH", "channels/flags/settings", { public: true });
   const source = { url: fleet.relays[0].url, channel: "flags", ...(await fleet.get("keys")) };
-  const page = await openApplication(t, bundle);
+  const page = await openClient(t);
   const read = () =>
     page.evaluate(async (source) => {
       window.previous = await window.deltafan.readSnapshot({
@@ -77,7 +65,7 @@ test("a page reads a public snapshot from another origin, and sees each new vers
 
 test("a page learns why its token is refused", async (t) => {
   const fleet = await Fleet.start(t);
-  const page = await openApplication(t, bundle);
+  const page = await openClient(t);
   const code = await page.evaluate(
     (options) =>
       new Promise((resolve) => {

@@ -156,6 +156,16 @@ export class Fleet {
     return this.becomes(`channels/${channel}/status`, fields);
   }
 
+  /** The first relay's count of bytes sent to subscribers, once it has passed `floor`. */
+  sentBytes(floor) {
+    return eventually(async () => {
+      const metrics = await (await fetch(`${this.relays[0].url}/metrics`)).text();
+      const bytes = Number(/^deltafan_relay_sent_bytes_total\S* (\d+)/m.exec(metrics)[1]);
+      assert.ok(bytes > floor, `${bytes} bytes`);
+      return bytes;
+    });
+  }
+
   /** An edge that keeps the codes of its `errors` and the `routes` that it has used. */
   edge(options = {}) {
     const errors = [];

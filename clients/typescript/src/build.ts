@@ -4,7 +4,7 @@ import { Content } from "./content.js";
 import { Input } from "./pack/input.js";
 import { readRecords, unpack, type PackedChange, type Unpacked } from "./pack/records.js";
 import { tooLarge } from "./parts.js";
-import type { WireUpdate } from "./wire.js";
+import type { BlobName, WireUpdate } from "./wire.js";
 
 /** Yields blobs, and goes on once they are whole. It gives nothing if the digest is wrong. */
 export type Build<Result = Content | undefined> = Generator<readonly PartialBlob[], Result, void>;
@@ -13,7 +13,7 @@ export type Build<Result = Content | undefined> = Generator<readonly PartialBlob
 export interface Stock {
   readonly own: Content;
   readonly previous: Content;
-  /** The latest build's values, by hash. If it is dropped, the next one may want the same. */
+  /** What earlier builds have begun, by hash. A build leaves only what it wants. */
   readonly blobs: Map<string, PartialBlob>;
 }
 
@@ -26,44 +26,56 @@ export function* build(update: WireUpdate, stock: Stock, limitBytes: number): Bu
   if (held) return held;
 
   const base = update.from === 0 ? Content.empty : stock.own;
-  const changes = yield* changesOf(update, base, limitBytes);
+  const changes = yield* changesOf(update, base, stock, limitBytes);
   // A delta's sizes may just be garbled. The snapshot that replaces it settles that.
   if (changes === "too-large" && update.from === 0) throw tooLarge(update.channel, limitBytes);
   if (typeof changes === "string") return undefined;
   const outline = base.apply(changes);
   if (outline.digest !== update.digest) return undefined;
   const named = changes.filter(({ blob }) => blob);
-  return named.length > 0 ? outline.apply(yield* fill(update.channel, named, stock)) : outline;
+  return named.length > 0 ? outline.apply(yield* fill(update, named, stock)) : outline;
 }
 
-function* changesOf(update: WireUpdate, base: Content, limitBytes: number): Build<Unpacked> {
+function* changesOf(
+  update: WireUpdate,
+  base: Content,
+  { blobs }: Stock,
+  limitBytes: number,
+): Build<Unpacked> {
   const { channel, from, version, changes, pack, packBlob } = update;
   if (!packBlob) return pack ? unpack(pack, base, limitBytes) : changes;
   if (packBlob.sizeBytes > limitBytes) return "too-large";
-  const records = new PartialBlob(channel, packBlob, { versions: { since: from, version } });
+  const records = begun(blobs, packBlob) ?? new PartialBlob(channel, packBlob, true);
+  records.useSource({ versions: { since: from, version } });
+  // Only the records can tell which of the values are still wanted.
+  for (const { hash, isPack } of blobs.values()) if (isPack) blobs.delete(hash);
+  blobs.set(records.hash, records);
   yield [records];
   return readRecords(new Input([records.bytes].values()), base, limitBytes);
 }
 
 /** Replaces each stand-in with its value. */
-function* fill(channel: string, changes: PackedChange[], stock: Stock): Build<PackedChange[]> {
+function* fill(update: WireUpdate, changes: PackedChange[], stock: Stock): Build<PackedChange[]> {
   const { own, previous, blobs } = stock;
   const sizes = new Set(changes.map(({ blob }) => blob?.sizeBytes));
   const values = new Map([...previous.valuesByHash(sizes), ...own.valuesByHash(sizes)]);
-  const begun = new Map(blobs);
-  blobs.clear();
+  const earlier = new Map(blobs);
+  for (const hash of blobs.keys()) if (hash !== update.packBlob?.hash) blobs.delete(hash);
   for (const { key, blob: name } of changes) {
     if (!name || values.has(name.hash)) continue;
-    let blob = begun.get(name.hash);
-    if (blob?.bytes.length !== name.sizeBytes) {
-      const base = own.withHash(name.baseKey) ?? own.withHash(key);
-      blob = new PartialBlob(channel, name, { base });
-      if (name.block.length > 0) blob.add(name.block);
-    }
+    const kept = begun(earlier, name);
+    const blob = kept ?? new PartialBlob(update.channel, name, false);
+    blob.useSource({ base: own.withHash(name.baseKey) ?? own.withHash(key) });
+    if (!kept && name.block.length > 0) blob.add(name.block);
     blobs.set(name.hash, blob);
     values.set(name.hash, blob.bytes);
   }
   const missing = [...blobs.values()].filter(({ isWhole }) => !isWhole);
   if (missing.length > 0) yield missing;
   return changes.map(({ key, hash = "" }) => ({ key, hash, value: values.get(hash) ?? null }));
+}
+
+function begun(blobs: Stock["blobs"], { hash, sizeBytes }: BlobName): PartialBlob | undefined {
+  const blob = blobs.get(hash);
+  return blob?.bytes.length === sizeBytes ? blob : undefined;
 }

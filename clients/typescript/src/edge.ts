@@ -1,3 +1,4 @@
+import { Downloads } from "./blobs/downloads.js";
 import type { Content } from "./content.js";
 import { Cursor, type MessageHandlers } from "./cursor.js";
 import { Dialer } from "./dialer.js";
@@ -24,7 +25,7 @@ export interface EdgeOptions {
   readonly labels?: Readonly<Record<string, string>>;
   /** Best first. By default WebSocket, then SSE, then pull. */
   readonly transports?: readonly TransportName[];
-  /** Keeps content and cursors across restarts. */
+  /** Keeps content, cursors and unfinished downloads across restarts. */
   readonly storage?: EdgeStorage;
   /** How long a relay may take to respond. 10 s by default. */
   readonly timeoutMs?: number;
@@ -57,6 +58,7 @@ export interface Following {
 }
 
 const TRANSPORTS: readonly TransportName[] = ["websocket", "sse", "pull"];
+const MAX_UPDATE_BYTES = 256 * 1024 * 1024;
 const LONGEST_HEARTBEAT_MS = 24 * 60 * 60 * 1000;
 
 /** A subscriber. It connects with its first channel, and reconnects until it is closed. */
@@ -86,7 +88,7 @@ export class Edge {
       timeoutMs: options.timeoutMs ?? 10_000,
       heartbeatSeconds: heartbeatMs && Math.ceil(heartbeatMs / 1000),
       returnAfterMs: options.returnAfterMs ?? 60_000,
-      maxUpdateBytes: options.maxUpdateBytes ?? 256 * 1024 * 1024,
+      maxUpdateBytes: options.maxUpdateBytes ?? MAX_UPDATE_BYTES,
       identity: (token: Token) => {
         const edge = id ?? token.edge;
         return edge === undefined ? {} : { edge, ...(labelList && { labels: labelList }) };
@@ -129,12 +131,15 @@ export class Edge {
     await this.#dialer.close();
   }
 
-  #subscribe(options: Omit<SubscriptionOptions, "onError">): Subscription {
+  #subscribe(options: Omit<SubscriptionOptions, "downloads" | "onError">): Subscription {
     const { channel } = options;
     checkName("channel name", channel);
     if (this.#closed) throw new TypeError("this edge is closed");
     if (this.#subscriptions.has(channel)) throw new TypeError(`${channel} is followed already`);
-    const subscription = new Subscription({ ...options, onError: this.#report });
+    const { storage, maxUpdateBytes = MAX_UPDATE_BYTES } = this.#options;
+    const onError = this.#report;
+    const downloads = new Downloads({ storage, channel, maxUpdateBytes, onError });
+    const subscription = new Subscription({ ...options, downloads, onError });
     this.#subscriptions.set(channel, subscription);
     void subscription.loaded.then(() => {
       if (!subscription.closed.aborted) this.#dialer.add(subscription);

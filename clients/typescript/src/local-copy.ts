@@ -4,10 +4,12 @@ import { DeltafanError, describe } from "./error.js";
 import type { Held } from "./rule.js";
 import { asCount, asObject, asString } from "./wire.js";
 
-/** Where an edge keeps its state. `localStorage` fits as it is; either method may be async. */
+/** Where an edge keeps its state. `localStorage` fits as it is; any method may be async. */
 export interface EdgeStorage {
   getItem(name: string): string | null | undefined | Promise<string | null | undefined>;
   setItem(name: string, text: string): unknown;
+  /** Without it, an item that is no longer needed is set to the empty string. */
+  removeItem?(name: string): unknown;
 }
 
 const FORMAT = 1;

@@ -1,4 +1,5 @@
 import type { PartialBlob } from "./blobs/blob.js";
+import type { Downloads } from "./blobs/downloads.js";
 import { fetchBlobs } from "./blobs/fetch.js";
 import { build, heldWithDigest, type Build, type Stock } from "./build.js";
 import { Content } from "./content.js";
@@ -41,13 +42,16 @@ export class Receiver {
 
   readonly #channel: string;
   readonly #listener: Listener;
-  #stock: Stock = { own: Content.empty, previous: Content.empty, blobs: new Map() };
+  readonly #downloads: Downloads;
+  #stock: Stock;
   #wantsSnapshot = false;
   #pending: Pending | undefined;
   #download: AbortController | undefined;
 
-  constructor(channel: string, listener: Listener) {
+  constructor(channel: string, downloads: Downloads, listener: Listener) {
     this.#channel = channel;
+    this.#downloads = downloads;
+    this.#stock = { own: Content.empty, previous: Content.empty, blobs: downloads.blobs };
     this.#listener = listener;
   }
 
@@ -98,13 +102,11 @@ export class Receiver {
   take(held: Held, snapshot: boolean): void {
     const wasAskedFor = snapshot && this.#wantsSnapshot;
     if (snapshot || held.version !== this.held?.version) this.#wantsSnapshot = false;
-    const { own, previous } = this.#stock;
+    const { own, previous, blobs } = this.#stock;
     const before = own.digest === held.digest ? previous : own;
-    this.#stock = {
-      own: held.content,
-      previous: held.deleted ? Content.empty : before,
-      blobs: new Map(),
-    };
+    this.#stock = { own: held.content, previous: held.deleted ? Content.empty : before, blobs };
+    blobs.clear();
+    this.#downloads.save();
     this.held = held;
     this.upstream?.tookUpdate();
     this.#listener.onTaken({ snapshot, wasAskedFor });
@@ -125,8 +127,11 @@ export class Receiver {
   async #runDownload(pending: Pending, upstream: Upstream): Promise<void> {
     const { endpoint } = upstream;
     const { signal } = (this.#download = new AbortController());
+    const onProgress = (): void => {
+      this.#downloads.save();
+    };
     try {
-      await fetchBlobs({ endpoint, channel: this.#channel, signal }, pending.missing);
+      await fetchBlobs({ endpoint, channel: this.#channel, signal, onProgress }, pending.missing);
       if (signal.aborted) return;
       this.#download = this.#pending = undefined;
       this.#advance(pending);
@@ -145,6 +150,7 @@ export class Receiver {
     if (!next.done) {
       pending.missing = next.value;
       this.#pending = pending;
+      this.#downloads.save();
       this.continueDownload();
     } else if (next.value) {
       this.take({ ...positionOf(update), deleted: update.deleted, content: next.value }, snapshot);

@@ -1,3 +1,4 @@
+import type { Downloads } from "./blobs/downloads.js";
 import { Content, type Change } from "./content.js";
 import { cutToBytes } from "./encoding.js";
 import { DeltafanError, describe } from "./error.js";
@@ -35,6 +36,7 @@ export interface SubscriptionOptions {
   readonly readBack?: ReadBack;
   /** Left out where the content need not outlive the process. */
   readonly copy?: LocalCopy;
+  readonly downloads: Downloads;
   readonly onError: (error: DeltafanError) => void;
 }
 
@@ -70,7 +72,7 @@ export class Subscription {
   constructor(options: SubscriptionOptions) {
     this.channel = options.channel;
     this.#options = options;
-    this.receiver = new Receiver(options.channel, {
+    this.receiver = new Receiver(options.channel, options.downloads, {
       onTaken: ({ snapshot, wasAskedFor }) => {
         if (wasAskedFor) this.#rejectedVersion = undefined;
         this.#mustRebuild ||= snapshot;
@@ -115,13 +117,14 @@ export class Subscription {
     this.#closing.abort();
     clearTimeout(this.#retryTimer);
     clearTimeout(this.#reminderTimer);
-    await this.#work;
+    await Promise.all([this.#work, this.#options.downloads.close()]);
   }
 
   async #load(): Promise<void> {
     this.#saved = await this.#options.copy?.loadContent();
     this.#rejectedVersion = await this.#options.copy?.loadNumber("rejected");
     if (this.#saved) this.receiver.take(this.#saved, false);
+    await this.#options.downloads.load();
   }
 
   #startWork(): void {
@@ -160,7 +163,11 @@ export class Subscription {
       return;
     }
     this.#applied = held;
-    if (held !== this.#saved) await this.#options.copy?.saveContent(held);
+    if (held !== this.#saved) {
+      // The storage may not have room for both the content and its download.
+      await this.#options.downloads.saved;
+      await this.#options.copy?.saveContent(held);
+    }
     this.#saved = held;
     this.#accept(version, result);
   }

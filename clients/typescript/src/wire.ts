@@ -130,7 +130,7 @@ function parsePart(fields: Record<string, unknown>, tail: Uint8Array | undefined
   };
 }
 
-function parseBlobName(fields: Record<string, unknown>): BlobName {
+export function parseBlobName(fields: Record<string, unknown>): BlobName {
   const hash = asString(fields.sha256);
   // It becomes part of a path.
   if (!/^[0-9a-f]{64}$/.test(hash)) throw new TypeError("expected a SHA-256");

@@ -4,7 +4,7 @@ import { createHash } from "node:crypto";
 import { test } from "node:test";
 import { build } from "esbuild";
 import { openApplication } from "../../../tests/web/browser.js";
-import { eventually, Fleet, ROOT } from "../../../tests/web/fleet.js";
+import { Fleet, ROOT } from "../../../tests/web/fleet.js";
 
 /** About 1 MB that compresses to several parts, and to more than one kind of block. */
 const RULES = Array.from(
@@ -12,29 +12,19 @@ const RULES = Array.from(
   (_, n) => `deny ${createHash("sha256").update(`${n}`).digest("hex")};\n`,
 ).join("");
 
-/** The relay's count of bytes sent, once it has passed `floor`. */
-function sentBytes({ relays: [relay] }, floor) {
-  return eventually(async () => {
-    const metrics = await (await fetch(`${relay.url}/metrics`)).text();
-    const bytes = Number(/^deltafan_relay_sent_bytes_total\S* (\d+)/m.exec(metrics)[1]);
-    assert.ok(bytes > floor, `${bytes} bytes`);
-    return bytes;
-  });
-}
-
 /** `follow` starts an edge, which acks only content that has the signed digest. */
 async function assertCheapEdit(t, follow) {
   const fleet = await Fleet.start(t);
   await fleet.publish("c", { rules: RULES });
   await follow(fleet);
   await fleet.statusBecomes("c", { acked: 1 });
-  const before = await sentBytes(fleet, RULES.length / 3);
+  const before = await fleet.sentBytes(RULES.length / 3);
   assert.ok(before < RULES.length * 0.75, `the snapshot took ${before} bytes`);
 
   await fleet.publish("c", { rules: `${RULES.slice(0, 500_000)}edit${RULES.slice(500_100)}` });
   await fleet.statusBecomes("c", { version: 2, acked: 1 });
   // More than a heartbeat, so that the update itself has been counted.
-  const cost = (await sentBytes(fleet, before + 200)) - before;
+  const cost = (await fleet.sentBytes(before + 200)) - before;
   t.diagnostic(`the edit took ${cost} bytes`);
   assert.ok(cost < 2048);
 }

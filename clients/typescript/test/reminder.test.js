@@ -1,6 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { Content } from "../dist/content.js";
+import { Downloads } from "../dist/blobs/downloads.js";
 import { Subscription } from "../dist/subscription.js";
 
 test("a nack is repeated after 1, 2, 4 and 8 minutes", async (t) => {
@@ -14,7 +15,13 @@ test("a nack is repeated after 1, 2, 4 and 8 minutes", async (t) => {
   const sentAt = [];
   let minute = 0;
   await new Promise((onError) => {
-    const subscription = new Subscription({ channel: "c", handler, copy, onError });
+    const subscription = new Subscription({
+      downloads: new Downloads({}),
+      channel: "c",
+      handler,
+      copy,
+      onError,
+    });
     const send = ({ type }) => sentAt.push(`${type} ${minute}`);
     subscription.receiver.upstream = { send, tookUpdate() {} };
   });

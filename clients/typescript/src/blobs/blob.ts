@@ -19,21 +19,32 @@ interface Base {
 export class PartialBlob {
   readonly hash: string;
   readonly bytes: Uint8Array;
+  /** It holds an update's records, and not a key's value. */
+  readonly isPack: boolean;
   filled = 0;
   isWhole = false;
+  restarts = 0;
 
   readonly #channel: string;
-  readonly #versions: Query;
+  #versions: Query | undefined;
   #base: Base | undefined;
   #hasher = sha256.create();
-  #isSecondTry = false;
 
-  constructor(channel: string, name: BlobName, source: { base?: Base; versions?: Query }) {
+  constructor(channel: string, name: BlobName, isPack: boolean) {
     this.hash = name.hash;
     this.bytes = new Uint8Array(name.sizeBytes);
+    this.isPack = isPack;
     this.#channel = channel;
-    this.#base = source.base;
-    this.#versions = source.versions ?? {};
+  }
+
+  get #isSecondTry(): boolean {
+    return this.restarts % 2 === 1;
+  }
+
+  /** Says how the update that wants it now asks for its blocks. */
+  useSource({ base, versions }: { base?: Base; versions?: Query }): void {
+    this.#base = this.#isSecondTry ? undefined : base;
+    this.#versions = versions;
   }
 
   /** Asks for the next block. */
@@ -44,13 +55,17 @@ export class PartialBlob {
   /** Takes a block, or the start of one. Throws if the value goes wrong for the second time. */
   add(block: Uint8Array): void {
     const start = this.filled;
-    if (this.#expand(block)) {
-      this.#hasher.update(this.bytes.subarray(start, this.filled));
-      if (this.filled < this.bytes.length) return;
-      this.isWhole = bytesToHex(this.#hasher.digest()) === this.hash;
-      if (this.isWhole) return;
-    }
-    this.#startAgain();
+    if (this.#expand(block)) this.keep(start, this.filled);
+    else this.#startAgain();
+  }
+
+  /** Takes the next stretch of `bytes`, which is in place already. */
+  keep(start: number, end: number): void {
+    this.filled = end;
+    this.#hasher.update(this.bytes.subarray(start, end));
+    if (end < this.bytes.length) return;
+    this.isWhole = bytesToHex(this.#hasher.digest()) === this.hash;
+    if (!this.isWhole) this.#startAgain();
   }
 
   /** Says whether the block is sound as far as it goes. */
@@ -70,8 +85,8 @@ export class PartialBlob {
     this.filled = 0;
     this.#base = undefined;
     this.#hasher = sha256.create();
+    this.restarts++;
     // After the second try, the next relay gets two of its own.
-    this.#isSecondTry = !this.#isSecondTry;
     if (this.#isSecondTry) return;
     const channel = this.#channel;
     const message = `a large value of ${channel} does not match its hash`;

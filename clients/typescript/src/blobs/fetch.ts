@@ -15,6 +15,7 @@ interface Source {
   readonly endpoint: Endpoint;
   readonly channel: string;
   readonly signal: AbortSignal;
+  readonly onProgress: () => void;
 }
 
 /** Makes each blob whole. Throws `no_blob`, `stalled` or `bad_digest`, or when `signal` aborts. */
@@ -37,6 +38,7 @@ async function fetchBlob(source: Source, blob: PartialBlob): Promise<void> {
     // A request that was given up may have added its bytes meanwhile.
     if (blob.filled === offset) blob.add(block);
     if (blob.filled !== offset) {
+      source.onProgress();
       tries = 0;
       backoff.reset();
     } else if (++tries < FRUITLESS_TRIES) {
