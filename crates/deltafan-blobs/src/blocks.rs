@@ -17,10 +17,9 @@ const CACHED_BYTES: u64 = 48 << 20;
 const ENTRY_BYTES: u64 = 512;
 /// Each takes a thread, and up to 20 MiB.
 const MAKERS: usize = 2;
-/// While slow readers hold most of the budget, blocks are this small. They compress less well, and everyone is served.
-const SMALL_BLOCK_BYTES: u64 = 128 << 10;
-/// So much of the budget is left for those.
-const LOW_BUDGET_BYTES: usize = 48 << 20;
+/// While slow readers hold the budget, blocks are this small, and outside it. So nobody waits for those readers, and
+/// each further one takes about what its socket does.
+const SMALL_BLOCK_BYTES: u64 = 64 << 10;
 
 type Key = (ChannelName, BlockName);
 
@@ -41,7 +40,7 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    /// Every block is charged to `budget`, which should have 128 MiB or more.
+    /// `budget` should have 128 MiB or more.
     pub fn new(budget: Budget) -> Self {
         let options = OptionsBuilder::new()
             .shards(1)
@@ -71,17 +70,22 @@ impl Blocks {
         }
     }
 
+    /// Forgets the blocks of a channel that is deleted.
+    pub fn erase(&self, channel: &ChannelName) {
+        self.cache.retain(|(own, _), _| own != channel);
+    }
+
     /// Runs `make` on another thread, with the size of block that the budget allows.
     pub async fn make(
         &self,
         make: impl FnOnce(u64) -> io::Result<Block> + Send + 'static,
     ) -> io::Result<Block> {
         let turn = Arc::clone(&self.makers).acquire_owned().await;
-        let is_low = self.budget.free_bytes() < LOW_BUDGET_BYTES;
-        let mut room = self.budget.reserve(MAX_BLOCK_BYTES).await;
+        let room = self.budget.try_reserve(MAX_BLOCK_BYTES);
         blocking(move || {
-            let block = make(if is_low { SMALL_BLOCK_BYTES } else { BLOCK_BYTES });
+            let block = make(if room.is_some() { BLOCK_BYTES } else { SMALL_BLOCK_BYTES });
             drop(turn);
+            let Some(mut room) = room else { return block };
             block.map(|block| Block { bytes: room.charge(block.bytes), ..block })
         })
         .await

@@ -59,9 +59,11 @@ pub struct Haul {
 }
 
 impl Haul {
-    /// Reads every value into memory. This blocks.
-    pub fn load(mut self) -> io::Result<Self> {
-        self.values.values_mut().try_for_each(|value| value.load().map(|bytes| *value = bytes.into()))?;
+    /// Reads every value into memory, and passes it through `keep`. This blocks.
+    pub fn load(mut self, mut keep: impl FnMut(Bytes) -> Bytes) -> io::Result<Self> {
+        self.values
+            .values_mut()
+            .try_for_each(|value| value.load().map(|bytes| *value = keep(bytes).into()))?;
         Ok(self)
     }
 }

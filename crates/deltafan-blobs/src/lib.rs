@@ -17,6 +17,7 @@ pub use budget::{Budget, Reservation};
 pub use download::{Download, FetchError, Progress};
 pub use downloads::Downloads;
 pub use fetch::{Ending, Haul, PASSED_ON_BYTES, Reply, fetch};
+pub use file::UNSYNCED_BYTES;
 pub use store::BlobStore;
 pub use stores::{BlobStores, MAX_PUSHED_BYTES};
 

@@ -6,13 +6,16 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use deltafan_core::{Manifest, Value, ValueHash};
+use deltafan_core::{Blob, Manifest, Value, ValueHash};
 use parking_lot::Mutex;
 
 use crate::file::{BUFFER_BYTES, BlobFile, Counting, Place, Written, create_parent};
 
-/// A server collects once a second. A pack then stays for two minutes after it was last asked for.
-const PACK_ROUNDS: u32 = 120;
+/// A server collects once a second. A pack then stays for 15 minutes after it was last asked for, in which a
+/// slow edge can read a block.
+const PACK_ROUNDS: u32 = 900;
+/// Unless packs that were asked for since take this much.
+const MAX_PACK_BYTES: u64 = 1 << 30;
 /// And what was fetched for an update that never came to be applied, for an hour.
 const DOWNLOAD_ROUNDS: u32 = 3600;
 
@@ -143,6 +146,7 @@ impl BlobStore {
 
     /// One round of removing what nobody needs. This blocks.
     pub fn collect(&self) {
+        self.give_up_surplus_packs();
         let mut unused = Vec::new();
         for (hash, entry) in self.entries.lock().iter_mut() {
             unused.extend(entry.is_unused().then_some(*hash));
@@ -157,6 +161,24 @@ impl BlobStore {
             entries.remove(&hash);
             drop((entries, open));
         }
+    }
+
+    fn give_up_surplus_packs(&self) {
+        let mut entries = self.entries.lock();
+        let mut packs: Vec<_> = entries.values_mut().filter(|entry| entry.pack_rounds > 0).collect();
+        packs.sort_unstable_by_key(|entry| std::cmp::Reverse(entry.pack_rounds));
+        let mut newer_bytes = 0;
+        for entry in packs {
+            entry.pack_rounds = if newer_bytes < MAX_PACK_BYTES { entry.pack_rounds } else { 0 };
+            newer_bytes += entry.file.value().map_or(0, |pack| pack.len());
+        }
+    }
+
+    /// The blobs that are in use, and that a read has found damaged.
+    pub fn damaged(&self) -> Vec<Blob> {
+        let entries = self.entries.lock();
+        let in_use = entries.values().filter(|entry| !entry.is_erased && Arc::strong_count(&entry.file) > 1);
+        in_use.filter_map(|entry| entry.file.damaged()).collect()
     }
 
     /// Whether it holds nothing, not even the start of a blob.

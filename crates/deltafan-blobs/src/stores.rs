@@ -66,10 +66,13 @@ impl BlobStores {
         }
     }
 
-    /// One round of [`BlobStore::collect`] for each channel. This blocks.
-    pub fn collect(&self) {
-        let all: Vec<_> = self.stores.lock().values().cloned().collect();
-        all.into_iter().for_each(|store| store.collect());
+    /// Every channel's store.
+    pub fn all(&self) -> Vec<(ChannelName, Arc<BlobStore>)> {
+        self.stores.lock().clone().into_iter().collect()
+    }
+
+    fn collect(&self) {
+        self.all().into_iter().for_each(|(_, store)| store.collect());
         self.stores.lock().retain(|_, store| Arc::strong_count(store) > 1 || !store.remove_if_empty());
     }
 

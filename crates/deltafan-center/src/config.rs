@@ -149,6 +149,14 @@ pub struct Config {
     #[arg(long, value_name = "SIZE", default_value = "1GiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_channel_memory: usize,
 
+    /// The blobs of all channels that are uploaded and not yet published
+    #[arg(long, value_name = "SIZE", default_value = "256GiB", help_heading = LIMITS, value_parser = parse_limit)]
+    pub max_unpublished_size: usize,
+
+    /// One token's part of those [default: half]
+    #[arg(long, value_name = "SIZE", help_heading = LIMITS, value_parser = parse_limit)]
+    pub max_unpublished_size_per_token: Option<usize>,
+
     /// The most channels, deleted ones included
     #[arg(long, value_name = "N", default_value = "2000000", help_heading = LIMITS, value_parser = count(1))]
     pub max_channels: usize,

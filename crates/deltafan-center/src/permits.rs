@@ -16,6 +16,8 @@ pub(crate) struct Quotas {
     pub(crate) reads: Permits,
     pub(crate) waits: Permits,
     pub(crate) upload_bytes: Permits,
+    /// The blobs that wait for a publish.
+    pub(crate) unpublished_bytes: Permits,
 }
 
 impl Quotas {
@@ -31,6 +33,11 @@ impl Quotas {
             writes: halved("--max-calls", config.max_calls, config.max_calls_per_token),
             reads: halved("--max-calls", config.max_calls, config.max_calls_per_token),
             waits: halved("--max-waits", config.max_waits, config.max_waits_per_token),
+            unpublished_bytes: halved(
+                "--max-unpublished-size",
+                config.max_unpublished_size,
+                config.max_unpublished_size_per_token,
+            ),
             upload_bytes: Permits::new(
                 "--max-upload-memory",
                 config.upload_memory_bytes(),

@@ -63,6 +63,11 @@ fn possible_size<'de, D: Deserializer<'de>>(field: D) -> Result<u64, D::Error> {
 pub trait Source: Debug + Send + Sync {
     /// Exactly those bytes. This may block.
     fn read(&self, range: Range<u64>) -> io::Result<Bytes>;
+
+    /// False once a read has found its bytes damaged.
+    fn is_intact(&self) -> bool {
+        true
+    }
 }
 
 /// A value as one holder has it. Two holders may have the same value in different forms.
@@ -104,7 +109,7 @@ impl Value {
 
     /// Whether its bytes are at hand.
     pub fn is_readable(&self) -> bool {
-        !matches!(self, Self::Blob(named) if named.1.is_none())
+        !matches!(self, Self::Blob(named) if named.1.as_ref().is_none_or(|source| !source.is_intact()))
     }
 
     /// Its SHA-256, which is computed unless it is a blob.

@@ -5,7 +5,7 @@ use std::{io, path::Path, sync::Arc, time::Duration};
 use bytes::Bytes;
 use deltafan_blobs::{BlobStores, Blocks, Budget, Ending, FetchError, Haul, fetch};
 use deltafan_core::{
-    ChannelName, Value,
+    ChannelName, Manifest, Value,
     chunk::chunks_of,
     pack::{
         Want,
@@ -29,8 +29,9 @@ const BLOBS_AT_ONCE: usize = 16;
 const FORWARDED_AT_ONCE: usize = 4;
 /// A patch of larger values is left to the center, which need not read them through.
 const MAX_PATCHED_BYTES: u64 = 32 << 20;
-/// While the disk is full, an update with up to this much in blobs is held in memory.
-const MAX_UNSTORED_BYTES: u64 = 64 << 20;
+/// While the disk is full, this much of blobs is held in memory.
+const UNSTORED_BYTES: usize = 64 << 20;
+const REPAIR_PERIOD: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_DISK_FAILURE: Duration = Duration::from_secs(5);
 
 /// Why an edge gets no block.
@@ -44,6 +45,7 @@ pub(crate) struct Blobs {
     pub(crate) stores: Arc<BlobStores>,
     pub(crate) outgoing: Budget,
     incoming: Budget,
+    unstored: Budget,
     blocks: Blocks,
     center: Mutex<Option<BlockLink>>,
     forwards: Semaphore,
@@ -56,6 +58,7 @@ impl Blobs {
         Ok(Self {
             stores: Arc::new(BlobStores::open(data.join(DIR_NAME))?),
             incoming: Budget::new(INCOMING_BYTES),
+            unstored: Budget::new(UNSTORED_BYTES),
             blocks: Blocks::new(outgoing.clone()),
             outgoing,
             center: Mutex::default(),
@@ -95,12 +98,39 @@ impl Blobs {
             outcome => return outcome,
         };
         disk_failures.inc();
-        if wants.iter().map(|want| want.blob.bytes).sum::<u64>() > MAX_UNSTORED_BYTES {
+        let Some(mut room) =
+            self.unstored.try_reserve(wants.iter().map(|want| want.blob.bytes as usize).sum())
+        else {
             tokio::time::sleep(PAUSE_AFTER_DISK_FAILURE).await;
             return Err(cause.into());
-        }
+        };
         tracing::error!(%channel, %cause, "cannot store a large value; serving it from memory");
-        Ok(fetch(&Arc::default(), wants, BLOBS_AT_ONCE, ask).await?.load()?)
+        Ok(fetch(&Arc::default(), wants, BLOBS_AT_ONCE, ask).await?.load(|bytes| room.charge(bytes))?)
+    }
+
+    /// Fetches again the blobs that a read has found damaged. It never ends.
+    pub(crate) async fn keep_repairing(&self, disk_failures: &IntCounter) {
+        loop {
+            tokio::time::sleep(REPAIR_PERIOD).await;
+            let Some(center) = self.center.lock().clone() else { continue };
+            for (channel, store) in self.stores.all() {
+                for blob in store.damaged() {
+                    _ = self.download(&center, &channel, vec![blob.into()], disk_failures).await;
+                }
+            }
+        }
+    }
+
+    /// Removes all of a channel's blobs that `kept` lack, from the disk and from memory.
+    pub(crate) fn erase_all_but<'a>(
+        &self,
+        channel: &ChannelName,
+        kept: impl IntoIterator<Item = &'a Manifest>,
+    ) {
+        if let Some(store) = self.stores.get(channel) {
+            store.erase_all_but(kept);
+            self.blocks.erase(channel);
+        }
     }
 
     /// A block for an edge. It is made here if it can be, and else asked of the center.
@@ -155,8 +185,10 @@ impl Blobs {
         let reply = center.ask(&BlockRequest { channel: channel.clone(), name, only_a_patch }).await;
         match reply.ending {
             Ending::Whole => {
-                let bytes = self.outgoing.reserve(reply.bytes.len()).await.charge(reply.bytes);
-                Ok(Block { bytes, is_patch: only_a_patch })
+                let room = self.outgoing.try_reserve(reply.bytes.len().saturating_sub(SMALL_BLOCK_BYTES));
+                let mut room =
+                    room.ok_or_else(|| NoBlock::Unavailable("slow readers hold this relay's memory".into()))?;
+                Ok(Block { bytes: room.charge(reply.bytes), is_patch: only_a_patch })
             }
             Ending::Gone => Err(NoBlock::Gone),
             Ending::Broken(cause) | Ending::Lost(cause) => Err(NoBlock::Unavailable(cause)),

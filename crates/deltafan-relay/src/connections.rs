@@ -3,9 +3,13 @@
 use std::sync::Arc;
 
 use deltafan_core::TokenId;
-use deltafan_server::quota::{Full, Limit, Quota};
+use deltafan_server::quota::{Limit, Quota};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+
+/// Downloads may take a token this many connections past its limit, and a hundredth of that limit. Otherwise a token
+/// whose streams fill it could never fetch a blob.
+const SPARE_FOR_DOWNLOADS: usize = 4;
 
 /// A token has as many connections as it may.
 #[derive(Debug, thiserror::Error)]
@@ -60,7 +64,12 @@ pub(crate) struct Permit {
 impl Permit {
     /// Counts the connection against `token`, in place of the token of any earlier request on it. `token`
     /// is replaced by an equal id that shares its memory with the token's other connections.
-    pub(crate) fn count_against(&mut self, token: &mut TokenId, is_bound: bool) -> Result<(), TokenIsFull> {
+    pub(crate) fn count_against(
+        &mut self,
+        token: &mut TokenId,
+        is_bound: bool,
+        is_download: bool,
+    ) -> Result<(), TokenIsFull> {
         if let Some(own) = self.token.as_ref().filter(|own| *own == token) {
             *token = own.clone();
             return Ok(());
@@ -74,11 +83,21 @@ impl Permit {
             return Err(TokenIsFull { limit: bound_limit, flag: "--max-connections-per-bound-token" });
         }
         // The total was checked when the connection was admitted.
-        if let Err(Full::Token(limit)) = quota.check(Some(token), 1, self.connections.limit) {
+        let limit = self.connections.limit.per_token;
+        if quota.used_by(token)
+            >= limit.saturating_add(if is_download { SPARE_FOR_DOWNLOADS + limit / 100 } else { 0 })
+        {
             return Err(TokenIsFull { limit, flag: "--max-connections-per-token" });
         }
         *token = self.token.insert(quota.take_sharing(token)).clone();
         Ok(())
+    }
+
+    /// Whether over half of the relay's connections, or of this one's token's, are taken.
+    pub(crate) fn is_crowded(&self) -> bool {
+        let Connections { room, limit, by_token, .. } = &*self.connections;
+        room.available_permits() < limit.overall / 2
+            || self.token.as_ref().is_some_and(|token| by_token.lock().used_by(token) > limit.per_token / 2)
     }
 }
 

@@ -131,6 +131,19 @@ async fn a_base_that_is_damaged_or_gone_brings_the_whole_value_and_never_a_wrong
 }
 
 #[tokio::test]
+async fn a_blob_that_is_damaged_under_a_running_agent_is_never_written_and_is_fetched_again() {
+    let ((fleet, _agent), value) =
+        (fleet_with_agent(&["--safety-pull-interval", "200ms"]).await, random_bytes(300_000, 1));
+    acked(&fleet, "conf", fleet.put_bytes("conf", "large", &value).await).await;
+    read_tree(fleet.path(BLOBS))
+        .keys()
+        .for_each(|name| drop(fleet.file(&format!("{BLOBS}/{name}"), random_bytes(300_000, 2))));
+    fs::remove_file(fleet.path("edge/large")).unwrap();
+    acked(&fleet, "conf", fleet.put("conf", "a", "2").await).await;
+    assert!(fs::read(fleet.path("edge/large")).unwrap() == value);
+}
+
+#[tokio::test]
 async fn many_small_values_are_fetched_beside_the_stream_and_resume_too() {
     let fleet = Fleet::start(1).await;
     (0..100).for_each(|number| drop(fleet.file(&format!("files/{number}"), random_bytes(20_000, number))));

@@ -31,8 +31,11 @@ async fn a_publish_cannot_name_a_blob_that_is_missing_of_another_size_or_of_anot
         .expect(404);
     let wrong_size = json!({"key": "a", "sha256": own["sha256"], "bytes": 8});
     for blob in [others, wrong_size, json!({"key": "a", "sha256": sha256(b"unknown"), "bytes": 7})] {
-        let message =
-            fleet.api().post(VERSIONS, &json!({"blobs": [blob], "changes": []})).await.refused(409, "missing_blob");
+        let message = fleet
+            .api()
+            .post(VERSIONS, &json!({"blobs": [blob], "changes": []}))
+            .await
+            .refused(409, "missing_blob");
         assert!(message.contains("upload it first"), "{message}");
     }
     fleet
@@ -46,13 +49,33 @@ async fn a_publish_cannot_name_a_blob_that_is_missing_of_another_size_or_of_anot
 }
 
 #[tokio::test]
-async fn blobs_that_wait_for_a_publish_are_bounded() {
-    let fleet = Fleet::builder().center_flags(&["--max-channel-size", "1MB"]).start(0).await;
-    let blob = upload(&fleet, "geo", "a", &random_bytes(600_000, 1)).await;
-    let second = async || fleet.api().post_bytes("/v1/channels/geo/blobs", random_bytes(600_000, 2)).await;
-    assert!(second().await.text().contains("--max-channel-size"));
-    fleet.publish("geo", json!({"blobs": [blob], "changes": []})).await;
-    second().await.expect(201);
+async fn blobs_that_wait_for_a_publish_are_bounded_for_each_channel_and_token() {
+    let flags = ["--max-channel-size", "1MB", "--max-unpublished-size", "3MB"];
+    let fleet = Fleet::builder().center_flags(&flags).start(0).await;
+    let mut newest = Value::Null;
+    for seed in 0..5 {
+        newest = upload(&fleet, "geo", "a", &random_bytes(600_000, seed)).await;
+    }
+    upload(&fleet, "second", "a", &random_bytes(600_000, 1)).await;
+    let third = async |api: Http| api.post_bytes("/v1/channels/third/blobs", random_bytes(600_000, 1)).await;
+    assert!(third(fleet.api()).await.refused(429, "busy").contains("--max-unpublished-size-per-token"));
+    third(fleet.api().with_token(&fleet.token(&["--role", "publisher"]).await)).await.expect(201);
+    fleet.publish("geo", json!({"blobs": [newest], "changes": []})).await;
+    third(fleet.api()).await.expect(201);
+}
+
+#[tokio::test]
+async fn a_repeated_publish_gets_its_first_reply_though_its_blob_has_gone() {
+    let fleet = Fleet::builder().center_flags(&["--history-versions", "2"]).start(0).await;
+    let (value, keyed) = (random_bytes(100_000, 1), fleet.api().with_header("idempotency-key", "once"));
+    let body = json!({"blobs": [upload(&fleet, "geo", "a", &value).await], "changes": []});
+    let first = keyed.post(VERSIONS, &body).await.expect(201).json();
+    for number in 0..3 {
+        fleet.put("geo", "a", &number.to_string()).await;
+    }
+    eventually("the blob is collected", async || fleet.api().get("/v1/backup").await.body.len() < 50_000)
+        .await;
+    assert_eq!(keyed.post(VERSIONS, &body).await.expect(201).json(), first);
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 
 use base64::Engine;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
 
@@ -25,12 +26,11 @@ async fn a_stock_client_gets_whole_values_at_most_a_third_larger_than_they_are()
         ("binary".to_owned(), random_bytes(2_500_001, 1)),
         ("text".to_owned(), "规则 \"one\" of many\n".repeat(100_000).into_bytes()),
         ("zeros".to_owned(), vec![0; 1_500_000]),
-        ("quotes".to_owned(), vec![b'"'; 1_500_000]),
     ]);
     for (key, value) in &values {
         fleet.put_bytes("geo", key, value).await;
     }
-    assert!(values_of(&fleet.subscribed(0, "e", "geo").await.update_to(4).await) == values);
+    assert!(values_of(&fleet.subscribed(0, "e", "geo").await.update_to(3).await) == values);
 
     let pull = async |coding| {
         let reply =
@@ -44,6 +44,66 @@ async fn a_stock_client_gets_whole_values_at_most_a_third_larger_than_they_are()
     let mut unzipped = Vec::new();
     flate2::read::GzDecoder::new(&*pull("zstd, gzip").await).read_to_end(&mut unzipped).unwrap();
     assert!(unzipped == plain && zstd::decode_all(&*pull("zstd").await).unwrap() == plain);
+}
+
+#[tokio::test]
+async fn a_document_full_of_quotes_comes_as_text() {
+    let (fleet, document) = (Fleet::start(1).await, json!(vec![json!({"a": "1"}); 20_000]).to_string());
+    fleet.put("geo", "a", &document).await;
+    assert!(
+        fleet.relay_api(0).get("/v1/channels/geo/updates?wait=30").await.json()["changes"][0]["value"]
+            == document
+    );
+}
+
+#[tokio::test]
+async fn readers_that_stand_still_keep_nobody_waiting() {
+    let fleet = Fleet::builder().relay_flags(&["--stall-timeout", "5m"]).start(1).await;
+    let (mut readers, value) = (Vec::new(), random_bytes(3_000_000, 1));
+    fleet.put_bytes("geo", "a", &value).await;
+    // Each is sent another version, so they share nothing, and together pass the relay's budget.
+    for number in 0..140 {
+        let mut reader = tokio::net::TcpStream::connect(fleet.relays[0].address()).await.unwrap();
+        let request = format!(
+            "GET /v1/channels/geo/updates?wait=30&token={} HTTP/1.1\r\nHost: r\r\n\r\n",
+            fleet.edge_token
+        );
+        reader.write_all(request.as_bytes()).await.unwrap();
+        within("the first byte", reader.read_u8()).await.unwrap();
+        readers.push(reader);
+        let version = fleet.put("geo", "b", &number.to_string()).await;
+        fleet
+            .relay_api(0)
+            .get(&format!("/v1/channels/geo/updates?since={}&wait=30", version - 1))
+            .await
+            .expect(200);
+    }
+    let _agent = fleet.agent(&[0], "edge", "geo", &[]);
+    fleet.status_becomes("geo", json!({"acked": 1})).await;
+    assert!(values_of(&fleet.relay_api(0).get("/v1/channels/geo/updates").await.json())["a"] == value);
+}
+
+#[tokio::test]
+async fn a_token_whose_streams_fill_its_limit_can_still_fetch() {
+    let fleet = Fleet::builder().relay_flags(&["--max-connections-per-token", "3"]).start(1).await;
+    let agents = ["a", "b", "c"].map(|edge| fleet.agent(&[0], edge, "geo", &[]));
+    fleet.put("geo", "small", "1").await;
+    fleet.status_becomes("geo", json!({"acked": 3})).await;
+    fleet.put_bytes("geo", "large", &random_bytes(3_000_000, 1)).await;
+    fleet.status_becomes("geo", json!({"version": 2, "acked": 3})).await;
+    assert!(agents.iter().all(|agent| !agent.log().contains("retrying")));
+}
+
+#[tokio::test]
+async fn a_running_relay_never_serves_a_damaged_blob_and_fetches_it_again() {
+    let (fleet, value) = (Fleet::start(1).await, random_bytes(300_000, 1));
+    fleet.put_bytes("geo", "a", &value).await;
+    fleet.relay_api(0).get("/v1/channels/geo/updates?packs=true&wait=30").await.expect(200);
+    fleet.file(&format!("relay-0/blobs/geo/{}", sha256(&value)), random_bytes(300_000, 2));
+    let served = eventually_some("it is served", async || {
+        Some(fleet.relay_api(0).get("/v1/channels/geo/updates").await).filter(|reply| reply.status == 200)
+    });
+    assert!(values_of(&served.await.json())["a"] == value);
 }
 
 #[tokio::test]

@@ -1,18 +1,68 @@
 //! Fetching the blobs of the fleet's content from a relay, before a recovery publishes it.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use deltafan_blobs::{Haul, fetch};
-use deltafan_core::pack::Want;
 use deltafan_core::{Change, ChannelName, Manifest, SignedPosition, Value};
-use deltafan_link::BlockRequest;
 use deltafan_link::quic::BlockLink;
+use deltafan_link::{BlockRequest, Up};
+use tokio::runtime::Handle;
+use tokio::sync::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Active;
+use super::run_loop::FromRelay;
 use crate::blocking;
+use crate::machine::LinkId;
+
+/// Well above what the machine asks for at once.
+const MAX_TASKS: usize = 256;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
+/// The recoveries that are fetching from one relay. They end with its link.
+pub(super) struct Recoveries {
+    center: Arc<Active>,
+    link: (LinkId, BlockLink),
+    tasks: HashMap<ChannelName, AbortOnDropHandle<()>>,
+    /// One at a time, since each takes some megabytes.
+    turn: Arc<Mutex<()>>,
+}
+
+impl Recoveries {
+    pub(super) fn new(center: Arc<Active>, link: (LinkId, BlockLink)) -> Self {
+        Self { center, link, tasks: HashMap::new(), turn: Arc::default() }
+    }
+
+    /// Tells the machine of the fleet's content once its blobs are in the store.
+    pub(super) fn start(
+        &mut self,
+        workers: &Handle,
+        channel: ChannelName,
+        position: SignedPosition,
+        changes: Vec<Change<Value>>,
+    ) {
+        self.tasks.retain(|own, task| *own != channel && !task.is_finished());
+        if self.tasks.len() >= MAX_TASKS {
+            return;
+        }
+        let (center, (id, relay), turn, own) =
+            (Arc::clone(&self.center), self.link.clone(), Arc::clone(&self.turn), channel.clone());
+        let task = async move {
+            let _turn = turn.lock().await;
+            let event = match fetch_blobs(&center, &relay, (&channel, &position, &changes)).await {
+                Ok(()) => FromRelay::Sent(id, Up::Fetched { channel, position, changes }),
+                Err(cause) => FromRelay::Unfetched(id, channel, cause.to_string()),
+            };
+            _ = center.from_relays.send(event).await;
+        };
+        self.tasks.insert(own, AbortOnDropHandle::new(workers.spawn(task)));
+    }
+}
+
 /// The blobs wait for their publish like any upload, so a recovery that ran out of time goes on when it is repeated.
-pub(super) async fn fetch_blobs(
+async fn fetch_blobs(
     center: &Active,
     relay: &BlockLink,
     (channel, signed, changes): (&ChannelName, &SignedPosition, &[Change<Value>]),
@@ -34,8 +84,7 @@ pub(super) async fn fetch_blobs(
                 let ask = |name, _| async move {
                     relay.ask(&BlockRequest { channel: channel.clone(), name, only_a_patch: false }).await
                 };
-                let want = Want { blob, base: None, block: None, is_pack: false };
-                let Haul { values, .. } = fetch(&scratch, vec![want], 1, ask).await?;
+                let Haul { values, .. } = fetch(&scratch, vec![blob.into()], 1, ask).await?;
                 center.blobs.put(channel, values.get(&blob.sha256).ok_or("a blob did not come")?).await?.0
             }
         };
@@ -43,7 +92,7 @@ pub(super) async fn fetch_blobs(
         if stored != blob {
             return Err("the relay gave a wrong size for a blob".into());
         }
-        hold.await_publish(blob, u64::MAX)?;
+        hold.await_publish(blob, u64::MAX, None);
     }
     scratch.settle();
     Ok(())

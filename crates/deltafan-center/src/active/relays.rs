@@ -9,11 +9,10 @@ use deltafan_link::{Down, Hello, Renewal, Up};
 use deltafan_server::token::Claims;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
-use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::Active;
-use super::recovery::fetch_blobs;
+use super::recovery::Recoveries;
 use super::run_loop::{FromRelay, Link};
 use crate::machine::LinkId;
 
@@ -86,8 +85,7 @@ async fn serve_link(
         let blobs = Arc::clone(&blobs);
         async move { blobs.block(request).await }
     }));
-    // Recoveries go one channel at a time, so a later one takes the place of any that is still fetching.
-    let mut _recovery = None;
+    let mut recoveries = Recoveries::new(Arc::clone(center), (id, sender.blocks()));
     let mut event = FromRelay::Joined(id, Box::new(hello), Link { sender: sender.clone(), claims });
     while center.from_relays.send(event).await.is_ok() {
         event = loop {
@@ -98,18 +96,7 @@ async fn serve_link(
                 Ok(Up::Fetched { channel, position, changes })
                     if changes.iter().any(|it| it.blob().is_some()) =>
                 {
-                    let (center, relay) = (Arc::clone(center), sender.blocks());
-                    _recovery = Some(AbortOnDropHandle::new(workers.spawn(async move {
-                        match fetch_blobs(&center, &relay, (&channel, &position, &changes)).await {
-                            Ok(()) => {
-                                _ = center
-                                    .from_relays
-                                    .send(FromRelay::Sent(id, Up::Fetched { channel, position, changes }))
-                                    .await
-                            }
-                            Err(error) => tracing::warn!(%channel, %error, "cannot fetch the fleet's blobs"),
-                        }
-                    })));
+                    recoveries.start(workers, channel, position, changes);
                 }
                 Ok(message) => break FromRelay::Sent(id, message),
                 Err(error) => {

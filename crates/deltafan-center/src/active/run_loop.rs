@@ -58,6 +58,8 @@ pub(super) struct Caller {
 pub(super) enum FromRelay {
     Joined(LinkId, Box<Hello>, Link),
     Sent(LinkId, Up),
+    /// The blobs of a recovery did not come, for this reason.
+    Unfetched(LinkId, deltafan_core::ChannelName, String),
     Left(LinkId),
 }
 
@@ -263,6 +265,9 @@ impl RunLoop {
                 self.center.handle_relay_message(id, message, now());
             }
             FromRelay::Sent(..) => {}
+            FromRelay::Unfetched(id, channel, cause) => {
+                self.center.handle_unfetched(id, &channel, &cause, now())
+            }
             FromRelay::Left(id) => self.expel(id, "the link is over"),
         }
     }

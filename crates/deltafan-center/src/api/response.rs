@@ -32,6 +32,10 @@ impl ErrorResponse {
         Self(Refusal::new(code, message))
     }
 
+    pub(super) fn code(&self) -> ErrorCode {
+        self.0.code
+    }
+
     pub(super) fn bad_request(message: impl Into<String>) -> Self {
         Self::new(ErrorCode::BadRequest, message)
     }

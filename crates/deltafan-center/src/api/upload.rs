@@ -170,10 +170,9 @@ impl Uploads {
                 None => return Ok(arriving.finish(Bytes::from(start.into_boxed_slice()).into())),
             }
         }
-        let mut upload = caller.center.blobs.upload(&caller.channel);
-        upload.write(&start).await?;
+        let mut upload = caller.center.blobs.upload(&caller.channel).write(&start).await?;
         while let Some(piece) = arriving.next(caller, self.streaming_bytes).await? {
-            upload.write(&piece).await?;
+            upload = upload.write(&piece).await?;
         }
         let (blob, hold) = upload.finish().await?;
         arriving.kept = Kept { memory: None, holds: vec![hold] };

@@ -62,7 +62,10 @@ impl Blobs {
         is_deleted: bool,
         in_use: impl Future<Output = Result<HashSet<ValueHash>, Refusal>>,
     ) -> Result<(), Refusal> {
-        self.packs.get(channel).filter(|_| is_deleted).inspect(|packs| packs.erase_all_but([]));
+        if is_deleted {
+            self.packs.get(channel).inspect(|packs| packs.erase_all_but([]));
+            self.blocks.erase(channel);
+        }
         let uses = self.uses_of(channel);
         let turn = uses.collecting.lock().await;
         uses.begin_collection(is_deleted);

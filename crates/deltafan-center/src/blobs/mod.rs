@@ -24,7 +24,6 @@ use deltafan_core::{Blob, ChannelName, Value, ValueHash};
 use deltafan_link::BlockRequest;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
 
 pub(crate) use self::stored::StoredBlob;
 pub(crate) use self::upload::{BATCH_BYTES, BlobUpload};
@@ -35,8 +34,6 @@ use crate::store::{Store, StoreError};
 
 /// The blocks that are on their way to relays, or kept for the next of them.
 const OUTGOING_BYTES: usize = 128 << 20;
-/// The blobs of all channels that wait for their publishes.
-const MAX_UNPUBLISHED: usize = 1 << 20;
 
 /// Lasts as long as one term.
 pub(crate) struct Blobs {
@@ -46,7 +43,6 @@ pub(crate) struct Blobs {
     blocks: Blocks,
     /// Every channel that has blobs, or may have.
     channels: Mutex<BTreeMap<ChannelName, Arc<Uses>>>,
-    unpublished: Arc<Semaphore>,
     runtime: Handle,
 }
 
@@ -57,7 +53,6 @@ impl Blobs {
             packs,
             blocks: Blocks::new(Budget::new(OUTGOING_BYTES)),
             channels: Mutex::default(),
-            unpublished: Arc::new(Semaphore::new(MAX_UNPUBLISHED)),
             runtime: Handle::current(),
         }
     }
@@ -68,7 +63,7 @@ impl Blobs {
 
     /// Keeps whatever is added to it from being collected.
     pub(crate) fn hold(&self, channel: &ChannelName) -> Hold {
-        Hold::new(self.uses_of(channel), Arc::clone(&self.unpublished))
+        Hold::new(self.uses_of(channel))
     }
 
     pub(crate) fn upload(&self, channel: &ChannelName) -> BlobUpload {
@@ -82,7 +77,8 @@ impl Blobs {
             let piece;
             (piece, pieces) = crate::blocking::run(move || (pieces.next(), pieces)).await;
             let Some(piece) = piece else { return upload.finish().await };
-            upload.write(&piece.map_err(|error| StoreError::Unavailable(error.to_string()))?).await?;
+            upload =
+                upload.write(&piece.map_err(|error| StoreError::Unavailable(error.to_string()))?).await?;
         }
     }
 

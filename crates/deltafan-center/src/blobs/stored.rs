@@ -22,15 +22,15 @@ const READS_AT_ONCE: usize = 4;
 #[derive(Serialize, Deserialize)]
 pub(super) struct BlobRow {
     chunks: Bytes,
-    /// The bytes that the channel already had when the blob was stored.
-    reused_bytes: u64,
+    /// The bytes of those that the channel lacked when the blob was stored.
+    fresh_bytes: u64,
 }
 
 impl BlobRow {
-    pub(super) fn encode(chunks: &[Chunk], reused_bytes: u64) -> Bytes {
+    pub(super) fn encode(chunks: &[Chunk], fresh_bytes: u64) -> Bytes {
         let listed =
             chunks.iter().flat_map(|it| it.sha256.as_bytes().iter().copied().chain(it.len.to_be_bytes()));
-        rows::encode(&Self { chunks: listed.collect(), reused_bytes })
+        rows::encode(&Self { chunks: listed.collect(), fresh_bytes })
     }
 
     pub(super) fn decode(row: &[u8]) -> Result<Self, StoreError> {
@@ -72,8 +72,8 @@ impl StoredBlob {
         self.blob
     }
 
-    pub(crate) fn reused_bytes(&self) -> u64 {
-        self.row.reused_bytes
+    pub(crate) fn fresh_bytes(&self) -> u64 {
+        self.row.fresh_bytes
     }
 
     /// The bytes of `range`, a chunk at a time. Each is checked against its hash.
@@ -101,7 +101,10 @@ impl StoredBlob {
                 Ok(chunk.slice(within))
             }
         };
-        stream::iter(wanted).map(read).buffered(READS_AT_ONCE)
+        stream::iter(wanted)
+            .map(read)
+            .buffered(READS_AT_ONCE)
+            .inspect_err(|error| tracing::warn!(%error, "cannot read a large value"))
     }
 
     pub(super) async fn read(&self, range: Range<u64>) -> io::Result<Bytes> {

@@ -28,33 +28,44 @@ pub(crate) struct BlobUpload {
     hasher: Sha256,
     chunks: Vec<Chunk>,
     written_bytes: u64,
-    reused_bytes: u64,
+    fresh_bytes: u64,
 }
 
 impl BlobUpload {
     pub(super) fn new(store: Arc<dyn Store>, channel: ChannelName, hold: Hold) -> Self {
         let (unwritten, hasher, chunks) = Default::default();
-        Self { store, channel, hold, unwritten, hasher, chunks, written_bytes: 0, reused_bytes: 0 }
+        Self { store, channel, hold, unwritten, hasher, chunks, written_bytes: 0, fresh_bytes: 0 }
     }
 
-    pub(crate) async fn write(&mut self, piece: &[u8]) -> Result<(), StoreError> {
+    pub(crate) async fn write(mut self, piece: &[u8]) -> Result<Self, StoreError> {
         self.unwritten.extend_from_slice(piece);
         if self.unwritten.len() < BATCH_BYTES {
-            return Ok(());
+            return Ok(self);
         }
         let batch = self.next_batch(false).await?;
-        if batch.is_empty() { Ok(()) } else { self.store.commit(batch).await }
+        self.commit(batch).await
     }
 
     /// The blob is durable on return, and is not collected while its hold lasts. It must not be empty.
     pub(crate) async fn finish(mut self) -> Result<(Blob, Hold), StoreError> {
         let mut batch = self.next_batch(true).await?;
-        let blob = Blob { sha256: self.hasher.into(), bytes: self.written_bytes };
+        let blob = Blob { sha256: self.hasher.clone().into(), bytes: self.written_bytes };
         self.hold.add([blob.sha256]).await;
-        let row = BlobRow::encode(&self.chunks, self.reused_bytes);
-        batch.put(Table::Blobs, self.channel.as_str(), *blob.sha256.as_bytes(), row);
-        self.store.commit(batch).await?;
-        Ok((blob, self.hold.for_only(blob.sha256)))
+        let (scope, key) = (self.channel.as_str(), blob.sha256.as_bytes());
+        // A row that is there tells what the blob cost when it was new.
+        if self.store.get(Table::Blobs, scope, key).await?.is_none() {
+            batch.put(Table::Blobs, scope, *key, BlobRow::encode(&self.chunks, self.fresh_bytes));
+        }
+        Ok((blob, self.commit(batch).await?.hold.for_only(blob.sha256)))
+    }
+
+    /// A commit cannot be called back, so the hold lasts until it has ended, even if the caller goes.
+    async fn commit(self, batch: Batch) -> Result<Self, StoreError> {
+        if batch.is_empty() {
+            return Ok(self);
+        }
+        let committing = tokio::spawn(async move { self.store.commit(batch).await.map(|()| self) });
+        committing.await.map_err(|cause| StoreError::Unavailable(cause.to_string()))?
     }
 
     /// Puts the whole chunks of what has arrived, but for those that the store has.
@@ -84,9 +95,8 @@ impl BlobUpload {
         for ((chunk, bytes), is_stored) in chunks.into_iter().zip(found) {
             self.written_bytes += u64::from(chunk.len);
             self.chunks.push(chunk);
-            if is_stored {
-                self.reused_bytes += u64::from(chunk.len);
-            } else if seen.insert(chunk.sha256) {
+            if !is_stored && seen.insert(chunk.sha256) {
+                self.fresh_bytes += u64::from(chunk.len);
                 batch.put(Table::Chunks, scope, *chunk.sha256.as_bytes(), bytes);
             }
         }

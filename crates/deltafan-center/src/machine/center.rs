@@ -105,6 +105,12 @@ impl Center {
         context.ledger.save_soon(&context.settings, now);
     }
 
+    /// Ends a recovery whose blobs the shell could not fetch from the relay on `link`.
+    pub fn handle_unfetched(&mut self, link: LinkId, channel: &ChannelName, cause: &str, now: Now) {
+        self.context.now = now;
+        self.channels.edit(channel, &mut self.context, |it, context| it.unfetched(link, cause, context));
+    }
+
     /// Takes a relay's message. Those about tokens are for the driver, and are ignored here.
     pub fn handle_relay_message(&mut self, link: LinkId, message: Up, now: Now) {
         self.context.now = now;

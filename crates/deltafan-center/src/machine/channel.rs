@@ -346,6 +346,13 @@ impl Channel {
         }
     }
 
+    pub(super) fn unfetched(&mut self, link: LinkId, cause: &str, context: &mut Context) {
+        if let Some(fetch) = self.fetch.take_if(|fetch| fetch.link() == link) {
+            let message = format!("cannot fetch the fleet's large values of {}: {cause}", self.name());
+            context.respond_for(self.name(), fetch.caller(), Err(Refusal::new(ErrorCode::Conflict, message)));
+        }
+    }
+
     fn decision(&self) -> Option<&Decision> {
         self.waves.as_ref()?.decision()
     }

@@ -1,6 +1,6 @@
 //! What callers ask of the center, and what they get back.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -96,8 +96,10 @@ pub struct Writer {
     pub token: Option<TokenId>,
     /// Only writes that give [`Reply::Published`] are remembered under it.
     pub idempotency: Option<Idempotency>,
-    /// How much of a publish's blobs the store had before. History keeps that much less for the blobs that they replace.
-    pub reused_bytes: u64,
+    /// For each of a publish's blobs, the bytes that the store lacked when it came. History is charged by those.
+    pub fresh_bytes: HashMap<ValueHash, u64>,
+    /// Why the write cannot be made. A repeated one still gets its first reply.
+    pub obstacle: Option<api::Refusal>,
 }
 
 /// Makes a write safe to repeat.

@@ -24,7 +24,8 @@ pub(crate) struct Drafter<'a> {
 
 impl Drafter<'_> {
     pub(crate) fn write(&self, writer: Writer, write: Write) -> Result<Drafting, Refusal> {
-        let (tip, Writer { author, reused_bytes, .. }) = (&self.tip, writer);
+        let (tip, Writer { author, fresh_bytes, obstacle, .. }) = (&self.tip, writer);
+        obstacle.map_or(Ok(()), Err)?;
         match write {
             Write::Publish(request) => {
                 let plan = publish::admit(tip, &request)?;
@@ -32,7 +33,7 @@ impl Drafter<'_> {
                     return Err(cannot_size());
                 }
                 let rollout = plan.map(|plan| (plan, self.edges.clone()));
-                Ok(self.superseding(publish::publish(tip, author, (request, reused_bytes), rollout)?, false))
+                Ok(self.superseding(publish::publish(tip, author, (request, fresh_bytes), rollout)?, false))
             }
             Write::Message { body, ttl } => {
                 Ok(self.superseding(messages::send(tip, author, body, ttl)?, false))

@@ -195,10 +195,6 @@ impl Writer {
             Some(before) => (before.snapshot_bytes, self.file.append(&record, before.total_bytes)?),
             None => self.file.replace(&record).map(|size_bytes| (size_bytes, size_bytes))?,
         };
-        if record.deleted {
-            self.blobs.erase_all_but([]);
-            self.blobs.collect();
-        }
         self.written = Some(Written { content, snapshot_bytes, total_bytes });
         Ok(())
     }

@@ -132,8 +132,8 @@ impl Channels {
         };
         let messages = outcome.map(|Outcome { received, messages }| {
             if let Some((received, transfer)) = received {
+                fetcher.tidy(received.deleted);
                 mailbox.update(received, transfer);
-                fetcher.tidy();
             }
             messages
         });
@@ -144,12 +144,24 @@ impl Channels {
     /// Has a download run for as long as the channel's follower waits for one.
     fn review_download(&mut self, name: &ChannelName) {
         let Some(Channel { follower, fetcher, .. }) = self.channels.get(name) else { return };
-        match follower.wants() {
-            None => self.downloads.stop(name),
-            Some(_) if self.downloads.is_running(name) => {}
-            Some(wants) => self
-                .downloads
-                .start(name.clone(), fetcher.fetch(wants, follower.content(), self.relay.subscribe())),
+        let Some((update, wants)) = follower.wants() else { return self.downloads.stop(name) };
+        if !self.downloads.is_running(name) {
+            let versions = wants.iter().any(|want| want.is_pack).then_some((update.from, update.version));
+            self.downloads.start(
+                name.clone(),
+                fetcher.fetch(name.clone(), (wants.to_vec(), versions), self.relay.subscribe()),
+            );
+        }
+    }
+
+    /// Fetches again the blobs that a read has found damaged.
+    pub(super) fn repair_blobs(&mut self) {
+        for (name, Channel { fetcher, .. }) in &self.channels {
+            let wants: Vec<_> = fetcher.store.damaged().into_iter().map(Into::into).collect();
+            if !wants.is_empty() && !self.downloads.is_running(name) {
+                self.downloads
+                    .start(name.clone(), fetcher.fetch(name.clone(), (wants, None), self.relay.subscribe()));
+            }
         }
     }
 }

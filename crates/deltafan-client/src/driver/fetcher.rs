@@ -7,8 +7,7 @@ use std::time::Duration;
 use deltafan_blobs::{BlobStore, Ending, FetchError, Haul, fetch};
 use deltafan_core::limits::MAX_UPDATE_BYTES;
 use deltafan_core::pack::Want;
-use deltafan_core::protocol::Update;
-use deltafan_core::{Manifest, Value};
+use deltafan_core::{ChannelName, Version};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
@@ -18,6 +17,7 @@ use crate::transport::{Endpoint, ask_for_block};
 const BLOBS_AT_ONCE: usize = 4;
 /// A relay that lacks a blob would otherwise be sent a new subscription at once, again and again.
 const PAUSE_WHEN_GONE: Duration = Duration::from_secs(1);
+const ROUNDS_AFTER_DELETION: u32 = 3600;
 
 /// Where a channel's blobs arrive.
 #[derive(Clone, Debug, Default)]
@@ -28,20 +28,14 @@ pub(crate) struct Fetcher {
 }
 
 impl Fetcher {
-    /// Fetches `wants` from whichever relay is in use at the time. `held` is the edge's own content.
+    /// Fetches `wants` from whichever relay is in use at the time. A pack needs its update's `versions`.
     pub(super) fn fetch(
         &self,
-        (update, wants): (&Update, &[Want]),
-        held: Option<&Manifest>,
+        channel: ChannelName,
+        (wants, versions): (Vec<Want>, Option<(Version, Version)>),
         relay: watch::Receiver<Option<Endpoint>>,
     ) -> impl Future<Output = Result<Haul, FetchError>> + Send + use<> {
-        let (Self { store, leaves_on_disk }, channel, wants) =
-            (self.clone(), update.channel.clone(), wants.to_vec());
-        let versions = wants.iter().any(|want| want.is_pack).then_some((update.from, update.version));
-        let replaced_bytes: u64 =
-            wants.iter().filter_map(|want| want.base.as_ref()).map(|it| Value::len(&it.1)).sum();
-        let memory_bytes = held.map_or(0, Manifest::total_bytes).saturating_sub(replaced_bytes)
-            + wants.iter().map(|want| want.blob.bytes).sum::<u64>();
+        let Self { store, leaves_on_disk } = self.clone();
         async move {
             let (channel, relay) = (&channel, &relay);
             let ask = |name, _| async move {
@@ -57,25 +51,32 @@ impl Fetcher {
             if leaves_on_disk {
                 return fetch(&store, wants, BLOBS_AT_ONCE, ask).await;
             }
-            if versions.is_none() && memory_bytes > MAX_UPDATE_BYTES as u64 {
+            if wants.iter().map(|want| want.blob.bytes).sum::<u64>() > MAX_UPDATE_BYTES as u64 {
                 let cause =
-                    format!("this client keeps values in memory, up to {MAX_UPDATE_BYTES} bytes a channel");
+                    format!("this client keeps values in memory, up to {MAX_UPDATE_BYTES} bytes an update");
                 return Err(io::Error::new(io::ErrorKind::OutOfMemory, cause).into());
             }
             let haul = match fetch(&store, wants.clone(), BLOBS_AT_ONCE, ask).await {
                 Err(FetchError::Disk(_)) => fetch(&Arc::default(), wants, BLOBS_AT_ONCE, ask).await?,
                 haul => haul?,
             };
-            Ok(spawn_blocking(|| haul.load()).await.map_err(io::Error::other)??)
+            Ok(spawn_blocking(|| haul.load(|bytes| bytes)).await.map_err(io::Error::other)??)
         }
     }
 
-    /// Follows an update that is whole.
-    pub(super) fn tidy(&self) {
-        if !self.store.is_empty() {
-            self.store.settle();
-            let store = Arc::clone(&self.store);
-            spawn_blocking(move || store.collect());
+    /// Follows an update that is whole. After a deletion, blobs go as soon as the application lets go of them.
+    pub(super) fn tidy(&self, is_deleted: bool) {
+        if self.store.is_empty() {
+            return;
         }
+        self.store.settle();
+        let store = Arc::downgrade(&self.store);
+        tokio::spawn(async move {
+            for _ in 0..if is_deleted { ROUNDS_AFTER_DELETION } else { 1 } {
+                let Some(store) = store.upgrade().filter(|store| !store.is_empty()) else { return };
+                _ = spawn_blocking(move || store.collect()).await;
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        });
     }
 }

@@ -179,6 +179,7 @@ impl Driver {
                 {
                     session.start_safety_pulls(&self.channels, &self.config.transports[..self.route.rank()]);
                 }
+                self.channels.repair_blobs();
                 let reminders = self.channels.reminders();
                 return self.send(reminders);
             }

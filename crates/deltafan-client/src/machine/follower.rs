@@ -128,7 +128,7 @@ impl Follower {
         Ok(if asks_for_more { Outcome { messages: self.subscribe(), ..outcome } } else { outcome })
     }
 
-    pub(crate) fn content(&self) -> Option<&Manifest> {
+    fn content(&self) -> Option<&Manifest> {
         self.replica.received().map(|own| &own.content)
     }
 

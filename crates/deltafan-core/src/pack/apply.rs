@@ -23,6 +23,12 @@ pub struct Want {
     pub is_pack: bool,
 }
 
+impl From<Blob> for Want {
+    fn from(blob: Blob) -> Self {
+        Self { blob, base: None, block: None, is_pack: false }
+    }
+}
+
 /// Why changes gave no content.
 #[derive(Debug)]
 pub enum Unapplied {
@@ -51,12 +57,15 @@ impl Changes {
         if let Self::InBlob(records) = self
             && let Some(blob) = records.blob().filter(|_| !records.is_readable())
         {
-            return match (held.iter().find(|held| held.digest() == digest), fetched.get(&blob.sha256)) {
+            return match (
+                held.iter().find(|held| held.digest() == digest),
+                fetched.get(&blob.sha256).filter(|it| it.is_readable()),
+            ) {
                 (Some(same), _) => Ok((*same).clone()),
                 (None, Some(records)) => Self::InBlob(records.clone()).apply(receiver, digest),
                 // A record's syntax is shorter than what it is charged.
                 _ if blob.bytes / 2 > max_bytes as u64 => Err(Unapplied::Bad(BadPack::TooLarge(max_bytes))),
-                _ => Err(Unapplied::Lacks(vec![Want { blob, base: None, block: None, is_pack: true }])),
+                _ => Err(Unapplied::Lacks(vec![Want { is_pack: true, ..blob.into() }])),
             };
         }
 
@@ -69,7 +78,11 @@ impl Changes {
             let (named, block) = named.unzip();
             let mut near =
                 named.into_iter().chain(held.iter().filter_map(|held| held.get_hashed(key.as_str())));
-            let same = || near.clone().find(|(_, hash)| *hash == blob.sha256).map(|(same, _)| same);
+            let same = || {
+                near.clone()
+                    .find(|(same, hash)| *hash == blob.sha256 && same.is_readable())
+                    .map(|(same, _)| same)
+            };
             if let Some(same) = fetched.get(&blob.sha256).or_else(same) {
                 *value = Some(same.clone());
             } else {

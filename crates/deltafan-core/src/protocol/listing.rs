@@ -11,10 +11,10 @@ use bytes::Bytes;
 use super::Update;
 use super::parts::Piece;
 use crate::change::escaped_len;
-use crate::limits::{MAX_PART_BYTES, MIN_BLOB_BYTES};
+use crate::limits::MAX_PART_BYTES;
 use crate::{Change, Changes, Key, Manifest, Value};
 
-/// A stretch holds about this much of keys and values.
+/// A stretch usually holds about this much of keys and values.
 pub const STRETCH_BYTES: usize = 1 << 20;
 /// Room for what a transport wraps around a part, such as an SSE event's id.
 const TRANSPORT_ROOM_BYTES: usize = 512;
@@ -56,15 +56,15 @@ struct Slice {
 }
 
 impl Stretch {
-    /// The stretch at `place` of the changes from `base` to `target`. This reads blobs.
-    pub fn at(place: Place, base: &Manifest, target: &Manifest) -> io::Result<Self> {
+    /// The stretch at `place` of the changes from `base` to `target`, with about `size_bytes` of them. This reads blobs.
+    pub fn at(place: Place, base: &Manifest, target: &Manifest, size_bytes: usize) -> io::Result<Self> {
         let groups = (place.change.0..=u8::MAX).flat_map(|group| {
             base.diff_group(target, group)
                 .into_iter()
                 .enumerate()
                 .map(move |(index, it)| ((group, index), it))
         });
-        let mut stretch = Self::of(place, groups.skip(place.change.1), STRETCH_BYTES)?;
+        let mut stretch = Self::of(place, groups.skip(place.change.1), size_bytes.max(SMALLEST_SPLIT_BYTES))?;
         if stretch.is_first && stretch.next.is_none() {
             stretch.slices.sort_unstable_by(|left, right| left.key.cmp(&right.key));
         }
@@ -155,12 +155,12 @@ fn opening(header: &Update) -> Vec<u8> {
     json
 }
 
-/// Whether a value is UTF-8 that JSON's escapes do not inflate. A file of zeros would grow sixfold.
+/// Whether a value is UTF-8 that control characters do not inflate by over a third. A file of zeros would grow sixfold.
 ///
-/// A short value may double, so that a document full of quotes stays readable.
+/// Quotes and line breaks do not count, since clients expect a document to come as text.
 fn suits_text(value: &Value) -> io::Result<bool> {
     let len = value.len();
-    let mut allowance = if len < MIN_BLOB_BYTES as u64 { len + SMALLEST_SPLIT_BYTES as u64 } else { len / 3 };
+    let mut allowance = len / 3 + SMALLEST_SPLIT_BYTES as u64;
     let mut offset = 0;
     while offset < len {
         let bytes = value.read(offset..len.min(offset + STRETCH_BYTES as u64))?;
@@ -169,7 +169,8 @@ fn suits_text(value: &Value) -> io::Result<bool> {
             Err(cut) if cut.error_len().is_none() && cut.valid_up_to() > 0 => cut.valid_up_to(),
             Err(_) => return Ok(false),
         };
-        let escapes: usize = bytes[..valid].iter().map(|byte| escaped_len(*byte) - 1).sum();
+        let escapes: usize =
+            bytes[..valid].iter().map(|byte| escaped_len(*byte) - 1).filter(|more| *more > 1).sum();
         let Some(left) = allowance.checked_sub(escapes as u64) else { return Ok(false) };
         (allowance, offset) = (left, offset + valid as u64);
     }

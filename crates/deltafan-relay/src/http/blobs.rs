@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use deltafan_core::{ChannelName, UpdateKey, ValueHash, Version, pack::block::BlockName, protocol::code};
 use deltafan_server::HttpError;
-use http::{HeaderValue, header};
 
 use super::{
     Response,
@@ -37,10 +36,7 @@ pub(super) async fn respond(
         Err(NoBlock::Gone) => {
             let refusal =
                 HttpError::not_found(code::NO_BLOB, "the channel has no such blob now; subscribe again");
-            let mut response = reply::refuse(&refusal);
-            // The next request may then reach another relay.
-            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-            Ok(response)
+            Ok(reply::refuse(&refusal))
         }
     }
 }

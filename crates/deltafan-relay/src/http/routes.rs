@@ -113,7 +113,9 @@ async fn dispatch_edge(
     let mut identity = query.identity(&claims, shared)?;
     let span = tracing::Span::current();
     span.record("edge", identity.edge.as_ref().map(EdgeId::as_str)).record("token", identity.token.as_str());
-    let counted = client.permit.lock().count_against(&mut identity.token, identity.token_is_bound);
+    let is_download = matches!(route, EdgeRoute::Blob(..));
+    let counted =
+        client.permit.lock().count_against(&mut identity.token, identity.token_is_bound, is_download);
     client.trusted.set(counted.is_ok());
     if let Err(full) = counted {
         return Ok(Outcome::Response(turn_away(&route, full.to_string(), shared)));
@@ -130,9 +132,13 @@ async fn dispatch_edge(
         EdgeRoute::Acks(channel) => Outcome::Response(answers::take(body, channel, identity, front).await?),
         EdgeRoute::Blob(channel, blob) => {
             // Boxed, so that polls do not pay for its room.
-            Outcome::Response(
-                Box::pin(blobs::respond(&query, (&channel, blob), &identity.key, shared)).await?,
-            )
+            let mut response =
+                Box::pin(blobs::respond(&query, (&channel, blob), &identity.key, shared)).await?;
+            // An idle connection would keep another edge out. After a refusal, the next may reach another relay.
+            if client.permit.lock().is_crowded() || !response.status().is_success() {
+                response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            Outcome::Response(response)
         }
         EdgeRoute::Token => Outcome::Response(answers::renew(query.token(request), front).await?),
     })

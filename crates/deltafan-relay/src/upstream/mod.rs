@@ -23,7 +23,7 @@ use tokio::{
     task::{JoinError, JoinSet, spawn_blocking},
     time::sleep_until,
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::{Instrument, Span};
 
 use crate::{
@@ -105,7 +105,9 @@ impl Upstream {
         stop: CancellationToken,
     ) {
         self.joining.spawn(Arc::clone(&self.connector).join(Duration::ZERO));
-        let mut next_tidy = Instant::now();
+        let (mut next_tidy, shared) = (Instant::now(), Arc::clone(&self.shared));
+        let repair = async move { shared.blobs.keep_repairing(&shared.metrics.cache_write_failures).await };
+        let _repairing = AbortOnDropHandle::new(tokio::spawn(repair));
         loop {
             let span = self.link.as_ref().map_or_else(Span::none, |link| link.span.clone());
             self.carry_out().instrument(span.clone()).await;
@@ -253,11 +255,9 @@ impl Upstream {
     fn keep(&self, view: Arc<ChannelView>) {
         tracing::debug!(channel = %view.channel, version = %view.newest_version(), "took a transfer");
         let before = self.shared.views.insert(view.channel.clone(), Arc::clone(&view));
-        if let Some(store) = self.shared.blobs.stores.get(&view.channel) {
-            store.settle();
-            if view.erased_below > before.map(|before| before.erased_below).unwrap_or_default() {
-                store.erase_all_but(view.contents());
-            }
+        self.shared.blobs.stores.get(&view.channel).inspect(|store| store.settle());
+        if view.erased_below > before.map(|before| before.erased_below).unwrap_or_default() {
+            self.shared.blobs.erase_all_but(&view.channel, view.contents());
         }
         if view.stable.is_some() {
             self.cache.channel(view.channel.clone(), Some(view));
@@ -267,7 +267,7 @@ impl Upstream {
     fn discard(&mut self, channel: ChannelName) {
         self.downloads.stop(&channel);
         if self.shared.views.remove(&channel).is_some_and(|(_, view)| view.stable.is_some()) {
-            self.shared.blobs.stores.get(&channel).inspect(|store| store.erase_all_but([]));
+            self.shared.blobs.erase_all_but(&channel, []);
             self.cache.channel(channel, None);
         }
     }

@@ -19,6 +19,11 @@ use crate::fanout::Difference;
 
 /// A larger update is encoded on another thread, so that it delays no other channel.
 const MAX_INLINE_BYTES: u64 = 32 << 10;
+/// While slow readers hold the budget, stretches are this small, and outside it. So nobody waits for those readers, and
+/// each further one takes less than its socket does.
+const SMALL_STRETCH_BYTES: usize = 32 << 10;
+/// As JSON, at most.
+const STRETCH_ROOM_BYTES: usize = 3 * STRETCH_BYTES;
 const MAX_BACKGROUND_ENCODERS: usize = 4;
 /// What may be kept though nobody is being sent it.
 const MAX_IDLE_ENTRIES: usize = 1024;
@@ -154,9 +159,12 @@ impl Encodings {
             self.updates_encoded.inc();
             self.snapshots_encoded.inc_by(difference.from.is_none().into());
         }
-        let stores = Arc::clone(&self.stores);
-        let work = move |room: Option<Reservation>| {
-            let encoded = format.encode(&difference, start, &stores);
+        let (stores, budget) = (Arc::clone(&self.stores), self.budget.clone());
+        let work = move || {
+            let is_long = !format.is_packed() && most_bytes > MAX_PUSHED_BYTES as u64;
+            let room = is_long.then(|| budget.try_reserve(STRETCH_ROOM_BYTES)).flatten();
+            let stretch_bytes = if is_long && room.is_none() { SMALL_STRETCH_BYTES } else { STRETCH_BYTES };
+            let encoded = format.encode(&difference, start, stretch_bytes, &stores);
             let channel = &difference.to.channel;
             let encoded = encoded
                 .inspect_err(|cause| tracing::error!(%channel, %cause, "cannot read a large value"))
@@ -165,15 +173,12 @@ impl Encodings {
             _ = to.0.set((encoded, room.map(|room| room.shrink_to(size_bytes))));
         };
         if most_bytes <= MAX_INLINE_BYTES {
-            return work(None);
+            return work();
         }
-        // What fits one part does not wait for the slow readers of long updates.
-        let is_long = !format.is_packed() && most_bytes > MAX_PUSHED_BYTES as u64;
-        let (background, budget) = (Arc::clone(&self.background), self.budget.clone());
+        let background = Arc::clone(&self.background);
         self.runtime.spawn(async move {
-            let room = if is_long { Some(budget.reserve(2 * STRETCH_BYTES).await) } else { None };
             let _turn = background.acquire().await;
-            tokio::task::spawn_blocking(move || work(room)).await
+            tokio::task::spawn_blocking(work).await
         });
     }
 }

@@ -108,12 +108,18 @@ impl Format {
     }
 
     /// This reads blobs, and may write one.
-    fn encode(self, difference: &Difference, start: Start, stores: &BlobStores) -> io::Result<Encoded> {
+    fn encode(
+        self,
+        difference: &Difference,
+        start: Start,
+        stretch_bytes: usize,
+        stores: &BlobStores,
+    ) -> io::Result<Encoded> {
         if self.is_packed() {
             return self.encode_packed(&difference.to_packed(stores, self != Self::PackedBody));
         }
         let Start(place, mut checksum) = start;
-        let stretch = Stretch::at(place, &difference.base(), &difference.to.content)?;
+        let stretch = Stretch::at(place, &difference.base(), &difference.to.content, stretch_bytes)?;
         let (header, mut parts) = (difference.with_changes(Changes::default()), Vec::new());
         if let Self::Body(compression) = self {
             let body =

@@ -9,6 +9,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
+use deltafan_blobs::UNSYNCED_BYTES;
 use deltafan_core::{Blob, Change, Key, Manifest, Value, ValueHash};
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
@@ -93,17 +94,13 @@ fn parents(key: &str) -> impl Iterator<Item = &str> {
 fn write_file(path: &Path, value: &Value, permissions: &Permissions) -> io::Result<File> {
     // `create_new` follows no link, and catches keys that collide on a case-insensitive disk.
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
-    // A blob has lain on the disk since it was checked.
-    let mut check = value.blob().map(|blob| (blob.sha256, Sha256::new()));
-    for piece in value.pieces(0..value.len()) {
-        let piece = piece?;
-        check.iter_mut().for_each(|(_, hasher)| hasher.update(&piece));
-        file.write_all(&piece)?;
-    }
-    if check.is_some_and(|(hash, hasher)| hash != hasher.into()) {
-        return Err(io::Error::other(
-            "the agent's own copy of it is damaged; restart the agent to fetch it again",
-        ));
+    for start in (0..value.len()).step_by(UNSYNCED_BYTES as usize) {
+        if start > 0 {
+            file.sync_data()?;
+        }
+        value
+            .pieces(start..value.len().min(start + UNSYNCED_BYTES))
+            .try_for_each(|piece| file.write_all(&piece?))?;
     }
     // The kernel's own time is coarse, and would not tell this write from one just after it.
     file.set_modified(SystemTime::now())?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use deltafan_api::{ErrorCode, Uploaded};
+use deltafan_core::limits::MIN_BLOB_BYTES;
 use deltafan_core::{Blob, ValueHash};
 use http::StatusCode;
 use serde::Deserialize;
@@ -13,6 +14,7 @@ use crate::api::caller::{ChannelCaller, Publisher};
 use crate::api::input::{NoQuery, Path};
 use crate::api::openapi::{ChannelPath, RawBytes};
 use crate::api::response::{self, ApiResult, ErrorResponse};
+use crate::blobs::Hold;
 
 #[derive(Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -37,8 +39,7 @@ pub(in crate::api) async fn upload_blob(
     let (Some(blob), [hold]) = (upload.body.blob(), &upload.kept.holds[..]) else {
         return Err(ErrorResponse::bad_request("a blob cannot be empty; publish an empty value as a change"));
     };
-    hold.await_publish(blob, api.max_channel_bytes)?;
-    describe(StatusCode::CREATED, blob).await
+    keep(&caller, &api, hold, blob, StatusCode::CREATED).await
 }
 
 /// Tells whether the channel has a blob, which then needs no upload. It is kept for an hour, as after one.
@@ -56,10 +57,22 @@ pub(in crate::api) async fn find_blob(
     hold.add([sha256]).await;
     let missing = || ErrorResponse::new(ErrorCode::NotFound, format!("{channel} has no blob {sha256}"));
     let blob = blobs.open(channel, sha256).await?.ok_or_else(missing)?.blob();
-    hold.await_publish(blob, api.max_channel_bytes)?;
-    describe(StatusCode::OK, blob).await
+    keep(&caller, &api, &hold, blob, StatusCode::OK).await
 }
 
-async fn describe(status: StatusCode, Blob { sha256, bytes }: Blob) -> ApiResult {
-    response::json(status, Uploaded { sha256, bytes }).await
+/// Has a held blob wait for its publish, and describes it.
+async fn keep(
+    caller: &ChannelCaller<Publisher>,
+    api: &Api,
+    hold: &Hold,
+    blob: Blob,
+    status: StatusCode,
+) -> ApiResult {
+    let quota = caller
+        .center
+        .quotas
+        .unpublished_bytes
+        .take(&caller.claims.id, MIN_BLOB_BYTES.max(blob.bytes as usize))?;
+    hold.await_publish(blob, api.max_channel_bytes, Some(quota));
+    response::json(status, Uploaded { sha256: blob.sha256, bytes: blob.bytes }).await
 }

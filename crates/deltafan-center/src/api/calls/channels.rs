@@ -54,14 +54,18 @@ pub(in crate::api) async fn delete_channel(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> ApiResult {
-    let response =
-        caller.write(api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?, |_| Write::Delete).await?;
-    // A task of its own, so that it ends even if the caller goes. After a failure the collector tries again.
-    let (center, channel) = (Arc::clone(&caller.center), caller.channel.clone());
-    let erasing =
-        async move { center.blobs.collect(&channel, true, center.blobs_in_use(channel.clone())).await };
-    _ = tokio::spawn(erasing).await;
-    Ok(response)
+    let upload = api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?;
+    // A task of its own, so that it ends even if the caller goes.
+    let deleting = tokio::spawn(async move {
+        let (response, center, channel) =
+            (caller.write(upload, |_| Write::Delete).await, &caller.center, &caller.channel);
+        // A channel that was never published may have uploads. After a failure the collector tries again.
+        if response.as_ref().err().is_none_or(|refusal| refusal.code() == ErrorCode::NotFound) {
+            _ = center.blobs.collect(channel, true, center.blobs_in_use(channel.clone())).await;
+        }
+        response
+    });
+    deleting.await.map_err(|cause| ErrorResponse::new(ErrorCode::OutcomeUnknown, cause.to_string()))?
 }
 
 /// Gives a channel's settings.
@@ -121,8 +125,7 @@ pub(in crate::api) async fn get_key(
         Reply::Value(blob) => blob.hash(),
         other => return of_reply(other).await,
     };
-    let mut hold = center.blobs.hold(channel);
-    hold.add([hash]).await;
+    let hold = center.blobs.hold(channel).for_reading(hash).await;
     let gone = || {
         ErrorResponse::new(
             ErrorCode::VersionGone,

@@ -14,14 +14,14 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::{delete, get, post};
-use deltafan_api::{BlobChange, ErrorCode, PublishRequest};
+use deltafan_api::{BlobChange, ErrorCode, PublishRequest, Refusal};
 use deltafan_core::limits::MIN_BLOB_BYTES;
 use deltafan_core::{Change, Key};
 use serde::Deserialize;
 
 use super::Api;
 use super::caller::{ChannelCaller, Publisher};
-use super::response::{ApiResult, ErrorResponse};
+use super::response::ApiResult;
 use super::upload::Upload;
 use crate::active::Kept;
 use crate::machine::{Read, Request, Write, Writer};
@@ -90,18 +90,25 @@ impl ChannelCaller<Publisher> {
     async fn write<Body>(&self, upload: Upload<Body>, change: impl FnOnce(Body) -> Write) -> ApiResult {
         let Upload { body, idempotency, mut kept } = upload;
         let mut write = change(body);
-        let reused_bytes = match &mut write {
-            Write::Publish(request) => self.hold_blobs(request, &mut kept).await?,
-            _ => 0,
+        let mut writer = Writer {
+            author: self.author(),
+            token: self.claims.id.parse().ok(),
+            idempotency,
+            ..Writer::default()
         };
-        let writer =
-            Writer { author: self.author(), token: self.claims.id.parse().ok(), idempotency, reused_bytes };
+        if let Write::Publish(request) = &mut write {
+            self.hold_blobs(request, &mut writer, &mut kept).await?;
+        }
         self.ask_holding(Request::Write(self.channel.clone(), writer, write), kept).await
     }
 
     /// Makes blobs of a publish's large values, and sees that the store has every blob that it names.
-    /// Returns how much of them the store had before they were uploaded.
-    async fn hold_blobs(&self, request: &mut PublishRequest, kept: &mut Kept) -> ApiResult<u64> {
+    async fn hold_blobs(
+        &self,
+        request: &mut PublishRequest,
+        writer: &mut Writer,
+        kept: &mut Kept,
+    ) -> ApiResult<()> {
         let (blobs, channel) = (&self.center.blobs, &self.channel);
         let is_large =
             |change: &mut Change| change.value.as_ref().is_some_and(|value| value.len() >= MIN_BLOB_BYTES);
@@ -111,21 +118,21 @@ impl ChannelCaller<Publisher> {
             kept.holds.push(hold);
         }
         if request.blobs.is_empty() {
-            return Ok(0);
+            return Ok(());
         }
-        let (mut hold, mut reused_bytes) = (blobs.hold(channel), 0);
+        let hold = kept.holds.push_mut(blobs.hold(channel));
         hold.add(request.blobs.iter().map(|named| named.sha256)).await;
-        for named in &request.blobs {
-            let stored =
-                blobs.open(channel, named.sha256).await?.filter(|stored| stored.blob() == named.blob());
-            reused_bytes += stored.map(|stored| stored.reused_bytes()).ok_or_else(|| {
-                let BlobChange { key, sha256, bytes } = named;
+        for named @ BlobChange { key, sha256, bytes } in &request.blobs {
+            let Some(stored) =
+                blobs.open(channel, *sha256).await?.filter(|stored| stored.blob() == named.blob())
+            else {
                 let message =
                     format!("{channel} has no blob {sha256} of {bytes} bytes for {key:?}; upload it first");
-                ErrorResponse::new(ErrorCode::MissingBlob, message)
-            })?;
+                writer.obstacle = Some(Refusal::new(ErrorCode::MissingBlob, message));
+                break;
+            };
+            writer.fresh_bytes.insert(*sha256, stored.fresh_bytes());
         }
-        kept.holds.push(hold);
-        Ok(reused_bytes)
+        Ok(())
     }
 }

@@ -1,9 +1,10 @@
 //! The path that every write takes: it is proposed, then drafted into an edit, which the log commits.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use deltafan_api::{Cause, ErrorCode, Published, Recovered, Refusal};
-use deltafan_core::{Change, ChannelName, Manifest, Position, Value, Version};
+use deltafan_core::{Change, ChannelName, Manifest, Position, Value, ValueHash, Version};
 
 use super::expiries::ExpiryChange;
 use super::history::{Retired, Summary, VersionRow};
@@ -75,8 +76,8 @@ pub(crate) struct Proposal {
     /// The channel's next record, but for its position.
     pub(crate) record: Record,
     pub(super) expiries: Option<ExpiryChange>,
-    /// See [`Writer::reused_bytes`](crate::machine::Writer::reused_bytes).
-    pub(super) reused_bytes: u64,
+    /// See [`Writer::fresh_bytes`](crate::machine::Writer::fresh_bytes).
+    pub(super) fresh_bytes: HashMap<ValueHash, u64>,
 }
 
 pub(crate) fn version_after(version: Version, steps: u64) -> Result<Version, Refusal> {
@@ -110,7 +111,7 @@ impl Proposal {
             restored: None,
             record: tip.state.record.clone(),
             expiries: None,
-            reused_bytes: 0,
+            fresh_bytes: HashMap::new(),
         })
     }
 
@@ -146,7 +147,7 @@ impl Proposal {
         } else {
             0
         };
-        let retired = retired_by(&changes, self.base(), self.reused_bytes).map(Arc::new);
+        let retired = retired_by(&changes, self.base(), &self.fresh_bytes).map(Arc::new);
         for change in changes {
             write_value(scope, self.base().get(change.key.as_str()), &change, &mut batch);
         }

@@ -1,11 +1,11 @@
 //! Publishing keys, and the guards that can refuse it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use bytesize::ByteSize;
 use deltafan_api::{Cause, ChannelKind, ErrorCode, Plan, PublishRequest, Refusal};
-use deltafan_core::{Change, Manifest, Value, limits};
+use deltafan_core::{Change, Manifest, Value, ValueHash, limits};
 
 use super::proposal::{Drafting, LIGHT_CHANGES, Proposal, is_light};
 use super::tip::Tip;
@@ -34,12 +34,12 @@ pub(crate) fn admit(tip: &Tip, request: &PublishRequest) -> Result<Option<Plan>,
 pub(crate) fn publish(
     tip: &Tip,
     author: String,
-    (mut request, reused_bytes): (PublishRequest, u64),
+    (mut request, fresh_bytes): (PublishRequest, HashMap<ValueHash, u64>),
     rollout: Option<(Plan, Snapshot)>,
 ) -> Result<Drafting, Refusal> {
     let mut proposal = Proposal::new(tip, author, Cause::Publish)?.with_note(request.message.take())?;
     let stable = tip.state.exists().then_some(tip.state.record.position);
-    (proposal.record.kind, proposal.reused_bytes) = (Some(ChannelKind::State), reused_bytes);
+    (proposal.record.kind, proposal.fresh_bytes) = (Some(ChannelKind::State), fresh_bytes);
 
     let is_light = !request.replace
         && rollout.is_none()

@@ -1,9 +1,9 @@
 //! The rows that store a channel's values, and those that undo a version.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use deltafan_core::limits::MIN_BLOB_BYTES;
-use deltafan_core::{Blob, Change, Key, Manifest, Value, Version};
+use deltafan_core::{Blob, Change, Key, Manifest, Value, ValueHash, Version};
 use sha2::{Digest as _, Sha256};
 
 use super::history::Retired;
@@ -49,20 +49,28 @@ pub(super) fn write_undo(
     written_bytes
 }
 
-/// The blobs of `old` that `changes` replace or delete, if any. The new blobs have `reused_bytes` in common with them.
-pub(super) fn retired_by(changes: &[Change<Value>], old: &Manifest, reused_bytes: u64) -> Option<Retired> {
-    let replaced =
-        changes.iter().filter(|_| old.has_blobs()).filter_map(|it| old.get(it.key.as_str())?.blob());
-    let replaced: Vec<Blob> = replaced.collect();
-    if replaced.is_empty() {
-        return None;
-    }
+/// The blobs of `old` that `changes` replace or delete, if any.
+///
+/// Each costs history what its successor does not share with it. A successor without `fresh_bytes` comes from history,
+/// which has been charged for it already.
+pub(super) fn retired_by(
+    changes: &[Change<Value>],
+    old: &Manifest,
+    fresh_bytes: &HashMap<ValueHash, u64>,
+) -> Option<Retired> {
     let moved: HashSet<_> = changes.iter().filter_map(Change::blob).map(|blob| blob.sha256).collect();
-    let gone_bytes: u64 =
-        replaced.iter().filter(|blob| !moved.contains(&blob.sha256)).map(|blob| blob.bytes).sum();
-    let overhead_bytes = gone_bytes / CHUNK_LIST_FRACTION + replaced.len() as u64 * RETIRED_BLOB_BYTES;
-    let blobs = replaced.into_iter().map(|blob| blob.sha256).collect();
-    Some(Retired { blobs, bytes: gone_bytes.saturating_sub(reused_bytes) + overhead_bytes })
+    let mut retired = Retired { blobs: Vec::new(), bytes: 0 };
+    for change in changes.iter().filter(|_| old.has_blobs()) {
+        let Some(blob) = old.get(change.key.as_str()).and_then(Value::blob) else { continue };
+        let shared_bytes = change
+            .blob()
+            .map_or(0, |new| new.bytes.saturating_sub(*fresh_bytes.get(&new.sha256).unwrap_or(&0)));
+        let gone_bytes = if moved.contains(&blob.sha256) { 0 } else { blob.bytes };
+        retired.bytes +=
+            gone_bytes.saturating_sub(shared_bytes) + gone_bytes / CHUNK_LIST_FRACTION + RETIRED_BLOB_BYTES;
+        retired.blobs.push(blob.sha256);
+    }
+    (!retired.blobs.is_empty()).then_some(retired)
 }
 
 /// Takes the row of a key from `old` to what `change` says.

@@ -16,7 +16,6 @@ use deltafan_core::{Blob, Source, Value};
 use deltafan_server::settings::parse_size;
 use indicatif::ProgressBar;
 use sha2::{Digest, Sha256};
-use tempfile::{NamedTempFile, TempPath};
 
 use crate::terminal::progress::byte_bar;
 use crate::terminal::text::size;
@@ -35,20 +34,20 @@ pub(super) struct SizeFlag {
 #[derive(Debug)]
 enum Input {
     File(PathBuf),
-    /// A copy of what can be read only once, such as a pipe.
-    Copy(TempPath),
+    /// A copy of what can be read only once, such as a pipe. It has no name, so it goes with the process.
+    Copy(File),
 }
 
 impl Source for Input {
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
-        let path: &Path = match self {
-            Self::File(path) => path,
-            Self::Copy(path) => path,
-        };
         let mut bytes = vec![0; (range.end - range.start) as usize];
-        let read = File::open(path).and_then(|file| file.read_exact_at(&mut bytes, range.start));
-        read.map(|()| bytes.into())
-            .map_err(|cause| io::Error::other(format!("cannot read {}: {cause}", path.display())))
+        match self {
+            Self::Copy(file) => file.read_exact_at(&mut bytes, range.start)?,
+            Self::File(path) => File::open(path)
+                .and_then(|file| file.read_exact_at(&mut bytes, range.start))
+                .map_err(|cause| io::Error::other(format!("cannot read {}: {cause}", path.display())))?,
+        }
+        Ok(bytes.into())
     }
 }
 
@@ -85,20 +84,19 @@ impl SizeFlag {
         if piece.len() < MIN_BLOB_BYTES {
             return Ok(Bytes::from(piece.into_boxed_slice()).into());
         }
-        let (input, mut copy) = match path {
-            Some(path) => (Input::File(path.into()), None),
-            None => NamedTempFile::new()
-                .map(NamedTempFile::into_parts)
-                .map(|(file, path)| (Input::Copy(path), Some(file)))?,
+        let cannot_copy = "cannot keep a copy in $TMPDIR";
+        let mut input = match path {
+            Some(path) => Input::File(path.into()),
+            None => Input::Copy(tempfile::tempfile().context(cannot_copy)?),
         };
         let (mut hasher, mut bytes) = (Sha256::new(), 0);
         while !piece.is_empty() {
             bytes += piece.len() as u64;
             self.check(bytes)?;
             hasher.update(&piece);
-            copy.iter_mut()
-                .try_for_each(|copy| copy.write_all(&piece))
-                .context("cannot keep a copy in $TMPDIR")?;
+            if let Input::Copy(copy) = &mut input {
+                copy.write_all(&piece).context(cannot_copy)?;
+            }
             next_piece(&mut piece)?;
         }
         Ok(Value::stored(Blob { sha256: hasher.into(), bytes }, Arc::new(input)))
