@@ -3,6 +3,7 @@
 mod publishing;
 mod serving;
 mod storage;
+mod upgrade;
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
