@@ -32,6 +32,8 @@ pub struct Audit {
     pub started_at: Timestamp,
     /// Edges that hold what their version says.
     pub matched: u64,
+    /// Those among them that lack the newest version that everyone may have.
+    pub behind: u64,
     /// Edges that held something else, and were sent a snapshot.
     pub drifted: u64,
     /// Edges that did not report.

@@ -110,7 +110,7 @@ pub struct KeyWriteQuery {
 #[serde(deny_unknown_fields)]
 pub struct RollbackRequest {
     /// The version whose content to publish again. By default, the newest earlier content that differs and
-    /// was never rolled back.
+    /// was neither rolled back nor rejected by most edges.
     #[schema(value_type = Option<schema::Version>)]
     pub to: Option<Version>,
     /// Rolls back only if this is the newest version.

@@ -92,10 +92,10 @@ pub struct RegionCounts {
     pub counts: Counts,
 }
 
-/// The edges that failed with the same words.
+/// The edges that failed with the same words, times and process ids aside.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Reason {
-    /// What they said.
+    /// What one of them said. If there are over 20 reasons, the 20th is `(N other reasons)`, and counts all the rest.
     pub reason: String,
     /// How many said it.
     pub count: u64,

@@ -58,7 +58,7 @@ pub(super) async fn cold_edges(run: &Run, deployment: &mut Deployment, report: &
     let deployment = &*deployment;
     let arrive = async |number: u32| {
         tokio::time::sleep(ARRIVAL_SPAN * number / (3 * EDGES_OF_A_KIND)).await;
-        if number % 3 > 0 {
+        if !number.is_multiple_of(3) {
             return catch_up_as_stock(
                 deployment,
                 versions.get(number as usize / 3).filter(|_| number % 3 == 2),

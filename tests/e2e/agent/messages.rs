@@ -144,3 +144,16 @@ async fn retry_that_succeeded_out_of_any_relays_hearing_is_acked_after_a_restart
     let _agent = fleet.agent(&[1], "edge", "jobs", &["--exec", EXEC]);
     acked(&fleet, "jobs", 2).await;
 }
+
+#[tokio::test]
+async fn command_that_outlives_the_agent_still_reads_its_whole_message() {
+    let fleet = Fleet::start(1).await;
+    let exec = "touch begun; for _ in $(seq 600); do [ -e go ] && break; sleep 0.05; done; wc -c > ran";
+    let mut agent = fleet.agent(&[0], "edge", "jobs", &["--exec", exec]);
+    send(&fleet, &"x".repeat(300_000), "1h").await;
+    eventually("the command has begun", async || fleet.dir().join("begun").exists()).await;
+    agent.kill();
+    fleet.file("go", "");
+    eventually("it has read its input", async || !lines(&fleet, "ran").is_empty()).await;
+    assert_eq!(lines(&fleet, "ran"), ["300000"]);
+}

@@ -115,3 +115,24 @@ async fn forgotten_edges_and_relays_are_no_longer_counted() {
     fleet.cli(&["forget", "--relay", "relay-1"]).await.ok().says("2 edges");
     assert_eq!(fleet.status("waf").await["total"], 0);
 }
+
+#[tokio::test]
+async fn reasons_that_differ_in_times_and_pids_are_one_and_those_past_twenty_are_counted() {
+    let (fleet, mut edges) = (Fleet::start(1).await, Vec::new());
+    fleet.put("waf", "rules", "bad").await;
+    for number in 0..40 {
+        let edge = edges.push_mut(fleet.subscribed(0, &format!("edge-{number}"), "waf").await);
+        let line = if number < 15 { 0 } else { number };
+        edge.update_to(1).await;
+        edge.nack(
+            "waf",
+            1,
+            &format!("2026/01/02 10:00:{number:02} [emerg] {number}#{number}: bad in a:{line}"),
+        )
+        .await;
+    }
+    fleet.status_becomes("waf", json!({"failed": 40})).await;
+    let run = fleet.cli(&["status", "waf"]).await.ok();
+    run.says("15 edges failed").says("7 edges failed").says("(7 other reasons)");
+    assert_eq!(fleet.api().get("/v1/channels/waf/why").await.json()["by_reason"][0]["count"], 15);
+}

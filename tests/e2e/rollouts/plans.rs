@@ -84,3 +84,34 @@ async fn share_of_two_edges_falls_on_both_regions() {
         stage.rollout("abort", "").await.ok();
     }
 }
+
+#[tokio::test]
+async fn rollbacks_by_hand_and_by_a_gate_skip_content_that_the_fleet_rejected() {
+    let stage = Stage::start(1, 3).await;
+    let reject = async || {
+        stage.put("bad", "").await.ok();
+        stage.fleet.status_becomes(CHANNEL, serde_json::json!({"failed": 3})).await;
+    };
+    reject().await;
+    stage.put("next", "--wait 100").await.ok();
+    stage.fleet.cli(&["rollback", CHANNEL, "--wait", "100"]).await.ok().says("with the content of 1");
+
+    reject().await;
+    stage.put("hang", "--rollout env=canary,100% --detach").await.ok();
+    stage.rollout("abort", "").await.ok();
+    assert_eq!(stage.value_at_center().await, "old");
+    stage.fleet.status_becomes(CHANNEL, serde_json::json!({"acked": 3})).await;
+}
+
+#[tokio::test]
+async fn rollout_that_passes_with_failures_prints_them() {
+    let stage = Stage::start(1, 3).await;
+    let mut odd = stage.fleet.subscribed(0, "odd", CHANNEL).await;
+    odd.update_to(1).await;
+    let reject = async {
+        odd.update_to(2).await;
+        odd.nack(CHANNEL, 2, "out of disk").await;
+    };
+    let (run, ()) = tokio::join!(stage.put("new", "--rollout env=canary,100% --gate 60 --bake 2s"), reject);
+    run.ok().says("rolled out to every wave").says("out of disk");
+}

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use deltafan_api::{Audit, AuditRequest, AuditedEdge, DEFAULT_AUDIT_TIMEOUT, ErrorCode, Finding, Refusal};
-use deltafan_core::{ChannelName, Position};
+use deltafan_core::{ChannelName, Position, Version};
 use deltafan_link::Down;
 use roaring::RoaringBitmap;
 use sha2::{Digest as _, Sha256};
@@ -54,6 +54,8 @@ struct Running {
     id: u64,
     started_at: WallMs,
     deadline: Instant,
+    /// The version that everyone could have when the edges were asked.
+    stable: Version,
     /// The center's `--max-waits` bounds them.
     callers: Vec<RequestId>,
     /// Finds the online entries. They are asked once it has ended.
@@ -64,6 +66,7 @@ struct Running {
     unjudged: VecDeque<(Position, Vec<EntryId>)>,
     is_judging: bool,
     matched: u64,
+    behind: u64,
     drifted: Vec<(EntryId, Position)>,
 }
 
@@ -149,6 +152,7 @@ impl Audits {
             if running.listing.is_running() {
                 return None;
             }
+            running.stable = log.head.record.stable().version;
             for link in terms.book.into_iter().flat_map(Book::links) {
                 terms.outbox.send(link, Down::Audit { channel: log.channel.clone(), id: running.id });
             }
@@ -189,12 +193,14 @@ impl Running {
             id,
             started_at: now.wall_ms(),
             deadline: now.after(timeout),
+            stable: Version::ZERO,
             callers,
             listing: Pass::start(),
             awaited: RoaringBitmap::new(),
             unjudged: VecDeque::new(),
             is_judging: false,
             matched: 0,
+            behind: 0,
             drifted: Vec::new(),
         })
     }
@@ -205,7 +211,10 @@ impl Running {
         self.is_judging = false;
         match origin {
             None => self.awaited.extend(reporters),
-            Some(Origin::Ours) => self.matched += reporters.len() as u64,
+            Some(Origin::Ours) => {
+                self.matched += reporters.len() as u64;
+                self.behind += if position.version < self.stable { reporters.len() as u64 } else { 0 };
+            }
             Some(_) => {
                 self.drifted.extend(reporters.iter().map(|entry| (*entry, position)));
                 terms.drifted += reporters.len() as u64;
@@ -223,7 +232,7 @@ impl Running {
     fn end(self, channel: ChannelName, edges: Snapshot) -> Work<AuditWork> {
         let is_light = edges.is_small();
         let work = Work::new(move || {
-            let Self { started_at, callers, mut awaited, unjudged, matched, drifted, .. } = self;
+            let Self { started_at, callers, mut awaited, unjudged, matched, behind, drifted, .. } = self;
             awaited.extend(unjudged.into_iter().flat_map(|(_, reporters)| reporters));
             let edge = |entry| Some(edges.entries().get(entry)?.edge());
             let found = drifted.iter().filter_map(|(entry, held)| Some((false, edge(*entry)?, Some(*held))));
@@ -239,6 +248,7 @@ impl Running {
                 channel,
                 started_at: started_at.into(),
                 matched,
+                behind,
                 drifted: drifted.len() as u64,
                 silent: silent().count() as u64,
                 edges: smallest(all, MAX_LISTED_EDGES, Ord::cmp).into_iter().map(describe).collect(),

@@ -1,6 +1,6 @@
 //! What callers ask of the center, and what they get back.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -97,9 +97,9 @@ pub struct Writer {
     /// Only writes that give [`Reply::Published`] are remembered under it.
     pub idempotency: Option<Idempotency>,
     /// For each of a publish's blobs, the bytes that the store lacked when it came. History is charged by those.
-    pub fresh_bytes: HashMap<ValueHash, u64>,
+    pub fresh_bytes: BTreeMap<ValueHash, u64>,
     /// Why the write cannot be made. A repeated one still gets its first reply.
-    pub obstacle: Option<api::Refusal>,
+    pub obstacle: Option<Box<api::Refusal>>,
 }
 
 /// Makes a write safe to repeat.

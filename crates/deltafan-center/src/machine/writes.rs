@@ -8,7 +8,9 @@ use deltafan_core::Version;
 use super::ledger::Snapshot;
 use super::log::messages::CENTER_AS_AUTHOR;
 use super::log::recovery::{self, FleetContent};
-use super::log::{Drafting, Edit, Proposal, Record, Tip, configure, deletion, messages, publish, rollback};
+use super::log::{
+    Drafting, Edit, Proposal, Record, Rewind, Tip, configure, deletion, messages, publish, rollback,
+};
 use super::request::{Write, Writer};
 use super::rollout::{Decision, Rollout, is_out_of_touch};
 use super::status::outcome;
@@ -25,7 +27,7 @@ pub(crate) struct Drafter<'a> {
 impl Drafter<'_> {
     pub(crate) fn write(&self, writer: Writer, write: Write) -> Result<Drafting, Refusal> {
         let (tip, Writer { author, fresh_bytes, obstacle, .. }) = (&self.tip, writer);
-        obstacle.map_or(Ok(()), Err)?;
+        obstacle.map_or(Ok(()), |refusal| Err(*refusal))?;
         match write {
             Write::Publish(request) => {
                 let plan = publish::admit(tip, &request)?;
@@ -148,12 +150,22 @@ impl Drafter<'_> {
     fn take_back(&self, rollout: Rollout, author: String, reason: String) -> Result<Drafting, Refusal> {
         let mut proposal =
             Proposal::new(&self.tip, author, Cause::Rollback)?.with_note(Some(reason.clone()))?;
-        proposal.restored = Some(rollout.stable().version);
         let (stable, edges, now) = (Arc::clone(self.tip.state.stable()), self.edges.clone(), self.tip.now);
-        let work = Work::new(move || {
+        let log = self.tip.committed;
+        let accepted = log
+            .history
+            .is_rejected(rollout.stable().version)
+            .then(|| log.history.rollback_target(proposal.record.erased_below));
+        let rewind = accepted.flatten().and_then(|version| log.rewind_to(version).ok());
+        let work = Work::reading(rewind.as_ref().and_then(Rewind::scan), move |rows| {
+            // The canaries must get off the bad version even if history cannot be read.
+            let accepted = rewind.and_then(|it| Some((it.target().version, it.content(&rows.ok()?).ok()?)));
+            let (version, content) =
+                accepted.unwrap_or_else(|| (rollout.stable().version, stable.content.clone()));
+            proposal.restored = Some(version);
             proposal.record.rollout =
                 Some(Arc::new(rollout.taken_back(proposal.version, reason, &edges, now)));
-            Ok(proposal.with_content(stable.content.clone()).replying_with_rollout())
+            Ok(proposal.with_content(content).replying_with_rollout())
         });
         Ok(self.superseding(work, true))
     }

@@ -9,7 +9,7 @@ use deltafan_core::{Blob, Change, ChannelName, Value};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
 
-use super::call::{Call, Effect};
+use super::call::{Advance, Call, Effect};
 use super::{Publisher, PublisherError};
 
 type Result<T> = std::result::Result<T, PublisherError>;
@@ -75,13 +75,7 @@ impl Publisher {
         stream::iter(uploads).buffer_unordered(UPLOADS_AT_ONCE).try_collect().await
     }
 
-    async fn upload(
-        &self,
-        channel: &ChannelName,
-        blob: Blob,
-        value: Value,
-        advance: Arc<dyn Fn(u64) + Send + Sync>,
-    ) -> Result<()> {
+    async fn upload(&self, channel: &ChannelName, blob: Blob, value: Value, advance: Advance) -> Result<()> {
         if blob.bytes >= ASK_FIRST_BYTES {
             match self
                 .call(Call::get(&["channels", channel.as_str(), "blobs", &blob.sha256.to_string()]))

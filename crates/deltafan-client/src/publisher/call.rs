@@ -19,6 +19,9 @@ use url::Url;
 use super::error::root_cause;
 use super::{Publisher, PublisherError};
 
+/// Is told how many bytes of a body have been read.
+pub(super) type Advance = Arc<dyn Fn(u64) + Send + Sync>;
+
 /// A body gets as long as it would take at this rate, on top of the answer timeout.
 const SLOWEST_UPLOAD_BYTES_PER_SECOND: u64 = 128 * 1024;
 /// It stops an endless answer. A larger value must be downloaded in pieces.
@@ -45,8 +48,8 @@ pub(super) struct Call {
     path: Vec<String>,
     query: String,
     body: Option<(&'static str, Bytes)>,
-    /// In place of `body`, with whom to tell how much of it has been read.
-    streamed: Option<(Value, Arc<dyn Fn(u64) + Send + Sync>)>,
+    /// In place of `body`.
+    streamed: Option<(Value, Advance)>,
     held: Duration,
     /// In place of a random one.
     idempotency_key: Option<String>,
@@ -93,7 +96,7 @@ impl Call {
         Self { body: Some(("application/octet-stream", body)), ..self }
     }
 
-    pub(super) fn streamed(self, value: Value, advance: Arc<dyn Fn(u64) + Send + Sync>) -> Self {
+    pub(super) fn streamed(self, value: Value, advance: Advance) -> Self {
         Self { streamed: Some((value, advance)), ..self }
     }
 
@@ -277,7 +280,7 @@ fn time_to_upload(size_bytes: u64) -> Duration {
     Duration::from_secs(size_bytes / SLOWEST_UPLOAD_BYTES_PER_SECOND)
 }
 
-fn body_of(value: &Value, advance: Arc<dyn Fn(u64) + Send + Sync>) -> Body {
+fn body_of(value: &Value, advance: Advance) -> Body {
     let pieces = stream::unfold(value.pieces(0..value.len()), |mut pieces| async {
         tokio::task::spawn_blocking(|| pieces.next().map(|piece| (piece, pieces))).await.ok()?
     });

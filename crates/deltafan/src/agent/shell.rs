@@ -1,12 +1,15 @@
 //! Runs an operator's shell line with a time limit, and keeps a bounded part of what it prints.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
-use std::process::{ExitStatus, Stdio};
+use std::os::unix::fs::FileExt;
+use std::process::ExitStatus;
 use std::time::Duration;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::Command;
 
@@ -54,7 +57,7 @@ impl ShellLine {
             .env_remove("DELTAFAN_MESSAGE")
             .env_remove("DELTAFAN_MISSED")
             .envs(variables.iter().copied())
-            .stdin(Stdio::piped())
+            .stdin(as_a_file(input)?)
             .stdout(writer.try_clone()?)
             .stderr(writer)
             .process_group(0)
@@ -63,13 +66,6 @@ impl ShellLine {
         let mut reader = pipe::Receiver::from_owned_fd(reader.into())?;
         let mut buffer = vec![0; 8192];
 
-        let stdin = child.stdin.take();
-        let feed = async {
-            if let Some(mut stdin) = stdin {
-                // A command is free to ignore its input.
-                let _ = stdin.write_all(input).await;
-            }
-        };
         let collect = async {
             while let Ok(count @ 1..) = reader.read(&mut buffer).await {
                 output.push(&buffer[..count]);
@@ -79,7 +75,7 @@ impl ShellLine {
         let status = tokio::select! {
             status = child.wait() => Some(status?),
             () = tokio::time::sleep(self.time_limit) => None,
-            () = async { tokio::join!(feed, collect); std::future::pending().await } => None,
+            () = async { collect.await; std::future::pending().await } => None,
         };
         if status.is_some() {
             group.0 = None;
@@ -94,6 +90,12 @@ impl ShellLine {
         tokio::spawn(async move { tokio::io::copy(&mut reader, &mut tokio::io::sink()).await });
         Ok(status)
     }
+}
+
+/// A pipe would end early if the agent died, and the command would take the start of a message for the whole.
+fn as_a_file(input: &[u8]) -> io::Result<File> {
+    let file = File::from(memfd_create("input", MemfdFlags::CLOEXEC)?);
+    file.write_all_at(input, 0).map(|()| file)
 }
 
 /// Kills a command that is abandoned, with all that it started.

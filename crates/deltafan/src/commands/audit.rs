@@ -38,8 +38,10 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
 }
 
 fn describe(audit: &Audit) -> String {
-    let Audit { channel, matched, drifted, silent, edges, .. } = audit;
-    let headline = format!("{channel}: {matched} matched, {drifted} drifted, {silent} silent");
+    let Audit { channel, matched, behind, drifted, silent, edges, .. } = audit;
+    let behind =
+        if *behind > 0 { format!(" ({behind} of them behind the newest version)") } else { String::new() };
+    let headline = format!("{channel}: {matched} matched{behind}, {drifted} drifted, {silent} silent");
     if edges.is_empty() {
         return headline;
     }

@@ -128,7 +128,7 @@ impl ChannelCaller<Publisher> {
             else {
                 let message =
                     format!("{channel} has no blob {sha256} of {bytes} bytes for {key:?}; upload it first");
-                writer.obstacle = Some(Refusal::new(ErrorCode::MissingBlob, message));
+                writer.obstacle = Some(Refusal::new(ErrorCode::MissingBlob, message).into());
                 break;
             };
             writer.fresh_bytes.insert(*sha256, stored.fresh_bytes());

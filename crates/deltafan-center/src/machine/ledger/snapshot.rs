@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::duplicates::SharedIds;
 use super::entries::Entries;
+use super::gist::Gist;
 use super::standing::{Standing, Target};
 use crate::machine::paging::smallest;
 use crate::machine::relays::{Site, Sites};
@@ -68,18 +69,28 @@ impl Snapshot {
         self.entries.failures().of(target.version).nth(LIGHT_ENTRIES).is_none()
     }
 
-    /// Why edges are in the state `failed`, commonest first.
+    /// Why edges are in the state `failed`, commonest first. The last may stand for all the rarer ones.
     pub(crate) fn reasons(&self, target: Target) -> Vec<Reason> {
         let mut groups = Groups::default();
         for (reason, ids) in self.entries.failures().of(target.version) {
             let edges = ids.iter().filter_map(|id| Some(self.entries.get(id)?.edge()));
             if let Some(reason) = reason {
-                groups.add(reason, ids.len(), edges);
+                groups.add(Gist::of(reason), ids.len(), edges);
             }
         }
+        let (kinds, failed) = (groups.0.len(), groups.0.values().map(|(count, _)| count).sum::<u64>());
         let describe =
-            |(reason, count, examples): (&str, _, _)| Reason { reason: reason.to_owned(), count, examples };
-        groups.largest(MAX_REASONS).map(describe).collect()
+            |(gist, count, examples): (Gist, _, _)| Reason { reason: gist.text.to_owned(), count, examples };
+        let mut reasons: Vec<_> = groups.largest(MAX_REASONS).map(describe).collect();
+        if let Some(last) = reasons.pop_if(|_| kinds > MAX_REASONS) {
+            let count = failed - reasons.iter().map(|reason| reason.count).sum::<u64>();
+            reasons.push(Reason {
+                reason: format!("({} other reasons)", kinds - reasons.len()),
+                count,
+                ..last
+            });
+        }
+        reasons
     }
 
     pub(crate) fn outcome(&self, target: Target, reasons: Vec<Reason>, rolled_back: bool) -> Outcome {

@@ -124,20 +124,25 @@ impl History {
         self.outcome(version).is_some_and(|outcome| outcome.rolled_back)
     }
 
+    /// Whether over half of the expected edges had failed `version` when the next one came.
+    pub(crate) fn is_rejected(&self, version: Version) -> bool {
+        self.outcome(version).is_some_and(|outcome| 2 * outcome.counts.failed > outcome.counts.expected)
+    }
+
     /// The size of all that the store holds to undo versions.
     pub(super) fn kept_bytes(&self) -> u64 {
         self.kept_bytes
     }
 
-    /// Where a bare rollback goes: the newest earlier content that differs and was not rolled back.
-    pub(super) fn rollback_target(&self, erased_below: Version) -> Option<Version> {
+    /// Where a bare rollback goes: the newest earlier content that differs, and was neither rolled back nor rejected.
+    pub(crate) fn rollback_target(&self, erased_below: Version) -> Option<Version> {
         let mut summaries = self.summaries().rev().peekable();
         let mut unwanted = vec![summaries.peek()?.position.digest];
         // What lies between a rollback and the version that it restored was given up along with it.
         let mut ceiling = Version::MAX;
         for summary in summaries.take_while(|summary| summary.position.version > erased_below) {
             let (version, digest) = (summary.position.version, summary.position.digest);
-            if self.is_rolled_back(version) {
+            if self.is_rolled_back(version) || self.is_rejected(version) {
                 unwanted.push(digest);
             }
             if version > ceiling {

@@ -1,6 +1,6 @@
 //! The path that every write takes: it is proposed, then drafted into an edit, which the log commits.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use deltafan_api::{Cause, ErrorCode, Published, Recovered, Refusal};
@@ -77,7 +77,7 @@ pub(crate) struct Proposal {
     pub(crate) record: Record,
     pub(super) expiries: Option<ExpiryChange>,
     /// See [`Writer::fresh_bytes`](crate::machine::Writer::fresh_bytes).
-    pub(super) fresh_bytes: HashMap<ValueHash, u64>,
+    pub(super) fresh_bytes: BTreeMap<ValueHash, u64>,
 }
 
 pub(crate) fn version_after(version: Version, steps: u64) -> Result<Version, Refusal> {
@@ -111,7 +111,7 @@ impl Proposal {
             restored: None,
             record: tip.state.record.clone(),
             expiries: None,
-            fresh_bytes: HashMap::new(),
+            fresh_bytes: BTreeMap::new(),
         })
     }
 

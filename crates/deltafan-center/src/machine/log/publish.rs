@@ -1,6 +1,6 @@
 //! Publishing keys, and the guards that can refuse it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use bytesize::ByteSize;
@@ -34,7 +34,7 @@ pub(crate) fn admit(tip: &Tip, request: &PublishRequest) -> Result<Option<Plan>,
 pub(crate) fn publish(
     tip: &Tip,
     author: String,
-    (mut request, fresh_bytes): (PublishRequest, HashMap<ValueHash, u64>),
+    (mut request, fresh_bytes): (PublishRequest, BTreeMap<ValueHash, u64>),
     rollout: Option<(Plan, Snapshot)>,
 ) -> Result<Drafting, Refusal> {
     let mut proposal = Proposal::new(tip, author, Cause::Publish)?.with_note(request.message.take())?;

@@ -13,7 +13,7 @@ pub(crate) fn roll_back(tip: &Tip, author: String, request: RollbackRequest) -> 
     let earlier = || tip.committed.history.rollback_target(tip.state.record.erased_below);
     let Some(version) = request.to.or_else(earlier) else {
         let message = format!(
-            "the history of {} holds no earlier content that differs and was never rolled back; \
+            "the history of {} holds no earlier content that differs and was neither rolled back nor rejected; \
              name a version with --to",
             tip.channel
         );

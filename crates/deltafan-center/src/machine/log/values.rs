@@ -1,6 +1,6 @@
 //! The rows that store a channel's values, and those that undo a version.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use deltafan_core::limits::MIN_BLOB_BYTES;
 use deltafan_core::{Blob, Change, Key, Manifest, Value, ValueHash, Version};
@@ -56,7 +56,7 @@ pub(super) fn write_undo(
 pub(super) fn retired_by(
     changes: &[Change<Value>],
     old: &Manifest,
-    fresh_bytes: &HashMap<ValueHash, u64>,
+    fresh_bytes: &BTreeMap<ValueHash, u64>,
 ) -> Option<Retired> {
     let moved: HashSet<_> = changes.iter().filter_map(Change::blob).map(|blob| blob.sha256).collect();
     let mut retired = Retired { blobs: Vec::new(), bytes: 0 };

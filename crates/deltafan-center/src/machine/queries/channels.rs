@@ -55,7 +55,7 @@ pub(super) fn info(channel: &Channel, ledger: &Ledger) -> ChannelInfo {
         version: record.position.version,
         digest: record.position.digest,
         keys: log.head.newest.content.len() as u64,
-        bytes: log.head.newest.content.value_bytes() as u64,
+        bytes: log.head.newest.content.value_bytes(),
         kind: record.kind.unwrap_or(ChannelKind::State),
         published_at: log.history.published_at(record.position.version).unwrap_or_default().into(),
         public: record.public,

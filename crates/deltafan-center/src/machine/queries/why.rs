@@ -1,12 +1,13 @@
 //! What the edges that lack a version have in common.
 
 use std::collections::BTreeMap;
+use std::hash::Hash;
 
 use deltafan_api::{EdgeState, LagGroup, Refusal, Why};
 use deltafan_core::Version;
 
 use crate::machine::feed::Feed;
-use crate::machine::ledger::{Groups, Presence, Snapshot, Standing, Target};
+use crate::machine::ledger::{Gist, Groups, Presence, Snapshot, Standing, Target};
 use crate::machine::log::Committed;
 use crate::machine::relays::Relays;
 use crate::machine::request::{Reply, Response};
@@ -34,7 +35,8 @@ pub(super) fn why(
         .collect();
 
     Ok(Work::cancellable(None, move |_, cancel| {
-        let (mut lagging, [mut by_relay, mut by_label, mut by_reason]) = (0, <[Groups<_>; 3]>::default());
+        let (mut lagging, [mut by_relay, mut by_label], mut by_reason) =
+            (0, <[Groups<_>; 2]>::default(), Groups::default());
         for entry in edges.entries().matching(|standing| standing.state(target) != EdgeState::Acked) {
             if lagging % 4096 == 0 && cancel.is_cancelled() {
                 break;
@@ -46,19 +48,25 @@ pub(super) fn why(
                 by_label.add((label, state), 1, [edge]);
             }
             let cause = entry.reason(target).or_else(|| absence(standing, target));
-            by_reason.add((cause.unwrap_or_else(|| online_causes[&standing.relay]), state), 1, [edge]);
+            by_reason.add(
+                (Gist::of(cause.unwrap_or_else(|| online_causes[&standing.relay])), state),
+                1,
+                [edge],
+            );
         }
-        let [by_relay, by_label, by_reason] = [by_relay, by_label, by_reason].map(|groups| {
-            let describe = |((name, state), count, examples): ((&str, _), _, _)| LagGroup {
-                name: name.to_owned(),
-                state,
-                count,
-                examples,
-            };
-            groups.largest(MAX_GROUPS).map(describe).collect()
-        });
+        let [by_relay, by_label] = [by_relay, by_label].map(|groups| describe(groups, |name| name));
+        let by_reason = describe(by_reason, |gist| gist.text);
         Ok(Reply::Why(Why { channel, version: target.version, lagging, by_relay, by_label, by_reason }))
     }))
+}
+
+fn describe<Key: Ord + Hash>(
+    groups: Groups<(Key, EdgeState)>,
+    name_of: impl Fn(&Key) -> &str,
+) -> Vec<LagGroup> {
+    let describe =
+        |((key, state), count, examples)| LagGroup { name: name_of(&key).to_owned(), state, count, examples };
+    groups.largest(MAX_GROUPS).map(describe).collect()
 }
 
 /// Why an edge could not have answered, if it could not.

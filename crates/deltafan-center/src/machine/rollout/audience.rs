@@ -128,16 +128,18 @@ pub(super) fn check_plan(
              follow it with 100%"
         )));
     }
-    match plan
-        .waves
-        .iter()
-        .find(|wave| matches!(wave, Wave::Region(region) if !edges.sites().has_region(region)))
-    {
-        Some(wave) => {
+    // Skipping a misspelt wave would send the version to all whom it should have kept waiting.
+    let has_label =
+        |key, value| edges.entries().matching(|_| true).any(|it| it.labels().get(key) == Some(value));
+    plan.waves.iter().try_for_each(|wave| match wave {
+        Wave::Region(region) if !edges.sites().has_region(region) => {
             Err(impossible(format!("the wave {wave} names a region where the center knows no relay")))
         }
-        None => Ok(()),
-    }
+        Wave::Label { key, value } if !has_label(key, value.as_str()) => {
+            Err(impossible(format!("the wave {wave} names a label that no edge of {channel} has")))
+        }
+        _ => Ok(()),
+    })
 }
 
 /// Whom each wave would add, were the fleet to stay as it is.

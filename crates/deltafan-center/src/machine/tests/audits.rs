@@ -39,7 +39,10 @@ fn an_audit_sorts_edges_into_matched_drifted_and_silent_and_repairs_the_drifted(
     let audit = reply!(Audit, bench.response(call));
     let listed: Vec<_> = audit.edges.iter().map(|it| (it.edge.as_str(), it.state)).collect();
     assert_eq!((audit.matched, listed), (2, vec![("e2", Finding::Drifted), ("e3", Finding::Silent)]));
-    assert_eq!((bench.center.gauges().totals.audit_drifted, bench.info().diverged), (1, false));
+    assert_eq!(
+        (audit.behind, bench.center.gauges().totals.audit_drifted, bench.info().diverged),
+        (1, 1, false)
+    );
 }
 
 #[test]

@@ -64,7 +64,9 @@ fn labels_and_regions_count_toward_a_share_and_a_wave_that_adds_nobody_is_skippe
     let canaries = bench.join(0, "canary", 2, "env=canary");
     let us = bench.add_relay("us");
     bench.join(us, "us", 1, "");
-    bench.publish(with_plan("2", plan("env=canary,env=typo,20%,region=us,100%"))).unwrap();
+    let away = bench.join(0, "away", 1, "env=away");
+    bench.leave(0, away);
+    bench.publish(with_plan("2", plan("env=canary,env=away,20%,region=us,100%"))).unwrap();
     assert_eq!((admitted(&bench), bench.relays[us].admitted(&channel())), (canaries, vec![]));
     pass_wave(&mut bench);
     let states: Vec<_> = rollout(&mut bench).waves.iter().map(|wave| wave.state).collect();
@@ -72,7 +74,7 @@ fn labels_and_regions_count_toward_a_share_and_a_wave_that_adds_nobody_is_skippe
         states,
         [WaveState::Passed, WaveState::Skipped, WaveState::Skipped, WaveState::Running, WaveState::Waiting]
     );
-    bench.join(0, "late", 1, "env=typo");
+    bench.join(0, "late", 1, "env=away");
     assert_eq!((admitted(&bench).len(), bench.relays[us].admitted(&channel())), (2, vec![0]));
 }
 
@@ -214,6 +216,7 @@ fn a_plan_that_cannot_work_publishes_nothing() {
     for (waves, expected) in [
         ("10%,1%,100%", ErrorCode::BadPlan),
         ("10%,region=mars,100%", ErrorCode::RolloutImpossible),
+        ("10%,env=canray,100%", ErrorCode::RolloutImpossible),
         ("env=canray,100%", ErrorCode::RolloutImpossible),
     ] {
         assert_eq!(code(bench.publish(with_plan("2", plan(waves)))), expected);

@@ -90,7 +90,7 @@ pub(super) struct PushArgs {
 pub(super) struct RollbackArgs {
     /// The channel to roll back
     channel: ChannelName,
-    /// The version to restore [default: the newest that differs and was never rolled back]
+    /// The version to restore [default: the newest that differs, and was neither rolled back nor rejected]
     #[arg(long, value_name = "N")]
     to: Option<Version>,
     #[command(flatten)]

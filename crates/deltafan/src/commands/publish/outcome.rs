@@ -54,13 +54,19 @@ pub(super) async fn conclude(
     let verdict = async {
         if outcome.published.rolling_out && !detach {
             let followed = rollout::follow(publisher, &channel, version, wait.timeout, context).await;
-            if let Some(rollout) = followed.with_context(out_of_sight)? {
-                rollout::verdict(outcome.rollout.insert(rollout))?;
+            let failures = if let Some(rollout) = followed.with_context(out_of_sight)? {
+                let rollout = outcome.rollout.insert(rollout);
+                rollout::verdict(rollout).map(|()| &rollout.reasons)?
             } else {
-                let status = publisher.status(&channel, Some(version)).await.with_context(out_of_sight)?;
-                rollout::verdict_by_status(outcome.status.insert(status))?;
-            }
-            say(format!("{channel}: version {version} is rolled out to every wave"));
+                let status = outcome
+                    .status
+                    .insert(publisher.status(&channel, Some(version)).await.with_context(out_of_sight)?);
+                rollout::verdict_by_status(status).map(|()| &status.reasons)?
+            };
+            say(format!(
+                "{channel}: version {version} is rolled out to every wave{}",
+                reasons::paragraphs(failures)
+            ));
         }
         if let Some(percent) = wait.percent {
             let left = wait.timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
