@@ -94,10 +94,13 @@ export class Connection {
     );
   }
 
+  get #isObserver(): boolean {
+    return this.endpoint.identity.edge === undefined;
+  }
+
   attach(subscription: Subscription): void {
     if (this.endpoint.signal.aborted) return;
     const { channel, receiver } = subscription;
-    const isObserver = this.endpoint.identity.edge === undefined;
     const attached: Attached = {
       channel,
       subscription,
@@ -122,8 +125,8 @@ export class Connection {
         attached.backoff.reset();
         attached.reportedCode = undefined;
       },
-      send: (reply) => {
-        if (!isObserver) this.#transport.send(channel, reply);
+      send: (reply, onSent) => {
+        if (!this.#isObserver) this.#transport.send(channel, reply, onSent);
       },
     };
     this.#transport.subscribe(attached);
@@ -132,10 +135,7 @@ export class Connection {
   detach(subscription: Subscription): void {
     const attached = this.#attached.get(subscription.channel);
     if (attached?.subscription !== subscription) return;
-    clearTimeout(attached.timer);
-    subscription.receiver.upstream = undefined;
-    subscription.receiver.pauseDownload();
-    this.#attached.delete(subscription.channel);
+    this.#release(attached);
     this.#transport.unsubscribe(subscription.channel);
   }
 
@@ -145,6 +145,31 @@ export class Connection {
 
   end(failure?: DeltafanError): void {
     this.#ending.abort(failure);
+  }
+
+  /** Ends for good: the last answers leave, and then a goodbye, which also covers `stopped`. */
+  async leave(stopped: readonly string[]): Promise<void> {
+    const all = [...this.#attached.values()];
+    for (const attached of all) this.#release(attached);
+    // A goodbye for a channel that was taken over would speak for the other edge.
+    const followed = all.filter((each) => each.reportedCode !== "superseded");
+    const deadline = setTimeout(() => this.end(), this.endpoint.timeoutMs);
+    await this.flush();
+    if (!this.#isObserver) {
+      await this.#transport.sayGoodbye(
+        followed.map(({ channel }) => channel),
+        stopped,
+      );
+    }
+    clearTimeout(deadline);
+    this.end();
+  }
+
+  #release({ channel, timer, subscription: { receiver } }: Attached): void {
+    clearTimeout(timer);
+    receiver.upstream = undefined;
+    receiver.pauseDownload();
+    this.#attached.delete(channel);
   }
 
   #subscribeLater(attached: Attached, delayMs: number): void {
@@ -174,6 +199,9 @@ export class Connection {
     const attached = this.#attached.get(message.channel ?? "");
     if (message.type === "error") {
       this.#handleError(message.error, attached);
+    } else if (message.type === "current" && attached) {
+      const { receiver } = attached.subscription;
+      receiver.sawNoVersion ||= receiver.nextPoll().version === 0;
     } else if (message.type === "audit") {
       attached?.subscription.audit(message.id);
     } else if (message.type === "update" && attached) {

@@ -10,6 +10,7 @@ import type { TransportName } from "./transports/transport.js";
 import { asObject, asString } from "./wire.js";
 
 const RECEIVING_POLL_MS = 100;
+const STOPPED_LIMIT = 64;
 
 export interface DialerOptions {
   readonly routes: Routes;
@@ -28,10 +29,13 @@ export interface DialerOptions {
 export class Dialer {
   readonly #options: DialerOptions;
   readonly #subscriptions = new Set<Subscription>();
+  /** The channels that were left last, oldest first. They get a goodbye too. */
+  readonly #stopped = new Set<string>();
   readonly #closing = new AbortController();
   readonly #returnBackoff: Backoff;
   #connection: Connection | undefined;
   #started = false;
+  #left: Promise<void> | undefined;
 
   constructor(options: DialerOptions) {
     this.#options = options;
@@ -40,20 +44,21 @@ export class Dialer {
 
   add(subscription: Subscription): void {
     this.#subscriptions.add(subscription);
+    this.#stopped.delete(subscription.channel);
     this.#connection?.attach(subscription);
     if (!this.#started) void this.#run();
     this.#started = true;
   }
 
   remove(subscription: Subscription): void {
-    this.#subscriptions.delete(subscription);
+    if (this.#subscriptions.delete(subscription)) this.#stopped.add(subscription.channel);
+    for (const oldest of [...this.#stopped].slice(0, -STOPPED_LIMIT)) this.#stopped.delete(oldest);
     this.#connection?.detach(subscription);
   }
 
   async close(): Promise<void> {
     this.#closing.abort();
-    await this.#connection?.flush();
-    this.#connection?.end();
+    await (this.#left ??= this.#connection?.leave([...this.#stopped]));
   }
 
   async #run(): Promise<void> {

@@ -1,9 +1,15 @@
 import { Downloads } from "./blobs/downloads.js";
 import type { Content } from "./content.js";
-import { Cursor, type MessageHandlers } from "./cursor.js";
 import { Dialer } from "./dialer.js";
 import { DeltafanError } from "./error.js";
 import { LocalCopy, type EdgeStorage } from "./local-copy.js";
+import {
+  policyOf,
+  type BatchHandlers,
+  type MessageHandlers,
+  type MessageOptions,
+} from "./messages/options.js";
+import { Runner } from "./messages/runner.js";
 import { Routes } from "./routes.js";
 import {
   Subscription,
@@ -108,23 +114,27 @@ export class Edge {
     return this.#following(this.#subscribe({ channel, handler, readBack, copy }));
   }
 
-  /** Runs every message of a message channel in order, and acks a version once all have run. */
-  runMessages(channel: string, handlers: MessageHandlers): Following {
-    const copy = new LocalCopy(this.#options.storage, channel, this.#report);
-    const cursor: Cursor = new Cursor(handlers, copy, (delayMs) => {
-      subscription.retryAfter(delayMs, () => {
-        cursor.allowRetry();
-      });
-    });
+  /** Runs a channel's messages in order, and acks a version once all are dealt with. */
+  runMessages(
+    channel: string,
+    handlers: MessageHandlers | BatchHandlers,
+    options: MessageOptions = {},
+  ): Following {
+    const { storage } = this.#options;
+    const policy = policyOf(handlers, options, storage !== undefined);
     // Only the cursor is stored: saving all the messages for each new one would cost ever more.
     const subscription: Subscription = this.#subscribe({
       channel,
-      handler: ({ content }) => cursor.run(content, subscription.closed),
+      handler: (update) => runner.run(update),
+      results: () => runner.results,
+      onRetry: () => runner.allowRetry(),
     });
+    const copy = new LocalCopy(storage, channel, this.#report);
+    const runner: Runner = new Runner(policy, copy, subscription, this.#report);
     return this.#following(subscription);
   }
 
-  /** Waits for running handlers, sends their answers, and disconnects. */
+  /** Waits for running handlers, sends their answers and a goodbye, and disconnects. */
   async close(): Promise<void> {
     this.#closed = true;
     await Promise.all(Array.from(this.#subscriptions.values(), (each) => each.close()));

@@ -14,9 +14,10 @@ export function fromUtf8(bytes: Uint8Array): string {
   return decoder.decode(bytes);
 }
 
-/** The longest start of `text` that fits in `limitBytes` of UTF-8. */
+/** The longest start of `text` that fits in `limitBytes` of UTF-8, with no lone surrogate. */
 export function cutToBytes(text: string, limitBytes: number): string {
-  return text.slice(0, encoder.encodeInto(text, new Uint8Array(limitBytes)).read);
+  const bytes = new Uint8Array(limitBytes);
+  return fromUtf8(bytes.subarray(0, encoder.encodeInto(text, bytes).written));
 }
 
 /** Reads both alphabets, with or without padding. */

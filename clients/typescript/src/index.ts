@@ -3,10 +3,15 @@
  * to the center.
  */
 export { Content, type Change } from "./content.js";
-export type { Message, MessageHandlers } from "./cursor.js";
 export { Edge, type EdgeOptions, type FollowOptions, type Following } from "./edge.js";
 export { DeltafanError } from "./error.js";
 export type { EdgeStorage } from "./local-copy.js";
+export type {
+  BatchHandlers,
+  Message,
+  MessageHandlers,
+  MessageOptions,
+} from "./messages/options.js";
 export { readSnapshot, type Snapshot, type SnapshotOptions } from "./snapshot.js";
 export type { Handler, HandlerResult, Update } from "./subscription.js";
 export type { TokenSource } from "./token.js";

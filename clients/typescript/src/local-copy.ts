@@ -34,7 +34,7 @@ export class LocalCopy {
   }
 
   loadContent(): Promise<Held | undefined> {
-    return this.#load("content", (record) => {
+    return this.load("content", (record) => {
       if (!Array.isArray(record.entries)) throw new TypeError("expected a list of entries");
       const content = Content.from(
         record.entries.map((item) => {
@@ -53,23 +53,23 @@ export class LocalCopy {
     });
   }
 
-  saveContent({ content, ...position }: Held): Promise<void> {
-    return this.#save("content", () => ({
+  saveContent({ content, ...position }: Held): Promise<boolean> {
+    return this.save("content", () => ({
       ...position,
       entries: Array.from(content, ([key, value]) => ({ key, base64: toBase64(value) })),
     }));
   }
 
-  /** The number of the last message run, or the last version rejected. */
-  loadNumber(name: "cursor" | "rejected"): Promise<number | undefined> {
-    return this.#load(name, (record) => asCount(record.number));
+  /** The last version that the handler rejected. */
+  loadRejected(): Promise<number | undefined> {
+    return this.load("rejected", (record) => asCount(record.number));
   }
 
-  saveNumber(name: "cursor" | "rejected", number: number): Promise<void> {
-    return this.#save(name, () => ({ number }));
+  saveRejected(number: number): Promise<boolean> {
+    return this.save("rejected", () => ({ number }));
   }
 
-  async #load<T>(
+  async load<T>(
     name: string,
     read: (record: Record<string, unknown>) => T,
   ): Promise<T | undefined> {
@@ -85,13 +85,16 @@ export class LocalCopy {
     }
   }
 
-  async #save(name: string, record: () => object): Promise<void> {
-    if (!this.#storage) return;
+  /** Says whether the record is now stored. */
+  async save(name: string, record: () => object): Promise<boolean> {
+    if (!this.#storage) return false;
     try {
       const text = JSON.stringify({ format: FORMAT, ...record() });
       await this.#storage.setItem(this.#itemName(name), text);
+      return true;
     } catch (cause) {
       this.#report(`cannot save ${this.#itemName(name)}`, cause);
+      return false;
     }
   }
 

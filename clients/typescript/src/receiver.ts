@@ -15,11 +15,12 @@ export interface Upstream {
   /** By default after a delay that grows until `tookUpdate`. */
   subscribeAgain(delayMs?: number): void;
   tookUpdate(): void;
-  send(reply: Reply): void;
+  /** Calls `onSent` as the reply leaves, which it never does if a newer one replaces it. */
+  send(reply: Reply, onSent?: () => void): void;
 }
 
 interface Listener {
-  onTaken(how: { snapshot: boolean; wasAskedFor: boolean }): void;
+  onTaken(version: number, snapshot: boolean): void;
   repeatAnswer(): void;
 }
 
@@ -39,6 +40,8 @@ const NO_BLOB_RETRY_MS = 1000;
 export class Receiver {
   held: Held | undefined;
   upstream: Upstream | undefined;
+  /** A relay has said that nothing was published yet, so all that follows is new. */
+  sawNoVersion = false;
 
   readonly #channel: string;
   readonly #listener: Listener;
@@ -100,7 +103,6 @@ export class Receiver {
   }
 
   take(held: Held, snapshot: boolean): void {
-    const wasAskedFor = snapshot && this.#wantsSnapshot;
     if (snapshot || held.version !== this.held?.version) this.#wantsSnapshot = false;
     const { own, previous, blobs } = this.#stock;
     const before = own.digest === held.digest ? previous : own;
@@ -109,7 +111,7 @@ export class Receiver {
     this.#downloads.save();
     this.held = held;
     this.upstream?.tookUpdate();
-    this.#listener.onTaken({ snapshot, wasAskedFor });
+    this.#listener.onTaken(held.version, snapshot);
   }
 
   /** Fetches what a pending update lacks from the present relay, unless that is under way. */

@@ -3,9 +3,10 @@ import { Content, type Change } from "./content.js";
 import { cutToBytes } from "./encoding.js";
 import { DeltafanError, describe } from "./error.js";
 import type { LocalCopy } from "./local-copy.js";
+import { Outputs } from "./messages/outputs.js";
 import { Receiver } from "./receiver.js";
 import type { Held } from "./rule.js";
-import type { Answer } from "./wire.js";
+import { ANSWER_LIMIT_BYTES, type Answer, type Results } from "./wire.js";
 
 /** A verified version, as the application sees it. */
 export interface Update {
@@ -36,11 +37,17 @@ export interface SubscriptionOptions {
   readonly readBack?: ReadBack;
   /** Left out where the content need not outlive the process. */
   readonly copy?: LocalCopy;
+  /** On a message channel, what became of the messages so far. */
+  readonly results?: () => Results | undefined;
+  /** Called before the handler gets a version again that it rejected. */
+  readonly onRetry?: () => void;
   readonly downloads: Downloads;
   readonly onError: (error: DeltafanError) => void;
 }
 
-const ANSWER_LIMIT_BYTES = 1024;
+/** Thrown by a handler to leave its version unanswered, since a newer one is waiting. */
+export class Overtaken extends Error {}
+
 const FIRST_REMINDER_MS = 60_000;
 const LONGEST_REMINDER_MS = 24 * 60 * 60 * 1000;
 
@@ -60,6 +67,9 @@ export class Subscription {
   #applied: Held | undefined;
   #saved: Held | undefined;
   #answer: Answer | undefined;
+  #outputs = new Outputs();
+  /** The version that the handler has, or had last. */
+  #handledVersion = 0;
   /** A nack outweighs an ack of the same version until it is withdrawn. */
   #rejectedVersion: number | undefined;
   #mustApply = false;
@@ -73,8 +83,8 @@ export class Subscription {
     this.channel = options.channel;
     this.#options = options;
     this.receiver = new Receiver(options.channel, options.downloads, {
-      onTaken: ({ snapshot, wasAskedFor }) => {
-        if (wasAskedFor) this.#rejectedVersion = undefined;
+      onTaken: (version, snapshot) => {
+        if (snapshot && version === this.#rejectedVersion) this.#forgetNack();
         this.#mustRebuild ||= snapshot;
         this.#mustApply = true;
         this.#startWork();
@@ -92,7 +102,16 @@ export class Subscription {
 
   /** A subscription does not say what is applied, so every new stream gets the last answer again. */
   repeatAnswer(): void {
-    if (this.#answer) this.receiver.upstream?.send(this.#answer);
+    this.#outputs = new Outputs();
+    this.#sendAnswer();
+  }
+
+  /** Tells how far a message channel has come, while its version cannot be acked. */
+  sendResults(): void {
+    const results = this.#options.results?.();
+    if (!results) return;
+    const version = this.#handledVersion;
+    this.#outputs.send(this.receiver.upstream, { type: "results", version, results });
   }
 
   audit(id: unknown): void {
@@ -100,12 +119,12 @@ export class Subscription {
     this.#startWork();
   }
 
-  /** Calls `prepare` after a while, then gives the newest version to the handler again. */
-  retryAfter(delayMs: number, prepare: () => void): void {
+  /** Gives the newest version to the handler again after a while. */
+  retryAfter(delayMs: number): void {
     clearTimeout(this.#retryTimer);
     if (this.closed.aborted) return;
     this.#retryTimer = setTimeout(() => {
-      prepare();
+      this.#options.onRetry?.();
       if (this.#answer?.type !== "nack" && !this.#work) return;
       this.#mustApply = true;
       this.#startWork();
@@ -122,9 +141,24 @@ export class Subscription {
 
   async #load(): Promise<void> {
     this.#saved = await this.#options.copy?.loadContent();
-    this.#rejectedVersion = await this.#options.copy?.loadNumber("rejected");
+    this.#rejectedVersion = await this.#options.copy?.loadRejected();
     if (this.#saved) this.receiver.take(this.#saved, false);
     await this.#options.downloads.load();
+  }
+
+  /** A rejected version comes again only once its nack is withdrawn, so that must not be repeated. */
+  #forgetNack(): void {
+    this.#rejectedVersion = undefined;
+    if (this.#answer?.type === "nack") this.#answer = undefined;
+    this.#options.onRetry?.();
+  }
+
+  #sendAnswer(): void {
+    const answer = this.#answer;
+    if (answer?.type !== "ack") this.sendResults();
+    if (answer) this.#outputs.send(this.receiver.upstream, answer);
+    const isAhead = answer?.type === "ack" && answer.version < this.#handledVersion;
+    if (isAhead) this.sendResults();
   }
 
   #startWork(): void {
@@ -145,6 +179,7 @@ export class Subscription {
     const snapshot = this.#mustRebuild;
     const changes = content.changesSince(this.#applied?.content ?? Content.empty);
     this.#mustApply = this.#mustRebuild = false;
+    this.#handledVersion = version;
     let result: unknown;
     try {
       const channel = this.channel;
@@ -158,8 +193,8 @@ export class Subscription {
       });
     } catch (thrown) {
       this.#mustRebuild ||= snapshot;
-      if (thrown !== this.closed.reason || !this.closed.aborted)
-        await this.#reject(version, thrown);
+      const isClosed = this.closed.aborted && thrown === this.closed.reason;
+      if (!isClosed && !(thrown instanceof Overtaken)) await this.#reject(version, thrown);
       return;
     }
     this.#applied = held;
@@ -176,20 +211,21 @@ export class Subscription {
     if (version === this.#rejectedVersion) {
       // Asking for a snapshot withdraws the nack. The ack follows once that has been applied.
       this.#answer = undefined;
+      this.sendResults();
       this.receiver.askForSnapshot();
       return;
     }
     const text = typeof result === "string" ? cutToBytes(result, ANSWER_LIMIT_BYTES) : undefined;
-    this.#answer = { type: "ack", version, result: text };
-    this.repeatAnswer();
+    this.#answer = { type: "ack", version, result: text, results: this.#options.results?.() };
+    this.#sendAnswer();
   }
 
   async #reject(version: number, cause: unknown): Promise<void> {
     const reason = cutToBytes(describe(cause), ANSWER_LIMIT_BYTES);
+    await this.#options.copy?.saveRejected(version);
     this.#rejectedVersion = version;
-    await this.#options.copy?.saveNumber("rejected", version);
     this.#answer = { type: "nack", version, reason };
-    this.repeatAnswer();
+    this.#sendAnswer();
     this.#remindAfter(FIRST_REMINDER_MS, FIRST_REMINDER_MS);
     const message = `the handler rejected version ${version} of ${this.channel}: ${reason}`;
     this.#options.onError(new DeltafanError("rejected", message, { channel: this.channel, cause }));
@@ -201,7 +237,7 @@ export class Subscription {
     if (this.closed.aborted) return;
     this.#reminderTimer = setTimeout(() => {
       if (this.#answer?.type !== "nack") return;
-      this.repeatAnswer();
+      this.#sendAnswer();
       this.#remindAfter(nextDelayMs, Math.min(2 * nextDelayMs, LONGEST_REMINDER_MS));
     }, delayMs);
   }

@@ -52,8 +52,33 @@ export interface Resume extends Partial<SignedPosition> {
   readonly snapshot?: true;
 }
 
+/** For a result, a reason or an output. */
+export const ANSWER_LIMIT_BYTES = 1024;
+
+export const OUTCOMES = ["ran", "failed", "expired", "cancelled", "unknown"] as const;
+export type Outcome = (typeof OUTCOMES)[number];
+
+/** What became of the messages from `first` to `last`. */
+export interface Span {
+  readonly first: number;
+  readonly last: number;
+  readonly outcome: Outcome;
+  readonly output?: string;
+}
+
+/** Every message up to `cursor` ran, unless a span says otherwise. */
+export interface Results {
+  readonly cursor: number;
+  readonly spans: readonly Span[];
+}
+
 export type Answer =
-  | { readonly type: "ack"; readonly version: number; readonly result?: string }
+  | {
+      readonly type: "ack";
+      readonly version: number;
+      readonly result?: string;
+      readonly results?: Results;
+    }
   | { readonly type: "nack"; readonly version: number; readonly reason: string };
 
 interface Report {
@@ -64,7 +89,11 @@ interface Report {
 }
 
 /** Whatever an edge says about a channel that it follows. */
-export type Reply = Answer | Report | { readonly type: "receiving" };
+export type Reply =
+  | Answer
+  | Report
+  | { readonly type: "results"; readonly version: number; readonly results: Results }
+  | { readonly type: "receiving" };
 
 /** Parses one text or binary message. Types that this client does not know give `undefined`. */
 export function parseMessage(data: string | Uint8Array): RelayMessage | undefined {

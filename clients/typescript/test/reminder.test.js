@@ -8,8 +8,8 @@ test("a nack is repeated after 1, 2, 4 and 8 minutes", async (t) => {
   t.mock.timers.enable({ apis: ["setTimeout"] });
   const copy = {
     loadContent: async () => ({ version: 1, content: Content.empty }),
-    loadNumber: async () => undefined,
-    saveNumber: async () => {},
+    loadRejected: async () => undefined,
+    saveRejected: async () => {},
   };
   const handler = () => assert.fail("it no longer works");
   const sentAt = [];

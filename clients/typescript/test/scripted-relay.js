@@ -27,11 +27,11 @@ export function emptyVersion(version, deleted) {
   return { ...update(0, version, {}), deleted, empty_sig };
 }
 
-export async function scriptedRelay(t, { refusesWebSockets = false } = {}) {
+export async function scriptedRelay(t, { refusesWebSockets = false, beforeAckResponse } = {}) {
   const http = createServer().listen(0, "127.0.0.1");
   const server = new WebSocketServer({ server: http, verifyClient: () => !refusesWebSockets });
   await once(http, "listening");
-  const resources = ["blobs", "events", "updates", "acks"];
+  const resources = ["blobs", "events", "updates", "acks", "cursor"];
   const queues = Object.fromEntries(resources.map((name) => [name, on(http, name)]));
   const blobRequests = [];
   http.on("request", async (request, response) => {
@@ -41,6 +41,7 @@ export async function scriptedRelay(t, { refusesWebSockets = false } = {}) {
     if (resource === "blobs") blobRequests.push(hash);
     if (resource !== "acks") return http.emit(resource, { hash, query, request, response });
     http.emit(resource, await json(request).catch(() => undefined));
+    await beforeAckResponse?.();
     response.writeHead(204).end();
   });
   const peers = on(server, "peer");

@@ -41,12 +41,21 @@ export function request(
 }
 
 /** Posts `body`, and gives the text of a successful response. */
-export async function post(endpoint: Endpoint, path: string, body?: object): Promise<string> {
-  const watchdog = new Watchdog(endpoint.signal);
+export function post(endpoint: Endpoint, path: string, body?: object): Promise<string> {
+  return exchange(endpoint, path, { method: "POST", body: JSON.stringify(body) }, endpoint.signal);
+}
+
+/** Makes a short request, and gives the text of a successful response. */
+export async function exchange(
+  endpoint: Endpoint,
+  path: string,
+  init: RequestInit,
+  signal: AbortSignal,
+): Promise<string> {
+  const watchdog = new Watchdog(signal);
   watchdog.allow(endpoint.timeoutMs);
   try {
-    const init = { method: "POST", body: JSON.stringify(body), signal: watchdog.signal };
-    const response = await request(endpoint, path, {}, init);
+    const response = await request(endpoint, path, {}, { ...init, signal: watchdog.signal });
     if (!response.ok) throw await refusal(response);
     return await readText(response, SHORT_BODY_LIMIT_BYTES);
   } finally {

@@ -9,7 +9,7 @@ export type Reader = (endpoint: Endpoint, stream: Stream, watchdog: Watchdog) =>
 /** The answers of one channel that are on their way. */
 interface Outbox {
   /** Answers are cumulative, so only the newest reply of each kind needs to wait. */
-  readonly waiting: Map<Reply["type"], Reply>;
+  readonly waiting: Map<Reply["type"], { reply: Reply; onSent?: () => void }>;
   sent?: Promise<void>;
 }
 
@@ -41,15 +41,28 @@ export class HttpTransport implements Transport {
     this.#readers.delete(channel);
   }
 
-  send(channel: string, reply: Reply): void {
+  send(channel: string, reply: Reply, onSent?: () => void): void {
     const outbox: Outbox = this.#outboxes.get(channel) ?? { waiting: new Map() };
     this.#outboxes.set(channel, outbox);
-    outbox.waiting.set(reply.type === "nack" ? "ack" : reply.type, reply);
+    const kind = reply.type === "nack" ? "ack" : reply.type;
+    // An ack carries the results that wait, and a nack goes behind them.
+    outbox.waiting.delete(reply.type === "ack" ? "results" : kind);
+    outbox.waiting.set(kind, { reply, onSent });
     outbox.sent ??= this.#drain(channel, outbox);
   }
 
   async flush(): Promise<void> {
     for (const { sent } of [...this.#outboxes.values()]) await sent;
+  }
+
+  async sayGoodbye(followed: readonly string[], stopped: readonly string[]): Promise<void> {
+    for (const channel of this.#readers.keys()) this.unsubscribe(channel);
+    // One that is refused must not cut the others short.
+    await Promise.allSettled(
+      [...followed, ...stopped].map((channel) =>
+        post(this.#endpoint, `v1/channels/${channel}/acks`, { type: "goodbye", channel }),
+      ),
+    );
   }
 
   async #run(stream: Stream, watchdog: Watchdog): Promise<void> {
@@ -68,8 +81,9 @@ export class HttpTransport implements Transport {
   async #drain(channel: string, { waiting }: Outbox): Promise<void> {
     try {
       // A Map's iterator also visits what is added while it runs.
-      for (const [kind, reply] of waiting) {
+      for (const [kind, { reply, onSent }] of waiting) {
         waiting.delete(kind);
+        onSent?.();
         await post(this.#endpoint, `v1/channels/${channel}/acks`, { ...reply, channel });
       }
     } catch (cause) {

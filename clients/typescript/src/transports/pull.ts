@@ -45,6 +45,7 @@ export const pullUpdates: Reader = async (endpoint, stream, watchdog) => {
     endpoint.established();
     if (first) stream.subscribed();
     if (message) await endpoint.deliver(message);
+    if (response.status === 304) await endpoint.deliver({ type: "current", channel });
     if (response.headers.has("deltafan-stale")) {
       const error = new DeltafanError("stale", "the relay has lost the center", { channel });
       await endpoint.deliver({ type: "error", error });

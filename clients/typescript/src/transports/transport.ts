@@ -47,7 +47,9 @@ export interface Transport {
   /** Replaces any earlier subscription to the same channel. */
   subscribe(stream: Stream): void;
   unsubscribe(channel: string): void;
-  send(channel: string, reply: Reply): void;
+  send(channel: string, reply: Reply, onSent?: () => void): void;
   /** Settles once what was sent has left, or the connection has ended. */
   flush(): Promise<void>;
+  /** Says that the edge stops on purpose. `stopped` are channels that it has left already. */
+  sayGoodbye(followed: readonly string[], stopped: readonly string[]): Promise<void>;
 }

@@ -88,8 +88,15 @@ export class WebSocketTransport implements Transport {
     this.#write({ type: "unsubscribe", channel });
   }
 
-  send(channel: string, reply: Reply): void {
+  send(channel: string, reply: Reply, onSent?: () => void): void {
     this.#write({ ...reply, channel });
+    onSent?.();
+  }
+
+  sayGoodbye(_followed: readonly string[], stopped: readonly string[]): Promise<void> {
+    for (const channel of stopped) this.#write({ type: "goodbye", channel });
+    this.#write({ type: "goodbye" });
+    return this.flush();
   }
 
   /** Closing a WebSocket sends what it has buffered first. */

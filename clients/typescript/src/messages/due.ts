@@ -1,0 +1,66 @@
+/** How messages lie in a channel's content. */
+import type { Content } from "../content.js";
+import { fromUtf8 } from "../encoding.js";
+import type { Message } from "./options.js";
+
+/** What an edge must deal with next: the numbers from `first` to `last`. */
+export interface Due {
+  readonly kind: "messages" | "missed" | "cancelled";
+  readonly first: number;
+  readonly last: number;
+  readonly messages: readonly Message[];
+}
+
+const NUMBER_DIGITS = 16;
+const CANCELLED = "cancelled/";
+
+/** The newest message's number. A deleted channel has none. */
+export function lastNumber(content: Content): number | undefined {
+  if (content.size === 0) return undefined;
+  const last = content.text("last") ?? "";
+  if (!/^\d{1,16}$/.test(last)) throw new Error("this is not a message channel: use follow()");
+  return Number(last);
+}
+
+export function bodyOf(content: Content, number: number): Uint8Array | undefined {
+  return content.get(keyOf(number));
+}
+
+/** What starts at `first`, with at most `batchSize` messages, and none past `end`. */
+export function dueAt(content: Content, first: number, end: number, batchSize: number): Due {
+  const messages: Message[] = [];
+  let next = first;
+  for (; next <= end && messages.length < batchSize; next++) {
+    const body = bodyOf(content, next);
+    if (!body) break;
+    messages.push({ number: next, body, text: fromUtf8(body) });
+  }
+  if (next > first) return { kind: "messages", first, last: next - 1, messages };
+  while (next <= end && isCancelled(content, next)) next++;
+  if (next > first) return { kind: "cancelled", first, last: next - 1, messages };
+  return { kind: "missed", first, last: afterGap(content, first, end) - 1, messages };
+}
+
+/** Searches by number or by key, whichever is the shorter list. */
+function afterGap(content: Content, first: number, end: number): number {
+  if (end - first <= content.size) {
+    let next = first;
+    while (next <= end && !bodyOf(content, next) && !isCancelled(content, next)) next++;
+    return next;
+  }
+  let next = end + 1;
+  for (const [key] of content) {
+    const digits = key.startsWith(CANCELLED) ? key.slice(CANCELLED.length) : key;
+    const number = digits.length === NUMBER_DIGITS ? Number(digits) : NaN;
+    if (number > first && number < next) next = number;
+  }
+  return next;
+}
+
+function isCancelled(content: Content, number: number): boolean {
+  return content.get(CANCELLED + keyOf(number)) !== undefined;
+}
+
+function keyOf(number: number): string {
+  return String(number).padStart(NUMBER_DIGITS, "0");
+}

@@ -1,0 +1,73 @@
+// A message channel `c` on the scripted relay.
+import { edgeOf, scriptedRelay, update } from "./scripted-relay.js";
+
+const keyOf = (number) => String(number).padStart(16, "0");
+
+/** A snapshot that holds the messages `held`. Each one's body is its number. */
+export function messages(version, held, { last = held.at(-1), cancelled = [] } = {}) {
+  return update(0, version, {
+    last: String(last),
+    ...Object.fromEntries(held.map((number) => [keyOf(number), String(number)])),
+    ...Object.fromEntries(cancelled.map((number) => [`cancelled/${keyOf(number)}`, ""])),
+  });
+}
+
+export const upTo = (last) => Array.from({ length: last }, (_, index) => index + 1);
+
+export const span = (first, last, outcome, output) => ({
+  first,
+  last,
+  outcome,
+  ...(output && { output }),
+});
+
+export function storageOf(items = []) {
+  const map = new Map(items);
+  return { map, getItem: (name) => map.get(name), setItem: (name, text) => map.set(name, text) };
+}
+
+export function deferred() {
+  let resolve;
+  return Object.assign(new Promise((done) => (resolve = done)), { resolve });
+}
+
+/**
+ * An edge that runs `c`, and whose center has `known` of it. `calls` lists what its handlers got;
+ * `handle` gets the same, and decides how they end.
+ */
+export async function running(t, { handle, options, known = {}, ...edgeOptions } = {}) {
+  const relay = await scriptedRelay(t);
+  const { edge, errors } = edgeOf(t, [relay], edgeOptions);
+  const calls = [];
+  const call = (what) => (calls.push(what), handle?.(what));
+  const handlers = options?.batchSize
+    ? { onBatch: (batch) => call(batch.map(({ number }) => number)) }
+    : { onMessage: ({ number }) => call(number) };
+  edge.runMessages("c", { ...handlers, onMissed: (count) => call(`missed ${count}`) }, options);
+  if (known) void relay.next("cursor").then((asked) => tell(asked, known));
+  const peer = await relay.accept();
+  /** The next message of one type. Like a relay, it answers a subscription with a snapshot. */
+  let newest;
+  const next = async (type) => {
+    const message = await peer.next();
+    if (message.type === "subscribe") peer.send(newest);
+    return message.type === type ? message : next(type);
+  };
+  const send = (snapshot) => peer.send((newest = snapshot));
+  return { relay, edge, errors, calls, peer, next, send };
+}
+
+export function tell({ response }, known) {
+  response.end(JSON.stringify({ cursor: 0, joined: 0, ...known }));
+}
+
+/** Runs `snapshot` until a call that `isFatal`, and gives the storage as a crash there leaves it. */
+export async function crashed(t, snapshot, isFatal, { storage = storageOf(), options } = {}) {
+  const left = deferred();
+  const handle = (what) => isFatal(what) && left.resolve(storageOf(storage.map));
+  const { send, edge } = await running(t, { storage, options, handle });
+  send(snapshot);
+  await left;
+  await edge.close();
+  return left;
+}
