@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use deltafan_core::{ChannelName, Digest, EdgeId, Labels, Region, RelayName, Version};
+use deltafan_core::{ChannelName, Digest, EdgeId, Labels, Presence, Region, RelayName, Version};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{Timestamp, schema};
+use crate::{List, Timestamp, schema};
 
 /// Where an edge stands with one version.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
@@ -20,8 +20,10 @@ pub enum EdgeState {
     Pending,
     /// It is away.
     Offline,
-    /// It is online, and a rollout has not admitted it.
+    /// The version was not meant for it, as when a rollout has not admitted it.
     Held,
+    /// Nothing is published on its channel.
+    Idle,
 }
 
 impl fmt::Display for EdgeState {
@@ -41,6 +43,14 @@ pub struct EdgesQuery {
     /// Only edges in this region.
     #[param(value_type = Option<String>)]
     pub region: Option<Region>,
+    /// Only edges that have all these labels: `NAME=VALUE`, joined by commas.
+    #[serde(default)]
+    #[param(value_type = Option<String>)]
+    pub label: List<Labels>,
+    /// Only these edge ids, joined by commas.
+    #[serde(default)]
+    #[param(value_type = Option<String>)]
+    pub edge: List<EdgeId>,
     /// The version that states refer to; the newest by default.
     #[param(value_type = Option<u64>)]
     pub version: Option<Version>,
@@ -77,6 +87,10 @@ pub struct EdgeRow {
     /// Its labels.
     #[schema(value_type = BTreeMap<String, String>)]
     pub labels: Labels,
+    /// How it counts while it is away.
+    #[serde(default)]
+    #[schema(value_type = schema::Presence)]
+    pub presence: Presence,
     /// Where it stands.
     pub state: EdgeState,
     /// The newest version that it has acked; 0 if none.
@@ -84,7 +98,7 @@ pub struct EdgeRow {
     pub applied_version: Version,
     /// Why it failed.
     pub reason: Option<String>,
-    /// What its last ack said.
+    /// What it said with its ack, once it has acked.
     pub result: Option<String>,
     /// When the version was sent its way.
     pub dispatched_at: Option<Timestamp>,
@@ -101,6 +115,14 @@ pub struct EdgeRow {
 pub struct EdgeSearchQuery {
     /// Only ids that contain this.
     pub search: Option<String>,
+    /// Only edges that have all these labels: `NAME=VALUE`, joined by commas.
+    #[serde(default)]
+    #[param(value_type = Option<String>)]
+    pub label: List<Labels>,
+    /// Only these edge ids, joined by commas.
+    #[serde(default)]
+    #[param(value_type = Option<String>)]
+    pub edge: List<EdgeId>,
     /// Only edges whose id two machines seem to share.
     #[serde(default)]
     pub duplicate: bool,
@@ -137,6 +159,10 @@ pub struct EdgeDetail {
     /// Its labels.
     #[schema(value_type = BTreeMap<String, String>)]
     pub labels: Labels,
+    /// How it counts while it is away.
+    #[serde(default)]
+    #[schema(value_type = schema::Presence)]
+    pub presence: Presence,
     /// Whether some relay has it now.
     pub online: bool,
     /// When it was last known to be there.
@@ -166,7 +192,7 @@ pub struct EdgeChannel {
     pub applied_digest: Option<Digest>,
     /// Why it failed.
     pub reason: Option<String>,
-    /// What its last ack said.
+    /// What it said with its ack, once it has acked.
     pub result: Option<String>,
     /// When its last ack was heard.
     pub acked_at: Option<Timestamp>,
@@ -180,6 +206,9 @@ pub struct ForgetRequest {
     #[serde(default)]
     #[schema(value_type = Vec<schema::Name>)]
     pub edges: Vec<EdgeId>,
+    /// Forgets the edges only on this channel, which they no longer follow.
+    #[schema(value_type = Option<schema::Name>)]
+    pub channel: Option<ChannelName>,
     /// A relay that is gone for good.
     #[schema(value_type = Option<String>)]
     pub relay: Option<RelayName>,

@@ -44,6 +44,8 @@ pub enum Cause {
     Message,
     /// Messages expired.
     Expiry,
+    /// A message was cancelled.
+    Cancellation,
     /// A recovery from divergence.
     Recovery,
     /// The channel was deleted.
@@ -76,7 +78,7 @@ pub struct VersionInfo {
     pub rolled_back: bool,
     /// Always true, because history lists only the versions whose content it holds.
     pub retained: bool,
-    /// How the edges last stood with it.
+    /// How the edges stand with it, as its status gives it.
     pub counts: Counts,
     /// Why edges rejected it, commonest first.
     pub reasons: Vec<Reason>,

@@ -39,6 +39,36 @@ pub enum Role {
     Edge,
 }
 
+/// How an edge counts while it is away.
+#[derive(Debug, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Presence {
+    /// It is expected until it returns or is forgotten.
+    Steady,
+    /// It is expected only if it has been online since the publish.
+    Intermittent,
+    /// It is forgotten at its goodbye, or two minutes after its last contact.
+    Ephemeral,
+}
+
+/// What became of a message on an edge.
+#[derive(Debug, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum MessageOutcome {
+    /// It ran.
+    Ran,
+    /// It failed, for good or so far.
+    Failed,
+    /// It was gone before its turn came.
+    Expired,
+    /// It was cancelled before it had run.
+    Cancelled,
+    /// It was begun, and its end never seen.
+    Unknown,
+    /// It has yet to run.
+    Pending,
+}
+
 /// A change to one key.
 #[derive(Debug, Serialize, ToSchema)]
 #[serde(untagged)]

@@ -1,27 +1,27 @@
 //! How far a version has got.
 
-use deltafan_core::{ChannelName, EdgeId, Region, Version};
+use deltafan_core::{ChannelName, EdgeId, Labels, Region, Version};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{EdgeState, Timestamp, schema};
+use crate::{EdgeState, List, MessageCounts, Of, Timestamp, schema};
 
 /// How many edges are in each state, for one version.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Counts {
     /// The sum of the five states.
     pub total: u64,
-    /// Edges that have applied the version or a later one.
+    /// Edges that have applied the version or a later one, and did not reject it. For a message, those that ran it.
     pub acked: u64,
-    /// Edges that rejected it, or on which redelivery gave up.
+    /// Edges that rejected it, on which redelivery gave up, or that passed over the message.
     pub failed: u64,
     /// Online edges yet to answer.
     pub pending: u64,
     /// Edges that are away.
     pub offline: u64,
-    /// Online edges that a rollout has not admitted.
+    /// Edges that it was not meant for, as when a rollout has not admitted them.
     pub held: u64,
-    /// `total`, less the held and those offline since before the version was published.
+    /// The edges that must ack: `total`, less the held and those that may be away.
     pub expected: u64,
     /// `100 × acked / expected`; null when none is expected.
     pub ack_rate: Option<f64>,
@@ -56,6 +56,65 @@ pub struct StatusQuery {
     /// The longest to hold it, in seconds: 30 by default, cut to an hour.
     #[param(minimum = 0)]
     pub timeout: Option<f64>,
+    /// Which of the edges that are away are expected; `all` by default.
+    #[param(inline)]
+    pub of: Option<Of>,
+    /// Only edges that have all these labels: `NAME=VALUE`, joined by commas.
+    #[serde(default)]
+    #[param(value_type = Option<String>)]
+    pub label: List<Labels>,
+    /// Only these edge ids, joined by commas.
+    #[serde(default)]
+    #[param(value_type = Option<String>)]
+    pub edge: List<EdgeId>,
+}
+
+/// The query of `GET /v1/channels/{channel}/why`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct WhyQuery {
+    /// The newest by default.
+    #[param(value_type = Option<u64>)]
+    pub version: Option<Version>,
+    /// Only edges that have all these labels: `NAME=VALUE`, joined by commas.
+    #[serde(default)]
+    #[param(value_type = Option<String>)]
+    pub label: List<Labels>,
+    /// Only these edge ids, joined by commas.
+    #[serde(default)]
+    #[param(value_type = Option<String>)]
+    pub edge: List<EdgeId>,
+}
+
+/// The query of `POST /v1/channels/{channel}/retry`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct RetryQuery {
+    /// Only edges that have all these labels: `NAME=VALUE`, joined by commas.
+    #[serde(default)]
+    #[param(value_type = Option<String>)]
+    pub label: List<Labels>,
+    /// Only these edge ids, joined by commas.
+    #[serde(default)]
+    #[param(value_type = Option<String>)]
+    pub edge: List<EdgeId>,
+}
+
+/// The response to `POST /v1/channels/{channel}/retry`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Retried {
+    /// The channel.
+    #[schema(value_type = schema::Name)]
+    pub channel: ChannelName,
+    /// Its newest version.
+    #[schema(value_type = schema::Version)]
+    pub version: Version,
+    /// The edges that had failed it, and are now `pending`.
+    pub retried: u64,
+    /// Those that had failed it and are not online. They stay `failed`.
+    pub unreachable: u64,
 }
 
 /// The response to `GET /v1/channels/{channel}/status`.
@@ -74,8 +133,18 @@ pub struct Status {
     pub regions: Vec<RegionCounts>,
     /// Why edges failed, commonest first.
     pub reasons: Vec<Reason>,
-    /// Whether the version was taken back, which froze these figures.
+    /// Whether the version was taken back. Only the edges that had applied this very version then count as acked.
     pub rolled_back: bool,
+    /// On a message channel, the number of the message that is judged: the newest that the version has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub number: Option<u64>,
+    /// What became of that message.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outcomes: Option<MessageCounts>,
+    /// After a wait that was not reached, the first 20 expected edges that are offline or unknown.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Vec<schema::Name>)]
+    pub absent: Vec<EdgeId>,
     /// Whether the wait was reached; absent without `wait`, unless the version was rolled back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reached: Option<bool>,
@@ -190,7 +259,7 @@ pub struct PrefixStatus {
     pub prefix: String,
     /// The channels that have it, within the token's scope.
     pub channels: u64,
-    /// Those among them with edges, all of which have acked.
+    /// Those among them that expect some edge, have every expected ack, and are not rolling out.
     pub converged: u64,
     /// The sum of their counts.
     #[serde(flatten)]

@@ -6,7 +6,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use deltafan_core::{ChannelPattern, EdgeId, Labels, Role};
+use deltafan_core::{ChannelPattern, EdgeId, Labels, Presence, Role, is_default};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -86,6 +86,10 @@ pub struct TokenRequest {
     #[serde(default)]
     #[schema(value_type = BTreeMap<String, String>)]
     pub labels: Labels,
+    /// How its edge counts while it is away; `steady` by default.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schema(value_type = schema::Presence)]
+    pub presence: Presence,
     /// A duration or `never`. By default 365d, and never for a relay.
     #[schema(value_type = Option<String>, example = "365d")]
     pub ttl: Option<Ttl>,
@@ -94,7 +98,15 @@ pub struct TokenRequest {
 impl TokenRequest {
     /// A request for a token of this role, with every default.
     pub fn new(role: Role) -> Self {
-        Self { role, name: None, edge: None, channels: Vec::new(), labels: Labels::default(), ttl: None }
+        Self {
+            role,
+            name: None,
+            edge: None,
+            channels: Vec::new(),
+            labels: Labels::default(),
+            presence: Presence::Steady,
+            ttl: None,
+        }
     }
 }
 
@@ -149,6 +161,10 @@ pub struct TokenInfo {
     /// The labels that it fixes.
     #[schema(value_type = BTreeMap<String, String>)]
     pub labels: Labels,
+    /// How its edge counts while it is away.
+    #[serde(default)]
+    #[schema(value_type = schema::Presence)]
+    pub presence: Presence,
     /// When it was issued or last renewed.
     pub issued_at: Timestamp,
     /// When it expires, if ever.

@@ -75,6 +75,11 @@ pub struct Config {
     #[arg(value_parser = parse_positive_duration)]
     pub forget_after: Duration,
 
+    /// How long an ephemeral edge that said no goodbye may be away before it is forgotten
+    #[arg(long, value_name = "DURATION", default_value = "2m", help_heading = EDGES)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub forget_ephemeral_after: Duration,
+
     /// How long two relays must both have an edge before its id is reported as a duplicate
     #[arg(long, value_name = "DURATION", default_value = "100s", help_heading = EDGES)]
     #[arg(value_parser = parse_positive_duration)]
@@ -140,6 +145,10 @@ pub struct Config {
     /// The most keys in a channel
     #[arg(long, value_name = "N", default_value = "1000000", help_heading = LIMITS, value_parser = count(1))]
     pub max_channel_keys: usize,
+
+    /// The most messages in a channel; the oldest expire to make room
+    #[arg(long, value_name = "N", default_value = "100000", help_heading = LIMITS, value_parser = count(1))]
+    pub max_channel_messages: usize,
 
     /// The keys and values of one channel together
     #[arg(long, value_name = "SIZE", default_value = "64GiB", help_heading = LIMITS, value_parser = parse_limit)]
@@ -310,6 +319,8 @@ impl Config {
             redeliver_after: self.redeliver_after,
             redeliver_tries: self.redeliver_tries,
             forget_after: self.forget_after,
+            forget_ephemeral_after: self.forget_ephemeral_after,
+            max_channel_messages: self.max_channel_messages,
             duplicate_after: self.duplicate_after,
             audit_every: Some(self.audit_every).filter(|period| !period.is_zero()),
             ack_rate_age: self.ack_rate_age,

@@ -26,12 +26,20 @@ const COUNTERS: [Reading<Totals, u64>; 7] = [
     }),
 ];
 
-const GAUGES: [Reading<Gauges, u64>; 6] = [
+const GAUGES: [Reading<Gauges, u64>; 8] = [
     ("channels", "Channels that exist.", |gauges| gauges.channels),
     ("channels_diverged", "Channels that wait for a recovery.", |gauges| gauges.channels_diverged),
     ("channels_below_ack_rate", "Channels under --ack-rate-floor.", |gauges| gauges.channels_below_ack_rate),
     ("rollouts_running", "Rollouts that are running or paused.", |gauges| gauges.rollouts_running),
     ("edges_online", "Edges that some relay has now.", |gauges| gauges.edges_online),
+    ("edges_offline", "Edges that the center remembers, and no relay has now.", |gauges| {
+        gauges.edges_offline
+    }),
+    (
+        "edges_behind",
+        "Expected edges that lack a version older than --ack-rate-age, once for each channel.",
+        |gauges| gauges.edges_behind,
+    ),
     ("duplicate_edges", "Edge ids that two machines seem to share.", |gauges| gauges.duplicate_edges),
 ];
 

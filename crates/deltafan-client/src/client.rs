@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use deltafan_core::ChannelName;
 use deltafan_core::limits::MAX_SUBSCRIPTIONS;
+use deltafan_core::results::Results;
+use deltafan_core::{ChannelName, Version};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use crate::driver::{Command, Driver};
-use crate::{Config, Error, Fault, Holding, LocalCopy, Messages, Subscription, Transport};
+use crate::{Config, Error, Fault, Holding, LocalCopy, MessageOptions, Messages, Subscription, Transport};
 
 /// Follows any number of channels on one connection, and keeps that connection up for good.
 ///
@@ -51,6 +52,14 @@ impl Client {
     /// Follows a channel from a local copy, which every ack then keeps current. What the copy
     /// holds is acknowledged again, so put it to use first.
     pub fn resume<Held: Holding>(&self, copy: LocalCopy<Held>) -> Result<Subscription<Held>, Error> {
+        self.follow(copy, None)
+    }
+
+    pub(crate) fn follow<Held: Holding>(
+        &self,
+        copy: LocalCopy<Held>,
+        results: Option<(Version, Box<Results>)>,
+    ) -> Result<Subscription<Held>, Error> {
         let mut channels = self.channels.lock();
         if channels.len() >= MAX_SUBSCRIPTIONS {
             return Err(Error::TooManySubscriptions);
@@ -58,13 +67,23 @@ impl Client {
         if !channels.insert(copy.channel().clone()) {
             return Err(Error::AlreadySubscribed(copy.channel().clone()));
         }
-        Ok(Subscription::start(self.clone(), copy))
+        Ok(Subscription::start(self.clone(), copy, results))
     }
 
-    /// Follows a message channel. Its cursor and local copy are the files `cursor` and `copy` in
+    /// Follows a message channel. Its cursor and local copy are files in
     /// `directory`, which must exist and serve no other channel.
     pub fn messages(&self, channel: ChannelName, directory: impl AsRef<Path>) -> Result<Messages, Error> {
-        Messages::open(self, channel, directory.as_ref())
+        self.messages_with(channel, directory, MessageOptions::default())
+    }
+
+    /// As [`Self::messages`], with other options than the defaults.
+    pub fn messages_with(
+        &self,
+        channel: ChannelName,
+        directory: impl AsRef<Path>,
+        options: MessageOptions,
+    ) -> Result<Messages, Error> {
+        Messages::open(self, channel, directory.as_ref(), options)
     }
 
     /// The state of the connection, now and as it changes.
@@ -72,9 +91,15 @@ impl Client {
         self.status.clone()
     }
 
-    /// Sends the answers that are still waiting, for two seconds at most, and disconnects.
+    /// Stops on purpose: sends the answers that are still waiting and a goodbye, for two seconds at most, and disconnects.
     pub async fn close(&self) {
-        self.send(Command::Close);
+        self.send(Command::Close { says_goodbye: true });
+        self.commands.closed().await;
+    }
+
+    /// As [`Self::close`], for an application that is stopping because something is wrong.
+    pub async fn close_without_goodbye(&self) {
+        self.send(Command::Close { says_goodbye: false });
         self.commands.closed().await;
     }
 

@@ -46,7 +46,7 @@ pub use deltafan_core::{
 };
 pub use disk::LocalCopy;
 pub use error::{Error, Fault};
-pub use machine::Transfer;
+pub use machine::{MessageOptions, StartAt, Transfer};
 pub use messages::Messages;
 pub use subscription::{Audit, Event, Holding, Subscription, Update};
 pub use token::TokenSource;

@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use deltafan_core::protocol::Answer;
 use deltafan_core::replica::Received;
+use deltafan_core::results::Results;
 use deltafan_core::{Change, ChannelName, Content, Digest, Manifest, Version};
 
 use crate::driver::{Channel, Command};
@@ -71,9 +72,13 @@ impl<Held> Deref for Update<Held> {
 }
 
 impl<Held: Holding> Subscription<Held> {
-    pub(crate) fn start(client: Client, mut copy: LocalCopy<Held>) -> Self {
+    pub(crate) fn start(
+        client: Client,
+        mut copy: LocalCopy<Held>,
+        results: Option<(Version, Box<Results>)>,
+    ) -> Self {
         let (stored, shown) = copy.take_checkpoint();
-        let follower = Follower::resume(copy.channel().clone(), &stored);
+        let follower = Follower::resume(copy.channel().clone(), &stored, results);
         let (sender, mailbox) = mailbox::open();
         client.send(Command::Subscribe(Box::new(Channel::new(follower, sender, copy.fetcher().clone()))));
         Self { client, mailbox, copy, shown, held: stored.content(), applied: Applied::resume(stored) }
@@ -127,12 +132,12 @@ impl<Held: Holding> Subscription<Held> {
 
     /// Says that the update is applied, once the local copy holds it. On an error nothing is said.
     pub async fn ack(&mut self, update: &Received<Held>) -> Result<(), Error> {
-        self.acknowledge(update, None).await
+        self.acknowledge(update, None, None).await
     }
 
     /// Like [`Self::ack`], with a result of at most 1 KiB for the operator to see.
     pub async fn ack_with_result(&mut self, update: &Received<Held>, result: &str) -> Result<(), Error> {
-        self.acknowledge(update, Some(result.to_owned())).await
+        self.acknowledge(update, Some(result.to_owned()), None).await
     }
 
     /// Says that the update is rejected. The reason is cut to 1 KiB. A later ack withdraws this.
@@ -164,11 +169,12 @@ impl<Held: Holding> Subscription<Held> {
         &mut self,
         update: &Received<Held>,
         result: Option<String>,
+        results: Option<Box<Results>>,
     ) -> Result<(), Error> {
         let checkpoint = self.applied.prepare_ack(&update.to_general(), result)?;
         self.copy.save(&checkpoint).await?;
         (self.held, self.shown) = (checkpoint.content(), Some(update.clone()));
-        let ack = self.applied.ack(checkpoint);
+        let ack = self.applied.ack(checkpoint, results);
         self.answer(ack);
         Ok(())
     }
@@ -179,7 +185,7 @@ impl<Held: Holding> Subscription<Held> {
         self.answer(nack);
     }
 
-    fn answer(&self, answer: Answer) {
+    pub(crate) fn answer(&self, answer: Answer) {
         self.client.send(Command::Answer(self.channel().clone(), answer));
     }
 }

@@ -1,5 +1,7 @@
 //! Messages: how they lie in a channel, and how an edge runs each in order.
 
+use std::ops::RangeInclusive;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -8,16 +10,27 @@ use crate::{Content, Key, Manifest};
 /// The key that holds the newest message's number, in decimal.
 pub const LAST_KEY: &str = "last";
 const NUMBER_DIGITS: usize = 16;
+const CANCELLED_PREFIX: &str = "cancelled/";
 
 /// The key of message `number`.
 pub fn message_key(number: u64) -> Key {
     format!("{number:0NUMBER_DIGITS$}").parse().expect("digits are a key")
 }
 
-/// The number of the message under `key`, if it is a message's key.
+/// The key that stands in for message `number` once that is cancelled.
+pub fn cancelled_key(number: u64) -> Key {
+    format!("{CANCELLED_PREFIX}{}", message_key(number)).parse().expect("a plain path is a key")
+}
+
+/// The number of the message that `key` holds or stands in for, if it is such a key.
 pub fn message_number(key: &Key) -> Option<u64> {
-    let key = key.as_str();
+    let key = key.as_str().strip_prefix(CANCELLED_PREFIX).unwrap_or(key.as_str());
     key.parse().ok().filter(|_| key.len() == NUMBER_DIGITS)
+}
+
+/// Whether `content` says that message `number` was cancelled.
+pub fn is_cancelled(content: &Manifest, number: u64) -> bool {
+    content.get(cancelled_key(number).as_str()).is_some()
 }
 
 /// The newest message's number, or `None` if `content` is not that of a message channel.
@@ -34,12 +47,22 @@ pub enum Due {
     Missed { count: u64, through: u64 },
 }
 
+impl Due {
+    /// The numbers of the messages that it stands for.
+    pub fn numbers(&self) -> RangeInclusive<u64> {
+        match *self {
+            Self::Message { number, .. } => number..=number,
+            Self::Missed { count, through } => through - count + 1..=through,
+        }
+    }
+}
+
 /// The number of the last message that an edge has dealt with. Store it after each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Cursor(pub u64);
 
 impl Cursor {
-    /// What comes after this cursor, or `None` once the version may be acked.
+    /// What comes after this cursor, or `None` once the version may be acked. A cancelled message is a gap of its own.
     pub fn next_due(self, content: &Content) -> Option<Due> {
         let last = last_number(content).filter(|last| *last > self.0)?;
         let body_of = |number| content.get(message_key(number).as_str());
@@ -47,9 +70,12 @@ impl Cursor {
         if let Some(body) = body_of(number) {
             return Some(Due::Message { number, body: body.clone() });
         }
+        if is_cancelled(content, number) {
+            return Some(Due::Missed { count: 1, through: number });
+        }
         // A gap is searched by number or by key, whichever is the shorter list.
         let next_present = if last - number <= content.len() as u64 {
-            (number..=last).find(|number| body_of(*number).is_some())
+            (number + 1..=last).find(|number| body_of(*number).is_some() || is_cancelled(content, *number))
         } else {
             content.iter().filter_map(|(key, _)| message_number(key)).filter(|other| *other > number).min()
         };
@@ -59,7 +85,6 @@ impl Cursor {
 
     /// Moves past what has been dealt with.
     pub fn advance(&mut self, done: &Due) {
-        let (Due::Message { number: through, .. } | Due::Missed { through, .. }) = done;
-        self.0 = self.0.max(*through);
+        self.0 = self.0.max(*done.numbers().end());
     }
 }

@@ -16,8 +16,10 @@ mod manifest;
 mod name;
 pub mod pack;
 mod position;
+mod presence;
 pub mod protocol;
 pub mod replica;
+pub mod results;
 mod scope;
 mod signature;
 pub mod token;
@@ -33,6 +35,7 @@ pub use manifest::Manifest;
 pub use name::{ChannelName, EdgeId, Region, RelayName, TokenId};
 pub use pack::{BadPack, Changes};
 pub use position::{Digest, Position, Version};
+pub use presence::Presence;
 pub use replica::Replica;
 pub use scope::{ChannelPattern, Role};
 pub use signature::{Signature, SignedPosition, SigningKey, UpdateKey};
@@ -50,4 +53,9 @@ impl Invalid {
         let cut = if start.len() < text.len() { "…" } else { "" };
         Self(format!("{start:?}{cut} is not a valid {what}: {rule}"))
     }
+}
+
+/// For fields that are left out of an encoding while they say nothing.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

@@ -5,6 +5,7 @@ use crate::{
     limits::MAX_UPDATE_BYTES,
     pack::{Fetched, Receiver, Unapplied, Want},
     protocol::{Answer, FromEdge, Subscribe, Update},
+    results::Results,
 };
 
 /// A version that an edge has received whole and checked.
@@ -87,6 +88,10 @@ pub struct Replica {
     last_nack: Option<Answer>,
     /// The calls of [`Replica::reminder`] since that nack.
     nack_age: u32,
+    /// Whether the message that caused that nack is past. The nack is then kept only to be withdrawn.
+    is_nack_outdated: bool,
+    /// The newest account of the messages, with the version that it was given in.
+    results: Option<(Version, Box<Results>)>,
 }
 
 impl Replica {
@@ -102,6 +107,8 @@ impl Replica {
             last_ack: None,
             last_nack: None,
             nack_age: 0,
+            is_nack_outdated: false,
+            results: None,
         }
     }
 
@@ -265,25 +272,35 @@ impl Replica {
 
     /// Records the application's answer, and gives the messages that carry it. An ack of a version
     /// that was nacked starts with a subscription, which withdraws the nack.
-    pub fn answer(&mut self, answer: Answer) -> Vec<FromEdge> {
+    pub fn answer(&mut self, mut answer: Answer) -> Vec<FromEdge> {
         let version = answer.version();
+        if let Some(results) = answer.results_mut() {
+            let before = self.results.replace((version, Box::new(results.clone())));
+            let sent = before.map_or(0, |(_, before)| before.cursor);
+            self.is_nack_outdated |= results.cursor > sent;
+            results.spans = results.spans.with_outputs_above(sent);
+        }
         let mut messages = Vec::new();
         let newer = |last: &Option<Answer>| last.as_ref().is_none_or(|last| last.version() <= version);
-        if matches!(answer, Answer::Ack { .. }) {
-            let moot_nack = self.last_nack.take_if(|nack| nack.version() <= version);
-            if moot_nack.is_some_and(|nack| nack.version() == version) && version == self.version() {
-                self.overturned = Some(version);
-                messages.push(FromEdge::Subscribe(self.subscription()));
+        match answer {
+            Answer::Ack { .. } => {
+                let moot_nack = self.last_nack.take_if(|nack| nack.version() <= version);
+                if moot_nack.is_some_and(|nack| nack.version() == version) && version == self.version() {
+                    self.overturned = Some(version);
+                    messages.push(FromEdge::Subscribe(self.subscription()));
+                }
+                if newer(&self.last_ack) {
+                    self.last_ack = Some(answer.clone());
+                }
             }
-            if newer(&self.last_ack) {
-                self.last_ack = Some(answer.clone());
+            Answer::Nack { .. } => {
+                self.last_ack.take_if(|ack| ack.version() == version);
+                self.overturned.take_if(|overturned| *overturned == version);
+                if newer(&self.last_nack) {
+                    (self.last_nack, self.nack_age, self.is_nack_outdated) = (Some(answer.clone()), 0, false);
+                }
             }
-        } else {
-            self.last_ack.take_if(|ack| ack.version() == version);
-            self.overturned.take_if(|overturned| *overturned == version);
-            if newer(&self.last_nack) {
-                (self.last_nack, self.nack_age) = (Some(answer.clone()), 0);
-            }
+            Answer::Results { .. } => {}
         }
         messages.push(answer.into_message(self.channel.clone()));
         messages
@@ -294,13 +311,27 @@ impl Replica {
     /// A lost ack leaves the edge pending, and is asked for. A lost nack may leave an ack standing.
     pub fn reminder(&mut self) -> Option<FromEdge> {
         self.nack_age = self.nack_age.saturating_add(1);
-        let nack = self.last_nack.as_ref().filter(|_| self.nack_age.is_power_of_two())?;
-        Some(nack.clone().into_message(self.channel.clone()))
+        let nack = self.standing_nack().filter(|_| self.nack_age.is_power_of_two())?;
+        Some(nack.into_message(self.channel.clone()))
     }
 
-    /// The answers that stand: the last ack, and a nack that came after it.
+    /// The answers that stand: the last ack, and the results and the nack that came after it.
     pub fn last_answers(&self) -> Vec<FromEdge> {
-        let answers = [&self.last_ack, &self.last_nack].into_iter().flatten();
-        answers.map(|answer| answer.clone().into_message(self.channel.clone())).collect()
+        let (mut ack, mut later) = (self.last_ack.clone(), self.results.clone());
+        if let Some(Answer::Ack { version, results, .. }) = &mut ack {
+            let own = later.take_if(|(given_in, _)| given_in <= version).map(|(_, own)| own);
+            let brief = |(_, it): &(_, Box<Results>)| Results {
+                spans: it.spans.with_outputs_above(it.cursor),
+                ..**it
+            };
+            *results = own.or(later.as_ref().map(brief).map(Box::new));
+        }
+        let later = later.map(|(version, results)| Answer::Results { version, results });
+        let answers = [ack, later, self.standing_nack()].into_iter().flatten();
+        answers.map(|answer| answer.into_message(self.channel.clone())).collect()
+    }
+
+    fn standing_nack(&self) -> Option<Answer> {
+        self.last_nack.clone().filter(|_| !self.is_nack_outdated)
     }
 }

@@ -230,7 +230,7 @@ fn a_nack_that_was_taken_back_is_withdrawn_by_each_subscription_at_its_version()
     let mut replica = Replica::new(channel(), None);
     replica.receive(update(0, &none, 5, &one), &key);
     replica.answer(Answer::Nack { version: 5.into(), reason: "busy".into() });
-    let said = replica.answer(Answer::Ack { version: 5.into(), result: None });
+    let said = replica.answer(Answer::ack(5.into()));
     assert_eq!(said, [vec![FromEdge::Subscribe(replica.subscription())], replica.last_answers()].concat());
     assert!(replica.subscription().withdraw && replica.subscription().sig.is_some());
     assert!(!replica.position().withdraw, "each poll would take the ack back too");

@@ -8,7 +8,7 @@ mod messages;
 pub mod quic;
 
 pub use messages::{
-    Acked, Announcement, Audited, BlockRequest, Candidate, ChannelReport, Down, Features, Follow, Hello,
-    Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up,
+    Accounted, Acked, Announcement, Audited, BlockRequest, Candidate, ChannelReport, Down, Features, Follow,
+    Hello, Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up,
     Withdrawn,
 };

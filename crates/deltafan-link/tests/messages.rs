@@ -4,12 +4,13 @@
 use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
 
 use deltafan_core::{
-    Admission, Blob, Change, Changes, ChannelName, Digest, Position, Signature, SignedPosition, UpdateKey,
-    Value, ValueHash, pack::block::BlockName,
+    Admission, Blob, Change, Changes, ChannelName, Digest, Position, Presence, Signature, SignedPosition,
+    UpdateKey, Value, ValueHash, pack::block::BlockName, results::StartingPoint,
 };
 use deltafan_link::{
-    Acked, Announcement, Audited, BlockRequest, Candidate, ChannelReport, Down, Follow, Hello, Lookup,
-    LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up, Withdrawn,
+    Accounted, Acked, Announcement, Audited, BlockRequest, Candidate, ChannelReport, Down, Follow, Hello,
+    Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up,
+    Withdrawn,
     codec::{self, Decoded},
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -68,7 +69,14 @@ fn ups() -> Vec<(&'static str, Up)> {
     let (labels, token) = (Some(parsed("env=prod")), Some(parsed("0a1b")));
     let everything = ChannelReport {
         channel: channel(),
-        announced: vec![Announcement { slot: 4, edge: parsed("e"), labels, token, online: true }],
+        announced: vec![Announcement {
+            slot: 4,
+            edge: parsed("e"),
+            labels,
+            token,
+            presence: Presence::Steady,
+            online: true,
+        }],
         withdrawn: vec![Withdrawn { keep: 5.into(), slots: [4].into() }],
         acked: vec![Acked { version: 7.into(), result: Some("done".into()), slots: (0..5000).collect() }],
         rejected: vec![Rejected { version: 8.into(), reason: "no".into(), slots: [1, 9].into() }],
@@ -76,6 +84,16 @@ fn ups() -> Vec<(&'static str, Up)> {
         receiving: [3].into(),
         superseded: [4].into(),
         left: [70_000].into(),
+        ..ChannelReport::new(channel())
+    };
+    let results =
+        json!({"cursor": 9, "spans": [{"first": 2, "last": 3, "outcome": "failed", "output": "no"}]});
+    let results = serde_json::from_value(results).unwrap();
+    let of_a_pod = ChannelReport {
+        announced: vec![Announcement { presence: Presence::Ephemeral, ..everything.announced[0].clone() }],
+        accounted: vec![Accounted { version: 7.into(), results, slots: [4].into() }],
+        goodbye: [4].into(),
+        ..ChannelReport::new(channel())
     };
     let empty = SignedPosition { empty_signatures: signed(7).signatures, ..signed(7) };
     let (stable, candidate) = (Some(signed(7)), Some(signed(8)));
@@ -95,6 +113,8 @@ fn ups() -> Vec<(&'static str, Up)> {
         ("Unfollow", Up::Unfollow(channel())),
         ("Lookup", Up::Lookup(lookup())),
         ("Report", report(everything)),
+        ("Report.Pod", report(of_a_pod)),
+        ("Locate", Up::Locate { request: 9, channel: channel(), edge: parsed("e") }),
         ("Report.Empty", report(ChannelReport::new(channel()))),
         ("Fetched", Up::Fetched { channel: channel(), position: signed(7), changes: changes() }),
         ("Fetched.Empty", Up::Fetched { channel: channel(), position: empty, changes: Vec::new() }),
@@ -161,6 +181,8 @@ fn downs() -> Vec<(&'static str, Down)> {
         ("Audit", Down::Audit { channel: channel(), id: 6 }),
         ("Repair", Down::Repair { channel: channel(), shard: 1, slots: [2].into() }),
         ("Refuse", Down::Refuse { channel: channel(), shard: 1, slots: [3].into(), reason: "full".into() }),
+        ("Retry", Down::Retry { channel: channel(), shard: 1, slots: [2].into(), keep: 6.into() }),
+        ("Located", Down::Located { request: 9, point: Some(StartingPoint { cursor: 5, joined: 2 }) }),
         ("Mark", Down::Mark(3)),
         ("Settled", Down::Settled { shard: 1, sequence: 2 }),
         ("Renewed.Token", renewed(Renewal::Token("new".into()))),

@@ -36,7 +36,7 @@ use crate::{
 
 const NAME_FILE: &str = "name";
 const QUEUED_INTERESTS: usize = 4096;
-const QUEUED_RENEWALS: usize = 1024;
+const QUEUED_QUESTIONS: usize = 1024;
 /// Descriptors that connections must leave to the cache, the link and the runtime.
 const RESERVED_FILES: u64 = 48;
 const RESERVED_FILES_PER_SHARD: u64 = 2;
@@ -126,11 +126,11 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
     let spawn = |shard| worker::spawn(shard, Arc::clone(&shared), interest_sender.clone());
     let workers = Workers((0..shared.config.shards()).map(spawn).collect::<io::Result<_>>()?);
 
-    let (renewal_sender, renewals) = mpsc::channel(QUEUED_RENEWALS);
+    let (question_sender, questions) = mpsc::channel(QUEUED_QUESTIONS);
     let front = Front::new(
         Arc::clone(&shared),
         workers.clone(),
-        renewal_sender,
+        question_sender,
         dialer.traffic(),
         listener.is_loopback(),
     );
@@ -141,7 +141,7 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
     let stop_upstream = CancellationToken::new();
     Ok(Relay {
         address: listener.address(),
-        upstream: tokio::spawn(upstream.run(interests, renewals, stop_upstream.clone())),
+        upstream: tokio::spawn(upstream.run(interests, questions, stop_upstream.clone())),
         _listening: AbortOnDropHandle::new(tokio::spawn(accept_connections(
             listener,
             tls.map(Into::into),

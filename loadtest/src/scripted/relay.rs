@@ -253,6 +253,7 @@ impl Relay {
             labels: Some(self.labels[scattered as usize % LABELS.len()].clone()),
             online: true,
             token: Some(format!("{:016x}", scattered % TOKENS).parse()?),
+            presence: Default::default(),
         })
     }
 

@@ -131,7 +131,7 @@ impl Center {
             Read::History(Default::default()),
             Read::Diff { query: Default::default(), with_text: true },
             Read::Status(Default::default()),
-            Read::Why(None),
+            Read::Why(Default::default()),
             Read::Convergence(None),
             Read::Edges(Default::default()),
             Read::Rollout,

@@ -58,6 +58,7 @@ impl Relay {
                     key: KEY.update_key(),
                     token: "fleet".parse().expect("an id"),
                     token_is_bound: false,
+                    presence: Default::default(),
                 },
                 SubscriberKind::Stream,
             );
@@ -95,16 +96,19 @@ impl Relay {
         let _ = match (message, shard.identity_of(id).cloned()) {
             (FromEdge::Subscribe(subscribe), _) => return shard.subscribe(id, subscribe, now),
             (FromEdge::Unsubscribe { channel }, _) => return shard.unsubscribe(id, &channel, now),
-            (FromEdge::Ack { channel, version, result }, Some(edge)) => {
-                shard.answer(&edge, &channel, Answer::Ack { version, result }, now)
+            (FromEdge::Goodbye { channel: None }, _) => {
+                shard.goodbye_on(id, None, now);
+                Ok(())
             }
-            (FromEdge::Nack { channel, version, reason }, Some(edge)) => {
-                shard.answer(&edge, &channel, Answer::Nack { version, reason }, now)
-            }
+            (FromEdge::Goodbye { channel: Some(channel) }, Some(edge)) => shard.goodbye(&edge, &channel, now),
             (FromEdge::Report { channel, id, version, digest }, Some(edge)) => {
                 shard.audited(&edge, &channel, id, Position { version, digest }, now)
             }
             (FromEdge::Receiving { channel }, Some(edge)) => shard.still_receiving(&edge, &channel, now),
+            (message, Some(edge)) => match message.into_answer() {
+                Ok((channel, answer)) => shard.answer(&edge, &channel, answer, now),
+                Err(_) => Ok(()),
+            },
             _ => Ok(()),
         };
     }
@@ -157,7 +161,11 @@ impl Relay {
         let (replica, version) = (&mut self.replicas[id], update.version);
         let answers = match replica.receive(update, &KEY.update_key()) {
             Step::Apply(_) if id == REJECTS => replica.answer(Answer::Nack { version, reason: "no".into() }),
-            Step::Apply(_) => replica.answer(Answer::Ack { version, result: Some("done".into()) }),
+            Step::Apply(_) => replica.answer(Answer::Ack {
+                version,
+                result: Some("done".into()),
+                results: Default::default(),
+            }),
             Step::Repeat => replica.last_answers(),
             Step::Resubscribe => return self.resubscribe(id),
             Step::Forged

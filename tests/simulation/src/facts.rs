@@ -27,6 +27,9 @@ pub(crate) enum Write {
         body: String,
         expires_soon: bool,
     },
+    Cancel {
+        number: u64,
+    },
     Rollback,
     Delete,
 }
@@ -65,6 +68,21 @@ pub(crate) struct Status {
     /// The percentage of acks that the call waited for.
     pub(crate) wait: Option<u64>,
     pub(crate) reached: Option<bool>,
+    /// The message that it judges.
+    pub(crate) number: Option<u64>,
+    /// The length of the journal when the call was made.
+    pub(crate) asked_at: usize,
+}
+
+/// How an edge is set up.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Habits {
+    pub(crate) presence: &'static str,
+    /// It gives no results, as a client written for release 0.1 does.
+    pub(crate) is_stock: bool,
+    pub(crate) at_most_once: bool,
+    pub(crate) max_attempts: Option<u32>,
+    pub(crate) batch: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -75,6 +93,7 @@ pub(crate) enum Fact {
         id: Option<String>,
         label: String,
         channel: Channel,
+        habits: Habits,
     },
     /// A fault, or an outcome that the seeds should reach.
     Happened(&'static str),
@@ -100,6 +119,8 @@ pub(crate) enum Fact {
     Promoted {
         channel: Channel,
     },
+    /// It forgets what it had not yet written of its ledger.
+    CenterCrashed,
     /// The store was replaced by a backup.
     Restored,
     /// What the center says, at a start and at the end, that its history holds.
@@ -147,6 +168,11 @@ pub(crate) enum Fact {
         number: u64,
         body: String,
     },
+    /// It tried the message, or to make up for a gap that begins with it, and failed.
+    Failed {
+        edge: Edge,
+        number: u64,
+    },
     Missed {
         edge: Edge,
         count: u64,
@@ -169,8 +195,18 @@ pub(crate) enum Fact {
     /// A row of the center's list of edges.
     Counted {
         edge: Edge,
+        /// The version asked about, if that was not simply the newest.
+        of: Option<u64>,
         applied: u64,
         state: String,
+        reason: Option<String>,
+    },
+    /// A row of a message's results.
+    Reported {
+        edge: Edge,
+        number: u64,
+        outcome: String,
+        output: Option<String>,
     },
 
     /// Faults stopped long ago. The facts just before say where the center stands.
@@ -197,6 +233,9 @@ impl Fact {
         match self {
             Self::Happened(kind) => Some(kind),
             Self::Missed { .. } => Some("missed messages"),
+            Self::Reported { outcome, .. } => ["ran", "failed", "expired", "cancelled", "unknown"]
+                .into_iter()
+                .find(|known| known == outcome),
             Self::TookBack { .. } => Some("acks taken back"),
             Self::Status(Status { reached: Some(true), .. }) => Some("waits reached"),
             Self::Status(Status { reached: Some(false), .. }) => Some("waits not reached"),

@@ -93,9 +93,10 @@ fn main() -> ExitCode {
 
 #[cfg(test)]
 mod tests {
-    use deltafan_link::{Down, Transfer};
+    use deltafan_core::Presence;
+    use deltafan_link::{ChannelReport, Down, Transfer, Up};
 
-    use super::*;
+    use super::{world::Bug, *};
 
     #[test]
     fn a_thousand_seeds_keep_every_invariant_and_reach_every_kind_of_fault() {
@@ -118,6 +119,11 @@ mod tests {
             "acks taken back",
             "waits reached",
             "waits not reached",
+            "ran",
+            "failed",
+            "expired",
+            "cancelled",
+            "unknown",
         ];
         for kind in world::fault_names().iter().chain(&outcomes) {
             assert!(reached.get(kind) >= Some(&10), "too few of {kind:?} in {reached:#?}");
@@ -131,10 +137,36 @@ mod tests {
                 candidate.admission.max_rank = Some(u64::MAX);
             }
         };
-        // Under a few seeds every plan is refused, since its first wave matches no edge.
-        let violations =
-            (0..20).filter_map(|seed| checks::judge(&world::run_with_bug(seed, admit_everyone)).err());
-        assert!(violations.filter(|it| it.to_string().contains("stays inside its waves")).count() >= 17);
+        // Under some seeds every plan is refused, since a wave names a label that no edge has.
+        assert!(caught(0..20, Bug { down: admit_everyone, ..Bug::NONE }, "stays inside its waves") >= 12);
+    }
+
+    /// The number of seeds under which `bug` breaks an invariant whose name has `words`.
+    fn caught(seeds: Range<u64>, bug: Bug, words: &str) -> usize {
+        let violations = seeds.filter_map(|seed| checks::judge(&world::run_with_bug(seed, bug)).err());
+        violations.filter(|it| it.to_string().contains(words)).count()
+    }
+
+    fn parts_of(message: &mut Up) -> &mut [ChannelReport] {
+        if let Up::Report(report) = message { &mut report.channels } else { &mut [] }
+    }
+
+    #[test]
+    fn a_wait_that_leaves_out_a_server_which_is_away_is_caught() {
+        let excuse_everyone = |message: &mut Up| {
+            let announced = parts_of(message).iter_mut().flat_map(|part| &mut part.announced);
+            announced.for_each(|edge| edge.presence = Presence::Intermittent);
+        };
+        assert!(caught(0..200, Bug { up: excuse_everyone, ..Bug::NONE }, "every steady edge") >= 1);
+    }
+
+    #[test]
+    fn a_message_that_reads_as_run_where_it_was_passed_over_is_caught() {
+        let drop_exceptions = |message: &mut Up| {
+            let accounted = parts_of(message).iter_mut().flat_map(|part| &mut part.accounted);
+            accounted.for_each(|line| line.results.spans = Default::default());
+        };
+        assert!(caught(0..40, Bug { up: drop_exceptions, ..Bug::NONE }, "results say what happened") >= 5);
     }
 
     #[test]

@@ -81,7 +81,10 @@ impl Active {
 
         let started = Instant::now();
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
-        self.from_api.send(FromApi::Ask(id, Box::new(request), caller)).await.map_err(|_| stepped_down())?;
+        self.from_api
+            .send(FromApi::Ask(id, Box::new((request, caller))))
+            .await
+            .map_err(|_| stepped_down())?;
         let mut cancel = CancelOnDrop { queue: &self.from_api, request: (kind != Kind::Write).then_some(id) };
         let response = tokio::select! {
             response = response => response,

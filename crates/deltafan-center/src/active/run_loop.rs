@@ -42,7 +42,7 @@ pub(crate) type LedgerLoading = BoxFuture<'static, Result<LoadedLedger, LoadFail
 type Flow = ControlFlow<Option<LoadFailure>>;
 
 pub(super) enum FromApi {
-    Ask(RequestId, Box<Request>, Caller),
+    Ask(RequestId, Box<(Request, Caller)>),
     Cancel(RequestId),
     Observe(oneshot::Sender<Observation>),
 }
@@ -243,9 +243,10 @@ impl RunLoop {
 
     fn on_api(&mut self, event: FromApi) {
         match event {
-            FromApi::Ask(id, request, caller) => {
+            FromApi::Ask(id, call) => {
+                let (request, caller) = *call;
                 self.callers.insert(id, caller);
-                self.center.handle_request(id, *request, now());
+                self.center.handle_request(id, request, now());
             }
             FromApi::Cancel(id) => {
                 self.callers.remove(&id);

@@ -122,6 +122,13 @@ impl Audits {
         }
     }
 
+    /// Stops waiting for entries that are forgotten, since their ids may go to other edges.
+    pub(crate) fn forget(&mut self, entries: &[EntryId]) {
+        if let Some(running) = &mut self.running {
+            entries.iter().for_each(|entry| _ = running.awaited.remove(*entry));
+        }
+    }
+
     /// Does what is due. Call it again until it gives no work, whose result goes to [`Audits::take_work`].
     pub(crate) fn advance(
         &mut self,

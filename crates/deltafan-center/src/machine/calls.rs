@@ -159,9 +159,8 @@ fn read(
     channels.edit(name, context, |channel, context| {
         queries::check_exists(channel, &read)?;
         match read {
-            Read::Status(query @ StatusQuery { wait: Some(percent), .. }) => {
-                channel.wait(id, percent, &query, context)?
-            }
+            Read::Status(query @ StatusQuery { wait: Some(_), .. }) => channel.wait(id, &query, context)?,
+            Read::Retry(query) => channel.retry(id, &query),
             Read::Audit(request) => channel.audit(id, &request, context),
             read => context.respond_with(id, JobKind::Read, queries::ask(channel, read, context)?),
         }

@@ -142,6 +142,12 @@ impl Center {
                     it.fetched(link, &position, changes, context)
                 });
             }
+            Up::Locate { request, channel, edge } => {
+                let last = self.channels.get(&channel).map_or(0, |it| it.log().record().last_message);
+                let ledger = &self.context.ledger;
+                let point = ledger.is_loaded().then(|| ledger.starting_point(&channel, &edge, last));
+                self.context.outbox.send(link, Down::Located { request, point });
+            }
             Up::Report(report) if self.context.ledger.is_loaded() => self.take_report(link, report),
             Up::Report(_) | Up::Hello(_) | Up::Renew { .. } => {}
         }
@@ -219,6 +225,7 @@ impl Center {
 
     /// Writes the ledger without its usual delay, as before a shutdown.
     pub fn flush(&mut self, now: Now) {
+        self.context.relays.note_contact_with_all(now);
         self.context.ledger.save_now(now);
     }
 

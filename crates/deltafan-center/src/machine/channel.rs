@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use deltafan_api::{AuditRequest, ErrorCode, Keep, Refusal, RolloutState, StatusQuery};
+use deltafan_api::{AuditRequest, ErrorCode, Keep, Refusal, RetryQuery, RolloutState, StatusQuery};
 use deltafan_core::{Change, ChannelName, SignedPosition, Value, Version};
 use deltafan_link::{ChannelReport, Down, Slots};
 
@@ -10,17 +10,19 @@ use super::aging::Aging;
 use super::audit::{AuditTerms, AuditWork, Audits};
 use super::context::{Context, Held};
 use super::decisions::log_commit;
+use super::departures::Departures;
 use super::feed::{Feed, Supply};
 use super::fetch::Fetch;
 use super::gauges::Footprint;
 use super::job::ChannelWork;
-use super::ledger::{Book, EntryId, ReportTerms, Shard, Snapshot};
+use super::ledger::{Book, EntryId, MessageLog, ReportTerms, Selection, Shard, Snapshot};
 use super::link::LinkId;
 use super::log::recovery::bad_fetch;
 use super::log::{Adopted, Drafting, Edit, Log, Step, StoredLog, Task};
 use super::outbox::Outbox;
 use super::redelivery::Redelivery;
 use super::request::{Reply, RequestId, Response, Write};
+use super::retry::Retry;
 use super::rollout::{self, Decision, WaveTerms, Waves};
 use super::settings::at_limit;
 use super::status::{self, Curves, Waits};
@@ -37,7 +39,10 @@ pub(super) struct Channel {
     /// Present while a rollout is live, once the ledger is loaded.
     waves: Option<Box<Waves>>,
     audits: Audits,
-    waits: Waits,
+    waits: Option<Box<Waits>>,
+    departures: Option<Box<Departures>>,
+    /// The center's `--max-calls` bounds them.
+    retries: Vec<Retry>,
     curves: Curves,
     /// Finds the newest version that is old enough for its ack rate to matter.
     aging: Aging,
@@ -56,8 +61,8 @@ impl Channel {
         if log.is_stored() {
             redelivery.note_version(log.record().position.version, settings, now);
         }
-        let (feed, audits, waits, curves) = Default::default();
-        Self { log, feed, redelivery, waves: None, audits, waits, curves, aging, fetch: None }
+        let (feed, waves, audits, waits, departures, retries, curves, fetch) = Default::default();
+        Self { log, feed, redelivery, waves, audits, waits, departures, retries, curves, aging, fetch }
     }
 
     pub(super) fn name(&self) -> &ChannelName {
@@ -96,6 +101,8 @@ impl Channel {
             context.respond_for(self.name(), fetch.caller(), Err(bad_fetch("did not arrive")));
         }
         self.redeliver(context);
+        self.run_retries(context);
+        self.forget_departed(context);
         self.run_waves(context);
         self.run_log(context);
         self.aging.advance(context.now);
@@ -104,15 +111,23 @@ impl Channel {
         self.run_audits(None, &edges, context);
         let log = self.log.durable();
         self.curves.sample(log, edges.entries(), context.now);
-        for (id, version, reached) in self.waits.take_ended(log, edges.entries(), context.now) {
-            let status = status::status(log, version, Some(reached), edges.clone());
+        let Some(waits) = &mut self.waits else { return };
+        let ended = waits.take_ended(log, &edges, context.now);
+        self.waits.take_if(|waits| waits.is_empty());
+        for (id, status) in ended.responses {
             context.respond_with(id, JobKind::Outcome, status.map(|status| Ok(Reply::Status(status))));
         }
+        ended
+            .visit
+            .into_iter()
+            .for_each(|it| context.start(JobKind::Outcome, &log.channel, it.map(ChannelWork::Waited)));
     }
 
     /// Whether a pass over the edges is under way, so that the next turn is due at once.
     pub(super) fn is_busy(&self) -> bool {
         self.redelivery.is_busy()
+            || !self.retries.is_empty()
+            || self.departures.as_deref().is_some_and(Departures::is_busy)
             || self.audits.is_busy()
             || self.waves.as_deref().is_some_and(Waves::is_busy)
     }
@@ -124,7 +139,8 @@ impl Channel {
             self.redelivery.deadline(),
             self.waves.as_deref().and_then(Waves::deadline),
             self.audits.deadline(),
-            self.waits.deadline(),
+            self.waits.as_deref().and_then(Waits::deadline),
+            self.departures.as_deref().map(Departures::deadline),
             self.aging.deadline(),
             self.fetch.as_deref().map(Fetch::deadline),
         ])
@@ -133,7 +149,7 @@ impl Channel {
     pub(super) fn footprint(&self, context: &Context) -> Footprint {
         let (record, exists, aged) = (self.log.record(), self.log.durable().head.exists(), self.aging.aged());
         let book = context.ledger.book(self.name()).filter(|_| exists && !aged.is_zero());
-        let rate = book.and_then(|book| book.entries().counts(record.target(aged)).ack_rate);
+        let counts = book.map(|book| book.entries().counts(record.target(aged))).unwrap_or_default();
         let stored = self.log.is_stored();
         Footprint {
             token: if stored { record.creator.clone() } else { self.feed.asked_by().cloned() },
@@ -143,7 +159,8 @@ impl Channel {
             diverged: self.log.is_diverged(),
             public: record.public,
             rolling_out: record.live_rollout().is_some(),
-            ack_rate: rate.map(|percent| (percent * 100.0).round() as u16),
+            behind: (counts.expected - counts.acked) as u32,
+            ack_rate: counts.ack_rate.map(|percent| (percent * 100.0).round() as u16),
         }
     }
 
@@ -191,6 +208,14 @@ impl Channel {
             ChannelWork::Prepared(link, prepared) => {
                 self.with_feed(context, |feed, supply| feed.take_prepared(link, prepared, supply));
             }
+            ChannelWork::Waited(ended) => {
+                let edges = context.ledger.book(self.name()).map_or(0, |book| book.entries().len());
+                let ended = self.waits.as_mut().map(|waits| waits.take_visit(ended, edges, context.now));
+                ended
+                    .into_iter()
+                    .flatten()
+                    .for_each(|(id, it)| context.outbox.respond(id, Ok(Reply::Status(it))));
+            }
             ChannelWork::Audit(done) => self.run_audits(Some(done), &context.snapshot(self.name()), context),
         }
     }
@@ -231,32 +256,40 @@ impl Channel {
         report: ChannelReport,
         context: &mut Context,
     ) {
-        let (channel, record) = (&self.log.durable().channel, self.log.record());
-        let Context { ledger, relays, settings, now, .. } = context;
+        let (log, record) = (self.log.durable(), self.log.record());
+        let (channel, Context { ledger, relays, settings, now, .. }) = (&log.channel, &mut *context);
         // A relay with another history uses the same numbers for other content.
         let shares_history = !self.feed.has_diverged(shard.link);
         let terms = ReportTerms {
-            newest: record.position.version,
+            newest: record.target(record.position.version),
             is_published: &|version| shares_history && record.has_published(version),
             mark: record.live_rollout().map_or(0, |_| mark),
+            arrival: self
+                .waits
+                .as_deref()
+                .map_or(0, Waits::serial)
+                .max(self.waves.as_deref().map_or(0, Waves::serial)),
+            rolled_back: &log.recently_rolled_back(),
+            messages: record.is_of_messages().then_some(log as &dyn MessageLog),
         };
         // A new book then shares the memory of the channel's name.
         let report = ChannelReport { channel: channel.clone(), ..report };
         let heard = ledger.take_report(shard, report, &terms, settings, *now);
 
         if let Some(rollout) = record.live_rollout() {
-            let terms = WaveTerms { channel, rollout, sites: relays.sites() };
+            let terms = WaveTerms { channel, rollout, relays, now: *now };
             ledger.edit(channel, settings, *now, |book| {
                 rollout::place(&terms, book.entries_mut(), &heard.came, true);
                 rollout::place(&terms, book.entries_mut(), &heard.others, false);
             });
         }
-        if heard.may_be_pending && !terms.newest.is_zero() {
+        if heard.may_be_pending && !terms.newest.version.is_zero() {
             self.redelivery.watch(settings, *now);
         }
         for (id, position, reporters) in heard.audited {
             self.audits.take_report(id, position, reporters);
         }
+        self.audits.forget(&heard.forgotten);
         context.totals.acks += heard.acks;
         context.totals.nacks += heard.nacks;
         for (full, slots) in heard.refused {
@@ -266,19 +299,25 @@ impl Channel {
         }
     }
 
-    /// Holds a status call until `percent` of the edges have acked, or that cannot be.
+    /// Holds a status call until enough edges have acked, or that cannot be.
     pub(super) fn wait(
         &mut self,
         id: RequestId,
-        percent: f64,
         query: &StatusQuery,
         context: &mut Context,
     ) -> Result<(), Refusal> {
-        let (timeout, version) =
-            (status::check_query(query)?, self.log.durable().known_version(query.version)?);
-        self.waits.add(id, version, percent, context.now.after(timeout));
+        let (timeout, target) =
+            (status::check_query(query)?, self.log.durable().known_target(query.version)?);
+        let (serial, deadline) = (context.serials.next(context.now), context.now.after(timeout));
+        self.waits.get_or_insert_default().add(id, query, target.version, serial, deadline);
         context.held.insert(id, Held::By(self.name().clone()));
         Ok(())
+    }
+
+    pub(super) fn retry(&mut self, id: RequestId, query: &RetryQuery) {
+        let (version, selection) =
+            (self.log.record().position.version, Selection::new(&query.label, &query.edge));
+        self.retries.push(Retry::new(id, self.name().clone(), version, selection));
     }
 
     pub(super) fn audit(&mut self, id: RequestId, request: &AuditRequest, context: &mut Context) {
@@ -287,7 +326,7 @@ impl Channel {
     }
 
     pub(super) fn cancel(&mut self, id: RequestId) {
-        self.waits.cancel(id);
+        self.waits.iter_mut().for_each(|waits| waits.cancel(id));
         self.audits.cancel(id);
     }
 
@@ -435,20 +474,39 @@ impl Channel {
         });
     }
 
+    fn run_retries(&mut self, context: &mut Context) {
+        let Context { ledger, outbox, settings, now, .. } = context;
+        let Some(retry) = self.retries.first_mut() else { return };
+        let advance = |book: &mut Book| retry.advance(book, settings.slice_edges, outbox, *now);
+        if !ledger.edit(&self.log.durable().channel, settings, *now, advance) {
+            self.retries.remove(0);
+            self.redelivery.watch(settings, *now);
+        }
+    }
+
+    fn forget_departed(&mut self, context: &mut Context) {
+        let (channel, Context { ledger, relays, settings, now, .. }) = (&self.log.durable().channel, context);
+        let Some(entries) = ledger.book(channel).map(Book::entries).filter(|it| Departures::are_needed(it))
+        else {
+            return self.departures = None;
+        };
+        let departures = self.departures.get_or_insert_with(|| Box::new(Departures::new(settings, *now)));
+        let running = self.log.record().live_rollout().filter(|it| it.state() == RolloutState::Running);
+        let departed = departures.advance(entries, running, relays, settings, *now);
+        self.audits.forget(&departed);
+        ledger.forget_entries(channel, &departed, settings, *now);
+    }
+
     fn run_waves(&mut self, context: &mut Context) {
         let Context { ledger, relays, outbox, serials, totals, settings, now, .. } = context;
         let Some(rollout) = self.log.record().live_rollout().filter(|_| ledger.is_loaded()) else { return };
         let (channel, slice, now) = (&self.log.durable().channel, settings.slice_edges, *now);
         let waves = self.waves.get_or_insert_with(|| {
             self.redelivery.watch(settings, now);
-            Box::new(Waves::new(rollout, now))
+            Box::new(Waves::new(rollout, serials.next(now), now))
         });
         ledger.edit(channel, settings, now, |book| {
-            waves.place_some(
-                &WaveTerms { channel, rollout, sites: relays.sites() },
-                book.entries_mut(),
-                slice,
-            );
+            waves.place_some(&WaveTerms { channel, rollout, relays, now }, book.entries_mut(), slice);
             let send_mark = || serials.send_mark(relays, outbox, now);
             waves.judge(rollout, book.entries(), relays.are_returning(now.instant), send_mark, now);
             totals.probes +=

@@ -20,6 +20,10 @@ pub struct Gauges {
     pub rollouts_running: u64,
     /// Edges that some relay has now.
     pub edges_online: u64,
+    /// Edges that the center remembers, and no relay has now.
+    pub edges_offline: u64,
+    /// Expected edges that lack their channel's newest version that is old enough, once for each channel.
+    pub edges_behind: u64,
     /// Ids that two machines seem to share.
     pub duplicate_edges: u64,
     /// The lowest ack rate among each channel's newest version that is old enough; 100 if none is.
@@ -61,6 +65,7 @@ pub(super) struct Footprint {
     pub(super) diverged: bool,
     pub(super) public: bool,
     pub(super) rolling_out: bool,
+    pub(super) behind: u32,
     /// In hundredths of a percent.
     pub(super) ack_rate: Option<u16>,
 }
@@ -72,6 +77,7 @@ pub(super) struct Overview {
     awaited: Quota,
     existing: u64,
     rolling_out: u64,
+    behind: u64,
     channels_by_ack_rate: BTreeMap<u16, usize>,
     diverged: BTreeSet<ChannelName>,
     public: Arc<BTreeSet<ChannelName>>,
@@ -102,6 +108,7 @@ impl Overview {
         }
         self.existing = self.existing + u64::from(new.exists) - u64::from(old.exists);
         self.rolling_out = self.rolling_out + u64::from(new.rolling_out) - u64::from(old.rolling_out);
+        self.behind = self.behind + u64::from(new.behind) - u64::from(old.behind);
         let set = |names: &mut BTreeSet<_>, belongs| {
             if belongs {
                 names.insert(name.clone())
@@ -130,6 +137,8 @@ impl Overview {
             channels_diverged: self.diverged.len() as u64,
             rollouts_running: self.rolling_out,
             edges_online: ledger.directory().online(),
+            edges_offline: ledger.directory().away(),
+            edges_behind: self.behind,
             duplicate_edges: ledger.shared_ids().len() as u64,
             worst_ack_rate_percent: rates().next().map_or(100.0, |(rate, _)| rate),
             channels_below_ack_rate: rates()

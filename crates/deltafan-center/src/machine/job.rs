@@ -41,6 +41,8 @@ pub(super) enum ChannelWork {
     },
     Prepared(LinkId, Prepared),
     Audit(AuditWork),
+    /// The waits that a visit to the edges has found to be over.
+    Waited(Vec<(RequestId, deltafan_api::Status)>),
 }
 
 impl Job {

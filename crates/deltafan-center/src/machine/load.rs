@@ -63,21 +63,21 @@ impl Loader {
         if self.stage == Stage::Logs {
             return self.logs.add(row);
         }
-        let loaded = self.context.relays.load(&row, self.context.now);
+        let loaded = self.context.relays.load(&row);
         loaded.map_err(|fault| LoadError::new(Table::Relays, &row.scope, &fault))
     }
 
     /// A center that can publish at once, and the loader of the ledger that it needs in order to count.
     pub fn finish(self, now: Now) -> Result<(Center, LedgerLoader), LoadError> {
-        let (mut context, mut channels, mut newest) = (self.context, Channels::default(), BTreeMap::new());
+        let (mut context, mut channels, mut heads) = (self.context, Channels::default(), BTreeMap::new());
         context.now = now;
         for stored in self.logs.finish()? {
             let channel = Channel::new(stored, &context);
-            newest.insert(channel.name().clone(), channel.log().record().position.version);
+            heads.insert(channel.name().clone(), channel.log().record().head());
             channels.insert(channel);
             channels.take_turn(&mut context);
         }
-        let ledger = LedgerLoader::new(newest, context.relays.sites().clone(), context.settings.clone(), now);
+        let ledger = LedgerLoader::new(heads, context.relays.last_contacts(), context.settings.clone(), now);
         Ok((Center::new(channels, context), ledger))
     }
 }

@@ -26,6 +26,7 @@ mod work;
 // The parts: the ledger, then rollouts, then the log, then those that read them.
 mod audit;
 mod decisions;
+mod departures;
 mod feed;
 mod fetch;
 mod gauges;
@@ -33,6 +34,7 @@ mod ledger;
 mod log;
 mod recoveries;
 mod redelivery;
+mod retry;
 mod rollout;
 mod status;
 mod writes;

@@ -6,7 +6,7 @@ use deltafan_api::EdgeState;
 use deltafan_core::Version;
 
 use super::aging::Aging;
-use super::ledger::{Entries, EntryId, Pass, Standing};
+use super::ledger::{Entries, EntryId, Pass, Standing, give_up};
 use super::log::Record;
 use super::relays::RelayId;
 use super::settings::Settings;
@@ -99,7 +99,7 @@ impl Redelivery {
             }
         }
         entries.count_probe(&silent.to_probe, now.instant);
-        entries.give_up(&silent.given_up, owed);
+        give_up(entries, &silent.given_up, owed, record.is_of_messages());
         silent
     }
 

@@ -20,6 +20,9 @@ use crate::store::{Batch, Row, Table};
 /// A restarted center expects its relays until none has announced edges for this long.
 const RETURN_WAIT: Duration = Duration::from_secs(15);
 
+/// A relay's last contact is stored anew at most this often.
+const CONTACT_PRECISION: Duration = Duration::from_secs(1);
+
 /// A relay's number in the ledger. The relay is forgotten only after every entry that names it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct RelayId(u64);
@@ -57,7 +60,7 @@ impl Index<RelayId> for Sites {
 struct Relay {
     name: RelayName,
     region: Region,
-    /// When its link last came up or went down.
+    /// When it was last known to be there. While it is linked this lags, since each change is stored.
     last_contact: WallMs,
     /// True from the start of a link until its end is seen, so also after a crash of the center.
     expected: bool,
@@ -163,12 +166,28 @@ impl Relays {
 
     /// The report's relay, and whether this report is the last of its first announcements.
     pub(crate) fn note_report(&mut self, link: LinkId, report: &Report, now: Now) -> Option<(RelayId, bool)> {
+        self.note_contact(self.links.get(&link)?.0, now);
         let (relay, link) = self.links.get_mut(&link)?;
         let was_announcing = !link.has_announced_all();
         if was_announcing && self.expected_until > Some(now.instant) {
             self.expected_until = Some(now.after(RETURN_WAIT));
         }
         link.note_report(report).then(|| (*relay, was_announcing && link.has_announced_all()))
+    }
+
+    /// Has the store learn that the linked relays are there, so that a restarted center knows when they last were.
+    pub(crate) fn note_contact_with_all(&mut self, now: Now) {
+        let linked: Vec<_> = self.links.values().map(|(relay, _)| *relay).collect();
+        linked.into_iter().for_each(|relay| self.note_contact(relay, now));
+    }
+
+    pub(crate) fn last_contacts(&self) -> BTreeMap<RelayId, WallMs> {
+        self.relays.iter().map(|(id, relay)| (*id, relay.last_contact)).collect()
+    }
+
+    /// Whether the relay was linked when the center stopped, and may still come back.
+    pub(crate) fn is_expected(&self, id: RelayId, now: Instant) -> bool {
+        self.expected_until > Some(now) && self.relays.get(&id).is_some_and(|relay| relay.expected)
     }
 
     /// Keeps the relay from joining until [`Relays::forget`].
@@ -264,14 +283,17 @@ impl Relays {
         }
     }
 
-    pub(crate) fn load(&mut self, row: &Row, now: Now) -> Result<(), BadRow> {
-        let id = RelayId(rows::key_number(&row.key)?);
-        let mut relay: Relay = rows::decode(&row.value)?;
-        if relay.expected {
-            relay.last_contact = now.wall_ms();
-        }
-        self.insert(id, relay);
+    pub(crate) fn load(&mut self, row: &Row) -> Result<(), BadRow> {
+        self.insert(RelayId(rows::key_number(&row.key)?), rows::decode(&row.value)?);
         Ok(())
+    }
+
+    fn note_contact(&mut self, id: RelayId, now: Now) {
+        let is_outdated = |relay: &&mut Relay| now.wall_ms().since(relay.last_contact) >= CONTACT_PRECISION;
+        if let Some(relay) = self.relays.get_mut(&id).filter(is_outdated) {
+            relay.last_contact = now.wall_ms();
+            self.unsaved.insert(id);
+        }
     }
 
     fn insert(&mut self, id: RelayId, relay: Relay) {

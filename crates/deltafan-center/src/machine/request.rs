@@ -42,6 +42,8 @@ pub enum Write {
     Rollback(api::RollbackRequest),
     /// Gives [`Reply::Published`].
     Message { body: Bytes, ttl: Option<Duration> },
+    /// Cancels the message with this number. Gives [`Reply::Published`].
+    Cancel(u64),
     /// Deletes the channel. Gives [`Reply::Published`].
     Delete,
     /// Gives [`Reply::Settings`].
@@ -74,7 +76,11 @@ pub enum Read {
     /// Gives [`Reply::Status`], perhaps after a wait.
     Status(api::StatusQuery),
     /// Gives [`Reply::Why`].
-    Why(Option<Version>),
+    Why(api::WhyQuery),
+    /// Gives [`Reply::Results`], of the message with this number.
+    Results(u64, api::ResultsQuery),
+    /// Has edges try the newest version again. Gives [`Reply::Retried`].
+    Retry(api::RetryQuery),
     /// Gives [`Reply::Convergence`].
     Convergence(Option<Version>),
     /// Gives [`Reply::Edges`].
@@ -145,6 +151,8 @@ pub enum Reply {
     DryRun(api::DryRun),
     Status(api::Status),
     Why(api::Why),
+    Results(api::MessageResults),
+    Retried(api::Retried),
     Convergence(api::Convergence),
     Edges(api::EdgeList),
     Audit(api::Audit),

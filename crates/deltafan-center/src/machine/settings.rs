@@ -18,6 +18,8 @@ pub struct Settings {
     pub max_publish_bytes: usize,
     /// The most keys in a channel.
     pub max_channel_keys: usize,
+    /// The most messages in a channel. The oldest make room.
+    pub max_channel_messages: usize,
     /// The keys and values of one channel together.
     pub max_channel_bytes: usize,
     /// The same, blobs aside.
@@ -42,6 +44,8 @@ pub struct Settings {
     pub redeliver_tries: u8,
     /// How long an edge or a relay may be away before it is forgotten.
     pub forget_after: Duration,
+    /// The same for an ephemeral edge that has said no goodbye.
+    pub forget_ephemeral_after: Duration,
     /// How long two relays must both have an edge for its id to count as a duplicate.
     pub duplicate_after: Duration,
     /// How often each channel is audited unasked, if at all.
@@ -73,6 +77,7 @@ impl Default for Settings {
             max_value_bytes: 4096 * MIB,
             max_publish_bytes: 256 * MIB,
             max_channel_keys: 1_000_000,
+            max_channel_messages: 100_000,
             max_channel_bytes: 65_536 * MIB,
             max_channel_memory_bytes: 1024 * MIB,
             max_channels: Limit { overall: 2_000_000, per_token: 1_000_000 },
@@ -85,6 +90,7 @@ impl Default for Settings {
             redeliver_after: Duration::from_secs(30),
             redeliver_tries: 5,
             forget_after: 30 * DAY,
+            forget_ephemeral_after: Duration::from_secs(120),
             // Longer than a relay keeps a dead stream (60 s) or a pulling edge (90 s).
             duplicate_after: Duration::from_secs(100),
             audit_every: Some(DAY),

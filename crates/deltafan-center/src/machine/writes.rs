@@ -5,7 +5,7 @@ use std::sync::Arc;
 use deltafan_api::{Cause, ErrorCode, OnFailure, Refusal, RolloutCommand};
 use deltafan_core::Version;
 
-use super::ledger::Snapshot;
+use super::ledger::{Outcome, Snapshot};
 use super::log::messages::CENTER_AS_AUTHOR;
 use super::log::recovery::{self, FleetContent};
 use super::log::{
@@ -13,7 +13,6 @@ use super::log::{
 };
 use super::request::{Write, Writer};
 use super::rollout::{Decision, Rollout, is_out_of_touch};
-use super::status::outcome;
 use super::work::Work;
 
 /// A channel as its next write finds it.
@@ -37,9 +36,8 @@ impl Drafter<'_> {
                 let rollout = plan.map(|plan| (plan, self.edges.clone()));
                 Ok(self.superseding(publish::publish(tip, author, (request, fresh_bytes), rollout)?, false))
             }
-            Write::Message { body, ttl } => {
-                Ok(self.superseding(messages::send(tip, author, body, ttl)?, false))
-            }
+            Write::Message { body, ttl } => messages::send(tip, author, body, ttl),
+            Write::Cancel(number) => messages::cancel(tip, author, number),
             Write::Rollback(request) => {
                 Ok(self.superseding(rollback::roll_back(tip, author, request)?, true))
             }
@@ -101,7 +99,10 @@ impl Drafter<'_> {
         let (record, history) = (&self.tip.state.record, &self.tip.committed.history);
         let rolled_back = history.is_rolled_back(version);
         let is_superseded = version < record.position.version && history.summary(version).is_some();
-        if !is_superseded || !(rolled_back || edges.entries().counts(record.target(version)).failed > 0) {
+        if !is_superseded
+            || record.is_of_messages()
+            || !(rolled_back || edges.entries().counts(record.target(version)).failed > 0)
+        {
             return Edit::default().ready();
         }
         outcome(record, version, rolled_back, edges)
@@ -109,10 +110,11 @@ impl Drafter<'_> {
     }
 
     /// Has a new version store the outcome of the one before, if that is being `rolled_back` or has failures.
-    /// Acks are cumulative, so the new version's would hide them.
+    /// It says which content a rollback must skip, and outlasts the edges that failed.
     pub(crate) fn superseding(&self, drafting: Drafting, rolled_back: bool) -> Drafting {
         let (record, version) = (&self.tip.state.record, self.tip.state.version());
         if version.is_zero()
+            || record.is_of_messages()
             || (!rolled_back && self.edges.entries().counts(record.target(version)).failed == 0)
         {
             return drafting;
@@ -169,6 +171,19 @@ impl Drafter<'_> {
         });
         Ok(self.superseding(work, true))
     }
+}
+
+/// How the edges stand with `version` as the next one comes.
+fn outcome(record: &Record, version: Version, rolled_back: bool, edges: Snapshot) -> Work<Outcome> {
+    let target = record.target(version);
+    let rollout = record.rollout.clone().filter(|_| target.rolling_out);
+    let is_light = edges.has_light_outcome(target);
+    let work = Work::new(move || {
+        let outcome = edges.outcome(target);
+        let reasons = rollout.map_or(outcome.reasons, |rollout| rollout.reasons(&edges));
+        Outcome { rolled_back, reasons, ..outcome }
+    });
+    work.light_if(is_light)
 }
 
 fn cannot_size() -> Refusal {

@@ -108,6 +108,7 @@ pub(crate) fn describe(claims: Claims, revoked_at: Option<u64>) -> TokenInfo {
         edge: claims.edge,
         channels: claims.channels,
         labels: claims.labels,
+        presence: claims.presence,
         issued_at: timestamp(claims.issued_at),
         expires_at: claims.expires_at.map(timestamp),
         revoked_at: revoked_at.map(timestamp),

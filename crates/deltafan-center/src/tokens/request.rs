@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use deltafan_api::{TokenRequest, Ttl};
 use deltafan_core::limits::MAX_LABELS;
-use deltafan_core::{ChannelPattern, Role, UpdateKey};
+use deltafan_core::{ChannelPattern, Presence, Role, UpdateKey};
 use deltafan_server::token::Claims;
 
 const DEFAULT_TTL: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -18,7 +18,9 @@ pub(super) enum Unfit {
     NoChannels,
     #[error("a token with the role {0} covers every channel, so it takes none (--channel)")]
     Unscoped(Role),
-    #[error("only an edge token takes an edge id (--edge) or labels (--label), not one with the role {0}")]
+    #[error(
+        "only an edge token takes an edge id (--edge), labels (--label) or a presence (--presence), not one with the role {0}"
+    )]
     NotAnEdge(Role),
     #[error("the pattern {0} matches nothing without an edge id (--edge)")]
     NoEdge(ChannelPattern),
@@ -32,8 +34,8 @@ pub(super) enum Unfit {
 
 /// The claims that `request` asks for, under a new id.
 pub(super) fn claims_for(request: TokenRequest, key: UpdateKey, now: SystemTime) -> Result<Claims, Unfit> {
-    let TokenRequest { role, name, edge, mut channels, labels, ttl } = request;
-    if role != Role::Edge && (edge.is_some() || !labels.is_empty()) {
+    let TokenRequest { role, name, edge, mut channels, labels, presence, ttl } = request;
+    if role != Role::Edge && (edge.is_some() || !labels.is_empty() || presence != Presence::Steady) {
         return Err(Unfit::NotAnEdge(role));
     }
     match (role, channels.is_empty()) {
@@ -61,7 +63,7 @@ pub(super) fn claims_for(request: TokenRequest, key: UpdateKey, now: SystemTime)
             Ttl::Never => None,
             Ttl::After(ttl) => Some(blank.issued_at + ttl.as_secs()),
         };
-    Ok(Claims { name, edge, channels, labels, expires_at, ..blank })
+    Ok(Claims { name, edge, channels, labels, presence, expires_at, ..blank })
 }
 
 fn new_id() -> String {

@@ -1,9 +1,11 @@
 //! What an edge keeps across restarts.
 
 mod local_copy;
+mod progress_files;
 mod record_file;
 
 pub use local_copy::LocalCopy;
+pub(crate) use progress_files::ProgressFiles;
 pub(crate) use record_file::RecordFile;
 
 use crate::Error;

@@ -92,6 +92,33 @@ impl RecordFile {
         write().map_err(|cause| self.failed(cause))
     }
 
+    /// As [`Self::replace`], but in place and without a sync, so that a power cut may leave the file damaged.
+    pub(crate) fn overwrite(&self, record: &impl Serialize) -> Result<(), Error> {
+        let write = || {
+            let (frame, flags) = (encode(record)?, rustix::fs::OFlags::NOFOLLOW.bits().cast_signed());
+            // Truncating would make ext4 flush the file.
+            let file = OpenOptions::new()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .mode(0o600)
+                .custom_flags(flags)
+                .open(&self.path)?;
+            file.write_all_at(
+                &[self.title().as_bytes(), &(frame.len() as u64).to_be_bytes(), &frame].concat(),
+                0,
+            )
+        };
+        write().map_err(|cause| self.failed(cause))
+    }
+
+    pub(crate) fn remove(&self) -> Result<(), Error> {
+        match fs::remove_file(&self.path) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(self.failed(cause)),
+            _ => Ok(()),
+        }
+    }
+
     /// Adds a record to a file that was read or replaced, and gives the new size of all records.
     pub(crate) fn append(&self, record: &impl Serialize, committed_bytes: u64) -> Result<u64, Error> {
         let write = || {

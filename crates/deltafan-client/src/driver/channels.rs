@@ -1,8 +1,9 @@
 //! The followed channels, each with the mailbox of its subscription and any download that it waits for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use deltafan_blobs::{Downloads, FetchError, Haul};
+use deltafan_core::limits::MAX_SUBSCRIPTIONS;
 use deltafan_core::protocol::{FromEdge, Subscribe, Update};
 use deltafan_core::{ChannelName, UpdateKey};
 use fastrand::Rng;
@@ -34,6 +35,8 @@ impl Channel {
 #[derive(Default)]
 pub(super) struct Channels {
     channels: BTreeMap<ChannelName, Channel>,
+    /// An application that stops may drop its subscriptions before it closes the client. Oldest first.
+    recently_left: VecDeque<ChannelName>,
     downloads: Downloads,
     /// The relay of the newest connection.
     relay: watch::Sender<Option<Endpoint>>,
@@ -50,6 +53,20 @@ impl Channels {
     pub(super) fn remove(&mut self, channel: &ChannelName) {
         self.channels.remove(channel);
         self.downloads.stop(channel);
+        self.recently_left.retain(|own| own != channel);
+        if self.recently_left.len() == MAX_SUBSCRIPTIONS {
+            self.recently_left.pop_front();
+        }
+        self.recently_left.push_back(channel.clone());
+    }
+
+    pub(super) fn goodbyes(&self) -> Vec<FromEdge> {
+        let left = self.recently_left.iter().rev().filter(|channel| !self.channels.contains_key(*channel));
+        self.channels
+            .keys()
+            .chain(left)
+            .map(|channel| FromEdge::Goodbye { channel: Some(channel.clone()) })
+            .collect()
     }
 
     pub(super) fn len(&self) -> usize {

@@ -8,9 +8,10 @@ mod side_requests;
 use std::time::Duration;
 
 use deltafan_core::protocol::{Answer, FromEdge, ToEdge};
+use deltafan_core::results::StartingPoint;
 use deltafan_core::{ChannelName, Version};
 use fastrand::Rng;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
@@ -28,7 +29,11 @@ pub(crate) enum Command {
     Unsubscribe(ChannelName),
     Answer(ChannelName, Answer),
     Report(FromEdge),
-    Close,
+    /// Asks where to start on a message channel. The reply is dropped if the center cannot be asked now.
+    Locate(ChannelName, oneshot::Sender<Option<StartingPoint>>),
+    Close {
+        says_goodbye: bool,
+    },
 }
 
 pub(crate) struct Driver {
@@ -89,7 +94,11 @@ impl Driver {
             let wants_connection = self.session.is_none() && self.channels.len() > 0;
             let outcome = tokio::select! {
                 command = commands.recv() => match command {
-                    Some(Command::Close) | None => break,
+                    Some(Command::Close { says_goodbye: true }) => {
+                        let _ = self.send(self.channels.goodbyes());
+                        break;
+                    }
+                    Some(Command::Close { .. }) | None => break,
                     Some(command) => self.on_command(command),
                 },
                 wake = next_wake(&mut self.session, self.tokens.renew_at()) => self.on_wake(wake).await,
@@ -158,7 +167,19 @@ impl Driver {
                 self.channels.follower(&channel).map(|follower| follower.answer(answer)).unwrap_or_default()
             }
             Command::Report(report) => vec![report],
-            Command::Close => Vec::new(),
+            Command::Locate(channel, reply) => {
+                if self.config.edge.is_none() {
+                    let _ = reply.send(None);
+                } else if let Some(session) = &mut self.session {
+                    session.side_requests.spawn(side_requests::locate(
+                        session.endpoint.clone(),
+                        channel,
+                        reply,
+                    ));
+                }
+                Vec::new()
+            }
+            Command::Close { .. } => Vec::new(),
         };
         self.send(messages)
     }

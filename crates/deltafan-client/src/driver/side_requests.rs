@@ -1,6 +1,9 @@
 //! Requests made beside a working connection, which they never hold up.
 
+use deltafan_core::ChannelName;
 use deltafan_core::protocol::{FromEdge, Subscribe, Update};
+use deltafan_core::results::StartingPoint;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::Transport;
@@ -56,4 +59,18 @@ pub(super) async fn renew_token(endpoint: Endpoint) -> Option<Finding> {
         .inspect_err(|fault| tracing::warn!("cannot renew the token yet: {fault}"))
         .ok()
         .map(Finding::RenewedToken)
+}
+
+pub(super) async fn locate(
+    endpoint: Endpoint,
+    channel: ChannelName,
+    reply: oneshot::Sender<Option<StartingPoint>>,
+) -> Option<Finding> {
+    match endpoint.locate(&channel).await {
+        Ok(point) => drop(reply.send(Some(point))),
+        Err(fault) => {
+            tracing::warn!(%channel, "this edge has no cursor, and runs nothing until it has the center's: {fault}")
+        }
+    }
+    None
 }

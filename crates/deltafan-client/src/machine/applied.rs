@@ -3,6 +3,7 @@
 use deltafan_core::limits::{MAX_REASON_BYTES, MAX_RESULT_BYTES, cut};
 use deltafan_core::protocol::{Answer, FromEdge};
 use deltafan_core::replica::Received;
+use deltafan_core::results::Results;
 use deltafan_core::{ChannelName, Digest, Manifest, Version};
 
 use crate::Error;
@@ -27,8 +28,8 @@ impl Checkpoint {
         self.received.as_ref().map_or(Version::ZERO, |received| received.version)
     }
 
-    pub(super) fn ack(&self) -> Answer {
-        Answer::Ack { version: self.version(), result: self.result.clone() }
+    pub(super) fn ack(&self, results: Option<Box<Results>>) -> Answer {
+        Answer::Ack { version: self.version(), result: self.result.clone(), results }
     }
 }
 
@@ -67,9 +68,9 @@ impl Applied {
     }
 
     /// Gives the ack of a checkpoint that has been stored.
-    pub fn ack(&mut self, stored: Checkpoint) -> Answer {
+    pub fn ack(&mut self, stored: Checkpoint, results: Option<Box<Results>>) -> Answer {
         self.checkpoint = stored;
-        self.checkpoint.ack()
+        self.checkpoint.ack(results)
     }
 
     /// Gives the nack of `version`. Nothing is stored: after a restart the edge subscribes below that
@@ -89,7 +90,7 @@ impl Applied {
         let rejected = self.received()?.version;
         self.checkpoint = self.checkpoint_of(restored, None);
         let mut answers = vec![self.nack(rejected, reason)];
-        answers.extend(restored.map(|_| self.checkpoint.ack()));
+        answers.extend(restored.map(|_| self.checkpoint.ack(None)));
         Some((self.checkpoint.clone(), answers))
     }
 

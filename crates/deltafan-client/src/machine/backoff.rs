@@ -18,6 +18,9 @@ impl Backoff {
     /// Between tries to store an update's blobs.
     pub const FULL_DISK: Self = Self::new(Duration::from_secs(1), Duration::from_secs(60));
 
+    /// Between questions for the center about where to start.
+    pub(crate) const LOCATE: Self = Self::new(Duration::from_millis(200), Duration::from_secs(10));
+
     pub(super) const fn new(first: Duration, longest: Duration) -> Self {
         Self { next: first, longest }
     }

@@ -5,7 +5,8 @@ use deltafan_core::limits::MAX_UPDATE_BYTES;
 use deltafan_core::pack::Want;
 use deltafan_core::protocol::{Answer, FromEdge, Subscribe, Update};
 use deltafan_core::replica::{Received, Step};
-use deltafan_core::{ChannelName, Manifest, Replica, UpdateKey};
+use deltafan_core::results::Results;
+use deltafan_core::{ChannelName, Manifest, Replica, UpdateKey, Version};
 
 use super::applied::Checkpoint;
 use crate::Fault;
@@ -51,15 +52,22 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// Starts from what was stored, which it will ack again.
-    pub fn resume(channel: ChannelName, stored: &Checkpoint) -> Self {
+    /// Starts from what was stored, which it will ack again. `results` are those of a message channel.
+    pub fn resume(
+        channel: ChannelName,
+        stored: &Checkpoint,
+        results: Option<(Version, Box<Results>)>,
+    ) -> Self {
         let mut replica = Replica::new(channel, stored.received.clone());
+        if let Some((version, results)) = results.filter(|(version, _)| !version.is_zero()) {
+            replica.answer(Answer::Results { version, results });
+        }
         if stored.overturns_nack {
             // This nack is never sent. It makes each subscription withdraw the one from before the restart.
             replica.answer(Answer::Nack { version: stored.version(), reason: String::new() });
         }
         if stored.received.is_some() {
-            replica.answer(stored.ack());
+            replica.answer(stored.ack(None));
         }
         Self { replica, unfit_updates: 0, is_stuck: false, transfer: Transfer::default() }
     }

@@ -1,38 +1,88 @@
-//! The cursor of a message channel: each message in order, at least once.
+//! Running a channel's messages in order, and never one for good that takes the machine down.
+//!
+//! A message is stored as begun before it runs. That costs a sync, so with a backlog one *lease* covers many, and
+//! the steps within it are saved without one. A power cut may then repeat those, and they go singly after that.
 
+use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use deltafan_core::cursor::{Cursor, Due, last_number, message_key};
+use deltafan_core::cursor::{Cursor, Due, is_cancelled, last_number, message_key};
+use deltafan_core::limits::{MAX_REASON_BYTES, cut};
 use deltafan_core::replica::Received;
+use deltafan_core::results::{MessageOutcome, Results, Span, StartingPoint};
 use deltafan_core::{ChannelName, Version};
 use fastrand::Rng;
-use serde::{Deserialize, Serialize};
 
 use super::applied::{Checkpoint, check_result};
 use super::backoff::Backoff;
+use super::progress::{Progress, Reach, Tried};
 use crate::Error;
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
+/// By default, a message that was begun this often without ending is passed over.
+const MOST_UNENDED: u32 = 2;
+/// With more than the first of these waiting, a lease covers up to the second.
+const BACKLOG: (u64, u64) = (8, 64);
+/// A batch takes no further message once it is this large.
+const BATCH_BYTES: usize = 1 << 20;
 
-/// What an edge stores after each message.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Progress {
-    channel: ChannelName,
-    cursor: Cursor,
-    /// The version in which the cursor last moved.
-    version: Version,
-    result: Option<String>,
+/// How an edge runs messages. The default runs each until it succeeds, from the oldest.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct MessageOptions {
+    /// Never runs a message twice: a failure is final, and one that was interrupted is `unknown`.
+    pub at_most_once: bool,
+    /// After this many failures a message is `failed` for good, and later ones go on.
+    pub max_attempts: Option<NonZeroU32>,
+    /// Where an id begins that the center has never seen.
+    pub start_at: StartAt,
+}
+
+/// Where a new edge begins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum StartAt {
+    /// With every message that the channel still has.
+    #[default]
+    Oldest,
+    /// With those that are sent after the center first sees it.
+    Now,
+}
+
+/// How many messages may run together, and which.
+#[derive(Clone, Copy, Debug)]
+pub struct Batching {
+    pub most: usize,
+    pub may_share: fn(&[u8]) -> bool,
+}
+
+impl Batching {
+    /// One at a time.
+    pub const NONE: Self = Self { most: 1, may_share: |_| false };
+}
+
+/// What must be done before anything more runs.
+#[derive(Debug)]
+pub enum Chore {
+    /// Store this, durably if it says so, and then call [`MessageRunner::saved`].
+    Save { progress: Progress, durably: bool },
+    /// Send these results.
+    Report(Version, Box<Results>),
+    /// Ack this version with this result and these results, and then call [`MessageRunner::acked`].
+    Ack(Received, Option<String>, Box<Results>),
+    /// Nack this version for this reason.
+    Nack(Version, String),
 }
 
 /// What to do next on a message channel.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub enum Next {
-    /// Run this, then call [`MessageRunner::prepare_done`] or [`MessageRunner::failed`].
-    Run(Due),
-    /// Ack this version with this result, then call [`MessageRunner::acked`].
-    Ack(Received, Option<String>),
-    /// Nack this version for this reason.
-    Nack(Version, String),
+    Chore(Chore),
+    /// Ask the center where this edge is to start, and give that to [`MessageRunner::start_from`].
+    Locate,
+    /// Run these together, and then call [`MessageRunner::done`] or [`MessageRunner::failed`]. A gap is always alone.
+    Run(Vec<Due>),
     /// Wait for an update, at most until this time.
     Wait(Option<Instant>),
 }
@@ -40,37 +90,75 @@ pub enum Next {
 /// Works through the versions of one message channel.
 #[derive(Debug)]
 pub struct MessageRunner {
+    options: MessageOptions,
     progress: Progress,
+    knows_its_start: bool,
     /// The version whose messages are being run.
     current: Option<Received>,
     /// A later version. It waits, because otherwise a channel that never rests would never be acked.
     newer: Option<Received>,
+    /// What this process has stored as begun.
+    lease: Option<Reach>,
+    /// What was last given out to run.
+    running: Option<Reach>,
     failure: Option<Failure>,
+    /// The last message that failed, and why. That is its output if it expires.
+    last_words: Option<(u64, String)>,
+    /// Whether the progress must be stored, and if so whether durably.
+    unsaved: Option<bool>,
+    /// Whether a save since the last durable one was not.
+    is_unsynced: bool,
+    is_unreported: bool,
+    nack: Option<(Version, String)>,
     random: Rng,
 }
 
+/// The failure of what comes next.
 #[derive(Debug)]
 struct Failure {
-    due: Due,
+    is_gap: bool,
     reason: String,
     backoff: Backoff,
-    retry_at: Instant,
+    retry_at: Option<Instant>,
 }
 
 impl MessageRunner {
-    /// Starts from what was stored. If the progress is lost, the last ack tells how far messages had run.
-    pub fn resume(channel: ChannelName, progress: Option<Progress>, acked: &Checkpoint, random: Rng) -> Self {
-        let progress = progress.filter(|stored| stored.channel == channel).unwrap_or_else(|| Progress {
-            channel,
-            cursor: Cursor(last_number(&acked.content()).unwrap_or(0)),
-            version: acked.version(),
-            result: acked.result.clone(),
-        });
-        Self { progress, current: None, newer: None, failure: None, random }
+    /// Starts from what was stored. If the progress is lost, the last ack and the center tell how far messages had run.
+    pub fn resume(
+        channel: ChannelName,
+        options: MessageOptions,
+        stored: Option<Progress>,
+        acked: &Checkpoint,
+        random: Rng,
+    ) -> Self {
+        let stored = stored.filter(|stored| *stored.channel() == channel);
+        let cursor = last_number(&acked.content()).unwrap_or(0);
+        Self {
+            options,
+            knows_its_start: stored.is_some(),
+            progress: stored
+                .unwrap_or_else(|| Progress::at(channel, cursor, acked.version(), acked.result.clone())),
+            current: None,
+            newer: None,
+            lease: None,
+            running: None,
+            failure: None,
+            last_words: None,
+            unsaved: None,
+            is_unsynced: false,
+            is_unreported: false,
+            nack: None,
+            random,
+        }
     }
 
     pub(crate) fn cursor(&self) -> u64 {
-        self.progress.cursor.0
+        self.progress.cursor()
+    }
+
+    /// What became of the messages so far, and the version to say that under. No ack may go without it.
+    pub fn results(&self) -> (Version, Box<Results>) {
+        (self.progress.version(), Box::new(self.progress.results()))
     }
 
     /// Takes the newest version.
@@ -78,141 +166,256 @@ impl MessageRunner {
         self.newer = Some(update);
     }
 
-    /// What to do now. Until that is done, asking again gives the same, except for a nack.
-    pub fn next(&mut self, now: Instant) -> Next {
-        if self.finished().is_none()
-            && let Some(newer) = self.take_newer()
-            && let Some(nack) = self.begin(newer)
-        {
-            return nack;
+    /// Takes the center's reply, or `None` for an observer, of which it knows nothing.
+    pub fn start_from(&mut self, point: Option<StartingPoint>) {
+        let Some(current) = self.current.as_ref().filter(|_| !self.knows_its_start) else { return };
+        let joined = last_number(&current.content).unwrap_or(0);
+        let (point, first) = (point.unwrap_or(StartingPoint { cursor: 0, joined }), self.cursor() + 1);
+        if point.cursor >= first {
+            self.progress.skip(first..=point.cursor, MessageOutcome::Unknown, current.version);
+        } else if first == 1 && point.joined > 0 && self.options.start_at == StartAt::Now {
+            self.progress.skip(first..=point.joined, MessageOutcome::Expired, current.version);
         }
-        if let Some((update, result)) = self.finished() {
-            return Next::Ack(update, result);
-        }
-        match (self.due(), &self.failure) {
-            (None, _) => Next::Wait(None),
-            (Some(due), Some(failure)) if failure.due == due && now < failure.retry_at => {
-                Next::Wait(Some(failure.retry_at))
+        (self.knows_its_start, self.unsaved) = (true, Some(true));
+    }
+
+    /// What to do now. Asking again gives the same, except after a report or a nack.
+    pub fn next(&mut self, batching: Batching, now: Instant) -> Next {
+        loop {
+            if let Some(chore) = self.chore() {
+                return Next::Chore(chore);
             }
-            (Some(due), _) => Next::Run(due),
+            if let Some(newer) = self.take_newer() {
+                self.begin(newer);
+                continue;
+            }
+            let Some(due) = self.due() else { return Next::Wait(None) };
+            if !self.knows_its_start {
+                return Next::Locate;
+            }
+            if let Some(next) = self.approach(due, batching, now) {
+                return next;
+            }
         }
     }
 
-    /// The version whose messages are all done, and the result to ack it with.
-    pub(crate) fn finished(&self) -> Option<(Received, Option<String>)> {
-        let current = self.current.as_ref().filter(|_| self.due().is_none())?;
-        Some((current.clone(), self.progress.result.clone()))
+    /// The first of the chores that are due.
+    pub fn chore(&mut self) -> Option<Chore> {
+        let finished = self.current.as_ref().filter(|_| self.due().is_none());
+        if finished.is_some() && self.is_unsynced {
+            self.unsaved = Some(true);
+        }
+        if let Some(durably) = self.unsaved {
+            return Some(Chore::Save { progress: self.progress.next_save(), durably });
+        }
+        let is_unreported = std::mem::take(&mut self.is_unreported);
+        if let Some(finished) = finished {
+            return Some(Chore::Ack(finished.clone(), self.progress.result(), self.results().1));
+        }
+        if is_unreported {
+            let (version, results) = self.results();
+            return Some(Chore::Report(version, results));
+        }
+        self.nack.take().map(|(version, reason)| Chore::Nack(version, reason))
     }
 
-    /// Notes that the version of [`Next::Ack`] has been acked.
+    /// Notes that [`Chore::Save`] is done.
+    pub fn saved(&mut self) {
+        self.is_unsynced = self.unsaved.take() != Some(true);
+    }
+
+    /// Notes that [`Chore::Ack`] is done.
     pub fn acked(&mut self) {
         self.current = None;
     }
 
-    /// The first half of finishing a message: store this, then give it to [`Self::done`].
-    pub fn prepare_done(&self, result: Option<&str>) -> Result<Option<Progress>, Error> {
-        let (Some(due), Some(current)) = (self.due(), &self.current) else { return Ok(None) };
-        check_result(result)?;
-        let mut progress =
-            Progress { version: current.version, result: result.map(str::to_owned), ..self.progress.clone() };
-        progress.cursor.advance(&due);
-        Ok(Some(progress))
+    /// Moves past what was given out to run.
+    pub fn done(&mut self, output: Option<&str>) -> Result<(), Error> {
+        check_result(output)?;
+        if let Some(reach) = self.running.take() {
+            self.progress.set_result(output);
+            let ran = Span::new(self.numbers(reach), MessageOutcome::Ran).with_output(output);
+            if reach.is_gap { self.pass_gap(reach.last, MessageOutcome::Expired) } else { self.pass(ran) }
+        }
+        Ok(())
     }
 
-    /// Moves the cursor to where it has been stored.
-    pub fn done(&mut self, stored: Progress) {
-        (self.progress, self.failure) = (stored, None);
+    /// Schedules another try of what was given out to run, or gives it up.
+    pub fn failed(&mut self, reason: &str, now: Instant) {
+        let Some((reach, version)) = self.running.take().zip(self.current.as_ref().map(|it| it.version))
+        else {
+            return;
+        };
+        self.end_lease();
+        self.progress.fail(reach);
+        self.unsaved.get_or_insert(false);
+        let (numbers, reason) = (self.numbers(reach), cut(reason, MAX_REASON_BYTES).to_owned());
+        let is_alone = reach.is_gap || numbers.start() == numbers.end();
+        let failures = self.progress.tried(reach.is_gap).failed;
+        if self.options.at_most_once || self.options.max_attempts.is_some_and(|most| failures >= most.get()) {
+            self.progress.set_result(None);
+            self.pass(Span::new(numbers, MessageOutcome::Failed).with_output(Some(&reason)));
+        } else if is_alone {
+            let earlier = self.failure.take().filter(|failure| failure.is_gap == reach.is_gap);
+            let mut backoff = earlier.map_or(RETRY, |failure| failure.backoff);
+            let retry_at = Some(now + backoff.next_pause(&mut self.random));
+            if !reach.is_gap {
+                self.last_words = Some((reach.last, reason.clone()));
+            }
+            self.nack = Some((version, reason.clone()));
+            self.failure = Some(Failure { is_gap: reach.is_gap, reason, backoff, retry_at });
+        }
     }
 
-    /// Schedules another try of the message that is due, and gives the version to nack.
-    pub fn failed(&mut self, reason: &str, now: Instant) -> Option<Version> {
-        let (due, version) = (self.due()?, self.current.as_ref()?.version);
-        let earlier = self.failure.take().filter(|failure| failure.due == due);
-        let mut backoff = earlier.map_or(RETRY, |failure| failure.backoff);
-        let retry_at = now + backoff.next_pause(&mut self.random);
-        self.failure = Some(Failure { due, reason: reason.to_owned(), backoff, retry_at });
-        Some(version)
+    /// Gives `due` out to run. `None` if it has passed over that, or has something to store first.
+    fn approach(&mut self, due: Due, batching: Batching, now: Instant) -> Option<Next> {
+        let (numbers, is_gap) = (due.numbers(), matches!(due, Due::Missed { .. }));
+        let (first, content) = (*numbers.start(), self.current.as_ref()?.content.clone());
+        if self.lease.is_some_and(|lease| lease.is_gap != is_gap) {
+            self.end_lease();
+        }
+        let mut tried = self.progress.tried(is_gap);
+        tried.unended -= u32::from(self.lease.is_some());
+        if is_gap && is_cancelled(&content, first) {
+            self.pass_gap(first, MessageOutcome::Cancelled);
+            return None;
+        }
+        if tried.unended >= if self.options.at_most_once { 1 } else { MOST_UNENDED } {
+            tracing::warn!(channel = %self.progress.channel(), message = first, "passing over what was begun and never ended");
+            self.progress.set_result(None);
+            if is_gap {
+                self.pass_gap(*numbers.end(), MessageOutcome::Expired)
+            } else {
+                self.pass(Span::new(numbers, MessageOutcome::Unknown))
+            }
+            return None;
+        }
+        let failure = self.failure.as_ref().filter(|failure| failure.is_gap == is_gap);
+        if let Some(retry_at) = failure.and_then(|failure| failure.retry_at).filter(|at| now < *at) {
+            return Some(Next::Wait(Some(retry_at)));
+        }
+
+        let batch = self.batch(due, tried, batching);
+        let reach = Reach { last: *batch.last()?.numbers().end(), is_gap };
+        if self.lease.is_some_and(|lease| lease.last >= reach.last) {
+            self.running = Some(reach);
+            return Some(Next::Run(batch));
+        }
+        self.end_lease();
+        let (waiting, (backlog, longest)) = (last_number(&content)? - self.cursor(), BACKLOG);
+        let is_routine = !(is_gap || self.options.at_most_once || tried.unended > 0 || tried.failed > 0);
+        let spare = if is_routine && waiting > backlog { self.cursor() + waiting.min(longest) } else { 0 };
+        let lease = *self.lease.insert(Reach { last: reach.last.max(spare), is_gap });
+        self.progress.begin(lease);
+        self.unsaved = Some(true);
+        None
+    }
+
+    /// After trouble a batch shrinks, so that one bad message takes no others with it.
+    fn batch(&self, first: Due, tried: Tried, batching: Batching) -> Vec<Due> {
+        let most = match tried.failed_up_to {
+            _ if tried.unended > 0 => 1,
+            Some(_) if self.options.max_attempts.is_some() => 1,
+            Some(last) => batching.most.min((last - self.cursor()).div_ceil(2) as usize),
+            None => batching.most,
+        };
+        let shared_bytes = |due: &Due| match due {
+            Due::Message { number, body } if (batching.may_share)(body) && !self.is_withdrawn(*number) => {
+                Some(body.len())
+            }
+            _ => None,
+        };
+        let (mut bytes, mut batch) = (shared_bytes(&first).unwrap_or(BATCH_BYTES), vec![first]);
+        while batch.len() < most
+            && bytes < BATCH_BYTES
+            && let Some(next) = self.due_after(self.cursor() + batch.len() as u64)
+            && let Some(more) = shared_bytes(&next)
+        {
+            bytes += more;
+            batch.push(next);
+        }
+        batch
+    }
+
+    /// Passes messages that are gone. Some may have failed or been begun before they went.
+    fn pass_gap(&mut self, last: u64, outcome: MessageOutcome) {
+        let (first, unended) = (self.cursor() + 1, self.progress.unended_up_to().min(last));
+        let last_words = self
+            .last_words
+            .take()
+            .filter(|(number, _)| *number == first && outcome == MessageOutcome::Expired);
+        if let Some((_, reason)) = last_words {
+            self.pass(Span::new(first..=first, MessageOutcome::Failed).with_output(Some(&reason)));
+        }
+        for (last, outcome) in [(unended, MessageOutcome::Unknown), (last, outcome)] {
+            if last > self.cursor() {
+                self.pass(Span::new(self.cursor() + 1..=last, outcome));
+            }
+        }
+    }
+
+    fn pass(&mut self, span: Span) {
+        let Some(current) = &self.current else { return };
+        self.lease.take_if(|lease| lease.last <= span.last);
+        self.unsaved = self.unsaved.max(Some(self.lease.is_none()));
+        self.progress.pass(span, current.version);
+        (self.failure, self.running, self.is_unreported) = (None, None, true);
+    }
+
+    fn end_lease(&mut self) {
+        self.lease.take().into_iter().for_each(|lease| self.progress.end(lease));
+    }
+
+    fn numbers(&self, reach: Reach) -> RangeInclusive<u64> {
+        self.cursor() + 1..=reach.last
     }
 
     fn due(&self) -> Option<Due> {
-        self.progress.cursor.next_due(&self.current.as_ref()?.content)
+        self.due_after(self.cursor())
     }
 
-    /// Gives the later version, unless the current one has a message to run that has not expired since.
+    fn due_after(&self, cursor: u64) -> Option<Due> {
+        Cursor(cursor).next_due(&self.current.as_ref()?.content)
+    }
+
+    /// Whether the later version no longer has a message.
+    fn is_withdrawn(&self, number: u64) -> bool {
+        self.newer.as_ref().is_some_and(|newer| newer.content.get(message_key(number).as_str()).is_none())
+    }
+
+    /// Gives the later version, unless the current one has a message to run that is still wanted.
     fn take_newer(&mut self) -> Option<Received> {
+        self.newer.as_ref()?;
         match self.due() {
-            Some(Due::Message { number, .. }) if self.failure.is_none() => {
-                self.newer.take_if(|newer| newer.content.get(message_key(number).as_str()).is_none())
-            }
+            Some(Due::Message { number, .. }) if self.failure.is_none() && !self.is_withdrawn(number) => None,
             _ => self.newer.take(),
         }
     }
 
-    /// Makes `update` the current version, and gives the nack that it gets at once, if any.
-    fn begin(&mut self, update: Received) -> Option<Next> {
+    /// Makes `update` the current version.
+    fn begin(&mut self, update: Received) {
         let version = update.version;
         match last_number(&update.content) {
             None if !update.content.is_empty() => {
-                tracing::warn!(channel = %self.progress.channel, "this is not a message channel");
-                return Some(Next::Nack(version, "this is not a message channel".into()));
+                tracing::warn!(channel = %self.progress.channel(), "this is not a message channel");
+                return self.nack = Some((version, "this is not a message channel".into()));
             }
-            // A center restored from a backup uses numbers again, and those must not be skipped.
-            Some(last) if last < self.cursor() && version > self.progress.version => {
-                self.progress.cursor = Cursor(last);
+            None => {}
+            Some(last) => {
+                let before = self.cursor();
+                self.progress.follow_restore(last, version);
+                if self.cursor() != before {
+                    (self.lease, self.failure, self.unsaved) = (None, None, Some(true));
+                }
             }
-            _ => {}
         }
-        self.current = Some(update);
-        let due = self.due()?;
-        let failure = self.failure.as_ref().filter(|failure| failure.due == due)?;
-        Some(Next::Nack(version, failure.reason.clone()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use deltafan_core::{Change, Content, Signature, cursor::LAST_KEY};
-
-    use super::*;
-
-    /// The version in which the messages up to `last` exist.
-    fn up_to(last: u32) -> Received {
-        let messages = (1..=last).map(|number| Change::put(message_key(number.into()), "body"));
-        let content =
-            Content::from_changes(messages.chain([Change::put(LAST_KEY.parse().unwrap(), last.to_string())]));
-        Received { version: last.into(), content, sig: Signature::from_bytes([0; 64]), deleted: false }
-    }
-
-    fn runner_at(update: Received) -> MessageRunner {
-        let mut runner =
-            MessageRunner::resume("c".parse().unwrap(), None, &Checkpoint::default(), Rng::with_seed(1));
-        runner.receive(update);
-        runner
-    }
-
-    fn run(number: u64) -> Next {
-        Next::Run(Due::Message { number, body: "body".into() })
-    }
-
-    #[test]
-    fn version_is_acked_before_a_newer_one_is_begun() {
-        let (mut runner, now) = (runner_at(up_to(1)), Instant::now());
-        assert_eq!(runner.next(now), run(1));
-        runner.receive(up_to(2));
-        runner.done(runner.prepare_done(Some("ok")).unwrap().unwrap());
-        assert_eq!(runner.next(now), Next::Ack(up_to(1), Some("ok".into())));
-        runner.acked();
-        assert_eq!(runner.next(now), run(2));
-    }
-
-    #[test]
-    fn newer_version_is_nacked_too_and_does_not_hasten_the_retry() {
-        let (mut runner, now) = (runner_at(up_to(1)), Instant::now());
-        assert_eq!(runner.next(now), run(1));
-        assert_eq!(runner.failed("busy", now), Some(1.into()));
-        runner.receive(up_to(2));
-        assert_eq!(runner.next(now), Next::Nack(2.into(), "busy".into()));
-        let Next::Wait(Some(retry_at)) = runner.next(now) else { panic!("the retry did not wait") };
-        assert_eq!(runner.next(retry_at), run(1));
+        let is_retry = self.current.replace(update).is_some_and(|before| before.version == version);
+        let is_gap = self.due().map(|due| matches!(due, Due::Missed { .. }));
+        self.failure.take_if(|failure| Some(failure.is_gap) != is_gap);
+        match &mut self.failure {
+            Some(failure) if is_retry => failure.retry_at = None,
+            Some(failure) => self.nack = Some((version, failure.reason.clone())),
+            None => {}
+        }
     }
 }

@@ -15,8 +15,11 @@
 mod applied;
 mod backoff;
 mod follower;
+#[cfg(test)]
+mod message_tests;
 mod messages;
 pub mod poll;
+mod progress;
 mod reaction;
 mod route;
 mod safety;
@@ -24,7 +27,8 @@ mod safety;
 pub use applied::{Applied, Checkpoint};
 pub use backoff::Backoff;
 pub use follower::{Follower, Outcome, Transfer};
-pub use messages::{MessageRunner, Next, Progress};
+pub use messages::{Batching, Chore, MessageOptions, MessageRunner, Next, StartAt};
+pub use progress::Progress;
 pub use reaction::Reaction;
 pub use route::Route;
 pub(crate) use safety::Safety;

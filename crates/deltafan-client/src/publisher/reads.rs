@@ -6,7 +6,8 @@ use bytes::Bytes;
 use deltafan_api::{
     Audit, ChannelInfo, ChannelList, ChannelsQuery, Convergence, Diff, DiffQuery, EdgeDetail, EdgeList,
     EdgeSearch, EdgeSearchQuery, EdgesQuery, Fleet, History, HistoryQuery, KeyList, KeysQuery, MAX_PAGE_ROWS,
-    PrefixQuery, PrefixStatus, RelayList, Rollout, Settings, Status, StatusQuery, VersionQuery, Why,
+    MessageResults, PrefixQuery, PrefixStatus, RelayList, ResultsQuery, Rollout, Settings, Status,
+    StatusQuery, VersionQuery, Why, WhyQuery,
 };
 use deltafan_core::{ChannelName, EdgeId, Key, Version};
 
@@ -81,7 +82,12 @@ impl Publisher {
 
     /// How the edges stand with a version, by default the newest.
     pub async fn status(&self, channel: &ChannelName, version: Option<Version>) -> Result<Status> {
-        self.call(Call::about(channel, "status").query(&VersionQuery { version })).await
+        self.status_with(channel, &StatusQuery { version, ..StatusQuery::default() }).await
+    }
+
+    /// As [`Self::status`], of some edges or with other expectations. To wait, use [`Self::wait_with`].
+    pub async fn status_with(&self, channel: &ChannelName, query: &StatusQuery) -> Result<Status> {
+        self.call(Call::about(channel, "status").query(&StatusQuery { wait: None, ..query.clone() })).await
     }
 
     /// Waits until `percent` of the expected edges have acked, that is out of reach, or `timeout` passes.
@@ -93,15 +99,22 @@ impl Publisher {
         percent: f64,
         timeout: Duration,
     ) -> Result<Status> {
-        let started = Instant::now();
+        let query = StatusQuery { version: Some(version), wait: Some(percent), ..StatusQuery::default() };
+        self.wait_with(channel, &query, timeout).await
+    }
+
+    /// As [`Self::wait`], for the version, percentage and edges that `query` names.
+    pub async fn wait_with(
+        &self,
+        channel: &ChannelName,
+        query: &StatusQuery,
+        timeout: Duration,
+    ) -> Result<Status> {
+        let (started, mut query) = (Instant::now(), query.clone());
         loop {
             let (asked, left) = (Instant::now(), timeout.saturating_sub(started.elapsed()));
             let hold = left.min(LONGEST_HOLD);
-            let query = StatusQuery {
-                version: Some(version),
-                wait: Some(percent),
-                timeout: Some(hold.as_secs_f64()),
-            };
+            query.timeout = Some(hold.as_secs_f64());
             let call = Call::about(channel, "status").query(&query).held(hold);
             let status: Status = self.patient_for(left).call(call).await?;
             // A reply before the timeout means that the share is out of reach. The margin allows for clocks
@@ -110,6 +123,7 @@ impl Publisher {
             if is_final || hold == left {
                 return Ok(status);
             }
+            query.version = Some(status.version);
         }
     }
 
@@ -120,7 +134,26 @@ impl Publisher {
 
     /// The edges that lack a version, grouped by relay, label and reason.
     pub async fn why(&self, channel: &ChannelName, version: Option<Version>) -> Result<Why> {
-        self.call(Call::about(channel, "why").query(&VersionQuery { version })).await
+        self.why_with(channel, &WhyQuery { version, ..WhyQuery::default() }).await
+    }
+
+    /// As [`Self::why`], of some edges.
+    pub async fn why_with(&self, channel: &ChannelName, query: &WhyQuery) -> Result<Why> {
+        self.call(Call::about(channel, "why").query(query)).await
+    }
+
+    /// What became of a message: the counts, and a page of the edges.
+    pub async fn results(
+        &self,
+        channel: &ChannelName,
+        number: u64,
+        query: &ResultsQuery,
+    ) -> Result<MessageResults> {
+        self.call(
+            Call::get(&["channels", channel.as_str(), "messages", &number.to_string(), "results"])
+                .query(query),
+        )
+        .await
     }
 
     /// How a version's acks came in over time.

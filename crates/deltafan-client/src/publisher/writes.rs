@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use deltafan_api::{
-    DryRun, MessageQuery, PublishRequest, Published, RollbackRequest, Rollout, RolloutCommand, Settings,
-    SettingsChange,
+    DryRun, MessageQuery, PublishRequest, Published, Retried, RetryQuery, RollbackRequest, Rollout,
+    RolloutCommand, Settings, SettingsChange,
 };
 use deltafan_core::{Change, ChannelName, Key};
 use reqwest::Method;
@@ -63,6 +63,21 @@ impl Publisher {
     ) -> Result<Published> {
         let call = Call::new(Method::POST, Effect::Keyed, &["channels", channel.as_str(), "messages"]);
         self.call(call.query(&MessageQuery { ttl }).raw(body.into())).await
+    }
+
+    /// Has the edges that have not begun a message, or are stuck on it, pass over it.
+    pub async fn cancel(&self, channel: &ChannelName, number: u64) -> Result<Published> {
+        let path = ["channels", channel.as_str(), "messages", &number.to_string(), "cancel"];
+        self.call(Call::new(Method::POST, Effect::Keyed, &path)).await
+    }
+
+    /// Has the online edges that failed the newest version try it again.
+    pub async fn retry(&self, channel: &ChannelName, query: &RetryQuery) -> Result<Retried> {
+        self.call(
+            Call::new(Method::POST, Effect::Idempotent, &["channels", channel.as_str(), "retry"])
+                .query(query),
+        )
+        .await
     }
 
     /// Deletes a channel and its values, and returns its last, empty version.

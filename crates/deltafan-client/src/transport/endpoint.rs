@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use deltafan_core::protocol::Subscribe;
+use deltafan_core::results::StartingPoint;
 use deltafan_core::{ChannelName, EdgeId, Labels};
 use reqwest::{Certificate, Method, RequestBuilder, Response};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use url::{Host, Url};
 
@@ -115,13 +117,8 @@ impl Endpoint {
             token: String,
         }
 
-        let response = self.as_observer().request(Method::POST, "token").send();
-        let response = timeout(self.silence_timeout, response).await??;
-        if !response.status().is_success() {
-            return Err(self.refusal(response).await);
-        }
-        let renewed = serde_json::from_slice::<Renewed>(&self.body(response, SHORT_BODY_BYTES).await?).ok();
-        let token = renewed.and_then(|renewed| Token::parse(&renewed.token).ok());
+        let renewed: Renewed = self.ask(self.as_observer().request(Method::POST, "token")).await?;
+        let token = Token::parse(&renewed.token).ok();
         match token {
             Some(token) if self.token.vouches_for(&token) => Ok(token),
             Some(_) => {
@@ -129,6 +126,20 @@ impl Endpoint {
             }
             None => Err(Fault::Protocol("the relay's answer holds no token".into())),
         }
+    }
+
+    /// Asks the center, through this relay, how far this edge has come.
+    pub(crate) async fn locate(&self, channel: &ChannelName) -> Result<StartingPoint, Fault> {
+        self.ask(self.request(Method::GET, &format!("channels/{channel}/cursor"))).await
+    }
+
+    async fn ask<Reply: DeserializeOwned>(&self, request: RequestBuilder) -> Result<Reply, Fault> {
+        let response = timeout(self.silence_timeout, request.send()).await??;
+        if !response.status().is_success() {
+            return Err(self.refusal(response).await);
+        }
+        serde_json::from_slice(&self.body(response, SHORT_BODY_BYTES).await?)
+            .map_err(|cause| Fault::Protocol(format!("the relay's response makes no sense: {cause}")))
     }
 
     pub(super) fn request(&self, method: Method, path: &str) -> RequestBuilder {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use deltafan_core::ChannelName;
 use deltafan_core::protocol::{FromEdge, ToEdge, code};
+use deltafan_core::results::{Results, Room};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
@@ -37,24 +38,43 @@ pub(super) async fn run(
                 return Ok(());
             },
         }
-        drop_overtaken_acks(&mut batch);
+        join_answers(&mut batch);
         for outgoing in batch.drain(..) {
             requests.send(outgoing).await?;
         }
     }
 }
 
-/// Acks are cumulative, and each costs a round trip here.
-fn drop_overtaken_acks(batch: &mut Vec<Outgoing>) {
-    let mut newest = HashMap::new();
-    for outgoing in batch.iter() {
-        if let Outgoing::Message(FromEdge::Ack { channel, version, .. }) = outgoing {
-            newest.insert(channel.clone(), *version);
+/// Acks and results are cumulative, and each costs a round trip here. So only the last of each kind stays, and takes
+/// over the outputs of those that it replaces.
+fn join_answers(batch: &mut Vec<Outgoing>) {
+    let kind = |outgoing: &Outgoing| match outgoing {
+        Outgoing::Message(FromEdge::Ack { channel, version, .. }) => {
+            Some(((channel.clone(), true), *version))
         }
-    }
-    batch.retain(|outgoing| match outgoing {
-        Outgoing::Message(FromEdge::Ack { channel, version, .. }) => newest.get(channel) <= Some(version),
-        _ => true,
+        Outgoing::Message(FromEdge::Results { channel, version, .. }) => {
+            Some(((channel.clone(), false), *version))
+        }
+        _ => None,
+    };
+    let last: HashMap<_, _> = batch
+        .iter()
+        .enumerate()
+        .filter_map(|(place, it)| kind(it).map(|(key, version)| (key, (version, place))))
+        .collect();
+    let (mut replaced, mut places) = (HashMap::<_, Results>::new(), 0..);
+    batch.retain_mut(|outgoing| {
+        let place = places.next().unwrap_or_default();
+        let Some((key, version)) = kind(outgoing) else { return true };
+        let stays = (version, place) >= last[&key];
+        if let Outgoing::Message(
+            FromEdge::Ack { results: Some(results), .. } | FromEdge::Results { results, .. },
+        ) = outgoing
+        {
+            replaced.remove(&key).inspect(|earlier| results.merge(earlier, Room::ON_EDGE));
+            replaced.extend((!stays).then(|| (key, (**results).clone())));
+        }
+        stays
     });
 }
 
@@ -85,14 +105,19 @@ impl Requests {
             FromEdge::Ack { channel, .. }
             | FromEdge::Nack { channel, .. }
             | FromEdge::Report { channel, .. }
+            | FromEdge::Results { channel, .. }
+            | FromEdge::Goodbye { channel: Some(channel) }
             | FromEdge::Receiving { channel } => {
+                if matches!(message, FromEdge::Goodbye { .. }) {
+                    self.stop(channel);
+                }
                 let request = endpoint.post_answer(channel).json(&message).send();
                 let response = timeout(endpoint.silence_timeout, request).await??;
                 if !response.status().is_success() {
                     inbox.deliver(about_channel(channel, endpoint.refusal(response).await)?).await;
                 }
             }
-            FromEdge::Ping | FromEdge::Unknown => {}
+            FromEdge::Ping | FromEdge::Goodbye { channel: None } | FromEdge::Unknown => {}
         }
         Ok(())
     }

@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
-use super::is_false;
-use crate::{ChannelName, Digest, Invalid, Signature, Version};
+use crate::is_default;
+use crate::{ChannelName, Digest, Invalid, Signature, Version, results::Results};
 
 /// A message from an edge. Over HTTP, the answers and reports go to the channel's `acks` path.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +20,14 @@ pub enum FromEdge {
         version: Version,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         result: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        results: Option<Box<Results>>,
+    },
+    /// Says what became of messages, before their version can be acked.
+    Results {
+        channel: ChannelName,
+        version: Version,
+        results: Box<Results>,
     },
     Nack {
         channel: ChannelName,
@@ -38,6 +46,11 @@ pub enum FromEdge {
     Receiving {
         channel: ChannelName,
     },
+    /// The edge is stopping on purpose. Without a channel, this concerns all of the connection's.
+    Goodbye {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        channel: Option<ChannelName>,
+    },
     /// Asks for a `pong`, for clients that cannot see WebSocket pings.
     Ping,
     /// A type from a later release.
@@ -55,10 +68,10 @@ pub struct Subscribe {
     pub digest: Option<Digest>,
     #[serde(default, deserialize_with = "empty_as_none", skip_serializing_if = "Option::is_none")]
     pub sig: Option<Signature>,
-    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "is_false")]
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "is_default")]
     pub snapshot: bool,
     /// Takes back the answers to `version`, as subscribing below it would, but keeps the position.
-    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "is_false")]
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "is_default")]
     pub withdraw: bool,
 }
 
@@ -71,30 +84,58 @@ impl Subscribe {
     }
 }
 
-/// An edge's ack or nack of a version.
+/// What an edge has made of a version.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
-    Ack { version: Version, result: Option<String> },
+    Ack { version: Version, result: Option<String>, results: Option<Box<Results>> },
     Nack { version: Version, reason: String },
+    Results { version: Version, results: Box<Results> },
 }
 
 impl Answer {
+    /// An ack that says no more.
+    pub fn ack(version: Version) -> Self {
+        Self::Ack { version, result: None, results: None }
+    }
+
     /// The version that is answered.
     pub fn version(&self) -> Version {
-        let (Self::Ack { version, .. } | Self::Nack { version, .. }) = self;
+        let (Self::Ack { version, .. } | Self::Nack { version, .. } | Self::Results { version, .. }) = self;
         *version
+    }
+
+    /// What it says of messages.
+    pub fn results_mut(&mut self) -> Option<&mut Results> {
+        match self {
+            Self::Ack { results, .. } => results.as_deref_mut(),
+            Self::Results { results, .. } => Some(results),
+            Self::Nack { .. } => None,
+        }
     }
 
     /// The message that says this about `channel`.
     pub fn into_message(self, channel: ChannelName) -> FromEdge {
         match self {
-            Self::Ack { version, result } => FromEdge::Ack { channel, version, result },
+            Self::Ack { version, result, results } => FromEdge::Ack { channel, version, result, results },
             Self::Nack { version, reason } => FromEdge::Nack { channel, version, reason },
+            Self::Results { version, results } => FromEdge::Results { channel, version, results },
         }
     }
 }
 
 impl FromEdge {
+    /// The answer that this carries, with its channel. Any other message comes back.
+    pub fn into_answer(self) -> Result<(ChannelName, Answer), Box<Self>> {
+        Ok(match self {
+            Self::Ack { channel, version, result, results } => {
+                (channel, Answer::Ack { version, result, results })
+            }
+            Self::Nack { channel, version, reason } => (channel, Answer::Nack { version, reason }),
+            Self::Results { channel, version, results } => (channel, Answer::Results { version, results }),
+            other => return Err(Box::new(other)),
+        })
+    }
+
     /// The message as JSON.
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("an edge's message is plain JSON")

@@ -9,7 +9,3 @@ pub use from_edge::{Answer, FromEdge, Subscribe};
 pub use listing::{Place, STRETCH_BYTES, Stretch};
 pub use parts::{Assembler, BrokenParts, Part, write_binary_parts, write_parts};
 pub use to_edge::{ToEdge, Update, code};
-
-fn is_false(flag: &bool) -> bool {
-    !flag
-}

@@ -6,9 +6,9 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
-use super::{Stretch, Update, is_false};
+use super::{Stretch, Update};
 use crate::{
-    Blob, Change, Changes, ChannelName, Digest, Invalid, Key, Signature, Value, Version,
+    Blob, Change, Changes, ChannelName, Digest, Invalid, Key, Signature, Value, Version, is_default,
     limits::{MAX_PART_BYTES, MAX_UPDATE_BYTES},
 };
 
@@ -67,9 +67,9 @@ pub(super) struct Piece<K, Text> {
     pub(super) value: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) base64: Option<Text>,
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(super) deleted: bool,
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(super) append: bool,
 }
 

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::{Part, is_false};
+use super::Part;
+use crate::is_default;
 use crate::{Changes, ChannelName, Digest, Position, Signature, Version};
 
 /// A message to an edge.
@@ -61,7 +62,7 @@ pub struct Update {
     pub digest: Digest,
     pub sig: Signature,
     /// This empty version deleted the channel.
-    #[serde(skip_serializing_if = "is_false")]
+    #[serde(skip_serializing_if = "is_default")]
     pub deleted: bool,
     /// The center's signature of `deleted`. Only a version without keys has one.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -14,7 +14,7 @@ impl Up {
             Self::Report(report) => report.channels.iter().map(report_bytes).sum(),
             Self::Fetched { changes, .. } => size_of_val(changes.as_slice()),
             Self::Renew { token, .. } => token.len(),
-            Self::Hello(_) | Self::Follow(_) | Self::Unfollow(_) | Self::Lookup(_) => 0,
+            Self::Hello(_) | Self::Follow(_) | Self::Unfollow(_) | Self::Lookup(_) | Self::Locate { .. } => 0,
         }
     }
 }
@@ -33,7 +33,9 @@ impl Down {
             }
             Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),
             Self::Decline { reason, .. } => reason.len(),
-            Self::Probe { slots, .. } | Self::Repair { slots, .. } => slots.serialized_size(),
+            Self::Probe { slots, .. } | Self::Repair { slots, .. } | Self::Retry { slots, .. } => {
+                slots.serialized_size()
+            }
             Self::Refuse { slots, reason, .. } => slots.serialized_size() + reason.len(),
             Self::Renewed {
                 outcome: Renewal::Token(text) | Renewal::Refused { message: text, .. }, ..
@@ -48,6 +50,7 @@ impl Down {
             | Self::Audit { .. }
             | Self::Mark(_)
             | Self::Settled { .. }
+            | Self::Located { .. }
             | Self::Renewed { .. } => 0,
         }
     }
@@ -60,6 +63,8 @@ fn list_bytes(changes: &Changes) -> usize {
 fn report_bytes(report: &ChannelReport) -> usize {
     let results = report.acked.iter().filter_map(|line| line.result.as_ref());
     let texts = results.chain(report.rejected.iter().map(|line| &line.reason)).map(String::len);
+    let spans = report.accounted.iter().flat_map(|line| line.results.spans.iter());
+    let texts = texts.chain(spans.map(|it| size_of_val(it) + it.output.as_deref().map_or(0, str::len)));
     let sets = report.slot_sets().map(|slots| size_of::<Slots>() + slots.serialized_size());
     size_of_val(report) + size_of_val(report.announced.as_slice()) + texts.chain(sets).sum::<usize>()
 }

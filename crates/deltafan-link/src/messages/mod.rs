@@ -9,11 +9,12 @@ mod slots;
 use std::{collections::BTreeSet, sync::Arc};
 
 use deltafan_core::{
-    Change, ChannelName, ChannelPattern, Region, RelayName, SignedPosition, UpdateKey, Value,
+    Change, ChannelName, ChannelPattern, EdgeId, Region, RelayName, SignedPosition, UpdateKey, Value,
+    Version, results::StartingPoint,
 };
 pub use features::Features;
 pub use replication::{BlockRequest, Candidate, Follow, Lookup, LookupOutcome, Transfer};
-pub use report::{Acked, Announcement, Audited, ChannelReport, Rejected, Report, Withdrawn};
+pub use report::{Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Report, Withdrawn};
 use serde::{Deserialize, Serialize};
 pub use slots::{MAX_SLOTS_PER_SHARD, Slots};
 
@@ -34,6 +35,8 @@ pub enum Up {
     Fetched { channel: ChannelName, position: SignedPosition, changes: Vec<Change<Value>> },
     /// Asks for a fresh copy of an edge's token.
     Renew { request: u64, token: String },
+    /// Asks where an edge that has no cursor is to start.
+    Locate { request: u64, channel: ChannelName, edge: EdgeId },
 }
 
 /// From the center to a relay.
@@ -79,6 +82,14 @@ pub enum Down {
         #[serde(with = "slots")]
         slots: Slots,
     },
+    /// Withdraws these edges' answers above `keep`, and sends them a snapshot so that they try again.
+    Retry {
+        channel: ChannelName,
+        shard: u32,
+        #[serde(with = "slots")]
+        slots: Slots,
+        keep: Version,
+    },
     /// The center will not track these edges, because it is at one of its limits. The relay ends their
     /// subscriptions and passes `reason` on. Send it before the `Settled` of the report that announced
     /// them, since a slot's number may be used again after that.
@@ -96,6 +107,8 @@ pub enum Down {
     Settled { shard: u32, sequence: u64 },
     /// Replies to [`Up::Renew`].
     Renewed { request: u64, outcome: Renewal },
+    /// Replies to [`Up::Locate`]; with `None` while the center is still reading its ledger.
+    Located { request: u64, point: Option<StartingPoint> },
 }
 
 /// Who a relay is.
@@ -149,9 +162,4 @@ impl Down {
     pub fn may_overtake(&self) -> bool {
         matches!(self, Self::Transfer(_) | Self::LookedUp { .. })
     }
-}
-
-/// For fields that are left out of the encoding while they say nothing.
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }

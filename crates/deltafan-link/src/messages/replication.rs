@@ -4,7 +4,7 @@ use deltafan_core::pack::block::BlockName;
 use deltafan_core::{Admission, Changes, ChannelName, Position, SignedPosition, TokenId, Version};
 use serde::{Deserialize, Serialize};
 
-use super::is_default;
+use deltafan_core::is_default;
 
 /// What a relay holds of a channel. The next transfer starts from here.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

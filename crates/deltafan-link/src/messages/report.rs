@@ -1,9 +1,11 @@
 //! What a relay tells the center about its edges, in aggregate.
 
-use deltafan_core::{ChannelName, Digest, EdgeId, Labels, TokenId, Version};
+use deltafan_core::{
+    ChannelName, Digest, EdgeId, Labels, Presence, TokenId, Version, is_default, results::Results,
+};
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
-use super::{Slots, is_default};
+use super::Slots;
 
 /// A report whose sets name more slots than this, all together, is malformed. It is far above what a relay
 /// sends, and bounds the work that a few bytes of runs can ask of the center.
@@ -37,6 +39,9 @@ pub struct ChannelReport {
     pub announced: Vec<Announcement>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub withdrawn: Vec<Withdrawn>,
+    /// An ack that came with results is never reported before them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub accounted: Vec<Accounted>,
     /// Includes acks that only repeat an earlier one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub acked: Vec<Acked>,
@@ -52,6 +57,10 @@ pub struct ChannelReport {
     #[serde(default, skip_serializing_if = "is_default")]
     #[serde(with = "super::slots")]
     pub superseded: Slots,
+    /// Edges that have said that they are stopping on purpose.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[serde(with = "super::slots")]
+    pub goodbye: Slots,
     /// Slots that are free again. Their edges are no longer online here.
     #[serde(default, skip_serializing_if = "is_default")]
     #[serde(with = "super::slots")]
@@ -69,6 +78,8 @@ pub struct Announcement {
     /// bound to this edge id, since such a token cannot add edges.
     #[serde(default, skip_serializing_if = "is_default")]
     pub token: Option<TokenId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub presence: Presence,
     /// False if the slot only carries answers, and the edge is not connected here. Such a slot lasts for
     /// this one report, which also lists it in [`ChannelReport::left`].
     pub online: bool,
@@ -78,6 +89,16 @@ pub struct Announcement {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Withdrawn {
     pub keep: Version,
+    #[serde(with = "super::slots")]
+    pub slots: Slots,
+}
+
+/// These edges gave this account of their messages while at `version`. It leaves out the spans that an earlier
+/// report on this link has given for them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Accounted {
+    pub version: Version,
+    pub results: Results,
     #[serde(with = "super::slots")]
     pub slots: Slots,
 }
@@ -123,9 +144,10 @@ fn bounded_channels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Ch
 
 impl ChannelReport {
     pub(super) fn slot_sets(&self) -> impl Iterator<Item = &Slots> {
-        [&self.receiving, &self.superseded, &self.left]
+        [&self.receiving, &self.superseded, &self.goodbye, &self.left]
             .into_iter()
             .chain(self.withdrawn.iter().map(|line| &line.slots))
+            .chain(self.accounted.iter().map(|line| &line.slots))
             .chain(self.acked.iter().map(|line| &line.slots))
             .chain(self.rejected.iter().map(|line| &line.slots))
             .chain(self.audited.iter().map(|line| &line.slots))
@@ -137,11 +159,13 @@ impl ChannelReport {
             channel,
             announced: Vec::new(),
             withdrawn: Vec::new(),
+            accounted: Vec::new(),
             acked: Vec::new(),
             rejected: Vec::new(),
             audited: Vec::new(),
             receiving: Slots::new(),
             superseded: Slots::new(),
+            goodbye: Slots::new(),
             left: Slots::new(),
         }
     }

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use deltafan_core::{ChannelName, Position, Version, protocol::Answer};
-use deltafan_link::{Acked, Announcement, Audited, ChannelReport, Rejected, Slots, Withdrawn};
+use deltafan_core::{ChannelName, Position, Version, protocol::Answer, results::Results};
+use deltafan_link::{Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Slots, Withdrawn};
 
 use super::slot::{Note, Slot};
 
@@ -13,6 +13,7 @@ type ByVersionAndText = BTreeMap<(Version, Option<Arc<str>>), Slots>;
 pub(super) struct Draft {
     report: ChannelReport,
     withdrawn: BTreeMap<Version, Slots>,
+    accounted: BTreeMap<(Version, Results), Slots>,
     acked: ByVersionAndText,
     rejected: ByVersionAndText,
     audited: BTreeMap<(u64, Position), Slots>,
@@ -23,6 +24,7 @@ impl Draft {
         Self {
             report: ChannelReport::new(channel),
             withdrawn: BTreeMap::new(),
+            accounted: BTreeMap::new(),
             acked: BTreeMap::new(),
             rejected: BTreeMap::new(),
             audited: BTreeMap::new(),
@@ -38,12 +40,19 @@ impl Draft {
                 edge: slot.edge.clone(),
                 labels: slot.labels.clone(),
                 token: (!slot.token_is_bound).then(|| slot.token.clone()),
+                presence: slot.presence,
                 online,
             });
         }
         slot.announced = online.then_some(true);
         if !online {
             self.report.left.insert(number);
+        }
+        if slot.said_goodbye {
+            self.report.goodbye.insert(number);
+        }
+        if let Some(account) = slot.account.as_mut().and_then(|account| account.take_due()) {
+            self.accounted.entry(account).or_default().insert(number);
         }
 
         let answered = std::mem::take(&mut slot.unreported);
@@ -61,7 +70,7 @@ impl Draft {
             self.rejected.entry((version, reason)).or_default().insert(number);
         }
         for note in std::mem::take(&mut slot.notes) {
-            self.slots_for(note).insert(number);
+            self.add_note(note, number);
         }
     }
 
@@ -69,29 +78,42 @@ impl Draft {
     pub(super) fn lines(&self) -> usize {
         self.report.announced.len()
             + self.withdrawn.len()
+            + self.accounted.len()
             + self.acked.len()
             + self.rejected.len()
             + self.audited.len()
     }
 
-    fn slots_for(&mut self, note: Note) -> &mut Slots {
-        match note {
-            Note::Answer(Answer::Ack { version, result }) => {
+    fn add_note(&mut self, note: Note, number: u32) {
+        let slots = match note {
+            Note::Answer(Answer::Ack { version, result, results }) => {
+                if let Some(results) = results {
+                    self.add_note(Note::Answer(Answer::Results { version, results }), number);
+                }
                 self.acked.entry((version, result.map(Into::into))).or_default()
             }
             Note::Answer(Answer::Nack { version, reason }) => {
                 self.rejected.entry((version, Some(reason.into()))).or_default()
             }
+            Note::Answer(Answer::Results { version, results }) => {
+                self.accounted.entry((version, *results)).or_default()
+            }
             Note::Audited(id, position) => self.audited.entry((id, position)).or_default(),
             Note::Receiving => &mut self.report.receiving,
             Note::Superseded => &mut self.report.superseded,
-        }
+        };
+        slots.insert(number);
     }
 
     pub(super) fn finish(self) -> ChannelReport {
         let text = |text: Option<Arc<str>>| text.as_deref().map(str::to_owned);
         ChannelReport {
             withdrawn: lines(self.withdrawn, |keep, slots| Withdrawn { keep, slots }),
+            accounted: lines(self.accounted, |(version, results), slots| Accounted {
+                version,
+                results,
+                slots,
+            }),
             acked: lines(self.acked, |(version, result), slots| Acked {
                 version,
                 result: text(result),

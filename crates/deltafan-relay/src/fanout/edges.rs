@@ -150,6 +150,30 @@ impl Shard {
         self.note(who, channel, Note::Receiving, now)
     }
 
+    /// Takes a stream's word that its edge is stopping on purpose, which ends its subscriptions: that to
+    /// `channel`, or all. Returns false if it had none.
+    pub fn goodbye_on(&mut self, id: SubscriberId, channel: Option<&ChannelName>, now: Instant) -> bool {
+        let Some(Subscriber { subscriptions, kind, .. }) = self.subscribers.get_mut(id) else { return false };
+        let audiences = &self.context.audiences;
+        let (ended, kept): (SmallVec<[_; 1]>, _) = std::mem::take(subscriptions)
+            .into_iter()
+            .partition(|own| channel.is_none_or(|channel| audiences[own.audience].channel == *channel));
+        *subscriptions = kept;
+        let (kind, had_some) = (*kind, !ended.is_empty());
+        for subscription in ended {
+            subscription.slot.inspect(|slot| self.context.roster.note_goodbye(*slot, now));
+            self.end(id, kind, subscription, now);
+        }
+        had_some
+    }
+
+    /// Takes the goodbye of an edge that need not be subscribed here.
+    pub fn goodbye(&mut self, who: &Identity, channel: &ChannelName, now: Instant) -> Result<(), EdgeError> {
+        let slot = self.context.roster.slot(channel, who, now)?;
+        slot.inspect(|slot| self.context.roster.note_goodbye(*slot, now));
+        Ok(())
+    }
+
     fn note(
         &mut self,
         who: &Identity,
@@ -189,7 +213,7 @@ impl Shard {
         let unchanged = roster[slot].pulling.is_some()
             && *kind != SubscriberKind::Stream
             && view.is_some_and(|view| view.newest_version() == *version);
-        roster.arrive(slot, &identity.labels, now);
+        roster.arrive(slot, identity, now);
         match (snapshot, withdraw) {
             (true, _) => roster.withdraw_above(slot, Version::ZERO, now),
             (false, true) => roster.withdraw_above(slot, version.previous(), now),
@@ -216,7 +240,11 @@ impl Shard {
         let Some(slot) = subscription.slot else { return };
         let roster = &mut self.context.roster;
         if roster[slot].poll.take_if(|poll| *poll == id).is_some() {
-            roster.pulled(slot, now);
+            if roster[slot].said_goodbye {
+                roster.report_on(slot, now);
+            } else {
+                roster.pulled(slot, now);
+            }
         } else if roster[slot].stream == Some(id) {
             roster.report_on(slot, now).stream = None;
         }

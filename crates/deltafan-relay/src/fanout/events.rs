@@ -39,6 +39,12 @@ impl Shard {
             ShardEvent::Repair(channel, slots) => {
                 self.prompt(&channel, slots, now, |slot| slot.repair_due = true)
             }
+            ShardEvent::Retry(channel, slots, keep) => {
+                for id in self.context.roster.in_slots(&channel, &slots) {
+                    self.context.roster.withdraw_above(id, keep, now);
+                }
+                self.prompt(&channel, slots, now, |slot| slot.repair_due = true)
+            }
             ShardEvent::Refuse(channel, slots, reason) => self.refuse(&channel, slots, &reason, now),
             ShardEvent::Decline(channel, reason) => self.decline(&channel, &reason, now),
             ShardEvent::Audit(channel, id) => self.audit(&channel, id, now),

@@ -4,6 +4,7 @@
 //! the same shard, so shards share nothing that changes. The shell takes a subscriber from
 //! [`Shard::next_ready`], and asks [`Shard::next_delivery`] for as long as its socket has room.
 
+mod account;
 mod audience;
 mod context;
 mod delivery;
@@ -27,7 +28,7 @@ use std::{
 
 use context::{Context, Link};
 pub use delivery::{Delivery, Difference};
-use deltafan_core::{EdgeId, Labels, Region, TokenId, UpdateKey, Version};
+use deltafan_core::{EdgeId, Labels, Presence, Region, TokenId, UpdateKey, Version};
 use deltafan_link::Up;
 pub use notice::{EdgeError, Notice};
 use slab::Slab;
@@ -62,6 +63,7 @@ pub struct Identity {
     /// `None` for an observer.
     pub edge: Option<EdgeId>,
     pub labels: Labels,
+    pub presence: Presence,
     /// The key with which it checks signatures.
     pub key: UpdateKey,
     /// The token that its use of the relay is counted against.

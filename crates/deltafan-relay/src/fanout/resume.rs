@@ -12,7 +12,7 @@ use deltafan_link::Lookup;
 use super::lookups::{LookupKey, LookupState};
 use crate::replication::{ChannelView, Edition, LookupResult};
 
-/// An edge repeats at most an ack and a nack after subscribing.
+/// An edge repeats at most an ack, its results and a nack after subscribing.
 const MAX_WAITING_ANSWERS: usize = 4;
 
 /// A subscription's starting point, until the relay has placed it in the channel's history.

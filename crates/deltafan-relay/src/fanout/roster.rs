@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use deltafan_core::{ChannelName, EdgeId, Labels, Version, protocol::Answer};
+use deltafan_core::{ChannelName, EdgeId, Version, protocol::Answer};
 use deltafan_link::Report;
 use deltafan_server::quota::{Limit, Quota};
 use slab::Slab;
@@ -92,7 +92,7 @@ impl Roster {
         let id =
             self.slots.insert(Slot::new(channel.clone(), edge.clone(), number, token, who.token_is_bound));
         self.by_edge.insert(key, id);
-        self.report_on(id, now);
+        self.report_on(id, now).presence = who.presence;
         Ok(Some(id))
     }
 
@@ -117,6 +117,7 @@ impl Roster {
         if !slot.in_next_report {
             if slot.last_report <= self.settled {
                 slot.unsettled = Answered::default();
+                slot.account.iter_mut().for_each(|account| account.drop_outputs());
             }
             slot.in_next_report = true;
             self.next_report.push(id);
@@ -128,7 +129,10 @@ impl Roster {
 
     pub(super) fn record(&mut self, id: SlotId, answer: Answer, now: Instant) {
         self.has_nack |= matches!(answer, Answer::Nack { .. });
-        self.report_on(id, now).record(answer);
+        let slot = self.report_on(id, now);
+        // The goodbye was that of an earlier process with this id, if a stream goes on answering.
+        slot.said_goodbye &= slot.stream.is_none();
+        slot.record(answer);
     }
 
     /// Takes back the edge's answers above `keep`. This goes up at once, since the edge's next
@@ -138,14 +142,20 @@ impl Roster {
         self.report_on(id, now).withdraw_above(keep);
     }
 
-    /// Announces the edge if it was not online, or has other labels.
-    pub(super) fn arrive(&mut self, id: SlotId, labels: &Labels, now: Instant) {
+    /// Announces the edge if it was not online, has said goodbye, or has changed.
+    pub(super) fn arrive(&mut self, id: SlotId, who: &Identity, now: Instant) {
         let slot = &self.slots[id];
-        if !slot.is_online() || slot.labels.as_ref() != Some(labels) {
+        let is_as_announced = slot.labels.as_ref() == Some(&who.labels) && slot.presence == who.presence;
+        if !slot.is_online() || slot.said_goodbye || !is_as_announced {
             let slot = self.report_on(id, now);
-            slot.labels = Some(labels.clone());
-            slot.announced = None;
+            (slot.labels, slot.presence) = (Some(who.labels.clone()), who.presence);
+            (slot.announced, slot.said_goodbye) = (None, false);
         }
+    }
+
+    pub(super) fn note_goodbye(&mut self, id: SlotId, now: Instant) {
+        let slot = self.report_on(id, now);
+        (slot.said_goodbye, slot.pulling) = (true, None);
     }
 
     /// Keeps the edge online for a while from now.
@@ -153,7 +163,13 @@ impl Roster {
         let online_until = now + PULL_ONLINE;
         let pulling = self.slots[id].pulling.get_or_insert_with(|| {
             self.pull_expiries.push(Reverse((online_until, id)));
-            Box::new(Pulling { online_until, position: None, takes_audits: false, audit_due: None })
+            Box::new(Pulling {
+                online_until,
+                review_at: online_until,
+                position: None,
+                takes_audits: false,
+                audit_due: None,
+            })
         });
         pulling.online_until = online_until;
         pulling
@@ -165,10 +181,15 @@ impl Roster {
 
     pub(super) fn expire_pulls(&mut self, now: Instant) {
         while self.next_pull_expiry().is_some_and(|at| at <= now) {
-            let Some(Reverse((_, id))) = self.pull_expiries.pop() else { break };
-            match self.slots[id].pulling.as_ref().map(|pulling| pulling.online_until) {
-                Some(later) if later > now => self.pull_expiries.push(Reverse((later, id))),
-                _ => self.report_on(id, now).pulling = None,
+            let Some(Reverse((at, id))) = self.pull_expiries.pop() else { break };
+            // A goodbye ends the pulling early, and leaves its expiry behind.
+            match self.slots.get_mut(id).and_then(|it| it.pulling.as_mut()).filter(|it| it.review_at == at) {
+                Some(pulling) if pulling.online_until > now => {
+                    pulling.review_at = pulling.online_until;
+                    self.pull_expiries.push(Reverse((pulling.review_at, id)));
+                }
+                Some(_) => self.report_on(id, now).pulling = None,
+                None => {}
             }
         }
     }
@@ -203,6 +224,7 @@ impl Roster {
             let slot = self.report_on(id, now);
             (slot.announced, slot.unreported) = (None, slot.unsettled);
             slot.notes = Box::default();
+            slot.account.iter_mut().for_each(|account| account.repeat());
         }
         let mut reports = self.take_reports(now);
         reports.push(Report { announced_all: true, ..self.report(&mut std::iter::empty()) });
@@ -294,7 +316,8 @@ mod tests {
         let (channel, now) = ("waf".parse().unwrap(), Instant::now());
         let edge = Identity {
             edge: "e".parse().ok(),
-            labels: Labels::default(),
+            labels: Default::default(),
+            presence: Default::default(),
             key: deltafan_core::SigningKey::from_seed(&[1; 32]).update_key(),
             token: "t".parse().unwrap(),
             token_is_bound: false,
@@ -305,7 +328,7 @@ mod tests {
         let slot = busy.slot(&channel, &edge, now).unwrap().unwrap();
         busy.withdraw_above(slot, Version::ZERO, now);
         let slot = idle.slot(&channel, &edge, now).unwrap().unwrap();
-        idle.record(slot, Answer::Ack { version: 1.into(), result: None }, now);
+        idle.record(slot, Answer::ack(1.into()), now);
         assert!(busy.report_due(10_000).unwrap() < idle.report_due(0).unwrap());
     }
 }

@@ -2,9 +2,11 @@
 
 use std::{sync::Arc, time::Instant};
 
-use deltafan_core::{Answers, ChannelName, EdgeId, Labels, Position, TokenId, Version, protocol::Answer};
+use deltafan_core::{
+    Answers, ChannelName, EdgeId, Labels, Position, Presence, TokenId, Version, protocol::Answer,
+};
 
-use super::SubscriberId;
+use super::{SubscriberId, account::Account};
 
 /// A slot keeps this many notes between two reports. A correct edge causes fewer, so the oldest can go.
 const MAX_NOTES: usize = 8;
@@ -16,6 +18,7 @@ pub(super) struct Slot {
     pub(super) edge: EdgeId,
     pub(super) number: u32,
     pub(super) labels: Option<Labels>,
+    pub(super) presence: Presence,
     /// The token that made the slot, against which it is counted.
     pub(super) token: TokenId,
     pub(super) token_is_bound: bool,
@@ -28,6 +31,8 @@ pub(super) struct Slot {
     pub(super) repair_due: bool,
     /// It holds a position from another history, so its answers are not about ours.
     pub(super) foreign: bool,
+    /// Repeated in each report until the edge subscribes again.
+    pub(super) said_goodbye: bool,
 
     /// Whether the center was last told that it is online; `None` if the slot is not announced.
     pub(super) announced: Option<bool>,
@@ -40,6 +45,7 @@ pub(super) struct Slot {
     pub(super) unsettled: Answered,
     pub(super) result: Option<Arc<str>>,
     pub(super) reason: Option<Arc<str>>,
+    pub(super) account: Option<Box<Account>>,
     pub(super) notes: Box<[Note]>,
 }
 
@@ -47,6 +53,8 @@ pub(super) struct Slot {
 #[derive(Debug)]
 pub(super) struct Pulling {
     pub(super) online_until: Instant,
+    /// The time under which it stands among the roster's expiries.
+    pub(super) review_at: Instant,
     /// What its last request said that it holds, which stands in for an audit's report.
     pub(super) position: Option<Position>,
     /// Its last request asked to be told of audits instead.
@@ -86,6 +94,7 @@ impl Slot {
             edge,
             number,
             labels: None,
+            presence: Presence::default(),
             token,
             token_is_bound,
             stream: None,
@@ -94,6 +103,7 @@ impl Slot {
             probe_due: false,
             repair_due: false,
             foreign: false,
+            said_goodbye: false,
             announced: None,
             in_next_report: false,
             last_report: 0,
@@ -101,6 +111,7 @@ impl Slot {
             unsettled: Answered::default(),
             result: None,
             reason: None,
+            account: None,
             notes: Box::default(),
         }
     }
@@ -109,9 +120,14 @@ impl Slot {
         self.stream.is_some() || self.poll.is_some() || self.pulling.is_some()
     }
 
-    pub(super) fn record(&mut self, answer: Answer) {
+    pub(super) fn record(&mut self, mut answer: Answer) {
+        let version = answer.version();
+        if let Some(results) = answer.results_mut() {
+            self.account.get_or_insert_default().add(version, results);
+        }
         match answer {
-            Answer::Ack { version, result } => {
+            Answer::Results { .. } => {}
+            Answer::Ack { version, result, .. } => {
                 self.unreported.answers.ack(version);
                 self.unsettled.answers.ack(version);
                 if version >= self.unsettled.answers.applied() {

@@ -95,6 +95,7 @@ impl Subscription {
         match &mut self.holding {
             Holding::Unplaced(resume) => return resume.hold_answer(answer),
             Holding::Placed(_) if answer.version() < self.void_below => return,
+            Holding::Placed(_) if matches!(answer, Answer::Results { .. }) => {}
             Holding::Placed(held) => {
                 let newest = held.as_ref().is_none_or(|held| answer.version() >= held.version());
                 self.pace.answered(newest);

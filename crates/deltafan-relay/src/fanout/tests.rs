@@ -27,11 +27,12 @@ fn identity(edge: &str) -> Identity {
         key: key().update_key(),
         token: "fleet".parse().unwrap(),
         token_is_bound: false,
+        presence: Default::default(),
     }
 }
 
 fn ack(version: u32) -> Answer {
-    Answer::Ack { version: version.into(), result: None }
+    Answer::ack(version.into())
 }
 
 impl Bench {

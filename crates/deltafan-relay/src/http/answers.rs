@@ -1,9 +1,9 @@
-//! What edges send up over HTTP: answers, audit reports and tokens to renew.
+//! What edges send up over HTTP: feedback, and questions for the center.
 
 use std::time::Duration;
 
 use deltafan_core::{ChannelName, protocol::code};
-use deltafan_link::Renewal;
+use deltafan_link::{Down, Renewal, Up};
 use deltafan_server::HttpError;
 use http::StatusCode;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -15,10 +15,10 @@ use super::{
     Front, Response,
     reply::{self, draining},
 };
-use crate::{fanout::Identity, upstream::RenewalRequest, wire::Feedback, worker::Command};
+use crate::{fanout::Identity, upstream::Question, wire::Feedback, worker::Command};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-const RENEWAL_TIMEOUT: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 pub(super) async fn take(
@@ -43,7 +43,7 @@ pub(super) async fn take(
     let message = serde_json::from_value(fields.into()).map_err(|cause| bad(&cause))?;
     let (channel, feedback) = Feedback::within(limits, message)
         .map_err(|(_, error)| reply::refusal(error))?
-        .ok_or_else(|| bad(&"\"type\" must be ack, nack, report or receiving"))?;
+        .ok_or_else(|| bad(&"\"type\" must be ack, nack, results, report, receiving or goodbye"))?;
 
     let (reply, heard) = oneshot::channel();
     let worker = front.workers.of(identity.edge.as_ref());
@@ -80,13 +80,35 @@ async fn read(body: Incoming, limit_bytes: usize) -> Result<bytes::Bytes, HttpEr
     }
 }
 
+/// The center's reply, unless it is away.
+async fn ask(front: &Front, message: impl FnOnce(u64) -> Up + Send + 'static) -> Option<Down> {
+    let (reply, replied) = oneshot::channel();
+    front.questions.try_send(Question { message: Box::new(message), reply }).ok()?;
+    timeout(REPLY_TIMEOUT, replied).await.ok()?.ok()
+}
+
+pub(super) async fn locate(
+    channel: ChannelName,
+    who: Identity,
+    front: &Front,
+) -> Result<Response, HttpError> {
+    let edge = who.edge.ok_or_else(|| HttpError::bad_request("bad_query", "a cursor needs ?edge=ID"))?;
+    match ask(front, |request| Up::Locate { request, channel, edge }).await {
+        Some(Down::Located { point: Some(point), .. }) => Ok(reply::json(json!(point))),
+        _ => Err(HttpError::unavailable(
+            code::UNAVAILABLE,
+            "only the center knows how far this edge has come, and it is away; try again later",
+        )),
+    }
+}
+
 pub(super) async fn renew(token: &str, front: &Front) -> Result<Response, HttpError> {
-    let (reply, renewed) = oneshot::channel();
-    let renewal = match front.renewals.try_send(RenewalRequest { token: token.into(), reply }) {
-        Ok(()) => timeout(RENEWAL_TIMEOUT, renewed).await.ok().and_then(Result::ok),
-        Err(_) => None,
+    let token = token.to_owned();
+    let renewal = match ask(front, |request| Up::Renew { request, token }).await {
+        Some(Down::Renewed { outcome, .. }) => outcome,
+        _ => Renewal::Unavailable,
     };
-    match renewal.unwrap_or(Renewal::Unavailable) {
+    match renewal {
         Renewal::Token(token) => Ok(reply::json(json!({ "token": token }))),
         Renewal::Refused { code, message } => {
             let known = [code::TOKEN_REVOKED, code::TOKEN_EXPIRED].into_iter().find(|known| *known == code);

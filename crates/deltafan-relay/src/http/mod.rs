@@ -30,7 +30,7 @@ use tokio::sync::mpsc;
 use crate::{
     connections::Permit,
     shared::{Flag, Shared},
-    upstream::RenewalRequest,
+    upstream::Question,
     worker::{Opening, Workers},
 };
 
@@ -42,7 +42,7 @@ type Response = http::Response<Either<Full<Bytes>, StreamBody<BoxStream<'static,
 pub(crate) struct Front {
     shared: Arc<Shared>,
     workers: Workers,
-    renewals: mpsc::Sender<RenewalRequest>,
+    questions: mpsc::Sender<Question>,
     link_traffic: Traffic,
     /// Only this machine can connect, so metrics need no token.
     loopback: bool,
@@ -54,7 +54,7 @@ impl Front {
     pub(crate) fn new(
         shared: Arc<Shared>,
         workers: Workers,
-        renewals: mpsc::Sender<RenewalRequest>,
+        questions: mpsc::Sender<Question>,
         link_traffic: Traffic,
         loopback: bool,
     ) -> Self {
@@ -62,7 +62,7 @@ impl Front {
         Self {
             shared,
             workers,
-            renewals,
+            questions,
             link_traffic,
             loopback,
             public_cache_control,

@@ -47,7 +47,7 @@ pub(super) async fn respond(
         Some(seconds) if seconds >= 0.0 => Duration::from_secs_f64(seconds.min(LONGEST_WAIT.as_secs_f64())),
         Some(_) => return Err(HttpError::bad_request("bad_query", "wait: give a number of seconds, from 0")),
     };
-    let acked = optional("acked", &query.acked)?.map(|version| Answer::Ack { version, result: None });
+    let acked = optional("acked", &query.acked)?.map(Answer::ack);
     if identity.edge.is_none() && wait.is_zero() && is_current(&subscribe, front) {
         return Ok(reply::empty(StatusCode::NOT_MODIFIED));
     }

@@ -83,7 +83,14 @@ impl<'a> Query<'a> {
         }
         let token = claims.id.as_str().parse().map_err(|_| TokenError::Invalid)?;
         let labels = own.overridden_by(&claims.labels);
-        Ok(Identity { edge, labels, key: claims.update_key, token, token_is_bound: claims.edge.is_some() })
+        Ok(Identity {
+            edge,
+            labels,
+            presence: claims.presence,
+            key: claims.update_key,
+            token,
+            token_is_bound: claims.edge.is_some(),
+        })
     }
 
     pub(super) fn takes_packs(&self) -> Result<bool, HttpError> {

@@ -27,6 +27,7 @@ enum EdgeRoute {
     Events(ChannelName),
     Updates(ChannelName),
     Acks(ChannelName),
+    Cursor(ChannelName),
     Blob(ChannelName, ValueHash),
     Token,
 }
@@ -106,6 +107,7 @@ async fn dispatch_edge(
     if let EdgeRoute::Events(channel)
     | EdgeRoute::Updates(channel)
     | EdgeRoute::Acks(channel)
+    | EdgeRoute::Cursor(channel)
     | EdgeRoute::Blob(channel, _) = &route
     {
         claims.require_channel(channel)?;
@@ -130,6 +132,7 @@ async fn dispatch_edge(
             Outcome::Response(pull::respond(request, &query, channel, identity, &claims, front).await?)
         }
         EdgeRoute::Acks(channel) => Outcome::Response(answers::take(body, channel, identity, front).await?),
+        EdgeRoute::Cursor(channel) => Outcome::Response(answers::locate(channel, identity, front).await?),
         EdgeRoute::Blob(channel, blob) => {
             // Boxed, so that polls do not pay for its room.
             let mut response =
@@ -184,6 +187,7 @@ impl Route {
             "events" => Ok(Self::Edge(EdgeRoute::Events(channel))),
             "updates" => Ok(Self::Edge(EdgeRoute::Updates(channel))),
             "acks" => Ok(Self::Edge(EdgeRoute::Acks(channel))),
+            "cursor" => Ok(Self::Edge(EdgeRoute::Cursor(channel))),
             "snapshot" => Ok(Self::Snapshot(channel)),
             _ => {
                 let blob =

@@ -18,7 +18,7 @@ use std::{
 
 use deltafan_blobs::{FetchError, Haul};
 use deltafan_core::{ChannelName, ChannelPattern, TokenId, UpdateKey, pack::Want};
-use deltafan_link::{Down, Follow, Renewal, Transfer, Trust, Up};
+use deltafan_link::{Down, Follow, Transfer, Trust, Up};
 use job::{Arrival, Outcome, Work};
 pub use job::{Done, Job, LookupResult};
 pub use shards::{Interest, ShardEvent};
@@ -63,8 +63,8 @@ pub enum Output {
     Trust(Trust),
     /// More ids of revoked tokens, to refuse and to write to disk.
     Revoked(Vec<String>),
-    /// The center's reply to a renewal.
-    Renewed(u64, Renewal),
+    /// The center's reply to the question with this number.
+    Reply(u64, Box<Down>),
     /// The relay holds a position of this channel that the center's history lacks.
     Diverged(ChannelName),
     /// The relay now holds every channel that was public when the link began.
@@ -193,13 +193,18 @@ impl Replication {
             Down::Repair { channel, shard, slots } => {
                 self.tell(Some(shard), ShardEvent::Repair(channel, slots))
             }
+            Down::Retry { channel, shard, slots, keep } => {
+                self.tell(Some(shard), ShardEvent::Retry(channel, slots, keep))
+            }
             Down::Refuse { channel, shard, slots, reason } => {
                 self.tell(Some(shard), ShardEvent::Refuse(channel, slots, reason.into()))
             }
             Down::Audit { channel, id } => self.tell(None, ShardEvent::Audit(channel, id)),
             Down::Mark(mark) => self.tell(None, ShardEvent::Mark(mark)),
             Down::Settled { shard, sequence } => self.tell(Some(shard), ShardEvent::Settled(sequence)),
-            Down::Renewed { request, outcome } => self.outputs.push_back(Output::Renewed(request, outcome)),
+            Down::Renewed { request, .. } | Down::Located { request, .. } => {
+                self.outputs.push_back(Output::Reply(request, Box::new(message)))
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{ChannelName, TokenId, UpdateKey};
+use deltafan_core::{ChannelName, TokenId, UpdateKey, Version};
 use deltafan_link::{Lookup, Slots};
 
 use super::{job::LookupResult, view::ChannelView};
@@ -28,6 +28,8 @@ pub enum ShardEvent {
     Probe(ChannelName, Slots),
     /// Send these edges a snapshot.
     Repair(ChannelName, Slots),
+    /// Withdraws the edges' answers above this version, and then repairs them.
+    Retry(ChannelName, Slots, Version),
     /// End these edges' subscriptions for this reason, because the center will not track them.
     Refuse(ChannelName, Slots, Arc<str>),
     /// End every subscription to this name for this reason, because the relay may not follow it.

@@ -12,7 +12,7 @@ use std::{
 use deltafan_blobs::Downloads;
 use deltafan_core::{ChannelName, pack::Want};
 use deltafan_link::{
-    Down, Renewal, Up,
+    Down, Up,
     quic::{LinkError, Receiver, Sender},
 };
 pub use join::TokenFileError;
@@ -37,15 +37,17 @@ use crate::{
 const MAX_INLINE_BYTES: usize = 16 << 10;
 /// Each takes a thread, and perhaps a window for unpacking.
 const MAX_RUNNING_JOBS: usize = 16;
-const MAX_OPEN_RENEWALS: usize = 4096;
+const MAX_OPEN_QUESTIONS: usize = 4096;
 const TIDY_PERIOD: Duration = Duration::from_secs(1);
 /// A link that ends sooner is not made again at once: two relays may be fighting over a name.
 const SHORT_LINK: Duration = Duration::from_secs(1);
 const REJOIN_PAUSE: Duration = Duration::from_millis(20);
 
-pub(crate) struct RenewalRequest {
-    pub(crate) token: String,
-    pub(crate) reply: oneshot::Sender<Renewal>,
+/// Something that an edge asks the center.
+pub(crate) struct Question {
+    /// Makes the message, given the number that its reply will carry.
+    pub(crate) message: Box<dyn FnOnce(u64) -> Up + Send>,
+    pub(crate) reply: oneshot::Sender<Down>,
 }
 
 /// All that ends with a link.
@@ -56,8 +58,8 @@ struct Link {
     span: Span,
     jobs: JoinSet<Result<Done, JoinError>>,
     job_turns: Arc<Semaphore>,
-    renewals: HashMap<u64, oneshot::Sender<Renewal>>,
-    next_renewal: u64,
+    questions: HashMap<u64, oneshot::Sender<Down>>,
+    next_question: u64,
 }
 
 enum LinkEvent {
@@ -101,7 +103,7 @@ impl Upstream {
     pub(crate) async fn run(
         mut self,
         mut interests: mpsc::Receiver<(u32, Interest)>,
-        mut renewals: mpsc::Receiver<RenewalRequest>,
+        mut questions: mpsc::Receiver<Question>,
         stop: CancellationToken,
     ) {
         self.joining.spawn(Arc::clone(&self.connector).join(Duration::ZERO));
@@ -122,7 +124,7 @@ impl Upstream {
                     }
                     self.replication.handle_downloaded(&channel, outcome, Instant::now());
                 }
-                Some(request) = renewals.recv() => self.ask_for_renewal(request),
+                Some(question) = questions.recv() => self.ask(question),
                 () = sleep_until(deadline.into()) => {
                     let now = Instant::now();
                     self.replication.handle_timeout(now);
@@ -150,7 +152,7 @@ impl Upstream {
             let shared = Arc::clone(&shared);
             async move { shared.blobs.block_for_center(request).await }
         }));
-        let (jobs, job_turns, renewals) =
+        let (jobs, job_turns, questions) =
             (JoinSet::new(), Arc::new(Semaphore::new(MAX_RUNNING_JOBS)), HashMap::new());
         self.link = Some(Link {
             sender,
@@ -159,8 +161,8 @@ impl Upstream {
             span,
             jobs,
             job_turns,
-            renewals,
-            next_renewal: 0,
+            questions,
+            next_question: 0,
         });
         self.shared.linked.set(true);
         self.shared.stale.set(false);
@@ -187,18 +189,16 @@ impl Upstream {
         }
     }
 
-    /// If the request is dropped here, its edge is told that the center is away.
-    fn ask_for_renewal(&mut self, RenewalRequest { token, reply }: RenewalRequest) {
+    /// If the question is dropped here, its edge is told that the center is away.
+    fn ask(&mut self, Question { message, reply }: Question) {
         let Some(link) = &mut self.link else { return };
-        if link.renewals.len() >= MAX_OPEN_RENEWALS {
-            link.renewals.retain(|_, reply| !reply.is_closed());
+        if link.questions.len() >= MAX_OPEN_QUESTIONS {
+            link.questions.retain(|_, reply| !reply.is_closed());
         }
-        link.next_renewal += 1;
-        let request = link.next_renewal;
-        if link.renewals.len() < MAX_OPEN_RENEWALS
-            && link.sender.try_send(Up::Renew { request, token }).is_ok()
-        {
-            link.renewals.insert(request, reply);
+        link.next_question += 1;
+        let request = link.next_question;
+        if link.questions.len() < MAX_OPEN_QUESTIONS && link.sender.try_send(message(request)).is_ok() {
+            link.questions.insert(request, reply);
         }
     }
 
@@ -229,9 +229,9 @@ impl Upstream {
                         let _ = worker.send(Command::Revoked(Arc::clone(&revoked))).await;
                     }
                 }
-                Output::Renewed(request, renewal) => {
-                    if let Some(reply) = self.link.as_mut().and_then(|link| link.renewals.remove(&request)) {
-                        let _ = reply.send(renewal);
+                Output::Reply(request, message) => {
+                    if let Some(reply) = self.link.as_mut().and_then(|link| link.questions.remove(&request)) {
+                        let _ = reply.send(*message);
                     }
                 }
                 Output::HoldsAllPublic => drop(self.shared.holds_all_public.send_replace(true)),

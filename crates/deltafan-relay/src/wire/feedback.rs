@@ -1,4 +1,4 @@
-//! An edge's answer or audit report, within the relay's limits.
+//! What an edge says of a channel, within the relay's limits.
 
 use deltafan_core::{
     ChannelName, Position,
@@ -13,6 +13,7 @@ pub(crate) enum Feedback {
     Answer(Answer),
     Report { audit: u64, position: Position },
     Receiving,
+    Goodbye,
 }
 
 impl Feedback {
@@ -21,25 +22,29 @@ impl Feedback {
         limits: &Limits,
         message: FromEdge,
     ) -> Result<Option<(ChannelName, Self)>, (ChannelName, EdgeError)> {
-        Ok(Some(match message {
-            FromEdge::Ack { channel, result: Some(result), .. } if result.len() > limits.max_result => {
-                return Err((
+        let (channel, mut answer) = match message.into_answer().map_err(|other| *other) {
+            Ok(answer) => answer,
+            Err(FromEdge::Report { channel, id, version, digest }) => {
+                return Ok(Some((
                     channel,
-                    EdgeError::ResultTooLarge { size_bytes: result.len(), limit_bytes: limits.max_result },
-                ));
+                    Self::Report { audit: id, position: Position { version, digest } },
+                )));
             }
-            FromEdge::Ack { channel, version, result } => {
-                (channel, Self::Answer(Answer::Ack { version, result }))
+            Err(FromEdge::Receiving { channel }) => return Ok(Some((channel, Self::Receiving))),
+            Err(FromEdge::Goodbye { channel }) => return Ok(channel.map(|channel| (channel, Self::Goodbye))),
+            Err(_) => return Ok(None),
+        };
+        match &mut answer {
+            Answer::Ack { result: Some(result), .. } if result.len() > limits.max_result => {
+                let (size_bytes, limit_bytes) = (result.len(), limits.max_result);
+                return Err((channel, EdgeError::ResultTooLarge { size_bytes, limit_bytes }));
             }
-            FromEdge::Nack { channel, version, reason } => (
-                channel,
-                Self::Answer(Answer::Nack { version, reason: cut(&reason, limits.max_reason).into() }),
-            ),
-            FromEdge::Report { channel, id, version, digest } => {
-                (channel, Self::Report { audit: id, position: Position { version, digest } })
-            }
-            FromEdge::Receiving { channel } => (channel, Self::Receiving),
-            _ => return Ok(None),
-        }))
+            Answer::Nack { reason, .. } => reason.truncate(cut(reason, limits.max_reason).len()),
+            _ => {}
+        }
+        if let Some(results) = answer.results_mut() {
+            *results = std::mem::take(results).within(limits.max_result);
+        }
+        Ok(Some((channel, Self::Answer(answer))))
     }
 }

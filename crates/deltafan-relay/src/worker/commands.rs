@@ -56,6 +56,7 @@ impl Worker {
         match feedback {
             Feedback::Answer(answer) => self.shard.answer(who, channel, answer, self.now),
             Feedback::Receiving => self.shard.still_receiving(who, channel, self.now),
+            Feedback::Goodbye => self.shard.goodbye(who, channel, self.now),
             Feedback::Report { audit, position } => {
                 self.shard.audited(who, channel, audit, position, self.now)
             }
@@ -66,7 +67,7 @@ impl Worker {
         match feedback {
             Feedback::Answer(Answer::Ack { .. }) => self.counts.acks.inc(),
             Feedback::Answer(Answer::Nack { .. }) => self.counts.nacks.inc(),
-            Feedback::Report { .. } | Feedback::Receiving => {}
+            _ => {}
         }
     }
 

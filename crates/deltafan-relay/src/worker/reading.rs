@@ -103,6 +103,7 @@ impl Worker {
                 self.refuse(id, None, EdgeError::BadMessage(message));
             }
             Ok(FromEdge::Ping) => self.shard.notify(id, Notice::Pong(Default::default())),
+            Ok(FromEdge::Goodbye { channel: None }) => _ = self.shard.goodbye_on(id, None, self.now),
             Ok(FromEdge::Unsubscribe { channel }) => self.shard.unsubscribe(id, &channel, self.now),
             Ok(FromEdge::Subscribe(subscribe)) => {
                 let takes_packs = self.peers.stream(id).is_some_and(|it| it.shrinking == Shrinking::Packs);
@@ -133,7 +134,8 @@ impl Worker {
                 Ok(()) => return,
                 Err(unsubscribed) => Feedback::Answer(unsubscribed),
             },
-            report => report,
+            Feedback::Goodbye if self.shard.goodbye_on(id, Some(channel), self.now) => return,
+            other => other,
         };
         if self.is_in_scope(id, channel)
             && let Some(who) = self.shard.identity_of(id).cloned()

@@ -5,7 +5,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use deltafan_core::token::{self, NotAToken};
-use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Labels, Role, Signature, UpdateKey};
+use deltafan_core::{
+    ChannelName, ChannelPattern, EdgeId, Labels, Presence, Role, Signature, UpdateKey, is_default,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::HttpError;
@@ -30,6 +32,9 @@ pub struct Claims {
     /// Labels that the edge cannot override.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
+    /// How the edge counts while it is away.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub presence: Presence,
     /// In [`unix_seconds`].
     #[serde(rename = "iat")]
     pub issued_at: u64,
@@ -61,6 +66,7 @@ impl Claims {
             edge: None,
             channels: Vec::new(),
             labels: Labels::default(),
+            presence: Presence::default(),
             issued_at: unix_seconds(now),
             expires_at: None,
             update_key,

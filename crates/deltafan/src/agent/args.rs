@@ -1,17 +1,20 @@
 //! The command line of `deltafan agent`.
 
+use std::num::NonZeroU32;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command, FromArgMatches, value_parser};
-use deltafan_client::Transport;
+use deltafan_client::{MessageOptions, StartAt, Transport};
 use deltafan_core::{ChannelName, EdgeId, Labels};
 
 use super::permissions::{Owner, parse_file_mode, parse_owner};
+use crate::commands::units::one_of;
 
 const EXAMPLES: &str = "\
---dir, --check, --reload, --health and --exec belong to the --channel before them.
+--dir, --check, --reload, --health, --exec and the flags for messages belong to the --channel before them.
 
 Examples:
   deltafan agent --relay https://relay.example.com --token-file edge.token --edge web-1 \\
@@ -19,7 +22,10 @@ Examples:
 
   deltafan agent --relay https://relay.example.com --token-file edge.token --edge pump-7 \\
       --channel state.pump-7 --dir /var/lib/pump/state \\
-      --channel commands.pump-7 --dir /var/lib/pump/commands --exec /usr/bin/pump-command";
+      --channel commands.pump-7 --dir /var/lib/pump/commands --exec /usr/bin/pump-command --at-most-once
+
+  deltafan agent --relay https://relay.example.com --token-file edge.token --edge cache-1 \\
+      --channel purges --dir /var/lib/purges --exec /usr/bin/purge --exec-batch 1000 --start-at now";
 
 /// Keep directories equal to channels, or run their messages
 #[derive(Debug, clap::Args)]
@@ -113,6 +119,8 @@ pub(super) struct ChannelArgs {
     pub(super) reload: Option<String>,
     pub(super) health: Option<String>,
     pub(super) exec: Option<String>,
+    pub(super) exec_batch: Option<NonZeroU32>,
+    pub(super) messages: MessageOptions,
 }
 
 /// Parsed by hand, because the derive macro forgets the order of flags.
@@ -138,6 +146,19 @@ impl clap::Args for Channels {
                 "Run repeatedly after a reload; if it fails, the last good content returns",
             ),
             flag("exec", "CMD", "Run for each message of a message channel, with the body on standard input"),
+            flag("exec-batch", "N", "Give --exec up to N waiting messages at once, one a line")
+                .value_parser(value_parser!(NonZeroU32)),
+            flag("max-attempts", "N", "Give a message up after N failures [default: never]")
+                .value_parser(value_parser!(NonZeroU32)),
+            flag("start-at", "WHERE", "Where an id that the center has never seen begins [default: oldest]")
+                .value_parser(one_of::<StartAt>(&["oldest", "now"])),
+            // Unlike a switch, a flag with a value keeps the place of each of its uses.
+            Arg::new("at-most-once")
+                .long("at-most-once")
+                .help("Never run a message twice, even after a failure or a crash; for reboots")
+                .action(ArgAction::Append)
+                .num_args(0)
+                .default_missing_value("true"),
         ])
     }
 
@@ -146,24 +167,47 @@ impl clap::Args for Channels {
     }
 }
 
+fn conflict(message: String) -> clap::Error {
+    clap::Error::raw(ErrorKind::ArgumentConflict, message + "\n")
+}
+
+/// The flags that stand between one `--channel` and the next.
+struct OwnFlags<'a> {
+    matches: &'a ArgMatches,
+    span: Range<usize>,
+    channel: &'a ChannelName,
+}
+
+impl OwnFlags<'_> {
+    fn has(&self, flag: &str) -> bool {
+        self.matches.indices_of(flag).into_iter().flatten().any(|at| self.span.contains(&at))
+    }
+
+    fn get<Value: Clone + Send + Sync + 'static>(&self, flag: &str) -> Result<Option<Value>, clap::Error> {
+        let all = self.matches.get_many::<Value>(flag).into_iter().flatten();
+        let mut own = all
+            .zip(self.matches.indices_of(flag).into_iter().flatten())
+            .filter(|(_, at)| self.span.contains(at));
+        match (own.next(), own.next()) {
+            (first, None) => Ok(first.map(|(value, _)| value.clone())),
+            _ => Err(conflict(format!("--{flag} is given twice for --channel {}", self.channel))),
+        }
+    }
+}
+
 impl FromArgMatches for Channels {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let conflict = |message: String| clap::Error::raw(ErrorKind::ArgumentConflict, message + "\n");
         let starts: Vec<usize> = matches.indices_of("channel").into_iter().flatten().collect();
         let mut channels = Vec::<ChannelArgs>::new();
         for (nth, name) in matches.get_many::<ChannelName>("channel").into_iter().flatten().enumerate() {
             let from = if nth == 0 { 0 } else { starts[nth] };
             let span = from..starts.get(nth + 1).copied().unwrap_or(usize::MAX);
-            let value = |flag: &str| {
-                let all = matches.get_many::<String>(flag).into_iter().flatten();
-                let mut own = all
-                    .zip(matches.indices_of(flag).into_iter().flatten())
-                    .filter(|(_, at)| span.contains(at));
-                match (own.next(), own.next()) {
-                    (first, None) => Ok(first.map(|(value, _)| value.clone())),
-                    _ => Err(conflict(format!("--{flag} is given twice for --channel {name}"))),
-                }
-            };
+            let own = OwnFlags { matches, span, channel: name };
+            let value = |flag| own.get::<String>(flag);
+            let mut messages = MessageOptions::default();
+            (messages.at_most_once, messages.max_attempts) =
+                (value("at-most-once")?.is_some(), own.get("max-attempts")?);
+            messages.start_at = own.get("start-at")?.unwrap_or_default();
             let dir =
                 value("dir")?.ok_or_else(|| conflict(format!("--channel {name} needs a --dir after it")))?;
             let channel = ChannelArgs {
@@ -173,7 +217,17 @@ impl FromArgMatches for Channels {
                 reload: value("reload")?,
                 health: value("health")?,
                 exec: value("exec")?,
+                exec_batch: own.get("exec-batch")?,
+                messages,
             };
+            let for_messages = ["exec-batch", "max-attempts", "start-at", "at-most-once"];
+            if let Some(flag) = for_messages.into_iter().find(|flag| channel.exec.is_none() && own.has(flag))
+            {
+                return Err(conflict(format!("--channel {name}: --{flag} needs --exec")));
+            }
+            if messages.at_most_once && messages.max_attempts.is_some_and(|most| most.get() > 1) {
+                return Err(conflict(format!("--channel {name}: --at-most-once allows no second attempt")));
+            }
             if channel.exec.is_some() && [&channel.check, &channel.reload, &channel.health] != [&None; 3] {
                 return Err(conflict(format!(
                     "--channel {name}: --exec excludes --check, --reload and --health"
@@ -232,6 +286,12 @@ mod tests {
             ("--channel a --dir A --channel a --dir B", "a is given twice"),
             ("--channel a --dir A --channel b --dir A/b", "overlap"),
             ("--channel a --dir A --exec x --reload y", "--exec excludes"),
+            (
+                "--channel a --dir A --at-most-once --channel b --dir B --exec x",
+                "a: --at-most-once needs --exec",
+            ),
+            ("--channel a --dir A --exec x --at-most-once --max-attempts 2", "no second attempt"),
+            ("--channel a --dir A --exec x --exec-batch 0", "--exec-batch"),
         ] {
             let error = parse(flags).unwrap_err().to_string();
             assert!(error.contains(cause), "{flags}: {error}");

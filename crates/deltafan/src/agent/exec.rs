@@ -1,53 +1,80 @@
-//! `--exec`: runs a command for each message of a channel.
+//! `--exec`: runs a command for each message of a channel, or for each batch.
 
+use std::borrow::Cow;
 use std::ffi::OsStr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
-use deltafan_client::{ChannelName, Client, Due, Error};
+use deltafan_client::{ChannelName, Due, Error, Messages};
 use tokio_util::sync::CancellationToken;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::shell::ShellLine;
-use super::state::StateDirectory;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
 
-pub(super) async fn run(
-    client: Client,
-    channel: ChannelName,
-    state: StateDirectory,
-    command: ShellLine,
-    stop: CancellationToken,
-) -> anyhow::Result<()> {
-    let mut messages = client.messages(channel.clone(), state.path())?;
-    info!(cursor = messages.cursor(), "waiting for messages");
-    while let Some(due) = stop.run_until_cancelled(messages.next()).await {
-        let (variable, number, body) = match &due {
-            Ok(Due::Message { number, body }) => ("DELTAFAN_MESSAGE", number, &body[..]),
-            Ok(Due::Missed { count, .. }) => ("DELTAFAN_MISSED", count, &[][..]),
-            Err(error @ (Error::Refused { .. } | Error::Disk { .. })) => {
-                warn!("{error}");
-                stop.run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_ERROR)).await;
-                continue;
+pub(super) struct Exec {
+    pub(super) channel: ChannelName,
+    pub(super) command: ShellLine,
+    pub(super) batch: Option<NonZeroU32>,
+}
+
+fn is_one_line(body: &[u8]) -> bool {
+    !body.iter().any(|byte| matches!(byte, b'\n' | b'\r'))
+}
+
+impl Exec {
+    pub(super) async fn run(self, mut messages: Messages, stop: CancellationToken) -> anyhow::Result<()> {
+        info!(cursor = messages.cursor(), "waiting for messages");
+        let most = self.batch.map_or(1, |most| most.get() as usize);
+        while let Some(due) = stop.run_until_cancelled(messages.next_batch(most, is_one_line)).await {
+            match due {
+                Ok(batch) => self.run_batch(&batch, &mut messages, &stop).await,
+                Err(error @ (Error::Refused { .. } | Error::Disk { .. })) => {
+                    warn!("{error}");
+                    stop.run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_ERROR)).await;
+                }
+                Err(error) => return Err(error.into()),
             }
-            Err(_) => return Ok(due.map(drop)?),
+        }
+        Ok(())
+    }
+
+    async fn run_batch(&self, batch: &[Due], messages: &mut Messages, stop: &CancellationToken) {
+        let (variable, number) = match batch.first() {
+            Some(Due::Message { number, .. }) => ("DELTAFAN_MESSAGE", number.to_string()),
+            Some(Due::Missed { count, .. }) => ("DELTAFAN_MISSED", count.to_string()),
+            None => return,
         };
-        let number = number.to_string();
-        let variables = [(variable, OsStr::new(&number)), ("DELTAFAN_CHANNEL", OsStr::new(channel.as_str()))];
-        let outcome = match command.run(&variables, body).await {
+        let variables =
+            [(variable, OsStr::new(&number)), ("DELTAFAN_CHANNEL", OsStr::new(self.channel.as_str()))];
+        let others = if batch.len() > 1 { format!(" and {} more", batch.len() - 1) } else { String::new() };
+        match self.command.run(&variables, &self.input(batch)).await {
             Ok(output) => {
-                let result = Some(output.as_str()).filter(|output| !output.is_empty());
-                messages.done(result).await.map_err(|error| error.to_string())
+                match messages.done(Some(output.as_str()).filter(|output| !output.is_empty())).await {
+                    Ok(()) if self.batch.is_some() => debug!("ran {variable}={number}{others}"),
+                    Ok(()) => info!("ran {variable}={number}"),
+                    Err(error) => warn!("{variable}={number}{others} ran, but: {error}"),
+                }
             }
-            Err(reason) => Err(reason),
-        };
-        match outcome {
-            Ok(()) => info!("ran {variable}={number}"),
-            Err(reason) => {
-                warn!(?reason, "{variable}={number} failed, and will be tried again");
-                messages.failed(&reason);
+            // It stays begun, or a message that shuts the machine down would be tried again at every boot.
+            Err(failure) if failure.is_of_a_shutdown(stop).await => {
+                warn!("{variable}={number}{others} was interrupted");
+            }
+            Err(failure) => {
+                warn!(reason = ?failure.reason, "{variable}={number}{others} failed");
+                messages.failed(&failure.reason);
             }
         }
     }
-    Ok(())
+
+    fn input<'a>(&self, batch: &'a [Due]) -> Cow<'a, [u8]> {
+        let bodies = batch
+            .iter()
+            .filter_map(|due| if let Due::Message { body, .. } = due { Some(body) } else { None });
+        match batch {
+            [Due::Message { body, .. }] if self.batch.is_none() || !is_one_line(body) => Cow::Borrowed(body),
+            _ => bodies.flat_map(|body| body.iter().chain(b"\n")).copied().collect(),
+        }
+    }
 }

@@ -28,6 +28,8 @@ pub(super) struct Mirror {
     probation: Probation<Replaced>,
     on_delete: OnDelete,
     retry: Option<Retry>,
+    /// The version that this process last rejected. It comes again only if an operator asks for a retry.
+    rejected: Option<Version>,
 }
 
 /// An update that failed because of the disk, not its content, and so is tried again.
@@ -54,7 +56,14 @@ impl Mirror {
         on_delete: OnDelete,
     ) -> anyhow::Result<Self> {
         let subscription = client.resume(recover(&service).await?)?;
-        Ok(Self { subscription, service, probation: Probation::new(health_for), on_delete, retry: None })
+        Ok(Self {
+            subscription,
+            service,
+            probation: Probation::new(health_for),
+            on_delete,
+            retry: None,
+            rejected: None,
+        })
     }
 
     pub(super) async fn run(mut self, stop: CancellationToken) -> anyhow::Result<()> {
@@ -102,6 +111,7 @@ impl Mirror {
                 let reason = format!("{error:#}");
                 warn!(%version, ?reason, "rejected");
                 self.subscription.nack(&update, &reason);
+                self.rejected = Some(version);
                 self.retry =
                     is_disk_failure(&error).then(|| Retry { update, pause, at: Instant::now() + pause });
             }
@@ -157,6 +167,7 @@ impl Mirror {
         found: Manifest,
         replaced: &Replaced,
     ) -> anyhow::Result<()> {
+        self.service.check_reloads(update.version, self.rejected == Some(update.version)).await?;
         self.service.check(update.version, &update.content).await?;
         let (content, is_first) = (update.content.clone(), matches!(replaced, Replaced::Nothing));
         let stage = self.service.on_disk(move |directory| {

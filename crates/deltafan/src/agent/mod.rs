@@ -7,6 +7,7 @@ mod mirror;
 mod permissions;
 mod probation;
 mod recovery;
+mod reloads;
 mod service;
 mod shell;
 mod state;
@@ -23,6 +24,7 @@ use tracing::Instrument;
 pub use self::args::Args;
 use self::args::ChannelArgs;
 use self::directory::Directory;
+use self::exec::Exec;
 use self::mirror::Mirror;
 use self::permissions::Permissions;
 use self::service::Service;
@@ -63,10 +65,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let (client, name, stop) = (client.clone(), channel.name.clone(), stop.clone());
         match directory {
             ChannelDirectory::Messages(state, command) => {
-                tasks.spawn(exec::run(client, name, state, command, stop).instrument(span))
+                let (exec, options) =
+                    (Exec { channel: name.clone(), command, batch: channel.exec_batch }, channel.messages);
+                // The directory stays locked for as long as this runs.
+                let run =
+                    async move { exec.run(client.messages_with(name, state.path(), options)?, stop).await };
+                tasks.spawn(run.instrument(span))
             }
             ChannelDirectory::Files(directory) => {
-                let service = Service::new(&args, channel, directory);
+                let service = Service::new(&args, channel, directory, stop.clone());
                 let (health_for, on_delete) = (args.health_for, args.on_delete);
                 let mirror = async move {
                     Mirror::start(&client, service, health_for, on_delete).await?.run(stop).await
@@ -83,7 +90,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     stop.cancel();
     let _ = tokio::time::timeout(GRACE, async { while tasks.join_next().await.is_some() {} }).await;
     tasks.shutdown().await;
-    client.close().await;
+    if outcome.is_ok() {
+        client.close().await
+    } else {
+        client.close_without_goodbye().await
+    }
     outcome
 }
 

@@ -5,13 +5,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use deltafan_core::{ChannelName, Manifest, Version};
+use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::args::{Args, ChannelArgs};
 use super::directory::Directory;
-use super::shell::ShellLine;
+use super::reloads::Reloads;
+use super::shell::{Failure, ShellLine};
 use super::tree::Reading;
 
 pub(super) struct Service {
@@ -21,10 +23,16 @@ pub(super) struct Service {
     reload: Option<ShellLine>,
     health: Option<ShellLine>,
     health_interval: Duration,
+    stop: CancellationToken,
 }
 
 impl Service {
-    pub(super) fn new(args: &Args, channel: &ChannelArgs, directory: Directory) -> Self {
+    pub(super) fn new(
+        args: &Args,
+        channel: &ChannelArgs,
+        directory: Directory,
+        stop: CancellationToken,
+    ) -> Self {
         let command = |flag, line: &Option<String>| {
             line.clone().map(|line| ShellLine { flag, line, time_limit: args.command_timeout })
         };
@@ -35,6 +43,7 @@ impl Service {
             reload: command("--reload", &channel.reload),
             health: command("--health", &channel.health),
             health_interval: args.health_interval,
+            stop,
         }
     }
 
@@ -70,7 +79,34 @@ impl Service {
 
     pub(super) async fn reload(&self, version: Version) -> anyhow::Result<()> {
         let Some(reload) = &self.reload else { return Ok(()) };
-        self.run(reload, self.directory.path(), version).await
+        let begin = move |Directory { state, .. }: &Directory| {
+            let reloads = Reloads::read(state)?;
+            if let Some(version) = reloads.given_up() {
+                bail!("--reload is not run, since it was interrupted twice for version {version}");
+            }
+            // A full disk must not keep the service from loading the last good content.
+            Ok(reloads.begin(version, state).ok())
+        };
+        let flag = self.on_disk(begin).await?;
+        let outcome = self.run(reload, self.directory.path(), version).await;
+        let is_interrupted = match &outcome {
+            Err(failure) => failure.is_of_a_shutdown(&self.stop).await,
+            Ok(()) => false,
+        };
+        flag.iter().filter(|_| !is_interrupted).try_for_each(|flag| self.directory.state.lower_flag(flag))?;
+        Ok(outcome?)
+    }
+
+    /// Refuses a version whose reloads were given up, unless this `is_retry`. Any other version starts afresh.
+    pub(super) async fn check_reloads(&self, version: Version, is_retry: bool) -> anyhow::Result<()> {
+        self.on_disk(move |Directory { state, .. }| {
+            let reloads = Reloads::read(state)?;
+            if reloads.given_up() == Some(version) && !is_retry {
+                bail!("unknown: --reload was begun twice and its end never seen, as if it had rebooted the machine");
+            }
+            Ok(reloads.clear(Some(version).filter(|_| !is_retry), state)?)
+        })
+        .await
     }
 
     /// Has the service load the last good content again, if it may have loaded another. After a
@@ -90,16 +126,16 @@ impl Service {
 
     pub(super) async fn health(&self, version: Version) -> anyhow::Result<()> {
         let Some(health) = &self.health else { return Ok(()) };
-        self.run(health, self.directory.path(), version).await
+        Ok(self.run(health, self.directory.path(), version).await?)
     }
 
-    async fn run(&self, command: &ShellLine, directory: &Path, version: Version) -> anyhow::Result<()> {
+    async fn run(&self, command: &ShellLine, directory: &Path, version: Version) -> Result<(), Failure> {
         let version = version.to_string();
         let variables = [
             ("DELTAFAN_DIR", directory.as_os_str()),
             ("DELTAFAN_CHANNEL", OsStr::new(self.channel.as_str())),
             ("DELTAFAN_VERSION", OsStr::new(&version)),
         ];
-        command.run(&variables, b"").await.map(drop).map_err(anyhow::Error::msg)
+        command.run(&variables, b"").await.map(drop)
     }
 }

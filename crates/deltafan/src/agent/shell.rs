@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -12,12 +13,14 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::Command;
+use tokio_util::sync::CancellationToken;
 
 // Together with the line that introduces them, these fit in a 1 KiB reason or result.
 const HEAD_BYTES: usize = 300;
 const TAIL_BYTES: usize = 600;
 /// The most that a pipe can still hold once its writer has exited.
 const PIPE_BYTES: usize = 1 << 20;
+const SHUTDOWN_LAG: Duration = Duration::from_secs(2);
 
 /// One of `--check`, `--reload`, `--health` and `--exec`.
 #[derive(Clone, Debug)]
@@ -27,20 +30,44 @@ pub(super) struct ShellLine {
     pub(super) time_limit: Duration,
 }
 
+/// Why a command did not succeed.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}")]
+pub(super) struct Failure {
+    pub(super) reason: String,
+    was_killed: bool,
+}
+
+impl Failure {
+    /// Whether the machine is going down. Its signal may reach the command a moment before the agent.
+    pub(super) async fn is_of_a_shutdown(&self, stop: &CancellationToken) -> bool {
+        stop.is_cancelled()
+            || (self.was_killed && tokio::time::timeout(SHUTDOWN_LAG, stop.cancelled()).await.is_ok())
+    }
+}
+
+/// A shell reports the signal that ended its child as an exit code.
+fn was_killed(status: ExitStatus) -> bool {
+    let signal = status.signal().or(status.code().map(|code| code - 128));
+    [Signal::HUP, Signal::INT, Signal::KILL, Signal::TERM].iter().any(|it| Some(it.as_raw()) == signal)
+}
+
 impl ShellLine {
-    /// Gives what the command printed, or the reason for a nack.
-    pub(super) async fn run(&self, variables: &[(&str, &OsStr)], input: &[u8]) -> Result<String, String> {
+    /// Gives what the command printed.
+    pub(super) async fn run(&self, variables: &[(&str, &OsStr)], input: &[u8]) -> Result<String, Failure> {
         let mut output = Excerpt::default();
-        let failure = match self.supervise(variables, input, &mut output).await {
+        let ending = self.supervise(variables, input, &mut output).await;
+        let failure = match &ending {
             Ok(Some(status)) if status.success() => return Ok(output.text()),
             Ok(Some(status)) => format!("failed ({status})"),
             Ok(None) => format!("timed out after {}", humantime::format_duration(self.time_limit)),
             Err(error) => format!("could not run ({error})"),
         };
-        match output.text() {
-            text if text.is_empty() => Err(format!("{} {failure}", self.flag)),
-            text => Err(format!("{} {failure}: {text}", self.flag)),
-        }
+        let reason = match output.text() {
+            text if text.is_empty() => format!("{} {failure}", self.flag),
+            text => format!("{} {failure}: {text}", self.flag),
+        };
+        Err(Failure { reason, was_killed: ending.ok().flatten().is_some_and(was_killed) })
     }
 
     /// Gives no status if the time limit passed.
@@ -156,7 +183,7 @@ mod tests {
     #[tokio::test]
     async fn long_output_keeps_its_start_and_end_within_a_reason() {
         let line = r"echo first; head -c 3000000 /dev/zero | tr '\0' '\377'; echo last; exit 7";
-        let reason = check(line, 20_000).run(&[], &vec![0; 1 << 20]).await.unwrap_err();
+        let reason = check(line, 20_000).run(&[], &vec![0; 1 << 20]).await.unwrap_err().reason;
         assert!(reason.starts_with("--check failed (exit status: 7): first"), "{reason}");
         assert!(reason.ends_with("last") && reason.len() <= 1024, "{reason}");
     }
@@ -170,7 +197,7 @@ mod tests {
 
     #[tokio::test]
     async fn time_limit_kills_the_children_too() {
-        let reason = check("sleep 600 & echo $!; wait", 1000).run(&[], b"").await.unwrap_err();
+        let reason = check("sleep 600 & echo $!; wait", 1000).run(&[], b"").await.unwrap_err().reason;
         let pid = reason.strip_prefix("--check timed out after 1s: ").unwrap();
         let running = || std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty());
         let gone = async {

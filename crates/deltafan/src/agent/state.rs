@@ -54,6 +54,11 @@ impl StateDirectory {
         self.join(name).exists()
     }
 
+    /// Every name in the directory, the flags among them.
+    pub(super) fn flags(&self) -> io::Result<Vec<String>> {
+        fs::read_dir(&self.path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
     pub(super) fn raise_flag(&self, name: &str) -> io::Result<()> {
         match File::create_new(self.join(name)) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use deltafan_api::{EdgeDetail, EdgeList, EdgeRow, EdgeSearch, EdgeSearchQuery, EdgeState, EdgesQuery};
-use deltafan_core::{ChannelName, EdgeId, Labels, Region, Version};
+use deltafan_core::{ChannelName, EdgeId, Labels, Presence, Region, Version};
 
 use super::paging;
+use super::selection::SelectionFlags;
 use super::units::one_of;
 use crate::context::Context;
 use crate::terminal::table;
@@ -14,6 +15,7 @@ use crate::terminal::text::{ago, notes, one_line, or_dash};
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   deltafan edges waf --state failed
+  deltafan edges waf --label pop=ams
   deltafan edges --search web-
   deltafan edges show web-17")]
 pub(super) struct Args {
@@ -28,6 +30,8 @@ pub(super) struct Args {
     /// Only edges in this region
     #[arg(long, requires = "channel")]
     region: Option<Region>,
+    #[command(flatten)]
+    selection: SelectionFlags,
     /// The version that states refer to [default: the newest]
     #[arg(long, value_name = "N", requires = "channel")]
     version: Option<Version>,
@@ -58,8 +62,14 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     }
     let Some(channel) = &args.channel else {
         let (edges, next) = paging::gather(args.limit, async |after, limit| {
-            let query =
-                EdgeSearchQuery { search: args.search.clone(), duplicate: args.duplicate, after, limit };
+            let query = EdgeSearchQuery {
+                search: args.search.clone(),
+                label: args.selection.label(),
+                edge: args.selection.edge(),
+                duplicate: args.duplicate,
+                after,
+                limit,
+            };
             publisher.search_edges(&query).await.map(|page| (page.edges, page.next))
         })
         .await?;
@@ -71,6 +81,8 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         let query = EdgesQuery {
             state: args.state,
             region: args.region.clone(),
+            label: args.selection.label(),
+            edge: args.selection.edge(),
             version: args.version,
             after,
             limit,
@@ -90,14 +102,24 @@ fn last_words(reason: Option<&str>, result: Option<&str>) -> String {
     or_dash(reason.or(result).map(str::trim_end))
 }
 
-fn presence(edge: &EdgeDetail) -> String {
-    notes([(edge.online, "online"), (!edge.online, "offline"), (edge.duplicate, "duplicate id")])
+fn contact(edge: &EdgeDetail) -> String {
+    let presence = edge.presence.to_string();
+    notes([
+        (edge.online, "online"),
+        (!edge.online, "offline"),
+        (edge.presence != Presence::Steady, &presence),
+        (edge.duplicate, "duplicate id"),
+    ])
 }
 
 fn channel_row(row: &EdgeRow) -> [String; 8] {
     [
         row.edge.to_string(),
-        notes([(true, &row.state.to_string()), (row.duplicate, "duplicate id")]),
+        notes([
+            (true, &row.state.to_string()),
+            (row.presence != Presence::Steady, &row.presence.to_string()),
+            (row.duplicate, "duplicate id"),
+        ]),
         row.applied_version.to_string(),
         row.region.to_string(),
         row.relay.to_string(),
@@ -110,7 +132,7 @@ fn channel_row(row: &EdgeRow) -> [String; 8] {
 fn fleet_row(edge: &EdgeDetail) -> [String; 7] {
     [
         edge.edge.to_string(),
-        presence(edge),
+        contact(edge),
         edge.region.to_string(),
         edge.relay.to_string(),
         edge.channels.len().to_string(),
@@ -131,7 +153,7 @@ fn describe(edge: &EdgeDetail) -> String {
         ]
     });
     [
-        format!("edge:   {} ({})", edge.edge, presence(edge)),
+        format!("edge:   {} ({})", edge.edge, contact(edge)),
         format!("relay:  {}, in {}", edge.relay, edge.region),
         format!("labels: {}", one_line(&labels(&edge.labels))),
         format!("heard:  {}\n", ago(edge.last_contact)),

@@ -2,26 +2,31 @@
 
 use anyhow::Result;
 use deltafan_api::ForgetRequest;
-use deltafan_core::{EdgeId, RelayName};
+use deltafan_core::{ChannelName, EdgeId, RelayName};
 
 use crate::context::Context;
 use crate::terminal::text::count;
 
 /// Stop counting edges, or a relay, that are gone for good
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Examples:\n  deltafan forget web-17 web-18\n  deltafan forget --relay eu-3f9a")]
-#[group(required = true, multiple = false)]
+#[command(
+    after_help = "Examples:\n  deltafan forget web-17 web-18\n  deltafan forget web-19 --channel waf\n  deltafan forget --relay eu-3f9a"
+)]
+#[command(group(clap::ArgGroup::new("what").args(["edges", "relay"]).required(true)))]
 pub(super) struct Args {
     /// The edges' ids
     #[arg(value_name = "EDGE")]
     edges: Vec<EdgeId>,
+    /// Only on this channel, which they no longer follow
+    #[arg(long, conflicts_with = "relay")]
+    channel: Option<ChannelName>,
     /// A relay, with the edges last seen behind it
     #[arg(long, value_name = "NAME")]
     relay: Option<RelayName>,
 }
 
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
-    let request = ForgetRequest { edges: args.edges, relay: args.relay };
+    let request = ForgetRequest { edges: args.edges, channel: args.channel, relay: args.relay };
     context.confirm(&context.publisher()?.forget(&request).await?, |forgotten| match &request.relay {
         Some(relay) => format!("forgot the relay {relay} and {}", count(forgotten.edges, "edge")),
         None => format!("forgot {}", count(forgotten.edges, "edge")),

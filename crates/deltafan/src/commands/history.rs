@@ -44,6 +44,7 @@ fn row(info: &VersionInfo) -> [String; 8] {
         (Cause::Publish, _) => "publish",
         (Cause::Message, _) => "message",
         (Cause::Expiry, _) => "expiry",
+        (Cause::Cancellation, _) => "cancellation",
         (Cause::Recovery, _) => "recovery",
         (Cause::Deletion, _) => "deletion",
     };

@@ -17,11 +17,15 @@ mod reasons;
 mod recover;
 mod relays;
 mod restore;
+mod results;
+mod retry;
 mod rollout;
+mod selection;
 mod status;
 mod store;
 mod token;
-mod units;
+pub(crate) mod units;
+mod wait;
 mod watch;
 
 use anyhow::Result;
@@ -61,6 +65,9 @@ enum Command {
     Push(publish::PushArgs),
     Rollback(publish::RollbackArgs),
     Send(publish::SendArgs),
+    Results(results::ResultsArgs),
+    Cancel(results::CancelArgs),
+    Retry(retry::Args),
     Rollout(rollout::Args),
     Get(get::Args),
     History(history::Args),
@@ -106,6 +113,9 @@ impl CommandLine {
             Command::Push(args) => publish::push(args, context).await,
             Command::Rollback(args) => publish::rollback(args, context).await,
             Command::Send(args) => publish::send(args, context).await,
+            Command::Results(args) => results::results(args, context).await,
+            Command::Cancel(args) => results::cancel(args, context).await,
+            Command::Retry(args) => retry::run(args, context).await,
             Command::Rollout(args) => rollout::run(args, context).await,
             Command::Get(args) => get::run(args, context).await,
             Command::History(args) => history::run(args, context).await,

@@ -1,6 +1,6 @@
 //! Describes how edges stand, and why some failed.
 
-use deltafan_api::{Counts, Reason};
+use deltafan_api::{Counts, MessageCounts, Reason, Status};
 use deltafan_core::EdgeId;
 use indicatif::HumanCount;
 
@@ -22,18 +22,42 @@ pub(super) fn summary(counts: &Counts) -> String {
     acked + &unacked(counts)
 }
 
+/// The summary of a status, with the outcomes of its message.
+pub(super) fn summary_of(status: &Status) -> String {
+    summary(&status.counts) + &of_its_message(status)
+}
+
+/// `; message 7: 98 ran, 2 expired`, on a message channel.
+pub(super) fn of_its_message(status: &Status) -> String {
+    let message = status.number.zip(status.outcomes);
+    message.map(|(number, counts)| format!("; message {number}: {}", outcomes(&counts))).unwrap_or_default()
+}
+
+/// `98 ran, 2 expired`.
+pub(super) fn outcomes(counts: &MessageCounts) -> String {
+    let MessageCounts { ran, failed, expired, cancelled, unknown, pending } = *counts;
+    let others = [
+        (failed, "failed"),
+        (expired, "expired"),
+        (cancelled, "cancelled"),
+        (unknown, "unknown"),
+        (pending, "pending"),
+    ];
+    format!("{} ran{}", HumanCount(ran), those_with_edges(&others))
+}
+
 /// `, 2 failed, 5 offline`: the states other than acked that have any edge.
 pub(super) fn unacked(counts: &Counts) -> String {
-    [
-        (counts.failed, "failed"),
-        (counts.pending, "pending"),
-        (counts.offline, "offline"),
-        (counts.held, "held"),
-    ]
-    .iter()
-    .filter(|(edges, _)| *edges > 0)
-    .map(|(edges, state)| format!(", {} {state}", HumanCount(*edges)))
-    .collect()
+    let Counts { failed, pending, offline, held, .. } = *counts;
+    those_with_edges(&[(failed, "failed"), (pending, "pending"), (offline, "offline"), (held, "held")])
+}
+
+fn those_with_edges(counts: &[(u64, &str)]) -> String {
+    counts
+        .iter()
+        .filter(|(edges, _)| *edges > 0)
+        .map(|(edges, word)| format!(", {} {word}", HumanCount(*edges)))
+        .collect()
 }
 
 /// `a, b, …`: a few edges out of `total`.

@@ -1,10 +1,14 @@
 //! `deltafan status`.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use deltafan_api::{Counts, Fleet, LagGroup, MAX_PAGE_ROWS, PrefixQuery, PrefixStatus, Status, Why};
+use deltafan_api::{
+    Counts, Fleet, LagGroup, MAX_PAGE_ROWS, PrefixQuery, PrefixStatus, Status, Why, WhyQuery,
+};
 use deltafan_core::{ChannelName, Version};
 
-use super::publish::{WaitFlags, shortfall, wait_with_bar};
+use super::wait::WaitFlags;
 use super::{paging, reasons, relays};
 use crate::context::Context;
 use crate::failure::NotConfirmed;
@@ -17,8 +21,11 @@ use crate::terminal::text::{count, one_line, percent, timestamp};
   deltafan status
   deltafan status waf --why
   deltafan status waf --version 12 --wait 99 --timeout 2m
+  deltafan status waf --label pop=ams
   deltafan status --prefix device.")]
-#[command(mut_group("WaitFlags", |group| group.requires("channel").conflicts_with("prefix")))]
+#[command(mut_group("WaitFlags", |group| {
+    group.args(["percent", "timeout", "of", "label", "edge"]).multiple(true).requires("channel").conflicts_with("prefix")
+}))]
 pub(super) struct Args {
     /// The channel
     channel: Option<ChannelName>,
@@ -48,16 +55,20 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         return context.show(&publisher.prefix_status(&query).await?, describe_prefix);
     };
     if args.why {
-        return context.show(&publisher.why(channel, args.version).await?, describe_why);
+        let query = WhyQuery {
+            version: args.version,
+            label: args.wait.selection.label(),
+            edge: args.wait.selection.edge(),
+        };
+        return context.show(&publisher.why_with(channel, &query).await?, describe_why);
     }
-    let status = publisher.status(channel, args.version).await?;
-    let Some(percent) = args.wait.percent else {
+    let status = publisher.status_with(channel, &args.wait.query(args.version)).await?;
+    if args.wait.percent.is_none() {
         return context.show(&status, describe);
-    };
-    let status =
-        wait_with_bar(&publisher, channel, status.version, percent, args.wait.timeout_or_default()).await?;
+    }
+    let status = args.wait.wait(&publisher, channel, status.version, Duration::ZERO).await?;
     context.confirm(&status, describe);
-    if status.reached == Some(true) { Ok(()) } else { Err(NotConfirmed(shortfall(&status, percent)).into()) }
+    if status.reached == Some(true) { Ok(()) } else { Err(NotConfirmed(args.wait.shortfall(&status)).into()) }
 }
 
 fn counts_table(kind: &str, rows: impl Iterator<Item = (String, Counts)>) -> String {
@@ -71,7 +82,7 @@ fn counts_table(kind: &str, rows: impl Iterator<Item = (String, Counts)>) -> Str
 
 fn describe(status: &Status) -> String {
     let rolled_back = if status.rolled_back { " (rolled back)" } else { "" };
-    let summary = reasons::summary(&status.counts);
+    let summary = reasons::summary_of(status);
     let mut text = format!("{} version {}{rolled_back}: {summary}", status.channel, status.version);
     if !status.regions.is_empty() {
         text += "\n\n";

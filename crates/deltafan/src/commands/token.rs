@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, ensure};
 use deltafan_api::{
     BulkTokenRequest, MAX_BULK_TOKENS, RevokeRequest, TokenInfo, TokenList, TokenRequest, TokensQuery, Ttl,
 };
-use deltafan_core::{ChannelPattern, EdgeId, Labels, Role};
+use deltafan_core::{ChannelPattern, EdgeId, Labels, Presence, Role};
 
 use super::paging;
 use super::units::one_of;
@@ -16,7 +16,7 @@ use crate::context::Context;
 use crate::failure::{NotConfirmed, WrongUsage};
 use crate::terminal::progress::with_spinner;
 use crate::terminal::table;
-use crate::terminal::text::{count, or_dash, timestamp};
+use crate::terminal::text::{count, notes, or_dash, timestamp};
 
 const ROLES: &[&str] = &["admin", "publisher", "viewer", "relay", "edge"];
 /// Room for the most ids that one call takes, at their longest.
@@ -29,6 +29,7 @@ const MAX_EDGES_FILE_BYTES: u64 = 32 << 20;
   deltafan token create --role publisher --name ci --channel 'waf*' --ttl 90d
   deltafan token create --role edge --edge pump-7 --channel firmware --channel 'commands.{edge}'
   deltafan token create --role edge --edges-file ids.txt --channel 'device.{edge}' --ttl never > tokens.tsv
+  deltafan token create --role edge --channel flags --presence ephemeral > pods.token
   deltafan token list --role edge")]
 pub(super) struct Args {
     #[command(subcommand)]
@@ -81,6 +82,9 @@ struct CreateArgs {
     /// A label that the edge cannot override
     #[arg(long = "label", value_name = "K=V")]
     labels: Vec<String>,
+    /// How its edges count while away: servers are steady, devices that sleep intermittent, pods ephemeral
+    #[arg(long, default_value = "steady", value_parser = one_of::<Presence>(&["steady", "intermittent", "ephemeral"]))]
+    presence: Presence,
     /// How long it lives, or `never` [default: 365d; never for a relay]
     #[arg(long, value_name = "DURATION")]
     ttl: Option<Ttl>,
@@ -114,9 +118,9 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
 }
 
 async fn create(args: CreateArgs, context: &Context) -> Result<()> {
-    let CreateArgs { role, name, edge, edges_file, channels, labels, ttl } = args;
+    let CreateArgs { role, name, edge, edges_file, channels, labels, presence, ttl } = args;
     let labels = labels.join(",").parse::<Labels>().map_err(|error| WrongUsage(error.to_string()))?;
-    let request = TokenRequest { role, name, edge, channels, labels, ttl };
+    let request = TokenRequest { role, name, edge, channels, labels, presence, ttl };
     let publisher = context.publisher()?;
     let printed = if let Some(path) = edges_file {
         let edges = read_edges(&path).with_context(|| format!("cannot use {}", path.display()))?;
@@ -166,7 +170,10 @@ fn row(token: &TokenInfo) -> [String; 7] {
     };
     [
         token.id.clone(),
-        token.role.to_string(),
+        notes([
+            (true, token.role.as_str()),
+            (token.presence != Presence::Steady, &token.presence.to_string()),
+        ]),
         or_dash(token.name.as_ref()),
         or_dash(token.edge.as_ref()),
         or_dash((!channels.is_empty()).then(|| channels.join(","))),

@@ -49,7 +49,8 @@ pub(super) async fn forget_edge(
     everywhere: Cast,
 ) -> Result<()> {
     run.progress.phase("taking the edge that follows every channel offline");
-    let request = ForgetRequest { edges: vec![everywhere.edge_id(0).parse()?], relay: None };
+    let request =
+        ForgetRequest { edges: vec![everywhere.edge_id(0).parse()?], relay: None, ..Default::default() };
     let mut empty =
         ScriptedRelays::start(run, deployment, Cast { channels: Vec::new(), ..everywhere }).await?;
     empty.await_settled(run).await?;
@@ -73,7 +74,11 @@ pub(super) async fn forget_relay(
         Ok(relays.iter().any(|relay| relay.relay == name && !relay.connected))
     })
     .await?;
-    let forgetting = forget(&center, ForgetRequest { edges: Vec::new(), relay: Some(name) }, edges.into());
+    let forgetting = forget(
+        &center,
+        ForgetRequest { edges: Vec::new(), relay: Some(name), ..Default::default() },
+        edges.into(),
+    );
     timer.beside("forget_relay", "forgetting a relay with as many edges as the fleet", forgetting).await
 }
 

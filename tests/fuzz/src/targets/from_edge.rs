@@ -41,13 +41,25 @@ pub fn seeds() -> Vec<Vec<u8>> {
             withdraw: false,
         })
     };
+    let results = || {
+        let json = r#"{"cursor":9,"spans":[{"first":2,"last":3,"outcome":"failed","output":"no"}]}"#;
+        serde_json::from_str(json).expect("they are results")
+    };
     let seed = |version| {
         let messages = [
             subscribe(version),
             FromEdge::Nack { channel: channel(), version, reason: "no".into() },
             FromEdge::Report { channel: channel(), id: 1, version, digest: Position::default().digest },
             FromEdge::Unsubscribe { channel: channel() },
-            FromEdge::Ack { channel: channel(), version, result: Some("done".into()) },
+            FromEdge::Ack {
+                channel: channel(),
+                version,
+                result: Some("done".into()),
+                results: Some(results()),
+            },
+            FromEdge::Results { channel: channel(), version, results: results() },
+            FromEdge::Goodbye { channel: Some(channel()) },
+            FromEdge::Goodbye { channel: None },
             FromEdge::Ping,
         ];
         join(messages.iter().flat_map(|message| [message.to_json().into_bytes(), vec![0]]))

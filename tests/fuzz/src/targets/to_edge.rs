@@ -33,7 +33,7 @@ fn receive(replica: &mut Replica, update: Update) -> bool {
         assert!(KEY.update_key().verifies(&channel(), &position, &held.sig));
         assert!(!held.deleted || held.content.is_empty());
         assert!(before.is_none_or(|before| before.version <= held.version));
-        replica.answer(Answer::Ack { version: position.version, result: None });
+        replica.answer(Answer::ack(position.version));
     } else {
         assert_eq!(replica.received(), before.as_ref());
     }

@@ -6,15 +6,51 @@ use super::{Run, digest, holdings::Holdings, require};
 use crate::facts::Fact;
 
 pub(super) fn only_real_acks_count(run: &Run) -> Result<(), String> {
-    let mut acked = BTreeSet::new();
+    let (mut acked, mut has_run) = (BTreeSet::new(), BTreeSet::new());
     for fact in run.facts() {
         match fact {
             Fact::Acked { edge, version } => _ = acked.insert((edge, version)),
-            Fact::Counted { edge, applied, state } => {
+            Fact::Ran { edge, .. } => _ = has_run.insert(edge),
+            Fact::Counted { edge, applied, state, of, .. } => {
                 let said_so = acked.contains(&(edge, applied));
                 require!(
-                    said_so || (*applied == 0 && state != "acked"),
+                    said_so
+                        || (*applied == 0 && (state != "acked" || of.is_some() || has_run.contains(edge))),
                     "edge {edge} never acked version {applied}"
+                );
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn rejections_are_remembered(run: &Run) -> Result<(), String> {
+    let (mut newest_nack, mut acked, mut shown) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
+    for fact in run.facts() {
+        match fact {
+            Fact::CenterCrashed => shown.clear(),
+            Fact::Nacked { edge, version } => {
+                newest_nack
+                    .entry(edge)
+                    .and_modify(|own: &mut &u64| *own = version.max(*own))
+                    .or_insert(version);
+            }
+            Fact::Acked { edge, version } => _ = acked.insert((edge, version)),
+            Fact::Counted { edge, of: Some(version), state, reason, .. }
+                if run.edges[edge].habits.presence != "ephemeral" =>
+            {
+                if reason.as_deref() == Some("it does not load")
+                    && newest_nack.get(edge) == Some(&version)
+                    && run.restores == 0
+                {
+                    shown.insert((edge, version));
+                }
+                let is_forgotten =
+                    state == "acked" && shown.contains(&(edge, version)) && !acked.contains(&(edge, version));
+                require!(
+                    !is_forgotten,
+                    "edge {edge} rejected version {version}, and now reads as having applied it"
                 );
             }
             _ => {}
@@ -38,7 +74,7 @@ pub(super) fn all_converge(run: &Run) -> Result<(), String> {
                 }
                 nacked.insert((edge, version));
             }
-            Fact::Counted { edge, state, .. } => _ = counted.insert(edge, state.as_str()),
+            Fact::Counted { edge, state, of: None, .. } => _ = counted.insert(edge, state.as_str()),
             Fact::Settled { channel, version, digest: wanted, drifted } => {
                 settled += 1;
                 require!(drifted.is_empty(), "an audit left the edges {drifted:?} drifted");
@@ -58,8 +94,12 @@ pub(super) fn all_converge(run: &Run) -> Result<(), String> {
                     let state = counted.get(edge).copied();
                     // A nack that one relay delivers late outweighs the ack that took it back through another.
                     let late_nack = state == Some("failed") && nacked.contains(&(edge, version));
+                    // An edge acks a version also when it has passed over its message.
+                    let has_messages =
+                        holdings.of(*edge).is_some_and(|(_, content)| content.contains_key("last"));
+                    let has_passed = has_messages && matches!(state, Some("failed" | "held"));
                     require!(
-                        said.is_some() && (state == said || late_nack),
+                        said.is_some() && (state == said || late_nack || has_passed),
                         "of version {version} edge {edge} said {said:?}, and the center counts {state:?}"
                     );
                 }

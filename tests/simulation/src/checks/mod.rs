@@ -13,11 +13,11 @@ use std::{collections::BTreeMap, fmt};
 
 use sha2::{Digest, Sha256};
 
-use crate::facts::{Channel, Content, Edge, Entry, Fact, Write};
+use crate::facts::{Channel, Content, Edge, Entry, Fact, Habits, Write};
 
 type Check = fn(&Run) -> Result<(), String>;
 
-const CHECKS: [(&str, Check); 12] = [
+const CHECKS: [(&str, Check); 16] = [
     ("an edge holds a published version, and never goes back", content::edges_hold_what_was_published),
     ("an answered publish survives, and a refused one never happened", durability::answers_are_final),
     ("only an edge's own ack is counted", acks::only_real_acks_count),
@@ -25,11 +25,15 @@ const CHECKS: [(&str, Check); 12] = [
     ("no status counts more acks than were given", status::no_status_counts_too_many),
     ("the sums of a status add up", status::sums_add_up),
     ("a wait is reached only when enough edges have acked", status::waits_follow_the_truth),
+    ("a wait for everyone waits for every steady edge", status::steady_edges_are_waited_for),
+    ("an edge never reads as having applied what it rejected", acks::rejections_are_remembered),
     ("once faults stop, the counts are exact", status::calm_counts_are_exact),
     ("the slow delay nobody else", isolation::the_slow_delay_nobody),
     ("the center's messages grow with relays, not edges", isolation::messages_grow_with_relays),
     ("a value that is rolling out stays inside its waves", rollouts::values_stay_inside_their_waves),
     ("no message is skipped unless reported as missed", messages::none_is_skipped),
+    ("no message runs more often than its edge allows", messages::none_runs_too_often),
+    ("a message's results say what happened", messages::results_are_true),
 ];
 
 #[derive(Debug)]
@@ -48,6 +52,7 @@ struct Subscriber<'a> {
     id: Option<&'a str>,
     label: &'a str,
     channel: Channel,
+    habits: Habits,
 }
 
 /// A journal, with the tables that several checks need.
@@ -71,6 +76,23 @@ impl<'a> Run<'a> {
             .map(|(edge, _)| *edge)
     }
 
+    /// Each message that was answered, by number, with whether it expires soon. After a restore, the latest.
+    fn messages(&self) -> BTreeMap<u64, (&'a String, bool)> {
+        let message = |fact: &'a Fact| match fact {
+            Fact::Answered { write, number: Some(number), .. } => match self.writes[write].1 {
+                Write::Message { body, expires_soon } => Some((*number, (body, *expires_soon))),
+                _ => None,
+            },
+            _ => None,
+        };
+        self.facts().filter_map(message).collect()
+    }
+
+    /// Whether someone has tried to cancel the message.
+    fn may_be_cancelled(&self, number: u64) -> bool {
+        self.writes.values().any(|(_, write)| **write == Write::Cancel { number })
+    }
+
     /// The content of each publish to `channel`, with its write and its waves.
     fn publishes(&self, channel: Channel) -> impl Iterator<Item = (usize, &'a Content, &'a [String])> {
         self.writes.iter().filter_map(move |(write, (own, what))| match what {
@@ -84,8 +106,8 @@ pub(crate) fn judge(journal: &[Entry]) -> Result<(), Violation> {
     let mut run = Run { journal, edges: BTreeMap::new(), writes: BTreeMap::new(), restores: 0 };
     for fact in run.facts() {
         match fact {
-            Fact::Exists { edge, id, label, channel } => {
-                run.edges.insert(*edge, Subscriber { id: id.as_deref(), label, channel });
+            Fact::Exists { edge, id, label, channel, habits } => {
+                run.edges.insert(*edge, Subscriber { id: id.as_deref(), label, channel, habits: *habits });
             }
             Fact::Submitted { write, channel, what } => _ = run.writes.insert(*write, (channel, what)),
             Fact::Restored => run.restores += 1,

@@ -5,19 +5,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Run, require};
 use crate::facts::{Counts, Edge, Fact, Status};
 
-/// Each status, with the number of edges that had by then acked its version or a later one, and
+/// Each status, with the number of edges that had by then acked its version or a later one, or run its message, and
 /// whether the fleet was calm.
 fn with_true_acks<'a>(run: &Run<'a>) -> Vec<(&'a Status, u64, bool)> {
     let (mut newest_ack, mut is_calm, mut statuses) = (BTreeMap::<Edge, u64>::new(), false, Vec::new());
+    let mut ran = BTreeSet::new();
     for fact in run.facts() {
         match fact {
             Fact::Calm => is_calm = true,
+            Fact::Ran { edge, number, .. } => _ = ran.insert((*edge, *number)),
             Fact::Acked { edge, version } => {
                 let newest = newest_ack.entry(*edge).or_default();
                 *newest = (*newest).max(*version);
             }
             Fact::Status(status) => {
-                let has_acked = |edge: &Edge| newest_ack.get(edge) >= Some(&status.version);
+                let has_acked = |edge: &Edge| match status.number {
+                    Some(number) => ran.contains(&(*edge, number)),
+                    None => newest_ack.get(edge) >= Some(&status.version),
+                };
                 statuses.push((
                     status,
                     run.tracked(status.channel).filter(has_acked).count() as u64,
@@ -76,9 +81,35 @@ pub(super) fn waits_follow_the_truth(run: &Run) -> Result<(), String> {
     Ok(())
 }
 
+pub(super) fn steady_edges_are_waited_for(run: &Run) -> Result<(), String> {
+    let (mut newest_ack, mut known_since) = (BTreeMap::<Edge, u64>::new(), BTreeMap::new());
+    for (place, fact) in run.facts().enumerate() {
+        match fact {
+            Fact::CenterCrashed => known_since.clear(),
+            Fact::Counted { edge, .. } => _ = known_since.entry(*edge).or_insert(place),
+            Fact::Acked { edge, version } => {
+                newest_ack
+                    .entry(*edge)
+                    .and_modify(|newest| *newest = (*newest).max(*version))
+                    .or_insert(*version);
+            }
+            Fact::Status(status @ Status { wait: Some(100), reached: Some(true), number: None, .. }) => {
+                let lacking = run.tracked(status.channel).find(|edge| {
+                    run.edges[edge].habits.presence == "steady"
+                        && known_since.get(edge).is_some_and(|since| *since < status.asked_at)
+                        && newest_ack.get(edge) < Some(&status.version)
+                });
+                require!(lacking.is_none(), "edge {lacking:?} lacks the version of {status:?}");
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn calm_counts_are_exact(run: &Run) -> Result<(), String> {
     let (mut acked, mut nacked, mut ever_nacked) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
-    let mut newest = BTreeMap::new();
+    let (mut newest, mut is_calm) = (BTreeMap::new(), false);
     for fact in run.facts() {
         match fact {
             Fact::Acked { edge, version } => {
@@ -90,10 +121,17 @@ pub(super) fn calm_counts_are_exact(run: &Run) -> Result<(), String> {
                 nacked.insert((*edge, *version));
                 ever_nacked.insert((*edge, *version));
             }
+            Fact::Calm => is_calm = true,
             Fact::Status(status) => _ = newest.insert(status.channel, status),
             Fact::Settled { channel, version, .. } => {
                 let status = newest.remove(channel).filter(|status| status.version == *version);
-                let counts = status.ok_or(format!("version {version} of {channel} has no status"))?.counts;
+                let Status { counts, number, .. } =
+                    *status.ok_or(format!("version {version} of {channel} has no status"))?;
+                // Some may have passed over a message of the storm. Every edge runs that of the calm.
+                if number.is_some() && !is_calm {
+                    require!(counts.pending + counts.offline == 0, "the center counts {counts:?}");
+                    continue;
+                }
                 let among = |set: &BTreeSet<_>| {
                     run.tracked(channel).filter(|edge| set.contains(&(*edge, *version))).count() as u64
                 };

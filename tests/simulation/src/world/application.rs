@@ -1,16 +1,16 @@
-//! The application on an edge, which may refuse a version, fail a message or take an ack back, and its disk.
+//! The application on an edge, which may refuse a version or take an ack back, and its disk.
 
-use std::{sync::Arc, time::Instant};
+use std::{ops::Range, sync::Arc, time::Instant};
 
 use deltafan_blobs::BlobStore;
 use deltafan_client::{
-    Due, Transfer,
-    machine::{Applied, Checkpoint, MessageRunner, Next, Progress},
+    Transfer,
+    machine::{Applied, Checkpoint, MessageRunner},
 };
-use deltafan_core::{Digest, Manifest, Value, Version};
+use deltafan_core::{Digest, Manifest, Value, Version, results::Results};
 
-use super::{MESSAGES, World, name_of};
-use crate::facts::{Channel, Edge, Fact, MARKER_KEY};
+use super::{MESSAGES, World, messages::Saved, name_of};
+use crate::facts::{Channel, Edge, Fact, Habits, MARKER_KEY};
 
 type Received = deltafan_client::Received<Manifest>;
 
@@ -19,7 +19,7 @@ type Received = deltafan_client::Received<Manifest>;
 pub(super) struct Disk {
     pub(super) checkpoint: Checkpoint,
     pub(super) blobs: Arc<BlobStore>,
-    progress: Option<Progress>,
+    pub(super) saved: Saved,
     /// Someone has edited what the application applied.
     pub(super) drifted: bool,
 }
@@ -29,17 +29,15 @@ pub(super) struct Application {
     /// The version before the applied one, which a late nack goes back to.
     replaced: Option<Received>,
     /// Only on a message channel.
-    runner: Option<MessageRunner>,
+    pub(super) runner: Option<MessageRunner>,
     /// The newest version that the application has not yet taken.
     waiting: Option<Received>,
     is_busy: bool,
 }
 
 impl Application {
-    pub(super) fn resume(channel: Channel, disk: &Disk, random: fastrand::Rng) -> Self {
-        let runner = (channel == MESSAGES).then(|| {
-            MessageRunner::resume(name_of(channel), disk.progress.clone(), &disk.checkpoint, random)
-        });
+    pub(super) fn resume(channel: Channel, habits: Habits, disk: &Disk, random: fastrand::Rng) -> Self {
+        let runner = (channel == MESSAGES).then(|| disk.saved.resume(habits, &disk.checkpoint, random));
         Self {
             applied: Applied::resume(disk.checkpoint.clone()),
             replaced: None,
@@ -51,12 +49,8 @@ impl Application {
 }
 
 impl World {
-    fn application(&mut self, edge: Edge) -> Option<&mut Application> {
+    pub(super) fn application(&mut self, edge: Edge) -> Option<&mut Application> {
         Some(&mut self.edges[edge].process.as_mut()?.application)
-    }
-
-    fn runner(&mut self, edge: Edge) -> Option<&mut MessageRunner> {
-        self.application(edge)?.runner.as_mut()
     }
 
     pub(super) fn hand_to_application(&mut self, edge: Edge, received: Received, transfer: Transfer) {
@@ -65,17 +59,31 @@ impl World {
         }
         let Some(application) = self.application(edge) else { return };
         application.waiting = Some(received);
-        self.after_a_while(edge, |_| {});
+        self.work_soon(edge);
+    }
+
+    fn work_soon(&mut self, edge: Edge) {
+        let latency_ms = self.latency_ms();
+        self.busy_for(latency_ms, edge, |_| {});
+    }
+
+    pub(super) fn work_at(&mut self, time: Instant, edge: Edge) {
+        self.at(time, move |world| world.work_soon(edge));
     }
 
     /// Unless the application is busy, makes it so for a while. Then `finish` runs, and it works on.
-    fn after_a_while(&mut self, edge: Edge, finish: impl FnOnce(&mut Self) + 'static) {
+    pub(super) fn busy_for(
+        &mut self,
+        busy_ms: Range<u64>,
+        edge: Edge,
+        finish: impl FnOnce(&mut Self) + 'static,
+    ) {
         let Some(process) = self.edges[edge].process.as_mut().filter(|it| !it.application.is_busy) else {
             return;
         };
         process.application.is_busy = true;
-        let (life, latency_ms) = (process.life, self.latency_ms());
-        self.after(latency_ms, move |world| {
+        let life = process.life;
+        self.after(busy_ms, move |world| {
             if let Some(process) = world.edges[edge].process.as_mut().filter(|process| process.life == life) {
                 process.application.is_busy = false;
                 finish(world);
@@ -104,58 +112,29 @@ impl World {
         if marker.ends_with('!') || (marker.ends_with('?') && edge % 2 == 1) {
             self.nack(edge, update.version, "it does not load");
         } else {
-            self.ack(edge, update, None);
+            self.ack(edge, update, None, None);
         }
     }
 
-    fn run_messages(&mut self, edge: Edge, now: Instant) {
-        while let Some(next) = self.runner(edge).map(|runner| runner.next(now)) {
-            match next {
-                Next::Ack(update, result) => {
-                    self.ack(edge, &update.to_general(), result);
-                    self.runner(edge).into_iter().for_each(MessageRunner::acked);
-                }
-                Next::Nack(version, reason) => self.nack(edge, version, &reason),
-                Next::Run(_) if self.stormy && self.one_in(6) => {
-                    let version = self.runner(edge).and_then(|runner| runner.failed("it failed", now));
-                    version.into_iter().for_each(|version| self.nack(edge, version, "it failed"));
-                }
-                Next::Run(due) => {
-                    self.note(match due {
-                        Due::Message { number, body } => Fact::Ran { edge, number, body: text(&body.into()) },
-                        Due::Missed { count, through } => Fact::Missed { edge, count, through },
-                    });
-                    // A crash before the cursor is stored makes the message run again.
-                    return self.after_a_while(edge, move |world| world.store_cursor(edge));
-                }
-                Next::Wait(Some(time)) => {
-                    return self.at(time, move |world| world.after_a_while(edge, |_| {}));
-                }
-                Next::Wait(None) => return,
-            }
-        }
-    }
-
-    fn store_cursor(&mut self, edge: Edge) {
-        let Some(runner) = self.runner(edge) else { return };
-        let progress = runner.prepare_done(None).ok().flatten().expect("a message has run");
-        runner.done(progress.clone());
-        self.edges[edge].disk.progress = Some(progress);
-    }
-
-    fn ack(&mut self, edge: Edge, update: &Received, result: Option<String>) {
+    pub(super) fn ack(
+        &mut self,
+        edge: Edge,
+        update: &Received,
+        result: Option<String>,
+        results: Option<Box<Results>>,
+    ) {
         let Some(Application { applied, replaced, .. }) = self.application(edge) else { return };
         if let Some(earlier) = applied.received().filter(|earlier| earlier.version < update.version) {
             *replaced = Some(earlier.clone());
         }
         let checkpoint = applied.prepare_ack(update, result).expect("the result is short");
-        let answer = applied.ack(checkpoint.clone());
+        let answer = applied.ack(checkpoint.clone(), results);
         self.edges[edge].disk.checkpoint = checkpoint;
         self.note(Fact::Acked { edge, version: update.version.get() });
         self.answer(edge, answer);
     }
 
-    fn nack(&mut self, edge: Edge, version: Version, reason: &str) {
+    pub(super) fn nack(&mut self, edge: Edge, version: Version, reason: &str) {
         let Some(application) = self.application(edge) else { return };
         let answer = application.applied.nack(version, reason);
         self.note(Fact::Nacked { edge, version: version.get() });

@@ -55,6 +55,7 @@ impl CenterNode {
             history_versions: [2, 4, 1000][random.usize(..3)],
             redeliver_after: Duration::from_secs(4),
             audit_every: None,
+            forget_ephemeral_after: Duration::from_secs([3, 120][random.usize(..2)]),
             // Small slices let events fall into the middle of every sweep.
             slice_edges: [1, 2, 1024][random.usize(..3)],
             ..Settings::default()
@@ -117,6 +118,7 @@ impl World {
 
     pub(super) fn kill_center(&mut self) {
         let Some(process) = self.center.process.take() else { return };
+        self.note(Fact::CenterCrashed);
         process.links.into_iter().for_each(|(link, relay)| self.break_link(link, relay));
         process.callers.into_values().for_each(|caller| caller(self, None));
     }
@@ -159,7 +161,8 @@ impl World {
         }
     }
 
-    pub(super) fn send_up(&mut self, link: PipeId, message: Up) {
+    pub(super) fn send_up(&mut self, link: PipeId, mut message: Up) {
+        (self.bug.up)(&mut message);
         // The center takes the fleet's blobs before its machine hears of the content.
         let fetched = if let Up::Fetched { changes, .. } = &message { &changes[..] } else { &[] };
         let blobs = fetched

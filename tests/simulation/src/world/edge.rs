@@ -9,7 +9,7 @@ use deltafan_client::{
     machine::{Backoff, Follower, Outcome, Reaction, Route, poll},
 };
 use deltafan_core::{
-    EdgeId, Position,
+    EdgeId, Position, Presence,
     pack::block::BlockName,
     protocol::{Answer, Assembler, FromEdge, Subscribe, ToEdge, Update},
 };
@@ -23,7 +23,7 @@ use super::{
     network::{PipeId, Way},
     relay::{Process, Socket},
 };
-use crate::facts::{Channel, Edge, Fact};
+use crate::facts::{Channel, Edge, Fact, Habits};
 
 /// The client's default, which decides how long a poll waits.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(40);
@@ -40,6 +40,7 @@ enum Transport {
 pub(super) struct EdgeNode {
     identity: Identity,
     pub(super) channel: Channel,
+    pub(super) habits: Habits,
     transport: Transport,
     /// `None` while it is down.
     pub(super) process: Option<EdgeProcess>,
@@ -123,6 +124,7 @@ impl World {
             key: self.key.update_key(),
             token: "fleet".parse().expect("an id"),
             token_is_bound: false,
+            presence: Default::default(),
         }
     }
 
@@ -130,11 +132,34 @@ impl World {
         let edge = self.edges.len();
         let id = (!observer).then(|| format!("edge-{edge}"));
         let label = if self.one_in(3) { "env=canary" } else { "env=prod" };
-        let identity = self.identity(id.as_deref(), label);
+        let presences = [
+            ("steady", Presence::Steady),
+            ("intermittent", Presence::Intermittent),
+            ("ephemeral", Presence::Ephemeral),
+        ];
+        let (name, presence) = presences[self.random.usize(..5).saturating_sub(2)];
+        let identity = Identity { presence, ..self.identity(id.as_deref(), label) };
+        let kind = self.random.u8(..6);
+        let habits = Habits {
+            presence: name,
+            is_stock: kind == 0,
+            at_most_once: kind == 1,
+            max_attempts: (kind == 2).then_some(2),
+            batch: if kind > 0 && self.one_in(3) { 4 } else { 1 },
+        };
         let transport = [Transport::WebSocket, Transport::Sse, Transport::Pull][self.random.usize(..3)];
         let disk = Disk::default();
-        self.edges.push(EdgeNode { identity, channel, transport, process: None, disk, relay: 0, pipe: None });
-        self.note(Fact::Exists { edge, id, label: label.into(), channel });
+        self.edges.push(EdgeNode {
+            identity,
+            channel,
+            habits,
+            transport,
+            process: None,
+            disk,
+            relay: 0,
+            pipe: None,
+        });
+        self.note(Fact::Exists { edge, id, label: label.into(), channel, habits });
         self.note(Fact::Remark(format!("edge {edge} uses {transport:?}")));
         self.start_edge(edge);
     }
@@ -144,13 +169,15 @@ impl World {
         if node.process.is_some() {
             return;
         }
+        let application = Application::resume(node.channel, node.habits, &node.disk, self.random.fork());
+        let results = application.runner.as_ref().map(|runner| runner.results());
         node.process = Some(EdgeProcess {
             life,
-            follower: Follower::resume(name_of(node.channel), &node.disk.checkpoint),
+            follower: Follower::resume(name_of(node.channel), &node.disk.checkpoint, results),
             route: Route::new(self.relays.len(), 1, self.random.fork()),
             connection: None,
             download: None,
-            application: Application::resume(node.channel, &node.disk, self.random.fork()),
+            application,
         });
         let relay = self.random.usize(..self.relays.len());
         self.move_edge(edge, relay);
@@ -166,6 +193,15 @@ impl World {
             world.say(edge, reminder.into_iter().collect());
             world.remind_later(edge, life);
         });
+    }
+
+    /// Says goodbye, and hangs up once that has had time to leave.
+    pub(super) fn stop_edge(&mut self, edge: Edge) {
+        self.say(edge, vec![FromEdge::Goodbye { channel: Some(name_of(self.edges[edge].channel)) }]);
+        let (pipe, relay) = (self.edges[edge].pipe.take(), self.edges[edge].relay);
+        self.kill_edge(edge);
+        pipe.into_iter()
+            .for_each(|pipe| self.after(20..100, move |world| world.break_connection(edge, pipe, relay)));
     }
 
     pub(super) fn kill_edge(&mut self, edge: Edge) {
@@ -389,7 +425,12 @@ impl World {
     /// Without a connection the messages are lost.
     pub(super) fn say(&mut self, edge: Edge, messages: Vec<FromEdge>) {
         let Some(serial) = self.edges[edge].connection_serial() else { return };
-        for message in messages {
+        for mut message in messages {
+            match &mut message {
+                FromEdge::Results { .. } if self.edges[edge].habits.is_stock => continue,
+                FromEdge::Ack { results, .. } if self.edges[edge].habits.is_stock => *results = None,
+                _ => {}
+            }
             let EdgeNode { transport, relay, pipe, .. } = self.edges[edge];
             match (transport, pipe, message) {
                 (Transport::WebSocket, Some(pipe), message) => self.send_frame(edge, pipe, message),
@@ -412,6 +453,7 @@ impl World {
                 let shard = &mut process.shards[shard];
                 match (message, id) {
                     (FromEdge::Subscribe(subscribe), _) => shard.subscribe(subscriber, subscribe, now),
+                    (FromEdge::Goodbye { .. }, _) => _ = shard.goodbye_on(subscriber, None, now),
                     (message, Some(id)) => _ = hear(shard, &id, message, now),
                     (_, None) => {}
                 }
@@ -450,17 +492,14 @@ fn socket_on(process: &Process, pipe: PipeId) -> Option<(usize, usize)> {
 /// Returns whether the shard took it.
 fn hear(shard: &mut Shard, edge: &Identity, message: FromEdge, now: Instant) -> bool {
     match message {
-        FromEdge::Ack { channel, version, result } => {
-            shard.answer(edge, &channel, Answer::Ack { version, result }, now)
-        }
-        FromEdge::Nack { channel, version, reason } => {
-            shard.answer(edge, &channel, Answer::Nack { version, reason }, now)
-        }
+        FromEdge::Goodbye { channel: Some(channel) } => shard.goodbye(edge, &channel, now),
         FromEdge::Report { channel, id, version, digest } => {
             shard.audited(edge, &channel, id, Position { version, digest }, now)
         }
         FromEdge::Receiving { channel } => shard.still_receiving(edge, &channel, now),
-        _ => Ok(()),
+        other => {
+            other.into_answer().map_or(Ok(()), |(channel, answer)| shard.answer(edge, &channel, answer, now))
+        }
     }
     .is_ok()
 }

@@ -8,7 +8,7 @@ use crate::facts::Fact;
 type Action = (&'static str, u32, fn(&mut World));
 
 /// Each with its weight.
-const WORK: [Action; 13] = [
+const WORK: [Action; 17] = [
     ("publish", 16, |world| _ = world.publish("", false)),
     ("publish that some refuse", 3, |world| _ = world.publish("?", false)),
     ("rollout", 6, |world| _ = world.publish("", true)),
@@ -24,6 +24,10 @@ const WORK: [Action; 13] = [
         let expires_soon = world.one_in(3);
         world.send_message(expires_soon);
     }),
+    ("cancel", 2, World::cancel_message),
+    ("results", 4, World::read_some_results),
+    ("retry", 2, |world| [STATE, MESSAGES].into_iter().for_each(|channel| world.retry(channel))),
+    ("list of edges for an earlier version", 4, World::read_ledger_of_some_version),
     ("rollback", 2, World::roll_back),
     ("deletion", 1, World::delete_channel),
     ("collection", 3, World::collect_blobs),
@@ -33,12 +37,12 @@ const WORK: [Action; 13] = [
     }),
     ("status", 4, |world| world.ask_about_some_version(None)),
     ("wait", 4, |world| {
-        let percent = [1, 50, 100][world.random.usize(..3)];
+        let percent = [1, 50, 100, 100][world.random.usize(..4)];
         world.ask_about_some_version(Some(percent));
     }),
 ];
 
-const FAULTS: [Action; 15] = [
+const FAULTS: [Action; 17] = [
     ("center crash", 4, World::crash_center),
     ("center's disk full", 2, |world| world.center.disk_full_until = Some(world.moment_in(500..4000))),
     ("clock jump", 2, |world| {
@@ -60,6 +64,16 @@ const FAULTS: [Action; 15] = [
     }),
     ("edge crash", 4, |world| world.crash_edge(false)),
     ("edge crash without disk", 2, |world| world.crash_edge(true)),
+    ("edge stop", 3, |world| {
+        let edge = world.random.usize(..world.edges.len());
+        world.stop_edge(edge);
+        world.after(0..20_000, move |world| world.start_edge(edge));
+    }),
+    ("edge asleep", 2, |world| {
+        let edge = world.random.usize(..world.edges.len());
+        world.kill_edge(edge);
+        world.after(10_000..30_000, move |world| world.start_edge(edge));
+    }),
     ("edge move", 5, |world| {
         let edge = world.random.usize(..world.edges.len());
         let relay = world.random.usize(..world.relays.len());
@@ -88,7 +102,7 @@ const FAULTS: [Action; 15] = [
 
 /// Lets a test see that its seeds reach each.
 #[cfg(test)]
-pub(crate) fn fault_names() -> [&'static str; 15] {
+pub(crate) fn fault_names() -> [&'static str; 17] {
     FAULTS.map(|(name, ..)| name)
 }
 
@@ -133,6 +147,9 @@ impl World {
     fn crash_edge(&mut self, loses_disk: bool) {
         let edge = self.random.usize(..self.edges.len());
         self.kill_edge(edge);
+        if self.random.bool() {
+            self.edges[edge].disk.saved.recent = None;
+        }
         if loses_disk {
             self.edges[edge].disk = Disk::default();
             self.note(Fact::LostDisk { edge });

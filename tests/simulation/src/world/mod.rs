@@ -5,6 +5,7 @@ mod blobs;
 mod center;
 mod edge;
 mod faults;
+mod messages;
 mod network;
 mod operator;
 #[cfg(test)]
@@ -19,7 +20,7 @@ use std::{
 };
 
 use deltafan_core::{ChannelName, SigningKey};
-use deltafan_link::Down;
+use deltafan_link::{Down, Up};
 #[cfg(test)]
 pub(crate) use faults::fault_names;
 
@@ -29,6 +30,17 @@ const STATE: Channel = "waf";
 const MESSAGES: Channel = "purges";
 
 type Event = Box<dyn FnOnce(&mut World)>;
+
+/// Changes each message on a link. It does nothing unless a test has planted a bug.
+#[derive(Clone, Copy)]
+pub(crate) struct Bug {
+    pub(crate) down: fn(&mut Down),
+    pub(crate) up: fn(&mut Up),
+}
+
+impl Bug {
+    pub(crate) const NONE: Self = Self { down: |_| {}, up: |_| {} };
+}
 
 struct World {
     random: fastrand::Rng,
@@ -43,8 +55,7 @@ struct World {
     journal: Vec<Entry>,
     /// Kept only for tests that look at the link's messages.
     link_log: Option<Vec<relay::LinkMessage>>,
-    /// Changes each message to a relay. It does nothing unless a test has planted a bug.
-    bug: fn(&mut Down),
+    bug: Bug,
 
     pipes: Vec<network::Pipe>,
     center: center::CenterNode,
@@ -55,10 +66,10 @@ struct World {
 
 /// Everything that happens under `seed`.
 pub(crate) fn run(seed: u64) -> Vec<Entry> {
-    run_with_bug(seed, |_| {})
+    run_with_bug(seed, Bug::NONE)
 }
 
-pub(crate) fn run_with_bug(seed: u64, bug: fn(&mut Down)) -> Vec<Entry> {
+pub(crate) fn run_with_bug(seed: u64, bug: Bug) -> Vec<Entry> {
     let mut world = World { bug, ..World::new(seed) };
     world.play();
     world.journal
@@ -92,7 +103,7 @@ impl World {
             key: SigningKey::from_seed(&[7; 32]),
             journal: Vec::new(),
             link_log: None,
-            bug: |_| {},
+            bug: Bug::NONE,
         }
     }
 

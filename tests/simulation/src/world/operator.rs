@@ -4,13 +4,14 @@ use std::{ops::Range, time::Duration};
 
 use deltafan_api::{
     AuditRequest, BlobChange, EdgesQuery, ErrorCode, HistoryQuery, Keep, OnFailure, Plan, PublishRequest,
-    RecoverRequest, RollbackRequest, RolloutCommand, RolloutState, StatusQuery, Wave,
+    RecoverRequest, ResultsQuery, RetryQuery, RollbackRequest, RolloutCommand, RolloutState, StatusQuery,
+    Wave,
 };
 use deltafan_center::machine::{self, Idempotency, Read, Reply, Request, Writer};
-use deltafan_core::{Blob, Change, Value, Version};
+use deltafan_core::{Blob, Change, EdgeId, Value, Version};
 
 use super::{MESSAGES, STATE, World, channel_of, name_of};
-use crate::facts::{Channel, Content, Counts, Entry, Fact, MARKER_KEY, Status, Write};
+use crate::facts::{Channel, Content, Counts, Edge, Entry, Fact, MARKER_KEY, Status, Write};
 
 const KEYS: [&str; 4] = ["a", "b", "c/d", "e"];
 const PLANS: [&str; 4] = ["25%,100%", "env=canary,100%", "region=r1,60%,100%", "1%,env=canary,50%,100%"];
@@ -23,6 +24,7 @@ pub(super) struct Operator {
     writes: usize,
     /// The version of each write that was answered, oldest first.
     answered: Vec<(Channel, Version)>,
+    last_message: u64,
     /// The next publish differs a little from this, so that deltas are smaller than snapshots.
     last_content: Content,
     pub(super) list: Option<List>,
@@ -87,6 +89,43 @@ impl World {
         self.submit(MESSAGES, Write::Message { body, expires_soon }, request, None);
     }
 
+    pub(super) fn cancel_message(&mut self) {
+        let number = self.some_message();
+        self.submit(MESSAGES, Write::Cancel { number }, machine::Write::Cancel(number), None);
+    }
+
+    fn some_message(&mut self) -> u64 {
+        self.operator.last_message.saturating_sub(self.random.u64(..3)).max(1)
+    }
+
+    pub(super) fn retry(&mut self, channel: Channel) {
+        self.read(channel, Read::Retry(RetryQuery::default()), |_, _| {});
+    }
+
+    pub(super) fn read_some_results(&mut self) {
+        let number = self.some_message();
+        self.read_results(number);
+    }
+
+    pub(super) fn read_all_results(&mut self) {
+        let last = self.operator.last_message;
+        (last.saturating_sub(12) + 1..=last).for_each(|number| self.read_results(number));
+    }
+
+    fn read_results(&mut self, number: u64) {
+        self.read(MESSAGES, Read::Results(number, ResultsQuery::default()), move |world, reply| {
+            let Reply::Results(results) = reply else { return };
+            for row in results.edges {
+                let (edge, outcome) = (world.edge_named(&row.edge), row.outcome.to_string());
+                world.note(Fact::Reported { edge, number, outcome, output: row.output });
+            }
+        });
+    }
+
+    fn edge_named(&self, id: &EdgeId) -> Edge {
+        self.edges.iter().position(|node| node.id() == Some(id)).expect("a known edge")
+    }
+
     pub(super) fn roll_back(&mut self) {
         self.submit(STATE, Write::Rollback, machine::Write::Rollback(RollbackRequest::default()), None);
     }
@@ -120,6 +159,7 @@ impl World {
             match answer.filter(|_| !(world.stormy && world.one_in(10))) {
                 Some(Ok(Reply::Published(published))) => {
                     world.operator.answered.push((channel_of(&published.channel), published.version));
+                    world.operator.last_message = published.number.unwrap_or(world.operator.last_message);
                     world.note(Fact::Answered {
                         write,
                         version: published.version.get(),
@@ -230,19 +270,39 @@ impl World {
     }
 
     pub(super) fn read_ledger(&mut self, channel: Channel, then: impl FnOnce(&mut Self) + 'static) {
-        self.read(channel, Read::Edges(EdgesQuery::default()), |world, reply| {
-            let Reply::Edges(list) = reply else { return };
-            for row in list.edges {
-                let edge =
-                    world.edges.iter().position(|node| node.id() == Some(&row.edge)).expect("a known edge");
-                world.note(Fact::Counted {
-                    edge,
-                    applied: row.applied_version.get(),
-                    state: row.state.to_string(),
-                });
-            }
-            then(world);
-        });
+        self.read_ledger_of(channel, None, then);
+    }
+
+    pub(super) fn read_ledger_of_some_version(&mut self) {
+        let versions = self.operator.answered.iter().rev().filter(|(channel, _)| *channel == STATE).take(4);
+        for (channel, version) in versions.copied().collect::<Vec<_>>() {
+            self.read_ledger_of(channel, Some(version), |_| {});
+        }
+    }
+
+    fn read_ledger_of(
+        &mut self,
+        channel: Channel,
+        version: Option<Version>,
+        then: impl FnOnce(&mut Self) + 'static,
+    ) {
+        self.read(
+            channel,
+            Read::Edges(EdgesQuery { version, ..EdgesQuery::default() }),
+            move |world, reply| {
+                let Reply::Edges(list) = reply else { return };
+                for row in list.edges {
+                    world.note(Fact::Counted {
+                        edge: world.edge_named(&row.edge),
+                        of: version.map(Version::get),
+                        applied: row.applied_version.get(),
+                        state: row.state.to_string(),
+                        reason: row.reason,
+                    });
+                }
+                then(world);
+            },
+        );
     }
 
     /// Asks about the newest version of either channel, or about one of the last few that were answered.
@@ -264,8 +324,13 @@ impl World {
         wait: Option<u64>,
         then: impl FnOnce(&mut Self) + 'static,
     ) {
-        let query =
-            StatusQuery { version, wait: wait.map(|percent| percent as f64), timeout: Some(WAIT_SECONDS) };
+        let query = StatusQuery {
+            version,
+            wait: wait.map(|percent| percent as f64),
+            timeout: Some(WAIT_SECONDS),
+            ..Default::default()
+        };
+        let asked_at = self.journal.len();
         self.read(channel, Read::Status(query), move |world, reply| {
             let Reply::Status(status) = reply else { return };
             world.note(Fact::Status(Status {
@@ -275,6 +340,8 @@ impl World {
                 regions: status.regions.iter().map(|region| plain(region.counts)).collect(),
                 wait,
                 reached: status.reached,
+                number: status.number,
+                asked_at,
             }));
             then(world);
         });

@@ -132,7 +132,7 @@ impl Pair {
 
     fn ack(&mut self, edge: &str, version: Version) {
         let (identity, now) = (self.identity(edge), self.0.now);
-        self.shard(0).answer(&identity, &name_of(STATE), Answer::Ack { version, result: None }, now).unwrap();
+        self.shard(0).answer(&identity, &name_of(STATE), Answer::ack(version), now).unwrap();
         self.run_relay(0);
     }
 

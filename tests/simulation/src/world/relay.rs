@@ -212,7 +212,7 @@ impl World {
     }
 
     pub(super) fn relay_hears(&mut self, relay: usize, link: PipeId, mut message: Down) {
-        (self.bug)(&mut message);
+        (self.bug.down)(&mut message);
         if self.link_of(relay) == Some(link) {
             self.link_log.iter_mut().for_each(|log| log.push(LinkMessage::Down(message.clone())));
             self.with_relay(relay, |process, _| {
@@ -290,7 +290,8 @@ impl World {
             Output::Refused(channel, cause) => {
                 self.note(Fact::Remark(format!("relay {relay} refuses {channel}: {cause}")))
             }
-            Output::Diverged(_) | Output::Renewed(..) | Output::HoldsAllPublic => {}
+            Output::Reply(request, reply) => self.located(request, *reply),
+            Output::Diverged(_) | Output::HoldsAllPublic => {}
         }
     }
 

@@ -70,6 +70,7 @@ impl World {
         [STATE, MESSAGES].into_iter().for_each(|channel| self.audit(channel));
         self.pass(CALM_ROUND_MS);
         self.read_histories();
+        self.read_all_results();
         for channel in [STATE, MESSAGES] {
             self.read_ledger(channel, move |world| {
                 world.read_status(channel, None, None, move |world| world.note_settled(channel));

@@ -43,6 +43,9 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         .route(&channel("/dry-run"), post(publish::dry_run))
         .route(&channel("/rollback"), post(publish::roll_back))
         .route(&channel("/messages"), post(publish::send_message))
+        .route(&channel("/messages/{number}/results"), get(status::results))
+        .route(&channel("/messages/{number}/cancel"), post(publish::cancel_message))
+        .route(&channel("/retry"), post(status::retry))
         .route(&channel("/diff"), get(history::diff))
         .route(&channel("/status"), get(status::get_status))
         .route(&channel("/edges"), get(status::list_edges))
@@ -78,6 +81,15 @@ pub(super) struct KeyPath {
     /// The key, percent-encoded. A slash may stay as it is.
     #[param(value_type = String, min_length = 1, example = "main.conf")]
     key: Key,
+}
+
+/// The number in a path.
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Path)]
+pub(super) struct MessagePath {
+    /// The message's number, from the response that sent it.
+    #[param(example = 1)]
+    number: u64,
 }
 
 impl<Needs> ChannelCaller<Needs> {

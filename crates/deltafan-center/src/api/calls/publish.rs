@@ -9,7 +9,7 @@ use deltafan_api::{
 use deltafan_core::limits::MIN_BLOB_BYTES;
 use deltafan_core::{Change, Key, Value};
 
-use super::KeyPath;
+use super::{KeyPath, MessagePath};
 use crate::api::Api;
 use crate::api::caller::{ChannelCaller, Publisher};
 use crate::api::input::{NoQuery, Path, Query};
@@ -117,6 +117,23 @@ pub(in crate::api) async fn send_message(
 ) -> ApiResult {
     let upload = api.uploads.raw(&caller, request, api.message_limit).await?;
     caller.write(upload, |body| Write::Message { body, ttl: query.ttl }).await
+}
+
+/// Has the edges that have not begun a message, or are stuck on it, pass over it.
+#[utoipa::path(post, path = "/v1/channels/{channel}/messages/{number}/cancel", tag = "publish",
+    params(ChannelPath, MessagePath, IdempotencyHeader),
+    responses((status = 201, description = "The version is durable.", body = Published),
+        (status = 200, description = "It was cancelled already.", body = Published)))]
+pub(in crate::api) async fn cancel_message(
+    caller: ChannelCaller<Publisher>,
+    Path(MessagePath { number }): Path<MessagePath>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> ApiResult {
+    caller
+        .write(api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?, |_| Write::Cancel(number))
+        .await
 }
 
 fn single(key: Key, value: Option<Value>, query: KeyWriteQuery) -> Write {

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use deltafan_api::{
-    Audit, AuditRequest, Convergence, EdgeList, EdgesQuery, PrefixQuery, PrefixStatus, Status, StatusQuery,
-    VersionQuery, Why,
+    Audit, AuditRequest, Convergence, EdgeList, EdgesQuery, MessageResults, PrefixQuery, PrefixStatus,
+    ResultsQuery, Retried, RetryQuery, Status, StatusQuery, VersionQuery, Why, WhyQuery,
 };
 
+use super::MessagePath;
 use crate::api::Api;
 use crate::api::caller::{Caller, ChannelCaller, Publisher, Viewer};
-use crate::api::input::{NoQuery, Query};
+use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::ChannelPath;
-use crate::api::response::ApiResult;
+use crate::api::response::{ApiResult, ErrorResponse};
 use crate::api::upload::SizeLimit;
 use crate::machine;
 use crate::machine::Read;
@@ -41,13 +42,41 @@ pub(in crate::api) async fn list_edges(
 
 /// Groups the edges that lag by relay, label and reason.
 #[utoipa::path(get, path = "/v1/channels/{channel}/why", tag = "status",
-    params(ChannelPath, VersionQuery),
+    params(ChannelPath, WhyQuery),
     responses((status = 200, description = "The groups.", body = Why)))]
-pub(in crate::api) async fn why(
+pub(in crate::api) async fn why(caller: ChannelCaller<Viewer>, Query(query): Query<WhyQuery>) -> ApiResult {
+    caller.read(Read::Why(query)).await
+}
+
+/// Gives a message's outcome and output on each edge.
+#[utoipa::path(get, path = "/v1/channels/{channel}/messages/{number}/results", tag = "status",
+    params(ChannelPath, MessagePath, ResultsQuery),
+    responses((status = 200, description = "The counts, and one page.", body = MessageResults)))]
+pub(in crate::api) async fn results(
     caller: ChannelCaller<Viewer>,
-    Query(query): Query<VersionQuery>,
+    Path(MessagePath { number }): Path<MessagePath>,
+    Query(query): Query<ResultsQuery>,
 ) -> ApiResult {
-    caller.read(Read::Why(query.version)).await
+    caller.read(Read::Results(number, query)).await
+}
+
+/// Has the online edges that failed the newest version try it again.
+#[utoipa::path(post, path = "/v1/channels/{channel}/retry", tag = "status",
+    params(ChannelPath, RetryQuery),
+    responses((status = 200, description = "How many were told.", body = Retried)))]
+pub(in crate::api) async fn retry(
+    caller: ChannelCaller<Publisher>,
+    Query(query): Query<RetryQuery>,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> ApiResult {
+    // Ignoring a selection in the body would retry every edge.
+    if !api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?.body.is_empty() {
+        return Err(ErrorResponse::bad_request(
+            "this call takes no body; give edge and label in the query".to_owned(),
+        ));
+    }
+    caller.read(Read::Retry(query)).await
 }
 
 /// Gives a version's acks over time.

@@ -15,14 +15,15 @@ use super::duplicates::Duplicates;
 use super::entries::Entries;
 use super::entry::{Details, EntryId, Profile};
 use super::pages::StoredEntry;
+use super::past::SharedPast;
 use super::slots::{Shard, SlotTables};
-use super::standing::{Presence, Standing};
+use super::standing::{Contact, Standing};
 use crate::machine::link::LinkId;
 use crate::machine::relays::RelayId;
 use crate::machine::settings::Settings;
 use crate::machine::time::Now;
 
-const NEVER_SEEN: Presence = Presence::Offline { newest: Version::ZERO };
+const NEVER_SEEN: Contact = Contact::Offline { newest: Version::ZERO };
 
 /// The indexes across channels that a change to one book must keep up to date.
 pub(super) struct Indexes<'a> {
@@ -74,15 +75,15 @@ impl Book {
         self.entries.is_empty() && !self.entries.has_unsaved_pages()
     }
 
-    /// The announced edge's entry, which is new and offline if it had none.
+    /// The announced edge's entry. If it had none, that is new and `absent`, with `past`.
     pub(super) fn enter(
         &mut self,
         shard: Shard,
         announcement: Announcement,
-        absent: Standing,
+        (absent, past): (Standing, &SharedPast),
         indexes: &mut Indexes,
     ) -> Result<EntryId, Full> {
-        let Announcement { slot, edge, labels, token, .. } = announcement;
+        let Announcement { slot, edge, labels, token, presence, .. } = announcement;
         let Indexes { directory, settings, now, .. } = indexes;
         let Some(entry) = directory.entry_of(&edge, &self.channel).and_then(|id| self.entries.get(id)) else {
             directory.check_room(&edge, token.as_ref(), settings.max_edges)?;
@@ -90,11 +91,11 @@ impl Book {
             let neighbour = slot.checked_sub(1).and_then(|before| self.slots.entry_in(shard, before));
             let id = self.entries_mut().choose_id(neighbour);
             let edge = directory.add(edge, &self.channel, id, profile.token.as_ref());
-            let details = Details { edge, profile, seen_at: now.wall_ms(), reason: None };
-            self.entries_mut().insert(id, details, absent, now.instant);
+            let details = Details { edge, profile, seen_at: now.wall_ms(), reason: None, past: past.clone() };
+            self.entries_mut().insert(id, details, Standing { presence, ..absent }, now.instant);
             return Ok(id);
         };
-        let (id, old) = (entry.id, &entry.details.profile);
+        let (id, old, had_presence) = (entry.id, &entry.details.profile, entry.standing.presence);
         // An entry counts against the token that last had it, unless that token is at its limit.
         let moves = old.token != token && directory.has_room_in(token.as_ref(), settings.max_edges);
         if moves || labels.as_ref().is_some_and(|labels| *labels != old.labels) {
@@ -103,6 +104,9 @@ impl Book {
             let profile =
                 directory.share(Profile { labels: labels.unwrap_or_else(|| old.labels.clone()), token });
             self.entries_mut().set_profile(id, profile);
+        }
+        if presence != had_presence {
+            self.entries_mut().change(&[id], |standing| standing.presence = presence);
         }
         Ok(id)
     }
@@ -113,7 +117,7 @@ impl Book {
         shard: Shard,
         number: u32,
         id: EntryId,
-        absent: Presence,
+        absent: Contact,
         indexes: &mut Indexes,
     ) {
         // A shard has one slot for an edge, which bounds the slots of an entry.
@@ -128,46 +132,55 @@ impl Book {
         }
         self.entries_mut().restart_redelivery(id, indexes.now.instant);
         self.note_overlap(id, false, indexes);
-        self.set_presence(id, shard.relay, Presence::Online, indexes);
+        self.set_contact(id, shard.relay, Contact::Online, indexes);
     }
 
     /// Frees a slot. If its edge has no other, it becomes `absent`.
-    pub(super) fn release(&mut self, shard: Shard, number: u32, absent: Presence, indexes: &mut Indexes) {
+    pub(super) fn release(&mut self, shard: Shard, number: u32, absent: Contact, indexes: &mut Indexes) {
         let Some(id) = self.slots.release(shard, number) else { return };
         match self.slots.slots_of(id).last() {
             Some((other, _)) => {
                 self.note_overlap(id, true, indexes);
-                self.set_presence(id, other.relay, Presence::Online, indexes);
+                self.set_contact(id, other.relay, Contact::Online, indexes);
             }
-            None => self.set_presence(id, shard.relay, absent, indexes),
+            None => self.set_contact(id, shard.relay, absent, indexes),
         }
     }
 
     /// Frees one slot of a link that has ended. Returns its relay, or `None` if no slot was left.
     pub(super) fn release_one(&mut self, link: LinkId, indexes: &mut Indexes) -> Option<RelayId> {
         let (shard, number) = self.slots.last_of(link)?;
-        self.release(shard, number, Presence::Lost, indexes);
+        self.release(shard, number, Contact::Lost, indexes);
         Some(shard.relay)
     }
 
     /// An edge that leaves a channel on which nothing was ever published is forgotten there and then.
-    pub(super) fn set_presence(
+    pub(super) fn set_contact(
         &mut self,
         id: EntryId,
         relay: RelayId,
-        presence: Presence,
+        contact: Contact,
         indexes: &mut Indexes,
     ) {
-        if presence == NEVER_SEEN {
+        if contact == NEVER_SEEN {
             self.forget(id, indexes);
         } else if let Some(entry) = self.entries.get(id) {
-            indexes.directory.note_presence(
+            indexes.directory.note_contact(
                 entry.edge(),
-                entry.standing.presence,
-                &Standing::new(relay, presence),
+                entry.standing.contact,
+                &Standing::new(relay, contact),
             );
-            self.entries_mut().set_presence(id, relay, presence, indexes.now);
+            self.entries_mut().set_contact(id, relay, contact, indexes.now);
         }
+    }
+
+    /// Removes an entry, unless it is online.
+    pub(super) fn forget_if_away(&mut self, id: EntryId, indexes: &mut Indexes) -> bool {
+        let is_away = self.entries.get(id).is_some_and(|entry| !entry.standing.is_online());
+        if is_away {
+            self.forget(id, indexes);
+        }
+        is_away
     }
 
     /// Removes an entry that has no slot. Returns whether it was its edge's last.
@@ -175,7 +188,7 @@ impl Book {
         let Some((Details { edge, profile, .. }, standing)) = self.entries_mut().remove(id) else {
             return false;
         };
-        indexes.directory.note_presence(&edge, standing.presence, &Standing::new(standing.relay, NEVER_SEEN));
+        indexes.directory.note_contact(&edge, standing.contact, &Standing::new(standing.relay, NEVER_SEEN));
         let was_last = indexes.directory.remove(&edge, &self.channel, profile.token.as_ref());
         indexes.duplicates.clear((edge, self.channel.clone()), indexes.now.instant);
         was_last
@@ -190,7 +203,7 @@ impl Book {
     pub(super) fn restore(&mut self, stored: StoredEntry, directory: &mut Directory) {
         let StoredEntry { id, mut details, progress, standing } = stored;
         details.edge = directory.add(details.edge, &self.channel, id, details.profile.token.as_ref());
-        directory.note_presence(&details.edge, NEVER_SEEN, &standing);
+        directory.note_contact(&details.edge, NEVER_SEEN, &standing);
         self.entries_mut().insert_at(id, details, progress, standing);
     }
 

@@ -2,7 +2,7 @@
 //!
 //! A status adds up cohorts and not edges. Churn leaves many small cohorts behind, so they are kept in
 //! the order of their horizons: a count visits those that have got as far as its version, and takes
-//! the rest from a total for each relay.
+//! the rest from a total for each relay and kind of edge.
 
 use std::collections::VecDeque;
 
@@ -10,33 +10,23 @@ use deltafan_core::Version;
 use smallvec::SmallVec;
 
 use super::paged::Paged;
-use super::standing::{Presence, Standing};
-use crate::machine::relays::RelayId;
+use super::standing::{Class, Standing};
 
 pub(super) type CohortId = u32;
 
-const PRESENCES: [Presence; 3] =
-    [Presence::Online, Presence::Lost, Presence::Offline { newest: Version::ZERO }];
-
-/// The entries of each relay, in the order of [`PRESENCES`]. Sorted by relay.
+/// The entries of each class, sorted by class.
 #[derive(Debug, Clone, Default)]
-struct RelayTotals(SmallVec<[(RelayId, [u32; 3]); 1]>);
+struct Totals(SmallVec<[(Class, u32); 1]>);
 
-impl RelayTotals {
-    /// Returns the relay's place.
+impl Totals {
+    /// Returns the class's place.
     fn add(&mut self, standing: &Standing, entries: i64) -> usize {
-        let place =
-            self.0.binary_search_by_key(&standing.relay, |(relay, _)| *relay).unwrap_or_else(|place| {
-                self.0.insert(place, (standing.relay, [0; 3]));
-                place
-            });
-        let [online, lost, offline] = &mut self.0[place].1;
-        let total = match standing.presence {
-            Presence::Online => online,
-            Presence::Lost => lost,
-            Presence::Offline { .. } => offline,
-        };
-        *total = (i64::from(*total) + entries) as u32;
+        let class = standing.class();
+        let place = self.0.binary_search_by_key(&class, |(class, _)| *class).unwrap_or_else(|place| {
+            self.0.insert(place, (class, 0));
+            place
+        });
+        self.0[place].1 = (i64::from(self.0[place].1) + entries) as u32;
         place
     }
 }
@@ -48,7 +38,7 @@ pub(super) struct Cohorts {
     free: SmallVec<[CohortId; 2]>,
     /// The cohorts in use, by horizon and then by standing. New ones come near the back.
     order: VecDeque<CohortId>,
-    totals: RelayTotals,
+    totals: Totals,
 }
 
 impl Cohorts {
@@ -65,12 +55,18 @@ impl Cohorts {
             rest.add(&standing, -i64::from(entries));
             groups.push((standing, entries.into()));
         }
-        for (relay, totals) in rest.0 {
-            let present = PRESENCES.into_iter().zip(totals).filter(|(_, entries)| *entries > 0);
-            groups
-                .extend(present.map(|(presence, entries)| (Standing::new(relay, presence), entries.into())));
-        }
+        let rest = rest.0.into_iter().filter(|(_, entries)| *entries > 0);
+        groups.extend(rest.map(|(class, entries)| (Standing::of_class(class), entries.into())));
         groups
+    }
+
+    /// Whether `wanted`, which may look only at a standing's class, accepts some entry.
+    pub(super) fn has_any(&self, wanted: impl Fn(&Standing) -> bool) -> bool {
+        self.totals.0.iter().any(|(class, _)| wanted(&Standing::of_class(*class)))
+    }
+
+    pub(super) fn has_newcomers(&self) -> bool {
+        self.order.back().is_some_and(|id| self.standing(*id).arrival > 0)
     }
 
     /// The cohort with `standing`. If it is new, the caller must [`add`](Self::add) to it.
@@ -96,9 +92,9 @@ impl Cohorts {
         let (standing, size) = &mut self.table[id];
         *size -= entries;
         let (standing, is_empty) = (*standing, *size == 0);
-        let relay = self.totals.add(&standing, -i64::from(entries));
-        if self.totals.0[relay].1 == [0; 3] {
-            self.totals.0.remove(relay);
+        let class = self.totals.add(&standing, -i64::from(entries));
+        if self.totals.0[class].1 == 0 {
+            self.totals.0.remove(class);
         }
         if is_empty && let Ok(place) = self.place_of(&standing) {
             self.order.remove(place);

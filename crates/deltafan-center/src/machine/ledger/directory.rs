@@ -8,7 +8,7 @@ use deltafan_core::{ChannelName, EdgeId, TokenId};
 use deltafan_server::quota::{Full, Limit, Quota};
 
 use super::entry::{EntryId, Profile};
-use super::standing::{Presence, Standing};
+use super::standing::{Contact, Standing};
 use crate::machine::counting::{add_one, remove_one};
 use crate::machine::relays::RelayId;
 
@@ -81,6 +81,11 @@ impl Directory {
         self.online
     }
 
+    /// The edges that no relay has now.
+    pub(crate) fn away(&self) -> u64 {
+        self.edges.len() as u64 - self.online
+    }
+
     /// The edges that are online behind `relay`, or were when it was lost.
     pub(crate) fn behind(&self, relay: RelayId) -> u64 {
         self.behind.get(&relay).map_or(0, |edges| *edges as u64)
@@ -94,7 +99,7 @@ impl Directory {
         self.edges.range::<EdgeId, _>(beyond(id)).map(|(id, _)| id)
     }
 
-    pub(super) fn entry_of(&self, id: &EdgeId, channel: &ChannelName) -> Option<EntryId> {
+    pub(crate) fn entry_of(&self, id: &EdgeId, channel: &ChannelName) -> Option<EntryId> {
         self.edges.get(id)?.entry_on(channel)
     }
 
@@ -167,11 +172,11 @@ impl Directory {
         self.quota.take(new, 1);
     }
 
-    /// Notes that one of the edge's entries went from `before` to the presence in `after`.
-    pub(super) fn note_presence(&mut self, id: &EdgeId, before: Presence, after: &Standing) {
+    /// Notes that one of the edge's entries went from `before` to the contact in `after`.
+    pub(super) fn note_contact(&mut self, id: &EdgeId, before: Contact, after: &Standing) {
         let Some(edge) = self.edges.get_mut(id) else { return };
-        let online = |presence| u32::from(presence == Presence::Online);
-        let present = |presence| u32::from(!matches!(presence, Presence::Offline { .. }));
+        let online = |contact| u32::from(contact == Contact::Online);
+        let present = |contact| u32::from(!matches!(contact, Contact::Offline { .. }));
 
         self.online -= u64::from(edge.is_online());
         if edge.present > 0 {
@@ -180,8 +185,8 @@ impl Directory {
         if edge.present == 0 || after.is_online() {
             edge.relay = after.relay;
         }
-        edge.online = edge.online + online(after.presence) - online(before);
-        edge.present = edge.present + present(after.presence) - present(before);
+        edge.online = edge.online + online(after.contact) - online(before);
+        edge.present = edge.present + present(after.contact) - present(before);
         self.online += u64::from(edge.is_online());
         if edge.present > 0 {
             add_one(&mut self.behind, &edge.relay);

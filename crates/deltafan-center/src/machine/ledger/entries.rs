@@ -1,20 +1,24 @@
-//! One channel's entries, and what each answer does to them.
+//! One channel's entries, kept so that they can be counted and changed many at a time.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use deltafan_api::Counts;
-use deltafan_core::{Answers, Version};
+use deltafan_core::Version;
+use deltafan_core::results::Spans;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::cohorts::Cohorts;
 use super::entry::{Details, Entry, EntryId, Profile};
 use super::failures::{Failure, Failures, Group, Text};
 use super::paged::{PAGE_ROWS, Paged};
+use super::past::{Exceptions, Past, SharedPast};
 use super::places::Places;
 use super::progress::{NO_PROGRESS, Progress, ProgressId, ProgressTable};
-use super::standing::{Presence, Standing, Target};
+use super::standing::{Contact, Standing};
+use super::target::Target;
 use super::unsaved::Unsaved;
 use crate::machine::relays::RelayId;
 use crate::machine::time::{Now, WallMs};
@@ -62,6 +66,9 @@ pub(crate) struct Entries {
     places: Places,
     cohorts: Cohorts,
     failures: Failures,
+    exceptions: Exceptions,
+    /// Grows with every change.
+    revision: u32,
     /// What must be written of each page.
     unsaved: SmallVec<[Unsaved; 16]>,
 }
@@ -107,20 +114,38 @@ impl Entries {
         self.cohorts.groups(version).into_iter()
     }
 
-    /// The number of entries whose relay and presence `wanted` accepts.
-    pub(crate) fn count_by_presence(&self, wanted: impl Fn(RelayId, Presence) -> bool) -> u64 {
-        let groups = self.groups(Version::MAX);
-        groups.filter(|(it, _)| wanted(it.relay, it.presence)).map(|(_, entries)| entries).sum()
-    }
-
     pub(crate) fn online(&self) -> u64 {
-        self.count_by_presence(|_, presence| presence == Presence::Online)
+        self.groups(Version::MAX).filter(|(it, _)| it.is_online()).map(|(_, entries)| entries).sum()
     }
 
+    /// Whether `wanted`, which may look only at a standing's relay, contact, presence and goodbye, accepts some entry.
+    pub(crate) fn has_any(&self, wanted: impl Fn(&Standing) -> bool) -> bool {
+        self.cohorts.has_any(wanted)
+    }
+
+    pub(crate) fn has_newcomers(&self) -> bool {
+        self.cohorts.has_newcomers()
+    }
+
+    pub(crate) fn revision(&self) -> u32 {
+        self.revision
+    }
+
+    /// Whether the standings alone may give wrong counts.
+    pub(crate) fn has_exceptions(&self, target: Target) -> bool {
+        self.exceptions.may_have(target)
+    }
+
+    /// Counts without a visit. With exceptions it errs toward fewer acks, where [`Snapshot`](super::Snapshot) is exact.
     pub(crate) fn counts(&self, target: Target) -> Counts {
         let mut counts = Counts::default();
-        self.groups(target.version).for_each(|(standing, edges)| standing.count(target, edges, &mut counts));
-        counts.summed()
+        self.groups(target.version)
+            .for_each(|(standing, edges)| standing.judge(target).count(edges, &mut counts));
+        let [failed, excused] = self.exceptions.count(target).unwrap_or([counts.acked, 0]);
+        let failed = failed.min(counts.acked);
+        let excused = excused.min(counts.acked - failed);
+        (counts.acked, counts.expected) = (counts.acked - failed - excused, counts.expected - excused);
+        Counts { failed: counts.failed + failed, held: counts.held + excused, ..counts }.summed()
     }
 
     pub(super) fn failures(&self) -> &Failures {
@@ -129,17 +154,11 @@ impl Entries {
 
     /// Notes the wave that has admitted these entries to the rollout of `version`.
     pub(crate) fn place(&mut self, ids: &[EntryId], version: Version, wave: u8) {
-        self.shift(ids, |standing| standing.wave = Some((version, wave)), |_, _, _| false);
+        self.change(ids, |standing| standing.wave = Some((version, wave)));
     }
 
     pub(crate) fn count_probe(&mut self, ids: &[EntryId], now: Instant) {
         self.touch(ids, |progress| (progress.quiet_since, progress.tries) = (now, progress.tries + 1));
-    }
-
-    /// Counts these entries as failed for the version that each `owes` an answer to.
-    pub(crate) fn give_up(&mut self, ids: &[EntryId], owes: impl Fn(&Standing) -> Version) {
-        self.touch(ids, |progress| progress.tries = 0);
-        self.shift(ids, |standing| standing.gave_up = owes(standing), |_, _, _| false);
     }
 
     /// Takes back the last probe of edges that turned out to be still receiving.
@@ -147,62 +166,15 @@ impl Entries {
         self.touch(ids, |progress| progress.tries = progress.tries.saturating_sub(1));
     }
 
-    /// `mark` is the report's if the version is rolling out, and else 0.
-    pub(super) fn ack(&mut self, ids: &[EntryId], version: Version, result: &Text, mark: u64, now: Now) {
+    pub(super) fn set_contact(&mut self, id: EntryId, relay: RelayId, contact: Contact, now: Now) {
         let change = |standing: &mut Standing| {
-            let earlier_mark = if standing.answers.applied() == version { standing.ack_mark } else { 0 };
-            if standing.answers.ack(version) && standing.answers.applied() == version {
-                // Dropping what is left of an earlier rollout lets the cohorts merge again.
-                standing.wave = standing.wave.filter(|(rollout, _)| *rollout >= version);
-                standing.ack_mark = mark.max(earlier_mark);
-            }
-        };
-        let recovered = self.shift(ids, change, |progress, before, after| {
-            let is_applied = after.answers.applied() == version;
-            let is_progress = is_applied && before.answers.applied() != version;
-            if is_progress {
-                progress.acked_at = now.wall_ms();
-                progress.restart_redelivery(now.instant);
-            }
-            // A repeated ack, as in a pull, need not repeat its result.
-            if is_progress || (is_applied && result.is_some()) {
-                progress.result.clone_from(result);
-            }
-            is_progress && before.ends_in_rejection() && !after.ends_in_rejection()
-        });
-        self.set_reason(&recovered, &None);
-    }
-
-    pub(super) fn nack(&mut self, ids: &[EntryId], version: Version, reason: String, now: Now) {
-        let change = |standing: &mut Standing| standing.answers.nack(version);
-        let rejecting = self.shift(ids, change, |progress, before, after| {
-            take_back(progress, before, after, now);
-            after.answers.rejected() == version
-        });
-        self.set_reason(&rejecting, &Some(Arc::new(reason)));
-    }
-
-    /// Takes back the answers to every version above `keep`.
-    pub(super) fn withdraw(&mut self, ids: &[EntryId], keep: Version, now: Now) {
-        let change = |standing: &mut Standing| {
-            if standing.answers.applied() > keep {
-                standing.ack_mark = 0;
-            }
-            standing.answers.withdraw_above(keep);
-            standing.gave_up = standing.gave_up.min(keep);
-        };
-        self.shift(ids, change, |progress, before, after| {
-            take_back(progress, before, after, now);
-            false
-        });
-    }
-
-    pub(super) fn set_presence(&mut self, id: EntryId, relay: RelayId, presence: Presence, now: Now) {
-        let change = |standing: &mut Standing| {
-            (standing.relay, standing.presence) = (relay, presence);
+            (standing.relay, standing.contact) = (relay, contact);
             if standing.is_online() {
                 // An edge that redelivery gave up on may answer on its new connection.
                 standing.gave_up = Version::ZERO;
+            } else {
+                // A newcomer that vanishes may have died of the version.
+                standing.arrival = 0;
             }
         };
         let came_or_left =
@@ -214,6 +186,32 @@ impl Entries {
 
     pub(super) fn restart_redelivery(&mut self, id: EntryId, now: Instant) {
         self.touch(&[id], |progress| progress.restart_redelivery(now));
+    }
+
+    /// Changes each entry's past, given its key. `change` runs once for all that share both.
+    pub(super) fn change_pasts<Key: Copy + Eq + std::hash::Hash>(
+        &mut self,
+        ids: impl IntoIterator<Item = (EntryId, Key)>,
+        of_messages: bool,
+        change: impl Fn(&mut Spans, u64, Key),
+    ) {
+        let mut moves = FxHashMap::<_, (SharedPast, SharedPast, u64)>::default();
+        for (id, key) in ids {
+            let Some(Entry { details: Details { past, .. }, .. }) = self.get(id) else { continue };
+            let (old, new, entries) =
+                moves.entry((past.as_ref().map(Arc::as_ptr), key)).or_insert_with(|| {
+                    let new = Past::changed(past, of_messages, |spans, joined| change(spans, joined, key));
+                    (past.clone(), if new == *past { past.clone() } else { new }, 0)
+                });
+            if old.as_ref().map(Arc::as_ptr) != new.as_ref().map(Arc::as_ptr) {
+                *entries += 1;
+                self.details[id].iter_mut().for_each(|details| details.past.clone_from(new));
+                self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Standings);
+            }
+        }
+        for (old, new, entries) in moves.into_values().filter(|(_, _, entries)| *entries > 0) {
+            self.exceptions.replace(&old, &new, entries);
+        }
     }
 
     pub(super) fn set_profile(&mut self, id: EntryId, profile: Arc<Profile>) {
@@ -250,6 +248,7 @@ impl Entries {
         let progress = self.progress.open(Progress { cohort, ..progress });
         self.count_in(progress, 1);
         self.failures.regroup(&[(id, None, group(&standing, &details.reason))]);
+        self.exceptions.replace(&None, &details.past, 1);
         (self.details[id], self.progress_ids[id]) = (Some(details), progress);
     }
 
@@ -261,6 +260,7 @@ impl Entries {
         self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Everything);
         let details = self.details[id].take()?;
         self.failures.regroup(&[(id, group(&standing, &details.reason), None)]);
+        self.exceptions.replace(&details.past, &None, 1);
         Some((details, standing))
     }
 
@@ -272,6 +272,7 @@ impl Entries {
         if unsaved == Unsaved::Nothing {
             return;
         }
+        self.revision = self.revision.wrapping_add(1);
         if self.unsaved.len() <= page {
             self.unsaved.resize(page + 1, Unsaved::Nothing);
         }
@@ -299,9 +300,14 @@ impl Entries {
         self.progress_ids.page(page).iter().copied().filter(|progress| *progress != NO_PROGRESS)
     }
 
-    /// The answers of the entries that have `progress`, and when they last acked.
-    pub(super) fn answers_in(&self, progress: ProgressId) -> Option<(Answers, WallMs)> {
-        Some((self.standing_of(progress)?.answers, self.progress.get(progress)?.acked_at))
+    /// The standing of the entries that have `progress`, and when they last acked.
+    pub(super) fn answers_in(&self, progress: ProgressId) -> Option<(&Standing, WallMs)> {
+        Some((self.standing_of(progress)?, self.progress.get(progress)?.acked_at))
+    }
+
+    #[cfg(test)]
+    pub(super) fn progress_rows(&self) -> usize {
+        self.progress.len()
     }
 
     fn standing_of(&self, progress: ProgressId) -> Option<&Standing> {
@@ -316,7 +322,7 @@ impl Entries {
         ids.filter(move |id| self.standing_of(self.progress_ids[*id]).is_some_and(&wanted))
     }
 
-    fn set_reason(&mut self, ids: &[EntryId], reason: &Text) {
+    pub(super) fn set_reason(&mut self, ids: &[EntryId], reason: &Text) {
         let mut regrouped = Vec::new();
         for &id in ids {
             if let Some(Entry { standing, details, .. }) =
@@ -328,6 +334,10 @@ impl Entries {
             }
         }
         self.failures.regroup(&regrouped);
+    }
+
+    pub(super) fn change(&mut self, ids: &[EntryId], change: impl Fn(&mut Standing)) {
+        self.shift(ids, change, |_, _, _| false);
     }
 
     fn touch(&mut self, ids: &[EntryId], touch: impl Fn(&mut Progress)) {
@@ -342,15 +352,18 @@ impl Entries {
     }
 
     /// Applies `change` to the standing of each of `ids`, and `touch` to its progress, given the standing before
-    /// and after. Returns the ids for which `touch` returned true.
+    /// and after. Returns the ids for which `touch` returned true, each with its standing before.
     ///
     /// Every ack takes this path, so both run once for each progress, and not for each entry.
-    fn shift(
+    pub(super) fn shift(
         &mut self,
         ids: &[EntryId],
         change: impl Fn(&mut Standing),
         touch: impl Fn(&mut Progress, &Standing, &Standing) -> bool,
-    ) -> Vec<EntryId> {
+    ) -> Vec<(EntryId, Standing)> {
+        if ids.is_empty() {
+            return Vec::new();
+        }
         let none = Move { from: NO_PROGRESS, ..Move::default() };
         let mut known = SmallVec::<[_; 1]>::from_elem(none, ids.len().min(KNOWN_MOVES).next_power_of_two());
         let (known, mut forgotten, mut notable) = (&mut known[..], Vec::new(), Vec::new());
@@ -383,16 +396,19 @@ impl Entries {
         };
         let regrouped: Vec<_> = notable.iter().filter_map(regroup).collect();
         self.failures.regroup(&regrouped);
+        let wanted = notable.iter().filter(|(_, moved)| moved.is_wanted);
+        let wanted = wanted.filter_map(|(id, moved)| Some((*id, *self.standing_of(moved.from)?))).collect();
         // Adding comes first, so that no progress or cohort is closed while entries are on their way to it.
         let moves = || known.iter().chain(&forgotten).filter(|it| it.entries > 0 && it.from != it.to);
         moves().for_each(|moved| self.count_in(moved.to, moved.entries));
         moves().for_each(|moved| self.count_out(moved.from, moved.entries));
-        notable.into_iter().filter(|(_, moved)| moved.is_wanted).map(|(id, _)| id).collect()
+        wanted
     }
 
     fn count_in(&mut self, progress: ProgressId, entries: u32) {
         self.progress.get(progress).inspect(|it| self.cohorts.add(it.cohort, entries));
         self.progress.add(progress, entries);
+        self.revision = self.revision.wrapping_add(1);
     }
 
     fn count_out(&mut self, progress: ProgressId, entries: u32) {
@@ -403,14 +419,6 @@ impl Entries {
 
 fn group(standing: &Standing, reason: &Text) -> Group {
     Failure::of(standing).map(|failure| (failure, reason.clone()))
-}
-
-/// Follows a nack or a withdrawal.
-fn take_back(progress: &mut Progress, before: &Standing, after: &Standing, now: Now) {
-    if before != after {
-        progress.restart_redelivery(now.instant);
-    }
-    progress.result.take_if(|_| before.answers.applied() != after.answers.applied());
 }
 
 impl Move {
@@ -434,89 +442,5 @@ impl Move {
         let changes_failure = Failure::of(&before) != Failure::of(&after);
         let to = if new == *old { from } else { table.open(new) };
         Self { from, to, entries: 0, unsaved, changes_failure, is_wanted }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::SystemTime;
-
-    use super::*;
-
-    fn add(entries: &mut Entries, standing: Standing, now: Instant) -> EntryId {
-        let (id, (profile, seen_at, reason)) = (entries.choose_id(None), Default::default());
-        entries.insert(id, Details { edge: "e".parse().unwrap(), profile, seen_at, reason }, standing, now);
-        id
-    }
-
-    #[test]
-    fn counts_and_reasons_equal_a_visit_to_every_entry_and_a_snapshot_never_changes() {
-        let now = Now { instant: Instant::now(), wall: SystemTime::UNIX_EPOCH };
-        let relays: [RelayId; 3] = ["1", "2", "3"].map(|id| serde_json::from_str(id).unwrap());
-        let counted = |entries: &Entries, target| {
-            let mut counts = Counts::default();
-            entries.matching(|_| true).for_each(|entry| entry.standing.count(target, 1, &mut counts));
-            counts.summed()
-        };
-        let (mut random, mut entries) = (fastrand::Rng::with_seed(1), Entries::default());
-        for round in 0..300_u32 {
-            let target =
-                Target { version: random.u32(1..=round / 10 + 1).into(), rolling_out: random.bool() };
-            let (snapshot, counts_before) = (entries.clone(), entries.counts(target));
-            let ids: Vec<_> =
-                entries.matching(|_| true).map(|it| it.id).filter(|_| random.u8(..4) == 0).collect();
-            let (version, relay) = (target.version, relays[random.usize(..3)]);
-            let presence =
-                [Presence::Online, Presence::Lost, Presence::Offline { newest: version }][random.usize(..3)];
-            match random.u8(..9) {
-                0 | 1 => {
-                    (0..60).for_each(|_| _ = add(&mut entries, Standing::new(relay, presence), now.instant))
-                }
-                2 => entries.ack(&ids, version, &None, 0, now),
-                3 => entries.nack(&ids, version, format!("no {}", round % 3), now),
-                4 => entries.withdraw(&ids, version, now),
-                5 => entries.place(&ids, version, 0),
-                6 => ids.iter().for_each(|id| entries.set_presence(*id, relay, presence, now)),
-                7 => entries.give_up(&ids, |_| version),
-                _ => ids.iter().take(30).for_each(|id| drop(entries.remove(*id))),
-            }
-            assert_eq!(entries.counts(target), counted(&entries, target));
-            let visited = entries.matching(|it| it.state(target) == deltafan_api::EdgeState::Failed);
-            let groups = entries.failures().of(version).filter(|(reason, _)| reason.is_some());
-            let mut grouped: Vec<_> =
-                groups.flat_map(|(reason, ids)| ids.iter().map(move |id| (id, reason))).collect();
-            grouped.sort_unstable();
-            assert_eq!(grouped, visited.map(|it| (it.id, it.reason(target))).collect::<Vec<_>>());
-            assert_eq!((snapshot.counts(target), counted(&snapshot, target)), (counts_before, counts_before));
-        }
-        assert!(entries.len() > 2 * PAGE_ROWS);
-    }
-
-    #[test]
-    fn entries_that_ack_together_share_one_progress_however_they_came() {
-        let (start, mut entries) = (Instant::now(), Entries::default());
-        let at =
-            |ms| Now { instant: start + std::time::Duration::from_millis(ms), wall: SystemTime::UNIX_EPOCH };
-        let arrive =
-            |ms| add(&mut entries, Standing::new(RelayId::default(), Presence::Online), at(ms).instant);
-        let ids: Vec<_> = (0..3000).map(arrive).collect();
-        assert_eq!(entries.progress.len(), 3000);
-
-        entries.ack(&ids[..1000], 1.into(), &None, 0, at(5000));
-        entries.ack(&[&ids[1000..], &ids[2000..]].concat(), 1.into(), &None, 0, at(5001));
-        assert_eq!(entries.progress.len(), 2);
-        ids.into_iter().for_each(|id| drop(entries.remove(id)));
-        assert_eq!((entries.progress.len(), entries.groups(Version::ZERO).count()), (0, 0));
-    }
-
-    #[test]
-    fn a_count_for_the_newest_version_visits_nothing_of_what_churn_has_left_behind() {
-        let (now, mut entries) = (Instant::now(), Entries::default());
-        for version in 1..=500_u32 {
-            let standing = Standing::new(RelayId::default(), Presence::Offline { newest: version.into() });
-            add(&mut entries, standing, now);
-        }
-        let counts = entries.counts(Target { version: 500.into(), rolling_out: false });
-        assert_eq!((counts.offline, counts.expected, entries.groups(500.into()).count()), (500, 1, 2));
     }
 }

@@ -3,11 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use deltafan_api::EdgeState;
+use deltafan_core::results::{MessageOutcome, Span};
 use deltafan_core::{EdgeId, Labels, TokenId};
 
 use super::failures::{Failure, Text};
+use super::past::SharedPast;
 use super::progress::Progress;
-use super::standing::{Standing, Target};
+use super::standing::Standing;
+use super::target::{Fate, Judgement, Target};
 use crate::machine::time::WallMs;
 
 /// An entry's number within its channel. It is reused once the edge is forgotten.
@@ -30,6 +34,7 @@ pub(super) struct Details {
     /// When it last came online or stopped being so.
     pub(super) seen_at: WallMs,
     pub(super) reason: Text,
+    pub(super) past: SharedPast,
 }
 
 /// One entry, for reading.
@@ -68,12 +73,56 @@ impl<'a> Entry<'a> {
         (self.progress.tries, self.progress.quiet_since)
     }
 
-    pub(crate) fn result(&self) -> Option<&'a str> {
-        self.progress.result.as_deref().map(String::as_str)
+    /// The newest message when the center first saw it.
+    pub(crate) fn joined(&self) -> u64 {
+        self.details.past.as_ref().map_or(0, |past| past.joined())
+    }
+
+    pub(crate) fn judge(&self, target: Target) -> Judgement {
+        let by_standing = self.standing.judge(target);
+        let past = self.details.past.as_ref();
+        past.map_or(by_standing, |past| past.judge(target, by_standing, self.standing.is_gone()))
+    }
+
+    /// What it said with its ack, if it is in the state `acked`.
+    pub(crate) fn result(&self, target: Target) -> Option<&'a str> {
+        let said = if target.message.is_some() {
+            self.output(target)
+        } else {
+            self.progress.result.as_deref().map(String::as_str)
+        };
+        said.filter(|_| self.judge(target).state == EdgeState::Acked)
+    }
+
+    /// What the target's message printed, or why it failed.
+    pub(crate) fn output(&self, target: Target) -> Option<&'a str> {
+        match self.span_for(target) {
+            Some(span) => span.output.as_deref(),
+            None if self.judge(target).outcome == Some(MessageOutcome::Failed) => self.reason(target),
+            None => None,
+        }
     }
 
     /// Why it is in the state `failed`, if it is.
     pub(crate) fn reason(&self, target: Target) -> Option<&'a str> {
-        Failure::of(self.standing)?.reason(target.version, &self.details.reason)
+        if self.judge(target).state != EdgeState::Failed {
+            return None;
+        }
+        let standing = || Failure::of(self.standing)?.reason(target.version, &self.details.reason);
+        let Some(span) = self.span_for(target) else {
+            let is_deleted = target.message.is_some_and(|message| message.fate == Fate::Deleted);
+            return standing().or(is_deleted.then_some("the channel was deleted before the message had run"));
+        };
+        Some(span.output.as_deref().unwrap_or(match span.outcome {
+            MessageOutcome::Failed => "",
+            MessageOutcome::Expired => "the message expired before it had run",
+            MessageOutcome::Cancelled => "the message was cancelled before it had run",
+            _ if target.message.is_some() => "nobody knows whether the message ran to its end",
+            _ => "the center no longer has this edge's answer",
+        }))
+    }
+
+    fn span_for(&self, target: Target) -> Option<&'a Span> {
+        self.details.past.as_ref()?.span_for(target)
     }
 }

@@ -8,7 +8,7 @@ use rpds::RedBlackTreeMapSync;
 
 use super::standing::Standing;
 
-const GAVE_UP: &str = "redelivery gave up: the edge never answered";
+pub(super) const GAVE_UP: &str = "redelivery gave up: the edge never answered";
 
 /// A reason or a result. A `String` behind the pointer keeps the pointer to one word.
 pub(super) type Text = Option<Arc<String>>;

@@ -7,13 +7,13 @@ use deltafan_core::{ChannelName, Version};
 use super::books::Books;
 use super::paged::PAGE_ROWS;
 use super::pages::{read_page, share_a_page};
-use super::standing::Presence;
+use super::standing::{Contact, Cursor, Standing};
 use super::sweeps::Sweeps;
 use super::unsaved::Unsaved;
-use crate::machine::relays::Sites;
+use crate::machine::relays::RelayId;
 use crate::machine::rows::{BadRow, LoadError};
 use crate::machine::settings::Settings;
-use crate::machine::time::Now;
+use crate::machine::time::{Now, WallMs};
 use crate::store::{Row, Scan, Table};
 
 /// The ledger as the store had it, with every edge that was online now behind a lost relay.
@@ -23,12 +23,42 @@ pub struct LoadedLedger {
     pub(super) sweeps: Sweeps,
 }
 
+/// Where a channel stood when the center was loaded.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Head {
+    pub(crate) version: Version,
+    pub(crate) last_message: u64,
+    /// The newest message that was sent before the center kept results.
+    pub(crate) untracked: u64,
+}
+
+impl Head {
+    /// The two lanes are separate, so a backup's ledger may be ahead of its channels.
+    fn confine(self, standing: &mut Standing) {
+        standing.answers.withdraw_above(self.version);
+        standing.gave_up = standing.gave_up.min(self.version);
+        if let Contact::Offline { newest } = &mut standing.contact {
+            *newest = self.version.min(*newest);
+        }
+        let (cursor, applied) = (&mut standing.cursor, standing.answers.applied());
+        if cursor.version.is_zero() && !applied.is_zero() && self.untracked > 0 {
+            // Format 1 has only the ack. Each later version has added one message at most.
+            let number = self.last_message.saturating_sub(self.version.get() - applied.get());
+            *cursor = Cursor { number: number.min(self.untracked), version: applied };
+        }
+        *cursor = Cursor {
+            number: cursor.number.min(self.last_message),
+            version: cursor.version.min(self.version),
+        };
+    }
+}
+
 /// Give [`LedgerLoader::add`] every row of [`LedgerLoader::scan`], in order, and the center the result.
 #[derive(Debug)]
 pub struct LedgerLoader {
-    /// Each channel's newest version when the center was loaded.
-    newest: BTreeMap<ChannelName, Version>,
-    sites: Sites,
+    heads: BTreeMap<ChannelName, Head>,
+    /// When each relay was last heard.
+    contacts: BTreeMap<RelayId, WallMs>,
     settings: Settings,
     now: Now,
     /// The rows of the page that is being read.
@@ -38,12 +68,12 @@ pub struct LedgerLoader {
 
 impl LedgerLoader {
     pub(crate) fn new(
-        newest: BTreeMap<ChannelName, Version>,
-        sites: Sites,
+        heads: BTreeMap<ChannelName, Head>,
+        contacts: BTreeMap<RelayId, WallMs>,
         settings: Settings,
         now: Now,
     ) -> Self {
-        Self { newest, sites, settings, now, page: Vec::new(), loaded: LoadedLedger::default() }
+        Self { heads, contacts, settings, now, page: Vec::new(), loaded: LoadedLedger::default() }
     }
 
     /// The rows to read.
@@ -73,31 +103,26 @@ impl LedgerLoader {
 
     fn restore(&mut self, scope: &str, page: &[Row]) -> Result<(), BadRow> {
         let channel: ChannelName = scope.parse().map_err(BadRow::damaged)?;
-        let (newest, now) = (self.newest.get(&channel).copied().unwrap_or_default(), self.now);
+        let (head, now) = (self.heads.get(&channel).copied().unwrap_or_default(), self.now);
         let LoadedLedger { books, sweeps } = &mut self.loaded;
         books.edit(&channel, &self.settings, now, |book, indexes| {
             for mut entry in read_page(page, |profile| indexes.directory.share(profile), now.instant)? {
                 let (number, stored) = (entry.id as usize / PAGE_ROWS, entry.standing);
                 let standing = &mut entry.standing;
-                if !self.sites.contains(standing.relay) {
+                let Some(relay_heard_at) = self.contacts.get(&standing.relay) else {
                     return Err(BadRow::damaged("an edge behind an unknown relay"));
-                }
-                // The two lanes are separate, so a backup's ledger may be ahead of its channels.
-                standing.answers.withdraw_above(newest);
-                standing.gave_up = standing.gave_up.min(newest);
-                match &mut standing.presence {
-                    Presence::Offline { newest: own } => *own = newest.min(*own),
-                    presence => {
-                        *presence = Presence::Lost;
-                        sweeps.note_lost(standing.relay, &channel);
-                    }
+                };
+                head.confine(standing);
+                if !standing.is_offline() {
+                    standing.contact = Contact::Lost;
+                    sweeps.note_lost(standing.relay, &channel);
                 }
                 if stored.is_online() {
-                    entry.details.seen_at = now.wall_ms();
+                    entry.details.seen_at = entry.details.seen_at.max(*relay_heard_at);
                 }
                 // A crash between two batches can leave an edge on two pages.
                 let is_needless = indexes.directory.entry_of(&entry.details.edge, &channel).is_some()
-                    || (newest.is_zero() && standing.presence != Presence::Lost);
+                    || (head.version.is_zero() && standing.contact != Contact::Lost);
                 if is_needless {
                     book.entries_mut().mark_unsaved(number, Unsaved::Everything);
                 } else {

@@ -3,6 +3,7 @@
 //! It knows nothing of content, rollouts or audits. No call here takes longer as the fleet grows: what
 //! must visit many entries is a sweep, made in slices, or reads a [`Snapshot`] on another thread.
 
+mod answers;
 mod book;
 mod books;
 mod cohorts;
@@ -15,23 +16,28 @@ mod gist;
 mod loader;
 mod paged;
 mod pages;
+mod past;
 mod places;
 mod progress;
 mod report;
 mod saver;
+mod selection;
 mod slots;
 mod snapshot;
 mod standing;
 mod sweeps;
+mod target;
 mod unsaved;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use deltafan_api::{ErrorCode, ForgetRequest, Refusal};
-use deltafan_core::ChannelName;
+use deltafan_core::results::StartingPoint;
+use deltafan_core::{ChannelName, EdgeId};
 use deltafan_link::ChannelReport;
 
+pub(crate) use self::answers::{give_up, withdraw};
 pub(crate) use self::book::Book;
 use self::books::Books;
 pub(crate) use self::directory::{Directory, beyond};
@@ -39,14 +45,17 @@ pub(crate) use self::duplicates::SharedIds;
 pub(crate) use self::entries::{Entries, Pass};
 pub(crate) use self::entry::{Entry, EntryId};
 pub(crate) use self::gist::Gist;
+pub(crate) use self::loader::Head;
 pub use self::loader::{LedgerLoader, LoadedLedger};
-pub(crate) use self::report::{Heard, ReportTerms};
+pub(crate) use self::report::{Heard, MessageLog, ReportTerms};
 use self::saver::Saver;
+pub(crate) use self::selection::Selection;
 pub(crate) use self::slots::Shard;
 pub(crate) use self::snapshot::{Groups, MAX_EXAMPLES, Outcome, Snapshot};
-pub(crate) use self::standing::{Presence, Standing, Target};
+pub(crate) use self::standing::{Contact, Standing};
 pub(crate) use self::sweeps::SweepTerms;
 use self::sweeps::Sweeps;
+pub(crate) use self::target::{Fate, Message, Target};
 use super::link::LinkId;
 use super::outbox::Outbox;
 use super::relays::Relays;
@@ -170,8 +179,8 @@ impl Ledger {
         relays: &mut Relays,
     ) -> Result<(), Refusal> {
         match (request.edges.is_empty(), request.relay) {
-            (false, None) => self.sweeps.forget_edges(id, request.edges),
-            (true, Some(name)) => {
+            (false, None) => self.sweeps.forget_edges(id, request.edges, request.channel),
+            (true, Some(name)) if request.channel.is_none() => {
                 let unknown =
                     || Refusal::new(ErrorCode::NotFound, format!("the center knows no relay named {name}"));
                 let relay = relays.named(&name).ok_or_else(unknown)?;
@@ -182,9 +191,44 @@ impl Ledger {
                 relays.begin_forgetting(relay);
                 self.sweeps.forget(vec![relay], Some(id));
             }
-            _ => return Err(Refusal::new(ErrorCode::BadRequest, "give either \"edges\" or \"relay\"")),
+            _ => {
+                return Err(Refusal::new(
+                    ErrorCode::BadRequest,
+                    "give either \"edges\", perhaps with a \"channel\", or \"relay\"",
+                ));
+            }
         }
         Ok(())
+    }
+
+    /// Forgets those of a channel's entries that are not online.
+    pub(crate) fn forget_entries(
+        &mut self,
+        channel: &ChannelName,
+        ids: &[EntryId],
+        settings: &Settings,
+        now: Now,
+    ) {
+        if !ids.is_empty() {
+            self.books.edit(channel, settings, now, |book, it| {
+                ids.iter().for_each(|id| _ = book.forget_if_away(*id, it))
+            });
+            self.save_soon(settings, now);
+        }
+    }
+
+    /// Where an edge that has no cursor is to start. `last_message` is the channel's newest.
+    pub(crate) fn starting_point(
+        &self,
+        channel: &ChannelName,
+        edge: &EdgeId,
+        last_message: u64,
+    ) -> StartingPoint {
+        let entry =
+            self.directory().entry_of(edge, channel).and_then(|id| self.book(channel)?.entries().get(id));
+        let known =
+            |entry: Entry| StartingPoint { cursor: entry.standing.cursor.number, joined: entry.joined() };
+        entry.map_or(StartingPoint { cursor: 0, joined: last_message }, known)
     }
 
     /// Does one slice of whatever is under way or due. Returns false if there was nothing.
@@ -202,6 +246,11 @@ impl Ledger {
             self.expiry_at =
                 Some(now.after((settings.forget_after / EXPIRY_CHECKS).clamp(shortest, longest)));
             terms.relays.stop_expecting(now.instant);
+            if terms.relays.are_returning(now.instant) {
+                // Their edges' last contacts are from before the restart, however long the center was down.
+                return true;
+            }
+            terms.relays.note_contact_with_all(now);
             let gone = terms.relays.away_for(settings.forget_after, now);
             gone.iter().for_each(|relay| terms.relays.begin_forgetting(*relay));
             self.sweeps.forget(gone, None);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use deltafan_core::{Answers, EdgeId, Labels, TokenId};
+use deltafan_core::{Answers, EdgeId, Labels, TokenId, is_default};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -17,8 +17,9 @@ use super::entries::Entries;
 use super::entry::{Details, Entry, EntryId, Profile};
 use super::failures::Text;
 use super::paged::PAGE_ROWS;
+use super::past::SharedPast;
 use super::progress::{NO_PROGRESS, Progress};
-use super::standing::Standing;
+use super::standing::{Cursor, Standing};
 use super::unsaved::Unsaved;
 use crate::machine::rows::{self, BadRow};
 use crate::machine::settings::Settings;
@@ -48,12 +49,18 @@ struct StandingsRow {
     seen_at: Column<WallMs>,
     reasons: Column<Text>,
     results: Column<Text>,
+    /// Absent in format 1.
+    #[serde(default)]
+    pasts: Option<Column<SharedPast>>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct AnswersRow {
     /// Answers, with the time of the last ack.
     distinct: Vec<(Answers, WallMs)>,
+    /// One for each of `distinct`, or none if all are zero.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    cursors: Vec<Cursor>,
     /// An index into `distinct` for each entry: one byte, or two, big-endian, if there are more than 256.
     indexes: Bytes,
 }
@@ -62,12 +69,15 @@ impl AnswersRow {
     fn of(entries: &Entries, page: usize) -> Self {
         // Two that take each other's place in `known` are only stored more than once.
         let (mut distinct, mut known) = (Vec::with_capacity(32), [(NO_PROGRESS, 0); 256]);
-        let (mut indexes, mut len) = ([0; PAGE_ROWS], 0);
+        let (mut cursors, mut indexes, mut len) = (Vec::with_capacity(32), [0; PAGE_ROWS], 0);
         for progress in entries.progress_ids(page) {
             let (own, index) = &mut known[usize::from(progress as u8)];
             if *own != progress {
                 (*own, *index) = (progress, distinct.len() as u16);
-                distinct.extend(entries.answers_in(progress));
+                if let Some((standing, acked_at)) = entries.answers_in(progress) {
+                    distinct.push((standing.answers, acked_at));
+                    cursors.push(standing.cursor);
+                }
             }
             (indexes[len], len) = (*index, len + 1);
         }
@@ -76,13 +86,18 @@ impl AnswersRow {
             1 => indexes.map(|index| index as u8).collect(),
             _ => indexes.flat_map(u16::to_be_bytes).collect(),
         };
-        Self { distinct, indexes: indexes.into() }
+        if cursors.iter().all(is_default) {
+            cursors.clear();
+        }
+        Self { distinct, cursors, indexes: indexes.into() }
     }
 
-    fn values(&self) -> impl Iterator<Item = (Answers, WallMs)> {
+    fn values(&self) -> impl Iterator<Item = ((Answers, WallMs), Cursor)> {
         let index = |bytes: &[u8]| bytes.iter().fold(0, |index, byte| index << 8 | usize::from(*byte));
         let indexes = self.indexes.chunks(Self::index_bytes(&self.distinct)).map(index);
-        indexes.map_while(|index| self.distinct.get(index).copied())
+        indexes.map_while(|index| {
+            Some((*self.distinct.get(index)?, self.cursors.get(index).copied().unwrap_or_default()))
+        })
     }
 
     fn index_bytes(distinct: &[(Answers, WallMs)]) -> usize {
@@ -161,6 +176,7 @@ pub(super) fn write_page(entries: &Entries, number: usize, unsaved: Unsaved, sco
         seen_at: Column::of(taken().map(|it| &it.details.seen_at)),
         reasons: Column::of(taken().map(|it| &it.details.reason)),
         results: Column::of(taken().map(|it| &it.progress.result)),
+        pasts: Some(Column::of(taken().map(|it| &it.details.past))),
     };
     batch.put(Table::Ledger, scope, key(STANDINGS), rows::encode(&row));
     batch.delete(Table::Ledger, scope, key(ANSWERS));
@@ -200,12 +216,19 @@ pub(super) fn read_page(
     let times = columns.acked_at.values().zip(columns.seen_at.values());
     let texts = columns.reasons.values().zip(columns.results.values());
     let mut values = columns.standings.values().zip(profiles).zip(times.zip(texts));
+    let mut pasts = columns.pasts.iter().flat_map(Column::values);
     let mut entries = Vec::with_capacity(roster.edges.len());
     for (id, edge) in (number as EntryId * PAGE_ROWS as EntryId..).zip(&roster.edges) {
         let Some(edge) = edge.clone() else { continue };
         let ((standing, (labels, token)), ((acked_at, seen_at), (reason, result))) =
             values.next().ok_or_else(|| BadRow::damaged("fewer standings than edges"))?;
-        let details = Details { edge, profile: share(Profile { labels, token }), seen_at, reason };
+        let details = Details {
+            edge,
+            profile: share(Profile { labels, token }),
+            seen_at,
+            reason,
+            past: pasts.next().flatten(),
+        };
         let progress = Progress::new(acked_at, result, now);
         entries.push(StoredEntry { id, details, progress, standing });
     }
@@ -214,7 +237,7 @@ pub(super) fn read_page(
         let row: AnswersRow = rows::decode(&row.value)?;
         let mut values = row.values();
         for entry in &mut entries {
-            (entry.standing.answers, entry.progress.acked_at) =
+            ((entry.standing.answers, entry.progress.acked_at), entry.standing.cursor) =
                 values.next().ok_or_else(|| BadRow::damaged("fewer answers than edges"))?;
         }
     }

@@ -10,7 +10,7 @@ use deltafan_core::{ChannelName, EdgeId, Version};
 use super::books::Books;
 use super::entries::Pass;
 use super::entry::EntryId;
-use super::standing::{Presence, Standing};
+use super::standing::{Contact, Standing};
 use crate::machine::link::LinkId;
 use crate::machine::outbox::Outbox;
 use crate::machine::relays::{RelayId, Relays};
@@ -38,8 +38,14 @@ enum Sweep {
     Depart { at: Option<(RelayId, ChannelName)>, pass: Pass },
     /// Forgets the entries that have been away too long, or were last seen behind one of `relays`.
     Forget { relays: Vec<RelayId>, caller: Option<RequestId>, channel: Option<ChannelName>, pass: Pass },
-    /// Forgets nothing until it has checked that none of the edges is online.
-    ForgetEdges { caller: RequestId, edges: Vec<EdgeId>, checked: usize, knows_some: bool },
+    /// Forgets nothing until it has checked that none of the edges is online: on the channel `only`, or on any.
+    ForgetEdges {
+        caller: RequestId,
+        edges: Vec<EdgeId>,
+        only: Option<ChannelName>,
+        checked: usize,
+        knows_some: bool,
+    },
 }
 
 #[derive(Debug, Default)]
@@ -73,8 +79,8 @@ impl Sweeps {
         self.queue.push_back(Sweep::Forget { relays, caller, channel: None, pass: Pass::default() });
     }
 
-    pub(super) fn forget_edges(&mut self, caller: RequestId, edges: Vec<EdgeId>) {
-        self.queue.push_back(Sweep::ForgetEdges { caller, edges, checked: 0, knows_some: false });
+    pub(super) fn forget_edges(&mut self, caller: RequestId, edges: Vec<EdgeId>, only: Option<ChannelName>) {
+        self.queue.push_back(Sweep::ForgetEdges { caller, edges, only, checked: 0, knows_some: false });
     }
 
     /// Does one slice. Returns whether that ended a sweep that a caller waited for.
@@ -130,11 +136,11 @@ impl Sweeps {
                 if at.replace((relay, channel.clone())) != *at {
                     *pass = Pass::default();
                 }
-                let has_left = |it: &Standing| it.presence == Presence::Lost && is_back(it.relay);
-                let absent = Presence::Offline { newest: (terms.newest)(&channel) };
+                let has_left = |it: &Standing| it.contact == Contact::Lost && is_back(it.relay);
+                let absent = Contact::Offline { newest: (terms.newest)(&channel) };
                 let found = visit(books, &channel, pass, slice, has_left, budget);
                 books.edit(&channel, settings, now, |book, indexes| {
-                    found.iter().for_each(|(id, relay)| book.set_presence(*id, *relay, absent, indexes));
+                    found.iter().for_each(|(id, relay)| book.set_contact(*id, *relay, absent, indexes));
                 });
                 if !pass.is_running() {
                     channels.pop_first();
@@ -156,24 +162,22 @@ impl Sweeps {
                 });
                 terms.changed.extend((!found.is_empty()).then(|| channel.clone()));
             }
-            Sweep::ForgetEdges { edges, checked, knows_some, .. } if *checked < edges.len() => {
-                let known = books.directory().get(&edges[*checked]);
-                if known.is_some_and(|edge| edge.is_online()) {
+            Sweep::ForgetEdges { edges, only, checked, knows_some, .. } if *checked < edges.len() => {
+                let known = next_to_forget(books, &edges[*checked], only.as_ref());
+                if known.as_ref().is_some_and(|(.., is_online)| *is_online) {
                     return false;
                 }
                 (*checked, *knows_some) = (*checked + 1, *knows_some || known.is_some());
             }
-            Sweep::ForgetEdges { edges, .. } => {
+            Sweep::ForgetEdges { edges, only, .. } => {
                 let Some(id) = edges.last() else { return false };
                 // An edge that has come online since the check keeps the entries that it still has.
-                let edge = books.directory().get(id).filter(|edge| !edge.is_online());
-                let Some((channel, entry)) = edge.and_then(|edge| edge.next_entry(None)) else {
+                let Some((channel, entry, false)) = next_to_forget(books, id, only.as_ref()) else {
                     edges.pop();
                     return true;
                 };
-                let channel = channel.clone();
-                self.forgotten +=
-                    u64::from(books.edit(&channel, settings, now, |book, it| book.forget(entry, it)));
+                let was_last = books.edit(&channel, settings, now, |book, it| book.forget(entry, it));
+                self.forgotten += u64::from(was_last || only.is_some());
                 terms.changed.push(channel);
             }
         }
@@ -193,7 +197,10 @@ impl Sweeps {
                 (caller, forgotten)
             }
             Sweep::ForgetEdges { caller, edges, checked, .. } if checked < edges.len() => {
-                let message = format!("edge {} is online; stop it before forgetting it", edges[checked]);
+                let message = format!(
+                    "edge {} is online; stop it first, or name a channel that it has left (--channel)",
+                    edges[checked]
+                );
                 (Some(caller), Err(Refusal::new(ErrorCode::Conflict, message)))
             }
             Sweep::ForgetEdges { caller, knows_some, .. } => {
@@ -208,6 +215,20 @@ impl Sweeps {
     }
 }
 
+/// An entry of the edge, and whether the edge is online: on the channel `only`, or on any.
+fn next_to_forget(
+    books: &Books,
+    id: &EdgeId,
+    only: Option<&ChannelName>,
+) -> Option<(ChannelName, EntryId, bool)> {
+    let Some(channel) = only else {
+        let edge = books.directory().get(id)?;
+        return edge.next_entry(None).map(|(channel, entry)| (channel.clone(), entry, edge.is_online()));
+    };
+    let entry = books.get(channel)?.entries().get(books.directory().entry_of(id, channel)?)?;
+    Some((channel.clone(), entry.id, entry.standing.is_online()))
+}
+
 /// What is left of a slice, in entries.
 struct Budget(usize);
 
@@ -218,7 +239,7 @@ impl Budget {
 }
 
 /// The next slice of a channel's entries that `wanted` accepts, with their relays. `wanted` may look only
-/// at relay and presence. A pass that is not running starts, unless the counts show that it would find none.
+/// at relay and contact. A pass that is not running starts, unless the counts show that it would find none.
 fn visit(
     books: &Books,
     channel: &ChannelName,
@@ -228,8 +249,7 @@ fn visit(
     budget: &mut Budget,
 ) -> Vec<(EntryId, RelayId)> {
     let entries = books.get(channel).map(|book| book.entries());
-    let Some(entries) = entries.filter(|it| it.groups(Version::MAX).any(|(standing, _)| wanted(&standing)))
-    else {
+    let Some(entries) = entries.filter(|it| it.has_any(&wanted)) else {
         *pass = Pass::default();
         return Vec::new();
     };

@@ -14,9 +14,10 @@ pub(super) enum Unsaved {
 
 impl Unsaved {
     pub(super) fn between(before: &Standing, after: &Standing) -> Self {
-        if (before.presence, before.relay, before.gave_up) != (after.presence, after.relay, after.gave_up) {
+        let rest = |it: &Standing| (it.contact, it.class(), it.gave_up);
+        if rest(before) != rest(after) {
             Self::Standings
-        } else if before.answers != after.answers {
+        } else if (before.answers, before.cursor) != (after.answers, after.cursor) {
             Self::Answers
         } else {
             Self::Nothing

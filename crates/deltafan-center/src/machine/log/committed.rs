@@ -1,12 +1,17 @@
 //! What a channel has made durable. Nothing newer is ever shown or sent.
 
-use deltafan_api::{ErrorCode, Refusal};
+use deltafan_api::{ChannelKind, ErrorCode, Refusal};
+use deltafan_core::cursor::{is_cancelled, message_key};
+use deltafan_core::results::Spans;
 use deltafan_core::{ChannelName, Manifest, Position, Version};
 
+use super::expiries::{Expiries, ExpiryChange};
 use super::fingerprints;
 use super::history::History;
+use super::numbering::{Numbered, Numbering};
 use super::rewind::{Rewind, gone};
 use super::state::State;
+use crate::machine::ledger::{Fate, Message, MessageLog, Target};
 use crate::machine::work::Work;
 
 /// Undoing this much is worth it however small the channel, since it may give a patch in place of a snapshot.
@@ -17,7 +22,7 @@ const CHEAP_UNDO_BYTES: u64 = 64 << 20;
 pub(crate) enum Origin {
     /// The center published it.
     Ours,
-    /// A recovery has dealt with it, whoever published it.
+    /// A recovery has dealt with it, or it is too old to tell, whoever published it.
     LeftBehind,
     /// It is from another history.
     Foreign,
@@ -28,6 +33,8 @@ pub(crate) struct Committed {
     pub(crate) channel: ChannelName,
     pub(crate) head: State,
     pub(crate) history: History,
+    /// `None` until the channel has had a message.
+    pub(super) numbering: Option<Box<Numbering>>,
 }
 
 pub(crate) fn no_such_channel(name: &ChannelName) -> Refusal {
@@ -43,6 +50,116 @@ impl Committed {
         }
         let message = format!("{} has no version {version}; its newest is {newest}", self.channel);
         Err(Refusal::new(ErrorCode::NotFound, message))
+    }
+
+    /// What callers judge the edges by, for `version`.
+    pub(crate) fn target(&self, version: Version) -> Target {
+        let (record, taken_back) =
+            (&self.head.record, self.history.outcome(version).filter(|it| it.rolled_back));
+        let numbered = self.numbered(version).filter(|it| it.last > record.horizons().untracked);
+        let plain = record.target(version);
+        Target {
+            rolling_out: plain.rolling_out || taken_back.is_some_and(|it| it.in_waves),
+            is_superseded: version < self.head.version(),
+            is_rolled_back: taken_back.is_some(),
+            message: numbered.map(|it| Message {
+                number: it.last,
+                is_own: it.is_send,
+                fate: self.fate(it.last, Some(version)),
+            }),
+            ..plain
+        }
+    }
+
+    pub(crate) fn newest_target(&self) -> Target {
+        self.target(self.head.version())
+    }
+
+    /// The target of the version asked for, by default the newest.
+    pub(crate) fn known_target(&self, version: Option<Version>) -> Result<Target, Refusal> {
+        let version = self.known_version(version)?;
+        let is_untold = self.numbered(version).is_none() && self.history.summary(version).is_none();
+        if is_untold && self.head.record.is_of_messages() {
+            let message = format!(
+                "the center no longer knows which message version {version} of {} had; ask for `results` by number",
+                self.channel
+            );
+            return Err(Refusal::new(ErrorCode::VersionGone, message));
+        }
+        Ok(self.target(version))
+    }
+
+    pub(crate) fn target_of_message(&self, number: u64) -> Result<Target, Refusal> {
+        self.check_sent(number)?;
+        if number <= self.head.record.horizons().untracked {
+            let message =
+                format!("message {number} of {} is from before the center kept results", self.channel);
+            return Err(Refusal::new(ErrorCode::VersionGone, message));
+        }
+        let version = self.numbering.as_ref().and_then(|numbering| numbering.version_of(number));
+        let message = Some(Message { number, is_own: true, fate: self.fate(number, version) });
+        // A message that is older than the numbering is taken to be as old as the channel.
+        Ok(Target { version: version.unwrap_or(1.into()), message, ..Target::default() })
+    }
+
+    pub(crate) fn recently_rolled_back(&self) -> Vec<Target> {
+        self.history.recently_rolled_back().map(|version| self.target(version)).collect()
+    }
+
+    pub(super) fn check_sent(&self, number: u64) -> Result<(), Refusal> {
+        let (channel, record) = (&self.channel, &self.head.record);
+        if !record.is_of_messages() {
+            Err(Refusal::new(ErrorCode::WrongKind, format!("{channel} is not a message channel")))
+        } else if (1..=record.last_message).contains(&number) {
+            Ok(())
+        } else {
+            let message = format!("{channel} has no message {number}; its newest is {}", record.last_message);
+            Err(Refusal::new(ErrorCode::NotFound, message))
+        }
+    }
+
+    /// Takes a version that has become durable, or has been read.
+    pub(super) fn number(&mut self, numbered: Numbered, change: Option<&ExpiryChange>) {
+        let numbering = self.numbering.get_or_insert_default();
+        numbering.push(numbered, change.iter().flat_map(|change| change.dropped()).copied());
+        match change {
+            Some(ExpiryChange::Add(expiry, _)) => numbering.add_live(expiry.number),
+            Some(ExpiryChange::Replace(all)) => self.set_live(all),
+            _ => {}
+        }
+    }
+
+    /// Follows the reading of all rows.
+    pub(super) fn finish_numbering(&mut self, expiries: &Expiries) {
+        let (version, record) = (self.head.version(), &self.head.record);
+        if record.kind == Some(ChannelKind::Messages) && self.numbered(version).is_none() {
+            // The versions of format 1 do not name their messages.
+            self.number(Numbered { version, last: record.last_message, is_send: false }, None);
+        }
+        self.set_live(expiries);
+    }
+
+    fn set_live(&mut self, expiries: &Expiries) {
+        let is_live = |number: &u64| self.head.newest.content.get(message_key(*number).as_str()).is_some();
+        self.numbering.iter_mut().for_each(|it| it.set_live(expiries.oldest_first().filter(is_live)));
+    }
+
+    fn numbered(&self, version: Version) -> Option<Numbered> {
+        self.numbering.as_ref()?.of(version)
+    }
+
+    /// `version` is one that had the message, if that is known.
+    fn fate(&self, number: u64, version: Option<Version>) -> Fate {
+        let (record, content) = (&self.head.record, &self.head.newest.content);
+        if record.kind != Some(ChannelKind::Messages) || version.is_some_and(|it| it < record.erased_below) {
+            Fate::Deleted
+        } else if content.get(message_key(number).as_str()).is_some() {
+            Fate::Live
+        } else if is_cancelled(content, number) {
+            Fate::Cancelled
+        } else {
+            Fate::Expired
+        }
     }
 
     pub(crate) fn rewind_to(&self, version: Version) -> Result<Rewind, Refusal> {
@@ -72,7 +189,10 @@ impl Committed {
             || (version.is_zero() && position == Position::default())
         {
             Origin::Ours
-        } else if version < record.recovered_at() || version.is_zero() {
+        } else if version < record.recovered_at()
+            || version.is_zero()
+            || (digest.is_none() && version < record.horizons().fingerprinted)
+        {
             Origin::LeftBehind
         } else if digest.is_some() || !record.has_published(version) {
             Origin::Foreign
@@ -85,5 +205,23 @@ impl Committed {
             );
         };
         Work::ready(Ok(origin))
+    }
+}
+
+impl MessageLog for Committed {
+    fn newest(&self) -> u64 {
+        self.head.record.last_message
+    }
+
+    fn last_in(&self, version: Version) -> Option<u64> {
+        self.numbered(version).map(|it| it.last).filter(|last| *last > 0)
+    }
+
+    fn gone_from(&self, version: Version, number: u64) -> Spans {
+        self.numbering.as_ref().map(|it| it.gone_from(version, number)).unwrap_or_default()
+    }
+
+    fn doubted(&self) -> u64 {
+        self.head.record.horizons().doubted
     }
 }

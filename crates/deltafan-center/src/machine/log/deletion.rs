@@ -3,8 +3,6 @@
 //! The store has one writer, so a large channel's rows go in many small commits, after the one that
 //! deletes it. Its record says so meanwhile, which lets a restarted center finish the job.
 
-use std::collections::BTreeSet;
-
 use deltafan_api::{Cause, Refusal};
 use deltafan_core::Manifest;
 
@@ -31,12 +29,13 @@ pub(crate) fn delete(tip: &Tip, author: String) -> Result<Drafting, Refusal> {
     proposal.record = Record {
         erased_below: proposal.version,
         last_message: proposal.record.last_message,
+        horizons: proposal.record.horizons,
         jumps: proposal.record.jumps,
         creator: proposal.record.creator,
         is_erasing: is_large,
         ..Record::default()
     };
-    proposal.expiries = Some(ExpiryChange::Replace(BTreeSet::new()));
+    proposal.expiries = Some(ExpiryChange::Replace(Box::default()));
 
     let mut batch = Batch::new();
     let large_tables = LARGE_TABLES.into_iter().filter(|_| !is_large);

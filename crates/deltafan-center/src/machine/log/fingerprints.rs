@@ -1,6 +1,6 @@
 //! Telling this history's positions from another's.
 //!
-//! When history drops a version, eight bytes of its digest stay in the store for good. They are read
+//! When history drops a version, eight bytes of its digest stay in the store: for good, unless it has messages. They are read
 //! only when someone turns up with so old a position, so memory does not grow.
 
 use bytes::Bytes;

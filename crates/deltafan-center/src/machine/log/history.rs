@@ -8,6 +8,8 @@ use deltafan_core::{Digest, Position, ValueHash, Version};
 use serde::{Deserialize, Serialize};
 
 use super::fingerprints::write_fingerprints;
+use super::numbering::Numbered;
+use super::state::Record;
 use crate::machine::ledger::Outcome;
 use crate::machine::rows::{self, BadRow};
 use crate::machine::settings::Settings;
@@ -20,6 +22,8 @@ const MIN_VERSIONS: usize = 2;
 const TRIM_FRACTION: usize = 16;
 /// Up to this many outcomes outlive their versions, so that a late wait still learns of a rollback.
 const LINGERING_OUTCOMES: usize = 100;
+/// An edge that moves past an older rollback than these is not remembered as having had that version.
+const RECENT_OUTCOMES: usize = 16;
 
 /// The stored account of one version.
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,6 +38,15 @@ pub(crate) struct VersionRow {
     pub(crate) undo_bytes: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) retired: Option<Arc<Retired>>,
+    /// Its newest message, or 0, on a channel that has ever had messages.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) last_message: Option<u64>,
+}
+
+impl VersionRow {
+    pub(super) fn numbered(&self, version: Version) -> Option<Numbered> {
+        self.last_message.map(|last| Numbered { version, last, is_send: self.cause == Cause::Message })
+    }
 }
 
 /// The blobs that a version replaced or deleted. They stay in the store for as long as it can be undone.
@@ -88,9 +101,10 @@ pub(super) struct Trim {
 }
 
 impl History {
-    pub(super) fn load_version(&mut self, row: &Row) -> Result<(), BadRow> {
-        self.push(Summary::of(version_of(row)?, &rows::decode(&row.value)?));
-        Ok(())
+    pub(super) fn load_version(&mut self, row: &Row) -> Result<Option<Numbered>, BadRow> {
+        let (version, row) = (version_of(row)?, rows::decode(&row.value)?);
+        self.push(Summary::of(version, &row));
+        Ok(row.numbered(version))
     }
 
     pub(super) fn load_outcome(&mut self, row: &Row) -> Result<(), BadRow> {
@@ -122,6 +136,16 @@ impl History {
 
     pub(crate) fn is_rolled_back(&self, version: Version) -> bool {
         self.outcome(version).is_some_and(|outcome| outcome.rolled_back)
+    }
+
+    /// The newest few versions that were rolled back.
+    pub(super) fn recently_rolled_back(&self) -> impl Iterator<Item = Version> {
+        self.outcomes
+            .iter()
+            .rev()
+            .take(RECENT_OUTCOMES)
+            .filter(|(_, it)| it.rolled_back)
+            .map(|(version, _)| *version)
     }
 
     /// Whether over half of the expected edges had failed `version` when the next one came.
@@ -202,16 +226,20 @@ impl History {
 }
 
 impl Trim {
-    /// While a deleted channel `is_erasing`, what undoes its versions is left to that.
-    pub(super) fn write(&self, scope: &str, is_erasing: bool, batch: &mut Batch) {
+    /// While a deleted channel is being erased, what undoes its versions is left to that.
+    pub(super) fn write(&self, scope: &str, record: &Record, batch: &mut Batch) {
         let Some(last) = self.dropped.last() else { return };
-        for table in [Table::Versions].into_iter().chain((!is_erasing).then_some(Table::History)) {
+        for table in [Table::Versions].into_iter().chain((!record.is_erasing).then_some(Table::History)) {
             batch.delete_range(table, scope, [], rows::number_key(last.version.get() + 1));
         }
         if !self.first_outcome.is_zero() {
             batch.delete_range(Table::Outcomes, scope, [], rows::number_key(self.first_outcome.get()));
         }
         write_fingerprints(&self.dropped, scope, batch);
+        let oldest = record.horizons().fingerprinted;
+        if !oldest.is_zero() {
+            batch.delete_range(Table::Fingerprints, scope, [], rows::number_key(oldest.get()));
+        }
     }
 }
 

@@ -29,7 +29,8 @@ pub(crate) struct StoredLog {
 impl StoredLog {
     /// For a channel of which the store knows nothing.
     pub(crate) fn empty(channel: ChannelName) -> Self {
-        let committed = Committed { channel, head: Default::default(), history: Default::default() };
+        let committed =
+            Committed { channel, head: Default::default(), history: Default::default(), numbering: None };
         Self { committed, is_stored: false, receipts: Receipts::default(), expiries: Expiries::default() }
     }
 }
@@ -87,7 +88,10 @@ impl LogLoader {
             Some(Reading::Table(table)) => {
                 Err(LoadError::new(*table, "", &BadRow::damaged("it was not read")))
             }
-            _ => Ok(self.logs.into_values().map(|log| *log)),
+            _ => Ok(self.logs.into_values().map(|mut log| {
+                log.committed.finish_numbering(&log.expiries);
+                *log
+            })),
         }
     }
 
@@ -105,7 +109,10 @@ impl LogLoader {
         let log = self.logs.get_mut(row.scope.as_str());
         let log = log.ok_or_else(|| BadRow::damaged("the channel has no record"))?;
         match table {
-            Table::Versions => log.committed.history.load_version(&row),
+            Table::Versions => {
+                log.committed.history.load_version(&row)?.inspect(|it| log.committed.number(*it, None));
+                Ok(())
+            }
             Table::Outcomes => log.committed.history.load_outcome(&row),
             Table::Idempotency => log.receipts.load(&row),
             _ if log.committed.head.record.is_erasing => Ok(()),

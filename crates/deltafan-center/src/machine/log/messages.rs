@@ -1,15 +1,17 @@
-//! Message channels: numbering what is sent, and deleting what has expired.
+//! Message channels: numbering what is sent, and deleting what has expired, is cancelled or must make room.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use deltafan_api::{Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, Refusal};
-use deltafan_core::cursor::{LAST_KEY, message_key};
-use deltafan_core::{Change, Value};
+use deltafan_core::cursor::{LAST_KEY, cancelled_key, is_cancelled, message_key};
+use deltafan_core::{Change, Manifest, Value, Version};
 
 use super::expiries::{Expiry, ExpiryChange};
 use super::proposal::{Drafting, Proposal, is_light};
 use super::publish::{check_room, check_size};
+use super::state::Horizons;
 use super::tip::Tip;
 use crate::machine::work::Work;
 
@@ -19,6 +21,10 @@ const SHORTEST_TTL: Duration = Duration::from_millis(1);
 const LONGEST_TTL: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 /// The most messages that one version expires, which keeps its commit short.
 pub(super) const EXPIRED_AT_ONCE: usize = 2048;
+/// A full channel drops this fraction of its messages at once, which costs little more than dropping one.
+const EVICTED_FRACTION: usize = 128;
+/// A message channel's fingerprints reach back this many versions, so that its store does not grow for good.
+const FINGERPRINTED_VERSIONS: u64 = 100_000;
 
 /// The change that says which message is the newest.
 pub(super) fn set_last(number: u64) -> Change<Value> {
@@ -39,11 +45,18 @@ pub(crate) fn send(
     tip.check_writable(Some(ChannelKind::Messages))?;
 
     let mut proposal = Proposal::new(tip, author, Cause::Message)?;
-    let number = proposal.record.last_message + 1;
-    (proposal.record.last_message, proposal.record.kind) = (number, Some(ChannelKind::Messages));
-    proposal.expiries = Some(ExpiryChange::Add(Expiry { at: tip.now.after(ttl), number }));
+    let (number, mut horizons) = (proposal.record.last_message + 1, proposal.record.horizons());
+    let oldest = Version::new(proposal.version.get().saturating_sub(FINGERPRINTED_VERSIONS));
+    horizons = Horizons { fingerprinted: oldest.unwrap_or_default(), ..horizons };
+    let record = &mut proposal.record;
+    (record.last_message, record.kind, record.horizons) =
+        (number, Some(ChannelKind::Messages), Some(Arc::new(horizons)));
 
-    let changes = vec![Change::put(message_key(number), body).into_general(), set_last(number)];
+    let mut changes = vec![Change::put(message_key(number), body).into_general(), set_last(number)];
+    let (evicted, removals): (_, Vec<_>) =
+        evict(tip, changes.iter().map(Change::memory_bytes).sum()).into_iter().unzip();
+    changes.extend(removals);
+    proposal.expiries = Some(ExpiryChange::Add(Expiry { at: tip.now.after(ttl), number }, evicted));
     let (is_light, settings) = (is_light(proposal.base(), &changes), tip.settings.clone());
     let work = Work::new(move || {
         let content = proposal.base().apply(changes.iter().cloned());
@@ -53,17 +66,76 @@ pub(crate) fn send(
     Ok(work.light_if(is_light))
 }
 
+/// The oldest messages, which must go so that one more of `size_bytes` fits.
+fn evict(tip: &Tip, size_bytes: usize) -> Vec<(u64, Change<Value>)> {
+    let (content, settings) = (&tip.state.newest.content, tip.settings);
+    let most_messages = settings.max_channel_messages.min(settings.max_channel_keys.saturating_sub(1));
+    let most_bytes = settings.max_channel_bytes.min(settings.max_channel_memory_bytes);
+    let (messages, bytes) = (content.len().max(1), content.memory_bytes() + size_bytes);
+    if (messages <= most_messages && bytes <= most_bytes) || size_bytes > most_bytes {
+        return Vec::new();
+    }
+    let spare = |limit: usize| limit - limit / EVICTED_FRACTION;
+    let mut surplus_messages = messages.saturating_sub(spare(most_messages)).min(EXPIRED_AT_ONCE);
+    let mut surplus_bytes = bytes.saturating_sub(spare(most_bytes));
+    let staged = tip.committed.head.record.last_message + 1..=tip.state.record.last_message;
+    let oldest = tip
+        .expiries
+        .oldest_first()
+        .chain(staged)
+        .filter_map(|number| Some((number, removal(content, number)?)));
+    let is_needed = |(_, removal): &(u64, Change<Value>)| {
+        let is_needed = surplus_messages > 0 || surplus_bytes > 0;
+        let freed = removal.memory_bytes() + content.get(removal.key.as_str()).map_or(0, Value::len) as usize;
+        (surplus_messages, surplus_bytes) =
+            (surplus_messages.saturating_sub(1), surplus_bytes.saturating_sub(freed));
+        is_needed
+    };
+    oldest.take_while(is_needed).collect()
+}
+
+/// The change that deletes a message, or the key that stands in for it.
+fn removal(content: &Manifest, number: u64) -> Option<Change<Value>> {
+    let key = [message_key, cancelled_key]
+        .into_iter()
+        .map(|key_of| key_of(number))
+        .find(|key| content.get(key.as_str()).is_some());
+    key.map(|key| Change { key, value: None })
+}
+
+pub(crate) fn cancel(tip: &Tip, author: String, number: u64) -> Result<Drafting, Refusal> {
+    tip.check_exists()?;
+    tip.committed.check_sent(number)?;
+    tip.check_writable(Some(ChannelKind::Messages))?;
+    let mut proposal =
+        Proposal::new(tip, author, Cause::Cancellation)?.with_note(Some(format!("message {number}")))?;
+    let changes = match removal(proposal.base(), number) {
+        Some(_) if is_cancelled(proposal.base(), number) => Vec::new(),
+        Some(removal) => vec![removal, Change::put(cancelled_key(number), "").into_general()],
+        None => {
+            let message =
+                format!("message {number} of {} has expired, so no edge will begin it", tip.channel);
+            return Err(Refusal::new(ErrorCode::Conflict, message));
+        }
+    };
+    proposal.expiries = Some(ExpiryChange::Cancel(number));
+    Ok(draft(proposal, changes))
+}
+
 pub(super) fn expire(tip: &Tip) -> Result<Drafting, Refusal> {
     let mut proposal = Proposal::new(tip, CENTER_AS_AUTHOR.to_owned(), Cause::Expiry)?;
-    let gone: Vec<_> =
-        tip.expiries.iter().take_while(|expiry| expiry.at <= tip.now).take(EXPIRED_AT_ONCE).collect();
-    let changes: Vec<_> =
-        gone.iter().map(|expiry| Change { key: message_key(expiry.number), value: None }).collect();
+    let due = tip.expiries.soonest_first().take_while(|expiry| expiry.at <= tip.now);
+    let gone: Vec<_> = due.take(EXPIRED_AT_ONCE).map(|expiry| expiry.number).collect();
+    let changes = gone.iter().filter_map(|number| removal(proposal.base(), *number)).collect();
     proposal.expiries = Some(ExpiryChange::Remove(gone));
+    Ok(draft(proposal, changes))
+}
+
+fn draft(proposal: Proposal, changes: Vec<Change<Value>>) -> Drafting {
     let is_light = is_light(proposal.base(), &changes);
     let work = Work::new(move || {
-        let content = proposal.base().apply(changes);
-        Ok(proposal.with_content(content))
+        let content = proposal.base().apply(changes.iter().cloned());
+        Ok(proposal.with_changes(content, changes))
     });
-    Ok(work.light_if(is_light))
+    work.light_if(is_light)
 }

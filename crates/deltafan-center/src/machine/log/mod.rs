@@ -11,6 +11,7 @@ mod fingerprints;
 mod history;
 mod loader;
 pub(crate) mod messages;
+mod numbering;
 mod pipeline;
 mod proposal;
 pub(crate) mod publish;
@@ -214,7 +215,7 @@ impl Log {
             let mut batch = mem::take(&mut group.batch);
             batch.put(Table::Channels, scope, [], rows::encode(&state.record));
             let trim = self.committed.history.plan_trim(&group.versions, state.record.erased_below, settings);
-            trim.write(scope, state.record.is_erasing, &mut batch);
+            trim.write(scope, &state.record, &mut batch);
             let receipts = self.receipts.plan_trim(scope, &mut batch, settings, now.wall_ms());
             self.pipeline().start_commit(Committing { group, state, trim, receipts });
             return Some(Step::Commit(batch));
@@ -256,7 +257,7 @@ impl Log {
         if tip.is_erasing && edit.batch.is_empty() {
             self.erased_tables += 1;
         }
-        if matches!(&edit.expiries, Some(ExpiryChange::Remove(gone)) if gone.len() < messages::EXPIRED_AT_ONCE)
+        if matches!(&edit.messages, Some((_, Some(ExpiryChange::Remove(gone)))) if gone.len() < messages::EXPIRED_AT_ONCE)
         {
             // Else a steady flow of messages would be matched by as many versions that delete them.
             self.rests_until = Some(now.after(REST));
@@ -295,7 +296,10 @@ impl Log {
         let (before, versions) = (mem::replace(&mut self.committed.head, state).record, group.versions.len());
         self.is_stored = true;
         self.receipts.adopt(receipts);
-        group.expiries.into_iter().for_each(|change| self.expiries.adopt(change));
+        for (numbered, change) in group.messages {
+            self.committed.number(numbered, change.as_ref());
+            change.into_iter().for_each(|change| self.expiries.adopt(change));
+        }
         self.committed.history.adopt(group.versions, group.outcomes, &trim);
         self.owed.extend(group.responses);
         if self.record().recovered_at() != before.recovered_at() {
@@ -313,7 +317,7 @@ impl Log {
 
     /// When the next message expires. A diverged channel makes no version for that.
     fn next_expiry(&self) -> Option<WallMs> {
-        self.expiries.iter().next().filter(|_| !self.is_diverged()).map(|expiry| expiry.at)
+        self.expiries.soonest_first().next().filter(|_| !self.is_diverged()).map(|expiry| expiry.at)
     }
 
     fn is_resting(&self, now: Now) -> bool {

@@ -12,6 +12,7 @@ use deltafan_core::{TokenId, Version};
 
 use super::expiries::ExpiryChange;
 use super::history::{Summary, Trim};
+use super::numbering::Numbered;
 use super::proposal::Edit;
 use super::receipts::KeyedCall;
 use super::recovery::FleetContent;
@@ -20,6 +21,7 @@ use crate::machine::ledger::{Outcome, Snapshot};
 use crate::machine::request::{RequestId, Response, Write, Writer};
 use crate::store::Batch;
 
+#[expect(clippy::large_enum_variant, reason = "nearly every task is a write")]
 pub(crate) enum Task {
     Write {
         id: RequestId,
@@ -74,7 +76,7 @@ pub(super) struct Group {
     pub(super) batch: Batch,
     pub(super) versions: Vec<Summary>,
     pub(super) outcomes: Vec<(Version, Outcome)>,
-    pub(super) expiries: Vec<ExpiryChange>,
+    pub(super) messages: Vec<(Numbered, Option<ExpiryChange>)>,
     pub(super) responses: Vec<Owed>,
 }
 
@@ -165,7 +167,7 @@ impl Pipeline {
         staged.has_writes |= edit.record.is_some() || !edit.batch.is_empty();
         staged.batch.append(edit.batch);
         staged.outcomes.extend(edit.outcome);
-        staged.expiries.extend(edit.expiries);
+        staged.messages.extend(edit.messages);
         if let Some((summary, edition)) = edit.version {
             staged.versions.push(summary);
             tip.before_rollout = Some(mem::replace(&mut tip.newest, Arc::new(edition)));

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use deltafan_api::{Cause, ErrorCode, Published, Recovered, Refusal};
+use deltafan_api::{Cause, ChannelKind, ErrorCode, Published, Recovered, Refusal};
 use deltafan_core::{Change, ChannelName, Manifest, Position, Value, ValueHash, Version};
 
 use super::expiries::ExpiryChange;
 use super::history::{Retired, Summary, VersionRow};
+use super::numbering::Numbered;
 use super::state::{Edition, Record};
 use super::tip::Tip;
 use super::values::{retired_by, write_undo, write_value};
@@ -32,7 +33,7 @@ pub(crate) struct Edit {
     pub(super) record: Option<Record>,
     pub(super) version: Option<(Summary, Edition)>,
     pub(super) outcome: Option<(Version, Outcome)>,
-    pub(super) expiries: Option<ExpiryChange>,
+    pub(super) messages: Option<(Numbered, Option<ExpiryChange>)>,
     pub(super) batch: Batch,
     /// `None` where the caller is to get the rollout, as it stands once the edit is durable.
     pub(super) reply: Option<Reply>,
@@ -137,7 +138,8 @@ impl Proposal {
 
     /// `changes` must be the net difference from the base to `content`.
     pub(super) fn with_changes(self, content: Manifest, changes: Vec<Change<Value>>) -> Edit {
-        if changes.is_empty() && matches!(self.cause, Cause::Publish | Cause::Rollback) {
+        if changes.is_empty() && matches!(self.cause, Cause::Publish | Cause::Rollback | Cause::Cancellation)
+        {
             let unchanged = describe(self.channel, self.record.position, false);
             return Edit { reply: Some(Reply::Published(unchanged)), ..Edit::default() };
         }
@@ -177,6 +179,10 @@ impl Proposal {
             restored,
             undo_bytes,
             retired,
+            last_message: match self.record.kind {
+                Some(ChannelKind::Messages) => Some(self.record.last_message),
+                _ => (self.record.last_message > 0).then_some(0),
+            },
         };
         batch.put(Table::Versions, channel.as_str(), rows::number_key(version.get()), rows::encode(&row));
 
@@ -194,7 +200,7 @@ impl Proposal {
             record: Some(Record { position, ..self.record }),
             version: Some((Summary::of(version, &row), Edition { content, churn: base.churn + changes })),
             outcome: None,
-            expiries: self.expiries,
+            messages: row.numbered(version).map(|numbered| (numbered, self.expiries)),
             batch,
             reply: Some(reply),
         }

@@ -1,5 +1,7 @@
 //! Ending a divergence, with a version that is far above all that the fleet may hold.
 
+use std::sync::Arc;
+
 use deltafan_api::{Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, Refusal};
 use deltafan_core::cursor::{LAST_KEY, message_number};
 use deltafan_core::{Change, Manifest, Position, Value, Version};
@@ -7,6 +9,7 @@ use deltafan_core::{Change, Manifest, Position, Value, Version};
 use super::expiries::{Expiry, ExpiryChange};
 use super::messages::set_last;
 use super::proposal::{Edit, Proposal, version_after};
+use super::state::Horizons;
 use super::tip::Tip;
 use crate::machine::time::WallMs;
 
@@ -23,6 +26,10 @@ pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -
     let fetched = fleet.map_or(Version::ZERO, |(position, _)| position.version);
     proposal.version = version_after(newest.max(foreign).max(fetched), JUMP)?;
     proposal.record.diverged = None;
+    if proposal.record.last_message > 0 {
+        let horizons = Horizons { doubted: proposal.record.last_message, ..proposal.record.horizons() };
+        proposal.record.horizons = Some(Arc::new(horizons));
+    }
     proposal.record.jumps.push((newest, proposal.version));
     Ok(proposal)
 }
@@ -56,7 +63,8 @@ pub(crate) fn keep_fleet(
     // Relays do not know when messages expire, so each gets a whole life again.
     let at = now.after(DEFAULT_MESSAGE_TTL);
     let numbers = changes.iter().filter(|_| last.is_some()).filter_map(|change| message_number(&change.key));
-    proposal.expiries = Some(ExpiryChange::Replace(numbers.map(|number| Expiry { at, number }).collect()));
+    proposal.expiries =
+        Some(ExpiryChange::Replace(Box::new(numbers.map(|number| Expiry { at, number }).collect())));
 
     let content = Manifest::from_changes(changes);
     if content.digest() != position.digest {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use deltafan_api::{ChannelKind, Plan, PublishRequest, Settings};
-use deltafan_core::{Manifest, Position, TokenId, Version};
+use deltafan_core::{Manifest, Position, TokenId, Version, is_default};
 use serde::{Deserialize, Serialize};
 
-use crate::machine::ledger::Target;
+use crate::machine::ledger::{Head, Target};
 use crate::machine::rollout::Rollout;
 
 /// Freeing more than this much content would hold up the center.
@@ -25,6 +25,9 @@ pub(crate) struct Record {
     pub(crate) erased_below: Version,
     /// The newest message's number. It outlives a deletion, since edges keep their cursors.
     pub(crate) last_message: u64,
+    /// `None` until a message is sent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) horizons: Option<Arc<Horizons>>,
     /// The highest version seen from another history.
     pub(crate) diverged: Option<Version>,
     /// The versions before and after each recovery.
@@ -39,7 +42,35 @@ pub(crate) struct Record {
     pub(crate) is_erasing: bool,
 }
 
+/// How far back the center's knowledge of a message channel goes. It outlives a deletion.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Horizons {
+    /// The newest message that was sent before the center kept results.
+    pub(crate) untracked: u64,
+    /// The newest message before the last recovery. Edges may know other messages under these numbers.
+    pub(crate) doubted: u64,
+    /// The oldest version whose fingerprint is kept.
+    pub(crate) fingerprinted: Version,
+}
+
 impl Record {
+    pub(crate) fn horizons(&self) -> Horizons {
+        self.horizons
+            .as_deref()
+            .copied()
+            .unwrap_or(Horizons { untracked: self.last_message, ..Horizons::default() })
+    }
+
+    pub(crate) fn head(&self) -> Head {
+        let untracked = self.horizons().untracked;
+        Head { version: self.position.version, last_message: self.last_message, untracked }
+    }
+
+    /// Whether its pasts are those of messages: it has messages, or is deleted and once had some.
+    pub(crate) fn is_of_messages(&self) -> bool {
+        self.kind != Some(ChannelKind::State) && self.last_message > 0
+    }
+
     pub(crate) fn is_deleted(&self) -> bool {
         self.kind.is_none() && !self.erased_below.is_zero()
     }
@@ -69,17 +100,13 @@ impl Record {
         self.live_rollout().map_or(self.position, Rollout::stable)
     }
 
-    /// What to judge the edges by, for `version`.
+    /// What to judge the edges' newest answers by. What callers are shown comes from [`Committed::target`](super::Committed::target).
     pub(crate) fn target(&self, version: Version) -> Target {
         Target {
             version,
             rolling_out: self.live_rollout().is_some_and(|rollout| version >= rollout.version()),
+            ..Target::default()
         }
-    }
-
-    /// Before the first publish, edges are judged by the version that they wait for.
-    pub(crate) fn newest_target(&self) -> Target {
-        self.target(self.position.version.max(Version::from(1)))
     }
 
     pub(crate) fn settings(&self) -> Settings {

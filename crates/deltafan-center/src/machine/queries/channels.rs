@@ -44,7 +44,7 @@ impl Cursor {
 }
 
 fn newest_counts(channel: &Channel, ledger: &Ledger) -> Counts {
-    let target = channel.log().record().newest_target();
+    let target = channel.log().durable().newest_target();
     ledger.book(channel.name()).map_or_else(Counts::default, |book| book.entries().counts(target))
 }
 
@@ -91,7 +91,10 @@ pub(in crate::machine) fn prefix_status(scope: Scope, query: PrefixQuery) -> Lis
             let counts = newest_counts(channel, &catalog.context.ledger);
             channels += 1;
             add(&mut sum, &counts);
-            if counts.total > 0 && counts.acked == counts.total {
+            if counts.expected > 0
+                && counts.acked == counts.expected
+                && !channel.log().durable().newest_target().rolling_out
+            {
                 converged += 1;
             } else if (counts.total > 0 || !query.with_edges)
                 && query.after.as_ref() < Some(channel.name())

@@ -1,11 +1,12 @@
 //! Edges by id, each with its place in all its channels.
 
-use deltafan_api::{EdgeChannel, EdgeDetail, EdgeSearch, EdgeSearchQuery, ErrorCode, Refusal, page_rows};
+use deltafan_api::{
+    EdgeChannel, EdgeDetail, EdgeSearch, EdgeSearchQuery, EdgeState, ErrorCode, Refusal, page_rows,
+};
 use deltafan_core::{ChannelName, EdgeId};
 
 use super::listing::{Catalog, Listing};
-use crate::machine::ledger::Entry;
-use crate::machine::log::Record;
+use crate::machine::ledger::{Entry, Selection};
 use crate::machine::paging::page;
 use crate::machine::request::{Reply, Scope};
 
@@ -52,6 +53,7 @@ impl Describer {
             region: site.region.clone(),
             relay: site.name.clone(),
             labels: entry.labels().clone(),
+            presence: entry.standing.presence,
             online,
             last_contact: if online { context.now.wall_ms() } else { entry.last_contact() }.into(),
             duplicate: context.ledger.shared_ids().contains(&self.edge),
@@ -65,18 +67,18 @@ impl Describer {
         }
 
         let log = catalog.channels.get(channel).map(|channel| channel.log().durable());
-        let target = log.map_or(Record::default().newest_target(), |log| log.head.record.newest_target());
+        let target = log.map(|log| log.newest_target()).filter(|target| !target.version.is_zero());
         let applied = entry.standing.answers.applied();
         detail.channels.push(EdgeChannel {
             channel: channel.clone(),
             version: log.map(|log| log.head.version()).unwrap_or_default(),
-            state: entry.standing.state(target),
+            state: target.map_or(EdgeState::Idle, |target| entry.judge(target).state),
             applied_version: applied,
             applied_digest: log
                 .and_then(|log| log.history.summary(applied))
                 .map(|summary| summary.position.digest),
-            reason: entry.reason(target).map(str::to_owned),
-            result: entry.result().map(str::to_owned),
+            reason: target.and_then(|target| entry.reason(target)).map(str::to_owned),
+            result: target.and_then(|target| entry.result(target)).map(str::to_owned),
             acked_at: entry.acked_at().map(Into::into),
         });
         self.detail = Some(detail);
@@ -95,7 +97,8 @@ pub(in crate::machine) fn show_edge(scope: Scope, id: EdgeId) -> Listing {
 }
 
 pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> Listing {
-    let EdgeSearchQuery { search, duplicate, mut after, limit } = query;
+    let EdgeSearchQuery { search, label, edge, duplicate, mut after, limit } = query;
+    let selection = Selection::new(&label, &edge);
     let (search, mut rows, mut current) = (search.unwrap_or_default(), Vec::new(), None::<Describer>);
     Box::new(move |catalog| {
         let (ledger, mut budget) = (&catalog.context.ledger, catalog.context.settings.slice_edges);
@@ -103,7 +106,9 @@ pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> 
         loop {
             if let Some(describer) = &mut current {
                 describer.step(&scope, catalog, &mut budget).then_some(())?;
-                rows.extend(current.take().and_then(|describer| describer.detail));
+                rows.extend(
+                    current.take().and_then(|it| it.detail).filter(|it| selection.has(&it.edge, &it.labels)),
+                );
             }
             budget = budget.checked_sub(1)?;
             let Some(id) = ids.next().filter(|_| rows.len() <= page_rows(limit)) else { break };

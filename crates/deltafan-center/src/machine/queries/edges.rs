@@ -2,7 +2,7 @@
 
 use deltafan_api::{EdgeList, EdgeRow, EdgeState, EdgesQuery, Refusal};
 
-use crate::machine::ledger::{Entry, Snapshot, Standing, Target};
+use crate::machine::ledger::{Contact, Entry, Selection, Snapshot, Target};
 use crate::machine::log::Committed;
 use crate::machine::paging::page_of_unsorted;
 use crate::machine::request::{Reply, Response};
@@ -11,26 +11,27 @@ use crate::machine::time::WallMs;
 use crate::machine::work::Work;
 
 pub(super) fn list(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Result<Work<Response>, Refusal> {
-    let target = log.head.record.target(log.known_version(query.version)?);
+    let target = log.known_target(query.version)?;
+    let edges = edges.narrowed(Selection::new(&query.label, &query.edge));
     let published_at = log.history.published_at(target.version);
     let rollout = log.head.record.rollout.clone().filter(|_| target.rolling_out);
     Ok(Work::new(move || {
-        let is_wanted = |standing: &Standing| {
-            query.state.is_none_or(|state| standing.state(target) == state)
-                && query.region.as_ref().is_none_or(|region| edges.site_of(standing).region == *region)
-        };
-        let wanted =
-            edges.entries().matching(is_wanted).filter(|entry| query.after.as_ref() < Some(entry.edge()));
+        let wanted = edges.selected().filter(|entry| {
+            query.after.as_ref() < Some(entry.edge())
+                && query.state.is_none_or(|state| entry.judge(target).state == state)
+                && query.region.as_ref().is_none_or(|region| edges.site_of(entry.standing).region == *region)
+        });
         let (listed, next) = page_of_unsorted(wanted, query.limit, |entry| entry.edge());
         let describe = |entry: Entry| EdgeRow {
             edge: entry.edge().clone(),
             region: edges.site_of(entry.standing).region.clone(),
             relay: edges.site_of(entry.standing).name.clone(),
             labels: entry.labels().clone(),
-            state: entry.standing.state(target),
+            presence: entry.standing.presence,
+            state: entry.judge(target).state,
             applied_version: entry.standing.answers.applied(),
             reason: entry.reason(target).map(str::to_owned),
-            result: entry.result().map(str::to_owned),
+            result: entry.result(target).map(str::to_owned),
             dispatched_at: published_at
                 .and_then(|at| dispatched_at(entry, target, at, rollout.as_deref()))
                 .map(Into::into),
@@ -48,11 +49,11 @@ fn dispatched_at(
     published_at: WallMs,
     rollout: Option<&Rollout>,
 ) -> Option<WallMs> {
-    let standing = entry.standing;
+    let (standing, judgement) = (entry.standing, entry.judge(target));
     let admitted_at =
         rollout.zip(standing.wave_of(target.version)).and_then(|(rollout, wave)| rollout.opened_at(wave));
-    let came_before_ack =
-        standing.state(target) != EdgeState::Acked || Some(entry.seen_at()) <= entry.acked_at();
+    let came_before_ack = judgement.state != EdgeState::Acked || Some(entry.seen_at()) <= entry.acked_at();
     let came_at = (standing.is_online() && came_before_ack).then_some(entry.seen_at());
-    Some(published_at).max(admitted_at).max(came_at).filter(|_| standing.is_expected(target))
+    let was_away = matches!(standing.contact, Contact::Offline { newest } if newest < target.version);
+    Some(published_at).max(admitted_at).max(came_at).filter(|_| judgement.is_expected && !was_away)
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use deltafan_api::{ErrorCode, History, HistoryQuery, Refusal, VersionInfo};
 
-use crate::machine::ledger::Snapshot;
+use crate::machine::ledger::{Outcome, Snapshot};
 use crate::machine::log::{Committed, VersionRow, version_of};
 use crate::machine::paging::page;
 use crate::machine::request::{Reply, Response};
 use crate::machine::rows::{self, BadRow};
+use crate::machine::status::View;
 use crate::machine::work::Work;
 use crate::store::{Scan, Table};
 
@@ -20,12 +21,10 @@ pub(super) fn history(log: &Committed, query: &HistoryQuery, edges: Snapshot) ->
         let (from, until) = (rows::number_key(oldest.get()), rows::number_key(newest.get() + 1));
         Scan::range(Table::Versions, log.channel.as_str(), from, until)
     });
-    let mut stored_outcomes: BTreeMap<_, _> = listed
-        .into_iter()
-        .filter_map(|version| Some((version, log.history.outcome(version)?.clone())))
-        .collect();
+    let view = |version| (version, View::new(log, log.target(version), edges.clone()));
+    let views: BTreeMap<_, _> = listed.into_iter().map(view).collect();
 
-    let (channel, record, expects_rows) = (log.channel.clone(), log.head.record.clone(), scan.is_some());
+    let (channel, expects_rows) = (log.channel.clone(), scan.is_some());
     Work::cancellable(scan, move |found, cancel| {
         let unreadable = |fault: BadRow| {
             Refusal::new(ErrorCode::Internal, format!("the history of {channel} cannot be read: {fault}"))
@@ -36,19 +35,13 @@ pub(super) fn history(log: &Committed, query: &HistoryQuery, edges: Snapshot) ->
             let message = format!("the history of {channel} changed as it was read; try again");
             return Err(Refusal::new(ErrorCode::Unavailable, message));
         }
-        // Versions with equal counts have the same failed edges, which need to be visited only once.
-        let (mut versions, mut reasons_by_counts) = (Vec::new(), BTreeMap::new());
+        let mut versions = Vec::new();
         for row in found.iter().rev().take_while(|_| !cancel.is_cancelled()) {
             let version = version_of(row).map_err(unreadable)?;
             let stored: VersionRow = rows::decode(&row.value).map_err(unreadable)?;
-            let (counts, reasons, rolled_back) = match stored_outcomes.remove(&version) {
-                Some(outcome) => (outcome.counts, outcome.reasons, outcome.rolled_back),
-                None => {
-                    let (target, counts) =
-                        (record.target(version), edges.entries().counts(record.target(version)));
-                    let reasons = reasons_by_counts.entry((counts.acked, counts.failed));
-                    (counts, reasons.or_insert_with(|| edges.reasons(target)).clone(), false)
-                }
+            let Some(Outcome { counts, reasons, rolled_back, .. }) = views.get(&version).map(View::outcome)
+            else {
+                continue;
             };
             versions.push(VersionInfo {
                 version,

@@ -10,11 +10,12 @@ mod directory;
 mod edges;
 mod history;
 mod listing;
+mod results;
 mod why;
 
 use std::sync::Arc;
 
-use deltafan_api::{Convergence, Refusal};
+use deltafan_api::{Convergence, Refusal, Status};
 
 pub(super) use self::channels::{list_channels, prefix_status};
 pub(super) use self::directory::{search_edges, show_edge};
@@ -23,7 +24,7 @@ use super::channel::Channel;
 use super::context::Context;
 use super::log::no_such_channel;
 use super::request::{Read, Reply, Response};
-use super::status;
+use super::status::{self, View};
 use super::work::Work;
 
 /// Refuses a question about a channel that has nothing to say to it.
@@ -32,14 +33,16 @@ pub(super) fn check_exists(channel: &Channel, read: &Read) -> Result<(), Refusal
     let exists = match read {
         Read::DryRun(_) | Read::Blobs => true,
         // The version that deleted a channel can be waited for like any other.
-        Read::Status(_) | Read::Why(_) | Read::Convergence(_) | Read::Edges(_) => !head.version().is_zero(),
+        Read::Status(_) | Read::Why(_) | Read::Convergence(_) | Read::Edges(_) | Read::Results(..) => {
+            !head.version().is_zero()
+        }
         Read::Info => head.exists() || channel.log().is_diverged(),
         _ => head.exists(),
     };
     if exists { Ok(()) } else { Err(no_such_channel(channel.name())) }
 }
 
-/// The work that responds to `read`. It neither waits for acks nor starts an audit: a channel does those itself.
+/// The work that responds to `read`. It neither waits for acks nor starts an audit or a retry: a channel does those itself.
 pub(super) fn ask(channel: &Channel, read: Read, context: &Context) -> Result<Work<Response>, Refusal> {
     let (log, edges) = (channel.log().durable(), context.snapshot(channel.name()));
     let ready = |reply| Ok(Work::ready(Ok(reply)));
@@ -47,24 +50,26 @@ pub(super) fn ask(channel: &Channel, read: Read, context: &Context) -> Result<Wo
         Read::Info => ready(Reply::Channel(channels::info(channel, &context.ledger))),
         Read::Settings => ready(Reply::Settings(log.head.record.settings())),
         Read::Audit(_) | Read::LastAudit => ready(Reply::Audit(channel.audits().last(channel.name())?)),
+        Read::Retry(_) => unreachable!("a retry is given to its channel"),
         Read::Status(query) => {
             status::check_query(&query)?;
-            let status = status::status(log, log.known_version(query.version)?, None, edges);
-            Ok(status.map(|status| Ok(Reply::Status(status))))
+            Ok(View::asked_for(log, &query, edges)?.status().map(|status| Ok(Reply::Status(status))))
         }
         Read::Convergence(version) => {
-            let version = log.known_version(version)?;
-            let frozen = log.history.outcome(version).filter(|outcome| outcome.rolled_back);
-            let counts = frozen
-                .map_or_else(|| edges.entries().counts(log.head.record.target(version)), |it| it.counts);
-            ready(Reply::Convergence(Convergence {
-                channel: log.channel.clone(),
-                version,
-                published_at: log.history.published_at(version).unwrap_or_default().into(),
-                expected: counts.expected,
-                points: channel.curves().points(version),
+            let target = log.known_target(version)?;
+            let (version, points) = (target.version, channel.curves().points(target.version));
+            let published_at = log.history.published_at(version).unwrap_or_default().into();
+            Ok(View::new(log, target, edges).status().map(move |Status { channel, counts, .. }| {
+                Ok(Reply::Convergence(Convergence {
+                    channel,
+                    version,
+                    published_at,
+                    expected: counts.expected,
+                    points,
+                }))
             }))
         }
+        Read::Results(number, query) => results::list(log, number, query, edges),
         Read::Rollout => Ok(channel.describe_rollout(context)),
         Read::Value { key, version } => content::value(log, key, version),
         Read::Blobs => Ok(content::blobs(log)),
@@ -79,7 +84,7 @@ pub(super) fn ask(channel: &Channel, read: Read, context: &Context) -> Result<Wo
             edges,
             Arc::clone(&context.blobs),
         ),
-        Read::Why(version) => why::why(log, version, channel.feed(), &context.relays, edges),
+        Read::Why(query) => why::why(log, &query, channel.feed(), &context.relays, edges),
         Read::Edges(query) => edges::list(log, query, edges),
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
-use deltafan_api::{EdgeState, LagGroup, Refusal, Why};
+use deltafan_api::{EdgeState, LagGroup, Refusal, Why, WhyQuery};
 use deltafan_core::Version;
 
 use crate::machine::feed::Feed;
-use crate::machine::ledger::{Gist, Groups, Presence, Snapshot, Standing, Target};
+use crate::machine::ledger::{Contact, Gist, Groups, Selection, Snapshot, Standing, Target};
 use crate::machine::log::Committed;
 use crate::machine::relays::Relays;
 use crate::machine::request::{Reply, Response};
@@ -17,12 +17,13 @@ const MAX_GROUPS: usize = 50;
 
 pub(super) fn why(
     log: &Committed,
-    version: Option<Version>,
+    query: &WhyQuery,
     feed: &Feed,
     relays: &Relays,
     edges: Snapshot,
 ) -> Result<Work<Response>, Refusal> {
-    let (channel, target) = (log.channel.clone(), log.head.record.target(log.known_version(version)?));
+    let (channel, target) = (log.channel.clone(), log.known_target(query.version)?);
+    let edges = edges.narrowed(Selection::new(&query.label, &query.edge));
     let blame = |relay| match relays.link_of(relay) {
         Some(link) if feed.has_diverged(link) => "its relay holds another history",
         Some(link) if feed.confirmed_by(link) >= target.version => "online, and has not answered yet",
@@ -37,17 +38,21 @@ pub(super) fn why(
     Ok(Work::cancellable(None, move |_, cancel| {
         let (mut lagging, [mut by_relay, mut by_label], mut by_reason) =
             (0, <[Groups<_>; 2]>::default(), Groups::default());
-        for entry in edges.entries().matching(|standing| standing.state(target) != EdgeState::Acked) {
+        for entry in edges.selected() {
+            let (judgement, edge, standing) = (entry.judge(target), entry.edge(), entry.standing);
+            let state = judgement.state;
+            if state == EdgeState::Acked || (standing.is_gone() && !judgement.is_expected) {
+                continue;
+            }
             if lagging % 4096 == 0 && cancel.is_cancelled() {
                 break;
             }
-            let (state, edge, standing) = (entry.standing.state(target), entry.edge(), entry.standing);
             lagging += 1;
             by_relay.add((edges.site_of(standing).name.as_str(), state), 1, [edge]);
             for label in entry.labels().as_str().split(',').filter(|label| !label.is_empty()) {
                 by_label.add((label, state), 1, [edge]);
             }
-            let cause = entry.reason(target).or_else(|| absence(standing, target));
+            let cause = entry.reason(target).or_else(|| absence(standing, state, target));
             by_reason.add(
                 (Gist::of(cause.unwrap_or_else(|| online_causes[&standing.relay])), state),
                 1,
@@ -70,12 +75,17 @@ fn describe<Key: Ord + Hash>(
 }
 
 /// Why an edge could not have answered, if it could not.
-fn absence(standing: &Standing, target: Target) -> Option<&'static str> {
-    Some(match (standing.state(target), standing.presence) {
+fn absence(standing: &Standing, state: EdgeState, target: Target) -> Option<&'static str> {
+    Some(match (state, standing.contact) {
+        (EdgeState::Held, _) if target.message.is_some() => "it joined after the message was sent",
+        (EdgeState::Held | EdgeState::Pending, _) if target.is_rolled_back => {
+            "the version was rolled back first"
+        }
         (EdgeState::Held, _) => "the rollout has not reached it",
-        (_, Presence::Lost) => "the center has lost its relay",
-        (_, Presence::Offline { newest }) if newest < target.version => "offline since before the publish",
-        (_, Presence::Offline { .. }) => "went offline after the publish",
-        (_, Presence::Online) => return None,
+        _ if standing.said_goodbye => "it said goodbye",
+        (_, Contact::Lost) => "the center has lost its relay",
+        (_, Contact::Offline { newest }) if newest < target.version => "offline since before the publish",
+        (_, Contact::Offline { .. }) => "went offline after the publish",
+        (_, Contact::Online) => return None,
     })
 }

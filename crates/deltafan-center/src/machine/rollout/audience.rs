@@ -8,8 +8,10 @@ use deltafan_core::{Admission, ChannelName, Labels, Version};
 use super::spread::most_even_origin;
 use crate::machine::ledger::{Entry, EntryId, MAX_EXAMPLES, Snapshot, Standing};
 use crate::machine::paging::smallest;
+use crate::machine::time::WallMs;
 
-/// The online edges, as waves admit them one after another.
+/// The online edges, as waves admit them one after another. Those whose relay is lost during the rollout stay
+/// among them, or the waves meant for them would be skipped.
 pub(super) struct Audience<'a> {
     edges: &'a Snapshot,
     online: u64,
@@ -19,18 +21,23 @@ pub(super) struct Audience<'a> {
 }
 
 impl<'a> Audience<'a> {
-    /// `admission` is the rule so far.
+    /// `admission` is the rule so far, of a rollout that began at `since`.
     pub(super) fn new(
         channel: &ChannelName,
         version: Version,
         admission: Admission,
         edges: &'a Snapshot,
+        since: WallMs,
     ) -> Self {
-        let unplaced = edges.entries().matching(|it| it.is_online() && it.wave_of(version).is_none());
-        let outsiders =
-            unplaced.map(|entry| (Admission::rank(channel, version, entry.edge()), entry.id)).collect();
-        let mut audience =
-            Self { edges, online: edges.entries().online(), outsiders, admission: admission.clone() };
+        let (mut online, mut outsiders) = (0, Vec::new());
+        let is_in = |entry: &Entry| entry.standing.is_online() || entry.seen_at() >= since;
+        for entry in edges.entries().matching(|it| !it.is_offline() && !it.is_gone()).filter(is_in) {
+            online += 1;
+            if entry.standing.wave_of(version).is_none() {
+                outsiders.push((Admission::rank(channel, version, entry.edge()), entry.id));
+            }
+        }
+        let mut audience = Self { edges, online, outsiders, admission: admission.clone() };
         // The ledger may not yet show all whom the rule admits.
         audience.take(&admission);
         audience
@@ -151,7 +158,7 @@ pub(crate) fn forecast(
     edges: &Snapshot,
 ) -> Result<Vec<WaveForecast>, Refusal> {
     check_plan(channel, plan, exists, edges)?;
-    let mut audience = Audience::new(channel, version, Admission::default(), edges);
+    let mut audience = Audience::new(channel, version, Admission::default(), edges, WallMs(u64::MAX));
     let foresee = |(index, wave): (usize, &Wave)| {
         let added = audience.admit(plan, index);
         let ids = added.iter().filter_map(|id| Some(edges.entries().get(*id)?.edge()));

@@ -7,6 +7,9 @@ use deltafan_api::{Plan, WaveState};
 use super::tally::{Tally, reaches};
 use crate::machine::time::Now;
 
+/// However many edges are excused, this percentage of those that a wave opened with must ack.
+const LEAST_STAYING: f64 = 50.0;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Phase {
     Acking,
@@ -77,11 +80,15 @@ impl Gate {
         &mut self,
         plan: &Plan,
         wave: usize,
-        tally: Tally,
+        (tally, opened_with): (Tally, u64),
         send_mark: impl FnOnce() -> u64,
         now: Now,
     ) -> Option<Decision> {
-        if self.phase == Phase::Acking && reaches(tally.acked, tally.edges, plan.gate) {
+        let is_met = |answered, excused| {
+            reaches(answered, tally.edges - excused, plan.gate)
+                && reaches(answered, opened_with, plan.gate.min(LEAST_STAYING))
+        };
+        if self.phase == Phase::Acking && is_met(tally.acked, tally.excused) {
             (self.phase, self.ends_at) = (Phase::Baking, now.after(plan.bake));
         }
         if self.phase == Phase::Baking && self.ends_at <= now.instant {
@@ -90,14 +97,19 @@ impl Gate {
         let (answered, when) = match self.phase {
             Phase::Baking => return None,
             Phase::Acking => (tally.acked, "acked"),
-            Phase::Verifying { .. } if reaches(tally.verified, tally.edges, plan.gate) => {
+            Phase::Verifying { .. } if is_met(tally.verified, tally.excused + tally.resting) => {
                 return Some(Decision::Pass);
             }
             Phase::Verifying { .. } => (tally.verified, "acked again after the bake"),
         };
         (self.ends_at <= now.instant).then(|| {
+            let lost_most = if reaches(answered, opened_with, LEAST_STAYING) || tally.excused + tally.resting == 0 {
+                String::new()
+            } else {
+                format!("; others left on purpose, but half of the {opened_with} that it began with must stay")
+            };
             Decision::Fail(format!(
-                "wave {} timed out after {}: {answered} of its {} edges {when}, {} went offline, and the gate is {}%",
+                "wave {} timed out after {}: {answered} of its {} edges {when}, {} went offline, and the gate is {}%{lost_most}",
                 plan.waves[wave],
                 humantime::format_duration(plan.timeout),
                 tally.edges,
@@ -130,11 +142,14 @@ mod tests {
             (33, 100, 95, WaveState::Verifying, Some(Decision::Pass)),
         ] {
             let tally = Tally { edges: 100, acked, verified, ..Tally::default() };
-            assert_eq!((gate.step(&plan, 0, tally, || 7, at(seconds)), gate.wave_state()), (decision, state));
+            assert_eq!(
+                (gate.step(&plan, 0, (tally, 100), || 7, at(seconds)), gate.wave_state()),
+                (decision, state)
+            );
         }
         assert_eq!(gate.mark(), Some(7));
         let silent = Tally { edges: 100, acked: 100, ..Tally::default() };
-        assert!(matches!(gate.step(&plan, 0, silent, || 8, at(332)), Some(Decision::Fail(_))));
+        assert!(matches!(gate.step(&plan, 0, (silent, 100), || 8, at(332)), Some(Decision::Fail(_))));
         assert_eq!(
             [5, 6].map(|rejected| check_reach(&plan, 0, Tally { rejected, ..silent }).is_some()),
             [false, true]

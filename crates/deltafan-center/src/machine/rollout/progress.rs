@@ -18,7 +18,7 @@ pub(crate) fn describe(
     edges: Snapshot,
     now: Now,
 ) -> Work<api::Rollout> {
-    let tallies = rollout.tallies(edges.entries(), None);
+    let tallies = rollout.tallies(edges.entries(), Default::default());
     let describe_wave = |(index, wave): (usize, &Wave)| {
         let gate = waves.and_then(Waves::gate).filter(|_| index == rollout.wave());
         let stored = rollout.waves.get(index).map_or(WaveState::Waiting, |reached| reached.state);
@@ -33,7 +33,7 @@ pub(crate) fn describe(
         }
     };
     let waves = rollout.plan.waves.iter().enumerate().map(describe_wave).collect();
-    let is_light = !rollout.is_live() || edges.has_few_reasons(rollout.target());
+    let is_light = !rollout.is_live() || edges.has_light_outcome(rollout.target());
     let work = Work::new(move || api::Rollout {
         channel,
         version: rollout.version,

@@ -7,7 +7,7 @@ use deltafan_core::{Admission, ChannelName, Position, Version};
 use serde::{Deserialize, Serialize};
 
 use super::audience::{Audience, check_plan, empty_first_wave};
-use super::tally::{Tally, is_out_of_touch, tally};
+use super::tally::{Demands, Tally, is_out_of_touch, tally};
 use crate::machine::ledger::{Entries, Snapshot, Target};
 use crate::machine::time::WallMs;
 
@@ -39,7 +39,7 @@ pub(super) struct ReachedWave {
     /// Whether a person passed it, in which case its failures no longer count.
     pub(super) promoted: bool,
     /// As of the last pause, or the end. Before either, only the `edges` that the wave added as it opened.
-    tally: Tally,
+    pub(super) tally: Tally,
 }
 
 impl Rollout {
@@ -110,7 +110,7 @@ impl Rollout {
     }
 
     pub(crate) fn target(&self) -> Target {
-        Target { version: self.version, rolling_out: self.is_live() }
+        Target { version: self.version, rolling_out: self.is_live(), ..Target::default() }
     }
 
     /// Refuses a command that was meant for another version or wave.
@@ -166,15 +166,16 @@ impl Rollout {
         if self.trusts_ledger(edges.entries()) { edges.reasons(self.target()) } else { self.reasons.clone() }
     }
 
-    /// One tally for each wave reached. An ack is verified if it came with `mark` or a later one.
-    pub(super) fn tallies(&self, entries: &Entries, mark: Option<u64>) -> Vec<Tally> {
+    /// One tally for each wave reached.
+    pub(super) fn tallies(&self, entries: &Entries, demands: Demands) -> Vec<Tally> {
         if !self.trusts_ledger(entries) {
             return self.waves.iter().map(|wave| wave.tally).collect();
         }
-        let mut tallies = tally(entries, self.version, self.waves.len(), mark);
-        // The ledger is written behind, so a restart may lose edges that were admitted. They still count.
+        let mut tallies = tally(entries, self.version, self.waves.len(), demands);
+        // Edges that were admitted may have been forgotten since.
         for (tally, wave) in tallies.iter_mut().zip(&self.waves) {
-            tally.edges = tally.edges.max(wave.tally.edges);
+            let forgotten = wave.tally.edges.saturating_sub(tally.edges);
+            (tally.edges, tally.excused) = (tally.edges + forgotten, tally.excused + forgotten);
         }
         tallies
     }
@@ -194,7 +195,7 @@ impl Rollout {
 
     /// Freezes the rollout's figures.
     fn with_figures(mut self, edges: &Snapshot) -> Self {
-        let (tallies, reasons) = (self.tallies(edges.entries(), None), self.reasons(edges));
+        let (tallies, reasons) = (self.tallies(edges.entries(), Demands::default()), self.reasons(edges));
         self.waves.iter_mut().zip(tallies).for_each(|(wave, tally)| wave.tally = tally);
         Self { reasons, ..self }
     }
@@ -207,7 +208,7 @@ impl Rollout {
 
     /// Returns false if no later wave adds anybody.
     fn open_next_wave(&mut self, channel: &ChannelName, edges: &Snapshot, now: WallMs) -> bool {
-        let mut audience = Audience::new(channel, self.version, self.admission(), edges);
+        let mut audience = Audience::new(channel, self.version, self.admission(), edges, self.started_at);
         (self.waves.len()..self.plan.waves.len()).any(|index| {
             let edges = audience.admit(&self.plan, index).len() as u64;
             self.waves.push(ReachedWave {

@@ -7,8 +7,9 @@ use deltafan_core::ChannelName;
 
 use super::gate::{Decision, Gate, check_reach};
 use super::record::{ReachedWave, Rollout};
-use crate::machine::ledger::{Entries, EntryId, Pass, Standing};
-use crate::machine::relays::Sites;
+use super::tally::Demands;
+use crate::machine::ledger::{Contact, Entries, EntryId, Pass, Standing};
+use crate::machine::relays::Relays;
 use crate::machine::time::{Now, earliest};
 
 /// Edges that have not answered since the bake are probed again after a pause, which doubles up to the longest.
@@ -22,7 +23,8 @@ const RETURN_CHECK_EVERY: Duration = Duration::from_millis(100);
 pub(crate) struct WaveTerms<'a> {
     pub(crate) channel: &'a ChannelName,
     pub(crate) rollout: &'a Rollout,
-    pub(crate) sites: &'a Sites,
+    pub(crate) relays: &'a Relays,
+    pub(crate) now: Now,
 }
 
 /// Lasts until the rollout's next step is committed.
@@ -32,6 +34,8 @@ pub(crate) struct Waves {
     gate: Option<Gate>,
     /// Stands until a commit has acted on it, or the edges say otherwise.
     decision: Option<Decision>,
+    /// Edges that come after this began are newcomers to the wave.
+    serial: u64,
     placing: Pass,
     probing: Pass,
     reprobe_pause: Duration,
@@ -40,11 +44,12 @@ pub(crate) struct Waves {
 }
 
 impl Waves {
-    pub(crate) fn new(rollout: &Rollout, now: Now) -> Self {
+    pub(crate) fn new(rollout: &Rollout, serial: u64, now: Now) -> Self {
         let gate = (rollout.state == RolloutState::Running).then(|| Gate::new(&rollout.plan, now));
         Self {
             gate,
             decision: None,
+            serial,
             placing: Pass::start(),
             probing: Pass::default(),
             reprobe_pause: FIRST_REPROBE_PAUSE,
@@ -54,6 +59,10 @@ impl Waves {
 
     pub(crate) fn decision(&self) -> Option<&Decision> {
         self.decision.as_ref()
+    }
+
+    pub(crate) fn serial(&self) -> u64 {
+        self.serial
     }
 
     pub(super) fn gate(&self) -> Option<&Gate> {
@@ -86,7 +95,8 @@ impl Waves {
         now: Now,
     ) {
         let Some(gate) = &mut self.gate else { return };
-        let (plan, tallies) = (&rollout.plan, rollout.tallies(entries, gate.mark()));
+        let demands = Demands { mark: gate.mark(), newcomers_from: Some(self.serial) };
+        let (plan, tallies) = (&rollout.plan, rollout.tallies(entries, demands));
         // A nack that comes after its wave has passed counts as much as a prompt one.
         let mut gated =
             rollout.waves.iter().zip(&tallies).enumerate().filter(|(_, (wave, _))| !wave.promoted);
@@ -99,7 +109,9 @@ impl Waves {
             return;
         }
         let was_verifying = gate.mark().is_some();
-        self.decision = gate.step(plan, rollout.wave(), tallies[rollout.wave()], send_mark, now);
+        let wave = rollout.wave();
+        self.decision =
+            gate.step(plan, wave, (tallies[wave], rollout.waves[wave].tally.edges), send_mark, now);
         if gate.mark().is_none() {
             (self.wake_at, self.reprobe_pause) = (None, FIRST_REPROBE_PAUSE);
         } else if self.decision.is_none() && (!was_verifying || now.has_reached(self.wake_at)) {
@@ -130,13 +142,13 @@ impl Waves {
 /// Notes the wave of each of `ids` that the rule admits, and that has been there since it did.
 /// `were_online` says that all of them have been.
 pub(crate) fn place(terms: &WaveTerms, entries: &mut Entries, ids: &[EntryId], were_online: bool) {
-    let WaveTerms { channel, rollout: Rollout { version, waves, .. }, sites } = terms;
+    let WaveTerms { channel, rollout: Rollout { version, waves, started_at, .. }, relays, now } = terms;
     let has_answered = |it: &Standing| it.answers.applied().max(it.answers.rejected()) >= *version;
     let mut placed = vec![Vec::new(); waves.len()];
     for entry in
         ids.iter().filter_map(|id| entries.get(*id)).filter(|it| it.standing.wave_of(*version).is_none())
     {
-        let region = &sites[entry.standing.relay].region;
+        let region = &relays.sites()[entry.standing.relay].region;
         let admits = |wave: &ReachedWave| {
             wave.admission.admits(channel, *version, entry.edge(), entry.labels(), region)
         };
@@ -147,6 +159,9 @@ pub(crate) fn place(terms: &WaveTerms, entries: &mut Entries, ids: &[EntryId], w
                 || entry.standing.is_online()
                 || entry.seen_at() > wave.opened_at
                 || has_answered(entry.standing)
+                || (entry.standing.contact == Contact::Lost
+                    && (entry.seen_at() >= *started_at
+                        || relays.is_expected(entry.standing.relay, now.instant)))
         };
         if waves.get(index).is_some_and(has_been_there) {
             placed[index].push(entry.id);

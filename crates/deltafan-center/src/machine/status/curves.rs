@@ -39,7 +39,7 @@ impl Curves {
     pub(crate) fn sample(&mut self, log: &Committed, entries: &Entries, now: Now) {
         for curve in &mut self.0 {
             let Some(started) = curve.started else { continue };
-            let counts = entries.counts(log.head.record.target(curve.version));
+            let counts = entries.counts(log.target(curve.version));
             let is_rolled_back = log.history.is_rolled_back(curve.version);
             if !is_rolled_back {
                 let elapsed_ms = now.instant.saturating_duration_since(started).as_secs_f64() * 1000.0;

@@ -1,30 +1,57 @@
 //! Status calls that are held until enough edges have acked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use deltafan_api::{Counts, DEFAULT_WAIT_SECONDS, ErrorCode, Refusal, StatusQuery};
+use deltafan_api::{Counts, DEFAULT_WAIT_SECONDS, ErrorCode, Of, Refusal, Status, StatusQuery};
 use deltafan_core::Version;
 
-use crate::machine::ledger::Entries;
+use super::View;
+use crate::machine::ledger::{Fate, Selection, Snapshot, Target};
 use crate::machine::log::Committed;
 use crate::machine::request::RequestId;
 use crate::machine::rollout::reaches;
-use crate::machine::time::Now;
+use crate::machine::time::{Now, earliest};
+use crate::machine::work::Work;
 
 const LONGEST_WAIT_SECONDS: f64 = 3600.0;
+/// Waits that must visit the edges rest for this long between two counts, and longer with each edge.
+const REST: Duration = Duration::from_millis(10);
+const REST_PER_EDGE: Duration = Duration::from_nanos(200);
 
 #[derive(Debug)]
 struct Wait {
     id: RequestId,
     version: Version,
     percent: f64,
+    of: Of,
+    selection: Selection,
+    /// Edges that come after this began are newcomers to it.
+    serial: u64,
     deadline: Instant,
 }
 
+/// The revisions of the ledger and of the log, and the newest wait.
+type Stamp = (u32, Target, u64);
+
 /// The center's `--max-waits` bounds them.
 #[derive(Debug, Default)]
-pub(crate) struct Waits(Vec<Wait>);
+pub(crate) struct Waits {
+    /// Oldest first.
+    waits: Vec<Wait>,
+    /// How things stood at the last visit to the edges. One job runs at a time.
+    visited: Option<Stamp>,
+    is_visiting: bool,
+    rests_until: Option<Instant>,
+}
+
+/// What has become of the waits in one turn.
+#[derive(Default)]
+pub(crate) struct Ended {
+    pub(crate) responses: Vec<(RequestId, Work<Status>)>,
+    /// Finds which of the others have ended. Give its result to [`Waits::take_visit`].
+    pub(crate) visit: Option<Work<Vec<(RequestId, Status)>>>,
+}
 
 /// How long the query may be held.
 pub(crate) fn check_query(query: &StatusQuery) -> Result<Duration, Refusal> {
@@ -45,52 +72,119 @@ pub(crate) fn check_query(query: &StatusQuery) -> Result<Duration, Refusal> {
 }
 
 impl Waits {
-    pub(crate) fn add(&mut self, id: RequestId, version: Version, percent: f64, deadline: Instant) {
-        self.0.push(Wait { id, version, percent, deadline });
+    pub(crate) fn add(
+        &mut self,
+        id: RequestId,
+        query: &StatusQuery,
+        version: Version,
+        serial: u64,
+        deadline: Instant,
+    ) {
+        let (percent, of) = (query.wait.unwrap_or_default(), query.of.unwrap_or_default());
+        let selection = Selection::new(&query.label, &query.edge);
+        self.waits.push(Wait { id, version, percent, of, selection, serial, deadline });
     }
 
     pub(crate) fn cancel(&mut self, id: RequestId) {
-        self.0.retain(|wait| wait.id != id);
+        self.waits.retain(|wait| wait.id != id);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.waits.is_empty() && !self.is_visiting
+    }
+
+    /// That of the newest wait, or 0.
+    pub(crate) fn serial(&self) -> u64 {
+        self.waits.last().map_or(0, |wait| wait.serial)
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.0.iter().map(|wait| wait.deadline).min()
+        earliest(self.waits.iter().map(|wait| Some(wait.deadline)).chain([self.rests_until]))
     }
 
-    /// Removes the waits that are over. Each comes with its version, and whether it was reached.
-    pub(crate) fn take_ended(
-        &mut self,
-        log: &Committed,
-        entries: &Entries,
-        now: Now,
-    ) -> Vec<(RequestId, Version, bool)> {
-        let (mut counted, mut ended) = (BTreeMap::new(), Vec::new());
-        self.0.retain(|wait| {
-            let counts = counted
-                .entry(wait.version)
-                .or_insert_with(|| entries.counts(log.head.record.target(wait.version)));
-            let reached = wait.result(log, counts).or((wait.deadline <= now.instant).then_some(false));
-            ended.extend(reached.map(|reached| (wait.id, wait.version, reached)));
-            reached.is_none()
+    /// Removes the waits that are over.
+    pub(crate) fn take_ended(&mut self, log: &Committed, edges: &Snapshot, now: Now) -> Ended {
+        let (mut targets, mut counted) = (BTreeMap::new(), BTreeMap::new());
+        let (mut ended, mut to_visit) = (Ended::default(), Vec::new());
+        self.waits.retain(|wait| {
+            let target = *targets.entry(wait.version).or_insert_with(|| log.target(wait.version));
+            let newcomers_from = edges.entries().has_newcomers().then_some(wait.serial);
+            let target = Target { of: wait.of, newcomers_from, ..target };
+            let edges = edges.clone().narrowed(wait.selection.clone());
+            let is_over = if wait.deadline <= now.instant || target.is_rolled_back {
+                true
+            } else if edges.counts_by_cohort(target) {
+                result(target, counted.entry(target).or_insert_with(|| edges.counts(target)), wait.percent)
+                    .is_some()
+            } else {
+                to_visit.push((wait.id, target, edges, wait.percent));
+                return true;
+            };
+            ended
+                .responses
+                .extend(is_over.then(|| (wait.id, conclude(View::new(log, target, edges), wait.percent))));
+            !is_over
         });
-        if self.0.is_empty() {
-            self.0.shrink_to_fit();
+
+        let stamp = Some((edges.entries().revision(), log.newest_target(), self.serial()));
+        self.rests_until.take_if(|until| *until <= now.instant);
+        if !to_visit.is_empty() && !self.is_visiting && self.rests_until.is_none() && self.visited != stamp {
+            (self.visited, self.is_visiting) = (stamp, true);
+            let view = |(id, target, edges, percent)| (id, View::new(log, target, edges), percent);
+            let views: Vec<_> = to_visit.into_iter().map(view).collect();
+            ended.visit = Some(Work::new(|| {
+                let is_over = |(_, view, percent): &(_, View, _)| {
+                    result(view.target, &view.edges.counts(view.target), *percent).is_some()
+                };
+                views
+                    .into_iter()
+                    .filter(is_over)
+                    .map(|(id, view, percent)| (id, conclude(view, percent).run_here()))
+                    .collect()
+            }));
         }
+        ended
+    }
+
+    /// Gives those of the waits that are still held. `edges` is the size of the book.
+    pub(crate) fn take_visit(
+        &mut self,
+        mut ended: Vec<(RequestId, Status)>,
+        edges: usize,
+        now: Now,
+    ) -> Vec<(RequestId, Status)> {
+        (self.is_visiting, self.rests_until) = (false, Some(now.after(REST + REST_PER_EDGE * edges as u32)));
+        let ids: BTreeSet<_> = ended.iter().map(|(id, _)| *id).collect();
+        let held: BTreeSet<_> =
+            self.waits.extract_if(.., |wait| ids.contains(&wait.id)).map(|wait| wait.id).collect();
+        ended.retain(|(id, _)| held.contains(id));
         ended
     }
 }
 
-impl Wait {
-    /// Whether the wait is reached, once that is certain.
-    fn result(&self, log: &Committed, counts: &Counts) -> Option<bool> {
-        let in_the_end = counts.expected + counts.held;
-        if log.history.is_rolled_back(self.version)
-            || !reaches(in_the_end - counts.failed, in_the_end, self.percent)
-        {
-            return Some(false);
-        }
-        let is_out = !log.head.record.target(self.version).rolling_out;
-        (is_out && counts.expected > 0 && reaches(counts.acked, counts.expected, self.percent))
-            .then_some(true)
+/// Whether a wait is reached, once that is certain.
+fn result(target: Target, counts: &Counts, percent: f64) -> Option<bool> {
+    let in_the_end = counts.expected + if target.rolling_out { counts.held } else { 0 };
+    let is_too_late = target.message.is_some_and(|message| message.is_own && message.fate != Fate::Live);
+    let may_ack = if is_too_late { counts.acked + counts.pending } else { in_the_end - counts.failed };
+    if target.is_rolled_back || !reaches(may_ack, in_the_end, percent) {
+        return Some(false);
     }
+    (!target.rolling_out && counts.expected > 0 && reaches(counts.acked, counts.expected, percent))
+        .then_some(true)
+}
+
+/// The response to a wait that is over.
+fn conclude(view: View, percent: f64) -> Work<Status> {
+    let has_absent = |counts: &Counts| counts.offline > 0 && counts.acked < counts.expected;
+    let is_light = view.is_light() && (view.edges.is_small() || !has_absent(&view.edges.counts(view.target)));
+    let work = Work::new(move || {
+        let counts = view.edges.counts(view.target);
+        if result(view.target, &counts, percent) == Some(true) {
+            return Status { reached: Some(true), ..view.describe(view.edges.outcome(view.target)) };
+        }
+        let absent = if has_absent(&counts) { view.edges.absent(view.target) } else { Vec::new() };
+        Status { reached: Some(false), absent, ..view.describe(view.outcome()) }
+    });
+    work.light_if(is_light)
 }

@@ -283,7 +283,8 @@ impl Bench {
     }
 
     pub(super) fn wait(&mut self, percent: f64) -> RequestId {
-        let query = StatusQuery { version: None, wait: Some(percent), timeout: Some(600.0) };
+        let query =
+            StatusQuery { version: None, wait: Some(percent), timeout: Some(600.0), ..Default::default() };
         self.start(Request::Read(channel(), Read::Status(query)))
     }
 
@@ -368,6 +369,7 @@ impl Bench {
                 labels: Some(labels.clone()),
                 token: own.edge_token.map(|token| token.parse().unwrap()),
                 online: true,
+                presence: Default::default(),
             }
         };
         let joined = slots.into_iter().map(announce).collect();

@@ -28,8 +28,14 @@ fn report(part: ChannelReport) -> Up {
 }
 
 fn arrival(number: usize, slot: u32) -> Up {
-    let announcement =
-        Announcement { slot, edge: "e".parse().unwrap(), labels: None, token: None, online: true };
+    let announcement = Announcement {
+        slot,
+        edge: "e".parse().unwrap(),
+        labels: None,
+        token: None,
+        online: true,
+        presence: Default::default(),
+    };
     report(ChannelReport { announced: vec![announcement], ..ChannelReport::new(name(number)) })
 }
 
@@ -100,7 +106,11 @@ fn a_token_at_its_limit_of_edges_is_refused_while_others_join_even_after_a_resta
     assert_eq!((bench.info().counts.total, bench.center.gauges().totals.edges_refused), (5, 2));
 
     bench
-        .ask(Request::Forget(ForgetRequest { edges: vec!["greedy1".parse().unwrap()], relay: None }))
+        .ask(Request::Forget(ForgetRequest {
+            edges: vec!["greedy1".parse().unwrap()],
+            relay: None,
+            ..Default::default()
+        }))
         .unwrap();
     bench.rejoin(0, [6]);
     assert_eq!((refused(&bench).len(), bench.center.gauges().edges_online), (2, 4));

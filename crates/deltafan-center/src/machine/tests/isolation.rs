@@ -35,7 +35,14 @@ fn with_many_channels() -> Bench {
     (0..CHANNELS).for_each(|number| put_to(&mut bench, name(number)));
     let came_and_left = |number| {
         let (edge, labels) = ("wanderer".parse().unwrap(), Some(Default::default()));
-        let announced = vec![Announcement { slot: 0, edge, labels, token: None, online: false }];
+        let announced = vec![Announcement {
+            slot: 0,
+            edge,
+            labels,
+            token: None,
+            online: false,
+            presence: Default::default(),
+        }];
         ChannelReport { announced, ..ChannelReport::new(name(number)) }
     };
     bench.say(
@@ -70,7 +77,8 @@ fn calls_that_span_channels_pause_for_a_publish_and_its_ack() {
     );
     let found = reply!(EdgeSearch, beside_a_publish(Request::SearchEdges(Scope::All, search))).edges;
     assert_eq!((found.len(), found[0].channels.len()), (1, CHANNELS));
-    let forget = Request::Forget(ForgetRequest { edges: vec![wanderer()], relay: None });
+    let forget =
+        Request::Forget(ForgetRequest { edges: vec![wanderer()], relay: None, ..Default::default() });
     assert_eq!(reply!(Forgotten, beside_a_publish(forget)).edges, 1);
     assert_eq!(bench.stored_rows(Table::Ledger), 2);
 }
@@ -105,7 +113,7 @@ fn questions_about_a_large_failed_fleet_are_jobs_on_the_moment_of_asking() {
     (0..3).for_each(|third| bench.nack(0, 2, &format!("reason {third}"), (third..3000).step_by(3)));
     bench.holds_jobs = true;
     assert_eq!(bench.status_of(2).reasons.iter().map(|it| it.count).collect::<Vec<_>>(), [1000; 3]);
-    let reads = [Read::Why(None), Read::Edges(Default::default())];
+    let reads = [Read::Why(Default::default()), Read::Edges(Default::default())];
     let [why, edges] = reads.map(|read| bench.start(Request::Read(channel(), read)));
     assert!(bench.responses.is_empty() && bench.jobs.iter().all(|job| job.kind() == JobKind::Read));
     put_to(&mut bench, name(0));
@@ -198,7 +206,14 @@ fn a_relay_that_is_lost_again_while_its_departed_edges_are_swept_leaves_none_pen
     let mut bench = with_many_channels();
     let online = |number| {
         let (edge, labels) = ("wanderer".parse().unwrap(), Some(Default::default()));
-        let announced = vec![Announcement { slot: 0, edge, labels, token: None, online: true }];
+        let announced = vec![Announcement {
+            slot: 0,
+            edge,
+            labels,
+            token: None,
+            online: true,
+            presence: Default::default(),
+        }];
         ChannelReport { announced, ..ChannelReport::new(name(number)) }
     };
     bench.say(0, Up::Report(Report { channels: (0..CHANNELS).map(online).collect(), ..Report::default() }));

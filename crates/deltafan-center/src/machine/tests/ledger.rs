@@ -55,6 +55,7 @@ fn answers_to_unknown_versions_and_from_unknown_slots_are_dropped() {
         labels: None,
         token: None,
         online: true,
+        presence: Default::default(),
     };
     bench.report(0, |report| report.announced.push(far));
     assert_eq!(bench.counts(), [0, 0, 1, 0, 0, 1]);
@@ -72,6 +73,7 @@ fn an_ack_over_http_counts_on_any_relay_and_brings_nobody_online() {
             labels: None,
             token: None,
             online: false,
+            presence: Default::default(),
         });
         report.acked.push(Acked { version: v(2), result: Some("purged".into()), slots: [0].into() });
         report.left.insert(0);
@@ -124,7 +126,7 @@ fn edges_behind_a_lost_relay_are_pending_until_it_returns_without_them() {
     bench.put("a", "2");
     bench.pass(seconds(3600));
     assert_eq!(bench.counts(), [0, 0, 2, 0, 0, 2]);
-    let why = reply!(Why, bench.read(Read::Why(None)));
+    let why = reply!(Why, bench.read(Read::Why(Default::default())));
     assert_eq!((why.by_reason[0].name.as_str(), why.by_relay[0].count), ("the center has lost its relay", 2));
 
     bench.relays[0].online.remove(&1);
@@ -296,9 +298,16 @@ fn questions_across_channels_stay_within_the_callers_scope() {
 #[test]
 fn only_what_is_away_can_be_forgotten() {
     let mut bench = Bench::with_fleet(3);
-    let edges = |id: &str| Request::Forget(ForgetRequest { edges: vec![id.parse().unwrap()], relay: None });
-    let relay =
-        || Request::Forget(ForgetRequest { edges: Vec::new(), relay: Some("relay-0".parse().unwrap()) });
+    let edges = |id: &str| {
+        Request::Forget(ForgetRequest { edges: vec![id.parse().unwrap()], relay: None, ..Default::default() })
+    };
+    let relay = || {
+        Request::Forget(ForgetRequest {
+            edges: Vec::new(),
+            relay: Some("relay-0".parse().unwrap()),
+            ..Default::default()
+        })
+    };
     bench.leave(0, [1]);
     assert_eq!([edges("e0"), relay()].map(|it| code(bench.ask(it))), [ErrorCode::Conflict; 2]);
     assert_eq!(reply!(Forgotten, bench.ask(edges("e1"))).edges, 1);

@@ -94,7 +94,11 @@ fn a_crash_between_two_batches_of_the_ledger_counts_no_edge_twice() {
     bench.holds_commits = true;
     // The edge moves from the second page to the place that has just come free on the first.
     for edge in ["e1029", "e0"] {
-        let request = deltafan_api::ForgetRequest { edges: vec![edge.parse().unwrap()], relay: None };
+        let request = deltafan_api::ForgetRequest {
+            edges: vec![edge.parse().unwrap()],
+            relay: None,
+            ..Default::default()
+        };
         bench.center.handle_request(
             RequestId(u64::MAX - edge.len() as u64),
             Request::Forget(request),

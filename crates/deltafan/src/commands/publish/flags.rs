@@ -1,31 +1,11 @@
 //! The flags that the publishing commands share.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use deltafan_api::PublishRequest;
 use deltafan_core::Version;
 
 use crate::commands::rollout::{PlanFlags, Waves};
-use crate::commands::units::{parse_percent, parse_timeout};
-
-const DEFAULT_WAIT: Duration = Duration::from_secs(60);
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct WaitFlags {
-    /// Wait until this percentage of the expected edges has acked; exit 3 if it does not
-    #[arg(long = "wait", value_name = "PCT", value_parser = parse_percent)]
-    pub(crate) percent: Option<f64>,
-    /// The longest to wait [default: 60s; a rollout is followed to its end]
-    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
-    pub(crate) timeout: Option<Duration>,
-}
-
-impl WaitFlags {
-    pub(crate) fn timeout_or_default(&self) -> Duration {
-        self.timeout.unwrap_or(DEFAULT_WAIT)
-    }
-}
+use crate::commands::wait::WaitFlags;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct VersionFlags {
@@ -65,6 +45,7 @@ pub(super) struct PublishFlags {
 impl PublishFlags {
     /// A request with everything but its changes.
     pub(super) fn request(&self) -> Result<PublishRequest> {
+        self.wait.check_for_publish()?;
         Ok(PublishRequest {
             if_version: self.version.if_version,
             message: self.version.message.clone(),

@@ -19,10 +19,9 @@ use deltafan_core::{Change, ChannelName, Key, Value, Version};
 use deltafan_server::settings::parse_positive_duration;
 
 use self::directory::DirectoryFlags;
-pub(super) use self::flags::WaitFlags;
 use self::flags::{PublishFlags, VersionFlags};
 use self::input::SizeFlag;
-pub(super) use self::outcome::{shortfall, wait_with_bar};
+use super::wait::WaitFlags;
 use crate::context::Context;
 use crate::terminal::progress::{watch_uploads, with_spinner};
 use crate::terminal::remark;
@@ -178,6 +177,7 @@ pub(super) async fn push(args: PushArgs, context: &Context) -> Result<()> {
 }
 
 pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()> {
+    args.wait.check_for_publish()?;
     let publisher = context.publisher()?;
     let request =
         RollbackRequest { to: args.to, if_version: args.version.if_version, message: args.version.message };
@@ -186,6 +186,7 @@ pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()
 }
 
 pub(super) async fn send(args: SendArgs, context: &Context) -> Result<()> {
+    args.wait.check_for_publish()?;
     let publisher = context.publisher()?;
     let body = input::read(args.body, args.file.as_deref(), args.max_size)?;
     ensure!(

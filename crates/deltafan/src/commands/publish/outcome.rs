@@ -5,14 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 use deltafan_api::{Published, Rollout, Status};
 use deltafan_client::publisher::Publisher;
-use deltafan_core::{ChannelName, Version};
 use serde::Serialize;
 
-use super::WaitFlags;
+use crate::commands::wait::WaitFlags;
 use crate::commands::{reasons, rollout};
 use crate::context::Context;
 use crate::failure::NotConfirmed;
-use crate::terminal::progress::{REFRESH, bar};
 use crate::terminal::{print, print_json};
 
 /// What `--json` prints, once, whether or not the wait succeeded.
@@ -68,16 +66,15 @@ pub(super) async fn conclude(
                 reasons::paragraphs(failures)
             ));
         }
-        if let Some(percent) = wait.percent {
-            let left = wait.timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
-            let timeout = left.unwrap_or(wait.timeout_or_default());
-            let status = wait_with_bar(publisher, &channel, version, percent, timeout).await;
+        if wait.percent.is_some() {
+            let status = wait.wait(publisher, &channel, version, started.elapsed()).await;
             let status = outcome.status.insert(status.with_context(out_of_sight)?);
             if status.reached != Some(true) {
-                let cause = shortfall(status, percent) + &reasons::paragraphs(&status.reasons);
+                let cause = wait.shortfall(status) + &reasons::paragraphs(&status.reasons);
                 return Err(NotConfirmed(cause).into());
             }
-            say(format!("{} in {}", reasons::summary(&status.counts), whole_millis(started.elapsed())));
+            let took = whole_millis(started.elapsed());
+            say(format!("{} in {took}{}", reasons::summary(&status.counts), reasons::of_its_message(status)));
         }
         Ok(())
     };
@@ -104,38 +101,5 @@ fn headline(published: &Published) -> String {
             format!("{channel}: published version {version}, which goes out in waves")
         }
         _ => format!("{channel}: published version {version}"),
-    }
-}
-
-/// Why a wait was not reached, in one line.
-pub(crate) fn shortfall(status: &Status, percent: f64) -> String {
-    let Status { channel, version, counts, .. } = status;
-    let what =
-        if status.rolled_back { "was rolled back".into() } else { format!("has not reached {percent}%") };
-    format!("{channel} version {version} {what}: {}", reasons::summary(counts))
-}
-
-/// The center answers the wait the moment that it is decided; the polls beside it only feed the bar.
-pub(crate) async fn wait_with_bar(
-    publisher: &Publisher,
-    channel: &ChannelName,
-    version: Version,
-    percent: f64,
-    timeout: Duration,
-) -> Result<Status> {
-    let progress = bar("acked");
-    let draw = async {
-        loop {
-            tokio::time::sleep(REFRESH).await;
-            if let Ok(Status { counts, .. }) = publisher.status(channel, Some(version)).await {
-                progress.set_length(counts.expected);
-                progress.set_position(counts.acked);
-                progress.set_message(reasons::unacked(&counts).trim_start_matches(", ").to_owned());
-            }
-        }
-    };
-    tokio::select! {
-        status = publisher.wait(channel, version, percent, timeout) => Ok(status?),
-        never = draw, if !progress.is_hidden() => never,
     }
 }

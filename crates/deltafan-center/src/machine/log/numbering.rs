@@ -1,0 +1,96 @@
+//! Which messages each recent version had.
+//!
+//! Versions that send one message each make a run, so a busy channel costs a few runs a second.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use deltafan_core::Version;
+use deltafan_core::results::{MessageOutcome, Room, Span, Spans};
+use rangemap::RangeSet;
+
+use super::history::make_room_for_one;
+
+/// This covers the default history, and half an hour of a full channel that takes 1,000 messages a second.
+const MAX_RUNS: usize = 1280;
+/// A version that drops more stretches than this is taken to have dropped the rest earlier.
+const MAX_DROPPED: usize = 16;
+
+/// What one version says of messages.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Numbered {
+    pub(super) version: Version,
+    /// Its newest message, or 0 if it has none.
+    pub(super) last: u64,
+    /// Whether it sent that message.
+    pub(super) is_send: bool,
+}
+
+#[derive(Debug)]
+struct Run {
+    first: Numbered,
+    /// The messages that its first version took out.
+    dropped: Box<[Range<u64>]>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Numbering {
+    runs: VecDeque<Run>,
+    newest: Version,
+    /// The messages of the newest version.
+    live: RangeSet<u64>,
+}
+
+impl Numbering {
+    pub(super) fn push(&mut self, numbered: Numbered, dropped: impl IntoIterator<Item = u64>) {
+        let dropped: RangeSet<u64> = dropped.into_iter().map(|number| number..number + 1).collect();
+        dropped.iter().for_each(|numbers| self.live.remove(numbers.clone()));
+        let before = self.of(numbered.version.previous()).filter(|before| before.version == self.newest);
+        let goes_on = before.is_some_and(|it| it.is_send && numbered.is_send && it.last + 1 == numbered.last);
+        self.newest = numbered.version;
+        if !goes_on || !dropped.is_empty() {
+            if self.runs.len() == MAX_RUNS {
+                self.runs.pop_front();
+            }
+            make_room_for_one(&mut self.runs);
+            self.runs
+                .push_back(Run { first: numbered, dropped: dropped.into_iter().take(MAX_DROPPED).collect() });
+        }
+    }
+
+    pub(super) fn add_live(&mut self, number: u64) {
+        self.live.insert(number..number + 1);
+    }
+
+    pub(super) fn set_live(&mut self, numbers: impl Iterator<Item = u64>) {
+        self.live = numbers.map(|number| number..number + 1).collect();
+    }
+
+    pub(super) fn of(&self, version: Version) -> Option<Numbered> {
+        let place = self.runs.partition_point(|run| run.first.version <= version).checked_sub(1)?;
+        let first = self.runs[place].first;
+        let sent_since = if first.is_send { version.get() - first.version.get() } else { 0 };
+        (version <= self.newest).then_some(Numbered { version, last: first.last + sent_since, ..first })
+    }
+
+    /// The version that sent message `number`, if that is recent.
+    pub(super) fn version_of(&self, number: u64) -> Option<Version> {
+        let first = self.runs.iter().rfind(|run| run.first.is_send && run.first.last <= number)?.first;
+        let found = self.of(first.version.checked_add(number - first.last)?)?;
+        (found.is_send && found.last == number).then_some(found.version)
+    }
+
+    /// The messages above `number` that had been sent by `version`, and that it did not have.
+    pub(super) fn gone_from(&self, version: Version, number: u64) -> Spans {
+        let (mut spans, last) = (Spans::default(), self.of(version).map_or(0, |it| it.last));
+        let numbers = number + 1..last.max(number) + 1;
+        let mut gaps = self.live.gaps(&numbers);
+        for gap in gaps.by_ref().take(Room::ON_EDGE.spans) {
+            spans.set(Span::new(gap.start..=gap.end - 1, MessageOutcome::Expired));
+        }
+        gaps.next().inspect(|gap| spans.set(Span::new(gap.start..=last, MessageOutcome::Unknown)));
+        let later = self.runs.iter().rev().take_while(|run| run.first.version > version);
+        later.flat_map(|run| &run.dropped).for_each(|had| _ = spans.clear(had.start..=had.end - 1));
+        spans
+    }
+}

@@ -1,0 +1,46 @@
+//! What a slot keeps of its edge's results.
+//!
+//! An edge repeats its exceptions in every ack. They go up once on each link, so that edges with different
+//! pasts still share a line of a report.
+
+use deltafan_core::{
+    Version,
+    results::{Results, Room},
+};
+
+#[derive(Debug, Default)]
+pub(super) struct Account {
+    version: Version,
+    results: Results,
+    /// The spans up to this number have gone up on this link.
+    reported: u64,
+    is_due: bool,
+}
+
+impl Account {
+    pub(super) fn add(&mut self, version: Version, heard: &Results) {
+        // An output that is repeated may have been lost the first time.
+        let first_output = heard.spans.iter().find(|span| span.output.is_some());
+        self.reported = first_output.map_or(self.reported, |span| self.reported.min(span.last - 1));
+        self.results.merge(heard, Room::ON_SERVER);
+        (self.version, self.is_due) = (self.version.max(version), true);
+    }
+
+    /// What the next report must say, if anything.
+    pub(super) fn take_due(&mut self) -> Option<(Version, Results)> {
+        std::mem::take(&mut self.is_due).then(|| {
+            let reported = std::mem::replace(&mut self.reported, self.results.cursor);
+            (self.version, self.results.above(reported))
+        })
+    }
+
+    /// Follows the start of a link.
+    pub(super) fn repeat(&mut self) {
+        (self.reported, self.is_due) = (0, true);
+    }
+
+    /// The center has made all of it durable.
+    pub(super) fn drop_outputs(&mut self) {
+        self.results.spans = self.results.spans.with_outputs_above(self.reported);
+    }
+}

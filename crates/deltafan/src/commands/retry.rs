@@ -1,0 +1,62 @@
+//! `deltafan retry`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use deltafan_api::{Retried, RetryQuery, Status};
+use deltafan_core::ChannelName;
+use serde::Serialize;
+
+use super::reasons;
+use super::wait::WaitFlags;
+use crate::context::Context;
+use crate::failure::NotConfirmed;
+use crate::terminal::text::count;
+
+/// Have the edges that rejected the newest version try it again
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Examples:\n  deltafan retry waf --wait 100\n  deltafan retry waf --label pop=ams --edge web-17"
+)]
+pub(super) struct Args {
+    /// The channel
+    channel: ChannelName,
+    #[command(flatten)]
+    wait: WaitFlags,
+}
+
+#[derive(Serialize)]
+struct Outcome {
+    #[serde(flatten)]
+    retried: Retried,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    status: Option<Status>,
+}
+
+pub(super) async fn run(Args { channel, wait }: Args, context: &Context) -> Result<()> {
+    let publisher = context.publisher()?;
+    let query = RetryQuery { label: wait.selection.label(), edge: wait.selection.edge() };
+    let retried = publisher.retry(&channel, &query).await?;
+    let status = match wait.percent {
+        Some(_) => Some(wait.wait(&publisher, &channel, retried.version, Duration::ZERO).await?),
+        None => None,
+    };
+    let outcome = Outcome { retried, status };
+    context.confirm(&outcome, describe);
+    match outcome.status.filter(|status| status.reached != Some(true)) {
+        Some(status) => {
+            Err(NotConfirmed(wait.shortfall(&status) + &reasons::paragraphs(&status.reasons)).into())
+        }
+        None => Ok(()),
+    }
+}
+
+fn describe(Outcome { retried, status }: &Outcome) -> String {
+    let Retried { channel, version, retried, unreachable } = retried;
+    let mut text = format!("{channel}: asked {} to try version {version} again", count(*retried, "edge"));
+    if *unreachable > 0 {
+        text += &format!("; {unreachable} more failed it, and cannot be reached");
+    }
+    let reached = status.iter().filter(|status| status.reached == Some(true));
+    text + &reached.map(|status| format!("\n{}", reasons::summary_of(status))).collect::<String>()
+}

@@ -1,0 +1,102 @@
+//! `--wait`: its flags, its bar, and what to say when it is not reached.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use deltafan_api::{Of, Status, StatusQuery};
+use deltafan_client::publisher::Publisher;
+use deltafan_core::{ChannelName, Version};
+
+use super::reasons;
+use super::selection::SelectionFlags;
+use super::units::{one_of, parse_percent, parse_timeout};
+use crate::failure::WrongUsage;
+use crate::terminal::progress::{REFRESH, bar};
+use crate::terminal::text::count;
+
+const DEFAULT_WAIT: Duration = Duration::from_secs(60);
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct WaitFlags {
+    /// Wait until this percentage of the expected edges has acked; exit 3 if it does not
+    #[arg(long = "wait", value_name = "PCT", value_parser = parse_percent)]
+    pub(crate) percent: Option<f64>,
+    /// The longest to wait [default: 60s; a rollout is followed to its end]
+    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
+    pub(crate) timeout: Option<Duration>,
+    /// With `online`, edges that were offline before the publish are not expected [default: all]
+    #[arg(long, value_parser = one_of::<Of>(&["all", "online"]))]
+    of: Option<Of>,
+    #[command(flatten)]
+    pub(crate) selection: SelectionFlags,
+}
+
+impl WaitFlags {
+    /// Refuses flags that a user might take for a choice of who gets a publish.
+    pub(crate) fn check_for_publish(&self) -> Result<()> {
+        if self.percent.is_none() && !(self.selection.is_everyone() && self.of.is_none()) {
+            let advice =
+                "--label, --edge and --of only choose whom --wait counts; every edge gets what is published";
+            return Err(WrongUsage(advice.into()).into());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn query(&self, version: Option<Version>) -> StatusQuery {
+        let (label, edge) = (self.selection.label(), self.selection.edge());
+        StatusQuery { version, wait: self.percent, timeout: None, of: self.of, label, edge }
+    }
+
+    /// Waits, less the time that is `spent` already. The center answers the moment that it is decided; the polls
+    /// beside it only feed the bar.
+    pub(crate) async fn wait(
+        &self,
+        publisher: &Publisher,
+        channel: &ChannelName,
+        version: Version,
+        spent: Duration,
+    ) -> Result<Status> {
+        let timeout = self.timeout.map_or(DEFAULT_WAIT, |timeout| timeout.saturating_sub(spent));
+        let (query, progress) = (self.query(Some(version)), bar("acked"));
+        let draw = async {
+            loop {
+                tokio::time::sleep(REFRESH).await;
+                if let Ok(Status { counts, .. }) = publisher.status_with(channel, &query).await {
+                    progress.set_length(counts.expected);
+                    progress.set_position(counts.acked);
+                    progress.set_message(reasons::unacked(&counts).trim_start_matches(", ").to_owned());
+                }
+            }
+        };
+        tokio::select! {
+            status = publisher.wait_with(channel, &query, timeout) => Ok(status?),
+            never = draw, if !progress.is_hidden() => never,
+        }
+    }
+
+    /// Why the wait was not reached, whom it lacks, and the ways out.
+    pub(crate) fn shortfall(&self, status: &Status) -> String {
+        let Status { channel, version, counts, absent, .. } = status;
+        let percent = self.percent.unwrap_or_default();
+        let what =
+            if status.rolled_back { "was rolled back".into() } else { format!("has not reached {percent}%") };
+        let mut text = format!("{channel} version {version} {what}: {}", reasons::summary_of(status));
+        if counts.total == 0 && !self.selection.is_everyone() {
+            text += "; no edge of the channel matches";
+        }
+        if !absent.is_empty() {
+            let away = counts
+                .expected
+                .saturating_sub(counts.acked + counts.failed + counts.pending)
+                .max(absent.len() as u64);
+            text += &format!(
+                "\n  {} away: {}\n  Start those that should run, and `deltafan forget` those that are gone for good. \
+                 To leave out edges that were offline before the publish, add --of online. \
+                 Pods and sleeping devices need a token with --presence ephemeral or intermittent.",
+                count(away, "expected edge"),
+                reasons::examples(absent, away),
+            );
+        }
+        text
+    }
+}

@@ -1,0 +1,121 @@
+//! The application on a message channel, which runs what the client gives it.
+
+use std::time::{Duration, Instant};
+
+use deltafan_client::{
+    Due, MessageOptions,
+    machine::{Batching, Checkpoint, Chore, MessageRunner, Next, Progress},
+};
+use deltafan_core::protocol::Answer;
+use deltafan_link::{Down, Up};
+
+use super::{MESSAGES, World, application::text, name_of};
+use crate::facts::{Edge, Fact, Habits};
+
+const LOCATE_PAUSE: Duration = Duration::from_secs(1);
+
+/// The client's two copies of its progress.
+#[derive(Default)]
+pub(super) struct Saved {
+    durable: Option<Progress>,
+    /// A crash may lose this.
+    pub(super) recent: Option<Progress>,
+    /// Whether the next save is of a message that has run. A stock client stores no other.
+    follows_a_run: bool,
+}
+
+impl Saved {
+    pub(super) fn resume(&self, habits: Habits, acked: &Checkpoint, random: fastrand::Rng) -> MessageRunner {
+        let mut options = MessageOptions::default();
+        options.at_most_once = habits.at_most_once;
+        options.max_attempts = habits.max_attempts.and_then(|most| most.try_into().ok());
+        let stored = self.durable.clone().map(|durable| durable.or_later(self.recent.clone()));
+        MessageRunner::resume(name_of(MESSAGES), options, stored, acked, random)
+    }
+}
+
+impl World {
+    fn runner(&mut self, edge: Edge) -> Option<&mut MessageRunner> {
+        self.application(edge)?.runner.as_mut()
+    }
+
+    pub(super) fn run_messages(&mut self, edge: Edge, now: Instant) {
+        let batching = Batching { most: self.edges[edge].habits.batch, may_share: |_| true };
+        while let Some(next) = self.runner(edge).map(|runner| runner.next(batching, now)) {
+            match next {
+                Next::Chore(chore) => self.do_chore(edge, chore),
+                Next::Locate => return self.locate(edge),
+                Next::Run(batch) if self.stormy && self.one_in(6) => {
+                    batch
+                        .iter()
+                        .for_each(|due| self.note(Fact::Failed { edge, number: *due.numbers().start() }));
+                    self.runner(edge).into_iter().for_each(|runner| runner.failed("it failed", now));
+                }
+                Next::Run(batch) => return self.run_batch(edge, batch),
+                Next::Wait(Some(time)) => return self.work_at(time, edge),
+                Next::Wait(None) => return,
+            }
+        }
+    }
+
+    fn do_chore(&mut self, edge: Edge, chore: Chore) {
+        match chore {
+            Chore::Save { progress, durably } => {
+                let (is_stock, saved) = (self.edges[edge].habits.is_stock, &mut self.edges[edge].disk.saved);
+                if std::mem::take(&mut saved.follows_a_run) || !is_stock {
+                    *if durably || is_stock { &mut saved.durable } else { &mut saved.recent } =
+                        Some(progress);
+                }
+                self.runner(edge).into_iter().for_each(MessageRunner::saved);
+            }
+            Chore::Report(version, results) => self.answer(edge, Answer::Results { version, results }),
+            Chore::Ack(update, result, results) => {
+                self.ack(edge, &update.to_general(), result, Some(results));
+                self.runner(edge).into_iter().for_each(MessageRunner::acked);
+            }
+            Chore::Nack(version, reason) => self.nack(edge, version, &reason),
+        }
+    }
+
+    /// The output names the messages. A crash may come before their end is stored.
+    fn run_batch(&mut self, edge: Edge, batch: Vec<Due>) {
+        let mut output = String::new();
+        for due in batch {
+            self.note(match due {
+                Due::Message { number, body } => {
+                    let body = text(&body.into());
+                    output += &format!("[{body}]");
+                    Fact::Ran { edge, number, body }
+                }
+                Due::Missed { count, through } => Fact::Missed { edge, count, through },
+            });
+        }
+        let busy_ms = if self.stormy && self.one_in(3) { 500..8000 } else { self.latency_ms() };
+        self.busy_for(busy_ms, edge, move |world| {
+            world.edges[edge].disk.saved.follows_a_run = true;
+            world
+                .runner(edge)
+                .into_iter()
+                .for_each(|runner| runner.done(Some(&output)).expect("it is short"));
+        });
+    }
+
+    /// Asks the center through the edge's relay. The request's number tells whom the reply is for.
+    fn locate(&mut self, edge: Edge) {
+        let node = &self.edges[edge];
+        let asking = node.id().cloned().zip(node.process.as_ref()).zip(self.link_of(node.relay));
+        if let Some(((id, process), link)) = asking {
+            self.send_up(link, Up::Locate { request: process.life, channel: name_of(MESSAGES), edge: id });
+        }
+        self.work_at(self.now + LOCATE_PAUSE, edge);
+    }
+
+    pub(super) fn located(&mut self, life: u64, reply: Down) {
+        let asker =
+            self.edges.iter().position(|node| node.process.as_ref().is_some_and(|it| it.life == life));
+        if let (Some(edge), Down::Located { point: point @ Some(_), .. }) = (asker, reply) {
+            self.runner(edge).into_iter().for_each(|runner| runner.start_from(point));
+            self.work_at(self.now, edge);
+        }
+    }
+}
