@@ -5,15 +5,7 @@ import { createServer, request } from "node:http";
 import { connect } from "node:net";
 import { describe, test } from "node:test";
 import { Content, readSnapshot } from "@deltafan/client";
-import { defer, eventually, Fleet } from "./fleet.js";
-
-function memoryStorage() {
-  const items = new Map();
-  return {
-    getItem: async (name) => items.get(name),
-    setItem: async (name, text) => items.set(name, text),
-  };
-}
+import { defer, eventually, Fleet, memoryStorage } from "./fleet.js";
 
 for (const transport of ["websocket", "sse", "pull"]) {
   const transports = [transport];

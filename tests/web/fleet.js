@@ -1,12 +1,13 @@
 // Starts the real center and relays for a test, and stops them after it.
 import assert from "node:assert/strict";
-import { spawn } from "node:child_process";
+import { execFile, spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdtemp, readFile, rm, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join, resolve } from "node:path";
 import { createInterface } from "node:readline";
 import { setTimeout as pause } from "node:timers/promises";
+import { promisify } from "node:util";
 import { Edge } from "@deltafan/client";
 
 export const ROOT = resolve(import.meta.dirname, "../..");
@@ -42,6 +43,15 @@ export async function temporaryDirectory(t) {
   const directory = await mkdtemp(join(tmpdir(), "deltafan-web-"));
   defer(t, () => rm(directory, { recursive: true }));
   return directory;
+}
+
+/** An edge's `storage`, with its `items` in reach. */
+export function memoryStorage(items = new Map()) {
+  return {
+    items,
+    getItem: async (name) => items.get(name),
+    setItem: async (name, text) => items.set(name, text),
+  };
 }
 
 /** A center or a relay. After a restart it listens where it did before. */
@@ -130,6 +140,16 @@ export class Fleet {
     return this.call("GET", path);
   }
 
+  /** Runs `deltafan` as the admin, and gives what it printed. Rejects unless it exits 0. */
+  async cli(...words) {
+    const env = { DELTAFAN_URL: this.center.url, DELTAFAN_TOKEN: this.adminToken };
+    return (await promisify(execFile)(join(BIN_DIR, "deltafan"), words, { env })).stdout;
+  }
+
+  send(channel, body) {
+    return this.call("POST", `channels/${channel}/messages`, body);
+  }
+
   async token(request) {
     return (await this.call("POST", "tokens", request)).token;
   }
@@ -164,6 +184,24 @@ export class Fleet {
       assert.ok(bytes > floor, `${bytes} bytes`);
       return bytes;
     });
+  }
+
+  /** A stock client that acks `version` and then vanishes, with no goodbye. */
+  async ackAndVanish(channel, version, edge, token = this.edgeToken) {
+    const headers = { authorization: `Bearer ${token}` };
+    const url = (path) => `${this.relays[0].url}/v1/channels/${channel}/${path}?edge=${edge}`;
+    const connection = new AbortController();
+    const stream = await fetch(url("events"), { headers, signal: connection.signal });
+    // Holding the reader keeps the garbage collector from ending the stream early.
+    const reader = stream.body.getReader();
+    const body = JSON.stringify({ type: "ack", version });
+    await eventually(async () => {
+      await fetch(url("acks"), { method: "POST", headers, body });
+      assert.equal((await this.get(`channels/${channel}/status?edge=${edge}`)).acked, 1);
+    });
+    await reader.cancel();
+    connection.abort();
+    await this.becomes(`edges/${edge}`, { online: false });
   }
 
   /** An edge that keeps the codes of its `errors` and the `routes` that it has used. */
