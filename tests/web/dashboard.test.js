@@ -169,6 +169,106 @@ test("a rollout that fails by itself leaves its reasons on the channel's page", 
   await shows(figure(page, "Failed"), /^1$/);
 });
 
+test("a version that was rejected reads the same in status, history and the list of edges", async (t) => {
+  const fleet = await Fleet.start(t);
+  const edges = ["a", "b"].map((id) => fleet.edge({ id }));
+  for (const edge of edges) {
+    edge.follow("waf", ({ content }) => {
+      if (content.text("rule") === "broken") throw new Error("line 1 does not parse");
+      return "loaded";
+    });
+  }
+  await fleet.publish("waf", { rule: "sound" });
+  await fleet.statusBecomes("waf", { acked: 2 });
+  await fleet.publish("waf", { rule: "broken" });
+  await fleet.statusBecomes("waf", { failed: 2 });
+  await fleet.publish("waf", { rule: "mended" });
+  await fleet.statusBecomes("waf", { acked: 2 });
+
+  const page = await openDashboard(t, fleet, { at: "channels/waf/history" });
+  await shows(card(page, "Versions").locator('[data-key="3"]'), /\s0\s+100%/);
+  await shows(card(page, "Versions").locator('[data-key="2"]'), /\s2\s+0%/);
+  await page.getByRole("link", { name: "v2", exact: true }).click();
+  await shows(figure(page, "Ack rate"), /^0%$/);
+  await shows(figure(page, "Failed"), /^2$/);
+  await shows(card(page, "Failures"), /2 edges\s+line 1 does not parse/);
+  await page.getByRole("link", { name: "List failed edges" }).click();
+  await shows(
+    card(page, "Edges"),
+    /failed 2[^]*a\s+failed[^]*not parse[^]*b\s+failed[^]*not parse/,
+  );
+
+  await edges[0].close();
+  await fleet.becomes("edges/a", { online: false });
+  await fleet.cli("forget", "a");
+  await shows(card(page, "Failures"), /since forgotten 1 edge[^]*2 edges\s+line 1 does not parse/);
+  assert.deepEqual(await card(page, "Edges").locator(".name").allInnerTexts(), ["b"]);
+});
+
+test("a server that is away lowers the ack rate and is named, unlike a device that sleeps", async (t) => {
+  const fleet = await Fleet.start(t);
+  const token = await fleet.token({ role: "edge", channels: ["c"], presence: "intermittent" });
+  fleet.edge({ id: "live" }).follow("c", () => {});
+  await fleet.publish("c", { a: "1" });
+  await fleet.ackAndVanish("c", 1, "dead");
+  await fleet.ackAndVanish("c", 1, "asleep", token);
+  await fleet.publish("c", { a: "2" });
+
+  const page = await openDashboard(t, fleet);
+  await shows(page.locator(".figures"), /0 converged[^]*50%\s+0 failed · 0 pending · 1 away/);
+  await page.getByRole("link", { name: "c", exact: true }).click();
+  await shows(page.locator(".notice"), /^1 expected edge is away:\s+dead\s+Start/);
+  await shows(figure(page, "Ack rate"), /^50%$/);
+  await figure(page, "Offline").getByRole("link", { name: "2" }).click();
+  await shows(card(page, "Edges"), /asleep\s+intermittent\s+offline[^]*dead\s+offline/);
+  await card(page, "Edges").getByRole("link", { name: "dead" }).click();
+  await shows(page.getByRole("main"), /offline\s+steady[^]*counts against waits/);
+
+  await fleet.cli("forget", "dead");
+  await page.goto(`${fleet.center.url}/#/channels/c`);
+  await shows(figure(page, "Ack rate"), /^100%$/);
+  assert.equal(await page.locator(".notice").count(), 0);
+});
+
+test("an edge is idle before the first publish, and shows no old result while pending", async (t) => {
+  const fleet = await Fleet.start(t);
+  let release;
+  const held = new Promise((resolve) => (release = resolve));
+  fleet.edge().follow("c", ({ version }) => (version > 1 ? held : "loaded the first"));
+  defer(t, release);
+  const page = await openDashboard(t, fleet, { at: "edges" });
+  await shows(card(page, "By id"), /edge-1\s+1 idle/);
+  await page.getByRole("link", { name: "edge-1" }).click();
+  await shows(card(page, "Channels"), /c\s+idle\s+none\s+none\s+Nothing is published/);
+  assert.equal(await card(page, "Channels").getByRole("link").count(), 0);
+
+  await fleet.publish("c", { a: "1" });
+  await shows(card(page, "Channels"), /acked[^]*loaded the first/);
+  await fleet.publish("c", { a: "2" });
+  await page.goto(`${fleet.center.url}/#/channels/c/edges`);
+  await shows(card(page, "Edges"), /edge-1\s+pending\s+v1/);
+  assert.doesNotMatch(await page.getByRole("main").innerText(), /loaded the first/);
+});
+
+test("a message shows its outcomes, and its cancellation is in the history", async (t) => {
+  const fleet = await Fleet.start(t);
+  const onMessage = () => Promise.reject(new Error("no such unit"));
+  fleet.edge({ id: "willing" }).runMessages("jobs", { onMessage() {} });
+  fleet.edge({ id: "hasty" }).runMessages("jobs", { onMessage }, { maxAttempts: 1 });
+  fleet.edge({ id: "stuck" }).runMessages("jobs", { onMessage });
+  await fleet.becomes("fleet", { edges_online: 3 });
+  await fleet.send("jobs", "restart");
+  const page = await openDashboard(t, fleet, { at: "channels/jobs" });
+  await shows(card(page, "Message 1"), /deltafan results jobs 1\s+1 ran\s+2 failed$/);
+
+  await fleet.cli("cancel", "jobs", "1");
+  await shows(card(page, "Message 1"), /1 ran\s+1 failed\s+1 cancelled$/);
+  await shows(figure(page, "Ack rate"), /^33.3%$/);
+  const versions = card(page, "Recent versions");
+  await shows(versions.locator('[data-key="2"]'), /cancelled\s+message 1/);
+  await shows(versions.locator('[data-key="1"]'), /message sent\s+\d\s+2\s+33.3%/);
+});
+
 test("a viewer sees its own channels, without values or commands", async (t) => {
   const { fleet } = await fleetInRollout(t);
   await fleet.publish("billing", { a: "1" });

@@ -1,6 +1,8 @@
 /** The fields of the API's answers that the dashboard reads. `deltafan-api` defines them all. */
 
 export type EdgeState = "acked" | "failed" | "pending" | "offline" | "held";
+export type Presence = "steady" | "intermittent" | "ephemeral";
+export type MessageOutcome = "ran" | "failed" | "expired" | "cancelled" | "unknown" | "pending";
 export type RolloutState = "running" | "paused" | "done" | "rolled_back";
 
 export interface TokenInfo {
@@ -70,6 +72,11 @@ export interface Status extends Counts {
   regions: (Counts & { region: string })[];
   reasons: Reason[];
   rolled_back: boolean;
+  /** On a message channel, the message that the counts are about. */
+  number?: number;
+  outcomes?: Record<MessageOutcome, number>;
+  /** After a wait that was not reached, the first of the expected edges that are away. */
+  absent?: string[];
 }
 
 export interface Convergence {
@@ -117,11 +124,12 @@ export interface VersionInfo {
   published_at: string;
   author: string;
   message: string | null;
-  cause: "publish" | "rollback" | "message" | "expiry" | "recovery" | "deletion";
+  cause: "publish" | "rollback" | "message" | "expiry" | "cancellation" | "recovery" | "deletion";
   changes: number;
   restored: number | null;
   rolled_back: boolean;
   counts: Counts;
+  reasons: Reason[];
 }
 
 export interface History {
@@ -152,11 +160,11 @@ interface EdgeIdentity {
   region: string;
   relay: string;
   labels: Record<string, string>;
+  presence: Presence;
   duplicate: boolean;
 }
 
 interface EdgeAnswer {
-  state: EdgeState;
   applied_version: number;
   reason: string | null;
   result: string | null;
@@ -164,12 +172,14 @@ interface EdgeAnswer {
 }
 
 export interface EdgeList {
-  edges: (EdgeIdentity & EdgeAnswer)[];
+  edges: (EdgeIdentity & EdgeAnswer & { state: EdgeState })[];
   next: string | null;
 }
 
 export interface EdgeChannel extends EdgeAnswer {
   channel: string;
+  /** `idle` while nothing is published on the channel. No status counts such an edge. */
+  state: EdgeState | "idle";
   version: number;
   applied_digest: string | null;
 }

@@ -5,7 +5,8 @@ import { h } from "../dom.js";
 import { count, plural } from "../format.js";
 import { hrefWith } from "../route.js";
 import { STATES } from "../widgets/bar.js";
-import { ago, badge, card, edgeLink, labelList, muted, switcher } from "../widgets/basics.js";
+import { ago, badge, card, edgeCell, labelList, muted, switcher } from "../widgets/basics.js";
+import { failuresCard } from "../widgets/reasons.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
 import { channelHeader } from "./channel.js";
 
@@ -13,9 +14,11 @@ const SHOWN_GROUPS = 6;
 
 /** @param {Context} context @param {string} channel @returns {Promise<View>} */
 export async function channelEdgesPage({ api, route }, channel) {
-  const { state, version, after } = route.query;
-  const [info, status, why, { edges, next }] = await Promise.all([
-    api.channel(channel, ""),
+  const { state, after } = route.query;
+  const info = await api.channel(channel, "");
+  // Naming the version keeps the counts and the list in step on a channel that changes.
+  const version = route.query.version ?? info.version;
+  const [status, why, { edges, next }] = await Promise.all([
     api.channel(channel, "/status", { version }),
     api.channel(channel, "/why", { version }),
     api.channel(channel, "/edges", { state, version, after, limit: PAGE_ROWS }),
@@ -25,15 +28,16 @@ export async function channelEdgesPage({ api, route }, channel) {
     link: hrefWith(route, { state: choice, after: null }),
     current: choice === state,
   }));
+  // A version's failures stay on record after the edges themselves are forgotten.
+  const isWholeList = !after && next === null;
+  const forgotten = state === "failed" && isWholeList ? status.failed - edges.length : 0;
   const rows = table(edges, {
     key: ({ edge }) => edge,
-    whenEmpty: state ? `No edge is ${state}.` : "No edge follows this channel.",
+    whenEmpty: state
+      ? `No edge that the center remembers is ${state}.`
+      : "No edge follows this channel.",
     columns: [
-      [
-        "Edge",
-        (row) =>
-          h("span", { class: "inline" }, edgeLink(row.edge), row.duplicate && badge("duplicate")),
-      ],
+      ["Edge", edgeCell],
       ["State", (row) => badge(row.state)],
       ["Applied", (row) => (row.applied_version > 0 ? `v${row.applied_version}` : muted("none"))],
       ["Region", (row) => row.region],
@@ -44,6 +48,13 @@ export async function channelEdgesPage({ api, route }, channel) {
   });
   const body = [
     ...channelHeader(info, "Edges", status.version),
+    forgotten > 0 &&
+      status.version < info.version &&
+      failuresCard(
+        "Failures",
+        status.reasons,
+        muted(`The center has since forgotten ${plural(forgotten, "edge")} of these`),
+      ),
     why.lagging > 0 && whyCard(why),
     card("Edges", switcher("State", "choices", choices), rows, pager(route, "after", next)),
   ];

@@ -1,11 +1,21 @@
 /** One channel: how far a version has got, and what came before it. */
-/** @import { ChannelInfo, Status } from "../api-types.js" */
+/** @import { ChannelInfo, MessageOutcome, Status } from "../api-types.js" */
 /** @import { Context, View } from "../live.js" */
 import { h } from "../dom.js";
 import { bytes, count, percent, plural } from "../format.js";
 import { href } from "../route.js";
-import { legend, rateBar, STATES } from "../widgets/bar.js";
-import { ago, card, figures, muted, notice, shortDigest, switcher } from "../widgets/basics.js";
+import { expectedAway, legend, rateBar, STATES } from "../widgets/bar.js";
+import {
+  ago,
+  badge,
+  card,
+  edgeLink,
+  figures,
+  muted,
+  notice,
+  shortDigest,
+  switcher,
+} from "../widgets/basics.js";
 import { curveCard } from "../widgets/curve.js";
 import { failuresCard } from "../widgets/reasons.js";
 import { rolloutCard } from "../widgets/rollout.js";
@@ -14,6 +24,8 @@ import { versionTable } from "../widgets/versions.js";
 import { channelBadges } from "./channels.js";
 
 const RECENT_VERSIONS = 5;
+/** @type {MessageOutcome[]} */
+const OUTCOMES = ["ran", "failed", "expired", "cancelled", "unknown", "pending"];
 
 /** @param {Context} context @param {string} channel @returns {Promise<View>} */
 export async function channelPage(context, channel) {
@@ -33,6 +45,8 @@ export async function channelPage(context, channel) {
   const body = [
     ...channelHeader(info, "Overview", status.version),
     statusFigures(status, edgesIn),
+    expectedAway(status) > 0 && awayNotice(status, await absentEdges(context, channel, status)),
+    messageCard(channel, status),
     rollout &&
       [rollout.version, rollout.rollback_version].includes(status.version) &&
       rolloutCard(context, rollout),
@@ -117,19 +131,17 @@ export function channelHeader(info, tab, shownVersion = info.version) {
 /** @param {Status} status @param {(state: string) => string} edgesIn */
 function statusFigures(status, edgesIn) {
   const notes = {
-    acked: "applied it",
-    failed: "rejected it or gave up",
-    pending: "yet to answer",
-    held: "wait for their wave",
-    offline: "catch up on return",
+    acked: status.outcomes ? "ran the message" : "applied it",
+    failed: status.outcomes ? "did not run it, or are stuck" : "rejected it or gave up",
+    pending: status.rolled_back ? "did not answer" : "yet to answer",
+    held: "not meant to have it",
+    offline: `${count(expectedAway(status))} of them expected`,
   };
   return figures([
     {
       label: "Ack rate",
       value: percent(status.ack_rate),
-      note: status.rolled_back
-        ? "when it was rolled back"
-        : `of ${count(status.expected)} expected`,
+      note: `of ${count(status.expected)} expected${status.rolled_back ? "; rolled back" : ""}`,
     },
     ...STATES.map((state) => ({
       label: state.charAt(0).toUpperCase() + state.slice(1),
@@ -139,6 +151,46 @@ function statusFigures(status, edgesIn) {
       link: status[state] > 0 ? edgesIn(state) : undefined,
     })),
   ]);
+}
+
+/**
+ * Only a wait names the edges that are away, and this one ends at once.
+ * @param {Context} context @param {string} channel @param {Status} status
+ */
+function absentEdges({ api }, channel, { version }) {
+  return api.channel(channel, "/status", { version, wait: 100, timeout: 0 }).then(
+    ({ absent }) => absent ?? [],
+    // A center that is at its limit of waits must not cost the page its figures.
+    () => [],
+  );
+}
+
+/** @param {Status} status @param {string[]} absent */
+function awayNotice(status, absent) {
+  const away = expectedAway(status);
+  return notice(
+    "warn",
+    `${plural(away, "expected edge")} ${away === 1 ? "is" : "are"} away:`,
+    absent.map(edgeLink),
+    away > absent.length && muted(`and ${count(away - absent.length)} more`),
+    h("span", {}, "Start those that should run. For those that are gone for good:"),
+    h("code", {}, "deltafan forget EDGE…"),
+  );
+}
+
+/** @param {string} channel @param {Status} status */
+function messageCard(channel, { number, outcomes }) {
+  if (number === undefined || outcomes === undefined) return null;
+  const shown = OUTCOMES.filter((outcome) => outcome === "ran" || outcomes[outcome] > 0);
+  return card(
+    `Message ${number}`,
+    h("code", {}, `deltafan results ${channel} ${number}`),
+    h(
+      "p",
+      { class: "inline outcomes" },
+      shown.map((outcome) => badge(outcome, `${count(outcomes[outcome])} ${outcome}`)),
+    ),
+  );
 }
 
 /** @param {Status} status */

@@ -15,6 +15,12 @@ import {
 } from "../widgets/basics.js";
 import { table } from "../widgets/table.js";
 
+const WHILE_AWAY = {
+  steady: "It counts against waits and the ack rate until it returns or is forgotten.",
+  intermittent: "It counts only against a version that was published while it was awake.",
+  ephemeral: "It is forgotten unless it returns soon.",
+};
+
 /** @param {Context} context @param {string} id @returns {Promise<View>} */
 export async function edgePage({ api }, id) {
   const edge = await api.edge(id);
@@ -22,7 +28,7 @@ export async function edgePage({ api }, id) {
     key: ({ channel }) => channel,
     whenEmpty: "It follows no channel that this token can see.",
     columns: [
-      ["Channel", ({ channel }) => channelLink(channel)],
+      ["Channel", ({ channel, state }) => (state === "idle" ? channel : channelLink(channel))],
       ["State", ({ state }) => badge(state)],
       ["Applied", applied],
       ["Newest", ({ version }) => (version > 0 ? `v${version}` : muted("none"))],
@@ -36,6 +42,7 @@ export async function edgePage({ api }, id) {
       { class: "title" },
       h("h1", {}, edge.edge),
       badge(edge.online ? "online" : "offline"),
+      badge(edge.presence),
       labelList(edge.labels),
       muted(`Region ${edge.region} · relay ${edge.relay} · last contact `, ago(edge.last_contact)),
     ),
@@ -56,16 +63,18 @@ function applied({ applied_version, applied_digest }) {
 }
 
 /** @param {EdgeDetail} edge @param {EdgeChannel} channel */
-function explain({ online, relay, last_contact }, { state, reason, result }) {
+function explain({ online, presence, relay, last_contact }, { state, reason, result }) {
   switch (state) {
     case "acked":
       return result === null ? muted("Up to date.") : h("pre", {}, result);
     case "failed":
       return h("pre", {}, reason ?? "It gave no reason.");
     case "held":
-      return "A rollout has not reached its wave.";
+      return "A rollout has not reached its wave, or it missed a message from before it came.";
+    case "idle":
+      return muted("Nothing is published on this channel.");
     case "offline":
-      return `Last seen ${age(last_contact)}. It catches up when it returns.`;
+      return `Last seen ${age(last_contact)}. ${WHILE_AWAY[presence]}`;
     case "pending":
       return online
         ? "It is online, and has not answered yet."

@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { count } from "../format.js";
 import { href } from "../route.js";
 import { STATES } from "../widgets/bar.js";
-import { ago, badge, card, edgeLink, filterBox, labelList, switcher } from "../widgets/basics.js";
+import { ago, badge, card, edgeCell, filterBox, labelList, switcher } from "../widgets/basics.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
 
 /** @param {Context} context @returns {Promise<View>} */
@@ -34,7 +34,7 @@ export async function edgesPage({ api, route }) {
 export function edgeTable(edges) {
   /** @param {EdgeDetail} edge */
   const standing = ({ channels }) =>
-    STATES.map((state) => {
+    [...STATES, "idle"].map((state) => {
       const matching = channels.filter((channel) => channel.state === state).length;
       return matching > 0 && badge(state, `${count(matching)} ${state}`);
     });
@@ -42,11 +42,7 @@ export function edgeTable(edges) {
     key: ({ edge }) => edge,
     whenEmpty: "No edge matches.",
     columns: [
-      [
-        "Edge",
-        (row) =>
-          h("span", { class: "inline" }, edgeLink(row.edge), row.duplicate && badge("duplicate")),
-      ],
+      ["Edge", edgeCell],
       ["Channels", (row) => h("span", { class: "inline" }, standing(row))],
       ["Labels", (row) => labelList(row.labels)],
       ["Region", (row) => row.region],

@@ -4,7 +4,7 @@
 import { h } from "../dom.js";
 import { count, duration, percent, plural } from "../format.js";
 import { href } from "../route.js";
-import { legend, STATES } from "../widgets/bar.js";
+import { expectedAway, legend, STATES } from "../widgets/bar.js";
 import { ago, badge, card, figures, muted, notice } from "../widgets/basics.js";
 import { table } from "../widgets/table.js";
 import { channelTable, laggingTable } from "./channels.js";
@@ -54,7 +54,7 @@ export async function fleetPage({ api }) {
       {
         label: "Ack rate",
         value: percent(status.ack_rate),
-        note: `${count(status.failed)} failed · ${count(status.pending)} pending`,
+        note: `${count(status.failed)} failed · ${count(status.pending)} pending · ${count(expectedAway(status))} away`,
       },
       { label: "Rollouts", value: count(fleet.rollouts_running), note: "under way" },
     ]),

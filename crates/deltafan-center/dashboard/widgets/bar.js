@@ -35,6 +35,11 @@ export function rateBar(counts) {
   return h("span", { class: "rate" }, bar(counts), h("span", {}, percent(counts.ack_rate)));
 }
 
+/** The offline edges that count against the ack rate. @param {Counts} counts */
+export function expectedAway({ expected, acked, failed, pending }) {
+  return Math.max(0, expected - acked - failed - pending);
+}
+
 /** @param {EdgeState[]} states */
 export function legend(states) {
   return h(

@@ -1,4 +1,5 @@
 /** The small pieces that every page is made of. */
+/** @import { Presence } from "../api-types.js" */
 /** @import { Child } from "../dom.js" */
 /** @import { Route } from "../route.js" */
 import { h } from "../dom.js";
@@ -10,11 +11,14 @@ import { href, hrefWith } from "../route.js";
 /** @type {Record<string, Tone>} */
 const TONES = {
   acked: "good",
+  ran: "good",
   online: "good",
   passed: "good",
   done: "good",
   added: "good",
   failed: "bad",
+  expired: "bad",
+  unknown: "bad",
   lost: "bad",
   deleted: "bad",
   diverged: "bad",
@@ -100,6 +104,20 @@ export function channelLink(channel) {
 /** @param {string} edge */
 export function edgeLink(edge) {
   return h("a", { class: "name", href: href(["edges", edge]) }, edge);
+}
+
+/**
+ * An edge's link, and what is unusual about the edge.
+ * @param {{ edge: string, presence: Presence, duplicate: boolean }} row
+ */
+export function edgeCell({ edge, presence, duplicate }) {
+  return h(
+    "span",
+    { class: "inline" },
+    edgeLink(edge),
+    presence !== "steady" && badge(presence),
+    duplicate && badge("duplicate"),
+  );
 }
 
 /**

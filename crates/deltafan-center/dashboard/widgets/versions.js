@@ -4,7 +4,7 @@
 import { h } from "../dom.js";
 import { count } from "../format.js";
 import { href } from "../route.js";
-import { rateBar } from "./bar.js";
+import { rateBar, tally } from "./bar.js";
 import { ago, badge } from "./basics.js";
 import { confirm } from "./confirm.js";
 import { isUnderWay } from "./rollout.js";
@@ -15,6 +15,7 @@ const CAUSES = {
   rollback: "rollback",
   message: "message sent",
   expiry: "messages expired",
+  cancellation: "cancelled",
   recovery: "recovery",
   deletion: "channel deleted",
 };
@@ -47,10 +48,16 @@ export function versionTable(context, info, versions) {
       ["Who", (row) => h("span", { class: "author", title: row.author }, row.author)],
       ["Message", describe, "wide"],
       ["Changes", (row) => count(row.changes), "number"],
+      ["Failed", failures, "number"],
       ["Ack rate", (row) => rateBar(row.counts), "gauge"],
       ["Actions", actions, "number"],
     ],
   });
+}
+
+/** @param {VersionInfo} version */
+function failures({ counts, reasons: [commonest] }) {
+  return h("span", { title: commonest?.reason }, tally(counts.failed, "bad"));
 }
 
 /** @param {VersionInfo} version */
