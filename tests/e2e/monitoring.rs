@@ -113,6 +113,29 @@ async fn silent_edge_raises_the_ack_rate_alert_on_a_channel_that_never_stops_cha
 }
 
 #[tokio::test]
+async fn eight_dead_servers_of_fifteen_raise_the_ack_rate_alert_until_they_are_forgotten() {
+    let fleet = Fleet::builder().center_flags(&["--ack-rate-age", "1s"]).start(2).await;
+    let prometheus = Prometheus::scraping(&fleet).await;
+    let ids: Vec<_> = (0..15).map(|number| format!("web-{number}")).collect();
+    let mut agents: Vec<_> = ids.iter().map(|id| fleet.agent(&[0], id, "waf", &[])).collect();
+    fleet.put("waf", "rule", "allow").await;
+    fleet.status_becomes("waf", json!({"acked": 15})).await;
+
+    // They are offline before the publish, so nothing but their presence makes them count.
+    agents[..8].iter_mut().for_each(Process::kill);
+    prometheus.finds("deltafan_center_edges_offline == 8").await;
+    fleet.put("waf", "rule", "deny").await;
+    let alert = r#"ALERTS{alertname="DeltafanAckRateLow", alertstate="firing"}"#;
+    prometheus.finds(&format!("round(deltafan_center_worst_ack_rate_percent) == 47 and on () {alert}")).await;
+    prometheus.finds("deltafan_center_edges_behind == 8").await;
+
+    let forget: Vec<_> = ["forget"].into_iter().chain(ids[..8].iter().map(String::as_str)).collect();
+    fleet.cli(&forget).await.ok();
+    prometheus.finds(&format!("deltafan_center_edges_behind == 0 unless on () {alert}")).await;
+    prometheus.finds("deltafan_center_edges_offline == 0").await;
+}
+
+#[tokio::test]
 async fn rules_fire_when_they_should_and_only_then() {
     Run::of(tool("promtool", &["test", "rules", &project_path("deploy/prometheus/rules.test.yml")]))
         .await
