@@ -7,7 +7,7 @@ use bytes::Bytes;
 use deltafan_api::Published;
 use deltafan_core::{Change, Content, Position, Version, cursor};
 use futures_util::future::try_join_all;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::clock::Moment;
 use crate::deployment::CONCURRENT_PUBLISHES;
@@ -16,6 +16,8 @@ use crate::fleet::Misdelivery;
 use crate::generator::orders::Names;
 
 pub(crate) const KEY: &str = "value";
+/// Longer than any run.
+const MESSAGE_TTL: &str = "2d";
 const WARM_UP_BYTES: usize = 256;
 
 /// Text that JSON need not escape, and that differs from every other value of the run.
@@ -28,6 +30,18 @@ pub(crate) fn noise(size_bytes: u64) -> Vec<u8> {
     let mut bytes = vec![0; size_bytes as usize];
     fastrand::Rng::new().fill(&mut bytes);
     bytes
+}
+
+/// Gives each number below `count` once it is due, with the time at which it was.
+pub(crate) fn schedule(count: u64, per_second: u32) -> impl Stream<Item = (u64, Moment)> {
+    let start = Moment::now();
+    stream::iter(0..count).then(move |number| async move {
+        let due_at = start.after(Duration::from_secs_f64(number as f64 / f64::from(per_second)));
+        if due_at > Moment::now() {
+            tokio::time::sleep(due_at - Moment::now()).await;
+        }
+        (number, due_at)
+    })
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -113,17 +127,10 @@ impl Feed {
     pub(crate) async fn publish_at_rate(&mut self, per_second: u32, duration: Duration) -> Result<Vec<Sent>> {
         let channels = u64::from(self.names.channels);
         let each = ((duration.as_secs_f64() * f64::from(per_second)) as u64).div_ceil(channels);
-        let start = Moment::now();
-        let schedule = stream::iter(0..each * channels).then(async |number| {
-            let due_at = start.after(Duration::from_secs_f64(number as f64 / f64::from(per_second)));
-            if due_at > Moment::now() {
-                tokio::time::sleep(due_at - Moment::now()).await;
-            }
-            ((number % channels) as u32, due_at)
-        });
         let mut content = self.content.clone();
-        let sent = schedule
-            .map(async |(channel, due_at)| {
+        let sent = schedule(each * channels, per_second)
+            .map(async |(number, due_at)| {
+                let channel = (number % channels) as u32;
                 let value = Bytes::from(random_value(self.payload_bytes));
                 let version = self.write(channel, value.clone()).await?.version;
                 anyhow::Ok((Sent { channel, version, due_at, answered_at: Moment::now() }, value))
@@ -150,7 +157,7 @@ impl Feed {
         let channel = self.names.channel(channel);
         match self.kind {
             Kind::State => self.center.put(&channel, KEY, value).await,
-            Kind::Messages => self.center.send_message(&channel, value).await,
+            Kind::Messages => self.center.send_message(&channel, value, Some(MESSAGE_TTL)).await,
         }
     }
 

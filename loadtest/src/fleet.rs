@@ -21,7 +21,7 @@ const REPORT_PERIOD: Duration = Duration::from_millis(500);
 #[derive(Debug)]
 pub(crate) struct Misdelivery {
     pub(crate) faults: Faults,
-    cause: String,
+    pub(crate) cause: String,
 }
 
 impl Misdelivery {

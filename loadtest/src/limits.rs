@@ -30,7 +30,9 @@ pub(crate) fn raise_open_files() -> Result<u64> {
 /// Says what to raise if the run cannot fit; otherwise returns the number of generators for a fleet.
 pub(crate) fn check(options: &Options) -> Result<u32> {
     let edges = u64::from(options.simulated_edges());
-    let sockets = options.transports.sockets_for(edges);
+    // An edge that has said goodbye keeps its socket for a second.
+    let leaving = if options.scenario() == Scenario::Churn { edges / 20 } else { 0 };
+    let sockets = options.transports.sockets_for(edges) + leaving;
     let open_files = raise_open_files()?;
     ensure!(
         open_files >= 2 * SPARE_FILES,

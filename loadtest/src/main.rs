@@ -34,8 +34,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::deployment::Deployment;
 use crate::deployment::local::{CENTER_ROLE, RELAY_ROLE};
+use crate::deployment::{CLI_ROLE, Deployment};
 use crate::fleet::Misdelivery;
 use crate::options::Options;
 use crate::report::Report;
@@ -49,7 +49,7 @@ fn main() -> ExitCode {
     let outcome = match name.to_str().unwrap_or_default() {
         CENTER_ROLE => Ok(deltafan_center::main()),
         RELAY_ROLE => Ok(deltafan_relay::main()),
-        scenario::CLI_ROLE => Ok(deltafan::main()),
+        CLI_ROLE => Ok(deltafan::main()),
         generator::ROLE => generator::main().map(succeeded),
         scripted::ROLE => scripted::main().map(succeeded),
         floor::ROLE => floor::main().map(succeeded),

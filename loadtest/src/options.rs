@@ -13,6 +13,7 @@ use crate::generator::orders::OnPoison;
 use crate::mix::Mix;
 
 const MAX_PAYLOAD: ByteSize = ByteSize::mib(8);
+const CENTER_FORGETS_EPHEMERAL_AFTER: Duration = Duration::from_secs(120);
 const EXAMPLES: &str = "\
 Examples:
   deltafan-loadtest --edges 100000 --relays 24
@@ -48,6 +49,10 @@ pub(crate) enum Scenario {
     BadRollout,
     /// Messages at --rate, of which no edge may skip one
     Messages,
+    /// Waits, good rollouts and bad ones, while 5 % of the edges are replaced each second
+    Churn,
+    /// Messages at --rate through a real agent: their delay, and whether memory and disk level off
+    Purges,
     /// Unchanged polls of a public snapshot, beside nginx answering 304
     Polls,
     /// Publish to ack on small channels, while all is quiet and beside each heavy call
@@ -88,24 +93,39 @@ pub(crate) struct Options {
     /// Serve the edges over TLS
     #[arg(long, conflicts_with = "url")]
     pub(crate) tls: bool,
-    /// Size of each value [default: 256; memory 1MiB, slow-readers 16KiB, messages 64]
+    /// Size of each value [default: 256; memory 1MiB, slow-readers 16KiB, messages and purges 64]
     #[arg(long, value_name = "BYTES")]
     payload: Option<ByteSize>,
     /// Versions to publish one at a time
     #[arg(long, default_value_t = 15, value_parser = value_parser!(u32).range(1..=10_000))]
     pub(crate) rounds: u32,
-    /// Publishes a second, open loop [default: burst 1000, messages 200]
+    /// Publishes a second, open loop [default: burst and purges 1000, messages 200, --no-batch 300]
     #[arg(long, value_parser = value_parser!(u32).range(1..=100_000))]
     rate: Option<u32>,
-    /// How long to keep up the load [default: burst 30s, messages 60s, polls 20s, bystander 2s for each call]
+    /// How long to keep up the load [default: burst 30s, messages 60s, purges 5m, polls 20s, bystander 2s for each call]
     #[arg(long, value_parser = humantime::parse_duration)]
     duration: Option<Duration>,
     /// How the edges fail in bad-rollout
     #[arg(long, default_value = "reject")]
     fault: OnPoison,
-    /// The percentage of a wave that must ack in bad-rollout
+    /// The percentage of a wave that must ack in bad-rollout and churn
     #[arg(long, default_value_t = 95, value_parser = value_parser!(u8).range(1..=100))]
     pub(crate) gate: u8,
+    /// How long each wave bakes in bad-rollout and churn
+    #[arg(long, default_value = "2s", value_parser = humantime::parse_duration)]
+    pub(crate) bake: Duration,
+    /// Of the edges that leave in churn, the percentage that say no goodbye
+    #[arg(long, default_value_t = 5, value_name = "PCT", value_parser = value_parser!(u8).range(..=100))]
+    pub(crate) vanish: u8,
+    /// The center's flag of this name [default: the center's own]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration, conflicts_with = "url")]
+    pub(crate) forget_ephemeral_after: Option<Duration>,
+    /// The agent's --exec-batch in purges
+    #[arg(long, default_value_t = 1000, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    exec_batch: u32,
+    /// In purges, run the agent's command once for each message
+    #[arg(long, conflicts_with = "exec_batch")]
+    no_batch: bool,
     /// Keys in the larger channel of large-channel
     #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub(crate) keys: u32,
@@ -171,7 +191,7 @@ impl Options {
 
     fn conflict(&self) -> Option<&'static str> {
         use Scenario::{BadRollout, Baseline, Burst, Bystander, Devices, Edit, LargeChannel, Ledger, Memory};
-        use Scenario::{Messages, Offline, Polls, RelayKill, Scale, SlowReaders, Steady};
+        use Scenario::{Churn, Messages, Offline, Polls, Purges, RelayKill, Scale, SlowReaders, Steady};
         let is = |scenarios: &[Scenario]| scenarios.contains(&self.scenario());
         let rules = [
             (self.channels > self.edges, "--channels cannot exceed --edges"),
@@ -188,16 +208,18 @@ impl Options {
                             Polls,
                             Bystander,
                             Ledger,
+                            Churn,
+                            Purges,
                         ])),
                 "this scenario chooses its own channels; leave out --channels",
             ),
             (
-                self.rate.is_some() && !is(&[Burst, Messages]),
-                "--rate is for the scenarios burst and messages",
+                self.rate.is_some() && !is(&[Burst, Messages, Purges]),
+                "--rate is for the scenarios burst, messages and purges",
             ),
             (
-                self.duration.is_some() && !is(&[Burst, Messages, Polls, Bystander]),
-                "--duration is for the scenarios burst, messages, polls and bystander; the others take --rounds",
+                self.duration.is_some() && !is(&[Burst, Messages, Purges, Polls, Bystander]),
+                "--duration is for the scenarios burst, messages, purges, polls and bystander; the others take --rounds",
             ),
             (
                 !(100..=86_400_000).contains(&self.duration().as_millis()),
@@ -211,6 +233,10 @@ impl Options {
                 !(16..=MAX_PAYLOAD.0 as usize).contains(&self.payload_bytes()),
                 "--payload must be from 16 to 8MiB",
             ),
+            (!(1..=3600).contains(&self.bake.as_secs()), "--bake must be from 1s to 1h"),
+            (self.forget_ephemeral_after().as_secs() > 3600, "--forget-ephemeral-after must be at most 1h"),
+            (self.no_batch && !is(&[Purges]), "--no-batch is for the scenario purges"),
+            (is(&[Churn]) && !self.transports.is_websocket_only(), "churn is measured on WebSocket alone"),
             (self.peers && !is(&[Steady]), "--peers is for the scenario steady"),
             (self.peers && !self.transports.is_websocket_only(), "the peers are measured on WebSocket alone"),
             (self.floor_after && !is(&[Steady]), "--floor-after is for the scenario steady"),
@@ -224,9 +250,10 @@ impl Options {
                 "--size is for the scenarios thin-links, huge-channel and cold-edges",
             ),
             (!(1 << 20..=20 << 30).contains(&self.size_bytes()), "--size must be from 1MiB to 20GiB"),
-            (self.tls && (is(&[Polls]) || self.has_size()), "this scenario is measured without TLS"),
+            (self.tls && (is(&[Polls, Purges]) || self.has_size()), "this scenario is measured without TLS"),
             (
-                self.url.is_some() && (is(&[Memory, RelayKill, Polls, Bystander, Ledger]) || self.has_size()),
+                self.url.is_some()
+                    && (is(&[Memory, RelayKill, Polls, Bystander, Ledger, Churn, Purges]) || self.has_size()),
                 "this scenario needs relays of its own; leave out --url",
             ),
             (is(&[RelayKill]) && self.relays < 2, "the scenario relay-kill needs --relays 2 or more"),
@@ -247,7 +274,7 @@ impl Options {
     pub(crate) fn relays(&self) -> u32 {
         match self.scenario() {
             _ if self.url.is_some() => self.relay_urls.len() as u32,
-            Scenario::Polls | Scenario::LargeChannel | Scenario::Edit => 1,
+            Scenario::Polls | Scenario::LargeChannel | Scenario::Edit | Scenario::Purges => 1,
             _ if self.has_size() => 1,
             _ => self.relays,
         }
@@ -288,7 +315,10 @@ impl Options {
     /// How many edges the generators play.
     pub(crate) fn simulated_edges(&self) -> u32 {
         if self.has_size()
-            || matches!(self.scenario(), Scenario::Polls | Scenario::LargeChannel | Scenario::Ledger)
+            || matches!(
+                self.scenario(),
+                Scenario::Polls | Scenario::LargeChannel | Scenario::Ledger | Scenario::Purges
+            )
         {
             0
         } else {
@@ -312,19 +342,32 @@ impl Options {
         let default = match self.scenario() {
             Scenario::Memory => 1 << 20,
             Scenario::SlowReaders => 16 << 10,
-            Scenario::Messages => 64,
+            Scenario::Messages | Scenario::Purges => 64,
             _ => 256,
         };
         self.payload.map_or(default, |size| size.0 as usize)
     }
 
     pub(crate) fn rate(&self) -> u32 {
-        self.rate.unwrap_or(if self.scenario() == Scenario::Messages { 200 } else { 1000 })
+        self.rate.unwrap_or(match self.scenario() {
+            Scenario::Messages => 200,
+            _ if self.no_batch => 300,
+            _ => 1000,
+        })
+    }
+
+    pub(crate) fn exec_batch(&self) -> Option<u32> {
+        (!self.no_batch).then_some(self.exec_batch)
+    }
+
+    pub(crate) fn forget_ephemeral_after(&self) -> Duration {
+        self.forget_ephemeral_after.unwrap_or(CENTER_FORGETS_EPHEMERAL_AFTER)
     }
 
     pub(crate) fn duration(&self) -> Duration {
         self.duration.unwrap_or(Duration::from_secs(match self.scenario() {
             Scenario::Messages => 60,
+            Scenario::Purges => 300,
             Scenario::Polls => 20,
             Scenario::Bystander => 2,
             _ => 30,

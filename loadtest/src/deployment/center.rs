@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use deltafan_api::{Counts, ErrorBody, PrefixStatus, Published, Status};
-use deltafan_core::{ChannelName, Version};
+use deltafan_api::{
+    Counts, ErrorBody, Plan, PrefixStatus, PublishRequest, Published, Rollout, RolloutState, Status,
+};
+use deltafan_core::{Change, ChannelName, Version};
 use reqwest::{Body, Client, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,6 +16,7 @@ use crate::generator::orders::Names;
 
 const POLL_PAUSE: Duration = Duration::from_millis(5);
 const COUNTS_PAUSE: Duration = Duration::from_millis(50);
+const ROLLOUT_PAUSE: Duration = Duration::from_millis(20);
 const WAIT_SECONDS: u32 = 2;
 
 #[derive(Clone)]
@@ -67,8 +70,44 @@ impl Center {
         &self,
         channel: &ChannelName,
         body: impl Into<Body>,
+        ttl: Option<&str>,
     ) -> Result<Published> {
-        json_of(self.request(Method::POST, &format!("channels/{channel}/messages?ttl=2d")).body(body)).await
+        let query = ttl.map(|ttl| format!("?ttl={ttl}")).unwrap_or_default();
+        json_of(self.request(Method::POST, &format!("channels/{channel}/messages{query}")).body(body)).await
+    }
+
+    /// One wait, as `--wait` makes it.
+    pub(crate) async fn wait(
+        &self,
+        channel: &ChannelName,
+        version: Version,
+        percent: u8,
+        patience: Duration,
+    ) -> Result<Status> {
+        let query = format!("version={version}&wait={percent}&timeout={}", patience.as_secs_f64());
+        let request = self.request(Method::GET, &format!("channels/{channel}/status?{query}"));
+        json_of(request.timeout(patience + super::REQUEST_LIMIT)).await
+    }
+
+    /// Publishes in waves. Gives the rollout once it has stopped, or has outlasted its plan by `patience`.
+    pub(crate) async fn roll_out(
+        &self,
+        channel: &ChannelName,
+        change: Change,
+        plan: Plan,
+        patience: Duration,
+    ) -> Result<Rollout> {
+        let deadline =
+            Moment::now().after((plan.bake + 2 * plan.timeout) * plan.waves.len() as u32 + patience);
+        let request = PublishRequest { changes: vec![change], rollout: Some(plan), ..Default::default() };
+        self.call::<Published>(Method::POST, &format!("channels/{channel}/versions"), &request).await?;
+        loop {
+            let rollout: Rollout = self.get(&format!("channels/{channel}/rollout")).await?;
+            if rollout.state != RolloutState::Running || deadline <= Moment::now() {
+                return Ok(rollout);
+            }
+            tokio::time::sleep(ROLLOUT_PAUSE).await;
+        }
     }
 
     /// Returns when the center has counted `edges` acks of `version`, which is the newest of each channel.

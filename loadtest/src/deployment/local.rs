@@ -113,8 +113,10 @@ pub(super) async fn start_center(
     build: Option<&Path>,
 ) -> Result<(Center, Process, SocketAddr)> {
     let data = directory.join("center");
-    let arguments =
-        [format!("--data={}", data.display()), "--http=127.0.0.1:0".into(), "--quic=127.0.0.1:0".into()];
+    let mut arguments =
+        vec![format!("--data={}", data.display()), "--http=127.0.0.1:0".into(), "--quic=127.0.0.1:0".into()];
+    let forget_after = run.options.forget_ephemeral_after;
+    arguments.extend(forget_after.map(|after| format!("--forget-ephemeral-after={}ms", after.as_millis())));
     let (program, cores) = (program(build, CENTER_ROLE), &run.placement.others);
     let mut process =
         Process::spawn_at(Priority::Normal, "center".into(), program, &arguments, cores, directory)?;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use deltafan_api::{IssuedToken, Published, TokenInfo, TokenRequest, Ttl};
-use deltafan_core::{Role, UpdateKey, token};
+use deltafan_core::{Presence, Role, UpdateKey, token};
 use futures_util::{StreamExt, stream};
 use reqwest::{Client, Method, Url};
 use serde::Deserialize;
@@ -19,10 +19,12 @@ use self::center::Center;
 use self::local::Servers;
 use crate::clock::Moment;
 use crate::generator::orders::{Endpoint, Names};
-use crate::options::Options;
+use crate::options::{Options, Scenario};
+use crate::process::{Process, Program};
 use crate::run::Run;
 use crate::wire::tls::Certificate;
 
+pub(crate) const CLI_ROLE: &str = "deltafan";
 const REQUEST_LIMIT: Duration = Duration::from_secs(120);
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const EDGE_TOKEN_TTL: Duration = Duration::from_secs(2 * 24 * 60 * 60);
@@ -72,6 +74,11 @@ impl Deployment {
         let request = TokenRequest {
             name: Some(names.run.clone()),
             channels: vec![format!("{}*", names.run).parse()?],
+            presence: if run.options.scenario() == Scenario::Churn {
+                Presence::Ephemeral
+            } else {
+                Presence::Steady
+            },
             ttl: Some(Ttl::After(EDGE_TOKEN_TTL)),
             ..TokenRequest::new(Role::Edge)
         };
@@ -96,6 +103,28 @@ impl Deployment {
         let endpoint = local::await_relay(run, &self.http, &mut relay).await?;
         self.own_servers()?.relays.push(relay);
         Ok(self.relays.push_mut(endpoint).clone())
+    }
+
+    /// Starts a real agent, which follows the first channel into `directory`.
+    pub(crate) fn start_agent(
+        &self,
+        run: &Run,
+        directory: &Path,
+        flags: impl IntoIterator<Item = String>,
+    ) -> Result<Process> {
+        let token_file = run.directory.path().join("edge.token");
+        fs::write(&token_file, &self.edge_token.token)?;
+        let mut arguments = vec![
+            "agent".into(),
+            format!("--relay={}", self.relays[0].url()),
+            format!("--token-file={}", token_file.display()),
+            format!("--edge={}", self.names.edge(0)),
+            format!("--channel={}", self.names.channel(0)),
+            format!("--dir={}", directory.display()),
+        ];
+        arguments.extend(flags);
+        let (program, cores) = (Program::Role(CLI_ROLE), &run.placement.others);
+        Process::spawn("agent".into(), program, &arguments, cores, run.directory.path())
     }
 
     /// Kills the center with SIGKILL, and starts another on the same data. Gives the moment between the two.

@@ -85,6 +85,10 @@ impl Edge {
         }
     }
 
+    pub(super) fn successor(&self, fleet_edges: u32, assignment: &Assignment) -> Self {
+        Self { number: self.number + fleet_edges, ..Self::new(self.index, assignment) }
+    }
+
     pub(super) fn is_in_tenth(&self, assignment: &Assignment) -> bool {
         (self.number as usize / assignment.servers.len()).is_multiple_of(10)
     }
@@ -125,6 +129,14 @@ impl Edge {
     pub(super) fn disconnect(&mut self) {
         (self.stream, self.answer_line) = (None, None);
         self.follower.disconnect();
+    }
+
+    /// Only for a WebSocket.
+    pub(super) fn say_goodbye(&mut self, shared: &mut Shared) -> Result<()> {
+        let Some(stream) = &mut self.stream else { bail!("not connected") };
+        shared.write.wire.clear();
+        websocket::write_as_client(&mut shared.write.wire, websocket::TEXT, br#"{"type":"goodbye"}"#);
+        Ok(stream.socket.send(&shared.write.wire)?)
     }
 
     /// Reads what has come and answers it. After an error the caller must disconnect.

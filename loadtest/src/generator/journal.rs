@@ -20,6 +20,7 @@ pub(super) struct Journal {
     pub(super) disconnects: u64,
     pub(super) last_error: Option<String>,
     pub(super) arrivals: Vec<Arrival>,
+    pub(super) exposed: u64,
     pub(super) first_exposed_at: Option<Moment>,
     pub(super) last_restored_at: Option<Moment>,
 }

@@ -9,6 +9,7 @@ mod follower;
 mod journal;
 pub(crate) mod orders;
 mod swarm;
+mod turnover;
 mod verifier;
 
 use std::io::{self, Write};
@@ -53,6 +54,8 @@ pub(crate) fn main() -> Result<()> {
                 }
                 Order::SetTenth(mode) => swarm.set_tenth(mode),
                 Order::Revive => swarm.revive(),
+                Order::SetChurn(churn) => swarm.turnover.set(churn),
+                Order::SetFault(fault) => swarm.set_fault(fault),
                 Order::Collect => observations = swarm.collect(),
             }
             answer(&Progress { observations, ..swarm.progress() })?;

@@ -111,6 +111,28 @@ pub(crate) enum Mode {
     Stalled,
 }
 
+/// Edges leave at random, and each is replaced at once by one with a new id and no content.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Churn {
+    pub(crate) mean_life: Duration,
+    /// How many of those that leave say no goodbye.
+    pub(crate) vanish_percent: u8,
+    /// A new edge's number is this much above that of the one it replaces, so no two are alike.
+    pub(crate) fleet_edges: u32,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Departures {
+    pub(crate) goodbyes: u64,
+    pub(crate) vanished: u64,
+}
+
+impl Departures {
+    pub(crate) fn total(self) -> u64 {
+        self.goodbyes + self.vanished
+    }
+}
+
 /// Each is answered with one [`Progress`].
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Order {
@@ -120,6 +142,10 @@ pub(crate) enum Order {
     SetTenth(Mode),
     /// Makes every edge active, crashed ones too.
     Revive,
+    /// Starts, changes or stops the churn.
+    SetChurn(Option<Churn>),
+    /// Changes what edges do with a bad version, and counts the exposed afresh.
+    SetFault(OnPoison),
     /// Hand over the [`Observations`].
     Collect,
 }
@@ -131,6 +157,7 @@ pub(crate) struct Progress {
     pub(crate) reached_at: Option<Moment>,
     pub(crate) faults: Faults,
     pub(crate) disconnects: u64,
+    pub(crate) departures: Departures,
     /// The newest refusal or connection error, to explain edges that stay behind.
     pub(crate) last_error: Option<String>,
     pub(crate) observations: Observations,
@@ -175,6 +202,8 @@ impl Progress {
         self.faults.repeated += other.faults.repeated;
         self.faults.wrong += other.faults.wrong;
         self.disconnects += other.disconnects;
+        self.departures.goodbyes += other.departures.goodbyes;
+        self.departures.vanished += other.departures.vanished;
         self.last_error = self.last_error.take().or(other.last_error);
         let (ours, theirs) = (&mut self.observations, other.observations);
         ours.arrivals.extend(theirs.arrivals);

@@ -11,7 +11,8 @@ use mio::{Registry, Token};
 
 use super::dialer::Dialer;
 use super::edge::{Edge, Line, Shared};
-use super::orders::{Assignment, Dialect, Mode, Observations, OnPoison, Progress};
+use super::orders::{Assignment, Churn, Dialect, Mode, Observations, OnPoison, Progress};
+use super::turnover::Turnover;
 use super::verifier::Verifier;
 use crate::clock::Moment;
 use crate::wire::socket::Peer;
@@ -39,6 +40,7 @@ pub(super) struct Swarm {
     /// When each connection that is not yet subscribed must be.
     handshakes: HashMap<usize, Moment>,
     timers: BinaryHeap<Reverse<(Moment, usize, Timer)>>,
+    pub(super) turnover: Turnover,
 }
 
 impl Swarm {
@@ -60,6 +62,7 @@ impl Swarm {
             to_connect: (0..edges.len()).collect(),
             handshakes: HashMap::new(),
             timers: BinaryHeap::new(),
+            turnover: Turnover::default(),
             edges,
         })
     }
@@ -77,6 +80,7 @@ impl Swarm {
 
     pub(super) fn has_timers(&self) -> bool {
         !(self.timers.is_empty() && self.handshakes.is_empty() && self.to_connect.is_empty())
+            || self.turnover.is_busy()
     }
 
     pub(super) fn serve(&mut self, token: Token, hint: Peer) {
@@ -97,6 +101,26 @@ impl Swarm {
     pub(super) fn revive(&mut self) {
         self.timers.retain(|Reverse((.., timer))| *timer != Timer::Crash);
         (0..self.edges.len()).for_each(|index| self.set_mode(index, Mode::Active));
+    }
+
+    pub(super) fn set_fault(&mut self, fault: OnPoison) {
+        (self.shared.assignment.on_poison, self.shared.journal.exposed) = (fault, 0);
+        self.edges.iter_mut().for_each(|edge| edge.exposed = false);
+    }
+
+    fn replace_one(&mut self, churn: Churn, now: Moment) {
+        let index = fastrand::usize(..self.edges.len());
+        let edge = &mut self.edges[index];
+        // An edge that has crashed, or has yet to connect, is replaced without a word.
+        let said_goodbye = edge.follower.subscribed
+            && fastrand::u8(..100) >= churn.vanish_percent
+            && edge.say_goodbye(&mut self.shared).is_ok();
+        let successor = edge.successor(churn.fleet_edges, &self.shared.assignment);
+        self.behind += u64::from(!edge.is_behind(self.goal));
+        self.turnover.see_off(mem::replace(edge, successor), said_goodbye, now);
+        self.timers.retain(|Reverse((_, owner, _))| *owner != index);
+        self.handshakes.remove(&index);
+        self.to_connect.push_back(index);
     }
 
     fn set_mode(&mut self, index: usize, mode: Mode) {
@@ -133,6 +157,9 @@ impl Swarm {
                 None => {}
             }
         }
+        while let Some(churn) = self.turnover.next_due(self.edges.len(), now) {
+            self.replace_one(churn, now);
+        }
         let overdue: Vec<_> = self.handshakes.extract_if(|_, deadline| *deadline <= now).collect();
         for (index, _) in overdue {
             self.drive(index, |_, _| Err(anyhow!("no answer to a subscription in {HANDSHAKE_LIMIT:?}")));
@@ -167,6 +194,7 @@ impl Swarm {
         if !was_subscribed && (edge.follower.subscribed || !edge.is_connected()) {
             self.handshakes.remove(&index);
         }
+        shared.journal.exposed += u64::from(edge.exposed && !was_exposed);
         if edge.exposed && !was_exposed && shared.assignment.on_poison == OnPoison::LateCrash {
             timers.push(Reverse((Moment::now().after(LATE_CRASH_DELAY), index, Timer::Crash)));
         }
@@ -184,6 +212,7 @@ impl Swarm {
             reached_at: self.reached_at,
             faults: journal.faults.clone(),
             disconnects: journal.disconnects,
+            departures: self.turnover.departures,
             last_error: journal.last_error.clone(),
             observations: Observations::default(),
         }
@@ -199,7 +228,7 @@ impl Swarm {
         Observations {
             arrivals: mem::take(&mut journal.arrivals),
             positions: positions.into_iter().collect(),
-            exposed: self.edges.iter().filter(|edge| edge.exposed).count() as u64,
+            exposed: journal.exposed,
             first_exposed_at: journal.first_exposed_at,
             last_restored_at: journal.last_restored_at,
         }

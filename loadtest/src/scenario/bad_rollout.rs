@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use deltafan_api::{Plan, PublishRequest, Published, Rollout, RolloutState, Wave};
+use deltafan_api::{Plan, Rollout, RolloutState, Wave};
 use deltafan_core::Change;
-use reqwest::Method;
 
 use crate::clock::{Moment, millis};
 use crate::deployment::Deployment;
-use crate::deployment::center::Center;
 use crate::feed::random_value;
 use crate::fleet::Misdelivery;
 use crate::generator::orders::{OnPoison, Order, POISON_KEY};
@@ -19,30 +17,28 @@ use crate::rounds::Contender;
 use crate::run::Run;
 
 const WAVES: &str = "1%,10%,100%";
-const BAKE: Duration = Duration::from_secs(2);
 /// Edges that crash on a long poll stay online for a while, so only this ends their wave.
 const WAVE_TIMEOUT: Duration = Duration::from_secs(5);
-const POLL_PAUSE: Duration = Duration::from_millis(20);
 
 pub(super) async fn bad_rollout(run: &Run, deployment: &mut Deployment, report: &mut Report) -> Result<()> {
     let center = deployment.center.clone();
-    let channel = format!("channels/{}", deployment.names.channel(0));
+    let channel = deployment.names.channel(0);
     let mut product = Product::connect(run, deployment).await?;
 
     run.progress.phase(format!("rolling out a bad value in waves of {WAVES}"));
-    let request = PublishRequest {
-        changes: vec![Change::put(POISON_KEY.parse()?, random_value(run.options.payload_bytes()))],
-        rollout: Some(Plan {
-            gate: run.options.gate.into(),
-            bake: BAKE,
-            timeout: WAVE_TIMEOUT,
-            ..Plan::new(Wave::parse_list(WAVES)?)
-        }),
-        ..PublishRequest::default()
+    let change = Change::put(POISON_KEY.parse()?, random_value(run.options.payload_bytes()));
+    let plan = Plan {
+        gate: run.options.gate.into(),
+        bake: run.options.bake,
+        timeout: WAVE_TIMEOUT,
+        ..Plan::new(Wave::parse_list(WAVES)?)
     };
     let published_at = Moment::now();
-    center.call::<Published>(Method::POST, &format!("{channel}/versions"), &request).await?;
-    let rollout = await_rollback(run, &center, &channel).await?;
+    let Rollout { state, reason, .. } = center.roll_out(&channel, change, plan, run.options.timeout).await?;
+    ensure!(
+        state == RolloutState::RolledBack,
+        "the bad rollout should have been rolled back, and is {state}"
+    );
     let rolled_back_at = Moment::now();
 
     run.progress.phase("restoring the fleet");
@@ -72,7 +68,7 @@ pub(super) async fn bad_rollout(run: &Run, deployment: &mut Deployment, report: 
         millis(restored_at - published_at),
         "ms",
     );
-    report.note(format!("The center's reason: {}", rollout.reason.unwrap_or_default()));
+    report.note(format!("The center's reason: {}", reason.unwrap_or_default()));
     if seen.exposed > first_wave {
         bail!(Misdelivery::wrong(
             seen.exposed - first_wave,
@@ -81,16 +77,4 @@ pub(super) async fn bad_rollout(run: &Run, deployment: &mut Deployment, report: 
     }
     ensure!(seen.exposed > 0, "the rollout was rolled back before any edge had seen it");
     Ok(())
-}
-
-async fn await_rollback(run: &Run, center: &Center, channel: &str) -> Result<Rollout> {
-    let deadline = Moment::now().after(BAKE + 2 * WAVE_TIMEOUT + run.options.timeout);
-    loop {
-        let rollout: Rollout = center.get(&format!("{channel}/rollout")).await?;
-        match rollout.state {
-            RolloutState::RolledBack => return Ok(rollout),
-            RolloutState::Running if Moment::now() < deadline => tokio::time::sleep(POLL_PAUSE).await,
-            state => bail!("the bad rollout should have been rolled back, and is {state}"),
-        }
-    }
 }

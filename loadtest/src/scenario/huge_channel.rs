@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 
 use crate::client_edge::ClientEdge;
 use crate::clock::Moment;
-use crate::deployment::Deployment;
+use crate::deployment::{CLI_ROLE, Deployment};
 use crate::feed::noise;
 use crate::fleet::Misdelivery;
 use crate::generator::orders::Names;
@@ -19,7 +19,6 @@ use crate::process::{Process, Program};
 use crate::report::{Bound, Report};
 use crate::run::Run;
 
-pub(crate) const CLI_ROLE: &str = "deltafan";
 /// One value takes a fifth of `--size`, and these share the rest.
 const OTHER_LARGE_FILES: u64 = 32;
 const SMALL_FILES: u32 = 1000;
@@ -39,24 +38,11 @@ pub(super) async fn huge_channel(run: &Run, deployment: &mut Deployment, report:
     let alone_ms = small.time_alone().await?;
 
     run.progress.phase("pushing them to an agent");
-    let spawn = |name: &str, arguments: &[String]| {
-        Process::spawn(name.into(), Program::Role(CLI_ROLE), arguments, &run.placement.others, directory)
-    };
-    fs::write(directory.join("edge.token"), &deployment.edge_token.token)?;
-    let agent = spawn(
-        "agent",
-        &[
-            "agent".into(),
-            format!("--relay={}", deployment.relays[0].url()),
-            format!("--token-file={}", directory.join("edge.token").display()),
-            format!("--edge={}", names.edge(0)),
-            format!("--channel={channel}"),
-            format!("--dir={}", copy.display()),
-        ],
-    )?;
+    let agent = deployment.start_agent(run, &copy, [])?;
     let (center, started_at) = (deployment.center.clone(), Moment::now());
-    let mut push = spawn(
-        "push",
+    let mut push = Process::spawn(
+        "push".into(),
+        Program::Role(CLI_ROLE),
         &[
             "push".into(),
             channel.to_string(),
@@ -64,6 +50,8 @@ pub(super) async fn huge_channel(run: &Run, deployment: &mut Deployment, report:
             format!("--url={}", center.url()),
             format!("--token-file={}", directory.join(&names.run).join("center/admin.token").display()),
         ],
+        &run.placement.others,
+        directory,
     )?;
     let servers = deployment.own_servers()?;
     let heaps = Peaks::of_heaps([&servers.center, &servers.relays[0], &agent, &push]);

@@ -3,6 +3,7 @@
 mod bad_rollout;
 mod baseline;
 mod bystander;
+mod churn;
 mod cold_edges;
 mod disruption;
 mod edit;
@@ -12,12 +13,12 @@ mod large_channel;
 mod ledger;
 mod open_loop;
 mod polls;
+mod purges;
 mod steady;
 mod thin_links;
 
 use anyhow::Result;
 
-pub(crate) use self::huge_channel::CLI_ROLE;
 use crate::deployment::Deployment;
 use crate::options::Scenario;
 use crate::report::Report;
@@ -41,6 +42,8 @@ pub(crate) async fn play(run: &Run, deployment: &mut Deployment, report: &mut Re
         Scenario::SlowReaders => disruption::slow_readers(run, deployment, report).await,
         Scenario::LargeChannel => large_channel::large_channel(run, deployment, report).await,
         Scenario::BadRollout => bad_rollout::bad_rollout(run, deployment, report).await,
+        Scenario::Churn => churn::churn(run, deployment, report).await,
+        Scenario::Purges => purges::purges(run, deployment, report).await,
         Scenario::Polls => polls::polls(run, deployment, report).await,
         Scenario::Bystander => bystander::bystander(run, deployment, report).await,
         Scenario::Ledger => ledger::ledger(run, deployment, report).await,

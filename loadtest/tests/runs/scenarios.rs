@@ -180,6 +180,37 @@ fn rollout_that_crashes_edges_during_the_bake_stops_at_the_first_wave() {
     exposes_exactly_the_first_wave("late-crash", &["rolled_back_ms"]);
 }
 
+/// The first wave has ten edges, so at the usual gate one that vanished would fail it.
+#[test]
+fn under_churn_good_versions_pass_and_bad_ones_stop_at_the_first_wave() {
+    let figures = ["wait_100_vanishing_ms", "goodbyes", "vanished"];
+    let results = passes(
+        "--scenario churn --edges 1000 --generators 2 --rounds 2 --gate 50 --forget-ephemeral-after 2s",
+        &figures,
+    );
+    assert_eq!(results["good_rollouts"], 2);
+    for fault in ["reject", "crash", "late_crash"] {
+        assert!((1..40).contains(&results[fault]["exposed_edges"].as_u64().unwrap()), "{results:#}");
+    }
+}
+
+#[test]
+fn churn_run_fails_if_a_good_rollout_does() {
+    let arguments = "--edges 1000 --rounds 1 --gate 100 --vanish 100 --forget-ephemeral-after 1s";
+    let failure = results(&format!("--scenario churn {arguments}"), 1)["failure"].to_string();
+    assert!(failure.contains("a good rollout is rolled_back"), "{failure}");
+}
+
+#[test]
+fn every_purge_reaches_the_command_of_a_real_agent() {
+    let figures =
+        ["delay_ms.p99", "center.memory_mib", "center.disk_mib", "relay.disk_mib", "agent.disk_mib"];
+    for batch in ["--exec-batch 10", "--no-batch"] {
+        let results = passes(&format!("--scenario purges --rate 100 --duration 2s {batch}"), &figures);
+        assert_eq!(results["purges"], 200);
+    }
+}
+
 #[test]
 fn an_edit_is_measured_on_each_hop_beside_other_tools() {
     let (directory, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
