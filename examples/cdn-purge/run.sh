@@ -1,15 +1,8 @@
 #!/usr/bin/env bash
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-PATH=$PATH:/usr/sbin
-# shellcheck source=/dev/null
-source "$here/../local-fleet.sh"
-
-start_agent() {
-    deltafan agent --token-file edge.token --edge cache-1 \
-        --channel purges --dir purges --exec "'$here/purge.sh' cache" 2>>agent.log &
-    agent=$!
-}
+# shellcheck source=cache.sh
+source "$here/cache.sh"
 
 show_pages() {
     for page in /a /b; do
@@ -20,10 +13,6 @@ show_pages() {
 
 mkdir origin
 echo old | tee origin/a >origin/b
-nginx -p "$PWD" -c "$here/nginx.conf" -e stderr 2>nginx.log &
-wait_until test -e nginx.pid
-deltafan token create --role edge --channel purges >edge.token 2>>cli.log
-start_agent
 
 echo "The cache fills."
 show_pages

@@ -1,6 +1,6 @@
 #!/bin/sh
 # usage: command.sh DEVICE_DIRECTORY, with the command on standard input
-# What it prints becomes the result of the ack; if it fails, the reason of the nack.
+# What it prints is the output that `deltafan results` shows.
 set -eu
 cd "$1"
 
@@ -11,8 +11,13 @@ fi
 
 # The body picks a command, and is never run as one.
 case $(cat) in
-    report) echo "firmware $(cat shared/firmware), speed $(cat state/speed)" ;;
-    flush) echo "valve opened" ;;
+    report) echo "boot $(grep -c booted journal), firmware $(cat shared/firmware), speed $(cat state/speed)" ;;
+    flush) echo "valve opened" | tee -a journal ;;
+    reboot)
+        echo rebooting >>journal
+        # Stands in for `reboot -f`: the agent dies before it learns how the command ended.
+        kill -KILL "$(cat agent.pid)"
+        ;;
     # A failure would be retried, and hold back later commands until this one expires.
     *) echo "unknown command" ;;
-esac | tee -a journal
+esac

@@ -52,7 +52,9 @@ impl Exec {
         match self.command.run(&variables, &self.input(batch)).await {
             Ok(output) => {
                 match messages.done(Some(output.as_str()).filter(|output| !output.is_empty())).await {
-                    Ok(()) if self.batch.is_some() => debug!("ran {variable}={number}{others}"),
+                    Ok(()) if self.batch.is_some() && matches!(batch[0], Due::Message { .. }) => {
+                        debug!("ran {variable}={number}{others}");
+                    }
                     Ok(()) => info!("ran {variable}={number}"),
                     Err(error) => warn!("{variable}={number}{others} ran, but: {error}"),
                 }
