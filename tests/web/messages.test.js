@@ -59,7 +59,7 @@ for (const transport of ["websocket", "sse", "pull"]) {
       await resultBecomes(fleet, 2, "pending");
       await fleet.cli("cancel", "jobs", "1");
       await resultBecomes(fleet, 2, "ran", "did next");
-      await resultBecomes(fleet, 1, "cancelled");
+      await resultBecomes(fleet, 1, "cancelled", "no such unit");
     });
 
     test("an edge that has lost its storage goes on after what it acked", async (t) => {

@@ -146,9 +146,9 @@ test("a message that failed until it expired keeps its reason, and the rest are 
 test("cancelling the message that an edge is stuck on lets the later ones run", async (t) => {
   const { send, next, calls } = await running(t, { handle: failOn(1) });
   send(messages(2, upTo(2)));
-  await next("nack");
+  const { reason } = await next("nack");
   send(messages(3, [2], { cancelled: [1] }));
-  assert.deepEqual((await next("ack")).results.spans, [span(1, 1, "cancelled")]);
+  assert.deepEqual((await next("ack")).results.spans, [span(1, 1, "cancelled", reason)]);
   assert.deepEqual(
     calls.filter((what) => what !== 1),
     [2],

@@ -14,6 +14,8 @@ pub struct Version(u64);
 const VERSION_RULE: &str = "use a whole number from 0 to 2^53 - 1";
 
 impl Version {
+    /// How far a recovery jumps: enough to pass whatever an edge that is still away may hold.
+    pub const JUMP: u64 = 1_000_000_000;
     /// Nothing is published, or held.
     pub const ZERO: Self = Self(0);
     /// The highest version.

@@ -218,10 +218,14 @@ impl Results {
     }
 
     /// Only the spans that reach above `number`, for someone who has heard the rest.
+    ///
+    /// The rest is called unknown, so that whoever has lost it does not take it for run.
     #[must_use]
     pub fn above(&self, number: u64) -> Self {
-        let spans = self.spans.iter().filter(|span| span.last > number).cloned().collect();
-        Self { cursor: self.cursor, spans: Spans(spans) }
+        let mut spans = Spans::default();
+        spans.set(Span::new(1..=number, MessageOutcome::Unknown));
+        self.spans.iter().filter(|span| span.last > number).for_each(|span| spans.set(span.clone()));
+        Self { cursor: self.cursor, spans }
     }
 
     /// The account with no output longer than `max_bytes`, and no span past its cursor.

@@ -3,10 +3,10 @@
 use super::*;
 
 /// Notes each run. It fails while the file named by the body exists.
-const EXEC: &str = r#"body=$(cat); echo "${DELTAFAN_MESSAGE:-missed $DELTAFAN_MISSED}:$body" >> ran
+pub(super) const EXEC: &str = r#"body=$(cat); echo "${DELTAFAN_MESSAGE:-missed $DELTAFAN_MISSED}:$body" >> ran
     if [ -e "$body" ]; then echo "$body is in the way"; exit 1; fi; echo "did $body""#;
 
-async fn send(fleet: &Fleet, body: &str, ttl: &str) -> u64 {
+pub(super) async fn send(fleet: &Fleet, body: &str, ttl: &str) -> u64 {
     let reply = fleet.api().post_bytes(&format!("/v1/channels/jobs/messages?ttl={ttl}"), body).await;
     reply.expect(201).json()["version"].as_u64().unwrap()
 }

@@ -1,6 +1,7 @@
 //! The agent, and through it the Rust client, against a real center and real relays.
 
 mod commands;
+mod counting;
 mod directory;
 mod examples;
 mod large_values;
@@ -9,6 +10,7 @@ mod middlebox;
 mod network;
 mod real_services;
 mod restarts;
+mod results;
 mod tokens;
 
 use std::collections::BTreeMap;

@@ -30,7 +30,7 @@ async fn firewall_rules_arrive_byte_for_byte_and_a_returning_agent_fetches_only_
         fleet.path("edited"),
         &edited.iter().map(|(name, text)| (name.as_str(), text)).collect::<Vec<_>>(),
     );
-    fleet.cli(&["push", "waf", "edited", "--wait", "100"]).await.ok();
+    fleet.cli(&["push", "waf", "edited", "--wait", "100", "--of", "online"]).await.ok();
     assert!(read_tree(fleet.path("east")) == edited && read_tree(fleet.path("away")) == rules);
 
     agents[2].respawn();

@@ -290,6 +290,9 @@ impl Channel {
             self.audits.take_report(id, position, reporters);
         }
         self.audits.forget(&heard.forgotten);
+        if let Some(book) = context.ledger.book(channel) {
+            context.totals.probes += probe(channel, book, &heard.lingering, &mut context.outbox);
+        }
         context.totals.acks += heard.acks;
         context.totals.nacks += heard.nacks;
         for (full, slots) in heard.refused {

@@ -102,7 +102,7 @@ pub struct MessageRunner {
     /// What was last given out to run.
     running: Option<Reach>,
     failure: Option<Failure>,
-    /// The last message that failed, and why. That is its output if it expires.
+    /// The last message that failed, and why. That is its output if it expires or is cancelled.
     last_words: Option<(u64, String)>,
     /// Whether the progress must be stored, and if so whether durably.
     unsaved: Option<bool>,
@@ -340,12 +340,9 @@ impl MessageRunner {
     /// Passes messages that are gone. Some may have failed or been begun before they went.
     fn pass_gap(&mut self, last: u64, outcome: MessageOutcome) {
         let (first, unended) = (self.cursor() + 1, self.progress.unended_up_to().min(last));
-        let last_words = self
-            .last_words
-            .take()
-            .filter(|(number, _)| *number == first && outcome == MessageOutcome::Expired);
-        if let Some((_, reason)) = last_words {
-            self.pass(Span::new(first..=first, MessageOutcome::Failed).with_output(Some(&reason)));
+        if let Some((_, reason)) = self.last_words.take().filter(|(number, _)| *number == first) {
+            let own = if outcome == MessageOutcome::Expired { MessageOutcome::Failed } else { outcome };
+            self.pass(Span::new(first..=first, own).with_output(Some(&reason)));
         }
         for (last, outcome) in [(unended, MessageOutcome::Unknown), (last, outcome)] {
             if last > self.cursor() {

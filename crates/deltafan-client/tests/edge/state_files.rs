@@ -87,7 +87,9 @@ async fn message_that_expires_in_a_backlog_is_missed_and_the_others_still_run() 
     let mut inbox = Client::start(config).unwrap().messages(channel(), dir.path()).unwrap();
     let mut socket = relay.websocket().await;
     socket.say(snapshot(3, &messages(3))).await;
-    assert!(matches!(soon(inbox.next()).await, Ok(Due::Message { number: 1, .. })));
+    let unknown_edge = json!({"cursor": 0, "joined": 3});
+    let (due, _) = tokio::join!(soon(inbox.next()), relay.answer(&unknown_edge));
+    assert!(matches!(due, Ok(Due::Message { number: 1, .. })));
 
     let expired = messages(3).apply([Change::delete("0000000000000003".parse().unwrap())]);
     socket.say(update((3, &messages(3)), (4, &expired))).await;

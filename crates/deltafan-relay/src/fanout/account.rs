@@ -19,6 +19,10 @@ pub(super) struct Account {
 
 impl Account {
     pub(super) fn add(&mut self, version: Version, heard: &Results) {
+        // The center took nothing from the history that a recovery has left, and may use its numbers again.
+        if version.get() >= self.version.get() + Version::JUMP {
+            *self = Self::default();
+        }
         // An output that is repeated may have been lost the first time.
         let first_output = heard.spans.iter().find(|span| span.output.is_some());
         self.reported = first_output.map_or(self.reported, |span| self.reported.min(span.last - 1));
@@ -34,7 +38,7 @@ impl Account {
         })
     }
 
-    /// Follows the start of a link.
+    /// Follows an announcement, since the center may have no entry for the edge.
     pub(super) fn repeat(&mut self) {
         (self.reported, self.is_due) = (0, true);
     }

@@ -43,6 +43,7 @@ impl Draft {
                 presence: slot.presence,
                 online,
             });
+            slot.account.iter_mut().for_each(|account| account.repeat());
         }
         slot.announced = online.then_some(true);
         if !online {

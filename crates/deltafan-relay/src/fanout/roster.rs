@@ -224,7 +224,6 @@ impl Roster {
             let slot = self.report_on(id, now);
             (slot.announced, slot.unreported) = (None, slot.unsettled);
             slot.notes = Box::default();
-            slot.account.iter_mut().for_each(|account| account.repeat());
         }
         let mut reports = self.take_reports(now);
         reports.push(Report { announced_all: true, ..self.report(&mut std::iter::empty()) });

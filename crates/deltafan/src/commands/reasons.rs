@@ -29,8 +29,13 @@ pub(super) fn summary_of(status: &Status) -> String {
 
 /// `; message 7: 98 ran, 2 expired`, on a message channel.
 pub(super) fn of_its_message(status: &Status) -> String {
-    let message = status.number.zip(status.outcomes);
-    message.map(|(number, counts)| format!("; message {number}: {}", outcomes(&counts))).unwrap_or_default()
+    let Some((number, counts)) = status.number.zip(status.outcomes) else { return String::new() };
+    let unrun = counts.failed + counts.expired + counts.cancelled + counts.unknown;
+    let held_up = match status.counts.failed.saturating_sub(unrun).min(counts.pending) {
+        0 => String::new(),
+        edges => format!(" ({} stuck on an earlier message)", HumanCount(edges)),
+    };
+    format!("; message {number}: {}{held_up}", outcomes(&counts))
 }
 
 /// `98 ran, 2 expired`.

@@ -54,6 +54,9 @@ pub(super) async fn run(Args { channel, wait }: Args, context: &Context) -> Resu
 fn describe(Outcome { retried, status }: &Outcome) -> String {
     let Retried { channel, version, retried, unreachable } = retried;
     let mut text = format!("{channel}: asked {} to try version {version} again", count(*retried, "edge"));
+    if *retried + *unreachable == 0 {
+        text += "; none is stuck on it. A message that an edge has passed over must be sent again";
+    }
     if *unreachable > 0 {
         text += &format!("; {unreachable} more failed it, and cannot be reached");
     }

@@ -81,8 +81,12 @@ impl WaitFlags {
         let what =
             if status.rolled_back { "was rolled back".into() } else { format!("has not reached {percent}%") };
         let mut text = format!("{channel} version {version} {what}: {}", reasons::summary_of(status));
+        let unknown =
+            counts.total - status.regions.iter().map(|it| it.counts.total).sum::<u64>().min(counts.total);
         if counts.total == 0 && !self.selection.is_everyone() {
             text += "; no edge of the channel matches";
+        } else if unknown > 0 {
+            text += &format!("; --edge names {} that the channel has never had", count(unknown, "edge"));
         }
         if !absent.is_empty() {
             let away = counts

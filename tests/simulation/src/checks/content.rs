@@ -26,9 +26,15 @@ pub(super) fn edges_hold_what_was_published(run: &Run) -> Result<(), String> {
                 let was_sent = |value: &String| {
                     writes().any(|what| matches!(what, Write::Message { body, .. } if body == value))
                 };
+                let is_cancelled = |key: &str| {
+                    let number = key.strip_prefix("cancelled/").and_then(|number| number.parse().ok());
+                    number.is_some_and(|number| run.may_be_cancelled(number))
+                };
                 let explained = run.publishes(channel).any(|(_, published, _)| published == content)
                     || (content.contains_key("last")
-                        && content.iter().all(|(key, value)| key == "last" || was_sent(value)))
+                        && content
+                            .iter()
+                            .all(|(key, value)| key == "last" || is_cancelled(key) || was_sent(value)))
                     || (content.is_empty()
                         && (run.restores > 0 || writes().any(|what| **what == Write::Delete)));
                 require!(

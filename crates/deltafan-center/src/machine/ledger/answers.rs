@@ -37,6 +37,7 @@ pub(super) fn ack(
 ) {
     let change = |standing: &mut Standing| {
         let before = standing.answers.applied();
+        standing.said_goodbye &= !standing.is_online();
         if standing.answers.ack(version) && standing.answers.applied() == version {
             // Dropping what is left of an earlier rollout lets the cohorts merge again.
             standing.wave = standing.wave.filter(|(rollout, _)| *rollout >= version);
@@ -108,6 +109,7 @@ pub(super) fn nack(
 ) {
     let change = |standing: &mut Standing| {
         standing.answers.nack(version);
+        standing.said_goodbye &= !standing.is_online();
         standing.arrival = 0;
     };
     let rejecting = entries.shift(ids, change, |progress, before, after| {

@@ -55,7 +55,7 @@ pub(crate) use self::snapshot::{Groups, MAX_EXAMPLES, Outcome, Snapshot};
 pub(crate) use self::standing::{Contact, Standing};
 pub(crate) use self::sweeps::SweepTerms;
 use self::sweeps::Sweeps;
-pub(crate) use self::target::{Fate, Message, Target};
+pub(crate) use self::target::{Fate, Judgement, Message, Target};
 use super::link::LinkId;
 use super::outbox::Outbox;
 use super::relays::Relays;

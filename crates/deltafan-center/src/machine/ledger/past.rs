@@ -70,8 +70,10 @@ impl Past {
         Judgement { state, is_expected, outcome: target.message.map(|_| span.outcome) }
     }
 
+    /// An output shows that the edge did try.
     fn excuses(&self, span: &Span, number: u64) -> bool {
-        number <= self.joined && matches!(span.outcome, MessageOutcome::Expired | MessageOutcome::Cancelled)
+        let is_passed = matches!(span.outcome, MessageOutcome::Expired | MessageOutcome::Cancelled);
+        number <= self.joined && is_passed && span.output.is_none()
     }
 
     /// The numbers for which it changes a judgement, in order.

@@ -53,6 +53,8 @@ pub(crate) struct Heard {
     pub(crate) others: Vec<EntryId>,
     /// The entries that were ephemeral, and are forgotten.
     pub(crate) forgotten: Vec<EntryId>,
+    /// The entries that said goodbye, and are online elsewhere. An answer from there shows a later process.
+    pub(crate) lingering: Vec<EntryId>,
     /// Whether an edge may have become pending for an old version.
     pub(crate) may_be_pending: bool,
     /// Each audit's id, a position, and the entries that reported holding it.
@@ -138,9 +140,12 @@ pub(super) fn enter_report(
         answers::withdraw(book.entries_mut(), &ids, withdrawn.keep, now);
     }
     for (line, log) in report.accounted.into_iter().zip(terms.messages.into_iter().cycle()) {
-        // The edge may have been told of a later cursor than its relay has reached.
-        let results = line.results.up_to(log.last_in(line.version).unwrap_or(log.newest()));
-        let cursor = Cursor { number: results.cursor, version: line.version };
+        let own = log.last_in(line.version).unwrap_or(log.newest());
+        // An edge that starts on the center's word may have skipped further than its relay has come.
+        let skipped = line.results.spans.get(own + 1).filter(|span| span.is_exception());
+        let results = line.results.clone().up_to(skipped.map_or(own, |span| span.last.min(log.newest())));
+        let version = if results.cursor > own { terms.newest.version } else { line.version };
+        let cursor = Cursor { number: results.cursor, version };
         let account = Account { cursor, spans_after: &|_| results.spans.clone(), doubted: log.doubted() };
         let ids = slots.entries(book, &line.slots);
         answers::account(book.entries_mut(), &ids, &account, now);
@@ -189,6 +194,8 @@ pub(super) fn enter_report(
     book.entries_mut().change(&leaving, |standing| standing.said_goodbye = true);
     let table_size = book.slots().size_of(shard.link) as u32;
     report.left.range(..table_size).for_each(|slot| book.release(shard, slot, absent, indexes));
+    let is_online = |id: &EntryId| book.entries().get(*id).is_some_and(|it| it.standing.is_online());
+    heard.lingering = leaving.iter().copied().filter(is_online).collect();
     // A rollout's gate must still see the nack of a canary that has stopped because of it.
     let is_done_with = |it: &Standing| it.is_gone() && !(terms.newest.rolling_out && it.ends_in_rejection());
     leaving.retain(|id| {

@@ -13,9 +13,6 @@ use super::state::Horizons;
 use super::tip::Tip;
 use crate::machine::time::WallMs;
 
-/// Far enough to pass whatever an edge that is still away may hold.
-const JUMP: u64 = 1_000_000_000;
-
 /// A relay's stable position, and its content.
 pub(crate) type FleetContent = (Position, Vec<Change<Value>>);
 
@@ -24,7 +21,7 @@ pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -
     let note = format!("kept the {}'s content", if fleet.is_some() { "fleet" } else { "center" });
     let mut proposal = Proposal::new(tip, author, Cause::Recovery)?.with_note(Some(note))?;
     let fetched = fleet.map_or(Version::ZERO, |(position, _)| position.version);
-    proposal.version = version_after(newest.max(foreign).max(fetched), JUMP)?;
+    proposal.version = version_after(newest.max(foreign).max(fetched), Version::JUMP)?;
     proposal.record.diverged = None;
     if proposal.record.last_message > 0 {
         let horizons = Horizons { doubted: proposal.record.last_message, ..proposal.record.horizons() };
@@ -43,7 +40,7 @@ pub(crate) fn keep_center(mut proposal: Proposal, stable: &Manifest) -> Edit {
     }
     if record.kind != Some(ChannelKind::State) {
         // Edges' cursors may be past the center's numbers, and would skip new messages in silence.
-        record.last_message += JUMP;
+        record.last_message += Version::JUMP;
     }
     let last = (record.kind == Some(ChannelKind::Messages)).then(|| set_last(record.last_message));
     proposal.with_content(stable.apply(last))

@@ -7,7 +7,7 @@ use deltafan_api::{EdgeState, LagGroup, Refusal, Why, WhyQuery};
 use deltafan_core::Version;
 
 use crate::machine::feed::Feed;
-use crate::machine::ledger::{Contact, Gist, Groups, Selection, Snapshot, Standing, Target};
+use crate::machine::ledger::{Contact, Gist, Groups, Judgement, Selection, Snapshot, Standing, Target};
 use crate::machine::log::Committed;
 use crate::machine::relays::Relays;
 use crate::machine::request::{Reply, Response};
@@ -52,7 +52,7 @@ pub(super) fn why(
             for label in entry.labels().as_str().split(',').filter(|label| !label.is_empty()) {
                 by_label.add((label, state), 1, [edge]);
             }
-            let cause = entry.reason(target).or_else(|| absence(standing, state, target));
+            let cause = entry.reason(target).or_else(|| absence(standing, judgement, target));
             by_reason.add(
                 (Gist::of(cause.unwrap_or_else(|| online_causes[&standing.relay])), state),
                 1,
@@ -75,13 +75,15 @@ fn describe<Key: Ord + Hash>(
 }
 
 /// Why an edge could not have answered, if it could not.
-fn absence(standing: &Standing, state: EdgeState, target: Target) -> Option<&'static str> {
+fn absence(standing: &Standing, judgement: Judgement, target: Target) -> Option<&'static str> {
+    let Judgement { state, is_expected, .. } = judgement;
     Some(match (state, standing.contact) {
         (EdgeState::Held, _) if target.message.is_some() => "it joined after the message was sent",
         (EdgeState::Held | EdgeState::Pending, _) if target.is_rolled_back => {
             "the version was rolled back first"
         }
         (EdgeState::Held, _) => "the rollout has not reached it",
+        (EdgeState::Offline, _) if !is_expected => "away, and not expected",
         _ if standing.said_goodbye => "it said goodbye",
         (_, Contact::Lost) => "the center has lost its relay",
         (_, Contact::Offline { newest }) if newest < target.version => "offline since before the publish",

@@ -369,7 +369,7 @@ impl Bench {
                 labels: Some(labels.clone()),
                 token: own.edge_token.map(|token| token.parse().unwrap()),
                 online: true,
-                presence: Default::default(),
+                presence: own.presence,
             }
         };
         let joined = slots.into_iter().map(announce).collect();
@@ -380,6 +380,12 @@ impl Bench {
         let left: deltafan_link::Slots = slots.into_iter().collect();
         self.relays[relay].online.retain(|slot| !left.contains(*slot));
         self.report(relay, |report| report.left = left);
+    }
+
+    pub(super) fn say_goodbye(&mut self, relay: usize, slots: impl IntoIterator<Item = u32>) {
+        let left: deltafan_link::Slots = slots.into_iter().collect();
+        self.relays[relay].online.retain(|slot| !left.contains(*slot));
+        self.report(relay, |report| (report.goodbye, report.left) = (left.clone(), left));
     }
 
     pub(super) fn ack(&mut self, relay: usize, version: u64, slots: impl IntoIterator<Item = u32>) {

@@ -14,16 +14,16 @@ fn edge(bench: &mut Bench, id: &str) -> deltafan_api::EdgeDetail {
 }
 
 #[test]
-fn an_edge_that_leaves_after_a_publish_is_expected_and_one_that_left_before_is_not() {
+fn a_steady_edge_is_expected_whether_it_left_before_the_publish_or_after() {
     let mut bench = Bench::with_fleet(5);
     bench.leave(0, [0]);
     bench.put("a", "2");
     bench.leave(0, [1]);
     bench.ack(0, 2, [2]);
     bench.nack(0, 2, "syntax", [3]);
-    assert_eq!(bench.counts(), [1, 1, 1, 2, 0, 4]);
+    assert_eq!(bench.counts(), [1, 1, 1, 2, 0, 5]);
     let status = bench.status_of(2);
-    assert_eq!((status.counts.ack_rate, status.regions[0].counts), (Some(25.0), status.counts));
+    assert_eq!((status.counts.ack_rate, status.regions[0].counts), (Some(20.0), status.counts));
     assert_eq!(bench.status_of(1).counts.acked, 5);
 }
 

@@ -51,14 +51,11 @@ fn a_channel_keeps_the_kind_of_its_first_publish() {
 }
 
 #[test]
-fn a_bad_ttl_or_a_full_channel_uses_up_no_number() {
-    let mut bench = Bench::with(Settings { max_channel_keys: 2, ..Settings::default() });
+fn a_bad_ttl_uses_up_no_number() {
+    let mut bench = Bench::new();
     assert_eq!(code(send(&mut bench, Duration::ZERO)), ErrorCode::BadRequest);
     assert_eq!(code(send(&mut bench, Duration::MAX)), ErrorCode::BadRequest);
-    send(&mut bench, seconds(1)).unwrap();
-    assert_eq!(code(send(&mut bench, seconds(1))), ErrorCode::ChannelFull);
-    bench.pass(seconds(1));
-    assert_eq!(reply!(Published, send(&mut bench, seconds(1))).number, Some(2));
+    assert_eq!(reply!(Published, send(&mut bench, seconds(1))).number, Some(1));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use deltafan_core::{Admission, ChannelName, Content, Labels, SignedPosition};
+use deltafan_core::{Admission, ChannelName, Content, Labels, Presence, SignedPosition};
 use deltafan_link::{Down, Follow, Transfer};
 
 use crate::machine::LinkId;
@@ -19,6 +19,8 @@ pub(super) struct Relay {
     pub(super) token: &'static str,
     /// The token of the edges that it announces next.
     pub(super) edge_token: Option<&'static str>,
+    /// The presence of all its edges.
+    pub(super) presence: Presence,
     pub(super) copies: BTreeMap<ChannelName, Copy>,
     /// The edges of the bench's one channel, by slot.
     pub(super) edges: Vec<(String, Labels)>,
@@ -37,6 +39,7 @@ impl Relay {
             region: region.to_owned(),
             token: "relays",
             edge_token: None,
+            presence: Presence::Steady,
             copies: BTreeMap::new(),
             edges: Vec::new(),
             online: BTreeSet::new(),

@@ -18,7 +18,7 @@ pub(super) fn rollout(bench: &mut Bench) -> Rollout {
     *reply!(Rollout, bench.read(Read::Rollout))
 }
 
-fn admitted(bench: &Bench) -> Vec<u32> {
+pub(super) fn admitted(bench: &Bench) -> Vec<u32> {
     bench.relays[0].admitted(&channel())
 }
 
@@ -30,7 +30,7 @@ fn started(edges: u32, plan: Plan) -> (Bench, Vec<u32>) {
     (bench, canaries)
 }
 
-fn pass_wave(bench: &mut Bench) {
+pub(super) fn pass_wave(bench: &mut Bench) {
     bench.ack(0, 2, admitted(bench));
     bench.pass(seconds(30));
     bench.ack(0, 2, admitted(bench));

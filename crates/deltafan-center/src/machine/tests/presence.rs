@@ -1,0 +1,264 @@
+//! Who is counted, in statuses, waits and gates.
+
+use deltafan_api::{
+    EdgeState, EdgesQuery, ForgetRequest, HistoryQuery, List, Of, RetryQuery, RolloutState, StatusQuery,
+};
+use deltafan_core::Presence;
+use deltafan_link::Down;
+
+use super::bench::*;
+use super::rollouts::{admitted, pass_wave, plan, rollout, with_plan};
+use crate::machine::*;
+
+/// One relay with edges of one presence, all of which have acked version 1.
+fn fleet_of(presence: Presence, edges: u32) -> Bench {
+    let mut bench = Bench::with_fleet(0);
+    bench.relays[0].presence = presence;
+    let slots = bench.join(0, "e", edges, "");
+    bench.ack(0, 1, slots);
+    bench
+}
+
+/// Such a fleet with version 2 in the first wave of `waves`, and the slots of that wave.
+fn rolling(presence: Presence, waves: &str) -> (Bench, Vec<u32>) {
+    let mut bench = fleet_of(presence, 100);
+    bench.publish(with_plan("2", plan(waves))).unwrap();
+    let canaries = admitted(&bench);
+    (bench, canaries)
+}
+
+fn rows(bench: &mut Bench, query: EdgesQuery) -> Vec<deltafan_api::EdgeRow> {
+    reply!(Edges, bench.read(Read::Edges(query))).edges
+}
+
+fn start_wait(bench: &mut Bench, query: StatusQuery) -> RequestId {
+    let query = StatusQuery { wait: Some(100.0), timeout: Some(60.0), ..query };
+    bench.start(Request::Read(channel(), Read::Status(query)))
+}
+
+fn forget(bench: &mut Bench, slots: &[u32]) {
+    let edges = slots.iter().map(|slot| format!("e{slot}").parse().unwrap()).collect();
+    bench.ask(Request::Forget(ForgetRequest { edges, ..ForgetRequest::default() })).unwrap();
+}
+
+#[test]
+fn dead_servers_count_against_a_wait_and_the_ack_rate_until_they_are_forgotten() {
+    let mut bench = Bench::with_fleet(15);
+    bench.leave(0, 0..7);
+    bench.say_goodbye(0, [7]);
+    bench.put("a", "2");
+    let [of_all, of_online] =
+        [None, Some(Of::Online)].map(|of| start_wait(&mut bench, StatusQuery { of, ..Default::default() }));
+    bench.ack(0, 2, 8..15);
+    assert_eq!(bench.reached(of_online), Some(true));
+    bench.pass(bench.settings.ack_rate_age.max(seconds(60)));
+    let refused = reply!(Status, bench.response(of_all));
+    assert_eq!((refused.reached, refused.absent.len()), (Some(false), 8));
+    let gauges = bench.center.gauges();
+    assert_eq!((gauges.worst_ack_rate_percent, gauges.edges_offline, gauges.edges_behind), (46.67, 8, 8));
+
+    let wait = bench.wait(100.0);
+    forget(&mut bench, &[0, 1, 2, 3, 4, 5, 6, 7]);
+    assert_eq!((bench.reached(wait), bench.center.gauges().edges_behind), (Some(true), 0));
+}
+
+#[test]
+fn a_device_is_expected_only_if_it_has_been_online_since_the_publish() {
+    let mut bench = fleet_of(Presence::Intermittent, 4);
+    bench.leave(0, [0, 1]);
+    bench.put("a", "2");
+    bench.ack(0, 2, [2]);
+    bench.leave(0, [2, 3]);
+    assert_eq!(bench.counts(), [1, 0, 0, 3, 0, 2]);
+    bench.rejoin(0, [1]);
+    bench.leave(0, [1]);
+    assert_eq!(bench.counts(), [1, 0, 0, 3, 0, 3]);
+}
+
+#[test]
+fn pods_that_acked_and_left_do_not_outvote_those_that_reject() {
+    let mut bench = fleet_of(Presence::Ephemeral, 303);
+    bench.put("a", "2");
+    bench.ack(0, 2, 0..300);
+    bench.say_goodbye(0, 0..200);
+    bench.leave(0, 200..300);
+    bench.nack(0, 2, "syntax", 300..303);
+    let wait = bench.wait(99.0);
+    assert_eq!((bench.counts(), bench.reached(wait)), ([0, 3, 0, 100, 0, 3], Some(false)));
+    bench.pass(seconds(110));
+    assert_eq!(bench.counts()[3], 100);
+    bench.pass(seconds(20));
+    assert_eq!(bench.counts(), [0, 3, 0, 0, 0, 3]);
+}
+
+#[test]
+fn a_newcomer_can_fail_a_wait_but_not_prolong_it() {
+    for rejects in [false, true] {
+        let mut bench = fleet_of(Presence::Ephemeral, 3);
+        bench.put("a", "2");
+        let wait = bench.wait(100.0);
+        bench.say_goodbye(0, [0]);
+        let newcomer = bench.join(0, "new", 1, "");
+        if rejects {
+            bench.nack(0, 2, "syntax", newcomer);
+        }
+        bench.ack(0, 2, [1, 2]);
+        assert_eq!(bench.reached(wait), Some(!rejects));
+    }
+}
+
+#[test]
+fn a_goodbye_that_arrives_after_the_next_process_has_come_does_not_stand() {
+    let mut bench = fleet_of(Presence::Ephemeral, 1);
+    let other = bench.add_relay("us");
+    bench.relays[other].presence = Presence::Ephemeral;
+    bench.join(other, "e", 1, "");
+    bench.say_goodbye(0, [0]);
+    assert_eq!((bench.counts()[0], bench.relays[other].probed()), (0, vec![vec![0]]));
+    bench.ack(other, 1, [0]);
+    assert_eq!(bench.counts(), [1, 0, 0, 0, 0, 1]);
+}
+
+#[test]
+fn a_good_version_passes_when_canaries_stop_sleep_or_are_forgotten_in_the_bake() {
+    type Departure = fn(&mut Bench, &[u32]);
+    let stop: Departure = |bench, slots| bench.say_goodbye(0, slots.to_vec());
+    let sleep: Departure = |bench, slots| bench.leave(0, slots.to_vec());
+    let be_forgotten: Departure = |bench, slots| {
+        bench.leave(0, slots.to_vec());
+        forget(bench, slots);
+    };
+    for (presence, depart) in [
+        (Presence::Steady, stop),
+        (Presence::Ephemeral, stop),
+        (Presence::Intermittent, sleep),
+        (Presence::Steady, be_forgotten),
+    ] {
+        let (mut bench, canaries) = rolling(presence, "10%,100%");
+        bench.ack(0, 2, canaries.clone());
+        bench.pass(seconds(10));
+        depart(&mut bench, &canaries[..3]);
+        pass_wave(&mut bench);
+        pass_wave(&mut bench);
+        assert_eq!(rollout(&mut bench).state, RolloutState::Done, "{presence:?}");
+    }
+}
+
+#[test]
+fn a_version_that_kills_or_stops_its_edges_ends_in_its_first_wave() {
+    for presence in [Presence::Steady, Presence::Intermittent, Presence::Ephemeral] {
+        for (acks_first, is_clean) in [(false, false), (true, false), (false, true), (true, true)] {
+            let (mut bench, canaries) = rolling(presence, "10%,100%");
+            if acks_first {
+                bench.ack(0, 2, canaries.clone());
+            }
+            let lost = canaries[1..].to_vec();
+            if is_clean {
+                bench.say_goodbye(0, lost)
+            } else {
+                bench.leave(0, lost)
+            }
+            for _ in 0..20 {
+                bench.ack(0, 2, [canaries[0]]);
+                bench.pass(seconds(20));
+            }
+            let ended = rollout(&mut bench);
+            assert_eq!(ended.state, RolloutState::RolledBack, "{presence:?} {acks_first} {is_clean}");
+            assert!(ended.exposed <= 10, "{ended:?}");
+        }
+    }
+}
+
+#[test]
+fn the_edges_of_a_relay_that_is_lost_as_a_wave_passes_still_go_wave_by_wave() {
+    let mut bench = Bench::with_fleet(10);
+    let far = bench.add_relay("us");
+    let slots = bench.join(far, "far", 90, "");
+    bench.ack(far, 1, slots);
+    bench.publish(with_plan("2", plan("region=eu,20%,100%"))).unwrap();
+    bench.ack(0, 2, 0..10);
+    bench.pass(seconds(30));
+    bench.disconnect(far);
+    bench.ack(0, 2, 0..10);
+    bench.pass(seconds(60));
+    bench.connect(far, &[]);
+    assert_eq!((bench.relays[far].admitted(&channel()).len(), bench.served(far).0), (10, 1));
+}
+
+#[test]
+fn a_version_that_everyone_rejected_reads_so_everywhere_after_a_later_one_and_a_restart() {
+    let mut bench = Bench::with_fleet(3);
+    bench.put("a", "2");
+    bench.nack(0, 2, "syntax", 0..3);
+    bench.put("a", "3");
+    bench.ack(0, 3, 0..3);
+    for _ in 0..2 {
+        let status = bench.status_of(2);
+        assert_eq!((status.counts.acked, status.counts.failed, &*status.reasons[0].reason), (0, 3, "syntax"));
+        let history = reply!(History, bench.read(Read::History(HistoryQuery::default()))).versions;
+        assert_eq!(history.iter().find(|it| it.version == v(2)).unwrap().counts, status.counts);
+        let query = EdgesQuery { version: Some(v(2)), state: Some(EdgeState::Failed), ..Default::default() };
+        let reasons: Vec<_> = rows(&mut bench, query).into_iter().map(|row| row.reason).collect();
+        assert_eq!(reasons, vec![Some("syntax".to_owned()); 3]);
+        bench.pass(seconds(60));
+        bench.restart();
+    }
+}
+
+#[test]
+fn a_pending_edge_shows_no_older_answer_and_one_with_nothing_to_apply_is_idle() {
+    let mut bench = Bench::new();
+    bench.add_relay("eu");
+    bench.join(0, "e", 1, "");
+    let detail = reply!(Edge, bench.ask(Request::Edge(Scope::All, "e0".parse().unwrap())));
+    assert_eq!(detail.channels[0].state, EdgeState::Idle);
+
+    bench.put("a", "1");
+    let acked = deltafan_link::Acked { version: v(1), result: Some("reloaded".into()), slots: [0].into() };
+    bench.report(0, |report| report.acked.push(acked));
+    bench.put("a", "2");
+    let row = rows(&mut bench, EdgesQuery::default()).remove(0);
+    assert_eq!((row.state, row.reason, row.result), (EdgeState::Pending, None, None));
+}
+
+#[test]
+fn a_restart_invents_no_contact_with_a_relay_that_died_meanwhile() {
+    let mut bench = Bench::with_fleet(1);
+    bench.pass(seconds(60));
+    let died_at = bench.now.wall;
+    bench.now = Now { instant: bench.now.instant + seconds(3600), wall: died_at + seconds(3600) };
+    bench.restart();
+    bench.pass(seconds(60));
+    let relay = bench.center.relays(bench.now).remove(0);
+    assert!(!relay.connected && relay.last_contact <= died_at.into(), "{relay:?}");
+}
+
+#[test]
+fn a_wait_can_be_narrowed_to_labels_or_ids_and_an_unknown_id_never_passes() {
+    let mut bench = Bench::with_fleet(3);
+    let ams = bench.join(0, "ams", 2, "pop=ams");
+    bench.put("a", "2");
+    let named = |ids: &[&str]| StatusQuery {
+        edge: List(ids.iter().map(|id| id.parse().unwrap()).collect()),
+        ..StatusQuery::default()
+    };
+    let labelled = |labels: &str| StatusQuery { label: List(vec![labels.parse().unwrap()]), ..named(&[]) };
+    let queries = [labelled("pop=ams"), named(&["ams0"]), named(&["ams0", "typo"]), labelled("pop=nowhere")];
+    let waits = queries.map(|query| start_wait(&mut bench, query));
+    bench.ack(0, 2, ams);
+    bench.pass(seconds(60));
+    assert_eq!(waits.map(|wait| bench.reached(wait)), [true, true, false, false].map(Some));
+}
+
+#[test]
+fn a_retry_makes_the_chosen_edges_pending_and_tells_their_relay() {
+    let mut bench = Bench::with_fleet(4);
+    bench.put("a", "2");
+    bench.nack(0, 2, "disk full", 0..3);
+    bench.leave(0, [2]);
+    let edge = List(["e1", "e2", "e3"].map(|id| id.parse().unwrap()).into());
+    let retried = reply!(Retried, bench.read(Read::Retry(RetryQuery { edge, ..RetryQuery::default() })));
+    assert_eq!((retried.retried, retried.unreachable, bench.counts()), (1, 1, [0, 2, 2, 0, 0, 4]));
+    let told = Down::Retry { channel: channel(), shard: 0, slots: [1].into(), keep: v(1) };
+    assert_eq!(bench.relays[0].heard.last(), Some(&told));
+}

@@ -1,0 +1,143 @@
+//! What became of each message on each edge.
+
+use deltafan_api::{ErrorCode, ResultsQuery};
+use deltafan_core::results::MessageOutcome::{self, *};
+use deltafan_core::results::{Results, Span};
+use deltafan_link::Accounted;
+
+use super::bench::*;
+use super::messages::send;
+use crate::machine::*;
+
+fn fleet(settings: Settings, edges: u32) -> Bench {
+    let mut bench = Bench::with(settings);
+    bench.add_relay("eu");
+    bench.join(0, "e", edges, "");
+    bench
+}
+
+fn outcomes(bench: &mut Bench, number: u64) -> Vec<MessageOutcome> {
+    let results = reply!(Results, bench.read(Read::Results(number, ResultsQuery::default())));
+    results.edges.iter().map(|it| it.outcome).collect()
+}
+
+fn results(cursor: u64, spans: impl IntoIterator<Item = Span>) -> Results {
+    let mut results = Results { cursor, ..Results::default() };
+    spans.into_iter().for_each(|span| results.spans.set(span));
+    results
+}
+
+/// The edge in `slot` acks `version` with these results.
+fn account(bench: &mut Bench, slot: u32, version: u64, results: Results) {
+    let line = Accounted { version: v(version), results, slots: [slot].into() };
+    bench.report(0, |report| report.accounted.push(line));
+    bench.ack(0, version, [slot]);
+}
+
+#[test]
+fn a_message_that_expired_unrun_never_reads_as_acked() {
+    let mut bench = fleet(Settings::default(), 3);
+    bench.leave(0, [1, 2]);
+    send(&mut bench, seconds(2)).unwrap();
+    bench.ack(0, 1, [0]);
+    assert_eq!(outcomes(&mut bench, 1), [Ran, Pending, Pending]);
+    bench.pass(seconds(2));
+    bench.rejoin(0, [1]);
+    bench.ack(0, 2, [0, 1]);
+    for _ in 0..2 {
+        assert_eq!(outcomes(&mut bench, 1), [Ran, Expired, Expired]);
+        assert_eq!([1, 2].map(|version| bench.status_of(version).counts.acked), [1, 1]);
+        bench.pass(seconds(60));
+        bench.restart();
+    }
+}
+
+#[test]
+fn the_deletion_of_its_channel_does_not_run_a_message() {
+    let mut bench = fleet(Settings::default(), 2);
+    send(&mut bench, seconds(60)).unwrap();
+    bench.ack(0, 1, [0]);
+    let wait = bench.wait(100.0);
+    bench.write(Write::Delete).unwrap();
+    bench.ack(0, 2, [0, 1]);
+    assert_eq!(bench.reached(wait), Some(false));
+}
+
+#[test]
+fn a_full_channel_drops_its_oldest_messages_which_expire_for_whoever_missed_them() {
+    let mut bench = fleet(Settings { max_channel_messages: 2, ..Settings::default() }, 2);
+    for number in 1..=5 {
+        let sent = reply!(Published, send(&mut bench, seconds(600)));
+        assert_eq!(sent.number, Some(number));
+        bench.ack(0, sent.version.get(), [0]);
+    }
+    assert!(bench.info().keys <= 3);
+    let newest = bench.served(0).0;
+    bench.ack(0, newest, [1]);
+    assert_eq!(
+        [1, 3, 5].map(|number| outcomes(&mut bench, number)),
+        [[Ran, Expired], [Ran, Expired], [Ran, Ran]]
+    );
+}
+
+#[test]
+fn only_a_live_message_can_be_cancelled_and_what_has_run_stays_run() {
+    let mut bench = fleet(Settings::default(), 2);
+    bench.leave(0, [1]);
+    for ttl in [1, 60] {
+        send(&mut bench, seconds(ttl)).unwrap();
+    }
+    bench.ack(0, 2, [0]);
+    bench.pass(seconds(1));
+    assert_eq!(
+        [1, 3].map(|it| code(bench.write(Write::Cancel(it)))),
+        [ErrorCode::Conflict, ErrorCode::NotFound]
+    );
+    bench.write(Write::Cancel(2)).unwrap();
+    assert_eq!(outcomes(&mut bench, 2), [Ran, Cancelled]);
+}
+
+#[test]
+fn an_edge_that_came_after_the_send_is_excused_unless_it_tried() {
+    let mut bench = fleet(Settings::default(), 0);
+    send(&mut bench, seconds(60)).unwrap();
+    bench.join(0, "late", 2, "");
+    bench.write(Write::Cancel(1)).unwrap();
+    let passed = Span::new(1..=1, Cancelled);
+    account(&mut bench, 0, 2, results(1, [passed.clone()]));
+    account(&mut bench, 1, 2, results(1, [passed.with_output(Some("no such unit"))]));
+    assert_eq!(bench.counts(), [0, 1, 0, 0, 1, 1]);
+}
+
+#[test]
+fn messages_that_an_edge_skipped_ahead_of_its_relay_do_not_read_as_run() {
+    let mut bench = fleet(Settings::default(), 1);
+    for _ in 1..=4 {
+        send(&mut bench, seconds(60)).unwrap();
+    }
+    let skipped = Span::new(1..=3, Expired);
+    account(&mut bench, 0, 1, results(3, [skipped.clone()]));
+    account(&mut bench, 0, 4, results(4, [skipped]).above(3));
+    assert_eq!([1, 3, 4].map(|number| outcomes(&mut bench, number)[0]), [Expired, Expired, Ran]);
+}
+
+#[test]
+fn what_a_relay_has_said_before_is_unknown_to_a_center_that_has_lost_it() {
+    let mut bench = fleet(Settings::default(), 1);
+    for _ in 1..=2 {
+        send(&mut bench, seconds(60)).unwrap();
+    }
+    account(&mut bench, 0, 2, results(2, [Span::new(1..=1, Failed)]).above(1));
+    assert_eq!([1, 2].map(|number| outcomes(&mut bench, number)[0]), [Unknown, Ran]);
+}
+
+#[test]
+fn a_missed_message_does_not_keep_the_ack_rate_alert_on() {
+    let mut bench = fleet(Settings::default(), 1);
+    send(&mut bench, seconds(2)).unwrap();
+    bench.nack(0, 1, "no such unit", [0]);
+    bench.pass(seconds(2));
+    account(&mut bench, 0, 2, results(1, [Span::new(1..=1, Failed)]));
+    bench.pass(2 * bench.settings.ack_rate_age);
+    assert_eq!((bench.counts()[1], bench.center.gauges().worst_ack_rate_percent), (1, 100.0));
+}
