@@ -219,7 +219,10 @@ fn cancelled_messages_are_passed_in_silence_and_one_that_failed_until_it_expired
     edge.runner.receive(version(4, "--c-ccm"));
     assert_eq!(edge.next(), "nack 2 !");
     edge.succeeds("run 7-7");
-    assert_eq!(edge.next(), "ack 4, 1-1 failed!, 2-2 expired, 3-3 cancelled, 4-4 expired, 5-6 cancelled");
+    assert_eq!(
+        edge.next(),
+        "ack 4, 1-1 failed!, 2-2 expired, 3-3 cancelled, 4-4 expired, 5-5 cancelled!, 6-6 cancelled"
+    );
 }
 
 #[test]

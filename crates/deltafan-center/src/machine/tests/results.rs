@@ -37,8 +37,8 @@ fn account(bench: &mut Bench, slot: u32, version: u64, results: Results) {
 #[test]
 fn a_message_that_expired_unrun_never_reads_as_acked() {
     let mut bench = fleet(Settings::default(), 3);
-    bench.leave(0, [1, 2]);
     send(&mut bench, seconds(2)).unwrap();
+    bench.leave(0, [1, 2]);
     bench.ack(0, 1, [0]);
     assert_eq!(outcomes(&mut bench, 1), [Ran, Pending, Pending]);
     bench.pass(seconds(2));
@@ -83,10 +83,10 @@ fn a_full_channel_drops_its_oldest_messages_which_expire_for_whoever_missed_them
 #[test]
 fn only_a_live_message_can_be_cancelled_and_what_has_run_stays_run() {
     let mut bench = fleet(Settings::default(), 2);
-    bench.leave(0, [1]);
     for ttl in [1, 60] {
         send(&mut bench, seconds(ttl)).unwrap();
     }
+    bench.leave(0, [1]);
     bench.ack(0, 2, [0]);
     bench.pass(seconds(1));
     assert_eq!(
