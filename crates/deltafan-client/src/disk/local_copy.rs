@@ -52,13 +52,13 @@ struct Written {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct Record<Changes = Vec<Change<Value>>> {
     channel: ChannelName,
     /// `None` once the only ack has been taken back.
     position: Option<(Version, Digest, Signature)>,
     deleted: bool,
     result: Option<String>,
-    changes: Vec<Change<Value>>,
+    changes: Changes,
     /// The version was nacked before this ack, and the center may not have heard the withdrawal.
     #[serde(default)]
     overturns_nack: bool,
@@ -152,7 +152,7 @@ impl<Held: Holding> LocalCopy<Held> {
             position: applied.map(|applied| (applied.version, applied.content.digest(), applied.sig)),
             deleted: applied.is_some_and(|applied| applied.deleted),
             result: checkpoint.result.clone(),
-            changes: Vec::new(),
+            changes: (),
             overturns_nack: checkpoint.overturns_nack,
         };
         let content = checkpoint.content();
@@ -183,14 +183,21 @@ impl<Held: Holding> LocalCopy<Held> {
 }
 
 impl Writer {
-    fn write(&mut self, mut record: Record, content: Manifest) -> Result<(), Error> {
+    fn write(&mut self, record: Record<()>, content: Manifest) -> Result<(), Error> {
         // The values of a deleted channel must not linger in earlier records.
         let has_room = |written: &Written| written.total_bytes < 2 * written.snapshot_bytes + SLACK_BYTES;
         let before = self.written.take().filter(has_room).filter(|_| !record.deleted);
-        record.changes =
-            before.as_ref().map_or_else(|| content.snapshot(), |before| before.content.diff(&content));
-        let synced = self.blobs.sync(record.changes.iter().filter_map(Change::blob).map(|blob| blob.sha256));
+        let diff = before.as_ref().map(|before| before.content.diff(&content));
+        // These are stored as changes are. A copy of every entry would leave the allocator with megabytes.
+        let mut changes: Vec<_> = match &diff {
+            Some(diff) => diff.iter().map(|change| (&change.key, change.value.as_ref())).collect(),
+            None => content.iter().map(|(key, value)| (key, Some(value))).collect(),
+        };
+        changes.sort_unstable_by_key(|(key, _)| *key);
+        let synced = self.blobs.sync(changes.iter().filter_map(|(_, value)| Some((*value)?.blob()?.sha256)));
         synced.map_err(|cause| self.file.failed(cause))?;
+        let Record { channel, position, deleted, result, changes: (), overturns_nack } = record;
+        let record = Record { channel, position, deleted, result, changes, overturns_nack };
         let (snapshot_bytes, total_bytes) = match before {
             Some(before) => (before.snapshot_bytes, self.file.append(&record, before.total_bytes)?),
             None => self.file.replace(&record).map(|size_bytes| (size_bytes, size_bytes))?,

@@ -10,7 +10,7 @@
 //! which is harmless, from a file that was cut short, which is damage.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -19,6 +19,9 @@ use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
 use crate::Error;
+
+/// A record's length and its SHA-256.
+const FRAME_HEAD_BYTES: usize = 8 + 32;
 
 #[derive(Clone, Debug)]
 pub(crate) struct RecordFile {
@@ -79,15 +82,21 @@ impl RecordFile {
         let mut draft = self.path.clone().into_os_string();
         draft.push(".new");
         let write = || {
-            let frame = encode(record)?;
             let _ = fs::remove_file(&draft);
             let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-            file.write_all(&[self.title().as_bytes(), &(frame.len() as u64).to_be_bytes()].concat())?;
-            file.write_all(&frame)?;
+            // A snapshot may be large, so it is not gathered in memory, and its lengths are filled in afterwards.
+            let title = self.title();
+            file.write_all(&[title.as_bytes(), &[0; 8 + FRAME_HEAD_BYTES]].concat())?;
+            let mut payload = BufWriter::new(Checksummed { file: &file, sha256: Sha256::new(), bytes: 0 });
+            rmp_serde::encode::write(&mut payload, record).map_err(cause_of)?;
+            let Checksummed { sha256, bytes, .. } = payload.into_inner()?;
+            let frame_bytes = FRAME_HEAD_BYTES as u64 + bytes;
+            let heads = [&frame_bytes.to_be_bytes()[..], &bytes.to_be_bytes(), &sha256.finalize()].concat();
+            file.write_all_at(&heads, title.len() as u64)?;
             file.sync_all()?;
             fs::rename(&draft, &self.path)?;
             File::open(std::path::absolute(&self.path)?.parent().unwrap_or(Path::new("/")))?.sync_all()?;
-            Ok(frame.len() as u64)
+            Ok(frame_bytes)
         };
         write().map_err(|cause| self.failed(cause))
     }
@@ -148,6 +157,33 @@ impl RecordFile {
 
     pub(super) fn failed(&self, cause: io::Error) -> Error {
         Error::Disk { path: self.path.clone(), cause }
+    }
+}
+
+struct Checksummed<'a> {
+    file: &'a File,
+    sha256: Sha256,
+    bytes: u64,
+}
+
+impl Write for Checksummed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write_all(bytes)?;
+        self.sha256.update(bytes);
+        self.bytes += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Keeps the disk's own error, which the encoder's message leaves out.
+fn cause_of(error: rmp_serde::encode::Error) -> io::Error {
+    match error {
+        rmp_serde::encode::Error::InvalidValueWrite(cause) => cause.into(),
+        other => io::Error::other(other),
     }
 }
 

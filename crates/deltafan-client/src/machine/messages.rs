@@ -284,7 +284,11 @@ impl MessageRunner {
             tracing::warn!(channel = %self.progress.channel(), message = first, "passing over what was begun and never ended");
             self.progress.set_result(None);
             if is_gap {
-                self.pass_gap(*numbers.end(), MessageOutcome::Expired)
+                // The gap may have grown since, and the rest has yet to be told.
+                self.pass_gap(
+                    self.progress.shortest_unended_gap().min(*numbers.end()),
+                    MessageOutcome::Expired,
+                )
             } else {
                 self.pass(Span::new(numbers, MessageOutcome::Unknown))
             }

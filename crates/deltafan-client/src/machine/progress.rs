@@ -147,6 +147,12 @@ impl Progress {
         unended.map(|tries| tries.reach.last).max().unwrap_or(0)
     }
 
+    /// The end of the shortest gap that was begun and not ended.
+    pub(super) fn shortest_unended_gap(&self) -> u64 {
+        let unended = self.tries.iter().filter(|tries| tries.reach.is_gap && tries.unended > 0);
+        unended.map(|tries| tries.reach.last).min().unwrap_or(u64::MAX)
+    }
+
     pub(super) fn begin(&mut self, reach: Reach) {
         self.tries_of(reach).unended += 1;
     }

@@ -200,6 +200,7 @@ impl Shard {
     ) -> Result<Option<SlotId>, EdgeError> {
         let Subscribe { channel, version, digest, snapshot, withdraw, .. } = subscribe;
         let audience = self.context.audiences.find(channel);
+        let is_new = self.index_of(id, channel).is_none();
         let Subscriber { identity, kind, .. } = &self.subscribers[id];
         if audience.is_none() {
             self.context.audiences.check_room(&identity.token).map_err(EdgeError::too_many_channels)?;
@@ -223,6 +224,7 @@ impl Shard {
 
         if *kind != SubscriberKind::Stream {
             roster[slot].poll = Some(id);
+            roster[slot].open_polls += u32::from(is_new);
             let pulling = roster.pulled(slot, now);
             pulling.position = digest.map(|digest| Position { version: *version, digest });
             pulling.takes_audits = *kind == SubscriberKind::AuditedPull;
@@ -239,11 +241,13 @@ impl Shard {
         self.context.audiences.leave(subscription.audience, subscription.place, kind, now);
         let Some(slot) = subscription.slot else { return };
         let roster = &mut self.context.roster;
-        if roster[slot].poll.take_if(|poll| *poll == id).is_some() {
-            if roster[slot].said_goodbye {
-                roster.report_on(slot, now);
-            } else {
+        if kind != SubscriberKind::Stream {
+            roster[slot].open_polls -= 1;
+            if roster[slot].poll.take_if(|poll| *poll == id).is_some() && !roster[slot].said_goodbye {
                 roster.pulled(slot, now);
+            }
+            if !roster[slot].is_online() {
+                roster.report_on(slot, now);
             }
         } else if roster[slot].stream == Some(id) {
             roster.report_on(slot, now).stream = None;

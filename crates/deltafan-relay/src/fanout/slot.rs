@@ -25,6 +25,8 @@ pub(super) struct Slot {
 
     pub(super) stream: Option<SubscriberId>,
     pub(super) poll: Option<SubscriberId>,
+    /// Its open polls, superseded ones included. Each has the slot's id, so the slot must outlast them.
+    pub(super) open_polls: u32,
     pub(super) pulling: Option<Box<Pulling>>,
 
     pub(super) probe_due: bool,
@@ -99,6 +101,7 @@ impl Slot {
             token_is_bound,
             stream: None,
             poll: None,
+            open_polls: 0,
             pulling: None,
             probe_due: false,
             repair_due: false,
@@ -117,7 +120,7 @@ impl Slot {
     }
 
     pub(super) fn is_online(&self) -> bool {
-        self.stream.is_some() || self.poll.is_some() || self.pulling.is_some()
+        self.stream.is_some() || self.open_polls > 0 || self.pulling.is_some()
     }
 
     pub(super) fn record(&mut self, mut answer: Answer) {
@@ -130,7 +133,7 @@ impl Slot {
             Answer::Ack { version, result, .. } => {
                 self.unreported.answers.ack(version);
                 self.unsettled.answers.ack(version);
-                if version >= self.unsettled.answers.applied() {
+                if version == self.unsettled.answers.applied() {
                     self.result = result.map(Into::into);
                 }
             }

@@ -129,6 +129,7 @@ pub(crate) fn withdraw(entries: &mut Entries, ids: &[EntryId], keep: Version, no
             standing.ack_mark = 0;
         }
         standing.answers.withdraw_above(keep);
+        standing.said_goodbye &= !standing.is_online();
         standing.gave_up = standing.gave_up.min(keep);
     };
     entries.shift(ids, change, |progress, before, after| {

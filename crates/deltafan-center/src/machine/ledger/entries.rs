@@ -402,7 +402,21 @@ impl Entries {
         let moves = || known.iter().chain(&forgotten).filter(|it| it.entries > 0 && it.from != it.to);
         moves().for_each(|moved| self.count_in(moved.to, moved.entries));
         moves().for_each(|moved| self.count_out(moved.from, moved.entries));
+        if self.details.len() == 1 {
+            self.drop_spare_rows();
+        }
         wanted
+    }
+
+    /// A move leaves free rows behind, and there may be a book with one entry for each device of a fleet.
+    fn drop_spare_rows(&mut self) {
+        let Some(Entry { standing, progress, .. }) = self.get(0) else { return };
+        let (standing, progress) = (*standing, progress.clone());
+        (self.cohorts, self.progress) = Default::default();
+        let cohort = self.cohorts.open(standing);
+        self.progress_ids[0] = self.progress.open(Progress { cohort, ..progress });
+        self.cohorts.add(cohort, 1);
+        self.progress.add(self.progress_ids[0], 1);
     }
 
     fn count_in(&mut self, progress: ProgressId, entries: u32) {

@@ -139,13 +139,14 @@ pub(super) fn enter_report(
         let ids = slots.entries(book, &withdrawn.slots);
         answers::withdraw(book.entries_mut(), &ids, withdrawn.keep, now);
     }
+    let mut giving_results = Slots::new();
     for (line, log) in report.accounted.into_iter().zip(terms.messages.into_iter().cycle()) {
-        let own = log.last_in(line.version).unwrap_or(log.newest());
-        // An edge that starts on the center's word may have skipped further than its relay has come.
-        let skipped = line.results.spans.get(own + 1).filter(|span| span.is_exception());
-        let results = line.results.clone().up_to(skipped.map_or(own, |span| span.last.min(log.newest())));
-        let version = if results.cursor > own { terms.newest.version } else { line.version };
+        // An edge may have got further than the version that it names, or than its relay has come.
+        let results = line.results.up_to(log.newest());
+        let has_cursor = log.last_in(line.version).is_some_and(|last| last >= results.cursor);
+        let version = if has_cursor { line.version } else { terms.newest.version };
         let cursor = Cursor { number: results.cursor, version };
+        giving_results |= &line.slots;
         let account = Account { cursor, spans_after: &|_| results.spans.clone(), doubted: log.doubted() };
         let ids = slots.entries(book, &line.slots);
         answers::account(book.entries_mut(), &ids, &account, now);
@@ -158,7 +159,7 @@ pub(super) fn enter_report(
     for acked in report.acked {
         let (ids, version) = (slots.entries(book, &acked.slots), acked.version);
         if let Some((log, number)) = terms.messages.and_then(|log| Some((log, log.last_in(version)?))) {
-            // An edge that gives results has moved its cursor this far already, and nothing is inferred of it.
+            let ids = slots.entries(book, &(&acked.slots - &giving_results));
             let infer = |known| infer_spans(log, version, known..number, acked.result.as_deref());
             let account =
                 Account { cursor: Cursor { number, version }, spans_after: &infer, doubted: log.doubted() };

@@ -38,7 +38,7 @@ pub(crate) struct Standing {
     pub(crate) relay: RelayId,
     #[serde(rename = "habit", default, skip_serializing_if = "is_default")]
     pub(crate) presence: Presence,
-    /// Whether it has said goodbye since it last came or made progress.
+    /// Whether it has said goodbye since it last came, made progress, or was heard from while online.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) said_goodbye: bool,
     #[serde(default, skip_serializing_if = "is_default")]

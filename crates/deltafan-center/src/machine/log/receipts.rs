@@ -1,6 +1,6 @@
 //! The first reply given under each idempotency key. It is committed with the write that it belongs to.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -56,8 +56,8 @@ pub(super) struct Receipts {
     receipts: VecDeque<Receipt>,
     /// The numbers of the durable ones.
     durable: Range<u64>,
-    /// Empty while there are few, and else complete. Never iterated, so its order cannot show.
-    numbers: HashMap<Hash, u64>,
+    /// Empty while there are few, and else complete.
+    numbers: BTreeMap<Hash, u64>,
 }
 
 impl Receipts {

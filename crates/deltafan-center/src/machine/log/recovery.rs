@@ -9,7 +9,7 @@ use deltafan_core::{Change, Manifest, Position, Value, Version};
 use super::expiries::{Expiry, ExpiryChange};
 use super::messages::set_last;
 use super::proposal::{Edit, Proposal, version_after};
-use super::state::Horizons;
+use super::state::{Horizons, Record};
 use super::tip::Tip;
 use crate::machine::time::WallMs;
 
@@ -23,12 +23,16 @@ pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -
     let fetched = fleet.map_or(Version::ZERO, |(position, _)| position.version);
     proposal.version = version_after(newest.max(foreign).max(fetched), Version::JUMP)?;
     proposal.record.diverged = None;
-    if proposal.record.last_message > 0 {
-        let horizons = Horizons { doubted: proposal.record.last_message, ..proposal.record.horizons() };
-        proposal.record.horizons = Some(Arc::new(horizons));
-    }
+    doubt_messages(&mut proposal.record);
     proposal.record.jumps.push((newest, proposal.version));
     Ok(proposal)
+}
+
+/// Edges may know other messages under the numbers so far, or have passed some that now come back.
+fn doubt_messages(record: &mut Record) {
+    if record.last_message > 0 {
+        record.horizons = Some(Arc::new(Horizons { doubted: record.last_message, ..record.horizons() }));
+    }
 }
 
 /// `stable` is the content that everyone may have.
@@ -55,6 +59,7 @@ pub(crate) fn keep_fleet(
     let fleet_last = last_message_in(&changes).filter(|_| record.kind != Some(ChannelKind::State));
     record.kind = Some(if fleet_last.is_some() { ChannelKind::Messages } else { ChannelKind::State });
     record.last_message = record.last_message.max(fleet_last.unwrap_or(0));
+    doubt_messages(record);
     let last = fleet_last.map(|_| set_last(record.last_message));
 
     // Relays do not know when messages expire, so each gets a whole life again.
