@@ -146,3 +146,9 @@ impl Messages {
         None
     }
 }
+
+impl Drop for Messages {
+    fn drop(&mut self) {
+        self.runner.stop().inspect(|progress| self.files.save_unsynced(progress));
+    }
+}

@@ -4,6 +4,7 @@ use std::{fmt, ops::RangeInclusive, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Version;
 use crate::{Invalid, limits::cut};
 
 /// What became of one message on one edge.
@@ -225,10 +226,11 @@ impl Results {
         let mut spans = Spans::default();
         spans.set(Span::new(1..=number, MessageOutcome::Unknown));
         self.spans.iter().filter(|span| span.last > number).for_each(|span| spans.set(span.clone()));
+        spans.trim(Room::ON_SERVER);
         Self { cursor: self.cursor, spans }
     }
 
-    /// The account with no output longer than `max_bytes`, and no span past its cursor.
+    /// The account with no output longer than `max_bytes`, no impossible cursor, and no span past that.
     #[must_use]
     pub fn within(mut self, max_bytes: usize) -> Self {
         for output in self.spans.0.iter_mut().filter_map(|span| span.output.as_mut()) {
@@ -236,7 +238,7 @@ impl Results {
                 *output = cut(output, max_bytes).into();
             }
         }
-        self.up_to(u64::MAX)
+        self.up_to(Version::MAX.get())
     }
 }
 
@@ -256,6 +258,17 @@ mod tests {
 
     fn outcome_of(results: &Results, number: u64) -> MessageOutcome {
         results.spans.get(number).map_or(Ran, |span| span.outcome)
+    }
+
+    #[test]
+    fn what_a_relay_passes_on_can_always_be_read() {
+        let mut full = Results { cursor: 1000, ..Results::default() };
+        (1..=Room::ON_SERVER.spans as u64).for_each(|it| full.spans.set(Span::new(3 * it..=3 * it, Failed)));
+        let endless = Results { cursor: u64::MAX, ..Results::default() }.within(0);
+        for results in [full.above(1), endless.above(endless.cursor)] {
+            let text = serde_json::to_string(&results).unwrap();
+            assert_eq!(serde_json::from_str::<Results>(&text).unwrap(), results);
+        }
     }
 
     #[test]

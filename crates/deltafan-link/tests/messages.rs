@@ -52,7 +52,14 @@ fn trust() -> Trust {
 }
 
 fn report(channel: ChannelReport) -> Up {
-    Up::Report(Report { shard: 1, sequence: 2, mark: 3, announced_all: true, channels: vec![channel] })
+    Up::Report(Report {
+        shard: 1,
+        sequence: 2,
+        mark: 3,
+        announced_all: true,
+        channels: vec![channel],
+        draining: false,
+    })
 }
 
 /// Every field has a value that is not its default, so that each is in the fixture.
@@ -114,6 +121,7 @@ fn ups() -> Vec<(&'static str, Up)> {
         ("Lookup", Up::Lookup(lookup())),
         ("Report", report(everything)),
         ("Report.Pod", report(of_a_pod)),
+        ("Report.Draining", Up::Report(Report { draining: true, ..Report::default() })),
         ("Locate", Up::Locate { request: 9, channel: channel(), edge: parsed("e") }),
         ("Report.Empty", report(ChannelReport::new(channel()))),
         ("Fetched", Up::Fetched { channel: channel(), position: signed(7), changes: changes() }),

@@ -188,6 +188,7 @@ impl Relay {
             mark: self.mark,
             announced_all: channel_report.is_none(),
             channels: channel_report.into_iter().collect(),
+            draining: false,
         })))
     }
 

@@ -108,3 +108,35 @@ async fn batch_takes_waiting_messages_as_lines_and_a_body_with_a_line_break_alon
     acked(&fleet, "jobs", 7).await;
     assert_eq!(lines(&fleet, "ran"), ["a,b,c,", "d,", "two,lines", "e,f,"]);
 }
+
+#[tokio::test]
+async fn one_bad_message_fails_alone_even_with_a_single_attempt() {
+    let fleet = Fleet::start(1).await;
+    for body in ["good", "bad", "good"] {
+        send(&fleet, body, "1h").await;
+    }
+    let flags = ["--exec", "! grep -q bad", "--exec-batch", "10", "--max-attempts", "1"];
+    let _agent = fleet.agent(&[0], "edge", "jobs", &flags);
+    for number in [3, 1] {
+        result_becomes(&fleet, number, "ran", None).await;
+    }
+    fleet.cli(&["results", "jobs", "2"]).await.says("1 failed");
+}
+
+#[tokio::test]
+async fn clean_stops_in_a_backlog_lose_and_repeat_nothing() {
+    for flags in [&[][..], &["--at-most-once"]] {
+        let fleet = Fleet::start(1).await;
+        for number in 1..=100 {
+            send(&fleet, &number.to_string(), "1h").await;
+        }
+        let exec = "n=$(cat); echo $n >> ran; if [ $((n % 10)) = 0 ]; then kill $PPID; fi";
+        let mut agent = fleet.agent(&[0], "edge", "jobs", &[&["--exec", exec], flags].concat());
+        agent.exit().await;
+        while lines(&fleet, "ran").last().is_none_or(|last| last != "100") {
+            agent.respawn();
+            agent.exit().await;
+        }
+        assert_eq!(lines(&fleet, "ran"), (1..=100).map(|it| it.to_string()).collect::<Vec<_>>());
+    }
+}

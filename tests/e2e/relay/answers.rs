@@ -142,7 +142,9 @@ async fn sigterm_closes_streams_with_a_code_and_counts_the_acks_that_crossed_it(
     assert_eq!(edge.closed().await, Some(1012));
     assert_eq!(events.next().await.data["code"], "draining");
     assert!(fleet.relays[0].exit().await.success());
-    fleet.status_becomes("waf", json!({"acked": 1, "offline": 1, "pending": 0})).await;
+    eventually("both are away", async || fleet.center.metric("deltafan_center_edges_online").await == 0.0)
+        .await;
+    fleet.status_becomes("waf", json!({"acked": 1, "offline": 0, "pending": 1})).await;
 }
 
 #[tokio::test]

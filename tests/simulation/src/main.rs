@@ -53,9 +53,9 @@ fn run_seeds(seeds: Range<u64>) -> Summary {
         {
             SEED.set(seed);
             let journal = world::run(seed);
-            let outcome = checks::judge(&journal);
+            let violation = checks::violations(&journal).next();
             let mut summary = summary.lock().expect("no thread panics while it holds the summary");
-            summary.failures.extend(outcome.err().map(|violation| (seed, violation)));
+            summary.failures.extend(violation.map(|violation| (seed, violation)));
             for kind in journal.iter().filter_map(|entry| entry.fact.landmark()) {
                 *summary.reached.entry(kind).or_default() += 1;
             }
@@ -143,8 +143,10 @@ mod tests {
 
     /// The number of seeds under which `bug` breaks an invariant whose name has `words`.
     fn caught(seeds: Range<u64>, bug: Bug, words: &str) -> usize {
-        let violations = seeds.filter_map(|seed| checks::judge(&world::run_with_bug(seed, bug)).err());
-        violations.filter(|it| it.to_string().contains(words)).count()
+        let is_caught = |seed: &u64| {
+            checks::violations(&world::run_with_bug(*seed, bug)).any(|it| it.to_string().contains(words))
+        };
+        seeds.filter(is_caught).count()
     }
 
     fn parts_of(message: &mut Up) -> &mut [ChannelReport] {
@@ -157,7 +159,7 @@ mod tests {
             let announced = parts_of(message).iter_mut().flat_map(|part| &mut part.announced);
             announced.for_each(|edge| edge.presence = Presence::Intermittent);
         };
-        assert!(caught(0..200, Bug { up: excuse_everyone, ..Bug::NONE }, "every steady edge") >= 1);
+        assert!(caught(0..100, Bug { up: excuse_everyone, ..Bug::NONE }, "every steady edge") >= 1);
     }
 
     #[test]

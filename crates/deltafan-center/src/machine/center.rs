@@ -285,8 +285,9 @@ impl Center {
             (Shard { link, relay, number: report.shard }, context.serials.checked_mark(report.mark));
         for part in report.channels {
             let name = part.channel.clone();
-            self.channels
-                .edit(&name, context, |channel, context| channel.take_report(shard, mark, part, context));
+            self.channels.edit(&name, context, |channel, context| {
+                channel.take_report(shard, (mark, report.draining), part, context)
+            });
             if context.ledger.has_too_many_slots(link) {
                 let now = context.now;
                 return self.close(

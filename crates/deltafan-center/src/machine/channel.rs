@@ -252,7 +252,7 @@ impl Channel {
     pub(super) fn take_report(
         &mut self,
         shard: Shard,
-        mark: u64,
+        (mark, is_draining): (u64, bool),
         report: ChannelReport,
         context: &mut Context,
     ) {
@@ -264,6 +264,7 @@ impl Channel {
             newest: record.target(record.position.version),
             is_published: &|version| shares_history && record.has_published(version),
             mark: record.live_rollout().map_or(0, |_| mark),
+            is_draining,
             arrival: self
                 .waits
                 .as_deref()

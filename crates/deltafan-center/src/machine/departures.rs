@@ -56,7 +56,7 @@ impl Departures {
         }
         let is_due = |entry: &Entry| {
             let standing = entry.standing;
-            // Or a gate would only have to wait for the edges that the version has killed to be forgotten.
+            // Edges that the version may have killed are kept, so that they go on counting against the gate.
             let is_evidence = rollout.is_some_and(|rollout| {
                 standing.wave_of(rollout.version()).is_some()
                     && (!standing.said_goodbye || standing.state(rollout.target()) == EdgeState::Failed)

@@ -39,7 +39,8 @@ impl Drafter<'_> {
             Write::Message { body, ttl } => messages::send(tip, author, body, ttl),
             Write::Cancel(number) => messages::cancel(tip, author, number),
             Write::Rollback(request) => {
-                Ok(self.superseding(rollback::roll_back(tip, author, request)?, true))
+                Ok(self
+                    .superseding(rollback::roll_back(tip, author, request, |it| self.is_rejected(it))?, true))
             }
             Write::Delete => deletion::delete(tip, author),
             Write::Settings(change) => configure::configure(tip, change),
@@ -127,6 +128,11 @@ impl Drafter<'_> {
         drafting.map(|drafted| drafted.map(add)).light_if(is_light)
     }
 
+    /// Nacks may come after the next version, and the edges that gave them may since be forgotten.
+    fn is_rejected(&self, version: Version) -> bool {
+        self.tip.committed.history.was_rejected(version) || self.edges.entries().have_mostly_rejected(version)
+    }
+
     fn commanded(&self, command: &RolloutCommand) -> Result<Rollout, Refusal> {
         let channel = self.tip.channel;
         let none =
@@ -154,10 +160,9 @@ impl Drafter<'_> {
             Proposal::new(&self.tip, author, Cause::Rollback)?.with_note(Some(reason.clone()))?;
         let (stable, edges, now) = (Arc::clone(self.tip.state.stable()), self.edges.clone(), self.tip.now);
         let log = self.tip.committed;
-        let accepted = log
-            .history
+        let accepted = self
             .is_rejected(rollout.stable().version)
-            .then(|| log.history.rollback_target(proposal.record.erased_below));
+            .then(|| log.history.rollback_target(proposal.record.erased_below, |it| self.is_rejected(it)));
         let rewind = accepted.flatten().and_then(|version| log.rewind_to(version).ok());
         let work = Work::reading(rewind.as_ref().and_then(Rewind::scan), move |rows| {
             // The canaries must get off the bad version even if history cannot be read.

@@ -240,6 +240,14 @@ impl MessageRunner {
         Ok(())
     }
 
+    /// What to store at a clean stop, after which only what was given out to run counts as begun.
+    pub fn stop(&mut self) -> Option<Progress> {
+        self.lease?;
+        self.end_lease();
+        self.running.into_iter().for_each(|reach| self.progress.begin(reach));
+        Some(self.progress.next_save())
+    }
+
     /// Schedules another try of what was given out to run, or gives it up.
     pub fn failed(&mut self, reason: &str, now: Instant) {
         let Some((reach, version)) = self.running.take().zip(self.current.as_ref().map(|it| it.version))
@@ -252,7 +260,8 @@ impl MessageRunner {
         let (numbers, reason) = (self.numbers(reach), cut(reason, MAX_REASON_BYTES).to_owned());
         let is_alone = reach.is_gap || numbers.start() == numbers.end();
         let failures = self.progress.tried(reach.is_gap).failed;
-        if self.options.at_most_once || self.options.max_attempts.is_some_and(|most| failures >= most.get()) {
+        let is_spent = is_alone && self.options.max_attempts.is_some_and(|most| failures >= most.get());
+        if self.options.at_most_once || is_spent {
             self.progress.set_result(None);
             self.pass(Span::new(numbers, MessageOutcome::Failed).with_output(Some(&reason)));
         } else if is_alone {

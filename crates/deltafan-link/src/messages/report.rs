@@ -27,6 +27,9 @@ pub struct Report {
     /// With this report, the shard has announced every edge that it has.
     #[serde(default, skip_serializing_if = "is_default")]
     pub announced_all: bool,
+    /// The relay is stopping, so the edges that leave it may well be running still.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub draining: bool,
     #[serde(deserialize_with = "bounded_channels")]
     pub channels: Vec<ChannelReport>,
 }

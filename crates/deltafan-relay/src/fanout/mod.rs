@@ -226,6 +226,12 @@ impl Shard {
         }
     }
 
+    /// Says in all later reports that the relay is stopping.
+    pub fn begin_drain(&mut self, now: Instant) {
+        self.report_now(now);
+        self.context.roster.begin_drain();
+    }
+
     /// Reports all that has been heard, without waiting for more.
     pub fn report_now(&mut self, now: Instant) {
         if self.context.link == Link::Reporting {

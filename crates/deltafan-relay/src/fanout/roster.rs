@@ -59,6 +59,7 @@ pub(super) struct Roster {
     has_nack: bool,
     has_withdrawal: bool,
     has_offline_answer: bool,
+    is_draining: bool,
     reported_at: Option<Instant>,
     sequence: u64,
     settled: u64,
@@ -236,6 +237,10 @@ impl Roster {
         self.mark = mark;
     }
 
+    pub(super) fn begin_drain(&mut self) {
+        self.is_draining = true;
+    }
+
     pub(super) fn settle(&mut self, sequence: u64) {
         self.settled = self.settled.max(sequence.min(self.sequence));
         while let Some((report, id)) = self.leaving.pop_front_if(|(report, _)| *report <= self.settled) {
@@ -267,7 +272,8 @@ impl Roster {
             }
         }
         let channels = drafts.into_values().map(Draft::finish).collect();
-        Report { shard: self.shard, sequence: self.sequence, mark: self.mark, announced_all: false, channels }
+        let Self { shard, sequence, mark, is_draining: draining, .. } = *self;
+        Report { shard, sequence, mark, announced_all: false, draining, channels }
     }
 
     fn remove(&mut self, id: SlotId) {

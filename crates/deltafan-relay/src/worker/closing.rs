@@ -128,6 +128,7 @@ impl Worker {
 
     /// Spreads the closing over half of `time`, so that the other relays are not stormed.
     pub(super) fn begin_drain(&mut self, time: Duration, done: oneshot::Sender<()>) {
+        self.shard.begin_drain(self.now);
         self.pulls.keys().copied().collect::<Vec<_>>().into_iter().for_each(|ticket| self.end_pull(ticket));
         let open: Vec<_> = (0..self.peers.0.len()).filter(|id| self.peers.stream(*id).is_some()).collect();
         let ticks = ((time / 2).div_duration_f32(TICK) as usize).max(1);

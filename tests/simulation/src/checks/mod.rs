@@ -102,7 +102,7 @@ impl<'a> Run<'a> {
     }
 }
 
-pub(crate) fn judge(journal: &[Entry]) -> Result<(), Violation> {
+pub(crate) fn violations(journal: &[Entry]) -> impl Iterator<Item = Violation> {
     let mut run = Run { journal, edges: BTreeMap::new(), writes: BTreeMap::new(), restores: 0 };
     for fact in run.facts() {
         match fact {
@@ -116,7 +116,7 @@ pub(crate) fn judge(journal: &[Entry]) -> Result<(), Violation> {
     }
     CHECKS
         .iter()
-        .try_for_each(|(invariant, check)| check(&run).map_err(|evidence| Violation { invariant, evidence }))
+        .filter_map(move |(invariant, check)| Some(Violation { invariant, evidence: check(&run).err()? }))
 }
 
 /// Fails the check with this evidence unless the condition holds.

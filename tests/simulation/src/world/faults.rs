@@ -42,7 +42,7 @@ const WORK: [Action; 17] = [
     }),
 ];
 
-const FAULTS: [Action; 17] = [
+const FAULTS: [Action; 18] = [
     ("center crash", 4, World::crash_center),
     ("center's disk full", 2, |world| world.center.disk_full_until = Some(world.moment_in(500..4000))),
     ("clock jump", 2, |world| {
@@ -68,6 +68,14 @@ const FAULTS: [Action; 17] = [
         let edge = world.random.usize(..world.edges.len());
         world.stop_edge(edge);
         world.after(0..20_000, move |world| world.start_edge(edge));
+    }),
+    ("wait without an edge", 2, |world| {
+        let edge = world.random.usize(..world.edges.len());
+        world.kill_edge(edge);
+        world.after(500..1000, |world| world.read_ledger(STATE, |_| {}));
+        world.after(1500..2000, |world| _ = world.publish("", false));
+        world.after(2500..3000, |world| world.read_status(STATE, None, Some(100), |_| {}));
+        world.after(5000..15_000, move |world| world.start_edge(edge));
     }),
     ("edge asleep", 2, |world| {
         let edge = world.random.usize(..world.edges.len());
@@ -102,7 +110,7 @@ const FAULTS: [Action; 17] = [
 
 /// Lets a test see that its seeds reach each.
 #[cfg(test)]
-pub(crate) fn fault_names() -> [&'static str; 17] {
+pub(crate) fn fault_names() -> [&'static str; FAULTS.len()] {
     FAULTS.map(|(name, ..)| name)
 }
 

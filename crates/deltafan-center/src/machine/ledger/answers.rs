@@ -48,7 +48,8 @@ pub(super) fn ack(
         }
     };
     let has_exceptions = entries.has_exceptions(Target { version, is_superseded: true, ..Target::default() });
-    // What the past must say, now that this ack hides it or puts it right.
+    // A later ack no longer shows what the edge made of a rolled-back version, so its past must. An ack of
+    // a version that its past calls rejected clears that.
     let notes = |before: &Standing| {
         let (applied, mut answers) = (before.answers.applied(), before.answers);
         let is_late = |it: &Target| it.version == version && applied > version;

@@ -148,6 +148,16 @@ impl Entries {
         Counts { failed: counts.failed + failed, held: counts.held + excused, ..counts }.summed()
     }
 
+    /// Whether over half of those that have answered `version`, or a later one, rejected that very version.
+    pub(crate) fn have_mostly_rejected(&self, version: Version) -> bool {
+        let target = Target { version, is_superseded: true, ..Target::default() };
+        let has_answered =
+            |it: &Standing| it.answers.applied().max(it.answers.rejected()).max(it.gave_up) >= version;
+        let answered: u64 =
+            self.groups(version).filter(|(it, _)| has_answered(it)).map(|(_, edges)| edges).sum();
+        self.exceptions.count(target).is_some_and(|[rejected, _]| 2 * rejected > answered)
+    }
+
     pub(super) fn failures(&self) -> &Failures {
         &self.failures
     }

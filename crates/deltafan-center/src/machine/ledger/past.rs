@@ -60,7 +60,9 @@ impl Past {
         let Some(span) = self.span_for(target) else { return by_standing };
         let state = match (target.message, span.outcome) {
             (Some(_), MessageOutcome::Ran) => return by_standing,
-            (Some(message), _) if self.excuses(span, message.number) => EdgeState::Held,
+            (Some(message), _) if !target.names_edges && self.excuses(span, message.number) => {
+                EdgeState::Held
+            }
             (None, MessageOutcome::Ran | MessageOutcome::Pending) if is_gone => EdgeState::Offline,
             (None, MessageOutcome::Ran) => EdgeState::Acked,
             (None, MessageOutcome::Pending) => EdgeState::Pending,

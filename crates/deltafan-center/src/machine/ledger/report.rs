@@ -24,6 +24,8 @@ pub(crate) struct ReportTerms<'a> {
     pub(crate) is_published: &'a dyn Fn(Version) -> bool,
     /// The report's mark, while the newest version is rolling out, and else 0.
     pub(crate) mark: u64,
+    /// Whether the relay is sending its edges away. They are then lost, as if it had crashed.
+    pub(crate) is_draining: bool,
     /// The newest wait or wave that is under way, or 0.
     pub(crate) arrival: u64,
     /// The newest few versions that were rolled back.
@@ -140,7 +142,8 @@ pub(super) fn enter_report(
         answers::withdraw(book.entries_mut(), &ids, withdrawn.keep, now);
     }
     let mut giving_results = Slots::new();
-    for (line, log) in report.accounted.into_iter().zip(terms.messages.into_iter().cycle()) {
+    for line in report.accounted {
+        let Some(log) = terms.messages else { break };
         // An edge may have got further than the version that it names, or than its relay has come.
         let results = line.results.up_to(log.newest());
         let has_cursor = log.last_in(line.version).is_some_and(|last| last >= results.cursor);
@@ -194,7 +197,10 @@ pub(super) fn enter_report(
     let mut leaving = slots.entries(book, &report.goodbye);
     book.entries_mut().change(&leaving, |standing| standing.said_goodbye = true);
     let table_size = book.slots().size_of(shard.link) as u32;
-    report.left.range(..table_size).for_each(|slot| book.release(shard, slot, absent, indexes));
+    for slot in report.left.range(..table_size) {
+        let is_sent_away = terms.is_draining && !report.goodbye.contains(slot);
+        book.release(shard, slot, if is_sent_away { Contact::Lost } else { absent }, indexes);
+    }
     let is_online = |id: &EntryId| book.entries().get(*id).is_some_and(|it| it.standing.is_online());
     heard.lingering = leaving.iter().copied().filter(is_online).collect();
     // A rollout's gate must still see the nack of a canary that has stopped because of it.

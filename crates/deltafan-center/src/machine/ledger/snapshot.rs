@@ -102,6 +102,11 @@ impl Snapshot {
         self.is_small() || (self.counts_by_cohort(target) && self.entries.counts(target).failed == 0)
     }
 
+    /// `target`, for a caller who has chosen these edges.
+    pub(crate) fn aim(&self, target: Target) -> Target {
+        Target { names_edges: self.selection.edges().next().is_some(), ..target }
+    }
+
     pub(crate) fn outcome(&self, target: Target) -> Outcome {
         let mut regions: BTreeMap<&Region, Counts> = BTreeMap::new();
         let (mut counts, mut messages) = (Counts::default(), MessageCounts::default());
@@ -149,7 +154,7 @@ impl Snapshot {
                 .for_each(|(standing, edges)| visit(Some(&standing), standing.judge(target), edges));
         }
         self.selected().for_each(|entry| visit(Some(entry.standing), entry.judge(target), 1));
-        // Or a misspelt id would pass a wait.
+        // An id that the ledger lacks counts as away, so that a misspelt one cannot pass a wait.
         let missing = Judgement { state: EdgeState::Offline, is_expected: true, outcome: None };
         visit(None, missing, self.unknown().len() as u64);
     }

@@ -165,6 +165,7 @@ impl Standing {
     /// Whether its answer is waited for, while it has given none.
     fn is_awaited(&self, target: Target) -> bool {
         match self.contact {
+            _ if target.names_edges && (target.of == Of::All || !self.is_offline()) => true,
             _ if self.presence == Presence::Ephemeral && self.said_goodbye => false,
             Contact::Offline { newest } => {
                 newest >= target.version || (self.presence == Presence::Steady && target.of == Of::All)

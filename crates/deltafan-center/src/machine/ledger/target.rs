@@ -16,6 +16,8 @@ pub(crate) struct Target {
     pub(crate) is_rolled_back: bool,
     pub(crate) message: Option<Message>,
     pub(crate) of: Of,
+    /// Whether the caller has named the edges by id. None of those is excused, whatever its presence.
+    pub(crate) names_edges: bool,
     /// The arrival from which an edge is a newcomer, and is not expected until it answers.
     pub(crate) newcomers_from: Option<u64>,
 }

@@ -148,9 +148,10 @@ impl History {
             .map(|(version, _)| *version)
     }
 
-    /// Whether over half of the expected edges had failed `version` when the next one came.
-    pub(crate) fn is_rejected(&self, version: Version) -> bool {
-        self.outcome(version).is_some_and(|outcome| 2 * outcome.counts.failed > outcome.counts.expected)
+    /// Whether over half of the edges that were there had failed `version` when the next one came.
+    pub(crate) fn was_rejected(&self, version: Version) -> bool {
+        let counts = self.outcome(version).map(|outcome| outcome.counts);
+        counts.is_some_and(|counts| counts.failed > counts.acked + counts.pending)
     }
 
     /// The size of all that the store holds to undo versions.
@@ -159,14 +160,18 @@ impl History {
     }
 
     /// Where a bare rollback goes: the newest earlier content that differs, and was neither rolled back nor rejected.
-    pub(crate) fn rollback_target(&self, erased_below: Version) -> Option<Version> {
+    pub(crate) fn rollback_target(
+        &self,
+        erased_below: Version,
+        is_rejected: impl Fn(Version) -> bool,
+    ) -> Option<Version> {
         let mut summaries = self.summaries().rev().peekable();
         let mut unwanted = vec![summaries.peek()?.position.digest];
         // What lies between a rollback and the version that it restored was given up along with it.
         let mut ceiling = Version::MAX;
         for summary in summaries.take_while(|summary| summary.position.version > erased_below) {
             let (version, digest) = (summary.position.version, summary.position.digest);
-            if self.is_rolled_back(version) || self.is_rejected(version) {
+            if self.is_rolled_back(version) || is_rejected(version) {
                 unwanted.push(digest);
             }
             if version > ceiling {

@@ -43,7 +43,9 @@ pub(super) struct Numbering {
 
 impl Numbering {
     pub(super) fn push(&mut self, numbered: Numbered, dropped: impl IntoIterator<Item = u64>) {
-        let dropped: RangeSet<u64> = dropped.into_iter().map(|number| number..number + 1).collect();
+        // A cancelled message is dropped again when it would have expired.
+        let dropped = dropped.into_iter().filter(|number| self.live.contains(number));
+        let dropped: RangeSet<u64> = dropped.map(|number| number..number + 1).collect();
         dropped.iter().for_each(|numbers| self.live.remove(numbers.clone()));
         let before = self.of(numbered.version.previous()).filter(|before| before.version == self.newest);
         let goes_on = before.is_some_and(|it| it.is_send && numbered.is_send && it.last + 1 == numbered.last);

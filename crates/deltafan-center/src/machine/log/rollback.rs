@@ -1,16 +1,22 @@
 //! Publishing an earlier version's content again.
 
 use deltafan_api::{Cause, ChannelKind, ErrorCode, Refusal, RollbackRequest};
+use deltafan_core::Version;
 
 use super::proposal::{Drafting, Proposal};
 use super::tip::Tip;
 use crate::machine::work::Work;
 
-pub(crate) fn roll_back(tip: &Tip, author: String, request: RollbackRequest) -> Result<Drafting, Refusal> {
+pub(crate) fn roll_back(
+    tip: &Tip,
+    author: String,
+    request: RollbackRequest,
+    is_rejected: impl Fn(Version) -> bool,
+) -> Result<Drafting, Refusal> {
     tip.check_writable(Some(ChannelKind::State))?;
     tip.check_exists()?;
     tip.check_version(request.if_version)?;
-    let earlier = || tip.committed.history.rollback_target(tip.state.record.erased_below);
+    let earlier = || tip.committed.history.rollback_target(tip.state.record.erased_below, is_rejected);
     let Some(version) = request.to.or_else(earlier) else {
         let message = format!(
             "the history of {} holds no earlier content that differs and was neither rolled back nor rejected; \

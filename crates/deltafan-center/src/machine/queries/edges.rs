@@ -11,8 +11,8 @@ use crate::machine::time::WallMs;
 use crate::machine::work::Work;
 
 pub(super) fn list(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Result<Work<Response>, Refusal> {
-    let target = log.known_target(query.version)?;
     let edges = edges.narrowed(Selection::new(&query.label, &query.edge));
+    let target = edges.aim(log.known_target(query.version)?);
     let published_at = log.history.published_at(target.version);
     let rollout = log.head.record.rollout.clone().filter(|_| target.rolling_out);
     Ok(Work::new(move || {

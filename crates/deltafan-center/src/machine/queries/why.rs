@@ -22,8 +22,8 @@ pub(super) fn why(
     relays: &Relays,
     edges: Snapshot,
 ) -> Result<Work<Response>, Refusal> {
-    let (channel, target) = (log.channel.clone(), log.known_target(query.version)?);
-    let edges = edges.narrowed(Selection::new(&query.label, &query.edge));
+    let (channel, edges) = (log.channel.clone(), edges.narrowed(Selection::new(&query.label, &query.edge)));
+    let target = edges.aim(log.known_target(query.version)?);
     let blame = |relay| match relays.link_of(relay) {
         Some(link) if feed.has_diverged(link) => "its relay holds another history",
         Some(link) if feed.confirmed_by(link) >= target.version => "online, and has not answered yet",

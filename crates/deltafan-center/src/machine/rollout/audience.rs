@@ -59,14 +59,16 @@ impl<'a> Audience<'a> {
             Wave::Region(region) => wider.regions.push(region.clone()),
             Wave::Share(share) => {
                 let admitted = self.online - self.outsiders.len() as u64;
-                // The threshold is the rank of the last edge needed, which makes the share exact.
+                // The share ends just short of the next edge, which makes it exact and leaves room for
+                // those that replace its edges.
                 if let Some(last) = share.of(self.online).checked_sub(admitted + 1) {
                     if wider.max_rank.is_none() {
                         wider.origin = self.origin_for(last as usize + 1);
                     }
                     let place = |(rank, _): &(u64, EntryId)| rank.wrapping_sub(wider.origin);
-                    let (_, last, _) = self.outsiders.select_nth_unstable_by_key(last as usize, place);
-                    wider.max_rank = wider.max_rank.max(Some(place(last)));
+                    let (_, last, later) = self.outsiders.select_nth_unstable_by_key(last as usize, place);
+                    let before_next = later.iter().map(place).min().map_or(0, |next| next.saturating_sub(1));
+                    wider.max_rank = wider.max_rank.max(Some(place(last).max(before_next)));
                 }
             }
         }

@@ -25,7 +25,7 @@ impl View {
     pub(crate) fn new(log: &Committed, target: Target, edges: Snapshot) -> Self {
         let is_as_stored = edges.is_of_everyone() && target.message.is_none();
         let stored = log.history.outcome(target.version).filter(|_| is_as_stored).cloned();
-        Self { channel: log.channel.clone(), target, edges, stored }
+        Self { channel: log.channel.clone(), target: edges.aim(target), edges, stored }
     }
 
     pub(crate) fn asked_for(log: &Committed, query: &StatusQuery, edges: Snapshot) -> Result<Self, Refusal> {

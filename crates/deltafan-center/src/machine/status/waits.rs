@@ -109,8 +109,8 @@ impl Waits {
         self.waits.retain(|wait| {
             let target = *targets.entry(wait.version).or_insert_with(|| log.target(wait.version));
             let newcomers_from = edges.entries().has_newcomers().then_some(wait.serial);
-            let target = Target { of: wait.of, newcomers_from, ..target };
             let edges = edges.clone().narrowed(wait.selection.clone());
+            let target = edges.aim(Target { of: wait.of, newcomers_from, ..target });
             let is_over = if wait.deadline <= now.instant || target.is_rolled_back {
                 true
             } else if edges.counts_by_cohort(target) {

@@ -4,7 +4,7 @@ use deltafan_api::{
     EdgeState, EdgesQuery, ForgetRequest, HistoryQuery, List, Of, RetryQuery, RolloutState, StatusQuery,
 };
 use deltafan_core::Presence;
-use deltafan_link::Down;
+use deltafan_link::{ChannelReport, Down, Report, Up};
 
 use super::bench::*;
 use super::rollouts::{admitted, pass_wave, plan, rollout, with_plan};
@@ -261,4 +261,81 @@ fn a_retry_makes_the_chosen_edges_pending_and_tells_their_relay() {
     assert_eq!((retried.retried, retried.unreachable, bench.counts()), (1, 1, [0, 2, 2, 0, 0, 4]));
     let told = Down::Retry { channel: channel(), shard: 0, slots: [1].into(), keep: v(1) };
     assert_eq!(bench.relays[0].heard.last(), Some(&told));
+}
+
+#[test]
+fn an_edge_that_a_wait_names_is_expected_though_it_sleeps_or_has_only_just_come() {
+    let mut bench = fleet_of(Presence::Intermittent, 2);
+    bench.leave(0, [1]);
+    bench.put("a", "2");
+    let waits = ["e1", "new0"].map(|other| {
+        let edge = List(["e0", other].map(|id| id.parse().unwrap()).into());
+        start_wait(&mut bench, StatusQuery { edge, ..StatusQuery::default() })
+    });
+    bench.ack(0, 2, [0]);
+    let newcomer = bench.join(0, "new", 1, "");
+    bench.pass(seconds(1));
+    assert_eq!(waits.map(|wait| bench.reached(wait)), [None, None]);
+    bench.ack(0, 2, newcomer);
+    bench.pass(seconds(1));
+    assert_eq!(waits.map(|wait| bench.reached(wait)), [None, Some(true)]);
+}
+
+#[test]
+fn pods_that_a_stopping_relay_sends_away_are_still_waited_for_and_their_wave_is_not_skipped() {
+    let mut bench = fleet_of(Presence::Ephemeral, 2);
+    let canaries = bench.join(0, "canary", 1, "env=canary");
+    let far = bench.add_relay("us");
+    bench.relays[far].presence = Presence::Ephemeral;
+    let stage = bench.join(far, "stage", 2, "env=stage");
+    bench.publish(with_plan("2", plan("env=canary,env=stage,100%"))).unwrap();
+    let part = ChannelReport { left: stage.into_iter().collect(), ..ChannelReport::new(channel()) };
+    let report = Report { sequence: 99, draining: true, channels: vec![part], ..Report::default() };
+    bench.say(far, Up::Report(report));
+    bench.disconnect(far);
+    pass_wave(&mut bench);
+    assert_eq!((admitted(&bench), bench.counts()), (canaries, [1, 0, 2, 0, 2, 3]));
+}
+
+#[test]
+fn a_share_of_one_pod_passes_although_no_pod_outlives_the_bake() {
+    let mut bench = fleet_of(Presence::Ephemeral, 10);
+    bench.publish(with_plan("2", plan("10%,100%"))).unwrap();
+    for oldest in 0..2400 {
+        if rollout(&mut bench).state != RolloutState::Running {
+            break;
+        }
+        bench.ack(0, 2, admitted(&bench));
+        bench.say_goodbye(0, [oldest]);
+        bench.join(0, &format!("pod{oldest}-"), 1, "");
+        bench.pass(seconds(1) / 4);
+    }
+    assert_eq!(rollout(&mut bench).state, RolloutState::Done);
+}
+
+#[test]
+fn a_rollback_skips_content_that_was_rejected_late_or_by_the_few_that_are_alive() {
+    for is_late in [true, false] {
+        let mut bench = Bench::with_fleet(3);
+        bench.leave(0, [1, 2]);
+        bench.put("a", "bad");
+        if !is_late {
+            bench.nack(0, 2, "syntax", [0]);
+        }
+        bench.put("b", "1");
+        bench.nack(0, 2, "syntax", [0]);
+        bench.nack(0, 3, "syntax", [0]);
+        bench.write(Write::Rollback(Default::default())).unwrap();
+        assert_eq!(bench.served(0), (4, content(&[("a", "1")])));
+    }
+}
+
+#[test]
+fn a_rollback_keeps_content_that_edges_only_skipped_for_a_bad_version() {
+    let mut bench = Bench::with_fleet(3);
+    bench.put("a", "2");
+    bench.put("b", "bad");
+    bench.nack(0, 3, "syntax", 0..3);
+    bench.write(Write::Rollback(Default::default())).unwrap();
+    assert_eq!(bench.served(0), (4, content(&[("a", "2")])));
 }

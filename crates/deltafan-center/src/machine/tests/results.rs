@@ -141,3 +141,13 @@ fn a_missed_message_does_not_keep_the_ack_rate_alert_on() {
     bench.pass(2 * bench.settings.ack_rate_age);
     assert_eq!((bench.counts()[1], bench.center.gauges().worst_ack_rate_percent), (1, 100.0));
 }
+
+#[test]
+fn the_end_of_a_cancellation_does_not_bring_its_message_back_for_a_late_ack() {
+    let mut bench = fleet(Settings::default(), 1);
+    send(&mut bench, seconds(5)).unwrap();
+    bench.write(Write::Cancel(1)).unwrap();
+    bench.pass(seconds(5));
+    bench.ack(0, 2, [0]);
+    assert_ne!(outcomes(&mut bench, 1), [Ran]);
+}
