@@ -73,7 +73,8 @@ fn fits_waves(run: &Run, channel: Channel, rule: &Rule, opened: &[String], is_ca
         let admitted = ranks.iter().filter(|rank| **rank <= max_rank).count();
         // A share is of the edges that the center believes online, which only in the calm are all.
         let is_small_enough = |share: usize| !is_calm || admitted <= (share * ranks.len()).div_ceil(100);
-        ranks.contains(&max_rank) && share.is_some_and(is_small_enough)
+        let is_narrow = |share: usize| u128::from(max_rank) <= (share as u128 * (1 << 64)).div_ceil(100);
+        share.is_some_and(|share| (ranks.contains(&max_rank) || is_narrow(share)) && is_small_enough(share))
     };
     rule.labels.iter().all(|label| opened.contains(label))
         && rule.regions.iter().all(|region| opened.contains(&format!("region={region}")))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use deltafan_api::{ErrorCode, Plan, Refusal, Wave, WaveForecast};
+use deltafan_api::{ErrorCode, Plan, Refusal, Share, Wave, WaveForecast};
 use deltafan_core::{Admission, ChannelName, Labels, Version};
 
 use super::spread::most_even_origin;
@@ -57,26 +57,32 @@ impl<'a> Audience<'a> {
                 wider.labels.extend(Labels::from_pairs([(&key[..], &value[..])]).ok())
             }
             Wave::Region(region) => wider.regions.push(region.clone()),
-            Wave::Share(share) => {
-                let admitted = self.online - self.outsiders.len() as u64;
-                // The share ends just short of the next edge, which makes it exact and leaves room for
-                // those that replace its edges.
-                if let Some(last) = share.of(self.online).checked_sub(admitted + 1) {
-                    if wider.max_rank.is_none() {
-                        wider.origin = self.origin_for(last as usize + 1);
-                    }
-                    let place = |(rank, _): &(u64, EntryId)| rank.wrapping_sub(wider.origin);
-                    let (_, last, later) = self.outsiders.select_nth_unstable_by_key(last as usize, place);
-                    let before_next = later.iter().map(place).min().map_or(0, |next| next.saturating_sub(1));
-                    wider.max_rank = wider.max_rank.max(Some(place(last).max(before_next)));
-                }
-            }
+            Wave::Share(share) => self.widen(&mut wider, *share),
         }
         let added = self.take(&wider);
         if !added.is_empty() {
             self.admission = wider;
         }
         added
+    }
+
+    /// Makes `rule` admit exactly `share` of the edges, unless it admits more already.
+    ///
+    /// A range that is narrower than its share of all ranks grows up to the edges beside it. Otherwise a wave of one
+    /// pod could never admit that pod's replacement.
+    fn widen(&mut self, rule: &mut Admission, share: Share) {
+        let admitted = self.online - self.outsiders.len() as u64;
+        let Some(last) = share.of(self.online).checked_sub(admitted + 1) else { return };
+        let is_first = rule.max_rank.is_none();
+        let origin = if is_first { self.origin_for(last as usize + 1) } else { rule.origin };
+        let place = |(rank, _): &(u64, EntryId)| rank.wrapping_sub(origin);
+        let (_, last, later) = self.outsiders.select_nth_unstable_by_key(last as usize, place);
+        let (needed, fair) = (place(last), share.of(u64::MAX));
+        let before_next = later.iter().map(place).min().map_or(u64::MAX, |next| next.saturating_sub(1));
+        let end = needed.max(before_next.min(fair));
+        let room_before = later.iter().map(place).max().filter(|_| is_first).map_or(0, |it| u64::MAX - it);
+        let shift = room_before.min(fair.saturating_sub(end));
+        (rule.origin, rule.max_rank) = (origin.wrapping_sub(shift), rule.max_rank.max(Some(end + shift)));
     }
 
     /// Removes the outsiders that `rule` admits.

@@ -2,7 +2,7 @@
 //!
 //! The rule itself must not depend on the region, or an edge could enter a share by moving.
 
-/// The earliest rank from which the next `wanted` edges, counting round, come closest to giving each region
+/// The rank from which the next `wanted` edges, counting round, come closest to giving each region
 /// its proportional part. `ring` has each edge's rank, and the number of its region among `regions`.
 pub(super) fn most_even_origin(mut ring: Vec<(u64, usize)>, regions: usize, wanted: usize) -> u64 {
     ring.sort_unstable();
@@ -14,9 +14,8 @@ pub(super) fn most_even_origin(mut ring: Vec<(u64, usize)>, regions: usize, want
     }
     let mut unevenness: i64 = surpluses.iter().map(|surplus| surplus.abs()).sum();
     let mut best = (i64::MAX, 0);
-    for (place, (_, leaving)) in ring.iter().enumerate() {
-        let (rank_before, _) = ring[(place + ring.len() - 1) % ring.len()];
-        best = best.min((unevenness, rank_before.wrapping_add(1)));
+    for (place, (rank, leaving)) in ring.iter().enumerate() {
+        best = best.min((unevenness, *rank));
         let (_, entering) = ring[(place + wanted) % ring.len()];
         for (region, change) in [(*leaving, -one_edge), (entering, one_edge)] {
             unevenness += (surpluses[region] + change).abs() - surpluses[region].abs();
@@ -44,6 +43,6 @@ mod tests {
         assert_eq!(origin("aabbacbcc", 3), 3);
         assert_eq!(origin("aaaaaabb", 4), 3);
         assert_eq!(origin("bccbbaa", 3), 6, "it counts round the end");
-        assert_eq!([origin("aaaa", 2), origin("aab", 3), origin("", 1)], [1, 1, 0]);
+        assert_eq!([origin("aaaa", 2), origin("aab", 3), origin("", 1)], [0; 3]);
     }
 }

@@ -339,3 +339,12 @@ fn a_rollback_keeps_content_that_edges_only_skipped_for_a_bad_version() {
     bench.write(Write::Rollback(Default::default())).unwrap();
     assert_eq!(bench.served(0), (4, content(&[("a", "2")])));
 }
+
+#[test]
+fn a_share_that_was_sized_while_most_devices_slept_admits_no_more_of_them_as_they_wake() {
+    let mut bench = fleet_of(Presence::Intermittent, 1000);
+    bench.leave(0, 2..1000);
+    bench.publish(with_plan("2", plan("1%,100%"))).unwrap();
+    bench.rejoin(0, 2..1000);
+    assert!((1..25).contains(&admitted(&bench).len()), "{:?}", admitted(&bench));
+}
