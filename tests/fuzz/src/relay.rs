@@ -159,6 +159,7 @@ impl Relay {
 
     fn receive(&mut self, id: SubscriberId, update: Update) {
         let (replica, version) = (&mut self.replicas[id], update.version);
+        let has_empty_sig = update.empty_sig.is_some();
         let answers = match replica.receive(update, &KEY.update_key()) {
             Step::Apply(_) if id == REJECTS => replica.answer(Answer::Nack { version, reason: "no".into() }),
             Step::Apply(_) => replica.answer(Answer::Ack {
@@ -168,6 +169,8 @@ impl Relay {
             }),
             Step::Repeat => replica.last_answers(),
             Step::Resubscribe => return self.resubscribe(id),
+            // A center of the first release sends none, and the edge then keeps what it has.
+            Step::UnsignedEmpty if !has_empty_sig => return,
             Step::Forged
             | Step::UnsignedEmpty
             | Step::TooLarge

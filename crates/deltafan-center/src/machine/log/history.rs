@@ -24,6 +24,8 @@ const TRIM_FRACTION: usize = 16;
 const LINGERING_OUTCOMES: usize = 100;
 /// An edge that moves past an older rollback than these is not remembered as having had that version.
 const RECENT_OUTCOMES: usize = 16;
+/// No history is this large, and sums of smaller sizes cannot overflow.
+const IMPOSSIBLE_BYTES: u64 = 1 << 60;
 
 /// The stored account of one version.
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,7 +81,7 @@ impl Summary {
     }
 
     fn kept_bytes(&self) -> u64 {
-        self.undo_bytes + self.retired.as_ref().map_or(0, |retired| retired.bytes)
+        self.undo_bytes.saturating_add(self.retired.as_ref().map_or(0, |retired| retired.bytes))
     }
 }
 
@@ -103,7 +105,11 @@ pub(super) struct Trim {
 impl History {
     pub(super) fn load_version(&mut self, row: &Row) -> Result<Option<Numbered>, BadRow> {
         let (version, row) = (version_of(row)?, rows::decode(&row.value)?);
-        self.push(Summary::of(version, &row));
+        let summary = Summary::of(version, &row);
+        if self.kept_bytes.saturating_add(summary.kept_bytes()) > IMPOSSIBLE_BYTES {
+            return Err(BadRow::damaged("its size is impossible"));
+        }
+        self.push(summary);
         Ok(row.numbered(version))
     }
 
