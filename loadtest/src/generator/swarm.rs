@@ -109,9 +109,11 @@ impl Swarm {
     }
 
     fn replace_one(&mut self, churn: Churn, now: Moment) {
-        let index = fastrand::usize(..self.edges.len());
+        // An edge that is still connecting could not say goodbye, and one that has crashed says none.
+        let (first, count) = (fastrand::usize(..self.edges.len()), self.edges.len());
+        let may_leave = |index: &usize| !self.edges[*index].is_behind(Version::ZERO);
+        let Some(index) = (first..count).chain(0..first).find(may_leave) else { return };
         let edge = &mut self.edges[index];
-        // An edge that has crashed, or has yet to connect, is replaced without a word.
         let said_goodbye = edge.follower.subscribed
             && fastrand::u8(..100) >= churn.vanish_percent
             && edge.say_goodbye(&mut self.shared).is_ok();
