@@ -159,7 +159,9 @@ impl Relay {
 
     fn receive(&mut self, id: SubscriberId, update: Update) {
         let (replica, version) = (&mut self.replicas[id], update.version);
-        let has_empty_sig = update.empty_sig.is_some();
+        let position = Position { version, digest: update.digest };
+        let is_signed_and_empty = update.digest == deltafan_core::Digest::EMPTY
+            && KEY.update_key().verifies(&channel(), &position, &update.sig);
         let answers = match replica.receive(update, &KEY.update_key()) {
             Step::Apply(_) if id == REJECTS => replica.answer(Answer::Nack { version, reason: "no".into() }),
             Step::Apply(_) => replica.answer(Answer::Ack {
@@ -169,8 +171,8 @@ impl Relay {
             }),
             Step::Repeat => replica.last_answers(),
             Step::Resubscribe => return self.resubscribe(id),
-            // A center of the first release sends none, and the edge then keeps what it has.
-            Step::UnsignedEmpty if !has_empty_sig => return,
+            // Only edges check an empty version's second signature, and without it they keep what they have.
+            Step::UnsignedEmpty | Step::Forged if is_signed_and_empty => return,
             Step::Forged
             | Step::UnsignedEmpty
             | Step::TooLarge

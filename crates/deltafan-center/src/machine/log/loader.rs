@@ -149,6 +149,8 @@ impl LogLoader {
         for (name, log) in &self.logs {
             let Some(rollout) = log.committed.head.record.live_rollout() else { continue };
             let damaged = |refusal| LoadError::new(Table::Versions, name.as_str(), &BadRow::damaged(refusal));
+            // History must have both ends, or the rollout could never be taken back.
+            log.committed.rewind_to(log.committed.head.version()).map_err(damaged)?;
             let rewind = log.committed.rewind_to(rollout.stable().version).map_err(damaged)?;
             self.remaining.push_back(Reading::Stable(name.clone(), rewind, Vec::new()));
         }
