@@ -264,6 +264,7 @@ impl Channel {
             newest: record.target(record.position.version),
             is_published: &|version| shares_history && record.has_published(version),
             mark: record.live_rollout().map_or(0, |_| mark),
+            is_diverged: self.log.is_diverged(),
             is_draining,
             arrival: self
                 .waits

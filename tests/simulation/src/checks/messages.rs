@@ -27,7 +27,7 @@ impl Deeds {
         let gives_up = habits.at_most_once || habits.max_attempts.is_some();
         number <= self.furthest
             || run.may_be_cancelled(number)
-            || (gives_up && self.failed.range(self.furthest + 1..=number).next().is_some())
+            || (gives_up && self.failed.range(self.done + 1..=number).next().is_some())
             || (!habits.is_stock && number <= self.may_have_begun)
     }
 
@@ -61,7 +61,13 @@ pub(super) fn none_is_skipped(run: &Run) -> Result<(), String> {
                 let deeds = edges.entry(edge).or_default();
                 deeds.holds = deeds.holds.max(last);
             }
-            Fact::Failed { edge, number } => _ = edges.entry(edge).or_default().failed.insert(*number),
+            Fact::Failed { edge, number } => {
+                let deeds = edges.entry(edge).or_default();
+                deeds.failed.insert(*number);
+                if deeds.has_crashed {
+                    deeds.done = deeds.done.min(number - 1);
+                }
+            }
             Fact::Ran { edge, number, body } => {
                 let is_in_turn = edges.entry(edge).or_default().step(run, *edge, number - 1, *number);
                 require!(is_in_turn, "edge {edge} ran message {number} out of turn");
@@ -144,6 +150,7 @@ pub(super) fn results_are_true(run: &Run) -> Result<(), String> {
                     bodies.get(number).is_none_or(|body| output.contains(&format!("[{body}]")))
                 };
                 let is_true = match outcome.as_str() {
+                    "ran" if run.may_mistake_acks_of(*edge) => true,
                     "ran" => {
                         ran.contains(&(edge, number)) && (output.as_ref().is_none_or(is_own) || !one_history)
                     }

@@ -88,6 +88,12 @@ impl<'a> Run<'a> {
         self.facts().filter_map(message).collect()
     }
 
+    /// Whether the center may take the edge's ack of a lost version for one of a new version with that number. An
+    /// edge that gives no results then reads as having run that version's message.
+    fn may_mistake_acks_of(&self, edge: Edge) -> bool {
+        self.restores > 0 && self.edges[&edge].habits.is_stock
+    }
+
     /// Whether someone has tried to cancel the message.
     fn may_be_cancelled(&self, number: u64) -> bool {
         self.writes.values().any(|(_, write)| **write == Write::Cancel { number })

@@ -20,8 +20,9 @@ fn with_true_acks<'a>(run: &Run<'a>) -> Vec<(&'a Status, u64, bool)> {
             }
             Fact::Status(status) => {
                 let has_acked = |edge: &Edge| match status.number {
-                    Some(number) => ran.contains(&(*edge, number)),
-                    None => newest_ack.get(edge) >= Some(&status.version),
+                    Some(number) if ran.contains(&(*edge, number)) => true,
+                    Some(_) if !run.may_mistake_acks_of(*edge) => false,
+                    _ => newest_ack.get(edge) >= Some(&status.version),
                 };
                 statuses.push((
                     status,

@@ -24,6 +24,8 @@ pub(crate) struct ReportTerms<'a> {
     pub(crate) is_published: &'a dyn Fn(Version) -> bool,
     /// The report's mark, while the newest version is rolling out, and else 0.
     pub(crate) mark: u64,
+    /// Whether some edges may know the channel's versions as those of another history.
+    pub(crate) is_diverged: bool,
     /// Whether the relay is sending its edges away. They are then lost, as if it had crashed.
     pub(crate) is_draining: bool,
     /// The newest wait or wave that is under way, or 0.
@@ -161,7 +163,10 @@ pub(super) fn enter_report(
     };
     for acked in report.acked {
         let (ids, version) = (slots.entries(book, &acked.slots), acked.version);
-        if let Some((log, number)) = terms.messages.and_then(|log| Some((log, log.last_in(version)?))) {
+        // A cursor is never taken back, so a version that may be another history's must not move it.
+        if let Some((log, number)) =
+            terms.messages.filter(|_| !terms.is_diverged).and_then(|log| Some((log, log.last_in(version)?)))
+        {
             let ids = slots.entries(book, &(&acked.slots - &giving_results));
             let infer = |known| infer_spans(log, version, known..number, acked.result.as_deref());
             let account =
