@@ -173,13 +173,7 @@ impl Relay {
             Step::Resubscribe => return self.resubscribe(id),
             // Only edges check an empty version's second signature, and without it they keep what they have.
             Step::UnsignedEmpty | Step::Forged if is_signed_and_empty => return,
-            Step::Forged
-            | Step::UnsignedEmpty
-            | Step::TooLarge
-            | Step::Fetch
-            | Step::StillFetching { .. } => {
-                panic!("the relay passed on an update that it does not hold, or that the center did not sign")
-            }
+            step => panic!("the relay passed on what it does not hold, or the center did not sign: {step:?}"),
         };
         self.first_received = self.first_received.take().or_else(|| replica.received().cloned());
         answers.into_iter().for_each(|answer| self.hear_edge(id, answer));

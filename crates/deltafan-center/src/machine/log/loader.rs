@@ -141,6 +141,10 @@ impl LogLoader {
                 let fault = BadRow::damaged("they do not match the channel's digest");
                 return Err(LoadError::new(Table::Values, name.as_str(), &fault));
             }
+            if head.record.kind.is_none() && !head.newest.content.is_empty() {
+                let fault = BadRow::damaged("the channel has values, and no kind");
+                return Err(LoadError::new(Table::Channels, name.as_str(), &fault));
+            }
         }
         Ok(())
     }
