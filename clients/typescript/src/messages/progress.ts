@@ -123,7 +123,11 @@ export class Progress {
   /** Passes messages that are gone. One that was tried before it went is not called unseen. */
   pass(last: number, outcome: Outcome, output?: string): void {
     if (this.#failures > 0) {
-      this.#ledger.record(this.cursor + 1, outcome === "cancelled" ? outcome : "failed", this.#reason);
+      this.#ledger.record(
+        this.cursor + 1,
+        outcome === "cancelled" ? outcome : "failed",
+        this.#reason,
+      );
     }
     if (this.#interrupted?.missed === false) {
       this.#ledger.record(Math.min(last, this.#interrupted.last), "unknown");
