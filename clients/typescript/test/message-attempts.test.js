@@ -148,7 +148,8 @@ test("cancelling the message that an edge is stuck on lets the later ones run", 
   send(messages(2, upTo(2)));
   const { reason } = await next("nack");
   send(messages(3, [2], { cancelled: [1] }));
-  assert.deepEqual((await next("ack")).results.spans, [span(1, 1, "cancelled", reason)]);
+  assert.deepEqual((await next("results")).results.spans, [span(1, 1, "cancelled", reason)]);
+  assert.deepEqual((await next("ack")).results.spans, [span(1, 1, "cancelled")]);
   assert.deepEqual(
     calls.filter((what) => what !== 1),
     [2],

@@ -107,8 +107,9 @@ impl Spans {
         self.first_reaching(number).filter(|span| span.first <= number)
     }
 
-    /// Puts `span` in place of all that it overlaps. An empty one changes nothing.
+    /// Puts `span` in place of all that it overlaps. Numbers start at 1, and an empty span changes nothing.
     pub fn set(&mut self, mut span: Span) {
+        span.first = span.first.max(1);
         if span.first > span.last {
             return;
         }
