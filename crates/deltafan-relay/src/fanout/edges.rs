@@ -59,7 +59,7 @@ impl Shard {
         if earlier.is_none() && subscriber.subscriptions.len() >= limit {
             return self.notify(id, Notice::error(&channel, EdgeError::TooManySubscriptions(limit)));
         }
-        let slot = match self.take_slot(id, &subscribe, now) {
+        let slot = match self.take_slot(id, &subscribe, earlier.is_none(), now) {
             Ok(slot) => slot,
             Err(error) => return self.notify(id, Notice::error(&channel, error)),
         };
@@ -196,11 +196,11 @@ impl Shard {
         &mut self,
         id: SubscriberId,
         subscribe: &Subscribe,
+        is_new: bool,
         now: Instant,
     ) -> Result<Option<SlotId>, EdgeError> {
         let Subscribe { channel, version, digest, snapshot, withdraw, .. } = subscribe;
         let audience = self.context.audiences.find(channel);
-        let is_new = self.index_of(id, channel).is_none();
         let Subscriber { identity, kind, .. } = &self.subscribers[id];
         if audience.is_none() {
             self.context.audiences.check_room(&identity.token).map_err(EdgeError::too_many_channels)?;

@@ -37,7 +37,7 @@ pub(super) fn ack(
 ) {
     let change = |standing: &mut Standing| {
         let before = standing.answers.applied();
-        standing.said_goodbye &= !standing.is_online();
+        standing.note_sign_of_life();
         if standing.answers.ack(version) && standing.answers.applied() == version {
             // Dropping what is left of an earlier rollout lets the cohorts merge again.
             standing.wave = standing.wave.filter(|(rollout, _)| *rollout >= version);
@@ -110,7 +110,7 @@ pub(super) fn nack(
 ) {
     let change = |standing: &mut Standing| {
         standing.answers.nack(version);
-        standing.said_goodbye &= !standing.is_online();
+        standing.note_sign_of_life();
         standing.arrival = 0;
     };
     let rejecting = entries.shift(ids, change, |progress, before, after| {
@@ -130,7 +130,7 @@ pub(crate) fn withdraw(entries: &mut Entries, ids: &[EntryId], keep: Version, no
             standing.ack_mark = 0;
         }
         standing.answers.withdraw_above(keep);
-        standing.said_goodbye &= !standing.is_online();
+        standing.note_sign_of_life();
         standing.gave_up = standing.gave_up.min(keep);
     };
     entries.shift(ids, change, |progress, before, after| {

@@ -82,6 +82,11 @@ impl Standing {
         self.contact == Contact::Online
     }
 
+    /// If an edge is heard from while online, its goodbye was that of an earlier process.
+    pub(super) fn note_sign_of_life(&mut self) {
+        self.said_goodbye &= !self.is_online();
+    }
+
     pub(crate) fn is_offline(&self) -> bool {
         matches!(self.contact, Contact::Offline { .. })
     }
