@@ -20,9 +20,10 @@ boot() {
 
 publish() { deltafan "$@" >>cli.log 2>&1; }
 
-# show_results CHANNEL NUMBER COUNT: waits until the results have that count, such as "2 ran".
+# has_count CHANNEL NUMBER COUNT: whether the results have that count, such as "2 ran".
+has_count() { deltafan results "$1" "$2" | grep "message $2:.* $3"; }
+
 show_results() {
-    has_count() { deltafan results "$1" "$2" | grep "message $2:.* $3"; }
     wait_until has_count "$@"
     deltafan results "$1" "$2" | sed '/^$/d; s/^/  /'
 }
@@ -64,6 +65,8 @@ publish send commands.pump-3 flush --ttl 1s
 wait_until has_expired commands.pump-3 1 pump-3.token
 publish send commands.pump-3 report --ttl 7d
 boot pump-3
+# From its return until it has passed over the first, that one reads as pending.
+wait_until has_count commands.pump-3 2 "1 ran"
 show_results commands.pump-3 1 "1 expired"
 show_results commands.pump-3 2 "1 ran"
 
