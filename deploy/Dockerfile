@@ -17,5 +17,5 @@ RUN apt-get update \
 COPY --from=build /out/bin/ /usr/local/bin/
 USER 10001:10001
 WORKDIR /var/lib/deltafan
-EXPOSE 7400/tcp 7401/udp 7410/tcp
+EXPOSE 7400/tcp 7401/udp 7401/tcp 7410/tcp
 CMD ["deltafan", "--help"]

@@ -49,6 +49,7 @@ services:
       - --quic=0.0.0.0:7401
       - --behind-proxy
     volumes: ["center:/var/lib/deltafan", "keys:/etc/deltafan/keys:ro"]
+    # For relays on other machines, also publish the link: "7401:7401/udp" and "7401:7401/tcp".
     ports: ["127.0.0.1:7400:7400"]
     healthcheck:
       test: [CMD, curl, -fsS, "http://127.0.0.1:7400/readyz"]

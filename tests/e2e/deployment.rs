@@ -111,12 +111,18 @@ async fn charts_pods_start_and_pass_their_probes() {
 }
 
 #[tokio::test]
-async fn chart_on_postgresql_gives_relays_a_udp_service_for_each_center() {
+async fn chart_on_postgresql_gives_relays_a_service_on_udp_and_tcp_for_each_center() {
     let values = "tls.secret=tls,center.replicas=3,center.postgres.secret=db,podMonitor.tokenSecret=viewer";
     let manifests = manifests(values).await;
     for index in 0..3 {
         let service = &named(&manifests, "Service", &format!("fan-link-{index}")).unwrap()["spec"];
-        assert_eq!(service["ports"][0]["protocol"], "UDP");
+        for (port, protocol) in [(&service["ports"][0], "UDP"), (&service["ports"][1], "TCP")] {
+            let target = json!({"name": port["targetPort"], "containerPort": 7401, "protocol": protocol});
+            assert_eq!((&port["port"], &port["protocol"]), (&json!(7401), &json!(protocol)));
+            assert!(
+                pod(&manifests, "fan-center")["containers"][0]["ports"].as_array().unwrap().contains(&target)
+            );
+        }
         assert_eq!(service["selector"]["statefulset.kubernetes.io/pod-name"], format!("fan-center-{index}"));
         assert!(
             args_of(pod(&manifests, "fan-relay")).contains(&json!(format!("--center=fan-link-{index}:7401")))

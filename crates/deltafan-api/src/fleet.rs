@@ -62,6 +62,6 @@ pub struct CenterInfo {
     pub store: String,
     /// When it became active.
     pub active_since: Timestamp,
-    /// The UDP payload that it has received from relays since it started.
+    /// The bytes of link packets that it has received from relays since it started.
     pub link_received_bytes: u64,
 }

@@ -27,7 +27,7 @@ pub struct Config {
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7400")]
     pub http: SocketAddr,
 
-    /// Where to accept relays, over UDP
+    /// Where to accept relays, over UDP and TCP
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7401")]
     pub quic: SocketAddr,
 

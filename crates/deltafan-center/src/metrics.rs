@@ -96,7 +96,10 @@ impl Metrics {
                 "worst_ack_rate_percent",
                 "The lowest ack rate among each channel's newest version older than --ack-rate-age.",
             ),
-            link_received_bytes: counter("link_received_bytes_total", "UDP payload received from relays."),
+            link_received_bytes: counter(
+                "link_received_bytes_total",
+                "Bytes of link packets received from relays.",
+            ),
             publish_seconds: register(&registry, Histogram::with_opts(publish_seconds)),
             registry: Mutex::new(registry),
         }

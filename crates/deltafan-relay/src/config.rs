@@ -3,7 +3,10 @@
 use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use deltafan_core::{ChannelPattern, Region, RelayName, limits};
-use deltafan_link::{MAX_SLOTS_PER_SHARD, quic::DEFAULT_LINK_TIMEOUT};
+use deltafan_link::{
+    MAX_SLOTS_PER_SHARD,
+    quic::{DEFAULT_LINK_TIMEOUT, LinkChoice},
+};
 use deltafan_server::{
     ServerFlags,
     settings::{parse_duration, parse_positive_duration, parse_size},
@@ -59,6 +62,10 @@ pub struct Config {
     /// The most that one channel's past versions may hold
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = parse_size)]
     pub history_size: usize,
+
+    /// What the link runs on: quic, tcp, or auto, which takes TCP only while UDP is blocked. TCP honours HTTPS_PROXY
+    #[arg(long, value_name = "KIND", default_value = "auto")]
+    pub link: LinkChoice,
 
     /// How long the center may be silent before it counts as lost
     #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]

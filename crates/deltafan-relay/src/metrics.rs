@@ -56,8 +56,11 @@ impl Metrics {
             pulls: counter("pulls_total", "Pulls, long polls and requests for public snapshots."),
             refusals: counters("refusals_total", "Requests and connections refused.", "code", "unauthorized"),
             closed: counters("closed_total", "Streams that ended.", "reason", "by_edge"),
-            link_sent_bytes: counter("link_sent_bytes_total", "UDP payload sent to centers."),
-            link_received_bytes: counter("link_received_bytes_total", "UDP payload received from centers."),
+            link_sent_bytes: counter("link_sent_bytes_total", "Bytes of link packets sent to centers."),
+            link_received_bytes: counter(
+                "link_received_bytes_total",
+                "Bytes of link packets received from centers.",
+            ),
             cache_write_failures: counter("cache_write_failures_total", "Failed writes of the disk cache."),
             registry,
         }

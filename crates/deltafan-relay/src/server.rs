@@ -6,7 +6,7 @@ use deltafan_blobs::BlobStores;
 use deltafan_core::{RelayName, Role};
 use deltafan_link::{
     Features, Hello,
-    quic::{Dialer, LinkError},
+    quic::{Dialer, LinkError, Proxy},
 };
 use deltafan_server::{
     ListenError, Listener, TlsError,
@@ -103,7 +103,7 @@ pub fn main() -> ExitCode {
 /// Starts a relay on the current tokio runtime. It listens on return, and joins the center when it can.
 pub async fn start(config: Config) -> Result<Relay, StartError> {
     let ca = pinned_ca(&config)?;
-    let dialer = Dialer::new(&ca, config.link_timeout)?;
+    let dialer = Dialer::new(&ca, config.link_timeout)?.over(config.link).through(Proxy::from_env());
     let tls = config.server.tls_config()?;
     let lock = DirLock::acquire(&config.data)?;
     let name = config.name.clone().map_or_else(|| own_name(&config), Ok)?;

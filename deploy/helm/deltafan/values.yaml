@@ -27,8 +27,9 @@ center:
   drainSeconds: 10
   # The API and the dashboard.
   service: { type: ClusterIP, annotations: {} }
-  # One UDP Service for each center. Relays in other clusters need LoadBalancer or NodePort.
-  linkService: { type: ClusterIP, annotations: {} }
+  # One Service for each center, on UDP and TCP. Relays in other clusters need LoadBalancer or NodePort.
+  # Turn `tcp` off if the cluster's load balancers cannot have both protocols.
+  linkService: { type: ClusterIP, tcp: true, annotations: {} }
   extraArgs: []
   resources:
     requests: { cpu: 250m, memory: 512Mi }

@@ -65,7 +65,7 @@ pub(super) async fn start(
     let token: IssuedToken = center.call(Method::POST, "tokens", &TokenRequest::new(Role::Relay)).await?;
     fs::write(directory.join(RELAY_TOKEN_FILE), token.token)?;
     let relays = (0..run.options.real_relays())
-        .map(|number| spawn_relay(run, names, number, (link_address, None), build));
+        .map(|number| spawn_relay(run, names, number, (link_address, Vec::new()), build));
     let (mut relays, mut endpoints) = (relays.collect::<Result<Vec<_>>>()?, Vec::new());
     for relay in &mut relays {
         endpoints.push(await_relay(run, http, relay).await?);
@@ -77,7 +77,7 @@ pub(super) fn spawn_relay(
     run: &Run,
     names: &Names,
     number: u32,
-    (center, extra_flag): (SocketAddr, Option<String>),
+    (center, extra_flags): (SocketAddr, Vec<String>),
     build: Option<&Path>,
 ) -> Result<Process> {
     let (cores, is_bystander) = (&run.placement.measured, run.options.scenario() == Scenario::Bystander);
@@ -91,7 +91,7 @@ pub(super) fn spawn_relay(
         format!("--threads={}", cores.len().div_ceil(run.options.relays() as usize)),
         "--listen=127.0.0.1:0".into(),
     ];
-    arguments.extend(run.certificate.iter().flat_map(|certificate| certificate.flags()).chain(extra_flag));
+    arguments.extend(run.certificate.iter().flat_map(|certificate| certificate.flags()).chain(extra_flags));
     arguments.extend(run.options.heartbeat().map(|period| format!("--heartbeat={}ms", period.as_millis())));
     arguments.extend(is_bystander.then(|| format!("--warm={}*", names.warm_prefix(number))));
     // The bystander's time must not include its relay's wait for a core behind the other relays.

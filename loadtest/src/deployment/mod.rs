@@ -96,10 +96,10 @@ impl Deployment {
         &mut self,
         run: &Run,
         center: SocketAddr,
-        flag: String,
+        flags: Vec<String>,
     ) -> Result<Endpoint> {
         let mut relay =
-            local::spawn_relay(run, &self.names, self.relays.len() as u32, (center, Some(flag)), None)?;
+            local::spawn_relay(run, &self.names, self.relays.len() as u32, (center, flags), None)?;
         let endpoint = local::await_relay(run, &self.http, &mut relay).await?;
         self.own_servers()?.relays.push(relay);
         Ok(self.relays.push_mut(endpoint).clone())

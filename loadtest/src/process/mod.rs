@@ -70,9 +70,9 @@ impl Process {
         let log = directory.join(format!("{name}.log"));
         let mut command = Command::new(launch::OWN_EXECUTABLE);
         command.arg0(launch::ROLE).args(launch::arguments(program, cores, priority)).args(arguments);
-        // The servers would take the operator's own settings from these.
+        // The servers would take the operator's own settings from these. The kind of link is theirs to choose.
         for (variable, _) in std::env::vars_os() {
-            if variable.as_encoded_bytes().starts_with(b"DELTAFAN_") {
+            if variable.as_encoded_bytes().starts_with(b"DELTAFAN_") && variable != "DELTAFAN_LINK" {
                 command.env_remove(variable);
             }
         }

@@ -28,7 +28,7 @@ pub(super) async fn thin_links(run: &Run, deployment: &mut Deployment, report: &
 
     let line = Bottleneck::udp(deployment.own_servers()?.link_address).await?;
     let link_timeout = format!("--link-timeout={}ms", OUTAGE.as_millis() / 2);
-    let relay = deployment.add_relay(run, line.address, link_timeout).await?;
+    let relay = deployment.add_relay(run, line.address, vec![link_timeout, "--link=quic".into()]).await?;
     measure(run, deployment, report, ("link", "center → relay"), &line, &relay).await
 }
 

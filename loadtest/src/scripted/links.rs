@@ -28,7 +28,10 @@ pub(crate) async fn main() -> Result<()> {
     let Script { center, join_token, cast } =
         serde_json::from_str(&lines.next_line().await?.context("no script")?)?;
     let ca = token::unverified_claims::<Claims>(&join_token)?.ca_der().context("not a join token")?;
-    let (dialer, center, cast) = (Dialer::new(&ca, DEFAULT_LINK_TIMEOUT)?, Cell::new(center), Arc::new(cast));
+    let choice =
+        std::env::var("DELTAFAN_LINK").as_deref().unwrap_or("auto").parse().map_err(anyhow::Error::msg)?;
+    let dialer = Dialer::new(&ca, DEFAULT_LINK_TIMEOUT)?.over(choice);
+    let (center, cast) = (Cell::new(center), Arc::new(cast));
     let mut relays = Vec::new();
     for number in 0..cast.relays {
         let hello = Hello {

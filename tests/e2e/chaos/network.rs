@@ -6,18 +6,23 @@ use serde_json::json;
 
 use crate::fleet::*;
 
-/// A center, and one relay that reaches it through a UDP proxy.
+/// A center, and one relay that reaches it through a proxy.
 async fn fleet_behind(change: impl FnOnce(&mut Conditions)) -> (Fleet, UdpPath) {
     let mut fleet = Fleet::start(0).await;
     let path = UdpPath::new(Conditions::perfect(fleet.center.quic_address().parse().unwrap())).await;
     path.change(change);
-    fleet.add_relay_via(&path.address, "far", &[]).await;
+    // On a bad path `auto` may begin on TCP and then move, which is not what these tests are about.
+    let link = std::env::var("DELTAFAN_LINK").unwrap_or("quic".into());
+    fleet.add_relay_via(&path.address, "far", &["--link", &link]).await;
     (fleet, path)
 }
 
 #[tokio::test]
-async fn blocked_udp_is_logged_as_such_and_retried_until_it_opens() {
-    let (mut fleet, path) = fleet_behind(|path| path.loss = 1.0).await;
+async fn blocked_path_is_logged_as_such_and_retried_until_it_opens() {
+    let mut fleet = Fleet::builder().relay_flags(&["--link", "auto"]).start(0).await;
+    let path = UdpPath::new(Conditions::perfect(fleet.center.quic_address().parse().unwrap())).await;
+    path.change(|path| path.loss = 1.0);
+    fleet.add_relay_via(&path.address, "far", &[]).await;
     fleet.put("waf", "rule", "deny").await;
     fleet.relays[0].logs("UDP is blocked").await;
     fleet.relays[0].http().get("/readyz").await.expect(503);
@@ -55,7 +60,8 @@ async fn a_download_goes_on_where_it_was_after_the_relay_and_the_center_restart(
 async fn relay_returns_to_a_restarted_center_without_waiting_for_its_timeout() {
     // The timeout is longer than this test's patience, so only the center's reset can end the old link.
     let link_timeout = format!("{}s", PATIENCE.as_secs() + 10);
-    let mut fleet = Fleet::builder().relay_flags(&["--link-timeout", &link_timeout]).start(1).await;
+    let mut fleet =
+        Fleet::builder().relay_flags(&["--link-timeout", &link_timeout, "--link", "quic"]).start(1).await;
     let mut edge = fleet.subscribed(0, "edge-1", "waf").await;
     edge.next_of("current").await;
 

@@ -17,7 +17,8 @@ pub(crate) fn command(program: &str, args: &[&str]) -> Command {
     command.args(args);
     for (name, _) in std::env::vars_os() {
         let upper = name.to_string_lossy().to_uppercase();
-        if upper.starts_with("DELTAFAN_") || upper.ends_with("_PROXY") {
+        // `DELTAFAN_LINK=tcp` runs the tests with their relays on TCP.
+        if (upper.starts_with("DELTAFAN_") && upper != "DELTAFAN_LINK") || upper.ends_with("_PROXY") {
             command.env_remove(name);
         }
     }

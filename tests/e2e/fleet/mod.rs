@@ -21,6 +21,7 @@ mod process;
 mod project;
 mod server;
 mod sse;
+mod tinyproxy;
 mod tree;
 mod wait;
 mod websocket;
@@ -40,6 +41,7 @@ pub(crate) use self::postgres::Postgres;
 pub(crate) use self::process::Process;
 pub(crate) use self::project::{project_path, project_text, tool};
 pub(crate) use self::server::Server;
+pub(crate) use self::tinyproxy::Tinyproxy;
 pub(crate) use self::tree::{read_tree, write_tree};
 pub(crate) use self::wait::{PATIENCE, eventually, eventually_some, within};
 pub(crate) use self::websocket::WebSocket;
@@ -134,13 +136,25 @@ impl Fleet {
 
     /// Starts a relay that dials `center`, which may be a proxy. Waits only until it listens.
     pub(crate) async fn add_relay_via(&mut self, center: &str, region: &str, flags: &[&str]) -> usize {
+        self.add_relay_in(&[], center, region, flags).await
+    }
+
+    /// The same, with these variables in its environment.
+    pub(crate) async fn add_relay_in(
+        &mut self,
+        environment: &[(&str, &str)],
+        center: &str,
+        region: &str,
+        flags: &[&str],
+    ) -> usize {
         let index = self.relays.len();
         let (name, token_file) = (format!("relay-{index}"), self.path("relay.token"));
         let mut all = vec!["--center", center, "--region", region];
         all.extend(self.relay_flags.iter().map(String::as_str).chain(flags.iter().copied()));
         server::default_flag(&mut all, "--name", &name);
         server::default_flag(&mut all, "--token-file", &token_file);
-        let relay = Server::relay(&self.dir().join(&name), &all, self.certificate.as_ref()).await;
+        let relay =
+            Server::relay_in(environment, &self.dir().join(&name), &all, self.certificate.as_ref()).await;
         self.relays.push(relay);
         index
     }

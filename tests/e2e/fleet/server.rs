@@ -10,6 +10,8 @@ use super::{CENTER, Certificate, Http, Process, RELAY, command, eventually};
 pub(crate) struct Server {
     /// All flags, with the ports that the first start was given. Edit them before a restart.
     pub(crate) flags: Vec<String>,
+    /// Variables for its environment.
+    pub(crate) environment: Vec<(String, String)>,
     process: Process,
     program: &'static str,
     data_dir: PathBuf,
@@ -22,18 +24,29 @@ impl Server {
         let mut flags = flags.to_vec();
         default_flag(&mut flags, "--http", "127.0.0.1:0");
         default_flag(&mut flags, "--quic", "127.0.0.1:0");
-        Self::start(CENTER, data_dir, flags, certificate).await
+        Self::start(CENTER, &[], data_dir, flags, certificate).await
     }
 
     /// Starts a relay, and waits until it listens. `flags` name its center, token file and region.
     pub(crate) async fn relay(data_dir: &Path, flags: &[&str], certificate: Option<&Certificate>) -> Self {
+        Self::relay_in(&[], data_dir, flags, certificate).await
+    }
+
+    /// The same, with these variables in its environment.
+    pub(crate) async fn relay_in(
+        environment: &[(&str, &str)],
+        data_dir: &Path,
+        flags: &[&str],
+        certificate: Option<&Certificate>,
+    ) -> Self {
         let mut flags = flags.to_vec();
         default_flag(&mut flags, "--listen", "127.0.0.1:0");
-        Self::start(RELAY, data_dir, flags, certificate).await
+        Self::start(RELAY, environment, data_dir, flags, certificate).await
     }
 
     async fn start<'a>(
         program: &'static str,
+        environment: &[(&str, &str)],
         data_dir: &'a Path,
         mut flags: Vec<&'a str>,
         certificate: Option<&'a Certificate>,
@@ -45,8 +58,11 @@ impl Server {
             default_flag(&mut flags, "--tls-key", &certificate.key_file);
         }
         let name = data_dir.file_name().unwrap().to_string_lossy();
+        let mut first = command(program, &flags);
+        first.envs(environment.iter().copied());
         let mut server = Self {
-            process: Process::spawn(&name, command(program, &flags)),
+            process: Process::spawn(&name, first),
+            environment: environment.iter().map(|&(name, value)| (name.into(), value.into())).collect(),
             flags: flags.into_iter().map(str::to_owned).collect(),
             program,
             data_dir: data_dir.to_owned(),
@@ -65,7 +81,7 @@ impl Server {
     /// The command that a restart would run, for a start that is meant to fail: `Run::of(center.command())`.
     pub(crate) fn command(&self) -> Command {
         let mut command = command(self.program, &[]);
-        command.args(&self.flags);
+        command.args(&self.flags).envs(self.environment.iter().cloned());
         command
     }
 

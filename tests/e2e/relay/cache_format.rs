@@ -65,7 +65,16 @@ async fn assert_opens_whole(files: &Files) {
     let data = dir.path().join("relay");
     write_files(&data, files);
     let (center, token_file) = (silent_center.local_addr().unwrap().to_string(), data.join("relay.token"));
-    let flags = ["--center", &center, "--token-file", token_file.to_str().unwrap(), "--region", "eu"];
+    let flags = [
+        "--center",
+        &center,
+        "--token-file",
+        token_file.to_str().unwrap(),
+        "--region",
+        "eu",
+        "--link",
+        "quic",
+    ];
     let relay = Server::relay(&data, &flags, None).await;
     relay.ready().await;
     let holder_of = |file: &str| relay.http().with_token(str::from_utf8(&files[file]).unwrap());

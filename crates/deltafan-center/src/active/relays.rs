@@ -76,7 +76,7 @@ async fn serve_link(
     claims: Arc<Claims>,
     peer: PendingPeer,
 ) {
-    tracing::info!(region = %hello.region, release = ?hello.release, "a relay joined");
+    tracing::info!(region = %hello.region, release = ?hello.release, link = %peer.kind(), "a relay joined");
     let (sender, mut receiver) = peer.admit();
     let _recipient = center.tokens.authority().welcome(id.0, &sender).await;
     let renewals = Arc::new(Semaphore::new(RENEWALS_PER_LINK));

@@ -25,6 +25,21 @@ pub enum LinkError {
          or UDP is blocked on the way"
     )]
     NoAnswer { address: String, waited: Duration },
+    /// No TCP connection to the center could be made.
+    #[error("cannot reach {address} over TCP: {cause}")]
+    Tcp { address: String, cause: String },
+    /// The proxy made no connection to the center.
+    #[error(
+        "cannot reach {address} through the proxy {proxy}: {cause}; check the credentials in HTTPS_PROXY, and \
+         that the proxy allows CONNECT to this host and port"
+    )]
+    Proxy { proxy: String, address: String, cause: String },
+    /// The proxy's URL is not printed, since it may hold a password.
+    #[error("the link can only use a proxy that HTTPS_PROXY names as http://[USER:PASSWORD@]HOST:PORT")]
+    ProxyUrl,
+    /// Both kinds of link were tried.
+    #[error("{udp}; and {tcp}")]
+    Neither { udp: Box<Self>, tcp: Box<Self> },
     /// The center's certificate is not from the CA in the join token.
     #[error("the center is not the one that this relay's token was made for: {0}")]
     Untrusted(String),
@@ -46,6 +61,12 @@ pub enum LinkError {
     /// The peer no longer knows this connection.
     #[error("the peer has restarted")]
     Restarted,
+    /// The TCP connection under the link ended.
+    #[error("the TCP connection ended: {0}")]
+    Cut(String),
+    /// This end closed a link on TCP, to make one on QUIC.
+    #[error("UDP passes again, so the link moves from TCP to QUIC")]
+    UdpIsBack,
     /// The peer is alive, but takes no data.
     #[error("the peer has read nothing for {0:?}")]
     Stalled(Duration),
@@ -74,6 +95,14 @@ pub enum SendError {
 impl LinkError {
     pub(super) fn certificate(cause: impl ToString) -> Self {
         Self::Certificate(cause.to_string())
+    }
+
+    /// A name that cannot be resolved fails both alike, and is reported once.
+    pub(super) fn neither(udp: Self, tcp: Self) -> Self {
+        match tcp {
+            Self::Resolve { .. } => tcp,
+            _ => Self::Neither { udp: udp.into(), tcp: tcp.into() },
+        }
     }
 
     pub(super) fn transport(cause: impl ToString) -> Self {

@@ -1,25 +1,31 @@
 //! The center's end: accepts relays, and holds them at arm's length until they are admitted.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use quinn::crypto::rustls::QuicServerConfig;
-use quinn::{Connection, Endpoint, Incoming, RecvStream, SendStream};
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio::time::{Instant, timeout, timeout_at};
+use quinn::{Connection, Endpoint, Incoming, RecvStream, SendStream, ServerConfig, TransportConfig};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_rustls::TlsAcceptor;
 
+use super::carrier::Carrier;
 use super::frame::{self, Message};
 use super::identity::RenewingLeaf;
-use super::receiver::Failure;
 use super::tuning::{self, ALPN, RUNTIME};
-use super::{Identity, LinkError, Receiver, Sender, Traffic};
+use super::tunnel::{self, Closing, PACKET_BYTES, Tunnel};
+use super::{Identity, LinkError, LinkKind, Receiver, Sender, Traffic};
 use crate::{Down, Up, codec::Decoded};
 
 /// A peer has this long for the handshake and its first message.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 const HELLO_LIMIT_BYTES: u32 = 16 << 10;
 const MAX_PENDING_PEERS: usize = 1024;
+/// Each takes a descriptor. They are counted apart, so that a crowd on one port leaves the other open.
+const MAX_PENDING_PEERS_ON_TCP: usize = 256;
 /// Past this many pending peers, a newcomer first proves that its source address is its own.
 const PENDING_PEERS_WITHOUT_RETRY: usize = 64;
 /// Only a ceiling: the relay's shorter timeout applies to both ends.
@@ -29,25 +35,57 @@ const KEEP_ALIVE: Duration = Duration::from_millis(1000);
 /// A relay of another link version tries again every second, and the log need not repeat each try.
 const VERSION_WARNING_PERIOD: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+const TRIES_FOR_A_FREE_PORT: usize = 32;
 
-/// Accepts links on one UDP port. Dropping it closes them all.
+/// Accepts links on one port, over UDP and TCP. Dropping it closes them all.
 #[derive(Debug)]
 pub struct Listener<In = Up> {
     endpoint: Endpoint,
     address: SocketAddr,
+    closing: watch::Sender<Option<String>>,
     pending_peers: Mutex<mpsc::Receiver<(In, PendingPeer)>>,
     traffic: Traffic,
 }
 
 impl<In: Message> Listener<In> {
     /// Starts listening. `[::]` takes IPv4 too.
+    ///
+    /// A TCP port that is taken only costs a warning, since QUIC does not need it. Bind the process's other
+    /// listeners first, so that they keep their ports.
     pub fn bind(address: SocketAddr, identity: &Identity) -> Result<Self, LinkError> {
-        let endpoint = tuning::endpoint(address, identity.endpoint_config(), Some(server_config(identity)?))?;
+        let mut tls = server_tls(identity)?;
+        let mut around_tunnel = tls.clone();
+        around_tunnel.send_tls13_tickets = 0;
+        around_tunnel.max_fragment_size = Some(PACKET_BYTES.into());
+        tls.alpn_protocols = vec![ALPN.to_vec()];
+        let tls = Arc::new(QuicServerConfig::try_from(tls).map_err(LinkError::certificate)?);
+        let transport = || tuning::transport(IDLE_TIMEOUT, KEEP_ALIVE);
+
+        let (endpoint, tcp) =
+            bind_both(address, identity, &server_config(&tls, transport(), MAX_PENDING_PEERS))?;
         let address = endpoint.local_addr().map_err(|cause| LinkError::Bind { address, cause })?;
         let (greeted, pending_peers) = mpsc::channel(MAX_PENDING_PEERS);
-        let traffic = Traffic::default();
-        RUNTIME.spawn(greet_all(endpoint.clone(), greeted, traffic.clone()));
-        Ok(Self { endpoint, address, pending_peers: Mutex::new(pending_peers), traffic })
+        let (traffic, closing) = (Traffic::default(), watch::Sender::new(None));
+        let door =
+            Arc::new(Door { greeted, traffic: traffic.clone(), next_warning: Mutex::new(Instant::now()) });
+        RUNTIME.spawn(greet_all_on_udp(endpoint.clone(), Arc::clone(&door)));
+        match tcp {
+            Ok(tcp) => {
+                let tunnels = Tunnels {
+                    tls: Arc::new(around_tunnel).into(),
+                    config: server_config(&tls, tunnel::tune_transport(transport()), 1),
+                    closing: closing.subscribe(),
+                };
+                RUNTIME.spawn(greet_all_on_tcp(tcp, tunnels, door));
+            }
+            Err(cause) => tracing::warn!(
+                %address,
+                %cause,
+                "cannot listen on TCP, so only relays with UDP can join; give --quic a port that is free for both"
+            ),
+        }
+        Ok(Self { endpoint, address, closing, pending_peers: Mutex::new(pending_peers), traffic })
     }
 
     /// The address that was bound.
@@ -68,29 +106,40 @@ impl<In: Message> Listener<In> {
     /// Closes every link with `reason`, and waits briefly for the relays to hear it.
     pub async fn close(&self, reason: &str) {
         self.endpoint.close(0u32.into(), reason.as_bytes());
-        let _ = timeout(CLOSE_TIMEOUT, self.endpoint.wait_idle()).await;
+        self.closing.send_replace(Some(reason.to_owned()));
+        let _ =
+            timeout(CLOSE_TIMEOUT, async { tokio::join!(self.endpoint.wait_idle(), self.closing.closed()) })
+                .await;
     }
 }
 
 impl<In> Drop for Listener<In> {
     fn drop(&mut self) {
-        self.endpoint.close(0u32.into(), b"the center is stopping");
+        let reason = "the center is stopping";
+        self.endpoint.close(0u32.into(), reason.as_bytes());
+        self.closing.send_replace(Some(reason.to_owned()));
     }
 }
 
 /// A peer that has sent its first message and is not trusted yet. Nothing more is read from it.
 #[derive(Debug)]
 pub struct PendingPeer {
-    connection: Connection,
+    carrier: Carrier,
     ordered: (SendStream, RecvStream),
     traffic: Traffic,
-    _place: OwnedSemaphorePermit,
+    /// A tunnel holds its own.
+    _place: Option<OwnedSemaphorePermit>,
 }
 
 impl PendingPeer {
     /// Where the peer is.
     pub fn remote_address(&self) -> SocketAddr {
-        self.connection.remote_address()
+        self.carrier.connection().remote_address()
+    }
+
+    /// What the link runs on.
+    pub fn kind(&self) -> LinkKind {
+        self.carrier.kind()
     }
 
     /// Trusts the peer as a relay, and lifts the limits on it.
@@ -100,65 +149,83 @@ impl PendingPeer {
 
     /// As [`admit`](Self::admit), for any kinds of message.
     pub fn admit_as<Out: Message, In: Message>(self) -> (Sender<Out>, Receiver<In>) {
-        let Self { connection, ordered: (send, receive), traffic, .. } = self;
-        tuning::trust(&connection);
-        traffic.count(connection.clone());
-        let failure = Failure::new(connection.clone());
-        (
-            Sender::start(connection.clone(), send, failure.clone()),
-            Receiver::start(connection, receive, failure),
-        )
+        self.carrier.start(self.ordered, &self.traffic)
     }
 
     /// Turns the peer away. Its receiver reports `reason`.
     pub fn refuse(self, reason: &str) {
-        tuning::close(&self.connection, reason);
+        tuning::close(self.carrier.connection(), reason);
     }
 }
 
-fn server_config(identity: &Identity) -> Result<quinn::ServerConfig, LinkError> {
+fn server_tls(identity: &Identity) -> Result<rustls::ServerConfig, LinkError> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let mut tls = rustls::ServerConfig::builder_with_provider(provider)
+    Ok(rustls::ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(LinkError::certificate)?
         .with_no_client_auth()
-        .with_cert_resolver(Arc::new(RenewingLeaf::new(identity, SystemTime::now())?));
-    tls.alpn_protocols = vec![ALPN.to_vec()];
-    let tls = QuicServerConfig::try_from(tls).map_err(LinkError::certificate)?;
-    let mut config = quinn::ServerConfig::with_crypto(Arc::new(tls));
-    config
-        .transport_config(Arc::new(tuning::transport(IDLE_TIMEOUT, KEEP_ALIVE)))
-        .max_incoming(MAX_PENDING_PEERS)
-        .incoming_buffer_size(HELLO_LIMIT_BYTES.into());
-    Ok(config)
+        .with_cert_resolver(Arc::new(RenewingLeaf::new(identity, SystemTime::now())?)))
 }
 
-/// Each peer gets a task, so that a silent one delays nobody.
-async fn greet_all<In: Message>(
-    endpoint: Endpoint,
+fn server_config(
+    tls: &Arc<QuicServerConfig>,
+    transport: TransportConfig,
+    max_incoming: usize,
+) -> ServerConfig {
+    let mut config = ServerConfig::with_crypto(tls.clone());
+    config
+        .transport_config(Arc::new(transport))
+        .max_incoming(max_incoming)
+        .incoming_buffer_size(HELLO_LIMIT_BYTES.into());
+    config
+}
+
+/// For port 0, finds a number that is free for both.
+fn bind_both(
+    address: SocketAddr,
+    identity: &Identity,
+    config: &ServerConfig,
+) -> Result<(Endpoint, io::Result<TcpListener>), LinkError> {
+    let mut tries_left = if address.port() == 0 { TRIES_FOR_A_FREE_PORT } else { 0 };
+    loop {
+        let tcp = tuning::tcp_listener(address);
+        let address = tcp.as_ref().ok().and_then(|tcp| tcp.local_addr().ok()).unwrap_or(address);
+        match tuning::endpoint(address, identity.endpoint_config(), Some(config.clone())) {
+            Err(_) if tries_left > 0 => tries_left -= 1,
+            endpoint => return Ok((endpoint?, tcp)),
+        }
+    }
+}
+
+/// Where greetings end, whichever port they came to.
+struct Door<In> {
     greeted: mpsc::Sender<(In, PendingPeer)>,
     traffic: Traffic,
-) {
-    let places = Arc::new(Semaphore::new(MAX_PENDING_PEERS));
-    let next_warning = Arc::new(Mutex::new(Instant::now()));
-    while let Some(incoming) = endpoint.accept().await {
-        let crowded = MAX_PENDING_PEERS - places.available_permits() >= PENDING_PEERS_WITHOUT_RETRY;
-        if crowded && !incoming.remote_address_validated() {
-            // An address that is not validated can always be asked to retry.
-            let _ = incoming.retry();
-            continue;
-        }
-        let Ok(place) = places.clone().try_acquire_owned() else {
-            incoming.refuse();
-            continue;
-        };
-        let (greeted, traffic, next_warning) = (greeted.clone(), traffic.clone(), Arc::clone(&next_warning));
+    next_warning: Mutex<Instant>,
+}
+
+struct Greeted<In> {
+    hello: In,
+    carrier: Carrier,
+    ordered: (SendStream, RecvStream),
+}
+
+impl<In: Message> Door<In> {
+    /// Each peer gets a task, so that a silent one delays nobody.
+    fn greet(
+        self: Arc<Self>,
+        peer: SocketAddr,
+        place: Option<OwnedSemaphorePermit>,
+        greeting: impl Future<Output = Result<Greeted<In>, LinkError>> + Send + 'static,
+    ) {
         tokio::spawn(async move {
-            let peer = incoming.remote_address();
-            match greet(incoming, place, traffic).await {
-                Ok(pending_peer) => drop(greeted.send(pending_peer).await),
+            match greeting.await {
+                Ok(Greeted { hello, carrier, ordered }) => {
+                    let peer = PendingPeer { carrier, ordered, traffic: self.traffic.clone(), _place: place };
+                    drop(self.greeted.send((hello, peer)).await);
+                }
                 Err(error @ LinkError::Version) => {
-                    let (mut next_warning, now) = (next_warning.lock().await, Instant::now());
+                    let (mut next_warning, now) = (self.next_warning.lock().await, Instant::now());
                     if now >= *next_warning {
                         *next_warning = now + VERSION_WARNING_PERIOD;
                         tracing::warn!(%peer, %error, "refused a relay, which serves from its cache meanwhile");
@@ -170,12 +237,81 @@ async fn greet_all<In: Message>(
     }
 }
 
-async fn greet<In: Message>(
+async fn greet_all_on_udp<In: Message>(endpoint: Endpoint, door: Arc<Door<In>>) {
+    let places = Arc::new(Semaphore::new(MAX_PENDING_PEERS));
+    while let Some(incoming) = endpoint.accept().await {
+        let crowded = MAX_PENDING_PEERS - places.available_permits() >= PENDING_PEERS_WITHOUT_RETRY;
+        if crowded && !incoming.remote_address_validated() {
+            // An address that is not validated can always be asked to retry.
+            let _ = incoming.retry();
+            continue;
+        }
+        let Ok(place) = places.clone().try_acquire_owned() else {
+            incoming.refuse();
+            continue;
+        };
+        Arc::clone(&door).greet(incoming.remote_address(), Some(place), async {
+            let (hello, connection, ordered) = await_hello(incoming, Instant::now() + HELLO_TIMEOUT).await?;
+            Ok(Greeted { hello, carrier: Carrier::new(connection, None), ordered })
+        });
+    }
+}
+
+async fn greet_all_on_tcp<In: Message>(listener: TcpListener, tunnels: Tunnels, door: Arc<Door<In>>) {
+    let (places, mut closing) = (Arc::new(Semaphore::new(MAX_PENDING_PEERS_ON_TCP)), tunnels.closing.clone());
+    loop {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            _ = closing.changed() => return,
+        };
+        match accepted {
+            Ok((stream, peer)) => {
+                if let Ok(place) = Arc::clone(&places).try_acquire_owned() {
+                    Arc::clone(&door).greet(peer, None, tunnels.clone().greet(stream, place));
+                }
+            }
+            Err(error) => {
+                tracing::debug!(%error, "cannot accept a link on TCP");
+                sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+            }
+        }
+    }
+}
+
+/// What it takes to make a tunnel of a TCP connection.
+#[derive(Clone)]
+struct Tunnels {
+    tls: TlsAcceptor,
+    config: ServerConfig,
+    closing: Closing,
+}
+
+impl Tunnels {
+    async fn greet<In: Message>(
+        self,
+        stream: TcpStream,
+        place: OwnedSemaphorePermit,
+    ) -> Result<Greeted<In>, LinkError> {
+        let deadline = Instant::now() + HELLO_TIMEOUT;
+        tunnel::tune_socket(&stream)?;
+        let stream = timeout_at(deadline, self.tls.accept(stream)).await.map_err(|_| LinkError::TimedOut)?;
+        let stream = stream.map_err(|error| LinkError::Cut(error.to_string()))?;
+        let tunnel = Tunnel::open(stream.into(), Some((self.config, self.closing, place)))?;
+        let greeting = tunnel.carry(async {
+            // A tunnel has one connection. The endpoint holds one more attempt at most, and nobody takes it.
+            let incoming = timeout_at(deadline, tunnel.endpoint().accept()).await;
+            await_hello(incoming.map_err(|_| LinkError::TimedOut)?.ok_or(LinkError::ClosedHere)?, deadline)
+                .await
+        });
+        let (hello, connection, ordered) = greeting.await?;
+        Ok(Greeted { hello, carrier: Carrier::new(connection, Some(tunnel)), ordered })
+    }
+}
+
+async fn await_hello<In: Message>(
     incoming: Incoming,
-    place: OwnedSemaphorePermit,
-    traffic: Traffic,
-) -> Result<(In, PendingPeer), LinkError> {
-    let deadline = Instant::now() + HELLO_TIMEOUT;
+    deadline: Instant,
+) -> Result<(In, Connection, (SendStream, RecvStream)), LinkError> {
     let connection = timeout_at(deadline, incoming).await.map_err(|_| LinkError::TimedOut)??;
     let late = |_| {
         tuning::close(&connection, &format!("no first message within {HELLO_TIMEOUT:?}"));
@@ -190,5 +326,5 @@ async fn greet<In: Message>(
             _ => Err(LinkError::Malformed("the first message is missing or unknown".to_owned())),
         })
         .inspect_err(|error| tuning::close(&connection, &error.to_string()))?;
-    Ok((hello, PendingPeer { connection, ordered, traffic, _place: place }))
+    Ok((hello, connection, ordered))
 }

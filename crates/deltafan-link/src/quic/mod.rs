@@ -1,4 +1,4 @@
-//! The QUIC transport of the link.
+//! The QUIC transport of the link, over UDP or through a tunnel on TCP.
 //!
 //! The center derives an [`Identity`] from its root secret and binds a [`Listener`]. A relay makes a
 //! [`Dialer`] from the CA in its join token. Either side ends up with a [`Sender`] and a [`Receiver`] of
@@ -6,24 +6,36 @@
 //!
 //! Messages share one ordered stream. Only a large one that may overtake gets a stream of its own, at lower
 //! priority, so that a snapshot delays nothing else. Blobs travel beside the messages, over a [`BlockLink`].
+//!
+//! Where UDP is blocked, the same packets travel inside TLS on a TCP connection. Streams, priorities, limits
+//! and timeouts are therefore the same on both [kinds](LinkKind) of link.
 
 mod blocks;
+mod carrier;
 mod dialer;
 mod error;
+mod fallback;
 mod frame;
 mod identity;
 mod listener;
+mod pinned;
+mod proxy;
 mod receiver;
 mod sender;
 mod traffic;
 mod tuning;
+mod tunnel;
+mod window;
 
 pub use blocks::BlockLink;
+pub use carrier::LinkKind;
 pub use dialer::{DEFAULT_LINK_TIMEOUT, Dialer};
 pub use error::{LinkError, SendError};
+pub use fallback::LinkChoice;
 pub use frame::Message;
 pub use identity::Identity;
 pub use listener::{Listener, PendingPeer};
+pub use proxy::Proxy;
 pub use receiver::Receiver;
 pub use sender::Sender;
 pub use traffic::Traffic;

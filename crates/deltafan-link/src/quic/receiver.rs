@@ -33,6 +33,10 @@ impl<M: Message> Receiver<M> {
         Self { queue, failure }
     }
 
+    pub(super) fn failure(&self) -> Failure {
+        self.failure.clone()
+    }
+
     /// The next message. All that arrived comes before the error that ends the link. Cancel-safe.
     pub async fn recv(&mut self) -> Result<M, LinkError> {
         self.queue.recv().await.ok_or_else(|| self.failure.take())

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::frame::{self, LARGE_BYTES, Message};
 use super::receiver::Failure;
 use super::tuning::{self, LARGE_STREAMS, RUNTIME};
-use super::{BlockLink, LinkError, SendError};
+use super::{BlockLink, LinkError, LinkKind, SendError};
 
 /// Enough for a burst that touches every channel of a fleet with one per device. Unused room takes no memory.
 const QUEUE_MESSAGES: usize = 1 << 19;
@@ -31,6 +31,7 @@ pub struct Sender<M> {
     /// One permit for each byte that may still be queued.
     room: Arc<Semaphore>,
     connection: Connection,
+    kind: LinkKind,
 }
 
 enum Queued<M> {
@@ -43,18 +44,28 @@ enum Queued<M> {
 
 impl<M> Clone for Sender<M> {
     fn clone(&self) -> Self {
-        Self { queue: self.queue.clone(), room: Arc::clone(&self.room), connection: self.connection.clone() }
+        Self {
+            queue: self.queue.clone(),
+            room: Arc::clone(&self.room),
+            connection: self.connection.clone(),
+            kind: self.kind,
+        }
     }
 }
 
 impl<M: Message> Sender<M> {
-    pub(super) fn start(connection: Connection, ordered: SendStream, failure: Failure) -> Self {
+    pub(super) fn start(
+        connection: Connection,
+        kind: LinkKind,
+        ordered: SendStream,
+        failure: Failure,
+    ) -> Self {
         let (queue, queued) = mpsc::channel(QUEUE_MESSAGES);
         let (large, queued_large) = mpsc::channel(QUEUE_MESSAGES);
         let mut writer = Writer { ordered, queued, large, batch: Vec::new() };
         RUNTIME.spawn(write_overtaking(connection.clone(), queued_large, failure.clone()));
         let sender =
-            Self { queue, room: Arc::new(Semaphore::new(QUEUE_BYTES)), connection: connection.clone() };
+            Self { queue, room: Arc::new(Semaphore::new(QUEUE_BYTES)), connection: connection.clone(), kind };
         RUNTIME.spawn(async move {
             tokio::select! {
                 _ = connection.closed() => {}
@@ -104,7 +115,12 @@ impl<M: Message> Sender<M> {
         BlockLink(self.connection.clone())
     }
 
-    /// Where the peer is now.
+    /// What the link runs on.
+    pub fn kind(&self) -> LinkKind {
+        self.kind
+    }
+
+    /// Where the peer is now, or the proxy between the two.
     pub fn remote_address(&self) -> SocketAddr {
         self.connection.remote_address()
     }

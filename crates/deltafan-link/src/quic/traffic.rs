@@ -1,4 +1,4 @@
-//! Counts UDP payload bytes over all the links of a listener or a dialer.
+//! Counts the bytes of QUIC's packets over all the links of a listener or a dialer.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -19,13 +19,13 @@ struct Totals {
 }
 
 impl Traffic {
-    /// UDP payload sent so far.
+    /// Bytes sent so far.
     pub fn sent_bytes(&self) -> u64 {
         let totals = self.totals();
         totals.ended_sent_bytes + totals.open.values().map(|link| link.stats().udp_tx.bytes).sum::<u64>()
     }
 
-    /// UDP payload received so far.
+    /// Bytes received so far.
     pub fn received_bytes(&self) -> u64 {
         let totals = self.totals();
         totals.ended_received_bytes + totals.open.values().map(|link| link.stats().udp_rx.bytes).sum::<u64>()

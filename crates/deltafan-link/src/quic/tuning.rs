@@ -10,6 +10,7 @@ use quinn::{
     AckFrequencyConfig, Connection, Endpoint, EndpointConfig, ServerConfig, TransportConfig, VarInt,
 };
 use socket2::{Domain, Protocol, Socket, Type};
+use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 
 use super::LinkError;
@@ -31,6 +32,7 @@ const CONNECTION_WINDOW_BYTES: u32 = (LARGE_STREAMS + 2) * STREAM_WINDOW_BYTES;
 const UNTRUSTED_WINDOW_BYTES: u32 = 32 << 10;
 /// A wish: Linux cuts it to `net.core.rmem_max` and `wmem_max`.
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+const TCP_BACKLOG: i32 = 1024;
 
 /// Links have a thread of their own. A short timeout is only safe if keep-alives are answered while the rest
 /// of the process is busy. A second thread would be woken for every packet, and large messages are encoded
@@ -99,16 +101,31 @@ pub(super) fn endpoint(
     server: Option<ServerConfig>,
 ) -> Result<Endpoint, LinkError> {
     let _on_link_threads = RUNTIME.enter();
-    socket(address)
+    udp_socket(address)
         .and_then(|socket| Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime)))
         .map_err(|cause| LinkError::Bind { address, cause })
 }
 
-fn socket(address: SocketAddr) -> io::Result<UdpSocket> {
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, Some(Protocol::UDP))?;
+pub(super) fn tcp_listener(address: SocketAddr) -> io::Result<TcpListener> {
+    let _on_link_thread = RUNTIME.enter();
+    let socket = dual_stack(address, Type::STREAM, Protocol::TCP)?;
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(TCP_BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+fn dual_stack(address: SocketAddr, kind: Type, protocol: Protocol) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), kind, Some(protocol))?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
+    Ok(socket)
+}
+
+fn udp_socket(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = dual_stack(address, Type::DGRAM, Protocol::UDP)?;
     socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
     socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
     socket.bind(&address.into())?;

@@ -1,19 +1,35 @@
-//! A UDP proxy that stands for the network between one relay and its center.
+//! A proxy that stands for the network between one relay and its center, for UDP and TCP on one port.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::net::UdpSocket;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+
+const SEGMENT_BYTES: usize = 16 << 10;
+/// A thin line drops a UDP packet that would have to wait longer.
+const LONGEST_QUEUE: Duration = Duration::from_millis(200);
+const RECHECK: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Conditions {
+    /// Changing it cuts every TCP connection.
     pub(crate) center: SocketAddr,
+    /// On TCP, a loss holds up the stream for a round trip, and a total loss until it ends.
     pub(crate) loss: f64,
     pub(crate) one_way_delay: Duration,
     pub(crate) max_payload_bytes: usize,
     /// Nothing passes once this many more have.
     pub(crate) bytes_left: usize,
+    /// Each UDP flow is dropped after this many packets, as by a firewall. TCP still passes.
+    pub(crate) udp_packets_per_flow: usize,
+    /// The time that a byte takes on the way from the center.
+    pub(crate) byte_time: Duration,
 }
 
 impl Conditions {
@@ -24,10 +40,13 @@ impl Conditions {
             one_way_delay: Duration::ZERO,
             max_payload_bytes: usize::MAX,
             bytes_left: usize::MAX,
+            udp_packets_per_flow: usize::MAX,
+            byte_time: Duration::ZERO,
         }
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Path {
     pub(crate) address: String,
     conditions: Arc<Mutex<Conditions>>,
@@ -35,49 +54,143 @@ pub(crate) struct Path {
 
 impl Path {
     pub(crate) async fn new(conditions: Conditions) -> Self {
-        let socket = Arc::new(UdpSocket::bind("127.0.0.1:0").await.unwrap());
+        let (listener, socket) = loop {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            if let Ok(socket) = UdpSocket::bind(listener.local_addr().unwrap()).await {
+                break (listener, socket);
+            }
+        };
         let address = socket.local_addr().unwrap().to_string();
-        let mut centers = vec![conditions.center];
-        let conditions = Arc::new(Mutex::new(conditions));
-        let path = Self { address, conditions: conditions.clone() };
+        let path = Self { address, conditions: Arc::new(Mutex::new(conditions)) };
+        tokio::spawn(path.clone().carry_packets(Arc::new(socket)));
+        let own = path.clone();
         tokio::spawn(async move {
-            let mut random = fastrand::Rng::with_seed(7);
-            let (mut relay, mut buffer) = (None, vec![0; 1 << 16]);
-            while let Ok((size, from)) = socket.recv_from(&mut buffer).await {
-                let now = {
-                    let mut conditions = conditions.lock().unwrap();
-                    conditions.bytes_left = conditions.bytes_left.saturating_sub(size);
-                    *conditions
-                };
-                if !centers.contains(&now.center) {
-                    centers.push(now.center);
-                }
-                let to = if from == now.center {
-                    relay
-                } else if centers.contains(&from) {
-                    None
-                } else {
-                    relay = Some(from);
-                    Some(now.center)
-                };
-                let Some(to) = to.filter(|_| {
-                    size <= now.max_payload_bytes.min(now.bytes_left) && random.f64() >= now.loss
-                }) else {
-                    continue;
-                };
-                let (socket, packet) = (socket.clone(), buffer[..size].to_vec());
-                tokio::spawn(async move {
-                    if !now.one_way_delay.is_zero() {
-                        tokio::time::sleep(now.one_way_delay).await;
-                    }
-                    socket.send_to(&packet, to).await
-                });
+            while let Ok((relay, _)) = listener.accept().await {
+                tokio::spawn(own.clone().carry_connection(relay));
             }
         });
         path
     }
 
-    pub(crate) fn change(&self, change: impl FnOnce(&mut Conditions)) {
-        change(&mut self.conditions.lock().unwrap());
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Conditions) -> T) -> T {
+        change(&mut self.conditions.lock().unwrap())
+    }
+
+    /// The conditions that these bytes meet.
+    fn charge(&self, size_bytes: usize) -> Conditions {
+        self.change(|now| {
+            now.bytes_left = now.bytes_left.saturating_sub(size_bytes);
+            *now
+        })
+    }
+
+    async fn carry_packets(self, socket: Arc<UdpSocket>) {
+        let (mut random, mut buffer) = (fastrand::Rng::with_seed(7), vec![0; 1 << 16]);
+        // Each of the relay's sockets has one here, since a relay may have several at once.
+        let (mut flows, mut line_free_at) =
+            (Vec::<(SocketAddr, Arc<UdpSocket>, usize)>::new(), Instant::now());
+        let (replies_in, mut replies) = mpsc::unbounded_channel();
+        loop {
+            let (flow, from_center, packet) = tokio::select! {
+                Ok((size, relay)) = socket.recv_from(&mut buffer) => {
+                    if !flows.iter().any(|flow| flow.0 == relay) {
+                        let own = Arc::new(UdpSocket::bind("127.0.0.1:0").await.unwrap());
+                        tokio::spawn(read_replies(own.clone(), flows.len(), replies_in.clone()));
+                        flows.push((relay, own, 0));
+                    }
+                    (flows.iter().position(|flow| flow.0 == relay).unwrap(), None, buffer[..size].to_vec())
+                }
+                Some((flow, center, packet)) = replies.recv() => (flow, Some(center), packet),
+            };
+            let ((relay, own, packets), now) = (&mut flows[flow], self.charge(packet.len()));
+            *packets += 1;
+            if *packets > now.udp_packets_per_flow
+                || packet.len() > now.max_payload_bytes.min(now.bytes_left)
+                || random.f64() < now.loss
+            {
+                continue;
+            }
+            let (socket, to, leaves_at) = match from_center {
+                None => (own.clone(), now.center, Instant::now()),
+                Some(center) if center == now.center && line_free_at < Instant::now() + LONGEST_QUEUE => {
+                    line_free_at = line_free_at.max(Instant::now()) + now.byte_time * packet.len() as u32;
+                    (socket.clone(), *relay, line_free_at)
+                }
+                Some(_) => continue,
+            };
+            tokio::spawn(async move {
+                wait_until(leaves_at + now.one_way_delay).await;
+                socket.send_to(&packet, to).await
+            });
+        }
+    }
+
+    async fn carry_connection(self, mut relay: TcpStream) -> io::Result<()> {
+        let address = self.charge(0).center;
+        let mut center = TcpStream::connect(address).await?;
+        relay.set_nodelay(true)?;
+        center.set_nodelay(true)?;
+        let ((from_relay, to_relay), (from_center, to_center)) = (relay.split(), center.split());
+        let moved = async {
+            while self.charge(0).center == address {
+                sleep(RECHECK).await;
+            }
+        };
+        tokio::select! {
+            _ = async {
+                tokio::join!(self.carry_bytes(from_relay, to_center, false), self.carry_bytes(from_center, to_relay, true))
+            } => {}
+            () = moved => {}
+        }
+        Ok(())
+    }
+
+    async fn carry_bytes(&self, mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, is_from_center: bool) {
+        let (segments_in, mut segments) = mpsc::unbounded_channel();
+        let read = async move {
+            let (mut random, mut buffer) = (fastrand::Rng::with_seed(7), vec![0; SEGMENT_BYTES]);
+            loop {
+                let room = SEGMENT_BYTES.min(self.charge(0).max_payload_bytes);
+                let size = from.read(&mut buffer[..room]).await.unwrap_or(0);
+                let mut now = self.charge(size);
+                while now.loss >= 1.0 || now.bytes_left == 0 {
+                    sleep(RECHECK).await;
+                    now = self.charge(0);
+                }
+                if is_from_center {
+                    wait_until(Instant::now() + now.byte_time * size as u32).await;
+                }
+                let delay = now.one_way_delay * if random.f64() < now.loss { 3 } else { 1 };
+                if size == 0 || segments_in.send((Instant::now() + delay, buffer[..size].to_vec())).is_err() {
+                    return;
+                }
+            }
+        };
+        let write = async move {
+            while let Some((due, segment)) = segments.recv().await {
+                wait_until(due).await;
+                to.write_all(&segment).await?;
+            }
+            to.shutdown().await
+        };
+        let _ = tokio::join!(read, write);
+    }
+}
+
+async fn read_replies(
+    socket: Arc<UdpSocket>,
+    flow: usize,
+    to: mpsc::UnboundedSender<(usize, SocketAddr, Vec<u8>)>,
+) {
+    let mut buffer = vec![0; 1 << 16];
+    while let Ok((size, center)) = socket.recv_from(&mut buffer).await {
+        let _ = to.send((flow, center, buffer[..size].to_vec()));
+    }
+}
+
+/// A timer would add up to a millisecond to a wait of none.
+async fn wait_until(due: Instant) {
+    if due > Instant::now() {
+        sleep_until(due).await;
     }
 }

@@ -80,7 +80,7 @@ impl Connector {
         loop {
             let cause = match self.try_once(&center).await {
                 Ok(joined) => {
-                    tracing::info!(center, name = %self.hello.name, "linked to the center");
+                    tracing::info!(center, name = %self.hello.name, link = %joined.sender.kind(), "linked to the center");
                     return joined;
                 }
                 Err(cause) => cause.to_string(),

@@ -62,7 +62,7 @@ impl Servers {
             let relay = relay.with_context(|| format!("cannot start the relay {name}"))?;
             // Edges that found it not yet ready would all move to the other.
             let joined = tokio::time::timeout(JOIN_PATIENCE, relay.joined()).await;
-            joined.with_context(|| format!("the relay {name} cannot reach the center over UDP"))?;
+            joined.with_context(|| format!("the relay {name} cannot reach the center"))?;
             relays.push(relay);
         }
         Ok(Self { center, relays, publisher, admin_token, edge_token, edge_token_file })

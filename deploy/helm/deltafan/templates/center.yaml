@@ -41,6 +41,7 @@ spec:
           ports:
             - { name: http, containerPort: 7400 }
             - { name: link, containerPort: 7401, protocol: UDP }
+            - { name: link-tcp, containerPort: 7401, protocol: TCP }
       volumes:
         - name: keys
           secret: { secretName: {{ quote .Values.keysSecret }}, defaultMode: 0440 }

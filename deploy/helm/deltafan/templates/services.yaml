@@ -46,5 +46,8 @@ spec:
     statefulset.kubernetes.io/pod-name: {{ include "deltafan.name" $ }}-center-{{ . }}
   ports:
     - { name: link, port: 7401, targetPort: link, protocol: UDP }
+    {{- if $.Values.center.linkService.tcp }}
+    - { name: link-tcp, port: 7401, targetPort: link-tcp, protocol: TCP }
+    {{- end }}
 {{- end }}
 {{- end }}

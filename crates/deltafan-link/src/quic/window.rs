@@ -1,0 +1,73 @@
+//! How much may be in flight in a tunnel.
+//!
+//! TCP does the congestion control, and QUIC never sees a loss. Its own controllers would let the window grow
+//! until it fills the buffers of a proxy, which are megabytes, and small updates would wait behind those.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use quinn::congestion::{Controller, ControllerFactory};
+use quinn_proto::RttEstimator;
+
+/// More than TCP itself sends at once after a pause.
+const SMALLEST_BYTES: u64 = 32 << 10;
+/// What is in flight beyond two round trips, so that a short path stays full while an end is busy.
+const SLACK: Duration = Duration::from_millis(100);
+
+/// Allows as much as has lately arrived in two round trips and the slack. On a path with room that grows by
+/// more than half with each round trip, and on a full one it keeps the queue to one round trip and the slack.
+#[derive(Clone)]
+struct Window {
+    /// Acknowledged bytes, each of which fades with its age.
+    recent_bytes: f64,
+    as_of: Instant,
+    memory: Duration,
+}
+
+impl Window {
+    fn fade(&mut self, now: Instant) {
+        self.recent_bytes *= (-now.saturating_duration_since(self.as_of).div_duration_f64(self.memory)).exp();
+        self.as_of = self.as_of.max(now);
+    }
+}
+
+impl Controller for Window {
+    fn on_sent(&mut self, now: Instant, _: u64, _: u64) {
+        self.fade(now);
+    }
+
+    fn on_ack(&mut self, now: Instant, _: Instant, bytes: u64, _: bool, round_trip: &RttEstimator) {
+        self.fade(now);
+        self.memory = round_trip.min() * 2 + SLACK;
+        self.recent_bytes += bytes as f64;
+    }
+
+    fn on_congestion_event(&mut self, _: Instant, _: Instant, _: bool, _: u64) {}
+
+    fn on_mtu_update(&mut self, _: u16) {}
+
+    fn window(&self) -> u64 {
+        SMALLEST_BYTES + self.recent_bytes as u64
+    }
+
+    fn initial_window(&self) -> u64 {
+        SMALLEST_BYTES
+    }
+
+    fn clone_box(&self) -> Box<dyn Controller> {
+        Box::new(self.clone())
+    }
+
+    fn into_any(self: Box<Self>) -> Box<dyn Any> {
+        self
+    }
+}
+
+pub(super) struct Windows;
+
+impl ControllerFactory for Windows {
+    fn build(self: Arc<Self>, now: Instant, _: u16) -> Box<dyn Controller> {
+        Box::new(Window { recent_bytes: 0.0, as_of: now, memory: SLACK })
+    }
+}
