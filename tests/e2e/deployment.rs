@@ -92,6 +92,7 @@ fn args_of(pod: &Value) -> &[Value] {
 }
 
 #[tokio::test]
+#[ignore = "needs helm; `scripts/test all` runs it"]
 async fn charts_pods_start_and_pass_their_probes() {
     for values in ["tls.behindProxy=true", "tls.secret=certificate"] {
         let (manifests, host) = (manifests(values).await, Host::new().await);
@@ -111,6 +112,7 @@ async fn charts_pods_start_and_pass_their_probes() {
 }
 
 #[tokio::test]
+#[ignore = "needs helm; `scripts/test all` runs it"]
 async fn chart_on_postgresql_gives_relays_a_service_on_udp_and_tcp_for_each_center() {
     let values = "tls.secret=tls,center.replicas=3,center.postgres.secret=db,podMonitor.tokenSecret=viewer";
     let manifests = manifests(values).await;
@@ -137,6 +139,7 @@ async fn chart_on_postgresql_gives_relays_a_service_on_udp_and_tcp_for_each_cent
 }
 
 #[tokio::test]
+#[ignore = "needs helm; `scripts/test all` runs it"]
 async fn chart_can_run_relays_alone_and_never_shows_them_the_root_key() {
     let manifests = manifests("tls.secret=tls,center.enabled=false,relay.centers={far.example:7401}").await;
     assert!(named(&manifests, "StatefulSet", "fan-center").is_none());
@@ -149,6 +152,7 @@ async fn chart_can_run_relays_alone_and_never_shows_them_the_root_key() {
 }
 
 #[tokio::test]
+#[ignore = "needs helm; `scripts/test all` runs it"]
 async fn chart_refuses_values_that_cannot_work() {
     for (values, advice) in [
         ("relay.region=eu", "set tls.secret"),

@@ -13,7 +13,7 @@ pub(crate) fn project_text(relative: &str) -> String {
     std::fs::read_to_string(project_path(relative)).unwrap_or_else(|error| panic!("{relative}: {error}"))
 }
 
-/// A program that `scripts/test tools` installs, such as `helm`, or `python3` with the pinned packages.
+/// A program that `scripts/install-test-tools` installs, such as `helm`, or `python3` with the pinned packages.
 pub(crate) fn tool(program: &str, args: &[&str]) -> Command {
     let tools = project_path("target/tools");
     let mut command = command(program, args);
