@@ -36,6 +36,27 @@ tests:
               runbook: docs/runbook.md#deltafanrolloutrolledback
       - { eval_time: 25m, alertname: DeltafanRolloutRolledBack, exp_alerts: [] }
 
+  - name: a target that stays down fires, under either kind of label, and another product's does not
+    interval: 1m
+    input_series:
+      - { series: 'up{job="deltafan-relay", instance="a"}', values: '0x3' }
+      - { series: 'up{job="edge/fan", app_kubernetes_io_name="deltafan", instance="b"}', values: '0x3' }
+      - { series: 'up{job="deltafan-center", instance="c"}', values: '1 0 1 1' }
+      - { series: 'up{job="node", instance="d"}', values: '0x3' }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: DeltafanTargetDown, exp_alerts: [] }
+      - eval_time: 2m
+        alertname: DeltafanTargetDown
+        exp_alerts:
+          - exp_labels: { severity: warning, job: deltafan-relay, instance: a }
+            exp_annotations:
+              summary: Prometheus cannot scrape a.
+              runbook: docs/runbook.md#deltafantargetdown
+          - exp_labels: { severity: warning, job: edge/fan, app_kubernetes_io_name: deltafan, instance: b }
+            exp_annotations:
+              summary: Prometheus cannot scrape b.
+              runbook: docs/runbook.md#deltafantargetdown
+
   - name: drift fires when an audit finds some
     interval: 1m
     input_series:

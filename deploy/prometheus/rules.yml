@@ -74,6 +74,17 @@ groups:
           summary: Relay {{ $labels.instance }} cannot write its cache.
           runbook: docs/runbook.md#deltafanrelaycachefailing
 
+  - name: deltafan-scrapes
+    rules:
+      # Every other alert on a server is blind while this one fires. The second label is the Helm chart's.
+      - alert: DeltafanTargetDown
+        expr: up{job=~".*deltafan.*"} == 0 or up{app_kubernetes_io_name="deltafan"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: Prometheus cannot scrape {{ $labels.instance }}.
+          runbook: docs/runbook.md#deltafantargetdown
+
   - name: deltafan-centers
     rules:
       - alert: DeltafanNoActiveCenter

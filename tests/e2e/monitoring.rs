@@ -25,7 +25,7 @@ impl Prometheus {
             .replace("/run/deltafan/viewer.token", &viewer_token)
             .replace("center:7400", &fleet.center.address())
             .replace("relay-eu:7410", &fleet.relays[0].address())
-            .replace("relay-us:7410", &fleet.relays[1].address());
+            .replace("relay-us:7410", &on_loopback(&fleet.relays[1]));
         let address = format!("127.0.0.1:{}", free_port());
         let mut prometheus = tool("prometheus", &["--web.listen-address", &address]);
         prometheus.args(["--config.file", &fleet.file("prometheus.yml", configuration)]);
@@ -45,6 +45,10 @@ impl Prometheus {
         })
         .await
     }
+}
+
+fn on_loopback(server: &Server) -> String {
+    server.address().replace("0.0.0.0", "127.0.0.1")
 }
 
 fn metrics_named_in(text: &str) -> BTreeSet<&str> {
@@ -89,6 +93,27 @@ async fn killed_relay_raises_its_alert_in_a_real_prometheus() {
     fleet.relays[1].kill();
     let alert = prometheus.finds(r#"ALERTS{alertname="DeltafanRelayLost"}"#).await;
     assert_eq!((&alert["metric"]["relay"], &alert["metric"]["region"]), (&json!("relay-1"), &json!("r1")));
+}
+
+#[tokio::test]
+async fn new_relay_that_cannot_join_and_one_that_is_down_raise_their_alerts() {
+    let mut fleet = Fleet::start(1).await;
+    let center = fleet.center.quic_address().parse().unwrap();
+    let path = UdpPath::new(Conditions { loss: 1.0, ..Conditions::perfect(center) }).await;
+    fleet.add_relay_via(&path.address, "r1", &["--listen", "0.0.0.0:0", "--behind-proxy"]).await;
+    let prometheus = Prometheus::scraping(&fleet).await;
+    fleet.relays[0].kill();
+    for (relay, alert) in fleet.relays.iter().zip(["DeltafanTargetDown", "DeltafanRelayNotReady"]) {
+        prometheus
+            .finds(&format!(r#"ALERTS{{alertname="{alert}", instance="{}"}}"#, on_loopback(relay)))
+            .await;
+    }
+
+    let anonymous = Http::new(&format!("http://{}", on_loopback(&fleet.relays[1])));
+    assert_eq!(metrics_named_in(&anonymous.get("/metrics").await.expect(200).text()).len(), 2);
+    path.change(|path| path.loss = 0.0);
+    prometheus.finds("deltafan_relay_ready == 1 and on () count(up == 1) == 2").await;
+    eventually("metrics need a token", async || anonymous.get("/metrics").await.status == 401).await;
 }
 
 #[tokio::test]

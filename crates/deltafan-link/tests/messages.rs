@@ -192,6 +192,7 @@ fn downs() -> Vec<(&'static str, Down)> {
         ("Retry", Down::Retry { channel: channel(), shard: 1, slots: [2].into(), keep: 6.into() }),
         ("Located", Down::Located { request: 9, point: Some(StartingPoint { cursor: 5, joined: 2 }) }),
         ("Mark", Down::Mark(3)),
+        ("Time", Down::Time(1_800_000_000_000)),
         ("Settled", Down::Settled { shard: 1, sequence: 2 }),
         ("Renewed.Token", renewed(Renewal::Token("new".into()))),
         ("Renewed.Refused", renewed(Renewal::Refused { code: "token_revoked".into(), message: "no".into() })),

@@ -44,13 +44,18 @@ impl Connections {
     /// Room for one more connection, if there is any now.
     pub(crate) fn try_admit(self: &Arc<Self>) -> Option<Permit> {
         self.room.try_acquire().ok()?.forget();
-        Some(Permit { connections: Arc::clone(self), token: None })
+        Some(Permit { connections: Arc::clone(self), token: None, is_overflow: false })
+    }
+
+    /// Stands for a connection that found no room. It gets one short answer, and its caller bounds how many do.
+    pub(crate) fn overflow(self: &Arc<Self>) -> Permit {
+        Permit { connections: Arc::clone(self), token: None, is_overflow: true }
     }
 
     /// Waits for room for one more connection.
     pub(crate) async fn admit(self: &Arc<Self>) -> Option<Permit> {
         self.room.acquire().await.ok()?.forget();
-        Some(Permit { connections: Arc::clone(self), token: None })
+        Some(Permit { connections: Arc::clone(self), token: None, is_overflow: false })
     }
 }
 
@@ -59,9 +64,14 @@ impl Connections {
 pub(crate) struct Permit {
     connections: Arc<Connections>,
     token: Option<TokenId>,
+    is_overflow: bool,
 }
 
 impl Permit {
+    pub(crate) fn is_overflow(&self) -> bool {
+        self.is_overflow
+    }
+
     /// Counts the connection against `token`, in place of the token of any earlier request on it. `token`
     /// is replaced by an equal id that shares its memory with the token's other connections.
     pub(crate) fn count_against(
@@ -106,6 +116,6 @@ impl Drop for Permit {
         if let Some(token) = &self.token {
             self.connections.by_token.lock().give_back(Some(token), 1);
         }
-        self.connections.room.add_permits(1);
+        self.connections.room.add_permits(usize::from(!self.is_overflow));
     }
 }

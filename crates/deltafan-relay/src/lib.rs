@@ -7,6 +7,7 @@
 
 mod blobs;
 pub mod cache;
+mod clock;
 mod config;
 mod connections;
 pub mod fanout;

@@ -3,6 +3,10 @@
 use deltafan_server::metrics::register;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
 
+/// The whole page of a relay that has never had the center's keys.
+pub(crate) const NOT_READY: &str = "# TYPE deltafan_relay_ready gauge\ndeltafan_relay_ready 0\n\
+    # TYPE deltafan_relay_center_up gauge\ndeltafan_relay_center_up 0\n";
+
 pub(crate) struct Metrics {
     pub(crate) registry: Registry,
     pub(crate) ready: IntGauge,

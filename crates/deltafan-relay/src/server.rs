@@ -40,6 +40,8 @@ const QUEUED_QUESTIONS: usize = 1024;
 /// Descriptors that connections must leave to the cache, the link and the runtime.
 const RESERVED_FILES: u64 = 48;
 const RESERVED_FILES_PER_SHARD: u64 = 2;
+/// Connections past the limit that are being told so, or are probes. They take at most a sixteenth of the files.
+const MAX_OVERFLOW: u64 = 128;
 
 /// Why a relay did not start.
 #[derive(Debug, thiserror::Error)]
@@ -115,7 +117,9 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
     let ((database, stored), blobs) = tokio::task::spawn_blocking(open).await.map_err(io::Error::other)??;
     tokio::spawn(BlobStores::keep_collecting(Arc::downgrade(&blobs.stores)));
     let reserved = RESERVED_FILES + RESERVED_FILES_PER_SHARD * u64::from(config.shards());
-    let room = raise_open_file_limit().saturating_sub(reserved).try_into().unwrap_or(usize::MAX);
+    let open_files = raise_open_file_limit();
+    let max_overflow = MAX_OVERFLOW.min(open_files / 16);
+    let room = open_files.saturating_sub(reserved + max_overflow).try_into().unwrap_or(usize::MAX);
     let limits = config.limits;
     let connection_limit = limit(limits.max_connections.unwrap_or(room), limits.max_connections_per_token);
     let connections = Arc::new(Connections::new(connection_limit, limits.max_connections_per_bound_token));
@@ -147,6 +151,7 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
             tls.map(Into::into),
             Arc::new(front),
             connections,
+            max_overflow as usize,
         ))),
         shared,
         workers,

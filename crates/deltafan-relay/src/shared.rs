@@ -11,12 +11,15 @@ use deltafan_link::Trust;
 use deltafan_server::token::Verifier;
 use tokio::sync::watch;
 
-use crate::{blobs::Blobs, config::Config, metrics::Metrics, replication::ChannelView, wire::Encodings};
+use crate::{
+    blobs::Blobs, clock::Clock, config::Config, metrics::Metrics, replication::ChannelView, wire::Encodings,
+};
 
 pub(crate) struct Shared {
     pub(crate) config: Config,
     pub(crate) metrics: Metrics,
     pub(crate) verifier: Verifier,
+    pub(crate) clock: Clock,
     /// Every channel's newest record, for requests that need no shard.
     pub(crate) views: DashMap<ChannelName, Arc<ChannelView>>,
     pub(crate) blobs: Blobs,
@@ -41,6 +44,7 @@ impl Shared {
                 metrics.updates_encoded.clone(),
                 metrics.snapshots_encoded.clone(),
             ),
+            clock: Clock::open(&config.data),
             blobs,
             config,
             metrics,

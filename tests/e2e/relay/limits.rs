@@ -114,14 +114,38 @@ async fn connections_without_a_token_make_way_for_edges_when_the_relay_is_full()
     for mut connection in tokenless {
         assert_eq!(within("the connection's end", connection.read(&mut [0])).await.unwrap_or(0), 0);
     }
-    let (mut one_more, mut refusal) =
-        (TcpStream::connect(fleet.relays[0].address()).await.unwrap(), String::new());
-    within("the refusal", one_more.read_to_string(&mut refusal)).await.unwrap();
-    assert!(refusal.starts_with("HTTP/1.1 503") && refusal.contains("too_many_connections"), "{refusal}");
+    fleet.relay_api(0).get("/v1/channels/waf/updates").await.refused(503, "too_many_connections");
 
     fleet.put("waf", "a", "1").await;
     for edge in &mut edges {
         edge.update_to(1).await;
+    }
+}
+
+#[tokio::test]
+async fn a_full_relay_answers_probes_and_tells_browsers_to_come_back_even_behind_idle_connections() {
+    let flags = ["--max-connections", "2", "--max-connections-per-token", "9"];
+    for builder in [Fleet::builder(), Fleet::builder().tls()] {
+        let fleet = builder.relay_flags(&flags).start(1).await;
+        let (mut edges, mut idle) =
+            (vec![fleet.websocket(0, "a").await, fleet.websocket(0, "b").await], Vec::new());
+        for _ in 0..200 {
+            idle.push(TcpStream::connect(fleet.relays[0].address()).await.unwrap());
+        }
+        let relay = fleet.relay_api(0);
+        relay.get("/healthz").await.expect(200);
+        relay.get("/readyz").await.refused(503, "too_many_connections");
+        let events = relay.get("/v1/channels/waf/events?edge=browser").await.expect(200);
+        assert_eq!(events.header("content-type"), Some("text/event-stream"));
+        assert_eq!(events.header("access-control-allow-origin"), Some("*"));
+        assert!(events.text().contains("retry:"));
+        assert!(
+            fleet.relays[0].metric(r#"deltafan_relay_refusals_total{code="too_many_connections"}"#).await
+                >= 2.0
+        );
+
+        edges.pop();
+        eventually("there is room again", async || relay.try_websocket("edge=c").await.is_ok()).await;
     }
 }
 

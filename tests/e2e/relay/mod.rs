@@ -4,6 +4,7 @@ mod answers;
 mod cache;
 mod cache_format;
 mod catching_up;
+mod clocks;
 mod duplicates;
 mod endurance;
 mod limits;

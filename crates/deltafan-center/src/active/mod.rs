@@ -104,6 +104,7 @@ impl Active {
     pub(crate) async fn keep_tidy(self: Arc<Self>) {
         tokio::join!(
             Arc::clone(&self.tokens).keep_sweeping(),
+            self.tokens.authority().keep_telling_time(),
             self.blobs.keep_collecting(|it| self.blobs_in_use(it))
         );
     }

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use deltafan_link::quic::{SendError, Sender};
 use deltafan_link::{Down, Features, Trust};
@@ -15,6 +16,9 @@ use tokio::sync::watch;
 use super::record::Revoked;
 use crate::blocking;
 use crate::key_ring::KeyRing;
+
+/// A relay's clock drifts, and the center's may be set.
+const TIME_PERIOD: Duration = Duration::from_secs(30);
 
 /// What decides whether a token is good.
 pub(crate) struct Authority {
@@ -64,8 +68,18 @@ impl Authority {
     pub(crate) async fn welcome(&self, link: u64, sender: &Sender<Down>) -> Recipient<'_> {
         let trust = self.trust.lock().await;
         send(sender, Down::Welcome { trust: trust.clone(), features: Features::default() });
+        send(sender, time());
         self.links.lock().insert(link, sender.clone());
         Recipient { authority: self, link }
+    }
+
+    /// Tells every relay the time by which tokens expire, until this is dropped.
+    pub(crate) async fn keep_telling_time(&self) {
+        loop {
+            tokio::time::sleep(TIME_PERIOD).await;
+            let senders: Vec<_> = self.links.lock().values().cloned().collect();
+            senders.iter().for_each(|sender| send(sender, time()));
+        }
     }
 
     /// Those of `ids` that are not revoked, sorted, and the number of all that are. Unlike
@@ -135,6 +149,10 @@ impl Drop for Recipient<'_> {
     fn drop(&mut self) {
         self.authority.links.lock().remove(&self.link);
     }
+}
+
+fn time() -> Down {
+    Down::Time(UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64)
 }
 
 /// Gives the verifier these keys and ids, and returns the same for the relays.

@@ -49,6 +49,7 @@ impl Down {
             | Self::Fetch(_)
             | Self::Audit { .. }
             | Self::Mark(_)
+            | Self::Time(_)
             | Self::Settled { .. }
             | Self::Located { .. }
             | Self::Renewed { .. } => 0,

@@ -103,6 +103,9 @@ pub enum Down {
     /// A growing number, from 1, that the relay copies into the reports of whatever it hears from
     /// now on. An ack was heard after a moment if its report carries a mark sent after that moment.
     Mark(u64),
+    /// The center's clock in Unix milliseconds, by which the relay judges tokens. It follows each `Welcome` at
+    /// once, and is repeated.
+    Time(u64),
     /// The shard's reports up to `sequence` are durable, so the relay need not repeat them.
     Settled { shard: u32, sequence: u64 },
     /// Replies to [`Up::Renew`].

@@ -1,6 +1,7 @@
 //! How a relay knows its center: by the CA in its join token alone.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -9,6 +10,10 @@ use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, Signatur
 
 use super::LinkError;
 use super::identity::SERVER_NAME;
+
+/// Certificates are judged as of the year 2000, in which all of the link's are valid, because a relay's clock may
+/// be years off. Expiry would protect little: the key of the center's leaf lies beside the CA's own.
+const JUDGED_AT: Duration = Duration::from_secs(946_684_800);
 
 /// TLS that trusts only the leaves of one CA.
 pub(super) fn client_tls(ca_der: &[u8]) -> Result<ClientConfig, LinkError> {
@@ -36,8 +41,10 @@ impl ServerCertVerifier for Pinned {
         intermediates: &[CertificateDer<'_>],
         _: &ServerName<'_>,
         ocsp: &[u8],
-        now: UnixTime,
+        _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        let now = UnixTime::since_unix_epoch(JUDGED_AT);
+
         let name = SERVER_NAME.try_into().map_err(|_| Error::UnsupportedNameType)?;
         self.0.verify_server_cert(leaf, intermediates, &name, ocsp, now)
     }

@@ -2,14 +2,12 @@
 
 use std::{
     collections::VecDeque,
-    io::Write,
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use deltafan_server::{HttpError, Listener};
+use deltafan_server::Listener;
 use tokio::{
-    net::TcpStream,
     task::AbortHandle,
     time::{Instant, sleep_until, timeout},
 };
@@ -62,13 +60,32 @@ impl Unauthenticated {
     }
 }
 
+/// Connections that found the relay full, oldest first. Each is still answered, so that a probe learns that the
+/// relay lives and a browser comes back. The newest push the oldest out, so idle ones cannot block a probe.
+struct Overflow {
+    tasks: VecDeque<AbortHandle>,
+    limit: usize,
+}
+
+impl Overflow {
+    fn add(&mut self, task: AbortHandle) {
+        self.tasks.retain(|task| !task.is_finished());
+        self.tasks.push_back(task);
+        if self.tasks.len() > self.limit {
+            self.tasks.pop_front().inspect(|oldest| oldest.abort());
+        }
+    }
+}
+
 /// Serves the listener until this future is dropped.
 pub(crate) async fn accept_connections(
     listener: Listener,
     tls: Option<TlsAcceptor>,
     front: Arc<Front>,
     connections: Arc<Connections>,
+    max_overflow: usize,
 ) {
+    let mut overflow = Overflow { tasks: VecDeque::new(), limit: max_overflow };
     let spacing = Duration::from_secs(1) / front.shared.config.limits.max_accept_rate.get();
     let (mut unauthenticated, mut booked_until, mut warned_at) =
         (Unauthenticated::default(), Instant::now(), None);
@@ -80,14 +97,14 @@ pub(crate) async fn accept_connections(
                 permit = timeout(EVICTION_PATIENCE, connections.admit()).await.ok().flatten();
             }
             let now = Instant::now();
-            if let Some(permit) = permit {
-                let trusted = Arc::new(Flag::default());
-                let watch = Arc::downgrade(&trusted);
-                let span = tracing::debug_span!("connection", %peer, edge = Empty, token = Empty);
-                let client = Client { permit: permit.into(), trusted };
-                let task = tokio::spawn(
-                    connection::serve(tcp, tls.clone(), Arc::clone(&front), client).instrument(span),
-                );
+            let (is_admitted, trusted) = (permit.is_some(), Arc::new(Flag::default()));
+            let watch = Arc::downgrade(&trusted);
+            let span = tracing::debug_span!("connection", %peer, edge = Empty, token = Empty);
+            let client = Client { permit: permit.unwrap_or_else(|| connections.overflow()).into(), trusted };
+            let task = tokio::spawn(
+                connection::serve(tcp, tls.clone(), Arc::clone(&front), client).instrument(span),
+            );
+            if is_admitted {
                 unauthenticated.add(watch, task.abort_handle());
             } else {
                 if warned_at.is_none_or(|at| now - at > Duration::from_secs(60)) {
@@ -97,7 +114,7 @@ pub(crate) async fn accept_connections(
                         "refusing connections; raise the open-file limit or add relays"
                     );
                 }
-                turn_away(tcp, tls.is_none(), &front);
+                overflow.add(task.abort_handle());
             }
             booked_until = booked_until.max(now) + spacing;
             if booked_until > now + spacing * BURST {
@@ -105,23 +122,5 @@ pub(crate) async fn accept_connections(
             }
         }
         tokio::task::yield_now().await;
-    }
-}
-
-/// Closes a connection, after a 503 if that needs neither a TLS handshake nor waiting.
-fn turn_away(tcp: TcpStream, plain: bool, front: &Front) {
-    let refusal = HttpError::unavailable(
-        "too_many_connections",
-        "this relay is at its limit of connections (--max-connections); use another",
-    );
-    front.shared.metrics.refusals.with_label_values(&[refusal.code]).inc();
-    if let Some(mut tcp) = tcp.into_std().ok().filter(|_| plain) {
-        let body = refusal.body();
-        let head = format!(
-            "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n\
-             connection: close\r\ncontent-length: {}\r\n\r\n",
-            body.len()
-        );
-        let _ = tcp.write(&[head.as_bytes(), &body].concat());
     }
 }

@@ -1,9 +1,6 @@
 //! Pulls and long polls.
 
-use std::{
-    sync::atomic::Ordering,
-    time::{Duration, SystemTime},
-};
+use std::{sync::atomic::Ordering, time::Duration};
 
 use deltafan_core::{
     ChannelName,
@@ -59,7 +56,7 @@ pub(super) async fn respond(
             return Ok(reply::empty(StatusCode::NOT_MODIFIED));
         };
         // The token may have lapsed during the wait.
-        front.shared.verifier.recheck(claims, SystemTime::now())?;
+        front.shared.verifier.recheck(claims, front.shared.clock.now())?;
         Ok(match delivery {
             Delivery::Update(difference) => {
                 update::respond(&front.shared, &difference, packs, &request.headers).await?

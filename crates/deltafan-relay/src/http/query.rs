@@ -1,6 +1,6 @@
 //! A request's query, and who is asking.
 
-use std::{borrow::Cow, str::FromStr, sync::Arc, time::SystemTime};
+use std::{borrow::Cow, str::FromStr, sync::Arc};
 
 use deltafan_core::{ChannelName, EdgeId, Labels, Role, protocol::Subscribe};
 use deltafan_server::{
@@ -41,6 +41,10 @@ pub(super) struct Query<'a> {
     #[serde(borrow)]
     packs: Option<Cow<'a, str>>,
     #[serde(borrow)]
+    stale_first: Option<Cow<'a, str>>,
+    #[serde(borrow)]
+    current: Option<Cow<'a, str>>,
+    #[serde(borrow)]
     heartbeat: Cow<'a, str>,
     #[serde(borrow)]
     pub(super) version: Cow<'a, str>,
@@ -67,7 +71,7 @@ impl<'a> Query<'a> {
         shared: &Shared,
         roles: &[Role],
     ) -> Result<Arc<Claims>, HttpError> {
-        let claims = shared.verifier.verify(Some(self.token(request)), SystemTime::now())?;
+        let claims = shared.verifier.verify(Some(self.token(request)), shared.clock.now())?;
         claims.require_role(roles).map(|()| claims)
     }
 
@@ -95,6 +99,14 @@ impl<'a> Query<'a> {
 
     pub(super) fn takes_packs(&self) -> Result<bool, HttpError> {
         switch("packs", self.packs.as_deref())
+    }
+
+    pub(super) fn wants_stale_first(&self) -> Result<bool, HttpError> {
+        switch("stale_first", self.stale_first.as_deref())
+    }
+
+    pub(super) fn wants_current(&self) -> Result<bool, HttpError> {
+        switch("current", self.current.as_deref())
     }
 
     /// The heartbeat that the edge asks for, within the relay's limit. 0 if it is no longer than the relay's own.

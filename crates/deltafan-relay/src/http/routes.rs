@@ -1,6 +1,6 @@
 //! Which path does what, and what each needs first: a method, readiness, a token, a scope.
 
-use deltafan_core::{ChannelName, EdgeId, Role, ValueHash};
+use deltafan_core::{ChannelName, EdgeId, Role, ValueHash, protocol::code};
 use deltafan_server::{HttpError, metrics};
 use http::{HeaderValue, Method, StatusCode, header, request::Parts};
 use hyper::body::Incoming;
@@ -52,7 +52,7 @@ pub(super) async fn handle(request: Request, front: &Front, client: &Client) -> 
     if front.shared.stale.get() {
         headers.insert("deltafan-stale", HeaderValue::from_static("true"));
     }
-    if front.shared.draining.get() {
+    if front.shared.draining.get() || client.permit.lock().is_overflow() {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     Outcome::Response(response)
@@ -70,9 +70,12 @@ async fn dispatch(
         return Ok(Outcome::Response(preflight()));
     }
     route.check_method(&request.method)?;
+    if client.permit.lock().is_overflow() && !matches!(route, Route::Health | Route::Metrics) {
+        return refuse_overflow(&route, shared).map(Outcome::Response);
+    }
     Ok(Outcome::Response(match route {
         Route::Health => reply::json(json!({ "status": "ok" })),
-        Route::Readiness => require_ready(shared).map(|()| reply::json(json!({ "status": "ready" })))?,
+        Route::Readiness => report_readiness(request, shared)?,
         Route::Metrics => render_metrics(request, front)?,
         Route::Keys => {
             require_ready(shared).map(|()| reply::json(json!({ "keys": shared.verifier.keys() })))?
@@ -122,7 +125,7 @@ async fn dispatch_edge(
     if let Err(full) = counted {
         return Ok(Outcome::Response(turn_away(&route, full.to_string(), shared)));
     }
-    let wishes = || streams::Wishes::of(&query, &shared.config);
+    let wishes = || streams::Wishes::of(&query, shared);
     Ok(match route {
         EdgeRoute::WebSocket => Outcome::Stream(streams::websocket(request, wishes()?, identity, claims)?),
         EdgeRoute::Events(channel) => {
@@ -157,6 +160,16 @@ fn turn_away(route: &EdgeRoute, message: String, shared: &Shared) -> Response {
     };
     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     response
+}
+
+fn refuse_overflow(route: &Route, shared: &Shared) -> Result<Response, HttpError> {
+    let message = "this relay is at its limit of connections (--max-connections); use another";
+    let refusal = HttpError::unavailable("too_many_connections", message);
+    if !matches!(route, Route::Edge(EdgeRoute::Events(_))) {
+        return Err(refusal);
+    }
+    count_refusal(&refusal, shared);
+    Ok(streams::come_back_later(&refusal))
 }
 
 fn count_refusal(refusal: &HttpError, shared: &Shared) {
@@ -228,6 +241,19 @@ fn require_ready(shared: &Shared) -> Result<(), HttpError> {
     Ok(())
 }
 
+/// A relay without the center is ready, or an outage of the center would take every relay out of its balancer.
+fn report_readiness(request: &Parts, shared: &Shared) -> Result<Response, HttpError> {
+    require_ready(shared)?;
+    let is_current = shared.linked.get() && !shared.stale.get();
+    if Query::of(request)?.wants_current()? && !is_current {
+        return Err(HttpError::unavailable(
+            code::STALE,
+            "this relay has lost the center, and serves what it has",
+        ));
+    }
+    Ok(reply::json(json!({ "status": "ready", "current": is_current })))
+}
+
 fn preflight() -> Response {
     let mut response = reply::empty(StatusCode::NO_CONTENT);
     let allowed = [
@@ -245,6 +271,10 @@ fn preflight() -> Response {
 fn render_metrics(request: &Parts, front: &Front) -> Result<Response, HttpError> {
     let (shared, own) = (&*front.shared, &front.shared.metrics);
     if !front.loopback {
+        // No token can be checked yet. This much an alert needs, and `/readyz` tells it to anyone.
+        if !shared.trusting.get() {
+            return Ok(reply::with_body(metrics::CONTENT_TYPE, crate::metrics::NOT_READY));
+        }
         Query::of(request)?.claims(request, shared, &[Role::Viewer, Role::Admin])?;
     }
     own.ready.set(require_ready(shared).is_ok().into());

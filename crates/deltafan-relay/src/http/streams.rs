@@ -2,14 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use deltafan_core::protocol::Subscribe;
+use bytes::Bytes;
+use deltafan_core::protocol::{Subscribe, ToEdge};
 use deltafan_server::{HttpError, token::Claims};
 use http::{StatusCode, Version, header, request::Parts};
 
 use super::{Response, query::Query, reply};
 use crate::{
-    Config,
-    fanout::Identity,
+    fanout::{EdgeError, Identity},
+    shared::Shared,
     wire::{Framing, Shrinking, deflate, sse, websocket},
     worker::Opening,
 };
@@ -18,12 +19,27 @@ use crate::{
 pub(super) struct Wishes {
     shrinking: Shrinking,
     heartbeat_seconds: u16,
+    /// The relay has lost the center, and the edge wants to hear that before any content.
+    says_stale_first: bool,
 }
 
 impl Wishes {
-    pub(super) fn of(query: &Query, config: &Config) -> Result<Self, HttpError> {
+    pub(super) fn of(query: &Query, shared: &Shared) -> Result<Self, HttpError> {
         let shrinking = if query.takes_packs()? { Shrinking::Packs } else { Shrinking::None };
-        Ok(Self { shrinking, heartbeat_seconds: query.heartbeat_seconds(config)? })
+        Ok(Self {
+            shrinking,
+            heartbeat_seconds: query.heartbeat_seconds(&shared.config)?,
+            says_stale_first: query.wants_stale_first()? && shared.stale.get(),
+        })
+    }
+
+    /// What the stream begins with.
+    fn opening(&self, head: Bytes, framing: Framing) -> Bytes {
+        if !self.says_stale_first {
+            return head;
+        }
+        let (code, message) = (EdgeError::Stale.code().into(), EdgeError::Stale.to_string());
+        [head, framing.notice(&ToEdge::Error { channel: None, code, message })].concat().into()
     }
 }
 
@@ -50,14 +66,14 @@ pub(super) fn websocket(
         framing: Framing::WebSocket,
         shrinking: deflate.map_or(wishes.shrinking, |_| Shrinking::Deflate),
         heartbeat_seconds: wishes.heartbeat_seconds,
-        head: websocket::head(key.as_bytes(), deflate),
+        head: wishes.opening(websocket::head(key.as_bytes(), deflate), Framing::WebSocket),
         subscribe: None,
     }))
 }
 
 pub(super) fn events(
     request: &Parts,
-    Wishes { shrinking, heartbeat_seconds }: Wishes,
+    wishes: Wishes,
     asked: Subscribe,
     identity: Identity,
     claims: Arc<Claims>,
@@ -74,9 +90,9 @@ pub(super) fn events(
         identity,
         claims,
         framing,
-        shrinking,
-        heartbeat_seconds,
-        head,
+        shrinking: wishes.shrinking,
+        heartbeat_seconds: wishes.heartbeat_seconds,
+        head: wishes.opening(head, framing),
         subscribe: Some(subscribe),
     })
 }

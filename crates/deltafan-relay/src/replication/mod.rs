@@ -201,6 +201,8 @@ impl Replication {
             }
             Down::Audit { channel, id } => self.tell(None, ShardEvent::Audit(channel, id)),
             Down::Mark(mark) => self.tell(None, ShardEvent::Mark(mark)),
+            // The shell keeps the clock.
+            Down::Time(_) => {}
             Down::Settled { shard, sequence } => self.tell(Some(shard), ShardEvent::Settled(sequence)),
             Down::Renewed { request, .. } | Down::Located { request, .. } => {
                 self.outputs.push_back(Output::Reply(request, Box::new(message)))

@@ -167,10 +167,15 @@ impl Upstream {
         self.shared.linked.set(true);
         self.shared.stale.set(false);
         self.replication.handle_message(welcome);
+        // The center's time comes with its welcome, and should be in force before the keys are.
+        if let Some(next) = self.link.as_mut().and_then(|link| link.receiver.try_recv()) {
+            self.handle_event(LinkEvent::Message(next));
+        }
     }
 
     fn handle_event(&mut self, event: LinkEvent) {
         match event {
+            LinkEvent::Message(Down::Time(center_ms)) => self.shared.clock.set(center_ms),
             LinkEvent::Message(message) => self.replication.handle_message(message),
             LinkEvent::Done(done) => self.replication.handle_done(done, Instant::now()),
             LinkEvent::Lost(cause) => {

@@ -9,6 +9,8 @@ spec:
     matchLabels:
       app.kubernetes.io/name: deltafan
       app.kubernetes.io/instance: {{ quote .Release.Name }}
+  # The alert for a target that is down knows these pods by it.
+  podTargetLabels: [app.kubernetes.io/name]
   podMetricsEndpoints:
     - port: http
       authorization:

@@ -1,0 +1,151 @@
+//! The time by which tokens are judged. It is the center's, since a relay's own clock may be years off.
+
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
+};
+
+use deltafan_server::files;
+use parking_lot::RwLock;
+
+const FILE: &str = "clock";
+const SAVE_PERIOD: Duration = Duration::from_secs(600);
+/// Clocks that differ by less than this agree.
+const TOLERANCE_MS: u64 = 5000;
+
+pub(crate) struct Clock {
+    path: PathBuf,
+    state: RwLock<State>,
+}
+
+struct State {
+    known: Known,
+    saved: Option<Reading>,
+}
+
+enum Known {
+    Nothing,
+    /// From an earlier run, and when this one began. Any time may lie between the two.
+    Stored(Reading, Instant),
+    Told(Reading, Instant),
+}
+
+/// What the two clocks said at one moment, in Unix milliseconds.
+#[derive(Clone, Copy)]
+struct Reading {
+    center_ms: u64,
+    own_ms: u64,
+}
+
+impl Clock {
+    pub(crate) fn open(data: &Path) -> Self {
+        let path = data.join(FILE);
+        let stored = std::fs::read_to_string(&path).ok().and_then(|text| Reading::parse(&text));
+        let known = stored.map_or(Known::Nothing, |reading| Known::Stored(reading, Instant::now()));
+        Self { path, state: RwLock::new(State { known, saved: None }) }
+    }
+
+    pub(crate) fn now(&self) -> SystemTime {
+        let ms = self.state.read().known.center_ms(own_ms(), Instant::now());
+        UNIX_EPOCH.checked_add(Duration::from_millis(ms)).unwrap_or_else(SystemTime::now)
+    }
+
+    /// Takes the center's time. Call it within a tokio runtime, on which the file is written.
+    pub(crate) fn set(&self, center_ms: u64) {
+        let (reading, mut state) = (Reading { center_ms, own_ms: own_ms() }, self.state.write());
+        state.known = Known::Told(reading, Instant::now());
+        let has_jumped =
+            state.saved.is_none_or(|it| it.corrected(reading.own_ms).abs_diff(center_ms) > TOLERANCE_MS);
+        let is_due = state
+            .saved
+            .is_some_and(|it| Duration::from_millis(center_ms.abs_diff(it.center_ms)) > SAVE_PERIOD);
+        if !has_jumped && !is_due {
+            return;
+        }
+        state.saved = Some(reading);
+        drop(state);
+        if has_jumped && center_ms.abs_diff(reading.own_ms) > TOLERANCE_MS {
+            let ahead_seconds = (i128::from(reading.own_ms) - i128::from(center_ms)) / 1000;
+            tracing::warn!(%ahead_seconds, "this machine's clock is not the center's; judging tokens by the center's");
+        }
+        let path = self.path.clone();
+        tokio::task::spawn_blocking(move || {
+            if let Err(error) =
+                files::write_atomically(&path, format!("{center_ms} {}\n", reading.own_ms).as_bytes())
+            {
+                tracing::warn!(%error, "cannot keep the center's time for a restart");
+            }
+        });
+    }
+}
+
+impl Known {
+    fn center_ms(&self, own_ms: u64, now: Instant) -> u64 {
+        match *self {
+            Self::Nothing => own_ms,
+            Self::Told(reading, at) => reading.after(now.saturating_duration_since(at)),
+            // The clock may be as wrong as it was, or have been set since, or have started again from 1970.
+            Self::Stored(reading, started) => {
+                let at_least = reading.after(now.saturating_duration_since(started));
+                let possible = [own_ms, reading.corrected(own_ms)].into_iter();
+                let possible = possible.filter(|ms| ms.saturating_add(TOLERANCE_MS) >= at_least);
+                possible.min().unwrap_or(0).max(at_least)
+            }
+        }
+    }
+}
+
+impl Reading {
+    fn parse(text: &str) -> Option<Self> {
+        let (center, own) = text.trim().split_once(' ')?;
+        Some(Self { center_ms: center.parse().ok()?, own_ms: own.parse().ok()? })
+    }
+
+    fn after(self, time: Duration) -> u64 {
+        self.center_ms.saturating_add(time.as_millis() as u64)
+    }
+
+    /// The center's time, if the two clocks still differ as they did.
+    fn corrected(self, own_ms: u64) -> u64 {
+        own_ms.saturating_add(self.center_ms).saturating_sub(self.own_ms)
+    }
+}
+
+fn own_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: u64 = 3_600_000;
+    const TODAY: u64 = 500_000 * HOUR;
+    const AHEAD: u64 = TODAY + 26_000 * HOUR;
+
+    #[test]
+    fn told_time_runs_on_whatever_the_own_clock_does() {
+        let at = Instant::now();
+        let known = Known::Told(Reading { center_ms: TODAY, own_ms: TODAY }, at);
+        for own_ms in [0, TODAY, AHEAD] {
+            assert_eq!(known.center_ms(own_ms, at + Duration::from_millis(HOUR)), TODAY + HOUR);
+        }
+    }
+
+    #[test]
+    fn restart_without_the_center_takes_the_earliest_time_that_fits() {
+        let started = Instant::now();
+        let an_hour_later = [
+            ("right", TODAY, TODAY + HOUR, TODAY + HOUR),
+            ("still ahead", AHEAD, AHEAD + HOUR, TODAY + HOUR),
+            ("still behind", HOUR, 2 * HOUR, TODAY + HOUR),
+            ("was ahead, and has been set", AHEAD, TODAY + HOUR, TODAY + HOUR),
+            ("was behind, and has been set", HOUR, TODAY + HOUR, TODAY + HOUR),
+            ("has started again from 1970", TODAY, 0, TODAY),
+        ];
+        for (clock, own_ms, own_ms_now, expected) in an_hour_later {
+            let known = Known::Stored(Reading { center_ms: TODAY, own_ms }, started);
+            assert_eq!(known.center_ms(own_ms_now, started), expected, "{clock}");
+        }
+    }
+}
