@@ -1,5 +1,6 @@
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
+import { createSocket } from "node:dgram";
 import { once } from "node:events";
 import { createServer, request } from "node:http";
 import { connect } from "node:net";
@@ -201,6 +202,49 @@ describe("the edge", { concurrency: 3 }, () => {
       const { version } = await fleet.publish("c", { transport });
       await fleet.statusBecomes("c", { version, total: 1, acked: 1 });
       blocked = thenBlocked ?? blocked;
+    }
+  });
+
+  test("returns to its first relay after that has restarted", async (t) => {
+    const fleet = await Fleet.start(t, ["eu", "us"]);
+    const edge = fleet.edge({ returnAfterMs: 200 });
+    const isOn = ({ url }) => eventually(() => assert.equal(edge.routes.at(-1)?.relay, `${url}/`));
+    edge.follow("c", () => {});
+    await isOn(fleet.relays[0]);
+    await fleet.relays[0].stop();
+    await isOn(fleet.relays[1]);
+    await fleet.relays[0].start();
+    await isOn(fleet.relays[0]);
+    await fleet.publish("c", { a: "1" });
+    await fleet.statusBecomes("c", { total: 1, acked: 1 });
+  });
+
+  test("takes no old content from a relay that is cut off, unless it knows no other", async (t) => {
+    const fleet = await Fleet.start(t, ["eu", "us"]);
+    const [cutOff] = fleet.relays;
+    await fleet.publish("c", { a: "old" });
+    const first = fleet.edge();
+    first.follow("c", () => {});
+    await fleet.statusBecomes("c", { acked: 1 });
+    await first.close();
+    await cutOff.stop("SIGTERM");
+    const deaf = createSocket("udp4").bind(0, "127.0.0.1");
+    defer(t, () => deaf.close());
+    await once(deaf, "listening");
+    await cutOff.start({ center: `127.0.0.1:${deaf.address().port}`, link: "quic" });
+    await fleet.publish("c", { a: "new" });
+    await eventually(async () => {
+      assert.ok((await fetch(`${cutOff.url}/readyz`)).headers.has("deltafan-stale"));
+    });
+
+    for (const transport of ["websocket", "sse", "pull"]) {
+      const firstValue = (options) =>
+        new Promise((resolve) => {
+          const edge = fleet.edge({ id: undefined, transports: [transport], ...options });
+          edge.follow("c", ({ content }) => resolve(content.text("a")));
+        });
+      assert.equal(await firstValue({}), "new", transport);
+      assert.equal(await firstValue({ relays: [cutOff.url] }), "old", transport);
     }
   });
 

@@ -71,8 +71,10 @@ class Server {
     return `http://${this.addresses.http}`;
   }
 
-  async start() {
-    this.#process = spawn(this.#binary, [...this.#flags(this.addresses), "--drain", "200ms"]);
+  /** A relay's `center` and `link` can be changed for this run. */
+  async start(changes = {}) {
+    const flags = this.#flags({ ...this.addresses, ...changes });
+    this.#process = spawn(this.#binary, [...flags, "--drain", "200ms"]);
     let log = "";
     this.#process.stderr.on("data", (chunk) => (log += chunk));
     const [line] = await Promise.race([
@@ -116,9 +118,9 @@ export class Fleet {
   async addRelay(region) {
     const name = `${region}-${this.relays.length + 1}`;
     const data = join(this.directory, name);
-    const relay = new Server(this.t, "deltafan-relay", ({ http }) => [
+    const relay = new Server(this.t, "deltafan-relay", ({ http, center, link }) => [
       ...["--data", data, "--listen", http, "--name", name, "--region", region, "--threads", "1"],
-      ...["--center", this.center.addresses.quic],
+      ...["--center", center ?? this.center.addresses.quic, ...(link ? ["--link", link] : [])],
       ...["--token-file", join(this.directory, "relay.token")],
     ]);
     this.relays.push(Object.assign(relay, { data }));

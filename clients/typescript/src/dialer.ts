@@ -5,12 +5,14 @@ import { checkEndorsement, importUpdateKey } from "./signature.js";
 import type { Subscription } from "./subscription.js";
 import { Backoff, sleep } from "./timing.js";
 import { parseToken, type Token, type TokenKeeper } from "./token.js";
-import { post } from "./transports/http.js";
+import { isFresh, post } from "./transports/http.js";
 import type { TransportName } from "./transports/transport.js";
 import { asObject, asString } from "./wire.js";
 
 const RECEIVING_POLL_MS = 100;
 const STOPPED_LIMIT = 64;
+/** With a heartbeat of its own, an edge asks other relays at most once in this many. */
+const HEARTBEATS_BETWEEN_LOOKS = 4;
 
 export interface DialerOptions {
   readonly routes: Routes;
@@ -33,6 +35,7 @@ export class Dialer {
   readonly #stopped = new Set<string>();
   readonly #closing = new AbortController();
   readonly #returnBackoff: Backoff;
+  readonly #lookBackoff: Backoff;
   #connection: Connection | undefined;
   #started = false;
   #left: Promise<void> | undefined;
@@ -40,6 +43,10 @@ export class Dialer {
   constructor(options: DialerOptions) {
     this.#options = options;
     this.#returnBackoff = new Backoff(options.returnAfterMs, options.returnAfterMs * 10);
+    const quietMs = (options.heartbeatSeconds ?? 0) * 1000 * HEARTBEATS_BETWEEN_LOOKS;
+    // Jitter takes up to half off.
+    const lookMs = Math.max(options.returnAfterMs, 2 * quietMs);
+    this.#lookBackoff = new Backoff(lookMs, lookMs * 10);
   }
 
   add(subscription: Subscription): void {
@@ -115,18 +122,41 @@ export class Dialer {
         void this.#renewToken(connection);
         if (options.routes.onFallback) void this.#returnToBetterTransport(connection);
         else this.#returnBackoff.reset();
+        void this.#returnToEarlierRelay(connection);
       },
     });
     return connection;
   }
 
   async #returnToBetterTransport(connection: Connection): Promise<void> {
+    await sleep(this.#returnBackoff.nextMs(), connection.endpoint.signal);
+    await this.#whenQuiet(connection);
+    connection.end();
+  }
+
+  /** The edge stays where it is until such a relay has answered, and has the center. */
+  async #returnToEarlierRelay(connection: Connection): Promise<void> {
+    const { endpoint } = connection;
+    const { routes } = this.#options;
+    const earlier = routes.earlierRelays;
+    const ended = (): boolean => endpoint.signal.aborted;
+    if (earlier.length === 0) this.#lookBackoff.reset();
+    while (earlier.length > 0 && !ended()) {
+      await sleep(this.#lookBackoff.nextMs(), endpoint.signal);
+      for (const relay of earlier) {
+        if (ended() || !(await isFresh(relay, endpoint))) continue;
+        await this.#whenQuiet(connection);
+        if (!ended()) routes.moveTo(relay);
+        connection.end();
+      }
+    }
+  }
+
+  /** On a slow link, an update that is cut off each time would never arrive. */
+  async #whenQuiet(connection: Connection): Promise<void> {
     const { signal } = connection.endpoint;
-    await sleep(this.#returnBackoff.nextMs(), signal);
-    // On a slow link, an update that is cut off each time would never arrive.
     while (connection.isReceiving && !signal.aborted) await sleep(RECEIVING_POLL_MS, signal);
     await connection.flush();
-    connection.end();
   }
 
   /** If every relay is in trouble, the edge stays with a stale one for a while. */

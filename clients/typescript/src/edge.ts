@@ -37,7 +37,7 @@ export interface EdgeOptions {
   readonly timeoutMs?: number;
   /** Makes an idle connection cheaper, and a dead one slower to notice. 15 s by default. */
   readonly heartbeatMs?: number;
-  /** About how long to stay on a fallback before trying the best transport. 60 s by default. */
+  /** About how long to stay on a fallback before trying a better transport or relay. 60 s by default. */
   readonly returnAfterMs?: number;
   /** The largest update to accept, once unpacked. 256 MiB by default. */
   readonly maxUpdateBytes?: number;

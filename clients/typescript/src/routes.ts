@@ -37,6 +37,16 @@ export class Routes {
     return this.#failures >= this.#relays.length;
   }
 
+  /** The relays that are listed before the current one, which the edge would rather use. */
+  get earlierRelays(): readonly URL[] {
+    return this.#relays.slice(0, this.#relays.indexOf(this.current.relay));
+  }
+
+  moveTo(relay: URL): void {
+    this.#firstRelay = this.#relays.indexOf(relay);
+    this.#failures = 0;
+  }
+
   /** The current route never worked. Gives the time to wait before the next. */
   failed(nowMs: number): number {
     this.#troubledAtMs.set(this.current.relay, nowMs);

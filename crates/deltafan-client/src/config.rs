@@ -34,7 +34,8 @@ pub struct Config {
     /// How often a quiet connection is pinged, for links that are paid by the byte. The relay honours it up
     /// to its `--max-heartbeat`, and it is added to [`Config::silence_timeout`].
     pub heartbeat: Option<Duration>,
-    /// About how often to pull in case the stream lost an update, and to try a better transport.
+    /// About how often to pull in case the stream lost an update, and to try a better transport or an
+    /// earlier relay.
     pub safety_pull_interval: Duration,
 }
 

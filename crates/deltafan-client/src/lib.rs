@@ -29,6 +29,7 @@ mod disk;
 mod driver;
 mod error;
 #[doc(hidden)]
+mod http_clients;
 pub mod machine;
 mod mailbox;
 mod messages;

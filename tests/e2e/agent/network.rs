@@ -114,25 +114,103 @@ async fn agent_falls_back_to_what_gets_through_and_returns_to_the_best() {
     assert_eq!(agent.log().matches("snapshot").count(), 1);
 }
 
-#[tokio::test]
-async fn agent_leaves_a_relay_that_has_lost_the_center() {
-    let mut fleet = Fleet::start(2).await;
+/// Two relays that hold version 1, of which the first reaches the center by the path.
+async fn fleet_with_a_far_relay() -> (Fleet, UdpPath) {
+    let mut fleet = Fleet::builder().relay_flags(&["--warm", "conf"]).start(0).await;
+    let path = UdpPath::new(Conditions::perfect(fleet.center.quic_address().parse().unwrap())).await;
     fleet.put("conf", "a", "1").await;
-    let first_run = fleet.agent(&[0, 1], "edge", "conf", &[]);
-    acked(&fleet, "conf", 1).await;
-
-    // The relay comes back from its disk, dialling a port where nothing answers.
-    let deaf = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
-    drop(first_run);
-    fleet.relays[0].terminate().await;
-    let center = fleet.relays[0].flags.iter().position(|flag| flag == "--center").unwrap();
-    fleet.relays[0].flags[center + 1] = deaf.local_addr().unwrap().to_string();
-    fleet.relays[0].restart().await;
+    fleet.add_relay_via(&path.address, "far", &[]).await;
+    fleet.add_relay("near", &[]).await;
     fleet.relays[0].ready().await;
+    fleet.subscribed(0, "warmer", "conf").await.update_to(1).await;
+    (fleet, path)
+}
 
-    let mut agent = fleet.agent(&[0, 1], "edge", "conf", &[]);
+async fn is_on(agent: &Process, relay: &Server) {
+    eventually("the agent has moved", async || {
+        let (log, wanted) = (agent.log(), format!("connected relay={} ", relay.url()));
+        log.lines().rfind(|line| line.contains("connected relay=")).is_some_and(|line| line.contains(&wanted))
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn agent_leaves_a_relay_that_has_lost_the_center_and_returns_once_it_has_it_again() {
+    let (fleet, path) = fleet_with_a_far_relay().await;
+    let mut agent = fleet.agent(&[0, 1], "edge", "conf", &["--safety-pull-interval", "200ms"]);
+    is_on(&agent, &fleet.relays[0]).await;
+    path.change(|path| path.loss = 1.0);
     agent.logs("code=\"stale\"").await;
-    acked(&fleet, "conf", fleet.put("conf", "a", "2").await).await;
+    fleet.put("conf", "a", "2").await;
+    files_become(&fleet, "edge", json!({"a": "2"})).await;
+
+    path.change(|path| path.loss = 0.0);
+    is_on(&agent, &fleet.relays[0]).await;
+}
+
+#[tokio::test]
+async fn agent_returns_to_its_first_relay_after_that_has_restarted() {
+    let mut fleet = Fleet::start(2).await;
+    let agent = fleet.agent(&[0, 1], "edge", "conf", &["--safety-pull-interval", "200ms"]);
+    is_on(&agent, &fleet.relays[0]).await;
+    fleet.relays[0].terminate().await;
+    is_on(&agent, &fleet.relays[1]).await;
+    fleet.relays[0].restart().await;
+    is_on(&agent, &fleet.relays[0]).await;
+    acked(&fleet, "conf", fleet.put("conf", "a", "1").await).await;
+}
+
+#[tokio::test]
+async fn new_agents_and_balancers_pass_over_a_relay_that_is_cut_off_unless_all_are() {
+    let (mut fleet, path) = fleet_with_a_far_relay().await;
+    let is_stale =
+        async |relay: &Server| relay.http().get("/readyz").await.header("deltafan-stale").is_some();
+    path.change(|path| path.loss = 1.0);
+    fleet.put("conf", "a", "2").await;
+    eventually("the relay knows that it is cut off", async || is_stale(&fleet.relays[0]).await).await;
+    assert_eq!(fleet.relays[0].http().get("/readyz").await.expect(200).json()["current"], false);
+    fleet.relays[0].http().get("/readyz?current").await.refused(503, "stale");
+    fleet.relays[1].http().get("/readyz?current").await.expect(200);
+
+    let transports = ["websocket", "sse", "pull"];
+    for name in transports {
+        let mut agent = fleet.agent(&[0, 1], name, "conf", &["--transport", name]);
+        assert!(agent.logs("applied version=").await.contains("version=2"), "{name}");
+    }
+    fleet.center.kill();
+    eventually("the other is cut off too", async || is_stale(&fleet.relays[1]).await).await;
+    for name in transports {
+        fleet
+            .agent(&[0, 1], &format!("late-{name}"), "conf", &["--transport", name])
+            .logs("applied version=1")
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn agent_and_cli_reach_ipv6_addresses_through_a_proxy() {
+    let fleet = Fleet::builder().tls().start(1).await;
+    // A client would not take `[::1]` through a proxy. This is loopback too.
+    let as_ipv6 = |address: String| address.replace("127.0.0.1", "[::ffff:7f00:1]");
+    let servers = [&fleet.center, &fleet.relays[0]].map(|server| as_ipv6(server.address()));
+    let proxy = Tinyproxy::start(&[&servers[0], &servers[1]]).await;
+    let behind_proxy = |args: &[&str]| {
+        let mut command = fleet.command(args);
+        command
+            .env("HTTPS_PROXY", proxy.url())
+            .env("DELTAFAN_URL", as_ipv6(fleet.center.url()))
+            .env("TMPDIR", fleet.dir());
+        command
+    };
+    let (relay, token_file) = (as_ipv6(fleet.relays[0].url()), fleet.path("edge.token"));
+    let flags = ["agent", "--edge", "edge", "--channel", "conf", "--dir", "edge", "--relay", &relay];
+    let mut agent = behind_proxy(&[flags.as_slice(), &["--token-file", &token_file]].concat());
+    agent.env_remove("DELTAFAN_TOKEN");
+    let mut agent = Process::spawn("agent", agent);
+    agent.logs("transport=websocket").await;
+    Run::of(behind_proxy(&["put", "conf", "a", "1"])).await.ok();
+    files_become(&fleet, "edge", json!({"a": "1"})).await;
+    assert!(servers.iter().all(|server| proxy.requests_for(server) > 0));
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use std::path::Path;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::pki_types::CertificateDer;
 
-/// PEM files for `localhost` and `127.0.0.1`.
+/// PEM files for `localhost` and `127.0.0.1`, also as an IPv6 address.
 #[derive(Clone)]
 pub(crate) struct Certificate {
     pub(crate) ca_file: String,
@@ -22,7 +22,12 @@ impl Certificate {
         authority.distinguished_name.push(DnType::CommonName, "test CA");
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
-        let leaf = CertificateParams::new(["localhost".to_owned(), "127.0.0.1".to_owned()]).unwrap();
+        let leaf = CertificateParams::new([
+            "localhost".to_owned(),
+            "127.0.0.1".to_owned(),
+            "::ffff:127.0.0.1".to_owned(),
+        ])
+        .unwrap();
         let leaf = leaf.signed_by(&key, &authority).unwrap();
 
         std::fs::create_dir_all(dir).unwrap();

@@ -63,6 +63,20 @@ export async function exchange(
   }
 }
 
+/** Whether a relay takes edges and has the center. The request needs no token. */
+export async function isFresh(relay: URL, { signal, timeoutMs }: Endpoint): Promise<boolean> {
+  const watchdog = new Watchdog(signal);
+  watchdog.allow(timeoutMs);
+  try {
+    const response = await fetch(address(relay, "v1/keys"), { signal: watchdog.signal });
+    return response.ok && !response.headers.has("deltafan-stale");
+  } catch {
+    return false;
+  } finally {
+    watchdog.stop();
+  }
+}
+
 /** A body's bytes as they arrive. */
 export async function* chunks(response: Response): AsyncGenerator<Uint8Array> {
   if (!response.body) return;

@@ -102,7 +102,7 @@ export function requestFrom(
   signal: AbortSignal,
   options: { wait: number; audits: true } | { heartbeat: number | undefined },
 ): Promise<Response> {
-  const query = { since: version, ...rest, ...options, packs: true };
+  const query = { since: version, ...rest, ...options, packs: true, stale_first: true };
   return request(endpoint, `v1/channels/${stream.channel}/${resource}`, query, { signal });
 }
 

@@ -44,12 +44,13 @@ export const pullUpdates: Reader = async (endpoint, stream, watchdog) => {
     watchdog.allow(PACE_MS + endpoint.timeoutMs);
     endpoint.established();
     if (first) stream.subscribed();
-    if (message) await endpoint.deliver(message);
-    if (response.status === 304) await endpoint.deliver({ type: "current", channel });
+    // This goes first, so that an edge that leaves for it takes no old content.
     if (response.headers.has("deltafan-stale")) {
       const error = new DeltafanError("stale", "the relay has lost the center", { channel });
       await endpoint.deliver({ type: "error", error });
     }
+    if (message) await endpoint.deliver(message);
+    if (response.status === 304) await endpoint.deliver({ type: "current", channel });
     if (!first && stream.nextPoll().version <= from.version) {
       await sleep(startedAtMs + jittered(PACE_MS) - performance.now(), watchdog.signal);
     }

@@ -19,7 +19,8 @@ export class WebSocketTransport implements Transport {
 
   constructor(endpoint: Endpoint) {
     const { identity, heartbeatSeconds: heartbeat } = endpoint;
-    const url = address(endpoint.relay, "v1/ws", { ...identity, heartbeat, packs: true });
+    const query = { ...identity, heartbeat, packs: true, stale_first: true };
+    const url = address(endpoint.relay, "v1/ws", query);
     url.protocol = url.protocol === "https:" ? "wss:" : "ws:";
     let silenceMs = endpoint.timeoutMs;
     const socket = openSocket(url, endpoint.token.text, () => {

@@ -60,6 +60,8 @@ struct Session {
     safety_pull_at: Instant,
     /// While the relay has lost the center: when to look for one that has it.
     stale: Option<(Instant, Backoff)>,
+    /// The relay said so before its content, which is not read until the search for a fresh relay has ended.
+    is_held: bool,
     /// Why one channel is not served. The relay is left at the next safety pull, so that it serves the
     /// other channels meanwhile.
     deferred_fault: Option<Fault>,
@@ -131,6 +133,7 @@ impl Driver {
             safety: Safety::new(self.config.heartbeat, Instant::now().into_std()),
             safety_pull_at: about(self.config.safety_pull_interval),
             stale: None,
+            is_held: false,
             deferred_fault: None,
             last_notice: None,
         });
@@ -199,6 +202,8 @@ impl Driver {
                     && session.safety.allows_requests(Instant::now().into_std())
                 {
                     session.start_safety_pulls(&self.channels, &self.config.transports[..self.route.rank()]);
+                    let earlier = self.route.relays_to_return_to();
+                    self.seek_fresh_relay(earlier.collect());
                 }
                 self.channels.repair_blobs();
                 let reminders = self.channels.reminders();
@@ -208,13 +213,7 @@ impl Driver {
                 if let Some((look_at, backoff)) = &mut session.stale {
                     *look_at = Instant::now() + backoff.next_pause(&mut Rng::new());
                 }
-                let relays = self
-                    .route
-                    .relays_from_own()
-                    .map(|relay| (relay, self.relays.endpoint(relay, self.tokens.current(), &self.config)));
-                if let Some(from) = self.channels.positions().next() {
-                    session.side_requests.spawn(side_requests::find_fresh_relay(relays.collect(), from));
-                }
+                self.seek_fresh_relay(self.route.relays_from_own().collect());
             }
             Wake::Renewal => {
                 self.tokens.renewal_started();
@@ -222,6 +221,16 @@ impl Driver {
             }
         }
         Ok(())
+    }
+
+    fn seek_fresh_relay(&mut self, among: Vec<usize>) {
+        let endpoint = |relay| (relay, self.relays.endpoint(relay, self.tokens.current(), &self.config));
+        let relays = among.into_iter().map(endpoint).collect();
+        let Some(session) = &mut self.session else { return };
+        match self.channels.positions().next() {
+            Some(from) => drop(session.side_requests.spawn(side_requests::find_fresh_relay(relays, from))),
+            None => session.is_held = false,
+        }
     }
 
     async fn on_incoming(&mut self, incoming: Incoming) -> Result<(), Fault> {
@@ -285,7 +294,11 @@ impl Driver {
             }
             Reaction::SeekFreshRelay if session.stale.is_none() && self.relays.len() > 1 => {
                 let mut backoff = Backoff::STALE_RELAY;
-                session.stale = Some((Instant::now() + backoff.next_pause(&mut Rng::new()), backoff));
+                // Only the notice that goes ahead of the content names no channel.
+                session.is_held = channel.is_none();
+                let pause =
+                    if session.is_held { Duration::ZERO } else { backoff.next_pause(&mut Rng::new()) };
+                session.stale = Some((Instant::now() + pause, backoff));
             }
             Reaction::SeekFreshRelay | Reaction::Stay => {}
         }
@@ -310,9 +323,13 @@ impl Driver {
                 return if is_new { self.on_incoming(Incoming::Update(update)).await } else { Ok(()) };
             }
             Finding::FreshRelay(relay) if relay == self.route.relay() => {
-                self.session
-                    .iter_mut()
-                    .for_each(|session| (session.stale, session.last_notice) = (None, None));
+                self.session.iter_mut().for_each(|session| {
+                    (session.stale, session.last_notice, session.is_held) = (None, None, false)
+                });
+                return Ok(());
+            }
+            Finding::NoFreshRelay => {
+                self.session.iter_mut().for_each(|session| session.is_held = false);
                 return Ok(());
             }
             Finding::FreshRelay(relay) => self.route.move_to_relay(relay),
@@ -349,7 +366,7 @@ async fn next_wake(session: &mut Option<Session>, renew_at: Option<Instant>) -> 
     let heard = session.first_heard_at.is_some();
     loop {
         return tokio::select! {
-            incoming = session.connection.next() => Wake::Incoming(incoming),
+            incoming = session.connection.next(), if !session.is_held => Wake::Incoming(incoming),
             Some(pulled) = session.safety_pulls.join_next() => match pulled {
                 Ok(Some(finding)) => Wake::Finding(finding),
                 _ => continue,

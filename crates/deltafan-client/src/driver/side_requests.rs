@@ -18,6 +18,7 @@ pub(super) enum Finding {
     BetterTransport(usize),
     /// This relay has the center.
     FreshRelay(usize),
+    NoFreshRelay,
     RenewedToken(Token),
 }
 
@@ -50,7 +51,7 @@ pub(super) async fn find_fresh_relay(relays: Vec<(usize, Endpoint)>, from: Subsc
             return Some(Finding::FreshRelay(relay));
         }
     }
-    None
+    Some(Finding::NoFreshRelay)
 }
 
 pub(super) async fn renew_token(endpoint: Endpoint) -> Option<Finding> {

@@ -1,5 +1,6 @@
 //! Which relay and transport to try next, and after what pause.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use deltafan_core::protocol::code;
@@ -15,6 +16,8 @@ const SUPERSEDED: Backoff = Backoff::new(Duration::from_secs(10), Duration::from
 const STEADY_AFTER: Duration = Duration::from_secs(10);
 /// A rival with the same edge id would have come back within this time.
 const UNRIVALLED_AFTER: Duration = Duration::from_secs(240);
+/// However long earlier relays have been away, they are asked at one in this many chances.
+const MOST_CHANCES_PER_LOOK: u64 = 8;
 
 /// The relay and the transport in use, each as its place in the configured list.
 #[derive(Debug)]
@@ -24,6 +27,8 @@ pub struct Route {
     ranks: Vec<usize>,
     transports: usize,
     failed_attempts: usize,
+    /// Chances to return since the edge was last settled on its first relay.
+    chances: u64,
     reconnect: Backoff,
     superseded: Backoff,
     random: Rng,
@@ -37,6 +42,7 @@ impl Route {
             ranks: vec![0; relays],
             transports,
             failed_attempts: 0,
+            chances: 0,
             reconnect: RECONNECT,
             superseded: SUPERSEDED,
             random,
@@ -46,6 +52,14 @@ impl Route {
     /// Every relay, starting with the one in use, since no message says that a relay has the center again.
     pub fn relays_from_own(&self) -> impl Iterator<Item = usize> {
         (self.relay..self.ranks.len()).chain(0..self.relay)
+    }
+
+    /// The relays to ask now whether the edge can return to them. It is ever more often none, so that a relay that
+    /// is gone, or that answers and then turns the edge away, costs little.
+    pub(crate) fn relays_to_return_to(&mut self) -> Range<usize> {
+        self.chances = if self.relay == 0 { 0 } else { self.chances + 1 };
+        let is_due = self.chances.is_power_of_two() || self.chances.is_multiple_of(MOST_CHANCES_PER_LOOK);
+        0..if is_due { self.relay } else { 0 }
     }
 
     /// The relay in use, or the one to try next.
@@ -118,6 +132,18 @@ mod tests {
         assert!(pauses[0] <= Duration::from_millis(200) && route.rank() == 0);
         assert!(pauses[10..].iter().all(|pause| (2500..=5000).contains(&pause.as_millis())));
         assert_ne!(pauses[998], pauses[999]);
+    }
+
+    #[test]
+    fn earlier_relays_are_asked_ever_more_seldom_until_the_edge_has_settled_on_the_first() {
+        let mut route = Route::new(3, 3, Rng::with_seed(1));
+        for _ in 0..2 {
+            route.move_to_relay(2);
+            let looks = Vec::from_iter((1..=30).filter(|_| route.relays_to_return_to() == (0..2)));
+            assert_eq!(looks, [1, 2, 4, 8, 16, 24]);
+            route.move_to_relay(0);
+            assert!(route.relays_to_return_to().is_empty());
+        }
     }
 
     #[test]

@@ -226,7 +226,7 @@ impl Publisher {
 
     async fn attempt(&self, center: &Url, call: &Call, key: Option<&str>) -> Result<Response, Fault> {
         let origin = origin_of(center);
-        let mut request = self.http.request(call.method.clone(), call.url(center));
+        let mut request = self.http.to(center.as_str()).request(call.method.clone(), call.url(center));
         let mut limit = self.answer_timeout.saturating_add(call.held);
         if let Some(key) = key {
             request = request.header(IDEMPOTENCY_KEY_HEADER, key);

@@ -34,11 +34,12 @@ use std::time::Duration;
 
 pub use deltafan_api as api;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{Certificate, Client, redirect};
-use url::{Host, Url};
+use reqwest::{Certificate, Client, ClientBuilder, redirect};
+use url::Url;
 
 pub use self::admin::Download;
 pub use self::error::PublisherError;
+use crate::http_clients::HttpClients;
 
 /// For how long a failing call is repeated by default: twice what a standby center needs to take over.
 pub const DEFAULT_RETRY_FOR: Duration = Duration::from_secs(10);
@@ -86,14 +87,30 @@ impl PublisherBuilder {
             .map_err(|_| PublisherError::Invalid("the token holds a control character".into()))?;
         authorization.set_sensitive(true);
 
+        Ok(Publisher {
+            http: HttpClients::new(
+                &centers,
+                || self.http_settings(&centers, authorization.clone()),
+                PublisherError::Invalid,
+            )?,
+            centers: centers.into(),
+            preferred: Arc::default(),
+            retry_for: self.retry_for,
+            answer_timeout: self.answer_timeout,
+            on_upload: OnUpload(None),
+        })
+    }
+
+    fn http_settings(
+        &self,
+        centers: &[Url],
+        authorization: HeaderValue,
+    ) -> Result<ClientBuilder, PublisherError> {
         let mut http = Client::builder()
             .default_headers(HeaderMap::from_iter([(AUTHORIZATION, authorization)]))
             .user_agent(concat!("deltafan/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT);
-        if centers.iter().all(is_loopback) {
-            http = http.no_proxy();
-        }
         if let Some(path) = &self.ca_file {
             let unusable = |cause| PublisherError::Invalid(format!("cannot use {}: {cause}", path.display()));
             let pem = std::fs::read_to_string(path).map_err(|error| unusable(error.to_string()))?;
@@ -104,21 +121,14 @@ impl PublisherBuilder {
             // Loading the system's roots is slow, and fails on a machine that has none.
             http = http.tls_certs_only([]);
         }
-        Ok(Publisher {
-            http: http.build().map_err(|error| PublisherError::Invalid(error::root_cause(&error)))?,
-            centers: centers.into(),
-            preferred: Arc::default(),
-            retry_for: self.retry_for,
-            answer_timeout: self.answer_timeout,
-            on_upload: OnUpload(None),
-        })
+        Ok(http)
     }
 }
 
 /// Calls the API of one deployment, through any of its centers. Clones share their connections.
 #[derive(Debug, Clone)]
 pub struct Publisher {
-    http: Client,
+    http: Arc<HttpClients>,
     centers: Arc<[Url]>,
     /// The index of the center that answered last.
     preferred: Arc<AtomicUsize>,
@@ -172,12 +182,4 @@ fn parse_center(text: &str) -> Result<Url, PublisherError> {
     url.filter(|url| url.query().is_none() && url.username().is_empty()).ok_or_else(|| {
         PublisherError::Invalid(format!("{text:?} is not a center's URL, such as http://127.0.0.1:7400"))
     })
-}
-
-fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        host => host == Some(Host::Domain("localhost")),
-    }
 }

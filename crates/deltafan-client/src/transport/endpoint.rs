@@ -1,5 +1,6 @@
 //! The relays' addresses, and the HTTP requests with which every transport begins.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use deltafan_core::protocol::Subscribe;
@@ -9,8 +10,9 @@ use reqwest::{Certificate, Method, RequestBuilder, Response};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
-use url::{Host, Url};
+use url::Url;
 
+use crate::http_clients::HttpClients;
 use crate::token::Token;
 use crate::{Config, Error, Fault};
 
@@ -19,7 +21,7 @@ const SHORT_BODY_BYTES: usize = 64 * 1024;
 
 /// The configured relays, checked.
 pub(crate) struct Relays {
-    http: reqwest::Client,
+    http: Arc<HttpClients>,
     bases: Vec<String>,
 }
 
@@ -29,6 +31,14 @@ impl Relays {
         if urls.is_empty() || config.transports.is_empty() {
             return Err(Error::Config("a client needs at least one relay and one transport".into()));
         }
+        let failed = |cause| Error::Config(format!("cannot set up HTTP: {cause}"));
+        Ok(Self {
+            http: HttpClients::new(&urls, || Self::http_settings(config, &urls), failed)?,
+            bases: urls.iter().map(|url| url.as_str().trim_end_matches('/').to_owned()).collect(),
+        })
+    }
+
+    fn http_settings(config: &Config, urls: &[Url]) -> Result<reqwest::ClientBuilder, Error> {
         // Heartbeats find a dead connection, and the kernel's probes would cost a quiet one more than they do.
         let mut http =
             reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).tcp_keepalive(None);
@@ -42,16 +52,7 @@ impl Relays {
             // Reading the system's certificates is slow, and fails where there are none.
             http = http.tls_certs_only([]);
         }
-        if urls.iter().all(is_loopback) {
-            http = http.no_proxy();
-        }
-        let http = http
-            .build()
-            .map_err(|error| Error::Config(format!("cannot set up TLS: {}", Fault::from(error))))?;
-        Ok(Self {
-            http,
-            bases: urls.iter().map(|url| url.as_str().trim_end_matches('/').to_owned()).collect(),
-        })
+        Ok(http)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -83,18 +84,10 @@ fn parse_base(text: &str) -> Result<Url, Error> {
     })
 }
 
-fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        other => other == Some(Host::Domain("localhost")),
-    }
-}
-
 /// One relay, as one holder of one token reaches it.
 #[derive(Clone)]
 pub(crate) struct Endpoint {
-    http: reqwest::Client,
+    http: Arc<HttpClients>,
     pub(crate) base: String,
     pub(crate) token: Token,
     identity: Option<(EdgeId, Labels)>,
@@ -143,8 +136,11 @@ impl Endpoint {
     }
 
     pub(super) fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let request =
-            self.http.request(method, format!("{}/v1/{path}", self.base)).bearer_auth(&self.token.text);
+        let request = self
+            .http
+            .to(&self.base)
+            .request(method, format!("{}/v1/{path}", self.base))
+            .bearer_auth(&self.token.text);
         match &self.identity {
             None => request,
             Some((edge, labels)) if labels.is_empty() => request.query(&[("edge", edge)]),
@@ -158,7 +154,7 @@ impl Endpoint {
 
     /// A request that brings updates.
     pub(super) fn listen(&self, path: &str) -> RequestBuilder {
-        let request = self.request(Method::GET, path).query(&[("packs", true)]);
+        let request = self.request(Method::GET, path).query(&[("packs", true), ("stale_first", true)]);
         request.query(&[("heartbeat", self.heartbeat.map(|heartbeat| heartbeat.as_secs()))])
     }
 

@@ -75,14 +75,16 @@ async fn deliver(
     response: Response,
     inbox: &Inbox,
 ) -> Result<(), Fault> {
-    let stale = response.headers().contains_key(STALE_HEADER);
-    inbox.deliver(read(endpoint, channel, response).await?).await;
-    if stale {
+    // The notice is a sign of life, which a refusal must not give.
+    let is_served =
+        matches!(response.status(), StatusCode::OK | StatusCode::NOT_MODIFIED | StatusCode::CONFLICT);
+    if is_served && response.headers().contains_key(STALE_HEADER) {
         let message = "the relay has lost the center".into();
         inbox
             .deliver(Incoming::Message(ToEdge::Error { channel: None, code: code::STALE.into(), message }))
             .await;
     }
+    inbox.deliver(read(endpoint, channel, response).await?).await;
     Ok(())
 }
 
