@@ -126,6 +126,9 @@ pub struct EdgeSearchQuery {
     /// Only edges whose id two machines seem to share.
     #[serde(default)]
     pub duplicate: bool,
+    /// Only edges that relays are turning away.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub refused: bool,
     /// Rows in the page: 100 by default, at most 10,000.
     #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,
@@ -169,8 +172,26 @@ pub struct EdgeDetail {
     pub last_contact: Timestamp,
     /// Whether two machines seem to share its id.
     pub duplicate: bool,
+    /// Why a relay has turned it away, if one has within two hours and it has not got in since.
+    pub refusal: Option<EdgeRefusal>,
     /// Its channels within the token's scope, by name.
     pub channels: Vec<EdgeChannel>,
+}
+
+/// Why an edge was turned away.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct EdgeRefusal {
+    /// `token_expired`, `token_revoked`, `forbidden`, `already_enrolled` or `token_used_up`.
+    pub code: String,
+    /// The cause and the way out, in words.
+    pub reason: String,
+    /// The id of the token that it showed.
+    pub token: String,
+    /// The channel that is outside that token's scope.
+    #[schema(value_type = Option<schema::Name>)]
+    pub channel: Option<ChannelName>,
+    /// When it last tried.
+    pub at: Timestamp,
 }
 
 /// Where an edge stands with one of its channels.

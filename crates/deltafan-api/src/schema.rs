@@ -37,6 +37,8 @@ pub enum Role {
     Relay,
     /// Subscribes at a relay.
     Edge,
+    /// Is traded at a relay for an edge's own token, and reads nothing.
+    Enroll,
 }
 
 /// How an edge counts while it is away.

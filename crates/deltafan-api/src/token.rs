@@ -77,8 +77,8 @@ pub struct TokenRequest {
     /// The only edge id that may use it. Without one, a fleet may share an edge token.
     #[schema(value_type = Option<schema::Name>)]
     pub edge: Option<EdgeId>,
-    /// Its channels: `*` matches any run of characters, and `{edge}` stands for `edge`. An edge token needs
-    /// some; a publisher or viewer without any gets `*`.
+    /// Its channels: `*` matches any run of characters, `{edge}` stands for `edge`, and `{label.NAME}` for a
+    /// label. An edge or enrolment token needs some; a publisher or viewer without any gets `*`.
     #[serde(default)]
     #[schema(value_type = Vec<String>)]
     pub channels: Vec<ChannelPattern>,
@@ -90,6 +90,10 @@ pub struct TokenRequest {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schema(value_type = schema::Presence)]
     pub presence: Presence,
+    /// For an enrolment token, how many edges may enrol with it; 100,000 by default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 1)]
+    pub max_uses: Option<u32>,
     /// A duration or `never`. By default 365d, and never for a relay.
     #[schema(value_type = Option<String>, example = "365d")]
     pub ttl: Option<Ttl>,
@@ -105,6 +109,7 @@ impl TokenRequest {
             channels: Vec::new(),
             labels: Labels::default(),
             presence: Presence::Steady,
+            max_uses: None,
             ttl: None,
         }
     }
@@ -171,6 +176,44 @@ pub struct TokenInfo {
     pub expires_at: Option<Timestamp>,
     /// When it was revoked, if it was.
     pub revoked_at: Option<Timestamp>,
+    /// The id of the token that its holder gets in its place, after a change of labels or a readmission.
+    pub successor: Option<String>,
+    /// For an enrolment token, how many edges may enrol with it.
+    pub max_uses: Option<u64>,
+    /// In a list, how many have.
+    pub uses: Option<u64>,
+}
+
+/// The body of `POST /v1/edges/{edge}/labels`. Labels that it does not name stay.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LabelRequest {
+    /// The labels to add or change.
+    #[serde(default)]
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub set: Labels,
+    /// The names of the labels to remove.
+    #[serde(default)]
+    pub remove: Vec<String>,
+}
+
+/// The body of `POST /v1/edges/{edge}/readmit`; it may be empty.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ReadmitRequest {
+    /// The id of the token that the edge holds; by default the newest that is bound to it.
+    pub token: Option<String>,
+    /// Channels to add to its scope.
+    #[serde(default)]
+    #[schema(value_type = Vec<String>)]
+    pub channels: Vec<ChannelPattern>,
+}
+
+/// The response to a change of one edge's tokens.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct EdgeTokens {
+    /// The tokens that the edge is to have from now on; after a revocation, those that it has lost.
+    pub tokens: Vec<TokenInfo>,
 }
 
 /// The query of `GET /v1/tokens`.

@@ -130,6 +130,10 @@ pub struct Config {
     #[arg(long, value_name = "N", default_value = "1000000", help_heading = TOKENS, value_parser = count(1))]
     pub max_revoked_tokens: usize,
 
+    /// The edges that may enrol with one token in a second
+    #[arg(long, value_name = "N", default_value = "100", help_heading = TOKENS, value_parser = count(1))]
+    pub enroll_rate: usize,
+
     /// The longest key; at most 32KiB
     #[arg(long, value_name = "SIZE", default_value = "1KiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_key_size: usize,
@@ -298,6 +302,8 @@ impl Config {
             max_records: self.max_tokens,
             max_revoked: self.max_revoked_tokens,
             keep_expired: self.keep_expired_tokens,
+            enrolments_per_second: self.enroll_rate,
+            forget_ephemeral_after: self.forget_ephemeral_after,
         }
     }
 

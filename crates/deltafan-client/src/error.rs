@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use deltafan_core::ChannelName;
 use deltafan_core::limits::{MAX_RESULT_BYTES, MAX_SUBSCRIPTIONS};
+use deltafan_core::protocol::code;
 
 /// Something that the application must deal with.
 #[derive(Debug, thiserror::Error)]
@@ -69,6 +70,20 @@ pub enum Fault {
     /// not taken.
     #[error("an empty version of {0} lacks the center's second signature; upgrade the center and the relays")]
     UnsignedEmpty(ChannelName),
+}
+
+impl Fault {
+    /// Whether the token is the cause, so that trying again soon with the same one is of no use.
+    pub fn needs_another_token(&self) -> bool {
+        use code::{ALREADY_ENROLLED, FORBIDDEN, TOKEN_EXPIRED, TOKEN_REVOKED, TOKEN_USED_UP, UNAUTHORIZED};
+        [TOKEN_EXPIRED, TOKEN_REVOKED, UNAUTHORIZED, FORBIDDEN, ALREADY_ENROLLED, TOKEN_USED_UP]
+            .iter()
+            .any(|code| self.has_code(code))
+    }
+
+    pub(crate) fn has_code(&self, wanted: &str) -> bool {
+        matches!(self, Self::Refused { code, .. } if code == wanted)
+    }
 }
 
 impl From<reqwest::Error> for Fault {

@@ -34,11 +34,13 @@ pub mod machine;
 mod mailbox;
 mod messages;
 pub mod publisher;
+mod second_chances;
+mod status;
 mod subscription;
 mod token;
 mod transport;
 
-pub use client::{Client, Status};
+pub use client::Client;
 pub use config::{Config, Transport};
 pub use deltafan_core::cursor::Due;
 pub use deltafan_core::replica::Received;
@@ -47,9 +49,10 @@ pub use deltafan_core::{
 };
 pub use disk::LocalCopy;
 pub use error::{Error, Fault};
-pub use machine::{MessageOptions, StartAt, Transfer};
+pub use machine::{MessageOptions, Occasion, StartAt, Transfer};
 pub use messages::Messages;
-pub use subscription::{Audit, Event, Holding, Subscription, Update};
+pub use status::{ChannelStatus, Status};
+pub use subscription::{Audit, Event, Holding, News, Subscription, Update};
 pub use token::TokenSource;
 
 #[cfg(doctest)]

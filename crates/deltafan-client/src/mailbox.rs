@@ -6,6 +6,7 @@ use deltafan_core::replica::Received;
 use deltafan_core::{Manifest, Version};
 use tokio::sync::watch;
 
+use crate::status::StatusSlot;
 use crate::{Error, Transfer};
 
 #[derive(Debug, Default)]
@@ -13,6 +14,7 @@ struct Waiting {
     update: Option<(Received<Manifest>, Transfer)>,
     unstored: Option<(Version, io::Error)>,
     audit: Option<u64>,
+    recheck: Option<bool>,
     refusal: Option<Error>,
 }
 
@@ -21,25 +23,29 @@ pub(crate) enum Mail {
     /// The blobs of this version could not be stored.
     Unstored(Version, io::Error),
     Audit(u64),
+    Recheck {
+        is_probe: bool,
+    },
 }
 
 type Shared = std::sync::Arc<parking_lot::Mutex<Waiting>>;
 
 /// The driver's end. Dropping it closes the mailbox.
 #[derive(Debug)]
-pub(crate) struct Sender(watch::Sender<Shared>);
+pub(crate) struct Sender(watch::Sender<Shared>, StatusSlot);
 
 /// The subscription's end.
 #[derive(Debug)]
 pub(crate) struct Receiver(watch::Receiver<Shared>);
 
-pub(crate) fn open() -> (Sender, Receiver) {
+pub(crate) fn open(status: StatusSlot) -> (Sender, Receiver) {
     let (sender, receiver) = watch::channel(Shared::default());
-    (Sender(sender), Receiver(receiver))
+    (Sender(sender, status), Receiver(receiver))
 }
 
 impl Sender {
     pub(crate) fn update(&self, received: Received<Manifest>, mut transfer: Transfer) {
+        self.current(received.version);
         self.post(|waiting| {
             if let Some((_, skipped)) = waiting.update.take() {
                 transfer.snapshot |= skipped.snapshot;
@@ -48,6 +54,14 @@ impl Sender {
             }
             (waiting.update, waiting.unstored) = (Some((received, transfer)), None);
         });
+    }
+
+    pub(crate) fn current(&self, version: Version) {
+        self.1.change(|status| status.offered = Some(version));
+    }
+
+    pub(crate) fn recheck(&self, is_probe: bool) {
+        self.post(|waiting| waiting.recheck = waiting.recheck.max(Some(is_probe)));
     }
 
     pub(crate) fn unstored(&self, version: Version, cause: io::Error) {
@@ -87,6 +101,7 @@ impl Receiver {
                 waiting.update.take().map(|(received, transfer)| Ok(Mail::Update(received, transfer)))
             })
             .or_else(|| waiting.unstored.take().map(|(version, cause)| Ok(Mail::Unstored(version, cause))))
+            .or_else(|| waiting.recheck.take().map(|is_probe| Ok(Mail::Recheck { is_probe })))
             .or_else(|| waiting.refusal.take().map(Err))
     }
 }

@@ -39,7 +39,7 @@ impl Messages {
         let copy = LocalCopy::open(channel.clone(), directory.join("copy"))?;
         let (files, progress) = ProgressFiles::open(directory)?;
         let runner = MessageRunner::resume(channel, options, progress, copy.checkpoint(), Rng::new());
-        let subscription = client.follow(copy, Some(runner.results()))?;
+        let subscription = client.follow(copy, Some(runner.results()), false)?;
         Ok(Self {
             client: client.clone(),
             subscription,

@@ -7,10 +7,12 @@ use deltafan_core::replica::Received;
 use deltafan_core::results::Results;
 use deltafan_core::{Change, ChannelName, Content, Digest, Manifest, Version};
 
-use crate::driver::{Channel, Command};
+use crate::driver::{Channel, Command, fetch_fallback};
 use crate::machine::{Applied, Follower};
 use crate::mailbox::{self, Mail};
-use crate::{Client, Error, LocalCopy, Transfer};
+use crate::second_chances::SecondChances;
+use crate::status::StatusSlot;
+use crate::{Client, Error, LocalCopy, Occasion, Transfer};
 
 /// How an application is given a version's content: as a [`Content`], which is all in memory, or as a [`Manifest`],
 /// whose large values stay on disk.
@@ -30,6 +32,8 @@ pub struct Subscription<Held = Content> {
     shown: Option<Received<Held>>,
     /// The content that the next update's changes count from.
     held: Manifest,
+    chances: Option<SecondChances>,
+    status: StatusSlot,
 }
 
 /// The newest version, whole and verified. Its `version`, `content` and `deleted` are those of the
@@ -40,6 +44,8 @@ pub struct Update<Held = Content> {
     before: Manifest,
     /// What it took to get here.
     pub transfer: Transfer,
+    /// Why it is given. An application that has applied nothing gets more than the relay sends.
+    pub occasion: Occasion,
 }
 
 /// What [`Subscription::next_event`] gives.
@@ -49,6 +55,17 @@ pub enum Event<Held = Content> {
     Update(Update<Held>),
     /// Re-read what is really in use, then [`Subscription::report`] it.
     Audit(Audit),
+}
+
+/// What [`Subscription::next_news`] gives.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum News<Held = Content> {
+    /// As from [`Subscription::next_event`].
+    Event(Event<Held>),
+    /// Check that the applied version still works, and if so call [`Subscription::repeat_ack`]. If this `is_probe`, the
+    /// center is waiting, as after a rollout's bake. If not, the connection is new.
+    Recheck { is_probe: bool },
 }
 
 /// The center's question about what an edge really holds.
@@ -74,14 +91,31 @@ impl<Held> Deref for Update<Held> {
 impl<Held: Holding> Subscription<Held> {
     pub(crate) fn start(
         client: Client,
+        status: StatusSlot,
         mut copy: LocalCopy<Held>,
         results: Option<(Version, Box<Results>)>,
+        rechecks: bool,
     ) -> Self {
         let (stored, shown) = copy.take_checkpoint();
         let follower = Follower::resume(copy.channel().clone(), &stored, results);
-        let (sender, mailbox) = mailbox::open();
-        client.send(Command::Subscribe(Box::new(Channel::new(follower, sender, copy.fetcher().clone()))));
-        Self { client, mailbox, copy, shown, held: stored.content(), applied: Applied::resume(stored) }
+        let (sender, mailbox) = mailbox::open(status.clone());
+        client.send(Command::Subscribe(Box::new(Channel::new(
+            follower,
+            sender,
+            copy.fetcher().clone(),
+            rechecks,
+        ))));
+        let chances = stored.received.clone().map(|newest| SecondChances::new(newest, status.clone()));
+        Self {
+            client,
+            mailbox,
+            copy,
+            shown,
+            chances,
+            status,
+            held: stored.content(),
+            applied: Applied::resume(stored),
+        }
     }
 
     /// The channel that this follows.
@@ -108,13 +142,29 @@ impl<Held: Holding> Subscription<Held> {
     /// Like [`Self::next`], for an application that answers audits itself. Cancel-safe.
     pub async fn next_event(&mut self) -> Result<Event<Held>, Error> {
         loop {
-            match self.mailbox.next().await? {
-                Mail::Audit(id) => return Ok(Event::Audit(Audit(id))),
+            match self.next_news().await? {
+                News::Event(event) => return Ok(event),
+                News::Recheck { .. } => self.repeat_ack(),
+            }
+        }
+    }
+
+    /// Like [`Self::next_event`], for a subscription from [`Client::resume_with_rechecks`]. Cancel-safe.
+    pub async fn next_news(&mut self) -> Result<News<Held>, Error> {
+        loop {
+            let mail = tokio::select! {
+                biased;
+                mail = self.mailbox.next() => mail?,
+                Some((due, occasion)) = async { Some(self.chances.as_mut()?.next().await) } => {
+                    return Ok(self.give(due, Transfer::default(), occasion));
+                }
+            };
+            match mail {
+                Mail::Audit(id) => return Ok(News::Event(Event::Audit(Audit(id)))),
+                Mail::Recheck { is_probe } => return Ok(News::Recheck { is_probe }),
                 Mail::Update(general, transfer) => {
-                    let received =
-                        general.convert().expect("blobs are read into memory for whoever cannot hold them");
-                    let before = std::mem::replace(&mut self.held, general.content);
-                    return Ok(Event::Update(Update { received, before, transfer }));
+                    self.chances = Some(SecondChances::new(general.clone(), self.status.clone()));
+                    return Ok(self.give(general, transfer, Occasion::Received));
                 }
                 Mail::Unstored(version, cause) => {
                     let (error, held) = (Error::Unstored(cause), self.held.clone());
@@ -130,6 +180,17 @@ impl<Held: Holding> Subscription<Held> {
         }
     }
 
+    fn give(&mut self, general: Received<Manifest>, transfer: Transfer, occasion: Occasion) -> News<Held> {
+        let received = general.convert().expect("blobs are read into memory for whoever cannot hold them");
+        let before = std::mem::replace(&mut self.held, general.content);
+        News::Event(Event::Update(Update { received, before, transfer, occasion }))
+    }
+
+    /// Replies to a [`News::Recheck`].
+    pub fn repeat_ack(&self) {
+        self.applied.standing_ack().into_iter().for_each(|ack| self.answer(ack));
+    }
+
     /// Says that the update is applied, once the local copy holds it. On an error nothing is said.
     pub async fn ack(&mut self, update: &Received<Held>) -> Result<(), Error> {
         self.acknowledge(update, None, None).await
@@ -142,8 +203,26 @@ impl<Held: Holding> Subscription<Held> {
 
     /// Says that the update is rejected. The reason is cut to 1 KiB. A later ack withdraws this.
     /// To reject a version that was acknowledged, use [`Self::take_back`].
+    ///
+    /// While nothing is applied, the update comes again after a pause, in turns with the last version that the fleet accepted.
     pub fn nack(&mut self, update: &Received<Held>, reason: &str) {
-        self.nack_version(update.version, reason);
+        let is_fallback = self.chances.as_ref().is_some_and(|chances| chances.is_fallback(update.version));
+        self.plan_second_chance(update.version);
+        // The nack of the newest says it all, and one of the fallback would outweigh its later ack.
+        if is_fallback {
+            self.held = self.applied.content()
+        } else {
+            self.nack_version(update.version, reason)
+        }
+    }
+
+    fn plan_second_chance(&mut self, rejected: Version) {
+        let Self { client, copy, chances, shown, .. } = self;
+        if let Some(chances) = chances.as_mut().filter(|_| shown.is_none()) {
+            chances.rejected(rejected, |newest| {
+                fetch_fallback((copy.channel().clone(), newest), copy.fetcher().clone(), client.relay())
+            });
+        }
     }
 
     /// A late nack: rejects the [applied](Self::applied) version, and says that `restored`, an
@@ -153,7 +232,8 @@ impl<Held: Holding> Subscription<Held> {
         let Some((checkpoint, answers)) = self.applied.take_back(reason, general.as_ref()) else {
             return Ok(());
         };
-        self.shown = restored.cloned();
+        let rejected = std::mem::replace(&mut self.shown, restored.cloned());
+        rejected.into_iter().for_each(|rejected| self.plan_second_chance(rejected.version));
         self.held = checkpoint.content();
         let saved = self.copy.save(&checkpoint).await;
         answers.into_iter().for_each(|answer| self.answer(answer));
@@ -176,6 +256,7 @@ impl<Held: Holding> Subscription<Held> {
         (self.held, self.shown) = (checkpoint.content(), Some(update.clone()));
         let ack = self.applied.ack(checkpoint, results);
         self.answer(ack);
+        self.chances.iter_mut().for_each(|chances| chances.applied(update.version));
         Ok(())
     }
 
@@ -186,7 +267,9 @@ impl<Held: Holding> Subscription<Held> {
     }
 
     pub(crate) fn answer(&self, answer: Answer) {
-        self.client.send(Command::Answer(self.channel().clone(), answer));
+        // Whoever waits for the status may close the client, and the answer must be on its way by then.
+        self.client.send(Command::Answer(self.channel().clone(), answer.clone()));
+        self.status.change(|status| status.note(&answer));
     }
 }
 

@@ -9,6 +9,7 @@ mod change;
 pub mod chunk;
 mod content;
 pub mod cursor;
+pub mod executable;
 mod key;
 mod labels;
 pub mod limits;

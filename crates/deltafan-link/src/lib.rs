@@ -8,7 +8,7 @@ mod messages;
 pub mod quic;
 
 pub use messages::{
-    Accounted, Acked, Announcement, Audited, BlockRequest, Candidate, ChannelReport, Down, Features, Follow,
-    Hello, Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up,
-    Withdrawn,
+    Accounted, Acked, Announcement, Audited, BlockRequest, Candidate, ChannelReport, Down, Fallback,
+    Features, Follow, Hello, Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots,
+    Trade, Transfer, Trust, TurnedAway, Up, Withdrawn,
 };

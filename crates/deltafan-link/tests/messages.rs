@@ -8,9 +8,9 @@ use deltafan_core::{
     UpdateKey, Value, ValueHash, pack::block::BlockName, results::StartingPoint,
 };
 use deltafan_link::{
-    Accounted, Acked, Announcement, Audited, BlockRequest, Candidate, ChannelReport, Down, Follow, Hello,
-    Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Transfer, Trust, Up,
-    Withdrawn,
+    Accounted, Acked, Announcement, Audited, BlockRequest, Candidate, ChannelReport, Down, Fallback, Follow,
+    Hello, Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Trade, Transfer,
+    Trust, TurnedAway, Up, Withdrawn,
     codec::{self, Decoded},
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -134,7 +134,26 @@ fn ups() -> Vec<(&'static str, Up)> {
                 changes: vec![Change { key: parsed("a"), value: Some(blob()) }],
             },
         ),
-        ("Renew", Up::Renew { request: 9, token: "old".into() }),
+        ("Renew", Up::Renew { request: 9, token: "old".into(), trade: None }),
+        (
+            "Renew.Trade",
+            Up::Renew {
+                request: 9,
+                token: "old".into(),
+                trade: Some(Trade { edge: parsed("e"), labels: parsed("a=b"), secret: "own".into() }),
+            },
+        ),
+        ("Newest", Up::Newest { request: 9, channel: channel(), edge: parsed("e"), labels: parsed("a=b") }),
+        ("FallBack", Up::FallBack { request: 9, channel: channel(), rejected: 8.into(), base: 7.into() }),
+        (
+            "Refused",
+            Up::Refused(TurnedAway {
+                edge: parsed("e"),
+                token: parsed("0a1b"),
+                code: "forbidden".into(),
+                channel: Some(channel()),
+            }),
+        ),
     ]
 }
 
@@ -160,6 +179,7 @@ fn downs() -> Vec<(&'static str, Down)> {
         erased_below: 2.into(),
     };
     let looked_up = |outcome| Down::LookedUp { lookup: lookup(), outcome };
+    let fell_back = |fallback| Down::FellBack { request: 9, fallback };
     let renewed = |outcome| Down::Renewed { request: 9, outcome };
     vec![
         ("Welcome", Down::Welcome { trust: trust(), features: ["later"].into_iter().collect() }),
@@ -191,6 +211,10 @@ fn downs() -> Vec<(&'static str, Down)> {
         ("Refuse", Down::Refuse { channel: channel(), shard: 1, slots: [3].into(), reason: "full".into() }),
         ("Retry", Down::Retry { channel: channel(), shard: 1, slots: [2].into(), keep: 6.into() }),
         ("Located", Down::Located { request: 9, point: Some(StartingPoint { cursor: 5, joined: 2 }) }),
+        ("Newest", Down::Newest { request: 9, version: 7.into() }),
+        ("FellBack.Found", fell_back(Fallback::Found { position: signed(3), changes: changes() })),
+        ("FellBack.None", fell_back(Fallback::None)),
+        ("FellBack.Unavailable", fell_back(Fallback::Unavailable)),
         ("Mark", Down::Mark(3)),
         ("Time", Down::Time(1_800_000_000_000)),
         ("Settled", Down::Settled { shard: 1, sequence: 2 }),
@@ -237,6 +261,7 @@ fn every_variant_has_a_fixture() {
         ("Up.", codec::variant_names::<Up>()),
         ("Down.", codec::variant_names::<Down>()),
         ("Down.LookedUp.", codec::variant_names::<LookupOutcome>()),
+        ("Down.FellBack.", codec::variant_names::<Fallback>()),
         ("Down.Renewed.", codec::variant_names::<Renewal>()),
     ] {
         let covered: BTreeSet<_> = fixture(prefix).filter_map(|(name, _)| name.split('.').next()).collect();

@@ -12,7 +12,8 @@ use deltafan_server::token::Verifier;
 use tokio::sync::watch;
 
 use crate::{
-    blobs::Blobs, clock::Clock, config::Config, metrics::Metrics, replication::ChannelView, wire::Encodings,
+    blobs::Blobs, clock::Clock, config::Config, fallbacks::Fallbacks, metrics::Metrics,
+    replication::ChannelView, turned_away::Refusals, wire::Encodings,
 };
 
 pub(crate) struct Shared {
@@ -24,6 +25,8 @@ pub(crate) struct Shared {
     pub(crate) views: DashMap<ChannelName, Arc<ChannelView>>,
     pub(crate) blobs: Blobs,
     pub(crate) encodings: Encodings,
+    pub(crate) fallbacks: Fallbacks,
+    pub(crate) refusals: Refusals,
     /// The relay has the center's keys, from the link or from its disk.
     pub(crate) trusting: Flag,
     pub(crate) linked: Flag,
@@ -50,6 +53,8 @@ impl Shared {
             metrics,
             verifier: Verifier::default(),
             views: DashMap::new(),
+            fallbacks: Fallbacks::default(),
+            refusals: Refusals::default(),
             trusting: Flag::default(),
             linked: Flag::default(),
             stale: Flag::default(),

@@ -2,9 +2,6 @@
 
 use super::*;
 
-/// Notes what it finds, and fails if that is `bad`.
-const PICKY: &str = r#"echo "$(cat "$DELTAFAN_DIR/a")" >> seen; ! grep bad "$DELTAFAN_DIR/a""#;
-
 #[tokio::test]
 async fn rejected_version_is_tried_once_and_the_next_one_arrives() {
     let mut fleet = Fleet::builder().center_flags(&["--redeliver-after", "50ms"]).start(2).await;
@@ -80,4 +77,45 @@ async fn service_that_falls_ill_later_takes_its_ack_back() {
     fleet.relays[0].kill();
     agent.respawn();
     agent.logs("starting from the local copy version=1").await;
+}
+
+#[tokio::test]
+async fn blip_of_health_takes_nothing_back_and_retry_returns_a_version_that_was() {
+    // It fails once for each line of `ill`.
+    let health = "echo >> runs; test ! -s ill || { sed -i 1d ill; false; }";
+    let (fleet, _agent) =
+        fleet_with_agent(&["--health", health, "--health-interval", "10ms", "--health-for", "10m"]).await;
+    acked(&fleet, "conf", fleet.put("conf", "a", "block").await).await;
+    let fail = async |times: usize| {
+        std::fs::rename(fleet.file("next", "\n".repeat(times)), fleet.path("ill")).unwrap();
+        eventually("the failures are used up", async || lines(&fleet, "ill").is_empty()).await;
+    };
+    for _ in 0..2 {
+        fail(2).await;
+        let runs = lines(&fleet, "runs").len();
+        eventually("it passes again", async || lines(&fleet, "runs").len() > runs + 1).await;
+    }
+    assert_eq!(
+        (files(&fleet, "edge"), fleet.status("conf").await["acked"].take()),
+        (json!({"a": "block"}), json!(1))
+    );
+
+    fail(3).await;
+    rejected(&fleet, "conf", 2).await;
+    assert_eq!(files(&fleet, "edge"), json!({"a": "good"}));
+    fleet.cli(&["retry", "conf", "--wait", "100"]).await.ok();
+    assert_eq!(files(&fleet, "edge"), json!({"a": "block"}));
+}
+
+#[tokio::test]
+async fn service_that_breaks_after_its_watch_but_within_the_bake_fails_the_wave() {
+    // The second run for the new version is its last in the watch, and any later one finds the service broken.
+    let health = r#"! grep -q leak "$DELTAFAN_DIR/a" || { echo >> runs; test $(wc -l < runs) -le 2; }"#;
+    let (fleet, _agent) =
+        fleet_with_agent(&["--health", health, "--health-interval", "10ms", "--health-for", "1ms"]).await;
+    let rollout = fleet.cli(&["put", "conf", "a", "leak", "--rollout", "100%", "--bake", "1s"]).await;
+    rollout.exits(3).says("--health failed");
+    acked(&fleet, "conf", 3).await;
+    assert_eq!(files(&fleet, "edge"), json!({"a": "good"}));
+    fleet.cli(&["put", "conf", "a", "mended", "--rollout", "100%", "--bake", "100ms"]).await.ok();
 }

@@ -31,7 +31,7 @@ async fn key_deleted_while_away_is_gone_even_beyond_history() {
 }
 
 #[tokio::test]
-async fn reader_never_sees_half_of_a_version() {
+async fn reader_that_takes_the_lock_never_sees_half_of_a_version() {
     let fleet = Fleet::start(1).await;
     let keys: Vec<String> = (0..20).map(|number| format!("d{}/f{number}", number % 3)).collect();
     let publish = async |value: u32| {
@@ -47,7 +47,10 @@ async fn reader_never_sees_half_of_a_version() {
     let reader = std::thread::spawn(move || {
         loop {
             let is_last = stop.load(Ordering::SeqCst);
+            // The pause lets the agent in.
+            std::thread::sleep(std::time::Duration::from_millis(1));
             let tree = fs::File::open(&path).unwrap();
+            tree.lock_shared().unwrap();
             let open =
                 |name: &String| fs::File::from(openat(&tree, name, OFlags::RDONLY, Mode::empty()).unwrap());
             let values: Vec<_> =
@@ -160,9 +163,7 @@ async fn audit_changes_made_by_hand(transport: &str) {
     };
     assert_eq!(audit().await, [1, 0, 0]);
     for change in ["echo edited > edge/a", "touch edge/added", "rm edge/a"] {
-        let mut shell = command("sh", &["-c", change]);
-        shell.current_dir(fleet.dir());
-        Run::of(shell).await.ok();
+        shell(&fleet, change).await.ok();
         assert_eq!(audit().await, [0, 1, 0], "{change}");
         files_become(&fleet, "edge", json!({"a": "good"})).await;
         assert_eq!(audit().await, [1, 0, 0], "{change}");

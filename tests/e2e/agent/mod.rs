@@ -1,23 +1,50 @@
 //! The agent, and through it the Rust client, against a real center and real relays.
 
+mod asking;
+mod beside_services;
+mod clocks;
 mod commands;
 mod counting;
+mod devices;
 mod directory;
 mod examples;
+mod first_content;
 mod large_values;
 mod messages;
 mod middlebox;
 mod network;
+mod overlays;
 mod real_services;
+mod refusals;
 mod restarts;
 mod results;
 mod tokens;
 
 use std::collections::BTreeMap;
 
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::{Value, json};
 
 use crate::fleet::*;
+
+/// Notes what it finds, and fails if that is `bad`.
+const PICKY: &str = r#"echo "$(cat "$DELTAFAN_DIR/a")" >> seen; ! grep bad "$DELTAFAN_DIR/a""#;
+
+/// Runs a shell line in the fleet's directory.
+async fn shell(fleet: &Fleet, line: &str) -> Run {
+    let mut shell = command("sh", &["-c", line]);
+    shell.current_dir(fleet.dir());
+    Run::of(shell).await
+}
+
+fn claims_of(token: &str) -> Value {
+    serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token.split('.').nth(1).unwrap()).unwrap()).unwrap()
+}
+
+fn id(token: &str) -> String {
+    claims_of(token)["jti"].as_str().unwrap().to_owned()
+}
 
 /// The text files under `name` in the fleet's directory, as a JSON object.
 fn files(fleet: &Fleet, name: &str) -> Value {

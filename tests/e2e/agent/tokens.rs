@@ -1,17 +1,9 @@
 //! Tokens that expire, are revoked, are replaced and are renewed.
 
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-
 use super::*;
 
 async fn edge_token(fleet: &Fleet, ttl: &str) -> String {
     fleet.token(&["--role", "edge", "--channel", "conf", "--ttl", ttl]).await
-}
-
-fn id(token: &str) -> String {
-    let claims = URL_SAFE_NO_PAD.decode(token.split('.').nth(1).unwrap()).unwrap();
-    serde_json::from_slice::<Value>(&claims).unwrap()["jti"].as_str().unwrap().to_owned()
 }
 
 #[tokio::test]

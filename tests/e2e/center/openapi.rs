@@ -10,6 +10,8 @@ async fn schemathesis_finds_no_answer_that_breaks_the_description() {
     let header = format!("Authorization: Bearer {}", fleet.admin_token);
 
     let mut schemathesis = tool("schemathesis", &["run", &url, "--header", &header, "--no-color"]);
+    let spare = fleet.cli(&["token", "create", "--role", "viewer", "--json"]).await.json();
+    schemathesis.env("SPARE_TOKEN_ID", spare["id"].as_str().unwrap());
     let output = schemathesis.current_dir(fleet.dir()).output().expect("scripts/test installs schemathesis");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
     fleet.api().get("/v1/whoami").await.expect(200);

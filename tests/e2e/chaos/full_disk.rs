@@ -11,23 +11,7 @@ use serde_json::json;
 
 use crate::fleet::*;
 
-const INSIDE: &str = "IN_OWN_MOUNT_NAMESPACE";
 const VALUE_BYTES: usize = 200_000;
-
-async fn in_own_mount_namespace(test: &str, body: impl Future<Output = ()>) {
-    if std::env::var_os(INSIDE).is_some() {
-        return body.await;
-    }
-    let mut unshare = command("unshare", &["--mount"]);
-    if !rustix::process::geteuid().is_root() {
-        unshare.arg("--map-root-user");
-    }
-    unshare.arg(std::env::current_exe().unwrap()).env(INSIDE, "1");
-    // Not under `Run`'s patience, so that it is the inner test that fails, with its own message.
-    let output = unshare.args(["--exact", &format!("chaos::full_disk::{test}")]).output().unwrap();
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(said.contains("test result: ok. 1 passed"), "{said}");
-}
 
 struct SmallDisk(PathBuf);
 
@@ -66,7 +50,7 @@ fn value(letter: char) -> String {
 
 #[tokio::test]
 async fn center_refuses_publishes_loses_none_and_recovers() {
-    in_own_mount_namespace("center_refuses_publishes_loses_none_and_recovers", async {
+    as_root_of_own_mounts(async {
         let mut fleet = Fleet::start(1).await;
         fleet.center.terminate().await;
         let disk = SmallDisk::under(fleet.center.data_dir()).await;
@@ -95,7 +79,7 @@ async fn center_refuses_publishes_loses_none_and_recovers() {
 
 #[tokio::test]
 async fn relay_serves_from_memory_and_writes_its_cache_later() {
-    in_own_mount_namespace("relay_serves_from_memory_and_writes_its_cache_later", async {
+    as_root_of_own_mounts(async {
         let mut fleet = Fleet::start(0).await;
         let disk = SmallDisk::under(fleet.path("relay-0")).await;
         fleet.add_relay("r0", &[]).await;
@@ -122,7 +106,7 @@ async fn relay_serves_from_memory_and_writes_its_cache_later() {
 
 #[tokio::test]
 async fn agent_keeps_the_last_good_content_and_converges_once_there_is_room() {
-    in_own_mount_namespace("agent_keeps_the_last_good_content_and_converges_once_there_is_room", async {
+    as_root_of_own_mounts(async {
         let fleet = Fleet::start(1).await;
         let disk = SmallDisk::under(fleet.path("disk")).await;
         let dir = fleet.path("disk/waf");

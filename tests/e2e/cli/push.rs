@@ -8,7 +8,7 @@ use std::os::unix::fs::symlink;
 use serde_json::json;
 
 use super::lost_answers::{Fate, Proxy};
-use crate::fleet::{Fleet, write_tree};
+use crate::fleet::{Fleet, eventually, write_tree};
 
 async fn keys(fleet: &Fleet) -> Vec<String> {
     let listing = fleet.cli(&["get", "c", "--json"]).await.ok().json();
@@ -42,7 +42,7 @@ async fn dot_names_and_ignored_names_are_left_out_and_listed() {
 
     fleet.cli(&["push", "c", "./src/", "--hidden"]).await.ok();
     let keys = keys(&fleet).await;
-    assert!(keys.contains(&".git/HEAD".into()) && !keys.contains(&"sub/b.bak".into()), "{keys:?}");
+    assert!(keys.contains(&".deltafanignore".into()) && !keys.contains(&"sub/b.bak".into()), "{keys:?}");
 }
 
 #[tokio::test]
@@ -172,4 +172,71 @@ async fn dry_run_shows_the_difference_and_who_would_get_it() {
         "{run}"
     );
     assert_eq!(fleet.status("c").await["version"], 1);
+}
+
+#[tokio::test]
+async fn git_never_travels_and_only_a_rule_that_names_a_dot_brings_a_hidden_name_back() {
+    let fleet = Fleet::start(0).await;
+    let names =
+        [".git/config", "module/.git", ".well-known/security.txt", ".env", ".secret.json", "site/a.json"];
+    write_tree(fleet.path("site"), &names.map(|name| (name, "")));
+    fleet.file("site/.deltafanignore", "!.well-known\r\n!*.json\r\n!.git\r\n");
+    let keys = async |flags: &[&str]| {
+        fleet.cli(&[&["push", "site", "site"], flags].concat()).await.ok();
+        let listed = fleet.api().get("/v1/channels/site/keys").await.json()["keys"].take();
+        listed.as_array().unwrap().iter().map(|it| it["key"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    assert_eq!(keys(&[]).await, [".well-known/security.txt", "site/a.json"]);
+    assert_eq!(
+        keys(&["--hidden"]).await,
+        [".deltafanignore", ".env", ".secret.json", ".well-known/security.txt", "site/a.json"]
+    );
+}
+
+#[tokio::test]
+async fn kubernetes_volume_is_pushed_as_one_generation_or_not_at_all() {
+    let fleet = Fleet::start(0).await;
+    let volume = std::path::PathBuf::from(fleet.path("volume"));
+    // As the kubelet does: write a generation, switch `..data`, mend the links beside it, remove the generation before.
+    let write_generation = move |number: u32| {
+        let (link, own) =
+            (std::os::unix::fs::symlink::<String, std::path::PathBuf>, format!("only-{number}"));
+        let names: Vec<_> = (0..30).map(|it| it.to_string()).chain([own.clone()]).collect();
+        write_tree(
+            volume.join(format!("..{number}")),
+            &names.iter().map(|it| (it.as_str(), number.to_string())).collect::<Vec<_>>(),
+        );
+        link(format!("..{number}"), volume.join("..data_tmp")).unwrap();
+        std::fs::rename(volume.join("..data_tmp"), volume.join("..data")).unwrap();
+        names.iter().for_each(|name| _ = link(format!("..data/{name}"), volume.join(name)));
+        let _ = std::fs::remove_file(volume.join(format!("only-{}", number - 1)));
+        let _ = std::fs::remove_dir_all(volume.join(format!("..{}", number - 1)));
+    };
+    write_generation(1);
+    let (stop, stopped) = std::sync::mpsc::channel::<()>();
+    let kubelet = std::thread::spawn(move || {
+        let is_running = |number: &u32| {
+            stopped.recv_timeout(std::time::Duration::from_millis((number % 10).into())).is_err()
+        };
+        (2..20_000).take_while(is_running).for_each(write_generation);
+    });
+    let mut pushed = 0;
+    eventually("twenty pushes have passed", async || {
+        if fleet.cli(&["push", "conf", "volume"]).await.code == Some(0) {
+            let listed = fleet.api().get("/v1/channels/conf/keys").await.json()["keys"].take();
+            let generation = listed[30]["key"].as_str().unwrap().strip_prefix("only-").unwrap();
+            assert_eq!(listed.as_array().unwrap().len(), 31);
+            for key in ["0", "29", "9"] {
+                assert_eq!(
+                    fleet.api().get(&format!("/v1/channels/conf/keys/{key}")).await.text(),
+                    generation
+                );
+            }
+            pushed += 1;
+        }
+        pushed == 20
+    })
+    .await;
+    stop.send(()).unwrap();
+    kubelet.join().unwrap();
 }

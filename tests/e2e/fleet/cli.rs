@@ -8,6 +8,7 @@ use tokio::io::AsyncWriteExt;
 use super::within;
 
 pub(crate) const DELTAFAN: &str = env!("CARGO_BIN_EXE_deltafan");
+pub(crate) const AGENT: &str = env!("CARGO_BIN_EXE_deltafan-agent");
 pub(crate) const CENTER: &str = env!("CARGO_BIN_EXE_deltafan-center");
 pub(crate) const RELAY: &str = env!("CARGO_BIN_EXE_deltafan-relay");
 
@@ -23,6 +24,14 @@ pub(crate) fn command(program: &str, args: &[&str]) -> Command {
         }
     }
     command
+}
+
+/// `inner`, started by a program such as `faketime` or `unshare`.
+pub(crate) fn under(wrapper: &[&str], inner: &Command) -> Command {
+    let mut outer = command(wrapper[0], &wrapper[1..]);
+    outer.arg(inner.get_program()).args(inner.get_args());
+    inner.get_current_dir().map(|dir| outer.current_dir(dir));
+    outer
 }
 
 /// What a finished program left behind.

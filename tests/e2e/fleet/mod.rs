@@ -12,6 +12,7 @@
 mod certificate;
 mod cli;
 mod http;
+mod namespace;
 mod nginx;
 #[path = "../../../crates/deltafan-link/tests/quic/path.rs"]
 mod path;
@@ -33,8 +34,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub(crate) use self::certificate::Certificate;
-pub(crate) use self::cli::{CENTER, DELTAFAN, RELAY, Run, command};
+pub(crate) use self::cli::{AGENT, CENTER, DELTAFAN, RELAY, Run, command, under};
 pub(crate) use self::http::{Http, Reply};
+pub(crate) use self::namespace::as_root_of_own_mounts;
 pub(crate) use self::nginx::{Nginx, free_port};
 pub(crate) use self::path::{Conditions, Path as UdpPath};
 pub(crate) use self::postgres::Postgres;
@@ -207,18 +209,29 @@ impl Fleet {
 
     /// Starts an agent that keeps `self.path(edge)` equal to `channel`, unless `flags` has `--dir`.
     pub(crate) fn agent(&self, relays: &[usize], edge: &str, channel: &str, flags: &[&str]) -> Process {
+        Process::spawn(edge, self.agent_command(relays, edge, channel, flags))
+    }
+
+    /// The same agent, not yet started.
+    pub(crate) fn agent_command(
+        &self,
+        relays: &[usize],
+        edge: &str,
+        channel: &str,
+        flags: &[&str],
+    ) -> Command {
         let urls: Vec<String> = relays.iter().map(|&index| self.relays[index].url()).collect();
         let (dir, token_file) = (self.path(edge), self.path("edge.token"));
-        let mut args = vec!["agent", "--edge", edge, "--channel", channel];
+        let mut args = vec!["--edge", edge, "--channel", channel];
         args.extend(urls.iter().flat_map(|url| ["--relay", url]).chain(flags.iter().copied()));
         server::default_flag(&mut args, "--dir", &dir);
         server::default_flag(&mut args, "--token-file", &token_file);
         if let Some(certificate) = &self.certificate {
             server::default_flag(&mut args, "--ca-file", &certificate.ca_file);
         }
-        let mut command = command(DELTAFAN, &args);
+        let mut command = command(AGENT, &args);
         command.current_dir(self.dir());
-        Process::spawn(edge, command)
+        command
     }
 
     /// The center's API, as its admin.

@@ -1,5 +1,6 @@
 //! The center while it holds the lease: one task runs the state machine, and the rest talk to it.
 
+mod devices;
 mod failure;
 mod jobs;
 mod load;

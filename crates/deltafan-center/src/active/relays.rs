@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use deltafan_core::Role;
 use deltafan_link::quic::{Listener, PendingPeer, Sender, spawn_on_link_thread};
-use deltafan_link::{Down, Hello, Renewal, Up};
+use deltafan_link::{Down, Hello, Renewal, Trade, Up};
 use deltafan_server::token::Claims;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
@@ -90,8 +90,8 @@ async fn serve_link(
     while center.from_relays.send(event).await.is_ok() {
         event = loop {
             match receiver.recv().await {
-                Ok(Up::Renew { request, token }) => {
-                    renew(center, workers, &renewals, &sender, request, token)
+                Ok(Up::Renew { request, token, trade }) => {
+                    renew(center, workers, &renewals, &sender, request, (token, trade))
                 }
                 Ok(Up::Fetched { channel, position, changes })
                     if changes.iter().any(|it| it.blob().is_some()) =>
@@ -111,21 +111,25 @@ async fn serve_link(
 }
 
 fn renew(
-    center: &Active,
+    center: &Arc<Active>,
     workers: &Handle,
     permits: &Arc<Semaphore>,
     sender: &Sender<Down>,
     request: u64,
-    token: String,
+    (token, trade): (String, Option<Trade>),
 ) {
     // A lost reply costs the edge one more try, so a full queue is no reason to close the link.
     let Ok(permit) = Arc::clone(permits).try_acquire_owned() else {
         let _ = sender.try_send(Down::Renewed { request, outcome: Renewal::Unavailable });
         return;
     };
-    let (tokens, sender) = (Arc::clone(&center.tokens), sender.clone());
+    let (center, sender) = (Arc::clone(center), sender.clone());
     workers.spawn(async move {
-        let _ = sender.try_send(Down::Renewed { request, outcome: tokens.renew(&token).await });
+        let outcome = center.renew(&token, trade).await.unwrap_or_else(|refusal| {
+            tracing::warn!(%refusal, "cannot give an edge a token");
+            Renewal::Unavailable
+        });
+        let _ = sender.try_send(Down::Renewed { request, outcome });
         drop(permit);
     });
 }

@@ -99,7 +99,14 @@ impl Calls {
                 return write(id, &name, writer, change, channels, context);
             }
             Request::Read(name, question) => return read(id, &name, question, channels, context),
-            Request::Forget(request) => return context.ledger.forget(id, request, &mut context.relays),
+            Request::Forget(request) => {
+                request
+                    .edges
+                    .iter()
+                    .filter(|_| request.channel.is_none())
+                    .for_each(|it| _ = context.lockouts.remove(it));
+                return context.ledger.forget(id, request, &mut context.relays);
+            }
             Request::Recover { author, request } => return recover(id, author, request, channels, context),
             Request::Channels(scope, query) => queries::list_channels(scope, query),
             Request::PrefixStatus(scope, query) => queries::prefix_status(scope, query),

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use deltafan_api::RelayInfo;
-use deltafan_core::{ChannelName, SigningKey, TokenId};
-use deltafan_link::{Down, Follow, Hello, Report, Up};
+use deltafan_core::{ChannelName, SigningKey, TokenId, Version};
+use deltafan_link::{Down, Fallback, Follow, Hello, Report, Up};
 use deltafan_server::quota::Full;
 
 use super::calls::Calls;
 use super::channels::Channels;
 use super::context::Context;
-use super::feed::{Feed, Supply};
+use super::feed::{Feed, Supply, fallback};
 use super::gauges::Gauges;
 use super::job::{Finished, Job, Made};
 use super::ledger::{LoadedLedger, Shard, SweepTerms};
@@ -114,9 +114,7 @@ impl Center {
     /// Takes a relay's message. Those about tokens are for the driver, and are ignored here.
     pub fn handle_relay_message(&mut self, link: LinkId, message: Up, now: Now) {
         self.context.now = now;
-        if self.context.relays.link(link).is_none() {
-            return;
-        }
+        let Some(relay) = self.context.relays.relay_on(link) else { return };
         match message {
             Up::Follow(follow) => {
                 let name = follow.channel.clone();
@@ -147,6 +145,23 @@ impl Center {
                 let ledger = &self.context.ledger;
                 let point = ledger.is_loaded().then(|| ledger.starting_point(&channel, &edge, last));
                 self.context.outbox.send(link, Down::Located { request, point });
+            }
+            Up::Newest { request, channel, edge, labels } => {
+                let region = &self.context.relays.sites()[relay].region;
+                let version = self.channels.get(&channel).map_or(Version::ZERO, |it| {
+                    let (record, newest) = (it.log().record(), it.log().record().position.version);
+                    let is_held = record
+                        .live_rollout()
+                        .is_some_and(|it| !it.admission().admits(&channel, newest, &edge, &labels, region));
+                    if is_held { record.stable().version } else { newest }
+                });
+                self.context.outbox.send(link, Down::Newest { request, version });
+            }
+            Up::FallBack { request, channel, rejected, base } => {
+                self.fall_back(link, request, &channel, (base, rejected))
+            }
+            Up::Refused(refusal) => {
+                self.context.lockouts.note(refusal, self.context.relays.sites()[relay].clone(), now.wall_ms())
             }
             Up::Report(report) if self.context.ledger.is_loaded() => self.take_report(link, report),
             Up::Report(_) | Up::Hello(_) | Up::Renew { .. } => {}
@@ -273,6 +288,24 @@ impl Center {
 
     fn with_feed(&mut self, name: &ChannelName, act: impl FnOnce(&mut Feed, &mut Supply)) {
         self.channels.edit(name, &mut self.context, |channel, context| channel.with_feed(context, act));
+    }
+
+    fn fall_back(
+        &mut self,
+        link: LinkId,
+        request: u64,
+        name: &ChannelName,
+        (base, rejected): (Version, Version),
+    ) {
+        let (is_loaded, edges) = (self.context.ledger.is_loaded(), self.context.snapshot(name));
+        self.with_feed(name, |feed, supply| {
+            let fallback = match fallback::choose(supply.log, edges.entries(), rejected) {
+                _ if !is_loaded || feed.has_diverged(link) => Fallback::Unavailable,
+                Some(version) => return fallback::send(link, request, (base, version), supply),
+                None => Fallback::None,
+            };
+            supply.outbox.send(link, Down::FellBack { request, fallback });
+        });
     }
 
     fn take_report(&mut self, link: LinkId, report: Report) {

@@ -13,6 +13,7 @@ use super::feed::Packer;
 use super::gauges::Totals;
 use super::job::{ChannelWork, Job, Made};
 use super::ledger::{Ledger, Snapshot};
+use super::lockouts::Lockouts;
 use super::outbox::Outbox;
 use super::output::{CommitId, Output};
 use super::recoveries::Recoveries;
@@ -40,6 +41,7 @@ pub(super) struct Context {
     pub(super) packer: Packer,
     pub(super) relays: Relays,
     pub(super) ledger: Ledger,
+    pub(super) lockouts: Lockouts,
     pub(super) recoveries: Recoveries,
     pub(super) serials: Serials,
     pub(super) totals: Totals,
@@ -63,6 +65,7 @@ impl Context {
             packer: Packer::new(Arc::clone(&blobs)),
             blobs,
             ledger: Ledger::default(),
+            lockouts: Lockouts::default(),
             recoveries: Recoveries::default(),
             serials: Serials::default(),
             totals: Totals::default(),

@@ -31,6 +31,7 @@ mod feed;
 mod fetch;
 mod gauges;
 mod ledger;
+mod lockouts;
 mod log;
 mod recoveries;
 mod redelivery;

@@ -105,6 +105,10 @@ impl Relays {
         self.links.get(&id).map(|(_, link)| link)
     }
 
+    pub(crate) fn relay_on(&self, link: LinkId) -> Option<RelayId> {
+        self.links.get(&link).map(|(relay, _)| *relay)
+    }
+
     pub(crate) fn link_mut(&mut self, id: LinkId) -> Option<&mut Link> {
         self.links.get_mut(&id).map(|(_, link)| link)
     }

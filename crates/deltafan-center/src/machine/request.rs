@@ -127,6 +127,10 @@ pub enum Scope {
 }
 
 impl Scope {
+    pub(crate) fn is_whole(&self) -> bool {
+        !matches!(self, Self::Only(patterns) if patterns.iter().all(|pattern| pattern.as_str() != "*"))
+    }
+
     pub(crate) fn covers(&self, channel: &ChannelName) -> bool {
         match self {
             Self::All => true,

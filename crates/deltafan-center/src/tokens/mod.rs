@@ -1,14 +1,18 @@
-//! Issuing, renewing and revoking tokens, and rotating the keys that sign them.
+//! Issuing, renewing, trading and revoking tokens, and rotating the keys that sign them.
 //!
 //! Checking a token needs only the keys and the revoked ids, so only those are held in memory. The records
 //! of issued tokens stay in the store, and are read to list them.
 
 mod authority;
+mod bound;
+mod enrolment;
+mod holder;
 mod record;
 mod records;
 mod request;
 mod revocation;
 mod rotation;
+mod succession;
 mod sweep;
 mod table;
 #[cfg(test)]
@@ -22,11 +26,14 @@ use deltafan_api::{
     ErrorCode, IssuedToken, Refusal, TokenInfo, TokenList, TokenRequest, TokensQuery, page_rows,
 };
 use deltafan_core::Role;
-use deltafan_link::Renewal;
+use deltafan_core::limits::MAX_LABELS;
+use deltafan_core::protocol::code;
+use deltafan_link::{Renewal, Trade};
 use deltafan_server::token::{Claims, MAX_TOKEN_BYTES, Signer, Verifier, unix_seconds};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, RwLock};
 
 use self::authority::Authority;
+use self::enrolment::Rates;
 pub(crate) use self::record::describe;
 use self::record::{ISSUED, Issued, REVOKED, decode, lifetime_seconds, timestamp};
 use self::records::Records;
@@ -46,6 +53,9 @@ pub(crate) struct TokenSettings {
     pub(crate) max_records: usize,
     pub(crate) max_revoked: usize,
     pub(crate) keep_expired: Duration,
+    /// For each enrolment token.
+    pub(crate) enrolments_per_second: usize,
+    pub(crate) forget_ephemeral_after: Duration,
 }
 
 /// The active center's tokens and signing keys.
@@ -55,8 +65,11 @@ pub(crate) struct Tokens {
     records: Records,
     authority: Arc<Authority>,
     link_ca_der: Arc<[u8]>,
-    /// Held from reading the keys or revocations until their change is durable and in force.
-    changing: Mutex<()>,
+    /// Held from reading the keys, revocations or an edge's records until their change is durable and in force.
+    /// Renewals and trades share it.
+    changing: RwLock<()>,
+    trading: Mutex<()>,
+    enrolment_rates: parking_lot::Mutex<Rates>,
 }
 
 impl Tokens {
@@ -92,7 +105,9 @@ impl Tokens {
             records,
             authority: Arc::new(authority.await?),
             link_ca_der: secret.link_identity().ca_der().into(),
-            changing: Mutex::new(()),
+            changing: RwLock::default(),
+            trading: Mutex::default(),
+            enrolment_rates: parking_lot::Mutex::default(),
         })
     }
 
@@ -142,33 +157,67 @@ impl Tokens {
         Ok(signed)
     }
 
-    /// Replies to a relay that asks for a fresh copy of an edge's token, or of its own.
-    pub(crate) async fn renew(&self, token: &str) -> Renewal {
-        // The keys are read before the check, so that a revoked token has no copy under a later key.
-        let (ring, now) = (self.authority.ring(), SystemTime::now());
-        let old = match self.verifier().verify(Some(token), now) {
-            Ok(claims) if matches!(claims.role, Role::Edge | Role::Relay) => claims,
-            Ok(claims) => {
-                let message = format!("a token with the role {} is not renewed; make a new one", claims.role);
-                return Renewal::Refused { code: ErrorCode::Forbidden.to_string(), message };
-            }
-            Err(error) => return Renewal::Refused { code: error.code().into(), message: error.to_string() },
+    /// Replies to a relay that asks for a fresh copy of a token, or with `trade` for another in its place.
+    /// `is_counted` tells whether the ledger has that edge.
+    pub(crate) async fn renew(
+        self: Arc<Self>,
+        token: &str,
+        trade: Option<Trade>,
+        is_counted: impl Future<Output = Result<bool, Refusal>>,
+    ) -> Result<Renewal, Refusal> {
+        let shown = match self.verifier().identify(Some(token)) {
+            Ok(claims) => claims,
+            Err(cause) => return Ok(refused(cause.code(), cause)),
         };
-        let signer = ring.signer();
-        let issued_at = unix_seconds(now);
-        let expires_at = lifetime_seconds(&old).map(|lifetime| issued_at + lifetime);
-        let update_key = signer.update_key();
-        let former = ring.signing_keys().into_iter().find(|key| key.update_key() == old.update_key);
-        let endorsement = former.filter(|_| old.update_key != update_key).map(|key| key.endorse(&update_key));
-        let new = Claims { issued_at, expires_at, update_key, endorsement, ..Claims::clone(&old) };
-        let stored = match self.records.find(&old.id).await {
-            Ok(Some(record)) => self.records.replace(&record.renewed(new.clone())).await,
-            Ok(None) => {
-                self.records.add_past_limit(&Issued::new(Claims::clone(&old)).renewed(new.clone())).await
+        match (shown.role, trade) {
+            (Role::Edge | Role::Relay, None) => self.copy(&shown).await,
+            (Role::Edge, Some(trade)) if shown.require_edge(&trade.edge).is_ok() => {
+                self.trade(&shown, &trade).await
             }
-            Err(refusal) => Err(refusal),
-        };
-        stored.map_or(Renewal::Unavailable, |()| Renewal::Token(signer.sign(&new)))
+            (Role::Enroll, Some(trade)) => {
+                if !self.enrolment_rates.lock().admits(
+                    &shown.id,
+                    self.settings.enrolments_per_second,
+                    SystemTime::now(),
+                ) {
+                    return Ok(refused(
+                        code::UNAVAILABLE,
+                        "this token enrols edges as fast as the center's --enroll-rate allows",
+                    ));
+                }
+                self.enrol(shown, trade, is_counted.await?).await
+            }
+            (role, _) => Ok(refused(
+                code::FORBIDDEN,
+                format!("this token, with the role {role}, cannot be renewed or traded so"),
+            )),
+        }
+    }
+
+    async fn copy(&self, old: &Claims) -> Result<Renewal, Refusal> {
+        let (_turn, now) = (self.changing.read().await, SystemTime::now());
+        if let Err(cause) = self.verifier().recheck(old, now) {
+            return Ok(refused(cause.code(), cause));
+        }
+        let (new, token) = self.sign_afresh(old, old, now);
+        match self.records.find(&old.id).await? {
+            Some(record) => self.records.replace(&record.renewed(new)).await?,
+            None => self.records.add_past_limit(&Issued::new(old.clone()).renewed(new)).await?,
+        }
+        Ok(Renewal::Token(token))
+    }
+
+    /// Signs `claims` with the newest key, for as long as they were made to last. The key of `shown` vouches for it.
+    fn sign_afresh(&self, claims: &Claims, shown: &Claims, now: SystemTime) -> (Claims, String) {
+        let (ring, issued_at) = (self.authority.ring(), unix_seconds(now));
+        let expires_at = lifetime_seconds(claims).map(|lifetime| issued_at + lifetime);
+        let update_key = ring.signer().update_key();
+        let former = ring.signing_keys().into_iter().find(|key| key.update_key() == shown.update_key);
+        let endorsement =
+            former.filter(|_| shown.update_key != update_key).map(|key| key.endorse(&update_key));
+        let new = Claims { issued_at, expires_at, update_key, endorsement, ..claims.clone() };
+        let token = ring.signer().sign(&new);
+        (new, token)
     }
 
     /// One page of the issued tokens.
@@ -189,7 +238,7 @@ impl Tokens {
                         && (edge.is_none() || edge == record.claims.edge)
                     {
                         let revoked_at = revoked.get(&record.claims.id).map(|revoked| revoked.at);
-                        tokens.push(describe(record.claims, revoked_at));
+                        tokens.push(record.describe(revoked_at));
                     }
                 }
                 Ok::<_, Refusal>(tokens)
@@ -202,20 +251,34 @@ impl Tokens {
     }
 
     /// Runs a change to the keys or the revocations, after those before it.
-    async fn change_authority<Change>(
+    async fn change_authority<Made: Send + 'static, Change>(
         self: Arc<Self>,
         change: impl FnOnce(Arc<Self>) -> Change + Send + 'static,
-    ) -> Result<(), Refusal>
+    ) -> Result<Made, Refusal>
     where
-        Change: Future<Output = Result<(), Refusal>> + Send,
+        Change: Future<Output = Result<Made, Refusal>> + Send,
     {
         // In a task, because a caller that hangs up must not leave a revocation durable but not in force.
         let task = tokio::spawn(async move {
-            let _turn = self.changing.lock().await;
+            let _turn = self.changing.write().await;
             change(Arc::clone(&self)).await
         });
         task.await.unwrap_or_else(|error| Err(Refusal::new(ErrorCode::Internal, error.to_string())))
     }
+}
+
+fn refused(code: &str, message: impl ToString) -> Renewal {
+    Renewal::Refused { code: code.to_owned(), message: message.to_string() }
+}
+
+/// Refuses claims that have grown past what a token may hold.
+fn check_size(claims: &Claims, signer: &Signer) -> Result<(), Refusal> {
+    let unfit = if claims.labels.len() > MAX_LABELS {
+        Some(Unfit::TooManyLabels)
+    } else {
+        (signer.sign(claims).len() > MAX_TOKEN_BYTES).then_some(Unfit::TooLong)
+    };
+    unfit.map_or(Ok(()), |unfit| Err(Refusal::new(ErrorCode::BadRequest, unfit.to_string())))
 }
 
 fn sign(

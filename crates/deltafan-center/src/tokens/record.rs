@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use deltafan_api::{ErrorCode, Refusal, Timestamp, TokenInfo};
-use deltafan_core::UpdateKey;
+use deltafan_core::{Presence, UpdateKey, is_default};
 use deltafan_server::token::{Claims, unix_seconds};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::holder::Holder;
 use crate::key_ring::KeyRing;
 
 /// The scope of the [`Issued`] rows, by id.
@@ -19,7 +20,7 @@ pub(super) const REVOKED: &str = "revoked";
 pub(super) const UNFINISHED: &str = "unfinished";
 
 /// A token that was issued.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Issued {
     /// As last signed.
     pub(super) claims: Claims,
@@ -29,11 +30,27 @@ pub(super) struct Issued {
     /// The bulk that it was stored in, if any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     bulk: Option<String>,
+    /// How many edges have enrolled with it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) uses: u64,
+    /// The id of the token that has taken its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) successor: Option<String>,
+    /// Whether its edge was forgotten, and has not renewed it since. Another machine may then enrol under that id.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) is_forgotten: bool,
+    /// When an edge was last refused with it, in Unix seconds. A readmission needs the record.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) refused_at: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) holder: Holder,
 }
 
 impl Issued {
     pub(super) fn new(claims: Claims) -> Self {
-        Self { claims: Claims { ca: None, ..claims }, earlier: Vec::new(), bulk: None }
+        let (earlier, bulk, uses, successor, is_forgotten, refused_at, holder) = Default::default();
+        let claims = Claims { ca: None, ..claims };
+        Self { claims, earlier, bulk, uses, successor, is_forgotten, refused_at, holder }
     }
 
     pub(super) fn in_bulk(self, bulk: &str) -> Self {
@@ -50,7 +67,21 @@ impl Issued {
             self.earlier.push((self.claims.update_key, self.claims.expires_at));
         }
         self.earlier.retain(|(_, expiry)| expiry.is_none_or(|expiry| expiry > claims.issued_at));
-        Self { earlier: self.earlier, ..Self::new(claims) }
+        Self { earlier: self.earlier, successor: self.successor, holder: self.holder, ..Self::new(claims) }
+    }
+
+    /// Whether it must stay although no copy works. `horizon` is how far back a refusal still counts.
+    pub(super) fn is_awaited(&self, horizon: SystemTime) -> bool {
+        let holds_an_id = self.holder.is_enrolled()
+            && !self.is_forgotten
+            && self.successor.is_none()
+            && self.claims.presence != Presence::Ephemeral;
+        holds_an_id || self.refused_at > unix_seconds(horizon) || self.holder.is_readmitted(horizon)
+    }
+
+    pub(super) fn describe(self, revoked_at: Option<u64>) -> TokenInfo {
+        let uses = self.claims.max_uses.map(|_| self.uses);
+        TokenInfo { uses, successor: self.successor, ..describe(self.claims, revoked_at) }
     }
 
     /// The keys under which unexpired copies may be in use.
@@ -112,6 +143,9 @@ pub(crate) fn describe(claims: Claims, revoked_at: Option<u64>) -> TokenInfo {
         issued_at: timestamp(claims.issued_at),
         expires_at: claims.expires_at.map(timestamp),
         revoked_at: revoked_at.map(timestamp),
+        successor: None,
+        max_uses: claims.max_uses,
+        uses: None,
     }
 }
 

@@ -7,9 +7,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use deltafan_api::{ErrorCode, Refusal};
+use deltafan_core::EdgeId;
+use deltafan_server::token::Claims;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::bound::Bound;
 use super::record::{ISSUED, Issued, UNFINISHED, decode, encode};
 use super::table::TokenTable;
 use crate::blocking;
@@ -20,6 +23,8 @@ pub(super) struct Records {
     max_records: usize,
     /// Held while records are added or removed. `None` means that the rows must be counted again.
     count: tokio::sync::Mutex<Option<usize>>,
+    /// `None` until it is first needed, since making it takes a scan.
+    bound: Mutex<Option<Bound>>,
     unfinished_bulks: Mutex<BTreeSet<String>>,
     bulk_abandoned: Notify,
 }
@@ -36,6 +41,7 @@ impl Records {
             table,
             max_records,
             count: None.into(),
+            bound: Mutex::default(),
             unfinished_bulks: Mutex::new(unfinished),
             bulk_abandoned: Notify::new(),
         })
@@ -43,6 +49,45 @@ impl Records {
 
     pub(super) async fn find(&self, id: &str) -> Result<Option<Issued>, Refusal> {
         self.table.get(ISSUED, id).await?.map(|value| decode(&value)).transpose()
+    }
+
+    /// The records of the tokens that are bound to `edge`.
+    pub(super) async fn bound_to(&self, edge: &EdgeId) -> Result<Vec<Issued>, Refusal> {
+        self.index().await?;
+        let ids = self.bound.lock().as_ref().map(|bound| bound.ids_of(edge)).unwrap_or_default();
+        let (is_visible, mut records) = (self.visibility(), Vec::new());
+        for id in ids {
+            records.extend(
+                self.find(&id).await?.filter(|it| it.claims.edge.as_ref() == Some(edge) && is_visible(it)),
+            );
+        }
+        Ok(records)
+    }
+
+    /// Makes the index if there is none yet. That takes a scan, so do it before taking any turn that others wait for.
+    pub(super) async fn index(&self) -> Result<(), Refusal> {
+        if self.bound.lock().is_some() {
+            return Ok(());
+        }
+        let _no_additions = self.count.lock().await;
+        let mut next = self.bound.lock().is_none().then(|| TokenTable::scan_from(ISSUED, ""));
+        let mut bound = Bound::default();
+        while let Some(scan) = next {
+            let page = self.table.read(scan).await?;
+            let add = move || {
+                page.rows
+                    .iter()
+                    .try_for_each(|row| decode(&row.value).map(|it: Issued| bound.add(&it.claims)))
+                    .map(|()| bound)
+            };
+            (next, bound) = (page.next, blocking::run_bulk(add).await?);
+        }
+        self.bound.lock().get_or_insert(bound);
+        Ok(())
+    }
+
+    fn note_added(&self, records: &[Issued]) {
+        self.bound.lock().iter_mut().for_each(|bound| records.iter().for_each(|it| bound.add(&it.claims)));
     }
 
     /// Leaves out the records of unfinished bulks, as of now.
@@ -60,18 +105,33 @@ impl Records {
     pub(super) async fn add_past_limit(&self, record: &Issued) -> Result<(), Refusal> {
         let mut count = self.count.lock().await;
         *count = None;
+        self.note_added(std::slice::from_ref(record));
         self.replace(record).await
     }
 
-    /// Adds all the records or none, also if the caller is dropped or the center crashes.
-    pub(super) async fn add(&self, mut records: Vec<Issued>) -> Result<(), Refusal> {
+    /// Adds one record and overwrites another, in one commit.
+    pub(super) async fn add_and_replace(&self, added: &Issued, replaced: &Issued) -> Result<(), Refusal> {
         let mut count = self.count.lock().await;
+        let after = self.make_room(&mut count, std::slice::from_ref(added)).await?;
+        self.replace_all([added, replaced]).await.map(|()| *count = Some(after))
+    }
+
+    /// Overwrites records that are there.
+    pub(super) async fn replace_all<'a>(
+        &self,
+        records: impl IntoIterator<Item = &'a Issued>,
+    ) -> Result<(), Refusal> {
+        let rows: Vec<_> = records.into_iter().map(|it| (it.claims.id.clone(), Some(encode(it)))).collect();
+        self.table.change(ISSUED, rows).await.1
+    }
+
+    /// Gives the count with `records`, which the caller stores once they are durable.
+    async fn make_room(&self, count: &mut Option<usize>, records: &[Issued]) -> Result<usize, Refusal> {
         let before = match *count {
             Some(known) => known,
             None => *count.insert(self.table.count(ISSUED).await?),
         };
-        let after = before + records.len();
-        if after > self.max_records {
+        if before + records.len() > self.max_records {
             let message = format!(
                 "the center has records of {before} tokens, and its --max-tokens is {}; raise that, or wait \
                  for tokens to expire",
@@ -80,6 +140,14 @@ impl Records {
             return Err(Refusal::new(ErrorCode::LimitReached, message));
         }
         *count = None;
+        self.note_added(records);
+        Ok(before + records.len())
+    }
+
+    /// Adds all the records or none, also if the caller is dropped or the center crashes.
+    pub(super) async fn add(&self, mut records: Vec<Issued>) -> Result<(), Refusal> {
+        let mut count = self.count.lock().await;
+        let after = self.make_room(&mut count, &records).await?;
         match records.as_slice() {
             [] => {}
             [only] => self.replace(only).await?,
@@ -104,13 +172,20 @@ impl Records {
         Ok(())
     }
 
-    pub(super) async fn remove(&self, ids: Vec<String>) -> Result<(), Refusal> {
-        if ids.is_empty() {
+    pub(super) async fn remove(&self, tokens: Vec<Claims>) -> Result<(), Refusal> {
+        if tokens.is_empty() {
             return Ok(());
         }
         let mut count = self.count.lock().await;
         let before = count.take();
-        let (removed, outcome) = self.table.change(ISSUED, ids.into_iter().map(|id| (id, None))).await;
+        let (removed, outcome) = self
+            .table
+            .change(ISSUED, tokens.iter().map(|it| (it.id.clone(), None)).collect::<Vec<_>>())
+            .await;
+        self.bound
+            .lock()
+            .iter_mut()
+            .for_each(|bound| tokens[..removed].iter().for_each(|it| bound.remove(it)));
         outcome.map(|()| *count = before.map(|before| before.saturating_sub(removed)))
     }
 

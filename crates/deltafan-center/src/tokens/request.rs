@@ -7,14 +7,15 @@ use deltafan_core::limits::MAX_LABELS;
 use deltafan_core::{ChannelPattern, Presence, Role, UpdateKey};
 use deltafan_server::token::Claims;
 
-const DEFAULT_TTL: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+pub(super) const DEFAULT_TTL: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+const DEFAULT_MAX_USES: u32 = 100_000;
 const MAX_NAME_BYTES: usize = 100;
 const ID_BYTES: usize = 8;
 
 /// A request for a token that would not do what it seems to.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(super) enum Unfit {
-    #[error("an edge token needs channels (--channel): give a name or a pattern, or * for all")]
+    #[error("an edge or enrolment token needs channels (--channel): give a name or a pattern, or * for all")]
     NoChannels,
     #[error("a token with the role {0} covers every channel, so it takes none (--channel)")]
     Unscoped(Role),
@@ -24,6 +25,12 @@ pub(super) enum Unfit {
     NotAnEdge(Role),
     #[error("the pattern {0} matches nothing without an edge id (--edge)")]
     NoEdge(ChannelPattern),
+    #[error("the pattern {0} matches nothing without the label {1} (--label)")]
+    NoLabel(ChannelPattern, String),
+    #[error("an enrolment token is for many edges, so it takes no edge id (--edge)")]
+    BoundEnrolment,
+    #[error("only an enrolment token takes a number of uses (--max-uses), and that is at least 1")]
+    BadUses,
     #[error("an edge may have at most {MAX_LABELS} labels")]
     TooManyLabels,
     #[error("a token's name is from 1 to {MAX_NAME_BYTES} bytes, without control characters")]
@@ -34,20 +41,33 @@ pub(super) enum Unfit {
 
 /// The claims that `request` asks for, under a new id.
 pub(super) fn claims_for(request: TokenRequest, key: UpdateKey, now: SystemTime) -> Result<Claims, Unfit> {
-    let TokenRequest { role, name, edge, mut channels, labels, presence, ttl } = request;
-    if role != Role::Edge && (edge.is_some() || !labels.is_empty() || presence != Presence::Steady) {
+    let TokenRequest { role, name, edge, mut channels, labels, presence, max_uses, ttl } = request;
+    let (enrols, is_for_edges) = (role == Role::Enroll, matches!(role, Role::Edge | Role::Enroll));
+    if enrols && edge.is_some() {
+        return Err(Unfit::BoundEnrolment);
+    }
+    if max_uses.is_some_and(|uses| uses == 0 || !enrols) {
+        return Err(Unfit::BadUses);
+    }
+    if !is_for_edges && (edge.is_some() || !labels.is_empty() || presence != Presence::Steady) {
         return Err(Unfit::NotAnEdge(role));
     }
     match (role, channels.is_empty()) {
-        (Role::Edge, true) => return Err(Unfit::NoChannels),
+        (Role::Edge | Role::Enroll, true) => return Err(Unfit::NoChannels),
         (Role::Admin | Role::Relay, false) if channels.iter().any(|pattern| pattern.as_str() != "*") => {
             return Err(Unfit::Unscoped(role));
         }
         (_, true) => channels.extend("*".parse::<ChannelPattern>()),
         (_, false) => {}
     }
-    if let Some(pattern) = channels.iter().find(|pattern| edge.is_none() && pattern.needs_edge()) {
-        return Err(Unfit::NoEdge(pattern.clone()));
+    // A bound token may get its labels later.
+    for pattern in channels.iter().filter(|_| edge.is_none() && !enrols) {
+        if pattern.needs_edge() {
+            return Err(Unfit::NoEdge(pattern.clone()));
+        }
+        if let Some(name) = pattern.label_names().find(|name| labels.get(name).is_none()) {
+            return Err(Unfit::NoLabel(pattern.clone(), name.to_owned()));
+        }
     }
     if labels.len() > MAX_LABELS {
         return Err(Unfit::TooManyLabels);
@@ -63,10 +83,11 @@ pub(super) fn claims_for(request: TokenRequest, key: UpdateKey, now: SystemTime)
             Ttl::Never => None,
             Ttl::After(ttl) => Some(blank.issued_at + ttl.as_secs()),
         };
-    Ok(Claims { name, edge, channels, labels, presence, expires_at, ..blank })
+    let max_uses = enrols.then(|| max_uses.unwrap_or(DEFAULT_MAX_USES).into());
+    Ok(Claims { name, edge, channels, labels, presence, max_uses, expires_at, ..blank })
 }
 
-fn new_id() -> String {
+pub(super) fn new_id() -> String {
     let mut id = [0; ID_BYTES];
     aws_lc_rs::rand::fill(&mut id).expect("the system has a source of randomness");
     hex::encode(id)

@@ -1,12 +1,14 @@
 //! Revoking tokens.
 
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use deltafan_api::{ErrorCode, Refusal, TokenInfo};
+use deltafan_core::EdgeId;
 
+use super::Tokens;
 use super::record::{ISSUED, Issued, REVOKED, Revoked, decode, encode};
-use super::{Tokens, describe};
 use crate::blocking;
 
 /// Transfers share a link's ordered stream with revocations, and go between messages of this many.
@@ -21,33 +23,78 @@ impl Tokens {
         })?;
         Arc::clone(&self).revoke(vec![id.clone()]).await?;
         let revoked_at = self.authority.with_revoked(move |revoked| revoked.get(&id).map(|entry| entry.at));
-        Ok(describe(record.claims, revoked_at.await))
+        Ok(record.describe(revoked_at.await))
+    }
+
+    /// Revokes every token that is bound to `edge`.
+    pub(crate) async fn revoke_edge(self: Arc<Self>, edge: EdgeId) -> Result<Vec<TokenInfo>, Refusal> {
+        self.records.index().await?;
+        self.change_authority(async move |tokens| {
+            let records = tokens.records.bound_to(&edge).await?;
+            if records.is_empty() {
+                let message = format!(
+                    "no token is bound to the edge {edge}; one that a fleet shares is revoked by its id"
+                );
+                return Err(Refusal::new(ErrorCode::NotFound, message));
+            }
+            tokens.revoke_in_turn(records.iter().map(|it| it.claims.id.clone()).collect()).await?;
+            let describe = |revoked: &BTreeMap<String, Revoked>| {
+                let newest = records.into_iter().filter(|it| it.successor.is_none());
+                newest
+                    .map(|it| (revoked.get(&it.claims.id).map(|entry| entry.at), it))
+                    .map(|(at, it)| it.describe(at))
+                    .collect()
+            };
+            Ok(tokens.authority.with_revoked(describe).await)
+        })
+        .await
     }
 
     /// Revokes ids, with or without a record: a restore loses those of the newest tokens.
-    pub(crate) async fn revoke(self: Arc<Self>, ids: Vec<String>) -> Result<(), Refusal> {
+    pub(crate) async fn revoke(self: Arc<Self>, mut ids: Vec<String>) -> Result<(), Refusal> {
         self.change_authority(async move |tokens| {
-            let (revocations, mut revoked) = (tokens.decide_revocations(ids).await?, 0);
-            for slice in revocations.chunks(REVOKED_AT_ONCE) {
-                let rows = slice.iter().cloned().map(|(id, revoked)| (id, Some(encode(&revoked))));
-                let (durable, outcome) = tokens.table.change(REVOKED, rows).await;
-                revoked += durable;
-                if durable > 0 {
-                    tokens.authority.revoke(slice[..durable].to_vec()).await;
-                }
-                match outcome {
-                    Err(refusal) if revoked > 0 => {
-                        let message =
-                            format!("only {revoked} tokens were revoked, so repeat the call: {refusal}");
-                        return Err(Refusal::new(ErrorCode::OutcomeUnknown, message));
-                    }
-                    outcome => outcome?,
-                }
+            // A token with a successor is revoked already, and its holder could still trade it.
+            let mut replaced: Vec<_> =
+                ids.iter().filter(|id| tokens.verifier().is_revoked(id)).cloned().collect();
+            let mut seen = HashSet::new();
+            while !replaced.is_empty() {
+                replaced.sort_unstable();
+                let rows = tokens.table.get_many(ISSUED, &replaced).await?;
+                let successors = blocking::run(move || {
+                    let records = rows.iter().flatten().map(|row| decode::<Issued>(row));
+                    records
+                        .filter_map(|it| it.map(|it| it.successor).transpose())
+                        .collect::<Result<Vec<_>, _>>()
+                });
+                replaced = successors.await?.into_iter().filter(|id| seen.insert(id.clone())).collect();
             }
-            blocking::drop_elsewhere(revocations);
-            Ok(())
+            ids.extend(seen);
+            tokens.revoke_in_turn(ids).await
         })
         .await
+    }
+
+    /// Call it within [`Tokens::change_authority`].
+    pub(super) async fn revoke_in_turn(&self, ids: Vec<String>) -> Result<(), Refusal> {
+        let (revocations, mut revoked) = (self.decide_revocations(ids).await?, 0);
+        for slice in revocations.chunks(REVOKED_AT_ONCE) {
+            let rows = slice.iter().cloned().map(|(id, revoked)| (id, Some(encode(&revoked))));
+            let (durable, outcome) = self.table.change(REVOKED, rows).await;
+            revoked += durable;
+            if durable > 0 {
+                self.authority.revoke(slice[..durable].to_vec()).await;
+            }
+            match outcome {
+                Err(refusal) if revoked > 0 => {
+                    let message =
+                        format!("only {revoked} tokens were revoked, so repeat the call: {refusal}");
+                    return Err(Refusal::new(ErrorCode::OutcomeUnknown, message));
+                }
+                outcome => outcome?,
+            }
+        }
+        blocking::drop_elsewhere(revocations);
+        Ok(())
     }
 
     /// The revocation of each id that has none yet.

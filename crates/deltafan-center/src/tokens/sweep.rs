@@ -62,16 +62,17 @@ impl Tokens {
             // The keys are read after the page, so that they include every key that signed its tokens.
             let (keys, abandoned) = (self.authority.ring().update_keys(), Arc::clone(&abandoned));
             let needless = self.authority.with_revoked(move |revoked| {
-                let mut ids = Vec::new();
+                let mut tokens = Vec::new();
                 for row in page.rows {
                     let record: Issued = decode(&row.value)?;
                     let is_needed = revoked.contains_key(&record.claims.id)
+                        || record.is_awaited(horizon)
                         || record.keys_in_use(horizon).any(|key| keys.contains(&key));
                     if !is_needed || record.is_of(&abandoned) {
-                        ids.push(record.claims.id);
+                        tokens.push(record.claims);
                     }
                 }
-                Ok::<_, Refusal>(ids)
+                Ok::<_, Refusal>(tokens)
             });
             let needless = needless.await?;
             removed += needless.len();

@@ -48,7 +48,13 @@ impl Store for FailingStore {
 }
 
 async fn load(secret: &RootSecret, store: &Arc<FailingStore>) -> Arc<Tokens> {
-    let settings = TokenSettings { max_records: 2000, max_revoked: 0, keep_expired: Duration::from_secs(60) };
+    let settings = TokenSettings {
+        max_records: 2000,
+        max_revoked: 0,
+        keep_expired: Duration::from_secs(60),
+        enrolments_per_second: 1,
+        forget_ephemeral_after: Duration::ZERO,
+    };
     let ring = KeyRing::load(secret, &**store).await.unwrap();
     Arc::new(Tokens::load(secret, ring, store.clone(), settings).await.unwrap())
 }

@@ -24,11 +24,36 @@ pub(crate) struct Channel {
     mailbox: mailbox::Sender,
     fetcher: Fetcher,
     full_disk: Backoff,
+    /// Whether the application wants to check before an ack is repeated.
+    rechecks: bool,
+    /// Whether the relay of this connection has refused it.
+    is_forbidden: bool,
 }
 
 impl Channel {
-    pub(crate) fn new(follower: Follower, mailbox: mailbox::Sender, fetcher: Fetcher) -> Self {
-        Self { follower, mailbox, fetcher, full_disk: Backoff::FULL_DISK }
+    pub(crate) fn new(
+        follower: Follower,
+        mailbox: mailbox::Sender,
+        fetcher: Fetcher,
+        rechecks: bool,
+    ) -> Self {
+        Self { follower, mailbox, fetcher, full_disk: Backoff::FULL_DISK, rechecks, is_forbidden: false }
+    }
+
+    fn subscribe(&mut self) -> Vec<FromEdge> {
+        self.is_forbidden = false;
+        let messages = self.follower.subscribe();
+        self.leave_ack_to_recheck(messages)
+    }
+
+    /// Takes messages that the application did not ask for.
+    fn leave_ack_to_recheck(&self, mut messages: Vec<FromEdge>) -> Vec<FromEdge> {
+        let own = self.follower.position().version;
+        let is_ack = |message: &mut _| matches!(message, FromEdge::Ack { version, .. } if *version == own);
+        if self.rechecks && messages.extract_if(.., is_ack).count() > 0 {
+            self.mailbox.recheck(!matches!(messages.first(), Some(FromEdge::Subscribe(_))));
+        }
+        messages
     }
 }
 
@@ -45,7 +70,7 @@ pub(super) struct Channels {
 impl Channels {
     /// Gives the messages that subscribe to it.
     pub(super) fn add(&mut self, mut channel: Channel) -> Vec<FromEdge> {
-        let messages = channel.follower.subscribe();
+        let messages = channel.subscribe();
         self.channels.insert(channel.follower.channel().clone(), channel);
         messages
     }
@@ -82,14 +107,36 @@ impl Channels {
     }
 
     pub(super) fn positions(&self) -> impl Iterator<Item = Subscribe> {
-        self.channels.values().map(|channel| channel.follower.position())
+        self.channels.values().filter(|it| !it.is_forbidden).map(|channel| channel.follower.position())
+    }
+
+    pub(super) fn relay(&self) -> watch::Receiver<Option<Endpoint>> {
+        self.relay.subscribe()
+    }
+
+    pub(super) fn note_current(&self, channel: &ChannelName) {
+        let channel = self.channels.get(channel).filter(|it| it.follower.wants().is_none());
+        channel.inspect(|it| it.mailbox.current(it.follower.position().version));
+    }
+
+    pub(super) fn note_forbidden(&mut self, channel: &ChannelName) {
+        self.channels.get_mut(channel).into_iter().for_each(|channel| channel.is_forbidden = true);
+    }
+
+    pub(super) fn forbidden(&self) -> usize {
+        self.channels.values().filter(|channel| channel.is_forbidden).count()
+    }
+
+    /// Gives the messages that ask for the forbidden channels again.
+    pub(super) fn subscribe_forbidden(&mut self) -> Vec<FromEdge> {
+        self.channels.values_mut().filter(|it| it.is_forbidden).flat_map(Channel::subscribe).collect()
     }
 
     /// Gives the messages that start a new connection. Downloads move to its relay.
     pub(super) fn subscribe_all(&mut self, relay: &Endpoint) -> Vec<FromEdge> {
         self.relay.send_replace(Some(relay.clone()));
         self.channels.keys().cloned().collect::<Vec<_>>().iter().for_each(|name| self.review_download(name));
-        self.channels.values_mut().flat_map(|channel| channel.follower.subscribe()).collect()
+        self.channels.values_mut().flat_map(Channel::subscribe).collect()
     }
 
     pub(super) fn reminders(&mut self) -> Vec<FromEdge> {
@@ -133,9 +180,8 @@ impl Channels {
         is_light: bool,
         step: impl FnOnce(&mut Follower) -> Result<Outcome, Fault> + Send + 'static,
     ) -> Result<Vec<FromEdge>, Fault> {
-        let Some(Channel { follower, mailbox, fetcher, .. }) = self.channels.get_mut(name) else {
-            return Ok(Vec::new());
-        };
+        let Some(channel) = self.channels.get_mut(name) else { return Ok(Vec::new()) };
+        let follower = &mut channel.follower;
         let outcome = if is_light {
             step(follower)
         } else {
@@ -149,10 +195,10 @@ impl Channels {
         };
         let messages = outcome.map(|Outcome { received, messages }| {
             if let Some((received, transfer)) = received {
-                fetcher.tidy(received.deleted);
-                mailbox.update(received, transfer);
+                channel.fetcher.tidy(received.deleted);
+                channel.mailbox.update(received, transfer);
             }
-            messages
+            channel.leave_ack_to_recheck(messages)
         });
         // After a fault it is the next connection that goes on.
         messages.inspect(|_| self.review_download(name))
@@ -161,13 +207,9 @@ impl Channels {
     /// Has a download run for as long as the channel's follower waits for one.
     fn review_download(&mut self, name: &ChannelName) {
         let Some(Channel { follower, fetcher, .. }) = self.channels.get(name) else { return };
-        let Some((update, wants)) = follower.wants() else { return self.downloads.stop(name) };
+        let Some(wanted) = follower.wants() else { return self.downloads.stop(name) };
         if !self.downloads.is_running(name) {
-            let versions = wants.iter().any(|want| want.is_pack).then_some((update.from, update.version));
-            self.downloads.start(
-                name.clone(),
-                fetcher.fetch(name.clone(), (wants.to_vec(), versions), self.relay.subscribe()),
-            );
+            self.downloads.start(name.clone(), fetcher.fetch(name.clone(), wanted, self.relay.subscribe()));
         }
     }
 
@@ -176,8 +218,10 @@ impl Channels {
         for (name, Channel { fetcher, .. }) in &self.channels {
             let wants: Vec<_> = fetcher.store.damaged().into_iter().map(Into::into).collect();
             if !wants.is_empty() && !self.downloads.is_running(name) {
-                self.downloads
-                    .start(name.clone(), fetcher.fetch(name.clone(), (wants, None), self.relay.subscribe()));
+                self.downloads.start(
+                    name.clone(),
+                    fetcher.fetch_blobs(name.clone(), (wants, None), self.relay.subscribe()),
+                );
             }
         }
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use deltafan_blobs::{BlobStore, Ending, FetchError, Haul, fetch};
 use deltafan_core::limits::MAX_UPDATE_BYTES;
 use deltafan_core::pack::Want;
+use deltafan_core::protocol::Update;
 use deltafan_core::{ChannelName, Version};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -28,8 +29,19 @@ pub(crate) struct Fetcher {
 }
 
 impl Fetcher {
-    /// Fetches `wants` from whichever relay is in use at the time. A pack needs its update's `versions`.
+    /// Fetches what an update wants, from whichever relay is in use at the time.
     pub(super) fn fetch(
+        &self,
+        channel: ChannelName,
+        (update, wants): (&Update, &[Want]),
+        relay: watch::Receiver<Option<Endpoint>>,
+    ) -> impl Future<Output = Result<Haul, FetchError>> + Send + use<> {
+        let versions = wants.iter().any(|want| want.is_pack).then_some((update.from, update.version));
+        self.fetch_blobs(channel, (wants.to_vec(), versions), relay)
+    }
+
+    /// A pack needs its update's `versions`.
+    pub(super) fn fetch_blobs(
         &self,
         channel: ChannelName,
         (wants, versions): (Vec<Want>, Option<(Version, Version)>),

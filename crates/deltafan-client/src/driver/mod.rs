@@ -2,14 +2,15 @@
 //! or on the application.
 
 mod channels;
+mod fallback;
 mod fetcher;
 mod side_requests;
 
 use std::time::Duration;
 
-use deltafan_core::protocol::{Answer, FromEdge, ToEdge};
+use deltafan_core::protocol::{Answer, FromEdge, ToEdge, code};
 use deltafan_core::results::StartingPoint;
-use deltafan_core::{ChannelName, Version};
+use deltafan_core::{ChannelName, Labels, Version};
 use fastrand::Rng;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
@@ -17,14 +18,21 @@ use tokio::time::{Instant, sleep_until};
 
 pub(crate) use self::channels::Channel;
 use self::channels::Channels;
+pub(crate) use self::fallback::fetch_fallback;
 pub(crate) use self::fetcher::Fetcher;
 use self::side_requests::Finding;
 use crate::machine::{Backoff, Reaction, Route, Safety};
-use crate::token::Tokens;
+use crate::token::{Token, Tokens};
 use crate::transport::{Connection, Endpoint, Incoming, Outgoing, Relays};
 use crate::{Config, Error, Fault, Status, Transport};
 
+/// However long the pause between attempts, a new token in the source is noticed within this.
+const REREAD_PERIOD: Duration = Duration::from_secs(5);
+/// After a change of labels, the application gets this long to leave the channels that it has lost.
+const MOVE_PAUSE: Duration = Duration::from_millis(500);
+
 pub(crate) enum Command {
+    StayConnected,
     Subscribe(Box<Channel>),
     Unsubscribe(ChannelName),
     Answer(ChannelName, Answer),
@@ -45,6 +53,10 @@ pub(crate) struct Driver {
     status: watch::Sender<Status>,
     session: Option<Session>,
     connect_at: Instant,
+    stays_connected: bool,
+    labels: watch::Sender<Option<Labels>>,
+    /// The request for another token in place of the present one, with the relay that it went to.
+    trade: JoinSet<(Endpoint, Result<Token, Fault>)>,
 }
 
 /// One connection, and the state that is dropped when it ends.
@@ -58,6 +70,8 @@ struct Session {
     safety_pulls: JoinSet<Option<Finding>>,
     safety: Safety,
     safety_pull_at: Instant,
+    /// While the token lacks a channel or a label: when to ask for another.
+    trade_at: (Instant, Backoff),
     /// While the relay has lost the center: when to look for one that has it.
     stale: Option<(Instant, Backoff)>,
     /// The relay said so before its content, which is not read until the search for a fresh relay has ended.
@@ -79,8 +93,12 @@ enum Wake {
 impl Driver {
     pub(crate) fn new(config: Config, status: watch::Sender<Status>) -> Result<Self, Error> {
         let relays = Relays::new(&config)?;
+        let tokens = Tokens::open(&config)?;
         Ok(Self {
-            tokens: Tokens::open(config.token.clone(), config.renewed_token_file.clone())?,
+            labels: watch::Sender::new(tokens.labels()),
+            tokens,
+            stays_connected: false,
+            trade: JoinSet::new(),
             route: Route::new(relays.len(), config.transports.len(), Rng::new()),
             channels: Channels::default(),
             session: None,
@@ -91,9 +109,19 @@ impl Driver {
         })
     }
 
+    pub(crate) fn labels(&self) -> watch::Receiver<Option<Labels>> {
+        self.labels.subscribe()
+    }
+
+    pub(crate) fn relay(&self) -> watch::Receiver<Option<Endpoint>> {
+        self.channels.relay()
+    }
+
     pub(crate) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
-            let wants_connection = self.session.is_none() && self.channels.len() > 0;
+            let wants_connection = self.session.is_none()
+                && self.trade.is_empty()
+                && (self.channels.len() > 0 || self.stays_connected);
             let outcome = tokio::select! {
                 command = commands.recv() => match command {
                     Some(Command::Close { says_goodbye: true }) => {
@@ -107,7 +135,11 @@ impl Driver {
                 Some((channel, downloaded)) = self.channels.next_downloaded() => {
                     self.channels.take_downloaded(&channel, downloaded).await.and_then(|messages| self.send(messages))
                 }
-                () = sleep_until(self.connect_at), if wants_connection => self.connect(),
+                Some(Ok((endpoint, traded))) = self.trade.join_next() => {
+                    self.on_traded(endpoint, traded);
+                    Ok(())
+                }
+                () = sleep_until(self.connect_at.min(Instant::now() + REREAD_PERIOD)), if wants_connection => self.connect_if_due(),
             };
             if let Err(fault) = outcome {
                 self.on_fault(fault);
@@ -118,8 +150,19 @@ impl Driver {
         }
     }
 
+    fn connect_if_due(&mut self) -> Result<(), Fault> {
+        if self.tokens.reread() {
+            self.start_with_new_token();
+        }
+        if self.connect_at <= Instant::now() { self.connect() } else { Ok(()) }
+    }
+
     fn connect(&mut self) -> Result<(), Fault> {
-        self.tokens.reread();
+        if self.tokens.current().enrols {
+            self.start_trade(self.route.relay(), self.tokens.current().clone());
+            return Ok(());
+        }
+        self.tokens.check_clock();
         let endpoint = self.relays.endpoint(self.route.relay(), self.tokens.current(), &self.config);
         let transport = self.config.transports[self.route.rank()];
         let subscriptions = self.channels.subscribe_all(&endpoint);
@@ -132,6 +175,7 @@ impl Driver {
             safety_pulls: JoinSet::new(),
             safety: Safety::new(self.config.heartbeat, Instant::now().into_std()),
             safety_pull_at: about(self.config.safety_pull_interval),
+            trade_at: (Instant::now(), Backoff::REFUSED),
             stale: None,
             is_held: false,
             deferred_fault: None,
@@ -142,11 +186,59 @@ impl Driver {
 
     fn on_fault(&mut self, fault: Fault) {
         let Some(Session { endpoint, transport, first_heard_at, .. }) = self.session.take() else { return };
-        let pause = self.route.on_fault(&fault, first_heard_at.map(|at| at.elapsed()));
+        if fault.needs_another_token() {
+            // A token whose key is gone cannot be traded, but an enrolled machine can show its secret again.
+            let enrolment = self.tokens.for_enrolment().filter(|_| fault.has_code(code::UNAUTHORIZED));
+            self.start_trade(self.route.relay(), enrolment.unwrap_or(&endpoint.token).clone());
+        }
+        self.pause_after(fault, (endpoint.base, transport), first_heard_at.map(|at| at.elapsed()));
+    }
+
+    fn pause_after(
+        &mut self,
+        fault: Fault,
+        (relay, transport): (String, Transport),
+        lasted: Option<Duration>,
+    ) {
+        let pause = self.route.on_fault(&fault, lasted);
         self.connect_at = Instant::now() + pause;
         let cause = fault.to_string();
-        tracing::warn!(relay = %endpoint.base, %transport, ?cause, "not connected; retrying in {pause:.1?}");
-        self.status.send_replace(Status::Retrying { relay: endpoint.base, fault });
+        tracing::warn!(%relay, %transport, ?cause, "not connected; retrying in {pause:.1?}");
+        self.status.send_replace(Status::Retrying { relay, fault });
+    }
+
+    fn start_trade(&mut self, relay: usize, token: Token) {
+        if self.trade.is_empty() && self.config.edge.is_some() {
+            let (endpoint, secret) =
+                (self.relays.endpoint(relay, &token, &self.config), self.tokens.secret());
+            self.trade.spawn(side_requests::trade_token(endpoint, secret));
+        }
+    }
+
+    fn on_traded(&mut self, endpoint: Endpoint, traded: Result<Token, Fault>) {
+        match traded {
+            Ok(token) => {
+                tracing::info!(
+                    "{}",
+                    if endpoint.token.enrols { "enrolled" } else { "traded the token for its successor" }
+                );
+                self.tokens.renewed(token);
+                self.start_with_new_token();
+            }
+            Err(fault) if self.tokens.current().enrols => {
+                self.pause_after(fault, (endpoint.base, Transport::LongPoll), None)
+            }
+            Err(fault) => tracing::debug!("the token cannot be traded: {fault}"),
+        }
+    }
+
+    fn start_with_new_token(&mut self) {
+        let (before, labels) = (self.labels.borrow().clone(), self.tokens.labels());
+        let has_moved = before.is_some() && before != labels;
+        self.labels.send_replace(labels);
+        self.route.forget_refusals();
+        (self.session, self.connect_at) =
+            (None, Instant::now() + if has_moved { MOVE_PAUSE } else { Duration::ZERO });
     }
 
     /// Without a connection the messages are dropped: the next connection repeats each subscription and answer.
@@ -161,7 +253,16 @@ impl Driver {
 
     fn on_command(&mut self, command: Command) -> Result<(), Fault> {
         let messages = match command {
-            Command::Subscribe(channel) => self.channels.add(*channel),
+            Command::StayConnected => {
+                self.stays_connected = true;
+                Vec::new()
+            }
+            Command::Subscribe(channel) => {
+                if self.channels.forbidden() == self.channels.len() && self.channels.len() > 0 {
+                    self.connect_at = Instant::now();
+                }
+                self.channels.add(*channel)
+            }
             Command::Unsubscribe(channel) => {
                 self.channels.remove(&channel);
                 vec![FromEdge::Unsubscribe { channel }]
@@ -192,10 +293,12 @@ impl Driver {
         match wake {
             Wake::Incoming(incoming) => return self.on_incoming(incoming?).await,
             Wake::Finding(finding) => return self.on_finding(finding).await,
-            Wake::SafetyPull if self.tokens.reread() => return self.connect(),
+            Wake::SafetyPull if self.tokens.reread() => self.start_with_new_token(),
             Wake::SafetyPull => {
                 session.deferred_fault.take().map_or(Ok(()), Err)?;
                 session.safety_pull_at = about(self.config.safety_pull_interval);
+                let is_trade_due = (self.channels.forbidden() > 0 || self.channels.len() == 0)
+                    && session.take_turn_to_trade();
                 // If a side request is still running the relay is slow, and more requests would not help.
                 if session.side_requests.is_empty()
                     && session.safety_pulls.is_empty()
@@ -206,8 +309,14 @@ impl Driver {
                     self.seek_fresh_relay(earlier.collect());
                 }
                 self.channels.repair_blobs();
-                let reminders = self.channels.reminders();
-                return self.send(reminders);
+                self.tokens.check_clock();
+                let mut messages = self.channels.reminders();
+                if is_trade_due {
+                    self.start_trade(self.route.relay(), self.tokens.current().clone());
+                    // The center forgets a refusal that is not repeated.
+                    messages.extend(self.channels.subscribe_forbidden());
+                }
+                return self.send(messages);
             }
             Wake::Stale => {
                 if let Some((look_at, backoff)) = &mut session.stale {
@@ -259,6 +368,7 @@ impl Driver {
                     replies => self.send(replies?)?,
                 }
             }
+            Incoming::Current(channel) => self.channels.note_current(&channel),
             Incoming::PollEnded(channel) => {
                 if let Some(from) = self.channels.follower(&channel).and_then(|follower| follower.next_poll())
                 {
@@ -285,12 +395,20 @@ impl Driver {
                     Some(Fault::Refused { code: code.clone(), message: message.clone() });
             }
             Reaction::TellApplication => {
-                if let Some(channel) = channel
-                    && let Some(mailbox) = self.channels.mailbox(&channel)
-                {
-                    mailbox.refusal(Error::Refused { channel, code, message });
+                let Some(channel) = channel else { return Ok(()) };
+                if code == code::FORBIDDEN {
+                    self.channels.note_forbidden(&channel);
                 }
-                return Ok(());
+                let refusal =
+                    Error::Refused { channel: channel.clone(), code: code.clone(), message: message.clone() };
+                self.channels
+                    .mailbox(&channel)
+                    .into_iter()
+                    .zip([refusal])
+                    .for_each(|(mailbox, it)| mailbox.refusal(it));
+                // A connection that carries nothing is not worth its heartbeats.
+                let is_useless = self.channels.len() > 0 && self.channels.forbidden() == self.channels.len();
+                return if is_useless { Err(Fault::Refused { code, message }) } else { Ok(()) };
             }
             Reaction::SeekFreshRelay if session.stale.is_none() && self.relays.len() > 1 => {
                 let mut backoff = Backoff::STALE_RELAY;
@@ -344,6 +462,15 @@ impl Driver {
 }
 
 impl Session {
+    fn take_turn_to_trade(&mut self) -> bool {
+        let ((at, backoff), now) = (&mut self.trade_at, Instant::now());
+        let is_due = *at <= now;
+        if is_due {
+            *at = now + backoff.next_pause(&mut Rng::new());
+        }
+        is_due
+    }
+
     fn start_safety_pulls(&mut self, channels: &Channels, better: &[Transport]) {
         if self.transport != Transport::LongPoll && self.safety.needs_pulls() {
             for from in channels.positions() {

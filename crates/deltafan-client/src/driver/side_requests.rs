@@ -6,9 +6,9 @@ use deltafan_core::results::StartingPoint;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::Transport;
 use crate::token::Token;
 use crate::transport::{Connection, Endpoint, Incoming, Outgoing, is_fresh, pull};
+use crate::{Error, Fault, Transport};
 
 /// What a side request found.
 pub(super) enum Finding {
@@ -60,6 +60,17 @@ pub(super) async fn renew_token(endpoint: Endpoint) -> Option<Finding> {
         .inspect_err(|fault| tracing::warn!("cannot renew the token yet: {fault}"))
         .ok()
         .map(Finding::RenewedToken)
+}
+
+pub(super) async fn trade_token(
+    endpoint: Endpoint,
+    secret: Result<String, Error>,
+) -> (Endpoint, Result<Token, Fault>) {
+    let traded = match secret {
+        Ok(secret) => endpoint.trade_token(&secret).await,
+        Err(error) => Err(Fault::Network(error.to_string())),
+    };
+    (endpoint, traded)
 }
 
 pub(super) async fn locate(

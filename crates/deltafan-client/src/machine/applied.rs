@@ -73,6 +73,11 @@ impl Applied {
         self.checkpoint.ack(results)
     }
 
+    /// The ack that stands, to send again.
+    pub(crate) fn standing_ack(&self) -> Option<Answer> {
+        self.received().map(|_| self.checkpoint.ack(None))
+    }
+
     /// Gives the nack of `version`. Nothing is stored: after a restart the edge subscribes below that
     /// version, which withdraws the nack.
     pub fn nack(&mut self, version: Version, reason: &str) -> Answer {

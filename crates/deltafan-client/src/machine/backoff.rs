@@ -18,6 +18,9 @@ impl Backoff {
     /// Between tries to store an update's blobs.
     pub const FULL_DISK: Self = Self::new(Duration::from_secs(1), Duration::from_secs(60));
 
+    /// Between tries with a token that is refused. A try costs under 10 kB, so a day of them stays under 1 MB.
+    pub(crate) const REFUSED: Self = Self::new(Duration::from_secs(1), Duration::from_secs(40 * 60));
+
     /// Between questions for the center about where to start.
     pub(crate) const LOCATE: Self = Self::new(Duration::from_millis(200), Duration::from_secs(10));
 

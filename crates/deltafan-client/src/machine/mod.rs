@@ -7,6 +7,7 @@
 //! | --- | --- |
 //! | [`Follower`] | what a channel subscribes with, which updates it takes, and what it sends back |
 //! | [`Applied`] | what the application's ack or nack stores, and which answers follow |
+//! | `FirstContent` | what an application is offered that has applied nothing, and when |
 //! | [`MessageRunner`] | which message runs next, when it is tried again, and when a version is acked |
 //! | [`Reaction`] | what a relay's error means for the connection |
 //! | [`Route`] | which relay and transport to try next, and after what pause |
@@ -14,6 +15,7 @@
 
 mod applied;
 mod backoff;
+mod first_content;
 mod follower;
 #[cfg(test)]
 mod message_tests;
@@ -26,6 +28,8 @@ mod safety;
 
 pub use applied::{Applied, Checkpoint};
 pub use backoff::Backoff;
+pub(crate) use first_content::FirstContent;
+pub use first_content::Occasion;
 pub use follower::{Follower, Outcome, Transfer};
 pub use messages::{Batching, Chore, MessageOptions, MessageRunner, Next, StartAt};
 pub use progress::Progress;

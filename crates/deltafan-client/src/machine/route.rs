@@ -31,6 +31,8 @@ pub struct Route {
     chances: u64,
     reconnect: Backoff,
     superseded: Backoff,
+    /// How often the token has been refused in a row, and the pause after the next time.
+    refused: (usize, Backoff),
     random: Rng,
 }
 
@@ -45,6 +47,7 @@ impl Route {
             chances: 0,
             reconnect: RECONNECT,
             superseded: SUPERSEDED,
+            refused: (0, Backoff::REFUSED),
             random,
         }
     }
@@ -80,11 +83,16 @@ impl Route {
         self.ranks[self.relay] = rank;
     }
 
+    pub(crate) fn forget_refusals(&mut self) {
+        self.refused = (0, Backoff::REFUSED);
+    }
+
     /// Moves on, and gives the pause before the next attempt. `lasted` counts from the relay's
     /// first sign of life, if it gave one.
     pub fn on_fault(&mut self, fault: &Fault, lasted: Option<Duration>) -> Duration {
         if lasted >= Some(STEADY_AFTER) {
             self.reconnect = RECONNECT;
+            self.forget_refusals();
         }
         if lasted >= Some(UNRIVALLED_AFTER) {
             self.superseded = SUPERSEDED;
@@ -101,6 +109,13 @@ impl Route {
         self.move_to_rank(rank);
         self.relay = (self.relay + 1) % self.ranks.len();
         self.failed_attempts = if lasted.is_some() { 0 } else { self.failed_attempts + 1 };
+        if fault.needs_another_token() {
+            self.refused.0 += 1;
+            // One relay may be out of date, so each is asked before the pauses begin.
+            if self.refused.0 >= self.ranks.len() {
+                return self.refused.1.next_pause(&mut self.random);
+            }
+        }
         // The pause is per round of all relays, so that dead ones do not delay reaching a live one.
         if self.failed_attempts.is_multiple_of(self.ranks.len()) {
             self.reconnect.next_pause(&mut self.random)
@@ -143,6 +158,17 @@ mod tests {
             assert_eq!(looks, [1, 2, 4, 8, 16, 24]);
             route.move_to_relay(0);
             assert!(route.relays_to_return_to().is_empty());
+        }
+    }
+
+    #[test]
+    fn refused_edge_tries_under_a_hundred_times_a_day_with_any_number_of_relays() {
+        for relays in [1, 2, 8] {
+            let mut route = Route::new(relays, 3, Rng::with_seed(1));
+            let fault = Fault::Refused { code: code::TOKEN_EXPIRED.into(), message: String::new() };
+            let pauses = [(); 80].map(|()| route.on_fault(&fault, None));
+            assert!(pauses[..relays].iter().sum::<Duration>() <= Duration::from_secs(1));
+            assert!(pauses.iter().sum::<Duration>() > Duration::from_secs(86_400));
         }
     }
 

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use deltafan_api::{
-    Audit, AuditRequest, BulkTokenRequest, DEFAULT_AUDIT_TIMEOUT, ForgetRequest, Forgotten, IssuedToken,
-    IssuedTokens, KeyGenerations, PublicKeys, RecoverRequest, Recovered, RetireRequest, RevokeRequest,
-    TokenInfo, TokenList, TokenRequest, TokensQuery,
+    Audit, AuditRequest, BulkTokenRequest, DEFAULT_AUDIT_TIMEOUT, EdgeTokens, ForgetRequest, Forgotten,
+    IssuedToken, IssuedTokens, KeyGenerations, LabelRequest, PublicKeys, ReadmitRequest, RecoverRequest,
+    Recovered, RetireRequest, RevokeRequest, TokenInfo, TokenList, TokenRequest, TokensQuery,
 };
-use deltafan_core::ChannelName;
+use deltafan_core::{ChannelName, EdgeId};
 use reqwest::{Method, Response};
 
 use super::call::{Call, Effect, next_chunk};
@@ -49,6 +49,29 @@ impl Publisher {
     pub async fn revoke_tokens(&self, request: &RevokeRequest) -> Result<()> {
         let call = Call::post(Effect::Idempotent, &["revocations"], request).held(LONG_WORK);
         self.call_with(call, |_| async { Ok(()) }).await
+    }
+
+    /// Revokes every token that is bound to an edge.
+    pub async fn revoke_edge(&self, edge: &EdgeId) -> Result<EdgeTokens> {
+        self.call(
+            Call::new(Method::DELETE, Effect::Idempotent, &["edges", edge.as_str(), "tokens"])
+                .held(LONG_WORK),
+        )
+        .await
+    }
+
+    /// Changes the labels in the tokens that are bound to an edge.
+    pub async fn label_edge(&self, edge: &EdgeId, request: &LabelRequest) -> Result<EdgeTokens> {
+        self.call(
+            Call::post(Effect::Idempotent, &["edges", edge.as_str(), "labels"], request).held(LONG_WORK),
+        )
+        .await
+    }
+
+    /// Lets an edge trade a token that has expired, was revoked or lacks a channel.
+    pub async fn readmit_edge(&self, edge: &EdgeId, request: &ReadmitRequest) -> Result<EdgeTokens> {
+        self.call(Call::post(Effect::Once, &["edges", edge.as_str(), "readmit"], request).held(LONG_WORK))
+            .await
     }
 
     /// The public keys that check updates.

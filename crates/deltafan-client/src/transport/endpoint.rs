@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use deltafan_core::protocol::Subscribe;
 use deltafan_core::results::StartingPoint;
-use deltafan_core::{ChannelName, EdgeId, Labels};
-use reqwest::{Certificate, Method, RequestBuilder, Response};
+use deltafan_core::{ChannelName, EdgeId, Labels, Version};
+use reqwest::{Method, RequestBuilder, Response};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use url::Url;
 
+use super::tls::Verifier;
 use crate::http_clients::HttpClients;
 use crate::token::Token;
 use crate::{Config, Error, Fault};
@@ -22,6 +23,7 @@ const SHORT_BODY_BYTES: usize = 64 * 1024;
 /// The configured relays, checked.
 pub(crate) struct Relays {
     http: Arc<HttpClients>,
+    verifier: Option<Arc<Verifier>>,
     bases: Vec<String>,
 }
 
@@ -31,28 +33,24 @@ impl Relays {
         if urls.is_empty() || config.transports.is_empty() {
             return Err(Error::Config("a client needs at least one relay and one transport".into()));
         }
+        // Reading the system's certificates is slow, and fails where there are none.
+        let needs_tls = config.ca_file.is_some() || urls.iter().any(|url| url.scheme() == "https");
+        let verifier = needs_tls.then(|| Verifier::new(config.ca_file.as_deref())).transpose()?;
         let failed = |cause| Error::Config(format!("cannot set up HTTP: {cause}"));
         Ok(Self {
-            http: HttpClients::new(&urls, || Self::http_settings(config, &urls), failed)?,
+            http: HttpClients::new(&urls, || Self::http_settings(verifier.clone()), failed)?,
+            verifier,
             bases: urls.iter().map(|url| url.as_str().trim_end_matches('/').to_owned()).collect(),
         })
     }
 
-    fn http_settings(config: &Config, urls: &[Url]) -> Result<reqwest::ClientBuilder, Error> {
+    fn http_settings(verifier: Option<Arc<Verifier>>) -> Result<reqwest::ClientBuilder, Error> {
         // Heartbeats find a dead connection, and the kernel's probes would cost a quiet one more than they do.
-        let mut http =
-            reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).tcp_keepalive(None);
-        if let Some(path) = &config.ca_file {
-            let unusable = |cause: String| Error::Config(format!("cannot use {}: {cause}", path.display()));
-            let pem = std::fs::read(path).map_err(|error| unusable(error.to_string()))?;
-            let roots = Certificate::from_pem_bundle(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem));
-            let roots = roots.ok().filter(|roots| !roots.is_empty());
-            http = http.tls_certs_only(roots.ok_or_else(|| unusable("it holds no PEM certificate".into()))?);
-        } else if urls.iter().all(|url| url.scheme() == "http") {
-            // Reading the system's certificates is slow, and fails where there are none.
-            http = http.tls_certs_only([]);
-        }
-        Ok(http)
+        let http = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).tcp_keepalive(None);
+        Ok(match verifier {
+            Some(verifier) => http.tls_backend_preconfigured(verifier.client_config()?),
+            None => http.tls_certs_only([]),
+        })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -60,6 +58,7 @@ impl Relays {
     }
 
     pub(crate) fn endpoint(&self, relay: usize, token: &Token, config: &Config) -> Endpoint {
+        self.verifier.iter().for_each(|verifier| verifier.note_passed(token.issued_at.unwrap_or_default()));
         Endpoint {
             http: self.http.clone(),
             base: self.bases[relay].clone(),
@@ -96,6 +95,12 @@ pub(crate) struct Endpoint {
     pub(super) heartbeat: Option<Duration>,
 }
 
+impl std::fmt::Debug for Endpoint {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.base)
+    }
+}
+
 impl Endpoint {
     /// Requests on the side must not count as the edge's: they would withdraw its answers,
     /// supersede its stream, and keep it online after it has gone.
@@ -105,12 +110,22 @@ impl Endpoint {
 
     /// Asks the center, through this relay, for a token that lasts longer.
     pub(crate) async fn renew_token(&self) -> Result<Token, Fault> {
+        self.ask_for_token(self.as_observer().request(Method::POST, "token")).await
+    }
+
+    /// Asks the center for the token that it holds in place of this one.
+    pub(crate) async fn trade_token(&self, secret: &str) -> Result<Token, Fault> {
+        self.ask_for_token(self.request(Method::POST, "token").json(&serde_json::json!({ "secret": secret })))
+            .await
+    }
+
+    async fn ask_for_token(&self, request: RequestBuilder) -> Result<Token, Fault> {
         #[derive(Deserialize)]
         struct Renewed {
             token: String,
         }
 
-        let renewed: Renewed = self.ask(self.as_observer().request(Method::POST, "token")).await?;
+        let renewed: Renewed = self.ask(request).await?;
         let token = Token::parse(&renewed.token).ok();
         match token {
             Some(token) if self.token.vouches_for(&token) => Ok(token),
@@ -124,6 +139,18 @@ impl Endpoint {
     /// Asks the center, through this relay, how far this edge has come.
     pub(crate) async fn locate(&self, channel: &ChannelName) -> Result<StartingPoint, Fault> {
         self.ask(self.request(Method::GET, &format!("channels/{channel}/cursor"))).await
+    }
+
+    /// Asks the center, through this relay, for the newest version that this edge may have.
+    pub(crate) async fn newest(&self, channel: &ChannelName) -> Result<Version, Fault> {
+        #[derive(Deserialize)]
+        struct Newest {
+            version: Version,
+        }
+
+        self.ask(self.request(Method::GET, &format!("channels/{channel}/newest")))
+            .await
+            .map(|it: Newest| it.version)
     }
 
     async fn ask<Reply: DeserializeOwned>(&self, request: RequestBuilder) -> Result<Reply, Fault> {

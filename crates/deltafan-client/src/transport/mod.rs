@@ -5,6 +5,7 @@ mod endpoint;
 mod http;
 mod pull;
 mod sse;
+mod tls;
 mod vigil;
 mod websocket;
 
@@ -17,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::blocks::ask_for_block;
 pub(crate) use self::endpoint::{Endpoint, Relays};
-pub(crate) use self::pull::{is_fresh, pull};
+pub(crate) use self::pull::{fallback, is_fresh, pull};
 use crate::{Fault, Transport};
 
 const OUTGOING_MESSAGES: usize = 1024;
@@ -29,7 +30,9 @@ pub(crate) enum Incoming {
     /// An update has begun to arrive, and more of it follows.
     Part,
     Update(Update),
-    /// Anything but an update.
+    /// The relay has nothing newer of this channel than the edge has.
+    Current(ChannelName),
+    /// Any other message.
     Message(ToEdge),
     /// The channel's long poll has ended, and the next needs the edge's position.
     PollEnded(ChannelName),
@@ -112,6 +115,7 @@ fn decode(message: &[u8], assembler: &mut Assembler) -> Result<Incoming, Fault> 
             let update = assembler.push(part).map_err(|error| broken(error.to_string()))?;
             Ok(update.map_or(Incoming::Part, Incoming::Update))
         }
+        ToEdge::Current { channel, .. } => Ok(Incoming::Current(channel)),
         message => Ok(Incoming::Message(message)),
     }
 }

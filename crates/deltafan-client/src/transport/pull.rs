@@ -1,8 +1,8 @@
 //! Pull and long poll.
 
-use deltafan_core::ChannelName;
 use deltafan_core::limits::MAX_UPDATE_BYTES;
 use deltafan_core::protocol::{Assembler, Subscribe, ToEdge, code};
+use deltafan_core::{ChannelName, Version};
 use reqwest::{Response, StatusCode};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -60,6 +60,16 @@ pub(crate) async fn pull(endpoint: &Endpoint, from: &Subscribe) -> Result<Incomi
     read(endpoint, &from.channel, start(endpoint, from).await?).await
 }
 
+/// The snapshot to start with in place of `rejected`.
+pub(crate) async fn fallback(
+    endpoint: &Endpoint,
+    channel: &ChannelName,
+    rejected: Version,
+) -> Result<Incoming, Fault> {
+    let request = endpoint.listen(&format!("channels/{channel}/fallback")).query(&[("version", rejected)]);
+    read(endpoint, channel, timeout(endpoint.silence_timeout, request.send()).await??).await
+}
+
 /// Whether the relay is ready, has the center, and has reached the edge's version.
 pub(crate) async fn is_fresh(endpoint: &Endpoint, from: &Subscribe) -> bool {
     let Ok(Ok(response)) = timeout(endpoint.connect_timeout, start(endpoint, from)).await else {
@@ -93,7 +103,7 @@ async fn read(endpoint: &Endpoint, channel: &ChannelName, response: Response) ->
         StatusCode::OK => {
             decode(&endpoint.body(response, MAX_UPDATE_BYTES).await?, &mut Assembler::default())
         }
-        StatusCode::NOT_MODIFIED => Ok(Incoming::Heartbeat),
+        StatusCode::NOT_MODIFIED => Ok(Incoming::Current(channel.clone())),
         _ => about_channel(channel, endpoint.refusal(response).await),
     }
 }

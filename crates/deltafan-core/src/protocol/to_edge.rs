@@ -107,6 +107,16 @@ pub mod code {
     pub const TOKEN_EXPIRED: &str = "token_expired";
     /// The token was revoked; the connection ends.
     pub const TOKEN_REVOKED: &str = "token_revoked";
+    /// The token is missing or malformed, or its key is not an active one.
+    pub const UNAUTHORIZED: &str = "unauthorized";
+    /// Another machine has this edge id, so it cannot enrol.
+    pub const ALREADY_ENROLLED: &str = "already_enrolled";
+    /// The enrolment token has been used as often as it may.
+    pub const TOKEN_USED_UP: &str = "token_used_up";
+    /// The token is good, and the center holds no other in its place.
+    pub const NO_SUCCESSOR: &str = "no_successor";
+    /// The channel has no earlier version for an edge that has applied nothing.
+    pub const NO_FALLBACK: &str = "no_fallback";
     /// The edge's message made no sense, and had no effect.
     pub const BAD_MESSAGE: &str = "bad_message";
     /// The connection is at its limit of subscriptions.

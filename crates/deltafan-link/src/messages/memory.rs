@@ -3,9 +3,9 @@
 //! Keys, values and names that a message shares with its sender's state are not counted, since dropping the
 //! message would not free them. The lists that point to them are.
 
-use deltafan_core::Changes;
+use deltafan_core::{Change, Changes};
 
-use super::{ChannelReport, Down, LookupOutcome, Renewal, Slots, Up};
+use super::{ChannelReport, Down, Fallback, LookupOutcome, Renewal, Slots, Up};
 
 impl Up {
     /// Roughly the heap memory that only this message holds.
@@ -14,7 +14,14 @@ impl Up {
             Self::Report(report) => report.channels.iter().map(report_bytes).sum(),
             Self::Fetched { changes, .. } => size_of_val(changes.as_slice()),
             Self::Renew { token, .. } => token.len(),
-            Self::Hello(_) | Self::Follow(_) | Self::Unfollow(_) | Self::Lookup(_) | Self::Locate { .. } => 0,
+            Self::Hello(_)
+            | Self::Follow(_)
+            | Self::Unfollow(_)
+            | Self::Lookup(_)
+            | Self::Locate { .. }
+            | Self::Newest { .. }
+            | Self::FallBack { .. }
+            | Self::Refused(_) => 0,
         }
     }
 }
@@ -30,6 +37,9 @@ impl Down {
             // An old version is rebuilt from the store for each lookup, so its values are not shared.
             Self::LookedUp { outcome: LookupOutcome::Found { changes, .. }, .. } => {
                 changes.listed().map_or(0, size_of_val) + changes.size_bytes()
+            }
+            Self::FellBack { fallback: Fallback::Found { changes, .. }, .. } => {
+                size_of_val(changes.as_slice()) + changes.iter().map(Change::memory_bytes).sum::<usize>()
             }
             Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),
             Self::Decline { reason, .. } => reason.len(),
@@ -52,6 +62,8 @@ impl Down {
             | Self::Time(_)
             | Self::Settled { .. }
             | Self::Located { .. }
+            | Self::Newest { .. }
+            | Self::FellBack { .. }
             | Self::Renewed { .. } => 0,
         }
     }

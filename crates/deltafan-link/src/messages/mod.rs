@@ -1,5 +1,6 @@
 //! What a relay and the center say to each other.
 
+mod devices;
 mod features;
 mod memory;
 mod replication;
@@ -9,9 +10,10 @@ mod slots;
 use std::{collections::BTreeSet, sync::Arc};
 
 use deltafan_core::{
-    Change, ChannelName, ChannelPattern, EdgeId, Region, RelayName, SignedPosition, UpdateKey, Value,
+    Change, ChannelName, ChannelPattern, EdgeId, Labels, Region, RelayName, SignedPosition, UpdateKey, Value,
     Version, results::StartingPoint,
 };
+pub use devices::{Fallback, Trade, TurnedAway};
 pub use features::Features;
 pub use replication::{BlockRequest, Candidate, Follow, Lookup, LookupOutcome, Transfer};
 pub use report::{Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Report, Withdrawn};
@@ -33,10 +35,21 @@ pub enum Up {
     Report(Report),
     /// Replies to [`Down::Fetch`] with the whole stable content. The center asks for the blobs that it lacks.
     Fetched { channel: ChannelName, position: SignedPosition, changes: Vec<Change<Value>> },
-    /// Asks for a fresh copy of an edge's token.
-    Renew { request: u64, token: String },
+    /// Asks for a fresh copy of an edge's token, or with `trade` for another in its place.
+    Renew {
+        request: u64,
+        token: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        trade: Option<Trade>,
+    },
     /// Asks where an edge that has no cursor is to start.
     Locate { request: u64, channel: ChannelName, edge: EdgeId },
+    /// Asks for the newest version that an edge may have.
+    Newest { request: u64, channel: ChannelName, edge: EdgeId, labels: Labels },
+    /// Asks what an edge is to start with that has rejected `rejected`. `base` is the relay's stable version.
+    FallBack { request: u64, channel: ChannelName, rejected: Version, base: Version },
+    /// Tells operators why an edge does not come. It gets no reply.
+    Refused(TurnedAway),
 }
 
 /// From the center to a relay.
@@ -112,6 +125,10 @@ pub enum Down {
     Renewed { request: u64, outcome: Renewal },
     /// Replies to [`Up::Locate`]; with `None` while the center is still reading its ledger.
     Located { request: u64, point: Option<StartingPoint> },
+    /// Replies to [`Up::Newest`]; with 0 if nothing is published.
+    Newest { request: u64, version: Version },
+    /// Replies to [`Up::FallBack`].
+    FellBack { request: u64, fallback: Fallback },
 }
 
 /// Who a relay is.
@@ -163,6 +180,6 @@ impl Up {
 impl Down {
     /// Whether this message may travel beside the ordered stream.
     pub fn may_overtake(&self) -> bool {
-        matches!(self, Self::Transfer(_) | Self::LookedUp { .. })
+        matches!(self, Self::Transfer(_) | Self::LookedUp { .. } | Self::FellBack { .. })
     }
 }

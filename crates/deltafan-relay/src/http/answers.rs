@@ -1,24 +1,22 @@
-//! What edges send up over HTTP: feedback, and questions for the center.
+//! What edges send up over HTTP: answers and other feedback.
 
 use std::time::Duration;
 
 use deltafan_core::{ChannelName, protocol::code};
-use deltafan_link::{Down, Renewal, Up};
 use deltafan_server::HttpError;
 use http::StatusCode;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{
     Front, Response,
     reply::{self, draining},
 };
-use crate::{fanout::Identity, upstream::Question, wire::Feedback, worker::Command};
+use crate::{fanout::Identity, wire::Feedback, worker::Command};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 pub(super) async fn take(
@@ -56,7 +54,7 @@ pub(super) async fn take(
     Ok(reply::empty(StatusCode::NO_CONTENT))
 }
 
-async fn read(body: Incoming, limit_bytes: usize) -> Result<bytes::Bytes, HttpError> {
+pub(super) async fn read(body: Incoming, limit_bytes: usize) -> Result<bytes::Bytes, HttpError> {
     let too_large = || {
         HttpError::too_large(
             "message_too_large",
@@ -76,47 +74,6 @@ async fn read(body: Incoming, limit_bytes: usize) -> Result<bytes::Bytes, HttpEr
             StatusCode::REQUEST_TIMEOUT,
             "request_timeout",
             "the body did not arrive in time",
-        )),
-    }
-}
-
-/// The center's reply, unless it is away.
-async fn ask(front: &Front, message: impl FnOnce(u64) -> Up + Send + 'static) -> Option<Down> {
-    let (reply, replied) = oneshot::channel();
-    front.questions.try_send(Question { message: Box::new(message), reply }).ok()?;
-    timeout(REPLY_TIMEOUT, replied).await.ok()?.ok()
-}
-
-pub(super) async fn locate(
-    channel: ChannelName,
-    who: Identity,
-    front: &Front,
-) -> Result<Response, HttpError> {
-    let edge = who.edge.ok_or_else(|| HttpError::bad_request("bad_query", "a cursor needs ?edge=ID"))?;
-    match ask(front, |request| Up::Locate { request, channel, edge }).await {
-        Some(Down::Located { point: Some(point), .. }) => Ok(reply::json(json!(point))),
-        _ => Err(HttpError::unavailable(
-            code::UNAVAILABLE,
-            "only the center knows how far this edge has come, and it is away; try again later",
-        )),
-    }
-}
-
-pub(super) async fn renew(token: &str, front: &Front) -> Result<Response, HttpError> {
-    let token = token.to_owned();
-    let renewal = match ask(front, |request| Up::Renew { request, token }).await {
-        Some(Down::Renewed { outcome, .. }) => outcome,
-        _ => Renewal::Unavailable,
-    };
-    match renewal {
-        Renewal::Token(token) => Ok(reply::json(json!({ "token": token }))),
-        Renewal::Refused { code, message } => {
-            let known = [code::TOKEN_REVOKED, code::TOKEN_EXPIRED].into_iter().find(|known| *known == code);
-            Err(HttpError::new(StatusCode::UNAUTHORIZED, known.unwrap_or("unauthorized"), message))
-        }
-        Renewal::Unavailable => Err(HttpError::unavailable(
-            code::UNAVAILABLE,
-            "only the center renews tokens, and it is away; try again later",
         )),
     }
 }

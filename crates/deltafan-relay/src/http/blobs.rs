@@ -50,5 +50,5 @@ fn find(
 ) -> Option<Difference> {
     let view = shared.views.get(channel)?;
     let from = if from.is_zero() { None } else { Some(view.find(from).filter(|_| from < to)?) };
-    Difference::signed_by(key, from, view.find(to)?)
+    Difference::signed_by(key, from, &view.find(to).cloned().or_else(|| shared.fallbacks.find(channel, to))?)
 }

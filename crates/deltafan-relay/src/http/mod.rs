@@ -6,6 +6,7 @@ mod blobs;
 mod connection;
 mod pull;
 mod query;
+mod questions;
 mod reply;
 mod routes;
 mod snapshot;

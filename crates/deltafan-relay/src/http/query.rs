@@ -21,7 +21,7 @@ pub(super) struct Query<'a> {
     #[serde(borrow)]
     edge: Option<Cow<'a, str>>,
     #[serde(borrow)]
-    labels: Cow<'a, str>,
+    pub(super) labels: Cow<'a, str>,
     #[serde(borrow)]
     pub(super) since: Cow<'a, str>,
     #[serde(borrow)]
@@ -71,8 +71,17 @@ impl<'a> Query<'a> {
         shared: &Shared,
         roles: &[Role],
     ) -> Result<Arc<Claims>, HttpError> {
-        let claims = shared.verifier.verify(Some(self.token(request)), shared.clock.now())?;
+        let claims = shared.verifier.identify(Some(self.token(request)))?;
+        shared.verifier.recheck(&claims, shared.clock.now()).inspect_err(|cause| {
+            let edge = self.edge().filter(|_| claims.role == Role::Edge);
+            shared.refusals.report(&claims, edge.as_ref(), cause.code(), None);
+        })?;
         claims.require_role(roles).map(|()| claims)
+    }
+
+    /// The edge's id, if it is a valid one.
+    pub(super) fn edge(&self) -> Option<EdgeId> {
+        self.edge.as_ref()?.parse().ok()
     }
 
     pub(super) fn identity(&self, claims: &Claims, shared: &Shared) -> Result<Identity, HttpError> {

@@ -8,7 +8,8 @@ use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use super::{
-    Client, Front, Outcome, Request, Response, answers, blobs, pull, query::Query, reply, snapshot, streams,
+    Client, Front, Outcome, Request, Response, answers, blobs, pull, query::Query, questions, reply,
+    snapshot, streams,
 };
 use crate::shared::Shared;
 
@@ -18,6 +19,7 @@ enum Route {
     Metrics,
     Keys,
     Snapshot(ChannelName),
+    Token,
     Edge(EdgeRoute),
 }
 
@@ -28,8 +30,9 @@ enum EdgeRoute {
     Updates(ChannelName),
     Acks(ChannelName),
     Cursor(ChannelName),
+    Newest(ChannelName),
+    Fallback(ChannelName),
     Blob(ChannelName, ValueHash),
-    Token,
 }
 
 pub(super) async fn handle(request: Request, front: &Front, client: &Client) -> Outcome {
@@ -84,6 +87,10 @@ async fn dispatch(
             require_ready(shared)?;
             snapshot::respond(request, &channel, front).await?
         }
+        Route::Token => {
+            require_ready(shared)?;
+            Box::pin(questions::renew(request, &Query::of(request)?, body, front)).await?
+        }
         Route::Edge(route) => return dispatch_edge(route, request, body, front, client).await,
     }))
 }
@@ -111,9 +118,15 @@ async fn dispatch_edge(
     | EdgeRoute::Updates(channel)
     | EdgeRoute::Acks(channel)
     | EdgeRoute::Cursor(channel)
+    | EdgeRoute::Newest(channel)
+    | EdgeRoute::Fallback(channel)
     | EdgeRoute::Blob(channel, _) = &route
     {
-        claims.require_channel(channel)?;
+        claims.require_channel(channel).inspect_err(|refusal| {
+            let subscriber =
+                query.edge().filter(|_| matches!(route, EdgeRoute::Events(_) | EdgeRoute::Updates(_)));
+            shared.refusals.report(&claims, subscriber.as_ref(), refusal.code, Some(channel));
+        })?;
     }
     let mut identity = query.identity(&claims, shared)?;
     let span = tracing::Span::current();
@@ -135,7 +148,11 @@ async fn dispatch_edge(
             Outcome::Response(pull::respond(request, &query, channel, identity, &claims, front).await?)
         }
         EdgeRoute::Acks(channel) => Outcome::Response(answers::take(body, channel, identity, front).await?),
-        EdgeRoute::Cursor(channel) => Outcome::Response(answers::locate(channel, identity, front).await?),
+        EdgeRoute::Cursor(channel) => Outcome::Response(questions::locate(channel, identity, front).await?),
+        EdgeRoute::Newest(channel) => Outcome::Response(questions::newest(channel, identity, front).await?),
+        EdgeRoute::Fallback(channel) => Outcome::Response(
+            Box::pin(questions::fall_back(request, &query, (channel, identity), front)).await?,
+        ),
         EdgeRoute::Blob(channel, blob) => {
             // Boxed, so that polls do not pay for its room.
             let mut response =
@@ -146,7 +163,6 @@ async fn dispatch_edge(
             }
             Outcome::Response(response)
         }
-        EdgeRoute::Token => Outcome::Response(answers::renew(query.token(request), front).await?),
     })
 }
 
@@ -190,7 +206,7 @@ impl Route {
                 "/metrics" => Ok(Self::Metrics),
                 "/v1/keys" => Ok(Self::Keys),
                 "/v1/ws" => Ok(Self::Edge(EdgeRoute::WebSocket)),
-                "/v1/token" => Ok(Self::Edge(EdgeRoute::Token)),
+                "/v1/token" => Ok(Self::Token),
                 _ => Err(unknown()),
             };
         };
@@ -201,6 +217,8 @@ impl Route {
             "updates" => Ok(Self::Edge(EdgeRoute::Updates(channel))),
             "acks" => Ok(Self::Edge(EdgeRoute::Acks(channel))),
             "cursor" => Ok(Self::Edge(EdgeRoute::Cursor(channel))),
+            "newest" => Ok(Self::Edge(EdgeRoute::Newest(channel))),
+            "fallback" => Ok(Self::Edge(EdgeRoute::Fallback(channel))),
             "snapshot" => Ok(Self::Snapshot(channel)),
             _ => {
                 let blob =
@@ -212,7 +230,7 @@ impl Route {
 
     fn check_method(&self, method: &Method) -> Result<(), HttpError> {
         let wanted = match self {
-            Self::Edge(EdgeRoute::Acks(_) | EdgeRoute::Token) => Method::POST,
+            Self::Edge(EdgeRoute::Acks(_)) | Self::Token => Method::POST,
             Self::Edge(_) => Method::GET,
             _ if method == Method::HEAD => Method::HEAD,
             _ => Method::GET,

@@ -204,7 +204,10 @@ impl Replication {
             // The shell keeps the clock.
             Down::Time(_) => {}
             Down::Settled { shard, sequence } => self.tell(Some(shard), ShardEvent::Settled(sequence)),
-            Down::Renewed { request, .. } | Down::Located { request, .. } => {
+            Down::Renewed { request, .. }
+            | Down::Located { request, .. }
+            | Down::Newest { request, .. }
+            | Down::FellBack { request, .. } => {
                 self.outputs.push_back(Output::Reply(request, Box::new(message)))
             }
         }

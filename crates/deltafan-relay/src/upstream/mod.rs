@@ -147,6 +147,7 @@ impl Upstream {
             let _ = worker.send(Command::Link(sender.clone())).await;
         }
         self.shared.blobs.set_center(Some(sender.blocks()));
+        self.shared.refusals.set_center(Some(sender.clone()));
         let shared = Arc::clone(&self.shared);
         tokio::spawn(sender.blocks().serve(move |request| {
             let shared = Arc::clone(&shared);
@@ -183,6 +184,7 @@ impl Upstream {
                 let short = self.link.take().is_some_and(|link| link.began.elapsed() < SHORT_LINK);
                 self.shared.linked.set(false);
                 self.shared.blobs.set_center(None);
+                self.shared.refusals.set_center(None);
                 self.shared.holds_all_public.send_replace(false);
                 self.replication.handle_link_lost(Instant::now());
                 self.joining.spawn(Arc::clone(&self.connector).join(if short {
@@ -302,9 +304,14 @@ impl Upstream {
     }
 
     fn tidy_encodings(&self) {
+        let fallbacks = &self.shared.fallbacks;
+        fallbacks.tidy(|it| {
+            self.replication.view(&it.channel).is_some_and(|view| it.version() > view.erased_below)
+        });
         self.shared.encodings.tidy(|channel, version| {
             let stable = self.replication.view(channel).and_then(|view| view.stable.as_ref());
             stable.is_some_and(|stable| version >= stable.version())
+                || fallbacks.find(channel, version).is_some()
         });
     }
 }

@@ -4,6 +4,8 @@ use std::io::ErrorKind;
 
 use deltafan_core::{ChannelName, protocol::FromEdge};
 
+use deltafan_core::protocol::code;
+
 use super::{Worker, closing::Ending, stream::Phase};
 use crate::{
     fanout::{EdgeError, Notice, SubscriberId},
@@ -111,6 +113,13 @@ impl Worker {
                     self.refuse(id, Some(&subscribe.channel), EdgeError::BadMessage(cause.to_owned()));
                 } else if self.is_in_scope(id, &subscribe.channel) {
                     self.shard.subscribe(id, subscribe, self.now);
+                } else if let Some((stream, who)) = self.peers.stream(id).zip(self.shard.identity_of(id)) {
+                    self.shared.refusals.report(
+                        &stream.claims,
+                        who.edge.as_ref(),
+                        code::FORBIDDEN,
+                        Some(&subscribe.channel),
+                    );
                 }
             }
             Ok(message) => match Feedback::within(&self.shared.config.limits, message) {

@@ -35,6 +35,9 @@ pub struct Claims {
     /// How the edge counts while it is away.
     #[serde(default, skip_serializing_if = "is_default")]
     pub presence: Presence,
+    /// For an enrolment token, how many edges may enrol with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_uses: Option<u64>,
     /// In [`unix_seconds`].
     #[serde(rename = "iat")]
     pub issued_at: u64,
@@ -67,6 +70,7 @@ impl Claims {
             channels: Vec::new(),
             labels: Labels::default(),
             presence: Presence::default(),
+            max_uses: None,
             issued_at: unix_seconds(now),
             expires_at: None,
             update_key,
@@ -98,7 +102,10 @@ impl Claims {
     /// Whether the channel is in its scope.
     pub fn covers(&self, channel: &ChannelName) -> bool {
         matches!(self.role, Role::Admin | Role::Relay)
-            || self.channels.iter().any(|pattern| pattern.matches(channel, self.edge.as_ref()))
+            || self
+                .channels
+                .iter()
+                .any(|pattern| pattern.matches_for(channel, self.edge.as_ref(), &self.labels))
     }
 
     /// A 403 unless it has one of these roles.

@@ -95,24 +95,33 @@ impl Verifier {
 
     /// The claims of a token that is good at `now`. Holders of a shared token share the allocation.
     pub fn verify(&self, token: Option<&str>, now: SystemTime) -> Result<Arc<Claims>, TokenError> {
+        let claims = self.identify(token)?;
+        self.recheck(&claims, now).map(|()| claims)
+    }
+
+    /// The claims of a token that an active key signed. It may have expired or been revoked, so they allow nothing.
+    pub fn identify(&self, token: Option<&str>) -> Result<Arc<Claims>, TokenError> {
         let token = token.filter(|token| !token.is_empty()).ok_or(TokenError::Missing)?;
         if token.len() > MAX_TOKEN_BYTES {
             return Err(TokenError::Invalid);
         }
-        let cached = self.genuine.get(token).map(|claims| Arc::clone(&claims));
-        let claims = match cached {
-            Some(claims) => claims,
-            None => self.check_signature(token)?,
-        };
-        self.recheck(&claims, now).map(|()| claims)
+        match self.genuine.get(token).map(|claims| Arc::clone(&claims)) {
+            Some(claims) if self.trust.load().keys.contains(&claims.update_key) => Ok(claims),
+            _ => self.check_signature(token),
+        }
+    }
+
+    /// Whether the token with this id was revoked.
+    pub fn is_revoked(&self, id: &str) -> bool {
+        let trust = self.trust.load();
+        trust.revoked.contains(id) || trust.revoked_later.contains(id)
     }
 
     /// Whether claims that were verified earlier, as for a live connection, are still good.
     pub fn recheck(&self, claims: &Claims, now: SystemTime) -> Result<(), TokenError> {
-        let trust = self.trust.load();
-        if !trust.keys.contains(&claims.update_key) {
+        if !self.trust.load().keys.contains(&claims.update_key) {
             Err(TokenError::UnknownKey)
-        } else if trust.revoked.contains(&claims.id) || trust.revoked_later.contains(&claims.id) {
+        } else if self.is_revoked(&claims.id) {
             Err(TokenError::Revoked)
         } else if claims.is_expired(now) {
             Err(TokenError::Expired)

@@ -1,8 +1,11 @@
 //! `deltafan edges`.
 
 use anyhow::Result;
-use deltafan_api::{EdgeDetail, EdgeList, EdgeRow, EdgeSearch, EdgeSearchQuery, EdgeState, EdgesQuery};
-use deltafan_core::{ChannelName, EdgeId, Labels, Presence, Region, Version};
+use deltafan_api::{
+    EdgeDetail, EdgeList, EdgeRow, EdgeSearch, EdgeSearchQuery, EdgeState, EdgesQuery, LabelRequest,
+    ReadmitRequest,
+};
+use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Labels, Presence, Region, Version};
 
 use super::paging;
 use super::selection::SelectionFlags;
@@ -11,13 +14,16 @@ use crate::context::Context;
 use crate::terminal::table;
 use crate::terminal::text::{ago, notes, one_line, or_dash};
 
-/// List the edges of a channel or of the fleet, or show one
+/// List the edges of a channel or of the fleet; show one, change its labels, or let it back in
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   deltafan edges waf --state failed
   deltafan edges waf --label pop=ams
   deltafan edges --search web-
-  deltafan edges show web-17")]
+  deltafan edges --refused
+  deltafan edges show web-17
+  deltafan edges label pump-7 site=bergen
+  deltafan edges readmit pump-7")]
 pub(super) struct Args {
     #[command(subcommand)]
     action: Option<Action>,
@@ -41,6 +47,9 @@ pub(super) struct Args {
     /// Across channels, only ids that two machines seem to share
     #[arg(long, conflicts_with_all = ["channel", "state", "region", "version"])]
     duplicate: bool,
+    /// Across channels, only edges that relays are turning away
+    #[arg(long, conflicts_with_all = ["channel", "state", "region", "version"])]
+    refused: bool,
     /// The most edges to list [default: all]
     #[arg(long, value_name = "N", value_parser = paging::limit())]
     limit: Option<u32>,
@@ -53,13 +62,61 @@ enum Action {
         /// The edge's id
         edge: EdgeId,
     },
+    /// Change the labels of an edge that has a token of its own; channels named by {label.NAME} follow
+    #[command(after_help = "Examples:\n  deltafan edges label pump-7 site=bergen --remove canary")]
+    Label {
+        /// The edge's id
+        edge: EdgeId,
+        /// The labels to add or change
+        #[arg(value_name = "NAME=VALUE", required_unless_present = "remove")]
+        labels: Vec<Labels>,
+        /// The name of a label to remove
+        #[arg(long, value_name = "NAME")]
+        remove: Vec<String>,
+    },
+    /// Let an edge back in whose token has expired, was revoked or lacks a channel; the old token stays invalid
+    #[command(
+        after_help = "Examples:\n  deltafan edges readmit pump-7\n  deltafan edges readmit pump-7 --channel firmware"
+    )]
+    Readmit {
+        /// The edge's id
+        edge: EdgeId,
+        /// A channel to add to its scope
+        #[arg(long = "channel", value_name = "PATTERN")]
+        channels: Vec<ChannelPattern>,
+        /// The id of the token that it holds [default: the newest that is bound to it]
+        #[arg(long = "holding", value_name = "ID")]
+        holding: Option<String>,
+    },
+}
+
+async fn act(action: Action, context: &Context) -> Result<()> {
+    let publisher = context.publisher()?;
+    match action {
+        Action::Show { edge } => return context.show(&publisher.edge(&edge).await?, describe),
+        Action::Label { edge, labels: set, remove } => {
+            let set = set.iter().fold(Labels::default(), |all, more| all.overridden_by(more));
+            context.confirm(&publisher.label_edge(&edge, &LabelRequest { set, remove }).await?, |changed| {
+                let all =
+                    changed.tokens.iter().fold(Labels::default(), |all, it| all.overridden_by(&it.labels));
+                one_line(&format!("the labels of {edge} are now {}", labels(&all)))
+            });
+        }
+        Action::Readmit { edge, channels, holding } => {
+            context.confirm(&publisher.readmit_edge(&edge, &ReadmitRequest { token: holding, channels }).await?, |it| {
+                let scope: Vec<_> = it.tokens.iter().flat_map(|it| &it.channels).map(ChannelPattern::as_str).collect();
+                format!("{edge} gets a new token for {} when it next tries, which a running agent does within 40 minutes", scope.join(", "))
+            });
+        }
+    }
+    Ok(())
 }
 
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
-    let publisher = context.publisher()?;
-    if let Some(Action::Show { edge }) = &args.action {
-        return context.show(&publisher.edge(edge).await?, describe);
+    if let Some(action) = args.action {
+        return act(action, context).await;
     }
+    let publisher = context.publisher()?;
     let Some(channel) = &args.channel else {
         let (edges, next) = paging::gather(args.limit, async |after, limit| {
             let query = EdgeSearchQuery {
@@ -67,6 +124,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
                 label: args.selection.label(),
                 edge: args.selection.edge(),
                 duplicate: args.duplicate,
+                refused: args.refused,
                 after,
                 limit,
             };
@@ -104,11 +162,13 @@ fn last_words(reason: Option<&str>, result: Option<&str>) -> String {
 
 fn contact(edge: &EdgeDetail) -> String {
     let presence = edge.presence.to_string();
+    let refusal = edge.refusal.as_ref().map(|refusal| format!("refused: {}", refusal.code));
     notes([
         (edge.online, "online"),
         (!edge.online, "offline"),
         (edge.presence != Presence::Steady, &presence),
         (edge.duplicate, "duplicate id"),
+        (refusal.is_some(), refusal.as_deref().unwrap_or_default()),
     ])
 }
 
@@ -152,11 +212,16 @@ fn describe(edge: &EdgeDetail) -> String {
             last_words(row.reason.as_deref(), row.result.as_deref()),
         ]
     });
+    let refusal = edge.refusal.as_ref().map_or_else(String::new, |it| {
+        let channel = it.channel.as_ref().map(|channel| format!(" for {channel}")).unwrap_or_default();
+        one_line(&format!("tried:  {}{channel}, with the token {}; {}", ago(it.at), it.token, it.reason))
+            + "\n"
+    });
     [
         format!("edge:   {} ({})", edge.edge, contact(edge)),
         format!("relay:  {}, in {}", edge.relay, edge.region),
         format!("labels: {}", one_line(&labels(&edge.labels))),
-        format!("heard:  {}\n", ago(edge.last_contact)),
+        format!("heard:  {}\n{refusal}", ago(edge.last_contact)),
         table(["CHANNEL", "STATE", "APPLIED", "NEWEST", "ACKED", "REASON OR RESULT"], rows),
     ]
     .join("\n")

@@ -33,9 +33,9 @@ use clap::{CommandFactory, FromArgMatches};
 use deltafan_server::{LogLevel, init_logging};
 
 use crate::context::Context;
+use crate::dev;
 use crate::failure::EXIT_STATUS_HELP;
 use crate::terminal::print_bytes;
-use crate::{agent, dev};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -81,7 +81,7 @@ enum Command {
     Forget(forget::Args),
     Audit(audit::Args),
     Recover(recover::Args),
-    Agent(agent::Args),
+    Agent(deltafan_agent::Args),
     Token(token::Args),
     Keys(keys::Args),
     Backup(backup::Args),
@@ -102,9 +102,14 @@ impl CommandLine {
         Self::from_arg_matches(&grammar().get_matches()).unwrap_or_else(|error| error.exit())
     }
 
+    /// The agent has a runtime and exit statuses of its own.
+    pub(crate) fn for_the_agent(&self) -> Option<&deltafan_agent::Args> {
+        if let Command::Agent(args) = &self.command { Some(args) } else { None }
+    }
+
     pub(crate) async fn run(self) -> Result<()> {
         let context = &self.context;
-        let is_daemon = matches!(self.command, Command::Agent(_) | Command::Outbox(_));
+        let is_daemon = matches!(self.command, Command::Outbox(_));
         init_logging(if is_daemon { LogLevel::Info } else { LogLevel::Warn }, false);
         match self.command {
             Command::Dev(args) => dev::run(args).await,
@@ -128,7 +133,7 @@ impl CommandLine {
             Command::Forget(args) => forget::run(args, context).await,
             Command::Audit(args) => audit::run(args, context).await,
             Command::Recover(args) => recover::run(args, context).await,
-            Command::Agent(args) => agent::run(args).await,
+            Command::Agent(_) => unreachable!("`for_the_agent` comes first"),
             Command::Token(args) => token::run(args, context).await,
             Command::Init(args) => init::run(args, context),
             Command::Keys(args) => keys::run(args, context).await,

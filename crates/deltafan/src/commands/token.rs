@@ -18,7 +18,7 @@ use crate::terminal::progress::with_spinner;
 use crate::terminal::table;
 use crate::terminal::text::{count, notes, or_dash, timestamp};
 
-const ROLES: &[&str] = &["admin", "publisher", "viewer", "relay", "edge"];
+const ROLES: &[&str] = &["admin", "publisher", "viewer", "relay", "edge", "enroll"];
 /// Room for the most ids that one call takes, at their longest.
 const MAX_EDGES_FILE_BYTES: u64 = 32 << 20;
 
@@ -30,7 +30,9 @@ const MAX_EDGES_FILE_BYTES: u64 = 32 << 20;
   deltafan token create --role edge --edge pump-7 --channel firmware --channel 'commands.{edge}'
   deltafan token create --role edge --edges-file ids.txt --channel 'device.{edge}' --ttl never > tokens.tsv
   deltafan token create --role edge --channel flags --presence ephemeral > pods.token
-  deltafan token list --role edge")]
+  deltafan token create --role enroll --channel 'site.{label.site}' --channel 'device.{edge}' > image.token
+  deltafan token list --role edge
+  deltafan token revoke --edge pump-7")]
 pub(super) struct Args {
     #[command(subcommand)]
     action: Action,
@@ -55,7 +57,11 @@ enum Action {
     /// Revoke a token and its renewals, also on live connections
     Revoke {
         /// Its id, from `token list`
-        id: String,
+        #[arg(required_unless_present = "edge")]
+        id: Option<String>,
+        /// Revoke every token that is bound to this edge id
+        #[arg(long, value_name = "ID", conflicts_with_all = ["id", "force"])]
+        edge: Option<EdgeId>,
         /// Revoke it even if it is not listed, as after a restore
         #[arg(long)]
         force: bool,
@@ -76,15 +82,18 @@ struct CreateArgs {
     /// Make a token for each id in this file (- for standard input), and print lines of id, tab, token
     #[arg(long, value_name = "FILE", conflicts_with = "edge")]
     edges_file: Option<PathBuf>,
-    /// A channel that it covers: * matches any run of characters, and {edge} stands for its edge id
-    #[arg(long = "channel", value_name = "PATTERN", required_if_eq("role", "edge"))]
+    /// A channel that it covers: * matches any run of characters, {edge} is its edge id, and {label.NAME} one of its labels
+    #[arg(long = "channel", value_name = "PATTERN", required_if_eq_any([("role", "edge"), ("role", "enroll")]))]
     channels: Vec<ChannelPattern>,
-    /// A label that the edge cannot override
+    /// A label that the edge cannot override; with --role enroll, K='*' lets each edge choose the value once
     #[arg(long = "label", value_name = "K=V")]
     labels: Vec<String>,
     /// How its edges count while away: servers are steady, devices that sleep intermittent, pods ephemeral
     #[arg(long, default_value = "steady", value_parser = one_of::<Presence>(&["steady", "intermittent", "ephemeral"]))]
     presence: Presence,
+    /// With --role enroll, how many edges may enrol [default: 100000]
+    #[arg(long, value_name = "N")]
+    max_uses: Option<u32>,
     /// How long it lives, or `never` [default: 365d; never for a relay]
     #[arg(long, value_name = "DURATION")]
     ttl: Option<Ttl>,
@@ -103,14 +112,20 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
             let header = ["ID", "ROLE", "NAME", "EDGE", "CHANNELS", "ISSUED", "EXPIRES"];
             context.show(&TokenList { tokens, next }, |list| table(header, list.tokens.iter().map(row)))
         }
-        Action::Revoke { id, force: true } => {
+        Action::Revoke { edge: Some(edge), .. } => {
+            let revoked = context.publisher()?.revoke_edge(&edge).await?;
+            context.confirm(&revoked, |it| format!("revoked {} of {edge}", count(it.tokens.len(), "token")));
+            Ok(())
+        }
+        Action::Revoke { id, force: true, .. } => {
+            let id = id.unwrap_or_default();
             let request = RevokeRequest { ids: vec![id.clone()] };
             context.publisher()?.revoke_tokens(&request).await?;
             context.confirm(&request, |_| format!("revoked the token {id}"));
             Ok(())
         }
-        Action::Revoke { id, force: false } => {
-            let revoked = context.publisher()?.revoke_token(&id).await?;
+        Action::Revoke { id, .. } => {
+            let revoked = context.publisher()?.revoke_token(&id.unwrap_or_default()).await?;
             context.confirm(&revoked, |token| format!("revoked the {} token {}", token.role, token.id));
             Ok(())
         }
@@ -118,9 +133,9 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
 }
 
 async fn create(args: CreateArgs, context: &Context) -> Result<()> {
-    let CreateArgs { role, name, edge, edges_file, channels, labels, presence, ttl } = args;
+    let CreateArgs { role, name, edge, edges_file, channels, labels, presence, max_uses, ttl } = args;
     let labels = labels.join(",").parse::<Labels>().map_err(|error| WrongUsage(error.to_string()))?;
-    let request = TokenRequest { role, name, edge, channels, labels, presence, ttl };
+    let request = TokenRequest { role, name, edge, channels, labels, presence, max_uses, ttl };
     let publisher = context.publisher()?;
     let printed = if let Some(path) = edges_file {
         let edges = read_edges(&path).with_context(|| format!("cannot use {}", path.display()))?;
@@ -163,8 +178,11 @@ fn read_edges(path: &Path) -> Result<Vec<EdgeId>> {
 
 fn row(token: &TokenInfo) -> [String; 7] {
     let channels: Vec<String> = token.channels.iter().map(ToString::to_string).collect();
+    let uses = token.uses.zip(token.max_uses).map(|(uses, most)| format!("used {uses} of {most} times"));
     let expires = match (token.revoked_at, token.expires_at) {
-        (Some(_), _) => "revoked".to_owned(),
+        (Some(_), _) => {
+            token.successor.as_ref().map_or("revoked".to_owned(), |id| format!("replaced by {id}"))
+        }
         (None, Some(time)) => timestamp(time),
         (None, None) => "never".to_owned(),
     };
@@ -173,6 +191,7 @@ fn row(token: &TokenInfo) -> [String; 7] {
         notes([
             (true, token.role.as_str()),
             (token.presence != Presence::Steady, &token.presence.to_string()),
+            (uses.is_some(), uses.as_deref().unwrap_or_default()),
         ]),
         or_dash(token.name.as_ref()),
         or_dash(token.edge.as_ref()),

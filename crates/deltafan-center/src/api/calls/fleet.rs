@@ -13,7 +13,7 @@ use http::StatusCode;
 use crate::api::Api;
 use crate::api::caller::{Admin, Caller, Viewer};
 use crate::api::input::{NoQuery, Path, Query};
-use crate::api::response::{ApiResult, json};
+use crate::api::response::{ApiResult, json, of_reply};
 use crate::api::upload::{SizeLimit, Upload};
 use crate::machine;
 
@@ -89,7 +89,7 @@ pub(in crate::api) async fn forget(
     request: Request,
 ) -> ApiResult {
     let Upload { body, kept, .. } = api.uploads.json(&caller, request, SizeLimit::BULK).await?;
-    caller.ask_holding(machine::Request::Forget(body), kept).await
+    of_reply(caller.center.forget(&caller.claims.id, body, kept).await?).await
 }
 
 /// Ends a divergence, keeping the fleet's content or the center's.

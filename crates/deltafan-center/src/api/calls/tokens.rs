@@ -5,9 +5,10 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Request, State};
 use deltafan_api::{
-    BulkTokenRequest, ErrorCode, IssuedToken, IssuedTokens, MAX_BULK_TOKENS, RevokeRequest, TokenInfo,
-    TokenList, TokenRequest, TokensQuery,
+    BulkTokenRequest, EdgeTokens, ErrorCode, IssuedToken, IssuedTokens, LabelRequest, MAX_BULK_TOKENS,
+    ReadmitRequest, RevokeRequest, TokenInfo, TokenList, TokenRequest, TokensQuery,
 };
+use deltafan_core::EdgeId;
 use http::StatusCode;
 
 use crate::api::Api;
@@ -94,6 +95,51 @@ pub(in crate::api) async fn revoke_tokens(
     upload.body.ids.iter().try_for_each(|id| check_id(id))?;
     Arc::clone(&caller.center.tokens).revoke(upload.body.ids).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+/// Revokes every token that is bound to an edge.
+#[utoipa::path(delete, path = "/v1/edges/{edge}/tokens", tag = "tokens",
+    params(("edge" = String, Path, description = "The edge's id.")),
+    responses((status = 200, description = "The tokens, revoked.", body = EdgeTokens)))]
+pub(in crate::api) async fn revoke_edge(
+    caller: Caller<Admin>,
+    _: NoQuery,
+    Path(edge): Path<EdgeId>,
+) -> ApiResult<Json<EdgeTokens>> {
+    Ok(Json(EdgeTokens { tokens: Arc::clone(&caller.center.tokens).revoke_edge(edge).await? }))
+}
+
+/// Changes the labels in an edge's tokens, and with them their scope.
+#[utoipa::path(post, path = "/v1/edges/{edge}/labels", tag = "tokens",
+    params(("edge" = String, Path, description = "The edge's id.")),
+    request_body = LabelRequest,
+    responses((status = 200, description = "The tokens that the edge will trade its own for.", body = EdgeTokens)))]
+pub(in crate::api) async fn label_edge(
+    caller: Caller<Admin>,
+    _: NoQuery,
+    Path(edge): Path<EdgeId>,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> ApiResult<Json<EdgeTokens>> {
+    let request = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
+    Ok(Json(EdgeTokens { tokens: caller.center.label(&caller.claims.id, edge, request).await? }))
+}
+
+/// Lets an edge back in whose token has expired, was revoked or lacks a channel.
+#[utoipa::path(post, path = "/v1/edges/{edge}/readmit", tag = "tokens",
+    params(("edge" = String, Path, description = "The edge's id.")),
+    request_body = Option<ReadmitRequest>,
+    responses((status = 200, description = "The token that the edge will trade its own for.", body = EdgeTokens)))]
+pub(in crate::api) async fn readmit_edge(
+    caller: Caller<Admin>,
+    _: NoQuery,
+    Path(edge): Path<EdgeId>,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> ApiResult<Json<EdgeTokens>> {
+    let request: ReadmitRequest = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
+    request.token.iter().try_for_each(|id| check_id(id))?;
+    Ok(Json(EdgeTokens { tokens: vec![caller.center.readmit(&caller.claims.id, edge, request).await?] }))
 }
 
 fn check_count(tokens: usize) -> ApiResult<()> {

@@ -3,6 +3,7 @@
 //! The center holds a position for each relay, never a queue. One transfer is in flight, and once it
 //! is confirmed the next is the net difference to the newest state, however many versions that spans.
 
+pub(crate) mod fallback;
 mod follower;
 mod lookup;
 mod offer;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use deltafan_core::{TokenId, Version};
-use deltafan_link::{Follow, Lookup};
+use deltafan_link::{Down, Follow, Lookup};
 use smallvec::SmallVec;
 
 use self::follower::Follower;
@@ -143,6 +144,9 @@ impl Feed {
         }
         match prepared {
             Prepared::LookedUp(lookup, outcome) => lookup::reply(id, *lookup, outcome, supply),
+            Prepared::FellBack(request, fallback) => {
+                supply.outbox.send(id, Down::FellBack { request, fallback })
+            }
             Prepared::Origin { ticket, follow, origin } => {
                 if let Some(follower) = self.followers.iter_mut().find(|it| it.awaits(ticket)) {
                     follower.take_origin(*follow, origin, &mut self.source, supply);

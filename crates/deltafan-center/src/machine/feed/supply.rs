@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use deltafan_api::Refusal;
 use deltafan_core::Version;
-use deltafan_link::{Follow, Lookup, LookupOutcome};
+use deltafan_link::{Fallback, Follow, Lookup, LookupOutcome};
 
 use super::offer::{MadeTransfer, Offer};
 use super::packer::Packer;
@@ -43,6 +43,8 @@ pub(crate) enum Prepared {
         origin: Result<Origin, Refusal>,
     },
     LookedUp(Box<Lookup>, LookupOutcome),
+    /// The reply to the question with this number.
+    FellBack(u64, Fallback),
 }
 
 impl Supply<'_> {

@@ -19,18 +19,20 @@ struct Describer {
     after: Option<ChannelName>,
     /// `None` while the edge has shown no channel within the caller's scope.
     detail: Option<EdgeDetail>,
+    /// Whether it has got in since it was last turned away.
+    is_back: bool,
 }
 
 impl Describer {
     fn new(edge: EdgeId) -> Self {
-        Self { edge, after: None, detail: None }
+        Self { edge, after: None, detail: None, is_back: false }
     }
 
     /// Returns false if `budget` ran out before the entries did.
     fn step(&mut self, scope: &Scope, catalog: &Catalog, budget: &mut usize) -> bool {
         let ledger = &catalog.context.ledger;
-        let Some(edge) = ledger.directory().get(&self.edge) else { return true };
-        while let Some((channel, id)) = edge.next_entry(self.after.as_ref()) {
+        let edge = ledger.directory().get(&self.edge);
+        while let Some((channel, id)) = edge.as_ref().and_then(|edge| edge.next_entry(self.after.as_ref())) {
             if *budget == 0 {
                 return false;
             }
@@ -41,7 +43,32 @@ impl Describer {
                 self.add(channel, entry, catalog);
             }
         }
+        self.add_refusal(scope, catalog);
         true
+    }
+
+    /// An edge that has never got in is known by this alone.
+    fn add_refusal(&mut self, scope: &Scope, Catalog { context, .. }: &Catalog) {
+        let lockout =
+            context.lockouts.recent().of(&self.edge, context.now.wall_ms()).filter(|_| !self.is_back);
+        let Some((refusal, site)) = lockout.map(|it| (it.describe(), it.relay())) else { return };
+        if !refusal.channel.as_ref().map_or(self.detail.is_some() || scope.is_whole(), |it| scope.covers(it))
+        {
+            return;
+        }
+        let detail = self.detail.get_or_insert_with(|| EdgeDetail {
+            edge: self.edge.clone(),
+            region: site.region.clone(),
+            relay: site.name.clone(),
+            labels: Default::default(),
+            presence: Default::default(),
+            online: false,
+            last_contact: refusal.at,
+            duplicate: false,
+            refusal: None,
+            channels: Vec::new(),
+        });
+        detail.refusal = Some(refusal);
     }
 
     /// The edge's own fields are those of its entry with the latest contact.
@@ -57,8 +84,13 @@ impl Describer {
             online,
             last_contact: if online { context.now.wall_ms() } else { entry.last_contact() }.into(),
             duplicate: context.ledger.shared_ids().contains(&self.edge),
+            refusal: None,
             channels: Vec::new(),
         };
+        let (now, lockouts) = (context.now.wall_ms(), context.lockouts.recent());
+        self.is_back |= lockouts
+            .of(&self.edge, now)
+            .is_some_and(|it| it.keeps_from(channel) && (online || it.ended_by(entry.last_contact())));
         match self.detail.take() {
             Some(known) if (known.online, known.last_contact.0) > (online, detail.last_contact.0) => {
                 detail = known
@@ -97,18 +129,22 @@ pub(in crate::machine) fn show_edge(scope: Scope, id: EdgeId) -> Listing {
 }
 
 pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> Listing {
-    let EdgeSearchQuery { search, label, edge, duplicate, mut after, limit } = query;
+    let EdgeSearchQuery { search, label, edge, duplicate, refused, mut after, limit } = query;
     let selection = Selection::new(&label, &edge);
     let (search, mut rows, mut current) = (search.unwrap_or_default(), Vec::new(), None::<Describer>);
     Box::new(move |catalog| {
         let (ledger, mut budget) = (&catalog.context.ledger, catalog.context.settings.slice_edges);
-        let mut ids = ledger.directory().ids_after(after.as_ref());
+        let mut ids: Box<dyn Iterator<Item = &EdgeId>> = if refused {
+            Box::new(catalog.context.lockouts.recent().ids_after(after.clone()))
+        } else {
+            Box::new(ledger.directory().ids_after(after.as_ref()))
+        };
+        let is_wanted =
+            |it: &EdgeDetail| selection.has(&it.edge, &it.labels) && (!refused || it.refusal.is_some());
         loop {
             if let Some(describer) = &mut current {
                 describer.step(&scope, catalog, &mut budget).then_some(())?;
-                rows.extend(
-                    current.take().and_then(|it| it.detail).filter(|it| selection.has(&it.edge, &it.labels)),
-                );
+                rows.extend(current.take().and_then(|it| it.detail).filter(is_wanted));
             }
             budget = budget.checked_sub(1)?;
             let Some(id) = ids.next().filter(|_| rows.len() <= page_rows(limit)) else { break };

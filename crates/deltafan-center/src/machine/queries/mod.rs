@@ -84,7 +84,7 @@ pub(super) fn ask(channel: &Channel, read: Read, context: &Context) -> Result<Wo
             edges,
             Arc::clone(&context.blobs),
         ),
-        Read::Why(query) => why::why(log, &query, channel.feed(), &context.relays, edges),
+        Read::Why(query) => why::why(log, &query, channel.feed(), context, edges),
         Read::Edges(query) => edges::list(log, query, edges),
     }
 }

@@ -6,10 +6,10 @@ use std::hash::Hash;
 use deltafan_api::{EdgeState, LagGroup, Refusal, Why, WhyQuery};
 use deltafan_core::Version;
 
+use crate::machine::context::Context;
 use crate::machine::feed::Feed;
 use crate::machine::ledger::{Contact, Gist, Groups, Judgement, Selection, Snapshot, Standing, Target};
 use crate::machine::log::Committed;
-use crate::machine::relays::Relays;
 use crate::machine::request::{Reply, Response};
 use crate::machine::work::Work;
 
@@ -19,11 +19,12 @@ pub(super) fn why(
     log: &Committed,
     query: &WhyQuery,
     feed: &Feed,
-    relays: &Relays,
+    context: &Context,
     edges: Snapshot,
 ) -> Result<Work<Response>, Refusal> {
     let (channel, edges) = (log.channel.clone(), edges.narrowed(Selection::new(&query.label, &query.edge)));
     let target = edges.aim(log.known_target(query.version)?);
+    let (relays, lockouts, now) = (&context.relays, context.lockouts.recent().clone(), context.now.wall_ms());
     let blame = |relay| match relays.link_of(relay) {
         Some(link) if feed.has_diverged(link) => "its relay holds another history",
         Some(link) if feed.confirmed_by(link) >= target.version => "online, and has not answered yet",
@@ -52,7 +53,13 @@ pub(super) fn why(
             for label in entry.labels().as_str().split(',').filter(|label| !label.is_empty()) {
                 by_label.add((label, state), 1, [edge]);
             }
-            let cause = entry.reason(target).or_else(|| absence(standing, judgement, target));
+            let lockout = lockouts.of(edge, now).filter(|it| {
+                it.keeps_from(&channel) && !standing.is_online() && !it.ended_by(entry.last_contact())
+            });
+            let cause = entry
+                .reason(target)
+                .or(lockout.map(|it| it.reason()))
+                .or_else(|| absence(standing, judgement, target));
             by_reason.add(
                 (Gist::of(cause.unwrap_or_else(|| online_causes[&standing.relay])), state),
                 1,

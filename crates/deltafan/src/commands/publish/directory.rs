@@ -1,11 +1,14 @@
 //! Reads the directory that `push` publishes.
 
 use std::fs::{self, DirEntry};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context as _, Result, bail, ensure};
+use bytes::Bytes;
 use deltafan_core::limits::{CHANNEL_MEMORY_CEILING_BYTES, MIN_BLOB_BYTES};
-use deltafan_core::{Change, Key, Manifest};
+use deltafan_core::{Change, Key, Manifest, executable};
 use ignore::gitignore::Gitignore;
 
 use super::ignore_file;
@@ -13,9 +16,12 @@ use super::input::SizeFlag;
 use crate::terminal::progress::byte_bar;
 use crate::terminal::text::size;
 
+const READINGS: usize = 3;
+const VOLUME_LINK: &str = "..data";
+
 #[derive(Debug, clap::Args)]
 pub(super) struct DirectoryFlags {
-    /// Include names that start with a dot
+    /// Include names that start with a dot, except .git
     #[arg(long)]
     hidden: bool,
     /// Follow links that lead out of the directory
@@ -33,26 +39,59 @@ pub(super) struct Directory {
 
 /// Fails rather than skip anything unasked: a file that is missing here is deleted on every edge.
 pub(super) fn read(dir: &Path, flags: &DirectoryFlags) -> Result<Directory> {
-    let unusable = || format!("cannot push {}", dir.display());
-    let root = fs::canonicalize(dir).with_context(unusable)?;
-    let mut walk = Walk {
-        root: &root,
-        flags,
-        above: Vec::new(),
-        files: Vec::new(),
-        left_out: Vec::new(),
-        bytes: 0,
-        small_bytes: 0,
-    };
-    walk.enter(&root).with_context(unusable)?;
-
-    let progress = byte_bar("reading", walk.bytes);
-    let mut changes = Vec::with_capacity(walk.files.len());
-    for (key, path) in walk.files {
-        progress.inc(key.as_str().len() as u64);
-        changes.push(Change { key, value: Some(flags.max_size.read_file(&path, &progress)?) });
+    let list = || list(dir, flags).with_context(|| format!("cannot push {}", dir.display()));
+    let mut listing = list();
+    for _ in 0..READINGS {
+        let content = listing.as_ref().ok().map(|listing| read_files(listing, flags));
+        // What was read is one state of the directory only if nothing has changed meanwhile.
+        match (listing, list(), content) {
+            (Ok(before), Ok(after), Some(content)) if before.files == after.files => {
+                return Ok(Directory { content: content?, left_out: after.left_out });
+            }
+            (Err(before), Err(after), _) if format!("{before:#}") == format!("{after:#}") => {
+                return Err(after);
+            }
+            (_, after, _) => listing = after,
+        }
     }
-    Ok(Directory { content: Manifest::from_changes(changes), left_out: walk.left_out })
+    bail!("cannot push {}: it changed each of the {READINGS} times that it was read", dir.display())
+}
+
+fn list(dir: &Path, flags: &DirectoryFlags) -> Result<Listing> {
+    let root = fs::canonicalize(dir)?;
+    let mut walk =
+        Walk { root: &root, flags, above: Vec::new(), listing: Listing::default(), small_bytes: 0 };
+    walk.enter(&root, Path::new("")).map(|()| walk.listing)
+}
+
+fn read_files(Listing { files, bytes, .. }: &Listing, flags: &DirectoryFlags) -> Result<Manifest> {
+    let progress = byte_bar("reading", *bytes);
+    let mut changes = Vec::with_capacity(files.len());
+    for File { key, path, .. } in files {
+        progress.inc(key.as_str().len() as u64);
+        changes.push(Change { key: key.clone(), value: Some(flags.max_size.read_file(path, &progress)?) });
+    }
+    let executables = executable::list(files.iter().filter(|it| it.is_executable).map(|it| it.key.as_str()));
+    if !executables.is_empty() {
+        changes.push(Change { key: executable::KEY.parse()?, value: Some(Bytes::from(executables).into()) });
+    }
+    Ok(Manifest::from_changes(changes))
+}
+
+#[derive(PartialEq)]
+struct File {
+    key: Key,
+    path: PathBuf,
+    is_executable: bool,
+    /// Its inode, size and time, which change with its bytes.
+    stamp: (u64, u64, Option<SystemTime>),
+}
+
+#[derive(Default)]
+struct Listing {
+    files: Vec<File>,
+    left_out: Vec<(PathBuf, &'static str)>,
+    bytes: u64,
 }
 
 struct Walk<'a> {
@@ -60,15 +99,17 @@ struct Walk<'a> {
     flags: &'a DirectoryFlags,
     /// The directories being walked, outermost first: where each really is, and its rules.
     above: Vec<(PathBuf, Option<Gitignore>)>,
-    files: Vec<(Key, PathBuf)>,
-    left_out: Vec<(PathBuf, &'static str)>,
-    bytes: u64,
-    /// The part of them that would be read into memory.
+    listing: Listing,
+    /// The part of the files that would be read into memory.
     small_bytes: u64,
 }
 
 impl Walk<'_> {
-    fn enter(&mut self, dir: &Path) -> Result<()> {
+    /// `name` is the directory's path below the root.
+    fn enter(&mut self, dir: &Path, name: &Path) -> Result<()> {
+        // A Kubernetes volume adds and removes its links only after it has switched this one.
+        let generation = fs::read_link(dir.join(VOLUME_LINK)).map(|target| dir.join(target));
+        let dir = generation.as_deref().unwrap_or(dir);
         let unreadable = || format!("cannot list {}", dir.display());
         let real = fs::canonicalize(dir).with_context(unreadable)?;
         ensure!(
@@ -80,21 +121,24 @@ impl Walk<'_> {
             fs::read_dir(dir).and_then(Iterator::collect).with_context(unreadable)?;
         entries.sort_by_cached_key(DirEntry::file_name);
         self.above.push((real, ignore_file::read(dir)?));
-        entries.iter().try_for_each(|entry| self.visit(entry))?;
+        entries.iter().try_for_each(|entry| self.visit(entry, &name.join(entry.file_name())))?;
         self.above.pop();
         Ok(())
     }
 
-    fn visit(&mut self, entry: &DirEntry) -> Result<()> {
+    fn visit(&mut self, entry: &DirEntry, name: &Path) -> Result<()> {
         let path = entry.path();
-        let name = path.strip_prefix(self.root)?;
         let metadata = fs::metadata(&path);
-        if !self.flags.hidden && entry.file_name().as_encoded_bytes().starts_with(b".") {
-            self.left_out.push((name.into(), "starts with a dot"));
-            return Ok(());
-        }
-        if self.is_ignored(&path, metadata.as_ref().is_ok_and(fs::Metadata::is_dir)) {
-            self.left_out.push((name.into(), "in .deltafanignore"));
+        let is_hidden = !self.flags.hidden && entry.file_name().as_encoded_bytes().starts_with(b".");
+        let omission = match self.is_ignored(name, metadata.as_ref().is_ok_and(fs::Metadata::is_dir)) {
+            _ if entry.file_name().eq_ignore_ascii_case(".git") => Some("never published"),
+            _ if name == executable::KEY => Some("a reserved name"),
+            Some(true) => Some("in .deltafanignore"),
+            None if is_hidden => Some("starts with a dot"),
+            _ => None,
+        };
+        if let Some(reason) = omission {
+            self.listing.left_out.push((name.into(), reason));
             return Ok(());
         }
         if entry.file_type()?.is_symlink() {
@@ -107,15 +151,16 @@ impl Walk<'_> {
         }
         let metadata = metadata.with_context(|| format!("cannot read {name:?}"))?;
         if metadata.is_dir() {
-            return self.enter(&path);
+            return self.enter(&path, name);
         }
         let advice = format_args!("or list it in {}", ignore_file::NAME);
         ensure!(metadata.is_file(), "{name:?} is neither a file nor a directory; remove it, {advice}");
         let Some(text) = name.to_str() else {
             bail!("the name {name:?} is not UTF-8, as a key must be; rename it, {advice}");
         };
-        self.bytes = self.bytes.saturating_add(metadata.len()).saturating_add(text.len() as u64);
-        self.flags.max_size.check(self.bytes)?;
+        self.listing.bytes =
+            self.listing.bytes.saturating_add(metadata.len()).saturating_add(text.len() as u64);
+        self.flags.max_size.check(self.listing.bytes)?;
         self.small_bytes +=
             text.len() as u64 + Some(metadata.len()).filter(|len| *len < MIN_BLOB_BYTES as u64).unwrap_or(0);
         let limit = CHANNEL_MEMORY_CEILING_BYTES as u64;
@@ -124,14 +169,29 @@ impl Walk<'_> {
             "its files under 64 KiB hold more than any channel can, {}",
             size(limit)
         );
-        self.files.push((text.parse()?, path));
+        let stamp = (metadata.ino(), metadata.len(), metadata.modified().ok());
+        self.listing.files.push(File {
+            key: text.parse()?,
+            path,
+            is_executable: metadata.mode() & 0o100 != 0,
+            stamp,
+        });
         Ok(())
     }
 
-    /// The innermost rule that mentions the path decides.
-    fn is_ignored(&self, path: &Path, is_dir: bool) -> bool {
-        let rules = self.above.iter().rev().filter_map(|(_, rules)| rules.as_ref());
-        let mut verdicts = rules.map(|rules| rules.matched(path, is_dir));
-        verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
+    /// The innermost rule that mentions the path decides, if one does. Only a rule that spells out a dot brings a
+    /// hidden name back, so that `!*.json` publishes no `.credentials.json`.
+    fn is_ignored(&self, name: &Path, is_dir: bool) -> Option<bool> {
+        let rules = self
+            .above
+            .iter()
+            .enumerate()
+            .rev()
+            .filter_map(|(depth, (_, rules))| Some((depth, rules.as_ref()?)));
+        let mut verdicts =
+            rules.map(|(depth, rules)| rules.matched(name.iter().skip(depth).collect::<PathBuf>(), is_dir));
+        let verdict = verdicts.find(|verdict| !verdict.is_none())?;
+        let last_part = verdict.inner()?.original().trim_end_matches('/').rsplit(['/', '!']).next()?;
+        (verdict.is_ignore() || last_part.starts_with('.')).then(|| verdict.is_ignore())
     }
 }

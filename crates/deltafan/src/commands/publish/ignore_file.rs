@@ -9,7 +9,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 pub(super) const NAME: &str = ".deltafanignore";
 
-/// The rules of `dir`, if it has any. They match paths that start with `dir`.
+/// The rules of `dir`, if it has any. They match paths relative to `dir`.
 ///
 /// A file that cannot be understood is an error, because ignoring it would publish what it names.
 pub(super) fn read(dir: &Path) -> Result<Option<Gitignore>> {
@@ -19,20 +19,21 @@ pub(super) fn read(dir: &Path) -> Result<Option<Gitignore>> {
     }
     let read = || {
         ensure!(fs::metadata(&path)?.is_file(), "it is not a file");
-        parse(dir, &fs::read_to_string(&path)?)
+        parse(&fs::read_to_string(&path)?)
     };
     read().map(Some).with_context(|| format!("cannot use {}", path.display()))
 }
 
-fn parse(dir: &Path, text: &str) -> Result<Gitignore> {
+fn parse(text: &str) -> Result<Gitignore> {
     ensure!(!text.contains('\0'), "it is not UTF-8 text");
-    let mut rules = GitignoreBuilder::new(dir);
+    let mut rules = GitignoreBuilder::new(".");
     for (index, line) in text.lines().flat_map(|line| line.split('\r')).enumerate() {
         // Git would match nothing with an indented pattern or one that starts with `./`.
         let line = line.trim_start_matches('\u{feff}').trim_start();
         let line = if line.ends_with("\\ ") { line } else { line.trim_end() };
-        let pattern = line.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(line);
-        rules.add_line(None, pattern).with_context(|| format!("line {}", index + 1))?;
+        let (sign, pattern) = line.split_at(usize::from(line.starts_with('!')));
+        let pattern = pattern.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(pattern);
+        rules.add_line(None, &format!("{sign}{pattern}")).with_context(|| format!("line {}", index + 1))?;
     }
     Ok(rules.build()?)
 }
@@ -49,16 +50,16 @@ mod tests {
             "secret.key\r*.bak\r",
             "  ./secret.key \t\n\t*.bak\u{a0}\n",
         ] {
-            let rules = parse(Path::new("/dir"), text).unwrap();
-            let ignored = ["secret.key", "sub/a.bak", "a.conf"]
-                .map(|name| rules.matched(Path::new("/dir").join(name), false).is_ignore());
+            let rules = parse(text).unwrap();
+            let ignored =
+                ["secret.key", "sub/a.bak", "a.conf"].map(|name| rules.matched(name, false).is_ignore());
             assert_eq!(ignored, [true, true, false], "{text:?}");
         }
     }
 
     #[test]
     fn broken_pattern_is_refused_with_its_line() {
-        let error = parse(Path::new("/dir"), "a\n[z-a]\n").unwrap_err();
+        let error = parse("a\n[z-a]\n").unwrap_err();
         assert!(format!("{error:#}").contains("line 2"), "{error:#}");
     }
 }

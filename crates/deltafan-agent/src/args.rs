@@ -1,20 +1,25 @@
 //! The command line of `deltafan agent`.
 
+use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command, FromArgMatches, value_parser};
 use deltafan_client::{MessageOptions, StartAt, Transport};
-use deltafan_core::{ChannelName, EdgeId, Labels};
+use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Labels};
 
-use super::permissions::{Owner, parse_file_mode, parse_owner};
-use crate::commands::units::one_of;
+use crate::disk::{ModeRule, Owner, parse_file_mode, parse_owner};
+
+/// A failure is traced to its channel by trying them in turns.
+const MAX_OVERLAYS: usize = 7;
 
 const EXAMPLES: &str = "\
---dir, --check, --reload, --health, --exec and the flags for messages belong to the --channel before them.
+--overlay, --dir, --check, --reload, --health, --exec and the flags for messages belong to the --channel before them.
 
 Examples:
   deltafan agent --relay https://relay.example.com --token-file edge.token --edge web-1 \\
@@ -25,12 +30,70 @@ Examples:
       --channel commands.pump-7 --dir /var/lib/pump/commands --exec /usr/bin/pump-command --at-most-once
 
   deltafan agent --relay https://relay.example.com --token-file edge.token --edge cache-1 \\
-      --channel purges --dir /var/lib/purges --exec /usr/bin/purge --exec-batch 1000 --start-at now";
+      --channel purges --dir /var/lib/purges --exec /usr/bin/purge --exec-batch 1000 --start-at now
+
+  deltafan agent --relay https://relay.example.com --token-file image.token --edge till-12 \\
+      --channel tills --overlay 'site.{label.site}' --overlay 'till.{edge}' --dir /etc/till
+
+  deltafan agent --once --relay https://relay.example.com --token-file edge.token --edge web-1 \\
+      --channel waf --dir /etc/nginx/waf
+
+  deltafan agent status --dir /etc/nginx/waf";
+
+/// The agent's command line.
+#[derive(Debug)]
+pub struct Args(pub(crate) Action);
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    Follow(Arc<Settings>),
+    Status(StatusArgs),
+}
+
+impl clap::Args for Args {
+    fn augment_args(command: Command) -> Command {
+        let command =
+            Settings::augment_args(command).subcommand(StatusArgs::augment_args(Command::new("status")));
+        command
+            .subcommand_negates_reqs(true)
+            .args_conflicts_with_subcommands(true)
+            .disable_help_subcommand(true)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Args {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(match matches.subcommand() {
+            Some((_, status)) => Action::Status(StatusArgs::from_arg_matches(status)?),
+            None => Action::Follow(Settings::from_arg_matches(matches)?.into()),
+        }))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|args| *self = args)
+    }
+}
+
+/// Ask the running agent; exits 0 only if it reaches the center and has applied the newest versions
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:\n  deltafan agent status --dir /etc/nginx/waf")]
+pub(crate) struct StatusArgs {
+    /// Any --dir of that agent
+    #[arg(long, value_name = "DIR")]
+    pub(crate) dir: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+}
 
 /// Keep directories equal to channels, or run their messages
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub(crate) struct Settings {
     /// A relay's base address; give several to fail over between them
     #[arg(
         long = "relay",
@@ -39,19 +102,19 @@ pub struct Args {
         value_delimiter = ',',
         required = true
     )]
-    pub(super) relays: Vec<String>,
-    /// A file holding the edge token; read again whenever the agent connects
+    pub(crate) relays: Vec<String>,
+    /// A file holding the edge or enrolment token; read again whenever the agent connects
     #[arg(long, value_name = "FILE", env = "DELTAFAN_TOKEN_FILE")]
-    pub(super) token_file: PathBuf,
+    pub(crate) token_file: PathBuf,
     /// This edge's id, unique in the fleet
     #[arg(long, value_name = "ID", env = "DELTAFAN_EDGE")]
-    pub(super) edge: EdgeId,
+    pub(crate) edge: EdgeId,
     /// A label that rollouts and status can select by
     #[arg(long = "label", value_name = "K=V")]
-    pub(super) labels: Vec<Labels>,
+    pub(crate) labels: Vec<Labels>,
     /// Trust the certificates in this PEM file instead of the system's
     #[arg(long, value_name = "FILE", env = "DELTAFAN_CA_FILE")]
-    pub(super) ca_file: Option<PathBuf>,
+    pub(crate) ca_file: Option<PathBuf>,
     /// The transports to try, best first (`poll` also means `pull`)
     #[arg(
         long = "transport",
@@ -59,45 +122,61 @@ pub struct Args {
         value_delimiter = ',',
         default_value = "websocket,sse,pull"
     )]
-    pub(super) transports: Vec<Transport>,
+    pub(crate) transports: Vec<Transport>,
     /// How long a relay may take to accept a connection
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_period)]
-    pub(super) connect_timeout: Duration,
+    pub(crate) connect_timeout: Duration,
     /// How long a relay may then stay silent
     #[arg(long, value_name = "DURATION", default_value = "40s", value_parser = parse_period)]
-    pub(super) silence_timeout: Duration,
+    pub(crate) silence_timeout: Duration,
     /// How often a quiet connection is pinged, such as 5m on a metered link; it adds to --silence-timeout
     #[arg(long, value_name = "DURATION", value_parser = parse_period)]
-    pub(super) heartbeat: Option<Duration>,
+    pub(crate) heartbeat: Option<Duration>,
     /// About how often to pull in case an update was lost, and to try a better transport
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_period)]
-    pub(super) safety_pull_interval: Duration,
+    pub(crate) safety_pull_interval: Duration,
 
     #[command(flatten)]
-    pub(super) channels: Channels,
+    pub(crate) channels: Channels,
+
+    /// Apply the newest versions and exit: 0 if they were acked, 3 if one was rejected, 1 if none came
+    #[arg(long)]
+    pub(crate) once: bool,
+    /// How long --once may take
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_period, requires = "once")]
+    pub(crate) timeout: Duration,
+    /// Serve /metrics, /healthz and /readyz at this address, to anyone who can reach it
+    #[arg(long, value_name = "ADDR")]
+    pub(crate) metrics: Option<SocketAddr>,
 
     /// The time limit of each command
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_period)]
-    pub(super) command_timeout: Duration,
+    pub(crate) command_timeout: Duration,
     /// For how long --health runs after a reload
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_period)]
-    pub(super) health_for: Duration,
-    /// The pause before each run of --health
+    pub(crate) health_for: Duration,
+    /// The pause before each run of --health; twice this after a failure
     #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = parse_period)]
-    pub(super) health_interval: Duration,
-    /// The mode of the files written, in octal
+    pub(crate) health_interval: Duration,
+    /// The failures of --health in a row that take a version back
+    #[arg(long, value_name = "N", default_value = "3")]
+    pub(crate) health_failures: NonZeroU32,
+    /// The mode of the files written, in octal; those that were pushed as executable get x with each r
     #[arg(long, value_name = "MODE", default_value = "0640", value_parser = parse_file_mode)]
-    pub(super) file_mode: u32,
+    pub(crate) file_mode: u32,
+    /// The mode of the files that match, such as '*.key=0600'; the last match wins
+    #[arg(long = "mode", value_name = "GLOB=MODE")]
+    pub(crate) modes: Vec<ModeRule>,
     /// The owner of the files written
     #[arg(long, value_name = "USER[:GROUP]", value_parser = parse_owner)]
-    pub(super) owner: Option<Owner>,
+    pub(crate) owner: Option<Owner>,
     /// What becomes of the files when their channel is deleted
     #[arg(long, value_enum, default_value = "keep")]
-    pub(super) on_delete: OnDelete,
+    pub(crate) on_delete: OnDelete,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(super) enum OnDelete {
+pub(crate) enum OnDelete {
     /// Leave the last content in place
     Keep,
     /// Empty the directory, through --check and --reload
@@ -110,22 +189,34 @@ fn parse_period(text: &str) -> Result<Duration, String> {
     usable.contains(&period).then_some(period).ok_or_else(|| "must be between 1ms and 365d".into())
 }
 
+fn parse_channel(text: &str) -> Result<ChannelPattern, String> {
+    let pattern = text.parse::<ChannelPattern>().ok().filter(|_| !text.contains('*'));
+    match pattern.filter(|_| text.contains('{')) {
+        Some(pattern) => Ok(pattern),
+        None if text.contains(['{', '}']) => {
+            Err("a name may hold {edge} and {label.NAME}, and no other braces or *".into())
+        }
+        None => text.parse::<ChannelName>().and_then(|_| text.parse()).map_err(|error| error.to_string()),
+    }
+}
+
 /// One `--channel` with the flags that follow it.
-#[derive(Debug)]
-pub(super) struct ChannelArgs {
-    pub(super) name: ChannelName,
-    pub(super) dir: PathBuf,
-    pub(super) check: Option<String>,
-    pub(super) reload: Option<String>,
-    pub(super) health: Option<String>,
-    pub(super) exec: Option<String>,
-    pub(super) exec_batch: Option<NonZeroU32>,
-    pub(super) messages: MessageOptions,
+#[derive(Clone, Debug)]
+pub(crate) struct ChannelArgs {
+    pub(crate) name: ChannelPattern,
+    pub(crate) overlays: Vec<ChannelPattern>,
+    pub(crate) dir: PathBuf,
+    pub(crate) check: Option<String>,
+    pub(crate) reload: Option<String>,
+    pub(crate) health: Option<String>,
+    pub(crate) exec: Option<String>,
+    pub(crate) exec_batch: Option<NonZeroU32>,
+    pub(crate) messages: MessageOptions,
 }
 
 /// Parsed by hand, because the derive macro forgets the order of flags.
 #[derive(Debug)]
-pub(super) struct Channels(pub(super) Vec<ChannelArgs>);
+pub(crate) struct Channels(pub(crate) Vec<ChannelArgs>);
 
 impl clap::Args for Channels {
     fn augment_args(command: Command) -> Command {
@@ -133,9 +224,15 @@ impl clap::Args for Channels {
             Arg::new(name).long(name).value_name(value).help(help).action(ArgAction::Append)
         };
         command.args([
-            flag("channel", "CHANNEL", "A channel to follow; all share one connection")
-                .value_parser(value_parser!(ChannelName))
+            flag("channel", "CHANNEL", "A channel to follow; {edge} and {label.NAME} stand for the token's")
+                .value_parser(parse_channel)
                 .required(true),
+            flag(
+                "overlay",
+                "CHANNEL",
+                "A channel whose files lie over those before it; it may be unpublished",
+            )
+            .value_parser(parse_channel),
             flag("dir", "DIR", "The directory to keep equal to it; with --exec, where to keep the cursor")
                 .required(true),
             flag("check", "CMD", "Run before the swap, with DELTAFAN_DIR naming the staged copy"),
@@ -151,7 +248,10 @@ impl clap::Args for Channels {
             flag("max-attempts", "N", "Give a message up after N failures [default: never]")
                 .value_parser(value_parser!(NonZeroU32)),
             flag("start-at", "WHERE", "Where an id that the center has never seen begins [default: oldest]")
-                .value_parser(one_of::<StartAt>(&["oldest", "now"])),
+                .value_parser(
+                    PossibleValuesParser::new(["oldest", "now"])
+                        .map(|it| if it == "now" { StartAt::Now } else { StartAt::Oldest }),
+                ),
             // Unlike a switch, a flag with a value keeps the place of each of its uses.
             Arg::new("at-most-once")
                 .long("at-most-once")
@@ -175,7 +275,7 @@ fn conflict(message: String) -> clap::Error {
 struct OwnFlags<'a> {
     matches: &'a ArgMatches,
     span: Range<usize>,
-    channel: &'a ChannelName,
+    channel: &'a ChannelPattern,
 }
 
 impl OwnFlags<'_> {
@@ -183,13 +283,16 @@ impl OwnFlags<'_> {
         self.matches.indices_of(flag).into_iter().flatten().any(|at| self.span.contains(&at))
     }
 
-    fn get<Value: Clone + Send + Sync + 'static>(&self, flag: &str) -> Result<Option<Value>, clap::Error> {
+    fn all<Value: Clone + Send + Sync + 'static>(&self, flag: &str) -> impl Iterator<Item = Value> {
         let all = self.matches.get_many::<Value>(flag).into_iter().flatten();
-        let mut own = all
-            .zip(self.matches.indices_of(flag).into_iter().flatten())
-            .filter(|(_, at)| self.span.contains(at));
+        let placed = all.zip(self.matches.indices_of(flag).into_iter().flatten());
+        placed.filter(|(_, at)| self.span.contains(at)).map(|(value, _)| value.clone())
+    }
+
+    fn get<Value: Clone + Send + Sync + 'static>(&self, flag: &str) -> Result<Option<Value>, clap::Error> {
+        let mut own = self.all(flag);
         match (own.next(), own.next()) {
-            (first, None) => Ok(first.map(|(value, _)| value.clone())),
+            (first, None) => Ok(first),
             _ => Err(conflict(format!("--{flag} is given twice for --channel {}", self.channel))),
         }
     }
@@ -198,8 +301,8 @@ impl OwnFlags<'_> {
 impl FromArgMatches for Channels {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let starts: Vec<usize> = matches.indices_of("channel").into_iter().flatten().collect();
-        let mut channels = Vec::<ChannelArgs>::new();
-        for (nth, name) in matches.get_many::<ChannelName>("channel").into_iter().flatten().enumerate() {
+        let (mut channels, mut names) = (Vec::<ChannelArgs>::new(), Vec::new());
+        for (nth, name) in matches.get_many::<ChannelPattern>("channel").into_iter().flatten().enumerate() {
             let from = if nth == 0 { 0 } else { starts[nth] };
             let span = from..starts.get(nth + 1).copied().unwrap_or(usize::MAX);
             let own = OwnFlags { matches, span, channel: name };
@@ -212,6 +315,7 @@ impl FromArgMatches for Channels {
                 value("dir")?.ok_or_else(|| conflict(format!("--channel {name} needs a --dir after it")))?;
             let channel = ChannelArgs {
                 name: name.clone(),
+                overlays: own.all("overlay").collect(),
                 dir: dir.into(),
                 check: value("check")?,
                 reload: value("reload")?,
@@ -228,16 +332,24 @@ impl FromArgMatches for Channels {
             if messages.at_most_once && messages.max_attempts.is_some_and(|most| most.get() > 1) {
                 return Err(conflict(format!("--channel {name}: --at-most-once allows no second attempt")));
             }
-            if channel.exec.is_some() && [&channel.check, &channel.reload, &channel.health] != [&None; 3] {
+            if channel.exec.is_some()
+                && ["overlay", "check", "reload", "health"].iter().any(|flag| own.has(flag))
+            {
                 return Err(conflict(format!(
-                    "--channel {name}: --exec excludes --check, --reload and --health"
+                    "--channel {name}: --exec excludes --overlay, --check, --reload and --health"
                 )));
+            }
+            if channel.overlays.len() > MAX_OVERLAYS {
+                return Err(conflict(format!("--channel {name} has more than {MAX_OVERLAYS} overlays")));
+            }
+            for name in [name].into_iter().chain(&channel.overlays) {
+                if names.contains(name) {
+                    return Err(conflict(format!("the channel {name} is given twice")));
+                }
+                names.push(name.clone());
             }
             let absolute = |channel: &ChannelArgs| std::path::absolute(&channel.dir).unwrap_or_default();
             for other in &channels {
-                if other.name == *name {
-                    return Err(conflict(format!("--channel {name} is given twice")));
-                }
                 if absolute(other).starts_with(absolute(&channel))
                     || absolute(&channel).starts_with(absolute(other))
                 {
@@ -263,8 +375,8 @@ mod tests {
 
     fn parse(flags: &str) -> Result<Vec<ChannelArgs>, clap::Error> {
         let line = format!("agent --relay http://127.0.0.1:1 --token-file t --edge e {flags}");
-        let matches = Args::augment_args(Command::new("agent")).try_get_matches_from(line.split(' '))?;
-        Ok(Args::from_arg_matches(&matches)?.channels.0)
+        let matches = Settings::augment_args(Command::new("agent")).try_get_matches_from(line.split(' '))?;
+        Ok(Settings::from_arg_matches(&matches)?.channels.0)
     }
 
     #[test]
@@ -284,6 +396,11 @@ mod tests {
             ("--channel a --channel b --dir A --dir B", "a needs a --dir"),
             ("--channel a --dir A --dir B", "--dir is given twice"),
             ("--channel a --dir A --channel a --dir B", "a is given twice"),
+            ("--channel a --overlay b --dir A --channel b --dir B", "b is given twice"),
+            ("--channel a --overlay b --dir A --exec x", "--exec excludes --overlay"),
+            ("--channel a.{site} --dir A", "{label.NAME}"),
+            ("--channel a.* --dir A", "channel name"),
+            ("--channel a --dir A --timeout 1s", "--once"),
             ("--channel a --dir A --channel b --dir A/b", "overlap"),
             ("--channel a --dir A --exec x --reload y", "--exec excludes"),
             (

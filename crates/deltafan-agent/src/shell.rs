@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -24,23 +24,23 @@ const SHUTDOWN_LAG: Duration = Duration::from_secs(2);
 
 /// One of `--check`, `--reload`, `--health` and `--exec`.
 #[derive(Clone, Debug)]
-pub(super) struct ShellLine {
-    pub(super) flag: &'static str,
-    pub(super) line: String,
-    pub(super) time_limit: Duration,
+pub(crate) struct ShellLine {
+    pub(crate) flag: &'static str,
+    pub(crate) line: String,
+    pub(crate) time_limit: Duration,
 }
 
 /// Why a command did not succeed.
 #[derive(Debug, thiserror::Error)]
 #[error("{reason}")]
-pub(super) struct Failure {
-    pub(super) reason: String,
+pub(crate) struct Failure {
+    pub(crate) reason: String,
     was_killed: bool,
 }
 
 impl Failure {
     /// Whether the machine is going down. Its signal may reach the command a moment before the agent.
-    pub(super) async fn is_of_a_shutdown(&self, stop: &CancellationToken) -> bool {
+    pub(crate) async fn is_of_a_shutdown(&self, stop: &CancellationToken) -> bool {
         stop.is_cancelled()
             || (self.was_killed && tokio::time::timeout(SHUTDOWN_LAG, stop.cancelled()).await.is_ok())
     }
@@ -54,7 +54,7 @@ fn was_killed(status: ExitStatus) -> bool {
 
 impl ShellLine {
     /// Gives what the command printed.
-    pub(super) async fn run(&self, variables: &[(&str, &OsStr)], input: &[u8]) -> Result<String, Failure> {
+    pub(crate) async fn run(&self, variables: &[(&str, &OsStr)], input: &[u8]) -> Result<String, Failure> {
         let mut output = Excerpt::default();
         let ending = self.supervise(variables, input, &mut output).await;
         let failure = match &ending {
@@ -81,6 +81,7 @@ impl ShellLine {
         let mut child = Command::new("/bin/sh")
             .args(["-c", &self.line])
             .env_remove("DELTAFAN_TOKEN")
+            .env_remove("NOTIFY_SOCKET")
             .env_remove("DELTAFAN_MESSAGE")
             .env_remove("DELTAFAN_MISSED")
             .envs(variables.iter().copied())
@@ -110,13 +111,29 @@ impl ShellLine {
         drop(group);
 
         for _ in 0..PIPE_BYTES / buffer.len() {
-            let Ok(count @ 1..) = rustix::io::read(&reader, &mut buffer[..]) else { break };
-            output.push(&buffer[..count]);
+            match rustix::io::read(&reader, &mut buffer[..]) {
+                Ok(0) => return Ok(status),
+                Ok(count) => output.push(&buffer[..count]),
+                Err(_) => break,
+            }
         }
-        // Closing the pipe would kill such a daemon with SIGPIPE at its next log line.
-        tokio::spawn(async move { tokio::io::copy(&mut reader, &mut tokio::io::sink()).await });
+        if let Err(error) = discard_the_rest(reader) {
+            tracing::warn!("a daemon that {} has started may die at its next output: {error}", self.flag);
+        }
         Ok(status)
     }
+}
+
+/// A daemon has inherited the pipe, and closing that would kill it with SIGPIPE at its next log line. So a process reads
+/// on, which outlives the agent and ends with the daemon.
+fn discard_the_rest(reader: pipe::Receiver) -> io::Result<()> {
+    let mut cat = Command::new("cat");
+    cat.stdin(reader.into_blocking_fd()?)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .process_group(0)
+        .spawn()
+        .map(drop)
 }
 
 /// A pipe would end early if the agent died, and the command would take the start of a message for the whole.

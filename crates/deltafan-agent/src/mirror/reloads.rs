@@ -6,7 +6,7 @@ use std::io;
 
 use deltafan_core::Version;
 
-use super::state::StateDirectory;
+use crate::disk::StateDirectory;
 
 const MOST_UNENDED: usize = 2;
 const PREFIX: &str = "reloading.";

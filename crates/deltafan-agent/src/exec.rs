@@ -9,14 +9,16 @@ use deltafan_client::{ChannelName, Due, Error, Messages};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
-use super::shell::ShellLine;
+use crate::shell::ShellLine;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
 
-pub(super) struct Exec {
-    pub(super) channel: ChannelName,
-    pub(super) command: ShellLine,
-    pub(super) batch: Option<NonZeroU32>,
+pub(crate) struct Exec {
+    pub(crate) channel: ChannelName,
+    pub(crate) command: ShellLine,
+    pub(crate) batch: Option<NonZeroU32>,
+    /// Set when the whole agent stops.
+    pub(crate) stop: CancellationToken,
 }
 
 fn is_one_line(body: &[u8]) -> bool {
@@ -24,15 +26,15 @@ fn is_one_line(body: &[u8]) -> bool {
 }
 
 impl Exec {
-    pub(super) async fn run(self, mut messages: Messages, stop: CancellationToken) -> anyhow::Result<()> {
+    pub(crate) async fn run(self, mut messages: Messages, leave: &CancellationToken) -> anyhow::Result<()> {
         info!(cursor = messages.cursor(), "waiting for messages");
         let most = self.batch.map_or(1, |most| most.get() as usize);
-        while let Some(due) = stop.run_until_cancelled(messages.next_batch(most, is_one_line)).await {
+        while let Some(due) = leave.run_until_cancelled(messages.next_batch(most, is_one_line)).await {
             match due {
-                Ok(batch) => self.run_batch(&batch, &mut messages, &stop).await,
+                Ok(batch) => self.run_batch(&batch, &mut messages).await,
                 Err(error @ (Error::Refused { .. } | Error::Disk { .. })) => {
                     warn!("{error}");
-                    stop.run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_ERROR)).await;
+                    leave.run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_ERROR)).await;
                 }
                 Err(error) => return Err(error.into()),
             }
@@ -40,7 +42,7 @@ impl Exec {
         Ok(())
     }
 
-    async fn run_batch(&self, batch: &[Due], messages: &mut Messages, stop: &CancellationToken) {
+    async fn run_batch(&self, batch: &[Due], messages: &mut Messages) {
         let (variable, number) = match batch.first() {
             Some(Due::Message { number, .. }) => ("DELTAFAN_MESSAGE", number.to_string()),
             Some(Due::Missed { count, .. }) => ("DELTAFAN_MISSED", count.to_string()),
@@ -60,7 +62,7 @@ impl Exec {
                 }
             }
             // It stays begun, or a message that shuts the machine down would be tried again at every boot.
-            Err(failure) if failure.is_of_a_shutdown(stop).await => {
+            Err(failure) if failure.is_of_a_shutdown(&self.stop).await => {
                 warn!("{variable}={number}{others} was interrupted");
             }
             Err(failure) => {

@@ -1,0 +1,110 @@
+//! What a directory is to hold: the layers' content merged, as paths that stay inside it and do not collide.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, bail};
+use deltafan_core::{Change, Manifest, Value, executable};
+
+const NAME_MAX_BYTES: usize = 255;
+const MAX_LIST_BYTES: u64 = 64 << 20;
+
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Files {
+    content: Manifest,
+    executable: BTreeSet<String>,
+    directories: BTreeSet<String>,
+}
+
+impl Files {
+    /// A later layer's file wins, and brings its own mode. This may read from the disk.
+    pub(crate) fn merge(layers: &[Manifest]) -> anyhow::Result<Self> {
+        let mut files = Self::default();
+        for layer in layers {
+            files.executable.retain(|key| layer.get(key).is_none());
+            if let Some(list) = layer.get(executable::KEY) {
+                anyhow::ensure!(
+                    list.len() <= MAX_LIST_BYTES,
+                    "{} is larger than {MAX_LIST_BYTES} bytes",
+                    executable::KEY
+                );
+                let list = list.load()?;
+                let list = std::str::from_utf8(&list)
+                    .with_context(|| format!("{} is not UTF-8", executable::KEY))?;
+                files.executable.extend(
+                    executable::keys_in(list).filter(|key| layer.get(key).is_some()).map(str::to_owned),
+                );
+            }
+            files.content =
+                if files.content.is_empty() { layer.clone() } else { files.content.apply(layer.snapshot()) };
+        }
+        files.content = files.content.apply([Change::<Value> { key: executable::KEY.parse()?, value: None }]);
+
+        for key in files.content.iter().map(|(key, _)| key.as_str()) {
+            if key.starts_with('/') || key.split('/').any(|name| name == "..") {
+                bail!("the key {key:?} would leave the directory");
+            }
+            if key.split('/').any(|name| name.is_empty() || name == "." || name.len() > NAME_MAX_BYTES) {
+                bail!(
+                    "the key {key:?} cannot be a file: a part of it is empty, \".\" or over {NAME_MAX_BYTES} bytes"
+                );
+            }
+            for (at, _) in key.match_indices('/') {
+                if !files.directories.contains(&key[..at]) {
+                    files.directories.insert(key[..at].to_owned());
+                }
+            }
+        }
+        if let Some(key) = files.directories.iter().find(|key| files.content.get(key).is_some()) {
+            bail!("keys collide: {key:?} would be both a file and a directory");
+        }
+        Ok(files)
+    }
+
+    pub(super) fn content(&self) -> &Manifest {
+        &self.content
+    }
+
+    pub(super) fn is_executable(&self, key: &str) -> bool {
+        self.executable.contains(key)
+    }
+
+    pub(super) fn directories(&self) -> &BTreeSet<String> {
+        &self.directories
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    /// Each key has `value`, after its own name.
+    pub(in crate::disk) fn layer(keys: &[impl AsRef<str>], value: &str) -> Manifest {
+        Manifest::from_changes(
+            keys.iter()
+                .map(|key| Change::put(key.as_ref().parse().unwrap(), format!("{}{value}", key.as_ref()))),
+        )
+    }
+
+    #[test]
+    fn keys_that_cannot_be_files_are_refused() {
+        let long = "x".repeat(256);
+        for keys in
+            [&["../a"][..], &["/a"], &["a/../../b"], &["a//b"], &["a/"], &["./a"], &[&long], &["a", "a/b/c"]]
+        {
+            assert!(Files::merge(&[layer(keys, "")]).is_err(), "{keys:?}");
+        }
+        assert!(Files::merge(&[layer(&["a"], ""), layer(&["a/b"], "")]).is_err());
+        assert!(Files::merge(&[layer(&["a", "a.b/c", "..a", "-rf", "规则/b c"], "")]).is_ok());
+    }
+
+    #[test]
+    fn a_file_is_executable_only_by_the_word_of_its_own_layer() {
+        let listing = |layer: Manifest, list: &'static str| {
+            layer.apply([Change::put(executable::KEY.parse().unwrap(), list)])
+        };
+        let base = listing(layer(&["a", "b", "c", "d"], "1"), "\u{feff}a\r\n\r\nb");
+        let files = Files::merge(&[base, listing(layer(&["b", "d"], "2"), "c\nd\n")]).unwrap();
+        assert_eq!(["a", "b", "c", "d"].map(|key| files.is_executable(key)), [true, false, false, true]);
+        assert!(files.content == layer(&["a", "c"], "1").apply(layer(&["b", "d"], "2").snapshot()));
+    }
+}

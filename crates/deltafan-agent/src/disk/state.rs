@@ -1,0 +1,124 @@
+//! The private directory in which the agent keeps what it knows about one `--dir`.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+
+/// The rest of that name is random, so that a web server which serves the directory cannot be asked for the token.
+const INSIDE_PREFIX: &str = ".deltafan-state-";
+
+/// Locked against other agents for as long as this value lives.
+pub(crate) struct StateDirectory {
+    path: PathBuf,
+    handle: File,
+}
+
+impl StateDirectory {
+    pub(crate) fn of_messages(dir: &Path) -> PathBuf {
+        dir.join(".deltafan")
+    }
+
+    /// The usual place for a directory of files.
+    pub(super) fn beside(dir: &Path) -> Option<PathBuf> {
+        Some(dir.with_file_name(format!(".{}.deltafan", dir.file_name()?.to_string_lossy())))
+    }
+
+    /// For a directory of files whose parent is read-only, or on another mount.
+    pub(super) fn new_inside(dir: &Path) -> PathBuf {
+        dir.join(format!("{INSIDE_PREFIX}{:016x}", RandomState::new().hash_one(dir)))
+    }
+
+    /// Where an agent has kept the state of a directory of files.
+    pub(super) fn of_files(dir: &Path) -> Option<PathBuf> {
+        let is_state =
+            |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(INSIDE_PREFIX.as_bytes());
+        let inside = || fs::read_dir(dir).ok()?.flatten().find(is_state).map(|entry| entry.path());
+        Self::beside(dir).filter(|path| path.exists()).or_else(inside)
+    }
+
+    /// Where an agent has kept the state of any `--dir`.
+    pub(crate) fn find(dir: &Path) -> Option<PathBuf> {
+        Self::of_files(&dir.canonicalize().ok()?)
+            .or_else(|| Some(Self::of_messages(dir)).filter(|path| path.exists()))
+    }
+
+    pub(crate) fn lock(path: PathBuf) -> anyhow::Result<Self> {
+        let handle = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&path)
+            .and_then(|()| File::open(&path))
+            .with_context(|| format!("cannot keep the agent's state in {}", path.display()))?;
+        if path.is_symlink() {
+            bail!("{} is a symbolic link, and the agent follows none; remove it", path.display());
+        }
+        match handle.try_lock() {
+            Ok(()) => Ok(Self { path, handle }),
+            Err(TryLockError::WouldBlock) => {
+                bail!("another agent is using {}; stop it, or choose another --dir", path.display())
+            }
+            Err(TryLockError::Error(error)) => Err(error).context(format!("cannot lock {}", path.display())),
+        }
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn join(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    pub(crate) fn renewed_token(&self) -> PathBuf {
+        self.join("token")
+    }
+
+    // A flag is an empty file: it has no content that a power cut could damage.
+    pub(crate) fn has_flag(&self, name: &str) -> bool {
+        self.join(name).exists()
+    }
+
+    /// Every name in the directory, the flags among them.
+    pub(crate) fn flags(&self) -> io::Result<Vec<String>> {
+        fs::read_dir(&self.path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    pub(crate) fn raise_flag(&self, name: &str) -> io::Result<()> {
+        match File::create_new(self.join(name)) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            _ => self.handle.sync_all(),
+        }
+    }
+
+    pub(crate) fn lower_flag(&self, name: &str) -> io::Result<()> {
+        remove(&self.join(name))
+    }
+}
+
+/// The socket of `agent status`, by a path that is short enough for one however deep the directory lies.
+pub(crate) struct Socket(File);
+
+impl Socket {
+    pub(crate) fn inside(state: &Path) -> io::Result<Self> {
+        File::open(state).map(Self)
+    }
+
+    pub(crate) fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/socket", self.0.as_raw_fd()).into()
+    }
+}
+
+/// Removes whatever is at `path`, following no link.
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(path) {
+        Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Err(error) => Err(error),
+    }
+}

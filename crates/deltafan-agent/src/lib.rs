@@ -1,0 +1,122 @@
+//! `deltafan agent`: the edge for services that read files or run commands.
+//!
+//! It owns directories, the operator's commands and the process. All that it knows of the protocol is the client library.
+
+mod args;
+mod disk;
+mod exec;
+mod group;
+mod init;
+mod metrics;
+mod mirror;
+mod once;
+mod shell;
+mod status;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::Parser;
+use deltafan_client::{Client, Config, TokenSource};
+use deltafan_core::Labels;
+use deltafan_server::{LogLevel, init_logging};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+pub use self::args::Args;
+use self::args::{Action, Settings};
+use self::group::Group;
+
+/// How long an update that is under way may take to finish after a signal.
+const GRACE: Duration = Duration::from_secs(10);
+/// Hashing and the disk have threads of their own.
+const WORKER_THREADS: usize = 2;
+
+/// The whole `deltafan-agent` binary.
+pub fn main() -> ExitCode {
+    #[derive(Parser)]
+    #[command(name = "deltafan-agent", version)]
+    struct CommandLine {
+        #[command(flatten)]
+        args: Args,
+    }
+
+    run(&CommandLine::parse().args)
+}
+
+/// Does what the command line says, and prints any error.
+pub fn run(args: &Args) -> ExitCode {
+    init_logging(LogLevel::Info, false);
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(WORKER_THREADS).enable_all().build();
+    let outcome = runtime.context("cannot start the runtime").and_then(|runtime| {
+        let outcome = match &args.0 {
+            Action::Status(args) => status::ask(args),
+            Action::Follow(_) if init::is_first_process() => runtime.block_on(init::supervise()),
+            Action::Follow(settings) => runtime.block_on(follow(Arc::clone(settings))),
+        };
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Runs until SIGTERM or SIGINT, or the end of `--once`. It fails only on errors that trying again cannot fix.
+async fn follow(settings: Arc<Settings>) -> anyhow::Result<ExitCode> {
+    let termination = deltafan_server::termination()?;
+    // Bad settings must be refused before any directory is taken. Nothing is read from this path, or written.
+    Client::start(client_config(&settings, PathBuf::new()))?;
+    let listener = settings.metrics.map(deltafan_server::Listener::bind_open_to_all).transpose()?;
+    let groups = settings.channels.0.iter().map(|channel| Group::take(&settings, channel));
+    let groups = Arc::new(groups.collect::<Result<Vec<_>, _>>()?);
+    init::tell_systemd_ready();
+    let token_file = groups.first().map(|group| group.state().renewed_token()).unwrap_or_default();
+    let client = Client::start(client_config(&settings, token_file))?;
+
+    let (stop, mut tasks, mut servers) = (CancellationToken::new(), JoinSet::new(), JoinSet::new());
+    for (place, group) in groups.iter().enumerate() {
+        servers.spawn(status::serve(group.state(), (Arc::clone(&groups), client.clone())));
+        let (groups, client, stop) = (Arc::clone(&groups), client.clone(), stop.clone());
+        tasks.spawn(async move { groups[place].follow(&client, &stop).await });
+    }
+    listener.map(|listener| servers.spawn(metrics::serve(listener, Arc::clone(&groups), client.clone())));
+
+    let outcome = tokio::select! {
+        _ = termination => Ok(()),
+        () = once::wait(&groups, &client, settings.timeout), if settings.once => Ok(()),
+        Some(ended) = tasks.join_next() => ended?,
+    };
+    let outcome = outcome
+        .and_then(|()| if settings.once { once::conclude(&groups, &client) } else { Ok(ExitCode::SUCCESS) });
+    servers.shutdown().await;
+    stop.cancel();
+    let _ = tokio::time::timeout(GRACE, async { while tasks.join_next().await.is_some() {} }).await;
+    tasks.shutdown().await;
+    if outcome.is_ok() {
+        client.close().await
+    } else {
+        client.close_without_goodbye().await
+    }
+    outcome
+}
+
+fn client_config(settings: &Settings, renewed_token_file: PathBuf) -> Config {
+    let mut config = Config::new(&settings.relays, TokenSource::File(settings.token_file.clone()));
+    config.edge = Some(settings.edge.clone());
+    config.labels = settings.labels.iter().fold(Labels::default(), |all, more| all.overridden_by(more));
+    config.ca_file.clone_from(&settings.ca_file);
+    config.renewed_token_file = Some(renewed_token_file);
+    config.transports.clone_from(&settings.transports);
+    config.connect_timeout = settings.connect_timeout;
+    config.silence_timeout = settings.silence_timeout;
+    config.heartbeat = settings.heartbeat;
+    config.safety_pull_interval = settings.safety_pull_interval;
+    config
+}

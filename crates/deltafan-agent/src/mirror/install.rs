@@ -1,0 +1,107 @@
+//! One try at putting some layers' updates to use.
+//!
+//! It goes through: check, stage, mark unsettled, switch, reload, health, save the local copies, ack, commit, mark
+//! settled. Wherever the agent dies, its next start undoes the switch, makes the directory equal to the local copies,
+//! and reloads if the mark is there.
+
+use std::sync::Arc;
+
+use deltafan_client::Occasion;
+use tracing::{info, warn};
+
+use super::layers::{Layer, Layers, Stack};
+use super::service::Service;
+use crate::disk::{Directory, Reading};
+
+pub(super) struct Install<'a> {
+    pub(super) service: &'a Service,
+    pub(super) layers: &'a mut Layers,
+    /// Whether files may stay that the service has not accepted, if the directory has nothing better. A service that
+    /// has yet to start may need them for that. This is false once some have stayed.
+    pub(super) may_leave_files: bool,
+}
+
+impl Install<'_> {
+    /// Gives whether the service was given anything new.
+    pub(super) async fn try_with(&mut self, chosen: &[usize]) -> anyhow::Result<bool> {
+        let (service, before, stack) =
+            (self.service, self.layers.applied(), self.layers.with_newest_of(chosen));
+        let (files, difference) = service.compare(&stack, Reading::WhatChanged).await?;
+        let is_retry = chosen.iter().any(|place| is_retried(&self.layers[*place]));
+        let is_in_use = difference.example().is_none()
+            && !is_retry
+            && !service.directory().is_unsettled()
+            && service.holds(&before)
+            && (before.fingerprint() == stack.fingerprint()
+                || service.compare(&before, Reading::WhatChanged).await?.0 == files);
+        if is_in_use {
+            return self.ack(chosen, &stack).await.map(|()| false);
+        }
+
+        service.check_reloads(&stack, is_retry).await?;
+        service.check(&stack, Arc::clone(&files)).await?;
+        let is_first = !before.has_base()
+            && (difference.is_all_missing() || service.directory().is_unsettled_by_first());
+        let mut outcome =
+            service.on_disk(move |directory| directory.install(&files, &difference, is_first)).await;
+        let stays = outcome.is_ok() && is_first && std::mem::take(&mut self.may_leave_files);
+        if stays {
+            service.directory().note_content();
+        }
+        if outcome.is_ok() {
+            outcome = self.put_to_use(chosen, &stack).await;
+        }
+        let end = if outcome.is_ok() || stays { Directory::commit } else { Directory::undo };
+        if let Err(error) = service.on_disk(end).await {
+            warn!("{error:#}");
+        }
+        match outcome {
+            Ok(()) => {
+                service.directory().settle().unwrap_or_else(|error| warn!("cannot clear a flag: {error}"))
+            }
+            Err(_) if is_first => {}
+            Err(_) => repair(service, &self.layers.applied()).await,
+        }
+        outcome.map(|()| true)
+    }
+
+    async fn put_to_use(&mut self, chosen: &[usize], stack: &Stack) -> anyhow::Result<()> {
+        self.service.reload(stack).await?;
+        self.service.judge_health(stack).await?;
+        // Once one layer is acked, its files must stay whatever becomes of the next.
+        if chosen.len() > 1 {
+            self.service.on_disk(Directory::commit).await?;
+        }
+        self.ack(chosen, stack).await
+    }
+
+    async fn ack(&mut self, chosen: &[usize], stack: &Stack) -> anyhow::Result<()> {
+        self.service.note_held(stack).await?;
+        self.service.directory().note_content();
+        for (place, version) in chosen.iter().filter_map(|place| Some((*place, stack.get(*place)?))) {
+            let layer = &mut self.layers[place];
+            layer.subscription.ack(version).await?;
+            layer.span.in_scope(|| info!(version = %version.version, "applied"));
+            (layer.pending, layer.rejected) = (None, None);
+        }
+        Ok(())
+    }
+}
+
+/// A relay sends a rejected version again only if an operator asks for that.
+fn is_retried(Layer { pending, rejected, .. }: &Layer) -> bool {
+    let both = pending.as_ref().zip(rejected.as_ref());
+    both.is_some_and(|(pending, rejected)| {
+        pending.occasion == Occasion::Received && pending.version == rejected.version
+    })
+}
+
+/// Brings the directory and the service back to what is applied.
+pub(super) async fn repair(service: &Service, applied: &Stack) {
+    if service.holds(applied)
+        && let Err(error) = service.restore(applied).await
+    {
+        return warn!("{error:#}");
+    }
+    service.settle(applied).await;
+}

@@ -1,0 +1,356 @@
+//! Keeps a directory equal to a channel and its overlays.
+
+mod blame;
+mod health;
+mod install;
+mod layers;
+mod probation;
+mod reloads;
+mod service;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::{Duration, Instant};
+
+use deltafan_client::{
+    Audit, ChannelName, ChannelStatus, Client, Digest, Error, Event, Manifest, News, Occasion, Received,
+    Update,
+};
+use futures_util::FutureExt;
+use tokio::sync::watch;
+use tokio::time::sleep_until;
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use self::blame::Offers;
+use self::health::Streak;
+use self::install::{Install, repair};
+use self::layers::{Layer, Layers, Stack};
+use self::probation::Probation;
+pub(crate) use self::service::Service;
+use crate::args::{OnDelete, Settings};
+use crate::disk::{Directory, Files, Reading};
+use crate::group::Names;
+
+const FIRST_DISK_RETRY: Duration = Duration::from_secs(1);
+const SLOWEST_DISK_RETRY: Duration = Duration::from_secs(60);
+/// What an audit is told of a directory that differs. Its real digest might be that of one layer.
+const DRIFTED: Digest = Digest::from_bytes([0xff; 32]);
+
+pub(crate) struct Mirror {
+    service: Service,
+    layers: Layers,
+    statuses: watch::Receiver<BTreeMap<ChannelName, ChannelStatus>>,
+    probation: Probation<Replaced>,
+    /// With the time of the next run of `--health`.
+    streak: Option<(Streak, Instant)>,
+    on_delete: OnDelete,
+    is_once: bool,
+    /// The directory holds something other than what is applied, and no try has been made to change that.
+    is_outdated: bool,
+    has_told_unpublished: bool,
+    /// When to try again what the disk has kept from working, and the pause before that.
+    disk_retry: Option<(Instant, Duration)>,
+}
+
+/// What the layers that changed held before.
+struct Replaced {
+    versions: Vec<(usize, Option<Received<Manifest>>)>,
+    /// Whether the directory held just that, so that it can return without a check.
+    can_return: bool,
+}
+
+impl Mirror {
+    /// Restores the directory from the agent's own disk first, because subscribing repeats the last acks.
+    pub(crate) async fn start(
+        client: &Client,
+        service: Service,
+        names: &Names,
+        settings: &Settings,
+    ) -> anyhow::Result<Self> {
+        let names = names.clone();
+        let copies = service.on_disk(move |directory| layers::open_copies(&names, directory.state())).await?;
+        let applied = Stack::of_copies(&copies);
+        let (is_held, contents) = (service.holds(&applied), applied.contents());
+        let has_ever_acked = layers::has_ever_acked(service.directory().state());
+        // Where nothing has been acknowledged, whatever the directory holds is someone else's.
+        if is_held || !has_ever_acked {
+            service.on_disk(move |directory| directory.refuse_if_replaced(&Files::merge(&contents)?)).await?;
+        }
+        if is_held {
+            let restored = service.restore(&applied).await?;
+            service.settle(&applied).await;
+            info!(version = %applied.base_version(), restored, "starting from the local copy");
+        }
+        if has_ever_acked {
+            service.directory().note_content();
+        }
+        let streak = service.new_streak().filter(|_| !settings.once);
+        Ok(Self {
+            layers: Layers::resume(client, copies, streak.is_some())?,
+            statuses: client.channels(),
+            service,
+            probation: Probation::new(settings.health_for),
+            streak: streak.map(|streak| (streak, Instant::now())),
+            on_delete: settings.on_delete,
+            is_once: settings.once,
+            is_outdated: !is_held,
+            has_told_unpublished: false,
+            disk_retry: None,
+        })
+    }
+
+    pub(crate) async fn run(mut self, leave: &CancellationToken) -> anyhow::Result<()> {
+        loop {
+            let health_at = self.streak.filter(|_| self.probation.is_running()).map(|(_, at)| at);
+            tokio::select! {
+                biased;
+                () = leave.cancelled() => return Ok(()),
+                Some(()) = deadline(health_at) => self.watch_health().await,
+                (place, news) = self.layers.next_news() => {
+                    self.take(place, news).await?;
+                    // Updates that have come together are applied together.
+                    for _ in 1..self.layers.iter().count() {
+                        let Some((place, news)) = self.layers.next_news().now_or_never() else { break };
+                        self.take(place, news).await?;
+                    }
+                }
+                Some(()) = deadline(self.disk_retry.map(|(at, _)| at)) => {
+                    for place in self.layers.those(|layer| layer.pending.is_none()) {
+                        self.layers[place].pending = self.layers[place].rejected.take();
+                    }
+                    self.disk_retry.iter_mut().for_each(|(at, _)| *at = Instant::now() + SLOWEST_DISK_RETRY);
+                }
+                Ok(()) = self.statuses.changed(), if self.is_outdated => self.tell_if_unpublished(),
+            }
+            while !leave.is_cancelled() && self.can_choose() && self.choose().await {}
+        }
+    }
+
+    async fn take(&mut self, place: usize, news: Result<News<Manifest>, Error>) -> anyhow::Result<()> {
+        match news {
+            Ok(News::Event(Event::Update(update))) => self.take_update(place, update).await,
+            Ok(News::Event(Event::Audit(audit))) => self.audit(place, audit).await,
+            Ok(News::Recheck { is_probe }) => self.recheck(place, is_probe).await,
+            Ok(_) => {}
+            Err(refusal @ Error::Refused { .. }) => warn!("{refusal}"),
+            Err(error @ Error::Unstored(_)) => {
+                warn!("{error}");
+                self.drop_checked().await;
+            }
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+
+    async fn take_update(&mut self, place: usize, update: Update<Manifest>) {
+        let layer = &mut self.layers[place];
+        let (Update { transfer, occasion, .. }, version, applied) =
+            (&update, update.version, layer.subscription.applied());
+        // An overlay that has failed on a working service would only disturb it again.
+        if *occasion == Occasion::Repeated
+            && (self.is_once || (place > 0 && applied.is_none() && !self.is_outdated))
+        {
+            return;
+        }
+        let kind = if transfer.snapshot { "snapshot" } else { "delta" };
+        layer.span.in_scope(|| match occasion {
+            Occasion::Received => {
+                info!(%version, keys = transfer.keys, bytes = transfer.bytes, "received a {kind}")
+            }
+            Occasion::Repeated => info!(%version, "trying again"),
+            Occasion::Fallback => info!(%version, "falling back to the last version that the fleet accepted"),
+        });
+        let has_files_to_keep = place == 0 || applied.is_some_and(|applied| !applied.content.is_empty());
+        let deleted = update.deleted;
+        layer.pending = Some(update);
+        if deleted && has_files_to_keep && self.on_delete == OnDelete::Keep {
+            layer.reject("the channel was deleted, and this agent keeps its files (see --on-delete)");
+            layer.rejected = None;
+        }
+        if deleted {
+            self.drop_checked().await;
+        }
+    }
+
+    /// A service must not be given the base alone only because an overlay is a moment late.
+    fn can_choose(&self) -> bool {
+        let statuses = self.statuses.borrow();
+        let is_unpublished =
+            |channel| statuses.get(channel).and_then(|it| it.offered).is_some_and(|it| it.is_zero());
+        !self.is_outdated
+            || self
+                .layers
+                .iter()
+                .all(|layer| layer.is_known() || is_unpublished(layer.subscription.channel()))
+    }
+
+    fn tell_if_unpublished(&mut self) {
+        let offered =
+            self.statuses.borrow().get(self.layers[0].subscription.channel()).and_then(|it| it.offered);
+        if offered.is_some_and(|it| it.is_zero()) && !std::mem::replace(&mut self.has_told_unpublished, true)
+        {
+            warn!(
+                "nothing is published on this channel, so the agent has nothing to apply; is the name right?"
+            );
+        }
+    }
+
+    /// Applies the best choice among the pending updates, or rejects them. Gives whether it applied any.
+    async fn choose(&mut self) -> bool {
+        let (before, pending) = (self.layers.applied(), self.layers.those(|layer| layer.pending.is_some()));
+        let rejected = self.layers.those(|layer| layer.pending.is_none() && layer.rejected.is_some());
+        let (needs_base, is_held) = (!before.has_base(), self.service.holds(&before));
+        let choices =
+            Offers { pending: &pending, rejected: &rejected, needs_base, is_outdated: self.is_outdated }
+                .choices();
+        let mut install = Install { service: &self.service, layers: &mut self.layers, may_leave_files: true };
+        let mut reasons = BTreeMap::new();
+        for chosen in choices {
+            match install.try_with(&chosen).await {
+                Ok(is_new) => {
+                    self.begin_probation(&chosen, &before, (is_new, is_held));
+                    (self.is_outdated, self.disk_retry) = (false, None);
+                    return true;
+                }
+                Err(error) if is_disk_failure(&error) => {
+                    pending.iter().for_each(|place| self.layers[*place].reject(&format!("{error:#}")));
+                    let pause = self
+                        .disk_retry
+                        .map_or(FIRST_DISK_RETRY, |(_, pause)| (2 * pause).min(SLOWEST_DISK_RETRY));
+                    self.disk_retry = Some((Instant::now() + pause, pause));
+                    self.drop_checked().await;
+                    return false;
+                }
+                Err(error) => _ = reasons.insert(chosen, format!("{error:#}")),
+            }
+        }
+        if !reasons.is_empty() {
+            self.disk_retry = None;
+            self.is_outdated = needs_base;
+        }
+        for (chosen, reason) in reasons {
+            match chosen[..] {
+                [place] => self.layers[place].reject(&reason),
+                // The files of an overlay that is gone cannot be taken out, and only the base is left to say so.
+                [] if pending.is_empty() => self.reject_applied(0, &reason),
+                _ => {}
+            }
+        }
+        false
+    }
+
+    fn begin_probation(&mut self, chosen: &[usize], before: &Stack, (is_new, can_return): (bool, bool)) {
+        let Some((streak, health_at)) = &mut self.streak else { return };
+        let after = self.layers.applied();
+        // A repair, or a retry, leaves the version as it was.
+        let changed = chosen.iter().filter(|place| {
+            before.get(**place).map(|it| it.version) != after.get(**place).map(|it| it.version)
+        });
+        let versions: Vec<_> = changed.map(|place| (*place, before.get(*place).cloned())).collect();
+        if is_new {
+            streak.note(Ok(()));
+            *health_at = Instant::now() + streak.pause();
+        }
+        if !versions.is_empty() && (is_new || self.probation.is_running()) {
+            self.probation.begin(Replaced { versions, can_return }, Instant::now());
+        }
+    }
+
+    async fn watch_health(&mut self) {
+        let outcome = self.service.health(&self.layers.applied()).await;
+        let Some((streak, health_at)) = &mut self.streak else { return };
+        let verdict = streak.note(outcome);
+        *health_at = Instant::now() + streak.pause();
+        match verdict {
+            Some(Ok(())) => self.probation.on_healthy(Instant::now()),
+            Some(Err(error)) => self.take_back(&error.to_string()).await,
+            None => {}
+        }
+    }
+
+    /// Rejects the newest versions that are on probation, and goes back to what they replaced.
+    async fn take_back(&mut self, reason: &str) {
+        let Some(Replaced { versions, can_return }) = self.probation.on_unhealthy(Instant::now()) else {
+            return;
+        };
+        let mut stack = self.layers.applied();
+        versions.iter().for_each(|(place, before)| stack.set(*place, before.clone()));
+        let go_back = async { self.service.note_held(&stack).await.and(self.service.restore(&stack).await) };
+        let has_returned = can_return && go_back.await.inspect_err(|error| warn!("{error:#}")).is_ok();
+        for (place, before) in versions {
+            let Layer { subscription, span, .. } = &mut self.layers[place];
+            let version = subscription.applied().map(|it| it.version).unwrap_or_default();
+            span.in_scope(|| warn!(%version, ?reason, "rejected after all"));
+            if let Err(error) = subscription.take_back(reason, before.as_ref().filter(|_| has_returned)).await
+            {
+                warn!("{error}");
+            }
+        }
+        self.is_outdated = !has_returned;
+        let applied = self.layers.applied();
+        match applied.has_base() {
+            true => self.service.settle(&applied).await,
+            false => self.service.directory().unsettle(true).unwrap_or_else(|error| warn!("{error:#}")),
+        }
+    }
+
+    /// An ack is repeated only for a service that is well, since a rollout's gate takes it for a fresh one.
+    async fn recheck(&mut self, place: usize, is_probe: bool) {
+        let applied = self.layers.applied();
+        let outcome = match self.service.health(&applied).await {
+            Err(_) if is_probe => self.service.judge_health(&applied).await,
+            outcome => outcome,
+        };
+        match outcome {
+            Ok(()) => self.layers[place].subscription.repeat_ack(),
+            // The service may be down for a reason of its own, and the center has the ack from before.
+            Err(_) if !is_probe => {}
+            Err(error) if self.probation.is_running() => self.take_back(&error.to_string()).await,
+            Err(error) => self.reject_applied(place, &error.to_string()),
+        }
+    }
+
+    /// The files stay, since the agent no longer has those before. The next version, or a retry, is reloaded.
+    fn reject_applied(&mut self, place: usize, reason: &str) {
+        let Layer { subscription, span, .. } = &mut self.layers[place];
+        let Some(applied) = subscription.applied().cloned() else { return };
+        span.in_scope(|| warn!(version = %applied.version, ?reason, "rejected after all"));
+        subscription.nack(&applied, reason);
+        self.service.directory().unsettle(false).unwrap_or_else(|error| warn!("{error:#}"));
+    }
+
+    async fn audit(&mut self, place: usize, audit: Audit) {
+        let applied = self.layers.applied();
+        let compared = self.service.compare(&applied, Reading::Everything).await;
+        // Files that wait for the service to start are nobody's drift.
+        let example = compared
+            .as_ref()
+            .map_or(Some("".as_ref()), |(_, it)| it.example())
+            .filter(|_| applied.has_base());
+        let own = applied.get(place).map_or(Digest::EMPTY, |it| it.content.digest());
+        self.layers[place].subscription.report(audit, example.map_or(own, |_| DRIFTED));
+        if let Some(first) = example {
+            warn!(?first, "the audit found drift; repairing");
+            // The snapshot that follows the report may be of a version that this edge rejects.
+            repair(&self.service, &applied).await;
+        }
+    }
+
+    /// That copy may hold a deleted channel's values, or space that a full disk needs.
+    async fn drop_checked(&self) {
+        self.service.on_disk(Directory::drop_checked).await.unwrap_or_else(|error| warn!("{error:#}"));
+    }
+}
+
+async fn deadline(at: Option<Instant>) -> Option<()> {
+    sleep_until(at?.into()).await;
+    Some(())
+}
+
+fn is_disk_failure(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Disk { .. }))
+        || error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() != io::ErrorKind::InvalidFilename)
+}
