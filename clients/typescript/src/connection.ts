@@ -1,5 +1,6 @@
 import { DeltafanError } from "./error.js";
 import { Assembler } from "./parts.js";
+import { refusedBackoff } from "./routes.js";
 import type { Subscription } from "./subscription.js";
 import { Backoff, jittered } from "./timing.js";
 import { HttpTransport } from "./transports/over-http.js";
@@ -19,8 +20,8 @@ const TRANSPORTS: Record<TransportName, (endpoint: Endpoint) => Transport> = {
 const BACKLOG_LIMIT = 10_000;
 /** Long, so that two machines with one id do not take a channel from each other in a loop. */
 const REFUSED_RETRY_MS = 60_000;
-const ENDS_CONNECTION = new Set(["draining", "token_expired", "token_revoked"]);
-const ENDS_SUBSCRIPTION = new Set(["superseded", "forbidden", "too_many_subscriptions"]);
+const ENDS_CONNECTION = new Set(["draining", "token_expired", "token_revoked", "unauthorized"]);
+const ENDS_SUBSCRIPTION = new Set(["superseded", "too_many_subscriptions"]);
 const DELAYS_SUBSCRIPTION = new Set(["unavailable", "too_many_edges", "unsigned_empty"]);
 
 type Address = Pick<
@@ -33,6 +34,8 @@ export interface ConnectionOptions extends Address {
   readonly updateKey: CryptoKey;
   onEstablished(): void;
   onStale(): void;
+  /** The token lacks a channel, and serves for others. */
+  onForbidden(): void;
   onError(error: DeltafanError): void;
 }
 
@@ -40,6 +43,7 @@ interface Attached extends Stream {
   readonly subscription: Subscription;
   readonly parts: Assembler;
   readonly backoff: Backoff;
+  readonly forbiddenBackoff: Backoff;
   /** Every poll repeats a refusal, which is reported once. */
   reportedCode?: string;
   timer?: ReturnType<typeof setTimeout>;
@@ -94,6 +98,10 @@ export class Connection {
     );
   }
 
+  get hasForbidden(): boolean {
+    return [...this.#attached.values()].some((each) => each.reportedCode === "forbidden");
+  }
+
   get #isObserver(): boolean {
     return this.endpoint.identity.edge === undefined;
   }
@@ -106,6 +114,7 @@ export class Connection {
       subscription,
       parts: new Assembler(this.endpoint.maxUpdateBytes),
       backoff: new Backoff(50, 30_000),
+      forbiddenBackoff: refusedBackoff(REFUSED_RETRY_MS),
       resume: () => receiver.resume(),
       nextPoll: () => receiver.nextPoll(),
       subscribed: () => {
@@ -229,12 +238,21 @@ export class Connection {
       this.#options.onStale();
       return;
     }
+    if (error.code === "forbidden" && attached) {
+      const others = [...this.#attached.values()].filter((each) => each !== attached);
+      // A connection that carries nothing is not worth its heartbeats.
+      if (others.every((each) => each.reportedCode === "forbidden")) throw error;
+    }
     // `ahead` ends when the relay catches up, and a signed update has told the handler of a deletion.
     const quiet = ["ahead", "deleted", attached?.reportedCode].includes(error.code);
     if (!quiet) this.#options.onError(error);
     if (!attached) return;
     attached.reportedCode = error.code;
-    if (ENDS_SUBSCRIPTION.has(error.code)) {
+    if (error.code === "forbidden") {
+      // The center forgets a refusal that is not repeated.
+      this.#subscribeLater(attached, attached.forbiddenBackoff.nextMs());
+      this.#options.onForbidden();
+    } else if (ENDS_SUBSCRIPTION.has(error.code)) {
       this.#subscribeLater(attached, jittered(REFUSED_RETRY_MS));
     } else if (DELAYS_SUBSCRIPTION.has(error.code)) {
       this.#subscribeLater(attached, attached.backoff.nextMs());

@@ -17,7 +17,8 @@ import {
   type ReadBack,
   type SubscriptionOptions,
 } from "./subscription.js";
-import { TokenKeeper, type Token, type TokenSource } from "./token.js";
+import { TokenKeeper } from "./token-keeper.js";
+import type { Token, TokenSource } from "./token.js";
 import { baseAddress } from "./transports/http.js";
 import type { TransportName } from "./transports/transport.js";
 import { checkName } from "./wire.js";
@@ -31,7 +32,7 @@ export interface EdgeOptions {
   readonly labels?: Readonly<Record<string, string>>;
   /** Best first. By default WebSocket, then SSE, then pull. */
   readonly transports?: readonly TransportName[];
-  /** Keeps content, cursors and unfinished downloads across restarts. */
+  /** Keeps content, cursors, unfinished downloads and new tokens across restarts. */
   readonly storage?: EdgeStorage;
   /** How long a relay may take to respond. 10 s by default. */
   readonly timeoutMs?: number;
@@ -42,8 +43,10 @@ export interface EdgeOptions {
   /** The largest update to accept, once unpacked. 256 MiB by default. */
   readonly maxUpdateBytes?: number;
   readonly onConnect?: (route: { relay: string; transport: TransportName }) => unknown;
-  /** Gets each renewed token, to keep for the next start. */
+  /** Gets each renewed or traded token, to keep for the next start if there is no `storage`. */
   readonly onToken?: (token: string) => unknown;
+  /** Gets the labels in the token, at the start and whenever the center has changed them. */
+  readonly onLabels?: (labels: Readonly<Record<string, string>>) => unknown;
   /** Hears of every failure; the edge carries on by itself. By default `console.warn`. */
   readonly onError?: (error: DeltafanError) => void;
 }
@@ -76,7 +79,7 @@ export class Edge {
 
   /** Throws if an option cannot work. */
   constructor(options: EdgeOptions) {
-    const { id, labels = {}, transports = TRANSPORTS, heartbeatMs } = options;
+    const { id, labels = {}, transports = TRANSPORTS, heartbeatMs, storage } = options;
     if (id !== undefined) checkName("edge id", id);
     if (options.relays.length === 0) throw new TypeError("an edge needs at least one relay");
     if (transports.length === 0 || !transports.every((name) => TRANSPORTS.includes(name))) {
@@ -90,7 +93,7 @@ export class Edge {
     this.#options = options;
     this.#dialer = new Dialer({
       routes: new Routes(options.relays.map(baseAddress), transports),
-      tokens: new TokenKeeper(options.token),
+      tokens: new TokenKeeper({ source: options.token, id, storage, onError: this.#report }),
       timeoutMs: options.timeoutMs ?? 10_000,
       heartbeatSeconds: heartbeatMs && Math.ceil(heartbeatMs / 1000),
       returnAfterMs: options.returnAfterMs ?? 60_000,
@@ -101,6 +104,7 @@ export class Edge {
       },
       onConnect: (route) => void this.#notify(() => options.onConnect?.(route)),
       onToken: (token) => void this.#notify(() => options.onToken?.(token)),
+      onLabels: (labels) => void this.#notify(() => options.onLabels?.(labels)),
       onError: this.#report,
     });
   }
@@ -108,10 +112,11 @@ export class Edge {
   /**
    * Gives each new version of a channel to `handler`, one at a time; versions that pass while it
    * is busy are merged. The edge acks once the handler returns, and nacks if it throws.
+   * Until it has accepted a version, it gets the newest again, in turns with an earlier one.
    */
   follow(channel: string, handler: Handler, { readBack }: FollowOptions = {}): Following {
     const copy = new LocalCopy(this.#options.storage, channel, this.#report);
-    return this.#following(this.#subscribe({ channel, handler, readBack, copy }));
+    return this.#following(this.#subscribe({ channel, handler, readBack, copy, fallsBack: true }));
   }
 
   /** Runs a channel's messages in order, and acks a version once all are dealt with. */

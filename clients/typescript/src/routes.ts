@@ -11,12 +11,19 @@ export const TROUBLE_MS = 60_000;
 /** A connection that lasted this long was sound, and its end starts the backoff afresh. */
 const SOUND_MS = 10_000;
 
+/** Between tries with a token that is refused. A day of them stays under 1 MB. */
+export function refusedBackoff(firstMs = 1000): Backoff {
+  return new Backoff(firstMs, 40 * 60 * 1000);
+}
+
 /** Chooses what to try next: every relay over the best transport, then over the next best. */
 export class Routes {
   readonly #relays: readonly URL[];
   readonly #transports: readonly TransportName[];
   readonly #backoff = new Backoff(250, 30_000);
   readonly #troubledAtMs = new Map<URL, number>();
+  readonly #refusedBackoff = refusedBackoff();
+  #refusals = 0;
   #firstRelay = 0;
   #failures = 0;
 
@@ -56,10 +63,15 @@ export class Routes {
 
   /** The current route worked, and then broke. Gives the time to wait before the next. */
   broke(lastedMs: number): number {
-    if (lastedMs >= SOUND_MS) this.#backoff.reset();
-    this.restart();
-    this.#firstRelay++;
+    this.#leave(lastedMs);
     return this.#backoff.nextMs();
+  }
+
+  /** The current relay has refused the token. Gives the time to wait before the next. */
+  refused(lastedMs: number): number {
+    this.#leave(lastedMs);
+    // One relay may be out of date, so each is asked before the pauses begin.
+    return ++this.#refusals < this.#relays.length ? 0 : this.#refusedBackoff.nextMs();
   }
 
   /** Goes back to the best transport, on the same relay. */
@@ -74,5 +86,15 @@ export class Routes {
     return this.#relays.some(
       (relay) => nowMs - (this.#troubledAtMs.get(relay) ?? -Infinity) >= TROUBLE_MS,
     );
+  }
+
+  #leave(lastedMs: number): void {
+    if (lastedMs >= SOUND_MS) {
+      this.#backoff.reset();
+      this.#refusedBackoff.reset();
+      this.#refusals = 0;
+    }
+    this.restart();
+    this.#firstRelay++;
   }
 }

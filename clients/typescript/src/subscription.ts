@@ -1,11 +1,14 @@
+import type { PartialBlob } from "./blobs/blob.js";
 import type { Downloads } from "./blobs/downloads.js";
 import { Content, type Change } from "./content.js";
 import { cutToBytes } from "./encoding.js";
 import { DeltafanError, describe } from "./error.js";
+import { fetchFallback } from "./fallback.js";
 import type { LocalCopy } from "./local-copy.js";
 import { Outputs } from "./messages/outputs.js";
 import { Receiver } from "./receiver.js";
 import type { Held } from "./rule.js";
+import { SecondChances } from "./second-chances.js";
 import { ANSWER_LIMIT_BYTES, type Answer, type Results } from "./wire.js";
 
 /** A verified version, as the application sees it. */
@@ -20,6 +23,8 @@ export interface Update {
   readonly snapshot: boolean;
   /** The channel was deleted, and this is its last, empty version. */
   readonly deleted: boolean;
+  /** This is the last version that the fleet accepted, in place of a newer one that was rejected. */
+  readonly fallback: boolean;
 }
 
 /** A string goes back to the center with the ack. Anything else is ignored. */
@@ -37,6 +42,8 @@ export interface SubscriptionOptions {
   readonly readBack?: ReadBack;
   /** Left out where the content need not outlive the process. */
   readonly copy?: LocalCopy;
+  /** Whether a handler that has applied nothing gets second chances. Never for messages. */
+  readonly fallsBack?: boolean;
   /** On a message channel, what became of the messages so far. */
   readonly results?: () => Results | undefined;
   /** Called before the handler gets a version again that it rejected. */
@@ -74,6 +81,10 @@ export class Subscription {
   #rejectedVersion: number | undefined;
   #mustApply = false;
   #mustRebuild = true;
+  #chances: SecondChances | undefined;
+  #dueFallback: Held | undefined;
+  /** It goes with the nack of the newest version, until the handler accepts another. */
+  #fallbackAck: Answer | undefined;
   #audit: { readonly id: unknown } | undefined;
   #work: Promise<void> | undefined;
   #retryTimer: ReturnType<typeof setTimeout> | undefined;
@@ -85,6 +96,7 @@ export class Subscription {
     this.receiver = new Receiver(options.channel, options.downloads, {
       onTaken: (version, snapshot) => {
         if (snapshot && version === this.#rejectedVersion) this.#forgetNack();
+        this.#endChances();
         this.#mustRebuild ||= snapshot;
         this.#mustApply = true;
         this.#startWork();
@@ -134,6 +146,7 @@ export class Subscription {
   /** Starts nothing new, and waits for a handler that is running. */
   async close(): Promise<void> {
     this.#closing.abort();
+    this.#endChances();
     clearTimeout(this.#retryTimer);
     clearTimeout(this.#reminderTimer);
     await Promise.all([this.#work, this.#options.downloads.close()]);
@@ -155,6 +168,7 @@ export class Subscription {
 
   #sendAnswer(): void {
     const answer = this.#answer;
+    if (this.#fallbackAck) this.receiver.upstream?.send(this.#fallbackAck);
     if (answer?.type !== "ack") this.sendResults();
     if (answer) this.#outputs.send(this.receiver.upstream, answer);
     const isAhead = answer?.type === "ack" && answer.version < this.#handledVersion;
@@ -166,7 +180,8 @@ export class Subscription {
     this.#work ??= Promise.resolve().then(async () => {
       while (!this.closed.aborted) {
         const { held } = this.receiver;
-        if (this.#mustApply && held) await this.#apply(held);
+        if (this.#mustApply && held) await this.#apply(held, false);
+        else if (this.#dueFallback) await this.#apply(this.#dueFallback, true);
         else if (this.#audit) await this.#report(this.#audit.id);
         else break;
       }
@@ -174,15 +189,16 @@ export class Subscription {
     });
   }
 
-  async #apply(held: Held): Promise<void> {
+  async #apply(held: Held, fallback: boolean): Promise<void> {
     const { version, content, deleted } = held;
     const snapshot = this.#mustRebuild;
     const changes = content.changesSince(this.#applied?.content ?? Content.empty);
     this.#mustApply = this.#mustRebuild = false;
-    this.#handledVersion = version;
+    if (fallback) this.#dueFallback = undefined;
+    else this.#handledVersion = version;
+    const channel = this.channel;
     let result: unknown;
     try {
-      const channel = this.channel;
       result = await this.#options.handler({
         channel,
         version,
@@ -190,24 +206,81 @@ export class Subscription {
         changes,
         snapshot,
         deleted,
+        fallback,
       });
     } catch (thrown) {
       this.#mustRebuild ||= snapshot;
       const isClosed = this.closed.aborted && thrown === this.closed.reason;
-      if (!isClosed && !(thrown instanceof Overtaken)) await this.#reject(version, thrown);
+      if (isClosed || thrown instanceof Overtaken) return;
+      // The nack of the newest says it all, and one of the fallback would outweigh its later ack.
+      if (!fallback) await this.#nack(version, thrown);
+      const message = `the handler rejected version ${version} of ${channel}: ${reasonOf(thrown)}`;
+      this.#options.onError(new DeltafanError("rejected", message, { channel, cause: thrown }));
+      this.#planSecondChance(held);
       return;
     }
     this.#applied = held;
+    this.#endChances();
     if (held !== this.#saved) {
       // The storage may not have room for both the content and its download.
       await this.#options.downloads.saved;
       await this.#options.copy?.saveContent(held);
     }
     this.#saved = held;
-    this.#accept(version, result);
+    const text = typeof result === "string" ? cutToBytes(result, ANSWER_LIMIT_BYTES) : undefined;
+    if (fallback) this.#acceptFallback(version, text);
+    else this.#accept(version, text);
   }
 
-  #accept(version: number, result: unknown): void {
+  #planSecondChance(rejected: Held): void {
+    const newest = this.receiver.held;
+    const isSettled = this.#applied !== undefined || this.#mustApply || this.closed.aborted;
+    if (!this.#options.fallsBack || !newest || newest.deleted || isSettled) return;
+    this.#chances ??= new SecondChances({
+      newest,
+      fetch: (blobs, signal) => this.#fetchFallback(newest, blobs, signal),
+      give: (held) => {
+        if (held === newest) this.#mustApply = true;
+        else this.#dueFallback = held;
+        this.#startWork();
+      },
+    });
+    this.#chances.rejected(rejected);
+  }
+
+  async #fetchFallback(
+    rejected: Held,
+    blobs: Map<string, PartialBlob>,
+    signal: AbortSignal,
+  ): Promise<Held | undefined> {
+    const { channel } = this;
+    const endpoint = this.receiver.upstream?.endpoint;
+    try {
+      const held =
+        endpoint && (await fetchFallback({ endpoint, channel, blobs, signal }, rejected));
+      // No relay may take an edge back behind a version that it has accepted in an earlier run.
+      return held && held.version >= (this.#saved?.version ?? 0) ? held : undefined;
+    } catch (cause) {
+      const error = DeltafanError.from(cause, "disconnected", channel);
+      if (!signal.aborted && error.code !== "no_fallback") this.#options.onError(error);
+      return undefined;
+    }
+  }
+
+  #endChances(): void {
+    this.#chances?.stop();
+    this.#chances = this.#dueFallback = undefined;
+  }
+
+  #acceptFallback(version: number, result: string | undefined): void {
+    this.#fallbackAck = { type: "ack", version, result };
+    this.receiver.upstream?.send(this.#fallbackAck);
+    // The newest gets one more try, since the service may have started only now.
+    this.#mustApply = true;
+  }
+
+  #accept(version: number, result: string | undefined): void {
+    this.#fallbackAck = undefined;
     if (version === this.#rejectedVersion) {
       // Asking for a snapshot withdraws the nack. The ack follows once that has been applied.
       this.#answer = undefined;
@@ -215,20 +288,16 @@ export class Subscription {
       this.receiver.askForSnapshot();
       return;
     }
-    const text = typeof result === "string" ? cutToBytes(result, ANSWER_LIMIT_BYTES) : undefined;
-    this.#answer = { type: "ack", version, result: text, results: this.#options.results?.() };
+    this.#answer = { type: "ack", version, result, results: this.#options.results?.() };
     this.#sendAnswer();
   }
 
-  async #reject(version: number, cause: unknown): Promise<void> {
-    const reason = cutToBytes(describe(cause), ANSWER_LIMIT_BYTES);
-    await this.#options.copy?.saveRejected(version);
+  async #nack(version: number, cause: unknown): Promise<void> {
+    if (version !== this.#rejectedVersion) await this.#options.copy?.saveRejected(version);
     this.#rejectedVersion = version;
-    this.#answer = { type: "nack", version, reason };
+    this.#answer = { type: "nack", version, reason: reasonOf(cause) };
     this.#sendAnswer();
     this.#remindAfter(FIRST_REMINDER_MS, FIRST_REMINDER_MS);
-    const message = `the handler rejected version ${version} of ${this.channel}: ${reason}`;
-    this.#options.onError(new DeltafanError("rejected", message, { channel: this.channel, cause }));
   }
 
   /** A lost ack leaves the edge pending, and is asked for. A lost nack may leave an ack standing. */
@@ -252,4 +321,8 @@ export class Subscription {
       this.#options.onError(DeltafanError.from(cause, "audit", this.channel));
     }
   }
+}
+
+function reasonOf(thrown: unknown): string {
+  return cutToBytes(describe(thrown), ANSWER_LIMIT_BYTES);
 }

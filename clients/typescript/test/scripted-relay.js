@@ -9,7 +9,9 @@ import { Content, Edge } from "../dist/index.js";
 
 const { publicKey, privateKey } = generateKeyPairSync("ed25519");
 const claims = { update_key: publicKey.export({ format: "jwk" }).x };
-export const token = `e30.${Buffer.from(JSON.stringify(claims)).toString("base64url")}.c2ln`;
+export const tokenWith = (more) =>
+  `e30.${Buffer.from(JSON.stringify({ ...claims, ...more })).toString("base64url")}.c2ln`;
+export const token = tokenWith({});
 
 /** A signed update, by default of channel `c`, that leads to `content`. Without `changes` it sets every key. */
 export function update(from, version, content, changes, channel = "c") {
@@ -31,12 +33,12 @@ export async function scriptedRelay(t, { refusesWebSockets = false, beforeAckRes
   const http = createServer().listen(0, "127.0.0.1");
   const server = new WebSocketServer({ server: http, verifyClient: () => !refusesWebSockets });
   await once(http, "listening");
-  const resources = ["blobs", "events", "updates", "acks", "cursor"];
+  const resources = ["blobs", "events", "updates", "acks", "cursor", "fallback", "token"];
   const queues = Object.fromEntries(resources.map((name) => [name, on(http, name)]));
   const blobRequests = [];
   http.on("request", async (request, response) => {
     const { pathname, searchParams } = new URL(request.url, "http://relay");
-    const [resource, hash] = pathname.split("/").slice(4);
+    const [resource = "token", hash] = pathname.split("/").slice(4);
     const query = Object.fromEntries(searchParams);
     if (resource === "blobs") blobRequests.push(hash);
     if (resource !== "acks") return http.emit(resource, { hash, query, request, response });
@@ -45,7 +47,7 @@ export async function scriptedRelay(t, { refusesWebSockets = false, beforeAckRes
     response.writeHead(204).end();
   });
   const peers = on(server, "peer");
-  server.on("connection", (socket, { url }) => {
+  server.on("connection", (socket, { url, headers }) => {
     const messages = on(socket, "message");
     const next = async () => {
       const message = JSON.parse((await messages.next()).value[0]);
@@ -53,7 +55,7 @@ export async function scriptedRelay(t, { refusesWebSockets = false, beforeAckRes
     };
     const encode = (message) => (Buffer.isBuffer(message) ? message : JSON.stringify(message));
     const send = (...all) => all.forEach((message) => socket.send(encode(message)));
-    server.emit("peer", { url, socket, next, send, drop: () => socket.close() });
+    server.emit("peer", { url, headers, socket, next, send, drop: () => socket.close() });
   });
   t.after(() => {
     for (const socket of server.clients) socket.terminate();

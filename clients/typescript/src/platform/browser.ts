@@ -20,7 +20,13 @@ export function authorize(url: URL, token: string): Record<string, string> {
   return {};
 }
 
-export const openSocket: (url: URL, token: string, onBytes: () => void) => Socket = (
+export interface SocketListener {
+  onBytes(): void;
+  /** A page never sees the response that refuses a handshake. */
+  onRefused(response: Response): void;
+}
+
+export const openSocket: (url: URL, token: string, listener: SocketListener) => Socket = (
   url,
   token,
 ) => {

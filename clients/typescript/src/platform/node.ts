@@ -1,6 +1,7 @@
 /** What differs in Node: version 20 has no WebSocket, and `fetch` has no cache. */
+import { Readable } from "node:stream";
 import { WebSocket } from "ws";
-import type { Socket } from "./browser.js";
+import type { Socket, SocketListener } from "./browser.js";
 
 /** Relays split updates into messages of at most 256 KiB. */
 const MESSAGE_LIMIT_BYTES = 1024 * 1024;
@@ -15,7 +16,7 @@ export function authorize(_url: URL, token: string): Record<string, string> {
   return { authorization: `Bearer ${token}` };
 }
 
-export function openSocket(url: URL, token: string, onBytes: () => void): Socket {
+export function openSocket(url: URL, token: string, listener: SocketListener): Socket {
   const options = {
     headers: authorize(url, token),
     maxPayload: MESSAGE_LIMIT_BYTES,
@@ -24,7 +25,13 @@ export function openSocket(url: URL, token: string, onBytes: () => void): Socket
   const socket = new WebSocket(url, options);
   socket.once("upgrade", (response) => {
     // A listener added before `ws` has its own would take the first bytes from it.
-    socket.once("open", () => response.socket.on("data", onBytes));
+    socket.once("open", () => response.socket.on("data", () => listener.onBytes()));
+  });
+  socket.once("unexpected-response", (_request, response) => {
+    const { statusCode = 0 } = response;
+    const status = statusCode >= 400 && statusCode <= 599 ? statusCode : undefined;
+    if (!status) socket.terminate();
+    else listener.onRefused(new Response(Readable.toWeb(response) as ReadableStream, { status }));
   });
   return socket as Socket;
 }

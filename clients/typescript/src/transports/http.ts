@@ -3,11 +3,13 @@ import { authorize } from "#platform";
 import { fromUtf8, join } from "../encoding.js";
 import { DeltafanError } from "../error.js";
 import { Watchdog } from "../timing.js";
-import { asObject, parseError } from "../wire.js";
+import { asObject, parseError, parseMessage, type RelayMessage } from "../wire.js";
 import type { Endpoint } from "./transport.js";
 
 /** For responses that carry no update. */
 const SHORT_BODY_LIMIT_BYTES = 64 * 1024;
+
+export type Caller = Pick<Endpoint, "relay" | "token" | "identity" | "timeoutMs" | "signal">;
 
 export type Query = Readonly<Record<string, string | number | boolean | undefined>>;
 
@@ -31,7 +33,7 @@ export function address(base: URL, path: string, query: Query = {}): URL {
 
 /** Starts a request with the edge's token and identity. */
 export function request(
-  endpoint: Endpoint,
+  endpoint: Caller,
   path: string,
   query: Query,
   init: RequestInit,
@@ -41,13 +43,13 @@ export function request(
 }
 
 /** Posts `body`, and gives the text of a successful response. */
-export function post(endpoint: Endpoint, path: string, body?: object): Promise<string> {
+export function post(endpoint: Caller, path: string, body?: object): Promise<string> {
   return exchange(endpoint, path, { method: "POST", body: JSON.stringify(body) }, endpoint.signal);
 }
 
 /** Makes a short request, and gives the text of a successful response. */
 export async function exchange(
-  endpoint: Endpoint,
+  endpoint: Caller,
   path: string,
   init: RequestInit,
   signal: AbortSignal,
@@ -88,7 +90,16 @@ export async function readText(...request: Parameters<typeof readBytes>): Promis
   return fromUtf8(await readBytes(...request));
 }
 
-export async function readBytes(
+/** The one message in a body, which is JSON or has a pack. */
+export async function readMessage(
+  ...[response, ...rest]: Parameters<typeof readBytes>
+): Promise<RelayMessage | undefined> {
+  const body = await readBytes(response, ...rest);
+  const isPacked = response.headers.get("content-type") === "application/octet-stream";
+  return parseMessage(isPacked ? body : fromUtf8(body));
+}
+
+async function readBytes(
   response: Response,
   limitBytes: number,
   onProgress?: () => void,

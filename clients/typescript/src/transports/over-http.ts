@@ -44,10 +44,16 @@ export class HttpTransport implements Transport {
   send(channel: string, reply: Reply, onSent?: () => void): void {
     const outbox: Outbox = this.#outboxes.get(channel) ?? { waiting: new Map() };
     this.#outboxes.set(channel, outbox);
-    const kind = reply.type === "nack" ? "ack" : reply.type;
+    const { waiting } = outbox;
     // An ack carries the results that wait, and a nack goes behind them.
-    outbox.waiting.delete(reply.type === "ack" ? "results" : kind);
-    outbox.waiting.set(kind, { reply, onSent });
+    waiting.delete(reply.type === "ack" ? "results" : reply.type);
+    if (reply.type === "ack" || reply.type === "nack") {
+      // The ack of a fallback and the nack of the newest version both count.
+      const other = waiting.get(reply.type === "ack" ? "nack" : "ack")?.reply;
+      if (other?.type === "nack" && other.version <= reply.version) waiting.delete("nack");
+      if (other?.type === "ack" && other.version >= reply.version) waiting.delete("ack");
+    }
+    waiting.set(reply.type, { reply, onSent });
     outbox.sent ??= this.#drain(channel, outbox);
   }
 

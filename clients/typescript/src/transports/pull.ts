@@ -1,8 +1,6 @@
-import { fromUtf8 } from "../encoding.js";
 import { DeltafanError } from "../error.js";
 import { jittered, sleep } from "../timing.js";
-import { parseMessage } from "../wire.js";
-import { readBytes } from "./http.js";
+import { readMessage } from "./http.js";
 import { deliverRefusal, requestFrom, type Reader } from "./over-http.js";
 
 /** Below the 30 s at which the strictest proxies give up. */
@@ -35,10 +33,9 @@ export const pullUpdates: Reader = async (endpoint, stream, watchdog) => {
       await deliverRefusal(endpoint, stream, response);
       if (response.status !== 409) return;
     }
-    const body = response.ok && (await readBytes(response, endpoint.maxUpdateBytes, noteBytes));
+    const message =
+      response.ok && (await readMessage(response, endpoint.maxUpdateBytes, noteBytes));
     stream.isReceiving = false;
-    const isPacked = response.headers.get("content-type") === "application/octet-stream";
-    const message = body && parseMessage(isPacked ? body : fromUtf8(body));
 
     watchdog.signal.throwIfAborted();
     watchdog.allow(PACE_MS + endpoint.timeoutMs);

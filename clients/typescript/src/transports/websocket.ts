@@ -2,7 +2,7 @@ import { openSocket, UNSEEN_MS } from "#platform";
 import { DeltafanError } from "../error.js";
 import { Watchdog } from "../timing.js";
 import { parseMessage, type Reply } from "../wire.js";
-import { address } from "./http.js";
+import { address, refusal } from "./http.js";
 import {
   HEARTBEAT_MS,
   patienceMs,
@@ -23,8 +23,15 @@ export class WebSocketTransport implements Transport {
     const url = address(endpoint.relay, "v1/ws", query);
     url.protocol = url.protocol === "https:" ? "wss:" : "ws:";
     let silenceMs = endpoint.timeoutMs;
-    const socket = openSocket(url, endpoint.token.text, () => {
-      watchdog.allow(silenceMs);
+    const socket = openSocket(url, endpoint.token.text, {
+      onBytes: () => watchdog.allow(silenceMs),
+      onRefused: (response) => {
+        void refusal(response).then((error) => {
+          // Only a relay's own refusal says more than that the WebSocket failed.
+          if (error.code === "refused") fail(error.message);
+          else endpoint.fail(error);
+        });
+      },
     });
     socket.binaryType = "arraybuffer";
     this.#write = (message) => {
