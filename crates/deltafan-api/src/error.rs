@@ -77,6 +77,8 @@ pub enum ErrorCode {
     Conflict,
     /// History no longer holds that version's content.
     VersionGone,
+    /// Some events after that cursor are no longer kept.
+    CursorGone,
     /// A key, value, publish or body is past its limit.
     TooLarge,
     /// The channel would pass its limit of keys or bytes.
@@ -121,7 +123,7 @@ impl ErrorCode {
             | Self::KeyInUse
             | Self::LimitReached
             | Self::Conflict => 409,
-            Self::VersionGone => 410,
+            Self::VersionGone | Self::CursorGone => 410,
             Self::TooLarge | Self::ChannelFull => 413,
             Self::IdempotencyMismatch => 422,
             Self::Busy => 429,

@@ -11,6 +11,7 @@ use deltafan_server::ServerFlags;
 use deltafan_server::settings::{parse_duration, parse_positive_duration, parse_size};
 use reqwest::Url;
 
+use crate::events::Retention;
 use crate::machine::{Limit, Settings};
 use crate::store::StorageSettings;
 use crate::tokens::TokenSettings;
@@ -116,6 +117,27 @@ pub struct Config {
     /// The idempotency keys that each channel remembers; the oldest go first
     #[arg(long, value_name = "N", default_value = "10000", help_heading = RETENTION, value_parser = count(1))]
     pub idempotency_keys: usize,
+
+    /// How long events are kept
+    #[arg(long, value_name = "DURATION", default_value = "90d", help_heading = EVENTS)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub keep_events: Duration,
+
+    /// The events that are kept, together; the oldest go first
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", help_heading = EVENTS, value_parser = parse_limit)]
+    pub events_size: usize,
+
+    /// Post events here, in order, until each is taken. Repeats
+    #[arg(long, value_name = "URL", help_heading = EVENTS, value_parser = parse_webhook_url)]
+    pub webhook: Vec<Url>,
+
+    /// Sign webhooks with the secrets in this file: whsec_ and base64, one on each line
+    #[arg(long, value_name = "FILE", help_heading = EVENTS, requires = "webhook")]
+    pub webhook_secret_file: Option<PathBuf>,
+
+    /// Post only these types of event; `*` stands for any text. Repeats
+    #[arg(long, value_name = "PATTERN", default_value = "*", help_heading = EVENTS, value_delimiter = ',')]
+    pub webhook_events: Vec<String>,
 
     /// How long an expired token is still listed
     #[arg(long, value_name = "DURATION", default_value = "7d", help_heading = TOKENS)]
@@ -232,6 +254,7 @@ pub struct Config {
 const SEVERAL: &str = "Several centers";
 const EDGES: &str = "Edges";
 const RETENTION: &str = "Retention";
+const EVENTS: &str = "Events";
 const TOKENS: &str = "Tokens";
 const LIMITS: &str = "Limits";
 
@@ -297,6 +320,10 @@ impl Config {
         }
     }
 
+    pub(crate) fn events_retention(&self) -> Retention {
+        Retention { age: self.keep_events, size_bytes: self.events_size as u64 }
+    }
+
     pub(crate) fn token_settings(&self) -> TokenSettings {
         TokenSettings {
             max_records: self.max_tokens,
@@ -348,6 +375,11 @@ fn parse_limit(text: &str) -> Result<usize, String> {
 fn parse_percent(text: &str) -> Result<f64, &'static str> {
     let percent = text.trim_end_matches('%').parse().ok();
     percent.filter(|percent| (0.0..=100.0).contains(percent)).ok_or("expected a number from 0 to 100")
+}
+
+fn parse_webhook_url(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or("expected an address such as https://hooks.example.com/deltafan")
 }
 
 fn parse_base_url(text: &str) -> Result<String, &'static str> {

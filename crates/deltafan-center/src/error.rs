@@ -29,6 +29,16 @@ pub enum CenterError {
     /// Calls could not be forwarded to another center.
     #[error("cannot set up forwarding to other centers: {0}")]
     Forwarding(#[from] reqwest::Error),
+    /// `--webhook-secret-file` is not what it should be.
+    #[error(
+        "--webhook-secret-file {} must hold whsec_ and at least 24 bytes in base64; make one with \
+         `echo whsec_$(openssl rand -base64 32)`",
+        .0.display()
+    )]
+    WebhookSecret(PathBuf),
+    /// Webhooks could not be posted.
+    #[error("cannot set up webhooks: {0}")]
+    WebhookClient(reqwest::Error),
     /// The API cannot listen.
     #[error(transparent)]
     Listen(#[from] ListenError),

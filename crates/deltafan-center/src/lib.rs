@@ -11,6 +11,7 @@ mod blocking;
 mod config;
 mod dashboard;
 mod error;
+mod events;
 pub mod key_ring;
 pub mod keys;
 pub mod machine;
@@ -24,5 +25,6 @@ mod tokens;
 
 pub use config::{Config, ConfigError};
 pub use error::CenterError;
+pub use events::NewEvent;
 pub use program::main;
 pub use server::{Running, start};

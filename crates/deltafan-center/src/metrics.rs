@@ -72,6 +72,8 @@ pub(crate) struct Metrics {
     store_up: Gauge,
     worst_ack_rate_percent: Gauge,
     link_received_bytes: IntCounter,
+    webhook_events: IntCounter,
+    webhook_failures: IntCounter,
     publish_seconds: Histogram,
 }
 
@@ -100,6 +102,8 @@ impl Metrics {
                 "link_received_bytes_total",
                 "Bytes of link packets received from relays.",
             ),
+            webhook_events: counter("webhook_events_total", "Events that a webhook has taken."),
+            webhook_failures: counter("webhook_failures_total", "Posts to a webhook that failed."),
             publish_seconds: register(&registry, Histogram::with_opts(publish_seconds)),
             registry: Mutex::new(registry),
         }
@@ -114,6 +118,10 @@ impl Metrics {
 
     pub(crate) fn time_publish(&self, took: Duration) {
         self.publish_seconds.observe(took.as_secs_f64());
+    }
+
+    pub(crate) fn count_webhook_post(&self, was_taken: bool) {
+        if was_taken { &self.webhook_events } else { &self.webhook_failures }.inc();
     }
 
     pub(crate) fn link_received_bytes(&self) -> u64 {

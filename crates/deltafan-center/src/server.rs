@@ -17,6 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::active::{self, Active, LoadFailure, Process, accept_relays};
 use crate::api::{self, Api};
+use crate::events::Webhooks;
 use crate::metrics::Metrics;
 use crate::permits::Quotas;
 use crate::store::Storage;
@@ -81,6 +82,7 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
     let draining = CancellationToken::new();
     let (current, mut active) = watch::channel(None);
     let metrics = Arc::new(Metrics::new(link.traffic()));
+    let webhooks = Webhooks::new(&config, &metrics)?.map(Arc::new);
     let api = Api::new(&config, &http, active.clone(), storage.status(), peers, &metrics, &draining);
     // Half the drain is for calls in progress, and half for the ledger.
     let limits = ServeLimits {
@@ -99,6 +101,7 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
             metrics,
             quotas,
             packs,
+            webhooks,
             draining: draining.clone(),
         },
         storage,

@@ -12,6 +12,7 @@ const FOR_VIEWERS: &[&str] = &[
     "get_channel",
     "get_settings",
     "list_versions",
+    "list_events",
     "diff",
     "get_status",
     "list_edges",

@@ -15,6 +15,7 @@ use super::run_loop::{LedgerLoading, RunLoop};
 use super::{Active, Process, now};
 use crate::blobs::Blobs;
 use crate::blocking;
+use crate::events::{Events, NewEvent};
 use crate::key_ring::KeyRing;
 use crate::keys::{ADMIN_TOKEN_FILE, RootSecret};
 use crate::machine::{Center, LargeValue, LedgerLoader, LoadError, Loader};
@@ -33,12 +34,20 @@ pub(crate) async fn load(
 ) -> Result<(Arc<Active>, RunLoop, LedgerLoading), LoadFailure> {
     let Process { config, metrics, draining, .. } = process;
     let store = term.store();
+    let events = Events::load(&term).await?;
+    let webhooks = match &process.webhooks {
+        Some(webhooks) => Some((Arc::clone(webhooks), webhooks.load_cursors(&events).await?)),
+        None => None,
+    };
     let ring = KeyRing::load(secret, &*store).await?;
     let blobs = Arc::new(Blobs::new(term.store(), Arc::clone(&process.packs)));
     let loader = Loader::new(config.machine_settings(), ring.signing_keys(), now()).with_blobs(blobs.clone());
     let (center, ledger_loader) = read_rows(loader, &*store, &blobs).await?;
     let tokens = Arc::new(Tokens::load(secret, ring, store, config.token_settings()).await?);
 
+    let release = env!("CARGO_PKG_VERSION");
+    let activated = NewEvent::new("center.activated", format!("became active, with release {release}"));
+    events.note_and_wait(activated.with("release", release)).await;
     if process.owes_admin_token.load(Ordering::Relaxed) {
         write_admin_token(&tokens, &config.data.join(ADMIN_TOKEN_FILE)).await?;
         process.owes_admin_token.store(false, Ordering::Relaxed);
@@ -50,6 +59,9 @@ pub(crate) async fn load(
         term,
         tokens,
         blobs,
+        events,
+        webhooks,
+        retention: config.events_retention(),
         since: SystemTime::now(),
         from_api,
         from_relays,

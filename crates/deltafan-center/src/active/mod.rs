@@ -27,6 +27,7 @@ pub(crate) use self::relays::accept_relays;
 use self::run_loop::{Caller, FromApi, FromRelay};
 use crate::Config;
 use crate::blobs::{Blobs, Hold};
+use crate::events::{Events, Retention, Webhooks};
 use crate::machine::{Now, Read, Reply, Request, RequestId};
 use crate::metrics::{Metrics, Observation};
 use crate::permits::{Permit, Quotas};
@@ -39,6 +40,7 @@ pub(crate) struct Process {
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) quotas: Arc<Quotas>,
     pub(crate) packs: Arc<BlobStores>,
+    pub(crate) webhooks: Option<Arc<Webhooks>>,
     pub(crate) draining: CancellationToken,
     /// Whether `--new-admin-token` has yet to be acted on.
     pub(crate) owes_admin_token: AtomicBool,
@@ -49,11 +51,15 @@ pub(crate) struct Active {
     pub(crate) term: Term,
     pub(crate) tokens: Arc<Tokens>,
     pub(crate) blobs: Arc<Blobs>,
+    pub(crate) events: Events,
     pub(crate) quotas: Arc<Quotas>,
     pub(crate) since: SystemTime,
     from_api: mpsc::Sender<FromApi>,
     from_relays: mpsc::Sender<FromRelay>,
     next_request: AtomicU64,
+    retention: Retention,
+    /// With the cursor that each had at the start of the term.
+    webhooks: Option<(Arc<Webhooks>, Vec<u64>)>,
     metrics: Arc<Metrics>,
     draining: CancellationToken,
 }
@@ -103,7 +109,14 @@ impl Active {
 
     /// Does what is done beside the machine, for good.
     pub(crate) async fn keep_tidy(self: Arc<Self>) {
+        let posting = async {
+            if let Some((webhooks, cursors)) = &self.webhooks {
+                webhooks.keep_posting(&self.events, &self.term, cursors.clone()).await;
+            }
+        };
         tokio::join!(
+            posting,
+            self.events.keep_tidy(self.retention),
             Arc::clone(&self.tokens).keep_sweeping(),
             self.tokens.authority().keep_telling_time(),
             self.blobs.keep_collecting(|it| self.blobs_in_use(it))
@@ -181,7 +194,7 @@ fn outcome_unknown() -> Refusal {
 }
 
 fn now() -> Now {
-    Now { instant: Instant::now(), wall: SystemTime::now() }
+    Now::read()
 }
 
 #[cfg(test)]

@@ -232,6 +232,7 @@ impl RunLoop {
                 Output::Close(link, reason) => {
                     self.links.remove(&link).into_iter().for_each(|it| it.sender.close(&reason))
                 }
+                Output::Record(event) => self.active.events.note(*event),
                 Output::Yield => {
                     self.is_sweeping = true;
                     break;

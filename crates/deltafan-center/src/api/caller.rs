@@ -16,6 +16,7 @@ use serde::Deserialize;
 use super::input::Path;
 use super::response::{self, ApiResult, ErrorResponse};
 use crate::active::{Active, Kept};
+use crate::events::Actor;
 use crate::machine::{Request, Scope};
 use crate::permits::Permit;
 
@@ -76,6 +77,11 @@ impl<N> Caller<N> {
     /// What history calls this caller.
     pub(super) fn author(&self) -> String {
         self.claims.name.clone().unwrap_or_else(|| format!("{} {}", self.claims.role, self.claims.id))
+    }
+
+    /// What events call this caller.
+    pub(super) fn actor(&self) -> Actor {
+        Actor { name: self.author(), id: Some(self.claims.id.clone()) }
     }
 
     /// The channels that the caller may see.

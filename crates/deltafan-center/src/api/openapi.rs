@@ -9,7 +9,7 @@ use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa::{IntoParams, Modify, OpenApi, ToSchema};
 
-use super::calls::{blobs, channels, fleet, history, keys, publish, rollouts, status, tokens};
+use super::calls::{blobs, channels, events, fleet, history, keys, publish, rollouts, status, tokens};
 use super::health;
 
 /// The parameter of every call on one channel.
@@ -51,6 +51,7 @@ pub(super) struct RawBytes(Vec<u8>);
         blobs::upload_blob, blobs::find_blob,
         channels::list_channels, channels::get_channel, channels::delete_channel, channels::get_settings,
         channels::change_settings, channels::list_keys, channels::get_key,
+        events::list_events,
         history::list_versions, history::diff,
         status::get_status, status::list_edges, status::why, status::convergence, status::prefix_status,
         status::run_audit, status::last_audit,

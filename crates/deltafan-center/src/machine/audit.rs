@@ -17,6 +17,7 @@ use super::request::{Reply, RequestId};
 use super::settings::Settings;
 use super::time::{Now, WallMs, earliest};
 use super::work::Work;
+use crate::events::{NewEvent, counted};
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 /// Nobody waits for an unasked audit, so it can give large directories the time that they need.
@@ -184,6 +185,10 @@ impl Audits {
                 let Audit { channel, matched, drifted, silent, .. } = &*audit;
                 if *drifted > 0 {
                     tracing::warn!(%channel, matched, drifted, silent, "an audit found edges that had drifted");
+                    let found = audit.edges.iter().filter(|it| it.state == Finding::Drifted);
+                    let deed = format!("found that {} had drifted from {channel}", counted(*drifted, "edge"));
+                    let event = NewEvent::new("audit.drifted", deed).on(channel).with("drifted", drifted);
+                    terms.outbox.record(event.with("edges", found.map(|it| &it.edge).collect::<Vec<_>>()));
                 }
                 callers
                     .into_iter()

@@ -29,6 +29,7 @@ use super::status::{self, Curves, Waits};
 use super::time::earliest;
 use super::work::{JobKind, Work};
 use super::writes::Drafter;
+use crate::events::{NewEvent, Pace};
 use crate::store::StoreError;
 
 /// There may be one for each device of a fleet, so what only a busy channel needs is boxed.
@@ -475,6 +476,9 @@ impl Channel {
             if let Some(example) = silent.given_up.first().and_then(|id| book.entries().get(*id)) {
                 let (edges, example) = (silent.given_up.len(), example.edge());
                 tracing::warn!(%channel, edges, %example, "edges count as failed, having ignored every probe");
+                let deed = format!("counts {example} as failed on {channel}, since it ignored every probe");
+                let event = NewEvent::new("edges.unresponsive", deed).on(channel).with("edge", example);
+                outbox.record(event.of_version(record.position.version).times(edges as u64).paced(Pace::FLEET));
             }
         });
     }

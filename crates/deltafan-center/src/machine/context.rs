@@ -91,6 +91,9 @@ impl Context {
                 return Some(Output::Send(link, message));
             }
         }
+        if let Some(event) = self.relays.next_event().or_else(|| self.outbox.next_event()) {
+            return Some(Output::Record(Box::new(event)));
+        }
         self.outputs.pop_front().or_else(|| {
             let (id, response) = self.outbox.next_response()?;
             self.held.remove(&id);

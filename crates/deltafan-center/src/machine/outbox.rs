@@ -6,11 +6,13 @@ use deltafan_link::Down;
 
 use super::link::LinkId;
 use super::request::{RequestId, Response};
+use crate::events::NewEvent;
 
 #[derive(Debug, Default)]
 pub(crate) struct Outbox {
     responses: VecDeque<(RequestId, Response)>,
     messages: VecDeque<(LinkId, Down)>,
+    events: VecDeque<NewEvent>,
 }
 
 impl Outbox {
@@ -21,6 +23,15 @@ impl Outbox {
     /// The message is dropped if the link has ended.
     pub(crate) fn send(&mut self, link: LinkId, message: Down) {
         self.messages.push_back((link, message));
+    }
+
+    /// For an event that belongs to no write to a channel.
+    pub(crate) fn record(&mut self, event: NewEvent) {
+        self.events.push_back(event);
+    }
+
+    pub(crate) fn next_event(&mut self) -> Option<NewEvent> {
+        self.events.pop_front()
     }
 
     pub(crate) fn next_response(&mut self) -> Option<(RequestId, Response)> {

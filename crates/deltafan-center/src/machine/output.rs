@@ -5,6 +5,7 @@ use deltafan_link::Down;
 use super::job::Job;
 use super::link::LinkId;
 use super::request::{RequestId, Response};
+use crate::events::NewEvent;
 use crate::store::Batch;
 
 /// Pairs a commit with its outcome.
@@ -25,6 +26,8 @@ pub enum Output {
     Send(LinkId, Down),
     /// Close a link, for this reason. The center has already let go of it.
     Close(LinkId, String),
+    /// Store an event that belongs to no commit.
+    Record(Box<NewEvent>),
     /// A slice of a sweep is done. Give the center the events that are waiting, and poll again.
     Yield,
 }

@@ -1,6 +1,6 @@
 //! The relays that the center remembers, and their links.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Index;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,6 +15,7 @@ use super::link::{Link, LinkId};
 use super::rows::{self, BadRow};
 use super::settings::at_limit;
 use super::time::{Now, WallMs};
+use crate::events::NewEvent;
 use crate::store::{Batch, Row, Table};
 
 /// A restarted center expects its relays until none has announced edges for this long.
@@ -76,6 +77,13 @@ struct Relay {
     is_being_forgotten: bool,
 }
 
+impl Relay {
+    fn event(&self, kind: &'static str, verb: &str) -> NewEvent {
+        let Self { name, region, .. } = self;
+        NewEvent::new(kind, format!("{verb} relay {name}, in {region}")).with("relay", name).with("region", region)
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Relays {
     relays: BTreeMap<RelayId, Relay>,
@@ -86,9 +94,14 @@ pub(crate) struct Relays {
     unsaved: BTreeSet<RelayId>,
     last_id: u64,
     expected_until: Option<Instant>,
+    events: VecDeque<NewEvent>,
 }
 
 impl Relays {
+    pub(crate) fn next_event(&mut self) -> Option<NewEvent> {
+        self.events.pop_front()
+    }
+
     pub(crate) fn sites(&self) -> &Sites {
         &self.sites
     }
@@ -152,6 +165,7 @@ impl Relays {
             publishes_when_lost: 0,
             is_being_forgotten: false,
         };
+        self.events.push_back(relay.event("relay.joined", "admitted"));
         self.insert(id, relay);
         self.links.insert(link, (id, Link::new(hello)));
         self.unsaved.insert(id);
@@ -163,6 +177,7 @@ impl Relays {
         let (id, link) = self.links.remove(&link)?;
         let relay = self.relays.get_mut(&id)?;
         (relay.link, relay.expected) = (None, false);
+        self.events.push_back(relay.event("relay.lost", "lost"));
         (relay.last_contact, relay.publishes_when_lost) = (now.wall_ms(), publishes);
         self.unsaved.insert(id);
         Some(link)
@@ -202,6 +217,7 @@ impl Relays {
     pub(crate) fn forget(&mut self, id: RelayId) {
         if let Some(relay) = self.take(id) {
             tracing::info!(relay = %relay.name, "forgot a relay");
+            self.events.push_back(relay.event("relay.forgotten", "forgot"));
             self.unsaved.insert(id);
         }
     }
@@ -234,6 +250,7 @@ impl Relays {
         for (id, relay) in self.relays.iter_mut().filter(|(_, relay)| relay.expected && relay.link.is_none())
         {
             relay.expected = false;
+            self.events.push_back(relay.event("relay.lost", "has not heard since its own start from"));
             self.unsaved.insert(*id);
         }
     }

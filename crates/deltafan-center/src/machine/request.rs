@@ -8,6 +8,8 @@ use deltafan_api as api;
 use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Key, TokenId, Value, ValueHash, Version};
 use serde::Serialize;
 
+use crate::events::Actor;
+
 /// Pairs a reply with its request. The caller picks it, and never uses one twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
@@ -106,6 +108,12 @@ pub struct Writer {
     pub fresh_bytes: BTreeMap<ValueHash, u64>,
     /// Why the write cannot be made. A repeated one still gets its first reply.
     pub obstacle: Option<Box<api::Refusal>>,
+}
+
+impl Writer {
+    pub(super) fn actor(&self) -> Actor {
+        Actor { name: self.author.clone(), id: self.token.as_ref().map(ToString::to_string) }
+    }
 }
 
 /// Makes a write safe to repeat.

@@ -10,6 +10,8 @@
 //! | `Fingerprints` | last version of a run | the start of each digest that history has dropped |
 //! | `Idempotency` | receipt number | a key's hash and its first reply |
 //! | `Expiries` | message number | when it expires |
+//! | `Events` | (no scope) cursor | one event |
+//! | `Webhooks` | (no scope) the hash of a URL | its cursor |
 //! | `Ledger` | page, part | a page's edges, their standings, or their newer answers |
 //! | `Relays` | (no scope) relay number | its name and region |
 

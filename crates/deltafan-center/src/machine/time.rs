@@ -22,6 +22,11 @@ pub struct Now {
 pub(crate) struct WallMs(pub(crate) u64);
 
 impl Now {
+    /// For the shell. The machine is only ever told the time.
+    pub(crate) fn read() -> Self {
+        Self { instant: Instant::now(), wall: SystemTime::now() }
+    }
+
     pub(crate) fn wall_ms(self) -> WallMs {
         WallMs::default().after(self.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
     }

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::{Lane, Table};
+use crate::events::NewEvent;
 
 /// One change to the rows.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -44,6 +45,7 @@ impl Write {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Batch {
     writes: Vec<Write>,
+    events: Vec<NewEvent>,
 }
 
 impl Batch {
@@ -85,7 +87,17 @@ impl Batch {
 
     /// Adds the writes of `later` after these.
     pub fn append(&mut self, mut later: Self) {
-        if self.is_empty() { *self = later } else { self.writes.append(&mut later.writes) }
+        self.events.append(&mut later.events);
+        if self.is_empty() { self.writes = later.writes } else { self.writes.append(&mut later.writes) }
+    }
+
+    /// Adds an event, which is stored if and only if the writes are. They must be to the main lane.
+    pub(crate) fn record(&mut self, event: NewEvent) {
+        self.events.push(event);
+    }
+
+    pub(crate) fn take_events(&mut self) -> Vec<NewEvent> {
+        std::mem::take(&mut self.events)
     }
 
     /// The writes, in order.
@@ -109,7 +121,8 @@ impl Batch {
 
     /// The lane of its tables, or `None` if it mixes lanes and so cannot be atomic.
     pub fn lane(&self) -> Option<Lane> {
-        let mut lanes = self.writes.iter().map(|write| write.table().lane());
+        let of_events = self.events.first().map(|_| Lane::Main);
+        let mut lanes = self.writes.iter().map(|write| write.table().lane()).chain(of_events);
         let first = lanes.next().unwrap_or(Lane::Main);
         lanes.all(|lane| lane == first).then_some(first)
     }

@@ -40,7 +40,9 @@ impl MemoryRows {
 
     /// One page of rows.
     pub fn scan(&self, scan: Scan) -> Page {
-        let Ok(page) = scan.clone().fill_page(self.rows_of(&scan).map(Ok::<_, Infallible>));
+        let mut rows = self.rows_of(&scan);
+        let rows = std::iter::from_fn(|| if scan.is_backward { rows.next_back() } else { rows.next() });
+        let Ok(page) = scan.clone().fill_page(rows.map(Ok::<_, Infallible>));
         page
     }
 
@@ -50,7 +52,7 @@ impl MemoryRows {
         pages.flat_map(|page| page.rows).collect()
     }
 
-    fn rows_of(&self, scan: &Scan) -> impl Iterator<Item = Row> {
+    fn rows_of(&self, scan: &Scan) -> impl DoubleEndedIterator<Item = Row> {
         let until = scan.until.clone().max(scan.from.clone());
         self.rows.range((scan.table_number, scan.from.clone())..(scan.table_number, until)).map(
             |((_, (scope, key)), value)| Row {

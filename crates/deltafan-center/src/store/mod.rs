@@ -30,6 +30,7 @@ pub use memory::MemoryRows;
 pub use scan::{Page, Row, Scan};
 pub use storage::{DEFAULT_LEASE, Storage, StorageSettings, StoreStatus};
 pub use table::{Lane, Table};
+pub(crate) use term::Recorder;
 pub use term::Term;
 
 /// The version of the stored format, on both back ends. Raise it when the meaning of any row changes.

@@ -33,6 +33,7 @@ pub struct Scan {
     /// A page ends with the row that takes its values to this size or past it.
     pub(super) page_bytes: usize,
     pub(super) has_values: bool,
+    pub(super) is_backward: bool,
     ends_after_one_page: bool,
 }
 
@@ -90,6 +91,7 @@ impl Scan {
             page_rows: DEFAULT_PAGE_ROWS,
             page_bytes: DEFAULT_PAGE_BYTES,
             has_values: true,
+            is_backward: false,
             ends_after_one_page: false,
         }
     }
@@ -99,6 +101,16 @@ impl Scan {
     /// The row that passes `bytes` is included, so the page is empty only if the range is.
     pub fn first_page(self, rows: usize, bytes: usize) -> Self {
         Self { page_bytes: bytes.max(1), ends_after_one_page: true, ..self.page_rows(rows) }
+    }
+
+    /// As [`Self::first_page`], from the end of the range backward.
+    pub fn last_page(self, rows: usize, bytes: usize) -> Self {
+        Self { is_backward: true, ..self.first_page(rows, bytes) }
+    }
+
+    /// The scan's direction, in SQL.
+    pub(super) fn direction(&self) -> &'static str {
+        if self.is_backward { "DESC" } else { "ASC" }
     }
 
     /// At most this many rows in a page. Large values can make a page shorter.

@@ -28,10 +28,14 @@ pub enum Table {
     Blobs = 11,
     /// The bytes of those chunks.
     Chunks = 12,
+    /// Who did what, and what the center decided.
+    Events = 13,
     /// Pages of edges and their answers.
     Ledger = 128,
     /// The relays that the center has met.
     Relays = 129,
+    /// The last event that each webhook has taken.
+    Webhooks = 130,
 }
 
 /// Lanes are written independently, so that the ledger never delays a publish.

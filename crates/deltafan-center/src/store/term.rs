@@ -1,6 +1,6 @@
 //! One center's time as the active one, and the group commit of its batches.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -15,6 +15,7 @@ use super::backend::Backend;
 use super::changes::Changes;
 use super::{Batch, Lane, Page, Scan, Store, StoreError, StoreStatus, Table, backup};
 use crate::blocking;
+use crate::events::NewEvent;
 use crate::keys::RootSecret;
 
 const QUEUED_BATCHES: usize = 65_536;
@@ -23,6 +24,17 @@ const GROUP_WRITES: usize = 4096;
 const GROUP_BYTES: usize = 4 << 20;
 /// Each backup holds connections and a page of rows for as long as its reader takes.
 const MAX_BACKUPS: usize = 4;
+
+/// Makes rows of the batches' events. It sees the main lane's commits one at a time, which puts events in order.
+pub(crate) trait Recorder: Send + Sync {
+    /// The writes to add to the commit that has these events.
+    fn stage(&self, events: Vec<NewEvent>) -> Batch;
+
+    /// Takes that commit's outcome.
+    fn settle(&self, is_durable: bool);
+}
+
+type RecorderCell = Arc<OnceLock<Arc<dyn Recorder>>>;
 
 /// The right to write to the store. On SQLite it lasts until a write's outcome is unknown; on
 /// PostgreSQL, only while the lease is renewed.
@@ -35,6 +47,7 @@ struct Shared {
     /// By lane.
     queues: [mpsc::Sender<Queued>; 2],
     writers: TaskTracker,
+    recorder: RecorderCell,
     backups: Arc<Semaphore>,
     /// No more batches are taken, but those that are queued are written.
     closing: CancellationToken,
@@ -56,22 +69,28 @@ impl Term {
         status: &watch::Sender<StoreStatus>,
     ) -> Self {
         let (writers, closing) = (TaskTracker::new(), ended.child_token());
+        let recorder = RecorderCell::default();
         let queues = Lane::ALL.map(|lane| {
             let (sender, queue) = mpsc::channel(QUEUED_BATCHES);
             let writer =
-                Writer { lane, backend: backend.clone(), ended: ended.clone(), status: status.clone() };
+                Writer { lane, recorder: recorder.clone(), backend: backend.clone(), ended: ended.clone(), status: status.clone() };
             writers.spawn(writer.run(queue, closing.clone()));
             sender
         });
         writers.close();
         let _end_on_drop = ended.clone().drop_guard();
         let backups = Arc::new(Semaphore::new(MAX_BACKUPS));
-        Self(Arc::new(Shared { backend, secret, queues, writers, backups, closing, ended, _end_on_drop }))
+        Self(Arc::new(Shared { backend, secret, queues, writers, recorder, backups, closing, ended, _end_on_drop }))
     }
 
     /// The rows. Once the term is over, every commit fails.
     pub fn store(&self) -> Arc<dyn Store> {
         self.0.clone()
+    }
+
+    /// Until this is called, the events of batches are dropped.
+    pub(crate) fn record_with(&self, recorder: Arc<dyn Recorder>) {
+        _ = self.0.recorder.set(recorder);
     }
 
     /// Waits until the term is over.
@@ -148,6 +167,7 @@ impl Store for Shared {
 /// Commits whatever has queued up on one lane while the commit before was on its way to the disk.
 struct Writer {
     lane: Lane,
+    recorder: RecorderCell,
     backend: Arc<dyn Backend>,
     ended: CancellationToken,
     status: watch::Sender<StoreStatus>,
@@ -176,12 +196,18 @@ impl Writer {
             next =
                 if writes < GROUP_WRITES && size_bytes < GROUP_BYTES { queue.try_recv().ok() } else { None };
         }
+        let recorder = self.recorder.get().filter(|_| self.lane == Lane::Main);
+        if let Some(recorder) = recorder {
+            let events = batches.iter_mut().flat_map(Batch::take_events).collect();
+            batches.push(recorder.stage(events));
+        }
         let changes = if writes > GROUP_WRITES {
             blocking::run(|| Changes::of_batches(batches)).await
         } else {
             Changes::of_batches(batches)
         };
         let outcome = self.write(changes).await;
+        recorder.inspect(|recorder| recorder.settle(outcome.is_ok()));
         for caller in waiting {
             let _ = caller.send(outcome.clone());
         }

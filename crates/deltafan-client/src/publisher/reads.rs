@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use deltafan_api::{
     Audit, ChannelInfo, ChannelList, ChannelsQuery, Convergence, Diff, DiffQuery, EdgeDetail, EdgeList,
-    EdgeSearch, EdgeSearchQuery, EdgesQuery, Fleet, History, HistoryQuery, KeyList, KeysQuery, MAX_PAGE_ROWS,
+    EdgeSearch, EdgeSearchQuery, EdgesQuery, EventList, EventsQuery, Fleet, History, HistoryQuery, KeyList, KeysQuery, MAX_PAGE_ROWS,
     MessageResults, PrefixQuery, PrefixStatus, RelayList, ResultsQuery, Rollout, Settings, Status,
     StatusQuery, VersionQuery, Why, WhyQuery,
 };
@@ -23,6 +23,12 @@ impl Publisher {
     /// A channel's newest position and size.
     pub async fn channel(&self, channel: &ChannelName) -> Result<ChannelInfo> {
         self.call(Call::get(&["channels", channel.as_str()])).await
+    }
+
+    /// A page of events.
+    pub async fn events(&self, query: &EventsQuery) -> Result<EventList> {
+        let held = Duration::from_secs(query.timeout.unwrap_or(0).into());
+        self.call(Call::get(&["events"]).query(query).held(held)).await
     }
 
     /// A page of channels.

@@ -5,6 +5,7 @@ mod backup;
 mod channels;
 mod diff;
 mod edges;
+mod events;
 mod forget;
 mod get;
 mod history;
@@ -71,6 +72,7 @@ enum Command {
     Rollout(rollout::Args),
     Get(get::Args),
     History(history::Args),
+    Events(events::Args),
     Diff(diff::Args),
     Status(status::Args),
     Watch(watch::Args),
@@ -124,6 +126,7 @@ impl CommandLine {
             Command::Rollout(args) => rollout::run(args, context).await,
             Command::Get(args) => get::run(args, context).await,
             Command::History(args) => history::run(args, context).await,
+            Command::Events(args) => events::run(args, context).await,
             Command::Diff(args) => diff::run(args, context).await,
             Command::Status(args) => status::run(args, context).await,
             Command::Watch(args) => watch::run(args, context).await,

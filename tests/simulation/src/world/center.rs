@@ -232,7 +232,7 @@ impl World {
             Output::Send(LinkId(link), message) => self.send_down(link as usize, message),
             Output::Commit(id, batch) => self.commit(id, batch),
             Output::Job(job) => self.run_job(job),
-            Output::Yield => {}
+            Output::Record(_) | Output::Yield => {}
         }
     }
 

@@ -16,6 +16,7 @@ use crate::api::input::NoQuery;
 use crate::api::openapi::RawBytes;
 use crate::api::response::ApiResult;
 use crate::api::upload::SizeLimit;
+use crate::events::NewEvent;
 
 /// Gives the public keys that check updates.
 #[utoipa::path(get, path = "/v1/keys", tag = "keys",
@@ -69,5 +70,7 @@ pub(in crate::api) async fn retire(
 pub(in crate::api) async fn backup(caller: Caller<Admin>, _: NoQuery) -> ApiResult {
     let pieces = caller.center.term.backup().await.map_err(Refusal::from)?;
     tracing::info!(by = caller.author(), "sending a backup");
+    // A backup must work on a full disk, so it does not depend on its event.
+    caller.center.events.note(NewEvent::new("backup.taken", "took a backup").by(&caller.actor()));
     Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(pieces)).into_response())
 }

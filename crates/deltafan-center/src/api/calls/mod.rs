@@ -2,6 +2,7 @@
 
 pub(super) mod blobs;
 pub(super) mod channels;
+pub(super) mod events;
 pub(super) mod fleet;
 pub(super) mod history;
 pub(super) mod keys;
@@ -56,6 +57,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         .route(&channel("/rollout/promote"), post(rollouts::promote))
         .route(&channel("/rollout/abort"), post(rollouts::abort))
         .route("/v1/status", get(status::prefix_status))
+        .route("/v1/events", get(events::list_events))
         .route("/v1/fleet", get(fleet::get_fleet))
         .route("/v1/relays", get(fleet::list_relays))
         .route("/v1/edges", get(fleet::search_edges))
@@ -93,6 +95,13 @@ pub(super) struct MessagePath {
     /// The message's number, from the response that sent it.
     #[param(example = 1)]
     number: u64,
+}
+
+/// Runs a change and the recording of its event in a task of their own, so that both end even if the caller goes.
+async fn to_its_end<Made: Send + 'static>(
+    change: impl Future<Output = Result<Made, Refusal>> + Send + 'static,
+) -> Result<Made, Refusal> {
+    tokio::spawn(change).await.map_err(|cause| Refusal::new(ErrorCode::OutcomeUnknown, cause.to_string()))?
 }
 
 impl<Needs> ChannelCaller<Needs> {

@@ -76,7 +76,20 @@ pub(in crate::api) async fn retry(
             "this call takes no body; give edge and label in the query".to_owned(),
         ));
     }
-    caller.read(Read::Retry(query)).await
+    let (center, channel) = (&caller.center, &caller.channel);
+    let (edges, labels) = (query.edge.clone(), query.label.clone());
+    let request = machine::Request::Read(channel.clone(), Read::Retry(query));
+    let (center, channel, actor, token) = (Arc::clone(center), channel.clone(), caller.actor(), caller.claims.id.clone());
+    let retry = async move {
+        let reply = center.ask(&token, request, Kept::default()).await?;
+        if let Reply::Retried(Retried { version, retried, .. }) = &reply {
+            let deed = format!("asked {} to try version {version} of {channel} again", counted(*retried, "edge"));
+            let event = NewEvent::new("edges.retried", deed).by(&actor).on(&channel).of_version(*version);
+            center.events.note_and_wait(event.with("retried", retried).with("edge", edges).with("label", labels)).await;
+        }
+        Ok(reply)
+    };
+    of_reply(to_its_end(retry).await?).await
 }
 
 /// Gives a version's acks over time.
@@ -112,7 +125,11 @@ pub(in crate::api) async fn run_audit(
     State(api): State<Arc<Api>>,
     request: Request,
 ) -> ApiResult {
-    caller.read(Read::Audit(api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body)).await
+    let request = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
+    caller.read(Read::Info).await?;
+    let event = NewEvent::new("audit.started", format!("started an audit of {}", caller.channel));
+    caller.center.events.note_and_wait(event.by(&caller.actor()).on(&caller.channel).paced(Pace::STREAM)).await;
+    caller.read(Read::Audit(request)).await
 }
 
 /// Gives the newest audit since this center became active.

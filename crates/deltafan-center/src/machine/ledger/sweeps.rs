@@ -11,6 +11,7 @@ use super::books::Books;
 use super::entries::Pass;
 use super::entry::EntryId;
 use super::standing::{Contact, Standing};
+use crate::events::{NewEvent, counted};
 use crate::machine::link::LinkId;
 use crate::machine::outbox::Outbox;
 use crate::machine::relays::{RelayId, Relays};
@@ -210,6 +211,10 @@ impl Sweeps {
         };
         if edges > 0 {
             tracing::info!(edges, on_request = caller.is_some(), "forgot edges");
+        }
+        if edges > 0 && caller.is_none() {
+            let deed = format!("forgot {}, after --forget-after", counted(edges, "edge"));
+            terms.outbox.record(NewEvent::new("edges.forgotten", deed).with("forgotten", edges));
         }
         caller.map(|caller| terms.outbox.respond(caller, response)).is_some()
     }

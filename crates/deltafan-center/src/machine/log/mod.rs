@@ -6,6 +6,7 @@
 mod committed;
 pub(crate) mod configure;
 pub(crate) mod deletion;
+mod events;
 mod expiries;
 mod fingerprints;
 mod history;
@@ -45,6 +46,7 @@ use super::request::Reply;
 use super::rows;
 use super::settings::Settings;
 use super::time::{Now, WallMs, earliest};
+use crate::events::NewEvent;
 use crate::store::{Batch, StoreError, Table};
 
 /// The most writes to one channel that may wait for a response.
@@ -273,6 +275,12 @@ impl Log {
             if !self.is_stored && tip.creator.is_none() && !edit.batch.is_empty() {
                 edit.record.get_or_insert_with(|| tip.clone()).creator.clone_from(&caller.token);
             }
+        }
+        let (channel, actor) = (&self.committed.channel, pipeline.caller().map(|caller| &caller.actor));
+        let mut told = edit.batch.take_events();
+        told.extend(edit.record.iter().flat_map(|it| events::of_record(channel, tip, it, actor.is_some())));
+        for event in told {
+            edit.batch.record(actor.into_iter().fold(event.on(channel), NewEvent::by));
         }
         let response = edit.reply.take().map(Ok);
         pipeline.stage(edit, response);

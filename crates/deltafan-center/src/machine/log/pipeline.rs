@@ -17,6 +17,7 @@ use super::proposal::Edit;
 use super::receipts::KeyedCall;
 use super::recovery::FleetContent;
 use super::state::State;
+use crate::events::Actor;
 use crate::machine::ledger::{Outcome, Snapshot};
 use crate::machine::request::{RequestId, Response, Write, Writer};
 use crate::store::Batch;
@@ -50,9 +51,11 @@ impl Task {
         match self {
             Self::Write { id, writer, .. } => {
                 let call = writer.idempotency.as_ref().map(KeyedCall::of);
-                Some(Caller { id: *id, call, token: writer.token.clone() })
+                Some(Caller { id: *id, call, token: writer.token.clone(), actor: writer.actor() })
             }
-            Self::Recover { id, .. } => Some(Caller { id: *id, call: None, token: None }),
+            Self::Recover { id, author, .. } => {
+ let actor = Actor { name: author.clone(), id: None };
+ Some(Caller { id: *id, call: None, token: None, actor }) }
             Self::LateOutcome(..) | Self::Chore => None,
         }
     }
@@ -63,6 +66,7 @@ pub(super) struct Caller {
     pub(super) id: RequestId,
     pub(super) call: Option<KeyedCall>,
     pub(super) token: Option<TokenId>,
+    pub(super) actor: Actor,
 }
 
 /// A response that waits for a commit. `None` stands for the rollout as it will be then.

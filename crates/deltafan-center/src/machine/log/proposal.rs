@@ -6,12 +6,14 @@ use std::sync::Arc;
 use deltafan_api::{Cause, ChannelKind, ErrorCode, Published, Recovered, Refusal};
 use deltafan_core::{Change, ChannelName, Manifest, Position, Value, ValueHash, Version};
 
+use super::events;
 use super::expiries::ExpiryChange;
 use super::history::{Retired, Summary, VersionRow};
 use super::numbering::Numbered;
 use super::state::{Edition, Record};
 use super::tip::Tip;
 use super::values::{retired_by, write_undo, write_value};
+use crate::events::NewEvent;
 use crate::machine::ledger::Outcome;
 use crate::machine::request::Reply;
 use crate::machine::rows;
@@ -51,6 +53,12 @@ impl Edit {
     /// Also stores how the edges stood with `version`.
     pub(crate) fn with_outcome(self, version: Version, outcome: Outcome) -> Self {
         Self { outcome: Some((version, outcome)), ..self }
+    }
+
+    /// Also stores an event, if the edit changes something. The log adds the channel and the actor.
+    pub(crate) fn recording(mut self, event: NewEvent) -> Self {
+        self.batch.record(event);
+        self
     }
 
     pub(crate) fn replying_with_rollout(self) -> Self {
@@ -186,6 +194,7 @@ impl Proposal {
         };
         batch.put(Table::Versions, channel.as_str(), rows::number_key(version.get()), rows::encode(&row));
 
+        let event = events::of_version(&channel, version, &row);
         let published = Published {
             rolling_out: self.record.live_rollout().is_some(),
             number: (cause == Cause::Message).then_some(self.record.last_message),
@@ -196,14 +205,15 @@ impl Proposal {
             Cause::Recovery => Reply::Recovered(Recovered { channels: vec![published], refused: Vec::new() }),
             _ => Reply::Published(published),
         };
-        Edit {
+        let edit = Edit {
             record: Some(Record { position, ..self.record }),
             version: Some((Summary::of(version, &row), Edition { content, churn: base.churn + changes })),
             outcome: None,
             messages: row.numbered(version).map(|numbered| (numbered, self.expiries)),
             batch,
             reply: Some(reply),
-        }
+        };
+        event.into_iter().fold(edit, Edit::recording)
     }
 }
 

@@ -88,6 +88,15 @@ impl Rollout {
         self.reason.as_deref()
     }
 
+    pub(crate) fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Why edges had failed, when it was last paused or ended.
+    pub(crate) fn frozen_reasons(&self) -> &[Reason] {
+        &self.reasons
+    }
+
     pub(crate) fn on_failure(&self) -> OnFailure {
         self.plan.on_failure
     }

@@ -153,6 +153,7 @@ impl Bench {
         loop {
             match self.center.poll(self.now) {
                 Some(Output::Reply(id, answer)) => assert!(self.responses.insert(id, answer).is_none()),
+                Some(Output::Record(_)) => {}
                 Some(Output::Commit(id, batch)) => self.commits.push_back((id, batch)),
                 Some(Output::Job(job)) => self.jobs.push_back(job),
                 Some(Output::Send(link, down)) => self.deliver(link, down),

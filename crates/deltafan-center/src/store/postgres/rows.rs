@@ -115,13 +115,14 @@ async fn read_page(client: &Client, scan: Scan) -> Result<Page, DatabaseError> {
         "(scope, key) >= ($2, $3) AND (scope, key) < ($4, $5)"
     };
     let value = if scan.has_values { "value" } else { "''::bytea" };
+    let order = format!("scope {0}, key {0}", scan.direction());
     let statement = format!(
         "SELECT scope, key, value FROM (
              SELECT scope, key, {value} AS value,
-                    sum(octet_length({value})) OVER (ORDER BY scope, key ROWS UNBOUNDED PRECEDING) AS running_bytes
-             FROM deltafan_rows WHERE table_number = $1 AND {bounds} ORDER BY scope, key LIMIT $6
+                    sum(octet_length({value})) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) AS running_bytes
+             FROM deltafan_rows WHERE table_number = $1 AND {bounds} ORDER BY {order} LIMIT $6
          ) AS page
-         WHERE running_bytes - octet_length(value) < $7 ORDER BY scope, key"
+         WHERE running_bytes - octet_length(value) < $7 ORDER BY {order}"
     );
     let table_number = i16::from(scan.table_number);
     let [page_rows, page_bytes] =

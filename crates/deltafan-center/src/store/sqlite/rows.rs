@@ -70,11 +70,12 @@ impl Rows for Snapshot {
 }
 
 fn read_page(connection: &Connection, scan: Scan) -> rusqlite::Result<Page> {
-    let mut statement = connection.prepare_cached(
+    let direction = scan.direction();
+    let mut statement = connection.prepare_cached(&format!(
         "SELECT CAST(scope AS TEXT), key, iif(?6, value, x'') FROM rows
          WHERE table_number = ?1 AND (scope, key) >= (?2, ?3) AND (scope, key) < (?4, ?5)
-         ORDER BY scope, key",
-    )?;
+         ORDER BY scope {direction}, key {direction}",
+    ))?;
     let bounds =
         params![scan.table_number, scan.from.0, scan.from.1, scan.until.0, scan.until.1, scan.has_values];
     let rows = statement.query_map(bounds, |row| {

@@ -1,0 +1,187 @@
+//! Posting events, as the Standard Webhooks specification says.
+//!
+//! Each webhook is one more reader with a cursor, which is stored once its events are delivered. So nothing is
+//! queued for a slow receiver, and the next active center goes on where this one stopped.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use aws_lc_rs::hmac;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use deltafan_api::{ErrorCode, Event, EventList, EventsQuery, Refusal};
+use deltafan_server::files;
+use deltafan_server::token::unix_seconds;
+use futures_util::future::join_all;
+use http::header::CONTENT_TYPE;
+use reqwest::Url;
+use sha2::{Digest, Sha256};
+use tokio::time::sleep;
+
+use super::{Events, NewEvent, decode};
+use crate::machine::{Scope, rows};
+use crate::metrics::Metrics;
+use crate::store::{Batch, Table, Term};
+use crate::{CenterError, Config};
+
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// A cursor that has only passed unwanted events is stored this seldom.
+const IDLE_SAVE_PERIOD: Duration = Duration::from_secs(10);
+/// The least that the specification allows.
+const MIN_SECRET_BYTES: usize = 24;
+
+/// What the center's flags say of webhooks.
+pub(crate) struct Webhooks {
+    urls: Vec<Url>,
+    keys: Vec<hmac::Key>,
+    types: String,
+    client: reqwest::Client,
+    metrics: Arc<Metrics>,
+}
+
+impl Webhooks {
+    /// `None` if the flags name no webhook.
+    pub(crate) fn new(config: &Config, metrics: &Arc<Metrics>) -> Result<Option<Self>, CenterError> {
+        let mut urls = config.webhook.clone();
+        urls.sort();
+        urls.dedup();
+        if urls.is_empty() {
+            return Ok(None);
+        }
+        let keys = config.webhook_secret_file.as_deref().map(read_keys).transpose()?.unwrap_or_default();
+        if keys.is_empty() {
+            tracing::warn!("webhooks are not signed, for lack of --webhook-secret-file");
+        }
+        let client = reqwest::Client::builder()
+            .user_agent(concat!("deltafan/", env!("CARGO_PKG_VERSION")))
+            .redirect(reqwest::redirect::Policy::none())
+            .timeout(ATTEMPT_TIMEOUT)
+            .build()
+            .map_err(CenterError::WebhookClient)?;
+        Ok(Some(Self { urls, keys, types: config.webhook_events.join(","), client, metrics: Arc::clone(metrics) }))
+    }
+
+    /// Where each webhook stands. One that is new starts from now, so call this before the term's first event.
+    pub(crate) async fn load_cursors(&self, events: &Events) -> Result<Vec<u64>, Refusal> {
+        let mut cursors = Vec::new();
+        for url in &self.urls {
+            let stored = events.store.get(Table::Webhooks, "", &Sha256::digest(url.as_str())).await?;
+            let cursor = stored.as_deref().map(decode).transpose()?.unwrap_or(u64::MAX).min(events.newest());
+            if stored.is_none() {
+                save(events, url, cursor).await;
+            }
+            cursors.push(cursor);
+        }
+        Ok(cursors)
+    }
+
+    /// Runs for good.
+    pub(crate) async fn keep_posting(&self, events: &Events, term: &Term, cursors: Vec<u64>) {
+        join_all(self.urls.iter().zip(cursors).map(|(url, cursor)| self.follow(events, term, url, cursor))).await;
+    }
+
+    async fn follow(&self, events: &Events, term: &Term, url: &Url, mut cursor: u64) {
+        let mut saved_at = Instant::now();
+        loop {
+            events.arrival_after(cursor).await;
+            let query = EventsQuery { after: Some(cursor), types: Some(self.types.clone()), ..Default::default() };
+            let dropped = events.dropped();
+            let page = if cursor < dropped {
+                tracing::warn!(webhook = origin(url), "events were dropped before the webhook had taken them");
+                let missed = NewEvent::new("webhook.missed", "dropped events before this webhook had taken them");
+                let missed = Event { cursor: dropped, ..missed.happened(SystemTime::now().into()) };
+                Ok(EventList { events: vec![missed], next: dropped, more: true })
+            } else {
+                events.page(&Scope::All, &query).await
+            };
+            match page {
+                Ok(page) => {
+                    for event in &page.events {
+                        self.deliver(term, url, event).await;
+                    }
+                    cursor = page.next;
+                    if !page.events.is_empty() || saved_at.elapsed() >= IDLE_SAVE_PERIOD {
+                        save(events, url, cursor).await;
+                        saved_at = Instant::now();
+                    }
+                }
+                Err(error) => {
+                    if error.code != ErrorCode::CursorGone {
+                        tracing::warn!(webhook = origin(url), %error, "cannot read the webhook's events yet");
+                    }
+                    sleep(FIRST_PAUSE * 4).await;
+                }
+            }
+        }
+    }
+
+    /// Tries until the receiver takes the event.
+    async fn deliver(&self, term: &Term, url: &Url, event: &Event) {
+        let (mut pause, mut last_fault) = (FIRST_PAUSE, None);
+        loop {
+            // After a pause of the process, another center may be posting later events.
+            if term.is_current() {
+                let outcome = self.post(url, event).await;
+                self.metrics.count_webhook_post(outcome.is_ok());
+                let Err(fault) = outcome else { break };
+                if last_fault.as_ref() != Some(&fault) {
+                    tracing::warn!(webhook = origin(url), fault, "a webhook fails; its events wait");
+                }
+                last_fault = Some(fault);
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+        if last_fault.is_some() {
+            tracing::info!(webhook = origin(url), "the webhook works again");
+        }
+    }
+
+    async fn post(&self, url: &Url, event: &Event) -> Result<(), String> {
+        let body = serde_json::to_string(event).map_err(|error| error.to_string())?;
+        // A notice of missed events has the cursor of the last of them, so the type is a part of the id.
+        let id = format!("{}_{}", event.kind.replace('.', "_"), event.cursor);
+        let timestamp = unix_seconds(SystemTime::now());
+        let mut request = self.client.post(url.clone()).header(CONTENT_TYPE, "application/json");
+        if !self.keys.is_empty() {
+            let signed = format!("{id}.{timestamp}.{body}");
+            let sign = |key| format!("v1,{}", STANDARD.encode(hmac::sign(key, signed.as_bytes())));
+            request = request.header("webhook-signature", self.keys.iter().map(sign).collect::<Vec<_>>().join(" "));
+        }
+        match request.header("webhook-id", id).header("webhook-timestamp", timestamp).body(body).send().await {
+            Ok(response) if response.status().is_success() => Ok(()),
+            Ok(response) => Err(format!("it responded with {}", response.status())),
+            Err(error) => {
+                let error = error.without_url();
+                let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+                Err(causes.last().map(ToString::to_string).unwrap_or_default())
+            }
+        }
+    }
+}
+
+/// If this fails, some events are delivered twice.
+async fn save(events: &Events, url: &Url, cursor: u64) {
+    let mut batch = Batch::new();
+    batch.put(Table::Webhooks, "", Sha256::digest(url.as_str()).to_vec(), rows::encode(&cursor));
+    _ = events.store.commit(batch).await;
+}
+
+/// The rest of a chat tool's URL is its secret.
+fn origin(url: &Url) -> String {
+    url.origin().ascii_serialization()
+}
+
+/// One secret on each line, so that two can overlap while one replaces the other.
+fn read_keys(path: &Path) -> Result<Vec<hmac::Key>, CenterError> {
+    let key = |secret: &str| {
+        let bytes = STANDARD.decode(secret.strip_prefix("whsec_").unwrap_or(secret)).ok()?;
+        (bytes.len() >= MIN_SECRET_BYTES).then(|| hmac::Key::new(hmac::HMAC_SHA256, &bytes))
+    };
+    let text = String::from_utf8_lossy(&files::read(path)?).into_owned();
+    let keys: Option<Vec<_>> = text.trim_start_matches('\u{feff}').split_whitespace().map(key).collect();
+    keys.filter(|keys| !keys.is_empty()).ok_or_else(|| CenterError::WebhookSecret(path.to_owned()))
+}

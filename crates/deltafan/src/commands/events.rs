@@ -1,0 +1,84 @@
+//! `deltafan events`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use deltafan_api::{Event, EventsQuery, MAX_PAGE_ROWS};
+use deltafan_client::publisher::Publisher;
+use deltafan_core::ChannelName;
+
+use crate::context::Context;
+use crate::terminal::text::{one_line, timestamp};
+
+/// Well under the minute after which proxies cut a silent connection.
+pub(super) const HOLD_SECONDS: u32 = 20;
+pub(super) const PAGE_ROWS: u32 = 1000;
+
+/// Show who did what, and what the center decided, oldest first
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  deltafan events --channel waf --last 20
+  deltafan events --type 'token.*' --json
+  deltafan events --follow --after 1798881600000000")]
+pub(super) struct Args {
+    /// Go on printing events as they happen, until interrupted
+    #[arg(long, short)]
+    follow: bool,
+    /// Start after this event; it is an error if some that followed it are no longer kept
+    #[arg(long, value_name = "CURSOR")]
+    after: Option<u64>,
+    /// Start with the newest N events
+    #[arg(long, value_name = "N", conflicts_with = "after")]
+    #[arg(value_parser = clap::value_parser!(u32).range(0..=MAX_PAGE_ROWS as i64))]
+    last: Option<u32>,
+    /// Only the events of this channel
+    #[arg(long)]
+    channel: Option<ChannelName>,
+    /// Only these types; `*` stands for any text. Repeats
+    #[arg(long = "type", value_name = "PATTERN")]
+    types: Vec<String>,
+}
+
+pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
+    let mut publisher = context.publisher()?;
+    let mut query = EventsQuery {
+        after: args.after,
+        channel: args.channel,
+        types: (!args.types.is_empty()).then(|| args.types.join(",")),
+        limit: Some(PAGE_ROWS),
+        ..EventsQuery::default()
+    };
+    if let Some(count) = args.last {
+        query.after = Some(cursor_before_last(&publisher, &query, count as usize).await?);
+    }
+    loop {
+        let page = publisher.events(&query).await?;
+        page.events.iter().try_for_each(|event| context.show(event, describe))?;
+        if !page.more && !args.follow {
+            return Ok(());
+        }
+        query.after = Some(page.next);
+        if args.follow {
+            // The address has proved right, so from here on an outage is only waited out.
+            (publisher, query.timeout) = (publisher.patient_for(Duration::MAX), Some(HOLD_SECONDS));
+        }
+    }
+}
+
+/// The cursor that is followed by `count` of the query's events, or 0 if there are no more than those.
+async fn cursor_before_last(publisher: &Publisher, query: &EventsQuery, mut count: usize) -> Result<u64> {
+    let mut query = EventsQuery { newest_first: true, ..query.clone() };
+    loop {
+        query.limit = Some(count as u32 + 1);
+        let page = publisher.events(&query).await?;
+        match page.events.get(count) {
+            Some(event) => return Ok(event.cursor),
+            None if !page.more => return Ok(0),
+            None => (count, query.before) = (count - page.events.len(), Some(page.next)),
+        }
+    }
+}
+
+fn describe(Event { cursor, at, kind, text, .. }: &Event) -> String {
+    one_line(&format!("{cursor}  {}  {kind:<19}  {text}", timestamp(*at)))
+}
