@@ -8,6 +8,7 @@ mod chaos;
 mod cli;
 mod configuration;
 mod deployment;
+mod events;
 mod feature_flags;
 mod fleet;
 mod monitoring;

@@ -68,6 +68,7 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
     let tls = config.server.tls_config()?;
     let roots = config.ca_file.as_deref().map(read_certificates).transpose()?;
     let peers = config.store.is_some().then(|| api::peer_client(roots)).transpose()?;
+    let webhooks = Webhooks::new(&config)?.map(Arc::new);
     Listener::check(config.http, &config.server)?;
     let storage = Storage::open(&config.storage_settings()).await?;
     let packs = config.data.join(PACKS_DIR);
@@ -82,7 +83,6 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
     let draining = CancellationToken::new();
     let (current, mut active) = watch::channel(None);
     let metrics = Arc::new(Metrics::new(link.traffic()));
-    let webhooks = Webhooks::new(&config, &metrics)?.map(Arc::new);
     let api = Api::new(&config, &http, active.clone(), storage.status(), peers, &metrics, &draining);
     // Half the drain is for calls in progress, and half for the ledger.
     let limits = ServeLimits {

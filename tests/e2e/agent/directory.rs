@@ -170,6 +170,7 @@ async fn audit_changes_made_by_hand(transport: &str) {
         acked(&fleet, "conf", 1).await;
     }
     assert_eq!(lines(&fleet, "reloads").len(), 4);
+    assert_eq!(fleet.event("audit.drifted").await["details"], json!({"drifted": 1, "edges": ["edge"]}));
 }
 
 #[tokio::test]

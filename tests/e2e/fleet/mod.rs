@@ -280,6 +280,18 @@ impl Fleet {
         self.api().get_until(&format!("/v1/channels/{channel}/status"), fields).await
     }
 
+    /// The events whose types match `types`, oldest first.
+    pub(crate) async fn events(&self, types: &str) -> Vec<Value> {
+        let page = self.api().get(&format!("/v1/events?limit=10000&type={types}")).await.expect(200).json();
+        page["events"].as_array().unwrap().clone()
+    }
+
+    /// Waits until there is an event of this type, and returns the newest.
+    pub(crate) async fn event(&self, kind: &str) -> Value {
+        eventually_some(&format!("an event is of the type {kind}"), async || self.events(kind).await.pop())
+            .await
+    }
+
     /// An edge's WebSocket, with no subscription yet.
     pub(crate) async fn websocket(&self, relay: usize, edge: &str) -> WebSocket {
         self.relay_api(relay).websocket(&format!("edge={edge}")).await

@@ -79,3 +79,35 @@ async fn follower_that_missed_the_end_still_exits_by_its_own_rollout() {
         stage.rollout("abort", "").await.ok();
     }
 }
+
+#[tokio::test]
+async fn each_step_of_a_rollout_is_an_event_that_names_who_took_it() {
+    let stage = Stage::start(1, 3).await;
+    stage.put("bad", "--rollout env=canary,100%").await.exits(3);
+    stage.fleet.status_becomes(CHANNEL, json!({"version": 3, "acked": 3})).await;
+    stage.put("bad", "--rollout env=canary,100% --on-failure pause").await.exits(3);
+    stage.rollout("abort", "").await.ok();
+    stage.put("new", "--rollout env=canary,100% --bake 1ms").await.ok();
+    let mut put = stage.fleet.spawn(&put_args("newer", "--rollout env=canary,100% --bake 1h"));
+    put.logs("baking").await;
+    stage.rollout("promote", "").await.ok();
+
+    let events = stage.fleet.events("rollout.*").await;
+    let steps = events.iter().map(|it| json!([it["type"], it["version"], it["actor"] == "center"]));
+    let expected = json!([
+        ["rollout.started", 2, false],
+        ["rollout.rolled_back", 2, true],
+        ["rollout.started", 4, false],
+        ["rollout.paused", 4, true],
+        ["rollout.rolled_back", 4, false],
+        ["rollout.started", 6, false],
+        ["rollout.wave_passed", 6, true],
+        ["rollout.wave_passed", 6, true],
+        ["rollout.done", 6, true],
+        ["rollout.started", 7, false],
+        ["rollout.promoted", 7, false],
+    ]);
+    assert_eq!(json!(steps.collect::<Vec<_>>()), expected);
+    assert!(events[1]["text"].as_str().unwrap().ends_with("1 edge said: unknown directive"), "{}", events[1]);
+    assert_eq!(events[1]["details"]["reasons"][0]["examples"], json!(["edge-0"]));
+}

@@ -33,6 +33,7 @@ async fn fleet_ahead_of_its_center() -> (Fleet, Process) {
     becomes_diverged(&fleet, "waf").await;
     fleet.center.metric_becomes("deltafan_center_channels_diverged", 1.0).await;
     assert!(fleet.center.logs("the channel has diverged").await.contains("waf"));
+    assert_eq!(fleet.event("channel.diverged").await["channel"], "waf");
     fleet.put("untouched", "key", "2").await;
     assert_eq!(fleet.relay_api(0).get("/v1/channels/waf/updates?since=0").await.json()["version"], 2);
     assert_eq!(fs::read_to_string(fleet.path("edge-1/rule")).unwrap(), "after the backup");
@@ -43,6 +44,7 @@ async fn recover(fleet: &Fleet, arguments: &[&str]) -> u64 {
     let recovered = fleet.cli(&[&["recover", "--json"], arguments].concat()).await.ok().json();
     let version = recovered["channels"][0]["version"].as_u64().unwrap();
     assert!(version > JUMP, "{recovered}");
+    assert_eq!(fleet.event("channel.recovered").await["version"], version);
     version
 }
 

@@ -161,7 +161,7 @@ impl Center {
                 // An answer that cannot be written is the caller's error, but must not be a panic.
                 Output::Reply(_, answer) => drop(answer.map(|reply| serde_json::to_vec(&reply))),
                 Output::Send(_, message) => self.sent.push(message),
-                Output::Close(..) | Output::Yield => {}
+                Output::Close(..) | Output::Record(_) | Output::Yield => {}
                 Output::Commit(id, batch) => {
                     self.rows.apply(&batch);
                     self.machine.handle_committed(id, Ok(()), self.now);

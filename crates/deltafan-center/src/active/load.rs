@@ -47,7 +47,8 @@ pub(crate) async fn load(
 
     let release = env!("CARGO_PKG_VERSION");
     let activated = NewEvent::new("center.activated", format!("became active, with release {release}"));
-    events.note_and_wait(activated.with("release", release)).await;
+    // A center must start on a full disk.
+    _ = events.record(activated.with("release", release)).await;
     if process.owes_admin_token.load(Ordering::Relaxed) {
         write_admin_token(&tokens, &config.data.join(ADMIN_TOKEN_FILE)).await?;
         process.owes_admin_token.store(false, Ordering::Relaxed);

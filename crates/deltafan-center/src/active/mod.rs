@@ -111,7 +111,7 @@ impl Active {
     pub(crate) async fn keep_tidy(self: Arc<Self>) {
         let posting = async {
             if let Some((webhooks, cursors)) = &self.webhooks {
-                webhooks.keep_posting(&self.events, &self.term, cursors.clone()).await;
+                webhooks.keep_posting(&self.events, (&self.term, &self.metrics), cursors.clone()).await;
             }
         };
         tokio::join!(

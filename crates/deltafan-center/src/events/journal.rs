@@ -96,14 +96,14 @@ impl Journal {
         self.trim.is_none().then_some(self.durable.size_bytes)
     }
 
-    /// Has the next commit that succeeds take the event. Returns how many are waiting for that.
-    pub(super) fn add(&mut self, event: NewEvent, now: Now) -> usize {
-        if self.waiting.len() < MAX_WAITING {
-            self.waiting.push((event, now));
-        } else {
-            tracing::warn!(event = event.kind, "an event is lost, because the store takes no writes");
+    /// Has the next commit that succeeds take the event. Returns how many wait for that, or `None` if it is lost.
+    pub(super) fn add(&mut self, event: NewEvent, now: Now) -> Option<usize> {
+        if self.waiting.len() >= MAX_WAITING {
+            tracing::warn!(event = event.kind, "an event is lost, because too many wait for the store");
+            return None;
         }
-        self.waiting.len()
+        self.waiting.push((event, now));
+        Some(self.waiting.len())
     }
 
     /// Has the next commit that succeeds drop these events.
@@ -127,7 +127,8 @@ impl Journal {
             return batch;
         }
         let (mut head, waiting) = (self.durable.clone(), mem::take(&mut self.waiting));
-        let mut due: Vec<_> = head.folds.extract_if(.., |it| it.is_over(now.instant)).map(Fold::end).collect();
+        let mut due: Vec<_> =
+            head.folds.extract_if(.., |it| it.is_over(now.instant)).map(Fold::end).collect();
         for (event, then) in waiting.iter().cloned().chain(events.into_iter().map(|event| (event, now))) {
             let window_end = self.folds_until(&event, now.instant);
             let event = event.happened(then.wall.into());
@@ -135,7 +136,8 @@ impl Journal {
                 Some(ends) => due.extend(head.fold(event, ends)),
                 None => {
                     // A channel's events stay in order.
-                    let is_earlier = |it: &mut Fold| event.channel.is_some() && it.last.channel == event.channel;
+                    let is_earlier =
+                        |it: &mut Fold| event.channel.is_some() && it.last.channel == event.channel;
                     due.extend(head.folds.extract_if(.., is_earlier).map(Fold::end));
                     due.push(event);
                 }
@@ -252,7 +254,8 @@ mod tests {
         }
 
         fn restart(&mut self) {
-            self.journal = Journal::new(rows::decode(&self.rows.get(Table::Events, HEAD, &[]).unwrap()).unwrap());
+            self.journal =
+                Journal::new(rows::decode(&self.rows.get(Table::Events, HEAD, &[]).unwrap()).unwrap());
         }
 
         fn events(&self) -> Vec<Event> {

@@ -5,7 +5,7 @@
 //! | where | when it is durable |
 //! | --- | --- |
 //! | `Batch::record`, or `Edit::recording` for a write to a channel | In the same commit as the change. |
-//! | [`Events::record`] | When the call returns. For what must not happen unrecorded. |
+//! | [`Events::record`] | When the call succeeds. For what must not happen unrecorded. |
 //! | [`Events::note`], or `Outbox::record` in the machine | With the next commit that succeeds. |
 
 mod journal;
@@ -52,29 +52,24 @@ impl Events {
         let store = term.store();
         let head = store.get(Table::Events, HEAD, &[]).await?.map(|value| decode(&value)).transpose()?;
         let journal = Journal::new(head.unwrap_or_default());
-        let shared = Arc::new(Shared { newest: watch::Sender::new(journal.newest()), journal: journal.into() });
+        let shared =
+            Arc::new(Shared { newest: watch::Sender::new(journal.newest()), journal: journal.into() });
         term.record_with(shared.clone());
         Ok(Self { store, shared, reads: Semaphore::new(CONCURRENT_READS) })
     }
 
-    /// Stores the event in a commit of its own.
-    pub(crate) async fn record(&self, event: NewEvent) -> Result<(), Refusal> {
-        let mut batch = Batch::new();
-        batch.record(event);
-        Ok(self.store.commit(batch).await?)
-    }
-
     /// Stores the event soon, or as soon as the store works again.
     pub(crate) fn note(&self, event: NewEvent) {
-        if self.shared.journal.lock().add(event, Now::read()) == 1 {
+        if self.shared.journal.lock().add(event, Now::read()) == Some(1) {
             drop(self.store.commit(Batch::new()));
         }
     }
 
-    /// Notes the event, and waits for one try at storing it. For a change that has been made whatever comes of that.
-    pub(crate) async fn note_and_wait(&self, event: NewEvent) {
-        self.shared.journal.lock().add(event, Now::read());
-        _ = self.store.commit(Batch::new()).await;
+    /// Notes the event, and waits until it is durable. After a refusal it may still be stored later.
+    pub(crate) async fn record(&self, event: NewEvent) -> Result<(), Refusal> {
+        let waiting = self.shared.journal.lock().add(event, Now::read());
+        waiting.ok_or_else(|| Refusal::new(ErrorCode::Unavailable, "too many events wait for the store"))?;
+        Ok(self.store.commit(Batch::new()).await?)
     }
 }
 
@@ -91,6 +86,7 @@ impl Recorder for Shared {
 }
 
 fn decode<Value: DeserializeOwned>(bytes: &[u8]) -> Result<Value, Refusal> {
-    rows::decode(bytes)
-        .map_err(|fault| Refusal::new(ErrorCode::Internal, format!("a row of events cannot be used: {fault}")))
+    rows::decode(bytes).map_err(|fault| {
+        Refusal::new(ErrorCode::Internal, format!("a row of events cannot be used: {fault}"))
+    })
 }

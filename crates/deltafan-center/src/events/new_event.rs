@@ -30,8 +30,6 @@ pub(crate) struct Pace {
 impl Pace {
     /// For what a program may do all day long, such as sending messages.
     pub(crate) const STREAM: Self = Self { singly: 100, window: Duration::from_secs(10) };
-    /// For the parts of one call that takes many commits.
-    pub(crate) const BULK: Self = Self { singly: 1, window: Duration::from_secs(10) };
     /// For what happens once to each edge of a fleet.
     pub(crate) const FLEET: Self = Self { singly: 1, window: Duration::from_secs(10 * 60) };
 }
@@ -95,7 +93,18 @@ impl NewEvent {
         let Self { kind, deed, actor, channel, version, count, details, .. } = self;
         let text = format!("{} {deed}", actor.as_ref().map_or("the center", |actor| &actor.name));
         let (actor, actor_id) = actor.map_or((CENTER.to_owned(), None), |actor| (actor.name, actor.id));
-        Event { cursor: 0, at, kind: kind.to_owned(), actor, actor_id, channel, version, count, text, details }
+        Event {
+            cursor: 0,
+            at,
+            kind: kind.to_owned(),
+            actor,
+            actor_id,
+            channel,
+            version,
+            count,
+            text,
+            details,
+        }
     }
 }
 

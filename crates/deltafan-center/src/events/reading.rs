@@ -54,7 +54,7 @@ impl Events {
             let most_rows = if events.is_empty() && limit < SCAN_ROWS / 4 { limit * 4 } else { SCAN_ROWS };
             let rows = self.scan(range, most_rows, query.newest_first).await?;
             more = !rows.is_empty();
-            let decoded = blocking::run_bulk(move || rows.iter().map(|row| decode(&row.value)).collect());
+            let decoded = blocking::run(move || rows.iter().map(|row| decode(&row.value)).collect());
             let decoded: Result<Vec<Event>, _> = decoded.await;
             for event in decoded? {
                 if is_wanted(&event) && events.len() == limit {
@@ -113,7 +113,10 @@ fn list(events: Vec<Event>, (after, before): (u64, u64), more: bool, query: &Eve
 fn matcher(scope: &Scope, query: &EventsQuery) -> Result<impl Fn(&Event) -> bool, Refusal> {
     let types = query.types.as_deref().unwrap_or("*");
     if types.len() > MAX_TYPES_BYTES {
-        return Err(Refusal::new(ErrorCode::BadRequest, format!("type takes at most {MAX_TYPES_BYTES} bytes")));
+        return Err(Refusal::new(
+            ErrorCode::BadRequest,
+            format!("type takes at most {MAX_TYPES_BYTES} bytes"),
+        ));
     }
     let types: Vec<_> = types.split(',').map(|it| WildMatch::new(it.trim())).collect();
     Ok(move |event: &Event| {

@@ -39,7 +39,9 @@ impl Events {
                         self.shared.journal.lock().trim(trim);
                         has_trimmed = true;
                     }
-                    Ok(None) => check_age_at = Instant::now() + (retention.age / 16).min(LONGEST_AGE_CHECK_PERIOD),
+                    Ok(None) => {
+                        check_age_at = Instant::now() + (retention.age / 16).min(LONGEST_AGE_CHECK_PERIOD)
+                    }
                     Err(error) => tracing::warn!(%error, "cannot drop old events yet"),
                 }
             }
@@ -59,7 +61,8 @@ impl Events {
             0 => 0,
             over => over + retention.size_bytes / TRIM_FRACTION,
         };
-        let is_old = |event: Event| SystemTime::now().duration_since(event.at.0).is_ok_and(|it| it >= retention.age);
+        let is_old =
+            |event: Event| SystemTime::now().duration_since(event.at.0).is_ok_and(|it| it >= retention.age);
         let mut trim = Trim { through: 0, size_bytes: 0 };
         for row in self.scan((self.dropped(), self.newest() + 1), TRIMMED_AT_ONCE, false).await? {
             // A row that cannot be read is of no use, and must not keep those behind it for good.

@@ -4,7 +4,6 @@
 //! queued for a slow receiver, and the next active center goes on where this one stopped.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use aws_lc_rs::hmac;
@@ -39,12 +38,11 @@ pub(crate) struct Webhooks {
     keys: Vec<hmac::Key>,
     types: String,
     client: reqwest::Client,
-    metrics: Arc<Metrics>,
 }
 
 impl Webhooks {
     /// `None` if the flags name no webhook.
-    pub(crate) fn new(config: &Config, metrics: &Arc<Metrics>) -> Result<Option<Self>, CenterError> {
+    pub(crate) fn new(config: &Config) -> Result<Option<Self>, CenterError> {
         let mut urls = config.webhook.clone();
         urls.sort();
         urls.dedup();
@@ -61,7 +59,7 @@ impl Webhooks {
             .timeout(ATTEMPT_TIMEOUT)
             .build()
             .map_err(CenterError::WebhookClient)?;
-        Ok(Some(Self { urls, keys, types: config.webhook_events.join(","), client, metrics: Arc::clone(metrics) }))
+        Ok(Some(Self { urls, keys, types: config.webhook_events.join(","), client }))
     }
 
     /// Where each webhook stands. One that is new starts from now, so call this before the term's first event.
@@ -79,19 +77,25 @@ impl Webhooks {
     }
 
     /// Runs for good.
-    pub(crate) async fn keep_posting(&self, events: &Events, term: &Term, cursors: Vec<u64>) {
-        join_all(self.urls.iter().zip(cursors).map(|(url, cursor)| self.follow(events, term, url, cursor))).await;
+    pub(crate) async fn keep_posting(&self, events: &Events, center: (&Term, &Metrics), cursors: Vec<u64>) {
+        join_all(self.urls.iter().zip(cursors).map(|(url, cursor)| self.follow(events, center, url, cursor)))
+            .await;
     }
 
-    async fn follow(&self, events: &Events, term: &Term, url: &Url, mut cursor: u64) {
+    async fn follow(&self, events: &Events, center: (&Term, &Metrics), url: &Url, mut cursor: u64) {
         let mut saved_at = Instant::now();
         loop {
             events.arrival_after(cursor).await;
-            let query = EventsQuery { after: Some(cursor), types: Some(self.types.clone()), ..Default::default() };
+            let query =
+                EventsQuery { after: Some(cursor), types: Some(self.types.clone()), ..Default::default() };
             let dropped = events.dropped();
             let page = if cursor < dropped {
-                tracing::warn!(webhook = origin(url), "events were dropped before the webhook had taken them");
-                let missed = NewEvent::new("webhook.missed", "dropped events before this webhook had taken them");
+                tracing::warn!(
+                    webhook = origin(url),
+                    "events were dropped before the webhook had taken them"
+                );
+                let missed =
+                    NewEvent::new("webhook.missed", "dropped events before this webhook had taken them");
                 let missed = Event { cursor: dropped, ..missed.happened(SystemTime::now().into()) };
                 Ok(EventList { events: vec![missed], next: dropped, more: true })
             } else {
@@ -100,7 +104,7 @@ impl Webhooks {
             match page {
                 Ok(page) => {
                     for event in &page.events {
-                        self.deliver(term, url, event).await;
+                        self.deliver(center, url, event).await;
                     }
                     cursor = page.next;
                     if !page.events.is_empty() || saved_at.elapsed() >= IDLE_SAVE_PERIOD {
@@ -119,13 +123,13 @@ impl Webhooks {
     }
 
     /// Tries until the receiver takes the event.
-    async fn deliver(&self, term: &Term, url: &Url, event: &Event) {
+    async fn deliver(&self, (term, metrics): (&Term, &Metrics), url: &Url, event: &Event) {
         let (mut pause, mut last_fault) = (FIRST_PAUSE, None);
         loop {
             // After a pause of the process, another center may be posting later events.
             if term.is_current() {
                 let outcome = self.post(url, event).await;
-                self.metrics.count_webhook_post(outcome.is_ok());
+                metrics.count_webhook_post(outcome.is_ok());
                 let Err(fault) = outcome else { break };
                 if last_fault.as_ref() != Some(&fault) {
                     tracing::warn!(webhook = origin(url), fault, "a webhook fails; its events wait");
@@ -149,9 +153,11 @@ impl Webhooks {
         if !self.keys.is_empty() {
             let signed = format!("{id}.{timestamp}.{body}");
             let sign = |key| format!("v1,{}", STANDARD.encode(hmac::sign(key, signed.as_bytes())));
-            request = request.header("webhook-signature", self.keys.iter().map(sign).collect::<Vec<_>>().join(" "));
+            request =
+                request.header("webhook-signature", self.keys.iter().map(sign).collect::<Vec<_>>().join(" "));
         }
-        match request.header("webhook-id", id).header("webhook-timestamp", timestamp).body(body).send().await {
+        match request.header("webhook-id", id).header("webhook-timestamp", timestamp).body(body).send().await
+        {
             Ok(response) if response.status().is_success() => Ok(()),
             Ok(response) => Err(format!("it responded with {}", response.status())),
             Err(error) => {

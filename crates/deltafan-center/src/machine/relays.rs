@@ -80,7 +80,9 @@ struct Relay {
 impl Relay {
     fn event(&self, kind: &'static str, verb: &str) -> NewEvent {
         let Self { name, region, .. } = self;
-        NewEvent::new(kind, format!("{verb} relay {name}, in {region}")).with("relay", name).with("region", region)
+        NewEvent::new(kind, format!("{verb} relay {name}, in {region}"))
+            .with("relay", name)
+            .with("region", region)
     }
 }
 

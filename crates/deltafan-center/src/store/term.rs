@@ -72,15 +72,30 @@ impl Term {
         let recorder = RecorderCell::default();
         let queues = Lane::ALL.map(|lane| {
             let (sender, queue) = mpsc::channel(QUEUED_BATCHES);
-            let writer =
-                Writer { lane, recorder: recorder.clone(), backend: backend.clone(), ended: ended.clone(), status: status.clone() };
+            let writer = Writer {
+                lane,
+                recorder: recorder.clone(),
+                backend: backend.clone(),
+                ended: ended.clone(),
+                status: status.clone(),
+            };
             writers.spawn(writer.run(queue, closing.clone()));
             sender
         });
         writers.close();
         let _end_on_drop = ended.clone().drop_guard();
         let backups = Arc::new(Semaphore::new(MAX_BACKUPS));
-        Self(Arc::new(Shared { backend, secret, queues, writers, recorder, backups, closing, ended, _end_on_drop }))
+        Self(Arc::new(Shared {
+            backend,
+            secret,
+            queues,
+            writers,
+            recorder,
+            backups,
+            closing,
+            ended,
+            _end_on_drop,
+        }))
     }
 
     /// The rows. Once the term is over, every commit fails.

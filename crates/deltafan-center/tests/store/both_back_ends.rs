@@ -59,7 +59,11 @@ fn random_scan(rng: &mut Rng) -> Scan {
         _ => Scan::range(table, scope, random_key(rng), random_key(rng)),
     };
     let rows = rng.usize(1..20);
-    if rng.bool() { scan.first_page(rows, rng.usize(0..12)) } else { scan.page_rows(rows) }
+    match rng.u8(0..3) {
+        0 => scan.first_page(rows, rng.usize(0..12)),
+        1 => scan.last_page(rows, rng.usize(0..12)),
+        _ => scan.page_rows(rows),
+    }
 }
 
 async fn assert_same_rows(term: &Term, model: &MemoryRows) {

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use deltafan_api::{
     Audit, ChannelInfo, ChannelList, ChannelsQuery, Convergence, Diff, DiffQuery, EdgeDetail, EdgeList,
-    EdgeSearch, EdgeSearchQuery, EdgesQuery, EventList, EventsQuery, Fleet, History, HistoryQuery, KeyList, KeysQuery, MAX_PAGE_ROWS,
-    MessageResults, PrefixQuery, PrefixStatus, RelayList, ResultsQuery, Rollout, Settings, Status,
-    StatusQuery, VersionQuery, Why, WhyQuery,
+    EdgeSearch, EdgeSearchQuery, EdgesQuery, EventList, EventsQuery, Fleet, History, HistoryQuery, KeyList,
+    KeysQuery, MAX_PAGE_ROWS, MessageResults, PrefixQuery, PrefixStatus, RelayList, ResultsQuery, Rollout,
+    Settings, Status, StatusQuery, VersionQuery, Why, WhyQuery,
 };
 use deltafan_core::{ChannelName, EdgeId, Key, Version};
 

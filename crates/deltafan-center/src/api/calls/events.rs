@@ -28,10 +28,13 @@ pub(in crate::api) async fn list_events(
     query.channel.iter().try_for_each(|channel| caller.claims.require_channel(channel))?;
     let timeout = query.timeout.unwrap_or(0);
     if timeout > LONGEST_TIMEOUT_SECONDS {
-        return Err(ErrorResponse::bad_request(format!("timeout is at most {LONGEST_TIMEOUT_SECONDS} seconds")));
+        return Err(ErrorResponse::bad_request(format!(
+            "timeout is at most {LONGEST_TIMEOUT_SECONDS} seconds"
+        )));
     }
     let (center, may_wait) = (&caller.center, timeout > 0 && !query.newest_first && query.before.is_none());
-    let _call = if may_wait { &center.quotas.waits } else { &center.quotas.reads }.take(&caller.claims.id, 1)?;
+    let _call =
+        if may_wait { &center.quotas.waits } else { &center.quotas.reads }.take(&caller.claims.id, 1)?;
     let deadline = Instant::now() + Duration::from_secs(timeout.into());
     loop {
         let page = center.events.page(&caller.scope(), &query).await?;

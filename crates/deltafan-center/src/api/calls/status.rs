@@ -8,15 +8,17 @@ use deltafan_api::{
     ResultsQuery, Retried, RetryQuery, Status, StatusQuery, VersionQuery, Why, WhyQuery,
 };
 
-use super::MessagePath;
+use super::{MessagePath, to_its_end};
+use crate::active::Kept;
 use crate::api::Api;
 use crate::api::caller::{Caller, ChannelCaller, Publisher, Viewer};
 use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::ChannelPath;
-use crate::api::response::{ApiResult, ErrorResponse};
+use crate::api::response::{ApiResult, ErrorResponse, of_reply};
 use crate::api::upload::SizeLimit;
+use crate::events::{NewEvent, Pace, counted};
 use crate::machine;
-use crate::machine::Read;
+use crate::machine::{Read, Reply};
 
 /// Counts the edges in each state, perhaps after waiting for acks.
 #[utoipa::path(get, path = "/v1/channels/{channel}/status", tag = "status",
@@ -76,16 +78,16 @@ pub(in crate::api) async fn retry(
             "this call takes no body; give edge and label in the query".to_owned(),
         ));
     }
-    let (center, channel) = (&caller.center, &caller.channel);
-    let (edges, labels) = (query.edge.clone(), query.label.clone());
-    let request = machine::Request::Read(channel.clone(), Read::Retry(query));
-    let (center, channel, actor, token) = (Arc::clone(center), channel.clone(), caller.actor(), caller.claims.id.clone());
     let retry = async move {
-        let reply = center.ask(&token, request, Kept::default()).await?;
+        let (center, channel) = (&caller.center, &caller.channel);
+        let request = machine::Request::Read(channel.clone(), Read::Retry(query.clone()));
+        let reply = center.ask(&caller.claims.id, request, Kept::default()).await?;
         if let Reply::Retried(Retried { version, retried, .. }) = &reply {
-            let deed = format!("asked {} to try version {version} of {channel} again", counted(*retried, "edge"));
-            let event = NewEvent::new("edges.retried", deed).by(&actor).on(&channel).of_version(*version);
-            center.events.note_and_wait(event.with("retried", retried).with("edge", edges).with("label", labels)).await;
+            let deed =
+                format!("asked {} to try version {version} of {channel} again", counted(*retried, "edge"));
+            let event =
+                NewEvent::new("edges.retried", deed).by(&caller.actor()).on(channel).of_version(*version);
+            _ = center.events.record(event.with("retried", retried).with("selection", query)).await;
         }
         Ok(reply)
     };
@@ -128,7 +130,7 @@ pub(in crate::api) async fn run_audit(
     let request = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
     caller.read(Read::Info).await?;
     let event = NewEvent::new("audit.started", format!("started an audit of {}", caller.channel));
-    caller.center.events.note_and_wait(event.by(&caller.actor()).on(&caller.channel).paced(Pace::STREAM)).await;
+    _ = caller.center.events.record(event.by(&caller.actor()).on(&caller.channel).paced(Pace::STREAM)).await;
     caller.read(Read::Audit(request)).await
 }
 

@@ -15,14 +15,20 @@ pub(super) fn of_version(channel: &ChannelName, version: Version, row: &VersionR
     let event = match row.cause {
         Cause::Publish => {
             let keys = counted(row.changes, "key");
-            NewEvent::new("version.published", noted(format!("published version {version} of {channel} ({keys})")))
-                .with("changes", row.changes)
-                .paced(Pace::STREAM)
+            NewEvent::new(
+                "version.published",
+                noted(format!("published version {version} of {channel} ({keys})")),
+            )
+            .with("changes", row.changes)
+            .paced(Pace::STREAM)
         }
         Cause::Rollback => {
             let restored = row.restored.unwrap_or_default();
-            let deed = format!("published version {version} of {channel}, with the content of version {restored}");
-            NewEvent::new("version.restored", noted(deed)).with("changes", row.changes).with("restored", restored)
+            let deed =
+                format!("published version {version} of {channel}, with the content of version {restored}");
+            NewEvent::new("version.restored", noted(deed))
+                .with("changes", row.changes)
+                .with("restored", restored)
         }
         Cause::Message => {
             let number = row.last_message.unwrap_or_default();
@@ -33,7 +39,9 @@ pub(super) fn of_version(channel: &ChannelName, version: Version, row: &VersionR
         Cause::Cancellation => {
             NewEvent::new("message.cancelled", format!("cancelled {} of {channel}", row.message.as_ref()?))
         }
-        Cause::Recovery => NewEvent::new("channel.recovered", noted(format!("recovered {channel} as version {version}"))),
+        Cause::Recovery => {
+            NewEvent::new("channel.recovered", noted(format!("recovered {channel} as version {version}")))
+        }
         Cause::Deletion => NewEvent::new("channel.deleted", format!("deleted {channel}")),
         Cause::Expiry => return None,
     };
@@ -41,7 +49,12 @@ pub(super) fn of_version(channel: &ChannelName, version: Version, row: &VersionR
 }
 
 /// The events of a change to the channel's record, apart from its new version.
-pub(super) fn of_record(channel: &ChannelName, before: &Record, after: &Record, is_asked: bool) -> Vec<NewEvent> {
+pub(super) fn of_record(
+    channel: &ChannelName,
+    before: &Record,
+    after: &Record,
+    is_asked: bool,
+) -> Vec<NewEvent> {
     let mut events = Vec::new();
     if let Some(rollout) = after.rollout.as_deref().filter(|_| after.rollout != before.rollout) {
         let earlier = before.rollout.as_deref().filter(|earlier| earlier.version() == rollout.version());
@@ -58,7 +71,8 @@ pub(super) fn of_record(channel: &ChannelName, before: &Record, after: &Record, 
     if after.position == before.position && after.settings() != before.settings() {
         let (before, after) = (json!(before.settings()), json!(after.settings()));
         let changed = after.as_object().into_iter().flatten().filter(|(name, value)| before[name] != **value);
-        let changed: Map<String, Value> = changed.map(|(name, value)| (name.clone(), value.clone())).collect();
+        let changed: Map<String, Value> =
+            changed.map(|(name, value)| (name.clone(), value.clone())).collect();
         let told: Vec<_> = changed.iter().map(|(name, value)| format!("{name}={value}")).collect();
         let deed = format!("changed the settings of {channel}: {}", told.join(", "));
         events.push(NewEvent::new("channel.configured", deed).with("settings", changed));
@@ -66,7 +80,12 @@ pub(super) fn of_record(channel: &ChannelName, before: &Record, after: &Record, 
     events
 }
 
-fn of_rollout(channel: &ChannelName, earlier: Option<&Rollout>, rollout: &Rollout, is_asked: bool) -> Vec<NewEvent> {
+fn of_rollout(
+    channel: &ChannelName,
+    earlier: Option<&Rollout>,
+    rollout: &Rollout,
+    is_asked: bool,
+) -> Vec<NewEvent> {
     let what = format!("version {} of {channel}", rollout.version());
     let Some(wave) = earlier.map(Rollout::wave) else {
         let waves: Vec<_> = rollout.plan().waves.iter().map(ToString::to_string).collect();

@@ -54,8 +54,9 @@ impl Task {
                 Some(Caller { id: *id, call, token: writer.token.clone(), actor: writer.actor() })
             }
             Self::Recover { id, author, .. } => {
- let actor = Actor { name: author.clone(), id: None };
- Some(Caller { id: *id, call: None, token: None, actor }) }
+                let actor = Actor { name: author.clone(), id: None };
+                Some(Caller { id: *id, call: None, token: None, actor })
+            }
             Self::LateOutcome(..) | Self::Chore => None,
         }
     }
