@@ -90,3 +90,52 @@ async fn after_a_crash_the_events_count_exactly_the_messages_on_postgresql() {
     check_a_crash_under_a_flood(Fleet::builder().center_flags(&["--store", &postgres.url()]).start(0).await)
         .await;
 }
+
+#[tokio::test]
+async fn each_administrative_call_is_an_event_with_its_actor_and_without_a_token() {
+    let fleet = Fleet::start(0).await;
+    let admin = fleet.token(&["--role", "admin", "--name", "root"]).await;
+    let api = fleet.api().with_token(&admin);
+    let till =
+        api.post("/v1/tokens", &json!({"role": "edge", "edge": "till", "channels": ["*"]})).await.json();
+    api.post("/v1/edges/till/labels", &json!({"set": {"site": "oslo"}})).await.expect(200);
+    api.delete("/v1/edges/till/tokens").await.expect(200);
+    api.post("/v1/edges/till/readmit", &json!({})).await.expect(200);
+    api.post("/v1/forget", &json!({"edges": ["till"]})).await.expect(200);
+    let bulk =
+        api.post("/v1/tokens/bulk", &json!({"tokens": vec![json!({"role": "viewer"}); 300]})).await.json();
+    api.delete(&format!("/v1/tokens/{}", bulk["tokens"][0]["id"].as_str().unwrap())).await.expect(200);
+    api.post("/v1/keys/rotate", &json!({})).await.expect(200);
+    let newer = api.post("/v1/tokens", &json!({"role": "admin", "name": "root"})).await.json();
+    let api = api.with_token(newer["token"].as_str().unwrap());
+    api.post("/v1/keys/retire", &json!({"force": true})).await.expect(200);
+
+    let page = api.get("/v1/events").await;
+    assert!(![&admin, till["token"].as_str().unwrap()].iter().any(|token| page.text().contains(token)));
+    let mut events = page.json()["events"].as_array().unwrap().clone();
+    events.retain(|event| event["actor"] == "root");
+    assert_eq!(
+        text_of(&events, "type").join(" "),
+        "token.created edges.labelled token.revoked edges.readmitted edges.forgotten token.created token.revoked \
+         keys.rotated token.created keys.retired"
+    );
+    assert_eq!((&events[0]["details"]["ids"][0], &events[5]["count"]), (&till["id"], &json!(300)));
+}
+
+#[tokio::test]
+async fn a_fleet_that_enrols_makes_two_events() {
+    let mut fleet = Fleet::start(1).await;
+    let image = fleet.token(&["--role", "enroll", "--channel", "*", "--name", "image"]).await;
+    let relay = fleet.relay_api(0).with_token(&image);
+    for number in 0..10 {
+        relay
+            .post(&format!("/v1/token?edge=till-{number}"), &json!({"secret": "s".repeat(16)}))
+            .await
+            .expect(200);
+    }
+    // A restart ends the fold, which would otherwise stay open for ten minutes.
+    fleet.center.restart().await;
+    let events = fleet.events("edges.enrolled").await;
+    assert_eq!(text_of(&events, "actor"), ["image", "image"]);
+    assert_eq!((&events[0]["count"], &events[1]["count"]), (&json!(1), &json!(9)));
+}

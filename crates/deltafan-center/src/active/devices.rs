@@ -10,8 +10,10 @@ use deltafan_api::{
 use deltafan_core::protocol::code;
 use deltafan_core::{ChannelName, EdgeId};
 use deltafan_link::{Renewal, Trade};
+use deltafan_server::token::Claims;
 
 use super::{Active, Kept};
+use crate::events::Actor;
 use crate::machine::{Reply, Request, Scope};
 use crate::tokens::describe;
 
@@ -32,12 +34,13 @@ impl Active {
     /// Changes an edge's labels, and stops counting it on the channels that this takes out of its scope.
     pub(crate) async fn label(
         &self,
-        caller: &str,
+        admin: &Claims,
         edge: EdgeId,
         request: LabelRequest,
     ) -> Result<Vec<TokenInfo>, Refusal> {
+        let caller = &admin.id;
         let followed = self.edge(caller, edge.clone()).await?.map(|edge| edge.channels).unwrap_or_default();
-        let tokens = Arc::clone(&self.tokens).label(edge.clone(), request).await?;
+        let tokens = Arc::clone(&self.tokens).label(edge.clone(), request, Actor::of(admin)).await?;
         let is_left = |channel: &ChannelName| {
             let mut patterns = tokens.iter().flat_map(|token| &token.channels);
             patterns.any(|pattern| pattern.could_match(channel, &edge))
@@ -62,15 +65,15 @@ impl Active {
 
     pub(crate) async fn readmit(
         &self,
-        caller: &str,
+        admin: &Claims,
         edge: EdgeId,
         request: ReadmitRequest,
     ) -> Result<TokenInfo, Refusal> {
-        let refusal = self.edge(caller, edge.clone()).await?.and_then(|edge| edge.refusal);
+        let refusal = self.edge(&admin.id, edge.clone()).await?.and_then(|edge| edge.refusal);
         let shown = refusal
             .filter(|it| ![code::ALREADY_ENROLLED, code::TOKEN_USED_UP].contains(&&*it.code))
             .map(|it| it.token);
-        Arc::clone(&self.tokens).readmit(edge, request, shown).await
+        Arc::clone(&self.tokens).readmit(edge, request, shown, Actor::of(admin)).await
     }
 
     /// Edges that are forgotten on every channel also give up their ids, even those that never followed one.

@@ -76,12 +76,12 @@ impl<N> Caller<N> {
 
     /// What history calls this caller.
     pub(super) fn author(&self) -> String {
-        self.claims.name.clone().unwrap_or_else(|| format!("{} {}", self.claims.role, self.claims.id))
+        self.actor().name
     }
 
     /// What events call this caller.
     pub(super) fn actor(&self) -> Actor {
-        Actor { name: self.author(), id: Some(self.claims.id.clone()) }
+        Actor::of(&self.claims)
     }
 
     /// The channels that the caller may see.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use deltafan_api::{Event, Timestamp};
 use deltafan_core::{ChannelName, Version};
+use deltafan_server::token::Claims;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -20,6 +21,13 @@ pub(crate) struct Actor {
     pub(crate) id: Option<String>,
 }
 
+impl Actor {
+    pub(crate) fn of(token: &Claims) -> Self {
+        let name = token.name.clone().unwrap_or_else(|| format!("{} {}", token.role, token.id));
+        Self { name, id: Some(token.id.clone()) }
+    }
+}
+
 /// How many events of one type, actor and channel are kept singly in each window. The rest become one event.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Pace {
@@ -30,6 +38,8 @@ pub(crate) struct Pace {
 impl Pace {
     /// For what a program may do all day long, such as sending messages.
     pub(crate) const STREAM: Self = Self { singly: 100, window: Duration::from_secs(10) };
+    /// For the parts of one call that takes many commits.
+    pub(crate) const BULK: Self = Self { singly: 1, window: Duration::from_secs(10) };
     /// For what happens once to each edge of a fleet.
     pub(crate) const FLEET: Self = Self { singly: 1, window: Duration::from_secs(10 * 60) };
 }

@@ -13,7 +13,7 @@ use deltafan_server::token::{Claims, unix_seconds};
 use super::holder::Holder;
 use super::record::Issued;
 use super::request::{DEFAULT_TTL, new_id};
-use super::{Tokens, check_size, refused};
+use super::{Tokens, check_size, events, refused};
 
 /// As a label's value in an enrolment token, it lets the edge choose.
 const CHOSEN_BY_THE_EDGE: &str = "*";
@@ -86,10 +86,10 @@ impl Tokens {
             if let Err(refusal) = check_size(&claims, tokens.authority.ring().signer()) {
                 return Ok(refused(code::FORBIDDEN, refusal));
             }
-            tokens.revoke_in_turn(earlier.iter().map(|it| it.claims.id.clone()).collect()).await?;
+            tokens.revoke_in_turn(earlier.iter().map(|it| it.claims.id.clone()).collect(), None).await?;
             let mut record = Issued::new(claims);
             record.holder = Holder::enrolled(&trade.secret);
-            tokens.records.add_and_replace(&record, &used).await?;
+            tokens.records.add_and_replace(&record, &used, events::enrolled(&shown, edge)).await?;
             tracing::info!(%edge, token = record.claims.id, by = shown.id, "an edge enrolled");
             Ok(Renewal::Token(token))
         })

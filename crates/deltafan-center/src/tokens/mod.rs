@@ -6,6 +6,7 @@
 mod authority;
 mod bound;
 mod enrolment;
+mod events;
 mod holder;
 mod record;
 mod records;
@@ -40,6 +41,7 @@ use self::records::Records;
 use self::request::{Unfit, claims_for};
 use self::table::TokenTable;
 use crate::blocking;
+use crate::events::Actor;
 use crate::key_ring::KeyRing;
 use crate::keys::RootSecret;
 use crate::store::Store;
@@ -120,9 +122,14 @@ impl Tokens {
     }
 
     /// Issues all of the tokens or none.
-    pub(crate) async fn issue(&self, requests: Vec<TokenRequest>) -> Result<Vec<IssuedToken>, Refusal> {
+    pub(crate) async fn issue(
+        &self,
+        requests: Vec<TokenRequest>,
+        actor: &Actor,
+    ) -> Result<Vec<IssuedToken>, Refusal> {
         let (tokens, records) = self.sign_all(requests).await?;
-        self.records.add(records).await?;
+        let event = events::created(&records).by(actor);
+        self.records.add(records, event).await?;
         Ok(tokens)
     }
 
@@ -131,7 +138,8 @@ impl Tokens {
         let signed = sign(request, self.authority.ring().signer(), &self.link_ca_der, SystemTime::now());
         let (token, record) =
             signed.map_err(|unfit| Refusal::new(ErrorCode::BadRequest, unfit.to_string()))?;
-        self.records.add_past_limit(&record).await.map(|()| token)
+        let event = events::created(std::slice::from_ref(&record));
+        self.records.add_past_limit_recording(&record, Some(event)).await.map(|()| token)
     }
 
     async fn sign_all(

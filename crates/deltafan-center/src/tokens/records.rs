@@ -14,8 +14,9 @@ use tokio::sync::Notify;
 
 use super::bound::Bound;
 use super::record::{ISSUED, Issued, UNFINISHED, decode, encode};
-use super::table::TokenTable;
+use super::table::{RowChange, TokenTable};
 use crate::blocking;
+use crate::events::NewEvent;
 use crate::store::{Batch, Scan, Table};
 
 pub(super) struct Records {
@@ -103,17 +104,33 @@ impl Records {
 
     /// Records a token that works already, so the limit does not apply.
     pub(super) async fn add_past_limit(&self, record: &Issued) -> Result<(), Refusal> {
+        self.add_past_limit_recording(record, None).await
+    }
+
+    pub(super) async fn add_past_limit_recording(
+        &self,
+        record: &Issued,
+        mut event: Option<NewEvent>,
+    ) -> Result<(), Refusal> {
         let mut count = self.count.lock().await;
         *count = None;
         self.note_added(std::slice::from_ref(record));
-        self.replace(record).await
+        self.table.change_recording(ISSUED, [row_of(record)], |_| event.take()).await.1
     }
 
     /// Adds one record and overwrites another, in one commit.
-    pub(super) async fn add_and_replace(&self, added: &Issued, replaced: &Issued) -> Result<(), Refusal> {
+    pub(super) async fn add_and_replace(
+        &self,
+        added: &Issued,
+        replaced: &Issued,
+        event: NewEvent,
+    ) -> Result<(), Refusal> {
         let mut count = self.count.lock().await;
         let after = self.make_room(&mut count, std::slice::from_ref(added)).await?;
-        self.replace_all([added, replaced]).await.map(|()| *count = Some(after))
+        self.table
+            .set_recording(ISSUED, [added, replaced].map(row_of), event)
+            .await
+            .map(|()| *count = Some(after))
     }
 
     /// Overwrites records that are there.
@@ -121,7 +138,7 @@ impl Records {
         &self,
         records: impl IntoIterator<Item = &'a Issued>,
     ) -> Result<(), Refusal> {
-        let rows: Vec<_> = records.into_iter().map(|it| (it.claims.id.clone(), Some(encode(it)))).collect();
+        let rows: Vec<_> = records.into_iter().map(row_of).collect();
         self.table.change(ISSUED, rows).await.1
     }
 
@@ -145,12 +162,12 @@ impl Records {
     }
 
     /// Adds all the records or none, also if the caller is dropped or the center crashes.
-    pub(super) async fn add(&self, mut records: Vec<Issued>) -> Result<(), Refusal> {
+    pub(super) async fn add(&self, mut records: Vec<Issued>, event: NewEvent) -> Result<(), Refusal> {
         let mut count = self.count.lock().await;
         let after = self.make_room(&mut count, &records).await?;
         match records.as_slice() {
             [] => {}
-            [only] => self.replace(only).await?,
+            [only] => self.table.set_recording(ISSUED, [row_of(only)], event).await?,
             [first, ..] => {
                 let bulk = first.claims.id.clone();
                 let mut unfinished = UnfinishedBulk::begin(self, &bulk);
@@ -164,7 +181,7 @@ impl Records {
                     records.into_iter().map(row).collect::<Vec<_>>()
                 });
                 self.table.change(ISSUED, rows.await).await.1?;
-                self.table.set(UNFINISHED, &bulk, None).await?;
+                self.table.set_recording(UNFINISHED, [(bulk.clone(), None)], event).await?;
                 unfinished.finish();
             }
         }
@@ -211,6 +228,10 @@ impl Records {
         self.unfinished_bulks.lock().remove(bulk);
         Ok(())
     }
+}
+
+fn row_of(record: &Issued) -> RowChange {
+    (record.claims.id.clone(), Some(encode(record)))
 }
 
 /// Hides a bulk's records. If it is dropped unfinished, they stay hidden and a sweep is due.

@@ -8,26 +8,36 @@ use deltafan_api::{ErrorCode, Refusal, TokenInfo};
 use deltafan_core::EdgeId;
 
 use super::Tokens;
+use super::events::Revoker;
 use super::record::{ISSUED, Issued, REVOKED, Revoked, decode, encode};
 use crate::blocking;
+use crate::events::Actor;
 
 /// Transfers share a link's ordered stream with revocations, and go between messages of this many.
 const REVOKED_AT_ONCE: usize = 512;
 
 impl Tokens {
     /// Revokes a token that the center has a record of.
-    pub(crate) async fn revoke_known(self: Arc<Self>, id: String) -> Result<TokenInfo, Refusal> {
+    pub(crate) async fn revoke_known(
+        self: Arc<Self>,
+        id: String,
+        actor: Actor,
+    ) -> Result<TokenInfo, Refusal> {
         let record = self.records.find(&id).await?.ok_or_else(|| {
             let advice = "`deltafan token list` shows the ids, and POST /v1/revocations takes unlisted ones";
             Refusal::new(ErrorCode::NotFound, format!("no token has the id {id:?}; {advice}"))
         })?;
-        Arc::clone(&self).revoke(vec![id.clone()]).await?;
+        Arc::clone(&self).revoke(vec![id.clone()], actor).await?;
         let revoked_at = self.authority.with_revoked(move |revoked| revoked.get(&id).map(|entry| entry.at));
         Ok(record.describe(revoked_at.await))
     }
 
     /// Revokes every token that is bound to `edge`.
-    pub(crate) async fn revoke_edge(self: Arc<Self>, edge: EdgeId) -> Result<Vec<TokenInfo>, Refusal> {
+    pub(crate) async fn revoke_edge(
+        self: Arc<Self>,
+        edge: EdgeId,
+        actor: Actor,
+    ) -> Result<Vec<TokenInfo>, Refusal> {
         self.records.index().await?;
         self.change_authority(async move |tokens| {
             let records = tokens.records.bound_to(&edge).await?;
@@ -37,7 +47,12 @@ impl Tokens {
                 );
                 return Err(Refusal::new(ErrorCode::NotFound, message));
             }
-            tokens.revoke_in_turn(records.iter().map(|it| it.claims.id.clone()).collect()).await?;
+            tokens
+                .revoke_in_turn(
+                    records.iter().map(|it| it.claims.id.clone()).collect(),
+                    Some(Revoker { actor: &actor, edge: Some(&edge) }),
+                )
+                .await?;
             let describe = |revoked: &BTreeMap<String, Revoked>| {
                 let newest = records.into_iter().filter(|it| it.successor.is_none());
                 newest
@@ -51,7 +66,7 @@ impl Tokens {
     }
 
     /// Revokes ids, with or without a record: a restore loses those of the newest tokens.
-    pub(crate) async fn revoke(self: Arc<Self>, mut ids: Vec<String>) -> Result<(), Refusal> {
+    pub(crate) async fn revoke(self: Arc<Self>, mut ids: Vec<String>, actor: Actor) -> Result<(), Refusal> {
         self.change_authority(async move |tokens| {
             // A token with a successor is revoked already, and its holder could still trade it.
             let mut replaced: Vec<_> =
@@ -69,17 +84,22 @@ impl Tokens {
                 replaced = successors.await?.into_iter().filter(|id| seen.insert(id.clone())).collect();
             }
             ids.extend(seen);
-            tokens.revoke_in_turn(ids).await
+            tokens.revoke_in_turn(ids, Some(Revoker { actor: &actor, edge: None })).await
         })
         .await
     }
 
-    /// Call it within [`Tokens::change_authority`].
-    pub(super) async fn revoke_in_turn(&self, ids: Vec<String>) -> Result<(), Refusal> {
+    /// Call it within [`Tokens::change_authority`]. Without a `revoker`, it is a part of a change that has its own event.
+    pub(super) async fn revoke_in_turn(
+        &self,
+        ids: Vec<String>,
+        revoker: Option<Revoker<'_>>,
+    ) -> Result<(), Refusal> {
         let (revocations, mut revoked) = (self.decide_revocations(ids).await?, 0);
         for slice in revocations.chunks(REVOKED_AT_ONCE) {
             let rows = slice.iter().cloned().map(|(id, revoked)| (id, Some(encode(&revoked))));
-            let (durable, outcome) = self.table.change(REVOKED, rows).await;
+            let event_of = |ids: &[String]| revoker.map(|it| it.revoked(ids, ids.len() == revocations.len()));
+            let (durable, outcome) = self.table.change_recording(REVOKED, rows, event_of).await;
             revoked += durable;
             if durable > 0 {
                 self.authority.revoke(slice[..durable].to_vec()).await;

@@ -9,6 +9,7 @@ use deltafan_core::UpdateKey;
 use super::Tokens;
 use super::record::{ISSUED, Issued, decode};
 use super::table::TokenTable;
+use crate::events::{Actor, NewEvent};
 use crate::key_ring::KeyRing;
 use crate::store::Batch;
 
@@ -53,21 +54,31 @@ impl Tokens {
     }
 
     /// Adds a generation, which signs all tokens from now on.
-    pub(crate) async fn rotate(self: Arc<Self>) -> Result<(), Refusal> {
-        self.change_authority(async |tokens| {
+    pub(crate) async fn rotate(self: Arc<Self>, actor: Actor) -> Result<(), Refusal> {
+        self.change_authority(async move |tokens| {
             let ring = tokens.authority.ring();
             if ring.generations().len() >= MAX_GENERATIONS {
                 let message = format!("{MAX_GENERATIONS} keys are active; run `deltafan keys retire` first");
                 return Err(Refusal::new(ErrorCode::Conflict, message));
             }
-            tokens.change_keys(ring.rotate()).await
+            tokens
+                .change_keys(
+                    ring.rotate(),
+                    NewEvent::new("keys.rotated", "rotated the signing key").by(&actor),
+                )
+                .await
         })
         .await
     }
 
     /// Drops every generation but the newest. Unless forced, refuses while a live token needs one of them.
     /// `caller` is the key that signed the admin's own token.
-    pub(crate) async fn retire(self: Arc<Self>, force: bool, caller: UpdateKey) -> Result<(), Refusal> {
+    pub(crate) async fn retire(
+        self: Arc<Self>,
+        force: bool,
+        caller: UpdateKey,
+        actor: Actor,
+    ) -> Result<(), Refusal> {
         self.change_authority(async move |tokens| {
             let ring = tokens.authority.ring();
             if caller != ring.signer().update_key() {
@@ -84,12 +95,14 @@ impl Tokens {
                 );
                 return Err(Refusal::new(ErrorCode::KeyInUse, message));
             }
-            tokens.change_keys(ring.retire()).await
+            let event = NewEvent::new("keys.retired", "retired the older signing keys").by(&actor);
+            tokens.change_keys(ring.retire(), event.with("stranded_tokens", stranded)).await
         })
         .await
     }
 
-    async fn change_keys(&self, (ring, batch): (KeyRing, Batch)) -> Result<(), Refusal> {
+    async fn change_keys(&self, (ring, mut batch): (KeyRing, Batch), event: NewEvent) -> Result<(), Refusal> {
+        batch.record(event);
         self.table.commit(batch).await?;
         self.authority.replace(Arc::new(ring), Vec::new()).await;
         Ok(())

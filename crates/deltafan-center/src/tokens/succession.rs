@@ -11,10 +11,12 @@ use deltafan_core::protocol::code;
 use deltafan_core::{EdgeId, Labels, Role};
 use deltafan_link::{Renewal, Trade};
 use deltafan_server::token::{Claims, TokenError, unix_seconds};
+use serde_json::json;
 
 use super::record::Issued;
 use super::request::new_id;
-use super::{Tokens, check_size, refused};
+use super::{Tokens, check_size, events, refused};
+use crate::events::{Actor, NewEvent};
 
 /// A refused token's record is rewritten no more often.
 const REFUSAL_PRECISION_SECONDS: u64 = 60 * 60;
@@ -25,6 +27,7 @@ impl Tokens {
         self: Arc<Self>,
         edge: EdgeId,
         request: LabelRequest,
+        actor: Actor,
     ) -> Result<Vec<Claims>, Refusal> {
         self.records.index().await?;
         self.change_authority(async move |tokens| {
@@ -44,10 +47,12 @@ impl Tokens {
                 } else {
                     replaced.push(old.id.clone());
                     let successor = successor_of(&record, Claims { labels, ..old.clone() });
-                    current.push(tokens.store_successor(record, successor).await?);
+                    let deed = format!("changed the labels of {edge} to {}", json!(successor.claims.labels));
+                    let event = events::replaced("edges.labelled", deed, old, &successor.claims).by(&actor);
+                    current.push(tokens.store_successor(record, successor, event).await?);
                 }
             }
-            tokens.revoke_in_turn(replaced).await?;
+            tokens.revoke_in_turn(replaced, None).await?;
             if current.is_empty() {
                 let message = format!(
                     "only a token that is bound to {edge} can have its labels changed, and there is none that is not \
@@ -66,10 +71,12 @@ impl Tokens {
         edge: EdgeId,
         request: ReadmitRequest,
         shown: Option<String>,
+        actor: Actor,
     ) -> Result<TokenInfo, Refusal> {
         self.records.index().await?;
         self.change_authority(async move |tokens| {
             let record = tokens.to_readmit(&edge, request.token, shown).await?;
+            let deed = format!("readmitted the edge {edge}");
             let mut claims = Claims { edge: Some(edge), ..record.claims.clone() };
             claims
                 .channels
@@ -77,8 +84,10 @@ impl Tokens {
             let mut successor = successor_of(&record, claims);
             successor.holder = successor.holder.readmitted(SystemTime::now());
             let replaced = record.claims.edge.iter().map(|_| record.claims.id.clone()).collect();
-            let claims = tokens.store_successor(record, successor).await?;
-            tokens.revoke_in_turn(replaced).await.map(|()| Issued::new(claims).describe(None))
+            let event =
+                events::replaced("edges.readmitted", deed, &record.claims, &successor.claims).by(&actor);
+            let claims = tokens.store_successor(record, successor, event).await?;
+            tokens.revoke_in_turn(replaced, None).await.map(|()| Issued::new(claims).describe(None))
         })
         .await
     }
@@ -115,11 +124,16 @@ impl Tokens {
         })
     }
 
-    async fn store_successor(&self, mut record: Issued, successor: Issued) -> Result<Claims, Refusal> {
+    async fn store_successor(
+        &self,
+        mut record: Issued,
+        successor: Issued,
+        event: NewEvent,
+    ) -> Result<Claims, Refusal> {
         check_size(&successor.claims, self.authority.ring().signer())?;
         // A fleet goes on with a token that it shares.
         record.successor = record.claims.edge.as_ref().map(|_| successor.claims.id.clone());
-        self.records.add_and_replace(&successor, &record).await.map(|()| successor.claims)
+        self.records.add_and_replace(&successor, &record, event).await.map(|()| successor.claims)
     }
 
     /// Gives an edge the successor of the token that it has shown.

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use deltafan_api::{ErrorCode, Refusal};
 use tokio::sync::Semaphore;
 
+use crate::events::NewEvent;
 use crate::store::{Batch, Page, Scan, Store, StoreError, Table};
 
 const PAGE_ROWS: usize = 1024;
@@ -78,26 +79,48 @@ impl TokenTable {
         scope: &str,
         changes: impl IntoIterator<Item = RowChange>,
     ) -> (usize, Result<(), Refusal>) {
+        self.change_recording(scope, changes, |_| None).await
+    }
+
+    /// As [`Self::change`]. Each commit has the event that `event_of` gives for its keys.
+    pub(super) async fn change_recording(
+        &self,
+        scope: &str,
+        changes: impl IntoIterator<Item = RowChange>,
+        mut event_of: impl FnMut(&[String]) -> Option<NewEvent>,
+    ) -> (usize, Result<(), Refusal>) {
         let (mut changes, mut durable) = (changes.into_iter().peekable(), 0);
         while changes.peek().is_some() {
-            let (mut batch, mut size_bytes) = (Batch::new(), 0);
+            let (mut batch, mut keys, mut size_bytes) = (Batch::new(), Vec::new(), 0);
             while batch.writes().len() < COMMIT_ROWS
                 && size_bytes < COMMIT_BYTES
                 && let Some((key, value)) = changes.next()
             {
                 size_bytes += value.as_ref().map_or(0, Vec::len);
+                keys.push(key.clone());
                 match value {
                     Some(value) => batch.put(Table::Tokens, scope, key, value),
                     None => batch.delete(Table::Tokens, scope, key),
                 }
             }
-            let rows = batch.writes().len();
+            event_of(&keys).into_iter().for_each(|event| batch.record(event));
             if let Err(refusal) = self.commit(batch).await {
                 return (durable, Err(refusal));
             }
-            durable += rows;
+            durable += keys.len();
         }
         (durable, Ok(()))
+    }
+
+    /// Makes a few changes and stores their event, all in one commit.
+    pub(super) async fn set_recording(
+        &self,
+        scope: &str,
+        changes: impl IntoIterator<Item = RowChange>,
+        event: NewEvent,
+    ) -> Result<(), Refusal> {
+        let mut event = Some(event);
+        self.change_recording(scope, changes, |_| event.take()).await.1
     }
 
     /// Makes one change.

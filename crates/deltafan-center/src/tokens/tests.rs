@@ -11,6 +11,7 @@ use futures_util::future::{BoxFuture, ready};
 use parking_lot::Mutex;
 
 use super::{TokenSettings, Tokens};
+use crate::events::Actor;
 use crate::key_ring::KeyRing;
 use crate::keys::RootSecret;
 use crate::store::{Batch, MemoryRows, Page, Scan, Store, StoreError, Table};
@@ -59,6 +60,10 @@ async fn load(secret: &RootSecret, store: &Arc<FailingStore>) -> Arc<Tokens> {
     Arc::new(Tokens::load(secret, ring, store.clone(), settings).await.unwrap())
 }
 
+fn admin() -> Actor {
+    Actor { name: "admin".into(), id: None }
+}
+
 fn viewers(count: usize) -> Vec<TokenRequest> {
     vec![TokenRequest::new(Role::Viewer); count]
 }
@@ -68,10 +73,10 @@ async fn records_of_a_failed_bulk_are_hidden_and_then_removed_even_after_a_crash
     for crashes in [false, true] {
         let (secret, store) = (RootSecret::generate(&[]).unwrap(), Arc::<FailingStore>::default());
         let mut tokens = load(&secret, &store).await;
-        tokens.issue(viewers(2)).await.unwrap();
+        tokens.issue(viewers(2), &admin()).await.unwrap();
         let before = store.rows.lock().clone();
         *store.commits_left.lock() = Some(2);
-        assert_eq!(tokens.issue(viewers(600)).await.unwrap_err().code, ErrorCode::Unavailable);
+        assert_eq!(tokens.issue(viewers(600), &admin()).await.unwrap_err().code, ErrorCode::Unavailable);
         assert!(*store.rows.lock() != before);
 
         *store.commits_left.lock() = None;
@@ -89,7 +94,7 @@ async fn records_of_a_failed_bulk_are_hidden_and_then_removed_even_after_a_crash
 async fn a_revocation_that_fails_part_of_the_way_says_so_and_can_be_repeated() {
     let (secret, store) = (RootSecret::generate(&[]).unwrap(), Arc::<FailingStore>::default());
     let tokens = load(&secret, &store).await;
-    let issued = tokens.issue(viewers(1200)).await.unwrap();
+    let issued = tokens.issue(viewers(1200), &admin()).await.unwrap();
     // With no room for unrecorded ids, the call is refused unless the record of every one is found.
     let ids: Vec<_> = issued.iter().step_by(3).map(|token| token.id.clone()).collect();
     let refused = |tokens: &Tokens| {
@@ -99,11 +104,14 @@ async fn a_revocation_that_fails_part_of_the_way_says_so_and_can_be_repeated() {
             .count()
     };
     *store.commits_left.lock() = Some(1);
-    assert_eq!(Arc::clone(&tokens).revoke(ids.clone()).await.unwrap_err().code, ErrorCode::OutcomeUnknown);
+    assert_eq!(
+        Arc::clone(&tokens).revoke(ids.clone(), admin()).await.unwrap_err().code,
+        ErrorCode::OutcomeUnknown
+    );
     assert!((1..400).contains(&refused(&tokens)));
     assert_eq!(refused(&tokens), refused(&*load(&secret, &store).await));
 
     *store.commits_left.lock() = None;
-    Arc::clone(&tokens).revoke(ids).await.unwrap();
+    Arc::clone(&tokens).revoke(ids, admin()).await.unwrap();
     assert_eq!(refused(&tokens), 400);
 }

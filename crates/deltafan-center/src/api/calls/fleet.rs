@@ -10,12 +10,14 @@ use deltafan_api::{
 use deltafan_core::EdgeId;
 use http::StatusCode;
 
+use super::to_its_end;
 use crate::api::Api;
 use crate::api::caller::{Admin, Caller, Viewer};
 use crate::api::input::{NoQuery, Path, Query};
 use crate::api::response::{ApiResult, json, of_reply};
 use crate::api::upload::{SizeLimit, Upload};
-use crate::machine;
+use crate::events::NewEvent;
+use crate::machine::{self, Reply};
 
 /// Gives the fleet at a glance.
 #[utoipa::path(get, path = "/v1/fleet", tag = "fleet",
@@ -89,7 +91,26 @@ pub(in crate::api) async fn forget(
     request: Request,
 ) -> ApiResult {
     let Upload { body, kept, .. } = api.uploads.json(&caller, request, SizeLimit::BULK).await?;
-    of_reply(caller.center.forget(&caller.claims.id, body, kept).await?).await
+    let forget = async move {
+        let event = event_of_forgetting(&body);
+        let reply = caller.center.forget(&caller.claims.id, body, kept).await?;
+        if let Reply::Forgotten(Forgotten { edges }) = reply {
+            _ = caller.center.events.record(event.with("forgotten", edges).by(&caller.actor())).await;
+        }
+        Ok(reply)
+    };
+    of_reply(to_its_end(forget).await?).await
+}
+
+fn event_of_forgetting(ForgetRequest { edges, channel, relay }: &ForgetRequest) -> NewEvent {
+    let what = match (relay, &edges[..]) {
+        (Some(relay), _) => format!("relay {relay} and its edges"),
+        (None, [edge]) => format!("the edge {edge}"),
+        (None, _) => format!("{} edges", edges.len()),
+    };
+    let place = channel.as_ref().map(|channel| format!(" on {channel}")).unwrap_or_default();
+    let event = NewEvent::new("edges.forgotten", format!("forgot {what}{place}")).with("edges", edges);
+    channel.iter().fold(event.with("relay", relay), NewEvent::on)
 }
 
 /// Ends a divergence, keeping the fleet's content or the center's.

@@ -42,7 +42,7 @@ pub(in crate::api) async fn list_generations(
 #[utoipa::path(post, path = "/v1/keys/rotate", tag = "keys",
     responses((status = 200, description = "The active generations.", body = KeyGenerations)))]
 pub(in crate::api) async fn rotate(caller: Caller<Admin>, _: NoQuery) -> ApiResult<Json<KeyGenerations>> {
-    Arc::clone(&caller.center.tokens).rotate().await?;
+    Arc::clone(&caller.center.tokens).rotate(caller.actor()).await?;
     tracing::info!(by = caller.author(), "rotated the signing key");
     Ok(Json(caller.center.tokens.generations().await?))
 }
@@ -58,7 +58,7 @@ pub(in crate::api) async fn retire(
     request: Request,
 ) -> ApiResult<Json<KeyGenerations>> {
     let RetireRequest { force } = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
-    Arc::clone(&caller.center.tokens).retire(force, caller.claims.update_key).await?;
+    Arc::clone(&caller.center.tokens).retire(force, caller.claims.update_key, caller.actor()).await?;
     tracing::info!(by = caller.author(), force, "retired the older signing keys");
     Ok(Json(caller.center.tokens.generations().await?))
 }

@@ -36,7 +36,7 @@ pub(in crate::api) async fn create_token(
     request: Request,
 ) -> ApiResult {
     let request = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
-    let issued = caller.center.tokens.issue(vec![request]).await?.pop();
+    let issued = caller.center.tokens.issue(vec![request], &caller.actor()).await?.pop();
     json(StatusCode::CREATED, issued).await
 }
 
@@ -52,7 +52,7 @@ pub(in crate::api) async fn create_tokens(
 ) -> ApiResult {
     let upload: Upload<BulkTokenRequest> = api.uploads.json(&caller, request, SizeLimit::BULK).await?;
     check_count(upload.body.tokens.len())?;
-    let tokens = caller.center.tokens.issue(upload.body.tokens).await?;
+    let tokens = caller.center.tokens.issue(upload.body.tokens, &caller.actor()).await?;
     json(StatusCode::CREATED, IssuedTokens { tokens }).await
 }
 
@@ -77,7 +77,7 @@ pub(in crate::api) async fn revoke_token(
     Path(id): Path<String>,
 ) -> ApiResult<Json<TokenInfo>> {
     check_id(&id)?;
-    Ok(Json(Arc::clone(&caller.center.tokens).revoke_known(id).await?))
+    Ok(Json(Arc::clone(&caller.center.tokens).revoke_known(id, caller.actor()).await?))
 }
 
 /// Revokes many tokens, whether or not the center has a record of them.
@@ -93,7 +93,7 @@ pub(in crate::api) async fn revoke_tokens(
     let upload: Upload<RevokeRequest> = api.uploads.json(&caller, request, SizeLimit::BULK).await?;
     check_count(upload.body.ids.len())?;
     upload.body.ids.iter().try_for_each(|id| check_id(id))?;
-    Arc::clone(&caller.center.tokens).revoke(upload.body.ids).await?;
+    Arc::clone(&caller.center.tokens).revoke(upload.body.ids, caller.actor()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -106,7 +106,9 @@ pub(in crate::api) async fn revoke_edge(
     _: NoQuery,
     Path(edge): Path<EdgeId>,
 ) -> ApiResult<Json<EdgeTokens>> {
-    Ok(Json(EdgeTokens { tokens: Arc::clone(&caller.center.tokens).revoke_edge(edge).await? }))
+    Ok(Json(EdgeTokens {
+        tokens: Arc::clone(&caller.center.tokens).revoke_edge(edge, caller.actor()).await?,
+    }))
 }
 
 /// Changes the labels in an edge's tokens, and with them their scope.
@@ -122,7 +124,7 @@ pub(in crate::api) async fn label_edge(
     request: Request,
 ) -> ApiResult<Json<EdgeTokens>> {
     let request = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
-    Ok(Json(EdgeTokens { tokens: caller.center.label(&caller.claims.id, edge, request).await? }))
+    Ok(Json(EdgeTokens { tokens: caller.center.label(&caller.claims, edge, request).await? }))
 }
 
 /// Lets an edge back in whose token has expired, was revoked or lacks a channel.
@@ -139,7 +141,7 @@ pub(in crate::api) async fn readmit_edge(
 ) -> ApiResult<Json<EdgeTokens>> {
     let request: ReadmitRequest = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?.body;
     request.token.iter().try_for_each(|id| check_id(id))?;
-    Ok(Json(EdgeTokens { tokens: vec![caller.center.readmit(&caller.claims.id, edge, request).await?] }))
+    Ok(Json(EdgeTokens { tokens: vec![caller.center.readmit(&caller.claims, edge, request).await?] }))
 }
 
 fn check_count(tokens: usize) -> ApiResult<()> {
