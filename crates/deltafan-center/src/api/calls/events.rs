@@ -15,6 +15,8 @@ use crate::api::input::Query;
 use crate::api::response::{ApiResult, ErrorResponse, json};
 
 const LONGEST_TIMEOUT_SECONDS: u32 = 600;
+/// The largest whole number that every JSON reader keeps exact.
+const LAST_CURSOR: u64 = (1 << 53) - 1;
 
 /// Lists the events within the token's scope, in order.
 #[utoipa::path(get, path = "/v1/events", tag = "events",
@@ -26,6 +28,9 @@ pub(in crate::api) async fn list_events(
     State(api): State<Arc<Api>>,
 ) -> ApiResult {
     query.channel.iter().try_for_each(|channel| caller.claims.require_channel(channel))?;
+    if query.after.max(query.before) > Some(LAST_CURSOR) {
+        return Err(ErrorResponse::bad_request(format!("a cursor is at most {LAST_CURSOR}")));
+    }
     let timeout = query.timeout.unwrap_or(0);
     if timeout > LONGEST_TIMEOUT_SECONDS {
         return Err(ErrorResponse::bad_request(format!(
