@@ -92,9 +92,14 @@ impl Group {
         !matches!(&self.holding, Holding::Files(directory) if !directory.has_content())
     }
 
+    /// Whether the directory holds something other than the applied versions, and the agent has yet to change that.
+    pub(crate) fn is_outdated(&self) -> bool {
+        matches!(&self.holding, Holding::Files(directory) if directory.is_outdated())
+    }
+
     /// Ends only with `stop`, or an error.
     pub(crate) async fn follow(&self, client: &Client, stop: &CancellationToken) -> anyhow::Result<()> {
-        let needs_labels = self.patterns().any(|pattern| pattern.label_names().next().is_some());
+        let needs_labels = self.needs_labels();
         let mut labels =
             if needs_labels { client.labels() } else { watch::channel(Some(Labels::default())).1 };
         while !stop.is_cancelled() {
@@ -142,8 +147,10 @@ impl Group {
         let (channel, span) = (names.base.clone(), tracing::info_span!("channel", name = %names.base));
         match &self.holding {
             Holding::Messages(state, command) => {
-                let messages = span
-                    .in_scope(|| client.messages_with(channel.clone(), state.path(), self.args.messages))?;
+                let directory =
+                    if self.needs_labels() { state.for_channel(&channel)? } else { state.path().into() };
+                let messages =
+                    span.in_scope(|| client.messages_with(channel.clone(), directory, self.args.messages))?;
                 let exec = Exec {
                     channel,
                     command: command.clone(),
@@ -160,6 +167,10 @@ impl Group {
                 mirror.instrument(span).await
             }
         }
+    }
+
+    fn needs_labels(&self) -> bool {
+        self.patterns().any(|pattern| pattern.label_names().next().is_some())
     }
 
     fn patterns(&self) -> impl Iterator<Item = &ChannelPattern> {

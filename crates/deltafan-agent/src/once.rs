@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use deltafan_client::{ChannelName, ChannelStatus, Client, Status};
@@ -10,13 +10,16 @@ use deltafan_client::{ChannelName, ChannelStatus, Client, Status};
 use crate::group::Group;
 
 const REJECTED: u8 = 3;
+const LOOK_PERIOD: Duration = Duration::from_millis(10);
 
 type Statuses = BTreeMap<ChannelName, ChannelStatus>;
 
 pub(crate) async fn wait(groups: &[Group], client: &Client, timeout: Duration) {
-    let mut channels = client.channels();
-    let is_done = |all: &Statuses| groups.iter().all(|group| awaited(group, all).is_none());
-    let _ = tokio::time::timeout(timeout, async { channels.wait_for(is_done).await.is_ok() }).await;
+    let (channels, began) = (client.channels(), Instant::now());
+    while groups.iter().any(|group| awaited(group, &channels.borrow()).is_some()) && began.elapsed() < timeout
+    {
+        tokio::time::sleep(LOOK_PERIOD).await;
+    }
 }
 
 pub(crate) fn conclude(groups: &[Group], client: &Client) -> anyhow::Result<ExitCode> {
@@ -47,18 +50,22 @@ fn awaited(group: &Group, all: &Statuses) -> Option<String> {
     let Some(names) = group.names() else {
         return Some(format!("the token's labels name no channel {}", group.pattern()));
     };
-    for name in names.all() {
-        let status = all.get(name).cloned().unwrap_or_default();
-        let answered =
-            status.applied.max(status.rejected.as_ref().map(|(version, _)| *version).unwrap_or_default());
-        if status.offered.is_none_or(|offered| answered < offered) || status.is_falling_back {
-            return Some(format!("no version of {name} was applied in time"));
-        }
-        // Overlays wait for something to lie over.
-        if *name == names.base && status.applied.is_zero() {
-            return (group.keeps_files() && answered.is_zero())
-                .then(|| format!("nothing is published on {name}"));
-        }
+    let status_of = |name: &ChannelName| all.get(name).cloned().unwrap_or_default();
+    if let Some(name) = names.all().find(|name| status_of(name).offered.is_none()) {
+        return Some(format!("no version of {name} was applied in time, and no relay said that it has none"));
     }
-    None
+    let base = status_of(&names.base);
+    if group.keeps_files() && base.offered.is_some_and(|it| it.is_zero()) {
+        return Some(format!("nothing is published on {}", names.base));
+    }
+    let is_open = |status: ChannelStatus| {
+        let answered = status.applied.max(status.rejected.map(|(version, _)| version).unwrap_or_default());
+        Some(answered) < status.offered || status.is_falling_back
+    };
+    let outdated = Some(&names.base).filter(|_| group.is_outdated() && base.rejected.is_none());
+    names
+        .all()
+        .find(|name| is_open(status_of(name)))
+        .or(outdated)
+        .map(|name| format!("no version of {name} was applied in time"))
 }

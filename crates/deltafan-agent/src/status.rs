@@ -106,9 +106,9 @@ async fn report(groups: &[Group], client: &Client) -> Report {
     let (mut channels, mut rows) = (Vec::new(), Vec::new());
     for group in groups {
         match group.names() {
-            Some(names) => rows.extend(
-                names.all().map(|name| row(name.clone(), group.keeps_files() && *name == names.base, client)),
-            ),
+            Some(names) => rows.extend(names.all().map(|name| {
+                row(name.clone(), Some(group).filter(|it| it.keeps_files() && *name == names.base), client)
+            })),
             None => {
                 let problem = Some(
                     connection_problem(client).unwrap_or("the token's labels name no such channel".into()),
@@ -139,7 +139,8 @@ fn connection_problem(client: &Client) -> Option<String> {
     }
 }
 
-async fn row(channel: ChannelName, needs_content: bool, client: &Client) -> Row {
+/// `base_of` is the group whose files rest on this channel.
+async fn row(channel: ChannelName, base_of: Option<&Group>, client: &Client) -> Row {
     let newest = match connection_problem(client) {
         Some(problem) => Err(problem),
         None => match timeout(CENTER_TIMEOUT, client.newest(&channel)).await {
@@ -152,8 +153,11 @@ async fn row(channel: ChannelName, needs_content: bool, client: &Client) -> Row 
     let problem = match (newest.clone(), rejected) {
         (Err(problem), _) => Some(problem),
         (_, Some((version, reason))) => Some(format!("version {version} was rejected: {reason}")),
-        (Ok(newest), _) if newest.is_zero() && needs_content => {
+        (Ok(newest), _) if newest.is_zero() && base_of.is_some() => {
             Some("nothing is published on it; is the name right?".into())
+        }
+        (Ok(newest), _) if applied == newest && base_of.is_some_and(Group::is_outdated) => {
+            Some("the directory does not hold its present channels yet".into())
         }
         (Ok(newest), _) => {
             (applied != newest).then(|| format!("version {applied} is applied, and the newest is {newest}"))

@@ -199,3 +199,39 @@ async fn enrolment_is_limited_in_uses_and_rate_and_ends_with_revocation() {
             .says(cause);
     }
 }
+
+#[tokio::test]
+async fn device_that_returns_to_a_site_runs_none_of_its_commands_again() {
+    let fleet = Fleet::start(1).await;
+    make_image(&fleet, &["--label", "site=oslo"]).await;
+    let _device = fleet.agent(
+        &[0],
+        "till",
+        "site.{label.site}",
+        &["--token-file", "image.token", "--exec", "cat >> ran; echo >> ran"],
+    );
+    for (site, next) in [("oslo", "bergen"), ("bergen", "oslo"), ("oslo", "oslo")] {
+        let number = lines(&fleet, "ran").len();
+        fleet
+            .cli(&["send", &format!("site.{site}"), &format!("{number} in {site}"), "--wait", "100"])
+            .await
+            .ok();
+        fleet.cli(&["edges", "label", "till", &format!("site={next}")]).await.ok();
+    }
+    assert_eq!(lines(&fleet, "ran"), ["0 in oslo", "1 in bergen", "2 in oslo"]);
+}
+
+#[tokio::test]
+async fn device_that_cannot_do_without_its_new_site_says_so_until_that_is_published() {
+    let fleet = Fleet::start(1).await;
+    publish_sites(&fleet).await;
+    make_image(&fleet, &["--label", "site=oslo"]).await;
+    let _device = boot(&fleet, "till", &["--check", r#"test -e "$DELTAFAN_DIR/site""#]);
+    acked(&fleet, "shared", 1).await;
+    fleet.cli(&["edges", "label", "till", "site=new"]).await.ok();
+    rejected(&fleet, "shared", 1).await;
+    fleet.cli(&["agent", "status", "--dir", "till"]).await.exits(1);
+    acked(&fleet, "site.new", fleet.put("site.new", "site", "new").await).await;
+    acked(&fleet, "shared", 1).await;
+    assert_eq!(files(&fleet, "till"), json!({"firmware": "2.0", "site": "new"}));
+}

@@ -49,10 +49,10 @@ async fn bad_overlay_is_blamed_alone_and_holds_up_no_other_layer() {
         publish_layers(&fleet).await;
         fleet.put("own", "c", "bad").await;
         let mut agent = agent(&fleet, &[command, NOTE]);
-        assert!(rejected(&fleet, "own", 1).await.ends_with("./c:bad"));
         acked(&fleet, "shared", 1).await;
         acked(&fleet, "site", 1).await;
-        assert_eq!(files(&fleet, "edge"), json!({"a": "shared", "b": "site"}));
+        assert!(rejected(&fleet, "own", 1).await.ends_with("./c:bad"));
+        files_become(&fleet, "edge", json!({"a": "shared", "b": "site"})).await;
 
         agent.kill();
         fleet.put("shared", "a", "2").await;
@@ -125,4 +125,46 @@ async fn overlay_that_is_no_longer_named_goes_through_the_check_and_leaves_the_d
         !read_tree(fleet.path(".edge.deltafan")).values().any(holds_value)
     })
     .await;
+}
+
+#[tokio::test]
+async fn new_edge_falls_back_on_an_overlay_that_its_service_cannot_do_without() {
+    let fleet = Fleet::start(1).await;
+    publish_layers(&fleet).await;
+    fleet.put("site", "b", "bad").await;
+    let flags = [&LAYERS[..], &["--check", r#"grep -q site "$DELTAFAN_DIR/b""#]].concat();
+    Run::of(fleet.agent_command(&[0], "once", "shared", &[&flags[..], &["--once"]].concat())).await.exits(3);
+    let _agent = fleet.agent(&[0], "edge", "shared", &flags);
+    fleet.status_becomes("shared", json!({"acked": 2})).await;
+    for edge in ["once", "edge"] {
+        files_become(&fleet, edge, json!({"a": "shared", "b": "site"})).await;
+    }
+}
+
+#[tokio::test]
+async fn overlay_that_came_before_the_base_it_needs_is_checked_again() {
+    let fleet = Fleet::start(1).await;
+    publish_layers(&fleet).await;
+    let _agent = agent(&fleet, &["--check", r#"cd "$DELTAFAN_DIR"; test ! -e user || test -e needed"#]);
+    acked(&fleet, "site", 1).await;
+    rejected(&fleet, "site", fleet.put("site", "user", "").await).await;
+    fleet.put("shared", "needed", "").await;
+    acked(&fleet, "site", 2).await;
+}
+
+#[tokio::test]
+async fn once_fails_if_the_files_of_a_former_overlay_cannot_be_taken_out() {
+    let fleet = Fleet::start(1).await;
+    publish_layers(&fleet).await;
+    let once = |overlay| {
+        let check = r#"sleep 0.2; grep -q site "$DELTAFAN_DIR/b""#;
+        Run::of(fleet.agent_command(
+            &[0],
+            "edge",
+            "shared",
+            &["--once", "--overlay", overlay, "--check", check],
+        ))
+    };
+    once("site").await.ok();
+    once("unpublished").await.exits(3);
 }

@@ -43,12 +43,14 @@ async fn token_that_expired_in_a_drawer_is_named_and_readmitted_though_its_recor
         is_refused(&fleet, "edge", "token_expired").await;
         fleet.cli(&["edges", "show", "edge"]).await.says("its token has expired");
         fleet.cli(&["status", "conf", "--why"]).await.says("its token has expired");
-        eventually("it is readmitted", async || {
-            fleet.cli(&["edges", "readmit", "edge"]).await.code == Some(0)
+        // The successor is as short-lived, and a busy machine may let it expire too.
+        eventually("it is back", async || {
+            if fleet.cli(&["edges", "readmit", "edge"]).await.code == Some(0) {
+                agent.respawn();
+            }
+            fleet.cli(&["status", "conf", "--wait", "100", "--timeout", "3s"]).await.code == Some(0)
         })
         .await;
-        agent.respawn();
-        acked(&fleet, "conf", 2).await;
         is_locked_out(&fleet, &token).await;
     }
 }

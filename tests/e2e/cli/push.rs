@@ -240,3 +240,16 @@ async fn kubernetes_volume_is_pushed_as_one_generation_or_not_at_all() {
     stop.send(()).unwrap();
     kubelet.join().unwrap();
 }
+
+#[tokio::test]
+async fn link_that_only_looks_like_a_kubernetes_volume_leads_nowhere() {
+    let fleet = Fleet::start(0).await;
+    write_tree(fleet.dir(), &[("src/own", ""), ("src/.git/config", ""), ("outside/secret", "")]);
+    symlink("../outside", fleet.path("src/..out")).unwrap();
+    for target in ["../outside", ".git", "..", "..out"] {
+        symlink(target, fleet.path("src/..data")).unwrap();
+        fleet.cli(&["push", "c", "src"]).await.ok();
+        assert_eq!(keys(&fleet).await, ["own"], "{target}");
+        fs::remove_file(fleet.path("src/..data")).unwrap();
+    }
+}

@@ -30,6 +30,7 @@ pub(crate) struct Directory {
     stage: PathBuf,
     permissions: Permissions,
     has_content: AtomicBool,
+    is_outdated: AtomicBool,
 }
 
 impl Directory {
@@ -80,6 +81,7 @@ impl Directory {
             state: StateDirectory::lock(state)?,
             permissions,
             has_content: false.into(),
+            is_outdated: true.into(),
         };
         directory.undo()?;
         // Format 1 of the state kept whole trees that had been replaced.
@@ -118,6 +120,15 @@ impl Directory {
 
     pub(crate) fn note_content(&self) {
         self.has_content.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether it holds something other than the applied versions, as after a change of its channels.
+    pub(crate) fn is_outdated(&self) -> bool {
+        self.is_outdated.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn set_outdated(&self, is_outdated: bool) {
+        self.is_outdated.store(is_outdated, Ordering::Release);
     }
 
     pub(crate) fn compare(&self, files: &Files, reading: Reading) -> Difference {

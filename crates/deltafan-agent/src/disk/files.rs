@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use anyhow::{Context, bail};
 use deltafan_core::{Change, Manifest, Value, executable};
 
+use super::state::INSIDE_PREFIX;
+
 const NAME_MAX_BYTES: usize = 255;
 const MAX_LIST_BYTES: u64 = 64 << 20;
 
@@ -48,6 +50,10 @@ impl Files {
                     "the key {key:?} cannot be a file: a part of it is empty, \".\" or over {NAME_MAX_BYTES} bytes"
                 );
             }
+            anyhow::ensure!(
+                !key.starts_with(INSIDE_PREFIX),
+                "the key {key:?} cannot be a file: its name is reserved"
+            );
             for (at, _) in key.match_indices('/') {
                 if !files.directories.contains(&key[..at]) {
                     files.directories.insert(key[..at].to_owned());
@@ -88,9 +94,17 @@ pub(super) mod tests {
     #[test]
     fn keys_that_cannot_be_files_are_refused() {
         let long = "x".repeat(256);
-        for keys in
-            [&["../a"][..], &["/a"], &["a/../../b"], &["a//b"], &["a/"], &["./a"], &[&long], &["a", "a/b/c"]]
-        {
+        for keys in [
+            &["../a"][..],
+            &["/a"],
+            &["a/../../b"],
+            &["a//b"],
+            &["a/"],
+            &["./a"],
+            &[".deltafan-state-1/claimed"],
+            &[&long],
+            &["a", "a/b/c"],
+        ] {
             assert!(Files::merge(&[layer(keys, "")]).is_err(), "{keys:?}");
         }
         assert!(Files::merge(&[layer(&["a"], ""), layer(&["a/b"], "")]).is_err());

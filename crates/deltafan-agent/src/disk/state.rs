@@ -8,9 +8,10 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
+use deltafan_core::ChannelName;
 
 /// The rest of that name is random, so that a web server which serves the directory cannot be asked for the token.
-const INSIDE_PREFIX: &str = ".deltafan-state-";
+pub(super) const INSIDE_PREFIX: &str = ".deltafan-state-";
 
 /// Locked against other agents for as long as this value lives.
 pub(crate) struct StateDirectory {
@@ -72,6 +73,19 @@ impl StateDirectory {
 
     pub(crate) fn join(&self, name: &str) -> PathBuf {
         self.path.join(name)
+    }
+
+    /// Where a message channel that a label names keeps its state. Those that the edge has left keep only their cursors,
+    /// so that it runs nothing again if it returns.
+    pub(crate) fn for_channel(&self, channel: &ChannelName) -> anyhow::Result<PathBuf> {
+        let own = self.join("channels").join(channel.as_str());
+        let prepare = || {
+            fs::create_dir_all(&own)?;
+            let others =
+                fs::read_dir(self.join("channels"))?.flatten().map(|it| it.path()).filter(|it| *it != own);
+            others.flat_map(|it| [it.join("copy"), it.join("copy.blobs")]).try_for_each(|it| remove(&it))
+        };
+        prepare().with_context(|| format!("cannot prepare {}", own.display())).map(|()| own)
     }
 
     pub(crate) fn renewed_token(&self) -> PathBuf {

@@ -19,6 +19,8 @@ pub(super) struct Layer {
     pub(super) pending: Option<Update<Manifest>>,
     /// The newest update, if it was rejected.
     pub(super) rejected: Option<Update<Manifest>>,
+    /// Whether to try that again once another layer has changed. One that disturbed a working service is not.
+    is_worth_retrying: bool,
 }
 
 /// One version of each layer, lowest first. `None` where a layer has none.
@@ -93,7 +95,13 @@ impl Layers {
         let resume = |copy| if rechecks { client.resume_with_rechecks(copy) } else { client.resume(copy) };
         let layers = copies.into_iter().enumerate().map(|(place, copy)| {
             let span = if place == 0 { Span::none() } else { info_span!("overlay", name = %copy.channel()) };
-            Ok(Layer { subscription: resume(copy)?, span, pending: None, rejected: None })
+            Ok(Layer {
+                subscription: resume(copy)?,
+                span,
+                pending: None,
+                rejected: None,
+                is_worth_retrying: false,
+            })
         });
         layers.collect::<Result<_, _>>().map(Self)
     }
@@ -104,6 +112,13 @@ impl Layers {
 
     pub(super) fn those(&self, wanted: impl Fn(&Layer) -> bool) -> Vec<usize> {
         (0..self.0.len()).filter(|place| wanted(&self.0[*place])).collect()
+    }
+
+    /// Makes pending again the rejected updates that another layer's change may have mended.
+    pub(super) fn reopen(&mut self) {
+        for layer in self.0.iter_mut().filter(|layer| layer.pending.is_none() && layer.is_worth_retrying) {
+            layer.pending = layer.rejected.take();
+        }
     }
 
     pub(super) fn applied(&self) -> Stack {
@@ -137,11 +152,11 @@ impl Layer {
         self.subscription.applied().is_some() || self.newest().is_some()
     }
 
-    pub(super) fn reject(&mut self, reason: &str) {
+    pub(super) fn reject(&mut self, reason: &str, is_worth_retrying: bool) {
         let Some(update) = self.pending.take() else { return };
         self.span.in_scope(|| warn!(version = %update.version, ?reason, "rejected"));
         self.subscription.nack(&update, reason);
-        self.rejected = Some(update);
+        (self.rejected, self.is_worth_retrying) = (Some(update), is_worth_retrying);
     }
 }
 

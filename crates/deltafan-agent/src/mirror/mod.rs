@@ -27,6 +27,7 @@ use self::health::Streak;
 use self::install::{Install, repair};
 use self::layers::{Layer, Layers, Stack};
 use self::probation::Probation;
+use self::service::FailedCheck;
 pub(crate) use self::service::Service;
 use crate::args::{OnDelete, Settings};
 use crate::disk::{Directory, Files, Reading};
@@ -34,6 +35,9 @@ use crate::group::Names;
 
 const FIRST_DISK_RETRY: Duration = Duration::from_secs(1);
 const SLOWEST_DISK_RETRY: Duration = Duration::from_secs(60);
+/// While a service refuses its first files, it is given them without an overlay only once in this many tries. The cause
+/// is more often that it has yet to start, and then it should start with them all.
+const TRIES_PER_SEARCH: u32 = 4;
 /// What an audit is told of a directory that differs. Its real digest might be that of one layer.
 const DRIFTED: Digest = Digest::from_bytes([0xff; 32]);
 
@@ -46,8 +50,8 @@ pub(crate) struct Mirror {
     streak: Option<(Streak, Instant)>,
     on_delete: OnDelete,
     is_once: bool,
-    /// The directory holds something other than what is applied, and no try has been made to change that.
-    is_outdated: bool,
+    /// How often every choice has failed while the base has had nothing applied.
+    first_failures: u32,
     has_told_unpublished: bool,
     /// When to try again what the disk has kept from working, and the pause before that.
     disk_retry: Option<(Instant, Duration)>,
@@ -77,13 +81,16 @@ impl Mirror {
         if is_held || !has_ever_acked {
             service.on_disk(move |directory| directory.refuse_if_replaced(&Files::merge(&contents)?)).await?;
         }
-        if is_held {
-            let restored = service.restore(&applied).await?;
-            service.settle(&applied).await;
-            info!(version = %applied.base_version(), restored, "starting from the local copy");
-        }
+        let restored = is_held && service.restore(&applied).await?;
+        service.directory().set_outdated(!is_held);
         if has_ever_acked {
             service.directory().note_content();
+        }
+        if has_ever_acked && !service.directory().is_unsettled_by_first() {
+            service.settle(&applied).await;
+        }
+        if is_held {
+            info!(version = %applied.base_version(), restored, "starting from the local copy");
         }
         let streak = service.new_streak().filter(|_| !settings.once);
         Ok(Self {
@@ -94,7 +101,7 @@ impl Mirror {
             streak: streak.map(|streak| (streak, Instant::now())),
             on_delete: settings.on_delete,
             is_once: settings.once,
-            is_outdated: !is_held,
+            first_failures: 0,
             has_told_unpublished: false,
             disk_retry: None,
         })
@@ -116,12 +123,10 @@ impl Mirror {
                     }
                 }
                 Some(()) = deadline(self.disk_retry.map(|(at, _)| at)) => {
-                    for place in self.layers.those(|layer| layer.pending.is_none()) {
-                        self.layers[place].pending = self.layers[place].rejected.take();
-                    }
+                    self.layers.reopen();
                     self.disk_retry.iter_mut().for_each(|(at, _)| *at = Instant::now() + SLOWEST_DISK_RETRY);
                 }
-                Ok(()) = self.statuses.changed(), if self.is_outdated => self.tell_if_unpublished(),
+                Ok(()) = self.statuses.changed(), if self.is_outdated() => self.tell_if_unpublished(),
             }
             while !leave.is_cancelled() && self.can_choose() && self.choose().await {}
         }
@@ -144,12 +149,13 @@ impl Mirror {
     }
 
     async fn take_update(&mut self, place: usize, update: Update<Manifest>) {
+        let is_outdated = self.is_outdated();
         let layer = &mut self.layers[place];
         let (Update { transfer, occasion, .. }, version, applied) =
             (&update, update.version, layer.subscription.applied());
         // An overlay that has failed on a working service would only disturb it again.
         if *occasion == Occasion::Repeated
-            && (self.is_once || (place > 0 && applied.is_none() && !self.is_outdated))
+            && (self.is_once || (place > 0 && applied.is_none() && !is_outdated))
         {
             return;
         }
@@ -165,11 +171,14 @@ impl Mirror {
         let deleted = update.deleted;
         layer.pending = Some(update);
         if deleted && has_files_to_keep && self.on_delete == OnDelete::Keep {
-            layer.reject("the channel was deleted, and this agent keeps its files (see --on-delete)");
+            layer.reject("the channel was deleted, and this agent keeps its files (see --on-delete)", false);
             layer.rejected = None;
         }
         if deleted {
             self.drop_checked().await;
+        }
+        if self.layers[0].subscription.applied().is_none() {
+            self.layers.reopen();
         }
     }
 
@@ -178,7 +187,7 @@ impl Mirror {
         let statuses = self.statuses.borrow();
         let is_unpublished =
             |channel| statuses.get(channel).and_then(|it| it.offered).is_some_and(|it| it.is_zero());
-        !self.is_outdated
+        !self.is_outdated()
             || self
                 .layers
                 .iter()
@@ -202,19 +211,22 @@ impl Mirror {
         let rejected = self.layers.those(|layer| layer.pending.is_none() && layer.rejected.is_some());
         let (needs_base, is_held) = (!before.has_base(), self.service.holds(&before));
         let choices =
-            Offers { pending: &pending, rejected: &rejected, needs_base, is_outdated: self.is_outdated }
+            Offers { pending: &pending, rejected: &rejected, needs_base, is_outdated: self.is_outdated() }
                 .choices();
+        let searches = self.is_once || (self.first_failures + 1).is_multiple_of(TRIES_PER_SEARCH);
         let mut install = Install { service: &self.service, layers: &mut self.layers, may_leave_files: true };
-        let mut reasons = BTreeMap::new();
+        let mut failures = Vec::new();
         for chosen in choices {
             match install.try_with(&chosen).await {
                 Ok(is_new) => {
                     self.begin_probation(&chosen, &before, (is_new, is_held));
-                    (self.is_outdated, self.disk_retry) = (false, None);
+                    self.service.directory().set_outdated(false);
+                    (self.first_failures, self.disk_retry) = (0, None);
+                    self.layers.reopen();
                     return true;
                 }
                 Err(error) if is_disk_failure(&error) => {
-                    pending.iter().for_each(|place| self.layers[*place].reject(&format!("{error:#}")));
+                    pending.iter().for_each(|place| self.layers[*place].reject(&format!("{error:#}"), true));
                     let pause = self
                         .disk_retry
                         .map_or(FIRST_DISK_RETRY, |(_, pause)| (2 * pause).min(SLOWEST_DISK_RETRY));
@@ -222,22 +234,48 @@ impl Mirror {
                     self.drop_checked().await;
                     return false;
                 }
-                Err(error) => _ = reasons.insert(chosen, format!("{error:#}")),
+                Err(error) => failures.push((chosen, error)),
+            }
+            if !install.may_leave_files && !searches {
+                break;
             }
         }
-        if !reasons.is_empty() {
-            self.disk_retry = None;
-            self.is_outdated = needs_base;
+        self.disk_retry.take_if(|_| !failures.is_empty());
+        if needs_base {
+            self.blame_first(&failures)
+        } else {
+            self.blame(failures).await
         }
-        for (chosen, reason) in reasons {
+        false
+    }
+
+    /// No overlay can be tried without the base, so that is blamed first. If it fails again so are they, and then fall back too.
+    fn blame_first(&mut self, failures: &[(Vec<usize>, anyhow::Error)]) {
+        let Some((all, error)) = failures.first() else { return };
+        self.first_failures += 1;
+        for place in all.iter().filter(|place| **place == 0 || self.first_failures > 1 || self.is_once) {
+            self.layers[*place].reject(&format!("{error:#}"), true);
+        }
+    }
+
+    async fn blame(&mut self, failures: Vec<(Vec<usize>, anyhow::Error)>) {
+        for (chosen, error) in &failures {
             match chosen[..] {
-                [place] => self.layers[place].reject(&reason),
+                [place] => self.layers[place].reject(&format!("{error:#}"), error.is::<FailedCheck>()),
                 // The files of an overlay that is gone cannot be taken out, and only the base is left to say so.
-                [] if pending.is_empty() => self.reject_applied(0, &reason),
+                [] if failures.len() == 1 => {
+                    return self.take_back_layer(0, &format!("{error:#}"), None).await;
+                }
                 _ => {}
             }
         }
-        false
+        if !failures.is_empty() {
+            self.service.directory().set_outdated(false);
+        }
+    }
+
+    fn is_outdated(&self) -> bool {
+        self.service.directory().is_outdated()
     }
 
     fn begin_probation(&mut self, chosen: &[usize], before: &Stack, (is_new, can_return): (bool, bool)) {
@@ -276,22 +314,30 @@ impl Mirror {
         };
         let mut stack = self.layers.applied();
         versions.iter().for_each(|(place, before)| stack.set(*place, before.clone()));
-        let go_back = async { self.service.note_held(&stack).await.and(self.service.restore(&stack).await) };
-        let has_returned = can_return && go_back.await.inspect_err(|error| warn!("{error:#}")).is_ok();
+        let has_returned =
+            can_return && self.go_back_to(&stack).await.inspect_err(|error| warn!("{error:#}")).is_ok();
+        self.service.directory().set_outdated(!has_returned);
         for (place, before) in versions {
-            let Layer { subscription, span, .. } = &mut self.layers[place];
-            let version = subscription.applied().map(|it| it.version).unwrap_or_default();
-            span.in_scope(|| warn!(%version, ?reason, "rejected after all"));
-            if let Err(error) = subscription.take_back(reason, before.as_ref().filter(|_| has_returned)).await
-            {
-                warn!("{error}");
-            }
+            self.take_back_layer(place, reason, before.as_ref().filter(|_| has_returned)).await;
         }
-        self.is_outdated = !has_returned;
         let applied = self.layers.applied();
         match applied.has_base() {
             true => self.service.settle(&applied).await,
             false => self.service.directory().unsettle(true).unwrap_or_else(|error| warn!("{error:#}")),
+        }
+    }
+
+    /// The files matter more than the note, which a full disk may refuse.
+    async fn go_back_to(&self, stack: &Stack) -> anyhow::Result<bool> {
+        self.service.note_held(stack).await.and(self.service.restore(stack).await)
+    }
+
+    async fn take_back_layer(&mut self, place: usize, reason: &str, restored: Option<&Received<Manifest>>) {
+        let Layer { subscription, span, .. } = &mut self.layers[place];
+        let version = subscription.applied().map(|it| it.version).unwrap_or_default();
+        span.in_scope(|| warn!(%version, ?reason, "rejected after all"));
+        if let Err(error) = subscription.take_back(reason, restored).await {
+            warn!("{error}");
         }
     }
 

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use deltafan_core::ChannelName;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -19,6 +19,11 @@ use crate::shell::{Failure, ShellLine};
 /// Flag: the fingerprint of the layers that the directory holds. Their local copies are saved one by one, and their
 /// names may change, so the copies alone could make up a mixture that was never checked.
 const MERGED_PREFIX: &str = "merged.";
+
+/// A failure that the service has seen nothing of.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct FailedCheck(String);
 
 pub(crate) struct Service {
     directory: Arc<Directory>,
@@ -118,7 +123,7 @@ impl Service {
         // The path differs from edge to edge, and would keep equal reasons from being grouped.
         let outcome = self.run(check, &staged, stack).await;
         outcome.map_err(|reason| {
-            anyhow!(reason.to_string().replace(&*staged.to_string_lossy(), "$DELTAFAN_DIR"))
+            FailedCheck(reason.to_string().replace(&*staged.to_string_lossy(), "$DELTAFAN_DIR")).into()
         })
     }
 

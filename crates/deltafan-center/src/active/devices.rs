@@ -22,45 +22,60 @@ const DEPARTURE: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_millis(50)).with_max_times(200);
 
 impl Active {
-    pub(super) async fn renew(&self, token: &str, trade: Option<Trade>) -> Result<Renewal, Refusal> {
+    pub(super) async fn renew(
+        self: &Arc<Self>,
+        token: &str,
+        trade: Option<Trade>,
+    ) -> Result<Renewal, Refusal> {
         let edge = trade.as_ref().map(|trade| trade.edge.clone());
         let is_counted = async {
-            let Some(edge) = edge else { return Ok(false) };
+            let Some(edge) = edge.clone() else { return Ok(false) };
             Ok(self.edge("", edge).await?.is_some_and(|edge| !edge.channels.is_empty()))
         };
-        Arc::clone(&self.tokens).renew(token, trade, is_counted).await
+        let renewal = Arc::clone(&self.tokens).renew(token, trade, is_counted).await?;
+        // A relay that heard late of a change of labels has announced the edge on its old channels again.
+        if let (Some(edge), Renewal::Token(new)) = (edge, &renewal)
+            && let (Ok(old), Ok(new)) = (Claims::unverified(token), Claims::unverified(new))
+            && old.labels != new.labels
+            && old.edge.is_some()
+        {
+            let center = Arc::clone(self);
+            tokio::spawn(async move { center.forget_left("", &edge, &[new]).await });
+        }
+        Ok(renewal)
     }
 
-    /// Changes an edge's labels, and stops counting it on the channels that this takes out of its scope.
     pub(crate) async fn label(
         &self,
         admin: &Claims,
         edge: EdgeId,
         request: LabelRequest,
     ) -> Result<Vec<TokenInfo>, Refusal> {
-        let caller = &admin.id;
-        let followed = self.edge(caller, edge.clone()).await?.map(|edge| edge.channels).unwrap_or_default();
         let tokens = Arc::clone(&self.tokens).label(edge.clone(), request, Actor::of(admin)).await?;
+        self.forget_left(&admin.id, &edge, &tokens).await.map_err(|refusal| {
+            let message = format!("the labels have changed, but the edge's old channels still count it, so repeat the call: {refusal}");
+            Refusal::new(ErrorCode::OutcomeUnknown, message)
+        })?;
+        Ok(tokens.into_iter().map(|claims| describe(claims, None)).collect())
+    }
+
+    /// Stops counting an edge on the channels that only other labels would bring into the scope of its tokens.
+    async fn forget_left(&self, caller: &str, edge: &EdgeId, tokens: &[Claims]) -> Result<(), Refusal> {
+        let followed = self.edge(caller, edge.clone()).await?.map(|edge| edge.channels).unwrap_or_default();
         let is_left = |channel: &ChannelName| {
             let mut patterns = tokens.iter().flat_map(|token| &token.channels);
-            patterns.any(|pattern| pattern.could_match(channel, &edge))
+            patterns.any(|pattern| pattern.could_match(channel, edge))
                 && !tokens.iter().any(|token| token.covers(channel))
         };
         for channel in followed.into_iter().map(|it| it.channel).filter(is_left) {
-            let request =
-                ForgetRequest { edges: vec![edge.clone()], channel: Some(channel.clone()), relay: None };
+            let request = ForgetRequest { edges: vec![edge.clone()], channel: Some(channel), relay: None };
             let forget = || self.ask(caller, Request::Forget(request.clone()), Kept::default());
             match forget.retry(DEPARTURE).when(|refusal| refusal.code == ErrorCode::Conflict).await {
-                Err(refusal) if refusal.code != ErrorCode::NotFound => {
-                    let message = format!(
-                        "the labels have changed, but {channel} still counts the edge, so repeat the call: {refusal}"
-                    );
-                    return Err(Refusal::new(ErrorCode::OutcomeUnknown, message));
-                }
+                Err(refusal) if refusal.code != ErrorCode::NotFound => return Err(refusal),
                 _ => {}
             }
         }
-        Ok(tokens.into_iter().map(|claims| describe(claims, None)).collect())
+        Ok(())
     }
 
     pub(crate) async fn readmit(

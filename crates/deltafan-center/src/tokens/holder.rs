@@ -21,6 +21,8 @@ pub(super) struct Holder {
     is_enrolled: bool,
     /// Until this, in Unix seconds, a token that an operator has revoked or that has expired can be traded too.
     readmitted_until: Option<u64>,
+    /// The token that a fleet shares was good when this one was offered for it, so revoking that ends the offer.
+    ends_with_shared: bool,
 }
 
 impl Holder {
@@ -54,17 +56,27 @@ impl Holder {
         next
     }
 
-    /// An enrolled machine must show its secret. Any other is the first that comes.
-    pub(super) fn readmitted(self, now: SystemTime) -> Self {
-        let readmitted_until = Some(unix_seconds(now + READMISSION));
-        Self { readmitted_until, proof: self.proof.filter(|_| self.is_enrolled), ..self }
+    /// A machine whose secret is known must show it. Any other is the first that comes.
+    pub(super) fn readmitted(self, ends_with_shared: bool, now: SystemTime) -> Self {
+        Self { readmitted_until: Some(unix_seconds(now + READMISSION)), ends_with_shared, ..self }
+    }
+
+    /// For a machine that holds the token `id`, and may have lost its secret. Only an enrolled one cannot do without.
+    pub(super) fn holding(self, id: &str) -> Self {
+        Self { replaces: vec![id.to_owned()], proof: self.proof.filter(|_| self.is_enrolled), ..self }
     }
 
     /// The holder once `shown` has been traded, unless that is not allowed.
-    pub(super) fn trade(&self, shown: &Claims, secret: &str, now: SystemTime) -> Option<Self> {
+    pub(super) fn trade(
+        &self,
+        (shown, is_revoked): (&Claims, bool),
+        secret: &str,
+        now: SystemTime,
+    ) -> Option<Self> {
         let proof = ValueHash::of(secret);
         let is_unclaimed = self.readmitted_until.is_some() && self.proof.is_none();
         let is_allowed = self.replaces(&shown.id)
+            && !(is_unclaimed && is_revoked && self.ends_with_shared)
             && self.proof.is_none_or(|own| own == proof)
             && (self.is_readmitted(now) || !(is_unclaimed || shown.is_expired(now)));
         is_allowed.then(|| Self { proof: self.proof.or(is_unclaimed.then_some(proof)), ..self.clone() })
@@ -98,21 +110,35 @@ mod tests {
             (&enrolled, "a", "own", 99, true),
             (&enrolled, "a", "thief", 99, false),
         ] {
-            assert_eq!(holder.trade(&token(id), secret, day(on)).is_some(), is_allowed, "{id} {secret} {on}");
+            assert_eq!(
+                holder.trade((&token(id), true), secret, day(on)).is_some(),
+                is_allowed,
+                "{id} {secret} {on}"
+            );
         }
     }
 
     #[test]
     fn a_readmission_lets_one_machine_in_and_only_for_a_time() {
-        let holder = Holder::default().after("a").readmitted(day(10));
-        assert_eq!(holder.trade(&token("a"), "first", day(41)), None);
-        assert_eq!(holder.after("b").trade(&token("a"), "first", day(41)), None);
-        let taken = holder.trade(&token("a"), "first", day(39)).unwrap();
-        assert!(taken.trade(&token("a"), "first", day(39)).is_some());
-        assert_eq!(taken.trade(&token("a"), "second", day(39)), None);
+        let holder = Holder::default().after("a").readmitted(false, day(10));
+        assert_eq!(holder.trade((&token("a"), true), "first", day(41)), None);
+        assert_eq!(holder.after("b").trade((&token("a"), true), "first", day(41)), None);
+        let taken = holder.trade((&token("a"), true), "first", day(39)).unwrap();
+        assert!(taken.trade((&token("a"), true), "first", day(39)).is_some());
+        assert_eq!(taken.trade((&token("a"), true), "second", day(39)), None);
+        let again = taken.after("b").readmitted(false, day(50));
+        assert_eq!(again.trade((&token("a"), true), "second", day(51)), None);
+        assert_eq!(again.clone().holding("b").trade((&token("a"), true), "second", day(51)), None);
+        assert!(again.holding("b").trade((&token("b"), true), "wiped", day(51)).is_some());
 
-        let enrolled = Holder::enrolled("own").after("a").readmitted(day(200));
-        assert_eq!(enrolled.trade(&token("a"), "thief", day(201)), None);
-        assert!(enrolled.trade(&token("a"), "own", day(201)).is_some());
+        let shared = Holder::default().after("a").readmitted(true, day(10));
+        assert_eq!(
+            [false, true].map(|is_revoked| shared.trade((&token("a"), is_revoked), "any", day(11)).is_some()),
+            [true, false]
+        );
+
+        let enrolled = Holder::enrolled("own").after("a").readmitted(false, day(200));
+        assert_eq!(enrolled.trade((&token("a"), true), "thief", day(201)), None);
+        assert!(enrolled.trade((&token("a"), true), "own", day(201)).is_some());
     }
 }

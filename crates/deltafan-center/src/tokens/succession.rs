@@ -75,14 +75,19 @@ impl Tokens {
     ) -> Result<TokenInfo, Refusal> {
         self.records.index().await?;
         self.change_authority(async move |tokens| {
-            let record = tokens.to_readmit(&edge, request.token, shown).await?;
+            let record = tokens.to_readmit(&edge, request.token.clone(), shown).await?;
             let deed = format!("readmitted the edge {edge}");
             let mut claims = Claims { edge: Some(edge), ..record.claims.clone() };
             claims
                 .channels
                 .extend(request.channels.into_iter().filter(|it| !record.claims.channels.contains(it)));
             let mut successor = successor_of(&record, claims);
-            successor.holder = successor.holder.readmitted(SystemTime::now());
+            let is_shared_and_good =
+                record.claims.edge.is_none() && !tokens.verifier().is_revoked(&record.claims.id);
+            successor.holder = successor.holder.readmitted(is_shared_and_good, SystemTime::now());
+            if let Some(id) = &request.token {
+                successor.holder = successor.holder.holding(id);
+            }
             let replaced = record.claims.edge.iter().map(|_| record.claims.id.clone()).collect();
             let event =
                 events::replaced("edges.readmitted", deed, &record.claims, &successor.claims).by(&actor);
@@ -143,7 +148,8 @@ impl Tokens {
         // Of two machines that come at once, only one may be the first.
         let _edge = self.trading.lock().await;
         for record in self.records.bound_to(&trade.edge).await? {
-            if let Some(holder) = record.holder.trade(shown, &trade.secret, now)
+            if let Some(holder) =
+                record.holder.trade((shown, self.verifier().is_revoked(&shown.id)), &trade.secret, now)
                 && record.successor.is_none()
                 && !self.verifier().is_revoked(&record.claims.id)
             {

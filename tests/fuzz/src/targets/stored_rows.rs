@@ -58,3 +58,16 @@ pub fn seeds() -> Vec<Vec<u8>> {
     };
     recordings().map(seed).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_expiry_on_a_channel_of_keys_does_not_keep_the_center_busy() {
+        let table = TABLES.iter().position(|table| *table == Table::Expiries).unwrap() as u8;
+        let expiry = [vec![table], field(b"waf"), field(&1_u64.to_be_bytes()), vec![1, 0]].concat();
+        let seed = seeds().swap_remove(0);
+        assert!(run(&join(frames(&seed).map(<[u8]>::to_vec).chain([expiry]))));
+    }
+}

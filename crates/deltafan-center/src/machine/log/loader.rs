@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use deltafan_api::ChannelKind;
 use deltafan_core::{Change, ChannelName, Manifest, Value};
 
 use super::committed::Committed;
@@ -116,6 +117,8 @@ impl LogLoader {
             Table::Outcomes => log.committed.history.load_outcome(&row),
             Table::Idempotency => log.receipts.load(&row),
             _ if log.committed.head.record.is_erasing => Ok(()),
+            // Only a version of a message channel takes an expiry away, so any other would be due for ever.
+            Table::Expiries if log.committed.head.record.kind != Some(ChannelKind::Messages) => Ok(()),
             Table::Expiries => log.expiries.load(&row),
             _ => {
                 let (_, changes) = self.values.get_or_insert_with(|| (row.scope.clone(), Vec::new()));

@@ -17,7 +17,6 @@ use crate::terminal::progress::byte_bar;
 use crate::terminal::text::size;
 
 const READINGS: usize = 3;
-const VOLUME_LINK: &str = "..data";
 
 #[derive(Debug, clap::Args)]
 pub(super) struct DirectoryFlags {
@@ -64,6 +63,13 @@ fn list(dir: &Path, flags: &DirectoryFlags) -> Result<Listing> {
     walk.enter(&root, Path::new("")).map(|()| walk.listing)
 }
 
+/// Where the files of a Kubernetes volume really are. It adds and removes its links only after it has switched `..data`.
+fn generation_of(dir: &Path) -> Option<PathBuf> {
+    let name = fs::read_link(dir.join("..data")).ok()?.into_os_string().into_string().ok()?;
+    let is_own = name.len() > 2 && name.starts_with("..") && !name.contains('/');
+    Some(dir.join(name)).filter(|path| is_own && !path.is_symlink())
+}
+
 fn read_files(Listing { files, bytes, .. }: &Listing, flags: &DirectoryFlags) -> Result<Manifest> {
     let progress = byte_bar("reading", *bytes);
     let mut changes = Vec::with_capacity(files.len());
@@ -107,8 +113,7 @@ struct Walk<'a> {
 impl Walk<'_> {
     /// `name` is the directory's path below the root.
     fn enter(&mut self, dir: &Path, name: &Path) -> Result<()> {
-        // A Kubernetes volume adds and removes its links only after it has switched this one.
-        let generation = fs::read_link(dir.join(VOLUME_LINK)).map(|target| dir.join(target));
+        let generation = generation_of(dir);
         let dir = generation.as_deref().unwrap_or(dir);
         let unreadable = || format!("cannot list {}", dir.display());
         let real = fs::canonicalize(dir).with_context(unreadable)?;
