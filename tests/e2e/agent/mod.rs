@@ -19,6 +19,7 @@ mod refusals;
 mod restarts;
 mod results;
 mod tokens;
+mod upgrade;
 
 use std::collections::BTreeMap;
 
