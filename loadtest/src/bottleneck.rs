@@ -35,6 +35,7 @@ struct State {
     bytes_per_second: f64,
     cut_every_bytes: u64,
     passed_bytes: u64,
+    up_bytes: u64,
     clear_at: Instant,
     down_until: Instant,
 }
@@ -64,12 +65,17 @@ impl Bottleneck {
     /// Also starts the count of bytes again.
     pub(crate) fn set(&self, bytes_per_second: u64, cut_every_bytes: Option<u64>) {
         let state = &mut *self.line.state.lock();
-        (state.bytes_per_second, state.passed_bytes) = (bytes_per_second as f64, 0);
+        (state.bytes_per_second, state.passed_bytes, state.up_bytes) = (bytes_per_second as f64, 0, 0);
         state.cut_every_bytes = cut_every_bytes.unwrap_or(u64::MAX);
     }
 
     pub(crate) fn passed_bytes(&self) -> u64 {
         self.line.state.lock().passed_bytes
+    }
+
+    /// What edges have sent over TCP.
+    pub(crate) fn up_bytes(&self) -> u64 {
+        self.line.state.lock().up_bytes
     }
 }
 
@@ -80,6 +86,7 @@ impl Line {
             bytes_per_second: f64::MAX,
             cut_every_bytes: u64::MAX,
             passed_bytes: 0,
+            up_bytes: 0,
             clear_at: now,
             down_until: now,
         };
@@ -112,9 +119,17 @@ impl Line {
             }
             Ok(())
         };
+        let up = async {
+            let mut piece = vec![0; PIECE_BYTES];
+            while let len @ 1.. = from_edge.read(&mut piece).await? {
+                self.state.lock().up_bytes += len as u64;
+                to_relay.write_all(&piece[..len]).await?;
+            }
+            Ok(())
+        };
         tokio::select! {
             outcome = down => outcome,
-            _ = tokio::io::copy(&mut from_edge, &mut to_relay) => Ok(()),
+            outcome = up => outcome,
             () = self.cut.notified() => Ok(()),
         }
     }

@@ -39,6 +39,8 @@ pub(crate) enum Scenario {
     Offline,
     /// A tenth of the edges stop reading
     SlowReaders,
+    /// The size and idle memory of the deltafan-agent beside this program, and its traffic while it is refused
+    Agent,
     /// One channel per edge
     Devices,
     /// One key changed among 1,000 and among --keys, acked by the Rust client
@@ -256,6 +258,7 @@ impl Options {
                     && (is(&[Memory, RelayKill, Polls, Bystander, Ledger, Churn, Purges]) || self.has_size()),
                 "this scenario needs relays of its own; leave out --url",
             ),
+            (is(&[Scenario::Agent]) && !self.tls, "the scenario agent is measured over TLS; add --tls"),
             (is(&[RelayKill]) && self.relays < 2, "the scenario relay-kill needs --relays 2 or more"),
             (
                 is(&[Scale, Offline, SlowReaders, Bystander, Ledger]) && self.edges / 10 < self.relays(),
@@ -275,6 +278,7 @@ impl Options {
         match self.scenario() {
             _ if self.url.is_some() => self.relay_urls.len() as u32,
             Scenario::Polls | Scenario::LargeChannel | Scenario::Edit | Scenario::Purges => 1,
+            Scenario::Agent => 1,
             _ if self.has_size() => 1,
             _ => self.relays,
         }
@@ -315,6 +319,7 @@ impl Options {
     /// How many edges the generators play.
     pub(crate) fn simulated_edges(&self) -> u32 {
         if self.has_size()
+            || self.scenario() == Scenario::Agent
             || matches!(
                 self.scenario(),
                 Scenario::Polls | Scenario::LargeChannel | Scenario::Ledger | Scenario::Purges

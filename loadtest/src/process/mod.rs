@@ -111,6 +111,19 @@ impl Process {
         }
     }
 
+    /// Returns once its standard error holds `text`.
+    pub(crate) async fn await_log(&mut self, text: &str, patience: Duration) -> Result<()> {
+        let deadline = tokio::time::Instant::now() + patience;
+        while !fs::read_to_string(&self.log)?.contains(text) {
+            self.ensure_running()?;
+            if deadline < tokio::time::Instant::now() {
+                return Err(self.failure(&format!("does not say {text:?}")));
+            }
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        Ok(())
+    }
+
     /// Waits for its end.
     pub(crate) async fn succeeds(&mut self) -> Result<()> {
         let status = self.child.wait().await?;

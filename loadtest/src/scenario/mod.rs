@@ -36,6 +36,7 @@ pub(crate) async fn play(run: &Run, deployment: &mut Deployment, report: &mut Re
         Scenario::Burst => open_loop::burst(run, deployment, report).await,
         Scenario::Messages => open_loop::messages(run, deployment, report).await,
         Scenario::Memory => footprint::memory(run, deployment, report).await,
+        Scenario::Agent => footprint::agent(run, deployment, report).await,
         Scenario::Devices => footprint::devices(run, deployment, report).await,
         Scenario::RelayKill => disruption::relay_kill(run, deployment, report).await,
         Scenario::Offline => disruption::offline(run, deployment, report).await,

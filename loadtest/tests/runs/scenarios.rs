@@ -120,6 +120,14 @@ fn large_update_arrives_whole_on_every_transport() {
 }
 
 #[test]
+fn agent_is_measured_idle_and_refused() {
+    passes(
+        "--scenario agent --tls",
+        &["size_mib", "resident_mib", "refused.bytes_per_try", "refused.mb_per_day"],
+    );
+}
+
+#[test]
 fn edges_of_a_killed_relay_move_and_are_counted_once() {
     let results = passes(&format!("--scenario relay-kill --edges 300 --relays 3 {MIX}"), &["recovery_ms"]);
     assert_eq!(results["disconnects"], 100);
