@@ -11,7 +11,7 @@ fi
 
 # The body picks a command, and is never run as one.
 case $(cat) in
-    report) echo "boot $(grep -c booted journal), firmware $(cat shared/firmware), speed $(cat state/speed)" ;;
+    report) echo "boot $(grep -c booted journal), firmware $(cat settings/firmware), speed $(cat settings/speed)" ;;
     flush) echo "valve opened" | tee -a journal ;;
     reboot)
         echo rebooting >>journal

@@ -10,11 +10,10 @@ boot() {
     local command="'$here/command.sh' $1"
     mkdir -p "$1"
     echo booted >>"$1/journal"
-    deltafan agent --token-file "$1.token" --edge "$1" \
-        --channel pumps --dir "$1/shared" \
-        --channel "state.$1" --dir "$1/state" \
-        --channel "commands.$1" --dir "$1/commands" --exec "$command" \
-        --channel "site.${site_of[$1]}" --dir "$1/site" --exec "$command" --at-most-once 2>>"$1.log" &
+    deltafan-agent --token-file image.token --edge "$1" --label "site=${site_of[$1]}" \
+        --channel pumps --overlay 'state.{edge}' --dir "$1/settings" \
+        --channel 'commands.{edge}' --dir "$1/commands" --exec "$command" \
+        --channel 'site.{label.site}' --dir "$1/site" --exec "$command" --at-most-once 2>>"$1.log" &
     echo $! >"$1/agent.pid"
 }
 
@@ -28,19 +27,17 @@ show_results() {
     deltafan results "$1" "$2" | sed '/^$/d; s/^/  /'
 }
 
-for device in "${!site_of[@]}"; do
-    # Each token opens the shared channel, its site's and the device's own two, and no other device's.
-    deltafan token create --role edge --edge "$device" --channel pumps --channel "site.${site_of[$device]}" \
-        --channel 'state.{edge}' --channel 'commands.{edge}' >"$device.token" 2>>cli.log
-    boot "$device"
-done
+# One token for the image. Each pump trades it for one that opens only its own channels and its site's.
+deltafan token create --role enroll --label 'site=*' --channel pumps --channel 'site.{label.site}' \
+    --channel 'state.{edge}' --channel 'commands.{edge}' >image.token 2>>cli.log
+for device in "${!site_of[@]}"; do boot "$device"; done
 
-echo "All pumps get the shared firmware setting, and a speed each."
-publish put state.pump-1 speed 40 --wait 100
-publish put state.pump-2 speed 55 --wait 100
-publish put state.pump-3 speed 70 --wait 100
+echo "The pumps enrol. All get the shared settings, and two a speed of their own."
 publish put pumps firmware 2.0
-for device in "${!site_of[@]}"; do wait_until test -e "$device/shared/firmware"; done
+publish put pumps speed 40
+publish put state.pump-2 speed 55
+publish put state.pump-3 speed 70
+for device in "${!site_of[@]}"; do wait_until deltafan-agent status --dir "$device/settings"; done
 
 echo "The site oslo reboots. Its pumps die in the command, and do not run it again."
 # The shell would report each killed agent.
@@ -62,7 +59,8 @@ show_results site.bergen 1 "1 ran"
 echo "pump-3 is switched off. Of two commands, the first expires before it returns."
 kill "$(cat pump-3/agent.pid)" && wait "$(cat pump-3/agent.pid)"
 publish send commands.pump-3 flush --ttl 1s
-wait_until has_expired commands.pump-3 1 pump-3.token
+deltafan token create --role edge --channel commands.pump-3 >observer.token 2>>cli.log
+wait_until has_expired commands.pump-3 1 observer.token
 publish send commands.pump-3 report --ttl 7d
 boot pump-3
 # From its return until it has passed over the first, that one reads as pending.
