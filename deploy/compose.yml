@@ -1,4 +1,4 @@
-# A center, two relays, Prometheus and Grafana on one machine. See docs/deployment.md.
+# A center, two relays, an agent, Prometheus and Grafana on one machine. See docs/deployment.md.
 # The servers speak plain HTTP here, so every port is published on loopback alone.
 name: deltafan
 
@@ -98,6 +98,41 @@ services:
             > /etc/deltafan/metrics/viewer.token
     volumes: ["keys:/etc/deltafan/keys:ro", "metrics-token:/etc/deltafan/metrics"]
 
+  # Makes the agent's token, and a first version for it.
+  edge-token:
+    <<: *deltafan
+    network_mode: service:center
+    depends_on:
+      center: { condition: service_healthy }
+    command:
+      - sh
+      - -ec
+      - |
+        test ! -s /etc/deltafan/edge/edge.token || exit 0
+        export DELTAFAN_TOKEN_FILE=/etc/deltafan/keys/admin.token
+        deltafan put demo greeting hello
+        deltafan token create --role edge --edge demo-1 --channel demo --ttl never > /etc/deltafan/edge/edge.token
+    volumes: ["keys:/etc/deltafan/keys:ro", "edge-token:/etc/deltafan/edge"]
+
+  agent:
+    <<: *deltafan
+    restart: unless-stopped
+    stop_grace_period: 15s
+    depends_on:
+      edge-token: { condition: service_completed_successfully }
+    command:
+      - deltafan-agent
+      - --relay=http://relay-eu:7410,http://relay-us:7410
+      - --token-file=/etc/deltafan/edge/edge.token
+      - --edge=demo-1
+      - --channel=demo
+      - --dir=/var/lib/deltafan/demo
+      - --metrics=0.0.0.0:7420
+    volumes: ["agent:/var/lib/deltafan", "edge-token:/etc/deltafan/edge:ro"]
+    healthcheck:
+      test: [CMD, curl, -fsS, "http://127.0.0.1:7420/readyz"]
+      interval: 5s
+
   prometheus:
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
@@ -119,7 +154,9 @@ services:
     ports: ["127.0.0.1:3000:3000"]
 
 volumes:
+  agent:
   center:
+  edge-token:
   join:
   keys:
   metrics-token:

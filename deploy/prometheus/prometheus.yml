@@ -1,11 +1,11 @@
-# Scrapes the servers of deploy/compose.yml.
+# Scrapes the servers and the agent of deploy/compose.yml.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s
 
 rule_files: [rules.yml]
 
-# Beyond loopback, /metrics needs a token.
+# Beyond loopback, a server's /metrics needs a token.
 scrape_configs:
   - job_name: deltafan-center
     authorization: { credentials_file: /run/deltafan/viewer.token }
@@ -15,3 +15,6 @@ scrape_configs:
     authorization: { credentials_file: /run/deltafan/viewer.token }
     static_configs:
       - targets: ["relay-eu:7410", "relay-us:7410"]
+  - job_name: deltafan-agent
+    static_configs:
+      - targets: ["agent:7420"]

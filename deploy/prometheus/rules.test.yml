@@ -188,3 +188,28 @@ tests:
             exp_annotations:
               summary: Center b cannot use its store.
               runbook: docs/runbook.md#deltafanstoredown
+
+  - name: an agent may start and reconnect, but not stay empty or cut off
+    interval: 1m
+    input_series:
+      - { series: 'deltafan_agent_connected{instance="brief"}', values: '0x8 1 0x5' }
+      - { series: 'deltafan_agent_connected{instance="lost"}', values: '1 0x14' }
+      - { series: 'deltafan_agent_ready{instance="brief"}', values: '0x3 1x10' }
+      - { series: 'deltafan_agent_ready{instance="lost"}', values: '0x14' }
+    alert_rule_test:
+      - { eval_time: 10m, alertname: DeltafanAgentCutOff, exp_alerts: [] }
+      - eval_time: 11m
+        alertname: DeltafanAgentCutOff
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: lost }
+            exp_annotations:
+              summary: Agent lost has no relay, so it gets no changes.
+              runbook: docs/runbook.md#deltafanagentcutoff
+      - { eval_time: 4m, alertname: DeltafanAgentEmpty, exp_alerts: [] }
+      - eval_time: 5m
+        alertname: DeltafanAgentEmpty
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: lost }
+            exp_annotations:
+              summary: Agent lost has a directory with no content.
+              runbook: docs/runbook.md#deltafanagentempty

@@ -101,3 +101,20 @@ groups:
         annotations:
           summary: Center {{ $labels.instance }} cannot use its store.
           runbook: docs/runbook.md#deltafanstoredown
+
+  - name: deltafan-agents
+    rules:
+      - alert: DeltafanAgentCutOff
+        expr: deltafan_agent_connected == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Agent {{ $labels.instance }} has no relay, so it gets no changes.
+          runbook: docs/runbook.md#deltafanagentcutoff
+      - alert: DeltafanAgentEmpty
+        expr: deltafan_agent_ready == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Agent {{ $labels.instance }} has a directory with no content.
+          runbook: docs/runbook.md#deltafanagentempty

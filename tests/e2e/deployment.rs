@@ -63,7 +63,7 @@ impl Host {
     }
 }
 
-async fn documents_of(yaml: &str) -> Vec<Value> {
+pub(crate) async fn documents_of(yaml: &str) -> Vec<Value> {
     let to_json = "import json, sys, yaml; print(json.dumps(list(yaml.safe_load_all(sys.stdin))))";
     let run = Run::with_stdin(tool("python3", &["-c", to_json]), yaml.as_bytes()).await.ok();
     serde_json::from_str(&run.stdout).unwrap()
@@ -164,18 +164,20 @@ async fn chart_refuses_values_that_cannot_work() {
 }
 
 #[tokio::test]
-async fn compose_files_servers_start_and_join() {
+async fn compose_files_servers_and_agent_start_and_join() {
     let compose = documents_of(&project_text("deploy/compose.yml")).await.remove(0);
     let args = |service: &str| &compose["services"][service]["command"].as_array().unwrap()[1..];
     let host = Host::new().await;
     let center = host.start("center", args("center"), None).await;
-    let _eu = host.start("relay-eu", args("relay-eu"), Some(&center)).await;
-    let _us = host.start("relay-us", args("relay-us"), Some(&center)).await;
+    let eu = host.start("relay-eu", args("relay-eu"), Some(&center)).await;
+    let us = host.start("relay-us", args("relay-us"), Some(&center)).await;
     center.metric_becomes("deltafan_center_relay_up", 2.0).await;
 
     // Twice, as each `docker compose up` runs them again.
-    std::fs::create_dir(host.path("/etc/deltafan/metrics")).unwrap();
-    for job in ["keys", "metrics-token", "keys", "metrics-token"] {
+    for volume in ["/etc/deltafan/metrics", "/etc/deltafan/edge"] {
+        std::fs::create_dir(host.path(volume)).unwrap();
+    }
+    for job in ["keys", "metrics-token", "edge-token"].repeat(2) {
         let script = args(job)[1].as_str().unwrap().replace("/etc/", &host.path("/etc/"));
         let mut shell = command("sh", &["-ec", &format!("deltafan() {{ '{DELTAFAN}' \"$@\"; }}\n{script}")]);
         shell.env("DELTAFAN_URL", center.url());
@@ -183,6 +185,16 @@ async fn compose_files_servers_start_and_join() {
     }
     let viewer = std::fs::read_to_string(host.path("/etc/deltafan/metrics/viewer.token")).unwrap();
     assert_eq!(center.http().with_token(viewer.trim()).get("/v1/whoami").await.json()["role"], "viewer");
+
+    let mut agent = command(AGENT, &[]);
+    agent.args(args("agent").iter().map(|arg| {
+        let arg = arg.as_str().unwrap().replace("=/", &format!("={}", host.path("/")));
+        let arg = arg.replace("relay-eu:7410", &eu.address()).replace("relay-us:7410", &us.address());
+        arg.replace("0.0.0.0:7420", "127.0.0.1:0")
+    }));
+    let _agent = Process::spawn("agent", agent);
+    let api = center.http().with_token(viewer.trim());
+    api.get_until("/v1/channels/demo/status", json!({"version": 1, "acked": 1})).await;
 }
 
 #[tokio::test]

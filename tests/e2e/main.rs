@@ -14,6 +14,7 @@ mod fleet;
 mod monitoring;
 mod nginx_front;
 mod python_edge;
+mod recipes;
 mod relay;
 mod rollouts;
 mod store;

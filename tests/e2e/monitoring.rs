@@ -18,11 +18,16 @@ struct Prometheus {
 impl Prometheus {
     /// Runs the compose file's configuration, aimed at this fleet.
     async fn scraping(fleet: &Fleet) -> Self {
+        Self::scraping_agents(fleet, &[]).await
+    }
+
+    async fn scraping_agents(fleet: &Fleet, agents: &[&str]) -> Self {
         let viewer_token = fleet.file("viewer.token", fleet.token(&["--role", "viewer"]).await);
         let configuration = project_text("deploy/prometheus/prometheus.yml")
             .replace("15s", "1s")
             .replace("rules.yml", &project_path(RULES))
             .replace("/run/deltafan/viewer.token", &viewer_token)
+            .replace(r#"["agent:7420"]"#, &format!("{agents:?}"))
             .replace("center:7400", &fleet.center.address())
             .replace("relay-eu:7410", &fleet.relays[0].address())
             .replace("relay-us:7410", &on_loopback(&fleet.relays[1]));
@@ -59,12 +64,13 @@ fn metrics_named_in(text: &str) -> BTreeSet<&str> {
 #[tokio::test]
 async fn prometheus_finds_every_metric_of_the_rules_the_runbook_and_the_panels() {
     let fleet = Fleet::start(2).await;
-    let prometheus = Prometheus::scraping(&fleet).await;
-    let _agent = fleet.agent(&[0], "edge-1", "waf", &[]);
+    let mut agent = fleet.agent(&[0], "edge-1", "waf", &["--metrics", "127.0.0.1:0"]);
+    let listening = agent.logs("listening").await;
+    let prometheus = Prometheus::scraping_agents(&fleet, &[listening.rsplit_once('=').unwrap().1]).await;
     fleet.put("waf", "rule", "deny").await;
     fleet.status_becomes("waf", json!({"acked": 1})).await;
 
-    prometheus.finds("sum(up) == 3").await;
+    prometheus.finds("sum(up) == 4").await;
     prometheus.finds("deltafan_center_acks_total > 0").await;
     for file in [RULES, DASHBOARD, "docs/runbook.md"] {
         let text = project_text(file);
