@@ -21,6 +21,7 @@ pub(crate) struct Postgres {
     pub(crate) host: Ipv4Addr,
     pub(crate) port: u16,
     server: Option<Child>,
+    pooler: Option<Child>,
     dir: TempDir,
 }
 
@@ -74,7 +75,7 @@ impl Postgres {
         let dir = TempDir::new().unwrap();
         give_to_server(dir.path());
         let host = Ipv4Addr::new(127, high + 128, middle, low);
-        Self { host, port: NEXT_PORT.fetch_add(1, Ordering::Relaxed), server: None, dir }
+        Self { host, port: NEXT_PORT.fetch_add(1, Ordering::Relaxed), server: None, pooler: None, dir }
     }
 
     /// Starts a stopped server, and waits until it takes connections.
@@ -131,6 +132,37 @@ impl Postgres {
         fs::write(data.join("postgresql.auto.conf"), "ssl = on\nssl_ca_file = 'clients.crt'\n").unwrap();
         self.crash();
         self.start_again().await;
+    }
+
+    /// Starts PgBouncer in transaction mode, with one session for all its clients. Returns the URL through it.
+    pub(crate) async fn start_pgbouncer(&mut self) -> String {
+        let (host, port, pooled_port) = (self.host, self.port, self.port + 1000);
+        let settings = format!(
+            "[databases]\ndeltafan = host={host} port={port} user=deltafan password=hunter2\n\
+             [pgbouncer]\nlisten_addr = {host}\nlisten_port = {pooled_port}\nunix_socket_dir =\n\
+             auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+        );
+        fs::write(self.dir.path().join("pgbouncer.ini"), settings).unwrap();
+        give_to_server(&self.dir.path().join("pgbouncer.ini"));
+        self.pooler = Some(self.program("/usr/sbin/pgbouncer").arg("pgbouncer.ini").spawn().unwrap());
+        let (url, started) = (Self::url_of(&format!("{host}:{pooled_port}")), Instant::now());
+        while tokio_postgres::connect(&url, NoTls).await.is_err() {
+            assert!(started.elapsed() < START_TIMEOUT, "{}", self.log());
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        url
+    }
+
+    /// Whether libpq, in `psql`, gets in with this URL.
+    pub(crate) fn admits_psql(&self, url: &str) -> bool {
+        let mut psql = Command::new(programs_dir().join("psql"));
+        psql.env_clear()
+            .env("HOME", self.dir.path())
+            .args([url, "-c", "SELECT"])
+            .output()
+            .unwrap()
+            .status
+            .success()
     }
 
     /// `HOST:PORT`.
@@ -196,6 +228,9 @@ impl Postgres {
 
 impl Drop for Postgres {
     fn drop(&mut self) {
+        if let Some(mut pooler) = self.pooler.take() {
+            let _ = (pooler.kill(), pooler.wait());
+        }
         self.crash();
         if std::thread::panicking() {
             eprintln!("---- postgres ----\n{:.6000}", self.log());

@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use tokio_postgres::Client;
+use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 use super::value;
 use crate::fleet::*;
@@ -36,6 +36,12 @@ impl Shop {
     async fn channel(&self, name: &str) -> Value {
         self.fleet.api().get(&format!("/v1/channels/{name}")).await.expect(200).json()
     }
+}
+
+async fn connect(url: &str) -> Client {
+    let (client, connection) = tokio_postgres::connect(url, NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client
 }
 
 /// Inserts rows such as `('flags', 'dark', 'on')`, in one statement.
@@ -246,4 +252,64 @@ async fn outbox_with_wrong_settings_says_so_and_touches_no_row() {
         .says("--print-schema");
     fleet.cli(&["outbox", "--dsn", "localhost"]).await.exits(2).says("postgres://");
     assert_eq!(shop.pending().await, 1);
+}
+
+#[tokio::test]
+async fn outbox_behind_pgbouncer_leaves_the_applications_sessions_as_they_were() {
+    let mut shop = Shop::start(0).await;
+    let strictest = "ALTER DATABASE deltafan SET default_transaction_isolation = 'serializable'";
+    shop.postgres.as_superuser(strictest).await;
+    let url = shop.postgres.start_pgbouncer().await;
+    let application = connect(&url).await;
+    let _outbox = shop.fleet.spawn(&["outbox", "--dsn", &url, "--poll", "10ms"]);
+    for number in 0..5 {
+        let rows: Vec<_> = (0..10).map(|channel| format!("('c{channel}', 'n', '{number}')")).collect();
+        insert(&application, &rows.join(",")).await;
+    }
+    shop.pending_becomes(0).await;
+    for channel in 0..10 {
+        assert_eq!(shop.channel(&format!("c{channel}")).await["version"], 5);
+    }
+
+    // PgBouncer itself sets the two that are left out, for each of its clients.
+    let changed = "SHOW transaction_isolation; SELECT name FROM pg_settings
+        WHERE source = 'session' AND name !~ '^(application_name|client_encoding|transaction_)'";
+    let replies = application.simple_query(changed).await.unwrap();
+    let said = replies.iter().filter_map(|reply| match reply {
+        SimpleQueryMessage::Row(row) => row.get(0),
+        _ => None,
+    });
+    assert_eq!(said.collect::<Vec<_>>(), ["serializable"]);
+}
+
+#[tokio::test]
+async fn database_in_another_encoding_works_and_text_that_is_not_unicode_is_set_aside() {
+    let mut shop = Shop::start(0).await;
+    let schema = shop.fleet.cli(&["outbox", "--print-schema"]).await.ok().stdout;
+    // The byte 0x81 is a control character in the first, no character in the second, and not UTF-8 in the third.
+    for (encoding, rows_set_aside) in [("LATIN1", 2), ("WIN1252", 3), ("SQL_ASCII", 3)] {
+        let name = encoding.to_lowercase();
+        let create =
+            format!("CREATE DATABASE {name} OWNER deltafan ENCODING '{encoding}' TEMPLATE template0");
+        shop.postgres.as_superuser(&create).await;
+        let url = format!("{}?dbname={name}", shop.postgres.url());
+        shop.client = connect(&url).await;
+        shop.client.batch_execute(&schema).await.unwrap();
+        let odd = format!(r"convert_from('\x81', '{encoding}')");
+        for row in [
+            format!("{odd}, 'key', NULL"),
+            format!("'{name}', {odd}, NULL"),
+            format!("'{name}', 'noted', {odd}"),
+            format!("'{name}', 'café', 'déjà vu'"),
+        ] {
+            let insert =
+                format!("INSERT INTO deltafan_outbox (channel, key, message, value) VALUES ({row}, 'x')");
+            shop.client.batch_execute(&insert).await.unwrap();
+        }
+        let _outbox = shop.fleet.spawn(&["outbox", "--dsn", &url]);
+        shop.pending_becomes(0).await;
+        assert_eq!(value(&shop.fleet, &name, "café").await.unwrap(), "x");
+        let left = shop.client.query("SELECT set_aside_reason FROM deltafan_outbox", &[]).await.unwrap();
+        assert_eq!(left.len(), rows_set_aside, "{encoding}");
+    }
 }

@@ -13,7 +13,7 @@ use deltafan_client::publisher::{Publisher, PublisherError};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::metrics::Metrics;
-use super::table::{Group, Table, publish_of};
+use super::table::{Group, Table, is_about_encoding, publish_of};
 
 const CHANNELS_AT_ONCE: usize = 8;
 const BLOCKED_CHANNEL_PAUSE: Duration = Duration::from_secs(1);
@@ -100,7 +100,13 @@ impl Pump<'_> {
                 format!("the transaction's rows hold {size_bytes} bytes, and --max-publish-size is {limit}");
             return self.set_aside(group, &reason).await.map(|()| None);
         }
-        let rows = self.table.rows(group).await?;
+        let rows = match self.table.rows(group).await {
+            Err(error) if is_about_encoding(&error) => {
+                let reason = format!("a key or a message cannot be read as UTF-8: {error}");
+                return self.set_aside(group, &reason).await.map(|()| None);
+            }
+            rows => rows?,
+        };
         if rows.is_empty() {
             return Ok(None);
         }

@@ -3,7 +3,7 @@
 CREATE TABLE deltafan_outbox (
     channel          text NOT NULL,
     key              text NOT NULL,
-    value            bytea,  -- NULL deletes the key; for text, use convert_to(…, 'UTF8')
+    value            bytea,  -- NULL deletes the key; for text, use convert_to(your_text, 'UTF8')
     message          text,   -- an optional note for the channel's history
 
     -- Leave the rest to their defaults.

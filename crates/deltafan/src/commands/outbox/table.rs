@@ -9,6 +9,7 @@ use std::time::Duration;
 use deltafan_api::PublishRequest;
 use deltafan_center::postgres::{Connection, Database, DatabaseError, within};
 use deltafan_core::{Change, ChannelName, Invalid};
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 
 /// What `--print-schema` prints.
@@ -16,21 +17,25 @@ pub(super) const SCHEMA: &str = include_str!("schema.sql");
 
 const STATEMENT_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// Opens the transaction around each statement. Nothing is set for longer, because behind a pooler the
+/// session is the application's next.
+///
 /// The table is empty one moment and huge the next, so its statistics would mislead the planner.
-const SESSION_SETTINGS: &str = "
-    SET default_transaction_isolation = 'read committed';
-    SET enable_seqscan = off;
-    SET enable_bitmapscan = off;
-    SET enable_sort = off;
-    SET enable_hashjoin = off;
-    SET enable_mergejoin = off;
-    SET enable_material = off;
-    SET jit = off;";
+const BEGIN: &str = "
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL enable_seqscan = off;
+    SET LOCAL enable_bitmapscan = off;
+    SET LOCAL enable_sort = off;
+    SET LOCAL enable_hashjoin = off;
+    SET LOCAL enable_mergejoin = off;
+    SET LOCAL enable_material = off;
+    SET LOCAL jit = off;";
 
 /// Groups go by their last row. A transaction that waited for another's lock inserts after that one
 /// has committed, so it is published after it, whichever began first.
 const NEXT_GROUPS: &str = "
-    SELECT transaction_id::text, channel, idempotency_key::text FROM deltafan_outbox AS last
+    SELECT transaction_id::text, convert_to(channel, getdatabaseencoding()), idempotency_key::text
+    FROM deltafan_outbox AS last
     WHERE set_aside_reason IS NULL AND channel <> ALL ($1) AND id = (
         SELECT max(id) FROM deltafan_outbox
         WHERE transaction_id = last.transaction_id AND channel = last.channel AND set_aside_reason IS NULL)
@@ -40,18 +45,21 @@ const OLDEST_AGE: &str = "
     SELECT extract(epoch FROM clock_timestamp() - created_at)::float8 FROM deltafan_outbox
     WHERE set_aside_reason IS NULL ORDER BY id LIMIT 1";
 
-const IN_GROUP: &str = "transaction_id = $1::xid8 AND channel = $2 AND set_aside_reason IS NULL";
+const IN_GROUP: &str = r#"transaction_id = $1::xid8 AND set_aside_reason IS NULL
+    AND channel = convert_from($2, getdatabaseencoding()) COLLATE "default""#;
 
 /// The pending rows that one transaction inserted for one channel. They become one version.
 pub(super) struct Group {
     transaction_id: String,
+    /// In the database's encoding, since a bad name may have no form in UTF-8.
+    stored_channel: Vec<u8>,
     pub(super) channel: String,
     pub(super) idempotency_key: String,
 }
 
 impl Group {
     fn parameters(&self) -> [(&(dyn ToSql + Sync), Type); 2] {
-        [(&self.transaction_id, Type::TEXT), (&self.channel, Type::TEXT)]
+        [(&self.transaction_id, Type::TEXT), (&self.stored_channel, Type::BYTEA)]
     }
 }
 
@@ -80,7 +88,6 @@ impl Table {
     /// Connects, and checks that the table is there.
     pub(super) async fn open(database: &Database) -> Result<Self, DatabaseError> {
         let table = Self(database.connect().await?);
-        within(STATEMENT_TIMEOUT, table.0.batch_execute(SESSION_SETTINGS)).await?;
         table.oldest_age_seconds().await?;
         Ok(table)
     }
@@ -90,7 +97,9 @@ impl Table {
         let rows = self.query(NEXT_GROUPS, &[(&skipped, Type::TEXT_ARRAY)]).await?;
         let group = |row: &tokio_postgres::Row| {
             let idempotency_key = format!("outbox-{}", row.try_get::<_, &str>(2)?);
-            Ok(Group { transaction_id: row.try_get(0)?, channel: row.try_get(1)?, idempotency_key })
+            let stored_channel: Vec<u8> = row.try_get(1)?;
+            let channel = String::from_utf8_lossy(&stored_channel).into_owned();
+            Ok(Group { transaction_id: row.try_get(0)?, stored_channel, channel, idempotency_key })
         };
         rows.iter().map(group).collect()
     }
@@ -123,18 +132,23 @@ impl Table {
     /// Returns the number of rows deleted.
     pub(super) async fn delete(&self, group: &Group) -> Result<u64, DatabaseError> {
         let statement = format!("DELETE FROM deltafan_outbox WHERE {IN_GROUP}");
-        within(STATEMENT_TIMEOUT, self.0.execute_typed(&statement, &group.parameters())).await
+        self.alone(self.0.execute_typed(&statement, &group.parameters())).await
     }
 
     /// Returns the number of rows set aside.
     pub(super) async fn set_aside(&self, group: &Group, reason: &str) -> Result<u64, DatabaseError> {
         let statement = format!("UPDATE deltafan_outbox SET set_aside_reason = $3 WHERE {IN_GROUP}");
-        let [transaction_id, channel] = group.parameters();
-        within(
-            STATEMENT_TIMEOUT,
-            self.0.execute_typed(&statement, &[transaction_id, channel, (&reason, Type::TEXT)]),
-        )
-        .await
+        let store = async |reason: &str| {
+            let [transaction_id, channel] = group.parameters();
+            let parameters = [transaction_id, channel, (&reason, Type::TEXT)];
+            self.alone(self.0.execute_typed(&statement, &parameters)).await
+        };
+        match store(reason).await {
+            Err(error) if is_about_encoding(&error) => {
+                store(&reason.replace(|it: char| !it.is_ascii(), "?")).await
+            }
+            outcome => outcome,
+        }
     }
 
     async fn query(
@@ -142,6 +156,30 @@ impl Table {
         statement: &str,
         parameters: &[(&(dyn ToSql + Sync), Type)],
     ) -> Result<Vec<tokio_postgres::Row>, DatabaseError> {
-        within(STATEMENT_TIMEOUT, self.0.query_typed(statement, parameters)).await
+        self.alone(self.0.query_typed(statement, parameters)).await
     }
+
+    /// Runs a statement in a transaction of its own.
+    ///
+    /// The driver sends each request when it is first polled. So these three leave together, with no other
+    /// channel's between them, and take one round trip. After a failure, `COMMIT` rolls back.
+    async fn alone<T>(
+        &self,
+        statement: impl Future<Output = Result<T, tokio_postgres::Error>>,
+    ) -> Result<T, DatabaseError> {
+        within(STATEMENT_TIMEOUT, async {
+            let (begun, outcome, committed) =
+                tokio::join!(biased; self.0.batch_execute(BEGIN), statement, self.0.batch_execute("COMMIT"));
+            begun.and(outcome).and_then(|outcome| committed.map(|()| outcome))
+        })
+        .await
+    }
+}
+
+/// Whether some text has no form in UTF-8, or none in the database's encoding.
+pub(super) fn is_about_encoding(error: &DatabaseError) -> bool {
+    matches!(
+        error.state(),
+        Some(&SqlState::CHARACTER_NOT_IN_REPERTOIRE | &SqlState::UNTRANSLATABLE_CHARACTER)
+    )
 }
