@@ -89,3 +89,47 @@ async fn relay_that_was_away_drops_a_deleted_channel_from_its_disk() {
     fleet.relays[0].restart().await;
     eventually("the relay's disk is clean", async || !holds(fleet.relays[0].data_dir(), secret)).await;
 }
+
+#[tokio::test]
+async fn what_edges_said_of_a_channel_leaves_the_centers_disk_with_it() {
+    const SAID: [&str; 4] =
+        ["quoted-by-an-old-nack", "quoted-by-a-nack", "quoted-by-an-ack", "printed-by-a-message"];
+    let mut fleet = Fleet::start(1).await;
+    let relay = fleet.relay_api(0);
+    let answer = async |fleet: &Fleet, channel: &str, edge: &str, answer: serde_json::Value| {
+        let version = answer["version"].clone();
+        let path = format!("/v1/channels/{channel}/status?version={version}&edge={edge}");
+        let state = if answer["type"] == "ack" { "acked" } else { "failed" };
+        eventually("the answer counts", async || {
+            relay.post(&format!("/v1/channels/{channel}/acks?edge={edge}"), &answer).await;
+            let status = fleet.api().get(&path).await;
+            status.status == 200 && status.json()[state] == 1
+        })
+        .await;
+    };
+    for (version, reason) in [(1, SAID[0]), (2, SAID[1])] {
+        fleet.put("keys", "k", &version.to_string()).await;
+        answer(&fleet, "keys", "a", json!({"type": "nack", "version": version, "reason": reason})).await;
+    }
+    answer(&fleet, "keys", "b", json!({"type": "ack", "version": 2, "result": SAID[2]})).await;
+    fleet.cli(&["send", "commands", "whoami"]).await.ok();
+    answer(&fleet, "commands", "a", json!({"type": "ack", "version": 1, "result": SAID[3]})).await;
+    let dir = fleet.center.data_dir().to_owned();
+    eventually("the center has stored it all", async || SAID.iter().all(|text| holds(&dir, text))).await;
+
+    fleet.cli(&["channels", "delete", "keys", "--yes"]).await.ok();
+    eventually("the reasons are gone", async || !SAID[..3].iter().any(|text| holds(&dir, text))).await;
+    // Killed before the ledger is next saved.
+    fleet.cli(&["channels", "delete", "commands", "--yes"]).await.ok();
+    fleet.center.restart().await;
+    eventually("the output is gone", async || !holds(&dir, SAID[3])).await;
+
+    let late = json!({"type": "nack", "version": 2, "reason": SAID[1]});
+    eventually("a late nack is entered", async || {
+        relay.post("/v1/channels/keys/acks?edge=late", &late).await;
+        fleet.api().get("/v1/edges/late").await.status == 200
+    })
+    .await;
+    assert!(fleet.center.terminate().await.success());
+    assert_eq!(SAID.map(|text| holds(&dir, text)), [false; 4]);
+}

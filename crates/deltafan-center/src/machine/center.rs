@@ -275,8 +275,16 @@ impl Center {
         let Context { ledger, relays, outbox, settings, now, .. } = context;
         let newest =
             |name: &_| channels.get(name).map(|it| it.log().record().position.version).unwrap_or_default();
-        let mut terms =
-            SweepTerms { relays, outbox, settings, now: *now, newest: &newest, changed: Vec::new() };
+        let erased = |name: &_| channels.get(name).map(|it| it.log().record().erased()).unwrap_or_default();
+        let mut terms = SweepTerms {
+            relays,
+            outbox,
+            settings,
+            now: *now,
+            newest: &newest,
+            erased: &erased,
+            changed: Vec::new(),
+        };
         let has_swept = ledger.step(&mut terms);
         terms.changed.into_iter().for_each(|name| channels.touch(name));
         if let Some(batch) = ledger.next_batch(relays, outbox, settings, *now) {

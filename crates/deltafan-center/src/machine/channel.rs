@@ -175,6 +175,9 @@ impl Channel {
             self.aging.push(record.position.version, settings.ack_rate_age, now);
             self.curves.begin(record.position.version, now);
         }
+        if record.erased() != before.erased() {
+            context.ledger.erase(self.name());
+        }
         if record.rollout != before.rollout {
             self.waves = None;
             let is_rolled_back =
@@ -264,6 +267,7 @@ impl Channel {
         let terms = ReportTerms {
             newest: record.target(record.position.version),
             is_published: &|version| shares_history && record.has_published(version),
+            erased: record.erased(),
             mark: record.live_rollout().map_or(0, |_| mark),
             is_diverged: self.log.is_diverged(),
             is_draining,

@@ -11,6 +11,7 @@ mod directory;
 mod duplicates;
 mod entries;
 mod entry;
+mod erasure;
 mod failures;
 mod gist;
 mod loader;
@@ -44,6 +45,7 @@ pub(crate) use self::directory::{Directory, beyond};
 pub(crate) use self::duplicates::SharedIds;
 pub(crate) use self::entries::{Entries, Pass};
 pub(crate) use self::entry::{Entry, EntryId};
+pub(crate) use self::erasure::Erased;
 pub(crate) use self::gist::Gist;
 pub(crate) use self::loader::Head;
 pub use self::loader::{LedgerLoader, LoadedLedger};
@@ -96,6 +98,8 @@ impl Ledger {
 
     pub(crate) fn load(&mut self, loaded: LoadedLedger, settings: &Settings, now: Now) {
         (self.books, self.sweeps, self.expiry_at) = (loaded.books, loaded.sweeps, Some(now.instant));
+        // The center may have stopped between an erasure and its sweep.
+        self.sweeps.erase(None);
         self.save_soon(settings, now);
     }
 
@@ -169,6 +173,13 @@ impl Ledger {
     /// Follows a relay's announcing all its edges.
     pub(crate) fn note_announced_all(&mut self) {
         self.sweeps.depart();
+    }
+
+    /// Follows a rise of what the channel has [`Erased`].
+    pub(crate) fn erase(&mut self, channel: &ChannelName) {
+        if self.is_loaded() {
+            self.sweeps.erase(Some(channel.clone()));
+        }
     }
 
     /// The response follows at the end of a sweep.
@@ -255,7 +266,12 @@ impl Ledger {
             gone.iter().for_each(|relay| terms.relays.begin_forgetting(*relay));
             self.sweeps.forget(gone, None);
         }
-        if self.sweeps.step(&mut self.books, terms) {
+        let has_responded = self.sweeps.step(&mut self.books, terms);
+        if self.sweeps.take_has_erased() {
+            self.saver.clear_traces();
+            self.save_soon(settings, now);
+        }
+        if has_responded {
             self.save_now(now);
         } else if self.books.has_unsaved() || !terms.relays.unsaved().is_empty() {
             self.save_soon(settings, now);

@@ -37,6 +37,10 @@ impl Past {
         self.joined
     }
 
+    pub(super) fn is_of_messages(&self) -> bool {
+        self.of_messages
+    }
+
     /// `past` after `change`, which also gets [`Past::joined`].
     pub(super) fn changed(
         past: &SharedPast,

@@ -12,6 +12,7 @@ use deltafan_server::quota::Full;
 use super::answers::{self, Account, AnswerTerms};
 use super::book::{Book, Indexes};
 use super::entry::EntryId;
+use super::erasure::Erased;
 use super::past::Past;
 use super::slots::Shard;
 use super::standing::{Contact, Cursor, Standing};
@@ -22,6 +23,7 @@ pub(crate) struct ReportTerms<'a> {
     pub(crate) newest: Target,
     /// Answers to other versions are dropped.
     pub(crate) is_published: &'a dyn Fn(Version) -> bool,
+    pub(crate) erased: Erased,
     /// The report's mark, while the newest version is rolling out, and else 0.
     pub(crate) mark: u64,
     /// Whether some edges may know the channel's versions as those of another history.
@@ -97,6 +99,7 @@ pub(super) fn enter_report(
     report.accounted.retain(|accounted| (terms.is_published)(accounted.version));
     report.acked.retain(|acked| (terms.is_published)(acked.version));
     report.rejected.retain(|rejected| (terms.is_published)(rejected.version));
+    terms.erased.apply_to_report(&mut report);
     let may_be_pending = !(report.announced.is_empty() && report.withdrawn.is_empty());
     let mut heard = Heard { may_be_pending, ..Heard::default() };
     let mut slots = ReportSlots { shard, passing: BTreeMap::new() };

@@ -18,7 +18,7 @@ use crate::machine::relays::{RelayId, Relays};
 use crate::machine::settings::Settings;
 use crate::machine::time::Now;
 use crate::machine::work::Work;
-use crate::store::Batch;
+use crate::store::{Batch, Table};
 
 #[derive(Debug)]
 struct Round {
@@ -28,6 +28,8 @@ struct Round {
     changed_relays: BTreeSet<RelayId>,
     /// Their rows go in the last batch, after every page that named them.
     forgotten_relays: BTreeSet<RelayId>,
+    /// Whether the last batch also takes what was overwritten out of the store's log.
+    clears_traces: bool,
     /// The newest report of each shard that the round covers.
     reports: BTreeMap<(LinkId, u32), u64>,
     /// The pages of the batch in flight, if there is one.
@@ -40,12 +42,18 @@ pub(super) struct Saver {
     due_at: Option<Instant>,
     round: Option<Round>,
     is_resting: bool,
+    is_to_clear_traces: bool,
 }
 
 impl Saver {
     /// Makes sure that a round starts by `at`.
     pub(super) fn schedule(&mut self, at: Instant) {
         self.due_at = Some(self.due_at.map_or(at, |due| due.min(at)));
+    }
+
+    /// Has the next round leave nothing in the store's files of what it and earlier ones overwrote.
+    pub(super) fn clear_traces(&mut self) {
+        self.is_to_clear_traces = true;
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -75,6 +83,7 @@ impl Saver {
                     next_page: 0,
                     changed_relays,
                     forgotten_relays,
+                    clears_traces: std::mem::take(&mut self.is_to_clear_traces),
                     reports,
                     writing: None,
                 });
@@ -102,6 +111,10 @@ impl Saver {
         let forgotten = round.forgotten_relays.iter().filter(|_| round.channels.is_empty());
         let mut batch = Batch::new();
         present.chain(forgotten).for_each(|id| relays.write(*id, &mut batch));
+        if round.clears_traces && round.channels.is_empty() {
+            // Any erasure does that, and no channel has this name.
+            batch.erase_scope(Table::Ledger, "");
+        }
         if batch.is_empty() && pages.is_empty() && round.channels.is_empty() {
             self.end_round(outbox);
             return self.next_batch(books, relays, outbox, settings, now);

@@ -10,6 +10,7 @@ use deltafan_core::{ChannelName, EdgeId, Version};
 use super::books::Books;
 use super::entries::Pass;
 use super::entry::EntryId;
+use super::erasure::Erased;
 use super::standing::{Contact, Standing};
 use crate::events::{NewEvent, counted};
 use crate::machine::link::LinkId;
@@ -27,6 +28,7 @@ pub(crate) struct SweepTerms<'a> {
     pub(crate) now: Now,
     /// Each channel's newest version.
     pub(crate) newest: &'a dyn Fn(&ChannelName) -> Version,
+    pub(crate) erased: &'a dyn Fn(&ChannelName) -> Erased,
     /// Gains the channels whose counts may have changed.
     pub(crate) changed: Vec<ChannelName>,
 }
@@ -39,6 +41,8 @@ enum Sweep {
     Depart { at: Option<(RelayId, ChannelName)>, pass: Pass },
     /// Forgets the entries that have been away too long, or were last seen behind one of `relays`.
     Forget { relays: Vec<RelayId>, caller: Option<RequestId>, channel: Option<ChannelName>, pass: Pass },
+    /// Takes out the texts about what is erased: in one channel, or in all that come after it too.
+    Erase { channel: Option<ChannelName>, goes_on: bool, pass: Pass },
     /// Forgets nothing until it has checked that none of the edges is online: on the channel `only`, or on any.
     ForgetEdges {
         caller: RequestId,
@@ -54,6 +58,8 @@ pub(super) struct Sweeps {
     queue: VecDeque<Sweep>,
     /// The edges whose last entry the first sweep has removed.
     forgotten: u64,
+    /// Whether texts have been erased since this was last asked.
+    has_erased: bool,
     /// The channels in which each relay has had lost entries since it last announced all.
     lost: BTreeMap<RelayId, BTreeSet<ChannelName>>,
 }
@@ -82,6 +88,16 @@ impl Sweeps {
 
     pub(super) fn forget_edges(&mut self, caller: RequestId, edges: Vec<EdgeId>, only: Option<ChannelName>) {
         self.queue.push_back(Sweep::ForgetEdges { caller, edges, only, checked: 0, knows_some: false });
+    }
+
+    /// `None` is every channel.
+    pub(super) fn erase(&mut self, only: Option<ChannelName>) {
+        let (goes_on, pass) = only.as_ref().map_or((true, Pass::default()), |_| (false, Pass::start()));
+        self.queue.push_back(Sweep::Erase { channel: only, goes_on, pass });
+    }
+
+    pub(super) fn take_has_erased(&mut self) -> bool {
+        std::mem::take(&mut self.has_erased)
     }
 
     /// Does one slice. Returns whether that ended a sweep that a caller waited for.
@@ -163,6 +179,23 @@ impl Sweeps {
                 });
                 terms.changed.extend((!found.is_empty()).then(|| channel.clone()));
             }
+            Sweep::Erase { channel, goes_on, pass } => {
+                if !pass.is_running() {
+                    *channel = books.channel_after(channel.as_ref()).filter(|_| *goes_on).cloned();
+                }
+                let Some(channel) = channel else { return false };
+                let erased = (terms.erased)(channel);
+                if erased != Erased::default() {
+                    let found = visit(books, channel, pass, slice, |_| true, budget);
+                    let ids: Vec<_> = found.into_iter().map(|(id, _)| id).collect();
+                    books.edit(channel, settings, now, |book, _| {
+                        erased.apply_to_entries(book.entries_mut(), &ids)
+                    });
+                    self.has_erased = true;
+                } else {
+                    *pass = Pass::default();
+                }
+            }
             Sweep::ForgetEdges { edges, only, checked, knows_some, .. } if *checked < edges.len() => {
                 let known = next_to_forget(books, &edges[*checked], only.as_ref());
                 if known.as_ref().is_some_and(|(.., is_online)| *is_online) {
@@ -189,7 +222,7 @@ impl Sweeps {
         let edges = std::mem::take(&mut self.forgotten);
         let forgotten = Ok(Reply::Forgotten(Forgotten { edges }));
         let (caller, response) = match sweep {
-            Sweep::Release { .. } | Sweep::Depart { .. } => return false,
+            Sweep::Release { .. } | Sweep::Depart { .. } | Sweep::Erase { .. } => return false,
             Sweep::Forget { relays, caller, .. } => {
                 for relay in relays {
                     self.lost.remove(&relay);

@@ -8,7 +8,7 @@ use deltafan_core::Manifest;
 
 use super::expiries::ExpiryChange;
 use super::proposal::{Drafting, Edit, Proposal};
-use super::state::Record;
+use super::state::{Horizons, Record};
 use super::tip::Tip;
 use crate::machine::work::Work;
 use crate::store::{Batch, Scan, Table};
@@ -26,10 +26,11 @@ pub(crate) fn delete(tip: &Tip, author: String) -> Result<Drafting, Refusal> {
     let (keys, bytes) = (proposal.base().len(), proposal.base().memory_bytes() as u64);
     let is_large =
         keys > tip.settings.slice_edges || bytes + tip.committed.history.kept_bytes() > STEP_BYTES as u64;
+    let horizons = Horizons { erased: proposal.record.last_message, ..proposal.record.horizons() };
     proposal.record = Record {
         erased_below: proposal.version,
         last_message: proposal.record.last_message,
-        horizons: proposal.record.horizons,
+        horizons: (horizons.erased > 0).then(|| horizons.into()),
         jumps: proposal.record.jumps,
         creator: proposal.record.creator,
         is_erasing: is_large,

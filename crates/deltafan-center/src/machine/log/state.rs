@@ -6,7 +6,7 @@ use deltafan_api::{ChannelKind, Plan, PublishRequest, Settings};
 use deltafan_core::{Manifest, Position, TokenId, Version, is_default};
 use serde::{Deserialize, Serialize};
 
-use crate::machine::ledger::{Head, Target};
+use crate::machine::ledger::{Erased, Head, Target};
 use crate::machine::rollout::Rollout;
 
 /// Freeing more than this much content would hold up the center.
@@ -51,6 +51,9 @@ pub(crate) struct Horizons {
     pub(crate) doubted: u64,
     /// The oldest version whose fingerprint is kept.
     pub(crate) fingerprinted: Version,
+    /// The newest message before the last deletion.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) erased: u64,
 }
 
 impl Record {
@@ -59,6 +62,10 @@ impl Record {
             .as_deref()
             .copied()
             .unwrap_or(Horizons { untracked: self.last_message, ..Horizons::default() })
+    }
+
+    pub(crate) fn erased(&self) -> Erased {
+        Erased { versions_below: self.erased_below, messages_up_to: self.horizons().erased }
     }
 
     pub(crate) fn head(&self) -> Head {
