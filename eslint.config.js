@@ -4,7 +4,7 @@ import globals from "globals";
 import typescript from "typescript-eslint";
 
 export default defineConfig(
-  globalIgnores(["target", "**/.venv", "clients/typescript/dist"]),
+  globalIgnores(["target", "**/.venv", "clients/typescript/dist", "tests/e2e"]),
   js.configs.recommended,
   {
     files: ["clients/typescript/src/**/*.ts", "crates/deltafan-center/dashboard/**/*.{js,ts}"],

@@ -57,6 +57,8 @@ pub(crate) enum Scenario {
     Purges,
     /// Unchanged polls of a public snapshot, beside nginx answering 304
     Polls,
+    /// Nacos clients on one relay, over gRPC and over HTTP; with --peers, beside r-nacos
+    Nacos,
     /// Publish to ack on small channels, while all is quiet and beside each heavy call
     Bystander,
     /// The center alone, with --edges behind scripted relays, before and after kill -9
@@ -147,7 +149,7 @@ pub(crate) struct Options {
     /// Give the relays, the floor and the peers one core, and keep all else off it
     #[arg(long, conflicts_with = "url", help_heading = "Comparison")]
     one_core: bool,
-    /// Also measure nats-server, nginx with Nchan, and Bun, where they are on PATH
+    /// Also measure nats-server, nginx with Nchan, and Bun, where they are on PATH; in nacos, rnacos
     #[arg(long, conflicts_with_all = ["url", "tls"], help_heading = "Comparison")]
     pub(crate) peers: bool,
     /// Connect the floor's edges only once deltafan's have gone, which halves the memory needed
@@ -239,7 +241,15 @@ impl Options {
             (self.forget_ephemeral_after().as_secs() > 3600, "--forget-ephemeral-after must be at most 1h"),
             (self.no_batch && !is(&[Purges]), "--no-batch is for the scenario purges"),
             (is(&[Churn]) && !self.transports.is_websocket_only(), "churn is measured on WebSocket alone"),
-            (self.peers && !is(&[Steady]), "--peers is for the scenario steady"),
+            (self.peers && !is(&[Steady, Scenario::Nacos]), "--peers is for the scenarios steady and nacos"),
+            (
+                is(&[Scenario::Nacos])
+                    && (self.url.is_some()
+                        || self.tls
+                        || self.channels > 1
+                        || !self.transports.is_websocket_only()),
+                "the scenario nacos takes no --url, --tls, --channels or --transports",
+            ),
             (self.peers && !self.transports.is_websocket_only(), "the peers are measured on WebSocket alone"),
             (self.floor_after && !is(&[Steady]), "--floor-after is for the scenario steady"),
             (
@@ -278,7 +288,7 @@ impl Options {
         match self.scenario() {
             _ if self.url.is_some() => self.relay_urls.len() as u32,
             Scenario::Polls | Scenario::LargeChannel | Scenario::Edit | Scenario::Purges => 1,
-            Scenario::Agent => 1,
+            Scenario::Agent | Scenario::Nacos => 1,
             _ if self.has_size() => 1,
             _ => self.relays,
         }
@@ -303,7 +313,7 @@ impl Options {
     }
 
     pub(crate) fn real_relays(&self) -> u32 {
-        if self.has_scripted_fleet() { 0 } else { self.relays() }
+        if self.has_scripted_fleet() || self.scenario() == Scenario::Nacos { 0 } else { self.relays() }
     }
 
     /// A fleet that waits for its turn would otherwise be pinged, on the cores of the round being timed.

@@ -11,6 +11,7 @@ mod deployment;
 mod events;
 mod feature_flags;
 mod fleet;
+mod gateways;
 mod monitoring;
 mod nginx_front;
 mod python_edge;

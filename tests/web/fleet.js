@@ -115,13 +115,13 @@ export class Fleet {
     return fleet;
   }
 
-  async addRelay(region) {
+  async addRelay(region, ...flags) {
     const name = `${region}-${this.relays.length + 1}`;
     const data = join(this.directory, name);
     const relay = new Server(this.t, "deltafan-relay", ({ http, center, link }) => [
       ...["--data", data, "--listen", http, "--name", name, "--region", region, "--threads", "1"],
       ...["--center", center ?? this.center.addresses.quic, ...(link ? ["--link", link] : [])],
-      ...["--token-file", join(this.directory, "relay.token")],
+      ...["--token-file", join(this.directory, "relay.token"), ...flags],
     ]);
     this.relays.push(Object.assign(relay, { data }));
     return relay.start();

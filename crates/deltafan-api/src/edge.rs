@@ -91,6 +91,10 @@ pub struct EdgeRow {
     #[serde(default)]
     #[schema(value_type = schema::Presence)]
     pub presence: Presence,
+    /// Whether it is a Nacos or Apollo client, whose ack says that it has received a version
+    /// and not that it has applied it.
+    #[serde(default)]
+    pub only_receives: bool,
     /// Where it stands.
     pub state: EdgeState,
     /// The newest version that it has acked; 0 if none.
@@ -166,6 +170,10 @@ pub struct EdgeDetail {
     #[serde(default)]
     #[schema(value_type = schema::Presence)]
     pub presence: Presence,
+    /// Whether it is a Nacos or Apollo client, whose ack says that it has received a version
+    /// and not that it has applied it.
+    #[serde(default)]
+    pub only_receives: bool,
     /// Whether some relay has it now.
     pub online: bool,
     /// When it was last known to be there.

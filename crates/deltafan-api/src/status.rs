@@ -25,6 +25,9 @@ pub struct Counts {
     pub expected: u64,
     /// `100 × acked / expected`; null when none is expected.
     pub ack_rate: Option<f64>,
+    /// Of `acked`, the Nacos and Apollo clients, which show only that they have received it. Absent if there is none.
+    #[serde(default, skip_serializing_if = "deltafan_core::is_default")]
+    pub received: u64,
 }
 
 impl Counts {

@@ -14,6 +14,7 @@ export interface Counts extends Record<EdgeState, number> {
   total: number;
   expected: number;
   ack_rate: number | null;
+  received?: number;
 }
 
 export interface Reason {
@@ -160,6 +161,7 @@ interface EdgeIdentity {
   region: string;
   relay: string;
   labels: Record<string, string>;
+  only_receives: boolean;
   presence: Presence;
   duplicate: boolean;
 }

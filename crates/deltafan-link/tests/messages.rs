@@ -82,6 +82,7 @@ fn ups() -> Vec<(&'static str, Up)> {
             labels,
             token,
             presence: Presence::Steady,
+            only_receives: false,
             online: true,
         }],
         withdrawn: vec![Withdrawn { keep: 5.into(), slots: [4].into() }],

@@ -39,6 +39,14 @@ pub struct Config {
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7410")]
     pub listen: SocketAddr,
 
+    /// Serve Nacos's clients: HTTP at this address, and gRPC 1000 ports above it
+    #[arg(long, value_name = "ADDRESS")]
+    pub nacos: Option<SocketAddr>,
+
+    /// Serve Apollo's clients at this address
+    #[arg(long, value_name = "ADDRESS")]
+    pub apollo: Option<SocketAddr>,
+
     /// How many cores to use [default: all]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
     pub threads: Option<u32>,

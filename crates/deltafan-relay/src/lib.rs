@@ -12,6 +12,7 @@ mod config;
 mod connections;
 mod fallbacks;
 pub mod fanout;
+mod gateways;
 mod http;
 mod metrics;
 mod reclaim;

@@ -15,6 +15,7 @@ pub(crate) struct Metrics {
     pub(crate) websockets: IntGauge,
     pub(crate) event_streams: IntGauge,
     pub(crate) polls: IntGauge,
+    pub(crate) gateway_clients: IntGauge,
     pub(crate) updates_sent: IntCounter,
     pub(crate) sent_bytes: IntCounter,
     pub(crate) acks: IntCounter,
@@ -40,8 +41,10 @@ impl Metrics {
             counters.with_label_values(&[first]);
             counters
         };
-        let connections =
-            IntGaugeVec::new(opts("connections", "Open streams and waiting polls."), &["transport"]);
+        let connections = IntGaugeVec::new(
+            opts("connections", "Open streams, waiting polls and gateways' clients."),
+            &["transport"],
+        );
         let connections = register(&registry, connections);
         let answers = counters("answers_total", "Answers heard from edges.", "kind", "ack");
         Self {
@@ -51,6 +54,7 @@ impl Metrics {
             websockets: connections.with_label_values(&["websocket"]),
             event_streams: connections.with_label_values(&["sse"]),
             polls: connections.with_label_values(&["poll"]),
+            gateway_clients: connections.with_label_values(&["gateway"]),
             updates_sent: counter("updates_sent_total", "Updates and probes sent to subscribers."),
             sent_bytes: counter("sent_bytes_total", "Bytes of messages sent to subscribers."),
             acks: answers.with_label_values(&["ack"]),

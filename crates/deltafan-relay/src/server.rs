@@ -4,6 +4,7 @@ use std::{io, net::SocketAddr, process::ExitCode, sync::Arc, time::Instant};
 
 use deltafan_blobs::BlobStores;
 use deltafan_core::{RelayName, Role};
+use deltafan_gateway::{ACCESS_KEYS_CHANNEL, Protocol};
 use deltafan_link::{
     Features, Hello,
     quic::{Dialer, LinkError, Proxy},
@@ -27,7 +28,8 @@ use crate::{
     config::Config,
     config::limit,
     connections::Connections,
-    http::{Front, accept_connections},
+    gateways,
+    http::{Entrance, Front, accept_connections},
     replication::{HistoryLimits, Replication, ReplicationSettings},
     shared::Shared,
     upstream::{Connector, TokenFileError, Upstream, read_token},
@@ -65,11 +67,13 @@ pub enum StartError {
 /// A running relay.
 pub struct Relay {
     address: SocketAddr,
+    gateway_addresses: Vec<(Protocol, SocketAddr)>,
     shared: Arc<Shared>,
     workers: Workers,
     upstream: JoinHandle<()>,
     stop_upstream: CancellationToken,
     _listening: AbortOnDropHandle<()>,
+    _reviewing: Option<AbortOnDropHandle<()>>,
     _lock: DirLock,
 }
 
@@ -85,7 +89,12 @@ pub fn main() -> ExitCode {
         let served = runtime.block_on(async {
             let terminated = termination()?;
             let relay = start(config).await?;
-            println!("deltafan-relay listening http={}", relay.address());
+            let gateways =
+                [("nacos", Protocol::NacosHttp), ("apollo", Protocol::Apollo)].map(|(name, protocol)| {
+                    let bound = relay.gateway_addresses.iter().find(|(own, _)| *own == protocol);
+                    bound.map(|(_, address)| format!(" {name}={address}")).unwrap_or_default()
+                });
+            println!("deltafan-relay listening http={}{}", relay.address(), gateways.concat());
             terminated.await;
             relay.shutdown().await;
             Ok(())
@@ -103,7 +112,7 @@ pub fn main() -> ExitCode {
 }
 
 /// Starts a relay on the current tokio runtime. It listens on return, and joins the center when it can.
-pub async fn start(config: Config) -> Result<Relay, StartError> {
+pub async fn start(mut config: Config) -> Result<Relay, StartError> {
     let ca = pinned_ca(&config)?;
     let dialer = Dialer::new(&ca, config.link_timeout)?.over(config.link).through(Proxy::from_env());
     let tls = config.server.tls_config()?;
@@ -124,6 +133,9 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
     let connection_limit = limit(limits.max_connections.unwrap_or(room), limits.max_connections_per_token);
     let connections = Arc::new(Connections::new(connection_limit, limits.max_connections_per_bound_token));
     let listener = Listener::bind(config.listen, &config.server)?;
+    let gateway_listeners = gateways::bind(&config)?;
+    // Apollo's clients must be let in while the center is away.
+    config.warm.extend(config.apollo.and_then(|_| ACCESS_KEYS_CHANNEL.parse().ok()));
 
     let shared = Arc::new(Shared::new(config, blobs));
     let (interest_sender, interests) = mpsc::channel(QUEUED_INTERESTS);
@@ -143,12 +155,27 @@ pub async fn start(config: Config) -> Result<Relay, StartError> {
     let upstream =
         Upstream::new(resume(&shared, stored), connector, cache, workers.clone(), Arc::clone(&shared));
     let stop_upstream = CancellationToken::new();
+    let address = listener.address();
+    let gateway_addresses: Vec<_> =
+        gateway_listeners.iter().map(|(protocol, it)| (*protocol, it.address())).collect();
+    let gateways = Arc::new(gateways::start(Arc::clone(&shared), workers.clone()));
+    let mut entrances = vec![Entrance { listener, tls: tls.clone().map(Into::into), gateway: None }];
+    for (protocol, listener) in gateway_listeners {
+        let mut tls = tls.clone();
+        if let (Some(tls), Protocol::NacosGrpc) = (&mut tls, protocol) {
+            Arc::make_mut(tls).alpn_protocols = vec![b"h2".to_vec()];
+        }
+        let gateway = Some((Arc::clone(&gateways), protocol));
+        entrances.push(Entrance { listener, tls: tls.map(Into::into), gateway });
+    }
+    let review = || AbortOnDropHandle::new(tokio::spawn(async move { gateways.review().await }));
     Ok(Relay {
-        address: listener.address(),
+        address,
+        _reviewing: (!gateway_addresses.is_empty()).then(review),
+        gateway_addresses,
         upstream: tokio::spawn(upstream.run(interests, questions, stop_upstream.clone())),
         _listening: AbortOnDropHandle::new(tokio::spawn(accept_connections(
-            listener,
-            tls.map(Into::into),
+            entrances,
             Arc::new(front),
             connections,
             max_overflow as usize,

@@ -8,7 +8,7 @@ use std::sync::{
 use dashmap::DashMap;
 use deltafan_core::ChannelName;
 use deltafan_link::Trust;
-use deltafan_server::token::Verifier;
+use deltafan_server::{HttpError, token::Verifier};
 use tokio::sync::watch;
 
 use crate::{
@@ -23,6 +23,8 @@ pub(crate) struct Shared {
     pub(crate) clock: Clock,
     /// Every channel's newest record, for requests that need no shard.
     pub(crate) views: DashMap<ChannelName, Arc<ChannelView>>,
+    /// The channels whose records have come on the present link.
+    pub(crate) current: dashmap::DashSet<ChannelName>,
     pub(crate) blobs: Blobs,
     pub(crate) encodings: Encodings,
     pub(crate) fallbacks: Fallbacks,
@@ -55,12 +57,31 @@ impl Shared {
             views: DashMap::new(),
             fallbacks: Fallbacks::default(),
             refusals: Refusals::default(),
+            current: Default::default(),
             trusting: Flag::default(),
             linked: Flag::default(),
             stale: Flag::default(),
             draining: Flag::default(),
             holds_all_public: watch::Sender::new(false),
         }
+    }
+
+    pub(crate) fn require_ready(&self) -> Result<(), HttpError> {
+        if self.draining.get() {
+            return Err(crate::http::draining());
+        }
+        if !self.trusting.get() {
+            return Err(HttpError::unavailable(
+                "not_ready",
+                "this relay has no cache and has not yet reached the center",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn count_refusal(&self, refusal: &HttpError) {
+        tracing::debug!(code = refusal.code, "refused a request");
+        self.metrics.refusals.with_label_values(&[refusal.code]).inc();
     }
 
     pub(crate) fn trust(&self, trust: &Trust) {

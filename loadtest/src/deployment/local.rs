@@ -73,7 +73,7 @@ pub(super) async fn start(
     Ok((center, endpoints, Servers { center: process, relays, link_address }))
 }
 
-pub(super) fn spawn_relay(
+pub(crate) fn spawn_relay(
     run: &Run,
     names: &Names,
     number: u32,

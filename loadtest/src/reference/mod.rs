@@ -4,7 +4,7 @@
 //! product's form and size, so the generators do the same work for all.
 
 pub(crate) mod nginx;
-mod server;
+pub(crate) mod server;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -197,14 +197,14 @@ pub(crate) fn unused_addresses<const N: usize>() -> Result<[SocketAddr; N]> {
 }
 
 /// Debian installs nginx and nats-server in `/usr/sbin`, which only root has on its PATH.
-pub(super) fn find_program(name: &str) -> Result<PathBuf> {
+pub(crate) fn find_program(name: &str) -> Result<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let mut candidates =
         std::env::split_paths(&path).chain(["/usr/sbin".into()]).map(|directory| directory.join(name));
     candidates.find(|file| file.is_file()).with_context(|| format!("{name} is not on PATH"))
 }
 
-pub(super) fn output_of(name: &str, flag: &str) -> Result<String> {
+pub(crate) fn output_of(name: &str, flag: &str) -> Result<String> {
     let output =
         Command::new(find_program(name)?).arg(flag).output().with_context(|| format!("cannot run {name}"))?;
     Ok(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).trim().to_owned())

@@ -11,6 +11,7 @@ mod footprint;
 mod huge_channel;
 mod large_channel;
 mod ledger;
+mod nacos;
 mod open_loop;
 mod polls;
 mod purges;
@@ -46,6 +47,7 @@ pub(crate) async fn play(run: &Run, deployment: &mut Deployment, report: &mut Re
         Scenario::Churn => churn::churn(run, deployment, report).await,
         Scenario::Purges => purges::purges(run, deployment, report).await,
         Scenario::Polls => polls::polls(run, deployment, report).await,
+        Scenario::Nacos => nacos::nacos(run, deployment, report).await,
         Scenario::Bystander => bystander::bystander(run, deployment, report).await,
         Scenario::Ledger => ledger::ledger(run, deployment, report).await,
         Scenario::Baseline => baseline::baseline(run, deployment, report).await,

@@ -255,6 +255,7 @@ impl Relay {
             online: true,
             token: Some(format!("{:016x}", scattered % TOKENS).parse()?),
             presence: Default::default(),
+            only_receives: false,
         })
     }
 

@@ -257,3 +257,11 @@ fn a_pushed_directory_reaches_an_agent_which_then_reads_only_what_changes() {
 fn edges_of_every_kind_catch_up_on_a_changing_channel() {
     passes("--scenario cold-edges --size 2MiB", &["catch_up_s", "relay_mib"]);
 }
+
+#[test]
+fn nacos_clients_on_both_protocols_read_each_change_and_are_counted() {
+    passes(
+        "--scenario nacos --edges 20 --rounds 2",
+        &["grpc.cpu_ms", "grpc.resident_mib", "http.delivery_ms"],
+    );
+}

@@ -106,6 +106,11 @@ impl Server {
         self.flags[self.value_index("--quic")].clone()
     }
 
+    /// `HOST:PORT` of a relay's `--nacos` or `--apollo`.
+    pub(crate) fn gateway_address(&self, flag: &str) -> String {
+        self.flags[self.value_index(flag)].clone()
+    }
+
     pub(crate) fn url(&self) -> String {
         format!("{}://{}", if self.certificate.is_some() { "https" } else { "http" }, self.address())
     }
@@ -133,7 +138,8 @@ impl Server {
     async fn pin_ports(&mut self) {
         let line = self.process.prints(" listening ").await;
         for (name, address) in line.split(' ').filter_map(|word| word.split_once('=')) {
-            let index = self.value_index(if name == "quic" { "--quic" } else { self.http_flag() });
+            let index =
+                self.value_index(&if name == "http" { self.http_flag().into() } else { format!("--{name}") });
             self.flags[index] = address.to_owned();
         }
     }

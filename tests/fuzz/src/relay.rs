@@ -59,6 +59,7 @@ impl Relay {
                     token: "fleet".parse().expect("an id"),
                     token_is_bound: false,
                     presence: Default::default(),
+                    only_receives: false,
                 },
                 SubscriberKind::Stream,
             );

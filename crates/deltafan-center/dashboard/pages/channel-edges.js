@@ -5,7 +5,16 @@ import { h } from "../dom.js";
 import { count, plural } from "../format.js";
 import { hrefWith } from "../route.js";
 import { STATES } from "../widgets/bar.js";
-import { ago, badge, card, edgeCell, labelList, muted, switcher } from "../widgets/basics.js";
+import {
+  ago,
+  badge,
+  card,
+  edgeCell,
+  labelList,
+  muted,
+  switcher,
+  stateName,
+} from "../widgets/basics.js";
 import { failuresCard } from "../widgets/reasons.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
 import { channelHeader } from "./channel.js";
@@ -38,7 +47,7 @@ export async function channelEdgesPage({ api, route }, channel) {
       : "No edge follows this channel.",
     columns: [
       ["Edge", edgeCell],
-      ["State", (row) => badge(row.state)],
+      ["State", (row) => badge(row.state, stateName(row, row.state))],
       ["Applied", (row) => (row.applied_version > 0 ? `v${row.applied_version}` : muted("none"))],
       ["Region", (row) => row.region],
       ["Labels", (row) => labelList(row.labels)],

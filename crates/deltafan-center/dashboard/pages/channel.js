@@ -130,8 +130,9 @@ export function channelHeader(info, tab, shownVersion = info.version) {
 
 /** @param {Status} status @param {(state: string) => string} edgesIn */
 function statusFigures(status, edgesIn) {
+  const applied = status.received ? `${count(status.received)} only received it` : "applied it";
   const notes = {
-    acked: status.outcomes ? "ran the message" : "applied it",
+    acked: status.outcomes ? "ran the message" : applied,
     failed: status.outcomes ? "did not run it, or are stuck" : "rejected it or gave up",
     pending: status.rolled_back ? "did not answer" : "yet to answer",
     held: "not meant to have it",

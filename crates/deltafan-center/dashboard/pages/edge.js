@@ -12,6 +12,7 @@ import {
   muted,
   notice,
   shortDigest,
+  stateName,
 } from "../widgets/basics.js";
 import { table } from "../widgets/table.js";
 
@@ -29,8 +30,8 @@ export async function edgePage({ api }, id) {
     whenEmpty: "It follows no channel that this token can see.",
     columns: [
       ["Channel", ({ channel, state }) => (state === "idle" ? channel : channelLink(channel))],
-      ["State", ({ state }) => badge(state)],
-      ["Applied", applied],
+      ["State", ({ state }) => badge(state, stateName(edge, state))],
+      [edge.only_receives ? "Received" : "Applied", applied],
       ["Newest", ({ version }) => (version > 0 ? `v${version}` : muted("none"))],
       ["Why it lags, or its result", (channel) => explain(edge, channel), "wide"],
       ["Last ack", (channel) => ago(channel.acked_at), "number"],

@@ -5,7 +5,16 @@ import { h } from "../dom.js";
 import { count } from "../format.js";
 import { href } from "../route.js";
 import { STATES } from "../widgets/bar.js";
-import { ago, badge, card, edgeCell, filterBox, labelList, switcher } from "../widgets/basics.js";
+import {
+  ago,
+  badge,
+  card,
+  edgeCell,
+  filterBox,
+  labelList,
+  switcher,
+  stateName,
+} from "../widgets/basics.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
 
 /** @param {Context} context @returns {Promise<View>} */
@@ -33,10 +42,12 @@ export async function edgesPage({ api, route }) {
 /** @param {EdgeDetail[]} edges */
 export function edgeTable(edges) {
   /** @param {EdgeDetail} edge */
-  const standing = ({ channels }) =>
+  const standing = ({ channels, only_receives }) =>
     [...STATES, "idle"].map((state) => {
       const matching = channels.filter((channel) => channel.state === state).length;
-      return matching > 0 && badge(state, `${count(matching)} ${state}`);
+      return (
+        matching > 0 && badge(state, `${count(matching)} ${stateName({ only_receives }, state)}`)
+      );
     });
   return table(edges, {
     key: ({ edge }) => edge,

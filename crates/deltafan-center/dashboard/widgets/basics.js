@@ -38,6 +38,14 @@ export function badge(state, text = state.replace("_", " ")) {
   return h("span", { class: `badge ${TONES[state] ?? "plain"}` }, text);
 }
 
+/**
+ * What to call an edge's state. A Nacos or Apollo client cannot show that it has applied a version.
+ * @param {{ only_receives: boolean }} edge @param {string} state
+ */
+export function stateName({ only_receives }, state) {
+  return only_receives && state === "acked" ? "received" : state;
+}
+
 /** @param {string} title @param {Child} aside @param {Child[]} body */
 export function card(title, aside, ...body) {
   return h(

@@ -83,6 +83,9 @@ pub struct Announcement {
     pub token: Option<TokenId>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub presence: Presence,
+    /// Its acks say that it has received a version, and not that it has applied it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub only_receives: bool,
     /// False if the slot only carries answers, and the edge is not connected here. Such a slot lasts for
     /// this one report, which also lists it in [`ChannelReport::left`].
     pub online: bool,

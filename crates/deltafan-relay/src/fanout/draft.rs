@@ -41,6 +41,7 @@ impl Draft {
                 labels: slot.labels.clone(),
                 token: (!slot.token_is_bound).then(|| slot.token.clone()),
                 presence: slot.presence,
+                only_receives: slot.only_receives,
                 online,
             });
             slot.account.iter_mut().for_each(|account| account.repeat());

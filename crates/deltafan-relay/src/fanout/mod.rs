@@ -64,6 +64,8 @@ pub struct Identity {
     pub edge: Option<EdgeId>,
     pub labels: Labels,
     pub presence: Presence,
+    /// Its acks say that it has received a version, and not that it has applied it.
+    pub only_receives: bool,
     /// The key with which it checks signatures.
     pub key: UpdateKey,
     /// The token that its use of the relay is counted against.

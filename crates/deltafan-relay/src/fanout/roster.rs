@@ -146,10 +146,13 @@ impl Roster {
     /// Announces the edge if it was not online, has said goodbye, or has changed.
     pub(super) fn arrive(&mut self, id: SlotId, who: &Identity, now: Instant) {
         let slot = &self.slots[id];
-        let is_as_announced = slot.labels.as_ref() == Some(&who.labels) && slot.presence == who.presence;
+        let is_as_announced = slot.labels.as_ref() == Some(&who.labels)
+            && slot.presence == who.presence
+            && slot.only_receives == who.only_receives;
         if !slot.is_online() || slot.said_goodbye || !is_as_announced {
             let slot = self.report_on(id, now);
             (slot.labels, slot.presence) = (Some(who.labels.clone()), who.presence);
+            slot.only_receives = who.only_receives;
             (slot.announced, slot.said_goodbye) = (None, false);
         }
     }
@@ -323,6 +326,7 @@ mod tests {
             edge: "e".parse().ok(),
             labels: Default::default(),
             presence: Default::default(),
+            only_receives: false,
             key: deltafan_core::SigningKey::from_seed(&[1; 32]).update_key(),
             token: "t".parse().unwrap(),
             token_is_bound: false,

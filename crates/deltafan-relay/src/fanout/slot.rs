@@ -19,6 +19,7 @@ pub(super) struct Slot {
     pub(super) number: u32,
     pub(super) labels: Option<Labels>,
     pub(super) presence: Presence,
+    pub(super) only_receives: bool,
     /// The token that made the slot, against which it is counted.
     pub(super) token: TokenId,
     pub(super) token_is_bound: bool,
@@ -97,6 +98,7 @@ impl Slot {
             number,
             labels: None,
             presence: Presence::default(),
+            only_receives: false,
             token,
             token_is_bound,
             stream: None,

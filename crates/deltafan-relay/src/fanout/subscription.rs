@@ -216,12 +216,7 @@ impl Subscription {
 
 /// The newest edition that this subscriber may be sent.
 fn served<'a>(view: &'a ChannelView, who: &Identity, context: &Context) -> Option<&'a Arc<Edition>> {
-    if let (Some(candidate), Some(admission), Some(edge)) = (&view.candidate, &view.admission, &who.edge)
-        && admission.admits(&view.channel, candidate.version(), edge, &who.labels, &context.region)
-    {
-        return Some(candidate);
-    }
-    view.stable.as_ref()
+    view.served_to(who.edge.as_ref(), &who.labels, &context.region)
 }
 
 fn current(channel: &ChannelName, held: Option<&Edition>) -> Delivery {

@@ -28,6 +28,7 @@ fn identity(edge: &str) -> Identity {
         token: "fleet".parse().unwrap(),
         token_is_bound: false,
         presence: Default::default(),
+        only_receives: false,
     }
 }
 

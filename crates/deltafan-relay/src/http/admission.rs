@@ -2,19 +2,23 @@
 
 use std::{
     collections::VecDeque,
+    net::SocketAddr,
     sync::{Arc, Weak},
     time::Duration,
 };
 
+use deltafan_gateway::{Gateways, Protocol};
 use deltafan_server::Listener;
+use futures_util::{StreamExt, stream, stream::BoxStream};
 use tokio::{
+    net::TcpStream,
     task::AbortHandle,
     time::{Instant, sleep_until, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 use tracing::{Instrument, field::Empty};
 
-use super::{Client, Front, connection};
+use super::{Client, Front, connection, gateway};
 use crate::{connections::Connections, shared::Flag};
 
 /// How many connections' worth of the rate may be used at once.
@@ -77,10 +81,17 @@ impl Overflow {
     }
 }
 
-/// Serves the listener until this future is dropped.
+/// A listener, and what its connections speak.
+pub(crate) struct Entrance {
+    pub(crate) listener: Listener,
+    pub(crate) tls: Option<TlsAcceptor>,
+    /// `None` for the edge protocol.
+    pub(crate) gateway: Option<(Arc<Gateways>, Protocol)>,
+}
+
+/// Serves the listeners, which share every limit, until this future is dropped.
 pub(crate) async fn accept_connections(
-    listener: Listener,
-    tls: Option<TlsAcceptor>,
+    entrances: Vec<Entrance>,
     front: Arc<Front>,
     connections: Arc<Connections>,
     max_overflow: usize,
@@ -89,9 +100,12 @@ pub(crate) async fn accept_connections(
     let spacing = Duration::from_secs(1) / front.shared.config.limits.max_accept_rate.get();
     let (mut unauthenticated, mut booked_until, mut warned_at) =
         (Unauthenticated::default(), Instant::now(), None);
+    let mut accepted = stream::select_all(entrances.iter().map(accepted_at));
     loop {
         for _ in 0..ACCEPTS_PER_YIELD {
-            let (tcp, peer) = listener.accept().await;
+            let Some((Entrance { tls, gateway, .. }, tcp, peer)) = accepted.next().await else { return };
+            #[cfg(target_os = "linux")]
+            connection::tune(&tcp, &front);
             let mut permit = connections.try_admit();
             if permit.is_none() && unauthenticated.evict_one().await {
                 permit = timeout(EVICTION_PATIENCE, connections.admit()).await.ok().flatten();
@@ -101,9 +115,14 @@ pub(crate) async fn accept_connections(
             let watch = Arc::downgrade(&trusted);
             let span = tracing::debug_span!("connection", %peer, edge = Empty, token = Empty);
             let client = Client { permit: permit.unwrap_or_else(|| connections.overflow()).into(), trusted };
-            let task = tokio::spawn(
-                connection::serve(tcp, tls.clone(), Arc::clone(&front), client).instrument(span),
-            );
+            let task = match gateway.clone() {
+                None => tokio::spawn(
+                    connection::serve(tcp, tls.clone(), Arc::clone(&front), client).instrument(span),
+                ),
+                Some(gateway) => tokio::spawn(
+                    gateway::serve((tcp, peer.ip()), tls.clone(), gateway, client).instrument(span),
+                ),
+            };
             if is_admitted {
                 unauthenticated.add(watch, task.abort_handle());
             } else {
@@ -123,4 +142,12 @@ pub(crate) async fn accept_connections(
         }
         tokio::task::yield_now().await;
     }
+}
+
+fn accepted_at(entrance: &Entrance) -> BoxStream<'_, (&Entrance, TcpStream, SocketAddr)> {
+    let accept = move |()| async move {
+        let (tcp, peer) = entrance.listener.accept().await;
+        Some(((entrance, tcp, peer), ()))
+    };
+    stream::unfold((), accept).boxed()
 }

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// For the TLS handshake, and again for the first request.
-const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 /// For each later request, and so for a connection that is kept alive between polls.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 /// Bounds a request's head, with room for the longest token and labels.
@@ -39,13 +39,14 @@ const MAX_UNSENT_BYTES: u32 = 128 << 10;
 #[cfg(target_os = "linux")]
 const UNDELIVERED_TIMEOUT: Duration = Duration::from_secs(60);
 
+#[cfg(target_os = "linux")]
+pub(super) fn tune(tcp: &TcpStream, front: &Front) {
+    let socket = socket2::SockRef::from(tcp);
+    let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT_BYTES);
+    let _ = socket.set_tcp_user_timeout(Some(UNDELIVERED_TIMEOUT.max(front.shared.config.stall_timeout)));
+}
+
 pub(super) async fn serve(tcp: TcpStream, tls: Option<TlsAcceptor>, front: Arc<Front>, client: Client) {
-    #[cfg(target_os = "linux")]
-    {
-        let socket = socket2::SockRef::from(&tcp);
-        let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT_BYTES);
-        let _ = socket.set_tcp_user_timeout(Some(UNDELIVERED_TIMEOUT.max(front.shared.config.stall_timeout)));
-    }
     let handover = match tls {
         None => respond(tcp, &front, client, |tcp| Ok(Socket::new(tcp.into_std()?, None))).await,
         // Boxed, so that plain connections do not carry the room for TLS.

@@ -4,6 +4,7 @@ mod admission;
 mod answers;
 mod blobs;
 mod connection;
+mod gateway;
 mod pull;
 mod query;
 mod questions;
@@ -18,7 +19,7 @@ use std::{
     sync::{Arc, atomic::AtomicU64},
 };
 
-pub(crate) use admission::accept_connections;
+pub(crate) use admission::{Entrance, accept_connections};
 use bytes::Bytes;
 use deltafan_link::quic::Traffic;
 use futures_util::stream::BoxStream;
@@ -26,6 +27,7 @@ use http::HeaderValue;
 use http_body_util::{Either, Full, StreamBody};
 use hyper::body::Frame;
 use parking_lot::Mutex;
+pub(crate) use reply::draining;
 use tokio::sync::mpsc;
 
 use crate::{

@@ -100,6 +100,7 @@ impl<'a> Query<'a> {
             edge,
             labels,
             presence: claims.presence,
+            only_receives: false,
             key: claims.update_key,
             token,
             token_is_bound: claims.edge.is_some(),

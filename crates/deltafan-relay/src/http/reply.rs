@@ -31,7 +31,12 @@ pub(super) fn refuse(refusal: &HttpError) -> Response {
     refusal.response().map(Either::Left)
 }
 
-pub(super) fn draining() -> HttpError {
+pub(super) fn full() -> HttpError {
+    let message = "this relay is at its limit of connections (--max-connections); use another";
+    HttpError::unavailable("too_many_connections", message)
+}
+
+pub(crate) fn draining() -> HttpError {
     HttpError::unavailable(code::DRAINING, "this relay is stopping; use another")
 }
 

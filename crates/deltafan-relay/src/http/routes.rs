@@ -41,7 +41,7 @@ pub(super) async fn handle(request: Request, front: &Front, client: &Client) -> 
         Ok(Outcome::Response(response)) => response,
         Ok(stream) => return stream,
         Err(refusal) => {
-            count_refusal(&refusal, &front.shared);
+            front.shared.count_refusal(&refusal);
             reply::refuse(&refusal)
         }
     };
@@ -81,14 +81,14 @@ async fn dispatch(
         Route::Readiness => report_readiness(request, shared)?,
         Route::Metrics => render_metrics(request, front)?,
         Route::Keys => {
-            require_ready(shared).map(|()| reply::json(json!({ "keys": shared.verifier.keys() })))?
+            shared.require_ready().map(|()| reply::json(json!({ "keys": shared.verifier.keys() })))?
         }
         Route::Snapshot(channel) => {
-            require_ready(shared)?;
+            shared.require_ready()?;
             snapshot::respond(request, &channel, front).await?
         }
         Route::Token => {
-            require_ready(shared)?;
+            shared.require_ready()?;
             Box::pin(questions::renew(request, &Query::of(request)?, body, front)).await?
         }
         Route::Edge(route) => return dispatch_edge(route, request, body, front, client).await,
@@ -103,7 +103,7 @@ async fn dispatch_edge(
     client: &Client,
 ) -> Result<Outcome, HttpError> {
     let shared = &*front.shared;
-    match (require_ready(shared), &route) {
+    match (shared.require_ready(), &route) {
         // Browsers never retry an event stream that was refused.
         (Err(refusal), EdgeRoute::Events(_)) => {
             return Ok(Outcome::Response(streams::come_back_later(&refusal)));
@@ -169,7 +169,7 @@ async fn dispatch_edge(
 /// Refuses a connection that its token has no room for, and closes it, since it is counted against nobody.
 fn turn_away(route: &EdgeRoute, message: String, shared: &Shared) -> Response {
     let refusal = HttpError::new(StatusCode::TOO_MANY_REQUESTS, "too_many_connections", message);
-    count_refusal(&refusal, shared);
+    shared.count_refusal(&refusal);
     let mut response = match route {
         EdgeRoute::Events(_) => streams::come_back_later(&refusal),
         _ => reply::refuse(&refusal),
@@ -179,18 +179,12 @@ fn turn_away(route: &EdgeRoute, message: String, shared: &Shared) -> Response {
 }
 
 fn refuse_overflow(route: &Route, shared: &Shared) -> Result<Response, HttpError> {
-    let message = "this relay is at its limit of connections (--max-connections); use another";
-    let refusal = HttpError::unavailable("too_many_connections", message);
+    let refusal = reply::full();
     if !matches!(route, Route::Edge(EdgeRoute::Events(_))) {
         return Err(refusal);
     }
-    count_refusal(&refusal, shared);
+    shared.count_refusal(&refusal);
     Ok(streams::come_back_later(&refusal))
-}
-
-fn count_refusal(refusal: &HttpError, shared: &Shared) {
-    tracing::debug!(code = refusal.code, "refused a request");
-    shared.metrics.refusals.with_label_values(&[refusal.code]).inc();
 }
 
 impl Route {
@@ -246,22 +240,9 @@ impl Route {
     }
 }
 
-fn require_ready(shared: &Shared) -> Result<(), HttpError> {
-    if shared.draining.get() {
-        return Err(reply::draining());
-    }
-    if !shared.trusting.get() {
-        return Err(HttpError::unavailable(
-            "not_ready",
-            "this relay has no cache and has not yet reached the center",
-        ));
-    }
-    Ok(())
-}
-
 /// A relay without the center is ready, or an outage of the center would take every relay out of its balancer.
 fn report_readiness(request: &Parts, shared: &Shared) -> Result<Response, HttpError> {
-    require_ready(shared)?;
+    shared.require_ready()?;
     let is_current = shared.linked.get() && !shared.stale.get();
     if Query::of(request)?.wants_current()? && !is_current {
         return Err(HttpError::unavailable(
@@ -295,7 +276,7 @@ fn render_metrics(request: &Parts, front: &Front) -> Result<Response, HttpError>
         }
         Query::of(request)?.claims(request, shared, &[Role::Viewer, Role::Admin])?;
     }
-    own.ready.set(require_ready(shared).is_ok().into());
+    own.ready.set(shared.require_ready().is_ok().into());
     own.center_up.set(shared.linked.get().into());
     own.channels.set(shared.views.len() as i64);
     let traffic = &front.link_traffic;

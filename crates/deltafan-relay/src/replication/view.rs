@@ -5,7 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use deltafan_blobs::Haul;
 use deltafan_core::{
-    Admission, Change, Changes, ChannelName, Manifest, Position, SignedPosition, UpdateKey, Value, Version,
+    Admission, Change, Changes, ChannelName, EdgeId, Labels, Manifest, Position, Region, SignedPosition,
+    UpdateKey, Value, Version,
     pack::{Receiver, Unapplied, Want, block::BlockName},
 };
 use deltafan_link::{Follow, Transfer};
@@ -169,6 +170,21 @@ impl ChannelView {
     /// The version that everyone may have.
     pub fn stable_version(&self) -> Version {
         self.stable.as_ref().map_or(Version::ZERO, |stable| stable.version())
+    }
+
+    /// The newest edition that an edge may have, or without an id, an observer.
+    pub(crate) fn served_to(
+        &self,
+        edge: Option<&EdgeId>,
+        labels: &Labels,
+        region: &Region,
+    ) -> Option<&Arc<Edition>> {
+        if let (Some(candidate), Some(admission), Some(edge)) = (&self.candidate, &self.admission, edge)
+            && admission.admits(&self.channel, candidate.version(), edge, labels, region)
+        {
+            return Some(candidate);
+        }
+        self.stable.as_ref()
     }
 
     /// The highest version held, rolling out or not.

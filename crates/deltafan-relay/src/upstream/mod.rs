@@ -183,6 +183,7 @@ impl Upstream {
                 tracing::warn!(%cause, "lost the center; serving what this relay holds");
                 let short = self.link.take().is_some_and(|link| link.began.elapsed() < SHORT_LINK);
                 self.shared.linked.set(false);
+                self.shared.current.clear();
                 self.shared.blobs.set_center(None);
                 self.shared.refusals.set_center(None);
                 self.shared.holds_all_public.send_replace(false);
@@ -262,6 +263,9 @@ impl Upstream {
     fn keep(&self, view: Arc<ChannelView>) {
         tracing::debug!(channel = %view.channel, version = %view.newest_version(), "took a transfer");
         let before = self.shared.views.insert(view.channel.clone(), Arc::clone(&view));
+        if self.link.is_some() {
+            self.shared.current.insert(view.channel.clone());
+        }
         self.shared.blobs.stores.get(&view.channel).inspect(|store| store.settle());
         if view.erased_below > before.map(|before| before.erased_below).unwrap_or_default() {
             self.shared.blobs.erase_all_but(&view.channel, view.contents());
@@ -273,6 +277,7 @@ impl Upstream {
 
     fn discard(&mut self, channel: ChannelName) {
         self.downloads.stop(&channel);
+        self.shared.current.remove(&channel);
         if self.shared.views.remove(&channel).is_some_and(|(_, view)| view.stable.is_some()) {
             self.shared.blobs.erase_all_but(&channel, []);
             self.cache.channel(channel, None);

@@ -37,6 +37,7 @@ impl Worker {
                     self.count(&feedback);
                     let _ = reply.send(self.hear(&who, &channel, feedback));
                 }
+                Command::Attend(edge) => self.attend(&edge),
                 Command::Link(link) => self.link = Some(link),
                 Command::Event(event) => self.handle_shard_event(event),
                 Command::Revoked(ids) => self.tokens.revoke(&ids),

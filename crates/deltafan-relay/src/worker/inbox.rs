@@ -32,6 +32,8 @@ pub(crate) enum Command {
     EndPull(u64),
     /// An answer or an audit report that came over HTTP.
     Feedback(Box<(Identity, ChannelName, Feedback)>, oneshot::Sender<Result<(), EdgeError>>),
+    /// Take the steps that a gateway's edge has due.
+    Attend(Arc<deltafan_gateway::Edge>),
     /// Where reports go from now on.
     Link(Sender<Up>),
     Event(ShardEvent),

@@ -6,6 +6,7 @@
 mod allowance;
 mod closing;
 mod commands;
+mod gateway_edges;
 mod heap;
 mod inbox;
 mod reading;
@@ -51,6 +52,7 @@ enum Peer {
     Vacant,
     Stream(Stream),
     Pull(mpsc::Sender<Delivery>),
+    Gateway(Arc<deltafan_gateway::Edge>),
 }
 
 /// By subscriber id, which is also the socket's token.
@@ -61,7 +63,7 @@ impl Peers {
     fn stream(&mut self, id: SubscriberId) -> Option<&mut Stream> {
         match self.0.get_mut(id)? {
             Peer::Stream(stream) => Some(stream),
-            Peer::Vacant | Peer::Pull(_) => None,
+            Peer::Vacant | Peer::Pull(_) | Peer::Gateway(_) => None,
         }
     }
 
@@ -94,6 +96,7 @@ struct Worker {
     link: Option<Sender<Up>>,
     interests: mpsc::Sender<(u32, Interest)>,
     pulls: HashMap<u64, SubscriberId>,
+    gateway_edges: HashMap<u64, SubscriberId>,
 
     read_buffer: Vec<u8>,
     last_message: Option<reading::Parsed>,
@@ -150,6 +153,7 @@ pub(crate) fn spawn(
         link: None,
         interests,
         pulls: HashMap::new(),
+        gateway_edges: HashMap::new(),
         read_buffer: vec![0; READ_BUFFER_BYTES],
         last_message: None,
         unread: Vec::new(),

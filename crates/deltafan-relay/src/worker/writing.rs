@@ -54,6 +54,7 @@ impl Worker {
                     (stream.framing, stream.shrinking)
                 }
                 Some(Peer::Pull(_)) => return self.serve_pull(id),
+                Some(Peer::Gateway(edge)) => return self.serve_gateway_edge(id, &Arc::clone(edge)),
                 _ => return,
             };
             match self.shard.next_delivery(id, self.now) {

@@ -172,11 +172,15 @@ fn contact(edge: &EdgeDetail) -> String {
     ])
 }
 
+fn state(state: EdgeState, only_receives: bool) -> String {
+    if only_receives && state == EdgeState::Acked { "received".into() } else { state.to_string() }
+}
+
 fn channel_row(row: &EdgeRow) -> [String; 8] {
     [
         row.edge.to_string(),
         notes([
-            (true, &row.state.to_string()),
+            (true, &state(row.state, row.only_receives)),
             (row.presence != Presence::Steady, &row.presence.to_string()),
             (row.duplicate, "duplicate id"),
         ]),
@@ -205,7 +209,7 @@ fn describe(edge: &EdgeDetail) -> String {
     let rows = edge.channels.iter().map(|row| {
         [
             row.channel.to_string(),
-            row.state.to_string(),
+            state(row.state, edge.only_receives),
             row.applied_version.to_string(),
             row.version.to_string(),
             or_dash(row.acked_at.map(ago)),

@@ -19,7 +19,11 @@ pub(super) fn summary(counts: &Counts) -> String {
             )
         }
     };
-    acked + &unacked(counts)
+    let received = match counts.received {
+        0 => String::new(),
+        edges => format!("; {} of the acks show only that it was received", HumanCount(edges)),
+    };
+    acked + &unacked(counts) + &received
 }
 
 /// The summary of a status, with the outcomes of its message.

@@ -119,6 +119,7 @@ impl EdgeNode {
 impl World {
     pub(super) fn identity(&self, id: Option<&str>, label: &str) -> Identity {
         Identity {
+            only_receives: false,
             edge: id.map(|id| id.parse().expect("an id")),
             labels: label.parse().expect("a label"),
             key: self.key.update_key(),

@@ -349,6 +349,7 @@ impl World {
 }
 
 fn plain(counts: deltafan_api::Counts) -> Counts {
-    let deltafan_api::Counts { total, acked, failed, pending, offline, held, expected, ack_rate } = counts;
+    let deltafan_api::Counts { total, acked, failed, pending, offline, held, expected, ack_rate, .. } =
+        counts;
     Counts { total, acked, failed, pending, offline, held, expected, ack_rate }
 }

@@ -83,7 +83,7 @@ impl Book {
         (absent, past): (Standing, &SharedPast),
         indexes: &mut Indexes,
     ) -> Result<EntryId, Full> {
-        let Announcement { slot, edge, labels, token, presence, .. } = announcement;
+        let Announcement { slot, edge, labels, token, presence, only_receives, .. } = announcement;
         let Indexes { directory, settings, now, .. } = indexes;
         let Some(entry) = directory.entry_of(&edge, &self.channel).and_then(|id| self.entries.get(id)) else {
             directory.check_room(&edge, token.as_ref(), settings.max_edges)?;
@@ -92,10 +92,16 @@ impl Book {
             let id = self.entries_mut().choose_id(neighbour);
             let edge = directory.add(edge, &self.channel, id, profile.token.as_ref());
             let details = Details { edge, profile, seen_at: now.wall_ms(), reason: None, past: past.clone() };
-            self.entries_mut().insert(id, details, Standing { presence, ..absent }, now.instant);
+            self.entries_mut().insert(
+                id,
+                details,
+                Standing { presence, only_receives, ..absent },
+                now.instant,
+            );
             return Ok(id);
         };
-        let (id, old, had_presence) = (entry.id, &entry.details.profile, entry.standing.presence);
+        let (id, old) = (entry.id, &entry.details.profile);
+        let was = (entry.standing.presence, entry.standing.only_receives);
         // An entry counts against the token that last had it, unless that token is at its limit.
         let moves = old.token != token && directory.has_room_in(token.as_ref(), settings.max_edges);
         if moves || labels.as_ref().is_some_and(|labels| *labels != old.labels) {
@@ -105,8 +111,10 @@ impl Book {
                 directory.share(Profile { labels: labels.unwrap_or_else(|| old.labels.clone()), token });
             self.entries_mut().set_profile(id, profile);
         }
-        if presence != had_presence {
-            self.entries_mut().change(&[id], |standing| standing.presence = presence);
+        if (presence, only_receives) != was {
+            self.entries_mut().change(&[id], |standing| {
+                (standing.presence, standing.only_receives) = (presence, only_receives)
+            });
         }
         Ok(id)
     }

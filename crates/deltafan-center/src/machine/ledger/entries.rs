@@ -145,6 +145,7 @@ impl Entries {
         let failed = failed.min(counts.acked);
         let excused = excused.min(counts.acked - failed);
         (counts.acked, counts.expected) = (counts.acked - failed - excused, counts.expected - excused);
+        counts.received = counts.received.min(counts.acked);
         Counts { failed: counts.failed + failed, held: counts.held + excused, ..counts }.summed()
     }
 

@@ -73,7 +73,7 @@ impl Past {
             _ => EdgeState::Failed,
         };
         let is_expected = !matches!(state, EdgeState::Held | EdgeState::Offline);
-        Judgement { state, is_expected, outcome: target.message.map(|_| span.outcome) }
+        Judgement { state, is_expected, outcome: target.message.map(|_| span.outcome), ..by_standing }
     }
 
     /// An output shows that the edge did try.

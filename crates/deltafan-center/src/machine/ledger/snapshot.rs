@@ -155,7 +155,8 @@ impl Snapshot {
         }
         self.selected().for_each(|entry| visit(Some(entry.standing), entry.judge(target), 1));
         // An id that the ledger lacks counts as away, so that a misspelt one cannot pass a wait.
-        let missing = Judgement { state: EdgeState::Offline, is_expected: true, outcome: None };
+        let missing =
+            Judgement { state: EdgeState::Offline, is_expected: true, outcome: None, only_receives: false };
         visit(None, missing, self.unknown().len() as u64);
     }
 

@@ -38,6 +38,9 @@ pub(crate) struct Standing {
     pub(crate) relay: RelayId,
     #[serde(rename = "habit", default, skip_serializing_if = "is_default")]
     pub(crate) presence: Presence,
+    /// Whether its acks say only that it has received a version.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) only_receives: bool,
     /// Whether it has said goodbye since it last came, made progress, or was heard from while online.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) said_goodbye: bool,
@@ -62,7 +65,19 @@ const CONTACTS: [Contact; 3] = [Contact::Online, Contact::Lost, Contact::Offline
 impl Standing {
     pub(crate) fn new(relay: RelayId, contact: Contact) -> Self {
         let (answers, gave_up, presence, said_goodbye, cursor, wave, ack_mark, arrival) = Default::default();
-        Self { answers, gave_up, contact, relay, presence, said_goodbye, cursor, wave, ack_mark, arrival }
+        Self {
+            answers,
+            gave_up,
+            contact,
+            relay,
+            presence,
+            only_receives: false,
+            said_goodbye,
+            cursor,
+            wave,
+            ack_mark,
+            arrival,
+        }
     }
 
     pub(super) fn of_class((relay, contact, presence, said_goodbye): Class) -> Self {
@@ -164,7 +179,7 @@ impl Standing {
                 fate => fate.outcome(),
             }
         });
-        Judgement { state, is_expected, outcome }
+        Judgement { state, is_expected, outcome, only_receives: self.only_receives }
     }
 
     /// Whether its answer is waited for, while it has given none.

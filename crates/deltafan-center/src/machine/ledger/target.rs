@@ -59,6 +59,8 @@ pub(crate) struct Judgement {
     pub(crate) is_expected: bool,
     /// `None` unless the target is a message, or if the edge is gone and in no count.
     pub(crate) outcome: Option<MessageOutcome>,
+    /// Whether an ack of this edge says only that it has received the version.
+    pub(crate) only_receives: bool,
 }
 
 impl Judgement {
@@ -71,6 +73,9 @@ impl Judgement {
             EdgeState::Offline => &mut counts.offline,
             EdgeState::Held => &mut counts.held,
         } += edges;
+        if self.only_receives && self.state == EdgeState::Acked {
+            counts.received += edges;
+        }
         if self.is_expected {
             counts.expected += edges;
         }

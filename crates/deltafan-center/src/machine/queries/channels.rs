@@ -121,6 +121,7 @@ pub(in crate::machine) fn prefix_status(scope: Scope, query: PrefixQuery) -> Lis
 
 fn add(sum: &mut Counts, counts: &Counts) {
     sum.acked += counts.acked;
+    sum.received += counts.received;
     sum.failed += counts.failed;
     sum.pending += counts.pending;
     sum.offline += counts.offline;

@@ -28,6 +28,7 @@ pub(super) fn list(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Resul
             relay: edges.site_of(entry.standing).name.clone(),
             labels: entry.labels().clone(),
             presence: entry.standing.presence,
+            only_receives: entry.standing.only_receives,
             state: entry.judge(target).state,
             applied_version: entry.standing.answers.applied(),
             reason: entry.reason(target).map(str::to_owned),

@@ -371,6 +371,7 @@ impl Bench {
                 token: own.edge_token.map(|token| token.parse().unwrap()),
                 online: true,
                 presence: own.presence,
+                only_receives: false,
             }
         };
         let joined = slots.into_iter().map(announce).collect();

@@ -35,6 +35,7 @@ fn arrival(number: usize, slot: u32) -> Up {
         token: None,
         online: true,
         presence: Default::default(),
+        only_receives: false,
     };
     report(ChannelReport { announced: vec![announcement], ..ChannelReport::new(name(number)) })
 }

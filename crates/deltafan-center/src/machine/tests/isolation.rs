@@ -42,6 +42,7 @@ fn with_many_channels() -> Bench {
             token: None,
             online: false,
             presence: Default::default(),
+            only_receives: false,
         }];
         ChannelReport { announced, ..ChannelReport::new(name(number)) }
     };
@@ -213,6 +214,7 @@ fn a_relay_that_is_lost_again_while_its_departed_edges_are_swept_leaves_none_pen
             token: None,
             online: true,
             presence: Default::default(),
+            only_receives: false,
         }];
         ChannelReport { announced, ..ChannelReport::new(name(number)) }
     };

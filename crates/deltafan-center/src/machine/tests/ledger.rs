@@ -56,6 +56,7 @@ fn answers_to_unknown_versions_and_from_unknown_slots_are_dropped() {
         token: None,
         online: true,
         presence: Default::default(),
+        only_receives: false,
     };
     bench.report(0, |report| report.announced.push(far));
     assert_eq!(bench.counts(), [0, 0, 1, 0, 0, 1]);
@@ -74,6 +75,7 @@ fn an_ack_over_http_counts_on_any_relay_and_brings_nobody_online() {
             token: None,
             online: false,
             presence: Default::default(),
+            only_receives: false,
         });
         report.acked.push(Acked { version: v(2), result: Some("purged".into()), slots: [0].into() });
         report.left.insert(0);

@@ -1,0 +1,138 @@
+//! A poll's or a connection's hold on the items that its client listens to.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use deltafan_core::ChannelName;
+use deltafan_server::HttpError;
+use tokio::{sync::futures::Notified, time::timeout_at};
+
+use super::{Edge, Edges, Item, Receipt};
+use crate::View;
+
+/// How long a request waits for the relay to hear about a channel. Clients give up on a read after 3 s.
+const CENTER_PATIENCE: Duration = Duration::from_millis(2500);
+
+/// Dropping it ends its watches, unless another listener of the edge has them too.
+pub(crate) struct Listener {
+    handle: Handle,
+    /// Sorted.
+    items: Vec<Item>,
+    linger: Duration,
+    /// The last delivery that [`Self::lacking`] has looked at.
+    seen: u64,
+}
+
+/// A way to an edge that keeps none of its watches.
+#[derive(Clone)]
+pub(crate) struct Handle {
+    pub(super) edges: Arc<Edges>,
+    pub(super) edge: Arc<Edge>,
+}
+
+impl Listener {
+    pub(super) fn new(handle: Handle) -> Self {
+        Self { handle, items: Vec::new(), linger: Duration::ZERO, seen: 0 }
+    }
+
+    pub(crate) fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
+    pub(crate) fn items(&self) -> &[Item] {
+        &self.items
+    }
+
+    /// The items that the client lacks, each with whether it has changed since the last call.
+    pub(crate) fn lacking(&mut self) -> Vec<(&Item, bool)> {
+        self.handle.edge.state.lock().watches.lacking(&self.items, &mut self.seen)
+    }
+
+    /// Adds all of `items` at once, so that no version is acked for the first few alone.
+    pub(crate) fn watch<'a>(&mut self, items: impl IntoIterator<Item = &'a Item>) -> Result<(), HttpError> {
+        let (now, Handle { edges, edge }) = (Instant::now(), &self.handle);
+        edges.change(edge, |state| {
+            state.ended.as_deref().cloned().map_or(Ok(()), Err)?;
+            for item in items {
+                if let Err(place) = self.items.binary_search(item) {
+                    edges.make_room(state, item)?;
+                    state.watches.add(item, now);
+                    self.items.insert(place, item.clone());
+                }
+                state.watches.retry(&item.channel);
+            }
+            self.items.shrink_to_fit();
+            Ok(())
+        })
+    }
+
+    pub(crate) fn unwatch<'a>(&mut self, items: impl IntoIterator<Item = &'a Item>) {
+        let now = Instant::now();
+        self.handle.edges.change(&self.handle.edge, |state| {
+            for item in items {
+                if let Ok(place) = self.items.binary_search(item) {
+                    state.watches.remove(&self.items.remove(place), now);
+                }
+                state.watches.stop_lingering(item, now);
+            }
+            state.watches.expire(now);
+        });
+    }
+
+    /// Keeps the watches for this long, for the client's next poll.
+    pub(crate) fn leave_for(mut self, linger: Duration) {
+        self.linger = linger;
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let now = Instant::now();
+        self.handle.edges.change(&self.handle.edge, |state| {
+            self.items.iter().for_each(|item| state.watches.remove(item, now + self.linger));
+            state.watches.expire(now);
+        });
+    }
+}
+
+impl Handle {
+    /// Resolves once the client lacks something new, or the edge has ended. Call it before looking.
+    pub(crate) fn changed(&self) -> Notified<'_> {
+        self.edge.changed.notified()
+    }
+
+    /// Why the edge has ended, if it has.
+    pub(crate) fn check(&self) -> Result<(), HttpError> {
+        self.edge.state.lock().ended.as_deref().cloned().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn follows(&self, channel: &ChannelName) -> bool {
+        self.edge.state.lock().watches.follows(channel)
+    }
+
+    /// What the edge is to have of a channel that it follows. It waits for that only briefly after `asked_at`.
+    pub(crate) async fn view(&self, channel: &ChannelName, asked_at: Instant) -> Result<View, HttpError> {
+        loop {
+            let changed = self.changed();
+            self.check()?;
+            if let Some(view) = self.edge.state.lock().watches.view(channel) {
+                return view;
+            }
+            // Boxed, so that waiting polls do not carry its room.
+            Box::pin(timeout_at((asked_at + CENTER_PATIENCE).into(), changed)).await.map_err(|_| {
+                crate::unavailable(format!("this relay is still fetching the channel {channel}; try again"))
+            })?;
+        }
+    }
+
+    pub(crate) fn lacks(&self, item: &Item) -> bool {
+        self.edge.state.lock().watches.receipt(item) == Some(&Receipt::Lacks)
+    }
+
+    /// Notes how the client stands with the item as `view` has it.
+    pub(crate) fn note(&self, item: &Item, view: &View, receipt: Receipt) {
+        self.edges.change(&self.edge, |state| state.watches.note(item, view, receipt));
+    }
+}

@@ -1,0 +1,150 @@
+//! Nacos's configuration service. What its HTTP and its gRPC protocol have in common is here.
+//!
+//! A client lists the MD5 of each configuration that it has, is told which differ, and reads those.
+
+mod frames;
+mod grpc;
+mod http;
+mod login;
+mod session;
+
+use std::{sync::Arc, time::Instant};
+
+use deltafan_core::{ChannelName, Value, ValueHash};
+use deltafan_server::HttpError;
+pub(crate) use grpc::serve as serve_grpc;
+pub(crate) use http::respond;
+
+use crate::{
+    Peer, View, Who,
+    edges::{Handle, Item, Receipt},
+    texts::{self, Made, Name, Text},
+};
+
+/// Clients look for gRPC this many ports above the address that they are given.
+pub const GRPC_PORT_OFFSET: u16 = 1000;
+
+const PUBLIC: &str = "public";
+const MAX_DATA_ID_BYTES: usize = 256;
+const CREDENTIAL_HINT: &str = "give the client a user name, and an edge token as its password";
+const UNSUPPORTED: &str = "a deltafan relay serves only the reading of configurations, and listening to them; \
+    publish with `deltafan put`, and keep naming on a Nacos server";
+
+/// The item that a client means by these names.
+fn item(tenant: &str, group: &str, data_id: &str) -> Result<Item, HttpError> {
+    let bad = |cause: &dyn std::fmt::Display| HttpError::bad_request("bad_channel", cause.to_string());
+    // With one, two pairs of namespace and group could name the same channel.
+    if tenant.contains('.') {
+        return Err(bad(&"a namespace may have no dot"));
+    }
+    if data_id.len() > MAX_DATA_ID_BYTES {
+        return Err(bad(&format!("a data id may have at most {MAX_DATA_ID_BYTES} bytes")));
+    }
+    let namespace = if tenant.is_empty() { PUBLIC } else { tenant };
+    let group = if group.is_empty() { "DEFAULT_GROUP" } else { group };
+    Ok(Item {
+        channel: format!("nacos.{namespace}.{group}").parse().map_err(|cause| bad(&cause))?,
+        key: Some(data_id.parse().map_err(|cause| bad(&format!("the data id {cause}")))?),
+    })
+}
+
+/// The namespace and the group of a channel that [`item`] has named.
+fn namespace_and_group(channel: &ChannelName) -> (&str, &str) {
+    channel.as_str().strip_prefix("nacos.").and_then(|rest| rest.split_once('.')).unwrap_or_default()
+}
+
+fn data_id(item: &Item) -> &str {
+    item.key.as_ref().map_or("", |key| key.as_str())
+}
+
+/// Nacos keeps a type beside each configuration. Here it follows from the name.
+fn config_type(item: &Item) -> &'static str {
+    match data_id(item).rsplit('.').next() {
+        Some("properties") => "properties",
+        Some("yaml" | "yml") => "yaml",
+        Some("json") => "json",
+        Some("xml") => "xml",
+        Some("html") => "html",
+        Some("toml") => "toml",
+        _ => "text",
+    }
+}
+
+/// Nacos has no empty configuration, and its clients do not agree on the MD5 of one. So that counts as none.
+fn value<'a>(item: &Item, view: &'a View) -> Option<(&'a Value, ValueHash)> {
+    view.content.as_ref()?.get_hashed(data_id(item)).filter(|(value, _)| !value.is_empty())
+}
+
+async fn text(item: &Item, view: &View, peer: &Peer<'_>) -> Result<Option<Made>, HttpError> {
+    let Some((value, hash)) = value(item, view) else { return Ok(None) };
+    let value = value.clone();
+    let made = peer.gateways.texts.get(Name::Value(hash), move || texts::load(&value)).await?;
+    Ok(Some(made.map_err(|reason| format!("{} {reason}, so Nacos cannot carry it", data_id(item)).into())))
+}
+
+/// The response to a read: the version that it is from, and the configuration if there is one.
+async fn read(item: &Item, who: &Who, peer: &Peer<'_>) -> Result<(View, Option<Arc<Text>>), HttpError> {
+    let edges = &peer.gateways.edges;
+    peer.authorize(who, &item.channel, CREDENTIAL_HINT)?;
+    let view = edges.read(who, edges.find(who).as_ref(), &item.channel).await?;
+    match text(item, &view, peer).await? {
+        Some(Ok(text)) => Ok((view, Some(text))),
+        Some(Err(reason)) => Err(texts::refuse(reason.to_string())),
+        None => check_absence(item, &view, who, peer).map(|()| (view, None)),
+    }
+}
+
+fn check_absence(item: &Item, view: &View, who: &Who, peer: &Peer) -> Result<(), HttpError> {
+    peer.gateways.check_absence((who, &item.channel), view, |view| value(item, view).is_some())
+}
+
+/// A configuration that a client listens to, and the MD5 of its copy: empty if it has none.
+struct Listed {
+    item: Item,
+    md5: Box<str>,
+}
+
+fn authorize(listed: &[Listed], who: &Who, peer: &Peer) -> Result<(), HttpError> {
+    let mut channels = listed.chunk_by(|one, other| one.item.channel == other.item.channel);
+    channels.try_for_each(|run| peer.authorize(who, &run[0].item.channel, CREDENTIAL_HINT))
+}
+
+/// Notes what the client has, and gives the places of what it must read again. A channel that cannot be had now
+/// does not hold up the others, and is an error only if nothing has changed.
+async fn changes(
+    listed: &[Listed],
+    (who, edge): (&Who, &Handle),
+    peer: &Peer<'_>,
+) -> Result<Vec<usize>, HttpError> {
+    let (asked_at, mut changed, mut failure) = (Instant::now(), Vec::new(), None);
+    for (place, Listed { item, md5 }) in listed.iter().enumerate() {
+        let compare = async {
+            let view = edge.view(&item.channel, asked_at).await?;
+            let receipt = match text(item, &view, peer).await? {
+                Some(Ok(text)) if text.md5.eq_ignore_ascii_case(md5) => Receipt::Has,
+                Some(Ok(_)) => Receipt::Lacks,
+                Some(Err(reason)) => Receipt::Unfit(reason),
+                None if md5.is_empty() => Receipt::Has,
+                None => check_absence(item, &view, who, peer).map(|()| Receipt::Lacks)?,
+            };
+            changed.extend((receipt == Receipt::Lacks).then_some(place));
+            edge.note(item, &view, receipt);
+            Ok::<_, HttpError>(())
+        };
+        failure = compare.await.err().or(failure);
+    }
+    failure.filter(|_| changed.is_empty()).map_or(Ok(changed), Err)
+}
+
+/// Cut, since a poll holds it while it waits. What is longer than an MD5 still differs from any.
+fn md5(text: &str) -> Box<str> {
+    deltafan_core::limits::cut(text, 40).into()
+}
+
+/// A request may repeat a configuration, so the edge's own limit does not bound it.
+fn check_count(listed: usize) -> Result<(), HttpError> {
+    let limit = crate::edges::MAX_WATCHES_PER_EDGE;
+    (listed <= limit).then_some(()).ok_or_else(|| {
+        HttpError::bad_request("too_many_subscriptions", format!("a request may list {limit} configurations"))
+    })
+}

@@ -1,0 +1,123 @@
+//! Apollo's protocol, request by request.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use aws_lc_rs::hmac;
+use base64::{Engine, engine::general_purpose::STANDARD};
+
+use super::*;
+
+const OWN_CLUSTER: &str = "apollo.shop.eu.application";
+const READ: &str = "/configs/shop/eu/application";
+
+/// A client of the app `shop` in the cluster `eu`, with its secret.
+struct Client(Http, String);
+
+impl Client {
+    /// Also gives the id of its token.
+    async fn with_key(fleet: &Fleet) -> (Self, String) {
+        let (token, id) = token_for(fleet, "apollo.shop.*").await;
+        relay_has(fleet, ACCESS_KEYS, fleet.put(ACCESS_KEYS, "shop", &token).await).await;
+        (Self(gateway(&fleet.relays[0], "--apollo"), token), id)
+    }
+
+    async fn get_at(&self, time: SystemTime, path: &str) -> Reply {
+        let timestamp = time.duration_since(UNIX_EPOCH).unwrap().as_millis().to_string();
+        let key = hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, self.1.as_bytes());
+        let signature = STANDARD.encode(hmac::sign(&key, format!("{timestamp}\n{path}").as_bytes()));
+        let http = self.0.with_header("Authorization", &format!("Apollo shop:{signature}"));
+        http.with_header("Timestamp", &timestamp).get(path).await
+    }
+
+    /// Asks again, as a client does, while the relay is fetching a channel.
+    async fn get(&self, path: &str) -> Reply {
+        let ask =
+            async || Some(self.get_at(SystemTime::now(), path).await).filter(|reply| reply.status != 503);
+        eventually_some("the relay has the channels", ask).await
+    }
+
+    async fn poll(&self, id: &Value) -> Reply {
+        let listed =
+            encode(&json!([{"namespaceName": "application.properties", "notificationId": id}]).to_string());
+        self.get(&format!("/notifications/v2?appId=shop&cluster=eu&notifications={listed}")).await
+    }
+
+    async fn next_id(&self, id: &Value) -> Value {
+        let mut notifications = self.poll(id).await.expect(200).json();
+        assert_eq!(notifications[0]["namespaceName"], "application");
+        notifications[0]["notificationId"].take()
+    }
+}
+
+#[tokio::test]
+async fn a_namespace_comes_in_each_form_from_the_first_cluster_that_has_it() {
+    let fleet = start().await;
+    let (client, _) = Client::with_key(&fleet).await;
+    fleet.put(APOLLO, "a key", " 一:1\n").await;
+    fleet.put("apollo.shop.rack.application", "a key", "rack").await;
+    fleet.put("apollo.shop.default.db.yaml", "content", "size: 1\n").await;
+
+    let release = client.get(READ).await.expect(200).json();
+    assert_eq!(
+        [&release["cluster"], &release["configurations"]],
+        [&json!("default"), &json!({"a key": " 一:1\n"})]
+    );
+    client.get(&format!("{READ}?releaseKey={}", release["releaseKey"].as_str().unwrap())).await.expect(304);
+    for (path, expected) in [
+        ("/configfiles/json/shop/eu/application?dataCenter=rack", r#"{"a key":"rack"}"#),
+        ("/configfiles/shop/eu/application.properties", "a\\ key=\\ 一\\:1\\n\n"),
+        ("/configfiles/raw/shop/eu/db.yaml", "size: 1\n"),
+    ] {
+        assert_eq!(client.get(path).await.expect(200).text(), expected);
+    }
+    client.get("/configs/shop/eu/nothing").await.expect(404);
+    refused(client.get("/configs/shop/eu/a%20b").await, 400, "not a valid channel name");
+    refused(client.get("/openapi/v1/apps").await, 501, "deltafan put");
+    let services = client.0.get("/services/config").await.expect(200).json();
+    assert_eq!(
+        services[0]["homepageUrl"],
+        format!("http://{}/", fleet.relays[0].gateway_address("--apollo"))
+    );
+}
+
+#[tokio::test]
+async fn a_client_counts_once_it_sends_the_release_key_back_and_moves_to_a_new_cluster() {
+    let fleet = start().await;
+    let (client, _) = Client::with_key(&fleet).await;
+    fleet.put(APOLLO, "a", "1").await;
+    let read = async |key: &Value| {
+        client.get(&format!("{READ}?label=blue&releaseKey={}", key.as_str().unwrap())).await
+    };
+    let id = client.next_id(&json!(-1)).await;
+    let first = read(&json!("")).await.expect(200).json();
+    fleet.status_becomes(APOLLO, json!({"acked": 1})).await;
+    assert_eq!(edges(&fleet, APOLLO).await[0]["labels"]["label"], "blue");
+
+    let (id, _) = tokio::join!(client.next_id(&id), fleet.put(OWN_CLUSTER, "a", "2"));
+    let second = read(&first["releaseKey"]).await.expect(200).json();
+    assert_eq!([&second["cluster"], &second["configurations"]["a"]], ["eu", "2"]);
+    assert_ne!(client.next_id(&id).await, id, "it is asked to read once more");
+    fleet.status_becomes(OWN_CLUSTER, json!({"acked": 0, "pending": 1})).await;
+    read(&second["releaseKey"]).await.expect(304);
+    fleet.status_becomes(OWN_CLUSTER, json!({"acked": 1})).await;
+    fleet.status_becomes(APOLLO, json!({"offline": 1, "expected": 0})).await;
+}
+
+#[tokio::test]
+async fn a_request_needs_a_fresh_signature_by_a_token_that_is_listed_and_not_revoked() {
+    let fleet = start().await;
+    let (client, id) = Client::with_key(&fleet).await;
+    fleet.put(APOLLO, "a", "1").await;
+    let read = async |client: &Client| client.get(READ).await;
+    read(&client).await.expect(200);
+    refused(client.0.get(READ).await, 401, "the secret of its access key");
+    refused(read(&Client(client.0.clone(), fleet.edge_token.clone())).await, 401, ACCESS_KEYS);
+    refused(client.get_at(SystemTime::now() - 2 * PATIENCE, READ).await, 401, "Timestamp");
+    refused(client.get("/configs/bank/eu/application").await, 401, "no access key of this app");
+
+    let last = client.next_id(&json!(-1)).await;
+    read(&client).await.expect(200);
+    let revoke = ["token", "revoke", &id];
+    let (ended, _) = tokio::join!(client.poll(&last), fleet.cli(&revoke));
+    refused(ended, 401, "revoked");
+}
