@@ -11,13 +11,23 @@ import { defer, PATIENCE_MS, ROOT } from "./fleet.js";
 let launching;
 after(async () => (await launching)?.close());
 
-/** A page with storage of its own. An uncaught error or a breach of its policy fails the test. */
-export async function newPage(t, options = {}) {
-  launching ??= chromium.launch({
+function launch(...flags) {
+  return chromium.launch({
     executablePath: process.env.CHROMIUM ?? execFileSync("which", ["chromium"]).toString().trim(),
-    args: ["--disable-gpu", "--disable-quic", "--disable-background-networking"],
+    args: ["--disable-gpu", "--disable-quic", "--disable-background-networking", ...flags],
   });
-  const context = await (await launching).newContext(options);
+}
+
+/**
+ * A page with storage of its own. An uncaught error or a breach of its policy fails the test.
+ * `trusts` is the fingerprint of a certificate to accept.
+ */
+export async function newPage(t, { trusts, ...options } = {}) {
+  const browser = await (trusts
+    ? launch(`--ignore-certificate-errors-spki-list=${trusts}`)
+    : (launching ??= launch()));
+  if (trusts) defer(t, () => browser.close());
+  const context = await browser.newContext(options);
   context.setDefaultTimeout(PATIENCE_MS);
   const page = await context.newPage();
   const faults = [];

@@ -4,21 +4,17 @@ import { once } from "node:events";
 import { join } from "node:path";
 import { test } from "node:test";
 import { newPage } from "./browser.js";
+import {
+  button,
+  card,
+  figure,
+  fleetInRollout,
+  link,
+  lists,
+  openDashboard,
+  shows,
+} from "./dashboard.js";
 import { BIN_DIR, defer, eventually, Fleet } from "./fleet.js";
-
-async function openDashboard(t, fleet, { token = fleet.adminToken, at, ...options } = {}) {
-  const page = await newPage(t, options);
-  await page.goto(`${fleet.center.url}/#token=${token}`);
-  await page.getByRole("heading", { name: "Fleet" }).waitFor();
-  if (at) await page.goto(`${fleet.center.url}/#/${at}`);
-  return page;
-}
-
-const card = (page, name) => page.getByRole("region", { name, exact: true });
-const button = (page, name) => page.getByRole("button", { name, exact: true });
-const figure = (page, label) => page.locator(`.figures [data-key="${label}"] .value`);
-const shows = (locator, pattern) =>
-  eventually(async () => assert.match(await locator.innerText({ timeout: 2000 }), pattern));
 
 /** Presses Tab until `target` has the focus. */
 async function tabTo(page, target) {
@@ -28,19 +24,6 @@ async function tabTo(page, target) {
     await page.keyboard.press("Tab");
   }
   assert.fail(`Tab never reached ${target}`);
-}
-
-/** A canary and two other edges, with version 2 baking on the canary. */
-async function fleetInRollout(t) {
-  const fleet = await Fleet.start(t);
-  const edges = ["canary", "early", "late"].map((env) =>
-    fleet.edge({ id: env, labels: { env } }).follow("waf", () => {}),
-  );
-  await fleet.publish("waf", { rule: "old secret" });
-  await fleet.statusBecomes("waf", { acked: 3 });
-  const rollout = { waves: ["env=canary", "env=early", "100%"], bake: "1h" };
-  await fleet.publish("waf", { rule: "new secret" }, { rollout });
-  return { fleet, rules: () => edges.map(({ content }) => content.text("rule").split(" ")[0]) };
 }
 
 test("the form says why a token is refused, and signing out forgets a good one", async (t) => {
@@ -100,7 +83,7 @@ test("the fleet page follows relays and ack rates, and keeps them through an out
   await shows(card(page, "Relays"), /us-2\s+lost/);
 
   await fleet.center.stop();
-  await shows(page.getByRole("status"), /not current/);
+  await shows(page.getByRole("status"), /did not answer.*not current/);
   await shows(card(page, "Channels"), /flags/);
   await fleet.center.start();
   await shows(page.getByRole("status"), /^$/);
@@ -130,7 +113,10 @@ test("a channel's figures, curve, regions and failures follow the answers", asyn
   await page.getByRole("img", { name: /^2 of 4 edges acked within/ }).waitFor();
 
   await page.getByRole("link", { name: "List failed edges" }).click();
-  await shows(card(page, "Why edges lag"), /disk full\s+failed\s+2[^]*us-2\s+failed\s+2/);
+  await shows(
+    card(page, "Why edges lag"),
+    /disk full\s+full-\d\s+full-\d\s+failed\s+2[^]*us-2[^]*failed\s+2/,
+  );
   assert.deepEqual(await card(page, "Edges").locator(".name").allInnerTexts(), [
     "full-1",
     "full-2",
@@ -215,7 +201,7 @@ test("a server that is away lowers the ack rate and is named, unlike a device th
   await fleet.publish("c", { a: "2" });
 
   const page = await openDashboard(t, fleet);
-  await shows(page.locator(".figures"), /0 converged[^]*50%\s+0 failed · 0 pending · 1 away/);
+  await shows(page.locator(".figures"), /0 converged[^]*50%\s+0\sfailed · 0\spending · 1\saway/);
   await page.getByRole("link", { name: "c", exact: true }).click();
   await shows(page.locator(".notice"), /^1 expected edge is away:\s+dead\s+Start/);
   await shows(figure(page, "Ack rate"), /^50%$/);
@@ -259,14 +245,14 @@ test("a message shows its outcomes, and its cancellation is in the history", asy
   await fleet.becomes("fleet", { edges_online: 3 });
   await fleet.send("jobs", "restart");
   const page = await openDashboard(t, fleet, { at: "channels/jobs" });
-  await shows(card(page, "Message 1"), /deltafan results jobs 1\s+1 ran\s+2 failed$/);
+  await shows(card(page, "Message 1"), /result\s+1 ran\s+2 failed$/);
 
   await fleet.cli("cancel", "jobs", "1");
   await shows(card(page, "Message 1"), /1 ran\s+1 failed\s+1 cancelled$/);
   await shows(figure(page, "Ack rate"), /^33.3%$/);
   const versions = card(page, "Recent versions");
   await shows(versions.locator('[data-key="2"]'), /cancelled\s+message 1/);
-  await shows(versions.locator('[data-key="1"]'), /message sent\s+\d\s+2\s+33.3%/);
+  await shows(versions.locator('[data-key="1"]'), /message 1 sent\s+2\s+33.3%/);
 });
 
 test("a viewer sees its own channels, without values or commands", async (t) => {
@@ -301,7 +287,9 @@ test("history shows author and diff, and a rollback that lost a race changes not
   const page = await openDashboard(t, fleet, { token, at: "channels/c/history" });
   await shows(card(page, "Versions"), /v2[^]*release-job\s+Raise the limit/);
   await page.getByRole("link", { name: "Diff of version 2" }).click();
-  await shows(page.getByRole("main"), /1 added · 1 changed · 1 deleted[^]*Binary/);
+  await shows(page.getByRole("main"), /1 added · 1 changed · 1 deleted/);
+  await button(page, "Load and compare").click();
+  await shows(page.locator('[data-key="blob"]'), /Binary/);
   assert.deepEqual(await page.locator('[data-key="conf"] :is(del, ins)').allInnerTexts(), [
     "-limit 1",
     "+limit 2",
@@ -311,7 +299,7 @@ test("history shows author and diff, and a rollback that lost a race changes not
   await button(page, "Roll back to version 1").click();
   await fleet.publish("c", { conf: "someone else's" });
   await button(page, "Roll back").click();
-  await shows(page.getByRole("alert"), /version/);
+  await shows(page.getByRole("alert"), /Someone has published since version 2/);
   assert.equal((await fleet.get("channels/c")).version, 3);
 });
 
@@ -359,7 +347,7 @@ test("long lists come a page at a time, and narrow while one types", async (t) =
   await rowsBecome(50);
   await page.getByRole("link", { name: "Next page" }).click();
   await rowsBecome(10);
-  await page.getByLabel("Name starts with").pressSequentially("device.107");
+  await page.getByLabel("Name contains").pressSequentially("device.107");
   await rowsBecome(1);
   await page.keyboard.press("Backspace");
   await rowsBecome(10);
@@ -374,8 +362,8 @@ test("a channel that lags is not hidden by many that have no edges", async (t) =
   const page = await openDashboard(t, fleet);
   assert.deepEqual(await card(page, "Not converged").locator(".name").allInnerTexts(), ["waf"]);
   await page.getByRole("link", { name: "List them all" }).click();
-  await card(page, "By name").waitFor();
-  assert.deepEqual(await card(page, "By name").locator(".name").allInnerTexts(), ["waf"]);
+  await card(page, "Worst first").waitFor();
+  assert.deepEqual(await card(page, "Worst first").locator(".name").allInnerTexts(), ["waf"]);
 });
 
 test("keys, values, labels, reasons, notes and searches that look like markup stay text", async (t) => {
@@ -396,6 +384,7 @@ test("keys, values, labels, reasons, notes and searches that look like markup st
     "channels/c/diff": 2,
     [`search?q=${encodeURIComponent(markup)}`]: 1,
     "edges/edge-1": 2,
+    "channels/c/keys": 1,
   };
   for (const [at, times] of Object.entries(occurrences)) {
     await page.goto(`${fleet.center.url}/#/${at}`);
@@ -404,6 +393,7 @@ test("keys, values, labels, reasons, notes and searches that look like markup st
     });
     assert.equal(await page.locator("b, main img").count(), 0, at);
   }
+  await page.goto(`${fleet.center.url}/#/edges/edge-1`);
   await shows(page.getByRole("main"), /␛\[31m\\u\{202e\}/);
   const { headers } = await fetch(fleet.center.url);
   assert.match(headers.get("content-security-policy"), /default-src 'none'; script-src 'self';/);
@@ -418,4 +408,48 @@ test("the theme follows the system until it is switched, and is then remembered"
   await button(page, "Switch between light and dark").click();
   await page.reload();
   assert.equal(await isDark(), false);
+});
+
+test("events say who did what, newest first, within the token's channels", async (t) => {
+  const fleet = await Fleet.start(t, []);
+  const token = await fleet.token({ role: "publisher", name: "<b>maria</b>", channels: ["waf"] });
+  await fleet.publish("billing", { a: "1" });
+  for (let a = 1; a <= 55; a++) await fleet.publish("waf", { a: `${a}` }, { token });
+  const page = await openDashboard(t, fleet, { token });
+  await link(page, "Events").click();
+  const events = card(page, "Newest first");
+  await shows(events.locator("tbody tr").first(), /<b>maria<\/b> published version 55 of waf/);
+  await link(page, "Next page").click();
+  await shows(events, /version 1 of waf/);
+  assert.doesNotMatch(await events.innerText(), /billing|token\./);
+  await link(page, "Trouble").click();
+  await shows(events, /holds no such events/);
+  await page.visit("channels/waf/events");
+  await link(events, "v54").click();
+  await shows(page.getByRole("main"), /figures of version 54/);
+});
+
+test("an edge that is turned away is listed, and its page says why", async (t) => {
+  const fleet = await Fleet.start(t);
+  const { id, token } = await fleet.call("POST", "tokens", {
+    role: "edge",
+    edge: "pump-7",
+    channels: ["c"],
+  });
+  await fleet.publish("c", { a: "1" });
+  fleet.edge({ id: "welcome" }).follow("c", () => {});
+  await fleet.ackAndVanish("c", 1, "pump-7", token);
+  await fleet.call("DELETE", `tokens/${id}`);
+  await eventually(async () => {
+    const headers = { authorization: `Bearer ${token}` };
+    await (
+      await fetch(`${fleet.relays[0].url}/v1/channels/c/events?edge=pump-7`, { headers })
+    ).body.cancel();
+    assert.equal((await fleet.get("edges?refused=true")).edges.length, 1);
+  });
+  const page = await openDashboard(t, fleet);
+  await link(page, "List refused edges").click();
+  await lists(card(page, "By id").locator(".name"), ["pump-7"]);
+  await link(page, "pump-7").click();
+  await shows(page.locator(".notice"), new RegExp(`Turned away[^]*revoked[^]*${id}`));
 });

@@ -55,7 +55,7 @@ export function memoryStorage(items = new Map()) {
 }
 
 /** A center or a relay. After a restart it listens where it did before. */
-class Server {
+export class Server {
   addresses = { http: "127.0.0.1:0", quic: "127.0.0.1:0" };
   #binary;
   #flags;
@@ -69,6 +69,11 @@ class Server {
 
   get url() {
     return `http://${this.addresses.http}`;
+  }
+
+  /** Freezes it with `SIGSTOP`, or thaws it with `SIGCONT`. */
+  signal(name) {
+    this.#process.kill(name);
   }
 
   /** A relay's `center` and `link` can be changed for this run. */
@@ -99,12 +104,20 @@ export class Fleet {
   relays = [];
 
   /** A center, and a ready relay in each of `regions`. */
-  static async start(t, regions = ["eu"]) {
+  static async start(t, regions = ["eu"], centerFlags = []) {
     const fleet = new Fleet();
     fleet.t = t;
     fleet.directory = await temporaryDirectory(t);
     const data = join(fleet.directory, "center");
-    const flags = ({ http, quic }) => ["--data", data, "--http", http, "--quic", quic];
+    const flags = ({ http, quic }) => [
+      "--data",
+      data,
+      "--http",
+      http,
+      "--quic",
+      quic,
+      ...centerFlags,
+    ];
     fleet.center = await new Server(t, "deltafan-center", flags).start();
     await fleet.center.ready();
     fleet.adminToken = (await readFile(join(data, "admin.token"), "utf8")).trim();
@@ -142,10 +155,21 @@ export class Fleet {
     return this.call("GET", path);
   }
 
+  /** A key's bytes, or null if the channel lacks it. */
+  async value(channel, key) {
+    const url = `${this.center.url}/v1/channels/${channel}/keys/${encodeURIComponent(key)}`;
+    const response = await fetch(url, { headers: { authorization: `Bearer ${this.adminToken}` } });
+    const body = Buffer.from(await response.arrayBuffer());
+    assert.ok(response.ok || response.status === 404, String(body));
+    return response.ok ? body : null;
+  }
+
   /** Runs `deltafan` as the admin, and gives what it printed. Rejects unless it exits 0. */
   async cli(...words) {
     const env = { DELTAFAN_URL: this.center.url, DELTAFAN_TOKEN: this.adminToken };
-    return (await promisify(execFile)(join(BIN_DIR, "deltafan"), words, { env })).stdout;
+    return (
+      await promisify(execFile)(join(BIN_DIR, "deltafan"), words, { env, maxBuffer: 64 << 20 })
+    ).stdout;
   }
 
   send(channel, body) {

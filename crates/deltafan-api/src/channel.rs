@@ -56,6 +56,11 @@ pub struct ChannelInfo {
 pub struct ChannelsQuery {
     /// Only names that start with this.
     pub prefix: Option<String>,
+    /// Only names that contain this, in any case.
+    pub search: Option<String>,
+    /// Only channels whose rollout is running or paused.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rolling_out: bool,
     /// The `next` of the page before.
     #[param(value_type = Option<String>)]
     pub after: Option<ChannelName>,
@@ -117,6 +122,8 @@ pub struct KeysQuery {
     pub version: Option<Version>,
     /// Only keys that start with this.
     pub prefix: Option<String>,
+    /// Only keys that contain this, in any case.
+    pub search: Option<String>,
     /// The `next` of the page before.
     #[param(value_type = Option<String>)]
     pub after: Option<Key>,

@@ -117,8 +117,16 @@ pub struct EdgeRow {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct EdgeSearchQuery {
-    /// Only ids that contain this.
+    /// Only ids that contain this, in any case.
     pub search: Option<String>,
+    /// Only edges that some relay has now, or with `false` those that none has.
+    pub online: Option<bool>,
+    /// Only edges that are in this state on some channel.
+    #[param(inline)]
+    pub state: Option<EdgeState>,
+    /// Only edges that this relay has, or last had.
+    #[param(value_type = Option<String>)]
+    pub relay: Option<RelayName>,
     /// Only edges that have all these labels: `NAME=VALUE`, joined by commas.
     #[serde(default)]
     #[param(value_type = Option<String>)]

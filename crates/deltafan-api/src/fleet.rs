@@ -47,6 +47,9 @@ pub struct Fleet {
     pub rollouts_running: u64,
     /// Edges that some relay has now.
     pub edges_online: u64,
+    /// Edges that the center remembers, and no relay has now.
+    #[serde(default)]
+    pub edges_offline: u64,
     /// Ids that two machines seem to share.
     pub duplicate_edges: u64,
     /// Every relay, by name.

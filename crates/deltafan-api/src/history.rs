@@ -71,6 +71,11 @@ pub struct VersionInfo {
     pub cause: Cause,
     /// How many keys it set or removed.
     pub changes: u64,
+    /// Whether it holds no key.
+    #[serde(default)]
+    pub empty: bool,
+    /// The number of the message that it sent.
+    pub number: Option<u64>,
     /// The version whose content it restored, if it is a rollback.
     #[schema(value_type = Option<u64>)]
     pub restored: Option<Version>,
@@ -121,7 +126,7 @@ pub struct Diff {
     pub changed: u64,
     /// Keys deleted, over all pages.
     pub deleted: u64,
-    /// One page, by key.
+    /// One page, by key. It ends early once it has compared 8 MiB of text.
     pub keys: Vec<KeyDiff>,
     /// The `after` of the next page, if there is one.
     #[schema(value_type = Option<String>)]

@@ -96,6 +96,9 @@ pub struct WaveProgress {
     pub wave: Wave,
     /// Where it stands.
     pub state: WaveState,
+    /// Whether its state is `failed` only because a person ended the rollout.
+    #[serde(default)]
+    pub aborted: bool,
     /// The edges that it added.
     pub edges: u64,
     /// Those that have acked.
@@ -115,4 +118,10 @@ pub struct RolloutCommand {
     pub version: Option<Version>,
     /// Acts only if this is the wave reached, so that a repeated promote does not pass two.
     pub wave: Option<usize>,
+    /// Acts only if the rollout is in this state, so that a promote does not undo a pause that came meanwhile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<RolloutState>,
+    /// Acts only if the `failed` of all waves add up to no more than this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed: Option<u64>,
 }

@@ -244,12 +244,18 @@ pub struct ConvergencePoint {
 pub struct PrefixQuery {
     /// Only channels whose names start with this.
     pub prefix: Option<String>,
+    /// Only names that contain this, in any case.
+    pub search: Option<String>,
     /// The `next` of the page before.
     #[param(value_type = Option<String>)]
     pub after: Option<ChannelName>,
     /// Lists only lagging channels that have an edge, so that unused ones do not hide them.
     #[serde(default)]
     pub with_edges: bool,
+    /// Lists those with the most failed edges first, and then those with the lowest ack rate. It takes no `after`:
+    /// while the response has a `next`, raise `limit` to see more.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub worst_first: bool,
     /// Lagging channels to list: 100 by default, at most 10,000.
     #[param(value_type = Option<u64>, maximum = 4294967295_u64)]
     pub limit: Option<u32>,
@@ -267,7 +273,7 @@ pub struct PrefixStatus {
     /// The sum of their counts.
     #[serde(flatten)]
     pub counts: Counts,
-    /// One page of the others, by name.
+    /// One page of the others, by name or worst first.
     pub lagging: Vec<ChannelCounts>,
     /// The `after` of the next page, if there is one.
     #[schema(value_type = Option<String>)]

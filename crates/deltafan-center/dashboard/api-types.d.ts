@@ -38,6 +38,7 @@ export interface Fleet {
   channels_diverged: number;
   rollouts_running: number;
   edges_online: number;
+  edges_offline: number;
   duplicate_edges: number;
   relays: RelayInfo[];
 }
@@ -45,9 +46,11 @@ export interface Fleet {
 export interface ChannelInfo {
   channel: string;
   version: number;
-  digest: string;
+  /** Null for a viewer, as sizes are. */
+  digest: string | null;
   keys: number;
-  bytes: number;
+  bytes: number | null;
+  secret?: boolean;
   kind: "state" | "messages";
   published_at: string;
   public: boolean;
@@ -89,6 +92,7 @@ export interface LagGroup {
   name: string;
   state: EdgeState;
   count: number;
+  examples: string[];
 }
 
 export interface Why {
@@ -104,7 +108,44 @@ export interface WaveProgress {
   edges: number;
   acked: number;
   failed: number;
+  aborted: boolean;
   bake_left_seconds: number | null;
+}
+
+export interface Plan {
+  waves: string[];
+  bake: string;
+  gate: number;
+  on_failure: "rollback" | "pause";
+}
+
+export interface Settings {
+  rollout_policy: Plan | null;
+  enforce_policy?: boolean;
+}
+
+export interface KeyInfo {
+  key: string;
+  bytes: number;
+  sha256: string;
+}
+
+export interface KeyList {
+  version: number;
+  keys: KeyInfo[];
+  next: string | null;
+}
+
+export interface DryRun {
+  diff: Diff;
+  online: number;
+  offline: number;
+  waves: { wave: string; edges: number }[];
+}
+
+export interface MessageResults extends Record<MessageOutcome, number> {
+  edges: { edge: string; outcome: MessageOutcome; output: string | null }[];
+  next: string | null;
 }
 
 export interface Rollout {
@@ -115,18 +156,22 @@ export interface Rollout {
   waves: WaveProgress[];
   reason: string | null;
   reasons: Reason[];
-  plan: { bake: string; gate: number; on_failure: "rollback" | "pause" };
+  plan: Plan;
   rollback_version: number | null;
 }
 
 export interface VersionInfo {
   version: number;
-  digest: string;
+  digest: string | null;
+  skipped_policy?: boolean;
   published_at: string;
   author: string;
   message: string | null;
   cause: "publish" | "rollback" | "message" | "expiry" | "cancellation" | "recovery" | "deletion";
   changes: number;
+  empty: boolean;
+  /** Of the message that it sent. */
+  number: number | null;
   restored: number | null;
   rolled_back: boolean;
   counts: Counts;
@@ -144,6 +189,7 @@ export interface KeyDiff {
   old_bytes: number | null;
   new_bytes: number | null;
   text: string | null;
+  hidden?: boolean;
 }
 
 export interface Diff {
@@ -189,6 +235,7 @@ export interface EdgeChannel extends EdgeAnswer {
 export interface EdgeDetail extends EdgeIdentity {
   online: boolean;
   last_contact: string;
+  refusal: { reason: string; token: string; at: string } | null;
   channels: EdgeChannel[];
 }
 
@@ -197,9 +244,23 @@ export interface EdgeSearch {
   next: string | null;
 }
 
+export interface CenterEvent {
+  cursor: number;
+  at: string;
+  type: string;
+  actor: string;
+  actor_id: string | null;
+  channel: string | null;
+  version: number | null;
+  count: number;
+  text: string;
+}
+
 /** What `GET /v1/channels/{channel}/…` answers, by the rest of the path. */
 export interface ChannelResources {
   "": ChannelInfo;
+  "/settings": Settings;
+  "/keys": KeyList;
   "/status": Status;
   "/convergence": Convergence;
   "/why": Why;
@@ -209,6 +270,16 @@ export interface ChannelResources {
   "/edges": EdgeList;
 }
 
+/** What `POST /v1/channels/{channel}/…` answers, by the rest of the path. */
+export interface Commands {
+  versions: object;
+  "dry-run": DryRun;
+  rollback: object;
+  "rollout/promote": Rollout;
+  "rollout/abort": Rollout;
+  [cancel: `messages/${number}/cancel`]: object;
+}
+
 /** What `GET /v1/…` answers, by the rest of the path. */
 export interface Resources {
   whoami: TokenInfo;
@@ -216,4 +287,5 @@ export interface Resources {
   status: PrefixStatus;
   channels: ChannelList;
   edges: EdgeSearch;
+  events: { events: CenterEvent[]; next: number; more: boolean };
 }

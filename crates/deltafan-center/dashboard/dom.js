@@ -8,8 +8,8 @@
 /** @typedef {Record<string, string | number | boolean | undefined | ((event: Event) => void)>} Attributes */
 
 const HANDLERS = ["onclick", "oninput", "onsubmit"];
-/** Characters that are invisible or reorder their neighbours, apart from tab and newline. */
-const UNPRINTABLE = /(?![\t\n])[\p{Cc}\p{Bidi_Control}]/gu;
+/** Characters that are invisible or reorder their neighbours, apart from tab and newline; and stray bytes. */
+const UNPRINTABLE = /(?![\t\n])[\p{Cc}\p{Bidi_Control}\ufeff\udc80-\udcff]/gu;
 
 /** An HTML element. @param {string} tag @param {Attributes} [attributes] @param {Child[]} children */
 export function h(tag, attributes = {}, ...children) {
@@ -38,6 +38,7 @@ function fill(element, attributes, children) {
 function printable(text) {
   return text.replace(UNPRINTABLE, (character) => {
     const code = character.charCodeAt(0);
+    if (code >> 8 === 0xdc) return `\\x${(code & 0xff).toString(16)}`;
     return code < 0x20 ? String.fromCharCode(0x2400 + code) : `\\u{${code.toString(16)}}`;
   });
 }
@@ -48,6 +49,7 @@ function printable(text) {
  * @param {Element} shown @param {Element} wanted
  */
 export function patch(shown, wanted) {
+  const hasNewValue = shown.getAttribute("value") !== wanted.getAttribute("value");
   for (const name of shown.getAttributeNames()) {
     if (!wanted.hasAttribute(name)) shown.removeAttribute(name);
   }
@@ -55,7 +57,7 @@ export function patch(shown, wanted) {
     if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
   }
   for (const name of HANDLERS) Reflect.set(shown, name, Reflect.get(wanted, name));
-  if (shown instanceof HTMLInputElement && shown !== document.activeElement) {
+  if (hasNewValue && shown instanceof HTMLInputElement && shown !== document.activeElement) {
     shown.value = shown.defaultValue;
   }
   patchChildren(shown, [...wanted.childNodes]);

@@ -11,6 +11,11 @@ export function noteCenterTime(date) {
   skewMs = Math.abs(differenceMs) > SKEW_TOLERANCE_MS ? differenceMs : 0;
 }
 
+/** The present by the center's clock, as RFC 3339. */
+export function centerTime() {
+  return new Date(Date.now() + skewMs).toISOString();
+}
+
 /** @param {number} number */
 export function count(number) {
   return integers.format(number);

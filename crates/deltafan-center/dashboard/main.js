@@ -1,10 +1,16 @@
 /** The frame around the pages: signing in and out, navigation, search and the theme. */
+/** @import { Session } from "./session.js" */
 import { messageOf } from "./api.js";
 import { byId } from "./dom.js";
+import { Draft } from "./draft.js";
 import { LivePage, showOutage } from "./live.js";
+import { keepFilesForOutages } from "./offline.js";
 import { signInPage } from "./pages/sign-in.js";
 import { currentRoute, href } from "./route.js";
-import { forgetToken, signIn, storedToken, takeTokenFromAddress } from "./session.js";
+import { endSession, resumeSession, signIn, takeTokenFromAddress } from "./session.js";
+import { clearStorage } from "./storage.js";
+import { updateAges } from "./widgets/basics.js";
+import { closeQuestion } from "./widgets/confirm.js";
 
 const THEME_NAME = "deltafan.theme";
 const search = /** @type {HTMLInputElement} */ (byId("search"));
@@ -13,7 +19,11 @@ let page;
 
 /** @param {string} token */
 async function enter(token) {
-  const session = await signIn(token);
+  open(await signIn(token));
+}
+
+/** @param {Session} session */
+function open(session) {
   page?.pause();
   page = new LivePage(session, leave);
   byId("who").textContent =
@@ -28,7 +38,7 @@ async function enter(token) {
 function showSignIn(reason) {
   page?.pause();
   page = undefined;
-  showOutage("");
+  showOutage();
   document.querySelector("dialog")?.close();
   document.body.classList.remove("signed-in");
   document.title = "Sign in · deltafan";
@@ -38,7 +48,7 @@ function showSignIn(reason) {
 
 /** @param {string} [reason] */
 function leave(reason) {
-  forgetToken();
+  endSession();
   showSignIn(reason);
 }
 
@@ -48,6 +58,7 @@ function enterOrAsk(token) {
 }
 
 function showRoute() {
+  closeQuestion();
   const section = href(currentRoute().path.slice(0, 1));
   for (const link of byId("sections").querySelectorAll("a")) {
     link.ariaCurrent = link.hash === section ? "page" : null;
@@ -70,15 +81,21 @@ addEventListener("hashchange", () => {
   else enterOrAsk(token);
 });
 addEventListener("keydown", (event) => {
-  const typing = event.target instanceof HTMLInputElement;
+  const typing = event.target instanceof Element && event.target.matches("input, textarea, select");
   if (event.key !== "/" || typing || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
   search.focus();
   search.select();
 });
 document.addEventListener("visibilitychange", () => {
-  if (!document.hidden) page?.refresh();
+  if (document.hidden) page?.save();
+  else page?.wake();
 });
+addEventListener("pagehide", () => page?.save());
+addEventListener("beforeunload", (event) => {
+  if (Draft.wouldBeLostByReload()) event.preventDefault();
+});
+setInterval(updateAges, 1000);
 byId("search-form").addEventListener("submit", (event) => {
   event.preventDefault();
   location.hash = href(["search"], { q: search.value.trim() });
@@ -86,11 +103,19 @@ byId("search-form").addEventListener("submit", (event) => {
 });
 byId("skip").addEventListener("click", () => byId("main").focus());
 byId("theme").addEventListener("click", toggleTheme);
-byId("sign-out").addEventListener("click", () => leave());
+byId("sign-out").addEventListener("click", () => {
+  Draft.forgetAll();
+  clearStorage();
+  showSignIn();
+});
 
 const theme = localStorage.getItem(THEME_NAME);
 if (theme) document.documentElement.dataset.theme = theme;
 
-const token = takeTokenFromAddress() ?? storedToken();
-if (token === null) showSignIn();
-else enterOrAsk(token);
+const [token, session] = [takeTokenFromAddress(), resumeSession()];
+if (token !== null) enterOrAsk(token);
+else if (session) open(session);
+else showSignIn();
+
+// This fails during an outage, when the copy from before it stays.
+keepFilesForOutages().catch(() => undefined);

@@ -1,9 +1,10 @@
 /** Who is signed in. The token lives in this tab's session storage, and never in a cookie. */
+/** @import { TokenInfo } from "./api-types.js" */
 import { Api } from "./api.js";
+import { store, stored } from "./storage.js";
 
+/** @typedef {TokenInfo & { token: string }} Credentials */
 /** @typedef {{ api: Api, role: string, name: string | null, canWrite: boolean }} Session */
-
-const STORAGE_NAME = "deltafan.token";
 
 /** Takes the token out of a `#token=…` address, so that it stays out of history and bookmarks. */
 export function takeTokenFromAddress() {
@@ -12,25 +13,34 @@ export function takeTokenFromAddress() {
   return token;
 }
 
-export function storedToken() {
-  return sessionStorage.getItem(STORAGE_NAME);
+/** The session from before a reload. It asks the center nothing, since that may be away. */
+export function resumeSession() {
+  const credentials = /** @type {Credentials | null} */ (stored("credentials"));
+  return credentials && sessionOf(credentials);
 }
 
-/** @param {string} pasted @returns {Promise<Session>} */
+/** @param {string} pasted */
 export async function signIn(pasted) {
   const token = pasted.trim();
   if (!/^[\w-]+\.[\w-]+\.[\w-]+$/.test(token)) throw new Error("That is not a deltafan token.");
-  const api = new Api(token);
-  const { role, name } = await api.get("whoami");
+  const { role, name } = await new Api(token).get("whoami");
   if (!["admin", "publisher", "viewer"].includes(role)) {
     throw new Error(
       `The dashboard takes an admin, publisher or viewer token, not one for the role ${role}.`,
     );
   }
-  sessionStorage.setItem(STORAGE_NAME, token);
-  return { api, role, name, canWrite: role !== "viewer" };
+  endSession();
+  store("credentials", { token, role, name });
+  return sessionOf({ token, role, name });
 }
 
-export function forgetToken() {
-  sessionStorage.removeItem(STORAGE_NAME);
+/** Drafts stay, so that a token that expires costs nobody their work. */
+export function endSession() {
+  store("credentials", null);
+  store("recent", null);
+}
+
+/** @param {Credentials} credentials @returns {Session} */
+function sessionOf({ token, role, name }) {
+  return { api: new Api(token), role, name, canWrite: role !== "viewer" };
 }

@@ -1,44 +1,49 @@
 /** The edges of one channel, and what those that lag have in common. */
-/** @import { LagGroup, Why } from "../api-types.js" */
+/** @import { ChannelInfo, LagGroup, Why } from "../api-types.js" */
 /** @import { Context, View } from "../live.js" */
+/** @import { Route } from "../route.js" */
 import { h } from "../dom.js";
 import { count, plural } from "../format.js";
 import { hrefWith } from "../route.js";
-import { STATES } from "../widgets/bar.js";
+import { STATES, tally } from "../widgets/bar.js";
 import {
   ago,
   badge,
   card,
   edgeCell,
+  edgeLink,
   labelList,
   muted,
-  switcher,
+  narrowingNotice,
   stateName,
+  switcher,
 } from "../widgets/basics.js";
 import { failuresCard } from "../widgets/reasons.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
-import { channelHeader } from "./channel.js";
+import { channelHeader } from "./channel-frame.js";
 
 const SHOWN_GROUPS = 6;
 
-/** @param {Context} context @param {string} channel @returns {Promise<View>} */
-export async function channelEdgesPage({ api, route }, channel) {
-  const { state, after } = route.query;
-  const info = await api.channel(channel, "");
+/** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
+export async function channelEdgesPage(context, info) {
+  const { api, route } = context;
+  const { state, region, label, after } = route.query;
+  const { channel } = info;
   // Naming the version keeps the counts and the list in step on a channel that changes.
   const version = route.query.version ?? info.version;
   const [status, why, { edges, next }] = await Promise.all([
-    api.channel(channel, "/status", { version }),
-    api.channel(channel, "/why", { version }),
-    api.channel(channel, "/edges", { state, version, after, limit: PAGE_ROWS }),
+    api.channel(channel, "/status", { version, label }),
+    api.channel(channel, "/why", { version, label }),
+    api.channel(channel, "/edges", { state, region, label, version, after, limit: PAGE_ROWS }),
   ]);
+  const counts = region ? status.regions.find((each) => each.region === region) : status;
   const choices = [undefined, ...STATES].map((choice) => ({
-    text: `${choice ?? "all"} ${count(status[choice ?? "total"])}`,
+    text: `${choice ?? "all"} ${count(counts?.[choice ?? "total"] ?? 0)}`,
     link: hrefWith(route, { state: choice, after: null }),
     current: choice === state,
   }));
   // A version's failures stay on record after the edges themselves are forgotten.
-  const isWholeList = !after && next === null;
+  const isWholeList = !after && !region && next === null;
   const forgotten = state === "failed" && isWholeList ? status.failed - edges.length : 0;
   const rows = table(edges, {
     key: ({ edge }) => edge,
@@ -56,7 +61,8 @@ export async function channelEdgesPage({ api, route }, channel) {
     ],
   });
   const body = [
-    ...channelHeader(info, "Edges", status.version),
+    ...channelHeader(context, info, "Edges", status.version),
+    narrowingNotice(route, ["region", "label"]),
     forgotten > 0 &&
       status.version < info.version &&
       failuresCard(
@@ -64,23 +70,42 @@ export async function channelEdgesPage({ api, route }, channel) {
         status.reasons,
         muted(`The center has since forgotten ${plural(forgotten, "edge")} of these`),
       ),
-    why.lagging > 0 && whyCard(why),
+    why.lagging > 0 && whyCard(route, why),
     card("Edges", switcher("State", "choices", choices), rows, pager(route, "after", next)),
   ];
   return { title: `${channel} edges`, body, refreshMs: 3000 };
 }
 
-/** @param {Why} why */
-function whyCard(why) {
-  /** @param {string} title @param {LagGroup[]} groups */
-  const groupTable = (title, groups) =>
+/** @param {Route} route @param {Why} why */
+function whyCard(route, why) {
+  /** @param {LagGroup} group */
+  const nameCell = ({ name, count: edges, examples }) => [
+    h("div", { class: "said" }, name),
+    h(
+      "span",
+      { class: "inline examples" },
+      examples.map(edgeLink),
+      edges > examples.length && muted(`and ${count(edges - examples.length)} more`),
+    ),
+  ];
+  /** @param {string} title @param {LagGroup[]} groups @param {string} [parameter] The one that narrows the list to a group. */
+  const groupTable = (title, groups, parameter) =>
     table(groups.slice(0, SHOWN_GROUPS), {
       key: ({ name, state }) => `${state} ${name}`,
       whenEmpty: `They have no ${title.toLowerCase()}.`,
       columns: [
-        [title, ({ name }) => h("span", { class: "said" }, name), "wide"],
+        [title, nameCell, "wide"],
         ["State", ({ state }) => badge(state)],
-        ["Edges", (group) => count(group.count), "number"],
+        [
+          "Edges",
+          ({ name, state, count: edges }) =>
+            tally(
+              edges,
+              "",
+              hrefWith(route, { state, after: null, ...(parameter && { [parameter]: name }) }),
+            ),
+          "number",
+        ],
       ],
     });
   return card(
@@ -91,7 +116,7 @@ function whyCard(why) {
       { class: "groups" },
       groupTable("Reason", why.by_reason),
       groupTable("Relay", why.by_relay),
-      groupTable("Label", why.by_label),
+      groupTable("Label", why.by_label, "label"),
     ),
   );
 }

@@ -1,36 +1,26 @@
 /** One channel: how far a version has got, and what came before it. */
-/** @import { ChannelInfo, MessageOutcome, Status } from "../api-types.js" */
+/** @import { ChannelInfo, Status } from "../api-types.js" */
 /** @import { Context, View } from "../live.js" */
 import { h } from "../dom.js";
-import { bytes, count, percent, plural } from "../format.js";
+import { count, percent, plural } from "../format.js";
 import { href } from "../route.js";
-import { expectedAway, legend, rateBar, STATES } from "../widgets/bar.js";
-import {
-  ago,
-  badge,
-  card,
-  edgeLink,
-  figures,
-  muted,
-  notice,
-  shortDigest,
-  switcher,
-} from "../widgets/basics.js";
+import { expectedAway, legend, rateBar, STATES, tally } from "../widgets/bar.js";
+import { badge, card, edgeLink, figures, muted, notice } from "../widgets/basics.js";
 import { curveCard } from "../widgets/curve.js";
 import { failuresCard } from "../widgets/reasons.js";
 import { rolloutCard } from "../widgets/rollout.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
 import { versionTable } from "../widgets/versions.js";
-import { channelBadges } from "./channels.js";
+import { channelHeader } from "./channel-frame.js";
+import { compareForm } from "./diff.js";
+import { OUTCOMES } from "./messages.js";
 
 const RECENT_VERSIONS = 5;
-/** @type {MessageOutcome[]} */
-const OUTCOMES = ["ran", "failed", "expired", "cancelled", "unknown", "pending"];
 
-/** @param {Context} context @param {string} channel @returns {Promise<View>} */
-export async function channelPage(context, channel) {
+/** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
+export async function channelPage(context, info) {
   const { api, route } = context;
-  const info = await api.channel(channel, "");
+  const { channel } = info;
   // Naming the version keeps the cards in step on a channel that changes between two calls.
   const version = route.query.version ?? info.version;
   const [status, convergence, history, rollout] = await Promise.all([
@@ -39,11 +29,11 @@ export async function channelPage(context, channel) {
     api.channel(channel, "/versions", { limit: RECENT_VERSIONS }),
     info.rollout && api.channel(channel, "/rollout"),
   ]);
-  /** @param {string} state */
-  const edgesIn = (state) =>
-    href(["channels", channel, "edges"], { state, version: route.query.version });
+  /** @param {string} [state] @param {string} [region] */
+  const edgesIn = (state, region) =>
+    href(["channels", channel, "edges"], { state, region, version: route.query.version });
   const body = [
-    ...channelHeader(info, "Overview", status.version),
+    ...channelHeader(context, info, "Overview", status.version),
     statusFigures(status, edgesIn),
     expectedAway(status) > 0 && awayNotice(status, await absentEdges(context, channel, status)),
     messageCard(channel, status),
@@ -57,8 +47,8 @@ export async function channelPage(context, channel) {
     h(
       "div",
       { class: "columns", "data-key": "charts" },
-      curveCard(convergence),
-      regionCard(status),
+      curveCard(convergence, status.acked + status.failed),
+      regionCard(status, edgesIn),
     ),
     status.reasons.length > 0 &&
       failuresCard(
@@ -75,57 +65,18 @@ export async function channelPage(context, channel) {
   return { title: channel, body, refreshMs: 1000 };
 }
 
-/** @param {Context} context @param {string} channel @returns {Promise<View>} */
-export async function historyPage(context, channel) {
+/** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
+export async function historyPage(context, info) {
   const { api, route } = context;
-  const [info, { versions, next }] = await Promise.all([
-    api.channel(channel, ""),
-    api.channel(channel, "/versions", { before: route.query.before, limit: PAGE_ROWS }),
-  ]);
+  const { channel } = info;
+  const query = { before: route.query.before, limit: PAGE_ROWS };
+  const { versions, next } = await api.channel(channel, "/versions", query);
   const body = [
-    ...channelHeader(info, "History"),
+    ...channelHeader(context, info, "History"),
+    info.kind === "state" && compareForm(channel),
     card("Versions", null, versionTable(context, info, versions), pager(route, "before", next)),
   ];
   return { title: `${channel} history`, body, refreshMs: 2000 };
-}
-
-/**
- * @param {ChannelInfo} info @param {"Overview" | "Edges" | "History"} tab
- * @param {number} [shownVersion]
- */
-export function channelHeader(info, tab, shownVersion = info.version) {
-  const { channel, version } = info;
-  const tabs = Object.entries({ Overview: [], Edges: ["edges"], History: ["history"] }).map(
-    ([text, path]) => ({ text, link: href(["channels", channel, ...path]), current: text === tab }),
-  );
-  return [
-    h(
-      "header",
-      { class: "title" },
-      h("h1", {}, channel),
-      channelBadges(info),
-      muted(
-        h("strong", {}, `v${version}`),
-        " · published ",
-        ago(info.published_at),
-        ` · ${plural(info.keys, "key")} · ${bytes(info.bytes)} · `,
-        shortDigest(info.digest),
-      ),
-    ),
-    switcher("This channel", "tabs", tabs),
-    info.diverged &&
-      notice(
-        "bad",
-        "The fleet holds a version that this center lacks, so publishes are refused. Choose whose content survives:",
-        h("code", {}, `deltafan recover ${channel} --keep fleet|center`),
-      ),
-    shownVersion < version &&
-      notice(
-        "info",
-        `These are the figures of version ${shownVersion}.`,
-        h("a", { href: href(["channels", channel]) }, "Follow the newest"),
-      ),
-  ];
 }
 
 /** @param {Status} status @param {(state: string) => string} edgesIn */
@@ -185,7 +136,7 @@ function messageCard(channel, { number, outcomes }) {
   const shown = OUTCOMES.filter((outcome) => outcome === "ran" || outcomes[outcome] > 0);
   return card(
     `Message ${number}`,
-    h("code", {}, `deltafan results ${channel} ${number}`),
+    h("a", { href: href(["channels", channel, "messages", String(number)]) }, "Each edge's result"),
     h(
       "p",
       { class: "inline outcomes" },
@@ -194,8 +145,8 @@ function messageCard(channel, { number, outcomes }) {
   );
 }
 
-/** @param {Status} status */
-function regionCard(status) {
+/** @param {Status} status @param {(state?: string, region?: string) => string} edgesIn */
+function regionCard(status, edgesIn) {
   return card(
     "Regions",
     legend(STATES.filter((state) => status[state] > 0)),
@@ -204,7 +155,7 @@ function regionCard(status) {
       whenEmpty: "No edges to count for this version.",
       columns: [
         ["Region", ({ region }) => region],
-        ["Edges", ({ total }) => count(total), "number"],
+        ["Edges", ({ region, total }) => tally(total, "", edgesIn(undefined, region)), "number"],
         ["Ack rate", rateBar, "wide"],
       ],
     }),

@@ -2,43 +2,84 @@
 /** @import { ChannelInfo, PrefixStatus } from "../api-types.js" */
 /** @import { Context, View } from "../live.js" */
 import { h } from "../dom.js";
-import { bytes, count } from "../format.js";
+import { bytes } from "../format.js";
 import { href } from "../route.js";
 import { rateBar, tally } from "../widgets/bar.js";
-import { ago, badge, card, channelLink, filterBox, switcher } from "../widgets/basics.js";
+import {
+  ago,
+  badge,
+  card,
+  channelLink,
+  filterBox,
+  narrowingNotice,
+  switcher,
+} from "../widgets/basics.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
+
+export const WORST_FIRST = { with_edges: "true", worst_first: "true" };
 
 /** @param {Context} context @returns {Promise<View>} */
 export async function channelsPage({ api, route }) {
-  const { prefix, after, show } = route.query;
-  const query = { prefix, after, limit: PAGE_ROWS };
+  const { prefix, search, after, show } = route.query;
+  // An order that changes has no cursor, so a later page asks for those before it too.
+  const page = Math.max(1, Math.floor(Number(route.query.page)) || 1);
   const list = await (show === "lagging"
-    ? api.get("status", { ...query, with_edges: "true" })
-    : api.get("channels", query));
+    ? api.get("status", { prefix, search, ...WORST_FIRST, limit: page * PAGE_ROWS })
+    : api.get("channels", {
+        prefix,
+        search,
+        after,
+        rolling_out: show === "rollouts" ? "true" : null,
+        limit: PAGE_ROWS,
+      }));
+  const choices = Object.entries({
+    All: undefined,
+    "Not converged": "lagging",
+    "Rolling out": "rollouts",
+  });
   const controls = [
-    switcher("Which channels", "choices", [
-      { text: "All", link: href(["channels"], { prefix }), current: show !== "lagging" },
-      {
-        text: "Not converged",
-        link: href(["channels"], { prefix, show: "lagging" }),
-        current: show === "lagging",
-      },
-    ]),
-    filterBox(route, "prefix", "Name starts with"),
+    switcher(
+      "Which channels",
+      "choices",
+      choices.map(([text, choice]) => ({
+        text,
+        link: href(["channels"], { prefix, search, show: choice }),
+        current: choice === show,
+      })),
+    ),
+    filterBox(route, "search", "Name contains"),
   ];
-  const rows = "lagging" in list ? laggingTable(list.lagging) : channelTable(list.channels);
+  const whenEmpty = (search ?? prefix ?? show) ? "No channel matches." : undefined;
   const body = [
     h("h1", {}, "Channels"),
-    card("By name", controls, rows, pager(route, "after", list.next)),
+    narrowingNotice(route, ["prefix"]),
+    "lagging" in list
+      ? card(
+          "Worst first",
+          controls,
+          laggingTable(list.lagging.slice((page - 1) * PAGE_ROWS)),
+          pager(route, "page", list.next === null ? null : page + 1),
+        )
+      : card(
+          "By name",
+          controls,
+          channelTable(list.channels, whenEmpty),
+          pager(route, "after", list.next),
+        ),
   ];
   return { title: "Channels", body, refreshMs: 2000 };
 }
 
-/** @param {ChannelInfo[]} channels */
-export function channelTable(channels) {
+/** @param {string} channel @param {string} [state] */
+function edgesOf(channel, state) {
+  return href(["channels", channel, "edges"], { state });
+}
+
+/** @param {ChannelInfo[]} channels @param {string} [whenEmpty] */
+export function channelTable(channels, whenEmpty) {
   return table(channels, {
     key: ({ channel }) => channel,
-    whenEmpty: [
+    whenEmpty: whenEmpty ?? [
       "No channels here. A first publish makes one: ",
       h("code", {}, "deltafan put CHANNEL KEY VALUE"),
     ],
@@ -50,9 +91,22 @@ export function channelTable(channels) {
       ],
       ["Version", ({ version }) => `v${version}`, "number"],
       ["Published", (info) => ago(info.published_at), "number"],
-      ["Size", (info) => bytes(info.bytes), "number"],
-      ["Edges", ({ counts }) => count(counts.total), "number"],
-      ["Failed", ({ counts }) => tally(counts.failed, "bad"), "number"],
+      channels.some((info) => info.bytes !== null) && [
+        "Size",
+        (info) => bytes(info.bytes ?? 0),
+        "number",
+      ],
+      ["Edges", ({ channel, counts }) => tally(counts.total, "", edgesOf(channel)), "number"],
+      [
+        "Offline",
+        ({ channel, counts }) => tally(counts.offline, "", edgesOf(channel, "offline")),
+        "number",
+      ],
+      [
+        "Failed",
+        ({ channel, counts }) => tally(counts.failed, "bad", edgesOf(channel, "failed")),
+        "number",
+      ],
       ["Ack rate", ({ counts }) => rateBar(counts), "gauge"],
     ],
   });
@@ -66,21 +120,22 @@ export function laggingTable(channels) {
     columns: [
       ["Channel", ({ channel }) => channelLink(channel), "wide"],
       ["Version", ({ version }) => `v${version}`, "number"],
-      ["Pending", ({ pending }) => tally(pending, "warn"), "number"],
-      ["Offline", ({ offline }) => tally(offline, ""), "number"],
-      ["Failed", ({ failed }) => tally(failed, "bad"), "number"],
+      ["Pending", (row) => tally(row.pending, "warn", edgesOf(row.channel, "pending")), "number"],
+      ["Offline", (row) => tally(row.offline, "", edgesOf(row.channel, "offline")), "number"],
+      ["Failed", (row) => tally(row.failed, "bad", edgesOf(row.channel, "failed")), "number"],
       ["Ack rate", rateBar, "gauge"],
     ],
   });
 }
 
 /** @param {ChannelInfo} info */
-export function channelBadges({ kind, diverged, rollout, public: isPublic }) {
+export function channelBadges({ kind, diverged, rollout, secret, public: isPublic }) {
   return [
     diverged && badge("diverged"),
     rollout === "running" && badge(rollout, "rolling out"),
     rollout === "paused" && badge(rollout, "rollout paused"),
     kind === "messages" && badge(kind),
     isPublic && badge("public"),
+    secret && badge("secret"),
   ];
 }

@@ -1,60 +1,73 @@
-/** What one version changed. */
-/** @import { KeyDiff } from "../api-types.js" */
+/** What differs between two versions. */
+/** @import { ChannelInfo, Diff } from "../api-types.js" */
 /** @import { Context, View } from "../live.js" */
+import { nullIf } from "../api.js";
 import { h } from "../dom.js";
-import { bytes, count, plural } from "../format.js";
-import { badge, card, empty, muted } from "../widgets/basics.js";
+import { count } from "../format.js";
+import { href } from "../route.js";
+import { card, empty, formValues, muted, notice } from "../widgets/basics.js";
+import { keyDiff } from "../widgets/diff.js";
 import { PAGE_ROWS, pager } from "../widgets/table.js";
-import { channelHeader } from "./channel.js";
+import { channelHeader, wrongKindView } from "./channel-frame.js";
 
-const SHOWN_LINES = 400;
-/** @type {Record<string, string>} */
-const LINE_TAGS = { "+": "ins", "-": "del" };
-
-/** @param {Context} context @param {string} channel @returns {Promise<View>} */
-export async function diffPage({ api, route, canWrite }, channel) {
-  const { from, to, after } = route.query;
-  const [info, diff] = await Promise.all([
-    api.channel(channel, ""),
-    api.channel(channel, "/diff", { from, to, after, limit: PAGE_ROWS }),
-  ]);
-  const totals = `${count(diff.added)} added · ${count(diff.changed)} changed · ${count(diff.deleted)} deleted`;
-  const withoutText = canWrite
-    ? "Binary or too large to compare."
-    : "A viewer's token does not show values.";
+/** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
+export async function diffPage(context, info) {
+  if (info.kind === "messages") return wrongKindView(context, info);
+  const { api, route, canWrite } = context;
+  const { channel, secret } = info;
+  const { from, to = info.version, after } = route.query;
+  /** @param {string | number} [from] */
+  const compare = (from) => api.channel(channel, "/diff", { from, to, after, limit: PAGE_ROWS });
+  const asked = await compare(from).catch(nullIf("version_gone", "not_found"));
+  const diff = asked ?? (from ? null : await compare(0).catch(nullIf("version_gone", "not_found")));
   const body = [
-    ...channelHeader(info, "History"),
-    card(
-      diff.from === 0 ? `Version ${diff.to}` : `From version ${diff.from} to ${diff.to}`,
-      muted(totals),
-      diff.keys.length === 0 && empty("These versions hold the same content."),
-      diff.keys.map((key) => keyDiff(key, withoutText)),
-      pager(route, "after", diff.next),
-    ),
+    ...channelHeader(context, info, "History"),
+    compareForm(channel, diff?.from ?? from, to),
+    !diff && notice("warn", "The history does not hold both of these versions."),
+    diff &&
+      !asked &&
+      notice(
+        "info",
+        `Version ${to} is the oldest that the history holds, so there is none to compare it with. This is its whole content.`,
+      ),
+    diff &&
+      card(
+        diff.from === 0 ? `Version ${diff.to}` : `From version ${diff.from} to ${diff.to}`,
+        muted(totals(diff)),
+        diff.keys.length === 0 && empty("These versions hold the same content."),
+        diff.keys.map((each) =>
+          keyDiff(each, {
+            isSecret: secret,
+            read: canWrite
+              ? (side) => api.value(channel, each.key, side === "old" ? diff.from : diff.to)
+              : undefined,
+          }),
+        ),
+        pager({ ...route, query: { ...route.query, to: String(to) } }, "after", diff.next),
+      ),
   ];
   return { title: `${channel} diff`, body, refreshMs: null };
 }
 
-/** @param {KeyDiff} diff @param {string} withoutText */
-function keyDiff({ key, change, old_bytes, new_bytes, text }, withoutText) {
-  const sizes = [old_bytes, new_bytes].filter((size) => size !== null).map(bytes);
-  const lines = text ? text.replace(/\n$/, "").split("\n") : [];
-  const shown = lines.slice(0, SHOWN_LINES).map((line) => {
-    const tag = LINE_TAGS[line.charAt(0)];
-    return h(tag ?? "span", { class: /^[@\\]/.test(line) && "muted" }, line);
-  });
-  const hidden = lines.length - shown.length;
+/** @param {Pick<Diff, "added" | "changed" | "deleted">} diff */
+export function totals({ added, changed, deleted }) {
+  return `${count(added)} added · ${count(changed)} changed · ${count(deleted)} deleted`;
+}
+
+/** @param {string} channel @param {string | number} [from] @param {string | number} [to] */
+export function compareForm(channel, from, to) {
+  /** @param {string} label @param {string} name @param {string | number} [value] */
+  const box = (label, name, value) =>
+    h("label", {}, label, h("input", { name, value, type: "number", min: 0, required: true }));
+  /** @param {Event} event */
+  const onsubmit = (event) => {
+    location.hash = href(["channels", channel, "diff"], formValues(event));
+  };
   return h(
-    "article",
-    { class: "diff", "data-key": key },
-    h("header", {}, h("h3", {}, key), badge(change), muted(sizes.join(" → "))),
-    text === null ? h("p", { class: "muted" }, withoutText) : h("pre", {}, shown),
-    hidden > 0 &&
-      h(
-        "p",
-        { class: "muted" },
-        `${plural(hidden, "more line")}: see `,
-        h("code", {}, "deltafan diff"),
-      ),
+    "form",
+    { class: "compare", onsubmit },
+    box("From version", "from", from),
+    box("to version", "to", to),
+    h("button", { type: "submit" }, "Compare"),
   );
 }

@@ -2,7 +2,6 @@
 /** @import { EdgeChannel, EdgeDetail } from "../api-types.js" */
 /** @import { Context, View } from "../live.js" */
 import { h } from "../dom.js";
-import { age } from "../format.js";
 import {
   ago,
   badge,
@@ -47,6 +46,13 @@ export async function edgePage({ api }, id) {
       labelList(edge.labels),
       muted(`Region ${edge.region} · relay ${edge.relay} · last contact `, ago(edge.last_contact)),
     ),
+    edge.refusal &&
+      notice(
+        "bad",
+        h("strong", {}, "Turned away ", ago(edge.refusal.at), ":"),
+        h("span", { class: "said" }, edge.refusal.reason),
+        h("span", {}, "Its token is ", h("code", {}, edge.refusal.token), "."),
+      ),
     edge.duplicate &&
       notice(
         "warn",
@@ -75,7 +81,7 @@ function explain({ online, presence, relay, last_contact }, { state, reason, res
     case "idle":
       return muted("Nothing is published on this channel.");
     case "offline":
-      return `Last seen ${age(last_contact)}. ${WHILE_AWAY[presence]}`;
+      return ["Last seen ", ago(last_contact), `. ${WHILE_AWAY[presence]}`];
     case "pending":
       return online
         ? "It is online, and has not answered yet."

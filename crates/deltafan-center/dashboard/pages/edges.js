@@ -12,28 +12,37 @@ import {
   edgeCell,
   filterBox,
   labelList,
-  switcher,
+  narrowingNotice,
   stateName,
+  switcher,
 } from "../widgets/basics.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
 
 /** @param {Context} context @returns {Promise<View>} */
 export async function edgesPage({ api, route }) {
-  const { search, duplicate, after } = route.query;
-  const { edges, next } = await api.get("edges", { search, duplicate, after, limit: PAGE_ROWS });
+  const { search, relay, state, after, online, duplicate, refused } = route.query;
+  const query = { search, relay, state, after, online, duplicate, refused, limit: PAGE_ROWS };
+  const { edges, next } = await api.get("edges", query);
+  /** @type {[string, Record<string, string | undefined>][]} */
+  const sets = [
+    ["All", {}],
+    ["Online", { online: "true" }],
+    ["Offline", { online: "false" }],
+    ["Refused", { refused: "true" }],
+    ["Duplicate ids", { duplicate: "true" }],
+  ];
+  const choices = sets.map(([text, set]) => ({
+    text,
+    link: href(["edges"], { search, relay, state, ...set }),
+    current: set.online === online && set.refused === refused && set.duplicate === duplicate,
+  }));
   const controls = [
-    switcher("Which edges", "choices", [
-      { text: "All", link: href(["edges"], { search }), current: !duplicate },
-      {
-        text: "Duplicate ids",
-        link: href(["edges"], { search, duplicate: "true" }),
-        current: Boolean(duplicate),
-      },
-    ]),
+    switcher("Which edges", "choices", choices),
     filterBox(route, "search", "Id contains"),
   ];
   const body = [
     h("h1", {}, "Edges"),
+    narrowingNotice(route, ["state", "relay"]),
     card("By id", controls, edgeTable(edges), pager(route, "after", next)),
   ];
   return { title: "Edges", body, refreshMs: 5000 };
@@ -42,13 +51,15 @@ export async function edgesPage({ api, route }) {
 /** @param {EdgeDetail[]} edges */
 export function edgeTable(edges) {
   /** @param {EdgeDetail} edge */
-  const standing = ({ channels, only_receives }) =>
-    [...STATES, "idle"].map((state) => {
+  const standing = ({ channels, refusal, only_receives }) => [
+    refusal && badge("refused"),
+    ...[...STATES, "idle"].map((state) => {
       const matching = channels.filter((channel) => channel.state === state).length;
       return (
         matching > 0 && badge(state, `${count(matching)} ${stateName({ only_receives }, state)}`)
       );
-    });
+    }),
+  ];
   return table(edges, {
     key: ({ edge }) => edge,
     whenEmpty: "No edge matches.",

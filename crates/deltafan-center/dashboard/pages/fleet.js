@@ -4,10 +4,10 @@
 import { h } from "../dom.js";
 import { count, duration, percent, plural } from "../format.js";
 import { href } from "../route.js";
-import { expectedAway, legend, STATES } from "../widgets/bar.js";
+import { expectedAway, legend, STATES, tally } from "../widgets/bar.js";
 import { ago, badge, card, figures, muted, notice } from "../widgets/basics.js";
 import { table } from "../widgets/table.js";
-import { channelTable, laggingTable } from "./channels.js";
+import { channelTable, laggingTable, WORST_FIRST } from "./channels.js";
 
 const SHOWN_CHANNELS = 12;
 /** Lag below this is a transfer in flight, and no cause for attention. */
@@ -15,14 +15,17 @@ const NOTABLE_LAG_SECONDS = 5;
 
 /** @param {Context} context @returns {Promise<View>} */
 export async function fleetPage({ api }) {
-  const [fleet, status, { channels, next }] = await Promise.all([
+  const [fleet, status, { channels, next }, refused] = await Promise.all([
     api.get("fleet"),
-    api.get("status", { with_edges: "true", limit: SHOWN_CHANNELS }),
+    api.get("status", { ...WORST_FIRST, limit: SHOWN_CHANNELS }),
     api.get("channels", { limit: SHOWN_CHANNELS }),
+    api.get("edges", { refused: "true", limit: 1 }),
   ]);
   const { center, relays } = fleet;
   const lost = relays.filter(({ connected }) => !connected).length;
   const regions = new Set(relays.map(({ region }) => region));
+  /** @param {string} state @param {number} edges */
+  const edgesIn = (state, edges) => tally(edges, "", href(["edges"], { state }));
   const body = [
     h(
       "header",
@@ -34,11 +37,25 @@ export async function fleetPage({ api }) {
       ),
     ),
     ...alerts(fleet),
+    refused.edges.length > 0 &&
+      notice(
+        "bad",
+        "Relays are turning edges away.",
+        h("a", { href: href(["edges"], { refused: "true" }) }, "List refused edges"),
+      ),
     figures([
       {
         label: "Edges online",
         value: count(fleet.edges_online),
         note: `in ${plural(regions.size, "region")}`,
+        link: href(["edges"], { online: "true" }),
+      },
+      {
+        label: "Edges offline",
+        value: count(fleet.edges_offline),
+        note: "known, and away",
+        tone: fleet.edges_offline > 0 && expectedAway(status) > 0 ? "warn" : undefined,
+        link: href(["edges"], { online: "false" }),
       },
       {
         label: "Relays connected",
@@ -49,14 +66,31 @@ export async function fleetPage({ api }) {
       {
         label: "Channels",
         value: count(status.channels),
-        note: `${count(status.converged)} converged`,
+        note: h(
+          "a",
+          { href: href(["channels"], { show: "lagging" }) },
+          `${count(status.converged)} converged`,
+        ),
+        link: href(["channels"]),
       },
       {
         label: "Ack rate",
         value: percent(status.ack_rate),
-        note: `${count(status.failed)} failed · ${count(status.pending)} pending · ${count(expectedAway(status))} away`,
+        note: [
+          edgesIn("failed", status.failed),
+          "\u00a0failed · ",
+          edgesIn("pending", status.pending),
+          "\u00a0pending · ",
+          edgesIn("offline", expectedAway(status)),
+          "\u00a0away",
+        ],
       },
-      { label: "Rollouts", value: count(fleet.rollouts_running), note: "under way" },
+      {
+        label: "Rollouts",
+        value: count(fleet.rollouts_running),
+        note: "under way",
+        link: href(["channels"], { show: "rollouts" }),
+      },
     ]),
     // Where every channel fits on the page, a second list of some of them would add nothing.
     next !== null &&

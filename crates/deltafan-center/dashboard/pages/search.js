@@ -1,4 +1,4 @@
-/** What the search box finds: edges whose id contains the text, and channels that start with it. */
+/** What the search box finds: edges and channels whose names contain the text, in any case. */
 /** @import { Context, View } from "../live.js" */
 import { h } from "../dom.js";
 import { href } from "../route.js";
@@ -13,7 +13,7 @@ export async function searchPage({ api, route }) {
   const text = route.query.q ?? "";
   const [edges, channels] = await Promise.all([
     api.get("edges", { search: text, limit: SHOWN_MATCHES }),
-    api.get("channels", { prefix: text, limit: SHOWN_MATCHES }),
+    api.get("channels", { search: text, limit: SHOWN_MATCHES }),
   ]);
   /** @param {string | null} next @param {string} link */
   const more = (next, link) => next !== null && h("a", { href: link }, "All matches");
@@ -23,11 +23,11 @@ export async function searchPage({ api, route }) {
     channels.channels.length > 0 &&
       card(
         "Channels",
-        more(channels.next, href(["channels"], { prefix: text })),
+        more(channels.next, href(["channels"], { search: text })),
         channelTable(channels.channels),
       ),
   ].filter(Boolean);
-  const nothing = empty("No edge id contains this, and no channel name starts with it.");
+  const nothing = empty("No edge id or channel name contains this.");
   const body = [h("h1", {}, `Matches for “${text}”`), ...(cards.length > 0 ? cards : [nothing])];
   return { title: "Search", body, refreshMs: 5000 };
 }

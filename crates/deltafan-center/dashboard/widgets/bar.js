@@ -49,7 +49,9 @@ export function legend(states) {
   );
 }
 
-/** A count that draws the eye only when it is not zero. @param {number} edges @param {string} tone */
-export function tally(edges, tone) {
-  return h("span", { class: edges > 0 ? tone : "muted" }, count(edges));
+/** A count that draws the eye, and leads to its list, only when it is not zero. @param {number} edges @param {string} tone @param {string} list */
+export function tally(edges, tone, list) {
+  return edges > 0
+    ? h("a", { class: `count ${tone}`, href: list }, count(edges))
+    : h("span", { class: "muted" }, "0");
 }

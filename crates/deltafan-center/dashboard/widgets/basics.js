@@ -2,6 +2,7 @@
 /** @import { Presence } from "../api-types.js" */
 /** @import { Child } from "../dom.js" */
 /** @import { Route } from "../route.js" */
+import { messageOf } from "../api.js";
 import { h } from "../dom.js";
 import { age } from "../format.js";
 import { href, hrefWith } from "../route.js";
@@ -20,6 +21,7 @@ const TONES = {
   expired: "bad",
   unknown: "bad",
   lost: "bad",
+  refused: "bad",
   deleted: "bad",
   diverged: "bad",
   rolled_back: "bad",
@@ -27,6 +29,8 @@ const TONES = {
   paused: "warn",
   changed: "warn",
   duplicate: "warn",
+  secret: "warn",
+  skipped_policy: "warn",
   held: "info",
   running: "info",
   baking: "info",
@@ -78,6 +82,18 @@ export function notice(tone, ...body) {
   return h("p", { class: `notice ${tone}` }, ...body);
 }
 
+/** Says which of these parameters narrow the page. @param {Route} route @param {string[]} parameters */
+export function narrowingNotice(route, parameters) {
+  const given = parameters.filter((name) => route.query[name]);
+  const without = Object.fromEntries([...given, "after"].map((name) => [name, null]));
+  const words = given.map((name) => `${name} ${route.query[name] ?? ""}`).join(" and ");
+  const all = h("a", { href: hrefWith(route, without) }, "Show all");
+  return (
+    given.length > 0 &&
+    notice("info", h("span", { class: "said" }, `Only those with ${words}.`), all)
+  );
+}
+
 /** @param {Child[]} body */
 export function empty(...body) {
   return h("p", { class: "empty" }, ...body);
@@ -91,6 +107,36 @@ export function muted(...body) {
 /** @param {string | null} time */
 export function ago(time) {
   return time === null ? muted("–") : h("time", { datetime: time, title: time }, age(time));
+}
+
+/** Ages go on even while nothing refreshes them. */
+export function updateAges() {
+  for (const time of document.querySelectorAll("time")) {
+    const text = age(time.dateTime);
+    if (time.textContent !== text) time.textContent = text;
+  }
+}
+
+/** If its action fails, the cause appears beside it. @param {string} text @param {() => unknown} act @param {string} [look] */
+export function button(text, act, look) {
+  /** @param {Event} event */
+  const run = async ({ target }) => {
+    const self = /** @type {Element} */ (target);
+    self.parentElement?.querySelector(":scope > [role=alert]")?.remove();
+    try {
+      await act();
+    } catch (thrown) {
+      self.after(h("span", { class: "bad said", role: "alert" }, messageOf(thrown)));
+    }
+  };
+  return h("button", { type: "button", class: look, onclick: (event) => void run(event) }, text);
+}
+
+/** Takes over an event of a form, and gives the form's fields. @param {Event} event */
+export function formValues(event) {
+  event.preventDefault();
+  const form = /** @type {HTMLFormElement} */ (event.currentTarget);
+  return /** @type {Record<string, string>} */ (Object.fromEntries(new FormData(form)));
 }
 
 /** @param {string} digest */
@@ -159,7 +205,7 @@ export function filterBox(route, parameter, label) {
       clearTimeout(typingTimer);
       const { hash } = location;
       typingTimer = setTimeout(() => {
-        const next = hrefWith(route, { [parameter]: text, after: null });
+        const next = hrefWith(route, { [parameter]: text, after: null, page: null });
         if (location.hash === hash) location.replace(next);
       }, TYPING_PAUSE_MS);
     },

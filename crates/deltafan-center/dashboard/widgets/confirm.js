@@ -1,56 +1,85 @@
 /** @import { Child } from "../dom.js" */
-import { messageOf } from "../api.js";
+import { messageOf, Refusal } from "../api.js";
 import { h } from "../dom.js";
 
+const DOUBT =
+  "The center did not say whether this happened. Try again to find out: it cannot happen twice.";
+
 /**
- * Asks before changing the fleet. The dialog stays open, with the cause, if the center refuses.
+ * Asks before acting. The dialog cannot be closed while the center has the command, and stays open,
+ * with the cause, if that refuses.
  * @param {object} question
  * @param {string} question.title
- * @param {Child} question.consequence
- * @param {string} question.verb
+ * @param {Child} [question.consequence]
+ * @param {Child} [question.details] Warnings and the like, below the consequence.
+ * @param {string} [question.verb] Without it and `act`, the dialog only tells.
  * @param {boolean} [question.danger]
- * @param {boolean} [question.withNote] Offers a box for the history's message.
- * @param {(note: string | undefined) => Promise<void>} question.act
+ * @param {{ label: string, required?: boolean }} [question.field] Offers a box for one line of text.
+ * @param {(text: string, idempotencyKey: string) => unknown} [question.act]
  */
-export function confirm({ title, consequence, verb, danger, withNote, act }) {
-  const note = /** @type {HTMLInputElement} */ (
-    h("input", { maxlength: 200, autocomplete: "off" })
+export function confirm({ title, consequence, details, verb, danger, field, act }) {
+  const input = /** @type {HTMLInputElement} */ (
+    h("input", { required: field?.required, autocomplete: "off", spellcheck: "false" })
   );
   const problem = h("p", { class: "notice bad", role: "alert" });
-  let busy = false;
+  const cancel = h(
+    "button",
+    { type: "button", onclick: () => dialog.close() },
+    act ? "Cancel" : "Close",
+  );
+  const proceed = h("button", { type: "submit", class: danger ? "danger" : "primary" }, verb);
+  const idempotencyKey = crypto.getRandomValues(new Uint32Array(4)).join("-");
 
-  /** @param {Event} event */
-  const submit = async (event) => {
-    event.preventDefault();
-    if (busy) return;
-    busy = true;
+  /** @param {boolean} isBusy */
+  const setBusy = (isBusy) => {
+    dialog.ariaBusy = String(isBusy);
+    dialog.setAttribute("closedby", isBusy ? "none" : "closerequest");
+    for (const control of [input, cancel, proceed]) control.toggleAttribute("disabled", isBusy);
+    proceed.textContent = isBusy ? "Waiting for the center…" : (verb ?? "");
+  };
+  const submit = async () => {
+    setBusy(true);
+    problem.replaceChildren();
     try {
-      await act(note.value.trim() || undefined);
+      await act?.(input.value.trim(), idempotencyKey);
       dialog.close();
     } catch (thrown) {
-      problem.textContent = messageOf(thrown);
+      const isDoubtful = thrown instanceof Refusal && thrown.isDoubtful;
+      problem.append(h("span", { class: "said" }, isDoubtful ? DOUBT : messageOf(thrown)));
+      setBusy(false);
+      cancel.focus();
     }
-    busy = false;
+  };
+  /** @param {Event} event */
+  const onsubmit = (event) => {
+    event.preventDefault();
+    void submit();
   };
 
   const form = h(
     "form",
-    { onsubmit: (event) => void submit(event) },
+    { onsubmit },
     h("h2", { id: "question" }, title),
-    h("p", {}, consequence),
-    withNote && h("label", {}, "Note for the history", note),
+    consequence && h("p", {}, consequence),
+    details,
+    field && h("label", {}, field.label, input),
     problem,
-    h(
-      "footer",
-      {},
-      h("button", { type: "button", onclick: () => dialog.close() }, "Cancel"),
-      h("button", { type: "submit", class: danger ? "danger" : "primary" }, verb),
-    ),
+    h("footer", {}, cancel, act && proceed),
   );
   const dialog = /** @type {HTMLDialogElement} */ (
     h("dialog", { "aria-labelledby": "question" }, form)
   );
+  dialog.addEventListener("cancel", (event) => {
+    if (dialog.ariaBusy === "true") event.preventDefault();
+  });
   dialog.addEventListener("close", () => dialog.remove());
   document.body.append(dialog);
   dialog.showModal();
+}
+
+/** Withdraws a question. One that has been answered stays until its outcome is known. */
+export function closeQuestion() {
+  for (const dialog of document.querySelectorAll("dialog")) {
+    if (dialog.ariaBusy !== "true") dialog.close();
+  }
 }

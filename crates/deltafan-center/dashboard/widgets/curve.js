@@ -1,7 +1,7 @@
 /** The convergence curve: the share of edges that had answered, against the time since the publish. */
 /** @import { Convergence } from "../api-types.js" */
 import { h, svg } from "../dom.js";
-import { count, duration } from "../format.js";
+import { count, duration, plural } from "../format.js";
 import { card, empty } from "./basics.js";
 
 const TICKS_MS = [
@@ -12,16 +12,16 @@ const LOG_TICKS_MS = [1, 10, 100, 1e3, 1e4, 12e4, 12e5, 144e5, 1728e5];
 /** When stragglers take this many times longer than the first edges, time is drawn logarithmically. */
 const LOG_SPREAD = 50;
 
-/** @param {Convergence} convergence */
-export function curveCard({ points, expected }) {
+/** @param {Convergence} convergence @param {number} answered How many edges have answered, by the status. */
+export function curveCard({ points, expected }, answered) {
   const last = points.at(-1);
   const edges = Math.max(expected, ...points.map(({ acked, failed }) => acked + failed));
   if (!last || edges === 0) {
-    return card(
-      "Convergence",
-      null,
-      empty("The center has no answers on record for this version."),
-    );
+    const words =
+      answered === 0
+        ? "No edge has answered for this version."
+        : `${plural(answered, "edge")} answered, but the center has no curve of when. It keeps those of its newest versions, until it restarts.`;
+    return card("Convergence", null, empty(words));
   }
   const milestones = [50, 95, 100].map((share) => {
     const point = points.find(({ acked }) => acked * 100 >= share * edges);

@@ -6,6 +6,9 @@ import { href } from "../route.js";
 import { bar } from "./bar.js";
 import { badge, card, muted, notice } from "./basics.js";
 import { confirm } from "./confirm.js";
+import { reasonList } from "./reasons.js";
+
+const NAMED_REASONS = 3;
 
 /** @param {RolloutState | null} state */
 export function isUnderWay(state) {
@@ -27,7 +30,7 @@ export function rolloutCard(context, rollout) {
     aside,
     reason !== null &&
       notice(
-        state === "paused" ? "warn" : "bad",
+        state === "paused" || rollout.waves.some(({ aborted }) => aborted) ? "warn" : "bad",
         h("strong", { class: "said" }, reason),
         rollout.rollback_version !== null && [
           `Version ${rollout.rollback_version} restored the earlier content.`,
@@ -43,7 +46,9 @@ export function rolloutCard(context, rollout) {
 }
 
 /** @param {Rollout} rollout @param {WaveProgress} progress @param {number} index */
-function waveItem(rollout, { wave, state, edges, acked, failed, bake_left_seconds }, index) {
+function waveItem(rollout, progress, index) {
+  const { wave, edges, acked, failed, bake_left_seconds } = progress;
+  const state = progress.aborted ? "aborted" : progress.state;
   const current = isUnderWay(rollout.state) && index === rollout.wave;
   const answers = `${count(acked)} of ${plural(edges, "edge")} acked`;
   const facts = failed > 0 ? `${answers} · ${count(failed)} failed` : answers;
@@ -62,16 +67,35 @@ function waveItem(rollout, { wave, state, edges, acked, failed, bake_left_second
 }
 
 /** @param {Context} context @param {Rollout} rollout */
-function commands({ api, refresh }, { channel, version, wave, waves }) {
+function commands({ api, refresh }, rollout) {
+  const { channel, version, state, wave, waves } = rollout;
   const next = waves[wave + 1];
+  const failed = waves.reduce((sum, each) => sum + each.failed, 0);
+  const hasFailures = failed > 0 || state === "paused";
+  /** @param {"rollout/promote" | "rollout/abort"} command @param {object} seen */
+  const send = (command, seen) => api.command(channel, command, seen).finally(refresh);
   const promote = () =>
     confirm({
       title: `Promote version ${version} of ${channel}?`,
       consequence: next
         ? `This wave passes without waiting for its gate or bake, and the wave ${next.wave} gets the version.`
         : "The last wave passes without waiting for its gate or bake, and the rollout ends.",
-      verb: "Promote",
-      act: () => api.command(channel, "rollout/promote", { version, wave }).then(refresh),
+      details: hasFailures && [
+        notice(
+          "bad",
+          h(
+            "span",
+            { class: "said" },
+            failed > 0
+              ? `${plural(failed, "edge")} rejected this version or went away.`
+              : rollout.reason,
+          ),
+        ),
+        rollout.reasons.length > 0 && reasonList(rollout.reasons.slice(0, NAMED_REASONS)),
+      ],
+      verb: hasFailures ? "Promote anyway" : "Promote",
+      danger: hasFailures,
+      act: () => send("rollout/promote", { version, wave, state, failed }),
     });
   const abort = () =>
     confirm({
@@ -80,7 +104,7 @@ function commands({ api, refresh }, { channel, version, wave, waves }) {
         "The earlier content is published as the next version, and every edge returns to it.",
       verb: "Abort and roll back",
       danger: true,
-      act: () => api.command(channel, "rollout/abort", { version }).then(refresh),
+      act: () => send("rollout/abort", { version, wave }),
     });
   return [
     h("button", { type: "button", class: "primary", onclick: promote }, "Promote"),

@@ -4,25 +4,34 @@ import { h } from "../dom.js";
 import { hrefWith } from "../route.js";
 import { empty } from "./basics.js";
 
-/** However large the fleet, a page asks for and draws no more rows than this. */
+/** However large the fleet, a page draws no more rows than this. */
 export const PAGE_ROWS = 50;
+const MOST_TURNED_PAGES = 200;
+/** The API's cursors only lead on, so this holds the address before each that a pager has offered. @type {Map<string, string>} */
+const pagesBefore = new Map();
+
+/**
+ * @template Row
+ * @typedef {[title: string, cell: (row: Row) => Child, look?: "number" | "wide" | "gauge"]} Column
+ */
 
 /**
  * @template Row
  * @param {Row[]} rows
  * @param {object} layout
  * @param {(row: Row) => string | number} layout.key
- * @param {[title: string, cell: (row: Row) => Child, look?: "number" | "wide" | "gauge"][]} layout.columns
+ * @param {(Column<Row> | false)[]} layout.columns
  * @param {Child} layout.whenEmpty
  */
 export function table(rows, { key, columns, whenEmpty }) {
   if (rows.length === 0) return empty(whenEmpty);
-  const head = columns.map(([title, , look]) => h("th", { scope: "col", class: look }, title));
+  const shown = columns.filter((column) => column !== false);
+  const head = shown.map(([title, , look]) => h("th", { scope: "col", class: look }, title));
   const body = rows.map((row) =>
     h(
       "tr",
       { "data-key": key(row) },
-      columns.map(([, cell, look]) => h("td", { class: look }, cell(row))),
+      shown.map(([title, cell, look]) => h("td", { class: look, "data-title": title }, cell(row))),
     ),
   );
   return h(
@@ -32,17 +41,25 @@ export function table(rows, { key, columns, whenEmpty }) {
   );
 }
 
-/** @param {Route} route @param {"after" | "before"} parameter @param {string | number | null} next */
+/** @param {Route} route @param {"after" | "before" | "page"} parameter @param {string | number | null} next */
 export function pager(route, parameter, next) {
   const onFirst = route.query[parameter] === undefined;
   if (onFirst && next === null) return null;
-  /** @param {string} text @param {string | number | null} cursor */
-  const link = (text, cursor) =>
-    h("a", { href: hrefWith(route, { [parameter]: cursor }), "data-key": text }, text);
+  /** @param {string | number | null | undefined} cursor */
+  const address = (cursor) => hrefWith(route, { [parameter]: cursor });
+  const here = address(route.query[parameter]);
+  const previous = onFirst ? undefined : pagesBefore.get(here);
+  if (next !== null) pagesBefore.set(address(next), here);
+  for (const oldest of [...pagesBefore.keys()].slice(0, -MOST_TURNED_PAGES)) {
+    pagesBefore.delete(oldest);
+  }
+  /** @param {string} text @param {string} href */
+  const link = (text, href) => h("a", { href, "data-key": text }, text);
   return h(
     "nav",
     { class: "pager", "aria-label": "Pages" },
-    !onFirst && link("First page", null),
-    next !== null && link("Next page", next),
+    !onFirst && previous !== address(null) && link("First page", address(null)),
+    previous !== undefined && link("Previous page", previous),
+    next !== null && link("Next page", address(next)),
   );
 }

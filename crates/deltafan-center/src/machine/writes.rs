@@ -58,7 +58,7 @@ impl Drafter<'_> {
                     Some(failure) => format!("aborted by {author} after {failure}"),
                     None => format!("aborted by {author}"),
                 };
-                self.take_back(rollout, author, reason)
+                self.take_back(rollout.aborted(), author, reason)
             }
         }
     }
@@ -83,8 +83,12 @@ impl Drafter<'_> {
         let ends_a_rollout = live.is_some();
         let work = Work::new(move || {
             if let Some(live) = live {
-                let ended =
-                    live.taken_back(proposal.version, "the channel was recovered".to_owned(), &edges, now);
+                let ended = live.aborted().taken_back(
+                    proposal.version,
+                    "the channel was recovered".to_owned(),
+                    &edges,
+                    now,
+                );
                 proposal.record.rollout = Some(Arc::new(ended));
             }
             match fleet {
@@ -138,7 +142,7 @@ impl Drafter<'_> {
         let none =
             || Refusal::new(ErrorCode::NoRollout, format!("{channel} has no running or paused rollout"));
         let rollout = self.tip.state.record.live_rollout().ok_or_else(none)?;
-        rollout.check_command(channel, command).map(|()| rollout.clone())
+        rollout.check_command(channel, command, self.edges.entries()).map(|()| rollout.clone())
     }
 
     fn pass_wave(&self, rollout: Rollout, promoted: bool) -> Drafting {

@@ -18,6 +18,7 @@ use crate::terminal::{remark, table};
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   deltafan channels --prefix device.
+  deltafan channels --search billing
   deltafan channels show waf
   deltafan channels set flags --public
   deltafan channels set waf --size-guard 2
@@ -28,6 +29,9 @@ pub(super) struct Args {
     /// List only names that start with this
     #[arg(long)]
     prefix: Option<String>,
+    /// List only names that contain this, in any case
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
     /// The most channels to list [default: all]
     #[arg(long, value_name = "N", value_parser = paging::limit())]
     limit: Option<u32>,
@@ -93,8 +97,9 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     match args.action {
         None => {
             let (channels, next) = paging::gather(args.limit, async |after, limit| {
-                let page =
-                    publisher.channels(&ChannelsQuery { prefix: args.prefix.clone(), after, limit }).await?;
+                let (prefix, search) = (args.prefix.clone(), args.search.clone());
+                let query = ChannelsQuery { prefix, search, after, limit, ..ChannelsQuery::default() };
+                let page = publisher.channels(&query).await?;
                 Ok((page.channels, page.next))
             })
             .await?;

@@ -29,8 +29,8 @@ pub(super) struct Args {
     action: Option<Action>,
     /// The channel whose edges to list
     channel: Option<ChannelName>,
-    /// Only edges in this state
-    #[arg(long, requires = "channel")]
+    /// Only edges in this state; across channels, in this state on any
+    #[arg(long)]
     #[arg(value_parser = one_of::<EdgeState>(&["acked", "failed", "pending", "offline", "held"]))]
     state: Option<EdgeState>,
     /// Only edges in this region
@@ -41,9 +41,12 @@ pub(super) struct Args {
     /// The version that states refer to [default: the newest]
     #[arg(long, value_name = "N", requires = "channel")]
     version: Option<Version>,
-    /// Across channels, only ids that contain this
-    #[arg(long, value_name = "TEXT", conflicts_with_all = ["channel", "state", "region", "version"])]
+    /// Across channels, only ids that contain this, in any case
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["channel", "region", "version"])]
     search: Option<String>,
+    /// Across channels, only edges that no relay has now
+    #[arg(long, conflicts_with_all = ["channel", "region", "version"])]
+    offline: bool,
     /// Across channels, only ids that two machines seem to share
     #[arg(long, conflicts_with_all = ["channel", "state", "region", "version"])]
     duplicate: bool,
@@ -121,6 +124,9 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         let (edges, next) = paging::gather(args.limit, async |after, limit| {
             let query = EdgeSearchQuery {
                 search: args.search.clone(),
+                online: args.offline.then_some(false),
+                state: args.state,
+                relay: None,
                 label: args.selection.label(),
                 edge: args.selection.edge(),
                 duplicate: args.duplicate,

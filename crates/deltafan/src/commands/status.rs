@@ -51,7 +51,12 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         if args.prefix.is_none() {
             return context.show(&publisher.fleet().await?, describe_fleet);
         }
-        let query = PrefixQuery { prefix: args.prefix, limit: Some(args.limit), ..PrefixQuery::default() };
+        let query = PrefixQuery {
+            prefix: args.prefix,
+            limit: Some(args.limit),
+            worst_first: true,
+            ..PrefixQuery::default()
+        };
         return context.show(&publisher.prefix_status(&query).await?, describe_prefix);
     };
     if args.why {
@@ -135,9 +140,10 @@ fn describe_fleet(fleet: &Fleet) -> String {
             timestamp(center.active_since)
         )),
         format!(
-            "{}, {} online, {} in progress",
+            "{}, {} online and {} offline, {} in progress",
             count(fleet.channels, "channel"),
             count(fleet.edges_online, "edge"),
+            fleet.edges_offline,
             count(fleet.rollouts_running, "rollout")
         ),
     ];

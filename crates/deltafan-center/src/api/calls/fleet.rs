@@ -35,7 +35,13 @@ pub(in crate::api) async fn get_fleet(
         link_received_bytes: api.metrics.link_received_bytes(),
     };
     let machine::Gauges {
-        channels, channels_diverged, rollouts_running, edges_online, duplicate_edges, ..
+        channels,
+        channels_diverged,
+        rollouts_running,
+        edges_online,
+        edges_offline,
+        duplicate_edges,
+        ..
     } = observation.gauges;
     let relays = observation.relays;
     let fleet = Fleet {
@@ -44,6 +50,7 @@ pub(in crate::api) async fn get_fleet(
         channels_diverged,
         rollouts_running,
         edges_online,
+        edges_offline,
         duplicate_edges,
         relays,
     };

@@ -42,7 +42,7 @@ pub(crate) struct VersionRow {
     pub(crate) retired: Option<Arc<Retired>>,
     /// Its newest message, or 0, on a channel that has ever had messages.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) last_message: Option<u64>,
+    pub(crate) last_message: Option<u64>,
 }
 
 impl VersionRow {

@@ -1,24 +1,27 @@
 //! The list of channels, and the sum of their statuses.
 
+use std::cmp::Ordering;
 use std::mem;
 use std::ops::{Bound, ControlFlow};
 
 use deltafan_api::{
-    ChannelCounts, ChannelInfo, ChannelKind, ChannelList, ChannelsQuery, Counts, PrefixQuery, PrefixStatus,
-    page_rows,
+    ChannelCounts, ChannelInfo, ChannelKind, ChannelList, ChannelsQuery, Counts, ErrorCode, PrefixQuery,
+    PrefixStatus, Refusal, page_rows,
 };
 use deltafan_core::ChannelName;
 
 use super::listing::{Catalog, Listing};
+use super::search::Search;
 use crate::machine::channel::Channel;
 use crate::machine::ledger::Ledger;
-use crate::machine::paging::page;
+use crate::machine::paging::{page, smallest};
 use crate::machine::request::{Reply, Scope};
 
 /// Goes through the channels that a caller may see under a prefix.
 struct Cursor {
     scope: Scope,
     prefix: String,
+    search: Search,
     after: Option<ChannelName>,
 }
 
@@ -35,7 +38,11 @@ impl Cursor {
         for channel in channels.by_ref().take(slice) {
             self.after = Some(channel.name().clone());
             let is_listed = channel.log().durable().head.exists() || channel.log().is_diverged();
-            if is_listed && self.scope.covers(channel.name()) && visit(channel).is_break() {
+            if is_listed
+                && self.search.finds(channel.name().as_str())
+                && self.scope.covers(channel.name())
+                && visit(channel).is_break()
+            {
                 return true;
             }
         }
@@ -66,11 +73,14 @@ pub(super) fn info(channel: &Channel, ledger: &Ledger) -> ChannelInfo {
 }
 
 pub(in crate::machine) fn list_channels(scope: Scope, query: ChannelsQuery) -> Listing {
-    let mut cursor = Cursor { scope, prefix: query.prefix.unwrap_or_default(), after: query.after };
+    let search = Search::new(query.search.as_deref());
+    let mut cursor = Cursor { scope, search, prefix: query.prefix.unwrap_or_default(), after: query.after };
     let mut rows = Vec::new();
     Box::new(move |catalog| {
         let is_done = cursor.step(catalog, |channel| {
-            rows.push(info(channel, &catalog.context.ledger));
+            if !query.rolling_out || channel.log().record().live_rollout().is_some() {
+                rows.push(info(channel, &catalog.context.ledger));
+            }
             if rows.len() > page_rows(query.limit) {
                 ControlFlow::Break(())
             } else {
@@ -84,9 +94,15 @@ pub(in crate::machine) fn list_channels(scope: Scope, query: ChannelsQuery) -> L
 }
 
 pub(in crate::machine) fn prefix_status(scope: Scope, query: PrefixQuery) -> Listing {
-    let mut cursor = Cursor { scope, prefix: query.prefix.unwrap_or_default(), after: None };
+    let search = Search::new(query.search.as_deref());
+    let mut cursor = Cursor { scope, search, prefix: query.prefix.unwrap_or_default(), after: None };
     let (mut channels, mut converged, mut sum, mut lagging) = (0, 0, Counts::default(), Vec::new());
+    let order = if query.worst_first { worst_first } else { by_name };
     Box::new(move |catalog| {
+        if query.worst_first && query.after.is_some() {
+            let message = "worst_first takes no `after`, since the order changes; raise `limit` to see more";
+            return Some(Err(Refusal::new(ErrorCode::BadRequest, message)));
+        }
         let is_done = cursor.step(catalog, |channel| {
             let counts = newest_counts(channel, &catalog.context.ledger);
             channels += 1;
@@ -96,15 +112,16 @@ pub(in crate::machine) fn prefix_status(scope: Scope, query: PrefixQuery) -> Lis
                 && !channel.log().durable().newest_target().rolling_out
             {
                 converged += 1;
-            } else if (counts.total > 0 || !query.with_edges)
-                && query.after.as_ref() < Some(channel.name())
-                && lagging.len() <= page_rows(query.limit)
-            {
+            } else if (counts.total > 0 || !query.with_edges) && query.after.as_ref() < Some(channel.name()) {
                 let version = channel.log().record().position.version;
                 lagging.push(ChannelCounts { channel: channel.name().clone(), version, counts });
             }
             ControlFlow::Continue(())
         });
+        let kept = page_rows(query.limit) + 1;
+        if is_done || lagging.len() > 2 * kept {
+            lagging = smallest(lagging.drain(..), kept, order);
+        }
         let (lagging, next) =
             is_done.then(|| page(lagging.drain(..), query.limit, |row| row.channel.clone()))?;
         let prefix = mem::take(&mut cursor.prefix);
@@ -117,6 +134,18 @@ pub(in crate::machine) fn prefix_status(scope: Scope, query: PrefixQuery) -> Lis
             next,
         })))
     })
+}
+
+fn by_name(left: &ChannelCounts, right: &ChannelCounts) -> Ordering {
+    left.channel.cmp(&right.channel)
+}
+
+fn worst_first(left: &ChannelCounts, right: &ChannelCounts) -> Ordering {
+    let rate = |row: &ChannelCounts| row.counts.ack_rate.unwrap_or(f64::INFINITY);
+    (right.counts.failed.cmp(&left.counts.failed))
+        .then(rate(left).total_cmp(&rate(right)))
+        .then(right.counts.pending.cmp(&left.counts.pending))
+        .then_with(|| by_name(left, right))
 }
 
 fn add(sum: &mut Counts, counts: &Counts) {

@@ -3,6 +3,7 @@
 use deltafan_api::{ErrorCode, KeyInfo, KeyList, KeysQuery, Refusal};
 use deltafan_core::{Key, Position, Version};
 
+use super::search::Search;
 use crate::machine::log::Committed;
 use crate::machine::paging::page_of_unsorted;
 use crate::machine::request::{Reply, Response};
@@ -31,9 +32,11 @@ pub(super) fn keys(log: &Committed, query: KeysQuery) -> Result<Work<Response>, 
     let (channel, rewind) = (log.channel.clone(), log.rewind_to(log.known_version(query.version)?)?);
     Ok(Work::reading(rewind.scan(), move |found| {
         let (content, prefix) = (rewind.content(&found?)?, query.prefix.as_deref().unwrap_or_default());
+        let search = Search::new(query.search.as_deref());
         let wanted = content
             .iter_hashed()
-            .filter(|(key, _, _)| query.after.as_ref() < Some(*key) && key.as_str().starts_with(prefix));
+            .filter(|(key, _, _)| query.after.as_ref() < Some(*key) && key.as_str().starts_with(prefix))
+            .filter(|(key, _, _)| search.finds(key.as_str()));
         let (listed, next) = page_of_unsorted(wanted, query.limit, |(key, _, _)| *key);
         let keys = listed
             .into_iter()

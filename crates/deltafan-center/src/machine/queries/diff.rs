@@ -21,7 +21,7 @@ use crate::machine::work::Work;
 const MAX_TEXT_BYTES: usize = 256 << 10;
 /// Comparing lines can take their number squared, so values with more get no text.
 const MAX_TEXT_LINES: usize = 10_000;
-/// A page gives text until it has compared this much.
+/// A page ends once it has compared this much. That of a dry run has no next, so it goes on without text.
 const PAGE_TEXT_BYTES: usize = 8 << 20;
 /// The search for the shortest diff gets this long for each value, and for each page. After that, lines
 /// that have moved are shown as removed and added, which is still a true diff.
@@ -35,6 +35,7 @@ struct Comparison {
     old: Manifest,
     /// From `old` to the newer side, sorted by key.
     changes: Vec<Change<Value>>,
+    is_dry_run: bool,
     /// `None` if the caller gets no text.
     blobs: Option<Arc<dyn BlobAccess>>,
 }
@@ -56,7 +57,7 @@ pub(super) fn diff(
         let found = found?;
         let old = old.map_or(Ok(Manifest::default()), |old| old.content(&found))?;
         let changes = old.diff(&new.content(&found)?);
-        let comparison = Comparison { channel, from, to, old, changes, blobs };
+        let comparison = Comparison { channel, from, to, old, changes, is_dry_run: false, blobs };
         Ok(Reply::Diff(comparison.page(query.after.as_ref(), query.limit, cancel)))
     }))
 }
@@ -78,8 +79,8 @@ pub(super) fn dry_run(
             Some(plan) => forecast(&channel, &plan, exists, next, &edges)?,
             None => Vec::new(),
         };
-        let diff =
-            Comparison { channel, from, to, old, changes, blobs: Some(blobs) }.page(None, None, cancel);
+        let diff = Comparison { channel, from, to, old, changes, is_dry_run: true, blobs: Some(blobs) }
+            .page(None, None, cancel);
         let (online, all) = (edges.entries().online(), edges.entries().len() as u64);
         Ok(Reply::DryRun(DryRun { digest: new.digest(), diff, online, offline: all - online, waves }))
     }))
@@ -90,11 +91,16 @@ impl Comparison {
         let count = |kind| self.changes.iter().filter(|change| self.kind_of(change) == kind).count() as u64;
         let (added, deleted) = (count(KeyChange::Added), count(KeyChange::Deleted));
         let later = self.changes.iter().filter(|change| after < Some(&change.key));
-        let (listed, next) = page(later, limit, |change| change.key.clone());
+        let (listed, mut next) = page(later, limit, |change| change.key.clone());
 
         let page_deadline = Instant::now() + PAGE_TIME;
         let mut budget_bytes = PAGE_TEXT_BYTES;
-        let describe = |change: &Change<Value>| {
+        let mut keys = Vec::<KeyDiff>::new();
+        for change in listed {
+            if budget_bytes == 0 && !self.is_dry_run {
+                next = keys.last().map(|last| last.key.clone());
+                break;
+            }
             let (old, new) = (self.old.get(change.key.as_str()), change.value.as_ref());
             let has_time = budget_bytes > 0 && !cancel.is_cancelled();
             let bytes = has_time.then(|| self.read(old).zip(self.read(new))).flatten();
@@ -102,7 +108,7 @@ impl Comparison {
             budget_bytes =
                 budget_bytes.saturating_sub(bytes.iter().map(|(old, new)| old.len() + new.len()).sum());
             let sides = bytes.as_ref().and_then(|(old, new)| as_text(old).zip(as_text(new)));
-            KeyDiff {
+            keys.push(KeyDiff {
                 key: change.key.clone(),
                 change: self.kind_of(change),
                 old_bytes: old.map(Value::len),
@@ -116,9 +122,8 @@ impl Comparison {
                         .missing_newline_hint(true)
                         .to_string()
                 }),
-            }
-        };
-        let keys = listed.into_iter().map(describe).collect();
+            });
+        }
         let changed = self.changes.len() as u64 - added - deleted;
         Diff { channel: self.channel, from: self.from, to: self.to, added, changed, deleted, keys, next }
     }

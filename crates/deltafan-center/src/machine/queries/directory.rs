@@ -6,6 +6,7 @@ use deltafan_api::{
 use deltafan_core::{ChannelName, EdgeId};
 
 use super::listing::{Catalog, Listing};
+use super::search::Search;
 use crate::machine::ledger::{Entry, Selection};
 use crate::machine::paging::page;
 use crate::machine::request::{Reply, Scope};
@@ -131,9 +132,10 @@ pub(in crate::machine) fn show_edge(scope: Scope, id: EdgeId) -> Listing {
 }
 
 pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> Listing {
-    let EdgeSearchQuery { search, label, edge, duplicate, refused, mut after, limit } = query;
+    let EdgeSearchQuery { search, online, state, relay, label, edge, duplicate, refused, mut after, limit } =
+        query;
     let selection = Selection::new(&label, &edge);
-    let (search, mut rows, mut current) = (search.unwrap_or_default(), Vec::new(), None::<Describer>);
+    let (search, mut rows, mut current) = (Search::new(search.as_deref()), Vec::new(), None::<Describer>);
     Box::new(move |catalog| {
         let (ledger, mut budget) = (&catalog.context.ledger, catalog.context.settings.slice_edges);
         let mut ids: Box<dyn Iterator<Item = &EdgeId>> = if refused {
@@ -141,8 +143,13 @@ pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> 
         } else {
             Box::new(ledger.directory().ids_after(after.as_ref()))
         };
-        let is_wanted =
-            |it: &EdgeDetail| selection.has(&it.edge, &it.labels) && (!refused || it.refusal.is_some());
+        let is_wanted = |it: &EdgeDetail| {
+            selection.has(&it.edge, &it.labels)
+                && (!refused || it.refusal.is_some())
+                && online.is_none_or(|online| it.online == online)
+                && relay.as_ref().is_none_or(|relay| it.relay == *relay)
+                && state.is_none_or(|state| it.channels.iter().any(|channel| channel.state == state))
+        };
         loop {
             if let Some(describer) = &mut current {
                 describer.step(&scope, catalog, &mut budget).then_some(())?;
@@ -151,7 +158,7 @@ pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> 
             budget = budget.checked_sub(1)?;
             let Some(id) = ids.next().filter(|_| rows.len() <= page_rows(limit)) else { break };
             after = Some(id.clone());
-            if id.as_str().contains(&search) && (!duplicate || ledger.shared_ids().contains(id)) {
+            if search.finds(id.as_str()) && (!duplicate || ledger.shared_ids().contains(id)) {
                 current = Some(Describer::new(id.clone()));
             }
         }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use deltafan_api::{ErrorCode, History, HistoryQuery, Refusal, VersionInfo};
+use deltafan_api::{Cause, ErrorCode, History, HistoryQuery, Refusal, VersionInfo};
+use deltafan_core::Position;
 
 use crate::machine::ledger::{Outcome, Snapshot};
 use crate::machine::log::{Committed, VersionRow, version_of};
@@ -51,6 +52,8 @@ pub(super) fn history(log: &Committed, query: &HistoryQuery, edges: Snapshot) ->
                 message: stored.message,
                 cause: stored.cause,
                 changes: stored.changes,
+                empty: stored.digest == Position::default().digest,
+                number: stored.last_message.filter(|_| stored.cause == Cause::Message),
                 restored: stored.restored,
                 rolled_back,
                 retained: true,

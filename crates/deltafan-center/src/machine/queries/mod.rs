@@ -11,11 +11,12 @@ mod edges;
 mod history;
 mod listing;
 mod results;
+mod search;
 mod why;
 
 use std::sync::Arc;
 
-use deltafan_api::{Convergence, Refusal, Status};
+use deltafan_api::{Convergence, ErrorCode, Refusal, Status};
 
 pub(super) use self::channels::{list_channels, prefix_status};
 pub(super) use self::directory::{search_edges, show_edge};
@@ -39,7 +40,15 @@ pub(super) fn check_exists(channel: &Channel, read: &Read) -> Result<(), Refusal
         Read::Info => head.exists() || channel.log().is_diverged(),
         _ => head.exists(),
     };
-    if exists { Ok(()) } else { Err(no_such_channel(channel.name())) }
+    let (name, version) = (channel.name(), head.version());
+    if exists {
+        Ok(())
+    } else if head.record.is_deleted() {
+        let message = format!("{name} was deleted, as version {version}; a publish would create it again");
+        Err(Refusal::new(ErrorCode::NotFound, message))
+    } else {
+        Err(no_such_channel(name))
+    }
 }
 
 /// The work that responds to `read`. It neither waits for acks nor starts an audit or a retry: a channel does those itself.

@@ -26,9 +26,10 @@ pub(crate) fn describe(
         WaveProgress {
             wave: wave.clone(),
             state: gate.map_or(stored, |gate| gate.wave_state()),
+            aborted: rollout.waves.get(index).is_some_and(|reached| reached.aborted),
             edges: tally.edges,
             acked: tally.acked,
-            failed: tally.rejected + tally.away,
+            failed: tally.failed(),
             bake_left_seconds: gate.and_then(|gate| gate.bake_left(now)).map(|left| left.as_secs_f64()),
         }
     };

@@ -38,6 +38,9 @@ pub(super) struct ReachedWave {
     pub(super) state: WaveState,
     /// Whether a person passed it, in which case its failures no longer count.
     pub(super) promoted: bool,
+    /// Whether a person ended it before it had failed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) aborted: bool,
     /// As of the last pause, or the end. Before either, only the `edges` that the wave added as it opened.
     pub(super) tally: Tally,
 }
@@ -122,21 +125,29 @@ impl Rollout {
         Target { version: self.version, rolling_out: self.is_live(), ..Target::default() }
     }
 
-    /// Refuses a command that was meant for another version or wave.
+    /// Refuses a command whose caller saw the rollout otherwise than it now is.
     pub(crate) fn check_command(
         &self,
         channel: &ChannelName,
         command: &RolloutCommand,
+        entries: &Entries,
     ) -> Result<(), Refusal> {
-        let (version, wave) = (self.version, self.wave());
-        if command.version.is_some_and(|meant| meant != version)
-            || command.wave.is_some_and(|meant| meant != wave)
-        {
-            let message =
-                format!("the rollout of {channel} has moved on: it is at wave {wave} of version {version}");
-            return Err(Refusal::new(ErrorCode::Conflict, message));
-        }
-        Ok(())
+        let failed: u64 = self.tallies(entries, Demands::default()).iter().map(Tally::failed).sum();
+        let news = if command.version.is_some_and(|seen| seen != self.version) {
+            format!("it is now that of version {}", self.version)
+        } else if command.wave.is_some_and(|seen| seen != self.wave()) {
+            format!("it is now at the wave {}", self.plan.waves[self.wave()])
+        } else if command.state.is_some_and(|seen| seen != self.state) {
+            let why = self.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
+            format!("it is now {}{why}", self.state)
+        } else if command.failed.is_some_and(|seen| seen < failed) {
+            format!("more edges have failed, {failed} in all")
+        } else {
+            return Ok(());
+        };
+        let message =
+            format!("the rollout of {channel} has changed since you looked, so nothing was done: {news}");
+        Err(Refusal::new(ErrorCode::Conflict, message))
     }
 
     /// Passes the present wave, and opens the next that adds somebody, or else ends.
@@ -162,6 +173,14 @@ impl Rollout {
     pub(crate) fn paused(mut self, reason: String, edges: &Snapshot) -> Self {
         self.end_wave(WaveState::Failed, false);
         Self { state: RolloutState::Paused, reason: Some(reason), ..self.with_figures(edges) }
+    }
+
+    /// Notes that what is about to end the rollout is a person, and not its gate.
+    pub(crate) fn aborted(mut self) -> Self {
+        if let Some(wave) = self.waves.last_mut() {
+            wave.aborted = self.state == RolloutState::Running;
+        }
+        self
     }
 
     /// Ends the rollout, because version `by` puts other content in its place.
@@ -225,6 +244,7 @@ impl Rollout {
                 opened_at: now,
                 state: if edges > 0 { WaveState::Running } else { WaveState::Skipped },
                 promoted: false,
+                aborted: false,
                 tally: Tally { edges, ..Tally::default() },
             });
             edges > 0

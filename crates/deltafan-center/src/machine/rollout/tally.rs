@@ -23,6 +23,12 @@ pub(super) struct Tally {
     pub(super) resting: u64,
 }
 
+impl Tally {
+    pub(super) fn failed(&self) -> u64 {
+        self.rejected + self.away
+    }
+}
+
 /// Whether `part` is at least `percent` of `whole`.
 pub(crate) fn reaches(part: u64, whole: u64, percent: f64) -> bool {
     // Percentages such as 99.9 have no exact binary form, and must not cost an edge more.

@@ -143,12 +143,20 @@ fn a_paused_rollout_waits_for_a_promote_or_an_abort() {
     bench.pass(seconds(3600));
     assert_eq!((rollout(&mut bench).state, admitted(&bench).len()), (RolloutState::Paused, 1));
 
-    let promote = Write::Promote(RolloutCommand { version: Some(v(2)), wave: Some(0) });
+    let seen = RolloutCommand { version: Some(v(2)), wave: Some(0), ..RolloutCommand::default() };
+    let before_the_pause = RolloutCommand { state: Some(RolloutState::Running), ..seen.clone() };
+    for stale in [before_the_pause, RolloutCommand { failed: Some(0), ..seen.clone() }] {
+        assert_eq!(code(bench.write(Write::Promote(stale))), ErrorCode::Conflict);
+    }
+
+    let promote =
+        Write::Promote(RolloutCommand { state: Some(RolloutState::Paused), failed: Some(1), ..seen });
     let promoted = reply!(Rollout, bench.write(promote.clone()));
     assert_eq!((promoted.state, promoted.waves[1].edges), (RolloutState::Running, 9));
     assert_eq!(code(bench.write(promote)), ErrorCode::Conflict);
     let aborted = reply!(Rollout, bench.write(Write::Abort(RolloutCommand::default())));
     assert_eq!(aborted.rollback_version, Some(v(3)));
+    assert_eq!(aborted.waves.iter().map(|wave| wave.aborted).collect::<Vec<_>>(), [false, true, false]);
     assert_rolled_back(&mut bench, 10, "aborted by ci");
     assert_eq!(code(bench.write(Write::Abort(RolloutCommand::default()))), ErrorCode::NoRollout);
 }

@@ -80,6 +80,7 @@ pub(super) fn headline(rollout: &Rollout) -> String {
 pub(super) fn wave_state(wave: &WaveProgress) -> String {
     match wave.bake_left_seconds {
         Some(seconds) => format!("{}, {}s left", wave.state, seconds.ceil()),
+        None if wave.aborted => "aborted".to_owned(),
         None => wave.state.to_string(),
     }
 }

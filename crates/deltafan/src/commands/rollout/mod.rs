@@ -11,7 +11,8 @@ pub(super) use self::follow::{follow, verdict, verdict_by_status};
 pub(super) use self::plan::{PlanFlags, Waves, describe_plan};
 use super::reasons;
 use crate::context::Context;
-use crate::terminal::table;
+use crate::terminal::text::count;
+use crate::terminal::{remark, table};
 
 /// Follow and steer a release in waves
 #[derive(Debug, clap::Args)]
@@ -82,12 +83,20 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         Action::Promote { channel } => {
             // Naming the wave keeps a repeated request from passing the next one too.
             let seen = publisher.rollout(&channel).await?;
-            let command = RolloutCommand { version: Some(seen.version), wave: Some(seen.wave) };
+            let failed: u64 = seen.waves.iter().map(|wave| wave.failed).sum();
+            if failed > 0 && seen.ended_at.is_none() {
+                let (edges, reasons) = (count(failed, "edge"), reasons::paragraphs(&seen.reasons));
+                remark(format_args!(
+                    "promoting past {edges} that rejected the version or went away{reasons}"
+                ));
+            }
+            let (version, wave) = (Some(seen.version), Some(seen.wave));
+            let command = RolloutCommand { version, wave, state: Some(seen.state), failed: Some(failed) };
             context.confirm(&publisher.promote(&channel, &command).await?, describe);
         }
         Action::Abort { channel } => {
-            let command =
-                RolloutCommand { version: Some(publisher.rollout(&channel).await?.version), wave: None };
+            let version = Some(publisher.rollout(&channel).await?.version);
+            let command = RolloutCommand { version, ..RolloutCommand::default() };
             context.confirm(&publisher.abort(&channel, &command).await?, describe);
         }
         Action::Policy { channel, rollout, plan, clear } => {

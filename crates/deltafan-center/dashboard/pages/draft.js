@@ -1,0 +1,145 @@
+/** Reviewing a draft, and publishing it. */
+/** @import { Change } from "../draft.js" */
+/** @import { Context, View } from "../live.js" */
+/** @import { ChannelInfo } from "../api-types.js" */
+import { h } from "../dom.js";
+import { kindOf, sizeOf } from "../draft.js";
+import { plural } from "../format.js";
+import { href } from "../route.js";
+import { fromBase64 } from "../text/bytes.js";
+import { ago, button, card, empty, muted, notice } from "../widgets/basics.js";
+import { confirm } from "../widgets/confirm.js";
+import { keyDiff } from "../widgets/diff.js";
+import { publishCard } from "../widgets/publish.js";
+import { channelHeader, draftOf, wrongKindView } from "./channel-frame.js";
+import { totals } from "./diff.js";
+import { findKey } from "./key.js";
+
+const LARGEST_READ_UNASKED_BYTES = 1 << 20;
+
+/** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
+export async function draftPage(context, info) {
+  if (info.kind === "messages") return wrongKindView(context, info);
+  const { channel } = info;
+  const draft = draftOf(info);
+  const changes = context.canWrite ? draft.changes : [];
+  const [title, header] = [`${channel} draft`, channelHeader(context, info, "Draft")];
+  if (changes.length === 0) {
+    const keys = h("a", { href: href(["channels", channel, "keys"]) }, "keys");
+    const body = [...header, card("Changes", null, empty("None yet. Start at the ", keys, "."))];
+    return { title, body, refreshMs: null };
+  }
+
+  const discard = () =>
+    confirm({
+      title: `Discard the draft of ${channel}?`,
+      consequence: `Its ${plural(changes.length, "change")} cannot be brought back.`,
+      verb: "Discard",
+      danger: true,
+      act() {
+        draft.clear();
+        context.refresh();
+      },
+    });
+  /** @param {string} kind */
+  const counted = (kind) => changes.filter((change) => kindOf(change) === kind).length;
+  const counts = {
+    added: counted("added"),
+    changed: counted("changed"),
+    deleted: counted("deleted"),
+  };
+  const settings = await context.api.channel(channel, "/settings");
+  const isStale = draft.base !== info.version;
+  const body = [
+    ...header,
+    isStale && (await staleCard(context, info)),
+    !draft.outlastsReload &&
+      notice(
+        "info",
+        info.secret
+          ? "The draft of a secret channel is never stored, so a reload loses it."
+          : "This draft is too large for the browser to store, so a reload loses it.",
+      ),
+    card(
+      "Changes",
+      [muted(totals(counts)), button("Discard the draft", discard)],
+      changes.map((change) => changeDiff(context, info, change)),
+    ),
+    publishCard(context, { ...info, ...settings }, draft, isStale),
+  ];
+  return { title, body, refreshMs: null };
+}
+
+/** @param {Context} context @param {ChannelInfo} info @param {Change} change */
+function changeDiff({ api, refresh }, info, change) {
+  const { key, base64, version, was } = change;
+  const { channel, secret } = info;
+  const [old_bytes, new_bytes] = [was?.bytes ?? null, sizeOf(change)];
+  const undo = () => {
+    draftOf(info).drop(key);
+    refresh();
+  };
+  return keyDiff(
+    { key, change: kindOf(change), old_bytes, new_bytes, text: null },
+    {
+      isSecret: secret,
+      readsAtOnce:
+        !secret && Math.max(old_bytes ?? 0, new_bytes ?? 0) <= LARGEST_READ_UNASKED_BYTES,
+      read: async (side) =>
+        side === "old" ? api.value(channel, key, version) : fromBase64(base64 ?? ""),
+      actions: [
+        h("a", { href: href(["channels", channel, "keys"], { key }) }, "Edit"),
+        button("Undo", undo, "link"),
+      ],
+    },
+  );
+}
+
+/** Who has published since the draft began, and where that meets the draft. @param {Context} context @param {ChannelInfo} info */
+async function staleCard({ api, refresh }, info) {
+  const { channel, version } = info;
+  const draft = draftOf(info);
+  const { versions } = await api.channel(channel, "/versions", { before: version + 1, limit: 1 });
+  const moved = await Promise.all(
+    draft.changes.map(async (change) => ({
+      ...change,
+      version,
+      was: await findKey(api, channel, change.key, version),
+    })),
+  );
+  const clashes = moved.filter(({ key, was }) => was?.sha256 !== draft.changeOf(key)?.was?.sha256);
+  const move = () => {
+    for (const change of moved) draft.put(change);
+    refresh();
+  };
+  const theirs = href(["channels", channel, "diff"], { from: draft.base, to: version });
+  return card(
+    "Someone has published meanwhile",
+    h("a", { href: theirs }, "See what they changed"),
+    notice(
+      "warn",
+      `Your draft began at version ${draft.base}, and is kept.`,
+      h(
+        "span",
+        { class: "said" },
+        versions.flatMap((newest) => [
+          `Version ${version} is by ${newest.author}, `,
+          ago(newest.published_at),
+          newest.message === null ? "." : `: “${newest.message}”`,
+        ]),
+      ),
+    ),
+    clashes.length > 0 &&
+      notice(
+        "bad",
+        "These keys have changed on both sides, and your values would replace theirs:",
+        clashes.map(({ key }) => h("code", { class: "said" }, key)),
+      ),
+    h(
+      "footer",
+      {},
+      clashes.length === 0 && muted("None of your keys has changed since."),
+      button(`Move the draft onto version ${version}`, move, "primary"),
+    ),
+  );
+}

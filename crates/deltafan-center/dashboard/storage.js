@@ -1,0 +1,28 @@
+/** What this tab keeps across a reload. Signing out removes all of it. */
+
+const PREFIX = "deltafan:";
+
+/** @param {string} name @returns {unknown} Null if there is none. */
+export function stored(name) {
+  return JSON.parse(sessionStorage.getItem(PREFIX + name) ?? "null");
+}
+
+/**
+ * @param {string} name @param {unknown} value Null removes it.
+ * @returns {boolean} False if there was no room, in which case no older value stays either.
+ */
+export function store(name, value) {
+  sessionStorage.removeItem(PREFIX + name);
+  try {
+    if (value !== null) sessionStorage.setItem(PREFIX + name, JSON.stringify(value));
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+export function clearStorage() {
+  for (const name of Object.keys(sessionStorage)) {
+    if (name.startsWith(PREFIX)) sessionStorage.removeItem(name);
+  }
+}
