@@ -63,7 +63,7 @@ pub struct AuditedEdge {
     /// The version that it reported.
     #[schema(value_type = Option<u64>)]
     pub version: Option<Version>,
-    /// The digest that it reported.
+    /// The digest that it reported. Null for a viewer.
     #[schema(value_type = Option<schema::Digest>)]
     pub digest: Option<Digest>,
 }

@@ -28,19 +28,22 @@ pub struct ChannelInfo {
     /// The newest version.
     #[schema(value_type = schema::Version)]
     pub version: Version,
-    /// The digest of the newest version.
-    #[schema(value_type = schema::Digest)]
-    pub digest: Digest,
+    /// The digest of the newest version. Null for a viewer.
+    #[schema(value_type = Option<schema::Digest>)]
+    pub digest: Option<Digest>,
     /// How many keys it holds.
     pub keys: u64,
-    /// The size of its content.
-    pub bytes: u64,
+    /// The size of its content. Null for a viewer.
+    pub bytes: Option<u64>,
     /// What it carries.
     pub kind: ChannelKind,
     /// When the newest version was published.
     pub published_at: Timestamp,
     /// Whether relays serve its snapshot without a token.
     pub public: bool,
+    /// Whether its values are shown only to those who ask for one.
+    #[serde(default)]
+    pub secret: bool,
     /// Whether publishes wait for a recovery.
     pub diverged: bool,
     /// The state of its newest rollout, if it ever had one.
@@ -88,6 +91,15 @@ pub struct Settings {
     pub size_guard: Option<f64>,
     /// The plan for publishes that bring none.
     pub rollout_policy: Option<Plan>,
+    /// Whether only an admin may skip, weaken or clear that plan.
+    #[serde(default)]
+    pub enforce_policy: bool,
+    /// Whether the values of keys that end in `.json`, `.yaml`, `.yml` or `.toml` must parse.
+    #[serde(default)]
+    pub validate: bool,
+    /// Whether its values stay out of diffs, and what its edges say is kept from viewers.
+    #[serde(default)]
+    pub secret: bool,
 }
 
 /// The body of `PATCH /v1/channels/{channel}/settings`. An absent field stays as it is; null clears it.
@@ -105,6 +117,15 @@ pub struct SettingsChange {
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Plan>)]
     pub rollout_policy: Option<Option<Plan>>,
+    /// Whether only an admin may skip, weaken or clear that plan. Only an admin may turn it off.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub enforce_policy: Option<bool>,
+    /// Whether JSON, YAML and TOML values must parse. Turning it on checks those that the channel has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub validate: Option<bool>,
+    /// Whether the channel is secret. It may be set before the first publish, and only an admin may turn it off.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<bool>,
 }
 
 /// Tells a null from an absent field, which serde would otherwise merge.

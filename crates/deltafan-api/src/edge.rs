@@ -224,7 +224,7 @@ pub struct EdgeChannel {
     /// The newest version that the edge has acked; 0 if none.
     #[schema(value_type = schema::Version)]
     pub applied_version: Version,
-    /// The digest of that version.
+    /// The digest of that version. Null for a viewer.
     #[schema(value_type = Option<schema::Digest>)]
     pub applied_digest: Option<Digest>,
     /// Why it failed.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use deltafan_core::Key;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -20,12 +21,22 @@ pub struct Refusal {
     pub code: ErrorCode,
     /// The cause and what to do, for people.
     pub message: String,
+    /// With `invalid_value`, the key whose value does not parse.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub key: Option<Key>,
+    /// The line of the fault in that value, from 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+    /// Its column, in characters from 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub column: Option<u32>,
 }
 
 impl Refusal {
     /// A refusal with this code and message.
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
+        Self { code, message: message.into(), key: None, line: None, column: None }
     }
 }
 
@@ -87,6 +98,8 @@ pub enum ErrorCode {
     LimitReached,
     /// The idempotency key was used with another request.
     IdempotencyMismatch,
+    /// The channel validates its values, and one does not parse.
+    InvalidValue,
     /// The center is at a limit of concurrent work; try again shortly.
     Busy,
     /// The center is starting or draining, or its store is down; try again shortly.
@@ -125,7 +138,7 @@ impl ErrorCode {
             | Self::Conflict => 409,
             Self::VersionGone | Self::CursorGone => 410,
             Self::TooLarge | Self::ChannelFull => 413,
-            Self::IdempotencyMismatch => 422,
+            Self::IdempotencyMismatch | Self::InvalidValue => 422,
             Self::Busy => 429,
             Self::Internal | Self::Other => 500,
             Self::Unavailable | Self::OutcomeUnknown => 503,

@@ -58,9 +58,9 @@ pub struct VersionInfo {
     /// Its number.
     #[schema(value_type = schema::Version)]
     pub version: Version,
-    /// Its digest.
-    #[schema(value_type = schema::Digest)]
-    pub digest: Digest,
+    /// Its digest. Null for a viewer.
+    #[schema(value_type = Option<schema::Digest>)]
+    pub digest: Option<Digest>,
     /// When it was published.
     pub published_at: Timestamp,
     /// The name of the token that published it, or failing that its role and id.
@@ -81,6 +81,9 @@ pub struct VersionInfo {
     pub restored: Option<Version>,
     /// Whether a later version took it back.
     pub rolled_back: bool,
+    /// Whether it went out past the channel's rollout policy: at once, or by a weaker plan.
+    #[serde(default)]
+    pub skipped_policy: bool,
     /// Always true, because history lists only the versions whose content it holds.
     pub retained: bool,
     /// How the edges stand with it, as its status gives it.
@@ -153,10 +156,13 @@ pub struct KeyDiff {
     pub key: Key,
     /// What happened to it.
     pub change: KeyChange,
-    /// The size of its value on the older side.
+    /// The size of its value on the older side. Null for a viewer.
     pub old_bytes: Option<u64>,
-    /// The size of its value on the newer side.
+    /// The size of its value on the newer side. Null for a viewer.
     pub new_bytes: Option<u64>,
-    /// The hunks of a unified diff. Null for a viewer, and for values that are binary or large.
+    /// The hunks of a unified diff. Null for a viewer, and for values that are binary, large or hidden.
     pub text: Option<String>,
+    /// Whether the text is left out because the channel is secret, or the value holds a private key.
+    #[serde(default)]
+    pub hidden: bool,
 }

@@ -219,6 +219,15 @@ impl Plan {
         }
     }
 
+    /// Whether this plan is at least as careful as `policy`. Any other waves could admit more edges sooner.
+    pub fn honours(&self, policy: &Self) -> bool {
+        self.waves == policy.waves
+            && self.bake >= policy.bake
+            && self.gate >= policy.gate
+            && self.timeout <= policy.timeout
+            && (self.on_failure == policy.on_failure || self.on_failure == OnFailure::Rollback)
+    }
+
     /// Refuses a plan that cannot work on any fleet.
     pub fn validate(&self) -> Result<(), PlanError> {
         if !(1..=MAX_WAVES).contains(&self.waves.len()) {

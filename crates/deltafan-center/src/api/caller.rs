@@ -15,6 +15,7 @@ use serde::Deserialize;
 
 use super::input::Path;
 use super::response::{self, ApiResult, ErrorResponse};
+use super::viewers;
 use crate::active::{Active, Kept};
 use crate::events::Actor;
 use crate::machine::{Request, Scope};
@@ -66,7 +67,12 @@ impl<N> Caller<N> {
 
     /// As [`Self::ask`], for a request whose body takes upload memory or names blobs.
     pub(super) async fn ask_holding(&self, request: Request, kept: Kept) -> ApiResult {
-        response::of_reply(self.center.ask(&self.claims.id, request, kept).await?).await
+        let channel = if let Request::Read(channel, _) = &request { Some(channel.clone()) } else { None };
+        let mut reply = self.center.ask(&self.claims.id, request, kept).await?;
+        if !self.is::<Publisher>() {
+            viewers::withhold(&mut reply, channel.as_ref(), &self.center, &self.claims.id).await?;
+        }
+        response::of_reply(reply).await
     }
 
     /// Takes some of the memory that request bodies share.

@@ -9,6 +9,7 @@ mod linger;
 mod openapi;
 mod response;
 mod upload;
+mod viewers;
 
 use std::sync::Arc;
 

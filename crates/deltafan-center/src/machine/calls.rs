@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use deltafan_api::{ErrorCode, RecoverRequest, Refusal, StatusQuery};
+use deltafan_api::{ErrorCode, RecoverRequest, Refusal, SettingsChange, StatusQuery};
 use deltafan_core::ChannelName;
 
 use super::channels::Channels;
@@ -127,7 +127,12 @@ fn needs_ledger(request: &Request, channels: &Channels) -> bool {
         Request::Write(_, _, write) => matches!(write, Write::Promote(_) | Write::Abort(_)),
         Request::Read(_, read) => !matches!(
             read,
-            Read::Settings | Read::Value { .. } | Read::Blobs | Read::Keys(_) | Read::Diff { .. }
+            Read::Settings
+                | Read::IsSecret
+                | Read::Value { .. }
+                | Read::Blobs
+                | Read::Keys(_)
+                | Read::Diff { .. }
         ),
         _ => true,
     }
@@ -142,7 +147,14 @@ fn write(
     context: &mut Context,
 ) -> Result<(), Refusal> {
     let is_new = channels.get(name).is_none_or(|channel| !channel.log().is_stored());
-    if is_new && matches!(write, Write::Publish(_) | Write::Message { .. }) {
+    if is_new
+        && matches!(
+            write,
+            Write::Publish(_)
+                | Write::Message { .. }
+                | Write::Settings(SettingsChange { secret: Some(true), .. })
+        )
+    {
         let room =
             channels.overview().stored().check(writer.token.as_ref(), 1, context.settings.max_channels);
         room.map_err(|full| {

@@ -445,6 +445,7 @@ impl Channel {
         let drafter = Drafter {
             tip: self.log.tip(&context.settings, context.now),
             edges: context.snapshot(self.name()),
+            blobs: &context.blobs,
             is_ledger_loaded: context.ledger.is_loaded(),
             relays_are_returning: context.relays.are_returning(context.now.instant),
         };

@@ -33,11 +33,13 @@ mod gauges;
 mod ledger;
 mod lockouts;
 mod log;
+mod privileges;
 mod recoveries;
 mod redelivery;
 mod retry;
 mod rollout;
 mod status;
+mod validation;
 mod writes;
 
 // What joins them.

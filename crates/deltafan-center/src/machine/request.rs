@@ -63,6 +63,8 @@ pub enum Read {
     Info,
     /// Gives [`Reply::Settings`].
     Settings,
+    /// Gives [`Reply::IsSecret`], whether or not the channel exists.
+    IsSecret,
     /// Gives [`Reply::Value`].
     Value { key: Key, version: Option<Version> },
     /// Gives [`Reply::Blobs`]: those that the content or its history needs.
@@ -74,7 +76,7 @@ pub enum Read {
     /// Gives [`Reply::Diff`], with text only if the caller may see values.
     Diff { query: api::DiffQuery, with_text: bool },
     /// Gives [`Reply::DryRun`].
-    DryRun(api::PublishRequest),
+    DryRun { request: api::PublishRequest, is_admin: bool },
     /// Gives [`Reply::Status`], perhaps after a wait.
     Status(api::StatusQuery),
     /// Gives [`Reply::Why`].
@@ -100,6 +102,8 @@ pub enum Read {
 pub struct Writer {
     /// What history shows.
     pub author: String,
+    /// Only an admin may go round an enforced policy, or end a channel's secrecy.
+    pub is_admin: bool,
     /// The channels that a write creates count against this token's limit.
     pub token: Option<TokenId>,
     /// Only writes that give [`Reply::Published`] are remembered under it.
@@ -153,6 +157,7 @@ impl Scope {
 pub enum Reply {
     Published(api::Published),
     Settings(api::Settings),
+    IsSecret(bool),
     Rollout(Box<api::Rollout>),
     Channel(api::ChannelInfo),
     Value(Value),

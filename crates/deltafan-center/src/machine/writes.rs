@@ -2,31 +2,38 @@
 
 use std::sync::Arc;
 
-use deltafan_api::{Cause, ErrorCode, OnFailure, Refusal, RolloutCommand};
-use deltafan_core::Version;
+use deltafan_api::{Cause, ErrorCode, OnFailure, Refusal, RolloutCommand, SettingsChange};
+use deltafan_core::{Manifest, Version};
 
+use super::blob_access::BlobAccess;
 use super::ledger::{Outcome, Snapshot};
 use super::log::messages::CENTER_AS_AUTHOR;
 use super::log::recovery::{self, FleetContent};
 use super::log::{
     Drafting, Edit, Proposal, Record, Rewind, Tip, configure, deletion, messages, publish, rollback,
 };
+use super::privileges;
 use super::request::{Write, Writer};
 use super::rollout::{Decision, Rollout, is_out_of_touch};
+use super::validation::Validator;
 use super::work::Work;
 
 /// A channel as its next write finds it.
 pub(crate) struct Drafter<'a> {
     pub(crate) tip: Tip<'a>,
     pub(crate) edges: Snapshot,
+    pub(crate) blobs: &'a Arc<dyn BlobAccess>,
     pub(crate) is_ledger_loaded: bool,
     pub(crate) relays_are_returning: bool,
 }
 
 impl Drafter<'_> {
     pub(crate) fn write(&self, writer: Writer, write: Write) -> Result<Drafting, Refusal> {
-        let (tip, Writer { author, fresh_bytes, obstacle, .. }) = (&self.tip, writer);
+        let (tip, Writer { author, is_admin, fresh_bytes, obstacle, .. }) = (&self.tip, writer);
         obstacle.map_or(Ok(()), |refusal| Err(*refusal))?;
+        if !is_admin {
+            privileges::check(tip, &write, || self.rollback_target())?;
+        }
         match write {
             Write::Publish(request) => {
                 let plan = publish::admit(tip, &request)?;
@@ -34,16 +41,17 @@ impl Drafter<'_> {
                     return Err(cannot_size());
                 }
                 let rollout = plan.map(|plan| (plan, self.edges.clone()));
-                Ok(self.superseding(publish::publish(tip, author, (request, fresh_bytes), rollout)?, false))
+                let drafting = publish::publish(tip, author, (request, fresh_bytes), rollout)?;
+                Ok(self.superseding(self.validating(drafting), false))
             }
             Write::Message { body, ttl } => messages::send(tip, author, body, ttl),
             Write::Cancel(number) => messages::cancel(tip, author, number),
             Write::Rollback(request) => {
-                Ok(self
-                    .superseding(rollback::roll_back(tip, author, request, |it| self.is_rejected(it))?, true))
+                let drafting = rollback::roll_back(tip, author, request, || self.rollback_target())?;
+                Ok(self.superseding(self.validating(drafting), true))
             }
             Write::Delete => deletion::delete(tip, author),
-            Write::Settings(change) => configure::configure(tip, change),
+            Write::Settings(change) => self.configure(change),
             Write::Promote(command) => {
                 let (rollout, entries) = (self.commanded(&command)?, self.edges.entries());
                 // Waves are sized by the online edges, so every one of them would be skipped.
@@ -132,6 +140,37 @@ impl Drafter<'_> {
         drafting.map(|drafted| drafted.map(add)).light_if(is_light)
     }
 
+    /// Refuses a new version with a value that does not parse, if the channel asks for that.
+    fn validating(&self, drafting: Drafting) -> Drafting {
+        let Some(validator) = Validator::of(&self.tip, self.blobs) else { return drafting };
+        let base = Arc::clone(&self.tip.state.newest);
+        let check = move |edit: Edit| {
+            edit.content().map_or(Ok(()), |new| validator.check(&base.content, new)).map(|()| edit)
+        };
+        drafting.map(|drafted| drafted.and_then(check)).light_if(false)
+    }
+
+    /// Turning validation on checks the newest content, and any that a failed rollout would restore.
+    fn configure(&self, change: SettingsChange) -> Result<Drafting, Refusal> {
+        let (state, validates) = (self.tip.state, change.validate == Some(true));
+        let drafting = configure::configure(&self.tip, change)?;
+        if !validates || state.record.validates {
+            return Ok(drafting);
+        }
+        let validator = Validator::new(&self.tip, self.blobs);
+        let (newest, stable) = (Arc::clone(&state.newest), Arc::clone(state.stable()));
+        let check = move |drafted| {
+            validator.check(&Manifest::default(), &newest.content)?;
+            validator.check(&newest.content, &stable.content).and(drafted)
+        };
+        Ok(drafting.map(check).light_if(false))
+    }
+
+    fn rollback_target(&self) -> Option<Version> {
+        let deleted_at = self.tip.state.record.erased_below;
+        self.tip.committed.history.rollback_target(deleted_at, |it| self.is_rejected(it))
+    }
+
     /// Nacks may come after the next version, and the edges that gave them may since be forgotten.
     fn is_rejected(&self, version: Version) -> bool {
         self.tip.committed.history.was_rejected(version) || self.edges.entries().have_mostly_rejected(version)
@@ -164,13 +203,14 @@ impl Drafter<'_> {
             Proposal::new(&self.tip, author, Cause::Rollback)?.with_note(Some(reason.clone()))?;
         let (stable, edges, now) = (Arc::clone(self.tip.state.stable()), self.edges.clone(), self.tip.now);
         let log = self.tip.committed;
-        let accepted = self
-            .is_rejected(rollout.stable().version)
-            .then(|| log.history.rollback_target(proposal.record.erased_below, |it| self.is_rejected(it)));
+        let accepted = self.is_rejected(rollout.stable().version).then(|| self.rollback_target());
+        let validator = Validator::of(&self.tip, self.blobs);
         let rewind = accepted.flatten().and_then(|version| log.rewind_to(version).ok());
         let work = Work::reading(rewind.as_ref().and_then(Rewind::scan), move |rows| {
             // The canaries must get off the bad version even if history cannot be read.
             let accepted = rewind.and_then(|it| Some((it.target().version, it.content(&rows.ok()?).ok()?)));
+            let accepted = accepted
+                .filter(|(_, content)| validator.is_none_or(|it| it.check(&stable.content, content).is_ok()));
             let (version, content) =
                 accepted.unwrap_or_else(|| (rollout.stable().version, stable.content.clone()));
             proposal.restored = Some(version);

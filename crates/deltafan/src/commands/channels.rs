@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::{paging, reasons, rollout};
 use crate::context::Context;
-use crate::terminal::text::{ago, count, notes, percent, size, timestamp};
+use crate::terminal::text::{ago, count, notes, or_dash, percent, size, timestamp};
 use crate::terminal::{remark, table};
 
 /// List, configure and delete channels
@@ -22,6 +22,8 @@ use crate::terminal::{remark, table};
   deltafan channels show waf
   deltafan channels set flags --public
   deltafan channels set waf --size-guard 2
+  deltafan channels set waf --validate
+  deltafan channels set db --secret
   deltafan channels delete device.pump-7")]
 pub(super) struct Args {
     #[command(subcommand)]
@@ -44,7 +46,7 @@ enum Action {
         /// The channel
         channel: ChannelName,
     },
-    /// Make a channel public or private, or set its size guard
+    /// Make a channel public or secret, or set its guards
     Set {
         /// The channel
         channel: ChannelName,
@@ -76,6 +78,18 @@ struct SettingsFlags {
     /// Remove the size guard
     #[arg(long)]
     no_size_guard: bool,
+    /// Refuse a .json, .yaml, .yml or .toml value that does not parse; those that it has must parse too
+    #[arg(long, conflicts_with = "no_validate")]
+    validate: bool,
+    /// Take any value again
+    #[arg(long)]
+    no_validate: bool,
+    /// Show its values only in `get`, and record each such read; works before the first publish
+    #[arg(long, conflicts_with_all = ["no_secret", "public"])]
+    secret: bool,
+    /// Show its values in diffs again; needs an admin
+    #[arg(long)]
+    no_secret: bool,
 }
 
 fn parse_factor(text: &str) -> Result<f64, &'static str> {
@@ -117,7 +131,9 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
                 public: (change.public || change.private).then_some(change.public),
                 size_guard: (change.size_guard.is_some() || change.no_size_guard)
                     .then_some(change.size_guard),
-                rollout_policy: None,
+                validate: (change.validate || change.no_validate).then_some(change.validate),
+                secret: (change.secret || change.no_secret).then_some(change.secret),
+                ..SettingsChange::default()
             };
             context.confirm(&publisher.change_settings(&channel, &change).await?, describe_settings);
         }
@@ -146,6 +162,7 @@ fn channel_notes(info: &ChannelInfo) -> String {
     notes([
         (info.kind == ChannelKind::Messages, "messages"),
         (info.public, "public"),
+        (info.secret, "secret"),
         (info.rollout == Some(RolloutState::Running), "rolling out"),
         (info.rollout == Some(RolloutState::Paused), "rollout paused"),
         (info.diverged, "diverged"),
@@ -157,7 +174,7 @@ fn row(info: &ChannelInfo) -> [String; 8] {
         info.channel.to_string(),
         info.version.to_string(),
         info.keys.to_string(),
-        size(info.bytes),
+        or_dash(info.bytes.map(size)),
         info.counts.total.to_string(),
         percent(info.counts.ack_rate),
         ago(info.published_at),
@@ -169,8 +186,8 @@ fn describe(Details { info, settings }: &Details) -> String {
     [
         format!("channel:    {}", info.channel),
         format!("version:    {}, published {}", info.version, timestamp(info.published_at)),
-        format!("digest:     {}", info.digest),
-        format!("content:    {}, {}", count(info.keys, "key"), size(info.bytes)),
+        format!("digest:     {}", or_dash(info.digest)),
+        format!("content:    {}, {}", count(info.keys, "key"), or_dash(info.bytes.map(size))),
         format!("edges:      {}", reasons::summary(&info.counts)),
         format!("notes:      {}", channel_notes(info)),
         describe_settings(settings),
@@ -179,8 +196,12 @@ fn describe(Details { info, settings }: &Details) -> String {
 }
 
 fn describe_settings(settings: &Settings) -> String {
-    let public = if settings.public { "yes" } else { "no" };
+    let [public, secret, validate] =
+        [settings.public, settings.secret, settings.validate].map(|is_on| if is_on { "yes" } else { "no" });
+    let enforced = if settings.enforce_policy { ", enforced" } else { "" };
     let size_guard = settings.size_guard.map_or("none".to_owned(), |factor| format!("{factor}x"));
     let policy = settings.rollout_policy.as_ref().map_or("none".to_owned(), rollout::describe_plan);
-    format!("public:     {public}\nsize guard: {size_guard}\npolicy:     {policy}")
+    format!(
+        "public:     {public}\nsecret:     {secret}\nvalidate:   {validate}\nsize guard: {size_guard}\npolicy:     {policy}{enforced}"
+    )
 }

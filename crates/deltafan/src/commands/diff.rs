@@ -6,7 +6,7 @@ use deltafan_core::{ChannelName, Version};
 
 use crate::context::Context;
 use crate::terminal::progress::spinner;
-use crate::terminal::text::{count, indented, one_line, size};
+use crate::terminal::text::{count, indented, notes, one_line, size};
 
 /// Show what changed between two versions
 #[derive(Debug, clap::Args)]
@@ -57,7 +57,9 @@ fn describe_key(diff: &KeyDiff) -> String {
         KeyChange::Deleted => "deleted",
     };
     let sizes: Vec<String> = [diff.old_bytes, diff.new_bytes].into_iter().flatten().map(size).collect();
-    let heading = format!("{change} {} ({})", one_line(diff.key.as_str()), sizes.join(" to "));
+    let notes = notes([(!sizes.is_empty(), &sizes.join(" to ")), (diff.hidden, "hidden")]);
+    let notes = if sizes.is_empty() { String::new() } else { format!(" ({notes})") };
+    let heading = format!("{change} {}{notes}", one_line(diff.key.as_str()));
     match diff.text.as_deref().filter(|text| !text.is_empty()) {
         Some(text) => format!("{heading}\n{}", indented(text, "    ")),
         None => heading,

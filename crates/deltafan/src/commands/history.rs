@@ -7,7 +7,7 @@ use deltafan_core::{ChannelName, Version};
 use super::paging;
 use crate::context::Context;
 use crate::terminal::table;
-use crate::terminal::text::{or_dash, timestamp};
+use crate::terminal::text::{notes, or_dash, timestamp};
 
 /// List a channel's versions, newest first
 #[derive(Debug, clap::Args)]
@@ -52,7 +52,7 @@ fn row(info: &VersionInfo) -> [String; 8] {
         info.version.to_string(),
         timestamp(info.published_at),
         info.author.clone(),
-        format!("{what}{}", if info.rolled_back { ", rolled back" } else { "" }),
+        notes([(true, what), (info.skipped_policy, "skipped the policy"), (info.rolled_back, "rolled back")]),
         info.changes.to_string(),
         format!("{}/{}", info.counts.acked, info.counts.expected),
         info.counts.failed.to_string(),

@@ -263,7 +263,7 @@ impl World {
                 _ if world.journal.iter().any(deletes) => return,
                 _ => Vec::new(),
             };
-            let versions = versions.iter().map(|row| (row.version.get(), row.digest.to_string())).collect();
+            let versions = versions.iter().map(|row| (row.version.get(), row.digest.expect("only viewers get none").to_string())).collect();
             world.note(Fact::History { channel, versions, asked_at });
         });
         self.center.jobs_take_no_time = false;

@@ -85,7 +85,8 @@ impl World {
             let is_drifted =
                 |node: &EdgeNode| node.channel == channel && node.id().is_some() && node.disk.drifted;
             let drifted = (0..world.edges.len()).filter(|edge| is_drifted(&world.edges[*edge])).collect();
-            let (version, digest) = (info.version.get(), info.digest.to_string());
+            let (version, digest) =
+                (info.version.get(), info.digest.expect("only viewers get none").to_string());
             world.note(Fact::Settled { channel, version, digest, drifted });
         });
     }

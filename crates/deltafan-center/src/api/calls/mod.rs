@@ -21,7 +21,7 @@ use deltafan_core::{Change, Key};
 use serde::Deserialize;
 
 use super::Api;
-use super::caller::{ChannelCaller, Publisher};
+use super::caller::{Admin, ChannelCaller, Publisher};
 use super::response::ApiResult;
 use super::upload::Upload;
 use crate::active::Kept;
@@ -116,6 +116,7 @@ impl ChannelCaller<Publisher> {
         let mut write = change(body);
         let mut writer = Writer {
             author: self.author(),
+            is_admin: self.is::<Admin>(),
             token: self.claims.id.parse().ok(),
             idempotency,
             ..Writer::default()

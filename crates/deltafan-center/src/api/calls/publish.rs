@@ -11,7 +11,7 @@ use deltafan_core::{Change, Key, Value};
 
 use super::{KeyPath, MessagePath};
 use crate::api::Api;
-use crate::api::caller::{ChannelCaller, Publisher};
+use crate::api::caller::{Admin, ChannelCaller, Publisher};
 use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
 use crate::api::response::ApiResult;
@@ -52,7 +52,10 @@ pub(in crate::api) async fn dry_run(
 ) -> ApiResult {
     let Upload { body, kept, .. } =
         api.uploads.publish(&caller, request, api.publish_limit, api.max_channel_keys).await?;
-    let request = machine::Request::Read(caller.channel.clone(), Read::DryRun(body));
+    let request = machine::Request::Read(
+        caller.channel.clone(),
+        Read::DryRun { request: body, is_admin: caller.is::<Admin>() },
+    );
     caller.ask_holding(request, kept).await
 }
 

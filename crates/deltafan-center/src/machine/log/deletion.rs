@@ -34,6 +34,7 @@ pub(crate) fn delete(tip: &Tip, author: String) -> Result<Drafting, Refusal> {
         jumps: proposal.record.jumps,
         creator: proposal.record.creator,
         is_erasing: is_large,
+        secret: proposal.record.secret,
         ..Record::default()
     };
     proposal.expiries = Some(ExpiryChange::Replace(Box::default()));

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use deltafan_api::Cause;
-use deltafan_core::{Digest, Position, ValueHash, Version};
+use deltafan_core::{Digest, Position, ValueHash, Version, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::fingerprints::write_fingerprints;
@@ -37,6 +37,8 @@ pub(crate) struct VersionRow {
     pub(crate) cause: Cause,
     pub(crate) changes: u64,
     pub(crate) restored: Option<Version>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) skipped_policy: bool,
     pub(crate) undo_bytes: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) retired: Option<Arc<Retired>>,

@@ -50,6 +50,11 @@ impl Edit {
         self.version.is_some()
     }
 
+    /// The content of the version that it makes, if any.
+    pub(crate) fn content(&self) -> Option<&Manifest> {
+        self.version.as_ref().map(|(_, edition)| &edition.content)
+    }
+
     /// Also stores how the edges stood with `version`.
     pub(crate) fn with_outcome(self, version: Version, outcome: Outcome) -> Self {
         Self { outcome: Some((version, outcome)), ..self }
@@ -82,6 +87,7 @@ pub(crate) struct Proposal {
     published_at: WallMs,
     pub(crate) version: Version,
     pub(crate) restored: Option<Version>,
+    pub(super) skips_policy: bool,
     /// The channel's next record, but for its position.
     pub(crate) record: Record,
     pub(super) expiries: Option<ExpiryChange>,
@@ -117,6 +123,7 @@ impl Proposal {
             message: None,
             published_at: tip.now,
             version: version_after(tip.state.version(), 1)?,
+            skips_policy: false,
             restored: None,
             record: tip.state.record.clone(),
             expiries: None,
@@ -184,6 +191,7 @@ impl Proposal {
             message,
             cause,
             changes,
+            skipped_policy: self.skips_policy,
             restored,
             undo_bytes,
             retired,

@@ -38,6 +38,7 @@ pub(crate) fn publish(
     rollout: Option<(Plan, Snapshot)>,
 ) -> Result<Drafting, Refusal> {
     let mut proposal = Proposal::new(tip, author, Cause::Publish)?.with_note(request.message.take())?;
+    proposal.skips_policy = proposal.record.is_policy_skipped_by(&request);
     let stable = tip.state.exists().then_some(tip.state.record.position);
     (proposal.record.kind, proposal.fresh_bytes) = (Some(ChannelKind::State), fresh_bytes);
 

@@ -11,12 +11,11 @@ pub(crate) fn roll_back(
     tip: &Tip,
     author: String,
     request: RollbackRequest,
-    is_rejected: impl Fn(Version) -> bool,
+    earlier: impl FnOnce() -> Option<Version>,
 ) -> Result<Drafting, Refusal> {
     tip.check_writable(Some(ChannelKind::State))?;
     tip.check_exists()?;
     tip.check_version(request.if_version)?;
-    let earlier = || tip.committed.history.rollback_target(tip.state.record.erased_below, is_rejected);
     let Some(version) = request.to.or_else(earlier) else {
         let message = format!(
             "the history of {} holds no earlier content that differs and was neither rolled back nor rejected; \
@@ -28,5 +27,6 @@ pub(crate) fn roll_back(
     let rewind = tip.committed.rewind_to(version)?;
     let mut proposal = Proposal::new(tip, author, Cause::Rollback)?.with_note(request.message)?;
     proposal.restored = Some(version);
+    proposal.skips_policy = proposal.record.policy.is_some();
     Ok(Work::reading(rewind.scan(), move |rows| Ok(proposal.with_content(rewind.content(&rows?)?))))
 }

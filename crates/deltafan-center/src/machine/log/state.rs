@@ -21,6 +21,14 @@ pub(crate) struct Record {
     pub(crate) public: bool,
     pub(crate) size_guard: Option<f64>,
     pub(crate) policy: Option<Arc<Plan>>,
+    /// Whether only an admin may go round the policy.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) enforces_policy: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) validates: bool,
+    /// It outlives a deletion, so that publishing the channel again leaks nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) secret: bool,
     /// The version of the newest deletion, or zero.
     pub(crate) erased_below: Version,
     /// The newest message's number. It outlives a deletion, since edges keep their cursors.
@@ -87,6 +95,13 @@ impl Record {
         request.rollout.as_ref().or(self.policy.as_deref().filter(|_| !request.now))
     }
 
+    /// Whether a publish would go out with less care than the policy asks.
+    pub(crate) fn is_policy_skipped_by(&self, request: &PublishRequest) -> bool {
+        self.policy
+            .as_ref()
+            .is_some_and(|policy| self.plan_for(request).is_none_or(|plan| !plan.honours(policy)))
+    }
+
     pub(crate) fn has_published(&self, version: Version) -> bool {
         let is_skipped = self.jumps.iter().any(|(before, after)| *before < version && version < *after);
         !version.is_zero() && version <= self.position.version && !is_skipped
@@ -121,6 +136,9 @@ impl Record {
             public: self.public,
             size_guard: self.size_guard,
             rollout_policy: self.policy.as_deref().cloned(),
+            enforce_policy: self.enforces_policy,
+            validate: self.validates,
+            secret: self.secret,
         }
     }
 }

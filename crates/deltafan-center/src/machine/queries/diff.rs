@@ -9,12 +9,14 @@ use deltafan_core::{Change, ChannelName, Key, Manifest, Value, Version};
 use similar::TextDiff;
 use tokio_util::sync::CancellationToken;
 
+use super::private_keys::has_private_key;
 use crate::machine::blob_access::BlobAccess;
 use crate::machine::ledger::Snapshot;
 use crate::machine::log::{Committed, Rewind, Tip, publish, version_after};
 use crate::machine::paging::page;
 use crate::machine::request::{Reply, Response};
 use crate::machine::rollout::forecast;
+use crate::machine::validation::Validator;
 use crate::machine::work::Work;
 
 /// Larger values get no text.
@@ -38,6 +40,7 @@ struct Comparison {
     is_dry_run: bool,
     /// `None` if the caller gets no text.
     blobs: Option<Arc<dyn BlobAccess>>,
+    is_secret: bool,
 }
 
 pub(super) fn diff(
@@ -52,12 +55,12 @@ pub(super) fn diff(
     let is_empty = from.is_zero() || from == record.erased_below;
     let old = if is_empty { None } else { Some(log.rewind_to(from)?) };
 
-    let channel = log.channel.clone();
+    let (channel, is_secret) = (log.channel.clone(), record.secret);
     Ok(Work::cancellable(Rewind::scan_for_all(old.iter().chain([&new])), move |found, cancel| {
         let found = found?;
         let old = old.map_or(Ok(Manifest::default()), |old| old.content(&found))?;
         let changes = old.diff(&new.content(&found)?);
-        let comparison = Comparison { channel, from, to, old, changes, is_dry_run: false, blobs };
+        let comparison = Comparison { channel, from, to, old, changes, is_secret, is_dry_run: false, blobs };
         Ok(Reply::Diff(comparison.page(query.after.as_ref(), query.limit, cancel)))
     }))
 }
@@ -72,14 +75,18 @@ pub(super) fn dry_run(
     let next = version_after(from, 1)?;
     let (channel, old) = (tip.channel.clone(), tip.state.newest.content.clone());
     let (size_guard, settings) = (tip.state.record.size_guard, tip.settings.clone());
+    let (validator, is_secret) = (Validator::of(tip, &blobs), tip.state.record.secret);
     Ok(Work::cancellable(None, move |_, cancel| {
         let (new, changes) = publish::apply(&old, request, size_guard, &settings)?;
+        if let Some(validator) = validator {
+            validator.check_uploaded(&changes)?;
+        }
         let to = if changes.is_empty() { from } else { next };
         let waves = match plan.filter(|_| to == next) {
             Some(plan) => forecast(&channel, &plan, exists, next, &edges)?,
             None => Vec::new(),
         };
-        let diff = Comparison { channel, from, to, old, changes, is_dry_run: true, blobs: Some(blobs) }
+        let diff = Comparison { channel, from, to, old, changes, is_secret, is_dry_run: true, blobs: Some(blobs) }
             .page(None, None, cancel);
         let (online, all) = (edges.entries().online(), edges.entries().len() as u64);
         Ok(Reply::DryRun(DryRun { digest: new.digest(), diff, online, offline: all - online, waves }))
@@ -102,18 +109,21 @@ impl Comparison {
                 break;
             }
             let (old, new) = (self.old.get(change.key.as_str()), change.value.as_ref());
-            let has_time = budget_bytes > 0 && !cancel.is_cancelled();
+            let has_time = !self.is_secret && budget_bytes > 0 && !cancel.is_cancelled();
             let bytes = has_time.then(|| self.read(old).zip(self.read(new))).flatten();
             // Blobs that prove to be no text have still been read.
             budget_bytes =
                 budget_bytes.saturating_sub(bytes.iter().map(|(old, new)| old.len() + new.len()).sum());
             let sides = bytes.as_ref().and_then(|(old, new)| as_text(old).zip(as_text(new)));
+            let hidden = self.is_secret
+                || sides.is_some_and(|(old, new)| has_private_key(old) || has_private_key(new));
             keys.push(KeyDiff {
+                hidden,
                 key: change.key.clone(),
                 change: self.kind_of(change),
                 old_bytes: old.map(Value::len),
                 new_bytes: new.map(Value::len),
-                text: sides.map(|(old, new)| {
+                text: sides.filter(|_| !hidden).map(|(old, new)| {
                     let deadline = page_deadline.min(Instant::now() + VALUE_TIME);
                     TextDiff::configure()
                         .deadline(deadline)

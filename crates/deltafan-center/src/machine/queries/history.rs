@@ -46,7 +46,7 @@ pub(super) fn history(log: &Committed, query: &HistoryQuery, edges: Snapshot) ->
             };
             versions.push(VersionInfo {
                 version,
-                digest: stored.digest,
+                digest: Some(stored.digest),
                 published_at: stored.published_at.into(),
                 author: stored.author,
                 message: stored.message,
@@ -56,6 +56,7 @@ pub(super) fn history(log: &Committed, query: &HistoryQuery, edges: Snapshot) ->
                 number: stored.last_message.filter(|_| stored.cause == Cause::Message),
                 restored: stored.restored,
                 rolled_back,
+                skipped_policy: stored.skipped_policy,
                 retained: true,
                 counts,
                 reasons,

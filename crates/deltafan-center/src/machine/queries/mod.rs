@@ -10,6 +10,7 @@ mod directory;
 mod edges;
 mod history;
 mod listing;
+mod private_keys;
 mod results;
 mod search;
 mod why;
@@ -24,6 +25,7 @@ pub(super) use self::listing::{Catalog, Listing};
 use super::channel::Channel;
 use super::context::Context;
 use super::log::no_such_channel;
+use super::privileges;
 use super::request::{Read, Reply, Response};
 use super::status::{self, View};
 use super::work::Work;
@@ -32,7 +34,8 @@ use super::work::Work;
 pub(super) fn check_exists(channel: &Channel, read: &Read) -> Result<(), Refusal> {
     let head = &channel.log().durable().head;
     let exists = match read {
-        Read::DryRun(_) | Read::Blobs => true,
+        Read::DryRun { .. } | Read::Blobs | Read::IsSecret => true,
+        Read::Settings => head.exists() || head.record.secret,
         // The version that deleted a channel can be waited for like any other.
         Read::Status(_) | Read::Why(_) | Read::Convergence(_) | Read::Edges(_) | Read::Results(..) => {
             !head.version().is_zero()
@@ -58,6 +61,7 @@ pub(super) fn ask(channel: &Channel, read: Read, context: &Context) -> Result<Wo
     match read {
         Read::Info => ready(Reply::Channel(channels::info(channel, &context.ledger))),
         Read::Settings => ready(Reply::Settings(log.head.record.settings())),
+        Read::IsSecret => ready(Reply::IsSecret(log.head.record.secret)),
         Read::Audit(_) | Read::LastAudit => ready(Reply::Audit(channel.audits().last(channel.name())?)),
         Read::Retry(_) => unreachable!("a retry is given to its channel"),
         Read::Status(query) => {
@@ -87,12 +91,13 @@ pub(super) fn ask(channel: &Channel, read: Read, context: &Context) -> Result<Wo
         Read::Diff { query, with_text } => {
             diff::diff(log, query, with_text.then(|| Arc::clone(&context.blobs)))
         }
-        Read::DryRun(request) => diff::dry_run(
-            &channel.log().durable_tip(&context.settings, context.now),
-            request,
-            edges,
-            Arc::clone(&context.blobs),
-        ),
+        Read::DryRun { request, is_admin } => {
+            let tip = channel.log().durable_tip(&context.settings, context.now);
+            if !is_admin {
+                privileges::check_publish(&tip, &request)?;
+            }
+            diff::dry_run(&tip, request, edges, Arc::clone(&context.blobs))
+        }
         Read::Why(query) => why::why(log, &query, channel.feed(), context, edges),
         Read::Edges(query) => edges::list(log, query, edges),
     }

@@ -44,7 +44,7 @@ fn a_returning_relay_gets_a_delta_while_history_reaches_and_else_a_snapshot() {
         bench.restart();
         bench.connect(0, &[]);
         assert_eq!(bench.relays[0].transfers()[0].from, v(from));
-        assert_eq!(bench.served(0).1.digest(), bench.info().digest);
+        assert_eq!(Some(bench.served(0).1.digest()), bench.info().digest);
     }
     assert!(!bench.info().diverged);
 }

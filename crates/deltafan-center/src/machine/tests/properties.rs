@@ -131,7 +131,7 @@ proptest! {
         (bench.holds_commits, bench.holds_jobs, bench.store_is_down) = (false, false, false);
         bench.run();
         let newest = bench.put("last", "word");
-        prop_assert_eq!((newest, bench.info().digest), { let (version, content) = bench.served(0); (version, content.digest()) });
+        prop_assert_eq!((newest, bench.info().digest), { let (version, content) = bench.served(0); (version, Some(content.digest())) });
         for (version, digest) in digests.into_iter().filter(|(version, _)| !version.is_zero()) {
             let query = deltafan_api::KeysQuery { version: Some(version), ..Default::default() };
             match bench.read(Read::Keys(query)) {

@@ -228,7 +228,10 @@ fn a_plan_that_cannot_work_publishes_nothing() {
         ("env=canray,100%", ErrorCode::RolloutImpossible),
     ] {
         assert_eq!(code(bench.publish(with_plan("2", plan(waves)))), expected);
-        assert_eq!(code(bench.read(Read::DryRun(with_plan("2", plan(waves))))), expected);
+        assert_eq!(
+            code(bench.read(Read::DryRun { request: with_plan("2", plan(waves)), is_admin: false })),
+            expected
+        );
     }
     assert_eq!(bench.info().version, v(1));
     bench.write(Write::Delete).unwrap();
@@ -244,7 +247,7 @@ fn a_policy_applies_unless_skipped_and_a_dry_run_names_the_edges_it_would_reach(
         !reply!(Published, bench.publish(PublishRequest { now: true, ..changes(&[("a", "2")]) })).rolling_out
     );
 
-    let dry = reply!(DryRun, bench.read(Read::DryRun(changes(&[("a", "3")]))));
+    let dry = reply!(DryRun, bench.read(Read::DryRun { request: changes(&[("a", "3")]), is_admin: false }));
     assert_eq!((dry.diff.changed, dry.online, bench.info().version), (1, 20, v(2)));
     assert_eq!(reply!(Published, bench.publish(changes(&[("a", "3")]))).digest, dry.digest);
     let mut canaries: Vec<_> =

@@ -21,6 +21,7 @@ use crate::terminal::{remark, table};
   deltafan rollout promote waf
   deltafan rollout abort waf
   deltafan rollout policy waf --rollout 'env=canary,10%,100%' --bake 2m
+  deltafan rollout policy waf --enforce
   deltafan rollout policy waf --clear")]
 pub(super) struct Args {
     #[command(subcommand)]
@@ -56,6 +57,12 @@ enum Action {
         rollout: Option<Waves>,
         #[command(flatten)]
         plan: PlanFlags,
+        /// Let only an admin skip, weaken or clear the policy
+        #[arg(long, conflicts_with_all = ["no_enforce", "clear"])]
+        enforce: bool,
+        /// Let any publisher do so again
+        #[arg(long)]
+        no_enforce: bool,
         /// Remove the policy
         #[arg(long, conflicts_with_all = ["rollout", "PlanFlags"])]
         clear: bool,
@@ -99,16 +106,23 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
             let command = RolloutCommand { version, ..RolloutCommand::default() };
             context.confirm(&publisher.abort(&channel, &command).await?, describe);
         }
-        Action::Policy { channel, rollout, plan, clear } => {
+        Action::Policy { channel, rollout, plan, enforce, no_enforce, clear } => {
             let policy = plan.plan(rollout.as_ref())?;
             let describe = |settings: &Settings| match &settings.rollout_policy {
+                Some(plan) if settings.enforce_policy => {
+                    format!("{channel} rolls out by {}, enforced", describe_plan(plan))
+                }
                 Some(plan) => format!("{channel} rolls out by {}", describe_plan(plan)),
                 None => format!("{channel} has no rollout policy"),
             };
-            if policy.is_none() && !clear {
+            let change = SettingsChange {
+                rollout_policy: (policy.is_some() || clear).then_some(policy),
+                enforce_policy: (enforce || no_enforce).then_some(enforce),
+                ..SettingsChange::default()
+            };
+            if change == SettingsChange::default() {
                 return context.show(&publisher.settings(&channel).await?, describe);
             }
-            let change = SettingsChange { rollout_policy: Some(policy), ..SettingsChange::default() };
             context.confirm(&publisher.change_settings(&channel, &change).await?, describe);
         }
     }

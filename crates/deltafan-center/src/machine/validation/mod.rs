@@ -1,0 +1,85 @@
+//! Refusing values that do not parse as the ends of their keys say. All of it runs in jobs.
+
+mod syntax;
+mod yaml;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use deltafan_api::{ErrorCode, Refusal};
+use deltafan_core::{Change, ChannelName, Key, Manifest, Value};
+
+use self::syntax::{Fault, Format};
+use super::blob_access::BlobAccess;
+use super::log::Tip;
+
+/// One write begins no further value after this long. A format's size limit bounds the time for each.
+const MAX_TIME: Duration = Duration::from_secs(20);
+
+pub(super) struct Validator {
+    channel: ChannelName,
+    blobs: Arc<dyn BlobAccess>,
+    is_secret: bool,
+}
+
+impl Validator {
+    pub(super) fn new(tip: &Tip, blobs: &Arc<dyn BlobAccess>) -> Self {
+        Self { channel: tip.channel.clone(), blobs: Arc::clone(blobs), is_secret: tip.state.record.secret }
+    }
+
+    /// `None` unless the channel validates its values.
+    pub(super) fn of(tip: &Tip, blobs: &Arc<dyn BlobAccess>) -> Option<Self> {
+        tip.state.record.validates.then(|| Self::new(tip, blobs))
+    }
+
+    /// Checks the values in which `new` differs from `old`.
+    pub(super) fn check(&self, old: &Manifest, new: &Manifest) -> Result<(), Refusal> {
+        self.check_each(&old.diff(new), |key| {
+            let message = format!("the value of {key:?} cannot be read to validate it; try again");
+            Err(Refusal::new(ErrorCode::Unavailable, message))
+        })
+    }
+
+    /// For a dry run, which may name blobs that were never uploaded.
+    pub(super) fn check_uploaded(&self, changes: &[Change<Value>]) -> Result<(), Refusal> {
+        self.check_each(changes, |_| Ok(()))
+    }
+
+    fn check_each(
+        &self,
+        changes: &[Change<Value>],
+        if_unreadable: impl Fn(&Key) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let deadline = Instant::now() + MAX_TIME;
+        for Change { key, value } in changes {
+            let Some((format, value)) = Format::of(key.as_str()).zip(value.as_ref()) else { continue };
+            if value.len() > format.max_bytes() {
+                let (channel, limit) = (&self.channel, ByteSize(format.max_bytes()));
+                let message = format!(
+                    "{channel} validates {format} of up to {limit}, and {key:?} has {} bytes",
+                    value.len()
+                );
+                return Err(Refusal::new(ErrorCode::TooLarge, message));
+            }
+            if Instant::now() > deadline {
+                let message =
+                    format!("validating took over {MAX_TIME:?}; give {} fewer values at once", self.channel);
+                return Err(Refusal::new(ErrorCode::TooLarge, message));
+            }
+            match value.in_memory().cloned().or_else(|| self.blobs.read(&self.channel, value.blob()?)) {
+                Some(bytes) => format.check(&bytes).map_err(|fault| self.refusal(key, format, fault))?,
+                None => if_unreadable(key)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn refusal(&self, key: &Key, format: Format, Fault { line, column, cause }: Fault) -> Refusal {
+        // A parser may quote what it found.
+        let cause = if self.is_secret { String::new() } else { format!(": {cause}") };
+        let message = format!("{key:?} is not valid {format} at line {line}, column {column}{cause}");
+        let (key, line, column) = (Some(key.clone()), line.try_into().ok(), column.try_into().ok());
+        Refusal { key, line, column, ..Refusal::new(ErrorCode::InvalidValue, message) }
+    }
+}
