@@ -19,9 +19,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use deltafan_client::{Client, Config, TokenSource};
 use deltafan_core::Labels;
+use deltafan_server::settings::parse_discreetly;
 use deltafan_server::{LogLevel, init_logging};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -44,7 +45,7 @@ pub fn main() -> ExitCode {
         args: Args,
     }
 
-    run(&CommandLine::parse().args)
+    run(&parse_discreetly::<CommandLine>(CommandLine::command()).args)
 }
 
 /// Does what the command line says, and prints any error.

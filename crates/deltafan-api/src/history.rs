@@ -50,6 +50,8 @@ pub enum Cause {
     Recovery,
     /// The channel was deleted.
     Deletion,
+    /// Earlier versions were erased. The content did not change.
+    Erasure,
 }
 
 /// One version in a channel's history.
@@ -165,4 +167,13 @@ pub struct KeyDiff {
     /// Whether the text is left out because the channel is secret, or the value holds a private key.
     #[serde(default)]
     pub hidden: bool,
+}
+
+/// The body of `POST /v1/channels/{channel}/erase`, which responds with a [`Published`](crate::Published).
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EraseRequest {
+    /// The oldest version to keep.
+    #[schema(value_type = schema::Version)]
+    pub before: Version,
 }

@@ -144,6 +144,13 @@ impl BlobStore {
         self.entries.lock().iter_mut().for_each(|(hash, entry)| entry.is_erased = !kept.contains(hash));
     }
 
+    /// Has the next round remove every pack that nobody holds.
+    pub fn give_up_packs(&self) {
+        for entry in self.entries.lock().values_mut() {
+            (entry.pack_rounds, entry.download_rounds) = (0, 0);
+        }
+    }
+
     /// One round of removing what nobody needs. This blocks.
     pub fn collect(&self) {
         self.give_up_surplus_packs();

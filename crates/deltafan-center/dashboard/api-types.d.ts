@@ -167,7 +167,7 @@ export interface VersionInfo {
   published_at: string;
   author: string;
   message: string | null;
-  cause: "publish" | "rollback" | "message" | "expiry" | "cancellation" | "recovery" | "deletion";
+  cause: "publish" | "rollback" | "message" | "expiry" | "cancellation" | "recovery" | "deletion" | "erasure";
   changes: number;
   empty: boolean;
   /** Of the message that it sent. */

@@ -384,7 +384,11 @@ fn parse_webhook_url(text: &str) -> Result<Url, &'static str> {
 
 fn parse_base_url(text: &str) -> Result<String, &'static str> {
     match Url::parse(text) {
-        Ok(url) if matches!(url.scheme(), "http" | "https") && url.query().is_none() => {
+        Ok(url)
+            if matches!(url.scheme(), "http" | "https")
+                && url.query().is_none()
+                && !url.authority().contains('@') =>
+        {
             Ok(url.as_str().trim_end_matches('/').to_owned())
         }
         _ => Err("expected an address such as https://center-1.example.com:7400"),

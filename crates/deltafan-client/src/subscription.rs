@@ -163,6 +163,9 @@ impl<Held: Holding> Subscription<Held> {
                 Mail::Audit(id) => return Ok(News::Event(Event::Audit(Audit(id)))),
                 Mail::Recheck { is_probe } => return Ok(News::Recheck { is_probe }),
                 Mail::Update(general, transfer) => {
+                    if transfer.snapshot {
+                        self.copy.start_afresh();
+                    }
                     self.chances = Some(SecondChances::new(general.clone(), self.status.clone()));
                     return Ok(self.give(general, transfer, Occasion::Received));
                 }

@@ -35,7 +35,9 @@ pub enum TokenSource {
 impl fmt::Debug for TokenSource {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::File(path) => write!(out, "the token file {}", path.display()),
+            Self::File(path) => {
+                write!(out, "the token file {}", deltafan_core::quotable(&path.to_string_lossy()))
+            }
             Self::Text(_) | Self::Function(_) => out.write_str("the given token"),
         }
     }

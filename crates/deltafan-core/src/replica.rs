@@ -249,8 +249,11 @@ impl Replica {
         let received =
             Received { version: update.version, content, sig: update.sig, deleted: update.deleted };
         let before = self.received.replace(received.clone()).map(|before| before.content);
-        if update.deleted || before.as_ref() != Some(&received.content) {
-            self.previous = before.filter(|_| !update.deleted);
+        if snapshot || update.deleted {
+            // What came before may have been erased.
+            self.previous = None;
+        } else if before.as_ref() != Some(&received.content) {
+            self.previous = before;
         }
         self.wants_snapshot = false;
         Step::Apply(received)

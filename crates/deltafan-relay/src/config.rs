@@ -174,7 +174,9 @@ fn parse_slots(text: &str) -> Result<usize, std::num::ParseIntError> {
 
 fn parse_center(text: &str) -> Result<String, String> {
     match text.rsplit_once(':') {
-        Some((host, port)) if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() => {
+        Some((host, port))
+            if !host.is_empty() && !host.contains(['/', '@']) && port.parse::<u16>().is_ok() =>
+        {
             Ok(text.into())
         }
         _ => Err("give the center's QUIC address as HOST:PORT, such as center.example.com:7401".into()),

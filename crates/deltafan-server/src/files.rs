@@ -12,7 +12,7 @@ pub const LOCK_FILE: &str = "lock";
 
 /// A failed file operation, with its path.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot {action} {}: {cause}", path.display())]
+#[error("cannot {action} {}: {cause}", deltafan_core::quotable(&path.to_string_lossy()))]
 pub struct FileError {
     action: &'static str,
     path: PathBuf,

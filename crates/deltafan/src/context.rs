@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use deltafan_client::publisher::Publisher;
-use deltafan_core::token;
+use deltafan_core::{quotable, token};
 use deltafan_server::settings::parse_duration;
 use serde::Serialize;
 
@@ -87,5 +87,5 @@ pub(crate) fn read_token(path: &Path) -> Result<String> {
         File::open(path)?.take(MAX_TOKEN_FILE_BYTES).read_to_string(&mut text)?;
         Ok(token::from_file_text(&text)?.to_owned())
     };
-    read().with_context(|| format!("cannot use the token file {}", path.display()))
+    read().with_context(|| format!("cannot use the token file {}", quotable(&path.to_string_lossy())))
 }

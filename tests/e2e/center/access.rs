@@ -39,6 +39,7 @@ const FOR_PUBLISHERS: &[&str] = &[
     "cancel_message",
     "retry",
     "delete_channel",
+    "erase",
     "change_settings",
     "list_keys",
     "get_key",

@@ -1,4 +1,6 @@
 //! Keeping values and credentials from those who should not have them.
 
+mod credentials;
 mod diffs;
+mod erasing;
 mod viewers;

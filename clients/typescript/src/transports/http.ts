@@ -17,7 +17,11 @@ export type Query = Readonly<Record<string, string | number | boolean | undefine
 export function baseAddress(text: string): URL {
   const url = URL.canParse(text) ? new URL(text) : undefined;
   if (url?.protocol !== "http:" && url?.protocol !== "https:") {
-    throw new TypeError(`a relay's address starts with http:// or https://, unlike "${text}"`);
+    throw new TypeError("a relay's address starts with http:// or https://");
+  }
+  // `fetch` would refuse it too, in an error that repeats the password.
+  if (url.username || url.password) {
+    throw new TypeError("a relay's address cannot hold a user name or a password");
   }
   if (!url.pathname.endsWith("/")) url.pathname += "/";
   return url;

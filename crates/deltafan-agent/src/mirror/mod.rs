@@ -168,13 +168,13 @@ impl Mirror {
             Occasion::Fallback => info!(%version, "falling back to the last version that the fleet accepted"),
         });
         let has_files_to_keep = place == 0 || applied.is_some_and(|applied| !applied.content.is_empty());
-        let deleted = update.deleted;
+        let (deleted, is_snapshot) = (update.deleted, transfer.snapshot);
         layer.pending = Some(update);
         if deleted && has_files_to_keep && self.on_delete == OnDelete::Keep {
             layer.reject("the channel was deleted, and this agent keeps its files (see --on-delete)", false);
             layer.rejected = None;
         }
-        if deleted {
+        if deleted || is_snapshot {
             self.drop_checked().await;
         }
         if self.layers[0].subscription.applied().is_none() {
@@ -383,7 +383,7 @@ impl Mirror {
         }
     }
 
-    /// That copy may hold a deleted channel's values, or space that a full disk needs.
+    /// That copy may hold values that were erased or deleted, or space that a full disk needs.
     async fn drop_checked(&self) {
         self.service.on_disk(Directory::drop_checked).await.unwrap_or_else(|error| warn!("{error:#}"));
     }

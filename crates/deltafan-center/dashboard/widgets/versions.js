@@ -20,6 +20,7 @@ const CAUSES = {
   cancellation: "cancelled",
   recovery: "recovery",
   deletion: "channel deleted",
+  erasure: "history erased",
 };
 
 /** @param {Context} context @param {ChannelInfo} info @param {VersionInfo[]} versions */

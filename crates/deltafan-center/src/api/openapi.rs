@@ -52,7 +52,7 @@ pub(super) struct RawBytes(Vec<u8>);
         channels::list_channels, channels::get_channel, channels::delete_channel, channels::get_settings,
         channels::change_settings, channels::list_keys, channels::get_key,
         events::list_events,
-        history::list_versions, history::diff,
+        history::list_versions, history::diff, history::erase,
         status::get_status, status::list_edges, status::why, status::convergence, status::prefix_status,
         status::run_audit, status::last_audit,
         rollouts::get_rollout, rollouts::promote, rollouts::abort,

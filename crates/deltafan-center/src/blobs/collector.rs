@@ -66,10 +66,31 @@ impl Blobs {
             self.packs.get(channel).inspect(|packs| packs.erase_all_but([]));
             self.blocks.erase(channel);
         }
+        self.remove_unused(channel, is_deleted, in_use).await
+    }
+
+    /// Follows an erasure. A pack that is held stays, since it may be taking the erasure to a relay.
+    pub(crate) async fn collect_erased(
+        &self,
+        channel: &ChannelName,
+        in_use: impl Future<Output = Result<HashSet<ValueHash>, Refusal>>,
+    ) -> Result<(), Refusal> {
+        self.packs.get(channel).inspect(|packs| packs.give_up_packs());
+        self.blocks.erase(channel);
+        self.remove_unused(channel, true, in_use).await
+    }
+
+    /// If this `is_erasing`, it spares neither the uploads that wait for a publish, nor what is being read.
+    async fn remove_unused(
+        &self,
+        channel: &ChannelName,
+        is_erasing: bool,
+        in_use: impl Future<Output = Result<HashSet<ValueHash>, Refusal>>,
+    ) -> Result<(), Refusal> {
         let uses = self.uses_of(channel);
         let turn = uses.collecting.lock().await;
-        uses.begin_collection(is_deleted);
-        let has_strays = uses.take_strays() || is_deleted;
+        uses.begin_collection(is_erasing);
+        let has_strays = uses.take_strays() || is_erasing;
         let outcome = async {
             let (removed, kept) = self.remove_all_but(&in_use.await?, Table::Blobs, channel, &uses).await?;
             if removed > 0 || has_strays {

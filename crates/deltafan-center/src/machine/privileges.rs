@@ -34,7 +34,9 @@ pub(super) fn check(
             Some(Some(plan)) if !plan.honours(policy) => "weaken it or change its waves",
             _ => return Ok(()),
         },
-        Write::Rollback(_) | Write::Abort(_) | Write::Message { .. } | Write::Cancel(_) => return Ok(()),
+        Write::Rollback(_) | Write::Erase(_) | Write::Abort(_) | Write::Message { .. } | Write::Cancel(_) => {
+            return Ok(());
+        }
     };
     Err(kept_for_admins(tip, deed))
 }

@@ -48,6 +48,8 @@ pub enum Write {
     Cancel(u64),
     /// Deletes the channel. Gives [`Reply::Published`].
     Delete,
+    /// Erases the versions before this one. Gives [`Reply::Published`].
+    Erase(Version),
     /// Gives [`Reply::Settings`].
     Settings(api::SettingsChange),
     /// Gives [`Reply::Rollout`].

@@ -10,7 +10,7 @@ use super::ledger::{Outcome, Snapshot};
 use super::log::messages::CENTER_AS_AUTHOR;
 use super::log::recovery::{self, FleetContent};
 use super::log::{
-    Drafting, Edit, Proposal, Record, Rewind, Tip, configure, deletion, messages, publish, rollback,
+    Drafting, Edit, Proposal, Record, Rewind, Tip, configure, deletion, erasure, messages, publish, rollback,
 };
 use super::privileges;
 use super::request::{Write, Writer};
@@ -51,6 +51,7 @@ impl Drafter<'_> {
                 Ok(self.superseding(self.validating(drafting), true))
             }
             Write::Delete => deletion::delete(tip, author),
+            Write::Erase(before) => Ok(self.superseding(erasure::erase(tip, author, before)?, false)),
             Write::Settings(change) => self.configure(change),
             Write::Promote(command) => {
                 let (rollout, entries) = (self.commanded(&command)?, self.edges.entries());

@@ -4,6 +4,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use deltafan_blobs::BlobStore;
 use deltafan_core::replica::Received;
@@ -32,6 +33,8 @@ pub struct LocalCopy<Held = Content> {
     applied: Option<Received<Held>>,
     fetcher: Fetcher,
     was_damaged: bool,
+    /// Erased values, and those of a deleted channel, must not linger in earlier records.
+    starts_afresh: AtomicBool,
     // Shared with the thread that writes, which goes on even if the save is cancelled.
     writer: Option<Arc<Mutex<Writer>>>,
 }
@@ -118,8 +121,8 @@ impl<Held: Holding> LocalCopy<Held> {
     }
 
     pub(crate) fn in_memory(channel: ChannelName) -> Self {
-        let (opened, fetcher) = Default::default();
-        Self { channel, opened, applied: None, fetcher, was_damaged: false, writer: None }
+        let (opened, fetcher, starts_afresh) = Default::default();
+        Self { channel, opened, applied: None, fetcher, was_damaged: false, starts_afresh, writer: None }
     }
 
     /// The version that was last acknowledged.
@@ -144,6 +147,11 @@ impl<Held: Holding> LocalCopy<Held> {
         &self.fetcher
     }
 
+    /// Has the next save leave no earlier record in the file.
+    pub(crate) fn start_afresh(&mut self) {
+        *self.starts_afresh.get_mut() = true;
+    }
+
     pub(crate) async fn save(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
         let Some(writer) = self.writer.clone() else { return Ok(()) };
         let applied = checkpoint.received.as_ref();
@@ -156,7 +164,10 @@ impl<Held: Holding> LocalCopy<Held> {
             overturns_nack: checkpoint.overturns_nack,
         };
         let content = checkpoint.content();
-        blocking(move || writer.lock().write(record, content)).await
+        let is_afresh = self.starts_afresh.load(Ordering::Relaxed) || record.deleted;
+        blocking(move || writer.lock().write(record, content, is_afresh)).await?;
+        self.starts_afresh.store(false, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Gives false if the records do not add up to the digest that they claim.
@@ -183,10 +194,9 @@ impl<Held: Holding> LocalCopy<Held> {
 }
 
 impl Writer {
-    fn write(&mut self, record: Record<()>, content: Manifest) -> Result<(), Error> {
-        // The values of a deleted channel must not linger in earlier records.
+    fn write(&mut self, record: Record<()>, content: Manifest, is_afresh: bool) -> Result<(), Error> {
         let has_room = |written: &Written| written.total_bytes < 2 * written.snapshot_bytes + SLACK_BYTES;
-        let before = self.written.take().filter(has_room).filter(|_| !record.deleted);
+        let before = self.written.take().filter(has_room).filter(|_| !is_afresh);
         let diff = before.as_ref().map(|before| before.content.diff(&content));
         // These are stored as changes are. A copy of every entry would leave the allocator with megabytes.
         let mut changes: Vec<_> = match &diff {

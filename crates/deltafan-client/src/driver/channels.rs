@@ -116,6 +116,8 @@ impl Channels {
 
     pub(super) fn note_current(&self, channel: &ChannelName) {
         let channel = self.channels.get(channel).filter(|it| it.follower.wants().is_none());
+        // A restart may have come between an ack and the removal of the blobs that it replaced.
+        channel.inspect(|it| it.fetcher.tidy(false));
         channel.inspect(|it| it.mailbox.current(it.follower.position().version));
     }
 
@@ -195,7 +197,7 @@ impl Channels {
         };
         let messages = outcome.map(|Outcome { received, messages }| {
             if let Some((received, transfer)) = received {
-                channel.fetcher.tidy(received.deleted);
+                channel.fetcher.tidy(received.deleted || transfer.snapshot);
                 channel.mailbox.update(received, transfer);
             }
             channel.leave_ack_to_recheck(messages)

@@ -18,7 +18,7 @@ use crate::transport::{Endpoint, ask_for_block};
 const BLOBS_AT_ONCE: usize = 4;
 /// A relay that lacks a blob would otherwise be sent a new subscription at once, again and again.
 const PAUSE_WHEN_GONE: Duration = Duration::from_secs(1);
-const ROUNDS_AFTER_DELETION: u32 = 3600;
+const ROUNDS_AFTER_FRESH_START: u32 = 3600;
 
 /// Where a channel's blobs arrive.
 #[derive(Clone, Debug, Default)]
@@ -76,15 +76,15 @@ impl Fetcher {
         }
     }
 
-    /// Follows an update that is whole. After a deletion, blobs go as soon as the application lets go of them.
-    pub(super) fn tidy(&self, is_deleted: bool) {
+    /// Follows an update that is whole. If it `starts_afresh`, earlier blobs go as soon as the application lets go of them.
+    pub(super) fn tidy(&self, starts_afresh: bool) {
         if self.store.is_empty() {
             return;
         }
         self.store.settle();
         let store = Arc::downgrade(&self.store);
         tokio::spawn(async move {
-            for _ in 0..if is_deleted { ROUNDS_AFTER_DELETION } else { 1 } {
+            for _ in 0..if starts_afresh { ROUNDS_AFTER_FRESH_START } else { 1 } {
                 let Some(store) = store.upgrade().filter(|store| !store.is_empty()) else { return };
                 _ = spawn_blocking(move || store.collect()).await;
                 tokio::time::sleep(Duration::from_secs(1)).await;

@@ -180,6 +180,7 @@ impl Publisher {
 fn parse_center(text: &str) -> Result<Url, PublisherError> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     url.filter(|url| url.query().is_none() && url.username().is_empty()).ok_or_else(|| {
+        let text = deltafan_core::quotable(text);
         PublisherError::Invalid(format!("{text:?} is not a center's URL, such as http://127.0.0.1:7400"))
     })
 }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use deltafan_api::{
-    DryRun, MessageQuery, PublishRequest, Published, Retried, RetryQuery, RollbackRequest, Rollout,
-    RolloutCommand, Settings, SettingsChange,
+    DryRun, EraseRequest, MessageQuery, PublishRequest, Published, Retried, RetryQuery, RollbackRequest,
+    Rollout, RolloutCommand, Settings, SettingsChange,
 };
-use deltafan_core::{Change, ChannelName, Key};
+use deltafan_core::{Change, ChannelName, Key, Version};
 use reqwest::Method;
 
 use super::call::{Call, Effect};
@@ -85,7 +85,17 @@ impl Publisher {
         self.call(Call::new(Method::DELETE, Effect::Keyed, &["channels", channel.as_str()])).await
     }
 
-    /// Changes whether a channel is public, its size guard or its rollout policy.
+    /// Erases the versions below `before` everywhere. An edge's ack of the version that this makes says that it has.
+    pub async fn erase(&self, channel: &ChannelName, before: Version) -> Result<Published> {
+        self.call(Call::post(
+            Effect::Keyed,
+            &["channels", channel.as_str(), "erase"],
+            &EraseRequest { before },
+        ))
+        .await
+    }
+
+    /// Changes a channel's settings.
     pub async fn change_settings(&self, channel: &ChannelName, change: &SettingsChange) -> Result<Settings> {
         let call = Call::new(Method::PATCH, Effect::Idempotent, &["channels", channel.as_str(), "settings"]);
         self.call(call.json(change)).await

@@ -75,8 +75,10 @@ fn parse_base(text: &str) -> Result<Url, Error> {
     let usable = |url: &Url| {
         matches!(url.scheme(), "http" | "https")
             && url.query().or(url.fragment()).or(url.password()).is_none()
+            && url.username().is_empty()
     };
     Url::parse(text).ok().filter(usable).ok_or_else(|| {
+        let text = deltafan_core::quotable(text);
         Error::Config(format!(
             "{text:?} is not a relay's base address, such as https://relay.example.com:7410"
         ))

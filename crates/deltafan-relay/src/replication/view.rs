@@ -147,7 +147,7 @@ pub struct ChannelView {
     /// since a relay that was cut off cannot know that the rollout still stands.
     pub admission: Option<Admission>,
     pub public: bool,
-    /// Versions below this belong to a channel that was deleted.
+    /// Versions below this were erased, or belong to a channel that was deleted.
     pub erased_below: Version,
     /// Newest first, each with the bytes that it alone keeps alive.
     history: Vec<(Arc<Edition>, u64)>,

@@ -26,7 +26,7 @@ const REMINDER_PERIOD: Duration = Duration::from_secs(60);
 
 /// Why the join token cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot use the join token in {}: {cause}", path.display())]
+#[error("cannot use the join token in {}: {cause}", deltafan_core::quotable(&path.to_string_lossy()))]
 pub struct TokenFileError {
     pub(crate) path: PathBuf,
     pub(crate) cause: String,

@@ -5,6 +5,7 @@
 //! A flag that can be repeated is a comma-separated list in the environment, and an array in the file.
 //! Both are turned into flags before clap sees them, so all three are checked alike.
 
+mod discretion;
 mod file;
 mod units;
 
@@ -16,6 +17,8 @@ use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, Command, Parser};
 
+pub use discretion::parse_discreetly;
+use discretion::without_credentials;
 pub use units::{parse_duration, parse_positive_duration, parse_size};
 
 const CONFIG_FLAG: &str = "config";
@@ -24,7 +27,8 @@ const PRECEDENCE_HELP: &str = "Every flag can also be set by its environment var
 
 /// The process's settings. Exits after `--help`, and with status 2 if they are wrong.
 pub fn load<C: Parser>() -> C {
-    load_from(std::env::args_os(), |name| std::env::var_os(name)).unwrap_or_else(|error| error.exit())
+    load_from(std::env::args_os(), |name| std::env::var_os(name))
+        .unwrap_or_else(|error| without_credentials(error).exit())
 }
 
 /// The settings from these arguments, the first of which names the program, and this environment.
@@ -95,7 +99,7 @@ impl Setting {
         match lenient.clone().no_binary_name(true).try_get_matches_from(&arguments) {
             Ok(_) => Ok(arguments),
             Err(error) => {
-                let text = error.to_string();
+                let text = without_credentials(error).to_string();
                 let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
                 Err(usage_error(format!("{origin}: {cause}")))
             }

@@ -1,20 +1,30 @@
 //! `deltafan history`.
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use deltafan_api::{Cause, History, HistoryQuery, VersionInfo};
 use deltafan_core::{ChannelName, Version};
 
-use super::paging;
+use super::{paging, publish};
 use crate::context::Context;
 use crate::terminal::table;
 use crate::terminal::text::{notes, or_dash, timestamp};
 
-/// List a channel's versions, newest first
+/// List a channel's versions, newest first, or erase earlier ones
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Examples:\n  deltafan history waf\n  deltafan history waf --before 100 --limit 5")]
+#[command(
+    after_help = "Examples:\n  deltafan history waf\n  deltafan history waf --before 100 --limit 5\n  deltafan history erase db --before 8"
+)]
+#[command(
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    disable_help_subcommand = true
+)]
 pub(super) struct Args {
+    #[command(subcommand)]
+    action: Option<Action>,
     /// The channel
-    channel: ChannelName,
+    #[arg(required = true)]
+    channel: Option<ChannelName>,
     /// Only versions below this
     #[arg(long, value_name = "N")]
     before: Option<Version>,
@@ -23,15 +33,23 @@ pub(super) struct Args {
     limit: u32,
 }
 
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    Erase(publish::EraseArgs),
+}
+
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
+    if let Some(Action::Erase(args)) = args.action {
+        return publish::erase(args, context).await;
+    }
+    let channel = args.channel.context("name a channel")?;
     let publisher = context.publisher()?;
     let (versions, next) = paging::gather(Some(args.limit), async |next, limit| {
-        let page =
-            publisher.history(&args.channel, &HistoryQuery { before: next.or(args.before), limit }).await?;
+        let page = publisher.history(&channel, &HistoryQuery { before: next.or(args.before), limit }).await?;
         Ok((page.versions, page.next))
     })
     .await?;
-    context.show(&History { channel: args.channel, versions, next }, |history| {
+    context.show(&History { channel, versions, next }, |history| {
         let header = ["VERSION", "PUBLISHED", "BY", "WHAT", "CHANGES", "ACKED", "FAILED", "MESSAGE"];
         table(header, history.versions.iter().map(row))
     })
@@ -47,6 +65,7 @@ fn row(info: &VersionInfo) -> [String; 8] {
         (Cause::Cancellation, _) => "cancellation",
         (Cause::Recovery, _) => "recovery",
         (Cause::Deletion, _) => "deletion",
+        (Cause::Erasure, _) => "erasure",
     };
     [
         info.version.to_string(),

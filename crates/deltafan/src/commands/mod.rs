@@ -101,7 +101,7 @@ enum Command {
 impl CommandLine {
     /// Exits after `--help`, and with status 2 on wrong usage.
     pub(crate) fn from_process() -> Self {
-        Self::from_arg_matches(&grammar().get_matches()).unwrap_or_else(|error| error.exit())
+        deltafan_server::settings::parse_discreetly(grammar())
     }
 
     /// The agent has a runtime and exit statuses of its own.

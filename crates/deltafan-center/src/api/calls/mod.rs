@@ -47,6 +47,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         .route(&channel("/messages/{number}/results"), get(status::results))
         .route(&channel("/messages/{number}/cancel"), post(publish::cancel_message))
         .route(&channel("/retry"), post(status::retry))
+        .route(&channel("/erase"), post(history::erase))
         .route(&channel("/diff"), get(history::diff))
         .route(&channel("/status"), get(status::get_status))
         .route(&channel("/edges"), get(status::list_edges))

@@ -96,7 +96,7 @@ impl Offer {
                 .map(|it| Box::new((sign(record.position, &head.newest), it.admission()))),
             public: record.public,
             deleted: record.is_deleted(),
-            erased_below: record.erased_below,
+            erased_below: record.fresh_start(),
             is_a_return: record.live_rollout().is_none()
                 && log
                     .history
@@ -150,7 +150,7 @@ impl Offer {
             return self.own_base(None);
         }
         let base = held.own_base(held.candidate_position());
-        // Naming each deleted key would be longer than the empty snapshot, and would repeat them.
+        // A relay keeps nothing from before a deletion or an erasure, not even as a base.
         if base.version < self.erased_below { Base::default() } else { base }
     }
 

@@ -193,7 +193,7 @@ impl History {
         None
     }
 
-    /// Picks what must go to make room for `added`, and all from before a deletion.
+    /// Picks what must go to make room for `added`, and all from before a deletion or an erasure.
     pub(super) fn plan_trim(&self, added: &[Summary], erased_below: Version, settings: &Settings) -> Trim {
         let mut versions = self.summaries.len() + added.len();
         let mut bytes = self.kept_bytes + added.iter().map(Summary::kept_bytes).sum::<u64>();

@@ -7,6 +7,7 @@ mod committed;
 pub(crate) mod configure;
 pub(crate) mod deletion;
 mod events;
+pub(crate) mod erasure;
 mod expiries;
 mod fingerprints;
 mod history;
@@ -216,7 +217,8 @@ impl Log {
             let (state, scope) = (self.pipeline().tip().clone(), self.committed.channel.as_str());
             let mut batch = mem::take(&mut group.batch);
             batch.put(Table::Channels, scope, [], rows::encode(&state.record));
-            let trim = self.committed.history.plan_trim(&group.versions, state.record.erased_below, settings);
+            let trim =
+                self.committed.history.plan_trim(&group.versions, state.record.oldest_kept(), settings);
             trim.write(scope, &state.record, &mut batch);
             let receipts = self.receipts.plan_trim(scope, &mut batch, settings, now.wall_ms());
             self.pipeline().start_commit(Committing { group, state, trim, receipts });

@@ -31,6 +31,9 @@ pub(crate) struct Record {
     pub(crate) secret: bool,
     /// The version of the newest deletion, or zero.
     pub(crate) erased_below: Version,
+    /// The newest erasure since then.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) erasure: Option<Arc<Erasure>>,
     /// The newest message's number. It outlives a deletion, since edges keep their cursors.
     pub(crate) last_message: u64,
     /// `None` until a message is sent.
@@ -48,6 +51,15 @@ pub(crate) struct Record {
     /// True from the deletion of a large channel until its rows have all left the store.
     #[serde(default)]
     pub(crate) is_erasing: bool,
+}
+
+/// The erasing of a channel's earlier versions.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Erasure {
+    /// The oldest version that history still has.
+    pub(crate) kept_from: Version,
+    /// The version that it made.
+    pub(crate) version: Version,
 }
 
 /// How far back the center's knowledge of a message channel goes. It outlives a deletion.
@@ -84,6 +96,16 @@ impl Record {
     /// Whether its pasts are those of messages: it has messages, or is deleted and once had some.
     pub(crate) fn is_of_messages(&self) -> bool {
         self.kind != Some(ChannelKind::State) && self.last_message > 0
+    }
+
+    /// The center has nothing of the versions below this.
+    pub(crate) fn oldest_kept(&self) -> Version {
+        self.erasure.as_ref().map_or(Version::ZERO, |it| it.kept_from).max(self.erased_below)
+    }
+
+    /// Relays and edges keep nothing of the versions below this, and come from those only by a snapshot.
+    pub(crate) fn fresh_start(&self) -> Version {
+        self.erasure.as_ref().map_or(Version::ZERO, |it| it.version).max(self.erased_below)
     }
 
     pub(crate) fn is_deleted(&self) -> bool {

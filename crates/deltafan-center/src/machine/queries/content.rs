@@ -20,7 +20,11 @@ pub(super) fn value(log: &Committed, key: Key, version: Option<Version>) -> Resu
 
 /// The content of any earlier version is made of the newest, and of what the versions since have retired.
 pub(super) fn blobs(log: &Committed) -> Work<Response> {
-    let retired: Vec<_> = log.history.summaries().filter_map(|summary| summary.retired.clone()).collect();
+    let retired: Vec<_> = log
+        .history
+        .summaries_above(log.head.record.oldest_kept())
+        .filter_map(|summary| summary.retired.clone())
+        .collect();
     let newest = log.head.newest.content.clone();
     Work::new(move || {
         let retired = retired.iter().flat_map(|retired| retired.blobs.iter().copied());

@@ -121,6 +121,19 @@ pub(super) struct SendArgs {
     wait: WaitFlags,
 }
 
+/// Erase earlier versions for good, from the center, the relays and the agents
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:\n  deltafan history erase db --before 8 --wait 100")]
+pub(super) struct EraseArgs {
+    /// The channel
+    channel: ChannelName,
+    /// The oldest version to keep
+    #[arg(long, value_name = "VERSION")]
+    before: Version,
+    #[command(flatten)]
+    wait: WaitFlags,
+}
+
 pub(super) async fn put(args: PutArgs, context: &Context) -> Result<()> {
     let value = input::read(args.value, args.file.as_deref(), args.max_size)?;
     publish(&args.channel, vec![Change { key: args.key, value: Some(value) }], &args.flags, context).await
@@ -182,6 +195,13 @@ pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()
     let request =
         RollbackRequest { to: args.to, if_version: args.version.if_version, message: args.version.message };
     let published = with_spinner("rolling back", publisher.rollback(&args.channel, &request)).await?;
+    outcome::conclude(published, &args.wait, false, &publisher, context).await
+}
+
+pub(super) async fn erase(args: EraseArgs, context: &Context) -> Result<()> {
+    args.wait.check_for_publish()?;
+    let publisher = context.publisher()?;
+    let published = with_spinner("erasing", publisher.erase(&args.channel, args.before)).await?;
     outcome::conclude(published, &args.wait, false, &publisher, context).await
 }
 
