@@ -167,7 +167,15 @@ export interface VersionInfo {
   published_at: string;
   author: string;
   message: string | null;
-  cause: "publish" | "rollback" | "message" | "expiry" | "cancellation" | "recovery" | "deletion" | "erasure";
+  cause:
+    | "publish"
+    | "rollback"
+    | "message"
+    | "expiry"
+    | "cancellation"
+    | "recovery"
+    | "deletion"
+    | "erasure";
   changes: number;
   empty: boolean;
   /** Of the message that it sent. */
