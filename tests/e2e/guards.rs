@@ -95,6 +95,8 @@ async fn only_an_admin_goes_round_an_enforced_policy() {
     assert_eq!(json!(skipped), json!([true, true, false, false, false, false]));
     admin("history waf").await.ok().says("publish, skipped the policy");
 
+    admin("events --type version.published").await.ok().says("version 6 of waf (1 key), skipping its policy");
+
     admin("rollout policy waf --clear").await.ok();
     publisher("put waf rule free").await.ok();
 }

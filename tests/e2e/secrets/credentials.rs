@@ -20,19 +20,18 @@ async fn no_error_repeats_a_credential() {
     let fleet = Fleet::start(0).await;
     let (token, here) = (&fleet.edge_token, fleet.center.url().replace("http://", ""));
     let agent = "--edge e --channel c --dir e";
+    let relay = "--data r --region r --listen 127.0.0.1:0";
+    let center = "--data c --http 127.0.0.1:0 --quic 127.0.0.1:0";
     let mut cases = vec![
         (DELTAFAN, format!("channels --token-file {token}")),
         (DELTAFAN, format!("relays {token}")),
         (DELTAFAN, format!("relays postgres://me:{PASSWORD}@{here}/db")),
         (AGENT, format!("{agent} --relay http://{here} --token-file {token}")),
-        (RELAY, format!("--data r --region r --center {here} --token-file {token}")),
-        (
-            RELAY,
-            format!("--data r --region r --token-file relay.token --center https://me:{PASSWORD}@{here}"),
-        ),
-        (CENTER, format!("--data c --store postgres://me:{PASSWORD}@{here}/db?sslmode=wrong")),
-        (CENTER, format!("--data c --advertise http://me:{PASSWORD}@{here}")),
-        (CENTER, format!("--data c --webhook {here}/hooks/{PASSWORD}")),
+        (RELAY, format!("{relay} --center {here} --token-file {token}")),
+        (RELAY, format!("{relay} --token-file relay.token --center https://me:{PASSWORD}@{here}")),
+        (CENTER, format!("{center} --store postgres://me:{PASSWORD}@{here}/db?sslmode=wrong")),
+        (CENTER, format!("{center} --advertise http://me:{PASSWORD}@{here}")),
+        (CENTER, format!("{center} --webhook {here}/hooks/{PASSWORD}")),
     ];
     for url in [
         format!("http://me:{PASSWORD}@{here}"),

@@ -54,6 +54,9 @@ async fn a_secret_channel_shows_its_values_only_in_get() {
         fleet.cli(&["channels", "set", "db", "--public"]).await.exits(1).says("both public and secret");
         fleet.cli(&["channels", "delete", "db"]).await.ok();
     }
+    let reads = fleet.api().get("/v1/events?type=secret.read").await.expect(200).json()["events"].take();
+    assert_eq!(reads.as_array().unwrap().len(), 2, "{reads}");
+    assert!(reads[0]["channel"] == "db" && reads[0]["details"] == json!({"key": "password"}), "{reads}");
     let publisher = fleet.center.http().with_token(&fleet.token(&["--role", "publisher"]).await);
     let change = publisher.send(reqwest::Method::PATCH, "/v1/channels/db/settings", r#"{"secret":false}"#);
     change.await.refused(403, "forbidden");

@@ -70,3 +70,22 @@ async fn the_outputs_of_a_secret_channel_are_for_publishers() {
     let hidden = everything(&viewer).await;
     assert!(hidden.contains("the channel is secret") && !hidden.contains("hunter2"), "{hidden}");
 }
+
+#[tokio::test]
+async fn the_reasons_of_a_secret_channel_stay_out_of_events() {
+    let fleet = Fleet::start(1).await;
+    let [viewer, publisher] = clients(&fleet).await;
+    fleet.put("db", "pin", "good").await;
+    let _agent = fleet.agent(&[0], "pump", "db", &["--check", "! grep bad- $DELTAFAN_DIR/pin"]);
+    fleet.status_becomes("db", json!({"acked": 1})).await;
+    fleet.cli(&["put", "db", "pin", "bad-before", "--rollout", "100%"]).await.exits(3).says("bad-before");
+    fleet.cli(&["channels", "set", "db", "--secret"]).await.ok();
+    fleet.status_becomes("db", json!({"acked": 1})).await;
+    fleet.cli(&["put", "db", "pin", "bad-after", "--rollout", "100%"]).await.exits(3).says("bad-after");
+
+    // Webhooks get the events as they are stored.
+    let stored = publisher.get("/v1/events").await.expect(200).text();
+    assert!(stored.contains("bad-before") && !stored.contains("bad-after"), "{stored}");
+    let hidden = everything(&viewer).await;
+    assert!(hidden.contains("rollout.rolled_back") && !hidden.contains("bad-"), "{hidden}");
+}

@@ -131,6 +131,11 @@ impl Active {
         }
     }
 
+    pub(crate) async fn is_secret(&self, token_id: &str, channel: &ChannelName) -> Result<bool, Refusal> {
+        let question = Request::Read(channel.clone(), Read::IsSecret);
+        Ok(self.ask(token_id, question, Kept::default()).await? != Reply::IsSecret(false))
+    }
+
     /// The figures as of now.
     pub(crate) async fn observe(&self) -> Result<Observation, Refusal> {
         let (reply, observation) = oneshot::channel();

@@ -4,11 +4,12 @@
 
 use std::collections::BTreeMap;
 
-use deltafan_api::{ChannelInfo, EdgeDetail, EdgeState, Reason, Refusal};
+use deltafan_api::{ChannelInfo, EdgeDetail, EdgeState, Event, Reason, Refusal};
 use deltafan_core::ChannelName;
+use serde_json::Value;
 
-use crate::active::{Active, Kept};
-use crate::machine::{Read, Reply, Request};
+use crate::active::Active;
+use crate::machine::Reply;
 
 const HIDDEN: &str = "(hidden: the channel is secret)";
 /// A run of this many hex digits may be a digest or a hash, or enough of one.
@@ -23,13 +24,40 @@ pub(super) async fn withhold(
     center: &Active,
     token_id: &str,
 ) -> Result<(), Refusal> {
+    hide(strip(reply), asked_about, center, token_id).await
+}
+
+/// An event may be from before its channel was secret.
+pub(super) async fn withhold_from_events(
+    events: &mut [Event],
+    center: &Active,
+    token_id: &str,
+) -> Result<(), Refusal> {
+    let mut quotes = Vec::new();
+    for Event { channel, text, details, .. } in events {
+        let Some(Value::Array(reasons)) = details.get_mut("reasons") else { continue };
+        // The sentence ends with the first of them.
+        text.truncate(text.find(" said: ").and_then(|end| text[..end].rfind(';')).unwrap_or(text.len()));
+        for reason in reasons {
+            if let Some(Value::String(said)) = reason.get_mut("reason") {
+                quotes.push((channel.as_ref(), said));
+            }
+        }
+    }
+    hide(quotes, None, center, token_id).await
+}
+
+async fn hide(
+    quotes: Vec<Quote<'_>>,
+    asked_about: Option<&ChannelName>,
+    center: &Active,
+    token_id: &str,
+) -> Result<(), Refusal> {
     let mut is_secret = BTreeMap::new();
-    for (channel, text) in strip(reply) {
+    for (channel, text) in quotes {
         let Some(channel) = channel.or(asked_about) else { continue };
         if !is_secret.contains_key(channel) {
-            let question = Request::Read(channel.clone(), Read::IsSecret);
-            let answer = center.ask(token_id, question, Kept::default()).await?;
-            is_secret.insert(channel, answer != Reply::IsSecret(false));
+            is_secret.insert(channel, center.is_secret(token_id, channel).await?);
         }
         *text = if is_secret[channel] { HIDDEN.to_owned() } else { without_hashes(text) };
     }

@@ -86,6 +86,10 @@ impl NewEvent {
         Self { pace: Some(pace), ..self }
     }
 
+    pub(crate) fn unpaced(self) -> Self {
+        Self { pace: None, ..self }
+    }
+
     /// Adds a detail, unless it is `None`.
     pub(crate) fn with(mut self, name: &str, value: impl Serialize) -> Self {
         let value = match json!(value) {

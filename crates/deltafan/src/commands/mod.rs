@@ -30,7 +30,7 @@ mod wait;
 mod watch;
 
 use anyhow::Result;
-use clap::{CommandFactory, FromArgMatches};
+use clap::CommandFactory;
 use deltafan_server::{LogLevel, init_logging};
 
 use crate::context::Context;

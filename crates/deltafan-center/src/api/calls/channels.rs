@@ -21,6 +21,7 @@ use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
 use crate::api::response::{ApiResult, ErrorResponse, of_reply};
 use crate::api::upload::{SizeLimit, Upload};
+use crate::events::NewEvent;
 use crate::machine;
 use crate::machine::{Read, Reply, Write};
 
@@ -119,8 +120,16 @@ pub(in crate::api) async fn get_key(
     Query(query): Query<VersionQuery>,
 ) -> ApiResult {
     let (center, channel) = (&caller.center, &caller.channel);
-    let read = machine::Request::Read(channel.clone(), Read::Value { key, version: query.version });
-    let hash = match center.ask(&caller.claims.id, read, Kept::default()).await? {
+    let read =
+        machine::Request::Read(channel.clone(), Read::Value { key: key.clone(), version: query.version });
+    let reply = center.ask(&caller.claims.id, read, Kept::default()).await?;
+    if center.is_secret(&caller.claims.id, channel).await? {
+        // No value leaves before the record of that is durable.
+        let event = NewEvent::new("secret.read", format!("read {key:?} of {channel}")).with("key", &key);
+        let event = query.version.into_iter().fold(event, NewEvent::of_version);
+        center.events.record(event.by(&caller.actor()).on(channel)).await?;
+    }
+    let hash = match reply {
         Reply::Value(Value::InMemory(bytes)) => return Ok(bytes.into_response()),
         Reply::Value(blob) => blob.hash(),
         other => return of_reply(other).await,

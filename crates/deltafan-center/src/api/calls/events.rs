@@ -10,9 +10,10 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::active::draining_refusal;
 use crate::api::Api;
-use crate::api::caller::{Caller, Viewer};
+use crate::api::caller::{Caller, Publisher, Viewer};
 use crate::api::input::Query;
 use crate::api::response::{ApiResult, ErrorResponse, json};
+use crate::api::viewers;
 
 const LONGEST_TIMEOUT_SECONDS: u32 = 600;
 /// The largest whole number that every JSON reader keeps exact.
@@ -42,7 +43,10 @@ pub(in crate::api) async fn list_events(
         if may_wait { &center.quotas.waits } else { &center.quotas.reads }.take(&caller.claims.id, 1)?;
     let deadline = Instant::now() + Duration::from_secs(timeout.into());
     loop {
-        let page = center.events.page(&caller.scope(), &query).await?;
+        let mut page = center.events.page(&caller.scope(), &query).await?;
+        if !caller.is::<Publisher>() {
+            viewers::withhold_from_events(&mut page.events, center, &caller.claims.id).await?;
+        }
         if !may_wait || !page.events.is_empty() || deadline <= Instant::now() {
             return json(StatusCode::OK, page).await;
         }

@@ -11,7 +11,9 @@ use crate::machine::rollout::Rollout;
 
 /// The event of a new version. That messages expire is no news.
 pub(super) fn of_version(channel: &ChannelName, version: Version, row: &VersionRow) -> Option<NewEvent> {
-    let noted = |deed: String| row.message.iter().fold(deed, |deed, note| format!("{deed}: {note}"));
+    let skipping = if row.skipped_policy { ", skipping its policy" } else { "" };
+    let noted =
+        |deed: String| row.message.iter().fold(deed + skipping, |deed, note| format!("{deed}: {note}"));
     let event = match row.cause {
         Cause::Publish => {
             let keys = counted(row.changes, "key");
@@ -43,8 +45,11 @@ pub(super) fn of_version(channel: &ChannelName, version: Version, row: &VersionR
             NewEvent::new("channel.recovered", noted(format!("recovered {channel} as version {version}")))
         }
         Cause::Deletion => NewEvent::new("channel.deleted", format!("deleted {channel}")),
+        Cause::Erasure => NewEvent::new("history.erased", format!("{} of {channel}", row.message.as_ref()?)),
         Cause::Expiry => return None,
     };
+    // A flood of publishes is folded, and this one must stay in sight.
+    let event = if row.skipped_policy { event.with("skipped_policy", true).unpaced() } else { event };
     Some(event.of_version(version).with("note", &row.message))
 }
 
@@ -58,7 +63,7 @@ pub(super) fn of_record(
     let mut events = Vec::new();
     if let Some(rollout) = after.rollout.as_deref().filter(|_| after.rollout != before.rollout) {
         let earlier = before.rollout.as_deref().filter(|earlier| earlier.version() == rollout.version());
-        let steps = of_rollout(channel, earlier, rollout, is_asked);
+        let steps = of_rollout(channel, earlier, rollout, is_asked, after.secret);
         events.extend(steps.into_iter().map(|event| event.of_version(rollout.version())));
     }
     if let (None, Some(foreign)) = (before.diverged, after.diverged) {
@@ -85,6 +90,7 @@ fn of_rollout(
     earlier: Option<&Rollout>,
     rollout: &Rollout,
     is_asked: bool,
+    is_secret: bool,
 ) -> Vec<NewEvent> {
     let what = format!("version {} of {channel}", rollout.version());
     let Some(wave) = earlier.map(Rollout::wave) else {
@@ -95,6 +101,8 @@ fn of_rollout(
     let place = format!("wave {} of {}", wave + 1, rollout.plan().waves.len());
     let stopped = |kind, verb| {
         let (reason, reasons) = (rollout.reason().unwrap_or_default(), rollout.frozen_reasons());
+        // What edges say may quote a value, and events go to viewers and to webhooks.
+        let reasons = if is_secret { &[][..] } else { reasons };
         let said = reasons.first().map(|it| format!("; {} said: {}", counted(it.count, "edge"), it.reason));
         NewEvent::new(kind, format!("{verb} {what} in {place}: {reason}{}", said.unwrap_or_default()))
             .with("reason", reason)

@@ -6,8 +6,8 @@
 mod committed;
 pub(crate) mod configure;
 pub(crate) mod deletion;
-mod events;
 pub(crate) mod erasure;
+mod events;
 mod expiries;
 mod fingerprints;
 mod history;
