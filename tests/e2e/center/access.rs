@@ -149,7 +149,10 @@ async fn only_an_admin_makes_a_channel_public() {
     publisher.send(Method::PATCH, settings, r#"{"public":true}"#).await.refused(403, "forbidden");
     publisher.send(Method::PATCH, settings, r#"{"size_guard":2}"#).await.expect(200);
     let changed = fleet.api().send(Method::PATCH, settings, r#"{"public":true}"#).await.json();
-    assert_eq!(changed, json!({"public": true, "size_guard": 2.0, "rollout_policy": null}));
+    assert_eq!(
+        changed,
+        json!({"public": true, "size_guard": 2.0, "rollout_policy": null, "enforce_policy": false, "validate": false, "secret": false})
+    );
     let cleared = publisher.send(Method::PATCH, settings, r#"{"size_guard":null}"#).await.json();
     assert_eq!(cleared, json!({"public": true, "size_guard": null, "rollout_policy": null}));
 }

@@ -65,7 +65,7 @@ async fn an_erased_value_leaves_every_disk_even_of_those_that_were_away() {
     assert_eq!(api.get("/v1/channels/db/keys/kept?version=5").await.expect(200).body, kept);
     fleet.cli(&["history", "db"]).await.ok().says("erased the versions before 5");
     fleet.cli(&["events", "--type", "history.erased"]).await.ok().says("before 5 of db");
-    fleet.cli(&["rollback", "db"]).await.ok().says("version 5");
+    fleet.cli(&["rollback", "db"]).await.ok().says("with the content of 5");
     acked(&fleet, 8, 3).await;
     fleet.cli(&["rollback", "db"]).await.exits(1).says("no earlier content");
     assert_eq!(std::fs::read(fleet.path("away/kept")).unwrap(), kept);

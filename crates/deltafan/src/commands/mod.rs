@@ -171,6 +171,8 @@ fn grammar() -> clap::Command {
 
 #[cfg(test)]
 mod tests {
+    use clap::FromArgMatches;
+
     use super::*;
 
     #[test]
