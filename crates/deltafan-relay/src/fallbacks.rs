@@ -67,6 +67,11 @@ impl Fallbacks {
         self.0.lock().get(channel)?.edition().filter(|edition| edition.version() == version)
     }
 
+    /// Follows a deletion or an erasure. Only the center knows which earlier versions are left.
+    pub(crate) fn forget(&self, channel: &ChannelName) {
+        self.0.lock().remove(channel);
+    }
+
     /// Drops the old ones, and those that `is_wanted` denies.
     pub(crate) fn tidy(&self, is_wanted: impl Fn(&Edition) -> bool) {
         self.0

@@ -268,6 +268,7 @@ impl Upstream {
         }
         self.shared.blobs.stores.get(&view.channel).inspect(|store| store.settle());
         if view.erased_below > before.map(|before| before.erased_below).unwrap_or_default() {
+            self.shared.fallbacks.forget(&view.channel);
             self.shared.blobs.erase_all_but(&view.channel, view.contents());
         }
         if view.stable.is_some() {
@@ -310,9 +311,7 @@ impl Upstream {
 
     fn tidy_encodings(&self) {
         let fallbacks = &self.shared.fallbacks;
-        fallbacks.tidy(|it| {
-            self.replication.view(&it.channel).is_some_and(|view| it.version() > view.erased_below)
-        });
+        fallbacks.tidy(|it| self.replication.view(&it.channel).is_some());
         self.shared.encodings.tidy(|channel, version| {
             let stable = self.replication.view(channel).and_then(|view| view.stable.as_ref());
             stable.is_some_and(|stable| version >= stable.version())
