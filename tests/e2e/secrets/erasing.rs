@@ -70,3 +70,20 @@ async fn an_erased_value_leaves_every_disk_even_of_those_that_were_away() {
     fleet.cli(&["rollback", "db"]).await.exits(1).says("no earlier content");
     assert_eq!(std::fs::read(fleet.path("away/kept")).unwrap(), kept);
 }
+
+#[tokio::test]
+async fn a_reason_that_quotes_an_erased_value_goes_with_it() {
+    let fleet = Fleet::start(1).await;
+    fleet.put("db", "pin", "hunter2").await;
+    let mut edge = fleet.subscribed(0, "pump", "db").await;
+    edge.update().await;
+    edge.nack("db", 1, "hunter2 is too weak").await;
+    let ledger_has_it = async || holders(&fleet, &[b"hunter2"]).iter().any(|name| name.contains("ledger"));
+    eventually("the ledger has stored the reason", ledger_has_it).await;
+    fleet.put("db", "pin", "stronger").await;
+    edge.update().await;
+    edge.ack("db", 2).await;
+    acked(&fleet, 2, 1).await;
+    fleet.cli(&["history", "erase", "db", "--before", "2"]).await.ok();
+    eventually("no file quotes the value", async || holders(&fleet, &[b"hunter2"]).is_empty()).await;
+}

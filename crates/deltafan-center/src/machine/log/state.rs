@@ -85,7 +85,7 @@ impl Record {
     }
 
     pub(crate) fn erased(&self) -> Erased {
-        Erased { versions_below: self.erased_below, messages_up_to: self.horizons().erased }
+        Erased { versions_below: self.oldest_kept(), messages_up_to: self.horizons().erased }
     }
 
     pub(crate) fn head(&self) -> Head {
