@@ -86,8 +86,9 @@ pub(super) fn dry_run(
             Some(plan) => forecast(&channel, &plan, exists, next, &edges)?,
             None => Vec::new(),
         };
-        let diff = Comparison { channel, from, to, old, changes, is_secret, is_dry_run: true, blobs: Some(blobs) }
-            .page(None, None, cancel);
+        let diff =
+            Comparison { channel, from, to, old, changes, is_secret, is_dry_run: true, blobs: Some(blobs) }
+                .page(None, None, cancel);
         let (online, all) = (edges.entries().online(), edges.entries().len() as u64);
         Ok(Reply::DryRun(DryRun { digest: new.digest(), diff, online, offline: all - online, waves }))
     }))
