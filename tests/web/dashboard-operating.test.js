@@ -47,6 +47,8 @@ test("a promote is refused if the canaries fail meanwhile, and the next one name
   await shows(dialog(page), /1 edge rejected this version[^]*does not parse\s+canary/);
   await button(page, "Promote anyway").click();
   await fleet.becomes("channels/waf/rollout", { wave: 1 });
+  const { stderr } = await fleet.run("rollout", "promote", "waf");
+  assert.match(stderr, /promoting past 1 edge[^]*does not parse/);
 });
 
 test("an abort is refused if someone promotes meanwhile, and a healthy wave reads as aborted", async (t) => {
@@ -146,6 +148,8 @@ test("rolling back to empty or rejected content warns", async (t) => {
   await button(page, "Roll back to version 1").click();
   await shows(dialog(page), /1 edge rejected version 1[^]*does not parse/);
   assert.doesNotMatch(await dialog(page).innerText(), /empty/);
+  assert.match((await fleet.run("rollback", "c", "--to", "2")).stderr, /version 2 is empty/);
+  assert.match((await fleet.run("rollback", "c", "--to", "1")).stderr, /1 edge rejected version 1/);
 });
 
 test("a dialog closes on going Back, but cannot be cancelled once the center has the command", async (t) => {

@@ -166,10 +166,13 @@ export class Fleet {
 
   /** Runs `deltafan` as the admin, and gives what it printed. Rejects unless it exits 0. */
   async cli(...words) {
+    return (await this.run(...words)).stdout;
+  }
+
+  /** The same, with both `stdout` and `stderr`. */
+  run(...words) {
     const env = { DELTAFAN_URL: this.center.url, DELTAFAN_TOKEN: this.adminToken };
-    return (
-      await promisify(execFile)(join(BIN_DIR, "deltafan"), words, { env, maxBuffer: 64 << 20 })
-    ).stdout;
+    return promisify(execFile)(join(BIN_DIR, "deltafan"), words, { env, maxBuffer: 64 << 20 });
   }
 
   send(channel, body) {

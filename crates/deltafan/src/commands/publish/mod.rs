@@ -13,7 +13,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use deltafan_api::{PublishRequest, RollbackRequest};
+use deltafan_api::{HistoryQuery, PublishRequest, RollbackRequest};
+use deltafan_client::publisher::Publisher;
 use deltafan_core::limits::MAX_MESSAGE_BYTES;
 use deltafan_core::{Change, ChannelName, Key, Value, Version};
 use deltafan_server::settings::parse_positive_duration;
@@ -195,7 +196,23 @@ pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()
     let request =
         RollbackRequest { to: args.to, if_version: args.version.if_version, message: args.version.message };
     let published = with_spinner("rolling back", publisher.rollback(&args.channel, &request)).await?;
+    if let Some(restored) = request.to.filter(|_| published.created) {
+        warn_of_content(&publisher, &args.channel, restored).await;
+    }
     outcome::conclude(published, &args.wait, false, &publisher, context).await
+}
+
+/// The rollback has happened, so a history that cannot be read does not fail the command.
+async fn warn_of_content(publisher: &Publisher, channel: &ChannelName, restored: Version) {
+    let query = HistoryQuery { before: Version::new(restored.get() + 1), limit: Some(1) };
+    let versions = publisher.history(channel, &query).await.map(|page| page.versions).unwrap_or_default();
+    let Some(info) = versions.first() else { return };
+    if info.empty {
+        remark(format_args!("warning: version {restored} is empty, so every edge loses all its keys"));
+    }
+    if info.counts.failed > 0 {
+        remark(format_args!("warning: {} rejected version {restored}", count(info.counts.failed, "edge")));
+    }
 }
 
 pub(super) async fn erase(args: EraseArgs, context: &Context) -> Result<()> {
