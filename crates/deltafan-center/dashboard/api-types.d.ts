@@ -256,8 +256,6 @@ export interface CenterEvent {
   cursor: number;
   at: string;
   type: string;
-  actor: string;
-  actor_id: string | null;
   channel: string | null;
   version: number | null;
   count: number;

@@ -58,10 +58,6 @@ async function eventsCard({ api, route, role }, channel) {
       ["When", ({ at }) => ago(at)],
       ["Type", (event) => badge(TROUBLE.includes(event.type) ? "failed" : "", event.type)],
       [
-        "Who",
-        ({ actor, actor_id }) => h("span", { class: "author", title: actor_id ?? actor }, actor),
-      ],
-      [
         "What",
         (event) => [
           h("span", { class: "said" }, event.text),
