@@ -50,7 +50,7 @@ export interface ChannelInfo {
   digest: string | null;
   keys: number;
   bytes: number | null;
-  secret?: boolean;
+  secret: boolean;
   kind: "state" | "messages";
   published_at: string;
   public: boolean;
@@ -121,7 +121,7 @@ export interface Plan {
 
 export interface Settings {
   rollout_policy: Plan | null;
-  enforce_policy?: boolean;
+  enforce_policy: boolean;
 }
 
 export interface KeyInfo {
@@ -163,7 +163,7 @@ export interface Rollout {
 export interface VersionInfo {
   version: number;
   digest: string | null;
-  skipped_policy?: boolean;
+  skipped_policy: boolean;
   published_at: string;
   author: string;
   message: string | null;

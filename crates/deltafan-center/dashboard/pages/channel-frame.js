@@ -24,7 +24,7 @@ export async function withChannel(context, channel, page) {
 
 /** @param {ChannelInfo} info */
 export function draftOf({ channel, secret }) {
-  return Draft.of(channel, secret === true);
+  return Draft.of(channel, secret);
 }
 
 /** @param {Context} context @param {ChannelInfo} info @param {Tab} tab @param {number} [shownVersion] */
