@@ -38,3 +38,13 @@ fn the_example_files_load() {
     assert_eq!(load_example::<deltafan_center::Config>("The center").history_size, 1 << 30);
     assert_eq!(load_example::<deltafan_relay::Config>("The relay").center.len(), 2);
 }
+
+#[test]
+fn a_relay_takes_relays_by_its_own_variable_and_not_by_the_centers() {
+    let quic_with = |variable: &str| {
+        let flags = "relay --data d --center c:1 --token-file t --region r".split(' ');
+        let environment = |name: &str| (name == variable).then(|| "127.0.0.1:7401".into());
+        deltafan_server::settings::load_from::<deltafan_relay::Config>(flags, environment).unwrap().quic
+    };
+    assert!(quic_with("DELTAFAN_QUIC").is_none() && quic_with("DELTAFAN_RELAY_QUIC").is_some());
+}

@@ -21,3 +21,4 @@ mod relay;
 mod rollouts;
 mod secrets;
 mod store;
+mod tiers;

@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
-import { writeFile } from "node:fs/promises";
+import { readFile, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { test } from "node:test";
 import { promisify } from "node:util";
@@ -39,4 +39,11 @@ test("the packed client installs, type-checks, follows a channel and lets Node e
   const printed = await run(process.execPath, "app.js", fleet.relays[0].url, fleet.edgeToken);
   assert.equal(printed, "websocket hello\nsse hello\npull hello\n");
   await fleet.statusBecomes("c", { acked: 3 });
+
+  const { version } = JSON.parse(await readFile(join(ROOT, "clients/typescript/package.json")));
+  const { edges } = await fleet.get("channels/c/edges");
+  assert.deepEqual(
+    new Set(edges.map(({ release }) => release)),
+    new Set([`typescript/${version}`]),
+  );
 });

@@ -78,7 +78,7 @@ test("the fleet page follows relays and ack rates, and keeps them through an out
   await fleet.publish("flags", { a: "1" });
   const page = await openDashboard(t, fleet);
   await shows(card(page, "Channels"), /flags\s+v1[^]*100%/);
-  await shows(card(page, "Relays"), /eu\s+eu-1\s+connected\s+1\s/);
+  await shows(card(page, "Relays"), /eu\s+eu-1\s+connected\s+(QUIC|TCP)\s+\d\S+\s+1\s/);
   await fleet.relays[1].stop("SIGTERM");
   await shows(card(page, "Relays"), /us-2\s+lost/);
 
@@ -452,4 +452,12 @@ test("an edge that is turned away is listed, and its page says why", async (t) =
   await lists(card(page, "By id").locator(".name"), ["pump-7"]);
   await link(page, "pump-7").click();
   await shows(page.locator(".notice"), new RegExp(`Turned away[^]*revoked[^]*${id}`));
+});
+
+test("the fleet page shows each relay below its parent", async (t) => {
+  const fleet = await Fleet.start(t, ["us"]);
+  const parent = await fleet.addRelay("eu", "--quic", "127.0.0.1:0");
+  await fleet.addRelay("at", "--center", parent.addresses.quic);
+  const page = await openDashboard(t, fleet);
+  await shows(card(page, "Relays"), /eu-2\s[^]*└\sat-3\s+connected[^]*us-1/);
 });

@@ -133,7 +133,8 @@ export class Fleet {
     const data = join(this.directory, name);
     const relay = new Server(this.t, "deltafan-relay", ({ http, center, link }) => [
       ...["--data", data, "--listen", http, "--name", name, "--region", region, "--threads", "1"],
-      ...["--center", center ?? this.center.addresses.quic, ...(link ? ["--link", link] : [])],
+      ...(flags.includes("--center") ? [] : ["--center", center ?? this.center.addresses.quic]),
+      ...(link ? ["--link", link] : []),
       ...["--token-file", join(this.directory, "relay.token"), ...flags],
     ]);
     this.relays.push(Object.assign(relay, { data }));

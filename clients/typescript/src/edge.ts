@@ -10,6 +10,7 @@ import {
   type MessageOptions,
 } from "./messages/options.js";
 import { Runner } from "./messages/runner.js";
+import { RELEASE } from "./release.js";
 import { Routes } from "./routes.js";
 import {
   Subscription,
@@ -100,7 +101,8 @@ export class Edge {
       maxUpdateBytes: options.maxUpdateBytes ?? MAX_UPDATE_BYTES,
       identity: (token: Token) => {
         const edge = id ?? token.edge;
-        return edge === undefined ? {} : { edge, ...(labelList && { labels: labelList }) };
+        if (edge === undefined) return {};
+        return { edge, ...(labelList && { labels: labelList }), release: RELEASE };
       },
       onConnect: (route) => void this.#notify(() => options.onConnect?.(route)),
       onToken: (token) => void this.#notify(() => options.onToken?.(token)),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use deltafan_core::{ChannelName, Digest, EdgeId, Labels, Presence, Region, RelayName, Version};
+use deltafan_core::{ChannelName, Digest, EdgeId, Labels, Presence, Region, RelayName, Release, Version};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -84,6 +84,9 @@ pub struct EdgeRow {
     /// The relay that has it, or last had it.
     #[schema(value_type = String)]
     pub relay: RelayName,
+    /// What it runs, such as `rust/0.2.0`, if it has said.
+    #[schema(value_type = Option<String>)]
+    pub release: Option<Release>,
     /// Its labels.
     #[schema(value_type = BTreeMap<String, String>)]
     pub labels: Labels,
@@ -171,6 +174,9 @@ pub struct EdgeDetail {
     /// The relay that has it, or last had it.
     #[schema(value_type = String)]
     pub relay: RelayName,
+    /// What it runs, such as `rust/0.2.0`, if it has said.
+    #[schema(value_type = Option<String>)]
+    pub release: Option<Release>,
     /// Its labels.
     #[schema(value_type = BTreeMap<String, String>)]
     pub labels: Labels,

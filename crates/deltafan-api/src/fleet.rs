@@ -1,6 +1,6 @@
 //! The relays, and the fleet at a glance.
 
-use deltafan_core::{Region, RelayName};
+use deltafan_core::{Region, RelayName, Release};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -22,8 +22,16 @@ pub struct RelayInfo {
     /// Its region.
     #[schema(value_type = String)]
     pub region: Region,
-    /// Whether its link is up.
+    /// The relay that it hangs from, or last did. None under the center.
+    #[schema(value_type = Option<String>)]
+    pub parent: Option<RelayName>,
+    /// Its release of deltafan.
+    #[schema(value_type = Option<String>)]
+    pub release: Option<Release>,
+    /// Whether its link is up, and that of each relay above it.
     pub connected: bool,
+    /// What its link runs on while it is up: `quic` or `tcp`.
+    pub link: Option<String>,
     /// The edges online behind it, or last known to be.
     pub edges: u64,
     /// The channels that it follows.

@@ -78,7 +78,7 @@ pub struct TokenRequest {
     #[schema(value_type = Option<schema::Name>)]
     pub edge: Option<EdgeId>,
     /// Its channels: `*` matches any run of characters, `{edge}` stands for `edge`, and `{label.NAME}` for a
-    /// label. An edge or enrolment token needs some; a publisher or viewer without any gets `*`.
+    /// label. An edge or enrolment token needs some; a publisher, viewer or relay without any gets `*`.
     #[serde(default)]
     #[schema(value_type = Vec<String>)]
     pub channels: Vec<ChannelPattern>,

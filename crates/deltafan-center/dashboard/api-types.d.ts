@@ -26,7 +26,10 @@ export interface Reason {
 export interface RelayInfo {
   relay: string;
   region: string;
+  parent: string | null;
+  release: string | null;
   connected: boolean;
+  link: "quic" | "tcp" | null;
   edges: number;
   lag_seconds: number;
   last_contact: string;
@@ -241,6 +244,7 @@ export interface EdgeChannel extends EdgeAnswer {
 }
 
 export interface EdgeDetail extends EdgeIdentity {
+  release: string | null;
   online: boolean;
   last_contact: string;
   refusal: { reason: string; token: string; at: string } | null;

@@ -14,6 +14,7 @@ mod error;
 mod events;
 pub mod key_ring;
 pub mod keys;
+mod line;
 pub mod machine;
 mod metrics;
 mod permits;

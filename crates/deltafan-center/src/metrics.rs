@@ -68,6 +68,7 @@ pub(crate) struct Metrics {
     counters: [IntCounter; COUNTERS.len()],
     gauges: [Gauge; GAUGES.len()],
     relay_gauges: [GaugeVec; RELAY_GAUGES.len()],
+    relay_info: GaugeVec,
     active: Gauge,
     store_up: Gauge,
     worst_ack_rate_percent: Gauge,
@@ -92,6 +93,13 @@ impl Metrics {
             counters: COUNTERS.map(|(name, help, _)| counter(name, help)),
             gauges: GAUGES.map(|(name, help, _)| gauge(name, help)),
             relay_gauges: RELAY_GAUGES.map(|(name, help, _)| by_relay(name, help)),
+            relay_info: register(
+                &registry,
+                GaugeVec::new(
+                    options("relay_info", "1, with the relay's parent, kind of link and release."),
+                    &["relay", "region", "parent", "link", "release"],
+                ),
+            ),
             active: gauge("active", "Whether this center is the active one."),
             store_up: gauge("store_up", "Whether this center reaches its store."),
             worst_ack_rate_percent: gauge(
@@ -140,6 +148,14 @@ impl Metrics {
             for relay in observation.iter().flat_map(|observation| &observation.relays) {
                 gauge.with_label_values(&[relay.relay.as_str(), relay.region.as_str()]).set(read(relay));
             }
+        }
+        self.relay_info.reset();
+        for relay in observation.iter().flat_map(|observation| &observation.relays) {
+            let parent = relay.parent.as_ref().map_or("", |parent| parent.as_str());
+            let release = relay.release.as_ref().map_or("", |release| release.as_str());
+            let link = relay.link.as_deref().unwrap_or_default();
+            let labels = [relay.relay.as_str(), relay.region.as_str(), parent, link, release];
+            self.relay_info.with_label_values(&labels).set(1.0);
         }
         self.active.set(u8::from(observation.is_some()).into());
         self.store_up.set(u8::from(store_up).into());

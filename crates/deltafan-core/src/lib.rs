@@ -35,7 +35,7 @@ pub use credentials::quotable;
 pub use key::Key;
 pub use labels::Labels;
 pub use manifest::Manifest;
-pub use name::{ChannelName, EdgeId, Region, RelayName, TokenId};
+pub use name::{ChannelName, EdgeId, Region, RelayName, Release, TokenId};
 pub use pack::{BadPack, Changes};
 pub use position::{Digest, Position, Version};
 pub use presence::Presence;

@@ -3,6 +3,7 @@
 use crate::Invalid;
 
 const MAX_NAME_BYTES: usize = 200;
+const MAX_RELEASE_BYTES: usize = 64;
 
 pub(crate) fn is_name_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'_' | b':' | b'-')
@@ -99,4 +100,15 @@ checked_text!(
     /// The id by which a token is revoked and its use is counted. A renewal keeps it.
     TokenId,
     |text| check_name("token id", text)
+);
+checked_text!(
+    /// The program that a relay or an edge runs, such as `0.2.0` or `rust/0.2.0`.
+    Release,
+    |text| {
+        let is_plain = text.bytes().all(|byte| is_name_byte(byte) || matches!(byte, b'/' | b'+'));
+        if is_plain && (1..=MAX_RELEASE_BYTES).contains(&text.len()) {
+            return Ok(());
+        }
+        Err(Invalid::new("release", text, "use 1 to 64 letters, digits and . _ : - / +"))
+    }
 );

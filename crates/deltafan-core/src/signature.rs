@@ -152,6 +152,17 @@ impl SignedPosition {
         by_trusted.peek().is_some()
             && by_trusted.all(|(key, signature)| key.verifies(channel, &self.position, signature))
     }
+
+    /// Whether each of the `trusted` keys that signed also bears out `deleted`. Only an empty version can delete.
+    pub fn bears_out(&self, channel: &ChannelName, deleted: bool, trusted: &[UpdateKey]) -> bool {
+        if self.position.digest != Digest::EMPTY {
+            return !deleted && self.empty_signatures.is_empty();
+        }
+        self.signatures.iter().filter(|(key, _)| trusted.contains(key)).all(|(key, _)| {
+            let signature = self.empty_signature_by(key);
+            signature.is_some_and(|it| key.verifies_empty(channel, self.position.version, deleted, &it))
+        })
+    }
 }
 
 fn made_by(key: &UpdateKey, signatures: &[(UpdateKey, Signature)]) -> Option<Signature> {

@@ -7,8 +7,7 @@
 //!   that has named it. That covers a request that needs a reply, such as a fetch of part of a value, and a
 //!   new variant inside a known message.
 //!
-//! A message that wraps another, as for a relay below a relay, should carry the inner one as encoded bytes.
-//! Its receiver can then pass the inner one on, or skip it, without knowing it.
+//! A message inside a [`Via`](crate::Via) is skipped in the same way. A parent passes on only what it knows.
 
 use std::io;
 
@@ -19,7 +18,7 @@ use serde::{
 
 /// MessagePack's first byte of a map with one entry, which is how a variant with content is written.
 const MAP_OF_ONE: u8 = 0x81;
-const MAX_NESTING: usize = 16;
+const MAX_NESTING: usize = 18;
 
 /// Bytes that are not a message of this link version.
 #[derive(Debug, thiserror::Error)]

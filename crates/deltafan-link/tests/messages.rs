@@ -8,10 +8,11 @@ use deltafan_core::{
     UpdateKey, Value, ValueHash, pack::block::BlockName, results::StartingPoint,
 };
 use deltafan_link::{
-    Accounted, Acked, Announcement, Audited, BlockRequest, Candidate, ChannelReport, Down, Fallback, Follow,
-    Hello, Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, Rejected, Renewal, Report, Slots, Trade, Transfer,
-    Trust, TurnedAway, Up, Withdrawn,
+    Accounted, Acked, Announcement, Audited, BlockRequest, Candidate, ChannelLimit, ChannelReport, Down,
+    Fallback, Follow, Hello, Joining, Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, ParentKey, Place, Proof,
+    Rejected, Renewal, Report, Route, Slots, Trade, Transfer, Trust, TurnedAway, Up, Withdrawn,
     codec::{self, Decoded},
+    quic::LinkKind,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
@@ -51,6 +52,10 @@ fn trust() -> Trust {
     Trust { keys: vec![UpdateKey::from_bytes([0xaa; 32])], revoked: Arc::new(["0a1b".into()].into()) }
 }
 
+fn route() -> Route {
+    Up::Left.passed_up(2).passed_up(1).traced().unwrap().0
+}
+
 fn report(channel: ChannelReport) -> Up {
     Up::Report(Report {
         shard: 1,
@@ -65,6 +70,7 @@ fn report(channel: ChannelReport) -> Up {
 /// Every field has a value that is not its default, so that each is in the fixture.
 fn ups() -> Vec<(&'static str, Up)> {
     let hello = Hello {
+        joining: Default::default(),
         token: "join".into(),
         name: parsed("eu-1"),
         region: parsed("eu"),
@@ -83,6 +89,7 @@ fn ups() -> Vec<(&'static str, Up)> {
             token,
             presence: Presence::Steady,
             only_receives: false,
+            release: None,
             online: true,
         }],
         withdrawn: vec![Withdrawn { keep: 5.into(), slots: [4].into() }],
@@ -105,7 +112,20 @@ fn ups() -> Vec<(&'static str, Up)> {
     };
     let empty = SignedPosition { empty_signatures: signed(7).signatures, ..signed(7) };
     let (stable, candidate) = (Some(signed(7)), Some(signed(8)));
+    let joining = Joining {
+        key: Some(ParentKey([1; 32])),
+        proof: Some(Proof::conceal("a.b.c", &ParentKey([2; 32])).1.passed_up()),
+        nonce: [3; 16],
+        needs_center: true,
+        kind: Some(LinkKind::Tcp),
+    };
+    let announced =
+        vec![Announcement { release: Some(parsed("rust/0.2.0")), ..of_a_pod.announced[0].clone() }];
     vec![
+        ("Hello.Below", Up::Hello(Hello { joining, ..hello.clone() })),
+        ("Via", report(of_a_pod.clone()).passed_up(2).passed_up(1)),
+        ("Left", Up::Left),
+        ("Report.Release", report(ChannelReport { announced, ..ChannelReport::new(channel()) })),
         ("Hello", Up::Hello(hello)),
         (
             "Follow",
@@ -179,11 +199,32 @@ fn downs() -> Vec<(&'static str, Down)> {
         deleted: true,
         erased_below: 2.into(),
     };
+    let seal = Signature::from_bytes([0xbb; 64]);
+    let place = Place {
+        above: vec![parsed("eu-1")],
+        is_cut_off: true,
+        limit: ChannelLimit::of_token(&[parsed("waf*")]),
+        certificate: Some("der".into()),
+        seal: Some(seal),
+    };
     let looked_up = |outcome| Down::LookedUp { lookup: lookup(), outcome };
     let fell_back = |fallback| Down::FellBack { request: 9, fallback };
     let renewed = |outcome| Down::Renewed { request: 9, outcome };
     vec![
-        ("Welcome", Down::Welcome { trust: trust(), features: ["later"].into_iter().collect() }),
+        (
+            "Welcome",
+            Down::Welcome {
+                trust: trust(),
+                features: ["later"].into_iter().collect(),
+                place: Place::default(),
+            },
+        ),
+        ("Welcome.Below", Down::Welcome { trust: trust(), features: Default::default(), place }),
+        ("Via", Down::Mark(3).along(&route())),
+        ("Via.Bare", Down::Announce.along(&route())),
+        ("Dismiss", Down::Dismiss("no".into())),
+        ("Suggest", Down::Suggest(channel())),
+        ("SealedTrust", Down::SealedTrust { trust: trust(), seal }),
         ("Announce", Down::Announce),
         ("Trust", Down::Trust(trust())),
         ("Revoked", Down::Revoked(vec!["2c3d".into()])),
@@ -240,7 +281,7 @@ fn compare<M: Serialize + DeserializeOwned + PartialEq + Debug>(
         let (_, example) = examples.iter().find(|(own, _)| *own == name).expect(name);
         assert_eq!(codec::decode::<M>(&bytes).unwrap(), *example, "{name}");
         assert_eq!(codec::encode(example), bytes, "{name}");
-        assert!(bytes.windows(4).any(|start| start == &name.as_bytes()[..4]), "{name} holds another message");
+        assert!(bytes.windows(3).any(|start| start == &name.as_bytes()[..3]), "{name} holds another message");
     }
     let missing = examples.iter().filter(|(name, _)| fixture(prefix).all(|(own, _)| own != *name));
     missing
@@ -251,7 +292,8 @@ fn compare<M: Serialize + DeserializeOwned + PartialEq + Debug>(
 #[test]
 fn every_message_is_written_and_read_as_in_the_fixture() {
     let name = BlockName { blob: blob().hash(), base: Some(ValueHash::from_bytes([0xdd; 32])), offset: 5 };
-    let request = [("name", BlockRequest { channel: channel(), name, only_a_patch: true })];
+    let direct = BlockRequest { channel: channel(), name, only_a_patch: true, route: Route::default() };
+    let request = [("route", BlockRequest { route: route(), ..direct.clone() }), ("name", direct)];
     let missing = compare("Up.", &ups()) + &compare("Down.", &downs()) + &compare("BlockRequest.", &request);
     assert!(missing.is_empty(), "add to link-2.txt:\n{missing}");
 }
@@ -273,8 +315,14 @@ fn every_variant_has_a_fixture() {
 #[test]
 fn later_messages_are_skipped_and_later_fields_ignored() {
     let decode = |message| codec::decode_or_skip::<Down>(&codec::encode(&message));
-    let via = json!({"Via": {"child": 3, "message": [129, 164]}});
-    assert_eq!(decode(via).unwrap(), Decoded::Unknown("Via".into()));
+    for later in [json!("Pause"), json!({"Pause": {"seconds": [3]}})] {
+        let Ok(Decoded::Known(Down::Via(via))) = decode(json!({"Via": {"route": [3], "message": later}}))
+        else {
+            panic!("a later message for a relay below would end its parent's link");
+        };
+        assert_eq!(via.open(), None);
+    }
+    assert_eq!(decode(json!({"Pause": {"seconds": 3}})).unwrap(), Decoded::Unknown("Pause".into()));
     assert_eq!(decode(json!("Pause")).unwrap(), Decoded::Unknown("Pause".into()));
     let settled = json!({"Settled": {"shard": 1, "path": [{"child": 3}], "sequence": 2}});
     assert_eq!(decode(settled).unwrap(), Decoded::Known(Down::Settled { shard: 1, sequence: 2 }));

@@ -1,6 +1,6 @@
 //! The relay's large values: on its disk, on their way from the center, and on their way to edges.
 
-use std::{io, path::Path, sync::Arc, time::Duration};
+use std::{collections::HashMap, io, path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use deltafan_blobs::{BlobStores, Blocks, Budget, Ending, FetchError, Haul, fetch};
@@ -12,7 +12,7 @@ use deltafan_core::{
         block::{self, Block, BlockName},
     },
 };
-use deltafan_link::{BlockRequest, quic::BlockLink};
+use deltafan_link::{BlockRequest, ChildId, Route, quic::BlockLink};
 use parking_lot::Mutex;
 use prometheus::IntCounter;
 use tokio::sync::Semaphore;
@@ -48,6 +48,7 @@ pub(crate) struct Blobs {
     unstored: Budget,
     blocks: Blocks,
     center: Mutex<Option<BlockLink>>,
+    children: Mutex<HashMap<ChildId, BlockLink>>,
     forwards: Semaphore,
 }
 
@@ -62,12 +63,20 @@ impl Blobs {
             blocks: Blocks::new(outgoing.clone()),
             outgoing,
             center: Mutex::default(),
+            children: Mutex::default(),
             forwards: Semaphore::new(FORWARDED_AT_ONCE),
         })
     }
 
     pub(crate) fn set_center(&self, center: Option<BlockLink>) {
         *self.center.lock() = center;
+    }
+
+    pub(crate) fn set_child(&self, child: ChildId, link: Option<BlockLink>) {
+        match link {
+            Some(link) => self.children.lock().insert(child, link),
+            None => self.children.lock().remove(&child),
+        };
     }
 
     /// Fetches the blobs of a transfer.
@@ -81,8 +90,7 @@ impl Blobs {
         let ask = |name, size_bytes| async move {
             let _room =
                 self.incoming.reserve(if size_bytes > SMALL_BLOCK_BYTES { size_bytes } else { 0 }).await;
-            let reply =
-                center.ask(&BlockRequest { channel: channel.clone(), name, only_a_patch: false }).await;
+            let reply = center.ask(&request(channel, name, false)).await;
             if reply.ending == Ending::Whole {
                 // Most edges are about to ask for the same.
                 self.blocks.keep(
@@ -135,13 +143,28 @@ impl Blobs {
 
     /// A block for an edge. It is made here if it can be, and else asked of the center.
     pub(crate) async fn block(&self, channel: &ChannelName, name: BlockName) -> Result<Bytes, NoBlock> {
+        Ok(self.find_block(channel, name, false).await?.bytes)
+    }
+
+    /// The same for a relay below.
+    pub(crate) async fn block_for_child(&self, request: BlockRequest) -> Result<Bytes, NoBlock> {
+        let block = self.find_block(&request.channel, request.name, request.only_a_patch).await?;
+        (block.is_patch || !request.only_a_patch).then_some(block.bytes).ok_or(NoBlock::Gone)
+    }
+
+    async fn find_block(
+        &self,
+        channel: &ChannelName,
+        name: BlockName,
+        only_a_patch: bool,
+    ) -> Result<Block, NoBlock> {
         let find = |hash| self.stores.get(channel)?.find(hash);
         let value = find(name.blob).filter(|value| name.offset < value.len());
         let is_small = |value: &Value| value.len() <= MAX_PATCHED_BYTES;
         let base = name.base.and_then(find).filter(|base| is_small(base) && value.iter().all(is_small));
         let block = self.blocks.get(channel, name, async {
             let value = match value {
-                None => return self.forward(channel, name, false).await,
+                None => return self.forward(channel, name, only_a_patch).await,
                 Some(_)
                     if name.base.is_some()
                         && base.is_none()
@@ -162,11 +185,20 @@ impl Blobs {
             });
             made.await.map_err(|cause| NoBlock::Unavailable(cause.to_string()))
         });
-        Ok(block.await?.bytes)
+        block.await
     }
 
     /// A block for the center, which is recovering the fleet's content.
     pub(crate) async fn block_for_center(&self, request: BlockRequest) -> io::Result<Option<Bytes>> {
+        if let Some((child, route)) = request.route.split_first() {
+            let Some(child) = self.children.lock().get(&child).cloned() else { return Ok(None) };
+            let reply = child.ask(&BlockRequest { route, ..request }).await;
+            return match reply.ending {
+                Ending::Whole => Ok(Some(reply.bytes)),
+                Ending::Gone => Ok(None),
+                Ending::Broken(cause) | Ending::Lost(cause) => Err(io::Error::other(cause)),
+            };
+        }
         let BlockName { blob, offset, .. } = request.name;
         let Some(value) = self.stores.get(&request.channel).and_then(|store| store.find(blob)) else {
             return Ok(None);
@@ -182,7 +214,7 @@ impl Blobs {
     ) -> Result<Block, NoBlock> {
         let _turn = self.forwards.acquire().await;
         let center = self.center.lock().clone().ok_or(NoBlock::Gone)?;
-        let reply = center.ask(&BlockRequest { channel: channel.clone(), name, only_a_patch }).await;
+        let reply = center.ask(&request(channel, name, only_a_patch)).await;
         match reply.ending {
             Ending::Whole => {
                 let room = self.outgoing.try_reserve(reply.bytes.len().saturating_sub(SMALL_BLOCK_BYTES));
@@ -194,4 +226,8 @@ impl Blobs {
             Ending::Broken(cause) | Ending::Lost(cause) => Err(NoBlock::Unavailable(cause)),
         }
     }
+}
+
+fn request(channel: &ChannelName, name: BlockName, only_a_patch: bool) -> BlockRequest {
+    BlockRequest { channel: channel.clone(), name, only_a_patch, route: Route::default() }
 }

@@ -23,7 +23,7 @@ pub struct Config {
     #[arg(long, value_name = "DIR")]
     pub data: PathBuf,
 
-    /// The center's QUIC address; repeat it for standby centers
+    /// The --quic address of the center, or of a relay to hang from; repeat it for failover, the preferred one first
     #[arg(long, value_name = "HOST:PORT", required = true, value_parser = parse_center)]
     pub center: Vec<String>,
 
@@ -46,6 +46,10 @@ pub struct Config {
     /// Serve Apollo's clients at this address
     #[arg(long, value_name = "ADDRESS")]
     pub apollo: Option<SocketAddr>,
+    /// Where to accept relays below this one, over UDP and TCP [default: it takes none]
+    // A center beside this relay may share its environment, and has DELTAFAN_QUIC.
+    #[arg(id = "DELTAFAN_RELAY_QUIC", long = "quic", value_name = "ADDRESS")]
+    pub quic: Option<SocketAddr>,
 
     /// How many cores to use [default: all]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]

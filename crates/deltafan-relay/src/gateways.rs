@@ -67,6 +67,7 @@ pub(crate) fn bind(config: &Config) -> Result<Vec<(Protocol, Listener)>, ListenE
 
 pub(crate) fn identity(who: &Who) -> Option<Identity> {
     Some(Identity {
+        release: None,
         edge: who.edge.clone(),
         labels: who.labels.clone(),
         presence: Presence::Ephemeral,

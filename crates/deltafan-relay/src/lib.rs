@@ -2,7 +2,7 @@
 //! their answers back in aggregate.
 //!
 //! [`replication`] and [`fanout`] are the protocol, as state machines without I/O. Around them,
-//! `upstream` holds the link, [`cache`] and `blobs` the disk, `http` the listener, and each `worker` the
+//! `upstream` holds the link, `downstream` those of relays below, [`cache`] and `blobs` the disk, `http` the listener, and each `worker` the
 //! sockets of one shard. The relay knows nothing of the center but the link's messages.
 
 mod blobs;
@@ -10,6 +10,7 @@ pub mod cache;
 mod clock;
 mod config;
 mod connections;
+mod downstream;
 mod fallbacks;
 pub mod fanout;
 mod gateways;

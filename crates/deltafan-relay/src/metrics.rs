@@ -12,6 +12,7 @@ pub(crate) struct Metrics {
     pub(crate) ready: IntGauge,
     pub(crate) center_up: IntGauge,
     pub(crate) channels: IntGauge,
+    pub(crate) children: IntGauge,
     pub(crate) websockets: IntGauge,
     pub(crate) event_streams: IntGauge,
     pub(crate) polls: IntGauge,
@@ -49,8 +50,12 @@ impl Metrics {
         let answers = counters("answers_total", "Answers heard from edges.", "kind", "ack");
         Self {
             ready: gauge("ready", "1 while the relay takes new edges."),
-            center_up: gauge("center_up", "1 while the relay is linked to a center."),
+            center_up: gauge(
+                "center_up",
+                "1 while the relay is linked to a center, directly or through parents.",
+            ),
             channels: gauge("channels", "Channels that the relay follows."),
+            children: gauge("children", "Relays that hang directly from this one."),
             websockets: connections.with_label_values(&["websocket"]),
             event_streams: connections.with_label_values(&["sse"]),
             polls: connections.with_label_values(&["poll"]),

@@ -6,7 +6,7 @@ use deltafan_blobs::BlobStores;
 use deltafan_core::{RelayName, Role};
 use deltafan_gateway::{ACCESS_KEYS_CHANNEL, Protocol};
 use deltafan_link::{
-    Features, Hello,
+    Features, Hello, Joining,
     quic::{Dialer, LinkError, Proxy},
 };
 use deltafan_server::{
@@ -28,9 +28,10 @@ use crate::{
     config::Config,
     config::limit,
     connections::Connections,
+    downstream::Downstream,
     gateways,
     http::{Entrance, Front, accept_connections},
-    replication::{HistoryLimits, Replication, ReplicationSettings},
+    replication::{HistoryLimits, ParentSettings, Replication, ReplicationSettings},
     shared::Shared,
     upstream::{Connector, TokenFileError, Upstream, read_token},
     worker::{self, Command, Workers},
@@ -68,6 +69,7 @@ pub enum StartError {
 pub struct Relay {
     address: SocketAddr,
     gateway_addresses: Vec<(Protocol, SocketAddr)>,
+    quic_address: Option<SocketAddr>,
     shared: Arc<Shared>,
     workers: Workers,
     upstream: JoinHandle<()>,
@@ -89,12 +91,13 @@ pub fn main() -> ExitCode {
         let served = runtime.block_on(async {
             let terminated = termination()?;
             let relay = start(config).await?;
+            let quic = relay.quic_address().map(|address| format!(" quic={address}")).unwrap_or_default();
             let gateways =
                 [("nacos", Protocol::NacosHttp), ("apollo", Protocol::Apollo)].map(|(name, protocol)| {
                     let bound = relay.gateway_addresses.iter().find(|(own, _)| *own == protocol);
                     bound.map(|(_, address)| format!(" {name}={address}")).unwrap_or_default()
                 });
-            println!("deltafan-relay listening http={}{}", relay.address(), gateways.concat());
+            println!("deltafan-relay listening http={}{quic}{}", relay.address(), gateways.concat());
             terminated.await;
             relay.shutdown().await;
             Ok(())
@@ -118,10 +121,10 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
     let tls = config.server.tls_config()?;
     let lock = DirLock::acquire(&config.data)?;
     let name = config.name.clone().map_or_else(|| own_name(&config), Ok)?;
-    let data = config.data.clone();
+    let (data, pinned) = (config.data.clone(), ca.clone());
     let open = move || -> Result<_, StartError> {
         let blobs = Blobs::open(&data).map_err(FileError::during("read the large values in", &data))?;
-        Ok((Database::open(&data, &ca, &blobs.stores)?, blobs))
+        Ok((Database::open(&data, &pinned, &blobs.stores)?, blobs))
     };
     let ((database, stored), blobs) = tokio::task::spawn_blocking(open).await.map_err(io::Error::other)??;
     tokio::spawn(BlobStores::keep_collecting(Arc::downgrade(&blobs.stores)));
@@ -138,6 +141,7 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
     config.warm.extend(config.apollo.and_then(|_| ACCESS_KEYS_CHANNEL.parse().ok()));
 
     let shared = Arc::new(Shared::new(config, blobs));
+    let downstream = Downstream::bind(Arc::clone(&shared))?;
     let (interest_sender, interests) = mpsc::channel(QUEUED_INTERESTS);
     let spawn = |shard| worker::spawn(shard, Arc::clone(&shared), interest_sender.clone());
     let workers = Workers((0..shared.config.shards()).map(spawn).collect::<io::Result<_>>()?);
@@ -151,9 +155,11 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
         listener.is_loopback(),
     );
     let cache = Writer::spawn(database, shared.metrics.cache_write_failures.clone())?;
-    let connector = connector(&shared.config, name, dialer);
+    let (replication, quic_address) = (resume(&shared, &name, stored), downstream.address());
+    let hello = hello(&shared.config, name, Joining { key: downstream.key(), ..Joining::default() });
+    let connector = Connector { dialer, ca, token_file: shared.config.token_file.clone(), hello };
     let upstream =
-        Upstream::new(resume(&shared, stored), connector, cache, workers.clone(), Arc::clone(&shared));
+        Upstream::new(replication, connector, downstream, cache, workers.clone(), Arc::clone(&shared));
     let stop_upstream = CancellationToken::new();
     let address = listener.address();
     let gateway_addresses: Vec<_> =
@@ -173,6 +179,7 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
         address,
         _reviewing: (!gateway_addresses.is_empty()).then(review),
         gateway_addresses,
+        quic_address,
         upstream: tokio::spawn(upstream.run(interests, questions, stop_upstream.clone())),
         _listening: AbortOnDropHandle::new(tokio::spawn(accept_connections(
             entrances,
@@ -191,6 +198,11 @@ impl Relay {
     /// Where edges connect.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Where relays below connect, with `--quic`.
+    pub fn quic_address(&self) -> Option<SocketAddr> {
+        self.quic_address
     }
 
     /// Waits until the relay has joined a center, and holds what that sends unasked.
@@ -247,8 +259,8 @@ fn own_name(config: &Config) -> Result<RelayName, FileError> {
     Ok(name.parse().expect("a region and hex digits make a name"))
 }
 
-fn connector(config: &Config, name: RelayName, dialer: Dialer) -> Connector {
-    let hello = Hello {
+fn hello(config: &Config, name: RelayName, joining: Joining) -> Hello {
+    Hello {
         token: String::new(),
         name,
         region: config.region.clone(),
@@ -256,12 +268,12 @@ fn connector(config: &Config, name: RelayName, dialer: Dialer) -> Connector {
         shards: config.shards(),
         warm: config.warm.clone(),
         features: Features::default(),
-    };
-    Connector { dialer, centers: config.center.clone(), token_file: config.token_file.clone(), hello }
+        joining,
+    }
 }
 
 /// Serves what the disk held, until the center says more.
-fn resume(shared: &Shared, Stored { trust, views }: Stored) -> Replication {
+fn resume(shared: &Shared, name: &RelayName, Stored { trust, views }: Stored) -> Replication {
     for view in &views {
         shared.views.insert(view.channel.clone(), Arc::clone(view));
     }
@@ -271,6 +283,11 @@ fn resume(shared: &Shared, Stored { trust, views }: Stored) -> Replication {
         warm: config.warm.clone(),
         keep_unused: config.keep_unused,
         history: HistoryLimits { versions: config.history, size_bytes: config.history_size },
+        parent: config.quic.map(|_| ParentSettings {
+            name: name.clone(),
+            packs: Arc::clone(&shared.blobs.stores),
+            max_channels: config.limits.max_channels.saturating_mul(config.shards() as usize),
+        }),
     };
-    Replication::new(settings, &trust.unwrap_or_default().keys, views, Instant::now())
+    Replication::new(settings, trust.unwrap_or_default(), views, Instant::now())
 }

@@ -5,10 +5,11 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use dashmap::DashMap;
-use deltafan_core::ChannelName;
-use deltafan_link::Trust;
+use dashmap::{DashMap, DashSet};
+use deltafan_core::{ChannelName, Release};
+use deltafan_link::{ChannelLimit, Trust};
 use deltafan_server::{HttpError, token::Verifier};
+use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use crate::{
@@ -16,15 +17,21 @@ use crate::{
     replication::ChannelView, turned_away::Refusals, wire::Encodings,
 };
 
+/// Edges share the text of a release if it is among about this many recent ones.
+const SHARED_RELEASES: usize = 256;
+
 pub(crate) struct Shared {
     pub(crate) config: Config,
     pub(crate) metrics: Metrics,
     pub(crate) verifier: Verifier,
     pub(crate) clock: Clock,
+    /// The channels that the center last allowed this relay.
+    pub(crate) limit: RwLock<ChannelLimit>,
+    releases: DashSet<Release>,
     /// Every channel's newest record, for requests that need no shard.
     pub(crate) views: DashMap<ChannelName, Arc<ChannelView>>,
     /// The channels whose records have come on the present link.
-    pub(crate) current: dashmap::DashSet<ChannelName>,
+    pub(crate) current: DashSet<ChannelName>,
     pub(crate) blobs: Blobs,
     pub(crate) encodings: Encodings,
     pub(crate) fallbacks: Fallbacks,
@@ -54,6 +61,8 @@ impl Shared {
             config,
             metrics,
             verifier: Verifier::default(),
+            limit: RwLock::default(),
+            releases: DashSet::new(),
             views: DashMap::new(),
             fallbacks: Fallbacks::default(),
             refusals: Refusals::default(),
@@ -82,6 +91,16 @@ impl Shared {
     pub(crate) fn count_refusal(&self, refusal: &HttpError) {
         tracing::debug!(code = refusal.code, "refused a request");
         self.metrics.refusals.with_label_values(&[refusal.code]).inc();
+    }
+
+    pub(crate) fn share(&self, release: Release) -> Release {
+        self.releases.get(&release).map(|shared| shared.clone()).unwrap_or_else(|| {
+            if self.releases.len() >= SHARED_RELEASES {
+                self.releases.clear();
+            }
+            self.releases.insert(release.clone());
+            release
+        })
     }
 
     pub(crate) fn trust(&self, trust: &Trust) {

@@ -35,6 +35,7 @@ pub(crate) async fn main() -> Result<()> {
     let mut relays = Vec::new();
     for number in 0..cast.relays {
         let hello = Hello {
+            joining: Default::default(),
             token: join_token.clone(),
             name: cast.relay_name(number).parse()?,
             region: region_of(number).parse()?,

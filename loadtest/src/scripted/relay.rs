@@ -256,6 +256,7 @@ impl Relay {
             token: Some(format!("{:016x}", scattered % TOKENS).parse()?),
             presence: Default::default(),
             only_receives: false,
+            release: None,
         })
     }
 

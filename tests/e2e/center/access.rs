@@ -166,6 +166,7 @@ async fn only_a_relay_token_joins_the_link() {
     for (token, fault) in [(fleet.edge_token.as_str(), "role relay"), ("nonsense", "malformed")] {
         let (sender, mut receiver) = dialer.dial(&fleet.center.quic_address()).await.unwrap();
         let hello = deltafan_link::Hello {
+            joining: Default::default(),
             token: token.to_owned(),
             name: "impostor".parse().unwrap(),
             region: "r0".parse().unwrap(),

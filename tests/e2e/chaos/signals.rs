@@ -54,7 +54,10 @@ struct Scene {
 impl Scene {
     /// Publishes while `faults` runs, and then checks the outcome.
     async fn survives(faults: impl AsyncFnOnce(&mut Self, &Publisher)) {
-        let fleet = Fleet::start(2).await;
+        Self::survives_in(Fleet::start(2).await, faults).await;
+    }
+
+    async fn survives_in(fleet: Fleet, faults: impl AsyncFnOnce(&mut Self, &Publisher)) {
         let agents = AGENTS.iter().map(|(edge, relays)| fleet.agent(relays, edge, "chaos", &[])).collect();
         let (api, publisher) = (fleet.api(), Publisher::default());
         let mut scene = Self { fleet, agents };
@@ -162,6 +165,56 @@ async fn stopped_relay_and_agent_hold_up_nobody_and_catch_up() {
         scene.fleet.api().get_until(&status, json!({"acked": 1, "total": 3})).await;
         scene.fleet.relays[0].resume();
         scene.agents[2].resume();
+    })
+    .await;
+}
+
+/// The agents are on two sites. Those hang from a country's relay, the first only through a proxy, and the
+/// second from the region when it must.
+#[tokio::test]
+async fn three_tiers_with_a_hop_through_a_proxy_lose_nothing_whichever_part_is_killed_or_stopped() {
+    const COUNTRY: usize = 3;
+    const REGION: usize = 2;
+    let mut fleet = Fleet::start(2).await;
+    fleet.add_below(&[None], &[]).await;
+    fleet.add_below(&[Some(REGION)], &[]).await;
+    let [country, region] = [COUNTRY, REGION].map(|relay| fleet.link_address(Some(relay)));
+    let mut proxy = Tinyproxy::start(&[&country]).await;
+    fleet.relays[0].environment.push(("HTTPS_PROXY".into(), proxy.url()));
+    for (site, more) in fleet.relays.iter_mut().zip([["--link", "tcp"], ["--center", &region]]) {
+        site.kill();
+        std::fs::remove_dir_all(site.data_dir()).unwrap();
+        let center = site.flags.iter().position(|flag| flag == "--center").unwrap();
+        site.flags[center + 1].clone_from(&country);
+        site.flags.extend(more.map(str::to_owned));
+        site.restart().await;
+    }
+    Scene::survives_in(fleet, async |Scene { fleet, .. }, publisher| {
+        let reaches_all = async |fleet: &Fleet| {
+            publisher.gets_answers(2).await;
+            let newest = *publisher.version_by_number.borrow().values().last().unwrap();
+            eventually("every edge is counted with that version or a later one", async || {
+                let list = fleet.api().get("/v1/channels/chaos/edges").await.json();
+                (0..AGENTS.len()).all(|edge| list["edges"][edge]["applied_version"].as_u64() >= Some(newest))
+            })
+            .await;
+        };
+        assert_eq!(fleet.hangs_from(0, Some(COUNTRY)).await["link"], "tcp");
+        assert!(proxy.requests_for(&country) > 0);
+        proxy.process.respawn();
+        reaches_all(fleet).await;
+
+        fleet.relays[COUNTRY].pause();
+        fleet.hangs_from(1, Some(REGION)).await;
+        fleet.relays[COUNTRY].resume();
+        reaches_all(fleet).await;
+
+        for relay in [REGION, COUNTRY, 0] {
+            fleet.relays[relay].restart().await;
+            publisher.gets_answers(3).await;
+        }
+        reaches_all(fleet).await;
+        fleet.center.restart().await;
     })
     .await;
 }

@@ -22,6 +22,7 @@ mod process;
 mod project;
 mod server;
 mod sse;
+mod tiers;
 mod tinyproxy;
 mod tree;
 mod wait;

@@ -18,7 +18,7 @@ const REASON: &str = "the center is at its --max-edges";
 async fn refuse_everyone(listener: Listener, trust: Trust, refusals: watch::Sender<u64>) {
     let (relay, mut messages) = listener.accept().await.unwrap().1.admit();
     let send = |message| relay.try_send(message).unwrap();
-    send(Down::Welcome { trust, features: Features::default() });
+    send(Down::Welcome { trust, features: Features::default(), place: Default::default() });
     send(Down::Announce);
     while let Ok(message) = messages.recv().await {
         match message {

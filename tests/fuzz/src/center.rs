@@ -96,10 +96,12 @@ impl Center {
     fn relink(&mut self) {
         self.link.0 += 1;
         self.sent = vec![Down::Welcome {
+            place: Default::default(),
             trust: Trust { keys: vec![KEY.update_key()], ..Trust::default() },
             features: Default::default(),
         }];
         let hello = Hello {
+            joining: Default::default(),
             token: String::new(),
             name: "relay".parse().expect("a name"),
             region: "eu".parse().expect("a region"),
@@ -108,7 +110,7 @@ impl Center {
             warm: Vec::new(),
             features: Default::default(),
         };
-        self.machine.handle_relay_up(self.link, &hello, None, self.now);
+        self.machine.handle_relay_up(self.link, &hello, Default::default(), self.now);
     }
 
     fn publish(&mut self, rollout: Option<Plan>) {

@@ -39,8 +39,12 @@ impl Relay {
     pub(crate) fn new() -> Self {
         let now = Instant::now();
         let history = HistoryLimits { versions: 1, size_bytes: 1 << 20 };
-        let settings =
-            ReplicationSettings { warm: Vec::new(), keep_unused: Duration::from_secs(20), history };
+        let settings = ReplicationSettings {
+            warm: Vec::new(),
+            keep_unused: Duration::from_secs(20),
+            history,
+            parent: None,
+        };
         let mut shard = Shard::new(ShardSettings {
             shard: 0,
             region: "eu".parse().expect("a region"),
@@ -60,20 +64,21 @@ impl Relay {
                     token_is_bound: false,
                     presence: Default::default(),
                     only_receives: false,
+                    release: None,
                 },
                 SubscriberKind::Stream,
             );
             replicas.push(Replica::new(channel(), None));
             shard.subscribe(id, replicas[id].subscription(), now);
         }
-        let replication = Replication::new(settings, &[], [], now);
+        let replication = Replication::new(settings, Default::default(), [], now);
         let mut relay = Self { replication, shard, now, replicas, first_received: None, sent: Vec::new() };
         relay.settle();
         relay
     }
 
     pub(crate) fn hear(&mut self, message: Down) {
-        self.replication.handle_message(message);
+        self.replication.handle_message(message, self.now);
         self.settle();
     }
 
@@ -160,9 +165,6 @@ impl Relay {
 
     fn receive(&mut self, id: SubscriberId, update: Update) {
         let (replica, version) = (&mut self.replicas[id], update.version);
-        let position = Position { version, digest: update.digest };
-        let is_signed_and_empty = update.digest == deltafan_core::Digest::EMPTY
-            && KEY.update_key().verifies(&channel(), &position, &update.sig);
         let answers = match replica.receive(update, &KEY.update_key()) {
             Step::Apply(_) if id == REJECTS => replica.answer(Answer::Nack { version, reason: "no".into() }),
             Step::Apply(_) => replica.answer(Answer::Ack {
@@ -172,8 +174,6 @@ impl Relay {
             }),
             Step::Repeat => replica.last_answers(),
             Step::Resubscribe => return self.resubscribe(id),
-            // Only edges check an empty version's second signature, and without it they keep what they have.
-            Step::UnsignedEmpty | Step::Forged if is_signed_and_empty => return,
             step => panic!("the relay passed on what it does not hold, or the center did not sign: {step:?}"),
         };
         self.first_received = self.first_received.take().or_else(|| replica.received().cloned());

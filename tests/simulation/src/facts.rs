@@ -222,7 +222,9 @@ pub(crate) enum Fact {
     TrialBegan {
         write: usize,
         unaffected: Vec<Edge>,
+        /// Those that hang from the center.
         relays: usize,
+        tiers: u64,
         shards: usize,
     },
     TrialEnded,

@@ -108,6 +108,10 @@ mod tests {
         );
         let outcomes = [
             "diverged",
+            "flat fleet",
+            "joined the third tier",
+            "joined a parent that is cut off",
+            "loop refused",
             "missed messages",
             "patched",
             "blob patched",

@@ -12,7 +12,7 @@ export interface Endpoint {
   /** The base address, ending in a slash. */
   readonly relay: URL;
   readonly token: Token;
-  /** The `edge` and `labels` parameters; empty for an observer. */
+  /** The `edge`, `labels` and `release` parameters; empty for an observer. */
   readonly identity: Readonly<Record<string, string>>;
   readonly timeoutMs: number;
   readonly heartbeatSeconds: number | undefined;

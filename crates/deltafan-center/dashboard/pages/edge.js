@@ -44,6 +44,7 @@ export async function edgePage({ api }, id) {
       badge(edge.online ? "online" : "offline"),
       badge(edge.presence),
       labelList(edge.labels),
+      edge.release !== null && muted(edge.release),
       muted(`Region ${edge.region} · relay ${edge.relay} · last contact `, ago(edge.last_contact)),
     ),
     edge.refusal &&

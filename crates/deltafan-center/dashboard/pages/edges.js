@@ -69,6 +69,7 @@ export function edgeTable(edges) {
       ["Labels", (row) => labelList(row.labels)],
       ["Region", (row) => row.region],
       ["Relay", (row) => row.relay],
+      ["Release", (row) => row.release],
       ["Last contact", (row) => (row.online ? badge("online") : ago(row.last_contact)), "number"],
     ],
   });

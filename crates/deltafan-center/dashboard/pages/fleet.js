@@ -128,16 +128,40 @@ function alerts({ channels_diverged, duplicate_edges }) {
   ];
 }
 
+/**
+ * Each relay after its parent. A lost relay's parent may have been forgotten.
+ * @param {RelayInfo[]} relays
+ */
+function asTree(relays) {
+  const sorted = relays.toSorted((left, right) => left.region.localeCompare(right.region));
+  const children = Map.groupBy(sorted, ({ parent }) => parent);
+  /** @param {string | null} parent @param {number} depth @returns {(RelayInfo & { depth: number })[]} */
+  const below = (parent, depth) => {
+    const own = children.get(parent) ?? [];
+    children.delete(parent);
+    return own.flatMap((relay) => [{ ...relay, depth }, ...below(relay.relay, depth + 1)]);
+  };
+  return [null, ...children.keys()].flatMap((parent) => below(parent, 0));
+}
+
 /** @param {RelayInfo[]} relays */
 function relayTable(relays) {
-  const regions = Map.groupBy(relays, ({ region }) => region);
-  /** @param {RelayInfo} relay */
-  const regionCell = (relay) => {
+  const rows = asTree(relays);
+  const regions = Map.groupBy(rows, ({ region }) => region);
+  /** @param {RelayInfo} relay @param {RelayInfo | undefined} above */
+  const regionCell = (relay, above) => {
     const siblings = regions.get(relay.region) ?? [];
     const edges = siblings.reduce((sum, sibling) => sum + sibling.edges, 0);
-    const total = siblings.length > 1 && muted(` ${plural(edges, "edge")}`);
-    return siblings[0] === relay && [h("strong", {}, relay.region), total];
+    const total =
+      siblings.length > 1 && siblings[0] === relay && muted(` ${plural(edges, "edge")}`);
+    return above?.region !== relay.region && [h("strong", {}, relay.region), total];
   };
+  const above = new Map(rows.map((relay, index) => [relay, rows[index - 1]]));
+  /** @param {RelayInfo & { depth: number }} relay */
+  const nameCell = ({ relay, depth }) => [
+    depth > 0 && muted(`${"\u2003".repeat(depth - 1)}└ `),
+    relay,
+  ];
   /** @param {RelayInfo} relay */
   const lagCell = ({ lag_seconds }) =>
     lag_seconds === 0
@@ -147,19 +171,18 @@ function relayTable(relays) {
           { class: lag_seconds >= NOTABLE_LAG_SECONDS && "warn" },
           duration(lag_seconds * 1000),
         );
-  return table(
-    relays.toSorted((left, right) => left.region.localeCompare(right.region)),
-    {
-      key: ({ relay }) => relay,
-      whenEmpty: "No relay has joined yet.",
-      columns: [
-        ["Region", regionCell],
-        ["Relay", ({ relay }) => relay],
-        ["Link", ({ connected }) => (connected ? badge("online", "connected") : badge("lost"))],
-        ["Edges", ({ edges }) => count(edges), "number"],
-        ["Lag", lagCell, "number"],
-        ["Last contact", (relay) => ago(relay.last_contact), "number"],
-      ],
-    },
-  );
+  return table(rows, {
+    key: ({ relay }) => relay,
+    whenEmpty: "No relay has joined yet.",
+    columns: [
+      ["Region", (relay) => regionCell(relay, above.get(relay))],
+      ["Relay", nameCell],
+      ["Link", ({ connected }) => (connected ? badge("online", "connected") : badge("lost"))],
+      ["Over", ({ link }) => link?.toUpperCase()],
+      ["Release", ({ release }) => release],
+      ["Edges", ({ edges }) => count(edges), "number"],
+      ["Lag", lagCell, "number"],
+      ["Last contact", (relay) => ago(relay.last_contact), "number"],
+    ],
+  });
 }

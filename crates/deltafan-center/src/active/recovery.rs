@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use deltafan_blobs::{Haul, fetch};
 use deltafan_core::{Change, ChannelName, Manifest, SignedPosition, Value};
-use deltafan_link::quic::BlockLink;
 use deltafan_link::{BlockRequest, Up};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
@@ -14,6 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Active;
 use super::run_loop::FromRelay;
 use crate::blocking;
+use crate::line::Line;
 use crate::machine::LinkId;
 
 /// Well above what the machine asks for at once.
@@ -24,14 +24,14 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 /// The recoveries that are fetching from one relay. They end with its link.
 pub(super) struct Recoveries {
     center: Arc<Active>,
-    link: (LinkId, BlockLink),
+    link: (LinkId, Line),
     tasks: HashMap<ChannelName, AbortOnDropHandle<()>>,
     /// One at a time, since each takes some megabytes.
     turn: Arc<Mutex<()>>,
 }
 
 impl Recoveries {
-    pub(super) fn new(center: Arc<Active>, link: (LinkId, BlockLink)) -> Self {
+    pub(super) fn new(center: Arc<Active>, link: (LinkId, Line)) -> Self {
         Self { center, link, tasks: HashMap::new(), turn: Arc::default() }
     }
 
@@ -64,7 +64,7 @@ impl Recoveries {
 /// The blobs wait for their publish like any upload, so a recovery that ran out of time goes on when it is repeated.
 async fn fetch_blobs(
     center: &Active,
-    relay: &BlockLink,
+    relay: &Line,
     (channel, signed, changes): (&ChannelName, &SignedPosition, &[Change<Value>]),
 ) -> Result<(), Failure> {
     let changes = changes.to_vec();
@@ -82,7 +82,8 @@ async fn fetch_blobs(
             Some(stored) => stored.blob(),
             None => {
                 let ask = |name, _| async move {
-                    relay.ask(&BlockRequest { channel: channel.clone(), name, only_a_patch: false }).await
+                    let (channel, route) = (channel.clone(), relay.route().clone());
+                    relay.blocks().ask(&BlockRequest { channel, name, only_a_patch: false, route }).await
                 };
                 let Haul { values, .. } = fetch(&scratch, vec![blob.into()], 1, ask).await?;
                 center.blobs.put(channel, values.get(&blob.sha256).ok_or("a blob did not come")?).await?.0

@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use deltafan_link::quic::{SendError, Sender};
+use deltafan_link::quic::SendError;
 use deltafan_link::{Down, Hello, Up};
 use deltafan_server::token::Claims;
 use futures_util::future::{BoxFuture, join_all};
@@ -25,7 +25,10 @@ use super::{Active, Kept, Observation, now};
 use crate::blobs::Hold;
 use crate::blocking;
 use crate::key_ring::KeyRing;
-use crate::machine::{Center, CommitId, LinkId, LoadedLedger, Output, Request, RequestId, Response, Totals};
+use crate::line::Line;
+use crate::machine::{
+    Admitted, Center, CommitId, LinkId, LoadedLedger, Output, Request, RequestId, Response, Totals,
+};
 use crate::permits::Permit;
 use crate::store::StoreError;
 
@@ -56,7 +59,7 @@ pub(super) struct Caller {
 }
 
 pub(super) enum FromRelay {
-    Joined(LinkId, Box<Hello>, Link),
+    Joined(LinkId, Box<(Hello, Admitted)>, Link),
     Sent(LinkId, Up),
     /// The blobs of a recovery did not come, for this reason.
     Unfetched(LinkId, deltafan_core::ChannelName, String),
@@ -64,7 +67,7 @@ pub(super) enum FromRelay {
 }
 
 pub(super) struct Link {
-    pub(super) sender: Sender<Down>,
+    pub(super) sender: Line,
     pub(super) claims: Arc<Claims>,
 }
 
@@ -259,8 +262,9 @@ impl RunLoop {
 
     fn on_relay(&mut self, event: FromRelay) {
         match event {
-            FromRelay::Joined(id, hello, link) => {
-                self.center.handle_relay_up(id, &hello, link.claims.id.parse().ok(), now());
+            FromRelay::Joined(id, joined, link) => {
+                let (hello, admitted) = *joined;
+                self.center.handle_relay_up(id, &hello, admitted, now());
                 self.links.insert(id, link);
             }
             FromRelay::Sent(id, message) if self.links.contains_key(&id) => {
@@ -315,7 +319,7 @@ impl RunLoop {
     fn send(&mut self, id: LinkId, message: Down) {
         let Some(link) = self.links.get(&id) else { return };
         // On a closed link, what the relay said last is still queued, with `Left` behind it.
-        if let Err(SendError::Full) = link.sender.try_send(message) {
+        if let Err(SendError::Full) = link.sender.send_or_close(message) {
             self.expel(id, "the relay does not keep up with the center");
         }
     }

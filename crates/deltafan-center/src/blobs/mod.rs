@@ -92,7 +92,7 @@ impl Blobs {
 
     /// What a relay has asked for. `None` if there is no such block.
     pub(crate) async fn block(&self, request: BlockRequest) -> io::Result<Option<Bytes>> {
-        let BlockRequest { channel, name, only_a_patch } = request;
+        let BlockRequest { channel, name, only_a_patch, .. } = request;
         let open = async |hash| self.open(&channel, hash).await.map_err(io::Error::other);
         let make = async {
             let base = match name.base {

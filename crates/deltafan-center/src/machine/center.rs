@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use deltafan_api::RelayInfo;
-use deltafan_core::{ChannelName, SigningKey, TokenId, Version};
+use deltafan_core::{ChannelName, SigningKey, Version};
 use deltafan_link::{Down, Fallback, Follow, Hello, Report, Up};
 use deltafan_server::quota::Full;
 
@@ -16,7 +16,7 @@ use super::feed::{Feed, Supply, fallback};
 use super::gauges::Gauges;
 use super::job::{Finished, Job, Made};
 use super::ledger::{LoadedLedger, Shard, SweepTerms};
-use super::link::LinkId;
+use super::link::{Admitted, LinkId};
 use super::log::Task;
 use super::output::{CommitId, Output};
 use super::request::{Request, RequestId};
@@ -73,8 +73,8 @@ impl Center {
         self.tours.touch_all();
     }
 
-    /// Takes a relay whose `token` is good, and which has been sent its welcome.
-    pub fn handle_relay_up(&mut self, link: LinkId, hello: &Hello, token: Option<TokenId>, now: Now) {
+    /// Takes a relay whose token is good, and which has been sent its welcome.
+    pub fn handle_relay_up(&mut self, link: LinkId, hello: &Hello, admitted: Admitted, now: Now) {
         let relays = &self.context.relays;
         if let Some(old) = relays.named(&hello.name).and_then(|relay| relays.link_of(relay)) {
             self.close(
@@ -85,7 +85,7 @@ impl Center {
         }
         let context = &mut self.context;
         context.now = now;
-        if let Err(reason) = context.relays.connect(link, hello, token, context.settings.max_relays, now) {
+        if let Err(reason) = context.relays.connect(link, hello, admitted, context.settings.max_relays, now) {
             return context.push(Output::Close(link, reason));
         }
         context.serials.repeat_mark(link, &mut context.outbox);
@@ -95,8 +95,12 @@ impl Center {
         context.ledger.save_soon(&context.settings, now);
     }
 
-    /// Takes the end of a link. Its edges stay pending until the relay returns or they show up elsewhere.
+    /// Takes the end of a link, which ends those below it. Its edges stay pending until the relay returns or they
+    /// show up elsewhere.
     pub fn handle_relay_down(&mut self, id: LinkId, now: Now) {
+        for child in self.context.relays.link(id).map(|link| link.children().clone()).unwrap_or_default() {
+            self.close(child, "the center has lost this relay's parent".into(), now);
+        }
         let context = &mut self.context;
         context.now = now;
         let Some(link) = context.relays.disconnect(id, context.totals.publishes, now) else { return };
@@ -111,10 +115,13 @@ impl Center {
         self.channels.edit(channel, &mut self.context, |it, context| it.unfetched(link, cause, context));
     }
 
-    /// Takes a relay's message. Those about tokens are for the driver, and are ignored here.
+    /// Takes a relay's message. Those about tokens and routes are for the driver, and are ignored here.
     pub fn handle_relay_message(&mut self, link: LinkId, message: Up, now: Now) {
         self.context.now = now;
         let Some(relay) = self.context.relays.relay_on(link) else { return };
+        if !self.context.relays.link(link).is_some_and(|link| link.limit().allows(&message)) {
+            return;
+        }
         match message {
             Up::Follow(follow) => {
                 let name = follow.channel.clone();
@@ -164,7 +171,7 @@ impl Center {
                 self.context.lockouts.note(refusal, self.context.relays.sites()[relay].clone(), now.wall_ms())
             }
             Up::Report(report) if self.context.ledger.is_loaded() => self.take_report(link, report),
-            Up::Report(_) | Up::Hello(_) | Up::Renew { .. } => {}
+            Up::Report(_) | Up::Hello(_) | Up::Via(_) | Up::Left | Up::Renew { .. } => {}
         }
     }
 
@@ -324,7 +331,8 @@ impl Center {
         };
         let (shard, mark) =
             (Shard { link, relay, number: report.shard }, context.serials.checked_mark(report.mark));
-        for part in report.channels {
+        let limit = context.relays.link(link).map(|link| link.limit().clone()).unwrap_or_default();
+        for part in report.channels.into_iter().filter(|part| limit.covers(&part.channel)) {
             let name = part.channel.clone();
             self.channels.edit(&name, context, |channel, context| {
                 channel.take_report(shard, (mark, report.draining), part, context)
@@ -341,9 +349,12 @@ impl Center {
         context.ledger.save_soon(&context.settings, context.now);
 
         if has_just_announced_all {
-            let public = self.channels.overview().public();
+            let mut public = Arc::clone(self.channels.overview().public());
+            if !deltafan_core::is_default(&limit) {
+                Arc::make_mut(&mut public).retain(|channel| limit.covers(channel));
+            }
             context.ledger.note_announced_all();
-            context.outbox.send(link, Down::Public(Arc::clone(public)));
+            context.outbox.send(link, Down::Public(Arc::clone(&public)));
             if !public.is_empty() || context.relays.link(link).is_some_and(|link| link.keeps_any_warm()) {
                 self.tours.start(link);
             }

@@ -262,8 +262,8 @@ impl Channel {
     ) {
         let (log, record) = (self.log.durable(), self.log.record());
         let (channel, Context { ledger, relays, settings, now, .. }) = (&log.channel, &mut *context);
-        // A relay with another history uses the same numbers for other content.
-        let shares_history = !self.feed.has_diverged(shard.link);
+        // A relay with another history uses the same numbers for other content, and hands that down.
+        let shares_history = !relays.upwards(shard.link).any(|link| self.feed.has_diverged(link));
         let terms = ReportTerms {
             newest: record.target(record.position.version),
             is_published: &|version| shares_history && record.has_published(version),

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use deltafan_core::{ChannelName, ChannelPattern};
-use deltafan_link::{Hello, Report};
+use deltafan_core::{ChannelName, ChannelPattern, TokenId};
+use deltafan_link::{ChannelLimit, Hello, Report, quic::LinkKind};
 
 /// The jobs that a link may have under way, beyond one for each channel that it follows.
 const SPARE_JOBS: usize = 256;
@@ -13,8 +13,21 @@ const SPARE_JOBS: usize = 256;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LinkId(pub u64);
 
+/// What the shell has found out about a relay that may join.
+#[derive(Debug, Clone, Default)]
+pub struct Admitted {
+    pub token: Option<TokenId>,
+    /// The link of the relay that it hangs from, unless that is the center.
+    pub parent: Option<LinkId>,
+    pub limit: ChannelLimit,
+}
+
 #[derive(Debug)]
 pub(crate) struct Link {
+    parent: Option<LinkId>,
+    children: BTreeSet<LinkId>,
+    limit: ChannelLimit,
+    kind: Option<LinkKind>,
     shards: u32,
     /// The shards that have announced all their edges.
     announced: BTreeSet<u32>,
@@ -28,8 +41,12 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(hello: &Hello) -> Self {
+    pub(crate) fn new(hello: &Hello, parent: Option<LinkId>, limit: ChannelLimit) -> Self {
         Self {
+            parent,
+            children: BTreeSet::new(),
+            limit,
+            kind: hello.joining.kind,
             shards: hello.shards.max(1),
             announced: BTreeSet::new(),
             warm: hello.warm.clone(),
@@ -38,6 +55,30 @@ impl Link {
             behind: BTreeSet::new(),
             jobs: 0,
         }
+    }
+
+    pub(crate) fn parent(&self) -> Option<LinkId> {
+        self.parent
+    }
+
+    pub(crate) fn children(&self) -> &BTreeSet<LinkId> {
+        &self.children
+    }
+
+    pub(crate) fn adopt(&mut self, child: LinkId) {
+        self.children.insert(child);
+    }
+
+    pub(crate) fn lose(&mut self, child: LinkId) {
+        self.children.remove(&child);
+    }
+
+    pub(crate) fn kind(&self) -> Option<LinkKind> {
+        self.kind
+    }
+
+    pub(crate) fn limit(&self) -> &ChannelLimit {
+        &self.limit
     }
 
     /// Returns false for a report from a shard that the relay does not have.

@@ -62,7 +62,7 @@ pub use self::center::Center;
 pub use self::gauges::{Gauges, Totals};
 pub use self::job::{Finished, Job};
 pub use self::ledger::{LedgerLoader, LoadedLedger};
-pub use self::link::LinkId;
+pub use self::link::{Admitted, LinkId};
 pub use self::load::Loader;
 pub(crate) use self::log::LargeValue;
 pub use self::output::{CommitId, Output};

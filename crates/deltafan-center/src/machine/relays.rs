@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use deltafan_api::RelayInfo;
-use deltafan_core::{Region, RelayName, TokenId};
+use deltafan_core::{Region, RelayName, Release, TokenId};
 use deltafan_link::{Hello, Report};
 use deltafan_server::quota::{Limit, Quota};
 use serde::{Deserialize, Serialize};
 
-use super::link::{Link, LinkId};
+use super::link::{Admitted, Link, LinkId};
 use super::rows::{self, BadRow};
 use super::settings::at_limit;
 use super::time::{Now, WallMs};
@@ -68,6 +68,11 @@ struct Relay {
     /// The token that it first joined with.
     #[serde(default)]
     token: Option<TokenId>,
+    /// The relay that it last hung from.
+    #[serde(default)]
+    parent: Option<RelayName>,
+    #[serde(default)]
+    release: Option<Release>,
     #[serde(skip)]
     link: Option<LinkId>,
     /// The count of versions published when its link went down.
@@ -132,6 +137,11 @@ impl Relays {
         self.links.iter().map(|(id, (_, link))| (*id, link))
     }
 
+    /// The link, and then those of the relays above it.
+    pub(crate) fn upwards(&self, link: LinkId) -> impl Iterator<Item = LinkId> {
+        std::iter::successors(Some(link), |link| self.link(*link)?.parent())
+    }
+
     pub(crate) fn has_announced_all(&self, relay: RelayId) -> bool {
         self.link_of(relay).and_then(|link| self.link(link)).is_some_and(Link::has_announced_all)
     }
@@ -141,10 +151,13 @@ impl Relays {
         &mut self,
         link: LinkId,
         hello: &Hello,
-        token: Option<TokenId>,
+        Admitted { token, parent, limit: channels }: Admitted,
         limit: Limit,
         now: Now,
     ) -> Result<(), String> {
+        let name_of = |link| Some(self.sites[self.links.get(&link)?.0].name.clone());
+        let parent_name = parent.map(|link| name_of(link).ok_or("the center has lost this relay's parent"));
+        let parent_name = parent_name.transpose()?;
         let (id, token) = match self.named(&hello.name) {
             Some(id) if self.relays[&id].is_being_forgotten => {
                 return Err("the center is forgetting a relay of this name; try again shortly".into());
@@ -163,20 +176,24 @@ impl Relays {
             last_contact: now.wall_ms(),
             expected: true,
             token,
+            parent: parent_name,
+            release: hello.release.parse().ok(),
             link: Some(link),
             publishes_when_lost: 0,
             is_being_forgotten: false,
         };
         self.events.push_back(relay.event("relay.joined", "admitted"));
         self.insert(id, relay);
-        self.links.insert(link, (id, Link::new(hello)));
+        self.links.insert(link, (id, Link::new(hello, parent, channels)));
+        parent.and_then(|parent| self.link_mut(parent)).into_iter().for_each(|parent| parent.adopt(link));
         self.unsaved.insert(id);
         Ok(())
     }
 
     /// `publishes` is the count of versions published so far.
     pub(crate) fn disconnect(&mut self, link: LinkId, publishes: u64, now: Now) -> Option<Link> {
-        let (id, link) = self.links.remove(&link)?;
+        let (link_id, (id, link)) = self.links.remove_entry(&link)?;
+        link.parent().and_then(|parent| self.link_mut(parent)).into_iter().for_each(|it| it.lose(link_id));
         let relay = self.relays.get_mut(&id)?;
         (relay.link, relay.expected) = (None, false);
         self.events.push_back(relay.event("relay.lost", "lost"));
@@ -275,6 +292,9 @@ impl Relays {
             RelayInfo {
                 relay: relay.name.clone(),
                 region: relay.region.clone(),
+                parent: relay.parent.clone(),
+                release: relay.release.clone(),
+                link: link.and_then(Link::kind).map(|kind| kind.to_string()),
                 connected: link.is_some(),
                 edges: edges_behind(*id),
                 channels: link.map_or(0, |link| link.followed() as u64),

@@ -3,12 +3,12 @@
 //! A revocation costs the same however many came before it. Whatever touches all of them runs on a blocking
 //! thread.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use deltafan_link::quic::{SendError, Sender};
-use deltafan_link::{Down, Features, Trust};
+use deltafan_link::quic::Identity;
+use deltafan_link::{Down, Features, Joining, Place, Seals, Trust, TrustDigest};
 use deltafan_server::token::Verifier;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
@@ -16,6 +16,7 @@ use tokio::sync::watch;
 use super::record::Revoked;
 use crate::blocking;
 use crate::key_ring::KeyRing;
+use crate::line::Line;
 
 /// A relay's clock drifts, and the center's may be set.
 const TIME_PERIOD: Duration = Duration::from_secs(30);
@@ -28,8 +29,11 @@ pub(crate) struct Authority {
     revoked: RwLock<BTreeMap<String, Revoked>>,
     /// Held for the whole of a change, so that a relay that joins meanwhile misses none.
     trust: tokio::sync::Mutex<Trust>,
-    /// By the link's number.
-    links: Mutex<HashMap<u64, Sender<Down>>>,
+    /// Of `trust`, once a relay below a parent has needed it.
+    digest: Mutex<Option<TrustDigest>>,
+    identity: Identity,
+    /// By the link's number, so a parent comes before its children. Those have seals.
+    links: Mutex<BTreeMap<u64, (Line, Option<Seals>)>>,
 }
 
 /// A link that is told each change, until this is dropped.
@@ -39,7 +43,7 @@ pub(crate) struct Recipient<'a> {
 }
 
 impl Authority {
-    pub(super) fn new(ring: KeyRing, revoked: BTreeMap<String, Revoked>) -> Self {
+    pub(super) fn new(identity: Identity, ring: KeyRing, revoked: BTreeMap<String, Revoked>) -> Self {
         let verifier = Verifier::default();
         let trust = install(&verifier, &ring, revoked.keys().cloned().collect());
         Self {
@@ -47,6 +51,8 @@ impl Authority {
             ring: watch::Sender::new(Arc::new(ring)),
             revoked: RwLock::new(revoked),
             trust: trust.into(),
+            digest: Mutex::default(),
+            identity,
             links: Mutex::default(),
         }
     }
@@ -65,11 +71,29 @@ impl Authority {
     }
 
     /// Sends a relay its welcome, and from then on each change to the keys and revocations.
-    pub(crate) async fn welcome(&self, link: u64, sender: &Sender<Down>) -> Recipient<'_> {
-        let trust = self.trust.lock().await;
-        send(sender, Down::Welcome { trust: trust.clone(), features: Features::default() });
-        send(sender, time());
-        self.links.lock().insert(link, sender.clone());
+    pub(crate) async fn welcome(
+        &self,
+        link: u64,
+        line: &Line,
+        joining: &Joining,
+        mut place: Place,
+    ) -> Recipient<'_> {
+        place.certificate = joining.key.and_then(|key| self.identity.certify(&key).ok());
+        let in_force = self.trust.lock().await;
+        let (mut trust, mut seals) = (in_force.clone(), None);
+        if !line.route().is_empty() {
+            let (known, whole) = (*self.digest.lock(), std::mem::replace(&mut trust, keys_of(&in_force)));
+            let digest = match known {
+                Some(digest) => digest,
+                None => blocking::run(move || TrustDigest::of(&whole)).await,
+            };
+            *self.digest.lock() = Some(digest);
+            let seals = seals.insert(Seals::new(joining.nonce, place.limit.clone()));
+            place.seal = Some(self.identity.seal(seals, digest));
+        }
+        _ = line.send_or_close(Down::Welcome { trust, features: Features::default(), place });
+        _ = line.send_or_close(time());
+        self.links.lock().insert(link, (line.clone(), seals));
         Recipient { authority: self, link }
     }
 
@@ -77,8 +101,8 @@ impl Authority {
     pub(crate) async fn keep_telling_time(&self) {
         loop {
             tokio::time::sleep(TIME_PERIOD).await;
-            let senders: Vec<_> = self.links.lock().values().cloned().collect();
-            senders.iter().for_each(|sender| send(sender, time()));
+            let lines: Vec<_> = self.links.lock().values().map(|(line, _)| line.clone()).collect();
+            lines.iter().for_each(|line| _ = line.send_or_close(time()));
         }
     }
 
@@ -129,6 +153,7 @@ impl Authority {
             *trust = install(&authority.verifier, &ring, revoked.keys().cloned().collect());
             // The relays are told first, so that no version reaches one before the key that signed it.
             authority.broadcast(&Down::Trust(trust.clone()));
+            authority.seal_for_children(trust);
             authority.ring.send_replace(ring);
         })
         .await;
@@ -136,12 +161,33 @@ impl Authority {
 
     async fn change(self: &Arc<Self>, work: impl FnOnce(&Self, &mut Trust) + Send + 'static) {
         let authority = Arc::clone(self);
-        blocking::run(move || work(&authority, &mut authority.trust.blocking_lock())).await;
+        blocking::run(move || {
+            let mut trust = authority.trust.blocking_lock();
+            *authority.digest.lock() = None;
+            work(&authority, &mut trust);
+        })
+        .await;
     }
 
+    /// Tells the relays that hang from the center. One that would miss a change is made to join again.
     fn broadcast(&self, message: &Down) {
-        let senders: Vec<_> = self.links.lock().values().cloned().collect();
-        senders.iter().for_each(|sender| send(sender, message.clone()));
+        let links = self.links.lock();
+        let direct = links.values().filter(|(_, seals)| seals.is_none());
+        let lines: Vec<_> = direct.map(|(line, _)| line.clone()).collect();
+        drop(links);
+        lines.iter().for_each(|line| _ = line.send_or_close(message.clone()));
+    }
+
+    fn seal_for_children(&self, trust: &Trust) {
+        let links: Vec<_> = self.links.lock().keys().copied().collect();
+        for link in links {
+            // The lock is not held while the digest is made, since a link that ends waits for it.
+            let Some((line, Some(mut seals))) = self.links.lock().get(&link).cloned() else { continue };
+            let digest = *self.digest.lock().get_or_insert_with(|| TrustDigest::of(trust));
+            let seal = self.identity.seal(&mut seals, digest);
+            _ = line.send_or_close(Down::SealedTrust { trust: keys_of(trust), seal });
+            self.links.lock().entry(link).and_modify(|(_, counted)| *counted = Some(seals));
+        }
     }
 }
 
@@ -161,9 +207,7 @@ fn install(verifier: &Verifier, ring: &KeyRing, revoked: BTreeSet<String>) -> Tr
     Trust { keys: ring.update_keys(), revoked: Arc::new(revoked) }
 }
 
-/// A relay that would miss a change is made to join again, and then gets the whole trust.
-fn send(sender: &Sender<Down>, message: Down) {
-    if let Err(SendError::Full) = sender.try_send(message) {
-        sender.close("the relay does not keep up with the center");
-    }
+/// The revoked ids cross each line once, so a parent adds its own copy of them.
+fn keys_of(trust: &Trust) -> Trust {
+    Trust { keys: trust.keys.clone(), ..Trust::default() }
 }

@@ -5,6 +5,7 @@
 
 mod authority;
 mod bound;
+mod concealed;
 mod enrolment;
 mod events;
 mod holder;
@@ -34,6 +35,7 @@ use deltafan_server::token::{Claims, MAX_TOKEN_BYTES, Signer, Verifier, unix_sec
 use tokio::sync::{Mutex, RwLock};
 
 use self::authority::Authority;
+pub(crate) use self::authority::Recipient;
 use self::enrolment::Rates;
 pub(crate) use self::record::describe;
 use self::record::{ISSUED, Issued, REVOKED, decode, lifetime_seconds, timestamp};
@@ -95,11 +97,14 @@ impl Tokens {
             rows.extend(page.rows);
             next = page.next;
         }
+        let identity = secret.link_identity().clone();
         let authority = blocking::run(move || {
             let revoked = rows
                 .iter()
                 .map(|row| Ok((String::from_utf8_lossy(&row.key).into_owned(), decode(&row.value)?)));
-            revoked.collect::<Result<BTreeMap<_, _>, Refusal>>().map(|revoked| Authority::new(ring, revoked))
+            revoked
+                .collect::<Result<BTreeMap<_, _>, Refusal>>()
+                .map(|revoked| Authority::new(identity, ring, revoked))
         });
         Ok(Self {
             settings,

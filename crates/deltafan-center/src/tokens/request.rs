@@ -54,7 +54,7 @@ pub(super) fn claims_for(request: TokenRequest, key: UpdateKey, now: SystemTime)
     }
     match (role, channels.is_empty()) {
         (Role::Edge | Role::Enroll, true) => return Err(Unfit::NoChannels),
-        (Role::Admin | Role::Relay, false) if channels.iter().any(|pattern| pattern.as_str() != "*") => {
+        (Role::Admin, false) if channels.iter().any(|pattern| pattern.as_str() != "*") => {
             return Err(Unfit::Unscoped(role));
         }
         (_, true) => channels.extend("*".parse::<ChannelPattern>()),

@@ -11,6 +11,8 @@ impl Up {
     /// Roughly the heap memory that only this message holds.
     pub fn owned_bytes(&self) -> usize {
         match self {
+            Self::Via(via) => size_of::<Self>() + via.message().map_or(0, Self::owned_bytes),
+            Self::Left => 0,
             Self::Report(report) => report.channels.iter().map(report_bytes).sum(),
             Self::Fetched { changes, .. } => size_of_val(changes.as_slice()),
             Self::Renew { token, .. } => token.len(),
@@ -30,6 +32,7 @@ impl Down {
     /// Roughly the heap memory that only this message holds.
     pub fn owned_bytes(&self) -> usize {
         match self {
+            Self::Via(via) => size_of::<Self>() + via.message().map_or(0, Self::owned_bytes),
             Self::Transfer(transfer) => {
                 let candidate = transfer.candidate.as_ref().map(|next| list_bytes(&next.changes));
                 list_bytes(&transfer.changes) + candidate.unwrap_or(0)
@@ -42,7 +45,7 @@ impl Down {
                 size_of_val(changes.as_slice()) + changes.iter().map(Change::memory_bytes).sum::<usize>()
             }
             Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),
-            Self::Decline { reason, .. } => reason.len(),
+            Self::Decline { reason, .. } | Self::Dismiss(reason) => reason.len(),
             Self::Probe { slots, .. } | Self::Repair { slots, .. } | Self::Retry { slots, .. } => {
                 slots.serialized_size()
             }
@@ -51,6 +54,8 @@ impl Down {
                 outcome: Renewal::Token(text) | Renewal::Refused { message: text, .. }, ..
             } => text.len(),
             Self::Welcome { .. }
+            | Self::Suggest(_)
+            | Self::SealedTrust { .. }
             | Self::Announce
             | Self::Trust(_)
             | Self::Diverged(_)

@@ -6,12 +6,14 @@ mod memory;
 mod replication;
 mod report;
 mod slots;
+mod tiers;
+mod via;
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use deltafan_core::{
-    Change, ChannelName, ChannelPattern, EdgeId, Labels, Region, RelayName, SignedPosition, UpdateKey, Value,
-    Version, results::StartingPoint,
+    Change, ChannelName, ChannelPattern, EdgeId, Labels, Region, RelayName, Signature, SignedPosition,
+    UpdateKey, Value, Version, is_default, results::StartingPoint,
 };
 pub use devices::{Fallback, Trade, TurnedAway};
 pub use features::Features;
@@ -19,13 +21,19 @@ pub use replication::{BlockRequest, Candidate, Follow, Lookup, LookupOutcome, Tr
 pub use report::{Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Report, Withdrawn};
 use serde::{Deserialize, Serialize};
 pub use slots::{MAX_SLOTS_PER_SHARD, Slots};
+pub use tiers::{ChannelLimit, Joining, MAX_TIERS, ParentKey, Place, check_tier};
+pub use via::{ChildId, Route, Via};
 
 /// From a relay to the center.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Up {
     /// The first message of a connection.
     Hello(Hello),
-    /// Starts following a channel, or confirms a transfer.
+    /// What a relay below has said. The center gives each such relay a link of its own, from its `Hello` on.
+    Via(Via<Up>),
+    /// Only in a `Via`: that relay's link to its parent has ended.
+    Left,
+    /// Starts following a channel, or confirms a transfer. A parent replies to it, and also passes it up.
     Follow(Follow),
     /// No edge has asked for this channel in a long time, and the relay has dropped it.
     Unfollow(ChannelName),
@@ -56,7 +64,20 @@ pub enum Up {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Down {
     /// Accepts a [`Hello`]. The relay then sends a `Follow` for each channel that it holds or needs.
-    Welcome { trust: Trust, features: Features },
+    Welcome {
+        trust: Trust,
+        features: Features,
+        #[serde(default, skip_serializing_if = "is_default")]
+        place: Place,
+    },
+    /// For a relay below. A trust in it has no revoked ids: the last parent adds its own copy of them.
+    Via(Via<Down>),
+    /// Only in a `Via`: the parent is to end that relay's link, with this reason.
+    Dismiss(String),
+    /// Asks a relay below a parent to follow a public or warm channel, which the center would push to any other.
+    Suggest(ChannelName),
+    /// Takes the place of `Trust` below a parent.
+    SealedTrust { trust: Trust, seal: Signature },
     /// The center is ready for reports, and the relay sends none on this link before. Every shard now
     /// announces all its slots. A restarted center sends this once it has read its ledger.
     Announce,
@@ -134,7 +155,7 @@ pub enum Down {
 /// Who a relay is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
-    /// The join token.
+    /// The join token. A parent is given it without its signature.
     pub token: String,
     pub name: RelayName,
     pub region: Region,
@@ -146,6 +167,8 @@ pub struct Hello {
     /// Channels to send whether or not an edge has asked.
     pub warm: Vec<ChannelPattern>,
     pub features: Features,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub joining: Joining,
 }
 
 /// What a relay needs to check tokens and updates.
@@ -173,13 +196,35 @@ pub enum Renewal {
 impl Up {
     /// Whether this message may travel beside the ordered stream.
     pub fn may_overtake(&self) -> bool {
-        matches!(self, Self::Fetched { .. })
+        match self {
+            Self::Via(via) => via.message().is_some_and(Self::may_overtake),
+            _ => matches!(self, Self::Fetched { .. }),
+        }
+    }
+
+    /// The channel that the sender must be allowed to hold. A report names several, and each is checked by itself.
+    pub fn channel(&self) -> Option<&ChannelName> {
+        match self {
+            Self::Follow(Follow { channel, .. })
+            | Self::Unfollow(channel)
+            | Self::Lookup(Lookup { channel, .. })
+            | Self::Fetched { channel, .. }
+            | Self::Newest { channel, .. }
+            | Self::FallBack { channel, .. }
+            | Self::Locate { channel, .. } => Some(channel),
+            // Its channel is one that the edge may not have, so the relay need not hold it.
+            Self::Refused(_) => None,
+            Self::Hello(_) | Self::Via(_) | Self::Left | Self::Report(_) | Self::Renew { .. } => None,
+        }
     }
 }
 
 impl Down {
     /// Whether this message may travel beside the ordered stream.
     pub fn may_overtake(&self) -> bool {
-        matches!(self, Self::Transfer(_) | Self::LookedUp { .. } | Self::FellBack { .. })
+        match self {
+            Self::Via(via) => via.message().is_some_and(Self::may_overtake),
+            _ => matches!(self, Self::Transfer(_) | Self::LookedUp { .. } | Self::FellBack { .. }),
+        }
     }
 }

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use deltafan_core::is_default;
 
+use super::Route;
+
 /// What a relay holds of a channel. The next transfer starts from here.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Follow {
@@ -65,6 +67,9 @@ pub struct BlockRequest {
     /// The asker has the blob, and lacks only the base. So it wants no block unless that is mostly from the base.
     #[serde(default, skip_serializing_if = "is_default")]
     pub only_a_patch: bool,
+    /// In a recovery, the relay below that has the blob.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub route: Route,
 }
 
 /// A relay's question about a version that an edge resumes from.

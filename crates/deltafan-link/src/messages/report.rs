@@ -1,7 +1,7 @@
 //! What a relay tells the center about its edges, in aggregate.
 
 use deltafan_core::{
-    ChannelName, Digest, EdgeId, Labels, Presence, TokenId, Version, is_default, results::Results,
+    ChannelName, Digest, EdgeId, Labels, Presence, Release, TokenId, Version, is_default, results::Results,
 };
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
@@ -86,6 +86,9 @@ pub struct Announcement {
     /// Its acks say that it has received a version, and not that it has applied it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub only_receives: bool,
+    /// What the edge runs, if it says.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub release: Option<Release>,
     /// False if the slot only carries answers, and the edge is not connected here. Such a slot lasts for
     /// this one report, which also lists it in [`ChannelReport::left`].
     pub online: bool,

@@ -16,7 +16,7 @@ use rustls::sign::CertifiedKey;
 
 use super::LinkError;
 
-/// The name in every leaf. The pinned CA identifies the center, so it may move to any host or address.
+/// The name in each of the center's leaves. The pinned CA identifies the center, so it may move to any host or address.
 pub(super) const SERVER_NAME: &str = "center.deltafan.internal";
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -27,34 +27,27 @@ const LEAF_LIFETIME: Duration = DAY.saturating_mul(365);
 /// The CA and the QUIC keys of a center. Equal secrets give equal identities, on any machine.
 #[derive(Clone)]
 pub struct Identity {
-    ca: Arc<CertifiedIssuer<'static, KeyPair>>,
+    pub(super) ca: Arc<CertifiedIssuer<'static, KeyPair>>,
+    pub(super) endpoint_keys: EndpointKeys,
+}
+
+/// With these keys a restarted listener recognises its old connections and resets them, so that relays need not
+/// wait for a timeout.
+#[derive(Clone, Debug)]
+pub(super) struct EndpointKeys {
     reset_key: Arc<hmac::Key>,
     connection_id_key: u64,
 }
 
-impl Identity {
-    /// Derives the identity. The secret may serve other purposes too: every use here has its own label.
-    pub fn from_secret(secret: &[u8; 32]) -> Result<Self, LinkError> {
-        let root = hmac::Key::new(hmac::HMAC_SHA256, secret);
-        let derive = |label: &str| hmac::sign(&root, label.as_bytes());
-        let ca = make_ca(derive("deltafan link ca").as_ref())?;
+impl EndpointKeys {
+    pub(super) fn derive(root: &hmac::Key) -> Self {
+        let derive = |label: &str| hmac::sign(root, label.as_bytes());
         let reset_key = hmac::Key::new(hmac::HMAC_SHA256, derive("deltafan link reset").as_ref());
         let mut connection_id_key = [0; 8];
         connection_id_key.copy_from_slice(&derive("deltafan link connection id").as_ref()[..8]);
-        Ok(Self {
-            ca: Arc::new(ca),
-            reset_key: Arc::new(reset_key),
-            connection_id_key: u64::from_le_bytes(connection_id_key),
-        })
+        Self { reset_key: Arc::new(reset_key), connection_id_key: u64::from_le_bytes(connection_id_key) }
     }
 
-    /// The CA certificate in DER, which a join token carries. It does not expire.
-    pub fn ca_der(&self) -> &[u8] {
-        self.ca.der()
-    }
-
-    /// With these keys a restarted center recognises its old connections and resets them, so that relays
-    /// need not wait for a timeout.
     pub(super) fn endpoint_config(&self) -> quinn::EndpointConfig {
         let key = self.connection_id_key;
         let mut config = quinn::EndpointConfig::new(self.reset_key.clone());
@@ -62,6 +55,20 @@ impl Identity {
         // Every relay needs its reset at about the same time.
         config.min_reset_interval(Duration::from_millis(1));
         config
+    }
+}
+
+impl Identity {
+    /// Derives the identity. The secret may serve other purposes too: every use here has its own label.
+    pub fn from_secret(secret: &[u8; 32]) -> Result<Self, LinkError> {
+        let root = hmac::Key::new(hmac::HMAC_SHA256, secret);
+        let ca = make_ca(hmac::sign(&root, b"deltafan link ca").as_ref())?;
+        Ok(Self { ca: Arc::new(ca), endpoint_keys: EndpointKeys::derive(&root) })
+    }
+
+    /// The CA certificate in DER, which a join token carries. It does not expire.
+    pub fn ca_der(&self) -> &[u8] {
+        self.ca.der()
     }
 
     fn issue_leaf(&self, now: SystemTime) -> Result<Leaf, LinkError> {

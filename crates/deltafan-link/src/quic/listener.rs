@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use quinn::crypto::rustls::QuicServerConfig;
 use quinn::{Connection, Endpoint, Incoming, RecvStream, SendStream, ServerConfig, TransportConfig};
+use rustls::server::ResolvesServerCert;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -14,10 +15,10 @@ use tokio_rustls::TlsAcceptor;
 
 use super::carrier::Carrier;
 use super::frame::{self, Message};
-use super::identity::RenewingLeaf;
+use super::identity::{EndpointKeys, RenewingLeaf};
 use super::tuning::{self, ALPN, RUNTIME};
 use super::tunnel::{self, Closing, PACKET_BYTES, Tunnel};
-use super::{Identity, LinkError, LinkKind, Receiver, Sender, Traffic};
+use super::{Identity, LinkError, LinkKind, ParentIdentity, Receiver, Sender, Traffic};
 use crate::{Down, Up, codec::Decoded};
 
 /// A peer has this long for the handshake and its first message.
@@ -54,7 +55,24 @@ impl<In: Message> Listener<In> {
     /// A TCP port that is taken only costs a warning, since QUIC does not need it. Bind the process's other
     /// listeners first, so that they keep their ports.
     pub fn bind(address: SocketAddr, identity: &Identity) -> Result<Self, LinkError> {
-        let mut tls = server_tls(identity)?;
+        Self::bind_with(
+            address,
+            Arc::new(RenewingLeaf::new(identity, SystemTime::now())?),
+            &identity.endpoint_keys,
+        )
+    }
+
+    /// The same for a relay that takes relays below it.
+    pub fn bind_as_parent(address: SocketAddr, identity: Arc<ParentIdentity>) -> Result<Self, LinkError> {
+        Self::bind_with(address, identity.clone(), &identity.endpoint_keys)
+    }
+
+    fn bind_with(
+        address: SocketAddr,
+        leaf: Arc<dyn ResolvesServerCert>,
+        keys: &EndpointKeys,
+    ) -> Result<Self, LinkError> {
+        let mut tls = server_tls(leaf)?;
         let mut around_tunnel = tls.clone();
         around_tunnel.send_tls13_tickets = 0;
         around_tunnel.max_fragment_size = Some(PACKET_BYTES.into());
@@ -62,8 +80,7 @@ impl<In: Message> Listener<In> {
         let tls = Arc::new(QuicServerConfig::try_from(tls).map_err(LinkError::certificate)?);
         let transport = || tuning::transport(IDLE_TIMEOUT, KEEP_ALIVE);
 
-        let (endpoint, tcp) =
-            bind_both(address, identity, &server_config(&tls, transport(), MAX_PENDING_PEERS))?;
+        let (endpoint, tcp) = bind_both(address, keys, &server_config(&tls, transport(), MAX_PENDING_PEERS))?;
         let address = endpoint.local_addr().map_err(|cause| LinkError::Bind { address, cause })?;
         let (greeted, pending_peers) = mpsc::channel(MAX_PENDING_PEERS);
         let (traffic, closing) = (Traffic::default(), watch::Sender::new(None));
@@ -158,13 +175,13 @@ impl PendingPeer {
     }
 }
 
-fn server_tls(identity: &Identity) -> Result<rustls::ServerConfig, LinkError> {
+fn server_tls(leaf: Arc<dyn ResolvesServerCert>) -> Result<rustls::ServerConfig, LinkError> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     Ok(rustls::ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(LinkError::certificate)?
         .with_no_client_auth()
-        .with_cert_resolver(Arc::new(RenewingLeaf::new(identity, SystemTime::now())?)))
+        .with_cert_resolver(leaf))
 }
 
 fn server_config(
@@ -183,14 +200,14 @@ fn server_config(
 /// For port 0, finds a number that is free for both.
 fn bind_both(
     address: SocketAddr,
-    identity: &Identity,
+    keys: &EndpointKeys,
     config: &ServerConfig,
 ) -> Result<(Endpoint, io::Result<TcpListener>), LinkError> {
     let mut tries_left = if address.port() == 0 { TRIES_FOR_A_FREE_PORT } else { 0 };
     loop {
         let tcp = tuning::tcp_listener(address);
         let address = tcp.as_ref().ok().and_then(|tcp| tcp.local_addr().ok()).unwrap_or(address);
-        match tuning::endpoint(address, identity.endpoint_config(), Some(config.clone())) {
+        match tuning::endpoint(address, keys.endpoint_config(), Some(config.clone())) {
             Err(_) if tries_left > 0 => tries_left -= 1,
             endpoint => return Ok((endpoint?, tcp)),
         }

@@ -10,6 +10,7 @@ use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, Signatur
 
 use super::LinkError;
 use super::identity::SERVER_NAME;
+use super::parent::PARENT_NAME;
 
 /// Certificates are judged as of the year 2000, in which all of the link's are valid, because a relay's clock may
 /// be years off. Expiry would protect little: the key of the center's leaf lies beside the CA's own.
@@ -30,7 +31,7 @@ pub(super) fn client_tls(ca_der: &[u8]) -> Result<ClientConfig, LinkError> {
         .with_no_client_auth())
 }
 
-/// Expects the link's one name, whichever was sent. Firewalls want to see the host that was dialed.
+/// Expects the name of the center or of a parent, whichever was sent. Firewalls want to see the host that was dialed.
 #[derive(Debug)]
 struct Pinned(Arc<WebPkiServerVerifier>);
 
@@ -44,9 +45,11 @@ impl ServerCertVerifier for Pinned {
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let now = UnixTime::since_unix_epoch(JUDGED_AT);
-
-        let name = SERVER_NAME.try_into().map_err(|_| Error::UnsupportedNameType)?;
-        self.0.verify_server_cert(leaf, intermediates, &name, ocsp, now)
+        let verify_as = |name: &'static str| {
+            let name = name.try_into().map_err(|_| Error::UnsupportedNameType)?;
+            self.0.verify_server_cert(leaf, intermediates, &name, ocsp, now)
+        };
+        verify_as(SERVER_NAME).or_else(|fault| verify_as(PARENT_NAME).or(Err(fault)))
     }
 
     fn verify_tls12_signature(

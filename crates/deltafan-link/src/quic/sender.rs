@@ -115,6 +115,11 @@ impl<M: Message> Sender<M> {
         BlockLink(self.connection.clone())
     }
 
+    /// On a link that was dialed, the key of the parent at the other end. `None` if that is the center.
+    pub fn parent_key(&self) -> Result<Option<crate::ParentKey>, LinkError> {
+        super::parent::key_of(&self.connection)
+    }
+
     /// What the link runs on.
     pub fn kind(&self) -> LinkKind {
         self.kind

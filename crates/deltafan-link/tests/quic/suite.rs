@@ -91,7 +91,12 @@ async fn either_end_gets_blocks_from_the_other() {
     let (center, relay) = link(&listener, listener.local_addr(), PATIENT).await;
     let block = parcel(1, 1 << 20).body;
     let name = BlockName { blob: ValueHash::of(&block), base: None, offset: 0 };
-    let request = BlockRequest { channel: "waf".parse().unwrap(), name, only_a_patch: false };
+    let request = BlockRequest {
+        route: Default::default(),
+        channel: "waf".parse().unwrap(),
+        name,
+        only_a_patch: false,
+    };
     for (server, asker) in [(&center.0, &relay.0), (&relay.0, &center.0)] {
         let served = block.clone();
         tokio::spawn(server.blocks().serve(move |_| std::future::ready(Ok(Some(served.clone())))));

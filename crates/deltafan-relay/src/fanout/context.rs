@@ -29,6 +29,8 @@ pub(super) struct Context {
     pub(super) region: Region,
     pub(super) keys: Arc<[UpdateKey]>,
     pub(super) link: Link,
+    /// See [`ShardEvent::Supplied`](crate::replication::ShardEvent::Supplied).
+    pub(super) is_supplied: bool,
     pub(super) audiences: Audiences,
     pub(super) roster: Roster,
     /// How many subscriptions owe an answer.
@@ -43,6 +45,7 @@ impl Context {
             region: settings.region.clone(),
             keys: Arc::new([]),
             link: Link::Expected,
+            is_supplied: false,
             audiences: Audiences::new(settings.max_channels),
             roster: Roster::new(settings.shard, settings.max_slots),
             awaited: 0,

@@ -69,11 +69,7 @@ impl Difference {
 
     /// At least the size of the keys and values that it will hold.
     pub(crate) fn most_bytes(&self) -> Size {
-        match &self.from {
-            Some(from) if from.version() == self.to.version() => Size::default(),
-            Some(from) if from.version() == self.to.step.from => self.to.step.size,
-            from => Size::of_all(from.iter().chain([&self.to]).map(|edition| &edition.content)),
-        }
+        Size::between(self.from.as_deref(), &self.to)
     }
 
     /// The content that it starts from.

@@ -42,6 +42,7 @@ impl Draft {
                 token: (!slot.token_is_bound).then(|| slot.token.clone()),
                 presence: slot.presence,
                 only_receives: slot.only_receives,
+                release: slot.release.clone(),
                 online,
             });
             slot.account.iter_mut().for_each(|account| account.repeat());

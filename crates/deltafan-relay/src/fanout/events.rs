@@ -30,6 +30,12 @@ impl Shard {
             }
             ShardEvent::Unlinked => self.set_link(Link::Expected),
             ShardEvent::Stale => self.set_link(Link::Lost),
+            ShardEvent::Supplied(is_supplied) => {
+                self.context.is_supplied = is_supplied;
+                Vec::from_iter(self.subscribers.iter().map(|(id, _)| id))
+                    .into_iter()
+                    .for_each(|id| self.wake(id));
+            }
             ShardEvent::Keys(keys) => self.context.keys = keys,
             ShardEvent::View(view) => self.handle_view(view, now),
             ShardEvent::LookedUp(lookup, result) => self.handle_lookup(&lookup, &result),

@@ -28,7 +28,7 @@ use std::{
 
 use context::{Context, Link};
 pub use delivery::{Delivery, Difference};
-use deltafan_core::{EdgeId, Labels, Presence, Region, TokenId, UpdateKey, Version};
+use deltafan_core::{EdgeId, Labels, Presence, Region, Release, TokenId, UpdateKey, Version};
 use deltafan_link::Up;
 pub use notice::{EdgeError, Notice};
 use slab::Slab;
@@ -66,6 +66,7 @@ pub struct Identity {
     pub presence: Presence,
     /// Its acks say that it has received a version, and not that it has applied it.
     pub only_receives: bool,
+    pub release: Option<Release>,
     /// The key with which it checks signatures.
     pub key: UpdateKey,
     /// The token that its use of the relay is counted against.

@@ -148,11 +148,13 @@ impl Roster {
         let slot = &self.slots[id];
         let is_as_announced = slot.labels.as_ref() == Some(&who.labels)
             && slot.presence == who.presence
+            && slot.release == who.release
             && slot.only_receives == who.only_receives;
         if !slot.is_online() || slot.said_goodbye || !is_as_announced {
             let slot = self.report_on(id, now);
             (slot.labels, slot.presence) = (Some(who.labels.clone()), who.presence);
             slot.only_receives = who.only_receives;
+            slot.release.clone_from(&who.release);
             (slot.announced, slot.said_goodbye) = (None, false);
         }
     }
@@ -327,6 +329,7 @@ mod tests {
             labels: Default::default(),
             presence: Default::default(),
             only_receives: false,
+            release: None,
             key: deltafan_core::SigningKey::from_seed(&[1; 32]).update_key(),
             token: "t".parse().unwrap(),
             token_is_bound: false,

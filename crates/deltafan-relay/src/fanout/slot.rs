@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use deltafan_core::{
-    Answers, ChannelName, EdgeId, Labels, Position, Presence, TokenId, Version, protocol::Answer,
+    Answers, ChannelName, EdgeId, Labels, Position, Presence, Release, TokenId, Version, protocol::Answer,
 };
 
 use super::{SubscriberId, account::Account};
@@ -20,6 +20,7 @@ pub(super) struct Slot {
     pub(super) labels: Option<Labels>,
     pub(super) presence: Presence,
     pub(super) only_receives: bool,
+    pub(super) release: Option<Release>,
     /// The token that made the slot, against which it is counted.
     pub(super) token: TokenId,
     pub(super) token_is_bound: bool,
@@ -99,6 +100,7 @@ impl Slot {
             labels: None,
             presence: Presence::default(),
             only_receives: false,
+            release: None,
             token,
             token_is_bound,
             stream: None,

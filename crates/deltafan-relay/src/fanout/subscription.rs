@@ -115,7 +115,8 @@ impl Subscription {
     fn place(&mut self, who: &Identity, context: &mut Context, now: Instant) -> Option<Delivery> {
         let Holding::Unplaced(resume) = &mut self.holding else { return None };
         let Some(view) = context.audiences[self.audience].view.clone() else {
-            return (context.link == Link::Lost).then(|| tell_once(resume, EdgeError::ChannelNotHeld))?;
+            let is_hopeless = context.link == Link::Lost && !context.is_supplied;
+            return is_hopeless.then(|| tell_once(resume, EdgeError::ChannelNotHeld))?;
         };
         let served = served(&view, who, context).map_or(Version::ZERO, |edition| edition.version());
         let keys = Arc::clone(&context.keys);

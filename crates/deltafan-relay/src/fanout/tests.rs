@@ -29,6 +29,7 @@ fn identity(edge: &str) -> Identity {
         token_is_bound: false,
         presence: Default::default(),
         only_receives: false,
+        release: None,
     }
 }
 
@@ -129,7 +130,15 @@ fn a_subscriber_is_sent_the_net_difference_from_where_it_stands() {
 fn a_probe_repeats_the_version_and_a_repair_or_a_deletion_sends_a_snapshot() {
     let mut bench = Bench::reporting(8);
     let id = bench.stream("e", 5);
-    let deletion = Transfer { deleted: true, erased_below: 6.into(), ..transfer(5, 6) };
+    let empty = deltafan_core::Position { version: 6.into(), ..Default::default() };
+    let stable = Some(deltafan_core::SignedPosition::sign(&[key()], &channel(), empty, true));
+    let deletion = Transfer {
+        stable,
+        changes: Default::default(),
+        deleted: true,
+        erased_below: 6.into(),
+        ..transfer(0, 6)
+    };
     for (event, expected) in [
         (ShardEvent::View(view(5)), "current 5"),
         (ShardEvent::Probe(channel(), [1].into()), ""),

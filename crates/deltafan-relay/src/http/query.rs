@@ -23,6 +23,8 @@ pub(super) struct Query<'a> {
     #[serde(borrow)]
     pub(super) labels: Cow<'a, str>,
     #[serde(borrow)]
+    release: Cow<'a, str>,
+    #[serde(borrow)]
     pub(super) since: Cow<'a, str>,
     #[serde(borrow)]
     digest: Cow<'a, str>,
@@ -101,6 +103,7 @@ impl<'a> Query<'a> {
             labels,
             presence: claims.presence,
             only_receives: false,
+            release: optional("release", &self.release)?.map(|release| shared.share(release)),
             key: claims.update_key,
             token,
             token_is_bound: claims.edge.is_some(),

@@ -85,6 +85,7 @@ async fn dispatch(
         }
         Route::Snapshot(channel) => {
             shared.require_ready()?;
+            require_within_limit(&channel, shared)?;
             snapshot::respond(request, &channel, front).await?
         }
         Route::Token => {
@@ -127,6 +128,10 @@ async fn dispatch_edge(
                 query.edge().filter(|_| matches!(route, EdgeRoute::Events(_) | EdgeRoute::Updates(_)));
             shared.refusals.report(&claims, subscriber.as_ref(), refusal.code, Some(channel));
         })?;
+        // A stream is told in its own way, since browsers never retry one that was refused.
+        if !matches!(route, EdgeRoute::Events(_)) {
+            require_within_limit(channel, shared)?;
+        }
     }
     let mut identity = query.identity(&claims, shared)?;
     let span = tracing::Span::current();
@@ -251,6 +256,14 @@ fn report_readiness(request: &Parts, shared: &Shared) -> Result<Response, HttpEr
         ));
     }
     Ok(reply::json(json!({ "status": "ready", "current": is_current })))
+}
+
+fn require_within_limit(channel: &ChannelName, shared: &Shared) -> Result<(), HttpError> {
+    let limit = shared.limit.read();
+    limit
+        .covers(channel)
+        .then_some(())
+        .ok_or_else(|| HttpError::unavailable(code::UNAVAILABLE, limit.refusal(channel)))
 }
 
 fn preflight() -> Response {

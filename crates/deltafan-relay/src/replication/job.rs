@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use deltafan_blobs::Haul;
 use deltafan_core::{Changes, SignedPosition, UpdateKey};
-use deltafan_link::{Lookup, LookupOutcome, Transfer, Up};
+use deltafan_link::{ChildId, Down, Lookup, LookupOutcome, Transfer, Up};
 
 use super::{
     ChannelView, Edition, HistoryLimits,
+    children::{Offer, Rewind},
     view::{MAX_UNPACKED_BYTES, Untaken},
 };
 
-/// Pure work. Give the result of [`Job::run`] to [`Replication::handle_done`], unless the link has
-/// ended meanwhile.
+/// Pure work. Give the result of [`Job::run`] to [`Replication::handle_done`], unless a link has
+/// begun or ended meanwhile.
 ///
 /// [`Replication::handle_done`]: super::Replication::handle_done
 #[derive(Debug)]
@@ -20,9 +21,21 @@ pub struct Job(pub(super) Work);
 
 #[derive(Debug)]
 pub(super) enum Work {
-    Take { held: Arc<ChannelView>, arrival: Box<Arrival>, keys: Arc<[UpdateKey]>, history: HistoryLimits },
-    Rebuild { base: Option<Arc<Edition>>, lookup: Lookup, outcome: LookupOutcome },
+    Take {
+        held: Arc<ChannelView>,
+        arrival: Box<Arrival>,
+        keys: Arc<[UpdateKey]>,
+        history: HistoryLimits,
+    },
+    Rebuild {
+        base: Option<Arc<Edition>>,
+        lookup: Lookup,
+        outcome: LookupOutcome,
+    },
     Export(Arc<Edition>),
+    /// With the ticket by which children wait for it.
+    Offer(u64, Offer),
+    Rewind(ChildId, Rewind),
 }
 
 /// A transfer, and what has been fetched for it so far.
@@ -43,6 +56,8 @@ pub(super) enum Outcome {
     Taken(Box<Arrival>, Result<ChannelView, Untaken>),
     Rebuilt(Lookup, LookupResult),
     Exported(Up),
+    Offered(u64, Box<Transfer>),
+    Rewound(ChildId, Box<Down>),
 }
 
 /// What the center said of a version that an edge resumes from.
@@ -71,6 +86,8 @@ impl Job {
                 LookupOutcome::Gone | LookupOutcome::Foreign => 0,
             },
             Work::Export(edition) => edition.content.memory_bytes(),
+            Work::Offer(_, offer) => offer.size_bytes(),
+            Work::Rewind(_, rewind) => rewind.size_bytes(),
         }
     }
 
@@ -82,6 +99,8 @@ impl Job {
                 Outcome::Taken(arrival, view)
             }
             Work::Rebuild { base, lookup, outcome } => Outcome::Rebuilt(lookup, rebuild(base, outcome)),
+            Work::Offer(ticket, offer) => Outcome::Offered(ticket, Box::new(offer.into_transfer())),
+            Work::Rewind(child, rewind) => Outcome::Rewound(child, Box::new(rewind.into_reply())),
             Work::Export(edition) => Outcome::Exported(Up::Fetched {
                 channel: edition.channel.clone(),
                 position: edition.signed.clone(),

@@ -1,7 +1,8 @@
 //! Keeping the relay's channels equal to the center's: a state machine without I/O.
 //!
-//! It takes every message from the center, and passes on to the shards what concerns them.
+//! It takes every message from the center, and passes on to the shards and the children what concerns them.
 
+mod children;
 mod job;
 #[cfg(test)]
 pub(crate) mod samples;
@@ -16,9 +17,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use children::Children;
+pub use children::ParentSettings;
 use deltafan_blobs::{FetchError, Haul};
-use deltafan_core::{ChannelName, ChannelPattern, TokenId, UpdateKey, pack::Want};
-use deltafan_link::{Down, Follow, Transfer, Trust, Up};
+use deltafan_core::{ChannelName, ChannelPattern, RelayName, TokenId, UpdateKey, pack::Want};
+use deltafan_link::{ChannelLimit, ChildId, Down, Follow, Place, Transfer, Trust, Up};
 use job::{Arrival, Outcome, Work};
 pub use job::{Done, Job, LookupResult};
 pub use shards::{Interest, ShardEvent};
@@ -41,6 +44,8 @@ pub struct ReplicationSettings {
     /// How long any other channel is kept after its last edge.
     pub keep_unused: Duration,
     pub history: HistoryLimits,
+    /// Present if the relay takes relays below it.
+    pub parent: Option<ParentSettings>,
 }
 
 /// Work for the shell, to be done in order.
@@ -48,6 +53,10 @@ pub struct ReplicationSettings {
 pub enum Output {
     /// For the center.
     Send(Up),
+    /// For a relay below. The first is its welcome.
+    Pass(ChildId, Box<Down>),
+    /// End the link of a relay below, with this reason.
+    Dismiss(ChildId, String),
     /// For one shard, or for all.
     Tell(Option<u32>, ShardEvent),
     /// To run here or on another thread.
@@ -81,6 +90,15 @@ enum Retry {
     Download,
 }
 
+/// How far up the relay's link leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Uplink {
+    None,
+    /// To a parent that has lost the center, and gives only what it holds.
+    CutOff,
+    Center,
+}
+
 #[derive(Debug, Default)]
 struct Followed {
     /// `None` until the center has replied.
@@ -88,6 +106,9 @@ struct Followed {
     /// The token of the edge for which it is followed, until something is published.
     asked_by: Option<TokenId>,
     declined: bool,
+    /// The center has asked for it to be followed, and nothing published has come yet.
+    is_suggested: bool,
+    has_diverged: bool,
     interested_shards: u32,
     unused_until: Option<Instant>,
 }
@@ -97,8 +118,15 @@ struct Followed {
 pub struct Replication {
     settings: ReplicationSettings,
     keys: Arc<[UpdateKey]>,
+    revoked: Arc<BTreeSet<String>>,
+    /// Kept apart until a child needs them all, since adding one would copy the set that the shell shares.
+    revoked_later: BTreeSet<String>,
+    limit: ChannelLimit,
     channels: BTreeMap<ChannelName, Followed>,
-    linked: bool,
+    uplink: Uplink,
+    /// The relays above this one, the highest first.
+    above: Vec<RelayName>,
+    children: Children,
     /// The public channels that have yet to come on this link, once the center has named them.
     awaited_public: Option<BTreeSet<ChannelName>>,
     stale_at: Option<Instant>,
@@ -114,15 +142,20 @@ impl Replication {
     /// Starts, not yet linked, from what the disk held.
     pub fn new(
         settings: ReplicationSettings,
-        keys: &[UpdateKey],
+        Trust { keys, revoked }: Trust,
         views: impl IntoIterator<Item = Arc<ChannelView>>,
         now: Instant,
     ) -> Self {
         let mut replication = Self {
             settings,
-            keys: keys.into(),
+            keys: keys.as_slice().into(),
+            revoked,
+            revoked_later: BTreeSet::new(),
+            limit: ChannelLimit::default(),
             channels: BTreeMap::new(),
-            linked: false,
+            uplink: Uplink::None,
+            above: Vec::new(),
+            children: Children::default(),
             awaited_public: None,
             stale_at: Some(now + STALE_AFTER),
             unused: BTreeSet::new(),
@@ -147,31 +180,38 @@ impl Replication {
 
     /// When to call [`Self::handle_timeout`].
     pub fn next_deadline(&self) -> Option<Instant> {
-        let unused = self.unused.first().filter(|_| self.linked);
+        let unused = self.unused.first().filter(|_| self.uplink == Uplink::Center);
         [unused.map(|it| it.0), self.retries.front().map(|it| it.0), self.stale_at]
             .into_iter()
             .flatten()
             .min()
     }
 
-    /// Takes a message from the center. A `Welcome` starts a link.
-    pub fn handle_message(&mut self, message: Down) {
+    /// Takes a message from the center. A `Welcome` starts a link. The caller has checked any seal.
+    pub fn handle_message(&mut self, message: Down, now: Instant) {
+        let is_a_parents_own =
+            matches!(message, Down::Welcome { .. } | Down::Transfer(_) | Down::Decline { .. });
         match message {
-            Down::Welcome { trust, .. } => self.handle_welcome(trust),
+            _ if self.uplink == Uplink::CutOff && !is_a_parents_own => {}
+            Down::Welcome { trust, place, .. } => self.handle_welcome(trust, place, now),
+            Down::Via(via) => self.pass_down(via, now),
+            Down::Dismiss(_) => {}
+            Down::Suggest(channel) => {
+                self.want(&channel, None);
+                self.channels.entry(channel).and_modify(|it| it.is_suggested = true);
+            }
             Down::Announce => self.tell(None, ShardEvent::Announce),
-            Down::Revoked(ids) => self.outputs.push_back(Output::Revoked(ids)),
-            Down::Trust(trust) => self.trust(trust),
+            Down::Revoked(ids) => self.revoke(ids),
+            Down::Trust(trust) | Down::SealedTrust { trust, .. } => self.trust(trust),
             Down::Transfer(transfer) => self.handle_transfer(transfer),
             Down::Diverged(channel) => {
                 self.stop_awaiting_public(Some(&channel));
+                self.channels.entry(channel.clone()).and_modify(|it| it.has_diverged = true);
                 self.outputs.push_back(Output::Diverged(channel));
             }
             Down::Decline { channel, reason } => {
-                let unpublished =
-                    |it: &&mut Followed| it.view.as_ref().is_none_or(|view| view.stable.is_none());
-                if let Some(followed) = self.channels.get_mut(&channel).filter(unpublished) {
-                    (followed.declined, followed.view) = (true, None);
-                    self.tell(None, ShardEvent::Decline(channel, reason.into()));
+                if self.view(&channel).is_none_or(|view| view.stable.is_none()) {
+                    self.decline(&channel, reason);
                 }
             }
             Down::Public(channels) => {
@@ -215,14 +255,19 @@ impl Replication {
 
     /// The link has ended. Jobs that are still running must be dropped.
     pub fn handle_link_lost(&mut self, now: Instant) {
-        if !std::mem::take(&mut self.linked) {
-            return;
+        match std::mem::replace(&mut self.uplink, Uplink::None) {
+            Uplink::None => return,
+            Uplink::CutOff => self.tell(None, ShardEvent::Supplied(false)),
+            Uplink::Center => {
+                self.stale_at = Some(now + STALE_AFTER);
+                self.tell(None, ShardEvent::Unlinked);
+            }
         }
-        self.stale_at = Some(now + STALE_AFTER);
+        self.above.clear();
+        self.dismiss_all("the parent has lost its own link", now);
         self.retries.clear();
         self.downloads.values_mut().for_each(|(arrival, _)| arrival.is_outdated = true);
         self.awaited_public = None;
-        self.tell(None, ShardEvent::Unlinked);
         for view in self.channels.values_mut().filter_map(|followed| followed.view.as_mut()) {
             if view.admission.is_some() {
                 Arc::make_mut(view).admission = None;
@@ -233,15 +278,13 @@ impl Replication {
 
     /// A shard has gained its first subscriber to a channel, or lost its last.
     pub fn handle_interest(&mut self, shard: u32, interest: Interest, now: Instant) {
-        let (Interest { channel, wanted_by }, is_new) =
-            (&interest, !self.channels.contains_key(&interest.channel));
-        let (followed, wanted) = (self.channels.entry(channel.clone()).or_default(), wanted_by.is_some());
+        let (channel, wanted) = (&interest.channel, interest.wanted_by.is_some());
+        if wanted {
+            self.want(channel, interest.wanted_by);
+        }
+        let followed = self.channels.entry(channel.clone()).or_default();
         followed.interested_shards =
             followed.interested_shards.saturating_add_signed(if wanted { 1 } else { -1 });
-        if wanted && (is_new || std::mem::take(&mut followed.declined)) {
-            followed.asked_by.clone_from(wanted_by);
-            self.follow(channel);
-        }
         if let Some(view) = self.view(channel).cloned().filter(|_| wanted) {
             self.tell(Some(shard), ShardEvent::View(view));
         }
@@ -266,7 +309,10 @@ impl Replication {
                 }
                 self.outputs.push_back(Output::Refused(channel, cause));
             }
+            Outcome::Offered(ticket, transfer) => self.take_offer(ticket, *transfer),
+            Outcome::Rewound(child, reply) => self.pass(child, *reply),
             Outcome::Rebuilt(lookup, result) => {
+                self.place_children(&lookup, &result);
                 self.tell(None, ShardEvent::LookedUp(Arc::new(lookup), result))
             }
             Outcome::Exported(fetched) => self.send(fetched),
@@ -295,7 +341,8 @@ impl Replication {
                 Retry::Download
             }
         };
-        self.retries.extend(self.linked.then(|| (now + RETRY_AFTER, channel.clone(), retry)));
+        self.retries
+            .extend((self.uplink != Uplink::None).then(|| (now + RETRY_AFTER, channel.clone(), retry)));
     }
 
     /// Does what is due.
@@ -311,7 +358,7 @@ impl Replication {
             }
         }
         // While the center is away, what is dropped could not be fetched again.
-        while self.linked && self.unused.first().is_some_and(|(at, _)| *at <= now) {
+        while self.uplink == Uplink::Center && self.unused.first().is_some_and(|(at, _)| *at <= now) {
             if let Some((_, channel)) = self.unused.pop_first() {
                 self.unfollow(channel);
             }
@@ -327,12 +374,25 @@ impl Replication {
         self.view(channel).cloned().unwrap_or_else(|| Arc::new(ChannelView::empty(channel.clone())))
     }
 
-    fn handle_welcome(&mut self, trust: Trust) {
-        (self.linked, self.stale_at) = (true, None);
-        self.trust(trust);
+    fn handle_welcome(&mut self, trust: Trust, place: Place, now: Instant) {
+        self.handle_link_lost(now);
+        self.dismiss_all("the parent has a new link", now);
+        self.above = place.above;
+        if !place.is_cut_off {
+            (self.uplink, self.stale_at, self.limit) = (Uplink::Center, None, place.limit);
+            self.trust(trust);
+        } else if self.keys.is_empty() {
+            self.uplink = Uplink::CutOff;
+            self.trust(trust);
+        } else {
+            // The parent may know less than this relay, and nobody vouches for it.
+            self.uplink = Uplink::CutOff;
+            let is_new = |id: &&String| !self.revoked.contains(*id) && !self.revoked_later.contains(*id);
+            self.revoke(trust.revoked.iter().filter(is_new).cloned().collect());
+        }
         // These go before any report, so that the center knows of a divergence before it hears acks.
         self.channels.keys().cloned().collect::<Vec<_>>().iter().for_each(|channel| self.follow(channel));
-        self.tell(None, ShardEvent::Linked);
+        self.tell(None, if place.is_cut_off { ShardEvent::Supplied(true) } else { ShardEvent::Linked });
         self.downloads.keys().cloned().collect::<Vec<_>>().iter().for_each(|channel| self.download(channel));
     }
 
@@ -341,15 +401,52 @@ impl Replication {
         self.outputs.extend(wants.map(|wants| Output::Download(channel.clone(), wants)));
     }
 
+    /// Follows the channel, unless the relay does so already.
+    fn want(&mut self, channel: &ChannelName, asked_by: Option<TokenId>) {
+        let is_new = !self.channels.contains_key(channel);
+        let followed = self.channels.entry(channel.clone()).or_default();
+        if is_new || std::mem::take(&mut followed.declined) {
+            followed.asked_by = asked_by;
+            self.follow(channel);
+        }
+    }
+
+    /// Ends the subscriptions to a channel that the relay may not follow.
+    fn decline(&mut self, channel: &ChannelName, reason: String) {
+        let Some(followed) = self.channels.get_mut(channel) else { return };
+        (followed.declined, followed.is_suggested, followed.view) = (true, false, None);
+        self.tell(None, ShardEvent::Decline(channel.clone(), reason.as_str().into()));
+        self.pass_to_followers(channel, &Down::Decline { channel: channel.clone(), reason });
+    }
+
     fn follow(&mut self, channel: &ChannelName) {
+        if !self.limit.covers(channel) {
+            self.downloads.remove(channel);
+            self.outputs.push_back(Output::Discard(channel.clone()));
+            return self.decline(channel, self.limit.refusal(channel));
+        }
         let token = self.channels.get(channel).and_then(|followed| followed.asked_by.clone());
         self.send(Up::Follow(Follow { token, ..self.view_or_empty(channel).follow(false) }));
     }
 
     fn trust(&mut self, trust: Trust) {
         self.keys = trust.keys.as_slice().into();
+        (self.revoked, self.revoked_later) = (Arc::clone(&trust.revoked), BTreeSet::new());
         self.outputs.push_back(Output::Trust(trust));
         self.tell(None, ShardEvent::Keys(Arc::clone(&self.keys)));
+    }
+
+    fn revoke(&mut self, ids: Vec<String>) {
+        self.revoked_later.extend(ids.iter().cloned());
+        self.pass_to_all(&Down::Revoked(ids.clone()));
+        self.outputs.push_back(Output::Revoked(ids));
+    }
+
+    fn whole_trust(&mut self) -> Trust {
+        if !self.revoked_later.is_empty() {
+            Arc::make_mut(&mut self.revoked).extend(std::mem::take(&mut self.revoked_later));
+        }
+        Trust { keys: self.keys.to_vec(), revoked: Arc::clone(&self.revoked) }
     }
 
     fn handle_transfer(&mut self, transfer: Transfer) {
@@ -376,14 +473,22 @@ impl Replication {
 
     fn take(&mut self, mut view: ChannelView, is_outdated: bool, now: Instant) {
         let channel = &view.channel.clone();
-        view.admission.take_if(|_| is_outdated);
+        view.admission.take_if(|_| is_outdated || self.uplink != Uplink::Center);
+        // Nothing shows that a parent which is cut off may read this channel, so it must not open it to all.
+        let is_private = self.view(channel).is_some_and(|held| held.stable.is_some() && !held.public);
+        view.public &= !(is_private && self.uplink == Uplink::CutOff);
         // A transfer that crossed an `Unfollow` may finish after a later one.
         if self.view(channel).is_none_or(|held| held.check_leads_to(&view).is_ok()) {
             let view = Arc::new(view);
             let followed = self.channels.entry(channel.clone()).or_default();
             followed.asked_by.take_if(|_| view.stable.is_some());
+            followed.is_suggested &= view.stable.is_none();
+            // A transfer that an earlier link began says nothing of the present center's history.
+            followed.has_diverged &= is_outdated;
             (followed.view, followed.declined) = (Some(Arc::clone(&view)), false);
             self.outputs.push_back(Output::Keep(Arc::clone(&view)));
+            // Children come first, since all their edges are still to be served.
+            self.feed_children(channel);
             self.tell(None, ShardEvent::View(view));
         }
         self.review_use(channel, now);
@@ -412,6 +517,8 @@ impl Replication {
         let Some(followed) = self.channels.get_mut(channel) else { return };
         let published = followed.view.as_ref().filter(|view| view.stable.is_some());
         let used = followed.interested_shards > 0
+            || followed.is_suggested
+            || self.children.follow(channel)
             || published.is_some_and(|view| {
                 view.public || self.settings.warm.iter().any(|pattern| pattern.matches(channel, None))
             });
@@ -429,14 +536,16 @@ impl Replication {
     }
 
     fn unfollow(&mut self, channel: ChannelName) {
-        self.channels.remove(&channel);
+        if let Some(at) = self.channels.remove(&channel).and_then(|followed| followed.unused_until) {
+            self.unused.remove(&(at, channel.clone()));
+        }
         self.downloads.remove(&channel);
         self.send(Up::Unfollow(channel.clone()));
         self.outputs.push_back(Output::Discard(channel));
     }
 
     fn send(&mut self, message: Up) {
-        if self.linked {
+        if self.uplink != Uplink::None {
             self.outputs.push_back(Output::Send(message));
         }
     }

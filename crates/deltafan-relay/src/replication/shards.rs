@@ -18,6 +18,8 @@ pub enum ShardEvent {
     Unlinked,
     /// The link has been down for long enough to tell the edges.
     Stale,
+    /// Whether a parent that is cut off may still give a channel that the relay does not hold.
+    Supplied(bool),
     /// The center's signing keys, and perhaps its revocations, have changed.
     Keys(Arc<[UpdateKey]>),
     /// A channel's new record.

@@ -1,7 +1,7 @@
 use std::time::{Duration, Instant};
 
-use deltafan_core::{Admission, SignedPosition, SigningKey};
-use deltafan_link::{Candidate, Down, Features, Transfer, Trust, Up};
+use deltafan_core::{Admission, Position, SignedPosition, SigningKey};
+use deltafan_link::{Candidate, Down, Features, Place, Transfer, Trust, Up};
 
 use super::{BadTransfer, Output, Replication, ReplicationSettings, samples::*};
 
@@ -53,6 +53,60 @@ fn a_transfer_is_taken_only_if_it_starts_from_what_is_held_is_signed_and_goes_fo
 }
 
 #[test]
+fn an_empty_version_is_taken_only_as_what_the_center_signed_it_to_be() {
+    let position = Position { version: 6.into(), ..Position::default() };
+    let sign = |deleted| SignedPosition::sign(&[key()], &channel(), position, deleted);
+    let take = |signed, deleted| {
+        let transfer =
+            Transfer { stable: Some(signed), changes: Default::default(), deleted, ..transfer(0, 6) };
+        after(&view(5), transfer).err()
+    };
+    let unsigned = Some(BadTransfer::Unsigned(6.into()));
+    for deleted in [false, true] {
+        assert_eq!(take(sign(deleted), deleted), None);
+        assert_eq!(take(sign(deleted), !deleted), unsigned);
+        assert_eq!(take(SignedPosition { empty_signatures: Vec::new(), ..sign(deleted) }, deleted), unsigned);
+    }
+    assert_eq!(after(&view(5), Transfer { deleted: true, ..transfer(5, 6) }).err(), unsigned);
+}
+
+#[test]
+fn a_parent_that_is_cut_off_gives_signed_content_and_revocations_and_nothing_else() {
+    let (now, keys) = (Instant::now(), vec![key().update_key()]);
+    let settings = ReplicationSettings {
+        warm: Vec::new(),
+        keep_unused: Duration::from_secs(60),
+        history: HISTORY,
+        parent: None,
+    };
+    let mut replication = Replication::new(settings, Trust { keys, ..Trust::default() }, [view(5)], now);
+    let keys = vec![SigningKey::from_seed(&[2; 32]).update_key()];
+    let trust = Trust { keys, revoked: std::sync::Arc::new(["token".into()].into()) };
+    let place = Place { is_cut_off: true, ..Place::default() };
+    for message in [
+        Down::Welcome { trust: trust.clone(), features: Features::default(), place },
+        Down::Trust(trust),
+        Down::Fetch(channel()),
+        Down::Transfer(Transfer { public: true, ..with_candidate(transfer(5, 6), signed(7, 7), 7) }),
+    ] {
+        replication.handle_message(message, now);
+    }
+    let mut revoked = Vec::new();
+    while let Some(output) = replication.poll_output() {
+        match output {
+            Output::Run(job) => replication.handle_done(job.run(), now),
+            Output::Revoked(ids) => revoked.extend(ids),
+            other => {
+                assert!(!matches!(other, Output::Trust(_) | Output::Send(Up::Fetched { .. })), "{other:?}")
+            }
+        }
+    }
+    let view = replication.view(&channel()).unwrap();
+    assert_eq!((view.newest_version().get(), view.public, &view.admission), (7, false, &None));
+    assert_eq!(revoked, ["token"]);
+}
+
+#[test]
 fn a_deletion_takes_the_older_versions_out_of_history() {
     assert!(after(&view(5), transfer(5, 6)).unwrap().find(5.into()).is_some());
     let deleted = after(&view(5), Transfer { erased_below: 6.into(), ..transfer(5, 6) }).unwrap();
@@ -75,18 +129,27 @@ fn follows(replication: &mut Replication, now: Instant) -> Vec<bool> {
 #[test]
 fn a_bad_delta_is_replaced_by_a_snapshot_at_once_and_a_bad_snapshot_after_a_pause() {
     let (now, keys) = (Instant::now(), vec![key().update_key()]);
-    let settings =
-        ReplicationSettings { warm: Vec::new(), keep_unused: Duration::from_secs(60), history: HISTORY };
-    let mut replication = Replication::new(settings, &keys, [view(5)], now);
-    replication.handle_message(Down::Welcome {
-        trust: Trust { keys, ..Trust::default() },
-        features: Features::default(),
-    });
+    let settings = ReplicationSettings {
+        warm: Vec::new(),
+        keep_unused: Duration::from_secs(60),
+        history: HISTORY,
+        parent: None,
+    };
+    let mut replication = Replication::new(settings, Trust::default(), [view(5)], now);
+    replication.handle_message(
+        Down::Welcome {
+            trust: Trust { keys, ..Trust::default() },
+            features: Features::default(),
+            place: Default::default(),
+        },
+        now,
+    );
     assert_eq!(follows(&mut replication, now), [false]);
 
-    replication.handle_message(Down::Transfer(transfer(2, 6)));
+    replication.handle_message(Down::Transfer(transfer(2, 6)), now);
     assert_eq!(follows(&mut replication, now), [true]);
-    replication.handle_message(Down::Transfer(Transfer { changes: changes(7).into(), ..transfer(0, 6) }));
+    replication
+        .handle_message(Down::Transfer(Transfer { changes: changes(7).into(), ..transfer(0, 6) }), now);
     assert!(follows(&mut replication, now).is_empty());
     replication.handle_timeout(replication.next_deadline().unwrap());
     assert_eq!(follows(&mut replication, now), [true]);

@@ -54,6 +54,15 @@ impl Size {
         })
     }
 
+    /// At least the size of the difference.
+    pub(crate) fn between(from: Option<&Edition>, to: &Edition) -> Self {
+        match from {
+            Some(from) if from.version() == to.version() => Self::default(),
+            Some(from) if from.version() == to.step.from => to.step.size,
+            from => Self::of_all(from.into_iter().chain([to]).map(|edition| &edition.content)),
+        }
+    }
+
     fn of_changes(changes: &[Change<Value>]) -> Self {
         let memory_bytes = changes.iter().map(Change::memory_bytes).sum();
         let blob_bytes: u64 = changes.iter().filter_map(Change::blob).map(|blob| blob.bytes).sum();
@@ -83,7 +92,10 @@ impl Edition {
         if self.content.digest() != self.position().digest {
             return Err(BadTransfer::WrongDigest(self.version()));
         }
-        if !self.signed.is_vouched_for(&self.channel, keys) {
+        // An older cache has no second signature for an empty version, and edges then keep what they have.
+        let is_borne_out = self.signed.empty_signatures.is_empty()
+            || self.signed.bears_out(&self.channel, self.deleted, keys);
+        if !self.signed.is_vouched_for(&self.channel, keys) || !is_borne_out {
             return Err(BadTransfer::Unsigned(self.version()));
         }
         Ok(())
@@ -254,10 +266,10 @@ impl ChannelView {
         keys: &[UpdateKey],
     ) -> Result<Arc<Edition>, Untaken> {
         let same = self.heads().find(|held| held.position() == signed.position);
-        if let Some(same) = same.filter(|same| same.signed == *signed) {
+        if let Some(same) = same.filter(|same| same.signed == *signed && same.deleted == deleted) {
             return Ok(Arc::clone(same));
         }
-        if !signed.is_vouched_for(&self.channel, keys) {
+        if !signed.is_vouched_for(&self.channel, keys) || !signed.bears_out(&self.channel, deleted, keys) {
             return Err(BadTransfer::Unsigned(signed.position.version).into());
         }
         let (content, step) = match same {

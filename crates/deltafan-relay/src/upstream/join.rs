@@ -1,28 +1,19 @@
-//! Reaching a center, for as long as it takes.
+//! One try at joining a center or a parent.
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use deltafan_core::token;
 use deltafan_link::{
-    Down, Hello, Up,
+    Down, Hello, ParentKey, Proof, Seals, Trust, Up,
     quic::{Dialer, LinkError, Receiver, Sender},
 };
-use tokio::{
-    task::JoinSet,
-    time::{Instant, sleep, timeout},
-};
+use deltafan_server::token::Claims;
+use tokio::time::timeout;
 
-/// With its jitter, a pause is up to twice this. It is short, so that a standby is found quickly.
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(30);
-/// The same failure is logged no more often.
-const REMINDER_PERIOD: Duration = Duration::from_secs(60);
 
 /// Why the join token cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -39,70 +30,98 @@ pub(crate) fn read_token(path: &Path) -> Result<String, TokenFileError> {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum JoinError {
+pub(super) enum JoinError {
     #[error(transparent)]
     Token(#[from] TokenFileError),
     #[error(transparent)]
     Link(#[from] LinkError),
-    #[error("the center accepted the connection, but sent no welcome")]
+    #[error("the peer accepted the connection, but sent no welcome")]
     Unwelcome,
+    #[error("the parent passed on keys, revocations or a limit that the center has not sealed")]
+    Unsealed,
+    #[error("the parent has lost the center, and this relay has never had the center's keys")]
+    NoKeys,
+}
+
+/// A connection on which nothing has been said yet.
+pub(super) struct Dialed {
+    pub(super) sender: Sender<Up>,
+    pub(super) receiver: Receiver<Down>,
+    /// `None` if the peer is the center.
+    pub(super) parent: Option<ParentKey>,
 }
 
 pub(super) struct Welcomed {
-    pub(super) sender: Sender<Up>,
-    pub(super) receiver: Receiver<Down>,
+    pub(super) link: Dialed,
     pub(super) welcome: Down,
-    /// For all that is logged about this link.
-    pub(super) span: tracing::Span,
+    /// Present if a parent stands between this relay and the center.
+    pub(super) seals: Option<Seals>,
+    pub(super) is_cut_off: bool,
 }
 
 pub(crate) struct Connector {
     pub(crate) dialer: Dialer,
-    pub(crate) centers: Vec<String>,
+    pub(crate) ca: Vec<u8>,
     /// Read at each try, so that a new token needs no restart.
     pub(crate) token_file: PathBuf,
-    /// All but the token.
+    /// All that is the same at each try.
     pub(crate) hello: Hello,
 }
 
 impl Connector {
-    /// Tries every center at once, since a dead address takes long to tell. The first welcome wins.
-    pub(super) async fn join(self: Arc<Self>, after: Duration) -> Option<Welcomed> {
-        sleep(after.mul_f32(1.0 + fastrand::f32())).await;
-        let attempts = self.centers.iter().map(|center| Arc::clone(&self).keep_trying(center.clone()));
-        attempts.collect::<JoinSet<_>>().join_next().await?.ok()
+    pub(super) async fn dial(&self, address: &str) -> Result<Dialed, JoinError> {
+        let (sender, receiver) = self.dialer.dial(address).await?;
+        Ok(Dialed { parent: sender.parent_key()?, sender, receiver })
     }
 
-    async fn keep_trying(self: Arc<Self>, center: String) -> Welcomed {
-        let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE);
-        let mut pauses = pauses.with_jitter().without_max_times().build();
-        let mut logged: Option<(String, Instant)> = None;
-        loop {
-            let cause = match self.try_once(&center).await {
-                Ok(joined) => {
-                    tracing::info!(center, name = %self.hello.name, link = %joined.sender.kind(), "linked to the center");
-                    return joined;
-                }
-                Err(cause) => cause.to_string(),
-            };
-            if logged.as_ref().is_none_or(|(last, at)| *last != cause || at.elapsed() > REMINDER_PERIOD) {
-                tracing::warn!(center, cause, "cannot join the center; retrying");
-                logged = Some((cause, Instant::now()));
-            }
-            sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
+    /// Says hello. With `needs_center`, a parent that is cut off will not do.
+    pub(super) async fn greet(
+        &self,
+        mut link: Dialed,
+        needs_center: bool,
+        has_keys: bool,
+    ) -> Result<Welcomed, JoinError> {
+        let mut hello = Hello { token: read_token(&self.token_file)?, ..self.hello.clone() };
+        let own_keys = Vec::from_iter(Claims::unverified(&hello.token).map(|claims| claims.update_key));
+        let joining = &mut hello.joining;
+        (joining.kind, joining.needs_center) = (Some(link.sender.kind()), needs_center);
+        if let Some(parent) = &link.parent {
+            let (token, proof) = Proof::conceal(&hello.token, parent);
+            (hello.token, joining.proof, joining.nonce) = (token, Some(proof), deltafan_link::random_bytes());
         }
-    }
-
-    async fn try_once(&self, center: &str) -> Result<Welcomed, JoinError> {
-        let hello = Hello { token: read_token(&self.token_file)?, ..self.hello.clone() };
-        let (sender, mut receiver) = self.dialer.dial(center).await?;
+        let nonce = joining.nonce;
         // If the link has ended already, the receiver is about to say why.
-        let _ = sender.try_send(Up::Hello(hello));
-        match timeout(WELCOME_TIMEOUT, receiver.recv()).await.map_err(|_| JoinError::Unwelcome)?? {
-            welcome @ Down::Welcome { .. } => {
-                Ok(Welcomed { sender, receiver, welcome, span: tracing::info_span!("link", center) })
-            }
-            _ => Err(JoinError::Unwelcome),
+        let _ = link.sender.try_send(Up::Hello(hello));
+        let welcome =
+            timeout(WELCOME_TIMEOUT, link.receiver.recv()).await.map_err(|_| JoinError::Unwelcome)??;
+        let Down::Welcome { trust, place, .. } = &welcome else { return Err(JoinError::Unwelcome) };
+        let (is_cut_off, mut seals) =
+            (place.is_cut_off, link.parent.map(|_| Seals::new(nonce, place.limit.clone())));
+        match &mut seals {
+            _ if is_cut_off && needs_center => return Err(JoinError::Unwelcome),
+            // Nobody vouches for such a parent's keys, unless they are only the one in this relay's own token.
+            _ if is_cut_off && !has_keys && trust.keys != own_keys => return Err(JoinError::NoKeys),
+            Some(seals) if !is_cut_off => self.check_seal(seals, trust, place.seal.as_ref())?,
+            _ => {}
         }
+        Ok(Welcomed { link, welcome, seals, is_cut_off })
+    }
+
+    /// Whether a parent may have said this after its welcome.
+    pub(super) fn check_from_parent(&self, seals: &mut Seals, message: &Down) -> Result<(), JoinError> {
+        match message {
+            Down::SealedTrust { trust, seal } => self.check_seal(seals, trust, Some(seal)),
+            Down::Welcome { .. } | Down::Trust(_) => Err(JoinError::Unsealed),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_seal(
+        &self,
+        seals: &mut Seals,
+        trust: &Trust,
+        seal: Option<&deltafan_core::Signature>,
+    ) -> Result<(), JoinError> {
+        seal.filter(|seal| seals.check_next(&self.ca, trust, seal)).map(drop).ok_or(JoinError::Unsealed)
     }
 }

@@ -1,6 +1,7 @@
-//! The task that holds the link, and runs [`Replication`] between it, the workers and the disk.
+//! The task that holds the link, and runs [`Replication`] between it, the workers, the children and the disk.
 
 mod join;
+mod search;
 
 use std::{
     collections::HashMap,
@@ -12,12 +13,13 @@ use std::{
 use deltafan_blobs::Downloads;
 use deltafan_core::{ChannelName, pack::Want};
 use deltafan_link::{
-    Down, Up,
+    ChildId, Down, Seals, Up,
     quic::{LinkError, Receiver, Sender},
 };
 pub use join::TokenFileError;
 use join::Welcomed;
 pub(crate) use join::{Connector, read_token};
+use search::Search;
 use tokio::{
     sync::{Semaphore, mpsc, oneshot},
     task::{JoinError, JoinSet, spawn_blocking},
@@ -28,6 +30,7 @@ use tracing::{Instrument, Span};
 
 use crate::{
     cache::Writer,
+    downstream::{ChildEvent, Downstream},
     replication::{ChannelView, Done, Interest, Job, Output, Replication, ShardEvent},
     shared::Shared,
     worker::{Command, Workers},
@@ -56,23 +59,21 @@ struct Link {
     receiver: Receiver<Down>,
     began: Instant,
     span: Span,
-    jobs: JoinSet<Result<Done, JoinError>>,
-    job_turns: Arc<Semaphore>,
+    /// Present below a parent.
+    seals: Option<Seals>,
     questions: HashMap<u64, oneshot::Sender<Down>>,
     next_question: u64,
-}
-
-enum LinkEvent {
-    Message(Down),
-    Done(Done),
-    Lost(LinkError),
 }
 
 pub(crate) struct Upstream {
     replication: Replication,
     link: Option<Link>,
     connector: Arc<Connector>,
-    joining: JoinSet<Option<Welcomed>>,
+    search: Search,
+    downstream: Downstream,
+    /// Dropped whenever a link begins or ends.
+    jobs: JoinSet<Result<Done, JoinError>>,
+    job_turns: Arc<Semaphore>,
     downloads: Downloads,
     cache: Writer,
     workers: Workers,
@@ -83,15 +84,20 @@ impl Upstream {
     pub(crate) fn new(
         replication: Replication,
         connector: Connector,
+        downstream: Downstream,
         cache: Writer,
         workers: Workers,
         shared: Arc<Shared>,
     ) -> Self {
+        let connector = Arc::new(connector);
         Self {
             replication,
             link: None,
-            connector: Arc::new(connector),
-            joining: JoinSet::new(),
+            search: Search::start(&connector, &shared),
+            connector,
+            downstream,
+            jobs: JoinSet::new(),
+            job_turns: Arc::new(Semaphore::new(MAX_RUNNING_JOBS)),
             downloads: Downloads::default(),
             cache,
             workers,
@@ -106,7 +112,6 @@ impl Upstream {
         mut questions: mpsc::Receiver<Question>,
         stop: CancellationToken,
     ) {
-        self.joining.spawn(Arc::clone(&self.connector).join(Duration::ZERO));
         let (mut next_tidy, shared) = (Instant::now(), Arc::clone(&self.shared));
         let repair = async move { shared.blobs.keep_repairing(&shared.metrics.cache_write_failures).await };
         let _repairing = AbortOnDropHandle::new(tokio::spawn(repair));
@@ -115,8 +120,10 @@ impl Upstream {
             self.carry_out().instrument(span.clone()).await;
             let deadline = self.replication.next_deadline().map_or(next_tidy, |due| due.min(next_tidy));
             tokio::select! {
-                event = next_event(self.link.as_mut()) => span.in_scope(|| self.handle_event(event)),
-                Some(Ok(Some(joined))) = self.joining.join_next() => self.begin_link(joined).await,
+                message = next_message(self.link.as_mut()) => span.in_scope(|| self.hear(message)),
+                Some(Ok(Ok(done))) = self.jobs.join_next() => self.replication.handle_done(done, Instant::now()),
+                Some((welcomed, span)) = self.search.next() => self.begin_link(welcomed, span).await,
+                (child, event) = self.downstream.next() => self.hear_child(child, event),
                 Some((shard, interest)) = interests.recv() => self.replication.handle_interest(shard, interest, Instant::now()),
                 Some((channel, outcome)) = self.downloads.next() => {
                     if let Err(cause) = &outcome {
@@ -136,13 +143,20 @@ impl Upstream {
         }
         let cache = self.cache;
         let written = tokio::task::spawn_blocking(|| cache.finish());
-        if let Some(link) = &self.link {
-            link.sender.finish("the relay is stopping").await;
-        }
+        drop(self.search);
+        let finish = async {
+            if let Some(link) = &self.link {
+                link.sender.finish("the relay is stopping").await;
+            }
+        };
+        tokio::join!(finish, self.downstream.close());
         let _ = written.await;
     }
 
-    async fn begin_link(&mut self, Welcomed { sender, receiver, welcome, span }: Welcomed) {
+    async fn begin_link(&mut self, Welcomed { link, welcome, seals, is_cut_off }: Welcomed, span: Span) {
+        let join::Dialed { sender, receiver, .. } = link;
+        self.end_link("the relay has moved to another link");
+        self.carry_out().await;
         for worker in self.workers.0.iter() {
             let _ = worker.send(Command::Link(sender.clone())).await;
         }
@@ -151,55 +165,74 @@ impl Upstream {
         let shared = Arc::clone(&self.shared);
         tokio::spawn(sender.blocks().serve(move |request| {
             let shared = Arc::clone(&shared);
-            async move { shared.blobs.block_for_center(request).await }
+            async move { if is_cut_off { Ok(None) } else { shared.blobs.block_for_center(request).await } }
         }));
-        let (jobs, job_turns, questions) =
-            (JoinSet::new(), Arc::new(Semaphore::new(MAX_RUNNING_JOBS)), HashMap::new());
         self.link = Some(Link {
             sender,
             receiver,
             began: Instant::now(),
             span,
-            jobs,
-            job_turns,
-            questions,
+            seals,
+            questions: HashMap::new(),
             next_question: 0,
         });
-        self.shared.linked.set(true);
-        self.shared.stale.set(false);
-        self.replication.handle_message(welcome);
+        if let Down::Welcome { place, .. } = &welcome
+            && !is_cut_off
+        {
+            place.certificate.iter().for_each(|certificate| self.downstream.certify(certificate));
+            self.shared.limit.write().clone_from(&place.limit);
+            self.shared.linked.set(true);
+            self.shared.stale.set(false);
+        }
+        self.replication.handle_message(welcome, Instant::now());
         // The center's time comes with its welcome, and should be in force before the keys are.
         if let Some(next) = self.link.as_mut().and_then(|link| link.receiver.try_recv()) {
-            self.handle_event(LinkEvent::Message(next));
+            self.hear(Ok(next));
         }
     }
 
-    fn handle_event(&mut self, event: LinkEvent) {
-        match event {
-            LinkEvent::Message(Down::Time(center_ms)) => self.shared.clock.set(center_ms),
-            LinkEvent::Message(message) => self.replication.handle_message(message),
-            LinkEvent::Done(done) => self.replication.handle_done(done, Instant::now()),
-            LinkEvent::Lost(cause) => {
+    fn end_link(&mut self, reason: &str) {
+        self.link.take().inspect(|link| link.sender.close(reason));
+        self.jobs = JoinSet::new();
+        self.shared.linked.set(false);
+        self.shared.current.clear();
+        self.shared.blobs.set_center(None);
+        self.shared.refusals.set_center(None);
+        self.shared.holds_all_public.send_replace(false);
+        self.replication.handle_link_lost(Instant::now());
+    }
+
+    fn hear(&mut self, message: Result<Down, LinkError>) {
+        let Some(link) = &mut self.link else { return };
+        let checked = message.map_err(Into::into).and_then(|message| match &mut link.seals {
+            Some(seals) => self.connector.check_from_parent(seals, &message).map(|()| message),
+            None => Ok(message),
+        });
+        match checked {
+            Ok(Down::Time(center_ms)) if self.shared.linked.get() => self.shared.clock.set(center_ms),
+            Ok(message) => self.replication.handle_message(message, Instant::now()),
+            Err(cause) => {
                 tracing::warn!(%cause, "lost the center; serving what this relay holds");
-                let short = self.link.take().is_some_and(|link| link.began.elapsed() < SHORT_LINK);
-                self.shared.linked.set(false);
-                self.shared.current.clear();
-                self.shared.blobs.set_center(None);
-                self.shared.refusals.set_center(None);
-                self.shared.holds_all_public.send_replace(false);
-                self.replication.handle_link_lost(Instant::now());
-                self.joining.spawn(Arc::clone(&self.connector).join(if short {
-                    SHORT_LINK / 2
-                } else {
-                    REJOIN_PAUSE
-                }));
+                let is_short = link.began.elapsed() < SHORT_LINK;
+                self.search.start_over(if is_short { SHORT_LINK / 2 } else { REJOIN_PAUSE });
+                self.end_link(&cause.to_string());
             }
+        }
+    }
+
+    fn hear_child(&mut self, child: ChildId, event: ChildEvent) {
+        match event {
+            ChildEvent::Hello(hello, known) => self.replication.handle_child_hello(child, *hello, known),
+            ChildEvent::Message(message) => {
+                self.replication.handle_child_message(child, *message, Instant::now())
+            }
+            ChildEvent::Left => self.replication.handle_child_left(child, Instant::now()),
         }
     }
 
     /// If the question is dropped here, its edge is told that the center is away.
     fn ask(&mut self, Question { message, reply }: Question) {
-        let Some(link) = &mut self.link else { return };
+        let Some(link) = self.link.as_mut().filter(|_| self.shared.linked.get()) else { return };
         if link.questions.len() >= MAX_OPEN_QUESTIONS {
             link.questions.retain(|_, reply| !reply.is_closed());
         }
@@ -220,6 +253,8 @@ impl Upstream {
                         link.sender.close("the center is not reading from this relay");
                     }
                 }
+                Output::Pass(child, message) => self.downstream.send(child, *message),
+                Output::Dismiss(child, reason) => self.downstream.dismiss(child, &reason),
                 Output::Tell(shard, event) => self.tell(shard, event).await,
                 Output::Run(job) => self.run_job(job),
                 Output::Download(channel, wants) => self.download(channel, wants),
@@ -263,7 +298,7 @@ impl Upstream {
     fn keep(&self, view: Arc<ChannelView>) {
         tracing::debug!(channel = %view.channel, version = %view.newest_version(), "took a transfer");
         let before = self.shared.views.insert(view.channel.clone(), Arc::clone(&view));
-        if self.link.is_some() {
+        if self.shared.linked.get() {
             self.shared.current.insert(view.channel.clone());
         }
         self.shared.blobs.stores.get(&view.channel).inspect(|store| store.settle());
@@ -300,9 +335,9 @@ impl Upstream {
     fn run_job(&mut self, job: Job) {
         if job.size_bytes() <= MAX_INLINE_BYTES {
             self.replication.handle_done(job.run(), Instant::now());
-        } else if let Some(link) = &mut self.link {
-            let turn = Arc::clone(&link.job_turns).acquire_owned();
-            link.jobs.spawn(async move {
+        } else {
+            let turn = Arc::clone(&self.job_turns).acquire_owned();
+            self.jobs.spawn(async move {
                 let _turn = turn.await;
                 spawn_blocking(|| job.run()).await
             });
@@ -320,10 +355,7 @@ impl Upstream {
     }
 }
 
-async fn next_event(link: Option<&mut Link>) -> LinkEvent {
+async fn next_message(link: Option<&mut Link>) -> Result<Down, LinkError> {
     let Some(link) = link else { return pending().await };
-    tokio::select! {
-        message = link.receiver.recv() => message.map_or_else(LinkEvent::Lost, LinkEvent::Message),
-        Some(Ok(Ok(done))) = link.jobs.join_next() => LinkEvent::Done(done),
-    }
+    link.receiver.recv().await
 }

@@ -43,9 +43,11 @@ pub fn load_from<C: Parser>(
         // Wrong usage, or a call for help: the real command words both better.
         return C::from_arg_matches(&command.try_get_matches_from(arguments)?);
     };
-    let environment = |flag: &str| environment(&variable_name(flag)).filter(|value| !value.is_empty());
-    let path =
-        given.get_one::<PathBuf>(CONFIG_FLAG).cloned().or_else(|| environment(CONFIG_FLAG).map(Into::into));
+    let environment = |variable: String| environment(&variable).filter(|value| !value.is_empty());
+    let path = given
+        .get_one::<PathBuf>(CONFIG_FLAG)
+        .cloned()
+        .or_else(|| environment(variable_name(CONFIG_FLAG)).map(Into::into));
     let mut in_file = path.map(|path| file::read(&path, &command)).transpose()?.unwrap_or_default();
 
     for (flag, arg) in flags(&command) {
@@ -55,7 +57,7 @@ pub fn load_from<C: Parser>(
         if given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine) {
             continue;
         }
-        arguments.extend(match environment(flag) {
+        arguments.extend(match environment(variable_of(flag, arg)) {
             Some(value) => Setting::from_variable(flag, arg, &value).into_arguments(flag, arg, &lenient)?,
             None => from_file.unwrap_or_default(),
         });
@@ -79,7 +81,7 @@ impl Setting {
             Some(text) => vec![text.trim().into()],
             None => vec![value.into()],
         };
-        Self { origin: variable_name(flag), values }
+        Self { origin: variable_of(flag, arg), values }
     }
 
     fn into_arguments(self, flag: &str, arg: &Arg, lenient: &Command) -> Result<Vec<OsString>, clap::Error> {
@@ -117,7 +119,7 @@ fn command_of<C: Parser>() -> Command {
 }
 
 fn mention_variable(arg: Arg) -> Arg {
-    let Some(variable) = arg.get_long().map(variable_name) else { return arg };
+    let Some(variable) = arg.get_long().map(|flag| variable_of(flag, &arg)) else { return arg };
     let mention = |help: &clap::builder::StyledStr| format!("{help} [env: {variable}]");
     let (help, long_help) = (arg.get_help().map(mention), arg.get_long_help().map(mention));
     arg.help(Resettable::from(help.map(Into::into))).long_help(Resettable::from(long_help.map(Into::into)))
@@ -138,6 +140,12 @@ fn flags(command: &Command) -> impl Iterator<Item = (&str, &Arg)> {
 
 fn is_list(arg: &Arg) -> bool {
     matches!(arg.get_action(), ArgAction::Append)
+}
+
+/// A flag whose id is the name of a variable takes that one, and not its own.
+fn variable_of(flag: &str, arg: &Arg) -> String {
+    let id = arg.get_id().as_str();
+    if id.starts_with("DELTAFAN_") { id.to_owned() } else { variable_name(flag) }
 }
 
 fn variable_name(flag: &str) -> String {

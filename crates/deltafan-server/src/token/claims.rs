@@ -26,7 +26,7 @@ pub struct Claims {
     /// The only edge id that it may use. A token without one can be shared by a fleet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub edge: Option<EdgeId>,
-    /// Its channels. Admins and relays have all, whatever this says.
+    /// Its channels. An admin has all, whatever this says, and so has a relay without any.
     #[serde(default)]
     pub channels: Vec<ChannelPattern>,
     /// Labels that the edge cannot override.
@@ -101,7 +101,8 @@ impl Claims {
 
     /// Whether the channel is in its scope.
     pub fn covers(&self, channel: &ChannelName) -> bool {
-        matches!(self.role, Role::Admin | Role::Relay)
+        self.role == Role::Admin
+            || (self.role == Role::Relay && self.channels.is_empty())
             || self
                 .channels
                 .iter()

@@ -23,6 +23,13 @@ impl Signer {
         self.update_key
     }
 
+    /// The token whose text is `unsigned` up to its last dot. Ed25519 gives the same signature each time.
+    pub fn complete(&self, unsigned: &str) -> Option<String> {
+        let signed_part = unsigned.strip_suffix('.')?.as_bytes();
+        let signature = jsonwebtoken::crypto::sign(signed_part, &self.key, Algorithm::EdDSA).ok()?;
+        Some(format!("{unsigned}{signature}"))
+    }
+
     /// The token for `claims`, whose `update_key` is replaced by this signer's.
     pub fn sign(&self, claims: &Claims) -> String {
         let claims = Claims { update_key: self.update_key, ..claims.clone() };

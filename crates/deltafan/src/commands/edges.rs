@@ -137,7 +137,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
             publisher.search_edges(&query).await.map(|page| (page.edges, page.next))
         })
         .await?;
-        let header = ["EDGE", "STATE", "REGION", "RELAY", "CHANNELS", "HEARD", "LABELS"];
+        let header = ["EDGE", "STATE", "REGION", "RELAY", "CHANNELS", "HEARD", "LABELS", "RELEASE"];
         return context
             .show(&EdgeSearch { edges, next }, |list| table(header, list.edges.iter().map(fleet_row)));
     };
@@ -199,7 +199,7 @@ fn channel_row(row: &EdgeRow) -> [String; 8] {
     ]
 }
 
-fn fleet_row(edge: &EdgeDetail) -> [String; 7] {
+fn fleet_row(edge: &EdgeDetail) -> [String; 8] {
     [
         edge.edge.to_string(),
         contact(edge),
@@ -208,6 +208,7 @@ fn fleet_row(edge: &EdgeDetail) -> [String; 7] {
         edge.channels.len().to_string(),
         ago(edge.last_contact),
         labels(&edge.labels),
+        or_dash(edge.release.as_ref()),
     ]
 }
 
@@ -230,6 +231,7 @@ fn describe(edge: &EdgeDetail) -> String {
     [
         format!("edge:   {} ({})", edge.edge, contact(edge)),
         format!("relay:  {}, in {}", edge.relay, edge.region),
+        format!("runs:   {}", or_dash(edge.release.as_ref())),
         format!("labels: {}", one_line(&labels(&edge.labels))),
         format!("heard:  {}\n{refusal}", ago(edge.last_contact)),
         table(["CHANNEL", "STATE", "APPLIED", "NEWEST", "ACKED", "REASON OR RESULT"], rows),

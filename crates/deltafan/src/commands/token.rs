@@ -27,6 +27,7 @@ const MAX_EDGES_FILE_BYTES: u64 = 32 << 20;
 #[command(after_help = "Examples:
   deltafan token create --role relay > relay.token
   deltafan token create --role publisher --name ci --channel 'waf*' --ttl 90d
+  deltafan token create --role relay --name shop-lyon --channel 'shop.*' > relay.token
   deltafan token create --role edge --edge pump-7 --channel firmware --channel 'commands.{edge}'
   deltafan token create --role edge --edges-file ids.txt --channel 'device.{edge}' --ttl never > tokens.tsv
   deltafan token create --role edge --channel flags --presence ephemeral > pods.token

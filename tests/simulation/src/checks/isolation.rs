@@ -5,6 +5,8 @@ use crate::facts::{Entry, Fact};
 
 /// A commit, a job and three hops, each at its slowest. What is stuck in the trial stays so for seconds.
 const SLOWEST_DELIVERY_MS: u64 = 600;
+/// A hop, three jobs and the blocks of a list.
+const SLOWEST_TIER_MS: u64 = 300;
 /// The ledger is written every two seconds, and the trial lasts less than three.
 const SETTLEMENTS_PER_SHARD: usize = 2;
 
@@ -16,7 +18,8 @@ fn trial<'a>(run: &Run<'a>) -> Result<(&'a Entry, &'a [Entry]), String> {
 }
 
 pub(super) fn the_slow_delay_nobody(run: &Run) -> Result<(), String> {
-    let (Entry { at_ms: began_ms, fact: Fact::TrialBegan { write, unaffected, .. } }, during) = trial(run)?
+    let (Entry { at_ms: began_ms, fact: Fact::TrialBegan { write, unaffected, tiers, .. } }, during) =
+        trial(run)?
     else {
         return Ok(());
     };
@@ -28,7 +31,7 @@ pub(super) fn the_slow_delay_nobody(run: &Run) -> Result<(), String> {
         });
         let took_ms = arrival.map(|entry| entry.at_ms - began_ms);
         require!(
-            took_ms.is_some_and(|ms| ms <= SLOWEST_DELIVERY_MS),
+            took_ms.is_some_and(|ms| ms <= SLOWEST_DELIVERY_MS + (tiers - 1) * SLOWEST_TIER_MS),
             "edge {wanted} got it after {took_ms:?} ms"
         );
     }

@@ -14,7 +14,7 @@ use deltafan_core::{
     },
 };
 
-use super::{STATE, World, name_of};
+use super::{STATE, World, links::Above, name_of};
 use crate::facts::Fact;
 
 /// So small that a list takes several.
@@ -69,22 +69,30 @@ impl World {
         });
     }
 
-    pub(super) fn block_from_center(
-        &self,
-        channel: &ChannelName,
-        name: BlockName,
-    ) -> Result<Bytes, FetchError> {
+    fn block_from_center(&self, channel: &ChannelName, name: BlockName) -> Result<Bytes, FetchError> {
         let stored = |hash| self.center.blobs.0.get(&hash).map(|stored| stored.value.clone());
         make_block(name, |hash| stored(hash).or_else(|| self.center.packs.get(channel)?.find(hash)))
     }
 
-    /// The relay asks the center for what it lacks.
     pub(super) fn block_from_relay(&self, relay: usize, name: BlockName) -> Result<Bytes, FetchError> {
-        let (node, channel) = (&self.relays[relay], name_of(STATE));
+        self.block_from(Some(relay), &name_of(STATE), name)
+    }
+
+    /// A relay asks those above it for what it lacks.
+    pub(super) fn block_from(
+        &self,
+        holder: Above,
+        channel: &ChannelName,
+        name: BlockName,
+    ) -> Result<Bytes, FetchError> {
+        let Some(relay) = holder else { return self.block_from_center(channel, name) };
+        let node = &self.relays[relay];
         let process = node.process.as_ref().ok_or_else(|| FetchError::Unreachable("it is down".into()))?;
-        match make_block(name, |hash| node.blobs.get(&channel)?.find(hash)) {
-            Err(_) if process.welcomed => self.block_from_center(&channel, name),
-            made => made,
+        match (make_block(name, |hash| node.blobs.get(channel)?.find(hash)), process.link) {
+            (Err(_), Some(link)) if process.welcomed && self.is_open(link) => {
+                self.block_from(self.ends[&link].1, channel, name)
+            }
+            (made, _) => made,
         }
     }
 

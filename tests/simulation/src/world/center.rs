@@ -8,17 +8,15 @@ use std::{
 
 use deltafan_blobs::BlobStores;
 use deltafan_center::{
-    machine::{Center, CommitId, Job, LinkId, Loader, Now, Output, Request, RequestId, Response, Settings},
+    machine::{
+        Admitted, Center, CommitId, Job, LinkId, Loader, Now, Output, Request, RequestId, Response, Settings,
+    },
     store::{Batch, MemoryRows, StoreError},
 };
-use deltafan_link::{Down, Hello, Transfer, Trust, Up, codec};
+use deltafan_core::RelayName;
+use deltafan_link::{Down, Hello, Place, Route, Transfer, Trust, Up};
 
-use super::{
-    Alarm, World,
-    blobs::CenterBlobs,
-    channel_of,
-    network::{PipeId, Way},
-};
+use super::{Alarm, World, blobs::CenterBlobs, channel_of, network::PipeId};
 use crate::facts::{Fact, Rule};
 
 /// Takes the center's answer, or `None` if the center died first.
@@ -45,8 +43,10 @@ struct Process {
     machine: Center,
     alarm: Alarm,
     callers: BTreeMap<RequestId, Caller>,
-    /// The relay at the other end of each link.
-    links: BTreeMap<PipeId, usize>,
+    /// The relays on each connection, each with the names from the highest down to its own.
+    trees: BTreeMap<PipeId, BTreeMap<Route, (LinkId, Vec<RelayName>)>>,
+    /// The way to each link's relay, and which that is.
+    lines: BTreeMap<LinkId, (PipeId, Route, usize)>,
 }
 
 impl CenterNode {
@@ -76,13 +76,6 @@ impl CenterNode {
     }
 }
 
-/// A message as it comes out at the other end of a link.
-macro_rules! through_the_codec {
-    ($message:expr) => {
-        codec::decode(&codec::encode(&$message)).expect("what is encoded decodes")
-    };
-}
-
 impl World {
     fn center_now(&self) -> Now {
         Now { instant: self.now, wall: self.center.wall_at_start + (self.now - self.began) }
@@ -106,7 +99,8 @@ impl World {
             machine,
             alarm: Alarm::default(),
             callers: BTreeMap::new(),
-            links: BTreeMap::new(),
+            trees: BTreeMap::new(),
+            lines: BTreeMap::new(),
         });
         self.note(Fact::Remark("the center starts".into()));
         let reading_ms = if self.stormy && self.one_in(3) { 3000 } else { 0 };
@@ -119,7 +113,7 @@ impl World {
     pub(super) fn kill_center(&mut self) {
         let Some(process) = self.center.process.take() else { return };
         self.note(Fact::CenterCrashed);
-        process.links.into_iter().for_each(|(link, relay)| self.break_link(link, relay));
+        process.trees.into_keys().for_each(|link| self.break_link(link));
         process.callers.into_values().for_each(|caller| caller(self, None));
     }
 
@@ -135,53 +129,54 @@ impl World {
     }
 
     /// Returns false if the center is down.
-    pub(super) fn accept_link(&mut self, link: PipeId, relay: usize, hello: &Hello) -> bool {
+    pub(super) fn accept_link(&mut self, link: PipeId, hello: &Hello) -> bool {
         let Some(process) = &mut self.center.process else { return false };
-        process.links.insert(link, relay);
-        self.send_down(
-            link,
-            Down::Welcome {
-                trust: Trust { keys: vec![self.key.update_key()], ..Trust::default() },
-                features: Default::default(),
-            },
-        );
-        self.with_center(|center, now| center.handle_relay_up(LinkId(link as u64), hello, None, now));
+        process.trees.insert(link, BTreeMap::new());
+        self.center_hears(link, Up::Hello(hello.clone()));
         true
     }
 
-    /// Each end notices in its own time.
-    pub(super) fn break_link(&mut self, link: PipeId, relay: usize) {
-        if self.cut(link) {
-            self.after(0..2500, move |world| world.relay_loses_link(relay, link));
-            self.after(0..2500, move |world| {
-                if world.center.process.as_mut().and_then(|process| process.links.remove(&link)).is_some() {
-                    world.with_center(|center, now| center.handle_relay_down(LinkId(link as u64), now));
-                }
-            });
+    pub(super) fn center_loses_link(&mut self, link: PipeId) {
+        let tree = self.center.process.as_mut().and_then(|process| process.trees.remove(&link));
+        if let Some((id, _)) = tree.and_then(|mut tree| tree.remove(&Route::default())) {
+            self.with_center(|center, now| center.handle_relay_down(id, now));
         }
     }
 
-    pub(super) fn send_up(&mut self, link: PipeId, mut message: Up) {
-        (self.bug.up)(&mut message);
-        // The center takes the fleet's blobs before its machine hears of the content.
-        let fetched = if let Up::Fetched { changes, .. } = &message { &changes[..] } else { &[] };
-        let blobs = fetched
-            .iter()
-            .filter(|change| change.blob().is_some())
-            .filter_map(|change| change.value.as_ref());
-        let blobs: Vec<_> =
-            blobs.map(|blob| blob.load().expect("a relay has what it holds").into()).collect();
-        let message = through_the_codec!(message);
-        self.send(link, Way::Up, move |world| {
-            blobs.iter().for_each(|blob| world.center.blobs.hold(blob));
-            world.with_center(|center, now| center.handle_relay_message(LinkId(link as u64), message, now));
-        });
+    pub(super) fn center_hears(&mut self, link: PipeId, message: Up) {
+        let (id, (route, message)) = (LinkId(self.next_serial()), message.traced().expect("a known message"));
+        let Some(process) = &mut self.center.process else { return };
+        let Some(tree) = process.trees.get_mut(&link) else { return };
+        match (message, tree.get(&route).map(|(id, _)| *id)) {
+            (Up::Hello(hello), _) => {
+                let parent =
+                    route.parent().map(|above| tree.get(&above).cloned().expect("a parent joins first"));
+                let (parent, above) = parent.unzip();
+                let above = above.unwrap_or_default();
+                tree.insert(route.clone(), (id, above.iter().chain([&hello.name]).cloned().collect()));
+                let relay =
+                    self.relays.iter().position(|node| node.hello.name == hello.name).expect("a relay");
+                process.lines.insert(id, (link, route, relay));
+                let trust = Trust { keys: vec![self.key.update_key()], ..Trust::default() };
+                let place = Place { above, ..Place::default() };
+                self.center_sends(id, Down::Welcome { trust, features: Default::default(), place });
+                let admitted = Admitted { parent, ..Admitted::default() };
+                self.with_center(|center, now| center.handle_relay_up(id, &hello, admitted, now));
+            }
+            (Up::Left, Some(id)) => {
+                route.prune(tree);
+                self.with_center(|center, now| center.handle_relay_down(id, now));
+            }
+            (message, Some(id)) => {
+                self.with_center(|center, now| center.handle_relay_message(id, message, now))
+            }
+            (_, None) => {}
+        }
     }
 
-    fn send_down(&mut self, link: PipeId, message: Down) {
-        let Some(&relay) = self.center.process.as_ref().and_then(|process| process.links.get(&link)) else {
-            return;
-        };
+    fn center_sends(&mut self, id: LinkId, message: Down) {
+        let line = self.center.process.as_ref().and_then(|process| process.lines.get(&id));
+        let Some((link, route, relay)) = line.cloned() else { return };
         self.note(match &message {
             Down::Transfer(transfer) => transferred(relay, transfer),
             Down::Settled { .. } => Fact::Told { relay, kind: "settled" },
@@ -190,10 +185,7 @@ impl World {
             Down::LookedUp { .. } => Fact::Told { relay, kind: "looked up" },
             _ => Fact::Told { relay, kind: "other" },
         });
-        let aside = message.may_overtake() && self.stormy && self.one_in(6);
-        let message = through_the_codec!(message);
-        let arrive = move |world: &mut Self| world.relay_hears(relay, link, message);
-        if aside { self.send_aside(link, Way::Down, arrive) } else { self.send(link, Way::Down, arrive) }
+        self.send_down(link, message.along(&route));
     }
 
     /// Gives the machine an event, and carries out all that follows from it.
@@ -224,12 +216,11 @@ impl World {
                 let caller = process.callers.remove(&request).expect("a request is answered once");
                 caller(self, Some(answer));
             }
-            Output::Close(LinkId(link), _) => {
-                if let Some(relay) = process.links.remove(&(link as usize)) {
-                    self.break_link(link as usize, relay);
-                }
-            }
-            Output::Send(LinkId(link), message) => self.send_down(link as usize, message),
+            Output::Close(id, reason) => match process.lines.get(&id) {
+                Some(&(link, ref route, _)) if route.is_empty() => self.break_link(link),
+                _ => self.center_sends(id, Down::Dismiss(reason)),
+            },
+            Output::Send(id, message) => self.center_sends(id, message),
             Output::Commit(id, batch) => self.commit(id, batch),
             Output::Job(job) => self.run_job(job),
             Output::Record(_) | Output::Yield => {}

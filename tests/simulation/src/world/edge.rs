@@ -126,6 +126,7 @@ impl World {
             token: "fleet".parse().expect("an id"),
             token_is_bound: false,
             presence: Default::default(),
+            release: None,
         }
     }
 

@@ -42,7 +42,7 @@ const WORK: [Action; 17] = [
     }),
 ];
 
-const FAULTS: [Action; 18] = [
+const FAULTS: [Action; 19] = [
     ("center crash", 4, World::crash_center),
     ("center's disk full", 2, |world| world.center.disk_full_until = Some(world.moment_in(500..4000))),
     ("clock jump", 2, |world| {
@@ -55,7 +55,11 @@ const FAULTS: [Action; 18] = [
     ("partition", 4, |world| {
         let relay = world.random.usize(..world.relays.len());
         world.relays[relay].cut_off_until = Some(world.moment_in(0..10_000));
-        world.link_of(relay).into_iter().for_each(|link| world.break_link(link, relay));
+        world.link_of(relay).into_iter().for_each(|link| world.break_link(link));
+    }),
+    ("relay move", 3, |world| {
+        let (relay, index) = (world.random.usize(..world.relays.len()), world.random.usize(..2));
+        world.dial(relay, index);
     }),
     ("slow link", 3, |world| {
         let (relay, until) = (world.random.usize(..world.relays.len()), world.moment_in(1000..8000));

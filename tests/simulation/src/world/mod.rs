@@ -5,6 +5,7 @@ mod blobs;
 mod center;
 mod edge;
 mod faults;
+mod links;
 mod messages;
 mod network;
 mod operator;
@@ -58,6 +59,7 @@ struct World {
     bug: Bug,
 
     pipes: Vec<network::Pipe>,
+    ends: links::Ends,
     center: center::CenterNode,
     relays: Vec<relay::RelayNode>,
     edges: Vec<edge::EdgeNode>,
@@ -94,6 +96,7 @@ impl World {
             edges: Vec::new(),
             operator: operator::Operator::default(),
             pipes: Vec::new(),
+            ends: BTreeMap::new(),
             random,
             began: now,
             now,

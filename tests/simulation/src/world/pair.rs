@@ -144,7 +144,7 @@ impl Pair {
     /// Loses what is in flight. The relay cannot link again for `span_ms`.
     fn cut(&mut self, span_ms: u64) {
         self.0.relays[0].cut_off_until = Some(self.0.now + Duration::from_millis(span_ms));
-        self.0.break_link(self.0.link_of(0).unwrap(), 0);
+        self.0.break_link(self.0.link_of(0).unwrap());
     }
 
     /// What the relay has sent and heard since the last call, in its own order.

@@ -1,7 +1,7 @@
 //! A relay's replication and shards, with a disk that is written behind.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -13,17 +13,20 @@ use deltafan_core::{
     pack::block::BlockName,
     protocol::{write_binary_parts, write_parts},
 };
-use deltafan_link::{Down, Hello, Up};
+use deltafan_link::{Down, Hello, Trust, Up};
 use deltafan_relay::{
     Limit,
     fanout::{Delivery, Shard, ShardSettings, SubscriberId, SubscriberKind},
-    replication::{ChannelView, HistoryLimits, Job, Output, Replication, ReplicationSettings},
+    replication::{
+        ChannelView, HistoryLimits, Job, Output, ParentSettings, Replication, ReplicationSettings,
+    },
 };
 
 use super::{
     Alarm, World,
     application::text,
     blobs::{Fetcher, tidy},
+    links::Above,
     network::{PipeId, Way},
 };
 use crate::facts::{Edge, Fact, MARKER_KEY};
@@ -34,6 +37,8 @@ const DISK_DELAY_MS: u64 = 300;
 
 pub(super) struct RelayNode {
     pub(super) hello: Hello,
+    /// The preferred first.
+    pub(super) addresses: Vec<Above>,
     pub(super) history_versions: usize,
     pub(super) process: Option<Process>,
     life: u64,
@@ -44,9 +49,15 @@ pub(super) struct RelayNode {
 }
 
 pub(super) struct Process {
-    replication: Replication,
+    pub(super) replication: Replication,
     pub(super) shards: Vec<Shard>,
     pub(super) link: Option<PipeId>,
+    /// A link that has yet to be welcomed, and the index of its address.
+    pub(super) dialing: Option<(PipeId, usize)>,
+    /// Changes whenever a link begins or ends, which drops the jobs under way.
+    pub(super) epoch: u64,
+    pub(super) children: BTreeSet<PipeId>,
+    /// Its link leads to the center.
     pub(super) welcomed: bool,
     pub(super) ready: bool,
     pub(super) sockets: BTreeMap<(usize, SubscriberId), Socket>,
@@ -82,7 +93,7 @@ impl Fetcher for FromCenter {
         if !world.is_open(self.link) {
             return Err(FetchError::Unreachable("the link broke".into()));
         }
-        world.block_from_center(&self.channel, name)
+        world.block_from(world.ends[&self.link].1, &self.channel, name)
     }
 
     fn end(self, world: &mut World, outcome: Result<Haul, FetchError>) {
@@ -102,6 +113,7 @@ pub(super) enum LinkMessage {
 impl RelayNode {
     pub(super) fn new(number: usize, random: &mut fastrand::Rng) -> Self {
         let hello = Hello {
+            joining: Default::default(),
             token: String::new(),
             name: format!("relay-{number}").parse().expect("a name"),
             region: format!("r{}", number % 2).parse().expect("a region"),
@@ -112,6 +124,7 @@ impl RelayNode {
         };
         Self {
             hello,
+            addresses: vec![None],
             history_versions: [0, 2, 64][random.usize(..3)],
             process: None,
             life: 0,
@@ -132,7 +145,7 @@ impl RelayNode {
 
 impl World {
     pub(super) fn start_relay(&mut self, relay: usize) {
-        let (node, now) = (&mut self.relays[relay], self.now);
+        let (epoch, node, now) = (self.next_serial(), &mut self.relays[relay], self.now);
         if node.process.is_some() {
             return;
         }
@@ -141,6 +154,11 @@ impl World {
             warm: node.hello.warm.clone(),
             keep_unused: Duration::from_secs(20),
             history,
+            parent: Some(ParentSettings {
+                name: node.hello.name.clone(),
+                packs: Arc::clone(&node.blobs),
+                max_channels: 64,
+            }),
         };
         let keys = Vec::from_iter(node.disk.as_ref().map(|_| self.key.update_key()));
         let views = node.disk.iter().flat_map(|disk| disk.values().cloned());
@@ -155,9 +173,12 @@ impl World {
             })
         };
         node.process = Some(Process {
-            replication: Replication::new(settings, &keys, views, now),
+            replication: Replication::new(settings, Trust { keys, ..Trust::default() }, views, now),
             shards: (0..node.hello.shards).map(shard).collect(),
             link: None,
+            dialing: None,
+            epoch,
+            children: BTreeSet::new(),
             welcomed: false,
             ready: node.disk.is_some(),
             sockets: BTreeMap::new(),
@@ -167,59 +188,18 @@ impl World {
         node.life += 1;
         self.note(Fact::Remark(format!("relay {relay} starts")));
         self.wake_relay(relay);
-        self.dial(relay);
+        self.dial(relay, 0);
     }
 
     pub(super) fn kill_relay(&mut self, relay: usize) {
         let Some(process) = self.relays[relay].process.take() else { return };
         self.note(Fact::Remark(format!("relay {relay} dies")));
-        process.link.into_iter().for_each(|link| self.break_link(link, relay));
+        let links = process.link.into_iter().chain(process.dialing.map(|(link, _)| link));
+        links.chain(process.children).for_each(|link| self.break_link(link));
         process
             .sockets
             .into_values()
             .for_each(|socket| self.break_connection(socket.edge, socket.pipe, relay));
-    }
-
-    fn dial(&mut self, relay: usize) {
-        let link = self.open_pipe();
-        let Some(process) = &mut self.relays[relay].process else { return };
-        process.link = Some(link);
-        self.send(link, Way::Up, move |world| {
-            let RelayNode { hello, cut_off_until, .. } = &world.relays[relay];
-            if *cut_off_until > Some(world.now) || !world.accept_link(link, relay, &hello.clone()) {
-                world.break_link(link, relay);
-            }
-        });
-    }
-
-    pub(super) fn relay_loses_link(&mut self, relay: usize, link: PipeId) {
-        if self.link_of(relay) == Some(link) {
-            self.with_relay(relay, |process, now| {
-                process.welcomed = false;
-                process.replication.handle_link_lost(now);
-            });
-            self.dial(relay);
-        }
-    }
-
-    pub(super) fn link_of(&self, relay: usize) -> Option<PipeId> {
-        self.relays[relay].process.as_ref()?.link
-    }
-
-    fn relay_sends(&mut self, link: PipeId, message: Up) {
-        self.link_log.iter_mut().for_each(|log| log.push(LinkMessage::Up(message.clone())));
-        self.send_up(link, message);
-    }
-
-    pub(super) fn relay_hears(&mut self, relay: usize, link: PipeId, mut message: Down) {
-        (self.bug.down)(&mut message);
-        if self.link_of(relay) == Some(link) {
-            self.link_log.iter_mut().for_each(|log| log.push(LinkMessage::Down(message.clone())));
-            self.with_relay(relay, |process, _| {
-                (process.welcomed, process.ready) = (true, true);
-                process.replication.handle_message(message);
-            });
-        }
     }
 
     /// Gives the relay an event, and carries out all that follows from it.
@@ -259,6 +239,14 @@ impl World {
             Output::Send(message) => {
                 process.link.into_iter().for_each(|link| self.relay_sends(link, message.clone()))
             }
+            Output::Pass(child, message) => self.send_down(child as usize, *message),
+            Output::Dismiss(child, reason) => {
+                if reason.contains("a loop") {
+                    self.note(Fact::Happened("loop refused"));
+                }
+                process.children.remove(&(child as usize));
+                self.break_link(child as usize);
+            }
             Output::Tell(wanted, event) => {
                 let shards = (0..)
                     .zip(&mut process.shards)
@@ -269,7 +257,7 @@ impl World {
             Output::Download(channel, wants) => {
                 let (serial, store) = (self.next_serial(), self.relays[relay].blobs.of(&channel));
                 process.downloads.insert(channel.clone(), serial);
-                let link = process.link.expect("a relay always dials");
+                let Some(link) = process.link else { return };
                 self.fetch(FromCenter { relay, link, channel, serial }, &store, &wants);
             }
             Output::Keep(view) => {
@@ -299,9 +287,9 @@ impl World {
         if self.random.bool() {
             return process.replication.handle_done(job.run(), self.now);
         }
-        let (link, latency_ms) = (process.link, self.latency_ms());
+        let (epoch, latency_ms) = (process.epoch, self.latency_ms());
         self.after(latency_ms, move |world| {
-            if world.link_of(relay) == link {
+            if world.relays[relay].process.as_ref().is_some_and(|process| process.epoch == epoch) {
                 world.with_relay(relay, |process, now| process.replication.handle_done(job.run(), now));
             }
         });

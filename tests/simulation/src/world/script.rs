@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use deltafan_center::machine::{Read, Reply};
 
-use super::{MESSAGES, STATE, World, edge::EdgeNode, network::Way, operator::List};
+use super::{
+    MESSAGES, STATE, World, edge::EdgeNode, links::choose_addresses, network::Way, operator::List,
+    relay::RelayNode,
+};
 use crate::facts::{Channel, Fact};
 
 const STORM_STEPS: usize = 40;
@@ -29,6 +32,11 @@ impl World {
 
     fn start_fleet(&mut self) {
         self.operator.list = [None, None, Some(List::InMemory), Some(List::Blob)][self.random.usize(..4)];
+        if self.one_in(3) {
+            self.note(Fact::Happened("flat fleet"));
+        } else {
+            self.grow_tree();
+        }
         self.start_center();
         (0..self.relays.len()).for_each(|relay| self.start_relay(relay));
         (0..self.random.usize(2..=5)).for_each(|_| self.add_edge(STATE, false));
@@ -37,6 +45,15 @@ impl World {
         self.publish("", false);
         self.send_message(false);
         self.pass(1000);
+    }
+
+    fn grow_tree(&mut self) {
+        let more = RelayNode::new(self.relays.len(), &mut self.random);
+        self.relays.push(more);
+        let count = self.relays.len();
+        for (relay, node) in self.relays.iter_mut().enumerate() {
+            node.addresses = choose_addresses(relay, count, &mut self.random);
+        }
     }
 
     fn storm(&mut self) {
@@ -100,11 +117,18 @@ impl World {
         self.send_message(false);
 
         let write = self.publish("", false);
-        let is_free =
-            |edge: &usize| self.edges[*edge].channel == STATE && self.edges[*edge].relay != stuck_relay;
+        let is_free = |edge: &usize| {
+            self.edges[*edge].channel == STATE
+                && self.upwards(self.edges[*edge].relay).all(|relay| relay != stuck_relay)
+        };
         let unaffected = (stuck_edge + 1..self.edges.len()).filter(is_free).collect();
         let shards = self.relays.iter().map(|relay| relay.shards()).sum();
-        self.note(Fact::TrialBegan { write, unaffected, relays: self.relays.len(), shards });
+        let depths: Vec<_> = (0..self.relays.len()).map(|relay| self.upwards(relay).count()).collect();
+        let (relays, tiers) = (
+            depths.iter().filter(|depth| **depth == 1).count(),
+            depths.iter().max().map_or(1, |most| *most as u64),
+        );
+        self.note(Fact::TrialBegan { write, unaffected, relays, tiers, shards });
         self.pass(TRIAL_COMMIT_MS);
         // This wait cannot be reached before the stuck edge reads again.
         self.read_status(STATE, None, Some(100), |_| {});

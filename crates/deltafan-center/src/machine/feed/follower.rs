@@ -26,6 +26,8 @@ enum Phase {
     Preparing(u32),
     Sent(Arc<Offer>),
     Holds(Arc<Offer>),
+    /// The relay gets its transfers from its parent.
+    Watched,
     /// Something failed, and the relay's last message is taken up again at this time.
     Resting(Instant, Box<Follow>),
     /// The relay holds another history, with this stable version.
@@ -35,6 +37,8 @@ enum Phase {
 #[derive(Debug)]
 pub(super) struct Follower {
     link: LinkId,
+    /// Whether the relay hangs from a parent.
+    is_below: bool,
     phase: Phase,
     /// The newest version that the relay is known to hold.
     confirmed: Version,
@@ -55,9 +59,10 @@ fn fully_rested(now: Instant) -> Instant {
 }
 
 impl Follower {
-    pub(super) fn new(link: LinkId, now: Instant) -> Self {
+    pub(super) fn new(link: LinkId, is_below: bool, now: Instant) -> Self {
         Self {
             link,
+            is_below,
             phase: Phase::Preparing(0),
             confirmed: Version::ZERO,
             is_unasked: false,
@@ -71,6 +76,10 @@ impl Follower {
 
     pub(super) fn link(&self) -> LinkId {
         self.link
+    }
+
+    pub(super) fn is_below(&self) -> bool {
+        self.is_below
     }
 
     pub(super) fn confirmed(&self) -> Version {
@@ -100,6 +109,7 @@ impl Follower {
                 self.transfer_from(base, JobKind::Write, source, supply);
             }
             Phase::Sent(sent) if self.is_outdated(sent, source) => drop(self.outdated_at.get_or_insert(now)),
+            Phase::Watched if self.behind_since.is_none() => self.watch(self.confirmed, supply),
             Phase::Resting(until, follow) if *until <= now => {
                 self.start_from((**follow).clone(), source, supply)
             }
@@ -109,6 +119,9 @@ impl Follower {
 
     pub(super) fn push(&mut self, source: &mut Source, supply: &mut Supply) {
         self.is_unasked = true;
+        if self.is_below {
+            supply.outbox.send(self.link, Down::Suggest(supply.log.channel.clone()));
+        }
         self.send_snapshot(source, supply);
     }
 
@@ -124,6 +137,7 @@ impl Follower {
     pub(super) fn take_follow(&mut self, follow: Follow, source: &mut Source, supply: &mut Supply) {
         let was_unasked = std::mem::take(&mut self.is_unasked);
         match &self.phase {
+            _ if self.is_below => self.start_from(follow, source, supply),
             Phase::Sent(offer) if follow.confirms && offer.is_confirmed_by(&follow) => {
                 (self.confirmed, self.last_transfer_failed) = (offer.newest_version(), false);
                 self.phase = Phase::Holds(Arc::clone(offer));
@@ -166,12 +180,16 @@ impl Follower {
             Ok(Origin::Foreign) if follow.stable.iter().any(|it| shows_divergence(it, supply)) => {
                 self.park_diverged(&follow, supply);
             }
+            Ok(Origin::Ours) if self.is_below => self.watch(newest_in(&follow), supply),
             Ok(_) => self.send_snapshot(source, supply),
             Err(_) => self.rest(follow, supply),
         }
     }
 
     pub(super) fn send_snapshot(&mut self, source: &mut Source, supply: &mut Supply) {
+        if self.is_below {
+            return self.watch(Version::ZERO, supply);
+        }
         self.transfer_from(Base::default(), JobKind::CatchUp, source, supply);
     }
 
@@ -180,6 +198,16 @@ impl Follower {
         if let Some(link) = supply.relays.link_mut(self.link).filter(|_| before != since) {
             link.move_behind(&supply.log.channel, before, since);
         }
+    }
+
+    /// Notes the newest version that a relay below a parent holds. It is behind since the next was published.
+    fn watch(&mut self, held: Version, supply: &mut Supply) {
+        (self.phase, self.confirmed) = (Phase::Watched, held);
+        let (log, now) = (supply.log, supply.now);
+        let next_at = held.checked_add(1).and_then(|next| log.history.published_at(next));
+        let next_at = next_at.and_then(|at| now.instant.checked_sub(now.wall_ms().since(at)));
+        let since = self.behind_since.unwrap_or(now.instant).max(next_at.unwrap_or(now.instant));
+        self.set_behind_since((held < log.head.version()).then_some(since), supply);
     }
 
     fn is_outdated(&self, offer: &Offer, source: &Source) -> bool {
@@ -209,6 +237,7 @@ impl Follower {
             return self.send_snapshot(source, supply);
         };
         match log.origin_of(stable).run_if_light() {
+            Ok(Ok(Origin::Ours)) if self.is_below => self.watch(newest_in(&follow), supply),
             Ok(Ok(Origin::Ours)) if !follow.snapshot => {
                 self.catch_up(stable.version, &follow, source, supply)
             }
@@ -291,6 +320,10 @@ impl Follower {
         self.phase = Phase::Diverged(position_of(follow.stable.as_ref()).unwrap_or_default().version);
         supply.outbox.send(self.link, Down::Diverged(supply.log.channel.clone()));
     }
+}
+
+fn newest_in(follow: &Follow) -> Version {
+    position_of(follow.candidate.as_ref().or(follow.stable.as_ref())).unwrap_or_default().version
 }
 
 /// Notes a position that the center's history lacks, if the center did sign it and no recovery has passed it.

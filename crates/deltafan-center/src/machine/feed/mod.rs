@@ -2,6 +2,7 @@
 //!
 //! The center holds a position for each relay, never a queue. One transfer is in flight, and once it
 //! is confirmed the next is the net difference to the newest state, however many versions that spans.
+//! A relay below a parent gets its transfers there, and the feed only watches what it holds.
 
 pub(crate) mod fallback;
 mod follower;
@@ -62,13 +63,13 @@ impl Feed {
         self.follower(link).is_some_and(|follower| follower.diverged_at().is_some())
     }
 
-    /// The link whose relay has the highest stable version of another history.
+    /// The link whose relay has the highest stable version of another history, and is not below a parent if that can be.
     pub(crate) fn furthest_diverged(&self) -> Option<LinkId> {
         self.followers
             .iter()
-            .filter_map(|it| Some((it.diverged_at()?, it.link())))
+            .filter_map(|it| Some((it.diverged_at()?, !it.is_below(), it.link())))
             .max()
-            .map(|(_, link)| link)
+            .map(|(.., link)| link)
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
@@ -109,6 +110,7 @@ impl Feed {
     pub(crate) fn concerns(&self, id: LinkId, log: &Committed, relays: &Relays) -> bool {
         // Once it has announced its edges the relay has asked for all that it holds, so a push overwrites nothing.
         let link = relays.link(id).filter(|link| link.has_announced_all() && log.head.exists());
+        let link = link.filter(|link| link.limit().covers(&log.channel));
         self.is_followed_by(id)
             || link.is_some_and(|link| log.head.record.public || link.keeps_warm(&log.channel))
     }
@@ -165,7 +167,8 @@ impl Feed {
         if let Some(link) = supply.relays.link_mut(id) {
             link.follow(&supply.log.channel);
         }
-        self.followers.insert(place, Follower::new(id, supply.now.instant));
+        let is_below = supply.relays.link(id).is_some_and(|link| link.parent().is_some());
+        self.followers.insert(place, Follower::new(id, is_below, supply.now.instant));
         place
     }
 

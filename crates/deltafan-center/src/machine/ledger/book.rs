@@ -83,11 +83,11 @@ impl Book {
         (absent, past): (Standing, &SharedPast),
         indexes: &mut Indexes,
     ) -> Result<EntryId, Full> {
-        let Announcement { slot, edge, labels, token, presence, only_receives, .. } = announcement;
+        let Announcement { slot, edge, labels, token, presence, only_receives, release, .. } = announcement;
         let Indexes { directory, settings, now, .. } = indexes;
         let Some(entry) = directory.entry_of(&edge, &self.channel).and_then(|id| self.entries.get(id)) else {
             directory.check_room(&edge, token.as_ref(), settings.max_edges)?;
-            let profile = directory.share(Profile { labels: labels.unwrap_or_default(), token });
+            let profile = directory.share(Profile { labels: labels.unwrap_or_default(), token, release });
             let neighbour = slot.checked_sub(1).and_then(|before| self.slots.entry_in(shard, before));
             let id = self.entries_mut().choose_id(neighbour);
             let edge = directory.add(edge, &self.channel, id, profile.token.as_ref());
@@ -104,11 +104,15 @@ impl Book {
         let was = (entry.standing.presence, entry.standing.only_receives);
         // An entry counts against the token that last had it, unless that token is at its limit.
         let moves = old.token != token && directory.has_room_in(token.as_ref(), settings.max_edges);
-        if moves || labels.as_ref().is_some_and(|labels| *labels != old.labels) {
+        let release = if labels.is_some() { release } else { old.release.clone() };
+        if moves || release != old.release || labels.as_ref().is_some_and(|labels| *labels != old.labels) {
             let token = if moves { token } else { old.token.clone() };
             directory.change_token(old.token.as_ref(), token.as_ref());
-            let profile =
-                directory.share(Profile { labels: labels.unwrap_or_else(|| old.labels.clone()), token });
+            let profile = directory.share(Profile {
+                labels: labels.unwrap_or_else(|| old.labels.clone()),
+                token,
+                release,
+            });
             self.entries_mut().set_profile(id, profile);
         }
         if (presence, only_receives) != was {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use deltafan_api::EdgeState;
 use deltafan_core::results::{MessageOutcome, Span};
-use deltafan_core::{EdgeId, Labels, TokenId};
+use deltafan_core::{EdgeId, Labels, Release, TokenId};
 
 use super::failures::{Failure, Text};
 use super::past::SharedPast;
@@ -24,6 +24,7 @@ pub(super) struct Profile {
     pub(super) labels: Labels,
     /// The token whose limit the entry counts against. `None` if that is bound to the edge.
     pub(super) token: Option<TokenId>,
+    pub(super) release: Option<Release>,
 }
 
 /// The part of an entry that seldom changes.
@@ -53,6 +54,10 @@ impl<'a> Entry<'a> {
 
     pub(crate) fn labels(&self) -> &'a Labels {
         &self.details.profile.labels
+    }
+
+    pub(crate) fn release(&self) -> Option<&'a Release> {
+        self.details.profile.release.as_ref()
     }
 
     pub(crate) fn seen_at(&self) -> WallMs {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use deltafan_core::{Answers, EdgeId, Labels, TokenId, is_default};
+use deltafan_core::{Answers, EdgeId, Labels, Release, TokenId, is_default};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +40,9 @@ struct RosterRow {
     /// Absent in format 1.
     #[serde(default)]
     tokens: Option<Column<Option<TokenId>>>,
+    /// Absent in format 1.
+    #[serde(default)]
+    releases: Option<Column<Option<Release>>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -167,6 +170,7 @@ pub(super) fn write_page(entries: &Entries, number: usize, unsaved: Unsaved, sco
             edges: places.iter().map(|place| place.map(|it| it.edge().clone())).collect(),
             labels: Column::of(taken().map(Entry::labels)),
             tokens: Some(Column::of(taken().map(|it| &it.details.profile.token))),
+            releases: Some(Column::of(taken().map(|it| &it.details.profile.release))),
         };
         batch.put(Table::Ledger, scope, key(ROSTER), rows::encode(&row));
     }
@@ -217,6 +221,7 @@ pub(super) fn read_page(
     let texts = columns.reasons.values().zip(columns.results.values());
     let mut values = columns.standings.values().zip(profiles).zip(times.zip(texts));
     let mut pasts = columns.pasts.iter().flat_map(Column::values);
+    let mut releases = roster.releases.iter().flat_map(Column::values);
     let mut entries = Vec::with_capacity(roster.edges.len());
     for (id, edge) in (number as EntryId * PAGE_ROWS as EntryId..).zip(&roster.edges) {
         let Some(edge) = edge.clone() else { continue };
@@ -224,7 +229,7 @@ pub(super) fn read_page(
             values.next().ok_or_else(|| BadRow::damaged("fewer standings than edges"))?;
         let details = Details {
             edge,
-            profile: share(Profile { labels, token }),
+            profile: share(Profile { labels, token, release: releases.next().flatten() }),
             seen_at,
             reason,
             past: pasts.next().flatten(),

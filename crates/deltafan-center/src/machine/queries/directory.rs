@@ -58,6 +58,7 @@ impl Describer {
             return;
         }
         let detail = self.detail.get_or_insert_with(|| EdgeDetail {
+            release: None,
             edge: self.edge.clone(),
             region: site.region.clone(),
             relay: site.name.clone(),
@@ -81,6 +82,7 @@ impl Describer {
             edge: self.edge.clone(),
             region: site.region.clone(),
             relay: site.name.clone(),
+            release: entry.release().cloned(),
             labels: entry.labels().clone(),
             presence: entry.standing.presence,
             only_receives: entry.standing.only_receives,

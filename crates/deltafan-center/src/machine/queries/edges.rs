@@ -26,6 +26,7 @@ pub(super) fn list(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Resul
             edge: entry.edge().clone(),
             region: edges.site_of(entry.standing).region.clone(),
             relay: edges.site_of(entry.standing).name.clone(),
+            release: entry.release().cloned(),
             labels: entry.labels().clone(),
             presence: entry.standing.presence,
             only_receives: entry.standing.only_receives,

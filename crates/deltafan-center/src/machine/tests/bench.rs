@@ -313,6 +313,7 @@ impl Bench {
         (own.link, own.mark) = (LinkId(self.last_id), 0);
         own.heard.clear();
         let hello = Hello {
+            joining: Default::default(),
             token: String::new(),
             name: format!("relay-{relay}").parse().unwrap(),
             region: own.region.parse().unwrap(),
@@ -321,7 +322,12 @@ impl Bench {
             features: Default::default(),
             warm: warm.iter().map(|pattern| pattern.parse().unwrap()).collect(),
         };
-        self.center.handle_relay_up(own.link, &hello, Some(own.token.parse().unwrap()), self.now);
+        self.center.handle_relay_up(
+            own.link,
+            &hello,
+            crate::machine::Admitted { token: own.token.parse().ok(), ..Default::default() },
+            self.now,
+        );
         for follow in own.copies.keys().map(|name| own.follow(name, false)).collect::<Vec<_>>() {
             self.say(relay, Up::Follow(follow));
         }
@@ -372,6 +378,7 @@ impl Bench {
                 online: true,
                 presence: own.presence,
                 only_receives: false,
+                release: None,
             }
         };
         let joined = slots.into_iter().map(announce).collect();

@@ -36,6 +36,7 @@ fn arrival(number: usize, slot: u32) -> Up {
         online: true,
         presence: Default::default(),
         only_receives: false,
+        release: None,
     };
     report(ChannelReport { announced: vec![announcement], ..ChannelReport::new(name(number)) })
 }

@@ -43,6 +43,7 @@ fn with_many_channels() -> Bench {
             online: false,
             presence: Default::default(),
             only_receives: false,
+            release: None,
         }];
         ChannelReport { announced, ..ChannelReport::new(name(number)) }
     };
@@ -215,6 +216,7 @@ fn a_relay_that_is_lost_again_while_its_departed_edges_are_swept_leaves_none_pen
             online: true,
             presence: Default::default(),
             only_receives: false,
+            release: None,
         }];
         ChannelReport { announced, ..ChannelReport::new(name(number)) }
     };

@@ -57,6 +57,7 @@ fn answers_to_unknown_versions_and_from_unknown_slots_are_dropped() {
         online: true,
         presence: Default::default(),
         only_receives: false,
+        release: None,
     };
     bench.report(0, |report| report.announced.push(far));
     assert_eq!(bench.counts(), [0, 0, 1, 0, 0, 1]);
@@ -76,6 +77,7 @@ fn an_ack_over_http_counts_on_any_relay_and_brings_nobody_online() {
             online: false,
             presence: Default::default(),
             only_receives: false,
+            release: None,
         });
         report.acked.push(Acked { version: v(2), result: Some("purged".into()), slots: [0].into() });
         report.left.insert(0);

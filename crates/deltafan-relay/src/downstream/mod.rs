@@ -1,0 +1,196 @@
+//! The links of the relays below this one. [`Replication`](crate::replication::Replication) decides what is said on
+//! them.
+
+mod papers;
+
+use std::{collections::HashMap, future::pending, io, net::SocketAddr, sync::Arc};
+
+use deltafan_core::Role;
+use deltafan_link::{
+    ChannelLimit, ChildId, Down, Hello, ParentKey, Proof, Up,
+    quic::{Listener, PendingPeer, Receiver, SendError, Sender},
+};
+use deltafan_server::token::{Claims, TokenError};
+use papers::{Known, Papers};
+use tokio::{sync::mpsc, task::JoinSet};
+
+use crate::{StartError, blobs::NoBlock, shared::Shared};
+
+/// Past this, the children wait their turn.
+const QUEUED_MESSAGES: usize = 256;
+
+pub(crate) enum ChildEvent {
+    /// With the child's limit, if the center has accepted its token here before.
+    Hello(Box<Hello>, Option<ChannelLimit>),
+    Message(Box<Up>),
+    Left,
+}
+
+enum Peer {
+    /// Nothing more is read from it until it is welcomed.
+    Pending {
+        peer: Box<PendingPeer>,
+        proof: Proof,
+        claims: Box<Claims>,
+    },
+    Admitted {
+        sender: Sender<Down>,
+        _tasks: JoinSet<()>,
+    },
+}
+
+struct Door {
+    listener: Listener,
+    papers: Papers,
+}
+
+/// Without `--quic`, it has no children and does nothing.
+pub(crate) struct Downstream {
+    door: Option<Door>,
+    peers: HashMap<ChildId, Peer>,
+    last_id: ChildId,
+    heard: mpsc::Sender<(ChildId, ChildEvent)>,
+    events: mpsc::Receiver<(ChildId, ChildEvent)>,
+    shared: Arc<Shared>,
+}
+
+impl Downstream {
+    pub(crate) fn bind(shared: Arc<Shared>) -> Result<Self, StartError> {
+        let open = |address| -> Result<_, StartError> {
+            let papers = Papers::load(&shared.config.data)?;
+            Ok(Door { listener: Listener::bind_as_parent(address, Arc::clone(papers.identity()))?, papers })
+        };
+        let door = shared.config.quic.map(open).transpose()?;
+        let (heard, events) = mpsc::channel(QUEUED_MESSAGES);
+        Ok(Self { door, peers: HashMap::new(), last_id: 0, heard, events, shared })
+    }
+
+    pub(crate) fn address(&self) -> Option<SocketAddr> {
+        self.door.as_ref().map(|door| door.listener.local_addr())
+    }
+
+    pub(crate) fn key(&self) -> Option<ParentKey> {
+        self.door.as_ref().map(|door| door.papers.identity().key())
+    }
+
+    /// Takes the center's certificate for [`Self::key`].
+    pub(crate) fn certify(&self, certificate: &[u8]) {
+        self.door.iter().for_each(|door| door.papers.certify(certificate));
+    }
+
+    /// Cancel-safe.
+    pub(crate) async fn next(&mut self) -> (ChildId, ChildEvent) {
+        loop {
+            let Some(door) = &self.door else { return pending().await };
+            let (first, peer) = tokio::select! {
+                Some((child, event)) = self.events.recv() => {
+                    if matches!(event, ChildEvent::Left) {
+                        self.remove(child);
+                    }
+                    return (child, event);
+                }
+                Some(accepted) = door.listener.accept() => accepted,
+            };
+            match self.check(first) {
+                Ok((hello, proof, claims)) => {
+                    let is_good = |it: &Known| {
+                        self.shared.verifier.recheck(&it.claims, self.shared.clock.now()).is_ok()
+                    };
+                    let limit = door.papers.find(&proof).filter(is_good).map(|known| known.limit);
+                    self.last_id += 1;
+                    self.peers.insert(self.last_id, Peer::Pending { peer: Box::new(peer), proof, claims });
+                    return (self.last_id, ChildEvent::Hello(hello, limit));
+                }
+                Err(reason) => peer.refuse(&reason),
+            }
+        }
+    }
+
+    pub(crate) fn send(&mut self, child: ChildId, message: Down) {
+        if let Down::Welcome { place, .. } = &message
+            && let Some(Peer::Pending { peer, proof, claims }) = self.peers.remove(&child)
+        {
+            let limit = place.limit.clone().within(&self.shared.limit.read());
+            self.admit(child, *peer, limit.clone());
+            if let Some(door) = self.door.as_ref().filter(|_| !place.is_cut_off) {
+                door.papers.remember(Known { proof, claims: *claims, limit });
+            }
+        }
+        if let Some(Peer::Admitted { sender, .. }) = self.peers.get(&child)
+            && sender.try_send(message) == Err(SendError::Full)
+        {
+            sender.close("the relay does not keep up with its parent");
+        }
+    }
+
+    pub(crate) fn dismiss(&mut self, child: ChildId, reason: &str) {
+        match self.remove(child) {
+            Some(Peer::Pending { peer, .. }) => peer.refuse(reason),
+            Some(Peer::Admitted { sender, .. }) => {
+                tracing::info!(peer = %sender.remote_address(), reason, "ended the link of a relay below");
+                sender.close(reason);
+            }
+            None => {}
+        }
+    }
+
+    pub(crate) async fn close(self) {
+        if let Some(Door { listener, papers }) = self.door {
+            tokio::join!(listener.close("the parent is stopping"), papers.finish());
+        }
+    }
+
+    /// Gives the hello as it is to be passed up. Only the center can tell whether the token is genuine.
+    fn check(&self, first: Up) -> Result<(Box<Hello>, Proof, Box<Claims>), String> {
+        let Up::Hello(mut hello) = first else { return Err("a link starts with a hello".into()) };
+        let shown = Claims::unverified(&hello.token).ok().zip(hello.joining.proof);
+        let (claims, proof) = shown.ok_or_else(|| TokenError::Invalid.to_string())?;
+        claims.require_role(&[Role::Relay]).map_err(|refusal| refusal.to_string())?;
+        let proof = *hello.joining.proof.insert(proof.passed_up());
+        Ok((Box::new(hello), proof, Box::new(claims)))
+    }
+
+    fn admit(&mut self, child: ChildId, peer: PendingPeer, limit: ChannelLimit) {
+        tracing::info!(peer = %peer.remote_address(), link = %peer.kind(), "a relay joined below");
+        let (sender, receiver) = peer.admit();
+        let (shared, mut tasks) = (Arc::clone(&self.shared), JoinSet::new());
+        tasks.spawn(listen(child, receiver, self.heard.clone()));
+        tasks.spawn(sender.blocks().serve(move |request| {
+            let (shared, is_allowed) = (Arc::clone(&shared), limit.covers(&request.channel));
+            async move {
+                match if is_allowed {
+                    shared.blobs.block_for_child(request).await
+                } else {
+                    Err(NoBlock::Gone)
+                } {
+                    Ok(block) => Ok(Some(block)),
+                    Err(NoBlock::Gone) => Ok(None),
+                    Err(NoBlock::Unavailable(cause)) => Err(io::Error::other(cause)),
+                }
+            }
+        }));
+        self.shared.blobs.set_child(child, Some(sender.blocks()));
+        self.shared.metrics.children.inc();
+        self.peers.insert(child, Peer::Admitted { sender, _tasks: tasks });
+    }
+
+    fn remove(&mut self, child: ChildId) -> Option<Peer> {
+        let peer = self.peers.remove(&child)?;
+        if matches!(peer, Peer::Admitted { .. }) {
+            self.shared.blobs.set_child(child, None);
+            self.shared.metrics.children.dec();
+        }
+        Some(peer)
+    }
+}
+
+async fn listen(child: ChildId, mut receiver: Receiver<Up>, events: mpsc::Sender<(ChildId, ChildEvent)>) {
+    let cause = loop {
+        match receiver.recv().await {
+            Ok(message) => _ = events.send((child, ChildEvent::Message(Box::new(message)))).await,
+            Err(cause) => break cause,
+        }
+    };
+    tracing::info!(%cause, "a relay below left");
+    _ = events.send((child, ChildEvent::Left)).await;
+}

@@ -1,0 +1,238 @@
+//! A relay as a parent. It feeds the relays below it from its own copy, and passes on all else that they and the
+//! center say to each other.
+//!
+//! A child's link lasts no longer than the parent's own, or than the time between two of those. So nothing that a
+//! child was told, such as who may have a candidate, outlives the way to the center on which it came.
+
+mod feed;
+mod offer;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Instant,
+};
+
+use deltafan_blobs::BlobStores;
+use deltafan_core::{ChannelName, RelayName};
+use deltafan_link::{
+    ChannelLimit, ChildId, Down, Features, Follow, Hello, Lookup, Place, Transfer, Trust, Up, Via, check_tier,
+};
+use feed::{Feed, Supply};
+pub(super) use offer::{Offer, Rewind};
+
+use super::{Job, LookupResult, Output, Replication, Uplink, Work};
+
+const MAX_CHILDREN: usize = 5000;
+const NOT_HELD: &str =
+    "the relay above this one has lost the center and does not hold the channel; try another relay";
+
+/// What a relay needs in order to take relays below it.
+#[derive(Clone, Debug)]
+pub struct ParentSettings {
+    pub name: RelayName,
+    /// Where to keep the packs that are too large to push.
+    pub packs: Arc<BlobStores>,
+    /// No child may add to the channels once the relay follows this many.
+    pub max_channels: usize,
+}
+
+#[derive(Debug, Default)]
+struct Child {
+    /// `None` until it has been welcomed.
+    limit: Option<ChannelLimit>,
+    followed: BTreeSet<ChannelName>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Children {
+    by_id: BTreeMap<ChildId, Child>,
+    feeds: BTreeMap<ChannelName, Feed>,
+    last_ticket: u64,
+}
+
+impl Children {
+    pub(super) fn follow(&self, channel: &ChannelName) -> bool {
+        self.feeds.contains_key(channel)
+    }
+}
+
+impl Replication {
+    /// Takes a relay that wants to hang from this one. It is welcomed or dismissed, at once or later.
+    /// `known` is its limit, if the center has accepted its token here before.
+    pub fn handle_child_hello(&mut self, child: ChildId, hello: Hello, known: Option<ChannelLimit>) {
+        let Some(settings) = &self.settings.parent else { return };
+        let above = Vec::from_iter(self.above.iter().chain([&settings.name]).cloned());
+        let refusal = match (check_tier(&above, &hello.name), known) {
+            (Err(reason), _) => reason,
+            _ if self.children.by_id.len() >= MAX_CHILDREN => {
+                format!("a relay takes at most {MAX_CHILDREN} relays directly below it")
+            }
+            _ if self.uplink == Uplink::Center => {
+                self.children.by_id.insert(child, Child::default());
+                return self.send(Up::Hello(hello).passed_up(child));
+            }
+            // Its link may be back in a moment, which would end the child's.
+            _ if hello.joining.needs_center || self.stale_at.is_some() => {
+                "this relay has lost the center".into()
+            }
+            (_, None) => {
+                "this relay has lost the center, and has not seen the center accept your token".into()
+            }
+            (_, Some(limit)) => {
+                self.children.by_id.insert(child, Child { limit: Some(limit.clone()), ..Child::default() });
+                let place = Place { above, is_cut_off: true, limit, ..Place::default() };
+                let welcome =
+                    Down::Welcome { trust: self.whole_trust(), features: Features::default(), place };
+                return self.pass(child, welcome);
+            }
+        };
+        self.outputs.push_back(Output::Dismiss(child, refusal));
+    }
+
+    /// Takes a later message of a child.
+    pub fn handle_child_message(&mut self, child: ChildId, message: Up, now: Instant) {
+        let Some(limit) = self.children.by_id.get(&child).and_then(|it| it.limit.as_ref()) else { return };
+        match &message {
+            Up::Follow(Follow { channel, .. }) if !limit.covers(channel) => {
+                return self
+                    .pass(child, Down::Decline { channel: channel.clone(), reason: limit.refusal(channel) });
+            }
+            _ if !limit.allows(&message) => return,
+            Up::Hello(_) | Up::Left => return,
+            Up::Follow(follow) => {
+                if let Err(reason) = self.take_follow(child, follow.clone(), now) {
+                    return self.pass(child, Down::Decline { channel: follow.channel.clone(), reason });
+                }
+            }
+            Up::Unfollow(channel) => self.stop_feeding(child, channel, now),
+            Up::Lookup(lookup) => {
+                if let Some(rewind) = self.view(&lookup.channel).and_then(|view| Rewind::of(view, lookup)) {
+                    return self.outputs.push_back(Output::Run(Job(Work::Rewind(child, rewind))));
+                }
+            }
+            _ => {}
+        }
+        if self.uplink == Uplink::Center {
+            self.send(message.passed_up(child));
+        }
+    }
+
+    /// A child's link has ended.
+    pub fn handle_child_left(&mut self, child: ChildId, now: Instant) {
+        let Some(Child { followed, .. }) = self.children.by_id.remove(&child) else { return };
+        if self.uplink == Uplink::Center {
+            self.send(Up::Left.passed_up(child));
+        }
+        followed.iter().for_each(|channel| self.stop_feeding(child, channel, now));
+    }
+
+    /// Hands on the center's message for a relay below.
+    pub(super) fn pass_down(&mut self, via: Via<Down>, now: Instant) {
+        let Some((route, mut message)) = via.open() else { return };
+        let Some((child, rest)) = route.split_first() else { return };
+        match &mut message {
+            _ if !rest.is_empty() => {}
+            Down::Dismiss(reason) => return self.dismiss(child, reason, now),
+            Down::SealedTrust { trust, .. } => *trust = self.with_revoked(trust),
+            Down::Welcome { trust, place, .. } => {
+                *trust = self.with_revoked(trust);
+                let limit = place.limit.clone().within(&self.limit);
+                self.children.by_id.entry(child).and_modify(|it| it.limit = Some(limit));
+            }
+            _ => {}
+        }
+        self.pass(child, message.along(&rest));
+    }
+
+    pub(super) fn pass(&mut self, child: ChildId, message: Down) {
+        if self.children.by_id.get(&child).is_some_and(|it| it.limit.is_some()) {
+            self.outputs.push_back(Output::Pass(child, Box::new(message)));
+        }
+    }
+
+    pub(super) fn pass_to_all(&mut self, message: &Down) {
+        for child in Vec::from_iter(self.children.by_id.keys().copied()) {
+            self.pass(child, message.clone());
+        }
+    }
+
+    pub(super) fn pass_to_followers(&mut self, channel: &ChannelName, message: &Down) {
+        for child in Vec::from_iter(self.children.feeds.get(channel).into_iter().flat_map(Feed::children)) {
+            self.pass(child, message.clone());
+        }
+    }
+
+    pub(super) fn dismiss_all(&mut self, reason: &str, now: Instant) {
+        for child in Vec::from_iter(self.children.by_id.keys().copied()) {
+            self.dismiss(child, reason, now);
+        }
+    }
+
+    /// Sends the channel's new record to the children that are ready for it.
+    pub(super) fn feed_children(&mut self, channel: &ChannelName) {
+        self.with_feed(channel, Feed::take_view);
+    }
+
+    pub(super) fn place_children(&mut self, lookup: &Lookup, result: &LookupResult) {
+        self.with_feed(&lookup.channel, |feed, supply| feed.take_lookup(lookup, result, supply));
+    }
+
+    pub(super) fn take_offer(&mut self, ticket: u64, transfer: Transfer) {
+        self.with_feed(&transfer.channel.clone(), |feed, supply| feed.take_made(ticket, transfer, supply));
+    }
+
+    fn dismiss(&mut self, child: ChildId, reason: &str, now: Instant) {
+        self.outputs.push_back(Output::Dismiss(child, reason.to_owned()));
+        self.handle_child_left(child, now);
+    }
+
+    fn with_revoked(&mut self, trust: &Trust) -> Trust {
+        Trust { keys: trust.keys.clone(), ..self.whole_trust() }
+    }
+
+    /// The error is the reason to decline the channel.
+    fn take_follow(&mut self, child: ChildId, follow: Follow, now: Instant) -> Result<(), String> {
+        let (channel, token) = (follow.channel.clone(), follow.token.clone());
+        let max_channels = self.settings.parent.as_ref().map_or(0, |settings| settings.max_channels);
+        if self.uplink == Uplink::None && self.view(&channel).is_none() {
+            return Err(NOT_HELD.into());
+        }
+        if self.channels.len() >= max_channels && !self.channels.contains_key(&channel) {
+            return Err(format!(
+                "the relay above this one follows its limit of {max_channels} (--max-channels)"
+            ));
+        }
+        self.children.by_id.entry(child).and_modify(|it| _ = it.followed.insert(channel.clone()));
+        self.children.feeds.entry(channel.clone()).or_default().set(child, follow);
+        self.want(&channel, token);
+        self.with_feed(&channel, |feed, supply| feed.advance(child, supply));
+        self.review_use(&channel, now);
+        Ok(())
+    }
+
+    fn stop_feeding(&mut self, child: ChildId, channel: &ChannelName, now: Instant) {
+        self.children.by_id.entry(child).and_modify(|it| _ = it.followed.remove(channel));
+        let Some(feed) = self.children.feeds.get_mut(channel) else { return };
+        feed.remove(child);
+        if feed.children().next().is_none() {
+            self.children.feeds.remove(channel);
+            self.review_use(channel, now);
+        }
+    }
+
+    /// A feed has nothing to do until the relay holds the channel.
+    fn with_feed(&mut self, channel: &ChannelName, act: impl FnOnce(&mut Feed, &mut Supply)) {
+        let Self {
+            children: Children { feeds, last_ticket, .. }, channels, settings, outputs, uplink, ..
+        } = self;
+        if let Some(feed) = feeds.get_mut(channel)
+            && let Some(followed) = channels.get(channel)
+            && let Some(view) = &followed.view
+            && let Some(ParentSettings { packs, .. }) = &settings.parent
+        {
+            let (can_ask, has_diverged) = (*uplink == Uplink::Center, followed.has_diverged);
+            act(feed, &mut Supply { view, can_ask, has_diverged, packs, last_ticket, outputs });
+        }
+    }
+}
