@@ -61,14 +61,15 @@ pub(crate) fn check(options: &Options) -> Result<u32> {
 
     let has_two_fleets = options.url.is_none()
         && !options.floor_after
-        && matches!(options.scenario(), Scenario::Steady | Scenario::Baseline);
+        && matches!(options.scenario(), Scenario::Steady | Scenario::Baseline | Scenario::Links);
     let connections = sockets * (1 + u64::from(has_two_fleets));
     let scripted_edges = if options.has_scripted_fleet() { u64::from(options.edges) } else { 0 };
     let connection_kib = if options.tls { KIB_PER_TLS_CONNECTION } else { KIB_PER_CONNECTION };
     let peers_kib = u64::from(options.peers) * edges * PEERS_KIB_PER_EDGE;
     let needed_mib =
         (connections * connection_kib + peers_kib + scripted_edges * KIB_PER_SCRIPTED_EDGE) / 1024;
-    let remedy = if has_two_fleets && options.baseline.is_none() { ", or --floor-after" } else { "" };
+    let remedy =
+        if has_two_fleets && options.scenario() == Scenario::Steady { ", or --floor-after" } else { "" };
     let available_mib = usage::proc_number("/proc/meminfo", "MemAvailable:")? as u64 / 1024;
     ensure!(
         needed_mib <= available_mib,

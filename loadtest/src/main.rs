@@ -34,7 +34,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::deployment::local::{CENTER_ROLE, RELAY_ROLE};
+use crate::deployment::local::{CENTER_ROLE, RELAY_ROLE, Variant};
 use crate::deployment::{CLI_ROLE, Deployment};
 use crate::fleet::Misdelivery;
 use crate::options::Options;
@@ -82,7 +82,7 @@ async fn conduct(options: Options) -> Result<ExitCode> {
     let page = page.transpose()?;
 
     let mut deployment = tokio::select! {
-        deployment = Deployment::open(&run, None) => deployment?,
+        deployment = Deployment::open(&run, Variant::of(&run.options)) => deployment?,
         () = interrupted() => return Ok(INTERRUPTED.into()),
     };
     let mut report = Report::new(&run);

@@ -35,6 +35,10 @@ pub(crate) enum Scenario {
     Memory,
     /// A relay is killed, and its edges move to the others
     RelayKill,
+    /// Under --regions: the center's bytes for a value of --size, and a regional relay is killed
+    Tiers,
+    /// The link on TCP, in rounds that alternate with those on QUIC
+    Links,
     /// A tenth of the edges miss some versions, and catch up
     Offline,
     /// A tenth of the edges stop reading
@@ -88,6 +92,9 @@ pub(crate) struct Options {
     /// Relay processes to start
     #[arg(long, default_value_t = 2, value_parser = value_parser!(u32).range(1..=1000), conflicts_with = "url")]
     relays: u32,
+    /// Regional relays to put between the center and the --relays [default: none; tiers 4]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100), conflicts_with = "url")]
+    regions: Option<u32>,
     /// Channels over which the edges are spread
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     channels: u32,
@@ -136,13 +143,13 @@ pub(crate) struct Options {
     /// A file before and after an edit, each of up to 64 MiB
     #[arg(long, num_args = 2, value_names = ["OLD", "NEW"], action = clap::ArgAction::Set, conflicts_with = "url")]
     pub(crate) files: Vec<PathBuf>,
-    /// How much large content [default: thin-links 40MB, huge-channel 10GiB, cold-edges 100MiB]
+    /// How much large content [default: thin-links 40MB, huge-channel 10GiB, cold-edges 100MiB, tiers 10MB]
     #[arg(long, value_name = "BYTES")]
     size: Option<ByteSize>,
     /// Count edges as lost when none of them has advanced for this long
     #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
     pub(crate) timeout: Duration,
-    /// The relays' --heartbeat [default: steady, baseline and edit 1h, otherwise the relay's own]
+    /// The relays' --heartbeat [default: steady, baseline, links and edit 1h, otherwise the relay's own]
     #[arg(long, value_parser = humantime::parse_duration, conflicts_with = "url")]
     heartbeat: Option<Duration>,
 
@@ -196,6 +203,7 @@ impl Options {
     fn conflict(&self) -> Option<&'static str> {
         use Scenario::{BadRollout, Baseline, Burst, Bystander, Devices, Edit, LargeChannel, Ledger, Memory};
         use Scenario::{Churn, Messages, Offline, Polls, Purges, RelayKill, Scale, SlowReaders, Steady};
+        use Scenario::{Links, Tiers};
         let is = |scenarios: &[Scenario]| scenarios.contains(&self.scenario());
         let rules = [
             (self.channels > self.edges, "--channels cannot exceed --edges"),
@@ -214,6 +222,7 @@ impl Options {
                             Ledger,
                             Churn,
                             Purges,
+                            Tiers,
                         ])),
                 "this scenario chooses its own channels; leave out --channels",
             ),
@@ -258,14 +267,25 @@ impl Options {
             ),
             (self.files.is_empty() == is(&[Edit]), "--files OLD NEW and the scenario edit go together"),
             (
-                self.size.is_some() && !self.has_size(),
-                "--size is for the scenarios thin-links, huge-channel and cold-edges",
+                self.size.is_some() && !self.has_size() && !is(&[Tiers]),
+                "--size is for the scenarios thin-links, huge-channel, cold-edges and tiers",
+            ),
+            (
+                self.regions.is_some()
+                    && (self.has_size() || is(&[Baseline, Edit, Ledger, Bystander, Polls])),
+                "this scenario is measured without --regions",
+            ),
+            (self.regions() > self.relays(), "--regions cannot exceed --relays"),
+            (
+                is(&[Tiers]) && (self.regions() < 2 || self.edges < self.relays),
+                "the scenario tiers needs --regions 2 or more, and an edge for each relay",
             ),
             (!(1 << 20..=20 << 30).contains(&self.size_bytes()), "--size must be from 1MiB to 20GiB"),
             (self.tls && (is(&[Polls, Purges]) || self.has_size()), "this scenario is measured without TLS"),
             (
                 self.url.is_some()
-                    && (is(&[Memory, RelayKill, Polls, Bystander, Ledger, Churn, Purges]) || self.has_size()),
+                    && (is(&[Memory, RelayKill, Polls, Bystander, Ledger, Churn, Purges, Tiers, Links])
+                        || self.has_size()),
                 "this scenario needs relays of its own; leave out --url",
             ),
             (is(&[Scenario::Agent]) && !self.tls, "the scenario agent is measured over TLS; add --tls"),
@@ -294,6 +314,10 @@ impl Options {
         }
     }
 
+    pub(crate) fn regions(&self) -> u32 {
+        self.regions.unwrap_or(if self.scenario() == Scenario::Tiers { self.relays.min(4) } else { 0 })
+    }
+
     /// Whether the scenario is about large content, and has edges of its own.
     fn has_size(&self) -> bool {
         matches!(self.scenario(), Scenario::ThinLinks | Scenario::HugeChannel | Scenario::ColdEdges)
@@ -303,6 +327,7 @@ impl Options {
         let default = match self.scenario() {
             Scenario::HugeChannel => ByteSize::gib(10),
             Scenario::ColdEdges => ByteSize::mib(100),
+            Scenario::Tiers => ByteSize::mb(10),
             _ => ByteSize::mb(40),
         };
         self.size.unwrap_or(default).0
@@ -318,7 +343,10 @@ impl Options {
 
     /// A fleet that waits for its turn would otherwise be pinged, on the cores of the round being timed.
     pub(crate) fn heartbeat(&self) -> Option<Duration> {
-        let takes_turns = matches!(self.scenario(), Scenario::Steady | Scenario::Baseline | Scenario::Edit);
+        let takes_turns = matches!(
+            self.scenario(),
+            Scenario::Steady | Scenario::Baseline | Scenario::Links | Scenario::Edit
+        );
         self.heartbeat.or(takes_turns.then_some(Duration::from_secs(3600)))
     }
 

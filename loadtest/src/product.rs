@@ -7,11 +7,11 @@ use deltafan_core::Version;
 
 use crate::clock::Moment;
 use crate::deployment::Deployment;
+use crate::deployment::local::Servers;
 use crate::feed::{Feed, Kind};
 use crate::fleet::Fleet;
 use crate::generator::orders::{Assignment, Dialect, Names, Observations};
 use crate::options::Scenario;
-use crate::process::usage::total_cpu;
 use crate::rounds::{Contender, RoundCpu};
 use crate::run::Run;
 
@@ -98,7 +98,7 @@ impl Contender for Product<'_> {
     }
 
     fn cpu(&mut self) -> Result<RoundCpu> {
-        let servers = self.deployment.servers.as_mut().map(|servers| total_cpu(&mut servers.relays));
+        let servers = self.deployment.servers.as_mut().map(Servers::relay_cpu);
         Ok(RoundCpu { servers: servers.transpose()?.unwrap_or_default(), generators: self.fleet.cpu()? })
     }
 }

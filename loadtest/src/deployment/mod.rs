@@ -16,7 +16,7 @@ use reqwest::{Client, Method, Url};
 use serde::Deserialize;
 
 use self::center::Center;
-use self::local::Servers;
+use self::local::{Servers, Variant};
 use crate::clock::Moment;
 use crate::generator::orders::{Endpoint, Names};
 use crate::options::{Options, Scenario};
@@ -50,8 +50,7 @@ struct EdgeClaims {
 }
 
 impl Deployment {
-    /// Servers that are started here are those of the build in `build`, or else of this one.
-    pub(crate) async fn open(run: &Run, build: Option<&Path>) -> Result<Self> {
+    pub(crate) async fn open(run: &Run, variant: Variant<'_>) -> Result<Self> {
         let names = Names::random(run.options.channels());
         let Options { url, token_file, relay_urls, ca_file, .. } = &run.options;
         let ca_file = run
@@ -67,7 +66,7 @@ impl Deployment {
                 (center, relay_urls.iter().map(resolve).collect::<Result<_>>()?, None)
             }
             None => {
-                let (center, relays, servers) = local::start(run, &http, &names, build).await?;
+                let (center, relays, servers) = local::start(run, &http, &names, variant).await?;
                 (center, relays, Some(servers))
             }
         };
@@ -91,6 +90,21 @@ impl Deployment {
         self.servers.as_mut().context("this needs a center and relays that were started here")
     }
 
+    /// The present values of some of a relay's metrics.
+    pub(crate) async fn metrics_of<const N: usize>(
+        &self,
+        relay: &Endpoint,
+        names: [&str; N],
+    ) -> Result<[f64; N]> {
+        let page = self.http.get(format!("{}/metrics", relay.url())).send().await?.text().await?;
+        let mut values = [0.0; N];
+        for (value, name) in values.iter_mut().zip(names) {
+            let figure = page.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
+            *value = figure.with_context(|| format!("the relay has no metric {name}"))?;
+        }
+        Ok(values)
+    }
+
     /// Starts one more relay, which reaches the center at `center`.
     pub(crate) async fn add_relay(
         &mut self,
@@ -98,8 +112,13 @@ impl Deployment {
         center: SocketAddr,
         flags: Vec<String>,
     ) -> Result<Endpoint> {
-        let mut relay =
-            local::spawn_relay(run, &self.names, self.relays.len() as u32, (center, flags), None)?;
+        let mut relay = local::spawn_relay(
+            run,
+            &self.names,
+            self.relays.len() as u32,
+            (center, flags),
+            Variant::default(),
+        )?;
         let endpoint = local::await_relay(run, &self.http, &mut relay).await?;
         self.own_servers()?.relays.push(relay);
         Ok(self.relays.push_mut(endpoint).clone())

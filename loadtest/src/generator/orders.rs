@@ -52,6 +52,11 @@ impl Names {
         format!("{}-warm.{relay}.", self.run)
     }
 
+    /// A channel that every site relay keeps warm.
+    pub(crate) fn site_channel(&self) -> ChannelName {
+        format!("{}-sites", self.run).parse().expect("a run's name and a word make a channel name")
+    }
+
     pub(crate) fn edge(&self, number: u32) -> String {
         format!("{}-{number}", self.run)
     }

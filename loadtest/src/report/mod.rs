@@ -82,6 +82,9 @@ impl Report {
             deliveries: Vec::new(),
             notes: Vec::new(),
         };
+        if options.regions() > 0 {
+            report.note(format!("The relays hang from {} regional relays.", options.regions()));
+        }
         if cfg!(debug_assertions) {
             report.note("This is a debug build: it checks correctness, and its figures mean nothing.");
         }

@@ -10,13 +10,16 @@ use anyhow::Result;
 use super::steady::{AT_FULL_SIZE, LEDGER_SETTLE, add_last_ack};
 use crate::clock::millis;
 use crate::deployment::Deployment;
+use crate::deployment::local::Variant;
 use crate::product::Product;
 use crate::report::{Bound, Report};
 use crate::rounds::{Rounds, us_per_edge};
 use crate::run::Run;
 
 pub(super) async fn baseline(run: &Run, deployment: &mut Deployment, report: &mut Report) -> Result<()> {
-    let mut other_deployment = Deployment::open(run, run.options.baseline.as_deref()).await?;
+    let mut other_deployment =
+        Deployment::open(run, Variant { build: run.options.baseline.as_deref(), ..Variant::default() })
+            .await?;
     let (mut product, mut other) =
         tokio::try_join!(Product::connect(run, deployment), Product::connect(run, &mut other_deployment))?;
     let (mut rounds, mut other_rounds) = (Rounds::default(), Rounds::default());

@@ -11,12 +11,14 @@ mod footprint;
 mod huge_channel;
 mod large_channel;
 mod ledger;
+mod links;
 mod nacos;
 mod open_loop;
 mod polls;
 mod purges;
 mod steady;
 mod thin_links;
+mod tiers;
 
 use anyhow::Result;
 
@@ -40,6 +42,8 @@ pub(crate) async fn play(run: &Run, deployment: &mut Deployment, report: &mut Re
         Scenario::Agent => footprint::agent(run, deployment, report).await,
         Scenario::Devices => footprint::devices(run, deployment, report).await,
         Scenario::RelayKill => disruption::relay_kill(run, deployment, report).await,
+        Scenario::Tiers => tiers::tiers(run, deployment, report).await,
+        Scenario::Links => links::links(run, deployment, report).await,
         Scenario::Offline => disruption::offline(run, deployment, report).await,
         Scenario::SlowReaders => disruption::slow_readers(run, deployment, report).await,
         Scenario::LargeChannel => large_channel::large_channel(run, deployment, report).await,

@@ -59,6 +59,7 @@ pub(super) async fn steady(run: &Run, deployment: &mut Deployment, report: &mut 
         let servers = deployment.own_servers()?;
         servers.ensure_running()?;
         servers.relays.clear();
+        servers.regions.clear();
         references = connect_references(run, start_references(run, deployment, report).await?).await?;
         for (reference, rounds) in &mut references {
             let name = reference.kind.name();
@@ -72,7 +73,7 @@ pub(super) async fn steady(run: &Run, deployment: &mut Deployment, report: &mut 
     report.add("floor_last_ack_ms.p50", "  the floor", floor_ms, "ms");
     report
         .add("last_ack_over_floor", "  ÷ the floor", ours_ms / floor_ms, "×")
-        .target(Bound::AtMost(1.1), AT_FULL_SIZE);
+        .target(Bound::AtMost(if run.options.regions() > 0 { 1.2 } else { 1.1 }), AT_FULL_SIZE);
     for (peer, rounds) in peers {
         let name = peer.kind.name();
         report.add(

@@ -22,6 +22,21 @@ fn steady_run_reports_the_product_beside_the_floor() {
 }
 
 #[test]
+fn sites_under_regional_relays_are_measured_and_outlive_one_of_those() {
+    let results = passes("--edges 100 --relays 4 --regions 2 --rounds 2", &["last_ack_over_floor"]);
+    assert_eq!(results["targets"]["last_ack_over_floor"]["at_most"], 1.2);
+
+    let results = passes("--scenario tiers --edges 100 --relays 4 --regions 2 --size 2MB", &["recovery_ms"]);
+    assert!(results["moved_sites"].as_f64() >= Some(1.0) && results["disconnects"].as_f64() == Some(0.0));
+    assert!((1.0..1.9).contains(&results["center_bytes_over_copies"].as_f64().unwrap()), "{results:#}");
+}
+
+#[test]
+fn links_on_tcp_are_compared_with_those_on_quic() {
+    passes("--scenario links --edges 100 --rounds 2", &["tcp_over_quic"]);
+}
+
+#[test]
 fn floor_can_be_measured_after_the_product() {
     passes("--edges 100 --rounds 2 --floor-after --heartbeat 1m", &["last_ack_over_floor"]);
 }

@@ -16,6 +16,7 @@ use super::steady::connect_with_references;
 use crate::client_edge::ClientEdge;
 use crate::clock::{Moment, millis};
 use crate::deployment::Deployment;
+use crate::deployment::local::LINK_RECEIVED;
 use crate::generator::orders::Names;
 use crate::report::times::Times;
 use crate::report::{Bound, Report};
@@ -143,12 +144,8 @@ impl<'a> Meter<'a> {
     }
 
     async fn sent_bytes(&self) -> Result<[f64; 2]> {
-        let Deployment { http, relays, .. } = self.deployment;
-        let metrics = http.get(format!("{}/metrics", relays[0].url())).send().await?.text().await?;
-        let total = |name: &str| {
-            let figure = metrics.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
-            figure.with_context(|| format!("the relay has no metric {name}"))
-        };
-        Ok([total("deltafan_relay_link_received_bytes_total")?, total("deltafan_relay_sent_bytes_total")?])
+        self.deployment
+            .metrics_of(&self.deployment.relays[0], [LINK_RECEIVED, "deltafan_relay_sent_bytes_total"])
+            .await
     }
 }

@@ -13,7 +13,7 @@ use reqwest::{Client, Method};
 use self::clients::{Clients, DATA_ID, Protocol, Target};
 use crate::clock::Moment;
 use crate::deployment::Deployment;
-use crate::deployment::local::{announced, await_success, spawn_relay};
+use crate::deployment::local::{Variant, announced, await_success, spawn_relay};
 use crate::process::usage::{total_cpu, total_resident_kib};
 use crate::process::{Process, Program};
 use crate::reference::server::{find_program, output_of, unused_addresses};
@@ -75,7 +75,7 @@ async fn on_relay(
         (deployment.center.clone(), deployment.http.clone(), deployment.names.clone());
     let (servers, channel) = (deployment.own_servers()?, format!("nacos.public.{group}"));
     let flags = vec!["--nacos=127.0.0.1:0".into()];
-    let mut relay = spawn_relay(run, &names, number, (servers.link_address, flags), None)?;
+    let mut relay = spawn_relay(run, &names, number, (servers.link_address, flags), Variant::default())?;
     let line = relay.read_line().await?;
     await_success(run, &http, &format!("http://{}/readyz", announced(&line, "http")?), &mut relay).await?;
     let request = TokenRequest { channels: vec![channel.parse()?], ..TokenRequest::new(Role::Edge) };
