@@ -1,4 +1,4 @@
-# A center, two relays, an agent, Prometheus and Grafana on one machine. See docs/deployment.md.
+# A center, two relays, a site's relay below them, an agent, Prometheus and Grafana on one machine. See docs/deployment.md.
 # The servers speak plain HTTP here, so every port is published on loopback alone.
 name: deltafan
 
@@ -61,6 +61,7 @@ services:
       - deltafan-relay
       - --name=relay-eu
       - --region=eu
+      - --quic=0.0.0.0:7401
       - --data=/var/lib/deltafan
       - --center=center:7401
       - --token-file=/etc/deltafan/join/relay.token
@@ -75,6 +76,7 @@ services:
       - deltafan-relay
       - --name=relay-us
       - --region=us
+      - --quic=0.0.0.0:7401
       - --data=/var/lib/deltafan
       - --center=center:7401
       - --token-file=/etc/deltafan/join/relay.token
@@ -82,6 +84,22 @@ services:
       - --behind-proxy
     volumes: ["relay-us:/var/lib/deltafan", "join:/etc/deltafan/join:ro"]
     ports: ["127.0.0.1:7411:7410"]
+
+  # Hangs from relay-eu, and from relay-us while that is away.
+  relay-site:
+    <<: *relay
+    command:
+      - deltafan-relay
+      - --name=relay-site
+      - --region=eu
+      - --data=/var/lib/deltafan
+      - --center=relay-eu:7401
+      - --center=relay-us:7401
+      - --token-file=/etc/deltafan/join/relay.token
+      - --listen=0.0.0.0:7410
+      - --behind-proxy
+    volumes: ["relay-site:/var/lib/deltafan", "join:/etc/deltafan/join:ro"]
+    ports: ["127.0.0.1:7412:7410"]
 
   # Makes the viewer token with which Prometheus scrapes.
   metrics-token:
@@ -162,4 +180,5 @@ volumes:
   metrics-token:
   prometheus:
   relay-eu:
+  relay-site:
   relay-us:

@@ -14,7 +14,7 @@ scrape_configs:
   - job_name: deltafan-relay
     authorization: { credentials_file: /run/deltafan/viewer.token }
     static_configs:
-      - targets: ["relay-eu:7410", "relay-us:7410"]
+      - targets: ["relay-eu:7410", "relay-us:7410", "relay-site:7410"]
   - job_name: deltafan-agent
     static_configs:
       - targets: ["agent:7420"]

@@ -125,6 +125,29 @@ tests:
               summary: The center has lost relay gone in eu.
               runbook: docs/runbook.md#deltafanrelaylost
 
+  - name: a lost parent fires for those below it, and a site that is lost by itself fires too
+    interval: 1m
+    input_series:
+      - { series: 'deltafan_center_relay_up{relay="eu-1",region="eu"}', values: '0x3' }
+      - { series: 'deltafan_center_relay_up{relay="lyon",region="eu"}', values: '0x3' }
+      - { series: 'deltafan_center_relay_up{relay="us-1",region="us"}', values: '1x3' }
+      - { series: 'deltafan_center_relay_up{relay="reno",region="us"}', values: '0x3' }
+      - { series: 'deltafan_center_relay_info{relay="eu-1"}', values: '1x3' }
+      - { series: 'deltafan_center_relay_info{relay="lyon",parent="eu-1"}', values: '1x3' }
+      - { series: 'deltafan_center_relay_info{relay="reno",parent="us-1"}', values: '1x3' }
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: DeltafanRelayLost
+        exp_alerts:
+          - exp_labels: { severity: critical, relay: eu-1, region: eu }
+            exp_annotations:
+              summary: The center has lost relay eu-1 in eu.
+              runbook: docs/runbook.md#deltafanrelaylost
+          - exp_labels: { severity: critical, relay: reno, region: us }
+            exp_annotations:
+              summary: The center has lost relay reno in us.
+              runbook: docs/runbook.md#deltafanrelaylost
+
   - name: a lagging relay fires, and a lost one is not reported twice
     interval: 1m
     input_series:

@@ -45,9 +45,13 @@ groups:
 
   - name: deltafan-relays
     rules:
-      # Aggregated over centers, so that a failover does not restart the wait.
+      # Aggregated over centers, so that a failover does not restart the wait. A lost parent stands for all below it.
       - alert: DeltafanRelayLost
-        expr: max by (relay, region) (deltafan_center_relay_up) == 0
+        expr: |
+          max by (relay, region) (deltafan_center_relay_up) == 0 unless on (relay) (
+            deltafan_center_relay_info and on (parent)
+            label_replace(max by (relay) (deltafan_center_relay_up) == 0, "parent", "$1", "relay", "(.+)")
+          )
         for: 1m
         labels: { severity: critical }
         annotations:

@@ -153,6 +153,24 @@ async fn chart_can_run_relays_alone_and_never_shows_them_the_root_key() {
 
 #[tokio::test]
 #[ignore = "needs helm; `scripts/test all` runs it"]
+async fn chart_gives_each_relay_that_takes_relays_a_service_and_others_join_it() {
+    let (manifests, host) =
+        (manifests("tls.behindProxy=true,relay.linkService.enabled=true").await, Host::new().await);
+    let relay_pod = pod(&manifests, "fan-relay");
+    let service = &named(&manifests, "Service", "fan-relay-link-1").unwrap()["spec"];
+    assert_eq!(service["selector"]["statefulset.kubernetes.io/pod-name"], "fan-relay-1");
+    for (port, protocol) in [(&service["ports"][0], "UDP"), (&service["ports"][1], "TCP")] {
+        let target = json!({"name": port["targetPort"], "containerPort": 7401, "protocol": protocol});
+        assert!(relay_pod["containers"][0]["ports"].as_array().unwrap().contains(&target));
+    }
+    let center = host.start("fan-center-0", args_of(pod(&manifests, "fan-center")), None).await;
+    let parent = host.start("fan-relay-0", args_of(relay_pod), Some(&center)).await;
+    let _site = host.start("site-relay-0", args_of(relay_pod), Some(&parent)).await;
+    center.metric_becomes(r#"deltafan_center_relay_info{parent="default-fan-relay-0"}"#, 1.0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs helm; `scripts/test all` runs it"]
 async fn chart_refuses_values_that_cannot_work() {
     for (values, advice) in [
         ("relay.region=eu", "set tls.secret"),
@@ -171,7 +189,8 @@ async fn compose_files_servers_and_agent_start_and_join() {
     let center = host.start("center", args("center"), None).await;
     let eu = host.start("relay-eu", args("relay-eu"), Some(&center)).await;
     let us = host.start("relay-us", args("relay-us"), Some(&center)).await;
-    center.metric_becomes("deltafan_center_relay_up", 2.0).await;
+    let _site = host.start("relay-site", args("relay-site"), Some(&eu)).await;
+    center.metric_becomes("deltafan_center_relay_up", 3.0).await;
 
     // Twice, as each `docker compose up` runs them again.
     for volume in ["/etc/deltafan/metrics", "/etc/deltafan/edge"] {

@@ -30,6 +30,7 @@ impl Prometheus {
             .replace(r#"["agent:7420"]"#, &format!("{agents:?}"))
             .replace("center:7400", &fleet.center.address())
             .replace("relay-eu:7410", &fleet.relays[0].address())
+            .replace(", \"relay-site:7410\"", "")
             .replace("relay-us:7410", &on_loopback(&fleet.relays[1]));
         let address = format!("127.0.0.1:{}", free_port());
         let mut prometheus = tool("prometheus", &["--web.listen-address", &address]);

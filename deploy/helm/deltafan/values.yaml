@@ -40,8 +40,11 @@ relay:
   enabled: true
   replicas: 2
   region: default
-  # HOST:PORT of each center's link. If empty, those of this release.
+  # HOST:PORT of the link of each center, or of each relay to hang from, the preferred one first. If empty, the
+  # centers of this release.
   centers: []
+  # Takes relays below these, with one Service for each relay. The rest is as for the center's.
+  linkService: { enabled: false, type: ClusterIP, tcp: true, annotations: {} }
   # The cache from which a relay serves if it restarts while the center is away.
   volume: { size: 5Gi, storageClass: "" }
   drainSeconds: 20

@@ -26,6 +26,9 @@ spec:
             - --name={{ .Values.relay.region }}-$(POD_NAME)
             - --region={{ .Values.relay.region }}
             - --listen=0.0.0.0:7410
+            {{- if .Values.relay.linkService.enabled }}
+            - --quic=0.0.0.0:7401
+            {{- end }}
             - --token-file=/etc/deltafan/keys/relay.token
             {{- range .Values.relay.centers }}
             - {{ printf "--center=%s" . | quote }}
@@ -43,6 +46,10 @@ spec:
               valueFrom: { fieldRef: { fieldPath: metadata.name } }
           ports:
             - { name: http, containerPort: 7410 }
+            {{- if .Values.relay.linkService.enabled }}
+            - { name: link, containerPort: 7401, protocol: UDP }
+            - { name: link-tcp, containerPort: 7401, protocol: TCP }
+            {{- end }}
       volumes:
         - name: keys
           secret:

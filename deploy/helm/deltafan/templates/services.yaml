@@ -29,25 +29,29 @@ spec:
 {{- end }}
 {{- end }}
 
-{{- /* Only the active center takes relays, so they must be able to dial each center, not any one. */}}
-{{- if .Values.center.enabled }}
-{{- range until (int .Values.center.replicas) }}
+{{- /* Only the active center takes relays, so they must be able to dial each center, not any one. A relay
+       likewise lists each parent. */}}
+{{- range $component, $suffix := dict "center" "link" "relay" "relay-link" }}
+{{- $values := get $.Values $component }}
+{{- if and $values.enabled (or (eq $component "center") $values.linkService.enabled) }}
+{{- range until (int $values.replicas) }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ include "deltafan.name" $ }}-link-{{ . }}
-  labels: {{- include "deltafan.labels" (list $ "center") | nindent 4 }}
-  annotations: {{ toJson $.Values.center.linkService.annotations }}
+  name: {{ include "deltafan.name" $ }}-{{ $suffix }}-{{ . }}
+  labels: {{- include "deltafan.labels" (list $ $component) | nindent 4 }}
+  annotations: {{ toJson $values.linkService.annotations }}
 spec:
-  type: {{ $.Values.center.linkService.type }}
+  type: {{ $values.linkService.type }}
   publishNotReadyAddresses: true
   selector:
-    statefulset.kubernetes.io/pod-name: {{ include "deltafan.name" $ }}-center-{{ . }}
+    statefulset.kubernetes.io/pod-name: {{ include "deltafan.name" $ }}-{{ $component }}-{{ . }}
   ports:
     - { name: link, port: 7401, targetPort: link, protocol: UDP }
-    {{- if $.Values.center.linkService.tcp }}
+    {{- if $values.linkService.tcp }}
     - { name: link-tcp, port: 7401, targetPort: link-tcp, protocol: TCP }
     {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}
