@@ -78,9 +78,9 @@ test("the fleet page follows relays and ack rates, and keeps them through an out
   await fleet.publish("flags", { a: "1" });
   const page = await openDashboard(t, fleet);
   await shows(card(page, "Channels"), /flags\s+v1[^]*100%/);
-  await shows(card(page, "Relays"), /eu\s+eu-1\s+connected\s+(QUIC|TCP)\s+\d\S+\s+1\s/);
+  await shows(card(page, "Relays"), /eu-1\s+eu\s+connected\s+(QUIC|TCP)\s+\d\S+\s+1\s/);
   await fleet.relays[1].stop("SIGTERM");
-  await shows(card(page, "Relays"), /us-2\s+lost/);
+  await shows(card(page, "Relays"), /us-2\s+us\s+lost/);
 
   await fleet.center.stop();
   await shows(page.getByRole("status"), /did not answer.*not current/);
@@ -454,10 +454,23 @@ test("an edge that is turned away is listed, and its page says why", async (t) =
   await shows(page.locator(".notice"), new RegExp(`Turned away[^]*revoked[^]*${id}`));
 });
 
-test("the fleet page shows each relay below its parent", async (t) => {
+test("the relay tree shows each relay below its parent, and leads to its edges", async (t) => {
   const fleet = await Fleet.start(t, ["us"]);
   const parent = await fleet.addRelay("eu", "--quic", "127.0.0.1:0");
-  await fleet.addRelay("at", "--center", parent.addresses.quic);
+  const child = await fleet.addRelay("at", "--center", parent.addresses.quic);
+  await child.ready();
+  fleet.edge({ id: "below", relays: [child.url] }).follow("c", () => {});
+  fleet.edge({ id: "beside", relays: [fleet.relays[0].url] }).follow("c", () => {});
+  await fleet.becomes("fleet", { edges_online: 2 });
   const page = await openDashboard(t, fleet);
-  await shows(card(page, "Relays"), /eu-2\s[^]*└\sat-3\s+connected[^]*us-1/);
+  await link(page, "Relays").click();
+  const row = (relay) => card(page, "Tree").locator(`[data-key="${relay}"]`);
+  await lists(card(page, "Tree").locator(".name"), ["eu-2", "at-3", "us-1"]);
+  assert.equal(await row("at-3").locator(".twig").count(), 1);
+  await shows(row("eu-2"), /0 \+ 1 below/);
+  await link(row("at-3"), "1").click();
+  await lists(card(page, "By id").locator(".name"), ["below"]);
+  await page.goBack();
+  await parent.stop("SIGTERM");
+  await shows(row("at-3"), /lost with its parent/);
 });

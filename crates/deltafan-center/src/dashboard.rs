@@ -48,6 +48,7 @@ const FILES: &[(&str, &str)] = embed![
     "pages/key.js",
     "pages/keys.js",
     "pages/messages.js",
+    "pages/relays.js",
     "pages/search.js",
     "pages/sign-in.js",
     "recent.js",

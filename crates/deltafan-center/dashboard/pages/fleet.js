@@ -1,17 +1,15 @@
 /** The fleet at a glance. */
-/** @import { Fleet, RelayInfo } from "../api-types.js" */
+/** @import { Fleet } from "../api-types.js" */
 /** @import { Context, View } from "../live.js" */
 import { h } from "../dom.js";
-import { count, duration, percent, plural } from "../format.js";
+import { count, percent, plural } from "../format.js";
 import { href } from "../route.js";
 import { expectedAway, legend, STATES, tally } from "../widgets/bar.js";
-import { ago, badge, card, figures, muted, notice } from "../widgets/basics.js";
-import { table } from "../widgets/table.js";
+import { ago, card, figures, muted, notice } from "../widgets/basics.js";
 import { channelTable, laggingTable, WORST_FIRST } from "./channels.js";
+import { relayTable } from "./relays.js";
 
 const SHOWN_CHANNELS = 12;
-/** Lag below this is a transfer in flight, and no cause for attention. */
-const NOTABLE_LAG_SECONDS = 5;
 
 /** @param {Context} context @returns {Promise<View>} */
 export async function fleetPage({ api }) {
@@ -62,6 +60,7 @@ export async function fleetPage({ api }) {
         value: `${count(relays.length - lost)} of ${count(relays.length)}`,
         note: lost > 0 ? `${count(lost)} lost` : "none lost",
         tone: lost > 0 ? "bad" : undefined,
+        link: href(["relays"]),
       },
       {
         label: "Channels",
@@ -126,63 +125,4 @@ function alerts({ channels_diverged, duplicate_edges }) {
         h("a", { href: href(["edges"], { duplicate: "true" }) }, "List them"),
       ),
   ];
-}
-
-/**
- * Each relay after its parent. A lost relay's parent may have been forgotten.
- * @param {RelayInfo[]} relays
- */
-function asTree(relays) {
-  const sorted = relays.toSorted((left, right) => left.region.localeCompare(right.region));
-  const children = Map.groupBy(sorted, ({ parent }) => parent);
-  /** @param {string | null} parent @param {number} depth @returns {(RelayInfo & { depth: number })[]} */
-  const below = (parent, depth) => {
-    const own = children.get(parent) ?? [];
-    children.delete(parent);
-    return own.flatMap((relay) => [{ ...relay, depth }, ...below(relay.relay, depth + 1)]);
-  };
-  return [null, ...children.keys()].flatMap((parent) => below(parent, 0));
-}
-
-/** @param {RelayInfo[]} relays */
-function relayTable(relays) {
-  const rows = asTree(relays);
-  const regions = Map.groupBy(rows, ({ region }) => region);
-  /** @param {RelayInfo} relay @param {RelayInfo | undefined} above */
-  const regionCell = (relay, above) => {
-    const siblings = regions.get(relay.region) ?? [];
-    const edges = siblings.reduce((sum, sibling) => sum + sibling.edges, 0);
-    const total =
-      siblings.length > 1 && siblings[0] === relay && muted(` ${plural(edges, "edge")}`);
-    return above?.region !== relay.region && [h("strong", {}, relay.region), total];
-  };
-  const above = new Map(rows.map((relay, index) => [relay, rows[index - 1]]));
-  /** @param {RelayInfo & { depth: number }} relay */
-  const nameCell = ({ relay, depth }) => [
-    depth > 0 && muted(`${"\u2003".repeat(depth - 1)}└ `),
-    relay,
-  ];
-  /** @param {RelayInfo} relay */
-  const lagCell = ({ lag_seconds }) =>
-    lag_seconds === 0
-      ? muted("none")
-      : h(
-          "span",
-          { class: lag_seconds >= NOTABLE_LAG_SECONDS && "warn" },
-          duration(lag_seconds * 1000),
-        );
-  return table(rows, {
-    key: ({ relay }) => relay,
-    whenEmpty: "No relay has joined yet.",
-    columns: [
-      ["Region", (relay) => regionCell(relay, above.get(relay))],
-      ["Relay", nameCell],
-      ["Link", ({ connected }) => (connected ? badge("online", "connected") : badge("lost"))],
-      ["Over", ({ link }) => link?.toUpperCase()],
-      ["Release", ({ release }) => release],
-      ["Edges", ({ edges }) => count(edges), "number"],
-      ["Lag", lagCell, "number"],
-      ["Last contact", (relay) => ago(relay.last_contact), "number"],
-    ],
-  });
 }

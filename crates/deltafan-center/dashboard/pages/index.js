@@ -12,6 +12,7 @@ import { channelEventsPage, eventsPage } from "./events.js";
 import { fleetPage } from "./fleet.js";
 import { keysPage } from "./keys.js";
 import { messagesPage } from "./messages.js";
+import { relaysPage } from "./relays.js";
 import { searchPage } from "./search.js";
 
 const CHANNEL_PAGES = new Map([
@@ -30,6 +31,7 @@ export function pageFor(context) {
   const [section, name, tab] = context.route.path;
   if (section === undefined) return fleetPage(context);
   if (section === "events") return eventsPage(context);
+  if (section === "relays") return relaysPage(context);
   if (section === "search") return searchPage(context);
   if (section === "edges") return name ? edgePage(context, name) : edgesPage(context);
   if (section === "channels") {
