@@ -39,6 +39,8 @@ impl Host {
         let mut flags = Vec::new();
         for arg in args.iter().map(|arg| arg.as_str().unwrap()) {
             flags.extend(match arg.split_once('=') {
+                // On loopback, all that it does is to close `/metrics`.
+                None if arg == "--behind-proxy" => Vec::new(),
                 None => vec![arg.to_owned()],
                 Some((flag, value)) => vec![
                     flag.to_owned(),

@@ -4,6 +4,7 @@
 mod agent;
 mod blobs;
 mod center;
+mod certificates;
 mod chaos;
 mod cli;
 mod configuration;
@@ -20,5 +21,6 @@ mod recipes;
 mod relay;
 mod rollouts;
 mod secrets;
+mod standards;
 mod store;
 mod tiers;

@@ -58,13 +58,36 @@ async fn shipped_front_shows_no_metrics_and_logs_no_token() {
     let fleet = Fleet::start(1).await;
     fleet.put("waf", "rule", "deny").await;
     let (nginx, relay, center) = shipped_front(&fleet).await;
-    relay.get("/metrics").await.expect(404);
-    center.get("/metrics").await.expect(404);
+    relay.get("/metrics").await.refused(401, "unauthorized");
+    center.get("/metrics").await.refused(401, "unauthorized");
 
     relay.get(&format!("/v1/channels/waf/updates?since=0&token={}", fleet.edge_token)).await.expect(200);
     let log = || std::fs::read_to_string(nginx.dir().join("deltafan-relay.log")).unwrap();
     eventually("the pull is logged", async || log().contains("/v1/channels/waf/updates")).await;
     assert!(!log().contains(&fleet.edge_token));
+}
+
+#[tokio::test]
+async fn metrics_of_a_loopback_listener_need_a_token_through_a_proxy() {
+    let fleet = Fleet::start(1).await;
+    let viewer = fleet.token(&["--role", "viewer"]).await;
+    let ways = [
+        "proxy_http_version 1.0;",
+        "proxy_http_version 1.1; proxy_set_header Host deltafan.example;",
+        "proxy_http_version 1.1; proxy_set_header X-Real-IP $remote_addr;",
+    ];
+    for server in [&fleet.center, &fleet.relays[0]] {
+        let location = |(index, way)| format!("location /{index}/ {{ proxy_pass {}/; {way} }}", server.url());
+        let locations: String = ways.iter().enumerate().map(location).collect();
+        let nginx = Nginx::start(&format!("server {{ listen {{listen}}; {locations} }}")).await;
+        for path in (0..ways.len()).map(|index| format!("/{index}/metrics")) {
+            nginx.http().get(&path).await.refused(401, "unauthorized");
+            nginx.http().with_token(&viewer).get(&path).await.expect(200);
+        }
+        server.http().get("/metrics").await.expect(200);
+    }
+    let warned = Server::center(&fleet.dir().join("warned"), &["--behind-proxy"], None).await;
+    warned.http().get("/metrics").await.refused(401, "unauthorized");
 }
 
 /// nginx's defaults buffer answers and cut a silent upstream. Only the time scale differs here.

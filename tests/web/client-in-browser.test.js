@@ -114,3 +114,49 @@ test("a browser's EventSource outlives a relay that drains and starts, and resum
     [1, 2],
   ]);
 });
+
+test("a canary whose handler chokes on an emoji fails, though the error holds half of it", async (t) => {
+  const fleet = await Fleet.start(t);
+  const page = await openClient(t);
+  await fleet.publish("c", { a: '{"b": 🎉}' });
+  await page.evaluate(
+    (options) => {
+      const edge = new window.deltafan.Edge(options);
+      edge.follow("c", ({ content }) => void JSON.parse(content.text("a")));
+    },
+    { relays: [fleet.relays[0].url], token: fleet.edgeToken, id: "tab" },
+  );
+  const { reasons } = await fleet.statusBecomes("c", { failed: 1 });
+  assert.match(reasons[0].reason, /not valid JSON/);
+});
+
+test("a hidden tab, whose repeating timers run once a minute, keeps its connection", async (t) => {
+  const fleet = await Fleet.start(t);
+  await fleet.publish("c", { a: "1" });
+  const page = await openClient(t);
+  await page.clock.install({ time: 0 });
+  await page.clock.pauseAt(3_600_000);
+  await page.evaluate(
+    (options) => {
+      const { setInterval, WebSocket } = window;
+      window.setInterval = (action, ms, ...rest) =>
+        setInterval(action, Math.max(ms, 60_000), ...rest);
+      Object.assign(window, { errors: [], pongs: 0 });
+      window.WebSocket = class extends WebSocket {
+        constructor(url) {
+          super(url);
+          this.addEventListener("message", ({ data }) => (window.pongs += /"pong"/.test(data)));
+        }
+      };
+      const onError = ({ code }) => window.errors.push(code);
+      new window.deltafan.Edge({ ...options, onError }).follow("c", () => {});
+    },
+    { relays: [fleet.relays[0].url], token: fleet.edgeToken, id: "tab" },
+  );
+  await fleet.statusBecomes("c", { acked: 1 });
+  for (let minute = 1; minute <= 6; minute++) {
+    await page.clock.runFor(60_000);
+    await eventually(async () => assert.equal(await page.evaluate(() => window.pongs), minute + 1));
+  }
+  assert.deepEqual(await page.evaluate(() => window.errors), []);
+});

@@ -94,6 +94,8 @@ pub enum ErrorCode {
     TooLarge,
     /// The channel would pass its limit of keys or bytes.
     ChannelFull,
+    /// The body is compressed.
+    UnsupportedEncoding,
     /// The center, or the token, has as many of something as it may.
     LimitReached,
     /// The idempotency key was used with another request.
@@ -138,6 +140,7 @@ impl ErrorCode {
             | Self::Conflict => 409,
             Self::VersionGone | Self::CursorGone => 410,
             Self::TooLarge | Self::ChannelFull => 413,
+            Self::UnsupportedEncoding => 415,
             Self::IdempotencyMismatch | Self::InvalidValue => 422,
             Self::Busy => 429,
             Self::Internal | Self::Other => 500,

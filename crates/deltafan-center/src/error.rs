@@ -24,8 +24,8 @@ pub enum CenterError {
     #[error(transparent)]
     File(#[from] FileError),
     /// `--ca-file` is not what it should be.
-    #[error("--ca-file {} holds no PEM certificate", .0.display())]
-    NoCertificates(PathBuf),
+    #[error("--ca-file: {0}")]
+    CaFile(#[from] deltafan_tls::CaFileError),
     /// Calls could not be forwarded to another center.
     #[error("cannot set up forwarding to other centers: {0}")]
     Forwarding(#[from] reqwest::Error),

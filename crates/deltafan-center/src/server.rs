@@ -1,13 +1,12 @@
 //! A center's life: it starts, takes turns at being the active one, and drains.
 
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use deltafan_blobs::BlobStores;
 use deltafan_link::quic;
-use deltafan_server::files::{self, FileError};
+use deltafan_server::files::FileError;
 use deltafan_server::{Listener, ServeLimits, raise_open_file_limit, serve};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -66,8 +65,8 @@ impl Running {
 pub async fn start(config: Config) -> Result<Running, CenterError> {
     config.check()?;
     let tls = config.server.tls_config()?;
-    let roots = config.ca_file.as_deref().map(read_certificates).transpose()?;
-    let peers = config.store.is_some().then(|| api::peer_client(roots)).transpose()?;
+    let peer_tls = config.ca_file.as_deref().map(deltafan_tls::trusting).transpose()?;
+    let peers = config.store.is_some().then(|| api::peer_client(peer_tls)).transpose()?;
     let webhooks = Webhooks::new(&config)?.map(Arc::new);
     Listener::check(config.http, &config.server)?;
     let storage = Storage::open(&config.storage_settings()).await?;
@@ -195,9 +194,4 @@ impl Terms {
         }
         Ok(())
     }
-}
-
-fn read_certificates(path: &Path) -> Result<Vec<reqwest::Certificate>, CenterError> {
-    let certificates = reqwest::Certificate::from_pem_bundle(&files::read(path)?).ok();
-    certificates.filter(|found| !found.is_empty()).ok_or_else(|| CenterError::NoCertificates(path.to_owned()))
 }

@@ -152,7 +152,7 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
         workers.clone(),
         question_sender,
         dialer.traffic(),
-        listener.is_loopback(),
+        deltafan_server::metrics::Door::of(&listener, &shared.config.server),
     );
     let cache = Writer::spawn(database, shared.metrics.cache_write_failures.clone())?;
     let (replication, quic_address) = (resume(&shared, &name, stored), downstream.address());

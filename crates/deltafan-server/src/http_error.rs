@@ -4,8 +4,11 @@ use std::borrow::Cow;
 
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderValue, StatusCode};
+use http::header::{
+    ACCEPT_ENCODING, CACHE_CONTROL, CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER, TRANSFER_ENCODING,
+    WWW_AUTHENTICATE,
+};
+use http::{HeaderMap, HeaderValue, StatusCode};
 
 /// An HTTP error with the body `{"error":{"code":…,"message":…}}`.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -73,8 +76,23 @@ impl HttpError {
         if matches!(self.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
             headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
         }
+        if self.status == StatusCode::UNSUPPORTED_MEDIA_TYPE {
+            headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
         response
     }
+}
+
+/// Refuses a request whose body is compressed, which would otherwise be taken for the bytes that it stands for.
+pub fn require_plain_body(headers: &HeaderMap) -> Result<(), HttpError> {
+    for (name, plain) in [(CONTENT_ENCODING, "identity"), (TRANSFER_ENCODING, "chunked")] {
+        let mut codings = headers.get_all(&name).into_iter().map(HeaderValue::as_bytes);
+        if codings.any(|coding| !coding.is_empty() && !coding.eq_ignore_ascii_case(plain.as_bytes())) {
+            let message = format!("a body cannot be compressed; send it as it is, without that {name}");
+            return Err(HttpError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_encoding", message));
+        }
+    }
+    Ok(())
 }
 
 impl IntoResponse for HttpError {

@@ -5,6 +5,7 @@
 
 pub mod files;
 mod flags;
+mod half_close;
 mod http_error;
 mod listener;
 mod logging;
@@ -17,7 +18,8 @@ mod tls;
 pub mod token;
 
 pub use flags::ServerFlags;
-pub use http_error::HttpError;
+pub use half_close::Watched;
+pub use http_error::{HttpError, require_plain_body};
 pub use listener::{ListenError, Listener};
 pub use logging::{LogLevel, init_logging};
 pub use process::{raise_open_file_limit, termination};

@@ -1,10 +1,45 @@
 //! Registering metrics, and the response to `GET /metrics`.
 
+use std::net::IpAddr;
+
+use http::request::Parts;
+use http::uri::Authority;
+use http::{Version, header};
 use prometheus::core::Collector;
 use prometheus::{Registry, TextEncoder};
 
+use crate::{Listener, ServerFlags};
+
 /// The `Content-Type` of what [`render`] returns.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// Decides which requests for the metrics need a token.
+#[derive(Debug, Clone, Copy)]
+pub struct Door {
+    is_private: bool,
+}
+
+impl Door {
+    pub fn of(listener: &Listener, flags: &ServerFlags) -> Self {
+        Self { is_private: listener.is_loopback() && !flags.behind_proxy }
+    }
+
+    /// Only a request that began on this machine needs none. One that a proxy passes on also comes from loopback,
+    /// but proxies add a header, keep the public `Host`, or speak HTTP/1.0.
+    pub fn needs_token(self, request: &Parts) -> bool {
+        let is_forwarded = request.headers.keys().map(|name| name.as_str()).any(|name| {
+            matches!(name, "forwarded" | "via" | "x-real-ip") || name.starts_with("x-forwarded-")
+        });
+        let authority =
+            request.headers.get(header::HOST).and_then(|it| Authority::try_from(it.as_bytes()).ok());
+        let names_loopback = authority.is_some_and(|authority| {
+            let host = authority.host().trim_matches(['[', ']']);
+            host.eq_ignore_ascii_case("localhost")
+                || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
+        });
+        !self.is_private || is_forwarded || !names_loopback || request.version < Version::HTTP_11
+    }
+}
 
 /// Adds a metric to `registry`, and returns it.
 ///

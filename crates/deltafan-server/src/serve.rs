@@ -20,13 +20,18 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::Listener;
+use crate::{Listener, Watched};
 
 /// Bounds a request's head, and what a connection buffers.
 const BUFFER_BYTES: usize = 128 << 10;
 /// A client that takes nothing of its response for this long is dropped.
 #[cfg(target_os = "linux")]
 const STALLED_WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How long a read and a write may take once their client has stopped sending. It has most likely gone, and an
+/// abandoned read would keep a thread from others.
+const READ_GRACE: Duration = Duration::from_secs(1);
+const WRITE_GRACE: Duration = Duration::from_secs(30);
 
 /// What clients may cost.
 #[derive(Debug, Clone, Copy)]
@@ -130,21 +135,29 @@ impl Connection {
 
     async fn respond(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let Self { handle, router, peer, limits, shutdown } = self;
-        let router = TowerToHyperService::new(router);
+        let (router, stream) = (TowerToHyperService::new(router), &Watched::new(stream));
         let service = service_fn(move |mut request: http::Request<hyper::body::Incoming>| {
             request.extensions_mut().insert(ConnectInfo(peer));
+            let grace = if request.method().is_safe() { READ_GRACE } else { WRITE_GRACE };
             let (response, in_progress) = (router.call(request), Arc::clone(&handle));
             // The closure changes no error: it is there to keep the connection marked as busy until the body has been sent.
             let hold = move |error| {
                 let _held = &in_progress;
                 error
             };
-            async { response.await.map(|response| response.map(|body| body.map_err(hold))) }
+            async move {
+                tokio::select! {
+                    biased;
+                    Ok(response) = response => Ok(response.map(|body| body.map_err(hold))),
+                    error = stream.abandoned(grace, || ()) => Err(error),
+                }
+            }
         });
         let mut connection = pin!(
             http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(limits.head_timeout)
+                .half_close(true)
                 .max_buf_size(BUFFER_BYTES)
                 .serve_connection(TokioIo::new(stream), service)
         );

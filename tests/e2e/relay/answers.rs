@@ -168,3 +168,15 @@ async fn a_field_that_is_null_or_empty_counts_as_left_out() {
     edge.send(json!({"type": "nack", "channel": "waf", "version": 1, "reason": null})).await;
     only_edge(&fleet, json!({"state": "failed"})).await;
 }
+
+#[tokio::test]
+async fn a_nack_that_holds_half_a_surrogate_pair_counts() {
+    let fleet = Fleet::start(1).await;
+    fleet.put("waf", "rule", "deny").await;
+    let nack = r#"{"type":"nack","channel":"waf","version":1,"reason":"\ud83c \udf89 \ud83c\udf89 \\ud83c"}"#;
+    let mut socket = fleet.subscribed(0, "over-websocket", "waf").await;
+    socket.send_text(nack).await;
+    fleet.relay_api(0).post_bytes("/v1/channels/waf/acks?edge=over-http", nack).await.expect(204);
+    let status = fleet.status_becomes("waf", json!({"failed": 2})).await;
+    assert_eq!(status["reasons"][0]["reason"], "\u{fffd} \u{fffd} 🎉 \\ud83c");
+}

@@ -61,6 +61,49 @@ async fn a_snapshots_etag_changes_with_its_content_and_its_signature_fits_the_pu
 }
 
 #[tokio::test]
+async fn a_snapshot_has_the_compression_asked_for_and_a_304_has_that_ones_etag() {
+    let fleet = Fleet::start(1).await;
+    fleet.put("flags", "dark", "on").await;
+    set_public(&fleet, true).await;
+    let asking = |codings| fleet.relays[0].http().with_header("accept-encoding", codings);
+    let gzip_tag = asking("gzip").get(SNAPSHOT).await.header("etag").unwrap().to_owned();
+    for (codings, chosen) in [
+        ("gzip, zstd", Some("zstd")),
+        ("zstd;q=0.1, GZIP ; Q=0.9", Some("gzip")),
+        ("gzip;q=0.5, identity", None),
+        ("zstd;q=0, *", Some("gzip")),
+        ("br", None),
+        ("", None),
+    ] {
+        let whole = asking(codings).get(SNAPSHOT).await.expect(200);
+        assert_eq!(whole.header("content-encoding"), chosen, "{codings}");
+        let tag = whole.header("etag").unwrap();
+        for (held, is_current) in
+            [("*", true), (&format!("{gzip_tag}, {tag}"), true), (&gzip_tag, tag == gzip_tag)]
+        {
+            let again = asking(codings).with_header("if-none-match", held).get(SNAPSHOT).await;
+            assert_eq!(
+                (again.status == 304, again.header("etag")),
+                (is_current, Some(tag)),
+                "{codings}, {held}"
+            );
+        }
+    }
+    asking("*;q=0").get(SNAPSHOT).await.refused(406, "not_acceptable");
+
+    // Now gzip is sent even to those who like zstd best.
+    fleet.put("flags", "long", &"x".repeat(2 << 20)).await;
+    let app = asking("gzip, zstd");
+    let long = async || {
+        Some(app.get(SNAPSHOT).await).filter(|reply| reply.header("content-encoding") == Some("gzip"))
+    };
+    let long = eventually_some("the snapshot is long", long).await;
+    let again =
+        app.with_header("if-none-match", long.header("etag").unwrap()).get(SNAPSHOT).await.expect(304);
+    assert_eq!(again.header("etag"), long.header("etag"));
+}
+
+#[tokio::test]
 async fn a_snapshot_never_shows_a_version_that_is_rolling_out() {
     let fleet = Fleet::start(1).await;
     fleet.put("flags", "dark", "on").await;

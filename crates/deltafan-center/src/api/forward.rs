@@ -25,15 +25,15 @@ const TAKEOVER_WAIT: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The client that a standby reaches the active center with.
-pub(crate) fn peer_client(roots: Option<Vec<reqwest::Certificate>>) -> reqwest::Result<reqwest::Client> {
+pub(crate) fn peer_client(tls: Option<rustls::ClientConfig>) -> reqwest::Result<reqwest::Client> {
     let builder = reqwest::Client::builder()
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(CONNECT_TIMEOUT)
         // Shorter than any sensible --request-timeout, after which the peer closes an idle connection.
         .pool_idle_timeout(Duration::from_secs(2));
-    match roots {
-        Some(roots) => builder.tls_certs_only(roots).build(),
+    match tls {
+        Some(tls) => builder.tls_backend_preconfigured(tls).build(),
         None => builder.build(),
     }
 }

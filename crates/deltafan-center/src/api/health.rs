@@ -10,6 +10,7 @@ use axum::response::IntoResponse;
 use deltafan_api::ErrorCode;
 use deltafan_server::metrics::CONTENT_TYPE;
 use deltafan_server::token::{Claims, TokenError, bearer};
+use http::request::Parts;
 use http::{HeaderMap, StatusCode, Uri, header};
 use sha2::{Digest, Sha256};
 
@@ -49,12 +50,12 @@ pub(super) async fn readyz(State(api): State<Arc<Api>>) -> ApiResult<&'static st
 
 /// This center's Prometheus metrics.
 ///
-/// They need no token on a loopback listener, and a viewer's elsewhere.
+/// They need a viewer's token, unless they are asked for directly on a loopback listener.
 #[utoipa::path(get, path = "/metrics", tag = "health", security((), ("token" = [])),
     responses((status = 200, description = "Prometheus's text format.", body = String)))]
-pub(super) async fn metrics(State(api): State<Arc<Api>>, headers: HeaderMap) -> ApiResult {
-    if let Some(scrapers) = &api.scrapers {
-        scrapers.admit(&api, &headers).await?;
+pub(super) async fn metrics(State(api): State<Arc<Api>>, request: Parts) -> ApiResult {
+    if api.metrics_door.needs_token(&request) {
+        api.scrapers.admit(&api, &request.headers).await?;
     }
     let observation = match api.active_here() {
         Some(center) => center.observe().await.ok(),

@@ -2,9 +2,12 @@
 
 use std::error::Error;
 
-use axum::extract::FromRequestParts;
 use axum::extract::rejection::PathRejection;
+use axum::extract::{FromRequestParts, Request};
+use axum::response::{IntoResponse, Response};
 use deltafan_api::IDEMPOTENCY_KEY_HEADER;
+use deltafan_server::require_plain_body;
+use http::header::{CONTENT_RANGE, IF_MATCH, IF_NONE_MATCH};
 use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
@@ -14,6 +17,23 @@ use super::response::{ApiResult, ErrorResponse};
 use crate::machine::Idempotency;
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
+
+/// Refuses the headers that change what a write means. Ignoring one would store what its sender did not mean.
+pub(super) async fn refuse_unheeded_headers(request: Request) -> Result<Request, Response> {
+    let headers = request.headers();
+    if request.method().is_safe() {
+        return Ok(request);
+    }
+    require_plain_body(headers).map_err(IntoResponse::into_response)?;
+    let message = if headers.contains_key(CONTENT_RANGE) {
+        "a write takes no Content-Range; send the whole value"
+    } else if headers.contains_key(IF_MATCH) || headers.contains_key(IF_NONE_MATCH) {
+        "a write takes no If-Match or If-None-Match; use if_version"
+    } else {
+        return Ok(request);
+    };
+    Err(ErrorResponse::bad_request(message).into_response())
+}
 
 /// The parameters in the path.
 pub(super) struct Path<T>(pub(super) T);

@@ -18,6 +18,7 @@ use axum::middleware::{from_fn_with_state, map_request, map_response};
 use axum::routing::get;
 use deltafan_api::ErrorCode;
 use deltafan_server::Listener;
+use deltafan_server::metrics::Door;
 use http::{Method, Uri};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -44,8 +45,8 @@ pub(crate) struct Api {
     max_channel_bytes: u64,
     max_channel_keys: usize,
     metrics: Arc<Metrics>,
-    /// `None` where the metrics need no token.
-    scrapers: Option<Scrapers>,
+    metrics_door: Door,
+    scrapers: Scrapers,
     draining: CancellationToken,
 }
 
@@ -74,7 +75,8 @@ impl Api {
             max_channel_bytes: config.max_channel_size as u64,
             max_channel_keys: config.max_channel_keys,
             metrics: Arc::clone(metrics),
-            scrapers: (!listener.is_loopback()).then(Scrapers::default),
+            metrics_door: Door::of(listener, &config.server),
+            scrapers: Scrapers::default(),
             draining: draining.clone(),
         }
     }
@@ -90,6 +92,7 @@ pub(crate) fn router(api: Api) -> Router {
     let api = Arc::new(api);
     calls::routes()
         .route_layer(from_fn_with_state(Arc::clone(&api), forward::to_active))
+        .route_layer(map_request(input::refuse_unheeded_headers))
         .route("/healthz", get(health::healthz))
         .route("/readyz", get(health::readyz))
         .route("/metrics", get(health::metrics))

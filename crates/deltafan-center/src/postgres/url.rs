@@ -1,15 +1,15 @@
 //! `postgres://` URLs, with the TLS options of libpq, which the driver does not know.
 
 use std::net::IpAddr;
-use std::path::PathBuf;
 use std::time::Duration;
 
+use deltafan_tls::Checks;
 use percent_encoding::percent_decode_str;
 use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 
 use super::Database;
-use super::tls::{TlsOptions, Verification};
+use super::tls::TlsOptions;
 
 const DEFAULT_PORT: u16 = 5432;
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
@@ -33,7 +33,7 @@ pub(super) fn parse(url: &str) -> Result<Database, UrlError> {
         let value = percent_decode_str(value).decode_utf8_lossy().into_owned();
         match name {
             "sslmode" => mode = Some(value.to_ascii_lowercase()),
-            "sslrootcert" => tls.roots = (value != "system").then(|| PathBuf::from(value)),
+            "sslrootcert" => tls.roots = (!value.is_empty()).then(|| value.into()),
             "sslcert" => tls.client_cert = Some(value.into()),
             "sslkey" => tls.client_key = Some(value.into()),
             _ => for_driver.push(option),
@@ -50,12 +50,18 @@ pub(super) fn parse(url: &str) -> Result<Database, UrlError> {
     let is_local =
         config.get_hosts().iter().all(is_local) && config.get_hostaddrs().iter().all(IpAddr::is_loopback);
     let default_mode = if is_local && tls.roots.is_none() { "prefer" } else { "verify-full" };
-    let (ssl_mode, verification) = match mode.as_deref().unwrap_or(default_mode) {
-        "disable" => (SslMode::Disable, Verification::None),
-        "prefer" => (SslMode::Prefer, Verification::None),
-        "require" if tls.roots.is_none() => (SslMode::Require, Verification::None),
-        "require" | "verify-ca" => (SslMode::Require, Verification::Issuer),
-        "verify-full" => (SslMode::Require, Verification::IssuerAndName),
+    let trusts_system = tls.roots.take_if(|path| path.as_os_str() == "system").is_some();
+    let (ssl_mode, checks) = match mode.as_deref().unwrap_or(default_mode) {
+        weak @ ("disable" | "prefer" | "require" | "verify-ca") if trusts_system => {
+            return Err(UrlError(format!(
+                "sslmode={weak} would not check the server against sslrootcert=system; use sslmode=verify-full"
+            )));
+        }
+        "disable" => (SslMode::Disable, Checks::None),
+        "prefer" => (SslMode::Prefer, Checks::None),
+        "require" if tls.roots.is_none() => (SslMode::Require, Checks::None),
+        "require" | "verify-ca" => (SslMode::Require, Checks::Issuer),
+        "verify-full" => (SslMode::Require, Checks::IssuerAndName),
         other => {
             return Err(UrlError(format!(
                 "sslmode is disable, prefer, require, verify-ca or verify-full, not {other:?}"
@@ -63,7 +69,7 @@ pub(super) fn parse(url: &str) -> Result<Database, UrlError> {
         }
     };
     let hosts = (0..config.get_hosts().len()).map(|index| one_host(&config, index, ssl_mode)).collect();
-    Ok(Database { hosts, tls: tls.connector(verification)? })
+    Ok(Database { hosts, tls: tls.connector(checks)? })
 }
 
 fn is_local(host: &Host) -> bool {

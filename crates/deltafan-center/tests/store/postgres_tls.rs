@@ -38,6 +38,7 @@ async fn each_sslmode_checks_as_much_as_it_says() {
         (format!("{by_address}?sslmode=require&{wrong}"), Some("invalid peer certificate")),
         (format!("{by_address}?sslmode=verify-ca&{wrong}"), Some("invalid peer certificate")),
         (format!("{by_address}?sslmode=verify-full&{right}"), Some("not valid for name")),
+        (format!("{by_address}?sslrootcert=system"), Some("invalid peer certificate")),
         (by_name.clone(), Some("invalid peer certificate")),
         (by_address.replace("hunter2", "hunter3"), Some("password authentication failed")),
     ] {
@@ -94,6 +95,8 @@ fn bad_url_is_refused_without_showing_its_password() {
         ("postgres://u:hunter2@localhost/d?sslmode=strict", "not \"strict\""),
         ("postgres://u:hunter2@localhost/d?sslmod=require", "sslmod"),
         ("postgres://u:hunter2@localhost/d?sslmode=verify-ca", "needs sslrootcert"),
+        ("postgres://u:hunter2@localhost/d?sslrootcert=system&sslmode=require", "use sslmode=verify-full"),
+        ("postgres://u:hunter2@localhost/d?sslmode=prefer&sslrootcert=system", "use sslmode=verify-full"),
         ("postgres://u:hunter2@localhost/d?sslrootcert=/no/such/file", "/no/such/file"),
     ] {
         let error = Database::from_url(url).err().unwrap().to_string();

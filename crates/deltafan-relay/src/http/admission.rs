@@ -114,7 +114,11 @@ pub(crate) async fn accept_connections(
             let (is_admitted, trusted) = (permit.is_some(), Arc::new(Flag::default()));
             let watch = Arc::downgrade(&trusted);
             let span = tracing::debug_span!("connection", %peer, edge = Empty, token = Empty);
-            let client = Client { permit: permit.unwrap_or_else(|| connections.overflow()).into(), trusted };
+            let client = Client {
+                permit: permit.unwrap_or_else(|| connections.overflow()).into(),
+                trusted,
+                stopped_sending: Default::default(),
+            };
             let task = match gateway.clone() {
                 None => tokio::spawn(
                     connection::serve(tcp, tls.clone(), Arc::clone(&front), client).instrument(span),

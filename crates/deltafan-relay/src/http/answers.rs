@@ -14,7 +14,11 @@ use super::{
     Front, Response,
     reply::{self, draining},
 };
-use crate::{fanout::Identity, wire::Feedback, worker::Command};
+use crate::{
+    fanout::Identity,
+    wire::{Feedback, parse_json},
+    worker::Command,
+};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
@@ -33,7 +37,7 @@ pub(super) async fn take(
     let bad = |cause: &dyn std::fmt::Display| HttpError::bad_request(code::BAD_MESSAGE, cause.to_string());
 
     let json = json.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&json);
-    let mut fields: Map<String, Value> = serde_json::from_slice(json).map_err(|cause| bad(&cause))?;
+    let mut fields: Map<String, Value> = parse_json(json).map_err(|cause| bad(&cause))?;
     if fields.insert("channel".into(), channel.as_str().into()).is_some_and(|named| named != channel.as_str())
     {
         return Err(bad(&"the body names another channel than the path"));

@@ -1,7 +1,6 @@
 //! One HTTP connection, until it ends or becomes a stream.
 
 use std::{
-    convert::Infallible,
     future::{pending, poll_fn},
     io,
     pin::{Pin, pin},
@@ -10,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use deltafan_server::Watched;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
@@ -30,6 +30,8 @@ use crate::{
 pub(super) const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 /// For each later request, and so for a connection that is kept alive between polls.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
+/// How long a request may still take once its client has stopped sending.
+const HALF_CLOSED_GRACE: Duration = Duration::from_secs(10);
 /// Bounds a request's head, with room for the longest token and labels.
 const BUFFER_BYTES: usize = 32 << 10;
 /// Keeps the kernel from holding megabytes for each slow reader, and stale updates with them.
@@ -82,11 +84,17 @@ async fn respond<Io: AsyncRead + AsyncWrite + Unpin>(
     into_socket: impl FnOnce(Io) -> io::Result<Socket>,
 ) -> io::Result<Option<Box<Handover>>> {
     let (opening, asked) = (&Mutex::new(None::<Box<Opening>>), &Flag::default());
-    let sender = &client;
+    let io = Watched::new(io);
+    let (sender, watched) = (&client, &io);
     let service = service_fn(move |request| async move {
         asked.set(true);
-        match routes::handle(request, front, sender).await {
-            Outcome::Response(response) => return Ok::<_, Infallible>(response),
+        let outcome = tokio::select! {
+            biased;
+            outcome = routes::handle(request, front, sender) => outcome,
+            error = watched.abandoned(HALF_CLOSED_GRACE, || sender.stopped_sending.notify_one()) => return Err(error),
+        };
+        match outcome {
+            Outcome::Response(response) => return Ok(response),
             Outcome::Stream(stream) => *opening.lock() = Some(stream),
         }
         pending().await
@@ -94,8 +102,9 @@ async fn respond<Io: AsyncRead + AsyncWrite + Unpin>(
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_TIMEOUT)
+        .half_close(true)
         .max_buf_size(BUFFER_BYTES)
-        .serve_connection(TokioIo::new(io), service);
+        .serve_connection(TokioIo::new(watched), service);
     let mut first_request = pin!(sleep(OPENING_TIMEOUT));
     let stream = poll_fn(|context| {
         if let Poll::Ready(ended) = Pin::new(&mut connection).poll(context) {
@@ -107,13 +116,9 @@ async fn respond<Io: AsyncRead + AsyncWrite + Unpin>(
         opening.lock().take().map_or(Poll::Pending, |stream| Poll::Ready(Ok(Some(stream))))
     });
     let Some(opening) = stream.await? else { return Ok(None) };
-    let http1::Parts { io, read_buf, .. } = connection.into_parts();
-    let (socket, permit) = (into_socket(io.into_inner())?, client.permit.into_inner());
-    Ok(Some(Box::new(Handover {
-        opening: *opening,
-        socket,
-        early: read_buf.to_vec(),
-        permit,
-        span: tracing::Span::current(),
-    })))
+    let mut early = connection.into_parts().read_buf.to_vec();
+    let (io, peeked) = io.into_inner();
+    early.extend(peeked);
+    let (socket, permit) = (into_socket(io)?, client.permit.into_inner());
+    Ok(Some(Box::new(Handover { opening: *opening, socket, early, permit, span: tracing::Span::current() })))
 }

@@ -3,6 +3,7 @@
 mod admission;
 mod answers;
 mod blobs;
+mod codings;
 mod connection;
 mod gateway;
 mod pull;
@@ -22,13 +23,14 @@ use std::{
 pub(crate) use admission::{Entrance, accept_connections};
 use bytes::Bytes;
 use deltafan_link::quic::Traffic;
+use deltafan_server::metrics::Door;
 use futures_util::stream::BoxStream;
 use http::HeaderValue;
 use http_body_util::{Either, Full, StreamBody};
 use hyper::body::Frame;
 use parking_lot::Mutex;
 pub(crate) use reply::draining;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 
 use crate::{
     connections::Permit,
@@ -47,8 +49,7 @@ pub(crate) struct Front {
     workers: Workers,
     questions: mpsc::Sender<Question>,
     link_traffic: Traffic,
-    /// Only this machine can connect, so metrics need no token.
-    loopback: bool,
+    metrics_door: Door,
     public_cache_control: HeaderValue,
     next_ticket: AtomicU64,
 }
@@ -59,7 +60,7 @@ impl Front {
         workers: Workers,
         questions: mpsc::Sender<Question>,
         link_traffic: Traffic,
-        loopback: bool,
+        metrics_door: Door,
     ) -> Self {
         let public_cache_control = snapshot::cache_control(shared.config.public_max_age);
         Self {
@@ -67,7 +68,7 @@ impl Front {
             workers,
             questions,
             link_traffic,
-            loopback,
+            metrics_door,
             public_cache_control,
             next_ticket: AtomicU64::new(0),
         }
@@ -79,6 +80,8 @@ struct Client {
     permit: Mutex<Permit>,
     /// Set once a request has shown a good token, after which the connection is never evicted.
     trusted: Arc<Flag>,
+    /// Told when the client has closed its half of the connection, or all of it.
+    stopped_sending: Notify,
 }
 
 /// What comes of a request that is not refused.

@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use super::{
-    Front, Response,
+    Client, Front, Response,
     query::{Query, optional},
     reply::{self, draining},
     update,
@@ -36,6 +36,7 @@ pub(super) async fn respond(
     identity: Identity,
     claims: &Claims,
     front: &Front,
+    client: &Client,
 ) -> Result<Response, HttpError> {
     front.shared.metrics.pulls.inc();
     let subscribe = query.subscribe(channel)?;
@@ -52,7 +53,8 @@ pub(super) async fn respond(
     Box::pin(async {
         let packs = query.takes_packs()?;
         let takes_audits = optional("audits", &query.audits)?.unwrap_or(false) && !wait.is_zero();
-        let Some(delivery) = ask_shard(identity, subscribe, acked, takes_audits, wait, front).await? else {
+        let Some(delivery) = ask_shard(identity, subscribe, acked, takes_audits, wait, front, client).await?
+        else {
             return Ok(reply::empty(StatusCode::NOT_MODIFIED));
         };
         // The token may have lapsed during the wait.
@@ -85,6 +87,7 @@ async fn ask_shard(
     takes_audits: bool,
     wait: Duration,
     front: &Front,
+    client: &Client,
 ) -> Result<Option<Delivery>, HttpError> {
     let (started, worker) = (Instant::now(), front.workers.of(identity.edge.as_ref()));
     let ticket = front.next_ticket.fetch_add(1, Ordering::Relaxed);
@@ -99,7 +102,13 @@ async fn ask_shard(
             return Ok(None);
         }
         let deadline = started + if current { wait } else { wait.max(CENTER_PATIENCE) };
-        match timeout_at(deadline, delivered.recv()).await {
+        let next = tokio::select! {
+            biased;
+            next = timeout_at(deadline, delivered.recv()) => next,
+            // It has most likely gone. If not, an early end of the wait is still a right response.
+            () = client.stopped_sending.notified(), if current => return Ok(None),
+        };
+        match next {
             Ok(Some(update @ Delivery::Update(_))) => return Ok(Some(update)),
             Ok(Some(Delivery::Notice(notice))) => match *notice {
                 Notice::Error(_, error) => return Err(reply::refusal(error)),

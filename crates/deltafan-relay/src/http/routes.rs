@@ -1,8 +1,8 @@
 //! Which path does what, and what each needs first: a method, readiness, a token, a scope.
 
 use deltafan_core::{ChannelName, EdgeId, Role, ValueHash, protocol::code};
-use deltafan_server::{HttpError, metrics};
-use http::{HeaderValue, Method, StatusCode, header, request::Parts};
+use deltafan_server::{HttpError, metrics, require_plain_body};
+use http::{HeaderName, HeaderValue, Method, StatusCode, header, request::Parts};
 use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
 use serde_json::json;
@@ -72,7 +72,15 @@ async fn dispatch(
     if request.method == Method::OPTIONS {
         return Ok(Outcome::Response(preflight()));
     }
-    route.check_method(&request.method)?;
+    let allowed = route.methods();
+    if !allowed.split(", ").any(|method| method == request.method) {
+        let message = format!("this path takes {allowed}");
+        let refusal = HttpError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message);
+        return Ok(Outcome::Response(refuse_with(&refusal, &[(header::ALLOW, allowed)], shared)));
+    }
+    if request.method == Method::POST {
+        require_plain_body(&request.headers)?;
+    }
     if client.permit.lock().is_overflow() && !matches!(route, Route::Health | Route::Metrics) {
         return refuse_overflow(&route, shared).map(Outcome::Response);
     }
@@ -145,13 +153,16 @@ async fn dispatch_edge(
     }
     let wishes = || streams::Wishes::of(&query, shared);
     Ok(match route {
-        EdgeRoute::WebSocket => Outcome::Stream(streams::websocket(request, wishes()?, identity, claims)?),
+        EdgeRoute::WebSocket => match streams::websocket(request, wishes()?, identity, claims) {
+            Ok(opening) => Outcome::Stream(opening),
+            Err(refusal) => Outcome::Response(refuse_with(&refusal, &streams::UPGRADE_OFFER, shared)),
+        },
         EdgeRoute::Events(channel) => {
             Outcome::Stream(streams::events(request, wishes()?, query.subscribe(channel)?, identity, claims))
         }
-        EdgeRoute::Updates(channel) => {
-            Outcome::Response(pull::respond(request, &query, channel, identity, &claims, front).await?)
-        }
+        EdgeRoute::Updates(channel) => Outcome::Response(
+            pull::respond(request, &query, channel, identity, &claims, front, client).await?,
+        ),
         EdgeRoute::Acks(channel) => Outcome::Response(answers::take(body, channel, identity, front).await?),
         EdgeRoute::Cursor(channel) => Outcome::Response(questions::locate(channel, identity, front).await?),
         EdgeRoute::Newest(channel) => Outcome::Response(questions::newest(channel, identity, front).await?),
@@ -192,6 +203,15 @@ fn refuse_overflow(route: &Route, shared: &Shared) -> Result<Response, HttpError
     Ok(streams::come_back_later(&refusal))
 }
 
+fn refuse_with(refusal: &HttpError, headers: &[(HeaderName, &'static str)], shared: &Shared) -> Response {
+    count_refusal(refusal, shared);
+    let mut response = reply::refuse(refusal);
+    response
+        .headers_mut()
+        .extend(headers.iter().map(|(name, value)| (name.clone(), HeaderValue::from_static(value))));
+    response
+}
+
 impl Route {
     fn of(path: &str) -> Result<Self, HttpError> {
         let unknown = || {
@@ -227,21 +247,13 @@ impl Route {
         }
     }
 
-    fn check_method(&self, method: &Method) -> Result<(), HttpError> {
-        let wanted = match self {
-            Self::Edge(EdgeRoute::Acks(_)) | Self::Token => Method::POST,
-            Self::Edge(_) => Method::GET,
-            _ if method == Method::HEAD => Method::HEAD,
-            _ => Method::GET,
-        };
-        if method == wanted {
-            return Ok(());
+    /// As the `Allow` header lists them.
+    fn methods(&self) -> &'static str {
+        match self {
+            Self::Edge(EdgeRoute::Acks(_)) | Self::Token => "POST, OPTIONS",
+            Self::Edge(_) => "GET, OPTIONS",
+            _ => "GET, HEAD, OPTIONS",
         }
-        Err(HttpError::new(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "method_not_allowed",
-            format!("use {wanted} on this path"),
-        ))
     }
 }
 
@@ -282,7 +294,7 @@ fn preflight() -> Response {
 
 fn render_metrics(request: &Parts, front: &Front) -> Result<Response, HttpError> {
     let (shared, own) = (&*front.shared, &front.shared.metrics);
-    if !front.loopback {
+    if front.metrics_door.needs_token(request) {
         // No token can be checked yet. This much an alert needs, and `/readyz` tells it to anyone.
         if !shared.trusting.get() {
             return Ok(reply::with_body(metrics::CONTENT_TYPE, crate::metrics::NOT_READY));

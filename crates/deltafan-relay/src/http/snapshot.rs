@@ -7,8 +7,8 @@ use deltafan_server::HttpError;
 use http::{HeaderValue, StatusCode, header, request::Parts};
 use tokio::time::timeout;
 
-use super::{Front, Response, reply, update};
-use crate::{fanout::Difference, shared::Shared};
+use super::{Front, Response, codings, reply, update::Update};
+use crate::{fanout::Difference, shared::Shared, wire::Compression};
 
 /// How long a request waits for the public channels to reach a relay that has just joined.
 const ARRIVAL_PATIENCE: Duration = Duration::from_secs(2);
@@ -30,23 +30,29 @@ pub(super) async fn respond(
     // The signature stands for channel, version, content and key: for all that the body depends on.
     let signature =
         difference.identity().as_bytes().iter().take(8).fold(0, |word, byte| word << 8 | u64::from(*byte));
-    let stem = format!("\"{}-{signature:016x}", difference.to.version());
-    // A cache that holds any compression of it is up to date. One that recompresses adds `W/`.
-    let mut held =
-        reply::list(&request.headers, header::IF_NONE_MATCH).map(|tag| tag.trim_start_matches("W/"));
-    let held = held.find(|tag| *tag == "*" || tag.starts_with(&stem));
-    let mut response = match held {
-        Some(_) => reply::empty(StatusCode::NOT_MODIFIED),
-        None => update::respond(&front.shared, &difference, false, &request.headers).await?,
+    let tag_of = |compression: Compression| {
+        let (dash, name) = compression.name().map_or(("", ""), |name| ("-", name));
+        format!("\"{}-{signature:016x}{dash}{name}\"", difference.to.version())
     };
-    let tag =
-        held.filter(|tag| *tag != "*").and_then(|tag| HeaderValue::from_str(tag).ok()).unwrap_or_else(|| {
-            let coding = reply::list(response.headers(), header::CONTENT_ENCODING).next();
-            let suffix = coding.map(|name| format!("-{name}")).unwrap_or_default();
-            format!("{stem}{suffix}\"").try_into().expect(PLAIN_TEXT)
-        });
+    // A cache that recompresses adds `W/`.
+    let is_held = |tag: &str| {
+        reply::list(&request.headers, header::IF_NONE_MATCH).any(|held| held.trim_start_matches("W/") == tag)
+    };
+    let unchanged = || reply::empty(StatusCode::NOT_MODIFIED);
+    // Most polls hold the compression that they like best, and end before anything is encoded.
+    let (mut response, tag) = match codings::accepted(&request.headers).next().map(tag_of) {
+        Some(tag) if is_held(&tag) => (unchanged(), tag),
+        _ => {
+            let update = Update::encode(&front.shared, &difference, false, &request.headers).await?;
+            let tag = tag_of(update.compression());
+            (
+                if is_held(&tag) || is_held("*") { unchanged() } else { update.into_response(&front.shared) },
+                tag,
+            )
+        }
+    };
     let headers = response.headers_mut();
-    headers.insert(header::ETAG, tag);
+    headers.insert(header::ETAG, tag.try_into().expect(PLAIN_TEXT));
     headers.insert(header::CACHE_CONTROL, front.public_cache_control.clone());
     headers.insert(header::VARY, HeaderValue::from_static("accept-encoding"));
     Ok(response)

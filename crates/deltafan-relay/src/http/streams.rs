@@ -2,10 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use deltafan_core::protocol::{Subscribe, ToEdge};
 use deltafan_server::{HttpError, token::Claims};
-use http::{StatusCode, Version, header, request::Parts};
+use http::{HeaderName, StatusCode, Version, header, request::Parts};
 
 use super::{Response, query::Query, reply};
 use crate::{
@@ -14,6 +15,10 @@ use crate::{
     wire::{Framing, Shrinking, deflate, sse, websocket},
     worker::Opening,
 };
+
+/// What the refusal of a handshake says that this path takes.
+pub(super) const UPGRADE_OFFER: [(HeaderName, &str); 3] =
+    [(header::UPGRADE, "websocket"), (header::CONNECTION, "upgrade"), (header::SEC_WEBSOCKET_VERSION, "13")];
 
 /// What a request's query asks of its stream.
 pub(super) struct Wishes {
@@ -52,10 +57,21 @@ pub(super) fn websocket(
     let has = |name, wanted: &str| {
         reply::list(&request.headers, name).any(|item| item.eq_ignore_ascii_case(wanted))
     };
-    let upgrades = has(header::UPGRADE, "websocket") && has(header::SEC_WEBSOCKET_VERSION, "13");
-    let Some(key) = request.headers.get(header::SEC_WEBSOCKET_KEY).filter(|_| upgrades) else {
-        let message = "this path needs a WebSocket handshake; a proxy must pass on Upgrade and Connection";
+    if request.version != Version::HTTP_11 || !UPGRADE_OFFER.into_iter().all(|(name, value)| has(name, value))
+    {
+        let message = "this path needs a WebSocket handshake of version 13, in HTTP/1.1; \
+                       a proxy must pass on Upgrade and Connection";
         return Err(HttpError::new(StatusCode::UPGRADE_REQUIRED, "upgrade_required", message));
+    }
+    let only = |name| {
+        let mut values = request.headers.get_all(name).into_iter();
+        values.next().filter(|_| values.next().is_none())
+    };
+    let key = only(header::SEC_WEBSOCKET_KEY)
+        .filter(|key| BASE64_STANDARD.decode(key).is_ok_and(|nonce| nonce.len() == 16));
+    let (Some(key), Some(_)) = (key, only(header::HOST)) else {
+        let message = "a handshake needs one Host, and one Sec-WebSocket-Key of 16 bytes in base64";
+        return Err(HttpError::bad_request("bad_handshake", message));
     };
     // A pack is compressed already.
     let offers = reply::list(&request.headers, header::SEC_WEBSOCKET_EXTENSIONS);

@@ -6,64 +6,94 @@ use bytes::Bytes;
 use deltafan_core::protocol::code;
 use deltafan_server::HttpError;
 use futures_util::{StreamExt, stream};
-use http::{HeaderMap, HeaderValue, header};
+use http::{HeaderMap, HeaderValue, StatusCode, header};
 use http_body_util::{Either, StreamBody};
 use hyper::body::Frame;
 
-use super::{Response, reply};
+use super::{Response, codings, reply};
 use crate::{
     fanout::Difference,
     shared::Shared,
     wire::{Compression, Encoding, Format, Rest},
 };
 
-/// One whole update, from bytes that every request for it shares. Without `packs`, it is compressed as `headers` allow.
 pub(super) async fn respond(
     shared: &Arc<Shared>,
     difference: &Difference,
     packs: bool,
     headers: &HeaderMap,
 ) -> Result<Response, HttpError> {
-    let start = async |compression| {
-        let format = if packs { Format::PackedBody } else { Format::Body(compression) };
-        let encoding = shared.encodings.of(difference, format, Instant::now());
-        let shape = encoding.finished().await.map(|encoded| (encoded.ends_update(), encoded.is_binary));
-        let unreadable = || HttpError::unavailable(code::UNAVAILABLE, "this relay cannot read a large value");
-        shape.map(|shape| (encoding, shape, compression)).ok_or_else(unreadable)
-    };
-    let mut accepted =
-        [Compression::Zstd, Compression::Gzip].into_iter().filter(|it| !packs && accepts(headers, *it));
-    let mut started = start(accepted.next().unwrap_or(Compression::None)).await?;
-    // A long body in zstd has several frames, of which some clients read only the first.
-    if let ((_, (false, _), _), Some(gzip)) = (&started, accepted.next()) {
-        drop(started);
-        started = start(gzip).await?;
-    }
-    let (encoding, (is_whole, is_binary), compression) = started;
+    Ok(Update::encode(shared, difference, packs, headers).await?.into_response(shared))
+}
 
-    shared.metrics.updates_sent.inc();
-    let content_type = if is_binary { "application/octet-stream" } else { "application/json" };
-    let mut response = reply::with_body(content_type, Bytes::new()).map(|_| {
-        if is_whole {
-            Either::Left(count_as_sent(encoding, shared).into())
-        } else {
-            Either::Right(StreamBody::new(
-                stream::try_unfold(Some(Next::First(encoding)), {
-                    let shared = Arc::clone(shared);
-                    move |next| next_stretch(next, Arc::clone(&shared))
-                })
-                .boxed(),
-            ))
+/// One whole update, from bytes that every request for it shares.
+pub(super) struct Update {
+    first: Arc<Encoding>,
+    is_whole: bool,
+    is_binary: bool,
+    /// `None` for a pack, which is compressed already.
+    compression: Option<Compression>,
+}
+
+impl Update {
+    /// Without `packs`, it is compressed as `headers` ask.
+    pub(super) async fn encode(
+        shared: &Shared,
+        difference: &Difference,
+        packs: bool,
+        headers: &HeaderMap,
+    ) -> Result<Self, HttpError> {
+        let start = async |compression: Option<Compression>| {
+            let format = compression.map_or(Format::PackedBody, Format::Body);
+            let first = shared.encodings.of(difference, format, Instant::now());
+            let shape = first.finished().await.map(|encoded| (encoded.ends_update(), encoded.is_binary));
+            let unreadable =
+                || HttpError::unavailable(code::UNAVAILABLE, "this relay cannot read a large value");
+            shape
+                .map(|(is_whole, is_binary)| Self { first, is_whole, is_binary, compression })
+                .ok_or_else(unreadable)
+        };
+        if packs {
+            return start(None).await;
         }
-    });
-    if !packs {
-        let headers = response.headers_mut();
-        headers.insert(header::VARY, HeaderValue::from_static("accept-encoding"));
-        headers.extend(
-            compression.name().map(|name| (header::CONTENT_ENCODING, HeaderValue::from_static(name))),
-        );
+        let mut accepted = codings::accepted(headers);
+        let best = accepted.next().ok_or_else(|| {
+            let message = "Accept-Encoding allows none of zstd, gzip and identity";
+            HttpError::new(StatusCode::NOT_ACCEPTABLE, "not_acceptable", message)
+        })?;
+        let update = start(Some(best)).await?;
+        // A long body in zstd has several frames, of which some clients read only the first.
+        if best == Compression::Zstd && !update.is_whole && accepted.any(|next| next == Compression::Gzip) {
+            drop(update);
+            return start(Some(Compression::Gzip)).await;
+        }
+        Ok(update)
     }
-    Ok(response)
+
+    pub(super) fn compression(&self) -> Compression {
+        self.compression.unwrap_or(Compression::None)
+    }
+
+    pub(super) fn into_response(self, shared: &Arc<Shared>) -> Response {
+        shared.metrics.updates_sent.inc();
+        let content_type = if self.is_binary { "application/octet-stream" } else { "application/json" };
+        let body = if self.is_whole {
+            Either::Left(count_as_sent(self.first, shared).into())
+        } else {
+            let shared = Arc::clone(shared);
+            let next = move |next| next_stretch(next, Arc::clone(&shared));
+            Either::Right(StreamBody::new(stream::try_unfold(Some(Next::First(self.first)), next).boxed()))
+        };
+        let mut response = reply::with_body(content_type, Bytes::new()).map(|_| body);
+        if let Some(compression) = self.compression {
+            let headers = response.headers_mut();
+            headers.insert(header::VARY, HeaderValue::from_static("accept-encoding"));
+            headers.extend(
+                compression.name().map(|name| (header::CONTENT_ENCODING, HeaderValue::from_static(name))),
+            );
+        }
+        response
+    }
 }
 
 /// A stretch is made only once the one before has been taken, so that a slow reader holds one at a time.
@@ -89,12 +119,4 @@ fn count_as_sent(encoding: Arc<Encoding>, shared: &Shared) -> Bytes {
     let body = encoding.into_body();
     shared.metrics.sent_bytes.inc_by(body.len() as u64);
     body
-}
-
-fn accepts(headers: &HeaderMap, compression: Compression) -> bool {
-    reply::list(headers, header::ACCEPT_ENCODING).any(|coding| {
-        let (coding, weight) = coding.split_once(';').unwrap_or((coding, ""));
-        let weight = weight.split_once('=').and_then(|(_, weight)| weight.trim().parse::<f32>().ok());
-        compression.name().is_some_and(|name| coding.trim().eq_ignore_ascii_case(name)) && weight != Some(0.0)
-    })
 }

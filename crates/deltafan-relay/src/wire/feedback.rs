@@ -5,6 +5,7 @@ use deltafan_core::{
     limits::cut,
     protocol::{Answer, FromEdge},
 };
+use serde::de::DeserializeOwned;
 
 use crate::{config::Limits, fanout::EdgeError};
 
@@ -47,4 +48,28 @@ impl Feedback {
         }
         Ok(Some((channel, Self::Answer(answer))))
     }
+}
+
+/// Parses what an edge sent. JavaScript writes half a surrogate pair as an escape that no UTF-8 text can hold, and
+/// its own errors cut text that way. A nack must count all the same, so such a half reads as U+FFFD.
+pub(crate) fn parse_json<T: DeserializeOwned>(json: &[u8]) -> serde_json::Result<T> {
+    serde_json::from_slice(json).or_else(|_| {
+        let (mut mended, mut at) = (json.to_vec(), 0);
+        let unit_at = |at: usize| {
+            let digits = json.get(at..at + 6)?.strip_prefix(br"\u")?;
+            u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+        };
+        while at < json.len() {
+            at += match (unit_at(at), unit_at(at + 6)) {
+                (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => 12,
+                (Some(0xd800..0xe000), _) => {
+                    mended[at + 2..at + 6].copy_from_slice(b"fffd");
+                    6
+                }
+                _ if json[at] == b'\\' => 2,
+                _ => 1,
+            };
+        }
+        serde_json::from_slice(&mended)
+    })
 }

@@ -18,7 +18,7 @@ use deltafan_core::{
     protocol::{Place, Stretch, ToEdge, Update, write_binary_parts, write_parts},
 };
 pub(crate) use encodings::{Encoding, Encodings};
-pub(crate) use feedback::Feedback;
+pub(crate) use feedback::{Feedback, parse_json};
 
 use crate::fanout::Difference;
 

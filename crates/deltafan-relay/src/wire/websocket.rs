@@ -25,6 +25,8 @@ pub enum Close {
     Normal = 1000,
     /// The client broke the rules of WebSocket.
     Malformed = 1002,
+    /// A text is not UTF-8.
+    NotUtf8 = 1007,
     /// A message is over the limit.
     TooLarge = 1009,
     /// Come back, best to another relay.
@@ -104,6 +106,7 @@ struct Unfinished {
     frame: Vec<u8>,
     message: Option<Vec<u8>>,
     is_deflated: bool,
+    is_text: bool,
 }
 
 impl Decoder {
@@ -115,7 +118,7 @@ impl Decoder {
         allows_deflate: bool,
         mut handle: impl FnMut(Inbound),
     ) -> Result<(), Close> {
-        let Unfinished { frame: mut joined, mut message, mut is_deflated } =
+        let Unfinished { frame: mut joined, mut message, mut is_deflated, mut is_text } =
             self.0.take().map(|kept| *kept).unwrap_or_default();
         let mut rest = if joined.is_empty() {
             fresh
@@ -128,31 +131,52 @@ impl Decoder {
             if header.rsv1 && !(allows_deflate && starts_message) {
                 return Err(Close::Malformed);
             }
+            if starts_message {
+                (is_deflated, is_text) = (header.rsv1, header.opcode == OpCode::Data(Data::Text));
+            }
             match (header.opcode, &mut message) {
                 (OpCode::Control(Control::Ping), _) => handle(Inbound::Ping(payload)),
-                (OpCode::Control(Control::Close), _) => handle(Inbound::Close),
+                (OpCode::Control(Control::Close), _) => handle(checked_close(payload)?),
                 (OpCode::Control(_), _) => handle(Inbound::Other),
                 (_, None) if starts_message && header.is_final && !header.rsv1 => {
-                    handle(Inbound::Message(payload))
+                    handle(checked_message(payload, is_text)?)
                 }
                 (OpCode::Data(Data::Text | Data::Binary), None) | (OpCode::Data(Data::Continue), Some(_)) => {
-                    is_deflated = if starts_message { header.rsv1 } else { is_deflated };
                     message.get_or_insert_default().extend_from_slice(payload);
                     match message.take_if(|_| header.is_final) {
                         None => handle(Inbound::Other),
                         Some(whole) if is_deflated => {
-                            handle(Inbound::Message(&expand(&whole, max_message_bytes)?))
+                            handle(checked_message(&expand(&whole, max_message_bytes)?, is_text)?)
                         }
-                        Some(whole) => handle(Inbound::Message(&whole)),
+                        Some(whole) => handle(checked_message(&whole, is_text)?),
                     }
                 }
                 (OpCode::Data(_), _) => return Err(Close::Malformed),
             }
         }
         if !rest.is_empty() || message.is_some() {
-            self.0 = Some(Box::new(Unfinished { frame: rest.to_vec(), message, is_deflated }));
+            self.0 = Some(Box::new(Unfinished { frame: rest.to_vec(), message, is_deflated, is_text }));
         }
         Ok(())
+    }
+}
+
+fn checked_message(payload: &[u8], is_text: bool) -> Result<Inbound<'_>, Close> {
+    if is_text && str::from_utf8(payload).is_err() {
+        Err(Close::NotUtf8)
+    } else {
+        Ok(Inbound::Message(payload))
+    }
+}
+
+/// A close frame is empty, or has a code that may be sent and then a text.
+fn checked_close(payload: &[u8]) -> Result<Inbound<'_>, Close> {
+    match payload.split_first_chunk().map(|(code, reason)| (u16::from_be_bytes(*code), reason)) {
+        None if payload.is_empty() => Ok(Inbound::Close),
+        Some((1000..=1003 | 1007..=1014 | 3000..=4999, reason)) => {
+            checked_message(reason, true).and(Ok(Inbound::Close))
+        }
+        _ => Err(Close::Malformed),
     }
 }
 

@@ -28,6 +28,7 @@ const USUAL_BACKOFF: Duration = Duration::from_secs(1);
 pub(super) enum Ending {
     ByEdge,
     Malformed,
+    NotUtf8,
     TooLarge,
     Token(TokenError),
     Superseded,
@@ -70,6 +71,7 @@ impl Worker {
         let (reason, close, message) = match ending {
             Ending::ByEdge => ("by_edge", Close::Normal, None),
             Ending::Malformed => ("malformed", Close::Malformed, None),
+            Ending::NotUtf8 => ("malformed", Close::NotUtf8, None),
             Ending::Superseded => (code::SUPERSEDED, Close::Normal, None),
             Ending::Refused => (code::UNAVAILABLE, Close::Normal, None),
             Ending::TooLarge => {

@@ -10,7 +10,7 @@ use super::{Worker, closing::Ending, stream::Phase};
 use crate::{
     fanout::{EdgeError, Notice, SubscriberId},
     wire::{
-        Feedback, Framing, Shrinking,
+        Feedback, Framing, Shrinking, parse_json,
         websocket::{self, Inbound},
     },
 };
@@ -68,6 +68,7 @@ impl Worker {
             match (decoded, self.peers.stream(id)) {
                 (Ok(()), Some(stream)) => stream.decoder = decoder,
                 (Err(websocket::Close::TooLarge), _) => self.close(id, Ending::TooLarge),
+                (Err(websocket::Close::NotUtf8), _) => self.close(id, Ending::NotUtf8),
                 _ => self.close(id, Ending::Malformed),
             }
         }
@@ -98,7 +99,7 @@ impl Worker {
 
     /// Deals with any message but an answer or a report, which it returns.
     fn parse(&mut self, id: SubscriberId, json: &[u8]) -> Option<Parsed> {
-        match serde_json::from_slice(json) {
+        match parse_json(json) {
             Err(cause) => {
                 // The parser quotes what it could not read, which may be as long as a message.
                 let message = deltafan_core::limits::cut(&cause.to_string(), 512).to_owned();

@@ -40,7 +40,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             if payload_bytes < 126 { vec![0x80 | payload_bytes] } else { vec![0xfe, 0, payload_bytes] };
         [vec![first_byte], length, vec![1, 2, 3, 4], vec![b'x'; payload_bytes.into()]].concat()
     };
-    let whole_then_close = [vec![0, 1, 2, 90], frame(0x81, 5), frame(0x82, 200), frame(0x88, 2)];
+    let whole_then_close = [vec![0, 1, 2, 90], frame(0x81, 5), frame(0x82, 200), frame(0x88, 0)];
     let ping_between_fragments = [vec![6, 0, 30, 3], frame(0x01, 150), frame(0x89, 3), frame(0x80, 150)];
     // One stored block of two bytes, and the start of a flush, under a mask of zeros.
     let deflated = vec![9, 9, 9, 9, 0xc1, 0x88, 0, 0, 0, 0, 0, 2, 0, 0xfd, 0xff, b'{', b'}', 0];

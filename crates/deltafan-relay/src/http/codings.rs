@@ -1,0 +1,26 @@
+//! Which compression a request would like best (RFC 9110, 12.5.3).
+
+use http::{HeaderMap, header};
+
+use super::reply;
+use crate::wire::Compression;
+
+/// The compressions that `Accept-Encoding` allows, best first. Of equals, the one that shrinks most is first.
+pub(super) fn accepted(headers: &HeaderMap) -> impl Iterator<Item = Compression> + use<> {
+    let weight_of = |name: &str| {
+        reply::list(headers, header::ACCEPT_ENCODING).find_map(|item| {
+            let (coding, weight) = item.split_once(';').unwrap_or((item, ""));
+            let weight = weight.split_once('=').and_then(|(_, weight)| weight.trim().parse::<f32>().ok());
+            coding.trim().eq_ignore_ascii_case(name).then_some(weight.unwrap_or(1.0))
+        })
+    };
+    let any = weight_of("*");
+    let mut weights = [
+        (Compression::Zstd, weight_of("zstd").or(any).unwrap_or(0.0)),
+        (Compression::Gzip, weight_of("gzip").or_else(|| weight_of("x-gzip")).or(any).unwrap_or(0.0)),
+        // Unless it is named, it is the last resort.
+        (Compression::None, weight_of("identity").or(any).unwrap_or(f32::MIN_POSITIVE)),
+    ];
+    weights.sort_by(|(_, one), (_, other)| other.total_cmp(one));
+    weights.into_iter().filter(|(_, weight)| *weight > 0.0).map(|(compression, _)| compression)
+}
