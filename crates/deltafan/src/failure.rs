@@ -50,6 +50,9 @@ pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
 /// The center words its refusals for the API; this gives the command line's next step.
 fn hint(error: &PublisherError) -> Option<&'static str> {
     Some(match error {
+        PublisherError::Unreachable(cause) if cause.contains("invalid peer certificate") => {
+            "the center's certificate must be in date and name the host in --url, and --ca-file must hold it or its authority"
+        }
         PublisherError::Unreachable(_) => {
             "check that the center runs, and that --url or DELTAFAN_URL names it"
         }

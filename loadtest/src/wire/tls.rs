@@ -4,11 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use deltafan_tls::{Checks, Verifier};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::{ClientConfig, ServerConfig};
 
 /// A self-signed certificate for the loopback address, in PEM files.
 #[derive(Clone, Debug, clap::Args)]
@@ -45,15 +46,11 @@ impl Certificate {
 
 /// Trusts the certificates in `ca_file`, or else the system's.
 pub(crate) fn client_config(ca_file: Option<&Path>) -> Result<Arc<ClientConfig>> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match ca_file {
-        Some(file) => CertificateDer::pem_file_iter(file)
-            .and_then(Iterator::collect)
-            .with_context(|| format!("cannot read certificates from {}", file.display()))?,
-        None => rustls_native_certs::load_native_certs().certs,
-    });
-    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    let mut config = builder.with_root_certificates(roots).with_no_client_auth();
+    let verifier = match ca_file {
+        Some(file) => Verifier::from_file(file, Checks::IssuerAndName)?,
+        None => Verifier::new(rustls_native_certs::load_native_certs().certs, Checks::IssuerAndName),
+    };
+    let mut config = verifier.into_builder().with_no_client_auth();
     // Real edges share no sessions, so each pays for a full handshake.
     config.resumption = rustls::client::Resumption::disabled();
     Ok(Arc::new(config))

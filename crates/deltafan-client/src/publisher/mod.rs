@@ -34,7 +34,7 @@ use std::time::Duration;
 
 pub use deltafan_api as api;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{Certificate, Client, ClientBuilder, redirect};
+use reqwest::{Client, ClientBuilder, redirect};
 use url::Url;
 
 pub use self::admin::Download;
@@ -112,11 +112,9 @@ impl PublisherBuilder {
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT);
         if let Some(path) = &self.ca_file {
-            let unusable = |cause| PublisherError::Invalid(format!("cannot use {}: {cause}", path.display()));
-            let pem = std::fs::read_to_string(path).map_err(|error| unusable(error.to_string()))?;
-            let roots = Certificate::from_pem_bundle(pem.trim_start_matches('\u{feff}').as_bytes());
-            let roots = roots.ok().filter(|roots| !roots.is_empty());
-            http = http.tls_certs_only(roots.ok_or_else(|| unusable("it holds no PEM certificate".into()))?);
+            let tls =
+                deltafan_tls::trusting(path).map_err(|error| PublisherError::Invalid(error.to_string()))?;
+            http = http.tls_backend_preconfigured(tls);
         } else if centers.iter().all(|center| center.scheme() == "http") {
             // Loading the system's roots is slow, and fails on a machine that has none.
             http = http.tls_certs_only([]);

@@ -5,11 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, SignatureScheme};
 
 use crate::Error;
 
@@ -25,15 +23,10 @@ impl Verifier {
     pub(super) fn new(ca_file: Option<&Path>) -> Result<Arc<Self>, Error> {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let usual: Arc<dyn ServerCertVerifier> = match ca_file {
-            Some(path) => {
-                let unusable = |cause: &str| Error::Config(format!("cannot use {}: {cause}", path.display()));
-                let pem = std::fs::read(path).map_err(|error| unusable(&error.to_string()))?;
-                let mut roots = RootCertStore::empty();
-                let pem = pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem);
-                roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
-                let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider).build();
-                verifier.map_err(|_| unusable("it holds no PEM certificate"))?
-            }
+            Some(path) => Arc::new(
+                deltafan_tls::Verifier::from_file(path, deltafan_tls::Checks::IssuerAndName)
+                    .map_err(|error| Error::Config(error.to_string()))?,
+            ),
             None => Arc::new(rustls_platform_verifier::Verifier::new(provider).map_err(cannot_set_up)?),
         };
         Ok(Arc::new(Self { usual, known_unix_seconds: 0.into() }))
@@ -48,6 +41,7 @@ impl Verifier {
             ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
         let builder = builder.with_safe_default_protocol_versions().map_err(cannot_set_up)?;
         let mut config = builder.dangerous().with_custom_certificate_verifier(self).with_no_client_auth();
+        // The application may have given reqwest HTTP/2, in which no connection becomes a WebSocket.
         config.alpn_protocols = vec![b"http/1.1".into()];
         Ok(config)
     }

@@ -204,7 +204,7 @@ fn refuse_overflow(route: &Route, shared: &Shared) -> Result<Response, HttpError
 }
 
 fn refuse_with(refusal: &HttpError, headers: &[(HeaderName, &'static str)], shared: &Shared) -> Response {
-    count_refusal(refusal, shared);
+    shared.count_refusal(refusal);
     let mut response = reply::refuse(refusal);
     response
         .headers_mut()
