@@ -116,7 +116,8 @@ async fn charts_pods_start_and_pass_their_probes() {
 #[tokio::test]
 #[ignore = "needs helm; `scripts/test all` runs it"]
 async fn chart_on_postgresql_gives_relays_a_service_on_udp_and_tcp_for_each_center() {
-    let values = "tls.secret=tls,center.replicas=3,center.postgres.secret=db,podMonitor.tokenSecret=viewer";
+    let values = "tls.secret=tls,center.replicas=3,center.postgres.secret=db,center.postgres.tlsSecret=db-ca,\
+                  podMonitor.tokenSecret=viewer,relay.resources.limits.cpu=1500m";
     let manifests = manifests(values).await;
     for index in 0..3 {
         let service = &named(&manifests, "Service", &format!("fan-link-{index}")).unwrap()["spec"];
@@ -136,6 +137,15 @@ async fn chart_on_postgresql_gives_relays_a_service_on_udp_and_tcp_for_each_cent
     let store =
         json!({"name": "DELTAFAN_STORE", "valueFrom": {"secretKeyRef": {"name": "db", "key": "url"}}});
     assert!(center["containers"][0]["env"].as_array().unwrap().contains(&store));
+    assert!(args_of(center).contains(&json!("--advertise=$(POD_NAME).fan-center-pods:7401")));
+    let mount = json!({"name": "postgres", "mountPath": "/etc/deltafan/postgres", "readOnly": true});
+    assert!(center["containers"][0]["volumeMounts"].as_array().unwrap().contains(&mount));
+    let is_the_ca =
+        |volume: &Value| volume["name"] == "postgres" && volume["secret"]["secretName"] == "db-ca";
+    assert!(center["volumes"].as_array().unwrap().iter().any(is_the_ca));
+    let threads = &pod(&manifests, "fan-relay")["containers"][0]["env"][1];
+    assert_eq!(threads["name"], "DELTAFAN_THREADS");
+    assert_eq!(threads["valueFrom"]["resourceFieldRef"]["resource"], "limits.cpu");
     assert!(named(&manifests, "PodMonitor", "fan").is_some());
     Host::new().await.start("fan-center-0", args_of(center), None).await;
 }
@@ -168,7 +178,7 @@ async fn chart_gives_each_relay_that_takes_relays_a_service_and_others_join_it()
     let center = host.start("fan-center-0", args_of(pod(&manifests, "fan-center")), None).await;
     let parent = host.start("fan-relay-0", args_of(relay_pod), Some(&center)).await;
     let _site = host.start("site-relay-0", args_of(relay_pod), Some(&parent)).await;
-    center.metric_becomes(r#"deltafan_center_relay_info{parent="default-fan-relay-0"}"#, 1.0).await;
+    center.metric_becomes(r#"deltafan_center_relay_info{parent="default-fan-relay-0-}"#, 1.0).await;
 }
 
 #[tokio::test]
@@ -251,4 +261,18 @@ async fn servers_start_from_the_units_configuration_files() {
     let relay_args = [configuration("relay.toml"), vec![json!("--center=")]].concat();
     let _relay = host.start("relay", &relay_args, Some(&center)).await;
     center.metric_becomes(r#"deltafan_center_relay_up{region="eu"}"#, 1.0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs helm; `scripts/test all` runs it"]
+async fn charts_relays_in_two_clusters_with_one_release_name_both_stay_joined() {
+    let (manifests, here, there) = (manifests("tls.secret=tls").await, Host::new().await, Host::new().await);
+    let token = "/etc/deltafan/keys/relay.token";
+    std::fs::copy(here.path(token), there.path(token)).unwrap();
+    let center = here.start("fan-center-0", args_of(pod(&manifests, "fan-center")), None).await;
+    let relay_args = args_of(pod(&manifests, "fan-relay"));
+    let _near = here.start("fan-relay-0", relay_args, Some(&center)).await;
+    let _far = there.start("fan-relay-0", relay_args, Some(&center)).await;
+    center.metric_becomes("deltafan_center_relay_up", 2.0).await;
+    assert!(center.log().contains("default-fan-relay-0-"));
 }

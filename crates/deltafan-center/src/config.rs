@@ -48,11 +48,11 @@ pub struct Config {
     #[arg(long, value_name = "postgres://…", help_heading = SEVERAL, hide_env_values = true)]
     pub store: Option<String>,
 
-    /// How standby centers reach this one's API [default: from --http]
-    #[arg(long, value_name = "URL", help_heading = SEVERAL, value_parser = parse_base_url)]
+    /// How standby centers reach this one's --quic port, or else its API's URL [default: from --http and --quic]
+    #[arg(long, value_name = "HOST:PORT", help_heading = SEVERAL, value_parser = parse_advertised)]
     pub advertise: Option<String>,
 
-    /// Trust these PEM certificates, in place of the system's, when forwarding to the active center
+    /// Trust these PEM certificates, in place of the system's, when forwarding to a center that advertises a URL
     #[arg(long, value_name = "FILE", help_heading = SEVERAL)]
     pub ca_file: Option<PathBuf>,
 
@@ -274,7 +274,9 @@ pub enum ConfigError {
     #[error("--max-upload-memory and --max-upload-memory-per-token must be at least --max-publish-size")]
     UploadMemoryTooSmall,
     /// Standbys would have no address to forward to.
-    #[error("other centers cannot reach {0}, so say how they reach this one with --advertise URL")]
+    #[error(
+        "other centers cannot reach {0}, so say how they reach this one with --advertise HOST:PORT, its --quic port"
+    )]
     NoAddressToAdvertise(SocketAddr),
 }
 
@@ -305,8 +307,12 @@ impl Config {
         self.max_upload_memory_per_token.unwrap_or(half.max(self.max_publish_size))
     }
 
-    /// How other centers reach the API, once it is bound to `address`.
-    pub(crate) fn advertised_url(&self, address: SocketAddr) -> String {
+    /// How other centers reach this one, once its API and its link are bound.
+    pub(crate) fn advertised_url(&self, address: SocketAddr, link: SocketAddr) -> String {
+        let takes_any = link.ip().is_unspecified() && (link.is_ipv6() || address.is_ipv4());
+        if self.advertise.is_none() && (takes_any || link.ip() == address.ip()) {
+            return SocketAddr::new(address.ip(), link.port()).to_string();
+        }
         let scheme = if self.server.tls_cert.is_some() { "https" } else { "http" };
         self.advertise.clone().unwrap_or_else(|| format!("{scheme}://{address}"))
     }
@@ -382,7 +388,11 @@ fn parse_webhook_url(text: &str) -> Result<Url, &'static str> {
     url.ok_or("expected an address such as https://hooks.example.com/deltafan")
 }
 
-fn parse_base_url(text: &str) -> Result<String, &'static str> {
+fn parse_advertised(text: &str) -> Result<String, &'static str> {
+    let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    if has_port && !text.contains(['/', '?', '#', '@']) && Url::parse(&format!("https://{text}")).is_ok() {
+        return Ok(text.to_owned());
+    }
     match Url::parse(text) {
         Ok(url)
             if matches!(url.scheme(), "http" | "https")
@@ -391,7 +401,9 @@ fn parse_base_url(text: &str) -> Result<String, &'static str> {
         {
             Ok(url.as_str().trim_end_matches('/').to_owned())
         }
-        _ => Err("expected an address such as https://center-1.example.com:7400"),
+        _ => Err(
+            "expected the --quic port, as in center-1.example.com:7401, or the API's http:// or https:// URL",
+        ),
     }
 }
 

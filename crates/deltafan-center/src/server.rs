@@ -7,7 +7,7 @@ use std::time::Duration;
 use deltafan_blobs::BlobStores;
 use deltafan_link::quic;
 use deltafan_server::files::FileError;
-use deltafan_server::{Listener, ServeLimits, raise_open_file_limit, serve};
+use deltafan_server::{Listener, ServeLimits, raise_open_file_limit, serve_also};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
@@ -15,7 +15,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::active::{self, Active, LoadFailure, Process, accept_relays};
-use crate::api::{self, Api};
+use crate::api::{self, Api, Peers};
 use crate::events::Webhooks;
 use crate::metrics::Metrics;
 use crate::permits::Quotas;
@@ -66,7 +66,6 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
     config.check()?;
     let tls = config.server.tls_config()?;
     let peer_tls = config.ca_file.as_deref().map(deltafan_tls::trusting).transpose()?;
-    let peers = config.store.is_some().then(|| api::peer_client(peer_tls)).transpose()?;
     let webhooks = Webhooks::new(&config)?.map(Arc::new);
     Listener::check(config.http, &config.server)?;
     let storage = Storage::open(&config.storage_settings()).await?;
@@ -79,6 +78,10 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
     let link = quic::Listener::bind(config.quic, storage.secret().link_identity())?;
     let (http_address, quic_address) = (http.address(), link.local_addr());
 
+    let identity = storage.secret().link_identity();
+    let standbys = link.accept_standbys(identity)?;
+    let peers = config.store.is_some().then(|| Peers::new(identity, peer_tls)).transpose()?;
+
     let draining = CancellationToken::new();
     let (current, mut active) = watch::channel(None);
     let metrics = Arc::new(Metrics::new(link.traffic()));
@@ -89,11 +92,11 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
         ..ServeLimits::new(raise_open_file_limit(), config.server.drain / 2)
     };
     let quotas = Arc::new(Quotas::new(&config, limits.max_connections));
-    let serving = serve(http, tls, api::router(api), limits, draining.clone());
+    let serving = serve_also(standbys, http, tls, api::router(api), limits, draining.clone());
 
     let is_alone = config.store.is_none();
     let terms = Terms {
-        url: config.advertised_url(http_address),
+        url: config.advertised_url(http_address, quic_address),
         process: Process {
             owes_admin_token: config.new_admin_token.into(),
             config,

@@ -59,6 +59,10 @@ pub struct Config {
     #[arg(long, value_name = "NAME")]
     pub name: Option<RelayName>,
 
+    /// What stands before that suffix, in place of the region
+    #[arg(long, value_name = "NAME")]
+    pub name_prefix: Option<RelayName>,
+
     /// Follow these channels before any edge asks for them; may be repeated
     #[arg(long, value_name = "PATTERN")]
     pub warm: Vec<ChannelPattern>,

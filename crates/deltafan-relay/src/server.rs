@@ -254,9 +254,10 @@ fn own_name(config: &Config) -> Result<RelayName, FileError> {
         }
         tracing::warn!(path = %path.display(), "the relay's name is damaged; taking a new one");
     }
-    let name = format!("{:.180}-{:08x}", config.region, fastrand::u32(..));
+    let prefix = config.name_prefix.as_ref().map_or(config.region.as_str(), RelayName::as_str);
+    let name = format!("{prefix:.180}-{:08x}", fastrand::u32(..));
     files::write_atomically(&path, format!("{name}\n").as_bytes())?;
-    Ok(name.parse().expect("a region and hex digits make a name"))
+    Ok(name.parse().expect("a name and hex digits make a name"))
 }
 
 fn hello(config: &Config, name: RelayName, joining: Joining) -> Hello {

@@ -23,5 +23,5 @@ pub use http_error::{HttpError, require_plain_body};
 pub use listener::{ListenError, Listener};
 pub use logging::{LogLevel, init_logging};
 pub use process::{raise_open_file_limit, termination};
-pub use serve::{ServeLimits, serve};
+pub use serve::{ServeLimits, serve, serve_also};
 pub use tls::{TlsError, reloading_tls_config};

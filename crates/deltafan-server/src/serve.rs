@@ -15,9 +15,11 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
 
 use crate::{Listener, Watched};
@@ -62,10 +64,27 @@ pub async fn serve(
     limits: ServeLimits,
     shutdown: CancellationToken,
 ) {
+    serve_also(mpsc::channel(1).1, listener, tls, router, limits, shutdown).await;
+}
+
+/// As [`serve`], and within the same limits also the connections that have been `secured` elsewhere.
+pub async fn serve_also(
+    mut secured: mpsc::Receiver<(TlsStream<TcpStream>, SocketAddr)>,
+    listener: Listener,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    router: Router,
+    limits: ServeLimits,
+    shutdown: CancellationToken,
+) {
     let tls = tls.map(TlsAcceptor::from);
     let mut connections = JoinSet::new();
     let mut open = OpenConnections { handles: VecDeque::new(), limit: limits.max_connections };
-    while let Some((stream, peer)) = shutdown.run_until_cancelled(listener.accept()).await {
+    loop {
+        let (stream, peer) = tokio::select! {
+            () = shutdown.cancelled() => break,
+            (stream, peer) = listener.accept() => (Accepted::Fresh(stream), peer),
+            Some((stream, peer)) = secured.recv() => (Accepted::Secured(Box::new(stream)), peer),
+        };
         while connections.try_join_next().is_some() {}
         let Some(handle) = open.admit() else {
             tracing::debug!(%peer, "closing a connection past the limit");
@@ -76,7 +95,7 @@ pub async fn serve(
             Connection { router: router.clone(), peer, limits, handle, shutdown: shutdown.clone() };
         connections.spawn(evicted.run_until_cancelled_owned(connection.run(stream, tls.clone())));
     }
-    drop(listener);
+    drop((listener, secured));
     if timeout(limits.drain, connections.join_all()).await.is_err() {
         tracing::warn!("ending requests that outlasted the drain");
     }
@@ -112,6 +131,11 @@ impl OpenConnections {
     }
 }
 
+enum Accepted {
+    Fresh(TcpStream),
+    Secured(Box<TlsStream<TcpStream>>),
+}
+
 struct Connection {
     handle: Arc<Handle>,
     router: Router,
@@ -121,9 +145,17 @@ struct Connection {
 }
 
 impl Connection {
-    async fn run(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
+    async fn run(self, stream: Accepted, tls: Option<TlsAcceptor>) {
         #[cfg(target_os = "linux")]
-        let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(STALLED_WRITE_TIMEOUT));
+        let _ = socket2::SockRef::from(match &stream {
+            Accepted::Fresh(stream) => stream,
+            Accepted::Secured(stream) => stream.get_ref().0,
+        })
+        .set_tcp_user_timeout(Some(STALLED_WRITE_TIMEOUT));
+        let stream = match stream {
+            Accepted::Fresh(stream) => stream,
+            Accepted::Secured(stream) => return self.respond(stream).await,
+        };
         let Some(tls) = tls else { return self.respond(stream).await };
         let handshake = timeout(self.limits.head_timeout, tls.accept(stream));
         match self.shutdown.run_until_cancelled(handshake).await {

@@ -23,6 +23,9 @@ center:
   postgres:
     # A Secret whose key `url` is postgres://…. If empty, the store is SQLite on the volume.
     secret: ""
+    # A Secret to mount at /etc/deltafan/postgres, for the files that the URL names, as in
+    # sslrootcert=/etc/deltafan/postgres/ca.crt.
+    tlsSecret: ""
   volume: { size: 10Gi, storageClass: "" }
   drainSeconds: 10
   # The API and the dashboard.
@@ -50,6 +53,7 @@ relay:
   drainSeconds: 20
   service: { type: ClusterIP, annotations: {} }
   extraArgs: []
+  # A relay runs one thread for each core of limits.cpu, rounded up. Without a limit, one for each of the node's.
   resources:
     requests: { cpu: "1", memory: 512Mi }
   nodeSelector: {}

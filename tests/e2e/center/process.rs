@@ -22,7 +22,7 @@ async fn flags_that_are_unsafe_or_cannot_work_are_refused_before_anything_is_wri
         (&["--max-key-size", "1MiB"], 2, "32"),
         (&["--max-upload-memory", "1MiB"], 2, "--max-publish-size"),
         (&["--max-upload-memory-per-token", "1MiB"], 2, "--max-publish-size"),
-        (&["--advertise", "center-1:7400"], 2, "https://"),
+        (&["--advertise", "center-1"], 2, "https://"),
     ] {
         let mut center = command(CENTER, flags);
         center.arg("--data").arg(&data).args(["--quic", "127.0.0.1:0"]).current_dir(&dir);

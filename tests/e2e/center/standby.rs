@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::raw::RawCall;
 use super::{VERSIONS, issue};
-use crate::fleet::{Fleet, Http, Postgres, Server, eventually, free_port};
+use crate::fleet::{Certificate, Fleet, Http, Postgres, Server, eventually, free_port};
 
 /// A fleet whose center is the active one, and a standby with these flags.
 async fn pair(postgres: &Postgres, flags: &[&str]) -> (Fleet, Server) {
@@ -63,4 +63,42 @@ async fn a_standby_beyond_loopback_keeps_serving_its_scraper_while_the_database_
     eventually("the metrics show the outage", is_down).await;
     stranger.get("/metrics").await.refused(503, "unavailable");
     http.get("/readyz").await.refused(503, "unavailable");
+}
+
+#[tokio::test]
+async fn a_standby_forwards_over_the_link_whatever_the_apis_certificate_and_nobody_else_may() {
+    let postgres = Postgres::start().await;
+    let store = ["--store", &postgres.url(), "--lease", "10s"];
+    let fleet = Fleet::builder().tls().center_flags(&store).start(0).await;
+    // It has no reason to trust the active center's certificate.
+    let (keys, own) = (["--keys", &fleet.path("center/keys")], Certificate::issue(&fleet.dir().join("own")));
+    let standby =
+        Server::center(&fleet.dir().join("standby"), &[&store, &keys[..]].concat(), Some(&own)).await;
+    standby.ready().await;
+    standby.http().with_token(&fleet.admin_token).put("/v1/channels/waf/keys/rule", "deny").await.expect(201);
+
+    let url = format!("https://{}/healthz", fleet.center.quic_address());
+    let stranger = deltafan_link::quic::Identity::from_secret(&[7; 32]).unwrap().standby_tls().unwrap();
+    let trusting = || deltafan_tls::Verifier::new(Vec::new(), deltafan_tls::Checks::None).into_builder();
+    for mut tls in [
+        trusting().with_no_client_auth(),
+        trusting().with_client_cert_resolver(stranger.client_auth_cert_resolver.clone()),
+    ] {
+        tls.alpn_protocols.clone_from(&stranger.alpn_protocols);
+        let client = reqwest::Client::builder().no_proxy().tls_backend_preconfigured(tls).build().unwrap();
+        assert!(client.get(&url).send().await.is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_standby_forwards_to_a_center_that_advertises_a_url() {
+    let (postgres, port) = (Postgres::start().await, free_port());
+    let store = ["--store", &postgres.url(), "--lease", "10s"];
+    let own = ["--http", &format!("127.0.0.1:{port}"), "--advertise", &format!("https://localhost:{port}")];
+    let fleet = Fleet::builder().tls().center_flags(&[&store, &own[..]].concat()).start(0).await;
+    let ca_file = &fleet.certificate.as_ref().unwrap().ca_file;
+    let flags = ["--keys", &fleet.path("center/keys"), "--ca-file", ca_file];
+    let standby = Server::center(&fleet.dir().join("standby"), &[store, flags].concat(), None).await;
+    standby.ready().await;
+    standby.http().with_token(&fleet.admin_token).get("/v1/whoami").await.expect(200);
 }

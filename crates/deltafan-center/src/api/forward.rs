@@ -7,6 +7,7 @@ use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use deltafan_api::{ErrorCode, IDEMPOTENCY_KEY_HEADER};
+use deltafan_link::quic::Identity;
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderName, Uri};
 use percent_encoding::percent_decode_str;
@@ -14,6 +15,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Api;
 use super::response::{ApiResult, ErrorResponse};
+use crate::CenterError;
 use crate::active::{Active, draining_refusal};
 
 /// Marks a call that a standby has passed on, so that two centers cannot pass it back and forth.
@@ -24,8 +26,33 @@ const PASSED_ON: [HeaderName; 3] =
 const TAKEOVER_WAIT: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The client that a standby reaches the active center with.
-pub(crate) fn peer_client(tls: Option<rustls::ClientConfig>) -> reqwest::Result<reqwest::Client> {
+/// How a standby reaches the active center.
+pub(crate) struct Peers {
+    over_link: reqwest::Client,
+    /// For a center that advertises its API's own URL.
+    by_url: reqwest::Client,
+}
+
+impl Peers {
+    /// `url_tls` takes the place of the system's authorities.
+    pub(crate) fn new(
+        identity: &Identity,
+        url_tls: Option<rustls::ClientConfig>,
+    ) -> Result<Self, CenterError> {
+        Ok(Self { over_link: client(Some(identity.standby_tls()?))?, by_url: client(url_tls)? })
+    }
+
+    /// The client and the base URL for what a center has advertised.
+    fn of(&self, advertised: &str) -> (&reqwest::Client, String) {
+        if advertised.contains("://") {
+            (&self.by_url, advertised.to_owned())
+        } else {
+            (&self.over_link, format!("https://{advertised}"))
+        }
+    }
+}
+
+fn client(tls: Option<rustls::ClientConfig>) -> reqwest::Result<reqwest::Client> {
     let builder = reqwest::Client::builder()
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
@@ -92,7 +119,8 @@ pub(super) async fn forward(api: &Api, url: &str, request: Request) -> ApiResult
         .as_ref()
         .ok_or_else(|| ErrorResponse::new(ErrorCode::Internal, "this center has no peers"))?;
     let (parts, body) = request.into_parts();
-    let mut call = peers.request(parts.method.clone(), peer_url(url, &parts.uri)?).header(FORWARDED, "1");
+    let (client, base) = peers.of(url);
+    let mut call = client.request(parts.method.clone(), peer_url(&base, &parts.uri)?).header(FORWARDED, "1");
     for name in PASSED_ON {
         if let Some(value) = parts.headers.get(&name) {
             call = call.header(name, value);

@@ -23,7 +23,7 @@ use http::{Method, Uri};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::forward::peer_client;
+pub(crate) use self::forward::Peers;
 use self::health::Scrapers;
 use self::response::ErrorResponse;
 use self::upload::{SizeLimit, Uploads};
@@ -37,7 +37,7 @@ pub(crate) struct Api {
     active: watch::Receiver<Option<Arc<Active>>>,
     store_status: watch::Receiver<StoreStatus>,
     /// Reaches other centers, where the store allows any.
-    peers: Option<reqwest::Client>,
+    peers: Option<Peers>,
     uploads: Uploads,
     publish_limit: SizeLimit,
     value_limit: SizeLimit,
@@ -56,7 +56,7 @@ impl Api {
         listener: &Listener,
         active: watch::Receiver<Option<Arc<Active>>>,
         store_status: watch::Receiver<StoreStatus>,
-        peers: Option<reqwest::Client>,
+        peers: Option<Peers>,
         metrics: &Arc<Metrics>,
         draining: &CancellationToken,
     ) -> Self {

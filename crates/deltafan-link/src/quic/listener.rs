@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use quinn::crypto::rustls::QuicServerConfig;
@@ -11,14 +11,15 @@ use rustls::server::ResolvesServerCert;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tokio_rustls::{LazyConfigAcceptor, StartHandshake};
 
 use super::carrier::Carrier;
 use super::frame::{self, Message};
 use super::identity::{EndpointKeys, RenewingLeaf};
 use super::tuning::{self, ALPN, RUNTIME};
 use super::tunnel::{self, Closing, PACKET_BYTES, Tunnel};
-use super::{Identity, LinkError, LinkKind, ParentIdentity, Receiver, Sender, Traffic};
+use super::{Identity, LinkError, LinkKind, ParentIdentity, Receiver, Sender, Traffic, standby};
 use crate::{Down, Up, codec::Decoded};
 
 /// A peer has this long for the handshake and its first message.
@@ -46,8 +47,12 @@ pub struct Listener<In = Up> {
     address: SocketAddr,
     closing: watch::Sender<Option<String>>,
     pending_peers: Mutex<mpsc::Receiver<(In, PendingPeer)>>,
+    standbys: Arc<OnceLock<Standbys>>,
     traffic: Traffic,
 }
+
+/// How standby centers are checked, and where their connections go.
+type Standbys = (Arc<rustls::ServerConfig>, mpsc::Sender<(TlsStream<TcpStream>, SocketAddr)>);
 
 impl<In: Message> Listener<In> {
     /// Starts listening. `[::]` takes IPv4 too.
@@ -87,10 +92,12 @@ impl<In: Message> Listener<In> {
         let door =
             Arc::new(Door { greeted, traffic: traffic.clone(), next_warning: Mutex::new(Instant::now()) });
         RUNTIME.spawn(greet_all_on_udp(endpoint.clone(), Arc::clone(&door)));
+        let standbys = Arc::default();
         match tcp {
             Ok(tcp) => {
                 let tunnels = Tunnels {
-                    tls: Arc::new(around_tunnel).into(),
+                    tls: Arc::new(around_tunnel),
+                    standbys: Arc::clone(&standbys),
                     config: server_config(&tls, tunnel::tune_transport(transport()), 1),
                     closing: closing.subscribe(),
                 };
@@ -102,7 +109,7 @@ impl<In: Message> Listener<In> {
                 "cannot listen on TCP, so only relays with UDP can join; give --quic a port that is free for both"
             ),
         }
-        Ok(Self { endpoint, address, closing, pending_peers: Mutex::new(pending_peers), traffic })
+        Ok(Self { endpoint, address, closing, pending_peers: Mutex::new(pending_peers), standbys, traffic })
     }
 
     /// The address that was bound.
@@ -113,6 +120,16 @@ impl<In: Message> Listener<In> {
     /// The next peer that has sent its first message, or `None` once closed. Cancel-safe.
     pub async fn accept(&self) -> Option<(In, PendingPeer)> {
         self.pending_peers.lock().await.recv().await
+    }
+
+    /// Also takes the connections of standby centers, made with [`Identity::standby_tls`]. Call it once.
+    pub fn accept_standbys(
+        &self,
+        identity: &Identity,
+    ) -> Result<mpsc::Receiver<(TlsStream<TcpStream>, SocketAddr)>, LinkError> {
+        let (accepted, connections) = mpsc::channel(MAX_PENDING_PEERS_ON_TCP);
+        _ = self.standbys.set((Arc::new(standby::server_tls(identity)?), accepted));
+        Ok(connections)
     }
 
     /// The byte counters of this listener's links.
@@ -284,7 +301,7 @@ async fn greet_all_on_tcp<In: Message>(listener: TcpListener, tunnels: Tunnels, 
         match accepted {
             Ok((stream, peer)) => {
                 if let Ok(place) = Arc::clone(&places).try_acquire_owned() {
-                    Arc::clone(&door).greet(peer, None, tunnels.clone().greet(stream, place));
+                    tokio::spawn(tunnels.clone().sort(stream, peer, place, Arc::clone(&door)));
                 }
             }
             Err(error) => {
@@ -298,20 +315,46 @@ async fn greet_all_on_tcp<In: Message>(listener: TcpListener, tunnels: Tunnels, 
 /// What it takes to make a tunnel of a TCP connection.
 #[derive(Clone)]
 struct Tunnels {
-    tls: TlsAcceptor,
+    tls: Arc<rustls::ServerConfig>,
+    standbys: Arc<OnceLock<Standbys>>,
     config: ServerConfig,
     closing: Closing,
 }
 
 impl Tunnels {
-    async fn greet<In: Message>(
+    /// Tells a standby center from a relay, by the start of its handshake.
+    async fn sort<In: Message>(
         self,
         stream: TcpStream,
+        peer: SocketAddr,
+        place: OwnedSemaphorePermit,
+        door: Arc<Door<In>>,
+    ) {
+        let deadline = Instant::now() + HELLO_TIMEOUT;
+        let start = async {
+            tunnel::tune_socket(&stream)?;
+            let start = timeout_at(deadline, LazyConfigAcceptor::new(Default::default(), stream)).await;
+            start.map_err(|_| LinkError::TimedOut)?.map_err(|error| LinkError::Cut(error.to_string()))
+        };
+        match (start.await, self.standbys.get().cloned()) {
+            (Ok(start), Some((tls, accepted))) if standby::is_asked_for(&start.client_hello()) => {
+                match timeout_at(deadline, start.into_stream(tls)).await {
+                    Ok(Ok(stream)) => drop(accepted.send((stream, peer)).await),
+                    failed => tracing::debug!(%peer, ?failed, "refused a peer that is no center"),
+                }
+            }
+            (start, _) => door.greet(peer, None, async move { self.greet(start?, deadline, place).await }),
+        }
+    }
+
+    async fn greet<In: Message>(
+        self,
+        start: StartHandshake<TcpStream>,
+        deadline: Instant,
         place: OwnedSemaphorePermit,
     ) -> Result<Greeted<In>, LinkError> {
-        let deadline = Instant::now() + HELLO_TIMEOUT;
-        tunnel::tune_socket(&stream)?;
-        let stream = timeout_at(deadline, self.tls.accept(stream)).await.map_err(|_| LinkError::TimedOut)?;
+        let stream =
+            timeout_at(deadline, start.into_stream(self.tls)).await.map_err(|_| LinkError::TimedOut)?;
         let stream = stream.map_err(|error| LinkError::Cut(error.to_string()))?;
         let tunnel = Tunnel::open(stream.into(), Some((self.config, self.closing, place)))?;
         let greeting = tunnel.carry(async {

@@ -23,6 +23,7 @@ mod pinned;
 mod proxy;
 mod receiver;
 mod sender;
+mod standby;
 mod traffic;
 mod tuning;
 mod tunnel;

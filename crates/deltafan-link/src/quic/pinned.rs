@@ -18,11 +18,19 @@ const JUDGED_AT: Duration = Duration::from_secs(946_684_800);
 
 /// TLS that trusts only the leaves of one CA.
 pub(super) fn client_tls(ca_der: &[u8]) -> Result<ClientConfig, LinkError> {
+    client_tls_for(ca_der, &[SERVER_NAME, PARENT_NAME])
+}
+
+/// The same, for only the leaves with one of these names.
+pub(super) fn client_tls_for(
+    ca_der: &[u8],
+    names: &'static [&'static str],
+) -> Result<ClientConfig, LinkError> {
     let mut roots = RootCertStore::empty();
     roots.add(ca_der.into()).map_err(LinkError::certificate)?;
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), Arc::clone(&provider));
-    let verifier = Pinned(verifier.build().map_err(LinkError::certificate)?);
+    let verifier = Pinned(verifier.build().map_err(LinkError::certificate)?, names);
     Ok(ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(LinkError::certificate)?
@@ -33,7 +41,7 @@ pub(super) fn client_tls(ca_der: &[u8]) -> Result<ClientConfig, LinkError> {
 
 /// Expects the name of the center or of a parent, whichever was sent. Firewalls want to see the host that was dialed.
 #[derive(Debug)]
-struct Pinned(Arc<WebPkiServerVerifier>);
+struct Pinned(Arc<WebPkiServerVerifier>, &'static [&'static str]);
 
 impl ServerCertVerifier for Pinned {
     fn verify_server_cert(
@@ -49,7 +57,12 @@ impl ServerCertVerifier for Pinned {
             let name = name.try_into().map_err(|_| Error::UnsupportedNameType)?;
             self.0.verify_server_cert(leaf, intermediates, &name, ocsp, now)
         };
-        verify_as(SERVER_NAME).or_else(|fault| verify_as(PARENT_NAME).or(Err(fault)))
+        self.1
+            .iter()
+            .copied()
+            .map(verify_as)
+            .reduce(|first, next| first.or_else(|fault| next.or(Err(fault))))
+            .unwrap_or(Err(Error::UnsupportedNameType))
     }
 
     fn verify_tls12_signature(

@@ -23,12 +23,15 @@ spec:
       containers:
         - name: center
           {{- include "deltafan.container" $center | nindent 10 }}
+            {{- if .Values.center.postgres.tlsSecret }}
+            - { name: postgres, mountPath: /etc/deltafan/postgres, readOnly: true }
+            {{- end }}
           args:
             - --keys=/etc/deltafan/keys
             - --http=0.0.0.0:7400
             - --quic=0.0.0.0:7401
             {{- if .Values.center.postgres.secret }}
-            - --advertise={{ .Values.tls.secret | empty | ternary "http" "https" }}://$(POD_NAME).{{ $name }}-pods:7400
+            - --advertise=$(POD_NAME).{{ $name }}-pods:7401
             {{- end }}
             {{- include "deltafan.args" $center | nindent 12 }}
           env:
@@ -47,6 +50,10 @@ spec:
           secret: { secretName: {{ quote .Values.keysSecret }}, defaultMode: 0440 }
         {{- with .Values.tls.secret }}
         - name: tls
+          secret: { secretName: {{ quote . }}, defaultMode: 0440 }
+        {{- end }}
+        {{- with .Values.center.postgres.tlsSecret }}
+        - name: postgres
           secret: { secretName: {{ quote . }}, defaultMode: 0440 }
         {{- end }}
         {{- if .Values.center.postgres.secret }}

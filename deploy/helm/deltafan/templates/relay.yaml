@@ -23,7 +23,8 @@ spec:
         - name: relay
           {{- include "deltafan.container" $relay | nindent 10 }}
           args:
-            - --name={{ .Values.relay.region }}-$(POD_NAME)
+            # Another cluster may have a pod of this name, so a random suffix is added, and kept on the volume.
+            - --name-prefix={{ .Values.relay.region }}-$(POD_NAME)
             - --region={{ .Values.relay.region }}
             - --listen=0.0.0.0:7410
             {{- if .Values.relay.linkService.enabled }}
@@ -44,6 +45,10 @@ spec:
           env:
             - name: POD_NAME
               valueFrom: { fieldRef: { fieldPath: metadata.name } }
+            {{- if dig "limits" "cpu" "" .Values.relay.resources }}
+            - name: DELTAFAN_THREADS
+              valueFrom: { resourceFieldRef: { resource: limits.cpu, divisor: "1" } }
+            {{- end }}
           ports:
             - { name: http, containerPort: 7410 }
             {{- if .Values.relay.linkService.enabled }}
