@@ -140,3 +140,62 @@ async fn edge_alone_proves_a_lost_version_with_its_signature_and_not_without() {
         (&json!(0), &json!([{"key": "rule", "value": "in the backup"}]))
     );
 }
+
+#[tokio::test]
+async fn revocation_that_only_a_lower_relay_knows_returns_to_a_restored_center() {
+    let mut fleet = Fleet::chain(2).await;
+    fleet.put("waf", "rule", "deny").await;
+    let mut tokens = Vec::new();
+    for request in [json!({"role": "admin"}), json!({"role": "edge", "channels": ["waf"]})] {
+        tokens.push(fleet.api().post("/v1/tokens", &request).await.expect(201).json());
+    }
+    fleet.cli(&["backup", "copy"]).await.ok();
+    let ids: Vec<_> = tokens.iter().map(|it| &it["id"]).collect();
+    fleet.api().post("/v1/revocations", &json!({"ids": ids})).await.expect(204);
+    let [admin, edge] = [0, 1].map(|index| tokens[index]["token"].as_str().unwrap());
+    let refuses = async |server: &Server, token, path| {
+        let reply = server.http().with_token(token).get(path).await;
+        reply.status == 401 && reply.json()["error"]["code"] == "token_revoked"
+    };
+    let pull = "/v1/channels/waf/updates?since=0";
+    eventually("the lower relay knows", async || refuses(&fleet.relays[1], edge, pull).await).await;
+
+    assert!(fleet.relays[1].terminate().await.success());
+    fleet.relays[0].kill();
+    fs::remove_dir_all(fleet.relays[0].data_dir()).unwrap();
+    fleet.restore_center("copy").await;
+    fleet.relays[0].restart().await;
+    fleet.hangs_from(0, None).await;
+    fleet.center.http().with_token(admin).get("/v1/whoami").await.expect(200);
+
+    fleet.relays[1].restart().await;
+    eventually("the center knows again", async || refuses(&fleet.center, admin, "/v1/whoami").await).await;
+    assert!(refuses(&fleet.relays[1], edge, pull).await);
+    eventually("the upper relay knows too", async || refuses(&fleet.relays[0], edge, pull).await).await;
+
+    fleet.relays.iter_mut().for_each(|relay| relay.kill());
+    fleet.center.restart().await;
+    fleet.center.ready().await;
+    assert!(refuses(&fleet.center, admin, "/v1/whoami").await);
+}
+
+#[tokio::test]
+async fn revocation_that_a_relay_has_made_up_is_dropped() {
+    let mut fleet = Fleet::start(1).await;
+    fleet.put("waf", "rule", "deny").await;
+    let issued = fleet.api().post("/v1/tokens", &json!({"role": "edge", "channels": ["waf"]})).await.json();
+    let (token, pull) = (issued["token"].as_str().unwrap(), "/v1/channels/waf/updates?since=0");
+    assert!(fleet.relays[0].terminate().await.success());
+    let cache = rusqlite::Connection::open(fleet.relays[0].data_dir().join("cache.db")).unwrap();
+    let made_up = format!("{} ..{}", issued["id"].as_str().unwrap(), "0".repeat(20));
+    cache.execute("INSERT INTO revoked VALUES (?)", [made_up]).unwrap();
+    drop(cache);
+
+    fleet.center.kill();
+    fleet.relays[0].restart().await;
+    let edge = fleet.relays[0].http().with_token(token);
+    edge.get(pull).await.refused(401, "token_revoked");
+    fleet.center.restart().await;
+    eventually("the relay takes the token again", async || edge.get(pull).await.status == 200).await;
+    fleet.center.http().with_token(token).get("/v1/whoami").await.expect(200);
+}

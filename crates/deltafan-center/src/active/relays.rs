@@ -165,6 +165,16 @@ impl Tree<'_> {
             Up::Renew { request, token, trade } => {
                 renew(self.center, &self.workers, &member.renewals, &member.line, request, (token, trade))
             }
+            Up::Revoked(returned) => {
+                // Waiting bounds what a relay can queue. After a failure it joins again, and returns them again.
+                match Arc::clone(&self.center.tokens).take_back(returned).await {
+                    Ok(others) if others.is_empty() => {}
+                    Ok(others) => _ = member.line.send_or_close(Down::NotRevoked(others)),
+                    Err(refusal) => {
+                        member.line.close(&format!("cannot store this relay's revocations: {refusal}"))
+                    }
+                }
+            }
             Up::Fetched { channel, position, changes } if changes.iter().any(|it| it.blob().is_some()) => {
                 member.recoveries.start(&self.workers, channel, position, changes);
             }

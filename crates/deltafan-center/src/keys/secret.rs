@@ -136,6 +136,11 @@ impl RootSecret {
         SigningKey::from_seed(&self.derive("signing key", salt))
     }
 
+    /// The key that proves a revocation to be this deployment's.
+    pub(crate) fn revocation_key(&self) -> hmac::Key {
+        hmac::Key::new(hmac::HMAC_SHA256, &self.derive("revocation", &[]))
+    }
+
     fn derive(&self, purpose: &str, detail: &[u8]) -> [u8; 32] {
         let message = [b"deltafan ", purpose.as_bytes(), b"\n", detail].concat();
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.file.secret), &message);

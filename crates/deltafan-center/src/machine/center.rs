@@ -171,7 +171,7 @@ impl Center {
                 self.context.lockouts.note(refusal, self.context.relays.sites()[relay].clone(), now.wall_ms())
             }
             Up::Report(report) if self.context.ledger.is_loaded() => self.take_report(link, report),
-            Up::Report(_) | Up::Hello(_) | Up::Via(_) | Up::Left | Up::Renew { .. } => {}
+            Up::Report(_) | Up::Hello(_) | Up::Via(_) | Up::Left | Up::Renew { .. } | Up::Revoked(_) => {}
         }
     }
 

@@ -13,6 +13,7 @@ use deltafan_server::token::Verifier;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
+use super::proof::Prover;
 use super::record::Revoked;
 use crate::blocking;
 use crate::key_ring::KeyRing;
@@ -32,6 +33,7 @@ pub(crate) struct Authority {
     /// Of `trust`, once a relay below a parent has needed it.
     digest: Mutex<Option<TrustDigest>>,
     identity: Identity,
+    prover: Prover,
     /// By the link's number, so a parent comes before its children. Those have seals.
     links: Mutex<BTreeMap<u64, (Line, Option<Seals>)>>,
 }
@@ -43,9 +45,14 @@ pub(crate) struct Recipient<'a> {
 }
 
 impl Authority {
-    pub(super) fn new(identity: Identity, ring: KeyRing, revoked: BTreeMap<String, Revoked>) -> Self {
+    pub(super) fn new(
+        identity: Identity,
+        prover: Prover,
+        ring: KeyRing,
+        revoked: BTreeMap<String, Revoked>,
+    ) -> Self {
         let verifier = Verifier::default();
-        let trust = install(&verifier, &ring, revoked.keys().cloned().collect());
+        let trust = install(&verifier, &ring, &prover, &revoked);
         Self {
             verifier,
             ring: watch::Sender::new(Arc::new(ring)),
@@ -53,12 +60,17 @@ impl Authority {
             trust: trust.into(),
             digest: Mutex::default(),
             identity,
+            prover,
             links: Mutex::default(),
         }
     }
 
     pub(super) fn verifier(&self) -> &Verifier {
         &self.verifier
+    }
+
+    pub(super) fn prover(&self) -> &Prover {
+        &self.prover
     }
 
     pub(super) fn ring(&self) -> Arc<KeyRing> {
@@ -132,7 +144,7 @@ impl Authority {
     /// Puts durable revocations in force.
     pub(super) async fn revoke(self: &Arc<Self>, revocations: Vec<(String, Revoked)>) {
         self.change(move |authority, trust| {
-            let ids: Vec<_> = revocations.iter().map(|(id, _)| id.clone()).collect();
+            let ids: Vec<_> = revocations.iter().map(|(id, it)| authority.prover.write(id, it)).collect();
             authority.verifier.revoke(ids.iter().cloned());
             authority.revoked.write().extend(revocations);
             // This copies the set only if a welcome that shares it has yet to be sent.
@@ -150,7 +162,7 @@ impl Authority {
             for id in &forgotten {
                 revoked.remove(id);
             }
-            *trust = install(&authority.verifier, &ring, revoked.keys().cloned().collect());
+            *trust = install(&authority.verifier, &ring, &authority.prover, &revoked);
             // The relays are told first, so that no version reaches one before the key that signed it.
             authority.broadcast(&Down::Trust(trust.clone()));
             authority.seal_for_children(trust);
@@ -202,8 +214,14 @@ fn time() -> Down {
 }
 
 /// Gives the verifier these keys and ids, and returns the same for the relays.
-fn install(verifier: &Verifier, ring: &KeyRing, revoked: BTreeSet<String>) -> Trust {
-    verifier.replace(ring.update_keys(), revoked.iter().cloned());
+fn install(
+    verifier: &Verifier,
+    ring: &KeyRing,
+    prover: &Prover,
+    revoked: &BTreeMap<String, Revoked>,
+) -> Trust {
+    verifier.replace(ring.update_keys(), revoked.keys().cloned());
+    let revoked: BTreeSet<_> = revoked.iter().map(|(id, it)| prover.write(id, it)).collect();
     Trust { keys: ring.update_keys(), revoked: Arc::new(revoked) }
 }
 

@@ -9,6 +9,7 @@ mod concealed;
 mod enrolment;
 mod events;
 mod holder;
+mod proof;
 mod record;
 mod records;
 mod request;
@@ -37,6 +38,7 @@ use tokio::sync::{Mutex, RwLock};
 use self::authority::Authority;
 pub(crate) use self::authority::Recipient;
 use self::enrolment::Rates;
+use self::proof::Prover;
 pub(crate) use self::record::describe;
 use self::record::{ISSUED, Issued, REVOKED, decode, lifetime_seconds, timestamp};
 use self::records::Records;
@@ -98,13 +100,14 @@ impl Tokens {
             next = page.next;
         }
         let identity = secret.link_identity().clone();
+        let prover = Prover::new(secret);
         let authority = blocking::run(move || {
             let revoked = rows
                 .iter()
                 .map(|row| Ok((String::from_utf8_lossy(&row.key).into_owned(), decode(&row.value)?)));
             revoked
                 .collect::<Result<BTreeMap<_, _>, Refusal>>()
-                .map(|revoked| Authority::new(identity, ring, revoked))
+                .map(|revoked| Authority::new(identity, prover, ring, revoked))
         });
         Ok(Self {
             settings,

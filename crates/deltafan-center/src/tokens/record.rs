@@ -98,10 +98,10 @@ impl Issued {
 pub(super) struct Revoked {
     pub(super) at: u64,
     /// When every copy has expired, after which relays need not be told.
-    needed_until: Option<u64>,
+    pub(super) needed_until: Option<u64>,
     /// The newest generation of the signing key at the time. No copy was signed with a later one.
     #[serde(default)]
-    generation: Option<u32>,
+    pub(super) generation: Option<u32>,
 }
 
 impl Revoked {

@@ -11,7 +11,7 @@ use super::Tokens;
 use super::events::Revoker;
 use super::record::{ISSUED, Issued, REVOKED, Revoked, decode, encode};
 use crate::blocking;
-use crate::events::Actor;
+use crate::events::{Actor, CENTER};
 
 /// Transfers share a link's ordered stream with revocations, and go between messages of this many.
 const REVOKED_AT_ONCE: usize = 512;
@@ -95,7 +95,53 @@ impl Tokens {
         ids: Vec<String>,
         revoker: Option<Revoker<'_>>,
     ) -> Result<(), Refusal> {
-        let (revocations, mut revoked) = (self.decide_revocations(ids).await?, 0);
+        self.enter(self.decide_revocations(ids).await?, revoker).await
+    }
+
+    /// Takes back those of a relay's revocations that a center with this root secret made, and that are still needed.
+    /// Gives the others.
+    pub(crate) async fn take_back(
+        self: Arc<Self>,
+        mut returned: Vec<String>,
+    ) -> Result<Vec<String>, Refusal> {
+        let (authority, now) = (Arc::clone(&self.authority), SystemTime::now());
+        let (mut lost, others) = blocking::run(move || {
+            let (ring, mut lost) = (authority.ring(), BTreeMap::new());
+            returned.retain(|text| {
+                let needed = authority.prover().read(text, now).filter(|(_, it)| it.is_needed(&ring, now));
+                needed.map(|(id, revoked)| lost.insert(id, revoked)).is_none()
+            });
+            (lost, returned)
+        })
+        .await;
+        if lost.is_empty() {
+            return Ok(others);
+        }
+        self.change_authority(async move |tokens| {
+            // Other relays return the same.
+            lost.retain(|id, _| !tokens.verifier().is_revoked(id));
+            if !lost.is_empty() {
+                tracing::warn!(
+                    tokens = lost.len(),
+                    "revoking again what a relay knows and the store had lost"
+                );
+            }
+            let actor = Actor { name: CENTER.to_owned(), id: None };
+            tokens
+                .enter(lost.into_iter().collect(), Some(Revoker { actor: &actor, edge: None }))
+                .await
+                .map(|()| others)
+        })
+        .await
+    }
+
+    /// Makes revocations durable, and puts them in force.
+    async fn enter(
+        &self,
+        revocations: Vec<(String, Revoked)>,
+        revoker: Option<Revoker<'_>>,
+    ) -> Result<(), Refusal> {
+        let mut revoked = 0;
         for slice in revocations.chunks(REVOKED_AT_ONCE) {
             let rows = slice.iter().cloned().map(|(id, revoked)| (id, Some(encode(&revoked))));
             let event_of = |ids: &[String]| revoker.map(|it| it.revoked(ids, ids.len() == revocations.len()));

@@ -14,6 +14,7 @@ impl Up {
             Self::Via(via) => size_of::<Self>() + via.message().map_or(0, Self::owned_bytes),
             Self::Left => 0,
             Self::Report(report) => report.channels.iter().map(report_bytes).sum(),
+            Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),
             Self::Fetched { changes, .. } => size_of_val(changes.as_slice()),
             Self::Renew { token, .. } => token.len(),
             Self::Hello(_)
@@ -44,7 +45,9 @@ impl Down {
             Self::FellBack { fallback: Fallback::Found { changes, .. }, .. } => {
                 size_of_val(changes.as_slice()) + changes.iter().map(Change::memory_bytes).sum::<usize>()
             }
-            Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),
+            Self::Revoked(ids) | Self::NotRevoked(ids) => {
+                size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>()
+            }
             Self::Decline { reason, .. } | Self::Dismiss(reason) => reason.len(),
             Self::Probe { slots, .. } | Self::Repair { slots, .. } | Self::Retry { slots, .. } => {
                 slots.serialized_size()

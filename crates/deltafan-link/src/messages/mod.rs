@@ -50,6 +50,8 @@ pub enum Up {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         trade: Option<Trade>,
     },
+    /// Revocations that the relay knew and its `Welcome` lacks, as after a restore. Their proofs decide.
+    Revoked(Vec<String>),
     /// Asks where an edge that has no cursor is to start.
     Locate { request: u64, channel: ChannelName, edge: EdgeId },
     /// Asks for the newest version that an edge may have.
@@ -85,6 +87,8 @@ pub enum Down {
     Trust(Trust),
     /// Adds these ids to [`Trust::revoked`].
     Revoked(Vec<String>),
+    /// Those of an [`Up::Revoked`] that the center did not take back, being unproven or no longer needed.
+    NotRevoked(Vec<String>),
     /// A channel's newest record. Every `Follow` that starts following gets one, `Diverged` or `Decline`.
     Transfer(Transfer),
     /// The relay holds a position from another history. It keeps and serves it, and gets the next
@@ -176,7 +180,7 @@ pub struct Hello {
 pub struct Trust {
     /// The active signing keys, oldest first.
     pub keys: Vec<UpdateKey>,
-    /// The ids of revoked tokens.
+    /// The id of each revoked token, with a space and a proof that only the center can make or read.
     pub revoked: Arc<BTreeSet<String>>,
 }
 
@@ -214,7 +218,12 @@ impl Up {
             | Self::Locate { channel, .. } => Some(channel),
             // Its channel is one that the edge may not have, so the relay need not hold it.
             Self::Refused(_) => None,
-            Self::Hello(_) | Self::Via(_) | Self::Left | Self::Report(_) | Self::Renew { .. } => None,
+            Self::Hello(_)
+            | Self::Via(_)
+            | Self::Left
+            | Self::Report(_)
+            | Self::Renew { .. }
+            | Self::Revoked(_) => None,
         }
     }
 }

@@ -22,6 +22,7 @@ pub use children::ParentSettings;
 use deltafan_blobs::{FetchError, Haul};
 use deltafan_core::{ChannelName, ChannelPattern, RelayName, TokenId, UpdateKey, pack::Want};
 use deltafan_link::{ChannelLimit, ChildId, Down, Follow, Place, Transfer, Trust, Up};
+use deltafan_server::token::split_revocation;
 use job::{Arrival, Outcome, Work};
 pub use job::{Done, Job, LookupResult};
 pub use shards::{Interest, ShardEvent};
@@ -30,6 +31,8 @@ use view::Untaken;
 pub use view::{BadTransfer, ChannelView, Edition, HistoryLimits};
 
 /// A center that restarts is back within this, and edges need not hear of it.
+/// Reports go between messages of this many revocations.
+const RETURNED_AT_ONCE: usize = 4096;
 const STALE_AFTER: Duration = Duration::from_secs(2);
 /// Keeps a transfer that always fails its checks from being sent in a tight loop.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -121,6 +124,8 @@ pub struct Replication {
     revoked: Arc<BTreeSet<String>>,
     /// Kept apart until a child needs them all, since adding one would copy the set that the shell shares.
     revoked_later: BTreeSet<String>,
+    /// What an earlier center revoked, and the present one has yet to take back or to drop. They stay in force.
+    returned: BTreeSet<String>,
     limit: ChannelLimit,
     channels: BTreeMap<ChannelName, Followed>,
     uplink: Uplink,
@@ -151,6 +156,7 @@ impl Replication {
             keys: keys.as_slice().into(),
             revoked,
             revoked_later: BTreeSet::new(),
+            returned: BTreeSet::new(),
             limit: ChannelLimit::default(),
             channels: BTreeMap::new(),
             uplink: Uplink::None,
@@ -202,6 +208,11 @@ impl Replication {
             }
             Down::Announce => self.tell(None, ShardEvent::Announce),
             Down::Revoked(ids) => self.revoke(ids),
+            Down::NotRevoked(dropped) => {
+                let (mut returned, trust) = (std::mem::take(&mut self.returned), self.whole_trust());
+                dropped.iter().for_each(|revocation| _ = returned.remove(revocation));
+                self.trust_with(trust, returned);
+            }
             Down::Trust(trust) | Down::SealedTrust { trust, .. } => self.trust(trust),
             Down::Transfer(transfer) => self.handle_transfer(transfer),
             Down::Diverged(channel) => {
@@ -380,7 +391,13 @@ impl Replication {
         self.above = place.above;
         if !place.is_cut_off {
             (self.uplink, self.stale_at, self.limit) = (Uplink::Center, None, place.limit);
-            self.trust(trust);
+            let mut missing = std::mem::take(&mut self.returned);
+            missing.extend(self.whole_trust().revoked.difference(&trust.revoked).cloned());
+            missing.retain(|it| split_revocation(it).1.is_some() && !trust.revoked.contains(it));
+            for some in Vec::from_iter(missing.iter().cloned()).chunks(RETURNED_AT_ONCE) {
+                self.send(Up::Revoked(some.to_vec()));
+            }
+            self.trust_with(trust, missing);
         } else if self.keys.is_empty() {
             self.uplink = Uplink::CutOff;
             self.trust(trust);
@@ -430,8 +447,16 @@ impl Replication {
     }
 
     fn trust(&mut self, trust: Trust) {
+        self.trust_with(trust, BTreeSet::new());
+    }
+
+    fn trust_with(&mut self, mut trust: Trust, returned: BTreeSet<String>) {
         self.keys = trust.keys.as_slice().into();
         (self.revoked, self.revoked_later) = (Arc::clone(&trust.revoked), BTreeSet::new());
+        if !returned.is_empty() {
+            Arc::make_mut(&mut trust.revoked).extend(returned.iter().cloned());
+        }
+        self.returned = returned;
         self.outputs.push_back(Output::Trust(trust));
         self.tell(None, ShardEvent::Keys(Arc::clone(&self.keys)));
     }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use deltafan_core::TokenId;
-use deltafan_server::token::unix_seconds;
+use deltafan_server::token::{split_revocation, unix_seconds};
 use roaring::RoaringBitmap;
 
 use super::{Worker, closing::Ending};
@@ -27,7 +27,7 @@ impl TokenWatch {
     }
 
     pub(super) fn revoke(&mut self, ids: &[String]) {
-        for streams in ids.iter().filter_map(|id| self.streams.get(id.as_str())) {
+        for streams in ids.iter().filter_map(|id| self.streams.get(split_revocation(id).0)) {
             self.unchecked |= streams;
         }
     }

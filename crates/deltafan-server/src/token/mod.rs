@@ -6,7 +6,7 @@ mod verifier;
 
 pub use claims::{Claims, unix_seconds};
 pub use signer::Signer;
-pub use verifier::{MAX_TOKEN_BYTES, TokenError, Verifier};
+pub use verifier::{MAX_TOKEN_BYTES, TokenError, Verifier, split_revocation};
 
 /// The token of an `Authorization: Bearer …` header.
 pub fn bearer(headers: &http::HeaderMap) -> Option<&str> {

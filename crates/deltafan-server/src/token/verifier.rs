@@ -1,6 +1,7 @@
 //! Checking tokens.
 
 use std::collections::BTreeSet;
+use std::ops::Bound;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -54,6 +55,11 @@ impl From<TokenError> for HttpError {
     }
 }
 
+/// The token's id in a revocation, and the center's proof of it, which follows after a space. Release 0.1.0 gave none.
+pub fn split_revocation(revocation: &str) -> (&str, Option<&str>) {
+    revocation.split_once(' ').map_or((revocation, None), |(id, proof)| (id, Some(proof)))
+}
+
 /// Checks tokens against the active keys and the revoked ids. A new one accepts nothing.
 #[derive(Default)]
 pub struct Verifier {
@@ -84,7 +90,7 @@ impl Verifier {
     pub fn revoke(&self, ids: impl IntoIterator<Item = String>) {
         let trust = self.trust.load();
         for id in ids {
-            trust.revoked_later.insert(id);
+            trust.revoked_later.insert(split_revocation(&id).0.to_owned());
         }
     }
 
@@ -114,7 +120,10 @@ impl Verifier {
     /// Whether the token with this id was revoked.
     pub fn is_revoked(&self, id: &str) -> bool {
         let trust = self.trust.load();
-        trust.revoked.contains(id) || trust.revoked_later.contains(id)
+        // A space sorts before every character of an id.
+        let next = trust.revoked.range::<str, _>((Bound::Included(id), Bound::Unbounded)).next();
+        next.is_some_and(|revocation| split_revocation(revocation).0 == id)
+            || trust.revoked_later.contains(id)
     }
 
     /// Whether claims that were verified earlier, as for a live connection, are still good.

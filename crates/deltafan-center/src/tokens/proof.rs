@@ -1,0 +1,65 @@
+//! Proofs of revocations. Relays keep them, and give them back to a center that has been restored.
+//!
+//! Only the root secret makes one, so a relay can return what a center once revoked, and nothing else. A proof also
+//! says for how long it is needed, so that one which was rightly dropped is not taken back.
+
+use std::time::SystemTime;
+
+use aws_lc_rs::{constant_time, hmac};
+use deltafan_server::token::{split_revocation, unix_seconds};
+
+use super::record::Revoked;
+use crate::keys::RootSecret;
+
+/// Every relay holds one for each revocation. A guess can only be tried on the link.
+const TAG_BYTES: usize = 10;
+
+#[derive(Clone)]
+pub(super) struct Prover(hmac::Key);
+
+impl Prover {
+    pub(super) fn new(secret: &RootSecret) -> Self {
+        Self(secret.revocation_key())
+    }
+
+    /// The revocation as relays hold it: `ID NEEDED_UNTIL.GENERATION.TAG`.
+    pub(super) fn write(&self, id: &str, revoked: &Revoked) -> String {
+        let field = |number: Option<u64>| number.map(|number| format!("{number:x}")).unwrap_or_default();
+        let statement =
+            format!("{id} {}.{}", field(revoked.needed_until), field(revoked.generation.map(u64::from)));
+        let tag = hmac::sign(&self.0, statement.as_bytes());
+        format!("{statement}.{}", hex::encode(&tag.as_ref()[..TAG_BYTES]))
+    }
+
+    /// What [`Self::write`] wrote, as a revocation made `now`. `None` for any other text.
+    pub(super) fn read(&self, text: &str, now: SystemTime) -> Option<(String, Revoked)> {
+        let (id, proof) = split_revocation(text);
+        let mut fields = proof?.split('.');
+        let revoked = Revoked {
+            at: unix_seconds(now),
+            needed_until: u64::from_str_radix(fields.next()?, 16).ok(),
+            generation: u32::from_str_radix(fields.next()?, 16).ok(),
+        };
+        constant_time::verify_slices_are_equal(self.write(id, &revoked).as_bytes(), text.as_bytes()).ok()?;
+        Some((id.to_owned(), revoked))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn proof_fits_only_its_id_terms_and_center() {
+        let [own, other] = [(); 2].map(|()| Prover::new(&RootSecret::generate(&[]).unwrap()));
+        let text = own.write("abc", &Revoked { at: 1, needed_until: Some(255), generation: Some(2) });
+        let (id, read) = own.read(&text, SystemTime::now()).unwrap();
+        assert_eq!((id.as_str(), read.needed_until, read.generation), ("abc", Some(255), Some(2)));
+        assert!(other.read(&text, SystemTime::now()).is_none());
+        for altered in
+            [text.replacen("abc", "abd", 1), text.replacen(" ff.", " .", 1), "abc ff.2.".into(), "abc".into()]
+        {
+            assert!(own.read(&altered, SystemTime::now()).is_none(), "{altered}");
+        }
+    }
+}
