@@ -1,29 +1,29 @@
 //! One HTTP/1 connection, and what both protocols' requests and responses have in common.
+//!
+//! Nearly all of these connections are waiting polls. hyper would keep 16 KiB of buffers for each, and this keeps none.
 
 use std::{
     borrow::Cow,
-    convert::Infallible,
-    io,
-    pin::pin,
-    sync::atomic::{AtomicBool, Ordering},
+    future::poll_fn,
+    io::{self, Write},
+    pin::Pin,
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
 use deltafan_server::HttpError;
-use http::{HeaderMap, HeaderValue, StatusCode, header};
-use http_body_util::Full;
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use futures_util::stream;
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Version, header};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf},
     time::timeout,
 };
 
-use crate::{OPENING_TIMEOUT, Peer};
+use crate::{OPENING_TIMEOUT, Peer, body::malformed};
 
-pub(crate) type Request = http::Request<Incoming>;
-pub(crate) type Response = http::Response<Full<Bytes>>;
+pub(crate) type Request = http::Request<Vec<u8>>;
+pub(crate) type Response = http::Response<Bytes>;
 
 pub(crate) const TEXT: &str = "text/plain;charset=UTF-8";
 pub(crate) const JSON: &str = "application/json;charset=UTF-8";
@@ -33,54 +33,190 @@ pub(crate) const LONGEST_POLL: Duration = Duration::from_secs(55);
 pub(crate) const BETWEEN_POLLS: Duration = Duration::from_secs(15);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 /// Bounds a request's head, with room for the longest token.
-const BUFFER_BYTES: usize = 32 << 10;
+const MAX_HEAD_BYTES: usize = 32 << 10;
+const MAX_HEADERS: usize = 100;
+const READ_BYTES: usize = 4 << 10;
+/// A longer body is written from the bytes that all clients share.
+const MAX_COPIED_BYTES: usize = 16 << 10;
 
 pub(crate) async fn serve<Responding: Future<Output = Result<Response, HttpError>>>(
     io: impl AsyncRead + AsyncWrite + Unpin,
     peer: &Peer<'_>,
     respond: impl Fn(Request) -> Responding,
 ) -> io::Result<()> {
-    let was_asked = AtomicBool::new(false);
-    let service = service_fn(|request| {
-        was_asked.store(true, Ordering::Relaxed);
-        futures_util::FutureExt::map(respond(request), |response| {
-            Ok::<_, Infallible>(response.unwrap_or_else(|refusal| refuse(&refusal, peer)))
-        })
-    });
-    let mut connection = pin!(
-        http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(IDLE_TIMEOUT)
-            .max_buf_size(BUFFER_BYTES)
-            // Some clients look headers up as their servers spell them.
-            .title_case_headers(true)
-            .serve_connection(TokioIo::new(io), service)
-    );
-    match timeout(OPENING_TIMEOUT, &mut connection).await {
-        Ok(ended) => ended.map_err(io::Error::other),
-        Err(_) if was_asked.load(Ordering::Relaxed) => connection.await.map_err(io::Error::other),
-        Err(late) => Err(late.into()),
+    let (mut socket, mut patience) = (Socket { io, unread: Vec::new() }, OPENING_TIMEOUT);
+    loop {
+        // Each stage is boxed, so that a waiting poll does not carry the room for the others.
+        let request = Box::pin(timeout(patience, socket.read_request(peer))).await??;
+        patience = IDLE_TIMEOUT;
+        let (outcome, mut keeps_open, has_body) = match request {
+            None => return Ok(()),
+            Some(Err(refusal)) => (Err(refusal), false, true),
+            Some(Ok(request)) => {
+                let closes = header(request.headers(), "connection").to_ascii_lowercase().contains("close");
+                let keeps_open = request.version() == Version::HTTP_11 && !closes;
+                let has_body = request.method() != Method::HEAD;
+                let responding = Box::pin(respond(request));
+                tokio::select! {
+                    biased;
+                    outcome = responding => (outcome, keeps_open, has_body),
+                    ended = socket.hung_up() => return ended,
+                }
+            }
+        };
+        let (head, body) = {
+            let refusal = outcome.as_ref().err();
+            refusal.inspect(|refusal| peer.gateways.relay.count_refusal(refusal));
+            // The next connection may reach another relay.
+            let busy = [StatusCode::SERVICE_UNAVAILABLE, StatusCode::TOO_MANY_REQUESTS];
+            keeps_open &= refusal.is_none_or(|refusal| !busy.contains(&refusal.status));
+            encode(outcome, keeps_open, has_body)?
+        };
+        socket.io.write_all(&head).await?;
+        socket.io.write_all(&body).await?;
+        socket.io.flush().await?;
+        if !keeps_open {
+            return socket.io.shutdown().await;
+        }
     }
 }
 
-fn refuse(refusal: &HttpError, peer: &Peer) -> Response {
-    peer.gateways.relay.count_refusal(refusal);
-    let mut response = reply(TEXT, refusal.to_string());
-    *response.status_mut() = refusal.status;
-    // Many clients show the status line and not the body.
-    let line = refusal.message.replace(|letter: char| !letter.is_ascii() || letter.is_ascii_control(), "?");
-    if let Ok(reason) = hyper::ext::ReasonPhrase::try_from(line) {
-        response.extensions_mut().insert(reason);
+struct Socket<Io> {
+    io: Io,
+    unread: Vec<u8>,
+}
+
+impl<Io: AsyncRead + Unpin> Socket<Io> {
+    /// Adds to what is unread. Returns false at the end of the stream.
+    fn poll_more(&mut self, context: &mut Context<'_>) -> Poll<io::Result<bool>> {
+        let mut room = [0; READ_BYTES];
+        let mut room = ReadBuf::new(&mut room);
+        ready!(Pin::new(&mut self.io).poll_read(context, &mut room))?;
+        self.unread.extend_from_slice(room.filled());
+        Poll::Ready(Ok(!room.filled().is_empty()))
     }
-    if matches!(refusal.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
-        // The next connection may reach another relay.
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+
+    /// Resolves once the client has gone, or has sent more than a next request could begin with.
+    async fn hung_up(&mut self) -> io::Result<()> {
+        while self.unread.len() <= MAX_HEAD_BYTES && poll_fn(|context| self.poll_more(context)).await? {}
+        Ok(())
     }
-    response
+
+    /// `None` if the client has gone.
+    async fn read_request(&mut self, peer: &Peer<'_>) -> io::Result<Option<Result<Request, HttpError>>> {
+        let (mut request, head_bytes, mut left) = loop {
+            match parse_head(&self.unread) {
+                Ok(Some(head)) => break head,
+                Ok(None) => {}
+                Err(refusal) => return Ok(Some(Err(refusal))),
+            }
+            if !poll_fn(|context| self.poll_more(context)).await? {
+                return Ok(None);
+            }
+        };
+        self.unread.drain(..head_bytes);
+        let pieces = stream::poll_fn(|context| self.poll_piece(&mut left, context));
+        let body = peer.gateways.bodies.read(pieces).await;
+        self.unread.shrink_to_fit();
+        Ok(Some(body.map(|body| {
+            *request.body_mut() = body;
+            request
+        })))
+    }
+
+    /// The next piece of a body of which `left` bytes are still to come.
+    fn poll_piece(&mut self, left: &mut usize, context: &mut Context<'_>) -> Poll<Option<io::Result<Bytes>>> {
+        if *left == 0 {
+            return Poll::Ready(None);
+        }
+        if self.unread.is_empty() && !ready!(self.poll_more(context)).unwrap_or(false) {
+            return Poll::Ready(Some(Err(io::ErrorKind::UnexpectedEof.into())));
+        }
+        let size = self.unread.len().min(*left);
+        *left -= size;
+        Poll::Ready(Some(Ok(Bytes::from(self.unread.drain(..size).collect::<Vec<u8>>()))))
+    }
+}
+
+/// The request without its body, and the sizes of its head and its body. `None` until the head is whole.
+fn parse_head(bytes: &[u8]) -> Result<Option<(Request, usize, usize)>, HttpError> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut head = httparse::Request::new(&mut headers);
+    let parsed =
+        head.parse(bytes).map_err(|cause| malformed(format!("this is not plain HTTP/1: {cause}")))?;
+    let httparse::Status::Complete(head_bytes) = parsed else {
+        let too_large =
+            || HttpError::too_large("message_too_large", "a request's head may have at most 32 KiB");
+        return if bytes.len() > MAX_HEAD_BYTES { Err(too_large()) } else { Ok(None) };
+    };
+    let version = if head.version == Some(1) { Version::HTTP_11 } else { Version::HTTP_10 };
+    let mut builder = http::Request::builder().version(version);
+    builder = builder.method(head.method.unwrap_or_default()).uri(head.path.unwrap_or_default());
+    for field in head.headers.iter() {
+        builder = builder.header(field.name, field.value);
+    }
+    let request: Request = builder.body(Vec::new()).map_err(malformed)?;
+    // Where a body could end in two places, a proxy in front might choose the other.
+    let (headers, length) = (request.headers(), header(request.headers(), "content-length"));
+    let body_bytes: Option<usize> = match headers.get_all(header::CONTENT_LENGTH).iter().count() {
+        _ if headers.contains_key(header::TRANSFER_ENCODING) => None,
+        0 => Some(0),
+        1 if !length.starts_with('+') => length.parse().ok(),
+        _ => None,
+    };
+    let Some(body_bytes) = body_bytes else {
+        let message = "give a body one Content-Length, and no Transfer-Encoding";
+        return Err(HttpError::new(StatusCode::LENGTH_REQUIRED, "length_required", message));
+    };
+    Ok(Some((request, head_bytes, body_bytes)))
+}
+
+/// A response's bytes, in two parts.
+fn encode(
+    outcome: Result<Response, HttpError>,
+    keeps_open: bool,
+    has_body: bool,
+) -> io::Result<(Vec<u8>, Bytes)> {
+    let (response, reason) = match outcome {
+        Ok(response) => {
+            let reason = Cow::Borrowed(response.status().canonical_reason().unwrap_or_default());
+            (response, reason)
+        }
+        // Many clients show the status line and not the body.
+        Err(refusal) => {
+            let reason =
+                refusal.message.replace(|letter: char| !letter.is_ascii() || letter.is_ascii_control(), "?");
+            (with_status(refusal.status, refusal.to_string()), Cow::Owned(reason))
+        }
+    };
+    let (parts, mut body) = response.into_parts();
+    let mut head = Vec::with_capacity(256 + body.len().min(MAX_COPIED_BYTES));
+    write!(head, "HTTP/1.1 {} {reason}\r\n", parts.status.as_u16())?;
+    for (name, value) in &parts.headers {
+        // Some clients look headers up as their servers spell them.
+        let name = match name.as_str() {
+            "content-type" => "Content-Type",
+            "config-type" => "Config-Type",
+            "content-md5" => "Content-MD5",
+            other => other,
+        };
+        write!(head, "{name}: {}\r\n", value.to_str().unwrap_or_default())?;
+    }
+    if parts.status != StatusCode::NOT_MODIFIED {
+        write!(head, "content-length: {}\r\n", body.len())?;
+    }
+    head.extend_from_slice(if keeps_open { "\r\n" } else { "connection: close\r\n\r\n" }.as_bytes());
+    if !has_body {
+        body.clear();
+    }
+    if body.len() <= MAX_COPIED_BYTES {
+        head.extend_from_slice(&std::mem::take(&mut body));
+    }
+    Ok((head, body))
 }
 
 pub(crate) fn reply(content_type: &'static str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
+    let mut response = Response::new(body.into());
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response
@@ -116,5 +252,30 @@ impl<'a> Parameters<'a> {
     /// Empty if there is none.
     pub(crate) fn get(&self, name: &str) -> &str {
         self.0.iter().find(|(own, _)| own == name).map_or("", |(_, value)| value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_body_needs_one_plain_length_and_a_head_must_end() {
+        let sizes = |rest: &str| {
+            let parsed = parse_head(format!("POST /a HTTP/1.1\r\n{rest}").as_bytes());
+            parsed
+                .map(|head| head.map(|(_, _, body_bytes)| body_bytes))
+                .map_err(|refusal| refusal.status.as_u16())
+        };
+        assert_eq!(sizes("Content-Length: 2\r\n"), Ok(None));
+        assert_eq!(sizes("Content-Length: 2\r\n\r\nab"), Ok(Some(2)));
+        assert_eq!(sizes("\r\n"), Ok(Some(0)));
+        for unclear in
+            ["Content-Length: +2", "Content-Length: 2\r\nContent-Length: 3", "Transfer-Encoding: chunked"]
+        {
+            assert_eq!(sizes(&format!("{unclear}\r\n\r\n")), Err(411));
+        }
+        assert_eq!(sizes(&"a".repeat(MAX_HEAD_BYTES)), Err(413));
+        assert_eq!(sizes("no colon\r\n\r\n"), Err(400));
     }
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use deltafan_server::HttpError;
 use http::{HeaderValue, Method, StatusCode};
-use http_body_util::BodyExt;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::time::{Instant, timeout_at};
 
@@ -36,9 +35,9 @@ struct Poll {
 }
 
 pub(crate) async fn respond(request: Request, peer: &Peer<'_>) -> Result<Response, HttpError> {
-    // Only a poll waits for long, so the other futures are boxed and take none of its room.
-    let response = match Box::pin(parse(request, peer)).await {
+    let response = match parse(request, peer) {
         Ok(Call::Login(body)) => Ok(reply(JSON, body)),
+        // Boxed, so that a waiting poll does not carry its room.
         Ok(Call::Read(who, item)) => Box::pin(read(&item, &who, peer)).await,
         Ok(Call::Listen(poll)) => listen(&poll, peer).await,
         Err(refusal) => Err(refusal),
@@ -50,9 +49,8 @@ pub(crate) async fn respond(request: Request, peer: &Peer<'_>) -> Result<Respons
     })
 }
 
-async fn parse(request: Request, peer: &Peer<'_>) -> Result<Call, HttpError> {
-    let (request, body) = request.into_parts();
-    let form = peer.gateways.bodies.read(body.into_data_stream()).await?;
+fn parse(request: Request, peer: &Peer<'_>) -> Result<Call, HttpError> {
+    let (request, form) = request.into_parts();
     let (parameters, headers) = (Parameters::of(&request.uri, &form), &request.headers);
     let (user, password) = (parameters.get("username"), parameters.get("password"));
     let identify = || {

@@ -83,6 +83,8 @@ struct State {
     names_public: bool,
     is_over: bool,
     sent: Vec<Sent>,
+    /// After its last read the client listed the new MD5 by itself, so a check would most likely be wasted.
+    lists_unasked: bool,
     check_at: Option<Instant>,
     repeat_at: Option<Instant>,
     pushes: u64,
@@ -222,7 +224,10 @@ impl<'a> Session<'a> {
         if state.listener.as_ref().is_some_and(|(listener, _)| listener.handle().lacks(&item)) {
             state.sent.reserve_exact(1);
             state.sent.push(Sent { item, view, check: None });
-            state.check_at.get_or_insert(Instant::now() + CHECK_DELAY);
+            let (now, delay) =
+                (Instant::now(), if state.lists_unasked { REPEAT_AFTER / 2 } else { CHECK_DELAY });
+            state.check_at.get_or_insert(now + delay);
+            state.repeat_at = Some(now + REPEAT_AFTER);
             self.stirred.notify_one();
         }
         Ok(response)
@@ -274,6 +279,9 @@ impl<'a> Session<'a> {
         state.listener.take_if(|(listener, _)| listener.items().is_empty());
         state.names_public |= names_public;
         self.stirred.notify_one();
+        state.lists_unasked |= !state.sent.is_empty();
+        // A client that is at work on a change need not be told again.
+        state.repeat_at = None;
         // What the client now says replaces what it was sent.
         state.sent.retain(|sent| listed.iter().all(|listed| listed.item != sent.item));
         watched
@@ -314,6 +322,7 @@ impl<'a> Session<'a> {
         {
             for sent in state.sent.extract_if(.., |sent| sent.check.is_some_and(|check| check <= replied)) {
                 listener.handle().note(&sent.item, &sent.view, Receipt::Has);
+                state.lists_unasked = false;
             }
         }
     }
@@ -353,7 +362,8 @@ impl State {
             ));
             self.pushes
         };
-        if self.check_at.take_if(|at| *at <= now).is_some() && !self.sent.is_empty() {
+        self.check_at = self.check_at.filter(|_| !self.sent.is_empty());
+        if self.check_at.take_if(|at| *at <= now).is_some() {
             let check = push("ClientDetectionRequest", r#""module":"internal""#.into());
             self.sent.iter_mut().for_each(|sent| _ = sent.check.get_or_insert(check));
         }
@@ -367,9 +377,7 @@ impl State {
             push("ConfigChangeNotifyRequest", format!(r#""module":"config",{names}"#));
             self.repeat_at = Some(now + REPEAT_AFTER);
         }
-        if !lacking.is_empty() {
-            self.repeat_at.get_or_insert(now + REPEAT_AFTER);
-        }
+        self.repeat_at = (!lacking.is_empty()).then_some(self.repeat_at.unwrap_or(now + REPEAT_AFTER));
         Some((frames, self.check_at.into_iter().chain(self.repeat_at).min()))
     }
 }

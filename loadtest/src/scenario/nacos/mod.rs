@@ -95,9 +95,11 @@ async fn on_relay(
 async fn on_peer(run: &Run, client: &Client, protocol: Protocol, group: &'static str) -> Result<Cost> {
     let (name, directory, cores) = (format!("{PEER}-{group}"), run.directory.path(), &run.placement.measured);
     let ([http, grpc], file) = (unused_addresses()?, directory.join(format!("{name}.env")));
+    // Reading the metadata of its naming service races with its first election, which then panics.
     let settings = format!(
         "RNACOS_SDK_HOST=127.0.0.1\nRNACOS_HTTP_PORT={}\nRNACOS_GRPC_PORT={}\nRNACOS_HTTP_CONSOLE_PORT=0\n\
-         RNACOS_HTTP_WORKERS={}\nRNACOS_DATA_DIR={}\nRUST_LOG=error\n",
+         RNACOS_HTTP_WORKERS={}\nRNACOS_DATA_DIR={}\nRUST_LOG=error\n\
+         RNACOS_NAMING_INSTANCE_METADATA_PERSISTENCE_ENABLE=false\n",
         http.port(),
         grpc.port(),
         cores.len(),
@@ -109,20 +111,18 @@ async fn on_peer(run: &Run, client: &Client, protocol: Protocol, group: &'static
         Process::spawn(name, Program::Installed(&find_program(PEER)?), &arguments, cores, directory)?;
     await_success(run, client, &format!("http://{http}/health"), &mut peer).await?;
 
-    let publish = async |value: String| {
-        let query = [("dataId", DATA_ID), ("group", group)];
-        let request = client.post(format!("http://{http}/nacos/v1/cs/configs")).query(&query);
-        let request = request.header("content-type", "application/x-www-form-urlencoded");
-        // It refuses writes until it has elected itself.
-        let deadline = Moment::now().after(run.options.timeout);
-        while let Some(request) = request.try_clone()
-            && !request.body(format!("content={value}")).send().await?.status().is_success()
-        {
-            ensure!(Moment::now() < deadline, "r-nacos takes no write");
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
+    let url = format!("http://{http}/nacos/v1/cs/configs?dataId={DATA_ID}&group={group}");
+    let publish = async |value: String| -> Result<()> {
+        let request = client.post(&url).header("content-type", "application/x-www-form-urlencoded");
+        request.body(format!("content={value}")).send().await?.error_for_status()?;
         Ok(())
     };
+    // A start that has failed may still confirm writes, without keeping them.
+    let deadline = Moment::now().after(run.options.timeout);
+    while publish("ready".into()).await.is_err() || client.get(&url).send().await?.text().await? != "ready" {
+        ensure!(Moment::now() < deadline, "r-nacos keeps no write; run this again");
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
     let target = Target { protocol, http, grpc, group, password: None };
     measure(run, "r-nacos", target, &mut [&mut peer], publish, async || Ok(true)).await
 }
