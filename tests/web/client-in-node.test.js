@@ -136,6 +136,27 @@ describe("the edge", { concurrency: 3 }, () => {
     assert.deepEqual(seen[1], { version: 2, snapshot: false, keys: 1 });
   });
 
+  test("acks an erasure only once its storage has lost the value, even if that is full", async (t) => {
+    const fleet = await Fleet.start(t);
+    const items = new Map();
+    const storage = {
+      getItem: (name) => items.get(name),
+      setItem(name, text) {
+        if (text.length > 5000) throw new Error("over the quota");
+        items.set(name, text);
+      },
+    };
+    const holdsSecret = () => [...items.values()].join().includes(btoa("hunter2"));
+    await fleet.publish("c", { a: "hunter2" });
+    fleet.edge({ storage, onError() {} }).follow("c", () => {});
+    await fleet.statusBecomes("c", { acked: 1 });
+    assert.ok(holdsSecret());
+    await fleet.publish("c", { a: "x".repeat(6000) });
+    await fleet.call("POST", "channels/c/erase", { before: 2 });
+    await fleet.statusBecomes("c", { version: 3, acked: 1 });
+    assert.ok(!holdsSecret());
+  });
+
   test("resumes from its cursor, and is told how many messages expired", async (t) => {
     const fleet = await Fleet.start(t);
     const send = (body, ttl) => fleet.call("POST", `channels/m/messages?ttl=${ttl}`, body);

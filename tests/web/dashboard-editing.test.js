@@ -234,3 +234,19 @@ test("a small file after many large ones has its text, in the dashboard and the 
   await shows(page.locator('article[data-key="small"]'), /\+ok/);
   assert.match(await fleet.cli("diff", "c"), /small \(2 B\)\n.*\n +\+ok/);
 });
+
+test("a draft hides a private key until asked, and does not skip a policy that was set later", async (t) => {
+  const fleet = await Fleet.start(t, []);
+  await fleet.publish("c", { "tls.key": "none" });
+  const page = await openDashboard(t, fleet);
+  await (await edit(page, "c", "tls.key")).fill("-----BEGIN PRIVATE KEY-----\nabc");
+  await review(page);
+  await shows(card(page, "Changes"), /It holds a private key/);
+  assert.equal(await page.locator("ins").count(), 0);
+  await button(page, "Reveal and compare").click();
+  await shows(card(page, "Changes"), /\+abc/);
+
+  await fleet.call("PATCH", "channels/c/settings", { rollout_policy: { waves: ["50%", "100%"] } });
+  await page.reload();
+  assert.ok(await page.getByLabel("By the channel's policy").isChecked());
+});

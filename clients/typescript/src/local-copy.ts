@@ -60,6 +60,14 @@ export class LocalCopy {
     }));
   }
 
+  async dropContent(): Promise<void> {
+    try {
+      await this.#storage?.setItem(this.#itemName("content"), "");
+    } catch (cause) {
+      this.#report(`cannot clear ${this.#itemName("content")}`, cause);
+    }
+  }
+
   /** The last version that the handler rejected. */
   loadRejected(): Promise<number | undefined> {
     return this.load("rejected", (record) => asCount(record.number));
@@ -75,7 +83,7 @@ export class LocalCopy {
   ): Promise<T | undefined> {
     try {
       const text = await this.#storage?.getItem(this.#itemName(name));
-      if (typeof text !== "string") return undefined;
+      if (typeof text !== "string" || text === "") return undefined;
       const record = asObject(JSON.parse(text));
       if (asCount(record.format) > FORMAT) throw new Error("a newer client wrote it");
       return read(record);

@@ -106,7 +106,12 @@ export class Receiver {
     if (snapshot || held.version !== this.held?.version) this.#wantsSnapshot = false;
     const { own, previous, blobs } = this.#stock;
     const before = own.digest === held.digest ? previous : own;
-    this.#stock = { own: held.content, previous: held.deleted ? Content.empty : before, blobs };
+    // What came before a snapshot may have been erased.
+    this.#stock = {
+      own: held.content,
+      previous: held.deleted || snapshot ? Content.empty : before,
+      blobs,
+    };
     blobs.clear();
     this.#downloads.save();
     this.held = held;

@@ -224,7 +224,9 @@ export class Subscription {
     if (held !== this.#saved) {
       // The storage may not have room for both the content and its download.
       await this.#options.downloads.saved;
-      await this.#options.copy?.saveContent(held);
+      const { copy } = this.#options;
+      // The ack of a snapshot also says that what came before is erased.
+      if (copy && !(await copy.saveContent(held)) && snapshot) await copy.dropContent();
     }
     this.#saved = held;
     const text = typeof result === "string" ? cutToBytes(result, ANSWER_LIMIT_BYTES) : undefined;

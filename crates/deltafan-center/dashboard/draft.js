@@ -9,7 +9,7 @@ import { store, stored } from "./storage.js";
  * @property {number} version The version in which the key was changed.
  * @property {KeyInfo | null} was What that version had under the key.
  */
-/** @typedef {{ note: string, how: string, waves: string, bake: string, gate: string, onFailure: string }} Release */
+/** @typedef {{ note: string, how: string, waves: string, bake: string, gate: string, onFailure: string, sawPolicy?: boolean }} Release */
 
 /** @type {Release} */
 const NO_RELEASE = { note: "", how: "", waves: "", bake: "", gate: "", onFailure: "rollback" };

@@ -64,6 +64,7 @@ const FILES: &[(&str, &str)] = embed![
     "text/editing.js",
     "text/hunks.js",
     "text/lines.js",
+    "text/private-keys.js",
     "widgets/bar.js",
     "widgets/basics.js",
     "widgets/confirm.js",

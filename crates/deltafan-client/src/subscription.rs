@@ -239,6 +239,8 @@ impl<Held: Holding> Subscription<Held> {
         rejected.into_iter().for_each(|rejected| self.plan_second_chance(rejected.version));
         self.held = checkpoint.content();
         let saved = self.copy.save(&checkpoint).await;
+        // What is restored may have been erased since, and must not outlast the next version.
+        self.copy.start_afresh();
         answers.into_iter().for_each(|answer| self.answer(answer));
         saved
     }

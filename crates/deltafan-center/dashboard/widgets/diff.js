@@ -7,6 +7,7 @@ import { bytes, count, plural } from "../format.js";
 import { toText } from "../text/bytes.js";
 import { hunksBetween, parseHunks } from "../text/hunks.js";
 import { compare } from "../text/lines.js";
+import { hasPrivateKey } from "../text/private-keys.js";
 import { badge, button, muted } from "./basics.js";
 import { onDemand, saveFile } from "./loading.js";
 
@@ -43,7 +44,7 @@ export function keyDiff(diff, { read, isSecret, readsAtOnce, actions }) {
           : "Not loaded.",
       verb: isSecret || hidden ? "Reveal and compare" : "Load and compare",
       atOnce: readsAtOnce,
-      load: () => compareValues(diff, read),
+      load: () => compareValues(diff, read, Boolean(isSecret || hidden)),
     });
   };
   const facts = muted(sizes.map(bytes).join(" → "));
@@ -62,8 +63,8 @@ export function keyDiff(diff, { read, isSecret, readsAtOnce, actions }) {
   );
 }
 
-/** @param {KeyDiff} diff @param {Reader} read */
-async function compareValues(diff, read) {
+/** @param {KeyDiff} diff @param {Reader} read @param {boolean} isRevealed */
+async function compareValues(diff, read, isRevealed) {
   const nothing = new Uint8Array();
   const [old, now] = await Promise.all([
     diff.old_bytes === null ? nothing : read("old"),
@@ -75,7 +76,9 @@ async function compareValues(diff, read) {
   }
   if (oldText === newText)
     return remark(oldText ? "The value is the same." : "The value is empty.");
-  return lineList(hunksBetween(oldText, newText));
+  const load = () => Promise.resolve(lineList(hunksBetween(oldText, newText)));
+  if (isRevealed || ![oldText, newText].some(hasPrivateKey)) return load();
+  return onDemand({ why: "It holds a private key.", verb: "Reveal and compare", load });
 }
 
 /** @param {KeyDiff} diff @param {Reader} read */

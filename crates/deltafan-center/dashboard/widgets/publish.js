@@ -63,7 +63,10 @@ function howChoices({ role }, { rollout_policy: policy, enforce_policy }, draft)
     now: maySkip && `To every edge at once${policy ? ", skipping the policy" : ""}`,
     waves: maySkip && "In waves of my own",
   }).filter(([, words]) => words);
-  if (!choices.some(([value]) => value === draft.release.how)) {
+  // "At once" for want of a policy is no choice to skip one that was set later.
+  const isOutdated = draft.release.how === "now" && policy && !draft.release.sawPolicy;
+  draft.release = { ...draft.release, sawPolicy: Boolean(policy) };
+  if (isOutdated || !choices.some(([value]) => value === draft.release.how)) {
     draft.release = { ...draft.release, how: policy ? "policy" : "now" };
   }
   const radios = choices.map(([value, words]) => {

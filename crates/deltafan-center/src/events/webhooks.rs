@@ -145,7 +145,8 @@ impl Webhooks {
     }
 
     async fn post(&self, url: &Url, event: &Event) -> Result<(), String> {
-        let body = serde_json::to_string(event).map_err(|error| error.to_string())?;
+        let inert = Event { text: without_markup(&event.text), ..event.clone() };
+        let body = serde_json::to_string(&inert).map_err(|error| error.to_string())?;
         // A notice of missed events has the cursor of the last of them, so the type is a part of the id.
         let id = format!("{}_{}", event.kind.replace('.', "_"), event.cursor);
         let timestamp = unix_seconds(SystemTime::now());
@@ -190,4 +191,18 @@ fn read_keys(path: &Path) -> Result<Vec<hmac::Key>, CenterError> {
     let text = String::from_utf8_lossy(&files::read(path)?).into_owned();
     let keys: Option<Vec<_>> = text.trim_start_matches('\u{feff}').split_whitespace().map(key).collect();
     keys.filter(|keys| !keys.is_empty()).ok_or_else(|| CenterError::WebhookSecret(path.to_owned()))
+}
+
+/// Notes and edges' reasons are in the text, and a chat tool must make no link or mention of them.
+fn without_markup(text: &str) -> String {
+    text.replace('<', "‹").replace('>', "›").replace("](", "] (").replace('@', "@\u{200b}")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn text_from_users_makes_no_link_or_mention() {
+        let inert = super::without_markup("<!channel> [sign in](https://example.com) @here");
+        assert_eq!(inert, "‹!channel› [sign in] (https://example.com) @\u{200b}here");
+    }
 }

@@ -28,13 +28,14 @@ pub(super) fn check(
             "choose the version to roll back to; a plain rollback is allowed"
         }
         Write::Delete => "delete the channel",
+        Write::Erase(_) => "erase versions, to which a rollback could go",
         Write::Settings(change) if change.enforce_policy == Some(false) => "stop enforcing it",
         Write::Settings(change) => match &change.rollout_policy {
             Some(None) => "clear it",
             Some(Some(plan)) if !plan.honours(policy) => "weaken it or change its waves",
             _ => return Ok(()),
         },
-        Write::Rollback(_) | Write::Erase(_) | Write::Abort(_) | Write::Message { .. } | Write::Cancel(_) => {
+        Write::Rollback(_) | Write::Abort(_) | Write::Message { .. } | Write::Cancel(_) => {
             return Ok(());
         }
     };

@@ -154,11 +154,12 @@ impl Drafter<'_> {
     /// Turning validation on checks the newest content, and any that a failed rollout would restore.
     fn configure(&self, change: SettingsChange) -> Result<Drafting, Refusal> {
         let (state, validates) = (self.tip.state, change.validate == Some(true));
+        let is_secret = state.record.secret || change.secret == Some(true);
         let drafting = configure::configure(&self.tip, change)?;
         if !validates || state.record.validates {
             return Ok(drafting);
         }
-        let validator = Validator::new(&self.tip, self.blobs);
+        let validator = Validator::new(&self.tip, self.blobs, is_secret);
         let (newest, stable) = (Arc::clone(&state.newest), Arc::clone(state.stable()));
         let check = move |drafted| {
             validator.check(&Manifest::default(), &newest.content)?;

@@ -21,7 +21,7 @@ use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
 use crate::api::response::{ApiResult, ErrorResponse, of_reply};
 use crate::api::upload::{SizeLimit, Upload};
-use crate::events::NewEvent;
+use crate::events::{NewEvent, Pace};
 use crate::machine;
 use crate::machine::{Read, Reply, Write};
 
@@ -127,7 +127,7 @@ pub(in crate::api) async fn get_key(
         // No value leaves before the record of that is durable.
         let event = NewEvent::new("secret.read", format!("read {key:?} of {channel}")).with("key", &key);
         let event = query.version.into_iter().fold(event, NewEvent::of_version);
-        center.events.record(event.by(&caller.actor()).on(channel)).await?;
+        center.events.record(event.by(&caller.actor()).on(channel).paced(Pace::STREAM)).await?;
     }
     let hash = match reply {
         Reply::Value(Value::InMemory(bytes)) => return Ok(bytes.into_response()),

@@ -7,6 +7,7 @@ use serde_json::{Map, Value, json};
 use super::history::VersionRow;
 use super::state::Record;
 use crate::events::{NewEvent, Pace, counted};
+use crate::machine::queries::private_keys::has_private_key;
 use crate::machine::rollout::Rollout;
 
 /// The event of a new version. That messages expire is no news.
@@ -80,7 +81,7 @@ pub(super) fn of_record(
             changed.map(|(name, value)| (name.clone(), value.clone())).collect();
         let told: Vec<_> = changed.iter().map(|(name, value)| format!("{name}={value}")).collect();
         let deed = format!("changed the settings of {channel}: {}", told.join(", "));
-        events.push(NewEvent::new("channel.configured", deed).with("settings", changed));
+        events.push(NewEvent::new("channel.configured", deed).with("settings", changed).paced(Pace::STREAM));
     }
     events
 }
@@ -102,7 +103,7 @@ fn of_rollout(
     let stopped = |kind, verb| {
         let (reason, reasons) = (rollout.reason().unwrap_or_default(), rollout.frozen_reasons());
         // What edges say may quote a value, and events go to viewers and to webhooks.
-        let reasons = if is_secret { &[][..] } else { reasons };
+        let reasons = Vec::from_iter(reasons.iter().filter(|it| !is_secret && !has_private_key(&it.reason)));
         let said = reasons.first().map(|it| format!("; {} said: {}", counted(it.count, "edge"), it.reason));
         NewEvent::new(kind, format!("{verb} {what} in {place}: {reason}{}", said.unwrap_or_default()))
             .with("reason", reason)

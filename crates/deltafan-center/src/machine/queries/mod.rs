@@ -10,7 +10,7 @@ mod directory;
 mod edges;
 mod history;
 mod listing;
-mod private_keys;
+pub(super) mod private_keys;
 mod results;
 mod search;
 mod why;

@@ -19,7 +19,19 @@ const MARKS: [&str; 9] = [
 /// So does each of these pairs: a JSON Web Key, private or symmetric, and WireGuard's configuration.
 const PAIRS: [[&str; 2]; 3] = [["\"kty\"", "\"d\""], ["\"kty\"", "\"k\""], ["[Interface]", "PrivateKey"]];
 
-pub(super) fn has_private_key(text: &str) -> bool {
+pub(in crate::machine) fn has_private_key(text: &str) -> bool {
     let has = |mark: &&str| text.contains(mark);
     MARKS.iter().any(has) || PAIRS.iter().any(|pair| pair.iter().all(has))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_dashboard_has_the_same_marks() {
+        let script = include_str!("../../../dashboard/text/private-keys.js");
+        let singles = super::MARKS.map(|mark| vec![mark]);
+        for marks in singles.into_iter().chain(super::PAIRS.map(Vec::from)) {
+            assert!(script.lines().any(|line| marks.iter().all(|mark| line.contains(mark))), "{marks:?}");
+        }
+    }
 }

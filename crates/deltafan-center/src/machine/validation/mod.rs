@@ -24,13 +24,13 @@ pub(super) struct Validator {
 }
 
 impl Validator {
-    pub(super) fn new(tip: &Tip, blobs: &Arc<dyn BlobAccess>) -> Self {
-        Self { channel: tip.channel.clone(), blobs: Arc::clone(blobs), is_secret: tip.state.record.secret }
+    pub(super) fn new(tip: &Tip, blobs: &Arc<dyn BlobAccess>, is_secret: bool) -> Self {
+        Self { channel: tip.channel.clone(), blobs: Arc::clone(blobs), is_secret }
     }
 
     /// `None` unless the channel validates its values.
     pub(super) fn of(tip: &Tip, blobs: &Arc<dyn BlobAccess>) -> Option<Self> {
-        tip.state.record.validates.then(|| Self::new(tip, blobs))
+        tip.state.record.validates.then(|| Self::new(tip, blobs, tip.state.record.secret))
     }
 
     /// Checks the values in which `new` differs from `old`.
