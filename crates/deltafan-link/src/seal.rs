@@ -1,7 +1,7 @@
 //! The center's word for the keys, revocations and limit that reach a relay through parents.
 //!
-//! A seal is a signature by the link's CA, which the join token pins. It covers the relay's nonce and counts the
-//! seals of the link, so a parent can neither alter the trust nor bring back an earlier one.
+//! A seal is a signature by the link's CA, which the join token pins. It covers the relay's token and nonce, and counts
+//! the seals of the link. So a parent can neither alter the trust, nor pass on an earlier one or its own.
 
 use aws_lc_rs::digest::{Context, SHA256};
 use aws_lc_rs::signature::{ED25519, UnparsedPublicKey};
@@ -30,15 +30,16 @@ impl TrustDigest {
 /// The seals of one link, as either end counts them.
 #[derive(Clone, Debug)]
 pub struct Seals {
+    token_id: String,
     nonce: [u8; 16],
     limit: ChannelLimit,
     count: u64,
 }
 
 impl Seals {
-    /// For a link whose hello had `nonce`, and whose welcome has `limit`.
-    pub fn new(nonce: [u8; 16], limit: ChannelLimit) -> Self {
-        Self { nonce, limit, count: 0 }
+    /// For a link whose hello had this token and `nonce`, and whose welcome has `limit`.
+    pub fn new(token_id: String, nonce: [u8; 16], limit: ChannelLimit) -> Self {
+        Self { token_id, nonce, limit, count: 0 }
     }
 
     /// Whether `seal` is the link's next, for `trust`, and by the CA with this certificate.
@@ -57,8 +58,8 @@ impl Seals {
     /// No certificate begins as this does, so neither kind of signature passes for the other.
     pub(crate) fn next_statement(&mut self, trust: TrustDigest) -> Vec<u8> {
         self.count += 1;
-        let (count, limit) = (self.count.to_be_bytes(), self.limit.to_string());
-        [b"deltafan/seal/1\n".as_slice(), &self.nonce, &count, trust.0.as_ref(), limit.as_bytes()].concat()
+        let (count, holder) = (self.count.to_be_bytes(), format!("{}\n{}", self.token_id, self.limit));
+        [b"deltafan/seal/1\n".as_slice(), &self.nonce, &count, trust.0.as_ref(), holder.as_bytes()].concat()
     }
 }
 
@@ -72,18 +73,19 @@ mod tests {
     use crate::quic::Identity;
 
     #[test]
-    fn a_seal_fits_only_its_center_link_turn_limit_and_trust() {
+    fn a_seal_fits_only_its_center_token_link_turn_limit_and_trust() {
         let [center, other] = [1, 2].map(|byte| Identity::from_secret(&[byte; 32]).unwrap());
         let limit = ChannelLimit::of_token(&["waf".parse().unwrap()]);
         let trust =
             Trust { keys: vec![UpdateKey::from_bytes([1; 32])], revoked: Arc::new(["a".into()].into()) };
-        let seals = Seals::new([1; 16], limit.clone());
+        let seals = Seals::new("site".into(), [1; 16], limit.clone());
         let seal = center.seal(&mut seals.clone(), TrustDigest::of(&trust));
         let fits = |mut seals: Seals, trust: &Trust| seals.check_next(center.ca_der(), trust, &seal);
 
         assert!(!seals.clone().check_next(other.ca_der(), &trust, &seal));
-        assert!(!fits(Seals::new([2; 16], limit), &trust));
-        assert!(!fits(Seals::new([1; 16], ChannelLimit::default()), &trust));
+        assert!(!fits(Seals::new("parent".into(), [1; 16], limit.clone()), &trust));
+        assert!(!fits(Seals::new("site".into(), [2; 16], limit), &trust));
+        assert!(!fits(Seals::new("site".into(), [1; 16], ChannelLimit::default()), &trust));
         assert!(!fits(seals.clone(), &Trust { revoked: Arc::default(), ..trust.clone() }));
         assert!(!fits(seals.clone(), &Trust { keys: vec![UpdateKey::from_bytes([2; 32])], ..trust.clone() }));
         let mut seals = seals;

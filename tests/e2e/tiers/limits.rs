@@ -63,3 +63,40 @@ async fn revoking_a_sites_token_ends_its_link_and_those_below_it_but_not_its_par
     fleet.relays[0].metric_becomes("deltafan_relay_children", 0.0).await;
     fleet.hangs_from(0, None).await;
 }
+
+#[tokio::test]
+async fn a_limited_token_cannot_take_the_name_of_a_wider_relay_but_the_reverse_works() {
+    let mut fleet = Fleet::chain(1).await;
+    let shops = relay_token(&fleet, "shops.token", &["shop.*"]).await;
+    let mut edge = fleet.subscribed(0, "edge-1", "secret").await;
+    let site = fleet.add_below(&[None], &["--token-file", &shops]).await;
+    fleet.relays[site].kill();
+
+    let center = fleet.link_address(None);
+    let impostor = fleet.add_relay_via(&center, "x", &["--token-file", &shops, "--name", "relay-0"]).await;
+    fleet.relays[impostor].logs("belongs to a relay that may hold more channels").await;
+    edge.update_to(fleet.put("secret", "k", "1").await).await;
+    assert_eq!(fleet.listed_relay(0).await["region"], "r0");
+
+    fleet.add_relay_via(&center, "y", &["--name", "relay-1"]).await;
+    eventually("the name is taken", async || fleet.listed_relay(site).await["region"] == "y").await;
+}
+
+#[tokio::test]
+async fn a_site_below_a_full_parent_shows_as_behind_and_catches_up_once_there_is_room() {
+    let mut fleet = Fleet::chain(1).await;
+    fleet.add_below(&[None], &["--max-channels", "1"]).await;
+    let other = fleet.subscribed(1, "edge-2", "unpublished").await;
+    fleet.relays[1].metric_becomes("deltafan_relay_channels", 1.0).await;
+    let site = fleet.add_below(&[Some(0), Some(1)], &[]).await;
+    let mut edge = fleet.subscribed(site, "edge-1", "waf").await;
+    edge.update_to(fleet.put("waf", "k", "1").await).await;
+
+    fleet.relays[0].kill();
+    fleet.hangs_from(site, Some(1)).await;
+    let version = fleet.put("waf", "k", "2").await;
+    eventually("the site lags", async || fleet.listed_relay(site).await["lag_seconds"].as_f64() > Some(0.0))
+        .await;
+    drop(other);
+    edge.update_to(version).await;
+}

@@ -219,7 +219,11 @@ impl Tree<'_> {
             key: hello.joining.key,
             renewals: Arc::new(Semaphore::new(RENEWALS_PER_LINK)),
             recoveries: Recoveries::new(Arc::clone(center), (id, line.clone())),
-            _recipient: center.tokens.authority().welcome(id.0, &line, &hello.joining, place).await,
+            _recipient: center
+                .tokens
+                .authority()
+                .welcome(id.0, &line, (&claims.id, &hello.joining), place)
+                .await,
             _permit: permit,
             line: line.clone(),
         };

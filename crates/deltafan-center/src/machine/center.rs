@@ -76,6 +76,9 @@ impl Center {
     /// Takes a relay whose token is good, and which has been sent its welcome.
     pub fn handle_relay_up(&mut self, link: LinkId, hello: &Hello, admitted: Admitted, now: Now) {
         let relays = &self.context.relays;
+        if let Err(reason) = relays.check_name(&hello.name, &admitted) {
+            return self.context.push(Output::Close(link, reason));
+        }
         if let Some(old) = relays.named(&hello.name).and_then(|relay| relays.link_of(relay)) {
             self.close(
                 old,

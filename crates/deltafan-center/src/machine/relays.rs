@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use deltafan_api::RelayInfo;
 use deltafan_core::{Region, RelayName, Release, TokenId};
-use deltafan_link::{Hello, Report};
+use deltafan_link::{ChannelLimit, Hello, Report};
 use deltafan_server::quota::{Limit, Quota};
 use serde::{Deserialize, Serialize};
 
@@ -68,6 +68,9 @@ struct Relay {
     /// The token that it first joined with.
     #[serde(default)]
     token: Option<TokenId>,
+    /// The token that it last joined with, and the channels that it could hold then.
+    #[serde(default)]
+    holder: (Option<TokenId>, ChannelLimit),
     /// The relay that it last hung from.
     #[serde(default)]
     parent: Option<RelayName>,
@@ -146,6 +149,20 @@ impl Relays {
         self.link_of(relay).and_then(|link| self.link(link)).is_some_and(Link::has_announced_all)
     }
 
+    /// Taking a name ends its relay's link and speaks for its edges, so a limited relay may not take a wider one's.
+    /// The error is the reason to give the relay.
+    pub(crate) fn check_name(&self, name: &RelayName, admitted: &Admitted) -> Result<(), String> {
+        match self.named(name).map(|id| &self.relays[&id].holder) {
+            Some((token, limit)) if *token != admitted.token && !admitted.limit.includes(limit) => {
+                Err(format!(
+                    "the name {name} belongs to a relay that may hold more channels; choose another --name, \
+                 or free it with `deltafan forget --relay {name}`"
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Takes a link from a relay that has none. The error is the reason to give the relay.
     pub(crate) fn connect(
         &mut self,
@@ -158,6 +175,7 @@ impl Relays {
         let name_of = |link| Some(self.sites[self.links.get(&link)?.0].name.clone());
         let parent_name = parent.map(|link| name_of(link).ok_or("the center has lost this relay's parent"));
         let parent_name = parent_name.transpose()?;
+        let holder = (token.clone(), channels.clone());
         let (id, token) = match self.named(&hello.name) {
             Some(id) if self.relays[&id].is_being_forgotten => {
                 return Err("the center is forgetting a relay of this name; try again shortly".into());
@@ -176,6 +194,7 @@ impl Relays {
             last_contact: now.wall_ms(),
             expected: true,
             token,
+            holder,
             parent: parent_name,
             release: hello.release.parse().ok(),
             link: Some(link),

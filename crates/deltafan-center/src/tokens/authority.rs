@@ -87,7 +87,7 @@ impl Authority {
         &self,
         link: u64,
         line: &Line,
-        joining: &Joining,
+        (token_id, joining): (&str, &Joining),
         mut place: Place,
     ) -> Recipient<'_> {
         place.certificate = joining.key.and_then(|key| self.identity.certify(&key).ok());
@@ -100,7 +100,7 @@ impl Authority {
                 None => blocking::run(move || TrustDigest::of(&whole)).await,
             };
             *self.digest.lock() = Some(digest);
-            let seals = seals.insert(Seals::new(joining.nonce, place.limit.clone()));
+            let seals = seals.insert(Seals::new(token_id.into(), joining.nonce, place.limit.clone()));
             place.seal = Some(self.identity.seal(seals, digest));
         }
         _ = line.send_or_close(Down::Welcome { trust, features: Features::default(), place });

@@ -11,7 +11,8 @@ impl Up {
     /// Roughly the heap memory that only this message holds.
     pub fn owned_bytes(&self) -> usize {
         match self {
-            Self::Via(via) => size_of::<Self>() + via.message().map_or(0, Self::owned_bytes),
+            // A parent shares nothing with what it passes up.
+            Self::Via(_) => size_of::<Self>() + crate::codec::encode(self).len(),
             Self::Left => 0,
             Self::Report(report) => report.channels.iter().map(report_bytes).sum(),
             Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),

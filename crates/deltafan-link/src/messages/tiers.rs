@@ -81,6 +81,11 @@ impl ChannelLimit {
         self.0.iter().all(|patterns| patterns.iter().any(|pattern| pattern.matches(channel, None)))
     }
 
+    /// Whether this has every pattern of `other`, and so covers at least the same channels.
+    pub fn includes(&self, other: &Self) -> bool {
+        self.0.iter().all(|own| other.0.iter().any(|theirs| theirs.iter().all(|it| own.contains(it))))
+    }
+
     /// Whether the message names no channel, or one that is covered.
     pub fn allows(&self, message: &super::Up) -> bool {
         message.channel().is_none_or(|channel| self.covers(channel))

@@ -97,6 +97,11 @@ impl<M: Message> Sender<M> {
         self.queue.send(Queued::Message(message, room)).await.map_err(|_| SendError::Closed)
     }
 
+    /// Whether those who can wait should leave the rest of the queue to those who cannot.
+    pub fn is_half_full(&self) -> bool {
+        self.room.available_permits() < QUEUE_BYTES / 2 || self.queue.capacity() < QUEUE_MESSAGES / 2
+    }
+
     /// Ends the link at once, dropping what is queued. The peer's receiver reports `reason`.
     pub fn close(&self, reason: &str) {
         tuning::close(&self.connection, reason);

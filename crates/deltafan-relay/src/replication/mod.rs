@@ -223,6 +223,9 @@ impl Replication {
             Down::Decline { channel, reason } => {
                 if self.view(&channel).is_none_or(|view| view.stable.is_none()) {
                     self.decline(&channel, reason);
+                } else if !self.above.is_empty() {
+                    // A parent that is full may have room later.
+                    self.retries.push_back((now + RETRY_AFTER, channel, Retry::Follow));
                 }
             }
             Down::Public(channels) => {
@@ -475,6 +478,14 @@ impl Replication {
     }
 
     fn handle_transfer(&mut self, transfer: Transfer) {
+        // A promotion has no content, so a parent that is cut off would need no right to the channel to make one up.
+        let candidate = self.view(&transfer.channel).and_then(|view| view.candidate.as_ref());
+        let promotes = candidate
+            .zip(transfer.stable.as_ref())
+            .is_some_and(|(held, new)| held.position() == new.position);
+        if (promotes && self.uplink == Uplink::CutOff) || !self.limit.covers(&transfer.channel) {
+            return;
+        }
         match self.downloads.get_mut(&transfer.channel) {
             Some((earlier, _)) => earlier.is_outdated = true,
             None => {
@@ -500,7 +511,8 @@ impl Replication {
         let channel = &view.channel.clone();
         view.admission.take_if(|_| is_outdated || self.uplink != Uplink::Center);
         // Nothing shows that a parent which is cut off may read this channel, so it must not open it to all.
-        let is_private = self.view(channel).is_some_and(|held| held.stable.is_some() && !held.public);
+        let is_private =
+            self.view(channel).is_some_and(|held| !held.newest_version().is_zero() && !held.public);
         view.public &= !(is_private && self.uplink == Uplink::CutOff);
         // A transfer that crossed an `Unfollow` may finish after a later one.
         if self.view(channel).is_none_or(|held| held.check_leads_to(&view).is_ok()) {

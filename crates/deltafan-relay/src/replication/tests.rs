@@ -104,6 +104,10 @@ fn a_parent_that_is_cut_off_gives_signed_content_and_revocations_and_nothing_els
     let view = replication.view(&channel()).unwrap();
     assert_eq!((view.newest_version().get(), view.public, &view.admission), (7, false, &None));
     assert_eq!(revoked, ["token"]);
+
+    replication.handle_message(Down::Transfer(transfer(7, 7)), now);
+    follows(&mut replication, now);
+    assert_eq!(replication.view(&channel()).unwrap().stable_version().get(), 6, "it promoted a candidate");
 }
 
 #[test]

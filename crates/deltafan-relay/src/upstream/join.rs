@@ -82,7 +82,8 @@ impl Connector {
         has_keys: bool,
     ) -> Result<Welcomed, JoinError> {
         let mut hello = Hello { token: read_token(&self.token_file)?, ..self.hello.clone() };
-        let own_keys = Vec::from_iter(Claims::unverified(&hello.token).map(|claims| claims.update_key));
+        let own = Claims::unverified(&hello.token).map(|claims| (claims.id, vec![claims.update_key]));
+        let (token_id, own_keys) = own.unwrap_or_default();
         let joining = &mut hello.joining;
         (joining.kind, joining.needs_center) = (Some(link.sender.kind()), needs_center);
         if let Some(parent) = &link.parent {
@@ -96,7 +97,7 @@ impl Connector {
             timeout(WELCOME_TIMEOUT, link.receiver.recv()).await.map_err(|_| JoinError::Unwelcome)??;
         let Down::Welcome { trust, place, .. } = &welcome else { return Err(JoinError::Unwelcome) };
         let (is_cut_off, mut seals) =
-            (place.is_cut_off, link.parent.map(|_| Seals::new(nonce, place.limit.clone())));
+            (place.is_cut_off, link.parent.map(|_| Seals::new(token_id, nonce, place.limit.clone())));
         match &mut seals {
             _ if is_cut_off && needs_center => return Err(JoinError::Unwelcome),
             // Nobody vouches for such a parent's keys, unless they are only the one in this relay's own token.

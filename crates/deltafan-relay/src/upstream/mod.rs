@@ -40,6 +40,8 @@ use crate::{
 const MAX_INLINE_BYTES: usize = 16 << 10;
 /// Each takes a thread, and perhaps a window for unpacking.
 const MAX_RUNNING_JOBS: usize = 16;
+/// While this many jobs are unfinished, nothing is read from the relays below.
+const MAX_JOBS_FOR_CHILDREN: usize = 4 * MAX_RUNNING_JOBS;
 const MAX_OPEN_QUESTIONS: usize = 4096;
 const TIDY_PERIOD: Duration = Duration::from_secs(1);
 /// A link that ends sooner is not made again at once: two relays may be fighting over a name.
@@ -119,11 +121,13 @@ impl Upstream {
             let span = self.link.as_ref().map_or_else(Span::none, |link| link.span.clone());
             self.carry_out().instrument(span.clone()).await;
             let deadline = self.replication.next_deadline().map_or(next_tidy, |due| due.min(next_tidy));
+            let has_room = self.jobs.len() < MAX_JOBS_FOR_CHILDREN
+                && !self.link.as_ref().is_some_and(|link| link.sender.is_half_full());
             tokio::select! {
                 message = next_message(self.link.as_mut()) => span.in_scope(|| self.hear(message)),
                 Some(Ok(Ok(done))) = self.jobs.join_next() => self.replication.handle_done(done, Instant::now()),
                 Some((welcomed, span)) = self.search.next() => self.begin_link(welcomed, span).await,
-                (child, event) = self.downstream.next() => self.hear_child(child, event),
+                (child, event) = self.downstream.next(), if has_room => self.hear_child(child, event),
                 Some((shard, interest)) = interests.recv() => self.replication.handle_interest(shard, interest, Instant::now()),
                 Some((channel, outcome)) = self.downloads.next() => {
                     if let Err(cause) = &outcome {

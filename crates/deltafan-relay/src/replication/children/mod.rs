@@ -102,7 +102,11 @@ impl Replication {
             Up::Hello(_) | Up::Left => return,
             Up::Follow(follow) => {
                 if let Err(reason) = self.take_follow(child, follow.clone(), now) {
-                    return self.pass(child, Down::Decline { channel: follow.channel.clone(), reason });
+                    self.pass(child, Down::Decline { channel: follow.channel.clone(), reason });
+                    // The child goes on serving what it holds, so the center must know if that is old or foreign.
+                    if follow.stable.is_none() {
+                        return;
+                    }
                 }
             }
             Up::Unfollow(channel) => self.stop_feeding(child, channel, now),
