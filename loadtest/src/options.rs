@@ -77,6 +77,8 @@ pub(crate) enum Scenario {
     HugeChannel,
     /// The relay's heap while 60 edges catch up on a channel of --size
     ColdEdges,
+    /// A backlog of --records goes from Kafka into a channel, as keys and as messages
+    Kafka,
 }
 
 /// Loads deltafan with real edges on real sockets, checks every update, and compares with the floor.
@@ -116,6 +118,9 @@ pub(crate) struct Options {
     /// How long to keep up the load [default: burst 30s, messages 60s, purges 5m, polls 20s, bystander 2s for each call]
     #[arg(long, value_parser = humantime::parse_duration)]
     duration: Option<Duration>,
+    /// Records in the backlog of kafka
+    #[arg(long, default_value_t = 400_000, value_parser = value_parser!(u32).range(1..))]
+    pub(crate) records: u32,
     /// How the edges fail in bad-rollout
     #[arg(long, default_value = "reject")]
     fault: OnPoison,
@@ -203,7 +208,7 @@ impl Options {
     fn conflict(&self) -> Option<&'static str> {
         use Scenario::{BadRollout, Baseline, Burst, Bystander, Devices, Edit, LargeChannel, Ledger, Memory};
         use Scenario::{Churn, Messages, Offline, Polls, Purges, RelayKill, Scale, SlowReaders, Steady};
-        use Scenario::{Links, Tiers};
+        use Scenario::{Kafka, Links, Tiers};
         let is = |scenarios: &[Scenario]| scenarios.contains(&self.scenario());
         let rules = [
             (self.channels > self.edges, "--channels cannot exceed --edges"),
@@ -223,6 +228,7 @@ impl Options {
                             Churn,
                             Purges,
                             Tiers,
+                            Kafka,
                         ])),
                 "this scenario chooses its own channels; leave out --channels",
             ),
@@ -281,11 +287,15 @@ impl Options {
                 "the scenario tiers needs --regions 2 or more, and an edge for each relay",
             ),
             (!(1 << 20..=20 << 30).contains(&self.size_bytes()), "--size must be from 1MiB to 20GiB"),
-            (self.tls && (is(&[Polls, Purges]) || self.has_size()), "this scenario is measured without TLS"),
+            (
+                self.tls && (is(&[Polls, Purges, Kafka]) || self.has_size()),
+                "this scenario is measured without TLS",
+            ),
             (
                 self.url.is_some()
-                    && (is(&[Memory, RelayKill, Polls, Bystander, Ledger, Churn, Purges, Tiers, Links])
-                        || self.has_size()),
+                    && (is(&[
+                        Memory, RelayKill, Polls, Bystander, Ledger, Churn, Purges, Tiers, Links, Kafka,
+                    ]) || self.has_size()),
                 "this scenario needs relays of its own; leave out --url",
             ),
             (is(&[Scenario::Agent]) && !self.tls, "the scenario agent is measured over TLS; add --tls"),
@@ -308,7 +318,7 @@ impl Options {
         match self.scenario() {
             _ if self.url.is_some() => self.relay_urls.len() as u32,
             Scenario::Polls | Scenario::LargeChannel | Scenario::Edit | Scenario::Purges => 1,
-            Scenario::Agent | Scenario::Nacos => 1,
+            Scenario::Agent | Scenario::Nacos | Scenario::Kafka => 1,
             _ if self.has_size() => 1,
             _ => self.relays,
         }
@@ -360,7 +370,11 @@ impl Options {
             || self.scenario() == Scenario::Agent
             || matches!(
                 self.scenario(),
-                Scenario::Polls | Scenario::LargeChannel | Scenario::Ledger | Scenario::Purges
+                Scenario::Polls
+                    | Scenario::LargeChannel
+                    | Scenario::Ledger
+                    | Scenario::Purges
+                    | Scenario::Kafka
             )
         {
             0

@@ -14,6 +14,7 @@ mod feature_flags;
 mod fleet;
 mod gateways;
 mod guards;
+mod kafka;
 mod monitoring;
 mod nginx_front;
 mod python_edge;

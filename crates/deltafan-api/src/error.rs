@@ -64,6 +64,8 @@ pub enum ErrorCode {
     RequestTimeout,
     /// `if_version` is not the newest version.
     VersionConflict,
+    /// A bookmark is not where the write expects it.
+    BookmarkMoved,
     /// Over half the keys would go, without `allow_mass_delete`.
     MassDelete,
     /// The channel would outgrow its size guard, without `allow_growth`.
@@ -126,6 +128,7 @@ impl ErrorCode {
             Self::MethodNotAllowed => 405,
             Self::RequestTimeout => 408,
             Self::VersionConflict
+            | Self::BookmarkMoved
             | Self::MassDelete
             | Self::SizeGuard
             | Self::RolloutInProgress

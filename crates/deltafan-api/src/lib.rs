@@ -5,6 +5,7 @@
 //! grammar of rollout plans. It knows nothing of HTTP libraries, of the store, or of how a response is made.
 
 mod audit;
+mod bookmark;
 mod channel;
 mod edge;
 mod error;
@@ -22,6 +23,7 @@ mod timestamp;
 mod token;
 
 pub use audit::*;
+pub use bookmark::*;
 pub use channel::*;
 pub use edge::*;
 pub use error::*;

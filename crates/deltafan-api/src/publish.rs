@@ -3,11 +3,14 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
 use deltafan_core::{Blob, Change, ChannelName, Digest, EdgeId, Key, Value, ValueHash, Version};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{Diff, Plan, Wave, schema};
+use crate::{BookmarkMove, Diff, Plan, Wave, schema};
 
 /// The body of `POST /v1/channels/{channel}/versions` and of `POST /v1/channels/{channel}/dry-run`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -42,6 +45,9 @@ pub struct PublishRequest {
     /// Skips the channel's rollout policy.
     #[serde(default)]
     pub now: bool,
+    /// Moved in the same commit, also if no key changes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bookmarks: Vec<BookmarkMove>,
 }
 
 /// Sets a key to a blob.
@@ -132,6 +138,50 @@ pub struct MessageQuery {
     #[serde(default, with = "humantime_serde")]
     #[param(value_type = Option<String>, example = "24h")]
     pub ttl: Option<Duration>,
+}
+
+/// The most messages in one [`MessageBatch`].
+pub const MAX_BATCH_MESSAGES: usize = 1000;
+
+/// The body of `POST /v1/channels/{channel}/messages/batch`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MessageBatch {
+    /// Up to 1,000, which are numbered in this order and sent as one version.
+    pub messages: Vec<MessageBody>,
+    /// How long they wait for edges that are away; 24h by default.
+    #[serde(default, with = "humantime_serde")]
+    #[schema(value_type = Option<String>, example = "24h")]
+    pub ttl: Option<Duration>,
+    /// Moved in the same commit, also if there is no message.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bookmarks: Vec<BookmarkMove>,
+}
+
+/// One message of a batch.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum MessageBody {
+    /// Text.
+    Text(String),
+    /// Any bytes, in padded standard base64.
+    Base64(String),
+}
+
+impl MessageBody {
+    /// `None` if its base64 is wrong.
+    pub fn into_bytes(self) -> Option<Bytes> {
+        match self {
+            Self::Text(text) => Some(text.into()),
+            Self::Base64(text) => STANDARD.decode(text).ok().map(Into::into),
+        }
+    }
+}
+
+impl From<Bytes> for MessageBody {
+    fn from(body: Bytes) -> Self {
+        Self::Base64(STANDARD.encode(body))
+    }
 }
 
 /// The response to every call that makes a version: 201 once it is durable, or 200 if nothing changed.

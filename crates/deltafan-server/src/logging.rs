@@ -34,6 +34,10 @@ pub fn init_logging(level: LogLevel, json: bool) {
     let level = LevelFilter::from(level);
     // Below a warning, libraries log whole requests, and with them tokens.
     let filter = Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("deltafan", level);
+    // The Kafka client warns of each retry, which the bridge reports once. Only a failed fetch is news.
+    let filter = filter
+        .with_target("krafka", level.min(LevelFilter::ERROR))
+        .with_target("krafka::consumer::fetcher", level.min(LevelFilter::WARN));
     // Reporting a failed write to standard error would write there again, and panic.
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
     let lines = if json {

@@ -9,6 +9,7 @@ mod disruption;
 mod edit;
 mod footprint;
 mod huge_channel;
+mod kafka;
 mod large_channel;
 mod ledger;
 mod links;
@@ -58,6 +59,7 @@ pub(crate) async fn play(run: &Run, deployment: &mut Deployment, report: &mut Re
         Scenario::Edit => edit::edit(run, deployment, report).await,
         Scenario::ThinLinks => thin_links::thin_links(run, deployment, report).await,
         Scenario::HugeChannel => huge_channel::huge_channel(run, deployment, report).await,
+        Scenario::Kafka => kafka::kafka(run, deployment, report).await,
         Scenario::ColdEdges => cold_edges::cold_edges(run, deployment, report).await,
     };
     // A server that died is the cause of whatever else went wrong, and a failure even if nothing did.

@@ -280,3 +280,8 @@ fn nacos_clients_on_both_protocols_read_each_change_and_are_counted() {
         &["grpc.cpu_ms", "grpc.resident_mib", "http.delivery_ms"],
     );
 }
+
+#[test]
+fn a_backlog_of_kafka_records_reaches_a_channel_as_keys_and_as_messages() {
+    passes("--scenario kafka --records 3000", &["keys.records_per_second", "messages.records_per_second"]);
+}

@@ -48,6 +48,7 @@ pub(super) struct RawBytes(Vec<u8>);
     paths(
         publish::publish, publish::dry_run, publish::put_key, publish::delete_key, publish::roll_back,
         publish::send_message, publish::cancel_message, status::results, status::retry,
+        publish::send_batch, channels::get_bookmarks,
         blobs::upload_blob, blobs::find_blob,
         channels::list_channels, channels::get_channel, channels::delete_channel, channels::get_settings,
         channels::change_settings, channels::list_keys, channels::get_key,

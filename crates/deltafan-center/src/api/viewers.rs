@@ -95,7 +95,11 @@ fn strip(reply: &mut Reply) -> Vec<Quote<'_>> {
         }
         Reply::Edge(edge) => return strip_edge(edge).collect(),
         Reply::EdgeSearch(found) => return found.edges.iter_mut().flat_map(strip_edge).collect(),
-        Reply::Settings(_) | Reply::IsSecret(_) | Reply::Convergence(_) | Reply::PrefixStatus(_) => {}
+        Reply::Settings(_)
+        | Reply::Bookmarks(_)
+        | Reply::IsSecret(_)
+        | Reply::Convergence(_)
+        | Reply::PrefixStatus(_) => {}
         // No call of a viewer's gives these.
         Reply::Published(_)
         | Reply::Value(_)

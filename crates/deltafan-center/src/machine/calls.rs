@@ -131,6 +131,7 @@ fn needs_ledger(request: &Request, channels: &Channels) -> bool {
                 | Read::IsSecret
                 | Read::Value { .. }
                 | Read::Blobs
+                | Read::Bookmarks
                 | Read::Keys(_)
                 | Read::Diff { .. }
         ),
@@ -152,6 +153,7 @@ fn write(
             write,
             Write::Publish(_)
                 | Write::Message { .. }
+                | Write::Messages { .. }
                 | Write::Settings(SettingsChange { secret: Some(true), .. })
         )
     {

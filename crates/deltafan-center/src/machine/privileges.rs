@@ -35,7 +35,11 @@ pub(super) fn check(
             Some(Some(plan)) if !plan.honours(policy) => "weaken it or change its waves",
             _ => return Ok(()),
         },
-        Write::Rollback(_) | Write::Abort(_) | Write::Message { .. } | Write::Cancel(_) => {
+        Write::Rollback(_)
+        | Write::Abort(_)
+        | Write::Message { .. }
+        | Write::Messages { .. }
+        | Write::Cancel(_) => {
             return Ok(());
         }
     };

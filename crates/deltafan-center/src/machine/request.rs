@@ -44,6 +44,8 @@ pub enum Write {
     Rollback(api::RollbackRequest),
     /// Gives [`Reply::Published`].
     Message { body: Bytes, ttl: Option<Duration> },
+    /// Sends many messages as one version. Gives [`Reply::Published`].
+    Messages { bodies: Vec<Bytes>, ttl: Option<Duration>, bookmarks: Vec<api::BookmarkMove> },
     /// Cancels the message with this number. Gives [`Reply::Published`].
     Cancel(u64),
     /// Deletes the channel. Gives [`Reply::Published`].
@@ -71,6 +73,8 @@ pub enum Read {
     Value { key: Key, version: Option<Version> },
     /// Gives [`Reply::Blobs`]: those that the content or its history needs.
     Blobs,
+    /// Gives [`Reply::Bookmarks`].
+    Bookmarks,
     /// Gives [`Reply::Keys`].
     Keys(api::KeysQuery),
     /// Gives [`Reply::History`].
@@ -164,6 +168,7 @@ pub enum Reply {
     Channel(api::ChannelInfo),
     Value(Value),
     Blobs(HashSet<ValueHash>),
+    Bookmarks(api::Bookmarks),
     Keys(api::KeyList),
     History(api::History),
     Diff(api::Diff),

@@ -44,7 +44,10 @@ impl Drafter<'_> {
                 let drafting = publish::publish(tip, author, (request, fresh_bytes), rollout)?;
                 Ok(self.superseding(self.validating(drafting), false))
             }
-            Write::Message { body, ttl } => messages::send(tip, author, body, ttl),
+            Write::Message { body, ttl } => messages::send(tip, author, vec![body], ttl, &[]),
+            Write::Messages { bodies, ttl, bookmarks } => {
+                messages::send(tip, author, bodies, ttl, &bookmarks)
+            }
             Write::Cancel(number) => messages::cancel(tip, author, number),
             Write::Rollback(request) => {
                 let drafting = rollback::roll_back(tip, author, request, || self.rollback_target())?;

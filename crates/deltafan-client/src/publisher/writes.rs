@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use deltafan_api::{
-    DryRun, EraseRequest, MessageQuery, PublishRequest, Published, Retried, RetryQuery, RollbackRequest,
-    Rollout, RolloutCommand, Settings, SettingsChange,
+    Bookmarks, DryRun, EraseRequest, MessageBatch, MessageQuery, PublishRequest, Published, Retried,
+    RetryQuery, RollbackRequest, Rollout, RolloutCommand, Settings, SettingsChange,
 };
 use deltafan_core::{Change, ChannelName, Key, Version};
 use reqwest::Method;
@@ -63,6 +63,17 @@ impl Publisher {
     ) -> Result<Published> {
         let call = Call::new(Method::POST, Effect::Keyed, &["channels", channel.as_str(), "messages"]);
         self.call(call.query(&MessageQuery { ttl }).raw(body.into())).await
+    }
+
+    /// Adds many messages as one version.
+    pub async fn send_batch(&self, channel: &ChannelName, batch: &MessageBatch) -> Result<Published> {
+        self.call(Call::post(Effect::Keyed, &["channels", channel.as_str(), "messages", "batch"], batch))
+            .await
+    }
+
+    /// Where earlier writes have left the channel's bookmarks.
+    pub async fn bookmarks(&self, channel: &ChannelName) -> Result<Bookmarks> {
+        self.call(Call::about(channel, "bookmarks")).await
     }
 
     /// Has the edges that have not begun a message, or are stuck on it, pass over it.

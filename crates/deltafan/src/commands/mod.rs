@@ -2,7 +2,9 @@
 
 mod audit;
 mod backup;
+mod bridge;
 mod channels;
+mod daemon;
 mod diff;
 mod edges;
 mod events;
@@ -90,6 +92,7 @@ enum Command {
     Restore(restore::Args),
     Store(store::Args),
     Outbox(outbox::Args),
+    Bridge(bridge::Args),
     Init(init::Args),
     /// Print a script that completes commands and flags in a shell
     #[command(after_help = "Examples:\n  source <(deltafan completions bash)")]
@@ -111,7 +114,7 @@ impl CommandLine {
 
     pub(crate) async fn run(self) -> Result<()> {
         let context = &self.context;
-        let is_daemon = matches!(self.command, Command::Outbox(_));
+        let is_daemon = matches!(self.command, Command::Outbox(_) | Command::Bridge(_));
         init_logging(if is_daemon { LogLevel::Info } else { LogLevel::Warn }, false);
         match self.command {
             Command::Dev(args) => dev::run(args).await,
@@ -143,6 +146,7 @@ impl CommandLine {
             Command::Backup(args) => backup::run(args, context).await,
             Command::Restore(args) => restore::run(args, context).await,
             Command::Store(args) => store::run(args, context).await,
+            Command::Bridge(args) => bridge::run(args, context).await,
             Command::Outbox(args) => outbox::run(args, context).await,
             Command::Completions { shell } => {
                 // Into memory first, because the generator panics on a closed pipe.

@@ -6,7 +6,7 @@ use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::response::IntoResponse;
 use deltafan_api::{
-    ChannelInfo, ChannelList, ChannelsQuery, ErrorCode, KeyList, KeysQuery, Published, Settings,
+    Bookmarks, ChannelInfo, ChannelList, ChannelsQuery, ErrorCode, KeyList, KeysQuery, Published, Settings,
     SettingsChange, VersionQuery,
 };
 use deltafan_core::Value;
@@ -67,6 +67,14 @@ pub(in crate::api) async fn delete_channel(
         response
     });
     deleting.await.map_err(|cause| ErrorResponse::new(ErrorCode::OutcomeUnknown, cause.to_string()))?
+}
+
+/// Gives the bookmarks that writers have stored with a channel, which need not exist yet.
+#[utoipa::path(get, path = "/v1/channels/{channel}/bookmarks", tag = "channels",
+    params(ChannelPath),
+    responses((status = 200, description = "The bookmarks.", body = Bookmarks)))]
+pub(in crate::api) async fn get_bookmarks(caller: ChannelCaller<Viewer>, _: NoQuery) -> ApiResult {
+    caller.read(Read::Bookmarks).await
 }
 
 /// Gives a channel's settings.

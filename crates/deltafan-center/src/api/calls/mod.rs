@@ -44,6 +44,8 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         .route(&channel("/dry-run"), post(publish::dry_run))
         .route(&channel("/rollback"), post(publish::roll_back))
         .route(&channel("/messages"), post(publish::send_message))
+        .route(&channel("/messages/batch"), post(publish::send_batch))
+        .route(&channel("/bookmarks"), get(channels::get_bookmarks))
         .route(&channel("/messages/{number}/results"), get(status::results))
         .route(&channel("/messages/{number}/cancel"), post(publish::cancel_message))
         .route(&channel("/retry"), post(status::retry))

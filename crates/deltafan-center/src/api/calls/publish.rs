@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use deltafan_api::{
-    BlobChange, DryRun, KeyWriteQuery, MessageQuery, PublishRequest, Published, RollbackRequest,
+    BlobChange, DryRun, KeyWriteQuery, MessageBatch, MessageBody, MessageQuery, PublishRequest, Published,
+    RollbackRequest,
 };
 use deltafan_core::limits::MIN_BLOB_BYTES;
 use deltafan_core::{Change, Key, Value};
@@ -14,10 +15,10 @@ use crate::api::Api;
 use crate::api::caller::{Admin, ChannelCaller, Publisher};
 use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
-use crate::api::response::ApiResult;
+use crate::api::response::{ApiResult, ErrorResponse};
 use crate::api::upload::{SizeLimit, Upload};
-use crate::machine;
 use crate::machine::{Read, Write};
+use crate::{blocking, machine};
 
 /// Publishes changes to many keys as one version.
 #[utoipa::path(post, path = "/v1/channels/{channel}/versions", tag = "publish",
@@ -120,6 +121,31 @@ pub(in crate::api) async fn send_message(
 ) -> ApiResult {
     let upload = api.uploads.raw(&caller, request, api.message_limit).await?;
     caller.write(upload, |body| Write::Message { body, ttl: query.ttl }).await
+}
+
+/// Sends many messages as one version. The `number` in the response is that of the last.
+#[utoipa::path(post, path = "/v1/channels/{channel}/messages/batch", tag = "publish",
+    params(ChannelPath, IdempotencyHeader),
+    request_body = MessageBatch,
+    responses((status = 201, description = "The version is durable.", body = Published),
+        (status = 200, description = "There was no message.", body = Published)))]
+pub(in crate::api) async fn send_batch(
+    caller: ChannelCaller<Publisher>,
+    _: NoQuery,
+    State(api): State<Arc<Api>>,
+    request: Request,
+) -> ApiResult {
+    let Upload { body, idempotency, kept } =
+        api.uploads.json(&caller, request, api.publish_limit.min(SizeLimit::BULK)).await?;
+    let MessageBatch { messages, ttl, bookmarks } = body;
+    let bodies =
+        blocking::run(move || messages.into_iter().map(MessageBody::into_bytes).collect::<Option<Vec<_>>>());
+    let body = bodies
+        .await
+        .ok_or_else(|| ErrorResponse::bad_request("a message is not in padded standard base64"))?;
+    caller
+        .write(Upload { body, idempotency, kept }, |bodies| Write::Messages { bodies, ttl, bookmarks })
+        .await
 }
 
 /// Has the edges that have not begun a message, or are stuck on it, pass over it.

@@ -123,7 +123,9 @@ impl Committed {
         let numbering = self.numbering.get_or_insert_default();
         numbering.push(numbered, change.iter().flat_map(|change| change.dropped()).copied());
         match change {
-            Some(ExpiryChange::Add(expiry, _)) => numbering.add_live(expiry.number),
+            Some(ExpiryChange::Add(numbers, ..)) => {
+                numbers.clone().for_each(|number| numbering.add_live(number))
+            }
             Some(ExpiryChange::Replace(all)) => self.set_live(all),
             _ => {}
         }

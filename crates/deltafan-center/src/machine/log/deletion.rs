@@ -29,6 +29,8 @@ pub(crate) fn delete(tip: &Tip, author: String) -> Result<Drafting, Refusal> {
     let horizons = Horizons { erased: proposal.record.last_message, ..proposal.record.horizons() };
     proposal.record = Record {
         erased_below: proposal.version,
+        // Keys can be read again from their source, but a message must not be sent twice.
+        bookmarks: proposal.record.bookmarks.clone().filter(|_| proposal.record.is_of_messages()),
         last_message: proposal.record.last_message,
         horizons: (horizons.erased > 0).then(|| horizons.into()),
         jumps: proposal.record.jumps,

@@ -10,8 +10,13 @@ use crate::events::{NewEvent, Pace, counted};
 use crate::machine::queries::private_keys::has_private_key;
 use crate::machine::rollout::Rollout;
 
-/// The event of a new version. That messages expire is no news.
-pub(super) fn of_version(channel: &ChannelName, version: Version, row: &VersionRow) -> Option<NewEvent> {
+/// The event of a new version, which has `sent` messages of its own. That messages expire is no news.
+pub(super) fn of_version(
+    channel: &ChannelName,
+    version: Version,
+    row: &VersionRow,
+    sent: u64,
+) -> Option<NewEvent> {
     let skipping = if row.skipped_policy { ", skipping its policy" } else { "" };
     let noted =
         |deed: String| row.message.iter().fold(deed + skipping, |deed, note| format!("{deed}: {note}"));
@@ -35,7 +40,13 @@ pub(super) fn of_version(channel: &ChannelName, version: Version, row: &VersionR
         }
         Cause::Message => {
             let number = row.last_message.unwrap_or_default();
-            NewEvent::new("message.sent", format!("sent message {number} to {channel}"))
+            let what = if sent > 1 {
+                format!("messages {} to {number}", number + 1 - sent)
+            } else {
+                format!("message {number}")
+            };
+            NewEvent::new("message.sent", format!("sent {what} to {channel}"))
+                .times(sent)
                 .with("number", number)
                 .paced(Pace::STREAM)
         }

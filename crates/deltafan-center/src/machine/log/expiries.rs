@@ -1,6 +1,7 @@
 //! When each message of a channel expires.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use crate::machine::rows::{self, BadRow};
 use crate::machine::time::WallMs;
@@ -15,8 +16,8 @@ pub(super) struct Expiry {
 /// What a version does to the expiries.
 #[derive(Debug)]
 pub(super) enum ExpiryChange {
-    /// With the messages that made room for it.
-    Add(Expiry, Vec<u64>),
+    /// New messages and their expiry, with those that made room for them.
+    Add(RangeInclusive<u64>, WallMs, Vec<u64>),
     Remove(Vec<u64>),
     /// The expiry stays, since it takes away the key that stands in for the message.
     Cancel(u64),
@@ -27,7 +28,7 @@ impl ExpiryChange {
     /// The messages that it takes out, unless it replaces all.
     pub(super) fn dropped(&self) -> &[u64] {
         match self {
-            Self::Add(_, gone) | Self::Remove(gone) => gone,
+            Self::Add(.., gone) | Self::Remove(gone) => gone,
             Self::Cancel(number) => std::slice::from_ref(number),
             Self::Replace(_) => &[],
         }
@@ -39,7 +40,9 @@ impl ExpiryChange {
         };
         match self {
             Self::Cancel(_) => return,
-            Self::Add(expiry, _) => put(batch, *expiry),
+            Self::Add(numbers, at, _) => {
+                numbers.clone().for_each(|number| put(batch, Expiry { at: *at, number }))
+            }
             Self::Remove(_) => {}
             Self::Replace(all) => {
                 batch.delete_range(Table::Expiries, scope, [], rows::number_key(u64::MAX));
@@ -80,8 +83,8 @@ impl Expiries {
                 return crate::blocking::drop_elsewhere(std::mem::replace(self, *all));
             }
             ExpiryChange::Remove(gone) => gone,
-            ExpiryChange::Add(expiry, gone) => {
-                self.insert(expiry);
+            ExpiryChange::Add(numbers, at, gone) => {
+                numbers.for_each(|number| self.insert(Expiry { at, number }));
                 gone
             }
         };

@@ -4,15 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use deltafan_api::{Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, Refusal};
+use deltafan_api::{
+    BookmarkMove, Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, MAX_BATCH_MESSAGES, Refusal,
+};
 use deltafan_core::cursor::{LAST_KEY, cancelled_key, is_cancelled, message_key};
 use deltafan_core::{Change, Manifest, Value, Version};
 
-use super::expiries::{Expiry, ExpiryChange};
+use super::bookmarks;
+use super::expiries::ExpiryChange;
 use super::proposal::{Drafting, Proposal, is_light};
 use super::publish::{check_room, check_size};
 use super::state::Horizons;
 use super::tip::Tip;
+use crate::machine::settings::Settings;
 use crate::machine::work::Work;
 
 /// The author of versions that no token asked for.
@@ -31,47 +35,71 @@ pub(super) fn set_last(number: u64) -> Change<Value> {
     Change::put(LAST_KEY.parse().expect("a plain word is a key"), number.to_string()).into_general()
 }
 
+/// Sends the messages as one version.
 pub(crate) fn send(
     tip: &Tip,
     author: String,
-    body: Bytes,
+    bodies: Vec<Bytes>,
     ttl: Option<Duration>,
+    moves: &[BookmarkMove],
 ) -> Result<Drafting, Refusal> {
     let ttl = ttl.unwrap_or(DEFAULT_MESSAGE_TTL);
     if !(SHORTEST_TTL..=LONGEST_TTL).contains(&ttl) {
         return Err(Refusal::new(ErrorCode::BadRequest, "a message's ttl must be from 1ms to 3650d"));
     }
-    check_size("the message", body.len() as u64, tip.settings.max_value_bytes)?;
+    for body in &bodies {
+        check_size("the message", body.len() as u64, tip.settings.max_value_bytes)?;
+    }
+    let (count, most) = (bodies.len(), most_messages(tip.settings).clamp(1, MAX_BATCH_MESSAGES));
+    if count > most {
+        return Err(Refusal::new(
+            ErrorCode::TooLarge,
+            format!("a batch has at most {most} messages, not {count}"),
+        ));
+    }
     tip.check_writable(Some(ChannelKind::Messages))?;
 
+    let moved = bookmarks::moved(tip, moves)?;
     let mut proposal = Proposal::new(tip, author, Cause::Message)?;
-    let (number, mut horizons) = (proposal.record.last_message + 1, proposal.record.horizons());
+    if bodies.is_empty() {
+        return Ok(proposal.unchanged().with_bookmarks(moved).ready());
+    }
+    let (last, mut horizons) = (proposal.record.last_message, proposal.record.horizons());
+    let (numbers, number) = (last + 1..=last + count as u64, last + count as u64);
     let oldest = Version::new(proposal.version.get().saturating_sub(FINGERPRINTED_VERSIONS));
     horizons = Horizons { fingerprinted: oldest.unwrap_or_default(), ..horizons };
     let record = &mut proposal.record;
     (record.last_message, record.kind, record.horizons) =
         (number, Some(ChannelKind::Messages), Some(Arc::new(horizons)));
 
-    let mut changes = vec![Change::put(message_key(number), body).into_general(), set_last(number)];
+    let puts = numbers
+        .clone()
+        .zip(bodies)
+        .map(|(number, body)| Change::put(message_key(number), body).into_general());
+    let mut changes: Vec<_> = puts.chain([set_last(number)]).collect();
     let (evicted, removals): (_, Vec<_>) =
-        evict(tip, changes.iter().map(Change::memory_bytes).sum()).into_iter().unzip();
+        evict(tip, count, changes.iter().map(Change::memory_bytes).sum()).into_iter().unzip();
     changes.extend(removals);
-    proposal.expiries = Some(ExpiryChange::Add(Expiry { at: tip.now.after(ttl), number }, evicted));
+    proposal.expiries = Some(ExpiryChange::Add(numbers, tip.now.after(ttl), evicted));
     let (is_light, settings) = (is_light(proposal.base(), &changes), tip.settings.clone());
     let work = Work::new(move || {
         let content = proposal.base().apply(changes.iter().cloned());
         check_room(proposal.base(), &content, &settings)?;
-        Ok(proposal.with_changes(content, changes))
+        Ok(proposal.with_changes(content, changes).with_bookmarks(moved))
     });
     Ok(work.light_if(is_light))
 }
 
-/// The oldest messages, which must go so that one more of `size_bytes` fits.
-fn evict(tip: &Tip, size_bytes: usize) -> Vec<(u64, Change<Value>)> {
+fn most_messages(settings: &Settings) -> usize {
+    settings.max_channel_messages.min(settings.max_channel_keys.saturating_sub(1))
+}
+
+/// The oldest messages, which must go so that `count` more fit, of `size_bytes` together.
+fn evict(tip: &Tip, count: usize, size_bytes: usize) -> Vec<(u64, Change<Value>)> {
     let (content, settings) = (&tip.state.newest.content, tip.settings);
-    let most_messages = settings.max_channel_messages.min(settings.max_channel_keys.saturating_sub(1));
+    let most_messages = most_messages(settings);
     let most_bytes = settings.max_channel_bytes.min(settings.max_channel_memory_bytes);
-    let (messages, bytes) = (content.len().max(1), content.memory_bytes() + size_bytes);
+    let (messages, bytes) = (content.len().saturating_sub(1) + count, content.memory_bytes() + size_bytes);
     if (messages <= most_messages && bytes <= most_bytes) || size_bytes > most_bytes {
         return Vec::new();
     }

@@ -3,6 +3,7 @@
 //! The log orders writes and makes them durable. The functions in its modules say what each kind of
 //! write changes. None of this knows of relays.
 
+mod bookmarks;
 mod committed;
 pub(crate) mod configure;
 pub(crate) mod deletion;
@@ -274,7 +275,7 @@ impl Log {
                 let (key, value) = self.receipts.stage(call, published.clone(), now);
                 edit.batch.put(Table::Idempotency, scope, key, value);
             }
-            if !self.is_stored && tip.creator.is_none() && !edit.batch.is_empty() {
+            if !self.is_stored && tip.creator.is_none() && (edit.record.is_some() || !edit.batch.is_empty()) {
                 edit.record.get_or_insert_with(|| tip.clone()).creator.clone_from(&caller.token);
             }
         }

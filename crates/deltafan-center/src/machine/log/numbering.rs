@@ -22,7 +22,7 @@ pub(super) struct Numbered {
     pub(super) version: Version,
     /// Its newest message, or 0 if it has none.
     pub(super) last: u64,
-    /// Whether it sent that message.
+    /// Whether it sent that message, and perhaps others with it.
     pub(super) is_send: bool,
 }
 
@@ -77,6 +77,17 @@ impl Numbering {
 
     /// The version that sent message `number`, if that is recent.
     pub(super) fn version_of(&self, number: u64) -> Option<Version> {
+        let sent_in_a_batch = |first: &Numbered| {
+            let before = self
+                .of(first.version.previous())
+                .map(|it| it.last)
+                .or((first.version.get() == 1).then_some(0));
+            first.is_send && before.is_some_and(|before| (before + 1..first.last).contains(&number))
+        };
+        let later = self.runs.iter().rev().map(|run| run.first).take_while(|first| first.last > number);
+        if let Some(batch) = later.last().filter(sent_in_a_batch) {
+            return Some(batch.version);
+        }
         let first = self.runs.iter().rfind(|run| run.first.is_send && run.first.last <= number)?.first;
         let found = self.of(first.version.checked_add(number - first.last)?)?;
         (found.is_send && found.last == number).then_some(found.version)

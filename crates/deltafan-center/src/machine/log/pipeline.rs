@@ -44,7 +44,10 @@ pub(crate) enum Task {
 impl Task {
     /// Whether it reads history or the ledger, which know only what is durable.
     fn needs_quiet(&self) -> bool {
-        !matches!(self, Self::Write { write: Write::Publish(_) | Write::Message { .. }, .. })
+        !matches!(
+            self,
+            Self::Write { write: Write::Publish(_) | Write::Message { .. } | Write::Messages { .. }, .. }
+        )
     }
 
     pub(super) fn caller(&self) -> Option<Caller> {

@@ -151,12 +151,17 @@ impl Proposal {
         self.with_changes(content, changes)
     }
 
+    /// Makes no version after all.
+    pub(super) fn unchanged(self) -> Edit {
+        let unchanged = describe(self.channel, self.record.position, false);
+        Edit { reply: Some(Reply::Published(unchanged)), ..Edit::default() }
+    }
+
     /// `changes` must be the net difference from the base to `content`.
     pub(super) fn with_changes(self, content: Manifest, changes: Vec<Change<Value>>) -> Edit {
         if changes.is_empty() && matches!(self.cause, Cause::Publish | Cause::Rollback | Cause::Cancellation)
         {
-            let unchanged = describe(self.channel, self.record.position, false);
-            return Edit { reply: Some(Reply::Published(unchanged)), ..Edit::default() };
+            return self.unchanged();
         }
         let (scope, mut batch, count) = (self.channel.as_str(), Batch::new(), changes.len() as u64);
         let undo_bytes = if self.keeps_undo {
@@ -202,7 +207,11 @@ impl Proposal {
         };
         batch.put(Table::Versions, channel.as_str(), rows::number_key(version.get()), rows::encode(&row));
 
-        let event = events::of_version(&channel, version, &row);
+        let sent = match &self.expiries {
+            Some(ExpiryChange::Add(numbers, ..)) => numbers.clone().count() as u64,
+            _ => 0,
+        };
+        let event = events::of_version(&channel, version, &row, sent);
         let published = Published {
             rolling_out: self.record.live_rollout().is_some(),
             number: (cause == Cause::Message).then_some(self.record.last_message),

@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use deltafan_api::{Cause, ChannelKind, ErrorCode, Plan, PublishRequest, Refusal};
 use deltafan_core::{Change, Manifest, Value, ValueHash, limits};
 
+use super::bookmarks;
 use super::proposal::{Drafting, LIGHT_CHANGES, Proposal, is_light};
 use super::tip::Tip;
 use crate::machine::ledger::Snapshot;
@@ -39,6 +40,7 @@ pub(crate) fn publish(
 ) -> Result<Drafting, Refusal> {
     let mut proposal = Proposal::new(tip, author, Cause::Publish)?.with_note(request.message.take())?;
     proposal.skips_policy = proposal.record.is_policy_skipped_by(&request);
+    let moved = bookmarks::moved(tip, &std::mem::take(&mut request.bookmarks))?;
     let stable = tip.state.exists().then_some(tip.state.record.position);
     (proposal.record.kind, proposal.fresh_bytes) = (Some(ChannelKind::State), fresh_bytes);
 
@@ -53,7 +55,7 @@ pub(crate) fn publish(
             let rollout = Rollout::start(&channel, plan, stable, proposal.version, &edges, now)?;
             proposal.record.rollout = Some(Arc::new(rollout));
         }
-        Ok(proposal.with_changes(content, changes))
+        Ok(proposal.with_changes(content, changes).with_bookmarks(moved))
     });
     Ok(work.light_if(is_light))
 }

@@ -1,5 +1,6 @@
 //! A channel's state at one moment. It is cheap to copy, so a write can be staged on a copy.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use deltafan_api::{ChannelKind, Plan, PublishRequest, Settings};
@@ -51,6 +52,9 @@ pub(crate) struct Record {
     /// True from the deletion of a large channel until its rows have all left the store.
     #[serde(default)]
     pub(crate) is_erasing: bool,
+    /// How far writers have read their own sources.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) bookmarks: Option<Arc<BTreeMap<String, u64>>>,
 }
 
 /// The erasing of a channel's earlier versions.

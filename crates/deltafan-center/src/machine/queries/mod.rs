@@ -34,7 +34,7 @@ use super::work::Work;
 pub(super) fn check_exists(channel: &Channel, read: &Read) -> Result<(), Refusal> {
     let head = &channel.log().durable().head;
     let exists = match read {
-        Read::DryRun { .. } | Read::Blobs | Read::IsSecret => true,
+        Read::DryRun { .. } | Read::Blobs | Read::Bookmarks | Read::IsSecret => true,
         Read::Settings => head.exists() || head.record.secret,
         // The version that deleted a channel can be waited for like any other.
         Read::Status(_) | Read::Why(_) | Read::Convergence(_) | Read::Edges(_) | Read::Results(..) => {
@@ -85,6 +85,10 @@ pub(super) fn ask(channel: &Channel, read: Read, context: &Context) -> Result<Wo
         Read::Results(number, query) => results::list(log, number, query, edges),
         Read::Rollout => Ok(channel.describe_rollout(context)),
         Read::Value { key, version } => content::value(log, key, version),
+        Read::Bookmarks => {
+            let bookmarks = log.head.record.bookmarks.as_deref().cloned().unwrap_or_default();
+            ready(Reply::Bookmarks(deltafan_api::Bookmarks { bookmarks }))
+        }
         Read::Blobs => Ok(content::blobs(log)),
         Read::Keys(query) => content::keys(log, query),
         Read::History(query) => Ok(history::history(log, &query, edges)),

@@ -1,0 +1,52 @@
+//! Moving a channel's bookmarks. They are a part of its record, and so of the same commit as its version.
+
+use std::sync::Arc;
+
+use deltafan_api::{BookmarkMove, ErrorCode, MAX_BOOKMARKS, Refusal};
+
+use super::proposal::Edit;
+use super::state::Record;
+use super::tip::Tip;
+
+const MAX_NAME_BYTES: usize = 300;
+
+/// The tip's record after `moves`, or `None` if there are none.
+pub(super) fn moved(tip: &Tip, moves: &[BookmarkMove]) -> Result<Option<Record>, Refusal> {
+    if moves.is_empty() {
+        return Ok(None);
+    }
+    let too_many =
+        || Refusal::new(ErrorCode::LimitReached, format!("a channel has at most {MAX_BOOKMARKS} bookmarks"));
+    if moves.len() > MAX_BOOKMARKS {
+        return Err(too_many());
+    }
+    let mut record = tip.state.record.clone();
+    let bookmarks = Arc::make_mut(record.bookmarks.get_or_insert_default());
+    for BookmarkMove { name, from, to } in moves {
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+            let message = format!("a bookmark's name has from 1 to {MAX_NAME_BYTES} bytes");
+            return Err(Refusal::new(ErrorCode::BadRequest, message));
+        }
+        let found = match to {
+            Some(to) => bookmarks.insert(name.clone(), *to),
+            None => bookmarks.remove(name),
+        };
+        if found != *from {
+            let [found, from] = [found, *from].map(|it| it.map_or("unset".to_owned(), |it| it.to_string()));
+            let message = format!("the bookmark {name:?} of {} is {found}, not {from}", tip.channel);
+            return Err(Refusal::new(ErrorCode::BookmarkMoved, message));
+        }
+    }
+    if bookmarks.len() > MAX_BOOKMARKS { Err(too_many()) } else { Ok(Some(record)) }
+}
+
+impl Edit {
+    /// Also moves the bookmarks to those of `moved`, even if the edit makes no version.
+    pub(super) fn with_bookmarks(self, moved: Option<Record>) -> Self {
+        let record = match (self.record, moved) {
+            (Some(record), Some(moved)) => Some(Record { bookmarks: moved.bookmarks, ..record }),
+            (record, moved) => record.or(moved),
+        };
+        Self { record, ..self }
+    }
+}

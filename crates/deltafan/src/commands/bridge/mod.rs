@@ -1,0 +1,103 @@
+//! `deltafan bridge kafka`.
+
+mod brokers;
+mod inbound;
+mod metrics;
+mod outbound;
+mod writes;
+
+use std::cell::Cell;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use deltafan_core::ChannelName;
+use deltafan_server::settings::{parse_duration, parse_positive_duration};
+
+use self::brokers::{Brokers, is_misconfiguration};
+use self::metrics::Metrics;
+use super::daemon::Daemon;
+use crate::context::Context;
+
+const EXAMPLES: &str = "Examples:
+  deltafan bridge kafka --brokers kafka:9092 --topic prices --channel prices
+  deltafan bridge kafka --brokers kafka:9092 --topic purges --channel purge --messages --start-at now
+  deltafan bridge kafka --brokers kafka:9093 --topic audit --events \\
+    --tls --sasl scram-sha-512 --sasl-user bridge --sasl-password-file password";
+
+/// Connect the center with another system
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    #[command(subcommand)]
+    system: System,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum System {
+    /// Publish a topic's records to a channel, or the center's events to a topic
+    ///
+    /// Each record takes effect exactly once, since its offset is stored with the version. It runs until SIGTERM.
+    #[command(after_help = EXAMPLES)]
+    Kafka(KafkaArgs),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Start {
+    /// The oldest that is kept
+    Oldest,
+    /// What comes from now on
+    Now,
+}
+
+#[derive(Debug, clap::Args)]
+struct KafkaArgs {
+    /// The topic, which must exist
+    #[arg(long)]
+    topic: String,
+    /// The channel: each record sets its key there, and a tombstone deletes it. With --events, only its events
+    #[arg(long, required_unless_present = "events")]
+    channel: Option<ChannelName>,
+    /// Send each record's value as a message
+    #[arg(long, conflicts_with = "events")]
+    messages: bool,
+    /// How long each message waits for edges that are away [default: 24h]
+    #[arg(long, value_name = "DURATION", requires = "messages", value_parser = parse_positive_duration)]
+    ttl: Option<Duration>,
+    /// Write the center's events to the topic instead
+    #[arg(long)]
+    events: bool,
+    /// Where to begin the first time
+    #[arg(long, value_name = "WHERE", default_value = "oldest")]
+    start_at: Start,
+    /// If records or events were removed before the bridge had read them, go on with the oldest that is left
+    #[arg(long)]
+    skip_missing: bool,
+    /// Copy records that cannot be published to this topic, with the reason in a header
+    #[arg(long, value_name = "TOPIC", conflicts_with = "events")]
+    set_aside_topic: Option<String>,
+    /// How long a record waits for others to share its version
+    #[arg(long, value_name = "DURATION", default_value = "50ms", value_parser = parse_duration)]
+    linger: Duration,
+    /// Serve /metrics and /healthz here; they hold only counts, and need no token
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<SocketAddr>,
+    #[command(flatten)]
+    brokers: Brokers,
+}
+
+pub(super) async fn run(Args { system: System::Kafka(args) }: Args, context: &Context) -> Result<()> {
+    context.publisher()?;
+    let (metrics, reached) = (Metrics::new(), Cell::new(None));
+    let daemon = Daemon { name: "bridge", metrics: (&metrics.registry, args.metrics), is_misconfiguration };
+    daemon
+        .run(async |progress| {
+            let outcome = match args.channel.as_ref().filter(|_| !args.events) {
+                Some(channel) => inbound::run(&args, channel, context, &metrics, progress).await,
+                None => outbound::run(&args, &reached, context, &metrics, progress).await,
+            };
+            metrics.up.set(0);
+            outcome
+        })
+        .await
+}

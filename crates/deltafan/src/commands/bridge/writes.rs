@@ -1,0 +1,198 @@
+//! From records to versions.
+//!
+//! Each write moves a bookmark for each of its partitions, from where the bridge believes it to be. So the center
+//! refuses records that it has had, whether from before a crash or from a second bridge.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use deltafan_api::{BookmarkMove, ErrorCode, MAX_BATCH_MESSAGES, MessageBatch, PublishRequest};
+use deltafan_client::publisher::{Publisher, PublisherError};
+use deltafan_core::{Change, ChannelName, Key};
+use krafka::producer::Producer;
+use krafka::{ConsumerRecord, Record};
+
+use super::KafkaArgs;
+use super::metrics::Metrics;
+use crate::commands::daemon::Fatal;
+
+const BLOCKED_CHANNEL_PAUSE: Duration = Duration::from_secs(1);
+
+/// What a record comes to.
+enum Entry {
+    Change(Key, Option<Bytes>),
+    Message(Bytes),
+    /// Its bookmark only passes it.
+    SetAside,
+}
+
+pub(super) struct Writes<'a> {
+    args: &'a KafkaArgs,
+    channel: &'a ChannelName,
+    publisher: &'a Publisher,
+    set_aside: Option<(&'a str, Producer)>,
+    metrics: &'a Metrics,
+    /// The channel's, as last heard.
+    bookmarks: BTreeMap<String, u64>,
+}
+
+impl<'a> Writes<'a> {
+    pub(super) async fn open(
+        args: &'a KafkaArgs,
+        channel: &'a ChannelName,
+        (publisher, set_aside): (&'a Publisher, Option<(&'a str, Producer)>),
+        metrics: &'a Metrics,
+    ) -> Result<Self> {
+        let bookmarks = publisher.bookmarks(channel).await?.bookmarks;
+        Ok(Self { args, channel, publisher, set_aside, metrics, bookmarks })
+    }
+
+    /// The offset of the partition's next record.
+    pub(super) fn bookmark(&self, partition: i32) -> Option<u64> {
+        self.bookmarks.get(&self.name_of(partition)).copied()
+    }
+
+    /// Moves bookmarks, and publishes nothing.
+    pub(super) async fn move_to(&mut self, offsets: &BTreeMap<i32, u64>) -> Result<()> {
+        self.write(&[], offsets).await.map_err(explain)
+    }
+
+    /// Publishes the records in order, and sets aside those that never can be.
+    pub(super) async fn publish(&mut self, records: &[ConsumerRecord]) -> Result<()> {
+        let mut entries = Vec::with_capacity(records.len());
+        for record in records {
+            entries.push(match self.entry_of(record) {
+                Ok(entry) => (record, entry),
+                Err(reason) => (record, self.set_aside(record, &reason).await?),
+            });
+        }
+        let most = if self.args.messages { MAX_BATCH_MESSAGES } else { usize::MAX };
+        let mut batches: Vec<_> = entries.chunks(most).rev().collect();
+        while let Some(batch) = batches.pop() {
+            let offsets = batch.iter().map(|(it, _)| (it.partition, it.offset as u64 + 1)).collect();
+            let fit = batch.iter().filter(|(_, entry)| !matches!(entry, Entry::SetAside)).count();
+            match (self.write(batch, &offsets).await, batch) {
+                (Ok(()), _) => self.metrics.records.inc_by(fit as u64),
+                (Err(error), _) if fit == 0 || !is_about_records(&error) => return Err(explain(error)),
+                (Err(error), [(record, _)]) => {
+                    self.set_aside(record, &error.to_string()).await?;
+                    self.move_to(&offsets).await?;
+                }
+                // Halving finds the records that are at fault.
+                (Err(_), _) => batches.extend([&batch[batch.len() / 2..], &batch[..batch.len() / 2]]),
+            }
+        }
+        Ok(())
+    }
+
+    fn entry_of(&self, record: &ConsumerRecord) -> Result<Entry, String> {
+        if self.args.messages {
+            return record
+                .value
+                .clone()
+                .map(Entry::Message)
+                .ok_or_else(|| "a tombstone is no message".into());
+        }
+        let key = str::from_utf8(record.key.as_ref().ok_or("it has no key")?)
+            .map_err(|_| "its key is not UTF-8")?;
+        Ok(Entry::Change(key.parse::<Key>().map_err(|invalid| invalid.to_string())?, record.value.clone()))
+    }
+
+    async fn write(
+        &mut self,
+        entries: &[(&ConsumerRecord, Entry)],
+        offsets: &BTreeMap<i32, u64>,
+    ) -> Result<(), PublisherError> {
+        let moves = offsets.iter().map(|(partition, offset)| self.move_of(*partition, Some(*offset)));
+        let moves: Vec<_> = moves.filter(|it| it.from != it.to).collect();
+        let mut has_waited = false;
+        while !moves.is_empty()
+            && let Err(error) = self.call(entries, moves.clone()).await
+        {
+            if !is_about_the_channel(&error) {
+                return Err(error);
+            }
+            if !std::mem::replace(&mut has_waited, true) {
+                tracing::warn!(channel = %self.channel, "records wait: {error}");
+                self.metrics.up.set(0);
+            }
+            tokio::time::sleep(BLOCKED_CHANNEL_PAUSE).await;
+        }
+        self.bookmarks.extend(moves.into_iter().filter_map(|it| Some((it.name, it.to?))));
+        Ok(())
+    }
+
+    async fn call(
+        &self,
+        entries: &[(&ConsumerRecord, Entry)],
+        bookmarks: Vec<BookmarkMove>,
+    ) -> Result<(), PublisherError> {
+        let (mut values, mut messages) = (BTreeMap::new(), Vec::new());
+        for (_, entry) in entries {
+            match entry {
+                Entry::Change(key, value) => _ = values.insert(key, value),
+                Entry::Message(body) => messages.push(body.clone().into()),
+                Entry::SetAside => {}
+            }
+        }
+        let published = if self.args.messages {
+            self.publisher
+                .send_batch(self.channel, &MessageBatch { messages, ttl: self.args.ttl, bookmarks })
+                .await
+        } else {
+            let changes =
+                values.into_iter().map(|(key, value)| Change { key: key.clone(), value: value.clone() });
+            let message = Some(format!("from the Kafka topic {}", self.args.topic));
+            let request =
+                PublishRequest { changes: changes.collect(), message, bookmarks, ..Default::default() };
+            self.publisher.publish(self.channel, &request).await
+        };
+        published.map(drop)
+    }
+
+    /// Call it before the bookmark passes the record, so that a crash cannot lose the report.
+    async fn set_aside(&self, record: &ConsumerRecord, reason: &str) -> Result<Entry> {
+        let ConsumerRecord { topic, partition, offset, key, value, .. } = record;
+        if let Some((set_aside_topic, producer)) = &self.set_aside {
+            let mut copy = Record::new(*set_aside_topic, "").header("deltafan-reason", reason.to_owned());
+            (copy.key, copy.value) = (key.clone(), value.clone());
+            _ = producer
+                .send(copy.header("deltafan-source", format!("{topic}:{partition}:{offset}")))
+                .await?;
+        }
+        self.metrics.set_aside.inc();
+        tracing::warn!(%topic, partition, offset, reason, "set a record aside");
+        Ok(Entry::SetAside)
+    }
+
+    fn move_of(&self, partition: i32, to: Option<u64>) -> BookmarkMove {
+        BookmarkMove { name: self.name_of(partition), from: self.bookmark(partition), to }
+    }
+
+    fn name_of(&self, partition: i32) -> String {
+        format!("kafka:{}:{partition}", self.args.topic)
+    }
+}
+
+/// Whether the channel takes no such write for now. To set its records aside would lose them for no fault of theirs.
+fn is_about_the_channel(error: &PublisherError) -> bool {
+    use ErrorCode::*;
+    matches!(error.code(), Some(RolloutInProgress | RolloutImpossible | Diverged | SizeGuard | ChannelFull))
+}
+
+/// Whether the same records would always be refused.
+fn is_about_records(error: &PublisherError) -> bool {
+    error.code().is_some_and(|code| code == ErrorCode::TooLarge || matches!(code.status(), 400 | 422))
+}
+
+fn explain(error: PublisherError) -> anyhow::Error {
+    match error.code() {
+        Some(ErrorCode::WrongKind) => {
+            Fatal(format!("{error}; --messages decides which kind the bridge writes")).into()
+        }
+        Some(ErrorCode::BadRequest) => Fatal(error.to_string()).into(),
+        _ => error.into(),
+    }
+}
