@@ -143,3 +143,18 @@ async fn the_bridge_signs_in_over_tls_with_each_mechanism() {
     let mut untrusting = fleet.spawn(&kafka.bridge("--channel other --tls"));
     untrusting.logs("certificate").await;
 }
+
+#[tokio::test]
+async fn a_deleted_channel_is_built_again_while_the_topic_is_quiet_whatever_the_bridge_started_at() {
+    let (fleet, mut kafka) = tokio::join!(Fleet::start(1), Kafka::start(2));
+    kafka.produce(json!([[0, "tea", "2"]])).await;
+    let _bridge = fleet.spawn(&kafka.bridge("--channel prices --start-at now"));
+    has_read(&fleet, "prices", 1).await;
+    kafka.produce(json!([[1, "milk", "1"]])).await;
+    has_read(&fleet, "prices", 2).await;
+    assert_eq!(content(&fleet, "prices").await, json!({"milk": "1"}));
+
+    fleet.api().delete("/v1/channels/prices").await.expect(201);
+    has_read(&fleet, "prices", 2).await;
+    assert_eq!(content(&fleet, "prices").await, json!({"tea": "2", "milk": "1"}));
+}

@@ -1,5 +1,6 @@
 //! Reading a topic from where the channel's bookmarks stand, and gathering its records into batches.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
@@ -27,9 +28,10 @@ const SURVEY_PERIOD: Duration = Duration::from_secs(5);
 const SURVEYED_AT_ONCE: usize = 16;
 
 /// Runs until something fails. The next attempt starts from the bookmarks, whatever this one did.
+/// Once one `has_begun`, `--start-at` and `--skip-missing` are spent, and no later one may pass over records.
 pub(super) async fn run(
     args: &KafkaArgs,
-    channel: &ChannelName,
+    (channel, has_begun): (&ChannelName, &Cell<bool>),
     context: &Context,
     metrics: &Metrics,
     progress: &Progress,
@@ -47,8 +49,9 @@ pub(super) async fn run(
         None => None,
     };
     let mut writes = Writes::open(args, channel, (&publisher, set_aside), metrics).await?;
-    let starts = starts(args, &consumer, partitions, &writes).await?;
+    let starts = starts(args, &consumer, partitions, &writes, !has_begun.get()).await?;
     writes.move_to(&starts).await?;
+    has_begun.set(true);
     consumer.assign(topic, (0..partitions).collect()).await?;
     for (partition, offset) in starts {
         consumer.seek(topic, partition, offset.try_into()?).await?;
@@ -71,6 +74,7 @@ pub(super) async fn run(
                 positions.extend(position.and_then(|it| Some((partition, it.try_into().ok()?))));
             }
             writes.move_to(&positions).await?;
+            writes.check_bookmarks(partitions).await?;
             offsets(&consumer, topic, fastrand::i32(0..partitions)).await?;
             if count_partitions(&consumer, topic).await? != partitions {
                 bail!("the topic {topic} has new partitions");
@@ -86,10 +90,11 @@ async fn starts(
     consumer: &Consumer,
     partitions: i32,
     writes: &Writes<'_>,
+    may_skip: bool,
 ) -> Result<BTreeMap<i32, u64>> {
     let topic = &args.topic;
     // A partition that is added later is read from its start, whatever `--start-at` says.
-    let skips_the_past = args.start_at == Start::Now && writes.bookmark(0).is_none();
+    let skips_the_past = may_skip && args.start_at == Start::Now && writes.bookmark(0).is_none();
     let start = async |partition| {
         let held = offsets(consumer, topic, partition).await?;
         let cause = match writes.bookmark(partition) {
@@ -106,7 +111,7 @@ async fn starts(
             ),
             Some(next) => return Ok((partition, next)),
         };
-        if !args.skip_missing {
+        if !(may_skip && args.skip_missing) {
             bail!(Fatal(format!(
                 "{cause}; to go on from the oldest that is left, run it once with --skip-missing"
             )));

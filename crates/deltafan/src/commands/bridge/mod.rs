@@ -88,13 +88,15 @@ struct KafkaArgs {
 
 pub(super) async fn run(Args { system: System::Kafka(args) }: Args, context: &Context) -> Result<()> {
     context.publisher()?;
-    let (metrics, reached) = (Metrics::new(), Cell::new(None));
+    let (metrics, reached, has_begun) = (Metrics::new(), Cell::new(None), Cell::new(false));
     let daemon = Daemon { name: "bridge", metrics: (&metrics.registry, args.metrics), is_misconfiguration };
     daemon
         .run(async |progress| {
             let outcome = match args.channel.as_ref().filter(|_| !args.events) {
-                Some(channel) => inbound::run(&args, channel, context, &metrics, progress).await,
-                None => outbound::run(&args, &reached, context, &metrics, progress).await,
+                Some(channel) => {
+                    inbound::run(&args, (channel, &has_begun), context, &metrics, progress).await
+                }
+                None => outbound::run(&args, (&reached, &has_begun), context, &metrics, progress).await,
             };
             metrics.up.set(0);
             outcome

@@ -27,24 +27,33 @@ const LINGER: Duration = Duration::from_secs(5);
 const READ_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// `reached` is how far earlier attempts have read, which may be well past the last event that they wrote.
+/// Once one `has_begun`, `--skip-missing` is spent.
 pub(super) async fn run(
     args: &KafkaArgs,
-    reached: &Cell<Option<u64>>,
+    (reached, has_begun): (&Cell<Option<u64>>, &Cell<bool>),
     context: &Context,
     metrics: &Metrics,
     progress: &Progress,
 ) -> Result<Infallible> {
     let (topic, publisher) = (&args.topic, context.publisher()?);
     let kafka = args.brokers.connect().await?;
-    let after = match last_cursor(&consumer(&kafka).await?, topic).await?.max(reached.get()) {
+    let consumer = consumer(&kafka).await?;
+    let after = match last_cursor(&consumer, topic).await?.max(reached.get()) {
         Some(cursor) => cursor,
         None if args.start_at == Start::Now => {
+            if offsets(&consumer, topic, 0).await?.end > 0 && !args.skip_missing {
+                bail!(Fatal(format!(
+                    "retention has emptied {topic}, so the bridge cannot tell where it left off; to lose no event, \
+                     run it without --start-at now, or else once with --skip-missing"
+                )));
+            }
             let query = EventsQuery { newest_first: true, limit: Some(1), ..Default::default() };
             let newest = publisher.events(&query).await?;
             newest.events.first().map_or(newest.next, |event| event.cursor)
         }
         None => 0,
     };
+    drop(consumer);
     reached.set(Some(after));
     let producer =
         kafka.producer().batch_size(BATCH_BYTES).linger(LINGER).metrics_push(false).build().await?;
@@ -57,7 +66,7 @@ pub(super) async fn run(
     loop {
         let page = match publisher.events(&query).await {
             Err(error) if error.code() == Some(ErrorCode::CursorGone) => {
-                if !args.skip_missing {
+                if !args.skip_missing || has_begun.get() {
                     bail!(Fatal(format!("{error}; to do so, run the bridge once with --skip-missing")));
                 }
                 tracing::warn!("{error}");
@@ -81,6 +90,7 @@ pub(super) async fn run(
             }
         }
         reached.set(Some(page.next));
+        has_begun.set(true);
         metrics.up.set(1);
         if progress.note() {
             tracing::info!(topic, "bridging the events");

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bytes::Bytes;
 use deltafan_api::{BookmarkMove, ErrorCode, MAX_BATCH_MESSAGES, MessageBatch, PublishRequest};
 use deltafan_client::publisher::{Publisher, PublisherError};
@@ -52,6 +52,15 @@ impl<'a> Writes<'a> {
     /// The offset of the partition's next record.
     pub(super) fn bookmark(&self, partition: i32) -> Option<u64> {
         self.bookmarks.get(&self.name_of(partition)).copied()
+    }
+
+    /// A restore or a deletion moves bookmarks back, which no write shows while their partitions are quiet.
+    pub(super) async fn check_bookmarks(&self, partitions: i32) -> Result<()> {
+        let stored = self.publisher.bookmarks(self.channel).await?.bookmarks;
+        if (0..partitions).any(|it| stored.get(&self.name_of(it)).copied() != self.bookmark(it)) {
+            bail!("the bookmarks of {} have moved; going on from there", self.channel);
+        }
+        Ok(())
     }
 
     /// Moves bookmarks, and publishes nothing.
@@ -156,11 +165,20 @@ impl<'a> Writes<'a> {
     async fn set_aside(&self, record: &ConsumerRecord, reason: &str) -> Result<Entry> {
         let ConsumerRecord { topic, partition, offset, key, value, .. } = record;
         if let Some((set_aside_topic, producer)) = &self.set_aside {
-            let mut copy = Record::new(*set_aside_topic, "").header("deltafan-reason", reason.to_owned());
+            let source = format!("{topic}:{partition}:{offset}");
+            let notice = || {
+                let notice = Record::new(*set_aside_topic, "").header("deltafan-reason", reason.to_owned());
+                notice.header("deltafan-source", source.clone())
+            };
+            let mut copy = notice();
             (copy.key, copy.value) = (key.clone(), value.clone());
-            _ = producer
-                .send(copy.header("deltafan-source", format!("{topic}:{partition}:{offset}")))
-                .await?;
+            _ = match producer.send(copy).await {
+                // Such as one that is too large, or has no key for a compacted topic.
+                Err(refusal) if !refusal.is_retriable() => {
+                    producer.send(notice().key(source.clone())).await?
+                }
+                sent => sent?,
+            };
         }
         self.metrics.set_aside.inc();
         tracing::warn!(%topic, partition, offset, reason, "set a record aside");
