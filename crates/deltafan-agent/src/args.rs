@@ -23,7 +23,7 @@ const EXAMPLES: &str = "\
 
 Examples:
   deltafan agent --relay https://relay.example.com --token-file edge.token --edge web-1 \\
-      --channel waf --dir /etc/nginx/waf --reload 'nginx -s reload'
+      --channel waf --dir /etc/nginx/waf --reload /usr/local/bin/reload-waf
 
   deltafan agent --relay https://relay.example.com --token-file edge.token --edge pump-7 \\
       --channel state.pump-7 --dir /var/lib/pump/state \\
