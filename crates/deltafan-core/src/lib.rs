@@ -40,7 +40,7 @@ pub use pack::{BadPack, Changes};
 pub use position::{Digest, Position, Version};
 pub use presence::Presence;
 pub use replica::Replica;
-pub use scope::{ChannelPattern, Role};
+pub use scope::{ACCESS_KEYS_CHANNEL, ChannelPattern, Role};
 pub use signature::{Signature, SignedPosition, SigningKey, UpdateKey};
 pub use value::{Blob, Source, Value, ValueHash};
 

@@ -10,6 +10,8 @@ use crate::{
     name::{checked_text, is_name_byte},
 };
 
+/// Holds Apollo's access keys, which are edge tokens. It is always secret, and no wildcard grants it.
+pub const ACCESS_KEYS_CHANNEL: &str = "access-keys.apollo";
 const MAX_PATTERN_BYTES: usize = 256;
 
 /// The kind of work that a token is for.
@@ -124,6 +126,14 @@ impl ChannelPattern {
                 .is_some_and(|pattern| WildMatch::new(&pattern).matches(channel.as_str()))
     }
 
+    /// Whether it brings `channel` into the scope of a token with this edge id and these labels.
+    pub fn grants(&self, channel: &ChannelName, edge: Option<&EdgeId>, labels: &Labels) -> bool {
+        match channel.as_str() {
+            ACCESS_KEYS_CHANNEL => self.as_str() == ACCESS_KEYS_CHANNEL,
+            _ => self.matches_for(channel, edge, labels),
+        }
+    }
+
     /// Whether `channel` would match for `edge`, given the right labels.
     pub fn could_match(&self, channel: &ChannelName, edge: &EdgeId) -> bool {
         let any_value = |pattern: String, name| pattern.replace(&format!("{{label.{name}}}"), "*");
@@ -146,6 +156,15 @@ impl ChannelPattern {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_its_own_name_grants_the_channel_of_access_keys() {
+        let (channel, edge) = (ACCESS_KEYS_CHANNEL.parse().unwrap(), ACCESS_KEYS_CHANNEL.parse().unwrap());
+        let grants = ["*", "access-keys.*", "{edge}", ACCESS_KEYS_CHANNEL].map(|pattern| {
+            pattern.parse::<ChannelPattern>().unwrap().grants(&channel, Some(&edge), &Labels::default())
+        });
+        assert_eq!(grants, [false, false, false, true]);
+    }
 
     #[test]
     fn a_label_fills_its_place_and_never_widens_the_pattern() {

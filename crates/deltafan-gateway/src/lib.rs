@@ -15,7 +15,6 @@ mod texts;
 
 use std::{io, net::IpAddr, sync::Arc, time::Duration};
 
-pub use apollo::ACCESS_KEYS_CHANNEL;
 pub use caller::Who;
 use deltafan_core::ChannelName;
 use deltafan_server::{HttpError, quota::Limit};

@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr, process::ExitCode, sync::Arc, time::Instant};
 
 use deltafan_blobs::BlobStores;
 use deltafan_core::{RelayName, Role};
-use deltafan_gateway::{ACCESS_KEYS_CHANNEL, Protocol};
+use deltafan_gateway::Protocol;
 use deltafan_link::{
     Features, Hello, Joining,
     quic::{Dialer, LinkError, Proxy},
@@ -138,7 +138,7 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
     let listener = Listener::bind(config.listen, &config.server)?;
     let gateway_listeners = gateways::bind(&config)?;
     // Apollo's clients must be let in while the center is away.
-    config.warm.extend(config.apollo.and_then(|_| ACCESS_KEYS_CHANNEL.parse().ok()));
+    config.warm.extend(config.apollo.and_then(|_| deltafan_core::ACCESS_KEYS_CHANNEL.parse().ok()));
 
     let shared = Arc::new(Shared::new(config, blobs));
     let downstream = Downstream::bind(Arc::clone(&shared))?;

@@ -9,6 +9,8 @@ use super::*;
 
 const OWN_CLUSTER: &str = "apollo.shop.eu.application";
 const READ: &str = "/configs/shop/eu/application";
+const READ_FILE: &str = "/configfiles/json/shop/eu/application";
+const KEY_UPDATES: &str = "/v1/channels/access-keys.apollo/updates?since=0";
 
 /// A client of the app `shop` in the cluster `eu`, with its secret.
 struct Client(Http, String);
@@ -17,7 +19,9 @@ impl Client {
     /// Also gives the id of its token.
     async fn with_key(fleet: &Fleet) -> (Self, String) {
         let (token, id) = token_for(fleet, "apollo.shop.*").await;
-        relay_has(fleet, ACCESS_KEYS, fleet.put(ACCESS_KEYS, "shop", &token).await).await;
+        let version = fleet.put(ACCESS_KEYS, "shop", &token).await;
+        let keeper = fleet.relay_api(0).with_token(&token_for(fleet, ACCESS_KEYS).await.0);
+        keeper.get_until(KEY_UPDATES, json!({"version": version})).await;
         (Self(gateway(&fleet.relays[0], "--apollo"), token), id)
     }
 
@@ -40,6 +44,12 @@ impl Client {
         let listed =
             encode(&json!([{"namespaceName": "application.properties", "notificationId": id}]).to_string());
         self.get(&format!("/notifications/v2?appId=shop&cluster=eu&notifications={listed}")).await
+    }
+
+    /// Polls so that it is an edge, and then reads with this query.
+    async fn read_as_edge(&self, query: &str) -> Value {
+        self.next_id(&json!(-1)).await;
+        self.get(&format!("{READ}?{query}")).await.expect(200).json()
     }
 
     async fn next_id(&self, id: &Value) -> Value {
@@ -90,6 +100,7 @@ async fn a_client_counts_once_it_sends_the_release_key_back_and_moves_to_a_new_c
     };
     let id = client.next_id(&json!(-1)).await;
     let first = read(&json!("")).await.expect(200).json();
+    read(&first["releaseKey"]).await.expect(304);
     fleet.status_becomes(APOLLO, json!({"acked": 1})).await;
     assert_eq!(edges(&fleet, APOLLO).await[0]["labels"]["label"], "blue");
 
@@ -116,8 +127,103 @@ async fn a_request_needs_a_fresh_signature_by_a_token_that_is_listed_and_not_rev
     refused(client.get("/configs/bank/eu/application").await, 401, "no access key of this app");
 
     let last = client.next_id(&json!(-1)).await;
-    read(&client).await.expect(200);
+    client.get(READ_FILE).await.expect(200);
     let revoke = ["token", "revoke", &id];
     let (ended, _) = tokio::join!(client.poll(&last), fleet.cli(&revoke));
     refused(ended, 401, "revoked");
+}
+
+async fn change_settings(fleet: &Fleet, channel: &str, change: Value) -> Reply {
+    let path = format!("/v1/channels/{channel}/settings");
+    fleet.api().send(reqwest::Method::PATCH, &path, change.to_string()).await
+}
+
+#[tokio::test]
+async fn access_keys_are_always_secret_and_only_for_a_token_that_names_their_channel() {
+    let fleet = start().await;
+    Client::with_key(&fleet).await;
+    let everything = fleet.relay_api(0).with_token(&token_for(&fleet, "*").await.0);
+    refused(everything.get(KEY_UPDATES).await, 403, "does not cover");
+    for (channel, status) in [("*", 403), (ACCESS_KEYS, 200)] {
+        let api = fleet.api().with_token(&fleet.token(&["--role", "publisher", "--channel", channel]).await);
+        api.get(&format!("/v1/channels/{ACCESS_KEYS}/keys/shop")).await.expect(status);
+        assert_eq!(api.get("/v1/channels").await.expect(200).text().contains(ACCESS_KEYS), status == 200);
+    }
+    refused(change_settings(&fleet, ACCESS_KEYS, json!({"public": true})).await, 409, "public and secret");
+    refused(change_settings(&fleet, ACCESS_KEYS, json!({"secret": false})).await, 409, "always secret");
+}
+
+#[tokio::test]
+async fn a_candidate_goes_only_to_a_process_that_has_the_label_of_its_wave() {
+    let fleet = start().await;
+    let (client, _) = Client::with_key(&fleet).await;
+    fleet.put(APOLLO, "a", "stable").await;
+    let value = async |query| client.read_as_edge(query).await["configurations"]["a"].take();
+    let label_becomes = async |label: Value| {
+        let has_it = async || edges(&fleet, APOLLO).await.iter().any(|it| it["labels"]["label"] == label);
+        eventually("the edge has the label", has_it).await;
+    };
+    assert_eq!(value("label=canary").await, "stable");
+    label_becomes(json!("canary")).await;
+    let rollout = json!({"waves": ["label=canary", "100%"], "bake": "1h"});
+    fleet.publish(APOLLO, json!({"changes": [{"key": "a", "value": "trial"}], "rollout": rollout})).await;
+    eventually("the canary has the candidate", async || value("label=canary").await == "trial").await;
+
+    assert_eq!(value("label=").await, "stable");
+    label_becomes(Value::Null).await;
+    // The edge is a canary again, and now keeps its labels for a while.
+    eventually("the canary has the candidate", async || value("label=canary").await == "trial").await;
+    assert_eq!([value("label=stable").await, value("label=").await], ["stable", "stable"]);
+}
+
+#[tokio::test]
+async fn a_response_counts_by_itself_only_for_a_client_that_keeps_no_release_key() {
+    let fleet = start().await;
+    let (client, _) = Client::with_key(&fleet).await;
+    fleet.put(APOLLO, "a", "1").await;
+    // Only a client that has not been counted is given another id for the same content.
+    let is_asked_again = async || client.next_id(&client.next_id(&json!(-1)).await).await;
+    client.read_as_edge("releaseKey=-1").await;
+    is_asked_again().await;
+    client.read_as_edge("releaseKey=-1").await;
+    fleet.status_becomes(APOLLO, json!({"version": 1, "acked": 1})).await;
+
+    let id = client.next_id(&json!(-1)).await;
+    tokio::join!(client.next_id(&id), fleet.put(APOLLO, "a", "2"));
+    let foreign = "releaseKey=20260101120000-0123456789abcdef";
+    client.read_as_edge(foreign).await;
+    let release = client.read_as_edge(foreign).await;
+    client.get(READ_FILE).await.expect(200);
+    is_asked_again().await;
+    fleet.status_becomes(APOLLO, json!({"version": 2, "acked": 0, "pending": 1})).await;
+    client.get(&format!("{READ}?releaseKey={}", release["releaseKey"].as_str().unwrap())).await.expect(304);
+    fleet.status_becomes(APOLLO, json!({"version": 2, "acked": 1})).await;
+}
+
+#[tokio::test]
+async fn a_relay_without_its_center_calls_no_namespace_absent() {
+    let mut fleet = start().await;
+    let (client, _) = Client::with_key(&fleet).await;
+    relay_has(&fleet, APOLLO, fleet.put(APOLLO, "a", "1").await).await;
+    let (present, absent) = ("/configs/shop/default/application", "/configs/shop/default/nothing");
+    client.get(absent).await.expect(404);
+
+    fleet.relays[0].terminate().await;
+    fleet.center.kill();
+    fleet.relays[0].restart().await;
+    let client = Client(gateway(&fleet.relays[0], "--apollo"), client.1);
+    assert_eq!(client.get(present).await.expect(200).json()["configurations"]["a"], "1");
+    client.get_at(SystemTime::now(), absent).await.expect(503);
+}
+
+#[tokio::test]
+async fn a_public_namespace_is_served_without_an_access_key() {
+    let fleet = start().await;
+    fleet.put(APOLLO, "a", "public").await;
+    fleet.put(OWN_CLUSTER, "a", "private").await;
+    change_settings(&fleet, APOLLO, json!({"public": true})).await.expect(200);
+    let stranger = gateway(&fleet.relays[0], "--apollo");
+    let read = async || Some(stranger.get(READ).await).filter(|reply| reply.status == 200);
+    assert_eq!(eventually_some("the channel is public", read).await.json()["configurations"]["a"], "public");
+    refused(stranger.get("/configs/shop/eu/other").await, 401, "no public channel");
 }

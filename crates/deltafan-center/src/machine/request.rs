@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use deltafan_api as api;
-use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Key, TokenId, Value, ValueHash, Version};
+use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Key, Labels, TokenId, Value, ValueHash, Version};
 use serde::Serialize;
 
 use crate::events::Actor;
@@ -152,7 +152,9 @@ impl Scope {
     pub(crate) fn covers(&self, channel: &ChannelName) -> bool {
         match self {
             Self::All => true,
-            Self::Only(patterns) => patterns.iter().any(|pattern| pattern.matches(channel, None)),
+            Self::Only(patterns) => {
+                patterns.iter().any(|pattern| pattern.grants(channel, None, &Labels::default()))
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! An access key's secret is an edge token. A client sends only a signature made with it, so the relay must know
 //! the tokens that an app may use. It reads them from a channel, and checks the one that fits as it would any other.
+//! The channel's keys are `APP` or `APP/NAME`.
 
 use std::{
     collections::HashMap,
@@ -9,15 +10,13 @@ use std::{
 
 use aws_lc_rs::hmac;
 use base64::{Engine, engine::general_purpose::STANDARD};
-use deltafan_core::{Digest, Manifest};
+use deltafan_core::{ACCESS_KEYS_CHANNEL, Digest, Manifest};
 use deltafan_server::{HttpError, token::Claims};
 use http::{StatusCode, request::Parts};
 use parking_lot::Mutex;
 
 use crate::{Peer, Who, http1::header};
 
-/// Its keys are `APP` or `APP/NAME`, and each value is an edge token.
-pub const ACCESS_KEYS_CHANNEL: &str = "access-keys.apollo";
 /// The same as Apollo's.
 const MAX_CLOCK_DIFFERENCE: Duration = Duration::from_secs(60);
 /// Each may cost every request one signature.

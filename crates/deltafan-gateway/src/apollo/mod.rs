@@ -8,7 +8,6 @@ mod forms;
 mod notifications;
 mod reads;
 
-pub use access_keys::ACCESS_KEYS_CHANNEL;
 pub(crate) use access_keys::AccessKeys;
 use deltafan_core::ChannelName;
 use deltafan_server::HttpError;

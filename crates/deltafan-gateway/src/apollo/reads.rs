@@ -1,5 +1,7 @@
 //! Reading a namespace, with a release key or without.
 
+use std::sync::Arc;
+
 use deltafan_core::{ChannelName, ValueHash, Version};
 use deltafan_server::HttpError;
 use http::StatusCode;
@@ -7,11 +9,14 @@ use serde_json::json;
 
 use super::{Client, forms::Form};
 use crate::{
-    Peer, View,
+    Peer, View, Who,
     edges::Receipt,
     http1::{self, Response},
     texts::{self, Name},
 };
+
+/// What clients send for a release key while they have none.
+const NO_KEY: [&str; 4] = ["", "-1", "null", "undefined"];
 
 /// Names a version of a channel. Clients send back the one that they have.
 struct ReleaseKey {
@@ -52,8 +57,17 @@ pub(super) async fn respond(
 ) -> Result<Response, HttpError> {
     let Client { who, edge, app, .. } = client;
     let (mut empty, mut found) = (Vec::new(), None);
-    for (cluster, item) in client.places(namespace, peer)? {
-        let view = peer.gateways.edges.read(who, edge.as_ref(), &item.channel).await?;
+    let (places, observer) = (client.places(namespace, peer)?, Who::observer(Arc::clone(&who.claims)));
+    let (mut reader, sends_key) = (who, form.is_none() && !NO_KEY.contains(&release_key));
+    let can_confirm = edge.as_ref().is_some_and(|edge| edge.can_confirm(sends_key));
+    edge.iter().for_each(|edge| edge.relabel(&who.labels));
+    for (cluster, item) in places {
+        let mut view = peer.gateways.edges.read(who, edge.as_ref(), &item.channel).await?;
+        // The edge has another process's labels, and so perhaps its wave. This one gets what everyone may have.
+        if edge.as_ref().is_some_and(|edge| !edge.has_labels(&who.labels)) {
+            reader = &observer;
+            view = peer.gateways.edges.read(reader, None, &item.channel).await?;
+        }
         if let Some(content) = view.content.clone() {
             found = Some((cluster, item, view, content));
             break;
@@ -65,7 +79,7 @@ pub(super) async fn respond(
     let note_empty = || empty.iter().for_each(|(item, view)| note(item, view, Receipt::Has));
     let Some((cluster, item, view, content)) = &found else {
         for (item, view) in &empty {
-            peer.gateways.check_absence((who, &item.channel), view, |view| view.content.is_some())?;
+            peer.gateways.check_absence((reader, &item.channel), view, |view| view.content.is_some())?;
         }
         note_empty();
         return Ok(http1::with_status(StatusCode::NOT_FOUND, "no cluster of the app has this namespace"));
@@ -83,6 +97,7 @@ pub(super) async fn respond(
             return Ok(http1::with_status(StatusCode::NOT_MODIFIED, ""));
         }
     }
+    let is_release = form.is_none();
     let form = form.unwrap_or_else(|| {
         Form::Release(json!({"appId": app, "cluster": cluster, "namespaceName": namespace, "releaseKey": own.to_text()}))
     });
@@ -94,9 +109,15 @@ pub(super) async fn respond(
         texts::refuse(reason)
     })?;
     // A client that sends its release key is asked to read once more, and so proves that this response arrived.
-    if held.is_none() {
-        note_empty();
-        note(item, view, Receipt::Has);
+    // No client has a key at first, so only a second read without one shows that it keeps none.
+    if !can_confirm {
+        let receipt = edge.as_ref().and_then(|edge| edge.receipt(item));
+        if is_release && !matches!(receipt, Some(Receipt::Sent | Receipt::Has)) {
+            note(item, view, Receipt::Sent);
+        } else {
+            note_empty();
+            note(item, view, Receipt::Has);
+        }
     }
     Ok(http1::reply(content_type, text.bytes.clone()))
 }

@@ -1,6 +1,8 @@
 //! One client instance, shared by its connections and the relay's shard.
 
-use deltafan_core::{ChannelName, EdgeId, Position};
+use std::time::Instant;
+
+use deltafan_core::{ChannelName, EdgeId, Labels, Position};
 use deltafan_server::HttpError;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -30,6 +32,17 @@ pub(super) struct State {
     pub(super) ended: Option<Box<HttpError>>,
     /// It had no watch at the last review, and has had no new listener since.
     pub(super) is_idle: bool,
+    /// When it last lost a label.
+    pub(super) relabelled_at: Option<Instant>,
+    /// Its client has shown that it can confirm what it is sent.
+    pub(super) can_confirm: bool,
+}
+
+impl State {
+    pub(super) fn rejoin_with(&mut self, labels: &Labels) {
+        (self.who.labels, self.has_joined) = (labels.clone(), false);
+        self.watches.ask_again();
+    }
 }
 
 impl Edge {
@@ -41,6 +54,8 @@ impl Edge {
             is_queued: false,
             ended: None,
             is_idle: false,
+            relabelled_at: None,
+            can_confirm: false,
             who,
         };
         Self { number, id: state.who.edge.clone(), state: Mutex::new(state), changed: Notify::new() }

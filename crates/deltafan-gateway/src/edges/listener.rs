@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use deltafan_core::ChannelName;
+use deltafan_core::{ChannelName, Labels};
 use deltafan_server::HttpError;
 use tokio::{sync::futures::Notified, time::timeout_at};
 
@@ -14,6 +14,8 @@ use crate::View;
 
 /// How long a request waits for the relay to hear about a channel. Clients give up on a read after 3 s.
 const CENTER_PATIENCE: Duration = Duration::from_millis(2500);
+/// Processes that share an edge and differ in their labels make it join again no more often than this.
+const RELABEL_PAUSE: Duration = Duration::from_secs(15);
 
 /// Dropping it ends its watches, unless another listener of the edge has them too.
 pub(crate) struct Listener {
@@ -128,7 +130,34 @@ impl Handle {
     }
 
     pub(crate) fn lacks(&self, item: &Item) -> bool {
-        self.edge.state.lock().watches.receipt(item) == Some(&Receipt::Lacks)
+        matches!(self.receipt(item), Some(Receipt::Lacks | Receipt::Sent))
+    }
+
+    pub(crate) fn receipt(&self, item: &Item) -> Option<Receipt> {
+        self.edge.state.lock().watches.receipt(item).cloned()
+    }
+
+    /// Takes the labels of a request that carries all of its client's, unless the edge has just lost some.
+    pub(crate) fn relabel(&self, labels: &Labels) {
+        self.edges.change(&self.edge, |state| {
+            if state.who.labels != *labels
+                && state.relabelled_at.is_none_or(|at| at.elapsed() >= RELABEL_PAUSE)
+            {
+                state.relabelled_at = Some(Instant::now());
+                state.rejoin_with(labels);
+            }
+        });
+    }
+
+    pub(crate) fn has_labels(&self, labels: &Labels) -> bool {
+        self.edge.state.lock().who.labels == *labels
+    }
+
+    /// Whether the client has ever shown that it can confirm what it is sent. `shows_now` is remembered.
+    pub(crate) fn can_confirm(&self, shows_now: bool) -> bool {
+        let mut state = self.edge.state.lock();
+        state.can_confirm |= shows_now;
+        state.can_confirm
     }
 
     /// Notes how the client stands with the item as `view` has it.

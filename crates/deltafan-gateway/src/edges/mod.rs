@@ -76,12 +76,11 @@ impl Edges {
         Some(self.update(edge, who))
     }
 
-    /// Some labels come only with some requests, so an edge gains labels and loses none.
+    /// Some labels come only with some requests, so this only adds. See [`Handle::relabel`].
     fn update(self: &Arc<Self>, edge: Arc<Edge>, who: &Who) -> Handle {
         self.change(&edge, |state| {
             if state.who.labels != who.labels && who.labels.includes(&state.who.labels) {
-                (state.who.labels, state.has_joined) = (who.labels.clone(), false);
-                state.watches.ask_again();
+                state.rejoin_with(&who.labels);
             }
         });
         Handle { edges: Arc::clone(self), edge }

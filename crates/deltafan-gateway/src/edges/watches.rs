@@ -21,6 +21,8 @@ pub(crate) struct Item {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Receipt {
     Lacks,
+    /// It was sent the item, and may yet confirm that.
+    Sent,
     Has,
     /// The protocol cannot carry it, for this reason.
     Unfit(Arc<str>),

@@ -22,13 +22,21 @@ const MAX_CALLS: u32 = 16;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 /// Clients check their connections every 5 s, so one that is silent for this long is gone.
 const SILENCE: Duration = Duration::from_secs(45);
+/// A piece of up to one HTTP/2 frame goes out without a wait.
+const SMALL_PIECE_BYTES: usize = 16 << 10;
 const OK: &str = "0";
 const UNIMPLEMENTED: &str = "12";
 
-pub(crate) async fn serve(io: impl AsyncRead + AsyncWrite + Unpin, peer: &Peer<'_>) -> io::Result<()> {
+fn builder() -> h2::server::Builder {
     let mut builder = h2::server::Builder::new();
     builder.max_concurrent_streams(MAX_CALLS).max_header_list_size(MAX_HEADER_BYTES);
-    let handshake = Box::pin(timeout(OPENING_TIMEOUT, builder.handshake(io)));
+    // A stream then has capacity only while nothing of it is waiting, which `drain` relies on.
+    builder.max_send_buffer_size(1);
+    builder
+}
+
+pub(crate) async fn serve(io: impl AsyncRead + AsyncWrite + Unpin, peer: &Peer<'_>) -> io::Result<()> {
+    let handshake = Box::pin(timeout(OPENING_TIMEOUT, builder().handshake(io)));
     let mut connection = handshake.await?.map_err(io::Error::other)?;
     let (session, mut calls) = (Session::new(peer), FuturesUnordered::new());
     let (mut review, mut was_called) = (pin!(sleep(OPENING_TIMEOUT)), false);
@@ -86,10 +94,34 @@ async fn unary(
     session: &Session<'_>,
 ) -> Result<(), h2::Error> {
     let pieces = stream::poll_fn(|context| poll_piece(&mut body, context));
-    let pieces = session.respond(session.peer().gateways.bodies.read(pieces).await).await;
-    let mut stream = start(responder)?;
-    pieces.into_iter().try_for_each(|piece| stream.send_data(piece, false))?;
+    let mut sent = None;
+    let pieces = session.respond(session.peer().gateways.bodies.read(pieces).await, &mut sent).await;
+    send(responder, pieces).await?;
+    if let Some(sent) = sent {
+        session.check_behind(sent);
+    }
+    Ok(())
+}
+
+/// Returns once each large piece but the last has gone out, so that no other stream can overtake it.
+async fn send(responder: SendResponse<Bytes>, pieces: Vec<Bytes>) -> Result<(), h2::Error> {
+    let (mut stream, mut follows_large) = (start(responder)?, false);
+    for piece in pieces {
+        if std::mem::replace(&mut follows_large, piece.len() > SMALL_PIECE_BYTES) {
+            drain(&mut stream).await?;
+        }
+        stream.send_data(piece, false)?;
+    }
     finish(&mut stream, OK)
+}
+
+/// Waits until the stream has written all that it was given, and the client has room for more.
+async fn drain(stream: &mut SendStream<Bytes>) -> Result<(), h2::Error> {
+    stream.reserve_capacity(1);
+    while stream.capacity() == 0 {
+        poll_fn(|context| stream.poll_capacity(context)).await.ok_or(h2::Reason::CANCEL)??;
+    }
+    Ok(())
 }
 
 async fn push(
@@ -100,14 +132,9 @@ async fn push(
     let mut stream = start(responder)?;
     let tell = async {
         while let Some(frames) = session.next_pushes().await {
-            for frame in frames {
-                // Nothing piles up for a client that does not read.
-                stream.reserve_capacity(frame.len());
-                while stream.capacity() == 0 {
-                    poll_fn(|context| stream.poll_capacity(context)).await.ok_or(h2::Reason::CANCEL)??;
-                }
-                stream.send_data(frame, false)?;
-            }
+            // Nothing piles up for a client that does not read.
+            drain(&mut stream).await?;
+            frames.into_iter().try_for_each(|frame| stream.send_data(frame, false))?;
         }
         Ok(())
     };
@@ -156,4 +183,50 @@ fn finish(stream: &mut SendStream<Bytes>, status: &'static str) -> Result<(), h2
     let mut trailers = HeaderMap::with_capacity(1);
     trailers.insert("grpc-status", HeaderValue::from_static(status));
     stream.send_trailers(trailers)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::task::JoinHandle;
+
+    use super::*;
+
+    const VALUE_BYTES: usize = 200_000;
+
+    /// A response of which the client has had a first piece, and has made no room for the rest.
+    async fn stalled() -> (JoinHandle<Result<(), h2::Error>>, SendStream<Bytes>, RecvStream, usize) {
+        let (near, far) = tokio::io::duplex(4096);
+        let sending = tokio::spawn(async {
+            let mut connection = builder().handshake(far).await?;
+            let (_, responder) = connection.accept().await.unwrap()?;
+            tokio::spawn(async move { while let Some(Ok(_)) = connection.accept().await {} });
+            send(responder, vec![vec![0; VALUE_BYTES].into(), Bytes::from_static(b"}")]).await
+        });
+        let (mut client, connection) = h2::client::handshake(near).await.unwrap();
+        tokio::spawn(connection);
+        let (response, call) =
+            client.send_request(Request::post("http://relay/").body(()).unwrap(), true).unwrap();
+        let mut body = response.await.unwrap().into_body();
+        let first = body.data().await.unwrap().unwrap().len();
+        assert!(!sending.is_finished());
+        (sending, call, body, first)
+    }
+
+    #[tokio::test]
+    async fn a_large_response_is_sent_only_once_the_client_has_made_room_for_it() {
+        let (sending, _call, mut body, mut received) = stalled().await;
+        body.flow_control().release_capacity(received).unwrap();
+        while let Some(piece) = poll_fn(|context| poll_piece(&mut body, context)).await {
+            received += piece.unwrap().len();
+        }
+        assert_eq!(received, VALUE_BYTES + 1);
+        sending.await.unwrap().unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_response_that_the_client_gives_up_on_is_not_sent() {
+        let (sending, mut call, _body, _) = stalled().await;
+        call.send_reset(h2::Reason::CANCEL);
+        assert!(sending.await.unwrap().is_err());
+    }
 }

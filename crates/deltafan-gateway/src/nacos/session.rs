@@ -65,7 +65,7 @@ fn text(field: &Option<impl AsRef<str>>) -> &str {
 }
 
 /// A response to a read that the client has not yet confirmed.
-struct Sent {
+pub(super) struct Sent {
     item: Item,
     view: View,
     /// The first check that was sent behind it.
@@ -113,8 +113,12 @@ impl<'a> Session<'a> {
         *self.heard_at.lock()
     }
 
-    /// The pieces of the frame that replies to a call.
-    pub(super) async fn respond(&self, frame: Result<Vec<u8>, HttpError>) -> Vec<Bytes> {
+    /// The pieces of the frame that replies to a call. A read also fills `sent`, for [`Self::check_behind`].
+    pub(super) async fn respond(
+        &self,
+        frame: Result<Vec<u8>, HttpError>,
+        sent: &mut Option<Sent>,
+    ) -> Vec<Bytes> {
         *self.heard_at.lock() = Instant::now();
         let request = frame.as_deref().map_err(Clone::clone).and_then(Payload::decode).and_then(|payload| {
             Ok((serde_json::from_slice::<Message>(payload.json).map_err(malformed)?, payload))
@@ -136,7 +140,7 @@ impl<'a> Session<'a> {
             "HealthCheckRequest" => {
                 ("HealthCheckResponse", self.peer.admit(None).map(|_| (String::new(), None)))
             }
-            "ConfigQueryRequest" => match self.query(&payload, &message).await.transpose() {
+            "ConfigQueryRequest" => match self.query(&payload, &message, sent).await.transpose() {
                 Some(outcome) => ("ConfigQueryResponse", outcome),
                 None => return failure("ConfigQueryResponse", id, CONFIG_NOT_FOUND, "config data not exist"),
             },
@@ -199,6 +203,7 @@ impl<'a> Session<'a> {
         &self,
         payload: &Payload<'_>,
         message: &Message<'_>,
+        sent: &mut Option<Sent>,
     ) -> Result<Option<(String, Option<Bytes>)>, HttpError> {
         let who = self.identify(payload).await?;
         let item = super::item(text(&message.tenant), text(&message.group), text(&message.data_id))?;
@@ -219,18 +224,23 @@ impl<'a> Session<'a> {
             let fields = format!(r#","md5":"{md5}","contentType":"{kind}","lastModified":0,"content":"#);
             response = Some((fields, Some(quoted.bytes.clone())));
         }
+        *sent = Some(Sent { item, view, check: None });
+        Ok(response)
+    }
+
+    /// Has a check follow a response that has gone out.
+    pub(super) fn check_behind(&self, sent: Sent) {
         let mut state = self.state.lock();
-        state.sent.retain(|sent| sent.item != item);
-        if state.listener.as_ref().is_some_and(|(listener, _)| listener.handle().lacks(&item)) {
+        state.sent.retain(|earlier| earlier.item != sent.item);
+        if state.listener.as_ref().is_some_and(|(listener, _)| listener.handle().lacks(&sent.item)) {
             state.sent.reserve_exact(1);
-            state.sent.push(Sent { item, view, check: None });
+            state.sent.push(sent);
             let (now, delay) =
                 (Instant::now(), if state.lists_unasked { REPEAT_AFTER / 2 } else { CHECK_DELAY });
             state.check_at.get_or_insert(now + delay);
             state.repeat_at = Some(now + REPEAT_AFTER);
             self.stirred.notify_one();
         }
-        Ok(response)
     }
 
     fn edge(&self) -> Option<Handle> {

@@ -101,12 +101,11 @@ impl Claims {
 
     /// Whether the channel is in its scope.
     pub fn covers(&self, channel: &ChannelName) -> bool {
+        let takes =
+            if self.role == Role::Relay { ChannelPattern::matches_for } else { ChannelPattern::grants };
         self.role == Role::Admin
             || (self.role == Role::Relay && self.channels.is_empty())
-            || self
-                .channels
-                .iter()
-                .any(|pattern| pattern.matches_for(channel, self.edge.as_ref(), &self.labels))
+            || self.channels.iter().any(|pattern| takes(pattern, channel, self.edge.as_ref(), &self.labels))
     }
 
     /// A 403 unless it has one of these roles.

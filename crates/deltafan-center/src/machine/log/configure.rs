@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use deltafan_api::{ChannelKind, ErrorCode, Refusal, SettingsChange};
+use deltafan_core::ACCESS_KEYS_CHANNEL;
 
 use super::proposal::{Drafting, Edit};
 use super::tip::Tip;
@@ -45,6 +46,9 @@ pub(crate) fn configure(tip: &Tip, change: SettingsChange) -> Result<Drafting, R
     let conflict = |fault| Err(Refusal::new(ErrorCode::Conflict, format!("{} {fault}", tip.channel)));
     if record.enforces_policy && record.policy.is_none() {
         return conflict("has no rollout policy to enforce");
+    }
+    if !record.secret && tip.channel.as_str() == ACCESS_KEYS_CHANNEL {
+        return conflict("holds tokens, so it is always secret");
     }
     if record.secret && record.public {
         return conflict("cannot be both public and secret");

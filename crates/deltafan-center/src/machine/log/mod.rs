@@ -94,7 +94,10 @@ pub(crate) struct Log {
 }
 
 impl Log {
-    pub(crate) fn new(StoredLog { committed, is_stored, receipts, expiries }: StoredLog) -> Self {
+    pub(crate) fn new(StoredLog { mut committed, is_stored, receipts, expiries }: StoredLog) -> Self {
+        if committed.channel.as_str() == deltafan_core::ACCESS_KEYS_CHANNEL {
+            (committed.head.record.secret, committed.head.record.public) = (true, false);
+        }
         Self {
             foreign: committed.head.record.diverged,
             committed,
