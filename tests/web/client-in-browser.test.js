@@ -134,8 +134,9 @@ test("a hidden tab, whose repeating timers run once a minute, keeps its connecti
   const fleet = await Fleet.start(t);
   await fleet.publish("c", { a: "1" });
   const page = await openClient(t);
-  await page.clock.install({ time: 0 });
-  await page.clock.pauseAt(3_600_000);
+  // On a clock far from the token's, the client would renew it and connect again.
+  await page.clock.install({ time: Date.now() });
+  await page.clock.pauseAt(Date.now() + 3_600_000);
   await page.evaluate(
     (options) => {
       const { setInterval, WebSocket } = window;

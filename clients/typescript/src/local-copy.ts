@@ -35,6 +35,7 @@ export class LocalCopy {
 
   loadContent(): Promise<Held | undefined> {
     return this.load("content", (record) => {
+      if (record.dropped === true) return undefined;
       if (!Array.isArray(record.entries)) throw new TypeError("expected a list of entries");
       const content = Content.from(
         record.entries.map((item) => {
@@ -60,12 +61,8 @@ export class LocalCopy {
     }));
   }
 
-  async dropContent(): Promise<void> {
-    try {
-      await this.#storage?.setItem(this.#itemName("content"), "");
-    } catch (cause) {
-      this.#report(`cannot clear ${this.#itemName("content")}`, cause);
-    }
+  dropContent(): Promise<boolean> {
+    return this.save("content", () => ({ dropped: true }));
   }
 
   /** The last version that the handler rejected. */
@@ -83,7 +80,7 @@ export class LocalCopy {
   ): Promise<T | undefined> {
     try {
       const text = await this.#storage?.getItem(this.#itemName(name));
-      if (typeof text !== "string" || text === "") return undefined;
+      if (typeof text !== "string") return undefined;
       const record = asObject(JSON.parse(text));
       if (asCount(record.format) > FORMAT) throw new Error("a newer client wrote it");
       return read(record);

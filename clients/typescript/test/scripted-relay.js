@@ -39,6 +39,7 @@ export async function scriptedRelay(t, { refusesWebSockets = false, beforeAckRes
   http.on("request", async (request, response) => {
     const { pathname, searchParams } = new URL(request.url, "http://relay");
     const [resource = "token", hash] = pathname.split("/").slice(4);
+    searchParams.delete("release");
     const query = Object.fromEntries(searchParams);
     if (resource === "blobs") blobRequests.push(hash);
     if (resource !== "acks") return http.emit(resource, { hash, query, request, response });
