@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 use std::str::FromStr;
 
-use globset::{GlobBuilder, GlobMatcher};
+use glob::{MatchOptions, Pattern};
 use nix::unistd::{Group, User};
 use rustix::fs::{Access, AtFlags, CWD, XattrFlags, accessat, fgetxattr, fsetxattr};
 use rustix::process::geteuid;
@@ -30,7 +30,7 @@ pub(crate) struct Owner {
 
 /// One `--mode`.
 #[derive(Clone, Debug)]
-pub(crate) struct ModeRule(GlobMatcher, u32);
+pub(crate) struct ModeRule(Pattern, u32);
 
 impl FromStr for ModeRule {
     type Err = String;
@@ -41,12 +41,13 @@ impl FromStr for ModeRule {
             .rsplit_once('=')
             .filter(|(glob, _)| !glob.is_empty())
             .ok_or("expected GLOB=MODE, such as '*.key=0600'")?;
+        if glob.contains('{') {
+            return Err("a glob has no braces; give --mode once for each of the names".into());
+        }
         let anchored = if glob.trim_end_matches('/').contains('/') { "" } else { "**/" };
         let below = if glob.ends_with('/') { "**" } else { "" };
         let glob = format!("{anchored}{}{below}", glob.trim_start_matches("./").trim_start_matches('/'));
-        let glob =
-            GlobBuilder::new(&glob).literal_separator(true).build().map_err(|error| error.to_string())?;
-        Ok(Self(glob.compile_matcher(), parse_file_mode(mode)?))
+        Ok(Self(Pattern::new(&glob).map_err(|error| error.msg)?, parse_file_mode(mode)?))
     }
 }
 
@@ -109,9 +110,10 @@ impl Permissions {
 
     fn mode_of(&self, key: &str, is_executable: bool) -> u32 {
         let usual = self.file_mode | if is_executable { (self.file_mode & 0o444) >> 2 } else { 0 };
+        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
         self.rules
             .iter()
-            .rfind(|ModeRule(glob, _)| glob.is_match(key))
+            .rfind(|ModeRule(glob, _)| glob.matches_with(key, options))
             .map_or(usual, |ModeRule(_, mode)| *mode)
     }
 
@@ -191,7 +193,7 @@ mod tests {
         ] {
             assert_eq!(permissions.mode_of(key, is_executable), mode, "{key}");
         }
-        for bad in ["0600", "=0600", "a=rw", "[a=0600"] {
+        for bad in ["0600", "=0600", "a=rw", "[a=0600", "*.{key,pem}=0600"] {
             assert!(bad.parse::<ModeRule>().is_err(), "{bad}");
         }
     }
