@@ -11,7 +11,7 @@ use deltafan_server::ServerFlags;
 use deltafan_server::settings::{parse_duration, parse_positive_duration, parse_size};
 use reqwest::Url;
 
-use crate::events::Retention;
+use crate::events::{Retention, parse_type_pattern};
 use crate::machine::{Limit, Settings};
 use crate::store::StorageSettings;
 use crate::tokens::TokenSettings;
@@ -137,6 +137,7 @@ pub struct Config {
 
     /// Post only these types of event; `*` stands for any text. Repeats
     #[arg(long, value_name = "PATTERN", default_value = "*", help_heading = EVENTS, value_delimiter = ',')]
+    #[arg(value_parser = parse_type_pattern)]
     pub webhook_events: Vec<String>,
 
     /// How long an expired token is still listed

@@ -12,6 +12,7 @@ mod journal;
 mod new_event;
 mod reading;
 mod retention;
+mod types;
 mod webhooks;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use self::journal::{HEAD, Journal};
 pub use self::new_event::NewEvent;
 pub(crate) use self::new_event::{Actor, CENTER, Pace, counted};
 pub(crate) use self::retention::Retention;
+pub(crate) use self::types::parse_type_pattern;
 pub(crate) use self::webhooks::Webhooks;
 use crate::machine::{Now, rows};
 use crate::store::{Batch, Recorder, Store, Table, Term};
