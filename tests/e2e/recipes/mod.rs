@@ -2,6 +2,7 @@
 
 mod nginx;
 mod pod;
+mod team;
 mod unit;
 
 use std::path::Path;
