@@ -6,6 +6,7 @@ mod dev;
 mod lost_answers;
 mod manual;
 mod messages;
+mod narrowed_waits;
 mod publishing;
 mod push;
 mod reports;

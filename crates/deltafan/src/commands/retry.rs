@@ -8,6 +8,7 @@ use deltafan_core::ChannelName;
 use serde::Serialize;
 
 use super::reasons;
+use super::selection::SelectionFlags;
 use super::wait::WaitFlags;
 use crate::context::Context;
 use crate::failure::NotConfirmed;
@@ -23,6 +24,8 @@ pub(super) struct Args {
     channel: ChannelName,
     #[command(flatten)]
     wait: WaitFlags,
+    #[command(flatten)]
+    selection: SelectionFlags,
 }
 
 #[derive(Serialize)]
@@ -33,9 +36,10 @@ struct Outcome {
     status: Option<Status>,
 }
 
-pub(super) async fn run(Args { channel, wait }: Args, context: &Context) -> Result<()> {
+pub(super) async fn run(Args { channel, wait, selection }: Args, context: &Context) -> Result<()> {
     let publisher = context.publisher()?;
-    let query = RetryQuery { label: wait.selection.label(), edge: wait.selection.edge() };
+    let query = RetryQuery { label: selection.label(), edge: selection.edge() };
+    let wait = wait.among(selection);
     let retried = publisher.retry(&channel, &query).await?;
     let status = match wait.percent {
         Some(_) => Some(wait.wait(&publisher, &channel, retried.version, Duration::ZERO).await?),

@@ -3,14 +3,14 @@
 use deltafan_api::List;
 use deltafan_core::{EdgeId, Labels};
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Clone, clap::Args)]
 pub(crate) struct SelectionFlags {
     /// Only edges with this label; given again, with all of them
     #[arg(id = "label", long, value_name = "NAME=VALUE", value_parser = parse_label)]
-    labels: Vec<Labels>,
+    pub(crate) labels: Vec<Labels>,
     /// Only this edge; given again, only these
     #[arg(id = "edge", long, value_name = "ID", value_delimiter = ',')]
-    edges: Vec<EdgeId>,
+    pub(crate) edges: Vec<EdgeId>,
 }
 
 impl SelectionFlags {
@@ -27,7 +27,7 @@ impl SelectionFlags {
     }
 }
 
-fn parse_label(text: &str) -> Result<Labels, String> {
+pub(super) fn parse_label(text: &str) -> Result<Labels, String> {
     let labels: Labels = text.parse().map_err(|error: deltafan_core::Invalid| error.to_string())?;
     if labels.is_empty() { Err("write it as NAME=VALUE".into()) } else { Ok(labels) }
 }

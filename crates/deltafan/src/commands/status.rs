@@ -8,6 +8,7 @@ use deltafan_api::{
 };
 use deltafan_core::{ChannelName, Version};
 
+use super::selection::SelectionFlags;
 use super::wait::WaitFlags;
 use super::{paging, reasons, relays};
 use crate::context::Context;
@@ -23,9 +24,8 @@ use crate::terminal::text::{count, one_line, percent, timestamp};
   deltafan status waf --version 12 --wait 99 --timeout 2m
   deltafan status waf --label pop=ams
   deltafan status --prefix device.")]
-#[command(mut_group("WaitFlags", |group| {
-    group.args(["percent", "timeout", "of", "label", "edge"]).multiple(true).requires("channel").conflicts_with("prefix")
-}))]
+#[command(mut_group("WaitFlags", |group| group.requires("channel").conflicts_with("prefix")))]
+#[command(mut_group("SelectionFlags", |group| group.requires("channel").conflicts_with("prefix")))]
 pub(super) struct Args {
     /// The channel
     channel: Option<ChannelName>,
@@ -37,6 +37,8 @@ pub(super) struct Args {
     why: bool,
     #[command(flatten)]
     wait: WaitFlags,
+    #[command(flatten)]
+    selection: SelectionFlags,
     /// Sum over all channels whose names start with this, and list those that lag
     #[arg(long, conflicts_with = "channel")]
     prefix: Option<String>,
@@ -60,20 +62,18 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         return context.show(&publisher.prefix_status(&query).await?, describe_prefix);
     };
     if args.why {
-        let query = WhyQuery {
-            version: args.version,
-            label: args.wait.selection.label(),
-            edge: args.wait.selection.edge(),
-        };
+        let query =
+            WhyQuery { version: args.version, label: args.selection.label(), edge: args.selection.edge() };
         return context.show(&publisher.why_with(channel, &query).await?, describe_why);
     }
-    let status = publisher.status_with(channel, &args.wait.query(args.version)).await?;
-    if args.wait.percent.is_none() {
+    let wait = args.wait.among(args.selection);
+    let status = publisher.status_with(channel, &wait.query(args.version)).await?;
+    if wait.percent.is_none() {
         return context.show(&status, describe);
     }
-    let status = args.wait.wait(&publisher, channel, status.version, Duration::ZERO).await?;
+    let status = wait.wait(&publisher, channel, status.version, Duration::ZERO).await?;
     context.confirm(&status, describe);
-    if status.reached == Some(true) { Ok(()) } else { Err(NotConfirmed(args.wait.shortfall(&status)).into()) }
+    if status.reached == Some(true) { Ok(()) } else { Err(NotConfirmed(wait.shortfall(&status)).into()) }
 }
 
 fn counts_table(kind: &str, rows: impl Iterator<Item = (String, Counts)>) -> String {

@@ -10,7 +10,6 @@ use deltafan_core::{ChannelName, Version};
 use super::reasons;
 use super::selection::SelectionFlags;
 use super::units::{one_of, parse_percent, parse_timeout};
-use crate::failure::WrongUsage;
 use crate::terminal::progress::{REFRESH, bar};
 use crate::terminal::text::count;
 
@@ -26,24 +25,29 @@ pub(crate) struct WaitFlags {
     pub(crate) timeout: Option<Duration>,
     /// With `online`, edges that were offline before the publish are not expected [default: all]
     #[arg(long, value_parser = one_of::<Of>(&["all", "online"]))]
-    of: Option<Of>,
-    #[command(flatten)]
-    pub(crate) selection: SelectionFlags,
+    pub(crate) of: Option<Of>,
 }
 
 impl WaitFlags {
-    /// Refuses flags that a user might take for a choice of who gets a publish.
-    pub(crate) fn check_for_publish(&self) -> Result<()> {
-        if self.percent.is_none() && !(self.selection.is_everyone() && self.of.is_none()) {
-            let advice =
-                "--label, --edge and --of only choose whom --wait counts; every edge gets what is published";
-            return Err(WrongUsage(advice.into()).into());
-        }
-        Ok(())
+    /// The wait that counts only the selected edges.
+    pub(crate) fn among(&self, selection: SelectionFlags) -> Wait {
+        Wait { percent: self.percent, timeout: self.timeout, of: self.of, selection }
     }
+}
 
+/// What a command waits for.
+pub(crate) struct Wait {
+    /// `None` if the command was given no `--wait`.
+    pub(crate) percent: Option<f64>,
+    pub(crate) timeout: Option<Duration>,
+    of: Option<Of>,
+    pub(crate) selection: SelectionFlags,
+}
+
+impl Wait {
     pub(crate) fn query(&self, version: Option<Version>) -> StatusQuery {
-        let (label, edge) = (self.selection.label(), self.selection.edge());
+        let label = self.selection.label();
+        let edge = self.selection.edge();
         StatusQuery { version, wait: self.percent, timeout: None, of: self.of, label, edge }
     }
 
@@ -86,7 +90,7 @@ impl WaitFlags {
         if counts.total == 0 && !self.selection.is_everyone() {
             text += "; no edge of the channel matches";
         } else if unknown > 0 {
-            text += &format!("; --edge names {} that the channel has never had", count(unknown, "edge"));
+            text += &format!("; the wait names {} that the channel has never had", count(unknown, "edge"));
         }
         if !absent.is_empty() {
             let away = counts

@@ -2,10 +2,50 @@
 
 use anyhow::Result;
 use deltafan_api::PublishRequest;
-use deltafan_core::Version;
+use deltafan_core::{EdgeId, Labels, Version};
 
 use crate::commands::rollout::{PlanFlags, Waves};
-use crate::commands::wait::WaitFlags;
+use crate::commands::selection::{SelectionFlags, parse_label};
+use crate::commands::wait::{Wait, WaitFlags};
+use crate::failure::WrongUsage;
+
+/// The wait that follows a publish. Every edge of the channel gets the publish, whomever the wait counts.
+#[derive(Debug, clap::Args)]
+pub(super) struct PublishWaitFlags {
+    #[command(flatten)]
+    wait: WaitFlags,
+    /// Wait only for edges with this label; given again, with all of them. Every edge still gets it
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_label)]
+    wait_label: Vec<Labels>,
+    /// Wait only for this edge; given again, only for these. Every edge still gets it
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    wait_edge: Vec<EdgeId>,
+    // People reach for these two to choose who gets a publish. They are parsed so that the error can explain.
+    #[arg(long, hide = true)]
+    label: Vec<String>,
+    #[arg(long, hide = true)]
+    edge: Vec<String>,
+}
+
+impl PublishWaitFlags {
+    /// Refuses flags that a user might take for a choice of who gets the publish.
+    pub(super) fn check(&self) -> Result<Wait, WrongUsage> {
+        if !self.label.is_empty() || !self.edge.is_empty() {
+            let advice = "--label and --edge cannot choose who gets this: it goes to every edge of the channel. \
+                To reach only some edges, publish to a channel that only they follow. \
+                To reach all and wait for only some, use --wait-label or --wait-edge";
+            return Err(WrongUsage(advice.into()));
+        }
+        let selection = SelectionFlags { labels: self.wait_label.clone(), edges: self.wait_edge.clone() };
+        let narrows_the_wait = !selection.is_everyone() || self.wait.of.is_some();
+        if narrows_the_wait && self.wait.percent.is_none() {
+            let advice = "--wait-label, --wait-edge and --of need --wait: they only choose whom it counts, \
+                and every edge gets what is published";
+            return Err(WrongUsage(advice.into()));
+        }
+        Ok(self.wait.among(selection))
+    }
+}
 
 #[derive(Debug, clap::Args)]
 pub(super) struct VersionFlags {
@@ -22,7 +62,7 @@ pub(super) struct PublishFlags {
     #[command(flatten)]
     version: VersionFlags,
     #[command(flatten)]
-    pub(super) wait: WaitFlags,
+    pub(super) wait: PublishWaitFlags,
     /// Show what would change and who would get it, and publish nothing
     #[arg(long)]
     pub(super) dry_run: bool,
@@ -45,7 +85,6 @@ pub(super) struct PublishFlags {
 impl PublishFlags {
     /// A request with everything but its changes.
     pub(super) fn request(&self) -> Result<PublishRequest> {
-        self.wait.check_for_publish()?;
         Ok(PublishRequest {
             if_version: self.version.if_version,
             message: self.version.message.clone(),

@@ -20,9 +20,8 @@ use deltafan_core::{Change, ChannelName, Key, Value, Version};
 use deltafan_server::settings::parse_positive_duration;
 
 use self::directory::DirectoryFlags;
-use self::flags::{PublishFlags, VersionFlags};
+use self::flags::{PublishFlags, PublishWaitFlags, VersionFlags};
 use self::input::SizeFlag;
-use super::wait::WaitFlags;
 use crate::context::Context;
 use crate::terminal::progress::{watch_uploads, with_spinner};
 use crate::terminal::remark;
@@ -32,6 +31,7 @@ use crate::terminal::text::{count, one_line, size};
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   deltafan put flags checkout on --wait 100
+  deltafan put flags checkout on --wait 100 --wait-label pop=ams
   deltafan put waf rules/main.conf --file main.conf -m 'Block the scanner'
   deltafan put geo cities.mmdb --file - < cities.mmdb")]
 pub(super) struct PutArgs {
@@ -96,7 +96,7 @@ pub(super) struct RollbackArgs {
     #[command(flatten)]
     version: VersionFlags,
     #[command(flatten)]
-    wait: WaitFlags,
+    wait: PublishWaitFlags,
 }
 
 /// Send a message, such as a purge or a command, which every edge runs in order
@@ -119,7 +119,7 @@ pub(super) struct SendArgs {
     #[command(flatten)]
     max_size: SizeFlag,
     #[command(flatten)]
-    wait: WaitFlags,
+    wait: PublishWaitFlags,
 }
 
 /// Erase earlier versions for good, from the center, the relays and the agents
@@ -132,7 +132,7 @@ pub(super) struct EraseArgs {
     #[arg(long, value_name = "VERSION")]
     before: Version,
     #[command(flatten)]
-    wait: WaitFlags,
+    wait: PublishWaitFlags,
 }
 
 pub(super) async fn put(args: PutArgs, context: &Context) -> Result<()> {
@@ -151,6 +151,7 @@ async fn publish(
     flags: &PublishFlags,
     context: &Context,
 ) -> Result<()> {
+    let wait = flags.wait.check()?;
     let request = flags.request()?;
     let publisher = context.publisher()?;
     if flags.dry_run {
@@ -161,11 +162,12 @@ async fn publish(
     let published = uploader.publish_values(channel, &changes, &request).await?;
     drop((progress, changes));
     ensure!(!published.version.is_zero(), "there is no channel {channel}; `deltafan channels` lists them");
-    outcome::conclude(published, &flags.wait, flags.detach, &publisher, context).await
+    outcome::conclude(published, &wait, flags.detach, &publisher, context).await
 }
 
 pub(super) async fn push(args: PushArgs, context: &Context) -> Result<()> {
     let PushArgs { channel, dir, allow_mass_delete, flags, .. } = &args;
+    let wait = flags.wait.check()?;
     let options = PublishRequest { allow_mass_delete: *allow_mass_delete, ..flags.request()? };
     let publisher = context.publisher()?;
     let directory = directory::read(dir, &args.directory)?;
@@ -187,11 +189,11 @@ pub(super) async fn push(args: PushArgs, context: &Context) -> Result<()> {
     let (progress, uploader) = watch_uploads(doing, &publisher);
     let published = uploader.replace(channel, &content, &options).await?;
     drop((progress, content));
-    outcome::conclude(published, &flags.wait, flags.detach, &publisher, context).await
+    outcome::conclude(published, &wait, flags.detach, &publisher, context).await
 }
 
 pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()> {
-    args.wait.check_for_publish()?;
+    let wait = args.wait.check()?;
     let publisher = context.publisher()?;
     let request =
         RollbackRequest { to: args.to, if_version: args.version.if_version, message: args.version.message };
@@ -199,7 +201,7 @@ pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()
     if let Some(restored) = request.to.filter(|_| published.created) {
         warn_of_content(&publisher, &args.channel, restored).await;
     }
-    outcome::conclude(published, &args.wait, false, &publisher, context).await
+    outcome::conclude(published, &wait, false, &publisher, context).await
 }
 
 /// The rollback has happened, so a history that cannot be read does not fail the command.
@@ -216,14 +218,14 @@ async fn warn_of_content(publisher: &Publisher, channel: &ChannelName, restored:
 }
 
 pub(super) async fn erase(args: EraseArgs, context: &Context) -> Result<()> {
-    args.wait.check_for_publish()?;
+    let wait = args.wait.check()?;
     let publisher = context.publisher()?;
     let published = with_spinner("erasing", publisher.erase(&args.channel, args.before)).await?;
-    outcome::conclude(published, &args.wait, false, &publisher, context).await
+    outcome::conclude(published, &wait, false, &publisher, context).await
 }
 
 pub(super) async fn send(args: SendArgs, context: &Context) -> Result<()> {
-    args.wait.check_for_publish()?;
+    let wait = args.wait.check()?;
     let publisher = context.publisher()?;
     let body = input::read(args.body, args.file.as_deref(), args.max_size)?;
     ensure!(
@@ -233,5 +235,5 @@ pub(super) async fn send(args: SendArgs, context: &Context) -> Result<()> {
     );
     let published =
         with_spinner("sending", publisher.send(&args.channel, body.load()?, Some(args.ttl))).await?;
-    outcome::conclude(published, &args.wait, false, &publisher, context).await
+    outcome::conclude(published, &wait, false, &publisher, context).await
 }

@@ -7,7 +7,7 @@ use deltafan_api::{Published, Rollout, Status};
 use deltafan_client::publisher::Publisher;
 use serde::Serialize;
 
-use crate::commands::wait::WaitFlags;
+use crate::commands::wait::Wait;
 use crate::commands::{reasons, rollout};
 use crate::context::Context;
 use crate::failure::NotConfirmed;
@@ -27,7 +27,7 @@ struct Outcome {
 /// Output that cannot be written is dropped here, since the exit status must tell of the publish.
 pub(super) async fn conclude(
     published: Published,
-    wait: &WaitFlags,
+    wait: &Wait,
     detach: bool,
     publisher: &Publisher,
     context: &Context,
@@ -75,6 +75,11 @@ pub(super) async fn conclude(
             }
             let took = whole_millis(started.elapsed());
             say(format!("{} in {took}{}", reasons::summary(&status.counts), reasons::of_its_message(status)));
+            if !wait.selection.is_everyone() {
+                say(format!(
+                    "That counts only the edges that you named. It goes to every edge of {channel}."
+                ));
+            }
         }
         Ok(())
     };
