@@ -82,6 +82,8 @@ pub enum ErrorCode {
     WrongKind,
     /// No earlier content is left to go back to.
     NothingToRollBack,
+    /// A rollback that names no version would undo the changes of several authors.
+    SeveralAuthors,
     /// The publish names a blob that the channel does not have; upload it again.
     MissingBlob,
     /// Live tokens still need the signing key.
@@ -137,6 +139,7 @@ impl ErrorCode {
             | Self::Diverged
             | Self::WrongKind
             | Self::NothingToRollBack
+            | Self::SeveralAuthors
             | Self::MissingBlob
             | Self::KeyInUse
             | Self::LimitReached

@@ -1,5 +1,6 @@
 //! Calls that make a version. Each takes an `Idempotency-Key` header.
 
+use std::fmt;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
@@ -116,7 +117,7 @@ pub struct KeyWriteQuery {
 #[serde(deny_unknown_fields)]
 pub struct RollbackRequest {
     /// The version whose content to publish again. By default, the newest earlier content that differs and
-    /// was neither rolled back nor rejected by most edges.
+    /// was neither rolled back nor rejected by most edges. It must be named to undo several authors' changes.
     #[schema(value_type = Option<schema::Version>)]
     pub to: Option<Version>,
     /// Rolls back only if this is the newest version.
@@ -208,6 +209,44 @@ pub struct Published {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<schema::Version>)]
     pub restored: Option<Version>,
+    /// The versions that were undone, after a rollback.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub undone: Option<Box<Undone>>,
+}
+
+/// The most versions that an [`Undone`] lists.
+pub const MAX_UNDONE_LISTED: usize = 20;
+
+/// What a rollback undoes: every version after the one that it restores.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Undone {
+    /// How many versions that is.
+    pub count: u64,
+    /// Up to 20 of them, newest first.
+    pub versions: Vec<UndoneVersion>,
+}
+
+/// One version that a rollback undoes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct UndoneVersion {
+    /// Its number.
+    #[schema(value_type = schema::Version)]
+    pub version: Version,
+    /// Who published it, as history names them.
+    pub author: String,
+}
+
+/// `version 4 by carol, version 3 by alice`.
+impl fmt::Display for Undone {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let listed: Vec<String> =
+            self.versions.iter().map(|it| format!("version {} by {}", it.version, it.author)).collect();
+        formatter.write_str(&listed.join(", "))?;
+        match self.count.saturating_sub(listed.len() as u64) {
+            0 => Ok(()),
+            unlisted => write!(formatter, ", and {unlisted} more"),
+        }
+    }
 }
 
 /// The response to `POST /v1/channels/{channel}/dry-run`. A publish that would be refused is refused here too.

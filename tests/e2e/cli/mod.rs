@@ -10,5 +10,6 @@ mod narrowed_waits;
 mod publishing;
 mod push;
 mod reports;
+mod rollbacks;
 mod terminal;
 mod tokens;

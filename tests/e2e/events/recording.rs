@@ -33,7 +33,7 @@ async fn each_write_to_a_channel_is_an_event_with_its_actor_and_without_its_valu
         [
             "alice published version 1 of waf (1 key): tighten",
             "alice published version 2 of waf (1 key)",
-            "alice published version 3 of waf, with the content of version 1",
+            "alice published version 3 of waf, with the content of version 1, undoing version 2 by alice",
             "alice changed the settings of waf: size_guard=3.0",
             "alice asked 0 edges to try version 3 of waf again",
             "alice started an audit of waf",

@@ -211,11 +211,22 @@ impl Drafter<'_> {
         let accepted = self.is_rejected(rollout.stable().version).then(|| self.rollback_target());
         let validator = Validator::of(&self.tip, self.blobs);
         let rewind = accepted.flatten().and_then(|version| log.rewind_to(version).ok());
+        let undone_to_stable = rollback::undone_by_restoring(&log.history, rollout.stable().version);
+        let undone_to_accepted =
+            rewind.as_ref().map(|it| rollback::undone_by_restoring(&log.history, it.target().version));
         let work = Work::reading(rewind.as_ref().and_then(Rewind::scan), move |rows| {
             // The canaries must get off the bad version even if history cannot be read.
             let accepted = rewind.and_then(|it| Some((it.target().version, it.content(&rows.ok()?).ok()?)));
             let accepted = accepted
                 .filter(|(_, content)| validator.is_none_or(|it| it.check(&stable.content, content).is_ok()));
+            let further = undone_to_accepted.filter(|_| accepted.is_some());
+            let reason = match &further {
+                Some(undone) => {
+                    format!("{reason}; edges had rejected earlier versions too, so this undid {undone}")
+                }
+                None => reason,
+            };
+            proposal.undone = Some(further.unwrap_or(undone_to_stable));
             let (version, content) =
                 accepted.unwrap_or_else(|| (rollout.stable().version, stable.content.clone()));
             proposal.restored = Some(version);

@@ -1,6 +1,6 @@
 //! The events that describe a write to a channel.
 
-use deltafan_api::{Cause, RolloutState};
+use deltafan_api::{Cause, RolloutState, Undone};
 use deltafan_core::{ChannelName, Version};
 use serde_json::{Map, Value, json};
 
@@ -16,6 +16,7 @@ pub(super) fn of_version(
     version: Version,
     row: &VersionRow,
     sent: u64,
+    undone: Option<&Undone>,
 ) -> Option<NewEvent> {
     let skipping = if row.skipped_policy { ", skipping its policy" } else { "" };
     let noted =
@@ -32,11 +33,14 @@ pub(super) fn of_version(
         }
         Cause::Rollback => {
             let restored = row.restored.unwrap_or_default();
-            let deed =
-                format!("published version {version} of {channel}, with the content of version {restored}");
+            let undoing = undone.map(|undone| format!(", undoing {undone}")).unwrap_or_default();
+            let deed = format!(
+                "published version {version} of {channel}, with the content of version {restored}{undoing}"
+            );
             NewEvent::new("version.restored", noted(deed))
                 .with("changes", row.changes)
                 .with("restored", restored)
+                .with("undone", undone)
         }
         Cause::Message => {
             let number = row.last_message.unwrap_or_default();

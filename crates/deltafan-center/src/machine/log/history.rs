@@ -24,6 +24,8 @@ const TRIM_FRACTION: usize = 16;
 const LINGERING_OUTCOMES: usize = 100;
 /// An edge that moves past an older rollback than these is not remembered as having had that version.
 const RECENT_OUTCOMES: usize = 16;
+/// A new version looks this far back for one with the same author, so that the two can share the name.
+const AUTHOR_LOOKBACK: usize = 8;
 /// No history is this large, and sums of smaller sizes cannot overflow.
 const IMPOSSIBLE_BYTES: u64 = 1 << 60;
 
@@ -66,6 +68,7 @@ pub(crate) struct Retired {
 pub(crate) struct Summary {
     pub(crate) position: Position,
     pub(crate) published_at: WallMs,
+    pub(super) author: Arc<str>,
     pub(crate) restored: Option<Version>,
     pub(super) undo_bytes: u64,
     pub(crate) retired: Option<Arc<Retired>>,
@@ -76,6 +79,7 @@ impl Summary {
         Self {
             position: Position { version, digest: row.digest },
             published_at: row.published_at,
+            author: row.author.as_str().into(),
             restored: row.restored,
             undo_bytes: row.undo_bytes,
             retired: row.retired.clone(),
@@ -231,7 +235,11 @@ impl History {
         self.outcomes.drain(..self.outcomes.partition_point(|(version, _)| *version < trim.first_outcome));
     }
 
-    fn push(&mut self, summary: Summary) {
+    fn push(&mut self, mut summary: Summary) {
+        let mut recent = self.summaries.iter().rev().take(AUTHOR_LOOKBACK);
+        if let Some(earlier) = recent.find(|earlier| earlier.author == summary.author) {
+            summary.author = Arc::clone(&earlier.author);
+        }
         make_room_for_one(&mut self.summaries);
         self.kept_bytes += summary.kept_bytes();
         self.summaries.push_back(summary);

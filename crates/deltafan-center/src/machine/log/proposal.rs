@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use deltafan_api::{Cause, ChannelKind, ErrorCode, Published, Recovered, Refusal};
+use deltafan_api::{Cause, ChannelKind, ErrorCode, Published, Recovered, Refusal, Undone};
 use deltafan_core::{Change, ChannelName, Manifest, Position, Value, ValueHash, Version};
 
 use super::events;
@@ -87,6 +87,7 @@ pub(crate) struct Proposal {
     published_at: WallMs,
     pub(crate) version: Version,
     pub(crate) restored: Option<Version>,
+    pub(crate) undone: Option<Undone>,
     pub(super) skips_policy: bool,
     /// The channel's next record, but for its position.
     pub(crate) record: Record,
@@ -125,6 +126,7 @@ impl Proposal {
             version: version_after(tip.state.version(), 1)?,
             skips_policy: false,
             restored: None,
+            undone: None,
             record: tip.state.record.clone(),
             expiries: None,
             fresh_bytes: BTreeMap::new(),
@@ -211,11 +213,12 @@ impl Proposal {
             Some(ExpiryChange::Add(numbers, ..)) => numbers.clone().count() as u64,
             _ => 0,
         };
-        let event = events::of_version(&channel, version, &row, sent);
+        let event = events::of_version(&channel, version, &row, sent, self.undone.as_ref());
         let published = Published {
             rolling_out: self.record.live_rollout().is_some(),
             number: (cause == Cause::Message).then_some(self.record.last_message),
             restored,
+            undone: self.undone.map(Box::new),
             ..describe(channel, position, true)
         };
         let reply = match cause {
@@ -235,5 +238,14 @@ impl Proposal {
 }
 
 fn describe(channel: ChannelName, Position { version, digest }: Position, created: bool) -> Published {
-    Published { channel, version, digest, created, rolling_out: false, number: None, restored: None }
+    Published {
+        channel,
+        version,
+        digest,
+        created,
+        rolling_out: false,
+        number: None,
+        restored: None,
+        undone: None,
+    }
 }

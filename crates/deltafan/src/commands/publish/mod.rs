@@ -90,7 +90,7 @@ pub(super) struct PushArgs {
 pub(super) struct RollbackArgs {
     /// The channel to roll back
     channel: ChannelName,
-    /// The version to restore [default: the newest that differs, and was neither rolled back nor rejected]
+    /// The version to restore; needed to undo several authors' changes [default: the newest that differs, and was neither rolled back nor rejected]
     #[arg(long, value_name = "N")]
     to: Option<Version>,
     #[command(flatten)]
@@ -198,7 +198,7 @@ pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()
     let request =
         RollbackRequest { to: args.to, if_version: args.version.if_version, message: args.version.message };
     let published = with_spinner("rolling back", publisher.rollback(&args.channel, &request)).await?;
-    if let Some(restored) = request.to.filter(|_| published.created) {
+    if let Some(restored) = published.restored {
         warn_of_content(&publisher, &args.channel, restored).await;
     }
     outcome::conclude(published, &wait, false, &publisher, context).await

@@ -11,6 +11,7 @@ use crate::commands::wait::Wait;
 use crate::commands::{reasons, rollout};
 use crate::context::Context;
 use crate::failure::NotConfirmed;
+use crate::terminal::text::one_line;
 use crate::terminal::{print, print_json};
 
 /// What `--json` prints, once, whether or not the wait succeeded.
@@ -100,7 +101,9 @@ fn headline(published: &Published) -> String {
         _ if !published.created => format!("{channel}: nothing changed; still version {version}"),
         (Some(number), _) => format!("{channel}: sent message {number} as version {version}"),
         (_, Some(restored)) => {
-            format!("{channel}: published version {version}, with the content of {restored}")
+            let undoing = published.undone.as_ref().map(|undone| format!(", undoing {undone}"));
+            let undoing = one_line(&undoing.unwrap_or_default());
+            format!("{channel}: published version {version}, with the content of {restored}{undoing}")
         }
         _ if published.rolling_out => {
             format!("{channel}: published version {version}, which goes out in waves")
