@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -80,6 +80,38 @@ async fn write_whose_answers_are_lost_happens_once_and_exits_0() {
         let answer = fleet.cli(&[args, &["--json", "--url", &proxy.url]].concat()).await.ok().json();
         assert_eq!((answer["version"].as_u64(), answer["created"].as_bool()), (Some(version), Some(true)));
         assert_eq!(fleet.status(channel).await["version"], version);
+    }
+}
+
+#[tokio::test]
+async fn promote_and_abort_whose_answers_are_lost_happen_once_and_exit_0() {
+    let mut fleet = Fleet::start(1).await;
+    fleet.put("waf", "rule", "old").await;
+    let _agents = ["first", "second", "third"]
+        .map(|name| fleet.agent(&[0], name, "waf", &["--label", &format!("turn={name}")]));
+    fleet.status_becomes("waf", json!({"acked": 3})).await;
+    let plan = ["--rollout", "turn=first,turn=second,100%", "--bake", "1h", "--detach"];
+    fleet.cli(&[&["put", "waf", "rule", "new"][..], &plan].concat()).await.ok();
+
+    for (command, result) in [("promote", "still running, in wave 2 of 3"), ("abort", "by version 3")] {
+        let proxy =
+            Proxy::start(&fleet, async |write| if write < 2 { Fate::LoseAnswer } else { Fate::Pass }).await;
+        fleet.cli(&["rollout", command, "waf", "--url", &proxy.url]).await.ok().says(result);
+        assert_eq!(proxy.writes().len(), 3);
+    }
+    assert_eq!(fleet.events("rollout.promoted").await.len(), 1);
+
+    // A promote that names no wave is as safe, and its key outlasts a restart.
+    fleet.cli(&[&["put", "waf", "rule", "newer"][..], &plan].concat()).await.ok();
+    for _ in 0..2 {
+        let api = fleet.api().with_header("idempotency-key", "once");
+        assert_eq!(
+            api.post("/v1/channels/waf/rollout/promote", &json!({})).await.expect(200).json()["wave"],
+            1
+        );
+        api.post("/v1/channels/waf/rollout/abort", &json!({})).await.refused(422, "idempotency_mismatch");
+        fleet.center.restart().await;
+        fleet.center.ready().await;
     }
 }
 

@@ -112,7 +112,7 @@ pub struct Writer {
     pub is_admin: bool,
     /// The channels that a write creates count against this token's limit.
     pub token: Option<TokenId>,
-    /// Only writes that give [`Reply::Published`] are remembered under it.
+    /// Every write but a change of settings is remembered under it.
     pub idempotency: Option<Idempotency>,
     /// For each of a publish's blobs, the bytes that the store lacked when it came. History is charged by those.
     pub fresh_bytes: BTreeMap<ValueHash, u64>,

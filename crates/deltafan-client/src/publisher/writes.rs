@@ -112,16 +112,15 @@ impl Publisher {
         self.call(call.json(change)).await
     }
 
-    /// Passes the wave that a rollout has reached. Name the version and wave, and it can be repeated safely.
+    /// Passes the wave that a rollout has reached. Returns the channel's newest rollout, as it then stands.
     pub async fn promote(&self, channel: &ChannelName, command: &RolloutCommand) -> Result<Rollout> {
-        let is_pinned = command.version.is_some() && command.wave.is_some();
-        let effect = if is_pinned { Effect::Idempotent } else { Effect::Once };
-        self.call(Call::post(effect, &["channels", channel.as_str(), "rollout", "promote"], command)).await
+        self.call(Call::post(Effect::Keyed, &["channels", channel.as_str(), "rollout", "promote"], command))
+            .await
     }
 
-    /// Ends a rollout, and restores the earlier content. Name the version, and it can be repeated safely.
+    /// Ends a rollout, and restores the earlier content. Returns the channel's newest rollout, as it then stands.
     pub async fn abort(&self, channel: &ChannelName, command: &RolloutCommand) -> Result<Rollout> {
-        let effect = if command.version.is_some() { Effect::Idempotent } else { Effect::Once };
-        self.call(Call::post(effect, &["channels", channel.as_str(), "rollout", "abort"], command)).await
+        self.call(Call::post(Effect::Keyed, &["channels", channel.as_str(), "rollout", "abort"], command))
+            .await
     }
 }

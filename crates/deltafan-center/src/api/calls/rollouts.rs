@@ -8,7 +8,7 @@ use deltafan_api::{Rollout, RolloutCommand};
 use crate::api::Api;
 use crate::api::caller::{ChannelCaller, Publisher, Viewer};
 use crate::api::input::NoQuery;
-use crate::api::openapi::ChannelPath;
+use crate::api::openapi::{ChannelPath, IdempotencyHeader};
 use crate::api::response::ApiResult;
 use crate::api::upload::SizeLimit;
 use crate::machine::{Read, Write};
@@ -23,7 +23,7 @@ pub(in crate::api) async fn get_rollout(caller: ChannelCaller<Viewer>, _: NoQuer
 
 /// Passes the current wave without waiting for its gate or bake.
 #[utoipa::path(post, path = "/v1/channels/{channel}/rollout/promote", tag = "rollouts",
-    params(ChannelPath),
+    params(ChannelPath, IdempotencyHeader),
     request_body = Option<RolloutCommand>,
     responses((status = 200, description = "The rollout as it now is.", body = Rollout)))]
 pub(in crate::api) async fn promote(
@@ -37,7 +37,7 @@ pub(in crate::api) async fn promote(
 
 /// Ends the rollout, and publishes the earlier content as the next version.
 #[utoipa::path(post, path = "/v1/channels/{channel}/rollout/abort", tag = "rollouts",
-    params(ChannelPath),
+    params(ChannelPath, IdempotencyHeader),
     request_body = Option<RolloutCommand>,
     responses((status = 200, description = "The rollout, rolled back.", body = Rollout)))]
 pub(in crate::api) async fn abort(

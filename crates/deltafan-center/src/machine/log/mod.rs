@@ -44,7 +44,6 @@ pub(crate) use self::rewind::Rewind;
 pub(crate) use self::state::{Edition, Record};
 pub(crate) use self::tip::Tip;
 pub(crate) use self::values::LargeValue;
-use super::request::Reply;
 use super::rows;
 use super::settings::Settings;
 use super::time::{Now, WallMs, earliest};
@@ -205,8 +204,11 @@ impl Log {
         }
         while let Some(task) = self.pipeline.as_mut().and_then(|pipeline| pipeline.begin()) {
             let call = self.pipeline().caller().and_then(|caller| caller.call);
-            if let Some(first) = call.and_then(|call| self.receipts.first_response(call)) {
-                self.pipeline().stage(Edit::default(), Some(first));
+            if let Some(call) = call
+                && let Some(receipt) = self.receipts.find(call)
+            {
+                let response = receipt.response_to(call);
+                self.pipeline().stage(Edit::default(), response);
             } else if matches!(task, Task::Chore) && self.is_resting(now) {
                 self.pipeline().stage(Edit::default(), None);
             } else {
@@ -274,9 +276,8 @@ impl Log {
             edit.batch.put(Table::Outcomes, scope, rows::number_key(version.get()), rows::encode(outcome));
         }
         if let Some(caller) = pipeline.caller() {
-            if let (Some(call), Some(Reply::Published(published))) = (caller.call, &edit.reply) {
-                let (key, value) = self.receipts.stage(call, published.clone(), now);
-                edit.batch.put(Table::Idempotency, scope, key, value);
+            if let Some(call) = caller.call {
+                self.receipts.stage(call, &mut edit, scope, now);
             }
             if !self.is_stored && tip.creator.is_none() && (edit.record.is_some() || !edit.batch.is_empty()) {
                 edit.record.get_or_insert_with(|| tip.clone()).creator.clone_from(&caller.token);

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use bytes::Bytes;
 use deltafan_api::{ErrorCode, Published, Refusal};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use super::history::make_room_for_one;
+use super::proposal::Edit;
 use crate::machine::request::{Idempotency, Reply, Response};
 use crate::machine::rows::{self, BadRow};
 use crate::machine::settings::Settings;
@@ -41,12 +41,24 @@ impl KeyedCall {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Receipt {
+pub(super) struct Receipt {
     #[serde(rename = "claim")]
     call: KeyedCall,
     at: WallMs,
+    /// `None` for a promote or an abort, whose caller gets the rollout as it stands.
     #[serde(rename = "answer")]
-    reply: Published,
+    reply: Option<Published>,
+}
+
+impl Receipt {
+    /// What another call under its key gets. `None` stands for the rollout, as in [`Owed`](super::Owed).
+    pub(super) fn response_to(&self, call: KeyedCall) -> Option<Response> {
+        if self.call.fingerprint != call.fingerprint {
+            let message = "this Idempotency-Key was used for another request; use a new key for each write";
+            return Some(Err(Refusal::new(ErrorCode::IdempotencyMismatch, message)));
+        }
+        self.reply.clone().map(|published| Ok(Reply::Published(published)))
+    }
 }
 
 /// Receipts are numbered in the order given, and stored under their numbers.
@@ -74,26 +86,31 @@ impl Receipts {
         Ok(())
     }
 
-    pub(super) fn first_response(&self, call: KeyedCall) -> Option<Response> {
-        let receipt = if self.numbers.is_empty() {
-            self.receipts.iter().find(|receipt| receipt.call.key == call.key)?
+    /// The receipt of an earlier call with the same key.
+    pub(super) fn find(&self, call: KeyedCall) -> Option<&Receipt> {
+        if self.numbers.is_empty() {
+            self.receipts.iter().find(|receipt| receipt.call.key == call.key)
         } else {
-            &self.receipts[(self.numbers.get(&call.key)? - self.durable.start) as usize]
-        };
-        Some(if receipt.call.fingerprint == call.fingerprint {
-            Ok(Reply::Published(receipt.reply.clone()))
-        } else {
-            let message = "this Idempotency-Key was used for another request; use a new key for each write";
-            Err(Refusal::new(ErrorCode::IdempotencyMismatch, message))
-        })
+            self.receipts.get((self.numbers.get(&call.key)? - self.durable.start) as usize)
+        }
     }
 
-    /// Returns the key and value of the receipt's row.
-    pub(super) fn stage(&mut self, call: KeyedCall, reply: Published, now: Now) -> (Vec<u8>, Bytes) {
+    /// Adds a receipt for the edit's reply to the edit's own batch.
+    pub(super) fn stage(&mut self, call: KeyedCall, edit: &mut Edit, scope: &str, now: Now) {
+        let reply = match &edit.reply {
+            Some(Reply::Published(published)) => Some(published.clone()),
+            None => None,
+            // A change of settings does no harm if it is repeated.
+            Some(_) => return,
+        };
         let receipt = Receipt { call, at: now.wall_ms(), reply };
-        let row = (rows::number_key(self.next_number()), rows::encode(&receipt));
+        edit.batch.put(
+            Table::Idempotency,
+            scope,
+            rows::number_key(self.next_number()),
+            rows::encode(&receipt),
+        );
         self.push(receipt);
-        row
     }
 
     pub(super) fn drop_staged(&mut self) {

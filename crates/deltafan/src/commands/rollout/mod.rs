@@ -5,7 +5,7 @@ mod plan;
 
 use anyhow::Result;
 use deltafan_api::{Rollout, RolloutCommand, Settings, SettingsChange};
-use deltafan_core::ChannelName;
+use deltafan_core::{ChannelName, Version};
 
 pub(super) use self::follow::{follow, verdict, verdict_by_status};
 pub(super) use self::plan::{PlanFlags, Waves, describe_plan};
@@ -88,7 +88,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
             verdict(&rollout)?;
         }
         Action::Promote { channel } => {
-            // Naming the wave keeps a repeated request from passing the next one too.
+            // The command names what was seen here, so the center refuses it if the rollout moves on meanwhile.
             let seen = publisher.rollout(&channel).await?;
             let failed: u64 = seen.waves.iter().map(|wave| wave.failed).sum();
             if failed > 0 && seen.ended_at.is_none() {
@@ -99,12 +99,14 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
             }
             let (version, wave) = (Some(seen.version), Some(seen.wave));
             let command = RolloutCommand { version, wave, state: Some(seen.state), failed: Some(failed) };
-            context.confirm(&publisher.promote(&channel, &command).await?, describe);
+            let after = publisher.promote(&channel, &command).await?;
+            context.confirm(&after, |after| describe_after("promoted", seen.version, after));
         }
         Action::Abort { channel } => {
-            let version = Some(publisher.rollout(&channel).await?.version);
-            let command = RolloutCommand { version, ..RolloutCommand::default() };
-            context.confirm(&publisher.abort(&channel, &command).await?, describe);
+            let version = publisher.rollout(&channel).await?.version;
+            let command = RolloutCommand { version: Some(version), ..RolloutCommand::default() };
+            let after = publisher.abort(&channel, &command).await?;
+            context.confirm(&after, |after| describe_after("aborted", version, after));
         }
         Action::Policy { channel, rollout, plan, enforce, no_enforce, clear } => {
             let policy = plan.plan(rollout.as_ref())?;
@@ -127,6 +129,15 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// When an answer is lost, another rollout may have begun by the time that the call is repeated.
+fn describe_after(deed: &str, version: Version, newest: &Rollout) -> String {
+    if newest.version == version {
+        describe(newest)
+    } else {
+        format!("version {version} was {deed}, and another rollout has begun since\n{}", describe(newest))
+    }
 }
 
 fn describe(rollout: &Rollout) -> String {
