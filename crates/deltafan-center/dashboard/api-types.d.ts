@@ -6,6 +6,7 @@ export type MessageOutcome = "ran" | "failed" | "expired" | "cancelled" | "unkno
 export type RolloutState = "running" | "paused" | "done" | "rolled_back";
 
 export interface TokenInfo {
+  id: string;
   role: string;
   name: string | null;
 }
@@ -60,6 +61,8 @@ export interface ChannelInfo {
   diverged: boolean;
   rollout: RolloutState | null;
   counts: Counts;
+  /** Not from the API, which has no record of a deleted channel. See `withChannel`. */
+  deleted?: true;
 }
 
 export interface ChannelList {
@@ -123,6 +126,7 @@ export interface Plan {
 }
 
 export interface Settings {
+  secret: boolean;
   rollout_policy: Plan | null;
   enforce_policy: boolean;
 }
@@ -264,6 +268,7 @@ export interface CenterEvent {
   version: number | null;
   count: number;
   text: string;
+  details: { number?: number };
 }
 
 /** What `GET /v1/channels/{channel}/…` answers, by the rest of the path. */

@@ -29,6 +29,11 @@ export class Refusal extends Error {
     return this.status >= 500 || this.status === 429;
   }
 
+  /** Whether it came before the center looked at the call, and so tells nothing of an earlier attempt. */
+  get isPremature() {
+    return this.isOutage || this.status === 401 || this.status === 403 || this.status === 408;
+  }
+
   /** Whether a write may have happened all the same. */
   get isDoubtful() {
     return this.isOutage && (this.code === undefined || this.code === "outcome_unknown");

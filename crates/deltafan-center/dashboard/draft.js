@@ -1,6 +1,6 @@
 /** Changes to a channel that are not yet published. They stay in this tab. */
 /** @import { KeyInfo } from "./api-types.js" */
-import { store, stored } from "./storage.js";
+import { clearStorage, store, stored, storedNames } from "./storage.js";
 
 /**
  * @typedef {object} Change
@@ -13,6 +13,7 @@ import { store, stored } from "./storage.js";
 
 /** @type {Release} */
 const NO_RELEASE = { note: "", how: "", waves: "", bake: "", gate: "", onFailure: "rollback" };
+const STORAGE_PREFIX = "draft:";
 /** @type {Map<string, Draft>} */
 const drafts = new Map();
 
@@ -41,11 +42,24 @@ export class Draft {
 
   static forgetAll() {
     drafts.clear();
+    clearStorage(STORAGE_PREFIX);
+  }
+
+  /** Whose drafts this tab holds, if it holds any. */
+  static author() {
+    const holdsAny = Draft.wouldBeLostByReload() || storedNames(STORAGE_PREFIX).length > 0;
+    return holdsAny ? /** @type {string | null} */ (stored("author")) : null;
+  }
+
+  /** Another author's drafts go, since they may hold what this one must not see. @param {string} author */
+  static handTo(author) {
+    if ((Draft.author() ?? author) !== author) Draft.forgetAll();
+    store("author", author);
   }
 
   /** @param {string} channel */
   constructor(channel) {
-    this.#storageName = `draft:${channel}`;
+    this.#storageName = STORAGE_PREFIX + channel;
     const saved = /** @type {{ changes: Change[], release: Release } | null} */ (
       stored(this.#storageName)
     );
@@ -97,10 +111,12 @@ export class Draft {
 
   clear() {
     this.#changes.clear();
-    this.release = NO_RELEASE;
+    this.#save();
   }
 
   #save() {
+    // The note and the way to release were chosen for these changes, and end with the last of them.
+    if (this.#changes.size === 0) this.#release = NO_RELEASE;
     const isKept = !this.#isSecret && this.#changes.size > 0;
     const saved = isKept ? { changes: this.changes, release: this.#release } : null;
     this.#isStored = store(this.#storageName, saved) && isKept;

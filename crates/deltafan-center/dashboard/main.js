@@ -25,6 +25,9 @@ async function enter(token) {
 /** @param {Session} session */
 function open(session) {
   page?.pause();
+  // The page of the session before may show a secret.
+  byId("main").replaceChildren();
+  Draft.handTo(session.author);
   page = new LivePage(session, leave);
   byId("who").textContent =
     session.name && session.name !== session.role
@@ -42,7 +45,7 @@ function showSignIn(reason) {
   document.querySelector("dialog")?.close();
   document.body.classList.remove("signed-in");
   document.title = "Sign in · deltafan";
-  byId("main").replaceChildren(signInPage(enter, reason));
+  byId("main").replaceChildren(signInPage(enter, Draft.author(), reason));
   byId("token").focus();
 }
 

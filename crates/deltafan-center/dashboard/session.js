@@ -4,7 +4,7 @@ import { Api } from "./api.js";
 import { store, stored } from "./storage.js";
 
 /** @typedef {TokenInfo & { token: string }} Credentials */
-/** @typedef {{ api: Api, role: string, name: string | null, canWrite: boolean }} Session */
+/** @typedef {{ api: Api, role: string, name: string | null, author: string, canWrite: boolean }} Session */
 
 /** Takes the token out of a `#token=…` address, so that it stays out of history and bookmarks. */
 export function takeTokenFromAddress() {
@@ -23,24 +23,27 @@ export function resumeSession() {
 export async function signIn(pasted) {
   const token = pasted.trim();
   if (!/^[\w-]+\.[\w-]+\.[\w-]+$/.test(token)) throw new Error("That is not a deltafan token.");
-  const { role, name } = await new Api(token).get("whoami");
+  const { id, role, name } = await new Api(token).get("whoami");
   if (!["admin", "publisher", "viewer"].includes(role)) {
     throw new Error(
       `The dashboard takes an admin, publisher or viewer token, not one for the role ${role}.`,
     );
   }
   endSession();
-  store("credentials", { token, role, name });
-  return sessionOf({ token, role, name });
+  const credentials = { token, id, role, name };
+  store("credentials", credentials);
+  return sessionOf(credentials);
 }
 
-/** Drafts stay, so that a token that expires costs nobody their work. */
+/** Drafts stay for their author, so that a token that expires costs nobody their work. */
 export function endSession() {
   store("credentials", null);
   store("recent", null);
 }
 
 /** @param {Credentials} credentials @returns {Session} */
-function sessionOf({ token, role, name }) {
-  return { api: new Api(token), role, name, canWrite: role !== "viewer" };
+function sessionOf({ token, id, role, name }) {
+  // As in the history, tokens with one name are one author.
+  const author = name ?? `${role} ${id}`;
+  return { api: new Api(token), role, name, author, canWrite: role !== "viewer" };
 }

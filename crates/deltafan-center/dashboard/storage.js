@@ -21,8 +21,14 @@ export function store(name, value) {
   }
 }
 
-export function clearStorage() {
-  for (const name of Object.keys(sessionStorage)) {
-    if (name.startsWith(PREFIX)) sessionStorage.removeItem(name);
-  }
+/** The names in use that begin with `start`. @param {string} start */
+export function storedNames(start) {
+  return Object.keys(sessionStorage)
+    .filter((name) => name.startsWith(PREFIX + start))
+    .map((name) => name.slice(PREFIX.length));
+}
+
+/** Removes everything, or only the names that begin with `start`. */
+export function clearStorage(start = "") {
+  for (const name of storedNames(start)) store(name, null);
 }

@@ -1,4 +1,5 @@
 /** What all pages of a channel share: its name, its newest version and the tabs. */
+/** @import { Api } from "../api.js" */
 /** @import { ChannelInfo } from "../api-types.js" */
 /** @import { Context, View } from "../live.js" */
 import { nullIf, Refusal } from "../api.js";
@@ -6,9 +7,7 @@ import { h } from "../dom.js";
 import { Draft } from "../draft.js";
 import { bytes, plural } from "../format.js";
 import { href } from "../route.js";
-import { rateBar } from "../widgets/bar.js";
-import { ago, badge, card, muted, notice, shortDigest, switcher } from "../widgets/basics.js";
-import { table } from "../widgets/table.js";
+import { ago, card, empty, muted, notice, shortDigest, switcher } from "../widgets/basics.js";
 import { channelBadges } from "./channels.js";
 
 /** @typedef {"Overview" | "Keys" | "Draft" | "Messages" | "Edges" | "History" | "Events"} Tab */
@@ -19,7 +18,7 @@ import { channelBadges } from "./channels.js";
  */
 export async function withChannel(context, channel, page) {
   const info = await context.api.channel(channel, "").catch(nullIf("not_found"));
-  return info ? page(context, info) : deletedView(context, channel);
+  return page(context, info ?? (await deletedInfo(context.api, channel)));
 }
 
 /** @param {ChannelInfo} info */
@@ -29,16 +28,16 @@ export function draftOf({ channel, secret }) {
 
 /** @param {Context} context @param {ChannelInfo} info @param {Tab} tab @param {number} [shownVersion] */
 export function channelHeader({ canWrite }, info, tab, shownVersion = info.version) {
-  const { channel, version, digest } = info;
+  const { channel, version, deleted } = info;
   const isState = info.kind === "state";
-  const hasDraft = isState && canWrite && (tab === "Draft" || draftOf(info).changes.length > 0);
+  const hasDraft = canWrite && (tab === "Draft" || draftOf(info).changes.length > 0);
   const names = [
     "Overview",
-    isState && canWrite && "Keys",
+    isState && canWrite && !deleted && "Keys",
     hasDraft && "Draft",
     !isState && "Messages",
     "Edges",
-    "History",
+    !deleted && "History",
     "Events",
   ].filter((name) => name !== false);
   const tabs = names.map((text) => ({
@@ -52,16 +51,14 @@ export function channelHeader({ canWrite }, info, tab, shownVersion = info.versi
       { class: "title" },
       h("h1", {}, channel),
       channelBadges(info),
-      muted(
-        h("strong", {}, `v${version}`),
-        " · published ",
-        ago(info.published_at),
-        isState && ` · ${plural(info.keys, "key")}`,
-        isState && info.bytes !== null && ` · ${bytes(info.bytes)}`,
-        isState && digest !== null && [" · ", shortDigest(digest)],
-      ),
+      muted(h("strong", {}, `v${version}`), ...(deleted ? [] : facts(info))),
     ),
     switcher("This channel", "tabs", tabs),
+    deleted &&
+      notice(
+        "info",
+        `This channel was deleted, as version ${version}, and its values were erased. A publish would create it again.`,
+      ),
     info.diverged &&
       notice(
         "bad",
@@ -77,6 +74,18 @@ export function channelHeader({ canWrite }, info, tab, shownVersion = info.versi
   ];
 }
 
+/** @param {ChannelInfo} info */
+function facts(info) {
+  const isState = info.kind === "state";
+  return [
+    " · published ",
+    ago(info.published_at),
+    isState && ` · ${plural(info.keys, "key")}`,
+    isState && info.bytes !== null && ` · ${bytes(info.bytes)}`,
+    isState && info.digest !== null && [" · ", shortDigest(info.digest)],
+  ];
+}
+
 /** For a page that only the other kind of channel has. @param {Context} context @param {ChannelInfo} info @returns {View} */
 export function wrongKindView(context, info) {
   const words =
@@ -87,31 +96,55 @@ export function wrongKindView(context, info) {
   return { title: info.channel, body, refreshMs: null };
 }
 
-/** A deleted channel still has a status, for its last version. @param {Context} context @param {string} channel @returns {Promise<View>} */
-async function deletedView({ api }, channel) {
-  const status = await api.channel(channel, "/status");
-  if (await api.channel(channel, "").catch(nullIf("not_found"))) {
-    throw new Refusal(503, "The channel was published as this page was read.");
-  }
+/** For a page about content that the deletion erased. @param {Context} context @param {ChannelInfo} info @returns {View} */
+export function erasedView(context, info) {
+  const overview = h("a", { href: href(["channels", info.channel]) }, "how its edges stand");
   const body = [
-    h("header", { class: "title" }, h("h1", {}, channel), badge("deleted"), h("span")),
-    notice(
-      "info",
-      `This channel was deleted, as version ${status.version}, and its values were erased. A publish would create it again.`,
-    ),
-    card(
-      "Edges that have applied the deletion",
-      null,
-      table(status.regions, {
-        key: ({ region }) => region,
-        whenEmpty: "No edge follows this channel.",
-        columns: [
-          ["Region", ({ region }) => region],
-          ["Edges", ({ total }) => plural(total, "edge"), "number"],
-          ["Ack rate", rateBar, "wide"],
-        ],
-      }),
-    ),
+    ...channelHeader(context, info, "History"),
+    card("Keys and history", null, empty("These were erased. See ", overview, ".")),
   ];
-  return { title: channel, body, refreshMs: 2000 };
+  return { title: info.channel, body, refreshMs: 2000 };
+}
+
+/**
+ * A deleted channel has no record, but still has a status, edges, events and results. This stands
+ * in for the record, so that the ordinary pages show those.
+ * @param {Api} api @param {string} channel @returns {Promise<ChannelInfo>}
+ */
+async function deletedInfo(api, channel) {
+  const status = await api.channel(channel, "/status");
+  const [settings, hadMessages] = await Promise.all([
+    api.channel(channel, "/settings").catch(nullIf("not_found")),
+    hasResults(api, channel),
+  ]);
+  const createdMeanwhile = await api.channel(channel, "").catch(nullIf("not_found"));
+  return (
+    createdMeanwhile ?? {
+      channel,
+      deleted: true,
+      version: status.version,
+      kind: hadMessages ? "messages" : "state",
+      secret: settings?.secret ?? false,
+      counts: status,
+      digest: null,
+      keys: 0,
+      bytes: null,
+      published_at: "",
+      public: false,
+      diverged: false,
+      rollout: null,
+    }
+  );
+}
+
+/** @param {Api} api @param {string} channel */
+async function hasResults(api, channel) {
+  try {
+    await api.results(channel, 1, { limit: 1 });
+    return true;
+  } catch (thrown) {
+    if (!(thrown instanceof Refusal) || thrown.isOutage) throw thrown;
+    // The first message may be too old to have results, while later ones have them.
+    return thrown.code === "version_gone";
+  }
 }

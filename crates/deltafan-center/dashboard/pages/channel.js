@@ -11,7 +11,7 @@ import { failuresCard } from "../widgets/reasons.js";
 import { rolloutCard } from "../widgets/rollout.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
 import { versionTable } from "../widgets/versions.js";
-import { channelHeader } from "./channel-frame.js";
+import { channelHeader, erasedView } from "./channel-frame.js";
 import { compareForm } from "./diff.js";
 import { OUTCOMES } from "./messages.js";
 
@@ -26,7 +26,7 @@ export async function channelPage(context, info) {
   const [status, convergence, history, rollout] = await Promise.all([
     api.channel(channel, "/status", { version }),
     api.channel(channel, "/convergence", { version }),
-    api.channel(channel, "/versions", { limit: RECENT_VERSIONS }),
+    !info.deleted && api.channel(channel, "/versions", { limit: RECENT_VERSIONS }),
     info.rollout && api.channel(channel, "/rollout"),
   ]);
   /** @param {string} [state] @param {string} [region] */
@@ -56,17 +56,19 @@ export async function channelPage(context, info) {
         status.reasons,
         h("a", { href: edgesIn("failed") }, "List failed edges"),
       ),
-    card(
-      "Recent versions",
-      h("a", { href: href(["channels", channel, "history"]) }, "Whole history"),
-      versionTable(context, info, history.versions),
-    ),
+    history &&
+      card(
+        "Recent versions",
+        h("a", { href: href(["channels", channel, "history"]) }, "Whole history"),
+        versionTable(context, info, history.versions),
+      ),
   ];
   return { title: channel, body, refreshMs: 1000 };
 }
 
 /** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
 export async function historyPage(context, info) {
+  if (info.deleted) return erasedView(context, info);
   const { api, route } = context;
   const { channel } = info;
   const query = { before: route.query.before, limit: PAGE_ROWS };

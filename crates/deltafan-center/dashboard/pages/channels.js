@@ -129,8 +129,9 @@ export function laggingTable(channels) {
 }
 
 /** @param {ChannelInfo} info */
-export function channelBadges({ kind, diverged, rollout, secret, public: isPublic }) {
+export function channelBadges({ kind, deleted, diverged, rollout, secret, public: isPublic }) {
   return [
+    deleted && badge("deleted"),
     diverged && badge("diverged"),
     rollout === "running" && badge(rollout, "rolling out"),
     rollout === "paused" && badge(rollout, "rollout paused"),

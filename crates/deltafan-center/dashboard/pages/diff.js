@@ -8,10 +8,11 @@ import { href } from "../route.js";
 import { card, empty, formValues, muted, notice } from "../widgets/basics.js";
 import { keyDiff } from "../widgets/diff.js";
 import { PAGE_ROWS, pager } from "../widgets/table.js";
-import { channelHeader, wrongKindView } from "./channel-frame.js";
+import { channelHeader, erasedView, wrongKindView } from "./channel-frame.js";
 
 /** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
 export async function diffPage(context, info) {
+  if (info.deleted) return erasedView(context, info);
   if (info.kind === "messages") return wrongKindView(context, info);
   const { api, route, canWrite } = context;
   const { channel, secret } = info;

@@ -2,6 +2,7 @@
 /** @import { Change } from "../draft.js" */
 /** @import { Context, View } from "../live.js" */
 /** @import { ChannelInfo } from "../api-types.js" */
+import { nullIf } from "../api.js";
 import { h } from "../dom.js";
 import { kindOf, sizeOf } from "../draft.js";
 import { plural } from "../format.js";
@@ -16,14 +17,19 @@ import { totals } from "./diff.js";
 import { findKey } from "./key.js";
 
 const LARGEST_READ_UNASKED_BYTES = 1 << 20;
+/** A deletion clears the channel's policy. */
+const NO_POLICY = { rollout_policy: null, enforce_policy: false };
 
 /** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
 export async function draftPage(context, info) {
-  if (info.kind === "messages") return wrongKindView(context, info);
   const { channel } = info;
   const draft = draftOf(info);
   const changes = context.canWrite ? draft.changes : [];
-  const [title, header] = [`${channel} draft`, channelHeader(context, info, "Draft")];
+  // The channel may have been deleted, and then made again for messages, since the draft began.
+  const takesKeys = info.kind === "state" || info.deleted === true;
+  if (!takesKeys && changes.length === 0) return wrongKindView(context, info);
+  const title = `${channel} draft`;
+  const header = channelHeader(context, info, "Draft");
   if (changes.length === 0) {
     const keys = h("a", { href: href(["channels", channel, "keys"]) }, "keys");
     const body = [...header, card("Changes", null, empty("None yet. Start at the ", keys, "."))];
@@ -48,11 +54,13 @@ export async function draftPage(context, info) {
     changed: counted("changed"),
     deleted: counted("deleted"),
   };
-  const settings = await context.api.channel(channel, "/settings");
+  const settings = await context.api.channel(channel, "/settings").catch(nullIf("not_found"));
   const isStale = draft.base !== info.version;
   const body = [
     ...header,
-    isStale && (await staleCard(context, info)),
+    !takesKeys &&
+      notice("warn", "This channel now carries messages, so the draft cannot be published here."),
+    takesKeys && isStale && (await staleCard(context, info)),
     !draft.outlastsReload &&
       notice(
         "info",
@@ -65,7 +73,7 @@ export async function draftPage(context, info) {
       [muted(totals(counts)), button("Discard the draft", discard)],
       changes.map((change) => changeDiff(context, info, change)),
     ),
-    publishCard(context, { ...info, ...settings }, draft, isStale),
+    takesKeys && publishCard(context, { ...NO_POLICY, ...info, ...settings }, draft, isStale),
   ];
   return { title, body, refreshMs: null };
 }
@@ -74,7 +82,9 @@ export async function draftPage(context, info) {
 function changeDiff({ api, refresh }, info, change) {
   const { key, base64, version, was } = change;
   const { channel, secret } = info;
-  const [old_bytes, new_bytes] = [was?.bytes ?? null, sizeOf(change)];
+  const isOldErased = info.deleted === true || info.kind === "messages";
+  const old_bytes = was && !isOldErased ? was.bytes : null;
+  const new_bytes = sizeOf(change);
   const undo = () => {
     draftOf(info).drop(key);
     refresh();
@@ -95,30 +105,41 @@ function changeDiff({ api, refresh }, info, change) {
   );
 }
 
-/** Who has published since the draft began, and where that meets the draft. @param {Context} context @param {ChannelInfo} info */
+/** What has happened since the draft began, and where that meets the draft. @param {Context} context @param {ChannelInfo} info */
 async function staleCard({ api, refresh }, info) {
   const { channel, version } = info;
   const draft = draftOf(info);
-  const { versions } = await api.channel(channel, "/versions", { before: version + 1, limit: 1 });
   const moved = await Promise.all(
     draft.changes.map(async (change) => ({
       ...change,
       version,
-      was: await findKey(api, channel, change.key, version),
+      was: await findKey(api, info, change.key, version),
     })),
   );
-  const clashes = moved.filter(({ key, was }) => was?.sha256 !== draft.changeOf(key)?.was?.sha256);
   const move = () => {
     for (const change of moved) draft.put(change);
     refresh();
   };
+  const moveButton = button(`Move the draft onto version ${version}`, move, "primary");
+  const kept = `Your draft began at version ${draft.base}, and is kept.`;
+  if (info.deleted) {
+    return card(
+      "The channel was deleted meanwhile",
+      null,
+      notice("warn", `${kept} Publishing it would create the channel again, with only its keys.`),
+      h("footer", {}, moveButton),
+    );
+  }
+
+  const { versions } = await api.channel(channel, "/versions", { before: version + 1, limit: 1 });
+  const clashes = moved.filter(({ key, was }) => was?.sha256 !== draft.changeOf(key)?.was?.sha256);
   const theirs = href(["channels", channel, "diff"], { from: draft.base, to: version });
   return card(
     "Someone has published meanwhile",
     h("a", { href: theirs }, "See what they changed"),
     notice(
       "warn",
-      `Your draft began at version ${draft.base}, and is kept.`,
+      kept,
       h(
         "span",
         { class: "said" },
@@ -139,7 +160,7 @@ async function staleCard({ api, refresh }, info) {
       "footer",
       {},
       clashes.length === 0 && muted("None of your keys has changed since."),
-      button(`Move the draft onto version ${version}`, move, "primary"),
+      moveButton,
     ),
   );
 }

@@ -8,28 +8,31 @@ import { bytes } from "../format.js";
 import { href, hrefWith } from "../route.js";
 import { fromBase64, fromText, toBase64, toText } from "../text/bytes.js";
 import { afterEditing, forEditing, peculiarities } from "../text/editing.js";
-import { badge, button, empty, muted } from "../widgets/basics.js";
+import { badge, button, empty, muted, notice } from "../widgets/basics.js";
 import { onDemand, saveFile } from "../widgets/loading.js";
 import { channelHeader, draftOf } from "./channel-frame.js";
 
 const LARGEST_EDITED_BYTES = 1 << 20;
 const LARGEST_FILE_BYTES = 16 << 20;
 
-/** What a version has under `key`, or null. @param {Api} api @param {string} channel @param {string} key @param {number | string} version */
-export async function findKey(api, channel, key, version) {
+/** What a version has under `key`, or null. @param {Api} api @param {ChannelInfo} info @param {string} key @param {number | string} version */
+export async function findKey(api, { channel, deleted }, key, version) {
+  if (deleted) return null;
   const { keys } = await api.channel(channel, "/keys", { version, prefix: key, limit: 1 });
   return keys.find((row) => row.key === key) ?? null;
 }
 
 /** @param {Context} context @param {ChannelInfo} info @param {string} key @returns {Promise<View>} */
 export async function keyPage(context, info, key) {
-  const { api, route } = context;
+  const { api, route, refresh } = context;
   const { channel, secret } = info;
   const draft = route.query.version ? undefined : draftOf(info);
+  const shownVersion = route.query.version ?? info.version;
+  const inChannel = await findKey(api, info, key, shownVersion);
   // A key that the draft has changed goes on from the version in which that was done.
   const { version, was } = draft?.changeOf(key) ?? {
-    version: Number(route.query.version ?? info.version),
-    was: await findKey(api, channel, key, route.query.version ?? info.version),
+    version: Number(shownVersion),
+    was: inChannel,
   };
   const [facts, place] = [h("span", { class: "inline" }), h("div", { class: "value" })];
   /** The published value, once it has been read. @type {string | undefined} */
@@ -60,10 +63,12 @@ export async function keyPage(context, info, key) {
     "Delete",
     thenRedraw(() => write(null)),
   );
-  const undo = button(
-    "Undo my change",
-    thenRedraw(() => draft?.drop(key)),
-  );
+  const undo = button("Undo my change", () => {
+    draft?.drop(key);
+    // What the change replaced may no longer be the newest value, so the page is read again.
+    place.replaceChildren(empty("Loading…"));
+    refresh();
+  });
   const upload = button("Replace from a file", async () => {
     const value = await pickFile();
     if (value) thenRedraw(() => write(value))();
@@ -120,7 +125,15 @@ export async function keyPage(context, info, key) {
     place,
     h("footer", {}, download, draft && [upload, remove, undo, review]),
   );
-  const body = [...channelHeader(context, info, "Keys"), editor];
+  const body = [
+    ...channelHeader(context, info, "Keys"),
+    was?.sha256 !== inChannel?.sha256 &&
+      notice(
+        "warn",
+        `This key has changed in the channel since your draft of it began, at version ${version}. Undo your change to see it as it is now.`,
+      ),
+    editor,
+  ];
   return { title: `${key} in ${channel}`, body, refreshMs: null };
 }
 

@@ -8,15 +8,16 @@ import { href, hrefWith } from "../route.js";
 import { badge, button, card, filterBox, notice } from "../widgets/basics.js";
 import { confirm } from "../widgets/confirm.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
-import { channelHeader, draftOf, wrongKindView } from "./channel-frame.js";
+import { channelHeader, draftOf, erasedView, wrongKindView } from "./channel-frame.js";
 import { findKey, keyPage } from "./key.js";
 
 /** @param {Context} context @param {ChannelInfo} info @returns {Promise<View>} */
 export async function keysPage(context, info) {
-  if (info.kind === "messages") return wrongKindView(context, info);
+  if (info.kind === "messages" && !info.deleted) return wrongKindView(context, info);
   const { api, route } = context;
   const { key, search, after } = route.query;
   if (key) return keyPage(context, info, key);
+  if (info.deleted) return erasedView(context, info);
 
   const { channel } = info;
   const query = { version: route.query.version, search, after, limit: PAGE_ROWS };
@@ -41,7 +42,8 @@ export async function keysPage(context, info) {
       verb: "Continue",
       async act(key) {
         if (!/^\P{Cc}+$/u.test(key)) throw new Error("A key is text without control characters.");
-        const [draft, was] = [draftOf(info), await findKey(api, channel, key, version)];
+        const draft = draftOf(info);
+        const was = await findKey(api, info, key, version);
         if (!was && !draft.changeOf(key)) draft.put({ key, base64: "", version, was });
         location.hash = address(key);
       },

@@ -21,7 +21,7 @@ export async function messagesPage(context, info) {
   const { api, route, canWrite } = context;
   const { channel } = info;
   const { outcome, after } = route.query;
-  const newest = (await api.channel(channel, "/status", { version: info.version })).number ?? 1;
+  const newest = (await newestNumber(context, info)) ?? 1;
   const number = Number(route.path[3] ?? newest);
   const results = await api.results(channel, number, { outcome, after, limit: PAGE_ROWS });
 
@@ -51,7 +51,7 @@ export async function messagesPage(context, info) {
         name: "number",
         type: "number",
         min: 1,
-        max: newest,
+        max: info.deleted ? undefined : newest,
         value: number,
         required: true,
       }),
@@ -60,10 +60,11 @@ export async function messagesPage(context, info) {
     number > 1 && h("a", { href: href(pathOf(number - 1)), "data-key": "older" }, "Older"),
     number < newest && h("a", { href: href(pathOf(number + 1)), "data-key": "newer" }, "Newer"),
   );
+  const mayAct = canWrite && !info.deleted;
   const aside = [
     switcher("Outcome", "choices", choices),
-    canWrite && button("Show the message", () => showBody(context, info, number)),
-    canWrite &&
+    mayAct && button("Show the message", () => showBody(context, info, number)),
+    mayAct &&
       results.pending + results.failed > 0 &&
       button("Cancel the message", () => cancel(context, channel, number)),
   ];
@@ -82,6 +83,14 @@ export async function messagesPage(context, info) {
     card(`Message ${number}`, aside, rows, pager(here, "after", results.next)),
   ];
   return { title: `${channel} message ${number}`, body, refreshMs: 2000 };
+}
+
+/** @param {Context} context @param {ChannelInfo} info */
+async function newestNumber({ api }, { channel, version, deleted }) {
+  if (!deleted) return (await api.channel(channel, "/status", { version })).number;
+  // The version that deleted the channel has no message, so only the events tell.
+  const query = { channel, type: "message.sent", newest_first: "true", limit: 1 };
+  return (await api.get("events", query)).events[0]?.details.number;
 }
 
 /** @param {Context} context @param {ChannelInfo} info @param {number} number */
@@ -104,6 +113,7 @@ function cancel({ api, refresh }, channel, number) {
     consequence: "Edges that have not begun it, or are stuck on it, pass over it.",
     verb: "Cancel the message",
     danger: true,
-    act: () => api.command(channel, `messages/${number}/cancel`).then(refresh),
+    act: (_, idempotencyKey) =>
+      api.command(channel, `messages/${number}/cancel`, undefined, idempotencyKey).then(refresh),
   });
 }

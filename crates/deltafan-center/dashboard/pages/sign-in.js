@@ -1,8 +1,12 @@
 import { messageOf } from "../api.js";
 import { h } from "../dom.js";
 
-/** @param {(token: string) => Promise<void>} enter @param {string} [reason] Why the last token failed. */
-export function signInPage(enter, reason) {
+/**
+ * @param {(token: string) => Promise<void>} enter
+ * @param {string | null} draftAuthor Whose drafts the tab holds, if any.
+ * @param {string} [reason] Why the last token failed.
+ */
+export function signInPage(enter, draftAuthor, reason) {
   const token = /** @type {HTMLInputElement} */ (
     h("input", { id: "token", type: "password", required: true, autocomplete: "off" })
   );
@@ -21,6 +25,12 @@ export function signInPage(enter, reason) {
     h("h1", {}, "Sign in"),
     h("label", {}, "Token", token),
     problem,
+    draftAuthor !== null &&
+      h(
+        "p",
+        { class: "notice warn" },
+        `This tab holds a draft by ${draftAuthor}. Signing in as anyone else discards it.`,
+      ),
     h("button", { type: "submit", class: "primary" }, "Sign in"),
     h(
       "p",

@@ -30,11 +30,16 @@ export function confirm({ title, consequence, details, verb, danger, field, act 
   const proceed = h("button", { type: "submit", class: danger ? "danger" : "primary" }, verb);
   const idempotencyKey = crypto.getRandomValues(new Uint32Array(4)).join("-");
 
+  /** Whether an attempt went unanswered, and nothing since has told what became of it. */
+  let isInDoubt = false;
+
   /** @param {boolean} isBusy */
   const setBusy = (isBusy) => {
     dialog.ariaBusy = String(isBusy);
     dialog.setAttribute("closedby", isBusy ? "none" : "closerequest");
-    for (const control of [input, cancel, proceed]) control.toggleAttribute("disabled", isBusy);
+    for (const control of [cancel, proceed]) control.toggleAttribute("disabled", isBusy);
+    // The center recognises a repeat only if it is the same request.
+    input.disabled = isBusy || isInDoubt;
     proceed.textContent = isBusy ? "Waiting for the center…" : (verb ?? "");
   };
   const submit = async () => {
@@ -44,8 +49,9 @@ export function confirm({ title, consequence, details, verb, danger, field, act 
       await act?.(input.value.trim(), idempotencyKey);
       dialog.close();
     } catch (thrown) {
-      const isDoubtful = thrown instanceof Refusal && thrown.isDoubtful;
-      problem.append(h("span", { class: "said" }, isDoubtful ? DOUBT : messageOf(thrown)));
+      isInDoubt =
+        thrown instanceof Refusal && (thrown.isDoubtful || (isInDoubt && thrown.isPremature));
+      problem.append(h("span", { class: "said" }, isInDoubt ? DOUBT : messageOf(thrown)));
       setBusy(false);
       cancel.focus();
     }

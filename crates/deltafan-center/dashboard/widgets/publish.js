@@ -128,6 +128,19 @@ function requestOf({ rollout_policy }, { changes, base, release }) {
   };
 }
 
+/** Repeats the form's choices, which may have been made long before. @param {Channel} info @param {Release} release */
+function choiceNotices({ deleted, rollout_policy: policy }, release) {
+  const note = release.note.trim();
+  const verb = release.how === "now" ? "skips" : "takes the place of";
+  return [
+    policy !== null &&
+      release.how !== "policy" &&
+      notice("warn", `This ${verb} the channel's policy: ${describePlan(policy)}.`),
+    deleted && notice("warn", "This creates the channel again, with only these keys."),
+    note !== "" && h("p", { class: "said" }, `Note for the history: “${note}”`),
+  ];
+}
+
 /**
  * Tries the draft in a dry run, and asks whether to publish it.
  * @param {Context} context @param {Channel} info @param {Draft} draft @param {Element} form
@@ -172,6 +185,7 @@ async function ask({ api, refresh }, info, draft, form) {
         : `It goes to ${plural(online, "edge")} at once${later}.`,
     details: [
       waves.length > 0 && h("ol", { class: "forecast" }, waveItems),
+      ...choiceNotices(info, draft.release),
       ...warnings.map((warning) => notice("warn", warning)),
     ],
     verb: warnings.length > 0 ? "Publish anyway" : "Publish",

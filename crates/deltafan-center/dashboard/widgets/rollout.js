@@ -72,8 +72,9 @@ function commands({ api, refresh }, rollout) {
   const next = waves[wave + 1];
   const failed = waves.reduce((sum, each) => sum + each.failed, 0);
   const hasFailures = failed > 0 || state === "paused";
-  /** @param {"rollout/promote" | "rollout/abort"} command @param {object} seen */
-  const send = (command, seen) => api.command(channel, command, seen).finally(refresh);
+  /** @param {"rollout/promote" | "rollout/abort"} command @param {object} seen @param {string} idempotencyKey */
+  const send = (command, seen, idempotencyKey) =>
+    api.command(channel, command, seen, idempotencyKey).finally(refresh);
   const promote = () =>
     confirm({
       title: `Promote version ${version} of ${channel}?`,
@@ -95,7 +96,8 @@ function commands({ api, refresh }, rollout) {
       ],
       verb: hasFailures ? "Promote anyway" : "Promote",
       danger: hasFailures,
-      act: () => send("rollout/promote", { version, wave, state, failed }),
+      act: (_, idempotencyKey) =>
+        send("rollout/promote", { version, wave, state, failed }, idempotencyKey),
     });
   const abort = () =>
     confirm({
@@ -104,7 +106,7 @@ function commands({ api, refresh }, rollout) {
         "The earlier content is published as the next version, and every edge returns to it.",
       verb: "Abort and roll back",
       danger: true,
-      act: () => send("rollout/abort", { version, wave }),
+      act: (_, idempotencyKey) => send("rollout/abort", { version, wave }, idempotencyKey),
     });
   return [
     h("button", { type: "button", class: "primary", onclick: promote }, "Promote"),

@@ -1,4 +1,5 @@
 /** A channel's past versions, and rolling back to one. */
+/** @import { Api } from "../api.js" */
 /** @import { ChannelInfo, VersionInfo } from "../api-types.js" */
 /** @import { Context } from "../live.js" */
 import { nullIf } from "../api.js";
@@ -8,10 +9,12 @@ import { href } from "../route.js";
 import { rateBar, tally } from "./bar.js";
 import { ago, badge, notice } from "./basics.js";
 import { confirm } from "./confirm.js";
+import { onDemand } from "./loading.js";
 import { reasonList } from "./reasons.js";
 import { isUnderWay } from "./rollout.js";
 import { table } from "./table.js";
 
+const LISTED_UNDONE = 10;
 const CAUSES = {
   publish: "",
   rollback: "rollback",
@@ -97,6 +100,12 @@ function rollbackButton({ api, refresh }, { channel, version, keys }, target) {
       title: `Roll ${channel} back to version ${to}?`,
       consequence: `Its content replaces that of version ${version}, as a new version. Every edge gets it at once, whatever the rollout policy.`,
       details: [
+        onDemand({
+          why: "It undoes every version since.",
+          verb: "List them",
+          atOnce: true,
+          load: () => undoneList(api, channel, to, version),
+        }),
         empty &&
           notice(
             "bad",
@@ -124,4 +133,26 @@ function rollbackButton({ api, refresh }, { channel, version, keys }, target) {
     });
   const label = `Roll back to version ${to}`;
   return h("button", { type: "button", class: "link", "aria-label": label, onclick }, "Roll back");
+}
+
+/** @param {Api} api @param {string} channel @param {number} restored @param {number} newest */
+async function undoneList(api, channel, restored, newest) {
+  const query = { before: newest + 1, limit: LISTED_UNDONE + 1 };
+  const { versions } = await api.channel(channel, "/versions", query);
+  const undone = versions.filter(({ version }) => version > restored);
+  const items = undone.slice(0, LISTED_UNDONE).map(({ version, author, message }) => {
+    const note = message === null ? "" : `: “${message}”`;
+    return h("li", { class: "said" }, `Version ${version} by ${author}${note}`);
+  });
+  return h(
+    "div",
+    {},
+    h("p", {}, "This undoes:"),
+    h(
+      "ul",
+      { class: "forecast" },
+      items,
+      undone.length > items.length && h("li", {}, `And all others after version ${restored}`),
+    ),
+  );
 }
