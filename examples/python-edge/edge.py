@@ -124,7 +124,7 @@ class Edge:
         else:
             log.info("applied version %d", version)
             self.applied_version = version
-            self.last_answer = {"type": "ack", "version": version}
+            self.last_answer = {"type": "ack", "version": version, "digest": update["digest"]}
         return self.last_answer
 
 

@@ -230,8 +230,8 @@ export class Subscription {
     }
     this.#saved = held;
     const text = typeof result === "string" ? cutToBytes(result, ANSWER_LIMIT_BYTES) : undefined;
-    if (fallback) this.#acceptFallback(version, text);
-    else this.#accept(version, text);
+    if (fallback) this.#acceptFallback(held, text);
+    else this.#accept(held, text);
   }
 
   #planSecondChance(rejected: Held): void {
@@ -274,14 +274,14 @@ export class Subscription {
     this.#chances = this.#dueFallback = undefined;
   }
 
-  #acceptFallback(version: number, result: string | undefined): void {
-    this.#fallbackAck = { type: "ack", version, result };
+  #acceptFallback({ version, digest }: Held, result: string | undefined): void {
+    this.#fallbackAck = { type: "ack", version, digest, result };
     this.receiver.upstream?.send(this.#fallbackAck);
     // The newest gets one more try, since the service may have started only now.
     this.#mustApply = true;
   }
 
-  #accept(version: number, result: string | undefined): void {
+  #accept({ version, digest }: Held, result: string | undefined): void {
     this.#fallbackAck = undefined;
     if (version === this.#rejectedVersion) {
       // Asking for a snapshot withdraws the nack. The ack follows once that has been applied.
@@ -290,7 +290,7 @@ export class Subscription {
       this.receiver.askForSnapshot();
       return;
     }
-    this.#answer = { type: "ack", version, result, results: this.#options.results?.() };
+    this.#answer = { type: "ack", version, digest, result, results: this.#options.results?.() };
     this.#sendAnswer();
   }
 

@@ -76,6 +76,7 @@ export type Answer =
   | {
       readonly type: "ack";
       readonly version: number;
+      readonly digest: string;
       readonly result?: string;
       readonly results?: Results;
     }

@@ -13,11 +13,23 @@ export const tokenWith = (more) =>
   `e30.${Buffer.from(JSON.stringify({ ...claims, ...more })).toString("base64url")}.c2ln`;
 export const token = tokenWith({});
 
+/** Each version that a test has signed, with its digest. */
+const signedPositions = new Set();
+
+/** Checks that an ack has a digest of its version, and takes that out, so that tests need not spell it. */
+function withoutDigest(message) {
+  if (message?.type !== "ack") return message;
+  const { digest, ...rest } = message;
+  assert.ok(signedPositions.has(`${message.version} ${digest}`), `an ack has the digest ${digest}`);
+  return rest;
+}
+
 /** A signed update, by default of channel `c`, that leads to `content`. Without `changes` it sets every key. */
 export function update(from, version, content, changes, channel = "c") {
   const { digest } = Content.from(Object.entries(content));
   const signed = Buffer.from(`deltafan/1\n${channel}\n${version}\n${digest}`);
   const sig = sign(null, signed, privateKey).toString("base64url");
+  signedPositions.add(`${version} ${digest}`);
   changes ??= Object.entries(content).map(([key, value]) => ({ key, value }));
   return { type: "update", channel, from, version, digest, sig, changes };
 }
@@ -43,7 +55,7 @@ export async function scriptedRelay(t, { refusesWebSockets = false, beforeAckRes
     const query = Object.fromEntries(searchParams);
     if (resource === "blobs") blobRequests.push(hash);
     if (resource !== "acks") return http.emit(resource, { hash, query, request, response });
-    http.emit(resource, await json(request).catch(() => undefined));
+    http.emit(resource, withoutDigest(await json(request).catch(() => undefined)));
     await beforeAckResponse?.();
     response.writeHead(204).end();
   });
@@ -52,7 +64,7 @@ export async function scriptedRelay(t, { refusesWebSockets = false, beforeAckRes
     const messages = on(socket, "message");
     const next = async () => {
       const message = JSON.parse((await messages.next()).value[0]);
-      return message.type === "ping" ? next() : message;
+      return message.type === "ping" ? next() : withoutDigest(message);
     };
     const encode = (message) => (Buffer.isBuffer(message) ? message : JSON.stringify(message));
     const send = (...all) => all.forEach((message) => socket.send(encode(message)));

@@ -68,7 +68,7 @@ pub struct AuditedEdge {
     pub digest: Option<Digest>,
 }
 
-/// Whose content survives a recovery.
+/// What a recovery keeps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Keep {
@@ -76,6 +76,8 @@ pub enum Keep {
     Fleet,
     /// What the center holds.
     Center,
+    /// The settings that a locked channel had before its lock. It makes no version, and ends no divergence.
+    Settings,
 }
 
 /// The body of `POST /v1/recover`: one `channel`, or `all`.
@@ -85,10 +87,10 @@ pub struct RecoverRequest {
     /// The channel to recover.
     #[schema(value_type = Option<schema::Name>)]
     pub channel: Option<ChannelName>,
-    /// Recovers every channel that has diverged.
+    /// Recovers every channel that has diverged, or with `settings` every one that is locked.
     #[serde(default)]
     pub all: bool,
-    /// Whose content survives.
+    /// What to keep.
     pub keep: Keep,
 }
 

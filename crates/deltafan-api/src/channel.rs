@@ -46,6 +46,9 @@ pub struct ChannelInfo {
     pub secret: bool,
     /// Whether publishes wait for a recovery.
     pub diverged: bool,
+    /// Whether a restore has left its settings in doubt. It is then private and secret, and only admins may publish.
+    #[serde(default)]
+    pub locked: bool,
     /// The state of its newest rollout, if it ever had one.
     pub rollout: Option<RolloutState>,
     /// How the edges stand with the newest version.

@@ -59,6 +59,7 @@ export interface ChannelInfo {
   published_at: string;
   public: boolean;
   diverged: boolean;
+  locked: boolean;
   rollout: RolloutState | null;
   counts: Counts;
   /** Not from the API, which has no record of a deleted channel. See `withChannel`. */

@@ -1,5 +1,7 @@
 //! The generations of the signing key.
 
+use std::collections::BTreeSet;
+
 use deltafan_core::{SigningKey, UpdateKey};
 use deltafan_server::token::Signer;
 
@@ -35,13 +37,17 @@ impl KeyRing {
             Some(row) => rmp_serde::from_slice(&row).unwrap_or_default(),
             None => vec![(0, Vec::new())],
         };
+        Self::from_salts(secret, salts)
+            .ok_or_else(|| StoreError::Unavailable("its list of keys is damaged".into()))
+    }
+
+    fn from_salts(secret: &RootSecret, salts: impl IntoIterator<Item = (u32, Vec<u8>)>) -> Option<Self> {
         let mut generations: Vec<_> = salts
             .into_iter()
             .map(|(number, salt)| Generation { number, key: secret.signing_key(&salt), salt })
             .collect();
-        let newest =
-            generations.pop().ok_or_else(|| StoreError::Unavailable("its list of keys is damaged".into()))?;
-        Ok(Self::new(secret, generations, newest))
+        let newest = generations.pop()?;
+        Some(Self::new(secret, generations, newest))
     }
 
     fn new(secret: &RootSecret, mut generations: Vec<Generation>, newest: Generation) -> Self {
@@ -84,15 +90,41 @@ impl KeyRing {
         Self::new(&self.secret, Vec::new(), self.newest().clone()).with_batch()
     }
 
+    /// Whether the keys are still those of a center's first start.
+    pub fn is_first(&self) -> bool {
+        self.newest().number == 0
+    }
+
+    /// The list of the generations, as the store holds it.
+    pub fn list(&self) -> Vec<u8> {
+        rmp_serde::to_vec(&self.salts()).expect("salts are plain data")
+    }
+
+    /// The ring with the rotations and retirements that another [`Self::list`] shows, to be used once the batch is
+    /// committed. `None` if that list shows nothing new.
+    pub fn merge(&self, list: &[u8]) -> Option<(Self, Batch)> {
+        let own = self.salts();
+        let other: BTreeSet<(u32, Vec<u8>)> = rmp_serde::from_slice(list).ok()?;
+        // Each list has retired whatever comes before its first generation.
+        let oldest = own.first()?.max(other.first()?);
+        let merged: BTreeSet<_> = own.union(&other).filter(|salt| *salt >= oldest).cloned().collect();
+        if merged == own {
+            return None;
+        }
+        Self::from_salts(&self.secret, merged).map(Self::with_batch)
+    }
+
+    fn salts(&self) -> BTreeSet<(u32, Vec<u8>)> {
+        self.generations.iter().map(|generation| (generation.number, generation.salt.clone())).collect()
+    }
+
     fn newest(&self) -> &Generation {
         self.generations.last().expect("a ring is made with a newest generation")
     }
 
     fn with_batch(self) -> (Self, Batch) {
-        let salts: Vec<_> =
-            self.generations.iter().map(|generation| (generation.number, &generation.salt)).collect();
         let mut batch = Batch::new();
-        batch.put(Table::Keys, "", ROW_KEY, rmp_serde::to_vec(&salts).expect("salts are plain data"));
+        batch.put(Table::Keys, "", ROW_KEY, self.list());
         (self, batch)
     }
 }

@@ -9,6 +9,8 @@ use crate::{Content, Key, Manifest};
 
 /// The key that holds the newest message's number, in decimal.
 pub const LAST_KEY: &str = "last";
+/// The key that lists the numbers which no message has, as in `6-1799000000000000,…`. A restore leaves such a stretch.
+pub const SKIPPED_KEY: &str = "skipped";
 const NUMBER_DIGITS: usize = 16;
 const CANCELLED_PREFIX: &str = "cancelled/";
 
@@ -31,6 +33,16 @@ pub fn message_number(key: &Key) -> Option<u64> {
 /// Whether `content` says that message `number` was cancelled.
 pub fn is_cancelled(content: &Manifest, number: u64) -> bool {
     content.get(cancelled_key(number).as_str()).is_some()
+}
+
+/// The end of the stretch of skipped numbers that has `number`. An edge passes over it, and makes up for nothing.
+pub fn skipped_through(content: &Manifest, number: u64) -> Option<u64> {
+    let stretches = str::from_utf8(content.get(SKIPPED_KEY)?.in_memory()?).ok()?;
+    stretches.split(',').find_map(|stretch| {
+        let (first, last) = stretch.split_once('-')?;
+        let numbers: RangeInclusive<u64> = first.parse().ok()?..=last.parse().ok()?;
+        numbers.contains(&number).then_some(*numbers.end())
+    })
 }
 
 /// The newest message's number, or `None` if `content` is not that of a message channel.

@@ -118,6 +118,7 @@ fn ups() -> Vec<(&'static str, Up)> {
         nonce: [3; 16],
         needs_center: true,
         kind: Some(LinkKind::Tcp),
+        key_lists: Vec::new(),
     };
     let announced =
         vec![Announcement { release: Some(parsed("rust/0.2.0")), ..of_a_pod.announced[0].clone() }];
@@ -136,6 +137,7 @@ fn ups() -> Vec<(&'static str, Up)> {
                 candidate,
                 snapshot: true,
                 token: Some(parsed("0a1b")),
+                safeguards: None,
             }),
         ),
         ("Unfollow", Up::Unfollow(channel())),
@@ -199,6 +201,7 @@ fn downs() -> Vec<(&'static str, Down)> {
         public: true,
         deleted: true,
         erased_below: 2.into(),
+        safeguards: None,
     };
     let seal = Signature::from_bytes([0xbb; 64]);
     let place = Place {

@@ -157,7 +157,8 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
     let cache = Writer::spawn(database, shared.metrics.cache_write_failures.clone())?;
     let (replication, quic_address) = (resume(&shared, &name, stored), downstream.address());
     let hello = hello(&shared.config, name, Joining { key: downstream.key(), ..Joining::default() });
-    let connector = Connector { dialer, ca, token_file: shared.config.token_file.clone(), hello };
+    let token_file = shared.config.token_file.clone();
+    let connector = Connector { dialer, ca, token_file, hello, shared: Arc::clone(&shared) };
     let upstream =
         Upstream::new(replication, connector, downstream, cache, workers.clone(), Arc::clone(&shared));
     let stop_upstream = CancellationToken::new();

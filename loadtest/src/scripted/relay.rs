@@ -298,6 +298,7 @@ impl Channel {
             candidate: None,
             snapshot: false,
             token: None,
+            safeguards: None,
         }
     }
 }

@@ -31,6 +31,7 @@ async fn refuse_everyone(listener: Listener, trust: Trust, refusals: watch::Send
                 public: false,
                 deleted: false,
                 erased_below: Version::ZERO,
+                safeguards: None,
             })),
             Up::Report(report) => {
                 for part in report.channels.into_iter().filter(|part| !part.announced.is_empty()) {

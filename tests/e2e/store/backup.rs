@@ -26,8 +26,9 @@ async fn restored_center_has_its_history_tokens_keys_and_ledger_and_relays_rejoi
     assert_eq!(fs::read_to_string(fleet.admin_token_file()).unwrap().trim(), fleet.admin_token);
     assert_eq!(fleet.api().get("/v1/keys").await.json(), keys);
     fleet.status_becomes("waf", json!({"version": 2, "acked": 1})).await;
-    fleet.api().with_token(&publisher).post("/v1/channels/waf/rollback", &json!({})).await.expect(201);
-    assert_eq!(edge.update_to(3).await["changes"], json!([{"key": "rule", "value": "first"}]));
+    let rollback = fleet.api().with_token(&publisher).post("/v1/channels/waf/rollback", &json!({})).await;
+    let version = rollback.expect(201).json()["version"].as_u64().unwrap();
+    assert_eq!(edge.update_to(version).await["changes"], json!([{"key": "rule", "value": "first"}]));
 }
 
 #[tokio::test]

@@ -54,12 +54,20 @@ async fn fill(fleet: &Fleet) {
     fleet.cli(&["keys", "rotate"]).await.ok();
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Files,
+    /// The store has been through `deltafan restore`, which pauses rollouts and skips numbers.
+    Backup,
+}
+
 /// Starts a center on `data`, and finds there everything that [`fill`] made.
-async fn assert_filled(fleet: &mut Fleet, data: &str, flags: &[&str]) {
+async fn assert_filled(fleet: &mut Fleet, data: &str, flags: &[&str], source: Source) {
     fleet.center = Server::center(&fleet.dir().join(data), &[&REMEMBER, flags].concat(), None).await;
     fleet.center.ready().await;
     fleet.admin_token = fs::read_to_string(fleet.admin_token_file()).unwrap().trim().to_owned();
     let api = fleet.api();
+    let is_restored = source == Source::Backup;
 
     assert_eq!(api.get("/v1/channels/waf/keys/规则/b").await.body, [0, 0xff]);
     assert_eq!(api.get("/v1/channels/waf/versions").await.json()["versions"][1]["message"], "a note");
@@ -74,12 +82,19 @@ async fn assert_filled(fleet: &mut Fleet, data: &str, flags: &[&str]) {
     fleet.cli(&["rollback", "waf"]).await.ok();
     assert_eq!(value(fleet, "waf", "rule").await.unwrap(), "first");
 
-    api.get_until("/v1/channels/staged/rollout", json!({"version": 2, "state": "running", "wave": 0})).await;
+    let state = if is_restored { "paused" } else { "running" };
+    api.get_until("/v1/channels/staged/rollout", json!({"version": 2, "state": state, "wave": 0})).await;
     fleet.cli(&["rollout", "abort", "staged"]).await.ok();
     assert_eq!(value(fleet, "staged", "mode").await.unwrap(), "old");
 
-    assert_eq!(api.post_bytes("/v1/channels/purge/messages", "next").await.json()["number"], 2);
-    assert_eq!(fleet.put("gone", "key", "again").await, 3);
+    let number =
+        api.post_bytes("/v1/channels/purge/messages", "next").await.json()["number"].as_u64().unwrap();
+    let version = fleet.put("gone", "key", "again").await;
+    if is_restored {
+        assert!(number.min(version) > 1_000_000_000);
+    } else {
+        assert_eq!([number, version], [2, 3]);
+    }
     fleet.cli(&["rollout", "policy", "flags"]).await.ok().says("10%");
     assert!(api.get("/v1/tokens?role=viewer").await.json()["tokens"][0]["revoked_at"].is_string());
     assert_eq!(api.get("/v1/keys").await.json()["keys"].as_array().unwrap().len(), 2);
@@ -98,10 +113,10 @@ async fn postgres_format(postgres: &Postgres) -> u32 {
 async fn assert_opens(dir: &Path) {
     let (mut fleet, postgres) = (Fleet::start(0).await, Postgres::start().await);
     copy_files(dir, &fleet.dir().join("sqlite"), &SQLITE_FILES);
-    assert_filled(&mut fleet, "sqlite", &[]).await;
+    assert_filled(&mut fleet, "sqlite", &[], Source::Files).await;
 
     fleet.cli(&["restore", dir.join("backup").to_str().unwrap(), "--data", "restored"]).await.ok();
-    assert_filled(&mut fleet, "restored", &[]).await;
+    assert_filled(&mut fleet, "restored", &[], Source::Backup).await;
 
     postgres
         .client()
@@ -110,7 +125,8 @@ async fn assert_opens(dir: &Path) {
         .await
         .unwrap();
     let keys = fleet.path("sqlite/keys");
-    assert_filled(&mut fleet, "postgres", &["--store", &postgres.url(), "--keys", &keys]).await;
+    assert_filled(&mut fleet, "postgres", &["--store", &postgres.url(), "--keys", &keys], Source::Files)
+        .await;
 
     assert_eq!(postgres_format(&postgres).await, FORMAT);
     for file in ["sqlite/store", "sqlite/ledger", "restored/store", "restored/ledger"] {
@@ -139,7 +155,8 @@ async fn store_written_now_has_the_newest_fixtures_format_and_opens_as_it_does()
     copy_files(fleet.center.data_dir(), &written, &SQLITE_FILES);
     fleet.center.restart().await;
     fleet.cli(&["backup", "written/backup"]).await.ok();
-    fleet.cli(&["restore", "written/backup", "--data", "unused", "--store", &postgres.url()]).await.ok();
+    copy_files(&written, &fleet.dir().join("moved"), &SQLITE_FILES);
+    fleet.cli(&["store", "move", "--data", "moved", "--to", &postgres.url()]).await.ok();
     fs::write(written.join("postgres.sql"), postgres.dump()).unwrap();
 
     assert_eq!(postgres_format(&postgres).await, FORMAT, "a new format needs a new fixture");

@@ -7,6 +7,7 @@ mod format;
 mod moving;
 mod outbox;
 mod recovery;
+mod restores;
 
 use crate::fleet::Fleet;
 

@@ -75,7 +75,7 @@ async fn keeping_the_centers_content_moves_the_edges_forward_to_it_and_the_choic
 }
 
 #[tokio::test]
-async fn other_content_under_the_same_number_is_noticed_when_the_relay_returns() {
+async fn lost_version_is_noticed_when_its_relay_returns_after_a_publish() {
     let mut fleet = Fleet::start(1).await;
     let _agent = fleet.agent(&[0], "edge-1", "waf", &[]);
     fleet.put("waf", "rule", "in the backup").await;
@@ -85,14 +85,14 @@ async fn other_content_under_the_same_number_is_noticed_when_the_relay_returns()
     assert!(fleet.relays[0].terminate().await.success());
 
     fleet.restore_center("copy").await;
-    assert_eq!(fleet.put("waf", "other", "another version 2").await, 2);
+    assert!(fleet.put("waf", "other", "after the restore").await > JUMP);
     fleet.relays[0].restart().await;
     becomes_diverged(&fleet, "waf").await;
     assert_eq!(read_tree(fleet.path("edge-1")).len(), 1);
 
     recover(&fleet, &["waf", "--keep", "center"]).await;
     rule_becomes(&fleet, "in the backup").await;
-    assert_eq!(fs::read_to_string(fleet.path("edge-1/other")).unwrap(), "another version 2");
+    assert_eq!(fs::read_to_string(fleet.path("edge-1/other")).unwrap(), "after the restore");
 }
 
 #[tokio::test]

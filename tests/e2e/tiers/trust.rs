@@ -173,6 +173,7 @@ async fn the_center_gives_and_takes_nothing_of_a_channel_outside_a_relays_limit(
                 candidate,
                 snapshot: false,
                 token,
+                safeguards: None,
             }),
             Up::Lookup(Lookup { channel: channel.clone(), version: 1.into(), signed: None, base: 1.into() }),
             Up::Report(Report { channels: vec![part], ..Report::default() }),

@@ -169,6 +169,7 @@ impl Relay {
             Step::Apply(_) if id == REJECTS => replica.answer(Answer::Nack { version, reason: "no".into() }),
             Step::Apply(_) => replica.answer(Answer::Ack {
                 version,
+                digest: None,
                 result: Some("done".into()),
                 results: Default::default(),
             }),

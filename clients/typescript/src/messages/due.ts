@@ -5,7 +5,7 @@ import type { Message } from "./options.js";
 
 /** What an edge must deal with next: the numbers from `first` to `last`. */
 export interface Due {
-  readonly kind: "messages" | "missed" | "cancelled";
+  readonly kind: "messages" | "missed" | "cancelled" | "skipped";
   readonly first: number;
   readonly last: number;
   readonly messages: readonly Message[];
@@ -38,6 +38,8 @@ export function dueAt(content: Content, first: number, end: number, batchSize: n
   if (next > first) return { kind: "messages", first, last: next - 1, messages };
   while (next <= end && isCancelled(content, next)) next++;
   if (next > first) return { kind: "cancelled", first, last: next - 1, messages };
+  const skipped = skippedThrough(content, first);
+  if (skipped !== undefined) return { kind: "skipped", first, last: skipped, messages };
   return { kind: "missed", first, last: afterGap(content, first, end) - 1, messages };
 }
 
@@ -55,6 +57,15 @@ function afterGap(content: Content, first: number, end: number): number {
     if (number > first && number < next) next = number;
   }
   return next;
+}
+
+/** The end of the stretch that has `number`, among those that a restored center gave to no message. */
+function skippedThrough(content: Content, number: number): number | undefined {
+  for (const stretch of content.text("skipped")?.split(",") ?? []) {
+    const [first = NaN, last = NaN] = stretch.split("-").map(Number);
+    if (first <= number && number <= last) return last;
+  }
+  return undefined;
 }
 
 function isCancelled(content: Content, number: number): boolean {

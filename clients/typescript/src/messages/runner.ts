@@ -57,6 +57,7 @@ export class Runner {
       this.#subscription.closed.throwIfAborted();
       const due = dueAt(content, progress.cursor + 1, last, this.#batchSize(progress));
       if (due.kind === "cancelled") progress.pass(due.last, "cancelled");
+      else if (due.kind === "skipped") progress.pass(due.last, "expired");
       else await this.#attempt(due, content, progress);
       await this.#save(progress);
       if (progress.cursor < due.last) continue;

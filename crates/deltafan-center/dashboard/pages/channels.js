@@ -129,10 +129,12 @@ export function laggingTable(channels) {
 }
 
 /** @param {ChannelInfo} info */
-export function channelBadges({ kind, deleted, diverged, rollout, secret, public: isPublic }) {
+export function channelBadges(info) {
+  const { kind, deleted, diverged, locked, rollout, secret, public: isPublic } = info;
   return [
     deleted && badge("deleted"),
     diverged && badge("diverged"),
+    locked && badge("locked"),
     rollout === "running" && badge(rollout, "rolling out"),
     rollout === "paused" && badge(rollout, "rollout paused"),
     kind === "messages" && badge(kind),

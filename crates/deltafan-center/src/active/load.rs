@@ -8,7 +8,7 @@ use std::time::{Instant, SystemTime};
 use deltafan_api::{TokenRequest, Ttl};
 use deltafan_core::Role;
 use deltafan_server::files;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use super::failure::LoadFailure;
 use super::run_loop::{LedgerLoading, RunLoop};
@@ -67,6 +67,7 @@ pub(crate) async fn load(
         from_api,
         from_relays,
         next_request: AtomicU64::new(0),
+        is_open: watch::Sender::new(!center.is_catching_up()),
         quotas: Arc::clone(&process.quotas),
         metrics: Arc::clone(metrics),
         draining: draining.clone(),

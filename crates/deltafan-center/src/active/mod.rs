@@ -18,7 +18,7 @@ use deltafan_blobs::BlobStores;
 use deltafan_core::{ChannelName, ValueHash};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::error::TrySendError;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::failure::LoadFailure;
@@ -33,6 +33,9 @@ use crate::metrics::{Metrics, Observation};
 use crate::permits::{Permit, Quotas};
 use crate::store::Term;
 use crate::tokens::Tokens;
+
+/// Longer than a restored center waits for a relay that stays away.
+const OPENING_WAIT: std::time::Duration = std::time::Duration::from_secs(20);
 
 /// The state of the center's process, which outlives each term.
 pub(crate) struct Process {
@@ -57,6 +60,8 @@ pub(crate) struct Active {
     from_api: mpsc::Sender<FromApi>,
     from_relays: mpsc::Sender<FromRelay>,
     next_request: AtomicU64,
+    /// False while a restored center learns from its relays what it has lost.
+    is_open: watch::Sender<bool>,
     retention: Retention,
     /// With the cursor that each had at the start of the term.
     webhooks: Option<(Arc<Webhooks>, Vec<u64>)>,
@@ -74,6 +79,21 @@ pub(crate) struct Kept {
 }
 
 impl Active {
+    /// Waits until tokens can be judged. A restored center may not know yet that one was revoked.
+    pub(crate) async fn await_opening(&self) -> Result<(), Refusal> {
+        if *self.is_open.borrow() {
+            return Ok(());
+        }
+        let mut is_open = self.is_open.subscribe();
+        let message = "the center was restored, and is still hearing from its relays; try again shortly";
+        tokio::select! {
+            _ = is_open.wait_for(|is_open| *is_open) => Ok(()),
+            () = self.draining.cancelled() => Err(draining_refusal()),
+            () = self.term.ended() => Err(stepped_down()),
+            () = tokio::time::sleep(OPENING_WAIT) => Err(Refusal::new(ErrorCode::Unavailable, message)),
+        }
+    }
+
     /// Has the state machine reply to a token's request.
     pub(crate) async fn ask(&self, token_id: &str, request: Request, kept: Kept) -> Result<Reply, Refusal> {
         let kind = Kind::of(&request);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
+use deltafan_api::Refusal;
 use deltafan_core::{RelayName, Role};
 use deltafan_link::quic::{Listener, PendingPeer, spawn_on_link_thread};
 use deltafan_link::{ChannelLimit, Down, Hello, ParentKey, Place, Renewal, Route, Trade, Up, check_tier};
@@ -77,7 +78,10 @@ pub(crate) async fn accept_relays(
             continue;
         };
         let applicant = match first {
-            Up::Hello(hello) => places.check(hello, &center),
+            Up::Hello(hello) => match center.tokens.take_back_keys(&hello.joining.key_lists).await {
+                Ok(()) => places.check(hello, &center),
+                Err(refusal) => Err(format!("cannot store the keys that this relay knows of: {refusal}")),
+            },
             _ => Err("a link starts with a hello".into()),
         };
         match applicant {
@@ -167,7 +171,7 @@ impl Tree<'_> {
             }
             Up::Revoked(returned) => {
                 // Waiting bounds what a relay can queue. After a failure it joins again, and returns them again.
-                match Arc::clone(&self.center.tokens).take_back(returned).await {
+                match take_back(self.center, returned).await {
                     Ok(others) if others.is_empty() => {}
                     Ok(others) => _ = member.line.send_or_close(Down::NotRevoked(others)),
                     Err(refusal) => {
@@ -232,6 +236,13 @@ impl Tree<'_> {
     }
 }
 
+/// Takes back the revocations and keys that the store has lost. Gives what the relay need not keep.
+async fn take_back(center: &Active, returned: Vec<String>) -> Result<Vec<String>, Refusal> {
+    let others = Arc::clone(&center.tokens).take_back(returned).await?;
+    center.tokens.take_back_keys(&others).await?;
+    Ok(others)
+}
+
 fn renew(
     center: &Arc<Active>,
     workers: &Handle,
@@ -247,7 +258,11 @@ fn renew(
     };
     let (center, sender) = (Arc::clone(center), sender.clone());
     workers.spawn(async move {
-        let outcome = center.renew(&token, trade).await.unwrap_or_else(|refusal| {
+        let renewal = async {
+            center.await_opening().await?;
+            center.renew(&token, trade).await
+        };
+        let outcome = renewal.await.unwrap_or_else(|refusal| {
             tracing::warn!(%refusal, "cannot give an edge a token");
             Renewal::Unavailable
         });

@@ -149,6 +149,10 @@ impl RunLoop {
         token_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             self.carry_out()?;
+            if !*self.active.is_open.borrow() && !self.center.is_catching_up() {
+                tracing::info!("the relays have had their turn since the restore, so calls are taken now");
+                self.active.is_open.send_replace(true);
+            }
             alarm.as_mut().reset(self.center.next_deadline().into());
             tokio::select! {
                 Some(event) = self.api_queue.recv() => self.on_api(event),
@@ -261,6 +265,10 @@ impl RunLoop {
     }
 
     fn on_relay(&mut self, event: FromRelay) {
+        // The relay may have just brought back the key that signed what it goes on to show.
+        if self.authority.has_changed().unwrap_or(false) {
+            self.on_new_authority();
+        }
         match event {
             FromRelay::Joined(id, joined, link) => {
                 let (hello, admitted) = *joined;

@@ -108,6 +108,7 @@ impl<N: Needs, S: Sync> FromRequestParts<S> for Caller<N> {
         let center = parts.extensions.get::<Arc<Active>>().cloned();
         let center =
             center.ok_or_else(|| ErrorResponse::new(ErrorCode::Internal, "the call was routed wrongly"))?;
+        center.await_opening().await?;
         let claims = center.tokens.verifier().verify(bearer(&parts.headers), SystemTime::now())?;
         claims.require_role(N::ROLES)?;
         let _connection = center.quotas.connections.take(&claims.id, 1)?;

@@ -69,7 +69,7 @@ impl Calls {
                 context.outbox.respond(id, Err(Refusal::new(ErrorCode::Unavailable, message)));
             }
         } else if let Some((name, id, author, keep)) =
-            context.recoveries.next_channel(channels.overview().diverged(), &mut context.outbox)
+            context.recoveries.next_channel(channels.overview(), &mut context.outbox)
         {
             if let Err(refusal) =
                 channels.edit(&name, context, |channel, context| channel.recover(id, author, keep, context))

@@ -130,7 +130,9 @@ impl Center {
                 let name = follow.channel.clone();
                 self.tours.note_heard(link, &name);
                 match self.check_room(link, &follow) {
-                    Ok(()) => self.with_feed(&name, |feed, supply| feed.follow(link, follow, supply)),
+                    Ok(()) => self.channels.edit(&name, &mut self.context, |channel, context| {
+                        channel.follow(link, follow, context)
+                    }),
                     Err(full) => {
                         let reason = at_limit(full, "channels")
                             + " that edges wait for, and nothing is published here";
@@ -225,6 +227,10 @@ impl Center {
     /// What events have made due comes first. Sweeps follow, with an [`Output::Yield`] after each slice.
     pub fn poll(&mut self, now: Now) -> Option<Output> {
         self.context.now = now;
+        let Context { listening, ledger, relays, .. } = &mut self.context;
+        if listening.take_if(|it| ledger.is_loaded() && it.is_over(relays, now)).is_some() {
+            self.tours.touch_all();
+        }
         loop {
             if let Some(output) = self.context.next_output() {
                 return Some(output);
@@ -244,8 +250,20 @@ impl Center {
 
     /// When to [`poll`](Center::poll) again if nothing else happens.
     pub fn next_deadline(&self) -> Instant {
-        let deadlines = [self.channels.next_alarm(), self.context.ledger.deadline(), self.calls.deadline()];
+        let end_of_listening =
+            self.context.listening.and_then(|it| it.deadline(&self.context.relays, self.context.now));
+        let deadlines = [
+            self.channels.next_alarm(),
+            self.context.ledger.deadline(),
+            self.calls.deadline(),
+            end_of_listening,
+        ];
         earliest(deadlines).unwrap_or_else(|| self.context.now.after(LONGEST_SLEEP))
+    }
+
+    /// Whether the center is still learning from its relays what a restore has lost, as of the last [`Center::poll`].
+    pub fn is_catching_up(&self) -> bool {
+        self.context.listening.is_some() || self.channels.overview().is_any_catching_up()
     }
 
     /// Writes the ledger without its usual delay, as before a shutdown.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use deltafan_api::{AuditRequest, ErrorCode, Keep, Refusal, RetryQuery, RolloutState, StatusQuery};
 use deltafan_core::{Change, ChannelName, SignedPosition, Value, Version};
-use deltafan_link::{ChannelReport, Down, Slots};
+use deltafan_link::{ChannelReport, Down, Follow, Slots};
 
 use super::aging::Aging;
 use super::audit::{AuditTerms, AuditWork, Audits};
@@ -17,8 +17,8 @@ use super::gauges::Footprint;
 use super::job::ChannelWork;
 use super::ledger::{Book, EntryId, MessageLog, ReportTerms, Selection, Shard, Snapshot};
 use super::link::LinkId;
-use super::log::recovery::bad_fetch;
-use super::log::{Adopted, Drafting, Edit, Log, Step, StoredLog, Task};
+use super::log::recovery::{bad_fetch, unlock};
+use super::log::{Adopted, Drafting, Edit, Log, Safeguards, Step, StoredLog, Task};
 use super::outbox::Outbox;
 use super::redelivery::Redelivery;
 use super::request::{Reply, RequestId, Response, Write};
@@ -52,7 +52,9 @@ pub(super) struct Channel {
 
 impl Channel {
     pub(super) fn new(stored: StoredLog, context: &Context) -> Self {
-        let (log, settings, now) = (Log::new(stored), &context.settings, context.now);
+        let log = Log::new(stored.after(context.restore));
+        let settings = &context.settings;
+        let now = context.now;
         let (mut aging, mut redelivery) = (Aging::default(), Redelivery::default());
         for summary in log.durable().history.summaries() {
             let age = now.wall_ms().since(summary.published_at);
@@ -95,6 +97,19 @@ impl Channel {
         self.log.enqueue(task)
     }
 
+    /// Takes a relay's word for what it holds.
+    pub(super) fn follow(&mut self, link: LinkId, follow: Follow, context: &mut Context) {
+        let signed = follow.safeguards.as_deref();
+        let safeguards = signed.and_then(|it| Safeguards::read(self.name(), it, &context.signer));
+        if let Some(safeguards) = &safeguards {
+            self.log.take_back(safeguards.clone());
+        }
+        self.with_feed(context, |feed, supply| feed.follow(link, follow, supply));
+        if let Some(safeguards) = safeguards.filter(|_| self.feed.has_diverged(link)) {
+            self.log.note_lost(safeguards);
+        }
+    }
+
     /// Does all that the channel's state and the time call for, or one slice of it. Calling it again does no harm.
     pub(super) fn advance(&mut self, context: &mut Context) {
         self.with_feed(context, Feed::advance);
@@ -134,8 +149,9 @@ impl Channel {
     }
 
     pub(super) fn next_deadline(&self, context: &Context) -> Option<Instant> {
+        let chore = self.log.chore_deadline(self.wants_chore(context), &context.settings, context.now);
         earliest([
-            self.log.chore_deadline(self.decision().is_some(), &context.settings, context.now),
+            chore.filter(|_| context.listening.is_none()),
             self.feed.deadline(),
             self.redelivery.deadline(),
             self.waves.as_deref().and_then(Waves::deadline),
@@ -158,7 +174,10 @@ impl Channel {
             waiting_relays: if stored { 0 } else { self.feed.len() as u32 },
             exists,
             diverged: self.log.is_diverged(),
-            public: record.public,
+            locked: record.lock.is_some(),
+            catching_up: self.log.is_catching_up(),
+            // A relay is not ready until it has every public channel, and a diverged one is not sent.
+            public: record.public && !self.log.is_diverged(),
             rolling_out: record.live_rollout().is_some(),
             behind: (counts.expected - counts.acked) as u32,
             ack_rate: counts.ack_rate.map(|percent| (percent * 100.0).round() as u16),
@@ -184,7 +203,9 @@ impl Channel {
                 record.rollout.as_ref().is_some_and(|it| it.state() == RolloutState::RolledBack);
             context.totals.rollouts_rolled_back += u64::from(is_rolled_back);
         }
-        if versions > 0 || record.rollout != before.rollout || record.public != before.public {
+        let has_new_settings =
+            record.settings_changed_at != before.settings_changed_at || record.lock != before.lock;
+        if versions > 0 || record.rollout != before.rollout || has_new_settings {
             self.feed.revise();
         }
         let is_recovered = record.recovered_at() != before.recovered_at();
@@ -230,6 +251,7 @@ impl Channel {
         context: &mut Context,
         act: impl FnOnce(&mut Feed, &mut Supply) -> Made,
     ) -> Made {
+        let is_withheld = context.listening.is_some() || self.log.is_diverged() || self.log.is_catching_up();
         let Context { signer, packer, relays, outbox, now, .. } = context;
         let mut supply = Supply {
             log: self.log.durable(),
@@ -238,6 +260,7 @@ impl Channel {
             relays,
             outbox,
             now: *now,
+            is_withheld,
             jobs: Vec::new(),
             foreign: None,
         };
@@ -280,7 +303,8 @@ impl Channel {
             messages: record.is_of_messages().then_some(log as &dyn MessageLog),
         };
         // A new book then shares the memory of the channel's name.
-        let report = ChannelReport { channel: channel.clone(), ..report };
+        let mut report = ChannelReport { channel: channel.clone(), ..report };
+        log.drop_foreign_acks(&mut report);
         let heard = ledger.take_report(shard, report, &terms, settings, *now);
 
         if let Some(rollout) = record.live_rollout() {
@@ -359,6 +383,9 @@ impl Channel {
         keep: Keep,
         context: &mut Context,
     ) -> Result<(), Refusal> {
+        if keep == Keep::Settings {
+            return self.log.enqueue(Task::Unlock { id, author });
+        }
         self.log.durable_tip(&context.settings, context.now).check_diverged()?;
         if self.fetch.is_some() {
             return Err(Refusal::new(
@@ -406,8 +433,16 @@ impl Channel {
         self.waves.as_ref()?.decision()
     }
 
+    /// Whether a write is due that the log cannot draft by itself.
+    fn wants_chore(&self, context: &Context) -> bool {
+        self.decision().is_some() || (self.log.is_catching_up() && context.ledger.is_loaded())
+    }
+
     fn run_log(&mut self, context: &mut Context) {
-        while let Some(step) = self.log.next_step(self.decision().is_some(), &context.settings, context.now) {
+        if context.listening.is_some() {
+            return;
+        }
+        while let Some(step) = self.log.next_step(self.wants_chore(context), &context.settings, context.now) {
             match step {
                 Step::Draft(ticket, task) => {
                     let passes_wave =
@@ -460,6 +495,10 @@ impl Channel {
             (Task::Write { writer, write, .. }, _) => drafter.write(writer, write),
             (Task::Recover { author, fleet, .. }, _) => drafter.recovery(author, fleet),
             (Task::LateOutcome(version, edges), _) => Ok(drafter.late_outcome(version, edges)),
+            (Task::Unlock { .. }, _) => unlock(&drafter.tip),
+            (Task::Chore, _) if self.log.is_catching_up() && drafter.is_ledger_loaded => {
+                Ok(drafter.catch_up())
+            }
             (Task::Chore, Some((rollout, decision))) => drafter.decision(rollout.clone(), decision.clone()),
             (Task::Chore, None) => {
                 Ok(drafter.superseding(self.log.draft_chore(&context.settings, context.now)?, false))
@@ -512,6 +551,9 @@ impl Channel {
     }
 
     fn run_waves(&mut self, context: &mut Context) {
+        if self.log.is_catching_up() {
+            return self.waves = None;
+        }
         let Context { ledger, relays, outbox, serials, totals, settings, now, .. } = context;
         let Some(rollout) = self.log.record().live_rollout().filter(|_| ledger.is_loaded()) else { return };
         let (channel, slice, now) = (&self.log.durable().channel, settings.slice_edges, *now);

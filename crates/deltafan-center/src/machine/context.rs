@@ -19,6 +19,7 @@ use super::output::{CommitId, Output};
 use super::recoveries::Recoveries;
 use super::relays::Relays;
 use super::request::{RequestId, Response};
+use super::restore::{Listening, RestoreMark};
 use super::serials::Serials;
 use super::settings::Settings;
 use super::signer::Signer;
@@ -43,6 +44,8 @@ pub(super) struct Context {
     pub(super) ledger: Ledger,
     pub(super) lockouts: Lockouts,
     pub(super) recoveries: Recoveries,
+    pub(super) restore: RestoreMark,
+    pub(super) listening: Option<Listening>,
     pub(super) serials: Serials,
     pub(super) totals: Totals,
     pub(super) outbox: Outbox,
@@ -67,6 +70,8 @@ impl Context {
             ledger: Ledger::default(),
             lockouts: Lockouts::default(),
             recoveries: Recoveries::default(),
+            restore: RestoreMark::default(),
+            listening: None,
             serials: Serials::default(),
             totals: Totals::default(),
             outbox: Outbox::default(),

@@ -9,7 +9,7 @@ use deltafan_link::Down;
 use super::feed::Feed;
 use super::link::LinkId;
 use super::log::Task;
-use super::log::recovery::bad_fetch;
+use super::log::recovery::{FleetContent, bad_fetch};
 use super::outbox::Outbox;
 use super::request::RequestId;
 use super::signer::Signer;
@@ -73,6 +73,11 @@ impl Fetch {
         if !signer.has_signed(channel, signed) {
             return Err(bad_fetch("is not signed by this center"));
         }
-        Ok(Task::Recover { id: self.id, author: self.author, fleet: Some((signed.position, changes)) })
+        let fleet = FleetContent {
+            position: signed.position,
+            changes,
+            is_deleted: signer.has_signed_deletion(channel, signed),
+        };
+        Ok(Task::Recover { id: self.id, author: self.author, fleet: Some(fleet) })
     }
 }

@@ -63,6 +63,9 @@ pub(super) struct Footprint {
     pub(super) waiting_relays: u32,
     pub(super) exists: bool,
     pub(super) diverged: bool,
+    pub(super) locked: bool,
+    /// Whether it has yet to store what a restore calls for.
+    pub(super) catching_up: bool,
     pub(super) public: bool,
     pub(super) rolling_out: bool,
     pub(super) behind: u32,
@@ -80,6 +83,8 @@ pub(super) struct Overview {
     behind: u64,
     channels_by_ack_rate: BTreeMap<u16, usize>,
     diverged: BTreeSet<ChannelName>,
+    locked: BTreeSet<ChannelName>,
+    catching_up: u64,
     public: Arc<BTreeSet<ChannelName>>,
 }
 
@@ -96,6 +101,14 @@ impl Overview {
 
     pub(super) fn diverged(&self) -> &BTreeSet<ChannelName> {
         &self.diverged
+    }
+
+    pub(super) fn locked(&self) -> &BTreeSet<ChannelName> {
+        &self.locked
+    }
+
+    pub(super) fn is_any_catching_up(&self) -> bool {
+        self.catching_up > 0
     }
 
     pub(super) fn public(&self) -> &Arc<BTreeSet<ChannelName>> {
@@ -117,6 +130,8 @@ impl Overview {
             };
         };
         set(&mut self.diverged, new.diverged);
+        set(&mut self.locked, new.locked);
+        self.catching_up = self.catching_up + u64::from(new.catching_up) - u64::from(old.catching_up);
         if new.public != old.public {
             set(Arc::make_mut(&mut self.public), new.public);
         }

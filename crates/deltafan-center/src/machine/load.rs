@@ -14,7 +14,8 @@ use super::feed::Packer;
 use super::ledger::LedgerLoader;
 use super::log::LogLoader;
 use super::relays::Relays;
-use super::rows::LoadError;
+use super::restore::Listening;
+use super::rows::{self, LoadError};
 use super::settings::Settings;
 use super::signer::Signer;
 use super::time::Now;
@@ -23,6 +24,7 @@ use crate::store::{Row, Scan, Table};
 #[derive(PartialEq)]
 enum Stage {
     Start,
+    Restore,
     Relays,
     Logs,
 }
@@ -51,6 +53,10 @@ impl Loader {
     /// Ends the scan before, and gives the next. After `None`, call [`Loader::finish`].
     pub fn next_scan(&mut self) -> Result<Option<Scan>, LoadError> {
         if self.stage == Stage::Start {
+            self.stage = Stage::Restore;
+            return Ok(Some(Scan::table(Table::Restore)));
+        }
+        if self.stage == Stage::Restore {
             self.stage = Stage::Relays;
             return Ok(Some(Scan::table(Table::Relays)));
         }
@@ -63,6 +69,12 @@ impl Loader {
         if self.stage == Stage::Logs {
             return self.logs.add(row);
         }
+        if self.stage == Stage::Restore {
+            let mark = rows::decode(&row.value);
+            self.context.restore =
+                mark.map_err(|fault| LoadError::new(Table::Restore, &row.scope, &fault))?;
+            return Ok(());
+        }
         let loaded = self.context.relays.load(&row);
         loaded.map_err(|fault| LoadError::new(Table::Relays, &row.scope, &fault))
     }
@@ -71,6 +83,7 @@ impl Loader {
     pub fn finish(self, now: Now) -> Result<(Center, LedgerLoader), LoadError> {
         let (mut context, mut channels, mut heads) = (self.context, Channels::default(), BTreeMap::new());
         context.now = now;
+        context.listening = Listening::after(context.restore, &context.relays, now);
         for stored in self.logs.finish()? {
             let channel = Channel::new(stored, &context);
             heads.insert(channel.name().clone(), channel.log().record().head());

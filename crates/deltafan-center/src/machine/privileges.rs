@@ -15,6 +15,12 @@ pub(super) fn check(
     rollback_target: impl FnOnce() -> Option<Version>,
 ) -> Result<(), Refusal> {
     let record = &tip.state.record;
+    // No setting limits these, so they are safe whatever the settings were.
+    let is_always_allowed =
+        matches!(write, Write::Abort(_) | Write::Message { .. } | Write::Messages { .. } | Write::Cancel(_));
+    if !is_always_allowed {
+        check_unlocked(tip)?;
+    }
     if matches!(write, Write::Settings(change) if record.secret && change.secret == Some(false)) {
         let message = format!("{} is secret, and only an admin may change that", tip.channel);
         return Err(Refusal::new(ErrorCode::Forbidden, message));
@@ -47,11 +53,24 @@ pub(super) fn check(
 }
 
 pub(super) fn check_publish(tip: &Tip, request: &PublishRequest) -> Result<(), Refusal> {
+    check_unlocked(tip)?;
     let record = &tip.state.record;
     if !(record.enforces_policy && record.is_policy_skipped_by(request)) {
         return Ok(());
     }
     Err(kept_for_admins(tip, if request.now { "skip it" } else { "publish by other waves or a weaker plan" }))
+}
+
+fn check_unlocked(tip: &Tip) -> Result<(), Refusal> {
+    if tip.state.record.lock.is_none() {
+        return Ok(());
+    }
+    let name = tip.channel;
+    let message = format!(
+        "{name} is locked, because a restore may have lost changes to its settings; an admin can check them, \
+         and run `deltafan recover {name} --keep settings`"
+    );
+    Err(Refusal::new(ErrorCode::Forbidden, message))
 }
 
 fn kept_for_admins(tip: &Tip, deed: &str) -> Refusal {

@@ -1,10 +1,11 @@
-//! Recovering every diverged channel for one call, a few channels at a time.
+//! Recovering every diverged or locked channel for one call, a few channels at a time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use deltafan_api::{Keep, Recovered, Unrecovered};
 use deltafan_core::ChannelName;
 
+use super::gauges::Overview;
 use super::ledger::beyond;
 use super::outbox::Outbox;
 use super::request::{Reply, RequestId, Response};
@@ -33,11 +34,13 @@ impl Recoveries {
     /// The next channel to recover, with its call, author and choice. This also ends the calls that are done.
     pub(crate) fn next_channel(
         &mut self,
-        diverged: &BTreeSet<ChannelName>,
+        overview: &Overview,
         outbox: &mut Outbox,
     ) -> Option<(ChannelName, RequestId, String, Keep)> {
-        let next =
-            |it: &Recovery| diverged.range::<ChannelName, _>(beyond(it.after.as_ref())).next().cloned();
+        let next = |it: &Recovery| {
+            let waiting = if it.keep == Keep::Settings { overview.locked() } else { overview.diverged() };
+            waiting.range::<ChannelName, _>(beyond(it.after.as_ref())).next().cloned()
+        };
         for (id, done) in self.0.extract_if(.., |_, it| it.under_way == 0 && next(it).is_none()) {
             outbox.respond(id, Ok(Reply::Recovered(done.result)));
         }

@@ -280,6 +280,17 @@ impl Relays {
         self.expected_until > Some(now) && self.relays.iter().any(is_missing)
     }
 
+    /// Whether some relay has been heard from since `moment`, and so has every one that is expected back.
+    pub(crate) fn have_returned_since(&self, moment: WallMs) -> bool {
+        let is_heard = |relay: &Relay| relay.last_contact > moment;
+        self.relays.values().any(is_heard) && self.relays.values().all(|it| is_heard(it) || !it.expected)
+    }
+
+    /// When the center stops waiting for its relays to return.
+    pub(crate) fn return_deadline(&self) -> Option<Instant> {
+        self.expected_until
+    }
+
     /// Stops expecting the relays that have not returned, so that their absence starts to age.
     pub(crate) fn stop_expecting(&mut self, now: Instant) {
         if self.expected_until.take_if(|until| *until <= now).is_none() {

@@ -90,6 +90,10 @@ impl Drafter<'_> {
 
     pub(crate) fn recovery(&self, author: String, fleet: Option<FleetContent>) -> Result<Drafting, Refusal> {
         let mut proposal = recovery::propose(&self.tip, author, fleet.as_ref())?;
+        if fleet.as_ref().map_or(!self.tip.state.exists(), |fleet| fleet.is_deleted) {
+            return Ok(deletion::draft(&self.tip, proposal).ready());
+        }
+        let erasure = recovery::repeat_erasure(&self.tip, &mut proposal);
         let (stable, edges, now) = (Arc::clone(self.tip.state.stable()), self.edges.clone(), self.tip.now);
         let live = proposal.record.live_rollout().cloned();
         let ends_a_rollout = live.is_some();
@@ -103,12 +107,40 @@ impl Drafter<'_> {
                 );
                 proposal.record.rollout = Some(Arc::new(ended));
             }
-            match fleet {
-                Some(fleet) => recovery::keep_fleet(proposal, fleet, now),
-                None => Ok(recovery::keep_center(proposal, &stable.content)),
-            }
+            let edit = match fleet {
+                Some(fleet) => recovery::keep_fleet(proposal, fleet, now)?,
+                None => recovery::keep_center(proposal, &stable.content),
+            };
+            Ok(edit.followed_by(erasure))
         });
         Ok(self.superseding(work, ends_a_rollout))
+    }
+
+    /// Stores the decisions that relays have given back after a restore. A rollout that was running in the backup goes
+    /// no further by itself, since it may have been stopped.
+    pub(crate) fn catch_up(&self) -> Drafting {
+        let mut record = self.tip.state.record.clone();
+        let returned = self.tip.returned;
+        returned.inspect(|returned| returned.apply_to(&mut record));
+        let is_finished =
+            returned.is_some_and(|it| it.finishes_rollout_of(&record)) && self.tip.check_diverged().is_err();
+        let must_pause = std::mem::take(&mut record.must_pause);
+        let Some(mut rollout) = record.live_rollout().filter(|_| is_finished || must_pause).cloned() else {
+            return Edit::of_record(record).ready();
+        };
+        let channel = self.tip.channel.clone();
+        let edges = self.edges.clone();
+        let now = self.tip.now;
+        Work::new(move || {
+            if is_finished {
+                while rollout.is_live() {
+                    rollout = rollout.passed(&channel, true, &edges, now);
+                }
+            } else {
+                rollout = rollout.paused("the center was restored from a backup".to_owned(), &edges);
+            }
+            Ok(Edit::of_record(Record { rollout: Some(Arc::new(rollout)), ..record }))
+        })
     }
 
     /// Stores how `edges` stood with `version`, if a later version has hidden that.

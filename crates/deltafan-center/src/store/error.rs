@@ -93,6 +93,14 @@ pub enum OpenError {
     /// There is nothing to move.
     #[error("{} holds no SQLite store; give --data the center's data directory", .0.display())]
     NoStore(PathBuf),
+    /// There is nothing to mark as restored.
+    #[error(
+        "there is no store here; give --data, and --store if the center takes it, as the center has them"
+    )]
+    NothingToMark,
+    /// A center holds the lease of the store that is to be marked as restored.
+    #[error("a center is active on this store; stop it and all standbys first")]
+    StillActive,
     /// A backup file is not whole, or not a backup.
     #[error("{} is {damage}", path.display())]
     BadBackup { path: PathBuf, damage: &'static str },

@@ -30,6 +30,8 @@ pub enum Table {
     Chunks = 12,
     /// Who did what, and what the center decided.
     Events = 13,
+    /// The mark that the last restore has left.
+    Restore = 14,
     /// Pages of edges and their answers.
     Ledger = 128,
     /// The relays that the center has met.

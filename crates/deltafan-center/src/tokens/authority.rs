@@ -221,7 +221,10 @@ fn install(
     revoked: &BTreeMap<String, Revoked>,
 ) -> Trust {
     verifier.replace(ring.update_keys(), revoked.keys().cloned());
-    let revoked: BTreeSet<_> = revoked.iter().map(|(id, it)| prover.write(id, it)).collect();
+    let mut revoked: BTreeSet<_> = revoked.iter().map(|(id, it)| prover.write(id, it)).collect();
+    if !ring.is_first() {
+        revoked.insert(prover.write_keys(&ring.list()));
+    }
     Trust { keys: ring.update_keys(), revoked: Arc::new(revoked) }
 }
 

@@ -1,4 +1,4 @@
-//! Proofs of revocations. Relays keep them, and give them back to a center that has been restored.
+//! Proofs of revocations, and of the list of signing keys. Relays keep them, and give them back to a center that has been restored.
 //!
 //! Only the root secret makes one, so a relay can return what a center once revoked, and nothing else. A proof also
 //! says for how long it is needed, so that one which was rightly dropped is not taken back.
@@ -6,6 +6,7 @@
 use std::time::SystemTime;
 
 use aws_lc_rs::{constant_time, hmac};
+use deltafan_link::Trust;
 use deltafan_server::token::{split_revocation, unix_seconds};
 
 use super::record::Revoked;
@@ -25,10 +26,11 @@ impl Prover {
     /// The revocation as relays hold it: `ID NEEDED_UNTIL.GENERATION.TAG`.
     pub(super) fn write(&self, id: &str, revoked: &Revoked) -> String {
         let field = |number: Option<u64>| number.map(|number| format!("{number:x}")).unwrap_or_default();
-        let statement =
-            format!("{id} {}.{}", field(revoked.needed_until), field(revoked.generation.map(u64::from)));
-        let tag = hmac::sign(&self.0, statement.as_bytes());
-        format!("{statement}.{}", hex::encode(&tag.as_ref()[..TAG_BYTES]))
+        self.prove(&format!(
+            "{id} {}.{}",
+            field(revoked.needed_until),
+            field(revoked.generation.map(u64::from))
+        ))
     }
 
     /// What [`Self::write`] wrote, as a revocation made `now`. `None` for any other text.
@@ -43,11 +45,42 @@ impl Prover {
         constant_time::verify_slices_are_equal(self.write(id, &revoked).as_bytes(), text.as_bytes()).ok()?;
         Some((id.to_owned(), revoked))
     }
+
+    /// A list of the signing keys as relays hold it: `signing-keys LIST.TAG`. No key follows from it without the
+    /// root secret.
+    pub(super) fn write_keys(&self, list: &[u8]) -> String {
+        self.prove(&format!("{} {}", Trust::KEY_LIST, hex::encode(list)))
+    }
+
+    /// The list that [`Self::write_keys`] wrote. `None` for any other text.
+    pub(super) fn read_keys(&self, text: &str) -> Option<Vec<u8>> {
+        let proof = text.strip_prefix(Trust::KEY_LIST)?.strip_prefix(' ')?;
+        let (list, _tag) = proof.split_once('.')?;
+        let list = hex::decode(list).ok()?;
+        constant_time::verify_slices_are_equal(self.write_keys(&list).as_bytes(), text.as_bytes()).ok()?;
+        Some(list)
+    }
+
+    fn prove(&self, statement: &str) -> String {
+        let tag = hmac::sign(&self.0, statement.as_bytes());
+        format!("{statement}.{}", hex::encode(&tag.as_ref()[..TAG_BYTES]))
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn list_of_keys_cannot_be_altered_or_taken_from_another_center() {
+        let own = Prover::new(&RootSecret::generate(&[]).unwrap());
+        let other = Prover::new(&RootSecret::generate(&[]).unwrap());
+        let text = own.write_keys(&[0xab, 0xcd]);
+        assert_eq!(own.read_keys(&text), Some(vec![0xab, 0xcd]));
+        assert_eq!(other.read_keys(&text), None);
+        assert_eq!(own.read_keys(&text.replacen("abcd", "abce", 1)), None);
+        assert!(own.read(&text, SystemTime::now()).is_none());
+    }
 
     #[test]
     fn proof_fits_only_its_id_terms_and_center() {

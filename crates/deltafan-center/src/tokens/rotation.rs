@@ -101,6 +101,26 @@ impl Tokens {
         .await
     }
 
+    /// Repeats the rotations and retirements that a relay knows of and the store has lost. Whatever in `returned` is
+    /// not this center's own list of keys is passed over.
+    pub(crate) async fn take_back_keys(self: &Arc<Self>, returned: &[String]) -> Result<(), Refusal> {
+        for text in returned {
+            let Some(list) = self.authority.prover().read_keys(text) else { continue };
+            // Every relay brings a list, and nearly always the present one.
+            if self.authority.ring().merge(&list).is_none() {
+                continue;
+            }
+            let merge = async move |tokens: Arc<Self>| {
+                let Some(merged) = tokens.authority.ring().merge(&list) else { return Ok(()) };
+                let deed = "took back the signing keys that a relay knows and the store had lost";
+                tracing::warn!("{deed}");
+                tokens.change_keys(merged, NewEvent::new("keys.rotated", deed)).await
+            };
+            Arc::clone(self).change_authority(merge).await?;
+        }
+        Ok(())
+    }
+
     async fn change_keys(&self, (ring, mut batch): (KeyRing, Batch), event: NewEvent) -> Result<(), Refusal> {
         batch.record(event);
         self.table.commit(batch).await?;

@@ -29,7 +29,8 @@ impl Checkpoint {
     }
 
     pub(super) fn ack(&self, results: Option<Box<Results>>) -> Answer {
-        Answer::Ack { version: self.version(), result: self.result.clone(), results }
+        let digest = self.received.as_ref().map(|received| received.content.digest());
+        Answer::Ack { version: self.version(), digest, result: self.result.clone(), results }
     }
 }
 

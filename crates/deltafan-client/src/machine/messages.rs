@@ -7,7 +7,7 @@ use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use deltafan_core::cursor::{Cursor, Due, is_cancelled, last_number, message_key};
+use deltafan_core::cursor::{Cursor, Due, is_cancelled, last_number, message_key, skipped_through};
 use deltafan_core::limits::{MAX_REASON_BYTES, cut};
 use deltafan_core::replica::Received;
 use deltafan_core::results::{MessageOutcome, Results, Span, StartingPoint};
@@ -285,6 +285,10 @@ impl MessageRunner {
         }
         let mut tried = self.progress.tried(is_gap);
         tried.unended -= u32::from(self.lease.is_some());
+        if is_gap && let Some(last) = skipped_through(&content, first) {
+            self.pass_gap(last, MessageOutcome::Expired);
+            return None;
+        }
         if is_gap && is_cancelled(&content, first) {
             self.pass_gap(first, MessageOutcome::Cancelled);
             return None;

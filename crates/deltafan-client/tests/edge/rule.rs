@@ -86,7 +86,7 @@ async fn changes_after_a_nack_count_from_the_last_ack() {
     subscription.ack_with_result(&next, "fine").await.unwrap();
     assert_eq!(
         socket.hear().await,
-        json!({"type": "ack", "channel": "conf", "version": 3, "result": "fine"})
+        json!({"type": "ack", "channel": "conf", "version": 3, "digest": third.digest(), "result": "fine"})
     );
 }
 

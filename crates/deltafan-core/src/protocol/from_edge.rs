@@ -18,6 +18,9 @@ pub enum FromEdge {
     Ack {
         channel: ChannelName,
         version: Version,
+        /// The digest that came with the version. An ack with another history's does not count.
+        #[serde(default, deserialize_with = "empty_as_none", skip_serializing_if = "Option::is_none")]
+        digest: Option<Digest>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         result: Option<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -87,7 +90,7 @@ impl Subscribe {
 /// What an edge has made of a version.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Answer {
-    Ack { version: Version, result: Option<String>, results: Option<Box<Results>> },
+    Ack { version: Version, digest: Option<Digest>, result: Option<String>, results: Option<Box<Results>> },
     Nack { version: Version, reason: String },
     Results { version: Version, results: Box<Results> },
 }
@@ -95,7 +98,7 @@ pub enum Answer {
 impl Answer {
     /// An ack that says no more.
     pub fn ack(version: Version) -> Self {
-        Self::Ack { version, result: None, results: None }
+        Self::Ack { version, digest: None, result: None, results: None }
     }
 
     /// The version that is answered.
@@ -116,7 +119,9 @@ impl Answer {
     /// The message that says this about `channel`.
     pub fn into_message(self, channel: ChannelName) -> FromEdge {
         match self {
-            Self::Ack { version, result, results } => FromEdge::Ack { channel, version, result, results },
+            Self::Ack { version, digest, result, results } => {
+                FromEdge::Ack { channel, version, digest, result, results }
+            }
             Self::Nack { version, reason } => FromEdge::Nack { channel, version, reason },
             Self::Results { version, results } => FromEdge::Results { channel, version, results },
         }
@@ -127,8 +132,8 @@ impl FromEdge {
     /// The answer that this carries, with its channel. Any other message comes back.
     pub fn into_answer(self) -> Result<(ChannelName, Answer), Box<Self>> {
         Ok(match self {
-            Self::Ack { channel, version, result, results } => {
-                (channel, Answer::Ack { version, result, results })
+            Self::Ack { channel, version, digest, result, results } => {
+                (channel, Answer::Ack { version, digest, result, results })
             }
             Self::Nack { channel, version, reason } => (channel, Answer::Nack { version, reason }),
             Self::Results { channel, version, results } => (channel, Answer::Results { version, results }),

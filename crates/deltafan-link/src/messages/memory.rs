@@ -18,8 +18,8 @@ impl Up {
             Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),
             Self::Fetched { changes, .. } => size_of_val(changes.as_slice()),
             Self::Renew { token, .. } => token.len(),
+            Self::Follow(follow) => follow.safeguards.as_ref().map_or(0, |signed| signed.len()),
             Self::Hello(_)
-            | Self::Follow(_)
             | Self::Unfollow(_)
             | Self::Lookup(_)
             | Self::Locate { .. }

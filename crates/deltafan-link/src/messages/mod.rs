@@ -18,7 +18,9 @@ use deltafan_core::{
 pub use devices::{Fallback, Trade, TurnedAway};
 pub use features::Features;
 pub use replication::{BlockRequest, Candidate, Follow, Lookup, LookupOutcome, Transfer};
-pub use report::{Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Report, Withdrawn};
+pub use report::{
+    Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Report, Unchecked, Withdrawn,
+};
 use serde::{Deserialize, Serialize};
 pub use slots::{MAX_SLOTS_PER_SHARD, Slots};
 pub use tiers::{ChannelLimit, Joining, MAX_TIERS, ParentKey, Place, check_tier};
@@ -182,6 +184,12 @@ pub struct Trust {
     pub keys: Vec<UpdateKey>,
     /// The id of each revoked token, with a space and a proof that only the center can make or read.
     pub revoked: Arc<BTreeSet<String>>,
+}
+
+impl Trust {
+    /// Once the keys have been rotated, [`Trust::revoked`] also holds the center's own list of them, under this id.
+    /// So a relay keeps that list and gives it back to a restored center, just as it does a revocation.
+    pub const KEY_LIST: &str = "signing-keys";
 }
 
 /// How a renewal ended.

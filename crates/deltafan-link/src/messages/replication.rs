@@ -1,5 +1,6 @@
 //! Messages that keep a relay's copy of a channel equal to the center's.
 
+use bytes::Bytes;
 use deltafan_core::pack::block::BlockName;
 use deltafan_core::{Admission, Changes, ChannelName, Position, SignedPosition, TokenId, Version};
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,9 @@ pub struct Follow {
     /// The token of the edge that asked first, against which the name counts while it is no channel.
     #[serde(default, skip_serializing_if = "is_default")]
     pub token: Option<TokenId>,
+    /// Those of the last [`Transfer`] that the relay took. A confirmation leaves them out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub safeguards: Option<Bytes>,
 }
 
 /// A channel's whole record, as a difference from what the relay holds. It is taken wholly or not
@@ -48,6 +52,10 @@ pub struct Transfer {
     /// The version of the newest deletion, if any: the relay forgets everything older.
     #[serde(default, skip_serializing_if = "is_default")]
     pub erased_below: Version,
+    /// The center's signed record of what protects the channel. The relay does not read it. It keeps it and
+    /// gives it back, so that a center which was restored from a backup learns what it has lost.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub safeguards: Option<Bytes>,
 }
 
 /// A version that only some edges may have.

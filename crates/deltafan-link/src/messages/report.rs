@@ -1,7 +1,8 @@
 //! What a relay tells the center about its edges, in aggregate.
 
 use deltafan_core::{
-    ChannelName, Digest, EdgeId, Labels, Presence, Release, TokenId, Version, is_default, results::Results,
+    ChannelName, Digest, EdgeId, Labels, Position, Presence, Release, TokenId, Version, is_default,
+    results::Results,
 };
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
@@ -42,6 +43,8 @@ pub struct ChannelReport {
     pub announced: Vec<Announcement>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub withdrawn: Vec<Withdrawn>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unchecked: Vec<Unchecked>,
     /// An ack that came with results is never reported before them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub accounted: Vec<Accounted>,
@@ -102,6 +105,15 @@ pub struct Withdrawn {
     pub slots: Slots,
 }
 
+/// These edges acked a version with this digest, and the relay does not hold that version. If the center has
+/// another digest for it, their acks of it in this report do not count.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unchecked {
+    pub position: Position,
+    #[serde(with = "super::slots")]
+    pub slots: Slots,
+}
+
 /// These edges gave this account of their messages while at `version`. It leaves out the spans that an earlier
 /// report on this link has given for them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -156,6 +168,7 @@ impl ChannelReport {
         [&self.receiving, &self.superseded, &self.goodbye, &self.left]
             .into_iter()
             .chain(self.withdrawn.iter().map(|line| &line.slots))
+            .chain(self.unchecked.iter().map(|line| &line.slots))
             .chain(self.accounted.iter().map(|line| &line.slots))
             .chain(self.acked.iter().map(|line| &line.slots))
             .chain(self.rejected.iter().map(|line| &line.slots))
@@ -168,6 +181,7 @@ impl ChannelReport {
             channel,
             announced: Vec::new(),
             withdrawn: Vec::new(),
+            unchecked: Vec::new(),
             accounted: Vec::new(),
             acked: Vec::new(),
             rejected: Vec::new(),

@@ -32,6 +32,10 @@ pub struct Joining {
     /// What the link runs on, for operators.
     #[serde(skip_serializing_if = "is_default")]
     pub kind: Option<crate::quic::LinkKind>,
+    /// The [lists of signing keys](super::Trust::KEY_LIST) that the relay holds. A restored center may need one
+    /// before it can check the relay's token.
+    #[serde(skip_serializing_if = "is_default")]
+    pub key_lists: Vec<String>,
 }
 
 /// The part of a [`Welcome`](super::Down::Welcome) that says where the relay hangs.

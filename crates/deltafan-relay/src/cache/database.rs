@@ -6,6 +6,7 @@ use std::{
     sync::Arc,
 };
 
+use bytes::Bytes;
 use deltafan_blobs::BlobStores;
 use deltafan_core::{Change, ChannelName, Manifest, SignedPosition, Value, Version};
 use deltafan_link::Trust;
@@ -91,6 +92,8 @@ struct Record {
     deleted: bool,
     public: bool,
     erased_below: Version,
+    #[serde(default)]
+    safeguards: Option<Bytes>,
 }
 
 /// The open cache file.
@@ -235,8 +238,10 @@ fn load_views(
             continue;
         }
         let mut view = ChannelView::empty(channel);
-        (view.stable, view.public, view.erased_below) =
-            (Some(Arc::new(stable)), record.public, record.erased_below);
+        view.stable = Some(Arc::new(stable));
+        view.public = record.public;
+        view.erased_below = record.erased_below;
+        view.safeguards = record.safeguards;
         views.push(Arc::new(view));
     }
     Ok(views)
@@ -272,6 +277,7 @@ fn write_channel(
         deleted: stable.deleted,
         public: view.public,
         erased_below: view.erased_below,
+        safeguards: view.safeguards.clone(),
     };
     run("REPLACE INTO channels VALUES (?, ?)", params![name, encode(&record)?])
 }

@@ -8,6 +8,9 @@ use deltafan_core::{
     results::{Results, Room},
 };
 
+/// A recovery raises the version by more than this. An edge that has merely fallen so far behind costs one longer report.
+const SMALLEST_JUMP: u64 = 1000;
+
 #[derive(Debug, Default)]
 pub(super) struct Account {
     version: Version,
@@ -19,9 +22,9 @@ pub(super) struct Account {
 
 impl Account {
     pub(super) fn add(&mut self, version: Version, heard: &Results) {
-        // The center took nothing from the history that a recovery has left, and may use its numbers again.
-        if version.get() >= self.version.get() + Version::JUMP {
-            *self = Self::default();
+        // The center ignored what was reported under the versions that it had lost.
+        if version.get() >= self.version.get() + SMALLEST_JUMP {
+            self.reported = 0;
         }
         // An output that is repeated may have been lost the first time.
         let first_output = heard.spans.iter().find(|span| span.output.is_some());

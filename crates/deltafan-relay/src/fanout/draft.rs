@@ -89,7 +89,7 @@ impl Draft {
 
     fn add_note(&mut self, note: Note, number: u32) {
         let slots = match note {
-            Note::Answer(Answer::Ack { version, result, results }) => {
+            Note::Answer(Answer::Ack { version, result, results, .. }) => {
                 if let Some(results) = results {
                     self.add_note(Note::Answer(Answer::Results { version, results }), number);
                 }

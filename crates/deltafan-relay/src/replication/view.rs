@@ -16,6 +16,9 @@ use crate::reclaim;
 /// No more than one message of the link could hold unpacked.
 pub(super) const MAX_UNPACKED_BYTES: usize = u32::MAX as usize;
 
+/// Far more than a center sends. The relay cannot check them, so this keeps a parent from filling its memory.
+const MAX_SAFEGUARDS_BYTES: usize = 16 << 10;
+
 /// One version of a channel, with its content.
 #[derive(Debug)]
 pub struct Edition {
@@ -161,6 +164,8 @@ pub struct ChannelView {
     pub public: bool,
     /// Versions below this were erased, or belong to a channel that was deleted.
     pub erased_below: Version,
+    /// See [`Transfer::safeguards`].
+    pub safeguards: Option<Bytes>,
     /// Newest first, each with the bytes that it alone keeps alive.
     history: Vec<(Arc<Edition>, u64)>,
 }
@@ -175,6 +180,7 @@ impl ChannelView {
             admission: None,
             public: false,
             erased_below: Version::ZERO,
+            safeguards: None,
             history: Vec::new(),
         }
     }
@@ -225,7 +231,16 @@ impl ChannelView {
     pub(super) fn follow(&self, confirms: bool) -> Follow {
         let [stable, candidate] =
             [&self.stable, &self.candidate].map(|held| Some(held.as_ref()?.signed.clone()));
-        Follow { channel: self.channel.clone(), confirms, stable, candidate, snapshot: false, token: None }
+        let safeguards = if confirms { None } else { self.safeguards.clone() };
+        Follow {
+            channel: self.channel.clone(),
+            confirms,
+            stable,
+            candidate,
+            snapshot: false,
+            token: None,
+            safeguards,
+        }
     }
 
     /// The record after `transfer`, if every digest and signature in it is right, and every blob is at hand.
@@ -237,7 +252,9 @@ impl ChannelView {
         limits: HistoryLimits,
     ) -> Result<Self, Untaken> {
         let mut next = Self::empty(self.channel.clone());
-        (next.public, next.erased_below) = (transfer.public, transfer.erased_below);
+        next.public = transfer.public;
+        next.erased_below = transfer.erased_below;
+        next.safeguards = transfer.safeguards.clone().filter(|signed| signed.len() <= MAX_SAFEGUARDS_BYTES);
         if let Some(signed) = &transfer.stable {
             let base = self.find(transfer.from);
             if base.is_none() && !transfer.from.is_zero() {

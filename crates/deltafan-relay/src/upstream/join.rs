@@ -2,6 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -12,6 +13,8 @@ use deltafan_link::{
 };
 use deltafan_server::token::Claims;
 use tokio::time::timeout;
+
+use crate::shared::Shared;
 
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -66,6 +69,7 @@ pub(crate) struct Connector {
     pub(crate) token_file: PathBuf,
     /// All that is the same at each try.
     pub(crate) hello: Hello,
+    pub(crate) shared: Arc<Shared>,
 }
 
 impl Connector {
@@ -86,6 +90,7 @@ impl Connector {
         let (token_id, own_keys) = own.unwrap_or_default();
         let joining = &mut hello.joining;
         (joining.kind, joining.needs_center) = (Some(link.sender.kind()), needs_center);
+        joining.key_lists = self.shared.verifier.revocations_of(Trust::KEY_LIST);
         if let Some(parent) = &link.parent {
             let (token, proof) = Proof::conceal(&hello.token, parent);
             (hello.token, joining.proof, joining.nonce) = (token, Some(proof), deltafan_link::random_bytes());

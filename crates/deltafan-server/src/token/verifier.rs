@@ -126,6 +126,13 @@ impl Verifier {
             || trust.revoked_later.contains(id)
     }
 
+    /// The revocations with this id, each with its proof, among those that came with the keys.
+    pub fn revocations_of(&self, id: &str) -> Vec<String> {
+        let trust = self.trust.load();
+        let from_id = trust.revoked.range::<str, _>((Bound::Included(id), Bound::Unbounded));
+        from_id.take_while(|revocation| split_revocation(revocation).0 == id).cloned().collect()
+    }
+
     /// Whether claims that were verified earlier, as for a live connection, are still good.
     pub fn recheck(&self, claims: &Claims, now: SystemTime) -> Result<(), TokenError> {
         if !self.trust.load().keys.contains(&claims.update_key) {

@@ -166,6 +166,7 @@ fn channel_notes(info: &ChannelInfo) -> String {
         (info.rollout == Some(RolloutState::Running), "rolling out"),
         (info.rollout == Some(RolloutState::Paused), "rollout paused"),
         (info.diverged, "diverged"),
+        (info.locked, "locked"),
     ])
 }
 

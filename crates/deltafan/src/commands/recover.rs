@@ -10,19 +10,23 @@ use crate::failure::NotConfirmed;
 use crate::terminal::progress::with_spinner;
 
 /// Settle a channel whose fleet holds versions that the center lost in a restore
+///
+/// `--keep fleet` and `--keep center` choose the content of a channel that has diverged. `--keep settings` unlocks a
+/// channel whose settings no relay has given back, and takes those of the backup as right.
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  deltafan recover waf --keep fleet\n  deltafan recover --all --keep center"
-)]
+#[command(after_help = "Examples:
+  deltafan recover waf --keep fleet
+  deltafan recover --all --keep center
+  deltafan recover --all --keep settings")]
 pub(super) struct Args {
-    /// The channel that has diverged
+    /// The channel that has diverged, or is locked
     #[arg(required_unless_present = "all", conflicts_with = "all")]
     channel: Option<ChannelName>,
-    /// Every channel that has diverged
+    /// Every channel that has diverged, or with `--keep settings` every one that is locked
     #[arg(long)]
     all: bool,
-    /// Whose content survives
-    #[arg(long, value_name = "WHOSE", value_parser = one_of::<Keep>(&["fleet", "center"]))]
+    /// Whose content survives, or `settings`
+    #[arg(long, value_name = "WHAT", value_parser = one_of::<Keep>(&["fleet", "center", "settings"]))]
     keep: Keep,
 }
 
@@ -32,10 +36,11 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     context.confirm(&recovered, describe);
     let refused: String =
         recovered.refused.iter().map(|row| format!("\n  {}: {}", row.channel, row.message)).collect();
+    let state = if args.keep == Keep::Settings { "locked" } else { "diverged" };
     match (refused.is_empty(), recovered.channels.is_empty()) {
         (true, _) => Ok(()),
-        (false, true) => bail!("these channels are still diverged:{refused}"),
-        (false, false) => bail!(NotConfirmed(format!("the others are still diverged:{refused}"))),
+        (false, true) => bail!("these channels are still {state}:{refused}"),
+        (false, false) => bail!(NotConfirmed(format!("the others are still {state}:{refused}"))),
     }
 }
 
@@ -43,9 +48,12 @@ fn describe(recovered: &Recovered) -> String {
     if recovered.channels.is_empty() {
         return "no channel was recovered".to_owned();
     }
-    let lines = recovered
-        .channels
-        .iter()
-        .map(|row| format!("{}: recovered, as version {}", row.channel, row.version));
+    let lines = recovered.channels.iter().map(|row| {
+        if row.created {
+            format!("{}: recovered, as version {}", row.channel, row.version)
+        } else {
+            format!("{}: unlocked", row.channel)
+        }
+    });
     lines.collect::<Vec<_>>().join("\n")
 }

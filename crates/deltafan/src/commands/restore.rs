@@ -12,7 +12,8 @@ use crate::terminal::text::count;
 
 /// Make a center's keys and store from a backup, for `deltafan-center` to start on
 ///
-/// It needs no running center, and overwrites nothing. Tokens from before the backup work again.
+/// It needs no running center, and overwrites nothing. Every channel's next version and message get a
+/// number far above those that were lost.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   deltafan restore deltafan.backup --data /var/lib/deltafan
@@ -38,7 +39,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     context.confirm(&json!({ "rows": rows }), |_| {
         format!(
             "restored {}; start deltafan-center on {} with the same flags.\n\
-             A channel in which the fleet is ahead of the backup waits for `deltafan recover`.",
+             Then run `deltafan channels`: those that are diverged or locked wait for `deltafan recover`.",
             count(rows, "row"),
             settings.data.display()
         )

@@ -54,6 +54,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             FromEdge::Ack {
                 channel: channel(),
                 version,
+                digest: Some(Position::default().digest),
                 result: Some("done".into()),
                 results: Some(results()),
             },

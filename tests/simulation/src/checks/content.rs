@@ -32,9 +32,9 @@ pub(super) fn edges_hold_what_was_published(run: &Run) -> Result<(), String> {
                 };
                 let explained = run.publishes(channel).any(|(_, published, _)| published == content)
                     || (content.contains_key("last")
-                        && content
-                            .iter()
-                            .all(|(key, value)| key == "last" || is_cancelled(key) || was_sent(value)))
+                        && content.iter().all(|(key, value)| {
+                            key == "last" || key == "skipped" || is_cancelled(key) || was_sent(value)
+                        }))
                     || (content.is_empty()
                         && (run.restores > 0 || writes().any(|what| **what == Write::Delete)));
                 require!(

@@ -144,6 +144,7 @@ impl World {
         let Some(backup) = self.center.backup.clone() else { return };
         self.crash_center();
         (self.center.rows, self.center.blobs) = backup;
+        self.center.rows.mark_restored(self.center.wall_at_start + (self.now - self.began));
         self.note(Fact::Restored);
     }
 

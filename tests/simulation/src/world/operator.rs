@@ -211,7 +211,7 @@ impl World {
         self.read(channel, Read::Audit(AuditRequest { timeout: Some(Duration::from_secs(3)) }), |_, _| {});
     }
 
-    /// Does what an operator would about a paused rollout and a divergence.
+    /// Does what an operator would about a paused rollout, a divergence and a lock.
     pub(super) fn resolve_incidents(&mut self) {
         self.read(STATE, Read::Rollout, |world, reply| match reply {
             Reply::Rollout(rollout) if rollout.state == RolloutState::Paused => world.steer_rollout(false),
@@ -223,15 +223,19 @@ impl World {
             }
             _ => {}
         });
-        for keep in [Keep::Fleet, Keep::Center].into_iter().skip(self.random.usize(..2)) {
+        for keep in [Keep::Fleet, Keep::Center, Keep::Settings].into_iter().skip(self.random.usize(..2)) {
             let request = Request::Recover {
                 author: "ci".into(),
                 request: RecoverRequest { channel: None, all: true, keep },
             };
-            let delay_ms = if keep == Keep::Fleet { 0..1 } else { 1000..1001 };
+            let delay_ms = match keep {
+                Keep::Fleet => 0..1,
+                Keep::Center => 1000..1001,
+                Keep::Settings => 1500..1501,
+            };
             self.after(delay_ms, |world| {
                 world.call(request, |world, answer| {
-                    if matches!(answer, Some(Ok(Reply::Recovered(done))) if !done.channels.is_empty()) {
+                    if matches!(answer, Some(Ok(Reply::Recovered(done))) if done.channels.iter().any(|it| it.created)) {
                         world.note(Fact::Happened("diverged"));
                     }
                 });

@@ -30,6 +30,8 @@ enum Phase {
     Watched,
     /// Something failed, and the relay's last message is taken up again at this time.
     Resting(Instant, Box<Follow>),
+    /// The channel is withheld, and the relay's last message is taken up again once it is not.
+    Waiting(Box<Follow>),
     /// The relay holds another history, with this stable version.
     Diverged(Version),
 }
@@ -113,11 +115,17 @@ impl Follower {
             Phase::Resting(until, follow) if *until <= now => {
                 self.start_from((**follow).clone(), source, supply)
             }
+            Phase::Waiting(follow) if !supply.is_withheld => {
+                self.start_from((**follow).clone(), source, supply)
+            }
             _ => {}
         }
     }
 
     pub(super) fn push(&mut self, source: &mut Source, supply: &mut Supply) {
+        if supply.is_withheld && !self.is_below {
+            return self.wait(holding_nothing(supply));
+        }
         self.is_unasked = true;
         if self.is_below {
             supply.outbox.send(self.link, Down::Suggest(supply.log.channel.clone()));
@@ -180,6 +188,7 @@ impl Follower {
             Ok(Origin::Foreign) if follow.stable.iter().any(|it| shows_divergence(it, supply)) => {
                 self.park_diverged(&follow, supply);
             }
+            Ok(_) if supply.is_withheld => self.wait(follow),
             Ok(Origin::Ours) if self.is_below => self.watch(newest_in(&follow), supply),
             Ok(_) => self.send_snapshot(source, supply),
             Err(_) => self.rest(follow, supply),
@@ -234,9 +243,10 @@ impl Follower {
             return self.park_diverged(&follow, supply);
         }
         let Some(stable) = position_of(follow.stable.as_ref()) else {
-            return self.send_snapshot(source, supply);
+            return if supply.is_withheld { self.wait(follow) } else { self.send_snapshot(source, supply) };
         };
         match log.origin_of(stable).run_if_light() {
+            Ok(_) if supply.is_withheld => self.wait(follow),
             Ok(Ok(Origin::Ours)) if self.is_below => self.watch(newest_in(&follow), supply),
             Ok(Ok(Origin::Ours)) if !follow.snapshot => {
                 self.catch_up(stable.version, &follow, source, supply)
@@ -311,6 +321,10 @@ impl Follower {
         ticket
     }
 
+    fn wait(&mut self, follow: Follow) {
+        self.phase = Phase::Waiting(Box::new(follow));
+    }
+
     fn rest(&mut self, follow: Follow, supply: &Supply) {
         self.phase = Phase::Resting(supply.now.after(REST), Box::new(follow));
     }
@@ -319,6 +333,19 @@ impl Follower {
         self.set_behind_since(None, supply);
         self.phase = Phase::Diverged(position_of(follow.stable.as_ref()).unwrap_or_default().version);
         supply.outbox.send(self.link, Down::Diverged(supply.log.channel.clone()));
+    }
+}
+
+/// What a relay would say that lacks the channel.
+fn holding_nothing(supply: &Supply) -> Follow {
+    Follow {
+        channel: supply.log.channel.clone(),
+        confirms: false,
+        stable: None,
+        candidate: None,
+        snapshot: false,
+        token: None,
+        safeguards: None,
     }
 }
 

@@ -123,7 +123,7 @@ impl Feed {
             Err(place) if self.concerns(link, supply.log, supply.relays) => {
                 self.add(place, link, supply);
                 self.followers[place].push(&mut self.source, supply);
-                true
+                !supply.is_withheld
             }
             Err(_) => false,
         }

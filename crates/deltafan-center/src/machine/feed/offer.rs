@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use deltafan_core::{Admission, Changes, ChannelName, Manifest, Position, SignedPosition, Version};
 use deltafan_link::{Candidate, Follow, Transfer};
 
 use super::packer::Packer;
-use crate::machine::log::{Committed, Edition};
+use crate::machine::log::{Committed, Edition, Safeguards};
 use crate::machine::signer::Signer;
 
 /// A difference of up to this many keys is quicker found than handed to a job.
@@ -30,6 +31,7 @@ pub(crate) struct Offer {
     public: bool,
     deleted: bool,
     erased_below: Version,
+    safeguards: Option<Bytes>,
     /// The stable content is that of the version before the last, as after a rollback.
     is_a_return: bool,
 }
@@ -97,6 +99,7 @@ impl Offer {
             public: record.public,
             deleted: record.is_deleted(),
             erased_below: record.fresh_start(),
+            safeguards: Safeguards::sign(channel, record, signer),
             is_a_return: record.live_rollout().is_none()
                 && log
                     .history
@@ -202,6 +205,7 @@ impl Offer {
             public: self.public,
             deleted: self.deleted,
             erased_below: self.erased_below,
+            safeguards: self.safeguards.clone(),
         }
     }
 }

@@ -23,6 +23,9 @@ pub(crate) struct Supply<'a> {
     pub(crate) relays: &'a mut Relays,
     pub(crate) outbox: &'a mut Outbox,
     pub(crate) now: Now,
+    /// Whether the fleet may have decided something that the log does not show yet. No relay is sent the channel
+    /// meanwhile, since it might hold a cancelled message, an erased value or a version that was taken back.
+    pub(crate) is_withheld: bool,
     /// Gains the work to run for each link. Its result goes to [`Feed::take_prepared`](super::Feed::take_prepared).
     pub(crate) jobs: Vec<(LinkId, JobKind, Work<Prepared>)>,
     /// Gains the highest version that the center signed and its history lacks.

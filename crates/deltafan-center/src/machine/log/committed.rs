@@ -1,9 +1,10 @@
 //! What a channel has made durable. Nothing newer is ever shown or sent.
 
 use deltafan_api::{ChannelKind, ErrorCode, Refusal};
-use deltafan_core::cursor::{is_cancelled, message_key};
+use deltafan_core::cursor::{is_cancelled, message_key, skipped_through};
 use deltafan_core::results::Spans;
 use deltafan_core::{ChannelName, Manifest, Position, Version};
+use deltafan_link::ChannelReport;
 
 use super::expiries::{Expiries, ExpiryChange};
 use super::fingerprints;
@@ -110,7 +111,9 @@ impl Committed {
         let (channel, record) = (&self.channel, &self.head.record);
         if !record.is_of_messages() {
             Err(Refusal::new(ErrorCode::WrongKind, format!("{channel} is not a message channel")))
-        } else if (1..=record.last_message).contains(&number) {
+        } else if (1..=record.last_message).contains(&number)
+            && skipped_through(&self.head.newest.content, number).is_none()
+        {
             Ok(())
         } else {
             let message = format!("{channel} has no message {number}; its newest is {}", record.last_message);
@@ -183,6 +186,22 @@ impl Committed {
         self.rewind_to(version).ok().filter(|_| undo_bytes <= budget)
     }
 
+    /// Takes out of a report the acks whose digests show that they are about another history.
+    pub(crate) fn drop_foreign_acks(&self, report: &mut ChannelReport) {
+        for line in std::mem::take(&mut report.unchecked) {
+            let version = line.position.version;
+            if self.history.summary(version).is_none_or(|own| own.position == line.position) {
+                continue;
+            }
+            for acked in report.acked.iter_mut().filter(|acked| acked.version == version) {
+                acked.slots -= &line.slots;
+            }
+            for accounted in report.accounted.iter_mut().filter(|accounted| accounted.version == version) {
+                accounted.slots -= &line.slots;
+            }
+        }
+    }
+
     /// The work is light unless history has dropped the version, and fails only if the store does.
     pub(crate) fn origin_of(&self, position: Position) -> Work<Result<Origin, Refusal>> {
         let (record, version) = (&self.head.record, position.version);
@@ -193,7 +212,7 @@ impl Committed {
             Origin::Ours
         } else if version < record.recovered_at()
             || version.is_zero()
-            || (digest.is_none() && version < record.horizons().fingerprinted)
+            || (digest.is_none() && version < record.horizons().fingerprinted && !record.has_skipped(version))
         {
             Origin::LeftBehind
         } else if digest.is_some() || !record.has_published(version) {

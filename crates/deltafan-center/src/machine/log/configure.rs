@@ -11,6 +11,11 @@ use crate::machine::request::Reply;
 
 pub(crate) fn configure(tip: &Tip, change: SettingsChange) -> Result<Drafting, Refusal> {
     let mut record = tip.state.record.clone();
+    // Only an admin gets here with a locked channel. It then stays private and secret, unless the change says otherwise.
+    if change.public == Some(true) {
+        record.unlock();
+    }
+    record.lock = None;
     // A first publish, or its dry run, must not have to come before the channel is secret.
     if !(record.secret || change.secret == Some(true)) {
         tip.check_exists()?;
@@ -56,5 +61,6 @@ pub(crate) fn configure(tip: &Tip, change: SettingsChange) -> Result<Drafting, R
     if record.public {
         tip.check_exists()?;
     }
+    record.note_new_settings(tip.now);
     Ok(Edit { reply: Some(Reply::Settings(record.settings())), ..Edit::of_record(record) }.ready())
 }

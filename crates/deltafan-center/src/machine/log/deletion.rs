@@ -22,7 +22,11 @@ const STEP_BYTES: usize = 1 << 20;
 pub(crate) fn delete(tip: &Tip, author: String) -> Result<Drafting, Refusal> {
     tip.check_writable(None)?;
     tip.check_exists()?;
-    let mut proposal = Proposal::new(tip, author, Cause::Deletion)?;
+    Ok(draft(tip, Proposal::new(tip, author, Cause::Deletion)?).ready())
+}
+
+/// Makes the proposed version the one that deletes the channel.
+pub(crate) fn draft(tip: &Tip, mut proposal: Proposal) -> Edit {
     let (keys, bytes) = (proposal.base().len(), proposal.base().memory_bytes() as u64);
     let is_large =
         keys > tip.settings.slice_edges || bytes + tip.committed.history.kept_bytes() > STEP_BYTES as u64;
@@ -34,11 +38,15 @@ pub(crate) fn delete(tip: &Tip, author: String) -> Result<Drafting, Refusal> {
         last_message: proposal.record.last_message,
         horizons: (horizons.erased > 0).then(|| horizons.into()),
         jumps: proposal.record.jumps,
+        skips: proposal.record.skips,
+        floor: proposal.record.floor,
+        settings_changed_at: proposal.record.settings_changed_at,
         creator: proposal.record.creator,
         is_erasing: is_large,
         secret: proposal.record.secret,
         ..Record::default()
     };
+    proposal.record.note_new_settings(tip.now);
     proposal.expiries = Some(ExpiryChange::Replace(Box::default()));
 
     let mut batch = Batch::new();
@@ -46,7 +54,7 @@ pub(crate) fn delete(tip: &Tip, author: String) -> Result<Drafting, Refusal> {
     for table in large_tables.chain([Table::Versions, Table::Outcomes]) {
         batch.erase_scope(table, tip.channel.as_str());
     }
-    Ok(proposal.with_rows(Manifest::default(), keys as u64, (0, None), batch).ready())
+    proposal.with_rows(Manifest::default(), keys as u64, (0, None), batch)
 }
 
 /// Erases the first rows of the table at `place` in [`LARGE_TABLES`]. The edit is empty if it has none.

@@ -12,6 +12,7 @@ use super::receipts::Receipts;
 use super::rewind::Rewind;
 use super::state::Edition;
 use super::values::read_value_row;
+use crate::machine::restore::RestoreMark;
 use crate::machine::rows::{self, BadRow, LoadError};
 use crate::store::{Row, Scan, Table};
 
@@ -33,6 +34,12 @@ impl StoredLog {
         let committed =
             Committed { channel, head: Default::default(), history: Default::default(), numbering: None };
         Self { committed, is_stored: false, receipts: Receipts::default(), expiries: Expiries::default() }
+    }
+
+    /// As it is to be served after the store's last restore.
+    pub(crate) fn after(mut self, restore: RestoreMark) -> Self {
+        self.committed.head.record.take_restore(restore.floor);
+        self
     }
 }
 

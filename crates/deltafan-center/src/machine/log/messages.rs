@@ -1,5 +1,6 @@
 //! Message channels: numbering what is sent, and deleting what has expired, is cancelled or must make room.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use bytes::Bytes;
 use deltafan_api::{
     BookmarkMove, Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, MAX_BATCH_MESSAGES, Refusal,
 };
-use deltafan_core::cursor::{LAST_KEY, cancelled_key, is_cancelled, message_key};
+use deltafan_core::cursor::{LAST_KEY, SKIPPED_KEY, cancelled_key, is_cancelled, message_key};
 use deltafan_core::{Change, Manifest, Value, Version};
 
 use super::bookmarks;
@@ -33,6 +34,17 @@ const FINGERPRINTED_VERSIONS: u64 = 100_000;
 /// The change that says which message is the newest.
 pub(super) fn set_last(number: u64) -> Change<Value> {
     Change::put(LAST_KEY.parse().expect("a plain word is a key"), number.to_string()).into_general()
+}
+
+/// The change that adds `numbers` to those which no message has, so that edges do not take them for missed ones.
+fn skip(content: &Manifest, numbers: RangeInclusive<u64>) -> Change<Value> {
+    let mut stretches = Vec::new();
+    if let Some(earlier) = content.get(SKIPPED_KEY).and_then(Value::in_memory) {
+        stretches.extend_from_slice(earlier);
+        stretches.push(b',');
+    }
+    stretches.extend(format!("{}-{}", numbers.start(), numbers.end()).bytes());
+    Change::put(SKIPPED_KEY.parse().expect("a plain word is a key"), stretches).into_general()
 }
 
 /// Sends the messages as one version.
@@ -64,7 +76,9 @@ pub(crate) fn send(
     if bodies.is_empty() {
         return Ok(proposal.unchanged().with_bookmarks(moved).ready());
     }
-    let (last, mut horizons) = (proposal.record.last_message, proposal.record.horizons());
+    let last = proposal.record.last_message.max(proposal.record.floor.get());
+    let skipped = proposal.record.last_message + 1..=last;
+    let mut horizons = proposal.record.horizons();
     let (numbers, number) = (last + 1..=last + count as u64, last + count as u64);
     let oldest = Version::new(proposal.version.get().saturating_sub(FINGERPRINTED_VERSIONS));
     horizons = Horizons { fingerprinted: oldest.unwrap_or_default(), ..horizons };
@@ -77,6 +91,9 @@ pub(crate) fn send(
         .zip(bodies)
         .map(|(number, body)| Change::put(message_key(number), body).into_general());
     let mut changes: Vec<_> = puts.chain([set_last(number)]).collect();
+    if !skipped.is_empty() {
+        changes.push(skip(proposal.base(), skipped));
+    }
     let (evicted, removals): (_, Vec<_>) =
         evict(tip, count, changes.iter().map(Change::memory_bytes).sum()).into_iter().unzip();
     changes.extend(removals);
@@ -106,7 +123,8 @@ fn evict(tip: &Tip, count: usize, size_bytes: usize) -> Vec<(u64, Change<Value>)
     let spare = |limit: usize| limit - limit / EVICTED_FRACTION;
     let mut surplus_messages = messages.saturating_sub(spare(most_messages)).min(EXPIRED_AT_ONCE);
     let mut surplus_bytes = bytes.saturating_sub(spare(most_bytes));
-    let staged = tip.committed.head.record.last_message + 1..=tip.state.record.last_message;
+    let durable = &tip.committed.head.record;
+    let staged = durable.last_message.max(durable.floor.get()) + 1..=tip.state.record.last_message;
     let oldest = tip
         .expiries
         .oldest_first()

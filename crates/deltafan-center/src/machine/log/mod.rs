@@ -22,6 +22,7 @@ mod receipts;
 pub(crate) mod recovery;
 mod rewind;
 pub(crate) mod rollback;
+mod safeguards;
 mod state;
 mod tip;
 mod values;
@@ -41,6 +42,7 @@ pub(crate) use self::pipeline::{Owed, Task};
 pub(crate) use self::proposal::{Drafting, Edit, Proposal, version_after};
 use self::receipts::Receipts;
 pub(crate) use self::rewind::Rewind;
+pub(crate) use self::safeguards::Safeguards;
 pub(crate) use self::state::{Edition, Record};
 pub(crate) use self::tip::Tip;
 pub(crate) use self::values::LargeValue;
@@ -82,6 +84,10 @@ pub(crate) struct Log {
     expiries: Expiries,
     /// The highest version seen from another history, until a recovery.
     foreign: Option<Version>,
+    /// The safeguards that relays have given back, while they may be news.
+    returned: Option<Box<Safeguards>>,
+    /// Those of them that came with another history, until a recovery.
+    lost: Option<Box<Safeguards>>,
     /// There may be a channel for each device of a fleet, so this is boxed.
     pipeline: Option<Box<Pipeline>>,
     ticket: Ticket,
@@ -103,6 +109,8 @@ impl Log {
             is_stored,
             receipts,
             expiries,
+            returned: None,
+            lost: None,
             pipeline: None,
             ticket: Ticket::default(),
             owed: Vec::new(),
@@ -134,6 +142,8 @@ impl Log {
             committed,
             expiries,
             foreign,
+            returned: self.returned.as_deref(),
+            lost: self.lost.as_deref(),
             settings,
             now,
         }
@@ -159,6 +169,30 @@ impl Log {
             tracing::warn!(%channel, %foreign, %newest, "the channel has diverged, and waits for `deltafan recover`");
         }
         self.foreign = self.foreign.max(Some(foreign));
+    }
+
+    /// Takes the safeguards that a relay has given back.
+    pub(crate) fn take_back(&mut self, safeguards: Safeguards) {
+        safeguards.merge_into(&mut self.returned);
+    }
+
+    /// Takes the safeguards of a version that the log lacks.
+    pub(crate) fn note_lost(&mut self, safeguards: Safeguards) {
+        safeguards.merge_into(&mut self.lost);
+    }
+
+    /// Whether the record has yet to take a decision that a restore has lost, or to pause a rollout.
+    pub(crate) fn is_catching_up(&self) -> bool {
+        let record = self.record();
+        let is_news = |returned: &Safeguards| {
+            returned.has_settings_for(record) || (returned.finishes_rollout_of(record) && !self.is_diverged())
+        };
+        record.must_pause || self.returned.as_deref().is_some_and(is_news)
+    }
+
+    /// Whether the log has values that the lost versions erased. A recovery erases them again.
+    pub(crate) fn has_lost_an_erasure(&self) -> bool {
+        self.lost.as_ref().is_some_and(|it| it.kept_from > self.record().oldest_kept())
     }
 
     pub(crate) fn enqueue(&mut self, task: Task) -> Result<(), Refusal> {
@@ -231,6 +265,12 @@ impl Log {
             return Some(Step::Commit(batch));
         }
         self.pipeline.take_if(|pipeline| pipeline.is_finished());
+        if !self.is_catching_up() {
+            self.returned = None;
+        }
+        if !self.is_diverged() {
+            self.lost = None;
+        }
         None
     }
 

@@ -29,6 +29,8 @@ pub(super) struct Numbered {
 #[derive(Debug)]
 struct Run {
     first: Numbered,
+    /// Its newest version. After a restore, the next run does not begin with the number after it.
+    until: Version,
     /// The messages that its first version took out.
     dropped: Box<[Range<u64>]>,
 }
@@ -55,8 +57,10 @@ impl Numbering {
                 self.runs.pop_front();
             }
             make_room_for_one(&mut self.runs);
-            self.runs
-                .push_back(Run { first: numbered, dropped: dropped.into_iter().take(MAX_DROPPED).collect() });
+            let dropped = dropped.into_iter().take(MAX_DROPPED).collect();
+            self.runs.push_back(Run { first: numbered, until: numbered.version, dropped });
+        } else if let Some(run) = self.runs.back_mut() {
+            run.until = numbered.version;
         }
     }
 
@@ -70,8 +74,10 @@ impl Numbering {
 
     pub(super) fn of(&self, version: Version) -> Option<Numbered> {
         let place = self.runs.partition_point(|run| run.first.version <= version).checked_sub(1)?;
-        let first = self.runs[place].first;
-        let sent_since = if first.is_send { version.get() - first.version.get() } else { 0 };
+        let Run { first, until, .. } = self.runs[place];
+        // A skipped version has what the one before it had.
+        let published = version.min(until);
+        let sent_since = if first.is_send { published.get() - first.version.get() } else { 0 };
         (version <= self.newest).then_some(Numbered { version, last: first.last + sent_since, ..first })
     }
 

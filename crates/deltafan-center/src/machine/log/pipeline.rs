@@ -35,6 +35,11 @@ pub(crate) enum Task {
         author: String,
         fleet: Option<FleetContent>,
     },
+    /// Takes a locked channel's settings from before the lock as right.
+    Unlock {
+        id: RequestId,
+        author: String,
+    },
     /// Stores the outcome of a version that was superseded before the ledger had been read.
     LateOutcome(Version, Snapshot),
     /// Whatever the channel needs to write of its own accord.
@@ -56,7 +61,7 @@ impl Task {
                 let call = writer.idempotency.as_ref().map(KeyedCall::of);
                 Some(Caller { id: *id, call, token: writer.token.clone(), actor: writer.actor() })
             }
-            Self::Recover { id, author, .. } => {
+            Self::Recover { id, author, .. } | Self::Unlock { id, author } => {
                 let actor = Actor { name: author.clone(), id: None };
                 Some(Caller { id: *id, call: None, token: None, actor })
             }

@@ -115,6 +115,12 @@ pub(super) fn is_light(content: &Manifest, changes: &[Change<Value>]) -> bool {
 impl Proposal {
     /// Proposes the version after the tip.
     pub(crate) fn new(tip: &Tip, author: String, cause: Cause) -> Result<Self, Refusal> {
+        let mut record = tip.state.record.clone();
+        let newest = tip.state.version();
+        let version = version_after(newest.max(record.floor), 1)?;
+        if record.floor > newest {
+            record.skips.push((newest, version));
+        }
         Ok(Self {
             channel: tip.channel.clone(),
             base: Arc::clone(&tip.state.newest),
@@ -123,11 +129,11 @@ impl Proposal {
             author,
             message: None,
             published_at: tip.now,
-            version: version_after(tip.state.version(), 1)?,
+            version,
             skips_policy: false,
             restored: None,
             undone: None,
-            record: tip.state.record.clone(),
+            record,
             expiries: None,
             fresh_bytes: BTreeMap::new(),
         })
@@ -237,7 +243,11 @@ impl Proposal {
     }
 }
 
-fn describe(channel: ChannelName, Position { version, digest }: Position, created: bool) -> Published {
+pub(super) fn describe(
+    channel: ChannelName,
+    Position { version, digest }: Position,
+    created: bool,
+) -> Published {
     Published {
         channel,
         version,

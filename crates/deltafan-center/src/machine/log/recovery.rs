@@ -1,50 +1,95 @@
 //! Ending a divergence, with a version that is far above all that the fleet may hold.
 
-use std::sync::Arc;
-
-use deltafan_api::{Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, Refusal};
-use deltafan_core::cursor::{LAST_KEY, message_number};
+use deltafan_api::{Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, Recovered, Refusal};
+use deltafan_core::cursor::{LAST_KEY, SKIPPED_KEY, message_number};
 use deltafan_core::{Change, Manifest, Position, Value, Version};
 
+use super::erasure::erase_before;
 use super::expiries::{Expiry, ExpiryChange};
 use super::messages::set_last;
-use super::proposal::{Edit, Proposal, version_after};
-use super::state::{Horizons, Record};
+use super::proposal::{Drafting, Edit, Proposal, describe};
+use super::safeguards::Safeguards;
 use super::tip::Tip;
+use crate::machine::request::Reply;
+use crate::machine::restore::unused_number;
 use crate::machine::time::WallMs;
+use crate::store::Batch;
 
-/// A relay's stable position, and its content.
-pub(crate) type FleetContent = (Position, Vec<Change<Value>>);
+/// What a relay serves to everyone.
+pub(crate) struct FleetContent {
+    pub(crate) position: Position,
+    pub(crate) changes: Vec<Change<Value>>,
+    /// Whether this version deleted the channel.
+    pub(crate) is_deleted: bool,
+}
 
 pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -> Result<Proposal, Refusal> {
-    let (foreign, newest) = (tip.check_diverged()?, tip.state.version());
+    let foreign = tip.check_diverged()?;
     let note = format!("kept the {}'s content", if fleet.is_some() { "fleet" } else { "center" });
     let mut proposal = Proposal::new(tip, author, Cause::Recovery)?.with_note(Some(note))?;
-    let fetched = fleet.map_or(Version::ZERO, |(position, _)| position.version);
-    proposal.version = version_after(newest.max(foreign).max(fetched), Version::JUMP)?;
-    proposal.record.diverged = None;
-    doubt_messages(&mut proposal.record);
-    proposal.record.jumps.push((newest, proposal.version));
+    let fetched = fleet.map_or(Version::ZERO, |fleet| fleet.position.version);
+    let highest = tip.state.record.highest_number().max(foreign.max(fetched).get());
+    proposal.version = unused_number(highest, tip.now);
+
+    let record = &mut proposal.record;
+    record.diverged = None;
+    record.floor = proposal.version;
+    record.skips.clone_from(&tip.state.record.skips);
+    record.jumps.push((tip.state.version(), proposal.version));
+    match lost_safeguards(tip) {
+        Some(lost) if fleet.is_some() => lost.narrow_readers_of(record, tip.now),
+        Some(_) => {}
+        None => {
+            record.lock();
+            // The older safeguards that some relay may hold must not unlock it.
+            record.note_new_settings(tip.now);
+        }
+    }
     Ok(proposal)
 }
 
-/// Edges may know other messages under the numbers so far, or have passed some that now come back.
-fn doubt_messages(record: &mut Record) {
-    if record.last_message > 0 {
-        record.horizons = Some(Arc::new(Horizons { doubted: record.last_message, ..record.horizons() }));
+/// The safeguards of the newest lost version, if a relay has given them back.
+fn lost_safeguards<'a>(tip: &Tip<'a>) -> Option<&'a Safeguards> {
+    tip.lost.filter(|lost| Some(lost.newest) >= tip.foreign)
+}
+
+/// Has the recovery erase what the lost versions erased, or may have. Give the batch to [`Edit::followed_by`].
+pub(crate) fn repeat_erasure(tip: &Tip, proposal: &mut Proposal) -> Batch {
+    let record = &tip.state.record;
+    let kept_from = lost_safeguards(tip).map_or(proposal.version, |lost| lost.kept_from);
+    if record.kind != Some(ChannelKind::State) || kept_from <= record.oldest_kept() {
+        return Batch::new();
     }
+    // If that version is itself a lost one, all of the center's come before it, whatever their numbers.
+    let kept_from = if record.has_published(kept_from) { kept_from } else { proposal.version };
+    erase_before(kept_from, tip.channel, proposal)
+}
+
+impl Edit {
+    pub(crate) fn followed_by(mut self, batch: Batch) -> Self {
+        self.batch.append(batch);
+        self
+    }
+}
+
+/// Gives a locked channel the settings that it had before.
+pub(crate) fn unlock(tip: &Tip) -> Result<Drafting, Refusal> {
+    let mut record = tip.state.record.clone();
+    if record.lock.is_none() {
+        return Err(Refusal::new(ErrorCode::Conflict, format!("{} is not locked", tip.channel)));
+    }
+    record.unlock();
+    let unchanged = describe(tip.channel.clone(), record.position, false);
+    let reply = Reply::Recovered(Recovered { channels: vec![unchanged], refused: Vec::new() });
+    Ok(Edit { reply: Some(reply), ..Edit::of_record(record) }.ready())
 }
 
 /// `stable` is the content that everyone may have.
 pub(crate) fn keep_center(mut proposal: Proposal, stable: &Manifest) -> Edit {
     let record = &mut proposal.record;
-    if record.kind.is_none() {
-        // To the center it does not exist, so the fleet is told that it is deleted.
-        record.erased_below = proposal.version;
-    }
-    if record.kind != Some(ChannelKind::State) {
-        // Edges' cursors may be past the center's numbers, and would skip new messages in silence.
-        record.last_message += Version::JUMP;
+    if record.kind == Some(ChannelKind::Messages) {
+        // The lost messages are given up. The gap tells the edges that lack them to make up for that.
+        record.last_message = record.floor.get();
     }
     let last = (record.kind == Some(ChannelKind::Messages)).then(|| set_last(record.last_message));
     proposal.with_content(stable.apply(last))
@@ -52,14 +97,13 @@ pub(crate) fn keep_center(mut proposal: Proposal, stable: &Manifest) -> Edit {
 
 pub(crate) fn keep_fleet(
     mut proposal: Proposal,
-    (position, changes): FleetContent,
+    FleetContent { position, changes, .. }: FleetContent,
     now: WallMs,
 ) -> Result<Edit, Refusal> {
     let record = &mut proposal.record;
     let fleet_last = last_message_in(&changes).filter(|_| record.kind != Some(ChannelKind::State));
     record.kind = Some(if fleet_last.is_some() { ChannelKind::Messages } else { ChannelKind::State });
     record.last_message = record.last_message.max(fleet_last.unwrap_or(0));
-    doubt_messages(record);
     let last = fleet_last.map(|_| set_last(record.last_message));
 
     // Relays do not know when messages expire, so each gets a whole life again.
@@ -77,7 +121,9 @@ pub(crate) fn keep_fleet(
 
 /// The newest message's number, if `changes` are the content of a message channel.
 fn last_message_in(changes: &[Change<Value>]) -> Option<u64> {
-    let mut others = changes.iter().filter(|change| message_number(&change.key).is_none());
+    let mut others = changes
+        .iter()
+        .filter(|change| message_number(&change.key).is_none() && change.key.as_str() != SKIPPED_KEY);
     let last = others.next().filter(|only| only.key.as_str() == LAST_KEY && others.next().is_none())?;
     str::from_utf8(last.value.as_ref()?.in_memory()?)
         .ok()?

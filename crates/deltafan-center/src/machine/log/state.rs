@@ -7,8 +7,10 @@ use deltafan_api::{ChannelKind, Plan, PublishRequest, Settings};
 use deltafan_core::{Manifest, Position, TokenId, Version, is_default};
 use serde::{Deserialize, Serialize};
 
+use super::safeguards::Lock;
 use crate::machine::ledger::{Erased, Head, Target};
 use crate::machine::rollout::Rollout;
+use crate::machine::time::WallMs;
 
 /// Freeing more than this much content would hold up the center.
 const LIGHT_CONTENT: (usize, usize) = (4096, 4 << 20);
@@ -30,6 +32,12 @@ pub(crate) struct Record {
     /// It outlives a deletion, so that publishing the channel again leaks nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) secret: bool,
+    /// When the settings above last changed. It only grows, so it tells which of two copies of them is the newer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) settings_changed_at: WallMs,
+    /// Present while a restore has left the settings in doubt.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) lock: Option<Lock>,
     /// The version of the newest deletion, or zero.
     pub(crate) erased_below: Version,
     /// The newest erasure since then.
@@ -44,6 +52,15 @@ pub(crate) struct Record {
     pub(crate) diverged: Option<Version>,
     /// The versions before and after each recovery.
     pub(crate) jumps: Vec<(Version, Version)>,
+    /// The versions before and after each restore. Those between may be in the fleet, and are then a divergence.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) skips: Vec<(Version, Version)>,
+    /// New versions and messages get numbers above this. A restore or a recovery raises it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) floor: Version,
+    /// True from a restore until the rollout that was running in the backup has been paused.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) must_pause: bool,
     /// The newest rollout.
     pub(crate) rollout: Option<Arc<Rollout>>,
     /// The token whose limit the channel counts against.
@@ -71,7 +88,7 @@ pub(crate) struct Erasure {
 pub(crate) struct Horizons {
     /// The newest message that was sent before the center kept results.
     pub(crate) untracked: u64,
-    /// The newest message before the last recovery. Edges may know other messages under these numbers.
+    /// The newest message before a recovery by an earlier release, which used numbers again.
     pub(crate) doubted: u64,
     /// The oldest version whose fingerprint is kept.
     pub(crate) fingerprinted: Version,
@@ -129,8 +146,27 @@ impl Record {
     }
 
     pub(crate) fn has_published(&self, version: Version) -> bool {
-        let is_skipped = self.jumps.iter().any(|(before, after)| *before < version && version < *after);
-        !version.is_zero() && version <= self.position.version && !is_skipped
+        !version.is_zero() && version <= self.position.version && !self.has_skipped(version)
+    }
+
+    /// Whether a restore or a recovery has passed over this number.
+    pub(crate) fn has_skipped(&self, version: Version) -> bool {
+        self.gaps().any(|(before, after)| *before < version && version < *after)
+    }
+
+    /// The version that came before `version`, or zero.
+    pub(crate) fn version_before(&self, version: Version) -> Version {
+        self.gaps().find(|(_, after)| *after == version).map_or(version.previous(), |(before, _)| *before)
+    }
+
+    fn gaps(&self) -> impl Iterator<Item = &(Version, Version)> {
+        self.jumps.iter().chain(&self.skips)
+    }
+
+    /// No version or message of the channel is known to have a higher number.
+    pub(crate) fn highest_number(&self) -> u64 {
+        let version = self.position.version.max(self.floor).max(self.diverged.unwrap_or_default());
+        version.get().max(self.last_message)
     }
 
     /// The version of the newest recovery, or zero.

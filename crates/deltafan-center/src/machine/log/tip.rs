@@ -5,6 +5,7 @@ use deltafan_core::{ChannelName, Version};
 
 use super::committed::{Committed, no_such_channel};
 use super::expiries::Expiries;
+use super::safeguards::Safeguards;
 use super::state::State;
 use crate::machine::settings::Settings;
 use crate::machine::time::WallMs;
@@ -19,6 +20,10 @@ pub(crate) struct Tip<'a> {
     pub(super) expiries: &'a Expiries,
     /// The highest version seen from another history.
     pub(super) foreign: Option<Version>,
+    /// The safeguards that relays have given back, while they may be news.
+    pub(crate) returned: Option<&'a Safeguards>,
+    /// Those of them that came with another history.
+    pub(super) lost: Option<&'a Safeguards>,
     pub(crate) settings: &'a Settings,
     pub(crate) now: WallMs,
 }

@@ -68,6 +68,7 @@ pub(super) fn info(channel: &Channel, ledger: &Ledger) -> ChannelInfo {
         public: record.public,
         secret: record.secret,
         diverged: channel.log().is_diverged(),
+        locked: record.lock.is_some(),
         rollout: record.rollout.as_ref().map(|rollout| rollout.state()),
         counts: newest_counts(channel, ledger),
     }

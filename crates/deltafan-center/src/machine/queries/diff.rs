@@ -49,8 +49,7 @@ pub(super) fn diff(
     blobs: Option<Arc<dyn BlobAccess>>,
 ) -> Result<Work<Response>, Refusal> {
     let (to, record) = (log.known_version(query.to)?, &log.head.record);
-    let jump_to_it = record.jumps.iter().find(|(_, after)| *after == to);
-    let from = query.from.unwrap_or(jump_to_it.map_or(to.previous(), |(before, _)| *before));
+    let from = query.from.unwrap_or(record.version_before(to));
     let new = log.rewind_to(to)?;
     let is_empty = from.is_zero() || from == record.erased_below;
     let old = if is_empty { None } else { Some(log.rewind_to(from)?) };

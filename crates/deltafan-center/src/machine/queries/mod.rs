@@ -44,6 +44,14 @@ pub(super) fn check_exists(channel: &Channel, read: &Read) -> Result<(), Refusal
         _ => head.exists(),
     };
     let (name, version) = (channel.name(), head.version());
+    let shows_values = matches!(read, Read::Value { .. } | Read::Diff { .. } | Read::DryRun { .. });
+    if shows_values && channel.log().has_lost_an_erasure() {
+        let message = format!(
+            "versions of {name} were erased or deleted after the backup that the center was restored from, so its \
+             values are not shown; run `deltafan recover {name}` first"
+        );
+        return Err(Refusal::new(ErrorCode::Diverged, message));
+    }
     if exists {
         Ok(())
     } else if head.record.is_deleted() {

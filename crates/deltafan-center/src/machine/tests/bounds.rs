@@ -20,6 +20,7 @@ fn follow(number: usize) -> Up {
         candidate: None,
         snapshot: false,
         token: Some(["greedy", "modest"][number / 100].parse().unwrap()),
+        safeguards: None,
     })
 }
 

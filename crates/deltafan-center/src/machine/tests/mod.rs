@@ -14,5 +14,6 @@ mod publishing;
 mod recovery;
 mod relay;
 mod restarts;
+mod restores;
 mod results;
 mod rollouts;

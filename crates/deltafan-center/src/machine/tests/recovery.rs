@@ -6,14 +6,15 @@ use super::feed::look_up;
 use super::messages::send;
 use crate::machine::*;
 
-const JUMP: u64 = 1_000_000_000;
+/// The version that a recovery makes: the bench's time, in microseconds.
+const RECOVERED: u64 = 1_800_000_000_000_000;
 
 fn recover(bench: &mut Bench, keep: Keep, all: bool) -> Response {
     let request = RecoverRequest { channel: (!all).then(channel), all, keep };
     bench.ask(Request::Recover { author: "admin".into(), request })
 }
 
-/// Runs `lost` and then restores the center from a backup taken before it.
+/// Runs `lost` and then restores the center from a copy taken before it, which nobody marks as restored.
 fn restore_after(bench: &mut Bench, lost: impl FnOnce(&mut Bench)) {
     let backup = bench.rows.clone();
     lost(bench);
@@ -47,14 +48,14 @@ fn either_choice_jumps_past_the_fleet_and_lets_publishes_go_on() {
         [(Keep::Fleet, content(&[("a", "2"), ("b", "3")])), (Keep::Center, content(&[("a", "1")]))]
     {
         let mut bench = restored_behind_the_fleet();
-        assert_eq!(reply!(Recovered, recover(&mut bench, keep, false)).channels[0].version, v(3 + JUMP));
-        assert_eq!(bench.served(0), (3 + JUMP, kept));
+        assert_eq!(reply!(Recovered, recover(&mut bench, keep, false)).channels[0].version, v(RECOVERED));
+        assert_eq!(bench.served(0), (RECOVERED, kept));
 
         bench.restart();
         bench.connect(0, &[]);
         // An edge that was away with a lost version, even a higher one, is simply brought along.
         assert_eq!(look_up(&mut bench, 7, Some(&content(&[("lost", "")]))), LookupOutcome::Gone);
-        assert_eq!(bench.put("c", "4"), 4 + JUMP);
+        assert_eq!(bench.put("c", "4"), RECOVERED + 1);
         assert_eq!(code(recover(&mut bench, keep, false)), ErrorCode::Conflict);
     }
 }
@@ -93,7 +94,7 @@ fn the_fleets_content_cannot_be_kept_when_only_an_edge_has_it() {
     assert_eq!(look_up(&mut bench, 5, Some(&content(&[("a", "5")]))), LookupOutcome::Foreign);
     let Recovered { channels, refused } = reply!(Recovered, recover(&mut bench, Keep::Fleet, true));
     assert_eq!((channels.len(), refused.len()), (0, 1));
-    assert_eq!(reply!(Recovered, recover(&mut bench, Keep::Center, true)).channels[0].version, v(5 + JUMP));
+    assert_eq!(reply!(Recovered, recover(&mut bench, Keep::Center, true)).channels[0].version, v(RECOVERED));
 }
 
 #[test]
@@ -103,9 +104,12 @@ fn a_channel_made_after_the_backup_comes_back_from_the_fleet_with_its_kind() {
     restore_after(&mut bench, |bench| drop([(); 2].map(|()| send(bench, seconds(60)).unwrap())));
     bench.connect(0, &[]);
     recover(&mut bench, Keep::Fleet, true).unwrap();
-    assert_eq!(reply!(Published, send(&mut bench, seconds(60))).number, Some(3));
+    assert_eq!(reply!(Published, send(&mut bench, seconds(60))).number, Some(RECOVERED + 1));
     bench.pass(seconds(25 * 60 * 60));
-    assert_eq!(bench.served(0).1, content(&[("last", "3")]));
+    assert_eq!(
+        bench.served(0).1,
+        content(&[("last", &(RECOVERED + 1).to_string()), ("skipped", &format!("3-{RECOVERED}"))])
+    );
 }
 
 #[test]
@@ -116,5 +120,5 @@ fn keeping_the_centers_messages_does_not_reuse_numbers_that_edges_have_run() {
     restore_after(&mut bench, |bench| drop(send(bench, seconds(60)).unwrap()));
     bench.connect(0, &[]);
     recover(&mut bench, Keep::Center, false).unwrap();
-    assert_eq!(reply!(Published, send(&mut bench, seconds(60))).number, Some(JUMP + 2));
+    assert_eq!(reply!(Published, send(&mut bench, seconds(60))).number, Some(RECOVERED + 1));
 }

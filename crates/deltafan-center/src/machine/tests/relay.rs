@@ -11,6 +11,7 @@ use crate::machine::LinkId;
 pub(super) struct Copy {
     pub(super) stable: Option<(SignedPosition, Content)>,
     pub(super) candidate: Option<(SignedPosition, Content, Admission)>,
+    pub(super) safeguards: Option<bytes::Bytes>,
 }
 
 pub(super) struct Relay {
@@ -59,12 +60,14 @@ impl Relay {
             candidate: copy.candidate.map(|(signed, _, _)| signed),
             snapshot: false,
             token: None,
+            safeguards: copy.safeguards.filter(|_| !confirms),
         }
     }
 
     /// Panics unless the transfer starts from what is held, comes out, and does not go back.
     pub(super) fn take(&mut self, transfer: Transfer) {
         let copy = self.copies.entry(transfer.channel).or_default();
+        copy.safeguards = transfer.safeguards;
         let held_candidate = copy.candidate.take().map(|(signed, content, _)| (signed, content));
         let Some(signed) = transfer.stable else { return assert!(copy.stable.is_none()) };
         let mut held = copy.stable.iter().chain(&held_candidate);

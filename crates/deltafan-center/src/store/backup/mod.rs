@@ -3,6 +3,7 @@
 mod format;
 
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
@@ -13,10 +14,14 @@ use super::backend::{Backend, Rows};
 use super::changes::Changes;
 use super::data_dir::{DataDir, Use};
 use super::sqlite::{self, Sqlite};
-use super::{Lane, OpenError, Row, Scan, StorageSettings, StoreError, postgres};
+use super::{Lane, OpenError, Row, Scan, Storage, StorageSettings, StoreError, Table, postgres};
 use crate::blocking;
 use crate::keys::{KeysError, RootSecret};
+use crate::machine::RestoreMarker;
 use crate::postgres::Database;
+
+/// A center that has been killed holds its lease for up to this long.
+const LEASE_WAIT: Duration = Duration::from_secs(30);
 
 /// Some rows of the table with this number.
 type TablePage = (u8, Vec<Row>);
@@ -59,12 +64,21 @@ pub async fn verify(file: &Path) -> Result<u64, OpenError> {
     pages.try_fold(0, async |count, (_, rows)| Ok(count + rows.len() as u64)).await
 }
 
-/// Makes a center's keys and store from a backup file, where there are none. Returns the number of rows.
+/// Makes a center's keys and store from a backup file, where there are none, and marks the store as restored.
+/// Returns the backup's number of rows.
 pub async fn restore(file: &Path, settings: &StorageSettings) -> Result<u64, OpenError> {
     let database = settings.postgres_url.as_deref().map(Database::from_url).transpose()?;
-    let row_count = verify(file).await?;
+    let mut row_count = 0;
+    let mut marker = RestoreMarker::default();
+    let mut unchecked = BackupFile::open(file)?.into_pages();
+    while let Some((table_number, rows)) = unchecked.try_next().await? {
+        row_count += rows.len() as u64;
+        marker.read(table_number, &rows);
+    }
     let backup = BackupFile::open(file)?;
     let secret = backup.secret().clone();
+    let mark = (Table::Restore.number(), vec![marker.into_row(SystemTime::now())]);
+    let pages = backup.into_pages().chain(stream::iter([Ok(mark)])).boxed();
 
     let dir = DataDir::lock(&settings.data, settings.keys.as_deref())?;
     if matches!(dir.past_use()?, Some(Use::Sqlite | Use::Postgres)) {
@@ -85,13 +99,39 @@ pub async fn restore(file: &Path, settings: &StorageSettings) -> Result<u64, Ope
     }
     dir.provide_admin_token(&secret, true)?;
     if let Some(database) = &database {
-        postgres::import(database, &secret, backup.into_pages()).await?;
+        postgres::import(database, &secret, pages).await?;
         dir.record_use(Use::Postgres)?;
     } else {
-        import_into_sqlite(dir.path(), &secret, backup.into_pages()).await?;
+        import_into_sqlite(dir.path(), &secret, pages).await?;
         dir.record_use(Use::Sqlite)?;
     }
     Ok(row_count)
+}
+
+/// Marks the store of a stopped center as restored, after other tools have put an earlier copy of it back.
+pub async fn mark_restored(settings: &StorageSettings) -> Result<(), OpenError> {
+    // Opening would make a new store where there is none.
+    let has_store = match &settings.postgres_url {
+        Some(url) => postgres::has_store(&Database::from_url(url)?).await?,
+        None => sqlite::has_traces_in(&settings.data)?,
+    };
+    if !has_store {
+        return Err(OpenError::NothingToMark);
+    }
+    let storage = Storage::open(settings).await?;
+    let term = tokio::time::timeout(LEASE_WAIT, storage.campaign("")).await;
+    let term = term.map_err(|_| OpenError::StillActive)??;
+    let store = term.store();
+    let mark = async {
+        let mut marker = RestoreMarker::default();
+        for table in RestoreMarker::TABLES {
+            marker.read(table.number(), &store.scan_all(Scan::table(table)).await?);
+        }
+        store.commit(marker.into_batch(SystemTime::now())).await
+    };
+    let outcome = mark.await;
+    term.release().await;
+    Ok(outcome?)
 }
 
 async fn import_into_sqlite(dir: &Path, secret: &RootSecret, mut pages: Pages) -> Result<(), OpenError> {

@@ -53,9 +53,13 @@ async fn connect(database: &Database) -> Result<Connection, DatabaseError> {
     Ok(connection)
 }
 
+pub(super) async fn has_store(database: &Database) -> Result<bool, OpenError> {
+    Ok(schema::exists(&*connect(database).await?).await?)
+}
+
 /// Refuses a database that holds a store, or cannot be reached.
 pub(super) async fn require_no_store(database: &Database) -> Result<(), OpenError> {
-    if schema::exists(&*connect(database).await?).await? {
+    if has_store(database).await? {
         return Err(OpenError::Occupied(format!("the database {database}")));
     }
     Ok(())

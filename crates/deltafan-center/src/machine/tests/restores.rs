@@ -1,0 +1,342 @@
+//! A center whose store was marked as restored.
+
+use deltafan_api::{
+    ErrorCode, Keep, RecoverRequest, RollbackRequest, RolloutCommand, RolloutState, SettingsChange,
+};
+use deltafan_core::{Digest, Position};
+use deltafan_link::{Acked, Follow, Unchecked, Up};
+
+use super::bench::*;
+use super::messages::send;
+use super::rollouts::{admitted, plan, rollout, with_plan};
+use crate::machine::*;
+use crate::store::MemoryRows;
+
+/// Longer than a restored center waits for a relay.
+const RELAYS_TURN_SECONDS: u64 = 16;
+
+/// The relays stay away until they `connect`.
+fn restore(bench: &mut Bench, backup: &MemoryRows) {
+    bench.pass(seconds(1));
+    bench.rows = backup.clone();
+    bench.rows.mark_restored(bench.now.wall);
+    bench.restart();
+    bench.pass(seconds(1));
+}
+
+/// Takes a backup, runs `lost`, restores the backup, and lets the first relay return.
+fn lose(bench: &mut Bench, lost: impl FnOnce(&mut Bench)) {
+    let backup = back_up(bench);
+    lost(bench);
+    restore(bench, &backup);
+    bench.connect(0, &[]);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+}
+
+fn back_up(bench: &mut Bench) -> MemoryRows {
+    bench.center.flush(bench.now);
+    bench.run();
+    bench.rows.clone()
+}
+
+fn as_admin(bench: &mut Bench, write: Write) -> Response {
+    bench.ask(Request::Write(channel(), Writer { is_admin: true, ..Writer::default() }, write))
+}
+
+fn configure(bench: &mut Bench, change: SettingsChange) {
+    as_admin(bench, Write::Settings(change)).unwrap();
+}
+
+fn set_public(bench: &mut Bench, public: bool) {
+    configure(bench, SettingsChange { public: Some(public), ..SettingsChange::default() });
+}
+
+fn settings(bench: &mut Bench) -> deltafan_api::Settings {
+    reply!(Settings, bench.read(Read::Settings))
+}
+
+/// Gives the version that the channel has afterwards.
+fn recover(bench: &mut Bench, keep: Keep) -> u64 {
+    let request = RecoverRequest { channel: None, all: true, keep };
+    let recovered = reply!(Recovered, bench.ask(Request::Recover { author: "admin".into(), request }));
+    recovered.channels[0].version.get()
+}
+
+fn value_in(bench: &mut Bench, version: u64) -> Response {
+    bench.read(Read::Value { key: "a".parse().unwrap(), version: Some(v(version)) })
+}
+
+/// As a relay of a release that does not keep them.
+fn drop_safeguards(bench: &mut Bench) {
+    bench.relays[0].copies.get_mut(&channel()).unwrap().safeguards = None;
+}
+
+#[test]
+fn no_version_or_message_number_is_used_again_however_often_one_backup_is_restored() {
+    for messages_in_backup in [0, 1] {
+        let mut bench = Bench::new();
+        for _ in 0..messages_in_backup {
+            send(&mut bench, seconds(600)).unwrap();
+        }
+        let backup = back_up(&mut bench);
+        let mut newest = reply!(Published, send(&mut bench, seconds(600)));
+        for _ in 0..3 {
+            restore(&mut bench, &backup);
+            bench.pass(seconds(RELAYS_TURN_SECONDS));
+            let first = reply!(Published, send(&mut bench, seconds(600)));
+            assert!(first.version > newest.version && first.number > newest.number, "{first:?}");
+
+            bench.restart();
+            bench.pass(seconds(RELAYS_TURN_SECONDS));
+            newest = reply!(Published, send(&mut bench, seconds(600)));
+            assert_eq!(newest.version.get(), first.version.get() + 1);
+            assert_eq!(newest.number, first.number.map(|number| number + 1));
+        }
+    }
+}
+
+#[test]
+fn numbers_skip_ahead_even_if_the_clock_has_gone_back() {
+    let mut bench = Bench::new();
+    restore(&mut bench, &MemoryRows::default());
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    bench.put("a", "1");
+    let backup = back_up(&mut bench);
+    let lost = bench.put("a", "2");
+
+    bench.now.wall -= seconds(3600);
+    restore(&mut bench, &backup);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    let published = reply!(Published, as_admin(&mut bench, Write::Publish(changes(&[("a", "3")]))));
+    assert!(published.version.get() > lost);
+}
+
+#[test]
+fn relay_that_returns_late_still_diverges_although_the_centers_numbers_are_higher() {
+    let mut bench = Bench::new();
+    bench.add_relay("eu");
+    send(&mut bench, seconds(600)).unwrap();
+    let backup = back_up(&mut bench);
+    send(&mut bench, seconds(600)).unwrap();
+    restore(&mut bench, &backup);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    send(&mut bench, seconds(600)).unwrap();
+
+    bench.connect(0, &[]);
+    assert!(bench.info().diverged);
+    assert_eq!(bench.served(0).0, 2);
+}
+
+#[test]
+fn settings_that_changed_without_a_version_come_back_from_a_relay() {
+    let mut bench = Bench::with_fleet(1);
+    set_public(&mut bench, true);
+    let change = SettingsChange {
+        public: Some(false),
+        secret: Some(true),
+        validate: Some(true),
+        size_guard: Some(Some(2.0)),
+        rollout_policy: Some(Some(plan("10%,100%"))),
+        enforce_policy: Some(true),
+    };
+    let mut before_restore = None;
+    lose(&mut bench, |bench| {
+        configure(bench, change);
+        before_restore = Some(settings(bench));
+    });
+    assert!(bench.relays[0].transfers().iter().all(|transfer| !transfer.public));
+    bench.restart();
+    assert_eq!(Some(settings(&mut bench)), before_restore);
+    assert!(!bench.info().locked);
+}
+
+#[test]
+fn channel_that_has_not_changed_goes_on_as_it_was() {
+    let mut bench = Bench::with_fleet(1);
+    set_public(&mut bench, true);
+    lose(&mut bench, |_| {});
+    let transfers = bench.relays[0].transfers();
+    assert!(!transfers.is_empty() && transfers.iter().all(|transfer| transfer.public));
+    assert!(!settings(&mut bench).secret);
+    let version = bench.put("a", "2");
+    assert_eq!(bench.served(0).0, version);
+    bench.write(Write::Rollback(RollbackRequest::default())).unwrap();
+    assert_eq!(bench.served(0), (version + 1, content(&[("a", "1")])));
+}
+
+#[test]
+fn relay_with_older_settings_opens_nothing_by_returning_first() {
+    let mut bench = Bench::with_fleet(1);
+    let stale = bench.add_relay("us");
+    set_public(&mut bench, true);
+    let backup = back_up(&mut bench);
+    bench.disconnect(stale);
+    set_public(&mut bench, false);
+
+    restore(&mut bench, &backup);
+    bench.connect(stale, &[]);
+    bench.pass(seconds(10));
+    assert!(bench.center.is_catching_up() && bench.relays[stale].transfers().is_empty());
+    bench.connect(0, &[]);
+    assert!(!bench.center.is_catching_up());
+    assert!(!bench.relays[stale].transfers()[0].public);
+}
+
+#[test]
+fn lost_secret_is_not_made_public_by_what_an_admin_allowed_before_its_relay_returned() {
+    let mut bench = Bench::with_fleet(1);
+    let backup = back_up(&mut bench);
+    configure(&mut bench, SettingsChange { secret: Some(true), ..SettingsChange::default() });
+    bench.put("a", "password");
+    restore(&mut bench, &backup);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    set_public(&mut bench, true);
+
+    bench.connect(0, &[]);
+    recover(&mut bench, Keep::Fleet);
+    assert!(settings(&mut bench).secret);
+    assert!(!bench.relays[0].transfers()[0].public);
+}
+
+#[test]
+fn channel_that_no_relay_speaks_for_is_locked_until_an_admin_unlocks_it() {
+    let mut bench = Bench::with_fleet(1);
+    set_public(&mut bench, true);
+    lose(&mut bench, drop_safeguards);
+    // Nor does the relay get anything that it could give back later.
+    bench.restart();
+    bench.connect(0, &[]);
+    let info = bench.info();
+    assert!(info.locked && info.secret && !info.public);
+    assert_eq!(code(bench.publish(changes(&[("a", "2")]))), ErrorCode::Forbidden);
+
+    assert_eq!(recover(&mut bench, Keep::Settings), 1);
+    assert!(bench.relays[0].transfers().last().unwrap().public);
+    bench.restart();
+    assert!(!settings(&mut bench).secret);
+    bench.put("a", "2");
+}
+
+#[test]
+fn safeguards_that_a_relay_has_altered_unlock_nothing() {
+    let mut bench = Bench::with_fleet(1);
+    let mut altered = bench.relays[0].copies[&channel()].safeguards.clone().unwrap().to_vec();
+    *altered.last_mut().unwrap() ^= 1;
+    lose(&mut bench, drop_safeguards);
+    let follow = Follow { safeguards: Some(altered.into()), ..bench.relays[0].follow(&channel(), false) };
+    bench.say(0, Up::Follow(follow));
+    assert!(bench.info().locked);
+}
+
+#[test]
+fn recovery_from_a_relay_without_safeguards_assumes_the_strictest() {
+    let mut bench = Bench::with_fleet(1);
+    set_public(&mut bench, true);
+    lose(&mut bench, |bench| {
+        bench.put("a", "2");
+        drop_safeguards(bench);
+    });
+    recover(&mut bench, Keep::Fleet);
+    let info = bench.info();
+    assert!(info.locked && info.secret && !info.public);
+    assert_eq!(code(value_in(&mut bench, 1)), ErrorCode::VersionGone);
+}
+
+#[test]
+fn erased_values_stay_erased_and_others_stay_in_history() {
+    let mut bench = Bench::with_fleet(1);
+    bench.put("a", "2");
+    lose(&mut bench, |bench| drop(bench.write(Write::Erase(v(2))).unwrap()));
+    assert_eq!(code(value_in(&mut bench, 1)), ErrorCode::Diverged);
+    recover(&mut bench, Keep::Fleet);
+    bench.restart();
+    assert_eq!(code(value_in(&mut bench, 1)), ErrorCode::VersionGone);
+    value_in(&mut bench, 2).unwrap();
+}
+
+#[test]
+fn deleted_channel_stays_deleted() {
+    let mut bench = Bench::with_fleet(1);
+    lose(&mut bench, |bench| drop(bench.write(Write::Delete).unwrap()));
+    recover(&mut bench, Keep::Fleet);
+    assert!(bench.relays[0].transfers().last().unwrap().deleted);
+    bench.restart();
+    assert_eq!(code(bench.read(Read::Info)), ErrorCode::NotFound);
+    assert_eq!(bench.stored_rows(crate::store::Table::Values), 0);
+}
+
+#[test]
+fn cancelled_message_does_not_reach_a_relay_that_starts_empty() {
+    let mut bench = Bench::new();
+    bench.add_relay("eu");
+    send(&mut bench, seconds(600)).unwrap();
+    let backup = back_up(&mut bench);
+    bench.write(Write::Cancel(1)).unwrap();
+
+    restore(&mut bench, &backup);
+    let empty = bench.add_relay("us");
+    bench.connect(0, &[]);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    assert!(bench.relays[empty].transfers().is_empty());
+    let version = recover(&mut bench, Keep::Fleet);
+    let (served, content) = bench.served(empty);
+    assert_eq!(served, version);
+    assert!(content.get("0000000000000001").is_none());
+}
+
+#[test]
+fn rollout_that_was_running_goes_no_further_until_someone_promotes_it() {
+    let mut bench = Bench::with_fleet(10);
+    bench.publish(with_plan("2", plan("10%,50%,100%"))).unwrap();
+    lose(&mut bench, |_| {});
+    let canaries = admitted(&bench);
+    for _ in 0..3 {
+        bench.ack(0, 2, canaries.clone());
+        bench.pass(seconds(60));
+    }
+    assert_eq!(rollout(&mut bench).state, RolloutState::Paused);
+    assert_eq!(admitted(&bench), canaries);
+
+    bench.write(Write::Promote(RolloutCommand::default())).unwrap();
+    bench.restart();
+    assert_eq!(rollout(&mut bench).state, RolloutState::Running);
+}
+
+#[test]
+fn rollout_that_was_aborted_is_offered_to_nobody() {
+    let mut bench = Bench::with_fleet(10);
+    bench.publish(with_plan("2", plan("10%,100%"))).unwrap();
+    lose(&mut bench, |bench| drop(bench.write(Write::Abort(RolloutCommand::default())).unwrap()));
+    let empty = bench.add_relay("us");
+    assert!(bench.relays[empty].transfers().is_empty());
+    let version = recover(&mut bench, Keep::Fleet);
+    assert_eq!(bench.served(empty), (version, content(&[("a", "1")])));
+    assert_eq!(rollout(&mut bench).state, RolloutState::RolledBack);
+}
+
+#[test]
+fn rollout_that_reached_everyone_is_not_taken_back() {
+    let mut bench = Bench::with_fleet(10);
+    bench.publish(with_plan("2", plan("10%,100%"))).unwrap();
+    lose(&mut bench, |bench| {
+        while rollout(bench).state == RolloutState::Running {
+            bench.write(Write::Promote(RolloutCommand::default())).unwrap();
+        }
+    });
+    bench.pass(seconds(3600));
+    assert_eq!(rollout(&mut bench).state, RolloutState::Done);
+    assert_eq!(bench.served(0), (2, content(&[("a", "2")])));
+}
+
+#[test]
+fn ack_whose_digest_a_relay_could_not_check_counts_only_if_it_is_the_centers() {
+    let mut bench = Bench::with_fleet(2);
+    let own = reply!(Published, bench.publish(changes(&[("a", "2")]))).digest;
+    let ack =
+        |slot: u32, digest| Unchecked { position: Position { version: v(2), digest }, slots: [slot].into() };
+    bench.report(0, |report| {
+        report.unchecked = vec![ack(0, own), ack(1, Digest::EMPTY)];
+        report.acked.push(Acked { version: v(2), result: None, slots: [0, 1].into() });
+    });
+    assert_eq!(bench.status_of(2).counts.acked, 1);
+}
