@@ -214,6 +214,53 @@ async fn rows_that_can_never_be_published_are_set_aside_with_their_transaction_a
 }
 
 #[tokio::test]
+async fn a_value_that_does_not_parse_is_set_aside_and_trying_it_again_brings_no_old_value_back() {
+    let shop = Shop::start(0).await;
+    for channel in ["prices", "offers"] {
+        shop.fleet.put(channel, "tea.json", "1").await;
+        shop.fleet.cli(&["channels", "set", channel, "--validate"]).await.ok();
+    }
+    insert(
+        &shop.client,
+        "('prices', 'tea.json', '2'), ('prices', 'milk.json', '3'), ('prices', 'jam.json', '{')",
+    )
+    .await;
+    insert(&shop.client, "('offers', 'tea.json', '{')").await;
+    insert(&shop.client, "('prices', 'tea.json', '4')").await;
+    insert(&shop.client, "('prices', 'milk.json', '[')").await;
+    let _outbox = shop.outbox(&[]);
+    shop.pending_becomes(0).await;
+
+    let mend = "UPDATE deltafan_outbox SET value = '5' WHERE key = 'jam.json';
+        UPDATE deltafan_outbox SET set_aside_reason = NULL";
+    shop.client.batch_execute(mend).await.unwrap();
+    shop.pending_becomes(0).await;
+    for (key, expected) in [("tea.json", "4"), ("milk.json", "3"), ("jam.json", "5")] {
+        assert_eq!(value(&shop.fleet, "prices", key).await.unwrap(), expected, "{key}");
+    }
+    let left = "SELECT channel || '/' || key FROM deltafan_outbox ORDER BY id";
+    let left = shop.client.query(left, &[]).await.unwrap();
+    assert_eq!(
+        left.iter().map(|row| row.get(0)).collect::<Vec<&str>>(),
+        ["offers/tea.json", "prices/milk.json"]
+    );
+}
+
+#[tokio::test]
+async fn channel_past_the_centers_limit_waits_without_holding_up_others() {
+    let mut shop = Shop::start(0).await;
+    shop.fleet.put("flags", "dark", "off").await;
+    shop.fleet.center.flags.extend(["--max-channels".into(), "1".into()]);
+    shop.fleet.center.restart().await;
+    insert(&shop.client, "('another', 'key', 'x')").await;
+    let mut outbox = shop.outbox(&[]);
+    outbox.logs("its rows wait").await;
+    insert(&shop.client, "('flags', 'dark', 'on')").await;
+    shop.pending_becomes(1).await;
+    assert_eq!(value(&shop.fleet, "flags", "dark").await.unwrap(), "on");
+}
+
+#[tokio::test]
 async fn channel_held_by_a_rollout_waits_without_holding_up_others() {
     let shop = Shop::start(1).await;
     shop.fleet.put("waf", "rule", "first").await;

@@ -41,9 +41,9 @@ impl Remedy {
         match error.code() {
             Some(
                 BadRequest | Forbidden | NotFound | TooLarge | ChannelFull | SizeGuard | WrongKind
-                | IdempotencyMismatch,
+                | IdempotencyMismatch | InvalidValue,
             ) => Self::SetAside,
-            Some(RolloutInProgress | RolloutImpossible | Diverged | Conflict) => Self::Wait,
+            Some(RolloutInProgress | RolloutImpossible | Diverged | Conflict | LimitReached) => Self::Wait,
             _ => Self::Retry,
         }
     }

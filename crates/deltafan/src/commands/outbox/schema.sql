@@ -16,3 +16,4 @@ CREATE TABLE deltafan_outbox (
 
 CREATE INDEX ON deltafan_outbox (id) WHERE set_aside_reason IS NULL;
 CREATE INDEX ON deltafan_outbox (transaction_id, channel, id) WHERE set_aside_reason IS NULL;
+CREATE INDEX ON deltafan_outbox (channel, id) WHERE set_aside_reason IS NOT NULL;

@@ -129,10 +129,24 @@ impl Table {
             .collect()
     }
 
-    /// Returns the number of rows deleted.
+    /// Deletes a group that has been published, and returns its number of rows.
+    ///
+    /// Earlier rows for its keys that were set aside go too, since trying them again would bring old values back.
     pub(super) async fn delete(&self, group: &Group) -> Result<u64, DatabaseError> {
-        let statement = format!("DELETE FROM deltafan_outbox WHERE {IN_GROUP}");
-        self.alone(self.0.execute_typed(&statement, &group.parameters())).await
+        // `IS TRUE` has PostgreSQL hash the keys once, where a join would go through them for each row.
+        let statement = format!(
+            r#"WITH published AS (DELETE FROM deltafan_outbox WHERE {IN_GROUP} RETURNING id, key),
+               outdated AS (
+                   DELETE FROM deltafan_outbox
+                   WHERE set_aside_reason IS NOT NULL
+                       AND channel = convert_from($2, getdatabaseencoding()) COLLATE "default"
+                       AND id < (SELECT max(id) FROM published)
+                       AND (key IN (SELECT key FROM published)) IS TRUE)
+               SELECT count(*) FROM published"#
+        );
+        let rows = self.query(&statement, &group.parameters()).await?;
+        let count: i64 = rows.first().map_or(Ok(0), |row| row.try_get(0))?;
+        Ok(count.unsigned_abs())
     }
 
     /// Returns the number of rows set aside.
