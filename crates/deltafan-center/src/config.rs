@@ -279,6 +279,12 @@ pub enum ConfigError {
         "other centers cannot reach {0}, so say how they reach this one with --advertise HOST:PORT, its --quic port"
     )]
     NoAddressToAdvertise(SocketAddr),
+    /// Standbys would forward tokens where the network can read them.
+    #[error(
+        "other centers would forward tokens to {0} in plain HTTP; have --quic listen on that address too, \
+         or say how they reach its port with --advertise HOST:PORT"
+    )]
+    ForwardsInPlainText(SocketAddr),
 }
 
 impl Config {
@@ -292,8 +298,19 @@ impl Config {
         } else if self.upload_memory_bytes().min(self.upload_memory_bytes_per_token()) < self.max_publish_size
         {
             Err(ConfigError::UploadMemoryTooSmall)
-        } else if self.store.is_some() && self.advertise.is_none() && self.http.ip().is_unspecified() {
+        } else if self.store.is_some() && self.advertise.is_none() {
+            self.check_default_advertised_url()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_default_advertised_url(&self) -> Result<(), ConfigError> {
+        let is_plain = self.advertised_url(self.http, self.quic).starts_with("http://");
+        if self.http.ip().is_unspecified() {
             Err(ConfigError::NoAddressToAdvertise(self.http))
+        } else if is_plain && !self.http.ip().is_loopback() {
+            Err(ConfigError::ForwardsInPlainText(self.http))
         } else {
             Ok(())
         }
@@ -420,5 +437,23 @@ mod tests {
         assert_eq!(config.machine_settings(), Settings::default());
         assert_eq!(config.lease, crate::store::DEFAULT_LEASE);
         assert_eq!(config.check(), Ok(()));
+    }
+
+    #[test]
+    fn tokens_are_forwarded_across_a_network_in_plain_http_only_on_request() {
+        let check = |flags: &str| {
+            let start = "deltafan-center --data data --store postgres://db/fleet --behind-proxy";
+            Config::parse_from(start.split(' ').chain(flags.split(' '))).check()
+        };
+        let refusal = ConfigError::ForwardsInPlainText("192.0.2.1:7400".parse().unwrap());
+        assert_eq!(check("--http 192.0.2.1:7400"), Err(refusal));
+        for flags in [
+            "--http 192.0.2.1:7400 --quic 0.0.0.0:7401",
+            "--http 192.0.2.1:7400 --quic 192.0.2.1:7401",
+            "--http 192.0.2.1:7400 --advertise http://192.0.2.1:7400",
+            "--http 127.0.0.1:7400 --quic 192.0.2.1:7401",
+        ] {
+            assert_eq!(check(flags), Ok(()), "{flags}");
+        }
     }
 }
