@@ -28,6 +28,10 @@ async fn store_moves_from_sqlite_to_postgres_and_the_fleet_carries_on() {
         .exits(1)
         .says("holds no SQLite store");
     fleet.cli(&move_store).await.ok();
+    for file in std::fs::read_dir(fleet.dir().join("center")).unwrap() {
+        let name = file.unwrap().file_name();
+        assert!(!name.to_string_lossy().contains("sqlite"), "{name:?} would keep values past their erasure");
+    }
     fleet.cli(&move_store).await.exits(1);
     Run::of(fleet.center.command()).await.exits(1).says("give --store");
 

@@ -85,7 +85,7 @@ async fn move_to_postgres(data: &Path, keys: Option<&Path>, to: &str, context: &
     let rows = with_spinner("moving", backup::move_to_postgres(data, keys, to)).await?;
     context.confirm(&json!({ "rows": rows }), |_| {
         format!(
-            "moved {}; start deltafan-center with --store.\nThe *.sqlite* files in {} are no longer used.",
+            "moved {}; start deltafan-center with --store.\nThe *.sqlite* files in {} have been deleted.",
             count(rows, "row"),
             data.display()
         )

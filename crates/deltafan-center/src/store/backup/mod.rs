@@ -146,7 +146,8 @@ async fn import_into_sqlite(dir: &Path, secret: &RootSecret, mut pages: Pages) -
 
 /// Copies the SQLite store of a stopped center into a database that has none. Returns the number of rows.
 ///
-/// The files stay, but from then on a center starts on this directory only with `--store`.
+/// From then on a center starts on this directory only with `--store`. The SQLite files are deleted, since no later
+/// erasure would reach the values in them.
 pub async fn move_to_postgres(
     data: &Path,
     keys: Option<&Path>,
@@ -164,5 +165,6 @@ pub async fn move_to_postgres(
     let snapshot = Sqlite::open(data, &secret)?.snapshot().await?;
     let row_count = postgres::import(&database, &secret, pages_of(snapshot).err_into().boxed()).await?;
     dir.record_use(Use::Postgres)?;
+    sqlite::remove_from(data)?;
     Ok(row_count)
 }

@@ -41,6 +41,16 @@ pub(super) fn has_traces_in(dir: &Path) -> Result<bool, FileError> {
         .try_fold(false, |found, suffix| Ok(found || files::exists(&files::with_suffix(&main, suffix))?))
 }
 
+/// Deletes whatever files of a store there are in `dir`.
+pub(super) fn remove_from(dir: &Path) -> Result<(), FileError> {
+    for lane in [Lane::Ledger, Lane::Main] {
+        for suffix in FILE_SUFFIXES {
+            files::remove_if_present(&files::with_suffix(&path_of(dir, lane), suffix))?;
+        }
+    }
+    Ok(())
+}
+
 #[derive(Clone)]
 pub(super) struct Sqlite {
     dir: PathBuf,
@@ -52,11 +62,9 @@ pub(super) struct Sqlite {
 impl Sqlite {
     /// Makes an empty store, in place of whatever an unfinished attempt has left.
     pub(super) fn create(dir: &Path, secret: &RootSecret) -> Result<(), OpenError> {
+        remove_from(dir)?;
         // The main file comes last, because its presence says that the store is complete.
         for path in [Lane::Ledger, Lane::Main].map(|lane| path_of(dir, lane)) {
-            FILE_SUFFIXES
-                .iter()
-                .try_for_each(|suffix| files::remove_if_present(&files::with_suffix(&path, suffix)))?;
             file::create(&path, &secret.fingerprint())?;
         }
         Ok(())
