@@ -87,6 +87,32 @@ async fn a_token_that_would_not_do_what_it_seems_to_is_refused() {
 }
 
 #[tokio::test]
+async fn an_enrolment_token_whose_holder_could_choose_others_channels_is_refused() {
+    let fleet = Fleet::start(0).await;
+    let labels = json!({"site": "*", "tenant": "acme"});
+    let request = |channels: &[&str]| json!({"role": "enroll", "channels": channels, "labels": labels});
+    for (channels, fault) in [
+        (&["{edge}"][..], "fixed prefix"),
+        (&["{label.site}.config"], "fixed prefix"),
+        (&["till.{edge}*"], "name each channel"),
+        (&["*.{edge}"], "name each channel"),
+        (&["till.{edge}", "till.{edge}.commands"], "a prefix of its own"),
+        (&["till.commands.{edge}", "till.{edge}"], "a prefix of its own"),
+    ] {
+        let message = fleet.api().post("/v1/tokens", &request(channels)).await.refused(400, "bad_request");
+        assert!(message.contains(fault), "{channels:?} got {message:?}");
+    }
+    for channels in [
+        &["tills.*", "site.{label.site}", "till.{edge}", "commands.{edge}"][..],
+        &["till.{edge}.config", "till.{edge}.commands"],
+        &["{label.tenant}.{label.site}.{edge}"],
+    ] {
+        issue(&fleet, request(channels)).await;
+    }
+    issue(&fleet, json!({"role": "edge", "edge": "till-1", "channels": ["{edge}.*"]})).await;
+}
+
+#[tokio::test]
 async fn tokens_in_bulk_are_made_together_or_not_at_all_and_listed_in_pages() {
     let fleet = Fleet::start(0).await;
     let device =
