@@ -46,7 +46,8 @@ for (const transport of ["websocket", "sse", "pull"]) {
 
     test("an edge that was revoked while it was off shows as refused, and is let back in", async (t) => {
       const fleet = await Fleet.start(t);
-      const token = await fleet.token({ role: "edge", edge: "edge-1", channels: ["c"] });
+      const request = { role: "edge", edge: "edge-1", channels: ["c"] };
+      const { token, id } = await fleet.call("POST", "tokens", request);
       const options = { token, transports, storage: memoryStorage() };
       await fleet.publish("c", { a: "1" });
       const first = fleet.edge(options);
@@ -61,7 +62,7 @@ for (const transport of ["websocket", "sse", "pull"]) {
       second.follow("c", () => {});
       await refusalBecomes(fleet, "edge-1", "token_revoked");
       await eventually(() => assert.equal(second.errors[0], "token_revoked"));
-      await fleet.cli("edges", "readmit", "edge-1");
+      await fleet.cli("edges", "readmit", "edge-1", "--holding", id);
       await fleet.publish("c", { a: "2" });
       await fleet.statusBecomes("c", { version: 2, acked: 1 });
     });

@@ -66,12 +66,18 @@ async fn readmission_after_a_revocation_serves_one_machine_and_leaves_the_old_to
     is_refused(&fleet, "edge", "token_revoked").await;
     fleet.put("conf", "a", "2").await;
 
-    fleet.cli(&["edges", "readmit", "edge"]).await.ok();
+    // It may have been revoked for being stolen, and nothing tells the thief from the device.
+    let advice = format!("--holding {}", id(&token));
+    fleet.cli(&["edges", "readmit", "edge"]).await.exits(1).says(&advice);
+    fleet.cli(&["edges", "readmit", "edge", "--holding", &id(&token)]).await.ok();
     acked(&fleet, "conf", 2).await;
     fleet.api().get_until("/v1/edges/edge", json!({"refusal": null})).await;
     is_locked_out(&fleet, &token).await;
     let thief = fleet.relay_api(0).with_token(&token);
     thief.post("/v1/token?edge=edge", &json!({"secret": "another machine's"})).await.expect(401);
+    // From now on the center knows the machine by its secret.
+    fleet.cli(&["token", "revoke", "--edge", "edge"]).await.ok();
+    fleet.cli(&["edges", "readmit", "edge"]).await.ok();
     fleet.cli(&["token", "revoke", "--edge", "nobody"]).await.exits(1).says("no token is bound");
 }
 

@@ -100,7 +100,7 @@ async fn each_administrative_call_is_an_event_with_its_actor_and_without_a_token
         api.post("/v1/tokens", &json!({"role": "edge", "edge": "till", "channels": ["*"]})).await.json();
     api.post("/v1/edges/till/labels", &json!({"set": {"site": "oslo"}})).await.expect(200);
     api.delete("/v1/edges/till/tokens").await.expect(200);
-    api.post("/v1/edges/till/readmit", &json!({})).await.expect(200);
+    api.post("/v1/edges/till/readmit", &json!({"token": till["id"]})).await.expect(200);
     api.post("/v1/forget", &json!({"edges": ["till"]})).await.expect(200);
     let bulk =
         api.post("/v1/tokens/bulk", &json!({"tokens": vec![json!({"role": "viewer"}); 300]})).await.json();

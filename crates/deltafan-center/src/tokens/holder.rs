@@ -34,6 +34,11 @@ impl Holder {
         self.is_enrolled
     }
 
+    /// Whether the machine has a secret that tells it from another with a copy of its token.
+    pub(super) fn has_proof(&self) -> bool {
+        self.proof.is_some()
+    }
+
     pub(super) fn enrolled_with(&self, secret: &str) -> bool {
         self.is_enrolled && self.proof == Some(ValueHash::of(secret))
     }

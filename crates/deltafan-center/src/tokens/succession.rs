@@ -75,15 +75,23 @@ impl Tokens {
     ) -> Result<TokenInfo, Refusal> {
         self.records.index().await?;
         self.change_authority(async move |tokens| {
-            let record = tokens.to_readmit(&edge, request.token.clone(), shown).await?;
+            let record = tokens.to_readmit(&edge, request.token.clone(), shown.clone()).await?;
+            let is_revoked = tokens.verifier().is_revoked(&record.claims.id);
+            if is_revoked && !record.holder.has_proof() && request.token.is_none() {
+                let message = format!(
+                    "the token of {edge} was revoked, and the first machine that shows it would get the new one; if it \
+                     was not stolen, name it (--holding {}), and otherwise bring the device a new token yourself",
+                    shown.as_ref().unwrap_or(&record.claims.id)
+                );
+                return Err(Refusal::new(ErrorCode::Conflict, message));
+            }
             let deed = format!("readmitted the edge {edge}");
             let mut claims = Claims { edge: Some(edge), ..record.claims.clone() };
             claims
                 .channels
                 .extend(request.channels.into_iter().filter(|it| !record.claims.channels.contains(it)));
             let mut successor = successor_of(&record, claims);
-            let is_shared_and_good =
-                record.claims.edge.is_none() && !tokens.verifier().is_revoked(&record.claims.id);
+            let is_shared_and_good = record.claims.edge.is_none() && !is_revoked;
             successor.holder = successor.holder.readmitted(is_shared_and_good, SystemTime::now());
             if let Some(id) = &request.token {
                 successor.holder = successor.holder.holding(id);

@@ -87,7 +87,7 @@ enum Action {
         /// A channel to add to its scope
         #[arg(long = "channel", value_name = "PATTERN")]
         channels: Vec<ChannelPattern>,
-        /// The id of the token that it holds [default: the newest that is bound to it]
+        /// The id of the token that it holds; needed if that was made by hand and revoked [default: its newest]
         #[arg(long = "holding", value_name = "ID")]
         holding: Option<String>,
     },
