@@ -60,6 +60,28 @@ impl Client {
 }
 
 #[tokio::test]
+async fn the_token_in_the_manual_reads_its_app_and_not_one_whose_name_begins_alike() {
+    let manual = project_text("docs/gateways.md");
+    let recipe =
+        manual.lines().filter_map(|line| line.strip_suffix(" > shop.token")).find(|it| it.contains("apollo"));
+    let fleet = start().await;
+    let arguments: Vec<_> = recipe.unwrap().split(' ').skip(1).map(|word| word.trim_matches('\'')).collect();
+    let token = fleet.cli(&arguments).await.ok().stdout.trim().to_owned();
+    let version = fleet.put(ACCESS_KEYS, "shop", &token).await;
+    let keeper = fleet.relay_api(0).with_token(&token_for(&fleet, ACCESS_KEYS).await.0);
+    keeper.get_until(KEY_UPDATES, json!({"version": version})).await;
+    fleet.put(APOLLO, "discount", "10").await;
+    fleet.put("apollo.shop.admin.default.application", "password", "hunter2").await;
+
+    let client = Client(gateway(&fleet.relays[0], "--apollo"), token);
+    let release = client.get("/configs/shop/default/application").await.expect(200).json();
+    assert_eq!(release["configurations"], json!({"discount": "10"}));
+    client.get("/configs/shop/admin/default.application").await.expect(403);
+    let relay = fleet.relay_api(0).with_token(&client.1);
+    relay.get("/v1/channels/apollo.shop.admin.default.application/updates?since=0").await.expect(403);
+}
+
+#[tokio::test]
 async fn a_namespace_comes_in_each_form_from_the_first_cluster_that_has_it() {
     let fleet = start().await;
     let (client, _) = Client::with_key(&fleet).await;
