@@ -123,6 +123,24 @@ async fn offsets_that_retention_has_removed_stop_the_bridge_until_it_may_skip_th
 }
 
 #[tokio::test]
+async fn a_topic_that_was_made_anew_stops_the_bridge_even_if_it_has_grown_past_the_bookmarks() {
+    let (fleet, mut earlier, mut anew) = tokio::join!(Fleet::start(1), Kafka::start(2), Kafka::start(1));
+    earlier.produce(json!([[0, "tea", "2"], [1, "jam", "4"]])).await;
+    let mut bridge = fleet.spawn(&earlier.bridge("--channel prices"));
+    has_read(&fleet, "prices", 2).await;
+    bridge.kill();
+
+    anew.produce(json!([[0, "tea", "3"], [0, "milk", "1"], [0, "jam", "5"]])).await;
+    fleet.cli(&anew.bridge("--channel prices")).await.exits(1).says("was made anew");
+    let mut bridge = fleet.spawn(&anew.bridge("--channel prices --skip-missing"));
+    has_read(&fleet, "prices", 3).await;
+    assert_eq!(content(&fleet, "prices").await, json!({"tea": "3", "milk": "1", "jam": "5"}));
+
+    bridge.kill();
+    fleet.spawn(&anew.bridge("--channel prices")).logs("bridging the topic").await;
+}
+
+#[tokio::test]
 async fn the_bridge_signs_in_over_tls_with_each_mechanism() {
     let (fleet, mut kafka) = tokio::join!(Fleet::start(0), Kafka::start(1));
     kafka.produce(json!([[0, "a", "1"]])).await;

@@ -92,13 +92,23 @@ pub(super) async fn consumer(kafka: &Kafka) -> Result<Consumer> {
     Ok(builder.max_poll_records(POLL_RECORDS).fetch_max_bytes(FETCH_BYTES).build().await?)
 }
 
-pub(super) async fn count_partitions(consumer: &Consumer, topic: &str) -> Result<i32> {
+/// What the brokers say of a topic.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Layout {
+    pub(super) partitions: i32,
+    /// A topic that is made anew under the same name gets another. Some brokers give none.
+    pub(super) id: Option<u128>,
+}
+
+pub(super) async fn layout_of(consumer: &Consumer, topic: &str) -> Result<Layout> {
     let metadata = consumer
         .fetch_metadata(Some(topic))
         .await
         .with_context(|| format!("cannot use the topic {topic}"))?;
-    let partitions = metadata.topics.first().map_or(0, |topic| topic.partitions.len());
-    if partitions == 0 { Err(anyhow!("Kafka has no topic {topic}")) } else { Ok(partitions as i32) }
+    let found = metadata.topics.first().filter(|found| !found.partitions.is_empty());
+    let found = found.ok_or_else(|| anyhow!("Kafka has no topic {topic}"))?;
+    let id = u128::from_be_bytes(found.topic_id);
+    Ok(Layout { partitions: found.partitions.len() as i32, id: (id != 0).then_some(id) })
 }
 
 /// The offsets that a partition holds.

@@ -12,7 +12,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use krafka::ConsumerRecord;
 use krafka::consumer::Consumer;
 
-use super::brokers::{consumer, count_partitions, offsets};
+use super::brokers::{Layout, consumer, layout_of, offsets};
 use super::metrics::Metrics;
 use super::writes::Writes;
 use super::{KafkaArgs, Start};
@@ -39,18 +39,20 @@ pub(super) async fn run(
     let (topic, publisher) = (&args.topic, writer(context).await?);
     let kafka = args.brokers.connect().await?;
     let consumer = consumer(&kafka).await?;
-    let partitions = count_partitions(&consumer, topic).await?;
+    let layout = layout_of(&consumer, topic).await?;
+    let partitions = layout.partitions;
     let set_aside = match &args.set_aside_topic {
         Some(other) if other == topic => bail!("--set-aside-topic must be another topic than --topic"),
         Some(other) => {
-            count_partitions(&consumer, other).await?;
+            layout_of(&consumer, other).await?;
             Some((other.as_str(), kafka.producer().metrics_push(false).build().await?))
         }
         None => None,
     };
     let mut writes = Writes::open(args, channel, (&publisher, set_aside), metrics).await?;
-    let starts = starts(args, &consumer, partitions, &writes, !has_begun.get()).await?;
+    let starts = starts(args, &consumer, layout, &writes, !has_begun.get()).await?;
     writes.move_to(&starts).await?;
+    writes.note_topic(layout).await?;
     has_begun.set(true);
     consumer.assign(topic, (0..partitions).collect()).await?;
     for (partition, offset) in starts {
@@ -76,8 +78,8 @@ pub(super) async fn run(
             writes.move_to(&positions).await?;
             writes.check_bookmarks(partitions).await?;
             offsets(&consumer, topic, fastrand::i32(0..partitions)).await?;
-            if count_partitions(&consumer, topic).await? != partitions {
-                bail!("the topic {topic} has new partitions");
+            if layout_of(&consumer, topic).await? != layout {
+                bail!("the topic {topic} has new partitions, or was made anew");
             }
             surveyed_at = Instant::now();
         }
@@ -88,16 +90,18 @@ pub(super) async fn run(
 async fn starts(
     args: &KafkaArgs,
     consumer: &Consumer,
-    partitions: i32,
+    layout: Layout,
     writes: &Writes<'_>,
     may_skip: bool,
 ) -> Result<BTreeMap<i32, u64>> {
     let topic = &args.topic;
     // A partition that is added later is read from its start, whatever `--start-at` says.
     let skips_the_past = may_skip && args.start_at == Start::Now && writes.bookmark(0).is_none();
+    let is_made_anew = writes.has_read_another_topic(layout);
     let start = async |partition| {
         let held = offsets(consumer, topic, partition).await?;
         let cause = match writes.bookmark(partition) {
+            _ if is_made_anew => format!("the topic {topic} was made anew since the bridge last read it"),
             None => return Ok((partition, if skips_the_past { held.end } else { held.start })),
             Some(next) if next < held.start => format!(
                 "the offsets {next} to {} of partition {partition} of {topic} were removed, as by retention, \
@@ -119,7 +123,7 @@ async fn starts(
         tracing::warn!("{cause}; going on from offset {}", held.start);
         Ok((partition, held.start))
     };
-    stream::iter(0..partitions).map(start).buffered(SURVEYED_AT_ONCE).try_collect().await
+    stream::iter(0..layout.partitions).map(start).buffered(SURVEYED_AT_ONCE).try_collect().await
 }
 
 /// Empty if the topic is quiet.

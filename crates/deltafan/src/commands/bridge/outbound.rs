@@ -12,7 +12,7 @@ use deltafan_api::{ErrorCode, EventsQuery};
 use krafka::consumer::Consumer;
 use krafka::{KrafkaError, Record};
 
-use super::brokers::{consumer, count_partitions, offsets};
+use super::brokers::{consumer, layout_of, offsets};
 use super::metrics::Metrics;
 use super::{KafkaArgs, Start};
 use crate::commands::daemon::{Fatal, Progress};
@@ -101,7 +101,7 @@ pub(super) async fn run(
 
 /// The cursor of the newest event in the topic.
 async fn last_cursor(consumer: &Consumer, topic: &str) -> Result<Option<u64>> {
-    count_partitions(consumer, topic).await?;
+    layout_of(consumer, topic).await?;
     let held = offsets(consumer, topic, 0).await?;
     if held.is_empty() {
         if held.end > 0 {

@@ -3,18 +3,21 @@
 //! Each write moves a bookmark for each of its partitions, from where the bridge believes it to be. So the center
 //! refuses records that it has had, whether from before a crash or from a second bridge.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
-use deltafan_api::{BookmarkMove, ErrorCode, MAX_BATCH_MESSAGES, MessageBatch, PublishRequest};
+use deltafan_api::{
+    BookmarkMove, ErrorCode, MAX_BATCH_MESSAGES, MAX_BOOKMARKS, MessageBatch, PublishRequest,
+};
 use deltafan_client::publisher::{Publisher, PublisherError};
 use deltafan_core::{Change, ChannelName, Key};
 use krafka::producer::Producer;
 use krafka::{ConsumerRecord, Record};
 
 use super::KafkaArgs;
+use super::brokers::Layout;
 use super::metrics::Metrics;
 use crate::commands::daemon::Fatal;
 
@@ -52,6 +55,34 @@ impl<'a> Writes<'a> {
     /// The offset of the partition's next record.
     pub(super) fn bookmark(&self, partition: i32) -> Option<u64> {
         self.bookmarks.get(&self.name_of(partition)).copied()
+    }
+
+    /// Whether the bookmarks are offsets in an earlier topic of this name.
+    pub(super) fn has_read_another_topic(&self, layout: Layout) -> bool {
+        let Some(own) = self.id_bookmark(layout) else { return false };
+        let prefix = self.id_prefix();
+        self.bookmarks.keys().any(|name| name.starts_with(&prefix) && *name != own)
+    }
+
+    /// Stores which topic the offsets are in, and removes the bookmarks that an earlier one has left.
+    pub(super) async fn note_topic(&mut self, layout: Layout) -> Result<()> {
+        let Some(own) = self.id_bookmark(layout).filter(|own| !self.bookmarks.contains_key(own)) else {
+            return Ok(());
+        };
+        let prefix = format!("kafka:{}:", self.args.topic);
+        let in_use: BTreeSet<_> = (0..layout.partitions).map(|partition| self.name_of(partition)).collect();
+        let mut moves = Vec::new();
+        for (name, number) in &self.bookmarks {
+            if name.starts_with(&prefix) && !in_use.contains(name) {
+                moves.push(BookmarkMove { name: name.clone(), from: Some(*number), to: None });
+            }
+        }
+        if self.bookmarks.len() - moves.len() < MAX_BOOKMARKS {
+            moves.push(BookmarkMove { name: own, from: None, to: Some(0) });
+        } else {
+            tracing::warn!("the channel has no bookmark left by which to notice that the topic is made anew");
+        }
+        self.write_with_moves(&[], moves).await.map_err(explain)
     }
 
     /// A restore or a deletion moves bookmarks back, which no write shows while their partitions are quiet.
@@ -115,7 +146,15 @@ impl<'a> Writes<'a> {
         offsets: &BTreeMap<i32, u64>,
     ) -> Result<(), PublisherError> {
         let moves = offsets.iter().map(|(partition, offset)| self.move_of(*partition, Some(*offset)));
-        let moves: Vec<_> = moves.filter(|it| it.from != it.to).collect();
+        let moves = moves.filter(|it| it.from != it.to).collect();
+        self.write_with_moves(entries, moves).await
+    }
+
+    async fn write_with_moves(
+        &mut self,
+        entries: &[(&ConsumerRecord, Entry)],
+        moves: Vec<BookmarkMove>,
+    ) -> Result<(), PublisherError> {
         let mut has_waited = false;
         while !moves.is_empty()
             && let Err(error) = self.call(entries, moves.clone()).await
@@ -129,7 +168,12 @@ impl<'a> Writes<'a> {
             }
             tokio::time::sleep(BLOCKED_CHANNEL_PAUSE).await;
         }
-        self.bookmarks.extend(moves.into_iter().filter_map(|it| Some((it.name, it.to?))));
+        for BookmarkMove { name, to, .. } in moves {
+            match to {
+                Some(number) => self.bookmarks.insert(name, number),
+                None => self.bookmarks.remove(&name),
+            };
+        }
         Ok(())
     }
 
@@ -191,6 +235,15 @@ impl<'a> Writes<'a> {
 
     fn name_of(&self, partition: i32) -> String {
         format!("kafka:{}:{partition}", self.args.topic)
+    }
+
+    /// A topic's id is too large for a bookmark's number, so it stands in the name.
+    fn id_bookmark(&self, layout: Layout) -> Option<String> {
+        layout.id.map(|id| format!("{}{id:032x}", self.id_prefix()))
+    }
+
+    fn id_prefix(&self) -> String {
+        format!("kafka:{}:id:", self.args.topic)
     }
 }
 
