@@ -227,6 +227,10 @@ pub struct EdgeChannel {
     pub version: Version,
     /// Where the edge stands with it.
     pub state: EdgeState,
+    /// The labels that it has on this channel. Two programs with one id may give different ones.
+    #[serde(default)]
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub labels: Labels,
     /// The newest version that the edge has acked; 0 if none.
     #[schema(value_type = schema::Version)]
     pub applied_version: Version,

@@ -73,6 +73,9 @@ pub struct MessageResults {
     /// The edges of all pages.
     #[serde(flatten)]
     pub counts: MessageCounts,
+    /// Edges that were to run it and have left, as by a goodbye or by being forgotten. Their results went with them.
+    #[serde(default)]
+    pub left: u64,
     /// One page, by id.
     pub edges: Vec<EdgeResult>,
     /// The `after` of the next page, if there is one.

@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use deltafan_core::{ChannelName, Version};
+use deltafan_core::{ChannelName, EdgeId, Version};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -71,9 +71,12 @@ pub struct Rollout {
     pub wave: usize,
     /// Every wave of the plan.
     pub waves: Vec<WaveProgress>,
-    /// The edges that its waves have admitted: the sum of their `edges`.
+    /// The edges that it has been sent to: the sum of its waves' `edges`.
     #[serde(default)]
     pub exposed: u64,
+    /// What passing the present wave would do. Null once the rollout has ended.
+    #[serde(default)]
+    pub next_wave: Option<NextWave>,
     /// Why it was paused or rolled back.
     pub reason: Option<String>,
     /// Why edges failed, commonest first.
@@ -89,6 +92,17 @@ pub struct Rollout {
     pub rollback_version: Option<Version>,
 }
 
+/// What follows the present wave, if the fleet stays as it is.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct NextWave {
+    /// The index in `waves` of the next one that adds an edge. Null if none does, so that the rollout ends.
+    pub wave: Option<usize>,
+    /// The edges that would be admitted, awake or not.
+    pub edges: u64,
+    /// Whether every edge may have the version then.
+    pub admits_everyone: bool,
+}
+
 /// One wave of a rollout.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct WaveProgress {
@@ -99,12 +113,22 @@ pub struct WaveProgress {
     /// Whether its state is `failed` only because a person ended the rollout.
     #[serde(default)]
     pub aborted: bool,
-    /// The edges that it added.
+    /// The edges that it added, and that have been online for it.
     pub edges: u64,
     /// Those that have acked.
     pub acked: u64,
     /// Those that rejected the version or went away.
     pub failed: u64,
+    /// Those that have left its list, by a goodbye or by being forgotten.
+    #[serde(default)]
+    pub left: u64,
+    /// The edges that it admits, and that cannot confirm until they wake or return. Some may not be in `edges` yet.
+    #[serde(default)]
+    pub asleep: u64,
+    /// While it lacks only those edges, the first 20 of them. It then neither passes nor times out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Vec<schema::Name>)]
+    pub waiting_for: Vec<EdgeId>,
     /// The bake time left, while it bakes.
     pub bake_left_seconds: Option<f64>,
 }

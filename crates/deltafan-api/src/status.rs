@@ -21,8 +21,11 @@ pub struct Counts {
     pub offline: u64,
     /// Edges that it was not meant for, as when a rollout has not admitted them.
     pub held: u64,
-    /// The edges that must ack: `total`, less the held and those that may be away.
+    /// The edges on the version's list, which must confirm it. The others in `total` are held, or were away all along.
     pub expected: u64,
+    /// Edges that were on the list and have left it, as by a goodbye or by being forgotten. They are not in `total`.
+    #[serde(default)]
+    pub left: u64,
     /// `100 × acked / expected`; null when none is expected.
     pub ack_rate: Option<f64>,
     /// Of `acked`, the Nacos and Apollo clients, which show only that they have received it. Absent if there is none.
@@ -53,6 +56,9 @@ pub struct StatusQuery {
     /// The newest by default.
     #[param(value_type = Option<u64>)]
     pub version: Option<Version>,
+    /// In place of `version`: counts the one message with this number.
+    #[param(minimum = 1)]
+    pub number: Option<u64>,
     /// Holds the response until this percentage of the expected edges has acked, or cannot.
     #[param(minimum = 0, maximum = 100)]
     pub wait: Option<f64>,
@@ -138,10 +144,10 @@ pub struct Status {
     pub reasons: Vec<Reason>,
     /// Whether the version was taken back. Only the edges that had applied this very version then count as acked.
     pub rolled_back: bool,
-    /// On a message channel, the number of the message that is judged: the newest that the version has.
+    /// On a message channel, the last of the messages that are judged: all that the version sent, or else its newest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub number: Option<u64>,
-    /// What became of that message.
+    /// What became of those messages. Each edge counts once, by the first of them that it has not run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outcomes: Option<MessageCounts>,
     /// After a wait that was not reached, the first 20 expected edges that are offline or unknown.

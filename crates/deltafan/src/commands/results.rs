@@ -45,14 +45,16 @@ pub(super) struct CancelArgs {
 pub(super) async fn results(args: ResultsArgs, context: &Context) -> Result<()> {
     let ResultsArgs { channel, number, outcome, selection, limit } = args;
     let (publisher, mut counts) = (context.publisher()?, MessageCounts::default());
+    let mut left = 0;
     let (edges, next) = paging::gather(limit, async |after, limit| {
         let query = ResultsQuery { outcome, label: selection.label(), edge: selection.edge(), limit, after };
         let page = publisher.results(&channel, number, &query).await?;
         counts = page.counts;
+        left = page.left;
         Ok((page.edges, page.next))
     })
     .await?;
-    context.show(&MessageResults { channel, number, counts, edges, next }, |results| {
+    context.show(&MessageResults { channel, number, counts, left, edges, next }, |results| {
         let rows = results.edges.iter().map(|row| {
             [row.edge.to_string(), row.outcome.to_string(), or_dash(row.output.as_deref().map(str::trim_end))]
         });

@@ -48,7 +48,7 @@ impl Wait {
     pub(crate) fn query(&self, version: Option<Version>) -> StatusQuery {
         let label = self.selection.label();
         let edge = self.selection.edge();
-        StatusQuery { version, wait: self.percent, timeout: None, of: self.of, label, edge }
+        StatusQuery { version, number: None, wait: self.percent, timeout: None, of: self.of, label, edge }
     }
 
     /// Waits, less the time that is `spent` already. The center answers the moment that it is decided; the polls

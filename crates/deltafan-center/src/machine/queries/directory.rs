@@ -110,6 +110,7 @@ impl Describer {
             channel: channel.clone(),
             version: log.map(|log| log.head.version()).unwrap_or_default(),
             state: target.map_or(EdgeState::Idle, |target| entry.judge(target).state),
+            labels: entry.labels().clone(),
             applied_version: applied,
             applied_digest: log
                 .and_then(|log| log.history.summary(applied))

@@ -31,6 +31,6 @@ pub(super) fn list(
             output: entry.output(target).map(str::to_owned),
         };
         let edges = listed.into_iter().map(describe).collect();
-        Ok(Reply::Results(MessageResults { channel, number, counts, edges, next }))
+        Ok(Reply::Results(MessageResults { channel, number, counts, left: 0, edges, next }))
     }))
 }

@@ -30,6 +30,9 @@ pub(crate) fn describe(
             edges: tally.edges,
             acked: tally.acked,
             failed: tally.failed(),
+            left: 0,
+            asleep: 0,
+            waiting_for: Vec::new(),
             bake_left_seconds: gate.and_then(|gate| gate.bake_left(now)).map(|left| left.as_secs_f64()),
         }
     };
@@ -42,6 +45,7 @@ pub(crate) fn describe(
         wave: rollout.wave(),
         waves,
         exposed: tallies.iter().map(|tally| tally.edges).sum(),
+        next_wave: None,
         reason: rollout.reason.clone(),
         reasons: rollout.reasons(&edges),
         plan: rollout.plan.clone(),
