@@ -13,7 +13,6 @@ use crate::generator::orders::OnPoison;
 use crate::mix::Mix;
 
 const MAX_PAYLOAD: ByteSize = ByteSize::mib(8);
-const CENTER_FORGETS_EPHEMERAL_AFTER: Duration = Duration::from_secs(120);
 const EXAMPLES: &str = "\
 Examples:
   deltafan-loadtest --edges 100000 --relays 24
@@ -253,7 +252,10 @@ impl Options {
                 "--payload must be from 16 to 8MiB",
             ),
             (!(1..=3600).contains(&self.bake.as_secs()), "--bake must be from 1s to 1h"),
-            (self.forget_ephemeral_after().as_secs() > 3600, "--forget-ephemeral-after must be at most 1h"),
+            (
+                self.forget_ephemeral_after.is_some_and(|after| after.as_secs() > 3600),
+                "--forget-ephemeral-after must be at most 1h",
+            ),
             (self.no_batch && !is(&[Purges]), "--no-batch is for the scenario purges"),
             (is(&[Churn]) && !self.transports.is_websocket_only(), "churn is measured on WebSocket alone"),
             (self.peers && !is(&[Steady, Scenario::Nacos]), "--peers is for the scenarios steady and nacos"),
@@ -415,10 +417,6 @@ impl Options {
 
     pub(crate) fn exec_batch(&self) -> Option<u32> {
         (!self.no_batch).then_some(self.exec_batch)
-    }
-
-    pub(crate) fn forget_ephemeral_after(&self) -> Duration {
-        self.forget_ephemeral_after.unwrap_or(CENTER_FORGETS_EPHEMERAL_AFTER)
     }
 
     pub(crate) fn duration(&self) -> Duration {

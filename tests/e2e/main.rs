@@ -15,6 +15,7 @@ mod fleet;
 mod gateways;
 mod guards;
 mod kafka;
+mod lists;
 mod monitoring;
 mod nginx_front;
 mod python_edge;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use deltafan_api::{Plan, Rollout, RolloutState, Status, Wave};
+use deltafan_api::{Fleet, Plan, Rollout, RolloutState, Status, Wave};
 use deltafan_core::Change;
 
 use crate::clock::{Moment, millis};
@@ -63,9 +63,6 @@ pub(super) async fn churn(run: &Run, deployment: &mut Deployment, report: &mut R
         );
         report.add(&format!("{key}.rolled_back_ms"), "  publish → rolled back", millis(time), "ms");
     }
-    // An edge that vanishes before its ack is waited for until it is forgotten.
-    let time = fleet.time_waits(100, 1).await?.median_ms();
-    report.add("wait_100_vanishing_ms", "publish → a wait for 100 %, while some vanish", time, "ms");
 
     let departures = fleet.product.fleet.order(Order::SetChurn(None)).await?.departures;
     let percent = 100.0 * departures.total() as f64 / f64::from(options.edges);
@@ -103,13 +100,12 @@ impl Churning<'_> {
     async fn wait(&mut self, percent: u8) -> Result<Moment> {
         let Product { deployment, feed, fleet } = &mut self.product;
         let (options, version) = (&self.run.options, feed.version);
-        let patience = options.forget_ephemeral_after() + options.timeout;
         let Status { reached, counts, .. } =
-            deployment.center.wait(&fleet.names.channel(0), version, percent, patience).await?;
+            deployment.center.wait(&fleet.names.channel(0), version, percent, options.timeout).await?;
         let reached_at = Moment::now();
         ensure!(reached == Some(true), "a wait for {percent} % of version {version} ended with {counts:?}");
 
-        // An edge that has only just come holds nothing yet, and is not waited for.
+        // An edge that has only just come holds nothing yet, and came after the wait was reached.
         let positions = fleet.order(Order::Collect).await?.observations.positions;
         let others = positions.iter().filter(|(held, _)| *held != feed.position() && !held.version.is_zero());
         let behind: u64 = others.map(|(_, edges)| edges).sum();
@@ -169,14 +165,24 @@ impl Churning<'_> {
         Ok((rollout, started_at.elapsed()))
     }
 
-    /// Once the churn has stopped, the center expects just the edges that are there, and has forgotten
+    /// Once the churn has stopped, a new version lists just the edges that are there, and the center has dropped
     /// those that said goodbye.
     async fn await_exact_counts(&mut self, departures: Departures) -> Result<()> {
         self.run.progress.phase("counting the edges that are left");
         let Product { deployment, feed, fleet } = &mut self.product;
+        let (edges, started_at) = (u64::from(fleet.edges), Moment::now());
+        let patience = self.run.options.timeout;
+        // The last edges to vanish would be on the list of a version that came before the center had heard of that.
+        while deployment.center.get::<Fleet>("fleet").await?.edges_online != edges {
+            ensure!(
+                started_at.elapsed() < patience,
+                "the center never had just the {edges} edges that are left"
+            );
+            tokio::time::sleep(POLL_PAUSE).await;
+        }
+        feed.publish().await?;
         fleet.reach(self.run, feed.version).await?;
         fleet.collect(feed.position()).await?;
-        let (edges, started_at) = (u64::from(fleet.edges), Moment::now());
         let path = format!("channels/{}/status", fleet.names.channel(0));
         loop {
             let Status { counts, .. } = deployment.center.get(&path).await?;
@@ -187,7 +193,7 @@ impl Churning<'_> {
                 return Ok(());
             }
             ensure!(
-                started_at.elapsed() < self.run.options.forget_ephemeral_after() + self.run.options.timeout,
+                started_at.elapsed() < patience,
                 "{edges} edges are left and {} vanished, and the center counts {counts:?}",
                 departures.vanished
             );

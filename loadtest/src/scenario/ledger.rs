@@ -81,7 +81,9 @@ pub(super) async fn ledger(run: &Run, deployment: &mut Deployment, report: &mut 
 
     crash(run, deployment, &mut relays, &large, version, report).await?;
     let resident_kib = deployment.own_servers()?.center.usage.resident_kib()?;
-    report.add("restart_bytes_per_edge", "  center memory per edge", bytes_per_edge(resident_kib), "B");
+    report
+        .add("restart_bytes_per_edge", "  center memory per edge", bytes_per_edge(resident_kib), "B")
+        .target(Bound::AtMost(300.0), AT_FULL_SIZE);
     Ok(())
 }
 

@@ -203,14 +203,10 @@ fn rollout_that_crashes_edges_during_the_bake_stops_at_the_first_wave() {
     exposes_exactly_the_first_wave("late-crash", &["rolled_back_ms"]);
 }
 
-/// The first wave has ten edges, so at the usual gate one that vanished would fail it.
 #[test]
 fn under_churn_good_versions_pass_and_bad_ones_stop_at_the_first_wave() {
-    let figures = ["wait_100_vanishing_ms", "goodbyes", "vanished"];
-    let results = passes(
-        "--scenario churn --edges 1000 --generators 2 --rounds 2 --gate 50 --forget-ephemeral-after 2s",
-        &figures,
-    );
+    let figures = ["wait_99_ms", "goodbyes", "vanished"];
+    let results = passes("--scenario churn --edges 1000 --generators 2 --rounds 2", &figures);
     assert_eq!(results["good_rollouts"], 2);
     for fault in ["reject", "crash", "late_crash"] {
         assert!((1..40).contains(&results[fault]["exposed_edges"].as_u64().unwrap()), "{results:#}");

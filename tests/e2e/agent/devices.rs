@@ -140,14 +140,9 @@ async fn second_machine_with_an_id_is_refused_in_plain_sight_until_the_first_is_
     assert_eq!(files(&fleet, "second"), json!({}));
 
     first.terminate().await;
-    // Just after an edge has stopped, one `forget` does not always free its id. The refusal then asks for another.
-    eventually("the second machine takes over", async || {
-        fleet.cli(&["forget", "till"]).await;
-        second.respawn();
-        let has_files = files_become(&fleet, "second", json!({"firmware": "2.0"}));
-        tokio::time::timeout(std::time::Duration::from_secs(5), has_files).await.is_ok()
-    })
-    .await;
+    fleet.cli(&["forget", "till"]).await.ok();
+    second.respawn();
+    files_become(&fleet, "second", json!({"firmware": "2.0"})).await;
     first.respawn();
     first.logs("(token_revoked)").await;
 

@@ -1,7 +1,7 @@
 //! The center while it holds the lease: one task runs the state machine, and the rest talk to it.
 
-mod devices;
 mod failure;
+mod identity;
 mod jobs;
 mod load;
 mod recovery;
@@ -176,7 +176,9 @@ enum Kind {
 impl Kind {
     fn of(request: &Request) -> Self {
         match request {
-            Request::Write(..) | Request::Forget(_) | Request::Recover { .. } => Self::Write,
+            Request::Write(..) | Request::Forget(_) | Request::Dismiss { .. } | Request::Recover { .. } => {
+                Self::Write
+            }
             Request::Read(_, Read::Status(query)) if query.wait.is_some() => Self::Wait,
             Request::Read(_, Read::Audit(_)) => Self::Wait,
             _ => Self::Read,

@@ -108,6 +108,7 @@ fn strip(reply: &mut Reply) -> Vec<Quote<'_>> {
         | Reply::DryRun(_)
         | Reply::Retried(_)
         | Reply::Forgotten(_)
+        | Reply::IsCounted(_)
         | Reply::Recovered(_) => {}
     }
     said.into_iter().map(|text| (None, text)).collect()

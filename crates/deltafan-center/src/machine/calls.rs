@@ -8,6 +8,7 @@ use deltafan_core::ChannelName;
 
 use super::channels::Channels;
 use super::context::{Context, Held};
+use super::identity;
 use super::log::Task;
 use super::queries::{self, Catalog, Listing};
 use super::request::{Read, Request, RequestId, Write, Writer};
@@ -51,6 +52,7 @@ impl Calls {
             None => {
                 self.parked.retain(|(_, own, _)| *own != id);
                 self.listings.retain(|(own, _)| *own != id);
+                context.ledger.cancel(id);
             }
         }
     }
@@ -105,8 +107,13 @@ impl Calls {
                     .iter()
                     .filter(|_| request.channel.is_none())
                     .for_each(|it| _ = context.lockouts.remove(it));
-                return context.ledger.forget(id, request, &mut context.relays);
+                return context.ledger.forget(id, request, &mut context.relays, context.now);
             }
+            Request::Dismiss { edge, channels } => {
+                context.ledger.dismiss(id, &edge, channels);
+                return Ok(());
+            }
+            Request::IsCounted(edge) => identity::is_counted(edge),
             Request::Recover { author, request } => return recover(id, author, request, channels, context),
             Request::Channels(scope, query) => queries::list_channels(scope, query),
             Request::PrefixStatus(scope, query) => queries::prefix_status(scope, query),

@@ -15,7 +15,7 @@ use super::context::Context;
 use super::feed::{Feed, Supply, fallback};
 use super::gauges::Gauges;
 use super::job::{Finished, Job, Made};
-use super::ledger::{LoadedLedger, Shard, SweepTerms};
+use super::ledger::{ChannelLog, LoadedLedger, Shard, Source, SweepTerms, Unpublished};
 use super::link::{Admitted, LinkId};
 use super::log::Task;
 use super::output::{CommitId, Output};
@@ -300,21 +300,19 @@ impl Center {
         let has_woken = channels.wake(context.settings.slice_channels().div_ceil(4), context.now.instant);
         let has_stepped = self.calls.step(channels, context) | self.tours.step(channels, context);
 
-        let Context { ledger, relays, outbox, settings, now, .. } = context;
-        let newest =
-            |name: &_| channels.get(name).map(|it| it.log().record().position.version).unwrap_or_default();
-        let erased = |name: &_| channels.get(name).map(|it| it.log().record().erased()).unwrap_or_default();
-        let mut terms = SweepTerms {
-            relays,
-            outbox,
-            settings,
-            now: *now,
-            newest: &newest,
-            erased: &erased,
-            changed: Vec::new(),
+        let Context { ledger, relays, outbox, serials, settings, now, .. } = context;
+        let log_of = |name: &ChannelName| -> &dyn ChannelLog {
+            match channels.get(name) {
+                Some(channel) => channel.log().durable(),
+                None => &Unpublished,
+            }
         };
+        let mut terms =
+            SweepTerms { relays, outbox, serials, settings, now: *now, log_of: &log_of, changed: Vec::new() };
         let has_swept = ledger.step(&mut terms);
-        terms.changed.into_iter().for_each(|name| channels.touch(name));
+        for (name, removed) in terms.changed {
+            channels.take_sweep(name, &removed);
+        }
         if let Some(batch) = ledger.next_batch(relays, outbox, settings, *now) {
             context.push(Output::Job(Job::new(JobKind::Ledger, batch.map(Made::LedgerBatch))));
             return true;
@@ -350,14 +348,21 @@ impl Center {
         else {
             return;
         };
-        let (shard, mark) =
-            (Shard { link, relay, number: report.shard }, context.serials.checked_mark(report.mark));
+        let source = Source {
+            shard: Shard { link, relay, number: report.shard },
+            mark: context.serials.checked_mark(report.mark),
+            is_draining: report.draining,
+        };
         let limit = context.relays.link(link).map(|link| link.limit().clone()).unwrap_or_default();
         for part in report.channels.into_iter().filter(|part| limit.covers(&part.channel)) {
             let name = part.channel.clone();
-            self.channels.edit(&name, context, |channel, context| {
-                channel.take_report(shard, (mark, report.draining), part, context)
-            });
+            let is_published = |name: &ChannelName| {
+                self.channels.get(name).is_some_and(|it| !it.log().durable().head.version().is_zero())
+            };
+            if !part.announced.is_empty() && !is_published(&name) {
+                context.ledger.review_awaited_names(&part, is_published);
+            }
+            self.channels.edit(&name, context, |channel, context| channel.take_report(source, part, context));
             if context.ledger.has_too_many_slots(link) {
                 let now = context.now;
                 return self.close(
@@ -374,7 +379,7 @@ impl Center {
             if !deltafan_core::is_default(&limit) {
                 Arc::make_mut(&mut public).retain(|channel| limit.covers(channel));
             }
-            context.ledger.note_announced_all();
+            context.ledger.note_announced_all(relay);
             context.outbox.send(link, Down::Public(Arc::clone(&public)));
             if !public.is_empty() || context.relays.link(link).is_some_and(|link| link.keeps_any_warm()) {
                 self.tours.start(link);

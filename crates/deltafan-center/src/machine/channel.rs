@@ -10,12 +10,11 @@ use super::aging::Aging;
 use super::audit::{AuditTerms, AuditWork, Audits};
 use super::context::{Context, Held};
 use super::decisions::log_commit;
-use super::departures::Departures;
 use super::feed::{Feed, Supply};
 use super::fetch::Fetch;
 use super::gauges::Footprint;
 use super::job::ChannelWork;
-use super::ledger::{Book, EntryId, MessageLog, ReportTerms, Selection, Shard, Snapshot};
+use super::ledger::{Book, EntryId, Selection, Shard, Snapshot, Source, Terms, Trust};
 use super::link::LinkId;
 use super::log::recovery::{bad_fetch, unlock};
 use super::log::{Adopted, Drafting, Edit, Log, Safeguards, Step, StoredLog, Task};
@@ -23,9 +22,8 @@ use super::outbox::Outbox;
 use super::redelivery::Redelivery;
 use super::request::{Reply, RequestId, Response, Write};
 use super::retry::Retry;
-use super::rollout::{self, Decision, WaveTerms, Waves};
-use super::settings::at_limit;
-use super::status::{self, Curves, Waits};
+use super::rollout::{self, Decision, Waves};
+use super::status::{self, Curves, Subject, View, Waits};
 use super::time::earliest;
 use super::work::{JobKind, Work};
 use super::writes::Drafter;
@@ -41,7 +39,6 @@ pub(super) struct Channel {
     waves: Option<Box<Waves>>,
     audits: Audits,
     waits: Option<Box<Waits>>,
-    departures: Option<Box<Departures>>,
     /// The center's `--max-calls` bounds them.
     retries: Vec<Retry>,
     curves: Curves,
@@ -64,8 +61,18 @@ impl Channel {
         if log.is_stored() {
             redelivery.note_version(log.record().position.version, settings, now);
         }
-        let (feed, waves, audits, waits, departures, retries, curves, fetch) = Default::default();
-        Self { log, feed, redelivery, waves, audits, waits, departures, retries, curves, aging, fetch }
+        Self {
+            log,
+            feed: Feed::default(),
+            redelivery,
+            waves: None,
+            audits: Audits::default(),
+            waits: None,
+            retries: Vec::new(),
+            curves: Curves::default(),
+            aging,
+            fetch: None,
+        }
     }
 
     pub(super) fn name(&self) -> &ChannelName {
@@ -118,7 +125,6 @@ impl Channel {
         }
         self.redeliver(context);
         self.run_retries(context);
-        self.forget_departed(context);
         self.run_waves(context);
         self.run_log(context);
         self.aging.advance(context.now);
@@ -128,7 +134,8 @@ impl Channel {
         let log = self.log.durable();
         self.curves.sample(log, edges.entries(), context.now);
         let Some(waits) = &mut self.waits else { return };
-        let ended = waits.take_ended(log, &edges, context.now);
+        let ended =
+            waits.take_ended(log, &edges, context.relays.are_returning(context.now.instant), context.now);
         self.waits.take_if(|waits| waits.is_empty());
         for (id, status) in ended.responses {
             context.respond_with(id, JobKind::Outcome, status.map(|status| Ok(Reply::Status(status))));
@@ -143,7 +150,6 @@ impl Channel {
     pub(super) fn is_busy(&self) -> bool {
         self.redelivery.is_busy()
             || !self.retries.is_empty()
-            || self.departures.as_deref().is_some_and(Departures::is_busy)
             || self.audits.is_busy()
             || self.waves.as_deref().is_some_and(Waves::is_busy)
     }
@@ -157,7 +163,6 @@ impl Channel {
             self.waves.as_deref().and_then(Waves::deadline),
             self.audits.deadline(),
             self.waits.as_deref().and_then(Waits::deadline),
-            self.departures.as_deref().map(Departures::deadline),
             self.aging.deadline(),
             self.fetch.as_deref().map(Fetch::deadline),
         ])
@@ -276,61 +281,44 @@ impl Channel {
     }
 
     /// Enters a report in the ledger, and tells the other parts what concerns them.
-    pub(super) fn take_report(
-        &mut self,
-        shard: Shard,
-        (mark, is_draining): (u64, bool),
-        report: ChannelReport,
-        context: &mut Context,
-    ) {
-        let (log, record) = (self.log.durable(), self.log.record());
-        let (channel, Context { ledger, relays, settings, now, .. }) = (&log.channel, &mut *context);
+    pub(super) fn take_report(&mut self, source: Source, report: ChannelReport, context: &mut Context) {
+        let shard = source.shard;
+        let log = self.log.durable();
+        let channel = &log.channel;
+        let Context { ledger, relays, settings, now, .. } = &mut *context;
         // A relay with another history uses the same numbers for other content, and hands that down.
         let shares_history = !relays.upwards(shard.link).any(|link| self.feed.has_diverged(link));
-        let terms = ReportTerms {
-            newest: record.target(record.position.version),
-            is_published: &|version| shares_history && record.has_published(version),
-            erased: record.erased(),
-            mark: record.live_rollout().map_or(0, |_| mark),
+        let trust = Trust {
+            is_published: &|version| shares_history && log.head.record.has_published(version),
             is_diverged: self.log.is_diverged(),
-            is_draining,
-            arrival: self
-                .waits
-                .as_deref()
-                .map_or(0, Waits::serial)
-                .max(self.waves.as_deref().map_or(0, Waves::serial)),
-            rolled_back: &log.recently_rolled_back(),
-            messages: record.is_of_messages().then_some(log as &dyn MessageLog),
         };
         // A new book then shares the memory of the channel's name.
         let mut report = ChannelReport { channel: channel.clone(), ..report };
         log.drop_foreign_acks(&mut report);
-        let heard = ledger.take_report(shard, report, &terms, settings, *now);
+        let heard = ledger.take_report(report, source, &trust, &Terms::new(log, relays.sites(), settings, *now));
 
-        if let Some(rollout) = record.live_rollout() {
-            let terms = WaveTerms { channel, rollout, relays, now: *now };
-            ledger.edit(channel, settings, *now, |book| {
-                rollout::place(&terms, book.entries_mut(), &heard.came, true);
-                rollout::place(&terms, book.entries_mut(), &heard.others, false);
-            });
-        }
-        if heard.may_be_pending && !terms.newest.version.is_zero() {
+        if heard.may_be_pending && !log.head.version().is_zero() {
             self.redelivery.watch(settings, *now);
         }
         for (id, position, reporters) in heard.audited {
             self.audits.take_report(id, position, reporters);
         }
-        self.audits.forget(&heard.forgotten);
+        self.audits.forget(&heard.removed);
         if let Some(book) = context.ledger.book(channel) {
             context.totals.probes += probe(channel, book, &heard.lingering, &mut context.outbox);
         }
         context.totals.acks += heard.acks;
         context.totals.nacks += heard.nacks;
-        for (full, slots) in heard.refused {
+        for (no_room, slots) in heard.refused {
             context.totals.edges_refused += slots.len();
-            let (channel, reason) = (channel.clone(), at_limit(full, "edges"));
+            let (channel, reason) = (channel.clone(), no_room.reason());
             context.outbox.send(shard.link, Down::Refuse { channel, shard: shard.number, slots, reason });
         }
+    }
+
+    /// Takes the entries that a sweep has removed, since their ids may go to other edges.
+    pub(super) fn note_removed(&mut self, removed: &[EntryId]) {
+        self.audits.forget(removed);
     }
 
     /// Holds a status call until enough edges have acked, or that cannot be.
@@ -340,10 +328,11 @@ impl Channel {
         query: &StatusQuery,
         context: &mut Context,
     ) -> Result<(), Refusal> {
-        let (timeout, target) =
-            (status::check_query(query)?, self.log.durable().known_target(query.version)?);
-        let (serial, deadline) = (context.serials.next(context.now), context.now.after(timeout));
-        self.waits.get_or_insert_default().add(id, query, target.version, serial, deadline);
+        let deadline = context.now.after(status::check_query(query)?);
+        let log = self.log.durable();
+        let subject = Subject::of(query, log)?;
+        let target = subject.target(log, context.snapshot(self.name()).entries())?;
+        self.waits.get_or_insert_default().add(id, query, subject, target, deadline);
         context.held.insert(id, Held::By(self.name().clone()));
         Ok(())
     }
@@ -372,7 +361,11 @@ impl Channel {
                 format!("{channel} has never had a rollout"),
             )));
         };
-        let described = rollout::describe(channel, rollout, self.waves.as_deref(), edges, context.now);
+        let log = self.log.durable();
+        let view = View::new(log, log.target(rollout.version()), edges.clone());
+        let outcome = Work::new(move || view.outcome());
+        let described =
+            rollout::describe(channel, rollout, self.waves.as_deref(), edges, outcome, context.now);
         described.map(|rollout| Ok(Reply::Rollout(Box::new(rollout))))
     }
 
@@ -537,19 +530,6 @@ impl Channel {
         }
     }
 
-    fn forget_departed(&mut self, context: &mut Context) {
-        let (channel, Context { ledger, relays, settings, now, .. }) = (&self.log.durable().channel, context);
-        let Some(entries) = ledger.book(channel).map(Book::entries).filter(|it| Departures::are_needed(it))
-        else {
-            return self.departures = None;
-        };
-        let departures = self.departures.get_or_insert_with(|| Box::new(Departures::new(settings, *now)));
-        let running = self.log.record().live_rollout().filter(|it| it.state() == RolloutState::Running);
-        let departed = departures.advance(entries, running, relays, settings, *now);
-        self.audits.forget(&departed);
-        ledger.forget_entries(channel, &departed, settings, *now);
-    }
-
     fn run_waves(&mut self, context: &mut Context) {
         if self.log.is_catching_up() {
             return self.waves = None;
@@ -559,10 +539,11 @@ impl Channel {
         let (channel, slice, now) = (&self.log.durable().channel, settings.slice_edges, *now);
         let waves = self.waves.get_or_insert_with(|| {
             self.redelivery.watch(settings, now);
-            Box::new(Waves::new(rollout, serials.next(now), now))
+            Box::new(Waves::new(rollout, now))
         });
+        let terms = Terms::new(self.log.durable(), relays.sites(), settings, now);
         ledger.edit(channel, settings, now, |book| {
-            waves.place_some(&WaveTerms { channel, rollout, relays, now }, book.entries_mut(), slice);
+            book.place(&waves.next_to_place(rollout, book.entries(), slice), &terms);
             let send_mark = || serials.send_mark(relays, outbox, now);
             waves.judge(rollout, book.entries(), relays.are_returning(now.instant), send_mark, now);
             totals.probes +=

@@ -9,6 +9,7 @@ use deltafan_core::ChannelName;
 use super::channel::Channel;
 use super::context::Context;
 use super::gauges::{Footprint, Overview};
+use super::ledger::EntryId;
 use super::log::StoredLog;
 
 /// A turn may make more work due, and that must not keep the center from ever resting.
@@ -79,6 +80,14 @@ impl Channels {
     /// Queues a channel's turn.
     pub(super) fn touch(&mut self, name: ChannelName) {
         self.touched.insert(name);
+    }
+
+    /// Queues the turn of a channel whose entries a sweep has changed. `removed` are gone.
+    pub(super) fn take_sweep(&mut self, name: ChannelName, removed: &[EntryId]) {
+        if let Some(scheduled) = self.by_name.get_mut(&name) {
+            scheduled.channel.note_removed(removed);
+            self.touched.insert(name);
+        }
     }
 
     /// Queues the turns of up to `most` channels whose deadlines have passed. Returns whether there were any.

@@ -99,11 +99,16 @@ impl Context {
         if let Some(event) = self.relays.next_event().or_else(|| self.outbox.next_event()) {
             return Some(Output::Record(Box::new(event)));
         }
-        self.outputs.pop_front().or_else(|| {
-            let (id, response) = self.outbox.next_response()?;
+        if let Some(output) = self.outputs.pop_front() {
+            return Some(output);
+        }
+        while let Some((id, response)) = self.outbox.next_response() {
             self.held.remove(&id);
-            Some(Output::Reply(id, response))
-        })
+            if let Some(response) = self.ledger.pass_once_durable(id, response, self.now) {
+                return Some(Output::Reply(id, response));
+            }
+        }
+        self.ledger.next_released().map(|(id, response)| Output::Reply(id, response))
     }
 
     pub(super) fn commit(&mut self, channel: Option<ChannelName>, batch: Batch) {

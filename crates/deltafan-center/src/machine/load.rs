@@ -11,7 +11,7 @@ use super::channel::Channel;
 use super::channels::Channels;
 use super::context::Context;
 use super::feed::Packer;
-use super::ledger::LedgerLoader;
+use super::ledger::{LedgerLoader, Start};
 use super::log::LogLoader;
 use super::relays::Relays;
 use super::restore::Listening;
@@ -90,7 +90,12 @@ impl Loader {
             channels.insert(channel);
             channels.take_turn(&mut context);
         }
-        let ledger = LedgerLoader::new(heads, context.relays.last_contacts(), context.settings.clone(), now);
+        let ledger = LedgerLoader::new(Start {
+            heads,
+            sites: context.relays.sites().clone(),
+            contacts: context.relays.last_contacts(),
+            now,
+        });
         Ok((Center::new(channels, context), ledger))
     }
 }

@@ -67,9 +67,10 @@ impl Redelivery {
         let (overdue, first_wait) = (self.overdue.aged(), settings.redeliver_after);
         let oldest_owed = overdue.min(record.stable().version);
         // An edge that a rollout holds back owes an answer only to the version before.
-        let owed = |it: &Standing| if it.wave_of(overdue).is_some() { overdue } else { oldest_owed };
-        let is_silent =
-            |it: &Standing| it.is_online() && it.state(record.target(owed(it))) == EdgeState::Pending;
+        let owed = |it: &Standing| if it.place_in(overdue).is_some() { overdue } else { oldest_owed };
+        let is_silent = |it: &Standing| {
+            it.is_online() && !it.is_duplicate && it.state(record.target(owed(it))) == EdgeState::Pending
+        };
         if !self.is_busy()
             && self.next_pass_at.take_if(|at| *at <= now.instant).is_some()
             && entries.groups(oldest_owed).any(|(standing, _)| is_silent(&standing))

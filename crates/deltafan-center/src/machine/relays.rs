@@ -21,6 +21,9 @@ use crate::store::{Batch, Row, Table};
 /// A restarted center expects its relays until none has announced edges for this long.
 const RETURN_WAIT: Duration = Duration::from_secs(15);
 
+/// How often those who wait for that look whether the relays are back.
+pub(crate) const RETURN_CHECK_EVERY: Duration = Duration::from_millis(100);
+
 /// A relay's last contact is stored anew at most this often.
 const CONTACT_PRECISION: Duration = Duration::from_secs(1);
 
@@ -76,6 +79,9 @@ struct Relay {
     parent: Option<RelayName>,
     #[serde(default)]
     release: Option<Release>,
+    /// Whether it sent its edges away before its last link ended.
+    #[serde(default)]
+    has_drained: bool,
     #[serde(skip)]
     link: Option<LinkId>,
     /// The count of versions published when its link went down.
@@ -197,6 +203,7 @@ impl Relays {
             holder,
             parent: parent_name,
             release: hello.release.parse().ok(),
+            has_drained: false,
             link: Some(link),
             publishes_when_lost: 0,
             is_being_forgotten: false,
@@ -225,6 +232,7 @@ impl Relays {
     pub(crate) fn note_report(&mut self, link: LinkId, report: &Report, now: Now) -> Option<(RelayId, bool)> {
         self.note_contact(self.links.get(&link)?.0, now);
         let (relay, link) = self.links.get_mut(&link)?;
+        self.relays.entry(*relay).and_modify(|relay| relay.has_drained = report.draining);
         let was_announcing = !link.has_announced_all();
         if was_announcing && self.expected_until > Some(now.instant) {
             self.expected_until = Some(now.after(RETURN_WAIT));
@@ -242,9 +250,9 @@ impl Relays {
         self.relays.iter().map(|(id, relay)| (*id, relay.last_contact)).collect()
     }
 
-    /// Whether the relay was linked when the center stopped, and may still come back.
-    pub(crate) fn is_expected(&self, id: RelayId, now: Instant) -> bool {
-        self.expected_until > Some(now) && self.relays.get(&id).is_some_and(|relay| relay.expected)
+    /// Whether the relay has stopped in good order, and so is known to have no edges.
+    pub(crate) fn has_drained(&self, id: RelayId) -> bool {
+        self.relays.get(&id).is_some_and(|relay| relay.has_drained)
     }
 
     /// Keeps the relay from joining until [`Relays::forget`].

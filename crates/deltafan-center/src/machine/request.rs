@@ -31,6 +31,10 @@ pub enum Request {
     SearchEdges(Scope, api::EdgeSearchQuery),
     /// Gives [`Reply::Forgotten`].
     Forget(api::ForgetRequest),
+    /// Forgets an edge on channels that its token no longer covers. Gives [`Reply::Forgotten`].
+    Dismiss { edge: EdgeId, channels: Vec<ChannelName> },
+    /// Asks whether an edge with this id is counted on any channel. Gives [`Reply::IsCounted`].
+    IsCounted(EdgeId),
     /// Gives [`Reply::Recovered`].
     Recover { author: String, request: api::RecoverRequest },
 }
@@ -187,7 +191,45 @@ pub enum Reply {
     Edge(api::EdgeDetail),
     EdgeSearch(api::EdgeSearch),
     Forgotten(api::Forgotten),
+    IsCounted(bool),
     Recovered(api::Recovered),
+}
+
+/// Whose edges a reply counts or lists.
+pub(crate) enum Shown<'a> {
+    Channel(&'a ChannelName),
+    AnyChannel,
+}
+
+impl Reply {
+    pub(crate) fn shown_edges(&self) -> Option<Shown<'_>> {
+        match self {
+            Self::Channel(api::ChannelInfo { channel, .. })
+            | Self::History(api::History { channel, .. })
+            | Self::Status(api::Status { channel, .. })
+            | Self::Why(api::Why { channel, .. })
+            | Self::Results(api::MessageResults { channel, .. })
+            | Self::Convergence(api::Convergence { channel, .. }) => Some(Shown::Channel(channel)),
+            Self::Edges(_)
+            | Self::Channels(_)
+            | Self::PrefixStatus(_)
+            | Self::Edge(_)
+            | Self::EdgeSearch(_) => Some(Shown::AnyChannel),
+            // A rollout stores for itself how many edges its waves began with.
+            Self::Rollout(_) | Self::DryRun(_) | Self::Audit(_) | Self::Retried(_) => None,
+            Self::Published(_)
+            | Self::Settings(_)
+            | Self::IsSecret(_)
+            | Self::Value(_)
+            | Self::Blobs(_)
+            | Self::Bookmarks(_)
+            | Self::Keys(_)
+            | Self::Diff(_)
+            | Self::Forgotten(_)
+            | Self::IsCounted(_)
+            | Self::Recovered(_) => None,
+        }
+    }
 }
 
 /// A reply, or why there is none.

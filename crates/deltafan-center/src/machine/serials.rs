@@ -8,7 +8,7 @@ use super::relays::Relays;
 use super::time::Now;
 
 #[derive(Debug, Default)]
-pub(super) struct Serials {
+pub(crate) struct Serials {
     last: u64,
     /// The newest mark sent, or 0.
     mark: u64,
@@ -16,26 +16,26 @@ pub(super) struct Serials {
 
 impl Serials {
     /// The numbers start from the wall clock, so that no relay or edge takes one for one from before a restart.
-    pub(super) fn next(&mut self, now: Now) -> u64 {
+    pub(crate) fn next(&mut self, now: Now) -> u64 {
         self.last = (self.last + 1).max(now.wall_ms().0);
         self.last
     }
 
     /// Tells every relay a new mark, which reports of whatever is heard from now on will carry.
-    pub(super) fn send_mark(&mut self, relays: &Relays, outbox: &mut Outbox, now: Now) -> u64 {
+    pub(crate) fn send_mark(&mut self, relays: &Relays, outbox: &mut Outbox, now: Now) -> u64 {
         self.mark = self.next(now);
         relays.links().for_each(|(link, _)| self.repeat_mark(link, outbox));
         self.mark
     }
 
-    pub(super) fn repeat_mark(&self, link: LinkId, outbox: &mut Outbox) {
+    pub(crate) fn repeat_mark(&self, link: LinkId, outbox: &mut Outbox) {
         if self.mark > 0 {
             outbox.send(link, Down::Mark(self.mark));
         }
     }
 
     /// A mark that this center has not sent says nothing of when a report's answers were heard.
-    pub(super) fn checked_mark(&self, mark: u64) -> u64 {
+    pub(crate) fn checked_mark(&self, mark: u64) -> u64 {
         if mark <= self.mark { mark } else { 0 }
     }
 }

@@ -14,7 +14,7 @@ use super::log::{
 };
 use super::privileges;
 use super::request::{Write, Writer};
-use super::rollout::{Decision, Rollout, is_out_of_touch};
+use super::rollout::{Decision, Rollout};
 use super::validation::Validator;
 use super::work::Work;
 
@@ -57,9 +57,9 @@ impl Drafter<'_> {
             Write::Erase(before) => Ok(self.superseding(erasure::erase(tip, author, before)?, false)),
             Write::Settings(change) => self.configure(change),
             Write::Promote(command) => {
-                let (rollout, entries) = (self.commanded(&command)?, self.edges.entries());
-                // Waves are sized by the online edges, so every one of them would be skipped.
-                if self.relays_are_returning || (entries.online() == 0 && is_out_of_touch(entries)) {
+                let rollout = self.commanded(&command)?;
+                // Waves are sized by the edges that the center knows, and it may not know all until then.
+                if self.relays_are_returning {
                     return Err(cannot_size());
                 }
                 Ok(self.pass_wave(rollout, true))
@@ -146,7 +146,8 @@ impl Drafter<'_> {
     /// Stores how `edges` stood with `version`, if a later version has hidden that.
     pub(crate) fn late_outcome(&self, version: Version, edges: Snapshot) -> Drafting {
         let (record, history) = (&self.tip.state.record, &self.tip.committed.history);
-        let rolled_back = history.is_rolled_back(version);
+        let stored = history.outcome(version);
+        let rolled_back = stored.is_some_and(|outcome| outcome.rolled_back);
         let is_superseded = version < record.position.version && history.summary(version).is_some();
         if !is_superseded
             || record.is_of_messages()
@@ -154,8 +155,9 @@ impl Drafter<'_> {
         {
             return Edit::default().ready();
         }
+        let restored = stored.and_then(|outcome| outcome.restored);
         outcome(record, version, rolled_back, edges)
-            .map(move |it| Ok(Edit::default().with_outcome(version, it)))
+            .map(move |it| Ok(Edit::default().with_outcome(version, Outcome { restored, ..it })))
     }
 
     /// Has a new version store the outcome of the one before, if that is being `rolled_back` or has failures.

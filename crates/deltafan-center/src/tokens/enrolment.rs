@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use deltafan_api::Refusal;
 use deltafan_core::protocol::code;
-use deltafan_core::{EdgeId, Labels, Presence, Role};
+use deltafan_core::{EdgeId, Labels, Role};
 use deltafan_link::{Renewal, Trade};
 use deltafan_server::token::{Claims, unix_seconds};
 
@@ -14,6 +14,7 @@ use super::holder::Holder;
 use super::record::Issued;
 use super::request::{DEFAULT_TTL, new_id};
 use super::{Tokens, check_size, events, refused};
+use crate::machine::{BoundToken, is_id_taken};
 
 /// As a label's value in an enrolment token, it lets the edge choose.
 const CHOSEN_BY_THE_EDGE: &str = "*";
@@ -65,8 +66,8 @@ impl Tokens {
                     .await
                     .map(|()| Renewal::Token(token));
             }
-            if is_counted || newest().any(|it| holds_its_id(it, tokens.settings.forget_ephemeral_after, now))
-            {
+            let bound: Vec<_> = newest().map(|record| bound_token(record, now)).collect();
+            if is_id_taken(is_counted, &bound, tokens.settings.forget_ephemeral_after) {
                 let message = format!(
                     "another machine has the id {edge}; if this one replaces it, run `deltafan forget {edge}`"
                 );
@@ -114,11 +115,13 @@ impl Tokens {
     }
 }
 
-/// The center forgets an ephemeral edge by itself, so its token holds the id only until the ledger can.
-fn holds_its_id(record: &Issued, forget_ephemeral_after: Duration, now: SystemTime) -> bool {
-    let is_new = record.claims.issued_at + forget_ephemeral_after.as_secs() >= unix_seconds(now);
-    !record.is_forgotten
-        && (record.claims.presence != Presence::Ephemeral || !record.holder.is_enrolled() || is_new)
+fn bound_token(record: &Issued, now: SystemTime) -> BoundToken {
+    BoundToken {
+        presence: record.claims.presence,
+        is_enrolled: record.holder.is_enrolled(),
+        is_forgotten: record.is_forgotten,
+        age: Duration::from_secs(unix_seconds(now).saturating_sub(record.claims.issued_at)),
+    }
 }
 
 fn claims_for(enrolment: &Claims, trade: &Trade) -> Claims {

@@ -1,30 +1,27 @@
 //! What each kind of answer does to entries.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use deltafan_core::Version;
-use deltafan_core::results::{MessageOutcome, Span, Spans};
+use deltafan_core::results::{Span, Spans};
 
+use super::channel_log::UndoneVersions;
 use super::entries::Entries;
 use super::entry::EntryId;
 use super::failures::{GAVE_UP, Text};
+use super::past::{Numbers, Verdict, fill_in};
 use super::progress::Progress;
 use super::standing::{Cursor, Standing};
 use super::target::Target;
 use crate::machine::time::Now;
 
-const DOUBTED: &str =
-    "the center was restored, so this number may have stood for another message on this edge";
-
 /// What acks and nacks are taken in.
 pub(super) struct AnswerTerms<'a> {
     /// The report's mark if the version is rolling out, and else 0.
     pub(super) mark: u64,
-    /// On a message channel, pasts hold the outcomes of messages and not those of versions.
-    pub(super) of_messages: bool,
-    /// The newest few versions that were rolled back.
-    pub(super) rolled_back: &'a [Target],
+    /// On a message channel, pasts hold the outcomes of messages and no verdicts on versions.
+    pub(super) numbers: Numbers,
+    pub(super) undone: &'a [UndoneVersions],
 }
 
 pub(super) fn ack(
@@ -36,36 +33,27 @@ pub(super) fn ack(
     now: Now,
 ) {
     let change = |standing: &mut Standing| {
-        let before = standing.answers.applied();
+        let is_repeat = standing.answers.applied() == version;
         standing.note_sign_of_life();
         if standing.answers.ack(version) && standing.answers.applied() == version {
-            // Dropping what is left of an earlier rollout lets the cohorts merge again.
-            standing.wave = standing.wave.filter(|(rollout, _)| *rollout >= version);
-            standing.ack_mark = terms.mark.max(if before == version { standing.ack_mark } else { 0 });
-            if before != version {
-                (standing.said_goodbye, standing.arrival) = (false, 0);
-            }
+            // Dropping what no longer matters lets the cohorts merge again.
+            standing.place = standing.place.filter(|place| place.version >= version);
+            standing.listed_from = Version::ZERO;
+            standing.repeat_mark = if is_repeat { standing.repeat_mark.max(terms.mark) } else { 0 };
         }
     };
-    let has_exceptions = entries.has_exceptions(Target { version, is_superseded: true, ..Target::default() });
-    // A later ack no longer shows what the edge made of a rolled-back version, so its past must. An ack of
-    // a version that its past calls rejected clears that.
-    let notes = |before: &Standing| {
-        let (applied, mut answers) = (before.answers.applied(), before.answers);
-        let is_late = |it: &Target| it.version == version && applied > version;
-        let stands = answers.ack(version) && !terms.of_messages;
-        let hidden = terms.rolled_back.iter().filter(|it| (applied..version).contains(&it.version));
-        let hidden = hidden.filter_map(|it| match it.version {
-            own if own == applied => Some((own, Some(MessageOutcome::Ran))),
-            own if before.answers.nacks().any(|rejected| rejected == own) || before.gave_up == own => None,
-            own => {
-                let was_meant = before.wave_of(own).is_some() || !(it.rolling_out || applied.is_zero());
-                was_meant.then_some((own, Some(MessageOutcome::Pending)))
-            }
-        });
-        let own = terms.rolled_back.iter().any(is_late).then_some(MessageOutcome::Ran);
-        let own = (own.is_some() || (has_exceptions && applied != version)).then_some((version, own));
-        hidden.chain(own).filter(|_| stands).collect::<Vec<_>>()
+    let has_verdicts = entries.has_exceptions(Target { version, is_superseded: true, ..Target::default() });
+    let newest_rollback = terms.undone.iter().map(|undone| undone.by).filter(|by| *by <= version).max();
+    let undone_by = terms.undone.iter().find(|it| (it.first..=it.last).contains(&version)).map(|it| it.by);
+    let is_after_its_rollback =
+        |before: &Standing| undone_by.is_some_and(|by| by <= before.answers.applied());
+    let changes_past = |before: &Standing| {
+        let applied = before.answers.applied();
+        let is_news = Some(applied) < newest_rollback
+            || is_after_its_rollback(before)
+            || (has_verdicts && applied != version);
+        let mut answers = before.answers;
+        is_news && terms.numbers == Numbers::Versions && answers.ack(version)
     };
     let notable = entries.shift(ids, change, |progress, before, after| {
         let is_applied = after.answers.applied() == version;
@@ -78,7 +66,7 @@ pub(super) fn ack(
         if is_progress || (is_applied && result.is_some()) {
             progress.result.clone_from(result);
         }
-        (is_progress && before.ends_in_rejection()) || !notes(before).is_empty()
+        (is_progress && before.ends_in_rejection()) || changes_past(before)
     });
 
     let has_recovered = |(id, before): &&(EntryId, Standing)| {
@@ -86,18 +74,28 @@ pub(super) fn ack(
     };
     let recovered: Vec<_> = notable.iter().filter(has_recovered).map(|(id, _)| *id).collect();
     entries.set_reason(&recovered, &None);
-    entries.change_pasts(notable.into_iter().filter(|_| !terms.of_messages), false, |spans, _, before| {
-        for (version, outcome) in notes(&before) {
-            let was_rejected =
-                spans.get(version.get()).is_some_and(|it| it.outcome == MessageOutcome::Failed);
-            match outcome {
-                None => _ = spans.clear(only(version)),
-                // The nack may have been withdrawn by a restart, and is true all the same.
-                Some(MessageOutcome::Pending) if was_rejected => {}
-                Some(outcome) => spans.set(Span::new(only(version), outcome)),
-            }
+
+    let with_new_past = notable.into_iter().filter(|(_, before)| changes_past(before));
+    entries.change_pasts(with_new_past, Numbers::Versions, |spans, before| {
+        if is_after_its_rollback(&before) {
+            spans.set(Verdict::Applied.on(version..=version));
+        } else {
+            spans.clear(version.get()..=version.get());
+        }
+        let passed = terms.undone.iter().filter(|it| before.answers.applied() < it.by && it.by <= version);
+        for undone in passed {
+            note_verdicts(spans, &before, undone);
         }
     });
+}
+
+/// Once an edge has acked a rollback, its answers no longer show what it made of the versions that were undone.
+fn note_verdicts(spans: &mut Spans, before: &Standing, undone: &UndoneVersions) {
+    let applied = before.answers.applied();
+    fill_in(spans, Verdict::Applied.on(undone.first..=undone.last.min(applied)));
+    if !undone.was_rolling_out || before.place_in(undone.last).is_some() {
+        fill_in(spans, Verdict::Missed.on(undone.first.max(before.listed_from)..=undone.last));
+    }
 }
 
 pub(super) fn nack(
@@ -105,19 +103,18 @@ pub(super) fn nack(
     ids: &[EntryId],
     version: Version,
     reason: String,
-    terms: &AnswerTerms,
+    numbers: Numbers,
     now: Now,
 ) {
     let change = |standing: &mut Standing| {
         standing.answers.nack(version);
         standing.note_sign_of_life();
-        standing.arrival = 0;
     };
     let rejecting = entries.shift(ids, change, |progress, before, after| {
         take_back(progress, before, after, now);
         after.answers.rejected() == version
     });
-    if !terms.of_messages {
+    if numbers == Numbers::Versions {
         note_failure(entries, ids.iter().map(|id| (*id, version)), &reason);
     }
     entries.set_reason(&rejecting.into_iter().map(|(id, _)| id).collect::<Vec<_>>(), &Some(Arc::new(reason)));
@@ -127,7 +124,7 @@ pub(super) fn nack(
 pub(crate) fn withdraw(entries: &mut Entries, ids: &[EntryId], keep: Version, now: Now) {
     let change = |standing: &mut Standing| {
         if standing.answers.applied() > keep {
-            standing.ack_mark = 0;
+            standing.repeat_mark = 0;
         }
         standing.answers.withdraw_above(keep);
         standing.note_sign_of_life();
@@ -146,7 +143,7 @@ pub(crate) fn give_up(
     owes: impl Fn(&Standing) -> Version,
     of_messages: bool,
 ) {
-    let change = |standing: &mut Standing| (standing.gave_up, standing.arrival) = (owes(standing), 0);
+    let change = |standing: &mut Standing| standing.gave_up = owes(standing);
     let failed = entries.shift(ids, change, |progress, _, _| {
         progress.tries = 0;
         !of_messages
@@ -154,24 +151,21 @@ pub(crate) fn give_up(
     note_failure(entries, failed.into_iter().map(|(id, before)| (id, owes(&before))), GAVE_UP);
 }
 
-/// What is known of messages up to a cursor.
-pub(super) struct Account<'a> {
-    pub(super) cursor: Cursor,
-    /// The spans for an edge whose cursor was at this number.
-    pub(super) spans_after: &'a dyn Fn(u64) -> Spans,
-    /// An edge's word that it ran a message up to this number proves nothing.
-    pub(super) doubted: u64,
-}
-
-/// Moves cursors on. What an edge first says of a message stands.
-pub(super) fn account(entries: &mut Entries, ids: &[EntryId], account: &Account, now: Now) {
-    let Account { cursor, spans_after, doubted } = *account;
+/// Moves cursors on to `cursor`. What an edge first says of a message stands.
+/// `spans_after` gives the spans for an edge whose cursor was at some number.
+pub(super) fn account(
+    entries: &mut Entries,
+    ids: &[EntryId],
+    cursor: Cursor,
+    spans_after: impl Fn(u64) -> Spans,
+    now: Now,
+) {
     let change = |standing: &mut Standing| {
         if cursor.number > standing.cursor.number {
             standing.cursor = Cursor { version: cursor.version.max(standing.cursor.version), ..cursor };
             // Any nack was of a message that is now past.
             standing.answers.withdraw_above(standing.answers.applied());
-            (standing.gave_up, standing.arrival) = (Version::ZERO, 0);
+            standing.gave_up = Version::ZERO;
         }
     };
     let notable = entries.shift(ids, change, |progress, before, after| {
@@ -179,31 +173,16 @@ pub(super) fn account(entries: &mut Entries, ids: &[EntryId], account: &Account,
             progress.restart_redelivery(now.instant);
         }
         let known = before.cursor.number;
-        let is_news = |span: &Span| span.last > known || span.output.is_some();
-        known < doubted.min(cursor.number) || spans_after(known).iter().any(is_news)
+        spans_after(known).iter().any(|span| span.last > known || span.output.is_some())
     });
     let known = notable.into_iter().map(|(id, before)| (id, before.cursor.number));
-    entries.change_pasts(known, true, |spans, joined, known| {
-        let mut heard = spans_after(known);
-        if joined <= doubted {
-            let said = std::mem::take(&mut heard);
-            let numbers = known + 1..=doubted.min(cursor.number);
-            heard.set(Span::new(numbers, MessageOutcome::Failed).with_output(Some(DOUBTED)));
-            let is_believed = |span: &&Span| span.is_exception() || span.first > doubted;
-            said.iter().filter(is_believed).for_each(|span| heard.set(span.clone()));
-        }
-        spans.merge(known, &heard);
-    });
-}
-
-fn only(version: Version) -> RangeInclusive<u64> {
-    version.get()..=version.get()
+    entries.change_pasts(known, Numbers::Messages, |spans, known| spans.merge(known, &spans_after(known)));
 }
 
 fn note_failure(entries: &mut Entries, ids: impl Iterator<Item = (EntryId, Version)>, reason: &str) {
     let output = Some(Arc::from(reason)).filter(|_| !reason.is_empty());
-    entries.change_pasts(ids, false, |spans, _, version| {
-        spans.set(Span { output: output.clone(), ..Span::new(only(version), MessageOutcome::Failed) });
+    entries.change_pasts(ids, Numbers::Versions, |spans, version| {
+        spans.set(Span { output: output.clone(), ..Verdict::Rejected.on(version..=version) });
     });
 }
 
@@ -224,20 +203,23 @@ mod tests {
 
     use super::super::entry::Details;
     use super::super::paged::PAGE_ROWS;
-    use super::super::standing::Contact;
+    use super::super::standing::{Contact, WavePlace};
     use super::*;
     use crate::machine::relays::RelayId;
 
-    const TERMS: AnswerTerms = AnswerTerms { mark: 0, of_messages: false, rolled_back: &[] };
+    const TERMS: AnswerTerms = AnswerTerms { mark: 0, numbers: Numbers::Versions, undone: &[] };
 
     fn add(entries: &mut Entries, standing: Standing, now: Instant) -> EntryId {
-        let (id, (profile, seen_at, reason, past)) = (entries.choose_id(None), Default::default());
-        entries.insert(
-            id,
-            Details { edge: "e".parse().unwrap(), profile, seen_at, reason, past },
-            standing,
-            now,
-        );
+        let id = entries.choose_id(None);
+        let details = Details {
+            edge: "e".parse().unwrap(),
+            profile: Arc::default(),
+            seen_at: Default::default(),
+            since: Version::ZERO,
+            reason: None,
+            past: None,
+        };
+        entries.insert(id, details, standing, now);
         id
     }
 
@@ -262,17 +244,25 @@ mod tests {
                 entries.matching(|_| true).map(|it| it.id).filter(|_| random.u8(..4) == 0).collect();
             let (version, relay) = (target.version, relays[random.usize(..3)]);
             let contact =
-                [Contact::Online, Contact::Lost, Contact::Offline { newest: version }][random.usize(..3)];
+                [Contact::Online, Contact::Lost, Contact::Offline, Contact::Retired][random.usize(..4)];
+            let listed_until = if contact > Contact::Lost { version } else { Version::ZERO };
             let presence = [Presence::Steady, Presence::Intermittent, Presence::Ephemeral][random.usize(..3)];
+            let new = Standing {
+                presence,
+                relay,
+                contact,
+                listed_until,
+                listed_from: version,
+                ..Standing::default()
+            };
+            let place = Some(WavePlace { version, wave: 0, is_listed: true });
             match random.u8(..9) {
-                0 | 1 => (0..60).for_each(|_| {
-                    _ = add(&mut entries, Standing { presence, ..Standing::new(relay, contact) }, now.instant)
-                }),
+                0 | 1 => (0..60).for_each(|_| _ = add(&mut entries, new, now.instant)),
                 2 => ack(&mut entries, &ids, version, &None, &TERMS, now),
-                3 => nack(&mut entries, &ids, version, format!("no {}", round % 3), &TERMS, now),
+                3 => nack(&mut entries, &ids, version, format!("no {}", round % 3), Numbers::Versions, now),
                 4 => withdraw(&mut entries, &ids, version, now),
-                5 => entries.place(&ids, version, 0),
-                6 => ids.iter().for_each(|id| entries.set_contact(*id, relay, contact, now)),
+                5 => entries.change(&ids, |standing| standing.place = place),
+                6 => ids.iter().for_each(|id| entries.set_contact(*id, relay, contact, listed_until, now)),
                 7 => give_up(&mut entries, &ids, |_| version, false),
                 _ => ids.iter().take(30).for_each(|id| drop(entries.remove(*id))),
             }
@@ -293,8 +283,9 @@ mod tests {
         let (start, mut entries) = (Instant::now(), Entries::default());
         let at =
             |ms| Now { instant: start + std::time::Duration::from_millis(ms), wall: SystemTime::UNIX_EPOCH };
-        let arrive =
-            |ms| add(&mut entries, Standing::new(RelayId::default(), Contact::Online), at(ms).instant);
+        let arrive = |ms| {
+            add(&mut entries, Standing { contact: Contact::Online, ..Standing::default() }, at(ms).instant)
+        };
         let ids: Vec<_> = (0..3000).map(arrive).collect();
         assert_eq!(entries.progress_rows(), 3000);
 
@@ -309,7 +300,7 @@ mod tests {
     fn a_count_for_the_newest_version_visits_nothing_of_what_churn_has_left_behind() {
         let (now, mut entries) = (Instant::now(), Entries::default());
         for version in 1..=500_u32 {
-            let standing = Standing::new(RelayId::default(), Contact::Offline { newest: version.into() });
+            let standing = Standing { listed_until: version.into(), ..Standing::default() };
             add(&mut entries, standing, now);
         }
         let counts =

@@ -10,27 +10,40 @@ use deltafan_core::{ChannelName, Version};
 use deltafan_link::{Announcement, Slots};
 use deltafan_server::quota::Full;
 
-use super::directory::Directory;
+use super::awaited_names::MAX_AWAITED_NAMES;
+use super::books::Indexes;
+use super::channel_log::Terms;
+use super::departed::{Cause, records_of};
 use super::duplicates::Duplicates;
 use super::entries::Entries;
-use super::entry::{Details, EntryId, Profile};
+use super::entry::{Details, Entry, EntryId, Profile};
 use super::pages::StoredEntry;
 use super::past::SharedPast;
+use super::placing::place;
 use super::slots::{Shard, SlotTables};
 use super::standing::{Contact, Standing};
 use crate::machine::link::LinkId;
 use crate::machine::relays::RelayId;
-use crate::machine::settings::Settings;
-use crate::machine::time::Now;
+use crate::machine::settings::at_limit;
 
-const NEVER_SEEN: Contact = Contact::Offline { newest: Version::ZERO };
+/// Why an edge gets no entry.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum NoRoom {
+    Edges(Full),
+    AwaitedNames,
+}
 
-/// The indexes across channels that a change to one book must keep up to date.
-pub(super) struct Indexes<'a> {
-    pub(super) directory: &'a mut Directory,
-    pub(super) duplicates: &'a mut Duplicates,
-    pub(super) settings: &'a Settings,
-    pub(super) now: Now,
+impl NoRoom {
+    /// What the edge is told.
+    pub(crate) fn reason(self) -> String {
+        match self {
+            Self::Edges(full) => at_limit(full, "edges"),
+            Self::AwaitedNames => format!(
+                "this edge has followed about {MAX_AWAITED_NAMES} names that are no channel, which is the limit; \
+                 `deltafan forget` clears those that it has left"
+            ),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -43,6 +56,10 @@ pub(crate) struct Book {
 impl Book {
     pub(super) fn new(channel: ChannelName) -> Self {
         Self { channel, entries: Arc::default(), slots: SlotTables::default() }
+    }
+
+    pub(super) fn channel(&self) -> &ChannelName {
+        &self.channel
     }
 
     pub(crate) fn entries(&self) -> &Arc<Entries> {
@@ -67,142 +84,159 @@ impl Book {
         self.slots.shards().map(|shard| shard.link).collect()
     }
 
+    /// Notes the wave of each of `ids` that the live rollout admits.
+    pub(crate) fn place(&mut self, ids: &[EntryId], terms: &Terms) {
+        if terms.head.waves.is_some() {
+            place(&self.channel, Arc::make_mut(&mut self.entries), ids, terms);
+        }
+    }
+
     pub(super) fn slots(&self) -> &SlotTables {
         &self.slots
     }
 
     pub(super) fn is_vacant(&self) -> bool {
-        self.entries.is_empty() && !self.entries.has_unsaved_pages()
+        self.entries.is_empty() && self.entries.departed().is_none() && !self.entries.has_unsaved_pages()
     }
 
-    /// The announced edge's entry. If it had none, that is new and `absent`, with `past`.
+    /// The announced edge's entry. If it had none, that is new and offline, with `past`.
     pub(super) fn enter(
         &mut self,
         shard: Shard,
         announcement: Announcement,
-        (absent, past): (Standing, &SharedPast),
+        past: &SharedPast,
         indexes: &mut Indexes,
-    ) -> Result<EntryId, Full> {
-        let Announcement { slot, edge, labels, token, presence, only_receives, release, .. } = announcement;
-        let Indexes { directory, settings, now, .. } = indexes;
-        let Some(entry) = directory.entry_of(&edge, &self.channel).and_then(|id| self.entries.get(id)) else {
-            directory.check_room(&edge, token.as_ref(), settings.max_edges)?;
-            let profile = directory.share(Profile { labels: labels.unwrap_or_default(), token, release });
-            let neighbour = slot.checked_sub(1).and_then(|before| self.slots.entry_in(shard, before));
-            let id = self.entries_mut().choose_id(neighbour);
-            let edge = directory.add(edge, &self.channel, id, profile.token.as_ref());
-            let details = Details { edge, profile, seen_at: now.wall_ms(), reason: None, past: past.clone() };
-            self.entries_mut().insert(
-                id,
-                details,
-                Standing { presence, only_receives, ..absent },
-                now.instant,
-            );
-            return Ok(id);
-        };
-        let (id, old) = (entry.id, &entry.details.profile);
-        let was = (entry.standing.presence, entry.standing.only_receives);
-        // An entry counts against the token that last had it, unless that token is at its limit.
-        let moves = old.token != token && directory.has_room_in(token.as_ref(), settings.max_edges);
-        let release = if labels.is_some() { release } else { old.release.clone() };
-        if moves || release != old.release || labels.as_ref().is_some_and(|labels| *labels != old.labels) {
-            let token = if moves { token } else { old.token.clone() };
-            directory.change_token(old.token.as_ref(), token.as_ref());
-            let profile = directory.share(Profile {
-                labels: labels.unwrap_or_else(|| old.labels.clone()),
-                token,
-                release,
-            });
-            self.entries_mut().set_profile(id, profile);
+        terms: &Terms,
+    ) -> Result<EntryId, NoRoom> {
+        match indexes.directory.entry_of(&announcement.edge, &self.channel) {
+            Some(id) => {
+                self.update(id, announcement, indexes, terms);
+                Ok(id)
+            }
+            None => self.add(shard, announcement, past, indexes, terms),
         }
-        if (presence, only_receives) != was {
-            self.entries_mut().change(&[id], |standing| {
-                (standing.presence, standing.only_receives) = (presence, only_receives)
-            });
-        }
-        Ok(id)
     }
 
-    /// Gives a slot to an entry, whose edge is then online. Whoever had the slot becomes `absent`.
+    /// Gives a slot to an entry, whose edge is then online. The slot must be free, or be its own.
     pub(super) fn assign(
         &mut self,
         shard: Shard,
         number: u32,
         id: EntryId,
-        absent: Contact,
         indexes: &mut Indexes,
+        terms: &Terms,
     ) {
         // A shard has one slot for an edge, which bounds the slots of an entry.
         let former = self.slots.slots_of(id).find_map(|(own, former)| (own == shard).then_some(former));
-        if former == Some(number) {
-            return;
+        if former != Some(number) {
+            self.slots.assign(shard, number, id);
+            if let Some(former) = former {
+                self.slots.release(shard, former);
+            }
+            self.entries_mut().restart_redelivery(id, terms.now.instant);
+            if self.is_on_two_relays(id) {
+                self.note_overlap(id, indexes, terms);
+            }
         }
-        self.release(shard, number, absent, indexes);
-        self.slots.assign(shard, number, id);
-        if let Some(former) = former {
-            self.slots.release(shard, former);
-        }
-        self.entries_mut().restart_redelivery(id, indexes.now.instant);
-        self.note_overlap(id, false, indexes);
-        self.set_contact(id, shard.relay, Contact::Online, indexes);
+        self.set_contact(id, shard.relay, Contact::Online, indexes, terms);
     }
 
-    /// Frees a slot. If its edge has no other, it becomes `absent`.
-    pub(super) fn release(&mut self, shard: Shard, number: u32, absent: Contact, indexes: &mut Indexes) {
-        let Some(id) = self.slots.release(shard, number) else { return };
+    /// Frees a slot, and returns the entry that had it. If its edge has no other slot, its contact becomes `away`.
+    pub(super) fn release(
+        &mut self,
+        shard: Shard,
+        number: u32,
+        away: Contact,
+        indexes: &mut Indexes,
+        terms: &Terms,
+    ) -> Option<EntryId> {
+        let id = self.slots.release(shard, number)?;
         match self.slots.slots_of(id).last() {
             Some((other, _)) => {
-                self.note_overlap(id, true, indexes);
-                self.set_contact(id, other.relay, Contact::Online, indexes);
+                self.note_overlap(id, indexes, terms);
+                self.set_contact(id, other.relay, Contact::Online, indexes, terms);
             }
-            None => self.set_contact(id, shard.relay, absent, indexes),
+            None => self.set_contact(id, shard.relay, away, indexes, terms),
+        }
+        Some(id)
+    }
+
+    /// Frees one slot of a link that has ended, and returns its entry. `None` if no slot was left.
+    pub(super) fn release_one(
+        &mut self,
+        link: LinkId,
+        indexes: &mut Indexes,
+        terms: &Terms,
+    ) -> Option<EntryId> {
+        let (shard, number) = self.slots.last_of(link)?;
+        self.release(shard, number, Contact::Lost, indexes, terms)
+    }
+
+    /// Notes that an edge has come and gone between two reports.
+    pub(super) fn note_visit(&mut self, id: EntryId, relay: RelayId, indexes: &mut Indexes, terms: &Terms) {
+        if self.entries.get(id).is_some_and(|entry| entry.standing.is_offline()) {
+            self.set_contact(id, relay, Contact::Online, indexes, terms);
+            self.set_contact(id, relay, Contact::Offline, indexes, terms);
         }
     }
 
-    /// Frees one slot of a link that has ended. Returns its relay, or `None` if no slot was left.
-    pub(super) fn release_one(&mut self, link: LinkId, indexes: &mut Indexes) -> Option<RelayId> {
-        let (shard, number) = self.slots.last_of(link)?;
-        self.release(shard, number, Contact::Lost, indexes);
-        Some(shard.relay)
-    }
-
-    /// An edge that leaves a channel on which nothing was ever published is forgotten there and then.
     pub(super) fn set_contact(
         &mut self,
         id: EntryId,
         relay: RelayId,
         contact: Contact,
         indexes: &mut Indexes,
+        terms: &Terms,
     ) {
-        if contact == NEVER_SEEN {
-            self.forget(id, indexes);
-        } else if let Some(entry) = self.entries.get(id) {
-            indexes.directory.note_contact(
-                entry.edge(),
-                entry.standing.contact,
-                &Standing::new(relay, contact),
-            );
-            self.entries_mut().set_contact(id, relay, contact, indexes.now);
+        // Which version it could have had depends on its wave, and the search for those may not have reached it yet.
+        if contact != Contact::Online {
+            self.place(&[id], terms);
         }
+        let Some(entry) = self.entries.get(id) else { return };
+        let is_held = terms.head.waves.is_some() && entry.standing.place_in(terms.head.version).is_none();
+        let listed_until = match contact {
+            Contact::Online | Contact::Lost => Version::ZERO,
+            _ if is_held => terms.head.stable,
+            _ => terms.head.version,
+        };
+        indexes.directory.note_contact(entry.edge(), entry.standing.contact, contact, relay);
+        self.entries_mut().set_contact(id, relay, contact, listed_until, terms.now);
+        if contact == Contact::Online {
+            self.place(&[id], terms);
+        }
+        self.index_absence(id, indexes);
     }
 
-    /// Removes an entry, unless it is online.
-    pub(super) fn forget_if_away(&mut self, id: EntryId, indexes: &mut Indexes) -> bool {
-        let is_away = self.entries.get(id).is_some_and(|entry| !entry.standing.is_online());
-        if is_away {
-            self.forget(id, indexes);
+    /// Removes those of `ids` whose edges are off every list now that they are away, and returns them.
+    pub(super) fn remove_leavers(
+        &mut self,
+        ids: &[EntryId],
+        indexes: &mut Indexes,
+        terms: &Terms,
+    ) -> Vec<EntryId> {
+        let mut removed = Vec::new();
+        for &id in ids {
+            if self.entries.get(id).is_some_and(|entry| self.has_left(entry, indexes, terms)) {
+                self.remove(id, Cause::Left, indexes, terms);
+                removed.push(id);
+            }
         }
-        is_away
+        removed
     }
 
     /// Removes an entry that has no slot. Returns whether it was its edge's last.
-    pub(super) fn forget(&mut self, id: EntryId, indexes: &mut Indexes) -> bool {
-        let Some((Details { edge, profile, .. }, standing)) = self.entries_mut().remove(id) else {
-            return false;
-        };
-        indexes.directory.note_contact(&edge, standing.contact, &Standing::new(standing.relay, NEVER_SEEN));
+    pub(super) fn remove(&mut self, id: EntryId, cause: Cause, indexes: &mut Indexes, terms: &Terms) -> bool {
+        let Some(entry) = self.entries.get(id) else { return false };
+        let records = records_of(entry, cause, terms);
+        let Some((details, standing)) = self.entries_mut().remove(id) else { return false };
+        if !records.is_empty() {
+            self.entries_mut().departed_mut().add(records, standing.place_in(terms.head.version));
+        }
+        let Details { edge, profile, .. } = details;
+        indexes.directory.note_contact(&edge, standing.contact, Contact::Offline, standing.relay);
         let was_last = indexes.directory.remove(&edge, &self.channel, profile.token.as_ref());
-        indexes.duplicates.clear((edge, self.channel.clone()), indexes.now.instant);
+        indexes.awaited_names.remove(&edge, &self.channel);
+        indexes.duplicates.clear((edge, self.channel.clone()), terms.now.instant);
         was_last
     }
 
@@ -212,24 +246,130 @@ impl Book {
         }
     }
 
-    pub(super) fn restore(&mut self, stored: StoredEntry, directory: &mut Directory) {
+    /// Takes an entry from the store. `newest` is the channel's version.
+    pub(super) fn restore(&mut self, stored: StoredEntry, newest: Version, indexes: &mut Indexes) {
         let StoredEntry { id, mut details, progress, standing } = stored;
-        details.edge = directory.add(details.edge, &self.channel, id, details.profile.token.as_ref());
-        directory.note_contact(&details.edge, NEVER_SEEN, &standing);
+        details.edge = indexes.directory.add(details.edge, &self.channel, id, details.profile.token.as_ref());
+        indexes.directory.note_contact(&details.edge, Contact::Offline, standing.contact, standing.relay);
+        if newest.is_zero() {
+            let entries = indexes.directory.entries_of(&details.edge);
+            indexes.awaited_names.add(&details.edge, &self.channel, entries);
+        }
         self.entries_mut().insert_at(id, details, progress, standing);
+        self.index_absence(id, indexes);
     }
 
-    /// Tells the duplicates whether two relays have the edge. That they do not is told only if an overlap `may_end`.
-    fn note_overlap(&self, id: EntryId, may_end: bool, indexes: &mut Indexes) {
+    fn add(
+        &mut self,
+        shard: Shard,
+        announcement: Announcement,
+        past: &SharedPast,
+        indexes: &mut Indexes,
+        terms: &Terms,
+    ) -> Result<EntryId, NoRoom> {
+        let Announcement { slot, edge, labels, token, presence, only_receives, release, .. } = announcement;
+        let directory = &mut indexes.directory;
+        directory.check_room(&edge, token.as_ref(), terms.settings.max_edges).map_err(NoRoom::Edges)?;
+        let is_awaited = terms.head.version.is_zero();
+        if is_awaited && !indexes.awaited_names.has_room(&edge) {
+            return Err(NoRoom::AwaitedNames);
+        }
+
+        let profile = directory.share(Profile { labels: labels.unwrap_or_default(), token, release });
+        let neighbour = slot.checked_sub(1).and_then(|before| self.slots.entry_in(shard, before));
+        let id = self.entries_mut().choose_id(neighbour);
+        let edge = directory.add(edge, &self.channel, id, profile.token.as_ref());
+        if is_awaited {
+            indexes.awaited_names.add(&edge, &self.channel, directory.entries_of(&edge));
+        }
+        let since = terms.head.stable;
+        let details =
+            Details { edge, profile, seen_at: terms.now.wall_ms(), since, reason: None, past: past.clone() };
+        let standing = Standing {
+            relay: shard.relay,
+            presence,
+            only_receives,
+            listed_from: since,
+            ..Standing::default()
+        };
+        self.entries_mut().insert(id, details, standing, terms.now.instant);
+        self.index_absence(id, indexes);
+        if !indexes.with_new_entries.contains(&self.channel) {
+            indexes.with_new_entries.insert(self.channel.clone());
+        }
+        Ok(id)
+    }
+
+    fn update(&mut self, id: EntryId, announcement: Announcement, indexes: &mut Indexes, terms: &Terms) {
+        let Announcement { labels, token, presence, only_receives, release, .. } = announcement;
+        let Some(entry) = self.entries.get(id) else { return };
+        let old = &entry.details.profile;
+        let has_changed =
+            (presence, only_receives) != (entry.standing.presence, entry.standing.only_receives);
+        // An entry counts against the token that last had it, unless that token is at its limit.
+        let moves =
+            old.token != token && indexes.directory.has_room_in(token.as_ref(), terms.settings.max_edges);
+        let release = if labels.is_some() { release } else { old.release.clone() };
+        if moves || release != old.release || labels.as_ref().is_some_and(|labels| *labels != old.labels) {
+            let token = if moves { token } else { old.token.clone() };
+            indexes.directory.change_token(old.token.as_ref(), token.as_ref());
+            let labels = labels.unwrap_or_else(|| old.labels.clone());
+            let profile = indexes.directory.share(Profile { labels, token, release });
+            self.entries_mut().set_profile(id, profile);
+        }
+        if has_changed {
+            self.entries_mut().change(&[id], |standing| {
+                standing.presence = presence;
+                standing.only_receives = only_receives;
+            });
+            self.index_absence(id, indexes);
+        }
+    }
+
+    fn has_left(&self, entry: Entry, indexes: &Indexes, terms: &Terms) -> bool {
+        let standing = entry.standing;
+        if standing.is_online() {
+            return false;
+        }
+        // A rollout's gate must still see the nack of a canary that has stopped because of it.
+        let holds_up_a_rollout =
+            terms.head.waves.is_some() && standing.answers.rejected() == terms.head.version;
+        let has_said_goodbye = standing.said_goodbye && !holds_up_a_rollout;
+        let was_on_no_list = standing.is_offline() && terms.head.version.is_zero();
+        (standing.is_ephemeral() && (has_said_goodbye || was_on_no_list))
+            || indexes.forgotten.has(entry.edge(), &self.channel, terms.now.instant)
+    }
+
+    /// Tells the sweeps where they will have to look.
+    fn index_absence(&self, id: EntryId, indexes: &mut Indexes) {
+        let Some(Entry { standing, .. }) = self.entries.get(id) else { return };
+        let note_in = |channels: &mut BTreeSet<ChannelName>| {
+            if !channels.contains(&self.channel) {
+                channels.insert(self.channel.clone());
+            }
+        };
+        if standing.contact == Contact::Lost {
+            note_in(indexes.lost.entry(standing.relay).or_default());
+        }
+        if standing.is_ephemeral() && !standing.is_online() {
+            note_in(&mut indexes.with_ephemeral_away);
+        }
+    }
+
+    fn is_on_two_relays(&self, id: EntryId) -> bool {
         let mut relays = self.slots.slots_of(id).map(|(shard, _)| shard.relay);
         let first = relays.next();
-        let overlaps = relays.any(|other| Some(other) != first);
-        if let Some(entry) = self.entries.get(id).filter(|_| overlaps || may_end) {
-            let limit = overlaps.then(|| indexes.now.after(indexes.settings.duplicate_after));
+        relays.any(|other| Some(other) != first)
+    }
+
+    /// Tells the duplicates whether two relays have the edge.
+    fn note_overlap(&self, id: EntryId, indexes: &mut Indexes, terms: &Terms) {
+        if let Some(entry) = self.entries.get(id) {
+            let limit = self.is_on_two_relays(id).then(|| terms.now.after(terms.settings.duplicate_after));
             indexes.duplicates.note_overlap(
                 (entry.edge().clone(), self.channel.clone()),
                 limit,
-                indexes.now.instant,
+                terms.now.instant,
             );
         }
     }

@@ -4,18 +4,33 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use deltafan_core::ChannelName;
 
-use super::book::{Book, Indexes};
+use super::awaited_names::AwaitedNames;
+use super::book::Book;
 use super::directory::{Directory, beyond};
 use super::duplicates::Duplicates;
-use crate::machine::settings::Settings;
-use crate::machine::time::Now;
+use super::forgotten::Forgotten;
+use crate::machine::relays::RelayId;
 
-/// A book exists while it has an entry, or a page that the store must be told of.
+/// What is known across channels. A change to one book must keep it up to date.
+#[derive(Debug, Default)]
+pub(super) struct Indexes {
+    pub(super) directory: Directory,
+    pub(super) duplicates: Duplicates,
+    pub(super) forgotten: Forgotten,
+    pub(super) awaited_names: AwaitedNames,
+    /// The channels in which each relay has had lost entries since it last announced all its edges.
+    pub(super) lost: BTreeMap<RelayId, BTreeSet<ChannelName>>,
+    /// The channels that may have an ephemeral edge that is not online.
+    pub(super) with_ephemeral_away: BTreeSet<ChannelName>,
+    /// The channels that have gained an entry since the last round of saving began.
+    pub(super) with_new_entries: BTreeSet<ChannelName>,
+}
+
+/// A book exists while it has something to count, or a page that the store must be told of.
 #[derive(Debug, Default)]
 pub(super) struct Books {
     by_channel: BTreeMap<ChannelName, Box<Book>>,
-    directory: Directory,
-    duplicates: Duplicates,
+    pub(super) indexes: Indexes,
     /// The channels with unsaved pages.
     unsaved: BTreeSet<ChannelName>,
 }
@@ -29,30 +44,15 @@ impl Books {
         self.by_channel.range::<ChannelName, _>(beyond(channel)).next().map(|(name, _)| name)
     }
 
-    pub(super) fn directory(&self) -> &Directory {
-        &self.directory
-    }
-
-    pub(super) fn duplicates(&self) -> &Duplicates {
-        &self.duplicates
-    }
-
-    pub(super) fn duplicates_mut(&mut self) -> &mut Duplicates {
-        &mut self.duplicates
-    }
-
     /// Runs `change` on a channel's book, which need not exist before or after.
     pub(super) fn edit<Made>(
         &mut self,
         channel: &ChannelName,
-        settings: &Settings,
-        now: Now,
         change: impl FnOnce(&mut Book, &mut Indexes) -> Made,
     ) -> Made {
         let book =
             self.by_channel.entry(channel.clone()).or_insert_with(|| Box::new(Book::new(channel.clone())));
-        let (directory, duplicates) = (&mut self.directory, &mut self.duplicates);
-        let made = change(book, &mut Indexes { directory, duplicates, settings, now });
+        let made = change(book, &mut self.indexes);
         if book.is_vacant() {
             self.by_channel.remove(channel);
         } else if book.entries().has_unsaved_pages() && !self.unsaved.contains(channel) {

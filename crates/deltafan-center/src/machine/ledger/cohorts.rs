@@ -65,10 +65,6 @@ impl Cohorts {
         self.totals.0.iter().any(|(class, _)| wanted(&Standing::of_class(*class)))
     }
 
-    pub(super) fn has_newcomers(&self) -> bool {
-        self.order.back().is_some_and(|id| self.standing(*id).arrival > 0)
-    }
-
     /// The cohort with `standing`. If it is new, the caller must [`add`](Self::add) to it.
     pub(super) fn open(&mut self, standing: Standing) -> CohortId {
         let place = match self.place_of(&standing) {

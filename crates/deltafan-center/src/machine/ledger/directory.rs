@@ -8,7 +8,7 @@ use deltafan_core::{ChannelName, EdgeId, TokenId};
 use deltafan_server::quota::{Full, Limit, Quota};
 
 use super::entry::{EntryId, Profile};
-use super::standing::{Contact, Standing};
+use super::standing::Contact;
 use crate::machine::counting::{add_one, remove_one};
 use crate::machine::relays::RelayId;
 
@@ -103,9 +103,14 @@ impl Directory {
         self.edges.get(id)?.entry_on(channel)
     }
 
+    /// The number of channels on which the edge has an entry.
+    pub(super) fn entries_of(&self, id: &EdgeId) -> usize {
+        self.edges.get(id).map_or(0, Edge::len)
+    }
+
     /// Whether the edge may have one more entry. A token that is bound to it has no other edges.
     pub(super) fn check_room(&self, id: &EdgeId, token: Option<&TokenId>, limit: Limit) -> Result<(), Full> {
-        if token.is_none() && self.edges.get(id).is_some_and(|edge| edge.len() >= limit.per_token) {
+        if token.is_none() && self.entries_of(id) >= limit.per_token {
             return Err(Full::Token(limit.per_token));
         }
         self.quota.check(token, 1, limit)
@@ -172,21 +177,21 @@ impl Directory {
         self.quota.take(new, 1);
     }
 
-    /// Notes that one of the edge's entries went from `before` to the contact in `after`.
-    pub(super) fn note_contact(&mut self, id: &EdgeId, before: Contact, after: &Standing) {
+    /// Notes that the contact of one of the edge's entries has changed. `relay` has it, or last had it.
+    pub(super) fn note_contact(&mut self, id: &EdgeId, before: Contact, after: Contact, relay: RelayId) {
         let Some(edge) = self.edges.get_mut(id) else { return };
         let online = |contact| u32::from(contact == Contact::Online);
-        let present = |contact| u32::from(!matches!(contact, Contact::Offline { .. }));
+        let present = |contact| u32::from(matches!(contact, Contact::Online | Contact::Lost));
 
         self.online -= u64::from(edge.is_online());
         if edge.present > 0 {
             remove_one(&mut self.behind, &edge.relay);
         }
-        if edge.present == 0 || after.is_online() {
-            edge.relay = after.relay;
+        if edge.present == 0 || after == Contact::Online {
+            edge.relay = relay;
         }
-        edge.online = edge.online + online(after.contact) - online(before);
-        edge.present = edge.present + present(after.contact) - present(before);
+        edge.online = edge.online + online(after) - online(before);
+        edge.present = edge.present + present(after) - present(before);
         self.online += u64::from(edge.is_online());
         if edge.present > 0 {
             add_one(&mut self.behind, &edge.relay);

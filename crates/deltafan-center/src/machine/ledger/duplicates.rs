@@ -46,6 +46,8 @@ pub(super) struct Duplicates {
     suspicions: BTreeMap<Key, Suspicion>,
     reviews: BTreeSet<(Instant, Key)>,
     confirmed: SharedIds,
+    /// The entries that have become duplicates, or have stopped being so, and do not show it yet.
+    changed: BTreeSet<Key>,
 }
 
 impl Duplicates {
@@ -67,6 +69,13 @@ impl Duplicates {
 
     pub(super) fn clear(&mut self, key: Key, now: Instant) {
         self.update(key, now, |it| (it.overlap_limit, it.takeovers) = (None, None));
+    }
+
+    /// The next entry that is to show a change, and whether it is a duplicate now.
+    pub(super) fn next_change(&mut self) -> Option<(Key, bool)> {
+        let key = self.changed.pop_first()?;
+        let is_confirmed = self.suspicions.get(&key).is_some_and(|it| it.is_confirmed);
+        Some((key, is_confirmed))
     }
 
     pub(super) fn next_review(&self) -> Option<Instant> {
@@ -91,10 +100,11 @@ impl Duplicates {
 
         let is_confirmed = it.overlap_limit.is_some_and(|limit| limit <= now)
             || it.takeovers.is_some_and(|(count, _)| count >= TAKEOVERS_OF_A_DUPLICATE);
-        match (std::mem::replace(&mut it.is_confirmed, is_confirmed), is_confirmed) {
-            (false, true) => add_one(Arc::make_mut(&mut self.confirmed.0), &key.0),
-            (true, false) => remove_one(Arc::make_mut(&mut self.confirmed.0), &key.0),
-            _ => {}
+        if it.is_confirmed != is_confirmed {
+            it.is_confirmed = is_confirmed;
+            let count = if is_confirmed { add_one } else { remove_one };
+            count(Arc::make_mut(&mut self.confirmed.0), &key.0);
+            self.changed.insert(key.clone());
         }
         it.review_at = earliest([it.overlap_limit.filter(|limit| now < *limit), it.takeovers.map(|it| it.1)]);
         self.reviews.extend(it.review_at.map(|at| (at, key.clone())));

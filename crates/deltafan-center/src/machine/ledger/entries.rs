@@ -4,17 +4,18 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use deltafan_api::Counts;
 use deltafan_core::Version;
 use deltafan_core::results::Spans;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::cohorts::Cohorts;
+use super::departed::Departed;
 use super::entry::{Details, Entry, EntryId, Profile};
+use super::exceptions::{Affected, Exceptions};
 use super::failures::{Failure, Failures, Group, Text};
 use super::paged::{PAGE_ROWS, Paged};
-use super::past::{Exceptions, Past, SharedPast};
+use super::past::{Numbers, Past, SharedPast};
 use super::places::Places;
 use super::progress::{NO_PROGRESS, Progress, ProgressId, ProgressTable};
 use super::standing::{Contact, Standing};
@@ -67,6 +68,8 @@ pub(crate) struct Entries {
     cohorts: Cohorts,
     failures: Failures,
     exceptions: Exceptions,
+    /// `None` until an edge that was on some list has gone.
+    departed: Option<Arc<Departed>>,
     /// Grows with every change.
     revision: u32,
     /// What must be written of each page.
@@ -118,13 +121,9 @@ impl Entries {
         self.groups(Version::MAX).filter(|(it, _)| it.is_online()).map(|(_, entries)| entries).sum()
     }
 
-    /// Whether `wanted`, which may look only at a standing's relay, contact, presence and goodbye, accepts some entry.
+    /// Whether `wanted`, which may look only at a standing's relay, contact and presence, accepts some entry.
     pub(crate) fn has_any(&self, wanted: impl Fn(&Standing) -> bool) -> bool {
         self.cohorts.has_any(wanted)
-    }
-
-    pub(crate) fn has_newcomers(&self) -> bool {
-        self.cohorts.has_newcomers()
     }
 
     pub(crate) fn revision(&self) -> u32 {
@@ -136,36 +135,41 @@ impl Entries {
         self.exceptions.may_have(target)
     }
 
-    /// Counts without a visit. With exceptions it errs toward fewer acks, where [`Snapshot`](super::Snapshot) is exact.
-    pub(crate) fn counts(&self, target: Target) -> Counts {
-        let mut counts = Counts::default();
-        self.groups(target.version)
-            .for_each(|(standing, edges)| standing.judge(target).count(edges, &mut counts));
-        let [failed, excused] = self.exceptions.count(target).unwrap_or([counts.acked, 0]);
-        let failed = failed.min(counts.acked);
-        let excused = excused.min(counts.acked - failed);
-        (counts.acked, counts.expected) = (counts.acked - failed - excused, counts.expected - excused);
-        counts.received = counts.received.min(counts.acked);
-        Counts { failed: counts.failed + failed, held: counts.held + excused, ..counts }.summed()
+    /// How many edges have left the list of one wave of the rollout of `version`.
+    pub(crate) fn left_wave(&self, version: Version, wave: u8) -> u64 {
+        self.departed().map_or(0, |departed| departed.left_wave(version, wave))
+    }
+
+    /// Whether it is still known who had to confirm `version`.
+    pub(crate) fn knows_list_of(&self, version: Version) -> bool {
+        self.departed().is_none_or(|departed| version > departed.unknown_up_to())
     }
 
     /// Whether over half of those that have answered `version`, or a later one, rejected that very version.
     pub(crate) fn have_mostly_rejected(&self, version: Version) -> bool {
         let target = Target { version, is_superseded: true, ..Target::default() };
-        let has_answered =
-            |it: &Standing| it.answers.applied().max(it.answers.rejected()).max(it.gave_up) >= version;
+        let has_answered = |it: &Standing| it.answered().max(it.gave_up) >= version;
         let answered: u64 =
             self.groups(version).filter(|(it, _)| has_answered(it)).map(|(_, edges)| edges).sum();
-        self.exceptions.count(target).is_some_and(|[rejected, _]| 2 * rejected > answered)
+        self.affected_by(target).is_some_and(|rejecting| 2 * rejecting.others > answered)
+    }
+
+    /// The entries whose pasts bear on `target`. `None` if it would take long to tell.
+    pub(super) fn affected_by(&self, target: Target) -> Option<Affected> {
+        self.exceptions.affected_by(target)
+    }
+
+    pub(super) fn departed(&self) -> Option<&Departed> {
+        self.departed.as_deref()
+    }
+
+    /// It is stored along with the page of the entry that has gone.
+    pub(super) fn departed_mut(&mut self) -> &mut Departed {
+        Arc::make_mut(self.departed.get_or_insert_default())
     }
 
     pub(super) fn failures(&self) -> &Failures {
         &self.failures
-    }
-
-    /// Notes the wave that has admitted these entries to the rollout of `version`.
-    pub(crate) fn place(&mut self, ids: &[EntryId], version: Version, wave: u8) {
-        self.change(ids, |standing| standing.wave = Some((version, wave)));
     }
 
     pub(crate) fn count_probe(&mut self, ids: &[EntryId], now: Instant) {
@@ -177,20 +181,32 @@ impl Entries {
         self.touch(ids, |progress| progress.tries = progress.tries.saturating_sub(1));
     }
 
-    pub(super) fn set_contact(&mut self, id: EntryId, relay: RelayId, contact: Contact, now: Now) {
+    pub(super) fn set_contact(
+        &mut self,
+        id: EntryId,
+        relay: RelayId,
+        contact: Contact,
+        listed_until: Version,
+        now: Now,
+    ) {
         let change = |standing: &mut Standing| {
-            (standing.relay, standing.contact) = (relay, contact);
-            if standing.is_online() {
+            standing.relay = relay;
+            standing.contact = contact;
+            standing.listed_until = listed_until;
+            if contact == Contact::Online {
                 // An edge that redelivery gave up on may answer on its new connection.
                 standing.gave_up = Version::ZERO;
-            } else {
-                // A newcomer that vanishes may have died of the version.
-                standing.arrival = 0;
+            }
+            if contact == Contact::Lost {
+                // It was online after its goodbye, so that may have been an earlier process's.
+                standing.said_goodbye = false;
             }
         };
         let came_or_left =
             self.shift(&[id], change, |_, before, after| before.is_online() != after.is_online());
-        if let Some(details) = self.details[id].as_mut().filter(|_| !came_or_left.is_empty()) {
+        if !came_or_left.is_empty()
+            && let Some(details) = &mut self.details[id]
+        {
             details.seen_at = now.wall_ms();
         }
     }
@@ -203,15 +219,15 @@ impl Entries {
     pub(super) fn change_pasts<Key: Copy + Eq + std::hash::Hash>(
         &mut self,
         ids: impl IntoIterator<Item = (EntryId, Key)>,
-        of_messages: bool,
-        change: impl Fn(&mut Spans, u64, Key),
+        numbers: Numbers,
+        change: impl Fn(&mut Spans, Key),
     ) {
         let mut moves = FxHashMap::<_, (SharedPast, SharedPast, u64)>::default();
         for (id, key) in ids {
             let Some(Entry { details: Details { past, .. }, .. }) = self.get(id) else { continue };
             let (old, new, entries) =
                 moves.entry((past.as_ref().map(Arc::as_ptr), key)).or_insert_with(|| {
-                    let new = Past::changed(past, of_messages, |spans, joined| change(spans, joined, key));
+                    let new = Past::changed(past, numbers, |spans| change(spans, key));
                     (past.clone(), if new == *past { past.clone() } else { new }, 0)
                 });
             if old.as_ref().map(Arc::as_ptr) != new.as_ref().map(Arc::as_ptr) {

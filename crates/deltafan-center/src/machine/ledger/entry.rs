@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use deltafan_api::EdgeState;
 use deltafan_core::results::{MessageOutcome, Span};
-use deltafan_core::{EdgeId, Labels, Release, TokenId};
+use deltafan_core::{EdgeId, Labels, Release, TokenId, Version};
 
 use super::failures::{Failure, Text};
+use super::judgement::{Judgement, judge};
 use super::past::SharedPast;
 use super::progress::Progress;
 use super::standing::Standing;
-use super::target::{Fate, Judgement, Target};
+use super::target::{Fate, Target};
 use crate::machine::time::WallMs;
 
 /// An entry's number within its channel. It is reused once the edge is forgotten.
@@ -34,6 +35,8 @@ pub(super) struct Details {
     pub(super) profile: Arc<Profile>,
     /// When it last came online or stopped being so.
     pub(super) seen_at: WallMs,
+    /// The version that it found when it first came.
+    pub(super) since: Version,
     pub(super) reason: Text,
     pub(super) past: SharedPast,
 }
@@ -84,14 +87,12 @@ impl<'a> Entry<'a> {
     }
 
     pub(crate) fn judge(&self, target: Target) -> Judgement {
-        let by_standing = self.standing.judge(target);
-        let past = self.details.past.as_ref();
-        past.map_or(by_standing, |past| past.judge(target, by_standing, self.standing.is_gone()))
+        judge(self.standing, self.details.past.as_deref(), target)
     }
 
     /// What it said with its ack, if it is in the state `acked`.
     pub(crate) fn result(&self, target: Target) -> Option<&'a str> {
-        let said = if target.message.is_some() {
+        let said = if target.messages.is_some() {
             self.output(target)
         } else {
             self.progress.result.as_deref().map(String::as_str)
@@ -99,9 +100,10 @@ impl<'a> Entry<'a> {
         said.filter(|_| self.judge(target).state == EdgeState::Acked)
     }
 
-    /// What the target's message printed, or why it failed.
+    /// What the target's last message printed, or why it failed.
     pub(crate) fn output(&self, target: Target) -> Option<&'a str> {
-        match self.span_for(target) {
+        let number = target.messages?.last;
+        match self.details.past.as_ref().and_then(|past| past.span_for_message(number)) {
             Some(span) => span.output.as_deref(),
             None if self.judge(target).outcome == Some(MessageOutcome::Failed) => self.reason(target),
             None => None,
@@ -113,21 +115,26 @@ impl<'a> Entry<'a> {
         if self.judge(target).state != EdgeState::Failed {
             return None;
         }
-        let standing = || Failure::of(self.standing)?.reason(target.version, &self.details.reason);
-        let Some(span) = self.span_for(target) else {
-            let is_deleted = target.message.is_some_and(|message| message.fate == Fate::Deleted);
-            return standing().or(is_deleted.then_some("the channel was deleted before the message had run"));
+        let Some(span) = self.span_that_failed(target) else {
+            let given =
+                Failure::of(self.standing).and_then(|it| it.reason(target.version, &self.details.reason));
+            let is_deleted = target.messages.is_some_and(|messages| messages.fate == Fate::Deleted);
+            return given.or(is_deleted.then_some("the channel was deleted before the message had run"));
         };
         Some(span.output.as_deref().unwrap_or(match span.outcome {
             MessageOutcome::Failed => "",
             MessageOutcome::Expired => "the message expired before it had run",
             MessageOutcome::Cancelled => "the message was cancelled before it had run",
-            _ if target.message.is_some() => "nobody knows whether the message ran to its end",
+            _ if target.messages.is_some() => "nobody knows whether the message ran to its end",
             _ => "the center no longer has this edge's answer",
         }))
     }
 
-    fn span_for(&self, target: Target) -> Option<&'a Span> {
-        self.details.past.as_ref()?.span_for(target)
+    fn span_that_failed(&self, target: Target) -> Option<&'a Span> {
+        let past = self.details.past.as_ref()?;
+        match target.messages {
+            Some(messages) => past.first_passed_over(messages).map(|passed| passed.span),
+            None => past.span_for_version(target),
+        }
     }
 }

@@ -7,7 +7,7 @@ use deltafan_link::ChannelReport;
 
 use super::entries::Entries;
 use super::entry::EntryId;
-use super::past::Past;
+use super::past::{Numbers, Past};
 
 /// What a channel has erased.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -40,13 +40,14 @@ impl Erased {
             },
         );
         entries.set_reason(&quoting.into_iter().map(|(id, _)| id).collect::<Vec<_>>(), &None);
-        for (of_messages, up_to) in
-            [(false, self.versions_below.previous().get()), (true, self.messages_up_to)]
-        {
-            let kind_of = |id: &EntryId| entries.get(*id)?.details.past.as_deref().map(Past::is_of_messages);
-            let alike: Vec<_> =
-                ids.iter().filter(|id| kind_of(id) == Some(of_messages)).map(|id| (*id, ())).collect();
-            entries.change_pasts(alike, of_messages, |spans, _, ()| *spans = spans.with_outputs_above(up_to));
-        }
+        erase_outputs(entries, ids, Numbers::Versions, self.versions_below.previous().get());
+        erase_outputs(entries, ids, Numbers::Messages, self.messages_up_to);
     }
+}
+
+fn erase_outputs(entries: &mut Entries, ids: &[EntryId], numbers: Numbers, up_to: u64) {
+    let numbers_of = |id: EntryId| entries.get(id)?.details.past.as_deref().map(Past::numbers);
+    let alike: Vec<_> =
+        ids.iter().filter(|id| numbers_of(**id) == Some(numbers)).map(|id| (*id, ())).collect();
+    entries.change_pasts(alike, numbers, |spans, ()| *spans = spans.with_outputs_above(up_to));
 }

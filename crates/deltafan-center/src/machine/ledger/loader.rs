@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use deltafan_core::{ChannelName, Version};
+use deltafan_core::ChannelName;
 
-use super::books::Books;
+use super::book::Book;
+use super::books::{Books, Indexes};
+use super::channel_log::Head;
+use super::entry::Entry;
 use super::paged::PAGE_ROWS;
-use super::pages::{read_page, share_a_page};
+use super::pages::{StoredEntry, read_departed, read_page, share_a_page};
+use super::placing::place_of;
 use super::standing::{Contact, Cursor, Standing};
-use super::sweeps::Sweeps;
 use super::unsaved::Unsaved;
-use crate::machine::relays::RelayId;
+use crate::machine::relays::{RelayId, Sites};
 use crate::machine::rows::{BadRow, LoadError};
-use crate::machine::settings::Settings;
 use crate::machine::time::{Now, WallMs};
 use crate::store::{Row, Scan, Table};
 
@@ -20,60 +22,30 @@ use crate::store::{Row, Scan, Table};
 #[derive(Debug, Default)]
 pub struct LoadedLedger {
     pub(super) books: Books,
-    pub(super) sweeps: Sweeps,
 }
 
-/// Where a channel stood when the center was loaded.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Head {
-    pub(crate) version: Version,
-    pub(crate) last_message: u64,
-    /// The newest message that was sent before the center kept results.
-    pub(crate) untracked: u64,
-}
-
-impl Head {
-    /// The two lanes are separate, so a backup's ledger may be ahead of its channels.
-    fn confine(self, standing: &mut Standing) {
-        standing.answers.withdraw_above(self.version);
-        standing.gave_up = standing.gave_up.min(self.version);
-        if let Contact::Offline { newest } = &mut standing.contact {
-            *newest = self.version.min(*newest);
-        }
-        let (cursor, applied) = (&mut standing.cursor, standing.answers.applied());
-        if cursor.version.is_zero() && !applied.is_zero() && self.untracked > 0 {
-            // Format 1 has only the ack. Each later version has added one message at most.
-            let number = self.last_message.saturating_sub(self.version.get() - applied.get());
-            *cursor = Cursor { number: number.min(self.untracked), version: applied };
-        }
-        *cursor = Cursor {
-            number: cursor.number.min(self.last_message),
-            version: cursor.version.min(self.version),
-        };
-    }
+/// How things stood when the center was loaded.
+#[derive(Debug)]
+pub(crate) struct Start {
+    pub(crate) heads: BTreeMap<ChannelName, Head>,
+    pub(crate) sites: Sites,
+    /// When each relay was last heard.
+    pub(crate) contacts: BTreeMap<RelayId, WallMs>,
+    pub(crate) now: Now,
 }
 
 /// Give [`LedgerLoader::add`] every row of [`LedgerLoader::scan`], in order, and the center the result.
 #[derive(Debug)]
 pub struct LedgerLoader {
-    heads: BTreeMap<ChannelName, Head>,
-    /// When each relay was last heard.
-    contacts: BTreeMap<RelayId, WallMs>,
-    settings: Settings,
-    now: Now,
+    start: Start,
     /// The rows of the page that is being read.
     page: Vec<Row>,
     loaded: LoadedLedger,
 }
 
 impl LedgerLoader {
-    pub(crate) fn new(
-        heads: BTreeMap<ChannelName, Head>,
-        contacts: BTreeMap<RelayId, WallMs>,
-        settings: Settings,
-        now: Now,
-    ) -> Self {
-        Self { heads, contacts, settings, now, page: Vec::new(), loaded: LoadedLedger::default() }
+    pub(crate) fn new(start: Start) -> Self {
+        Self { start, page: Vec::new(), loaded: LoadedLedger::default() }
     }
 
     /// The rows to read.
@@ -98,39 +70,78 @@ impl LedgerLoader {
     fn end_page(&mut self) -> Result<(), LoadError> {
         let page = std::mem::take(&mut self.page);
         let Some(first) = page.first() else { return Ok(()) };
-        self.restore(&first.scope, &page).map_err(|fault| LoadError::new(Table::Ledger, &first.scope, &fault))
+        self.restore(first, &page).map_err(|fault| LoadError::new(Table::Ledger, &first.scope, &fault))
     }
 
-    fn restore(&mut self, scope: &str, page: &[Row]) -> Result<(), BadRow> {
-        let channel: ChannelName = scope.parse().map_err(BadRow::damaged)?;
-        let (head, now) = (self.heads.get(&channel).copied().unwrap_or_default(), self.now);
-        let LoadedLedger { books, sweeps } = &mut self.loaded;
-        books.edit(&channel, &self.settings, now, |book, indexes| {
-            for mut entry in read_page(page, |profile| indexes.directory.share(profile), now.instant)? {
-                let (number, stored) = (entry.id as usize / PAGE_ROWS, entry.standing);
-                let standing = &mut entry.standing;
-                let Some(relay_heard_at) = self.contacts.get(&standing.relay) else {
-                    return Err(BadRow::damaged("an edge behind an unknown relay"));
-                };
-                head.confine(standing);
-                if !standing.is_offline() {
-                    standing.contact = Contact::Lost;
-                    sweeps.note_lost(standing.relay, &channel);
-                }
-                if stored.is_online() {
-                    entry.details.seen_at = entry.details.seen_at.max(*relay_heard_at);
-                }
-                // A crash between two batches can leave an edge on two pages.
-                let is_needless = indexes.directory.entry_of(&entry.details.edge, &channel).is_some()
-                    || (head.version.is_zero() && standing.contact != Contact::Lost);
-                if is_needless {
-                    book.entries_mut().mark_unsaved(number, Unsaved::Everything);
-                } else {
-                    book.entries_mut().mark_unsaved(number, Unsaved::between(&stored, standing));
-                    book.restore(entry, indexes.directory);
-                }
+    fn restore(&mut self, first: &Row, page: &[Row]) -> Result<(), BadRow> {
+        let channel: ChannelName = first.scope.parse().map_err(BadRow::damaged)?;
+        let start = &self.start;
+        let head = start.heads.get(&channel).cloned().unwrap_or_default();
+        self.loaded.books.edit(&channel, |book, indexes| {
+            if let Some(departed) = read_departed(first)? {
+                *book.entries_mut().departed_mut() = departed;
+                return Ok(());
+            }
+            for entry in read_page(page, |profile| indexes.directory.share(profile), start.now.instant)? {
+                restore_entry(entry, book, indexes, &head, start)?;
             }
             Ok(())
         })
     }
+}
+
+fn restore_entry(
+    mut entry: StoredEntry,
+    book: &mut Book,
+    indexes: &mut Indexes,
+    head: &Head,
+    start: &Start,
+) -> Result<(), BadRow> {
+    let page = entry.id as usize / PAGE_ROWS;
+    let stored = entry.standing;
+    let Some(relay_heard_at) = start.contacts.get(&stored.relay) else {
+        return Err(BadRow::damaged("an edge behind an unknown relay"));
+    };
+    // A crash between two batches can leave an edge on two pages.
+    if indexes.directory.entry_of(&entry.details.edge, book.channel()).is_some() {
+        book.entries_mut().mark_unsaved(page, Unsaved::Everything);
+        return Ok(());
+    }
+
+    confine(&mut entry.standing, head);
+    if stored.is_online() {
+        // A wave may have opened, with this edge on its list, since the page was written.
+        let view = Entry {
+            id: entry.id,
+            standing: &entry.standing,
+            details: &entry.details,
+            progress: &entry.progress,
+        };
+        entry.standing.place = place_of(book.channel(), view, head, &start.sites).or(entry.standing.place);
+        entry.standing.contact = Contact::Lost;
+        entry.standing.said_goodbye = false;
+        entry.details.seen_at = entry.details.seen_at.max(*relay_heard_at);
+    }
+    book.entries_mut().mark_unsaved(page, Unsaved::between(&stored, &entry.standing));
+    book.restore(entry, head.version, indexes);
+    Ok(())
+}
+
+/// The two lanes of the store are separate, so a backup's ledger may be ahead of its channels.
+fn confine(standing: &mut Standing, head: &Head) {
+    standing.answers.withdraw_above(head.version);
+    standing.gave_up = standing.gave_up.min(head.version);
+    standing.listed_from = standing.listed_from.min(head.version);
+    standing.listed_until = standing.listed_until.min(head.version);
+    standing.place = standing.place.filter(|place| place.version <= head.version);
+
+    let applied = standing.answers.applied();
+    let cursor = &mut standing.cursor;
+    if cursor.version.is_zero() && !applied.is_zero() && head.untracked > 0 {
+        // Format 1 has only the ack. Each later version has added one message at most.
+        let number = head.last_message.saturating_sub(head.version.get() - applied.get());
+        *cursor = Cursor { number: number.min(head.untracked), version: applied };
+    }
+    cursor.number = cursor.number.min(head.last_message);
+    cursor.version = cursor.version.min(head.version);
 }

@@ -3,31 +3,49 @@
 //! It knows nothing of content, rollouts or audits. No call here takes longer as the fleet grows: what
 //! must visit many entries is a sweep, made in slices, or reads a [`Snapshot`] on another thread.
 
-mod answers;
+// The facts, and how they are kept.
+mod awaited_names;
 mod book;
 mod books;
+mod channel_log;
 mod cohorts;
+mod departed;
 mod directory;
 mod duplicates;
 mod entries;
 mod entry;
-mod erasure;
+mod exceptions;
 mod failures;
-mod gist;
-mod loader;
+mod forgotten;
 mod paged;
-mod pages;
 mod past;
 mod places;
 mod progress;
-mod report;
-mod saver;
-mod selection;
 mod slots;
-mod snapshot;
 mod standing;
+
+// What changes them.
+mod ageing;
+mod answers;
+mod erasure;
+mod forgetting;
+mod placing;
+mod report;
 mod sweeps;
+mod visit;
+
+// What follows from them.
+mod gist;
+mod judgement;
+mod selection;
+mod snapshot;
 mod target;
+
+// The store.
+mod loader;
+mod pages;
+mod saver;
+mod stored_standing;
 mod unsaved;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -41,27 +59,34 @@ use deltafan_link::ChannelReport;
 pub(crate) use self::answers::{give_up, withdraw};
 pub(crate) use self::book::Book;
 use self::books::Books;
+pub(crate) use self::channel_log::{
+    ChannelLog, Head, MessageLog, Terms, UndoneVersions, Unpublished, WaveRules,
+};
 pub(crate) use self::directory::{Directory, beyond};
 pub(crate) use self::duplicates::SharedIds;
 pub(crate) use self::entries::{Entries, Pass};
 pub(crate) use self::entry::{Entry, EntryId};
 pub(crate) use self::erasure::Erased;
+use self::forgetting::Forgetting;
+use self::forgotten::Whom;
 pub(crate) use self::gist::Gist;
-pub(crate) use self::loader::Head;
+pub(crate) use self::judgement::Judgement;
+pub(crate) use self::loader::Start;
 pub use self::loader::{LedgerLoader, LoadedLedger};
-pub(crate) use self::report::{Heard, MessageLog, ReportTerms};
+pub(crate) use self::report::{Heard, Source, Trust};
 use self::saver::Saver;
 pub(crate) use self::selection::Selection;
 pub(crate) use self::slots::Shard;
-pub(crate) use self::snapshot::{Groups, MAX_EXAMPLES, Outcome, Snapshot};
+pub(crate) use self::snapshot::{Groups, MAX_EXAMPLES, Outcome, Prospect, Snapshot};
 pub(crate) use self::standing::{Contact, Standing};
 pub(crate) use self::sweeps::SweepTerms;
-use self::sweeps::Sweeps;
-pub(crate) use self::target::{Fate, Judgement, Message, Target};
+use self::sweeps::{Sweep, Sweeps};
+pub(crate) use self::target::{Fate, Messages, Target};
+use self::visit::{Purpose, Visit};
 use super::link::LinkId;
 use super::outbox::Outbox;
-use super::relays::Relays;
-use super::request::RequestId;
+use super::relays::{RelayId, Relays};
+use super::request::{Reply, RequestId, Response, Shown};
 use super::settings::Settings;
 use super::time::{Now, earliest};
 use super::work::Work;
@@ -69,8 +94,9 @@ use crate::store::Batch;
 
 /// The size of one link's slot tables together. A relay's own limits keep it far below.
 const MAX_LINK_SLOTS: usize = 1 << 25;
-/// How often to look for what has been away too long, as a part of `forget_after` and within these bounds.
+/// How often to look for what has been away too long, as a part of the time that it may be, and within these bounds.
 const EXPIRY_CHECKS: u32 = 100;
+const EPHEMERAL_EXPIRY_CHECKS: u32 = 24;
 const EXPIRY_PERIODS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(60 * 60));
 
 /// Where one link has slots.
@@ -88,6 +114,8 @@ pub(crate) struct Ledger {
     links: BTreeMap<LinkId, LinkSlots>,
     /// When to look next for edges and relays that have been away too long. `None` until it is loaded.
     expiry_at: Option<Instant>,
+    /// The same for ephemeral edges. `None` while none is away.
+    ephemeral_expiry_at: Option<Instant>,
 }
 
 impl Ledger {
@@ -97,9 +125,10 @@ impl Ledger {
     }
 
     pub(crate) fn load(&mut self, loaded: LoadedLedger, settings: &Settings, now: Now) {
-        (self.books, self.sweeps, self.expiry_at) = (loaded.books, loaded.sweeps, Some(now.instant));
+        self.books = loaded.books;
+        self.expiry_at = Some(now.instant);
         // The center may have stopped between an erasure and its sweep.
-        self.sweeps.erase(None);
+        self.visit(Purpose::Erase, None);
         self.save_soon(settings, now);
     }
 
@@ -108,11 +137,11 @@ impl Ledger {
     }
 
     pub(crate) fn directory(&self) -> &Directory {
-        self.books.directory()
+        &self.books.indexes.directory
     }
 
     pub(crate) fn shared_ids(&self) -> &SharedIds {
-        self.books.duplicates().confirmed()
+        self.books.indexes.duplicates.confirmed()
     }
 
     pub(crate) fn snapshot(&self, channel: &ChannelName, relays: &Relays) -> Snapshot {
@@ -128,26 +157,37 @@ impl Ledger {
         now: Now,
         change: impl FnOnce(&mut Book) -> Made,
     ) -> Made {
-        let made = self.books.edit(channel, settings, now, |book, _| change(book));
+        let made = self.books.edit(channel, |book, _| change(book));
         if self.books.has_unsaved() {
             self.save_soon(settings, now);
         }
         made
     }
 
+    /// Precedes a report on a name that is no channel, so that its edges are not refused for names that are by now.
+    pub(crate) fn review_awaited_names(
+        &mut self,
+        report: &ChannelReport,
+        is_published: impl Fn(&ChannelName) -> bool,
+    ) {
+        for announcement in &report.announced {
+            self.books.indexes.awaited_names.drop_published(&announcement.edge, &is_published);
+        }
+    }
+
     pub(crate) fn take_report(
         &mut self,
-        shard: Shard,
         report: ChannelReport,
-        terms: &ReportTerms,
-        settings: &Settings,
-        now: Now,
+        source: Source,
+        trust: &Trust,
+        terms: &Terms,
     ) -> Heard {
-        let (channel, link) = (report.channel.clone(), self.links.entry(shard.link).or_default());
-        self.books.edit(&channel, settings, now, |book, indexes| {
-            let size_before = book.slots().size_of(shard.link);
-            let heard = report::enter_report(book, shard, report, terms, indexes);
-            let size = book.slots().size_of(shard.link);
+        let channel = report.channel.clone();
+        let link = self.links.entry(source.shard.link).or_default();
+        self.books.edit(&channel, |book, indexes| {
+            let size_before = book.slots().size_of(source.shard.link);
+            let heard = report::enter_report(book, report, source, trust, indexes, terms);
+            let size = book.slots().size_of(source.shard.link);
             link.size = link.size + size - size_before;
             match (size_before, size) {
                 (0, 1..) => link.channels.insert(channel.clone()),
@@ -166,19 +206,19 @@ impl Ledger {
     /// The link's edges stay pending until their relay returns, or they show up elsewhere.
     pub(crate) fn lose_link(&mut self, link: LinkId) {
         if let Some(slots) = self.links.remove(&link) {
-            self.sweeps.release(link, slots.channels);
+            self.sweeps.push(Sweep::Release { link, channels: slots.channels });
         }
     }
 
     /// Follows a relay's announcing all its edges.
-    pub(crate) fn note_announced_all(&mut self) {
-        self.sweeps.depart();
+    pub(crate) fn note_announced_all(&mut self, relay: RelayId) {
+        self.visit(Purpose::Depart(relay), None);
     }
 
     /// Follows a rise of what the channel has [`Erased`].
     pub(crate) fn erase(&mut self, channel: &ChannelName) {
         if self.is_loaded() {
-            self.sweeps.erase(Some(channel.clone()));
+            self.visit(Purpose::Erase, Some([channel.clone()].into()));
         }
     }
 
@@ -188,9 +228,14 @@ impl Ledger {
         id: RequestId,
         request: ForgetRequest,
         relays: &mut Relays,
+        now: Now,
     ) -> Result<(), Refusal> {
         match (request.edges.is_empty(), request.relay) {
-            (false, None) => self.sweeps.forget_edges(id, request.edges, request.channel),
+            (false, None) => {
+                let whom =
+                    request.edges.into_iter().map(|edge| Whom { edge, channel: request.channel.clone() });
+                self.sweeps.push(Sweep::Forget(Forgetting::of_the_absent(id, whom.collect(), now)));
+            }
             (true, Some(name)) if request.channel.is_none() => {
                 let unknown =
                     || Refusal::new(ErrorCode::NotFound, format!("the center knows no relay named {name}"));
@@ -200,7 +245,7 @@ impl Ledger {
                     return Err(Refusal::new(ErrorCode::Conflict, message));
                 }
                 relays.begin_forgetting(relay);
-                self.sweeps.forget(vec![relay], Some(id));
+                self.visit(Purpose::ForgetRelay { relay, caller: id }, None);
             }
             _ => {
                 return Err(Refusal::new(
@@ -212,20 +257,10 @@ impl Ledger {
         Ok(())
     }
 
-    /// Forgets those of a channel's entries that are not online.
-    pub(crate) fn forget_entries(
-        &mut self,
-        channel: &ChannelName,
-        ids: &[EntryId],
-        settings: &Settings,
-        now: Now,
-    ) {
-        if !ids.is_empty() {
-            self.books.edit(channel, settings, now, |book, it| {
-                ids.iter().for_each(|id| _ = book.forget_if_away(*id, it))
-            });
-            self.save_soon(settings, now);
-        }
+    /// Forgets an edge on channels that it may no longer follow. The response follows at the end of a sweep.
+    pub(crate) fn dismiss(&mut self, id: RequestId, edge: &EdgeId, channels: Vec<ChannelName>) {
+        let whom = channels.into_iter().map(|channel| Whom { edge: edge.clone(), channel: Some(channel) });
+        self.sweeps.push(Sweep::Forget(Forgetting::of_the_dismissed(id, whom.collect())));
     }
 
     /// Where an edge that has no cursor is to start. `last_message` is the channel's newest.
@@ -244,43 +279,74 @@ impl Ledger {
 
     /// Does one slice of whatever is under way or due. Returns false if there was nothing.
     pub(crate) fn step(&mut self, terms: &mut SweepTerms) -> bool {
-        let (settings, now) = (terms.settings, terms.now);
-        if now.has_reached(self.books.duplicates().next_review()) {
-            self.books.duplicates_mut().review(settings.slice_edges, now.instant);
+        let settings = terms.settings;
+        let now = terms.now;
+        if now.has_reached(self.books.indexes.duplicates.next_review()) {
+            self.books.indexes.duplicates.review(settings.slice_edges, now.instant);
             return true;
         }
-        if self.sweeps.is_empty() {
-            if !now.has_reached(self.expiry_at) {
-                return false;
+        if let Some(((edge, channel), is_duplicate)) = self.books.indexes.duplicates.next_change() {
+            if let Some(id) = self.directory().entry_of(&edge, &channel) {
+                self.books.edit(&channel, |book, _| {
+                    book.entries_mut().change(&[id], |it| it.is_duplicate = is_duplicate)
+                });
+                terms.changed.push((channel, Vec::new()));
             }
-            let (shortest, longest) = EXPIRY_PERIODS;
-            self.expiry_at =
-                Some(now.after((settings.forget_after / EXPIRY_CHECKS).clamp(shortest, longest)));
-            terms.relays.stop_expecting(now.instant);
-            if terms.relays.are_returning(now.instant) {
-                // Their edges' last contacts are from before the restart, however long the center was down.
-                return true;
-            }
-            terms.relays.note_contact_with_all(now);
-            let gone = terms.relays.away_for(settings.forget_after, now);
-            gone.iter().for_each(|relay| terms.relays.begin_forgetting(*relay));
-            self.sweeps.forget(gone, None);
+            return true;
         }
-        let has_responded = self.sweeps.step(&mut self.books, terms);
-        if self.sweeps.take_has_erased() {
+        if !self.sweeps.has_work(now) && !self.start_timers(terms) {
+            return false;
+        }
+        let ended = self.sweeps.step(&mut self.books, terms);
+        if ended.has_erased {
             self.saver.clear_traces();
             self.save_soon(settings, now);
         }
-        if has_responded {
-            self.save_now(now);
-        } else if self.books.has_unsaved() || !terms.relays.unsaved().is_empty() {
+        match ended.response {
+            // A crash must not bring back an edge whose operator was told that it is forgotten.
+            Some((id, Ok(reply))) => self.saver.hold(id, Ok(reply), now),
+            Some((id, refused)) => terms.outbox.respond(id, refused),
+            None => {}
+        }
+        if self.books.has_unsaved() || !terms.relays.unsaved().is_empty() {
             self.save_soon(settings, now);
         }
         true
     }
 
+    /// Gives a response back, unless it shows edges that the store lacks. It then follows once a crash cannot lose them.
+    pub(crate) fn pass_once_durable(
+        &mut self,
+        id: RequestId,
+        response: Response,
+        now: Now,
+    ) -> Option<Response> {
+        let channel = match response.as_ref().ok().and_then(Reply::shown_edges) {
+            Some(Shown::Channel(channel)) => Some(channel.clone()),
+            Some(Shown::AnyChannel) => None,
+            None => return Some(response),
+        };
+        self.saver.hold_for_new_entries(id, response, channel.as_ref(), &self.books, now)
+    }
+
+    /// The next response that was held until the ledger was durable.
+    pub(crate) fn next_released(&mut self) -> Option<(RequestId, Response)> {
+        self.saver.next_released()
+    }
+
+    /// Follows the hanging up of a caller.
+    pub(crate) fn cancel(&mut self, id: RequestId) {
+        self.saver.cancel(id);
+    }
+
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        earliest([self.expiry_at, self.saver.deadline(), self.books.duplicates().next_review()])
+        earliest([
+            self.expiry_at,
+            self.ephemeral_expiry_at,
+            self.sweeps.deadline(),
+            self.saver.deadline(),
+            self.books.indexes.duplicates.next_review(),
+        ])
     }
 
     pub(crate) fn save_soon(&mut self, settings: &Settings, now: Now) {
@@ -308,5 +374,39 @@ impl Ledger {
 
     pub(crate) fn committed(&mut self, is_durable: bool, outbox: &mut Outbox, settings: &Settings, now: Now) {
         self.saver.committed(is_durable, &mut self.books, outbox, settings, now);
+    }
+
+    fn visit(&mut self, purpose: Purpose, only: Option<BTreeSet<ChannelName>>) {
+        self.sweeps.push(Sweep::Visit(Visit::new(purpose, only)));
+    }
+
+    /// Starts the sweeps that look for what has been away too long. Returns false if none is due.
+    fn start_timers(&mut self, terms: &mut SweepTerms) -> bool {
+        let settings = terms.settings;
+        let now = terms.now;
+        let (shortest, longest) = EXPIRY_PERIODS;
+        let after = |time: Duration, checks: u32| now.after((time / checks).clamp(shortest, longest));
+
+        let is_ephemeral_due = self.ephemeral_expiry_at.take_if(|at| *at <= now.instant).is_some();
+        if self.ephemeral_expiry_at.is_none() && !self.books.indexes.with_ephemeral_away.is_empty() {
+            self.ephemeral_expiry_at = Some(after(settings.forget_ephemeral_after, EPHEMERAL_EXPIRY_CHECKS));
+        }
+        let is_due = now.has_reached(self.expiry_at);
+        if is_due {
+            self.expiry_at = Some(after(settings.forget_after, EXPIRY_CHECKS));
+            self.books.indexes.forgotten.drop_ended(now.instant);
+            terms.relays.stop_expecting(now.instant);
+        }
+        // The last contacts of the edges of returning relays are from before the restart, however long that took.
+        let may_age = !terms.relays.are_returning(now.instant);
+        if is_ephemeral_due && may_age {
+            self.visit(Purpose::AgeEphemeral, Some(self.books.indexes.with_ephemeral_away.clone()));
+        }
+        if is_due && may_age {
+            terms.relays.note_contact_with_all(now);
+            let relays = terms.relays.away_for(settings.forget_after, now).into_iter().collect();
+            self.visit(Purpose::Age { relays }, None);
+        }
+        is_due || is_ephemeral_due
     }
 }

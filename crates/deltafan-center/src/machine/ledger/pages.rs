@@ -2,17 +2,19 @@
 //!
 //! A page has up to three rows, in this order. Its *roster* names the edges, and seldom changes. Its
 //! *standings* hold all the rest. Its *answers*, if present, replace the answers in the standings: they
-//! are all that a version changes, and are a small fraction of the size.
+//! are all that a version changes, and are a small fraction of the size. One more row, after the pages, has
+//! what is kept of the edges that are gone.
 
 use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use deltafan_core::{Answers, EdgeId, Labels, Release, TokenId, is_default};
+use deltafan_core::{Answers, EdgeId, Labels, Release, TokenId, Version, is_default};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::departed::Departed;
 use super::entries::Entries;
 use super::entry::{Details, Entry, EntryId, Profile};
 use super::failures::Text;
@@ -29,6 +31,8 @@ use crate::store::{Batch, Row, Table};
 const ROSTER: u8 = 0;
 const STANDINGS: u8 = 1;
 const ANSWERS: u8 = 2;
+/// It sorts after every page.
+const DEPARTED_KEY: [u8; 8] = [u8::MAX; 8];
 /// This leaves room for the places that a book keeps free.
 const MAX_PAGES: u64 = 2 * Settings::MOST_EDGES / PAGE_ROWS as u64;
 
@@ -43,6 +47,9 @@ struct RosterRow {
     /// Absent in format 1.
     #[serde(default)]
     releases: Option<Column<Option<Release>>>,
+    /// Absent in formats 1 and 2.
+    #[serde(default)]
+    since: Option<Column<Version>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -171,6 +178,7 @@ pub(super) fn write_page(entries: &Entries, number: usize, unsaved: Unsaved, sco
             labels: Column::of(taken().map(Entry::labels)),
             tokens: Some(Column::of(taken().map(|it| &it.details.profile.token))),
             releases: Some(Column::of(taken().map(|it| &it.details.profile.release))),
+            since: Some(Column::of(taken().map(|it| &it.details.since))),
         };
         batch.put(Table::Ledger, scope, key(ROSTER), rows::encode(&row));
     }
@@ -184,6 +192,18 @@ pub(super) fn write_page(entries: &Entries, number: usize, unsaved: Unsaved, sco
     };
     batch.put(Table::Ledger, scope, key(STANDINGS), rows::encode(&row));
     batch.delete(Table::Ledger, scope, key(ANSWERS));
+}
+
+/// Writes what is kept of the edges that are gone. It must be in the batch that drops their entries.
+pub(super) fn write_departed(entries: &Entries, scope: &str, batch: &mut Batch) {
+    if let Some(departed) = entries.departed() {
+        batch.put(Table::Ledger, scope, DEPARTED_KEY, rows::encode(departed));
+    }
+}
+
+/// `None` if the row is a part of a page.
+pub(super) fn read_departed(row: &Row) -> Result<Option<Departed>, BadRow> {
+    (row.key[..] == DEPARTED_KEY).then(|| rows::decode(&row.value)).transpose()
 }
 
 /// An entry as the store had it.
@@ -222,6 +242,7 @@ pub(super) fn read_page(
     let mut values = columns.standings.values().zip(profiles).zip(times.zip(texts));
     let mut pasts = columns.pasts.iter().flat_map(Column::values);
     let mut releases = roster.releases.iter().flat_map(Column::values);
+    let mut since = roster.since.iter().flat_map(Column::values);
     let mut entries = Vec::with_capacity(roster.edges.len());
     for (id, edge) in (number as EntryId * PAGE_ROWS as EntryId..).zip(&roster.edges) {
         let Some(edge) = edge.clone() else { continue };
@@ -231,6 +252,7 @@ pub(super) fn read_page(
             edge,
             profile: share(Profile { labels, token, release: releases.next().flatten() }),
             seen_at,
+            since: since.next().unwrap_or_default(),
             reason,
             past: pasts.next().flatten(),
         };
@@ -244,6 +266,9 @@ pub(super) fn read_page(
         for entry in &mut entries {
             ((entry.standing.answers, entry.progress.acked_at), entry.standing.cursor) =
                 values.next().ok_or_else(|| BadRow::damaged("fewer answers than edges"))?;
+            if !entry.standing.answers.applied().is_zero() {
+                entry.standing.listed_from = Version::ZERO;
+            }
         }
     }
     Ok(entries)

@@ -1,27 +1,69 @@
 //! What an edge made of single versions or messages, where its newest answers no longer tell.
 //!
-//! Most entries have no past, and those that failed together share one. On a channel of keys the numbers are
-//! versions: `Failed` was rejected, and of a version that was rolled back, `Ran` was applied and `Pending` never answered.
+//! Most entries have no past, and those that fared alike share one.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use deltafan_api::EdgeState;
+use deltafan_core::Version;
 use deltafan_core::results::{MessageOutcome, Room, Span, Spans};
-use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
 
-use super::target::{Judgement, Target};
+use super::target::{Messages, Target};
 
 /// Older reasons are in the outcomes that history stores.
 const ROOM_FOR_VERSIONS: Room = Room { output_bytes: 6 * 1024, ..Room::ON_SERVER };
-/// A search of [`Exceptions`] visits at most this many stretches.
-const MOST_VISITED: usize = 256;
+
+/// What the numbers in a past stand for. A channel may change its kind after a deletion.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Numbers {
+    #[default]
+    Versions,
+    Messages,
+}
+
+/// What an edge made of a version that a later ack hides.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Verdict {
+    /// It had the version's change in service, before that was rolled back.
+    Applied,
+    Rejected,
+    /// It was on the list, and had not answered when the version was rolled back.
+    Missed,
+}
+
+/// Verdicts are kept in the same spans as the outcomes of messages. Only these two functions know how.
+impl Verdict {
+    pub(super) fn on(self, versions: RangeInclusive<Version>) -> Span {
+        let outcome = match self {
+            Self::Applied => MessageOutcome::Ran,
+            Self::Rejected => MessageOutcome::Failed,
+            Self::Missed => MessageOutcome::Pending,
+        };
+        Span::new(versions.start().get()..=versions.end().get(), outcome)
+    }
+
+    fn of(span: &Span) -> Self {
+        match span.outcome {
+            MessageOutcome::Ran => Self::Applied,
+            MessageOutcome::Pending => Self::Missed,
+            // Spans that had to be joined to save room count as rejected too.
+            _ => Self::Rejected,
+        }
+    }
+}
+
+/// Messages that an edge has passed without running them.
+pub(super) struct PassedOver<'a> {
+    pub(super) span: &'a Span,
+    /// They were gone before the edge first came, or it chose to start after them. It is not to blame.
+    pub(super) is_from_before_it_came: bool,
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Past {
-    /// Whether the numbers are those of messages. A channel may change its kind after a deletion.
     of_messages: bool,
-    /// The newest message when the center first saw the edge. It is not to blame for missing those.
+    /// The newest message when the center first saw the edge.
     joined: u64,
     spans: Spans,
 }
@@ -37,113 +79,63 @@ impl Past {
         self.joined
     }
 
-    pub(super) fn is_of_messages(&self) -> bool {
-        self.of_messages
+    pub(super) fn numbers(&self) -> Numbers {
+        if self.of_messages { Numbers::Messages } else { Numbers::Versions }
     }
 
-    /// `past` after `change`, which also gets [`Past::joined`].
+    /// `past` after `change`.
     pub(super) fn changed(
         past: &SharedPast,
-        of_messages: bool,
-        change: impl FnOnce(&mut Spans, u64),
+        numbers: Numbers,
+        change: impl FnOnce(&mut Spans),
     ) -> SharedPast {
-        let same_kind = past.as_deref().filter(|past| past.of_messages == of_messages);
+        let of_messages = numbers == Numbers::Messages;
+        let same_kind = past.as_deref().filter(|past| past.numbers() == numbers);
         let mut next = same_kind.cloned().unwrap_or(Self { of_messages, ..Self::default() });
-        change(&mut next.spans, next.joined);
+        change(&mut next.spans);
         next.spans.trim(if of_messages { Room::ON_SERVER } else { ROOM_FOR_VERSIONS });
         (next.joined > 0 || next.spans != Spans::default()).then(|| Arc::new(next))
     }
 
-    pub(super) fn span_for(&self, target: Target) -> Option<&Span> {
-        let (of_messages, number) = number_of(target)?;
-        self.spans.get(number).filter(|_| of_messages == self.of_messages)
+    pub(super) fn verdict_on(&self, target: Target) -> Option<Verdict> {
+        self.span_for_version(target).map(Verdict::of)
     }
 
-    /// Corrects what the edge's standing says.
-    pub(super) fn judge(&self, target: Target, by_standing: Judgement, is_gone: bool) -> Judgement {
-        let Some(span) = self.span_for(target) else { return by_standing };
-        let state = match (target.message, span.outcome) {
-            (Some(_), MessageOutcome::Ran) => return by_standing,
-            (Some(message), _) if !target.names_edges && self.excuses(span, message.number) => {
-                EdgeState::Held
-            }
-            (None, MessageOutcome::Ran | MessageOutcome::Pending) if is_gone => EdgeState::Offline,
-            (None, MessageOutcome::Ran) => EdgeState::Acked,
-            (None, MessageOutcome::Pending) => EdgeState::Pending,
-            _ => EdgeState::Failed,
-        };
-        let is_expected = !matches!(state, EdgeState::Held | EdgeState::Offline);
-        Judgement { state, is_expected, outcome: target.message.map(|_| span.outcome), ..by_standing }
+    /// The standing tells all about the newest version, since the edge may have taken an answer to that back.
+    pub(super) fn span_for_version(&self, target: Target) -> Option<&Span> {
+        self.spans.get(target.version.get()).filter(|_| target.is_superseded && !self.of_messages)
     }
 
-    /// An output shows that the edge did try.
-    fn excuses(&self, span: &Span, number: u64) -> bool {
-        let is_passed = matches!(span.outcome, MessageOutcome::Expired | MessageOutcome::Cancelled);
-        number <= self.joined && is_passed && span.output.is_none()
+    /// The span of one message, which has its output.
+    pub(super) fn span_for_message(&self, number: u64) -> Option<&Span> {
+        self.spans.get(number).filter(|_| self.of_messages)
     }
 
-    /// The numbers for which it changes a judgement, in order.
-    fn stretches(&self) -> Vec<Stretch> {
-        let stretch =
-            |first, last, is_excused| Stretch { of_messages: self.of_messages, last, first, is_excused };
-        let split = |span: &Span| {
-            let excused =
-                if self.excuses(span, span.first) { self.joined.min(span.last) } else { span.first - 1 };
-            [stretch(span.first, excused, true), stretch(excused + 1, span.last, false)]
-        };
-        let telling = self.spans.iter().filter(|span| span.is_exception() || !self.of_messages);
-        telling.flat_map(split).filter(|stretch| stretch.first <= stretch.last).collect()
+    /// The first of `messages` that the edge has passed without running it, if there is one.
+    pub(super) fn first_passed_over(&self, messages: Messages) -> Option<PassedOver<'_>> {
+        let overlaps = |span: &&Span| span.first <= messages.last && messages.first <= span.last;
+        let span = self.telling_spans().find(overlaps).filter(|_| self.of_messages)?;
+        Some(PassedOver { span, is_from_before_it_came: self.excuses(span, span.first.max(messages.first)) })
+    }
+
+    /// The spans that change a judgement, in order. That a message ran is what the cursor says anyway.
+    pub(super) fn telling_spans(&self) -> impl Iterator<Item = &Span> {
+        self.spans.iter().filter(|span| span.is_exception() || !self.of_messages)
+    }
+
+    /// Whether a message of `span` is from before the edge came. An output shows that it did try.
+    pub(super) fn excuses(&self, span: &Span, number: u64) -> bool {
+        let was_skipped = matches!(span.outcome, MessageOutcome::Expired | MessageOutcome::Cancelled);
+        number <= self.joined && was_skipped && span.output.is_none()
     }
 }
 
-/// Whether it is a message's, and the number under which pasts know `target`. `None` if they cannot matter.
-fn number_of(target: Target) -> Option<(bool, u64)> {
-    let as_a_version = target.is_superseded.then_some((false, target.version.get()));
-    target.message.map(|message| (true, message.number)).or(as_a_version)
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Stretch {
-    of_messages: bool,
-    last: u64,
-    first: u64,
-    is_excused: bool,
-}
-
-/// How many entries of a book have each stretch in their pasts. It spares most counts a visit to them.
-#[derive(Debug, Clone, Default)]
-pub(super) struct Exceptions(RedBlackTreeMapSync<Stretch, u64>);
-
-impl Exceptions {
-    /// Notes that `entries` have gone from one past to another.
-    pub(super) fn replace(&mut self, old: &SharedPast, new: &SharedPast, entries: u64) {
-        let [old, new] = [old, new].map(|past| past.as_deref().map(Past::stretches).unwrap_or_default());
-        for stretch in new.iter().filter(|it| old.binary_search(it).is_err()) {
-            self.0.insert_mut(*stretch, self.0.get(stretch).unwrap_or(&0) + entries);
-        }
-        for stretch in old.iter().filter(|it| new.binary_search(it).is_err()) {
-            match self.0.get_mut(stretch) {
-                Some(count) if *count > entries => *count -= entries,
-                _ => _ = self.0.remove_mut(stretch),
-            }
-        }
-    }
-
-    /// The entries whose past bears on `target`: those that are not excused, and those that are.
-    /// `None` if that would take long to tell.
-    pub(super) fn count(&self, target: Target) -> Option<[u64; 2]> {
-        let Some((of_messages, number)) = number_of(target) else { return Some([0; 2]) };
-        let first = Stretch { of_messages, last: number, first: 0, is_excused: false };
-        let mut reaching = self.0.range(first..).take_while(|(it, _)| it.of_messages == of_messages);
-        let mut counts = [0; 2];
-        for (stretch, entries) in reaching.by_ref().take(MOST_VISITED).filter(|(it, _)| it.first <= number) {
-            counts[usize::from(stretch.is_excused)] += entries;
-        }
-        reaching.next().is_none().then_some(counts)
-    }
-
-    /// Whether some entry's past may bear on `target`.
-    pub(super) fn may_have(&self, target: Target) -> bool {
-        self.count(target) != Some([0; 2])
+/// Adds `span` where `spans` say nothing yet.
+pub(super) fn fill_in(spans: &mut Spans, span: Span) {
+    let overlaps = |own: &&Span| own.first <= span.last && span.first <= own.last;
+    let earlier: Vec<Span> = spans.iter().filter(overlaps).cloned().collect();
+    spans.set(span);
+    for own in earlier {
+        spans.set(own);
     }
 }

@@ -6,59 +6,43 @@ use std::sync::Arc;
 
 use deltafan_core::results::{MessageOutcome, Span, Spans};
 use deltafan_core::{Position, Version};
-use deltafan_link::{Announcement, ChannelReport, MAX_SLOTS_PER_SHARD, Slots};
-use deltafan_server::quota::Full;
+use deltafan_link::{Accounted, Acked, Announcement, ChannelReport, MAX_SLOTS_PER_SHARD, Slots};
 
-use super::answers::{self, Account, AnswerTerms};
-use super::book::{Book, Indexes};
-use super::entry::EntryId;
-use super::erasure::Erased;
-use super::past::Past;
+use super::answers::{self, AnswerTerms};
+use super::book::{Book, NoRoom};
+use super::books::Indexes;
+use super::channel_log::{MessageLog, Terms};
+use super::entry::{Entry, EntryId};
+use super::past::{Numbers, Past};
 use super::slots::Shard;
-use super::standing::{Contact, Cursor, Standing};
-use super::target::Target;
+use super::standing::{Contact, Cursor};
 
-/// What the ledger must be told of a channel in order to take a report on it.
-pub(crate) struct ReportTerms<'a> {
-    pub(crate) newest: Target,
-    /// Answers to other versions are dropped.
-    pub(crate) is_published: &'a dyn Fn(Version) -> bool,
-    pub(crate) erased: Erased,
-    /// The report's mark, while the newest version is rolling out, and else 0.
+/// How deltafan's own clients name their releases. They give results whenever they run messages.
+const OWN_CLIENTS: [&str; 2] = ["rust/", "typescript/"];
+
+/// Where a report comes from.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Source {
+    pub(crate) shard: Shard,
+    /// The newest mark that the relay had been sent when it heard all this.
     pub(crate) mark: u64,
-    /// Whether some edges may know the channel's versions as those of another history.
-    pub(crate) is_diverged: bool,
     /// Whether the relay is sending its edges away. They are then lost, as if it had crashed.
     pub(crate) is_draining: bool,
-    /// The newest wait or wave that is under way, or 0.
-    pub(crate) arrival: u64,
-    /// The newest few versions that were rolled back.
-    pub(crate) rolled_back: &'a [Target],
-    /// `None` unless the channel has, or last had, messages.
-    pub(crate) messages: Option<&'a dyn MessageLog>,
 }
 
-/// What the ledger asks about a channel's messages.
-pub(crate) trait MessageLog {
-    /// The newest message's number.
-    fn newest(&self) -> u64;
-    /// The newest message's number in `version`, if that is known.
-    fn last_in(&self, version: Version) -> Option<u64>;
-    /// The messages above `number` that were sent by `version`, and that it did not have.
-    fn gone_from(&self, version: Version, number: u64) -> Spans;
-    /// Numbers up to this may have stood for other messages, before a restore.
-    fn doubted(&self) -> u64;
+/// Which of a report's answers are about the center's own history.
+pub(crate) struct Trust<'a> {
+    /// Answers to other versions are dropped.
+    pub(crate) is_published: &'a dyn Fn(Version) -> bool,
+    /// Whether some edges may know the channel's versions as those of another history.
+    pub(crate) is_diverged: bool,
 }
 
 /// What a report held that is of use to the center's other parts.
 #[derive(Debug, Default)]
 pub(crate) struct Heard {
-    /// The entries that came online, whether or not they have left again.
-    pub(crate) came: Vec<EntryId>,
-    /// The entries that rejected a version, or answered without being online behind this relay.
-    pub(crate) others: Vec<EntryId>,
-    /// The entries that were ephemeral, and are forgotten.
-    pub(crate) forgotten: Vec<EntryId>,
+    /// The entries that are gone, since their edges have left.
+    pub(crate) removed: Vec<EntryId>,
     /// The entries that said goodbye, and are online elsewhere. An answer from there shows a later process.
     pub(crate) lingering: Vec<EntryId>,
     /// Whether an edge may have become pending for an old version.
@@ -66,158 +50,196 @@ pub(crate) struct Heard {
     /// Each audit's id, a position, and the entries that reported holding it.
     pub(crate) audited: Vec<(u64, Position, Vec<EntryId>)>,
     /// The slots for which there is no room.
-    pub(crate) refused: BTreeMap<Full, Slots>,
+    pub(crate) refused: BTreeMap<NoRoom, Slots>,
     pub(crate) acks: u64,
     pub(crate) nacks: u64,
 }
 
-/// The slots of one report: the shard's table, and those that only carry answers.
-struct ReportSlots {
-    shard: Shard,
-    /// A slot that is not online lasts for one report, so it never enters a table.
+/// One report, while it is being entered.
+struct Reading<'a> {
+    book: &'a mut Book,
+    indexes: &'a mut Indexes,
+    terms: &'a Terms<'a>,
+    source: Source,
+    /// The slots that only carry answers. Such a slot lasts for one report, so it never enters a table.
     passing: BTreeMap<u32, EntryId>,
-}
-
-impl ReportSlots {
-    fn entries(&self, book: &Book, slots: &Slots) -> Vec<EntryId> {
-        let mut entries = book.slots().entries_in(self.shard, slots);
-        let span =
-            slots.min().zip(slots.max()).into_iter().flat_map(|(min, max)| self.passing.range(min..=max));
-        entries.extend(span.filter(|(slot, _)| slots.contains(**slot)).map(|(_, id)| id));
-        entries
-    }
+    /// The entries that may be away by the end of the report.
+    leaving: Vec<EntryId>,
+    heard: Heard,
 }
 
 pub(super) fn enter_report(
     book: &mut Book,
-    shard: Shard,
     mut report: ChannelReport,
-    terms: &ReportTerms,
+    source: Source,
+    trust: &Trust,
     indexes: &mut Indexes,
+    terms: &Terms,
 ) -> Heard {
-    let (now, absent) = (indexes.now, Contact::Offline { newest: terms.newest.version });
-    report.accounted.retain(|accounted| (terms.is_published)(accounted.version));
-    report.acked.retain(|acked| (terms.is_published)(acked.version));
-    report.rejected.retain(|rejected| (terms.is_published)(rejected.version));
-    terms.erased.apply_to_report(&mut report);
+    report.accounted.retain(|accounted| (trust.is_published)(accounted.version));
+    report.acked.retain(|acked| (trust.is_published)(acked.version));
+    report.rejected.retain(|rejected| (trust.is_published)(rejected.version));
+    terms.log.erased().apply_to_report(&mut report);
+
     let may_be_pending = !(report.announced.is_empty() && report.withdrawn.is_empty());
-    let mut heard = Heard { may_be_pending, ..Heard::default() };
-    let mut slots = ReportSlots { shard, passing: BTreeMap::new() };
+    let heard = Heard { may_be_pending, ..Heard::default() };
+    let mut reading =
+        Reading { book, indexes, terms, source, passing: BTreeMap::new(), leaving: Vec::new(), heard };
+    reading.take_announcements(&mut report);
+    reading.take_answers(&mut report, trust);
+    reading.take_notes(&report);
+    reading.take_departures(&report);
+    reading.heard
+}
 
-    let is_known = |it: &Announcement| indexes.directory.entry_of(&it.edge, &report.channel).is_some();
-    let leaving = report.announced.iter().filter(|it| report.goodbye.contains(it.slot) && is_known(it));
-    let leaving = leaving.map(|it| it.slot).collect();
-    let past = terms
-        .messages
-        .filter(|_| !report.announced.is_empty())
-        .and_then(|log| Past::joining_at(log.newest()));
-    for announcement in announcements_to_keep(&mut report, leaving, terms) {
-        let Announcement { slot, online, .. } = announcement;
-        if !online {
-            book.release(shard, slot, absent, indexes);
+impl Reading<'_> {
+    fn take_announcements(&mut self, report: &mut ChannelReport) {
+        if report.announced.is_empty() {
+            return;
         }
-        let known =
-            (terms.arrival > 0).then(|| indexes.directory.entry_of(&announcement.edge, &report.channel));
-        let is_newcomer = known.is_some_and(|id| {
-            id.and_then(|id| book.entries().get(id)).is_none_or(|it| it.standing.is_free_to_stay_away())
-        });
-        match book.enter(shard, announcement, (Standing::new(shard.relay, absent), &past), indexes) {
-            Ok(id) if online => {
-                book.assign(shard, slot, id, absent, indexes);
-                book.entries_mut().change(&[id], |standing| {
-                    standing.said_goodbye = false;
-                    let lacks_newest = standing.answers.applied() < terms.newest.version;
-                    if is_newcomer && lacks_newest {
-                        standing.arrival = terms.arrival;
+        let shard = self.source.shard;
+        let now = self.terms.now.instant;
+        let answering = answering_slots(report);
+        let past = self.terms.log.messages().and_then(|log| Past::joining_at(log.newest()));
+        for announcement in std::mem::take(&mut report.announced) {
+            let Announcement { slot, online, .. } = announcement;
+            let has_subscribed = announcement.labels.is_some();
+            let known = self.indexes.directory.entry_of(&announcement.edge, &report.channel);
+            if !online || known != self.book.slots().entry_in(shard, slot) {
+                self.release(slot, Contact::Offline);
+            }
+            // Any id can send an answer over HTTP, and one that is dropped must not add an edge.
+            let is_news = has_subscribed || answering.contains(slot) || known.is_some();
+            let is_late = !online && self.indexes.forgotten.has(&announcement.edge, &report.channel, now);
+            if slot >= MAX_SLOTS_PER_SHARD || is_late || !(online || is_news) {
+                continue;
+            }
+            if online {
+                self.indexes.forgotten.note_online(
+                    &announcement.edge,
+                    &report.channel,
+                    self.source.mark,
+                    now,
+                );
+            }
+            match self.book.enter(shard, announcement, &past, self.indexes, self.terms) {
+                Ok(id) if online => {
+                    self.book.assign(shard, slot, id, self.indexes, self.terms);
+                    self.book.entries_mut().change(&[id], |standing| standing.said_goodbye = false);
+                }
+                Ok(id) => {
+                    if has_subscribed {
+                        self.book.note_visit(id, shard.relay, self.indexes, self.terms);
                     }
-                });
-                heard.came.push(id);
-            }
-            Ok(id) => drop(slots.passing.insert(slot, id)),
-            Err(full) => {
-                book.release(shard, slot, absent, indexes);
-                heard.refused.entry(full).or_default().insert(slot);
+                    self.passing.insert(slot, id);
+                    self.leaving.push(id);
+                }
+                Err(no_room) => _ = self.heard.refused.entry(no_room).or_default().insert(slot),
             }
         }
     }
-    heard.others.extend(slots.passing.values());
 
-    for withdrawn in report.withdrawn {
-        let ids = slots.entries(book, &withdrawn.slots);
-        answers::withdraw(book.entries_mut(), &ids, withdrawn.keep, now);
+    fn take_answers(&mut self, report: &mut ChannelReport, trust: &Trust) {
+        let Terms { log, head, now, .. } = self.terms;
+        for withdrawn in &report.withdrawn {
+            let ids = self.entries_in(&withdrawn.slots);
+            answers::withdraw(self.book.entries_mut(), &ids, withdrawn.keep, *now);
+        }
+        if let Some(messages) = log.messages() {
+            let mut giving_results = Slots::new();
+            for line in std::mem::take(&mut report.accounted) {
+                giving_results |= &line.slots;
+                self.take_results(line, messages);
+            }
+            // A cursor is never taken back, so a version that may be another history's must not move it.
+            for acked in report.acked.iter().filter(|_| !trust.is_diverged) {
+                self.infer_results(acked, &(&acked.slots - &giving_results), messages);
+            }
+        }
+
+        let numbers = if log.messages().is_some() { Numbers::Messages } else { Numbers::Versions };
+        for Acked { version, result, slots } in std::mem::take(&mut report.acked) {
+            let ids = self.entries_in(&slots);
+            let is_rolling_out = head.waves.is_some() && version == head.version;
+            let mark = if is_rolling_out { self.source.mark } else { 0 };
+            let terms = AnswerTerms { mark, numbers, undone: log.undone() };
+            answers::ack(self.book.entries_mut(), &ids, version, &result.map(Arc::new), &terms, *now);
+            self.heard.acks += ids.len() as u64;
+        }
+        for rejected in std::mem::take(&mut report.rejected) {
+            let ids = self.entries_in(&rejected.slots);
+            answers::nack(self.book.entries_mut(), &ids, rejected.version, rejected.reason, numbers, *now);
+            self.heard.nacks += ids.len() as u64;
+            // The gate should not have to wait until the search for each edge's wave gets to these.
+            self.book.place(&ids, self.terms);
+        }
+        let passing: Vec<_> = self.passing.values().copied().collect();
+        self.book.place(&passing, self.terms);
     }
-    let mut giving_results = Slots::new();
-    for line in report.accounted {
-        let Some(log) = terms.messages else { break };
+
+    fn take_results(&mut self, line: Accounted, log: &dyn MessageLog) {
         // An edge may have got further than the version that it names, or than its relay has come.
         let results = line.results.up_to(log.newest());
         let has_cursor = log.last_in(line.version).is_some_and(|last| last >= results.cursor);
-        let version = if has_cursor { line.version } else { terms.newest.version };
+        let version = if has_cursor { line.version } else { self.terms.head.version };
         let cursor = Cursor { number: results.cursor, version };
-        giving_results |= &line.slots;
-        let account = Account { cursor, spans_after: &|_| results.spans.clone(), doubted: log.doubted() };
-        let ids = slots.entries(book, &line.slots);
-        answers::account(book.entries_mut(), &ids, &account, now);
-    }
-    let answer_terms = |version| AnswerTerms {
-        mark: if version == terms.newest.version { terms.mark } else { 0 },
-        of_messages: terms.messages.is_some(),
-        rolled_back: terms.rolled_back,
-    };
-    for acked in report.acked {
-        let (ids, version) = (slots.entries(book, &acked.slots), acked.version);
-        // A cursor is never taken back, so a version that may be another history's must not move it.
-        if let Some((log, number)) =
-            terms.messages.filter(|_| !terms.is_diverged).and_then(|log| Some((log, log.last_in(version)?)))
-        {
-            let ids = slots.entries(book, &(&acked.slots - &giving_results));
-            let infer = |known| infer_spans(log, version, known..number, acked.result.as_deref());
-            let account =
-                Account { cursor: Cursor { number, version }, spans_after: &infer, doubted: log.doubted() };
-            answers::account(book.entries_mut(), &ids, &account, now);
-        }
-        answers::ack(
-            book.entries_mut(),
-            &ids,
-            version,
-            &acked.result.map(Arc::new),
-            &answer_terms(version),
-            now,
-        );
-        heard.acks += ids.len() as u64;
-    }
-    for rejected in report.rejected {
-        let (ids, version) = (slots.entries(book, &rejected.slots), rejected.version);
-        answers::nack(book.entries_mut(), &ids, version, rejected.reason, &answer_terms(version), now);
-        heard.nacks += ids.len() as u64;
-        heard.others.extend(ids);
-    }
-    for line in report.audited {
-        let position = Position { version: line.version, digest: line.digest };
-        heard.audited.push((line.id, position, slots.entries(book, &line.slots)));
+        let ids = self.entries_in(&line.slots);
+        answers::account(self.book.entries_mut(), &ids, cursor, |_| results.spans.clone(), self.terms.now);
     }
 
-    let receiving = slots.entries(book, &report.receiving);
-    book.entries_mut().excuse_probe(&receiving);
-    for id in slots.entries(book, &report.superseded) {
-        book.note_takeover(id, indexes.duplicates, now.instant);
+    /// An ack without results says that the edge has run the messages of that version.
+    fn infer_results(&mut self, acked: &Acked, slots: &Slots, log: &dyn MessageLog) {
+        let Some(number) = log.last_in(acked.version) else { return };
+        let mut ids = self.entries_in(slots);
+        ids.retain(|id| self.book.entries().get(*id).is_some_and(runs_what_it_acks));
+        let cursor = Cursor { number, version: acked.version };
+        let spans_after = |known| infer_spans(log, acked.version, known..number, acked.result.as_deref());
+        answers::account(self.book.entries_mut(), &ids, cursor, spans_after, self.terms.now);
     }
-    let mut leaving = slots.entries(book, &report.goodbye);
-    book.entries_mut().change(&leaving, |standing| standing.said_goodbye = true);
-    let table_size = book.slots().size_of(shard.link) as u32;
-    for slot in report.left.range(..table_size) {
-        let is_sent_away = terms.is_draining && !report.goodbye.contains(slot);
-        book.release(shard, slot, if is_sent_away { Contact::Lost } else { absent }, indexes);
+
+    fn take_notes(&mut self, report: &ChannelReport) {
+        for line in &report.audited {
+            let position = Position { version: line.version, digest: line.digest };
+            self.heard.audited.push((line.id, position, self.entries_in(&line.slots)));
+        }
+        let receiving = self.entries_in(&report.receiving);
+        self.book.entries_mut().excuse_probe(&receiving);
+        for id in self.entries_in(&report.superseded) {
+            self.book.note_takeover(id, &mut self.indexes.duplicates, self.terms.now.instant);
+        }
     }
-    let is_online = |id: &EntryId| book.entries().get(*id).is_some_and(|it| it.standing.is_online());
-    heard.lingering = leaving.iter().copied().filter(is_online).collect();
-    // A rollout's gate must still see the nack of a canary that has stopped because of it.
-    let is_done_with = |it: &Standing| it.is_gone() && !(terms.newest.rolling_out && it.ends_in_rejection());
-    leaving.retain(|id| {
-        book.entries().get(*id).is_some_and(|it| is_done_with(it.standing))
-            && book.forget_if_away(*id, indexes)
-    });
-    Heard { forgotten: leaving, ..heard }
+
+    fn take_departures(&mut self, report: &ChannelReport) {
+        let said_goodbye = self.entries_in(&report.goodbye);
+        self.book.entries_mut().change(&said_goodbye, |standing| standing.said_goodbye = true);
+        let table_size = self.book.slots().size_of(self.source.shard.link) as u32;
+        for slot in report.left.range(..table_size) {
+            let is_sent_away = self.source.is_draining && !report.goodbye.contains(slot);
+            self.release(slot, if is_sent_away { Contact::Lost } else { Contact::Offline });
+        }
+        let is_online = |id: &EntryId| self.book.entries().get(*id).is_some_and(|it| it.standing.is_online());
+        self.heard.lingering = said_goodbye.into_iter().filter(is_online).collect();
+        self.heard.removed = self.book.remove_leavers(&self.leaving, self.indexes, self.terms);
+    }
+
+    fn release(&mut self, slot: u32, away: Contact) {
+        self.leaving.extend(self.book.release(self.source.shard, slot, away, self.indexes, self.terms));
+    }
+
+    fn entries_in(&self, slots: &Slots) -> Vec<EntryId> {
+        let mut entries = self.book.slots().entries_in(self.source.shard, slots);
+        if let Some((min, max)) = slots.min().zip(slots.max()) {
+            let passing = self.passing.range(min..=max).filter(|(slot, _)| slots.contains(**slot));
+            entries.extend(passing.map(|(_, id)| id));
+        }
+        entries
+    }
+}
+
+/// A gateway's client runs nothing, and neither does one of deltafan's own that gives no results.
+fn runs_what_it_acks(entry: Entry) -> bool {
+    let release = entry.release().map_or("", |release| release.as_str());
+    !entry.standing.only_receives && !OWN_CLIENTS.iter().any(|client| release.starts_with(client))
 }
 
 /// What an ack of `version` says of the messages above `cursors.start`, up to `cursors.end`: the edge ran those
@@ -234,23 +256,14 @@ fn infer_spans(log: &dyn MessageLog, version: Version, cursors: Range<u64>, resu
     spans
 }
 
-/// Any id can send an answer over HTTP, and one that is dropped must not add an edge. Nor does an edge
-/// that has come to nothing, and left again. `answering` starts as the slots whose goodbyes matter.
-fn announcements_to_keep(
-    report: &mut ChannelReport,
-    mut answering: Slots,
-    terms: &ReportTerms,
-) -> Vec<Announcement> {
-    let mut announced = std::mem::take(&mut report.announced);
-    if announced.iter().any(|it| !it.online) {
+/// The slots that have said something that counts. Only an edge that is not online needs this to be entered.
+fn answering_slots(report: &ChannelReport) -> Slots {
+    let mut answering = Slots::new();
+    if report.announced.iter().any(|announcement| !announcement.online) {
         report.accounted.iter().for_each(|line| answering |= &line.slots);
         report.acked.iter().for_each(|line| answering |= &line.slots);
         report.rejected.iter().for_each(|line| answering |= &line.slots);
         report.audited.iter().for_each(|line| answering |= &line.slots);
     }
-    let has_been_here = |it: &Announcement| it.labels.is_some() || answering.contains(it.slot);
-    announced.retain(|it| {
-        it.slot < MAX_SLOTS_PER_SHARD && (it.online || (has_been_here(it) && !terms.newest.version.is_zero()))
-    });
-    announced
+    answering
 }

@@ -2,6 +2,7 @@
 //!
 //! A *round* starts once changes have had a moment to gather. It writes every page that was unsaved
 //! then, in batches that are encoded by jobs, and at its end tells the relays which reports are settled.
+//! Responses that show an edge which the store does not have yet wait for that round too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -10,11 +11,12 @@ use deltafan_core::ChannelName;
 use deltafan_link::Down;
 
 use super::books::Books;
-use super::pages::write_page;
+use super::pages::{write_departed, write_page};
 use super::unsaved::Unsaved;
 use crate::machine::link::LinkId;
 use crate::machine::outbox::Outbox;
 use crate::machine::relays::{RelayId, Relays};
+use crate::machine::request::{RequestId, Response};
 use crate::machine::settings::Settings;
 use crate::machine::time::Now;
 use crate::machine::work::Work;
@@ -34,7 +36,14 @@ struct Round {
     reports: BTreeMap<(LinkId, u32), u64>,
     /// The pages of the batch in flight, if there is one.
     writing: Option<Vec<(ChannelName, usize, Unsaved)>>,
+    /// The channels whose new entries it writes.
+    with_new_entries: BTreeSet<ChannelName>,
+    /// The responses that go out at its end.
+    held: Held,
 }
+
+/// The center's `--max-calls` and `--max-waits` bound them.
+type Held = BTreeMap<RequestId, Response>;
 
 #[derive(Debug, Default)]
 pub(super) struct Saver {
@@ -43,6 +52,10 @@ pub(super) struct Saver {
     round: Option<Round>,
     is_resting: bool,
     is_to_clear_traces: bool,
+    /// The responses that go out at the end of the next round.
+    held: Held,
+    /// Those whose round is over.
+    released: Held,
 }
 
 impl Saver {
@@ -54,6 +67,58 @@ impl Saver {
     /// Has the next round leave nothing in the store's files of what it and earlier ones overwrote.
     pub(super) fn clear_traces(&mut self) {
         self.is_to_clear_traces = true;
+    }
+
+    /// Keeps a response until all that the ledger has now is durable.
+    pub(super) fn hold(&mut self, id: RequestId, response: Response, now: Now) {
+        // While the store fails, operators need the counts more than ever.
+        if self.is_resting {
+            self.released.insert(id, response);
+        } else {
+            self.held.insert(id, response);
+            self.schedule(now.instant);
+        }
+    }
+
+    /// Keeps a response until the entries of `channel`, or of all channels, are durable. Gives it back if they are.
+    pub(super) fn hold_for_new_entries(
+        &mut self,
+        id: RequestId,
+        response: Response,
+        channel: Option<&ChannelName>,
+        books: &Books,
+        now: Now,
+    ) -> Option<Response> {
+        let is_among = |channels: &BTreeSet<ChannelName>| match channel {
+            Some(channel) => channels.contains(channel),
+            None => !channels.is_empty(),
+        };
+        if self.is_resting {
+            return Some(response);
+        }
+        if is_among(&books.indexes.with_new_entries) {
+            self.hold(id, response, now);
+        } else if let Some(round) = self.round.as_mut().filter(|round| is_among(&round.with_new_entries)) {
+            round.held.insert(id, response);
+        } else {
+            return Some(response);
+        }
+        None
+    }
+
+    pub(super) fn next_released(&mut self) -> Option<(RequestId, Response)> {
+        self.released.pop_first()
+    }
+
+    /// Drops the response to a read whose caller has gone.
+    pub(super) fn cancel(&mut self, id: RequestId) {
+        let is_to_a_read =
+            |response: &Response| response.as_ref().is_ok_and(|reply| reply.shown_edges().is_some());
+        for held in self.round.iter_mut().map(|round| &mut round.held).chain([&mut self.held]) {
+            if held.get(&id).is_some_and(is_to_a_read) {
+                held.remove(&id);
+            }
+        }
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -86,6 +151,8 @@ impl Saver {
                     clears_traces: std::mem::take(&mut self.is_to_clear_traces),
                     reports,
                     writing: None,
+                    with_new_entries: std::mem::take(&mut books.indexes.with_new_entries),
+                    held: std::mem::take(&mut self.held),
                 });
                 self.due_at = None;
             }
@@ -96,7 +163,7 @@ impl Saver {
         let (mut pages, mut visits) = (Vec::new(), 0..settings.slice_edges.div_ceil(4));
         while let Some(channel) = visits.next().and(round.channels.first().cloned()) {
             let first = round.next_page;
-            match books.edit(&channel, settings, now, |book, _| book.entries_mut().take_unsaved_page(first)) {
+            match books.edit(&channel, |book, _| book.entries_mut().take_unsaved_page(first)) {
                 Some((number, unsaved)) => {
                     round.next_page = number + 1;
                     pages.push((channel, number, unsaved));
@@ -124,8 +191,14 @@ impl Saver {
         let snapshots: Vec<_> = pages.iter().map(snapshot).collect();
         round.writing = Some(pages.clone());
         Some(Work::new(move || {
+            let mut with_departed_written = None;
             for ((channel, number, unsaved), entries) in pages.into_iter().zip(snapshots) {
-                write_page(&entries.unwrap_or_default(), number, unsaved, channel.as_str(), &mut batch);
+                let entries = entries.unwrap_or_default();
+                write_page(&entries, number, unsaved, channel.as_str(), &mut batch);
+                if unsaved == Unsaved::Everything && with_departed_written.as_ref() != Some(&channel) {
+                    write_departed(&entries, channel.as_str(), &mut batch);
+                    with_departed_written = Some(channel);
+                }
             }
             batch
         }))
@@ -151,15 +224,19 @@ impl Saver {
             return;
         }
         for (channel, number, unsaved) in pages {
-            books.edit(&channel, settings, now, |book, _| book.entries_mut().mark_unsaved(number, unsaved));
+            books.edit(&channel, |book, _| book.entries_mut().mark_unsaved(number, unsaved));
             round.channels.insert(channel);
         }
         round.next_page = 0;
+        self.released.append(&mut round.held);
+        self.released.append(&mut self.held);
         (self.due_at, self.is_resting) = (Some(now.after(settings.ledger_delay)), true);
     }
 
     fn end_round(&mut self, outbox: &mut Outbox) {
-        for ((link, shard), sequence) in self.round.take().into_iter().flat_map(|round| round.reports) {
+        let Some(mut round) = self.round.take() else { return };
+        self.released.append(&mut round.held);
+        for ((link, shard), sequence) in round.reports {
             outbox.send(link, Down::Settled { shard, sequence });
         }
     }

@@ -6,14 +6,21 @@ use std::sync::Arc;
 use deltafan_api::List;
 use deltafan_core::{EdgeId, Labels};
 
+#[derive(Debug)]
+struct Named {
+    labels: Vec<Labels>,
+    edges: BTreeSet<EdgeId>,
+}
+
 /// The default selects every edge. A copy is cheap.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Selection(Option<Arc<(Vec<Labels>, BTreeSet<EdgeId>)>>);
+pub(crate) struct Selection(Option<Arc<Named>>);
 
 impl Selection {
     pub(crate) fn new(labels: &List<Labels>, edges: &List<EdgeId>) -> Self {
-        let names_some = !(labels.0.is_empty() && edges.0.is_empty());
-        Self(names_some.then(|| Arc::new((labels.0.clone(), edges.0.iter().cloned().collect()))))
+        let named = Named { labels: labels.0.clone(), edges: edges.0.iter().cloned().collect() };
+        let names_some = !(named.labels.is_empty() && named.edges.is_empty());
+        Self(names_some.then(|| Arc::new(named)))
     }
 
     pub(crate) fn is_everyone(&self) -> bool {
@@ -21,13 +28,20 @@ impl Selection {
     }
 
     pub(crate) fn has(&self, edge: &EdgeId, labels: &Labels) -> bool {
-        self.0.as_deref().is_none_or(|(wanted, edges)| {
-            (edges.is_empty() || edges.contains(edge)) && wanted.iter().all(|wanted| labels.includes(wanted))
-        })
+        let has_id = |named: &Named| named.edges.is_empty() || named.edges.contains(edge);
+        self.0.as_deref().is_none_or(has_id) && self.has_labels(labels)
+    }
+
+    pub(super) fn has_labels(&self, labels: &Labels) -> bool {
+        self.0.iter().flat_map(|named| &named.labels).all(|wanted| labels.includes(wanted))
+    }
+
+    pub(super) fn names_edges(&self) -> bool {
+        self.edges().next().is_some()
     }
 
     /// The ids that it names.
     pub(super) fn edges(&self) -> impl Iterator<Item = &EdgeId> {
-        self.0.iter().flat_map(|named| &named.1)
+        self.0.iter().flat_map(|named| &named.edges)
     }
 }

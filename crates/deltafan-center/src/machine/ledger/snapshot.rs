@@ -6,16 +6,19 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use deltafan_api::{Counts, EdgeState, MessageCounts, Reason, RegionCounts};
-use deltafan_core::{EdgeId, Region};
+use deltafan_core::{EdgeId, Region, Version};
 use serde::{Deserialize, Serialize};
 
+use super::departed::Record;
 use super::duplicates::SharedIds;
 use super::entries::Entries;
 use super::entry::Entry;
+use super::exceptions::Affected;
 use super::gist::Gist;
+use super::judgement::Judgement;
 use super::selection::Selection;
-use super::standing::Standing;
-use super::target::{Judgement, Target};
+use super::standing::{Contact, Standing};
+use super::target::Target;
 use crate::machine::paging::smallest;
 use crate::machine::relays::{Site, Sites};
 
@@ -37,8 +40,65 @@ pub(crate) struct Outcome {
     /// Whether it was still rolling out.
     #[serde(default)]
     pub(crate) in_waves: bool,
+    /// The version that the rollback went back to. All in between were undone with this one.
+    #[serde(default)]
+    pub(crate) restored: Option<Version>,
     #[serde(skip)]
     pub(crate) messages: MessageCounts,
+}
+
+/// What a wait needs to know.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Prospect {
+    pub(crate) counts: Counts,
+    /// The expected edges that will not confirm, however long it waits.
+    pub(crate) hopeless: u64,
+}
+
+/// Edges that count alike.
+struct Alike<'a> {
+    /// `None` for ids that the center does not know.
+    region: Option<&'a Region>,
+    /// `None` for edges that have left the list.
+    judgement: Option<Judgement>,
+    edges: u64,
+}
+
+impl<'a> Alike<'a> {
+    fn departed(record: &'a Record, edges: u64) -> Self {
+        Self { region: Some(&record.region), judgement: record.remains.judgement(), edges }
+    }
+
+    fn add_to(&self, counts: &mut Counts) {
+        match self.judgement {
+            Some(judgement) => judgement.count(self.edges, counts),
+            None => counts.left += self.edges,
+        }
+    }
+}
+
+impl Entries {
+    /// Counts without a visit. Where pasts matter it errs toward fewer acks, and only a [`Snapshot`] is exact.
+    pub(crate) fn counts(&self, target: Target) -> Counts {
+        let mut counts = Counts::default();
+        for (standing, edges) in self.groups(target.version) {
+            standing.judge(target).count(edges, &mut counts);
+        }
+        let affected = self.affected_by(target).unwrap_or(Affected { others: counts.acked, excused: 0 });
+        let failed = affected.others.min(counts.acked);
+        let excused = affected.excused.min(counts.acked - failed);
+        counts.acked -= failed + excused;
+        counts.received = counts.received.min(counts.acked);
+        counts.failed += failed;
+        counts.held += excused;
+        counts.expected -= excused;
+
+        let everyone = Selection::default();
+        for (record, edges) in self.departed().into_iter().flat_map(|it| it.of(target.version, &everyone)) {
+            Alike::departed(record, edges).add_to(&mut counts);
+        }
+        counts.summed()
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -104,18 +164,21 @@ impl Snapshot {
 
     /// `target`, for a caller who has chosen these edges.
     pub(crate) fn aim(&self, target: Target) -> Target {
-        Target { names_edges: self.selection.edges().next().is_some(), ..target }
+        Target { names_edges: self.selection.names_edges(), ..target }
     }
 
     pub(crate) fn outcome(&self, target: Target) -> Outcome {
         let mut regions: BTreeMap<&Region, Counts> = BTreeMap::new();
-        let (mut counts, mut messages) = (Counts::default(), MessageCounts::default());
-        self.judge_all(target, |standing, judgement, edges| {
-            judgement.count(edges, &mut counts);
-            if let Some(standing) = standing {
-                judgement.count(edges, regions.entry(&self.site_of(standing).region).or_default());
+        let mut counts = Counts::default();
+        let mut messages = MessageCounts::default();
+        self.judge_all(target, |alike| {
+            alike.add_to(&mut counts);
+            if let Some(region) = alike.region {
+                alike.add_to(regions.entry(region).or_default());
             }
-            judgement.outcome.inspect(|outcome| *messages.of_mut(*outcome) += edges);
+            if let Some(outcome) = alike.judgement.and_then(|judgement| judgement.outcome) {
+                *messages.of_mut(outcome) += alike.edges;
+            }
         });
         let describe = |(region, counts): (&Region, Counts)| RegionCounts {
             region: region.clone(),
@@ -125,39 +188,69 @@ impl Snapshot {
             counts: counts.summed(),
             regions: regions.into_iter().map(describe).collect(),
             reasons: if counts.failed > 0 { self.reasons(target) } else { Vec::new() },
-            rolled_back: target.is_rolled_back,
+            rolled_back: target.is_rolled_back(),
             in_waves: target.rolling_out,
+            restored: None,
             messages,
         }
     }
 
-    pub(crate) fn counts(&self, target: Target) -> Counts {
-        let mut counts = Counts::default();
-        self.judge_all(target, |_, judgement, edges| judgement.count(edges, &mut counts));
-        counts.summed()
+    pub(crate) fn prospect(&self, target: Target) -> Prospect {
+        let mut prospect = Prospect::default();
+        self.judge_all(target, |alike| {
+            alike.add_to(&mut prospect.counts);
+            if alike.judgement.is_some_and(|judgement| judgement.is_hopeless) {
+                prospect.hopeless += alike.edges;
+            }
+        });
+        Prospect { counts: prospect.counts.summed(), ..prospect }
     }
 
-    /// The first few expected edges that are offline, or that the center does not know.
+    /// How many of the selected edges have left the list.
+    pub(crate) fn left(&self, target: Target) -> u64 {
+        self.departed(target).filter(|alike| alike.judgement.is_none()).map(|alike| alike.edges).sum()
+    }
+
+    /// Whether [`Snapshot::absent`] may find any.
+    pub(crate) fn may_have_absent(&self, counts: &Counts) -> bool {
+        let has_lost = counts.pending > 0 && self.entries.has_any(|it| it.contact == Contact::Lost);
+        counts.acked < counts.expected && (counts.offline > 0 || has_lost)
+    }
+
+    /// The first few expected edges that have not answered and are not online, or that the center does not know.
     pub(crate) fn absent(&self, target: Target) -> Vec<EdgeId> {
-        let is_absent = |it: &Entry| {
-            matches!(it.judge(target), Judgement { state: EdgeState::Offline, is_expected: true, .. })
+        let is_absent = |entry: &Entry| {
+            let judgement = entry.judge(target);
+            judgement.owes() && judgement.state != EdgeState::Failed && !entry.standing.is_online()
         };
         let absent = self.selected().filter(is_absent).map(|entry| entry.edge()).chain(self.unknown());
         smallest(absent, MAX_ABSENT, Ord::cmp).into_iter().cloned().collect()
     }
 
-    /// Shows `visit` every edge, in groups with their sizes. Those that the center does not know have no standing.
-    fn judge_all(&self, target: Target, mut visit: impl FnMut(Option<&Standing>, Judgement, u64)) {
+    /// Shows `visit` every edge, those that are gone included.
+    fn judge_all<'a>(&'a self, target: Target, mut visit: impl FnMut(Alike<'a>)) {
+        let mut visit_present = |standing: &Standing, judgement, edges| {
+            visit(Alike { region: Some(&self.site_of(standing).region), judgement: Some(judgement), edges });
+        };
         if self.counts_by_cohort(target) {
-            let groups = self.entries.groups(target.version);
-            return groups
-                .for_each(|(standing, edges)| visit(Some(&standing), standing.judge(target), edges));
+            for (standing, edges) in self.entries.groups(target.version) {
+                visit_present(&standing, standing.judge(target), edges);
+            }
+        } else {
+            for entry in self.selected() {
+                visit_present(entry.standing, entry.judge(target), 1);
+            }
+            // An id that the ledger lacks counts as away, so that a misspelt one cannot pass a wait.
+            let judgement = Some(Judgement::expected(EdgeState::Offline));
+            visit(Alike { region: None, judgement, edges: self.unknown().len() as u64 });
         }
-        self.selected().for_each(|entry| visit(Some(entry.standing), entry.judge(target), 1));
-        // An id that the ledger lacks counts as away, so that a misspelt one cannot pass a wait.
-        let missing =
-            Judgement { state: EdgeState::Offline, is_expected: true, outcome: None, only_receives: false };
-        visit(None, missing, self.unknown().len() as u64);
+        self.departed(target).for_each(visit);
+    }
+
+    fn departed(&self, target: Target) -> impl Iterator<Item = Alike<'_>> {
+        let records =
+            self.entries.departed().into_iter().flat_map(move |it| it.of(target.version, &self.selection));
+        records.map(|(record, edges)| Alike::departed(record, edges))
     }
 
     fn unknown(&self) -> BTreeSet<&EdgeId> {
@@ -169,7 +262,7 @@ impl Snapshot {
     }
 
     fn has_reasons_by_group(&self, target: Target) -> bool {
-        self.counts_by_cohort(target) && target.message.is_none() && !target.is_rolled_back
+        self.counts_by_cohort(target) && target.messages.is_none() && !target.is_rolled_back()
     }
 
     /// Why edges are in the state `failed`, commonest first. The last may stand for all the rarer ones.

@@ -14,8 +14,11 @@ pub(super) enum Unsaved {
 
 impl Unsaved {
     pub(super) fn between(before: &Standing, after: &Standing) -> Self {
-        let rest = |it: &Standing| (it.contact, it.class(), it.gave_up);
-        if rest(before) != rest(after) {
+        let rest =
+            |it: &Standing| (it.class(), it.listed_until, it.said_goodbye, it.only_receives, it.gave_up);
+        // A place that an ack has ended may stay in the store, since it names an old version.
+        let has_new_place = after.place.is_some() && after.place != before.place;
+        if rest(before) != rest(after) || has_new_place {
             Self::Standings
         } else if (before.answers, before.cursor) != (after.answers, after.cursor) {
             Self::Answers

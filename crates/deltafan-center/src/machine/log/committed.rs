@@ -12,7 +12,7 @@ use super::history::History;
 use super::numbering::{Numbered, Numbering};
 use super::rewind::{Rewind, gone};
 use super::state::State;
-use crate::machine::ledger::{Fate, Message, MessageLog, Target};
+use crate::machine::ledger::{ChannelLog, Erased, Fate, Head, MessageLog, Messages, Target, UndoneVersions};
 use crate::machine::work::Work;
 
 /// Undoing this much is worth it however small the channel, since it may give a patch in place of a snapshot.
@@ -55,18 +55,19 @@ impl Committed {
 
     /// What callers judge the edges by, for `version`.
     pub(crate) fn target(&self, version: Version) -> Target {
-        let (record, taken_back) =
-            (&self.head.record, self.history.outcome(version).filter(|it| it.rolled_back));
+        let record = &self.head.record;
+        let undone = self.history.undone_with(version);
         let numbered = self.numbered(version).filter(|it| it.last > record.horizons().untracked);
         let plain = record.target(version);
         Target {
-            rolling_out: plain.rolling_out || taken_back.is_some_and(|it| it.in_waves),
+            rolling_out: plain.rolling_out || undone.is_some_and(|it| it.was_rolling_out),
             is_superseded: version < self.head.version(),
-            is_rolled_back: taken_back.is_some(),
-            message: numbered.map(|it| Message {
-                number: it.last,
-                is_own: it.is_send,
-                fate: self.fate(it.last, Some(version)),
+            undone_by: undone.map(|it| it.by),
+            messages: numbered.map(|it| {
+                let first = it.first();
+                let gone = self.numbering.as_ref().and_then(|numbering| numbering.first_gone(first, it.last));
+                let fate = self.fate(gone.unwrap_or(it.last), Some(version));
+                Messages { first, last: it.last, are_its_own: it.is_send, fate }
             }),
             ..plain
         }
@@ -87,7 +88,28 @@ impl Committed {
             );
             return Err(Refusal::new(ErrorCode::VersionGone, message));
         }
+        // An ack of a later version would count for this one, which may have been undone or deleted by then.
+        let is_erased =
+            version < self.head.record.oldest_kept() && self.numbered(version).is_none_or(|it| it.last == 0);
+        if is_erased || !self.history.knows_fate_of(version, self.head.record.rolled_back_at) {
+            let message =
+                format!("the center no longer knows what became of version {version} of {}", self.channel);
+            return Err(Refusal::new(ErrorCode::VersionGone, message));
+        }
         Ok(self.target(version))
+    }
+
+    /// As [`Committed::target_of_message`], unless it is too old for the center to tell who had to run it.
+    pub(crate) fn target_of_recent_message(&self, number: u64) -> Result<Target, Refusal> {
+        let target = self.target_of_message(number)?;
+        if self.version_of(number).is_some() {
+            return Ok(target);
+        }
+        let message = format!(
+            "the center no longer knows who had to run message {number} of {}; `results` still lists what edges said",
+            self.channel
+        );
+        Err(Refusal::new(ErrorCode::VersionGone, message))
     }
 
     pub(crate) fn target_of_message(&self, number: u64) -> Result<Target, Refusal> {
@@ -97,14 +119,11 @@ impl Committed {
                 format!("message {number} of {} is from before the center kept results", self.channel);
             return Err(Refusal::new(ErrorCode::VersionGone, message));
         }
-        let version = self.numbering.as_ref().and_then(|numbering| numbering.version_of(number));
-        let message = Some(Message { number, is_own: true, fate: self.fate(number, version) });
+        let version = self.version_of(number);
+        let messages =
+            Messages { first: number, last: number, are_its_own: true, fate: self.fate(number, version) };
         // A message that is older than the numbering is taken to be as old as the channel.
-        Ok(Target { version: version.unwrap_or(1.into()), message, ..Target::default() })
-    }
-
-    pub(crate) fn recently_rolled_back(&self) -> Vec<Target> {
-        self.history.recently_rolled_back().map(|version| self.target(version)).collect()
+        Ok(Target { version: version.unwrap_or(1.into()), messages: Some(messages), ..Target::default() })
     }
 
     pub(super) fn check_sent(&self, number: u64) -> Result<(), Refusal> {
@@ -135,11 +154,12 @@ impl Committed {
     }
 
     /// Follows the reading of all rows.
-    pub(super) fn finish_numbering(&mut self, expiries: &Expiries) {
+    pub(super) fn finish_reading(&mut self, expiries: &Expiries) {
+        self.history.find_undone();
         let (version, record) = (self.head.version(), &self.head.record);
         if record.kind == Some(ChannelKind::Messages) && self.numbered(version).is_none() {
             // The versions of format 1 do not name their messages.
-            self.number(Numbered { version, last: record.last_message, is_send: false }, None);
+            self.number(Numbered { version, last: record.last_message, is_send: false, sent: 0 }, None);
         }
         self.set_live(expiries);
     }
@@ -229,6 +249,28 @@ impl Committed {
     }
 }
 
+impl ChannelLog for Committed {
+    fn head(&self) -> Head {
+        self.head.record.head()
+    }
+
+    fn erased(&self) -> Erased {
+        self.head.record.erased()
+    }
+
+    fn undone(&self) -> &[UndoneVersions] {
+        self.history.undone()
+    }
+
+    fn target(&self, version: Version) -> Target {
+        Committed::target(self, version)
+    }
+
+    fn messages(&self) -> Option<&dyn MessageLog> {
+        self.head.record.is_of_messages().then_some(self)
+    }
+}
+
 impl MessageLog for Committed {
     fn newest(&self) -> u64 {
         self.head.record.last_message
@@ -242,7 +284,7 @@ impl MessageLog for Committed {
         self.numbering.as_ref().map(|it| it.gone_from(version, number)).unwrap_or_default()
     }
 
-    fn doubted(&self) -> u64 {
-        self.head.record.horizons().doubted
+    fn version_of(&self, number: u64) -> Option<Version> {
+        self.numbering.as_ref()?.version_of(number)
     }
 }

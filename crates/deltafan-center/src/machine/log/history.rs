@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::fingerprints::write_fingerprints;
 use super::numbering::Numbered;
 use super::state::Record;
-use crate::machine::ledger::Outcome;
+use super::undone::{Rollback, undone_by};
+use crate::machine::ledger::{Outcome, UndoneVersions};
 use crate::machine::rows::{self, BadRow};
 use crate::machine::settings::Settings;
 use crate::machine::time::WallMs;
@@ -22,8 +23,6 @@ const MIN_VERSIONS: usize = 2;
 const TRIM_FRACTION: usize = 16;
 /// Up to this many outcomes outlive their versions, so that a late wait still learns of a rollback.
 const LINGERING_OUTCOMES: usize = 100;
-/// An edge that moves past an older rollback than these is not remembered as having had that version.
-const RECENT_OUTCOMES: usize = 16;
 /// A new version looks this far back for one with the same author, so that the two can share the name.
 const AUTHOR_LOOKBACK: usize = 8;
 /// No history is this large, and sums of smaller sizes cannot overflow.
@@ -47,11 +46,19 @@ pub(crate) struct VersionRow {
     /// Its newest message, or 0, on a channel that has ever had messages.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) last_message: Option<u64>,
+    /// How many messages it sent. Formats 1 and 2 do not say.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) sent: u64,
 }
 
 impl VersionRow {
     pub(super) fn numbered(&self, version: Version) -> Option<Numbered> {
-        self.last_message.map(|last| Numbered { version, last, is_send: self.cause == Cause::Message })
+        self.last_message.map(|last| Numbered {
+            version,
+            last,
+            is_send: self.cause == Cause::Message,
+            sent: self.sent,
+        })
     }
 }
 
@@ -98,6 +105,8 @@ pub(crate) struct History {
     kept_bytes: u64,
     /// Sorted by version.
     outcomes: VecDeque<(Version, Outcome)>,
+    /// What the rollbacks among those outcomes undid.
+    undone: Box<[UndoneVersions]>,
 }
 
 /// What one commit drops from history.
@@ -147,17 +156,42 @@ impl History {
     }
 
     pub(crate) fn is_rolled_back(&self, version: Version) -> bool {
-        self.outcome(version).is_some_and(|outcome| outcome.rolled_back)
+        self.undone_with(version).is_some()
     }
 
-    /// The newest few versions that were rolled back.
-    pub(super) fn recently_rolled_back(&self) -> impl Iterator<Item = Version> {
-        self.outcomes
-            .iter()
-            .rev()
-            .take(RECENT_OUTCOMES)
-            .filter(|(_, it)| it.rolled_back)
-            .map(|(version, _)| *version)
+    pub(super) fn undone(&self) -> &[UndoneVersions] {
+        &self.undone
+    }
+
+    /// The versions that one rollback undid, if `version` is among them.
+    pub(super) fn undone_with(&self, version: Version) -> Option<&UndoneVersions> {
+        let place = self.undone.partition_point(|undone| undone.last < version);
+        self.undone.get(place).filter(|undone| undone.first <= version)
+    }
+
+    /// Whether it can still tell if `version` was undone. `rolled_back_at` is the version of the newest rollback.
+    pub(super) fn knows_fate_of(&self, version: Version, rolled_back_at: Version) -> bool {
+        let may_have_dropped_outcomes = self.outcomes.len() >= LINGERING_OUTCOMES;
+        let is_covered = self.outcomes.front().is_some_and(|(oldest, _)| *oldest <= version);
+        version >= rolled_back_at
+            || !may_have_dropped_outcomes
+            || is_covered
+            || self.summary(version).is_some()
+    }
+
+    /// Works out what is undone. It follows the reading of all rows, and each change to the outcomes.
+    pub(super) fn find_undone(&mut self) {
+        let rolled_back = self.outcomes.iter().filter(|(_, outcome)| outcome.rolled_back);
+        let rollbacks = rolled_back.map(|(replaced, outcome)| {
+            // Formats 1 and 2 say in the next version alone where the rollback went.
+            let restored = outcome.restored.or_else(|| self.summaries_above(*replaced).next()?.restored);
+            Rollback {
+                restored: restored.unwrap_or(replaced.previous()),
+                replaced: *replaced,
+                ended_a_rollout: outcome.in_waves,
+            }
+        });
+        self.undone = undone_by(rollbacks);
     }
 
     /// Whether over half of the edges that were there had failed `version` when the next one came.
@@ -226,13 +260,18 @@ impl History {
         added.into_iter().for_each(|summary| self.push(summary));
         self.kept_bytes -=
             self.summaries.drain(..trim.dropped.len()).map(|summary| summary.kept_bytes()).sum::<u64>();
+        let has_new_outcomes = !outcomes.is_empty();
         for (version, outcome) in outcomes {
             match self.outcomes.binary_search_by_key(&version, |(own, _)| *own) {
                 Ok(place) => self.outcomes[place].1 = outcome,
                 Err(place) => self.outcomes.insert(place, (version, outcome)),
             }
         }
-        self.outcomes.drain(..self.outcomes.partition_point(|(version, _)| *version < trim.first_outcome));
+        let dropped = self.outcomes.partition_point(|(version, _)| *version < trim.first_outcome);
+        self.outcomes.drain(..dropped);
+        if has_new_outcomes || dropped > 0 {
+            self.find_undone();
+        }
     }
 
     fn push(&mut self, mut summary: Summary) {

@@ -97,7 +97,7 @@ impl LogLoader {
                 Err(LoadError::new(*table, "", &BadRow::damaged("it was not read")))
             }
             _ => Ok(self.logs.into_values().map(|mut log| {
-                log.committed.finish_numbering(&log.expiries);
+                log.committed.finish_reading(&log.expiries);
                 *log
             })),
         }

@@ -25,6 +25,7 @@ pub(crate) mod rollback;
 mod safeguards;
 mod state;
 mod tip;
+mod undone;
 mod values;
 
 use std::mem;

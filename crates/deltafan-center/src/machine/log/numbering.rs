@@ -24,6 +24,15 @@ pub(super) struct Numbered {
     pub(super) last: u64,
     /// Whether it sent that message, and perhaps others with it.
     pub(super) is_send: bool,
+    /// How many it sent. Zero also if the store does not say.
+    pub(super) sent: u64,
+}
+
+impl Numbered {
+    /// The first message that it sent, or else its newest.
+    pub(super) fn first(&self) -> u64 {
+        self.last.saturating_sub(self.sent.saturating_sub(1))
+    }
 }
 
 #[derive(Debug)]
@@ -44,12 +53,16 @@ pub(super) struct Numbering {
 }
 
 impl Numbering {
-    pub(super) fn push(&mut self, numbered: Numbered, dropped: impl IntoIterator<Item = u64>) {
+    pub(super) fn push(&mut self, mut numbered: Numbered, dropped: impl IntoIterator<Item = u64>) {
         // A cancelled message is dropped again when it would have expired.
         let dropped = dropped.into_iter().filter(|number| self.live.contains(number));
         let dropped: RangeSet<u64> = dropped.map(|number| number..number + 1).collect();
         dropped.iter().for_each(|numbers| self.live.remove(numbers.clone()));
         let before = self.of(numbered.version.previous()).filter(|before| before.version == self.newest);
+        if numbered.is_send && numbered.sent == 0 {
+            let last_before = before.map(|it| it.last).or((numbered.version.get() == 1).then_some(0));
+            numbered.sent = last_before.map_or(1, |last| numbered.last.saturating_sub(last));
+        }
         let goes_on = before.is_some_and(|it| it.is_send && numbered.is_send && it.last + 1 == numbered.last);
         self.newest = numbered.version;
         if !goes_on || !dropped.is_empty() {
@@ -78,25 +91,20 @@ impl Numbering {
         // A skipped version has what the one before it had.
         let published = version.min(until);
         let sent_since = if first.is_send { published.get() - first.version.get() } else { 0 };
-        (version <= self.newest).then_some(Numbered { version, last: first.last + sent_since, ..first })
+        let sent = if sent_since > 0 { 1 } else { first.sent };
+        (version <= self.newest).then_some(Numbered { version, last: first.last + sent_since, sent, ..first })
     }
 
     /// The version that sent message `number`, if that is recent.
     pub(super) fn version_of(&self, number: u64) -> Option<Version> {
-        let sent_in_a_batch = |first: &Numbered| {
-            let before = self
-                .of(first.version.previous())
-                .map(|it| it.last)
-                .or((first.version.get() == 1).then_some(0));
-            first.is_send && before.is_some_and(|before| (before + 1..first.last).contains(&number))
-        };
-        let later = self.runs.iter().rev().map(|run| run.first).take_while(|first| first.last > number);
-        if let Some(batch) = later.last().filter(sent_in_a_batch) {
-            return Some(batch.version);
-        }
-        let first = self.runs.iter().rfind(|run| run.first.is_send && run.first.last <= number)?.first;
-        let found = self.of(first.version.checked_add(number - first.last)?)?;
-        (found.is_send && found.last == number).then_some(found.version)
+        let first = self.runs.iter().rfind(|run| run.first.is_send && run.first.first() <= number)?.first;
+        let found = self.of(first.version.checked_add(number.saturating_sub(first.last))?)?;
+        (found.is_send && (found.first()..=found.last).contains(&number)).then_some(found.version)
+    }
+
+    /// The first of these messages that the newest version does not have.
+    pub(super) fn first_gone(&self, first: u64, last: u64) -> Option<u64> {
+        self.live.gaps(&(first..last + 1)).next().map(|gap| gap.start)
     }
 
     /// The messages above `number` that had been sent by `version`, and that it did not have.

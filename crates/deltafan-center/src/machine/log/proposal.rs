@@ -57,7 +57,11 @@ impl Edit {
 
     /// Also stores how the edges stood with `version`.
     pub(crate) fn with_outcome(self, version: Version, outcome: Outcome) -> Self {
-        Self { outcome: Some((version, outcome)), ..self }
+        let restored = self.version.as_ref().and_then(|(summary, _)| summary.restored);
+        Self {
+            outcome: Some((version, Outcome { restored: restored.or(outcome.restored), ..outcome })),
+            ..self
+        }
     }
 
     /// Also stores an event, if the edit changes something. The log adds the channel and the actor.
@@ -189,7 +193,7 @@ impl Proposal {
 
     /// `batch` must take the store's values and expiries from the base to `content`.
     pub(super) fn with_rows(
-        self,
+        mut self,
         content: Manifest,
         changes: u64,
         (undo_bytes, retired): (u64, Option<Arc<Retired>>),
@@ -197,6 +201,13 @@ impl Proposal {
     ) -> Edit {
         let Self { channel, base, cause, author, message, published_at, version, restored, .. } = self;
         let position = Position { version, digest: content.digest() };
+        let sent = match &self.expiries {
+            Some(ExpiryChange::Add(numbers, ..)) => numbers.clone().count() as u64,
+            _ => 0,
+        };
+        if restored.is_some() {
+            self.record.rolled_back_at = version;
+        }
         let row = VersionRow {
             digest: position.digest,
             published_at,
@@ -212,13 +223,10 @@ impl Proposal {
                 Some(ChannelKind::Messages) => Some(self.record.last_message),
                 _ => (self.record.last_message > 0).then_some(0),
             },
+            sent,
         };
         batch.put(Table::Versions, channel.as_str(), rows::number_key(version.get()), rows::encode(&row));
 
-        let sent = match &self.expiries {
-            Some(ExpiryChange::Add(numbers, ..)) => numbers.clone().count() as u64,
-            _ => 0,
-        };
         let event = events::of_version(&channel, version, &row, sent, self.undone.as_ref());
         let published = Published {
             rolling_out: self.record.live_rollout().is_some(),

@@ -52,7 +52,15 @@ pub(crate) fn publish(
     let work = Work::new(move || {
         let (content, changes) = apply(proposal.base(), request, proposal.record.size_guard, &settings)?;
         if let Some((plan, edges)) = rollout.filter(|_| !changes.is_empty()) {
-            let rollout = Rollout::start(&channel, plan, stable, proposal.version, &edges, now)?;
+            let rollout = Rollout::start(
+                &channel,
+                plan,
+                stable,
+                proposal.version,
+                &edges,
+                settings.forget_ephemeral_after,
+                now,
+            )?;
             proposal.record.rollout = Some(Arc::new(rollout));
         }
         Ok(proposal.with_changes(content, changes).with_bookmarks(moved))

@@ -8,7 +8,7 @@ use deltafan_core::{Manifest, Position, TokenId, Version, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::safeguards::Lock;
-use crate::machine::ledger::{Erased, Head, Target};
+use crate::machine::ledger::{Erased, Head, Target, WaveRules};
 use crate::machine::rollout::Rollout;
 use crate::machine::time::WallMs;
 
@@ -61,6 +61,9 @@ pub(crate) struct Record {
     /// True from a restore until the rollout that was running in the backup has been paused.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) must_pause: bool,
+    /// The version that the newest rollback made, or zero.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) rolled_back_at: Version,
     /// The newest rollout.
     pub(crate) rollout: Option<Arc<Rollout>>,
     /// The token whose limit the channel counts against.
@@ -110,8 +113,14 @@ impl Record {
     }
 
     pub(crate) fn head(&self) -> Head {
-        let untracked = self.horizons().untracked;
-        Head { version: self.position.version, last_message: self.last_message, untracked }
+        let live = self.rollout.as_ref().filter(|rollout| rollout.is_live());
+        Head {
+            version: self.position.version,
+            stable: self.stable().version,
+            waves: live.map(|rollout| Arc::clone(rollout) as Arc<dyn WaveRules>),
+            last_message: self.last_message,
+            untracked: self.horizons().untracked,
+        }
     }
 
     /// Whether its pasts are those of messages: it has messages, or is deleted and once had some.

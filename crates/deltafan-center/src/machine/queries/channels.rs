@@ -13,7 +13,8 @@ use deltafan_core::ChannelName;
 use super::listing::{Catalog, Listing};
 use super::search::Search;
 use crate::machine::channel::Channel;
-use crate::machine::ledger::Ledger;
+use crate::machine::context::Context;
+use crate::machine::ledger::{Book, Snapshot};
 use crate::machine::paging::{page, smallest};
 use crate::machine::request::{Reply, Scope};
 
@@ -50,12 +51,21 @@ impl Cursor {
     }
 }
 
-fn newest_counts(channel: &Channel, ledger: &Ledger) -> Counts {
+/// The same as the channel's status, unless that would take a visit to very many edges.
+fn newest_counts(channel: &Channel, context: &Context) -> Counts {
     let target = channel.log().durable().newest_target();
-    ledger.book(channel.name()).map_or_else(Counts::default, |book| book.entries().counts(target))
+    let Some(entries) = context.ledger.book(channel.name()).map(Book::entries) else {
+        return Counts::default();
+    };
+    if entries.has_exceptions(target)
+        && let Some(edges) = Some(context.snapshot(channel.name())).filter(Snapshot::is_small)
+    {
+        return edges.prospect(target).counts;
+    }
+    entries.counts(target)
 }
 
-pub(super) fn info(channel: &Channel, ledger: &Ledger) -> ChannelInfo {
+pub(super) fn info(channel: &Channel, context: &Context) -> ChannelInfo {
     let (log, record) = (channel.log().durable(), channel.log().record());
     ChannelInfo {
         channel: log.channel.clone(),
@@ -70,7 +80,7 @@ pub(super) fn info(channel: &Channel, ledger: &Ledger) -> ChannelInfo {
         diverged: channel.log().is_diverged(),
         locked: record.lock.is_some(),
         rollout: record.rollout.as_ref().map(|rollout| rollout.state()),
-        counts: newest_counts(channel, ledger),
+        counts: newest_counts(channel, context),
     }
 }
 
@@ -81,7 +91,7 @@ pub(in crate::machine) fn list_channels(scope: Scope, query: ChannelsQuery) -> L
     Box::new(move |catalog| {
         let is_done = cursor.step(catalog, |channel| {
             if !query.rolling_out || channel.log().record().live_rollout().is_some() {
-                rows.push(info(channel, &catalog.context.ledger));
+                rows.push(info(channel, catalog.context));
             }
             if rows.len() > page_rows(query.limit) {
                 ControlFlow::Break(())
@@ -106,7 +116,7 @@ pub(in crate::machine) fn prefix_status(scope: Scope, query: PrefixQuery) -> Lis
             return Some(Err(Refusal::new(ErrorCode::BadRequest, message)));
         }
         let is_done = cursor.step(catalog, |channel| {
-            let counts = newest_counts(channel, &catalog.context.ledger);
+            let counts = newest_counts(channel, catalog.context);
             channels += 1;
             add(&mut sum, &counts);
             if counts.expected > 0
@@ -158,4 +168,5 @@ fn add(sum: &mut Counts, counts: &Counts) {
     sum.offline += counts.offline;
     sum.held += counts.held;
     sum.expected += counts.expected;
+    sum.left += counts.left;
 }

@@ -3,7 +3,8 @@
 use deltafan_api::{
     EdgeChannel, EdgeDetail, EdgeSearch, EdgeSearchQuery, EdgeState, ErrorCode, Refusal, page_rows,
 };
-use deltafan_core::{ChannelName, EdgeId};
+use deltafan_core::limits::MAX_LABELS;
+use deltafan_core::{ChannelName, EdgeId, RelayName};
 
 use super::listing::{Catalog, Listing};
 use super::search::Search;
@@ -22,11 +23,31 @@ struct Describer {
     detail: Option<EdgeDetail>,
     /// Whether it has got in since it was last turned away.
     is_back: bool,
+    filter: Filter,
+    /// Whether `filter` takes the entry that `detail` has its own fields from.
+    is_wanted: bool,
+}
+
+/// What a search asks of an edge. One entry must meet all of it, as in the list of that entry's channel.
+#[derive(Clone, Default)]
+struct Filter {
+    selection: Selection,
+    relay: Option<RelayName>,
+    state: Option<EdgeState>,
+}
+
+impl Filter {
+    /// `state` is `None` for an edge that has only ever been refused.
+    fn takes(&self, detail: &EdgeDetail, state: Option<EdgeState>) -> bool {
+        self.selection.has(&detail.edge, &detail.labels)
+            && self.relay.as_ref().is_none_or(|relay| detail.relay == *relay)
+            && (self.state.is_none() || self.state == state)
+    }
 }
 
 impl Describer {
-    fn new(edge: EdgeId) -> Self {
-        Self { edge, after: None, detail: None, is_back: false }
+    fn new(edge: EdgeId, filter: Filter) -> Self {
+        Self { edge, after: None, detail: None, is_back: false, filter, is_wanted: false }
     }
 
     /// Returns false if `budget` ran out before the entries did.
@@ -72,9 +93,11 @@ impl Describer {
             channels: Vec::new(),
         });
         detail.refusal = Some(refusal);
+        self.is_wanted |= detail.channels.is_empty() && self.filter.takes(detail, None);
     }
 
-    /// The edge's own fields are those of its entry with the latest contact.
+    /// The edge's own fields are those of the entry that the filter takes and has the latest contact. Two programs
+    /// with one id may give different labels, and the edge has all of those.
     fn add(&mut self, channel: &ChannelName, entry: Entry, catalog: &Catalog) {
         let (context, online) = (catalog.context, entry.standing.is_online());
         let site = &context.relays.sites()[entry.standing.relay];
@@ -96,20 +119,34 @@ impl Describer {
         self.is_back |= lockouts
             .of(&self.edge, now)
             .is_some_and(|it| it.keeps_from(channel) && (online || it.ended_by(entry.last_contact())));
-        match self.detail.take() {
-            Some(known) if (known.online, known.last_contact.0) > (online, detail.last_contact.0) => {
-                detail = known
-            }
-            known => detail.channels = known.map(|known| known.channels).unwrap_or_default(),
-        }
 
         let log = catalog.channels.get(channel).map(|channel| channel.log().durable());
         let target = log.map(|log| log.newest_target()).filter(|target| !target.version.is_zero());
+        let state = target.map_or(EdgeState::Idle, |target| entry.judge(target).state);
+        let is_wanted = self.filter.takes(&detail, Some(state));
+        if let Some(mut other) = self.detail.take() {
+            if (self.is_wanted, other.online, other.last_contact.0)
+                > (is_wanted, online, detail.last_contact.0)
+            {
+                std::mem::swap(&mut detail, &mut other);
+            }
+            detail.online |= other.online;
+            detail.last_contact.0 = detail.last_contact.0.max(other.last_contact.0);
+            // The bound keeps an edge with other labels on each of many channels cheap.
+            if detail.labels.len() < MAX_LABELS {
+                detail.labels = other.labels.overridden_by(&detail.labels);
+            }
+            if detail.channels.is_empty() {
+                detail.channels = other.channels;
+            }
+        }
+        self.is_wanted |= is_wanted;
+
         let applied = entry.standing.answers.applied();
         detail.channels.push(EdgeChannel {
             channel: channel.clone(),
             version: log.map(|log| log.head.version()).unwrap_or_default(),
-            state: target.map_or(EdgeState::Idle, |target| entry.judge(target).state),
+            state,
             labels: entry.labels().clone(),
             applied_version: applied,
             applied_digest: log
@@ -124,7 +161,7 @@ impl Describer {
 }
 
 pub(in crate::machine) fn show_edge(scope: Scope, id: EdgeId) -> Listing {
-    let mut describer = Describer::new(id);
+    let mut describer = Describer::new(id, Filter::default());
     Box::new(move |catalog| {
         let mut budget = catalog.context.settings.slice_edges;
         let detail = describer.step(&scope, catalog, &mut budget).then(|| describer.detail.take())?;
@@ -137,7 +174,7 @@ pub(in crate::machine) fn show_edge(scope: Scope, id: EdgeId) -> Listing {
 pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> Listing {
     let EdgeSearchQuery { search, online, state, relay, label, edge, duplicate, refused, mut after, limit } =
         query;
-    let selection = Selection::new(&label, &edge);
+    let filter = Filter { selection: Selection::new(&label, &edge), relay, state };
     let (search, mut rows, mut current) = (Search::new(search.as_deref()), Vec::new(), None::<Describer>);
     Box::new(move |catalog| {
         let (ledger, mut budget) = (&catalog.context.ledger, catalog.context.settings.slice_edges);
@@ -147,22 +184,20 @@ pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> 
             Box::new(ledger.directory().ids_after(after.as_ref()))
         };
         let is_wanted = |it: &EdgeDetail| {
-            selection.has(&it.edge, &it.labels)
-                && (!refused || it.refusal.is_some())
-                && online.is_none_or(|online| it.online == online)
-                && relay.as_ref().is_none_or(|relay| it.relay == *relay)
-                && state.is_none_or(|state| it.channels.iter().any(|channel| channel.state == state))
+            (!refused || it.refusal.is_some()) && online.is_none_or(|online| it.online == online)
         };
         loop {
             if let Some(describer) = &mut current {
                 describer.step(&scope, catalog, &mut budget).then_some(())?;
-                rows.extend(current.take().and_then(|it| it.detail).filter(is_wanted));
+                rows.extend(
+                    current.take().filter(|it| it.is_wanted).and_then(|it| it.detail).filter(is_wanted),
+                );
             }
             budget = budget.checked_sub(1)?;
             let Some(id) = ids.next().filter(|_| rows.len() <= page_rows(limit)) else { break };
             after = Some(id.clone());
             if search.finds(id.as_str()) && (!duplicate || ledger.shared_ids().contains(id)) {
-                current = Some(Describer::new(id.clone()));
+                current = Some(Describer::new(id.clone(), filter.clone()));
             }
         }
         let (edges, next) = page(rows.drain(..), limit, |detail| detail.edge.clone());

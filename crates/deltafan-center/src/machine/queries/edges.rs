@@ -2,7 +2,7 @@
 
 use deltafan_api::{EdgeList, EdgeRow, EdgeState, EdgesQuery, Refusal};
 
-use crate::machine::ledger::{Contact, Entry, Selection, Snapshot, Target};
+use crate::machine::ledger::{Entry, Selection, Snapshot, Target};
 use crate::machine::log::Committed;
 use crate::machine::paging::page_of_unsorted;
 use crate::machine::request::{Reply, Response};
@@ -52,10 +52,10 @@ fn dispatched_at(
     rollout: Option<&Rollout>,
 ) -> Option<WallMs> {
     let (standing, judgement) = (entry.standing, entry.judge(target));
-    let admitted_at =
-        rollout.zip(standing.wave_of(target.version)).and_then(|(rollout, wave)| rollout.opened_at(wave));
+    let place = standing.place_in(target.version);
+    let admitted_at = rollout.zip(place).and_then(|(rollout, place)| rollout.opened_at(place.wave));
     let came_before_ack = judgement.state != EdgeState::Acked || Some(entry.seen_at()) <= entry.acked_at();
     let came_at = (standing.is_online() && came_before_ack).then_some(entry.seen_at());
-    let was_away = matches!(standing.contact, Contact::Offline { newest } if newest < target.version);
+    let was_away = standing.is_offline() && standing.listed_until < target.version;
     Some(published_at).max(admitted_at).max(came_at).filter(|_| judgement.is_expected && !was_away)
 }

@@ -67,7 +67,7 @@ pub(super) fn ask(channel: &Channel, read: Read, context: &Context) -> Result<Wo
     let (log, edges) = (channel.log().durable(), context.snapshot(channel.name()));
     let ready = |reply| Ok(Work::ready(Ok(reply)));
     match read {
-        Read::Info => ready(Reply::Channel(channels::info(channel, &context.ledger))),
+        Read::Info => ready(Reply::Channel(channels::info(channel, context))),
         Read::Settings => ready(Reply::Settings(log.head.record.settings())),
         Read::IsSecret => ready(Reply::IsSecret(log.head.record.secret)),
         Read::Audit(_) | Read::LastAudit => ready(Reply::Audit(channel.audits().last(channel.name())?)),

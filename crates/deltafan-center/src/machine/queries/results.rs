@@ -16,6 +16,7 @@ pub(super) fn list(
 ) -> Result<Work<Response>, Refusal> {
     let (channel, target) = (log.channel.clone(), log.target_of_message(number)?);
     let edges = edges.narrowed(Selection::new(&query.label, &query.edge));
+    let target = edges.aim(target);
     Ok(Work::new(move || {
         let mut counts = MessageCounts::default();
         let judged = edges.selected().filter_map(|entry| Some((entry, entry.judge(target).outcome?)));
@@ -30,7 +31,8 @@ pub(super) fn list(
             outcome,
             output: entry.output(target).map(str::to_owned),
         };
+        let left = edges.left(target);
         let edges = listed.into_iter().map(describe).collect();
-        Ok(Reply::Results(MessageResults { channel, number, counts, left: 0, edges, next }))
+        Ok(Reply::Results(MessageResults { channel, number, counts, left, edges, next }))
     }))
 }

@@ -42,7 +42,8 @@ pub(super) fn why(
         for entry in edges.selected() {
             let (judgement, edge, standing) = (entry.judge(target), entry.edge(), entry.standing);
             let state = judgement.state;
-            if state == EdgeState::Acked || (standing.is_gone() && !judgement.is_expected) {
+            let is_gone = standing.is_ephemeral() && standing.is_offline();
+            if state == EdgeState::Acked || (is_gone && !judgement.is_expected) {
                 continue;
             }
             if lagging % 4096 == 0 && cancel.is_cancelled() {
@@ -84,17 +85,24 @@ fn describe<Key: Ord + Hash>(
 /// Why an edge could not have answered, if it could not.
 fn absence(standing: &Standing, judgement: Judgement, target: Target) -> Option<&'static str> {
     let Judgement { state, is_expected, .. } = judgement;
+    let has_acked = standing.answers.applied() >= target.version;
     Some(match (state, standing.contact) {
-        (EdgeState::Held, _) if target.message.is_some() => "it joined after the message was sent",
-        (EdgeState::Held | EdgeState::Pending, _) if target.is_rolled_back => {
+        (EdgeState::Held, _) if target.messages.is_some() => "it joined after the message was sent",
+        (EdgeState::Held | EdgeState::Pending, _) if target.is_rolled_back() => {
             "the version was rolled back first"
         }
-        (EdgeState::Held, _) => "the rollout has not reached it",
+        (EdgeState::Held, _) if target.rolling_out => "the rollout has not reached it",
+        (EdgeState::Held, _) => "it joined after the version was replaced",
         (EdgeState::Offline, _) if !is_expected => "away, and not expected",
+        _ if standing.is_duplicate => "two machines use its id, so its ack proves nothing; give each its own",
+        _ if has_acked && target.messages.is_some() => {
+            "it follows the channel, but does not run its messages"
+        }
         _ if standing.said_goodbye => "it said goodbye",
-        (_, Contact::Lost) => "the center has lost its relay",
-        (_, Contact::Offline { newest }) if newest < target.version => "offline since before the publish",
-        (_, Contact::Offline { .. }) => "went offline after the publish",
         (_, Contact::Online) => return None,
+        (_, Contact::Lost) => "the center has lost its relay",
+        (_, Contact::Retired) => "offline for longer than --forget-after",
+        (_, Contact::Offline) if standing.listed_until < target.version => "offline since before the publish",
+        (_, Contact::Offline) => "went offline after the publish",
     })
 }

@@ -1,43 +1,41 @@
-//! Turning a plan's waves into a rule for the relays. This visits every online edge, so it runs in a job.
+//! Turning a plan's waves into a rule for the relays. This visits every edge, so it runs in a job.
 
 use std::collections::BTreeMap;
 
-use deltafan_api::{ErrorCode, Plan, Refusal, Share, Wave, WaveForecast};
-use deltafan_core::{Admission, ChannelName, Labels, Version};
+use deltafan_api::{ErrorCode, NextWave, Plan, Refusal, Share, Wave, WaveForecast};
+use deltafan_core::{Admission, ChannelName, Labels, Presence, Version};
 
-use super::spread::most_even_origin;
+use super::record::Rollout;
+use super::spread::{Candidate, most_even_origin};
 use crate::machine::ledger::{Entry, EntryId, MAX_EXAMPLES, Snapshot, Standing};
 use crate::machine::paging::smallest;
-use crate::machine::time::WallMs;
 
-/// The online edges, as waves admit them one after another. Those whose relay is lost during the rollout stay
-/// among them, or the waves meant for them would be skipped.
+/// The fleet, as waves admit it a part at a time. Edges that sleep are in it, or their waves would be skipped.
 pub(super) struct Audience<'a> {
     edges: &'a Snapshot,
-    online: u64,
+    fleet: u64,
     /// Those that no wave has admitted, with their ranks.
     outsiders: Vec<(u64, EntryId)>,
     admission: Admission,
 }
 
 impl<'a> Audience<'a> {
-    /// `admission` is the rule so far, of a rollout that began at `since`.
+    /// `admission` is the rule so far.
     pub(super) fn new(
         channel: &ChannelName,
         version: Version,
         admission: Admission,
         edges: &'a Snapshot,
-        since: WallMs,
     ) -> Self {
-        let (mut online, mut outsiders) = (0, Vec::new());
-        let is_in = |entry: &Entry| entry.standing.is_online() || entry.seen_at() >= since;
-        for entry in edges.entries().matching(|it| !it.is_offline() && !it.is_gone()).filter(is_in) {
-            online += 1;
-            if entry.standing.wave_of(version).is_none() {
+        let mut fleet = 0;
+        let mut outsiders = Vec::new();
+        for entry in edges.entries().matching(Standing::is_in_fleet) {
+            fleet += 1;
+            if entry.standing.place_in(version).is_none() {
                 outsiders.push((Admission::rank(channel, version, entry.edge()), entry.id));
             }
         }
-        let mut audience = Self { edges, online, outsiders, admission: admission.clone() };
+        let mut audience = Self { edges, fleet, outsiders, admission: admission.clone() };
         // The ledger may not yet show all whom the rule admits.
         audience.take(&admission);
         audience
@@ -71,8 +69,8 @@ impl<'a> Audience<'a> {
     /// A range that is narrower than its share of all ranks grows up to the edges beside it. Otherwise a wave of one
     /// pod could never admit that pod's replacement.
     fn widen(&mut self, rule: &mut Admission, share: Share) {
-        let admitted = self.online - self.outsiders.len() as u64;
-        let Some(last) = share.of(self.online).checked_sub(admitted + 1) else { return };
+        let admitted = self.fleet - self.outsiders.len() as u64;
+        let Some(last) = share.of(self.fleet).checked_sub(admitted + 1) else { return };
         let is_first = rule.max_rank.is_none();
         let origin = if is_first { self.origin_for(last as usize + 1) } else { rule.origin };
         let place = |(rank, _): &(u64, EntryId)| rank.wrapping_sub(origin);
@@ -107,10 +105,10 @@ impl<'a> Audience<'a> {
             *numbers.entry(&self.edges.site_of(standing).region).or_insert(next)
         };
         let entries = self.edges.entries();
-        let ring = self
-            .outsiders
-            .iter()
-            .filter_map(|(rank, id)| Some((*rank, number_of(entries.get(*id)?.standing))));
+        let ring = self.outsiders.iter().filter_map(|(rank, id)| {
+            let standing = entries.get(*id)?.standing;
+            Some(Candidate { rank: *rank, region: number_of(standing), is_online: standing.is_online() })
+        });
         let ring = ring.collect();
         most_even_origin(ring, numbers.len(), wanted)
     }
@@ -121,10 +119,6 @@ fn impossible(message: String) -> Refusal {
         ErrorCode::RolloutImpossible,
         format!("{message}; change the plan, or publish without one (--now)"),
     )
-}
-
-pub(super) fn empty_first_wave(channel: &ChannelName, plan: &Plan) -> Refusal {
-    impossible(format!("the first wave, {}, matches no online edge of {channel}", plan.waves[0]))
 }
 
 /// `exists` is whether the channel has an earlier version.
@@ -144,17 +138,77 @@ pub(super) fn check_plan(
         )));
     }
     // Skipping a misspelt wave would send the version to all whom it should have kept waiting.
-    let has_label =
-        |key, value| edges.entries().matching(|_| true).any(|it| it.labels().get(key) == Some(value));
-    plan.waves.iter().try_for_each(|wave| match wave {
-        Wave::Region(region) if !edges.sites().has_region(region) => {
-            Err(impossible(format!("the wave {wave} names a region where the center knows no relay")))
+    let all = || edges.entries().matching(|_| true);
+    for wave in &plan.waves {
+        match wave {
+            Wave::Region(region) if !edges.sites().has_region(region) => {
+                return Err(impossible(format!(
+                    "the wave {wave} names a region where the center knows no relay"
+                )));
+            }
+            Wave::Label { .. } if !all().any(|entry| is_named_by(wave, entry, edges)) => {
+                return Err(impossible(format!(
+                    "the wave {wave} names a label that no edge of {channel} has"
+                )));
+            }
+            _ => {}
         }
-        Wave::Label { key, value } if !has_label(key, value.as_str()) => {
-            Err(impossible(format!("the wave {wave} names a label that no edge of {channel} has")))
+    }
+    // A device that sleeps will wake by itself. A server that is down may not.
+    let may_confirm =
+        |it: &Standing| it.is_online() || (it.presence == Presence::Intermittent && it.is_in_fleet());
+    let first = &plan.waves[0];
+    let could_be_in_first = |entry| matches!(first, Wave::Share(_)) || is_named_by(first, entry, edges);
+    if edges.entries().matching(may_confirm).any(could_be_in_first) {
+        Ok(())
+    } else {
+        Err(impossible(format!(
+            "the first wave, {first}, matches no online edge of {channel}, and none that sleeps"
+        )))
+    }
+}
+
+/// Whether `wave` takes the edge by its label or its region.
+fn is_named_by(wave: &Wave, entry: Entry, edges: &Snapshot) -> bool {
+    match wave {
+        Wave::Label { key, value } => entry.labels().get(key) == Some(value),
+        Wave::Region(region) => edges.site_of(entry.standing).region == *region,
+        Wave::Share(_) => false,
+    }
+}
+
+/// What passing the present wave would do. Callers ask often, so this counts the edges and does not rank them.
+pub(super) fn next_wave(rollout: &Rollout, edges: &Snapshot) -> NextWave {
+    let is_outside =
+        |standing: &Standing| standing.is_in_fleet() && standing.place_in(rollout.version).is_none();
+    let count = |wanted: &dyn Fn(&Standing) -> bool| -> u64 {
+        edges.entries().groups(rollout.version).filter(|(it, _)| wanted(it)).map(|(_, edges)| edges).sum()
+    };
+    let fleet = count(&Standing::is_in_fleet);
+    let present = &rollout.waves[rollout.wave()];
+    let placed =
+        count(&|it| it.place_in(rollout.version).is_some_and(|it| usize::from(it.wave) == rollout.wave()));
+    // The ledger takes a moment to place the edges of a wave that has just opened.
+    let unplaced = present
+        .admitted_at_first
+        .saturating_sub(placed + edges.entries().left_wave(rollout.version, rollout.wave() as u8));
+    let outsiders = count(&is_outside).saturating_sub(unplaced);
+
+    let waves = &rollout.plan.waves;
+    for (index, wave) in waves.iter().enumerate().skip(rollout.waves.len()) {
+        let is_last = index + 1 == waves.len();
+        let added = match wave {
+            _ if is_last => outsiders,
+            Wave::Share(share) => share.of(fleet).saturating_sub(fleet - outsiders),
+            _ => {
+                edges.entries().matching(is_outside).filter(|it| is_named_by(wave, *it, edges)).count() as u64
+            }
+        };
+        if added > 0 {
+            return NextWave { wave: Some(index), edges: added, admits_everyone: added >= outsiders };
         }
-        _ => Ok(()),
-    })
+    }
+    NextWave { wave: None, edges: 0, admits_everyone: true }
 }
 
 /// Whom each wave would add, were the fleet to stay as it is.
@@ -166,13 +220,12 @@ pub(crate) fn forecast(
     edges: &Snapshot,
 ) -> Result<Vec<WaveForecast>, Refusal> {
     check_plan(channel, plan, exists, edges)?;
-    let mut audience = Audience::new(channel, version, Admission::default(), edges, WallMs(u64::MAX));
+    let mut audience = Audience::new(channel, version, Admission::default(), edges);
     let foresee = |(index, wave): (usize, &Wave)| {
         let added = audience.admit(plan, index);
         let ids = added.iter().filter_map(|id| Some(edges.entries().get(*id)?.edge()));
         let examples = smallest(ids, MAX_EXAMPLES, Ord::cmp).into_iter().cloned().collect();
         WaveForecast { wave: wave.clone(), edges: added.len() as u64, examples }
     };
-    let waves: Vec<_> = plan.waves.iter().enumerate().map(foresee).collect();
-    if waves[0].edges == 0 { Err(empty_first_wave(channel, plan)) } else { Ok(waves) }
+    Ok(plan.waves.iter().enumerate().map(foresee).collect())
 }

@@ -7,14 +7,14 @@ use deltafan_api::{Plan, WaveState};
 use super::tally::{Tally, reaches};
 use crate::machine::time::Now;
 
-/// However many edges are excused, this percentage of those that a wave opened with must ack.
-const LEAST_STAYING: f64 = 50.0;
+/// However short its list, this percentage of the edges that a wave admits must confirm.
+const QUORUM: f64 = 50.0;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Phase {
     Acking,
     Baking,
-    /// Acks count if their report carries `mark` or a later one.
+    /// An ack counts once it is repeated in a report that carries `mark` or a later one.
     Verifying {
         mark: u64,
     },
@@ -27,19 +27,26 @@ pub(crate) enum Decision {
     Fail(String),
 }
 
+/// How far a wave is from having the confirmations that it needs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Outlook {
+    Met,
+    /// Nothing speaks against the version. The wave lacks only edges that sleep, or have yet to come.
+    LacksOnlyTheAbsent,
+    Lacking,
+}
+
 #[derive(Debug)]
 pub(super) struct Gate {
     phase: Phase,
-    /// The end of the bake, or else the phase's timeout.
-    ends_at: Instant,
+    /// The end of the bake, or else the phase's timeout. `None` while the wave lacks only absent edges.
+    ends_at: Option<Instant>,
 }
 
-/// Fails a wave in which so many edges have failed that its gate is out of reach.
-pub(super) fn check_reach(
-    plan: &Plan,
-    wave: usize,
-    Tally { rejected, edges, .. }: Tally,
-) -> Option<Decision> {
+/// Fails a wave in which so many edges have failed that its gate is out of reach, whoever else may wake.
+pub(super) fn check_reach(plan: &Plan, wave: usize, tally: &Tally) -> Option<Decision> {
+    let rejected = tally.rejected;
+    let edges = tally.listed() + tally.absent;
     (!reaches(edges - rejected, edges, plan.gate)).then(|| {
         Decision::Fail(format!(
             "{rejected} of the {edges} edges in wave {} failed, which puts its gate of {}% out of reach",
@@ -48,13 +55,35 @@ pub(super) fn check_reach(
     })
 }
 
+/// `usual_losses` of the edges that have vanished do not count against the wave.
+fn outlook(plan: &Plan, tally: &Tally, usual_losses: u64) -> Outlook {
+    let excused = tally.vanished.min(usual_losses);
+    let meets_gate = |confirmed| reaches(confirmed, tally.listed() - excused, plan.gate);
+    // A wave that nobody was ever in has nothing to show. Any other needs at least one confirmation.
+    let admitted = tally.admitted().max(u64::from(tally.listed() + tally.left > 0));
+    let has_quorum = |confirmed| reaches(confirmed, admitted, plan.gate.min(QUORUM));
+
+    let once_awake = tally.confirmed + tally.asleep;
+    if meets_gate(tally.confirmed) && has_quorum(tally.confirmed) {
+        Outlook::Met
+    } else if meets_gate(once_awake) && has_quorum(once_awake + tally.absent + excused) {
+        Outlook::LacksOnlyTheAbsent
+    } else {
+        Outlook::Lacking
+    }
+}
+
 impl Gate {
     pub(super) fn new(plan: &Plan, now: Now) -> Self {
-        Self { phase: Phase::Acking, ends_at: now.after(plan.timeout) }
+        Self { phase: Phase::Acking, ends_at: Some(now.after(plan.timeout)) }
     }
 
-    pub(super) fn deadline(&self) -> Instant {
+    pub(super) fn deadline(&self) -> Option<Instant> {
         self.ends_at
+    }
+
+    pub(super) fn lacks_only_the_absent(&self) -> bool {
+        self.ends_at.is_none()
     }
 
     /// The mark that acks need, once the bake is over.
@@ -71,52 +100,59 @@ impl Gate {
     }
 
     pub(super) fn bake_left(&self, now: Now) -> Option<Duration> {
-        (self.phase == Phase::Baking).then(|| self.ends_at.saturating_duration_since(now.instant))
+        let end = self.ends_at.filter(|_| self.phase == Phase::Baking)?;
+        Some(end.saturating_duration_since(now.instant))
     }
 
-    /// Moves through the phases as far as the wave's tally and the time allow.
+    /// Moves through the phases as far as the wave's tally and the time allow. `tally` is taken with [`Gate::mark`].
     /// `send_mark` tells the relays a new mark, and returns it.
     pub(super) fn step(
         &mut self,
         plan: &Plan,
         wave: usize,
-        (tally, opened_with): (Tally, u64),
+        tally: &Tally,
+        usual_losses: u64,
         send_mark: impl FnOnce() -> u64,
         now: Now,
     ) -> Option<Decision> {
-        let is_met = |answered, excused| {
-            reaches(answered, tally.edges - excused, plan.gate)
-                && reaches(answered, opened_with, plan.gate.min(LEAST_STAYING))
-        };
-        if self.phase == Phase::Acking && is_met(tally.acked, tally.excused) {
-            (self.phase, self.ends_at) = (Phase::Baking, now.after(plan.bake));
+        let outlook = outlook(plan, tally, usual_losses);
+        if self.phase == Phase::Acking && outlook == Outlook::Met {
+            *self = Self { phase: Phase::Baking, ends_at: Some(now.after(plan.bake)) };
         }
-        if self.phase == Phase::Baking && self.ends_at <= now.instant {
-            (self.phase, self.ends_at) = (Phase::Verifying { mark: send_mark() }, now.after(plan.timeout));
-        }
-        let (answered, when) = match self.phase {
-            Phase::Baking => return None,
-            Phase::Acking => (tally.acked, "acked"),
-            Phase::Verifying { .. } if is_met(tally.verified, tally.excused + tally.resting) => {
-                return Some(Decision::Pass);
+        if self.phase == Phase::Baking {
+            if now.has_reached(self.ends_at) {
+                let phase = Phase::Verifying { mark: send_mark() };
+                *self = Self { phase, ends_at: Some(now.after(plan.timeout)) };
             }
-            Phase::Verifying { .. } => (tally.verified, "acked again after the bake"),
-        };
-        (self.ends_at <= now.instant).then(|| {
-            let lost_most = if reaches(answered, opened_with, LEAST_STAYING) || tally.excused + tally.resting == 0 {
-                String::new()
-            } else {
-                format!("; others left on purpose, but half of the {opened_with} that it began with must stay")
-            };
-            Decision::Fail(format!(
-                "wave {} timed out after {}: {answered} of its {} edges {when}, {} went offline, and the gate is {}%{lost_most}",
-                plan.waves[wave],
-                humantime::format_duration(plan.timeout),
-                tally.edges,
-                tally.away,
-                plan.gate,
-            ))
-        })
+            return None;
+        }
+        match outlook {
+            Outlook::Met => return Some(Decision::Pass),
+            Outlook::LacksOnlyTheAbsent => self.ends_at = None,
+            Outlook::Lacking => _ = self.ends_at.get_or_insert(now.after(plan.timeout)),
+        }
+        now.has_reached(self.ends_at).then(|| Decision::Fail(self.describe_timeout(plan, wave, tally)))
+    }
+
+    fn describe_timeout(&self, plan: &Plan, wave: usize, tally: &Tally) -> String {
+        let confirming = if self.phase == Phase::Acking { "acked" } else { "acked again after the bake" };
+        let mut text = format!(
+            "wave {} timed out after {}: {} of its {} edges {confirming}, {} went offline, and the gate is {}%",
+            plan.waves[wave],
+            humantime::format_duration(plan.timeout),
+            tally.confirmed,
+            tally.listed(),
+            tally.away + tally.vanished + tally.asleep,
+            plan.gate,
+        );
+        if tally.left > 0 {
+            let admitted = tally.admitted().max(1);
+            text += &format!(
+                "; {} more left, and half of the {admitted} that it admits must confirm",
+                tally.left
+            );
+        }
+        text
     }
 }
 
@@ -128,31 +164,66 @@ mod tests {
 
     use super::*;
 
+    fn plan() -> Plan {
+        Plan::new(Wave::parse_list("10%,100%").unwrap())
+    }
+
     #[test]
     fn a_wave_passes_only_on_acks_then_a_whole_bake_then_fresh_acks() {
-        let (plan, start) = (Plan::new(Wave::parse_list("10%,100%").unwrap()), Instant::now());
+        let start = Instant::now();
         let at =
             |seconds| Now { instant: start + Duration::from_secs(seconds), wall: SystemTime::UNIX_EPOCH };
-        let mut gate = Gate::new(&plan, at(0));
-        for (seconds, acked, verified, state, decision) in [
-            (1, 94, 0, WaveState::Running, None),
-            (2, 95, 95, WaveState::Baking, None),
-            (31, 100, 100, WaveState::Baking, None),
-            (32, 100, 94, WaveState::Verifying, None),
-            (33, 100, 95, WaveState::Verifying, Some(Decision::Pass)),
+        let with = |confirmed| Tally { confirmed, silent: 100 - confirmed, ..Tally::default() };
+        let mut gate = Gate::new(&plan(), at(0));
+        for (seconds, confirmed, state, decision) in [
+            (1, 94, WaveState::Running, None),
+            (2, 95, WaveState::Baking, None),
+            (31, 100, WaveState::Baking, None),
+            (32, 100, WaveState::Verifying, None),
+            (32, 94, WaveState::Verifying, None),
+            (33, 95, WaveState::Verifying, Some(Decision::Pass)),
         ] {
-            let tally = Tally { edges: 100, acked, verified, ..Tally::default() };
-            assert_eq!(
-                (gate.step(&plan, 0, (tally, 100), || 7, at(seconds)), gate.wave_state()),
-                (decision, state)
-            );
+            assert_eq!(gate.step(&plan(), 0, &with(confirmed), 0, || 7, at(seconds)), decision);
+            assert_eq!(gate.wave_state(), state);
         }
         assert_eq!(gate.mark(), Some(7));
-        let silent = Tally { edges: 100, acked: 100, ..Tally::default() };
-        assert!(matches!(gate.step(&plan, 0, (silent, 100), || 8, at(332)), Some(Decision::Fail(_))));
+        assert!(matches!(gate.step(&plan(), 0, &with(0), 0, || 8, at(332)), Some(Decision::Fail(_))));
+
+        let rejecting = |rejected| Tally { rejected, silent: 100 - rejected, ..Tally::default() };
         assert_eq!(
-            [5, 6].map(|rejected| check_reach(&plan, 0, Tally { rejected, ..silent }).is_some()),
+            [5, 6].map(|rejected| check_reach(&plan(), 0, &rejecting(rejected)).is_some()),
             [false, true]
         );
+    }
+
+    #[test]
+    fn only_sleepers_and_the_usual_losses_stop_the_timeout() {
+        let none = Tally::default();
+        for (tally, usual_losses, expected) in [
+            (Tally { confirmed: 2, absent: 2, ..none }, 0, Outlook::Met),
+            (Tally { confirmed: 1, absent: 2, ..none }, 0, Outlook::LacksOnlyTheAbsent),
+            (Tally { confirmed: 3, asleep: 1, ..none }, 0, Outlook::LacksOnlyTheAbsent),
+            (Tally { confirmed: 3, away: 1, ..none }, 9, Outlook::Lacking),
+            (Tally { silent: 1, absent: 9, ..none }, 0, Outlook::Lacking),
+            (
+                Tally { confirmed: 3, ephemeral: 3, vanished: 1, ephemeral_at_first: 4, ..none },
+                0,
+                Outlook::Lacking,
+            ),
+            (
+                Tally { confirmed: 3, ephemeral: 3, vanished: 1, ephemeral_at_first: 4, ..none },
+                1,
+                Outlook::Met,
+            ),
+            (Tally { vanished: 1, ephemeral_at_first: 1, ..none }, 1, Outlook::LacksOnlyTheAbsent),
+            (
+                Tally { confirmed: 1, ephemeral: 1, left: 3, ephemeral_at_first: 4, ..none },
+                9,
+                Outlook::Lacking,
+            ),
+            (Tally { left: 4, ..none }, 0, Outlook::Lacking),
+        ] {
+            assert_eq!(outlook(&plan(), &tally, usual_losses), expected, "{tally:?}");
+        }
     }
 }

@@ -2,13 +2,16 @@
 //!
 //! Each step reads a snapshot of every edge, so it runs in a job.
 
+use std::time::Duration;
+
 use deltafan_api::{ErrorCode, OnFailure, Plan, Reason, Refusal, RolloutCommand, RolloutState, WaveState};
-use deltafan_core::{Admission, ChannelName, Position, Version};
+use deltafan_core::{Admission, ChannelName, EdgeId, Labels, Position, Region, Version};
 use serde::{Deserialize, Serialize};
 
-use super::audience::{Audience, check_plan, empty_first_wave};
-use super::tally::{Demands, Tally, is_out_of_touch, tally};
-use crate::machine::ledger::{Entries, Snapshot, Target};
+use super::audience::{Audience, check_plan};
+use super::churn::vanishing_rate;
+use super::tally::{Tally, is_out_of_touch, tally};
+use crate::machine::ledger::{Entries, Snapshot, Target, WaveRules};
 use crate::machine::time::WallMs;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -27,6 +30,9 @@ pub(crate) struct Rollout {
     /// Why edges had failed, when it was paused or ended.
     reasons: Vec<Reason>,
     pub(super) rollback_version: Option<Version>,
+    /// The share of the channel's ephemeral edges that was vanishing in each second, before it began.
+    #[serde(default)]
+    pub(super) vanishing_rate: f64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -41,24 +47,84 @@ pub(super) struct ReachedWave {
     /// Whether a person ended it before it had failed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) aborted: bool,
-    /// As of the last pause, or the end. Before either, only the `edges` that the wave added as it opened.
-    pub(super) tally: Tally,
+    /// As of the last pause, or the end. Before either, only the `edges` that were on its list as it opened.
+    #[serde(rename = "tally")]
+    figures: Figures,
+    /// How many of those were ephemeral.
+    #[serde(default)]
+    ephemeral_at_first: u64,
+    /// The edges that it admitted as it opened, awake or not.
+    #[serde(default)]
+    pub(super) admitted_at_first: u64,
+}
+
+/// What callers are shown of a wave.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Figures {
+    pub(super) edges: u64,
+    pub(super) acked: u64,
+    pub(super) rejected: u64,
+    pub(super) away: u64,
+    pub(super) left: u64,
+    pub(super) asleep: u64,
+}
+
+impl Figures {
+    fn of(tally: &Tally) -> Self {
+        let failed = tally.rejected + tally.away + tally.vanished;
+        Self {
+            edges: tally.listed(),
+            acked: tally.acked.min(tally.listed() - failed),
+            rejected: tally.rejected,
+            away: tally.away + tally.vanished,
+            left: tally.left,
+            asleep: tally.asleep + tally.absent,
+        }
+    }
+
+    pub(super) fn failed(&self) -> u64 {
+        self.rejected + self.away
+    }
+}
+
+impl WaveRules for Rollout {
+    fn wave_admitting(
+        &self,
+        channel: &ChannelName,
+        edge: &EdgeId,
+        labels: &Labels,
+        region: &Region,
+    ) -> Option<u8> {
+        // Each wave's rule includes those before it.
+        let wave = self
+            .waves
+            .partition_point(|it| !it.admission.admits(channel, self.version, edge, labels, region));
+        (wave < self.waves.len()).then_some(wave as u8)
+    }
+
+    fn is_running(&self) -> bool {
+        self.state == RolloutState::Running
+    }
 }
 
 impl Rollout {
-    /// `stable` is the channel's position before `version`, if it has one.
+    /// `stable` is the channel's position before `version`, if it has one. The ledger keeps ephemeral edges
+    /// for `ephemeral_memory` after they have vanished.
     pub(crate) fn start(
         channel: &ChannelName,
         plan: Plan,
         stable: Option<Position>,
         version: Version,
         edges: &Snapshot,
+        ephemeral_memory: Duration,
         now: WallMs,
     ) -> Result<Self, Refusal> {
         check_plan(channel, &plan, stable.is_some(), edges)?;
+        let stable = stable.unwrap_or_default();
         let mut rollout = Self {
             version,
-            stable: stable.unwrap_or_default(),
+            stable,
             state: RolloutState::Running,
             plan,
             waves: Vec::new(),
@@ -67,11 +133,9 @@ impl Rollout {
             reason: None,
             reasons: Vec::new(),
             rollback_version: None,
+            vanishing_rate: vanishing_rate(edges.entries(), stable.version, ephemeral_memory, now),
         };
         rollout.open_next_wave(channel, edges, now);
-        if rollout.waves[0].state == WaveState::Skipped {
-            return Err(empty_first_wave(channel, &rollout.plan));
-        }
         Ok(rollout)
     }
 
@@ -132,7 +196,7 @@ impl Rollout {
         command: &RolloutCommand,
         entries: &Entries,
     ) -> Result<(), Refusal> {
-        let failed: u64 = self.tallies(entries, Demands::default()).iter().map(Tally::failed).sum();
+        let failed: u64 = self.figures(entries, None).iter().map(Figures::failed).sum();
         let news = if command.version.is_some_and(|seen| seen != self.version) {
             format!("it is now that of version {}", self.version)
         } else if command.wave.is_some_and(|seen| seen != self.wave()) {
@@ -194,28 +258,39 @@ impl Rollout {
         if self.trusts_ledger(edges.entries()) { edges.reasons(self.target()) } else { self.reasons.clone() }
     }
 
-    /// One tally for each wave reached.
-    pub(super) fn tallies(&self, entries: &Entries, demands: Demands) -> Vec<Tally> {
-        if !self.trusts_ledger(entries) {
-            return self.waves.iter().map(|wave| wave.tally).collect();
-        }
-        let mut tallies = tally(entries, self.version, self.waves.len(), demands);
-        // Edges that were admitted may have been forgotten since.
+    /// One tally for each wave reached, from the ledger.
+    pub(super) fn tallies(&self, entries: &Entries, mark: Option<u64>) -> Vec<Tally> {
+        let mut tallies = tally(entries, self.version, self.waves.len(), mark);
         for (tally, wave) in tallies.iter_mut().zip(&self.waves) {
-            let forgotten = wave.tally.edges.saturating_sub(tally.edges);
-            (tally.edges, tally.excused) = (tally.edges + forgotten, tally.excused + forgotten);
+            tally.ephemeral_at_first = wave.ephemeral_at_first;
+            // The ledger may not have placed all that the wave opened with, or may have lost some in a crash.
+            let ever_listed = wave.figures.edges + wave.figures.left;
+            tally.silent += ever_listed.saturating_sub(tally.listed() + tally.left);
         }
         tallies
+    }
+
+    /// The figures of each wave reached.
+    pub(super) fn figures(&self, entries: &Entries, mark: Option<u64>) -> Vec<Figures> {
+        if self.trusts_ledger(entries) {
+            self.tallies(entries, mark).iter().map(Figures::of).collect()
+        } else {
+            self.waves.iter().map(|wave| wave.figures).collect()
+        }
+    }
+
+    /// The edges that had rejected the version when the rollout was last paused, or ended.
+    pub(super) fn rejected(&self) -> u64 {
+        self.waves.iter().map(|wave| wave.figures.rejected).sum()
     }
 
     /// False once the rollout has ended. Also false after a crash, while the ledger lacks the nacks
     /// that paused the rollout because their relays are not back.
     fn trusts_ledger(&self, entries: &Entries) -> bool {
-        let rejected = || self.waves.iter().map(|wave| wave.tally.rejected).sum::<u64>();
         match self.state {
             RolloutState::Running => true,
             RolloutState::Paused => {
-                !is_out_of_touch(entries) || entries.counts(self.target()).failed >= rejected()
+                !is_out_of_touch(entries) || entries.counts(self.target()).failed >= self.rejected()
             }
             _ => false,
         }
@@ -223,8 +298,11 @@ impl Rollout {
 
     /// Freezes the rollout's figures.
     fn with_figures(mut self, edges: &Snapshot) -> Self {
-        let (tallies, reasons) = (self.tallies(edges.entries(), Demands::default()), self.reasons(edges));
-        self.waves.iter_mut().zip(tallies).for_each(|(wave, tally)| wave.tally = tally);
+        let reasons = self.reasons(edges);
+        let figures = self.figures(edges.entries(), None);
+        for (wave, figures) in self.waves.iter_mut().zip(figures) {
+            wave.figures = figures;
+        }
         Self { reasons, ..self }
     }
 
@@ -236,18 +314,25 @@ impl Rollout {
 
     /// Returns false if no later wave adds anybody.
     fn open_next_wave(&mut self, channel: &ChannelName, edges: &Snapshot, now: WallMs) -> bool {
-        let mut audience = Audience::new(channel, self.version, self.admission(), edges, self.started_at);
-        (self.waves.len()..self.plan.waves.len()).any(|index| {
-            let edges = audience.admit(&self.plan, index).len() as u64;
+        let mut audience = Audience::new(channel, self.version, self.admission(), edges);
+        for index in self.waves.len()..self.plan.waves.len() {
+            let added = audience.admit(&self.plan, index);
+            let entries = || added.iter().filter_map(|id| edges.entries().get(*id));
+            let online = || entries().filter(|entry| entry.standing.is_online());
             self.waves.push(ReachedWave {
                 admission: audience.admission().clone(),
                 opened_at: now,
-                state: if edges > 0 { WaveState::Running } else { WaveState::Skipped },
+                state: if added.is_empty() { WaveState::Skipped } else { WaveState::Running },
                 promoted: false,
                 aborted: false,
-                tally: Tally { edges, ..Tally::default() },
+                figures: Figures { edges: online().count() as u64, ..Figures::default() },
+                ephemeral_at_first: online().filter(|entry| entry.standing.is_ephemeral()).count() as u64,
+                admitted_at_first: added.len() as u64,
             });
-            edges > 0
-        })
+            if !added.is_empty() {
+                return true;
+            }
+        }
+        false
     }
 }

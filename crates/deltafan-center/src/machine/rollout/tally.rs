@@ -2,31 +2,109 @@
 
 use deltafan_api::EdgeState;
 use deltafan_core::{Presence, Version};
-use serde::{Deserialize, Serialize};
 
-use crate::machine::ledger::{Contact, Entries, Target};
+use crate::machine::ledger::{Contact, Entries, Standing, Target};
 
-/// How the edges of one wave stand. Each is in at most one of `acked`, `rejected`, `away` and `excused`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+/// How an edge that a wave admits stands with its gate.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Part {
+    /// It has not been online since the wave opened, so it is not on the wave's list.
+    Absent,
+    Confirmed,
+    Rejected,
+    /// It is online, or behind a lost relay, and has not confirmed.
+    Silent,
+    /// It is intermittent, and has gone to sleep before it confirmed.
+    Asleep,
+    /// It is steady, and has gone offline. A goodbye is no excuse, since the version may have caused the reboot.
+    Away,
+    /// It is ephemeral, and has gone without a goodbye.
+    Vanished,
+}
+
+/// The wave that admits the edge to the rollout of `version`, and its part there.
+///
+/// Before the bake, `mark` is `None` and an ack confirms. After it, the ack must have been repeated since that mark.
+pub(super) fn part_of(standing: &Standing, version: Version, mark: Option<u64>) -> Option<(usize, Part)> {
+    let place = standing.place_in(version)?;
+    let state = standing.state(Target { version, rolling_out: true, ..Target::default() });
+    let has_confirmed = state == EdgeState::Acked && mark.is_none_or(|mark| standing.repeat_mark >= mark);
+    let part = match standing.presence {
+        _ if !place.is_listed => Some(Part::Absent).filter(|_| standing.is_in_fleet())?,
+        _ if state == EdgeState::Failed => Part::Rejected,
+        Presence::Steady if standing.is_offline() => Part::Away,
+        Presence::Ephemeral if standing.is_offline() => Part::Vanished,
+        _ if has_confirmed => Part::Confirmed,
+        _ if standing.is_offline() => Part::Asleep,
+        _ => Part::Silent,
+    };
+    Some((usize::from(place.wave), part))
+}
+
+/// How many edges of one wave have each [`Part`].
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) struct Tally {
-    pub(super) edges: u64,
-    pub(super) acked: u64,
+    pub(super) absent: u64,
+    pub(super) confirmed: u64,
     pub(super) rejected: u64,
+    pub(super) silent: u64,
+    pub(super) asleep: u64,
     pub(super) away: u64,
-    /// Those that have acked since the bake, and have not vanished.
-    pub(super) verified: u64,
-    /// Those that have not acked and are not waited for: they said goodbye, were forgotten, or have only just come.
-    #[serde(default)]
-    pub(super) excused: u64,
-    /// Those that acked, and then slept or said goodbye before the bake was over.
-    #[serde(default)]
-    pub(super) resting: u64,
+    pub(super) vanished: u64,
+    /// Those on the list that have acked at all.
+    pub(super) acked: u64,
+    /// Those on the list that are ephemeral and may be running.
+    pub(super) ephemeral: u64,
+    /// Those that have left the list. They have no part.
+    pub(super) left: u64,
+    /// How many ephemeral edges the wave opened with.
+    pub(super) ephemeral_at_first: u64,
 }
 
 impl Tally {
-    pub(super) fn failed(&self) -> u64 {
-        self.rejected + self.away
+    /// The length of the wave's list.
+    pub(super) fn listed(&self) -> u64 {
+        self.confirmed + self.rejected + self.silent + self.asleep + self.away + self.vanished
     }
+
+    /// The edges that the wave admits. The ephemeral ones count as they were at first, so that a version
+    /// which makes them stop cannot shrink its wave.
+    pub(super) fn admitted(&self) -> u64 {
+        let lasting = self.listed() - self.ephemeral - self.vanished;
+        self.absent + lasting + self.ephemeral_at_first
+    }
+
+    fn add(&mut self, part: Part, standing: &Standing, version: Version, edges: u64) {
+        *match part {
+            Part::Absent => &mut self.absent,
+            Part::Confirmed => &mut self.confirmed,
+            Part::Rejected => &mut self.rejected,
+            Part::Silent => &mut self.silent,
+            Part::Asleep => &mut self.asleep,
+            Part::Away => &mut self.away,
+            Part::Vanished => &mut self.vanished,
+        } += edges;
+        if standing.answers.applied() >= version {
+            self.acked += edges;
+        }
+        if standing.is_ephemeral() && !matches!(part, Part::Absent | Part::Vanished) {
+            self.ephemeral += edges;
+        }
+    }
+}
+
+/// A tally for each of the first `waves`.
+pub(super) fn tally(entries: &Entries, version: Version, waves: usize, mark: Option<u64>) -> Vec<Tally> {
+    let start = |wave| Tally { left: entries.left_wave(version, wave as u8), ..Tally::default() };
+    let mut tallies: Vec<_> = (0..waves).map(start).collect();
+    for (standing, edges) in entries.groups(version) {
+        if let Some((wave, part)) = part_of(&standing, version, mark)
+            && let Some(tally) = tallies.get_mut(wave)
+        {
+            tally.add(part, &standing, version, edges);
+        }
+    }
+    tallies
 }
 
 /// Whether `part` is at least `percent` of `whole`.
@@ -37,44 +115,6 @@ pub(crate) fn reaches(part: u64, whole: u64, percent: f64) -> bool {
 }
 
 /// Whether edges are behind lost relays, or a crash has taken them all from the ledger.
-pub(crate) fn is_out_of_touch(entries: &Entries) -> bool {
+pub(super) fn is_out_of_touch(entries: &Entries) -> bool {
     entries.is_empty() || entries.has_any(|it| it.contact == Contact::Lost)
-}
-
-/// What a gate asks of the edges.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Demands {
-    /// An ack is verified if it came with this mark or a later one.
-    pub(super) mark: Option<u64>,
-    pub(super) newcomers_from: Option<u64>,
-}
-
-/// A tally for each of the first `waves`.
-pub(super) fn tally(entries: &Entries, version: Version, waves: usize, demands: Demands) -> Vec<Tally> {
-    let target =
-        Target { version, rolling_out: true, newcomers_from: demands.newcomers_from, ..Target::default() };
-    let mut tallies = vec![Tally::default(); waves];
-    for (standing, edges) in entries.groups(version) {
-        let Some(tally) = standing.wave_of(version).and_then(|wave| tallies.get_mut(usize::from(wave)))
-        else {
-            continue;
-        };
-        tally.edges += edges;
-        let sleeps = standing.is_offline() && standing.presence == Presence::Intermittent;
-        let judgement = standing.judge(target);
-        match judgement.state {
-            EdgeState::Failed => tally.rejected += edges,
-            EdgeState::Acked if !standing.is_offline() || sleeps || standing.said_goodbye => {
-                tally.acked += edges;
-                let is_fresh = demands.mark.is_some_and(|mark| standing.ack_mark >= mark);
-                let has_left = sleeps || standing.said_goodbye;
-                tally.verified += edges * u64::from(is_fresh && (standing.is_online() || has_left));
-                tally.resting += edges * u64::from(!is_fresh && has_left);
-            }
-            _ if standing.said_goodbye => tally.excused += edges,
-            _ if standing.is_offline() => tally.away += edges,
-            _ => tally.excused += edges * u64::from(!judgement.is_expected),
-        }
-    }
-    tallies
 }

@@ -2,30 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use deltafan_api::{EdgeState, RolloutState};
-use deltafan_core::ChannelName;
+use deltafan_api::RolloutState;
 
+use super::churn::UsualLosses;
 use super::gate::{Decision, Gate, check_reach};
-use super::record::{ReachedWave, Rollout};
-use super::tally::Demands;
-use crate::machine::ledger::{Contact, Entries, EntryId, Pass, Standing};
-use crate::machine::relays::Relays;
+use super::record::Rollout;
+use super::tally::{Part, part_of};
+use crate::machine::ledger::{Entries, EntryId, Pass};
+use crate::machine::relays::RETURN_CHECK_EVERY;
 use crate::machine::time::{Now, earliest};
 
 /// Edges that have not answered since the bake are probed again after a pause, which doubles up to the longest.
 /// The first is short because an answer over HTTP does not count if it reaches a relay before the mark does.
 const FIRST_REPROBE_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_REPROBE_PAUSE: Duration = Duration::from_secs(5);
-/// How often to look whether the relays are back, after the center has started.
-const RETURN_CHECK_EVERY: Duration = Duration::from_millis(100);
-
-/// What a rollout's waves are judged in.
-pub(crate) struct WaveTerms<'a> {
-    pub(crate) channel: &'a ChannelName,
-    pub(crate) rollout: &'a Rollout,
-    pub(crate) relays: &'a Relays,
-    pub(crate) now: Now,
-}
 
 /// Lasts until the rollout's next step is committed.
 #[derive(Debug)]
@@ -34,8 +24,7 @@ pub(crate) struct Waves {
     gate: Option<Gate>,
     /// Stands until a commit has acted on it, or the edges say otherwise.
     decision: Option<Decision>,
-    /// Edges that come after this began are newcomers to the wave.
-    serial: u64,
+    usual_losses: UsualLosses,
     placing: Pass,
     probing: Pass,
     reprobe_pause: Duration,
@@ -44,12 +33,12 @@ pub(crate) struct Waves {
 }
 
 impl Waves {
-    pub(crate) fn new(rollout: &Rollout, serial: u64, now: Now) -> Self {
-        let gate = (rollout.state == RolloutState::Running).then(|| Gate::new(&rollout.plan, now));
+    pub(crate) fn new(rollout: &Rollout, now: Now) -> Self {
+        let opened_at = rollout.opened_at(rollout.wave() as u8).unwrap_or(rollout.started_at);
         Self {
-            gate,
+            gate: (rollout.state == RolloutState::Running).then(|| Gate::new(&rollout.plan, now)),
             decision: None,
-            serial,
+            usual_losses: UsualLosses::new(rollout.vanishing_rate, now.wall_ms().since(opened_at)),
             placing: Pass::start(),
             probing: Pass::default(),
             reprobe_pause: FIRST_REPROBE_PAUSE,
@@ -59,10 +48,6 @@ impl Waves {
 
     pub(crate) fn decision(&self) -> Option<&Decision> {
         self.decision.as_ref()
-    }
-
-    pub(crate) fn serial(&self) -> u64 {
-        self.serial
     }
 
     pub(super) fn gate(&self) -> Option<&Gate> {
@@ -75,14 +60,18 @@ impl Waves {
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let gate = self.gate.as_ref().filter(|_| self.decision.is_none())?;
-        earliest([Some(gate.deadline()), self.wake_at])
+        earliest([gate.deadline(), self.wake_at])
     }
 
-    /// Finds the waves of one slice of the edges.
-    pub(crate) fn place_some(&mut self, terms: &WaveTerms, entries: &mut Entries, slice: usize) {
-        let unplaced =
-            entries.step(&mut self.placing, slice, |it| it.wave_of(terms.rollout.version).is_none());
-        place(terms, entries, &unplaced, false);
+    /// One slice of the edges whose wave is not known yet.
+    pub(crate) fn next_to_place(
+        &mut self,
+        rollout: &Rollout,
+        entries: &Entries,
+        slice: usize,
+    ) -> Vec<EntryId> {
+        entries
+            .step(&mut self.placing, slice, |it| it.is_in_fleet() && it.place_in(rollout.version).is_none())
     }
 
     /// Runs the gate. While `relays_are_returning`, only a failure is decided.
@@ -95,26 +84,34 @@ impl Waves {
         now: Now,
     ) {
         let Some(gate) = &mut self.gate else { return };
-        let demands = Demands { mark: gate.mark(), newcomers_from: Some(self.serial) };
-        let (plan, tallies) = (&rollout.plan, rollout.tallies(entries, demands));
+        let plan = &rollout.plan;
+        let tallies = rollout.tallies(entries, gate.mark());
         // A nack that comes after its wave has passed counts as much as a prompt one.
-        let mut gated =
-            rollout.waves.iter().zip(&tallies).enumerate().filter(|(_, (wave, _))| !wave.promoted);
-        self.decision = gated.find_map(|(index, (_, tally))| check_reach(plan, index, *tally));
+        let mut gated = (0..tallies.len()).filter(|wave| !rollout.waves[*wave].promoted);
+        self.decision = gated.find_map(|wave| check_reach(plan, wave, &tallies[wave]));
         if self.decision.is_some() || self.placing.is_running() {
             return;
         }
         if relays_are_returning {
-            (*gate, self.wake_at) = (Gate::new(plan, now), Some(now.after(RETURN_CHECK_EVERY)));
+            *gate = Gate::new(plan, now);
+            self.wake_at = Some(now.after(RETURN_CHECK_EVERY));
             return;
         }
-        let was_verifying = gate.mark().is_some();
+
         let wave = rollout.wave();
-        self.decision =
-            gate.step(plan, wave, (tallies[wave], rollout.waves[wave].tally.edges), send_mark, now);
+        let was_verifying = gate.mark().is_some();
+        self.usual_losses.note(tallies[wave].ephemeral, now.instant);
+        self.decision = gate.step(plan, wave, &tallies[wave], self.usual_losses.most(), send_mark, now);
         if gate.mark().is_none() {
-            (self.wake_at, self.reprobe_pause) = (None, FIRST_REPROBE_PAUSE);
-        } else if self.decision.is_none() && (!was_verifying || now.has_reached(self.wake_at)) {
+            self.wake_at = None;
+            self.reprobe_pause = FIRST_REPROBE_PAUSE;
+        } else if gate.lacks_only_the_absent() && tallies[wave].silent == 0 {
+            // This may last for days. Whoever wakes next is probed at once, since it may not stay for long.
+            self.wake_at = None;
+            self.reprobe_pause = FIRST_REPROBE_PAUSE;
+        } else if self.decision.is_none()
+            && (!was_verifying || self.wake_at.is_none_or(|at| at <= now.instant))
+        {
             self.wake_at = Some(now.after(self.reprobe_pause));
             self.reprobe_pause = LONGEST_REPROBE_PAUSE.min(self.reprobe_pause * 2);
             if !self.probing.is_running() {
@@ -123,49 +120,16 @@ impl Waves {
         }
     }
 
-    /// One slice of the present wave's edges that have not answered since the bake.
+    /// One slice of the present wave's edges that have not confirmed since the bake.
     pub(crate) fn next_to_probe(
         &mut self,
         rollout: &Rollout,
         entries: &Entries,
         slice: usize,
     ) -> Vec<EntryId> {
-        let mark = self.gate.as_ref().and_then(Gate::mark).unwrap_or(0);
-        entries.step(&mut self.probing, slice, |it| {
-            it.wave_of(rollout.version) == Some(rollout.wave() as u8)
-                && it.ack_mark < mark
-                && it.state(rollout.target()) != EdgeState::Failed
+        let mark = self.gate.as_ref().and_then(Gate::mark);
+        entries.step(&mut self.probing, slice, |standing| {
+            mark.is_some() && part_of(standing, rollout.version, mark) == Some((rollout.wave(), Part::Silent))
         })
     }
-}
-
-/// Notes the wave of each of `ids` that the rule admits, and that has been there since it did.
-/// `were_online` says that all of them have been.
-pub(crate) fn place(terms: &WaveTerms, entries: &mut Entries, ids: &[EntryId], were_online: bool) {
-    let WaveTerms { channel, rollout: Rollout { version, waves, started_at, .. }, relays, now } = terms;
-    let has_answered = |it: &Standing| it.answers.applied().max(it.answers.rejected()) >= *version;
-    let mut placed = vec![Vec::new(); waves.len()];
-    for entry in
-        ids.iter().filter_map(|id| entries.get(*id)).filter(|it| it.standing.wave_of(*version).is_none())
-    {
-        let region = &relays.sites()[entry.standing.relay].region;
-        let admits = |wave: &ReachedWave| {
-            wave.admission.admits(channel, *version, entry.edge(), entry.labels(), region)
-        };
-        // Each wave's rule includes those before it.
-        let index = waves.partition_point(|wave| !admits(wave));
-        let has_been_there = |wave: &ReachedWave| {
-            were_online
-                || entry.standing.is_online()
-                || entry.seen_at() > wave.opened_at
-                || has_answered(entry.standing)
-                || (entry.standing.contact == Contact::Lost
-                    && (entry.seen_at() >= *started_at
-                        || relays.is_expected(entry.standing.relay, now.instant)))
-        };
-        if waves.get(index).is_some_and(has_been_there) {
-            placed[index].push(entry.id);
-        }
-    }
-    (0..).zip(placed).for_each(|(wave, ids)| entries.place(&ids, *version, wave));
 }

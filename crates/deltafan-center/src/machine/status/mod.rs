@@ -3,14 +3,50 @@
 mod curves;
 mod waits;
 
-use deltafan_api::{Refusal, Status, StatusQuery};
-use deltafan_core::ChannelName;
+use deltafan_api::{Counts, ErrorCode, Of, Refusal, Status, StatusQuery};
+use deltafan_core::{ChannelName, Version};
 
 pub(crate) use self::curves::Curves;
 pub(crate) use self::waits::{Waits, check_query};
-use super::ledger::{Outcome, Selection, Snapshot, Target};
+use super::ledger::{Entries, Outcome, Prospect, Selection, Snapshot, Target};
 use super::log::Committed;
 use super::work::Work;
+
+/// What a caller asks about.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Subject {
+    Version(Version),
+    /// One message by its number, whichever others were sent with it.
+    Message(u64),
+}
+
+impl Subject {
+    pub(crate) fn of(query: &StatusQuery, log: &Committed) -> Result<Self, Refusal> {
+        match (query.version, query.number) {
+            (Some(_), Some(_)) => {
+                Err(Refusal::new(ErrorCode::BadRequest, "give either a version or a number"))
+            }
+            (None, Some(number)) => Ok(Self::Message(number)),
+            (version, None) => Ok(Self::Version(version.unwrap_or(log.head.version()))),
+        }
+    }
+
+    /// What to judge the edges by. It is refused once the center could no longer tell who had to confirm.
+    pub(crate) fn target(self, log: &Committed, entries: &Entries) -> Result<Target, Refusal> {
+        let target = match self {
+            Self::Version(version) => log.known_target(Some(version))?,
+            Self::Message(number) => log.target_of_recent_message(number)?,
+        };
+        if entries.knows_list_of(target.version) {
+            return Ok(target);
+        }
+        let message = format!(
+            "the center no longer knows who had to confirm version {} of {}",
+            target.version, log.channel
+        );
+        Err(Refusal::new(ErrorCode::VersionGone, message))
+    }
+}
 
 /// One version and its edges, with all that is needed to say how they stand. Every view of a version starts here.
 #[derive(Clone)]
@@ -18,36 +54,40 @@ pub(crate) struct View {
     channel: ChannelName,
     target: Target,
     edges: Snapshot,
+    /// What history has stored of the version, as the next one came.
     stored: Option<Outcome>,
 }
 
 impl View {
     pub(crate) fn new(log: &Committed, target: Target, edges: Snapshot) -> Self {
-        let is_as_stored = edges.is_of_everyone() && target.message.is_none();
+        let is_as_stored = edges.is_of_everyone() && target.messages.is_none();
         let stored = log.history.outcome(target.version).filter(|_| is_as_stored).cloned();
         Self { channel: log.channel.clone(), target: edges.aim(target), edges, stored }
     }
 
     pub(crate) fn asked_for(log: &Committed, query: &StatusQuery, edges: Snapshot) -> Result<Self, Refusal> {
-        let target = Target { of: query.of.unwrap_or_default(), ..log.known_target(query.version)? };
-        Ok(Self::new(log, target, edges.narrowed(Selection::new(&query.label, &query.edge))))
+        let target = Subject::of(query, log)?.target(log, edges.entries())?;
+        let of = query.of.unwrap_or(Of::All);
+        Ok(Self::new(log, Target { of, ..target }, edges.narrowed(Selection::new(&query.label, &query.edge))))
     }
 
     pub(crate) fn is_light(&self) -> bool {
         self.edges.has_light_outcome(self.target)
     }
 
-    /// What the ledger says, unless it has forgotten edges that failed. History has stored those.
     pub(crate) fn outcome(&self) -> Outcome {
-        let outcome = self.edges.outcome(self.target);
-        match &self.stored {
-            Some(stored) if stored.counts.failed > outcome.counts.failed => stored.clone(),
-            // An edge's past has room for only its newest reasons.
-            Some(stored) if stored.counts.failed == outcome.counts.failed => {
-                Outcome { reasons: stored.reasons.clone(), ..outcome }
+        let mut outcome = self.edges.outcome(self.target);
+        let Some(stored) = self.stored.as_ref().filter(|it| it.counts.failed >= outcome.counts.failed) else {
+            return outcome;
+        };
+        restore_failures(&mut outcome.counts, &stored.counts);
+        for region in &mut outcome.regions {
+            if let Some(stored) = stored.regions.iter().find(|stored| stored.region == region.region) {
+                restore_failures(&mut region.counts, &stored.counts);
             }
-            _ => outcome,
         }
+        // An edge's past has room for only its newest reasons, and one that is gone has none.
+        Outcome { reasons: stored.reasons.clone(), ..outcome }
     }
 
     pub(crate) fn status(self) -> Work<Status> {
@@ -55,19 +95,43 @@ impl View {
         Work::new(move || self.describe(self.outcome())).light_if(is_light)
     }
 
+    /// The counts of [`View::outcome`], without the work of finding reasons.
+    fn prospect(&self) -> Prospect {
+        let mut prospect = self.edges.prospect(self.target);
+        if let Some(stored) = &self.stored {
+            prospect.hopeless += restore_failures(&mut prospect.counts, &stored.counts);
+        }
+        prospect
+    }
+
     fn describe(&self, Outcome { counts, regions, reasons, rolled_back, messages, .. }: Outcome) -> Status {
-        let Target { version, message, .. } = self.target;
         Status {
             channel: self.channel.clone(),
-            version,
+            version: self.target.version,
             counts,
             regions,
             reasons,
             rolled_back,
-            number: message.map(|message| message.number),
-            outcomes: message.map(|_| messages),
+            number: self.target.messages.map(|messages| messages.last),
+            outcomes: self.target.messages.map(|_| messages),
             absent: Vec::new(),
             reached: rolled_back.then_some(false),
         }
     }
+}
+
+/// A failure stays in a version's history when the ledger no longer shows it. Returns how many had to be put back.
+///
+/// Such an edge has left, or else the ledger has lost its nack and knows only of a later ack.
+fn restore_failures(counts: &mut Counts, stored: &Counts) -> u64 {
+    let hidden = stored.failed.saturating_sub(counts.failed);
+    let of_left = hidden.min(counts.left);
+    let of_acked = (hidden - of_left).min(counts.acked);
+    counts.left -= of_left;
+    counts.acked -= of_acked;
+    counts.received = counts.received.min(counts.acked);
+    counts.failed += hidden;
+    counts.expected += hidden - of_acked;
+    *counts = counts.summed();
+    hidden
 }

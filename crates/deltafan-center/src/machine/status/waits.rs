@@ -1,14 +1,14 @@
-//! Status calls that are held until enough edges have acked.
+//! Status calls that are held until enough edges have confirmed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use deltafan_api::{Counts, DEFAULT_WAIT_SECONDS, ErrorCode, Of, Refusal, Status, StatusQuery};
-use deltafan_core::Version;
+use deltafan_api::{DEFAULT_WAIT_SECONDS, ErrorCode, Of, Refusal, Status, StatusQuery};
 
-use super::View;
-use crate::machine::ledger::{Fate, Selection, Snapshot, Target};
+use super::{Subject, View};
+use crate::machine::ledger::{Prospect, Selection, Snapshot, Target};
 use crate::machine::log::Committed;
+use crate::machine::relays::RETURN_CHECK_EVERY;
 use crate::machine::request::RequestId;
 use crate::machine::rollout::reaches;
 use crate::machine::time::{Now, earliest};
@@ -22,27 +22,44 @@ const REST_PER_EDGE: Duration = Duration::from_nanos(200);
 #[derive(Debug)]
 struct Wait {
     id: RequestId,
-    version: Version,
+    subject: Subject,
+    /// As it last was, for the response if the center stops knowing the subject.
+    target: Target,
     percent: f64,
     of: Of,
     selection: Selection,
-    /// Edges that come after this began are newcomers to it.
-    serial: u64,
     deadline: Instant,
 }
 
-/// The revisions of the ledger and of the log, and the newest wait.
-type Stamp = (u32, Target, u64);
+/// What a wait asks for, at one moment.
+#[derive(Debug, Clone, Copy)]
+struct Demand {
+    percent: f64,
+    /// False while the list may lack edges.
+    is_list_whole: bool,
+}
+
+/// All that can change the result of a visit to the edges.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Stamp {
+    ledger_revision: u32,
+    newest: Target,
+    waits_added: u64,
+    relays_are_returning: bool,
+}
 
 /// The center's `--max-waits` bounds them.
 #[derive(Debug, Default)]
 pub(crate) struct Waits {
     /// Oldest first.
     waits: Vec<Wait>,
+    added: u64,
     /// How things stood at the last visit to the edges. One job runs at a time.
     visited: Option<Stamp>,
     is_visiting: bool,
     rests_until: Option<Instant>,
+    /// When to look again whether the relays are back.
+    relay_check_at: Option<Instant>,
 }
 
 /// What has become of the waits in one turn.
@@ -76,13 +93,20 @@ impl Waits {
         &mut self,
         id: RequestId,
         query: &StatusQuery,
-        version: Version,
-        serial: u64,
+        subject: Subject,
+        target: Target,
         deadline: Instant,
     ) {
-        let (percent, of) = (query.wait.unwrap_or_default(), query.of.unwrap_or_default());
-        let selection = Selection::new(&query.label, &query.edge);
-        self.waits.push(Wait { id, version, percent, of, selection, serial, deadline });
+        self.added += 1;
+        self.waits.push(Wait {
+            id,
+            subject,
+            target,
+            percent: query.wait.unwrap_or_default(),
+            of: query.of.unwrap_or_default(),
+            selection: Selection::new(&query.label, &query.edge),
+            deadline,
+        });
     }
 
     pub(crate) fn cancel(&mut self, id: RequestId) {
@@ -93,53 +117,67 @@ impl Waits {
         self.waits.is_empty() && !self.is_visiting
     }
 
-    /// That of the newest wait, or 0.
-    pub(crate) fn serial(&self) -> u64 {
-        self.waits.last().map_or(0, |wait| wait.serial)
-    }
-
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        earliest(self.waits.iter().map(|wait| Some(wait.deadline)).chain([self.rests_until]))
+        earliest(
+            self.waits.iter().map(|wait| Some(wait.deadline)).chain([self.rests_until, self.relay_check_at]),
+        )
     }
 
-    /// Removes the waits that are over.
-    pub(crate) fn take_ended(&mut self, log: &Committed, edges: &Snapshot, now: Now) -> Ended {
-        let (mut targets, mut counted) = (BTreeMap::new(), BTreeMap::new());
-        let (mut ended, mut to_visit) = (Ended::default(), Vec::new());
-        self.waits.retain(|wait| {
-            let target = *targets.entry(wait.version).or_insert_with(|| log.target(wait.version));
-            let newcomers_from = edges.entries().has_newcomers().then_some(wait.serial);
+    /// Removes the waits that are over. None passes while `relays_are_returning`, since those may bring edges
+    /// that the center had not stored.
+    pub(crate) fn take_ended(
+        &mut self,
+        log: &Committed,
+        edges: &Snapshot,
+        relays_are_returning: bool,
+        now: Now,
+    ) -> Ended {
+        let mut ended = Ended::default();
+        let mut to_visit = Vec::new();
+        // Many callers may wait for the same thing.
+        let mut targets = BTreeMap::new();
+        let mut prospects = BTreeMap::new();
+        self.waits.retain_mut(|wait| {
+            let known = *targets
+                .entry(wait.subject)
+                .or_insert_with(|| wait.subject.target(log, edges.entries()).ok());
+            wait.target = known.unwrap_or(wait.target);
+            let demand =
+                Demand { percent: wait.percent, is_list_whole: known.is_some() && !relays_are_returning };
+            let target = Target { of: wait.of, ..wait.target };
             let edges = edges.clone().narrowed(wait.selection.clone());
-            let target = edges.aim(Target { of: wait.of, newcomers_from, ..target });
-            let is_over = if wait.deadline <= now.instant || target.is_rolled_back {
+            let view = || View::new(log, target, edges.clone());
+
+            let is_over = if known.is_none() || wait.deadline <= now.instant || target.is_rolled_back() {
                 true
             } else if edges.counts_by_cohort(target) {
-                result(target, counted.entry(target).or_insert_with(|| edges.counts(target)), wait.percent)
-                    .is_some()
+                result(target, prospects.entry(target).or_insert_with(|| view().prospect()), demand).is_some()
             } else {
-                to_visit.push((wait.id, target, edges, wait.percent));
-                return true;
+                to_visit.push((wait.id, view(), demand));
+                false
             };
-            ended
-                .responses
-                .extend(is_over.then(|| (wait.id, conclude(View::new(log, target, edges), wait.percent))));
+            if is_over {
+                ended.responses.push((wait.id, conclude(view(), demand)));
+            }
             !is_over
         });
 
-        let stamp = Some((edges.entries().revision(), log.newest_target(), self.serial()));
+        self.relay_check_at = relays_are_returning.then(|| now.after(RETURN_CHECK_EVERY));
         self.rests_until.take_if(|until| *until <= now.instant);
+        let stamp = Some(Stamp {
+            ledger_revision: edges.entries().revision(),
+            newest: log.newest_target(),
+            waits_added: self.added,
+            relays_are_returning,
+        });
         if !to_visit.is_empty() && !self.is_visiting && self.rests_until.is_none() && self.visited != stamp {
-            (self.visited, self.is_visiting) = (stamp, true);
-            let view = |(id, target, edges, percent)| (id, View::new(log, target, edges), percent);
-            let views: Vec<_> = to_visit.into_iter().map(view).collect();
+            self.visited = stamp;
+            self.is_visiting = true;
             ended.visit = Some(Work::new(|| {
-                let is_over = |(_, view, percent): &(_, View, _)| {
-                    result(view.target, &view.edges.counts(view.target), *percent).is_some()
-                };
-                views
+                to_visit.retain(|(_, view, demand)| result(view.target, &view.prospect(), *demand).is_some());
+                to_visit
                     .into_iter()
-                    .filter(is_over)
-                    .map(|(id, view, percent)| (id, conclude(view, percent).run_here()))
+                    .map(|(id, view, demand)| (id, conclude(view, demand).run_here()))
                     .collect()
             }));
         }
@@ -153,7 +191,8 @@ impl Waits {
         edges: usize,
         now: Now,
     ) -> Vec<(RequestId, Status)> {
-        (self.is_visiting, self.rests_until) = (false, Some(now.after(REST + REST_PER_EDGE * edges as u32)));
+        self.is_visiting = false;
+        self.rests_until = Some(now.after(REST + REST_PER_EDGE * edges as u32));
         let ids: BTreeSet<_> = ended.iter().map(|(id, _)| *id).collect();
         let held: BTreeSet<_> =
             self.waits.extract_if(.., |wait| ids.contains(&wait.id)).map(|wait| wait.id).collect();
@@ -163,28 +202,28 @@ impl Waits {
 }
 
 /// Whether a wait is reached, once that is certain.
-fn result(target: Target, counts: &Counts, percent: f64) -> Option<bool> {
+fn result(target: Target, prospect: &Prospect, demand: Demand) -> Option<bool> {
+    let counts = &prospect.counts;
     let in_the_end = counts.expected + if target.rolling_out { counts.held } else { 0 };
-    let is_too_late = target.message.is_some_and(|message| message.is_own && message.fate != Fate::Live);
-    let may_ack = if is_too_late { counts.acked + counts.pending } else { in_the_end - counts.failed };
-    if target.is_rolled_back || !reaches(may_ack, in_the_end, percent) {
+    if target.is_rolled_back()
+        || !reaches(in_the_end.saturating_sub(prospect.hopeless), in_the_end, demand.percent)
+    {
         return Some(false);
     }
-    (!target.rolling_out && counts.expected > 0 && reaches(counts.acked, counts.expected, percent))
-        .then_some(true)
+    let may_pass = demand.is_list_whole && !target.rolling_out && counts.expected > 0;
+    (may_pass && reaches(counts.acked, counts.expected, demand.percent)).then_some(true)
 }
 
 /// The response to a wait that is over.
-fn conclude(view: View, percent: f64) -> Work<Status> {
-    let has_absent = |counts: &Counts| counts.offline > 0 && counts.acked < counts.expected;
-    let is_light = view.is_light() && (view.edges.is_small() || !has_absent(&view.edges.counts(view.target)));
+fn conclude(view: View, demand: Demand) -> Work<Status> {
+    let is_light =
+        view.is_light() && (view.edges.is_small() || !view.edges.may_have_absent(&view.prospect().counts));
     let work = Work::new(move || {
-        let counts = view.edges.counts(view.target);
-        if result(view.target, &counts, percent) == Some(true) {
-            return Status { reached: Some(true), ..view.describe(view.edges.outcome(view.target)) };
-        }
-        let absent = if has_absent(&counts) { view.edges.absent(view.target) } else { Vec::new() };
-        Status { reached: Some(false), absent, ..view.describe(view.outcome()) }
+        let prospect = view.prospect();
+        let is_reached = result(view.target, &prospect, demand) == Some(true);
+        let names_absent = !is_reached && view.edges.may_have_absent(&prospect.counts);
+        let absent = if names_absent { view.edges.absent(view.target) } else { Vec::new() };
+        Status { reached: Some(is_reached), absent, ..view.describe(view.outcome()) }
     });
     work.light_if(is_light)
 }

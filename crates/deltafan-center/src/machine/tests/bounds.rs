@@ -35,7 +35,7 @@ fn arrival(number: usize, slot: u32) -> Up {
         labels: None,
         token: None,
         online: true,
-        presence: Default::default(),
+        presence: deltafan_core::Presence::Ephemeral,
         only_receives: false,
         release: None,
     };
@@ -51,7 +51,7 @@ fn refused(bench: &Bench) -> Vec<(Vec<u32>, &str)> {
 }
 
 #[test]
-fn nothing_stays_of_a_subscription_to_nothing() {
+fn nothing_stays_of_a_pods_subscription_to_nothing() {
     let mut bench = Bench::with_fleet(0);
     for number in 0..50 {
         bench.say(0, follow(number));

@@ -51,6 +51,7 @@ fn with_many_channels() -> Bench {
         0,
         Up::Report(Report { channels: (0..CHANNELS).map(came_and_left).collect(), ..Report::default() }),
     );
+    bench.pass(bench.settings.ledger_delay);
     bench
 }
 
@@ -82,7 +83,11 @@ fn calls_that_span_channels_pause_for_a_publish_and_its_ack() {
     let forget =
         Request::Forget(ForgetRequest { edges: vec![wanderer()], relay: None, ..Default::default() });
     assert_eq!(reply!(Forgotten, beside_a_publish(forget)).edges, 1);
-    assert_eq!(bench.stored_rows(Table::Ledger), 2);
+    assert_eq!(
+        bench.stored_rows(Table::Ledger),
+        2 + CHANNELS,
+        "each channel keeps only that an edge has left"
+    );
 }
 
 #[test]
@@ -111,6 +116,7 @@ fn new_signatures_go_out_no_faster_than_each_relay_confirms_them() {
 #[test]
 fn questions_about_a_large_failed_fleet_are_jobs_on_the_moment_of_asking() {
     let mut bench = Bench::with_fleet(3000);
+    bench.pass(bench.settings.ledger_delay);
     bench.put("a", "2");
     (0..3).for_each(|third| bench.nack(0, 2, &format!("reason {third}"), (third..3000).step_by(3)));
     bench.holds_jobs = true;
@@ -136,6 +142,7 @@ fn questions_about_a_large_failed_fleet_are_jobs_on_the_moment_of_asking() {
 #[test]
 fn a_wait_among_very_many_reasons_shares_no_thread_with_reads() {
     let mut bench = Bench::with_fleet(300);
+    bench.pass(bench.settings.ledger_delay);
     bench.put("a", "2");
     (0..300).for_each(|slot| bench.nack(0, 2, &format!("pid {slot}"), [slot]));
     bench.holds_jobs = true;

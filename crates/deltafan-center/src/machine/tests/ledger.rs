@@ -313,11 +313,14 @@ fn only_what_is_away_can_be_forgotten() {
         })
     };
     bench.leave(0, [1]);
-    assert_eq!([edges("e0"), relay()].map(|it| code(bench.ask(it))), [ErrorCode::Conflict; 2]);
+    let refused = [edges("e0"), relay()].map(|it| bench.start(it));
+    bench.pass(seconds(2));
+    assert_eq!(refused.map(|it| code(bench.response(it))), [ErrorCode::Conflict; 2]);
     assert_eq!(reply!(Forgotten, bench.ask(edges("e1"))).edges, 1);
     bench.restart();
     assert_eq!(reply!(Forgotten, bench.ask(relay())).edges, 2);
-    assert_eq!([Table::Ledger, Table::Relays].map(|table| bench.stored_rows(table)), [0, 0]);
+    assert_eq!([Table::Ledger, Table::Relays].map(|table| bench.stored_rows(table)), [1, 0]);
+    assert_eq!((bench.info().counts.total, bench.info().counts.left), (0, 3));
 }
 
 #[test]

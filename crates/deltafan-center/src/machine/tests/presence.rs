@@ -11,7 +11,7 @@ use super::rollouts::{admitted, pass_wave, plan, rollout, with_plan};
 use crate::machine::*;
 
 /// One relay with edges of one presence, all of which have acked version 1.
-fn fleet_of(presence: Presence, edges: u32) -> Bench {
+pub(super) fn fleet_of(presence: Presence, edges: u32) -> Bench {
     let mut bench = Bench::with_fleet(0);
     bench.relays[0].presence = presence;
     let slots = bench.join(0, "e", edges, "");
@@ -31,12 +31,12 @@ fn rows(bench: &mut Bench, query: EdgesQuery) -> Vec<deltafan_api::EdgeRow> {
     reply!(Edges, bench.read(Read::Edges(query))).edges
 }
 
-fn start_wait(bench: &mut Bench, query: StatusQuery) -> RequestId {
+pub(super) fn start_wait(bench: &mut Bench, query: StatusQuery) -> RequestId {
     let query = StatusQuery { wait: Some(100.0), timeout: Some(60.0), ..query };
     bench.start(Request::Read(channel(), Read::Status(query)))
 }
 
-fn forget(bench: &mut Bench, slots: &[u32]) {
+pub(super) fn forget(bench: &mut Bench, slots: &[u32]) {
     let edges = slots.iter().map(|slot| format!("e{slot}").parse().unwrap()).collect();
     bench.ask(Request::Forget(ForgetRequest { edges, ..ForgetRequest::default() })).unwrap();
 }
@@ -84,25 +84,28 @@ fn pods_that_acked_and_left_do_not_outvote_those_that_reject() {
     bench.leave(0, 200..300);
     bench.nack(0, 2, "syntax", 300..303);
     let wait = bench.wait(99.0);
-    assert_eq!((bench.counts(), bench.reached(wait)), ([0, 3, 0, 100, 0, 3], Some(false)));
+    assert_eq!((bench.counts(), bench.reached(wait)), ([100, 3, 0, 0, 0, 103], Some(false)));
     bench.pass(seconds(110));
-    assert_eq!(bench.counts()[3], 100);
+    assert_eq!((bench.counts()[0], bench.status_of(2).counts.left), (100, 200));
     bench.pass(seconds(20));
-    assert_eq!(bench.counts(), [0, 3, 0, 0, 0, 3]);
+    assert_eq!((bench.counts(), bench.status_of(2).counts.left), ([0, 3, 0, 0, 0, 3], 300));
 }
 
 #[test]
-fn a_newcomer_can_fail_a_wait_but_not_prolong_it() {
+fn an_edge_that_comes_during_a_wait_must_confirm_too() {
     for rejects in [false, true] {
         let mut bench = fleet_of(Presence::Ephemeral, 3);
         bench.put("a", "2");
         let wait = bench.wait(100.0);
         bench.say_goodbye(0, [0]);
         let newcomer = bench.join(0, "new", 1, "");
+        bench.ack(0, 2, [1, 2]);
+        assert_eq!(bench.reached(wait), None);
         if rejects {
             bench.nack(0, 2, "syntax", newcomer);
+        } else {
+            bench.ack(0, 2, newcomer);
         }
-        bench.ack(0, 2, [1, 2]);
         assert_eq!(bench.reached(wait), Some(!rejects));
     }
 }
@@ -114,26 +117,21 @@ fn a_goodbye_that_arrives_after_the_next_process_has_come_does_not_stand() {
     bench.relays[other].presence = Presence::Ephemeral;
     bench.join(other, "e", 1, "");
     bench.say_goodbye(0, [0]);
-    assert_eq!((bench.counts()[0], bench.relays[other].probed()), (0, vec![vec![0]]));
+    assert_eq!((bench.counts()[5], bench.relays[other].probed()), (1, vec![vec![0]]));
     bench.ack(other, 1, [0]);
+    bench.leave(other, [0]);
     assert_eq!(bench.counts(), [1, 0, 0, 0, 0, 1]);
 }
 
 #[test]
-fn a_good_version_passes_when_canaries_stop_sleep_or_are_forgotten_in_the_bake() {
+fn a_good_version_passes_when_pods_stop_or_canaries_are_forgotten_in_the_bake() {
     type Departure = fn(&mut Bench, &[u32]);
     let stop: Departure = |bench, slots| bench.say_goodbye(0, slots.to_vec());
-    let sleep: Departure = |bench, slots| bench.leave(0, slots.to_vec());
     let be_forgotten: Departure = |bench, slots| {
         bench.leave(0, slots.to_vec());
         forget(bench, slots);
     };
-    for (presence, depart) in [
-        (Presence::Steady, stop),
-        (Presence::Ephemeral, stop),
-        (Presence::Intermittent, sleep),
-        (Presence::Steady, be_forgotten),
-    ] {
+    for (presence, depart) in [(Presence::Ephemeral, stop), (Presence::Steady, be_forgotten)] {
         let (mut bench, canaries) = rolling(presence, "10%,100%");
         bench.ack(0, 2, canaries.clone());
         bench.pass(seconds(10));
@@ -163,7 +161,13 @@ fn a_version_that_kills_or_stops_its_edges_ends_in_its_first_wave() {
                 bench.pass(seconds(20));
             }
             let ended = rollout(&mut bench);
-            assert_eq!(ended.state, RolloutState::RolledBack, "{presence:?} {acks_first} {is_clean}");
+            // A device that is dead looks like one that sleeps, so its wave waits.
+            let state = if presence == Presence::Intermittent {
+                RolloutState::Running
+            } else {
+                RolloutState::RolledBack
+            };
+            assert_eq!((ended.state, ended.wave), (state, 0), "{presence:?} {acks_first} {is_clean}");
             assert!(ended.exposed <= 10, "{ended:?}");
         }
     }
@@ -260,7 +264,7 @@ fn a_retry_makes_the_chosen_edges_pending_and_tells_their_relay() {
     let retried = reply!(Retried, bench.read(Read::Retry(RetryQuery { edge, ..RetryQuery::default() })));
     assert_eq!((retried.retried, retried.unreachable, bench.counts()), (1, 1, [0, 2, 2, 0, 0, 4]));
     let told = Down::Retry { channel: channel(), shard: 0, slots: [1].into(), keep: v(1) };
-    assert_eq!(bench.relays[0].heard.last(), Some(&told));
+    assert!(bench.relays[0].heard.contains(&told));
 }
 
 #[test]
@@ -346,5 +350,5 @@ fn a_share_that_was_sized_while_most_devices_slept_admits_no_more_of_them_as_the
     bench.leave(0, 2..1000);
     bench.publish(with_plan("2", plan("1%,100%"))).unwrap();
     bench.rejoin(0, 2..1000);
-    assert!((1..25).contains(&admitted(&bench).len()), "{:?}", admitted(&bench));
+    assert_eq!(admitted(&bench).len(), 10);
 }

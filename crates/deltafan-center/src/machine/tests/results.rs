@@ -1,12 +1,14 @@
 //! What became of each message on each edge.
 
-use deltafan_api::{ErrorCode, ResultsQuery};
+use deltafan_api::{ErrorCode, ResultsQuery, StatusQuery};
+use deltafan_core::Presence;
 use deltafan_core::results::MessageOutcome::{self, *};
 use deltafan_core::results::{Results, Span};
-use deltafan_link::Accounted;
+use deltafan_link::{Accounted, Announcement};
 
 use super::bench::*;
 use super::messages::send;
+use super::presence::start_wait;
 use crate::machine::*;
 
 fn fleet(settings: Settings, edges: u32) -> Bench {
@@ -150,4 +152,96 @@ fn the_end_of_a_cancellation_does_not_bring_its_message_back_for_a_late_ack() {
     bench.pass(seconds(5));
     bench.ack(0, 2, [0]);
     assert_ne!(outcomes(&mut bench, 1), [Ran]);
+}
+
+fn send_batch(bench: &mut Bench, count: usize) {
+    let bodies = vec!["purge".into(); count];
+    bench.write(Write::Messages { bodies, ttl: None, bookmarks: Vec::new() }).unwrap();
+}
+
+fn wait_for_message(bench: &mut Bench, number: u64) -> RequestId {
+    start_wait(bench, StatusQuery { number: Some(number), ..StatusQuery::default() })
+}
+
+#[test]
+fn a_wait_for_a_batch_is_for_all_of_its_messages_and_one_for_a_message_is_for_that_alone() {
+    let mut bench = fleet(Settings::default(), 2);
+    send_batch(&mut bench, 5);
+    let whole = bench.wait(100.0);
+    let single = [1, 2, 3].map(|number| wait_for_message(&mut bench, number));
+    account(&mut bench, 0, 1, results(5, []));
+    account(
+        &mut bench,
+        1,
+        1,
+        results(5, [Span::new(2..=2, Failed).with_output(Some("bad")), Span::new(4..=4, Failed)]),
+    );
+    bench.pass(seconds(1));
+    assert_eq!(bench.reached(whole), Some(false));
+    assert_eq!(single.map(|wait| bench.reached(wait)), [true, false, true].map(Some));
+    let status = bench.status_of(1);
+    assert_eq!((status.counts.failed, status.reasons[0].reason.as_str()), (1, "bad"));
+    assert_eq!(bench.info().counts, status.counts);
+
+    send_batch(&mut bench, 2);
+    account(&mut bench, 1, 2, results(7, []));
+    assert_eq!(bench.counts()[..2], [1, 0]);
+}
+
+#[test]
+fn a_wait_gives_up_only_when_its_own_message_can_no_longer_run() {
+    for runs in [true, false] {
+        let mut bench = fleet(Settings::default(), 1);
+        send(&mut bench, seconds(60)).unwrap();
+        send(&mut bench, seconds(20)).unwrap();
+        let wait = bench.wait(100.0);
+        bench.nack(0, 2, "the first one fails", [0]);
+        bench.pass(seconds(10));
+        assert_eq!((bench.reached(wait), outcomes(&mut bench, 2)), (None, vec![Pending]));
+        if runs {
+            account(&mut bench, 0, 2, results(2, [Span::new(1..=1, Failed)]));
+        }
+        bench.pass(seconds(11));
+        assert_eq!(bench.reached(wait), Some(runs));
+    }
+}
+
+#[test]
+fn a_plain_ack_runs_messages_only_on_a_stock_client() {
+    let mut bench = fleet(Settings::default(), 0);
+    for (slot, release, only_receives) in
+        [(0, "my-app/1.4", false), (1, "rust/0.1.0", false), (2, "nacos", true)]
+    {
+        let announcement = Announcement {
+            slot,
+            edge: format!("e{slot}").parse().unwrap(),
+            labels: Some(Default::default()),
+            token: None,
+            presence: Default::default(),
+            only_receives,
+            release: release.parse().ok(),
+            online: true,
+        };
+        bench.report(0, |report| report.announced.push(announcement));
+    }
+    send(&mut bench, seconds(60)).unwrap();
+    bench.ack(0, 1, 0..3);
+    assert_eq!((outcomes(&mut bench, 1), bench.counts()[0]), (vec![Ran, Pending, Pending], 1));
+}
+
+#[test]
+fn a_message_that_failed_on_a_pod_does_not_pass_once_the_pod_is_gone() {
+    let mut bench = fleet(Settings::default(), 1);
+    bench.relays[0].presence = Presence::Ephemeral;
+    bench.join(0, "pod", 1, "");
+    for _ in 1..=4 {
+        send(&mut bench, seconds(24 * 60 * 60)).unwrap();
+    }
+    account(&mut bench, 0, 4, results(4, []));
+    account(&mut bench, 1, 4, results(4, [Span::new(2..=2, Failed)]));
+    bench.leave(0, [1]);
+    bench.pass(seconds(2 * 60 * 60));
+    assert_eq!(outcomes(&mut bench, 2), [Ran], "the pod's entry is gone");
+    let waits = [1, 2, 3].map(|number| wait_for_message(&mut bench, number));
+    assert_eq!(waits.map(|wait| bench.reached(wait)), [true, false, true].map(Some));
 }

@@ -64,6 +64,7 @@ fn labels_and_regions_count_toward_a_share_and_a_wave_that_adds_nobody_is_skippe
     let canaries = bench.join(0, "canary", 2, "env=canary");
     let us = bench.add_relay("us");
     bench.join(us, "us", 1, "");
+    bench.relays[0].presence = deltafan_core::Presence::Ephemeral;
     let away = bench.join(0, "away", 1, "env=away");
     bench.leave(0, away);
     bench.publish(with_plan("2", plan("env=canary,env=away,20%,region=us,100%"))).unwrap();

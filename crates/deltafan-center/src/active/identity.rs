@@ -1,9 +1,10 @@
-//! The calls about one edge that need both its tokens and its entries in the ledger.
+//! The calls that give an edge its id, change its labels, or free the id.
+//!
+//! Only this file deals with both an edge's tokens and its entries in the ledger. Each step holds at its first
+//! try, since the ledger ignores what relays had heard before it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use backon::{ConstantBuilder, Retryable};
 use deltafan_api::{
     EdgeDetail, ErrorCode, ForgetRequest, Forgotten, LabelRequest, ReadmitRequest, Refusal, TokenInfo,
 };
@@ -17,30 +18,22 @@ use crate::events::Actor;
 use crate::machine::{Reply, Request, Scope};
 use crate::tokens::describe;
 
-/// How long relays get to end the streams of a revoked token, and to say so.
-const DEPARTURE: ConstantBuilder =
-    ConstantBuilder::new().with_delay(Duration::from_millis(50)).with_max_times(200);
-
 impl Active {
-    pub(super) async fn renew(
-        self: &Arc<Self>,
-        token: &str,
-        trade: Option<Trade>,
-    ) -> Result<Renewal, Refusal> {
+    pub(super) async fn renew(&self, token: &str, trade: Option<Trade>) -> Result<Renewal, Refusal> {
         let edge = trade.as_ref().map(|trade| trade.edge.clone());
         let is_counted = async {
             let Some(edge) = edge.clone() else { return Ok(false) };
-            Ok(self.edge("", edge).await?.is_some_and(|edge| !edge.channels.is_empty()))
+            let reply = self.ask("", Request::IsCounted(edge), Kept::default()).await?;
+            Ok(reply != Reply::IsCounted(false))
         };
         let renewal = Arc::clone(&self.tokens).renew(token, trade, is_counted).await?;
-        // A relay that heard late of a change of labels has announced the edge on its old channels again.
+        // A relay that was cut off has kept the edge on its old channels until now.
         if let (Some(edge), Renewal::Token(new)) = (edge, &renewal)
             && let (Ok(old), Ok(new)) = (Claims::unverified(token), Claims::unverified(new))
             && old.labels != new.labels
             && old.edge.is_some()
         {
-            let center = Arc::clone(self);
-            tokio::spawn(async move { center.forget_left("", &edge, &[new]).await });
+            self.dismiss("", edge, &[new]).await?;
         }
         Ok(renewal)
     }
@@ -52,7 +45,7 @@ impl Active {
         request: LabelRequest,
     ) -> Result<Vec<TokenInfo>, Refusal> {
         let tokens = Arc::clone(&self.tokens).label(edge.clone(), request, Actor::of(admin)).await?;
-        self.forget_left(&admin.id, &edge, &tokens).await.map_err(|refusal| {
+        self.dismiss(&admin.id, edge, &tokens).await.map_err(|refusal| {
             let message = format!("the labels have changed, but the edge's old channels still count it, so repeat the call: {refusal}");
             Refusal::new(ErrorCode::OutcomeUnknown, message)
         })?;
@@ -60,20 +53,16 @@ impl Active {
     }
 
     /// Stops counting an edge on the channels that only other labels would bring into the scope of its tokens.
-    async fn forget_left(&self, caller: &str, edge: &EdgeId, tokens: &[Claims]) -> Result<(), Refusal> {
+    async fn dismiss(&self, caller: &str, edge: EdgeId, tokens: &[Claims]) -> Result<(), Refusal> {
         let followed = self.edge(caller, edge.clone()).await?.map(|edge| edge.channels).unwrap_or_default();
         let is_left = |channel: &ChannelName| {
             let mut patterns = tokens.iter().flat_map(|token| &token.channels);
-            patterns.any(|pattern| pattern.could_match(channel, edge))
+            patterns.any(|pattern| pattern.could_match(channel, &edge))
                 && !tokens.iter().any(|token| token.covers(channel))
         };
-        for channel in followed.into_iter().map(|it| it.channel).filter(is_left) {
-            let request = ForgetRequest { edges: vec![edge.clone()], channel: Some(channel), relay: None };
-            let forget = || self.ask(caller, Request::Forget(request.clone()), Kept::default());
-            match forget.retry(DEPARTURE).when(|refusal| refusal.code == ErrorCode::Conflict).await {
-                Err(refusal) if refusal.code != ErrorCode::NotFound => return Err(refusal),
-                _ => {}
-            }
+        let channels: Vec<_> = followed.into_iter().map(|it| it.channel).filter(is_left).collect();
+        if !channels.is_empty() {
+            self.ask(caller, Request::Dismiss { edge, channels }, Kept::default()).await?;
         }
         Ok(())
     }

@@ -1,0 +1,236 @@
+//! Gates, with canaries that reboot, devices that sleep and pods that vanish.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use deltafan_api::{NextWave, RolloutCommand, RolloutState, WaveState};
+use deltafan_core::Presence;
+
+use super::bench::*;
+use super::presence::{fleet_of, forget};
+use super::rollouts::{admitted, pass_wave, plan, rollout, with_plan};
+use crate::machine::*;
+
+fn waiting_for(bench: &mut Bench) -> usize {
+    let rollout = rollout(bench);
+    rollout.waves[rollout.wave].waiting_for.len()
+}
+
+#[test]
+fn canaries_that_ack_and_never_return_from_their_reboot_stop_the_version() {
+    for (presence, state) in
+        [(Presence::Steady, RolloutState::RolledBack), (Presence::Intermittent, RolloutState::Running)]
+    {
+        let mut bench = fleet_of(presence, 40);
+        let canaries = bench.join(0, "canary", 4, "env=canary");
+        bench.publish(with_plan("2", plan("env=canary,100%"))).unwrap();
+        bench.ack(0, 2, canaries.clone());
+        bench.say_goodbye(0, canaries[..2].to_vec());
+        for _ in 0..100 {
+            bench.pass(seconds(10));
+            bench.ack(0, 2, canaries[2..].to_vec());
+        }
+        let rollout = rollout(&mut bench);
+        assert_eq!((rollout.state, rollout.wave, rollout.exposed), (state, 0, 4), "{presence}");
+    }
+}
+
+#[test]
+fn canaries_that_return_from_their_reboot_pass_it() {
+    for presence in [Presence::Steady, Presence::Intermittent] {
+        let mut bench = fleet_of(presence, 40);
+        bench.publish(with_plan("2", plan("10%,100%"))).unwrap();
+        let canaries = admitted(&bench);
+        bench.ack(0, 2, canaries.clone());
+        bench.say_goodbye(0, canaries.clone());
+        bench.pass(seconds(120));
+        bench.rejoin(0, canaries.clone());
+        bench.ack(0, 2, canaries);
+        assert_eq!(rollout(&mut bench).wave, 1, "{presence}");
+    }
+}
+
+#[test]
+fn an_edge_that_comes_after_the_bake_must_confirm_twice_too() {
+    let mut bench = Bench::with_fleet(10);
+    let first = bench.join(0, "canary", 1, "env=canary");
+    bench.publish(with_plan("2", plan("env=canary,100%"))).unwrap();
+    bench.ack(0, 2, first.clone());
+    bench.pass(seconds(30));
+    let late = bench.join(0, "late", 1, "env=canary");
+    bench.ack(0, 2, [first, late.clone()].concat());
+    assert_eq!(rollout(&mut bench).waves[0].state, WaveState::Verifying);
+    bench.pass(seconds(1));
+    assert_eq!(bench.relays[0].probed().last(), Some(&late));
+    bench.ack(0, 2, late);
+    assert_eq!(rollout(&mut bench).wave, 1);
+}
+
+#[test]
+fn a_wave_of_sleeping_devices_waits_for_them_and_is_not_skipped() {
+    let mut bench = fleet_of(Presence::Intermittent, 5);
+    bench.join(0, "canary", 1, "env=canary");
+    bench.leave(0, 0..5);
+    bench.publish(with_plan("2", plan("env=canary,10%,50%,100%"))).unwrap();
+    pass_wave(&mut bench);
+    for _ in 0..2 {
+        bench.pass(seconds(24 * 60 * 60));
+        let waiting = rollout(&mut bench);
+        assert_eq!((waiting.state, waiting.wave, waiting.exposed), (RolloutState::Running, 2, 1));
+        assert_eq!((waiting.waves[2].asleep, waiting.waves[2].waiting_for.len()), (2, 2));
+        bench.restart();
+        bench.connect(0, &[]);
+    }
+
+    bench.rejoin(0, 0..5);
+    assert_eq!((admitted(&bench).len(), waiting_for(&mut bench)), (3, 0));
+    pass_wave(&mut bench);
+    pass_wave(&mut bench);
+    assert_eq!(rollout(&mut bench).state, RolloutState::Done);
+}
+
+#[test]
+fn a_wave_passes_without_its_sleepers_once_half_of_it_has_confirmed() {
+    let mut bench = fleet_of(Presence::Intermittent, 10);
+    let canaries = bench.join(0, "canary", 4, "env=canary");
+    bench.leave(0, canaries[1..].to_vec());
+    bench.publish(with_plan("2", plan("env=canary,100%"))).unwrap();
+    pass_wave(&mut bench);
+    bench.pass(seconds(3600));
+    assert_eq!(waiting_for(&mut bench), 3);
+
+    // The timeout starts when it wakes, and not when the wave opened.
+    bench.rejoin(0, [canaries[1]]);
+    bench.pass(seconds(200));
+    pass_wave(&mut bench);
+    assert_eq!(rollout(&mut bench).wave, 1);
+}
+
+#[test]
+fn a_wave_whose_servers_were_all_down_already_waits_until_they_are_forgotten() {
+    let mut bench = Bench::with_fleet(1);
+    bench.join(0, "canary", 1, "env=canary");
+    bench.leave(0, [0]);
+    bench.publish(with_plan("2", plan("env=canary,100%"))).unwrap();
+    pass_wave(&mut bench);
+    bench.pass(seconds(3600));
+    assert_eq!(waiting_for(&mut bench), 1);
+    forget(&mut bench, &[0]);
+    bench.pass(seconds(31));
+    assert_eq!(rollout(&mut bench).state, RolloutState::Done);
+}
+
+#[test]
+fn a_pod_that_vanishes_while_it_is_held_is_never_on_the_versions_list() {
+    let mut bench = fleet_of(Presence::Ephemeral, 10);
+    bench.join(0, "canary", 1, "env=canary");
+    bench.publish(with_plan("2", plan("env=canary,100%"))).unwrap();
+    let wait = bench.wait(100.0);
+    bench.leave(0, [0]);
+    pass_wave(&mut bench);
+    pass_wave(&mut bench);
+    assert_eq!(bench.reached(wait), Some(true));
+}
+
+#[test]
+fn the_next_wave_says_how_many_edges_a_promote_really_admits() {
+    for (waves, index, edges) in
+        [("env=canary,10%,100%", 2, 90), ("env=canary,50%", 1, 90), ("env=canary,50%,100%", 1, 40)]
+    {
+        let mut bench = Bench::with_fleet(90);
+        bench.join(0, "canary", 10, "env=canary");
+        bench.publish(with_plan("2", plan(waves))).unwrap();
+        let next = NextWave { wave: Some(index), edges, admits_everyone: edges == 90 };
+        assert_eq!(rollout(&mut bench).next_wave, Some(next));
+        let promoted = reply!(Rollout, bench.write(Write::Promote(RolloutCommand::default())));
+        assert_eq!((promoted.wave, promoted.waves[index].edges), (index, edges));
+    }
+}
+
+#[test]
+fn a_rollout_that_the_first_nack_ended_shows_the_later_ones_too() {
+    let mut bench = Bench::with_fleet(10);
+    let canaries = bench.join(0, "canary", 3, "env=canary");
+    bench.publish(with_plan("2", plan("env=canary,100%"))).unwrap();
+    bench.nack(0, 2, "syntax", [canaries[0]]);
+    bench.nack(0, 2, "no such file", canaries[1..].to_vec());
+    bench.ack(0, 3, 0..13);
+    let ended = rollout(&mut bench);
+    let reasons: Vec<_> = ended.reasons.iter().map(|it| (it.reason.as_str(), it.count)).collect();
+    assert_eq!((ended.waves[0].failed, reasons), (3, vec![("no such file", 2), ("syntax", 1)]));
+}
+
+/// A hundred pods that live 300 s each, and never say goodbye. Each that goes is replaced at once.
+struct Pods {
+    bench: Bench,
+    /// The second at which each slot's pod vanishes.
+    ends: BTreeMap<u32, u64>,
+    second: u64,
+    started: u32,
+}
+
+impl Pods {
+    fn churning(seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let ends = (0..100).map(|slot| (slot, random.u64(1..=300))).collect();
+        let mut pods = Self { bench: fleet_of(Presence::Ephemeral, 100), ends, second: 0, started: 0 };
+        for _ in 0..random.u64(130..430) {
+            pods.pass_a_second(None);
+        }
+        pods
+    }
+
+    /// Version 2 ends its pods after `kills_after` seconds, if that is given.
+    fn pass_a_second(&mut self, kills_after: Option<u64>) {
+        self.second += 1;
+        let exposed = admitted(&self.bench);
+        for slot in &exposed {
+            let end = self.ends.get_mut(slot).unwrap();
+            *end = kills_after.map_or(*end, |after| (self.second + after).min(*end));
+        }
+        let gone: Vec<_> =
+            self.ends.extract_if(.., |_, end| *end <= self.second).map(|(slot, _)| slot).collect();
+        self.bench.leave(0, gone.clone());
+        self.bench.ack(0, 2, exposed);
+        self.started += 1;
+        let new = self.bench.join(0, &format!("pod{}-", self.started), gone.len() as u32, "");
+        self.ends.extend(new.iter().map(|slot| (*slot, self.second + 300)));
+        self.bench.ack(0, 1, new);
+        self.bench.pass(Duration::from_secs(1));
+    }
+
+    fn roll_out(mut self, waves: &str, kills_after: Option<u64>) -> deltafan_api::Rollout {
+        self.bench.publish(with_plan("2", plan(waves))).unwrap();
+        for _ in 0..3600 {
+            if rollout(&mut self.bench).state != RolloutState::Running {
+                break;
+            }
+            self.pass_a_second(kills_after);
+        }
+        rollout(&mut self.bench)
+    }
+}
+
+#[test]
+fn a_good_version_passes_through_pods_that_vanish_at_their_usual_rate() {
+    for seed in 0..10 {
+        for waves in ["10%,100%", "1%,10%,100%"] {
+            let ended = Pods::churning(seed).roll_out(waves, None);
+            assert_eq!(ended.state, RolloutState::Done, "seed {seed}: {ended:?}");
+        }
+    }
+}
+
+#[test]
+fn a_version_that_kills_those_pods_is_still_stopped_in_its_first_wave() {
+    for seed in 0..5 {
+        for kills_after in [0, 5, 20] {
+            let ended = Pods::churning(seed).roll_out("10%,100%", Some(kills_after));
+            assert_eq!(
+                (ended.state, ended.wave),
+                (RolloutState::RolledBack, 0),
+                "seed {seed}, after {kills_after}"
+            );
+        }
+    }
+}

@@ -1,0 +1,376 @@
+//! Who is on a version's list, and what can and cannot take an edge off it.
+
+use deltafan_api::{
+    EdgeSearchQuery, ErrorCode, ForgetRequest, HistoryQuery, List, PublishRequest, RollbackRequest, Status,
+    StatusQuery,
+};
+use deltafan_core::Presence;
+use deltafan_link::{Announcement, ChannelReport, Down, Report, Up};
+
+use super::bench::*;
+use super::presence::{fleet_of, forget, start_wait};
+use crate::machine::*;
+
+const DAY: u64 = 24 * 60 * 60;
+
+fn wait_for(bench: &mut Bench, version: u64) -> Status {
+    let wait = start_wait(bench, StatusQuery { version: Some(v(version)), ..StatusQuery::default() });
+    bench.pass(seconds(60));
+    reply!(Status, bench.response(wait))
+}
+
+fn absent(status: &Status) -> Vec<&str> {
+    status.absent.iter().map(|edge| edge.as_str()).collect()
+}
+
+fn roll_back_to(bench: &mut Bench, version: u64) {
+    bench
+        .write(Write::Rollback(RollbackRequest { to: Some(v(version)), ..RollbackRequest::default() }))
+        .unwrap();
+}
+
+fn is_counted(bench: &mut Bench, edge: &str) -> bool {
+    reply!(IsCounted, bench.ask(Request::IsCounted(edge.parse().unwrap())))
+}
+
+fn announcement(slot: u32, edge: &str, labels: &str) -> Announcement {
+    Announcement {
+        slot,
+        edge: edge.parse().unwrap(),
+        labels: Some(labels.parse().unwrap()),
+        token: None,
+        presence: Presence::Steady,
+        only_receives: false,
+        release: None,
+        online: true,
+    }
+}
+
+fn announce_on(bench: &mut Bench, channel: &str, announcement: Announcement) {
+    let part =
+        ChannelReport { announced: vec![announcement], ..ChannelReport::new(channel.parse().unwrap()) };
+    bench.say(0, Up::Report(Report { channels: vec![part], ..Report::default() }));
+}
+
+#[test]
+fn pods_that_a_version_killed_stay_on_its_list_until_they_are_forgotten() {
+    let mut bench = fleet_of(Presence::Ephemeral, 4);
+    bench.put("a", "2");
+    bench.ack(0, 2, [0]);
+    bench.leave(0, 1..4);
+    for time in [seconds(180), seconds(40 * DAY)] {
+        bench.pass(time);
+        bench.restart();
+        bench.connect(0, &[]);
+        let status = wait_for(&mut bench, 2);
+        assert_eq!((status.reached, absent(&status)), (Some(false), vec!["e1", "e2", "e3"]));
+    }
+    assert!(!is_counted(&mut bench, "e1"), "a pod that replaces it may enrol");
+
+    forget(&mut bench, &[1, 2, 3]);
+    let status = wait_for(&mut bench, 2);
+    assert_eq!((status.reached, status.counts.expected, status.counts.left), (Some(true), 1, 3));
+}
+
+#[test]
+fn pods_behind_a_frozen_relay_are_on_every_list_until_it_returns() {
+    let mut bench = fleet_of(Presence::Ephemeral, 1);
+    let far = bench.add_relay("us");
+    bench.relays[far].presence = Presence::Ephemeral;
+    let slots = bench.join(far, "far", 3, "");
+    bench.disconnect(far);
+    bench.pass(seconds(600));
+    bench.put("a", "2");
+    bench.ack(0, 2, [0]);
+    let status = wait_for(&mut bench, 2);
+    assert_eq!((status.reached, absent(&status)), (Some(false), vec!["far0", "far1", "far2"]));
+
+    bench.connect(far, &[]);
+    bench.ack(far, 2, slots);
+    let status = wait_for(&mut bench, 2);
+    assert_eq!((status.reached, status.counts.expected), (Some(true), 4));
+}
+
+#[test]
+fn pods_that_a_relay_sent_away_as_it_stopped_are_on_no_new_list_after_their_timer() {
+    let mut bench = fleet_of(Presence::Ephemeral, 2);
+    let part = ChannelReport { left: [0, 1].into(), ..ChannelReport::new(channel()) };
+    bench.say(0, Up::Report(Report { draining: true, channels: vec![part], ..Report::default() }));
+    bench.disconnect(0);
+    bench.put("a", "2");
+    bench.pass(seconds(180));
+    bench.put("a", "3");
+    assert_eq!([2, 3].map(|version| bench.status_of(version).counts.expected), [2, 0]);
+}
+
+#[test]
+fn what_a_dropped_edge_never_confirmed_stays_in_that_versions_counts() {
+    for presence in [Presence::Steady, Presence::Intermittent, Presence::Ephemeral] {
+        let mut bench = fleet_of(presence, 1);
+        bench.join(0, "ams", 1, "pop=ams");
+        bench.put("a", "2");
+        bench.nack(0, 2, "syntax", [1]);
+        bench.put("a", "3");
+        bench.ack(0, 3, [0, 1]);
+        bench.put("a", "4");
+        bench.ack(0, 4, [0]);
+        bench.leave(0, [1]);
+        bench.pass(seconds(31 * DAY));
+        bench.put("a", "5");
+        bench.ack(0, 5, [0]);
+        bench.pass(seconds(DAY));
+        bench.restart();
+        bench.connect(0, &[]);
+
+        assert_eq!(code(bench.ask(Request::Edge(Scope::All, "ams0".parse().unwrap()))), ErrorCode::NotFound);
+        let counts = [2, 3, 4, 5].map(|version| bench.status_of(version).counts);
+        let figures = counts.map(|it| [it.expected, it.acked, it.failed, it.offline, it.left]);
+        assert_eq!(
+            figures,
+            [[2, 1, 1, 0, 0], [1, 1, 0, 0, 1], [2, 1, 0, 1, 0], [1, 1, 0, 0, 0]],
+            "{presence}"
+        );
+        assert_eq!(wait_for(&mut bench, 4).reached, Some(false));
+        let label = List(vec!["pop=ams".parse().unwrap()]);
+        let query = StatusQuery { version: Some(v(4)), label, ..StatusQuery::default() };
+        assert_eq!(reply!(Status, bench.read(Read::Status(query))).counts.expected, 1);
+        let history = reply!(History, bench.read(Read::History(HistoryQuery::default()))).versions;
+        assert_eq!(history[1].counts, counts[2]);
+    }
+}
+
+#[test]
+fn a_list_that_has_had_to_make_room_is_refused_and_never_passes() {
+    let mut bench = fleet_of(Presence::Ephemeral, 1);
+    for pod in 0..1100 {
+        let slots = bench.join(0, &format!("pod{pod}-"), 1, "");
+        bench.put("a", &format!("pod {pod}"));
+        bench.leave(0, slots);
+    }
+    let newest = bench.put("a", "good");
+    bench.ack(0, newest, [0]);
+    bench.pass(seconds(3700));
+    let query = StatusQuery { version: Some(v(2)), wait: Some(100.0), ..StatusQuery::default() };
+    assert_eq!(code(bench.read(Read::Status(query))), ErrorCode::VersionGone);
+    assert_eq!([newest - 1, newest].map(|it| wait_for(&mut bench, it).reached), [Some(false), Some(true)]);
+}
+
+#[test]
+fn a_goodbye_takes_only_an_ephemeral_edge_off_the_list_and_shows_as_left() {
+    for (presence, expected, left) in
+        [(Presence::Steady, 2, 0), (Presence::Intermittent, 2, 0), (Presence::Ephemeral, 1, 1)]
+    {
+        let mut bench = fleet_of(presence, 2);
+        bench.put("a", "2");
+        bench.ack(0, 2, [0]);
+        bench.say_goodbye(0, [1]);
+        let status = wait_for(&mut bench, 2);
+        assert_eq!(
+            (status.counts.expected, status.counts.left, status.reached),
+            (expected, left, Some(left == 1))
+        );
+        assert_eq!((status.regions[0].counts, bench.info().counts), (status.counts, status.counts));
+        bench.put("a", "3");
+        assert_eq!(bench.status_of(3).counts.left, 0);
+    }
+}
+
+#[test]
+fn the_first_version_lists_the_steady_edges_that_followed_the_name_before_it() {
+    let mut bench = Bench::new();
+    bench.add_relay("eu");
+    bench.join(0, "e", 4, "");
+    bench.leave(0, 1..4);
+    bench.pass(seconds(10));
+    bench.restart();
+    bench.connect(0, &[]);
+    bench.put("a", "1");
+    bench.ack(0, 1, [0]);
+    let status = wait_for(&mut bench, 1);
+    assert_eq!((status.reached, absent(&status)), (Some(false), vec!["e1", "e2", "e3"]));
+}
+
+#[test]
+fn an_edge_that_a_call_has_shown_outlives_a_crash_at_once_after_it() {
+    let mut bench = Bench::with_fleet(4);
+    assert_eq!(bench.counts()[5], 4);
+    bench.restart();
+    bench.relays[0].online.retain(|slot| *slot == 0);
+    bench.connect(0, &[]);
+    bench.ack(0, 1, [0]);
+    bench.put("a", "2");
+    bench.ack(0, 2, [0]);
+    assert_eq!(absent(&wait_for(&mut bench, 2)), ["e1", "e2", "e3"]);
+}
+
+#[test]
+fn after_a_restart_no_wait_passes_before_the_relays_have_had_their_turn() {
+    for returns in [true, false] {
+        let mut bench = Bench::with_fleet(1);
+        let far = bench.add_relay("us");
+        bench.pass(seconds(10));
+        bench.join(far, "far", 1, "");
+        bench.restart();
+        bench.connect(0, &[]);
+        let wait = bench.wait(100.0);
+        bench.pass(seconds(10));
+        assert_eq!(bench.reached(wait), None);
+        if returns {
+            bench.connect(far, &[]);
+        }
+        bench.pass(seconds(10));
+        assert_eq!(bench.reached(wait), (!returns).then_some(true));
+    }
+}
+
+#[test]
+fn a_new_edge_that_has_not_answered_is_on_no_list_from_before_it_came() {
+    let mut bench = Bench::with_fleet(1);
+    bench.put("a", "2");
+    bench.join(0, "new", 1, "");
+    assert_eq!([1, 2].map(|version| bench.status_of(version).counts.expected), [1, 2]);
+}
+
+#[test]
+fn every_version_that_a_rollback_undid_reads_as_rolled_back_and_counts_who_had_it() {
+    let mut bench = Bench::with(Settings { history_versions: 8, ..Settings::default() }).and_fleet(3);
+    bench.leave(0, [2]);
+    bench.put("b", "2");
+    bench.ack(0, 2, [0]);
+    bench.put("c", "3");
+    bench.ack(0, 3, [1]);
+    roll_back_to(&mut bench, 1);
+    bench.rejoin(0, [2]);
+    bench.ack(0, 4, 0..3);
+    for round in 0..2 {
+        for (version, acked) in [(2, 2), (3, 1)] {
+            let status = wait_for(&mut bench, version);
+            assert_eq!((status.rolled_back, status.reached), (true, Some(false)));
+            assert_eq!((status.counts.acked, status.counts.expected), (acked, 3));
+        }
+        assert_eq!(wait_for(&mut bench, 1).reached, Some(true));
+        // It stays so once history has dropped these versions.
+        for number in 0..20 {
+            bench.put("d", &format!("{round} {number}"));
+        }
+        bench.restart();
+        bench.connect(0, &[]);
+    }
+}
+
+#[test]
+fn the_ack_of_a_deletion_confirms_none_of_the_versions_that_it_deleted() {
+    let mut bench = Bench::with_fleet(1);
+    bench.put("b", "2");
+    let wait = bench.wait(100.0);
+    bench.write(Write::Delete).unwrap();
+    bench.ack(0, 3, [0]);
+    assert_eq!(bench.reached(wait), Some(false));
+    let query = StatusQuery { version: Some(v(2)), ..StatusQuery::default() };
+    assert_eq!(code(bench.read(Read::Status(query))), ErrorCode::VersionGone);
+}
+
+#[test]
+fn reports_that_were_on_their_way_do_not_undo_a_forget() {
+    for is_known in [true, false] {
+        let mut bench = Bench::with_fleet(1);
+        if is_known {
+            let slots = bench.join(0, "till", 1, "");
+            bench.leave(0, slots);
+        }
+        let edges = vec!["till0".parse().unwrap()];
+        let response = bench.ask(Request::Forget(ForgetRequest { edges, ..ForgetRequest::default() }));
+        assert_eq!(response.is_ok(), is_known);
+
+        let mark = std::mem::take(&mut bench.relays[0].mark);
+        bench.report(0, |report| report.announced.push(announcement(1, "till0", "")));
+        bench.leave(0, [1]);
+        bench.relays[0].mark = mark;
+        bench.report(0, |report| {
+            report.announced.push(Announcement { online: false, ..announcement(1, "till0", "") })
+        });
+        assert!(!is_counted(&mut bench, "till0"));
+
+        bench.report(0, |report| report.announced.push(announcement(1, "till0", "")));
+        bench.leave(0, [1]);
+        assert!(is_counted(&mut bench, "till0"), "it has really come back");
+    }
+}
+
+#[test]
+fn a_forget_waits_a_moment_for_the_report_that_the_edge_has_stopped() {
+    let mut bench = Bench::with_fleet(1);
+    let edges = vec!["e0".parse().unwrap()];
+    let forget = bench.start(Request::Forget(ForgetRequest { edges, ..ForgetRequest::default() }));
+    bench.pass(seconds(1) / 2);
+    bench.leave(0, [0]);
+    bench.pass(seconds(1) / 10);
+    assert_eq!(reply!(Forgotten, bench.response(forget)).edges, 1);
+    bench.restart();
+    assert!(!is_counted(&mut bench, "e0"));
+}
+
+#[test]
+fn a_dismissed_edge_goes_when_its_relay_lets_it_go_and_stays_if_that_does_not() {
+    for (stays_for, is_still_counted) in [(seconds(1), false), (seconds(60), true)] {
+        let mut bench = Bench::with_fleet(1);
+        bench.ask(Request::Dismiss { edge: "e0".parse().unwrap(), channels: vec![channel()] }).unwrap();
+        bench.pass(stays_for);
+        bench.leave(0, [0]);
+        assert_eq!(is_counted(&mut bench, "e0"), is_still_counted);
+    }
+}
+
+#[test]
+fn an_id_that_two_machines_use_confirms_nothing() {
+    let mut bench = Bench::with_fleet(1);
+    let other = bench.add_relay("us");
+    bench.join(other, "e", 1, "");
+    bench.pass(bench.settings.duplicate_after);
+    bench.put("a", "2");
+    bench.ack(0, 2, [0]);
+    assert_eq!(wait_for(&mut bench, 2).reached, Some(false));
+    let why = reply!(Why, bench.read(Read::Why(Default::default())));
+    assert!(why.by_reason[0].name.starts_with("two machines"), "{why:?}");
+    bench.leave(other, [0]);
+    assert_eq!(wait_for(&mut bench, 2).reached, Some(true));
+}
+
+#[test]
+fn an_edge_is_found_by_the_labels_that_it_has_on_any_of_its_channels() {
+    let mut bench = Bench::with_fleet(0);
+    announce_on(&mut bench, "waf", announcement(0, "web", "env=canary"));
+    bench.pass(seconds(1));
+    announce_on(&mut bench, "zones", announcement(0, "web", "env=prod,rack=7"));
+    for (labels, found) in [("env=canary", 1), ("env=prod", 1), ("rack=7", 1), ("env=stage", 0)] {
+        let labels = labels.parse().unwrap();
+        let query =
+            EdgeSearchQuery { label: List(vec![Clone::clone(&labels)]), ..EdgeSearchQuery::default() };
+        let edges = reply!(EdgeSearch, bench.ask(Request::SearchEdges(Scope::All, query))).edges;
+        assert_eq!(edges.len(), found);
+        assert!(edges.iter().all(|edge| edge.labels.includes(&labels) && edge.channels.len() == 2));
+    }
+    let edge = reply!(Edge, bench.ask(Request::Edge(Scope::All, "web".parse().unwrap())));
+    let labels: Vec<_> = edge.channels.iter().map(|it| it.labels.as_str()).collect();
+    assert_eq!(labels, ["env=canary", "env=prod,rack=7"]);
+}
+
+#[test]
+fn one_edge_has_entries_on_a_few_hundred_names_that_are_no_channel_at_most() {
+    let mut bench = Bench::with_fleet(0);
+    let refusals =
+        |bench: &Bench| bench.relays[0].heard.iter().filter(|it| matches!(it, Down::Refuse { .. })).count();
+    for number in 0..300 {
+        announce_on(&mut bench, &format!("name{number}"), announcement(0, "web", ""));
+    }
+    assert_eq!(refusals(&bench), 300 - 256);
+
+    let publish: PublishRequest = changes(&[("a", "1")]);
+    bench
+        .ask(Request::Write("name100".parse().unwrap(), Writer::default(), Write::Publish(publish)))
+        .unwrap();
+    for name in ["waf", "one-more", "too-many"] {
+        announce_on(&mut bench, name, announcement(0, "web", ""));
+    }
+    assert_eq!(refusals(&bench), 300 - 256 + 1);
+}
