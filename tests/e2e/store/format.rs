@@ -11,7 +11,7 @@ use serde_json::json;
 use super::value;
 use crate::fleet::*;
 
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 const SQLITE_FILES: [&str; 4] = ["backend", "keys/root.key", "ledger.sqlite", "store.sqlite"];
 /// So that nothing in a fixture is forgotten as the years pass.
 const REMEMBER: [&str; 4] = ["--forget-after", "99y", "--idempotency-ttl", "99y"];

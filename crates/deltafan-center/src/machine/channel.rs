@@ -295,7 +295,8 @@ impl Channel {
         // A new book then shares the memory of the channel's name.
         let mut report = ChannelReport { channel: channel.clone(), ..report };
         log.drop_foreign_acks(&mut report);
-        let heard = ledger.take_report(report, source, &trust, &Terms::new(log, relays.sites(), settings, *now));
+        let heard =
+            ledger.take_report(report, source, &trust, &Terms::new(log, relays.sites(), settings, *now));
 
         if heard.may_be_pending && !log.head.version().is_zero() {
             self.redelivery.watch(settings, *now);

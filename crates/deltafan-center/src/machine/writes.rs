@@ -96,7 +96,9 @@ impl Drafter<'_> {
         let erasure = recovery::repeat_erasure(&self.tip, &mut proposal);
         let (stable, edges, now) = (Arc::clone(self.tip.state.stable()), self.edges.clone(), self.tip.now);
         let live = proposal.record.live_rollout().cloned();
-        let ends_a_rollout = live.is_some();
+        // The fleet's content has nothing of what was published here since the restore.
+        let base = self.tip.state.record.restored_base().filter(|_| fleet.is_some());
+        let undoes_a_version = live.is_some() || base.is_some();
         let work = Work::new(move || {
             if let Some(live) = live {
                 let ended = live.aborted().taken_back(
@@ -113,7 +115,7 @@ impl Drafter<'_> {
             };
             Ok(edit.followed_by(erasure))
         });
-        Ok(self.superseding(work, ends_a_rollout))
+        Ok(self.superseding(work, undoes_a_version).map(move |edit| Ok(edit?.undoing_all_above(base))))
     }
 
     /// Stores the decisions that relays have given back after a restore. A rollout that was running in the backup goes

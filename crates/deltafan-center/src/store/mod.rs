@@ -35,9 +35,9 @@ pub use term::Term;
 
 /// The version of the stored format, on both back ends. Raise it when the meaning of any row changes.
 ///
-/// Every row of format 1 is valid in format 2, so an older store is only stamped with the new number.
+/// Every row of formats 1 and 2 is valid in format 3, so an older store is only stamped with the new number.
 /// The stamp makes an older release refuse the store, whose new rows it would misread.
-const FORMAT: i32 = 2;
+const FORMAT: i32 = 3;
 
 /// Durable rows, with one writer: the active center.
 pub trait Store: Send + Sync {

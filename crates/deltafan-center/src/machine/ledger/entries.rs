@@ -202,8 +202,12 @@ impl Entries {
                 standing.said_goodbye = false;
             }
         };
-        let came_or_left =
-            self.shift(&[id], change, |_, before, after| before.is_online() != after.is_online());
+        // An edge that is back with its relay has not come anew. After a restart that is every edge, and leaving
+        // their details alone spares a copy of each page that a snapshot shares.
+        let has_come_or_left = |_: &mut Progress, before: &Standing, after: &Standing| {
+            before.is_online() != after.is_online() && before.contact != Contact::Lost
+        };
+        let came_or_left = self.shift(&[id], change, has_come_or_left);
         if !came_or_left.is_empty()
             && let Some(details) = &mut self.details[id]
         {

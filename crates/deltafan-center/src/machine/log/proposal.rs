@@ -64,6 +64,14 @@ impl Edit {
         }
     }
 
+    /// Has the outcome that it stores say that every version above `base` is undone.
+    pub(crate) fn undoing_all_above(mut self, base: Option<Version>) -> Self {
+        if let Some((_, outcome)) = &mut self.outcome {
+            outcome.restored = base.or(outcome.restored);
+        }
+        self
+    }
+
     /// Also stores an event, if the edit changes something. The log adds the channel and the actor.
     pub(crate) fn recording(mut self, event: NewEvent) -> Self {
         self.batch.record(event);

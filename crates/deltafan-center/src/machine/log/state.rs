@@ -91,8 +91,6 @@ pub(crate) struct Erasure {
 pub(crate) struct Horizons {
     /// The newest message that was sent before the center kept results.
     pub(crate) untracked: u64,
-    /// The newest message before a recovery by an earlier release, which used numbers again.
-    pub(crate) doubted: u64,
     /// The oldest version whose fingerprint is kept.
     pub(crate) fingerprinted: Version,
     /// The newest message before the last deletion.
@@ -176,6 +174,11 @@ impl Record {
     pub(crate) fn highest_number(&self) -> u64 {
         let version = self.position.version.max(self.floor).max(self.diverged.unwrap_or_default());
         version.get().max(self.last_message)
+    }
+
+    /// The version that a restore brought back, if some have been published on top of it and no recovery since.
+    pub(crate) fn restored_base(&self) -> Option<Version> {
+        self.skips.iter().find(|(_, after)| *after > self.recovered_at()).map(|(before, _)| *before)
     }
 
     /// The version of the newest recovery, or zero.
