@@ -41,9 +41,14 @@ async fn clones_that_keep_pushing_each_other_out_are_reported_and_one_reconnect_
         stream.update_to(round).await;
         // Once this ack is counted the center has also heard of the takeover.
         stream.ack("waf", round).await;
-        fleet.status_becomes("waf", json!({"acked": 1})).await;
+        let row = format!("/v1/channels/waf/edges?edge={edge}");
+        eventually("the ack is in", async || {
+            fleet.api().get(&row).await.json()["edges"][0]["applied_version"] == round
+        })
+        .await;
         streams.push(stream);
     }
     assert_eq!(streams[2].next_of("error").await["code"], "superseded");
     is_reported(&fleet).await;
+    assert_eq!(fleet.status("waf").await["acked"], 0, "the ack of one clone proves nothing");
 }
