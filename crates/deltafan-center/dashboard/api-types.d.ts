@@ -14,6 +14,8 @@ export interface TokenInfo {
 export interface Counts extends Record<EdgeState, number> {
   total: number;
   expected: number;
+  /** Edges that were on the list and have left it. They are not in `total`. */
+  left: number;
   ack_rate: number | null;
   received?: number;
 }
@@ -115,6 +117,10 @@ export interface WaveProgress {
   edges: number;
   acked: number;
   failed: number;
+  left: number;
+  asleep: number;
+  /** The first of the `asleep`, while the wave lacks nobody else. */
+  waiting_for?: string[];
   aborted: boolean;
   bake_left_seconds: number | null;
 }
@@ -152,6 +158,7 @@ export interface DryRun {
 }
 
 export interface MessageResults extends Record<MessageOutcome, number> {
+  left: number;
   edges: { edge: string; outcome: MessageOutcome; output: string | null }[];
   next: string | null;
 }
@@ -162,6 +169,8 @@ export interface Rollout {
   state: RolloutState;
   wave: number;
   waves: WaveProgress[];
+  /** What a promote would do. `wave` is null if it would end the rollout. */
+  next_wave: { wave: number | null; edges: number; admits_everyone: boolean } | null;
   reason: string | null;
   reasons: Reason[];
   plan: Plan;
@@ -245,6 +254,7 @@ export interface EdgeChannel extends EdgeAnswer {
   /** `idle` while nothing is published on the channel. No status counts such an edge. */
   state: EdgeState | "idle";
   version: number;
+  labels: Record<string, string>;
   applied_digest: string | null;
 }
 

@@ -10,6 +10,7 @@ mod narrowed_waits;
 mod publishing;
 mod push;
 mod reports;
+mod results;
 mod rollbacks;
 mod terminal;
 mod tokens;

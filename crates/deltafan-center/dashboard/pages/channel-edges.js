@@ -5,7 +5,7 @@
 import { h } from "../dom.js";
 import { count, plural } from "../format.js";
 import { hrefWith } from "../route.js";
-import { STATES, tally } from "../widgets/bar.js";
+import { leftNote, STATES, tally } from "../widgets/bar.js";
 import {
   ago,
   badge,
@@ -71,7 +71,12 @@ export async function channelEdgesPage(context, info) {
         muted(`The center has since forgotten ${plural(forgotten, "edge")} of these`),
       ),
     why.lagging > 0 && whyCard(route, why),
-    card("Edges", switcher("State", "choices", choices), rows, pager(route, "after", next)),
+    card(
+      "Edges",
+      [counts && leftNote(counts), switcher("State", "choices", choices)],
+      rows,
+      pager(route, "after", next),
+    ),
   ];
   return { title: `${channel} edges`, body, refreshMs: 3000 };
 }

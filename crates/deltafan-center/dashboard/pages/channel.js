@@ -104,6 +104,9 @@ function statusFigures(status, edgesIn) {
       tone: state === "failed" && status.failed > 0 ? /** @type {const} */ ("bad") : undefined,
       link: status[state] > 0 ? edgesIn(state) : undefined,
     })),
+    ...(status.left > 0
+      ? [{ label: "Left", value: count(status.left), note: "are gone, and not counted" }]
+      : []),
   ]);
 }
 

@@ -17,13 +17,16 @@ import { table } from "../widgets/table.js";
 
 const WHILE_AWAY = {
   steady: "It counts against waits and the ack rate until it returns or is forgotten.",
-  intermittent: "It counts only against a version that was published while it was awake.",
-  ephemeral: "It is forgotten unless it returns soon.",
+  intermittent: "It counts only against the versions that it was awake for.",
+  ephemeral: "It counts only against the versions that it was online for.",
 };
 
 /** @param {Context} context @param {string} id @returns {Promise<View>} */
 export async function edgePage({ api }, id) {
   const edge = await api.edge(id);
+  const labelsDiffer = edge.channels.some(
+    ({ labels }) => JSON.stringify(labels) !== JSON.stringify(edge.labels),
+  );
   const rows = table(edge.channels, {
     key: ({ channel }) => channel,
     whenEmpty: "It follows no channel that this token can see.",
@@ -32,6 +35,7 @@ export async function edgePage({ api }, id) {
       ["State", ({ state }) => badge(state, stateName(edge, state))],
       [edge.only_receives ? "Received" : "Applied", applied],
       ["Newest", ({ version }) => (version > 0 ? `v${version}` : muted("none"))],
+      labelsDiffer && ["Labels", ({ labels }) => labelList(labels)],
       ["Why it lags, or its result", (channel) => explain(edge, channel), "wide"],
       ["Last ack", (channel) => ago(channel.acked_at), "number"],
     ],

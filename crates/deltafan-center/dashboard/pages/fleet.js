@@ -4,7 +4,7 @@
 import { h } from "../dom.js";
 import { count, percent, plural } from "../format.js";
 import { href } from "../route.js";
-import { expectedAway, legend, STATES, tally } from "../widgets/bar.js";
+import { expectedAway, leftNote, legend, STATES, tally } from "../widgets/bar.js";
 import { ago, card, figures, muted, notice } from "../widgets/basics.js";
 import { channelTable, laggingTable, WORST_FIRST } from "./channels.js";
 import { relayTable } from "./relays.js";
@@ -82,6 +82,8 @@ export async function fleetPage({ api }) {
           "\u00a0pending · ",
           edgesIn("offline", expectedAway(status)),
           "\u00a0away",
+          status.left > 0 && " · ",
+          leftNote(status),
         ],
       },
       {

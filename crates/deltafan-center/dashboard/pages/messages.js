@@ -6,6 +6,7 @@ import { h } from "../dom.js";
 import { count } from "../format.js";
 import { href, hrefWith } from "../route.js";
 import { toText } from "../text/bytes.js";
+import { leftNote } from "../widgets/bar.js";
 import { badge, button, card, edgeLink, formValues, switcher } from "../widgets/basics.js";
 import { confirm } from "../widgets/confirm.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
@@ -62,6 +63,7 @@ export async function messagesPage(context, info) {
   );
   const mayAct = canWrite && !info.deleted;
   const aside = [
+    leftNote(results),
     switcher("Outcome", "choices", choices),
     mayAct && button("Show the message", () => showBody(context, info, number)),
     mayAct &&

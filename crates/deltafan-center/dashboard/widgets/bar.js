@@ -32,7 +32,13 @@ export function bar(counts) {
 
 /** A bar with the ack rate beside it. @param {Counts} counts */
 export function rateBar(counts) {
-  return h("span", { class: "rate" }, bar(counts), h("span", {}, percent(counts.ack_rate)));
+  const rate = h("span", {}, percent(counts.ack_rate));
+  return h("span", { class: "rate" }, bar(counts), rate, leftNote(counts));
+}
+
+/** A bare "3 left" would read as "3 remaining". @param {{ left: number }} counts */
+export function leftNote({ left }) {
+  return left > 0 && h("span", { class: "muted left" }, `${count(left)} left the list`);
 }
 
 /** The offline edges that count against the ack rate. @param {Counts} counts */

@@ -3,8 +3,8 @@
 import { h } from "../dom.js";
 import { count, duration, plural } from "../format.js";
 import { href } from "../route.js";
-import { bar } from "./bar.js";
-import { badge, card, muted, notice } from "./basics.js";
+import { bar, leftNote } from "./bar.js";
+import { badge, card, edgeLink, muted, notice } from "./basics.js";
 import { confirm } from "./confirm.js";
 import { reasonList } from "./reasons.js";
 
@@ -37,6 +37,7 @@ export function rolloutCard(context, rollout) {
           h("a", { href: details }, `See how version ${version} fared`),
         ],
       ),
+    sleepersNotice(rollout.waves[rollout.wave]),
     h(
       "ol",
       { class: "waves" },
@@ -45,13 +46,30 @@ export function rolloutCard(context, rollout) {
   );
 }
 
+/** @param {WaveProgress | undefined} progress */
+function sleepersNotice(progress) {
+  if (!progress?.waiting_for?.length) return null;
+  const { wave, asleep, waiting_for: named } = progress;
+  return notice(
+    "info",
+    `The wave ${wave} waits for ${plural(asleep, "edge")} to wake or return:`,
+    named.map(edgeLink),
+    asleep > named.length && muted(`and ${count(asleep - named.length)} more`),
+  );
+}
+
 /** @param {Rollout} rollout @param {WaveProgress} progress @param {number} index */
 function waveItem(rollout, progress, index) {
-  const { wave, edges, acked, failed, bake_left_seconds } = progress;
+  const { wave, edges, acked, failed, asleep, bake_left_seconds } = progress;
   const state = progress.aborted ? "aborted" : progress.state;
   const current = isUnderWay(rollout.state) && index === rollout.wave;
-  const answers = `${count(acked)} of ${plural(edges, "edge")} acked`;
-  const facts = failed > 0 ? `${answers} · ${count(failed)} failed` : answers;
+  const facts = [
+    `${count(acked)} of ${plural(edges, "edge")} acked`,
+    failed > 0 && ` · ${count(failed)} failed`,
+    asleep > 0 && ` · ${count(asleep)} asleep`,
+    progress.left > 0 && " · ",
+    leftNote(progress),
+  ];
   const baking =
     bake_left_seconds === null
       ? undefined
@@ -69,7 +87,6 @@ function waveItem(rollout, progress, index) {
 /** @param {Context} context @param {Rollout} rollout */
 function commands({ api, refresh }, rollout) {
   const { channel, version, state, wave, waves } = rollout;
-  const next = waves[wave + 1];
   const failed = waves.reduce((sum, each) => sum + each.failed, 0);
   const hasFailures = failed > 0 || state === "paused";
   /** @param {"rollout/promote" | "rollout/abort"} command @param {object} seen @param {string} idempotencyKey */
@@ -78,9 +95,10 @@ function commands({ api, refresh }, rollout) {
   const promote = () =>
     confirm({
       title: `Promote version ${version} of ${channel}?`,
-      consequence: next
-        ? `This wave passes without waiting for its gate or bake, and the wave ${next.wave} gets the version.`
-        : "The last wave passes without waiting for its gate or bake, and the rollout ends.",
+      consequence: [
+        "This wave passes without waiting for its gate or bake. ",
+        effectOfPromoting(rollout),
+      ],
       details: hasFailures && [
         notice(
           "bad",
@@ -112,4 +130,17 @@ function commands({ api, refresh }, rollout) {
     h("button", { type: "button", class: "primary", onclick: promote }, "Promote"),
     h("button", { type: "button", onclick: abort }, "Abort"),
   ];
+}
+
+/** Who would really get the version. That is not always the plan's next wave, which may add nobody. @param {Rollout} rollout */
+function effectOfPromoting({ waves, next_wave: next }) {
+  if (next === null) return null;
+  const opened = next.wave === null ? undefined : waves[next.wave];
+  const step = opened ? `The wave ${opened.wave} opens` : "The rollout ends";
+  const extent = next.admits_everyone ? ", after which no edge is held back" : "";
+  return h(
+    "strong",
+    {},
+    `${step}: the version goes to ${plural(next.edges, "more edge")}${extent}.`,
+  );
 }

@@ -109,7 +109,7 @@ impl Publisher {
         self.wait_with(channel, &query, timeout).await
     }
 
-    /// As [`Self::wait`], for the version, percentage and edges that `query` names.
+    /// As [`Self::wait`], for the version or message `number`, percentage and edges that `query` names.
     pub async fn wait_with(
         &self,
         channel: &ChannelName,
@@ -129,7 +129,10 @@ impl Publisher {
             if is_final || hold == left {
                 return Ok(status);
             }
-            query.version = Some(status.version);
+            // A wait for the newest version stays with the one that it began with.
+            if query.number.is_none() {
+                query.version = Some(status.version);
+            }
         }
     }
 

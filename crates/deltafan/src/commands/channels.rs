@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::{paging, reasons, rollout};
 use crate::context::Context;
-use crate::terminal::text::{ago, count, notes, or_dash, percent, size, timestamp};
+use crate::terminal::text::{ago, count, notes, or_dash, size, timestamp};
 use crate::terminal::{remark, table};
 
 /// List, configure and delete channels
@@ -177,7 +177,7 @@ fn row(info: &ChannelInfo) -> [String; 8] {
         info.keys.to_string(),
         or_dash(info.bytes.map(size)),
         info.counts.total.to_string(),
-        percent(info.counts.ack_rate),
+        reasons::rate(&info.counts),
         ago(info.published_at),
         channel_notes(info),
     ]

@@ -228,11 +228,15 @@ fn describe(edge: &EdgeDetail) -> String {
         one_line(&format!("tried:  {}{channel}, with the token {}; {}", ago(it.at), it.token, it.reason))
             + "\n"
     });
+    let differing = edge.channels.iter().filter(|row| row.labels != edge.labels);
+    let by_channel: String = differing
+        .map(|row| format!("\n        on {}: {}", row.channel, one_line(&labels(&row.labels))))
+        .collect();
     [
         format!("edge:   {} ({})", edge.edge, contact(edge)),
         format!("relay:  {}, in {}", edge.relay, edge.region),
         format!("runs:   {}", or_dash(edge.release.as_ref())),
-        format!("labels: {}", one_line(&labels(&edge.labels))),
+        format!("labels: {}{by_channel}", one_line(&labels(&edge.labels))),
         format!("heard:  {}\n{refusal}", ago(edge.last_contact)),
         table(["CHANNEL", "STATE", "APPLIED", "NEWEST", "ACKED", "REASON OR RESULT"], rows),
     ]

@@ -4,7 +4,7 @@ use anyhow::{Context as _, Result};
 use deltafan_api::{Cause, History, HistoryQuery, VersionInfo};
 use deltafan_core::{ChannelName, Version};
 
-use super::{paging, publish};
+use super::{paging, publish, reasons};
 use crate::context::Context;
 use crate::terminal::table;
 use crate::terminal::text::{notes, or_dash, timestamp};
@@ -73,7 +73,12 @@ fn row(info: &VersionInfo) -> [String; 8] {
         info.author.clone(),
         notes([(true, what), (info.skipped_policy, "skipped the policy"), (info.rolled_back, "rolled back")]),
         info.changes.to_string(),
-        format!("{}/{}", info.counts.acked, info.counts.expected),
+        format!(
+            "{}/{}{}",
+            info.counts.acked,
+            info.counts.expected,
+            reasons::those_that_left(info.counts.left)
+        ),
         info.counts.failed.to_string(),
         or_dash(info.message.as_ref()),
     ]

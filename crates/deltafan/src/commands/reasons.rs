@@ -6,6 +6,9 @@ use indicatif::HumanCount;
 
 use crate::terminal::text::{count, indented, percent};
 
+/// A bare "3 left" would read as "3 remaining".
+pub(super) const LEFT: &str = "left the list";
+
 /// `98 of 100 edges acked (98.0%), 2 failed`.
 pub(super) fn summary(counts: &Counts) -> String {
     let acked = match counts.expected {
@@ -55,13 +58,29 @@ pub(super) fn outcomes(counts: &MessageCounts) -> String {
     format!("{} ran{}", HumanCount(ran), those_with_edges(&others))
 }
 
-/// `, 2 failed, 5 offline`: the states other than acked that have any edge.
+/// `, 2 failed, 5 offline`: the edges that have not acked, and those that are no longer counted.
 pub(super) fn unacked(counts: &Counts) -> String {
-    let Counts { failed, pending, offline, held, .. } = *counts;
-    those_with_edges(&[(failed, "failed"), (pending, "pending"), (offline, "offline"), (held, "held")])
+    let Counts { failed, pending, offline, held, left, .. } = *counts;
+    those_with_edges(&[
+        (failed, "failed"),
+        (pending, "pending"),
+        (offline, "offline"),
+        (held, "held"),
+        (left, LEFT),
+    ])
 }
 
-fn those_with_edges(counts: &[(u64, &str)]) -> String {
+/// `98.0%`, or `98.0%, 3 left the list`.
+pub(super) fn rate(counts: &Counts) -> String {
+    percent(counts.ack_rate) + &those_that_left(counts.left)
+}
+
+/// `, 3 left the list`, or nothing if none did.
+pub(super) fn those_that_left(edges: u64) -> String {
+    those_with_edges(&[(edges, LEFT)])
+}
+
+pub(super) fn those_with_edges(counts: &[(u64, &str)]) -> String {
     counts
         .iter()
         .filter(|(edges, _)| *edges > 0)

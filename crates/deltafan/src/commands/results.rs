@@ -1,22 +1,28 @@
 //! `deltafan results` and `deltafan cancel`.
 
 use anyhow::Result;
-use deltafan_api::{MessageCounts, MessageResults, Published, ResultsQuery};
+use deltafan_api::{MessageCounts, MessageResults, Published, ResultsQuery, Status};
+use deltafan_client::publisher::Publisher;
 use deltafan_core::ChannelName;
 use deltafan_core::results::MessageOutcome;
+use serde::Serialize;
 
 use super::selection::SelectionFlags;
 use super::units::one_of;
+use super::wait::WaitFlags;
 use super::{paging, reasons};
 use crate::context::Context;
+use crate::failure::NotConfirmed;
 use crate::terminal::table;
 use crate::terminal::text::or_dash;
 
 /// Show what became of a message on each edge
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  deltafan results commands 7\n  deltafan results commands 7 --outcome failed --label site=oslo"
-)]
+#[command(after_help = "Examples:
+  deltafan results commands 7
+  deltafan results commands 7 --wait 100 --timeout 10m
+  deltafan results commands 7 --outcome failed --label site=oslo")]
+#[command(mut_group("WaitFlags", |group| group.requires("percent")))]
 pub(super) struct ResultsArgs {
     /// The message channel
     channel: ChannelName,
@@ -27,6 +33,8 @@ pub(super) struct ResultsArgs {
     outcome: Option<MessageOutcome>,
     #[command(flatten)]
     selection: SelectionFlags,
+    #[command(flatten)]
+    wait: WaitFlags,
     /// The most edges to list [default: all]
     #[arg(long, value_name = "N", value_parser = paging::limit())]
     limit: Option<u32>,
@@ -42,29 +50,67 @@ pub(super) struct CancelArgs {
     number: u64,
 }
 
+/// What `--json` prints, whether or not the wait succeeded.
+#[derive(Serialize)]
+struct Outcome {
+    #[serde(flatten)]
+    results: MessageResults,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    status: Option<Status>,
+}
+
 pub(super) async fn results(args: ResultsArgs, context: &Context) -> Result<()> {
-    let ResultsArgs { channel, number, outcome, selection, limit } = args;
-    let (publisher, mut counts) = (context.publisher()?, MessageCounts::default());
+    let publisher = context.publisher()?;
+    let wait = args.wait.among(args.selection.clone());
+    let status = match wait.percent {
+        Some(_) => Some(wait.for_message(&publisher, &args.channel, args.number).await?),
+        None => None,
+    };
+    let outcome = Outcome { results: gather(&publisher, &args).await?, status };
+    match &outcome.status {
+        Some(status) if status.reached != Some(true) => {
+            context.confirm(&outcome, describe);
+            Err(NotConfirmed(wait.shortfall(status)).into())
+        }
+        _ => context.show(&outcome, describe),
+    }
+}
+
+async fn gather(publisher: &Publisher, args: &ResultsArgs) -> Result<MessageResults> {
+    let ResultsArgs { channel, number, outcome, selection, .. } = args;
+    let mut counts = MessageCounts::default();
     let mut left = 0;
-    let (edges, next) = paging::gather(limit, async |after, limit| {
-        let query = ResultsQuery { outcome, label: selection.label(), edge: selection.edge(), limit, after };
-        let page = publisher.results(&channel, number, &query).await?;
+    let (edges, next) = paging::gather(args.limit, async |after, limit| {
+        let query = ResultsQuery {
+            outcome: *outcome,
+            label: selection.label(),
+            edge: selection.edge(),
+            limit,
+            after,
+        };
+        let page = publisher.results(channel, *number, &query).await?;
         counts = page.counts;
         left = page.left;
         Ok((page.edges, page.next))
     })
     .await?;
-    context.show(&MessageResults { channel, number, counts, left, edges, next }, |results| {
-        let rows = results.edges.iter().map(|row| {
-            [row.edge.to_string(), row.outcome.to_string(), or_dash(row.output.as_deref().map(str::trim_end))]
-        });
-        let headline = format!("{} message {number}: {}", results.channel, reasons::outcomes(&counts));
-        if results.edges.is_empty() {
-            headline
-        } else {
-            format!("{headline}\n\n{}", table(["EDGE", "OUTCOME", "OUTPUT"], rows))
-        }
-    })
+    Ok(MessageResults { channel: channel.clone(), number: *number, counts, left, edges, next })
+}
+
+fn describe(Outcome { results, .. }: &Outcome) -> String {
+    let MessageResults { channel, number, counts, left, edges, .. } = results;
+    let headline = format!(
+        "{channel} message {number}: {}{}",
+        reasons::outcomes(counts),
+        reasons::those_that_left(*left)
+    );
+    if edges.is_empty() {
+        return headline;
+    }
+    let rows = edges.iter().map(|row| {
+        [row.edge.to_string(), row.outcome.to_string(), or_dash(row.output.as_deref().map(str::trim_end))]
+    });
+    format!("{headline}\n\n{}", table(["EDGE", "OUTCOME", "OUTPUT"], rows))
 }
 
 pub(super) async fn cancel(CancelArgs { channel, number }: CancelArgs, context: &Context) -> Result<()> {

@@ -42,7 +42,7 @@ pub(super) async fn run(Args { channel, wait, selection }: Args, context: &Conte
     let wait = wait.among(selection);
     let retried = publisher.retry(&channel, &query).await?;
     let status = match wait.percent {
-        Some(_) => Some(wait.wait(&publisher, &channel, retried.version, Duration::ZERO).await?),
+        Some(_) => Some(wait.for_version(&publisher, &channel, retried.version, Duration::ZERO).await?),
         None => None,
     };
     let outcome = Outcome { retried, status };

@@ -14,7 +14,7 @@ use super::{paging, reasons, relays};
 use crate::context::Context;
 use crate::failure::NotConfirmed;
 use crate::terminal::table;
-use crate::terminal::text::{count, one_line, percent, timestamp};
+use crate::terminal::text::{count, one_line, timestamp};
 
 /// Show who has applied a version; without a channel, the fleet at a glance
 #[derive(Debug, clap::Args)]
@@ -71,7 +71,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     if wait.percent.is_none() {
         return context.show(&status, describe);
     }
-    let status = wait.wait(&publisher, channel, status.version, Duration::ZERO).await?;
+    let status = wait.for_version(&publisher, channel, status.version, Duration::ZERO).await?;
     context.confirm(&status, describe);
     if status.reached == Some(true) { Ok(()) } else { Err(NotConfirmed(wait.shortfall(&status)).into()) }
 }
@@ -80,7 +80,7 @@ fn counts_table(kind: &str, rows: impl Iterator<Item = (String, Counts)>) -> Str
     let rows = rows.map(|(name, counts)| {
         let [acked, failed, pending, offline, held] =
             [counts.acked, counts.failed, counts.pending, counts.offline, counts.held].map(|n| n.to_string());
-        [name, acked, failed, pending, offline, held, percent(counts.ack_rate)]
+        [name, acked, failed, pending, offline, held, reasons::rate(&counts)]
     });
     table([kind, "ACKED", "FAILED", "PENDING", "OFFLINE", "HELD", "RATE"], rows)
 }

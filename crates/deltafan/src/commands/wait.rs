@@ -51,9 +51,8 @@ impl Wait {
         StatusQuery { version, number: None, wait: self.percent, timeout: None, of: self.of, label, edge }
     }
 
-    /// Waits, less the time that is `spent` already. The center answers the moment that it is decided; the polls
-    /// beside it only feed the bar.
-    pub(crate) async fn wait(
+    /// Waits for acks of `version`, less the time that is `spent` already.
+    pub(crate) async fn for_version(
         &self,
         publisher: &Publisher,
         channel: &ChannelName,
@@ -61,21 +60,18 @@ impl Wait {
         spent: Duration,
     ) -> Result<Status> {
         let timeout = self.timeout.map_or(DEFAULT_WAIT, |timeout| timeout.saturating_sub(spent));
-        let (query, progress) = (self.query(Some(version)), bar("acked"));
-        let draw = async {
-            loop {
-                tokio::time::sleep(REFRESH).await;
-                if let Ok(Status { counts, .. }) = publisher.status_with(channel, &query).await {
-                    progress.set_length(counts.expected);
-                    progress.set_position(counts.acked);
-                    progress.set_message(reasons::unacked(&counts).trim_start_matches(", ").to_owned());
-                }
-            }
-        };
-        tokio::select! {
-            status = publisher.wait_with(channel, &query, timeout) => Ok(status?),
-            never = draw, if !progress.is_hidden() => never,
-        }
+        wait_with_bar(publisher, channel, &self.query(Some(version)), timeout).await
+    }
+
+    /// Waits for the edges to run the message with this number.
+    pub(crate) async fn for_message(
+        &self,
+        publisher: &Publisher,
+        channel: &ChannelName,
+        number: u64,
+    ) -> Result<Status> {
+        let query = StatusQuery { number: Some(number), ..self.query(None) };
+        wait_with_bar(publisher, channel, &query, self.timeout.unwrap_or(DEFAULT_WAIT)).await
     }
 
     /// Why the wait was not reached, whom it lacks, and the ways out.
@@ -89,7 +85,7 @@ impl Wait {
             counts.total - status.regions.iter().map(|it| it.counts.total).sum::<u64>().min(counts.total);
         if counts.total == 0 && !self.selection.is_everyone() {
             text += "; no edge of the channel matches";
-        } else if unknown > 0 {
+        } else if unknown > 0 && !self.selection.edges.is_empty() {
             text += &format!("; the wait names {} that the channel has never had", count(unknown, "edge"));
         }
         if !absent.is_empty() {
@@ -106,5 +102,29 @@ impl Wait {
             );
         }
         text
+    }
+}
+
+/// The center answers the moment that the wait is decided. The polls beside it only feed the bar.
+async fn wait_with_bar(
+    publisher: &Publisher,
+    channel: &ChannelName,
+    query: &StatusQuery,
+    timeout: Duration,
+) -> Result<Status> {
+    let progress = bar("acked");
+    let draw = async {
+        loop {
+            tokio::time::sleep(REFRESH).await;
+            if let Ok(Status { counts, .. }) = publisher.status_with(channel, query).await {
+                progress.set_length(counts.expected);
+                progress.set_position(counts.acked);
+                progress.set_message(reasons::unacked(&counts).trim_start_matches(", ").to_owned());
+            }
+        }
+    };
+    tokio::select! {
+        status = publisher.wait_with(channel, query, timeout) => Ok(status?),
+        never = draw, if !progress.is_hidden() => never,
     }
 }

@@ -68,7 +68,7 @@ pub(super) async fn conclude(
             ));
         }
         if wait.percent.is_some() {
-            let status = wait.wait(publisher, &channel, version, started.elapsed()).await;
+            let status = wait.for_version(publisher, &channel, version, started.elapsed()).await;
             let status = outcome.status.insert(status.with_context(out_of_sight)?);
             if status.reached != Some(true) {
                 let cause = wait.shortfall(status) + &reasons::paragraphs(&status.reasons);

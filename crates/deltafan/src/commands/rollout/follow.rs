@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::failure::NotConfirmed;
 use crate::terminal::progress::{REFRESH, bar};
 use crate::terminal::remark;
-use crate::terminal::text::one_line;
+use crate::terminal::text::{count, one_line};
 
 /// A rollout survives a restart of the center, so its follower should too.
 const CENTER_RESTART: Duration = Duration::from_secs(120);
@@ -73,7 +73,23 @@ pub(super) fn headline(rollout: &Rollout) -> String {
     };
     let reason =
         rollout.reason.as_deref().map(|reason| format!(": {}", one_line(reason))).unwrap_or_default();
-    format!("the rollout of {channel} version {version} {state}{reason}")
+    let waiting = rollout.waves.get(rollout.wave).and_then(whom_it_waits_for);
+    let waiting = waiting.map(|whom| format!("; it {whom}")).unwrap_or_default();
+    format!("the rollout of {channel} version {version} {state}{reason}{waiting}")
+}
+
+/// `None` unless the wave lacks only edges that cannot answer yet.
+fn whom_it_waits_for(wave: &WaveProgress) -> Option<String> {
+    if wave.waiting_for.is_empty() {
+        return None;
+    }
+    let names = reasons::examples(&wave.waiting_for, wave.asleep);
+    Some(format!("waits for {} to wake or return: {names}", count(wave.asleep, "edge")))
+}
+
+/// `, 5 asleep, 2 left the list`.
+pub(super) fn absences(wave: &WaveProgress) -> String {
+    reasons::those_with_edges(&[(wave.asleep, "asleep"), (wave.left, reasons::LEFT)])
 }
 
 /// `baking, 12s left`.
@@ -87,9 +103,15 @@ pub(super) fn wave_state(wave: &WaveProgress) -> String {
 
 struct View {
     bars: MultiProgress,
-    /// Each wave's bar, and the state last shown.
-    waves: Vec<(ProgressBar, WaveState)>,
+    waves: Vec<ShownWave>,
     is_quiet: bool,
+}
+
+/// A wave's bar, and what was last said of the wave.
+struct ShownWave {
+    bar: ProgressBar,
+    state: WaveState,
+    waits_for_sleepers: bool,
 }
 
 impl View {
@@ -97,22 +119,30 @@ impl View {
         for (index, wave) in rollout.waves.iter().enumerate() {
             let name = one_line(&wave.wave.to_string());
             if index == self.waves.len() {
-                self.waves.push((self.bars.add(bar(name.clone())), WaveState::Waiting));
+                let bar = self.bars.add(bar(name.clone()));
+                self.waves.push(ShownWave { bar, state: WaveState::Waiting, waits_for_sleepers: false });
             }
-            let (bar, shown) = &mut self.waves[index];
-            let failed = if wave.failed > 0 { format!(", {} failed", wave.failed) } else { String::new() };
+            let shown = &mut self.waves[index];
+            let waiting = whom_it_waits_for(wave);
+            let is_news = shown.state != wave.state || (waiting.is_some() && !shown.waits_for_sleepers);
+            shown.state = wave.state;
+            shown.waits_for_sleepers = waiting.is_some();
+
+            let failed = reasons::those_with_edges(&[(wave.failed, "failed")]);
+            let waiting = waiting.map(|whom| format!("; it {whom}")).unwrap_or_default();
+            let details = format!("{failed}{}{waiting}", absences(wave));
             // A bar of no length is drawn full, which a wave that has not begun is not.
             if wave.edges > 0 {
-                bar.set_length(wave.edges);
+                shown.bar.set_length(wave.edges);
             }
-            bar.set_position(wave.acked);
-            bar.set_message(format!("{}{failed}", wave_state(wave)));
+            shown.bar.set_position(wave.acked);
+            shown.bar.set_message(format!("{}{details}", wave_state(wave)));
             if rollout.state != RolloutState::Running {
-                bar.abandon();
+                shown.bar.abandon();
             }
-            if std::mem::replace(shown, wave.state) != wave.state && self.bars.is_hidden() && !self.is_quiet {
+            if is_news && self.bars.is_hidden() && !self.is_quiet {
                 remark(format_args!(
-                    "wave {name} {}: {} of {} acked{failed}",
+                    "wave {name} {}: {} of {} acked{details}",
                     wave.state, wave.acked, wave.edges
                 ));
             }

@@ -11,7 +11,7 @@ pub(super) use self::follow::{follow, verdict, verdict_by_status};
 pub(super) use self::plan::{PlanFlags, Waves, describe_plan};
 use super::reasons;
 use crate::context::Context;
-use crate::terminal::text::count;
+use crate::terminal::text::{count, one_line};
 use crate::terminal::{remark, table};
 
 /// Follow and steer a release in waves
@@ -73,7 +73,12 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     let publisher = context.publisher()?;
     match args.action {
         Action::Status { channel, follow: false } => {
-            context.show(&publisher.rollout(&channel).await?, describe)?
+            context.show(&publisher.rollout(&channel).await?, |rollout| {
+                match effect_of_promoting(rollout) {
+                    Some(effect) => format!("{}\n\n{effect}", describe(rollout)),
+                    None => describe(rollout),
+                }
+            })?
         }
         Action::Status { channel, follow: true } => {
             let version = publisher.rollout(&channel).await?.version;
@@ -97,8 +102,15 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
                     "promoting past {edges} that rejected the version or went away{reasons}"
                 ));
             }
-            let (version, wave) = (Some(seen.version), Some(seen.wave));
-            let command = RolloutCommand { version, wave, state: Some(seen.state), failed: Some(failed) };
+            if let Some(effect) = effect_of_promoting(&seen) {
+                remark(effect);
+            }
+            let command = RolloutCommand {
+                version: Some(seen.version),
+                wave: Some(seen.wave),
+                state: Some(seen.state),
+                failed: Some(failed),
+            };
             let after = publisher.promote(&channel, &command).await?;
             context.confirm(&after, |after| describe_after("promoted", seen.version, after));
         }
@@ -143,8 +155,21 @@ fn describe_after(deed: &str, version: Version, newest: &Rollout) -> String {
 fn describe(rollout: &Rollout) -> String {
     let rows = rollout.waves.iter().map(|wave| {
         let [edges, acked, failed] = [wave.edges, wave.acked, wave.failed].map(|edges| edges.to_string());
-        [wave.wave.to_string(), follow::wave_state(wave), edges, acked, failed]
+        [wave.wave.to_string(), follow::wave_state(wave) + &follow::absences(wave), edges, acked, failed]
     });
     let waves = table(["WAVE", "STATE", "EDGES", "ACKED", "FAILED"], rows);
-    format!("{}\n\n{waves}{}", follow::headline(rollout), reasons::paragraphs(&rollout.reasons))
+    let failures = reasons::paragraphs(&rollout.reasons);
+    format!("{}\n\n{waves}{failures}", follow::headline(rollout))
+}
+
+/// Who would really get the version. That is not always the plan's next wave, which may add nobody.
+fn effect_of_promoting(rollout: &Rollout) -> Option<String> {
+    let next = rollout.next_wave.as_ref()?;
+    let step = match next.wave.and_then(|index| rollout.waves.get(index)) {
+        Some(opened) => format!("opens the wave {}", one_line(&opened.wave.to_string())),
+        None => "ends the rollout".to_owned(),
+    };
+    let edges = count(next.edges, "more edge");
+    let extent = if next.admits_everyone { ", after which no edge is held back" } else { "" };
+    Some(format!("promoting {step}: version {} goes to {edges}{extent}", rollout.version))
 }
