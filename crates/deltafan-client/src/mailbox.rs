@@ -12,6 +12,8 @@ use crate::{Error, Transfer};
 #[derive(Debug, Default)]
 struct Waiting {
     update: Option<(Received<Manifest>, Transfer)>,
+    /// The newest content that the edge knows of, even if its blobs have yet to come. It is never taken out.
+    newest: Option<(Version, Manifest)>,
     unstored: Option<(Version, io::Error)>,
     audit: Option<u64>,
     recheck: Option<bool>,
@@ -48,12 +50,15 @@ impl Sender {
         self.current(received.version);
         self.post(|waiting| {
             if let Some((_, skipped)) = waiting.update.take() {
-                transfer.snapshot |= skipped.snapshot;
-                transfer.keys += skipped.keys;
-                transfer.bytes += skipped.bytes;
+                transfer.add(skipped);
             }
             (waiting.update, waiting.unstored) = (Some((received, transfer)), None);
         });
+    }
+
+    pub(crate) fn note_newest(&self, version: Version, content: Manifest) {
+        // The content that this replaces may take long to free, so that happens after the lock.
+        let _replaced = self.0.borrow().lock().newest.replace((version, content));
     }
 
     pub(crate) fn current(&self, version: Version) {
@@ -82,6 +87,12 @@ impl Sender {
 }
 
 impl Receiver {
+    /// The newest content that the edge knows of, if that is of a later version.
+    pub(crate) fn newer_than(&self, version: Version) -> Option<Manifest> {
+        let (newest, content) = self.0.borrow().lock().newest.clone()?;
+        (newest > version).then_some(content)
+    }
+
     /// Cancel-safe.
     pub(crate) async fn next(&mut self) -> Result<Mail, Error> {
         loop {

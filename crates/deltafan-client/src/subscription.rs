@@ -1,5 +1,7 @@
 //! One channel, as the application sees it: updates in, answers out.
 
+mod skips;
+
 use std::ops::Deref;
 
 use deltafan_core::protocol::Answer;
@@ -7,6 +9,7 @@ use deltafan_core::replica::Received;
 use deltafan_core::results::Results;
 use deltafan_core::{Change, ChannelName, Content, Digest, Manifest, Version};
 
+use self::skips::Skips;
 use crate::driver::{Channel, Command, fetch_fallback};
 use crate::machine::{Applied, Follower};
 use crate::mailbox::{self, Mail};
@@ -33,7 +36,22 @@ pub struct Subscription<Held = Content> {
     /// The content that the next update's changes count from.
     held: Manifest,
     chances: Option<SecondChances>,
+    skips: Skips,
+    /// What came for the versions that were passed over since the last one was given.
+    skipped: Transfer,
+    acks: Acks,
     status: StatusSlot,
+}
+
+/// When the ack of the applied version may be sent again.
+#[derive(Debug)]
+struct Acks {
+    /// Only once the application has checked that it still holds.
+    need_recheck: bool,
+    /// The application is to be asked for that, though no relay has asked.
+    is_recheck_due: bool,
+    /// The applied version has been nacked since, and a repeated ack would withdraw that nack.
+    is_applied_nacked: bool,
 }
 
 /// The newest version, whole and verified. Its `version`, `content` and `deleted` are those of the
@@ -64,7 +82,7 @@ pub enum News<Held = Content> {
     /// As from [`Subscription::next_event`].
     Event(Event<Held>),
     /// Check that the applied version still works, and if so call [`Subscription::repeat_ack`]. If this `is_probe`, the
-    /// center is waiting, as after a rollout's bake. If not, the connection is new.
+    /// center is waiting, as after a rollout's bake. If not, the connection is new, or a version was taken back.
     Recheck { is_probe: bool },
 }
 
@@ -112,6 +130,9 @@ impl<Held: Holding> Subscription<Held> {
             copy,
             shown,
             chances,
+            skips: Skips::default(),
+            skipped: Transfer::default(),
+            acks: Acks { need_recheck: rechecks, is_recheck_due: false, is_applied_nacked: false },
             status,
             held: stored.content(),
             applied: Applied::resume(stored),
@@ -151,22 +172,33 @@ impl<Held: Holding> Subscription<Held> {
 
     /// Like [`Self::next_event`], for a subscription from [`Client::resume_with_rechecks`]. Cancel-safe.
     pub async fn next_news(&mut self) -> Result<News<Held>, Error> {
+        if std::mem::take(&mut self.acks.is_recheck_due) {
+            return Ok(News::Recheck { is_probe: false });
+        }
         loop {
             let mail = tokio::select! {
                 biased;
                 mail = self.mailbox.next() => mail?,
                 Some((due, occasion)) = async { Some(self.chances.as_mut()?.next().await) } => {
+                    if occasion == Occasion::Repeated && self.passes_over(due.version, &due.content) {
+                        continue;
+                    }
                     return Ok(self.give(due, Transfer::default(), occasion));
                 }
             };
             match mail {
                 Mail::Audit(id) => return Ok(News::Event(Event::Audit(Audit(id)))),
                 Mail::Recheck { is_probe } => return Ok(News::Recheck { is_probe }),
-                Mail::Update(general, transfer) => {
+                Mail::Update(general, mut transfer) => {
+                    transfer.add(std::mem::take(&mut self.skipped));
                     if transfer.snapshot {
                         self.copy.start_afresh();
                     }
                     self.chances = Some(SecondChances::new(general.clone(), self.status.clone()));
+                    if self.passes_over(general.version, &general.content) {
+                        self.skipped = transfer;
+                        continue;
+                    }
                     return Ok(self.give(general, transfer, Occasion::Received));
                 }
                 Mail::Unstored(version, cause) => {
@@ -189,9 +221,32 @@ impl<Held: Holding> Subscription<Held> {
         News::Event(Event::Update(Update { received, before, transfer, occasion }))
     }
 
-    /// Replies to a [`News::Recheck`].
+    /// Whether a newer version has come since, which takes back or replaces a change of this one. If so, do not put the
+    /// update to use, and give no answer: the newer one follows, and its changes count from the last ack.
+    ///
+    /// Call this after any slow preparation, such as a check. So that a key which never rests is still applied, it is
+    /// true at most three times in a row, except for a rollback or a deletion.
+    pub fn skip_if_withdrawn(&mut self, update: &Update<Held>) -> bool {
+        let skips = update.occasion != Occasion::Fallback
+            && self.passes_over(update.version, &update.content.clone().into());
+        if skips {
+            self.held = self.applied.content();
+        }
+        skips
+    }
+
+    fn passes_over(&mut self, version: Version, content: &Manifest) -> bool {
+        let Some(newest) = self.mailbox.newer_than(version) else { return false };
+        self.skips.passes_over(&self.applied.content(), content, &newest)
+    }
+
+    /// Replies to a [`News::Recheck`]. It sends nothing if the applied version has been nacked since its ack.
     pub fn repeat_ack(&self) {
-        self.applied.standing_ack().into_iter().for_each(|ack| self.answer(ack));
+        if let Some(ack) = self.applied.standing_ack()
+            && !self.acks.is_applied_nacked
+        {
+            self.answer(ack);
+        }
     }
 
     /// Says that the update is applied, once the local copy holds it. On an error nothing is said.
@@ -230,6 +285,8 @@ impl<Held: Holding> Subscription<Held> {
 
     /// A late nack: rejects the [applied](Self::applied) version, and says that `restored`, an
     /// earlier one, is in use again. The nack is sent even if the local copy cannot be written.
+    ///
+    /// With [`Client::resume_with_rechecks`], the ack of `restored` waits for a [`News::Recheck`], which comes next.
     pub async fn take_back(&mut self, reason: &str, restored: Option<&Received<Held>>) -> Result<(), Error> {
         let general = restored.map(Received::to_general);
         let Some((checkpoint, answers)) = self.applied.take_back(reason, general.as_ref()) else {
@@ -241,8 +298,22 @@ impl<Held: Holding> Subscription<Held> {
         let saved = self.copy.save(&checkpoint).await;
         // What is restored may have been erased since, and must not outlast the next version.
         self.copy.start_afresh();
-        answers.into_iter().for_each(|answer| self.answer(answer));
+        self.acks.is_applied_nacked = false;
+        for answer in answers {
+            if self.acks.need_recheck && matches!(answer, Answer::Ack { .. }) {
+                self.acks.is_recheck_due = true;
+                self.status.change(|status| status.note(&answer));
+            } else {
+                self.answer(answer);
+            }
+        }
         saved
+    }
+
+    /// Stores versions that were applied earlier beside the local copy, in place of those that were stored before. After
+    /// a restart [`LocalCopy::take_earlier`] has them, so that the application can still [go back](Self::take_back).
+    pub async fn keep_earlier(&self, versions: &[Received<Held>]) -> Result<(), Error> {
+        self.copy.save_earlier(versions.iter().map(Received::to_general).collect()).await
     }
 
     /// Replies to an audit with the digest of what was found. If that is wrong, a snapshot follows.
@@ -259,6 +330,8 @@ impl<Held: Holding> Subscription<Held> {
         let checkpoint = self.applied.prepare_ack(&update.to_general(), result)?;
         self.copy.save(&checkpoint).await?;
         (self.held, self.shown) = (checkpoint.content(), Some(update.clone()));
+        self.skips.note_answer();
+        self.acks.is_applied_nacked = false;
         let ack = self.applied.ack(checkpoint, results);
         self.answer(ack);
         self.chances.iter_mut().for_each(|chances| chances.applied(update.version));
@@ -267,6 +340,8 @@ impl<Held: Holding> Subscription<Held> {
 
     pub(crate) fn nack_version(&mut self, version: Version, reason: &str) {
         self.held = self.applied.content();
+        self.skips.note_answer();
+        self.acks.is_applied_nacked |= self.shown.as_ref().is_some_and(|applied| applied.version == version);
         let nack = self.applied.nack(version, reason);
         self.answer(nack);
     }

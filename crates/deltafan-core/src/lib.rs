@@ -17,6 +17,7 @@ pub mod limits;
 mod manifest;
 mod name;
 pub mod pack;
+pub mod patience;
 mod position;
 mod presence;
 pub mod protocol;

@@ -108,7 +108,7 @@ impl Verifier {
         while let Some(((_, wants), blobs)) = replica.wants().zip(self.blobs.as_ref()) {
             let fetched =
                 blobs.fetch(&self.channel, wants).map_err(|error| Fault::Wrong(format!("{error:#}")))?;
-            step = replica.take_fetched(fetched).map_or(step, |(step, _)| step);
+            step = replica.take_fetched(fetched).unwrap_or(step);
         }
         let Step::Apply(received) = step else {
             return Err(Fault::Wrong(format!("version {version} does not match its digest or signature")));

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::blocking;
+use super::earlier_versions::EarlierVersions;
 use super::record_file::{Found, RecordFile};
 use crate::driver::Fetcher;
 use crate::machine::Checkpoint;
@@ -31,6 +32,8 @@ pub struct LocalCopy<Held = Content> {
     /// What the file held when it was opened, until a subscription takes it over.
     opened: Checkpoint,
     applied: Option<Received<Held>>,
+    earlier: Vec<Received<Held>>,
+    earlier_file: Option<EarlierVersions>,
     fetcher: Fetcher,
     was_damaged: bool,
     /// Erased values, and those of a deleted channel, must not linger in earlier records.
@@ -95,9 +98,13 @@ impl<Held: Holding> LocalCopy<Held> {
     fn read(channel: ChannelName, path: PathBuf, leaves_on_disk: bool) -> Result<Self, Error> {
         let (file, dir) =
             (RecordFile::new(path.clone(), "copy").with_format(FORMAT), path.with_added_extension("blobs"));
+        let earlier_file = EarlierVersions::beside(&path);
         let found = file.read::<Record>()?;
         let blobs = Arc::new(BlobStore::open(dir.clone()).map_err(|cause| Error::Disk { path: dir, cause })?);
+        let earlier = earlier_file.read(&channel, &blobs)?;
         let mut copy = Self {
+            earlier: earlier.iter().filter_map(Received::convert).collect(),
+            earlier_file: Some(earlier_file),
             fetcher: Fetcher { store: Arc::clone(&blobs), leaves_on_disk },
             ..Self::in_memory(channel)
         };
@@ -121,13 +128,33 @@ impl<Held: Holding> LocalCopy<Held> {
     }
 
     pub(crate) fn in_memory(channel: ChannelName) -> Self {
-        let (opened, fetcher, starts_afresh) = Default::default();
-        Self { channel, opened, applied: None, fetcher, was_damaged: false, starts_afresh, writer: None }
+        Self {
+            channel,
+            opened: Checkpoint::default(),
+            applied: None,
+            earlier: Vec::new(),
+            earlier_file: None,
+            fetcher: Fetcher::default(),
+            was_damaged: false,
+            starts_afresh: AtomicBool::new(false),
+            writer: None,
+        }
     }
 
     /// The version that was last acknowledged.
     pub fn applied(&self) -> Option<&Received<Held>> {
         self.applied.as_ref()
+    }
+
+    /// Hands over the versions that [`Subscription::keep_earlier`](crate::Subscription::keep_earlier) last stored.
+    pub fn take_earlier(&mut self) -> Vec<Received<Held>> {
+        std::mem::take(&mut self.earlier)
+    }
+
+    pub(crate) async fn save_earlier(&self, versions: Vec<Received<Manifest>>) -> Result<(), Error> {
+        let Some(file) = self.earlier_file.clone() else { return Ok(()) };
+        let channel = self.channel.clone();
+        blocking(move || file.write(channel, versions)).await
     }
 
     /// Whether the file was there, but unusable.

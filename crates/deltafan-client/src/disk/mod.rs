@@ -1,5 +1,6 @@
 //! What an edge keeps across restarts.
 
+mod earlier_versions;
 mod local_copy;
 mod progress_files;
 mod record_file;

@@ -48,11 +48,16 @@ impl Channel {
 
     /// Takes messages that the application did not ask for.
     fn leave_ack_to_recheck(&self, mut messages: Vec<FromEdge>) -> Vec<FromEdge> {
-        let own = self.follower.position().version;
-        let is_ack = |message: &mut _| matches!(message, FromEdge::Ack { version, .. } if *version == own);
-        if self.rechecks && messages.extract_if(.., is_ack).count() > 0 {
-            self.mailbox.recheck(!matches!(messages.first(), Some(FromEdge::Subscribe(_))));
+        if !self.rechecks {
+            return messages;
         }
+        let is_subscription = matches!(messages.first(), Some(FromEdge::Subscribe(_)));
+        messages.retain(|message| {
+            let FromEdge::Ack { version, .. } = message else { return true };
+            // The center is not waiting for the ack of an earlier version, which only goes along with a nack.
+            self.mailbox.recheck(!is_subscription && *version == self.follower.version());
+            false
+        });
         messages
     }
 }
@@ -115,7 +120,7 @@ impl Channels {
     }
 
     pub(super) fn note_current(&self, channel: &ChannelName) {
-        let channel = self.channels.get(channel).filter(|it| it.follower.wants().is_none());
+        let channel = self.channels.get(channel).filter(|it| !it.follower.is_catching_up());
         // A restart may have come between an ack and the removal of the blobs that it replaced.
         channel.inspect(|it| it.fetcher.tidy(false));
         channel.inspect(|it| it.mailbox.current(it.follower.position().version));
@@ -195,7 +200,13 @@ impl Channels {
             *follower = moved;
             outcome
         };
-        let messages = outcome.map(|Outcome { received, messages }| {
+        if let Some((version, content)) = channel.follower.newest_content() {
+            channel.mailbox.note_newest(version, content.clone());
+        }
+        let messages = outcome.map(|Outcome { received, messages, starts_over }| {
+            if starts_over {
+                self.downloads.stop(name);
+            }
             if let Some((received, transfer)) = received {
                 channel.fetcher.tidy(received.deleted || transfer.snapshot);
                 channel.mailbox.update(received, transfer);

@@ -25,6 +25,15 @@ pub struct Transfer {
     pub bytes: usize,
 }
 
+impl Transfer {
+    /// Adds what came for a version that was skipped.
+    pub(crate) fn add(&mut self, skipped: Self) {
+        self.snapshot |= skipped.snapshot;
+        self.keys = self.keys.saturating_add(skipped.keys);
+        self.bytes = self.bytes.saturating_add(skipped.bytes);
+    }
+}
+
 /// What follows from an update.
 #[derive(Debug, Default)]
 pub struct Outcome {
@@ -32,11 +41,13 @@ pub struct Outcome {
     pub received: Option<(Received<Manifest>, Transfer)>,
     /// Send these to the relay, in order.
     pub messages: Vec<FromEdge>,
+    /// Stop any download that is running, since [`Follower::wants`] has changed.
+    pub starts_over: bool,
 }
 
 impl From<Vec<FromEdge>> for Outcome {
     fn from(messages: Vec<FromEdge>) -> Self {
-        Self { received: None, messages }
+        Self { messages, ..Self::default() }
     }
 }
 
@@ -96,12 +107,34 @@ impl Follower {
 
     /// Takes a whole update. `key` is that of the connection's token. Afterwards, see [`Self::wants`].
     pub fn receive(&mut self, update: Update, key: &UpdateKey) -> Result<Outcome, Fault> {
-        if self.wants().is_none() {
-            let (snapshot, keys) = (update.from.is_zero(), update.changes.listed().map_or(0, <[_]>::len));
-            self.transfer = Transfer { snapshot, keys, bytes: update.changes.size_bytes() };
+        let snapshot = update.from.is_zero();
+        let bytes = update.changes.size_bytes();
+        if self.replica.is_catching_up() {
+            // Several updates may name one key, so the keys are counted at the end.
+            self.transfer.keys = 0;
+            self.transfer.add(Transfer { snapshot, keys: 0, bytes });
+        } else {
+            let keys = update.changes.listed().map_or(0, <[_]>::len);
+            self.transfer = Transfer { snapshot, keys, bytes };
         }
-        let (before, step) = (self.content().cloned(), self.replica.receive(update, key));
+        let before = self.replica.last_given().cloned();
+        let step = self.replica.receive(update, key);
         self.follow(step, before)
+    }
+
+    /// The edge's own version, whether or not it was applied.
+    pub(crate) fn version(&self) -> Version {
+        self.replica.version()
+    }
+
+    /// See [`Replica::newest_content`].
+    pub(crate) fn newest_content(&self) -> Option<(Version, &Manifest)> {
+        self.replica.newest_content()
+    }
+
+    /// See [`Replica::is_catching_up`].
+    pub(crate) fn is_catching_up(&self) -> bool {
+        self.replica.is_catching_up()
     }
 
     /// The update that waits for blobs, and those blobs. Give them to [`Self::take_fetched`].
@@ -125,19 +158,13 @@ impl Follower {
                 return self.follow(Step::Resubscribe, None);
             }
         };
-        let before = self.content().cloned();
-        let Some((step, is_behind)) = self.replica.take_fetched(haul.values) else {
+        let before = self.replica.last_given().cloned();
+        let Some(step) = self.replica.take_fetched(haul.values) else {
             return Ok(Outcome::default());
         };
         self.transfer.bytes =
             self.transfer.bytes.saturating_add(haul.travelled_bytes.try_into().unwrap_or(usize::MAX));
-        let outcome = self.follow(step, before)?;
-        let asks_for_more = is_behind && outcome.received.is_some();
-        Ok(if asks_for_more { Outcome { messages: self.subscribe(), ..outcome } } else { outcome })
-    }
-
-    fn content(&self) -> Option<&Manifest> {
-        self.replica.received().map(|own| &own.content)
+        self.follow(step, before)
     }
 
     fn follow(&mut self, step: Step, before: Option<Manifest>) -> Result<Outcome, Fault> {
@@ -150,12 +177,12 @@ impl Follower {
                     Some(before) => before.diff(&received.content).len(),
                     None => received.content.len(),
                 };
-                Ok(Outcome {
-                    received: Some((received, Transfer { keys, ..self.transfer })),
-                    messages: Vec::new(),
-                })
+                let transfer = Transfer { keys, ..std::mem::take(&mut self.transfer) };
+                Ok(Outcome { received: Some((received, transfer)), ..Outcome::default() })
             }
-            Step::Fetch | Step::StillFetching { is_probe: false } => Ok(Outcome::default()),
+            Step::Fetch => Ok(Outcome { starts_over: true, ..Outcome::default() }),
+            Step::AskForNewest => Ok(self.subscribe().into()),
+            Step::StillFetching { is_probe: false } => Ok(Outcome::default()),
             Step::StillFetching { is_probe: true } => {
                 Ok(vec![FromEdge::Receiving { channel: self.channel().clone() }].into())
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use deltafan_blobs::Haul;
-use deltafan_core::{Changes, SignedPosition, UpdateKey};
+use deltafan_core::{Changes, SignedPosition, UpdateKey, patience::Patience};
 use deltafan_link::{ChildId, Down, Lookup, LookupOutcome, Transfer, Up};
 
 use super::{
@@ -45,6 +45,7 @@ pub(super) struct Arrival {
     pub(super) haul: Haul,
     /// The center no longer waits for it to be confirmed, and may have moved on.
     pub(super) is_outdated: bool,
+    pub(super) patience: Patience,
 }
 
 /// The result of a [`Job`].

@@ -3,6 +3,7 @@
 //! It takes every message from the center, and passes on to the shards and the children what concerns them.
 
 mod children;
+mod downloads;
 mod job;
 #[cfg(test)]
 pub(crate) mod samples;
@@ -19,10 +20,10 @@ use std::{
 
 use children::Children;
 pub use children::ParentSettings;
-use deltafan_blobs::{FetchError, Haul};
 use deltafan_core::{ChannelName, ChannelPattern, RelayName, TokenId, UpdateKey, pack::Want};
 use deltafan_link::{ChannelLimit, ChildId, Down, Follow, Place, Transfer, Trust, Up};
 use deltafan_server::token::split_revocation;
+use downloads::Download;
 use job::{Arrival, Outcome, Work};
 pub use job::{Done, Job, LookupResult};
 pub use shards::{Interest, ShardEvent};
@@ -67,6 +68,8 @@ pub enum Output {
     /// To fetch over the present link. Give the end of the channel's newest download to
     /// [`Replication::handle_downloaded`].
     Download(ChannelName, Vec<Want>),
+    /// The channel's download is no longer wanted.
+    StopDownload(ChannelName),
     /// A channel's new record, to serve and to write to disk.
     Keep(Arc<ChannelView>),
     /// The channel is no longer followed; remove it from disk.
@@ -91,6 +94,8 @@ enum Retry {
     Snapshot,
     Follow,
     Download,
+    /// Look at the channel's download again.
+    Review,
 }
 
 /// How far up the relay's link leads.
@@ -136,9 +141,7 @@ pub struct Replication {
     awaited_public: Option<BTreeSet<ChannelName>>,
     stale_at: Option<Instant>,
     unused: BTreeSet<(Instant, ChannelName)>,
-    /// The transfers that wait for blobs. Each is finished even on a later link, since starting over with the newest
-    /// version might never end.
-    downloads: BTreeMap<ChannelName, (Box<Arrival>, Vec<Want>)>,
+    downloads: BTreeMap<ChannelName, Download>,
     retries: VecDeque<(Instant, ChannelName, Retry)>,
     outputs: VecDeque<Output>,
 }
@@ -280,7 +283,7 @@ impl Replication {
         self.above.clear();
         self.dismiss_all("the parent has lost its own link", now);
         self.retries.clear();
-        self.downloads.values_mut().for_each(|(arrival, _)| arrival.is_outdated = true);
+        self.downloads.values_mut().for_each(|download| download.arrival.is_outdated = true);
         self.awaited_public = None;
         for view in self.channels.values_mut().filter_map(|followed| followed.view.as_mut()) {
             if view.admission.is_some() {
@@ -308,12 +311,11 @@ impl Replication {
     /// Takes the result of a job.
     pub fn handle_done(&mut self, done: Done, now: Instant) {
         match done.0 {
-            Outcome::Taken(arrival, Ok(view)) => self.take(view, arrival.is_outdated, now),
-            Outcome::Taken(arrival, Err(Untaken::Lacks(wants))) => {
-                let channel = arrival.transfer.channel.clone();
-                self.downloads.insert(channel.clone(), (arrival, wants));
-                self.download(&channel);
+            Outcome::Taken(arrival, Ok(view)) => {
+                self.take(view, arrival.is_outdated, now);
+                self.drop_overtaken_download(&arrival.transfer);
             }
+            Outcome::Taken(arrival, Err(Untaken::Lacks(wants))) => self.wait_for_blobs(arrival, wants, now),
             Outcome::Taken(arrival, Err(Untaken::Bad(cause))) => {
                 let Transfer { channel, from, .. } = arrival.transfer;
                 if from.is_zero() || matches!(cause, BadTransfer::GoesBack(_)) {
@@ -333,32 +335,6 @@ impl Replication {
         }
     }
 
-    /// Takes the end of an [`Output::Download`].
-    pub fn handle_downloaded(
-        &mut self,
-        channel: &ChannelName,
-        outcome: Result<Haul, FetchError>,
-        now: Instant,
-    ) {
-        let Some((mut arrival, wants)) = self.downloads.remove(channel) else { return };
-        let retry = match outcome {
-            Ok(haul) => {
-                arrival.haul.values.extend(haul.values);
-                arrival.haul.patches.extend(haul.patches);
-                return self.run_transfer(arrival);
-            }
-            // What has come stays on the disk, and the next transfer may want it again.
-            Err(FetchError::Gone | FetchError::Disk(_)) => Retry::Follow,
-            Err(FetchError::Wrong(_)) => Retry::Snapshot,
-            Err(FetchError::Unreachable(_)) => {
-                self.downloads.insert(channel.clone(), (arrival, wants));
-                Retry::Download
-            }
-        };
-        self.retries
-            .extend((self.uplink != Uplink::None).then(|| (now + RETRY_AFTER, channel.clone(), retry)));
-    }
-
     /// Does what is due.
     pub fn handle_timeout(&mut self, now: Instant) {
         if self.stale_at.take_if(|at| *at <= now).is_some() {
@@ -369,6 +345,7 @@ impl Replication {
                 Retry::Snapshot => self.ask_for_snapshot(&channel),
                 Retry::Follow => self.follow(&channel),
                 Retry::Download => self.download(&channel),
+                Retry::Review => self.review_download(&channel, now),
             }
         }
         // While the center is away, what is dropped could not be fetched again.
@@ -413,12 +390,7 @@ impl Replication {
         // These go before any report, so that the center knows of a divergence before it hears acks.
         self.channels.keys().cloned().collect::<Vec<_>>().iter().for_each(|channel| self.follow(channel));
         self.tell(None, if place.is_cut_off { ShardEvent::Supplied(true) } else { ShardEvent::Linked });
-        self.downloads.keys().cloned().collect::<Vec<_>>().iter().for_each(|channel| self.download(channel));
-    }
-
-    fn download(&mut self, channel: &ChannelName) {
-        let wants = self.downloads.get(channel).map(|(_, wants)| wants.clone());
-        self.outputs.extend(wants.map(|wants| Output::Download(channel.clone(), wants)));
+        self.resume_downloads(now);
     }
 
     /// Follows the channel, unless the relay does so already.
@@ -486,12 +458,7 @@ impl Replication {
         if (promotes && self.uplink == Uplink::CutOff) || !self.limit.covers(&transfer.channel) {
             return;
         }
-        match self.downloads.get_mut(&transfer.channel) {
-            Some((earlier, _)) => earlier.is_outdated = true,
-            None => {
-                self.run_transfer(Box::new(Arrival { transfer, haul: Haul::default(), is_outdated: false }))
-            }
-        }
+        self.try_transfer(transfer);
     }
 
     fn run_transfer(&mut self, arrival: Box<Arrival>) {

@@ -262,6 +262,7 @@ impl Upstream {
                 Output::Tell(shard, event) => self.tell(shard, event).await,
                 Output::Run(job) => self.run_job(job),
                 Output::Download(channel, wants) => self.download(channel, wants),
+                Output::StopDownload(channel) => self.downloads.stop(&channel),
                 Output::Keep(view) => self.keep(view),
                 Output::Discard(channel) => self.discard(channel),
                 Output::Trust(trust) => {

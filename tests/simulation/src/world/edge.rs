@@ -364,7 +364,7 @@ impl World {
     }
 
     fn follow(&mut self, edge: Edge, outcome: Result<Outcome, Fault>) {
-        let Outcome { received, messages } = outcome
+        let Outcome { received, messages, starts_over } = outcome
             .unwrap_or_else(|fault| panic!("edge {edge} cannot use what an honest relay sent: {fault}"));
         let (serial, store) = (self.next_serial(), self.edges[edge].disk.blobs.clone());
         if let Some((received, transfer)) = received {
@@ -378,7 +378,7 @@ impl World {
         let Some(EdgeProcess { follower, download, .. }) = &mut self.edges[edge].process else { return };
         match follower.wants().map(|(_, wants)| wants.to_vec()) {
             None => *download = None,
-            Some(_) if download.is_some() => {}
+            Some(_) if download.is_some() && !starts_over => {}
             Some(wants) => {
                 *download = Some(serial);
                 self.fetch(FromRelay { edge, serial }, &store, &wants);

@@ -260,6 +260,7 @@ impl World {
                 let Some(link) = process.link else { return };
                 self.fetch(FromCenter { relay, link, channel, serial }, &store, &wants);
             }
+            Output::StopDownload(channel) => drop(process.downloads.remove(&channel)),
             Output::Keep(view) => {
                 self.relays[relay].blobs.get(&view.channel).inspect(|store| tidy(store));
                 // The real cache holds the stable version and nothing else.

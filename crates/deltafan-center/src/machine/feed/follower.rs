@@ -262,6 +262,8 @@ impl Follower {
 
     /// Sends the difference from `version`, which history holds, or a snapshot where that is cheaper.
     fn catch_up(&mut self, version: Version, follow: &Follow, source: &mut Source, supply: &mut Supply) {
+        // A relay that is fetching blobs follows again every second, and serves this version meanwhile.
+        self.confirmed = version;
         let (offer, candidate) = (source.offer(supply), position_of(follow.candidate.as_ref()));
         let wanted = offer.stable_position();
         if wanted == position_of(follow.stable.as_ref()) || wanted == candidate {

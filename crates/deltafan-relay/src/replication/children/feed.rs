@@ -76,6 +76,7 @@ impl Feed {
 
     /// Takes a child's word for what it holds. Call [`Self::advance`] next.
     pub(super) fn set(&mut self, child: ChildId, follow: Follow) {
+        let confirms = follow.confirms;
         let phase = match self.followers.remove(&child) {
             Some(Phase::Sent { view, .. } | Phase::Holds(view))
                 if follow.confirms && !follow.snapshot && held_in(&follow) == heads_of(&view) =>
@@ -85,7 +86,10 @@ impl Feed {
             _ => Phase::Unplaced(Box::new(follow)),
         };
         self.followers.insert(child, phase);
-        self.drop_idle_transfers();
+        // A child that is fetching blobs asks again every second, and is then sent the transfer that was made before.
+        if confirms {
+            self.drop_idle_transfers();
+        }
     }
 
     pub(super) fn remove(&mut self, child: ChildId) {

@@ -1,9 +1,13 @@
 //! The edge's rule: which updates to take, and what to answer.
 
+mod lag;
+
+use self::lag::Lag;
 use crate::{
-    BadPack, ChannelName, Content, Digest, Manifest, Position, Signature, UpdateKey, Version,
+    BadPack, Changes, ChannelName, Content, Digest, Manifest, Signature, UpdateKey, Version,
     limits::MAX_UPDATE_BYTES,
     pack::{Fetched, Receiver, Unapplied, Want},
+    patience::Choice,
     protocol::{Answer, FromEdge, Subscribe, Update},
     results::Results,
 };
@@ -45,20 +49,23 @@ struct Unfinished {
     update: Update,
     fetched: Fetched,
     wants: Vec<Want>,
-    /// The newest position that a relay has offered since.
-    newest: (Position, Signature),
+    /// Its content, in which the missing blobs are only named. It is not known if the changes are a blob themselves.
+    outline: Option<Manifest>,
 }
 
 /// What the edge must do about an update.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
     /// Apply this, then call [`Replica::answer`]. A snapshot may repeat the edge's own version, to repair
-    /// what it has applied.
+    /// what it has applied. A newer update may be waiting for [`Replica::wants`] already.
     Apply(Received<Manifest>),
-    /// Fetch [`Replica::wants`], and give them to [`Replica::take_fetched`].
+    /// Fetch [`Replica::wants`] in place of any download that is running, and give them to [`Replica::take_fetched`].
     Fetch,
-    /// The edge is still fetching for an earlier update. If this was a probe, say so to the relay.
+    /// The download that is running goes on. If this was a probe, say so to the relay.
     StillFetching { is_probe: bool },
+    /// There is a newer version than the one being fetched, or just made whole. Send [`Replica::subscription`] again,
+    /// so that the relay sends the difference to it. A download that is running goes on.
+    AskForNewest,
     /// Send [`Replica::last_answers`].
     Repeat,
     /// Send [`Replica::subscription`] again.
@@ -79,7 +86,10 @@ pub struct Replica {
     received: Option<Received<Manifest>>,
     /// The content before that, to which a rollback returns without a download.
     previous: Option<Manifest>,
+    /// The received version was not given to the application, because a newer one was known by the time it was whole.
+    is_withheld: bool,
     unfinished: Option<Box<Unfinished>>,
+    lag: Lag,
     wants_snapshot: bool,
     /// The version whose ack took the place of a nack.
     overturned: Option<Version>,
@@ -101,7 +111,9 @@ impl Replica {
             channel,
             received,
             previous: None,
+            is_withheld: false,
             unfinished: None,
+            lag: Lag::default(),
             wants_snapshot: false,
             overturned: None,
             last_ack: None,
@@ -127,17 +139,38 @@ impl Replica {
         self.received.as_ref().map_or(Version::ZERO, |received| received.version)
     }
 
+    /// The content that the application was last given, unless a snapshot has come since that it was not given.
+    pub fn last_given(&self) -> Option<&Manifest> {
+        if self.is_withheld { self.previous.as_ref() } else { self.received.as_ref().map(|own| &own.content) }
+    }
+
+    /// Whether a version is on its way that the application has yet to be given.
+    pub fn is_catching_up(&self) -> bool {
+        self.is_withheld || self.unfinished.is_some()
+    }
+
+    /// The newest version that is worth waiting for, with its content. Blobs that have yet to come are only named.
+    pub fn newest_content(&self) -> Option<(Version, &Manifest)> {
+        if let Some(unfinished) = &self.unfinished
+            && let Some(outline) = &unfinished.outline
+            && !self.lag.is_outpaced()
+        {
+            return Some((unfinished.update.version, outline));
+        }
+        self.received.as_ref().map(|own| (own.version, &own.content))
+    }
+
     /// What to pull with. Unlike a subscription, it withdraws nothing, and it passes over an update that is being fetched.
     pub fn position(&self) -> Subscribe {
-        match self.unfinished.as_deref() {
-            Some(Unfinished { newest: (Position { version, digest }, sig), .. }) => Subscribe {
-                version: *version,
-                digest: Some(*digest),
-                sig: Some(*sig),
+        match self.lag.newest() {
+            Some((newest, sig)) if self.unfinished.is_some() && !self.lag.is_asking => Subscribe {
+                version: newest.version,
+                digest: Some(newest.digest),
+                sig: Some(sig),
                 snapshot: false,
                 ..self.own_position()
             },
-            None => self.own_position(),
+            _ => self.own_position(),
         }
     }
 
@@ -162,27 +195,41 @@ impl Replica {
 
     /// Applies the edge's rule to a whole update. `key` is that of the connection's token.
     pub fn receive(&mut self, update: Update, key: &UpdateKey) -> Step {
-        if self.unfinished.is_some() {
-            return self.receive_while_fetching(&update, key);
-        }
         let own = self.version();
-        let takes = if update.from.is_zero() {
+        let fits = if update.from.is_zero() {
             update.version >= own
         } else {
             update.from == own && update.version > own
         };
-        if !takes {
+        if fits {
+            self.lag.is_asking = false;
+        }
+        if let Some(unfinished) = &self.unfinished {
+            let known = if fits { unfinished.update.version } else { self.lag.newest_version() };
+            if update.version <= known {
+                return Step::StillFetching { is_probe: update.from == update.version };
+            }
+        } else if !fits {
             return if update.version <= own { Step::Repeat } else { Step::Resubscribe };
         }
         if let Err(step) = self.check_signatures(&update, key) {
             return step;
         }
-        self.take(Unfinished {
-            newest: (update.position(), update.sig),
-            update,
-            fetched: Fetched::new(),
-            wants: Vec::new(),
-        })
+
+        if self.is_rolled_back_by(&update) {
+            self.unfinished = None;
+            self.lag = Lag::default();
+        }
+        self.lag.hear(update.position(), update.sig);
+        if fits {
+            self.lag.patience.note_reply(update.changes.size_bytes());
+            self.take(update, Fetched::new())
+        } else if self.unfinished.is_none() || (self.lag.patience.may_ask() && !self.lag.is_asking) {
+            self.lag.is_asking = true;
+            Step::AskForNewest
+        } else {
+            Step::StillFetching { is_probe: update.from == update.version }
+        }
     }
 
     /// The update that waits for blobs, and those blobs.
@@ -190,12 +237,11 @@ impl Replica {
         self.unfinished.as_ref().map(|unfinished| (&unfinished.update, &unfinished.wants[..]))
     }
 
-    /// Goes on with the update that waited for these values. Also says whether a newer one was passed over meanwhile.
-    pub fn take_fetched(&mut self, values: Fetched) -> Option<(Step, bool)> {
-        let mut unfinished = *self.unfinished.take()?;
-        unfinished.fetched.extend(values);
-        let is_behind = unfinished.newest.0.version > unfinished.update.version;
-        Some((self.take(unfinished), is_behind))
+    /// Goes on with the update that waited for these values.
+    pub fn take_fetched(&mut self, values: Fetched) -> Option<Step> {
+        let Unfinished { update, mut fetched, .. } = *self.unfinished.take()?;
+        fetched.extend(values);
+        Some(self.take(update, fetched))
     }
 
     /// Drops the update that waits for blobs. Send [`Self::subscription`] again.
@@ -203,45 +249,77 @@ impl Replica {
         self.unfinished = None;
     }
 
-    /// The download is finished first, since starting over with each new version might never end.
-    fn receive_while_fetching(&mut self, update: &Update, key: &UpdateKey) -> Step {
-        let offered = self.position().version;
-        if update.version > offered {
-            if let Err(step) = self.check_signatures(update, key) {
-                return step;
-            }
-            if update.digest == Digest::EMPTY || self.held().any(|held| held.digest() == update.digest) {
-                self.stop_fetching();
-                return Step::Resubscribe;
-            }
-            self.unfinished.iter_mut().for_each(|it| it.newest = (update.position(), update.sig));
-        }
-        Step::StillFetching { is_probe: update.from == update.version }
+    /// Whether `update` goes back to content from before the version that is being fetched or withheld.
+    fn is_rolled_back_by(&self, update: &Update) -> bool {
+        let (version, digest) = match (&self.unfinished, &self.received) {
+            (Some(unfinished), _) => (unfinished.update.version, unfinished.update.digest),
+            (None, Some(own)) if self.is_withheld => (own.version, own.content.digest()),
+            (None, _) => return false,
+        };
+        let is_earlier_content = update.digest == Digest::EMPTY
+            || self.held().any(|held| held.digest() == update.digest)
+            || self.lag.heard_before(version, update.digest);
+        is_earlier_content && update.digest != digest && update.version >= self.lag.newest_version()
     }
 
     fn held(&self) -> impl Iterator<Item = &Manifest> {
         self.received.iter().map(|own| &own.content).chain(&self.previous)
     }
 
-    fn take(&mut self, mut unfinished: Unfinished) -> Step {
-        let (update, own, empty) = (&unfinished.update, self.version(), Manifest::default());
-        let (held, snapshot): (Vec<_>, _) = (self.held().collect(), update.from.is_zero());
-        let base = held.first().filter(|_| !snapshot).map_or(&empty, |own| own);
-        let receiver =
-            Receiver { base, held: &held, fetched: &unfinished.fetched, max_bytes: MAX_UPDATE_BYTES };
-        let content = match update.changes.apply(&receiver, update.digest) {
-            Ok(content) => content,
+    /// Takes an update that starts from the own version, or from nothing.
+    fn take(&mut self, update: Update, fetched: Fetched) -> Step {
+        let is_snapshot = update.from.is_zero();
+        let held: Vec<_> = self.held().collect();
+        let base = match &self.received {
+            Some(own) if !is_snapshot => own.content.clone(),
+            _ => Manifest::default(),
+        };
+        let receiver = Receiver { base: &base, held: &held, fetched: &fetched, max_bytes: MAX_UPDATE_BYTES };
+        match update.changes.apply(&receiver, update.digest) {
+            Ok(content) => self.take_whole(&update, content),
             Err(Unapplied::Lacks(wants)) => {
-                unfinished.wants = wants;
-                self.unfinished = Some(Box::new(unfinished));
-                return Step::Fetch;
+                let outline = match &update.changes {
+                    Changes::InBlob(_) => None,
+                    changes => changes.apply_names(&base, update.digest, MAX_UPDATE_BYTES).ok(),
+                };
+                self.wait_for_blobs(Unfinished { update, fetched, wants, outline })
             }
-            Err(Unapplied::Bad(BadPack::TooLarge(_))) if snapshot => return Step::TooLarge,
+            Err(Unapplied::Bad(BadPack::TooLarge(_))) if is_snapshot => Step::TooLarge,
             Err(_) => {
                 self.wants_snapshot = true;
-                return if snapshot { Step::Forged } else { Step::Resubscribe };
+                self.lag.is_asking = true;
+                if is_snapshot { Step::Forged } else { Step::Resubscribe }
             }
+        }
+    }
+
+    fn wait_for_blobs(&mut self, newer: Unfinished) -> Step {
+        let choice = match &self.unfinished {
+            Some(present) => self.lag.patience.choose(&present.wants, &newer.wants),
+            None => Choice::StartOver,
         };
+        match choice {
+            Choice::Finish => Step::StillFetching { is_probe: false },
+            Choice::SameDownload => {
+                self.unfinished = Some(Box::new(newer));
+                Step::StillFetching { is_probe: false }
+            }
+            Choice::StartOver => {
+                self.lag.patience.begin(&newer.wants);
+                self.unfinished = Some(Box::new(newer));
+                match &self.received {
+                    Some(own) if self.is_withheld && self.lag.is_outpaced() => {
+                        self.is_withheld = false;
+                        Step::Apply(own.clone())
+                    }
+                    _ => Step::Fetch,
+                }
+            }
+        }
+    }
+
+    fn take_whole(&mut self, update: &Update, content: Manifest) -> Step {
+        let own = self.version();
         if update.version == own {
             // The earlier ack was of the copy that this snapshot replaces, so the application must ack again.
             self.last_ack.take_if(|ack| ack.version() == own);
@@ -249,13 +327,20 @@ impl Replica {
         let received =
             Received { version: update.version, content, sig: update.sig, deleted: update.deleted };
         let before = self.received.replace(received.clone()).map(|before| before.content);
-        if snapshot || update.deleted {
+        if update.from.is_zero() || update.deleted {
             // What came before may have been erased.
             self.previous = None;
-        } else if before.as_ref() != Some(&received.content) {
+        } else if !self.is_withheld && before.as_ref() != Some(&received.content) {
             self.previous = before;
         }
+        self.unfinished = None;
         self.wants_snapshot = false;
+        self.is_withheld = update.version < self.lag.newest_version();
+        if self.is_withheld {
+            self.lag.note_finished_late();
+            return Step::AskForNewest;
+        }
+        self.lag = Lag::default();
         Step::Apply(received)
     }
 

@@ -1,0 +1,58 @@
+//! What an edge has heard of while downloads keep it behind the newest version.
+
+use std::collections::VecDeque;
+
+use crate::patience::Patience;
+use crate::{Digest, Position, Signature, Version};
+
+/// The most versions that are remembered, to recognize a rollback to one of them.
+const MAX_HEARD: usize = 64;
+/// An edge that has finished this many versions too late is on a link that cannot keep up.
+const OUTPACED_AFTER: u8 = 2;
+
+/// It starts afresh whenever the edge has the newest version that it knows of.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Lag {
+    pub(super) patience: Patience,
+    /// The edge has subscribed again to learn what the newest version would take, and has no reply yet.
+    pub(super) is_asking: bool,
+    /// Oldest first.
+    heard: VecDeque<(Position, Signature)>,
+    finished_late: u8,
+}
+
+impl Lag {
+    /// Takes a position whose signature has been checked.
+    pub(super) fn hear(&mut self, position: Position, sig: Signature) {
+        if position.version <= self.newest_version() {
+            return;
+        }
+        if self.heard.len() == MAX_HEARD {
+            self.heard.pop_front();
+        }
+        self.heard.push_back((position, sig));
+    }
+
+    pub(super) fn newest(&self) -> Option<(Position, Signature)> {
+        self.heard.back().copied()
+    }
+
+    pub(super) fn newest_version(&self) -> Version {
+        self.newest().map_or(Version::ZERO, |(position, _)| position.version)
+    }
+
+    /// Whether some version before `version` had this digest.
+    pub(super) fn heard_before(&self, version: Version, digest: Digest) -> bool {
+        self.heard.iter().any(|(heard, _)| heard.version < version && heard.digest == digest)
+    }
+
+    /// Notes that a version became whole only after a newer one was published.
+    pub(super) fn note_finished_late(&mut self) {
+        self.finished_late = self.finished_late.saturating_add(1);
+    }
+
+    /// Whether the edge must make do with what it can finish, or it would never apply anything.
+    pub(super) fn is_outpaced(&self) -> bool {
+        self.finished_late >= OUTPACED_AFTER
+    }
+}
