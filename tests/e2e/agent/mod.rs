@@ -9,6 +9,7 @@ mod devices;
 mod directory;
 mod examples;
 mod first_content;
+mod health;
 mod large_values;
 mod messages;
 mod middlebox;
@@ -20,6 +21,7 @@ mod restarts;
 mod results;
 mod tokens;
 mod upgrade;
+mod withdrawn;
 
 use std::collections::BTreeMap;
 

@@ -159,17 +159,17 @@ impl Directory {
             .with_context(|| format!("cannot remove {}", self.checked.root().display()))
     }
 
-    /// Puts `files` in place. Follow it with [`Self::commit`] or [`Self::undo`], also after an error.
-    pub(crate) fn install(
-        &self,
-        files: &Files,
-        difference: &Difference,
-        is_first: bool,
-    ) -> anyhow::Result<()> {
+    /// Writes the files that differ beside the directory, and gives their paths. Follow it with [`Self::install`], or
+    /// with [`Self::commit`] to drop them.
+    pub(crate) fn stage(&self, files: &Files, difference: &Difference) -> anyhow::Result<Vec<PathBuf>> {
         self.undo()?;
-        let paths = self.switch().prepare(files, difference)?;
+        self.switch().prepare(files, difference)
+    }
+
+    /// Puts staged files in place. Follow it with [`Self::commit`] or [`Self::undo`], also after an error.
+    pub(crate) fn install(&self, files: &Files, paths: &[PathBuf], is_first: bool) -> anyhow::Result<()> {
         self.unsettle(is_first)?;
-        self.switch().make(&paths)?;
+        self.switch().make(paths)?;
         match self.compare(files, Reading::WhatChanged).to_write.first() {
             Some(key) => {
                 bail!("{key:?} is not as it was written; does the file system ignore modes, or letter case?")
@@ -192,7 +192,7 @@ impl Directory {
         if difference.example().is_none() {
             return Ok(false);
         }
-        match self.install(files, &difference, false) {
+        match self.stage(files, &difference).and_then(|paths| self.install(files, &paths, false)) {
             Ok(()) => self.commit().map(|()| true),
             Err(error) => self.undo().and(Err(error)),
         }

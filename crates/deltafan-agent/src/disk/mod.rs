@@ -1,6 +1,7 @@
 //! The agent's files: the directory that a service reads, and its own state.
 
 mod directory;
+mod file_times;
 mod files;
 mod permissions;
 mod state;

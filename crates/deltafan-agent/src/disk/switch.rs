@@ -23,6 +23,7 @@ use deltafan_core::Value;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, mkdirat, openat, renameat, unlinkat};
 use rustix::io::Errno;
 
+use super::file_times;
 use super::files::Files;
 use super::permissions::Permissions;
 use super::state::remove;
@@ -64,7 +65,8 @@ impl Switch<'_> {
             let (key, number) = (path.to_str().unwrap_or_default(), number.to_string());
             if let Some((value, hash)) = files.content().get_hashed(key) {
                 let write = || {
-                    let file = write_file(&new.join(&number), value)?;
+                    let modified = file_times::later_than(&self.tree.root().join(path));
+                    let file = write_file(&new.join(&number), value, modified)?;
                     self.permissions.set_on_file(&file, key, files.is_executable(key))?;
                     self.tree.note_written(&file.metadata()?, hash);
                     self.sync(&file)
@@ -163,6 +165,12 @@ impl Switch<'_> {
                     source
                 } else {
                     remove(&moved).and_then(|()| fs::hard_link(source, &moved))?;
+                    let modified = file_times::later_than(&self.tree.root().join(path));
+                    if let Err(error) = file_times::set_modified(&moved, modified) {
+                        tracing::warn!(
+                            "{path:?} returns with its old time, which a service may overlook: {error}"
+                        );
+                    }
                     moved
                 };
                 io::Result::Ok(renameat(CWD, source, &parent, name)?)
@@ -238,7 +246,7 @@ impl Drop for Lock<'_> {
     }
 }
 
-fn write_file(path: &Path, value: &Value) -> io::Result<File> {
+fn write_file(path: &Path, value: &Value, modified: SystemTime) -> io::Result<File> {
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
     for start in (0..value.len()).step_by(UNSYNCED_BYTES as usize) {
         if start > 0 {
@@ -248,8 +256,7 @@ fn write_file(path: &Path, value: &Value) -> io::Result<File> {
             .pieces(start..value.len().min(start + UNSYNCED_BYTES))
             .try_for_each(|piece| file.write_all(&piece?))?;
     }
-    // The kernel's own time is coarse, and would not tell this write from one just after it.
-    file.set_modified(SystemTime::now())?;
+    file.set_modified(modified)?;
     Ok(file)
 }
 

@@ -15,6 +15,10 @@ impl Streak {
         Self { interval, most_failures, failures: 0 }
     }
 
+    pub(super) fn interval(&self) -> Duration {
+        self.interval
+    }
+
     /// Before the next run.
     pub(super) fn pause(&self) -> Duration {
         self.interval * if self.failures > 0 { 2 } else { 1 }

@@ -3,7 +3,7 @@
 use deltafan_client::{Client, Error, LocalCopy, Manifest, News, Received, Subscription, Update, Version};
 use deltafan_core::ValueHash;
 use futures_util::future::{FutureExt, select_all};
-use tracing::{Span, info_span, warn};
+use tracing::{Span, info, info_span, warn};
 
 use crate::disk::StateDirectory;
 use crate::group::Names;
@@ -21,6 +21,10 @@ pub(super) struct Layer {
     pub(super) rejected: Option<Update<Manifest>>,
     /// Whether to try that again once another layer has changed. One that disturbed a working service is not.
     is_worth_retrying: bool,
+    /// The rejected update is not to blame for the service being unwell, and is tried again once that is well.
+    pub(super) awaits_health: bool,
+    /// The ack of the applied version is to be repeated, once the service is well.
+    pub(super) owes_ack: bool,
 }
 
 /// One version of each layer, lowest first. `None` where a layer has none.
@@ -46,6 +50,17 @@ impl Stack {
 
     pub(super) fn contents(&self) -> Vec<Manifest> {
         self.0.iter().flatten().map(|it| it.content.clone()).filter(|content| !content.is_empty()).collect()
+    }
+
+    /// One for each layer, or 0 where it has none.
+    pub(super) fn versions(&self) -> Vec<Version> {
+        self.0.iter().map(|layer| layer.as_ref().map_or(Version::ZERO, |it| it.version)).collect()
+    }
+
+    /// The places of the layers that have another version in `other`.
+    pub(super) fn differing_from(&self, other: &Self) -> Vec<usize> {
+        let version_in = |stack: &Self, place| stack.get(place).map(|it| it.version);
+        (0..self.0.len()).filter(|place| version_in(self, *place) != version_in(other, *place)).collect()
     }
 
     pub(super) fn base_version(&self) -> Version {
@@ -86,21 +101,18 @@ pub(super) fn has_ever_acked(state: &StateDirectory) -> bool {
 pub(super) struct Layers(Vec<Layer>);
 
 impl Layers {
-    /// This repeats each copy's ack.
-    pub(super) fn resume(
-        client: &Client,
-        copies: Vec<LocalCopy<Manifest>>,
-        rechecks: bool,
-    ) -> Result<Self, Error> {
-        let resume = |copy| if rechecks { client.resume_with_rechecks(copy) } else { client.resume(copy) };
+    /// Each layer then asks for a recheck before it repeats its copy's ack.
+    pub(super) fn resume(client: &Client, copies: Vec<LocalCopy<Manifest>>) -> Result<Self, Error> {
         let layers = copies.into_iter().enumerate().map(|(place, copy)| {
             let span = if place == 0 { Span::none() } else { info_span!("overlay", name = %copy.channel()) };
             Ok(Layer {
-                subscription: resume(copy)?,
+                subscription: client.resume_with_rechecks(copy)?,
                 span,
                 pending: None,
                 rejected: None,
                 is_worth_retrying: false,
+                awaits_health: false,
+                owes_ack: false,
             })
         });
         layers.collect::<Result<_, _>>().map(Self)
@@ -108,6 +120,10 @@ impl Layers {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Layer> {
         self.0.iter()
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Layer> {
+        self.0.iter_mut()
     }
 
     pub(super) fn those(&self, wanted: impl Fn(&Layer) -> bool) -> Vec<usize> {
@@ -157,6 +173,25 @@ impl Layer {
         self.span.in_scope(|| warn!(version = %update.version, ?reason, "rejected"));
         self.subscription.nack(&update, reason);
         (self.rejected, self.is_worth_retrying) = (Some(update), is_worth_retrying);
+        self.awaits_health = false;
+    }
+
+    /// Forgets the newest update if a later one has withdrawn it, and gives whether it did.
+    pub(super) fn skip_if_withdrawn(&mut self) -> bool {
+        let Some(update) = self.pending.as_ref().or(self.rejected.as_ref()) else { return false };
+        if !self.subscription.skip_if_withdrawn(update) {
+            return false;
+        }
+        self.span
+            .in_scope(|| info!(version = %update.version, "skipped, since a newer version has replaced it"));
+        self.forget_update();
+        true
+    }
+
+    pub(super) fn forget_update(&mut self) {
+        self.pending = None;
+        self.rejected = None;
+        self.awaits_health = false;
     }
 }
 

@@ -7,28 +7,29 @@ mod layers;
 mod probation;
 mod reloads;
 mod service;
+mod stored_watch;
+mod watch;
+mod wellness;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::time::{Duration, Instant};
 
 use deltafan_client::{
-    Audit, ChannelName, ChannelStatus, Client, Digest, Error, Event, Manifest, News, Occasion, Received,
-    Update,
+    Audit, ChannelName, ChannelStatus, Client, Digest, Error, Event, Manifest, News, Occasion, Update,
 };
 use futures_util::FutureExt;
-use tokio::sync::watch;
+use tokio::sync::watch::Receiver;
 use tokio::time::sleep_until;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use self::blame::Offers;
-use self::health::Streak;
-use self::install::{Install, repair};
-use self::layers::{Layer, Layers, Stack};
-use self::probation::Probation;
-use self::service::FailedCheck;
+use self::install::{Install, Installed, repair};
+use self::layers::{Layers, Stack};
 pub(crate) use self::service::Service;
+use self::service::{FailedCheck, Unwell};
+use self::watch::Watch;
 use crate::args::{OnDelete, Settings};
 use crate::disk::{Directory, Files, Reading};
 use crate::group::Names;
@@ -44,10 +45,8 @@ const DRIFTED: Digest = Digest::from_bytes([0xff; 32]);
 pub(crate) struct Mirror {
     service: Service,
     layers: Layers,
-    statuses: watch::Receiver<BTreeMap<ChannelName, ChannelStatus>>,
-    probation: Probation<Replaced>,
-    /// With the time of the next run of `--health`.
-    streak: Option<(Streak, Instant)>,
+    statuses: Receiver<BTreeMap<ChannelName, ChannelStatus>>,
+    watch: Watch,
     on_delete: OnDelete,
     is_once: bool,
     /// How often every choice has failed while the base has had nothing applied.
@@ -55,13 +54,6 @@ pub(crate) struct Mirror {
     has_told_unpublished: bool,
     /// When to try again what the disk has kept from working, and the pause before that.
     disk_retry: Option<(Instant, Duration)>,
-}
-
-/// What the layers that changed held before.
-struct Replaced {
-    versions: Vec<(usize, Option<Received<Manifest>>)>,
-    /// Whether the directory held just that, so that it can return without a check.
-    can_return: bool,
 }
 
 impl Mirror {
@@ -73,7 +65,12 @@ impl Mirror {
         settings: &Settings,
     ) -> anyhow::Result<Self> {
         let names = names.clone();
-        let copies = service.on_disk(move |directory| layers::open_copies(&names, directory.state())).await?;
+        let open = move |directory: &Directory| {
+            let mut copies = layers::open_copies(&names, directory.state())?;
+            let stored_watch = stored_watch::load(directory.state(), &mut copies)?;
+            Ok((copies, stored_watch))
+        };
+        let (copies, stored_watch) = service.on_disk(open).await?;
         let applied = Stack::of_copies(&copies);
         let (is_held, contents) = (service.holds(&applied), applied.contents());
         let has_ever_acked = layers::has_ever_acked(service.directory().state());
@@ -92,24 +89,39 @@ impl Mirror {
         if is_held {
             info!(version = %applied.base_version(), restored, "starting from the local copy");
         }
+        // With `--once`, the agent may exit as soon as a relay says that there is nothing new.
+        let verdict = match settings.once && is_held {
+            true => Some(service.vouch_for(&applied).await),
+            false => None,
+        };
         let streak = service.new_streak().filter(|_| !settings.once);
-        Ok(Self {
-            layers: Layers::resume(client, copies, streak.is_some())?,
+        let leaves_watch_alone = settings.once && !stored_watch.replaced.is_empty();
+        let mut mirror = Self {
+            layers: Layers::resume(client, copies)?,
             statuses: client.channels(),
             service,
-            probation: Probation::new(settings.health_for),
-            streak: streak.map(|streak| (streak, Instant::now())),
+            watch: Watch::resume(streak, settings.health_for, stored_watch),
             on_delete: settings.on_delete,
             is_once: settings.once,
             first_failures: 0,
             has_told_unpublished: false,
             disk_retry: None,
-        })
+        };
+        match verdict {
+            Some(Ok(())) => mirror.layers.iter().for_each(|layer| layer.subscription.repeat_ack()),
+            Some(Err(unwell)) => mirror.reject_applied(0, &unwell.to_string()),
+            None => {}
+        }
+        // Earlier versions that no watch needs may hold secrets. `--once` leaves a watch to the agent that began it.
+        if !mirror.watch.is_running() && !leaves_watch_alone {
+            mirror.watch.save(&mirror.service, &mirror.layers).await;
+        }
+        Ok(mirror)
     }
 
     pub(crate) async fn run(mut self, leave: &CancellationToken) -> anyhow::Result<()> {
         loop {
-            let health_at = self.streak.filter(|_| self.probation.is_running()).map(|(_, at)| at);
+            let health_at = self.watch.next_run_at().filter(|_| self.needs_health());
             tokio::select! {
                 biased;
                 () = leave.cancelled() => return Ok(()),
@@ -136,7 +148,8 @@ impl Mirror {
         match news {
             Ok(News::Event(Event::Update(update))) => self.take_update(place, update).await,
             Ok(News::Event(Event::Audit(audit))) => self.audit(place, audit).await,
-            Ok(News::Recheck { is_probe }) => self.recheck(place, is_probe).await,
+            Ok(News::Recheck { is_probe: true }) => self.answer_afresh(place).await,
+            Ok(News::Recheck { is_probe: false }) => self.repeat_ack_when_well(place).await,
             Ok(_) => {}
             Err(refusal @ Error::Refused { .. }) => warn!("{refusal}"),
             Err(error @ Error::Unstored(_)) => {
@@ -205,21 +218,26 @@ impl Mirror {
         }
     }
 
-    /// Applies the best choice among the pending updates, or rejects them. Gives whether it applied any.
+    /// Applies the best choice among the pending updates, or rejects them. Gives whether there may be more to choose from.
     async fn choose(&mut self) -> bool {
         let (before, pending) = (self.layers.applied(), self.layers.those(|layer| layer.pending.is_some()));
         let rejected = self.layers.those(|layer| layer.pending.is_none() && layer.rejected.is_some());
-        let (needs_base, is_held) = (!before.has_base(), self.service.holds(&before));
+        let needs_base = !before.has_base();
         let choices =
             Offers { pending: &pending, rejected: &rejected, needs_base, is_outdated: self.is_outdated() }
                 .choices();
         let searches = self.is_once || (self.first_failures + 1).is_multiple_of(TRIES_PER_SEARCH);
-        let mut install = Install { service: &self.service, layers: &mut self.layers, may_leave_files: true };
+        let mut install = Install {
+            service: &self.service,
+            layers: &mut self.layers,
+            watch: &mut self.watch,
+            may_leave_files: true,
+        };
         let mut failures = Vec::new();
         for chosen in choices {
             match install.try_with(&chosen).await {
-                Ok(is_new) => {
-                    self.begin_probation(&chosen, &before, (is_new, is_held));
+                Ok(Installed::Withdrawn) => return true,
+                Ok(Installed::Applied) => {
                     self.service.directory().set_outdated(false);
                     (self.first_failures, self.disk_retry) = (0, None);
                     self.layers.reopen();
@@ -261,7 +279,10 @@ impl Mirror {
     async fn blame(&mut self, failures: Vec<(Vec<usize>, anyhow::Error)>) {
         for (chosen, error) in &failures {
             match chosen[..] {
-                [place] => self.layers[place].reject(&format!("{error:#}"), error.is::<FailedCheck>()),
+                [place] => {
+                    self.layers[place].reject(&format!("{error:#}"), error.is::<FailedCheck>());
+                    self.layers[place].awaits_health = error.is::<Unwell>();
+                }
                 // The files of an overlay that is gone cannot be taken out, and only the base is left to say so.
                 [] if failures.len() == 1 => {
                     return self.take_back_layer(0, &format!("{error:#}"), None).await;
@@ -276,94 +297,6 @@ impl Mirror {
 
     fn is_outdated(&self) -> bool {
         self.service.directory().is_outdated()
-    }
-
-    fn begin_probation(&mut self, chosen: &[usize], before: &Stack, (is_new, can_return): (bool, bool)) {
-        let Some((streak, health_at)) = &mut self.streak else { return };
-        let after = self.layers.applied();
-        // A repair, or a retry, leaves the version as it was.
-        let changed = chosen.iter().filter(|place| {
-            before.get(**place).map(|it| it.version) != after.get(**place).map(|it| it.version)
-        });
-        let versions: Vec<_> = changed.map(|place| (*place, before.get(*place).cloned())).collect();
-        if is_new {
-            streak.note(Ok(()));
-            *health_at = Instant::now() + streak.pause();
-        }
-        if !versions.is_empty() && (is_new || self.probation.is_running()) {
-            self.probation.begin(Replaced { versions, can_return }, Instant::now());
-        }
-    }
-
-    async fn watch_health(&mut self) {
-        let outcome = self.service.health(&self.layers.applied()).await;
-        let Some((streak, health_at)) = &mut self.streak else { return };
-        let verdict = streak.note(outcome);
-        *health_at = Instant::now() + streak.pause();
-        match verdict {
-            Some(Ok(())) => self.probation.on_healthy(Instant::now()),
-            Some(Err(error)) => self.take_back(&error.to_string()).await,
-            None => {}
-        }
-    }
-
-    /// Rejects the newest versions that are on probation, and goes back to what they replaced.
-    async fn take_back(&mut self, reason: &str) {
-        let Some(Replaced { versions, can_return }) = self.probation.on_unhealthy(Instant::now()) else {
-            return;
-        };
-        let mut stack = self.layers.applied();
-        versions.iter().for_each(|(place, before)| stack.set(*place, before.clone()));
-        let has_returned =
-            can_return && self.go_back_to(&stack).await.inspect_err(|error| warn!("{error:#}")).is_ok();
-        self.service.directory().set_outdated(!has_returned);
-        for (place, before) in versions {
-            self.take_back_layer(place, reason, before.as_ref().filter(|_| has_returned)).await;
-        }
-        let applied = self.layers.applied();
-        match applied.has_base() {
-            true => self.service.settle(&applied).await,
-            false => self.service.directory().unsettle(true).unwrap_or_else(|error| warn!("{error:#}")),
-        }
-    }
-
-    /// The files matter more than the note, which a full disk may refuse.
-    async fn go_back_to(&self, stack: &Stack) -> anyhow::Result<bool> {
-        self.service.note_held(stack).await.and(self.service.restore(stack).await)
-    }
-
-    async fn take_back_layer(&mut self, place: usize, reason: &str, restored: Option<&Received<Manifest>>) {
-        let Layer { subscription, span, .. } = &mut self.layers[place];
-        let version = subscription.applied().map(|it| it.version).unwrap_or_default();
-        span.in_scope(|| warn!(%version, ?reason, "rejected after all"));
-        if let Err(error) = subscription.take_back(reason, restored).await {
-            warn!("{error}");
-        }
-    }
-
-    /// An ack is repeated only for a service that is well, since a rollout's gate takes it for a fresh one.
-    async fn recheck(&mut self, place: usize, is_probe: bool) {
-        let applied = self.layers.applied();
-        let outcome = match self.service.health(&applied).await {
-            Err(_) if is_probe => self.service.judge_health(&applied).await,
-            outcome => outcome,
-        };
-        match outcome {
-            Ok(()) => self.layers[place].subscription.repeat_ack(),
-            // The service may be down for a reason of its own, and the center has the ack from before.
-            Err(_) if !is_probe => {}
-            Err(error) if self.probation.is_running() => self.take_back(&error.to_string()).await,
-            Err(error) => self.reject_applied(place, &error.to_string()),
-        }
-    }
-
-    /// The files stay, since the agent no longer has those before. The next version, or a retry, is reloaded.
-    fn reject_applied(&mut self, place: usize, reason: &str) {
-        let Layer { subscription, span, .. } = &mut self.layers[place];
-        let Some(applied) = subscription.applied().cloned() else { return };
-        span.in_scope(|| warn!(version = %applied.version, ?reason, "rejected after all"));
-        subscription.nack(&applied, reason);
-        self.service.directory().unsettle(false).unwrap_or_else(|error| warn!("{error:#}"));
     }
 
     async fn audit(&mut self, place: usize, audit: Audit) {

@@ -25,6 +25,11 @@ const MERGED_PREFIX: &str = "merged.";
 #[error("{0}")]
 pub(super) struct FailedCheck(String);
 
+/// The service is unwell, and the update is not to blame: it changes no file, or it is a rollback.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Unwell(pub(super) String);
+
 pub(crate) struct Service {
     directory: Arc<Directory>,
     channel: ChannelName,
@@ -191,6 +196,20 @@ impl Service {
                 return verdict;
             }
         }
+    }
+
+    /// Whether the service has loaded the directory's files, and is well. It has been given nothing new, so the first run
+    /// of `--health` does not wait.
+    pub(super) async fn vouch_for(&self, stack: &Stack) -> Result<(), Unwell> {
+        if self.directory.is_unsettled() {
+            return Err(Unwell(
+                "--reload failed for these files, so the service may be running others".into(),
+            ));
+        }
+        if self.health(stack).await.is_ok() {
+            return Ok(());
+        }
+        self.judge_health(stack).await.map_err(|error| Unwell(error.to_string()))
     }
 
     async fn run(&self, command: &ShellLine, directory: &Path, stack: &Stack) -> Result<(), Failure> {
