@@ -21,7 +21,13 @@ export function heldWithDigest({ own, previous }: Stock, digest: string): Conten
   return [own, previous, Content.empty].find((content) => content.digest === digest);
 }
 
-export function* build(update: WireUpdate, stock: Stock, limitBytes: number): Build {
+/** `onOutline` gets the content before its blobs are fetched, with a stand-in for each. */
+export function* build(
+  update: WireUpdate,
+  stock: Stock,
+  limitBytes: number,
+  onOutline?: (outline: Content) => void,
+): Build {
   const held = update.packBlob && heldWithDigest(stock, update.digest);
   if (held) return held;
 
@@ -32,6 +38,7 @@ export function* build(update: WireUpdate, stock: Stock, limitBytes: number): Bu
   if (typeof changes === "string") return undefined;
   const outline = base.apply(changes);
   if (outline.digest !== update.digest) return undefined;
+  onOutline?.(outline);
   const named = changes.filter(({ blob }) => blob);
   return named.length > 0 ? outline.apply(yield* fill(update, named, stock)) : outline;
 }

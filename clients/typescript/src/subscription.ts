@@ -180,13 +180,20 @@ export class Subscription {
     this.#work ??= Promise.resolve().then(async () => {
       while (!this.closed.aborted) {
         const { held } = this.receiver;
-        if (this.#mustApply && held) await this.#apply(held, false);
+        if (this.#mustApply && this.#isHeldWithdrawn()) this.#mustApply = false;
+        else if (this.#mustApply && held) await this.#apply(held, false);
         else if (this.#dueFallback) await this.#apply(this.#dueFallback, true);
         else if (this.#audit) await this.#report(this.#audit.id);
         else break;
       }
       this.#work = undefined;
     });
+  }
+
+  /** Messages are not replaced by later ones, and need not wait for them. */
+  #isHeldWithdrawn(): boolean {
+    if (this.#options.results) return false;
+    return this.receiver.isHeldWithdrawn(this.#applied?.content ?? Content.empty);
   }
 
   async #apply(held: Held, fallback: boolean): Promise<void> {
@@ -225,8 +232,8 @@ export class Subscription {
       // The storage may not have room for both the content and its download.
       await this.#options.downloads.saved;
       const { copy } = this.#options;
-      // The ack of a snapshot also says that what came before is erased.
-      if (copy && !(await copy.saveContent(held)) && snapshot) await copy.dropContent();
+      // The stored version may be what this one withdraws or erases, so no restart may bring it back.
+      if (copy && !(await copy.saveContent(held))) await copy.dropContent();
     }
     this.#saved = held;
     const text = typeof result === "string" ? cutToBytes(result, ANSWER_LIMIT_BYTES) : undefined;

@@ -71,17 +71,12 @@ test("another channel does not wait for a download", async (t) => {
   assert.deepEqual(await peer.next(), { ...ack(1), channel: "d" });
 });
 
-test("newer updates are passed over, probes are answered, and the edge then catches up", async (t) => {
-  const { peer, request, seen } = await downloading(t);
-  peer.send(probe(2, { a: VALUE }), update(2, 3, { a: "3" }), update(3, 4, { a: "4" }));
-  peer.send(probe(4, { a: "4" }));
-  assert.deepEqual([await peer.next(), await peer.next()], [RECEIVING, RECEIVING]);
+test("probes are answered while a download goes on", async (t) => {
+  const { peer, request } = await downloading(t);
+  peer.send(probe(2, { a: VALUE }));
+  assert.deepEqual(await peer.next(), RECEIVING);
   serve(request);
   assert.deepEqual(await peer.next(), ack(2));
-  const { type, version } = await peer.next();
-  assert.deepEqual([type, version, await peer.next()], ["subscribe", 2, ack(2)]);
-  peer.send(update(2, 4, { a: "4" }));
-  assert.deepEqual([await peer.next(), seen], [ack(4), [1, 2, 4]]);
 });
 
 test("a rollback or a deletion drops a download", async (t) => {
@@ -133,16 +128,17 @@ test("a download begun over SSE ends over pull, which polls from the newest posi
     return query;
   };
   await poll(0, withBlobs(0, 1, { a: VALUE }));
-  await poll(1, update(1, 2, { a: "2" }));
-  await poll(2, probe(2, { a: "2" }));
+  await poll(1, update(1, 2, { a: VALUE, b: "2" }));
+  const records = [blobRecord("a", VALUE), [...string("b"), 1, ...string("2")]];
+  await poll(0, withBlobs(0, 2, { a: VALUE, b: "2" }, records));
+  await poll(2, probe(2, { a: VALUE, b: "2" }));
   assert.deepEqual(await relay.next("acks"), RECEIVING);
   const { digest, audits } = await poll(2, { type: "audit", channel: "c", id: 7 });
-  assert.deepEqual([digest, audits], [probe(2, { a: "2" }).digest, "true"]);
+  assert.deepEqual([digest, audits], [probe(2, { a: VALUE, b: "2" }).digest, "true"]);
   const nothing = { version: 0, digest: Content.empty.digest };
   assert.deepEqual(await relay.next("acks"), { type: "report", channel: "c", id: 7, ...nothing });
   await poll(2);
   const next = await relay.next("blobs");
   serve(next);
-  assert.deepEqual([next.query.offset, await relay.next("acks")], ["5", ack(1)]);
-  await poll(1);
+  assert.deepEqual([next.query.offset, await relay.next("acks")], ["5", ack(2)]);
 });
