@@ -310,6 +310,14 @@ impl<Held: Holding> Subscription<Held> {
         saved
     }
 
+    /// A late nack for an application that has nothing to go back to. The [applied](Self::applied) version stays in the
+    /// local copy, with a note that lets its ack after a restart withdraw this nack. The nack is sent even if that fails.
+    pub async fn reject_applied(&mut self, reason: &str) -> Result<(), Error> {
+        let Some(applied) = self.applied.received().cloned() else { return Ok(()) };
+        self.nack_version(applied.version, reason);
+        self.copy.save(&self.applied.prepare_ack(&applied, None)?).await
+    }
+
     /// Stores versions that were applied earlier beside the local copy, in place of those that were stored before. After
     /// a restart [`LocalCopy::take_earlier`] has them, so that the application can still [go back](Self::take_back).
     pub async fn keep_earlier(&self, versions: &[Received<Held>]) -> Result<(), Error> {

@@ -109,7 +109,7 @@ impl Mirror {
         };
         match verdict {
             Some(Ok(())) => mirror.layers.iter().for_each(|layer| layer.subscription.repeat_ack()),
-            Some(Err(unwell)) => mirror.reject_applied(0, &unwell.to_string()),
+            Some(Err(unwell)) => mirror.reject_applied(0, &unwell.to_string()).await,
             None => {}
         }
         // Earlier versions that no watch needs may hold secrets. `--once` leaves a watch to the agent that began it.

@@ -59,7 +59,7 @@ impl Mirror {
                 self.answer_what_waited();
             }
             Err(unwell) if self.watch.is_running() => self.take_back(&unwell.to_string()).await,
-            Err(unwell) => self.reject_applied(place, &unwell.to_string()),
+            Err(unwell) => self.reject_applied(place, &unwell.to_string()).await,
         }
     }
 
@@ -105,11 +105,11 @@ impl Mirror {
     }
 
     /// The files stay, since the agent no longer has those before. The next version, or a retry, is reloaded.
-    pub(super) fn reject_applied(&mut self, place: usize, reason: &str) {
+    pub(super) async fn reject_applied(&mut self, place: usize, reason: &str) {
         let Layer { subscription, span, .. } = &mut self.layers[place];
-        let Some(applied) = subscription.applied().cloned() else { return };
+        let Some(applied) = subscription.applied() else { return };
         span.in_scope(|| warn!(version = %applied.version, ?reason, "rejected after all"));
-        subscription.nack(&applied, reason);
+        subscription.reject_applied(reason).await.unwrap_or_else(|error| warn!("{error}"));
         self.watch.note_late_failure();
         self.service.directory().unsettle(false).unwrap_or_else(|error| warn!("{error:#}"));
     }
