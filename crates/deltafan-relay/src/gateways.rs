@@ -123,7 +123,7 @@ impl deltafan_gateway::Relay for Host {
         // An observer's commands must all reach one worker too.
         let workers = &self.workers;
         let any = || &workers.0[edge.number() as usize % workers.0.len()];
-        edge.id().map_or_else(any, |id| workers.of(Some(id))).send_soon(Command::Attend(Arc::clone(edge)));
+        edge.id().map_or_else(any, |id| workers.of_edge(id)).send_soon(Command::Attend(Arc::clone(edge)));
     }
 
     fn count_refusal(&self, refusal: &HttpError) {

@@ -9,6 +9,7 @@ mod duplicates;
 mod endurance;
 mod limits;
 mod load;
+mod made_up_names;
 mod public;
 mod refused;
 mod tokens;

@@ -11,7 +11,7 @@ use deltafan_core::{ChannelName, TokenId, Version};
 use deltafan_server::quota::{Full, Limit, Quota};
 use slab::Slab;
 
-use super::{SubscriberId, SubscriberKind, lookups::Lookups};
+use super::{EdgeError, Identity, SubscriberId, lookups::Lookups, unpublished::UnpublishedNames};
 use crate::{
     reclaim,
     replication::{ChannelView, Interest},
@@ -29,6 +29,14 @@ const CROWD: usize = 500;
 const HEAD_START: Duration = Duration::from_millis(900);
 
 pub(super) type AudienceId = usize;
+
+/// Who leaves an audience.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Leaver {
+    /// An edge whose pull has ended. It keeps its slot, and is about to pull again.
+    PullingEdge,
+    Other,
+}
 
 /// One channel's subscribers in one shard.
 #[derive(Debug)]
@@ -51,9 +59,20 @@ pub(super) struct Audience {
     declined: bool,
     /// The token that first asked for the channel, against which it is counted.
     opened_by: TokenId,
+    /// While the name is unpublished, the token of its first observer. Edges are counted by their slots instead.
+    observed_by: Option<TokenId>,
 }
 
 impl Audience {
+    pub(super) fn is_published(&self) -> bool {
+        self.view.as_ref().is_some_and(|view| view.stable.is_some())
+    }
+
+    /// Whether the next observer to join has the name counted against its token.
+    fn counts_next_observer(&self) -> bool {
+        !self.is_published() && self.observed_by.is_none()
+    }
+
     /// Lists a member to be woken by the next view. `listed_for` is kept by the member, and prevents a second entry.
     pub(super) fn wait_for_view(&mut self, member: SubscriberId, listed_for: &mut u64) {
         if std::mem::replace(listed_for, self.views_taken) != self.views_taken {
@@ -92,6 +111,7 @@ impl Audience {
 pub(super) struct Audiences {
     limit: Limit,
     quota: Quota,
+    observed: UnpublishedNames<TokenId>,
     audiences: Slab<Audience>,
     by_name: HashMap<ChannelName, AudienceId>,
     lingering: VecDeque<(Instant, AudienceId)>,
@@ -101,8 +121,8 @@ pub(super) struct Audiences {
 }
 
 impl Audiences {
-    pub(super) fn new(limit: Limit) -> Self {
-        Self { limit, ..Self::default() }
+    pub(super) fn new(limit: Limit, observed: UnpublishedNames<TokenId>) -> Self {
+        Self { limit, observed, ..Self::default() }
     }
 
     pub(super) fn find(&self, channel: &ChannelName) -> Option<AudienceId> {
@@ -117,13 +137,28 @@ impl Audiences {
         self.quota.check(Some(token), 1, self.limit)
     }
 
+    /// Refuses an observer with a bound token one unpublished name too many. Any other token may be that of a
+    /// whole fleet, each with a name of its own.
+    pub(super) fn check_room_for_observer(
+        &self,
+        id: Option<AudienceId>,
+        who: &Identity,
+    ) -> Result<(), EdgeError> {
+        let is_limited = who.edge.is_none() && who.token_is_bound;
+        if is_limited && id.is_none_or(|id| self.audiences[id].counts_next_observer()) {
+            return self.observed.check_room(&who.token);
+        }
+        Ok(())
+    }
+
     /// Adds a member, and gives its place.
     pub(super) fn join(
         &mut self,
         channel: &ChannelName,
         member: SubscriberId,
-        token: &TokenId,
+        who: &Identity,
     ) -> (AudienceId, usize) {
+        let token = &who.token;
         let id = self.find(channel).unwrap_or_else(|| {
             let id = self.audiences.insert(Audience {
                 channel: channel.clone(),
@@ -136,6 +171,7 @@ impl Audiences {
                 lingering: false,
                 declined: false,
                 opened_by: self.quota.take_sharing(token),
+                observed_by: None,
             });
             self.by_name.insert(channel.clone(), id);
             self.interests.push_back(Interest { channel: channel.clone(), wanted_by: Some(token.clone()) });
@@ -146,22 +182,44 @@ impl Audiences {
             self.interests
                 .extend(asking_again.map(|wanted_by| Interest { channel: channel.clone(), wanted_by }));
         }
+        if who.edge.is_none() && self.audiences[id].counts_next_observer() {
+            self.audiences[id].observed_by = Some(token.clone());
+            self.observed.add(token);
+        }
         (id, self.audiences[id].members.insert(member))
     }
 
-    /// Removes a member. A channel with nothing published ends with its last stream, since there is nothing
-    /// to keep. After a pull it lingers like any other, because the edge is about to pull again.
-    pub(super) fn leave(&mut self, id: AudienceId, place: usize, kind: SubscriberKind, now: Instant) {
+    /// Removes a member. A channel lingers after its last one. An unpublished name stays only while it is counted
+    /// against someone who is within the limit: an observer's token, or a pulling edge for as long as that has a slot.
+    pub(super) fn leave(&mut self, id: AudienceId, place: usize, leaver: Leaver, now: Instant) {
         let audience = &mut self.audiences[id];
         audience.members.remove(place);
         if !audience.members.is_empty() || audience.lingering {
             return;
         }
-        if kind == SubscriberKind::Stream && audience.view.as_ref().is_none_or(|view| view.stable.is_none()) {
-            return self.remove(id);
+        let is_counted = audience.observed_by.as_ref().is_some_and(|it| self.observed.is_within_limit(it));
+        if audience.is_published() || is_counted {
+            audience.lingering = true;
+            self.lingering.push_back((now + LINGER, id));
+        } else if leaver != Leaver::PullingEdge {
+            self.remove(id);
         }
-        audience.lingering = true;
-        self.lingering.push_back((now + LINGER, id));
+    }
+
+    /// Call it when the channel's last slot has gone.
+    pub(super) fn drop_if_deserted(&mut self, channel: &ChannelName) {
+        if let Some(id) = self.find(channel)
+            && self.audiences[id].members.is_empty()
+            && !self.audiences[id].lingering
+        {
+            self.remove(id);
+        }
+    }
+
+    pub(super) fn stop_counting_as_unpublished(&mut self, id: AudienceId) {
+        if let Some(token) = self.audiences[id].observed_by.take() {
+            self.observed.remove(&token);
+        }
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
@@ -178,6 +236,7 @@ impl Audiences {
     }
 
     fn remove(&mut self, id: AudienceId) {
+        self.stop_counting_as_unpublished(id);
         let Audience { channel, opened_by, .. } = self.audiences.remove(id);
         self.quota.give_back(Some(&opened_by), 1);
         self.by_name.remove(&channel);

@@ -2,15 +2,16 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use deltafan_core::{Region, UpdateKey, Version, protocol::Answer};
+use deltafan_core::{ChannelName, Region, UpdateKey, Version, protocol::Answer};
 use deltafan_link::{Lookup, Up};
 
 use super::{
-    ShardSettings,
+    EdgeError, Identity, ShardSettings,
     audience::{AudienceId, Audiences},
     lookups::{LookupKey, LookupState, PATIENCE},
     roster::{Roster, SlotId},
     slot::Note,
+    unpublished::UnpublishedNames,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,12 +47,31 @@ impl Context {
             keys: Arc::new([]),
             link: Link::Expected,
             is_supplied: false,
-            audiences: Audiences::new(settings.max_channels),
-            roster: Roster::new(settings.shard, settings.max_slots),
+            audiences: Audiences::new(
+                settings.max_channels,
+                UnpublishedNames::new(settings.max_subscriptions),
+            ),
+            roster: Roster::new(
+                settings.shard,
+                settings.max_slots,
+                UnpublishedNames::new(settings.max_subscriptions),
+            ),
             awaited: 0,
             lookups_due: None,
             outbox: VecDeque::new(),
         }
+    }
+
+    /// The edge's slot, new if need be. An observer has none.
+    pub(super) fn slot(
+        &mut self,
+        channel: &ChannelName,
+        who: &Identity,
+        now: Instant,
+    ) -> Result<Option<SlotId>, EdgeError> {
+        let is_published =
+            || self.audiences.find(channel).is_some_and(|id| self.audiences[id].is_published());
+        self.roster.slot(channel, who, is_published, now)
     }
 
     /// Passes an answer on to the center.

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::{
     EdgeError, Identity, Link, Notice, Shard, Subscriber, SubscriberId, SubscriberKind,
+    audience::Leaver,
     roster::SlotId,
     slot::Note,
     subscription::{Holding, Subscription},
@@ -71,7 +72,7 @@ impl Shard {
             (earlier.audit_due, earlier.told_stale) = (audit_due, told_stale);
         } else {
             subscriptions.push(Subscription::new(
-                self.context.audiences.join(&channel, id, &identity.token),
+                self.context.audiences.join(&channel, id, identity),
                 slot,
                 subscribe,
                 now,
@@ -117,7 +118,7 @@ impl Shard {
         if self.context.link != Link::Reporting && !self.context.can_keep(audience, answer.version()) {
             return Err(EdgeError::CannotKeepAnswer);
         }
-        let Some(slot) = self.context.roster.slot(channel, who, now)? else { return Ok(()) };
+        let Some(slot) = self.context.slot(channel, who, now)? else { return Ok(()) };
         let answer = match self.context.roster[slot].stream {
             Some(stream) => self.answer_on(stream, channel, answer, now).err(),
             None => Some(answer),
@@ -169,7 +170,7 @@ impl Shard {
 
     /// Takes the goodbye of an edge that need not be subscribed here.
     pub fn goodbye(&mut self, who: &Identity, channel: &ChannelName, now: Instant) -> Result<(), EdgeError> {
-        let slot = self.context.roster.slot(channel, who, now)?;
+        let slot = self.context.slot(channel, who, now)?;
         slot.inspect(|slot| self.context.roster.note_goodbye(*slot, now));
         Ok(())
     }
@@ -181,7 +182,7 @@ impl Shard {
         note: Note,
         now: Instant,
     ) -> Result<(), EdgeError> {
-        let Some(slot) = self.context.roster.slot(channel, who, now)? else { return Ok(()) };
+        let Some(slot) = self.context.slot(channel, who, now)? else { return Ok(()) };
         self.context.roster.report_on(slot, now).note(note);
         Ok(())
     }
@@ -205,9 +206,10 @@ impl Shard {
         if audience.is_none() {
             self.context.audiences.check_room(&identity.token).map_err(EdgeError::too_many_channels)?;
         }
+        self.context.audiences.check_room_for_observer(audience, identity)?;
 
+        let Some(slot) = self.context.slot(channel, identity, now)? else { return Ok(None) };
         let roster = &mut self.context.roster;
-        let Some(slot) = roster.slot(channel, identity, now)? else { return Ok(None) };
 
         // A poll that finds nothing new has nothing to withdraw, and costs the center nothing.
         let view = audience.and_then(|audience| self.context.audiences[audience].view.as_ref());
@@ -238,7 +240,9 @@ impl Shard {
 
     fn end(&mut self, id: SubscriberId, kind: SubscriberKind, mut subscription: Subscription, now: Instant) {
         subscription.stop_awaiting(&mut self.context);
-        self.context.audiences.leave(subscription.audience, subscription.place, kind, now);
+        let is_pulling_edge = kind != SubscriberKind::Stream && subscription.slot.is_some();
+        let leaver = if is_pulling_edge { Leaver::PullingEdge } else { Leaver::Other };
+        self.context.audiences.leave(subscription.audience, subscription.place, leaver, now);
         let Some(slot) = subscription.slot else { return };
         let roster = &mut self.context.roster;
         if kind != SubscriberKind::Stream {

@@ -6,7 +6,7 @@ use deltafan_core::ChannelName;
 use deltafan_link::{Lookup, Slots, Up};
 
 use super::{
-    EdgeError, Link, Notice, Shard,
+    Context, EdgeError, Link, Notice, Shard,
     audience::AudienceId,
     lookups::{LookupKey, Lookups},
     resume::ResumePoint,
@@ -58,7 +58,11 @@ impl Shard {
                 self.report_now(now);
                 self.context.roster.set_mark(mark);
             }
-            ShardEvent::Settled(sequence) => self.context.roster.settle(sequence),
+            ShardEvent::Settled(sequence) => {
+                for channel in self.context.roster.settle(sequence) {
+                    self.context.audiences.drop_if_deserted(&channel);
+                }
+            }
         }
     }
 
@@ -81,7 +85,13 @@ impl Shard {
 
     fn handle_view(&mut self, view: Arc<ChannelView>, now: Instant) {
         let Some(id) = self.context.audiences.find(&view.channel) else { return };
+        let was_published = self.context.audiences[id].is_published();
         self.context.audiences[id].take_view(view, now).into_iter().for_each(|member| self.wake(member));
+        let Context { audiences, roster, .. } = &mut self.context;
+        if !was_published && audiences[id].is_published() {
+            audiences.stop_counting_as_unpublished(id);
+            roster.note_published(&audiences[id].channel);
+        }
     }
 
     fn handle_lookup(&mut self, lookup: &Lookup, result: &LookupResult) {

@@ -20,6 +20,7 @@ mod slot;
 mod subscription;
 #[cfg(test)]
 mod tests;
+mod unpublished;
 
 use std::{
     collections::{BTreeMap, VecDeque},

@@ -64,6 +64,11 @@ pub enum EdgeError {
     CannotKeepAnswer,
     #[error("a connection may hold {0} subscriptions (--max-subscriptions); unsubscribe or open another")]
     TooManySubscriptions(usize),
+    #[error(
+        "you follow, or have just left, {0} names under which nothing is known to be published; check the names, \
+         and try again later"
+    )]
+    TooManyUnpublished(usize),
     #[error("this relay is at its limit of {limit} ({flag}); try later, or another relay")]
     RelayIsFull { limit: usize, flag: &'static str },
     /// The center will not track the edge, and gave this reason.
@@ -105,9 +110,11 @@ impl EdgeError {
             Self::Deleted => code::DELETED,
             Self::Stale => code::STALE,
             Self::Superseded => code::SUPERSEDED,
-            Self::ChannelNotHeld | Self::CannotKeepAnswer | Self::RelayIsFull { .. } | Self::Declined(_) => {
-                code::UNAVAILABLE
-            }
+            Self::ChannelNotHeld
+            | Self::CannotKeepAnswer
+            | Self::TooManyUnpublished(_)
+            | Self::RelayIsFull { .. }
+            | Self::Declined(_) => code::UNAVAILABLE,
             Self::TooManySubscriptions(_) => code::TOO_MANY_SUBSCRIPTIONS,
             Self::TooManyEdges(_) => code::TOO_MANY_EDGES,
             Self::BadMessage(_) => code::BAD_MESSAGE,

@@ -17,6 +17,7 @@ use super::{
     EdgeError, Identity,
     draft::Draft,
     slot::{Answered, Pulling, Slot},
+    unpublished::UnpublishedNames,
 };
 
 use crate::reclaim;
@@ -45,6 +46,7 @@ pub(super) struct Roster {
     shard: u32,
     limit: Limit,
     quota: Quota,
+    unpublished: UnpublishedNames<EdgeId>,
     slots: Slab<Slot>,
     by_edge: HashMap<(ChannelName, EdgeId), SlotId>,
     by_number: HashMap<ChannelName, Slab<SlotId>>,
@@ -67,8 +69,8 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    pub(super) fn new(shard: u32, limit: Limit) -> Self {
-        Self { shard, limit, ..Self::default() }
+    pub(super) fn new(shard: u32, limit: Limit, unpublished: UnpublishedNames<EdgeId>) -> Self {
+        Self { shard, limit, unpublished, ..Self::default() }
     }
 
     /// The edge's slot, new if need be. An observer has none.
@@ -76,6 +78,7 @@ impl Roster {
         &mut self,
         channel: &ChannelName,
         who: &Identity,
+        is_published: impl FnOnce() -> bool,
         now: Instant,
     ) -> Result<Option<SlotId>, EdgeError> {
         let Some(edge) = &who.edge else { return Ok(None) };
@@ -87,14 +90,30 @@ impl Roster {
             };
         }
         self.quota.check(Some(&who.token), 1, self.limit).map_err(EdgeError::too_many_slots)?;
+        let is_unpublished = !is_published();
+        if is_unpublished {
+            self.unpublished.check_room(edge)?;
+            self.unpublished.add(edge);
+        }
         let numbers = self.by_number.entry(channel.clone()).or_insert_with(|| Slab::with_capacity(1));
         let number = numbers.insert(self.slots.vacant_key()) as u32;
         let token = self.quota.take_sharing(&who.token);
         let id =
             self.slots.insert(Slot::new(channel.clone(), edge.clone(), number, token, who.token_is_bound));
+        self.slots[id].is_unpublished = is_unpublished;
         self.by_edge.insert(key, id);
         self.report_on(id, now).presence = who.presence;
         Ok(Some(id))
+    }
+
+    /// Stops counting the channel among its edges' unpublished names.
+    pub(super) fn note_published(&mut self, channel: &ChannelName) {
+        for id in self.in_slots(channel, 0..) {
+            let slot = &mut self.slots[id];
+            if std::mem::take(&mut slot.is_unpublished) {
+                self.unpublished.remove(&slot.edge);
+            }
+        }
     }
 
     /// Notes that the center will not track the slot's edge, which is refused for as long as the slot lasts.
@@ -246,13 +265,20 @@ impl Roster {
         self.is_draining = true;
     }
 
-    pub(super) fn settle(&mut self, sequence: u64) {
+    /// Drops the slots of edges that had left by that report. Gives the channels that now have no slot.
+    pub(super) fn settle(&mut self, sequence: u64) -> Vec<ChannelName> {
+        let mut emptied = Vec::new();
         self.settled = self.settled.max(sequence.min(self.sequence));
         while let Some((report, id)) = self.leaving.pop_front_if(|(report, _)| *report <= self.settled) {
             if self.slots.get(id).is_some_and(|slot| slot.last_report == report && !slot.in_next_report) {
+                let channel = self.slots[id].channel.clone();
                 self.remove(id);
+                if !self.by_number.contains_key(&channel) {
+                    emptied.push(channel);
+                }
             }
         }
+        emptied
     }
 
     /// Takes as many of the `changed` slots as fit in one report.
@@ -282,7 +308,10 @@ impl Roster {
     }
 
     fn remove(&mut self, id: SlotId) {
-        let Slot { channel, edge, number, token, .. } = self.slots.remove(id);
+        let Slot { channel, edge, number, token, is_unpublished, .. } = self.slots.remove(id);
+        if is_unpublished {
+            self.unpublished.remove(&edge);
+        }
         self.quota.give_back(Some(&token), 1);
         self.refused.remove(&id);
         if let Some(numbers) = self.by_number.get_mut(&channel) {
@@ -335,11 +364,12 @@ mod tests {
             token_is_bound: false,
         };
         let limit = Limit { overall: 1, per_token: 1 };
-        let (mut busy, mut idle) = (Roster::new(0, limit), Roster::new(0, limit));
+        let mut busy = Roster::new(0, limit, UnpublishedNames::default());
+        let mut idle = Roster::new(0, limit, UnpublishedNames::default());
         busy.take_reports(now);
-        let slot = busy.slot(&channel, &edge, now).unwrap().unwrap();
+        let slot = busy.slot(&channel, &edge, || true, now).unwrap().unwrap();
         busy.withdraw_above(slot, Version::ZERO, now);
-        let slot = idle.slot(&channel, &edge, now).unwrap().unwrap();
+        let slot = idle.slot(&channel, &edge, || true, now).unwrap().unwrap();
         idle.record(slot, Answer::ack(1.into()), now);
         assert!(busy.report_due(10_000).unwrap() < idle.report_due(0).unwrap());
     }

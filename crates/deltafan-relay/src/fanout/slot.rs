@@ -24,6 +24,8 @@ pub(super) struct Slot {
     /// The token that made the slot, against which it is counted.
     pub(super) token: TokenId,
     pub(super) token_is_bound: bool,
+    /// It counts among its edge's [unpublished names](super::unpublished).
+    pub(super) is_unpublished: bool,
 
     pub(super) stream: Option<SubscriberId>,
     pub(super) poll: Option<SubscriberId>,
@@ -103,6 +105,7 @@ impl Slot {
             release: None,
             token,
             token_is_bound,
+            is_unpublished: false,
             stream: None,
             poll: None,
             open_polls: 0,

@@ -48,7 +48,7 @@ pub(super) async fn take(
         .ok_or_else(|| bad(&"\"type\" must be ack, nack, results, report, receiving or goodbye"))?;
 
     let (reply, heard) = oneshot::channel();
-    let worker = front.workers.of(identity.edge.as_ref());
+    let worker = front.workers.of(&identity);
     worker
         .send(Command::Feedback(Box::new((identity, channel, feedback)), reply))
         .await

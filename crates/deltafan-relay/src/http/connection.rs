@@ -66,7 +66,7 @@ pub(super) async fn serve(tcp: TcpStream, tls: Option<TlsAcceptor>, front: Arc<F
     };
     match handover {
         Ok(Some(handover)) => {
-            let worker = front.workers.of(handover.opening.identity.edge.as_ref());
+            let worker = front.workers.of(&handover.opening.identity);
             // A worker that has stopped drops the connection, which is all that is left to do.
             let _ = worker.send(Command::Stream(handover)).await;
         }

@@ -89,7 +89,7 @@ async fn ask_shard(
     front: &Front,
     client: &Client,
 ) -> Result<Option<Delivery>, HttpError> {
-    let (started, worker) = (Instant::now(), front.workers.of(identity.edge.as_ref()));
+    let (started, worker) = (Instant::now(), front.workers.of(&identity));
     let ticket = front.next_ticket.fetch_add(1, Ordering::Relaxed);
     let (deliveries, mut delivered) = mpsc::channel(2);
     let pull = Pull { ticket, identity, subscribe, acked, takes_audits, deliveries };

@@ -1,7 +1,7 @@
 //! How the rest of the relay reaches the workers.
 
 use std::{
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
     sync::Arc,
     time::Duration,
 };
@@ -125,9 +125,23 @@ impl Inbox {
 pub(crate) struct Workers(pub(crate) Arc<[Inbox]>);
 
 impl Workers {
-    /// The one worker that deals with this edge; any, for an observer.
-    pub(crate) fn of(&self, edge: Option<&EdgeId>) -> &Inbox {
-        let hash = |edge| BuildHasherDefault::<DefaultHasher>::default().hash_one(edge);
-        &self.0[edge.map_or_else(|| fastrand::u64(..), hash) as usize % self.0.len()]
+    /// The worker that deals with this edge or observer. The observers with one bound token share a worker, which
+    /// can therefore count what they hold.
+    pub(crate) fn of(&self, who: &Identity) -> &Inbox {
+        match &who.edge {
+            Some(edge) => self.of_edge(edge),
+            None if who.token_is_bound => self.chosen_by(&who.token),
+            None => &self.0[fastrand::usize(..self.0.len())],
+        }
+    }
+
+    /// The one worker that deals with this edge.
+    pub(crate) fn of_edge(&self, edge: &EdgeId) -> &Inbox {
+        self.chosen_by(edge)
+    }
+
+    fn chosen_by(&self, name: &impl Hash) -> &Inbox {
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(name);
+        &self.0[hash as usize % self.0.len()]
     }
 }

@@ -1,3 +1,5 @@
+mod unpublished;
+
 use std::{
     sync::Arc,
     time::{Duration, Instant},
@@ -237,7 +239,8 @@ fn a_report_holds_few_announcements_and_channels_but_many_acks() {
     assert_eq!(bench.reports()[0].channels[0].acked[0].slots.len(), 3000);
 
     for number in 0..1200 {
-        bench.subscribe(identity("e"), SubscriberKind::Stream, format!("c{number}").parse().unwrap(), 0);
+        let edge = identity(&format!("e{number}"));
+        bench.subscribe(edge, SubscriberKind::Stream, format!("c{number}").parse().unwrap(), 0);
     }
     assert_eq!(
         bench.reports().iter().map(|report| report.channels.len()).collect::<Vec<_>>(),
