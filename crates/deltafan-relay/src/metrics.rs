@@ -13,6 +13,7 @@ pub(crate) struct Metrics {
     pub(crate) center_up: IntGauge,
     pub(crate) channels: IntGauge,
     pub(crate) children: IntGauge,
+    pub(crate) children_held_back: IntGauge,
     pub(crate) websockets: IntGauge,
     pub(crate) event_streams: IntGauge,
     pub(crate) polls: IntGauge,
@@ -56,6 +57,10 @@ impl Metrics {
             ),
             channels: gauge("channels", "Channels that the relay follows."),
             children: gauge("children", "Relays that hang directly from this one."),
+            children_held_back: gauge(
+                "children_held_back",
+                "Relays below this one that send faster than its own link carries.",
+            ),
             websockets: connections.with_label_values(&["websocket"]),
             event_streams: connections.with_label_values(&["sse"]),
             polls: connections.with_label_values(&["poll"]),

@@ -3,6 +3,7 @@
 mod delivery;
 mod failover;
 mod limits;
+mod siblings;
 mod trust;
 
 use serde_json::Value;

@@ -34,12 +34,15 @@ pub struct Sender<M> {
     kind: LinkKind,
 }
 
+/// What a message holds until it has been written.
+struct Room {
+    _in_queue: OwnedSemaphorePermit,
+    _callers: Option<Arc<OwnedSemaphorePermit>>,
+}
+
 enum Queued<M> {
-    /// The permit is held until the message has been written.
-    Message(M, OwnedSemaphorePermit),
-    Finish {
-        reason: String,
-    },
+    Message(M, Room),
+    Finish { reason: String },
 }
 
 impl<M> Clone for Sender<M> {
@@ -80,8 +83,19 @@ impl<M: Message> Sender<M> {
 
     /// Queues a message without waiting. After [`SendError::Full`] the message is lost, so close the link.
     pub fn try_send(&self, message: M) -> Result<(), SendError> {
-        let room =
+        self.try_send_holding(message, None)
+    }
+
+    /// As [`Self::try_send`], and holds `permit` until the message has been written. With that, a caller can limit
+    /// how much of the queue one source takes.
+    pub fn try_send_holding(
+        &self,
+        message: M,
+        permit: Option<Arc<OwnedSemaphorePermit>>,
+    ) -> Result<(), SendError> {
+        let in_queue =
             Arc::clone(&self.room).try_acquire_many_owned(charge(&message)).map_err(|_| SendError::Full)?;
+        let room = Room { _in_queue: in_queue, _callers: permit };
         self.queue.try_send(Queued::Message(message, room)).map_err(|error| match error {
             TrySendError::Full(_) => SendError::Full,
             TrySendError::Closed(_) => SendError::Closed,
@@ -90,10 +104,11 @@ impl<M: Message> Sender<M> {
 
     /// Queues a message, waiting for room. If cancelled, the message is not sent at all.
     pub async fn send(&self, message: M) -> Result<(), SendError> {
-        let room = Arc::clone(&self.room)
+        let in_queue = Arc::clone(&self.room)
             .acquire_many_owned(charge(&message))
             .await
             .map_err(|_| SendError::Closed)?;
+        let room = Room { _in_queue: in_queue, _callers: None };
         self.queue.send(Queued::Message(message, room)).await.map_err(|_| SendError::Closed)
     }
 
@@ -149,7 +164,7 @@ fn charge<M: Message>(message: &M) -> u32 {
 struct Writer<M> {
     ordered: SendStream,
     queued: mpsc::Receiver<Queued<M>>,
-    large: mpsc::Sender<(M, OwnedSemaphorePermit)>,
+    large: mpsc::Sender<(M, Room)>,
     batch: Vec<u8>,
 }
 
@@ -174,7 +189,7 @@ impl<M: Message> Writer<M> {
         Ok(reason)
     }
 
-    async fn write(&mut self, message: M, room: OwnedSemaphorePermit) -> Result<(), LinkError> {
+    async fn write(&mut self, message: M, room: Room) -> Result<(), LinkError> {
         if frame::append_if_small(&message, &mut self.batch) {
             return Ok(());
         }
@@ -194,7 +209,7 @@ impl<M: Message> Writer<M> {
 /// Gives each large message a stream of its own, a few at a time.
 async fn write_overtaking<M: Message>(
     connection: Connection,
-    mut queued: mpsc::Receiver<(M, OwnedSemaphorePermit)>,
+    mut queued: mpsc::Receiver<(M, Room)>,
     failure: Failure,
 ) {
     let streams = Arc::new(Semaphore::new(LARGE_STREAMS as usize));

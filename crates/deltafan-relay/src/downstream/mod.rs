@@ -2,6 +2,7 @@
 //! them.
 
 mod papers;
+mod share;
 
 use std::{collections::HashMap, future::pending, io, net::SocketAddr, sync::Arc};
 
@@ -12,17 +13,24 @@ use deltafan_link::{
 };
 use deltafan_server::token::{Claims, TokenError};
 use papers::{Known, Papers};
-use tokio::{sync::mpsc, task::JoinSet};
+pub(crate) use share::Charge;
+use share::Share;
+use tokio::{
+    sync::{Semaphore, mpsc},
+    task::JoinSet,
+};
 
 use crate::{StartError, blobs::NoBlock, shared::Shared};
 
 /// Past this, the children wait their turn.
 const QUEUED_MESSAGES: usize = 256;
+/// The blocks that are made or fetched for one child at once. Its siblings' requests wait behind no more than these.
+const BLOCKS_PER_CHILD: usize = 4;
 
 pub(crate) enum ChildEvent {
     /// With the child's limit, if the center has accepted its token here before.
     Hello(Box<Hello>, Option<ChannelLimit>),
-    Message(Box<Up>),
+    Message(Box<Up>, Charge),
     Left,
 }
 
@@ -154,10 +162,14 @@ impl Downstream {
         tracing::info!(peer = %peer.remote_address(), link = %peer.kind(), "a relay joined below");
         let (sender, receiver) = peer.admit();
         let (shared, mut tasks) = (Arc::clone(&self.shared), JoinSet::new());
-        tasks.spawn(listen(child, receiver, self.heard.clone()));
+        let share = Share::new(shared.metrics.children_held_back.clone());
+        tasks.spawn(listen(child, receiver, share, self.heard.clone()));
+        let block_turns = Arc::new(Semaphore::new(BLOCKS_PER_CHILD));
         tasks.spawn(sender.blocks().serve(move |request| {
             let (shared, is_allowed) = (Arc::clone(&shared), limit.covers(&request.channel));
+            let block_turns = Arc::clone(&block_turns);
             async move {
+                let _turn = block_turns.acquire().await;
                 match if is_allowed {
                     shared.blobs.block_for_child(request).await
                 } else {
@@ -184,10 +196,18 @@ impl Downstream {
     }
 }
 
-async fn listen(child: ChildId, mut receiver: Receiver<Up>, events: mpsc::Sender<(ChildId, ChildEvent)>) {
+async fn listen(
+    child: ChildId,
+    mut receiver: Receiver<Up>,
+    share: Share,
+    events: mpsc::Sender<(ChildId, ChildEvent)>,
+) {
     let cause = loop {
         match receiver.recv().await {
-            Ok(message) => _ = events.send((child, ChildEvent::Message(Box::new(message)))).await,
+            Ok(message) => {
+                let charge = share.charge(&message).await;
+                _ = events.send((child, ChildEvent::Message(Box::new(message), charge))).await;
+            }
             Err(cause) => break cause,
         }
     };

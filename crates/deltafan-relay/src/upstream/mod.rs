@@ -30,7 +30,7 @@ use tracing::{Instrument, Span};
 
 use crate::{
     cache::Writer,
-    downstream::{ChildEvent, Downstream},
+    downstream::{Charge, ChildEvent, Downstream},
     replication::{ChannelView, Done, Interest, Job, Output, Replication, ShardEvent},
     shared::Shared,
     worker::{Command, Workers},
@@ -40,8 +40,6 @@ use crate::{
 const MAX_INLINE_BYTES: usize = 16 << 10;
 /// Each takes a thread, and perhaps a window for unpacking.
 const MAX_RUNNING_JOBS: usize = 16;
-/// While this many jobs are unfinished, nothing is read from the relays below.
-const MAX_JOBS_FOR_CHILDREN: usize = 4 * MAX_RUNNING_JOBS;
 const MAX_OPEN_QUESTIONS: usize = 4096;
 const TIDY_PERIOD: Duration = Duration::from_secs(1);
 /// A link that ends sooner is not made again at once: two relays may be fighting over a name.
@@ -73,6 +71,8 @@ pub(crate) struct Upstream {
     connector: Arc<Connector>,
     search: Search,
     downstream: Downstream,
+    /// Present while the outputs of a child's message are carried out. What they start counts against that child.
+    charge: Option<Charge>,
     /// Dropped whenever a link begins or ends.
     jobs: JoinSet<Result<Done, JoinError>>,
     job_turns: Arc<Semaphore>,
@@ -98,6 +98,7 @@ impl Upstream {
             search: Search::start(&connector, &shared),
             connector,
             downstream,
+            charge: None,
             jobs: JoinSet::new(),
             job_turns: Arc::new(Semaphore::new(MAX_RUNNING_JOBS)),
             downloads: Downloads::default(),
@@ -120,9 +121,10 @@ impl Upstream {
         loop {
             let span = self.link.as_ref().map_or_else(Span::none, |link| link.span.clone());
             self.carry_out().instrument(span.clone()).await;
+            self.charge = None;
             let deadline = self.replication.next_deadline().map_or(next_tidy, |due| due.min(next_tidy));
-            let has_room = self.jobs.len() < MAX_JOBS_FOR_CHILDREN
-                && !self.link.as_ref().is_some_and(|link| link.sender.is_half_full());
+            // No child can fill this much of the queue, but many together could, and a full queue ends the link.
+            let has_room = !self.link.as_ref().is_some_and(|link| link.sender.is_half_full());
             tokio::select! {
                 message = next_message(self.link.as_mut()) => span.in_scope(|| self.hear(message)),
                 Some(Ok(Ok(done))) = self.jobs.join_next() => self.replication.handle_done(done, Instant::now()),
@@ -227,7 +229,8 @@ impl Upstream {
     fn hear_child(&mut self, child: ChildId, event: ChildEvent) {
         match event {
             ChildEvent::Hello(hello, known) => self.replication.handle_child_hello(child, *hello, known),
-            ChildEvent::Message(message) => {
+            ChildEvent::Message(message, charge) => {
+                self.charge = Some(charge);
                 self.replication.handle_child_message(child, *message, Instant::now())
             }
             ChildEvent::Left => self.replication.handle_child_left(child, Instant::now()),
@@ -250,13 +253,7 @@ impl Upstream {
     async fn carry_out(&mut self) {
         while let Some(output) = self.replication.poll_output() {
             match output {
-                Output::Send(message) => {
-                    if let Some(link) =
-                        self.link.as_ref().filter(|link| link.sender.try_send(message).is_err())
-                    {
-                        link.sender.close("the center is not reading from this relay");
-                    }
-                }
+                Output::Send(message) => self.send_up(message),
                 Output::Pass(child, message) => self.downstream.send(child, *message),
                 Output::Dismiss(child, reason) => self.downstream.dismiss(child, &reason),
                 Output::Tell(shard, event) => self.tell(shard, event).await,
@@ -289,6 +286,14 @@ impl Upstream {
                 ),
                 Output::Refused(channel, cause) => tracing::warn!(%channel, %cause, "refused a transfer"),
             }
+        }
+    }
+
+    fn send_up(&self, message: Up) {
+        let Some(link) = &self.link else { return };
+        let share = self.charge.as_ref().map(|charge| Arc::clone(&charge.uplink));
+        if link.sender.try_send_holding(message, share).is_err() {
+            link.sender.close("the center is not reading from this relay");
         }
     }
 
@@ -342,7 +347,9 @@ impl Upstream {
             self.replication.handle_done(job.run(), Instant::now());
         } else {
             let turn = Arc::clone(&self.job_turns).acquire_owned();
+            let share = self.charge.as_ref().map(|charge| Arc::clone(&charge.work));
             self.jobs.spawn(async move {
+                let _share = share;
                 let _turn = turn.await;
                 spawn_blocking(|| job.run()).await
             });
