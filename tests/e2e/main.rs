@@ -26,3 +26,4 @@ mod secrets;
 mod standards;
 mod store;
 mod tiers;
+mod validation;

@@ -33,6 +33,13 @@ impl Process {
         self.child.id()
     }
 
+    /// A figure from the process's `status` in `/proc`, such as `RssAnon` for now or `VmHWM` for the peak.
+    pub(crate) fn memory_bytes(&self, figure: &str) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(figure)?.strip_prefix(':')).unwrap();
+        line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+    }
+
     /// What the current run has printed on standard output.
     pub(crate) fn stdout(&self) -> String {
         String::from_utf8_lossy(&self.read("stdout")[self.stdout_start..]).into_owned()

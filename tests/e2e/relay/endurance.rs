@@ -11,9 +11,7 @@ const VERSIONS_TO_WARM_UP: u64 = 50;
 const VERSIONS_MEASURED: u64 = 150;
 
 fn memory_bytes(server: &Server) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+    server.memory_bytes("RssAnon")
 }
 
 fn disk_bytes(dir: &Path) -> u64 {

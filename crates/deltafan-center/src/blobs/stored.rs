@@ -108,7 +108,14 @@ impl StoredBlob {
     }
 
     pub(super) async fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
-        Ok(self.stream(range).try_collect::<Vec<_>>().await?.concat().into())
+        // Each chunk is freed once it is copied, so the value is never in memory twice.
+        let mut bytes =
+            Vec::with_capacity(range.end.min(self.blob.bytes).saturating_sub(range.start) as usize);
+        let mut chunks = std::pin::pin!(self.stream(range));
+        while let Some(chunk) = chunks.try_next().await? {
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(bytes.into())
     }
 
     /// The value, which only a thread that may block can read, and its chunks.

@@ -1,6 +1,8 @@
 //! Refusing values that do not parse as the ends of their keys say. All of it runs in jobs.
 
+mod lane;
 mod syntax;
+mod toml;
 mod yaml;
 
 use std::sync::Arc;
@@ -14,8 +16,19 @@ use self::syntax::{Fault, Format};
 use super::blob_access::BlobAccess;
 use super::log::Tip;
 
-/// One write begins no further value after this long. A format's size limit bounds the time for each.
+/// A value of up to this size is checked on its job's own thread. A larger one waits for the [`lane`] before it is even
+/// read, so memory does not grow with the number of writes.
+const SMALL_BYTES: u64 = 8 << 10;
+/// One write begins no further value after its checks have taken this long. A format's size limit bounds the time for each.
 const MAX_TIME: Duration = Duration::from_secs(20);
+
+/// What came of one value.
+struct Checked {
+    /// `None` if the value could not be read.
+    outcome: Option<Result<(), Fault>>,
+    /// Without the time that it waited for other writes' values.
+    took: Duration,
+}
 
 pub(super) struct Validator {
     channel: ChannelName,
@@ -25,6 +38,8 @@ pub(super) struct Validator {
 
 impl Validator {
     pub(super) fn new(tip: &Tip, blobs: &Arc<dyn BlobAccess>, is_secret: bool) -> Self {
+        // Here, and not in a dry run's job, whose thread has a low priority.
+        lane::open();
         Self { channel: tip.channel.clone(), blobs: Arc::clone(blobs), is_secret }
     }
 
@@ -51,7 +66,7 @@ impl Validator {
         changes: &[Change<Value>],
         if_unreadable: impl Fn(&Key) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        let deadline = Instant::now() + MAX_TIME;
+        let mut spent = Duration::ZERO;
         for Change { key, value } in changes {
             let Some((format, value)) = Format::of(key.as_str()).zip(value.as_ref()) else { continue };
             if value.len() > format.max_bytes() {
@@ -62,17 +77,33 @@ impl Validator {
                 );
                 return Err(Refusal::new(ErrorCode::TooLarge, message));
             }
-            if Instant::now() > deadline {
+            if spent > MAX_TIME {
                 let message =
                     format!("validating took over {MAX_TIME:?}; give {} fewer values at once", self.channel);
                 return Err(Refusal::new(ErrorCode::TooLarge, message));
             }
-            match value.in_memory().cloned().or_else(|| self.blobs.read(&self.channel, value.blob()?)) {
-                Some(bytes) => format.check(&bytes).map_err(|fault| self.refusal(key, format, fault))?,
+            let checked = self.check_value(format, value);
+            spent += checked.took;
+            match checked.outcome {
+                Some(outcome) => outcome.map_err(|fault| self.refusal(key, format, fault))?,
                 None => if_unreadable(key)?,
             }
         }
         Ok(())
+    }
+
+    fn check_value(&self, format: Format, value: &Value) -> Checked {
+        let is_small = value.len() <= SMALL_BYTES;
+        let value = value.clone();
+        let channel = self.channel.clone();
+        let blobs = Arc::clone(&self.blobs);
+        let check = move || {
+            let started = Instant::now();
+            let bytes = value.in_memory().cloned().or_else(|| blobs.read(&channel, value.blob()?));
+            let outcome = bytes.map(|bytes| format.check(&bytes));
+            Checked { outcome, took: started.elapsed() }
+        };
+        if is_small { check() } else { lane::run(check) }
     }
 
     fn refusal(&self, key: &Key, format: Format, Fault { line, column, cause }: Fault) -> Refusal {

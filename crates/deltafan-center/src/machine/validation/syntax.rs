@@ -2,12 +2,7 @@
 
 use std::fmt;
 
-use parking_lot::Mutex;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
-
-/// YAML and TOML of over this size are parsed one at a time, which bounds their memory.
-const LARGE_BYTES: usize = 256 << 10;
-static LARGE_TURN: Mutex<()> = Mutex::new(());
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Format {
@@ -42,7 +37,7 @@ impl Format {
         }
     }
 
-    /// The parsers of YAML and TOML can take 200 times a value's size in memory.
+    /// A check of YAML or TOML remembers keys and tokens, which can take 50 times a value's size in memory.
     pub(super) fn max_bytes(self) -> u64 {
         match self {
             Self::Json => 64 << 20,
@@ -56,14 +51,10 @@ impl Format {
             let valid = String::from_utf8_lossy(&value[..error.valid_up_to()]);
             Fault::at(&valid, valid.len(), "it is not UTF-8; save it in that encoding")
         })?;
-        let _turn = (value.len() > LARGE_BYTES && !matches!(self, Self::Json)).then(|| LARGE_TURN.lock());
         match self {
             Self::Json => check_json(text),
             Self::Yaml => super::yaml::check(text),
-            Self::Toml => text
-                .parse::<toml::Table>()
-                .map(drop)
-                .map_err(|error| Fault::at(text, error.span().map_or(0, |span| span.start), error.message())),
+            Self::Toml => super::toml::check(text),
         }
     }
 }
