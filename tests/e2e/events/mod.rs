@@ -1,7 +1,9 @@
 //! Events: what is recorded, who reads it, how long it is kept, and its way to webhooks.
 
+mod keeping;
 mod reading;
 mod recording;
+mod refusals;
 mod webhooks;
 
 use serde_json::Value;

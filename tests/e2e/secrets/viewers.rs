@@ -89,3 +89,18 @@ async fn the_reasons_of_a_secret_channel_stay_out_of_events() {
     let hidden = everything(&viewer).await;
     assert!(hidden.contains("rollout.rolled_back") && !hidden.contains("bad-"), "{hidden}");
 }
+
+#[tokio::test]
+async fn a_viewer_is_not_shown_a_reason_that_quotes_a_private_key_on_any_channel() {
+    let fleet = Fleet::start(1).await;
+    let mut edge = fleet.subscribed(0, "edge-1", "tls").await;
+    edge.update_to(fleet.put("tls", "key.pem", "broken").await).await;
+    edge.nack("tls", 1, "cannot load -----BEGIN PRIVATE KEY-----\nMIIEvQ").await;
+    assert!(fleet.status_becomes("tls", json!({"failed": 1})).await.to_string().contains("MIIEvQ"));
+
+    let viewer = fleet.api().with_token(&fleet.token(&["--role", "viewer"]).await);
+    for view in ["status", "edges"] {
+        let shown = viewer.get(&format!("/v1/channels/tls/{view}")).await.expect(200).text();
+        assert!(shown.contains("it quotes a private key") && !shown.contains("MIIEvQ"), "{shown}");
+    }
+}

@@ -9,9 +9,11 @@ use deltafan_core::ChannelName;
 use serde_json::Value;
 
 use crate::active::Active;
-use crate::machine::Reply;
+use crate::events::end_before_quote;
+use crate::machine::{Reply, has_private_key};
 
 const HIDDEN: &str = "(hidden: the channel is secret)";
+const HIDDEN_KEY: &str = "(hidden: it quotes a private key)";
 /// A run of this many hex digits may be a digest or a hash, or enough of one.
 const HASH_DIGITS: usize = 16;
 
@@ -34,10 +36,10 @@ pub(super) async fn withhold_from_events(
     token_id: &str,
 ) -> Result<(), Refusal> {
     let mut quotes = Vec::new();
-    for Event { channel, text, details, .. } in events {
+    for event in events {
+        end_before_quote(event);
+        let Event { channel, details, .. } = event;
         let Some(Value::Array(reasons)) = details.get_mut("reasons") else { continue };
-        // The sentence ends with the first of them.
-        text.truncate(text.find(" said: ").and_then(|end| text[..end].rfind(';')).unwrap_or(text.len()));
         for reason in reasons {
             if let Some(Value::String(said)) = reason.get_mut("reason") {
                 quotes.push((channel.as_ref(), said));
@@ -59,7 +61,13 @@ async fn hide(
         if !is_secret.contains_key(channel) {
             is_secret.insert(channel, center.is_secret(token_id, channel).await?);
         }
-        *text = if is_secret[channel] { HIDDEN.to_owned() } else { without_hashes(text) };
+        *text = if is_secret[channel] {
+            HIDDEN.to_owned()
+        } else if has_private_key(text) {
+            HIDDEN_KEY.to_owned()
+        } else {
+            without_hashes(text)
+        };
     }
     Ok(())
 }

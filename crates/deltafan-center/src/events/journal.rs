@@ -3,15 +3,13 @@
 //! A cursor is the microsecond of its commit, or one more than the cursor before. So cursors still rise after a
 //! restore, and a reader from before it misses nothing new.
 
-use std::collections::HashMap;
 use std::mem;
 use std::time::{Instant, UNIX_EPOCH};
 
-use deltafan_api::{Event, Timestamp};
-use deltafan_core::{ChannelName, Version};
-use serde::{Deserialize, Serialize};
-
-use super::new_event::{Actor, NewEvent, Pace};
+use super::folds::{self, Fold, Folds, OPEN};
+use super::head::{Achievement, Cleanup, Head};
+use super::new_event::NewEvent;
+use super::quotes::ERASED;
 use crate::machine::{Now, rows};
 use crate::store::{Batch, Row, Table};
 
@@ -19,81 +17,54 @@ use crate::store::{Batch, Row, Table};
 pub(super) const EVENTS: &str = "";
 /// The scope of the one row that holds the [`Head`].
 pub(super) const HEAD: &str = "head";
-/// Every commit with an event rewrites the open folds, so there are few.
-const MAX_FOLDS: usize = 32;
-const MAX_WINDOWS: usize = 10_000;
 /// Room for each of the most relays to leave and return while the store is down.
 const MAX_WAITING: usize = 20_000;
 
-/// What the store says of its events as a whole.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(super) struct Head {
-    newest: u64,
-    /// The newest cursor that was dropped.
-    dropped: u64,
-    size_bytes: u64,
-    folds: Vec<Fold>,
-}
-
-/// Events that came too fast. They are durable here, and become one event when their window ends.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-struct Fold {
-    last: Event,
-    since: Timestamp,
-    first_version: Option<Version>,
-    /// `None` after a restart.
-    #[serde(skip)]
-    ends: Option<Instant>,
-}
-
-struct Window {
-    pace: Pace,
-    ends: Instant,
-    seen: u32,
-    /// A flood that goes on is folded from the start of its next window.
-    follows_a_flood: bool,
-}
-
-/// The oldest events, which are to go.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Trim {
-    pub(super) through: u64,
-    pub(super) size_bytes: u64,
-}
-
-/// What a row takes of `--events-size`.
-pub(super) fn size_of(row: &Row) -> u64 {
-    row.value.len() as u64
+/// What the commit in flight has taken.
+struct Staged {
+    head: Head,
+    waiting: Vec<(NewEvent, Now)>,
+    has_cleanup: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Journal {
     durable: Head,
-    /// The head after the commit in flight, and the waiting events that it has taken.
-    staged: Option<(Head, Vec<(NewEvent, Now)>)>,
+    staged: Option<Staged>,
     /// Events that have no commit of their own. The next one takes them.
     waiting: Vec<(NewEvent, Now)>,
-    trim: Option<Trim>,
-    windows: HashMap<(&'static str, Option<Actor>, Option<ChannelName>), Window>,
+    /// The rows that the center before this one left [`OPEN`]. The next commit makes events of them.
+    left_open: Vec<Row>,
+    cleanup: Option<Cleanup>,
+    folds: Folds,
 }
 
 impl Journal {
-    pub(super) fn new(durable: Head) -> Self {
-        Self { durable, ..Self::default() }
+    pub(super) fn new(mut durable: Head, left_open: Vec<Row>) -> Self {
+        durable.uncounted_through.get_or_insert(durable.newest);
+        Self { durable, left_open, ..Self::default() }
     }
 
     pub(super) fn newest(&self) -> u64 {
         self.durable.newest
     }
 
-    /// The newest cursor that a reader may find missing.
-    pub(super) fn dropped(&self) -> u64 {
-        self.trim.map_or(self.durable.dropped, |trim| trim.through)
+    /// The newest cursor that a reader of these families may find missing.
+    pub(super) fn dropped_of(&self, families: &[&str]) -> u64 {
+        let dropped = self.durable.dropped_of(families);
+        match self.cleanup.as_ref().map(|cleanup| &cleanup.achieves) {
+            Some(Achievement::Dropped { family, through })
+                if family.as_deref().is_none_or(|family| families.contains(&family)) =>
+            {
+                dropped.max(*through)
+            }
+            _ => dropped,
+        }
     }
 
-    /// `None` while a trim is under way.
-    pub(super) fn size_bytes(&self) -> Option<u64> {
-        self.trim.is_none().then_some(self.durable.size_bytes)
+    /// `None` while a cleanup is under way.
+    pub(super) fn settled_head(&self) -> Option<Head> {
+        self.cleanup.is_none().then(|| self.durable.clone())
     }
 
     /// Has the next commit that succeeds take the event. Returns how many wait for that, or `None` if it is lost.
@@ -106,18 +77,24 @@ impl Journal {
         Some(self.waiting.len())
     }
 
-    /// Has the next commit that succeeds drop these events.
-    pub(super) fn trim(&mut self, trim: Trim) {
-        self.trim = Some(trim);
+    /// Whether any event that was added is not yet durable.
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty() || self.staged.as_ref().is_some_and(|staged| !staged.waiting.is_empty())
+    }
+
+    /// Has the next commit that succeeds take the cleanup, if that has anything to write.
+    pub(super) fn clean(&mut self, cleanup: Cleanup) {
+        self.cleanup = Some(cleanup).filter(|cleanup| !cleanup.batch.is_empty());
     }
 
     /// Whether there is something to write even if no event comes.
     pub(super) fn wants_a_commit(&self, now: Instant) -> bool {
-        !self.waiting.is_empty() || self.trim.is_some() || self.durable.folds.iter().any(|it| it.is_over(now))
+        let has_leftovers = !self.left_open.is_empty() || !self.durable.folds.is_empty();
+        has_leftovers || !self.waiting.is_empty() || self.cleanup.is_some() || self.folds.has_any_to_end(now)
     }
 
     pub(super) fn forget_old_windows(&mut self, now: Instant) {
-        self.windows.retain(|_, it| now < it.ends || it.was_a_flood(now));
+        self.folds.forget_old_windows(now);
     }
 
     /// The writes to add to a commit that has these events. [`Self::settle`] must follow.
@@ -126,104 +103,55 @@ impl Journal {
         if events.is_empty() && !self.wants_a_commit(now.instant) {
             return batch;
         }
-        let (mut head, waiting) = (self.durable.clone(), mem::take(&mut self.waiting));
-        let mut due: Vec<_> =
-            head.folds.extract_if(.., |it| it.is_over(now.instant)).map(Fold::end).collect();
+        let mut head = self.durable.clone();
+        let waiting = mem::take(&mut self.waiting);
+        if let Some(cleanup) = &self.cleanup {
+            head.apply(cleanup);
+            batch.append(cleanup.batch.clone());
+        }
+
+        let mut leftovers: Vec<Fold> = mem::take(&mut head.folds);
+        for row in &self.left_open {
+            leftovers.extend(rows::decode::<Fold>(&row.value).ok());
+            batch.delete(Table::Events, OPEN, row.key.clone());
+        }
+        let mut due = folds::events_of(leftovers);
+        due.extend(self.folds.end_due(now.instant));
         for (event, then) in waiting.iter().cloned().chain(events.into_iter().map(|event| (event, now))) {
-            let window_end = self.folds_until(&event, now.instant);
-            let event = event.happened(then.wall.into());
-            match window_end {
-                Some(ends) => due.extend(head.fold(event, ends)),
-                None => {
-                    // A channel's events stay in order.
-                    let is_earlier =
-                        |it: &mut Fold| event.channel.is_some() && it.last.channel == event.channel;
-                    due.extend(head.folds.extract_if(.., is_earlier).map(Fold::end));
-                    due.push(event);
-                }
+            if let Some(key) = &event.replaces {
+                batch.delete(Table::Events, OPEN, key.clone());
             }
+            due.extend(self.folds.take(event, then.wall.into(), now.instant));
         }
+        self.folds.write(&mut batch);
+
         let microsecond = now.wall.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-        for event in due {
+        for mut event in due {
             head.newest = head.newest.saturating_add(1).max(microsecond);
-            let value = rows::encode(&Event { cursor: head.newest, ..event });
-            head.size_bytes += value.len() as u64;
-            batch.put(Table::Events, EVENTS, rows::number_key(head.newest), value);
-        }
-        if let Some(Trim { through, size_bytes }) = self.trim {
-            let (from, until) = (rows::number_key(head.dropped), rows::number_key(through + 1));
-            batch.delete_range(Table::Events, EVENTS, from, until);
-            (head.dropped, head.size_bytes) = (through, head.size_bytes.saturating_sub(size_bytes));
+            event.cursor = head.newest;
+            if event.kind == ERASED {
+                head.newest_erasure = event.cursor;
+            }
+            let value = rows::encode(&event);
+            head.count(&event.kind, value.len() as u64);
+            batch.put(Table::Events, EVENTS, rows::number_key(event.cursor), value);
         }
         batch.put(Table::Events, HEAD, [], rows::encode(&head));
-        self.staged = Some((head, waiting));
+        self.staged = Some(Staged { head, waiting, has_cleanup: self.cleanup.is_some() });
         batch
     }
 
     /// Takes the outcome of the commit.
     pub(super) fn settle(&mut self, is_durable: bool) {
-        match self.staged.take() {
-            Some((head, _)) if is_durable => {
-                self.trim.take_if(|trim| trim.through == head.dropped);
-                self.durable = head;
-            }
-            Some((_, taken)) => drop(self.waiting.splice(..0, taken)),
-            None => {}
+        let Some(staged) = self.staged.take() else { return };
+        self.folds.settle(is_durable);
+        if is_durable {
+            self.durable = staged.head;
+            self.left_open = Vec::new();
+            self.cleanup.take_if(|_| staged.has_cleanup);
+        } else {
+            self.waiting.splice(..0, staged.waiting);
         }
-    }
-
-    /// The end of the event's window, if it comes too fast to be kept singly.
-    fn folds_until(&mut self, event: &NewEvent, now: Instant) -> Option<Instant> {
-        let (pace, key) = (event.pace?, (event.kind, event.actor.clone(), event.channel.clone()));
-        if self.windows.len() >= MAX_WINDOWS && !self.windows.contains_key(&key) {
-            return None;
-        }
-        let fresh = Window { pace, ends: now + pace.window, seen: 0, follows_a_flood: false };
-        let window = self.windows.entry(key).or_insert(Window { ..fresh });
-        if window.ends <= now {
-            *window = Window { follows_a_flood: window.was_a_flood(now), ..fresh };
-        }
-        window.seen = window.seen.saturating_add(1);
-        (window.follows_a_flood || window.seen > pace.singly).then_some(window.ends)
-    }
-}
-
-impl Window {
-    fn was_a_flood(&self, now: Instant) -> bool {
-        self.seen > self.pace.singly && now < self.ends + self.pace.window
-    }
-}
-
-impl Head {
-    /// Adds the event to its fold. Gives another fold's event, if that has to make room.
-    fn fold(&mut self, event: Event, ends: Instant) -> Option<Event> {
-        let is_alike = |Fold { last, .. }: &&mut Fold| {
-            (&last.kind, &last.actor_id, &last.channel) == (&event.kind, &event.actor_id, &event.channel)
-        };
-        match self.folds.iter_mut().find(is_alike) {
-            Some(fold) => fold.last = Event { count: fold.last.count + event.count, ..event },
-            None => {
-                let (since, first_version) = (event.at, event.version);
-                self.folds.push(Fold { last: event, since, first_version, ends: Some(ends) });
-            }
-        }
-        (self.folds.len() > MAX_FOLDS).then(|| self.folds.remove(0).end())
-    }
-}
-
-impl Fold {
-    fn is_over(&self, now: Instant) -> bool {
-        self.ends.is_none_or(|ends| ends <= now)
-    }
-
-    fn end(self) -> Event {
-        let Self { mut last, since, first_version, .. } = self;
-        if last.count > 1 {
-            last.text += &format!(" (the last of {} since {since})", last.count);
-            last.details.insert("since".into(), since.to_string().into());
-            last.details.extend(first_version.map(|first| ("first_version".into(), first.get().into())));
-        }
-        last
     }
 }
 
@@ -231,7 +159,11 @@ impl Fold {
 mod tests {
     use std::time::Duration;
 
+    use deltafan_api::Event;
+    use deltafan_core::Version;
+
     use super::*;
+    use crate::events::Pace;
     use crate::store::{MemoryRows, Scan};
 
     struct Bench {
@@ -254,13 +186,16 @@ mod tests {
         }
 
         fn restart(&mut self) {
-            self.journal =
-                Journal::new(rows::decode(&self.rows.get(Table::Events, HEAD, &[]).unwrap()).unwrap());
+            let head = rows::decode(&self.rows.get(Table::Events, HEAD, &[]).unwrap()).unwrap();
+            self.journal = Journal::new(head, self.rows.scan_all(Scan::scope(Table::Events, OPEN)));
         }
 
         fn events(&self) -> Vec<Event> {
             let stored = self.rows.scan_all(Scan::scope(Table::Events, EVENTS));
-            assert_eq!(self.journal.size_bytes(), Some(stored.iter().map(size_of).sum()));
+            assert_eq!(
+                self.journal.durable.size_bytes,
+                stored.iter().map(|row| row.value.len() as u64).sum::<u64>()
+            );
             stored.iter().map(|row| rows::decode(&row.value).unwrap()).collect()
         }
     }
@@ -312,6 +247,35 @@ mod tests {
         bench.journal.settle(false);
         bench.commit(60_000, []);
         assert_eq!(bench.events().iter().map(|it| &*it.kind).collect::<Vec<_>>(), ["relay.lost"]);
+    }
+
+    #[test]
+    fn a_failed_commit_leaves_a_fold_as_the_store_has_it() {
+        let mut bench = Bench::new();
+        bench.commit(0, (1..=150).map(message));
+        bench.journal.stage(vec![message(151), on_purge("message.cancelled")], bench.now);
+        bench.journal.settle(false);
+        bench.commit(10_000, []);
+        assert_eq!(bench.events().pop().unwrap().count, 50);
+        assert_eq!(bench.rows.scan_all(Scan::scope(Table::Events, OPEN)), []);
+    }
+
+    #[test]
+    fn a_loop_over_many_secrets_counts_each_of_them_exactly_in_few_events_even_across_a_crash() {
+        let read = |key: u64| on_purge("secret.read").with("key", key).about(&key).paced(Pace::REPEATS);
+        let mut bench = Bench::new();
+        for _ in 0..130 {
+            bench.commit(100, (0..150).map(read));
+        }
+        bench.restart();
+        bench.commit(0, []);
+        let events = bench.events();
+        assert_eq!(events.len(), 150 * 101);
+        let mut reads = [0; 150];
+        for event in events {
+            reads[event.details["key"].as_u64().unwrap() as usize] += event.count;
+        }
+        assert_eq!(reads, [130; 150]);
     }
 
     #[test]

@@ -6,13 +6,21 @@
 //! | --- | --- |
 //! | `Batch::record`, or `Edit::recording` for a write to a channel | In the same commit as the change. |
 //! | [`Events::record`] | When the call succeeds. For what must not happen unrecorded. |
-//! | [`Events::note`], or `Outbox::record` in the machine | With the next commit that succeeds. |
+//! | [`Events::note`], or `Outbox::record` in the machine | With the next commit that succeeds, and before the ledger's next. |
+//! | [`Events::record_around`] | Before the change begins. For a call whose change has commits of its own. |
 
+mod folds;
+mod head;
 mod journal;
 mod new_event;
+mod quotes;
 mod reading;
 mod retention;
+mod size;
+#[cfg(test)]
+mod tests;
 mod types;
+mod verdict;
 mod webhooks;
 
 use std::sync::Arc;
@@ -22,14 +30,16 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, watch};
 
+use self::folds::{Fold, OPEN};
 use self::journal::{HEAD, Journal};
 pub use self::new_event::NewEvent;
 pub(crate) use self::new_event::{Actor, CENTER, Pace, counted};
+pub(crate) use self::quotes::end_before_quote;
 pub(crate) use self::retention::Retention;
 pub(crate) use self::types::parse_type_pattern;
 pub(crate) use self::webhooks::Webhooks;
 use crate::machine::{Now, rows};
-use crate::store::{Batch, Recorder, Store, Table, Term};
+use crate::store::{Batch, Recorder, Scan, Store, Table, Term};
 
 /// Few, so that readers of events leave the store's other connections free.
 const CONCURRENT_READS: usize = 2;
@@ -53,7 +63,8 @@ impl Events {
     pub(crate) async fn load(term: &Term) -> Result<Self, Refusal> {
         let store = term.store();
         let head = store.get(Table::Events, HEAD, &[]).await?.map(|value| decode(&value)).transpose()?;
-        let journal = Journal::new(head.unwrap_or_default());
+        let left_open = store.scan_all(Scan::scope(Table::Events, OPEN)).await?;
+        let journal = Journal::new(head.unwrap_or_default(), left_open);
         let shared =
             Arc::new(Shared { newest: watch::Sender::new(journal.newest()), journal: journal.into() });
         term.record_with(shared.clone());
@@ -73,6 +84,39 @@ impl Events {
         waiting.ok_or_else(|| Refusal::new(ErrorCode::Unavailable, "too many events wait for the store"))?;
         Ok(self.store.commit(Batch::new()).await?)
     }
+
+    /// Runs `call`, and records the event that `describe` makes of its reply.
+    ///
+    /// `attempt` is stored first, and the call is refused if it cannot be. If the center stops during the call, the
+    /// next one records the attempt as interrupted. So no crash leaves the call's change without an event.
+    pub(crate) async fn record_around<Reply>(
+        &self,
+        attempt: NewEvent,
+        call: impl Future<Output = Result<Reply, Refusal>>,
+        describe: impl FnOnce(&Reply) -> Option<NewEvent>,
+    ) -> Result<Reply, Refusal> {
+        let key = deltafan_link::random_bytes::<16>().to_vec();
+        let mut interrupted = attempt.with("interrupted", true).happened(Now::read().wall.into());
+        interrupted.text += " (the center stopped during this call, so it may not have taken effect)";
+        let mut batch = Batch::new();
+        batch.put(Table::Events, OPEN, key.clone(), rows::encode(&Fold::of(interrupted)));
+        self.store.commit(batch).await?;
+
+        let outcome = call.await;
+        // If either of these fails, the attempt is still stored.
+        match outcome.as_ref().ok().and_then(describe) {
+            Some(mut event) => {
+                event.replaces = Some(key);
+                _ = self.record(event).await;
+            }
+            None => {
+                let mut batch = Batch::new();
+                batch.delete(Table::Events, OPEN, key);
+                _ = self.store.commit(batch).await;
+            }
+        }
+        outcome
+    }
 }
 
 impl Recorder for Shared {
@@ -84,6 +128,10 @@ impl Recorder for Shared {
         let mut journal = self.journal.lock();
         journal.settle(is_durable);
         self.newest.send_if_modified(|newest| std::mem::replace(newest, journal.newest()) != *newest);
+    }
+
+    fn has_waiting(&self) -> bool {
+        self.journal.lock().has_waiting()
     }
 }
 

@@ -7,12 +7,16 @@ use deltafan_core::{ChannelName, Version};
 use deltafan_server::token::Claims;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+use super::size::{shorten_details, shorten_text};
+use crate::machine::rows;
 
 /// The actor of what no token asked for.
 pub(crate) const CENTER: &str = "center";
-/// An event's texts and lists are cut to these, so that none is large.
-const MAX_TEXT_BYTES: usize = 1024;
-const MAX_LISTED: usize = 20;
+
+/// A hash of what an event is about.
+pub(super) type Subject = [u8; 32];
 
 /// The token behind a call.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -28,7 +32,7 @@ impl Actor {
     }
 }
 
-/// How many events of one type, actor and channel are kept singly in each window. The rest become one event.
+/// How many events of one type, actor, channel and subject are kept singly in each window. The rest become one event.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Pace {
     pub(super) singly: u32,
@@ -38,6 +42,8 @@ pub(crate) struct Pace {
 impl Pace {
     /// For what a program may do all day long, such as sending messages.
     pub(crate) const STREAM: Self = Self { singly: 100, window: Duration::from_secs(10) };
+    /// For doing the very same again, as a program does that reads its secrets in a loop.
+    pub(crate) const REPEATS: Self = Self { singly: 100, window: Duration::from_secs(10 * 60) };
     /// For the parts of one call that takes many commits.
     pub(crate) const BULK: Self = Self { singly: 1, window: Duration::from_secs(10) };
     /// For what happens once to each edge of a fleet.
@@ -55,13 +61,26 @@ pub struct NewEvent {
     count: u64,
     details: Map<String, Value>,
     pub(super) pace: Option<Pace>,
+    pub(super) subject: Option<Subject>,
+    /// The key of the open row that stood for this event while its call was under way.
+    pub(super) replaces: Option<Vec<u8>>,
 }
 
 impl NewEvent {
     /// `deed` completes a sentence that starts with the actor, as in "deleted waf".
     pub(crate) fn new(kind: &'static str, deed: impl Into<String>) -> Self {
-        let (actor, channel, version, details, pace) = Default::default();
-        Self { kind, deed: cut(deed.into()), actor, channel, version, count: 1, details, pace }
+        Self {
+            kind,
+            deed: shorten_text(deed.into()),
+            actor: None,
+            channel: None,
+            version: None,
+            count: 1,
+            details: Map::new(),
+            pace: None,
+            subject: None,
+            replaces: None,
+        }
     }
 
     /// Without this, the actor is the center.
@@ -86,19 +105,22 @@ impl NewEvent {
         Self { pace: Some(pace), ..self }
     }
 
+    /// Only events with the same subject are folded into one, so a flood hides none of its subjects.
+    pub(crate) fn about(self, subject: &impl Serialize) -> Self {
+        Self { subject: Some(Sha256::digest(rows::encode(subject)).into()), ..self }
+    }
+
     pub(crate) fn unpaced(self) -> Self {
         Self { pace: None, ..self }
     }
 
     /// Adds a detail, unless it is `None`.
     pub(crate) fn with(mut self, name: &str, value: impl Serialize) -> Self {
-        let value = match json!(value) {
-            Value::Null => return self,
-            Value::String(text) => cut(text).into(),
-            Value::Array(items) => items.into_iter().take(MAX_LISTED).collect(),
-            other => other,
-        };
-        self.details.insert(name.to_owned(), value);
+        let value = json!(value);
+        if !value.is_null() {
+            self.details.insert(name.to_owned(), value);
+            shorten_details(&mut self.details);
+        }
         self
     }
 
@@ -125,12 +147,4 @@ impl NewEvent {
 /// "1 edge", or "2 edges".
 pub(crate) fn counted(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-fn cut(mut text: String) -> String {
-    if text.len() > MAX_TEXT_BYTES {
-        text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
-        text.push('…');
-    }
-    text
 }

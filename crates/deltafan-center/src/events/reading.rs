@@ -7,6 +7,7 @@ use tokio::time::sleep;
 use wildmatch::WildMatch;
 
 use super::journal::EVENTS;
+use super::types::families_matching;
 use super::{Events, decode};
 use crate::blocking;
 use crate::machine::{Scope, rows};
@@ -27,8 +28,9 @@ impl Events {
         *self.shared.newest.borrow()
     }
 
-    pub(super) fn dropped(&self) -> u64 {
-        self.shared.journal.lock().dropped()
+    /// The newest cursor that a reader of these families may find missing.
+    pub(super) fn dropped_of(&self, families: &[&str]) -> u64 {
+        self.shared.journal.lock().dropped_of(families)
     }
 
     /// Waits until there is an event after `cursor`.
@@ -47,8 +49,11 @@ impl Events {
             return Err(Refusal::new(ErrorCode::CursorGone, message));
         }
         let is_wanted = matcher(scope, query)?;
+        // A page has no gaps, so it reaches back only as far as every family that it asks for does.
+        let families = families_matching(query.types.as_deref().unwrap_or("*"));
         // Both ends are exclusive.
-        let mut range = (after.max(self.dropped()), query.before.unwrap_or(u64::MAX).min(newest + 1));
+        let mut range =
+            (after.max(self.dropped_of(&families)), query.before.unwrap_or(u64::MAX).min(newest + 1));
         let (start, mut events, mut more) = (range.0, Vec::new(), true);
         for _ in 0..MAX_SCANS {
             let most_rows = if events.is_empty() && limit < SCAN_ROWS / 4 { limit * 4 } else { SCAN_ROWS };
@@ -58,7 +63,7 @@ impl Events {
             let decoded: Result<Vec<Event>, _> = decoded.await;
             for event in decoded? {
                 if is_wanted(&event) && events.len() == limit {
-                    return self.unless_dropped(query, start, list(events, range, true, query));
+                    return self.unless_dropped(query, &families, start, list(events, range, true, query));
                 }
                 *(if query.newest_first { &mut range.1 } else { &mut range.0 }) = event.cursor;
                 events.extend(Some(event).filter(&is_wanted));
@@ -68,12 +73,18 @@ impl Events {
                 break;
             }
         }
-        self.unless_dropped(query, start, list(events, range, more, query))
+        self.unless_dropped(query, &families, start, list(events, range, more, query))
     }
 
     /// Call it after reading, since events may be dropped meanwhile. `start` is where the reading began.
-    fn unless_dropped(&self, query: &EventsQuery, start: u64, list: EventList) -> Result<EventList, Refusal> {
-        match (query.after.filter(|after| *after > 0), self.dropped()) {
+    fn unless_dropped(
+        &self,
+        query: &EventsQuery,
+        families: &[&str],
+        start: u64,
+        list: EventList,
+    ) -> Result<EventList, Refusal> {
+        match (query.after.filter(|after| *after > 0), self.dropped_of(families)) {
             (Some(after), dropped) if after < dropped => {
                 let message = format!(
                     "some events after the cursor {after} are no longer kept; read from the oldest that is, with \

@@ -1,14 +1,20 @@
-//! Dropping the oldest events, and the other writes that only time calls for.
+//! Dropping old events, and the other writes that only time calls for.
+//!
+//! When events take too much room, the family that takes the most loses its oldest. So a flood of one kind pushes out
+//! no record of another.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use deltafan_api::{Event, Refusal};
 use tokio::time::sleep;
 
-use super::journal::{Trim, size_of};
+use super::head::{Achievement, Cleanup, Freed, Head};
+use super::journal::EVENTS;
+use super::quotes::{ERASED, QuoteEraser};
+use super::types::family_of;
 use super::{Events, decode};
 use crate::machine::rows;
-use crate::store::Batch;
+use crate::store::{Batch, Table};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const LONGEST_AGE_CHECK_PERIOD: Duration = Duration::from_secs(10 * 60);
@@ -24,54 +30,133 @@ pub(crate) struct Retention {
     pub(crate) size_bytes: u64,
 }
 
+/// Plans one cleanup at a time.
+struct Cleaner<'a> {
+    events: &'a Events,
+    retention: Retention,
+    check_age_at: Instant,
+    eraser: Option<QuoteEraser>,
+}
+
 impl Events {
     /// Runs for good.
     pub(crate) async fn keep_tidy(&self, retention: Retention) {
-        let mut check_age_at = Instant::now();
+        let mut cleaner = Cleaner { events: self, retention, check_age_at: Instant::now(), eraser: None };
         loop {
-            let size_bytes = self.shared.journal.lock().size_bytes();
-            let mut has_trimmed = false;
-            if let Some(size_bytes) = size_bytes
-                && (size_bytes > retention.size_bytes || check_age_at <= Instant::now())
-            {
-                match self.plan_trim(size_bytes, retention).await {
-                    Ok(Some(trim)) => {
-                        self.shared.journal.lock().trim(trim);
-                        has_trimmed = true;
-                    }
-                    Ok(None) => {
-                        check_age_at = Instant::now() + (retention.age / 16).min(LONGEST_AGE_CHECK_PERIOD)
-                    }
-                    Err(error) => tracing::warn!(%error, "cannot drop old events yet"),
-                }
-            }
+            let cleanup = cleaner.plan().await.unwrap_or_else(|error| {
+                tracing::warn!(%error, "cannot clean up events yet");
+                None
+            });
+            let has_cleaned = cleanup.is_some();
             let wants_a_commit = {
                 let mut journal = self.shared.journal.lock();
-                journal.forget_old_windows(Instant::now());
+                match cleanup {
+                    Some(cleanup) => journal.clean(cleanup),
+                    None => journal.forget_old_windows(Instant::now()),
+                }
                 journal.wants_a_commit(Instant::now())
             };
-            if !(wants_a_commit && self.store.commit(Batch::new()).await.is_ok() && has_trimmed) {
+            let has_failed = wants_a_commit && self.store.commit(Batch::new()).await.is_err();
+            if has_failed || !has_cleaned {
                 sleep(PERIOD).await;
             }
         }
     }
+}
 
-    async fn plan_trim(&self, size_bytes: u64, retention: Retention) -> Result<Option<Trim>, Refusal> {
-        let surplus_bytes = match size_bytes.saturating_sub(retention.size_bytes) {
-            0 => 0,
-            over => over + retention.size_bytes / TRIM_FRACTION,
+impl Cleaner<'_> {
+    async fn plan(&mut self) -> Result<Option<Cleanup>, Refusal> {
+        let Some(head) = self.events.shared.journal.lock().settled_head() else { return Ok(None) };
+        if let Some(cleanup) = self.make_room(&head).await? {
+            return Ok(Some(cleanup));
+        }
+        if head.finished_erasure < head.newest_erasure {
+            let eraser = self.eraser.take().unwrap_or_else(|| QuoteEraser::new(head.newest_erasure));
+            let (eraser, cleanup) = eraser.step(self.events).await?;
+            self.eraser = eraser;
+            return Ok(Some(cleanup));
+        }
+        if self.check_age_at > Instant::now() {
+            return Ok(None);
+        }
+        let cleanup = self.trim_oldest(0).await?;
+        if cleanup.is_none() {
+            self.check_age_at = Instant::now() + (self.retention.age / 16).min(LONGEST_AGE_CHECK_PERIOD);
+        }
+        Ok(cleanup)
+    }
+
+    async fn make_room(&self, head: &Head) -> Result<Option<Cleanup>, Refusal> {
+        let limit_bytes = self.retention.size_bytes;
+        if head.size_bytes <= limit_bytes {
+            return Ok(None);
+        }
+        let surplus_bytes = head.size_bytes - limit_bytes + limit_bytes / TRIM_FRACTION;
+        let Some(family) = head.largest_family() else { return self.trim_oldest(surplus_bytes).await };
+        // An unfinished erasure's event must stay, since it tells which quotes are to go.
+        if family == family_of(ERASED) && head.finished_erasure < head.newest_erasure {
+            return self.trim_family(family, head.finished_erasure, surplus_bytes).await;
+        }
+        match self.trim_family(family, head.newest, surplus_bytes).await? {
+            // The family's size has counted rows that could not be read.
+            None => self.trim_oldest(surplus_bytes).await,
+            cleanup => Ok(cleanup),
+        }
+    }
+
+    /// Drops the oldest events of any family: those past their age, and enough others to free `surplus_bytes`.
+    async fn trim_oldest(&self, mut surplus_bytes: u64) -> Result<Option<Cleanup>, Refusal> {
+        let is_young = |event: &Event| {
+            SystemTime::now().duration_since(event.at.0).unwrap_or_default() < self.retention.age
         };
-        let is_old =
-            |event: Event| SystemTime::now().duration_since(event.at.0).is_ok_and(|it| it >= retention.age);
-        let mut trim = Trim { through: 0, size_bytes: 0 };
-        for row in self.scan((self.dropped(), self.newest() + 1), TRIMMED_AT_ONCE, false).await? {
+        let after = self.events.dropped_of(&[]);
+        let mut freed = Vec::new();
+        for row in self.events.scan((after, self.events.newest() + 1), TRIMMED_AT_ONCE, false).await? {
             // A row that cannot be read is of no use, and must not keep those behind it for good.
-            if trim.size_bytes >= surplus_bytes && !decode(&row.value).map_or(true, is_old) {
+            let event: Option<Event> = decode(&row.value).ok();
+            if surplus_bytes == 0 && event.as_ref().is_some_and(is_young) {
                 break;
             }
-            let through = rows::key_number(&row.key).unwrap_or(trim.through);
-            trim = Trim { through, size_bytes: trim.size_bytes + size_of(&row) };
+            let Ok(cursor) = rows::key_number(&row.key) else { continue };
+            let size_bytes = row.value.len() as u64;
+            surplus_bytes = surplus_bytes.saturating_sub(size_bytes);
+            freed.push(Freed { cursor, kind: event.map(|it| it.kind).unwrap_or_default(), size_bytes });
         }
-        Ok((trim.through > 0).then_some(trim))
+        let Some(through) = freed.last().map(|it| it.cursor) else { return Ok(None) };
+        let mut batch = Batch::new();
+        batch.delete_range(Table::Events, EVENTS, rows::number_key(after), rows::number_key(through + 1));
+        Ok(Some(Cleanup { batch, freed, achieves: Achievement::Dropped { family: None, through } }))
+    }
+
+    /// Drops the family's oldest events from the first page that has any. `None` if it has none up to `through`.
+    async fn trim_family(
+        &self,
+        family: &str,
+        through: u64,
+        mut surplus_bytes: u64,
+    ) -> Result<Option<Cleanup>, Refusal> {
+        let mut after = self.events.dropped_of(&[family]);
+        let mut batch = Batch::new();
+        let mut freed = Vec::new();
+        loop {
+            let page = self.events.scan((after, through + 1), TRIMMED_AT_ONCE, false).await?;
+            let Some(last) = page.last().and_then(|row| rows::key_number(&row.key).ok()) else {
+                return Ok(None);
+            };
+            after = last;
+            for row in page {
+                let Ok(Event { cursor, kind, .. }) = decode(&row.value) else { continue };
+                if surplus_bytes > 0 && family_of(&kind) == family {
+                    let size_bytes = row.value.len() as u64;
+                    surplus_bytes = surplus_bytes.saturating_sub(size_bytes);
+                    freed.push(Freed { cursor, kind, size_bytes });
+                    batch.delete(Table::Events, EVENTS, row.key);
+                }
+            }
+            if let Some(through) = freed.last().map(|it| it.cursor) {
+                let achieves = Achievement::Dropped { family: Some(family.to_owned()), through };
+                return Ok(Some(Cleanup { batch, freed, achieves }));
+            }
+        }
     }
 }

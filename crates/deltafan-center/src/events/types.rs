@@ -36,7 +36,23 @@ const TYPES: &[&str] = &[
     "token.revoked",
     "version.published",
     "version.restored",
+    "webhook.gone",
+    "webhook.refused",
 ];
+
+/// What a type has before its dot.
+pub(super) fn family_of(kind: &str) -> &str {
+    kind.split_once('.').map_or(kind, |(family, _)| family)
+}
+
+/// The families that have a type which one of these patterns matches. Commas are between the patterns.
+pub(super) fn families_matching(patterns: &str) -> Vec<&'static str> {
+    let patterns: Vec<_> = patterns.split(',').map(|it| WildMatch::new(it.trim())).collect();
+    let matching = TYPES.iter().filter(|kind| patterns.iter().any(|pattern| pattern.matches(kind)));
+    let mut families: Vec<_> = matching.map(|kind| family_of(kind)).collect();
+    families.dedup();
+    families
+}
 
 pub(crate) fn parse_type_pattern(text: &str) -> Result<String, String> {
     let pattern = WildMatch::new(text.trim());

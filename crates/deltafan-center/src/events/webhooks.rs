@@ -3,6 +3,7 @@
 //! Each webhook is one more reader with a cursor, which is stored once its events are delivered. So nothing is
 //! queued for a slow receiver, and the next active center goes on where this one stopped.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -13,11 +14,15 @@ use deltafan_api::{ErrorCode, Event, EventList, EventsQuery, Refusal};
 use deltafan_server::files;
 use deltafan_server::token::unix_seconds;
 use futures_util::future::join_all;
+use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use reqwest::Url;
 use sha2::{Digest, Sha256};
 use tokio::time::sleep;
 
+use super::size::shorten_details;
+use super::types::families_matching;
+use super::verdict::Verdict;
 use super::{Events, NewEvent, decode};
 use crate::machine::{Scope, rows};
 use crate::metrics::Metrics;
@@ -31,6 +36,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const IDLE_SAVE_PERIOD: Duration = Duration::from_secs(10);
 /// The least that the specification allows.
 const MIN_SECRET_BYTES: usize = 24;
+const REFUSED: &str = "webhook.refused";
 
 /// What the center's flags say of webhooks.
 pub(crate) struct Webhooks {
@@ -83,12 +89,13 @@ impl Webhooks {
     }
 
     async fn follow(&self, events: &Events, center: (&Term, &Metrics), url: &Url, mut cursor: u64) {
+        let families = families_matching(&self.types);
         let mut saved_at = Instant::now();
         loop {
             events.arrival_after(cursor).await;
             let query =
                 EventsQuery { after: Some(cursor), types: Some(self.types.clone()), ..Default::default() };
-            let dropped = events.dropped();
+            let dropped = events.dropped_of(&families);
             let page = if cursor < dropped {
                 tracing::warn!(
                     webhook = origin(url),
@@ -104,7 +111,11 @@ impl Webhooks {
             match page {
                 Ok(page) => {
                     for event in &page.events {
-                        self.deliver(center, url, event).await;
+                        if self.deliver(events, center, url, event).await.is_break() {
+                            // The next center tries once more, from this event on.
+                            return save(events, url, cursor).await;
+                        }
+                        cursor = event.cursor;
                     }
                     cursor = page.next;
                     if !page.events.is_empty() || saved_at.elapsed() >= IDLE_SAVE_PERIOD {
@@ -122,31 +133,63 @@ impl Webhooks {
         }
     }
 
-    /// Tries until the receiver takes the event.
-    async fn deliver(&self, (term, metrics): (&Term, &Metrics), url: &Url, event: &Event) {
-        let (mut pause, mut last_fault) = (FIRST_PAUSE, None);
+    /// Tries until the receiver takes the event or refuses it for good. Breaks if it wants no further event.
+    async fn deliver(
+        &self,
+        events: &Events,
+        center: (&Term, &Metrics),
+        url: &Url,
+        event: &Event,
+    ) -> ControlFlow<()> {
+        let (term, metrics) = center;
+        let mut pause = FIRST_PAUSE;
+        let mut last_fault = None;
         loop {
+            let mut wait = pause;
             // After a pause of the process, another center may be posting later events.
             if term.is_current() {
-                let outcome = self.post(url, event).await;
-                metrics.count_webhook_post(outcome.is_ok());
-                let Err(fault) = outcome else { break };
-                if last_fault.as_ref() != Some(&fault) {
-                    tracing::warn!(webhook = origin(url), fault, "a webhook fails; its events wait");
+                let verdict = self.post(url, event).await;
+                metrics.count_webhook_post(verdict == Verdict::Taken);
+                match verdict {
+                    Verdict::Taken => break,
+                    Verdict::Refused(status) => {
+                        record_refusal(events, url, event, status).await;
+                        return ControlFlow::Continue(());
+                    }
+                    Verdict::Gone => {
+                        record_gone(events, url).await;
+                        return ControlFlow::Break(());
+                    }
+                    Verdict::Failed { cause, retry_after } => {
+                        if last_fault.as_ref() != Some(&cause) {
+                            tracing::warn!(
+                                webhook = origin(url),
+                                fault = cause,
+                                "a webhook fails; its events wait"
+                            );
+                        }
+                        last_fault = Some(cause);
+                        wait = wait.max(retry_after);
+                    }
                 }
-                last_fault = Some(fault);
             }
-            sleep(pause).await;
+            sleep(wait).await;
             pause = (pause * 2).min(LONGEST_PAUSE);
         }
         if last_fault.is_some() {
             tracing::info!(webhook = origin(url), "the webhook works again");
         }
+        ControlFlow::Continue(())
     }
 
-    async fn post(&self, url: &Url, event: &Event) -> Result<(), String> {
-        let inert = Event { text: without_markup(&event.text), ..event.clone() };
-        let body = serde_json::to_string(&inert).map_err(|error| error.to_string())?;
+    async fn post(&self, url: &Url, event: &Event) -> Verdict {
+        let mut inert = Event { text: without_markup(&event.text), ..event.clone() };
+        // An earlier release may have stored a larger one.
+        shorten_details(&mut inert.details);
+        let body = match serde_json::to_string(&inert) {
+            Ok(body) => body,
+            Err(error) => return Verdict::failed(error.to_string()),
+        };
         // A notice of missed events has the cursor of the last of them, so the type is a part of the id.
         let id = format!("{}_{}", event.kind.replace('.', "_"), event.cursor);
         let timestamp = unix_seconds(SystemTime::now());
@@ -159,15 +202,39 @@ impl Webhooks {
         }
         match request.header("webhook-id", id).header("webhook-timestamp", timestamp).body(body).send().await
         {
-            Ok(response) if response.status().is_success() => Ok(()),
-            Ok(response) => Err(format!("it responded with {}", response.status())),
+            Ok(response) => Verdict::of(response.status(), response.headers(), SystemTime::now()),
             Err(error) => {
                 let error = error.without_url();
                 let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
-                Err(causes.last().map(ToString::to_string).unwrap_or_default())
+                Verdict::failed(causes.last().map(ToString::to_string).unwrap_or_default())
             }
         }
     }
+}
+
+/// The record is stored before the webhook's cursor passes the event, or as soon as the store works again.
+async fn record_refusal(events: &Events, url: &Url, refused: &Event, status: StatusCode) {
+    let webhook = origin(url);
+    let Event { cursor, kind, .. } = refused;
+    tracing::warn!(webhook, cursor, kind, %status, "a webhook refused an event, which is passed over");
+    // Recording the refusal of such a record would never end.
+    if kind != REFUSED {
+        let deed = format!(
+            "passed over the event {cursor} ({kind}), which the webhook at {webhook} refused with {status}"
+        );
+        let event = NewEvent::new(REFUSED, deed).with("webhook", webhook).with("status", status.as_u16());
+        _ = events.record(event.with("cursor", cursor).with("type", kind)).await;
+    }
+}
+
+async fn record_gone(events: &Events, url: &Url) {
+    let webhook = origin(url);
+    tracing::warn!(
+        webhook,
+        "a webhook responded with 410 Gone; it gets no more posts until the center restarts"
+    );
+    let deed = format!("stopped posting to the webhook at {webhook}, which responded with 410 Gone");
+    _ = events.record(NewEvent::new("webhook.gone", deed).with("webhook", webhook)).await;
 }
 
 /// If this fails, some events are delivered twice.

@@ -68,6 +68,7 @@ pub use self::link::{Admitted, LinkId};
 pub use self::load::Loader;
 pub(crate) use self::log::LargeValue;
 pub use self::output::{CommitId, Output};
+pub(crate) use self::queries::private_keys::has_private_key;
 pub use self::request::{Idempotency, Read, Reply, Request, RequestId, Response, Scope, Write, Writer};
 pub(crate) use self::restore::RestoreMarker;
 pub use self::rows::LoadError;

@@ -11,6 +11,7 @@
 //! | `Idempotency` | receipt number | a key's hash and its first reply |
 //! | `Expiries` | message number | when it expires |
 //! | `Events` | (no scope) cursor | one event |
+//! | `Events` | (scope `open`) a hash, or a random key | a fold, or a call under way, that is yet to become an event |
 //! | `Restore` | (no scope) empty | when the store was last restored, and the numbers to skip |
 //! | `Webhooks` | (no scope) the hash of a URL | its cursor |
 //! | `Ledger` | page, part | a page's edges, their standings, or their newer answers |

@@ -32,6 +32,9 @@ pub(crate) trait Recorder: Send + Sync {
 
     /// Takes that commit's outcome.
     fn settle(&self, is_durable: bool);
+
+    /// Whether any event that came without a batch has yet to be stored.
+    fn has_waiting(&self) -> bool;
 }
 
 type RecorderCell = Arc<OnceLock<Arc<dyn Recorder>>>;
@@ -70,18 +73,20 @@ impl Term {
     ) -> Self {
         let (writers, closing) = (TaskTracker::new(), ended.child_token());
         let recorder = RecorderCell::default();
-        let queues = Lane::ALL.map(|lane| {
-            let (sender, queue) = mpsc::channel(QUEUED_BATCHES);
+        let (main, main_queue) = mpsc::channel(QUEUED_BATCHES);
+        let (ledger, ledger_queue) = mpsc::channel(QUEUED_BATCHES);
+        for (lane, queue) in [(Lane::Main, main_queue), (Lane::Ledger, ledger_queue)] {
             let writer = Writer {
                 lane,
+                main_lane: main.clone(),
                 recorder: recorder.clone(),
                 backend: backend.clone(),
                 ended: ended.clone(),
                 status: status.clone(),
             };
             writers.spawn(writer.run(queue, closing.clone()));
-            sender
-        });
+        }
+        let queues = [main, ledger];
         writers.close();
         let _end_on_drop = ended.clone().drop_guard();
         let backups = Arc::new(Semaphore::new(MAX_BACKUPS));
@@ -182,6 +187,7 @@ impl Store for Shared {
 /// Commits whatever has queued up on one lane while the commit before was on its way to the disk.
 struct Writer {
     lane: Lane,
+    main_lane: mpsc::Sender<Queued>,
     recorder: RecorderCell,
     backend: Arc<dyn Backend>,
     ended: CancellationToken,
@@ -221,11 +227,26 @@ impl Writer {
         } else {
             Changes::of_batches(batches)
         };
-        let outcome = self.write(changes).await;
+        let outcome = match self.wait_for_events().await {
+            Ok(()) => self.write(changes).await,
+            failure => failure,
+        };
         recorder.inspect(|recorder| recorder.settle(outcome.is_ok()));
         for caller in waiting {
             let _ = caller.send(outcome.clone());
         }
+    }
+
+    /// The ledger's commits cannot carry events. They follow those that wait, so that no crash keeps a change to the
+    /// ledger and loses its event.
+    async fn wait_for_events(&self) -> Result<(), StoreError> {
+        if self.lane == Lane::Main || !self.recorder.get().is_some_and(|recorder| recorder.has_waiting()) {
+            return Ok(());
+        }
+        let (outcome, committed) = oneshot::channel();
+        // If the lane has closed, this drops the sender, and the wait below fails.
+        _ = self.main_lane.send(Queued { batch: Batch::new(), outcome }).await;
+        committed.await.unwrap_or(Err(StoreError::LeaseLost))
     }
 
     async fn write(&self, changes: Changes) -> Result<(), StoreError> {

@@ -131,16 +131,17 @@ pub(in crate::api) async fn get_key(
     let read =
         machine::Request::Read(channel.clone(), Read::Value { key: key.clone(), version: query.version });
     let reply = center.ask(&caller.claims.id, read, Kept::default()).await?;
+    let Reply::Value(value) = reply else { return of_reply(reply).await };
     if center.is_secret(&caller.claims.id, channel).await? {
         // No value leaves before the record of that is durable.
         let event = NewEvent::new("secret.read", format!("read {key:?} of {channel}")).with("key", &key);
         let event = query.version.into_iter().fold(event, NewEvent::of_version);
-        center.events.record(event.by(&caller.actor()).on(channel).paced(Pace::STREAM)).await?;
+        let event = event.about(&(&key, query.version, value.hash())).paced(Pace::REPEATS);
+        center.events.record(event.by(&caller.actor()).on(channel)).await?;
     }
-    let hash = match reply {
-        Reply::Value(Value::InMemory(bytes)) => return Ok(bytes.into_response()),
-        Reply::Value(blob) => blob.hash(),
-        other => return of_reply(other).await,
+    let hash = match value {
+        Value::InMemory(bytes) => return Ok(bytes.into_response()),
+        blob => blob.hash(),
     };
     let hold = center.blobs.hold(channel).for_reading(hash).await;
     let gone = || {

@@ -99,12 +99,14 @@ pub(in crate::api) async fn forget(
 ) -> ApiResult {
     let Upload { body, kept, .. } = api.uploads.json(&caller, request, SizeLimit::BULK).await?;
     let forget = async move {
-        let event = event_of_forgetting(&body);
-        let reply = caller.center.forget(&caller.claims.id, body, kept).await?;
-        if let Reply::Forgotten(Forgotten { edges }) = reply {
-            _ = caller.center.events.record(event.with("forgotten", edges).by(&caller.actor())).await;
-        }
-        Ok(reply)
+        let event = event_of_forgetting(&body).by(&caller.actor());
+        let attempt = event.clone();
+        let call = caller.center.forget(&caller.claims.id, body, kept);
+        let describe = |reply: &Reply| match reply {
+            Reply::Forgotten(Forgotten { edges }) => Some(event.with("forgotten", edges)),
+            _ => None,
+        };
+        caller.center.events.record_around(attempt, call, describe).await
     };
     of_reply(to_its_end(forget).await?).await
 }

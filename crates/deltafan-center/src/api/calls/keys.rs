@@ -1,6 +1,7 @@
 //! The signing keys, and the backup that holds them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -17,6 +18,8 @@ use crate::api::openapi::RawBytes;
 use crate::api::response::ApiResult;
 use crate::api::upload::SizeLimit;
 use crate::events::NewEvent;
+
+const BACKUP_EVENT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Gives the public keys that check updates.
 #[utoipa::path(get, path = "/v1/keys", tag = "keys",
@@ -70,7 +73,8 @@ pub(in crate::api) async fn retire(
 pub(in crate::api) async fn backup(caller: Caller<Admin>, _: NoQuery) -> ApiResult {
     let pieces = caller.center.term.backup().await.map_err(Refusal::from)?;
     tracing::info!(by = caller.author(), "sending a backup");
-    // A backup must work on a full disk, so it does not depend on its event.
-    caller.center.events.note(NewEvent::new("backup.taken", "took a backup").by(&caller.actor()));
+    // A backup holds every secret, so its event goes first. But it must also work on a store that takes no writes.
+    let event = NewEvent::new("backup.taken", "took a backup").by(&caller.actor());
+    _ = tokio::time::timeout(BACKUP_EVENT_PATIENCE, caller.center.events.record(event)).await;
     Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(pieces)).into_response())
 }

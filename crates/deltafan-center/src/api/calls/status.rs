@@ -81,15 +81,20 @@ pub(in crate::api) async fn retry(
     let retry = async move {
         let (center, channel) = (&caller.center, &caller.channel);
         let request = machine::Request::Read(channel.clone(), Read::Retry(query.clone()));
-        let reply = center.ask(&caller.claims.id, request, Kept::default()).await?;
-        if let Reply::Retried(Retried { version, retried, .. }) = &reply {
+        let call = center.ask(&caller.claims.id, request, Kept::default());
+        let event = |deed| {
+            NewEvent::new("edges.retried", deed).by(&caller.actor()).on(channel).with("selection", &query)
+        };
+        let describe = |reply: &Reply| {
+            let Reply::Retried(Retried { version, retried, .. }) = reply else { return None };
             let deed =
                 format!("asked {} to try version {version} of {channel} again", counted(*retried, "edge"));
-            let event =
-                NewEvent::new("edges.retried", deed).by(&caller.actor()).on(channel).of_version(*version);
-            _ = center.events.record(event.with("retried", retried).with("selection", query)).await;
-        }
-        Ok(reply)
+            Some(event(deed).of_version(*version).with("retried", retried))
+        };
+        center
+            .events
+            .record_around(event(format!("asked edges to try {channel} again")), call, describe)
+            .await
     };
     of_reply(to_its_end(retry).await?).await
 }

@@ -96,7 +96,8 @@ pub(super) fn of_record(
             changed.map(|(name, value)| (name.clone(), value.clone())).collect();
         let told: Vec<_> = changed.iter().map(|(name, value)| format!("{name}={value}")).collect();
         let deed = format!("changed the settings of {channel}: {}", told.join(", "));
-        events.push(NewEvent::new("channel.configured", deed).with("settings", changed).paced(Pace::STREAM));
+        let event = NewEvent::new("channel.configured", deed).about(&changed).paced(Pace::STREAM);
+        events.push(event.with("settings", changed));
     }
     events
 }

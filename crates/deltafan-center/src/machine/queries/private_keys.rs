@@ -19,7 +19,7 @@ const MARKS: [&str; 9] = [
 /// So does each of these pairs: a JSON Web Key, private or symmetric, and WireGuard's configuration.
 const PAIRS: [[&str; 2]; 3] = [["\"kty\"", "\"d\""], ["\"kty\"", "\"k\""], ["[Interface]", "PrivateKey"]];
 
-pub(in crate::machine) fn has_private_key(text: &str) -> bool {
+pub(crate) fn has_private_key(text: &str) -> bool {
     let has = |mark: &&str| text.contains(mark);
     MARKS.iter().any(has) || PAIRS.iter().any(|pair| pair.iter().all(has))
 }
