@@ -129,6 +129,9 @@ pub struct WaveProgress {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schema(value_type = Vec<schema::Name>)]
     pub waiting_for: Vec<EdgeId>,
+    /// True while it lacks only successors for ephemeral edges that vanished at the channel's usual rate.
+    #[serde(default)]
+    pub waits_for_new_edges: bool,
     /// The bake time left, while it bakes.
     pub bake_left_seconds: Option<f64>,
 }

@@ -121,6 +121,7 @@ export interface WaveProgress {
   asleep: number;
   /** The first of the `asleep`, while the wave lacks nobody else. */
   waiting_for?: string[];
+  waits_for_new_edges: boolean;
   aborted: boolean;
   bake_left_seconds: number | null;
 }

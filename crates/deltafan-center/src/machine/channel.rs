@@ -14,7 +14,9 @@ use super::feed::{Feed, Supply};
 use super::fetch::Fetch;
 use super::gauges::Footprint;
 use super::job::ChannelWork;
-use super::ledger::{Book, EntryId, Selection, Shard, Snapshot, Source, Terms, Trust};
+use super::ledger::{
+    Book, EntryId, Fate, Messages, Selection, Shard, Snapshot, Source, Target, Terms, Trust,
+};
 use super::link::LinkId;
 use super::log::recovery::{bad_fetch, unlock};
 use super::log::{Adopted, Drafting, Edit, Log, Safeguards, Step, StoredLog, Task};
@@ -171,7 +173,13 @@ impl Channel {
     pub(super) fn footprint(&self, context: &Context) -> Footprint {
         let (record, exists, aged) = (self.log.record(), self.log.durable().head.exists(), self.aging.aged());
         let book = context.ledger.book(self.name()).filter(|_| exists && !aged.is_zero());
-        let counts = book.map(|book| book.entries().counts(record.target(aged))).unwrap_or_default();
+        // An edge is up to date if it has that version or any later one, and has run the messages that still can be.
+        let is_runnable = |messages: &Messages| messages.fate == Fate::Live;
+        let target = || Target {
+            messages: self.log.durable().target(aged).messages.filter(is_runnable),
+            ..record.target(aged)
+        };
+        let counts = book.map(|book| book.entries().counts(target())).unwrap_or_default();
         let stored = self.log.is_stored();
         Footprint {
             token: if stored { record.creator.clone() } else { self.feed.asked_by().cloned() },

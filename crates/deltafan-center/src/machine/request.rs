@@ -215,8 +215,9 @@ impl Reply {
             | Self::PrefixStatus(_)
             | Self::Edge(_)
             | Self::EdgeSearch(_) => Some(Shown::AnyChannel),
-            // A rollout stores for itself how many edges its waves began with.
-            Self::Rollout(_) | Self::DryRun(_) | Self::Audit(_) | Self::Retried(_) => None,
+            Self::Rollout(rollout) => Some(Shown::Channel(&rollout.channel)),
+            Self::Published(published) if published.rolling_out => Some(Shown::Channel(&published.channel)),
+            Self::DryRun(_) | Self::Audit(_) | Self::Retried(_) => None,
             Self::Published(_)
             | Self::Settings(_)
             | Self::IsSecret(_)

@@ -49,7 +49,7 @@ pub(super) fn ack(
         |before: &Standing| undone_by.is_some_and(|by| by <= before.answers.applied());
     let changes_past = |before: &Standing| {
         let applied = before.answers.applied();
-        let is_news = Some(applied) < newest_rollback
+        let is_news = Some(applied.max(before.listed_from)) < newest_rollback
             || is_after_its_rollback(before)
             || (has_verdicts && applied != version);
         let mut answers = before.answers;

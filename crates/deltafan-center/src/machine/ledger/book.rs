@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use deltafan_core::{ChannelName, Version};
+use deltafan_core::{ChannelName, Presence, Version};
 use deltafan_link::{Announcement, Slots};
 use deltafan_server::quota::Full;
 
@@ -194,8 +194,10 @@ impl Book {
         }
         let Some(entry) = self.entries.get(id) else { return };
         let is_held = terms.head.waves.is_some() && entry.standing.place_in(terms.head.version).is_none();
+        let has_slept = entry.standing.is_offline() && entry.standing.presence != Presence::Steady;
         let listed_until = match contact {
             Contact::Online | Contact::Lost => Version::ZERO,
+            _ if has_slept => entry.standing.listed_until,
             _ if is_held => terms.head.stable,
             _ => terms.head.version,
         };

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use deltafan_api::EdgeState;
+use deltafan_core::results::MessageOutcome;
 use deltafan_core::{Labels, Region, Version};
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,7 @@ use super::judgement::Judgement;
 use super::past::Numbers;
 use super::selection::Selection;
 use super::standing::WavePlace;
+use super::target::Target;
 
 /// Past this many records, the older half loses its detail.
 const MAX_RECORDS: usize = 1024;
@@ -37,12 +39,13 @@ pub(super) enum Remains {
 
 impl Remains {
     /// `None` for an edge that is off the list.
-    pub(super) fn judgement(self) -> Option<Judgement> {
-        match self {
-            Self::Left => None,
-            Self::Unconfirmed => Some(Judgement { state: EdgeState::Offline, ..Judgement::FAILED }),
-            Self::Failed => Some(Judgement::FAILED),
-        }
+    pub(super) fn judgement(self, target: Target) -> Option<Judgement> {
+        let (state, outcome) = match self {
+            Self::Left => return None,
+            Self::Unconfirmed => (EdgeState::Offline, MessageOutcome::Unknown),
+            Self::Failed => (EdgeState::Failed, MessageOutcome::Failed),
+        };
+        Some(Judgement { state, outcome: target.messages.map(|_| outcome), ..Judgement::FAILED })
     }
 }
 

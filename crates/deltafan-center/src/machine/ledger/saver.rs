@@ -112,12 +112,9 @@ impl Saver {
 
     /// Drops the response to a read whose caller has gone.
     pub(super) fn cancel(&mut self, id: RequestId) {
-        let is_to_a_read =
-            |response: &Response| response.as_ref().is_ok_and(|reply| reply.shown_edges().is_some());
-        for held in self.round.iter_mut().map(|round| &mut round.held).chain([&mut self.held]) {
-            if held.get(&id).is_some_and(is_to_a_read) {
-                held.remove(&id);
-            }
+        self.held.remove(&id);
+        if let Some(round) = &mut self.round {
+            round.held.remove(&id);
         }
     }
 

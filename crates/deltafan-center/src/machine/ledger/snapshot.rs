@@ -65,8 +65,8 @@ struct Alike<'a> {
 }
 
 impl<'a> Alike<'a> {
-    fn departed(record: &'a Record, edges: u64) -> Self {
-        Self { region: Some(&record.region), judgement: record.remains.judgement(), edges }
+    fn departed(record: &'a Record, edges: u64, target: Target) -> Self {
+        Self { region: Some(&record.region), judgement: record.remains.judgement(target), edges }
     }
 
     fn add_to(&self, counts: &mut Counts) {
@@ -95,7 +95,7 @@ impl Entries {
 
         let everyone = Selection::default();
         for (record, edges) in self.departed().into_iter().flat_map(|it| it.of(target.version, &everyone)) {
-            Alike::departed(record, edges).add_to(&mut counts);
+            Alike::departed(record, edges, target).add_to(&mut counts);
         }
         counts.summed()
     }
@@ -206,9 +206,16 @@ impl Snapshot {
         Prospect { counts: prospect.counts.summed(), ..prospect }
     }
 
-    /// How many of the selected edges have left the list.
-    pub(crate) fn left(&self, target: Target) -> u64 {
-        self.departed(target).filter(|alike| alike.judgement.is_none()).map(|alike| alike.edges).sum()
+    /// Adds the outcomes of the selected edges that no longer have entries, and returns how many have left the list.
+    pub(crate) fn count_departed(&self, target: Target, counts: &mut MessageCounts) -> u64 {
+        let mut left = 0;
+        for alike in self.departed(target) {
+            match alike.judgement.and_then(|judgement| judgement.outcome) {
+                Some(outcome) => *counts.of_mut(outcome) += alike.edges,
+                None => left += alike.edges,
+            }
+        }
+        left
     }
 
     /// Whether [`Snapshot::absent`] may find any.
@@ -250,7 +257,7 @@ impl Snapshot {
     fn departed(&self, target: Target) -> impl Iterator<Item = Alike<'_>> {
         let records =
             self.entries.departed().into_iter().flat_map(move |it| it.of(target.version, &self.selection));
-        records.map(|(record, edges)| Alike::departed(record, edges))
+        records.map(move |(record, edges)| Alike::departed(record, edges, target))
     }
 
     fn unknown(&self) -> BTreeSet<&EdgeId> {

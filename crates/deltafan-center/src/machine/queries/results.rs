@@ -31,7 +31,7 @@ pub(super) fn list(
             outcome,
             output: entry.output(target).map(str::to_owned),
         };
-        let left = edges.left(target);
+        let left = edges.count_departed(target, &mut counts);
         let edges = listed.into_iter().map(describe).collect();
         Ok(Reply::Results(MessageResults { channel, number, counts, left, edges, next }))
     }))

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use deltafan_api::{Plan, WaveState};
 
+use super::churn::Excuse;
 use super::tally::{Tally, reaches};
 use crate::machine::time::Now;
 
@@ -41,12 +42,17 @@ pub(super) struct Gate {
     phase: Phase,
     /// The end of the bake, or else the phase's timeout. `None` while the wave lacks only absent edges.
     ends_at: Option<Instant>,
+    /// The wave's tally as its newest bake began.
+    before_bake: Tally,
+    /// Once a bake has had to be repeated, when to stop repeating it.
+    gives_up_baking_at: Option<Instant>,
 }
 
 /// Fails a wave in which so many edges have failed that its gate is out of reach, whoever else may wake.
 pub(super) fn check_reach(plan: &Plan, wave: usize, tally: &Tally) -> Option<Decision> {
     let rejected = tally.rejected;
-    let edges = tally.listed() + tally.absent;
+    // Pods that acked and have since been replaced must not leave the few that failed as a larger share.
+    let edges = tally.admitted().max(tally.listed() + tally.absent);
     (!reaches(edges - rejected, edges, plan.gate)).then(|| {
         Decision::Fail(format!(
             "{rejected} of the {edges} edges in wave {} failed, which puts its gate of {}% out of reach",
@@ -55,12 +61,12 @@ pub(super) fn check_reach(plan: &Plan, wave: usize, tally: &Tally) -> Option<Dec
     })
 }
 
-/// `usual_losses` of the edges that have vanished do not count against the wave.
-fn outlook(plan: &Plan, tally: &Tally, usual_losses: u64) -> Outlook {
-    let excused = tally.vanished.min(usual_losses);
+fn outlook(plan: &Plan, wave: usize, tally: &Tally, excuse: Excuse) -> Outlook {
+    let excused = tally.vanished.min(excuse.vanished);
     let meets_gate = |confirmed| reaches(confirmed, tally.listed() - excused, plan.gate);
-    // A wave that nobody was ever in has nothing to show. Any other needs at least one confirmation.
-    let admitted = tally.admitted().max(u64::from(tally.listed() + tally.left > 0));
+    // A later wave whose edges all went before any was online has nothing to show, like one that is skipped.
+    let needs_one = wave == 0 || tally.listed() + tally.left > 0;
+    let admitted = tally.admitted().max(u64::from(needs_one));
     let has_quorum = |confirmed| reaches(confirmed, admitted, plan.gate.min(QUORUM));
 
     let once_awake = tally.confirmed + tally.asleep;
@@ -75,7 +81,8 @@ fn outlook(plan: &Plan, tally: &Tally, usual_losses: u64) -> Outlook {
 
 impl Gate {
     pub(super) fn new(plan: &Plan, now: Now) -> Self {
-        Self { phase: Phase::Acking, ends_at: Some(now.after(plan.timeout)) }
+        let ends_at = Some(now.after(plan.timeout));
+        Self { phase: Phase::Acking, ends_at, before_bake: Tally::default(), gives_up_baking_at: None }
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -111,27 +118,55 @@ impl Gate {
         plan: &Plan,
         wave: usize,
         tally: &Tally,
-        usual_losses: u64,
+        excuse: Excuse,
         send_mark: impl FnOnce() -> u64,
         now: Now,
     ) -> Option<Decision> {
-        let outlook = outlook(plan, tally, usual_losses);
-        if self.phase == Phase::Acking && outlook == Outlook::Met {
-            *self = Self { phase: Phase::Baking, ends_at: Some(now.after(plan.bake)) };
+        let outlook = outlook(plan, wave, tally, excuse);
+        if outlook == Outlook::Met && self.phase == Phase::Acking {
+            self.begin_bake(plan, tally, now);
+        } else if outlook == Outlook::Met
+            && self.mark().is_some()
+            && self.has_turned_over(tally)
+            && !excuse.turnover
+        {
+            // The edges that confirm now came too late to show that they last, so they get a bake of their own.
+            if *self.gives_up_baking_at.get_or_insert(now.after(plan.timeout)) <= now.instant {
+                let wave = &plan.waves[wave];
+                return Some(Decision::Fail(format!(
+                    "most edges of wave {wave} were replaced in each of its bakes"
+                )));
+            }
+            self.begin_bake(plan, tally, now);
         }
         if self.phase == Phase::Baking {
             if now.has_reached(self.ends_at) {
-                let phase = Phase::Verifying { mark: send_mark() };
-                *self = Self { phase, ends_at: Some(now.after(plan.timeout)) };
+                self.phase = Phase::Verifying { mark: send_mark() };
+                self.ends_at = Some(now.after(plan.timeout));
             }
             return None;
         }
         match outlook {
             Outlook::Met => return Some(Decision::Pass),
-            Outlook::LacksOnlyTheAbsent => self.ends_at = None,
+            Outlook::LacksOnlyTheAbsent => {
+                self.ends_at = None;
+                self.gives_up_baking_at = None;
+            }
             Outlook::Lacking => _ = self.ends_at.get_or_insert(now.after(plan.timeout)),
         }
         now.has_reached(self.ends_at).then(|| Decision::Fail(self.describe_timeout(plan, wave, tally)))
+    }
+
+    fn begin_bake(&mut self, plan: &Plan, tally: &Tally, now: Now) {
+        self.phase = Phase::Baking;
+        self.ends_at = Some(now.after(plan.bake));
+        self.before_bake = *tally;
+    }
+
+    /// Whether over half as many edges have gone since the bake began as it had ephemeral ones.
+    fn has_turned_over(&self, tally: &Tally) -> bool {
+        let before = &self.before_bake;
+        before.ephemeral > 0 && 2 * tally.gone().saturating_sub(before.gone()) > before.ephemeral
     }
 
     fn describe_timeout(&self, plan: &Plan, wave: usize, tally: &Tally) -> String {
@@ -183,11 +218,17 @@ mod tests {
             (32, 94, WaveState::Verifying, None),
             (33, 95, WaveState::Verifying, Some(Decision::Pass)),
         ] {
-            assert_eq!(gate.step(&plan(), 0, &with(confirmed), 0, || 7, at(seconds)), decision);
+            assert_eq!(
+                gate.step(&plan(), 0, &with(confirmed), Excuse::default(), || 7, at(seconds)),
+                decision
+            );
             assert_eq!(gate.wave_state(), state);
         }
         assert_eq!(gate.mark(), Some(7));
-        assert!(matches!(gate.step(&plan(), 0, &with(0), 0, || 8, at(332)), Some(Decision::Fail(_))));
+        assert!(matches!(
+            gate.step(&plan(), 0, &with(0), Excuse::default(), || 8, at(332)),
+            Some(Decision::Fail(_))
+        ));
 
         let rejecting = |rejected| Tally { rejected, silent: 100 - rejected, ..Tally::default() };
         assert_eq!(
@@ -222,8 +263,13 @@ mod tests {
                 Outlook::Lacking,
             ),
             (Tally { left: 4, ..none }, 0, Outlook::Lacking),
+            (none, 0, Outlook::Lacking),
         ] {
-            assert_eq!(outlook(&plan(), &tally, usual_losses), expected, "{tally:?}");
+            assert_eq!(
+                outlook(&plan(), 0, &tally, Excuse { vanished: usual_losses, turnover: false }),
+                expected,
+                "{tally:?}"
+            );
         }
     }
 }

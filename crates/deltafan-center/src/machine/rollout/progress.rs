@@ -38,6 +38,7 @@ pub(crate) fn describe(
         if let Some(present) = waves.get_mut(rollout.wave()) {
             if is_waiting {
                 present.waiting_for = sleepers(&rollout, mark, &edges);
+                present.waits_for_new_edges = present.waiting_for.is_empty();
             }
             if rollout.state == RolloutState::RolledBack {
                 // The first few nacks end a rollout, and the other canaries' are still on their way then.
@@ -85,6 +86,7 @@ fn describe_waves(rollout: &Rollout, gate: Option<&Gate>, edges: &Snapshot, now:
             left: figures.left,
             asleep: figures.asleep,
             waiting_for: Vec::new(),
+            waits_for_new_edges: false,
             bake_left_seconds: gate.and_then(|gate| gate.bake_left(now)).map(|left| left.as_secs_f64()),
         }
     };

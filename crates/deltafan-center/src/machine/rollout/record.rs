@@ -9,7 +9,7 @@ use deltafan_core::{Admission, ChannelName, EdgeId, Labels, Position, Region, Ve
 use serde::{Deserialize, Serialize};
 
 use super::audience::{Audience, check_plan};
-use super::churn::vanishing_rate;
+use super::churn::Churn;
 use super::tally::{Tally, is_out_of_touch, tally};
 use crate::machine::ledger::{Entries, Snapshot, Target, WaveRules};
 use crate::machine::time::WallMs;
@@ -30,9 +30,8 @@ pub(crate) struct Rollout {
     /// Why edges had failed, when it was paused or ended.
     reasons: Vec<Reason>,
     pub(super) rollback_version: Option<Version>,
-    /// The share of the channel's ephemeral edges that was vanishing in each second, before it began.
     #[serde(default)]
-    pub(super) vanishing_rate: f64,
+    pub(super) churn: Churn,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -74,7 +73,7 @@ impl Figures {
     fn of(tally: &Tally) -> Self {
         let failed = tally.rejected + tally.away + tally.vanished;
         Self {
-            edges: tally.listed(),
+            edges: tally.listed() + tally.missing,
             acked: tally.acked.min(tally.listed() - failed),
             rejected: tally.rejected,
             away: tally.away + tally.vanished,
@@ -122,6 +121,7 @@ impl Rollout {
     ) -> Result<Self, Refusal> {
         check_plan(channel, &plan, stable.is_some(), edges)?;
         let stable = stable.unwrap_or_default();
+        let churn = Churn::before(edges.entries(), stable.version, plan.bake, ephemeral_memory, now);
         let mut rollout = Self {
             version,
             stable,
@@ -133,7 +133,7 @@ impl Rollout {
             reason: None,
             reasons: Vec::new(),
             rollback_version: None,
-            vanishing_rate: vanishing_rate(edges.entries(), stable.version, ephemeral_memory, now),
+            churn,
         };
         rollout.open_next_wave(channel, edges, now);
         Ok(rollout)
@@ -263,9 +263,8 @@ impl Rollout {
         let mut tallies = tally(entries, self.version, self.waves.len(), mark);
         for (tally, wave) in tallies.iter_mut().zip(&self.waves) {
             tally.ephemeral_at_first = wave.ephemeral_at_first;
-            // The ledger may not have placed all that the wave opened with, or may have lost some in a crash.
             let ever_listed = wave.figures.edges + wave.figures.left;
-            tally.silent += ever_listed.saturating_sub(tally.listed() + tally.left);
+            tally.missing = ever_listed.saturating_sub(tally.listed() + tally.left);
         }
         tallies
     }

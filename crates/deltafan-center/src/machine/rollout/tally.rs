@@ -57,6 +57,9 @@ pub(super) struct Tally {
     pub(super) ephemeral: u64,
     /// Those that have left the list. They have no part.
     pub(super) left: u64,
+    /// Those that the wave opened with and the ledger does not show: it has yet to place them, they went in the
+    /// moment before it could, or a crash has lost them.
+    pub(super) missing: u64,
     /// How many ephemeral edges the wave opened with.
     pub(super) ephemeral_at_first: u64,
 }
@@ -71,7 +74,12 @@ impl Tally {
     /// which makes them stop cannot shrink its wave.
     pub(super) fn admitted(&self) -> u64 {
         let lasting = self.listed() - self.ephemeral - self.vanished;
-        self.absent + lasting + self.ephemeral_at_first
+        self.absent + lasting + self.ephemeral_at_first.max(self.missing)
+    }
+
+    /// The edges that have left the list or have vanished.
+    pub(super) fn gone(&self) -> u64 {
+        self.left + self.vanished
     }
 
     fn add(&mut self, part: Part, standing: &Standing, version: Version, edges: u64) {
@@ -84,7 +92,7 @@ impl Tally {
             Part::Away => &mut self.away,
             Part::Vanished => &mut self.vanished,
         } += edges;
-        if standing.answers.applied() >= version {
+        if standing.answers.applied() >= version && !standing.is_duplicate {
             self.acked += edges;
         }
         if standing.is_ephemeral() && !matches!(part, Part::Absent | Part::Vanished) {

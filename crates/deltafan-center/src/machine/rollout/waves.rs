@@ -38,7 +38,7 @@ impl Waves {
         Self {
             gate: (rollout.state == RolloutState::Running).then(|| Gate::new(&rollout.plan, now)),
             decision: None,
-            usual_losses: UsualLosses::new(rollout.vanishing_rate, now.wall_ms().since(opened_at)),
+            usual_losses: UsualLosses::new(rollout.churn, now.wall_ms().since(opened_at)),
             placing: Pass::start(),
             probing: Pass::default(),
             reprobe_pause: FIRST_REPROBE_PAUSE,
@@ -101,7 +101,7 @@ impl Waves {
         let wave = rollout.wave();
         let was_verifying = gate.mark().is_some();
         self.usual_losses.note(tallies[wave].ephemeral, now.instant);
-        self.decision = gate.step(plan, wave, &tallies[wave], self.usual_losses.most(), send_mark, now);
+        self.decision = gate.step(plan, wave, &tallies[wave], self.usual_losses.excuse(), send_mark, now);
         if gate.mark().is_none() {
             self.wake_at = None;
             self.reprobe_pause = FIRST_REPROBE_PAUSE;

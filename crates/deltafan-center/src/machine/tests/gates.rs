@@ -160,6 +160,68 @@ fn a_rollout_that_the_first_nack_ended_shows_the_later_ones_too() {
     assert_eq!((ended.waves[0].failed, reasons), (3, vec![("no such file", 2), ("syntax", 1)]));
 }
 
+#[test]
+fn pods_that_are_replaced_in_the_bake_get_another_and_fail_if_none_outlives_one() {
+    for (replacements, state, wave) in [(1, RolloutState::Running, 1), (100, RolloutState::RolledBack, 0)] {
+        let mut bench = fleet_of(Presence::Ephemeral, 10);
+        let mut canaries = bench.join(0, "canary", 4, "env=canary");
+        bench.publish(with_plan("2", plan("env=canary,100%"))).unwrap();
+        for round in 0..30 {
+            if round <= 2 {
+                assert_eq!(rollout(&mut bench).wave, 0, "no pod has lived through a bake yet");
+            }
+            if rollout(&mut bench).wave == 1 {
+                break;
+            }
+            bench.ack(0, 2, canaries.clone());
+            bench.pass(seconds(20));
+            if round < replacements {
+                bench.say_goodbye(0, canaries);
+                canaries = bench.join(0, &format!("pod{round}-"), 4, "env=canary");
+                bench.ack(0, 2, canaries.clone());
+            }
+        }
+        let ended = rollout(&mut bench);
+        assert_eq!((ended.state, ended.wave), (state, wave), "{ended:?}");
+    }
+}
+
+#[test]
+fn a_first_wave_does_not_pass_because_its_sleepers_are_forgotten() {
+    let mut bench = fleet_of(Presence::Intermittent, 3);
+    let canary = bench.join(0, "canary", 1, "env=canary");
+    bench.leave(0, canary);
+    bench.publish(with_plan("2", plan("env=canary,100%"))).unwrap();
+    bench.pass(seconds(31 * 24 * 60 * 60));
+    let ended = rollout(&mut bench);
+    assert_eq!((ended.state, ended.exposed), (RolloutState::RolledBack, 0));
+}
+
+#[test]
+fn pods_that_stop_after_their_wave_has_passed_do_not_fail_it() {
+    let mut bench = fleet_of(Presence::Ephemeral, 10);
+    let canaries = bench.join(0, "canary", 20, "env=canary");
+    bench.publish(with_plan("2", plan("env=canary,100%"))).unwrap();
+    bench.nack(0, 2, "disk full", [canaries[0]]);
+    pass_wave(&mut bench);
+    bench.say_goodbye(0, canaries[1..5].to_vec());
+    let going_on = rollout(&mut bench);
+    assert_eq!((going_on.state, going_on.wave), (RolloutState::Running, 1));
+}
+
+#[test]
+fn a_canary_that_goes_while_its_wave_is_being_stored_is_not_waited_for() {
+    let mut bench = fleet_of(Presence::Ephemeral, 10);
+    let canaries = bench.join(0, "canary", 4, "env=canary");
+    bench.holds_commits = true;
+    bench.start_write(Write::Publish(with_plan("2", plan("env=canary,100%"))));
+    bench.say_goodbye(0, [canaries[0]]);
+    bench.holds_commits = false;
+    bench.run();
+    pass_wave(&mut bench);
+    assert_eq!(rollout(&mut bench).wave, 1);
+}
+
 /// A hundred pods that live 300 s each, and never say goodbye. Each that goes is replaced at once.
 struct Pods {
     bench: Bench,
@@ -224,8 +286,8 @@ fn a_good_version_passes_through_pods_that_vanish_at_their_usual_rate() {
 #[test]
 fn a_version_that_kills_those_pods_is_still_stopped_in_its_first_wave() {
     for seed in 0..5 {
-        for kills_after in [0, 5, 20] {
-            let ended = Pods::churning(seed).roll_out("10%,100%", Some(kills_after));
+        for (waves, kills_after) in [("10%,100%", 0), ("10%,100%", 5), ("10%,100%", 20), ("1%,100%", 20)] {
+            let ended = Pods::churning(seed).roll_out(waves, Some(kills_after));
             assert_eq!(
                 (ended.state, ended.wave),
                 (RolloutState::RolledBack, 0),

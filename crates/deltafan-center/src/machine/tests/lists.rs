@@ -374,3 +374,14 @@ fn one_edge_has_entries_on_a_few_hundred_names_that_are_no_channel_at_most() {
     }
     assert_eq!(refusals(&bench), 300 - 256 + 1);
 }
+
+#[test]
+fn the_timer_puts_a_device_on_no_list_that_it_slept_through() {
+    let mut bench = fleet_of(Presence::Intermittent, 2);
+    bench.leave(0, [1]);
+    bench.put("a", "2");
+    bench.ack(0, 2, [0]);
+    bench.pass(seconds(31 * DAY));
+    let status = wait_for(&mut bench, 2);
+    assert_eq!((status.reached, status.counts.total), (Some(true), 1));
+}

@@ -224,9 +224,11 @@ fn a_plain_ack_runs_messages_only_on_a_stock_client() {
         };
         bench.report(0, |report| report.announced.push(announcement));
     }
-    send(&mut bench, seconds(60)).unwrap();
+    send(&mut bench, seconds(3600)).unwrap();
     bench.ack(0, 1, 0..3);
     assert_eq!((outcomes(&mut bench, 1), bench.counts()[0]), (vec![Ran, Pending, Pending], 1));
+    bench.pass(bench.settings.ack_rate_age);
+    assert_eq!(bench.center.gauges().edges_behind, 2);
 }
 
 #[test]
@@ -242,6 +244,8 @@ fn a_message_that_failed_on_a_pod_does_not_pass_once_the_pod_is_gone() {
     bench.leave(0, [1]);
     bench.pass(seconds(2 * 60 * 60));
     assert_eq!(outcomes(&mut bench, 2), [Ran], "the pod's entry is gone");
+    let counts = reply!(Results, bench.read(Read::Results(2, ResultsQuery::default()))).counts;
+    assert_eq!((counts.ran, counts.failed), (1, 1));
     let waits = [1, 2, 3].map(|number| wait_for_message(&mut bench, number));
     assert_eq!(waits.map(|wait| bench.reached(wait)), [true, false, true].map(Some));
 }

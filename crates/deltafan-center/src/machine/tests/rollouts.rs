@@ -176,7 +176,7 @@ fn after_a_crash_of_the_center_the_wave_bakes_again_and_can_still_roll_back() {
 }
 
 #[test]
-fn canaries_that_a_crash_took_from_the_ledger_still_count_against_the_gate() {
+fn canaries_that_went_in_a_crash_of_the_center_still_count_against_the_gate() {
     let (mut bench, canaries) = started(100, plan("5%,100%"));
     bench.restart();
     bench.relays[0].online.retain(|slot| !canaries[1..].contains(slot));

@@ -80,6 +80,9 @@ pub(super) fn headline(rollout: &Rollout) -> String {
 
 /// `None` unless the wave lacks only edges that cannot answer yet.
 fn whom_it_waits_for(wave: &WaveProgress) -> Option<String> {
+    if wave.waits_for_new_edges {
+        return Some("waits for new edges to take the place of those that vanished".to_owned());
+    }
     if wave.waiting_for.is_empty() {
         return None;
     }
