@@ -1,12 +1,9 @@
-//! Checking YAML from a parser's events, without building a document or expanding an alias.
-//!
-//! There are two parsers. Saphyr judges every value that it can. But it holds all of a `[…]` or `{…}` in memory, at 200
-//! times its size, until it knows whether that is a key. So a value with a very large one goes to Granit, which looks
-//! only a little way ahead. Granit does not judge all values, because it refuses some that readers take, such as `[>, <]`.
+//! Checking YAML from its parser's events, without building a document or expanding an alias.
 
 use std::borrow::Cow;
-use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
+
+use granit_parser::{BufferedInput, Event, Marker, Parser, ScalarStyle, options};
 
 use super::syntax::Fault;
 
@@ -15,24 +12,13 @@ const MAX_DEPTH: usize = 128;
 const MAX_ALIASED_BYTES: u64 = 64 << 20;
 /// What each node costs such a reader, besides its text.
 const NODE_BYTES: u64 = 64;
-/// Both parsers' anchor id for a node that has none.
+/// The parser's anchor id for a node that has none.
 const NO_ANCHOR: usize = 0;
-/// How much punctuation Saphyr may read between two events. It takes some to make a token, so this bounds those.
-const MAX_PUNCTUATION_AHEAD: usize = 100_000;
-/// How long a key in a `{…}` may be for Granit.
+/// How far the parser reads ahead to learn whether something is a key. It keeps all that in memory meanwhile.
 const MAX_KEY_CHARACTERS: usize = 64 << 10;
 
 /// A mapping's keys so far, each with whether it is unquoted: `1` and `"1"` differ.
 type Keys<'a> = BTreeSet<(Cow<'a, str>, bool)>;
-
-/// What the checks need of either parser's events.
-enum Step<'a> {
-    BeginSequence { anchor: usize },
-    BeginMapping { anchor: usize },
-    End,
-    Scalar { text: Cow<'a, str>, is_plain: bool, anchor: usize },
-    Alias { anchor: usize },
-}
 
 /// A sequence or a mapping that has not ended.
 struct Collection<'a> {
@@ -52,72 +38,23 @@ struct Checker<'a> {
 }
 
 pub(super) fn check(text: &str) -> Result<(), Fault> {
-    // YAML forbids these, and a parser would take a NUL for the end.
+    // YAML forbids these, and the parser would take a NUL for the end.
     if let Some(offset) = text.find(|it: char| it.is_ascii_control() && !"\t\n\r".contains(it)) {
         return Err(Fault::at(text, offset, "a control character"));
     }
-    let punctuation_ahead = Cell::new(0);
-    let outcome = check_with_saphyr(text, &punctuation_ahead);
-    if punctuation_ahead.get() > MAX_PUNCTUATION_AHEAD { check_with_granit(text) } else { outcome }
-}
-
-/// The outcome means nothing if `punctuation_ahead` has passed its limit, since the text was then cut short.
-fn check_with_saphyr(text: &str, punctuation_ahead: &Cell<usize>) -> Result<(), Fault> {
-    use saphyr_parser::{Event, Marker, Parser, ScalarStyle};
-
     let fault =
         |at: &Marker, cause: &str| Fault { line: at.line(), column: at.col() + 1, cause: cause.to_owned() };
-    let characters = text.chars().take_while(|character| {
-        punctuation_ahead.update(|count| count + usize::from(character.is_ascii_punctuation()));
-        punctuation_ahead.get() <= MAX_PUNCTUATION_AHEAD
-    });
-    let mut checker = Checker::default();
-    for event in Parser::new_from_iter(characters) {
-        if punctuation_ahead.get() > MAX_PUNCTUATION_AHEAD {
-            break;
-        }
-        punctuation_ahead.set(0);
-        let (event, span) = event.map_err(|error| fault(error.marker(), error.info()))?;
-        let step = match event {
-            Event::SequenceStart(anchor, _) => Step::BeginSequence { anchor },
-            Event::MappingStart(anchor, _) => Step::BeginMapping { anchor },
-            Event::SequenceEnd | Event::MappingEnd => Step::End,
-            Event::Scalar(text, style, anchor, _) => {
-                Step::Scalar { text, is_plain: style == ScalarStyle::Plain, anchor }
-            }
-            Event::Alias(anchor) => Step::Alias { anchor },
-            _ => continue,
-        };
-        checker.take(step).map_err(|cause| fault(&span.start, cause))?;
-    }
-    Ok(())
-}
-
-fn check_with_granit(text: &str) -> Result<(), Fault> {
-    use granit_parser::{BufferedInput, Event, Marker, Parser, ScalarStyle, options};
-
-    let fault =
-        |at: &Marker, cause: &str| Fault { line: at.line(), column: at.col() + 1, cause: cause.to_owned() };
-    let options = options! { simple_key_max_lookahead: MAX_KEY_CHARACTERS };
+    let options =
+        options! { simple_key_max_lookahead: MAX_KEY_CHARACTERS, bom_inside_document_as_content: true };
     let mut checker = Checker::default();
     for event in Parser::with_options(BufferedInput::new(text.chars().map(printable)), options) {
         let (event, span) = event.map_err(|error| fault(error.marker(), &error.info()))?;
-        let step = match event {
-            Event::SequenceStart { anchor_id: anchor, .. } => Step::BeginSequence { anchor },
-            Event::MappingStart { anchor_id: anchor, .. } => Step::BeginMapping { anchor },
-            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => Step::End,
-            Event::Scalar { value, style, anchor_id: anchor, .. } => {
-                Step::Scalar { text: value, is_plain: matches!(style, ScalarStyle::Plain { .. }), anchor }
-            }
-            Event::Alias { anchor_id: anchor, .. } => Step::Alias { anchor },
-            _ => continue,
-        };
-        checker.take(step).map_err(|cause| fault(&span.start, cause))?;
+        checker.take(event).map_err(|cause| fault(&span.start, cause))?;
     }
     Ok(())
 }
 
-/// Granit refuses these characters even in quotes, where JSON may have them. Each gets a private-use one in its place.
+/// The parser refuses these characters even in quotes, where YAML allows them. Each gets a private-use one in its place.
 fn printable(character: char) -> char {
     const PRIVATE_USE: u32 = 0xF_0000;
     match character {
@@ -129,16 +66,17 @@ fn printable(character: char) -> char {
 }
 
 impl<'a> Checker<'a> {
-    fn take(&mut self, step: Step<'a>) -> Result<(), &'static str> {
-        match step {
-            Step::BeginSequence { anchor } => self.begin(anchor, None)?,
-            Step::BeginMapping { anchor } => self.begin(anchor, Some(Keys::new()))?,
-            Step::End => {
+    fn take(&mut self, event: Event<'a>) -> Result<(), &'static str> {
+        match event {
+            Event::SequenceStart { anchor_id, .. } => self.begin(anchor_id, None)?,
+            Event::MappingStart { anchor_id, .. } => self.begin(anchor_id, Some(Keys::new()))?,
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
                 if let Some(ended) = self.open.pop() {
                     self.add_node(ended.anchor, ended.bytes);
                 }
             }
-            Step::Scalar { text, is_plain, anchor } => {
+            Event::Scalar { value: text, style, anchor_id, .. } => {
+                let is_plain = matches!(style, ScalarStyle::Plain { .. });
                 let bytes = NODE_BYTES + text.len() as u64;
                 if let Some(Collection { keys: Some(keys), nodes, .. }) = self.open.last_mut()
                     && nodes.is_multiple_of(2)
@@ -147,16 +85,18 @@ impl<'a> Checker<'a> {
                 {
                     return Err("duplicate key");
                 }
-                self.add_node(anchor, bytes);
+                self.add_node(anchor_id, bytes);
             }
-            Step::Alias { anchor } => {
-                let bytes = *self.anchored_bytes.get(&anchor).ok_or("an alias is inside its own anchor")?;
+            Event::Alias { anchor_id, .. } => {
+                let bytes =
+                    *self.anchored_bytes.get(&anchor_id).ok_or("an alias is inside its own anchor")?;
                 self.aliased_bytes += bytes;
                 if self.aliased_bytes > MAX_ALIASED_BYTES {
                     return Err("its aliases expand too far");
                 }
                 self.add_node(NO_ANCHOR, bytes);
             }
+            _ => {}
         }
         Ok(())
     }
@@ -187,7 +127,7 @@ mod tests {
     #[test]
     fn the_end_of_a_very_large_collection_is_checked_like_that_of_a_small_one() {
         let long_key = format!("{{\"{}\": \"\u{92}\"}}]", "k".repeat(2000));
-        for items in [10, MAX_PUNCTUATION_AHEAD + 1] {
+        for items in [10, 2 * MAX_KEY_CHARACTERS] {
             let line_of_fault =
                 |end: &str| check(&format!("[{}\n {end}", "a,".repeat(items))).err().map(|it| it.line);
             assert_eq!(line_of_fault(&long_key), None, "{items}");
@@ -197,7 +137,13 @@ mod tests {
     }
 
     #[test]
-    fn a_long_file_of_small_collections_may_have_what_readers_take() {
-        assert!(check(&"- [>, <]\n".repeat(MAX_PUNCTUATION_AHEAD / 5)).is_ok());
+    fn a_sign_that_begins_a_block_of_text_needs_quotes_in_a_list() {
+        assert!(check("operators: ['>', <]").is_ok());
+        assert!(check("operators: [>, <]").is_err());
+    }
+
+    #[test]
+    fn a_closing_bracket_may_stand_at_the_start_of_a_line() {
+        assert!(check("ports: [\n  80,\n  443,\n]\n").is_ok());
     }
 }
