@@ -78,6 +78,39 @@ async fn center_refuses_publishes_loses_none_and_recovers() {
 }
 
 #[tokio::test]
+async fn center_counts_new_edges_while_their_events_cannot_be_stored_and_stores_both_later() {
+    as_root_of_own_mounts(async {
+        let mut fleet = Fleet::start(0).await;
+        fleet.center.terminate().await;
+        let disk = SmallDisk::under(fleet.center.data_dir()).await;
+        fleet.center.restart().await;
+        fleet.center.ready().await;
+        let version = fleet.put("waf", "rule", "deny").await;
+
+        disk.fill();
+        // The store's log may have room for a few more small writes.
+        let is_refused = async || {
+            fleet.api().put("/v1/channels/other/keys/key", fastrand::u64(..).to_string()).await.status == 503
+        };
+        eventually("the center refuses publishes", is_refused).await;
+        fleet.add_relay("r0", &[]).await;
+        let mut edge = fleet.subscribed(0, "edge-1", "waf").await;
+        edge.update_to(version).await;
+        edge.ack("waf", version).await;
+        fleet.status_becomes("waf", json!({"acked": 1})).await;
+        assert!(fleet.events("relay.joined").await.is_empty(), "the store still takes writes");
+
+        disk.free();
+        fleet.event("relay.joined").await;
+        fleet.relays[0].kill();
+        fleet.center.terminate().await;
+        fleet.center.restart().await;
+        fleet.status_becomes("waf", json!({"acked": 1})).await;
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn relay_serves_from_memory_and_writes_its_cache_later() {
     as_root_of_own_mounts(async {
         let mut fleet = Fleet::start(0).await;

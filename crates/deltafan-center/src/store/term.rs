@@ -1,6 +1,7 @@
 //! One center's time as the active one, and the group commit of its batches.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -8,6 +9,7 @@ use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, StreamExt, TryFutureExt};
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
@@ -24,6 +26,9 @@ const GROUP_WRITES: usize = 4096;
 const GROUP_BYTES: usize = 4 << 20;
 /// Each backup holds connections and a page of rows for as long as its reader takes.
 const MAX_BACKUPS: usize = 4;
+/// A commit to the ledger fails if the events before it take longer than this. Status calls may be waiting for that
+/// commit, and they are answered from memory once it has failed.
+const EVENTS_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Makes rows of the batches' events. It sees the main lane's commits one at a time, which puts events in order.
 pub(crate) trait Recorder: Send + Sync {
@@ -148,22 +153,10 @@ impl Term {
 
 impl Store for Shared {
     fn commit(&self, batch: Batch) -> BoxFuture<'static, Result<(), StoreError>> {
-        let (outcome, committed) = oneshot::channel();
-        let queued = batch
-            .lane()
-            .ok_or_else(|| StoreError::Unavailable("a batch mixes lanes".into()))
-            .and_then(|lane| {
-                self.queues[lane as usize].try_send(Queued { batch, outcome }).map_err(|error| match error {
-                    TrySendError::Full(_) => StoreError::Unavailable("too many writes are waiting".into()),
-                    TrySendError::Closed(_) => StoreError::LeaseLost,
-                })
-            });
-        Box::pin(async move {
-            queued?;
-            committed
-                .await
-                .unwrap_or_else(|_| Err(StoreError::UnknownOutcome("the center is stopping".into())))
-        })
+        match batch.lane() {
+            Some(lane) => enqueue(&self.queues[lane as usize], batch),
+            None => Box::pin(async { Err(StoreError::Unavailable("a batch mixes lanes".into())) }),
+        }
     }
 
     fn get(
@@ -182,6 +175,19 @@ impl Store for Shared {
             ended.run_until_cancelled(backend.scan(scan)).await.unwrap_or(Err(StoreError::LeaseLost))
         })
     }
+}
+
+/// Queues the batch at once, whether or not the caller waits for its outcome.
+fn enqueue(queue: &mpsc::Sender<Queued>, batch: Batch) -> BoxFuture<'static, Result<(), StoreError>> {
+    let (outcome, committed) = oneshot::channel();
+    let queued = queue.try_send(Queued { batch, outcome }).map_err(|error| match error {
+        TrySendError::Full(_) => StoreError::Unavailable("too many writes are waiting".into()),
+        TrySendError::Closed(_) => StoreError::LeaseLost,
+    });
+    Box::pin(async move {
+        queued?;
+        committed.await.unwrap_or_else(|_| Err(StoreError::UnknownOutcome("the center is stopping".into())))
+    })
 }
 
 /// Commits whatever has queued up on one lane while the commit before was on its way to the disk.
@@ -243,10 +249,9 @@ impl Writer {
         if self.lane == Lane::Main || !self.recorder.get().is_some_and(|recorder| recorder.has_waiting()) {
             return Ok(());
         }
-        let (outcome, committed) = oneshot::channel();
-        // If the lane has closed, this drops the sender, and the wait below fails.
-        _ = self.main_lane.send(Queued { batch: Batch::new(), outcome }).await;
-        committed.await.unwrap_or(Err(StoreError::LeaseLost))
+        let committed = enqueue(&self.main_lane, Batch::new());
+        let too_slow = |_| Err(StoreError::Unavailable("it is slow to store events".into()));
+        timeout(EVENTS_PATIENCE, committed).await.unwrap_or_else(too_slow)
     }
 
     async fn write(&self, changes: Changes) -> Result<(), StoreError> {
@@ -264,5 +269,71 @@ impl Writer {
             }
         }
         outcome
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+
+    use super::*;
+    use crate::store::backend::Rows;
+
+    /// A write to the main lane never ends. The ledger's lane works.
+    struct StuckMainLane;
+
+    impl Rows for StuckMainLane {
+        fn scan(&self, _: Scan) -> BoxFuture<'_, Result<Page, StoreError>> {
+            pending().boxed()
+        }
+    }
+
+    impl Backend for StuckMainLane {
+        fn write(&self, lane: Lane, _: Changes) -> BoxFuture<'_, Result<(), StoreError>> {
+            if lane == Lane::Main { pending().boxed() } else { async { Ok(()) }.boxed() }
+        }
+
+        fn snapshot(&self) -> BoxFuture<'_, Result<Box<dyn Rows>, StoreError>> {
+            pending().boxed()
+        }
+
+        fn holds_lease(&self) -> bool {
+            true
+        }
+
+        fn release(&self) -> BoxFuture<'_, ()> {
+            async {}.boxed()
+        }
+    }
+
+    struct OneEventWaits;
+
+    impl Recorder for OneEventWaits {
+        fn stage(&self, _: Vec<NewEvent>) -> Batch {
+            Batch::new()
+        }
+
+        fn settle(&self, _: bool) {}
+
+        fn has_waiting(&self) -> bool {
+            true
+        }
+    }
+
+    #[tokio::test]
+    async fn a_commit_to_the_ledger_fails_rather_than_wait_for_events_that_are_stuck() {
+        let (status, _) = watch::channel(StoreStatus { store_up: true, active_url: None });
+        let secret = RootSecret::generate(&[]).unwrap();
+        let term = Term::begin(Arc::new(StuckMainLane), CancellationToken::new(), secret, &status);
+        let commit = || {
+            let mut batch = Batch::new();
+            batch.put(Table::Ledger, "waf", [0], "a page");
+            timeout(10 * EVENTS_PATIENCE, term.store().commit(batch))
+        };
+        assert_eq!(commit().await, Ok(Ok(())));
+
+        term.record_with(Arc::new(OneEventWaits));
+        assert!(matches!(commit().await, Ok(Err(StoreError::Unavailable(_)))));
+        assert!(term.is_current());
     }
 }
