@@ -1,13 +1,22 @@
 //! Relays that share a parent.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use deltafan_link::quic::{Dialer, Receiver, Sender};
 use deltafan_link::{Down, Hello, Joining, Proof, TurnedAway, Up};
 use deltafan_server::token::Claims;
 use serde_json::json;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
 
 use crate::fleet::*;
 
 const HELD_BACK: &str = "deltafan_relay_children_held_back";
+const MESSAGE_BYTES: usize = 32 << 10;
+/// As much as the whole queue of the parent's link takes. A parent that gives each child a share reads far less.
+const MAX_FLOOD_BYTES: usize = 512 << 20;
+const STANDSTILL: Duration = Duration::from_secs(1);
 
 /// Joins relay 0 as a relay whose messages the test writes.
 async fn join_as_child(fleet: &Fleet) -> (Dialer, Sender<Up>, Receiver<Down>) {
@@ -31,6 +40,22 @@ async fn join_as_child(fleet: &Fleet) -> (Dialer, Sender<Up>, Receiver<Down>) {
     (dialer, up, down)
 }
 
+/// Sends messages for the center as fast as the parent reads them, and counts them in `sent`.
+async fn flood(child: Sender<Up>, sent: watch::Sender<usize>) {
+    let refusal = TurnedAway {
+        edge: "edge".parse().unwrap(),
+        token: "token".parse().unwrap(),
+        code: "x".repeat(MESSAGE_BYTES),
+        channel: None,
+    };
+    let unwritten = Arc::new(Semaphore::new(16));
+    for number in 1..=MAX_FLOOD_BYTES / MESSAGE_BYTES {
+        let place = Arc::clone(&unwritten).acquire_owned().await.unwrap();
+        child.try_send_holding(Up::Refused(refusal.clone()), Some(Arc::new(place))).unwrap();
+        sent.send_replace(number);
+    }
+}
+
 #[tokio::test]
 async fn a_child_that_sends_more_than_the_center_takes_waits_alone() {
     let mut fleet = Fleet::start(0).await;
@@ -40,32 +65,21 @@ async fn a_child_that_sends_more_than_the_center_takes_waits_alone() {
     let sibling = fleet.add_below(&[Some(0)], &[]).await;
     let (_dialer, busy, _down) = join_as_child(&fleet).await;
 
-    // This is four times what the parent's link takes while the center reads nothing.
     fleet.center.pause();
-    let refusal = TurnedAway {
-        edge: "edge".parse().unwrap(),
-        token: "token".parse().unwrap(),
-        code: "x".repeat(32 << 10),
-        channel: None,
-    };
-    for _ in 0..1024 {
-        busy.try_send(Up::Refused(refusal.clone())).unwrap();
+    let (sent, mut progress) = watch::channel(0);
+    let flooding = tokio::spawn(flood(busy.clone(), sent));
+    // The child also waits for moments while the parent still reads from it.
+    while let Ok(outcome) = timeout(STANDSTILL, progress.changed()).await {
+        outcome.expect("the parent never stopped reading from the busy child");
     }
-    let parent = &fleet.relays[0];
-    // The child may also wait for moments while the link still has room.
-    let mut readings_in_a_row = 0;
-    eventually("the parent's link is full, and the child stays held back", async || {
-        let is_held_back = parent.metric(HELD_BACK).await == 1.0;
-        readings_in_a_row = if is_held_back { readings_in_a_row + 1 } else { 0 };
-        readings_in_a_row == 30
-    })
-    .await;
 
+    let parent = &fleet.relays[0];
     let mut edge = fleet.subscribed(sibling, "edge-1", "waf").await;
     edge.update_to(version).await;
     edge.ack("waf", version).await;
     parent.metric_becomes(HELD_BACK, 1.0).await;
 
+    flooding.abort();
     fleet.center.resume();
     fleet.status_becomes("waf", json!({"acked": 1})).await;
     parent.metric_becomes(HELD_BACK, 0.0).await;
