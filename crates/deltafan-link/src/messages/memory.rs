@@ -19,13 +19,13 @@ impl Up {
             Self::Fetched { changes, .. } => size_of_val(changes.as_slice()),
             Self::Renew { token, .. } => token.len(),
             Self::Follow(follow) => follow.safeguards.as_ref().map_or(0, |signed| signed.len()),
+            Self::Refused(turned_away) => turned_away.code.len(),
             Self::Hello(_)
             | Self::Unfollow(_)
             | Self::Lookup(_)
             | Self::Locate { .. }
             | Self::Newest { .. }
-            | Self::FallBack { .. }
-            | Self::Refused(_) => 0,
+            | Self::FallBack { .. } => 0,
         }
     }
 }
