@@ -2,7 +2,7 @@
 
 use crate::fleet::*;
 
-const REFUSAL: &str = "256 names under which nothing is known to be published";
+const REFUSAL: &str = "240 names under which nothing is known to be published";
 
 #[tokio::test]
 async fn one_device_makes_the_servers_hold_few_names_and_others_are_still_served() {
@@ -14,14 +14,14 @@ async fn one_device_makes_the_servers_hold_few_names_and_others_are_still_served
     for (prefix, query) in [("edge", "since=0&edge=till"), ("observer", "since=0")] {
         for number in 0..300 {
             let reply = device.get(&format!("/v1/channels/{prefix}-{number}/updates?{query}")).await;
-            if number < 256 {
+            if number < 240 {
                 reply.expect(304);
             } else {
                 assert!(reply.refused(503, "unavailable").contains(REFUSAL));
             }
         }
     }
-    fleet.relays[0].metric_becomes("deltafan_relay_channels", 512.0).await;
+    fleet.relays[0].metric_becomes("deltafan_relay_channels", 480.0).await;
     let mut stream = device.websocket("edge=till").await;
     stream.subscribe("one-more", 0).await;
     assert!(stream.next_of("error").await["message"].as_str().unwrap().contains(REFUSAL));

@@ -7,8 +7,9 @@ use deltafan_server::quota::Quota;
 
 use super::EdgeError;
 
-/// The limit, unless one connection may hold more subscriptions than this.
-const MAX_NAMES: usize = 256;
+/// The limit, unless one connection may hold more subscriptions than this. The center has a rougher limit of about 256,
+/// which an edge must not meet while it keeps to this one.
+const MAX_NAMES: usize = 240;
 
 /// How many such names each holder has. One that has none takes no memory.
 #[derive(Debug)]

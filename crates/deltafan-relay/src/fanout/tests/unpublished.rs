@@ -36,7 +36,7 @@ fn an_edge_or_a_bound_token_is_refused_more_names_until_those_that_it_left_are_g
         for kind in [SubscriberKind::Stream, SubscriberKind::Pull] {
             let mut bench = Bench::reporting(ROOM);
             let taken = (0..1000).filter(|number| bench.visit(&who, kind, name(*number))).count();
-            assert_eq!(taken, 256);
+            assert_eq!(taken, 240);
             assert!(bench.visit(&who, kind, name(0)), "a name that it has takes no more room");
 
             bench.pass(90);
@@ -50,12 +50,12 @@ fn an_edge_or_a_bound_token_is_refused_more_names_until_those_that_it_left_are_g
 fn answers_and_goodbyes_count_as_subscriptions_do() {
     let mut bench = Bench::reporting(ROOM);
     let edge = identity("e");
-    for number in 0..128 {
+    for number in 0..120 {
         bench.shard.answer(&edge, &name(number), ack(1), bench.now).unwrap();
-        bench.shard.goodbye(&edge, &name(128 + number), bench.now).unwrap();
+        bench.shard.goodbye(&edge, &name(120 + number), bench.now).unwrap();
     }
-    let refusal = bench.shard.answer(&edge, &name(256), ack(1), bench.now);
-    assert_eq!(refusal, Err(EdgeError::TooManyUnpublished(256)));
+    let refusal = bench.shard.answer(&edge, &name(240), ack(1), bench.now);
+    assert_eq!(refusal, Err(EdgeError::TooManyUnpublished(240)));
 }
 
 #[test]
@@ -74,13 +74,13 @@ fn a_name_stops_counting_once_it_is_published() {
     let bound_observer = Identity { token_is_bound: true, ..observer() };
     for who in [identity("e"), bound_observer] {
         let mut bench = Bench::reporting(ROOM);
-        for followed in (1..256).map(name).chain([channel()]) {
+        for followed in (1..240).map(name).chain([channel()]) {
             bench.subscribe(who.clone(), SubscriberKind::Stream, followed, 0);
         }
-        assert!(!bench.visit(&who, SubscriberKind::Stream, name(256)));
+        assert!(!bench.visit(&who, SubscriberKind::Stream, name(240)));
         bench.tell(ShardEvent::View(view(1)));
-        assert!(bench.visit(&who, SubscriberKind::Stream, name(256)));
-        assert!(!bench.visit(&who, SubscriberKind::Stream, name(257)));
+        assert!(bench.visit(&who, SubscriberKind::Stream, name(240)));
+        assert!(!bench.visit(&who, SubscriberKind::Stream, name(241)));
     }
 }
 
@@ -88,7 +88,7 @@ fn a_name_stops_counting_once_it_is_published() {
 fn observers_that_share_a_token_are_not_refused_but_leave_few_names_behind() {
     let mut bench = Bench::reporting(ROOM);
     assert!((0..1000).all(|number| bench.visit(&observer(), SubscriberKind::Pull, name(number))));
-    assert_eq!(bench.newly_followed(), 256);
+    assert_eq!(bench.newly_followed(), 240);
 }
 
 #[test]
