@@ -61,6 +61,9 @@ impl Center {
         let context = &mut self.context;
         context.now = now;
         context.ledger.load(ledger, &context.settings, now);
+        if context.ledger.has_forgotten_lately() {
+            context.serials.send_mark(&context.relays, &mut context.outbox, now);
+        }
         context.relays.expect_returns(now);
         context.relays.links().for_each(|(link, _)| context.outbox.send(link, Down::Announce));
         for (name, versions) in mem::take(&mut context.written_early) {

@@ -201,6 +201,13 @@ impl Book {
             _ if is_held => terms.head.stable,
             _ => terms.head.version,
         };
+        // An edge that was away joins lists as it comes, just as a new one does. A steady one is on all but a wave's.
+        let was_on_all_lists = entry.standing.presence == Presence::Steady
+            && entry.standing.contact == Contact::Offline
+            && terms.head.waves.is_none();
+        if contact == Contact::Online && entry.standing.is_offline() && !was_on_all_lists {
+            indexes.with_new_entries.insert(self.channel.clone());
+        }
         indexes.directory.note_contact(entry.edge(), entry.standing.contact, contact, relay);
         self.entries_mut().set_contact(id, relay, contact, listed_until, terms.now);
         if contact == Contact::Online {

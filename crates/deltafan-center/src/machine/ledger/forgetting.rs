@@ -8,13 +8,15 @@ use deltafan_core::ChannelName;
 use super::books::Books;
 use super::departed::Cause;
 use super::entry::EntryId;
-use super::forgotten::Whom;
+use super::forgotten::{TIME_TO_LEAVE, Whom};
 use super::sweeps::{Next, SweepTerms};
 use crate::machine::request::{Reply, RequestId, Response};
 use crate::machine::time::Now;
 
 /// An edge that has just stopped may seem online for this long, until its relay has reported that.
 const REPORT_DELAY: Duration = Duration::from_secs(1);
+/// A relay ends a subscription that its token no longer allows within this time.
+const DISMISSAL_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 enum Stage {
@@ -29,6 +31,8 @@ pub(super) struct Forgetting {
     caller: RequestId,
     whom: Vec<Whom>,
     stage: Stage,
+    /// An edge that is online and stays for longer than this is not forgotten.
+    time_to_leave: Duration,
     knows_some: bool,
     forgotten: u64,
 }
@@ -37,7 +41,7 @@ impl Forgetting {
     /// For an operator, who is refused if one of the edges is still there.
     pub(super) fn of_the_absent(caller: RequestId, whom: Vec<Whom>, now: Now) -> Self {
         let stage = Stage::Checking { checked: 0, gives_up_at: now.after(REPORT_DELAY) };
-        Self { caller, whom, stage, knows_some: false, forgotten: 0 }
+        Self { caller, whom, stage, time_to_leave: TIME_TO_LEAVE, knows_some: false, forgotten: 0 }
     }
 
     /// For edges that may no longer follow a channel. One that is still online goes as soon as its relay lets it go.
@@ -46,6 +50,7 @@ impl Forgetting {
             caller,
             whom,
             stage: Stage::Removing { mark: None, after: None },
+            time_to_leave: DISMISSAL_DELAY,
             knows_some: true,
             forgotten: 0,
         }
@@ -82,10 +87,11 @@ impl Forgetting {
                     return Next::GoesOn;
                 };
                 self.knows_some = true;
+                let leaves_by = now.after(self.time_to_leave);
                 let channel_terms = terms.for_channel(&channel);
                 books.edit(&channel, |book, indexes| {
                     if book.entries().get(id).is_some_and(|entry| entry.standing.is_online()) {
-                        indexes.forgotten.note_online(&whom.edge, &channel, 0, now.instant);
+                        indexes.forgotten.shorten(whom, leaves_by);
                     } else {
                         book.remove(id, Cause::Left, indexes, &channel_terms);
                     }

@@ -8,6 +8,7 @@ use super::book::Book;
 use super::books::{Books, Indexes};
 use super::channel_log::Head;
 use super::entry::Entry;
+use super::forgotten;
 use super::paged::PAGE_ROWS;
 use super::pages::{StoredEntry, read_departed, read_page, share_a_page};
 use super::placing::place_of;
@@ -55,6 +56,10 @@ impl LedgerLoader {
 
     /// Takes the next row.
     pub fn add(&mut self, row: Row) -> Result<(), LoadError> {
+        if row.scope == forgotten::SCOPE {
+            let loaded = self.loaded.books.indexes.forgotten.load(&row, self.start.now.instant);
+            return loaded.map_err(|fault| LoadError::new(Table::Ledger, &row.scope, &fault));
+        }
         if self.page.first().is_some_and(|first| !share_a_page(first, &row)) {
             self.end_page()?;
         }

@@ -140,6 +140,11 @@ impl Ledger {
         &self.books.indexes.directory
     }
 
+    /// Whether it ignores the late reports of some edges. Only a mark tells it which reports are not late.
+    pub(crate) fn has_forgotten_lately(&self) -> bool {
+        !self.books.indexes.forgotten.is_empty()
+    }
+
     pub(crate) fn shared_ids(&self) -> &SharedIds {
         self.books.indexes.duplicates.confirmed()
     }
@@ -294,6 +299,12 @@ impl Ledger {
             }
             return true;
         }
+        // A note that outlived its time in the store would have a whole life again after a restart.
+        if now.has_reached(self.books.indexes.forgotten.next_end()) {
+            self.books.indexes.forgotten.drop_ended(now.instant);
+            self.save_soon(settings, now);
+            return true;
+        }
         if !self.sweeps.has_work(now) && !self.start_timers(terms) {
             return false;
         }
@@ -303,9 +314,11 @@ impl Ledger {
             self.save_soon(settings, now);
         }
         match ended.response {
-            // A crash must not bring back an edge whose operator was told that it is forgotten.
-            Some((id, Ok(reply))) => self.saver.hold(id, Ok(reply), now),
-            Some((id, refused)) => terms.outbox.respond(id, refused),
+            Some((id, Err(refusal))) if refusal.code != ErrorCode::NotFound => {
+                terms.outbox.respond(id, Err(refusal));
+            }
+            // A crash must not bring back an edge whose operator was told that it is forgotten, or not known.
+            Some((id, response)) => self.saver.hold(id, response, now),
             None => {}
         }
         if self.books.has_unsaved() || !terms.relays.unsaved().is_empty() {
@@ -345,6 +358,7 @@ impl Ledger {
             self.ephemeral_expiry_at,
             self.sweeps.deadline(),
             self.saver.deadline(),
+            self.books.indexes.forgotten.next_end(),
             self.books.indexes.duplicates.next_review(),
         ])
     }
@@ -394,7 +408,6 @@ impl Ledger {
         let is_due = now.has_reached(self.expiry_at);
         if is_due {
             self.expiry_at = Some(after(settings.forget_after, EXPIRY_CHECKS));
-            self.books.indexes.forgotten.drop_ended(now.instant);
             terms.relays.stop_expecting(now.instant);
         }
         // The last contacts of the edges of returning relays are from before the restart, however long that took.

@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use deltafan_api::{ErrorCode, Refusal};
 use deltafan_core::ChannelName;
 use deltafan_link::Down;
 
@@ -16,7 +17,7 @@ use super::unsaved::Unsaved;
 use crate::machine::link::LinkId;
 use crate::machine::outbox::Outbox;
 use crate::machine::relays::{RelayId, Relays};
-use crate::machine::request::{RequestId, Response};
+use crate::machine::request::{Reply, RequestId, Response};
 use crate::machine::settings::Settings;
 use crate::machine::time::Now;
 use crate::machine::work::Work;
@@ -30,6 +31,8 @@ struct Round {
     changed_relays: BTreeSet<RelayId>,
     /// Their rows go in the last batch, after every page that named them.
     forgotten_relays: BTreeSet<RelayId>,
+    /// The notes of edges that were forgotten, which go in the last batch too.
+    forgotten_edges: Batch,
     /// Whether the last batch also takes what was overwritten out of the store's log.
     clears_traces: bool,
     /// The newest report of each shard that the round covers.
@@ -58,6 +61,17 @@ pub(super) struct Saver {
     released: Held,
 }
 
+/// What becomes of a held response while the store fails. Operators then need the counts more than ever,
+/// but a forget must not seem to be done.
+fn without_the_store(response: Response) -> Response {
+    if response.as_ref().is_ok_and(|reply| !matches!(reply, Reply::Forgotten(_))) {
+        return response;
+    }
+    let message = "the center cannot write its ledger, so a restart could bring these edges back; \
+                   repeat the call once its store works again";
+    Err(Refusal::new(ErrorCode::OutcomeUnknown, message))
+}
+
 impl Saver {
     /// Makes sure that a round starts by `at`.
     pub(super) fn schedule(&mut self, at: Instant) {
@@ -71,9 +85,8 @@ impl Saver {
 
     /// Keeps a response until all that the ledger has now is durable.
     pub(super) fn hold(&mut self, id: RequestId, response: Response, now: Now) {
-        // While the store fails, operators need the counts more than ever.
         if self.is_resting {
-            self.released.insert(id, response);
+            self.released.insert(id, without_the_store(response));
         } else {
             self.held.insert(id, response);
             self.schedule(now.instant);
@@ -145,6 +158,7 @@ impl Saver {
                     next_page: 0,
                     changed_relays,
                     forgotten_relays,
+                    forgotten_edges: books.indexes.forgotten.take_unsaved(),
                     clears_traces: std::mem::take(&mut self.is_to_clear_traces),
                     reports,
                     writing: None,
@@ -175,6 +189,9 @@ impl Saver {
         let forgotten = round.forgotten_relays.iter().filter(|_| round.channels.is_empty());
         let mut batch = Batch::new();
         present.chain(forgotten).for_each(|id| relays.write(*id, &mut batch));
+        if round.channels.is_empty() {
+            batch.append(round.forgotten_edges.clone());
+        }
         if round.clears_traces && round.channels.is_empty() {
             // Any erasure does that, and no channel has this name.
             batch.erase_scope(Table::Ledger, "");
@@ -225,8 +242,11 @@ impl Saver {
             round.channels.insert(channel);
         }
         round.next_page = 0;
-        self.released.append(&mut round.held);
-        self.released.append(&mut self.held);
+        for (id, response) in
+            std::mem::take(&mut round.held).into_iter().chain(std::mem::take(&mut self.held))
+        {
+            self.released.insert(id, without_the_store(response));
+        }
         (self.due_at, self.is_resting) = (Some(now.after(settings.ledger_delay)), true);
     }
 

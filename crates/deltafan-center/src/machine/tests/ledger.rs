@@ -319,7 +319,7 @@ fn only_what_is_away_can_be_forgotten() {
     assert_eq!(reply!(Forgotten, bench.ask(edges("e1"))).edges, 1);
     bench.restart();
     assert_eq!(reply!(Forgotten, bench.ask(relay())).edges, 2);
-    assert_eq!([Table::Ledger, Table::Relays].map(|table| bench.stored_rows(table)), [1, 0]);
+    assert_eq!([Table::Ledger, Table::Relays].map(|table| bench.stored_rows(table)), [2, 0]);
     assert_eq!((bench.info().counts.total, bench.info().counts.left), (0, 3));
 }
 

@@ -33,7 +33,7 @@ fn is_counted(bench: &mut Bench, edge: &str) -> bool {
     reply!(IsCounted, bench.ask(Request::IsCounted(edge.parse().unwrap())))
 }
 
-fn announcement(slot: u32, edge: &str, labels: &str) -> Announcement {
+pub(super) fn announcement(slot: u32, edge: &str, labels: &str) -> Announcement {
     Announcement {
         slot,
         edge: edge.parse().unwrap(),

@@ -4,6 +4,7 @@ mod audits;
 mod bench;
 mod bounds;
 mod feed;
+mod forgetting;
 mod gates;
 mod history;
 mod isolation;
