@@ -175,3 +175,20 @@ async fn agent_does_not_take_the_skipped_numbers_for_missed_messages() {
     assert_eq!(fs::read_to_string(fleet.path("ran")).unwrap(), "before\nafter\n");
     fleet.cli(&["results", "cmd", "2"]).await.exits(1).says("no message 2");
 }
+
+#[tokio::test]
+async fn ack_with_another_digest_does_not_count() {
+    let fleet = Fleet::start(1).await;
+    fleet.put("waf", "rule", "1").await;
+    let mut wrong = fleet.subscribed(0, "wrong", "waf").await;
+    let mut right = fleet.subscribed(0, "right", "waf").await;
+    wrong.update_to(1).await;
+    let digest = right.update_to(1).await["digest"].clone();
+
+    wrong.send(json!({"type": "ack", "channel": "waf", "version": 1, "digest": "0".repeat(64)})).await;
+    await_earlier_answers(&fleet, &mut wrong).await;
+    assert_eq!(fleet.status("waf").await["acked"], 0);
+
+    right.send(json!({"type": "ack", "channel": "waf", "version": 1, "digest": digest})).await;
+    fleet.status_becomes("waf", json!({"acked": 1, "pending": 1})).await;
+}

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use deltafan_core::{ChannelName, Region, UpdateKey, Version, protocol::Answer};
+use deltafan_core::{ChannelName, Position, Region, UpdateKey, Version, protocol::Answer};
 use deltafan_link::{Lookup, Up};
 
 use super::{
@@ -74,7 +74,7 @@ impl Context {
         self.roster.slot(channel, who, is_published, now)
     }
 
-    /// Passes an answer on to the center.
+    /// Passes an answer on to the center, unless its digest shows that it is about another history.
     pub(super) fn record(
         &mut self,
         slot: SlotId,
@@ -82,6 +82,14 @@ impl Context {
         answer: Answer,
         now: Instant,
     ) {
+        if let Answer::Ack { version, digest: Some(digest), .. } = answer {
+            let view = audience.and_then(|id| self.audiences[id].view.as_ref());
+            match view.and_then(|view| view.find(version)) {
+                Some(held) if held.position().digest != digest => return,
+                Some(_) => {}
+                None => self.roster.report_on(slot, now).note(Note::Unchecked(Position { version, digest })),
+            }
+        }
         if self.can_keep(audience, answer.version()) {
             self.roster.record(slot, answer, now);
         } else {

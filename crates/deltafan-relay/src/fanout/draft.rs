@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use deltafan_core::{ChannelName, Position, Version, protocol::Answer, results::Results};
-use deltafan_link::{Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Slots, Withdrawn};
+use deltafan_link::{
+    Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Slots, Unchecked, Withdrawn,
+};
 
 use super::slot::{Note, Slot};
 
@@ -13,6 +15,7 @@ type ByVersionAndText = BTreeMap<(Version, Option<Arc<str>>), Slots>;
 pub(super) struct Draft {
     report: ChannelReport,
     withdrawn: BTreeMap<Version, Slots>,
+    unchecked: BTreeMap<Position, Slots>,
     accounted: BTreeMap<(Version, Results), Slots>,
     acked: ByVersionAndText,
     rejected: ByVersionAndText,
@@ -24,6 +27,7 @@ impl Draft {
         Self {
             report: ChannelReport::new(channel),
             withdrawn: BTreeMap::new(),
+            unchecked: BTreeMap::new(),
             accounted: BTreeMap::new(),
             acked: BTreeMap::new(),
             rejected: BTreeMap::new(),
@@ -81,6 +85,7 @@ impl Draft {
     pub(super) fn lines(&self) -> usize {
         self.report.announced.len()
             + self.withdrawn.len()
+            + self.unchecked.len()
             + self.accounted.len()
             + self.acked.len()
             + self.rejected.len()
@@ -101,6 +106,7 @@ impl Draft {
             Note::Answer(Answer::Results { version, results }) => {
                 self.accounted.entry((version, *results)).or_default()
             }
+            Note::Unchecked(position) => self.unchecked.entry(position).or_default(),
             Note::Audited(id, position) => self.audited.entry((id, position)).or_default(),
             Note::Receiving => &mut self.report.receiving,
             Note::Superseded => &mut self.report.superseded,
@@ -112,6 +118,7 @@ impl Draft {
         let text = |text: Option<Arc<str>>| text.as_deref().map(str::to_owned);
         ChannelReport {
             withdrawn: lines(self.withdrawn, |keep, slots| Withdrawn { keep, slots }),
+            unchecked: lines(self.unchecked, |position, slots| Unchecked { position, slots }),
             accounted: lines(self.accounted, |(version, results), slots| Accounted {
                 version,
                 results,

@@ -82,6 +82,8 @@ pub(super) enum Note {
     /// An answer to a version that this relay has not reached. Only the center can tell whether
     /// there is such a version, so it must not mask the answers to real ones.
     Answer(Answer),
+    /// The digest in an ack of a version that this relay does not hold, for the center to check.
+    Unchecked(Position),
     Audited(u64, Position),
     Receiving,
     Superseded,
