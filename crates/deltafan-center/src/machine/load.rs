@@ -84,6 +84,9 @@ impl Loader {
         let (mut context, mut channels, mut heads) = (self.context, Channels::default(), BTreeMap::new());
         context.now = now;
         context.listening = Listening::after(context.restore, &context.relays, now);
+        if context.listening.is_some() {
+            context.relays.expect_unknown_ones();
+        }
         for stored in self.logs.finish()? {
             let channel = Channel::new(stored, &context);
             heads.insert(channel.name().clone(), channel.log().record().head());

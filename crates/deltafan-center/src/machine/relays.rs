@@ -110,6 +110,8 @@ pub(crate) struct Relays {
     unsaved: BTreeSet<RelayId>,
     last_id: u64,
     expected_until: Option<Instant>,
+    /// True after a restore, when relays may return that the store has never heard of.
+    may_lack_some: bool,
     events: VecDeque<NewEvent>,
 }
 
@@ -284,6 +286,16 @@ impl Relays {
     /// Whether relays from before the center's start may still be on their way back. Until they are,
     /// the online edges are not a fair sample of the fleet.
     pub(crate) fn are_returning(&self, now: Instant) -> bool {
+        (self.may_lack_some && self.expected_until > Some(now)) || self.are_known_ones_returning(now)
+    }
+
+    /// Makes [`Relays::are_returning`] true for the whole of the wait, whoever has returned.
+    pub(crate) fn expect_unknown_ones(&mut self) {
+        self.may_lack_some = true;
+    }
+
+    /// Whether a relay that the store has as linked may still be on its way back.
+    pub(crate) fn are_known_ones_returning(&self, now: Instant) -> bool {
         let is_missing = |(id, relay): (&RelayId, &Relay)| relay.expected && !self.has_announced_all(*id);
         self.expected_until > Some(now) && self.relays.iter().any(is_missing)
     }

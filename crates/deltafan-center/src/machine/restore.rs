@@ -41,7 +41,7 @@ impl Listening {
     }
 
     pub(crate) fn is_over(self, relays: &Relays, now: Now) -> bool {
-        self.at_least_until <= now.instant && !relays.are_returning(now.instant)
+        self.at_least_until <= now.instant && !relays.are_known_ones_returning(now.instant)
     }
 
     pub(crate) fn deadline(self, relays: &Relays, now: Now) -> Option<Instant> {

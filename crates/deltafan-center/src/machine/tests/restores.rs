@@ -128,6 +128,19 @@ fn relay_that_returns_late_still_diverges_although_the_centers_numbers_are_highe
 }
 
 #[test]
+fn no_wait_passes_until_relays_that_the_backup_lacks_have_had_their_turn() {
+    let mut bench = Bench::with_fleet(1);
+    let backup = back_up(&mut bench);
+    restore(&mut bench, &backup);
+    bench.connect(0, &[]);
+    let wait = bench.wait(100.0);
+    bench.pass(seconds(10));
+    assert_eq!(bench.reached(wait), None);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    assert_eq!(bench.reached(wait), Some(true));
+}
+
+#[test]
 fn settings_that_changed_without_a_version_come_back_from_a_relay() {
     let mut bench = Bench::with_fleet(1);
     set_public(&mut bench, true);
