@@ -38,6 +38,9 @@ pub struct Audit {
     pub drifted: u64,
     /// Edges that did not report.
     pub silent: u64,
+    /// Edges that could not be asked, because they pull without `audits=true`.
+    #[serde(default)]
+    pub unchecked: u64,
     /// The drifted, then the silent; at most 10,000.
     pub edges: Vec<AuditedEdge>,
 }

@@ -180,3 +180,18 @@ async fn a_nack_that_holds_half_a_surrogate_pair_counts() {
     let status = fleet.status_becomes("waf", json!({"failed": 2})).await;
     assert_eq!(status["reasons"][0]["reason"], "\u{fffd} \u{fffd} 🎉 \\ud83c");
 }
+
+#[tokio::test]
+async fn an_audit_neither_vouches_nor_waits_for_a_pulling_edge_that_it_cannot_ask() {
+    let fleet = Fleet::start(1).await;
+    fleet.put("waf", "rule", "deny").await;
+    let _agent = fleet.agent(&[0], "agent", "waf", &["--transport", "pull"]);
+    fleet.status_becomes("waf", json!({"acked": 1})).await;
+    let channel = fleet.api().get("/v1/channels/waf").await.json();
+    let digest = channel["digest"].as_str().unwrap();
+    fleet.relay_api(0).get(&format!("/v1/channels/waf/updates?edge=script&since=1&digest={digest}")).await;
+    fleet.status_becomes("waf", json!({"total": 2})).await;
+
+    let audit = fleet.cli(&["audit", "waf", "--timeout", "1h"]).await;
+    audit.ok().says("1 matched, 0 drifted, 0 silent, 1 unchecked");
+}

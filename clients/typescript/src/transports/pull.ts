@@ -26,7 +26,7 @@ export const pullUpdates: Reader = async (endpoint, stream, watchdog) => {
     watchdog.allow(wait * 1000 + endpoint.timeoutMs);
     const response = await requestFrom(endpoint, stream, from, "updates", watchdog.signal, {
       wait,
-      // Or the poll's digest would answer an audit, though it may not be applied, or even held.
+      // Without this, an audit cannot ask what is applied.
       audits: true,
     });
     if (!response.ok && response.status !== 304) {

@@ -68,6 +68,7 @@ struct Running {
     is_judging: bool,
     matched: u64,
     behind: u64,
+    unchecked: u64,
     drifted: Vec<(EntryId, Position)>,
 }
 
@@ -116,10 +117,15 @@ impl Audits {
     }
 
     /// Takes what `reporters` said that they hold, unless the audit with that id is not waiting for them.
-    pub(crate) fn take_report(&mut self, id: u64, position: Position, mut reporters: Vec<EntryId>) {
+    /// There is no position if they cannot be asked.
+    pub(crate) fn take_report(&mut self, id: u64, position: Option<Position>, mut reporters: Vec<EntryId>) {
         if let Some(running) = self.running.as_mut().filter(|it| it.id == id && !it.listing.is_running()) {
             reporters.retain(|entry| running.awaited.remove(*entry));
-            running.unjudged.extend((!reporters.is_empty()).then_some((position, reporters)));
+            match position {
+                Some(_) if reporters.is_empty() => {}
+                Some(position) => running.unjudged.push_back((position, reporters)),
+                None => running.unchecked += reporters.len() as u64,
+            }
         }
     }
 
@@ -213,6 +219,7 @@ impl Running {
             is_judging: false,
             matched: 0,
             behind: 0,
+            unchecked: 0,
             drifted: Vec::new(),
         })
     }
@@ -244,7 +251,9 @@ impl Running {
     fn end(self, channel: ChannelName, edges: Snapshot) -> Work<AuditWork> {
         let is_light = edges.is_small();
         let work = Work::new(move || {
-            let Self { started_at, callers, mut awaited, unjudged, matched, behind, drifted, .. } = self;
+            let Self {
+                started_at, callers, mut awaited, unjudged, matched, behind, unchecked, drifted, ..
+            } = self;
             awaited.extend(unjudged.into_iter().flat_map(|(_, reporters)| reporters));
             let edge = |entry| Some(edges.entries().get(entry)?.edge());
             let found = drifted.iter().filter_map(|(entry, held)| Some((false, edge(*entry)?, Some(*held))));
@@ -263,6 +272,7 @@ impl Running {
                 behind,
                 drifted: drifted.len() as u64,
                 silent: silent().count() as u64,
+                unchecked,
                 edges: smallest(all, MAX_LISTED_EDGES, Ord::cmp).into_iter().map(describe).collect(),
             };
             AuditWork::Ended { audit: Box::new(audit), callers }

@@ -55,6 +55,8 @@ pub struct ChannelReport {
     pub rejected: Vec<Rejected>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub audited: Vec<Audited>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unaudited: Vec<Unaudited>,
     /// Probed edges that are still receiving an update: that try does not count against them.
     #[serde(default, skip_serializing_if = "is_default")]
     #[serde(with = "super::slots")]
@@ -153,6 +155,14 @@ pub struct Audited {
     pub slots: Slots,
 }
 
+/// These edges pull without taking audits, so they cannot be asked for audit `id`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unaudited {
+    pub id: u64,
+    #[serde(with = "super::slots")]
+    pub slots: Slots,
+}
+
 fn bounded_channels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ChannelReport>, D::Error> {
     let channels = Vec::<ChannelReport>::deserialize(deserializer)?;
     match channels.iter().flat_map(ChannelReport::slot_sets).map(Slots::len).sum() {
@@ -173,6 +183,7 @@ impl ChannelReport {
             .chain(self.acked.iter().map(|line| &line.slots))
             .chain(self.rejected.iter().map(|line| &line.slots))
             .chain(self.audited.iter().map(|line| &line.slots))
+            .chain(self.unaudited.iter().map(|line| &line.slots))
     }
 
     /// A report that says nothing yet.
@@ -186,6 +197,7 @@ impl ChannelReport {
             acked: Vec::new(),
             rejected: Vec::new(),
             audited: Vec::new(),
+            unaudited: Vec::new(),
             receiving: Slots::new(),
             superseded: Slots::new(),
             goodbye: Slots::new(),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use deltafan_core::{ChannelName, Position, Version, protocol::Answer, results::Results};
 use deltafan_link::{
-    Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Slots, Unchecked, Withdrawn,
+    Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Slots, Unaudited, Unchecked, Withdrawn,
 };
 
 use super::slot::{Note, Slot};
@@ -20,6 +20,7 @@ pub(super) struct Draft {
     acked: ByVersionAndText,
     rejected: ByVersionAndText,
     audited: BTreeMap<(u64, Position), Slots>,
+    unaudited: BTreeMap<u64, Slots>,
 }
 
 impl Draft {
@@ -32,6 +33,7 @@ impl Draft {
             acked: BTreeMap::new(),
             rejected: BTreeMap::new(),
             audited: BTreeMap::new(),
+            unaudited: BTreeMap::new(),
         }
     }
 
@@ -90,6 +92,7 @@ impl Draft {
             + self.acked.len()
             + self.rejected.len()
             + self.audited.len()
+            + self.unaudited.len()
     }
 
     fn add_note(&mut self, note: Note, number: u32) {
@@ -108,6 +111,7 @@ impl Draft {
             }
             Note::Unchecked(position) => self.unchecked.entry(position).or_default(),
             Note::Audited(id, position) => self.audited.entry((id, position)).or_default(),
+            Note::Unaudited(id) => self.unaudited.entry(id).or_default(),
             Note::Receiving => &mut self.report.receiving,
             Note::Superseded => &mut self.report.superseded,
         };
@@ -140,6 +144,7 @@ impl Draft {
                 digest,
                 slots,
             }),
+            unaudited: lines(self.unaudited, |id, slots| Unaudited { id, slots }),
             ..self.report
         }
     }

@@ -200,7 +200,7 @@ impl Shard {
         is_new: bool,
         now: Instant,
     ) -> Result<Option<SlotId>, EdgeError> {
-        let Subscribe { channel, version, digest, snapshot, withdraw, .. } = subscribe;
+        let Subscribe { channel, version, snapshot, withdraw, .. } = subscribe;
         let audience = self.context.audiences.find(channel);
         let Subscriber { identity, kind, .. } = &self.subscribers[id];
         if audience.is_none() {
@@ -227,9 +227,7 @@ impl Shard {
         if *kind != SubscriberKind::Stream {
             roster[slot].poll = Some(id);
             roster[slot].open_polls += u32::from(is_new);
-            let pulling = roster.pulled(slot, now);
-            pulling.position = digest.map(|digest| Position { version: *version, digest });
-            pulling.takes_audits = *kind == SubscriberKind::AuditedPull;
+            roster.pulled(slot, now).takes_audits = *kind == SubscriberKind::AuditedPull;
         } else if let Some(older) = roster[slot].stream.replace(id).filter(|older| *older != id) {
             roster.report_on(slot, now).note(Note::Superseded);
             self.unsubscribe(older, channel, now);

@@ -164,8 +164,9 @@ impl Shard {
                     if let Some(poll) = *poll {
                         self.wake(poll);
                     }
-                } else if let Some(position) = pulling.position {
-                    self.context.roster.report_on(id, now).note(Note::Audited(audit, position));
+                } else {
+                    // The digest in its poll is of what it received, and says nothing of what it uses.
+                    self.context.roster.report_on(id, now).note(Note::Unaudited(audit));
                 }
             }
         }

@@ -188,13 +188,7 @@ impl Roster {
         let online_until = now + PULL_ONLINE;
         let pulling = self.slots[id].pulling.get_or_insert_with(|| {
             self.pull_expiries.push(Reverse((online_until, id)));
-            Box::new(Pulling {
-                online_until,
-                review_at: online_until,
-                position: None,
-                takes_audits: false,
-                audit_due: None,
-            })
+            Box::new(Pulling { online_until, review_at: online_until, takes_audits: false, audit_due: None })
         });
         pulling.online_until = online_until;
         pulling

@@ -61,9 +61,7 @@ pub(super) struct Pulling {
     pub(super) online_until: Instant,
     /// The time under which it stands among the roster's expiries.
     pub(super) review_at: Instant,
-    /// What its last request said that it holds, which stands in for an audit's report.
-    pub(super) position: Option<Position>,
-    /// Its last request asked to be told of audits instead.
+    /// Its last request asked to be told of audits.
     pub(super) takes_audits: bool,
     /// Kept here, since an audit may fall between two polls.
     pub(super) audit_due: Option<u64>,
@@ -85,6 +83,8 @@ pub(super) enum Note {
     /// The digest in an ack of a version that this relay does not hold, for the center to check.
     Unchecked(Position),
     Audited(u64, Position),
+    /// The edge cannot be asked for this audit.
+    Unaudited(u64),
     Receiving,
     Superseded,
 }

@@ -38,10 +38,13 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
 }
 
 fn describe(audit: &Audit) -> String {
-    let Audit { channel, matched, behind, drifted, silent, edges, .. } = audit;
+    let Audit { channel, matched, behind, drifted, silent, unchecked, edges, .. } = audit;
     let behind =
         if *behind > 0 { format!(" ({behind} of them behind the newest version)") } else { String::new() };
-    let headline = format!("{channel}: {matched} matched{behind}, {drifted} drifted, {silent} silent");
+    let mut headline = format!("{channel}: {matched} matched{behind}, {drifted} drifted, {silent} silent");
+    if *unchecked > 0 {
+        headline += &format!(", {unchecked} unchecked (they pull without audits=true)");
+    }
     if edges.is_empty() {
         return headline;
     }

@@ -47,8 +47,8 @@ pub(crate) struct Heard {
     pub(crate) lingering: Vec<EntryId>,
     /// Whether an edge may have become pending for an old version.
     pub(crate) may_be_pending: bool,
-    /// Each audit's id, a position, and the entries that reported holding it.
-    pub(crate) audited: Vec<(u64, Position, Vec<EntryId>)>,
+    /// Each audit's id, a position, and the entries that reported holding it. Those that cannot be asked have none.
+    pub(crate) audited: Vec<(u64, Option<Position>, Vec<EntryId>)>,
     /// The slots for which there is no room.
     pub(crate) refused: BTreeMap<NoRoom, Slots>,
     pub(crate) acks: u64,
@@ -200,7 +200,10 @@ impl Reading<'_> {
     fn take_notes(&mut self, report: &ChannelReport) {
         for line in &report.audited {
             let position = Position { version: line.version, digest: line.digest };
-            self.heard.audited.push((line.id, position, self.entries_in(&line.slots)));
+            self.heard.audited.push((line.id, Some(position), self.entries_in(&line.slots)));
+        }
+        for line in &report.unaudited {
+            self.heard.audited.push((line.id, None, self.entries_in(&line.slots)));
         }
         let receiving = self.entries_in(&report.receiving);
         self.book.entries_mut().excuse_probe(&receiving);
