@@ -7,6 +7,7 @@ import itertools
 import json
 import logging
 import random
+import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -43,6 +44,12 @@ def with_changes(base: Content, changes: Iterable[Message]) -> Content:
         piece = base64.b64decode(change["base64"]) if "base64" in change else change["value"].encode()
         content[key] = content[key] + piece if change.get("append") else piece
     return content
+
+
+def holds_messages(content: Content) -> bool:
+    others = content.keys() - {"last", "skipped"}
+    is_message_key = re.compile(r"(cancelled/|expires/)?\d{16}").fullmatch
+    return "last" in content and bool(others) and all(map(is_message_key, others))
 
 
 def from_base64url(text: str) -> bytes:
@@ -117,6 +124,9 @@ class Edge:
         self.content = content
         self.position = {field: update[field] for field in ("version", "digest", "sig")}
         try:
+            if holds_messages(content):
+                # The center would take an ack to mean that they have run.
+                raise ValueError("this is a message channel, and this edge runs no messages")
             self.apply(content)
         except Exception as error:
             log.error("rejected version %d: %s", version, error)

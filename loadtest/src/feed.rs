@@ -85,7 +85,36 @@ impl Feed {
     /// Publishes one new value to every channel.
     pub(crate) async fn publish(&mut self) -> Result<Version> {
         let value = self.prepare(random_value(self.payload_bytes).into())?;
-        self.publish_prepared(value).await
+        if self.kind == Kind::State {
+            return self.publish_prepared(value).await;
+        }
+        let published = self.write(0, value.0).await?;
+        self.read_expiries().await?;
+        self.check(published).map(|()| self.version)
+    }
+
+    /// The center's clock decides when each message expires, so that part of the content must be asked for.
+    async fn read_expiries(&mut self) -> Result<()> {
+        let channel = self.names.channel(0);
+        let keys = (1..=self.version.get()).map(cursor::expiry_key);
+        let expiries: Vec<Change> = stream::iter(keys.filter(|key| self.content.get(key.as_str()).is_none()))
+            .map(async |key| {
+                let expiry_ms: u64 = self.center.get(&format!("channels/{channel}/keys/{key}")).await?;
+                anyhow::Ok(Change::put(key, expiry_ms.to_string()))
+            })
+            .buffer_unordered(CONCURRENT_PUBLISHES)
+            .try_collect()
+            .await?;
+        self.content = self.content.apply(expiries);
+        Ok(())
+    }
+
+    fn check(&self, Published { channel, version, digest, .. }: Published) -> Result<()> {
+        if (Position { version, digest }) != self.position() {
+            let cause = format!("the center made version {version} of {channel} with other content");
+            anyhow::bail!(Misdelivery::wrong(1, cause));
+        }
+        Ok(())
     }
 
     /// Works out what the channels must hold after `value`, which takes a while for a large one.
@@ -96,18 +125,11 @@ impl Feed {
     }
 
     pub(crate) async fn publish_prepared(&self, Prepared(value): Prepared) -> Result<Version> {
-        let expected = self.position();
-        let publishes = stream::iter(0..self.names.channels).map(Ok).try_for_each_concurrent(
-            CONCURRENT_PUBLISHES,
-            async |channel| {
-                let Published { channel, version, digest, .. } = self.write(channel, value.clone()).await?;
-                if (Position { version, digest }) != expected {
-                    let cause = format!("the center made version {version} of {channel} with other content");
-                    anyhow::bail!(Misdelivery::wrong(1, cause));
-                }
-                Ok(())
-            },
-        );
+        let publishes = stream::iter(0..self.names.channels)
+            .map(Ok)
+            .try_for_each_concurrent(CONCURRENT_PUBLISHES, async |channel| {
+                self.check(self.write(channel, value.clone()).await?)
+            });
         publishes.await?;
         Ok(self.version)
     }

@@ -75,3 +75,12 @@ async fn python_edge_reports_drift_and_is_repaired() {
     assert_eq!(fleet.cli(&["audit", "settings", "--json"]).await.json()["drifted"], 1);
     eventually("the file is repaired", async || applied(&fleet) == json!({"a": "1"})).await;
 }
+
+#[tokio::test]
+async fn python_edge_rejects_a_message_channel_since_it_runs_nothing() {
+    let fleet = Fleet::start(1).await;
+    fleet.cli(&["send", "settings", "reboot"]).await.ok();
+    let _edge = start_edge(&fleet);
+    fleet.status_becomes("settings", json!({"version": 1, "failed": 1})).await;
+    fleet.cli(&["results", "settings", "1"]).await.ok().says("runs no messages");
+}

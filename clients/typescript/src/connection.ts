@@ -209,8 +209,7 @@ export class Connection {
     if (message.type === "error") {
       this.#handleError(message.error, attached);
     } else if (message.type === "current" && attached) {
-      const { receiver } = attached.subscription;
-      receiver.sawNoVersion ||= receiver.nextPoll().version === 0;
+      attached.subscription.noteCurrent();
     } else if (message.type === "audit") {
       attached?.subscription.audit(message.id);
     } else if (message.type === "update" && attached) {

@@ -135,6 +135,7 @@ export class Edge {
       handler: (update) => runner.run(update),
       results: () => runner.results,
       onRetry: () => runner.allowRetry(),
+      onOffer: (version) => runner.noteOffer(version),
     });
     const copy = new LocalCopy(storage, channel, this.#report);
     const runner: Runner = new Runner(policy, copy, subscription, this.#report);

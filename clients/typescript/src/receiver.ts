@@ -41,8 +41,6 @@ export class Receiver {
   /** The newest version that is fit for the handler. */
   held: Held | undefined;
   upstream: Upstream | undefined;
-  /** A relay has said that nothing was published yet, so all that follows is new. */
-  sawNoVersion = false;
 
   readonly #channel: string;
   readonly #listener: Listener;

@@ -5,6 +5,7 @@ import { cutToBytes } from "./encoding.js";
 import { DeltafanError, describe } from "./error.js";
 import { fetchFallback } from "./fallback.js";
 import type { LocalCopy } from "./local-copy.js";
+import { holdsMessages, isOfMessages } from "./messages/due.js";
 import { Outputs } from "./messages/outputs.js";
 import { Receiver } from "./receiver.js";
 import type { Held } from "./rule.js";
@@ -48,6 +49,8 @@ export interface SubscriptionOptions {
   readonly results?: () => Results | undefined;
   /** Called before the handler gets a version again that it rejected. */
   readonly onRetry?: () => void;
+  /** Called whenever a relay says which version it has for this edge: 0 if nothing is published. */
+  readonly onOffer?: (version: number) => void;
   readonly downloads: Downloads;
   readonly onError: (error: DeltafanError) => void;
 }
@@ -55,6 +58,8 @@ export interface SubscriptionOptions {
 /** Thrown by a handler to leave its version unanswered, since a newer one is waiting. */
 export class Overtaken extends Error {}
 
+const RUNS_NO_MESSAGES =
+  "this is a message channel, and the edge follows it without running the messages; use runMessages()";
 const FIRST_REMINDER_MS = 60_000;
 const LONGEST_REMINDER_MS = 24 * 60 * 60 * 1000;
 
@@ -79,6 +84,8 @@ export class Subscription {
   #handledVersion = 0;
   /** A nack outweighs an ack of the same version until it is withdrawn. */
   #rejectedVersion: number | undefined;
+  /** The handler takes a message channel's keys like any others. An ack would read as "ran". */
+  #keepsMessages = false;
   #mustApply = false;
   #mustRebuild = true;
   #chances: SecondChances | undefined;
@@ -95,6 +102,7 @@ export class Subscription {
     this.#options = options;
     this.receiver = new Receiver(options.channel, options.downloads, {
       onTaken: (version, snapshot) => {
+        options.onOffer?.(version);
         if (snapshot && version === this.#rejectedVersion) this.#forgetNack();
         this.#endChances();
         this.#mustRebuild ||= snapshot;
@@ -124,6 +132,11 @@ export class Subscription {
     if (!results) return;
     const version = this.#handledVersion;
     this.#outputs.send(this.receiver.upstream, { type: "results", version, results });
+  }
+
+  /** The relay has nothing newer than the edge has. */
+  noteCurrent(): void {
+    this.#options.onOffer?.(this.receiver.nextPoll().version);
   }
 
   audit(id: unknown): void {
@@ -237,7 +250,11 @@ export class Subscription {
     }
     this.#saved = held;
     const text = typeof result === "string" ? cutToBytes(result, ANSWER_LIMIT_BYTES) : undefined;
-    if (fallback) this.#acceptFallback(held, text);
+    // `last` alone does not tell the kind: it may be an ordinary key, or all that expiry has left.
+    const isOfKind = this.#keepsMessages ? isOfMessages : holdsMessages;
+    this.#keepsMessages = !this.#options.results && isOfKind(content);
+    if (this.#keepsMessages) await this.#nack(version, RUNS_NO_MESSAGES);
+    else if (fallback) this.#acceptFallback(held, text);
     else this.#accept(held, text);
   }
 

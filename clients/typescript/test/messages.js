@@ -3,12 +3,19 @@ import { edgeOf, scriptedRelay, update } from "./scripted-relay.js";
 
 const keyOf = (number) => String(number).padStart(16, "0");
 
-/** A snapshot that holds the messages `held`. Each one's body is its number. */
-export function messages(version, held, { last = held.at(-1), cancelled = [] } = {}) {
+/** A snapshot that holds the messages `held`. Each one's body is its number. `expiries` is by number. */
+export function messages(
+  version,
+  held,
+  { last = held.at(-1), cancelled = [], expiries = {} } = {},
+) {
   return update(0, version, {
     last: String(last),
     ...Object.fromEntries(held.map((number) => [keyOf(number), String(number)])),
     ...Object.fromEntries(cancelled.map((number) => [`cancelled/${keyOf(number)}`, ""])),
+    ...Object.fromEntries(
+      Object.entries(expiries).map(([number, atMs]) => [`expires/${keyOf(number)}`, String(atMs)]),
+    ),
   });
 }
 
@@ -35,8 +42,8 @@ export function deferred() {
  * An edge that runs `c`, and whose center has `known` of it. `calls` lists what its handlers got;
  * `handle` gets the same, and decides how they end.
  */
-export async function running(t, { handle, options, known = {}, ...edgeOptions } = {}) {
-  const relay = await scriptedRelay(t);
+export async function running(t, { handle, options, known = {}, tellTime, ...edgeOptions } = {}) {
+  const relay = await scriptedRelay(t, { tellTime });
   const { edge, errors } = edgeOf(t, [relay], edgeOptions);
   const calls = [];
   const call = (what) => (calls.push(what), handle?.(what));
@@ -44,10 +51,12 @@ export async function running(t, { handle, options, known = {}, ...edgeOptions }
     ? { onBatch: (batch) => call(batch.map(({ number }) => number)) }
     : { onMessage: ({ number }) => call(number) };
   edge.runMessages("c", { ...handlers, onMissed: (count) => call(`missed ${count}`) }, options);
-  if (known) void relay.next("cursor").then((asked) => tell(asked, known));
+  let newest;
+  // Like the center, it takes an edge that it does not know to have joined just now.
+  const joined = () => Number(newest?.changes.find(({ key }) => key === "last")?.value ?? 0);
+  if (known) void relay.next("cursor").then((asked) => tell(asked, { joined: joined(), ...known }));
   const peer = await relay.accept();
   /** The next message of one type. Like a relay, it answers a subscription with a snapshot. */
-  let newest;
   const next = async (type) => {
     const message = await peer.next();
     if (message.type === "subscribe") peer.send(newest);

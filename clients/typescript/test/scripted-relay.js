@@ -41,7 +41,9 @@ export function emptyVersion(version, deleted) {
   return { ...update(0, version, {}), deleted, empty_sig };
 }
 
-export async function scriptedRelay(t, { refusesWebSockets = false, beforeAckResponse } = {}) {
+export async function scriptedRelay(t, options = {}) {
+  const { refusesWebSockets = false, beforeAckResponse } = options;
+  const { tellTime = (response) => response.end(JSON.stringify({ now_ms: Date.now() })) } = options;
   const http = createServer().listen(0, "127.0.0.1");
   const server = new WebSocketServer({ server: http, verifyClient: () => !refusesWebSockets });
   await once(http, "listening");
@@ -50,8 +52,10 @@ export async function scriptedRelay(t, { refusesWebSockets = false, beforeAckRes
   const blobRequests = [];
   http.on("request", async (request, response) => {
     const { pathname, searchParams } = new URL(request.url, "http://relay");
+    if (pathname === "/v1/time") return tellTime(response);
     const [resource = "token", hash] = pathname.split("/").slice(4);
     searchParams.delete("release");
+    searchParams.delete("checks_expiry");
     const query = Object.fromEntries(searchParams);
     if (resource === "blobs") blobRequests.push(hash);
     if (resource !== "acks") return http.emit(resource, { hash, query, request, response });

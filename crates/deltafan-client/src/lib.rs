@@ -39,6 +39,7 @@ mod status;
 mod subscription;
 mod token;
 mod transport;
+mod uptime;
 
 pub use client::Client;
 pub use config::{Config, Transport};

@@ -62,7 +62,10 @@ impl Sender {
     }
 
     pub(crate) fn current(&self, version: Version) {
-        self.1.change(|status| status.offered = Some(version));
+        self.1.change(|status| {
+            status.offered = Some(version);
+            status.first_offered.get_or_insert(version);
+        });
     }
 
     pub(crate) fn recheck(&self, is_probe: bool) {

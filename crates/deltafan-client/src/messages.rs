@@ -1,20 +1,23 @@
 //! A message channel as the application sees it: the I/O around a [`MessageRunner`].
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Instant;
 
-use deltafan_core::ChannelName;
 use deltafan_core::cursor::Due;
 use deltafan_core::protocol::Answer;
 use deltafan_core::replica::Received;
+use deltafan_core::{ChannelName, Version};
 use fastrand::Rng;
 use futures_util::FutureExt;
-use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinSet;
 
 use crate::disk::ProgressFiles;
 use crate::driver::Command;
-use crate::machine::{Backoff, Batching, Chore, MessageRunner, Next};
-use crate::{Client, Error, LocalCopy, MessageOptions, Subscription};
+use crate::machine::{Backoff, Batching, Chore, MessageRunner, Next, TimeReply};
+use crate::uptime;
+use crate::{ChannelStatus, Client, Error, LocalCopy, MessageOptions, Status, Subscription};
 
 /// Gives one message or batch at a time; call [`Self::done`] or [`Self::failed`] after each.
 ///
@@ -26,7 +29,22 @@ pub struct Messages {
     files: ProgressFiles,
     runner: MessageRunner,
     /// When to ask the center again where to start, and the pause after that.
-    locating: (Instant, Backoff),
+    locate_at: Instant,
+    locate_backoff: Backoff,
+    connection: watch::Receiver<Status>,
+    /// `None` once a relay has said what it has of this channel.
+    statuses: Option<watch::Receiver<BTreeMap<ChannelName, ChannelStatus>>>,
+    /// The question for the center's time, if one is under way.
+    time_question: JoinSet<TimeExchange>,
+    /// The version that was last nacked because the disk fails, while it does.
+    nacked_for_disk: Option<Version>,
+}
+
+#[derive(Debug)]
+struct TimeExchange {
+    asked_at: Instant,
+    reply: TimeReply,
+    replied_at: Instant,
 }
 
 impl Messages {
@@ -40,12 +58,19 @@ impl Messages {
         let (files, progress) = ProgressFiles::open(directory)?;
         let runner = MessageRunner::resume(channel, options, progress, copy.checkpoint(), Rng::new());
         let subscription = client.follow(copy, Some(runner.results()), false)?;
+        let mut connection = client.status();
+        connection.mark_changed();
         Ok(Self {
             client: client.clone(),
             subscription,
             files,
             runner,
-            locating: (Instant::now(), Backoff::LOCATE),
+            locate_at: uptime::now(),
+            locate_backoff: Backoff::LOCATE,
+            connection,
+            statuses: Some(client.channels()),
+            time_question: JoinSet::new(),
+            nacked_for_disk: None,
         })
     }
 
@@ -56,6 +81,8 @@ impl Messages {
 
     /// Waits for the next message, or for a count of messages that expired unseen. After a failure it
     /// gives the same one again, with growing pauses, until that is done, expires or is given up. Cancel-safe.
+    ///
+    /// It gives no message whose time is up, so begin each at once.
     pub async fn next(&mut self) -> Result<Due, Error> {
         Ok(self.next_step(Batching::NONE).await?.swap_remove(0))
     }
@@ -78,7 +105,7 @@ impl Messages {
 
     /// Nacks the version and schedules another try of what was last given, unless that is now given up.
     pub fn failed(&mut self, reason: &str) {
-        self.runner.failed(reason, Instant::now().into_std());
+        self.runner.failed(reason, uptime::now());
         // A chore that must wait for the disk stays due, and the next call does it.
         while let Some(chore) = self.runner.chore()
             && self.carry_out_at_once(chore).is_none()
@@ -90,22 +117,47 @@ impl Messages {
             if let Some(update) = self.subscription.next().now_or_never() {
                 self.runner.receive(Received::clone(&*update?));
             }
-            match self.runner.next(batching, Instant::now().into_std()) {
+            self.note_connection();
+            let now = uptime::now();
+            match self.runner.next(batching, now) {
                 Next::Run(batch) => return Ok(batch),
                 Next::Chore(chore) => self.carry_out(chore).await?,
-                Next::Locate if Instant::now() < self.locating.0 => self.wait(Some(self.locating.0)).await?,
+                Next::Locate if now < self.locate_at => self.wait(Some(self.locate_at)).await?,
                 Next::Locate => self.locate().await,
-                Next::Wait(until) => self.wait(until.map(Into::into)).await?,
+                Next::AskTime => self.ask_time(now),
+                Next::Wait(until) => self.wait(until).await?,
             }
         }
     }
 
+    /// Tells the runner of a new connection, and of the first that a relay has said of the channel.
+    fn note_connection(&mut self) {
+        let status = self.connection.borrow_and_update();
+        if status.has_changed() && matches!(*status, Status::Connected { .. }) {
+            self.runner.connected();
+        }
+        let first_offered = self.statuses.as_mut().and_then(|statuses| {
+            statuses.borrow_and_update().get(self.subscription.channel())?.first_offered
+        });
+        if let Some(version) = first_offered {
+            self.runner.first_offered(version);
+            self.statuses = None;
+        }
+    }
+
+    /// Waits for anything that the runner should know, and at most until `until`.
     async fn wait(&mut self, until: Option<Instant>) -> Result<(), Error> {
-        let update = match until {
-            Some(until) => timeout_at(until, self.subscription.next()).await.ok(),
-            None => Some(self.subscription.next().await),
-        };
-        update.transpose()?.into_iter().for_each(|update| self.runner.receive(Received::clone(&update)));
+        let pause = until.unwrap_or_else(uptime::now).saturating_duration_since(uptime::now());
+        let status_changed = async { self.statuses.as_mut()?.changed().await.ok() };
+        tokio::select! {
+            update = self.subscription.next() => self.runner.receive(Received::clone(&*update?)),
+            Some(Ok(exchange)) = self.time_question.join_next() => {
+                self.runner.take_time(exchange.asked_at, exchange.reply, exchange.replied_at);
+            }
+            Ok(()) = self.connection.changed() => self.connection.mark_changed(),
+            Some(()) = status_changed => {}
+            () = tokio::time::sleep(pause), if until.is_some() => {}
+        }
         Ok(())
     }
 
@@ -114,12 +166,28 @@ impl Messages {
         self.client.send(Command::Locate(self.subscription.channel().clone(), reply));
         match located.await {
             Ok(point) => self.runner.start_from(point),
-            Err(_) => self.locating.0 = Instant::now() + self.locating.1.next_pause(&mut Rng::new()),
+            Err(_) => self.locate_at = uptime::now() + self.locate_backoff.next_pause(&mut Rng::new()),
         }
     }
 
+    fn ask_time(&mut self, asked_at: Instant) {
+        let relay = self.client.relay().borrow().clone();
+        let channel = self.subscription.channel().clone();
+        self.time_question = JoinSet::new();
+        self.time_question.spawn(async move {
+            let reply = match relay {
+                Some(relay) => relay.center_time().await.unwrap_or_else(|fault| {
+                    tracing::warn!(%channel, "cannot learn the center's time, so messages that may have expired wait: {fault}");
+                    TimeReply::Failed
+                }),
+                None => TimeReply::Failed,
+            };
+            TimeExchange { asked_at, reply, replied_at: uptime::now() }
+        });
+    }
+
     async fn carry_out(&mut self, chore: Chore) -> Result<(), Error> {
-        match self.carry_out_at_once(chore) {
+        let outcome = match self.carry_out_at_once(chore) {
             Some(Chore::Save { progress, .. }) => {
                 self.files.save(progress).await.map(|()| self.runner.saved())
             }
@@ -128,8 +196,27 @@ impl Messages {
                 .acknowledge(&update, result, Some(results))
                 .await
                 .map(|()| self.runner.acked()),
-            _ => Ok(()),
+            _ => return Ok(()),
+        };
+        match &outcome {
+            Ok(()) => self.nacked_for_disk = None,
+            Err(error) => self.nack_for_disk(error),
         }
+        outcome
+    }
+
+    /// Tells the center what has run so far, and why nothing more does.
+    fn nack_for_disk(&mut self, error: &Error) {
+        let Some(open) = self.runner.open_version() else { return };
+        if self.nacked_for_disk.replace(open) == Some(open) {
+            return;
+        }
+        let (version, results) = self.runner.results();
+        if !version.is_zero() {
+            self.subscription.answer(Answer::Results { version, results });
+        }
+        self.subscription
+            .nack_version(open, &format!("no message runs until the edge can store its progress: {error}"));
     }
 
     /// Gives the chore back if it needs a sync.
@@ -149,6 +236,8 @@ impl Messages {
 
 impl Drop for Messages {
     fn drop(&mut self) {
-        self.runner.stop().inspect(|progress| self.files.save_unsynced(progress));
+        if let Some(progress) = self.runner.stop() {
+            self.files.save_at_stop(&progress);
+        }
     }
 }

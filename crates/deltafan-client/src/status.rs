@@ -25,6 +25,8 @@ pub enum Status {
 pub struct ChannelStatus {
     /// The newest version that a relay has had for this edge: 0 if nothing is published, and `None` until one has said.
     pub offered: Option<Version>,
+    /// The first value that `offered` had.
+    pub(crate) first_offered: Option<Version>,
     /// The version whose ack stands, or 0.
     pub applied: Version,
     /// A later version that was rejected, and why.

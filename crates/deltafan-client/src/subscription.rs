@@ -336,7 +336,12 @@ impl<Held: Holding> Subscription<Held> {
         results: Option<Box<Results>>,
     ) -> Result<(), Error> {
         let checkpoint = self.applied.prepare_ack(&update.to_general(), result)?;
-        self.copy.save(&checkpoint).await?;
+        match self.copy.save(&checkpoint).await {
+            // The cursor is stored apart, so the copy of a message channel only saves a download. A full disk must not
+            // hold up the message that would clean it. The ack of a deletion, though, says that the copy is gone.
+            Err(error) if results.is_some() && !update.deleted => tracing::warn!("{error}"),
+            saved => saved?,
+        }
         (self.held, self.shown) = (checkpoint.content(), Some(update.clone()));
         self.skips.note_answer();
         self.acks.is_applied_nacked = false;

@@ -13,6 +13,7 @@ pub const LAST_KEY: &str = "last";
 pub const SKIPPED_KEY: &str = "skipped";
 const NUMBER_DIGITS: usize = 16;
 const CANCELLED_PREFIX: &str = "cancelled/";
+const EXPIRY_PREFIX: &str = "expires/";
 
 /// The key of message `number`.
 pub fn message_key(number: u64) -> Key {
@@ -24,10 +25,23 @@ pub fn cancelled_key(number: u64) -> Key {
     format!("{CANCELLED_PREFIX}{}", message_key(number)).parse().expect("a plain path is a key")
 }
 
+/// The key that says when message `number` expires: in Unix milliseconds by the center's clock, in decimal.
+pub fn expiry_key(number: u64) -> Key {
+    format!("{EXPIRY_PREFIX}{}", message_key(number)).parse().expect("a plain path is a key")
+}
+
 /// The number of the message that `key` holds or stands in for, if it is such a key.
 pub fn message_number(key: &Key) -> Option<u64> {
-    let key = key.as_str().strip_prefix(CANCELLED_PREFIX).unwrap_or(key.as_str());
-    key.parse().ok().filter(|_| key.len() == NUMBER_DIGITS)
+    parse_number(key.as_str().strip_prefix(CANCELLED_PREFIX).unwrap_or(key.as_str()))
+}
+
+fn parse_number(digits: &str) -> Option<u64> {
+    digits.parse().ok().filter(|_| digits.len() == NUMBER_DIGITS)
+}
+
+/// When message `number` expires. Messages that an earlier release of the center sent do not say.
+pub fn expiry_ms(content: &Manifest, number: u64) -> Option<u64> {
+    decimal_at(content, expiry_key(number).as_str())
 }
 
 /// Whether `content` says that message `number` was cancelled.
@@ -47,7 +61,26 @@ pub fn skipped_through(content: &Manifest, number: u64) -> Option<u64> {
 
 /// The newest message's number, or `None` if `content` is not that of a message channel.
 pub fn last_number(content: &Manifest) -> Option<u64> {
-    str::from_utf8(content.get(LAST_KEY)?.in_memory()?).ok()?.parse().ok()
+    decimal_at(content, LAST_KEY)
+}
+
+fn decimal_at(content: &Manifest, key: &str) -> Option<u64> {
+    str::from_utf8(content.get(key)?.in_memory()?).ok()?.parse().ok()
+}
+
+/// Whether `content` has `last`, and no key that a message channel could not have.
+pub fn is_of_messages(content: &Manifest) -> bool {
+    let belongs = |key: &Key| {
+        [LAST_KEY, SKIPPED_KEY].contains(&key.as_str())
+            || message_number(key).is_some()
+            || key.as_str().strip_prefix(EXPIRY_PREFIX).and_then(parse_number).is_some()
+    };
+    last_number(content).is_some() && content.iter().all(|(key, _)| belongs(key))
+}
+
+/// Whether `content` is that of a message channel, and has a message.
+pub fn holds_messages(content: &Manifest) -> bool {
+    is_of_messages(content) && content.iter().any(|(key, _)| message_number(key).is_some())
 }
 
 /// What an edge must deal with next.

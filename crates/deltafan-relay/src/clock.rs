@@ -1,4 +1,4 @@
-//! The time by which tokens are judged. It is the center's, since a relay's own clock may be years off.
+//! The time by which tokens and messages expire. It is the center's, since a relay's own clock may be years off.
 
 use std::{
     path::{Path, PathBuf},
@@ -7,6 +7,7 @@ use std::{
 
 use deltafan_server::files;
 use parking_lot::RwLock;
+use rustix::time::{ClockId, clock_gettime};
 
 const FILE: &str = "clock";
 const SAVE_PERIOD: Duration = Duration::from_secs(600);
@@ -21,6 +22,26 @@ pub(crate) struct Clock {
 struct State {
     known: Known,
     saved: Option<Reading>,
+    boot_times: BootTimes,
+}
+
+/// When this machine booted by the center's clock, in Unix milliseconds, as the center's last two messages put it.
+///
+/// A message that is read late, as by a relay that was frozen, puts it too early. So the later of the two counts.
+#[derive(Default)]
+struct BootTimes {
+    newest_ms: Option<u64>,
+    previous_ms: Option<u64>,
+}
+
+impl BootTimes {
+    fn note(&mut self, center_ms: u64, uptime_ms: u64) {
+        self.previous_ms = self.newest_ms.replace(center_ms.saturating_sub(uptime_ms));
+    }
+
+    fn center_ms(&self, uptime_ms: u64) -> Option<u64> {
+        Some(self.newest_ms.max(self.previous_ms)?.saturating_add(uptime_ms))
+    }
 }
 
 enum Known {
@@ -42,18 +63,26 @@ impl Clock {
         let path = data.join(FILE);
         let stored = std::fs::read_to_string(&path).ok().and_then(|text| Reading::parse(&text));
         let known = stored.map_or(Known::Nothing, |reading| Known::Stored(reading, Instant::now()));
-        Self { path, state: RwLock::new(State { known, saved: None }) }
+        Self { path, state: RwLock::new(State { known, saved: None, boot_times: BootTimes::default() }) }
     }
 
+    /// The time for tokens. After a restart without the center it is the earliest that is possible.
     pub(crate) fn now(&self) -> SystemTime {
         let ms = self.state.read().known.center_ms(own_ms(), Instant::now());
         UNIX_EPOCH.checked_add(Duration::from_millis(ms)).unwrap_or_else(SystemTime::now)
+    }
+
+    /// The time for messages, in Unix milliseconds. `None` until the center has told it to this process: a guess that
+    /// is too early would let an expired command run.
+    pub(crate) fn certain_ms(&self) -> Option<u64> {
+        self.state.read().boot_times.center_ms(uptime_ms())
     }
 
     /// Takes the center's time. Call it within a tokio runtime, on which the file is written.
     pub(crate) fn set(&self, center_ms: u64) {
         let (reading, mut state) = (Reading { center_ms, own_ms: own_ms() }, self.state.write());
         state.known = Known::Told(reading, Instant::now());
+        state.boot_times.note(center_ms, uptime_ms());
         let has_jumped =
             state.saved.is_none_or(|it| it.corrected(reading.own_ms).abs_diff(center_ms) > TOLERANCE_MS);
         let is_due = state
@@ -115,6 +144,11 @@ fn own_ms() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
 }
 
+/// Unlike [`Instant`], it goes on while the machine is suspended.
+fn uptime_ms() -> u64 {
+    Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default().as_millis() as u64
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -130,6 +164,17 @@ mod tests {
         for own_ms in [0, TODAY, AHEAD] {
             assert_eq!(known.center_ms(own_ms, at + Duration::from_millis(HOUR)), TODAY + HOUR);
         }
+    }
+
+    #[test]
+    fn time_for_messages_goes_back_only_when_the_center_says_so_twice() {
+        let mut times = BootTimes::default();
+        assert_eq!(times.center_ms(HOUR), None);
+        times.note(TODAY, HOUR);
+        times.note(TODAY, 2 * HOUR);
+        assert_eq!(times.center_ms(2 * HOUR), Some(TODAY + HOUR));
+        times.note(TODAY + HOUR, 3 * HOUR);
+        assert_eq!(times.center_ms(3 * HOUR), Some(TODAY + HOUR));
     }
 
     #[test]

@@ -72,6 +72,7 @@ pub(crate) fn identity(who: &Who) -> Option<Identity> {
         labels: who.labels.clone(),
         presence: Presence::Ephemeral,
         only_receives: true,
+        checks_expiry: false,
         key: who.claims.update_key,
         token: who.claims.id.parse().ok()?,
         token_is_bound: who.claims.edge.is_some(),

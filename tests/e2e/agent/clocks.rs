@@ -4,7 +4,10 @@ use super::*;
 
 /// The agent's wall clock shows what the file `clock` says. Its other clock, and the times of files, are left alone.
 fn agent_with_clock(fleet: &Fleet, clock: &str, flags: &[&str]) -> Process {
-    let mut agent = fleet.agent_command(&[0], "edge", "conf", flags);
+    with_clock(fleet, clock, fleet.agent_command(&[0], "edge", "conf", flags))
+}
+
+pub(super) fn with_clock(fleet: &Fleet, clock: &str, mut agent: std::process::Command) -> Process {
     let library = std::fs::read_dir("/usr/lib")
         .unwrap()
         .flatten()

@@ -11,6 +11,8 @@ mod examples;
 mod first_content;
 mod health;
 mod large_values;
+mod message_expiry;
+mod message_starts;
 mod messages;
 mod middlebox;
 mod network;

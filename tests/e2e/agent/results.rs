@@ -6,7 +6,7 @@ use super::*;
 /// Notes each run, and takes the agent down if the body is `reboot`.
 const REBOOTING: &str = r#"body=$(cat); echo $body >> ran; if [ $body = reboot ]; then kill -9 $PPID; fi"#;
 
-async fn result_becomes(fleet: &Fleet, number: u64, outcome: &str, output: Option<&str>) {
+pub(super) async fn result_becomes(fleet: &Fleet, number: u64, outcome: &str, output: Option<&str>) {
     let edges = json!({"edges": [{"edge": "edge", "outcome": outcome, "output": output}]});
     fleet.api().get_until(&format!("/v1/channels/jobs/messages/{number}/results"), edges).await;
 }

@@ -160,3 +160,45 @@ async fn agent_keeps_the_last_good_content_and_converges_once_there_is_room() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn agent_runs_the_message_that_cleans_up_and_repeats_none_across_a_restart() {
+    as_root_of_own_mounts(async {
+        let fleet = Fleet::start(1).await;
+        let disk = SmallDisk::under(fleet.path("disk")).await;
+        let flags = ["--dir", "disk/jobs", "--exec", "sh", "--at-most-once"];
+        let mut agent = fleet.agent(&[0], "edge-1", "jobs", &flags);
+        fleet.cli(&["send", "jobs", "true", "--wait", "100"]).await.ok();
+
+        disk.fill();
+        let too_long_to_keep = format!("echo look >> ran # {}", "x".repeat(20_000));
+        fleet.cli(&["send", "jobs", &too_long_to_keep, "--wait", "100"]).await.ok();
+        fleet.cli(&["send", "jobs", &format!("echo reboot >> ran; kill -9 {}", agent.pid())]).await.ok();
+        agent.exit().await;
+        agent.respawn();
+        let cleaning = "rm disk/ballast; echo clean >> ran";
+        fleet.cli(&["send", "jobs", cleaning, "--wait", "100"]).await.ok();
+        assert_eq!(fs::read_to_string(fleet.path("ran")).unwrap(), "look\nreboot\nclean\n");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn agent_that_can_store_nothing_says_why_and_runs_the_message_once_it_can() {
+    as_root_of_own_mounts(async {
+        let fleet = Fleet::start(1).await;
+        let disk = SmallDisk::under(fleet.path("disk")).await;
+        // The disk is full before the agent can take any room for itself.
+        disk.fill();
+        let flags = ["--dir", "disk/jobs", "--exec", "cat >> ran", "--at-most-once"];
+        fleet.cli(&["send", "jobs", "clean"]).await.ok();
+        let _agent = fleet.agent(&[0], "edge-1", "jobs", &flags);
+        fleet.status_becomes("jobs", json!({"failed": 1})).await;
+        fleet.cli(&["results", "jobs", "1"]).await.ok().says("No space left");
+
+        disk.free();
+        fleet.status_becomes("jobs", json!({"acked": 1, "failed": 0})).await;
+        assert_eq!(fs::read_to_string(fleet.path("ran")).unwrap(), "clean");
+    })
+    .await;
+}

@@ -64,6 +64,7 @@ impl Relay {
                     token_is_bound: false,
                     presence: Default::default(),
                     only_receives: false,
+                    checks_expiry: false,
                     release: None,
                 },
                 SubscriberKind::Stream,

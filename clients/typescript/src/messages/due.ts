@@ -13,6 +13,26 @@ export interface Due {
 
 const NUMBER_DIGITS = 16;
 const CANCELLED = "cancelled/";
+const EXPIRES = "expires/";
+const MESSAGE_CHANNEL_KEY = /^(last|skipped|(cancelled\/|expires\/)?\d{16})$/;
+
+/** Whether `content` has `last`, and no key that a message channel could not have. */
+export function isOfMessages(content: Content): boolean {
+  if (!/^\d{1,16}$/.test(content.text("last") ?? "")) return false;
+  for (const [key] of content) if (!MESSAGE_CHANNEL_KEY.test(key)) return false;
+  return true;
+}
+
+/** Whether `content` is that of a message channel, and has a message. */
+export function holdsMessages(content: Content): boolean {
+  return isOfMessages(content) && content.size > (content.get("skipped") ? 2 : 1);
+}
+
+/** In Unix milliseconds by the center's clock. An earlier release of the center did not say. */
+export function expiryMs(content: Content, number: number): number | undefined {
+  const text = content.text(EXPIRES + keyOf(number));
+  return text === undefined ? undefined : Number(text);
+}
 
 /** The newest message's number. A deleted channel has none. */
 export function lastNumber(content: Content): number | undefined {

@@ -5,10 +5,11 @@ import type { LocalCopy } from "../local-copy.js";
 import { Overtaken, type Subscription, type Update } from "../subscription.js";
 import { Backoff } from "../timing.js";
 import { ANSWER_LIMIT_BYTES, type Results } from "../wire.js";
-import { bodyOf, dueAt, lastNumber, type Due } from "./due.js";
+import { CenterClock, type Verdict } from "./center-clock.js";
+import { bodyOf, dueAt, expiryMs, lastNumber, type Due } from "./due.js";
 import type { Policy } from "./options.js";
 import { Progress } from "./progress.js";
-import { findStart } from "./start.js";
+import { Start } from "./start.js";
 
 /** Runs a message channel's messages in order, and decides what follows a failure. */
 export class Runner {
@@ -17,6 +18,8 @@ export class Runner {
   readonly #subscription: Subscription;
   readonly #onError: (error: DeltafanError) => void;
   readonly #backoff = new Backoff(1000, 60_000);
+  readonly #clock: CenterClock;
+  readonly #start: Start;
   #progress: Progress | undefined;
   /** What failed, and waits for its retry. */
   #stuck: { readonly due: Due; readonly thrown: unknown } | undefined;
@@ -33,6 +36,14 @@ export class Runner {
     this.#copy = copy;
     this.#subscription = subscription;
     this.#onError = onError;
+    this.#clock = new CenterClock(subscription, onError);
+    this.#start = new Start(policy, copy, subscription, onError);
+  }
+
+  /** Takes the version that a relay has for this edge. */
+  noteOffer(version: number): void {
+    this.#start.noteOffer(version);
+    this.#clock.noteConnection();
   }
 
   get results(): Results | undefined {
@@ -47,7 +58,7 @@ export class Runner {
   /** Deals with all that a version holds past the cursor, and gives its last message's output. */
   async run({ version, content }: Update): Promise<string | undefined> {
     const last = lastNumber(content);
-    const progress = (this.#progress ??= await this.#open(last ?? 0));
+    const progress = (this.#progress ??= await this.#open(version, last ?? 0));
     if (last === undefined) return undefined;
     if (progress.meet(version, last)) {
       this.#stuck = this.#split = undefined;
@@ -55,7 +66,12 @@ export class Runner {
     }
     while (progress.cursor < last) {
       this.#subscription.closed.throwIfAborted();
-      const due = dueAt(content, progress.cursor + 1, last, this.#batchSize(progress));
+      const due = this.#dueInTime(content, progress, last);
+      if (!due) {
+        await this.#clock.seekTime();
+        if (this.#subscription.receiver.held?.content !== content) throw new Overtaken();
+        continue;
+      }
       if (due.kind === "cancelled") progress.pass(due.last, "cancelled");
       else if (due.kind === "skipped") progress.pass(due.last, "expired");
       else await this.#attempt(due, content, progress);
@@ -69,10 +85,34 @@ export class Runner {
     return span?.last === last && span.outcome === "ran" ? span.output : undefined;
   }
 
-  async #open(last: number): Promise<Progress> {
-    const progress =
-      (await this.#copy.load("cursor", (record) => Progress.from(record))) ??
-      (await findStart(this.#subscription, this.#policy, last, this.#onError));
+  /** What comes next, given the center's time. Nothing if that is not known well enough. */
+  #dueInTime(content: Content, progress: Progress, last: number): Due | undefined {
+    const first = progress.cursor + 1;
+    const due = dueAt(content, first, last, this.#batchSize(progress));
+    const late = due.messages.findIndex(
+      ({ number }) => this.#verdictOn(content, number) !== "live",
+    );
+    if (late < 0) return due;
+    if (late > 0) return { ...due, last: first + late - 1, messages: due.messages.slice(0, late) };
+
+    // All that have expired make one gap, whether or not the center's deletion has come.
+    let through = progress.cursor;
+    while (through < last) {
+      const next = dueAt(content, through + 1, last, 1);
+      const isLate = next.kind === "messages" && this.#verdictOn(content, next.first) === "expired";
+      if (!isLate && next.kind !== "missed") break;
+      through = next.last;
+    }
+    return through < first ? undefined : { kind: "missed", first, last: through, messages: [] };
+  }
+
+  #verdictOn(content: Content, number: number): Verdict {
+    const expiry = expiryMs(content, number);
+    return expiry === undefined ? "live" : this.#clock.verdict(expiry);
+  }
+
+  async #open(version: number, last: number): Promise<Progress> {
+    const progress = await this.#start.find(version, last);
     const first = progress.cursor + 1;
     if (progress.recover(this.#policy.atMostOnce)) {
       this.#report("interrupted", { first, last: progress.cursor }, "its end was never seen");
@@ -92,7 +132,7 @@ export class Runner {
     // On a busy channel each new version would otherwise be a retry, with no backoff at all.
     const stuck = this.#stuck;
     if (stuck?.due.kind === due.kind && stuck.due.first === due.first) throw stuck.thrown;
-    await this.#begin(due, content, progress);
+    if (!(await this.#begin(due, content, progress))) return;
     try {
       if (due.kind === "missed") {
         await this.#policy.onMissed(due.last - due.first + 1);
@@ -109,16 +149,19 @@ export class Runner {
     }
   }
 
-  async #begin(due: Due, content: Content, progress: Progress): Promise<void> {
+  /** Stores that `due` has begun. Gives false if its time ran out meanwhile. */
+  async #begin(due: Due, content: Content, progress: Progress): Promise<boolean> {
     progress.begin(due);
     const isSaved = await this.#save(progress);
-    // Looked at last, since a version may arrive while the storage writes.
+    // Looked at last, since a version may arrive, and time passes, while the storage writes.
     const newest = this.#subscription.receiver.held?.content ?? content;
     const isGone = newest !== content && due.messages.some(({ number }) => !bodyOf(newest, number));
-    if (!isGone && (isSaved || !this.#policy.atMostOnce)) return;
+    const isLate = due.messages.some(({ number }) => this.#verdictOn(content, number) !== "live");
+    if (!isGone && !isLate && (isSaved || !this.#policy.atMostOnce)) return true;
     progress.end();
     await this.#save(progress);
     if (isGone) throw new Overtaken();
+    if (isLate) return false;
     this.#stick(due, new Error(`cannot store that message ${due.first} has begun`));
   }
 

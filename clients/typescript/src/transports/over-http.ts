@@ -108,7 +108,14 @@ export function requestFrom(
   signal: AbortSignal,
   options: { wait: number; audits: true } | { heartbeat: number | undefined },
 ): Promise<Response> {
-  const query = { since: version, ...rest, ...options, packs: true, stale_first: true };
+  const query = {
+    since: version,
+    ...rest,
+    ...options,
+    packs: true,
+    stale_first: true,
+    checks_expiry: true,
+  };
   return request(endpoint, `v1/channels/${stream.channel}/${resource}`, query, { signal });
 }
 

@@ -19,7 +19,7 @@ export class WebSocketTransport implements Transport {
 
   constructor(endpoint: Endpoint) {
     const { identity, heartbeatSeconds: heartbeat } = endpoint;
-    const query = { ...identity, heartbeat, packs: true, stale_first: true };
+    const query = { ...identity, heartbeat, packs: true, stale_first: true, checks_expiry: true };
     const url = address(endpoint.relay, "v1/ws", query);
     url.protocol = url.protocol === "https:" ? "wss:" : "ws:";
     let silenceMs = endpoint.timeoutMs;

@@ -1,6 +1,7 @@
 //! The side of a channel that faces the relay.
 
 use deltafan_blobs::{FetchError, Haul};
+use deltafan_core::cursor::{holds_messages, is_of_messages};
 use deltafan_core::limits::MAX_UPDATE_BYTES;
 use deltafan_core::pack::Want;
 use deltafan_core::protocol::{Answer, FromEdge, Subscribe, Update};
@@ -13,6 +14,9 @@ use crate::Fault;
 
 /// After this many updates in a row that do not fit, the relay is left rather than asked again.
 const MAX_UNFIT_UPDATES: u32 = 32;
+
+const RUNS_NO_MESSAGES: &str =
+    "this is a message channel, and the edge follows it without running the messages; an agent needs --exec";
 
 /// What came over the network for an update, the versions that it skips included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,6 +64,16 @@ pub struct Follower {
     is_stuck: bool,
     /// What has come so far for the update that is being taken. Only listed keys are counted before it is whole.
     transfer: Transfer,
+    usage: Usage,
+}
+
+/// What the application does with the channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Usage {
+    RunsMessages,
+    KeepsKeys,
+    /// It takes the keys of a message channel like any others. The center would read its ack as "ran".
+    KeepsMessages,
 }
 
 impl Follower {
@@ -69,6 +83,7 @@ impl Follower {
         stored: &Checkpoint,
         results: Option<(Version, Box<Results>)>,
     ) -> Self {
+        let usage = if results.is_some() { Usage::RunsMessages } else { Usage::KeepsKeys };
         let mut replica = Replica::new(channel, stored.received.clone());
         if let Some((version, results)) = results.filter(|(version, _)| !version.is_zero()) {
             replica.answer(Answer::Results { version, results });
@@ -77,10 +92,22 @@ impl Follower {
             // This nack is never sent. It makes each subscription withdraw the one from before the restart.
             replica.answer(Answer::Nack { version: stored.version(), reason: String::new() });
         }
-        if stored.received.is_some() {
-            replica.answer(stored.ack(None));
+        let mut follower =
+            Self { replica, unfit_updates: 0, is_stuck: false, transfer: Transfer::default(), usage };
+        if let Some(received) = &stored.received {
+            follower.note_kind(&received.content);
+            follower.answer(stored.ack(None));
         }
-        Self { replica, unfit_updates: 0, is_stuck: false, transfer: Transfer::default() }
+        follower
+    }
+
+    /// `last` alone does not tell the kind: it may be an ordinary key, or all that expiry has left.
+    fn note_kind(&mut self, content: &Manifest) {
+        self.usage = match self.usage {
+            Usage::KeepsKeys if holds_messages(content) => Usage::KeepsMessages,
+            Usage::KeepsMessages if !is_of_messages(content) => Usage::KeepsKeys,
+            unchanged => unchanged,
+        };
     }
 
     pub(crate) fn channel(&self) -> &ChannelName {
@@ -172,6 +199,7 @@ impl Follower {
         match step {
             Step::Apply(received) => {
                 self.unfit_updates = 0;
+                self.note_kind(&received.content);
                 let keys = match before.filter(|_| !self.transfer.snapshot) {
                     _ if self.transfer.keys > 0 => self.transfer.keys,
                     Some(before) => before.diff(&received.content).len(),
@@ -212,6 +240,11 @@ impl Follower {
     /// Records the application's answer, and gives the messages that carry it. Without a connection
     /// they may be dropped, since [`Self::subscribe`] repeats what stands.
     pub fn answer(&mut self, answer: Answer) -> Vec<FromEdge> {
-        self.replica.answer(answer)
+        self.replica.answer(match answer {
+            Answer::Ack { version, .. } if self.usage == Usage::KeepsMessages => {
+                Answer::Nack { version, reason: RUNS_NO_MESSAGES.into() }
+            }
+            answer => answer,
+        })
     }
 }

@@ -1,6 +1,6 @@
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use deltafan_core::cursor::{Due, LAST_KEY, cancelled_key, message_key};
+use deltafan_core::cursor::{Due, LAST_KEY, cancelled_key, expiry_key, message_key};
 use deltafan_core::replica::Received;
 use deltafan_core::results::StartingPoint;
 use deltafan_core::{Change, Content, Signature};
@@ -18,22 +18,39 @@ struct Edge {
     syncs: usize,
     center: StartingPoint,
     now: Instant,
+    /// When the center's clock read 0.
+    began: Instant,
+    /// What the relay replies in place of the time.
+    relay_fault: Option<TimeReply>,
+    time_questions: usize,
 }
 
-/// A version whose messages are `m` where live, `c` where cancelled, and `-` where expired.
+/// A version whose messages are `m` where live, `c` where cancelled, and `-` where deleted. A digit is a message that
+/// expires after so many minutes.
 fn version(version: u32, messages: &str) -> Received {
-    let change = |(number, letter)| match letter {
-        'm' => Some(Change::put(message_key(number), "body")),
-        'c' => Some(Change::put(cancelled_key(number), "")),
-        _ => None,
-    };
-    let last = Change::put(LAST_KEY.parse().unwrap(), messages.len().to_string());
-    let content = Content::from_changes((1..).zip(messages.chars()).filter_map(change).chain([last]));
+    let mut changes = vec![Change::put(LAST_KEY.parse().unwrap(), messages.len().to_string())];
+    for (number, letter) in (1..).zip(messages.chars()) {
+        match letter {
+            '-' => {}
+            'c' => changes.push(Change::put(cancelled_key(number), "")),
+            _ => changes.push(Change::put(message_key(number), "body")),
+        }
+        if let Some(minutes) = letter.to_digit(10) {
+            changes.push(Change::put(expiry_key(number), (minutes * 60_000).to_string()));
+        }
+    }
+    let content = Content::from_changes(changes);
     Received { version: version.into(), content, sig: Signature::from_bytes([0; 64]), deleted: false }
 }
 
 impl Edge {
     fn with(options: MessageOptions, batch: usize, messages: &str) -> Self {
+        let mut edge = Self::unconnected(options, batch);
+        edge.hear(messages);
+        edge
+    }
+
+    fn unconnected(options: MessageOptions, batch: usize) -> Self {
         let runner = MessageRunner::resume(
             "c".parse().unwrap(),
             options,
@@ -41,10 +58,31 @@ impl Edge {
             &Checkpoint::default(),
             Rng::with_seed(1),
         );
-        let (durable, recent, syncs, center) = Default::default();
-        let mut edge = Self { runner, options, batch, durable, recent, syncs, center, now: Instant::now() };
-        edge.runner.receive(version(1, messages));
-        edge
+        let now = Instant::now();
+        Self {
+            runner,
+            options,
+            batch,
+            durable: None,
+            recent: None,
+            syncs: 0,
+            center: StartingPoint::default(),
+            now,
+            began: now,
+            relay_fault: None,
+            time_questions: 0,
+        }
+    }
+
+    /// Connects to a relay whose version has `messages`.
+    fn hear(&mut self, messages: &str) {
+        self.runner.connected();
+        self.runner.first_offered(1.into());
+        self.runner.receive(version(1, messages));
+    }
+
+    fn pass_minutes(&mut self, minutes: u64) {
+        self.now += Duration::from_secs(60 * minutes);
     }
 
     fn new(messages: &str) -> Self {
@@ -66,7 +104,7 @@ impl Edge {
             &Checkpoint::default(),
             Rng::with_seed(1),
         );
-        self.runner.receive(version(1, messages));
+        self.hear(messages);
     }
 
     fn next(&mut self) -> String {
@@ -93,6 +131,11 @@ impl Edge {
                     return format!("ack {}{}", update.version, spans.collect::<String>());
                 }
                 Next::Locate => self.runner.start_from(Some(self.center)),
+                Next::AskTime => {
+                    let told = TimeReply::Told { center_ms: (self.now - self.began).as_millis() as u64 };
+                    self.time_questions += 1;
+                    self.runner.take_time(self.now, self.relay_fault.unwrap_or(told), self.now);
+                }
                 Next::Run(batch) => {
                     let verb = if matches!(batch[0], Due::Missed { .. }) { "miss" } else { "run" };
                     return format!(
@@ -158,6 +201,7 @@ fn message_that_never_ends_runs_twice_or_once_and_failures_do_not_count_toward_t
     assert_eq!(edge.next(), "ack 1, 1-1 unknown");
 
     let mut edge = Edge::with(MessageOptions { at_most_once: true, ..Default::default() }, 1, "mmm");
+    edge.center.joined = 3;
     assert_eq!(edge.next(), "run 1-1");
     edge.lose_power("mmm");
     edge.fails("run 2-2");
@@ -240,4 +284,118 @@ fn edge_without_a_cursor_goes_on_from_the_centers_even_behind_a_relay_that_lags(
         edge.center.joined = 2;
         assert_eq!(edge.next(), first);
     }
+}
+
+#[test]
+fn messages_that_expire_in_a_backlog_make_one_gap_and_stay_out_of_batches_though_no_relay_answers() {
+    let mut edge = Edge::with(MessageOptions::default(), 2, "9991-1c19");
+    edge.succeeds("run 1-2");
+    assert_eq!(edge.time_questions, 1);
+    edge.relay_fault = Some(TimeReply::Failed);
+    edge.pass_minutes(2);
+    edge.succeeds("run 3-3");
+    edge.succeeds("miss 4-6");
+    edge.succeeds("miss 8-8");
+    edge.succeeds("run 9-9");
+    assert_eq!(edge.next(), "ack 1, 4-6 expired, 7-7 cancelled, 8-8 expired");
+}
+
+#[test]
+fn message_is_not_tried_again_after_its_time() {
+    let mut edge = Edge::new("19");
+    edge.fails("run 1-1");
+    assert_eq!(edge.next(), "nack 1 !");
+    edge.pass_minutes(1);
+    edge.succeeds("miss 1-1");
+    edge.succeeds("run 2-2");
+    assert_eq!(edge.next(), "ack 1, 1-1 failed!");
+}
+
+#[test]
+fn restarted_edge_begins_nothing_until_it_knows_the_time() {
+    let mut edge = Edge::new("19");
+    assert_eq!(edge.next(), "run 1-1");
+    edge.pass_minutes(2);
+    edge.relay_fault = Some(TimeReply::Failed);
+    edge.lose_power("19");
+    for _ in 0..5 {
+        assert_eq!(edge.next(), "wait");
+    }
+    edge.relay_fault = None;
+    edge.succeeds("miss 1-1");
+    edge.succeeds("run 2-2");
+    assert_eq!(edge.next(), "ack 1, 1-1 unknown");
+}
+
+#[test]
+fn new_connection_shows_a_pause_that_the_edges_clock_did_not() {
+    let mut edge = Edge::new("11");
+    edge.succeeds("run 1-1");
+    edge.began -= Duration::from_secs(60);
+    edge.runner.connected();
+    edge.succeeds("miss 2-2");
+}
+
+#[test]
+fn message_is_not_given_up_on_an_old_reading_of_a_clock_that_was_set_back() {
+    let mut edge = Edge::new("1");
+    edge.succeeds("run 1-1");
+    assert_eq!(edge.next(), "ack 1");
+    edge.pass_minutes(5);
+    edge.began = edge.now;
+    edge.runner.receive(version(2, "11"));
+    edge.succeeds("run 2-2");
+}
+
+#[test]
+fn time_that_was_read_after_a_suspension_settles_nothing_in_between() {
+    let mut edge = Edge::new("1");
+    let asked_at = edge.now;
+    assert!(matches!(edge.runner.next(Batching::NONE, asked_at), Next::AskTime));
+    edge.pass_minutes(2);
+    edge.runner.take_time(asked_at, TimeReply::Told { center_ms: 0 }, edge.now);
+    assert_eq!(edge.next(), "wait");
+    edge.succeeds("miss 1-1");
+}
+
+#[test]
+fn relay_that_tells_no_time_carries_messages_while_it_has_the_center() {
+    let mut edge = Edge::new("11");
+    edge.relay_fault = Some(TimeReply::NotOffered);
+    edge.succeeds("run 1-1");
+    edge.relay_fault = Some(TimeReply::Failed);
+    edge.runner.connected();
+    assert_eq!(edge.next(), "wait");
+}
+
+#[test]
+fn edge_that_saw_the_name_unpublished_runs_what_was_sent_while_it_slept_though_the_center_forgot_it() {
+    let options = MessageOptions { start_at: StartAt::Now, at_most_once: true, ..Default::default() };
+    for (center, first) in [
+        (StartingPoint { cursor: 0, joined: 2 }, "run 1-1"),
+        (StartingPoint { cursor: 0, joined: 0 }, "run 1-1"),
+        (StartingPoint { cursor: 1, joined: 0 }, "run 2-2"),
+    ] {
+        let mut edge = Edge::unconnected(options, 1);
+        edge.runner.first_offered(0.into());
+        assert_eq!(edge.next(), "wait");
+        edge.center = center;
+        edge.lose_power("mm");
+        assert_eq!(edge.next(), first);
+    }
+}
+
+#[test]
+fn at_most_once_edge_without_its_disk_repeats_nothing_that_it_may_have_begun() {
+    let options = MessageOptions { at_most_once: true, ..Default::default() };
+    for center in [StartingPoint { cursor: 1, joined: 0 }, StartingPoint { cursor: 0, joined: 2 }] {
+        let mut edge = Edge::with(options, 1, "mmm");
+        edge.center = center;
+        assert!(edge.next().contains("-3 unknownthe edge has lost its cursor"));
+        edge.runner.receive(version(2, "mmmm"));
+        edge.succeeds("run 4-4");
+    }
+    let mut new_edge = Edge::with(options, 1, "mmm");
+    new_edge.center.joined = 3;
+    new_edge.succeeds("run 1-1");
 }

@@ -7,7 +7,9 @@ use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use deltafan_core::cursor::{Cursor, Due, is_cancelled, last_number, message_key, skipped_through};
+use deltafan_core::cursor::{
+    Cursor, Due, expiry_ms, is_cancelled, last_number, message_key, skipped_through,
+};
 use deltafan_core::limits::{MAX_REASON_BYTES, cut};
 use deltafan_core::replica::Received;
 use deltafan_core::results::{MessageOutcome, Results, Span, StartingPoint};
@@ -16,7 +18,9 @@ use fastrand::Rng;
 
 use super::applied::{Checkpoint, check_result};
 use super::backoff::Backoff;
+use super::center_clock::{CenterClock, TimeReply, Verdict};
 use super::progress::{Progress, Reach, Tried};
+use super::start::Start;
 use crate::Error;
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
@@ -81,18 +85,27 @@ pub enum Next {
     Chore(Chore),
     /// Ask the center where this edge is to start, and give that to [`MessageRunner::start_from`].
     Locate,
+    /// Ask the relay for the center's time, in place of any earlier question. Go on meanwhile, and give the reply
+    /// to [`MessageRunner::take_time`].
+    AskTime,
     /// Run these together, and then call [`MessageRunner::done`] or [`MessageRunner::failed`]. A gap is always alone.
     Run(Vec<Due>),
-    /// Wait for an update, at most until this time.
+    /// Wait for an update or for the time, at most until this time.
     Wait(Option<Instant>),
 }
 
 /// Works through the versions of one message channel.
+///
+/// Every `now` must be from a clock that goes on while the machine is suspended.
 #[derive(Debug)]
 pub struct MessageRunner {
     options: MessageOptions,
     progress: Progress,
-    knows_its_start: bool,
+    /// `None` once the edge knows where it is to start.
+    start: Option<Start>,
+    clock: CenterClock,
+    /// The messages after the cursor and up to this one have expired, though the version may still hold them.
+    expired_through: u64,
     /// The version whose messages are being run.
     current: Option<Received>,
     /// A later version. It waits, because otherwise a channel that never rests would never be acked.
@@ -135,7 +148,9 @@ impl MessageRunner {
         let cursor = last_number(&acked.content()).unwrap_or(0);
         Self {
             options,
-            knows_its_start: stored.is_some(),
+            start: Start::after(stored.as_ref()),
+            clock: CenterClock::default(),
+            expired_through: 0,
             progress: stored
                 .unwrap_or_else(|| Progress::at(channel, cursor, acked.version(), acked.result.clone())),
             current: None,
@@ -161,27 +176,67 @@ impl MessageRunner {
         (self.progress.version(), Box::new(self.progress.results()))
     }
 
+    /// The newest version that is not acked yet.
+    pub(crate) fn open_version(&self) -> Option<Version> {
+        self.newer.as_ref().or(self.current.as_ref()).map(|update| update.version)
+    }
+
     /// Takes the newest version.
     pub fn receive(&mut self, update: Received) {
+        if let Some(start) = &mut self.start {
+            start.note_received(&update);
+        }
+        if update.content.is_empty() {
+            self.note_empty(update.version);
+        }
         self.newer = Some(update);
+    }
+
+    /// Takes the version that a relay had for this edge, or 0 if nothing was published. Only the first call counts.
+    pub fn first_offered(&mut self, version: Version) {
+        let is_first = self.start.as_mut().is_some_and(|start| start.note_offer(version));
+        if is_first && version.is_zero() {
+            self.note_empty(version);
+        }
+    }
+
+    /// Stores that the edge was here before any message that follows, since it may sleep until one has been sent.
+    fn note_empty(&mut self, version: Version) {
+        if self.cursor() == 0 && self.start.as_mut().is_some_and(|start| start.note_empty(version)) {
+            self.progress = Progress::at(self.progress.channel().clone(), 0, version, None);
+            self.unsaved = Some(true);
+        }
     }
 
     /// Takes the center's reply, or `None` for an observer, of which it knows nothing.
     pub fn start_from(&mut self, point: Option<StartingPoint>) {
-        let Some(current) = self.current.as_ref().filter(|_| !self.knows_its_start) else { return };
+        let Some(current) = &self.current else { return };
+        let Some(start) = self.start.take() else { return };
         let joined = last_number(&current.content).unwrap_or(0);
-        let (point, first) = (point.unwrap_or(StartingPoint { cursor: 0, joined }), self.cursor() + 1);
-        if point.cursor >= first {
-            self.progress.skip(first..=point.cursor, MessageOutcome::Unknown, current.version);
-        } else if first == 1 && point.joined > 0 && self.options.start_at == StartAt::Now {
-            self.progress.skip(first..=point.joined, MessageOutcome::Expired, current.version);
+        let point = point.unwrap_or(StartingPoint { cursor: 0, joined });
+        for span in start.spans_to_skip(point, self.progress.cursor(), self.options) {
+            self.progress.skip(span, current.version);
+            self.is_unreported = true;
         }
-        (self.knows_its_start, self.unsaved) = (true, Some(true));
+        self.unsaved = Some(true);
     }
 
-    /// What to do now. Asking again gives the same, except after a report or a nack.
+    /// Notes a new connection. The machine may have been paused before it, in a way that no clock of its own shows.
+    pub fn connected(&mut self) {
+        self.clock.doubt();
+    }
+
+    /// Takes the reply to the [`Next::AskTime`] that was given at `asked_at`.
+    pub fn take_time(&mut self, asked_at: Instant, reply: TimeReply, now: Instant) {
+        self.clock.take_reply(asked_at, reply, now, &mut self.random);
+    }
+
+    /// What to do now. Asking again gives the same, except after a report, a nack or a question for the time.
     pub fn next(&mut self, batching: Batching, now: Instant) -> Next {
         loop {
+            if self.clock.take_question(now) {
+                return Next::AskTime;
+            }
             if let Some(chore) = self.chore() {
                 return Next::Chore(chore);
             }
@@ -190,13 +245,50 @@ impl MessageRunner {
                 continue;
             }
             let Some(due) = self.due() else { return Next::Wait(None) };
-            if !self.knows_its_start {
+            if self.start.is_some() {
                 return Next::Locate;
             }
-            if let Some(next) = self.approach(due, batching, now) {
+            let next = match self.verdict_on(&due, now) {
+                Verdict::Live => self.approach(due, batching, now),
+                Verdict::Expired => {
+                    self.expired_through = self.end_of_expired(now);
+                    None
+                }
+                Verdict::Unknown => Some(self.clock.seek_time(now)),
+            };
+            if let Some(next) = next {
                 return next;
             }
         }
+    }
+
+    /// Whether `due` may still be begun. Only a message can be too late.
+    fn verdict_on(&self, due: &Due, now: Instant) -> Verdict {
+        let expiry = match (due, &self.current) {
+            (Due::Message { number, .. }, Some(current)) => expiry_ms(&current.content, *number),
+            _ => None,
+        };
+        expiry.map_or(Verdict::Live, |expiry| self.clock.verdict(expiry, now))
+    }
+
+    /// The last of the messages after the cursor that have all expired, so that they make one gap.
+    fn end_of_expired(&self, now: Instant) -> u64 {
+        let mut through = self.cursor();
+        while let Some(due) = self.due_after(through) {
+            let has_expired = match (&due, &self.current) {
+                (Due::Missed { .. }, Some(current)) => {
+                    let first = through + 1;
+                    !is_cancelled(&current.content, first)
+                        && skipped_through(&current.content, first).is_none()
+                }
+                _ => self.verdict_on(&due, now) == Verdict::Expired,
+            };
+            if !has_expired {
+                break;
+            }
+            through = *due.numbers().end();
+        }
+        through
     }
 
     /// The first of the chores that are due.
@@ -312,7 +404,7 @@ impl MessageRunner {
             return Some(Next::Wait(Some(retry_at)));
         }
 
-        let batch = self.batch(due, tried, batching);
+        let batch = self.batch(due, tried, batching, now);
         let reach = Reach { last: *batch.last()?.numbers().end(), is_gap };
         if self.lease.is_some_and(|lease| lease.last >= reach.last) {
             self.running = Some(reach);
@@ -329,7 +421,7 @@ impl MessageRunner {
     }
 
     /// After trouble a batch shrinks, so that one bad message takes no others with it.
-    fn batch(&self, first: Due, tried: Tried, batching: Batching) -> Vec<Due> {
+    fn batch(&self, first: Due, tried: Tried, batching: Batching, now: Instant) -> Vec<Due> {
         let most = match tried.failed_up_to {
             _ if tried.unended > 0 => 1,
             Some(_) if self.options.max_attempts.is_some() => 1,
@@ -346,6 +438,7 @@ impl MessageRunner {
         while batch.len() < most
             && bytes < BATCH_BYTES
             && let Some(next) = self.due_after(self.cursor() + batch.len() as u64)
+            && self.verdict_on(&next, now) == Verdict::Live
             && let Some(more) = shared_bytes(&next)
         {
             bytes += more;
@@ -389,7 +482,12 @@ impl MessageRunner {
     }
 
     fn due_after(&self, cursor: u64) -> Option<Due> {
-        Cursor(cursor).next_due(&self.current.as_ref()?.content)
+        let content = &self.current.as_ref()?.content;
+        let through = self.expired_through.min(last_number(content)?);
+        if cursor < through {
+            return Some(Due::Missed { count: through - cursor, through });
+        }
+        Cursor(cursor).next_due(content)
     }
 
     /// Whether the later version no longer has a message.
@@ -420,6 +518,7 @@ impl MessageRunner {
                 self.progress.follow_restore(last, version);
                 if self.cursor() != before {
                     (self.lease, self.failure, self.unsaved) = (None, None, Some(true));
+                    self.expired_through = 0;
                 }
             }
         }

@@ -9,12 +9,15 @@
 //! | [`Applied`] | what the application's ack or nack stores, and which answers follow |
 //! | `FirstContent` | what an application is offered that has applied nothing, and when |
 //! | [`MessageRunner`] | which message runs next, when it is tried again, and when a version is acked |
+//! | `CenterClock` | whether a message's time is up, and when to ask a relay for the center's time |
+//! | `Start` | which messages an edge without a cursor passes over |
 //! | [`Reaction`] | what a relay's error means for the connection |
 //! | [`Route`] | which relay and transport to try next, and after what pause |
 //! | `Safety` | when a pull on the side of a stream is worth its bytes |
 
 mod applied;
 mod backoff;
+mod center_clock;
 mod first_content;
 mod follower;
 #[cfg(test)]
@@ -25,9 +28,11 @@ mod progress;
 mod reaction;
 mod route;
 mod safety;
+mod start;
 
 pub use applied::{Applied, Checkpoint};
 pub use backoff::Backoff;
+pub use center_clock::TimeReply;
 pub(crate) use first_content::FirstContent;
 pub use first_content::Occasion;
 pub use follower::{Follower, Outcome, Transfer};

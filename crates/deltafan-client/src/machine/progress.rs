@@ -1,7 +1,5 @@
 //! What an edge stores of a message channel: how far it has come, what became of the messages, and which it has begun.
 
-use std::ops::RangeInclusive;
-
 use deltafan_core::results::{MessageOutcome, Results, Room, Span, Spans};
 use deltafan_core::{ChannelName, Version};
 use serde::{Deserialize, Serialize};
@@ -71,6 +69,16 @@ impl Progress {
         other.filter(|other| other.channel == self.channel && other.serial > self.serial).unwrap_or(self)
     }
 
+    /// Grows with each save.
+    pub(crate) fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    /// Whether no message has been begun or passed yet.
+    pub(super) fn is_blank(&self) -> bool {
+        self.cursor == 0 && self.tries.is_empty()
+    }
+
     pub(super) fn channel(&self) -> &ChannelName {
         &self.channel
     }
@@ -117,8 +125,8 @@ impl Progress {
     }
 
     /// Passes messages on the center's word.
-    pub(super) fn skip(&mut self, numbers: RangeInclusive<u64>, outcome: MessageOutcome, version: Version) {
-        self.pass(Span::new(numbers, outcome), version);
+    pub(super) fn skip(&mut self, span: Span, version: Version) {
+        self.pass(span, version);
         self.is_borrowed = true;
     }
 

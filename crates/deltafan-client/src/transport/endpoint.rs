@@ -184,6 +184,7 @@ impl Endpoint {
     /// A request that brings updates.
     pub(super) fn listen(&self, path: &str) -> RequestBuilder {
         let request = self.request(Method::GET, path).query(&[("packs", true), ("stale_first", true)]);
+        let request = request.query(&[("checks_expiry", true)]);
         let request = request.query(&[("release", concat!("rust/", env!("CARGO_PKG_VERSION")))]);
         request.query(&[("heartbeat", self.heartbeat.map(|heartbeat| heartbeat.as_secs()))])
     }

@@ -5,6 +5,7 @@ mod endpoint;
 mod http;
 mod pull;
 mod sse;
+mod time;
 mod tls;
 mod vigil;
 mod websocket;

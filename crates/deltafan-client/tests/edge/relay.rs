@@ -84,18 +84,23 @@ impl Relay {
         Socket { stream, token }
     }
 
-    /// Answers the next request with `body`, and gives its first line.
+    /// Answers the next request with `body`, and gives its first line. Questions for the time do not count.
     pub(crate) async fn answer(&self, body: &Value) -> String {
-        let (mut stream, _) = soon(self.0.accept()).await.unwrap();
-        let mut head = Vec::new();
-        while !head.ends_with(b"\r\n\r\n") {
-            head.push(stream.read_u8().await.unwrap());
+        loop {
+            let (mut stream, _) = soon(self.0.accept()).await.unwrap();
+            let mut head = Vec::new();
+            while !head.ends_with(b"\r\n\r\n") {
+                head.push(stream.read_u8().await.unwrap());
+            }
+            if head.starts_with(b"GET /v1/time") {
+                continue;
+            }
+            stream
+                .write_all(format!("HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}").as_bytes())
+                .await
+                .unwrap();
+            return String::from_utf8(head).unwrap().lines().next().unwrap().to_owned();
         }
-        stream
-            .write_all(format!("HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}").as_bytes())
-            .await
-            .unwrap();
-        String::from_utf8(head).unwrap().lines().next().unwrap().to_owned()
     }
 }
 

@@ -99,7 +99,10 @@ async fn safety_pull_finds_what_the_stream_lost() {
     socket.hear().await;
 
     let request = relay.answer(&snapshot(2, &content(&[("a", "2")]))).await;
-    let query = format!("packs=true&stale_first=true&release=rust%2F{}&since=0", env!("CARGO_PKG_VERSION"));
+    let query = format!(
+        "packs=true&stale_first=true&checks_expiry=true&release=rust%2F{}&since=0",
+        env!("CARGO_PKG_VERSION")
+    );
     assert_eq!(request, format!("GET /v1/channels/conf/updates?{query} HTTP/1.1"));
     let update = soon(subscription.next()).await.unwrap();
     subscription.ack(&update).await.unwrap();

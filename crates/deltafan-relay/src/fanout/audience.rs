@@ -1,6 +1,7 @@
 //! The channels that a shard's subscribers follow.
 
 use std::{
+    cell::OnceCell,
     collections::{BTreeSet, HashMap, VecDeque},
     ops::{Index, IndexMut},
     sync::Arc,
@@ -11,7 +12,9 @@ use deltafan_core::{ChannelName, TokenId, Version};
 use deltafan_server::quota::{Full, Limit, Quota};
 use slab::Slab;
 
-use super::{EdgeError, Identity, SubscriberId, lookups::Lookups, unpublished::UnpublishedNames};
+use super::{
+    EdgeError, Identity, SubscriberId, expiries::Expiries, lookups::Lookups, unpublished::UnpublishedNames,
+};
 use crate::{
     reclaim,
     replication::{ChannelView, Interest},
@@ -46,6 +49,8 @@ pub(super) struct Audience {
     pub(super) view: Option<Arc<ChannelView>>,
     pub(super) members: Slab<SubscriberId>,
     pub(super) lookups: Lookups,
+    /// Of the view's version, if it has messages and a member needed to know while the center was away.
+    pub(super) expiries: OnceCell<Box<Expiries>>,
     /// The members that wait for the next view. Those that are held or still receiving come back
     /// by themselves, so a channel that changes fast does not visit them for each version.
     /// `None` stands for all, once members that have left would make the list grow without end.
@@ -99,6 +104,9 @@ impl Audience {
         let taken_back = candidate.filter(|candidate| view.stable_version() > *candidate);
         self.head_start =
             taken_back.filter(|_| self.members.len() >= CROWD).map(|version| (version, now + HEAD_START));
+        if self.view.as_ref().is_none_or(|old| old.stable_version() != view.stable_version()) {
+            self.expiries.take();
+        }
         self.view = Some(view);
         self.views_taken += 1;
         self.lookups.forget_foreign();
@@ -165,6 +173,7 @@ impl Audiences {
                 view: None,
                 members: Slab::with_capacity(1),
                 lookups: Lookups::default(),
+                expiries: OnceCell::new(),
                 waiting: None,
                 views_taken: 1,
                 head_start: None,

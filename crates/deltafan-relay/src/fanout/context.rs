@@ -8,6 +8,7 @@ use deltafan_link::{Lookup, Up};
 use super::{
     EdgeError, Identity, ShardSettings,
     audience::{AudienceId, Audiences},
+    expiries::CenterTime,
     lookups::{LookupKey, LookupState, PATIENCE},
     roster::{Roster, SlotId},
     slot::Note,
@@ -32,6 +33,7 @@ pub(super) struct Context {
     pub(super) link: Link,
     /// See [`ShardEvent::Supplied`](crate::replication::ShardEvent::Supplied).
     pub(super) is_supplied: bool,
+    pub(super) center_time: Option<CenterTime>,
     pub(super) audiences: Audiences,
     pub(super) roster: Roster,
     /// How many subscriptions owe an answer.
@@ -47,6 +49,7 @@ impl Context {
             keys: Arc::new([]),
             link: Link::Expected,
             is_supplied: false,
+            center_time: None,
             audiences: Audiences::new(
                 settings.max_channels,
                 UnpublishedNames::new(settings.max_subscriptions),

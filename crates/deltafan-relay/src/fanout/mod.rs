@@ -11,6 +11,7 @@ mod delivery;
 mod draft;
 mod edges;
 mod events;
+mod expiries;
 mod lookups;
 mod notice;
 mod pace;
@@ -31,6 +32,7 @@ use context::{Context, Link};
 pub use delivery::{Delivery, Difference};
 use deltafan_core::{EdgeId, Labels, Presence, Region, Release, TokenId, UpdateKey, Version};
 use deltafan_link::Up;
+use expiries::CenterTime;
 pub use notice::{EdgeError, Notice};
 use slab::Slab;
 use smallvec::SmallVec;
@@ -67,6 +69,8 @@ pub struct Identity {
     pub presence: Presence,
     /// Its acks say that it has received a version, and not that it has applied it.
     pub only_receives: bool,
+    /// It begins no message whose time is up, so it may be sent a version that still holds one.
+    pub checks_expiry: bool,
     pub release: Option<Release>,
     /// The key with which it checks signatures.
     pub key: UpdateKey,
@@ -167,6 +171,11 @@ impl Shard {
             *versions = Version::sum(subscriber.subscriptions.iter().map(Subscription::version));
         }
         notice.map(Delivery::from)
+    }
+
+    /// Takes the center's time, in Unix milliseconds. Until then, any message may have expired.
+    pub fn set_center_time(&mut self, center_ms: u64, now: Instant) {
+        self.context.center_time = Some(CenterTime { center_ms, at: now });
     }
 
     /// Says whether a delivery is still on its way into the subscriber's socket.

@@ -352,6 +352,7 @@ mod tests {
             labels: Default::default(),
             presence: Default::default(),
             only_receives: false,
+            checks_expiry: false,
             release: None,
             key: deltafan_core::SigningKey::from_seed(&[1; 32]).update_key(),
             token: "t".parse().unwrap(),

@@ -10,6 +10,7 @@ use deltafan_core::{
 use super::{
     Context, Delivery, Difference, EdgeError, Identity, Link, Notice,
     audience::AudienceId,
+    expiries,
     pace::Pace,
     resume::{Placement, ResumePoint},
     roster::SlotId,
@@ -36,7 +37,7 @@ pub(super) struct Subscription {
     pub(super) told_stale: bool,
     /// It was sent an update, and its answer is expected.
     pub(super) awaited: bool,
-    /// An update is being held back, by its pace or for the canaries.
+    /// An update is being held back, by its pace, for the canaries, or because it may bring an expired message.
     pub(super) held: bool,
     /// See [`Audience::wait_for_view`](super::audience::Audience::wait_for_view).
     pub(super) listed_for: u64,
@@ -173,6 +174,11 @@ impl Subscription {
             }
             Some(_) => return None,
         };
+        if !who.checks_expiry && expiries::may_bring_expired(held.as_deref(), to, self.audience, context, now)
+        {
+            self.held = true;
+            return None;
+        }
         let difference = Difference::signed_by(&who.key, from, to)?;
         self.told_deleted &= from.is_some_and(|from| Arc::ptr_eq(from, to));
         self.holding = Holding::Placed(Some(Arc::clone(&difference.to)));
@@ -193,11 +199,14 @@ impl Subscription {
         if let Holding::Placed(held) = &self.holding {
             if !self.greeted {
                 let served = served(audience.view.as_ref()?, who, context);
-                if served.map(|served| served.version()) > held.as_ref().map(|held| held.version()) {
+                if served.map(|served| served.version()) <= held.as_ref().map(|held| held.version()) {
+                    self.greeted = true;
+                    return Some(current(channel, held.as_deref()));
+                }
+                // Content goes first, unless it is held back. The edge may then want to try another relay.
+                if !self.held {
                     return None;
                 }
-                self.greeted = true;
-                return Some(current(channel, held.as_deref()));
             }
             if held.as_ref().is_some_and(|held| held.deleted)
                 && !std::mem::replace(&mut self.told_deleted, true)

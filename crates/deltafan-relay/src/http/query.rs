@@ -45,6 +45,8 @@ pub(super) struct Query<'a> {
     #[serde(borrow)]
     stale_first: Option<Cow<'a, str>>,
     #[serde(borrow)]
+    checks_expiry: Option<Cow<'a, str>>,
+    #[serde(borrow)]
     current: Option<Cow<'a, str>>,
     #[serde(borrow)]
     heartbeat: Cow<'a, str>,
@@ -103,6 +105,7 @@ impl<'a> Query<'a> {
             labels,
             presence: claims.presence,
             only_receives: false,
+            checks_expiry: switch("checks_expiry", self.checks_expiry.as_deref())?,
             release: optional("release", &self.release)?.map(|release| shared.share(release)),
             key: claims.update_key,
             token,

@@ -18,6 +18,7 @@ enum Route {
     Readiness,
     Metrics,
     Keys,
+    Time,
     Snapshot(ChannelName),
     Token,
     Edge(EdgeRoute),
@@ -91,6 +92,7 @@ async fn dispatch(
         Route::Keys => {
             shared.require_ready().map(|()| reply::json(json!({ "keys": shared.verifier.keys() })))?
         }
+        Route::Time => tell_time(shared)?,
         Route::Snapshot(channel) => {
             shared.require_ready()?;
             require_within_limit(&channel, shared)?;
@@ -224,6 +226,7 @@ impl Route {
                 "/readyz" => Ok(Self::Readiness),
                 "/metrics" => Ok(Self::Metrics),
                 "/v1/keys" => Ok(Self::Keys),
+                "/v1/time" => Ok(Self::Time),
                 "/v1/ws" => Ok(Self::Edge(EdgeRoute::WebSocket)),
                 "/v1/token" => Ok(Self::Token),
                 _ => Err(unknown()),
@@ -268,6 +271,17 @@ fn report_readiness(request: &Parts, shared: &Shared) -> Result<Response, HttpEr
         ));
     }
     Ok(reply::json(json!({ "status": "ready", "current": is_current })))
+}
+
+fn tell_time(shared: &Shared) -> Result<Response, HttpError> {
+    let now_ms = shared.clock.certain_ms().ok_or_else(|| {
+        let message = "this relay has not reached the center since it started, so it does not know the time";
+        HttpError::unavailable(code::UNAVAILABLE, message)
+    })?;
+    let mut response = reply::json(json!({ "now_ms": now_ms }));
+    // An edge asks beside each new stream, and must not hold a second connection for that.
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    Ok(response)
 }
 
 fn require_within_limit(channel: &ChannelName, shared: &Shared) -> Result<(), HttpError> {

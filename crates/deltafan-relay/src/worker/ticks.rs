@@ -30,6 +30,9 @@ impl Worker {
         self.ticks.next_tick = self.now + TICK;
         self.ticks.count += 1;
         self.unread.append(&mut self.throttled);
+        if let Some(center_ms) = self.shared.clock.certain_ms() {
+            self.shard.set_center_time(center_ms, self.now);
+        }
         self.send_heartbeats();
         self.remove_stalled();
         self.release_backlog_memory();

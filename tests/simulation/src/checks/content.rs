@@ -30,10 +30,19 @@ pub(super) fn edges_hold_what_was_published(run: &Run) -> Result<(), String> {
                     let number = key.strip_prefix("cancelled/").and_then(|number| number.parse().ok());
                     number.is_some_and(|number| run.may_be_cancelled(number))
                 };
+                let is_expiry = |key: &str| {
+                    key.strip_prefix("expires/").is_some_and(|message| {
+                        content.contains_key(message) || content.contains_key(&format!("cancelled/{message}"))
+                    })
+                };
                 let explained = run.publishes(channel).any(|(_, published, _)| published == content)
                     || (content.contains_key("last")
                         && content.iter().all(|(key, value)| {
-                            key == "last" || key == "skipped" || is_cancelled(key) || was_sent(value)
+                            key == "last"
+                                || key == "skipped"
+                                || is_cancelled(key)
+                                || is_expiry(key)
+                                || was_sent(value)
                         }))
                     || (content.is_empty()
                         && (run.restores > 0 || writes().any(|what| **what == Write::Delete)));

@@ -120,6 +120,7 @@ impl World {
     pub(super) fn identity(&self, id: Option<&str>, label: &str) -> Identity {
         Identity {
             only_receives: false,
+            checks_expiry: true,
             edge: id.map(|id| id.parse().expect("an id")),
             labels: label.parse().expect("a label"),
             key: self.key.update_key(),
@@ -140,7 +141,6 @@ impl World {
             ("ephemeral", Presence::Ephemeral),
         ];
         let (name, presence) = presences[self.random.usize(..5).saturating_sub(2)];
-        let identity = Identity { presence, ..self.identity(id.as_deref(), label) };
         let kind = self.random.u8(..6);
         let habits = Habits {
             presence: name,
@@ -149,6 +149,8 @@ impl World {
             max_attempts: (kind == 2).then_some(2),
             batch: if kind > 0 && self.one_in(3) { 4 } else { 1 },
         };
+        let identity =
+            Identity { presence, checks_expiry: !habits.is_stock, ..self.identity(id.as_deref(), label) };
         let transport = [Transport::WebSocket, Transport::Sse, Transport::Pull][self.random.usize(..3)];
         let disk = Disk::default();
         self.edges.push(EdgeNode {
@@ -332,8 +334,13 @@ impl World {
 
     pub(super) fn edge_hears(&mut self, edge: Edge, pipe: PipeId, messages: &[Vec<u8>], ends_pull: bool) {
         let Some(connection) = self.edges[edge].connection() else { return };
+        let is_new = connection.first_heard_at.is_none();
         connection.first_heard_at.get_or_insert(self.now);
         let took = self.now - connection.polled_at;
+        if is_new && let Some(runner) = self.runner(edge) {
+            runner.connected();
+            self.work_at(self.now, edge);
+        }
         let (mut assembler, mut ending) = (Assembler::default(), poll::Ending::Nothing);
         for json in messages {
             match ToEdge::parse(json).expect("a relay sends what an edge can read") {

@@ -1,10 +1,10 @@
 //! The application on a message channel, which runs what the client gives it.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use deltafan_client::{
     Due, MessageOptions,
-    machine::{Batching, Checkpoint, Chore, MessageRunner, Next, Progress},
+    machine::{Batching, Checkpoint, Chore, MessageRunner, Next, Progress, TimeReply},
 };
 use deltafan_core::protocol::Answer;
 use deltafan_link::{Down, Up};
@@ -35,7 +35,7 @@ impl Saved {
 }
 
 impl World {
-    fn runner(&mut self, edge: Edge) -> Option<&mut MessageRunner> {
+    pub(super) fn runner(&mut self, edge: Edge) -> Option<&mut MessageRunner> {
         self.application(edge)?.runner.as_mut()
     }
 
@@ -45,6 +45,7 @@ impl World {
             match next {
                 Next::Chore(chore) => self.do_chore(edge, chore),
                 Next::Locate => return self.locate(edge),
+                Next::AskTime => self.ask_time(edge, now),
                 Next::Run(batch) if self.stormy && self.one_in(6) => {
                     batch
                         .iter()
@@ -97,6 +98,34 @@ impl World {
                 .runner(edge)
                 .into_iter()
                 .for_each(|runner| runner.done(Some(&output)).expect("it is short"));
+        });
+    }
+
+    pub(super) fn center_ms(&self) -> u64 {
+        let wall = self.center.wall_at_start + (self.now - self.began);
+        wall.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+    }
+
+    /// A relay that runs tells the center's time. A stock client never learns it, and relies on deletions.
+    fn ask_time(&mut self, edge: Edge, asked_at: Instant) {
+        let life = self.edges[edge].process.as_ref().map(|process| process.life);
+        let latency_ms = self.latency_ms();
+        self.after(latency_ms, move |world| {
+            if world.edges[edge].process.as_ref().map(|process| process.life) != life {
+                return;
+            }
+            let now = world.now;
+            let reply = if world.edges[edge].habits.is_stock {
+                TimeReply::NotOffered
+            } else if world.relays[world.edges[edge].relay].process.is_some() {
+                TimeReply::Told { center_ms: world.center_ms() }
+            } else {
+                TimeReply::Failed
+            };
+            if let Some(runner) = world.runner(edge) {
+                runner.take_time(asked_at, reply, now);
+            }
+            world.work_at(now, edge);
         });
     }
 

@@ -206,6 +206,9 @@ impl World {
     pub(super) fn with_relay(&mut self, relay: usize, event: impl FnOnce(&mut Process, Instant)) {
         let now = self.now;
         let Some(mut process) = self.relays[relay].process.take() else { return };
+        for shard in &mut process.shards {
+            shard.set_center_time(self.center_ms(), now);
+        }
         event(&mut process, now);
         process.replication.handle_timeout(now);
         loop {

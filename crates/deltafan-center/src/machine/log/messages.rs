@@ -8,7 +8,7 @@ use bytes::Bytes;
 use deltafan_api::{
     BookmarkMove, Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, MAX_BATCH_MESSAGES, Refusal,
 };
-use deltafan_core::cursor::{LAST_KEY, SKIPPED_KEY, cancelled_key, is_cancelled, message_key};
+use deltafan_core::cursor::{LAST_KEY, SKIPPED_KEY, cancelled_key, expiry_key, is_cancelled, message_key};
 use deltafan_core::{Change, Manifest, Value, Version};
 
 use super::bookmarks;
@@ -28,6 +28,8 @@ const LONGEST_TTL: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 pub(super) const EXPIRED_AT_ONCE: usize = 2048;
 /// A full channel drops this fraction of its messages at once, which costs little more than dropping one.
 const EVICTED_FRACTION: usize = 128;
+/// A message has a key for its body, or for its cancellation, and one for its expiry.
+const KEYS_PER_MESSAGE: usize = 2;
 /// A message channel's fingerprints reach back this many versions, so that its store does not grow for good.
 const FINGERPRINTED_VERSIONS: u64 = 100_000;
 
@@ -86,18 +88,19 @@ pub(crate) fn send(
     (record.last_message, record.kind, record.horizons) =
         (number, Some(ChannelKind::Messages), Some(Arc::new(horizons)));
 
-    let puts = numbers
-        .clone()
-        .zip(bodies)
-        .map(|(number, body)| Change::put(message_key(number), body).into_general());
-    let mut changes: Vec<_> = puts.chain([set_last(number)]).collect();
+    // The expiry is part of the signed content, so that it holds where the deletion cannot reach.
+    let expires_at = tip.now.after(ttl);
+    let mut changes = vec![set_last(number)];
+    for (number, body) in numbers.clone().zip(bodies) {
+        changes.push(Change::put(message_key(number), body).into_general());
+        changes.push(Change::put(expiry_key(number), expires_at.0.to_string()).into_general());
+    }
     if !skipped.is_empty() {
         changes.push(skip(proposal.base(), skipped));
     }
-    let (evicted, removals): (_, Vec<_>) =
-        evict(tip, count, changes.iter().map(Change::memory_bytes).sum()).into_iter().unzip();
-    changes.extend(removals);
-    proposal.expiries = Some(ExpiryChange::Add(numbers, tip.now.after(ttl), evicted));
+    let evicted = evict(tip, count, changes.iter().map(Change::memory_bytes).sum());
+    changes.extend(evicted.iter().flat_map(|number| removals(proposal.base(), *number)));
+    proposal.expiries = Some(ExpiryChange::Add(numbers, expires_at, evicted));
     let (is_light, settings) = (is_light(proposal.base(), &changes), tip.settings.clone());
     let work = Work::new(move || {
         let content = proposal.base().apply(changes.iter().cloned());
@@ -108,45 +111,50 @@ pub(crate) fn send(
 }
 
 fn most_messages(settings: &Settings) -> usize {
-    settings.max_channel_messages.min(settings.max_channel_keys.saturating_sub(1))
+    settings.max_channel_messages.min(settings.max_channel_keys.saturating_sub(1) / KEYS_PER_MESSAGE)
 }
 
 /// The oldest messages, which must go so that `count` more fit, of `size_bytes` together.
-fn evict(tip: &Tip, count: usize, size_bytes: usize) -> Vec<(u64, Change<Value>)> {
-    let (content, settings) = (&tip.state.newest.content, tip.settings);
-    let most_messages = most_messages(settings);
-    let most_bytes = settings.max_channel_bytes.min(settings.max_channel_memory_bytes);
-    let (messages, bytes) = (content.len().saturating_sub(1) + count, content.memory_bytes() + size_bytes);
+fn evict(tip: &Tip, count: usize, size_bytes: usize) -> Vec<u64> {
+    let content = &tip.state.newest.content;
+    let most_messages = most_messages(tip.settings);
+    let most_bytes = tip.settings.max_channel_bytes.min(tip.settings.max_channel_memory_bytes);
+    let other_keys = [LAST_KEY, SKIPPED_KEY].into_iter().filter(|key| content.get(key).is_some()).count();
+    let messages = (content.len() - other_keys).div_ceil(KEYS_PER_MESSAGE) + count;
+    let bytes = content.memory_bytes() + size_bytes;
     if (messages <= most_messages && bytes <= most_bytes) || size_bytes > most_bytes {
         return Vec::new();
     }
     let spare = |limit: usize| limit - limit / EVICTED_FRACTION;
-    let mut surplus_messages = messages.saturating_sub(spare(most_messages)).min(EXPIRED_AT_ONCE);
+    let surplus_messages = messages.saturating_sub(spare(most_messages)).min(EXPIRED_AT_ONCE);
+    let mut surplus_keys = surplus_messages * KEYS_PER_MESSAGE;
     let mut surplus_bytes = bytes.saturating_sub(spare(most_bytes));
+
     let durable = &tip.committed.head.record;
     let staged = durable.last_message.max(durable.floor.get()) + 1..=tip.state.record.last_message;
-    let oldest = tip
-        .expiries
-        .oldest_first()
-        .chain(staged)
-        .filter_map(|number| Some((number, removal(content, number)?)));
-    let is_needed = |(_, removal): &(u64, Change<Value>)| {
-        let is_needed = surplus_messages > 0 || surplus_bytes > 0;
-        let freed = removal.memory_bytes() + content.get(removal.key.as_str()).map_or(0, Value::len) as usize;
-        (surplus_messages, surplus_bytes) =
-            (surplus_messages.saturating_sub(1), surplus_bytes.saturating_sub(freed));
-        is_needed
-    };
-    oldest.take_while(is_needed).collect()
+    let mut evicted = Vec::new();
+    for number in tip.expiries.oldest_first().chain(staged) {
+        if surplus_keys == 0 && surplus_bytes == 0 {
+            break;
+        }
+        let removals = removals(content, number);
+        for removal in &removals {
+            let value_bytes = content.get(removal.key.as_str()).map_or(0, Value::len) as usize;
+            surplus_keys = surplus_keys.saturating_sub(1);
+            surplus_bytes = surplus_bytes.saturating_sub(removal.memory_bytes() + value_bytes);
+        }
+        if !removals.is_empty() {
+            evicted.push(number);
+        }
+    }
+    evicted
 }
 
-/// The change that deletes a message, or the key that stands in for it.
-fn removal(content: &Manifest, number: u64) -> Option<Change<Value>> {
-    let key = [message_key, cancelled_key]
-        .into_iter()
-        .map(|key_of| key_of(number))
-        .find(|key| content.get(key.as_str()).is_some());
-    key.map(|key| Change { key, value: None })
+/// The changes that delete all that `content` has of a message.
+pub(super) fn removals(content: &Manifest, number: u64) -> Vec<Change<Value>> {
+    let keys = [message_key(number), cancelled_key(number), expiry_key(number)];
+    let present = keys.into_iter().filter(|key| content.get(key.as_str()).is_some());
+    present.map(|key| Change { key, value: None }).collect()
 }
 
 pub(crate) fn cancel(tip: &Tip, author: String, number: u64) -> Result<Drafting, Refusal> {
@@ -155,14 +163,14 @@ pub(crate) fn cancel(tip: &Tip, author: String, number: u64) -> Result<Drafting,
     tip.check_writable(Some(ChannelKind::Messages))?;
     let mut proposal =
         Proposal::new(tip, author, Cause::Cancellation)?.with_note(Some(format!("message {number}")))?;
-    let changes = match removal(proposal.base(), number) {
-        Some(_) if is_cancelled(proposal.base(), number) => Vec::new(),
-        Some(removal) => vec![removal, Change::put(cancelled_key(number), "").into_general()],
-        None => {
-            let message =
-                format!("message {number} of {} has expired, so no edge will begin it", tip.channel);
-            return Err(Refusal::new(ErrorCode::Conflict, message));
-        }
+    let key = message_key(number);
+    let changes = if is_cancelled(proposal.base(), number) {
+        Vec::new()
+    } else if proposal.base().get(key.as_str()).is_some() {
+        vec![Change { key, value: None }, Change::put(cancelled_key(number), "").into_general()]
+    } else {
+        let message = format!("message {number} of {} has expired, so no edge will begin it", tip.channel);
+        return Err(Refusal::new(ErrorCode::Conflict, message));
     };
     proposal.expiries = Some(ExpiryChange::Cancel(number));
     Ok(draft(proposal, changes))
@@ -172,7 +180,7 @@ pub(super) fn expire(tip: &Tip) -> Result<Drafting, Refusal> {
     let mut proposal = Proposal::new(tip, CENTER_AS_AUTHOR.to_owned(), Cause::Expiry)?;
     let due = tip.expiries.soonest_first().take_while(|expiry| expiry.at <= tip.now);
     let gone: Vec<_> = due.take(EXPIRED_AT_ONCE).map(|expiry| expiry.number).collect();
-    let changes = gone.iter().filter_map(|number| removal(proposal.base(), *number)).collect();
+    let changes = gone.iter().flat_map(|number| removals(proposal.base(), *number)).collect();
     proposal.expiries = Some(ExpiryChange::Remove(gone));
     Ok(draft(proposal, changes))
 }

@@ -96,7 +96,7 @@ pub(crate) struct Proposal {
     cause: Cause,
     author: String,
     message: Option<String>,
-    published_at: WallMs,
+    pub(super) published_at: WallMs,
     pub(crate) version: Version,
     pub(crate) restored: Option<Version>,
     pub(crate) undone: Option<Undone>,

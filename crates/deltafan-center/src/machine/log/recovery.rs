@@ -1,12 +1,12 @@
 //! Ending a divergence, with a version that is far above all that the fleet may hold.
 
-use deltafan_api::{Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, Recovered, Refusal};
-use deltafan_core::cursor::{LAST_KEY, SKIPPED_KEY, message_number};
+use deltafan_api::{Cause, ChannelKind, ErrorCode, Recovered, Refusal};
+use deltafan_core::cursor::{expiry_ms, is_of_messages, last_number, message_number};
 use deltafan_core::{Change, Manifest, Position, Value, Version};
 
 use super::erasure::erase_before;
 use super::expiries::{Expiry, ExpiryChange};
-use super::messages::set_last;
+use super::messages::{removals, set_last};
 use super::proposal::{Drafting, Edit, Proposal, describe};
 use super::safeguards::Safeguards;
 use super::tip::Tip;
@@ -92,7 +92,14 @@ pub(crate) fn keep_center(mut proposal: Proposal, stable: &Manifest) -> Edit {
         record.last_message = record.floor.get();
     }
     let last = (record.kind == Some(ChannelKind::Messages)).then(|| set_last(record.last_message));
-    proposal.with_content(stable.apply(last))
+    // A diverged channel deletes nothing, so some messages may be past their time. They must not go out again.
+    let now = proposal.published_at;
+    let numbers = stable.iter().filter(|_| last.is_some()).filter_map(|(key, _)| message_number(key));
+    let expired = numbers.filter(|number| expiry_ms(stable, *number).is_some_and(|at| WallMs(at) <= now));
+    let gone: Vec<_> = expired.collect();
+    let content = stable.apply(gone.iter().flat_map(|number| removals(stable, *number)).chain(last));
+    proposal.expiries = (!gone.is_empty()).then_some(ExpiryChange::Remove(gone));
+    proposal.with_content(content)
 }
 
 pub(crate) fn keep_fleet(
@@ -100,36 +107,30 @@ pub(crate) fn keep_fleet(
     FleetContent { position, changes, .. }: FleetContent,
     now: WallMs,
 ) -> Result<Edit, Refusal> {
-    let record = &mut proposal.record;
-    let fleet_last = last_message_in(&changes).filter(|_| record.kind != Some(ChannelKind::State));
-    record.kind = Some(if fleet_last.is_some() { ChannelKind::Messages } else { ChannelKind::State });
-    record.last_message = record.last_message.max(fleet_last.unwrap_or(0));
-    let last = fleet_last.map(|_| set_last(record.last_message));
-
-    // Relays do not know when messages expire, so each gets a whole life again.
-    let at = now.after(DEFAULT_MESSAGE_TTL);
-    let numbers = changes.iter().filter(|_| last.is_some()).filter_map(|change| message_number(&change.key));
-    proposal.expiries =
-        Some(ExpiryChange::Replace(Box::new(numbers.map(|number| Expiry { at, number }).collect())));
-
     let content = Manifest::from_changes(changes);
     if content.digest() != position.digest {
         return Err(bad_fetch("does not match its digest"));
     }
-    Ok(proposal.with_content(content.apply(last)))
-}
+    let record = &mut proposal.record;
+    let may_be_messages = record.kind != Some(ChannelKind::State) && is_of_messages(&content);
+    let fleet_last = last_number(&content).filter(|last| may_be_messages && *last <= Version::MAX.get());
+    record.kind = Some(if fleet_last.is_some() { ChannelKind::Messages } else { ChannelKind::State });
+    record.last_message = record.last_message.max(fleet_last.unwrap_or(0));
 
-/// The newest message's number, if `changes` are the content of a message channel.
-fn last_message_in(changes: &[Change<Value>]) -> Option<u64> {
-    let mut others = changes
-        .iter()
-        .filter(|change| message_number(&change.key).is_none() && change.key.as_str() != SKIPPED_KEY);
-    let last = others.next().filter(|only| only.key.as_str() == LAST_KEY && others.next().is_none())?;
-    str::from_utf8(last.value.as_ref()?.in_memory()?)
-        .ok()?
-        .parse()
-        .ok()
-        .filter(|number| *number <= Version::MAX.get())
+    let mut changes = Vec::new();
+    let mut expiries = Vec::new();
+    if fleet_last.is_some() {
+        changes.push(set_last(record.last_message));
+        for number in content.iter().filter_map(|(key, _)| message_number(key)) {
+            // A message that does not say when it expires goes too, since any time given to it might be too long.
+            match expiry_ms(&content, number).map(WallMs).filter(|at| *at > now) {
+                Some(at) => expiries.push(Expiry { at, number }),
+                None => changes.extend(removals(&content, number)),
+            }
+        }
+    }
+    proposal.expiries = Some(ExpiryChange::Replace(Box::new(expiries.into_iter().collect())));
+    Ok(proposal.with_content(content.apply(changes)))
 }
 
 pub(crate) fn bad_fetch(fault: &str) -> Refusal {

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use deltafan_api::{ErrorCode, RollbackRequest};
+use deltafan_core::cursor::expiry_ms;
 
 use super::bench::*;
 use crate::machine::*;
@@ -17,11 +18,14 @@ fn the_same_body_twice_is_two_messages_and_each_expires_on_its_own_time() {
     let numbers = [60, 10].map(|ttl| reply!(Published, send(&mut bench, seconds(ttl))).number);
     assert_eq!(numbers, [Some(1), Some(2)]);
     bench.pass(seconds(10));
-    assert_eq!(bench.served(0), (3, content(&[("0000000000000001", "purge /"), ("last", "2")])));
+    let (version, served) = bench.served(0);
+    let expiry = expiry_ms(&served, 1).expect("the expiry travels with the message").to_string();
+    let left = [("0000000000000001", "purge /"), ("expires/0000000000000001", &expiry), ("last", "2")];
+    assert_eq!((version, served), (3, content(&left)));
 
     bench.restart();
     bench.pass(seconds(49));
-    assert_eq!(bench.info().keys, 2);
+    assert_eq!(bench.info().keys, 3);
     bench.pass(seconds(1));
     assert_eq!((bench.info().keys, bench.stored_rows(Table::Expiries)), (1, 0));
 }
@@ -32,7 +36,7 @@ fn an_expiry_that_cannot_be_stored_is_tried_again() {
     send(&mut bench, seconds(1)).unwrap();
     bench.store_is_down = true;
     bench.pass(seconds(5));
-    assert_eq!(bench.info().keys, 2);
+    assert_eq!(bench.info().keys, 3);
     bench.store_is_down = false;
     bench.pass(seconds(1));
     assert_eq!(bench.info().keys, 1);

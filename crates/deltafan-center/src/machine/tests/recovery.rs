@@ -113,6 +113,26 @@ fn a_channel_made_after_the_backup_comes_back_from_the_fleet_with_its_kind() {
 }
 
 #[test]
+fn no_recovery_gives_a_message_more_time() {
+    for keep in [Keep::Fleet, Keep::Center] {
+        let mut bench = Bench::new();
+        bench.add_relay("eu");
+        send(&mut bench, seconds(10)).unwrap();
+        send(&mut bench, seconds(60)).unwrap();
+        restore_after(&mut bench, |bench| drop(send(bench, seconds(10)).unwrap()));
+        bench.connect(0, &[]);
+        bench.pass(seconds(30));
+
+        let recovered = reply!(Recovered, recover(&mut bench, keep, false)).channels[0].version;
+        let (version, served) = bench.served(0);
+        assert_eq!(version, recovered.get(), "the recovery itself leaves out what has expired");
+        assert!(served.len() == 3 && served.get("0000000000000002").is_some(), "{served:?}");
+        bench.pass(seconds(30));
+        assert_eq!(bench.served(0).1.len(), 1);
+    }
+}
+
+#[test]
 fn keeping_the_centers_messages_does_not_reuse_numbers_that_edges_have_run() {
     let mut bench = Bench::new();
     bench.add_relay("eu");

@@ -73,7 +73,7 @@ fn a_full_channel_drops_its_oldest_messages_which_expire_for_whoever_missed_them
         assert_eq!(sent.number, Some(number));
         bench.ack(0, sent.version.get(), [0]);
     }
-    assert!(bench.info().keys <= 3);
+    assert!(bench.info().keys <= 5, "`last`, and two keys for each of two messages");
     let newest = bench.served(0).0;
     bench.ack(0, newest, [1]);
     assert_eq!(

@@ -31,6 +31,7 @@ fn identity(edge: &str) -> Identity {
         token_is_bound: false,
         presence: Default::default(),
         only_receives: false,
+        checks_expiry: false,
         release: None,
     }
 }

@@ -1,0 +1,142 @@
+//! What an edge knows of the center's time, by which messages expire. The device's own date plays no part.
+//!
+//! A relay read the time at some moment between the question and the reply, and the edge's steady clock may drift
+//! afterwards. So the edge knows only an earliest and a latest time. It begins a message if the latest is before the
+//! expiry, gives it up if the earliest is not, and otherwise asks again.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::backoff::Backoff;
+use super::messages::Next;
+
+/// A steady clock is taken to be off by at most one part in this many: 17 s a day.
+const DRIFT_DIVISOR: u32 = 5000;
+/// The center's clock may have been set back, so a message is given up only this soon after a question.
+const RECENT: Duration = Duration::from_secs(10);
+const PAUSES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
+
+/// What came of asking a relay for the center's time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TimeReply {
+    /// In Unix milliseconds.
+    Told { center_ms: u64 },
+    /// The relay has no such call. But it has the center, which deletes what expires.
+    NotOffered,
+    /// The relay does not know, or cannot be reached.
+    Failed,
+}
+
+/// Whether a message may still be begun.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Live,
+    Expired,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Reading {
+    center_ms: u64,
+    asked_at: Instant,
+    replied_at: Instant,
+}
+
+impl Reading {
+    fn earliest_ms(&self, now: Instant) -> u64 {
+        let passed = now.saturating_duration_since(self.replied_at);
+        self.after(passed - passed / DRIFT_DIVISOR)
+    }
+
+    fn latest_ms(&self, now: Instant) -> u64 {
+        let passed = now.saturating_duration_since(self.asked_at);
+        self.after(passed + passed / DRIFT_DIVISOR)
+    }
+
+    fn after(&self, passed: Duration) -> u64 {
+        self.center_ms.saturating_add(passed.as_millis() as u64)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Question {
+    None,
+    Due,
+    AskedAt(Instant),
+}
+
+#[derive(Clone, Copy, Debug)]
+struct LastReply {
+    reply: TimeReply,
+    at: Instant,
+    ask_again_at: Instant,
+}
+
+#[derive(Debug)]
+pub(super) struct CenterClock {
+    reading: Option<Reading>,
+    question: Question,
+    last_reply: Option<LastReply>,
+    pauses: Backoff,
+}
+
+impl Default for CenterClock {
+    fn default() -> Self {
+        Self { reading: None, question: Question::None, last_reply: None, pauses: PAUSES }
+    }
+}
+
+impl CenterClock {
+    /// Gives no verdict until a relay has been asked again.
+    pub(super) fn doubt(&mut self) {
+        self.question = Question::Due;
+        self.pauses = PAUSES;
+    }
+
+    /// Whether to ask now. The question then counts as asked.
+    pub(super) fn take_question(&mut self, now: Instant) -> bool {
+        let is_due = self.question == Question::Due;
+        if is_due {
+            self.question = Question::AskedAt(now);
+        }
+        is_due
+    }
+
+    /// What to do after [`Verdict::Unknown`].
+    pub(super) fn seek_time(&mut self, now: Instant) -> Next {
+        match (self.question, self.last_reply) {
+            (Question::AskedAt(_), _) => Next::Wait(None),
+            (_, Some(last)) if now < last.ask_again_at => Next::Wait(Some(last.ask_again_at)),
+            _ => {
+                self.question = Question::AskedAt(now);
+                Next::AskTime
+            }
+        }
+    }
+
+    pub(super) fn take_reply(&mut self, asked_at: Instant, reply: TimeReply, now: Instant, random: &mut Rng) {
+        if self.question != Question::AskedAt(asked_at) {
+            return;
+        }
+        self.question = Question::None;
+        if let TimeReply::Told { center_ms } = reply {
+            self.reading = Some(Reading { center_ms, asked_at, replied_at: now });
+            self.pauses = PAUSES;
+        }
+        let ask_again_at = now + self.pauses.next_pause(random);
+        self.last_reply = Some(LastReply { reply, at: now, ask_again_at });
+    }
+
+    /// Of a message that expires at `expiry_ms`.
+    pub(super) fn verdict(&self, expiry_ms: u64, now: Instant) -> Verdict {
+        let (Question::None, Some(last)) = (self.question, self.last_reply) else { return Verdict::Unknown };
+        let is_recent = now.saturating_duration_since(last.at) <= RECENT;
+        match self.reading {
+            Some(reading) if reading.latest_ms(now) < expiry_ms => Verdict::Live,
+            Some(reading) if reading.earliest_ms(now) >= expiry_ms && is_recent => Verdict::Expired,
+            None if last.reply == TimeReply::NotOffered => Verdict::Live,
+            _ => Verdict::Unknown,
+        }
+    }
+}

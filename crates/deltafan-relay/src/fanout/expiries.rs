@@ -1,0 +1,97 @@
+//! Keeping expired messages from edges that would run them.
+//!
+//! The center deletes a message when its time is up, but a relay that is cut off does not hear of that, and cannot
+//! change signed content. So it holds the whole version back from an edge that does not check expiries itself.
+
+use std::time::Instant;
+
+use deltafan_core::Manifest;
+use deltafan_core::cursor::{expiry_ms, is_cancelled, last_number, message_number};
+
+use super::{Context, Link, audience::AudienceId};
+use crate::replication::Edition;
+
+/// The center's time at one moment, in Unix milliseconds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct CenterTime {
+    pub(super) center_ms: u64,
+    pub(super) at: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Expiry {
+    number: u64,
+    at_ms: u64,
+}
+
+/// Those of a version's messages that expire before all later ones, in order.
+#[derive(Debug)]
+pub(super) struct Expiries(Vec<Expiry>);
+
+impl Expiries {
+    fn of(content: &Manifest) -> Self {
+        let numbers = content.iter().filter_map(|(key, _)| message_number(key));
+        let mut all: Vec<_> = numbers
+            .filter(|number| !is_cancelled(content, *number))
+            .filter_map(|number| Some(Expiry { number, at_ms: expiry_ms(content, number)? }))
+            .collect();
+        all.sort_unstable();
+        let mut soonest: Vec<Expiry> = Vec::new();
+        for expiry in all {
+            while soonest.pop_if(|earlier| earlier.at_ms >= expiry.at_ms).is_some() {}
+            soonest.push(expiry);
+        }
+        Self(soonest)
+    }
+
+    /// When the first of the messages after `number` expires.
+    fn soonest_ms_after(&self, number: u64) -> Option<u64> {
+        let place = self.0.partition_point(|expiry| expiry.number <= number);
+        self.0.get(place).map(|expiry| expiry.at_ms)
+    }
+}
+
+/// Whether `next` has a message that is new to the holder of `held`, and whose time may be up.
+///
+/// While the center is there, it sees to expiry and this costs nothing. A version that was looked at during an outage
+/// stays in doubt until the next one comes, since the link is back a moment before that.
+pub(super) fn may_bring_expired(
+    held: Option<&Edition>,
+    next: &Edition,
+    audience: AudienceId,
+    context: &Context,
+    now: Instant,
+) -> bool {
+    let known = &context.audiences[audience].expiries;
+    if matches!(context.link, Link::Expected | Link::Lost) && last_number(&next.content).is_some() {
+        known.get_or_init(|| Box::new(Expiries::of(&next.content)));
+    }
+    let Some(expiries) = known.get() else { return false };
+    let newest_held = held.and_then(|held| last_number(&held.content)).unwrap_or(0);
+    let Some(soonest_ms) = expiries.soonest_ms_after(newest_held) else { return false };
+    context.center_time.is_none_or(|time| {
+        let passed_ms = now.saturating_duration_since(time.at).as_millis() as u64;
+        time.center_ms.saturating_add(passed_ms) >= soonest_ms
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use deltafan_core::Change;
+    use deltafan_core::cursor::{cancelled_key, expiry_key, message_key};
+
+    use super::*;
+
+    #[test]
+    fn soonest_expiry_leaves_out_the_messages_that_are_held_or_cancelled() {
+        let mut changes = Vec::new();
+        for (number, at_ms) in (1..).zip([50, 10, 40, 5, 30, 60]) {
+            let key = if number == 4 { cancelled_key(number) } else { message_key(number) };
+            changes.push(Change::put(key, "").into_general());
+            changes.push(Change::put(expiry_key(number), u64::to_string(&at_ms)).into_general());
+        }
+        let expiries = Expiries::of(&Manifest::from_changes(changes));
+        let soonest: Vec<_> = (0..=6).map(|held| expiries.soonest_ms_after(held)).collect();
+        assert_eq!(soonest, [Some(10), Some(10), Some(30), Some(30), Some(30), Some(60), None]);
+    }
+}
