@@ -6,9 +6,20 @@ pub(crate) type Content = BTreeMap<String, String>;
 pub(crate) type Channel = &'static str;
 /// An index into the fleet's subscribers. Each follows one channel.
 pub(crate) type Edge = usize;
+pub(crate) type Relay = usize;
+/// An index into the journal. It orders facts that have the same time.
+pub(crate) type Place = usize;
+
+/// The channel of keys, and that of messages.
+pub(crate) const STATE: Channel = "waf";
+pub(crate) const MESSAGES: Channel = "purges";
 
 /// Every publish sets this key to a text of its own, so that its values can be told wherever they go.
 pub(crate) const MARKER_KEY: &str = "publish";
+
+pub(crate) fn region_of(relay: Relay) -> String {
+    format!("r{}", relay % 2)
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Entry {
@@ -21,11 +32,12 @@ pub(crate) enum Write {
     /// Makes the channel hold exactly this.
     Publish {
         content: Content,
-        waves: Vec<String>,
+        plan: Option<Plan>,
     },
-    Message {
-        body: String,
-        expires_soon: bool,
+    /// Sends these as one version.
+    Messages {
+        bodies: Vec<String>,
+        ttl_ms: u64,
     },
     Cancel {
         number: u64,
@@ -34,11 +46,84 @@ pub(crate) enum Write {
     Delete,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Plan {
+    pub(crate) waves: Vec<String>,
+    pub(crate) gate_percent: usize,
+    pub(crate) bake_ms: u64,
+}
+
+/// What made a version.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Cause {
+    Publish,
+    /// The messages of `write`, of which the last got the number `last`.
+    Messages {
+        write: usize,
+        last: u64,
+    },
+    Rollback {
+        to: u64,
+    },
+    /// A recovery, with the content of this version of the fleet's.
+    KeptFleet {
+        version: u64,
+    },
+    KeptCenter,
+    Deletion,
+    /// An expiry, a cancellation or an erasure.
+    Upkeep,
+}
+
+/// A rollout, as the center's store has it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Rollout {
+    pub(crate) version: u64,
+    pub(crate) stage: Stage,
+    /// The waves that it has reached.
+    pub(crate) waves: Vec<Wave>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stage {
+    Running,
+    Paused,
+    Done,
+    RolledBack,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Wave {
+    /// Whom it and the waves before it admit.
+    pub(crate) rule: Rule,
+    /// By its gate, and not because a person promoted it.
+    pub(crate) has_passed_gate: bool,
+}
+
+/// What a relay's report says of one edge.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum News {
+    /// `is_current` if the relay had by then been told of every forget.
+    Online {
+        is_current: bool,
+    },
+    /// It has been at the relay, or has sent it an answer, and is not connected there.
+    Passing,
+    Acked(u64),
+    Rejected(u64),
+    /// It has gone on without running the messages from `first` to `last`.
+    PassedOver {
+        first: u64,
+        last: u64,
+    },
+    Goodbye,
+    Left,
+}
+
 /// Whom the center told the relays to send a version that is rolling out.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rule {
     pub(crate) version: u64,
-    pub(crate) digest: String,
     pub(crate) labels: Vec<String>,
     pub(crate) regions: Vec<String>,
     pub(crate) max_rank: Option<u64>,
@@ -55,6 +140,7 @@ pub(crate) struct Counts {
     pub(crate) offline: u64,
     pub(crate) held: u64,
     pub(crate) expected: u64,
+    pub(crate) left: u64,
     pub(crate) ack_rate: Option<f64>,
 }
 
@@ -68,16 +154,37 @@ pub(crate) struct Status {
     /// The percentage of acks that the call waited for.
     pub(crate) wait: Option<u64>,
     pub(crate) reached: Option<bool>,
-    /// The message that it judges.
+    pub(crate) is_rolled_back: bool,
+    /// The one message that the call asked about.
     pub(crate) number: Option<u64>,
-    /// The length of the journal when the call was made.
-    pub(crate) asked_at: usize,
+    pub(crate) asked_at: Place,
+    pub(crate) took_ms: u64,
+}
+
+/// How long the center holds a wait that is neither reached nor hopeless.
+pub(crate) const WAIT_MS: u64 = 8000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Presence {
+    Steady,
+    Intermittent,
+    Ephemeral,
+}
+
+/// How a call to forget an edge ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Forgetting {
+    /// Also if the center said that it knew no such edge.
+    Done,
+    /// The center said that the edge is online.
+    Refused,
+    Unknown,
 }
 
 /// How an edge is set up.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Habits {
-    pub(crate) presence: &'static str,
+    pub(crate) presence: Presence,
     /// It gives no results, as a client written for release 0.1 does.
     pub(crate) is_stock: bool,
     pub(crate) at_most_once: bool,
@@ -87,6 +194,11 @@ pub(crate) struct Habits {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Fact {
+    /// How long the center remembers an edge that is away.
+    Timers {
+        forget_after_ms: u64,
+        forget_ephemeral_after_ms: u64,
+    },
     /// `id` is `None` for an observer.
     Exists {
         edge: Edge,
@@ -110,7 +222,6 @@ pub(crate) enum Fact {
         version: u64,
         digest: String,
         created: bool,
-        number: Option<u64>,
     },
     /// On every try the center said that nothing was changed.
     Refused {
@@ -119,24 +230,93 @@ pub(crate) enum Fact {
     Promoted {
         channel: Channel,
     },
+    /// An admin asks for the channel to be public.
+    Opening,
+    /// The center has answered a call to make the channel private.
+    Closed {
+        asked_at: Place,
+    },
+    ForgetAsked {
+        edge: Edge,
+    },
+    ForgetEnded {
+        edge: Edge,
+        outcome: Forgetting,
+        asked_at: Place,
+    },
+    /// Another machine has asked for the edge's id.
+    Enrolment {
+        edge: Edge,
+        is_granted: bool,
+        asked_at: Place,
+    },
+
+    /// The center's store has taken a version.
+    Stored {
+        channel: Channel,
+        version: u64,
+        digest: String,
+        cause: Cause,
+    },
+    /// The center's store has taken a step of a rollout.
+    RolloutStored(Rollout),
+    /// The center has learnt that its store has all of the above for this channel.
+    TookEffect {
+        channel: Channel,
+    },
+    /// A report has reached the center.
+    Heard {
+        edge: Edge,
+        relay: Relay,
+        news: News,
+    },
+    /// The center has been told of every edge that the relay has.
+    RelayReported {
+        relay: Relay,
+    },
+    /// The center has noticed that the relay's link has ended.
+    RelayLost {
+        relay: Relay,
+    },
+    /// The center has told a relay that what it heard before this place is durable.
+    Durable {
+        before: Place,
+    },
+    /// The center has learnt how a write of its ledger went.
+    LedgerWritten {
+        has_failed: bool,
+    },
+    CenterStarted,
     /// It forgets what it had not yet written of its ledger.
     CenterCrashed,
-    /// The store was replaced by a backup.
+    ClockJumped {
+        by_ms: i64,
+    },
+    BackedUp,
+    /// The store was replaced by the backup. The center is down.
     Restored,
     /// What the center says, at a start and at the end, that its history holds.
     History {
         channel: Channel,
         versions: Vec<(u64, String)>,
-        /// The length of the journal when the question was asked.
-        asked_at: usize,
+        asked_at: Place,
     },
 
     /// The center sent a relay a channel's record.
     Transferred {
         channel: Channel,
-        relay: usize,
-        stable: Option<String>,
+        relay: Relay,
+        stable: Option<u64>,
         rule: Option<Rule>,
+        is_public: bool,
+    },
+    /// A relay has changed its mind on whether the channel needs a token.
+    RelayChanged {
+        relay: Relay,
+        is_public: bool,
+    },
+    RelayCrashed {
+        relay: Relay,
     },
     /// The center sent a relay anything else.
     Told {
@@ -151,6 +331,30 @@ pub(crate) enum Fact {
         linked: bool,
     },
 
+    /// A relay sent an edge a version whose newest message is `last`.
+    Offered {
+        edge: Edge,
+        last: u64,
+        linked: bool,
+        /// As in `ToldTime`, for the relay's own time.
+        ahead_ms: Option<i64>,
+    },
+    /// An edge's process has started.
+    Started {
+        edge: Edge,
+    },
+    /// A relay has taken a subscription or a poll.
+    Subscribed {
+        edge: Edge,
+    },
+    SaidGoodbye {
+        edge: Edge,
+    },
+    /// The time that the edge was told is this far ahead of a clock that has never jumped.
+    ToldTime {
+        edge: Edge,
+        ahead_ms: i64,
+    },
     Holds {
         edge: Edge,
         version: u64,
@@ -162,6 +366,11 @@ pub(crate) enum Fact {
     },
     LostDisk {
         edge: Edge,
+    },
+    /// It has begun a message, which may then run or fail.
+    Began {
+        edge: Edge,
+        number: u64,
     },
     Ran {
         edge: Edge,
@@ -199,7 +408,16 @@ pub(crate) enum Fact {
         of: Option<u64>,
         applied: u64,
         state: String,
-        reason: Option<String>,
+        asked_at: Place,
+    },
+    /// The counts of a message's results.
+    Results {
+        number: u64,
+        ran: u64,
+        /// All other outcomes together.
+        not_run: u64,
+        left: u64,
+        asked_at: Place,
     },
     /// A row of a message's results.
     Reported {
@@ -214,10 +432,18 @@ pub(crate) enum Fact {
         channel: Channel,
         version: u64,
         digest: String,
+        /// The channel's subscribers, less those that are gone for good.
+        running: Vec<Edge>,
         drifted: Vec<Edge>,
     },
-    /// From here on nothing breaks, and the center knows that every edge is online.
-    Calm,
+    /// From here on nothing breaks, and the center knows that every edge that runs is online.
+    Calm {
+        running: Vec<Edge>,
+    },
+    /// `write` rolls out a version that harms no edge, and nothing breaks.
+    GoodRollout {
+        write: usize,
+    },
     /// Some stop reading, another channel takes a slow publish, and `write` is published.
     TrialBegan {
         write: usize,
@@ -241,6 +467,10 @@ impl Fact {
             Self::TookBack { .. } => Some("acks taken back"),
             Self::Status(Status { reached: Some(true), .. }) => Some("waits reached"),
             Self::Status(Status { reached: Some(false), .. }) => Some("waits not reached"),
+            Self::ForgetEnded { outcome: Forgetting::Done, .. } => Some("forgotten"),
+            Self::ForgetEnded { outcome: Forgetting::Refused, .. } => Some("forget refused"),
+            Self::Enrolment { is_granted: true, .. } => Some("enrolled"),
+            Self::Enrolment { is_granted: false, .. } => Some("enrolment refused"),
             Self::Answered { .. } => Some("answered writes"),
             Self::Holds { .. } => Some("updates taken"),
             _ => None,

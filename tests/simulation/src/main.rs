@@ -6,6 +6,8 @@
 
 mod checks;
 mod facts;
+#[cfg(test)]
+mod tests;
 mod world;
 
 use std::{
@@ -20,6 +22,8 @@ use std::{
 };
 
 use clap::Parser;
+
+const SEEDS_SHOWN: usize = 5;
 
 /// Runs deltafan's center, relay and edge logic through faults, and checks its invariants
 #[derive(Parser)]
@@ -41,7 +45,7 @@ thread_local! {
 
 #[derive(Debug, Default)]
 struct Summary {
-    failures: BTreeMap<u64, checks::Violation>,
+    failures: BTreeMap<u64, Vec<checks::Violation>>,
     /// How often each kind of thing happened, which shows that the seeds reach it.
     reached: BTreeMap<&'static str, u64>,
 }
@@ -53,9 +57,11 @@ fn run_seeds(seeds: Range<u64>) -> Summary {
         {
             SEED.set(seed);
             let journal = world::run(seed);
-            let violation = checks::violations(&journal).next();
+            let violations: Vec<_> = checks::violations(&journal).collect();
             let mut summary = summary.lock().expect("no thread panics while it holds the summary");
-            summary.failures.extend(violation.map(|violation| (seed, violation)));
+            if !violations.is_empty() {
+                summary.failures.insert(seed, violations);
+            }
             for kind in journal.iter().filter_map(|entry| entry.fact.landmark()) {
                 *summary.reached.entry(kind).or_default() += 1;
             }
@@ -77,6 +83,22 @@ fn name_the_seed_in_panics() {
     }));
 }
 
+/// Shows how often each invariant broke, with its first few seeds.
+fn print_failures(failures: &BTreeMap<u64, Vec<checks::Violation>>) {
+    let mut by_invariant = BTreeMap::<_, Vec<_>>::new();
+    for (seed, violations) in failures {
+        for violation in violations {
+            by_invariant.entry(violation.invariant).or_default().push((seed, &violation.evidence));
+        }
+    }
+    for (invariant, seeds) in by_invariant {
+        println!("{} seeds broke \"{invariant}\"", seeds.len());
+        for (seed, evidence) in seeds.iter().take(SEEDS_SHOWN) {
+            println!("  seed {seed}: {evidence}");
+        }
+    }
+}
+
 fn main() -> ExitCode {
     let args = Args::parse();
     name_the_seed_in_panics();
@@ -86,100 +108,7 @@ fn main() -> ExitCode {
     }
     let Summary { failures, reached } = run_seeds(args.seed..args.seed.saturating_add(args.count));
     reached.iter().for_each(|(kind, count)| println!("{count:>10}  {kind}"));
-    failures.iter().take(20).for_each(|(seed, violation)| println!("seed {seed}: {violation}"));
+    print_failures(&failures);
     println!("{} of {} seeds failed", failures.len(), args.count);
     if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
-#[cfg(test)]
-mod tests {
-    use deltafan_core::Presence;
-    use deltafan_link::{ChannelReport, Down, Transfer, Up};
-
-    use super::{world::Bug, *};
-
-    #[test]
-    fn a_thousand_seeds_keep_every_invariant_and_reach_every_kind_of_fault() {
-        name_the_seed_in_panics();
-        let Summary { failures, reached } = run_seeds(0..1000);
-        assert!(
-            failures.is_empty(),
-            "replay with `cargo run -p deltafan-simulation -- --trace --seed N`: {failures:#?}"
-        );
-        let outcomes = [
-            "diverged",
-            "flat fleet",
-            "joined the third tier",
-            "joined a parent that is cut off",
-            "loop refused",
-            "missed messages",
-            "patched",
-            "blob patched",
-            "pack in a blob",
-            "resumed",
-            "rolled back",
-            "rolled out",
-            "repaired",
-            "acks taken back",
-            "waits reached",
-            "waits not reached",
-            "ran",
-            "failed",
-            "expired",
-            "cancelled",
-            "unknown",
-        ];
-        for kind in world::fault_names().iter().chain(&outcomes) {
-            assert!(reached.get(kind) >= Some(&10), "too few of {kind:?} in {reached:#?}");
-        }
-    }
-
-    #[test]
-    fn a_first_wave_that_admits_everyone_is_caught() {
-        let admit_everyone = |message: &mut Down| {
-            if let Down::Transfer(Transfer { candidate: Some(candidate), .. }) = message {
-                candidate.admission.max_rank = Some(u64::MAX);
-            }
-        };
-        // Under some seeds every plan is refused, since a wave names a label that no edge has.
-        assert!(caught(0..20, Bug { down: admit_everyone, ..Bug::NONE }, "stays inside its waves") >= 12);
-    }
-
-    /// The number of seeds under which `bug` breaks an invariant whose name has `words`.
-    fn caught(seeds: Range<u64>, bug: Bug, words: &str) -> usize {
-        let is_caught = |seed: &u64| {
-            checks::violations(&world::run_with_bug(*seed, bug)).any(|it| it.to_string().contains(words))
-        };
-        seeds.filter(is_caught).count()
-    }
-
-    fn parts_of(message: &mut Up) -> &mut [ChannelReport] {
-        if let Up::Report(report) = message { &mut report.channels } else { &mut [] }
-    }
-
-    #[test]
-    fn a_wait_that_leaves_out_a_server_which_is_away_is_caught() {
-        let excuse_everyone = |message: &mut Up| {
-            let announced = parts_of(message).iter_mut().flat_map(|part| &mut part.announced);
-            announced.for_each(|edge| edge.presence = Presence::Intermittent);
-        };
-        assert!(caught(0..100, Bug { up: excuse_everyone, ..Bug::NONE }, "every steady edge") >= 1);
-    }
-
-    #[test]
-    fn a_message_that_reads_as_run_where_it_was_passed_over_is_caught() {
-        let drop_exceptions = |message: &mut Up| {
-            let accounted = parts_of(message).iter_mut().flat_map(|part| &mut part.accounted);
-            accounted.for_each(|line| line.results.spans = Default::default());
-        };
-        assert!(caught(0..40, Bug { up: drop_exceptions, ..Bug::NONE }, "results say what happened") >= 5);
-    }
-
-    #[test]
-    fn a_seed_replays_exactly() {
-        for seed in 0..10 {
-            assert_eq!(world::run(seed), world::run(seed));
-        }
-        assert_ne!(world::run(1), world::run(2));
-    }
 }

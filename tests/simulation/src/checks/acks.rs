@@ -25,44 +25,10 @@ pub(super) fn only_real_acks_count(run: &Run) -> Result<(), String> {
     Ok(())
 }
 
-pub(super) fn rejections_are_remembered(run: &Run) -> Result<(), String> {
-    let (mut newest_nack, mut acked, mut shown) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
-    for fact in run.facts() {
-        match fact {
-            Fact::CenterCrashed => shown.clear(),
-            Fact::Nacked { edge, version } => {
-                newest_nack
-                    .entry(edge)
-                    .and_modify(|own: &mut &u64| *own = version.max(*own))
-                    .or_insert(version);
-            }
-            Fact::Acked { edge, version } => _ = acked.insert((edge, version)),
-            Fact::Counted { edge, of: Some(version), state, reason, .. }
-                if run.edges[edge].habits.presence != "ephemeral" =>
-            {
-                if reason.as_deref() == Some("it does not load")
-                    && newest_nack.get(edge) == Some(&version)
-                    && run.restores == 0
-                {
-                    shown.insert((edge, version));
-                }
-                let is_forgotten =
-                    state == "acked" && shown.contains(&(edge, version)) && !acked.contains(&(edge, version));
-                require!(
-                    !is_forgotten,
-                    "edge {edge} rejected version {version}, and now reads as having applied it"
-                );
-            }
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
 pub(super) fn all_converge(run: &Run) -> Result<(), String> {
     let (mut holdings, mut counted, mut last_answer) =
         (Holdings::default(), BTreeMap::new(), BTreeMap::new());
-    let (mut nacked, mut settled) = (BTreeSet::new(), 0);
+    let mut settled = 0;
     for fact in run.facts() {
         holdings.follow(fact);
         match fact {
@@ -72,19 +38,18 @@ pub(super) fn all_converge(run: &Run) -> Result<(), String> {
                 if last_answer.get(edge).is_none_or(|last| last.0 <= version || last.1 != "failed") {
                     last_answer.insert(edge, (version, "failed"));
                 }
-                nacked.insert((edge, version));
             }
             Fact::Counted { edge, state, of: None, .. } => _ = counted.insert(edge, state.as_str()),
-            Fact::Settled { channel, version, digest: wanted, drifted } => {
+            Fact::Settled { version, digest: wanted, running, drifted, .. } => {
                 settled += 1;
                 require!(drifted.is_empty(), "an audit left the edges {drifted:?} drifted");
-                for (edge, subscriber) in run.edges.iter().filter(|(_, own)| own.channel == *channel) {
+                for edge in running {
                     let holds = holdings.of(*edge).map(|(version, content)| (version, digest(content)));
                     require!(
                         holds == Some((*version, wanted.clone())),
                         "edge {edge} holds {holds:?}, not version {version}"
                     );
-                    if subscriber.id.is_none() {
+                    if run.edges[edge].id.is_none() {
                         continue;
                     }
                     let said = last_answer
@@ -92,14 +57,12 @@ pub(super) fn all_converge(run: &Run) -> Result<(), String> {
                         .filter(|(answered, _)| *answered == version)
                         .map(|(_, state)| *state);
                     let state = counted.get(edge).copied();
-                    // A nack that one relay delivers late outweighs the ack that took it back through another.
-                    let late_nack = state == Some("failed") && nacked.contains(&(edge, version));
                     // An edge acks a version also when it has passed over its message.
                     let has_messages =
                         holdings.of(*edge).is_some_and(|(_, content)| content.contains_key("last"));
                     let has_passed = has_messages && matches!(state, Some("failed" | "held"));
                     require!(
-                        said.is_some() && (state == said || late_nack || has_passed),
+                        said.is_some() && (state == said || has_passed),
                         "of version {version} edge {edge} said {said:?}, and the center counts {state:?}"
                     );
                 }

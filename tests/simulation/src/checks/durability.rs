@@ -11,7 +11,9 @@ pub(super) fn answers_are_final(run: &Run) -> Result<(), String> {
     for (place, fact) in run.facts().enumerate() {
         match fact {
             Fact::Restored => {
-                answered.clear();
+                for versions in answered.values_mut() {
+                    versions.retain(|_, (_, answered_at)| *answered_at < run.backed_up_at);
+                }
                 newest_at_submission.clear();
             }
             Fact::Submitted { write, channel, .. } => {
@@ -26,6 +28,11 @@ pub(super) fn answers_are_final(run: &Run) -> Result<(), String> {
                         "write {write} was answered with another content's digest"
                     );
                 }
+                let stored = run.lineage.versions.get(&(channel, *version));
+                require!(
+                    stored.is_some_and(|stored| stored.stored_at < place && stored.digest == given),
+                    "write {write} was answered with a version that is not in the store"
+                );
                 let earlier = newest_at_submission.get(write).copied().flatten();
                 require!(
                     Some(*version) > earlier,
@@ -55,7 +62,7 @@ pub(super) fn answers_are_final(run: &Run) -> Result<(), String> {
 fn never_seen(run: &Run, write: usize) -> Result<(), String> {
     let text = match run.writes[&write].1 {
         Write::Publish { content, .. } => &content[MARKER_KEY],
-        Write::Message { body, .. } => body,
+        Write::Messages { bodies, .. } => &bodies[0],
         Write::Cancel { .. } | Write::Rollback | Write::Delete => return Ok(()),
     };
     let holds_it = |fact: &Fact| matches!(fact, Fact::Holds { content, .. } if content.values().any(|value| value == text));

@@ -23,8 +23,7 @@ pub(super) fn the_slow_delay_nobody(run: &Run) -> Result<(), String> {
     else {
         return Ok(());
     };
-    let published =
-        run.publishes(run.writes[write].0).find(|(own, ..)| own == write).map(|(_, content, _)| content);
+    let published = run.publishes().find(|(own, ..)| own == write).map(|(_, content, _)| content);
     for wanted in unaffected {
         let arrival = during.iter().find(|entry| {
             matches!(&entry.fact, Fact::Holds { edge, content, .. } if edge == wanted && Some(content) == published)

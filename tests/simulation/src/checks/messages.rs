@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Run, require};
-use crate::facts::{Edge, Fact, Write};
+use crate::facts::{Edge, Fact, Place};
 
 /// What one edge has done, through all its crashes.
 #[derive(Default)]
@@ -18,6 +18,8 @@ struct Deeds {
     /// The highest message that it held as it crashed, and so may have stored as begun.
     may_have_begun: u64,
     holds: u64,
+    /// The newest message in each version that it has held.
+    last_messages: BTreeMap<u64, u64>,
 }
 
 impl Deeds {
@@ -31,34 +33,44 @@ impl Deeds {
             || (!habits.is_stock && number <= self.may_have_begun)
     }
 
-    fn may_reach(&self, run: &Run, edge: Edge, number: u64) -> bool {
-        run.restores > 0 || (self.done + 1..=number).all(|passed| self.may_pass(run, edge, passed))
+    /// Whether a version that it has held went past the number without that message, which a restore had lost.
+    fn was_spared(&self, run: &Run, number: u64) -> bool {
+        self.last_messages
+            .iter()
+            .any(|(version, last)| *last >= number && run.is_missing_from(*version, number))
     }
 
-    /// Returns whether the edge may go on from `from`. After a restore one number may stand for two messages.
+    fn may_reach(&self, run: &Run, edge: Edge, number: u64) -> bool {
+        let ahead = run.lineage.messages.range(self.done + 1..).map(|(passed, _)| *passed);
+        ahead
+            .take_while(|passed| *passed <= number)
+            .all(|passed| self.may_pass(run, edge, passed) || self.was_spared(run, passed))
+    }
+
+    /// Returns whether the edge may go on from `from`.
     fn step(&mut self, run: &Run, edge: Edge, from: u64, through: u64) -> bool {
-        let is_in_turn =
-            self.may_reach(run, edge, from) && (from >= self.done || self.has_crashed || run.restores > 0);
-        (self.done, self.furthest, self.has_crashed) = (through, self.furthest.max(through), false);
+        let is_in_turn = self.may_reach(run, edge, from) && (from >= self.done || self.has_crashed);
+        self.done = through;
+        self.furthest = self.furthest.max(through);
+        self.has_crashed = false;
         is_in_turn
     }
 }
 
 pub(super) fn none_is_skipped(run: &Run) -> Result<(), String> {
-    let (one_history, sent) = (run.restores == 0, run.messages());
-    let answered = run.facts().filter(|fact| matches!(fact, Fact::Answered { number: Some(_), .. })).count();
-    require!(answered == sent.len() || !one_history, "two messages have one number");
-    let (mut edges, mut newest) = (BTreeMap::<_, Deeds>::new(), BTreeMap::new());
-    for fact in run.facts() {
+    let sent = &run.lineage.messages;
+    let mut edges = BTreeMap::<_, Deeds>::new();
+    for (place, fact) in run.facts().enumerate() {
         match fact {
             Fact::Crashed { edge } => {
                 let deeds = edges.entry(edge).or_default();
-                (deeds.has_crashed, deeds.may_have_begun) = (true, deeds.holds);
+                deeds.has_crashed = true;
+                deeds.may_have_begun = deeds.holds;
             }
             Fact::Holds { edge, version, content } => {
                 let last = content.get("last").and_then(|last| last.parse::<u64>().ok()).unwrap_or(0);
-                newest.insert((edge, version), last);
                 let deeds = edges.entry(edge).or_default();
+                deeds.last_messages.insert(*version, last);
                 deeds.holds = deeds.holds.max(last);
             }
             Fact::Failed { edge, number } => {
@@ -71,22 +83,26 @@ pub(super) fn none_is_skipped(run: &Run) -> Result<(), String> {
             Fact::Ran { edge, number, body } => {
                 let is_in_turn = edges.entry(edge).or_default().step(run, *edge, number - 1, *number);
                 require!(is_in_turn, "edge {edge} ran message {number} out of turn");
-                let own = sent.get(number).is_some_and(|(sent, _)| *sent == body);
-                require!(own || !one_history, "edge {edge} ran {body:?} as message {number}");
+                let is_own = sent.get(number).is_some_and(|message| message.body == body);
+                require!(is_own, "edge {edge} ran {body:?} as message {number}");
             }
             Fact::Missed { edge, count, through } => {
                 let from = through.saturating_sub(*count);
-                let is_in_turn = edges.entry(edge).or_default().step(run, *edge, from, *through);
-                require!(is_in_turn, "edge {edge} missed {count} up to {through} out of turn");
-                let alive = sent.range(from + 1..=*through).find(|(_, (_, expires_soon))| !expires_soon);
+                let deeds = edges.entry(edge).or_default();
                 require!(
-                    alive.is_none() || !one_history,
-                    "edge {edge} missed {alive:?}, which has not expired"
+                    deeds.step(run, *edge, from, *through),
+                    "edge {edge} missed {count} up to {through} out of turn"
                 );
+                for (number, _) in sent.range(from + 1..=*through) {
+                    require!(
+                        run.may_have_expired(*number, place) || deeds.was_spared(run, *number),
+                        "edge {edge} missed message {number}, which has not expired"
+                    );
+                }
             }
             Fact::Acked { edge, version } => {
-                let (deeds, last) =
-                    (edges.entry(edge).or_default(), *newest.get(&(edge, version)).unwrap_or(&0));
+                let deeds = edges.entry(edge).or_default();
+                let last = deeds.last_messages.get(version).copied().unwrap_or(0);
                 require!(
                     deeds.may_reach(run, *edge, last),
                     "edge {edge} acked message {last}, having run only {}",
@@ -100,63 +116,66 @@ pub(super) fn none_is_skipped(run: &Run) -> Result<(), String> {
 }
 
 pub(super) fn none_runs_too_often(run: &Run) -> Result<(), String> {
-    let (mut runs, mut known_to_center, mut wiped_with) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
-    for fact in run.facts().filter(|_| run.restores == 0) {
-        match fact {
-            Fact::Reported { edge, number, outcome, .. } if outcome == "ran" => {
-                _ = known_to_center.insert((edge, number))
+    let mut runs = BTreeMap::<(Edge, u64), usize>::new();
+    let mut crashes = BTreeMap::<Edge, usize>::new();
+    // When the center first said that an edge had run a message. It tells that to an edge which has lost its disk.
+    let mut reported_at = BTreeMap::<(Edge, u64), Place>::new();
+    let mut wiped_at = BTreeMap::<Edge, Place>::new();
+    run.replay(|lists, place, fact| {
+        match *fact {
+            Fact::Reported { edge, number, ref outcome, .. } if outcome == "ran" => {
+                reported_at.entry((edge, number)).or_insert(place);
             }
-            Fact::CenterCrashed => (known_to_center, wiped_with) = Default::default(),
+            Fact::CenterCrashed => reported_at.retain(|_, at| *at < lists.durable()),
+            Fact::Restored => reported_at.retain(|_, at| *at < lists.durable_in_backup()),
+            Fact::Crashed { edge } => *crashes.entry(edge).or_default() += 1,
             Fact::LostDisk { edge } => {
                 runs.retain(|(own, _), _| *own != edge);
-                // An ephemeral edge may be forgotten before it returns.
-                let is_remembered = run.edges[edge].habits.presence != "ephemeral";
-                wiped_with
-                    .extend(known_to_center.iter().filter(|(own, _)| *own == edge && is_remembered).copied());
+                wiped_at.insert(edge, place);
             }
             Fact::Ran { edge, number, .. } => {
-                let (habits, count) = (run.edges[edge].habits, runs.entry((edge, number)).or_insert(0));
+                let count = runs.entry((edge, number)).or_default();
                 *count += 1;
-                let most = if habits.at_most_once { 1 } else { 2 };
-                require!(*count <= most || habits.is_stock, "edge {edge} ran message {number} {count} times");
-                require!(
-                    !wiped_with.contains(&(edge, number)),
-                    "edge {edge} ran message {number} again after a wipe"
-                );
+                let habits = run.edges[&edge].habits;
+                let crashes = crashes.get(&edge).copied().unwrap_or(0);
+                // A stock client stores nothing as it begins a message, so it begins it again after each crash.
+                let most_repeats =
+                    if habits.is_stock { crashes } else { crashes.min(usize::from(!habits.at_most_once)) };
+                require!(*count <= 1 + most_repeats, "edge {edge} ran message {number} {count} times");
+                let is_remembered = reported_at
+                    .get(&(edge, number))
+                    .is_some_and(|at| Some(at) < wiped_at.get(&edge) && lists.has_known(edge, *at));
+                require!(!is_remembered, "edge {edge} ran message {number} again after a wipe");
             }
             _ => {}
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 pub(super) fn results_are_true(run: &Run) -> Result<(), String> {
-    let (mut ran, mut failed, mut crashed, mut bodies) =
-        (BTreeSet::new(), BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
-    let one_history = run.restores == 0;
-    for fact in run.facts() {
+    let mut failed = BTreeSet::new();
+    let mut crashed = BTreeSet::new();
+    for (place, fact) in run.facts().enumerate() {
         match fact {
-            Fact::Restored => bodies.clear(),
-            Fact::Answered { write, number: Some(number), .. } => {
-                if let Write::Message { body, .. } = run.writes[write].1 {
-                    bodies.insert(number, body);
-                }
-            }
-            Fact::Ran { edge, number, .. } => _ = ran.insert((edge, number)),
             Fact::Failed { edge, .. } => _ = failed.insert(edge),
             Fact::Crashed { edge } => _ = crashed.insert(edge),
             Fact::Reported { edge, number, outcome, output } => {
-                let is_own = |output: &String| {
-                    bodies.get(number).is_none_or(|body| output.contains(&format!("[{body}]")))
+                let message =
+                    run.lineage.messages.get(number).ok_or(format!("nobody sent message {number}"))?;
+                let is_own = |output: &String| output.contains(&format!("[{}]", message.body));
+                let is_lost = || {
+                    let mut later = run.lineage.later(message.channel, message.version, place);
+                    later.any(|(version, _)| run.is_missing_from(version, *number))
                 };
                 let is_true = match outcome.as_str() {
-                    "ran" if run.may_mistake_acks_of(*edge) => true,
-                    "ran" => {
-                        ran.contains(&(edge, number)) && (output.as_ref().is_none_or(is_own) || !one_history)
-                    }
-                    "failed" => failed.contains(edge) || !one_history,
+                    "ran" => run.has_run(*edge, *number, place) && output.as_ref().is_none_or(is_own),
+                    "failed" => failed.contains(edge),
                     "cancelled" => run.may_be_cancelled(*number),
-                    "unknown" => crashed.contains(edge) || !one_history,
+                    "expired" => {
+                        run.may_have_expired(*number, place) || run.may_be_cancelled(*number) || is_lost()
+                    }
+                    "unknown" => crashed.contains(edge) || is_lost(),
                     _ => true,
                 };
                 require!(

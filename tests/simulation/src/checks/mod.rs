@@ -2,124 +2,69 @@
 
 mod acks;
 mod content;
+mod counting;
 mod durability;
+mod expiry;
+mod gates;
 mod holdings;
+mod identity;
 mod isolation;
+mod lineage;
+mod lists;
 mod messages;
+mod restores;
 mod rollouts;
+mod run;
 mod status;
-
-use std::{collections::BTreeMap, fmt};
 
 use sha2::{Digest, Sha256};
 
-use crate::facts::{Channel, Content, Edge, Entry, Fact, Habits, Write};
+use self::run::{Run, Subscriber};
+use crate::facts::{Content, Entry};
 
 type Check = fn(&Run) -> Result<(), String>;
 
-const CHECKS: [(&str, Check); 16] = [
+const CHECKS: [(&str, Check); 27] = [
+    ("no number is used twice", restores::no_number_is_used_twice),
     ("an edge holds a published version, and never goes back", content::edges_hold_what_was_published),
     ("an answered publish survives, and a refused one never happened", durability::answers_are_final),
     ("only an edge's own ack is counted", acks::only_real_acks_count),
-    ("once faults stop, all converge and the center knows", acks::all_converge),
-    ("no status counts more acks than were given", status::no_status_counts_too_many),
+    ("an edge counts only for what it has applied or run", counting::only_confirmations_count),
+    ("an edge stays on the list until it confirms or leaves", counting::nobody_drops_off_a_list),
+    ("a wait is reached only by its share of the list", counting::waits_need_their_share_of_the_list),
+    ("a version that was undone reads as rolled back", counting::undone_versions_read_as_rolled_back),
+    ("no wait passes before the relays have had their turn", restores::waits_give_relays_their_turn),
     ("the sums of a status add up", status::sums_add_up),
-    ("a wait is reached only when enough edges have acked", status::waits_follow_the_truth),
-    ("a wait for everyone waits for every steady edge", status::steady_edges_are_waited_for),
-    ("an edge never reads as having applied what it rejected", acks::rejections_are_remembered),
-    ("once faults stop, the counts are exact", status::calm_counts_are_exact),
-    ("the slow delay nobody else", isolation::the_slow_delay_nobody),
-    ("the center's messages grow with relays, not edges", isolation::messages_grow_with_relays),
+    (
+        "a wave passes only when enough of its list have confirmed twice",
+        gates::waves_pass_only_by_their_gates,
+    ),
+    ("a wave is sized by all edges, awake or not", gates::waves_count_sleeping_edges),
     ("a value that is rolling out stays inside its waves", rollouts::values_stay_inside_their_waves),
+    ("no message begins after its expiry", expiry::none_begins_too_late),
+    ("a relay that is cut off gives a stock client no expired message", expiry::none_is_offered_too_late),
+    ("a wait gives up only on its own messages", expiry::waits_give_up_only_on_their_own_messages),
     ("no message is skipped unless reported as missed", messages::none_is_skipped),
     ("no message runs more often than its edge allows", messages::none_runs_too_often),
     ("a message's results say what happened", messages::results_are_true),
+    ("one forget holds, and frees the id", identity::one_forget_holds),
+    ("an id that is held is not enrolled again", identity::held_ids_are_not_enrolled),
+    ("a restore opens no channel", restores::no_channel_is_opened),
+    ("once faults stop, all converge and the center knows", acks::all_converge),
+    ("once faults stop, the counts are exact and waits are reached", status::calm_counts_are_exact),
+    ("once faults stop, a good rollout finishes", gates::good_rollouts_finish),
+    ("the slow delay nobody else", isolation::the_slow_delay_nobody),
+    ("the center's messages grow with relays, not edges", isolation::messages_grow_with_relays),
 ];
 
 #[derive(Debug)]
 pub(crate) struct Violation {
-    invariant: &'static str,
-    evidence: String,
-}
-
-impl fmt::Display for Violation {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "broke \"{}\": {}", self.invariant, self.evidence)
-    }
-}
-
-struct Subscriber<'a> {
-    id: Option<&'a str>,
-    label: &'a str,
-    channel: Channel,
-    habits: Habits,
-}
-
-/// A journal, with the tables that several checks need.
-struct Run<'a> {
-    journal: &'a [Entry],
-    edges: BTreeMap<Edge, Subscriber<'a>>,
-    writes: BTreeMap<usize, (Channel, &'a Write)>,
-    restores: usize,
-}
-
-impl<'a> Run<'a> {
-    fn facts(&self) -> impl Iterator<Item = &'a Fact> + use<'a> {
-        self.journal.iter().map(|entry| &entry.fact)
-    }
-
-    /// The subscribers of `channel` that are edges, not observers.
-    fn tracked(&self, channel: Channel) -> impl Iterator<Item = Edge> {
-        self.edges
-            .iter()
-            .filter(move |(_, own)| own.channel == channel && own.id.is_some())
-            .map(|(edge, _)| *edge)
-    }
-
-    /// Each message that was answered, by number, with whether it expires soon. After a restore, the latest.
-    fn messages(&self) -> BTreeMap<u64, (&'a String, bool)> {
-        let message = |fact: &'a Fact| match fact {
-            Fact::Answered { write, number: Some(number), .. } => match self.writes[write].1 {
-                Write::Message { body, expires_soon } => Some((*number, (body, *expires_soon))),
-                _ => None,
-            },
-            _ => None,
-        };
-        self.facts().filter_map(message).collect()
-    }
-
-    /// Whether the center may take the edge's ack of a lost version for one of a new version with that number. An
-    /// edge that gives no results then reads as having run that version's message.
-    fn may_mistake_acks_of(&self, edge: Edge) -> bool {
-        self.restores > 0 && self.edges[&edge].habits.is_stock
-    }
-
-    /// Whether someone has tried to cancel the message.
-    fn may_be_cancelled(&self, number: u64) -> bool {
-        self.writes.values().any(|(_, write)| **write == Write::Cancel { number })
-    }
-
-    /// The content of each publish to `channel`, with its write and its waves.
-    fn publishes(&self, channel: Channel) -> impl Iterator<Item = (usize, &'a Content, &'a [String])> {
-        self.writes.iter().filter_map(move |(write, (own, what))| match what {
-            Write::Publish { content, waves } if *own == channel => Some((*write, content, &waves[..])),
-            _ => None,
-        })
-    }
+    pub(crate) invariant: &'static str,
+    pub(crate) evidence: String,
 }
 
 pub(crate) fn violations(journal: &[Entry]) -> impl Iterator<Item = Violation> {
-    let mut run = Run { journal, edges: BTreeMap::new(), writes: BTreeMap::new(), restores: 0 };
-    for fact in run.facts() {
-        match fact {
-            Fact::Exists { edge, id, label, channel, habits } => {
-                run.edges.insert(*edge, Subscriber { id: id.as_deref(), label, channel, habits: *habits });
-            }
-            Fact::Submitted { write, channel, what } => _ = run.writes.insert(*write, (channel, what)),
-            Fact::Restored => run.restores += 1,
-            _ => {}
-        }
-    }
+    let run = Run::of(journal);
     CHECKS
         .iter()
         .filter_map(move |(invariant, check)| Some(Violation { invariant, evidence: check(&run).err()? }))

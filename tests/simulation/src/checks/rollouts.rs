@@ -1,49 +1,40 @@
 //! Who sees a value that is rolling out.
 
-use std::collections::BTreeSet;
-
 use sha2::{Digest, Sha256};
 
 use super::{Run, Subscriber, digest, require};
-use crate::facts::{Channel, Content, Fact, MARKER_KEY, Rule};
+use crate::facts::{Content, Edge, Fact, MARKER_KEY, Rule, STATE};
 
 pub(super) fn values_stay_inside_their_waves(run: &Run) -> Result<(), String> {
-    let channels: BTreeSet<Channel> = run.writes.values().map(|(channel, _)| *channel).collect();
-    for channel in channels {
-        for (write, content, waves) in run.publishes(channel).filter(|(.., waves)| !waves.is_empty()) {
-            check_rollout(run, channel, write, content, waves)?;
+    for (_, content, plan) in run.publishes() {
+        if let Some(plan) = plan {
+            check_rollout(run, content, &plan.waves)?;
         }
     }
     Ok(())
 }
 
-fn check_rollout(
-    run: &Run,
-    channel: Channel,
-    write: usize,
-    content: &Content,
-    waves: &[String],
-) -> Result<(), String> {
-    let (marker, digest) = (&content[MARKER_KEY], digest(content));
-    let (mut rules, mut holders) = (Vec::<&Rule>::new(), BTreeSet::new());
-    let (mut may_widen, mut is_calm) = (false, false);
+fn check_rollout(run: &Run, content: &Content, waves: &[String]) -> Result<(), String> {
+    let marker = &content[MARKER_KEY];
+    let digest = digest(content);
+    let has_it =
+        |version: &u64| run.lineage.versions.get(&(STATE, *version)).is_some_and(|it| it.digest == digest);
+    let mut rules = Vec::<&Rule>::new();
+    let mut may_widen = false;
+    let mut calm_fleet = None;
     for fact in run.facts() {
         match fact {
-            Fact::Calm => is_calm = true,
-            Fact::Submitted { write: own, .. } if *own == write => may_widen = run.restores > 0 && !is_calm,
-            Fact::Promoted { channel: own } => may_widen |= *own == channel,
-            Fact::Holds { edge, version, content: held } if held == content => {
-                _ = holders.insert((edge, version))
-            }
-            Fact::Acked { edge, version } => may_widen |= holders.contains(&(edge, version)),
-            Fact::Transferred { channel: own, stable, rule, .. } if *own == channel => {
-                if stable.as_ref() == Some(&digest) {
+            Fact::Calm { running } => calm_fleet = Some(&running[..]),
+            Fact::Promoted { .. } => may_widen = true,
+            Fact::Acked { edge, version } if run.edges[edge].channel == STATE => may_widen |= has_it(version),
+            Fact::Transferred { channel, stable, rule, .. } if *channel == STATE => {
+                if stable.as_ref().is_some_and(has_it) {
                     require!(may_widen, "{marker} was released with no ack");
                     return Ok(());
                 }
-                let Some(rule) = rule.as_ref().filter(|rule| rule.digest == digest) else { continue };
-                let fits = |opened: &usize| fits_waves(run, channel, rule, &waves[..*opened], is_calm);
-                let opened = (1..waves.len()).find(fits);
+                let Some(rule) = rule.as_ref().filter(|rule| has_it(&rule.version)) else { continue };
+                let opened =
+                    (1..waves.len()).find(|opened| fits_waves(run, rule, &waves[..*opened], calm_fleet));
                 require!(
                     opened.is_some() || rule.max_rank == Some(u64::MAX),
                     "{rule:?} is no step of the plan {waves:?}"
@@ -66,13 +57,15 @@ fn check_rollout(
 }
 
 /// Whether the waves in `opened`, which do not include the last, account for all that `rule` admits.
-fn fits_waves(run: &Run, channel: Channel, rule: &Rule, opened: &[String], is_calm: bool) -> bool {
+fn fits_waves(run: &Run, rule: &Rule, opened: &[String], calm_fleet: Option<&[Edge]>) -> bool {
     let share = opened.iter().filter_map(|wave| wave.strip_suffix('%')?.parse::<usize>().ok()).max();
     let fits_share = |max_rank: u64| {
-        let ranks: Vec<_> = run.tracked(channel).filter_map(|edge| rank(rule, &run.edges[&edge])).collect();
+        let edges = run.tracked(STATE).filter(|edge| calm_fleet.is_none_or(|running| running.contains(edge)));
+        let ranks: Vec<_> = edges.filter_map(|edge| rank(rule, &run.edges[&edge])).collect();
         let admitted = ranks.iter().filter(|rank| **rank <= max_rank).count();
-        // A share is of the edges that the center believes online, which only in the calm are all.
-        let is_small_enough = |share: usize| !is_calm || admitted <= (share * ranks.len()).div_ceil(100);
+        // A share is of the edges that the center knows, which only in the calm are those that run.
+        let is_small_enough =
+            |share: usize| calm_fleet.is_none() || admitted <= (share * ranks.len()).div_ceil(100);
         let is_narrow = |share: usize| u128::from(max_rank) <= (share as u128 * (1 << 64)).div_ceil(100);
         share.is_some_and(|share| (ranks.contains(&max_rank) || is_narrow(share)) && is_small_enough(share))
     };
@@ -88,7 +81,7 @@ fn rank(rule: &Rule, subscriber: &Subscriber) -> Option<u64> {
     hash.first_chunk().map(|first| u64::from_be_bytes(*first).wrapping_sub(rule.origin))
 }
 
-fn admits(rule: &Rule, subscriber: &Subscriber, region: &String) -> bool {
+pub(super) fn admits(rule: &Rule, subscriber: &Subscriber, region: &String) -> bool {
     let Some(rank) = rank(rule, subscriber) else { return false };
     rule.labels.iter().any(|label| label == subscriber.label)
         || rule.regions.contains(region)

@@ -14,6 +14,29 @@ use crate::facts::{Channel, Edge, Fact, Habits, MARKER_KEY};
 
 type Received = deltafan_client::Received<Manifest>;
 
+/// What is wrong with a version. The last character of its marker tells the application.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+pub(super) enum Flaw {
+    AllRefuse = b'!',
+    SomeRefuse = b'?',
+    /// Most edges die before they answer.
+    Kills = b'#',
+    /// Most edges ack, reboot, and never return.
+    Bricks = b'~',
+}
+
+impl Flaw {
+    pub(super) fn mark(self) -> char {
+        char::from(self as u8)
+    }
+
+    fn of(marker: &str) -> Option<Self> {
+        let all = [Self::AllRefuse, Self::SomeRefuse, Self::Kills, Self::Bricks];
+        all.into_iter().find(|flaw| marker.ends_with(flaw.mark()))
+    }
+}
+
 /// What outlives a crash: the records that the client writes to its files.
 #[derive(Default)]
 pub(super) struct Disk {
@@ -106,13 +129,24 @@ impl World {
         }
     }
 
-    /// A marker that ends in `!` is refused by every edge, and one in `?` by every other.
     fn apply(&mut self, edge: Edge, update: &Received) {
-        let marker = update.content.get(MARKER_KEY).map(text).unwrap_or_default();
-        if marker.ends_with('!') || (marker.ends_with('?') && edge % 2 == 1) {
-            self.nack(edge, update.version, "it does not load");
-        } else {
-            self.ack(edge, update, None, None);
+        let flaw = update.content.get(MARKER_KEY).map(text).and_then(|marker| Flaw::of(&marker));
+        let is_frail = self.stormy && self.edges[edge].id().is_some() && !self.one_in(4);
+        match flaw {
+            Some(Flaw::AllRefuse) => self.nack(edge, update.version, "it does not load"),
+            Some(Flaw::SomeRefuse) if edge % 2 == 1 => self.nack(edge, update.version, "it does not load"),
+            Some(Flaw::Kills) if is_frail => {
+                self.note(Fact::Happened("killed by a version"));
+                self.destroy_edge(edge);
+            }
+            Some(Flaw::Bricks) if is_frail => {
+                self.ack(edge, update, None, None);
+                self.busy_for(0..700, edge, move |world| {
+                    world.note(Fact::Happened("bricked by a version"));
+                    world.retire_edge(edge);
+                });
+            }
+            _ => self.ack(edge, update, None, None),
         }
     }
 

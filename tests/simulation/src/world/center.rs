@@ -11,13 +11,20 @@ use deltafan_center::{
     machine::{
         Admitted, Center, CommitId, Job, LinkId, Loader, Now, Output, Request, RequestId, Response, Settings,
     },
-    store::{Batch, MemoryRows, StoreError},
+    store::{Batch, Lane, MemoryRows, StoreError},
 };
 use deltafan_core::RelayName;
 use deltafan_link::{Down, Hello, Place, Route, Transfer, Trust, Up};
 
-use super::{Alarm, World, blobs::CenterBlobs, channel_of, network::PipeId};
-use crate::facts::{Fact, Rule};
+use super::{
+    Alarm, World, blobs::CenterBlobs, channel_of, commits::plain_rule, network::PipeId, reports::Reports,
+};
+use crate::facts::{Channel, Fact, Rollout};
+
+/// The center's time as a run begins, in Unix milliseconds.
+const FIRST_WALL_MS: u64 = 1_800_000_000_000;
+/// So short that steady edges and relays are forgotten within a storm.
+const SHORT_MEMORY: Duration = Duration::from_secs(15);
 
 /// Takes the center's answer, or `None` if the center died first.
 type Caller = Box<dyn FnOnce(&mut World, Option<Response>)>;
@@ -36,7 +43,15 @@ pub(super) struct CenterNode {
     /// Makes the next commit take this long, as a huge publish would.
     pub(super) next_commit_ms: Option<u64>,
     pub(super) jobs_take_no_time: bool,
-    pub(super) wall_at_start: SystemTime,
+    /// How far all its jumps have put the center's clock ahead.
+    pub(super) clock_ahead_ms: i64,
+    /// Of the links that the center believes in.
+    pub(super) reports: BTreeMap<LinkId, Reports>,
+    /// The newest that this process has sent. It sends one with each forget.
+    pub(super) newest_mark: Option<u64>,
+    pub(super) stored_rollout: Option<Rollout>,
+    /// The version that a relay last gave for a recovery.
+    pub(super) fetched: BTreeMap<Channel, u64>,
 }
 
 struct Process {
@@ -55,6 +70,7 @@ impl CenterNode {
             history_versions: [2, 4, 1000][random.usize(..3)],
             redeliver_after: Duration::from_secs(4),
             audit_every: None,
+            forget_after: if random.u8(..4) == 0 { SHORT_MEMORY } else { Settings::default().forget_after },
             forget_ephemeral_after: Duration::from_secs([3, 120][random.usize(..2)]),
             // Small slices let events fall into the middle of every sweep.
             slice_edges: [1, 2, 1024][random.usize(..3)],
@@ -71,14 +87,24 @@ impl CenterNode {
             disk_full_until: None,
             next_commit_ms: None,
             jobs_take_no_time: false,
-            wall_at_start: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000),
+            clock_ahead_ms: 0,
+            reports: BTreeMap::new(),
+            newest_mark: None,
+            stored_rollout: None,
+            fetched: BTreeMap::new(),
         }
     }
 }
 
 impl World {
-    fn center_now(&self) -> Now {
-        Now { instant: self.now, wall: self.center.wall_at_start + (self.now - self.began) }
+    /// The time on a clock that is `ahead_ms` ahead of one that has never jumped.
+    pub(super) fn wall_ms(&self, ahead_ms: i64) -> u64 {
+        (FIRST_WALL_MS + (self.now - self.began).as_millis() as u64).saturating_add_signed(ahead_ms)
+    }
+
+    pub(super) fn center_now(&self) -> Now {
+        let since_epoch = Duration::from_millis(self.wall_ms(self.center.clock_ahead_ms));
+        Now { instant: self.now, wall: SystemTime::UNIX_EPOCH + since_epoch }
     }
 
     pub(super) fn start_center(&mut self) {
@@ -102,7 +128,7 @@ impl World {
             trees: BTreeMap::new(),
             lines: BTreeMap::new(),
         });
-        self.note(Fact::Remark("the center starts".into()));
+        self.note(Fact::CenterStarted);
         let reading_ms = if self.stormy && self.one_in(3) { 3000 } else { 0 };
         self.in_this_life(Some(reading_ms), |world| {
             world.with_center(|center, now| center.handle_ledger_loaded(ledger, now));
@@ -112,6 +138,8 @@ impl World {
 
     pub(super) fn kill_center(&mut self) {
         let Some(process) = self.center.process.take() else { return };
+        self.center.reports.clear();
+        self.center.newest_mark = None;
         self.note(Fact::CenterCrashed);
         process.trees.into_keys().for_each(|link| self.break_link(link));
         process.callers.into_values().for_each(|caller| caller(self, None));
@@ -139,6 +167,7 @@ impl World {
     pub(super) fn center_loses_link(&mut self, link: PipeId) {
         let tree = self.center.process.as_mut().and_then(|process| process.trees.remove(&link));
         if let Some((id, _)) = tree.and_then(|mut tree| tree.remove(&Route::default())) {
+            self.note_link_ended(id);
             self.with_center(|center, now| center.handle_relay_down(id, now));
         }
     }
@@ -157,6 +186,7 @@ impl World {
                 let relay =
                     self.relays.iter().position(|node| node.hello.name == hello.name).expect("a relay");
                 process.lines.insert(id, (link, route, relay));
+                self.note_link_began(id, relay);
                 let trust = Trust { keys: vec![self.key.update_key()], ..Trust::default() };
                 let place = Place { above, ..Place::default() };
                 self.center_sends(id, Down::Welcome { trust, features: Default::default(), place });
@@ -165,9 +195,15 @@ impl World {
             }
             (Up::Left, Some(id)) => {
                 route.prune(tree);
+                self.note_link_ended(id);
                 self.with_center(|center, now| center.handle_relay_down(id, now));
             }
             (message, Some(id)) => {
+                if let Up::Report(report) = &message {
+                    self.note_report(id, report);
+                } else if let Up::Fetched { channel, position, .. } = &message {
+                    self.center.fetched.insert(channel_of(channel), position.position.version.get());
+                }
                 self.with_center(|center, now| center.handle_relay_message(id, message, now))
             }
             (_, None) => {}
@@ -177,6 +213,11 @@ impl World {
     fn center_sends(&mut self, id: LinkId, message: Down) {
         let line = self.center.process.as_ref().and_then(|process| process.lines.get(&id));
         let Some((link, route, relay)) = line.cloned() else { return };
+        if let Down::Settled { shard, sequence } = message {
+            self.note_report_settled(id, shard, sequence);
+        } else if let Down::Mark(mark) = message {
+            self.center.newest_mark = Some(mark);
+        }
         self.note(match &message {
             Down::Transfer(transfer) => transferred(relay, transfer),
             Down::Settled { .. } => Fact::Told { relay, kind: "settled" },
@@ -210,6 +251,9 @@ impl World {
     }
 
     fn carry_out(&mut self, output: Output) {
+        if let Output::Close(id, _) = output {
+            self.note_link_ended(id);
+        }
         let Some(process) = &mut self.center.process else { return };
         match output {
             Output::Reply(request, answer) => {
@@ -231,13 +275,21 @@ impl World {
     fn commit(&mut self, id: CommitId, batch: Batch) {
         let slow_ms = self.center.next_commit_ms.take();
         self.in_this_life(slow_ms, move |world| {
+            let mut changed = None;
             let outcome = if world.center.disk_full_until > Some(world.now) {
                 Err(StoreError::Unavailable("the disk is full".into()))
             } else {
                 world.center.rows.apply(&batch);
+                changed = world.note_commit(&batch);
                 Ok(())
             };
             world.in_this_life(None, move |world| {
+                if batch.lane() == Some(Lane::Ledger) {
+                    world.note(Fact::LedgerWritten { has_failed: outcome.is_err() });
+                }
+                if let Some(channel) = changed {
+                    world.note(Fact::TookEffect { channel });
+                }
                 world.with_center(|center, now| center.handle_committed(id, outcome, now))
             });
         });
@@ -263,14 +315,12 @@ impl World {
 }
 
 fn transferred(relay: usize, transfer: &Transfer) -> Fact {
-    let rule = transfer.candidate.as_ref().map(|candidate| Rule {
-        version: candidate.position.position.version.get(),
-        digest: candidate.position.position.digest.to_string(),
-        labels: candidate.admission.labels.iter().map(ToString::to_string).collect(),
-        regions: candidate.admission.regions.iter().map(ToString::to_string).collect(),
-        max_rank: candidate.admission.max_rank,
-        origin: candidate.admission.origin,
-    });
-    let stable = transfer.stable.as_ref().map(|stable| stable.position.digest.to_string());
-    Fact::Transferred { channel: channel_of(&transfer.channel), relay, stable, rule }
+    let candidate = transfer.candidate.as_ref();
+    Fact::Transferred {
+        channel: channel_of(&transfer.channel),
+        relay,
+        stable: transfer.stable.as_ref().map(|stable| stable.position.version.get()),
+        rule: candidate.map(|it| plain_rule(it.position.position.version, &it.admission)),
+        is_public: transfer.public,
+    }
 }

@@ -9,7 +9,7 @@ use deltafan_client::{
     machine::{Backoff, Follower, Outcome, Reaction, Route, poll},
 };
 use deltafan_core::{
-    EdgeId, Position, Presence,
+    EdgeId, Position,
     pack::block::BlockName,
     protocol::{Answer, Assembler, FromEdge, Subscribe, ToEdge, Update},
 };
@@ -23,7 +23,7 @@ use super::{
     network::{PipeId, Way},
     relay::{Process, Socket},
 };
-use crate::facts::{Channel, Edge, Fact, Habits};
+use crate::facts::{Channel, Edge, Fact, Habits, Presence};
 
 /// The client's default, which decides how long a poll waits.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(40);
@@ -44,6 +44,8 @@ pub(super) struct EdgeNode {
     transport: Transport,
     /// `None` while it is down.
     pub(super) process: Option<EdgeProcess>,
+    /// It will not start again, unless a new machine gets its id.
+    pub(super) is_gone: bool,
     pub(super) disk: Disk,
     /// The relay that has its stream or its latest poll, and the pipe that leads there.
     pub(super) relay: usize,
@@ -131,26 +133,32 @@ impl World {
         }
     }
 
-    pub(super) fn add_edge(&mut self, channel: Channel, observer: bool) {
+    pub(super) fn add_edge(&mut self, channel: Channel, presence: Presence) {
+        self.add_subscriber(channel, Some(format!("edge-{}", self.edges.len())), presence);
+    }
+
+    pub(super) fn add_observer(&mut self, channel: Channel) {
+        self.add_subscriber(channel, None, Presence::Steady);
+    }
+
+    fn add_subscriber(&mut self, channel: Channel, id: Option<String>, presence: Presence) {
         let edge = self.edges.len();
-        let id = (!observer).then(|| format!("edge-{edge}"));
         let label = if self.one_in(3) { "env=canary" } else { "env=prod" };
-        let presences = [
-            ("steady", Presence::Steady),
-            ("intermittent", Presence::Intermittent),
-            ("ephemeral", Presence::Ephemeral),
-        ];
-        let (name, presence) = presences[self.random.usize(..5).saturating_sub(2)];
+        let mut identity = self.identity(id.as_deref(), label);
+        identity.presence = match presence {
+            Presence::Steady => deltafan_core::Presence::Steady,
+            Presence::Intermittent => deltafan_core::Presence::Intermittent,
+            Presence::Ephemeral => deltafan_core::Presence::Ephemeral,
+        };
         let kind = self.random.u8(..6);
         let habits = Habits {
-            presence: name,
+            presence,
             is_stock: kind == 0,
             at_most_once: kind == 1,
             max_attempts: (kind == 2).then_some(2),
             batch: if kind > 0 && self.one_in(3) { 4 } else { 1 },
         };
-        let identity =
-            Identity { presence, checks_expiry: !habits.is_stock, ..self.identity(id.as_deref(), label) };
+        identity.checks_expiry = !habits.is_stock;
         let transport = [Transport::WebSocket, Transport::Sse, Transport::Pull][self.random.usize(..3)];
         let disk = Disk::default();
         self.edges.push(EdgeNode {
@@ -159,6 +167,7 @@ impl World {
             habits,
             transport,
             process: None,
+            is_gone: false,
             disk,
             relay: 0,
             pipe: None,
@@ -170,7 +179,7 @@ impl World {
 
     pub(super) fn start_edge(&mut self, edge: Edge) {
         let (life, node) = (self.next_serial(), &mut self.edges[edge]);
-        if node.process.is_some() {
+        if node.process.is_some() || node.is_gone {
             return;
         }
         let application = Application::resume(node.channel, node.habits, &node.disk, self.random.fork());
@@ -183,6 +192,7 @@ impl World {
             download: None,
             application,
         });
+        self.note(Fact::Started { edge });
         let relay = self.random.usize(..self.relays.len());
         self.move_edge(edge, relay);
         self.remind_later(edge, life);
@@ -201,6 +211,7 @@ impl World {
 
     /// Says goodbye, and hangs up once that has had time to leave.
     pub(super) fn stop_edge(&mut self, edge: Edge) {
+        self.note(Fact::SaidGoodbye { edge });
         self.say(edge, vec![FromEdge::Goodbye { channel: Some(name_of(self.edges[edge].channel)) }]);
         let (pipe, relay) = (self.edges[edge].pipe.take(), self.edges[edge].relay);
         self.kill_edge(edge);
@@ -282,6 +293,7 @@ impl World {
             if !world.relays[relay].process.as_ref().is_some_and(|process| process.ready) {
                 return world.break_connection(edge, pipe, relay);
             }
+            world.note(Fact::Subscribed { edge });
             world.with_relay(relay, |process, now| {
                 let shard = edge % process.shards.len();
                 let id = process.shards[shard].connect(identity, kind);

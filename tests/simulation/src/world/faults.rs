@@ -1,61 +1,83 @@
 //! All that can happen during the storm.
 
-use std::time::Duration;
+use std::time::Instant;
 
-use super::{MESSAGES, STATE, World, application::Disk, network::Way};
-use crate::facts::Fact;
+use super::{
+    MESSAGES, STATE, World,
+    application::{Disk, Flaw},
+    network::Way,
+};
+use crate::facts::{Fact, Relay};
 
 type Action = (&'static str, u32, fn(&mut World));
 
 /// Each with its weight.
-const WORK: [Action; 17] = [
-    ("publish", 16, |world| _ = world.publish("", false)),
-    ("publish that some refuse", 3, |world| _ = world.publish("?", false)),
-    ("rollout", 6, |world| _ = world.publish("", true)),
+const WORK: [Action; 26] = [
+    ("publish", 14, |world| _ = world.publish(None)),
+    ("publish that some refuse", 3, |world| _ = world.publish(Some(Flaw::SomeRefuse))),
+    ("rollout", 6, |world| _ = world.roll_out(None)),
     ("bad rollout", 5, |world| {
-        let flaw = if world.random.bool() { "!" } else { "?" };
-        world.publish(flaw, true);
+        let flaw = world.random.choice([Flaw::AllRefuse, Flaw::SomeRefuse]);
+        world.roll_out(flaw);
     }),
     ("promote or abort", 2, |world| {
         let promote = world.random.bool();
         world.steer_rollout(promote);
     }),
-    ("message", 10, |world| {
-        let expires_soon = world.one_in(3);
-        world.send_message(expires_soon);
+    ("message", 8, |world| {
+        let ttl = world.some_ttl();
+        world.send_message(ttl);
+    }),
+    ("batch", 3, |world| {
+        let ttl = world.some_ttl();
+        world.send_batch(ttl);
+        world.after(200..5000, |world| world.wait_for_all(MESSAGES));
     }),
     ("cancel", 2, World::cancel_message),
     ("results", 4, World::read_some_results),
     ("retry", 2, |world| [STATE, MESSAGES].into_iter().for_each(|channel| world.retry(channel))),
-    ("list of edges for an earlier version", 4, World::read_ledger_of_some_version),
-    ("rollback", 2, World::roll_back),
+    ("list of edges for an earlier version", 3, World::read_ledger_of_recent_versions),
+    ("rollback", 2, |world| world.roll_back(None)),
+    ("rollback over several versions", 2, World::roll_back_several_versions),
+    ("incidents resolved", 2, World::resolve_incidents),
+    ("channel made public", 1, World::make_public),
+    ("secret published", 2, World::publish_a_secret),
+    ("new edge", 1, |world| {
+        let channel = world.some_channel();
+        let presence = world.some_presence();
+        world.add_edge(channel, presence);
+    }),
+    ("pod replaced", 2, World::replace_a_pod),
+    ("forget of any edge", 1, |world| world.with_some_edge(|world, edge| world.forget(edge, |_| {}))),
+    ("enrolment under any id", 2, |world| world.with_some_edge(World::enrol)),
     ("deletion", 1, World::delete_channel),
     ("collection", 3, World::collect_blobs),
     ("audit", 2, |world| world.audit(STATE)),
     ("list of edges", 4, |world| {
         [STATE, MESSAGES].into_iter().for_each(|channel| world.read_ledger(channel, |_| {}))
     }),
-    ("status", 4, |world| world.ask_about_some_version(None)),
-    ("wait", 4, |world| {
+    ("status", 4, |world| world.ask_about_something(None)),
+    ("wait", 6, |world| {
         let percent = [1, 50, 100, 100][world.random.usize(..4)];
-        world.ask_about_some_version(Some(percent));
+        world.ask_about_something(Some(percent));
     }),
 ];
 
-const FAULTS: [Action; 19] = [
+const FAULTS: [Action; 25] = [
     ("center crash", 4, World::crash_center),
     ("center's disk full", 2, |world| world.center.disk_full_until = Some(world.moment_in(500..4000))),
     ("clock jump", 2, |world| {
-        let (jump, wall) = (Duration::from_secs(world.random.u64(..7200)), world.center.wall_at_start);
-        world.center.wall_at_start = if world.random.bool() { wall + jump } else { wall - jump };
+        let by_ms = world.random.i64(-7_200_000..7_200_000);
+        world.center.clock_ahead_ms += by_ms;
+        world.note(Fact::ClockJumped { by_ms });
     }),
-    ("restore from backup", 1, World::restore_center),
+    ("restore from backup", 2, World::restore_center),
     ("relay crash", 3, |world| world.crash_relay(false)),
     ("relay crash without disk", 2, |world| world.crash_relay(true)),
     ("partition", 4, |world| {
         let relay = world.random.usize(..world.relays.len());
-        world.relays[relay].cut_off_until = Some(world.moment_in(0..10_000));
-        world.link_of(relay).into_iter().for_each(|link| world.break_link(link));
+        let until = world.moment_in(0..10_000);
+        world.cut_off(relay, until);
     }),
     ("relay move", 3, |world| {
         let (relay, index) = (world.random.usize(..world.relays.len()), world.random.usize(..2));
@@ -73,14 +95,16 @@ const FAULTS: [Action; 19] = [
         world.stop_edge(edge);
         world.after(0..20_000, move |world| world.start_edge(edge));
     }),
-    ("wait without an edge", 2, |world| {
-        let edge = world.random.usize(..world.edges.len());
-        world.kill_edge(edge);
-        world.after(500..1000, |world| world.read_ledger(STATE, |_| {}));
-        world.after(1500..2000, |world| _ = world.publish("", false));
-        world.after(2500..3000, |world| world.read_status(STATE, None, Some(100), |_| {}));
-        world.after(5000..15_000, move |world| world.start_edge(edge));
+    ("wait without an edge", 2, |world| world.with_some_edge(World::wait_without)),
+    ("reboot with no return", 1, |world| world.with_some_edge(World::retire_edge)),
+    ("stop and forget", 2, |world| world.with_some_edge(World::stop_and_forget)),
+    ("deadly publish", 1, World::wait_for_a_deadly_version),
+    ("deadly rollout", 2, |world| {
+        let flaw = world.random.choice([Flaw::Kills, Flaw::Bricks]);
+        world.roll_out(flaw);
     }),
+    ("expiry behind a partition", 1, World::let_a_message_expire_behind_a_partition),
+    ("center crash after a listing", 1, World::crash_after_listing_a_new_edge),
     ("edge asleep", 2, |world| {
         let edge = world.random.usize(..world.edges.len());
         world.kill_edge(edge);
@@ -135,7 +159,14 @@ impl World {
         }
     }
 
-    fn crash_center(&mut self) {
+    pub(super) fn cut_off(&mut self, relay: Relay, until: Instant) {
+        self.relays[relay].cut_off_until = Some(until);
+        if let Some(link) = self.link_of(relay) {
+            self.break_link(link);
+        }
+    }
+
+    pub(super) fn crash_center(&mut self) {
         self.kill_center();
         self.after(0..4000, Self::start_center);
     }
@@ -144,7 +175,11 @@ impl World {
         let Some(backup) = self.center.backup.clone() else { return };
         self.crash_center();
         (self.center.rows, self.center.blobs) = backup;
-        self.center.rows.mark_restored(self.center.wall_at_start + (self.now - self.began));
+        if self.bug.marks_restores {
+            let now = self.center_now().wall;
+            self.center.rows.mark_restored(now);
+        }
+        self.center.stored_rollout = None;
         self.note(Fact::Restored);
     }
 

@@ -1,6 +1,6 @@
 //! The application on a message channel, which runs what the client gives it.
 
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use deltafan_client::{
     Due, MessageOptions,
@@ -46,17 +46,29 @@ impl World {
                 Next::Chore(chore) => self.do_chore(edge, chore),
                 Next::Locate => return self.locate(edge),
                 Next::AskTime => self.ask_time(edge, now),
-                Next::Run(batch) if self.stormy && self.one_in(6) => {
-                    batch
-                        .iter()
-                        .for_each(|due| self.note(Fact::Failed { edge, number: *due.numbers().start() }));
+                Next::Run(batch) if self.begin_batch(edge, &batch) => return self.run_batch(edge, batch),
+                Next::Run(batch) => {
+                    for due in batch {
+                        self.note(Fact::Failed { edge, number: *due.numbers().start() });
+                    }
                     self.runner(edge).into_iter().for_each(|runner| runner.failed("it failed", now));
                 }
-                Next::Run(batch) => return self.run_batch(edge, batch),
                 Next::Wait(Some(time)) => return self.work_at(time, edge),
                 Next::Wait(None) => return,
             }
         }
+    }
+
+    /// Returns whether it will succeed. During the storm, a message that ends in `!` fails everywhere.
+    fn begin_batch(&mut self, edge: Edge, batch: &[Due]) -> bool {
+        let mut is_bad = self.one_in(6);
+        for due in batch {
+            if let Due::Message { number, body } = due {
+                self.note(Fact::Began { edge, number: *number });
+                is_bad |= body.ends_with(b"!");
+            }
+        }
+        !(self.stormy && is_bad)
     }
 
     fn do_chore(&mut self, edge: Edge, chore: Chore) {
@@ -101,12 +113,7 @@ impl World {
         });
     }
 
-    pub(super) fn center_ms(&self) -> u64 {
-        let wall = self.center.wall_at_start + (self.now - self.began);
-        wall.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
-    }
-
-    /// A relay that runs tells the center's time. A stock client never learns it, and relies on deletions.
+    /// A relay tells the center's time once it has heard it. A stock client never learns it, and relies on deletions.
     fn ask_time(&mut self, edge: Edge, asked_at: Instant) {
         let life = self.edges[edge].process.as_ref().map(|process| process.life);
         let latency_ms = self.latency_ms();
@@ -115,12 +122,14 @@ impl World {
                 return;
             }
             let now = world.now;
-            let reply = if world.edges[edge].habits.is_stock {
-                TimeReply::NotOffered
-            } else if world.relays[world.edges[edge].relay].process.is_some() {
-                TimeReply::Told { center_ms: world.center_ms() }
-            } else {
-                TimeReply::Failed
+            let relay = world.relays[world.edges[edge].relay].process.as_ref();
+            let reply = match relay.and_then(|process| process.clock_ahead_ms) {
+                _ if world.edges[edge].habits.is_stock => TimeReply::NotOffered,
+                Some(ahead_ms) => {
+                    world.note(Fact::ToldTime { edge, ahead_ms });
+                    TimeReply::Told { center_ms: world.wall_ms(ahead_ms) - world.bug.time_lag_ms }
+                }
+                None => TimeReply::Failed,
             };
             if let Some(runner) = world.runner(edge) {
                 runner.take_time(asked_at, reply, now);

@@ -3,6 +3,7 @@
 mod application;
 mod blobs;
 mod center;
+mod commits;
 mod edge;
 mod faults;
 mod links;
@@ -11,8 +12,12 @@ mod network;
 mod operator;
 #[cfg(test)]
 mod pair;
+mod questions;
 mod relay;
+mod reports;
+mod scenes;
 mod script;
+mod turnover;
 
 use std::{
     collections::BTreeMap,
@@ -25,22 +30,24 @@ use deltafan_link::{Down, Up};
 #[cfg(test)]
 pub(crate) use faults::fault_names;
 
-use crate::facts::{Channel, Entry, Fact};
-
-const STATE: Channel = "waf";
-const MESSAGES: Channel = "purges";
+use crate::facts::{Channel, Entry, Fact, MESSAGES, STATE};
 
 type Event = Box<dyn FnOnce(&mut World)>;
 
-/// Changes each message on a link. It does nothing unless a test has planted a bug.
+/// A fault that a test plants, to show that a check can fail.
 #[derive(Clone, Copy)]
 pub(crate) struct Bug {
+    /// These change each message on a link.
     pub(crate) down: fn(&mut Down),
     pub(crate) up: fn(&mut Up),
+    /// Whether a restore leaves its mark in the store.
+    pub(crate) marks_restores: bool,
+    /// How far the time that relays tell their edges is behind the center's.
+    pub(crate) time_lag_ms: u64,
 }
 
 impl Bug {
-    pub(crate) const NONE: Self = Self { down: |_| {}, up: |_| {} };
+    pub(crate) const NONE: Self = Self { down: |_| {}, up: |_| {}, marks_restores: true, time_lag_ms: 0 };
 }
 
 struct World {

@@ -1,30 +1,30 @@
-//! The people and programs at the center's API.
+//! The people and programs that change things at the center's API.
 
-use std::{ops::Range, time::Duration};
+use std::time::Duration;
 
 use deltafan_api::{
-    AuditRequest, BlobChange, EdgesQuery, ErrorCode, HistoryQuery, Keep, OnFailure, Plan, PublishRequest,
-    RecoverRequest, ResultsQuery, RetryQuery, RollbackRequest, RolloutCommand, RolloutState, StatusQuery,
-    Wave,
+    AuditRequest, BlobChange, ErrorCode, Keep, OnFailure, Plan, PublishRequest, RecoverRequest, RetryQuery,
+    RollbackRequest, RolloutCommand, RolloutState, SettingsChange, Wave,
 };
 use deltafan_center::machine::{self, Idempotency, Read, Reply, Request, Writer};
-use deltafan_core::{Blob, Change, EdgeId, Value, Version};
+use deltafan_core::{Blob, Change, Value, Version};
 
-use super::{MESSAGES, STATE, World, channel_of, name_of};
-use crate::facts::{Channel, Content, Counts, Edge, Entry, Fact, MARKER_KEY, Status, Write};
+use super::{MESSAGES, STATE, World, application::Flaw, channel_of, name_of};
+use crate::facts::{self, Channel, Content, Fact, MARKER_KEY, Write};
 
 const KEYS: [&str; 4] = ["a", "b", "c/d", "e"];
 const PLANS: [&str; 4] = ["25%,100%", "env=canary,100%", "region=r1,60%,100%", "1%,env=canary,50%,100%"];
-const RETRY_MS: Range<u64> = 200..1000;
 const LIST_KEY: &str = "list";
-const WAIT_SECONDS: f64 = 8.0;
+/// It outlasts a run, with all the jumps of its clock.
+pub(super) const LONG_TTL: Duration = Duration::from_secs(30 * 86_400);
 
 #[derive(Default)]
 pub(super) struct Operator {
     writes: usize,
     /// The version of each write that was answered, oldest first.
-    answered: Vec<(Channel, Version)>,
-    last_message: u64,
+    pub(super) answered: Vec<(Channel, Version)>,
+    /// The number of each message that was answered, oldest first.
+    pub(super) numbers: Vec<u64>,
     /// The next publish differs a little from this, so that deltas are smaller than snapshots.
     last_content: Content,
     pub(super) list: Option<List>,
@@ -38,10 +38,27 @@ pub(super) enum List {
 }
 
 impl World {
-    /// `flaw` ends the marker; the application says what it means.
-    pub(super) fn publish(&mut self, flaw: &str, in_waves: bool) -> usize {
-        let (mut content, write) = (self.operator.last_content.clone(), self.operator.writes);
-        content.insert(MARKER_KEY.into(), format!("w{write}{flaw}"));
+    pub(super) fn publish(&mut self, flaw: Option<Flaw>) -> usize {
+        self.publish_by(None, flaw)
+    }
+
+    pub(super) fn roll_out(&mut self, flaw: Option<Flaw>) -> usize {
+        let plan = Plan {
+            waves: Wave::parse_list(PLANS[self.random.usize(..PLANS.len())]).expect("a plan"),
+            bake: Duration::from_millis(self.random.u64(..2000)),
+            timeout: Duration::from_secs(self.random.u64(3..10)),
+            gate: [50.0, 95.0, 100.0][self.random.usize(..3)],
+            on_failure: if self.one_in(4) { OnFailure::Pause } else { OnFailure::Rollback },
+        };
+        self.publish_by(Some(plan), flaw)
+    }
+
+    pub(super) fn publish_by(&mut self, rollout: Option<Plan>, flaw: Option<Flaw>) -> usize {
+        let write = self.operator.writes;
+        let mut marker = format!("w{write}");
+        marker.extend(flaw.map(Flaw::mark));
+        let mut content = self.operator.last_content.clone();
+        content.insert(MARKER_KEY.into(), marker);
         for key in KEYS {
             match self.random.u8(..5) {
                 0 => content.remove(key),
@@ -70,23 +87,38 @@ impl World {
             BlobChange::new(list.key, Blob { sha256: value.hash(), bytes: value.len() })
         };
         let blobs = large.zip(upload.as_ref()).map(name).into_iter().collect();
-        let rollout = in_waves.then(|| Plan {
-            waves: Wave::parse_list(PLANS[self.random.usize(..PLANS.len())]).expect("a plan"),
-            bake: Duration::from_millis(self.random.u64(..2000)),
-            timeout: Duration::from_secs(self.random.u64(3..10)),
-            gate: [50.0, 95.0, 100.0][self.random.usize(..3)],
-            on_failure: if self.one_in(4) { OnFailure::Pause } else { OnFailure::Rollback },
+        let plan = rollout.as_ref().map(|plan| facts::Plan {
+            waves: plan.waves.iter().map(ToString::to_string).collect(),
+            gate_percent: plan.gate as usize,
+            bake_ms: plan.bake.as_millis() as u64,
         });
-        let waves = rollout.iter().flat_map(|plan| &plan.waves).map(ToString::to_string).collect();
         let request = PublishRequest { changes, blobs, rollout, ..PublishRequest::default() };
-        self.submit(STATE, Write::Publish { content, waves }, machine::Write::Publish(request), upload)
+        self.submit(STATE, Write::Publish { content, plan }, machine::Write::Publish(request), upload)
     }
 
-    pub(super) fn send_message(&mut self, expires_soon: bool) {
+    pub(super) fn send_message(&mut self, ttl: Duration) {
         let body = format!("m{}", self.operator.writes);
-        let ttl = Some(if expires_soon { Duration::from_secs(2) } else { Duration::from_secs(30 * 86_400) });
-        let request = machine::Write::Message { body: body.clone().into(), ttl };
-        self.submit(MESSAGES, Write::Message { body, expires_soon }, request, None);
+        let request = machine::Write::Message { body: body.clone().into(), ttl: Some(ttl) };
+        let what = Write::Messages { bodies: vec![body], ttl_ms: ttl.as_millis() as u64 };
+        self.submit(MESSAGES, what, request, None);
+    }
+
+    /// One of its messages may be a bad one.
+    pub(super) fn send_batch(&mut self, ttl: Duration) {
+        let mut bodies: Vec<_> = (0..3).map(|part| format!("m{}.{part}", self.operator.writes)).collect();
+        if let Some(bad) = bodies.get_mut(self.random.usize(..5)) {
+            bad.push('!');
+        }
+        let request = machine::Write::Messages {
+            bodies: bodies.iter().map(|body| body.clone().into()).collect(),
+            ttl: Some(ttl),
+            bookmarks: Vec::new(),
+        };
+        self.submit(MESSAGES, Write::Messages { bodies, ttl_ms: ttl.as_millis() as u64 }, request, None);
+    }
+
+    pub(super) fn some_ttl(&mut self) -> Duration {
+        if self.one_in(3) { Duration::from_secs(self.random.u64(2..6)) } else { LONG_TTL }
     }
 
     pub(super) fn cancel_message(&mut self) {
@@ -94,40 +126,34 @@ impl World {
         self.submit(MESSAGES, Write::Cancel { number }, machine::Write::Cancel(number), None);
     }
 
-    fn some_message(&mut self) -> u64 {
-        self.operator.last_message.saturating_sub(self.random.u64(..3)).max(1)
+    /// One of the last few.
+    pub(super) fn some_message(&mut self) -> u64 {
+        self.operator.numbers.iter().rev().nth(self.random.usize(..4)).copied().unwrap_or(1)
     }
 
     pub(super) fn retry(&mut self, channel: Channel) {
         self.read(channel, Read::Retry(RetryQuery::default()), |_, _| {});
     }
 
-    pub(super) fn read_some_results(&mut self) {
-        let number = self.some_message();
-        self.read_results(number);
+    /// Without `to`, the center picks the version.
+    pub(super) fn roll_back(&mut self, to: Option<Version>) {
+        let request = RollbackRequest { to, ..RollbackRequest::default() };
+        self.submit(STATE, Write::Rollback, machine::Write::Rollback(request), None);
     }
 
-    pub(super) fn read_all_results(&mut self) {
-        let last = self.operator.last_message;
-        (last.saturating_sub(12) + 1..=last).for_each(|number| self.read_results(number));
+    pub(super) fn make_public(&mut self) {
+        self.note(Fact::Opening);
+        self.call(settings_request(SettingsChange { public: Some(true), ..Default::default() }), |_, _| {});
     }
 
-    fn read_results(&mut self, number: u64) {
-        self.read(MESSAGES, Read::Results(number, ResultsQuery::default()), move |world, reply| {
-            let Reply::Results(results) = reply else { return };
-            for row in results.edges {
-                let (edge, outcome) = (world.edge_named(&row.edge), row.outcome.to_string());
-                world.note(Fact::Reported { edge, number, outcome, output: row.output });
+    pub(super) fn make_private(&mut self) {
+        let asked_at = self.journal.len();
+        let change = SettingsChange { public: Some(false), ..Default::default() };
+        self.call(settings_request(change), move |world, response| {
+            if let Some(Ok(_)) = response {
+                world.note(Fact::Closed { asked_at });
             }
         });
-    }
-
-    fn edge_named(&self, id: &EdgeId) -> Edge {
-        self.edges.iter().position(|node| node.id() == Some(id)).expect("a known edge")
-    }
-
-    pub(super) fn roll_back(&mut self) {
-        self.submit(STATE, Write::Rollback, machine::Write::Rollback(RollbackRequest::default()), None);
     }
 
     pub(super) fn delete_channel(&mut self) {
@@ -145,7 +171,9 @@ impl World {
         self.operator.writes += 1;
         self.note(Fact::Submitted { write, channel, what });
         let idempotency = Some(Idempotency { key: write.to_string(), fingerprint: [0; 32] });
-        let writer = Writer { author: "ci".into(), idempotency, ..Writer::default() };
+        // The store then shows which write sent a message.
+        let author = if channel == MESSAGES { write.to_string() } else { "ci".to_owned() };
+        let writer = Writer { author, idempotency, ..Writer::default() };
         self.try_write(write, (Request::Write(name_of(channel), writer, request), upload), false);
         write
     }
@@ -159,13 +187,14 @@ impl World {
             match answer.filter(|_| !(world.stormy && world.one_in(10))) {
                 Some(Ok(Reply::Published(published))) => {
                     world.operator.answered.push((channel_of(&published.channel), published.version));
-                    world.operator.last_message = published.number.unwrap_or(world.operator.last_message);
+                    if let Some(last) = published.number {
+                        world.operator.numbers.extend(last + 1 - messages_in(&request)..=last);
+                    }
                     world.note(Fact::Answered {
                         write,
                         version: published.version.get(),
                         digest: published.digest.to_string(),
                         created: published.created,
-                        number: published.number,
                     });
                 }
                 // A restore forgets idempotency keys, so a refusal says nothing of an earlier try.
@@ -189,22 +218,6 @@ impl World {
             Request::Write(name_of(STATE), Writer::default(), command(RolloutCommand::default())),
             |_, _| {},
         );
-    }
-
-    /// Asks again while the center says that it is unavailable, as one that has just started may.
-    pub(super) fn read(
-        &mut self,
-        channel: Channel,
-        read: Read,
-        take: impl FnOnce(&mut Self, Reply) + 'static,
-    ) {
-        self.call(Request::Read(name_of(channel), read.clone()), move |world, response| match response {
-            Some(Ok(reply)) => take(world, reply),
-            Some(Err(refusal)) if refusal.code == ErrorCode::Unavailable => {
-                world.after(RETRY_MS, move |world| world.read(channel, read, take));
-            }
-            _ => {}
-        });
     }
 
     pub(super) fn audit(&mut self, channel: Channel) {
@@ -242,118 +255,16 @@ impl World {
             });
         }
     }
-
-    pub(super) fn read_histories(&mut self) {
-        [STATE, MESSAGES].into_iter().for_each(|channel| self.read_history(channel));
-    }
-
-    fn read_history(&mut self, channel: Channel) {
-        // A slow reply could lack the versions that history has dropped meanwhile.
-        self.center.jobs_take_no_time = true;
-        let (asked_at, request) =
-            (self.journal.len(), Request::Read(name_of(channel), Read::History(HistoryQuery::default())));
-        self.call(request, move |world, response| {
-            let deletes = |entry: &Entry| {
-                matches!(entry.fact, Fact::Submitted { channel: own, what: Write::Delete, .. } if own == channel)
-            };
-            let versions = match response {
-                // The center died, and is asked again when it starts.
-                None => return,
-                Some(Err(refusal)) if refusal.code == ErrorCode::Unavailable => {
-                    return world.after(RETRY_MS, move |world| world.read_history(channel));
-                }
-                Some(Ok(Reply::History(history))) => history.versions,
-                // A deleted channel shows no history.
-                _ if world.journal.iter().any(deletes) => return,
-                _ => Vec::new(),
-            };
-            let versions = versions.iter().map(|row| (row.version.get(), row.digest.expect("only viewers get none").to_string())).collect();
-            world.note(Fact::History { channel, versions, asked_at });
-        });
-        self.center.jobs_take_no_time = false;
-    }
-
-    pub(super) fn read_ledger(&mut self, channel: Channel, then: impl FnOnce(&mut Self) + 'static) {
-        self.read_ledger_of(channel, None, then);
-    }
-
-    pub(super) fn read_ledger_of_some_version(&mut self) {
-        let versions = self.operator.answered.iter().rev().filter(|(channel, _)| *channel == STATE).take(4);
-        for (channel, version) in versions.copied().collect::<Vec<_>>() {
-            self.read_ledger_of(channel, Some(version), |_| {});
-        }
-    }
-
-    fn read_ledger_of(
-        &mut self,
-        channel: Channel,
-        version: Option<Version>,
-        then: impl FnOnce(&mut Self) + 'static,
-    ) {
-        self.read(
-            channel,
-            Read::Edges(EdgesQuery { version, ..EdgesQuery::default() }),
-            move |world, reply| {
-                let Reply::Edges(list) = reply else { return };
-                for row in list.edges {
-                    world.note(Fact::Counted {
-                        edge: world.edge_named(&row.edge),
-                        of: version.map(Version::get),
-                        applied: row.applied_version.get(),
-                        state: row.state.to_string(),
-                        reason: row.reason,
-                    });
-                }
-                then(world);
-            },
-        );
-    }
-
-    /// Asks about the newest version of either channel, or about one of the last few that were answered.
-    pub(super) fn ask_about_some_version(&mut self, wait: Option<u64>) {
-        let recent =
-            self.operator.answered.iter().rev().nth(self.random.usize(..4)).filter(|_| self.random.bool());
-        let (channel, version) = match recent {
-            Some(&(channel, version)) => (channel, Some(version)),
-            None => (if self.one_in(4) { MESSAGES } else { STATE }, None),
-        };
-        self.read_status(channel, version, wait, |_| {});
-    }
-
-    /// `wait` is the percentage of acks to wait for.
-    pub(super) fn read_status(
-        &mut self,
-        channel: Channel,
-        version: Option<Version>,
-        wait: Option<u64>,
-        then: impl FnOnce(&mut Self) + 'static,
-    ) {
-        let query = StatusQuery {
-            version,
-            wait: wait.map(|percent| percent as f64),
-            timeout: Some(WAIT_SECONDS),
-            ..Default::default()
-        };
-        let asked_at = self.journal.len();
-        self.read(channel, Read::Status(query), move |world, reply| {
-            let Reply::Status(status) = reply else { return };
-            world.note(Fact::Status(Status {
-                channel,
-                version: status.version.get(),
-                counts: plain(status.counts),
-                regions: status.regions.iter().map(|region| plain(region.counts)).collect(),
-                wait,
-                reached: status.reached,
-                number: status.number,
-                asked_at,
-            }));
-            then(world);
-        });
-    }
 }
 
-fn plain(counts: deltafan_api::Counts) -> Counts {
-    let deltafan_api::Counts { total, acked, failed, pending, offline, held, expected, ack_rate, .. } =
-        counts;
-    Counts { total, acked, failed, pending, offline, held, expected, ack_rate }
+fn settings_request(change: SettingsChange) -> Request {
+    let admin = Writer { is_admin: true, ..Writer::default() };
+    Request::Write(name_of(STATE), admin, machine::Write::Settings(change))
+}
+
+fn messages_in(request: &Request) -> u64 {
+    match request {
+        Request::Write(_, _, machine::Write::Messages { bodies, .. }) => bodies.len() as u64,
+        _ => 1,
+    }
 }

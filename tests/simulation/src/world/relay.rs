@@ -10,6 +10,7 @@ use bytes::Bytes;
 use deltafan_blobs::{BlobStores, FetchError, Haul};
 use deltafan_core::{
     Changes, ChannelName, Region,
+    cursor::last_number,
     pack::block::BlockName,
     protocol::{write_binary_parts, write_parts},
 };
@@ -23,13 +24,13 @@ use deltafan_relay::{
 };
 
 use super::{
-    Alarm, World,
+    Alarm, STATE, World,
     application::text,
     blobs::{Fetcher, tidy},
     links::Above,
     network::{PipeId, Way},
 };
-use crate::facts::{Edge, Fact, MARKER_KEY};
+use crate::facts::{Edge, Fact, MARKER_KEY, region_of};
 
 /// How many messages a connection's buffers hold before the shard must wait.
 const SOCKET_ROOM: usize = 2;
@@ -63,6 +64,10 @@ pub(super) struct Process {
     pub(super) sockets: BTreeMap<(usize, SubscriberId), Socket>,
     /// The serial of each channel's newest download.
     downloads: BTreeMap<ChannelName, u64>,
+    /// How far ahead the center's clock was when this process last had a way to it.
+    pub(super) clock_ahead_ms: Option<i64>,
+    /// Whether it serves the channel of keys without a token.
+    is_public: bool,
     alarm: Alarm,
 }
 
@@ -116,7 +121,7 @@ impl RelayNode {
             joining: Default::default(),
             token: String::new(),
             name: format!("relay-{number}").parse().expect("a name"),
-            region: format!("r{}", number % 2).parse().expect("a region"),
+            region: region_of(number).parse().expect("a region"),
             release: String::new(),
             features: Default::default(),
             shards: random.u32(1..=2),
@@ -183,6 +188,8 @@ impl World {
             ready: node.disk.is_some(),
             sockets: BTreeMap::new(),
             downloads: BTreeMap::new(),
+            clock_ahead_ms: None,
+            is_public: false,
             alarm: Alarm::default(),
         });
         node.life += 1;
@@ -193,7 +200,7 @@ impl World {
 
     pub(super) fn kill_relay(&mut self, relay: usize) {
         let Some(process) = self.relays[relay].process.take() else { return };
-        self.note(Fact::Remark(format!("relay {relay} dies")));
+        self.note(Fact::RelayCrashed { relay });
         let links = process.link.into_iter().chain(process.dialing.map(|(link, _)| link));
         links.chain(process.children).for_each(|link| self.break_link(link));
         process
@@ -206,8 +213,13 @@ impl World {
     pub(super) fn with_relay(&mut self, relay: usize, event: impl FnOnce(&mut Process, Instant)) {
         let now = self.now;
         let Some(mut process) = self.relays[relay].process.take() else { return };
-        for shard in &mut process.shards {
-            shard.set_center_time(self.center_ms(), now);
+        if process.welcomed && process.link.is_some_and(|link| self.is_open(link)) {
+            process.clock_ahead_ms = Some(self.center.clock_ahead_ms);
+        }
+        if let Some(ahead_ms) = process.clock_ahead_ms {
+            for shard in &mut process.shards {
+                shard.set_center_time(self.wall_ms(ahead_ms), now);
+            }
         }
         event(&mut process, now);
         process.replication.handle_timeout(now);
@@ -265,6 +277,10 @@ impl World {
             }
             Output::StopDownload(channel) => drop(process.downloads.remove(&channel)),
             Output::Keep(view) => {
+                if view.channel.as_str() == STATE && view.public != process.is_public {
+                    process.is_public = view.public;
+                    self.note(Fact::RelayChanged { relay, is_public: view.public });
+                }
                 self.relays[relay].blobs.get(&view.channel).inspect(|store| tidy(store));
                 // The real cache holds the stable version and nothing else.
                 let mut stored = ChannelView::empty(view.channel.clone());
@@ -331,6 +347,12 @@ impl World {
                 };
                 socket.unread += 1;
                 shard.set_receiving(id, socket.unread == SOCKET_ROOM);
+                if let Delivery::Update(difference) = &delivery
+                    && let Some(last) = last_number(&difference.to.content)
+                {
+                    let ahead_ms = process.clock_ahead_ms;
+                    self.note(Fact::Offered { edge, last, linked, ahead_ms });
+                }
                 let messages = self.encode(delivery, edge, relay, linked);
                 self.send(pipe, Way::Down, move |world| {
                     world.socket_drains(relay, (number, id), pipe);

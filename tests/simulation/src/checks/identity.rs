@@ -1,0 +1,70 @@
+//! Who has an edge id: one `forget` frees it, and until then no other machine gets it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Run, require};
+use crate::facts::{Edge, Fact, Forgetting, News, Place, Relay};
+
+pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
+    let mut running = BTreeSet::new();
+    // When each edge last ran, or a subscription of its reached a relay. That may bring it back.
+    let mut last_alive = BTreeMap::<Edge, Place>::new();
+    let mut forgotten_at = BTreeMap::<Edge, Place>::new();
+    // A relay can take a minute to notice that a connection is dead. Until then, the center has to believe it.
+    let mut said_to_be_online = BTreeSet::<(Edge, Relay)>::new();
+    for (place, fact) in run.facts().enumerate() {
+        let is_gone = |edge: &Edge, asked_at: &Place| {
+            forgotten_at.get(edge).is_some_and(|at| at < asked_at)
+                && !said_to_be_online.iter().any(|(own, _)| own == edge)
+        };
+        match fact {
+            Fact::Started { edge } | Fact::Subscribed { edge } => {
+                if matches!(fact, Fact::Started { .. }) {
+                    running.insert(edge);
+                }
+                last_alive.insert(*edge, place);
+                forgotten_at.remove(edge);
+            }
+            Fact::Crashed { edge } => {
+                if running.remove(edge) {
+                    last_alive.insert(*edge, place);
+                }
+            }
+            Fact::ForgetAsked { edge } if !forgotten_at.contains_key(edge) => {
+                said_to_be_online.retain(|(own, _)| own != edge);
+            }
+            Fact::Heard { edge, relay, news: News::Online { .. } } => {
+                _ = said_to_be_online.insert((*edge, *relay))
+            }
+            Fact::Heard { edge, relay, news: News::Left } => {
+                if said_to_be_online.remove(&(*edge, *relay)) {
+                    forgotten_at.entry(*edge).and_modify(|at| *at = place);
+                }
+            }
+            Fact::ForgetEnded { edge, outcome: Forgetting::Done, asked_at } => {
+                if !running.contains(edge) && last_alive.get(edge) < Some(asked_at) {
+                    forgotten_at.entry(*edge).or_insert(place);
+                }
+            }
+            // The backup lacks what was forgotten after it, so the center expects those edges again.
+            Fact::Restored => forgotten_at.retain(|_, at| *at < run.backed_up_at),
+            Fact::Counted { edge, asked_at, .. } => {
+                require!(!is_gone(edge, asked_at), "edge {edge} was forgotten, and is back: {fact:?}");
+            }
+            Fact::Enrolment { edge, is_granted: false, asked_at } => {
+                require!(!is_gone(edge, asked_at), "edge {edge} was forgotten, and its id is still taken");
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn held_ids_are_not_enrolled(run: &Run) -> Result<(), String> {
+    run.replay(|lists, _, fact| {
+        if let Fact::Enrolment { edge, is_granted: true, asked_at } = fact {
+            require!(!lists.holds_its_id(*edge, *asked_at), "another machine got the id of edge {edge}");
+        }
+        Ok(())
+    })
+}
