@@ -58,6 +58,13 @@ class Broker:
             producer.produce(topic, value, key, partition)
         assert producer.flush(30) == 0
 
+    def produce_aged(self, topic: str, records: list[tuple[str, int]]) -> None:
+        """Each record is a value, and how many minutes ago it was written."""
+        producer = Producer({"bootstrap.servers": self.own_address})
+        for value, minutes in records:
+            producer.produce(topic, value, partition=0, timestamp=int((time.time() - 60 * minutes) * 1000))
+        assert producer.flush(30) == 0
+
     def flood(self, topic: str, partitions: int, records: int, keys: int, size: int) -> None:
         """Record N has the key N modulo `keys`, and N padded with dots as its value."""
         producer = Producer({"bootstrap.servers": self.own_address, "queue.buffering.max.messages": 0})

@@ -11,7 +11,7 @@ use deltafan_core::{Blob, Change, ChannelName, Digest, EdgeId, Key, Value, Value
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::{BookmarkMove, Diff, Plan, Wave, schema};
+use crate::{BookmarkMove, Diff, Plan, Timestamp, Wave, schema};
 
 /// The body of `POST /v1/channels/{channel}/versions` and of `POST /v1/channels/{channel}/dry-run`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -154,6 +154,10 @@ pub struct MessageBatch {
     #[serde(default, with = "humantime_serde")]
     #[schema(value_type = Option<String>, example = "24h")]
     pub ttl: Option<Duration>,
+    /// When their source wrote them, if the `ttl` is to count from then. If it has run out, they take their numbers
+    /// and have expired, so edges run none of them and learn of the gap.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub written_at: Option<Timestamp>,
     /// Moved in the same commit, also if there is no message.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bookmarks: Vec<BookmarkMove>,

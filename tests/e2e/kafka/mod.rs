@@ -2,6 +2,7 @@
 
 mod bookmarks;
 mod events;
+mod messages;
 mod records;
 
 use std::process::Stdio;

@@ -49,7 +49,12 @@ pub enum Write {
     /// Gives [`Reply::Published`].
     Message { body: Bytes, ttl: Option<Duration> },
     /// Sends many messages as one version. Gives [`Reply::Published`].
-    Messages { bodies: Vec<Bytes>, ttl: Option<Duration>, bookmarks: Vec<api::BookmarkMove> },
+    Messages {
+        bodies: Vec<Bytes>,
+        ttl: Option<Duration>,
+        written_at: Option<api::Timestamp>,
+        bookmarks: Vec<api::BookmarkMove>,
+    },
     /// Cancels the message with this number. Gives [`Reply::Published`].
     Cancel(u64),
     /// Deletes the channel. Gives [`Reply::Published`].

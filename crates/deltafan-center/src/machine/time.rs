@@ -28,7 +28,7 @@ impl Now {
     }
 
     pub(crate) fn wall_ms(self) -> WallMs {
-        WallMs::default().after(self.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+        Timestamp(self.wall).into()
     }
 
     pub(crate) fn after(self, wait: Duration) -> Instant {
@@ -52,6 +52,12 @@ impl WallMs {
 
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl From<Timestamp> for WallMs {
+    fn from(Timestamp(moment): Timestamp) -> Self {
+        Self::default().after(moment.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
     }
 }
 

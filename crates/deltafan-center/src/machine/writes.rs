@@ -44,9 +44,9 @@ impl Drafter<'_> {
                 let drafting = publish::publish(tip, author, (request, fresh_bytes), rollout)?;
                 Ok(self.superseding(self.validating(drafting), false))
             }
-            Write::Message { body, ttl } => messages::send(tip, author, vec![body], ttl, &[]),
-            Write::Messages { bodies, ttl, bookmarks } => {
-                messages::send(tip, author, bodies, ttl, &bookmarks)
+            Write::Message { body, ttl } => messages::send(tip, author, vec![body], ttl, None, &[]),
+            Write::Messages { bodies, ttl, written_at, bookmarks } => {
+                messages::send(tip, author, bodies, ttl, written_at, &bookmarks)
             }
             Write::Cancel(number) => messages::cancel(tip, author, number),
             Write::Rollback(request) => {

@@ -137,14 +137,19 @@ pub(in crate::api) async fn send_batch(
 ) -> ApiResult {
     let Upload { body, idempotency, kept } =
         api.uploads.json(&caller, request, api.publish_limit.min(SizeLimit::BULK)).await?;
-    let MessageBatch { messages, ttl, bookmarks } = body;
+    let MessageBatch { messages, ttl, written_at, bookmarks } = body;
     let bodies =
         blocking::run(move || messages.into_iter().map(MessageBody::into_bytes).collect::<Option<Vec<_>>>());
     let body = bodies
         .await
         .ok_or_else(|| ErrorResponse::bad_request("a message is not in padded standard base64"))?;
     caller
-        .write(Upload { body, idempotency, kept }, |bodies| Write::Messages { bodies, ttl, bookmarks })
+        .write(Upload { body, idempotency, kept }, |bodies| Write::Messages {
+            bodies,
+            ttl,
+            written_at,
+            bookmarks,
+        })
         .await
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use deltafan_api::{
-    BookmarkMove, Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, MAX_BATCH_MESSAGES, Refusal,
+    BookmarkMove, Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, MAX_BATCH_MESSAGES, Refusal, Timestamp,
 };
 use deltafan_core::cursor::{LAST_KEY, SKIPPED_KEY, cancelled_key, expiry_key, is_cancelled, message_key};
 use deltafan_core::{Change, Manifest, Value, Version};
@@ -18,6 +18,7 @@ use super::publish::{check_room, check_size};
 use super::state::Horizons;
 use super::tip::Tip;
 use crate::machine::settings::Settings;
+use crate::machine::time::WallMs;
 use crate::machine::work::Work;
 
 /// The author of versions that no token asked for.
@@ -55,6 +56,7 @@ pub(crate) fn send(
     author: String,
     bodies: Vec<Bytes>,
     ttl: Option<Duration>,
+    written_at: Option<Timestamp>,
     moves: &[BookmarkMove],
 ) -> Result<Drafting, Refusal> {
     let ttl = ttl.unwrap_or(DEFAULT_MESSAGE_TTL);
@@ -88,15 +90,20 @@ pub(crate) fn send(
     (record.last_message, record.kind, record.horizons) =
         (number, Some(ChannelKind::Messages), Some(Arc::new(horizons)));
 
-    // The expiry is part of the signed content, so that it holds where the deletion cannot reach.
-    let expires_at = tip.now.after(ttl);
     let mut changes = vec![set_last(number)];
+    if !skipped.is_empty() {
+        changes.push(skip(proposal.base(), skipped));
+    }
+    // A source whose clock is ahead must not lengthen the life.
+    let expires_at = written_at.map_or(tip.now, |at| WallMs::from(at).min(tip.now)).after(ttl);
+    if expires_at <= tip.now {
+        let content = proposal.base().apply(changes.iter().cloned());
+        return Ok(proposal.with_changes(content, changes).with_bookmarks(moved).ready());
+    }
+    // The expiry is part of the signed content, so that it holds where the deletion cannot reach.
     for (number, body) in numbers.clone().zip(bodies) {
         changes.push(Change::put(message_key(number), body).into_general());
         changes.push(Change::put(expiry_key(number), expires_at.0.to_string()).into_general());
-    }
-    if !skipped.is_empty() {
-        changes.push(skip(proposal.base(), skipped));
     }
     let evicted = evict(tip, count, changes.iter().map(Change::memory_bytes).sum());
     changes.extend(evicted.iter().flat_map(|number| removals(proposal.base(), *number)));

@@ -156,7 +156,7 @@ fn the_end_of_a_cancellation_does_not_bring_its_message_back_for_a_late_ack() {
 
 fn send_batch(bench: &mut Bench, count: usize) {
     let bodies = vec!["purge".into(); count];
-    bench.write(Write::Messages { bodies, ttl: None, bookmarks: Vec::new() }).unwrap();
+    bench.write(Write::Messages { bodies, ttl: None, written_at: None, bookmarks: Vec::new() }).unwrap();
 }
 
 fn wait_for_message(bench: &mut Bench, number: u64) -> RequestId {

@@ -1,5 +1,6 @@
 //! `deltafan bridge kafka`.
 
+mod ages;
 mod brokers;
 mod inbound;
 mod metrics;
@@ -61,7 +62,7 @@ struct KafkaArgs {
     /// Send each record's value as a message
     #[arg(long, conflicts_with = "events")]
     messages: bool,
-    /// How long each message waits for edges that are away [default: 24h]
+    /// How long after its record was written a message may still run [default: 24h]
     #[arg(long, value_name = "DURATION", requires = "messages", value_parser = parse_positive_duration)]
     ttl: Option<Duration>,
     /// Write the center's events to the topic instead

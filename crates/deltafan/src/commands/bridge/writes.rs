@@ -4,12 +4,13 @@
 //! refuses records that it has had, whether from before a crash or from a second bridge.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
 use deltafan_api::{
-    BookmarkMove, ErrorCode, MAX_BATCH_MESSAGES, MAX_BOOKMARKS, MessageBatch, PublishRequest,
+    BookmarkMove, DEFAULT_MESSAGE_TTL, ErrorCode, MAX_BATCH_MESSAGES, MAX_BOOKMARKS, MessageBatch,
+    PublishRequest,
 };
 use deltafan_client::publisher::{Publisher, PublisherError};
 use deltafan_core::{Change, ChannelName, Key};
@@ -17,6 +18,7 @@ use krafka::producer::Producer;
 use krafka::{ConsumerRecord, Record};
 
 use super::KafkaArgs;
+use super::ages::Ages;
 use super::brokers::Layout;
 use super::metrics::Metrics;
 use crate::commands::daemon::Fatal;
@@ -108,8 +110,16 @@ impl<'a> Writes<'a> {
                 Err(reason) => (record, self.set_aside(record, &reason).await?),
             });
         }
-        let most = if self.args.messages { MAX_BATCH_MESSAGES } else { usize::MAX };
-        let mut batches: Vec<_> = entries.chunks(most).rev().collect();
+        let mut batches = vec![&entries[..]];
+        if self.args.messages {
+            let ages = self.ages();
+            let expired = records.iter().filter(|record| ages.has_expired(record)).count();
+            if expired > 0 {
+                tracing::warn!(records = expired, "no edge will run records that are older than --ttl");
+            }
+            let of_one_age = entries.chunk_by(|(first, _), (second, _)| ages.are_alike(first, second));
+            batches = of_one_age.flat_map(|alike| alike.chunks(MAX_BATCH_MESSAGES)).rev().collect();
+        }
         while let Some(batch) = batches.pop() {
             let offsets = batch.iter().map(|(it, _)| (it.partition, it.offset as u64 + 1)).collect();
             let fit = batch.iter().filter(|(_, entry)| !matches!(entry, Entry::SetAside)).count();
@@ -125,6 +135,10 @@ impl<'a> Writes<'a> {
             }
         }
         Ok(())
+    }
+
+    fn ages(&self) -> Ages {
+        Ages { now: SystemTime::now(), ttl: self.args.ttl.unwrap_or(DEFAULT_MESSAGE_TTL) }
     }
 
     fn entry_of(&self, record: &ConsumerRecord) -> Result<Entry, String> {
@@ -191,9 +205,12 @@ impl<'a> Writes<'a> {
             }
         }
         let published = if self.args.messages {
-            self.publisher
-                .send_batch(self.channel, &MessageBatch { messages, ttl: self.args.ttl, bookmarks })
-                .await
+            let ages = self.ages();
+            let oldest = entries.iter().map(|(record, _)| ages.written_at(record)).min();
+            // It is never left out, so a center too old to know it refuses the bridge, and no record takes the blame.
+            let written_at = Some(oldest.unwrap_or(ages.now).into());
+            let batch = MessageBatch { messages, ttl: self.args.ttl, written_at, bookmarks };
+            self.publisher.send_batch(self.channel, &batch).await
         } else {
             let changes =
                 values.into_iter().map(|(key, value)| Change { key: key.clone(), value: value.clone() });
