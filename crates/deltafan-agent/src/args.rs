@@ -247,7 +247,7 @@ impl clap::Args for Channels {
                 .value_parser(value_parser!(NonZeroU32)),
             flag("max-attempts", "N", "Give a message up after N failures [default: never]")
                 .value_parser(value_parser!(NonZeroU32)),
-            flag("start-at", "WHERE", "Where an id that the center has never seen begins [default: oldest]")
+            flag("start-at", "WHERE", "Where an id that the center has never seen begins [default: oldest, or now if a label names the channel]")
                 .value_parser(
                     PossibleValuesParser::new(["oldest", "now"])
                         .map(|it| if it == "now" { StartAt::Now } else { StartAt::Oldest }),
@@ -310,7 +310,10 @@ impl FromArgMatches for Channels {
             let mut messages = MessageOptions::default();
             (messages.at_most_once, messages.max_attempts) =
                 (value("at-most-once")?.is_some(), own.get("max-attempts")?);
-            messages.start_at = own.get("start-at")?.unwrap_or_default();
+            // A device that moves to a site must not run what was sent to the devices that were there before.
+            let is_named_by_label = name.label_names().next().is_some();
+            let default_start = if is_named_by_label { StartAt::Now } else { StartAt::Oldest };
+            messages.start_at = own.get("start-at")?.unwrap_or(default_start);
             let dir =
                 value("dir")?.ok_or_else(|| conflict(format!("--channel {name} needs a --dir after it")))?;
             let channel = ChannelArgs {

@@ -116,6 +116,12 @@ impl Group {
             if let Some(names) = names.as_ref().filter(|_| needs_labels) {
                 info!("following {}", names.all().map(ChannelName::as_str).collect::<Vec<_>>().join(", "));
             }
+            if let Holding::Messages(state, _) = &self.holding
+                && needs_labels
+                && now.is_some()
+            {
+                state.leave_channels(names.as_ref().map(|names| &names.base))?;
+            }
             self.names.send_replace(names.clone());
             let renamed = async {
                 let is_new = |labels: &Option<Labels>| {
@@ -148,9 +154,10 @@ impl Group {
         match &self.holding {
             Holding::Messages(state, command) => {
                 let directory =
-                    if self.needs_labels() { state.for_channel(&channel)? } else { state.path().into() };
-                let messages =
-                    span.in_scope(|| client.messages_with(channel.clone(), directory, self.args.messages))?;
+                    if self.needs_labels() { state.for_channel(&channel) } else { state.path().into() };
+                let mut options = self.args.messages;
+                options.has_returned = state.has_left(&channel);
+                let messages = span.in_scope(|| client.messages_with(channel.clone(), directory, options))?;
                 let exec = Exec {
                     channel,
                     command: command.clone(),

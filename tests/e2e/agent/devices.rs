@@ -201,24 +201,39 @@ async fn enrolment_is_limited_in_uses_and_rate_and_ends_with_revocation() {
 }
 
 #[tokio::test]
-async fn device_that_returns_to_a_site_runs_none_of_its_commands_again() {
+async fn device_that_moves_runs_each_command_of_its_stay_once_and_none_from_before_it_came() {
     let fleet = Fleet::start(1).await;
     make_image(&fleet, &["--label", "site=oslo"]).await;
-    let _device = fleet.agent(
-        &[0],
-        "till",
-        "site.{label.site}",
-        &["--token-file", "image.token", "--exec", "cat >> ran; echo >> ran"],
-    );
-    for (site, next) in [("oslo", "bergen"), ("bergen", "oslo"), ("oslo", "oslo")] {
-        let number = lines(&fleet, "ran").len();
-        fleet
-            .cli(&["send", &format!("site.{site}"), &format!("{number} in {site}"), "--wait", "100"])
-            .await
-            .ok();
-        fleet.cli(&["edges", "label", "till", &format!("site={next}")]).await.ok();
+    let flags = ["--token-file", "image.token", "--exec", "cat >> ran; echo >> ran"];
+    let _device = fleet.agent(&[0], "till", "site.{label.site}", &flags);
+    let follows_only = async |expected: Value| {
+        eventually(&format!("the till follows {expected}"), async || {
+            let edge = fleet.api().get("/v1/edges/till").await.json();
+            let channels = edge["channels"].as_array().into_iter().flatten();
+            channels.map(|it| it["channel"].clone()).collect::<Value>() == expected
+        })
+        .await;
+    };
+    let arrives_at = async |site: &str| {
+        let channel = format!("site.{site}");
+        fleet.cli(&["send", &channel, "sent before it came"]).await.ok();
+        fleet.cli(&["edges", "label", "till", &format!("site={site}")]).await.ok();
+        follows_only(json!([channel])).await;
+        fleet.cli(&["send", &channel, &format!("in {site}"), "--wait", "100"]).await.ok();
+    };
+
+    // Its first stay in Oslo ends before anything is published there.
+    follows_only(json!(["site.oslo"])).await;
+    for site in ["bergen", "oslo", "bergen"] {
+        arrives_at(site).await;
     }
-    assert_eq!(lines(&fleet, "ran"), ["0 in oslo", "1 in bergen", "2 in oslo"]);
+    fleet.cli(&["edges", "label", "till", "--remove", "site"]).await.ok();
+    eventually("the till has left", async || {
+        fleet.cli(&["agent", "status", "--dir", "till"]).await.stdout.contains("{label.site}")
+    })
+    .await;
+    arrives_at("bergen").await;
+    assert_eq!(lines(&fleet, "ran"), ["in bergen", "in oslo", "in bergen", "in bergen"]);
 }
 
 #[tokio::test]

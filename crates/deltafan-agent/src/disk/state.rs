@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use deltafan_core::ChannelName;
 
+/// In the state of a message channel that the labels have stopped naming.
+const LEFT_FLAG: &str = "left";
 /// The rest of that name is random, so that a web server which serves the directory cannot be asked for the token.
 pub(super) const INSIDE_PREFIX: &str = ".deltafan-state-";
 
@@ -75,17 +77,36 @@ impl StateDirectory {
         self.path.join(name)
     }
 
-    /// Where a message channel that a label names keeps its state. Those that the edge has left keep only their cursors,
-    /// so that it runs nothing again if it returns.
-    pub(crate) fn for_channel(&self, channel: &ChannelName) -> anyhow::Result<PathBuf> {
-        let own = self.join("channels").join(channel.as_str());
-        let prepare = || {
-            fs::create_dir_all(&own)?;
-            let others =
-                fs::read_dir(self.join("channels"))?.flatten().map(|it| it.path()).filter(|it| *it != own);
-            others.flat_map(|it| [it.join("copy"), it.join("copy.blobs")]).try_for_each(|it| remove(&it))
+    /// Where a message channel that a label names keeps its state.
+    pub(crate) fn for_channel(&self, channel: &ChannelName) -> PathBuf {
+        self.join("channels").join(channel.as_str())
+    }
+
+    /// Marks every such channel but `followed` as left. They keep their cursors, so that the edge runs nothing again
+    /// if it returns.
+    pub(crate) fn leave_channels(&self, followed: Option<&ChannelName>) -> anyhow::Result<()> {
+        let channels = self.join("channels");
+        let own = followed.map(|channel| self.for_channel(channel));
+        let leave = || -> io::Result<()> {
+            fs::create_dir_all(own.as_ref().unwrap_or(&channels))?;
+            for entry in fs::read_dir(&channels)? {
+                let other = entry?.path();
+                if Some(&other) != own.as_ref() && other.is_dir() {
+                    File::create(other.join(LEFT_FLAG))?;
+                    remove(&other.join("copy"))?;
+                    remove(&other.join("copy.blobs"))?;
+                    File::open(other)?.sync_all()?;
+                }
+            }
+            Ok(())
         };
-        prepare().with_context(|| format!("cannot prepare {}", own.display())).map(|()| own)
+        leave().with_context(|| format!("cannot prepare {}", channels.display()))
+    }
+
+    /// Whether the edge has left this channel, and has acked nothing there since.
+    pub(crate) fn has_left(&self, channel: &ChannelName) -> bool {
+        let own = self.for_channel(channel);
+        own.join(LEFT_FLAG).exists() && !own.join("copy").exists()
     }
 
     pub(crate) fn renewed_token(&self) -> PathBuf {

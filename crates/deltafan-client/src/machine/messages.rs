@@ -41,6 +41,9 @@ pub struct MessageOptions {
     pub max_attempts: Option<NonZeroU32>,
     /// Where an id begins that the center has never seen.
     pub start_at: StartAt,
+    /// The edge had stopped following this channel. With [`StartAt::Now`], it skips what was sent before the center
+    /// counted it again.
+    pub has_returned: bool,
 }
 
 /// Where a new edge begins.
@@ -148,7 +151,7 @@ impl MessageRunner {
         let cursor = last_number(&acked.content()).unwrap_or(0);
         Self {
             options,
-            start: Start::after(stored.as_ref()),
+            start: Start::after(stored.as_ref(), options),
             clock: CenterClock::default(),
             expired_through: 0,
             progress: stored

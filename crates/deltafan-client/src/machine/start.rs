@@ -1,4 +1,5 @@
-//! Where an edge starts that has no cursor: what it has seen for itself, put together with what the center knows.
+//! Where an edge starts that has no cursor, or returns to a channel: what it has seen for itself, put together with
+//! what the center knows.
 
 use deltafan_core::Version;
 use deltafan_core::cursor::last_number;
@@ -18,6 +19,8 @@ pub(super) struct Start {
     /// What a relay had for it when this process first asked.
     first_offer: Option<Version>,
     first_received: Option<FirstReceived>,
+    /// It has returned with its cursor, so it knows which messages it has begun.
+    has_own_record: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +31,10 @@ struct FirstReceived {
 
 impl Start {
     /// `None` if the stored progress says where to go on.
-    pub(super) fn after(stored: Option<&Progress>) -> Option<Self> {
+    pub(super) fn after(stored: Option<&Progress>, options: MessageOptions) -> Option<Self> {
+        if options.has_returned && options.start_at == StartAt::Now {
+            return Some(Self { has_own_record: stored.is_some(), ..Self::default() });
+        }
         let is_open = stored.is_none_or(Progress::is_blank);
         is_open.then(|| Self { empty_at: stored.map(Progress::version), ..Self::default() })
     }
@@ -64,8 +70,9 @@ impl Start {
         let mut spans = Vec::new();
         if point.cursor > cursor {
             spans.push(Span::new(cursor + 1..=point.cursor, MessageOutcome::Unknown));
-        } else if cursor == 0 && joined > 0 && options.start_at == StartAt::Now {
-            spans.push(Span::new(1..=joined, MessageOutcome::Expired));
+        } else if joined > cursor && options.start_at == StartAt::Now && (cursor == 0 || options.has_returned)
+        {
+            spans.push(Span::new(cursor + 1..=joined, MessageOutcome::Expired));
         }
 
         // The center knew this id before those messages were sent, so they may have reached a disk that is gone.
@@ -73,7 +80,7 @@ impl Start {
         let passed = spans.last().map_or(cursor, |span| span.last);
         let waiting = self.last_found_waiting();
         let had_earlier_life = point.cursor > 0 || point.joined < waiting;
-        if options.at_most_once && had_earlier_life && waiting > passed {
+        if options.at_most_once && had_earlier_life && !self.has_own_record && waiting > passed {
             spans.push(
                 Span::new(passed + 1..=waiting, MessageOutcome::Unknown).with_output(Some(MAY_HAVE_BEGUN)),
             );
