@@ -92,6 +92,11 @@ test("a wave that lacks only sleeping devices says for whom it waits", async (t)
   await shows(card(page, "Rollout of version 2"), waiting);
   await shows(card(page, "Rollout of version 2"), /3 asleep/);
   assert.match(await fleet.cli("rollout", "status", "waf"), waiting);
+
+  const ungated = /3 sleeping edges of this wave will have it on waking, with no gate/;
+  await button(page, "Promote").click();
+  await shows(page.getByRole("dialog"), ungated);
+  assert.match((await fleet.run("rollout", "promote", "waf")).stderr, ungated);
 });
 
 test("every view of a version shows the edges that have left its list", async (t) => {

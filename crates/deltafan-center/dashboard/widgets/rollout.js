@@ -136,14 +136,17 @@ function commands({ api, refresh }, rollout) {
 }
 
 /** Who would really get the version. That is not always the plan's next wave, which may add nobody. @param {Rollout} rollout */
-function effectOfPromoting({ waves, next_wave: next }) {
+function effectOfPromoting({ wave, waves, next_wave: next }) {
   if (next === null) return null;
   const opened = next.wave === null ? undefined : waves[next.wave];
   const step = opened ? `The wave ${opened.wave} opens` : "The rollout ends";
   const extent = next.admits_everyone ? ", after which no edge is held back" : "";
+  const asleep = waves[wave]?.asleep ?? 0;
+  const sleepers = `${plural(asleep, "sleeping edge")} of this wave will have it on waking, with no gate.`;
   return h(
     "strong",
     {},
     `${step}: the version goes to ${plural(next.edges, "more edge")}${extent}.`,
+    asleep > 0 && ` ${sleepers}`,
   );
 }

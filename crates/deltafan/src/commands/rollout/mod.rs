@@ -171,5 +171,11 @@ fn effect_of_promoting(rollout: &Rollout) -> Option<String> {
     };
     let edges = count(next.edges, "more edge");
     let extent = if next.admits_everyone { ", after which no edge is held back" } else { "" };
-    Some(format!("promoting {step}: version {} goes to {edges}{extent}", rollout.version))
+    let sleepers = match rollout.waves.get(rollout.wave).map_or(0, |wave| wave.asleep) {
+        0 => String::new(),
+        asleep => {
+            format!("; {} of this wave will have it on waking, with no gate", count(asleep, "sleeping edge"))
+        }
+    };
+    Some(format!("promoting {step}: version {} goes to {edges}{extent}{sleepers}", rollout.version))
 }
