@@ -113,6 +113,7 @@ impl World {
             bodies: bodies.iter().map(|body| body.clone().into()).collect(),
             ttl: Some(ttl),
             bookmarks: Vec::new(),
+            written_at: None,
         };
         self.submit(MESSAGES, Write::Messages { bodies, ttl_ms: ttl.as_millis() as u64 }, request, None);
     }
