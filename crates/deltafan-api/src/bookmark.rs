@@ -9,6 +9,10 @@ use utoipa::ToSchema;
 /// The most bookmarks that one channel keeps.
 pub const MAX_BOOKMARKS: usize = 1024;
 
+/// The bookmark that a restore or a recovery leaves on a message channel. The others may then be behind what the edges
+/// have run, so none moves until a write removes this one.
+pub const RESTORED_BOOKMARK: &str = "restored";
+
 /// Moves a bookmark. If it is not at `from`, the whole write is refused, so nothing can be written twice.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

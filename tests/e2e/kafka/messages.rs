@@ -41,3 +41,55 @@ async fn a_message_has_only_what_is_left_of_its_records_life_and_edges_hear_of_o
     };
     assert_eq!([4, 5, 6].map(minutes_left), [10, 60, 60]);
 }
+
+#[tokio::test]
+async fn after_a_restore_the_bridge_sends_no_command_again_unless_it_is_told_to() {
+    let (mut fleet, mut kafka) = tokio::join!(Fleet::start(1), Kafka::start(1));
+    let _agent = start_agent(&fleet);
+    kafka.produce(json!([[0, null, "before the backup"]])).await;
+    let mut bridge = fleet.spawn(&kafka.bridge("--channel commands --messages"));
+    has_run(&fleet, &["before the backup"]).await;
+    fleet.cli(&["backup", "copy"]).await.ok();
+    kafka.produce(json!([[0, null, "reboot"]])).await;
+    has_run(&fleet, &["before the backup", "reboot"]).await;
+
+    fleet.restore_center("copy").await;
+    bridge.logs("--after-restore skip").await;
+    fleet.api().get_until("/v1/channels/commands", json!({"diverged": true})).await;
+    fleet.cli(&["recover", "commands", "--keep", "fleet"]).await.ok();
+    fleet.cli(&kafka.bridge("--channel commands --messages")).await.exits(1).says("the last 1 record of");
+    // A writer that knows nothing of restores is stopped by the center.
+    let replay = json!({"messages": [{"text": "reboot"}], "bookmarks": [{"name": "kafka:prices:0", "from": 1, "to": 2}]});
+    fleet.api().post("/v1/channels/commands/messages/batch", &replay).await.refused(409, "bookmark_moved");
+
+    let mut bridge = fleet.spawn(&kafka.bridge("--channel commands --messages --after-restore skip"));
+    bridge.logs("bridging the topic").await;
+    kafka.produce(json!([[0, null, "onward"]])).await;
+    let ran = || std::fs::read_to_string(fleet.path("ran")).unwrap();
+    eventually("the next command has run", async || ran().contains("onward")).await;
+    assert_eq!(ran().matches("reboot").count(), 1);
+}
+
+#[tokio::test]
+async fn after_a_restore_each_topic_of_a_channel_needs_a_choice_only_if_it_has_records_in_doubt() {
+    let (mut fleet, mut kafka) = tokio::join!(Fleet::start(0), Kafka::start(1));
+    kafka.ask(json!(["create", "quiet", 1])).await;
+    let address = kafka.address.clone();
+    let quiet =
+        ["bridge", "kafka", "--brokers", &address, "--topic", "quiet", "--channel", "commands", "--messages"];
+    kafka.produce(json!([[0, null, "before the backup"]])).await;
+    fleet.spawn(&quiet).logs("bridging the topic").await;
+    let mut bridge = fleet.spawn(&kafka.bridge("--channel commands --messages"));
+    has_read(&fleet, "commands", 1).await;
+    bridge.kill();
+    fleet.cli(&["backup", "copy"]).await.ok();
+    kafka.produce(json!([[0, null, "purge"]])).await;
+    fleet.restore_center("copy").await;
+
+    fleet.spawn(&quiet).logs("bridging the topic").await;
+    fleet.cli(&kafka.bridge("--channel commands --messages")).await.exits(1).says("--after-restore");
+    let _bridge = fleet.spawn(&kafka.bridge("--channel commands --messages --after-restore repeat"));
+    has_read(&fleet, "commands", 2).await;
+    let newest = fleet.api().get("/v1/channels/commands/keys/last").await.expect(200).text();
+    assert_eq!(fleet.api().get(&format!("/v1/channels/commands/keys/{newest:0>16}")).await.text(), "purge");
+}

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use deltafan_api::{BookmarkMove, ErrorCode, MAX_BOOKMARKS, Refusal};
+use deltafan_api::{BookmarkMove, ChannelKind, ErrorCode, MAX_BOOKMARKS, RESTORED_BOOKMARK, Refusal};
 
 use super::proposal::Edit;
 use super::state::Record;
@@ -38,6 +38,30 @@ pub(super) fn moved(tip: &Tip, moves: &[BookmarkMove]) -> Result<Option<Record>,
         }
     }
     if bookmarks.len() > MAX_BOOKMARKS { Err(too_many()) } else { Ok(Some(record)) }
+}
+
+/// The same for a write of messages, which must not be sent again after a restore.
+pub(super) fn moved_with_messages(tip: &Tip, moves: &[BookmarkMove]) -> Result<Option<Record>, Refusal> {
+    let moved = moved(tip, moves)?;
+    let bookmarks = moved.as_ref().and_then(|record| record.bookmarks.as_ref());
+    if bookmarks.is_some_and(|bookmarks| bookmarks.contains_key(RESTORED_BOOKMARK)) {
+        let message = format!(
+            "the center was restored, so edges may have run messages past the bookmarks of {}; choose where to go on, \
+             and remove the bookmark {RESTORED_BOOKMARK:?} in that write (--after-restore)",
+            tip.channel
+        );
+        return Err(Refusal::new(ErrorCode::BookmarkMoved, message));
+    }
+    Ok(moved)
+}
+
+impl Record {
+    /// Notes that the bookmarks may have gone back. Keys need no such care, since setting them again ends right.
+    pub(super) fn doubt_bookmarks(&mut self) {
+        if self.kind != Some(ChannelKind::State) {
+            Arc::make_mut(self.bookmarks.get_or_insert_default()).insert(RESTORED_BOOKMARK.to_owned(), 0);
+        }
+    }
 }
 
 impl Edit {

@@ -3,7 +3,7 @@
 //! The store has one writer, so a large channel's rows go in many small commits, after the one that
 //! deletes it. Its record says so meanwhile, which lets a restarted center finish the job.
 
-use deltafan_api::{Cause, Refusal};
+use deltafan_api::{Cause, ChannelKind, Refusal};
 use deltafan_core::Manifest;
 
 use super::expiries::ExpiryChange;
@@ -34,7 +34,11 @@ pub(crate) fn draft(tip: &Tip, mut proposal: Proposal) -> Edit {
     proposal.record = Record {
         erased_below: proposal.version,
         // Keys can be read again from their source, but a message must not be sent twice.
-        bookmarks: proposal.record.bookmarks.clone().filter(|_| proposal.record.is_of_messages()),
+        bookmarks: proposal
+            .record
+            .bookmarks
+            .clone()
+            .filter(|_| proposal.record.kind != Some(ChannelKind::State)),
         last_message: proposal.record.last_message,
         horizons: (horizons.erased > 0).then(|| horizons.into()),
         jumps: proposal.record.jumps,

@@ -75,7 +75,7 @@ pub(crate) fn send(
     }
     tip.check_writable(Some(ChannelKind::Messages))?;
 
-    let moved = bookmarks::moved(tip, moves)?;
+    let moved = bookmarks::moved_with_messages(tip, moves)?;
     let mut proposal = Proposal::new(tip, author, Cause::Message)?;
     if bodies.is_empty() {
         return Ok(proposal.unchanged().with_bookmarks(moved).ready());

@@ -33,6 +33,7 @@ pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -
 
     let record = &mut proposal.record;
     record.diverged = None;
+    record.doubt_bookmarks();
     record.floor = proposal.version;
     record.skips.clone_from(&tip.state.record.skips);
     record.jumps.push((tip.state.version(), proposal.version));

@@ -147,6 +147,9 @@ impl Record {
             return;
         }
         self.floor = floor;
+        if self.is_of_messages() || self.bookmarks.is_some() {
+            self.doubt_bookmarks();
+        }
         if self.kind.is_some() {
             self.lock();
         }

@@ -15,9 +15,10 @@ use krafka::consumer::Consumer;
 use super::brokers::{Layout, consumer, layout_of, offsets};
 use super::metrics::Metrics;
 use super::writes::Writes;
-use super::{KafkaArgs, Start};
+use super::{AfterRestore, KafkaArgs, Start};
 use crate::commands::daemon::{Fatal, Progress, writer};
 use crate::context::Context;
+use crate::terminal::text::count;
 
 /// A batch takes no further poll past either of these.
 const BATCH_RECORDS: usize = 20_000;
@@ -28,7 +29,7 @@ const SURVEY_PERIOD: Duration = Duration::from_secs(5);
 const SURVEYED_AT_ONCE: usize = 16;
 
 /// Runs until something fails. The next attempt starts from the bookmarks, whatever this one did.
-/// Once one `has_begun`, `--start-at` and `--skip-missing` are spent, and no later one may pass over records.
+/// Once one `has_begun`, `--start-at`, `--skip-missing` and `--after-restore` are spent.
 pub(super) async fn run(
     args: &KafkaArgs,
     (channel, has_begun): (&ChannelName, &Cell<bool>),
@@ -50,8 +51,12 @@ pub(super) async fn run(
         None => None,
     };
     let mut writes = Writes::open(args, channel, (&publisher, set_aside), metrics).await?;
-    let starts = starts(args, &consumer, layout, &writes, !has_begun.get()).await?;
-    writes.move_to(&starts).await?;
+    let mut starts = starts(args, &consumer, layout, &writes, !has_begun.get()).await?;
+    if writes.is_restored() {
+        let choice = args.after_restore.filter(|_| !has_begun.get());
+        starts = starts_after_restore(choice, &consumer, topic, starts).await?;
+    }
+    writes.start_at(&starts).await?;
     writes.note_topic(layout).await?;
     has_begun.set(true);
     consumer.assign(topic, (0..partitions).collect()).await?;
@@ -124,6 +129,32 @@ async fn starts(
         Ok((partition, held.start))
     };
     stream::iter(0..layout.partitions).map(start).buffered(SURVEYED_AT_ONCE).try_collect().await
+}
+
+/// Nothing tells which of the records from `starts` on were sent before the restore, so a person must choose.
+async fn starts_after_restore(
+    choice: Option<AfterRestore>,
+    consumer: &Consumer,
+    topic: &str,
+    starts: BTreeMap<i32, u64>,
+) -> Result<BTreeMap<i32, u64>> {
+    let mut ends = BTreeMap::new();
+    let mut in_doubt = 0;
+    for (partition, start) in &starts {
+        let end = offsets(consumer, topic, *partition).await?.end;
+        in_doubt += end.saturating_sub(*start);
+        ends.insert(*partition, end);
+    }
+    match choice {
+        Some(AfterRestore::Skip) => Ok(ends),
+        Some(AfterRestore::Repeat) => Ok(starts),
+        None if in_doubt == 0 => Ok(starts),
+        None => bail!(Fatal(format!(
+            "the center was restored from a backup, and edges may already have run the last {} of {topic}; run the \
+             bridge once with --after-restore skip, or with --after-restore repeat",
+            count(in_doubt, "record")
+        ))),
+    }
 }
 
 /// Empty if the topic is quiet.

@@ -51,6 +51,15 @@ enum Start {
     Now,
 }
 
+/// What becomes of the records that a restored center may have sent already.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum AfterRestore {
+    /// Send none of them, so that none runs twice
+    Skip,
+    /// Send them all, so that none is lost
+    Repeat,
+}
+
 #[derive(Debug, clap::Args)]
 struct KafkaArgs {
     /// The topic, which must exist
@@ -74,6 +83,9 @@ struct KafkaArgs {
     /// If records or events were removed before the bridge had read them, go on with the oldest that is left
     #[arg(long)]
     skip_missing: bool,
+    /// If the center was restored from a backup, what to do with the records since that backup
+    #[arg(long, value_name = "CHOICE", requires = "messages")]
+    after_restore: Option<AfterRestore>,
     /// Copy records that cannot be published to this topic, with the reason in a header
     #[arg(long, value_name = "TOPIC", conflicts_with = "events")]
     set_aside_topic: Option<String>,

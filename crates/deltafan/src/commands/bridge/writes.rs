@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use bytes::Bytes;
 use deltafan_api::{
     BookmarkMove, DEFAULT_MESSAGE_TTL, ErrorCode, MAX_BATCH_MESSAGES, MAX_BOOKMARKS, MessageBatch,
-    PublishRequest,
+    PublishRequest, RESTORED_BOOKMARK,
 };
 use deltafan_client::publisher::{Publisher, PublisherError};
 use deltafan_core::{Change, ChannelName, Key};
@@ -96,6 +96,34 @@ impl<'a> Writes<'a> {
         Ok(())
     }
 
+    /// Whether edges may have run records that lie past the bookmarks.
+    pub(super) fn is_restored(&self) -> bool {
+        self.args.messages && self.restore_marks().iter().any(|name| self.bookmarks.contains_key(name))
+    }
+
+    /// Moves the bookmarks to where the bridge begins, which also ends the doubt that a restore has left.
+    pub(super) async fn start_at(&mut self, offsets: &BTreeMap<i32, u64>) -> Result<()> {
+        let mut moves = self.moves_to(offsets);
+        for name in self.restore_marks() {
+            if let Some(number) = self.bookmarks.get(&name).filter(|_| self.args.messages) {
+                moves.push(BookmarkMove { name, from: Some(*number), to: None });
+            }
+        }
+        // The center leaves one mark for the channel, and the bridges of its other topics have yet to see it.
+        if moves.iter().any(|it| it.name == RESTORED_BOOKMARK) {
+            let topics =
+                self.bookmarks.keys().filter_map(|name| name.strip_prefix("kafka:")?.strip_suffix(":0"));
+            for name in topics.filter(|topic| *topic != self.args.topic).map(restore_mark_of) {
+                moves.push(BookmarkMove { from: self.bookmarks.get(&name).copied(), name, to: Some(0) });
+            }
+        }
+        self.write_with_moves(&[], moves).await.map_err(explain)
+    }
+
+    fn restore_marks(&self) -> [String; 2] {
+        [RESTORED_BOOKMARK.to_owned(), restore_mark_of(&self.args.topic)]
+    }
+
     /// Moves bookmarks, and publishes nothing.
     pub(super) async fn move_to(&mut self, offsets: &BTreeMap<i32, u64>) -> Result<()> {
         self.write(&[], offsets).await.map_err(explain)
@@ -159,9 +187,7 @@ impl<'a> Writes<'a> {
         entries: &[(&ConsumerRecord, Entry)],
         offsets: &BTreeMap<i32, u64>,
     ) -> Result<(), PublisherError> {
-        let moves = offsets.iter().map(|(partition, offset)| self.move_of(*partition, Some(*offset)));
-        let moves = moves.filter(|it| it.from != it.to).collect();
-        self.write_with_moves(entries, moves).await
+        self.write_with_moves(entries, self.moves_to(offsets)).await
     }
 
     async fn write_with_moves(
@@ -246,8 +272,15 @@ impl<'a> Writes<'a> {
         Ok(Entry::SetAside)
     }
 
-    fn move_of(&self, partition: i32, to: Option<u64>) -> BookmarkMove {
-        BookmarkMove { name: self.name_of(partition), from: self.bookmark(partition), to }
+    fn moves_to(&self, offsets: &BTreeMap<i32, u64>) -> Vec<BookmarkMove> {
+        let mut moves = Vec::new();
+        for (&partition, &offset) in offsets {
+            let from = self.bookmark(partition);
+            if from != Some(offset) {
+                moves.push(BookmarkMove { name: self.name_of(partition), from, to: Some(offset) });
+            }
+        }
+        moves
     }
 
     fn name_of(&self, partition: i32) -> String {
@@ -262,6 +295,10 @@ impl<'a> Writes<'a> {
     fn id_prefix(&self) -> String {
         format!("kafka:{}:id:", self.args.topic)
     }
+}
+
+fn restore_mark_of(topic: &str) -> String {
+    format!("kafka:{topic}:{RESTORED_BOOKMARK}")
 }
 
 /// Whether the channel takes no such write for now. To set its records aside would lose them for no fault of theirs.
