@@ -49,7 +49,10 @@ export function rolloutCard(context, rollout) {
 /** @param {WaveProgress | undefined} progress */
 function sleepersNotice(progress) {
   if (progress?.waits_for_new_edges) {
-    return notice("info", `The wave ${progress.wave} waits for new edges to take the place of those that vanished.`);
+    return notice(
+      "info",
+      `The wave ${progress.wave} waits for new edges to take the place of those that vanished.`,
+    );
   }
   if (!progress?.waiting_for?.length) return null;
   const { wave, asleep, waiting_for: named } = progress;
