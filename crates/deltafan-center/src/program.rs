@@ -4,7 +4,7 @@ use std::error::Error;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use deltafan_server::{init_logging, settings, termination};
+use deltafan_server::{heap, init_logging, settings, termination};
 
 use crate::{Config, start};
 
@@ -17,6 +17,7 @@ pub fn main() -> ExitCode {
         return report(&error, ExitCode::from(WRONG_USAGE));
     }
     init_logging(config.server.log, config.server.log_json);
+    std::thread::spawn(heap::release_after_growth);
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run(config));
         // Everything that matters is durable by now, and a job on a large channel could outlast the drain.

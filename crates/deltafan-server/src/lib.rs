@@ -1,11 +1,12 @@
 //! What the center and the relay both need to be a server: settings, logging, listening, TLS,
-//! tokens, quotas, error responses, metrics, signals and private files.
+//! tokens, quotas, error responses, metrics, signals, memory and private files.
 //!
 //! It knows nothing of either server's state, nor of the link between them.
 
 pub mod files;
 mod flags;
 mod half_close;
+pub mod heap;
 mod http_error;
 mod listener;
 mod logging;

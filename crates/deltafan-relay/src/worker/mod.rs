@@ -7,7 +7,6 @@ mod allowance;
 mod closing;
 mod commands;
 mod gateway_edges;
-mod heap;
 mod inbox;
 mod reading;
 mod socket;

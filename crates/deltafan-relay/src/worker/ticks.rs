@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Worker, heap};
+use deltafan_server::heap;
+
+use super::Worker;
 use crate::{fanout::SubscriberId, wire::Framing};
 
 pub(super) const TICK: Duration = Duration::from_millis(250);
