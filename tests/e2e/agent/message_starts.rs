@@ -30,7 +30,7 @@ async fn agent_without_exec_has_run_nothing_and_runs_the_message_once_it_has_a_c
     send(&fleet, "first", "1h").await;
     let mut agent = fleet.agent(&[0], "edge", "jobs", &[]);
     assert!(rejected(&fleet, "jobs", 1).await.contains("needs --exec"));
-    fleet.cli(&["send", "jobs", "second", "--wait", "100"]).await.exits(3);
+    fleet.cli(&["send", "jobs", "second", "--wait", "100", "--timeout", "2s"]).await.exits(3);
     agent.respawn();
     assert!(rejected(&fleet, "jobs", send(&fleet, "third", "1h").await).await.contains("needs --exec"));
     fleet.cli(&["results", "jobs", "1"]).await.ok().says("1 failed");

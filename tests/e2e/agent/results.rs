@@ -34,7 +34,7 @@ async fn cancel_frees_a_stuck_agent_and_keeps_its_reason() {
     let reason = Some("--exec failed (exit status: 1): rock is in the way");
     send(&fleet, "rock", "1h").await;
     result_becomes(&fleet, 1, "failed", reason).await;
-    let held_up = fleet.cli(&["send", "jobs", "next", "--wait", "100"]).await;
+    let held_up = fleet.cli(&["send", "jobs", "next", "--wait", "100", "--timeout", "3s"]).await;
     held_up.exits(3).says("1 stuck on an earlier message");
     fleet.cli(&["cancel", "jobs", "1"]).await.ok();
     result_becomes(&fleet, 2, "ran", Some("did next")).await;
