@@ -11,8 +11,9 @@ use crate::machine::time::earliest;
 
 /// One takeover is a reconnect; this many in a row are two machines pushing each other out.
 const TAKEOVERS_OF_A_DUPLICATE: u8 = 3;
-/// Takeovers further apart than this are not in a row.
-const TAKEOVER_MEMORY: Duration = Duration::from_secs(5 * 60);
+/// Takeovers further apart than this are not in a row. A client that was pushed out returns within two minutes.
+/// It must be no longer than needed, since one machine whose link keeps breaking confirms nothing for this long.
+const TAKEOVER_MEMORY: Duration = Duration::from_secs(150);
 
 type Key = (EdgeId, ChannelName);
 

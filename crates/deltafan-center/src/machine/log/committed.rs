@@ -91,12 +91,18 @@ impl Committed {
         // An ack of a later version would count for this one, which may have been undone or deleted by then.
         let is_erased =
             version < self.head.record.oldest_kept() && self.numbered(version).is_none_or(|it| it.last == 0);
-        if is_erased || !self.history.knows_fate_of(version, self.head.record.rolled_back_at) {
+        let target = self.target(version);
+        let is_settled = target.is_rolled_back() || target.messages.is_some_and(|it| it.are_its_own);
+        let fleet_may_have_undone_it = version < self.head.record.kept_fleet_at && !is_settled;
+        if is_erased
+            || fleet_may_have_undone_it
+            || !self.history.knows_fate_of(version, self.head.record.rolled_back_at)
+        {
             let message =
                 format!("the center no longer knows what became of version {version} of {}", self.channel);
             return Err(Refusal::new(ErrorCode::VersionGone, message));
         }
-        Ok(self.target(version))
+        Ok(target)
     }
 
     /// As [`Committed::target_of_message`], unless it is too old for the center to tell who had to run it.

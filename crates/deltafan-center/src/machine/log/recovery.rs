@@ -112,6 +112,7 @@ pub(crate) fn keep_fleet(
     if content.digest() != position.digest {
         return Err(bad_fetch("does not match its digest"));
     }
+    proposal.record.kept_fleet_at = proposal.version;
     let record = &mut proposal.record;
     let may_be_messages = record.kind != Some(ChannelKind::State) && is_of_messages(&content);
     let fleet_last = last_number(&content).filter(|last| may_be_messages && *last <= Version::MAX.get());

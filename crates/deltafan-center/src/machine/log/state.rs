@@ -64,6 +64,9 @@ pub(crate) struct Record {
     /// The version that the newest rollback made, or zero.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) rolled_back_at: Version,
+    /// The newest recovery that kept the fleet's content, or zero. The lost versions may have undone any before it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) kept_fleet_at: Version,
     /// The newest rollout.
     pub(crate) rollout: Option<Arc<Rollout>>,
     /// The token whose limit the channel counts against.

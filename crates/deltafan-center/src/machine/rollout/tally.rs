@@ -70,11 +70,11 @@ impl Tally {
         self.confirmed + self.rejected + self.silent + self.asleep + self.away + self.vanished
     }
 
-    /// The edges that the wave admits. The ephemeral ones count as they were at first, so that a version
-    /// which makes them stop cannot shrink its wave.
+    /// The edges that the wave admits. The ephemeral ones count as no fewer than they were at first, so that a
+    /// version which makes them stop cannot shrink its wave.
     pub(super) fn admitted(&self) -> u64 {
         let lasting = self.listed() - self.ephemeral - self.vanished;
-        self.absent + lasting + self.ephemeral_at_first.max(self.missing)
+        self.absent + lasting + self.ephemeral.max(self.ephemeral_at_first).max(self.missing)
     }
 
     /// The edges that have left the list or have vanished.
@@ -125,4 +125,15 @@ pub(crate) fn reaches(part: u64, whole: u64, percent: f64) -> bool {
 /// Whether edges are behind lost relays, or a crash has taken them all from the ledger.
 pub(super) fn is_out_of_touch(entries: &Entries) -> bool {
     entries.is_empty() || entries.has_any(|it| it.contact == Contact::Lost)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_that_comes_during_a_wave_cannot_stand_in_for_an_absent_server() {
+        let tally = Tally { absent: 2, confirmed: 1, ephemeral: 1, ..Tally::default() };
+        assert_eq!(tally.admitted(), 3);
+    }
 }

@@ -1,12 +1,14 @@
 //! How far a version has got: the log says what was published, and the ledger who has it.
 
 mod curves;
+mod failures;
 mod waits;
 
-use deltafan_api::{Counts, ErrorCode, Of, Refusal, Status, StatusQuery};
+use deltafan_api::{ErrorCode, Of, Refusal, Status, StatusQuery};
 use deltafan_core::{ChannelName, Version};
 
 pub(crate) use self::curves::Curves;
+use self::failures::restore_failures;
 pub(crate) use self::waits::{Waits, check_query};
 use super::ledger::{Entries, Outcome, Prospect, Selection, Snapshot, Target};
 use super::log::Committed;
@@ -80,12 +82,8 @@ impl View {
         let Some(stored) = self.stored.as_ref().filter(|it| it.counts.failed >= outcome.counts.failed) else {
             return outcome;
         };
-        restore_failures(&mut outcome.counts, &stored.counts);
-        for region in &mut outcome.regions {
-            if let Some(stored) = stored.regions.iter().find(|stored| stored.region == region.region) {
-                restore_failures(&mut region.counts, &stored.counts);
-            }
-        }
+        let restored = restore_failures(&mut outcome.counts, &stored.counts);
+        restored.spread(&mut outcome.regions, &stored.regions);
         // An edge's past has room for only its newest reasons, and one that is gone has none.
         Outcome { reasons: stored.reasons.clone(), ..outcome }
     }
@@ -99,7 +97,7 @@ impl View {
     fn prospect(&self) -> Prospect {
         let mut prospect = self.edges.prospect(self.target);
         if let Some(stored) = &self.stored {
-            prospect.hopeless += restore_failures(&mut prospect.counts, &stored.counts);
+            prospect.hopeless += restore_failures(&mut prospect.counts, &stored.counts).edges();
         }
         prospect
     }
@@ -118,20 +116,4 @@ impl View {
             reached: rolled_back.then_some(false),
         }
     }
-}
-
-/// A failure stays in a version's history when the ledger no longer shows it. Returns how many had to be put back.
-///
-/// Such an edge has left, or else the ledger has lost its nack and knows only of a later ack.
-fn restore_failures(counts: &mut Counts, stored: &Counts) -> u64 {
-    let hidden = stored.failed.saturating_sub(counts.failed);
-    let of_left = hidden.min(counts.left);
-    let of_acked = (hidden - of_left).min(counts.acked);
-    counts.left -= of_left;
-    counts.acked -= of_acked;
-    counts.received = counts.received.min(counts.acked);
-    counts.failed += hidden;
-    counts.expected += hidden - of_acked;
-    *counts = counts.summed();
-    hidden
 }

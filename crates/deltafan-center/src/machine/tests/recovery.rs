@@ -142,3 +142,11 @@ fn keeping_the_centers_messages_does_not_reuse_numbers_that_edges_have_run() {
     recover(&mut bench, Keep::Center, false).unwrap();
     assert_eq!(reply!(Published, send(&mut bench, seconds(60))).number, Some(RECOVERED + 1));
 }
+
+#[test]
+fn an_ack_of_the_fleets_content_confirms_no_version_that_the_lost_ones_may_have_undone() {
+    let mut bench = restored_behind_the_fleet();
+    recover(&mut bench, Keep::Fleet, false).unwrap();
+    let query = deltafan_api::StatusQuery { version: Some(v(1)), ..Default::default() };
+    assert_eq!(code(bench.read(Read::Status(query))), ErrorCode::VersionGone);
+}
