@@ -42,7 +42,10 @@ pub(crate) enum Write {
     Cancel {
         number: u64,
     },
-    Rollback,
+    /// Without `to`, the center picks the version.
+    Rollback {
+        to: Option<u64>,
+    },
     Delete,
 }
 

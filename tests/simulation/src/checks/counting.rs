@@ -62,10 +62,21 @@ impl Question {
         if self.is_undone(run) {
             return Truth { confirmed, owing: Vec::new(), listed: 0 };
         }
-        let list = List::Version(self.channel, self.version);
-        let mut owing = lists.members(list, self.asked_at);
-        owing.retain(|edge| !confirmed.contains(edge));
-        Truth { confirmed, owing, listed: lists.ever_listed(list, self.asked_at) }
+        // A version that only takes messages out is judged by the newest message before it, so it needs both lists.
+        let sending = run.lineage.newest_sending(self.channel, self.version).unwrap_or(self.version);
+        let own_list = List::Version(self.channel, self.version);
+        let sending_list = List::Version(self.channel, sending);
+        let mut listed = lists.ever_listed(own_list, self.asked_at);
+        let listed_at_the_sending = lists.ever_listed(sending_list, self.asked_at);
+        listed.retain(|edge| listed_at_the_sending.contains(edge));
+
+        let is_owing = |edge: &Edge| {
+            lists.listing(own_list, *edge).is_some()
+                && lists.listing(sending_list, *edge).is_some()
+                && !confirmed.contains(edge)
+        };
+        let owing = listed.iter().copied().filter(is_owing).collect();
+        Truth { confirmed, owing, listed: listed.len() as u64 }
     }
 
     /// Whether a rollback, a recovery or a deletion has made a version that lacks its change.

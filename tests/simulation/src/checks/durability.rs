@@ -63,7 +63,7 @@ fn never_seen(run: &Run, write: usize) -> Result<(), String> {
     let text = match run.writes[&write].1 {
         Write::Publish { content, .. } => &content[MARKER_KEY],
         Write::Messages { bodies, .. } => &bodies[0],
-        Write::Cancel { .. } | Write::Rollback | Write::Delete => return Ok(()),
+        Write::Cancel { .. } | Write::Rollback { .. } | Write::Delete => return Ok(()),
     };
     let holds_it = |fact: &Fact| matches!(fact, Fact::Holds { content, .. } if content.values().any(|value| value == text));
     require!(!run.facts().any(holds_it), "write {write} was refused, and an edge holds it");

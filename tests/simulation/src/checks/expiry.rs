@@ -90,7 +90,12 @@ pub(super) fn waits_give_up_only_on_their_own_messages(run: &Run) -> Result<(), 
                         || run.is_missing_from(lists.newest_stored(channel), number)
                         || passed_over.iter().any(|numbers| numbers.contains(&number))
                 });
-                require!(is_hopeless, "every edge could still run the messages of {status:?}");
+                // An edge that a timer has dropped would come back as a new one.
+                let lacks_a_dropped_edge = status.counts.offline > 0 && lists.most_departures(channel) > 0;
+                require!(
+                    is_hopeless || lacks_a_dropped_edge,
+                    "every edge could still run the messages of {status:?}"
+                );
             }
             _ => {}
         }

@@ -105,6 +105,13 @@ impl<'a> Lineage<'a> {
         self.ancestry(channel, later).take_while(|version| *version >= earlier).last() == Some(earlier)
     }
 
+    /// The newest version that sent messages, among this one and those that it was built on.
+    pub(super) fn newest_sending(&self, channel: Channel, version: u64) -> Option<u64> {
+        let has_sent =
+            |version: &u64| self.versions.get(&(channel, *version)).is_some_and(|it| it.sent.is_some());
+        self.ancestry(channel, version).find(has_sent)
+    }
+
     /// Whether nothing was published in the version or in those that it was built on.
     pub(super) fn is_empty(&self, channel: Channel, version: u64) -> bool {
         let mut ancestors =

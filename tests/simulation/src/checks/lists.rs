@@ -117,10 +117,10 @@ impl<'a> Lists<'a> {
         staying.map(|(edge, _)| *edge).filter(|edge| !self.is_being_forgotten(*edge)).collect()
     }
 
-    /// How many edges were put on the list before `place`, those that have left included.
-    pub(super) fn ever_listed(&self, list: List, place: Place) -> u64 {
+    /// The edges that were put on the list before `place`, those that have left included.
+    pub(super) fn ever_listed(&self, list: List, place: Place) -> Vec<Edge> {
         let listings = self.memory.lists.get(&list).into_iter().flatten();
-        listings.filter(|(_, listing)| listing.since < place).count() as u64
+        listings.filter(|(_, listing)| listing.since < place).map(|(edge, _)| *edge).collect()
     }
 
     pub(super) fn listing(&self, list: List, edge: Edge) -> Option<Listing> {

@@ -3,7 +3,7 @@
 use sha2::{Digest, Sha256};
 
 use super::{Run, Subscriber, digest, require};
-use crate::facts::{Content, Edge, Fact, MARKER_KEY, Rule, STATE};
+use crate::facts::{Cause, Content, Edge, Fact, MARKER_KEY, Rule, STATE, Write};
 
 pub(super) fn values_stay_inside_their_waves(run: &Run) -> Result<(), String> {
     for (_, content, plan) in run.publishes() {
@@ -19,12 +19,17 @@ fn check_rollout(run: &Run, content: &Content, waves: &[String]) -> Result<(), S
     let digest = digest(content);
     let has_it =
         |version: &u64| run.lineage.versions.get(&(STATE, *version)).is_some_and(|it| it.digest == digest);
+    let is_named = |to: u64| run.writes.values().any(|(_, what)| **what == Write::Rollback { to: Some(to) });
     let mut rules = Vec::<&Rule>::new();
     let mut may_widen = false;
     let mut calm_fleet = None;
     for fact in run.facts() {
         match fact {
             Fact::Calm { running } => calm_fleet = Some(&running[..]),
+            // An operator may name any version for a rollback, which then goes to everyone.
+            Fact::Stored { cause: Cause::Rollback { to }, .. } if has_it(to) && is_named(*to) => {
+                return Ok(());
+            }
             Fact::Promoted { .. } => may_widen = true,
             Fact::Acked { edge, version } if run.edges[edge].channel == STATE => may_widen |= has_it(version),
             Fact::Transferred { channel, stable, rule, .. } if *channel == STATE => {

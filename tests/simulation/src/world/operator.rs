@@ -139,7 +139,12 @@ impl World {
     /// Without `to`, the center picks the version.
     pub(super) fn roll_back(&mut self, to: Option<Version>) {
         let request = RollbackRequest { to, ..RollbackRequest::default() };
-        self.submit(STATE, Write::Rollback, machine::Write::Rollback(request), None);
+        self.submit(
+            STATE,
+            Write::Rollback { to: to.map(Version::get) },
+            machine::Write::Rollback(request),
+            None,
+        );
     }
 
     pub(super) fn make_public(&mut self) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use deltafan_api::StatusQuery;
-use deltafan_center::machine::{Read, Reply};
+use deltafan_center::machine::{Read, Reply, Settings};
 
 use super::{
     MESSAGES, STATE, World,
@@ -23,6 +23,8 @@ const TRIAL_MS: u64 = 2500;
 const TRIAL_COMMIT_MS: u64 = 200;
 /// By then those that were stuck in the trial have caught up.
 const RECOVERY_MS: u64 = 10_000;
+/// If its goodbye goes to another relay, an edge that pulls counts as online for up to this long.
+const PULLING_EDGE_LINGERS_MS: u64 = 100_000;
 /// Longer than a wave's timeouts and its bake together.
 const SLEEP_MS: u64 = 25_000;
 
@@ -185,7 +187,7 @@ impl World {
     /// The center knows every edge, so the size of each wave is known exactly. Some devices sleep through its start.
     fn calm_rollout(&mut self) {
         self.pass(RECOVERY_MS);
-        let remembers_sleepers = self.center.settings.forget_after > Duration::from_millis(2 * SLEEP_MS);
+        let remembers_sleepers = self.center.settings.forget_after == Settings::default().forget_after;
         let mut sleepers = self.living_edges_of(STATE);
         sleepers.retain(|edge| {
             remembers_sleepers
@@ -195,7 +197,9 @@ impl World {
         for edge in &sleepers {
             self.stop_edge(*edge);
         }
-        self.pass(1000);
+        if !sleepers.is_empty() {
+            self.pass(PULLING_EDGE_LINGERS_MS);
+        }
         let write = self.roll_out(None);
         self.note(Fact::GoodRollout { write });
         if !sleepers.is_empty() {
