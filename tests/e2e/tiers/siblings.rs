@@ -76,6 +76,8 @@ async fn a_child_that_sends_more_than_the_center_takes_waits_alone() {
     let parent = &fleet.relays[0];
     let mut edge = fleet.subscribed(sibling, "edge-1", "waf").await;
     edge.update_to(version).await;
+    let is_linked = parent.metric("deltafan_relay_center_up").await == 1.0;
+    assert!(is_linked, "the sibling was served only after the parent had given up its link");
     edge.ack("waf", version).await;
     parent.metric_becomes(HELD_BACK, 1.0).await;
 
