@@ -132,6 +132,7 @@ async function deletedInfo(api, channel) {
       published_at: "",
       public: false,
       diverged: false,
+      locked: false,
       rollout: null,
     }
   );
