@@ -50,6 +50,9 @@ pub(crate) trait MessageLog {
     fn last_in(&self, version: Version) -> Option<u64>;
     /// The version that sent a message, if that is known.
     fn version_of(&self, number: u64) -> Option<Version>;
+    /// An ack of `version` does not show that an edge ran the messages up to this number. They are from before a
+    /// recovery, and the edge may have passed over them in a lost version that had cancelled them.
+    fn doubted_in(&self, version: Version) -> u64;
     /// The messages above `number` that were sent by `version`, and that it did not have.
     fn gone_from(&self, version: Version, number: u64) -> Spans;
 }

@@ -251,7 +251,14 @@ fn infer_spans(log: &dyn MessageLog, version: Version, cursors: Range<u64>, resu
     if cursors.is_empty() {
         return Spans::default();
     }
-    let mut spans = log.gone_from(version, cursors.start);
+    let mut spans = Spans::default();
+    let doubted = cursors.start + 1..=log.doubted_in(version).min(cursors.end);
+    if !doubted.is_empty() {
+        spans.set(Span::new(doubted, MessageOutcome::Unknown));
+    }
+    for gone in log.gone_from(version, cursors.start).iter() {
+        spans.set(gone.clone());
+    }
     let last = Span::new(cursors.end..=cursors.end, MessageOutcome::Ran).with_output(result);
     if last.output.is_some() && spans.get(cursors.end).is_none() {
         spans.set(last);

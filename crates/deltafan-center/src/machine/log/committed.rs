@@ -286,6 +286,13 @@ impl MessageLog for Committed {
         self.numbered(version).map(|it| it.last).filter(|last| *last > 0)
     }
 
+    fn doubted_in(&self, version: Version) -> u64 {
+        // Later messages are numbered above the floor. A recovery by an earlier release has set none.
+        let record = &self.head.record;
+        let recovered_at = record.recovered_at();
+        if version >= recovered_at && record.floor >= recovered_at { recovered_at.get() } else { 0 }
+    }
+
     fn gone_from(&self, version: Version, number: u64) -> Spans {
         self.numbering.as_ref().map(|it| it.gone_from(version, number)).unwrap_or_default()
     }

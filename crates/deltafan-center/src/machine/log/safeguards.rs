@@ -126,10 +126,15 @@ impl Safeguards {
         if !self.has_settings_for(record) {
             return;
         }
+        // An admin may have closed the channel since the restore, by a clock that has gone back. So only a lock is lifted.
+        let is_in_use = record.kind.is_some() && record.lock.is_none();
         record.lock = None;
         record.settings_changed_at = self.changed_at;
-        record.public = self.public;
-        record.secret = self.secret;
+        record.public = self.public && (record.public || !is_in_use);
+        record.secret = self.secret || (record.secret && is_in_use);
+        if record.public != self.public || record.secret != self.secret {
+            record.note_new_settings(self.changed_at);
+        }
         // A deletion clears these. They must still hold if a recovery keeps the center's content.
         if !self.deleted {
             record.size_guard = self.size_guard;

@@ -353,3 +353,34 @@ fn ack_whose_digest_a_relay_could_not_check_counts_only_if_it_is_the_centers() {
     });
     assert_eq!(bench.status_of(2).counts.acked, 1);
 }
+
+#[test]
+fn relay_that_returns_late_does_not_open_what_an_admin_has_closed_by_a_slower_clock() {
+    let mut bench = Bench::with_fleet(0);
+    let backup = back_up(&mut bench);
+    set_public(&mut bench, true);
+    bench.now.wall -= seconds(3600);
+    restore(&mut bench, &backup);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    set_public(&mut bench, false);
+
+    bench.connect(0, &[]);
+    bench.pass(seconds(1));
+    assert!(!bench.info().public);
+}
+
+#[test]
+fn plain_ack_after_a_recovery_does_not_show_that_a_message_ran_which_a_lost_version_had_cancelled() {
+    let mut bench = Bench::new();
+    let relay = bench.add_relay("eu");
+    bench.write(Write::Message { body: "reboot".into(), ttl: None }).unwrap();
+    bench.join(relay, "e", 1, "");
+    lose(&mut bench, |bench| _ = bench.write(Write::Cancel(1)).unwrap());
+    let recovered = recover(&mut bench, Keep::Center);
+    bench.rejoin(relay, [0]);
+    bench.ack(relay, recovered, [0]);
+
+    let counts = reply!(Results, bench.read(Read::Results(1, Default::default()))).counts;
+    assert_eq!(counts.ran, 0);
+    assert_eq!(counts.unknown, 1);
+}
