@@ -88,6 +88,7 @@ pub(super) fn waits_give_up_only_on_their_own_messages(run: &Run) -> Result<(), 
                     run.may_have_expired(number, place)
                         || run.may_be_cancelled(number)
                         || run.is_missing_from(lists.newest_stored(channel), number)
+                        || run.tracked(channel).any(|edge| run.cannot_tell_of(edge, number, place))
                         || passed_over.iter().any(|numbers| numbers.contains(&number))
                 });
                 // An edge that a timer has dropped would come back as a new one.

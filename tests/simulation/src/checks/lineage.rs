@@ -112,6 +112,13 @@ impl<'a> Lineage<'a> {
         self.ancestry(channel, version).find(has_sent)
     }
 
+    /// Whether a recovery before `place` came after the message was sent.
+    pub(super) fn is_from_before_a_recovery(&self, number: u64, place: Place) -> bool {
+        let Some(message) = self.messages.get(&number) else { return false };
+        let mut later = self.later(message.channel, message.version, place);
+        later.any(|(_, made)| matches!(made.cause, Cause::KeptCenter | Cause::KeptFleet { .. }))
+    }
+
     /// Whether nothing was published in the version or in those that it was built on.
     pub(super) fn is_empty(&self, channel: Channel, version: u64) -> bool {
         let mut ancestors =

@@ -154,11 +154,16 @@ impl<'a> Lists<'a> {
         self.memory.edges.get(&edge).is_some_and(|known| !known.relays.is_empty())
     }
 
+    /// How often an edge was forgotten, said goodbye, or came back after its timer.
+    pub(super) fn departures(&self, channel: Channel) -> u64 {
+        self.departures.get(channel).copied().unwrap_or(0)
+    }
+
     /// The most that any version's `left` can be.
     pub(super) fn most_departures(&self, channel: Channel) -> u64 {
         let may_be_leaving = |edge: &Edge| !self.has_known(*edge, self.place);
         let leaving = self.run.tracked_before(channel, self.place).filter(may_be_leaving).count() as u64;
-        self.departures.get(channel).unwrap_or(&0) + leaving
+        self.departures(channel) + leaving
     }
 
     /// The newest version that the center had acted on before `place`.
@@ -279,7 +284,9 @@ impl<'a> Lists<'a> {
             let heard_at = match list {
                 List::Version(_, version) if version < known.first_version => None,
                 List::Version(..) if self.run.presence(edge) == Presence::Steady => Some(known.since),
-                _ => online_since,
+                List::Version(..) => online_since,
+                // A lost relay admits nobody, so a new wave counts its edges as it does devices that sleep.
+                List::Wave { .. } => known.relays.values().min().copied(),
             };
             if let Some(heard_at) = heard_at {
                 self.add(list, edge, heard_at);
@@ -288,6 +295,10 @@ impl<'a> Lists<'a> {
     }
 
     fn add(&mut self, list: List, edge: Edge, heard_at: Place) {
+        // The center may have forgotten it already, and not yet have said so.
+        if self.is_being_forgotten(edge) {
+            return;
+        }
         let listings = self.memory.lists.entry(list).or_default();
         if listings.get(&edge).is_none_or(|listing| listing.has_left) {
             listings

@@ -175,7 +175,9 @@ pub(super) fn results_are_true(run: &Run) -> Result<(), String> {
                     "expired" => {
                         run.may_have_expired(*number, place) || run.may_be_cancelled(*number) || is_lost()
                     }
-                    "unknown" => crashed.contains(edge) || is_lost(),
+                    "unknown" => {
+                        crashed.contains(edge) || is_lost() || run.cannot_tell_of(*edge, *number, place)
+                    }
                     _ => true,
                 };
                 require!(

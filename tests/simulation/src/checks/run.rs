@@ -136,6 +136,11 @@ impl<'a> Run<'a> {
         self.journal[place].at_ms + jumped_ms >= submitted_ms + message.ttl_ms
     }
 
+    /// A stock client's ack does not say whether it passed over the message in a version that a restore has lost.
+    pub(super) fn cannot_tell_of(&self, edge: Edge, number: u64, place: Place) -> bool {
+        self.edges[&edge].habits.is_stock && self.lineage.is_from_before_a_recovery(number, place)
+    }
+
     /// Whether `version` is of a history that never had the message, as after a restore.
     pub(super) fn is_missing_from(&self, version: u64, number: u64) -> bool {
         let message = self.lineage.messages.get(&number);

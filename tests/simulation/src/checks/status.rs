@@ -7,9 +7,11 @@ use crate::facts::{Counts, Fact, MESSAGES, Status};
 
 pub(super) fn sums_add_up(run: &Run) -> Result<(), String> {
     let figures = |it: &Counts| [it.total, it.acked, it.failed, it.pending, it.offline, it.held, it.expected];
-    for (place, fact) in run.facts().enumerate() {
-        let Fact::Status(status) = fact else { continue };
-        let edges = run.tracked_before(status.channel, place).count() as u64;
+    run.replay(|lists, place, fact| {
+        let Fact::Status(status) = fact else { return Ok(()) };
+        // An id that has left and come back is a new edge, and what the old one failed or owed still counts.
+        let ids = run.tracked_before(status.channel, place).count() as u64;
+        let edges = ids + lists.departures(status.channel);
         require!(status.counts.total <= edges, "there are {edges} edges, and the center says {status:?}");
         for counts in status.regions.iter().chain([&status.counts]) {
             let Counts { total, acked, failed, pending, offline, held, expected, ack_rate, .. } = *counts;
@@ -21,8 +23,8 @@ pub(super) fn sums_add_up(run: &Run) -> Result<(), String> {
         let by_region: [u64; 7] =
             std::array::from_fn(|place| status.regions.iter().map(|it| figures(it)[place]).sum());
         require!(figures(&status.counts) == by_region, "the regions do not add up in {status:?}");
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 pub(super) fn calm_counts_are_exact(run: &Run) -> Result<(), String> {

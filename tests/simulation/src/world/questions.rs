@@ -28,8 +28,12 @@ impl World {
         });
     }
 
-    pub(super) fn edge_named(&self, id: &EdgeId) -> Edge {
-        self.edges.iter().position(|node| node.id() == Some(id)).expect("a known edge")
+    pub(super) fn find_edge(&self, id: &EdgeId) -> Option<Edge> {
+        self.edges.iter().position(|node| node.id() == Some(id))
+    }
+
+    fn edge_named(&self, id: &EdgeId) -> Edge {
+        self.find_edge(id).expect("a known edge")
     }
 
     pub(super) fn read_some_results(&mut self) {

@@ -73,7 +73,8 @@ impl World {
         let mut news = Vec::new();
         let mut online: BTreeSet<Edge> = slots.values().copied().collect();
         for announcement in &part.announced {
-            let edge = self.edge_named(&announcement.edge);
+            // A test that plays its own edges keeps no journal of them.
+            let Some(edge) = self.find_edge(&announcement.edge) else { continue };
             slots.insert(announcement.slot, edge);
             if announcement.online {
                 online.insert(edge);

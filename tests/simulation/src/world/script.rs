@@ -207,7 +207,10 @@ impl World {
             self.pass(SLEEP_MS);
         }
         for edge in sleepers {
+            // If it woke in another region, the wave for its own could be left with nobody to confirm.
+            let relay = self.edges[edge].relay;
             self.start_edge(edge);
+            self.move_edge(edge, relay);
         }
     }
 }
