@@ -197,8 +197,9 @@ pub(crate) struct Habits {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Fact {
-    /// How long the center remembers an edge that is away.
-    Timers {
+    /// How long the center remembers an edge that is away, and how many versions its history keeps.
+    Retention {
+        history_versions: usize,
         forget_after_ms: u64,
         forget_ephemeral_after_ms: u64,
     },

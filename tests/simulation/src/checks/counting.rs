@@ -130,6 +130,10 @@ pub(super) fn nobody_drops_off_a_list(run: &Run) -> Result<(), String> {
             &Fact::Results { number, ran, not_run, left: counted_as_left, asked_at } => {
                 let Some(message) = run.lineage.messages.get(&number) else { return Ok(()) };
                 let channel = message.channel;
+                // The center then refuses the message's status, and its results are only those of the edges that remain.
+                if run.was_dropped_before_a_restart(channel, message.version, place) {
+                    return Ok(());
+                }
                 question = Question {
                     channel,
                     version: message.version,

@@ -26,6 +26,7 @@ pub(super) struct Run<'a> {
     pub(super) lineage: Lineage<'a>,
     pub(super) clock_jumps: Vec<(Place, i64)>,
     pub(super) backed_up_at: Place,
+    history_versions: usize,
     pub(super) forget_after_ms: u64,
     pub(super) forget_ephemeral_after_ms: u64,
     /// The publish that has each digest.
@@ -44,7 +45,8 @@ impl<'a> Run<'a> {
 
     fn enter(&mut self, place: Place, fact: &'a Fact) {
         match *fact {
-            Fact::Timers { forget_after_ms, forget_ephemeral_after_ms } => {
+            Fact::Retention { history_versions, forget_after_ms, forget_ephemeral_after_ms } => {
+                self.history_versions = history_versions;
                 self.forget_after_ms = forget_after_ms;
                 self.forget_ephemeral_after_ms = forget_ephemeral_after_ms;
             }
@@ -120,6 +122,12 @@ impl<'a> Run<'a> {
 
     pub(super) fn has_run(&self, edge: Edge, number: u64, before: Place) -> bool {
         self.edges[&edge].runs.get(&number).is_some_and(|at| *at < before)
+    }
+
+    /// Whether history had dropped the version when the center last started before `place`.
+    pub(super) fn was_dropped_before_a_restart(&self, channel: Channel, version: u64, place: Place) -> bool {
+        let started_at = self.journal[..place].iter().rposition(|entry| entry.fact == Fact::CenterStarted);
+        self.lineage.later(channel, version, started_at.unwrap_or(0)).count() >= self.history_versions
     }
 
     /// Whether someone has tried to cancel the message.

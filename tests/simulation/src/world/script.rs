@@ -46,7 +46,8 @@ impl World {
             self.grow_tree();
         }
         let settings = &self.center.settings;
-        self.note(Fact::Timers {
+        self.note(Fact::Retention {
+            history_versions: settings.history_versions,
             forget_after_ms: settings.forget_after.as_millis() as u64,
             forget_ephemeral_after_ms: settings.forget_ephemeral_after.as_millis() as u64,
         });
