@@ -25,7 +25,7 @@ async fn an_edge_past_its_tokens_limit_is_told_the_flag_while_another_token_join
 }
 
 #[tokio::test]
-async fn an_edge_that_subscribed_only_to_names_that_are_no_channel_is_forgotten_as_it_leaves() {
+async fn a_server_that_subscribed_only_to_names_that_are_no_channel_stays_until_it_is_forgotten() {
     let mut fleet = Fleet::start(1).await;
     let mut socket = fleet.websocket(0, "wanderer").await;
     for number in 0..20 {
@@ -38,7 +38,11 @@ async fn an_edge_that_subscribed_only_to_names_that_are_no_channel_is_forgotten_
     eventually("the center lists the subscriptions", async || channels(&fleet).await == 20).await;
 
     drop(socket);
-    eventually("the center has dropped them", async || channels(&fleet).await == 0).await;
+    let is_offline = async || fleet.api().get("/v1/fleet").await.json()["edges_online"] == 0;
+    eventually("the center knows that it has left", is_offline).await;
+    assert_eq!(channels(&fleet).await, 20, "a first version under any of these names must list it");
+
+    fleet.cli(&["forget", "wanderer"]).await.ok();
     fleet.center.terminate().await;
     fleet.center.restart().await;
     fleet.api().get("/v1/edges/wanderer").await.refused(404, "not_found");

@@ -22,7 +22,8 @@ async fn same_body_sent_twice_runs_twice_on_an_agent() {
 #[tokio::test]
 async fn failing_command_makes_send_exit_3_with_its_output() {
     let fleet = Fleet::start(1).await;
-    let _agent = fleet.agent(&[0], "cache-1", "purges", &["--exec", "echo the cache is locked; false"]);
+    let flags = ["--exec", "echo the cache is locked; false", "--max-attempts", "1"];
+    let _agent = fleet.agent(&[0], "cache-1", "purges", &flags);
     fleet.cli(&["send", "purges", "/a", "--wait", "100"]).await.exits(3).says("the cache is locked");
 }
 

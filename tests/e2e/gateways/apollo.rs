@@ -133,7 +133,7 @@ async fn a_client_counts_once_it_sends_the_release_key_back_and_moves_to_a_new_c
     fleet.status_becomes(OWN_CLUSTER, json!({"acked": 0, "pending": 1})).await;
     read(&second["releaseKey"]).await.expect(304);
     fleet.status_becomes(OWN_CLUSTER, json!({"acked": 1})).await;
-    fleet.status_becomes(APOLLO, json!({"offline": 1, "expected": 0})).await;
+    client_leaves(&fleet, APOLLO).await;
 }
 
 #[tokio::test]

@@ -27,6 +27,18 @@ async fn edges(fleet: &Fleet, channel: &str) -> Vec<Value> {
     serde_json::from_value(list["edges"].take()).unwrap()
 }
 
+/// Waits for the channel's one client to leave it. What it has confirmed stands, so only a new version shows that.
+async fn client_leaves(fleet: &Fleet, channel: &str) {
+    let mut tries = 0;
+    eventually("a new version lists nobody", async || {
+        tries += 1;
+        fleet.put(channel, "later", &tries.to_string()).await;
+        let status = fleet.api().get(&format!("/v1/channels/{channel}/status")).await.expect(200).json();
+        status["offline"] == 1 && status["expected"] == 0
+    })
+    .await;
+}
+
 /// Returns once the relay has `version` of the channel.
 async fn relay_has(fleet: &Fleet, channel: &str, version: u64) {
     let path = format!("/v1/channels/{channel}/updates?since=0");

@@ -119,7 +119,7 @@ async fn a_grpc_client_over_tls_is_pending_while_it_hangs_and_leaves_when_its_to
     fleet.status_becomes(NACOS, json!({"version": 2, "acked": 1})).await;
 
     fleet.cli(&["token", "revoke", &id]).await.ok();
-    fleet.status_becomes(NACOS, json!({"acked": 0, "offline": 1})).await;
+    client_leaves(&fleet, NACOS).await;
     fleet.relays[0].metric_becomes(r#"deltafan_relay_connections{transport="gateway"}"#, 0.0).await;
 }
 

@@ -33,11 +33,11 @@ pub(super) fn all_converge(run: &Run) -> Result<(), String> {
         holdings.follow(fact);
         match fact {
             Fact::Acked { edge, version } => _ = last_answer.insert(edge, (version, "acked")),
-            Fact::Nacked { edge, version } => {
-                // A late nack of the applied version leaves the nack of a newer one standing.
-                if last_answer.get(edge).is_none_or(|last| last.0 <= version || last.1 != "failed") {
-                    last_answer.insert(edge, (version, "failed"));
-                }
+            // A late nack of the applied version leaves the nack of a newer one standing.
+            Fact::Nacked { edge, version }
+                if last_answer.get(edge).is_none_or(|last| last.0 <= version || last.1 != "failed") =>
+            {
+                last_answer.insert(edge, (version, "failed"));
             }
             Fact::Counted { edge, state, of: None, .. } => _ = counted.insert(edge, state.as_str()),
             Fact::Settled { version, digest: wanted, running, drifted, .. } => {

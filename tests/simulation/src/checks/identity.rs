@@ -25,10 +25,8 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
                 last_alive.insert(*edge, place);
                 forgotten_at.remove(edge);
             }
-            Fact::Crashed { edge } => {
-                if running.remove(edge) {
-                    last_alive.insert(*edge, place);
-                }
+            Fact::Crashed { edge } if running.remove(edge) => {
+                last_alive.insert(*edge, place);
             }
             Fact::ForgetAsked { edge } if !forgotten_at.contains_key(edge) => {
                 said_to_be_online.retain(|(own, _)| own != edge);
@@ -36,15 +34,13 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
             Fact::Heard { edge, relay, news: News::Online { .. } } => {
                 _ = said_to_be_online.insert((*edge, *relay))
             }
-            Fact::Heard { edge, relay, news: News::Left } => {
-                if said_to_be_online.remove(&(*edge, *relay)) {
-                    forgotten_at.entry(*edge).and_modify(|at| *at = place);
-                }
+            Fact::Heard { edge, relay, news: News::Left } if said_to_be_online.remove(&(*edge, *relay)) => {
+                forgotten_at.entry(*edge).and_modify(|at| *at = place);
             }
-            Fact::ForgetEnded { edge, outcome: Forgetting::Done, asked_at } => {
-                if !running.contains(edge) && last_alive.get(edge) < Some(asked_at) {
-                    forgotten_at.entry(*edge).or_insert(place);
-                }
+            Fact::ForgetEnded { edge, outcome: Forgetting::Done, asked_at }
+                if !running.contains(edge) && last_alive.get(edge) < Some(asked_at) =>
+            {
+                forgotten_at.entry(*edge).or_insert(place);
             }
             // The backup lacks what was forgotten after it, so the center expects those edges again.
             Fact::Restored => forgotten_at.retain(|_, at| *at < run.backed_up_at),

@@ -85,8 +85,8 @@ fn calls_that_span_channels_pause_for_a_publish_and_its_ack() {
     assert_eq!(reply!(Forgotten, beside_a_publish(forget)).edges, 1);
     assert_eq!(
         bench.stored_rows(Table::Ledger),
-        3 + CHANNELS,
-        "each channel keeps only that an edge has left"
+        4 + CHANNELS,
+        "each channel keeps only that an edge has left, and one row notes the forget"
     );
 }
 

@@ -304,8 +304,11 @@ fn pods_that_a_stopping_relay_sends_away_are_still_waited_for_and_their_wave_is_
 #[test]
 fn a_share_of_one_pod_passes_although_no_pod_outlives_the_bake() {
     let mut bench = fleet_of(Presence::Ephemeral, 10);
+    // Pods are replaced before the publish too. Turnover that began with it would speak against the version.
+    bench.say_goodbye(0, [0]);
+    bench.join(0, "pod0-", 1, "");
     bench.publish(with_plan("2", plan("10%,100%"))).unwrap();
-    for oldest in 0..2400 {
+    for oldest in 1..2400 {
         if rollout(&mut bench).state != RolloutState::Running {
             break;
         }
