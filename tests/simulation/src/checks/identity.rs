@@ -25,7 +25,8 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
                 last_alive.insert(*edge, place);
                 forgotten_at.remove(edge);
             }
-            Fact::Crashed { edge } if running.remove(edge) => {
+            Fact::Crashed { edge } if running.contains(edge) => {
+                running.remove(edge);
                 last_alive.insert(*edge, place);
             }
             Fact::ForgetAsked { edge } if !forgotten_at.contains_key(edge) => {
@@ -34,7 +35,8 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
             Fact::Heard { edge, relay, news: News::Online { .. } } => {
                 _ = said_to_be_online.insert((*edge, *relay))
             }
-            Fact::Heard { edge, relay, news: News::Left } if said_to_be_online.remove(&(*edge, *relay)) => {
+            Fact::Heard { edge, relay, news: News::Left } if said_to_be_online.contains(&(*edge, *relay)) => {
+                said_to_be_online.remove(&(*edge, *relay));
                 forgotten_at.entry(*edge).and_modify(|at| *at = place);
             }
             Fact::ForgetEnded { edge, outcome: Forgetting::Done, asked_at }
