@@ -56,6 +56,9 @@ test("an edge that large versions outpace starts over twice, skips one, and then
     peer.send(largeUpdate(own, version));
   };
   const finishLate = async (request, version) => {
+    // Its reply to a probe shows that the edge has read the newer version before the download ends.
+    peer.send(update(version + 1, version + 1, { a: large(version + 1) }, []));
+    assert.equal((await peer.next()).type, "receiving");
     serve(request, large(version));
     await asks(peer, version, 1);
     peer.send(largeUpdate(version, version + 1));
