@@ -104,7 +104,7 @@ impl Active {
             Kind::Wait => &self.quotas.waits,
         };
         let (reply, response) = oneshot::channel();
-        let caller = Caller { reply, token: token_id.to_owned(), _call: quota.take(token_id, 1)?, kept };
+        let caller = Caller { reply, token: token_id.to_owned(), permit: quota.take(token_id, 1)?, kept };
 
         let started = Instant::now();
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));

@@ -54,7 +54,7 @@ pub(super) enum FromApi {
 pub(super) struct Caller {
     pub(super) reply: oneshot::Sender<Response>,
     pub(super) token: String,
-    pub(super) _call: Permit,
+    pub(super) permit: Permit,
     pub(super) kept: Kept,
 }
 
@@ -224,6 +224,8 @@ impl RunLoop {
                         if answer.is_ok() {
                             caller.kept.holds.iter().for_each(Hold::note_published);
                         }
+                        // The caller may ask again at once, and must not find its own permit still taken.
+                        drop(caller.permit);
                         let _ = caller.reply.send(answer);
                     }
                 }
