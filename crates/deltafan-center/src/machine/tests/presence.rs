@@ -262,9 +262,9 @@ fn a_retry_makes_the_chosen_edges_pending_and_tells_their_relay() {
     bench.leave(0, [2]);
     let edge = List(["e1", "e2", "e3"].map(|id| id.parse().unwrap()).into());
     let retried = reply!(Retried, bench.read(Read::Retry(RetryQuery { edge, ..RetryQuery::default() })));
-    assert_eq!((retried.retried, retried.unreachable, bench.counts()), (1, 1, [0, 2, 2, 0, 0, 4]));
     let told = Down::Retry { channel: channel(), shard: 0, slots: [1].into(), keep: v(1) };
-    assert!(bench.relays[0].heard.contains(&told));
+    assert_eq!(bench.relays[0].heard.last(), Some(&told));
+    assert_eq!((retried.retried, retried.unreachable, bench.counts()), (1, 1, [0, 2, 2, 0, 0, 4]));
 }
 
 #[test]
