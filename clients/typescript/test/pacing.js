@@ -7,24 +7,30 @@ export const LONG_MS = 1_000_000;
 
 /** Gives a function that lets time pass for long timers. Mocking all would break those of `fetch`. */
 export function longTimers(t) {
-  const { setTimeout: set, clearTimeout: clear } = globalThis;
   const timers = new Map();
   let nowMs = 0;
-  t.mock.method(globalThis, "setTimeout", (callback, delayMs, ...rest) => {
-    const timer = set(callback, delayMs, ...rest);
-    if (delayMs >= LONG_MS) timers.set(timer, { callback, dueMs: nowMs + delayMs });
-    return timer;
-  });
-  t.mock.method(globalThis, "clearTimeout", (timer) => {
-    timers.delete(timer);
-    clear(timer);
-  });
+  for (const kind of ["Timeout", "Interval"]) {
+    const set = globalThis[`set${kind}`];
+    const clear = globalThis[`clear${kind}`];
+    t.mock.method(globalThis, `set${kind}`, (callback, delayMs, ...rest) => {
+      const timer = set(callback, delayMs, ...rest);
+      const periodMs = kind === "Interval" ? delayMs : undefined;
+      const run = () => callback(...rest);
+      if (delayMs >= LONG_MS) timers.set(timer, { run, dueMs: nowMs + delayMs, periodMs });
+      return timer;
+    });
+    t.mock.method(globalThis, `clear${kind}`, (timer) => {
+      timers.delete(timer);
+      clear(timer);
+    });
+  }
   return async (durationMs) => {
     nowMs += durationMs;
-    for (const [timer, { callback, dueMs }] of timers) {
-      if (dueMs > nowMs) continue;
-      clearTimeout(timer);
-      callback();
+    for (const [timer, long] of timers) {
+      if (long.dueMs > nowMs) continue;
+      if (long.periodMs) long.dueMs += long.periodMs;
+      else clearTimeout(timer);
+      long.run();
     }
     await setImmediate();
   };

@@ -7,21 +7,21 @@ import { ack, atVersionOne, edgeOf, scriptedRelay, update } from "./scripted-rel
 const MESSAGE = JSON.stringify(update(0, 1, { a: "1" }));
 const inPieces = (text) => text.match(/.{1,20}/gs);
 
-// It mocks every timer, so it must run before `fetch` has any.
 test("heartbeatMs stretches a WebSocket's pings and patience", async (t) => {
-  t.mock.timers.enable({ apis: ["setTimeout", "setInterval"] });
-  const { peer, errors } = await atVersionOne(t, { heartbeatMs: 120_000 });
-  assert.match(peer.url, /heartbeat=120&/);
+  const pass = longTimers(t);
+  const { peer, errors } = await atVersionOne(t, { heartbeatMs: LONG_MS });
+  assert.match(peer.url, /heartbeat=1000&/);
   let pings = 0;
   peer.socket.on("message", (data) => (pings += Number(JSON.parse(data).type === "ping")));
   for (const version of [2, 3]) {
-    t.mock.timers.tick(119_000);
+    await pass(LONG_MS - 1000);
     peer.send(update(version - 1, version, { a: `${version}` }));
     assert.deepEqual(await peer.next(), ack(version));
   }
   assert.deepEqual({ pings, errors }, { pings: 1, errors: [] });
-  t.mock.timers.tick(145_000);
-  await once(peer.socket, "close");
+  const closed = once(peer.socket, "close");
+  await pass(LONG_MS + 25_000);
+  await closed;
   assert.deepEqual(errors, ["timeout"]);
 });
 
