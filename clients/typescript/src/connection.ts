@@ -209,6 +209,8 @@ export class Connection {
     if (message.type === "error") {
       this.#handleError(message.error, attached);
     } else if (message.type === "current" && attached) {
+      // An edge waits for probes, which an observer never gets.
+      if (this.#isObserver) attached.subscription.receiver.stopWithholding();
       attached.subscription.noteCurrent();
     } else if (message.type === "audit") {
       attached?.subscription.audit(message.id);

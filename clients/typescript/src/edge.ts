@@ -90,6 +90,8 @@ export class Edge {
       throw new TypeError("heartbeatMs must be above 0, and at most a day");
     }
     const labelList = joinLabels(labels);
+    // Tells relays that a new stream is this edge's own, and not that of another machine with its id.
+    const instance = String(1 + Math.floor(Math.random() * (2 ** 32 - 1)));
 
     this.#options = options;
     this.#dialer = new Dialer({
@@ -102,7 +104,7 @@ export class Edge {
       identity: (token: Token) => {
         const edge = id ?? token.edge;
         if (edge === undefined) return {};
-        return { edge, ...(labelList && { labels: labelList }), release: RELEASE };
+        return { edge, ...(labelList && { labels: labelList }), release: RELEASE, instance };
       },
       onConnect: (route) => void this.#notify(() => options.onConnect?.(route)),
       onToken: (token) => void this.#notify(() => options.onToken?.(token)),

@@ -10,6 +10,8 @@ import type { SignedPosition, WireUpdate } from "./wire.js";
 const FREE_START_OVERS = 2;
 /** An edge that has finished this many versions too late is on a link that cannot keep up. */
 const OUTPACED_AFTER = 2;
+/** The center may send one probe while a newer version is on its way to the relay. */
+const PROBES_WITHOUT_THE_NEWEST = 2;
 /** The most versions that are remembered, to recognize a rollback to one of them. */
 const HEARD_LIMIT = 64;
 /** What asking for the newest version costs, besides the reply's changes. */
@@ -25,6 +27,7 @@ export class Lag {
   /** Oldest first. */
   readonly #heard: SignedPosition[] = [];
   #finishedLate = 0;
+  #probes = 0;
   #startOvers = 0;
   #lastStartBytes = 0;
   #questionBudgetBytes = 0;
@@ -51,6 +54,7 @@ export class Lag {
     if (version <= this.newestVersion) return;
     if (this.#heard.length === HEARD_LIMIT) this.#heard.shift();
     this.#heard.push({ version, digest, sig });
+    this.#probes = 0;
   }
 
   /** Whether some version before `version` had this digest. */
@@ -60,6 +64,14 @@ export class Lag {
 
   noteFinishedLate(): void {
     this.#finishedLate++;
+  }
+
+  /**
+   * Notes a probe of the version that is withheld. Gives whether the newest will not come, as when
+   * a restore has lost it, or the edge has moved out of its rollout.
+   */
+  noteProbe(): boolean {
+    return ++this.#probes >= PROBES_WITHOUT_THE_NEWEST;
   }
 
   /** Questions may cost as much as the download does, so they at most double its time. */

@@ -113,6 +113,8 @@ export class Receiver {
     if (step() === "repeat-answer") this.#listener.repeatAnswer();
     if (this.#pending && isProbe) {
       this.upstream?.send({ type: "receiving" });
+    } else if (isProbe && this.#withheld?.version === update.version) {
+      if (this.#lag.noteProbe()) this.stopWithholding();
     } else if (step() === "take") {
       this.#receiveFitting(update, endpoint.maxUpdateBytes);
     } else if (step() === "subscribe-again") {
@@ -143,6 +145,13 @@ export class Receiver {
       this.#lag = new Lag();
       this.#give(held);
     }
+  }
+
+  /** Gives up waiting for a newer version, if one is withheld for that and nothing is being fetched. */
+  stopWithholding(): void {
+    if (!this.#withheld || this.#pending) return;
+    this.#lag = new Lag();
+    this.#give(this.#withheld);
   }
 
   /** Fetches what a pending update lacks from the present relay, unless that is under way. */

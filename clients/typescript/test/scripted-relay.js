@@ -55,6 +55,7 @@ export async function scriptedRelay(t, options = {}) {
     if (pathname === "/v1/time") return tellTime(response);
     const [resource = "token", hash] = pathname.split("/").slice(4);
     searchParams.delete("release");
+    searchParams.delete("instance");
     searchParams.delete("checks_expiry");
     const query = Object.fromEntries(searchParams);
     if (resource === "blobs") blobRequests.push(hash);

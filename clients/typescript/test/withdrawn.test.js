@@ -80,6 +80,22 @@ test("an edge that large versions outpace starts over twice, skips one, and then
   assert.deepEqual(await peer.next(), ack(6));
 });
 
+test("a version is withheld no longer once probes show that the newer one will not come", async (t) => {
+  const { relay, peer, seen } = await atVersionOne(t);
+  peer.send(largeUpdate(1, 2));
+  const request = await relay.next("blobs");
+  peer.send(largeUpdate(2, 3));
+  await asks(peer, 1);
+  serve(request, large(2));
+  await asks(peer, 2, 1);
+
+  const probe = update(2, 2, { a: large(2) }, []);
+  peer.send(probe);
+  assert.deepEqual([await peer.next(), seen], [ack(1), [1]]);
+  peer.send(probe);
+  assert.deepEqual([await peer.next(), await peer.next()], [ack(1), ack(2)]);
+});
+
 test("a version that waits for the handler is skipped while its fix is being fetched", async (t) => {
   const relay = await scriptedRelay(t);
   const seen = [];

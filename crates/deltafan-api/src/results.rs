@@ -76,6 +76,10 @@ pub struct MessageResults {
     /// Edges that were to run it and have left, as by a goodbye or by being forgotten. Their results went with them.
     #[serde(default)]
     pub left: u64,
+    /// True if the center cannot tell which of the edges that are gone had to run it, because the message is old or a
+    /// restore has lost its version. The counts are then only of the edges that it still has.
+    #[serde(default)]
+    pub partial: bool,
     /// One page, by id.
     pub edges: Vec<EdgeResult>,
     /// The `after` of the next page, if there is one.

@@ -193,6 +193,9 @@ pub struct Why {
     pub version: Version,
     /// How many lack it.
     pub lagging: u64,
+    /// Edges that were on its list and have left it. They are not in `lagging`.
+    #[serde(default)]
+    pub left: u64,
     /// Grouped by the relay that last had them, largest first.
     pub by_relay: Vec<LagGroup>,
     /// Grouped by each `key=value` label, largest first.

@@ -160,6 +160,7 @@ export interface DryRun {
 
 export interface MessageResults extends Record<MessageOutcome, number> {
   left: number;
+  partial: boolean;
   edges: { edge: string; outcome: MessageOutcome; output: string | null }[];
   next: string | null;
 }

@@ -45,15 +45,20 @@ impl Bench {
         self.send_from(self.values.len() as u32 - 1);
     }
 
-    /// Sends the difference to the newest version, in which a large value is only named.
     fn send_from(&mut self, from: u32) {
+        let step = self.replica.receive(self.update_from(from), &self.key.update_key());
+        self.follow(step);
+    }
+
+    /// The difference to the newest version, in which a large value is only named.
+    fn update_from(&self, from: u32) -> Update {
         let value = self.values.last().unwrap();
         let blob = deltafan_core::Blob::new(value.hash(), value.len()).filter(|blob| blob.bytes >= 64 << 10);
         let changes =
             vec![Change { key: "a".parse().unwrap(), value: Some(blob.map_or(value.clone(), Value::from)) }];
         let digest = Manifest::from_changes(changes.clone()).digest();
         let position = Position { version: (self.values.len() as u32).into(), digest };
-        let update = Update {
+        Update {
             channel: channel(),
             from: from.into(),
             version: position.version,
@@ -62,9 +67,7 @@ impl Bench {
             deleted: false,
             empty_sig: None,
             changes: changes.into(),
-        };
-        let step = self.replica.receive(update, &self.key.update_key());
-        self.follow(step);
+        }
     }
 
     fn finish_download(&mut self) {
@@ -148,4 +151,23 @@ fn an_edge_that_has_stopped_asking_still_does_not_apply_the_mistake_that_it_fini
     assert_eq!(bench.fetching(), Some(4));
     bench.finish_download();
     assert_eq!(bench.applied, [1, 100]);
+}
+
+#[test]
+fn a_version_is_withheld_no_longer_once_probes_show_that_the_newer_one_will_not_come() {
+    let mut bench = Bench::new();
+    bench.values.push(small("second"));
+    bench.values.push(large(3, 1 << 20));
+    bench.send_from(1);
+    // A restore loses version 3, so its blob is gone.
+    bench.values.pop();
+    bench.replica.stop_fetching();
+    let key = bench.key.update_key();
+    assert_eq!(bench.replica.receive(bench.update_from(1), &key), Step::AskForNewest);
+
+    assert_eq!(bench.replica.receive(bench.update_from(2), &key), Step::Repeat);
+    let Step::Apply(received) = bench.replica.receive(bench.update_from(2), &key) else {
+        panic!("the second probe should release the version");
+    };
+    assert_eq!(received.version.get(), 2);
 }

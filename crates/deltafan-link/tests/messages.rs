@@ -106,7 +106,7 @@ fn ups() -> Vec<(&'static str, Up)> {
     let results = serde_json::from_value(results).unwrap();
     let of_a_pod = ChannelReport {
         announced: vec![Announcement { presence: Presence::Ephemeral, ..everything.announced[0].clone() }],
-        accounted: vec![Accounted { version: 7.into(), results, slots: [4].into() }],
+        accounted: vec![Accounted { version: 7.into(), results, left_out: 0, slots: [4].into() }],
         goodbye: [4].into(),
         ..ChannelReport::new(channel())
     };
@@ -201,6 +201,7 @@ fn downs() -> Vec<(&'static str, Down)> {
         public: true,
         deleted: true,
         erased_below: 2.into(),
+        settings_at: None,
         safeguards: None,
     };
     let seal = Signature::from_bytes([0xbb; 64]);

@@ -73,6 +73,7 @@ pub(crate) fn identity(who: &Who) -> Option<Identity> {
         presence: Presence::Ephemeral,
         only_receives: true,
         checks_expiry: false,
+        instance: None,
         key: who.claims.update_key,
         token: who.claims.id.parse().ok()?,
         token_is_bound: who.claims.edge.is_some(),

@@ -34,7 +34,9 @@ async fn cancel_frees_a_stuck_agent_and_keeps_its_reason() {
     let reason = Some("--exec failed (exit status: 1): rock is in the way");
     send(&fleet, "rock", "1h").await;
     result_becomes(&fleet, 1, "failed", reason).await;
-    let held_up = fleet.cli(&["send", "jobs", "next", "--wait", "100", "--timeout", "3s"]).await;
+    let version = send(&fleet, "next", "1h").await;
+    fleet.status_becomes("jobs", json!({"version": version, "failed": 1})).await;
+    let held_up = fleet.cli(&["status", "jobs", "--wait", "100", "--timeout", "1s"]).await;
     held_up.exits(3).says("1 stuck on an earlier message");
     fleet.cli(&["cancel", "jobs", "1"]).await.ok();
     result_becomes(&fleet, 2, "ran", Some("did next")).await;

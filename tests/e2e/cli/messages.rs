@@ -28,6 +28,16 @@ async fn failing_command_makes_send_exit_3_with_its_output() {
 }
 
 #[tokio::test]
+async fn wait_for_a_command_that_keeps_being_tried_exits_3_at_its_timeout_with_its_output() {
+    let fleet = Fleet::start(1).await;
+    let _agent = fleet.agent(&[0], "cache-1", "purges", &["--exec", "echo the cache is locked; false"]);
+    fleet.cli(&["send", "purges", "/a"]).await.ok();
+    fleet.status_becomes("purges", json!({"failed": 1})).await;
+    let wait = fleet.cli(&["results", "purges", "1", "--wait", "100", "--timeout", "1s"]).await;
+    wait.exits(3).says("the cache is locked");
+}
+
+#[tokio::test]
 async fn channel_of_one_kind_refuses_the_writes_of_the_other() {
     let fleet = Fleet::start(0).await;
     fleet.put("state", "k", "v").await;

@@ -65,6 +65,7 @@ impl Relay {
                     presence: Default::default(),
                     only_receives: false,
                     checks_expiry: false,
+                    instance: None,
                     release: None,
                 },
                 SubscriberKind::Stream,

@@ -7,7 +7,7 @@ import { count } from "../format.js";
 import { href, hrefWith } from "../route.js";
 import { toText } from "../text/bytes.js";
 import { leftNote } from "../widgets/bar.js";
-import { badge, button, card, edgeLink, formValues, switcher } from "../widgets/basics.js";
+import { badge, button, card, edgeLink, formValues, muted, switcher } from "../widgets/basics.js";
 import { confirm } from "../widgets/confirm.js";
 import { PAGE_ROWS, pager, table } from "../widgets/table.js";
 import { channelHeader, wrongKindView } from "./channel-frame.js";
@@ -64,6 +64,7 @@ export async function messagesPage(context, info) {
   const mayAct = canWrite && !info.deleted;
   const aside = [
     leftNote(results),
+    results.partial && muted("Edges that are gone are not counted"),
     switcher("Outcome", "choices", choices),
     mayAct && button("Show the message", () => showBody(context, info, number)),
     mayAct &&

@@ -231,6 +231,10 @@ impl Center {
     pub fn poll(&mut self, now: Now) -> Option<Output> {
         self.context.now = now;
         let Context { listening, ledger, relays, .. } = &mut self.context;
+        if now.has_reached(relays.restore_deadline()) {
+            relays.end_wait_after_restore();
+            ledger.save_now(now);
+        }
         if listening.take_if(|it| ledger.is_loaded() && it.is_over(relays, now)).is_some() {
             self.tours.touch_all();
         }
@@ -260,6 +264,7 @@ impl Center {
             self.context.ledger.deadline(),
             self.calls.deadline(),
             end_of_listening,
+            self.context.relays.restore_deadline(),
         ];
         earliest(deadlines).unwrap_or_else(|| self.context.now.after(LONGEST_SLEEP))
     }

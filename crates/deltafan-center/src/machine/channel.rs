@@ -314,7 +314,7 @@ impl Channel {
         }
         self.audits.forget(&heard.removed);
         if let Some(book) = context.ledger.book(channel) {
-            context.totals.probes += probe(channel, book, &heard.lingering, &mut context.outbox);
+            context.totals.probes += probe(channel, book, &heard.to_probe, &mut context.outbox);
         }
         context.totals.acks += heard.acks;
         context.totals.nacks += heard.nacks;

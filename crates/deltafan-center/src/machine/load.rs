@@ -83,9 +83,8 @@ impl Loader {
     pub fn finish(self, now: Now) -> Result<(Center, LedgerLoader), LoadError> {
         let (mut context, mut channels, mut heads) = (self.context, Channels::default(), BTreeMap::new());
         context.now = now;
-        context.listening = Listening::after(context.restore, &context.relays, now);
-        if context.listening.is_some() {
-            context.relays.expect_unknown_ones();
+        if context.relays.expect_unknown_ones(context.restore.floor) {
+            context.listening = Some(Listening::begin(now));
         }
         for stored in self.logs.finish()? {
             let channel = Channel::new(stored, &context);

@@ -69,7 +69,9 @@ impl Redelivery {
         // An edge that a rollout holds back owes an answer only to the version before.
         let owed = |it: &Standing| if it.place_in(overdue).is_some() { overdue } else { oldest_owed };
         let is_silent = |it: &Standing| {
-            it.is_online() && !it.is_duplicate && it.state(record.target(owed(it))) == EdgeState::Pending
+            // A shared id reads as pending even once it has answered, and no probe would mend that.
+            let by_its_answers = Standing { is_duplicate: false, ..*it };
+            it.is_online() && by_its_answers.state(record.target(owed(it))) == EdgeState::Pending
         };
         if !self.is_busy()
             && self.next_pass_at.take_if(|at| *at <= now.instant).is_some()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use deltafan_api::RelayInfo;
-use deltafan_core::{Region, RelayName, Release, TokenId};
+use deltafan_core::{Region, RelayName, Release, TokenId, Version};
 use deltafan_link::{ChannelLimit, Hello, Report};
 use deltafan_server::quota::{Limit, Quota};
 use serde::{Deserialize, Serialize};
@@ -82,6 +82,9 @@ struct Relay {
     /// Whether it sent its edges away before its last link ended.
     #[serde(default)]
     has_drained: bool,
+    /// [`Relays::waited_after`] as this row was written.
+    #[serde(default)]
+    waited_after: Version,
     #[serde(skip)]
     link: Option<LinkId>,
     /// The count of versions published when its link went down.
@@ -110,8 +113,10 @@ pub(crate) struct Relays {
     unsaved: BTreeSet<RelayId>,
     last_id: u64,
     expected_until: Option<Instant>,
-    /// True after a restore, when relays may return that the store has never heard of.
-    may_lack_some: bool,
+    /// The floor of a restore, while relays may return that the store has never heard of.
+    waiting_after: Option<Version>,
+    /// The floor of the newest restore after which a center has waited for them to the end.
+    waited_after: Version,
     events: VecDeque<NewEvent>,
 }
 
@@ -206,6 +211,7 @@ impl Relays {
             parent: parent_name,
             release: hello.release.parse().ok(),
             has_drained: false,
+            waited_after: self.waited_after,
             link: Some(link),
             publishes_when_lost: 0,
             is_being_forgotten: false,
@@ -286,24 +292,36 @@ impl Relays {
     /// Whether relays from before the center's start may still be on their way back. Until they are,
     /// the online edges are not a fair sample of the fleet.
     pub(crate) fn are_returning(&self, now: Instant) -> bool {
-        (self.may_lack_some && self.expected_until > Some(now)) || self.are_known_ones_returning(now)
+        (self.waiting_after.is_some() && self.expected_until > Some(now))
+            || self.are_known_ones_returning(now)
     }
 
-    /// Makes [`Relays::are_returning`] true for the whole of the wait, whoever has returned.
-    pub(crate) fn expect_unknown_ones(&mut self) {
-        self.may_lack_some = true;
+    /// Makes [`Relays::are_returning`] true for the whole of the wait, whoever has returned, unless an earlier center
+    /// has waited that out since the restore with this floor. Returns whether it did.
+    pub(crate) fn expect_unknown_ones(&mut self, floor: Version) -> bool {
+        self.waiting_after = (floor > self.waited_after).then_some(floor);
+        self.waiting_after.is_some()
+    }
+
+    /// When [`Relays::end_wait_after_restore`] is due.
+    pub(crate) fn restore_deadline(&self) -> Option<Instant> {
+        self.waiting_after.and(self.expected_until)
+    }
+
+    /// Has the store learn that the wait is over, so that the next start need not repeat it.
+    pub(crate) fn end_wait_after_restore(&mut self) {
+        let Some(floor) = self.waiting_after.take() else { return };
+        self.waited_after = floor;
+        for (id, relay) in &mut self.relays {
+            relay.waited_after = floor;
+            self.unsaved.insert(*id);
+        }
     }
 
     /// Whether a relay that the store has as linked may still be on its way back.
     pub(crate) fn are_known_ones_returning(&self, now: Instant) -> bool {
         let is_missing = |(id, relay): (&RelayId, &Relay)| relay.expected && !self.has_announced_all(*id);
         self.expected_until > Some(now) && self.relays.iter().any(is_missing)
-    }
-
-    /// Whether some relay has been heard from since `moment`, and so has every one that is expected back.
-    pub(crate) fn have_returned_since(&self, moment: WallMs) -> bool {
-        let is_heard = |relay: &Relay| relay.last_contact > moment;
-        self.relays.values().any(is_heard) && self.relays.values().all(|it| is_heard(it) || !it.expected)
     }
 
     /// When the center stops waiting for its relays to return.
@@ -377,7 +395,9 @@ impl Relays {
     }
 
     pub(crate) fn load(&mut self, row: &Row) -> Result<(), BadRow> {
-        self.insert(RelayId(rows::key_number(&row.key)?), rows::decode(&row.value)?);
+        let relay: Relay = rows::decode(&row.value)?;
+        self.waited_after = self.waited_after.max(relay.waited_after);
+        self.insert(RelayId(rows::key_number(&row.key)?), relay);
         Ok(())
     }
 

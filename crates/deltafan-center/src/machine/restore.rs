@@ -21,7 +21,6 @@ const SHORTEST_LISTENING: Duration = Duration::from_secs(5);
 /// What the store says of its last restore. The default is that of a store which has had none.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct RestoreMark {
-    pub(crate) at: WallMs,
     /// Every new version and message gets a number above this.
     pub(crate) floor: Version,
 }
@@ -34,10 +33,8 @@ pub(crate) struct Listening {
 }
 
 impl Listening {
-    /// For a center that starts now, unless the relays have had their turn since the restore.
-    pub(crate) fn after(restore: RestoreMark, relays: &Relays, now: Now) -> Option<Self> {
-        let is_due = !restore.floor.is_zero() && !relays.have_returned_since(restore.at);
-        is_due.then(|| Self { at_least_until: now.after(SHORTEST_LISTENING) })
+    pub(crate) fn begin(now: Now) -> Self {
+        Self { at_least_until: now.after(SHORTEST_LISTENING) }
     }
 
     pub(crate) fn is_over(self, relays: &Relays, now: Now) -> bool {
@@ -75,8 +72,8 @@ impl RestoreMarker {
 
     /// The one row of [`Table::Restore`].
     pub(crate) fn into_row(self, now: SystemTime) -> Row {
-        let at = WallMs::default().after(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
-        let mark = RestoreMark { at, floor: unused_number(self.highest, at) };
+        let at = WallMs::from(deltafan_api::Timestamp(now));
+        let mark = RestoreMark { floor: unused_number(self.highest, at) };
         Row { scope: String::new(), key: Vec::new(), value: rows::encode(&mark) }
     }
 

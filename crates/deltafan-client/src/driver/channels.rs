@@ -126,6 +126,14 @@ impl Channels {
         channel.inspect(|it| it.mailbox.current(it.follower.position().version));
     }
 
+    /// See [`Follower::take_current_as_observer`].
+    pub(super) async fn take_current_as_observer(
+        &mut self,
+        channel: &ChannelName,
+    ) -> Result<Vec<FromEdge>, Fault> {
+        self.advance(channel, true, Follower::take_current_as_observer).await
+    }
+
     pub(super) fn note_forbidden(&mut self, channel: &ChannelName) {
         self.channels.get_mut(channel).into_iter().for_each(|channel| channel.is_forbidden = true);
     }

@@ -368,7 +368,13 @@ impl Driver {
                     replies => self.send(replies?)?,
                 }
             }
-            Incoming::Current(channel) => self.channels.note_current(&channel),
+            Incoming::Current(channel) => {
+                if self.config.edge.is_none() {
+                    let replies = self.channels.take_current_as_observer(&channel).await?;
+                    self.send(replies)?;
+                }
+                self.channels.note_current(&channel);
+            }
             Incoming::PollEnded(channel) => {
                 if let Some(from) = self.channels.follower(&channel).and_then(|follower| follower.next_poll())
                 {

@@ -149,6 +149,15 @@ impl Follower {
         self.follow(step, before)
     }
 
+    /// Takes a relay's word to an observer that it has nothing newer. An edge waits for probes, which observers never get.
+    pub fn take_current_as_observer(&mut self) -> Result<Outcome, Fault> {
+        let before = self.replica.last_given().cloned();
+        match self.replica.stop_withholding() {
+            Some(step) => self.follow(step, before),
+            None => Ok(Outcome::default()),
+        }
+    }
+
     /// The edge's own version, whether or not it was applied.
     pub(crate) fn version(&self) -> Version {
         self.replica.version()

@@ -25,6 +25,8 @@ pub(crate) struct Relays {
     http: Arc<HttpClients>,
     verifier: Option<Arc<Verifier>>,
     bases: Vec<String>,
+    /// Tells relays that a new stream is this client's own, and not that of another machine with its id.
+    instance: u32,
 }
 
 impl Relays {
@@ -41,6 +43,7 @@ impl Relays {
             http: HttpClients::new(&urls, || Self::http_settings(verifier.clone()), failed)?,
             verifier,
             bases: urls.iter().map(|url| url.as_str().trim_end_matches('/').to_owned()).collect(),
+            instance: fastrand::u32(1..),
         })
     }
 
@@ -64,6 +67,7 @@ impl Relays {
             base: self.bases[relay].clone(),
             token: token.clone(),
             identity: config.edge.clone().map(|edge| (edge, config.labels.clone())),
+            instance: self.instance,
             connect_timeout: config.connect_timeout,
             silence_timeout: config.silence_timeout,
             heartbeat: config.heartbeat,
@@ -92,6 +96,7 @@ pub(crate) struct Endpoint {
     pub(crate) base: String,
     pub(crate) token: Token,
     identity: Option<(EdgeId, Labels)>,
+    instance: u32,
     pub(crate) connect_timeout: Duration,
     pub(super) silence_timeout: Duration,
     pub(super) heartbeat: Option<Duration>,
@@ -186,6 +191,7 @@ impl Endpoint {
         let request = self.request(Method::GET, path).query(&[("packs", true), ("stale_first", true)]);
         let request = request.query(&[("checks_expiry", true)]);
         let request = request.query(&[("release", concat!("rust/", env!("CARGO_PKG_VERSION")))]);
+        let request = request.query(&[("instance", self.identity.as_ref().map(|_| self.instance))]);
         request.query(&[("heartbeat", self.heartbeat.map(|heartbeat| heartbeat.as_secs()))])
     }
 

@@ -9,6 +9,8 @@ use crate::{Digest, Position, Signature, Version};
 const MAX_HEARD: usize = 64;
 /// An edge that has finished this many versions too late is on a link that cannot keep up.
 const OUTPACED_AFTER: u8 = 2;
+/// The center may send one probe while a newer version is on its way to the relay. By the next, that has had its time.
+const PROBES_WITHOUT_THE_NEWEST: u8 = 2;
 
 /// It starts afresh whenever the edge has the newest version that it knows of.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +21,7 @@ pub(super) struct Lag {
     /// Oldest first.
     heard: VecDeque<(Position, Signature)>,
     finished_late: u8,
+    probes: u8,
 }
 
 impl Lag {
@@ -31,6 +34,7 @@ impl Lag {
             self.heard.pop_front();
         }
         self.heard.push_back((position, sig));
+        self.probes = 0;
     }
 
     pub(super) fn newest(&self) -> Option<(Position, Signature)> {
@@ -49,6 +53,13 @@ impl Lag {
     /// Notes that a version became whole only after a newer one was published.
     pub(super) fn note_finished_late(&mut self) {
         self.finished_late = self.finished_late.saturating_add(1);
+    }
+
+    /// Notes a probe of the version that is withheld. Returns whether the newest will not come, as when a restore has
+    /// lost it, or the edge has moved out of its rollout.
+    pub(super) fn note_probe(&mut self) -> bool {
+        self.probes = self.probes.saturating_add(1);
+        self.probes >= PROBES_WITHOUT_THE_NEWEST
     }
 
     /// Whether the edge must make do with what it can finish, or it would never apply anything.

@@ -209,6 +209,9 @@ impl Replica {
             if update.version <= known {
                 return Step::StillFetching { is_probe: update.from == update.version };
             }
+        } else if update.from == own && update.version == own && !fits {
+            let is_in_vain = self.is_withheld && self.lag.note_probe();
+            return is_in_vain.then(|| self.stop_withholding()).flatten().unwrap_or(Step::Repeat);
         } else if !fits {
             return if update.version <= own { Step::Repeat } else { Step::Resubscribe };
         }
@@ -247,6 +250,14 @@ impl Replica {
     /// Drops the update that waits for blobs. Send [`Self::subscription`] again.
     pub fn stop_fetching(&mut self) {
         self.unfinished = None;
+    }
+
+    /// Gives up waiting for a newer version, if one is withheld for that and nothing is being fetched.
+    pub fn stop_withholding(&mut self) -> Option<Step> {
+        let own = self.received.clone().filter(|_| self.is_withheld && self.unfinished.is_none())?;
+        self.is_withheld = false;
+        self.lag = Lag::default();
+        Some(Step::Apply(own))
     }
 
     /// Whether `update` goes back to content from before the version that is being fetched or withheld.

@@ -46,6 +46,10 @@ pub struct Transfer {
     pub candidate: Option<Candidate>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub public: bool,
+    /// When the channel's settings last changed, in Unix milliseconds. It tells a relay that the parent which it has
+    /// moved to is behind.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings_at: Option<u64>,
     /// `stable` is the empty version that deleted the channel.
     #[serde(default, skip_serializing_if = "is_default")]
     pub deleted: bool,

@@ -122,6 +122,9 @@ pub struct Unchecked {
 pub struct Accounted {
     pub version: Version,
     pub results: Results,
+    /// The number up to which spans are left out. A center that lacks those probes the edges, and is then told all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub left_out: u64,
     #[serde(with = "super::slots")]
     pub slots: Slots,
 }

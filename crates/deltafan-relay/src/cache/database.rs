@@ -94,6 +94,8 @@ struct Record {
     erased_below: Version,
     #[serde(default)]
     safeguards: Option<Bytes>,
+    #[serde(default)]
+    settings_at: Option<u64>,
 }
 
 /// The open cache file.
@@ -242,6 +244,7 @@ fn load_views(
         view.public = record.public;
         view.erased_below = record.erased_below;
         view.safeguards = record.safeguards;
+        view.settings_at = record.settings_at;
         views.push(Arc::new(view));
     }
     Ok(views)
@@ -278,6 +281,7 @@ fn write_channel(
         public: view.public,
         erased_below: view.erased_below,
         safeguards: view.safeguards.clone(),
+        settings_at: view.settings_at,
     };
     run("REPLACE INTO channels VALUES (?, ?)", params![name, encode(&record)?])
 }

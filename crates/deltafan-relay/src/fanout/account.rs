@@ -8,8 +8,14 @@ use deltafan_core::{
     results::{Results, Room},
 };
 
-/// A recovery raises the version by more than this. An edge that has merely fallen so far behind costs one longer report.
-const SMALLEST_JUMP: u64 = 1000;
+/// What one line of a report says of its edges.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Line {
+    pub(super) version: Version,
+    pub(super) results: Results,
+    /// See [`Accounted::left_out`](deltafan_link::Accounted::left_out).
+    pub(super) left_out: u64,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Account {
@@ -22,10 +28,6 @@ pub(super) struct Account {
 
 impl Account {
     pub(super) fn add(&mut self, version: Version, heard: &Results) {
-        // The center ignored what was reported under the versions that it had lost.
-        if version.get() >= self.version.get() + SMALLEST_JUMP {
-            self.reported = 0;
-        }
         // An output that is repeated may have been lost the first time.
         let first_output = heard.spans.iter().find(|span| span.output.is_some());
         self.reported = first_output.map_or(self.reported, |span| self.reported.min(span.last - 1));
@@ -34,14 +36,14 @@ impl Account {
     }
 
     /// What the next report must say, if anything.
-    pub(super) fn take_due(&mut self) -> Option<(Version, Results)> {
+    pub(super) fn take_due(&mut self) -> Option<Line> {
         std::mem::take(&mut self.is_due).then(|| {
             let reported = std::mem::replace(&mut self.reported, self.results.cursor);
-            (self.version, self.results.above(reported))
+            Line { version: self.version, results: self.results.above(reported), left_out: reported }
         })
     }
 
-    /// Follows an announcement, since the center may have no entry for the edge.
+    /// Follows an announcement or a probe, since the center may lack what it was told before.
     pub(super) fn repeat(&mut self) {
         (self.reported, self.is_due) = (0, true);
     }

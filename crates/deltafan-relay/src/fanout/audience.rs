@@ -1,7 +1,7 @@
 //! The channels that a shard's subscribers follow.
 
 use std::{
-    cell::OnceCell,
+    cell::RefCell,
     collections::{BTreeSet, HashMap, VecDeque},
     ops::{Index, IndexMut},
     sync::Arc,
@@ -47,10 +47,12 @@ pub(super) struct Audience {
     pub(super) channel: ChannelName,
     /// `None` until the relay has heard about the channel.
     pub(super) view: Option<Arc<ChannelView>>,
+    /// Replication has said that it has no view.
+    pub(super) is_not_held: bool,
     pub(super) members: Slab<SubscriberId>,
     pub(super) lookups: Lookups,
-    /// Of the view's version, if it has messages and a member needed to know while the center was away.
-    pub(super) expiries: OnceCell<Box<Expiries>>,
+    /// Of the view's version, once a member that does not check them is to be sent it.
+    pub(super) expiries: RefCell<Option<Box<Expiries>>>,
     /// The members that wait for the next view. Those that are held or still receiving come back
     /// by themselves, so a channel that changes fast does not visit them for each version.
     /// `None` stands for all, once members that have left would make the list grow without end.
@@ -71,6 +73,11 @@ pub(super) struct Audience {
 impl Audience {
     pub(super) fn is_published(&self) -> bool {
         self.view.as_ref().is_some_and(|view| view.stable.is_some())
+    }
+
+    /// Whether replication has yet to say if the relay holds the channel. Nothing true can be told of it until then.
+    pub(super) fn awaits_replication(&self) -> bool {
+        self.view.is_none() && !self.is_not_held
     }
 
     /// Whether the next observer to join has the name counted against its token.
@@ -108,6 +115,7 @@ impl Audience {
             self.expiries.take();
         }
         self.view = Some(view);
+        self.is_not_held = false;
         self.views_taken += 1;
         self.lookups.forget_foreign();
         let waiting = self.waiting.replace(Vec::new());
@@ -171,9 +179,10 @@ impl Audiences {
             let id = self.audiences.insert(Audience {
                 channel: channel.clone(),
                 view: None,
+                is_not_held: false,
                 members: Slab::with_capacity(1),
                 lookups: Lookups::default(),
-                expiries: OnceCell::new(),
+                expiries: RefCell::default(),
                 waiting: None,
                 views_taken: 1,
                 head_start: None,

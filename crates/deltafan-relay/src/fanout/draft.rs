@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use deltafan_core::{ChannelName, Position, Version, protocol::Answer, results::Results};
+use deltafan_core::{ChannelName, Position, Version, protocol::Answer};
 use deltafan_link::{
     Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Slots, Unaudited, Unchecked, Withdrawn,
 };
 
+use super::account::Line;
 use super::slot::{Note, Slot};
 
 type ByVersionAndText = BTreeMap<(Version, Option<Arc<str>>), Slots>;
@@ -16,7 +17,7 @@ pub(super) struct Draft {
     report: ChannelReport,
     withdrawn: BTreeMap<Version, Slots>,
     unchecked: BTreeMap<Position, Slots>,
-    accounted: BTreeMap<(Version, Results), Slots>,
+    accounted: BTreeMap<Line, Slots>,
     acked: ByVersionAndText,
     rejected: ByVersionAndText,
     audited: BTreeMap<(u64, Position), Slots>,
@@ -107,7 +108,7 @@ impl Draft {
                 self.rejected.entry((version, Some(reason.into()))).or_default()
             }
             Note::Answer(Answer::Results { version, results }) => {
-                self.accounted.entry((version, *results)).or_default()
+                self.accounted.entry(Line { version, results: *results, left_out: 0 }).or_default()
             }
             Note::Unchecked(position) => self.unchecked.entry(position).or_default(),
             Note::Audited(id, position) => self.audited.entry((id, position)).or_default(),
@@ -123,9 +124,10 @@ impl Draft {
         ChannelReport {
             withdrawn: lines(self.withdrawn, |keep, slots| Withdrawn { keep, slots }),
             unchecked: lines(self.unchecked, |position, slots| Unchecked { position, slots }),
-            accounted: lines(self.accounted, |(version, results), slots| Accounted {
+            accounted: lines(self.accounted, |Line { version, results, left_out }, slots| Accounted {
                 version,
                 results,
+                left_out,
                 slots,
             }),
             acked: lines(self.acked, |(version, result), slots| Acked {

@@ -229,7 +229,11 @@ impl Shard {
             roster[slot].open_polls += u32::from(is_new);
             roster.pulled(slot, now).takes_audits = *kind == SubscriberKind::AuditedPull;
         } else if let Some(older) = roster[slot].stream.replace(id).filter(|older| *older != id) {
-            roster.report_on(slot, now).note(Note::Superseded);
+            let older_instance = self.subscribers.get(older).and_then(|older| older.identity.instance);
+            let is_a_reconnect = identity.instance.is_some() && identity.instance == older_instance;
+            if !is_a_reconnect {
+                roster.report_on(slot, now).note(Note::Superseded);
+            }
             self.unsubscribe(older, channel, now);
             self.notify(older, Notice::error(channel, EdgeError::Superseded));
         }

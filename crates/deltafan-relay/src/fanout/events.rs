@@ -38,9 +38,16 @@ impl Shard {
             }
             ShardEvent::Keys(keys) => self.context.keys = keys,
             ShardEvent::View(view) => self.handle_view(view, now),
+            ShardEvent::NotHeld(channel) => {
+                if let Some(id) = self.context.audiences.find(&channel) {
+                    self.context.audiences[id].is_not_held = true;
+                    self.wake_audience(id);
+                }
+            }
             ShardEvent::LookedUp(lookup, result) => self.handle_lookup(&lookup, &result),
             ShardEvent::Probe(channel, slots) => {
-                self.prompt(&channel, slots, now, |slot| slot.probe_due = true)
+                self.repeat_results(&channel, &slots, now);
+                self.prompt(&channel, slots, now, |slot| slot.probe_due = true);
             }
             ShardEvent::Repair(channel, slots) => {
                 self.prompt(&channel, slots, now, |slot| slot.repair_due = true)
@@ -115,6 +122,15 @@ impl Shard {
             if let Some(Holding::Unplaced(resume)) = own.map(|own| &mut own.holding) {
                 visit(resume, view);
                 super::wake(&mut self.subscribers, &mut self.ready, *member);
+            }
+        }
+    }
+
+    fn repeat_results(&mut self, channel: &ChannelName, slots: &Slots, now: Instant) {
+        let roster = &mut self.context.roster;
+        for id in roster.in_slots(channel, slots) {
+            if roster[id].account.is_some() {
+                roster.report_on(id, now).account.iter_mut().for_each(|account| account.repeat());
             }
         }
     }

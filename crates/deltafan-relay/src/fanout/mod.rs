@@ -25,6 +25,7 @@ mod unpublished;
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    num::NonZeroU32,
     time::{Duration, Instant},
 };
 
@@ -72,6 +73,8 @@ pub struct Identity {
     /// It begins no message whose time is up, so it may be sent a version that still holds one.
     pub checks_expiry: bool,
     pub release: Option<Release>,
+    /// The same on all streams of one running client, which tells its reconnects from another machine with its id.
+    pub instance: Option<NonZeroU32>,
     /// The key with which it checks signatures.
     pub key: UpdateKey,
     /// The token that its use of the relay is counted against.

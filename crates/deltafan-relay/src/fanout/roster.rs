@@ -353,6 +353,7 @@ mod tests {
             presence: Default::default(),
             only_receives: false,
             checks_expiry: false,
+            instance: None,
             release: None,
             key: deltafan_core::SigningKey::from_seed(&[1; 32]).update_key(),
             token: "t".parse().unwrap(),

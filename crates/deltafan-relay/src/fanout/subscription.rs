@@ -83,10 +83,13 @@ impl Subscription {
 
     /// The next thing to send, which counts as sent.
     pub(super) fn next(&mut self, who: &Identity, context: &mut Context, now: Instant) -> Option<Delivery> {
-        if matches!(self.holding, Holding::Unplaced(_))
-            && let Some(error) = self.place(who, context, now)
-        {
-            return Some(error);
+        if matches!(self.holding, Holding::Unplaced(_)) {
+            if context.audiences[self.audience].awaits_replication() {
+                return None;
+            }
+            if let Some(error) = self.place(who, context, now) {
+                return Some(error);
+            }
         }
         self.next_update(who, context, now).map(Delivery::Update).or_else(|| self.next_notice(who, context))
     }

@@ -25,6 +25,8 @@ pub(super) struct Query<'a> {
     #[serde(borrow)]
     release: Cow<'a, str>,
     #[serde(borrow)]
+    instance: Cow<'a, str>,
+    #[serde(borrow)]
     pub(super) since: Cow<'a, str>,
     #[serde(borrow)]
     digest: Cow<'a, str>,
@@ -107,6 +109,7 @@ impl<'a> Query<'a> {
             only_receives: false,
             checks_expiry: switch("checks_expiry", self.checks_expiry.as_deref())?,
             release: optional("release", &self.release)?.map(|release| shared.share(release)),
+            instance: optional("instance", &self.instance)?,
             key: claims.update_key,
             token,
             token_is_bound: claims.edge.is_some(),

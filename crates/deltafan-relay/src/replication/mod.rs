@@ -302,8 +302,12 @@ impl Replication {
         let followed = self.channels.entry(channel.clone()).or_default();
         followed.interested_shards =
             followed.interested_shards.saturating_add_signed(if wanted { 1 } else { -1 });
-        if let Some(view) = self.view(channel).cloned().filter(|_| wanted) {
-            self.tell(Some(shard), ShardEvent::View(view));
+        if wanted {
+            let reply = match self.view(channel) {
+                Some(view) => ShardEvent::View(Arc::clone(view)),
+                None => ShardEvent::NotHeld(channel.clone()),
+            };
+            self.tell(Some(shard), reply);
         }
         self.review_use(channel, now);
     }

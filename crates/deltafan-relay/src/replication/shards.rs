@@ -24,6 +24,8 @@ pub enum ShardEvent {
     Keys(Arc<[UpdateKey]>),
     /// A channel's new record.
     View(Arc<ChannelView>),
+    /// The relay has no record yet of a channel that the shard has asked for.
+    NotHeld(ChannelName),
     /// The center's reply to a lookup.
     LookedUp(Arc<Lookup>, LookupResult),
     /// Make these edges answer again.

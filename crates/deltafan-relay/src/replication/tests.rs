@@ -158,3 +158,12 @@ fn a_bad_delta_is_replaced_by_a_snapshot_at_once_and_a_bad_snapshot_after_a_paus
     replication.handle_timeout(replication.next_deadline().unwrap());
     assert_eq!(follows(&mut replication, now), [true]);
 }
+
+#[test]
+fn a_parent_with_older_settings_does_not_reopen_a_channel() {
+    let closed = after(&view(1), Transfer { settings_at: Some(20), ..transfer(1, 1) }).unwrap();
+    for (settings_at, is_public) in [(Some(10), false), (Some(20), true), (Some(30), true), (None, true)] {
+        let opening = Transfer { public: true, settings_at, ..transfer(1, 1) };
+        assert_eq!(after(&closed, opening).unwrap().public, is_public, "{settings_at:?}");
+    }
+}

@@ -164,6 +164,8 @@ pub struct ChannelView {
     pub public: bool,
     /// Versions below this were erased, or belong to a channel that was deleted.
     pub erased_below: Version,
+    /// See [`Transfer::settings_at`].
+    pub settings_at: Option<u64>,
     /// See [`Transfer::safeguards`].
     pub safeguards: Option<Bytes>,
     /// Newest first, each with the bytes that it alone keeps alive.
@@ -180,6 +182,7 @@ impl ChannelView {
             admission: None,
             public: false,
             erased_below: Version::ZERO,
+            settings_at: None,
             safeguards: None,
             history: Vec::new(),
         }
@@ -252,9 +255,18 @@ impl ChannelView {
         limits: HistoryLimits,
     ) -> Result<Self, Untaken> {
         let mut next = Self::empty(self.channel.clone());
-        next.public = transfer.public;
         next.erased_below = transfer.erased_below;
-        next.safeguards = transfer.safeguards.clone().filter(|signed| signed.len() <= MAX_SAFEGUARDS_BYTES);
+        // A change of settings makes no version, so a parent may have the same version and older settings.
+        let would_reopen = transfer.public && !self.public;
+        if would_reopen && transfer.settings_at.is_some() && transfer.settings_at < self.settings_at {
+            next.settings_at = self.settings_at;
+            next.safeguards.clone_from(&self.safeguards);
+        } else {
+            next.public = transfer.public;
+            next.settings_at = transfer.settings_at;
+            next.safeguards =
+                transfer.safeguards.clone().filter(|signed| signed.len() <= MAX_SAFEGUARDS_BYTES);
+        }
         if let Some(signed) = &transfer.stable {
             let base = self.find(transfer.from);
             if base.is_none() && !transfer.from.is_zero() {

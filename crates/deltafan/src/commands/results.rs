@@ -80,6 +80,7 @@ async fn gather(publisher: &Publisher, args: &ResultsArgs) -> Result<MessageResu
     let ResultsArgs { channel, number, outcome, selection, .. } = args;
     let mut counts = MessageCounts::default();
     let mut left = 0;
+    let mut partial = false;
     let (edges, next) = paging::gather(args.limit, async |after, limit| {
         let query = ResultsQuery {
             outcome: *outcome,
@@ -91,19 +92,23 @@ async fn gather(publisher: &Publisher, args: &ResultsArgs) -> Result<MessageResu
         let page = publisher.results(channel, *number, &query).await?;
         counts = page.counts;
         left = page.left;
+        partial = page.partial;
         Ok((page.edges, page.next))
     })
     .await?;
-    Ok(MessageResults { channel: channel.clone(), number: *number, counts, left, edges, next })
+    Ok(MessageResults { channel: channel.clone(), number: *number, counts, left, partial, edges, next })
 }
 
 fn describe(Outcome { results, .. }: &Outcome) -> String {
-    let MessageResults { channel, number, counts, left, edges, .. } = results;
-    let headline = format!(
+    let MessageResults { channel, number, counts, left, partial, edges, .. } = results;
+    let mut headline = format!(
         "{channel} message {number}: {}{}",
         reasons::outcomes(counts),
         reasons::those_that_left(*left)
     );
+    if *partial {
+        headline += "; the center no longer knows which of the edges that are gone had to run it";
+    }
     if edges.is_empty() {
         return headline;
     }

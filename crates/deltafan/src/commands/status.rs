@@ -109,7 +109,9 @@ fn describe_why(why: &Why) -> String {
         });
         (!groups.is_empty()).then(|| table(["EDGES", "STATE", "EXAMPLES", kind], rows))
     };
-    let headline = format!("{} version {}: {} lagging", why.channel, why.version, count(why.lagging, "edge"));
+    let lagging = count(why.lagging, "edge");
+    let left = reasons::those_that_left(why.left);
+    let headline = format!("{} version {}: {lagging} lagging{left}", why.channel, why.version);
     let sections =
         [section("REASON", &why.by_reason), section("RELAY", &why.by_relay), section("LABEL", &why.by_label)];
     [headline].into_iter().chain(sections.into_iter().flatten()).collect::<Vec<_>>().join("\n\n")

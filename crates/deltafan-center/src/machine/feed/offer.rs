@@ -31,6 +31,7 @@ pub(crate) struct Offer {
     public: bool,
     deleted: bool,
     erased_below: Version,
+    settings_at: Option<u64>,
     safeguards: Option<Bytes>,
     /// The stable content is that of the version before the last, as after a rollback.
     is_a_return: bool,
@@ -99,6 +100,8 @@ impl Offer {
             public: record.public,
             deleted: record.is_deleted(),
             erased_below: record.fresh_start(),
+            // Most channels have never had a setting, and their transfers need not grow.
+            settings_at: Some(record.settings_changed_at.0).filter(|at| *at > 0 || record.public),
             safeguards: Safeguards::sign(channel, record, signer),
             is_a_return: record.live_rollout().is_none()
                 && log
@@ -205,6 +208,7 @@ impl Offer {
             public: self.public,
             deleted: self.deleted,
             erased_below: self.erased_below,
+            settings_at: self.settings_at,
             safeguards: self.safeguards.clone(),
         }
     }

@@ -48,8 +48,8 @@ pub(crate) trait MessageLog {
     fn newest(&self) -> u64;
     /// The newest message's number in `version`, if that is known.
     fn last_in(&self, version: Version) -> Option<u64>;
-    /// The version that sent a message, if that is known.
-    fn version_of(&self, number: u64) -> Option<Version>;
+    /// The first version whose newest message is this one or a later one. The number may be one that was skipped.
+    fn first_reaching(&self, number: u64) -> Option<Version>;
     /// An ack of `version` does not show that an edge ran the messages up to this number. They are from before a
     /// recovery, and the edge may have passed over them in a lost version that had cancelled them.
     fn doubted_in(&self, version: Version) -> u64;

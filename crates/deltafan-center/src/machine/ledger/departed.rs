@@ -177,7 +177,7 @@ fn turning_points(entry: Entry, terms: &Terms) -> BTreeSet<Version> {
     if let Some(past) = &entry.details.past {
         let version_of = |number: u64| match past.numbers() {
             Numbers::Versions => Version::new(number),
-            Numbers::Messages => terms.log.messages()?.version_of(number),
+            Numbers::Messages => terms.log.messages()?.first_reaching(number),
         };
         for span in past.telling_spans() {
             starts.extend(version_of(span.first));
@@ -187,7 +187,7 @@ fn turning_points(entry: Entry, terms: &Terms) -> BTreeSet<Version> {
         starts.extend(version_of(past.joined() + 1));
     }
     if let Some(messages) = terms.log.messages() {
-        starts.extend(messages.version_of(standing.cursor.number + 1));
+        starts.extend(messages.first_reaching(standing.cursor.number + 1));
     }
     starts.extend(ends.into_iter().filter_map(|end| end.checked_add(1)));
     starts.retain(|start| (since..=terms.head.version).contains(start));

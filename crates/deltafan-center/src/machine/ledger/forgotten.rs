@@ -58,13 +58,21 @@ impl Forgotten {
         self.notes_on(edge, channel).any(|(_, note)| now < note.ends_at)
     }
 
-    /// Takes word that the edge is online, from a report that carried `mark`.
-    pub(super) fn note_online(&mut self, edge: &EdgeId, channel: &ChannelName, mark: u64, now: Instant) {
+    /// Takes word that the edge is online, from a report that carried `mark`. Returns whether that has ended a note.
+    pub(super) fn note_online(
+        &mut self,
+        edge: &EdgeId,
+        channel: &ChannelName,
+        mark: u64,
+        now: Instant,
+    ) -> bool {
+        let notes_before = self.notes.len();
         for (whom, note) in self.notes_on(edge, channel).collect::<Vec<_>>() {
             let is_late = mark < note.mark;
             let shortened = Note { ends_at: note.ends_at.min(now + TIME_TO_LEAVE), ..note };
             self.set(whom, is_late.then_some(shortened));
         }
+        self.notes.len() < notes_before
     }
 
     /// Keeps the note only until `ends_at`, by when an edge that is online will have left if it is going to.

@@ -43,8 +43,8 @@ pub(crate) struct Trust<'a> {
 pub(crate) struct Heard {
     /// The entries that are gone, since their edges have left.
     pub(crate) removed: Vec<EntryId>,
-    /// The entries that said goodbye, and are online elsewhere. An answer from there shows a later process.
-    pub(crate) lingering: Vec<EntryId>,
+    /// The entries that must answer again.
+    pub(crate) to_probe: Vec<EntryId>,
     /// Whether an edge may have become pending for an old version.
     pub(crate) may_be_pending: bool,
     /// Each audit's id, a position, and the entries that reported holding it. Those that cannot be asked have none.
@@ -76,7 +76,6 @@ pub(super) fn enter_report(
     indexes: &mut Indexes,
     terms: &Terms,
 ) -> Heard {
-    report.accounted.retain(|accounted| (trust.is_published)(accounted.version));
     report.acked.retain(|acked| (trust.is_published)(acked.version));
     report.rejected.retain(|rejected| (trust.is_published)(rejected.version));
     terms.log.erased().apply_to_report(&mut report);
@@ -85,7 +84,7 @@ pub(super) fn enter_report(
     let heard = Heard { may_be_pending, ..Heard::default() };
     let mut reading =
         Reading { book, indexes, terms, source, passing: BTreeMap::new(), leaving: Vec::new(), heard };
-    reading.take_announcements(&mut report);
+    reading.take_announcements(&mut report, trust);
     reading.take_answers(&mut report, trust);
     reading.take_notes(&report);
     reading.take_departures(&report);
@@ -93,13 +92,13 @@ pub(super) fn enter_report(
 }
 
 impl Reading<'_> {
-    fn take_announcements(&mut self, report: &mut ChannelReport) {
+    fn take_announcements(&mut self, report: &mut ChannelReport, trust: &Trust) {
         if report.announced.is_empty() {
             return;
         }
         let shard = self.source.shard;
         let now = self.terms.now.instant;
-        let answering = answering_slots(report);
+        let answering = answering_slots(report, trust);
         let past = self.terms.log.messages().and_then(|log| Past::joining_at(log.newest()));
         for announcement in std::mem::take(&mut report.announced) {
             let Announcement { slot, online, .. } = announcement;
@@ -114,13 +113,10 @@ impl Reading<'_> {
             if slot >= MAX_SLOTS_PER_SHARD || is_late || !(online || is_news) {
                 continue;
             }
-            if online {
-                self.indexes.forgotten.note_online(
-                    &announcement.edge,
-                    &report.channel,
-                    self.source.mark,
-                    now,
-                );
+            let mark = self.source.mark;
+            if online && self.indexes.forgotten.note_online(&announcement.edge, &report.channel, mark, now) {
+                // It is as good as new: after a crash, the note in the store would take it off its lists.
+                self.indexes.with_new_entries.insert(report.channel.clone());
             }
             match self.book.enter(shard, announcement, &past, self.indexes, self.terms) {
                 Ok(id) if online => {
@@ -148,8 +144,11 @@ impl Reading<'_> {
         if let Some(messages) = log.messages() {
             let mut giving_results = Slots::new();
             for line in std::mem::take(&mut report.accounted) {
+                // Even if the line is dropped, these edges' acks must not be read as "all ran".
                 giving_results |= &line.slots;
-                self.take_results(line, messages);
+                if (trust.is_published)(line.version) {
+                    self.take_results(line, messages);
+                }
             }
             // A cursor is never taken back, so a version that may be another history's must not move it.
             for acked in report.acked.iter().filter(|_| !trust.is_diverged) {
@@ -183,7 +182,13 @@ impl Reading<'_> {
         let has_cursor = log.last_in(line.version).is_some_and(|last| last >= results.cursor);
         let version = if has_cursor { line.version } else { self.terms.head.version };
         let cursor = Cursor { number: results.cursor, version };
-        let ids = self.entries_in(&line.slots);
+        let mut ids = self.entries_in(&line.slots);
+        // The center takes no results while a relay holds another history, so it may lack those that are left out.
+        let left_out = line.left_out.min(cursor.number);
+        let entries = self.book.entries();
+        let lacks_some =
+            |id: &mut EntryId| entries.get(*id).is_some_and(|it| it.standing.cursor.number < left_out);
+        self.heard.to_probe.extend(ids.extract_if(.., lacks_some));
         answers::account(self.book.entries_mut(), &ids, cursor, |_| results.spans.clone(), self.terms.now);
     }
 
@@ -221,7 +226,8 @@ impl Reading<'_> {
             self.release(slot, if is_sent_away { Contact::Lost } else { Contact::Offline });
         }
         let is_online = |id: &EntryId| self.book.entries().get(*id).is_some_and(|it| it.standing.is_online());
-        self.heard.lingering = said_goodbye.into_iter().filter(is_online).collect();
+        // An answer from another relay shows that the goodbye was that of an earlier process.
+        self.heard.to_probe.extend(said_goodbye.into_iter().filter(is_online));
         self.heard.removed = self.book.remove_leavers(&self.leaving, self.indexes, self.terms);
     }
 
@@ -267,10 +273,11 @@ fn infer_spans(log: &dyn MessageLog, version: Version, cursors: Range<u64>, resu
 }
 
 /// The slots that have said something that counts. Only an edge that is not online needs this to be entered.
-fn answering_slots(report: &ChannelReport) -> Slots {
+fn answering_slots(report: &ChannelReport, trust: &Trust) -> Slots {
     let mut answering = Slots::new();
     if report.announced.iter().any(|announcement| !announcement.online) {
-        report.accounted.iter().for_each(|line| answering |= &line.slots);
+        let accounted = report.accounted.iter().filter(|line| (trust.is_published)(line.version));
+        accounted.for_each(|line| answering |= &line.slots);
         report.acked.iter().for_each(|line| answering |= &line.slots);
         report.rejected.iter().for_each(|line| answering |= &line.slots);
         report.audited.iter().for_each(|line| answering |= &line.slots);

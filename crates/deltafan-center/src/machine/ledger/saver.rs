@@ -5,7 +5,7 @@
 //! Responses that show an edge which the store does not have yet wait for that round too.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use deltafan_api::{ErrorCode, Refusal};
 use deltafan_core::ChannelName;
@@ -19,9 +19,12 @@ use crate::machine::outbox::Outbox;
 use crate::machine::relays::{RelayId, Relays};
 use crate::machine::request::{Reply, RequestId, Response};
 use crate::machine::settings::Settings;
-use crate::machine::time::Now;
+use crate::machine::time::{Now, earliest};
 use crate::machine::work::Work;
 use crate::store::{Batch, Table};
+
+/// A store that takes this long over one batch counts as failing, so that no response waits for it without end.
+const LONGEST_WRITE: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 struct Round {
@@ -53,7 +56,11 @@ pub(super) struct Saver {
     /// When the next round starts, or the present one tries again.
     due_at: Option<Instant>,
     round: Option<Round>,
+    /// A batch has failed, and the next waits for `due_at`.
     is_resting: bool,
+    /// When the batch in flight will have taken too long.
+    stalls_at: Option<Instant>,
+    has_stalled: bool,
     is_to_clear_traces: bool,
     /// The responses that go out at the end of the next round.
     held: Held,
@@ -85,7 +92,7 @@ impl Saver {
 
     /// Keeps a response until all that the ledger has now is durable.
     pub(super) fn hold(&mut self, id: RequestId, response: Response, now: Now) {
-        if self.is_resting {
+        if self.is_store_failing() {
             self.released.insert(id, without_the_store(response));
         } else {
             self.held.insert(id, response);
@@ -106,7 +113,7 @@ impl Saver {
             Some(channel) => channels.contains(channel),
             None => !channels.is_empty(),
         };
-        if self.is_resting {
+        if self.is_store_failing() {
             return Some(response);
         }
         if is_among(&books.indexes.with_new_entries) {
@@ -136,7 +143,7 @@ impl Saver {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.due_at.filter(|_| self.round.is_none() || self.is_resting)
+        earliest([self.next_try_at(), self.stalls_at])
     }
 
     /// The next batch to encode and commit, if one is due.
@@ -148,7 +155,11 @@ impl Saver {
         settings: &Settings,
         now: Now,
     ) -> Option<Work<Batch>> {
-        if now.has_reached(self.deadline()) {
+        if self.stalls_at.take_if(|at| *at <= now.instant).is_some() {
+            self.has_stalled = true;
+            self.release_without_the_store();
+        }
+        if now.has_reached(self.next_try_at()) {
             if self.round.is_none() {
                 let ((unsaved, reports), channels) = (relays.take_unsaved(), books.take_unsaved());
                 let (changed_relays, forgotten_relays) =
@@ -204,6 +215,7 @@ impl Saver {
             |(name, _, _): &(ChannelName, _, _)| books.get(name).map(|book| book.entries().clone());
         let snapshots: Vec<_> = pages.iter().map(snapshot).collect();
         round.writing = Some(pages.clone());
+        self.stalls_at = Some(now.after(LONGEST_WRITE));
         Some(Work::new(move || {
             let mut with_departed_written = None;
             for ((channel, number, unsaved), entries) in pages.into_iter().zip(snapshots) {
@@ -231,6 +243,8 @@ impl Saver {
         else {
             return;
         };
+        self.stalls_at = None;
+        self.has_stalled = false;
         if is_durable {
             if round.channels.is_empty() {
                 self.end_round(outbox);
@@ -242,12 +256,25 @@ impl Saver {
             round.channels.insert(channel);
         }
         round.next_page = 0;
-        for (id, response) in
-            std::mem::take(&mut round.held).into_iter().chain(std::mem::take(&mut self.held))
-        {
-            self.released.insert(id, without_the_store(response));
+        self.release_without_the_store();
+        self.due_at = Some(now.after(settings.ledger_delay));
+        self.is_resting = true;
+    }
+
+    fn is_store_failing(&self) -> bool {
+        self.is_resting || self.has_stalled
+    }
+
+    fn next_try_at(&self) -> Option<Instant> {
+        self.due_at.filter(|_| self.round.is_none() || self.is_resting)
+    }
+
+    fn release_without_the_store(&mut self) {
+        let mut held = std::mem::take(&mut self.held);
+        if let Some(round) = &mut self.round {
+            held.append(&mut round.held);
         }
-        (self.due_at, self.is_resting) = (Some(now.after(settings.ledger_delay)), true);
+        self.released.extend(held.into_iter().map(|(id, response)| (id, without_the_store(response))));
     }
 
     fn end_round(&mut self, outbox: &mut Outbox) {

@@ -218,6 +218,18 @@ impl Snapshot {
         left
     }
 
+    /// The part of the counts that is of edges which no longer have entries.
+    pub(crate) fn departed_counts(&self, target: Target) -> Counts {
+        let mut counts = Counts::default();
+        self.departed(target).for_each(|alike| alike.add_to(&mut counts));
+        counts
+    }
+
+    /// Whether some selected edges may have been on a list and have no entry now.
+    pub(crate) fn may_lack_departed(&self) -> bool {
+        self.entries.departed().is_some() && !self.selection.names_edges()
+    }
+
     /// Whether [`Snapshot::absent`] may find any.
     pub(crate) fn may_have_absent(&self, counts: &Counts) -> bool {
         let has_lost = counts.pending > 0 && self.entries.has_any(|it| it.contact == Contact::Lost);

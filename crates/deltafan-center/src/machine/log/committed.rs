@@ -175,6 +175,11 @@ impl Committed {
         self.numbering.iter_mut().for_each(|it| it.set_live(expiries.oldest_first().filter(is_live)));
     }
 
+    /// The version that sent a message, if that is known.
+    fn version_of(&self, number: u64) -> Option<Version> {
+        self.numbering.as_ref()?.version_of(number)
+    }
+
     fn numbered(&self, version: Version) -> Option<Numbered> {
         self.numbering.as_ref()?.of(version)
     }
@@ -297,7 +302,7 @@ impl MessageLog for Committed {
         self.numbering.as_ref().map(|it| it.gone_from(version, number)).unwrap_or_default()
     }
 
-    fn version_of(&self, number: u64) -> Option<Version> {
-        self.numbering.as_ref()?.version_of(number)
+    fn first_reaching(&self, number: u64) -> Option<Version> {
+        self.numbering.as_ref()?.first_reaching(number)
     }
 }

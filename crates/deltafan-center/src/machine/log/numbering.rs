@@ -102,6 +102,13 @@ impl Numbering {
         (found.is_send && (found.first()..=found.last).contains(&number)).then_some(found.version)
     }
 
+    /// The first known version whose newest message is `number` or a later one.
+    pub(super) fn first_reaching(&self, number: u64) -> Option<Version> {
+        let after_a_skip =
+            || self.runs.iter().find(|run| run.first.last >= number).map(|run| run.first.version);
+        self.version_of(number).or_else(after_a_skip)
+    }
+
     /// The first of these messages that the newest version does not have.
     pub(super) fn first_gone(&self, first: u64, last: u64) -> Option<u64> {
         self.live.gaps(&(first..last + 1)).next().map(|gap| gap.start)

@@ -32,6 +32,10 @@ pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -
     proposal.version = unused_number(highest, tip.now);
 
     let record = &mut proposal.record;
+    // The lock that may follow would outrank these, and an unlock would then go back to the backup's settings.
+    if let Some(returned) = tip.returned {
+        returned.apply_to(record);
+    }
     record.diverged = None;
     record.doubt_bookmarks();
     record.floor = proposal.version;
@@ -73,11 +77,14 @@ impl Edit {
     }
 }
 
-/// Gives a locked channel the settings that it had before.
+/// Gives a locked channel the settings that it had before, unless a relay has just given back newer ones.
 pub(crate) fn unlock(tip: &Tip) -> Result<Drafting, Refusal> {
     let mut record = tip.state.record.clone();
     if record.lock.is_none() {
         return Err(Refusal::new(ErrorCode::Conflict, format!("{} is not locked", tip.channel)));
+    }
+    if let Some(returned) = tip.returned {
+        returned.apply_to(&mut record);
     }
     record.unlock();
     let unchanged = describe(tip.channel.clone(), record.position, false);

@@ -6,6 +6,7 @@ use crate::machine::ledger::{Entry, Selection, Snapshot};
 use crate::machine::log::Committed;
 use crate::machine::paging::page_of_unsorted;
 use crate::machine::request::{Reply, Response};
+use crate::machine::status::Subject;
 use crate::machine::work::Work;
 
 pub(super) fn list(
@@ -17,6 +18,8 @@ pub(super) fn list(
     let (channel, target) = (log.channel.clone(), log.target_of_message(number)?);
     let edges = edges.narrowed(Selection::new(&query.label, &query.edge));
     let target = edges.aim(target);
+    let knows_list = Subject::Message(number).target(log, edges.entries()).is_ok();
+    let partial = !knows_list && edges.may_lack_departed();
     Ok(Work::new(move || {
         let mut counts = MessageCounts::default();
         let judged = edges.selected().filter_map(|entry| Some((entry, entry.judge(target).outcome?)));
@@ -31,8 +34,8 @@ pub(super) fn list(
             outcome,
             output: entry.output(target).map(str::to_owned),
         };
-        let left = edges.count_departed(target, &mut counts);
+        let left = if partial { 0 } else { edges.count_departed(target, &mut counts) };
         let edges = listed.into_iter().map(describe).collect();
-        Ok(Reply::Results(MessageResults { channel, number, counts, left, edges, next }))
+        Ok(Reply::Results(MessageResults { channel, number, counts, left, partial, edges, next }))
     }))
 }

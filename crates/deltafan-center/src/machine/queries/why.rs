@@ -67,9 +67,28 @@ pub(super) fn why(
                 [edge],
             );
         }
+        let departed = edges.departed_counts(target);
+        for (state, edges) in [(EdgeState::Offline, departed.offline), (EdgeState::Failed, departed.failed)] {
+            if edges > 0 {
+                lagging += edges;
+                by_reason.add(
+                    (Gist::of("away for so long that the center dropped its name"), state),
+                    edges,
+                    [],
+                );
+            }
+        }
         let [by_relay, by_label] = [by_relay, by_label].map(|groups| describe(groups, |name| name));
         let by_reason = describe(by_reason, |gist| gist.text);
-        Ok(Reply::Why(Why { channel, version: target.version, lagging, by_relay, by_label, by_reason }))
+        Ok(Reply::Why(Why {
+            channel,
+            version: target.version,
+            lagging,
+            left: departed.left,
+            by_relay,
+            by_label,
+            by_reason,
+        }))
     }))
 }
 

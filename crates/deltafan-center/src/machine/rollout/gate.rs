@@ -61,13 +61,17 @@ pub(super) fn check_reach(plan: &Plan, wave: usize, tally: &Tally) -> Option<Dec
     })
 }
 
+fn quorum(plan: &Plan) -> f64 {
+    plan.gate.min(QUORUM)
+}
+
 fn outlook(plan: &Plan, wave: usize, tally: &Tally, excuse: Excuse) -> Outlook {
     let excused = tally.vanished.min(excuse.vanished);
     let meets_gate = |confirmed| reaches(confirmed, tally.listed() - excused, plan.gate);
     // A later wave whose edges all went before any was online has nothing to show, like one that is skipped.
     let needs_one = wave == 0 || tally.listed() + tally.left > 0;
     let admitted = tally.admitted().max(u64::from(needs_one));
-    let has_quorum = |confirmed| reaches(confirmed, admitted, plan.gate.min(QUORUM));
+    let has_quorum = |confirmed| reaches(confirmed, admitted, quorum(plan));
 
     let once_awake = tally.confirmed + tally.asleep;
     if meets_gate(tally.confirmed) && has_quorum(tally.confirmed) {
@@ -127,8 +131,7 @@ impl Gate {
             self.begin_bake(plan, tally, now);
         } else if outlook == Outlook::Met
             && self.mark().is_some()
-            && self.has_turned_over(tally)
-            && !excuse.turnover
+            && (self.began_with_nobody(tally) || (self.has_turned_over(tally) && !excuse.turnover))
         {
             // The edges that confirm now came too late to show that they last, so they get a bake of their own.
             if *self.gives_up_baking_at.get_or_insert(now.after(plan.timeout)) <= now.instant {
@@ -163,6 +166,11 @@ impl Gate {
         self.before_bake = *tally;
     }
 
+    /// Whether the wave was empty as its bake began, and is not now.
+    fn began_with_nobody(&self, tally: &Tally) -> bool {
+        self.before_bake.admitted() == 0 && tally.admitted() > 0
+    }
+
     /// Whether over half as many edges have gone since the bake began as it had ephemeral ones.
     fn has_turned_over(&self, tally: &Tally) -> bool {
         let before = &self.before_bake;
@@ -182,10 +190,10 @@ impl Gate {
         );
         if tally.left > 0 {
             let admitted = tally.admitted().max(1);
-            text += &format!(
-                "; {} more left, and half of the {admitted} that it admits must confirm",
-                tally.left
-            );
+            let quorum = quorum(plan);
+            let left = tally.left;
+            text +=
+                &format!("; {left} more left, and {quorum}% of the {admitted} that it admits must confirm");
         }
         text
     }
@@ -235,6 +243,18 @@ mod tests {
             [5, 6].map(|rejected| check_reach(&plan(), 0, &rejecting(rejected)).is_some()),
             [false, true]
         );
+    }
+
+    #[test]
+    fn an_edge_that_comes_into_an_empty_wave_gets_a_whole_bake() {
+        let start = Instant::now();
+        let mut gate = Gate::new(&plan(), Now { instant: start, wall: SystemTime::UNIX_EPOCH });
+        let mut step = |seconds, confirmed| {
+            let now = Now { instant: start + Duration::from_secs(seconds), wall: SystemTime::UNIX_EPOCH };
+            gate.step(&plan(), 1, &Tally { confirmed, ..Tally::default() }, Excuse::default(), || 7, now)
+        };
+        assert_eq!([step(0, 0), step(30, 1), step(31, 1), step(60, 1), step(61, 1)], [const { None }; 5]);
+        assert_eq!(step(62, 1), Some(Decision::Pass));
     }
 
     #[test]

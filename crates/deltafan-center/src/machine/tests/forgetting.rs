@@ -72,3 +72,21 @@ fn a_device_that_was_shown_to_have_woken_stays_on_the_list_through_a_crash() {
     bench.restart();
     assert_eq!(bench.status_of(2).counts.expected, 1);
 }
+
+#[test]
+fn a_forgotten_edge_that_was_shown_to_be_back_stays_through_a_crash() {
+    let mut bench = Bench::with_fleet(1);
+    bench.leave(0, [0]);
+    forget_e0(&mut bench).unwrap();
+    let mark = std::mem::take(&mut bench.relays[0].mark);
+    bench.rejoin(0, [0]);
+    bench.pass(seconds(5));
+
+    bench.relays[0].mark = mark;
+    bench.rejoin(0, [0]);
+    assert_eq!(bench.info().counts.expected, 1);
+    bench.restart();
+    bench.relays[0].online.clear();
+    bench.connect(0, &[]);
+    assert_eq!(bench.info().counts.expected, 1);
+}

@@ -385,3 +385,50 @@ fn the_timer_puts_a_device_on_no_list_that_it_slept_through() {
     let status = wait_for(&mut bench, 2);
     assert_eq!((status.reached, status.counts.total), (Some(true), 1));
 }
+
+#[test]
+fn an_id_that_seems_to_be_shared_is_probed_until_it_answers_and_no_longer() {
+    let mut bench = Bench::with_fleet(1);
+    for _ in 0..3 {
+        bench.report(0, |report| report.superseded = [0].into());
+    }
+    let probes =
+        |bench: &Bench| bench.relays[0].heard.iter().filter(|it| matches!(it, Down::Probe { .. })).count();
+    bench.put("a", "2");
+    bench.pass(bench.settings.redeliver_after + seconds(1));
+    assert_eq!(probes(&bench), 1);
+
+    bench.ack(0, 2, [0]);
+    bench.pass(seconds(600));
+    assert_eq!(probes(&bench), 1);
+    assert_eq!(bench.status_of(2).counts.acked, 1);
+}
+
+#[test]
+fn a_store_that_hangs_holds_no_response_for_ever() {
+    let mut bench = Bench::with_fleet(1);
+    bench.holds_commits = true;
+    bench.join(0, "new", 1, "");
+    let status = bench.start(Request::Read(channel(), Read::Status(StatusQuery::default())));
+    bench.pass(seconds(29));
+    assert!(!bench.responses.contains_key(&status));
+    bench.pass(seconds(2));
+    assert_eq!(reply!(Status, bench.response(status)).counts.expected, 2);
+    assert_eq!(bench.status_of(1).counts.expected, 2);
+}
+
+#[test]
+fn why_counts_the_edges_that_have_left_and_those_that_the_timer_has_dropped() {
+    let mut bench = fleet_of(Presence::Ephemeral, 3);
+    bench.put("a", "2");
+    bench.ack(0, 2, [0]);
+    bench.say_goodbye(0, [1]);
+    bench.leave(0, [2]);
+    bench.pass(seconds(180));
+    bench.put("a", "3");
+    bench.pass(seconds(DAY));
+    let query = deltafan_api::WhyQuery { version: Some(v(2)), ..Default::default() };
+    let why = reply!(Why, bench.read(Read::Why(query)));
+    assert_eq!((why.lagging, why.left), (1, 1));
+    assert!(why.by_reason[0].name.contains("dropped its name"), "{why:?}");
+}

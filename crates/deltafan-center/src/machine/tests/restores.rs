@@ -141,6 +141,40 @@ fn no_wait_passes_until_relays_that_the_backup_lacks_have_had_their_turn() {
 }
 
 #[test]
+fn center_that_crashes_before_the_relays_turn_is_over_gives_them_a_whole_one_again() {
+    for (ran_for_seconds, waits_again) in [(8, true), (RELAYS_TURN_SECONDS, false)] {
+        let mut bench = Bench::with_fleet(1);
+        let backup = back_up(&mut bench);
+        restore(&mut bench, &backup);
+        bench.connect(0, &[]);
+        bench.pass(seconds(ran_for_seconds));
+        bench.restart();
+        bench.connect(0, &[]);
+        let wait = bench.wait(100.0);
+        bench.pass(seconds(10));
+        assert_eq!(bench.reached(wait), (!waits_again).then_some(true));
+    }
+}
+
+#[test]
+fn unlock_that_was_asked_for_early_keeps_the_settings_that_a_relay_has_given_back() {
+    let mut bench = Bench::with_fleet(1);
+    set_public(&mut bench, true);
+    let backup = back_up(&mut bench);
+    set_public(&mut bench, false);
+    restore(&mut bench, &backup);
+    let request = RecoverRequest { channel: None, all: true, keep: Keep::Settings };
+    bench.start(Request::Recover { author: "admin".into(), request });
+    bench.connect(0, &[]);
+    bench.holds_commits = true;
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    while !bench.commits.is_empty() {
+        bench.finish_commit();
+        assert!(!settings(&mut bench).public);
+    }
+}
+
+#[test]
 fn settings_that_changed_without_a_version_come_back_from_a_relay() {
     let mut bench = Bench::with_fleet(1);
     set_public(&mut bench, true);
@@ -383,4 +417,21 @@ fn plain_ack_after_a_recovery_does_not_show_that_a_message_ran_which_a_lost_vers
     let counts = reply!(Results, bench.read(Read::Results(1, Default::default()))).counts;
     assert_eq!(counts.ran, 0);
     assert_eq!(counts.unknown, 1);
+}
+
+#[test]
+fn pod_that_the_timer_drops_still_owes_the_first_message_after_a_restore() {
+    let mut bench = Bench::new();
+    bench.add_relay("eu");
+    bench.relays[0].presence = deltafan_core::Presence::Ephemeral;
+    bench.join(0, "pod", 1, "");
+    send(&mut bench, seconds(600_000)).unwrap();
+    bench.ack(0, 1, [0]);
+    lose(&mut bench, |_| {});
+    let owed = reply!(Published, send(&mut bench, seconds(600_000))).version.get();
+    bench.leave(0, [0]);
+    send(&mut bench, seconds(600_000)).unwrap();
+    bench.pass(seconds(2 * 60 * 60));
+    let counts = bench.status_of(owed).counts;
+    assert_eq!((counts.expected, counts.offline, counts.left), (1, 1, 0));
 }

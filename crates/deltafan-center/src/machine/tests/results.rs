@@ -31,7 +31,7 @@ fn results(cursor: u64, spans: impl IntoIterator<Item = Span>) -> Results {
 
 /// The edge in `slot` acks `version` with these results.
 fn account(bench: &mut Bench, slot: u32, version: u64, results: Results) {
-    let line = Accounted { version: v(version), results, slots: [slot].into() };
+    let line = Accounted { version: v(version), results, left_out: 0, slots: [slot].into() };
     bench.report(0, |report| report.accounted.push(line));
     bench.ack(0, version, [slot]);
 }
@@ -248,4 +248,53 @@ fn a_message_that_failed_on_a_pod_does_not_pass_once_the_pod_is_gone() {
     assert_eq!((counts.ran, counts.failed), (1, 1));
     let waits = [1, 2, 3].map(|number| wait_for_message(&mut bench, number));
     assert_eq!(waits.map(|wait| bench.reached(wait)), [true, false, true].map(Some));
+}
+
+#[test]
+fn results_that_leave_out_what_the_center_never_took_are_asked_for_again() {
+    let mut bench = fleet(Settings::default(), 1);
+    for _ in 0..2 {
+        send(&mut bench, seconds(600)).unwrap();
+    }
+    let whole = results(2, []);
+    let line = Accounted { version: v(2), results: whole.above(1), left_out: 1, slots: [0].into() };
+    bench.report(0, |report| report.accounted.push(line));
+    assert_eq!(outcomes(&mut bench, 1), [Pending]);
+    assert!(bench.relays[0].heard.iter().any(|it| matches!(it, deltafan_link::Down::Probe { .. })));
+
+    account(&mut bench, 0, 2, whole);
+    assert_eq!(outcomes(&mut bench, 1), [Ran]);
+}
+
+#[test]
+fn results_of_a_message_that_is_older_than_history_say_when_they_lack_edges_that_are_gone() {
+    let mut bench = fleet(Settings { history_versions: 2, ..Settings::default() }, 2);
+    for _ in 0..6 {
+        send(&mut bench, seconds(600)).unwrap();
+    }
+    bench.ack(0, 6, [0, 1]);
+    bench.leave(0, [1]);
+    bench.pass(seconds(5));
+    bench.restart();
+    let figures = |bench: &mut Bench, number| {
+        let results = reply!(Results, bench.read(Read::Results(number, ResultsQuery::default())));
+        (results.counts.ran, results.left, results.partial)
+    };
+    assert_eq!(figures(&mut bench, 2), (2, 0, false));
+
+    super::presence::forget(&mut bench, &[1]);
+    assert_eq!(figures(&mut bench, 2), (1, 0, true));
+    assert_eq!(figures(&mut bench, 6), (1, 1, false));
+}
+
+#[test]
+fn ack_beside_results_of_an_unknown_version_does_not_show_that_a_message_ran() {
+    let mut bench = fleet(Settings::default(), 1);
+    send(&mut bench, seconds(600)).unwrap();
+    let results = results(1, [Span::new(1..=1, Failed)]);
+    bench.report(0, |report| {
+        report.accounted.push(Accounted { version: v(9), results, left_out: 0, slots: [0].into() });
+        report.acked.push(deltafan_link::Acked { version: v(1), result: None, slots: [0].into() });
+    });
+    assert_eq!(outcomes(&mut bench, 1), [Pending]);
 }

@@ -32,6 +32,7 @@ fn identity(edge: &str) -> Identity {
         presence: Default::default(),
         only_receives: false,
         checks_expiry: false,
+        instance: None,
         release: None,
     }
 }
@@ -152,6 +153,34 @@ fn a_probe_repeats_the_version_and_a_repair_or_a_deletion_sends_a_snapshot() {
     ] {
         bench.tell(event);
         assert_eq!(bench.sent(id), expected);
+    }
+}
+
+#[test]
+fn without_the_center_a_channel_is_refused_only_once_replication_has_said_that_it_lacks_it() {
+    for (reply, expected) in
+        [(ShardEvent::View(view(5)), "0->5, stale"), (ShardEvent::NotHeld(channel()), "unavailable, stale")]
+    {
+        let mut bench = Bench::reporting(8);
+        bench.tell(ShardEvent::Stale);
+        let id = bench.stream("e", 0);
+        assert_eq!(bench.sent(id), "");
+        bench.tell(reply);
+        assert_eq!(bench.sent(id), expected);
+    }
+}
+
+#[test]
+fn a_client_that_replaces_its_own_stream_is_not_reported_as_a_second_machine() {
+    for (older, newer, is_reported) in [(7, 7, false), (7, 8, true), (0, 7, true), (0, 0, true)] {
+        let mut bench = Bench::reporting(8);
+        for instance in [older, newer] {
+            let who = Identity { instance: std::num::NonZeroU32::new(instance), ..identity("e") };
+            bench.subscribe(who, SubscriberKind::Stream, channel(), 0);
+        }
+        let reports = bench.reports();
+        let mut channels = reports.iter().flat_map(|report| &report.channels);
+        assert_eq!(channels.any(|it| !it.superseded.is_empty()), is_reported, "{older} and then {newer}");
     }
 }
 

@@ -57,6 +57,7 @@ impl Offer {
             public: *public,
             deleted: stable.as_ref().is_some_and(|stable| stable.deleted),
             erased_below: *erased_below,
+            settings_at: self.view.settings_at,
             safeguards: self.view.safeguards.clone(),
         }
     }
