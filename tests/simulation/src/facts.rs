@@ -236,6 +236,8 @@ pub(crate) enum Fact {
     },
     /// An admin asks for the channel to be public.
     Opening,
+    /// The operator has asked for the backup's settings on the channels that a restore has locked.
+    Unlocking,
     /// The center has answered a call to make the channel private.
     Closed {
         asked_at: Place,
@@ -335,11 +337,10 @@ pub(crate) enum Fact {
         linked: bool,
     },
 
-    /// A relay sent an edge a version whose newest message is `last`.
+    /// A relay sent a stock client a version that has these messages.
     Offered {
         edge: Edge,
-        last: u64,
-        linked: bool,
+        numbers: Vec<u64>,
         /// As in `ToldTime`, for the relay's own time.
         ahead_ms: Option<i64>,
     },
@@ -421,6 +422,8 @@ pub(crate) enum Fact {
         /// All other outcomes together.
         not_run: u64,
         left: u64,
+        /// The center says that it no longer knows the message's list.
+        is_partial: bool,
         asked_at: Place,
     },
     /// A row of a message's results.

@@ -23,7 +23,7 @@ use std::{
 
 use clap::Parser;
 
-const SEEDS_SHOWN: usize = 5;
+const SEEDS_SHOWN: usize = 10;
 
 /// Runs deltafan's center, relay and edge logic through faults, and checks its invariants
 #[derive(Parser)]

@@ -32,13 +32,8 @@ pub(super) fn all_converge(run: &Run) -> Result<(), String> {
     for fact in run.facts() {
         holdings.follow(fact);
         match fact {
-            Fact::Acked { edge, version } => _ = last_answer.insert(edge, (version, "acked")),
-            // A late nack of the applied version leaves the nack of a newer one standing.
-            Fact::Nacked { edge, version }
-                if last_answer.get(edge).is_none_or(|last| last.0 <= version || last.1 != "failed") =>
-            {
-                last_answer.insert(edge, (version, "failed"));
-            }
+            Fact::Acked { edge, version } => _ = last_answer.insert((edge, version), "acked"),
+            Fact::Nacked { edge, version } => _ = last_answer.insert((edge, version), "failed"),
             Fact::Counted { edge, state, of: None, .. } => _ = counted.insert(edge, state.as_str()),
             Fact::Settled { version, digest: wanted, running, drifted, .. } => {
                 settled += 1;
@@ -52,10 +47,7 @@ pub(super) fn all_converge(run: &Run) -> Result<(), String> {
                     if run.edges[edge].id.is_none() {
                         continue;
                     }
-                    let said = last_answer
-                        .get(edge)
-                        .filter(|(answered, _)| *answered == version)
-                        .map(|(_, state)| *state);
+                    let said = last_answer.get(&(edge, version)).copied();
                     let state = counted.get(edge).copied();
                     // An edge acks a version also when it has passed over its message.
                     let has_messages =

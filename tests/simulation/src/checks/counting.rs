@@ -66,9 +66,7 @@ impl Question {
         let sending = run.lineage.newest_sending(self.channel, self.version).unwrap_or(self.version);
         let own_list = List::Version(self.channel, self.version);
         let sending_list = List::Version(self.channel, sending);
-        let mut listed = lists.ever_listed(own_list, self.asked_at);
-        let listed_at_the_sending = lists.ever_listed(sending_list, self.asked_at);
-        listed.retain(|edge| listed_at_the_sending.contains(edge));
+        let listed = lists.ever_on_both(own_list, sending_list, self.asked_at);
 
         let is_owing = |edge: &Edge| {
             lists.listing(own_list, *edge).is_some()
@@ -127,11 +125,16 @@ pub(super) fn nobody_drops_off_a_list(run: &Run) -> Result<(), String> {
                 expected = status.counts.expected;
                 left = status.counts.left;
             }
-            &Fact::Results { number, ran, not_run, left: counted_as_left, asked_at } => {
+            &Fact::Results { number, ran, not_run, left: counted_as_left, is_partial, asked_at } => {
                 let Some(message) = run.lineage.messages.get(&number) else { return Ok(()) };
                 let channel = message.channel;
-                // The center then refuses the message's status, and its results are only those of the edges that remain.
-                if run.was_dropped_before_a_restart(channel, message.version, place) {
+                if is_partial {
+                    let is_old = run.was_dropped_before_a_restart(channel, message.version, place);
+                    let is_lost = lists.opened_at(List::Version(channel, message.version)).is_none();
+                    require!(
+                        is_old || is_lost,
+                        "history still has the message, so its list must be known: {fact:?}"
+                    );
                     return Ok(());
                 }
                 question = Question {

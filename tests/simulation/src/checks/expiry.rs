@@ -1,6 +1,6 @@
 //! A message's time: no edge begins it afterwards, and no wait gives up on it before.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::{Run, require};
 use crate::facts::{Edge, Fact, News, Status, WAIT_MS};
@@ -28,26 +28,24 @@ pub(super) fn none_begins_too_late(run: &Run) -> Result<(), String> {
     Ok(())
 }
 
-/// A stock client does not read a message's expiry, so a relay that will not hear of its deletion must hold it back.
+/// A stock client does not read a message's expiry, so its relay must hold the message back.
 pub(super) fn none_is_offered_too_late(run: &Run) -> Result<(), String> {
-    let mut newest_offered = BTreeMap::<Edge, u64>::new();
-    let mut too_late = BTreeSet::new();
+    // What each edge's present process was sent, with whether some relay knew it to be in time.
+    let mut offered = BTreeMap::<(Edge, u64), bool>::new();
     for entry in run.journal {
         match entry.fact {
-            Fact::Offered { edge, last, linked, ahead_ms } if run.edges[&edge].habits.is_stock => {
-                let newest = newest_offered.entry(edge).or_default();
-                let new_numbers = run.lineage.messages.keys().filter(|it| (*newest + 1..=last).contains(*it));
-                for number in new_numbers.filter(|_| !linked) {
-                    let expiry_ms = latest_expiry_ms(run, *number)?;
-                    if ahead_ms.is_none_or(|ahead_ms| entry.at_ms as i64 + ahead_ms > expiry_ms) {
-                        too_late.insert((edge, *number));
-                    }
+            Fact::Started { edge } => offered.retain(|(own, _), _| *own != edge),
+            Fact::Offered { edge, ref numbers, ahead_ms } => {
+                for &number in numbers {
+                    let expiry_ms = latest_expiry_ms(run, number)?;
+                    let is_in_time =
+                        ahead_ms.is_some_and(|ahead_ms| entry.at_ms as i64 + ahead_ms <= expiry_ms);
+                    *offered.entry((edge, number)).or_default() |= is_in_time;
                 }
-                *newest = last.max(*newest);
             }
             Fact::Began { edge, number } => {
                 require!(
-                    !too_late.contains(&(edge, number)),
+                    offered.get(&(edge, number)) != Some(&false),
                     "edge {edge} got message {number} from a relay that could not tell that it was still in time"
                 );
             }
@@ -73,9 +71,11 @@ fn latest_expiry_ms(run: &Run, number: u64) -> Result<i64, String> {
 
 pub(super) fn waits_give_up_only_on_their_own_messages(run: &Run) -> Result<(), String> {
     let mut passed_over = Vec::new();
+    let mut were_stuck = Vec::new();
     run.replay(|lists, place, fact| {
         match fact {
             Fact::Heard { news: News::PassedOver { first, last }, .. } => passed_over.push(*first..=*last),
+            Fact::Heard { edge, news: News::Rejected(_), .. } => were_stuck.push(*edge),
             Fact::Status(status @ Status { wait: Some(_), reached: Some(false), .. })
                 if status.took_ms < WAIT_MS =>
             {
@@ -92,7 +92,11 @@ pub(super) fn waits_give_up_only_on_their_own_messages(run: &Run) -> Result<(), 
                         || passed_over.iter().any(|numbers| numbers.contains(&number))
                 });
                 // An edge that a timer has dropped would come back as a new one.
-                let lacks_a_dropped_edge = status.counts.offline > 0 && lists.most_departures(channel) > 0;
+                let is_dropped = |edge: &Edge| {
+                    run.tracked(channel).any(|own| own == *edge) && !lists.has_known(*edge, place)
+                };
+                let lacks_a_dropped_edge = (status.counts.offline > 0 && lists.most_departures(channel) > 0)
+                    || (status.counts.failed > 0 && were_stuck.iter().any(is_dropped));
                 require!(
                     is_hopeless || lacks_a_dropped_edge,
                     "every edge could still run the messages of {status:?}"

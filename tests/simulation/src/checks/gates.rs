@@ -17,12 +17,24 @@ struct Whereabouts {
     regions: BTreeMap<Edge, BTreeSet<String>>,
     /// The last place at which no relay had each ephemeral edge.
     vanished_at: BTreeMap<Edge, Place>,
-    /// The versions that were published while some ephemeral edge had vanished.
-    published_amid_churn: BTreeSet<u64>,
+    /// When the center last had news of each edge's connections, in milliseconds.
+    last_change_ms: BTreeMap<Edge, u64>,
+    /// For each version, the highest rate at which pods can have been vanishing before it, for each pod and second.
+    vanishing_rates: BTreeMap<u64, f64>,
 }
 
 impl Whereabouts {
     fn follow(&mut self, run: &Run, lists: &Lists, place: Place, fact: &Fact) {
+        let now_ms = run.journal[place].at_ms;
+        match *fact {
+            Fact::Heard { edge, news: News::Online { .. } | News::Passing | News::Left, .. } => {
+                self.last_change_ms.insert(edge, now_ms);
+            }
+            Fact::RelayLost { .. } | Fact::CenterStarted | Fact::ClockJumped { .. } => {
+                self.last_change_ms.clear()
+            }
+            _ => {}
+        }
         match *fact {
             Fact::Heard { edge, relay, news: News::Online { .. } | News::Passing } => {
                 self.look_for_vanished(run, lists, place);
@@ -31,19 +43,34 @@ impl Whereabouts {
             Fact::RolloutStored(_) => self.look_for_vanished(run, lists, place),
             Fact::Stored { channel: STATE, version, .. } => {
                 self.look_for_vanished(run, lists, place);
-                let submitted_at = run.publish_of(version).map(|write| run.submitted_at[&write]);
-                if self.vanished_at.values().any(|at| Some(*at) > submitted_at) {
-                    self.published_amid_churn.insert(version);
-                }
+                let submitted_at = run.publish_of(version).map_or(0, |write| run.submitted_at[&write]);
+                self.vanishing_rates.insert(version, self.highest_vanishing_rate(run, lists, submitted_at));
             }
             _ => {}
         }
     }
 
+    /// The pods that have vanished, over the time for which the center has certainly watched the others.
+    fn highest_vanishing_rate(&self, run: &Run, lists: &Lists, submitted_at: Place) -> f64 {
+        let vanished = self.vanished_at.values().filter(|at| **at > submitted_at).count() as f64;
+        if vanished == 0.0 {
+            return 0.0;
+        }
+        let submitted_ms = run.journal[submitted_at].at_ms;
+        let mut running = 0.0;
+        let mut watched_ms = 0;
+        for (edge, changed_ms) in &self.last_change_ms {
+            if is_a_pod(*edge, run) && lists.is_online(*edge) && *changed_ms < submitted_ms {
+                running += 1.0;
+                watched_ms = watched_ms.max((submitted_ms - changed_ms).min(run.forget_ephemeral_after_ms));
+            }
+        }
+        vanished / (f64::max(running, vanished / 2.0) * watched_ms as f64 / 1000.0)
+    }
+
     fn look_for_vanished(&mut self, run: &Run, lists: &Lists, place: Place) {
         for edge in self.regions.keys().copied() {
-            let is_a_pod = run.presence(edge) == Presence::Ephemeral && run.edges[&edge].channel == STATE;
-            if is_a_pod && !lists.is_online(edge) {
+            if is_a_pod(edge, run) && !lists.is_online(edge) {
                 self.vanished_at.insert(edge, place);
             }
         }
@@ -58,6 +85,10 @@ impl Whereabouts {
             .get(&edge)
             .is_some_and(|regions| regions.iter().all(|it| admits(rule, &run.edges[&edge], it)))
     }
+}
+
+fn is_a_pod(edge: Edge, run: &Run) -> bool {
+    run.presence(edge) == Presence::Ephemeral && run.edges[&edge].channel == STATE
 }
 
 /// A wave that the center has just passed.
@@ -130,10 +161,16 @@ fn judge(wave: &PassedWave, run: &Run, lists: &Lists, whereabouts: &Whereabouts)
 
     let mut owing = lists.members(list, bake_end.max(opened_at + 1));
     owing.retain(|edge| must_be_in(*edge) && !confirmed.contains(edge));
-    // Edges that vanish count against a wave only if the version may be to blame.
-    if whereabouts.published_amid_churn.contains(&version) {
-        owing.retain(|edge| whereabouts.vanished_at.get(edge).is_none_or(|at| *at < opened_at));
-    }
+    // Pods that vanish count against a wave only beyond what the earlier rate explains, with three standard deviations.
+    let rate = whereabouts.vanishing_rates[&version];
+    let pods = run.tracked_before(STATE, passed_at).filter(|edge| is_a_pod(*edge, run) && may_be_in(*edge));
+    let jumped_ms: u64 = run.clock_jumps.iter().map(|(_, by_ms)| by_ms.unsigned_abs()).sum();
+    let first_opened_at = lists.opened_at(List::Wave { version, index: 0 }).unwrap_or(opened_at);
+    let open_ms = run.journal[passed_at].at_ms - run.journal[first_opened_at].at_ms + jumped_ms;
+    let usual_losses = rate * pods.count() as f64 * open_ms as f64 / 1000.0;
+    let explained = (usual_losses + 3.0 * usual_losses.sqrt() + 0.7) as usize;
+    let has_vanished = |edge: &mut Edge| whereabouts.vanished_at.get(edge).is_some_and(|at| *at >= opened_at);
+    owing.extract_if(.., has_vanished).take(explained).for_each(drop);
     require!(
         100 * confirmed.len() >= plan.gate_percent * (confirmed.len() + owing.len()),
         "{name} passed a gate of {}%, though {confirmed:?} had confirmed twice and {owing:?} had not",

@@ -11,11 +11,11 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
     let mut last_alive = BTreeMap::<Edge, Place>::new();
     let mut forgotten_at = BTreeMap::<Edge, Place>::new();
     // A relay can take a minute to notice that a connection is dead. Until then, the center has to believe it.
-    let mut said_to_be_online = BTreeSet::<(Edge, Relay)>::new();
+    let mut said_to_be_online = BTreeMap::<(Edge, Relay), Place>::new();
     for (place, fact) in run.facts().enumerate() {
         let is_gone = |edge: &Edge, asked_at: &Place| {
             forgotten_at.get(edge).is_some_and(|at| at < asked_at)
-                && !said_to_be_online.iter().any(|(own, _)| own == edge)
+                && !said_to_be_online.keys().any(|(own, _)| own == edge)
         };
         match fact {
             Fact::Started { edge } | Fact::Subscribed { edge } => {
@@ -29,20 +29,22 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
                 running.remove(edge);
                 last_alive.insert(*edge, place);
             }
-            Fact::ForgetAsked { edge } if !forgotten_at.contains_key(edge) => {
-                said_to_be_online.retain(|(own, _)| own != edge);
-            }
             Fact::Heard { edge, relay, news: News::Online { .. } } => {
-                _ = said_to_be_online.insert((*edge, *relay))
+                _ = said_to_be_online.insert((*edge, *relay), place)
             }
-            Fact::Heard { edge, relay, news: News::Left } if said_to_be_online.contains(&(*edge, *relay)) => {
+            Fact::Heard { edge, relay, news: News::Left }
+                if said_to_be_online.contains_key(&(*edge, *relay)) =>
+            {
                 said_to_be_online.remove(&(*edge, *relay));
                 forgotten_at.entry(*edge).and_modify(|at| *at = place);
             }
             Fact::ForgetEnded { edge, outcome: Forgetting::Done, asked_at }
                 if !running.contains(edge) && last_alive.get(edge) < Some(asked_at) =>
             {
-                forgotten_at.entry(*edge).or_insert(place);
+                if !forgotten_at.contains_key(edge) {
+                    said_to_be_online.retain(|(own, _), heard_at| own != edge || *heard_at > *asked_at);
+                    forgotten_at.insert(*edge, place);
+                }
             }
             // The backup lacks what was forgotten after it, so the center expects those edges again.
             Fact::Restored => forgotten_at.retain(|_, at| *at < run.backed_up_at),

@@ -24,6 +24,8 @@ pub(super) enum List {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Listing {
     pub(super) since: Place,
+    /// When the center first heard of the edge. An id that has left and come back is another edge.
+    known_since: Place,
     /// The report that put it there. A crash may lose that.
     heard_at: Place,
     /// When the center heard it reject the version.
@@ -117,10 +119,16 @@ impl<'a> Lists<'a> {
         staying.map(|(edge, _)| *edge).filter(|edge| !self.is_being_forgotten(*edge)).collect()
     }
 
-    /// The edges that were put on the list before `place`, those that have left included.
-    pub(super) fn ever_listed(&self, list: List, place: Place) -> Vec<Edge> {
+    /// The edges that were put on both lists before `place`, those that have left included.
+    pub(super) fn ever_on_both(&self, list: List, other: List, place: Place) -> Vec<Edge> {
+        let is_on_both = |edge: &Edge, listing: &Listing| {
+            let twin = self.memory.lists.get(&other).and_then(|listings| listings.get(edge));
+            twin.is_some_and(|twin| {
+                twin.known_since == listing.known_since && twin.since.max(listing.since) < place
+            })
+        };
         let listings = self.memory.lists.get(&list).into_iter().flatten();
-        listings.filter(|(_, listing)| listing.since < place).map(|(edge, _)| *edge).collect()
+        listings.filter(|(edge, listing)| is_on_both(edge, listing)).map(|(edge, _)| *edge).collect()
     }
 
     pub(super) fn listing(&self, list: List, edge: Edge) -> Option<Listing> {
@@ -299,16 +307,23 @@ impl<'a> Lists<'a> {
         if self.is_being_forgotten(edge) {
             return;
         }
+        let known_since = self.memory.edges[&edge].since;
         let listings = self.memory.lists.entry(list).or_default();
         if listings.get(&edge).is_none_or(|listing| listing.has_left) {
-            listings
-                .insert(edge, Listing { since: self.place, heard_at, rejected_at: None, has_left: false });
+            listings.insert(
+                edge,
+                Listing { since: self.place, known_since, heard_at, rejected_at: None, has_left: false },
+            );
         }
     }
 
     fn hear(&mut self, edge: Edge, relay: Relay, news: News) {
         match news {
             News::Online { is_current } => {
+                // The center may have taken it off already, and must now list it once more.
+                if self.is_being_forgotten(edge) {
+                    *self.departures.entry(self.run.edges[&edge].channel).or_default() += 1;
+                }
                 if is_current || !self.forgotten.contains(&edge) {
                     self.forgotten.remove(&edge);
                     self.come(edge, relay);
@@ -318,6 +333,10 @@ impl<'a> Lists<'a> {
                 }
             }
             News::Passing | News::Left => {
+                // An answer may give an edge an entry, which its timer then drops as it does any other.
+                if news == News::Passing && !self.has_known(edge, self.place) {
+                    *self.departures.entry(self.run.edges[&edge].channel).or_default() += 1;
+                }
                 let Some(known) = self.memory.edges.get_mut(&edge) else { return };
                 known.lost_relays.clear();
                 if news == News::Left && known.relays.remove(&relay).is_some() {

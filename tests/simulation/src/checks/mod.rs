@@ -42,7 +42,7 @@ const CHECKS: [(&str, Check); 27] = [
     ("a wave is sized by all edges, awake or not", gates::waves_count_sleeping_edges),
     ("a value that is rolling out stays inside its waves", rollouts::values_stay_inside_their_waves),
     ("no message begins after its expiry", expiry::none_begins_too_late),
-    ("a relay that is cut off gives a stock client no expired message", expiry::none_is_offered_too_late),
+    ("no relay gives a stock client an expired message", expiry::none_is_offered_too_late),
     ("a wait gives up only on its own messages", expiry::waits_give_up_only_on_their_own_messages),
     ("no message is skipped unless reported as missed", messages::none_is_skipped),
     ("no message runs more often than its edge allows", messages::none_runs_too_often),

@@ -31,9 +31,21 @@ pub(super) fn no_channel_is_opened(run: &Run) -> Result<(), String> {
     let mut private_since: Option<Place> = None;
     // The relays that have stopped serving the channel without a token since then.
     let mut closed_relays = BTreeSet::new();
+    // True from a restore until one of those relays has told the center so.
+    let mut center_cannot_know = false;
+    // After a restore, a relay may be closed by the lock alone, and never have heard of the operator's decision.
+    let mut restored_at = None;
+    // A parent that is cut off closes a channel by itself.
+    let mut last_private_transfer = None;
     for (place, fact) in run.facts().enumerate() {
         match fact {
-            Fact::Opening => {
+            Fact::Restored => {
+                center_cannot_know = true;
+                restored_at = Some(place);
+            }
+            Fact::RelayReported { relay } if closed_relays.contains(relay) => center_cannot_know = false,
+            Fact::Unlocking if !center_cannot_know => {}
+            Fact::Opening | Fact::Unlocking => {
                 last_opening = Some(place);
                 private_since = None;
                 closed_relays.clear();
@@ -42,11 +54,16 @@ pub(super) fn no_channel_is_opened(run: &Run) -> Result<(), String> {
                 _ = private_since.get_or_insert(place)
             }
             Fact::RelayCrashed { relay } => _ = closed_relays.remove(relay),
-            Fact::RelayChanged { relay, is_public: false } if private_since.is_some() => {
+            Fact::RelayChanged { relay, is_public: false }
+                if private_since > restored_at && last_private_transfer > last_opening.max(restored_at) =>
+            {
                 closed_relays.insert(relay);
             }
             Fact::RelayChanged { relay, is_public: true } => {
                 require!(!closed_relays.contains(relay), "relay {relay} has opened {channel} again");
+            }
+            Fact::Transferred { channel: own, is_public: false, .. } if *own == channel => {
+                last_private_transfer = Some(place);
             }
             Fact::Transferred { channel: own, stable: Some(stable), is_public: true, .. }
                 if *own == channel =>

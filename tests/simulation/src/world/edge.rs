@@ -1,5 +1,6 @@
 //! An edge's process: the client's own state machines, with a simulated network in place of its driver.
 
+use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -123,6 +124,7 @@ impl World {
         Identity {
             only_receives: false,
             checks_expiry: true,
+            instance: None,
             edge: id.map(|id| id.parse().expect("an id")),
             labels: label.parse().expect("a label"),
             key: self.key.update_key(),
@@ -183,6 +185,7 @@ impl World {
             return;
         }
         let application = Application::resume(node.channel, node.habits, &node.disk, self.random.fork());
+        node.identity.instance = NonZeroU32::new(life as u32);
         let results = application.runner.as_ref().map(|runner| runner.results());
         node.process = Some(EdgeProcess {
             life,
@@ -364,6 +367,12 @@ impl World {
                 ToEdge::Audit { id, .. } => {
                     ending = poll::Ending::Delivered;
                     self.audit_edge(edge, id);
+                }
+                ToEdge::Current { .. } if self.edges[edge].id().is_none() => {
+                    if let Some(process) = &mut self.edges[edge].process {
+                        let outcome = process.follower.take_current_as_observer();
+                        self.follow(edge, outcome);
+                    }
                 }
                 ToEdge::Error { channel, code, message } => {
                     self.on_error(edge, channel.is_some(), code, message)

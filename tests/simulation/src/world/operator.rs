@@ -252,7 +252,10 @@ impl World {
                 Keep::Center => 1000..1001,
                 Keep::Settings => 1500..1501,
             };
-            self.after(delay_ms, |world| {
+            self.after(delay_ms, move |world| {
+                if keep == Keep::Settings {
+                    world.note(Fact::Unlocking);
+                }
                 world.call(request, |world, answer| {
                     if matches!(answer, Some(Ok(Reply::Recovered(done))) if done.channels.iter().any(|it| it.created)) {
                         world.note(Fact::Happened("diverged"));

@@ -54,7 +54,14 @@ impl World {
             let Reply::Results(results) = reply else { return };
             let counts = results.counts;
             let not_run = counts.failed + counts.expired + counts.cancelled + counts.unknown + counts.pending;
-            world.note(Fact::Results { number, ran: counts.ran, not_run, left: results.left, asked_at });
+            world.note(Fact::Results {
+                number,
+                ran: counts.ran,
+                not_run,
+                left: results.left,
+                is_partial: results.partial,
+                asked_at,
+            });
             for row in results.edges {
                 let edge = world.edge_named(&row.edge);
                 world.note(Fact::Reported {

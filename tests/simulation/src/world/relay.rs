@@ -10,7 +10,7 @@ use bytes::Bytes;
 use deltafan_blobs::{BlobStores, FetchError, Haul};
 use deltafan_core::{
     Changes, ChannelName, Region,
-    cursor::last_number,
+    cursor::message_number,
     pack::block::BlockName,
     protocol::{write_binary_parts, write_parts},
 };
@@ -348,10 +348,11 @@ impl World {
                 socket.unread += 1;
                 shard.set_receiving(id, socket.unread == SOCKET_ROOM);
                 if let Delivery::Update(difference) = &delivery
-                    && let Some(last) = last_number(&difference.to.content)
+                    && self.edges[edge].habits.is_stock
                 {
-                    let ahead_ms = process.clock_ahead_ms;
-                    self.note(Fact::Offered { edge, last, linked, ahead_ms });
+                    let keys = difference.to.content.iter();
+                    let numbers = keys.filter_map(|(key, _)| message_number(key)).collect();
+                    self.note(Fact::Offered { edge, numbers, ahead_ms: process.clock_ahead_ms });
                 }
                 let messages = self.encode(delivery, edge, relay, linked);
                 self.send(pipe, Way::Down, move |world| {
