@@ -128,8 +128,13 @@ async fn restarted_agent_takes_its_ack_back_and_keeps_nothing_once_the_watch_has
     let (fleet, mut agent) = fleet_with_agent(&flags(LEAKY, "10m")).await;
     acked(&fleet, "conf", fleet.put("conf", "a", "leak").await).await;
     agent.kill();
+    let runs_before = lines(&fleet, "runs").len();
     agent.respawn();
-    agent.logs("connected").await;
+    // The run that a killed agent had begun may still count itself.
+    eventually("the new agent has found the service well", async || {
+        lines(&fleet, "runs").len() > runs_before + 2
+    })
+    .await;
     fleet.file("ill", "");
     assert_eq!(rejected(&fleet, "conf", 2).await, "--health failed (exit status: 1): leak");
     assert_eq!(files(&fleet, "edge"), json!({"a": "good"}));
@@ -176,4 +181,36 @@ async fn version_that_was_rolled_back_does_not_return_when_the_service_is_slow_t
     rejected(&fleet, "conf", 3).await;
     assert_eq!(lines(&fleet, "loaded").iter().filter(|value| *value == "mistake").count(), 1);
     assert_eq!(files(&fleet, "edge"), json!({"a": "good"}));
+}
+
+#[tokio::test]
+async fn no_version_that_a_rollback_undid_returns_while_the_service_stays_unwell() {
+    let reload = format!("{RELOAD}; if rm armed 2>/dev/null; then touch ill; fi");
+    let flags = ["--health", HEALTH, "--health-interval", "10ms", "--health-for", "10m", "--reload", &reload];
+    let (fleet, mut agent) = fleet_with_agent(&flags).await;
+    for value in ["mistake", "another"] {
+        acked(&fleet, "conf", fleet.put("conf", "a", value).await).await;
+    }
+    fleet.file("armed", "");
+    fleet.cli(&["rollback", "conf", "--to", "1"]).await.ok();
+    agent.logs("rejected after all version=1").await;
+    assert_eq!(lines(&fleet, "loaded").iter().filter(|value| *value == "mistake").count(), 1);
+}
+
+#[tokio::test]
+async fn files_of_a_rollback_that_waits_for_the_service_outlast_a_restart() {
+    let reload = format!("{RELOAD}; if rm armed 2>/dev/null; then touch ill; fi");
+    let flags = ["--health", HEALTH, "--health-interval", "200ms", "--health-for", "10m"];
+    let (mut fleet, mut agent) = fleet_with_agent(&[&flags[..], &["--reload", &reload]].concat()).await;
+    acked(&fleet, "conf", fleet.put("conf", "a", "mistake").await).await;
+    fleet.file("armed", "");
+    fleet.cli(&["rollback", "conf"]).await.ok();
+    agent.logs("rejected version=3").await;
+    agent.kill();
+    fleet.relays[0].kill();
+
+    agent.respawn();
+    agent.logs("not connected").await;
+    assert_eq!(files(&fleet, "edge"), json!({"a": "good"}));
+    assert_eq!(lines(&fleet, "loaded").iter().filter(|value| *value == "mistake").count(), 1);
 }

@@ -77,6 +77,10 @@ impl Install<'_> {
         }
         // Only the files that were rolled back could return in its place, and the service may just be slow to recover.
         let awaits_recovery = outcome.as_ref().is_err_and(|error| error.is::<Unwell>());
+        if awaits_recovery {
+            self.watch.note_rollback(service, self.layers, &stack).await;
+            service.note_unacked_rollback().await.unwrap_or_else(|error| warn!("{error:#}"));
+        }
         let end =
             if outcome.is_ok() || stays || awaits_recovery { Directory::commit } else { Directory::undo };
         if let Err(error) = service.on_disk(end).await {
@@ -121,6 +125,7 @@ impl Install<'_> {
             layer.forget_update();
             layer.owes_ack = false;
         }
+        self.service.end_unacked_rollback().await;
         self.watch.on_acked(change);
         Ok(())
     }

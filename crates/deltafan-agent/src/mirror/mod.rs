@@ -79,7 +79,7 @@ impl Mirror {
             service.on_disk(move |directory| directory.refuse_if_replaced(&Files::merge(&contents)?)).await?;
         }
         let restored = is_held && service.restore(&applied).await?;
-        service.directory().set_outdated(!is_held);
+        service.directory().set_outdated(!is_held && !service.has_unacked_rollback());
         if has_ever_acked {
             service.directory().note_content();
         }

@@ -19,6 +19,7 @@ use crate::shell::{Failure, ShellLine};
 /// Flag: the fingerprint of the layers that the directory holds. Their local copies are saved one by one, and their
 /// names may change, so the copies alone could make up a mixture that was never checked.
 const MERGED_PREFIX: &str = "merged.";
+const UNACKED_ROLLBACK: &str = "unacked-rollback";
 
 /// A failure that the service has seen nothing of.
 #[derive(Debug, thiserror::Error)]
@@ -93,6 +94,7 @@ impl Service {
     pub(super) fn holds(&self, stack: &Stack) -> bool {
         let flags = self.directory.state().flags().unwrap_or_default();
         stack.has_base()
+            && !self.has_unacked_rollback()
             && flags.into_iter().filter(|flag| flag.starts_with(MERGED_PREFIX)).eq(self.flag_of(stack))
     }
 
@@ -109,6 +111,24 @@ impl Service {
             note().with_context(|| format!("cannot write in {}", state.path().display()))
         })
         .await
+    }
+
+    /// Notes that the files of a rollback stay without an ack. The directory then holds no stack, so that nothing
+    /// restores the versions that were rolled back.
+    pub(super) async fn note_unacked_rollback(&self) -> anyhow::Result<()> {
+        self.on_disk(|directory| Ok(directory.state().raise_flag(UNACKED_ROLLBACK)?)).await
+    }
+
+    /// Call it once the local copies no longer have those versions.
+    pub(super) async fn end_unacked_rollback(&self) {
+        if self.has_unacked_rollback() {
+            let lowered = self.on_disk(|directory| Ok(directory.state().lower_flag(UNACKED_ROLLBACK)?)).await;
+            lowered.unwrap_or_else(|error| warn!("{error:#}"));
+        }
+    }
+
+    pub(super) fn has_unacked_rollback(&self) -> bool {
+        self.directory.state().join(UNACKED_ROLLBACK).exists()
     }
 
     fn flag_of(&self, stack: &Stack) -> Option<String> {

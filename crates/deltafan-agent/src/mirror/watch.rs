@@ -89,6 +89,15 @@ impl Watch {
         self.versions_kept_by_rollback(applied, stack).is_some()
     }
 
+    /// Follows a rollback to `stack` that is not acked yet. The next step back then leads to its content, and to none
+    /// of the versions that it undid.
+    pub(super) async fn note_rollback(&mut self, service: &Service, layers: &Layers, stack: &Stack) {
+        if let Some(count) = self.versions_kept_by_rollback(&layers.applied(), stack) {
+            self.probation.keep_oldest(count + 1);
+            self.save(service, layers).await;
+        }
+    }
+
     /// If `stack` is a rollback, how many of the watched versions it leaves standing.
     fn versions_kept_by_rollback(&self, applied: &Stack, stack: &Stack) -> Option<usize> {
         let content = stack.fingerprint();

@@ -1,15 +1,14 @@
 //! Keeping expired messages from edges that would run them.
 //!
-//! The center deletes a message when its time is up. But a relay may be cut off or behind, a channel that has diverged
-//! deletes nothing, and signed content cannot be changed. So the relay holds the whole version back from an edge that does
-//! not check expiries itself.
+//! The center deletes a message when its time is up, but a relay that is cut off does not hear of that, and cannot
+//! change signed content. So it holds the whole version back from an edge that does not check expiries itself.
 
 use std::time::Instant;
 
 use deltafan_core::Manifest;
-use deltafan_core::cursor::{expiry_ms, is_cancelled, last_number, message_key, message_number};
+use deltafan_core::cursor::{expiry_ms, is_cancelled, last_number, message_number};
 
-use super::{Context, audience::AudienceId};
+use super::{Context, Link, audience::AudienceId};
 use crate::replication::Edition;
 
 /// The center's time at one moment, in Unix milliseconds.
@@ -25,57 +24,37 @@ struct Expiry {
     at_ms: u64,
 }
 
-/// What a shard has worked out of one version's expiries. Most edges lack only its newest messages.
-#[derive(Debug, Default)]
-pub(super) struct Expiries {
-    /// The version's newest message, or 0 if it has none.
-    last: u64,
-    /// The messages up to this number have not been looked at.
-    known_after: u64,
-    /// Those of the others that expire before all later ones, in order.
-    soonest: Vec<Expiry>,
-}
+/// Those of a version's messages that expire before all later ones, in order.
+#[derive(Debug)]
+pub(super) struct Expiries(Vec<Expiry>);
 
 impl Expiries {
     fn of(content: &Manifest) -> Self {
-        let last = last_number(content).unwrap_or(0);
-        Self { last, known_after: last, soonest: Vec::new() }
-    }
-
-    /// Looks at the messages after `number`, and at as many before it, so that few edges make it look again.
-    fn look_back_to(&mut self, number: u64, content: &Manifest) {
-        self.known_after = number.saturating_sub(self.last - number);
-        let numbers: Vec<u64> = if self.last - self.known_after < content.len() as u64 {
-            let is_held = |number: &u64| content.get(message_key(*number).as_str()).is_some();
-            (self.known_after + 1..=self.last).filter(is_held).collect()
-        } else {
-            self.known_after = 0;
-            content.iter().filter_map(|(key, _)| message_number(key)).collect()
-        };
+        let numbers = content.iter().filter_map(|(key, _)| message_number(key));
         let mut all: Vec<_> = numbers
-            .into_iter()
             .filter(|number| !is_cancelled(content, *number))
             .filter_map(|number| Some(Expiry { number, at_ms: expiry_ms(content, number)? }))
             .collect();
         all.sort_unstable();
-        self.soonest.clear();
+        let mut soonest: Vec<Expiry> = Vec::new();
         for expiry in all {
-            while self.soonest.pop_if(|earlier| earlier.at_ms >= expiry.at_ms).is_some() {}
-            self.soonest.push(expiry);
+            while soonest.pop_if(|earlier| earlier.at_ms >= expiry.at_ms).is_some() {}
+            soonest.push(expiry);
         }
+        Self(soonest)
     }
 
     /// When the first of the messages after `number` expires.
-    fn soonest_ms_after(&mut self, number: u64, content: &Manifest) -> Option<u64> {
-        if number < self.known_after {
-            self.look_back_to(number, content);
-        }
-        let place = self.soonest.partition_point(|expiry| expiry.number <= number);
-        self.soonest.get(place).map(|expiry| expiry.at_ms)
+    fn soonest_ms_after(&self, number: u64) -> Option<u64> {
+        let place = self.0.partition_point(|expiry| expiry.number <= number);
+        self.0.get(place).map(|expiry| expiry.at_ms)
     }
 }
 
 /// Whether `next` has a message that is new to the holder of `held`, and whose time may be up.
+///
+/// While the center is there, it sees to expiry and this costs nothing. A version that was looked at during an outage
+/// stays in doubt until the next one comes, since the link is back a moment before that.
 pub(super) fn may_bring_expired(
     held: Option<&Edition>,
     next: &Edition,
@@ -83,13 +62,13 @@ pub(super) fn may_bring_expired(
     context: &Context,
     now: Instant,
 ) -> bool {
-    let mut known = context.audiences[audience].expiries.borrow_mut();
-    let expiries = known.get_or_insert_with(|| Box::new(Expiries::of(&next.content)));
-    if expiries.last == 0 {
-        return false;
+    let known = &context.audiences[audience].expiries;
+    if matches!(context.link, Link::Expected | Link::Lost) && last_number(&next.content).is_some() {
+        known.get_or_init(|| Box::new(Expiries::of(&next.content)));
     }
+    let Some(expiries) = known.get() else { return false };
     let newest_held = held.and_then(|held| last_number(&held.content)).unwrap_or(0);
-    let Some(soonest_ms) = expiries.soonest_ms_after(newest_held, &next.content) else { return false };
+    let Some(soonest_ms) = expiries.soonest_ms_after(newest_held) else { return false };
     context.center_time.is_none_or(|time| {
         let passed_ms = now.saturating_duration_since(time.at).as_millis() as u64;
         time.center_ms.saturating_add(passed_ms) >= soonest_ms
@@ -99,7 +78,7 @@ pub(super) fn may_bring_expired(
 #[cfg(test)]
 mod tests {
     use deltafan_core::Change;
-    use deltafan_core::cursor::{cancelled_key, expiry_key};
+    use deltafan_core::cursor::{cancelled_key, expiry_key, message_key};
 
     use super::*;
 
@@ -111,10 +90,8 @@ mod tests {
             changes.push(Change::put(key, "").into_general());
             changes.push(Change::put(expiry_key(number), u64::to_string(&at_ms)).into_general());
         }
-        changes.push(Change::put("last".parse().unwrap(), "6").into_general());
-        let content = Manifest::from_changes(changes);
-        let mut expiries = Expiries::of(&content);
-        let soonest: Vec<_> = (0..=6).rev().map(|held| expiries.soonest_ms_after(held, &content)).collect();
-        assert_eq!(soonest, [None, Some(60), Some(30), Some(30), Some(30), Some(10), Some(10)]);
+        let expiries = Expiries::of(&Manifest::from_changes(changes));
+        let soonest: Vec<_> = (0..=6).map(|held| expiries.soonest_ms_after(held)).collect();
+        assert_eq!(soonest, [Some(10), Some(10), Some(30), Some(30), Some(30), Some(60), None]);
     }
 }
