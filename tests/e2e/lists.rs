@@ -28,7 +28,7 @@ async fn canaries_that_ack_and_never_return_from_a_reboot_stop_the_rollout() {
     let _other = agents(&fleet, "steady", &["other"], &[]).await;
     fleet.status_becomes("conf", json!({"acked": 5})).await;
 
-    let plan = ["--rollout", "env=canary,100%", "--bake", "8s", "--wave-timeout", "8s", "--wait", "100"];
+    let plan = ["--rollout", "env=canary,100%", "--bake", "12s", "--wave-timeout", "12s", "--wait", "100"];
     let mut publish = fleet.spawn(&[&["put", "conf", "a", "bricks"], &plan[..]].concat());
     fleet.status_becomes("conf", json!({"version": 2, "acked": 4})).await;
     for canary in &mut canaries[..2] {

@@ -60,7 +60,7 @@ class Broker:
 
     def produce_aged(self, topic: str, records: list[tuple[str, int]]) -> None:
         """Each record is a value, and how many minutes ago it was written."""
-        producer = Producer({"bootstrap.servers": self.own_address})
+        producer = Producer({"bootstrap.servers": self.own_address, "linger.ms": 10000})
         for value, minutes in records:
             producer.produce(topic, value, partition=0, timestamp=int((time.time() - 60 * minutes) * 1000))
         assert producer.flush(30) == 0

@@ -41,15 +41,19 @@ test("a message that expires while the device is suspended is not begun", async 
 });
 
 test("a message that fails is not tried again after its time", async (t) => {
+  const realNow = Date.now;
+  let passedMs = 0;
+  t.mock.method(Date, "now", () => realNow() + passedMs);
   const handle = (what) => {
-    if (what === 1) throw new Error("no");
+    if (what !== 1) return;
+    passedMs = 2 * HOUR_MS;
+    throw new Error("no");
   };
-  const startedAtMs = performance.now();
-  const tellTime = (response) => timeIs(Math.round(performance.now() - startedAtMs))(response);
+  const tellTime = (response) => timeIs(passedMs)(response);
   const { send, next, calls } = await running(t, { tellTime, handle });
-  send(messages(1, upTo(2), { expiries: { 1: 3000, 2: HOUR_MS } }));
+  send(messages(1, upTo(2), { expiries: { 1: HOUR_MS, 2: 3 * HOUR_MS } }));
   assert.deepEqual((await next("ack")).results.spans, [span(1, 1, "failed")]);
-  assert.deepEqual(calls.slice(-3), [1, "missed 1", 2]);
+  assert.deepEqual(calls, [1, "missed 1", 2]);
 });
 
 test("a relay that tells no time carries messages only while it has the center", async (t) => {

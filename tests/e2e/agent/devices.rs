@@ -232,6 +232,7 @@ async fn device_that_moves_runs_each_command_of_its_stay_once_and_none_from_befo
         fleet.cli(&["agent", "status", "--dir", "till"]).await.stdout.contains("{label.site}")
     })
     .await;
+    follows_only(json!([])).await;
     arrives_at("bergen").await;
     assert_eq!(lines(&fleet, "ran"), ["in bergen", "in oslo", "in bergen", "in bergen"]);
 }

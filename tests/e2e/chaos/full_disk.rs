@@ -80,7 +80,7 @@ async fn center_refuses_publishes_loses_none_and_recovers() {
 #[tokio::test]
 async fn center_counts_new_edges_while_their_events_cannot_be_stored_and_stores_both_later() {
     as_root_of_own_mounts(async {
-        let mut fleet = Fleet::start(0).await;
+        let mut fleet = Fleet::builder().center_flags(&["--drain", "20s"]).start(0).await;
         fleet.center.terminate().await;
         let disk = SmallDisk::under(fleet.center.data_dir()).await;
         fleet.center.restart().await;

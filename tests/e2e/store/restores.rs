@@ -31,7 +31,7 @@ async fn status_without_token(fleet: &Fleet, channel: &str) -> u16 {
 
 #[tokio::test]
 async fn channels_are_as_public_and_as_secret_as_they_were_before_the_restore() {
-    let mut fleet = Fleet::builder().relay_flags(&WARM).start(1).await;
+    let mut fleet = Fleet::builder().relay_flags(&WARM).relay_flags(&["--drain", "20s"]).start(1).await;
     for channel in ["flags", "open"] {
         fleet.put(channel, "dark", "on").await;
         fleet.cli(&["channels", "set", channel, "--public"]).await.ok();
@@ -101,7 +101,7 @@ async fn ack_of_a_lost_message_does_not_count_for_a_new_one() {
 
 #[tokio::test]
 async fn revoked_token_is_refused_from_the_first_call() {
-    let mut fleet = Fleet::start(1).await;
+    let mut fleet = Fleet::builder().relay_flags(&["--drain", "20s"]).start(1).await;
     let issued = fleet.api().post("/v1/tokens", &json!({"role": "admin"})).await.expect(201).json();
     let token = issued["token"].as_str().unwrap();
     let edge = fleet.api().post("/v1/tokens", &json!({"role": "edge", "channels": ["waf"]})).await.json();

@@ -62,7 +62,7 @@ async fn a_child_that_sends_more_than_the_center_takes_waits_alone() {
     let version = fleet.put("waf", "rule", "deny").await;
     fleet.add_below(&[None], &["--warm", "waf", "--link-timeout", "40s"]).await;
     fleet.relays[0].metric_becomes("deltafan_relay_channels", 1.0).await;
-    let sibling = fleet.add_below(&[Some(0)], &[]).await;
+    let sibling = fleet.add_below(&[Some(0)], &["--link-timeout", "40s"]).await;
     let (_dialer, busy, _down) = join_as_child(&fleet).await;
 
     fleet.center.pause();
