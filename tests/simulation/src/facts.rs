@@ -341,6 +341,8 @@ pub(crate) enum Fact {
     Offered {
         edge: Edge,
         numbers: Vec<u64>,
+        /// How long the relay has had that version, if it is linked.
+        age_ms: Option<u64>,
         /// As in `ToldTime`, for the relay's own time.
         ahead_ms: Option<i64>,
     },

@@ -60,9 +60,9 @@ export class CenterClock {
   verdict(expiryMs: number): Verdict {
     const reading = this.#reading;
     if (this.#question) return "unknown";
-    if (!reading) return this.#reliesOnDeletions ? "live" : "unknown";
-    if (latestMs(reading) < expiryMs) return "live";
     const isRecent = performance.now() - this.#endedAtMs <= RECENT_MS;
+    if (!reading) return this.#reliesOnDeletions && isRecent ? "live" : "unknown";
+    if (latestMs(reading) < expiryMs) return "live";
     return isRecent && earliestMs(reading) >= expiryMs ? "expired" : "unknown";
   }
 

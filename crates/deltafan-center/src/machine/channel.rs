@@ -110,7 +110,9 @@ impl Channel {
     pub(super) fn follow(&mut self, link: LinkId, follow: Follow, context: &mut Context) {
         let signed = follow.safeguards.as_deref();
         let safeguards = signed.and_then(|it| Safeguards::read(self.name(), it, &context.signer));
-        if let Some(safeguards) = &safeguards {
+        // A few relays may have been cut off when the channel was closed, so only the word of most opens it.
+        let may_open = self.log.record().lock.is_none() || context.relays.are_most_linked();
+        if let Some(safeguards) = safeguards.as_ref().filter(|it| may_open || !it.is_public()) {
             self.log.take_back(safeguards.clone());
         }
         self.with_feed(context, |feed, supply| feed.follow(link, follow, supply));

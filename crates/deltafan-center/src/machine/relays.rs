@@ -324,6 +324,11 @@ impl Relays {
         self.expected_until > Some(now) && self.relays.iter().any(is_missing)
     }
 
+    /// Whether over half of the relays that were linked when the store was written, or are now, are linked.
+    pub(crate) fn are_most_linked(&self) -> bool {
+        2 * self.links.len() > self.relays.values().filter(|relay| relay.expected).count()
+    }
+
     /// When the center stops waiting for its relays to return.
     pub(crate) fn return_deadline(&self) -> Option<Instant> {
         self.expected_until

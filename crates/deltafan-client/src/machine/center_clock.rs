@@ -13,7 +13,8 @@ use super::messages::Next;
 
 /// A steady clock is taken to be off by at most one part in this many: 17 s a day.
 const DRIFT_DIVISOR: u32 = 5000;
-/// The center's clock may have been set back, so a message is given up only this soon after a question.
+/// The center's clock may have been set back, so a message is given up only this soon after a question. A relay that
+/// tells no time may lose the center, so it is relied on only for as long.
 const RECENT: Duration = Duration::from_secs(10);
 const PAUSES: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
 
@@ -135,7 +136,7 @@ impl CenterClock {
         match self.reading {
             Some(reading) if reading.latest_ms(now) < expiry_ms => Verdict::Live,
             Some(reading) if reading.earliest_ms(now) >= expiry_ms && is_recent => Verdict::Expired,
-            None if last.reply == TimeReply::NotOffered => Verdict::Live,
+            None if last.reply == TimeReply::NotOffered && is_recent => Verdict::Live,
             _ => Verdict::Unknown,
         }
     }

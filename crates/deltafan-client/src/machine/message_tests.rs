@@ -369,6 +369,16 @@ fn relay_that_tells_no_time_carries_messages_while_it_has_the_center() {
 }
 
 #[test]
+fn relay_that_tells_no_time_is_asked_again_whether_it_still_has_the_center() {
+    let mut edge = Edge::new("11");
+    edge.relay_fault = Some(TimeReply::NotOffered);
+    edge.succeeds("run 1-1");
+    edge.relay_fault = Some(TimeReply::Failed);
+    edge.pass_minutes(1);
+    assert_eq!(edge.next(), "wait");
+}
+
+#[test]
 fn edge_that_saw_the_name_unpublished_runs_what_was_sent_while_it_slept_though_the_center_forgot_it() {
     let options = MessageOptions { start_at: StartAt::Now, at_most_once: true, ..Default::default() };
     for (center, first) in [

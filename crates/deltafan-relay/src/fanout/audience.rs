@@ -1,7 +1,7 @@
 //! The channels that a shard's subscribers follow.
 
 use std::{
-    cell::RefCell,
+    cell::OnceCell,
     collections::{BTreeSet, HashMap, VecDeque},
     ops::{Index, IndexMut},
     sync::Arc,
@@ -51,8 +51,8 @@ pub(super) struct Audience {
     pub(super) is_not_held: bool,
     pub(super) members: Slab<SubscriberId>,
     pub(super) lookups: Lookups,
-    /// Of the view's version, once a member that does not check them is to be sent it.
-    pub(super) expiries: RefCell<Option<Box<Expiries>>>,
+    /// Of the view's version, if a member needed to know after that had stopped being fresh.
+    pub(super) expiries: OnceCell<Box<Expiries>>,
     /// The members that wait for the next view. Those that are held or still receiving come back
     /// by themselves, so a channel that changes fast does not visit them for each version.
     /// `None` stands for all, once members that have left would make the list grow without end.
@@ -182,7 +182,7 @@ impl Audiences {
                 is_not_held: false,
                 members: Slab::with_capacity(1),
                 lookups: Lookups::default(),
-                expiries: RefCell::default(),
+                expiries: OnceCell::new(),
                 waiting: None,
                 views_taken: 1,
                 head_start: None,

@@ -1,15 +1,20 @@
 //! Keeping expired messages from edges that would run them.
 //!
-//! The center deletes a message when its time is up, but a relay that is cut off does not hear of that, and cannot
-//! change signed content. So it holds the whole version back from an edge that does not check expiries itself.
+//! The center deletes a message when its time is up. But a relay that is cut off does not hear of that, a channel that has
+//! diverged deletes nothing, and signed content cannot be changed. So the relay then holds the whole version back from an
+//! edge that does not check expiries itself.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use deltafan_core::Manifest;
 use deltafan_core::cursor::{expiry_ms, is_cancelled, last_number, message_number};
 
 use super::{Context, Link, audience::AudienceId};
 use crate::replication::Edition;
+
+/// The center deletes once a second, so a busy channel nearly always has a message that has just expired. To hold back
+/// a version that is younger than this would starve the edge.
+const FRESH_FOR: Duration = Duration::from_secs(3);
 
 /// The center's time at one moment, in Unix milliseconds.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +35,9 @@ pub(super) struct Expiries(Vec<Expiry>);
 
 impl Expiries {
     fn of(content: &Manifest) -> Self {
+        if last_number(content).is_none() {
+            return Self(Vec::new());
+        }
         let numbers = content.iter().filter_map(|(key, _)| message_number(key));
         let mut all: Vec<_> = numbers
             .filter(|number| !is_cancelled(content, *number))
@@ -53,8 +61,8 @@ impl Expiries {
 
 /// Whether `next` has a message that is new to the holder of `held`, and whose time may be up.
 ///
-/// While the center is there, it sees to expiry and this costs nothing. A version that was looked at during an outage
-/// stays in doubt until the next one comes, since the link is back a moment before that.
+/// While versions keep coming, the center sees to expiry and this costs nothing. A version that was once looked at stays
+/// in doubt until the next one comes, since a link is back a moment before that.
 pub(super) fn may_bring_expired(
     held: Option<&Edition>,
     next: &Edition,
@@ -63,10 +71,13 @@ pub(super) fn may_bring_expired(
     now: Instant,
 ) -> bool {
     let known = &context.audiences[audience].expiries;
-    if matches!(context.link, Link::Expected | Link::Lost) && last_number(&next.content).is_some() {
+    let taken_at = context.audiences[audience].view.as_ref().and_then(|view| view.taken_at);
+    let is_fresh =
+        matches!(context.link, Link::Up | Link::Reporting) && taken_at.is_some_and(|at| now < at + FRESH_FOR);
+    if !is_fresh {
         known.get_or_init(|| Box::new(Expiries::of(&next.content)));
     }
-    let Some(expiries) = known.get() else { return false };
+    let Some(expiries) = known.get().filter(|expiries| !expiries.0.is_empty()) else { return false };
     let newest_held = held.and_then(|held| last_number(&held.content)).unwrap_or(0);
     let Some(soonest_ms) = expiries.soonest_ms_after(newest_held) else { return false };
     context.center_time.is_none_or(|time| {
@@ -90,6 +101,7 @@ mod tests {
             changes.push(Change::put(key, "").into_general());
             changes.push(Change::put(expiry_key(number), u64::to_string(&at_ms)).into_general());
         }
+        changes.push(Change::put("last".parse().unwrap(), "6").into_general());
         let expiries = Expiries::of(&Manifest::from_changes(changes));
         let soonest: Vec<_> = (0..=6).map(|held| expiries.soonest_ms_after(held)).collect();
         assert_eq!(soonest, [Some(10), Some(10), Some(30), Some(30), Some(30), Some(60), None]);

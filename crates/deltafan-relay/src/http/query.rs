@@ -109,7 +109,7 @@ impl<'a> Query<'a> {
             only_receives: false,
             checks_expiry: switch("checks_expiry", self.checks_expiry.as_deref())?,
             release: optional("release", &self.release)?.map(|release| shared.share(release)),
-            instance: optional("instance", &self.instance)?,
+            instance: self.instance.parse().ok(),
             key: claims.update_key,
             token,
             token_is_bound: claims.edge.is_some(),

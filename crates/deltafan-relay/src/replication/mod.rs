@@ -480,6 +480,7 @@ impl Replication {
 
     fn take(&mut self, mut view: ChannelView, is_outdated: bool, now: Instant) {
         let channel = &view.channel.clone();
+        view.taken_at = Some(now);
         view.admission.take_if(|_| is_outdated || self.uplink != Uplink::Center);
         // Nothing shows that a parent which is cut off may read this channel, so it must not open it to all.
         let is_private =

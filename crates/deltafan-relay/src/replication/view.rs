@@ -1,6 +1,7 @@
 //! What a relay holds of one channel at one moment.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use deltafan_blobs::Haul;
@@ -168,6 +169,8 @@ pub struct ChannelView {
     pub settings_at: Option<u64>,
     /// See [`Transfer::safeguards`].
     pub safeguards: Option<Bytes>,
+    /// When its transfer was taken. `None` if it is from the disk.
+    pub taken_at: Option<Instant>,
     /// Newest first, each with the bytes that it alone keeps alive.
     history: Vec<(Arc<Edition>, u64)>,
 }
@@ -184,6 +187,7 @@ impl ChannelView {
             erased_below: Version::ZERO,
             settings_at: None,
             safeguards: None,
+            taken_at: None,
             history: Vec::new(),
         }
     }

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use super::{Run, require};
 use crate::facts::{Edge, Fact, News, Status, WAIT_MS};
 
+/// For this long, a linked relay may take a version for the center's newest.
+const FRESH_MS: u64 = 3000;
+
 /// Messages expire by the center's clock. When that jumps, an edge goes by the time that it was last told.
 pub(super) fn none_begins_too_late(run: &Run) -> Result<(), String> {
     let mut center_ahead_ms = 0;
@@ -28,19 +31,20 @@ pub(super) fn none_begins_too_late(run: &Run) -> Result<(), String> {
     Ok(())
 }
 
-/// A stock client does not read a message's expiry, so its relay must hold the message back.
+/// A stock client does not read a message's expiry, so a relay that is not hearing of deletions must hold the message back.
 pub(super) fn none_is_offered_too_late(run: &Run) -> Result<(), String> {
     // What each edge's present process was sent, with whether some relay knew it to be in time.
     let mut offered = BTreeMap::<(Edge, u64), bool>::new();
     for entry in run.journal {
         match entry.fact {
             Fact::Started { edge } => offered.retain(|(own, _), _| *own != edge),
-            Fact::Offered { edge, ref numbers, ahead_ms } => {
+            Fact::Offered { edge, ref numbers, age_ms, ahead_ms } => {
                 for &number in numbers {
                     let expiry_ms = latest_expiry_ms(run, number)?;
                     let is_in_time =
                         ahead_ms.is_some_and(|ahead_ms| entry.at_ms as i64 + ahead_ms <= expiry_ms);
-                    *offered.entry((edge, number)).or_default() |= is_in_time;
+                    *offered.entry((edge, number)).or_default() |=
+                        is_in_time || age_ms.is_some_and(|ms| ms <= FRESH_MS);
                 }
             }
             Fact::Began { edge, number } => {

@@ -35,6 +35,7 @@ pub(super) fn no_channel_is_opened(run: &Run) -> Result<(), String> {
     let mut center_cannot_know = false;
     // After a restore, a relay may be closed by the lock alone, and never have heard of the operator's decision.
     let mut restored_at = None;
+    let mut last_closing = None;
     // A parent that is cut off closes a channel by itself.
     let mut last_private_transfer = None;
     for (place, fact) in run.facts().enumerate() {
@@ -51,11 +52,13 @@ pub(super) fn no_channel_is_opened(run: &Run) -> Result<(), String> {
                 closed_relays.clear();
             }
             Fact::Closed { asked_at } if last_opening < Some(*asked_at) => {
-                _ = private_since.get_or_insert(place)
+                private_since.get_or_insert(place);
+                last_closing = Some(place);
             }
             Fact::RelayCrashed { relay } => _ = closed_relays.remove(relay),
             Fact::RelayChanged { relay, is_public: false }
-                if private_since > restored_at && last_private_transfer > last_opening.max(restored_at) =>
+                if last_closing > last_opening.max(restored_at)
+                    && last_private_transfer > last_opening.max(restored_at) =>
             {
                 closed_relays.insert(relay);
             }

@@ -68,6 +68,8 @@ pub(super) struct Process {
     pub(super) clock_ahead_ms: Option<i64>,
     /// Whether it serves the channel of keys without a token.
     is_public: bool,
+    /// When it last took a transfer of the message channel.
+    messages_kept_at: Instant,
     alarm: Alarm,
 }
 
@@ -190,6 +192,7 @@ impl World {
             downloads: BTreeMap::new(),
             clock_ahead_ms: None,
             is_public: false,
+            messages_kept_at: self.now,
             alarm: Alarm::default(),
         });
         node.life += 1;
@@ -277,7 +280,9 @@ impl World {
             }
             Output::StopDownload(channel) => drop(process.downloads.remove(&channel)),
             Output::Keep(view) => {
-                if view.channel.as_str() == STATE && view.public != process.is_public {
+                if view.channel.as_str() != STATE {
+                    process.messages_kept_at = self.now;
+                } else if view.public != process.is_public {
                     process.is_public = view.public;
                     self.note(Fact::RelayChanged { relay, is_public: view.public });
                 }
@@ -352,7 +357,8 @@ impl World {
                 {
                     let keys = difference.to.content.iter();
                     let numbers = keys.filter_map(|(key, _)| message_number(key)).collect();
-                    self.note(Fact::Offered { edge, numbers, ahead_ms: process.clock_ahead_ms });
+                    let age_ms = linked.then(|| (self.now - process.messages_kept_at).as_millis() as u64);
+                    self.note(Fact::Offered { edge, numbers, age_ms, ahead_ms: process.clock_ahead_ms });
                 }
                 let messages = self.encode(delivery, edge, relay, linked);
                 self.send(pipe, Way::Down, move |world| {

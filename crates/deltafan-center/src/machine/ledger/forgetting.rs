@@ -14,7 +14,7 @@ use crate::machine::request::{Reply, RequestId, Response};
 use crate::machine::time::Now;
 
 /// An edge that has just stopped may seem online for this long, until its relay has reported that.
-const REPORT_DELAY: Duration = Duration::from_secs(1);
+const REPORT_DELAY: Duration = Duration::from_secs(3);
 /// A relay ends a subscription that its token no longer allows within this time.
 const DISMISSAL_DELAY: Duration = Duration::from_secs(5);
 

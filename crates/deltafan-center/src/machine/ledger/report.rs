@@ -147,7 +147,7 @@ impl Reading<'_> {
                 // Even if the line is dropped, these edges' acks must not be read as "all ran".
                 giving_results |= &line.slots;
                 if (trust.is_published)(line.version) {
-                    self.take_results(line, messages);
+                    self.take_results(line, &report.left, messages);
                 }
             }
             // A cursor is never taken back, so a version that may be another history's must not move it.
@@ -176,19 +176,21 @@ impl Reading<'_> {
         self.book.place(&passing, self.terms);
     }
 
-    fn take_results(&mut self, line: Accounted, log: &dyn MessageLog) {
+    fn take_results(&mut self, line: Accounted, leaving: &Slots, log: &dyn MessageLog) {
         // An edge may have got further than the version that it names, or than its relay has come.
         let results = line.results.up_to(log.newest());
         let has_cursor = log.last_in(line.version).is_some_and(|last| last >= results.cursor);
         let version = if has_cursor { line.version } else { self.terms.head.version };
         let cursor = Cursor { number: results.cursor, version };
-        let mut ids = self.entries_in(&line.slots);
+        let mut ids = self.entries_in(&(&line.slots - leaving));
         // The center takes no results while a relay holds another history, so it may lack those that are left out.
         let left_out = line.left_out.min(cursor.number);
         let entries = self.book.entries();
         let lacks_some =
             |id: &mut EntryId| entries.get(*id).is_some_and(|it| it.standing.cursor.number < left_out);
         self.heard.to_probe.extend(ids.extract_if(.., lacks_some));
+        // These can no longer be asked, so what is left out stays unknown.
+        ids.extend(self.entries_in(&(&line.slots & leaving)));
         answers::account(self.book.entries_mut(), &ids, cursor, |_| results.spans.clone(), self.terms.now);
     }
 

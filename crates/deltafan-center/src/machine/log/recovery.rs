@@ -45,7 +45,11 @@ pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -
         Some(lost) if fleet.is_some() => lost.narrow_readers_of(record, tip.now),
         Some(_) => {}
         None => {
-            record.lock();
+            if fleet.is_some() {
+                record.lock_for_good()
+            } else {
+                record.lock()
+            }
             // The older safeguards that some relay may hold must not unlock it.
             record.note_new_settings(tip.now);
         }

@@ -81,6 +81,10 @@ impl Safeguards {
         rows::decode(signer.unseal(channel, signed)?).ok()
     }
 
+    pub(crate) fn is_public(&self) -> bool {
+        self.public
+    }
+
     /// Adds what one relay knows to what others have said.
     pub(super) fn merge_into(self, known: &mut Option<Box<Self>>) {
         let merged = match known.take() {
@@ -167,6 +171,12 @@ impl Record {
         self.lock.get_or_insert(Lock { was_public: self.public, was_secret: self.secret });
         self.public = false;
         self.secret = true;
+    }
+
+    /// As [`Record::lock`], for content whose readers are not known. Only an admin's express setting opens it again.
+    pub(super) fn lock_for_good(&mut self) {
+        self.lock();
+        self.lock = Some(Lock { was_public: false, was_secret: true });
     }
 
     /// Goes back to the settings from before the lock.

@@ -314,7 +314,7 @@ fn only_what_is_away_can_be_forgotten() {
     };
     bench.leave(0, [1]);
     let refused = [edges("e0"), relay()].map(|it| bench.start(it));
-    bench.pass(seconds(2));
+    bench.pass(seconds(4));
     assert_eq!(refused.map(|it| code(bench.response(it))), [ErrorCode::Conflict; 2]);
     assert_eq!(reply!(Forgotten, bench.ask(edges("e1"))).edges, 1);
     bench.restart();

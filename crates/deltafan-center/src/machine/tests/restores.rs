@@ -230,6 +230,22 @@ fn relay_with_older_settings_opens_nothing_by_returning_first() {
 }
 
 #[test]
+fn public_channel_stays_locked_while_only_half_of_the_relays_are_back() {
+    let mut bench = Bench::with_fleet(1);
+    let stale = bench.add_relay("us");
+    set_public(&mut bench, true);
+    let backup = back_up(&mut bench);
+    bench.disconnect(stale);
+    set_public(&mut bench, false);
+
+    restore(&mut bench, &backup);
+    bench.connect(stale, &[]);
+    bench.pass(seconds(2 * RELAYS_TURN_SECONDS));
+    let info = bench.info();
+    assert!(info.locked && !info.public);
+}
+
+#[test]
 fn lost_secret_is_not_made_public_by_what_an_admin_allowed_before_its_relay_returned() {
     let mut bench = Bench::with_fleet(1);
     let backup = back_up(&mut bench);
@@ -287,6 +303,10 @@ fn recovery_from_a_relay_without_safeguards_assumes_the_strictest() {
     let info = bench.info();
     assert!(info.locked && info.secret && !info.public);
     assert_eq!(code(value_in(&mut bench, 1)), ErrorCode::VersionGone);
+
+    recover(&mut bench, Keep::Settings);
+    let info = bench.info();
+    assert!(!info.locked && info.secret && !info.public, "the backup's settings were not this content's");
 }
 
 #[test]
