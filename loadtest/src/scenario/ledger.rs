@@ -1,5 +1,7 @@
 //! The center's ledger at a size for which one machine has no sockets: the relays are scripted.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use deltafan_api::{Counts, Status};
 use deltafan_core::{ChannelName, Version};
@@ -16,6 +18,7 @@ use crate::scripted::{Cast, Reaction, ScriptedRelays};
 
 const AT_FULL_SIZE: &str = "at 10,000,000 edges";
 const SMALL_EDGES: u32 = 1000;
+const RESTART_PATIENCE_PER_EDGE: Duration = Duration::from_micros(20);
 const STATUS_CALLS: u32 = 100;
 /// How much slower a status may be, and still count as no slower.
 const STATUS_TOLERANCE: f64 = 1.2;
@@ -104,7 +107,9 @@ async fn crash(
     report
         .add("restart_publish_ms", "kill -9 → a publish is answered", millis(killed_at.elapsed()), "ms")
         .target(Bound::AtMost(5000.0), AT_FULL_SIZE);
-    let exact_at = center.await_counts(&large.channel, version, large.poisoned, run.options.timeout).await?;
+    // No answer comes until the ledger is read and a relay has announced all its edges again.
+    let patience = run.options.timeout + RESTART_PATIENCE_PER_EDGE * large.edges;
+    let exact_at = center.await_counts(&large.channel, version, large.poisoned, patience).await?;
     report.add("restart_exact_ms", "  → its counts are exact", millis(exact_at - killed_at), "ms");
     // No relay repeats a settled ack, so only the stored ledger has those of the edges that now fail.
     large.await_acks(run, center, acked_by_all).await?;

@@ -48,14 +48,15 @@ impl NoRoom {
 
 #[derive(Debug)]
 pub(crate) struct Book {
-    channel: ChannelName,
+    /// The directory shares it for each edge, and this pointer is half the size of a name.
+    channel: Arc<ChannelName>,
     entries: Arc<Entries>,
     slots: SlotTables,
 }
 
 impl Book {
     pub(super) fn new(channel: ChannelName) -> Self {
-        Self { channel, entries: Arc::default(), slots: SlotTables::default() }
+        Self { channel: Arc::new(channel), entries: Arc::default(), slots: SlotTables::default() }
     }
 
     pub(super) fn channel(&self) -> &ChannelName {
@@ -206,7 +207,7 @@ impl Book {
             && entry.standing.contact == Contact::Offline
             && terms.head.waves.is_none();
         if contact == Contact::Online && entry.standing.is_offline() && !was_on_all_lists {
-            indexes.with_new_entries.insert(self.channel.clone());
+            indexes.with_new_entries.insert(self.channel().clone());
         }
         indexes.directory.note_contact(entry.edge(), entry.standing.contact, contact, relay);
         self.entries_mut().set_contact(id, relay, contact, listed_until, terms.now);
@@ -245,13 +246,13 @@ impl Book {
         indexes.directory.note_contact(&edge, standing.contact, Contact::Offline, standing.relay);
         let was_last = indexes.directory.remove(&edge, &self.channel, profile.token.as_ref());
         indexes.awaited_names.remove(&edge, &self.channel);
-        indexes.duplicates.clear((edge, self.channel.clone()), terms.now.instant);
+        indexes.duplicates.clear((edge, self.channel().clone()), terms.now.instant);
         was_last
     }
 
     pub(super) fn note_takeover(&self, id: EntryId, duplicates: &mut Duplicates, now: Instant) {
         if let Some(entry) = self.entries.get(id) {
-            duplicates.note_takeover((entry.edge().clone(), self.channel.clone()), now);
+            duplicates.note_takeover((entry.edge().clone(), self.channel().clone()), now);
         }
     }
 
@@ -303,8 +304,8 @@ impl Book {
         };
         self.entries_mut().insert(id, details, standing, terms.now.instant);
         self.index_absence(id, indexes);
-        if !indexes.with_new_entries.contains(&self.channel) {
-            indexes.with_new_entries.insert(self.channel.clone());
+        if !indexes.with_new_entries.contains(self.channel()) {
+            indexes.with_new_entries.insert(self.channel().clone());
         }
         Ok(id)
     }
@@ -353,8 +354,8 @@ impl Book {
     fn index_absence(&self, id: EntryId, indexes: &mut Indexes) {
         let Some(Entry { standing, .. }) = self.entries.get(id) else { return };
         let note_in = |channels: &mut BTreeSet<ChannelName>| {
-            if !channels.contains(&self.channel) {
-                channels.insert(self.channel.clone());
+            if !channels.contains(self.channel()) {
+                channels.insert(self.channel().clone());
             }
         };
         if standing.contact == Contact::Lost {
@@ -376,7 +377,7 @@ impl Book {
         if let Some(entry) = self.entries.get(id) {
             let limit = self.is_on_two_relays(id).then(|| terms.now.after(terms.settings.duplicate_after));
             indexes.duplicates.note_overlap(
-                (entry.edge().clone(), self.channel.clone()),
+                (entry.edge().clone(), self.channel().clone()),
                 limit,
                 terms.now.instant,
             );

@@ -15,49 +15,87 @@ use crate::machine::relays::RelayId;
 /// Entries share a profile if it is among about this many recent ones.
 const SHARED_PROFILES: usize = 4096;
 
-/// An edge's entries, by channel. Most edges have one.
+/// An edge's entries, by channel. Most edges have one, and there may be ten million, so that case takes three words.
 #[derive(Debug)]
-enum Channels {
-    One(ChannelName, EntryId),
-    #[expect(clippy::box_collection, reason = "it keeps every edge a word smaller")]
-    Several(Box<BTreeMap<ChannelName, EntryId>>),
+pub(crate) enum Edge {
+    One { channel: Arc<ChannelName>, entry: EntryId, is_online: bool, is_present: bool, relay: RelayId },
+    Several(Box<Several>),
 }
 
 #[derive(Debug)]
-pub(crate) struct Edge {
-    channels: Channels,
-    /// How many of its entries are online.
+pub(crate) struct Several {
+    entries: BTreeMap<ChannelName, EntryId>,
+    contacts: Contacts,
+}
+
+/// How an edge's entries are connected.
+#[derive(Debug, Clone, Copy)]
+struct Contacts {
+    /// How many are online.
     online: u32,
     /// How many are online or lost.
     present: u32,
-    /// The relay that it is counted behind, while `present` is above zero.
+    /// The relay that the edge is counted behind, while `present` is above zero.
     relay: RelayId,
 }
 
 impl Edge {
     pub(crate) fn is_online(&self) -> bool {
-        self.online > 0
+        self.contacts().online > 0
     }
 
     /// The edge's entry on the first channel after `after`.
     pub(crate) fn next_entry(&self, after: Option<&ChannelName>) -> Option<(&ChannelName, EntryId)> {
-        match &self.channels {
-            Channels::One(channel, id) => (after < Some(channel)).then_some((channel, *id)),
-            Channels::Several(all) => {
-                all.range::<ChannelName, _>(beyond(after)).next().map(|(channel, id)| (channel, *id))
+        match self {
+            Self::One { channel, entry, .. } => (after < Some(&**channel)).then_some((&**channel, *entry)),
+            Self::Several(several) => {
+                let mut later = several.entries.range::<ChannelName, _>(beyond(after));
+                later.next().map(|(channel, entry)| (channel, *entry))
             }
         }
     }
 
-    fn entry_on(&self, channel: &ChannelName) -> Option<EntryId> {
-        match &self.channels {
-            Channels::One(own, id) => (own == channel).then_some(*id),
-            Channels::Several(all) => all.get(channel).copied(),
+    fn entry_on(&self, wanted: &ChannelName) -> Option<EntryId> {
+        match self {
+            Self::One { channel, entry, .. } => (**channel == *wanted).then_some(*entry),
+            Self::Several(several) => several.entries.get(wanted).copied(),
         }
     }
 
     fn len(&self) -> usize {
-        if let Channels::Several(all) = &self.channels { all.len() } else { 1 }
+        if let Self::Several(several) = self { several.entries.len() } else { 1 }
+    }
+
+    fn add_entry(&mut self, new_channel: &ChannelName, new_entry: EntryId) {
+        let contacts = self.contacts();
+        match self {
+            Self::One { channel, entry, .. } => {
+                let entries =
+                    [(ChannelName::clone(channel), *entry), (new_channel.clone(), new_entry)].into();
+                *self = Self::Several(Box::new(Several { entries, contacts }));
+            }
+            Self::Several(several) => _ = several.entries.insert(new_channel.clone(), new_entry),
+        }
+    }
+
+    fn contacts(&self) -> Contacts {
+        match self {
+            Self::One { is_online, is_present, relay, .. } => {
+                Contacts { online: u32::from(*is_online), present: u32::from(*is_present), relay: *relay }
+            }
+            Self::Several(several) => several.contacts,
+        }
+    }
+
+    fn set_contacts(&mut self, contacts: Contacts) {
+        match self {
+            Self::One { is_online, is_present, relay, .. } => {
+                *is_online = contacts.online > 0;
+                *is_present = contacts.present > 0;
+                *relay = contacts.relay;
+            }
+            Self::Several(several) => several.contacts = contacts,
+        }
     }
 }
 
@@ -138,23 +176,19 @@ impl Directory {
     pub(super) fn add(
         &mut self,
         id: EdgeId,
-        channel: &ChannelName,
+        channel: &Arc<ChannelName>,
         entry: EntryId,
         token: Option<&TokenId>,
     ) -> EdgeId {
         self.quota.take(token, 1);
         let place = self.edges.entry(id);
         let id = place.key().clone();
-        let add_channel = |edge: &mut Edge| match &mut edge.channels {
-            Channels::Several(all) => drop(all.insert(channel.clone(), entry)),
-            Channels::One(own, own_entry) => {
-                let both = [(own.clone(), *own_entry), (channel.clone(), entry)];
-                edge.channels = Channels::Several(Box::new(both.into()));
-            }
-        };
-        place.and_modify(add_channel).or_insert_with(|| {
-            let channels = Channels::One(channel.clone(), entry);
-            Edge { channels, online: 0, present: 0, relay: RelayId::default() }
+        place.and_modify(|edge| edge.add_entry(channel, entry)).or_insert_with(|| Edge::One {
+            channel: Arc::clone(channel),
+            entry,
+            is_online: false,
+            is_present: false,
+            relay: RelayId::default(),
         });
         id
     }
@@ -162,9 +196,9 @@ impl Directory {
     /// Removes an entry, which must have gone offline. Returns whether it was the edge's last.
     pub(super) fn remove(&mut self, id: &EdgeId, channel: &ChannelName, token: Option<&TokenId>) -> bool {
         self.quota.give_back(token, 1);
-        match self.edges.get_mut(id).map(|edge| &mut edge.channels) {
-            Some(Channels::Several(all)) if all.len() > 1 => {
-                all.remove(channel);
+        match self.edges.get_mut(id) {
+            Some(Edge::Several(several)) if several.entries.len() > 1 => {
+                several.entries.remove(channel);
                 false
             }
             _ => self.edges.remove(id).is_some(),
@@ -183,18 +217,28 @@ impl Directory {
         let online = |contact| u32::from(contact == Contact::Online);
         let present = |contact| u32::from(matches!(contact, Contact::Online | Contact::Lost));
 
-        self.online -= u64::from(edge.is_online());
-        if edge.present > 0 {
-            remove_one(&mut self.behind, &edge.relay);
+        let old = edge.contacts();
+        let new = Contacts {
+            online: old.online + online(after) - online(before),
+            present: old.present + present(after) - present(before),
+            relay: if old.present == 0 || after == Contact::Online { relay } else { old.relay },
+        };
+        edge.set_contacts(new);
+
+        self.online = self.online + u64::from(new.online > 0) - u64::from(old.online > 0);
+        if old.present > 0 {
+            remove_one(&mut self.behind, &old.relay);
         }
-        if edge.present == 0 || after == Contact::Online {
-            edge.relay = relay;
+        if new.present > 0 {
+            add_one(&mut self.behind, &new.relay);
         }
-        edge.online = edge.online + online(after) - online(before);
-        edge.present = edge.present + present(after) - present(before);
-        self.online += u64::from(edge.is_online());
-        if edge.present > 0 {
-            add_one(&mut self.behind, &edge.relay);
-        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_edge_with_one_entry_takes_three_words() {
+        assert!(size_of::<super::Edge>() <= 24);
     }
 }
