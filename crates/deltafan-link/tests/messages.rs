@@ -201,7 +201,7 @@ fn downs() -> Vec<(&'static str, Down)> {
         public: true,
         deleted: true,
         erased_below: 2.into(),
-        settings_at: None,
+        settings_at: 0,
         safeguards: None,
     };
     let seal = Signature::from_bytes([0xbb; 64]);

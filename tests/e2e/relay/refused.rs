@@ -31,7 +31,7 @@ async fn refuse_everyone(listener: Listener, trust: Trust, refusals: watch::Send
                 public: false,
                 deleted: false,
                 erased_below: Version::ZERO,
-                settings_at: None,
+                settings_at: 0,
                 safeguards: None,
             })),
             Up::Report(report) => {

@@ -320,6 +320,16 @@ pub(crate) enum Fact {
     RelayChanged {
         relay: Relay,
         is_public: bool,
+        /// A lock, or a parent that is cut off, closes a channel without that.
+        has_newer_settings: bool,
+    },
+    /// The center has told a relay that it holds another history, and takes none of its answers.
+    Diverged {
+        channel: Channel,
+    },
+    /// The center has decided on a change of the channel, and handed it to the store.
+    Committing {
+        channel: Channel,
     },
     RelayCrashed {
         relay: Relay,

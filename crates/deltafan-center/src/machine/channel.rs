@@ -9,6 +9,7 @@ use deltafan_link::{ChannelReport, Down, Follow, Slots};
 use super::aging::Aging;
 use super::audit::{AuditTerms, AuditWork, Audits};
 use super::context::{Context, Held};
+use super::crossed_answers::CrossedAnswers;
 use super::decisions::log_commit;
 use super::feed::{Feed, Supply};
 use super::fetch::Fetch;
@@ -37,6 +38,7 @@ pub(super) struct Channel {
     log: Log,
     feed: Feed,
     redelivery: Redelivery,
+    crossed_answers: Option<Box<CrossedAnswers>>,
     /// Present while a rollout is live, once the ledger is loaded.
     waves: Option<Box<Waves>>,
     audits: Audits,
@@ -67,6 +69,7 @@ impl Channel {
             log,
             feed: Feed::default(),
             redelivery,
+            crossed_answers: None,
             waves: None,
             audits: Audits::default(),
             waits: None,
@@ -128,6 +131,7 @@ impl Channel {
             context.respond_for(self.name(), fetch.caller(), Err(bad_fetch("did not arrive")));
         }
         self.redeliver(context);
+        self.ask_about_crossed_answers(context);
         self.run_retries(context);
         self.run_waves(context);
         self.run_log(context);
@@ -153,6 +157,7 @@ impl Channel {
     /// Whether a pass over the edges is under way, so that the next turn is due at once.
     pub(super) fn is_busy(&self) -> bool {
         self.redelivery.is_busy()
+            || self.crossed_answers.as_ref().is_some_and(|crossed| crossed.deadline().is_none())
             || !self.retries.is_empty()
             || self.audits.is_busy()
             || self.waves.as_deref().is_some_and(Waves::is_busy)
@@ -164,6 +169,7 @@ impl Channel {
             chore.filter(|_| context.listening.is_none()),
             self.feed.deadline(),
             self.redelivery.deadline(),
+            self.crossed_answers.as_deref().and_then(CrossedAnswers::deadline),
             self.waves.as_deref().and_then(Waves::deadline),
             self.audits.deadline(),
             self.waits.as_deref().and_then(Waits::deadline),
@@ -311,6 +317,7 @@ impl Channel {
         if heard.may_be_pending && !log.head.version().is_zero() {
             self.redelivery.watch(settings, *now);
         }
+        CrossedAnswers::note(&mut self.crossed_answers, log.head.version(), &heard.crossed, settings, *now);
         for (id, position, reporters) in heard.audited {
             self.audits.take_report(id, position, reporters);
         }
@@ -529,6 +536,20 @@ impl Channel {
                 outbox.record(event.of_version(record.position.version).times(edges as u64).paced(Pace::FLEET));
             }
         });
+    }
+
+    fn ask_about_crossed_answers(&mut self, context: &mut Context) {
+        let Context { ledger, outbox, totals, settings, now, .. } = context;
+        let Some(crossed) = self.crossed_answers.as_mut().filter(|crossed| crossed.is_due(*now)) else {
+            return;
+        };
+        let channel = &self.log.durable().channel;
+        ledger.edit(channel, settings, *now, |book| {
+            let ids = crossed.withdraw_some(book.entries_mut(), settings.slice_edges, *now);
+            totals.probes += probe(channel, book, &ids, outbox);
+        });
+        self.crossed_answers.take_if(|crossed| crossed.is_empty());
+        self.redelivery.watch(settings, *now);
     }
 
     fn run_retries(&mut self, context: &mut Context) {

@@ -25,6 +25,7 @@ mod work;
 
 // The parts: the ledger, then rollouts, then the log, then those that read them.
 mod audit;
+mod crossed_answers;
 mod decisions;
 mod feed;
 mod fetch;

@@ -47,9 +47,9 @@ pub struct Transfer {
     #[serde(default, skip_serializing_if = "is_default")]
     pub public: bool,
     /// When the channel's settings last changed, in Unix milliseconds. It tells a relay that the parent which it has
-    /// moved to is behind.
+    /// moved to is behind. On a public channel, 0 means that the sender's release does not say.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub settings_at: Option<u64>,
+    pub settings_at: u64,
     /// `stable` is the empty version that deleted the channel.
     #[serde(default, skip_serializing_if = "is_default")]
     pub deleted: bool,

@@ -95,7 +95,7 @@ struct Record {
     #[serde(default)]
     safeguards: Option<Bytes>,
     #[serde(default)]
-    settings_at: Option<u64>,
+    settings_at: u64,
 }
 
 /// The open cache file.

@@ -486,6 +486,9 @@ impl Replication {
         let is_private =
             self.view(channel).is_some_and(|held| !held.newest_version().is_zero() && !held.public);
         view.public &= !(is_private && self.uplink == Uplink::CutOff);
+        if let Some(held) = self.view(channel) {
+            view.keep_later_closing_of(held);
+        }
         // A transfer that crossed an `Unfollow` may finish after a later one.
         if self.view(channel).is_none_or(|held| held.check_leads_to(&view).is_ok()) {
             let view = Arc::new(view);

@@ -38,7 +38,7 @@ pub(crate) fn transfer(from: u32, to: u32) -> Transfer {
         public: false,
         deleted: false,
         erased_below: Version::ZERO,
-        settings_at: None,
+        settings_at: 0,
         safeguards: None,
     }
 }

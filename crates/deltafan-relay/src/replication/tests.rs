@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 use deltafan_core::{Admission, Position, SignedPosition, SigningKey};
 use deltafan_link::{Candidate, Down, Features, Place, Transfer, Trust, Up};
 
-use super::{BadTransfer, Output, Replication, ReplicationSettings, samples::*};
+use super::{BadTransfer, ChannelView, Output, Replication, ReplicationSettings, samples::*};
 
 fn with_candidate(transfer: Transfer, position: SignedPosition, content: u32) -> Transfer {
     let candidate = Candidate { position, changes: changes(content).into(), admission: Admission::default() };
@@ -161,9 +161,13 @@ fn a_bad_delta_is_replaced_by_a_snapshot_at_once_and_a_bad_snapshot_after_a_paus
 
 #[test]
 fn a_parent_with_older_settings_does_not_reopen_a_channel() {
-    let closed = after(&view(1), Transfer { settings_at: Some(20), ..transfer(1, 1) }).unwrap();
-    for (settings_at, is_public) in [(Some(10), false), (Some(20), true), (Some(30), true), (None, true)] {
-        let opening = Transfer { public: true, settings_at, ..transfer(1, 1) };
-        assert_eq!(after(&closed, opening).unwrap().public, is_public, "{settings_at:?}");
+    let with_settings =
+        |public, settings_at| ChannelView { public, settings_at, ..ChannelView::clone(&view(1)) };
+    let mut closed = with_settings(false, 5);
+    closed.keep_later_closing_of(&with_settings(false, 20));
+    for (settings_at, is_public) in [(10, false), (20, true), (30, true), (0, true)] {
+        let mut opening = with_settings(true, settings_at);
+        opening.keep_later_closing_of(&closed);
+        assert_eq!(opening.public, is_public, "{settings_at}");
     }
 }

@@ -166,7 +166,7 @@ pub struct ChannelView {
     /// Versions below this were erased, or belong to a channel that was deleted.
     pub erased_below: Version,
     /// See [`Transfer::settings_at`].
-    pub settings_at: Option<u64>,
+    pub settings_at: u64,
     /// See [`Transfer::safeguards`].
     pub safeguards: Option<Bytes>,
     /// When its transfer was taken. `None` if it is from the disk.
@@ -185,7 +185,7 @@ impl ChannelView {
             admission: None,
             public: false,
             erased_below: Version::ZERO,
-            settings_at: None,
+            settings_at: 0,
             safeguards: None,
             taken_at: None,
             history: Vec::new(),
@@ -260,17 +260,9 @@ impl ChannelView {
     ) -> Result<Self, Untaken> {
         let mut next = Self::empty(self.channel.clone());
         next.erased_below = transfer.erased_below;
-        // A change of settings makes no version, so a parent may have the same version and older settings.
-        let would_reopen = transfer.public && !self.public;
-        if would_reopen && transfer.settings_at.is_some() && transfer.settings_at < self.settings_at {
-            next.settings_at = self.settings_at;
-            next.safeguards.clone_from(&self.safeguards);
-        } else {
-            next.public = transfer.public;
-            next.settings_at = transfer.settings_at;
-            next.safeguards =
-                transfer.safeguards.clone().filter(|signed| signed.len() <= MAX_SAFEGUARDS_BYTES);
-        }
+        next.public = transfer.public;
+        next.settings_at = transfer.settings_at;
+        next.safeguards = transfer.safeguards.clone().filter(|signed| signed.len() <= MAX_SAFEGUARDS_BYTES);
         if let Some(signed) = &transfer.stable {
             let base = self.find(transfer.from);
             if base.is_none() && !transfer.from.is_zero() {
@@ -341,6 +333,17 @@ impl ChannelView {
         };
         let is_a_return = held.iter().any(|held| held.digest() == digest);
         Ok((content, Step { from, size, is_a_return, patches: haul.patches.as_slice().into() }))
+    }
+
+    /// Stays private if `held` was closed later than these settings were made. A change of settings makes no version,
+    /// so a parent that is behind may have the same version and older settings.
+    pub(super) fn keep_later_closing_of(&mut self, held: &Self) {
+        let cannot_tell = self.public && self.settings_at == 0;
+        if !held.public && self.settings_at < held.settings_at && !cannot_tell {
+            self.public = false;
+            self.settings_at = held.settings_at;
+            self.safeguards.clone_from(&held.safeguards);
+        }
     }
 
     pub(super) fn check_leads_to(&self, next: &Self) -> Result<(), BadTransfer> {

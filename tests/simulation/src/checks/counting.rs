@@ -50,7 +50,9 @@ impl Question {
         }
         let listing = lists.listing(List::Version(channel, version), edge);
         let rejected_at = listing.and_then(|listing| listing.rejected_at);
-        let has_rejected = channel == STATE && rejected_at.is_some_and(|at| at < self.asked_at);
+        // An id that its timer has dropped comes back as a new edge, beside the one that failed.
+        let has_rejected =
+            channel == STATE && rejected_at.is_some_and(|at| at < self.asked_at && lists.has_known(edge, at));
         run.acks_before(edge, self.replied_at)
             .any(|acked| acked == version || (!has_rejected && run.lineage.includes(channel, acked, version)))
     }

@@ -104,8 +104,12 @@ struct PassedWave<'a> {
 
 pub(super) fn waves_pass_only_by_their_gates(run: &Run) -> Result<(), String> {
     let mut whereabouts = Whereabouts::default();
+    let mut decided_at = 0;
     run.replay(|lists, place, fact| {
         whereabouts.follow(run, lists, place, fact);
+        if *fact == (Fact::Committing { channel: STATE }) {
+            decided_at = place;
+        }
         let Fact::RolloutStored(rollout) = fact else { return Ok(()) };
         let Some(before) = lists.rollout().filter(|before| before.version == rollout.version) else {
             return Ok(());
@@ -120,7 +124,7 @@ pub(super) fn waves_pass_only_by_their_gates(run: &Run) -> Result<(), String> {
             plan: run.plan_of(rollout.version).ok_or("a version without a plan has waves")?,
             rule: &rollout.waves[index].rule,
             earlier_rule: rollout.waves[..index].last().map(|wave| &wave.rule),
-            passed_at: place,
+            passed_at: decided_at,
         };
         judge(&wave, run, lists, &whereabouts)
     })
@@ -159,7 +163,7 @@ fn judge(wave: &PassedWave, run: &Run, lists: &Lists, whereabouts: &Whereabouts)
     let confirmed: BTreeSet<Edge> =
         acks.iter().filter(|(_, at_ms)| *at_ms >= bake_end_ms).map(|(edge, _)| *edge).collect();
 
-    let mut owing = lists.members(list, bake_end.max(opened_at + 1));
+    let mut owing = lists.members(list, bake_end.min(passed_at).max(opened_at + 1));
     owing.retain(|edge| must_be_in(*edge) && !confirmed.contains(edge));
     // Pods that vanish count against a wave only beyond what the earlier rate explains, with three standard deviations.
     let rate = whereabouts.vanishing_rates[&version];

@@ -12,6 +12,9 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
     let mut forgotten_at = BTreeMap::<Edge, Place>::new();
     // A relay can take a minute to notice that a connection is dead. Until then, the center has to believe it.
     let mut said_to_be_online = BTreeMap::<(Edge, Relay), Place>::new();
+    // When the center heard that such a connection had ended. A crash may lose that.
+    let mut ended_at = BTreeMap::<Edge, Place>::new();
+    let mut durable = 0;
     for (place, fact) in run.facts().enumerate() {
         let is_gone = |edge: &Edge, asked_at: &Place| {
             forgotten_at.get(edge).is_some_and(|at| at < asked_at)
@@ -36,15 +39,22 @@ pub(super) fn one_forget_holds(run: &Run) -> Result<(), String> {
                 if said_to_be_online.contains_key(&(*edge, *relay)) =>
             {
                 said_to_be_online.remove(&(*edge, *relay));
-                forgotten_at.entry(*edge).and_modify(|at| *at = place);
+                if let Some(at) = forgotten_at.get_mut(edge) {
+                    *at = place;
+                    ended_at.insert(*edge, place);
+                }
+            }
+            Fact::Durable { before } => durable = durable.max(*before),
+            Fact::CenterCrashed => {
+                forgotten_at.retain(|edge, _| ended_at.get(edge).is_none_or(|at| *at < durable))
             }
             Fact::ForgetEnded { edge, outcome: Forgetting::Done, asked_at }
-                if !running.contains(edge) && last_alive.get(edge) < Some(asked_at) =>
+                if !running.contains(edge)
+                    && last_alive.get(edge) < Some(asked_at)
+                    && !forgotten_at.contains_key(edge) =>
             {
-                if !forgotten_at.contains_key(edge) {
-                    said_to_be_online.retain(|(own, _), heard_at| own != edge || *heard_at > *asked_at);
-                    forgotten_at.insert(*edge, place);
-                }
+                said_to_be_online.retain(|(own, _), heard_at| own != edge || *heard_at > *asked_at);
+                forgotten_at.insert(*edge, place);
             }
             // The backup lacks what was forgotten after it, so the center expects those edges again.
             Fact::Restored => forgotten_at.retain(|_, at| *at < run.backed_up_at),

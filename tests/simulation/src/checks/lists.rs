@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Run;
 use crate::facts::{
-    Channel, Edge, Fact, Forgetting, News, Place, Presence, Relay, Rollout, STATE, Stage, Status,
+    Cause, Channel, Edge, Fact, Forgetting, News, Place, Presence, Relay, Rollout, STATE, Stage, Status,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -80,6 +80,8 @@ pub(super) struct Lists<'a> {
     /// The center has shown the edges that it heard of before this place, so it must have stored them.
     shown: BTreeMap<Channel, Place>,
     is_store_failing: bool,
+    /// The center takes no answers from relays that hold another history of these.
+    diverged: BTreeSet<Channel>,
     /// The calls to forget each edge that are under way.
     forgetting: BTreeMap<Edge, usize>,
     /// A report from before their forget does not bring these back.
@@ -104,6 +106,7 @@ impl<'a> Lists<'a> {
             durable_in_backup: 0,
             shown: BTreeMap::new(),
             is_store_failing: false,
+            diverged: BTreeSet::new(),
             forgetting: BTreeMap::new(),
             forgotten: BTreeSet::new(),
             ever_forgotten: BTreeSet::new(),
@@ -205,7 +208,12 @@ impl<'a> Lists<'a> {
     pub(super) fn follow(&mut self, fact: &'a Fact) {
         match *fact {
             Fact::ClockJumped { by_ms } => self.jumped_ms += by_ms.unsigned_abs(),
-            Fact::Stored { channel, version, .. } => {
+            Fact::Diverged { channel } => _ = self.diverged.insert(channel),
+            Fact::Stored { channel, version, cause, .. } => {
+                // A relay keeps the other history until the recovery's version has reached it.
+                if !matches!(cause, Cause::KeptCenter | Cause::KeptFleet { .. }) {
+                    self.diverged.remove(channel);
+                }
                 self.memory.newest_stored.insert(channel, version);
                 self.memory.unannounced.push((channel, version));
             }
@@ -246,7 +254,12 @@ impl<'a> Lists<'a> {
             Fact::Status(Status { channel, asked_at, .. }) => self.note_shown(channel, asked_at),
             Fact::Counted { edge, asked_at, .. } => self.note_shown(self.run.edges[&edge].channel, asked_at),
             Fact::CenterCrashed => {
-                self.memory = self.after_a_crash();
+                let stored = self.after_a_crash();
+                let before = std::mem::replace(&mut self.memory, stored);
+                // The store may have had these after all, and their timers may then drop them.
+                for edge in before.edges.keys().filter(|edge| !self.memory.edges.contains_key(edge)) {
+                    *self.departures.entry(self.run.edges[edge].channel).or_default() += 1;
+                }
                 self.forgotten.clone_from(&self.ever_forgotten);
             }
             Fact::BackedUp => {
@@ -344,6 +357,7 @@ impl<'a> Lists<'a> {
                 }
                 self.drop_pods_that_were_on_no_list();
             }
+            News::Rejected(_) if self.diverged.contains(self.run.edges[&edge].channel) => {}
             News::Rejected(version) => {
                 let listings =
                     self.memory.lists.get_mut(&List::Version(self.run.edges[&edge].channel, version));

@@ -36,8 +36,6 @@ pub(super) fn no_channel_is_opened(run: &Run) -> Result<(), String> {
     // After a restore, a relay may be closed by the lock alone, and never have heard of the operator's decision.
     let mut restored_at = None;
     let mut last_closing = None;
-    // A parent that is cut off closes a channel by itself.
-    let mut last_private_transfer = None;
     for (place, fact) in run.facts().enumerate() {
         match fact {
             Fact::Restored => {
@@ -56,17 +54,13 @@ pub(super) fn no_channel_is_opened(run: &Run) -> Result<(), String> {
                 last_closing = Some(place);
             }
             Fact::RelayCrashed { relay } => _ = closed_relays.remove(relay),
-            Fact::RelayChanged { relay, is_public: false }
-                if last_closing > last_opening.max(restored_at)
-                    && last_private_transfer > last_opening.max(restored_at) =>
+            Fact::RelayChanged { relay, is_public: false, has_newer_settings: true }
+                if last_closing > last_opening.max(restored_at) =>
             {
                 closed_relays.insert(relay);
             }
-            Fact::RelayChanged { relay, is_public: true } => {
+            Fact::RelayChanged { relay, is_public: true, .. } => {
                 require!(!closed_relays.contains(relay), "relay {relay} has opened {channel} again");
-            }
-            Fact::Transferred { channel: own, is_public: false, .. } if *own == channel => {
-                last_private_transfer = Some(place);
             }
             Fact::Transferred { channel: own, stable: Some(stable), is_public: true, .. }
                 if *own == channel =>

@@ -11,7 +11,7 @@ use deltafan_center::{
     machine::{
         Admitted, Center, CommitId, Job, LinkId, Loader, Now, Output, Request, RequestId, Response, Settings,
     },
-    store::{Batch, Lane, MemoryRows, StoreError},
+    store::{Batch, Lane, MemoryRows, StoreError, Table, Write},
 };
 use deltafan_core::RelayName;
 use deltafan_link::{Down, Hello, Place, Route, Transfer, Trust, Up};
@@ -19,7 +19,7 @@ use deltafan_link::{Down, Hello, Place, Route, Transfer, Trust, Up};
 use super::{
     Alarm, World, blobs::CenterBlobs, channel_of, commits::plain_rule, network::PipeId, reports::Reports,
 };
-use crate::facts::{Channel, Fact, Rollout};
+use crate::facts::{Channel, Fact, Rollout, STATE};
 
 /// The center's time as a run begins, in Unix milliseconds.
 const FIRST_WALL_MS: u64 = 1_800_000_000_000;
@@ -217,6 +217,8 @@ impl World {
             self.note_report_settled(id, shard, sequence);
         } else if let Down::Mark(mark) = message {
             self.center.newest_mark = Some(mark);
+        } else if let Down::Diverged(channel) = &message {
+            self.note(Fact::Diverged { channel: channel_of(channel) });
         }
         self.note(match &message {
             Down::Transfer(transfer) => transferred(relay, transfer),
@@ -273,6 +275,10 @@ impl World {
 
     /// A crash may come before the write, or between it and its answer.
     fn commit(&mut self, id: CommitId, batch: Batch) {
+        let changes_the_state = |write: &Write| matches!(write, Write::Put { table: Table::Channels, scope, .. } if scope == STATE);
+        if batch.writes().iter().any(changes_the_state) {
+            self.note(Fact::Committing { channel: STATE });
+        }
         let slow_ms = self.center.next_commit_ms.take();
         self.in_this_life(slow_ms, move |world| {
             let mut changed = None;

@@ -6,7 +6,7 @@ use deltafan_client::{
     Due, MessageOptions,
     machine::{Batching, Checkpoint, Chore, MessageRunner, Next, Progress, TimeReply},
 };
-use deltafan_core::protocol::Answer;
+use deltafan_core::{Version, protocol::Answer};
 use deltafan_link::{Down, Up};
 
 use super::{MESSAGES, World, application::text, name_of};
@@ -22,6 +22,8 @@ pub(super) struct Saved {
     pub(super) recent: Option<Progress>,
     /// Whether the next save is of a message that has run. A stock client stores no other.
     follows_a_run: bool,
+    /// The newest version in which the cursor has moved. A stock client acks none below it.
+    moved_in: Version,
 }
 
 impl Saved {
@@ -74,7 +76,9 @@ impl World {
     fn do_chore(&mut self, edge: Edge, chore: Chore) {
         match chore {
             Chore::Save { progress, durably } => {
+                let moved_in = self.runner(edge).map(|runner| runner.results().0).unwrap_or_default();
                 let (is_stock, saved) = (self.edges[edge].habits.is_stock, &mut self.edges[edge].disk.saved);
+                saved.moved_in = saved.moved_in.max(moved_in);
                 if std::mem::take(&mut saved.follows_a_run) || !is_stock {
                     *if durably || is_stock { &mut saved.durable } else { &mut saved.recent } =
                         Some(progress);
@@ -83,7 +87,10 @@ impl World {
             }
             Chore::Report(version, results) => self.answer(edge, Answer::Results { version, results }),
             Chore::Ack(update, result, results) => {
-                self.ack(edge, &update.to_general(), result, Some(results));
+                let node = &self.edges[edge];
+                if !node.habits.is_stock || update.version >= node.disk.saved.moved_in {
+                    self.ack(edge, &update.to_general(), result, Some(results));
+                }
                 self.runner(edge).into_iter().for_each(MessageRunner::acked);
             }
             Chore::Nack(version, reason) => self.nack(edge, version, &reason),

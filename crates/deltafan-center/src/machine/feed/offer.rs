@@ -31,7 +31,7 @@ pub(crate) struct Offer {
     public: bool,
     deleted: bool,
     erased_below: Version,
-    settings_at: Option<u64>,
+    settings_at: u64,
     safeguards: Option<Bytes>,
     /// The stable content is that of the version before the last, as after a rollback.
     is_a_return: bool,
@@ -100,8 +100,7 @@ impl Offer {
             public: record.public,
             deleted: record.is_deleted(),
             erased_below: record.fresh_start(),
-            // Most channels have never had a setting, and their transfers need not grow.
-            settings_at: Some(record.settings_changed_at.0).filter(|at| *at > 0 || record.public),
+            settings_at: record.settings_changed_at.0.max(u64::from(record.public)),
             safeguards: Safeguards::sign(channel, record, signer),
             is_a_return: record.live_rollout().is_none()
                 && log

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use deltafan_core::results::{MessageOutcome, Span, Spans};
-use deltafan_core::{Position, Version};
+use deltafan_core::{Answers, Position, Version};
 use deltafan_link::{Accounted, Acked, Announcement, ChannelReport, MAX_SLOTS_PER_SHARD, Slots};
 
 use super::answers::{self, AnswerTerms};
@@ -45,6 +45,8 @@ pub(crate) struct Heard {
     pub(crate) removed: Vec<EntryId>,
     /// The entries that must answer again.
     pub(crate) to_probe: Vec<EntryId>,
+    /// The entries with both an ack and a nack of the newest version, in an order that is not known.
+    pub(crate) crossed: Vec<EntryId>,
     /// Whether an edge may have become pending for an old version.
     pub(crate) may_be_pending: bool,
     /// Each audit's id, a position, and the entries that reported holding it. Those that cannot be asked have none.
@@ -137,6 +139,10 @@ impl Reading<'_> {
 
     fn take_answers(&mut self, report: &mut ChannelReport, trust: &Trust) {
         let Terms { log, head, now, .. } = self.terms;
+        // On a message channel the cursor decides, and that is never taken back.
+        if log.messages().is_none() {
+            self.note_crossed_nacks(report);
+        }
         for withdrawn in &report.withdrawn {
             let ids = self.entries_in(&withdrawn.slots);
             answers::withdraw(self.book.entries_mut(), &ids, withdrawn.keep, *now);
@@ -154,6 +160,8 @@ impl Reading<'_> {
             for acked in report.acked.iter().filter(|_| !trust.is_diverged) {
                 self.infer_results(acked, &(&acked.slots - &giving_results), messages);
             }
+        } else {
+            self.note_crossed_acks(report);
         }
 
         let numbers = if log.messages().is_some() { Numbers::Messages } else { Numbers::Versions };
@@ -174,6 +182,31 @@ impl Reading<'_> {
         }
         let passing: Vec<_> = self.passing.values().copied().collect();
         self.book.place(&passing, self.terms);
+    }
+
+    /// Finds the nacks that take back an ack which may have come through another relay.
+    fn note_crossed_nacks(&mut self, report: &ChannelReport) {
+        let newest = self.terms.head.version;
+        for line in report.rejected.iter().filter(|line| line.version == newest) {
+            let mut ids = self.entries_in(&line.slots);
+            let is_elsewhere =
+                |id| self.book.slots().slots_of(id).any(|(shard, _)| shard != self.source.shard);
+            ids.retain(|id| self.answers_of(*id).applied() == newest && is_elsewhere(*id));
+            self.heard.crossed.extend(ids);
+        }
+    }
+
+    /// Finds the acks that a nack outweighs. A relay sends none that follows a nack which it has just heard itself.
+    fn note_crossed_acks(&mut self, report: &ChannelReport) {
+        let newest = self.terms.head.version;
+        if self.book.entries().failures().of(newest).next().is_none() {
+            return;
+        }
+        for line in report.acked.iter().filter(|line| line.version == newest) {
+            let mut ids = self.entries_in(&line.slots);
+            ids.retain(|id| self.answers_of(*id).rejected() == newest);
+            self.heard.crossed.extend(ids);
+        }
     }
 
     fn take_results(&mut self, line: Accounted, leaving: &Slots, log: &dyn MessageLog) {
@@ -235,6 +268,10 @@ impl Reading<'_> {
 
     fn release(&mut self, slot: u32, away: Contact) {
         self.leaving.extend(self.book.release(self.source.shard, slot, away, self.indexes, self.terms));
+    }
+
+    fn answers_of(&self, id: EntryId) -> Answers {
+        self.book.entries().get(id).map(|entry| entry.standing.answers).unwrap_or_default()
     }
 
     fn entries_in(&self, slots: &Slots) -> Vec<EntryId> {

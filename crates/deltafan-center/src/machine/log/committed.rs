@@ -92,7 +92,10 @@ impl Committed {
         let is_erased =
             version < self.head.record.oldest_kept() && self.numbered(version).is_none_or(|it| it.last == 0);
         let target = self.target(version);
-        let is_settled = target.is_rolled_back() || target.messages.is_some_and(|it| it.are_its_own);
+        // A rollout that a recovery has ended may have reached everyone in the history that was lost.
+        let ended_in_a_recovery = |by: Version| target.rolling_out && !self.head.record.has_published(by);
+        let is_settled = target.undone_by.is_some_and(|by| !ended_in_a_recovery(by))
+            || target.messages.is_some_and(|it| it.are_its_own);
         let fleet_may_have_undone_it = version < self.head.record.kept_fleet_at && !is_settled;
         if is_erased
             || fleet_may_have_undone_it

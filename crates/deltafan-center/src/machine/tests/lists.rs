@@ -432,3 +432,35 @@ fn why_counts_the_edges_that_have_left_and_those_that_the_timer_has_dropped() {
     assert_eq!((why.lagging, why.left), (1, 1));
     assert!(why.by_reason[0].name.contains("dropped its name"), "{why:?}");
 }
+
+#[test]
+fn an_edge_whose_ack_and_nack_crossed_between_relays_is_asked_again() {
+    for is_well in [true, false] {
+        let mut bench = Bench::with_fleet(1);
+        let former = bench.add_relay("us");
+        bench.join(former, "e", 1, "");
+        bench.nack(former, 1, "it leaks", [0]);
+        bench.leave(former, [0]);
+        assert_eq!(bench.status_of(1).counts.failed, 1);
+
+        bench.pass(bench.settings.redeliver_after);
+        assert!(bench.relays[0].heard.iter().any(|it| matches!(it, Down::Probe { .. })));
+        if is_well {
+            bench.ack(0, 1, [0])
+        } else {
+            bench.nack(0, 1, "it leaks", [0])
+        }
+        bench.pass(seconds(600));
+        let counts = bench.status_of(1).counts;
+        assert_eq!((counts.acked, counts.failed), (u64::from(is_well), u64::from(!is_well)));
+    }
+}
+
+#[test]
+fn a_nack_that_follows_an_ack_through_the_same_relay_stands() {
+    let mut bench = Bench::with_fleet(1);
+    bench.nack(0, 1, "it leaks", [0]);
+    bench.pass(seconds(600));
+    assert_eq!(bench.status_of(1).counts.failed, 1);
+    assert!(!bench.relays[0].heard.iter().any(|it| matches!(it, Down::Probe { .. })));
+}

@@ -382,6 +382,21 @@ fn rollout_that_was_aborted_is_offered_to_nobody() {
 }
 
 #[test]
+fn rollout_whose_end_was_lost_does_not_read_as_rolled_back_once_the_fleet_is_kept() {
+    let mut bench = Bench::with_fleet(10);
+    bench.publish(with_plan("2", plan("10%,100%"))).unwrap();
+    lose(&mut bench, |bench| {
+        while rollout(bench).state == RolloutState::Running {
+            bench.write(Write::Promote(RolloutCommand::default())).unwrap();
+        }
+        bench.put("b", "3");
+    });
+    recover(&mut bench, Keep::Fleet);
+    let query = deltafan_api::StatusQuery { version: Some(v(2)), ..Default::default() };
+    assert_eq!(code(bench.read(Read::Status(query))), ErrorCode::VersionGone);
+}
+
+#[test]
 fn rollout_that_reached_everyone_is_not_taken_back() {
     let mut bench = Bench::with_fleet(10);
     bench.publish(with_plan("2", plan("10%,100%"))).unwrap();
