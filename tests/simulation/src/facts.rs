@@ -241,6 +241,8 @@ pub(crate) enum Fact {
     /// The center has answered a call to make the channel private.
     Closed {
         asked_at: Place,
+        /// The center's time as it was asked, in Unix milliseconds.
+        asked_ms: u64,
     },
     ForgetAsked {
         edge: Edge,
@@ -320,8 +322,8 @@ pub(crate) enum Fact {
     RelayChanged {
         relay: Relay,
         is_public: bool,
-        /// A lock, or a parent that is cut off, closes a channel without that.
-        has_newer_settings: bool,
+        /// When the center made those settings, in Unix milliseconds. A lock, or a parent that is cut off, leaves it as it was.
+        settings_at: u64,
     },
     /// The center has told a relay that it holds another history, and takes none of its answers.
     Diverged {

@@ -360,6 +360,7 @@ impl Center {
             shard: Shard { link, relay, number: report.shard },
             mark: context.serials.checked_mark(report.mark),
             is_draining: report.draining,
+            is_catching_up: has_just_announced_all || !context.relays.has_announced_all(relay),
         };
         let limit = context.relays.link(link).map(|link| link.limit().clone()).unwrap_or_default();
         for part in report.channels.into_iter().filter(|part| limit.covers(&part.channel)) {

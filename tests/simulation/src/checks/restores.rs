@@ -33,29 +33,29 @@ pub(super) fn no_channel_is_opened(run: &Run) -> Result<(), String> {
     let mut closed_relays = BTreeSet::new();
     // True from a restore until one of those relays has told the center so.
     let mut center_cannot_know = false;
-    // After a restore, a relay may be closed by the lock alone, and never have heard of the operator's decision.
-    let mut restored_at = None;
-    let mut last_closing = None;
+    // When the operator closed it, since the last opening or restore. Settings from before that are not this decision.
+    let mut closed_ms: Option<u64> = None;
     for (place, fact) in run.facts().enumerate() {
         match fact {
             Fact::Restored => {
                 center_cannot_know = true;
-                restored_at = Some(place);
+                closed_ms = None;
             }
             Fact::RelayReported { relay } if closed_relays.contains(relay) => center_cannot_know = false,
             Fact::Unlocking if !center_cannot_know => {}
             Fact::Opening | Fact::Unlocking => {
                 last_opening = Some(place);
                 private_since = None;
+                closed_ms = None;
                 closed_relays.clear();
             }
-            Fact::Closed { asked_at } if last_opening < Some(*asked_at) => {
+            Fact::Closed { asked_at, asked_ms } if last_opening < Some(*asked_at) => {
                 private_since.get_or_insert(place);
-                last_closing = Some(place);
+                closed_ms.get_or_insert(*asked_ms);
             }
             Fact::RelayCrashed { relay } => _ = closed_relays.remove(relay),
-            Fact::RelayChanged { relay, is_public: false, has_newer_settings: true }
-                if last_closing > last_opening.max(restored_at) =>
+            Fact::RelayChanged { relay, is_public: false, settings_at }
+                if closed_ms.is_some_and(|ms| ms <= *settings_at) =>
             {
                 closed_relays.insert(relay);
             }

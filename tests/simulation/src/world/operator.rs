@@ -154,10 +154,11 @@ impl World {
 
     pub(super) fn make_private(&mut self) {
         let asked_at = self.journal.len();
+        let asked_ms = self.wall_ms(self.center.clock_ahead_ms);
         let change = SettingsChange { public: Some(false), ..Default::default() };
         self.call(settings_request(change), move |world, response| {
             if let Some(Ok(_)) = response {
-                world.note(Fact::Closed { asked_at });
+                world.note(Fact::Closed { asked_at, asked_ms });
             }
         });
     }

@@ -68,8 +68,6 @@ pub(super) struct Process {
     pub(super) clock_ahead_ms: Option<i64>,
     /// Whether it serves the channel of keys without a token.
     is_public: bool,
-    /// The newest settings of that channel that it has had.
-    settings_at: u64,
     /// When it last took a transfer of the message channel.
     messages_kept_at: Instant,
     alarm: Alarm,
@@ -194,7 +192,6 @@ impl World {
             downloads: BTreeMap::new(),
             clock_ahead_ms: None,
             is_public: false,
-            settings_at: 0,
             messages_kept_at: self.now,
             alarm: Alarm::default(),
         });
@@ -287,11 +284,11 @@ impl World {
                     process.messages_kept_at = self.now;
                 } else if view.public != process.is_public {
                     process.is_public = view.public;
-                    let has_newer_settings = view.settings_at > process.settings_at;
-                    self.note(Fact::RelayChanged { relay, is_public: view.public, has_newer_settings });
-                }
-                if view.channel.as_str() == STATE {
-                    process.settings_at = process.settings_at.max(view.settings_at);
+                    self.note(Fact::RelayChanged {
+                        relay,
+                        is_public: view.public,
+                        settings_at: view.settings_at,
+                    });
                 }
                 self.relays[relay].blobs.get(&view.channel).inspect(|store| tidy(store));
                 // The real cache holds the stable version and nothing else.

@@ -28,6 +28,8 @@ pub(crate) struct Source {
     pub(crate) mark: u64,
     /// Whether the relay is sending its edges away. They are then lost, as if it had crashed.
     pub(crate) is_draining: bool,
+    /// Whether the relay is telling what it heard before this link, which may be long ago.
+    pub(crate) is_catching_up: bool,
 }
 
 /// Which of a report's answers are about the center's own history.
@@ -191,7 +193,9 @@ impl Reading<'_> {
             let mut ids = self.entries_in(&line.slots);
             let is_elsewhere =
                 |id| self.book.slots().slots_of(id).any(|(shard, _)| shard != self.source.shard);
-            ids.retain(|id| self.answers_of(*id).applied() == newest && is_elsewhere(*id));
+            // A withdrawal that is as late as the nack may have hidden the ack.
+            let may_have_acked = |id| self.source.is_catching_up || self.answers_of(id).applied() == newest;
+            ids.retain(|id| may_have_acked(*id) && is_elsewhere(*id));
             self.heard.crossed.extend(ids);
         }
     }
