@@ -161,8 +161,12 @@ fn a_bad_delta_is_replaced_by_a_snapshot_at_once_and_a_bad_snapshot_after_a_paus
 
 #[test]
 fn a_parent_with_older_settings_does_not_reopen_a_channel() {
-    let with_settings =
-        |public, settings_at| ChannelView { public, settings_at, ..ChannelView::clone(&view(1)) };
+    let with_settings = |public, settings_at| {
+        let mut record = ChannelView::clone(&view(1));
+        record.public = public;
+        record.settings_at = settings_at;
+        record
+    };
     let mut closed = with_settings(false, 5);
     closed.keep_later_closing_of(&with_settings(false, 20));
     for (settings_at, is_public) in [(10, false), (20, true), (30, true), (0, true)] {
