@@ -168,3 +168,25 @@ async fn once_fails_if_the_files_of_a_former_overlay_cannot_be_taken_out() {
     once("site").await.ok();
     once("unpublished").await.exits(3);
 }
+
+#[tokio::test]
+async fn overlay_does_not_bring_back_a_base_whose_rollback_waits_for_the_service() {
+    let fleet = Fleet::start(1).await;
+    publish_layers(&fleet).await;
+    let reload = format!("if rm armed 2>/dev/null; then touch ill; fi; {NOTE}");
+    let health = ["--health", "test ! -e ill", "--health-interval", "200ms", "--health-for", "10m"];
+    let mut agent = agent(&fleet, &[&health[..], &["--reload", &reload]].concat());
+    acked(&fleet, "shared", 1).await;
+    acked(&fleet, "shared", fleet.put("shared", "a", "mistake").await).await;
+    fleet.file("armed", "");
+    fleet.cli(&["rollback", "shared"]).await.ok();
+    agent.logs("rejected version=3").await;
+
+    fleet.put("site", "b", "new").await;
+    eventually("the service was given the overlay", async || {
+        lines(&fleet, "seen").iter().any(|files| files.contains("b:new"))
+    })
+    .await;
+    let seen = lines(&fleet, "seen");
+    assert_eq!(seen.iter().filter(|files| files.contains("mistake")).count(), 1, "{seen:?}");
+}

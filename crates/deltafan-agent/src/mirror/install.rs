@@ -33,11 +33,18 @@ pub(super) struct Install<'a> {
 
 impl Install<'_> {
     pub(super) async fn try_with(&mut self, chosen: &[usize]) -> anyhow::Result<Installed> {
+        let service = self.service;
+        let before = self.layers.applied();
+        // Another layer's update must not bring back a version that was rolled back, so the rollback comes along.
+        let mut with_undone = service.undone_layers(&before);
+        with_undone.extend(chosen);
+        with_undone.sort_unstable();
+        with_undone.dedup();
+        let chosen = &with_undone[..];
         if self.skip_withdrawn(chosen) {
             return Ok(Installed::Withdrawn);
         }
-        let (service, before, stack) =
-            (self.service, self.layers.applied(), self.layers.with_newest_of(chosen));
+        let stack = self.layers.with_newest_of(chosen);
         let (files, difference) = service.compare(&stack, Reading::WhatChanged).await?;
         let is_retry = chosen.iter().any(|place| is_retried(&self.layers[*place]));
         let is_in_use = difference.example().is_none()
@@ -79,7 +86,7 @@ impl Install<'_> {
         let awaits_recovery = outcome.as_ref().is_err_and(|error| error.is::<Unwell>());
         if awaits_recovery {
             self.watch.note_rollback(service, self.layers, &stack).await;
-            service.note_unacked_rollback().await.unwrap_or_else(|error| warn!("{error:#}"));
+            service.note_undone(&before, &stack).await.unwrap_or_else(|error| warn!("{error:#}"));
         }
         let end =
             if outcome.is_ok() || stays || awaits_recovery { Directory::commit } else { Directory::undo };
@@ -125,7 +132,7 @@ impl Install<'_> {
             layer.forget_update();
             layer.owes_ack = false;
         }
-        self.service.end_unacked_rollback().await;
+        self.service.forget_undone().await;
         self.watch.on_acked(change);
         Ok(())
     }

@@ -79,7 +79,7 @@ impl Mirror {
             service.on_disk(move |directory| directory.refuse_if_replaced(&Files::merge(&contents)?)).await?;
         }
         let restored = is_held && service.restore(&applied).await?;
-        service.directory().set_outdated(!is_held && !service.has_unacked_rollback());
+        service.directory().set_outdated(!is_held && service.undone_layers(&applied).is_empty());
         if has_ever_acked {
             service.directory().note_content();
         }
@@ -195,8 +195,13 @@ impl Mirror {
         }
     }
 
-    /// A service must not be given the base alone only because an overlay is a moment late.
+    /// A service must not be given the base alone only because an overlay is a moment late, nor a version that was
+    /// rolled back only because the rollback has yet to come again after a restart.
     fn can_choose(&self) -> bool {
+        let undone = self.service.undone_layers(&self.layers.applied());
+        if undone.into_iter().any(|place| self.layers[place].newest().is_none()) {
+            return false;
+        }
         let statuses = self.statuses.borrow();
         let is_unpublished =
             |channel| statuses.get(channel).and_then(|it| it.offered).is_some_and(|it| it.is_zero());

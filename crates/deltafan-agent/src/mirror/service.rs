@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
+use deltafan_client::{Manifest, Received};
 use deltafan_core::ChannelName;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -19,7 +20,8 @@ use crate::shell::{Failure, ShellLine};
 /// Flag: the fingerprint of the layers that the directory holds. Their local copies are saved one by one, and their
 /// names may change, so the copies alone could make up a mixture that was never checked.
 const MERGED_PREFIX: &str = "merged.";
-const UNACKED_ROLLBACK: &str = "unacked-rollback";
+/// Flag: an applied version that was rolled back. The directory has the rollback's files, which are not acked yet.
+const UNDONE_PREFIX: &str = "undone.";
 
 /// A failure that the service has seen nothing of.
 #[derive(Debug, thiserror::Error)]
@@ -94,7 +96,7 @@ impl Service {
     pub(super) fn holds(&self, stack: &Stack) -> bool {
         let flags = self.directory.state().flags().unwrap_or_default();
         stack.has_base()
-            && !self.has_unacked_rollback()
+            && self.undone_layers(stack).is_empty()
             && flags.into_iter().filter(|flag| flag.starts_with(MERGED_PREFIX)).eq(self.flag_of(stack))
     }
 
@@ -113,22 +115,30 @@ impl Service {
         .await
     }
 
-    /// Notes that the files of a rollback stay without an ack. The directory then holds no stack, so that nothing
-    /// restores the versions that were rolled back.
-    pub(super) async fn note_unacked_rollback(&self) -> anyhow::Result<()> {
-        self.on_disk(|directory| Ok(directory.state().raise_flag(UNACKED_ROLLBACK)?)).await
+    /// Notes that the files of `rollback` stay without an ack, so that nothing restores what it undid of `applied`.
+    pub(super) async fn note_undone(&self, applied: &Stack, rollback: &Stack) -> anyhow::Result<()> {
+        let places = applied.differing_from(rollback);
+        let flags: Vec<_> =
+            places.into_iter().filter_map(|place| applied.get(place)).map(undone_flag).collect();
+        self.on_disk(move |directory| {
+            Ok(flags.iter().try_for_each(|flag| directory.state().raise_flag(flag))?)
+        })
+        .await
     }
 
     /// Call it once the local copies no longer have those versions.
-    pub(super) async fn end_unacked_rollback(&self) {
-        if self.has_unacked_rollback() {
-            let lowered = self.on_disk(|directory| Ok(directory.state().lower_flag(UNACKED_ROLLBACK)?)).await;
-            lowered.unwrap_or_else(|error| warn!("{error:#}"));
-        }
+    pub(super) async fn forget_undone(&self) {
+        let lower = |directory: &Directory| {
+            let state = directory.state();
+            let mut flags = state.flags()?.into_iter().filter(|flag| flag.starts_with(UNDONE_PREFIX));
+            Ok(flags.try_for_each(|flag| state.lower_flag(&flag))?)
+        };
+        self.on_disk(lower).await.unwrap_or_else(|error| warn!("{error:#}"));
     }
 
-    pub(super) fn has_unacked_rollback(&self) -> bool {
-        self.directory.state().join(UNACKED_ROLLBACK).exists()
+    /// The places of the layers whose versions in `stack` were rolled back.
+    pub(super) fn undone_layers(&self, stack: &Stack) -> Vec<usize> {
+        stack.those(|version| self.directory.state().has_flag(&undone_flag(version)))
     }
 
     fn flag_of(&self, stack: &Stack) -> Option<String> {
@@ -242,4 +252,8 @@ impl Service {
         ];
         command.run(&variables, b"").await.map(drop)
     }
+}
+
+fn undone_flag(version: &Received<Manifest>) -> String {
+    format!("{UNDONE_PREFIX}{}.{}", version.version, version.content.digest())
 }

@@ -73,7 +73,7 @@ impl Mirror {
         for place in changed {
             self.take_back_layer(place, reason, stack.get(place).filter(|_| has_returned)).await;
         }
-        self.service.end_unacked_rollback().await;
+        self.service.forget_undone().await;
         self.watch.save(&self.service, &self.layers).await;
         let applied = self.layers.applied();
         match applied.has_base() {
