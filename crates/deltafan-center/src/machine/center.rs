@@ -356,6 +356,10 @@ impl Center {
         else {
             return;
         };
+        if has_just_announced_all && context.relays.are_just_most_back() {
+            // Channels that a restore has locked may wait for this, even if this relay does not hold them.
+            self.tours.touch_all();
+        }
         let source = Source {
             shard: Shard { link, relay, number: report.shard },
             mark: context.serials.checked_mark(report.mark),

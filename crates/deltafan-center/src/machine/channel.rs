@@ -113,9 +113,7 @@ impl Channel {
     pub(super) fn follow(&mut self, link: LinkId, follow: Follow, context: &mut Context) {
         let signed = follow.safeguards.as_deref();
         let safeguards = signed.and_then(|it| Safeguards::read(self.name(), it, &context.signer));
-        // A few relays may have been cut off when the channel was closed, so only the word of most opens it.
-        let may_open = self.log.record().lock.is_none() || context.relays.are_most_linked();
-        if let Some(safeguards) = safeguards.as_ref().filter(|it| may_open || !it.is_public()) {
+        if let Some(safeguards) = &safeguards {
             self.log.take_back(safeguards.clone());
         }
         self.with_feed(context, |feed, supply| feed.follow(link, follow, supply));
@@ -126,6 +124,7 @@ impl Channel {
 
     /// Does all that the channel's state and the time call for, or one slice of it. Calling it again does no harm.
     pub(super) fn advance(&mut self, context: &mut Context) {
+        self.log.review_opening(&context.relays);
         self.with_feed(context, Feed::advance);
         if let Some(fetch) = self.fetch.take_if(|fetch| fetch.is_hopeless(&self.feed, context.now)) {
             context.respond_for(self.name(), fetch.caller(), Err(bad_fetch("did not arrive")));
@@ -157,7 +156,6 @@ impl Channel {
     /// Whether a pass over the edges is under way, so that the next turn is due at once.
     pub(super) fn is_busy(&self) -> bool {
         self.redelivery.is_busy()
-            || self.crossed_answers.as_ref().is_some_and(|crossed| crossed.deadline().is_none())
             || !self.retries.is_empty()
             || self.audits.is_busy()
             || self.waves.as_deref().is_some_and(Waves::is_busy)
@@ -540,15 +538,15 @@ impl Channel {
 
     fn ask_about_crossed_answers(&mut self, context: &mut Context) {
         let Context { ledger, outbox, totals, settings, now, .. } = context;
-        let Some(crossed) = self.crossed_answers.as_mut().filter(|crossed| crossed.is_due(*now)) else {
+        let Some(crossed) = self.crossed_answers.as_mut().filter(|it| now.has_reached(it.deadline())) else {
             return;
         };
         let channel = &self.log.durable().channel;
         ledger.edit(channel, settings, *now, |book| {
-            let ids = crossed.withdraw_some(book.entries_mut(), settings.slice_edges, *now);
+            let ids = crossed.withdraw_some(book, settings, *now);
             totals.probes += probe(channel, book, &ids, outbox);
         });
-        self.crossed_answers.take_if(|crossed| crossed.is_empty());
+        self.crossed_answers.take_if(|crossed| crossed.deadline().is_none());
         self.redelivery.watch(settings, *now);
     }
 

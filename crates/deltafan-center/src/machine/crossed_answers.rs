@@ -3,22 +3,22 @@
 //! Their order is then not known. The nack counts at first, as that is the safe side. Once answers that were on their way
 //! have had time to arrive, both are withdrawn and the edge is probed, so that its newest word stands.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
 use deltafan_core::Version;
 
-use super::ledger::{Entries, EntryId, withdraw};
+use super::ledger::{Book, EntryId, withdraw};
 use super::settings::Settings;
 use super::time::Now;
 
-/// Each entry is there at most once.
 #[derive(Debug)]
 pub(crate) struct CrossedAnswers {
     version: Version,
-    entries: BTreeSet<EntryId>,
-    /// `None` once the asking has begun.
-    ask_at: Option<Instant>,
+    /// When each entry is to be asked, soonest first.
+    queue: VecDeque<(Instant, EntryId)>,
+    /// The entries of the queue. Answers that cross again meanwhile do not put the asking off.
+    queued: BTreeSet<EntryId>,
 }
 
 impl CrossedAnswers {
@@ -33,35 +33,44 @@ impl CrossedAnswers {
         if ids.is_empty() {
             return;
         }
-        let ask_at = Some(now.after(settings.redeliver_after));
         all.take_if(|earlier| earlier.version != version);
-        let all = all.get_or_insert_with(|| Box::new(Self { version, entries: BTreeSet::new(), ask_at }));
-        all.entries.extend(ids);
-        all.ask_at = ask_at;
+        let empty = || Box::new(Self { version, queue: VecDeque::new(), queued: BTreeSet::new() });
+        let all = all.get_or_insert_with(empty);
+        ids.iter().for_each(|id| all.ask_later(*id, settings, now));
     }
 
+    /// `None` if nobody is left to ask.
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.ask_at
+        self.queue.front().map(|(at, _)| *at)
     }
 
-    pub(crate) fn is_due(&self, now: Now) -> bool {
-        self.ask_at.is_none_or(|at| at <= now.instant)
+    /// Withdraws the answers of one slice of the edges that are due, and gives those to probe.
+    ///
+    /// An edge that is away keeps its nack. So does an id that two machines use, whose answers would only cross again.
+    pub(crate) fn withdraw_some(&mut self, book: &mut Book, settings: &Settings, now: Now) -> Vec<EntryId> {
+        let mut to_probe = Vec::new();
+        for _ in 0..settings.slice_edges {
+            let Some((_, id)) = self.queue.pop_front_if(|(at, _)| *at <= now.instant) else { break };
+            self.queued.remove(&id);
+            let Some(standing) = book.entries().get(id).map(|entry| entry.standing) else { continue };
+            let has_rejected = standing.answered() == self.version && standing.ends_in_rejection();
+            if !has_rejected || !standing.is_online() || standing.is_duplicate {
+                continue;
+            }
+            if book.is_on_two_relays(id) {
+                // Soon one relay lets go of it, or it turns out to be two machines.
+                self.ask_later(id, settings, now);
+            } else {
+                to_probe.push(id);
+            }
+        }
+        withdraw(book.entries_mut(), &to_probe, self.version.previous(), now);
+        to_probe
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
-    /// Withdraws the answers of one slice of the edges, and gives those to probe. An edge that is away keeps its nack.
-    pub(crate) fn withdraw_some(&mut self, entries: &mut Entries, slice: usize, now: Now) -> Vec<EntryId> {
-        self.ask_at = None;
-        let mut ids: Vec<_> = std::iter::from_fn(|| self.entries.pop_first()).take(slice).collect();
-        ids.retain(|id| {
-            let standing = entries.get(*id).map(|entry| entry.standing);
-            standing
-                .is_some_and(|it| it.is_online() && it.answered() == self.version && it.ends_in_rejection())
-        });
-        withdraw(entries, &ids, self.version.previous(), now);
-        ids
+    fn ask_later(&mut self, id: EntryId, settings: &Settings, now: Now) {
+        if self.queued.insert(id) {
+            self.queue.push_back((now.after(settings.redeliver_after), id));
+        }
     }
 }

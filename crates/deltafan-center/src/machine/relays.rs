@@ -324,9 +324,22 @@ impl Relays {
         self.expected_until > Some(now) && self.relays.iter().any(is_missing)
     }
 
-    /// Whether over half of the relays that were linked when the store was written, or are now, are linked.
-    pub(crate) fn are_most_linked(&self) -> bool {
-        2 * self.links.len() > self.relays.values().filter(|relay| relay.expected).count()
+    /// Whether over half of the relays that the center knows are linked, and have said what they hold.
+    pub(crate) fn are_most_back(&self) -> bool {
+        self.count_back() >= self.majority()
+    }
+
+    /// Whether that would not be so with one relay fewer.
+    pub(crate) fn are_just_most_back(&self) -> bool {
+        self.count_back() == self.majority()
+    }
+
+    fn count_back(&self) -> usize {
+        self.links.values().filter(|(_, link)| link.has_announced_all()).count()
+    }
+
+    fn majority(&self) -> usize {
+        self.relays.len() / 2 + 1
     }
 
     /// When the center stops waiting for its relays to return.

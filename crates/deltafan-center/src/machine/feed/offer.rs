@@ -100,6 +100,7 @@ impl Offer {
             public: record.public,
             deleted: record.is_deleted(),
             erased_below: record.fresh_start(),
+            // Zero is what a center of an earlier release sends, so a public channel says at least 1.
             settings_at: record.settings_changed_at.0.max(u64::from(record.public)),
             safeguards: Safeguards::sign(channel, record, signer),
             is_a_return: record.live_rollout().is_none()

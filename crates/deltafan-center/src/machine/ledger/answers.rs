@@ -24,6 +24,7 @@ pub(super) struct AnswerTerms<'a> {
     pub(super) undone: &'a [UndoneVersions],
 }
 
+/// Returns the entries that have rejected this very version, which outweighs the ack.
 pub(super) fn ack(
     entries: &mut Entries,
     ids: &[EntryId],
@@ -31,7 +32,7 @@ pub(super) fn ack(
     result: &Text,
     terms: &AnswerTerms,
     now: Now,
-) {
+) -> Vec<EntryId> {
     let change = |standing: &mut Standing| {
         let is_repeat = standing.answers.applied() == version;
         standing.note_sign_of_life();
@@ -55,6 +56,7 @@ pub(super) fn ack(
         let mut answers = before.answers;
         is_news && terms.numbers == Numbers::Versions && answers.ack(version)
     };
+    let is_outweighed = |before: &Standing| before.answers.rejected() == version;
     let notable = entries.shift(ids, change, |progress, before, after| {
         let is_applied = after.answers.applied() == version;
         let is_progress = is_applied && before.answers.applied() != version;
@@ -66,8 +68,9 @@ pub(super) fn ack(
         if is_progress || (is_applied && result.is_some()) {
             progress.result.clone_from(result);
         }
-        (is_progress && before.ends_in_rejection()) || changes_past(before)
+        (is_progress && before.ends_in_rejection()) || changes_past(before) || is_outweighed(before)
     });
+    let outweighed = notable.iter().filter(|(_, before)| is_outweighed(before)).map(|(id, _)| *id).collect();
 
     let has_recovered = |(id, before): &&(EntryId, Standing)| {
         before.ends_in_rejection() && entries.get(*id).is_some_and(|it| !it.standing.ends_in_rejection())
@@ -87,6 +90,7 @@ pub(super) fn ack(
             note_verdicts(spans, &before, undone);
         }
     });
+    outweighed
 }
 
 /// Once an edge has acked a rollback, its answers no longer show what it made of the versions that were undone.
@@ -258,7 +262,7 @@ mod tests {
             let place = Some(WavePlace { version, wave: 0, is_listed: true });
             match random.u8(..9) {
                 0 | 1 => (0..60).for_each(|_| _ = add(&mut entries, new, now.instant)),
-                2 => ack(&mut entries, &ids, version, &None, &TERMS, now),
+                2 => drop(ack(&mut entries, &ids, version, &None, &TERMS, now)),
                 3 => nack(&mut entries, &ids, version, format!("no {}", round % 3), Numbers::Versions, now),
                 4 => withdraw(&mut entries, &ids, version, now),
                 5 => entries.change(&ids, |standing| standing.place = place),

@@ -366,7 +366,7 @@ impl Book {
         }
     }
 
-    fn is_on_two_relays(&self, id: EntryId) -> bool {
+    pub(crate) fn is_on_two_relays(&self, id: EntryId) -> bool {
         let mut relays = self.slots.slots_of(id).map(|(shard, _)| shard.relay);
         let first = relays.next();
         relays.any(|other| Some(other) != first)

@@ -162,8 +162,6 @@ impl Reading<'_> {
             for acked in report.acked.iter().filter(|_| !trust.is_diverged) {
                 self.infer_results(acked, &(&acked.slots - &giving_results), messages);
             }
-        } else {
-            self.note_crossed_acks(report);
         }
 
         let numbers = if log.messages().is_some() { Numbers::Messages } else { Numbers::Versions };
@@ -172,7 +170,11 @@ impl Reading<'_> {
             let is_rolling_out = head.waves.is_some() && version == head.version;
             let mark = if is_rolling_out { self.source.mark } else { 0 };
             let terms = AnswerTerms { mark, numbers, undone: log.undone() };
-            answers::ack(self.book.entries_mut(), &ids, version, &result.map(Arc::new), &terms, *now);
+            let result = result.map(Arc::new);
+            let outweighed = answers::ack(self.book.entries_mut(), &ids, version, &result, &terms, *now);
+            if numbers == Numbers::Versions && version == head.version {
+                self.heard.crossed.extend(outweighed);
+            }
             self.heard.acks += ids.len() as u64;
         }
         for rejected in std::mem::take(&mut report.rejected) {
@@ -193,22 +195,9 @@ impl Reading<'_> {
             let mut ids = self.entries_in(&line.slots);
             let is_elsewhere =
                 |id| self.book.slots().slots_of(id).any(|(shard, _)| shard != self.source.shard);
-            // A withdrawal that is as late as the nack may have hidden the ack.
+            // A relay that was away may also bring an old withdrawal, which has erased a newer ack from the entry.
             let may_have_acked = |id| self.source.is_catching_up || self.answers_of(id).applied() == newest;
             ids.retain(|id| may_have_acked(*id) && is_elsewhere(*id));
-            self.heard.crossed.extend(ids);
-        }
-    }
-
-    /// Finds the acks that a nack outweighs. A relay sends none that follows a nack which it has just heard itself.
-    fn note_crossed_acks(&mut self, report: &ChannelReport) {
-        let newest = self.terms.head.version;
-        if self.book.entries().failures().of(newest).next().is_none() {
-            return;
-        }
-        for line in report.acked.iter().filter(|line| line.version == newest) {
-            let mut ids = self.entries_in(&line.slots);
-            ids.retain(|id| self.answers_of(*id).rejected() == newest);
             self.heard.crossed.extend(ids);
         }
     }

@@ -47,6 +47,7 @@ pub(crate) use self::safeguards::Safeguards;
 pub(crate) use self::state::{Edition, Record};
 pub(crate) use self::tip::Tip;
 pub(crate) use self::values::LargeValue;
+use super::relays::Relays;
 use super::rows;
 use super::settings::Settings;
 use super::time::{Now, WallMs, earliest};
@@ -89,6 +90,8 @@ pub(crate) struct Log {
     returned: Option<Box<Safeguards>>,
     /// Those of them that came with another history, until a recovery.
     lost: Option<Box<Safeguards>>,
+    /// Those that would make a locked channel public, until enough relays are back.
+    opening: Option<Box<Safeguards>>,
     /// There may be a channel for each device of a fleet, so this is boxed.
     pipeline: Option<Box<Pipeline>>,
     ticket: Ticket,
@@ -112,6 +115,7 @@ impl Log {
             expiries,
             returned: None,
             lost: None,
+            opening: None,
             pipeline: None,
             ticket: Ticket::default(),
             owed: Vec::new(),
@@ -174,7 +178,19 @@ impl Log {
 
     /// Takes the safeguards that a relay has given back.
     pub(crate) fn take_back(&mut self, safeguards: Safeguards) {
-        safeguards.merge_into(&mut self.returned);
+        if self.record().lock.is_some() && safeguards.is_public() {
+            safeguards.merge_into(&mut self.opening);
+        } else {
+            safeguards.merge_into(&mut self.returned);
+        }
+    }
+
+    /// A few relays may have been cut off when the channel was closed, so it opens only once most have had their say.
+    pub(crate) fn review_opening(&mut self, relays: &Relays) {
+        let is_locked = self.record().lock.is_some();
+        if let Some(opening) = self.opening.take_if(|_| !is_locked || relays.are_most_back()) {
+            opening.merge_into(&mut self.returned);
+        }
     }
 
     /// Takes the safeguards of a version that the log lacks.

@@ -46,7 +46,7 @@ pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -
         Some(_) => {}
         None => {
             if fleet.is_some() {
-                record.lock_for_good()
+                record.lock_and_forget_readers()
             } else {
                 record.lock()
             }

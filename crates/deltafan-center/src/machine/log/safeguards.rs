@@ -174,7 +174,7 @@ impl Record {
     }
 
     /// As [`Record::lock`], for content whose readers are not known. Only an admin's express setting opens it again.
-    pub(super) fn lock_for_good(&mut self) {
+    pub(super) fn lock_and_forget_readers(&mut self) {
         self.lock();
         self.lock = Some(Lock { was_public: false, was_secret: true });
     }

@@ -457,6 +457,31 @@ fn an_edge_whose_ack_and_nack_crossed_between_relays_is_asked_again() {
 }
 
 #[test]
+fn acks_that_keep_coming_after_a_nack_do_not_put_the_asking_off() {
+    let mut bench = Bench::with_fleet(1);
+    bench.nack(0, 1, "it leaks", [0]);
+    for _ in 0..4 {
+        bench.ack(0, 1, [0]);
+        bench.pass(bench.settings.redeliver_after / 3);
+    }
+    bench.ack(0, 1, [0]);
+    assert_eq!(bench.status_of(1).counts.acked, 1);
+}
+
+#[test]
+fn the_nack_of_one_of_two_machines_with_one_id_is_never_withdrawn() {
+    let mut bench = Bench::with_fleet(1);
+    let other = bench.add_relay("us");
+    bench.join(other, "e", 1, "");
+    bench.nack(other, 1, "it leaks", [0]);
+    for _ in 0..10 {
+        bench.pass(bench.settings.redeliver_after);
+        bench.ack(0, 1, [0]);
+        assert_eq!(bench.status_of(1).counts.failed, 1);
+    }
+}
+
+#[test]
 fn a_nack_that_follows_an_ack_through_the_same_relay_stands() {
     let mut bench = Bench::with_fleet(1);
     bench.nack(0, 1, "it leaks", [0]);

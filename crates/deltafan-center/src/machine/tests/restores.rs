@@ -239,10 +239,30 @@ fn public_channel_stays_locked_while_only_half_of_the_relays_are_back() {
     set_public(&mut bench, false);
 
     restore(&mut bench, &backup);
+    bench.pass(seconds(48 * 3600));
     bench.connect(stale, &[]);
     bench.pass(seconds(2 * RELAYS_TURN_SECONDS));
     let info = bench.info();
     assert!(info.locked && !info.public);
+}
+
+#[test]
+fn public_channel_gets_its_newest_settings_whichever_relay_completes_the_majority() {
+    let mut bench = Bench::with_fleet(1);
+    let stale = bench.add_relay("us");
+    set_public(&mut bench, true);
+    let backup = back_up(&mut bench);
+    bench.disconnect(stale);
+    configure(&mut bench, SettingsChange { validate: Some(true), ..SettingsChange::default() });
+    let before_restore = settings(&mut bench);
+
+    restore(&mut bench, &backup);
+    bench.connect(0, &[]);
+    bench.pass(seconds(2 * RELAYS_TURN_SECONDS));
+    assert!(bench.info().locked);
+    bench.connect(stale, &[]);
+    assert_eq!(settings(&mut bench), before_restore);
+    assert!(bench.info().public);
 }
 
 #[test]
