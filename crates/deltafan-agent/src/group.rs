@@ -167,8 +167,12 @@ impl Group {
                 exec.run(messages, leave).instrument(span).await
             }
             Holding::Files(directory) => {
-                let service =
-                    Service::new(&self.settings, &self.args, (channel, Arc::clone(directory)), stop.clone());
+                let service = Service::new(
+                    &self.settings,
+                    &self.args,
+                    (names.clone(), Arc::clone(directory)),
+                    stop.clone(),
+                );
                 let mirror =
                     async { Mirror::start(client, service, names, &self.settings).await?.run(leave).await };
                 mirror.instrument(span).await

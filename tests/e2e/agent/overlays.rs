@@ -190,3 +190,24 @@ async fn overlay_does_not_bring_back_a_base_whose_rollback_waits_for_the_service
     let seen = lines(&fleet, "seen");
     assert_eq!(seen.iter().filter(|files| files.contains("mistake")).count(), 1, "{seen:?}");
 }
+
+#[tokio::test]
+async fn rollback_of_one_of_two_equal_overlays_is_acked_once_the_service_recovers() {
+    let fleet = Fleet::start(1).await;
+    publish_layers(&fleet).await;
+    fleet.put("own", "b", "own").await;
+    let reload = "if rm armed 2>/dev/null; then touch ill; fi";
+    let health = ["--health", "test ! -e ill", "--health-interval", "200ms", "--health-for", "10m"];
+    let mut agent = agent(&fleet, &[&health[..], &["--reload", reload]].concat());
+    acked(&fleet, "own", 1).await;
+    for overlay in ["site", "own"] {
+        acked(&fleet, overlay, fleet.put(overlay, "b", "equal").await).await;
+    }
+    fleet.file("armed", "");
+    fleet.cli(&["rollback", "own"]).await.ok();
+    agent.logs("rejected version=3").await;
+
+    std::fs::remove_file(fleet.path("ill")).unwrap();
+    acked(&fleet, "own", 3).await;
+    assert_eq!(files(&fleet, "edge"), json!({"a": "shared", "b": "own"}));
+}

@@ -44,11 +44,6 @@ impl Stack {
         self.0[layer] = version;
     }
 
-    /// The places of the layers that have a version which is `wanted`.
-    pub(super) fn those(&self, wanted: impl Fn(&Received<Manifest>) -> bool) -> Vec<usize> {
-        (0..self.0.len()).filter(|place| self.get(*place).is_some_and(&wanted)).collect()
-    }
-
     pub(super) fn has_base(&self) -> bool {
         self.get(0).is_some()
     }

@@ -5,8 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use deltafan_client::{Manifest, Received};
-use deltafan_core::ChannelName;
+use deltafan_core::ValueHash;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
@@ -15,6 +14,7 @@ use super::layers::Stack;
 use super::reloads::Reloads;
 use crate::args::{ChannelArgs, Settings};
 use crate::disk::{Difference, Directory, Files, Reading};
+use crate::group::Names;
 use crate::shell::{Failure, ShellLine};
 
 /// Flag: the fingerprint of the layers that the directory holds. Their local copies are saved one by one, and their
@@ -35,7 +35,7 @@ pub(super) struct Unwell(pub(super) String);
 
 pub(crate) struct Service {
     directory: Arc<Directory>,
-    channel: ChannelName,
+    names: Names,
     has_overlays: bool,
     check: Option<ShellLine>,
     reload: Option<ShellLine>,
@@ -47,7 +47,7 @@ impl Service {
     pub(crate) fn new(
         settings: &Settings,
         args: &ChannelArgs,
-        (channel, directory): (ChannelName, Arc<Directory>),
+        (names, directory): (Names, Arc<Directory>),
         stop: CancellationToken,
     ) -> Self {
         let command = |flag, line: &Option<String>| {
@@ -56,7 +56,7 @@ impl Service {
         let streak = Streak::new(settings.health_interval, settings.health_failures.get());
         Self {
             directory,
-            channel,
+            names,
             has_overlays: !args.overlays.is_empty(),
             check: command("--check", &args.check),
             reload: command("--reload", &args.reload),
@@ -118,8 +118,7 @@ impl Service {
     /// Notes that the files of `rollback` stay without an ack, so that nothing restores what it undid of `applied`.
     pub(super) async fn note_undone(&self, applied: &Stack, rollback: &Stack) -> anyhow::Result<()> {
         let places = applied.differing_from(rollback);
-        let flags: Vec<_> =
-            places.into_iter().filter_map(|place| applied.get(place)).map(undone_flag).collect();
+        let flags: Vec<_> = places.into_iter().filter_map(|place| self.undone_flag(applied, place)).collect();
         self.on_disk(move |directory| {
             Ok(flags.iter().try_for_each(|flag| directory.state().raise_flag(flag))?)
         })
@@ -138,7 +137,15 @@ impl Service {
 
     /// The places of the layers whose versions in `stack` were rolled back.
     pub(super) fn undone_layers(&self, stack: &Stack) -> Vec<usize> {
-        stack.those(|version| self.directory.state().has_flag(&undone_flag(version)))
+        let is_raised = |flag: String| self.directory.state().has_flag(&flag);
+        let places = 0..self.names.all().count();
+        places.filter(|place| self.undone_flag(stack, *place).is_some_and(is_raised)).collect()
+    }
+
+    fn undone_flag(&self, stack: &Stack, place: usize) -> Option<String> {
+        let channel = ValueHash::of(self.names.all().nth(place)?.as_str());
+        let applied = stack.get(place)?;
+        Some(format!("{UNDONE_PREFIX}{channel}.{}.{}", applied.version, applied.content.digest()))
     }
 
     fn flag_of(&self, stack: &Stack) -> Option<String> {
@@ -246,14 +253,10 @@ impl Service {
         let (version, fingerprint) = (stack.base_version().to_string(), stack.fingerprint().to_string());
         let variables = [
             ("DELTAFAN_DIR", directory.as_os_str()),
-            ("DELTAFAN_CHANNEL", OsStr::new(self.channel.as_str())),
+            ("DELTAFAN_CHANNEL", OsStr::new(self.names.base.as_str())),
             ("DELTAFAN_VERSION", OsStr::new(&version)),
             ("DELTAFAN_FINGERPRINT", OsStr::new(&fingerprint)),
         ];
         command.run(&variables, b"").await.map(drop)
     }
-}
-
-fn undone_flag(version: &Received<Manifest>) -> String {
-    format!("{UNDONE_PREFIX}{}.{}", version.version, version.content.digest())
 }
