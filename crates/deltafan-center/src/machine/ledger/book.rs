@@ -100,16 +100,17 @@ impl Book {
         self.entries.is_empty() && self.entries.departed().is_none() && !self.entries.has_unsaved_pages()
     }
 
-    /// The announced edge's entry. If it had none, that is new and offline, with `past`.
+    /// The announced edge's entry, which is the `known` one if it had any. Else it is new and offline, with `past`.
     pub(super) fn enter(
         &mut self,
         shard: Shard,
         announcement: Announcement,
+        known: Option<EntryId>,
         past: &SharedPast,
         indexes: &mut Indexes,
         terms: &Terms,
     ) -> Result<EntryId, NoRoom> {
-        match indexes.directory.entry_of(&announcement.edge, &self.channel) {
+        match known {
             Some(id) => {
                 self.update(id, announcement, indexes, terms);
                 Ok(id)

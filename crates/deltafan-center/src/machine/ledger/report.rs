@@ -104,6 +104,7 @@ impl Reading<'_> {
         let now = self.terms.now.instant;
         let answering = answering_slots(report, trust);
         let past = self.terms.log.messages().and_then(|log| Past::joining_at(log.newest()));
+        let mut subscribed = Vec::new();
         for announcement in std::mem::take(&mut report.announced) {
             let Announcement { slot, online, .. } = announcement;
             let has_subscribed = announcement.labels.is_some();
@@ -122,10 +123,10 @@ impl Reading<'_> {
                 // It is as good as new: after a crash, the note in the store would take it off its lists.
                 self.indexes.with_new_entries.insert(report.channel.clone());
             }
-            match self.book.enter(shard, announcement, &past, self.indexes, self.terms) {
+            match self.book.enter(shard, announcement, known, &past, self.indexes, self.terms) {
                 Ok(id) if online => {
                     self.book.assign(shard, slot, id, self.indexes, self.terms);
-                    self.book.entries_mut().change(&[id], |standing| standing.said_goodbye = false);
+                    subscribed.push(id);
                 }
                 Ok(id) => {
                     if has_subscribed {
@@ -137,6 +138,7 @@ impl Reading<'_> {
                 Err(no_room) => _ = self.heard.refused.entry(no_room).or_default().insert(slot),
             }
         }
+        self.book.entries_mut().change(&subscribed, |standing| standing.said_goodbye = false);
     }
 
     fn take_answers(&mut self, report: &mut ChannelReport, trust: &Trust) {
