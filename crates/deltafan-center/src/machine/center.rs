@@ -38,11 +38,20 @@ pub struct Center {
     calls: Calls,
     tours: Tours,
     owes_yield: bool,
+    /// Whether some channel is locked, and most relays are back.
+    may_unlock: bool,
 }
 
 impl Center {
     pub(super) fn new(channels: Channels, context: Context) -> Self {
-        Self { channels, context, calls: Calls::default(), tours: Tours::default(), owes_yield: false }
+        Self {
+            channels,
+            context,
+            calls: Calls::default(),
+            tours: Tours::default(),
+            owes_yield: false,
+            may_unlock: false,
+        }
     }
 
     /// Takes a request. Its response comes out of [`Center::poll`], at once or later.
@@ -306,6 +315,12 @@ impl Center {
     fn sweep(&mut self) -> bool {
         let (channels, context) = (&mut self.channels, &mut self.context);
         let has_woken = channels.wake(context.settings.slice_channels().div_ceil(4), context.now.instant);
+        let has_locked_channels = !channels.overview().locked().is_empty();
+        let could_unlock = self.may_unlock;
+        self.may_unlock = has_locked_channels && context.relays.are_most_back();
+        if self.may_unlock && !could_unlock {
+            self.tours.touch_all();
+        }
         let has_stepped = self.calls.step(channels, context) | self.tours.step(channels, context);
 
         let Context { ledger, relays, outbox, serials, settings, now, .. } = context;
@@ -315,8 +330,16 @@ impl Center {
                 None => &Unpublished,
             }
         };
-        let mut terms =
-            SweepTerms { relays, outbox, serials, settings, now: *now, log_of: &log_of, changed: Vec::new() };
+        let mut terms = SweepTerms {
+            relays,
+            outbox,
+            serials,
+            settings,
+            now: *now,
+            has_locked_channels,
+            log_of: &log_of,
+            changed: Vec::new(),
+        };
         let has_swept = ledger.step(&mut terms);
         for (name, removed) in terms.changed {
             channels.take_sweep(name, &removed);
@@ -356,10 +379,6 @@ impl Center {
         else {
             return;
         };
-        if has_just_announced_all && context.relays.are_just_most_back() {
-            // Channels that a restore has locked may wait for this, even if this relay does not hold them.
-            self.tours.touch_all();
-        }
         let source = Source {
             shard: Shard { link, relay, number: report.shard },
             mark: context.serials.checked_mark(report.mark),

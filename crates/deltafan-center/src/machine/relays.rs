@@ -326,20 +326,8 @@ impl Relays {
 
     /// Whether over half of the relays that the center knows are linked, and have said what they hold.
     pub(crate) fn are_most_back(&self) -> bool {
-        self.count_back() >= self.majority()
-    }
-
-    /// Whether that would not be so with one relay fewer.
-    pub(crate) fn are_just_most_back(&self) -> bool {
-        self.count_back() == self.majority()
-    }
-
-    fn count_back(&self) -> usize {
-        self.links.values().filter(|(_, link)| link.has_announced_all()).count()
-    }
-
-    fn majority(&self) -> usize {
-        self.relays.len() / 2 + 1
+        let back = self.links.values().filter(|(_, link)| link.has_announced_all()).count();
+        2 * back > self.relays.len()
     }
 
     /// When the center stops waiting for its relays to return.

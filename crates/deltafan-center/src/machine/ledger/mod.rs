@@ -417,8 +417,12 @@ impl Ledger {
         }
         if is_due && may_age {
             terms.relays.note_contact_with_all(now);
-            let relays = terms.relays.away_for(settings.forget_after, now).into_iter().collect();
-            self.visit(Purpose::Age { relays }, None);
+            let mut away = terms.relays.away_for(settings.forget_after, now);
+            if terms.has_locked_channels {
+                // An old backup makes every missing relay look long gone. Without them, one would be a majority.
+                away.clear();
+            }
+            self.visit(Purpose::Age { relays: away.into_iter().collect() }, None);
         }
         is_due || is_ephemeral_due
     }

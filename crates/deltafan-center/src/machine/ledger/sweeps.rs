@@ -30,6 +30,7 @@ pub(crate) struct SweepTerms<'a> {
     pub(crate) serials: &'a mut Serials,
     pub(crate) settings: &'a Settings,
     pub(crate) now: Now,
+    pub(crate) has_locked_channels: bool,
     pub(crate) log_of: &'a dyn Fn(&ChannelName) -> &'a dyn ChannelLog,
     /// Gains the channels whose counts may have changed, each with the entries that are gone from it.
     pub(crate) changed: Vec<(ChannelName, Vec<EntryId>)>,

@@ -90,8 +90,6 @@ pub(crate) struct Log {
     returned: Option<Box<Safeguards>>,
     /// Those of them that came with another history, until a recovery.
     lost: Option<Box<Safeguards>>,
-    /// Those that would make a locked channel public, until enough relays are back.
-    opening: Option<Box<Safeguards>>,
     /// There may be a channel for each device of a fleet, so this is boxed.
     pipeline: Option<Box<Pipeline>>,
     ticket: Ticket,
@@ -115,7 +113,6 @@ impl Log {
             expiries,
             returned: None,
             lost: None,
-            opening: None,
             pipeline: None,
             ticket: Ticket::default(),
             owed: Vec::new(),
@@ -178,18 +175,13 @@ impl Log {
 
     /// Takes the safeguards that a relay has given back.
     pub(crate) fn take_back(&mut self, safeguards: Safeguards) {
-        if self.record().lock.is_some() && safeguards.is_public() {
-            safeguards.merge_into(&mut self.opening);
-        } else {
-            safeguards.merge_into(&mut self.returned);
-        }
+        safeguards.merge_into(&mut self.returned);
     }
 
-    /// A few relays may have been cut off when the channel was closed, so it opens only once most have had their say.
+    /// Tells those safeguards whether enough relays are back for them to open the channel.
     pub(crate) fn review_opening(&mut self, relays: &Relays) {
-        let is_locked = self.record().lock.is_some();
-        if let Some(opening) = self.opening.take_if(|_| !is_locked || relays.are_most_back()) {
-            opening.merge_into(&mut self.returned);
+        if let Some(returned) = &mut self.returned {
+            returned.review_opening(relays);
         }
     }
 
@@ -282,7 +274,7 @@ impl Log {
             return Some(Step::Commit(batch));
         }
         self.pipeline.take_if(|pipeline| pipeline.is_finished());
-        if !self.is_catching_up() {
+        if !self.is_catching_up() && self.record().lock.is_none() {
             self.returned = None;
         }
         if !self.is_diverged() {

@@ -12,6 +12,7 @@ use deltafan_core::{ChannelName, Version, is_default};
 use serde::{Deserialize, Serialize};
 
 use super::state::Record;
+use crate::machine::relays::Relays;
 use crate::machine::rows;
 use crate::machine::signer::Signer;
 use crate::machine::time::WallMs;
@@ -52,6 +53,9 @@ pub(crate) struct Safeguards {
     /// The versions below this were erased.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) kept_from: Version,
+    /// Whether most relays have had their say. A few may have been cut off when the channel was closed.
+    #[serde(skip)]
+    may_open: bool,
 }
 
 impl Safeguards {
@@ -72,6 +76,7 @@ impl Safeguards {
             newest: record.position.version,
             rolling_out: record.live_rollout().is_some(),
             kept_from: record.oldest_kept(),
+            may_open: false,
         };
         Some(signer.seal(channel, &rows::encode(&safeguards)))
     }
@@ -81,8 +86,13 @@ impl Safeguards {
         rows::decode(signer.unseal(channel, signed)?).ok()
     }
 
-    pub(crate) fn is_public(&self) -> bool {
-        self.public
+    /// Lets public settings lift a lock, while most relays are back.
+    pub(super) fn review_opening(&mut self, relays: &Relays) {
+        self.may_open = self.public && relays.are_most_back();
+    }
+
+    fn must_wait_for_relays(&self) -> bool {
+        self.public && !self.may_open
     }
 
     /// Adds what one relay knows to what others have said.
@@ -101,14 +111,16 @@ impl Safeguards {
         let furthest = if progress(&other) > progress(&self) { &other } else { &self };
         let newest = furthest.newest;
         let rolling_out = furthest.rolling_out;
-        let settings = if other.changed_at > self.changed_at { other } else { self };
+        let rank = |it: &Self| (it.changed_at, !it.public);
+        let settings = if rank(&other) > rank(&self) { other } else { self };
         Self { newest, rolling_out, kept_from, ..settings }
     }
 
     /// Whether `record` should take these settings.
     pub(super) fn has_settings_for(&self, record: &Record) -> bool {
+        let can_unlock = record.lock.is_some() && !self.must_wait_for_relays();
         self.changed_at > record.settings_changed_at
-            || (record.lock.is_some() && self.changed_at == record.settings_changed_at)
+            || (can_unlock && self.changed_at == record.settings_changed_at)
     }
 
     /// Whether the rollout that `record` still has under way went on to reach everyone.
@@ -130,21 +142,28 @@ impl Safeguards {
         if !self.has_settings_for(record) {
             return;
         }
-        // An admin may have closed the channel since the restore, by a clock that has gone back. So only a lock is lifted.
-        let is_in_use = record.kind.is_some() && record.lock.is_none();
-        record.lock = None;
         record.settings_changed_at = self.changed_at;
-        record.public = self.public && (record.public || !is_in_use);
-        record.secret = self.secret || (record.secret && is_in_use);
-        if record.public != self.public || record.secret != self.secret {
-            record.note_new_settings(self.changed_at);
-        }
+        self.apply_readers_to(record);
         // A deletion clears these. They must still hold if a recovery keeps the center's content.
         if !self.deleted {
             record.size_guard = self.size_guard;
             record.policy.clone_from(&self.policy);
             record.enforces_policy = self.enforces_policy;
             record.validates = self.validates;
+        }
+    }
+
+    fn apply_readers_to(&self, record: &mut Record) {
+        let is_in_use = record.kind.is_some() && record.lock.is_none();
+        if !is_in_use && self.must_wait_for_relays() {
+            return record.lock();
+        }
+        // An admin may have closed the channel since the restore, by a clock that has gone back. So only a lock is lifted.
+        record.lock = None;
+        record.public = self.public && (record.public || !is_in_use);
+        record.secret = self.secret || (record.secret && is_in_use);
+        if record.public != self.public || record.secret != self.secret {
+            record.note_new_settings(self.changed_at);
         }
     }
 }

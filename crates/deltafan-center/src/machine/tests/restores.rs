@@ -1,7 +1,8 @@
 //! A center whose store was marked as restored.
 
 use deltafan_api::{
-    ErrorCode, Keep, RecoverRequest, RollbackRequest, RolloutCommand, RolloutState, SettingsChange,
+    ErrorCode, ForgetRequest, Keep, RecoverRequest, RollbackRequest, RolloutCommand, RolloutState,
+    SettingsChange,
 };
 use deltafan_core::{Digest, Position};
 use deltafan_link::{Acked, Follow, Unchecked, Up};
@@ -263,6 +264,65 @@ fn public_channel_gets_its_newest_settings_whichever_relay_completes_the_majorit
     bench.connect(stale, &[]);
     assert_eq!(settings(&mut bench), before_restore);
     assert!(bench.info().public);
+}
+
+#[test]
+fn no_timer_makes_a_majority_of_one_relay_but_an_admin_can() {
+    let mut bench = Bench::with_fleet(1);
+    bench.add_relay("us");
+    set_public(&mut bench, true);
+    lose(&mut bench, |_| {});
+    bench.pass(2 * bench.settings.forget_after);
+    assert!(bench.info().locked);
+
+    let relay = Some("relay-1".parse().unwrap());
+    bench.ask(Request::Forget(ForgetRequest { relay, ..ForgetRequest::default() })).unwrap();
+    assert!(bench.info().public);
+}
+
+#[test]
+fn settings_of_an_early_relay_outlast_a_restart_and_an_admin_who_unlocks_gets_the_readers_of_the_backup() {
+    let mut bench = Bench::with_fleet(1);
+    let stale = bench.add_relay("us");
+    lose(&mut bench, |bench| {
+        bench.disconnect(stale);
+        set_public(bench, true);
+        configure(bench, SettingsChange { validate: Some(true), ..SettingsChange::default() });
+    });
+    bench.restart();
+    bench.connect(0, &[]);
+    bench.connect(stale, &[]);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    assert!(bench.info().locked);
+
+    recover(&mut bench, Keep::Settings);
+    let settings = settings(&mut bench);
+    assert!(settings.validate && !settings.public && !settings.secret);
+}
+
+#[test]
+fn public_channel_that_the_backup_lacks_waits_for_most_relays_too() {
+    for was_closed in [true, false] {
+        let mut bench = Bench::new();
+        let stale = bench.add_relay("eu");
+        let current = bench.add_relay("us");
+        let backup = back_up(&mut bench);
+        bench.put("a", "1");
+        bench.join(stale, "e", 1, "");
+        bench.join(current, "f", 1, "");
+        set_public(&mut bench, true);
+        bench.disconnect(stale);
+        set_public(&mut bench, !was_closed);
+
+        restore(&mut bench, &backup);
+        bench.connect(stale, &[]);
+        bench.pass(seconds(RELAYS_TURN_SECONDS));
+        recover(&mut bench, Keep::Fleet);
+        assert!(bench.info().locked);
+        bench.connect(current, &[]);
+        let info = bench.info();
+        assert_eq!((info.locked, info.public), (false, !was_closed));
+    }
 }
 
 #[test]
