@@ -240,6 +240,7 @@ impl Center {
     pub fn poll(&mut self, now: Now) -> Option<Output> {
         self.context.now = now;
         let Context { listening, ledger, relays, .. } = &mut self.context;
+        self.may_unlock = self.may_unlock && relays.are_most_back();
         if now.has_reached(relays.restore_deadline()) {
             relays.end_wait_after_restore();
             ledger.save_now(now);
@@ -317,7 +318,7 @@ impl Center {
         let has_woken = channels.wake(context.settings.slice_channels().div_ceil(4), context.now.instant);
         let has_locked_channels = !channels.overview().locked().is_empty();
         let could_unlock = self.may_unlock;
-        self.may_unlock = has_locked_channels && context.relays.are_most_back();
+        self.may_unlock = has_locked_channels && (could_unlock || context.relays.are_most_back());
         if self.may_unlock && !could_unlock {
             self.tours.touch_all();
         }

@@ -91,6 +91,10 @@ pub(crate) fn unlock(tip: &Tip) -> Result<Drafting, Refusal> {
         returned.apply_to(&mut record);
     }
     record.unlock();
+    if !record.public {
+        // Some relay may hold public settings of the very same time.
+        record.note_new_settings(record.settings_changed_at);
+    }
     let unchanged = describe(tip.channel.clone(), record.position, false);
     let reply = Reply::Recovered(Recovered { channels: vec![unchanged], refused: Vec::new() });
     Ok(Edit { reply: Some(reply), ..Edit::of_record(record) }.ready())

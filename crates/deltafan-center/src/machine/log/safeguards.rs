@@ -130,7 +130,12 @@ impl Safeguards {
 
     /// Keeps the content that came with these from more readers than it had, even if `record` has newer settings.
     pub(super) fn narrow_readers_of(&self, record: &mut Record, now: WallMs) {
-        if (record.public && !self.public) || (self.secret && !record.secret) {
+        if let Some(lock) = record.lock.as_mut().filter(|_| !self.public) {
+            lock.was_public = false;
+            lock.was_secret |= self.secret;
+            // The public settings that wait for more relays must not lift this lock.
+            record.note_new_settings(now);
+        } else if (record.public && !self.public) || (self.secret && !record.secret) {
             record.public = false;
             record.secret |= self.secret;
             record.note_new_settings(now);

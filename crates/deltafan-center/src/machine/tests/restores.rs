@@ -342,6 +342,30 @@ fn lost_secret_is_not_made_public_by_what_an_admin_allowed_before_its_relay_retu
 }
 
 #[test]
+fn lost_secret_is_not_made_public_by_the_settings_of_another_lost_history() {
+    let mut bench = Bench::with_fleet(1);
+    let others = ["us", "asia", "africa"].map(|region| bench.add_relay(region));
+    let backup = back_up(&mut bench);
+    others.iter().for_each(|relay| bench.disconnect(*relay));
+    configure(&mut bench, SettingsChange { secret: Some(true), ..SettingsChange::default() });
+    bench.put("a", "password");
+    restore(&mut bench, &backup);
+    bench.connect(others[0], &[]);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    set_public(&mut bench, true);
+
+    restore(&mut bench, &backup);
+    bench.connect(0, &[]);
+    bench.connect(others[0], &[]);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    recover(&mut bench, Keep::Fleet);
+    bench.connect(others[1], &[]);
+    assert!(bench.info().locked);
+    recover(&mut bench, Keep::Settings);
+    assert!(settings(&mut bench).secret);
+}
+
+#[test]
 fn channel_that_no_relay_speaks_for_is_locked_until_an_admin_unlocks_it() {
     let mut bench = Bench::with_fleet(1);
     set_public(&mut bench, true);
