@@ -100,7 +100,9 @@ impl Book {
         self.entries.is_empty() && self.entries.departed().is_none() && !self.entries.has_unsaved_pages()
     }
 
-    /// The announced edge's entry, which is the `known` one if it had any. Else it is new and offline, with `past`.
+    /// The announced edge's entry, which is the `known` one if it had any. Else it is new, with `past`.
+    ///
+    /// If the edge is online, [`Self::assign`] must follow.
     pub(super) fn enter(
         &mut self,
         shard: Shard,
@@ -210,7 +212,10 @@ impl Book {
         if contact == Contact::Online && entry.standing.is_offline() && !was_on_all_lists {
             indexes.with_new_entries.insert(self.channel().clone());
         }
-        indexes.directory.note_contact(entry.edge(), entry.standing.contact, contact, relay);
+        // Finding an edge among millions is the costliest step of its arrival.
+        if contact != entry.standing.contact || relay != entry.standing.relay {
+            indexes.directory.note_contact(entry.edge(), entry.standing.contact, contact, relay);
+        }
         self.entries_mut().set_contact(id, relay, contact, listed_until, terms.now);
         if contact == Contact::Online {
             self.place(&[id], terms);
@@ -260,8 +265,8 @@ impl Book {
     /// Takes an entry from the store. `newest` is the channel's version.
     pub(super) fn restore(&mut self, stored: StoredEntry, newest: Version, indexes: &mut Indexes) {
         let StoredEntry { id, mut details, progress, standing } = stored;
-        details.edge = indexes.directory.add(details.edge, &self.channel, id, details.profile.token.as_ref());
-        indexes.directory.note_contact(&details.edge, Contact::Offline, standing.contact, standing.relay);
+        details.edge =
+            indexes.directory.add(details.edge, &self.channel, id, details.profile.token.as_ref(), &standing);
         if newest.is_zero() {
             let entries = indexes.directory.entries_of(&details.edge);
             indexes.awaited_names.add(&details.edge, &self.channel, entries);
@@ -278,7 +283,8 @@ impl Book {
         indexes: &mut Indexes,
         terms: &Terms,
     ) -> Result<EntryId, NoRoom> {
-        let Announcement { slot, edge, labels, token, presence, only_receives, release, .. } = announcement;
+        let Announcement { slot, edge, online, labels, token, presence, only_receives, release, .. } =
+            announcement;
         let directory = &mut indexes.directory;
         directory.check_room(&edge, token.as_ref(), terms.settings.max_edges).map_err(NoRoom::Edges)?;
         let is_awaited = terms.head.version.is_zero();
@@ -289,20 +295,21 @@ impl Book {
         let profile = directory.share(Profile { labels: labels.unwrap_or_default(), token, release });
         let neighbour = slot.checked_sub(1).and_then(|before| self.slots.entry_in(shard, before));
         let id = self.entries_mut().choose_id(neighbour);
-        let edge = directory.add(edge, &self.channel, id, profile.token.as_ref());
-        if is_awaited {
-            indexes.awaited_names.add(&edge, &self.channel, directory.entries_of(&edge));
-        }
         let since = terms.head.stable;
-        let details =
-            Details { edge, profile, seen_at: terms.now.wall_ms(), since, reason: None, past: past.clone() };
         let standing = Standing {
+            contact: if online { Contact::Online } else { Contact::Offline },
             relay: shard.relay,
             presence,
             only_receives,
             listed_from: since,
             ..Standing::default()
         };
+        let edge = directory.add(edge, &self.channel, id, profile.token.as_ref(), &standing);
+        if is_awaited {
+            indexes.awaited_names.add(&edge, &self.channel, directory.entries_of(&edge));
+        }
+        let details =
+            Details { edge, profile, seen_at: terms.now.wall_ms(), since, reason: None, past: past.clone() };
         self.entries_mut().insert(id, details, standing, terms.now.instant);
         self.index_absence(id, indexes);
         if !indexes.with_new_entries.contains(self.channel()) {

@@ -8,7 +8,7 @@ use deltafan_core::{ChannelName, EdgeId, TokenId};
 use deltafan_server::quota::{Full, Limit, Quota};
 
 use super::entry::{EntryId, Profile};
-use super::standing::Contact;
+use super::standing::{Contact, Standing};
 use crate::machine::counting::{add_one, remove_one};
 use crate::machine::relays::RelayId;
 
@@ -104,11 +104,40 @@ pub(crate) fn beyond<Key: ?Sized>(key: Option<&Key>) -> (Bound<&Key>, Bound<&Key
     (key.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)
 }
 
+/// How many edges are connected, and where.
+#[derive(Debug, Default)]
+struct Tally {
+    online: u64,
+    behind: BTreeMap<RelayId, usize>,
+}
+
+impl Tally {
+    fn note_contact(&mut self, edge: &mut Edge, before: Contact, after: Contact, relay: RelayId) {
+        let online = |contact| u32::from(contact == Contact::Online);
+        let present = |contact| u32::from(matches!(contact, Contact::Online | Contact::Lost));
+
+        let old = edge.contacts();
+        let new = Contacts {
+            online: old.online + online(after) - online(before),
+            present: old.present + present(after) - present(before),
+            relay: if old.present == 0 || after == Contact::Online { relay } else { old.relay },
+        };
+        edge.set_contacts(new);
+
+        self.online = self.online + u64::from(new.online > 0) - u64::from(old.online > 0);
+        if old.present > 0 {
+            remove_one(&mut self.behind, &old.relay);
+        }
+        if new.present > 0 {
+            add_one(&mut self.behind, &new.relay);
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Directory {
     edges: BTreeMap<EdgeId, Edge>,
-    online: u64,
-    behind: BTreeMap<RelayId, usize>,
+    tally: Tally,
     quota: Quota,
     /// Never iterated, so its order cannot show.
     profiles: HashSet<Arc<Profile>>,
@@ -116,17 +145,17 @@ pub(crate) struct Directory {
 
 impl Directory {
     pub(crate) fn online(&self) -> u64 {
-        self.online
+        self.tally.online
     }
 
     /// The edges that no relay has now.
     pub(crate) fn away(&self) -> u64 {
-        self.edges.len() as u64 - self.online
+        self.edges.len() as u64 - self.tally.online
     }
 
     /// The edges that are online behind `relay`, or were when it was lost.
     pub(crate) fn behind(&self, relay: RelayId) -> u64 {
-        self.behind.get(&relay).map_or(0, |edges| *edges as u64)
+        self.tally.behind.get(&relay).map_or(0, |edges| *edges as u64)
     }
 
     pub(crate) fn get(&self, id: &EdgeId) -> Option<&Edge> {
@@ -172,24 +201,26 @@ impl Directory {
         shared
     }
 
-    /// Adds an entry, which starts offline. Returns the id as the directory holds it, for the entry to share.
+    /// Adds an entry. Returns the id as the directory holds it, for the entry to share.
     pub(super) fn add(
         &mut self,
         id: EdgeId,
         channel: &Arc<ChannelName>,
         entry: EntryId,
         token: Option<&TokenId>,
+        standing: &Standing,
     ) -> EdgeId {
         self.quota.take(token, 1);
         let place = self.edges.entry(id);
         let id = place.key().clone();
-        place.and_modify(|edge| edge.add_entry(channel, entry)).or_insert_with(|| Edge::One {
+        let edge = place.and_modify(|edge| edge.add_entry(channel, entry)).or_insert_with(|| Edge::One {
             channel: Arc::clone(channel),
             entry,
             is_online: false,
             is_present: false,
             relay: RelayId::default(),
         });
+        self.tally.note_contact(edge, Contact::Offline, standing.contact, standing.relay);
         id
     }
 
@@ -213,24 +244,8 @@ impl Directory {
 
     /// Notes that the contact of one of the edge's entries has changed. `relay` has it, or last had it.
     pub(super) fn note_contact(&mut self, id: &EdgeId, before: Contact, after: Contact, relay: RelayId) {
-        let Some(edge) = self.edges.get_mut(id) else { return };
-        let online = |contact| u32::from(contact == Contact::Online);
-        let present = |contact| u32::from(matches!(contact, Contact::Online | Contact::Lost));
-
-        let old = edge.contacts();
-        let new = Contacts {
-            online: old.online + online(after) - online(before),
-            present: old.present + present(after) - present(before),
-            relay: if old.present == 0 || after == Contact::Online { relay } else { old.relay },
-        };
-        edge.set_contacts(new);
-
-        self.online = self.online + u64::from(new.online > 0) - u64::from(old.online > 0);
-        if old.present > 0 {
-            remove_one(&mut self.behind, &old.relay);
-        }
-        if new.present > 0 {
-            add_one(&mut self.behind, &new.relay);
+        if let Some(edge) = self.edges.get_mut(id) {
+            self.tally.note_contact(edge, before, after, relay);
         }
     }
 }
