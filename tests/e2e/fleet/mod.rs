@@ -16,6 +16,7 @@ mod namespace;
 mod nginx;
 #[path = "../../../crates/deltafan-link/tests/quic/path.rs"]
 mod path;
+mod port;
 #[expect(dead_code, reason = "the center's store tests share this file, and use the rest")]
 mod postgres;
 mod process;
@@ -38,8 +39,9 @@ pub(crate) use self::certificate::Certificate;
 pub(crate) use self::cli::{AGENT, CENTER, DELTAFAN, RELAY, Run, command, under};
 pub(crate) use self::http::{Http, Reply};
 pub(crate) use self::namespace::as_root_of_own_mounts;
-pub(crate) use self::nginx::{Nginx, free_port};
+pub(crate) use self::nginx::Nginx;
 pub(crate) use self::path::{Conditions, Path as UdpPath};
+pub(crate) use self::port::free_port;
 pub(crate) use self::postgres::Postgres;
 pub(crate) use self::process::Process;
 pub(crate) use self::project::{project_path, project_text, tool};

@@ -1,6 +1,6 @@
 //! A real nginx, confined to a temporary directory.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -8,12 +8,7 @@ use std::path::Path;
 use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 use tempfile::TempDir;
 
-use super::{Http, Process, command, eventually};
-
-/// A loopback port that was free a moment ago, for programs that cannot report the one they got.
-pub(crate) fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
+use super::{Http, Process, command, eventually, free_port};
 
 pub(crate) struct Nginx {
     pub(crate) process: Process,

@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use super::port::free_address;
 use super::{CENTER, Certificate, Http, Process, RELAY, command, eventually};
 
 /// A server that can come back on the same ports and disk. It is a [`Process`] too.
@@ -21,9 +22,11 @@ pub(crate) struct Server {
 impl Server {
     /// Starts a center, and waits until it listens.
     pub(crate) async fn center(data_dir: &Path, flags: &[&str], certificate: Option<&Certificate>) -> Self {
+        let http = free_address();
+        let quic = free_address();
         let mut flags = flags.to_vec();
-        default_flag(&mut flags, "--http", "127.0.0.1:0");
-        default_flag(&mut flags, "--quic", "127.0.0.1:0");
+        default_flag(&mut flags, "--http", &http);
+        default_flag(&mut flags, "--quic", &quic);
         Self::start(CENTER, &[], data_dir, flags, certificate).await
     }
 
@@ -39,8 +42,9 @@ impl Server {
         flags: &[&str],
         certificate: Option<&Certificate>,
     ) -> Self {
+        let listen = free_address();
         let mut flags = flags.to_vec();
-        default_flag(&mut flags, "--listen", "127.0.0.1:0");
+        default_flag(&mut flags, "--listen", &listen);
         Self::start(RELAY, environment, data_dir, flags, certificate).await
     }
 

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::port::free_address;
 use super::{Fleet, eventually_some};
 
 impl Fleet {
@@ -18,7 +19,8 @@ impl Fleet {
     pub(crate) async fn add_below(&mut self, above: &[Option<usize>], flags: &[&str]) -> usize {
         let addresses: Vec<_> = above.iter().map(|above| self.link_address(*above)).collect();
         let others = addresses[1..].iter().flat_map(|address| ["--center", address]);
-        let flags: Vec<_> = others.chain(["--quic", "127.0.0.1:0"]).chain(flags.iter().copied()).collect();
+        let quic = free_address();
+        let flags: Vec<_> = others.chain(["--quic", &quic]).chain(flags.iter().copied()).collect();
         let relay = self.add_relay_via(&addresses[0], &format!("r{}", self.relays.len()), &flags).await;
         self.hangs_from(relay, above[0]).await;
         relay

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use tempfile::TempDir;
 
-use super::{Process, command, eventually_some, free_port};
+use super::{Process, command, free_port};
 
 pub(crate) struct Tinyproxy {
     pub(crate) process: Process,
@@ -18,24 +18,16 @@ impl Tinyproxy {
         let port_of = |target: &&str| target.parse::<SocketAddr>().unwrap().port();
         let allowed: String =
             targets.iter().map(|target| format!("ConnectPort {}\n", port_of(target))).collect();
-        // Another test may take the port first.
-        loop {
-            let (dir, port) = (TempDir::new().unwrap(), free_port());
-            let file = dir.path().join("tinyproxy.conf");
-            let settings =
-                format!("Port {port}\nListen 127.0.0.1\nLogLevel Info\nBasicAuth ann s3cret\n{allowed}");
-            std::fs::write(&file, settings).unwrap();
-            let mut process =
-                Process::spawn("tinyproxy", command("tinyproxy", &["-d", "-c", file.to_str().unwrap()]));
-            let listens = eventually_some("tinyproxy listens or exits", async || {
-                let listens = process.stdout().contains("Accepting connections");
-                (listens || !process.is_running()).then_some(listens)
-            });
-            if listens.await {
-                return Self { process, port, _dir: dir };
-            }
-            assert!(process.stdout().contains("already in use"), "tinyproxy exited");
-        }
+        let dir = TempDir::new().unwrap();
+        let port = free_port();
+        let file = dir.path().join("tinyproxy.conf");
+        let settings =
+            format!("Port {port}\nListen 127.0.0.1\nLogLevel Info\nBasicAuth ann s3cret\n{allowed}");
+        std::fs::write(&file, settings).unwrap();
+        let mut process =
+            Process::spawn("tinyproxy", command("tinyproxy", &["-d", "-c", file.to_str().unwrap()]));
+        process.prints("Accepting connections").await;
+        Self { process, port, _dir: dir }
     }
 
     /// The value for `HTTPS_PROXY`, with the password `s3cret`.
