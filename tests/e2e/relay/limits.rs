@@ -123,6 +123,30 @@ async fn connections_without_a_token_make_way_for_edges_when_the_relay_is_full()
 }
 
 #[tokio::test]
+async fn an_edge_that_waits_at_a_full_relay_takes_the_place_of_a_connection_that_ends_by_itself() {
+    let fleet = Fleet::builder()
+        .relay_flags(&["--max-connections", "2", "--max-connections-per-token", "9"])
+        .start(1)
+        .await;
+    let _first = fleet.subscribed(0, "first", "waf").await;
+    let center = fleet.center.http();
+    let relay = fleet.relay_api(0);
+    let tokenless = TcpStream::connect(fleet.relays[0].address()).await.unwrap();
+    let end_it = async {
+        // A few calls elsewhere let the edge arrive first.
+        for _ in 0..5 {
+            center.get("/healthz").await.expect(200);
+        }
+        drop(tokenless);
+    };
+    let (mut edge, ()) = tokio::join!(relay.websocket("edge=e"), end_it);
+
+    fleet.put("waf", "a", "1").await;
+    edge.subscribe("waf", 0).await;
+    edge.update_to(1).await;
+}
+
+#[tokio::test]
 async fn a_full_relay_answers_probes_and_tells_browsers_to_come_back_even_behind_idle_connections() {
     let flags = ["--max-connections", "2", "--max-connections-per-token", "9"];
     for builder in [Fleet::builder(), Fleet::builder().tls()] {

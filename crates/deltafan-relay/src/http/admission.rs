@@ -13,13 +13,16 @@ use futures_util::{StreamExt, stream, stream::BoxStream};
 use tokio::{
     net::TcpStream,
     task::AbortHandle,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep_until, timeout, timeout_at},
 };
 use tokio_rustls::TlsAcceptor;
 use tracing::{Instrument, field::Empty};
 
 use super::{Client, Front, connection, gateway};
-use crate::{connections::Connections, shared::Flag};
+use crate::{
+    connections::{Connections, Permit},
+    shared::Flag,
+};
 
 /// How many connections' worth of the rate may be used at once.
 const BURST: u32 = 256;
@@ -49,18 +52,25 @@ impl Unauthenticated {
         self.0.push_back((Instant::now(), trusted, task));
     }
 
-    /// Ends the oldest, once its grace is over. Returns whether there was one.
-    async fn evict_one(&mut self) -> bool {
-        while let Some((accepted_at, trusted, task)) = self.0.pop_front() {
-            if Self::is_waiting(&trusted) {
-                sleep_until(accepted_at + EVICTION_GRACE).await;
+    /// Room for one more connection. At a full relay it waits for the oldest one's grace, and takes any room
+    /// that comes free meanwhile. After that it ends the oldest.
+    async fn make_room(&mut self, connections: &Arc<Connections>) -> Option<Permit> {
+        loop {
+            if let Some(permit) = connections.try_admit() {
+                return Some(permit);
             }
+            let (accepted_at, trusted, _) = self.0.front()?;
+            if Self::is_waiting(trusted)
+                && let Ok(permit) = timeout_at(*accepted_at + EVICTION_GRACE, connections.admit()).await
+            {
+                return permit;
+            }
+            let (_, trusted, task) = self.0.pop_front()?;
             if Self::is_waiting(&trusted) {
                 task.abort();
-                return true;
+                return timeout(EVICTION_PATIENCE, connections.admit()).await.ok().flatten();
             }
         }
-        false
     }
 }
 
@@ -106,10 +116,7 @@ pub(crate) async fn accept_connections(
             let Some((Entrance { tls, gateway, .. }, tcp, peer)) = accepted.next().await else { return };
             #[cfg(target_os = "linux")]
             connection::tune(&tcp, &front);
-            let mut permit = connections.try_admit();
-            if permit.is_none() && unauthenticated.evict_one().await {
-                permit = timeout(EVICTION_PATIENCE, connections.admit()).await.ok().flatten();
-            }
+            let permit = unauthenticated.make_room(&connections).await;
             let now = Instant::now();
             let (is_admitted, trusted) = (permit.is_some(), Arc::new(Flag::default()));
             let watch = Arc::downgrade(&trusted);
