@@ -135,7 +135,11 @@ test("a page goes on with a download after a reload, and then has room for the c
   proxy.stallsAt = Infinity;
   const edge = await inPage(fleet, options, page);
   await fleet.statusBecomes("c", { acked: 1 });
-  assert.deepEqual(proxy.blocks.slice(2), [proxy.blocks[1]]);
+  const [, stalledBlock, ...blocksAfterReload] = proxy.blocks;
+  // The page has started anew, so it picks another instance. All else in its request is the same.
+  const { instance } = blocksAfterReload[0];
+  assert.notEqual(instance, stalledBlock.instance);
+  assert.deepEqual(blocksAfterReload, [{ ...stalledBlock, instance }]);
   assert.deepEqual([await edge.hashOf("a"), await edge.errors()], [sha256(VALUE), []]);
   assert.deepEqual(await page.evaluate(() => Object.keys(localStorage)), ["deltafan.c.content"]);
 });
