@@ -111,7 +111,7 @@ impl Safeguards {
         let furthest = if progress(&other) > progress(&self) { &other } else { &self };
         let newest = furthest.newest;
         let rolling_out = furthest.rolling_out;
-        let rank = |it: &Self| (it.changed_at, !it.public);
+        let rank = |it: &Self| (it.changed_at, !it.public, it.secret);
         let settings = if rank(&other) > rank(&self) { other } else { self };
         Self { newest, rolling_out, kept_from, ..settings }
     }
@@ -119,8 +119,11 @@ impl Safeguards {
     /// Whether `record` should take these settings.
     pub(super) fn has_settings_for(&self, record: &Record) -> bool {
         let can_unlock = record.lock.is_some() && !self.must_wait_for_relays();
+        // After the clock has gone back, a lost change and a new one can have the same time.
+        let is_stricter = self.secret && !record.secret;
+        let wins_a_tie = can_unlock || is_stricter;
         self.changed_at > record.settings_changed_at
-            || (can_unlock && self.changed_at == record.settings_changed_at)
+            || (wins_a_tie && self.changed_at == record.settings_changed_at)
     }
 
     /// Whether the rollout that `record` still has under way went on to reach everyone.

@@ -543,6 +543,23 @@ fn relay_that_returns_late_does_not_open_what_an_admin_has_closed_by_a_slower_cl
 }
 
 #[test]
+fn relay_that_returns_after_an_unlock_gives_back_a_secret_that_was_set_by_a_slower_clock() {
+    let mut bench = Bench::with_fleet(0);
+    configure(&mut bench, SettingsChange { validate: Some(true), ..SettingsChange::default() });
+    let backup = back_up(&mut bench);
+    bench.now.wall -= seconds(3600);
+    configure(&mut bench, SettingsChange { secret: Some(true), ..SettingsChange::default() });
+    restore(&mut bench, &backup);
+    bench.pass(seconds(RELAYS_TURN_SECONDS));
+    recover(&mut bench, Keep::Settings);
+    assert!(!settings(&mut bench).secret);
+
+    bench.connect(0, &[]);
+    bench.pass(seconds(1));
+    assert!(settings(&mut bench).secret);
+}
+
+#[test]
 fn plain_ack_after_a_recovery_does_not_show_that_a_message_ran_which_a_lost_version_had_cancelled() {
     let mut bench = Bench::new();
     let relay = bench.add_relay("eu");
