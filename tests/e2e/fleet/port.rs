@@ -1,5 +1,6 @@
 //! Ports that no other test can take, even while their server is down.
 
+use std::io::ErrorKind;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::ops::Range;
 use std::os::linux::net::SocketAddrExt;
@@ -27,7 +28,14 @@ pub(super) fn free_address() -> String {
 /// the name when that process ends.
 fn claim(port: u16) -> bool {
     let name = SocketAddr::from_abstract_name(format!("deltafan-test-port-{port}")).unwrap();
-    UnixDatagram::bind_addr(&name).map(std::mem::forget).is_ok()
+    match UnixDatagram::bind_addr(&name) {
+        Ok(socket) => {
+            std::mem::forget(socket);
+            true
+        }
+        Err(error) if error.kind() == ErrorKind::AddrInUse => false,
+        Err(error) => panic!("cannot claim port {port}: {error}"),
+    }
 }
 
 fn is_unused(port: u16) -> bool {
