@@ -46,7 +46,8 @@ impl CrossedAnswers {
 
     /// Withdraws the answers of one slice of the edges that are due, and gives those to probe.
     ///
-    /// An edge that is away keeps its nack. So does an id that two machines use, whose answers would only cross again.
+    /// An edge that is away keeps its nack. So does an id for as long as two machines may be using it, since its
+    /// answers would only cross again.
     pub(crate) fn withdraw_some(&mut self, book: &mut Book, settings: &Settings, now: Now) -> Vec<EntryId> {
         let mut to_probe = Vec::new();
         for _ in 0..settings.slice_edges {
@@ -54,11 +55,10 @@ impl CrossedAnswers {
             self.queued.remove(&id);
             let Some(standing) = book.entries().get(id).map(|entry| entry.standing) else { continue };
             let has_rejected = standing.answered() == self.version && standing.ends_in_rejection();
-            if !has_rejected || !standing.is_online() || standing.is_duplicate {
+            if !has_rejected || !standing.is_online() {
                 continue;
             }
-            if book.is_on_two_relays(id) {
-                // Soon one relay lets go of it, or it turns out to be two machines.
+            if standing.is_duplicate || book.is_on_two_relays(id) {
                 self.ask_later(id, settings, now);
             } else {
                 to_probe.push(id);

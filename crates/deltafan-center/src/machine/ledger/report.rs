@@ -195,12 +195,20 @@ impl Reading<'_> {
         let newest = self.terms.head.version;
         for line in report.rejected.iter().filter(|line| line.version == newest) {
             let mut ids = self.entries_in(&line.slots);
-            let is_elsewhere =
-                |id| self.book.slots().slots_of(id).any(|(shard, _)| shard != self.source.shard);
-            // A relay that was away may also bring an old withdrawal, which has erased a newer ack from the entry.
-            let may_have_acked = |id| self.source.is_catching_up || self.answers_of(id).applied() == newest;
-            ids.retain(|id| may_have_acked(*id) && is_elsewhere(*id));
+            ids.retain(|id| self.may_have_acked_since(*id, newest));
             self.heard.crossed.extend(ids);
+        }
+    }
+
+    /// Whether the edge's ack of `version` may be newer than its nack in this report.
+    fn may_have_acked_since(&self, id: EntryId, version: Version) -> bool {
+        let has_acked = self.answers_of(id).applied() == version;
+        let is_elsewhere = self.book.slots().slots_of(id).any(|(shard, _)| shard != self.source.shard);
+        if self.source.is_catching_up {
+            // The nack may be old. So may a withdrawal that has erased the ack from the entry.
+            has_acked || is_elsewhere
+        } else {
+            has_acked && is_elsewhere
         }
     }
 

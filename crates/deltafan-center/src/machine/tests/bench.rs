@@ -308,6 +308,12 @@ impl Bench {
 
     /// Opens a link, follows what the relay holds, and announces its online edges.
     pub(super) fn connect(&mut self, relay: usize, warm: &[&str]) {
+        self.begin_to_connect(relay, warm);
+        self.say(relay, Up::Report(Report { announced_all: true, ..Report::default() }));
+    }
+
+    /// The same, but the relay has yet to say that those were all.
+    pub(super) fn begin_to_connect(&mut self, relay: usize, warm: &[&str]) {
         self.last_id += 1;
         let own = &mut self.relays[relay];
         (own.link, own.mark) = (LinkId(self.last_id), 0);
@@ -333,7 +339,6 @@ impl Bench {
         }
         let online: Vec<u32> = self.relays[relay].online.iter().copied().collect();
         self.rejoin(relay, online);
-        self.say(relay, Up::Report(Report { announced_all: true, ..Report::default() }));
     }
 
     pub(super) fn disconnect(&mut self, relay: usize) {

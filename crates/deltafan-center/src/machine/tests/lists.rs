@@ -482,6 +482,34 @@ fn the_nack_of_one_of_two_machines_with_one_id_is_never_withdrawn() {
 }
 
 #[test]
+fn an_edge_whose_answers_crossed_is_asked_again_once_it_no_longer_looks_like_two_machines() {
+    let mut bench = Bench::with_fleet(1);
+    let former = bench.add_relay("us");
+    bench.join(former, "e", 1, "");
+    bench.nack(former, 1, "it leaks", [0]);
+    bench.pass(seconds(600));
+    bench.leave(former, [0]);
+
+    bench.pass(bench.settings.redeliver_after * 2);
+    bench.ack(0, 1, [0]);
+    assert_eq!(bench.status_of(1).counts.acked, 1);
+}
+
+#[test]
+fn an_edge_that_has_acked_is_asked_again_when_its_relay_returns_with_a_nack() {
+    let mut bench = Bench::with_fleet(1);
+    bench.disconnect(0);
+    bench.begin_to_connect(0, &[]);
+    bench.nack(0, 1, "it leaked", [0]);
+    bench.say(0, Up::Report(Report { announced_all: true, ..Report::default() }));
+    assert_eq!(bench.status_of(1).counts.failed, 1);
+
+    bench.pass(bench.settings.redeliver_after);
+    bench.ack(0, 1, [0]);
+    assert_eq!(bench.status_of(1).counts.acked, 1);
+}
+
+#[test]
 fn a_nack_that_follows_an_ack_through_the_same_relay_stands() {
     let mut bench = Bench::with_fleet(1);
     bench.nack(0, 1, "it leaks", [0]);
