@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Run, require};
-use crate::facts::{Edge, Fact, News, Place, Status, WAIT_MS};
+use crate::facts::{Edge, Fact, News, Status, WAIT_MS};
 
 /// For this long, a linked relay may take a version for the center's newest.
 const FRESH_MS: u64 = 3000;
@@ -79,7 +79,7 @@ pub(super) fn waits_give_up_only_on_their_own_messages(run: &Run) -> Result<(), 
     run.replay(|lists, place, fact| {
         match fact {
             Fact::Heard { news: News::PassedOver { first, last }, .. } => passed_over.push(*first..=*last),
-            Fact::Heard { edge, news: News::Rejected(_), .. } => were_stuck.push((*edge, place)),
+            Fact::Heard { edge, news: News::Rejected(_), .. } => were_stuck.push(*edge),
             Fact::Status(status @ Status { wait: Some(_), reached: Some(false), .. })
                 if status.took_ms < WAIT_MS =>
             {
@@ -95,9 +95,9 @@ pub(super) fn waits_give_up_only_on_their_own_messages(run: &Run) -> Result<(), 
                         || run.tracked(channel).any(|edge| run.cannot_tell_of(edge, number, place))
                         || passed_over.iter().any(|numbers| numbers.contains(&number))
                 });
-                // An edge that a timer has dropped comes back as a new one, so its nack stands for good.
-                let is_dropped = |(edge, stuck_at): &(Edge, Place)| {
-                    run.tracked(channel).any(|own| own == *edge) && !lists.has_known(*edge, *stuck_at)
+                // An edge that a timer has dropped would come back as a new one.
+                let is_dropped = |edge: &Edge| {
+                    run.tracked(channel).any(|own| own == *edge) && !lists.has_known(*edge, place)
                 };
                 let lacks_a_dropped_edge = (status.counts.offline > 0 && lists.most_departures(channel) > 0)
                     || (status.counts.failed > 0 && were_stuck.iter().any(is_dropped));

@@ -42,8 +42,6 @@ struct Known {
     first_version: u64,
     /// Each report that it is online, with the time.
     comings: Vec<(Place, u64)>,
-    /// The last report that it has come to a relay, or has left one.
-    moved_at: Place,
     /// The relays that have it, each with the report that said so.
     relays: BTreeMap<Relay, Place>,
     /// The same for relays that the center has lost, unless it has heard of the edge since.
@@ -156,11 +154,10 @@ impl<'a> Lists<'a> {
     pub(super) fn holds_its_id(&self, edge: Edge, place: Place) -> bool {
         let is_recent =
             |known: &Known| self.clock_ms - known.last_contact_ms < self.run.forget_ephemeral_after_ms;
-        // A return that the center heard of during the call may have come after its decision.
-        let was_online = |known: &Known| known.relays.values().any(|heard_at| *heard_at < place);
         self.has_known(edge, place)
             && (self.run.presence(edge) != Presence::Ephemeral
-                || self.memory.edges.get(&edge).is_some_and(|known| was_online(known) || is_recent(known)))
+                || self.is_online(edge)
+                || self.memory.edges.get(&edge).is_some_and(is_recent))
     }
 
     /// Whether a relay that is linked has the edge.
@@ -357,7 +354,6 @@ impl<'a> Lists<'a> {
                 known.lost_relays.clear();
                 if news == News::Left && known.relays.remove(&relay).is_some() {
                     known.last_contact_ms = self.clock_ms;
-                    known.moved_at = self.place;
                 }
                 self.drop_pods_that_were_on_no_list();
             }
@@ -391,13 +387,11 @@ impl<'a> Lists<'a> {
             since: self.place,
             first_version,
             comings: Vec::new(),
-            moved_at: self.place,
             relays: BTreeMap::new(),
             lost_relays: BTreeMap::new(),
             last_contact_ms: self.clock_ms,
         });
         known.comings.push((self.place, self.clock_ms));
-        known.moved_at = self.place;
         known.relays.entry(relay).or_insert(self.place);
         known.lost_relays.clear();
 
@@ -482,7 +476,7 @@ impl<'a> Lists<'a> {
             known.last_contact_ms = newest_durable.unwrap_or(&known.comings[0]).1;
             known.lost_relays.append(&mut known.relays);
             // The store may have either its old relay or its new one.
-            if known.moved_at >= self.durable {
+            if known.comings.last().is_some_and(|(heard_at, _)| *heard_at >= self.durable) {
                 known.lost_relays.clear();
             }
         }

@@ -61,8 +61,6 @@ pub(super) struct EdgeProcess {
     connection: Option<Connection>,
     /// The serial of the download that is running.
     download: Option<u64>,
-    /// When it last asked for the center's time. It no longer listens for the replies to earlier questions.
-    pub(super) time_asked_at: Option<Instant>,
     pub(super) application: Application,
 }
 
@@ -195,7 +193,6 @@ impl World {
             route: Route::new(self.relays.len(), 1, self.random.fork()),
             connection: None,
             download: None,
-            time_asked_at: None,
             application,
         });
         self.note(Fact::Started { edge });

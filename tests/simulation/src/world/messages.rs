@@ -122,23 +122,18 @@ impl World {
 
     /// A relay tells the center's time once it has heard it. A stock client never learns it, and relies on deletions.
     fn ask_time(&mut self, edge: Edge, asked_at: Instant) {
-        let Some(process) = self.edges[edge].process.as_mut() else { return };
-        process.time_asked_at = Some(asked_at);
-        let life = process.life;
+        let life = self.edges[edge].process.as_ref().map(|process| process.life);
         let latency_ms = self.latency_ms();
         self.after(latency_ms, move |world| {
-            let Some(process) = world.edges[edge].process.as_ref().filter(|own| own.life == life) else {
+            if world.edges[edge].process.as_ref().map(|process| process.life) != life {
                 return;
-            };
-            let is_awaited = process.time_asked_at == Some(asked_at);
+            }
             let now = world.now;
             let relay = world.relays[world.edges[edge].relay].process.as_ref();
             let reply = match relay.and_then(|process| process.clock_ahead_ms) {
                 _ if world.edges[edge].habits.is_stock => TimeReply::NotOffered,
                 Some(ahead_ms) => {
-                    if is_awaited {
-                        world.note(Fact::ToldTime { edge, ahead_ms });
-                    }
+                    world.note(Fact::ToldTime { edge, ahead_ms });
                     TimeReply::Told { center_ms: world.wall_ms(ahead_ms) - world.bug.time_lag_ms }
                 }
                 None => TimeReply::Failed,
