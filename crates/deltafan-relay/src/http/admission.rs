@@ -52,8 +52,8 @@ impl Unauthenticated {
         self.0.push_back((Instant::now(), trusted, task));
     }
 
-    /// Room for one more connection. At a full relay it waits for the oldest one's grace, and takes any room
-    /// that comes free meanwhile. After that it ends the oldest.
+    /// Finds room for a new connection. If the relay is full, it ends the oldest connection that has shown no
+    /// token. That one first gets its time to show one, and any room that comes free meanwhile is taken instead.
     async fn make_room(&mut self, connections: &Arc<Connections>) -> Option<Permit> {
         loop {
             if let Some(permit) = connections.try_admit() {

@@ -205,7 +205,7 @@ impl Reading<'_> {
         let has_acked = self.answers_of(id).applied() == version;
         let is_elsewhere = self.book.slots().slots_of(id).any(|(shard, _)| shard != self.source.shard);
         if self.source.is_catching_up {
-            // The nack may be old. So may a withdrawal that has erased the ack from the entry.
+            // A relay that was away brings old news. It may even have erased the ack here with an old withdrawal.
             has_acked || is_elsewhere
         } else {
             has_acked && is_elsewhere
