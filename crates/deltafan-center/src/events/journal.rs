@@ -10,7 +10,7 @@ use super::folds::{self, Fold, Folds, OPEN};
 use super::head::{Achievement, Cleanup, Head};
 use super::new_event::NewEvent;
 use super::quotes::ERASED;
-use crate::machine::{Now, rows};
+use crate::machine::{Now, running::rows};
 use crate::store::{Batch, Row, Table};
 
 /// The scope of the events' rows, whose keys are their cursors.

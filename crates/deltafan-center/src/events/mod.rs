@@ -38,7 +38,7 @@ pub(crate) use self::quotes::end_before_quote;
 pub(crate) use self::retention::Retention;
 pub(crate) use self::types::parse_type_pattern;
 pub(crate) use self::webhooks::Webhooks;
-use crate::machine::{Now, rows};
+use crate::machine::{Now, running::rows};
 use crate::store::{Batch, Recorder, Scan, Store, Table, Term};
 
 /// Few, so that readers of events leave the store's other connections free.

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
 use super::size::{shorten_details, shorten_text};
-use crate::machine::rows;
+use crate::machine::running::rows;
 
 /// The actor of what no token asked for.
 pub(crate) const CENTER: &str = "center";

@@ -10,7 +10,7 @@ use super::journal::EVENTS;
 use super::types::families_matching;
 use super::{Events, decode};
 use crate::blocking;
-use crate::machine::{Scope, rows};
+use crate::machine::{Scope, running::rows};
 use crate::store::{Row, Scan, Table};
 
 const SCAN_ROWS: usize = 1024;

@@ -24,7 +24,7 @@ use super::size::shorten_details;
 use super::types::families_matching;
 use super::verdict::Verdict;
 use super::{Events, NewEvent, decode};
-use crate::machine::{Scope, rows};
+use crate::machine::{Scope, running::rows};
 use crate::metrics::Metrics;
 use crate::store::{Batch, Table, Term};
 use crate::{CenterError, Config};

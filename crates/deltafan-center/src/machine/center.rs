@@ -9,26 +9,26 @@ use deltafan_core::{ChannelName, SigningKey, Version};
 use deltafan_link::{Down, Fallback, Follow, Hello, Report, Up};
 use deltafan_server::quota::Full;
 
-use super::calls::Calls;
-use super::channels::Channels;
-use super::context::Context;
-use super::feed::{Feed, Supply, fallback};
-use super::gauges::Gauges;
-use super::job::{Finished, Job, Made};
-use super::ledger::{ChannelLog, LoadedLedger, Shard, Source, SweepTerms, Unpublished};
-use super::link::{Admitted, LinkId};
-use super::log::Task;
-use super::output::{CommitId, Output};
-use super::request::{Request, RequestId};
-use super::settings::at_limit;
-use super::time::{Now, earliest};
-use super::tours::Tours;
-use super::work::JobKind;
+use crate::machine::asking::calls::Calls;
+use crate::machine::asking::request::{Request, RequestId};
+use crate::machine::channels::Channels;
+use crate::machine::context::Context;
+use crate::machine::counting::gauges::Gauges;
+use crate::machine::counting::ledger::{ChannelLog, LoadedLedger, Shard, Source, SweepTerms, Unpublished};
+use crate::machine::delivering::feed::{Feed, Supply, fallback};
+use crate::machine::delivering::link::{Admitted, LinkId};
+use crate::machine::delivering::tours::Tours;
+use crate::machine::publishing::log::Task;
+use crate::machine::running::job::{Finished, Job, Made};
+use crate::machine::running::output::{CommitId, Output};
+use crate::machine::running::settings::at_limit;
+use crate::machine::running::time::{Now, earliest};
+use crate::machine::running::work::JobKind;
 use crate::store::StoreError;
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(60 * 60);
 
-/// The active center's state. A [`Loader`](super::Loader) makes one from the store's rows.
+/// The active center's state. A [`Loader`](crate::machine::Loader) makes one from the store's rows.
 ///
 /// After any number of `handle_*` calls, call [`Center::poll`] until it gives nothing, and then
 /// wait for the next event or for [`Center::next_deadline`].

@@ -6,31 +6,31 @@ use deltafan_api::{AuditRequest, ErrorCode, Keep, Refusal, RetryQuery, RolloutSt
 use deltafan_core::{Change, ChannelName, SignedPosition, Value, Version};
 use deltafan_link::{ChannelReport, Down, Follow, Slots};
 
-use super::aging::Aging;
-use super::audit::{AuditTerms, AuditWork, Audits};
-use super::context::{Context, Held};
-use super::crossed_answers::CrossedAnswers;
-use super::decisions::log_commit;
-use super::feed::{Feed, Supply};
-use super::fetch::Fetch;
-use super::gauges::Footprint;
-use super::job::ChannelWork;
-use super::ledger::{
+use crate::events::{NewEvent, Pace};
+use crate::machine::asking::request::{Reply, RequestId, Response, Write};
+use crate::machine::context::{Context, Held};
+use crate::machine::counting::gauges::Footprint;
+use crate::machine::counting::ledger::{
     Book, EntryId, Fate, Messages, Selection, Shard, Snapshot, Source, Target, Terms, Trust,
 };
-use super::link::LinkId;
-use super::log::recovery::{bad_fetch, unlock};
-use super::log::{Adopted, Drafting, Edit, Log, Safeguards, Step, StoredLog, Task};
-use super::outbox::Outbox;
-use super::redelivery::Redelivery;
-use super::request::{Reply, RequestId, Response, Write};
-use super::retry::Retry;
-use super::rollout::{self, Decision, Waves};
-use super::status::{self, Curves, Subject, View, Waits};
-use super::time::earliest;
-use super::work::{JobKind, Work};
-use super::writes::Drafter;
-use crate::events::{NewEvent, Pace};
+use crate::machine::counting::rollout::{self, Decision, Waves};
+use crate::machine::counting::status::{self, Curves, Subject, View, Waits};
+use crate::machine::delivering::aging::Aging;
+use crate::machine::delivering::audit::{AuditTerms, AuditWork, Audits};
+use crate::machine::delivering::crossed_answers::CrossedAnswers;
+use crate::machine::delivering::feed::{Feed, Supply};
+use crate::machine::delivering::link::LinkId;
+use crate::machine::delivering::redelivery::Redelivery;
+use crate::machine::delivering::retry::Retry;
+use crate::machine::publishing::decisions::log_commit;
+use crate::machine::publishing::fetch::Fetch;
+use crate::machine::publishing::log::recovery::{bad_fetch, unlock};
+use crate::machine::publishing::log::{Adopted, Drafting, Edit, Log, Safeguards, Step, StoredLog, Task};
+use crate::machine::publishing::writes::Drafter;
+use crate::machine::running::job::ChannelWork;
+use crate::machine::running::outbox::Outbox;
+use crate::machine::running::time::earliest;
+use crate::machine::running::work::{JobKind, Work};
 use crate::store::StoreError;
 
 /// There may be one for each device of a fleet, so what only a busy channel needs is boxed.

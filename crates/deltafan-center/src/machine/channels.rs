@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use deltafan_core::ChannelName;
 
-use super::channel::Channel;
-use super::context::Context;
-use super::gauges::{Footprint, Overview};
-use super::ledger::EntryId;
-use super::log::StoredLog;
+use crate::machine::channel::Channel;
+use crate::machine::context::Context;
+use crate::machine::counting::gauges::{Footprint, Overview};
+use crate::machine::counting::ledger::EntryId;
+use crate::machine::publishing::log::StoredLog;
 
 /// A turn may make more work due, and that must not keep the center from ever resting.
 const NEXT_TURN_GAP: Duration = Duration::from_millis(1);

@@ -4,76 +4,40 @@
 //! There is no I/O, clock or randomness here, and equal events give equal output, so a simulation can
 //! replay it. It knows nothing of leases or HTTP, and of tokens only their ids.
 //!
-//! The modules stand below in layers, and each uses only those before it. No step takes long: what
+//! The folders follow a change: `publishing` commits it, `delivering` sends it, `counting` learns who
+//! applied it, and `asking` tells callers. The files beside them join those parts. No step takes long: what
 //! could is handed out as a [`Job`], or is a sweep that pauses with [`Output::Yield`].
 
-// Words and small tools.
-mod aging;
-mod blob_access;
-mod counting;
-mod link;
-mod outbox;
-mod paging;
-mod relays;
-mod request;
-pub(crate) mod rows;
-mod serials;
-mod settings;
-mod signer;
-mod time;
-mod work;
-
-// The parts: the ledger, then rollouts, then the log, then those that read them.
-mod audit;
-mod crossed_answers;
-mod decisions;
-mod feed;
-mod fetch;
-mod gauges;
-mod ledger;
-mod lockouts;
-mod log;
-mod privileges;
-mod recoveries;
-mod redelivery;
-mod restore;
-mod retry;
-mod rollout;
-mod status;
-mod validation;
-mod writes;
-
-// What joins them.
-mod calls;
+mod asking;
 mod center;
 mod channel;
 mod channels;
 mod context;
-mod identity;
-mod job;
-mod load;
-mod output;
-mod queries;
-mod tours;
+mod counting;
+mod delivering;
+mod publishing;
+pub(crate) mod running;
 
 #[cfg(test)]
 mod tests;
 
-pub use self::blob_access::BlobAccess;
+pub(crate) use self::asking::queries::private_keys::has_private_key;
+pub use self::asking::request::{
+    Idempotency, Read, Reply, Request, RequestId, Response, Scope, Write, Writer,
+};
 pub use self::center::Center;
-pub use self::gauges::{Gauges, Totals};
-pub use self::identity::{BoundToken, is_id_taken};
-pub use self::job::{Finished, Job};
-pub use self::ledger::{LedgerLoader, LoadedLedger};
-pub use self::link::{Admitted, LinkId};
-pub use self::load::Loader;
-pub(crate) use self::log::LargeValue;
-pub use self::output::{CommitId, Output};
-pub(crate) use self::queries::private_keys::has_private_key;
-pub use self::request::{Idempotency, Read, Reply, Request, RequestId, Response, Scope, Write, Writer};
-pub(crate) use self::restore::RestoreMarker;
-pub use self::rows::LoadError;
-pub use self::settings::Settings;
-pub use self::time::Now;
-pub use self::work::JobKind;
+pub use self::counting::gauges::{Gauges, Totals};
+pub use self::counting::identity::{BoundToken, is_id_taken};
+pub use self::counting::ledger::{LedgerLoader, LoadedLedger};
+pub use self::delivering::link::{Admitted, LinkId};
+pub use self::publishing::blob_access::BlobAccess;
+pub(crate) use self::publishing::log::LargeValue;
+pub(crate) use self::publishing::restore::RestoreMarker;
+pub use self::running::job::{Finished, Job};
+pub use self::running::load::Loader;
+pub use self::running::output::{CommitId, Output};
+pub use self::running::rows::LoadError;
+pub use self::running::settings::Settings;
+pub use self::running::time::Now;
+pub use self::running::work::JobKind;
 pub use deltafan_server::quota::Limit;

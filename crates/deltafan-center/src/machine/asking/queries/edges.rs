@@ -1,0 +1,61 @@
+//! A channel's ledger, edge by edge.
+
+use deltafan_api::{EdgeList, EdgeRow, EdgeState, EdgesQuery, Refusal};
+
+use crate::machine::asking::paging::page_of_unsorted;
+use crate::machine::asking::request::{Reply, Response};
+use crate::machine::counting::ledger::{Entry, Selection, Snapshot, Target};
+use crate::machine::counting::rollout::Rollout;
+use crate::machine::publishing::log::Committed;
+use crate::machine::running::time::WallMs;
+use crate::machine::running::work::Work;
+
+pub(super) fn list(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Result<Work<Response>, Refusal> {
+    let edges = edges.narrowed(Selection::new(&query.label, &query.edge));
+    let target = edges.aim(log.known_target(query.version)?);
+    let published_at = log.history.published_at(target.version);
+    let rollout = log.head.record.rollout.clone().filter(|_| target.rolling_out);
+    Ok(Work::new(move || {
+        let wanted = edges.selected().filter(|entry| {
+            query.after.as_ref() < Some(entry.edge())
+                && query.state.is_none_or(|state| entry.judge(target).state == state)
+                && query.region.as_ref().is_none_or(|region| edges.site_of(entry.standing).region == *region)
+        });
+        let (listed, next) = page_of_unsorted(wanted, query.limit, |entry| entry.edge());
+        let describe = |entry: Entry| EdgeRow {
+            edge: entry.edge().clone(),
+            region: edges.site_of(entry.standing).region.clone(),
+            relay: edges.site_of(entry.standing).name.clone(),
+            release: entry.release().cloned(),
+            labels: entry.labels().clone(),
+            presence: entry.standing.presence,
+            only_receives: entry.standing.only_receives,
+            state: entry.judge(target).state,
+            applied_version: entry.standing.answers.applied(),
+            reason: entry.reason(target).map(str::to_owned),
+            result: entry.result(target).map(str::to_owned),
+            dispatched_at: published_at
+                .and_then(|at| dispatched_at(entry, target, at, rollout.as_deref()))
+                .map(Into::into),
+            acked_at: entry.acked_at().map(Into::into),
+            duplicate: edges.is_duplicate(entry.edge()),
+        };
+        Ok(Reply::Edges(EdgeList { edges: listed.into_iter().map(describe).collect(), next }))
+    }))
+}
+
+/// The latest of the publish, the opening of the edge's wave, and its coming online for it.
+fn dispatched_at(
+    entry: Entry,
+    target: Target,
+    published_at: WallMs,
+    rollout: Option<&Rollout>,
+) -> Option<WallMs> {
+    let (standing, judgement) = (entry.standing, entry.judge(target));
+    let place = standing.place_in(target.version);
+    let admitted_at = rollout.zip(place).and_then(|(rollout, place)| rollout.opened_at(place.wave));
+    let came_before_ack = judgement.state != EdgeState::Acked || Some(entry.seen_at()) <= entry.acked_at();
+    let came_at = (standing.is_online() && came_before_ack).then_some(entry.seen_at());
+    let was_away = standing.is_offline() && standing.listed_until < target.version;
+    Some(published_at).max(admitted_at).max(came_at).filter(|_| judgement.is_expected && !was_away)
+}

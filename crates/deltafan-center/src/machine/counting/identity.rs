@@ -1,0 +1,59 @@
+//! Who has an edge id. Enrolment asks here, and a `forget` undoes both of the things that hold one.
+//!
+//! An id is taken while the ledger counts an edge that has it, or a token that is bound to it holds it.
+
+use std::time::Duration;
+
+use deltafan_core::{EdgeId, Presence};
+
+use crate::machine::asking::queries::{Catalog, Listing};
+use crate::machine::asking::request::Reply;
+use crate::machine::counting::ledger::{Contact, Entry};
+
+/// A token that is bound to an edge id, and that no other has replaced.
+#[derive(Debug, Clone, Copy)]
+pub struct BoundToken {
+    pub presence: Presence,
+    /// Whether a device got it by enrolling. Otherwise an operator made it.
+    pub is_enrolled: bool,
+    /// Whether its edge was forgotten, and has not renewed it since.
+    pub is_forgotten: bool,
+    /// The time since it was issued or last renewed.
+    pub age: Duration,
+}
+
+/// Whether a second machine must be refused the id. `is_counted` is the reply to [`Request::IsCounted`](crate::machine::Request::IsCounted).
+pub fn is_id_taken(is_counted: bool, tokens: &[BoundToken], forget_ephemeral_after: Duration) -> bool {
+    let holds_it = |token: &BoundToken| {
+        // Nobody forgets pods by hand, so such a token holds the id only until the ledger has heard of its edge.
+        let is_left_to_the_ledger =
+            token.is_enrolled && token.presence == Presence::Ephemeral && token.age > forget_ephemeral_after;
+        !token.is_forgotten && !is_left_to_the_ledger
+    };
+    is_counted || tokens.iter().any(holds_it)
+}
+
+/// Finds whether the ledger counts an edge with this id, on any channel.
+pub(crate) fn is_counted(id: EdgeId) -> Listing {
+    let mut after = None;
+    Box::new(move |catalog| {
+        let ledger = &catalog.context.ledger;
+        for _ in 0..catalog.context.settings.slice_channels() {
+            let next = ledger.directory().get(&id).and_then(|edge| edge.next_entry(after.as_ref()));
+            let Some((channel, entry)) = next else { return Some(Ok(Reply::IsCounted(false))) };
+            let entry = ledger.book(channel).and_then(|book| book.entries().get(entry));
+            if entry.is_some_and(|entry| !is_long_gone(entry, catalog)) {
+                return Some(Ok(Reply::IsCounted(true)));
+            }
+            after = Some(channel.clone());
+        }
+        None
+    })
+}
+
+/// Such an entry is kept only for the lists that it is on.
+fn is_long_gone(entry: Entry, Catalog { context, .. }: &Catalog) -> bool {
+    let time_away = context.now.wall_ms().since(entry.last_contact());
+    let is_overdue = !entry.standing.is_online() && time_away >= context.settings.forget_ephemeral_after;
+    entry.standing.contact == Contact::Retired || (entry.standing.is_ephemeral() && is_overdue)
+}

@@ -1,0 +1,112 @@
+//! What the ledger must be told of a channel. It reads no log and no rollout itself.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use deltafan_core::results::Spans;
+use deltafan_core::{ChannelName, EdgeId, Labels, Region, Version};
+
+use super::erasure::Erased;
+use super::target::Target;
+use crate::machine::delivering::relays::Sites;
+use crate::machine::running::settings::Settings;
+use crate::machine::running::time::Now;
+
+/// What a channel has published. The provided methods are those of a name that is no channel yet.
+pub(crate) trait ChannelLog {
+    fn head(&self) -> Head {
+        Head::default()
+    }
+
+    fn erased(&self) -> Erased {
+        Erased::default()
+    }
+
+    /// The versions that were rolled back, oldest first.
+    fn undone(&self) -> &[UndoneVersions] {
+        &[]
+    }
+
+    fn target(&self, version: Version) -> Target {
+        Target { version, ..Target::default() }
+    }
+
+    /// `None` unless the channel has, or last had, messages.
+    fn messages(&self) -> Option<&dyn MessageLog> {
+        None
+    }
+}
+
+/// The log of a name that is no channel yet.
+pub(crate) struct Unpublished;
+
+impl ChannelLog for Unpublished {}
+
+/// What the ledger asks about a channel's messages.
+pub(crate) trait MessageLog {
+    /// The newest message's number.
+    fn newest(&self) -> u64;
+    /// The newest message's number in `version`, if that is known.
+    fn last_in(&self, version: Version) -> Option<u64>;
+    /// The first version whose newest message is this one or a later one. The number may be one that was skipped.
+    fn first_reaching(&self, number: u64) -> Option<Version>;
+    /// An ack of `version` does not show that an edge ran the messages up to this number. They are from before a
+    /// recovery, and the edge may have passed over them in a lost version that had cancelled them.
+    fn doubted_in(&self, version: Version) -> u64;
+    /// The messages above `number` that were sent by `version`, and that it did not have.
+    fn gone_from(&self, version: Version, number: u64) -> Spans;
+}
+
+/// Whom each wave of a rollout admits.
+pub(crate) trait WaveRules: Debug + Send + Sync {
+    /// The first of the waves so far that admits the edge.
+    fn wave_admitting(
+        &self,
+        channel: &ChannelName,
+        edge: &EdgeId,
+        labels: &Labels,
+        region: &Region,
+    ) -> Option<u8>;
+
+    /// False while the rollout is paused.
+    fn is_running(&self) -> bool;
+}
+
+/// Where a channel stands.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Head {
+    pub(crate) version: Version,
+    /// The newest version that every edge may have.
+    pub(crate) stable: Version,
+    /// Present while `version` is rolling out.
+    pub(crate) waves: Option<Arc<dyn WaveRules>>,
+    pub(crate) last_message: u64,
+    /// The newest message that was sent before the center kept results.
+    pub(crate) untracked: u64,
+}
+
+/// Versions in a row that one rollback undid.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct UndoneVersions {
+    pub(crate) first: Version,
+    pub(crate) last: Version,
+    /// The first version that lacks their changes.
+    pub(crate) by: Version,
+    /// Whether this is one version, which had reached only the waves of its rollout.
+    pub(crate) was_rolling_out: bool,
+}
+
+/// The circumstances in which a channel's entries change.
+pub(crate) struct Terms<'a> {
+    pub(super) log: &'a dyn ChannelLog,
+    pub(super) head: Head,
+    pub(super) sites: Sites,
+    pub(super) settings: &'a Settings,
+    pub(super) now: Now,
+}
+
+impl<'a> Terms<'a> {
+    pub(crate) fn new(log: &'a dyn ChannelLog, sites: &Sites, settings: &'a Settings, now: Now) -> Self {
+        Self { log, head: log.head(), sites: sites.clone(), settings, now }
+    }
+}

@@ -1,0 +1,140 @@
+//! An entry: what the ledger knows of one edge on one channel.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use deltafan_api::EdgeState;
+use deltafan_core::results::{MessageOutcome, Span};
+use deltafan_core::{EdgeId, Labels, Release, TokenId, Version};
+
+use super::failures::{Failure, Text};
+use super::judgement::{Judgement, judge};
+use super::past::SharedPast;
+use super::progress::Progress;
+use super::standing::Standing;
+use super::target::{Fate, Target};
+use crate::machine::running::time::WallMs;
+
+/// An entry's number within its channel. It is reused once the edge is forgotten.
+pub(crate) type EntryId = u32;
+
+/// What many entries have in common, and so share.
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Profile {
+    /// Kept for each channel, since relays judge an edge by the labels of each connection.
+    pub(super) labels: Labels,
+    /// The token whose limit the entry counts against. `None` if that is bound to the edge.
+    pub(super) token: Option<TokenId>,
+    pub(super) release: Option<Release>,
+}
+
+/// The part of an entry that seldom changes.
+#[derive(Debug, Clone)]
+pub(super) struct Details {
+    pub(super) edge: EdgeId,
+    pub(super) profile: Arc<Profile>,
+    /// When it last came online or stopped being so.
+    pub(super) seen_at: WallMs,
+    /// The version that it found when it first came.
+    pub(super) since: Version,
+    pub(super) reason: Text,
+    pub(super) past: SharedPast,
+}
+
+/// One entry, for reading.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Entry<'a> {
+    pub(crate) id: EntryId,
+    pub(crate) standing: &'a Standing,
+    pub(super) details: &'a Details,
+    pub(super) progress: &'a Progress,
+}
+
+impl<'a> Entry<'a> {
+    pub(crate) fn edge(&self) -> &'a EdgeId {
+        &self.details.edge
+    }
+
+    pub(crate) fn labels(&self) -> &'a Labels {
+        &self.details.profile.labels
+    }
+
+    pub(crate) fn release(&self) -> Option<&'a Release> {
+        self.details.profile.release.as_ref()
+    }
+
+    pub(crate) fn seen_at(&self) -> WallMs {
+        self.details.seen_at
+    }
+
+    pub(crate) fn acked_at(&self) -> Option<WallMs> {
+        Some(self.progress.acked_at).filter(|at| *at != WallMs::default())
+    }
+
+    /// When an edge that is not online was last known to be there.
+    pub(crate) fn last_contact(&self) -> WallMs {
+        self.details.seen_at.max(self.progress.acked_at)
+    }
+
+    /// The probes that it has ignored, and since when it has been quiet.
+    pub(crate) fn silence(&self) -> (u8, Instant) {
+        (self.progress.tries, self.progress.quiet_since)
+    }
+
+    /// The newest message when the center first saw it.
+    pub(crate) fn joined(&self) -> u64 {
+        self.details.past.as_ref().map_or(0, |past| past.joined())
+    }
+
+    pub(crate) fn judge(&self, target: Target) -> Judgement {
+        judge(self.standing, self.details.past.as_deref(), target)
+    }
+
+    /// What it said with its ack, if it is in the state `acked`.
+    pub(crate) fn result(&self, target: Target) -> Option<&'a str> {
+        let said = if target.messages.is_some() {
+            self.output(target)
+        } else {
+            self.progress.result.as_deref().map(String::as_str)
+        };
+        said.filter(|_| self.judge(target).state == EdgeState::Acked)
+    }
+
+    /// What the target's last message printed, or why it failed.
+    pub(crate) fn output(&self, target: Target) -> Option<&'a str> {
+        let number = target.messages?.last;
+        match self.details.past.as_ref().and_then(|past| past.span_for_message(number)) {
+            Some(span) => span.output.as_deref(),
+            None if self.judge(target).outcome == Some(MessageOutcome::Failed) => self.reason(target),
+            None => None,
+        }
+    }
+
+    /// Why it is in the state `failed`, if it is.
+    pub(crate) fn reason(&self, target: Target) -> Option<&'a str> {
+        if self.judge(target).state != EdgeState::Failed {
+            return None;
+        }
+        let Some(span) = self.span_that_failed(target) else {
+            let given =
+                Failure::of(self.standing).and_then(|it| it.reason(target.version, &self.details.reason));
+            let is_deleted = target.messages.is_some_and(|messages| messages.fate == Fate::Deleted);
+            return given.or(is_deleted.then_some("the channel was deleted before the message had run"));
+        };
+        Some(span.output.as_deref().unwrap_or(match span.outcome {
+            MessageOutcome::Failed => "",
+            MessageOutcome::Expired => "the message expired before it had run",
+            MessageOutcome::Cancelled => "the message was cancelled before it had run",
+            _ if target.messages.is_some() => "nobody knows whether the message ran to its end",
+            _ => "the center no longer has this edge's answer",
+        }))
+    }
+
+    fn span_that_failed(&self, target: Target) -> Option<&'a Span> {
+        let past = self.details.past.as_ref()?;
+        match target.messages {
+            Some(messages) => past.first_passed_over(messages).map(|passed| passed.span),
+            None => past.span_for_version(target),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Forgetting the edges that a caller names, one entry at a time.
+
+use std::time::{Duration, Instant};
+
+use deltafan_api::{ErrorCode, Forgotten, Refusal};
+use deltafan_core::ChannelName;
+
+use super::books::Books;
+use super::departed::Cause;
+use super::entry::EntryId;
+use super::forgotten::{TIME_TO_LEAVE, Whom};
+use super::sweeps::{Next, SweepTerms};
+use crate::machine::asking::request::{Reply, RequestId, Response};
+use crate::machine::running::time::Now;
+
+/// An edge that has just stopped may seem online for this long, until its relay has reported that.
+const REPORT_DELAY: Duration = Duration::from_secs(3);
+/// A relay ends a subscription that its token no longer allows within this time.
+const DISMISSAL_DELAY: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+enum Stage {
+    /// Nothing is forgotten until none of the edges is online. `checked` of them are not.
+    Checking { checked: usize, gives_up_at: Instant },
+    /// `mark` is `None` until the relays have been told. `after` is the last channel done, of the last edge.
+    Removing { mark: Option<u64>, after: Option<ChannelName> },
+}
+
+#[derive(Debug)]
+pub(super) struct Forgetting {
+    caller: RequestId,
+    whom: Vec<Whom>,
+    stage: Stage,
+    /// An edge that is online and stays for longer than this is not forgotten.
+    time_to_leave: Duration,
+    knows_some: bool,
+    forgotten: u64,
+}
+
+impl Forgetting {
+    /// For an operator, who is refused if one of the edges is still there.
+    pub(super) fn of_the_absent(caller: RequestId, whom: Vec<Whom>, now: Now) -> Self {
+        let stage = Stage::Checking { checked: 0, gives_up_at: now.after(REPORT_DELAY) };
+        Self { caller, whom, stage, time_to_leave: TIME_TO_LEAVE, knows_some: false, forgotten: 0 }
+    }
+
+    /// For edges that may no longer follow a channel. One that is still online goes as soon as its relay lets it go.
+    pub(super) fn of_the_dismissed(caller: RequestId, whom: Vec<Whom>) -> Self {
+        Self {
+            caller,
+            whom,
+            stage: Stage::Removing { mark: None, after: None },
+            time_to_leave: DISMISSAL_DELAY,
+            knows_some: true,
+            forgotten: 0,
+        }
+    }
+
+    /// Works on one edge or entry.
+    pub(super) fn advance(&mut self, books: &mut Books, terms: &mut SweepTerms) -> Next {
+        match &mut self.stage {
+            Stage::Checking { checked, gives_up_at } => {
+                let Some(whom) = self.whom.get(*checked) else {
+                    self.stage = Stage::Removing { mark: None, after: None };
+                    return Next::GoesOn;
+                };
+                if !is_online(books, whom) {
+                    *checked += 1;
+                    Next::GoesOn
+                } else if terms.now.instant < *gives_up_at {
+                    Next::Waits
+                } else {
+                    Next::Ended
+                }
+            }
+            Stage::Removing { mark, after } => {
+                let Some(whom) = self.whom.last() else { return Next::Ended };
+                let now = terms.now;
+                let mark =
+                    *mark.get_or_insert_with(|| terms.serials.send_mark(terms.relays, terms.outbox, now));
+                if after.is_none() {
+                    books.indexes.forgotten.add(whom.clone(), mark, now.instant);
+                }
+                let Some((channel, id)) = next_entry(books, whom, after.as_ref()) else {
+                    self.forgotten += u64::from(after.take().is_some());
+                    self.whom.pop();
+                    return Next::GoesOn;
+                };
+                self.knows_some = true;
+                let leaves_by = now.after(self.time_to_leave);
+                let channel_terms = terms.for_channel(&channel);
+                books.edit(&channel, |book, indexes| {
+                    if book.entries().get(id).is_some_and(|entry| entry.standing.is_online()) {
+                        indexes.forgotten.shorten(whom, leaves_by);
+                    } else {
+                        book.remove(id, Cause::Left, indexes, &channel_terms);
+                    }
+                });
+                terms.changed.push((channel.clone(), vec![id]));
+                *after = Some(channel);
+                Next::GoesOn
+            }
+        }
+    }
+
+    pub(super) fn into_response(self) -> (RequestId, Response) {
+        let response = match self.stage {
+            Stage::Checking { checked, .. } => {
+                let edge = &self.whom[checked].edge;
+                let message = format!(
+                    "edge {edge} is online; stop it first, or name a channel that it has left (--channel)"
+                );
+                Err(Refusal::new(ErrorCode::Conflict, message))
+            }
+            Stage::Removing { .. } if self.knows_some => {
+                tracing::info!(edges = self.forgotten, on_request = true, "forgot edges");
+                Ok(Reply::Forgotten(Forgotten { edges: self.forgotten }))
+            }
+            Stage::Removing { .. } => {
+                Err(Refusal::new(ErrorCode::NotFound, "the center knows none of these edges"))
+            }
+        };
+        (self.caller, response)
+    }
+}
+
+fn is_online(books: &Books, whom: &Whom) -> bool {
+    if whom.channel.is_none() {
+        return books.indexes.directory.get(&whom.edge).is_some_and(|edge| edge.is_online());
+    }
+    let entry =
+        next_entry(books, whom, None).and_then(|(channel, id)| books.get(&channel)?.entries().get(id));
+    entry.is_some_and(|entry| entry.standing.is_online())
+}
+
+fn next_entry(books: &Books, whom: &Whom, after: Option<&ChannelName>) -> Option<(ChannelName, EntryId)> {
+    let directory = &books.indexes.directory;
+    match &whom.channel {
+        None => directory.get(&whom.edge)?.next_entry(after).map(|(channel, id)| (channel.clone(), id)),
+        Some(_) if after.is_some() => None,
+        Some(channel) => Some((channel.clone(), directory.entry_of(&whom.edge, channel)?)),
+    }
+}

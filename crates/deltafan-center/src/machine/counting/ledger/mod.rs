@@ -1,0 +1,429 @@
+//! The ledger: where each edge of each channel stands. Reports go in; counts, snapshots and slots come out.
+//!
+//! It knows nothing of content, rollouts or audits. No call here takes longer as the fleet grows: what
+//! must visit many entries is a sweep, made in slices, or reads a [`Snapshot`] on another thread.
+
+// The facts, and how they are kept.
+mod awaited_names;
+mod book;
+mod books;
+mod channel_log;
+mod cohorts;
+mod departed;
+mod directory;
+mod duplicates;
+mod entries;
+mod entry;
+mod exceptions;
+mod failures;
+mod forgotten;
+mod paged;
+mod past;
+mod places;
+mod progress;
+mod slots;
+mod standing;
+
+// What changes them.
+mod ageing;
+mod answers;
+mod erasure;
+mod forgetting;
+mod placing;
+mod report;
+mod sweeps;
+mod visit;
+
+// What follows from them.
+mod gist;
+mod judgement;
+mod selection;
+mod snapshot;
+mod target;
+
+// The store.
+mod loader;
+mod pages;
+mod saver;
+mod stored_standing;
+mod unsaved;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use deltafan_api::{ErrorCode, ForgetRequest, Refusal};
+use deltafan_core::results::StartingPoint;
+use deltafan_core::{ChannelName, EdgeId};
+use deltafan_link::ChannelReport;
+
+pub(crate) use self::answers::{give_up, withdraw};
+pub(crate) use self::book::Book;
+use self::books::Books;
+pub(crate) use self::channel_log::{
+    ChannelLog, Head, MessageLog, Terms, UndoneVersions, Unpublished, WaveRules,
+};
+pub(crate) use self::directory::{Directory, beyond};
+pub(crate) use self::duplicates::SharedIds;
+pub(crate) use self::entries::{Entries, Pass};
+pub(crate) use self::entry::{Entry, EntryId};
+pub(crate) use self::erasure::Erased;
+use self::forgetting::Forgetting;
+use self::forgotten::Whom;
+pub(crate) use self::gist::Gist;
+pub(crate) use self::judgement::Judgement;
+pub(crate) use self::loader::Start;
+pub use self::loader::{LedgerLoader, LoadedLedger};
+pub(crate) use self::report::{Heard, Source, Trust};
+use self::saver::Saver;
+pub(crate) use self::selection::Selection;
+pub(crate) use self::slots::Shard;
+pub(crate) use self::snapshot::{Groups, MAX_EXAMPLES, Outcome, Prospect, Snapshot};
+pub(crate) use self::standing::{Contact, Standing};
+pub(crate) use self::sweeps::SweepTerms;
+use self::sweeps::{Sweep, Sweeps};
+pub(crate) use self::target::{Fate, Messages, Target};
+use self::visit::{Purpose, Visit};
+use crate::machine::asking::request::{Reply, RequestId, Response, Shown};
+use crate::machine::delivering::link::LinkId;
+use crate::machine::delivering::relays::{RelayId, Relays};
+use crate::machine::running::outbox::Outbox;
+use crate::machine::running::settings::Settings;
+use crate::machine::running::time::{Now, earliest};
+use crate::machine::running::work::Work;
+use crate::store::Batch;
+
+/// The size of one link's slot tables together. A relay's own limits keep it far below.
+const MAX_LINK_SLOTS: usize = 1 << 25;
+/// How often to look for what has been away too long, as a part of the time that it may be, and within these bounds.
+const EXPIRY_CHECKS: u32 = 100;
+const EPHEMERAL_EXPIRY_CHECKS: u32 = 24;
+const EXPIRY_PERIODS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(60 * 60));
+
+/// Where one link has slots.
+#[derive(Debug, Default)]
+struct LinkSlots {
+    channels: BTreeSet<ChannelName>,
+    size: usize,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    books: Books,
+    sweeps: Sweeps,
+    saver: Saver,
+    links: BTreeMap<LinkId, LinkSlots>,
+    /// When to look next for edges and relays that have been away too long. `None` until it is loaded.
+    expiry_at: Option<Instant>,
+    /// The same for ephemeral edges. `None` while none is away.
+    ephemeral_expiry_at: Option<Instant>,
+}
+
+impl Ledger {
+    /// Until it is loaded, the ledger is empty, and must be given no report.
+    pub(crate) fn is_loaded(&self) -> bool {
+        self.expiry_at.is_some()
+    }
+
+    pub(crate) fn load(&mut self, loaded: LoadedLedger, settings: &Settings, now: Now) {
+        self.books = loaded.books;
+        self.expiry_at = Some(now.instant);
+        // The center may have stopped between an erasure and its sweep.
+        self.visit(Purpose::Erase, None);
+        self.save_soon(settings, now);
+    }
+
+    pub(crate) fn book(&self, channel: &ChannelName) -> Option<&Book> {
+        self.books.get(channel)
+    }
+
+    pub(crate) fn directory(&self) -> &Directory {
+        &self.books.indexes.directory
+    }
+
+    /// Whether it ignores the late reports of some edges. Only a mark tells it which reports are not late.
+    pub(crate) fn has_forgotten_lately(&self) -> bool {
+        !self.books.indexes.forgotten.is_empty()
+    }
+
+    pub(crate) fn shared_ids(&self) -> &SharedIds {
+        self.books.indexes.duplicates.confirmed()
+    }
+
+    pub(crate) fn snapshot(&self, channel: &ChannelName, relays: &Relays) -> Snapshot {
+        let entries = self.book(channel).map(|book| book.entries().clone()).unwrap_or_default();
+        Snapshot::new(entries, relays.sites().clone(), self.shared_ids().clone())
+    }
+
+    /// Lets another part read a channel's book, and note its probes and waves there.
+    pub(crate) fn edit<Made>(
+        &mut self,
+        channel: &ChannelName,
+        settings: &Settings,
+        now: Now,
+        change: impl FnOnce(&mut Book) -> Made,
+    ) -> Made {
+        let made = self.books.edit(channel, |book, _| change(book));
+        if self.books.has_unsaved() {
+            self.save_soon(settings, now);
+        }
+        made
+    }
+
+    /// Precedes a report on a name that is no channel, so that its edges are not refused for names that are by now.
+    pub(crate) fn review_awaited_names(
+        &mut self,
+        report: &ChannelReport,
+        is_published: impl Fn(&ChannelName) -> bool,
+    ) {
+        for announcement in &report.announced {
+            self.books.indexes.awaited_names.drop_published(&announcement.edge, &is_published);
+        }
+    }
+
+    pub(crate) fn take_report(
+        &mut self,
+        report: ChannelReport,
+        source: Source,
+        trust: &Trust,
+        terms: &Terms,
+    ) -> Heard {
+        let channel = report.channel.clone();
+        let link = self.links.entry(source.shard.link).or_default();
+        self.books.edit(&channel, |book, indexes| {
+            let size_before = book.slots().size_of(source.shard.link);
+            let heard = report::enter_report(book, report, source, trust, indexes, terms);
+            let size = book.slots().size_of(source.shard.link);
+            link.size = link.size + size - size_before;
+            match (size_before, size) {
+                (0, 1..) => link.channels.insert(channel.clone()),
+                (1.., 0) => link.channels.remove(&channel),
+                _ => false,
+            };
+            heard
+        })
+    }
+
+    /// Whether a link has announced slots that no sound relay would have.
+    pub(crate) fn has_too_many_slots(&self, link: LinkId) -> bool {
+        self.links.get(&link).is_some_and(|link| link.size > MAX_LINK_SLOTS)
+    }
+
+    /// The link's edges stay pending until their relay returns, or they show up elsewhere.
+    pub(crate) fn lose_link(&mut self, link: LinkId) {
+        if let Some(slots) = self.links.remove(&link) {
+            self.sweeps.push(Sweep::Release { link, channels: slots.channels });
+        }
+    }
+
+    /// Follows a relay's announcing all its edges.
+    pub(crate) fn note_announced_all(&mut self, relay: RelayId) {
+        self.visit(Purpose::Depart(relay), None);
+    }
+
+    /// Follows a rise of what the channel has [`Erased`].
+    pub(crate) fn erase(&mut self, channel: &ChannelName) {
+        if self.is_loaded() {
+            self.visit(Purpose::Erase, Some([channel.clone()].into()));
+        }
+    }
+
+    /// The response follows at the end of a sweep.
+    pub(crate) fn forget(
+        &mut self,
+        id: RequestId,
+        request: ForgetRequest,
+        relays: &mut Relays,
+        now: Now,
+    ) -> Result<(), Refusal> {
+        match (request.edges.is_empty(), request.relay) {
+            (false, None) => {
+                let whom =
+                    request.edges.into_iter().map(|edge| Whom { edge, channel: request.channel.clone() });
+                self.sweeps.push(Sweep::Forget(Forgetting::of_the_absent(id, whom.collect(), now)));
+            }
+            (true, Some(name)) if request.channel.is_none() => {
+                let unknown =
+                    || Refusal::new(ErrorCode::NotFound, format!("the center knows no relay named {name}"));
+                let relay = relays.named(&name).ok_or_else(unknown)?;
+                if relays.link_of(relay).is_some() {
+                    let message = format!("relay {name} is connected; stop it before forgetting it");
+                    return Err(Refusal::new(ErrorCode::Conflict, message));
+                }
+                relays.begin_forgetting(relay);
+                self.visit(Purpose::ForgetRelay { relay, caller: id }, None);
+            }
+            _ => {
+                return Err(Refusal::new(
+                    ErrorCode::BadRequest,
+                    "give either \"edges\", perhaps with a \"channel\", or \"relay\"",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets an edge on channels that it may no longer follow. The response follows at the end of a sweep.
+    pub(crate) fn dismiss(&mut self, id: RequestId, edge: &EdgeId, channels: Vec<ChannelName>) {
+        let whom = channels.into_iter().map(|channel| Whom { edge: edge.clone(), channel: Some(channel) });
+        self.sweeps.push(Sweep::Forget(Forgetting::of_the_dismissed(id, whom.collect())));
+    }
+
+    /// Where an edge that has no cursor is to start. `last_message` is the channel's newest.
+    pub(crate) fn starting_point(
+        &self,
+        channel: &ChannelName,
+        edge: &EdgeId,
+        last_message: u64,
+    ) -> StartingPoint {
+        let entry =
+            self.directory().entry_of(edge, channel).and_then(|id| self.book(channel)?.entries().get(id));
+        let known =
+            |entry: Entry| StartingPoint { cursor: entry.standing.cursor.number, joined: entry.joined() };
+        entry.map_or(StartingPoint { cursor: 0, joined: last_message }, known)
+    }
+
+    /// Does one slice of whatever is under way or due. Returns false if there was nothing.
+    pub(crate) fn step(&mut self, terms: &mut SweepTerms) -> bool {
+        let settings = terms.settings;
+        let now = terms.now;
+        if now.has_reached(self.books.indexes.duplicates.next_review()) {
+            self.books.indexes.duplicates.review(settings.slice_edges, now.instant);
+            return true;
+        }
+        if let Some(((edge, channel), is_duplicate)) = self.books.indexes.duplicates.next_change() {
+            if let Some(id) = self.directory().entry_of(&edge, &channel) {
+                self.books.edit(&channel, |book, _| {
+                    book.entries_mut().change(&[id], |it| it.is_duplicate = is_duplicate)
+                });
+                terms.changed.push((channel, Vec::new()));
+            }
+            return true;
+        }
+        // A note that outlived its time in the store would have a whole life again after a restart.
+        if now.has_reached(self.books.indexes.forgotten.next_end()) {
+            self.books.indexes.forgotten.drop_ended(now.instant);
+            self.save_soon(settings, now);
+            return true;
+        }
+        if !self.sweeps.has_work(now) && !self.start_timers(terms) {
+            return false;
+        }
+        let ended = self.sweeps.step(&mut self.books, terms);
+        if ended.has_erased {
+            self.saver.clear_traces();
+            self.save_soon(settings, now);
+        }
+        match ended.response {
+            Some((id, Err(refusal))) if refusal.code != ErrorCode::NotFound => {
+                terms.outbox.respond(id, Err(refusal));
+            }
+            // A crash must not bring back an edge whose operator was told that it is forgotten, or not known.
+            Some((id, response)) => self.saver.hold(id, response, now),
+            None => {}
+        }
+        if self.books.has_unsaved() || !terms.relays.unsaved().is_empty() {
+            self.save_soon(settings, now);
+        }
+        true
+    }
+
+    /// Gives a response back, unless it shows edges that the store lacks. It then follows once a crash cannot lose them.
+    pub(crate) fn pass_once_durable(
+        &mut self,
+        id: RequestId,
+        response: Response,
+        now: Now,
+    ) -> Option<Response> {
+        let channel = match response.as_ref().ok().and_then(Reply::shown_edges) {
+            Some(Shown::Channel(channel)) => Some(channel.clone()),
+            Some(Shown::AnyChannel) => None,
+            None => return Some(response),
+        };
+        self.saver.hold_for_new_entries(id, response, channel.as_ref(), &self.books, now)
+    }
+
+    /// The next response that was held until the ledger was durable.
+    pub(crate) fn next_released(&mut self) -> Option<(RequestId, Response)> {
+        self.saver.next_released()
+    }
+
+    /// Follows the hanging up of a caller.
+    pub(crate) fn cancel(&mut self, id: RequestId) {
+        self.saver.cancel(id);
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        earliest([
+            self.expiry_at,
+            self.ephemeral_expiry_at,
+            self.sweeps.deadline(),
+            self.saver.deadline(),
+            self.books.indexes.forgotten.next_end(),
+            self.books.indexes.duplicates.next_review(),
+        ])
+    }
+
+    pub(crate) fn save_soon(&mut self, settings: &Settings, now: Now) {
+        self.saver.schedule(now.after(settings.ledger_delay));
+    }
+
+    pub(crate) fn save_now(&mut self, now: Now) {
+        self.saver.schedule(now.instant);
+    }
+
+    pub(crate) fn is_saved(&self) -> bool {
+        self.saver.is_idle()
+    }
+
+    /// The next batch to commit, if one is due. Give its outcome to [`Ledger::committed`].
+    pub(crate) fn next_batch(
+        &mut self,
+        relays: &mut Relays,
+        outbox: &mut Outbox,
+        settings: &Settings,
+        now: Now,
+    ) -> Option<Work<Batch>> {
+        self.saver.next_batch(&mut self.books, relays, outbox, settings, now)
+    }
+
+    pub(crate) fn committed(&mut self, is_durable: bool, outbox: &mut Outbox, settings: &Settings, now: Now) {
+        self.saver.committed(is_durable, &mut self.books, outbox, settings, now);
+    }
+
+    fn visit(&mut self, purpose: Purpose, only: Option<BTreeSet<ChannelName>>) {
+        self.sweeps.push(Sweep::Visit(Visit::new(purpose, only)));
+    }
+
+    /// Starts the sweeps that look for what has been away too long. Returns false if none is due.
+    fn start_timers(&mut self, terms: &mut SweepTerms) -> bool {
+        let settings = terms.settings;
+        let now = terms.now;
+        let (shortest, longest) = EXPIRY_PERIODS;
+        let after = |time: Duration, checks: u32| now.after((time / checks).clamp(shortest, longest));
+
+        let is_ephemeral_due = self.ephemeral_expiry_at.take_if(|at| *at <= now.instant).is_some();
+        if self.ephemeral_expiry_at.is_none() && !self.books.indexes.with_ephemeral_away.is_empty() {
+            self.ephemeral_expiry_at = Some(after(settings.forget_ephemeral_after, EPHEMERAL_EXPIRY_CHECKS));
+        }
+        let is_due = now.has_reached(self.expiry_at);
+        if is_due {
+            self.expiry_at = Some(after(settings.forget_after, EXPIRY_CHECKS));
+            terms.relays.stop_expecting(now.instant);
+        }
+        // The last contacts of the edges of returning relays are from before the restart, however long that took.
+        let may_age = !terms.relays.are_returning(now.instant);
+        if is_ephemeral_due && may_age {
+            self.visit(Purpose::AgeEphemeral, Some(self.books.indexes.with_ephemeral_away.clone()));
+        }
+        if is_due && may_age {
+            terms.relays.note_contact_with_all(now);
+            let mut away = terms.relays.away_for(settings.forget_after, now);
+            if terms.has_locked_channels {
+                // An old backup makes every missing relay look long gone. Without them, one would be a majority.
+                away.clear();
+            }
+            self.visit(Purpose::Age { relays: away.into_iter().collect() }, None);
+        }
+        is_due || is_ephemeral_due
+    }
+}

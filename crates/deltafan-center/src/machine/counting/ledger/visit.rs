@@ -1,0 +1,198 @@
+//! A sweep that goes over the entries of many channels.
+
+use std::collections::BTreeSet;
+
+use deltafan_api::Forgotten;
+use deltafan_core::ChannelName;
+
+use super::ageing::age;
+use super::book::Book;
+use super::books::{Books, Indexes};
+use super::channel_log::Terms;
+use super::departed::Cause;
+use super::entries::Pass;
+use super::entry::EntryId;
+use super::erasure::Erased;
+use super::standing::{Contact, Standing};
+use super::sweeps::{Budget, Next, SweepTerms};
+use crate::events::{NewEvent, counted};
+use crate::machine::asking::request::{Reply, RequestId, Response};
+use crate::machine::delivering::relays::{RelayId, Relays};
+
+#[derive(Debug)]
+pub(super) enum Purpose {
+    /// The relay is back and has announced all its edges, so those that are still lost have left.
+    Depart(RelayId),
+    /// Applies the timer of ephemeral edges.
+    AgeEphemeral,
+    /// Applies the timer of the other edges. It also forgets those of `relays` that no entry names any more.
+    Age { relays: BTreeSet<RelayId> },
+    /// Forgets a relay, and the edges that were last seen behind it.
+    ForgetRelay { relay: RelayId, caller: RequestId },
+    /// Takes out the texts about what is erased.
+    Erase,
+}
+
+impl Purpose {
+    /// Whether an entry is to be looked at. This depends on its class alone, so that most books can be passed over.
+    fn wants(&self, standing: &Standing) -> bool {
+        match self {
+            Self::Depart(relay) => standing.relay == *relay && standing.contact == Contact::Lost,
+            Self::AgeEphemeral => standing.is_ephemeral() && !standing.is_online(),
+            Self::Age { .. } => !standing.is_ephemeral() && !standing.is_online(),
+            Self::ForgetRelay { relay, .. } => standing.relay == *relay,
+            Self::Erase => true,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Visit {
+    purpose: Purpose,
+    /// The channels that are still to come. `None` is all that come after `channel`.
+    only: Option<BTreeSet<ChannelName>>,
+    channel: Option<ChannelName>,
+    pass: Pass,
+    /// The edges whose last entry it has removed.
+    forgotten: u64,
+    has_erased: bool,
+}
+
+impl Visit {
+    pub(super) fn new(purpose: Purpose, only: Option<BTreeSet<ChannelName>>) -> Self {
+        Self { purpose, only, channel: None, pass: Pass::default(), forgotten: 0, has_erased: false }
+    }
+
+    pub(super) fn has_erased(&self) -> bool {
+        self.has_erased
+    }
+
+    /// Works on one slice of one channel.
+    pub(super) fn advance(&mut self, books: &mut Books, budget: &mut Budget, terms: &mut SweepTerms) -> Next {
+        if let Purpose::Depart(relay) = self.purpose
+            && !self.follow_return(relay, &mut books.indexes, terms.relays)
+        {
+            return Next::Ended;
+        }
+        if !self.pass.is_running() {
+            self.channel = match &mut self.only {
+                Some(channels) => channels.pop_first(),
+                None => books.channel_after(self.channel.as_ref()).cloned(),
+            };
+            self.pass = Pass::start();
+        }
+        let Some(channel) = self.channel.clone() else { return Next::Ended };
+        let channel_terms = terms.for_channel(&channel);
+        let has_nothing_to_erase =
+            matches!(self.purpose, Purpose::Erase) && channel_terms.log.erased() == Erased::default();
+        let entries = books.get(&channel).map(Book::entries);
+        match entries.filter(|it| !has_nothing_to_erase && it.has_any(|it| self.purpose.wants(it))) {
+            Some(entries) => {
+                let ids = entries.step(&mut self.pass, budget.left().max(1), |it| self.purpose.wants(it));
+                budget.spend(if self.pass.is_running() { usize::MAX } else { entries.len() });
+                let act = |book: &mut Book, indexes: &mut Indexes| {
+                    self.act(book, &ids, terms.relays, indexes, &channel_terms)
+                };
+                let removed = books.edit(&channel, act);
+                terms.changed.extend((!ids.is_empty()).then(|| (channel.clone(), removed)));
+            }
+            None => self.pass = Pass::default(),
+        }
+        if !self.pass.is_running() {
+            self.end_channel(&channel, books);
+        }
+        Next::GoesOn
+    }
+
+    /// The response, if a caller waits for one.
+    pub(super) fn end(self, books: &mut Books, terms: &mut SweepTerms) -> Option<(RequestId, Response)> {
+        let edges = self.forgotten;
+        match self.purpose {
+            Purpose::Depart(_) | Purpose::AgeEphemeral | Purpose::Erase => None,
+            Purpose::Age { relays } => {
+                // A relay that has come back meanwhile may have edges in the books that were done first.
+                let still_away = terms.relays.away_for(terms.settings.forget_after, terms.now);
+                for relay in still_away.into_iter().filter(|relay| relays.contains(relay)) {
+                    books.indexes.lost.remove(&relay);
+                    terms.relays.forget(relay);
+                }
+                if edges > 0 {
+                    tracing::info!(edges, on_request = false, "forgot edges");
+                    let deed = format!("forgot {}, after --forget-after", counted(edges, "edge"));
+                    terms.outbox.record(NewEvent::new("edges.forgotten", deed).with("forgotten", edges));
+                }
+                None
+            }
+            Purpose::ForgetRelay { relay, caller } => {
+                books.indexes.lost.remove(&relay);
+                terms.relays.forget(relay);
+                tracing::info!(edges, on_request = true, "forgot edges");
+                Some((caller, Ok(Reply::Forgotten(Forgotten { edges }))))
+            }
+        }
+    }
+
+    /// Takes over the relay's channels with lost entries, or gives them back and returns false if it is lost again.
+    fn follow_return(&mut self, relay: RelayId, indexes: &mut Indexes, relays: &Relays) -> bool {
+        let is_back = relays.has_announced_all(relay);
+        if is_back {
+            self.only.get_or_insert_with(|| indexes.lost.remove(&relay).unwrap_or_default());
+        } else if let Some(channels) = self.only.take() {
+            indexes.lost.entry(relay).or_default().extend(channels.into_iter().chain(self.channel.take()));
+        }
+        is_back
+    }
+
+    /// Returns the entries that it has removed.
+    fn act(
+        &mut self,
+        book: &mut Book,
+        ids: &[EntryId],
+        relays: &Relays,
+        indexes: &mut Indexes,
+        terms: &Terms,
+    ) -> Vec<EntryId> {
+        match self.purpose {
+            Purpose::Depart(relay) => {
+                for &id in ids {
+                    book.set_contact(id, relay, Contact::Offline, indexes, terms);
+                }
+                book.remove_leavers(ids, indexes, terms)
+            }
+            Purpose::AgeEphemeral | Purpose::Age { .. } => {
+                let mut removed = book.remove_leavers(ids, indexes, terms);
+                for &id in ids {
+                    if let Some(was_last) = age(book, id, relays, indexes, terms) {
+                        self.forgotten += u64::from(was_last);
+                        removed.push(id);
+                    }
+                }
+                removed
+            }
+            Purpose::ForgetRelay { .. } => {
+                for &id in ids {
+                    self.forgotten += u64::from(book.remove(id, Cause::Left, indexes, terms));
+                }
+                ids.to_vec()
+            }
+            Purpose::Erase => {
+                terms.log.erased().apply_to_entries(book.entries_mut(), ids);
+                self.has_erased = true;
+                Vec::new()
+            }
+        }
+    }
+
+    fn end_channel(&mut self, channel: &ChannelName, books: &mut Books) {
+        let has_any = |wanted: &dyn Fn(&Standing) -> bool| {
+            books.get(channel).is_some_and(|it| it.entries().has_any(wanted))
+        };
+        match &mut self.purpose {
+            Purpose::Age { relays } => relays.retain(|relay| !has_any(&|standing| standing.relay == *relay)),
+            Purpose::AgeEphemeral if !has_any(&|standing| Purpose::AgeEphemeral.wants(standing)) => {
+                books.indexes.with_ephemeral_away.remove(channel);
+            }
+            _ => {}
+        }
+    }
+}

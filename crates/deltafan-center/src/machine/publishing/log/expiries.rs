@@ -1,0 +1,108 @@
+//! When each message of a channel expires.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use crate::machine::running::rows::{self, BadRow};
+use crate::machine::running::time::WallMs;
+use crate::store::{Batch, Row, Table};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Expiry {
+    pub(super) at: WallMs,
+    pub(super) number: u64,
+}
+
+/// What a version does to the expiries.
+#[derive(Debug)]
+pub(super) enum ExpiryChange {
+    /// New messages and their expiry, with those that made room for them.
+    Add(RangeInclusive<u64>, WallMs, Vec<u64>),
+    Remove(Vec<u64>),
+    /// The expiry stays, since it takes away the key that stands in for the message.
+    Cancel(u64),
+    Replace(Box<Expiries>),
+}
+
+impl ExpiryChange {
+    /// The messages that it takes out, unless it replaces all.
+    pub(super) fn dropped(&self) -> &[u64] {
+        match self {
+            Self::Add(.., gone) | Self::Remove(gone) => gone,
+            Self::Cancel(number) => std::slice::from_ref(number),
+            Self::Replace(_) => &[],
+        }
+    }
+
+    pub(super) fn write(&self, scope: &str, batch: &mut Batch) {
+        let put = |batch: &mut Batch, expiry: Expiry| {
+            batch.put(Table::Expiries, scope, rows::number_key(expiry.number), rows::encode(&expiry.at));
+        };
+        match self {
+            Self::Cancel(_) => return,
+            Self::Add(numbers, at, _) => {
+                numbers.clone().for_each(|number| put(batch, Expiry { at: *at, number }))
+            }
+            Self::Remove(_) => {}
+            Self::Replace(all) => {
+                batch.delete_range(Table::Expiries, scope, [], rows::number_key(u64::MAX));
+                all.soonest_first().for_each(|expiry| put(batch, expiry));
+            }
+        }
+        self.dropped()
+            .iter()
+            .for_each(|number| batch.delete(Table::Expiries, scope, rows::number_key(*number)));
+    }
+}
+
+/// The durable messages, cancelled ones included.
+#[derive(Debug, Default)]
+pub(super) struct Expiries {
+    by_time: BTreeSet<Expiry>,
+    by_number: BTreeMap<u64, WallMs>,
+}
+
+impl FromIterator<Expiry> for Expiries {
+    fn from_iter<All: IntoIterator<Item = Expiry>>(all: All) -> Self {
+        let mut expiries = Self::default();
+        all.into_iter().for_each(|expiry| expiries.insert(expiry));
+        expiries
+    }
+}
+
+impl Expiries {
+    pub(super) fn load(&mut self, row: &Row) -> Result<(), BadRow> {
+        self.insert(Expiry { at: rows::decode(&row.value)?, number: rows::key_number(&row.key)? });
+        Ok(())
+    }
+
+    pub(super) fn adopt(&mut self, change: ExpiryChange) {
+        let gone = match change {
+            ExpiryChange::Cancel(_) => return,
+            ExpiryChange::Replace(all) => {
+                return crate::blocking::drop_elsewhere(std::mem::replace(self, *all));
+            }
+            ExpiryChange::Remove(gone) => gone,
+            ExpiryChange::Add(numbers, at, gone) => {
+                numbers.for_each(|number| self.insert(Expiry { at, number }));
+                gone
+            }
+        };
+        for number in gone {
+            self.by_number.remove(&number).inspect(|&at| _ = self.by_time.remove(&Expiry { at, number }));
+        }
+    }
+
+    pub(super) fn soonest_first(&self) -> impl Iterator<Item = Expiry> {
+        self.by_time.iter().copied()
+    }
+
+    pub(super) fn oldest_first(&self) -> impl Iterator<Item = u64> {
+        self.by_number.keys().copied()
+    }
+
+    fn insert(&mut self, expiry: Expiry) {
+        self.by_time.insert(expiry);
+        self.by_number.insert(expiry.number, expiry.at);
+    }
+}

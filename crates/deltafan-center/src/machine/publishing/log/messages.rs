@@ -1,0 +1,202 @@
+//! Message channels: numbering what is sent, and deleting what has expired, is cancelled or must make room.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use deltafan_api::{
+    BookmarkMove, Cause, ChannelKind, DEFAULT_MESSAGE_TTL, ErrorCode, MAX_BATCH_MESSAGES, Refusal, Timestamp,
+};
+use deltafan_core::cursor::{LAST_KEY, SKIPPED_KEY, cancelled_key, expiry_key, is_cancelled, message_key};
+use deltafan_core::{Change, Manifest, Value, Version};
+
+use super::bookmarks;
+use super::expiries::ExpiryChange;
+use super::proposal::{Drafting, Proposal, is_light};
+use super::publish::{check_room, check_size};
+use super::state::Horizons;
+use super::tip::Tip;
+use crate::machine::running::settings::Settings;
+use crate::machine::running::time::WallMs;
+use crate::machine::running::work::Work;
+
+/// The author of versions that no token asked for.
+pub(crate) const CENTER_AS_AUTHOR: &str = crate::events::CENTER;
+const SHORTEST_TTL: Duration = Duration::from_millis(1);
+const LONGEST_TTL: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
+/// The most messages that one version expires, which keeps its commit short.
+pub(super) const EXPIRED_AT_ONCE: usize = 2048;
+/// A full channel drops this fraction of its messages at once, which costs little more than dropping one.
+const EVICTED_FRACTION: usize = 128;
+/// A message has a key for its body, or for its cancellation, and one for its expiry.
+const KEYS_PER_MESSAGE: usize = 2;
+/// A message channel's fingerprints reach back this many versions, so that its store does not grow for good.
+const FINGERPRINTED_VERSIONS: u64 = 100_000;
+
+/// The change that says which message is the newest.
+pub(super) fn set_last(number: u64) -> Change<Value> {
+    Change::put(LAST_KEY.parse().expect("a plain word is a key"), number.to_string()).into_general()
+}
+
+/// The change that adds `numbers` to those which no message has, so that edges do not take them for missed ones.
+fn skip(content: &Manifest, numbers: RangeInclusive<u64>) -> Change<Value> {
+    let mut stretches = Vec::new();
+    if let Some(earlier) = content.get(SKIPPED_KEY).and_then(Value::in_memory) {
+        stretches.extend_from_slice(earlier);
+        stretches.push(b',');
+    }
+    stretches.extend(format!("{}-{}", numbers.start(), numbers.end()).bytes());
+    Change::put(SKIPPED_KEY.parse().expect("a plain word is a key"), stretches).into_general()
+}
+
+/// Sends the messages as one version.
+pub(crate) fn send(
+    tip: &Tip,
+    author: String,
+    bodies: Vec<Bytes>,
+    ttl: Option<Duration>,
+    written_at: Option<Timestamp>,
+    moves: &[BookmarkMove],
+) -> Result<Drafting, Refusal> {
+    let ttl = ttl.unwrap_or(DEFAULT_MESSAGE_TTL);
+    if !(SHORTEST_TTL..=LONGEST_TTL).contains(&ttl) {
+        return Err(Refusal::new(ErrorCode::BadRequest, "a message's ttl must be from 1ms to 3650d"));
+    }
+    for body in &bodies {
+        check_size("the message", body.len() as u64, tip.settings.max_value_bytes)?;
+    }
+    let (count, most) = (bodies.len(), most_messages(tip.settings).clamp(1, MAX_BATCH_MESSAGES));
+    if count > most {
+        return Err(Refusal::new(
+            ErrorCode::TooLarge,
+            format!("a batch has at most {most} messages, not {count}"),
+        ));
+    }
+    tip.check_writable(Some(ChannelKind::Messages))?;
+
+    let moved = bookmarks::moved_with_messages(tip, moves)?;
+    let mut proposal = Proposal::new(tip, author, Cause::Message)?;
+    if bodies.is_empty() {
+        return Ok(proposal.unchanged().with_bookmarks(moved).ready());
+    }
+    let last = proposal.record.last_message.max(proposal.record.floor.get());
+    let skipped = proposal.record.last_message + 1..=last;
+    let mut horizons = proposal.record.horizons();
+    let (numbers, number) = (last + 1..=last + count as u64, last + count as u64);
+    let oldest = Version::new(proposal.version.get().saturating_sub(FINGERPRINTED_VERSIONS));
+    horizons = Horizons { fingerprinted: oldest.unwrap_or_default(), ..horizons };
+    let record = &mut proposal.record;
+    (record.last_message, record.kind, record.horizons) =
+        (number, Some(ChannelKind::Messages), Some(Arc::new(horizons)));
+
+    let mut changes = vec![set_last(number)];
+    if !skipped.is_empty() {
+        changes.push(skip(proposal.base(), skipped));
+    }
+    // A source whose clock is ahead must not lengthen the life.
+    let expires_at = written_at.map_or(tip.now, |at| WallMs::from(at).min(tip.now)).after(ttl);
+    if expires_at <= tip.now {
+        let content = proposal.base().apply(changes.iter().cloned());
+        return Ok(proposal.with_changes(content, changes).with_bookmarks(moved).ready());
+    }
+    // The expiry is part of the signed content, so that it holds where the deletion cannot reach.
+    for (number, body) in numbers.clone().zip(bodies) {
+        changes.push(Change::put(message_key(number), body).into_general());
+        changes.push(Change::put(expiry_key(number), expires_at.0.to_string()).into_general());
+    }
+    let evicted = evict(tip, count, changes.iter().map(Change::memory_bytes).sum());
+    changes.extend(evicted.iter().flat_map(|number| removals(proposal.base(), *number)));
+    proposal.expiries = Some(ExpiryChange::Add(numbers, expires_at, evicted));
+    let (is_light, settings) = (is_light(proposal.base(), &changes), tip.settings.clone());
+    let work = Work::new(move || {
+        let content = proposal.base().apply(changes.iter().cloned());
+        check_room(proposal.base(), &content, &settings)?;
+        Ok(proposal.with_changes(content, changes).with_bookmarks(moved))
+    });
+    Ok(work.light_if(is_light))
+}
+
+fn most_messages(settings: &Settings) -> usize {
+    settings.max_channel_messages.min(settings.max_channel_keys.saturating_sub(1) / KEYS_PER_MESSAGE)
+}
+
+/// The oldest messages, which must go so that `count` more fit, of `size_bytes` together.
+fn evict(tip: &Tip, count: usize, size_bytes: usize) -> Vec<u64> {
+    let content = &tip.state.newest.content;
+    let most_messages = most_messages(tip.settings);
+    let most_bytes = tip.settings.max_channel_bytes.min(tip.settings.max_channel_memory_bytes);
+    let other_keys = [LAST_KEY, SKIPPED_KEY].into_iter().filter(|key| content.get(key).is_some()).count();
+    let messages = (content.len() - other_keys).div_ceil(KEYS_PER_MESSAGE) + count;
+    let bytes = content.memory_bytes() + size_bytes;
+    if (messages <= most_messages && bytes <= most_bytes) || size_bytes > most_bytes {
+        return Vec::new();
+    }
+    let spare = |limit: usize| limit - limit / EVICTED_FRACTION;
+    let surplus_messages = messages.saturating_sub(spare(most_messages)).min(EXPIRED_AT_ONCE);
+    let mut surplus_keys = surplus_messages * KEYS_PER_MESSAGE;
+    let mut surplus_bytes = bytes.saturating_sub(spare(most_bytes));
+
+    let durable = &tip.committed.head.record;
+    let staged = durable.last_message.max(durable.floor.get()) + 1..=tip.state.record.last_message;
+    let mut evicted = Vec::new();
+    for number in tip.expiries.oldest_first().chain(staged) {
+        if surplus_keys == 0 && surplus_bytes == 0 {
+            break;
+        }
+        let removals = removals(content, number);
+        for removal in &removals {
+            let value_bytes = content.get(removal.key.as_str()).map_or(0, Value::len) as usize;
+            surplus_keys = surplus_keys.saturating_sub(1);
+            surplus_bytes = surplus_bytes.saturating_sub(removal.memory_bytes() + value_bytes);
+        }
+        if !removals.is_empty() {
+            evicted.push(number);
+        }
+    }
+    evicted
+}
+
+/// The changes that delete all that `content` has of a message.
+pub(super) fn removals(content: &Manifest, number: u64) -> Vec<Change<Value>> {
+    let keys = [message_key(number), cancelled_key(number), expiry_key(number)];
+    let present = keys.into_iter().filter(|key| content.get(key.as_str()).is_some());
+    present.map(|key| Change { key, value: None }).collect()
+}
+
+pub(crate) fn cancel(tip: &Tip, author: String, number: u64) -> Result<Drafting, Refusal> {
+    tip.check_exists()?;
+    tip.committed.check_sent(number)?;
+    tip.check_writable(Some(ChannelKind::Messages))?;
+    let mut proposal =
+        Proposal::new(tip, author, Cause::Cancellation)?.with_note(Some(format!("message {number}")))?;
+    let key = message_key(number);
+    let changes = if is_cancelled(proposal.base(), number) {
+        Vec::new()
+    } else if proposal.base().get(key.as_str()).is_some() {
+        vec![Change { key, value: None }, Change::put(cancelled_key(number), "").into_general()]
+    } else {
+        let message = format!("message {number} of {} has expired, so no edge will begin it", tip.channel);
+        return Err(Refusal::new(ErrorCode::Conflict, message));
+    };
+    proposal.expiries = Some(ExpiryChange::Cancel(number));
+    Ok(draft(proposal, changes))
+}
+
+pub(super) fn expire(tip: &Tip) -> Result<Drafting, Refusal> {
+    let mut proposal = Proposal::new(tip, CENTER_AS_AUTHOR.to_owned(), Cause::Expiry)?;
+    let due = tip.expiries.soonest_first().take_while(|expiry| expiry.at <= tip.now);
+    let gone: Vec<_> = due.take(EXPIRED_AT_ONCE).map(|expiry| expiry.number).collect();
+    let changes = gone.iter().flat_map(|number| removals(proposal.base(), *number)).collect();
+    proposal.expiries = Some(ExpiryChange::Remove(gone));
+    Ok(draft(proposal, changes))
+}
+
+fn draft(proposal: Proposal, changes: Vec<Change<Value>>) -> Drafting {
+    let is_light = is_light(proposal.base(), &changes);
+    let work = Work::new(move || {
+        let content = proposal.base().apply(changes.iter().cloned());
+        Ok(proposal.with_changes(content, changes))
+    });
+    work.light_if(is_light)
+}

@@ -1,0 +1,277 @@
+//! The path that every write takes: it is proposed, then drafted into an edit, which the log commits.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use deltafan_api::{Cause, ChannelKind, ErrorCode, Published, Recovered, Refusal, Undone};
+use deltafan_core::{Change, ChannelName, Manifest, Position, Value, ValueHash, Version};
+
+use super::events;
+use super::expiries::ExpiryChange;
+use super::history::{Retired, Summary, VersionRow};
+use super::numbering::Numbered;
+use super::state::{Edition, Record};
+use super::tip::Tip;
+use super::values::{retired_by, write_undo, write_value};
+use crate::events::NewEvent;
+use crate::machine::asking::request::Reply;
+use crate::machine::counting::ledger::Outcome;
+use crate::machine::running::rows;
+use crate::machine::running::time::WallMs;
+use crate::machine::running::work::Work;
+use crate::store::{Batch, Table};
+
+const MAX_NOTE_BYTES: usize = 4096;
+/// Work of up to about this many bytes hashed or copied is quicker done than handed over.
+const LIGHT_WORK_BYTES: usize = 1 << 20;
+pub(super) const LIGHT_CHANGES: usize = 64;
+
+/// The work that turns a write into an edit.
+pub(crate) type Drafting = Work<Result<Edit, Refusal>>;
+
+/// What one write changes, ready to be committed. The default changes nothing.
+#[derive(Default)]
+pub(crate) struct Edit {
+    pub(super) record: Option<Record>,
+    pub(super) version: Option<(Summary, Edition)>,
+    pub(super) outcome: Option<(Version, Outcome)>,
+    pub(super) messages: Option<(Numbered, Option<ExpiryChange>)>,
+    pub(super) batch: Batch,
+    /// `None` where the caller is to get the rollout, as it stands once the edit is durable.
+    pub(super) reply: Option<Reply>,
+}
+
+impl Edit {
+    pub(crate) fn of_record(record: Record) -> Self {
+        Self { record: Some(record), ..Self::default() }
+    }
+
+    pub(crate) fn makes_a_version(&self) -> bool {
+        self.version.is_some()
+    }
+
+    /// The content of the version that it makes, if any.
+    pub(crate) fn content(&self) -> Option<&Manifest> {
+        self.version.as_ref().map(|(_, edition)| &edition.content)
+    }
+
+    /// Also stores how the edges stood with `version`.
+    pub(crate) fn with_outcome(self, version: Version, outcome: Outcome) -> Self {
+        let restored = self.version.as_ref().and_then(|(summary, _)| summary.restored);
+        Self {
+            outcome: Some((version, Outcome { restored: restored.or(outcome.restored), ..outcome })),
+            ..self
+        }
+    }
+
+    /// Has the outcome that it stores say that every version above `base` is undone.
+    pub(crate) fn undoing_all_above(mut self, base: Option<Version>) -> Self {
+        if let Some((_, outcome)) = &mut self.outcome {
+            outcome.restored = base.or(outcome.restored);
+        }
+        self
+    }
+
+    /// Also stores an event, if the edit changes something. The log adds the channel and the actor.
+    pub(crate) fn recording(mut self, event: NewEvent) -> Self {
+        self.batch.record(event);
+        self
+    }
+
+    pub(crate) fn replying_with_rollout(self) -> Self {
+        Self { reply: None, ..self }
+    }
+
+    pub(crate) fn ready(self) -> Drafting {
+        Work::ready(Ok(self))
+    }
+}
+
+/// All that is known of a version before its content is.
+pub(crate) struct Proposal {
+    channel: ChannelName,
+    base: Arc<Edition>,
+    /// False where there is no earlier content to return to.
+    keeps_undo: bool,
+    cause: Cause,
+    author: String,
+    message: Option<String>,
+    pub(super) published_at: WallMs,
+    pub(crate) version: Version,
+    pub(crate) restored: Option<Version>,
+    pub(crate) undone: Option<Undone>,
+    pub(super) skips_policy: bool,
+    /// The channel's next record, but for its position.
+    pub(crate) record: Record,
+    pub(super) expiries: Option<ExpiryChange>,
+    /// See [`Writer::fresh_bytes`](crate::machine::Writer::fresh_bytes).
+    pub(super) fresh_bytes: BTreeMap<ValueHash, u64>,
+}
+
+pub(crate) fn version_after(version: Version, steps: u64) -> Result<Version, Refusal> {
+    let exhausted =
+        || Refusal::new(ErrorCode::Conflict, "the channel has used up its versions; use another name");
+    version.checked_add(steps).ok_or_else(exhausted)
+}
+
+/// Whether applying `changes` to `content` is too little work to be worth a job.
+pub(super) fn is_light(content: &Manifest, changes: &[Change<Value>]) -> bool {
+    // A change rehashes one of 256 groups of 64-byte leaves, and copies the value that it replaces.
+    let cost = |change: &Change<Value>| {
+        let replaced = content.get(change.key.as_str()).and_then(Value::in_memory);
+        content.len() / 4 + change.memory_bytes() + replaced.map_or(0, |replaced| replaced.len())
+    };
+    changes.len() <= LIGHT_CHANGES && changes.iter().map(cost).sum::<usize>() <= LIGHT_WORK_BYTES
+}
+
+impl Proposal {
+    /// Proposes the version after the tip.
+    pub(crate) fn new(tip: &Tip, author: String, cause: Cause) -> Result<Self, Refusal> {
+        let mut record = tip.state.record.clone();
+        let newest = tip.state.version();
+        let version = version_after(newest.max(record.floor), 1)?;
+        if record.floor > newest {
+            record.skips.push((newest, version));
+        }
+        Ok(Self {
+            channel: tip.channel.clone(),
+            base: Arc::clone(&tip.state.newest),
+            keeps_undo: tip.state.exists(),
+            cause,
+            author,
+            message: None,
+            published_at: tip.now,
+            version,
+            skips_policy: false,
+            restored: None,
+            undone: None,
+            record,
+            expiries: None,
+            fresh_bytes: BTreeMap::new(),
+        })
+    }
+
+    pub(crate) fn with_note(self, message: Option<String>) -> Result<Self, Refusal> {
+        if message.as_ref().is_some_and(|message| message.len() > MAX_NOTE_BYTES) {
+            let text = format!("a version's message may have at most {MAX_NOTE_BYTES} bytes");
+            return Err(Refusal::new(ErrorCode::TooLarge, text));
+        }
+        Ok(Self { message, ..self })
+    }
+
+    /// The content before this version.
+    pub(super) fn base(&self) -> &Manifest {
+        &self.base.content
+    }
+
+    pub(crate) fn with_content(self, content: Manifest) -> Edit {
+        let changes = self.base().diff(&content);
+        // A value that does not change must stay in the form that its row has, or its blob would be collected.
+        let content = self.base().apply(changes.iter().cloned());
+        self.with_changes(content, changes)
+    }
+
+    /// Makes no version after all.
+    pub(super) fn unchanged(self) -> Edit {
+        let unchanged = describe(self.channel, self.record.position, false);
+        Edit { reply: Some(Reply::Published(unchanged)), ..Edit::default() }
+    }
+
+    /// `changes` must be the net difference from the base to `content`.
+    pub(super) fn with_changes(self, content: Manifest, changes: Vec<Change<Value>>) -> Edit {
+        if changes.is_empty() && matches!(self.cause, Cause::Publish | Cause::Rollback | Cause::Cancellation)
+        {
+            return self.unchanged();
+        }
+        let (scope, mut batch, count) = (self.channel.as_str(), Batch::new(), changes.len() as u64);
+        let undo_bytes = if self.keeps_undo {
+            write_undo(scope, self.version, self.base(), &changes, &mut batch)
+        } else {
+            0
+        };
+        let retired = retired_by(&changes, self.base(), &self.fresh_bytes).map(Arc::new);
+        for change in changes {
+            write_value(scope, self.base().get(change.key.as_str()), &change, &mut batch);
+        }
+        if let Some(expiries) = &self.expiries {
+            expiries.write(scope, &mut batch);
+        }
+        self.with_rows(content, count, (undo_bytes, retired), batch)
+    }
+
+    /// `batch` must take the store's values and expiries from the base to `content`.
+    pub(super) fn with_rows(
+        mut self,
+        content: Manifest,
+        changes: u64,
+        (undo_bytes, retired): (u64, Option<Arc<Retired>>),
+        mut batch: Batch,
+    ) -> Edit {
+        let Self { channel, base, cause, author, message, published_at, version, restored, .. } = self;
+        let position = Position { version, digest: content.digest() };
+        let sent = match &self.expiries {
+            Some(ExpiryChange::Add(numbers, ..)) => numbers.clone().count() as u64,
+            _ => 0,
+        };
+        if restored.is_some() {
+            self.record.rolled_back_at = version;
+        }
+        let row = VersionRow {
+            digest: position.digest,
+            published_at,
+            author,
+            message,
+            cause,
+            changes,
+            skipped_policy: self.skips_policy,
+            restored,
+            undo_bytes,
+            retired,
+            last_message: match self.record.kind {
+                Some(ChannelKind::Messages) => Some(self.record.last_message),
+                _ => (self.record.last_message > 0).then_some(0),
+            },
+            sent,
+        };
+        batch.put(Table::Versions, channel.as_str(), rows::number_key(version.get()), rows::encode(&row));
+
+        let event = events::of_version(&channel, version, &row, sent, self.undone.as_ref());
+        let published = Published {
+            rolling_out: self.record.live_rollout().is_some(),
+            number: (cause == Cause::Message).then_some(self.record.last_message),
+            restored,
+            undone: self.undone.map(Box::new),
+            ..describe(channel, position, true)
+        };
+        let reply = match cause {
+            Cause::Recovery => Reply::Recovered(Recovered { channels: vec![published], refused: Vec::new() }),
+            _ => Reply::Published(published),
+        };
+        let edit = Edit {
+            record: Some(Record { position, ..self.record }),
+            version: Some((Summary::of(version, &row), Edition { content, churn: base.churn + changes })),
+            outcome: None,
+            messages: row.numbered(version).map(|numbered| (numbered, self.expiries)),
+            batch,
+            reply: Some(reply),
+        };
+        event.into_iter().fold(edit, Edit::recording)
+    }
+}
+
+pub(super) fn describe(
+    channel: ChannelName,
+    Position { version, digest }: Position,
+    created: bool,
+) -> Published {
+    Published {
+        channel,
+        version,
+        digest,
+        created,
+        rolling_out: false,
+        number: None,
+        restored: None,
+        undone: None,
+    }
+}

@@ -1,0 +1,101 @@
+//! Publishing an earlier version's content again.
+
+use std::collections::BTreeSet;
+
+use deltafan_api::{
+    Cause, ChannelKind, ErrorCode, MAX_UNDONE_LISTED, Refusal, RollbackRequest, Undone, UndoneVersion,
+};
+use deltafan_core::Version;
+
+use super::history::History;
+use super::proposal::{Drafting, Proposal};
+use super::tip::Tip;
+use crate::machine::running::work::Work;
+
+/// The most authors that a refusal names.
+const NAMED_AUTHORS: usize = 20;
+
+pub(crate) fn roll_back(
+    tip: &Tip,
+    author: String,
+    request: RollbackRequest,
+    earlier: impl FnOnce() -> Option<Version>,
+) -> Result<Drafting, Refusal> {
+    tip.check_writable(Some(ChannelKind::State))?;
+    tip.check_exists()?;
+    tip.check_version(request.if_version)?;
+    let Some(version) = request.to.or_else(earlier) else {
+        let message = format!(
+            "the history of {} holds no earlier content that differs and was neither rolled back nor rejected; \
+             name a version with --to",
+            tip.channel
+        );
+        return Err(Refusal::new(ErrorCode::NothingToRollBack, message));
+    };
+    let rewind = tip.committed.rewind_to(version)?;
+    if request.to.is_none() {
+        check_one_author(tip, version)?;
+    }
+    let mut proposal = Proposal::new(tip, author, Cause::Rollback)?.with_note(request.message)?;
+    proposal.restored = Some(version);
+    proposal.undone = Some(undone_by_restoring(&tip.committed.history, version));
+    proposal.skips_policy = proposal.record.policy.is_some();
+    Ok(Work::reading(rewind.scan(), move |rows| Ok(proposal.with_content(rewind.content(&rows?)?))))
+}
+
+pub(crate) fn undone_by_restoring(history: &History, restored: Version) -> Undone {
+    let count = history.summaries_above(restored).count();
+    let listed = history.summaries().rev().take(count.min(MAX_UNDONE_LISTED));
+    let versions = listed
+        .map(|summary| UndoneVersion {
+            version: summary.position.version,
+            author: summary.author.to_string(),
+        })
+        .collect();
+    Undone { count: count as u64, versions }
+}
+
+/// Whoever asks for a rollback without naming a version means to undo one person's mistake. It may have to
+/// go back much further, because edges also reject each later version that still has the mistake.
+fn check_one_author(tip: &Tip, restored: Version) -> Result<(), Refusal> {
+    let history = &tip.committed.history;
+    let authors = authors_of_changes_since(history, restored);
+    if authors.len() <= 1 {
+        return Ok(());
+    }
+    let mut names: Vec<&str> = authors.iter().copied().take(NAMED_AUTHORS).collect();
+    if authors.len() > NAMED_AUTHORS {
+        names.push("others");
+    }
+    let message = format!(
+        "rolling {} back to version {restored} would undo the changes of several authors ({}): {}. \
+         To keep the other changes, publish a fix for the bad one. To undo them all, name the version: --to {restored}",
+        tip.channel,
+        names.join(", "),
+        undone_by_restoring(history, restored),
+    );
+    Err(Refusal::new(ErrorCode::SeveralAuthors, message))
+}
+
+/// Who made the changes that lead from `restored` to the newest content.
+fn authors_of_changes_since(history: &History, restored: Version) -> BTreeSet<&str> {
+    let mut authors = BTreeSet::new();
+    // The newest version whose changes may still be in the content.
+    let mut in_effect = Version::MAX;
+    for (summary, before) in history.summaries().rev().zip(history.summaries().rev().skip(1)) {
+        let version = summary.position.version;
+        if version <= restored {
+            break;
+        }
+        if version > in_effect {
+            continue;
+        }
+        if let Some(earlier) = summary.restored {
+            // A rollback has no changes of its own, and what it undid is gone already.
+            in_effect = earlier;
+        } else if summary.position.digest != before.position.digest {
+            authors.insert(&*summary.author);
+        }
+    }
+    authors
+}

@@ -1,0 +1,79 @@
+//! The writes that a channel's settings keep for admins.
+//!
+//! They are checked as a write is drafted, so none can slip past a setting that is being changed.
+
+use deltafan_api::{ErrorCode, PublishRequest, Refusal};
+use deltafan_core::Version;
+
+use crate::machine::asking::request::Write;
+use crate::machine::publishing::log::Tip;
+
+/// Refuses what a publisher may not do. `rollback_target` tells where a rollback without a version goes.
+pub(crate) fn check(
+    tip: &Tip,
+    write: &Write,
+    rollback_target: impl FnOnce() -> Option<Version>,
+) -> Result<(), Refusal> {
+    let record = &tip.state.record;
+    // No setting limits these, so they are safe whatever the settings were.
+    let is_always_allowed =
+        matches!(write, Write::Abort(_) | Write::Message { .. } | Write::Messages { .. } | Write::Cancel(_));
+    if !is_always_allowed {
+        check_unlocked(tip)?;
+    }
+    if matches!(write, Write::Settings(change) if record.secret && change.secret == Some(false)) {
+        let message = format!("{} is secret, and only an admin may change that", tip.channel);
+        return Err(Refusal::new(ErrorCode::Forbidden, message));
+    }
+    let Some(policy) = record.policy.as_deref().filter(|_| record.enforces_policy) else { return Ok(()) };
+    let deed = match write {
+        Write::Publish(request) => return check_publish(tip, request),
+        Write::Promote(_) => "promote a wave",
+        // Another version may be one that a gate has stopped.
+        Write::Rollback(request) if request.to.is_some() && request.to != rollback_target() => {
+            "choose the version to roll back to; a plain rollback is allowed"
+        }
+        Write::Delete => "delete the channel",
+        Write::Erase(_) => "erase versions, to which a rollback could go",
+        Write::Settings(change) if change.enforce_policy == Some(false) => "stop enforcing it",
+        Write::Settings(change) => match &change.rollout_policy {
+            Some(None) => "clear it",
+            Some(Some(plan)) if !plan.honours(policy) => "weaken it or change its waves",
+            _ => return Ok(()),
+        },
+        Write::Rollback(_)
+        | Write::Abort(_)
+        | Write::Message { .. }
+        | Write::Messages { .. }
+        | Write::Cancel(_) => {
+            return Ok(());
+        }
+    };
+    Err(kept_for_admins(tip, deed))
+}
+
+pub(crate) fn check_publish(tip: &Tip, request: &PublishRequest) -> Result<(), Refusal> {
+    check_unlocked(tip)?;
+    let record = &tip.state.record;
+    if !(record.enforces_policy && record.is_policy_skipped_by(request)) {
+        return Ok(());
+    }
+    Err(kept_for_admins(tip, if request.now { "skip it" } else { "publish by other waves or a weaker plan" }))
+}
+
+fn check_unlocked(tip: &Tip) -> Result<(), Refusal> {
+    if tip.state.record.lock.is_none() {
+        return Ok(());
+    }
+    let name = tip.channel;
+    let message = format!(
+        "{name} is locked, because a restore may have lost changes to its settings; an admin can check them, \
+         and run `deltafan recover {name} --keep settings`"
+    );
+    Err(Refusal::new(ErrorCode::Forbidden, message))
+}
+
+fn kept_for_admins(tip: &Tip, deed: &str) -> Refusal {
+    let message = format!("{} enforces its rollout policy, so only an admin may {deed}", tip.channel);
+    Refusal::new(ErrorCode::Forbidden, message)
+}

@@ -1,0 +1,11 @@
+//! What the machine exchanges with the shell that runs it: time, settings, jobs, rows and outputs.
+
+pub(super) mod job;
+pub(super) mod load;
+pub(super) mod outbox;
+pub(super) mod output;
+pub(crate) mod rows;
+pub(super) mod serials;
+pub(super) mod settings;
+pub(super) mod time;
+pub(super) mod work;

@@ -1,0 +1,44 @@
+//! What the center's parts want said to callers and to relays.
+
+use std::collections::VecDeque;
+
+use deltafan_link::Down;
+
+use crate::events::NewEvent;
+use crate::machine::asking::request::{RequestId, Response};
+use crate::machine::delivering::link::LinkId;
+
+#[derive(Debug, Default)]
+pub(crate) struct Outbox {
+    responses: VecDeque<(RequestId, Response)>,
+    messages: VecDeque<(LinkId, Down)>,
+    events: VecDeque<NewEvent>,
+}
+
+impl Outbox {
+    pub(crate) fn respond(&mut self, request: RequestId, response: Response) {
+        self.responses.push_back((request, response));
+    }
+
+    /// The message is dropped if the link has ended.
+    pub(crate) fn send(&mut self, link: LinkId, message: Down) {
+        self.messages.push_back((link, message));
+    }
+
+    /// For an event that belongs to no write to a channel.
+    pub(crate) fn record(&mut self, event: NewEvent) {
+        self.events.push_back(event);
+    }
+
+    pub(crate) fn next_event(&mut self) -> Option<NewEvent> {
+        self.events.pop_front()
+    }
+
+    pub(crate) fn next_response(&mut self) -> Option<(RequestId, Response)> {
+        self.responses.pop_front()
+    }
+
+    pub(crate) fn next_message(&mut self) -> Option<(LinkId, Down)> {
+        self.messages.pop_front()
+    }
+}
