@@ -1,4 +1,4 @@
-# A center, two relays, a site's relay below them, an agent, Prometheus and Grafana on one machine. See docs/deployment.md.
+# A center, two relays, a site's relay below them, an agent, Prometheus and Grafana on one machine. See docs/operations/deployment.md.
 # The servers speak plain HTTP here, so every port is published on loopback alone.
 name: deltafan
 

@@ -18,7 +18,7 @@ tests:
           - exp_labels: { severity: critical, instance: a }
             exp_annotations:
               summary: Only 94.5 % of a channel's edges applied a version within five minutes.
-              runbook: docs/runbook.md#deltafanackratelow
+              runbook: docs/operations/runbook.md#deltafanackratelow
       - { eval_time: 4m, alertname: DeltafanAckRateLow, exp_alerts: [] }
 
   - name: a rollback fires for a while, and a restart of the center does not
@@ -33,7 +33,7 @@ tests:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations:
               summary: A rollout was rolled back.
-              runbook: docs/runbook.md#deltafanrolloutrolledback
+              runbook: docs/operations/runbook.md#deltafanrolloutrolledback
       - { eval_time: 25m, alertname: DeltafanRolloutRolledBack, exp_alerts: [] }
 
   - name: a target that stays down fires, under either kind of label, and another product's does not
@@ -51,11 +51,11 @@ tests:
           - exp_labels: { severity: warning, job: deltafan-relay, instance: a }
             exp_annotations:
               summary: Prometheus cannot scrape a.
-              runbook: docs/runbook.md#deltafantargetdown
+              runbook: docs/operations/runbook.md#deltafantargetdown
           - exp_labels: { severity: warning, job: edge/fan, app_kubernetes_io_name: deltafan, instance: b }
             exp_annotations:
               summary: Prometheus cannot scrape b.
-              runbook: docs/runbook.md#deltafantargetdown
+              runbook: docs/operations/runbook.md#deltafantargetdown
 
   - name: drift fires when an audit finds some
     interval: 1m
@@ -69,7 +69,7 @@ tests:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations:
               summary: An audit found edges whose content is not what they acked.
-              runbook: docs/runbook.md#deltafandriftfound
+              runbook: docs/operations/runbook.md#deltafandriftfound
 
   - name: divergence fires at once, and duplicate ids only when they last
     interval: 1m
@@ -85,7 +85,7 @@ tests:
           - exp_labels: { severity: critical, instance: a }
             exp_annotations:
               summary: The fleet holds versions that the center lacks, on 2 channel(s).
-              runbook: docs/runbook.md#deltafanchanneldiverged
+              runbook: docs/operations/runbook.md#deltafanchanneldiverged
       - { eval_time: 10m, alertname: DeltafanDuplicateEdges, exp_alerts: [] }
       - eval_time: 15m
         alertname: DeltafanDuplicateEdges
@@ -93,7 +93,7 @@ tests:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations:
               summary: 3 edge id(s) are used by more than one machine.
-              runbook: docs/runbook.md#deltafanduplicateedges
+              runbook: docs/operations/runbook.md#deltafanduplicateedges
 
   - name: refused edges fire until the refusals have stopped
     interval: 1m
@@ -107,7 +107,7 @@ tests:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations:
               summary: The center is at a limit of edges, and has refused some.
-              runbook: docs/runbook.md#deltafanedgesrefused
+              runbook: docs/operations/runbook.md#deltafanedgesrefused
       - { eval_time: 25m, alertname: DeltafanEdgesRefused, exp_alerts: [] }
 
   - name: a lost relay fires, and one that restarts does not
@@ -123,7 +123,7 @@ tests:
           - exp_labels: { severity: critical, relay: gone, region: eu }
             exp_annotations:
               summary: The center has lost relay gone in eu.
-              runbook: docs/runbook.md#deltafanrelaylost
+              runbook: docs/operations/runbook.md#deltafanrelaylost
 
   - name: a lost parent fires for those below it, and a site that is lost by itself fires too
     interval: 1m
@@ -142,11 +142,11 @@ tests:
           - exp_labels: { severity: critical, relay: eu-1, region: eu }
             exp_annotations:
               summary: The center has lost relay eu-1 in eu.
-              runbook: docs/runbook.md#deltafanrelaylost
+              runbook: docs/operations/runbook.md#deltafanrelaylost
           - exp_labels: { severity: critical, relay: reno, region: us }
             exp_annotations:
               summary: The center has lost relay reno in us.
-              runbook: docs/runbook.md#deltafanrelaylost
+              runbook: docs/operations/runbook.md#deltafanrelaylost
 
   - name: a lagging relay fires, and a lost one is not reported twice
     interval: 1m
@@ -163,7 +163,7 @@ tests:
           - exp_labels: { severity: warning, relay: slow, region: eu }
             exp_annotations:
               summary: Relay slow in eu is 45s behind.
-              runbook: docs/runbook.md#deltafanrelaylagging
+              runbook: docs/operations/runbook.md#deltafanrelaylagging
 
   - name: a relay that cannot serve or cannot write fires
     interval: 1m
@@ -178,7 +178,7 @@ tests:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations:
               summary: Relay a runs but cannot serve.
-              runbook: docs/runbook.md#deltafanrelaynotready
+              runbook: docs/operations/runbook.md#deltafanrelaynotready
       - { eval_time: 1m, alertname: DeltafanRelayCacheFailing, exp_alerts: [] }
       - eval_time: 2m
         alertname: DeltafanRelayCacheFailing
@@ -186,7 +186,7 @@ tests:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations:
               summary: Relay a cannot write its cache.
-              runbook: docs/runbook.md#deltafanrelaycachefailing
+              runbook: docs/operations/runbook.md#deltafanrelaycachefailing
 
   - name: a failover is quiet, and an outage of the store is not
     interval: 1m
@@ -202,7 +202,7 @@ tests:
           - exp_labels: { severity: critical }
             exp_annotations:
               summary: No center is active, so nothing can be published.
-              runbook: docs/runbook.md#deltafannoactivecenter
+              runbook: docs/operations/runbook.md#deltafannoactivecenter
       - { eval_time: 4m, alertname: DeltafanStoreDown, exp_alerts: [] }
       - eval_time: 5m
         alertname: DeltafanStoreDown
@@ -210,7 +210,7 @@ tests:
           - exp_labels: { severity: critical, instance: b }
             exp_annotations:
               summary: Center b cannot use its store.
-              runbook: docs/runbook.md#deltafanstoredown
+              runbook: docs/operations/runbook.md#deltafanstoredown
 
   - name: an agent may start and reconnect, but not stay empty or cut off
     interval: 1m
@@ -227,7 +227,7 @@ tests:
           - exp_labels: { severity: warning, instance: lost }
             exp_annotations:
               summary: Agent lost has no relay, so it gets no changes.
-              runbook: docs/runbook.md#deltafanagentcutoff
+              runbook: docs/operations/runbook.md#deltafanagentcutoff
       - { eval_time: 4m, alertname: DeltafanAgentEmpty, exp_alerts: [] }
       - eval_time: 5m
         alertname: DeltafanAgentEmpty
@@ -235,4 +235,4 @@ tests:
           - exp_labels: { severity: critical, instance: lost }
             exp_annotations:
               summary: Agent lost has a directory with no content.
-              runbook: docs/runbook.md#deltafanagentempty
+              runbook: docs/operations/runbook.md#deltafanagentempty

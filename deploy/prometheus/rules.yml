@@ -1,4 +1,4 @@
-# Each alert has an entry of the same name in docs/runbook.md.
+# Each alert has an entry of the same name in docs/operations/runbook.md.
 groups:
   - name: deltafan-delivery
     rules:
@@ -9,39 +9,39 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: Only {{ printf "%.1f" $value }} % of a channel's edges applied a version within five minutes.
-          runbook: docs/runbook.md#deltafanackratelow
+          runbook: docs/operations/runbook.md#deltafanackratelow
       - alert: DeltafanRolloutRolledBack
         expr: increase(deltafan_center_rollouts_rolled_back_total[15m]) > 0
         labels: { severity: warning }
         annotations:
           summary: A rollout was rolled back.
-          runbook: docs/runbook.md#deltafanrolloutrolledback
+          runbook: docs/operations/runbook.md#deltafanrolloutrolledback
       - alert: DeltafanDriftFound
         expr: increase(deltafan_center_audit_drifted_total[1h]) > 0
         labels: { severity: warning }
         annotations:
           summary: An audit found edges whose content is not what they acked.
-          runbook: docs/runbook.md#deltafandriftfound
+          runbook: docs/operations/runbook.md#deltafandriftfound
       - alert: DeltafanChannelDiverged
         expr: deltafan_center_channels_diverged > 0 and deltafan_center_active == 1
         labels: { severity: critical }
         annotations:
           summary: The fleet holds versions that the center lacks, on {{ $value }} channel(s).
-          runbook: docs/runbook.md#deltafanchanneldiverged
+          runbook: docs/operations/runbook.md#deltafanchanneldiverged
       - alert: DeltafanDuplicateEdges
         expr: deltafan_center_duplicate_edges > 0 and deltafan_center_active == 1
         for: 15m
         labels: { severity: warning }
         annotations:
           summary: "{{ $value }} edge id(s) are used by more than one machine."
-          runbook: docs/runbook.md#deltafanduplicateedges
+          runbook: docs/operations/runbook.md#deltafanduplicateedges
 
       - alert: DeltafanEdgesRefused
         expr: increase(deltafan_center_edges_refused_total[15m]) > 0
         labels: { severity: warning }
         annotations:
           summary: The center is at a limit of edges, and has refused some.
-          runbook: docs/runbook.md#deltafanedgesrefused
+          runbook: docs/operations/runbook.md#deltafanedgesrefused
 
   - name: deltafan-relays
     rules:
@@ -56,27 +56,27 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: The center has lost relay {{ $labels.relay }} in {{ $labels.region }}.
-          runbook: docs/runbook.md#deltafanrelaylost
+          runbook: docs/operations/runbook.md#deltafanrelaylost
       - alert: DeltafanRelayLagging
         expr: max by (relay, region) (deltafan_center_relay_lag_seconds and deltafan_center_relay_up == 1) > 30
         for: 2m
         labels: { severity: warning }
         annotations:
           summary: Relay {{ $labels.relay }} in {{ $labels.region }} is {{ $value | humanizeDuration }} behind.
-          runbook: docs/runbook.md#deltafanrelaylagging
+          runbook: docs/operations/runbook.md#deltafanrelaylagging
       - alert: DeltafanRelayNotReady
         expr: deltafan_relay_ready == 0
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: Relay {{ $labels.instance }} runs but cannot serve.
-          runbook: docs/runbook.md#deltafanrelaynotready
+          runbook: docs/operations/runbook.md#deltafanrelaynotready
       - alert: DeltafanRelayCacheFailing
         expr: increase(deltafan_relay_cache_write_failures_total[10m]) > 0
         labels: { severity: warning }
         annotations:
           summary: Relay {{ $labels.instance }} cannot write its cache.
-          runbook: docs/runbook.md#deltafanrelaycachefailing
+          runbook: docs/operations/runbook.md#deltafanrelaycachefailing
 
   - name: deltafan-scrapes
     rules:
@@ -87,7 +87,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Prometheus cannot scrape {{ $labels.instance }}.
-          runbook: docs/runbook.md#deltafantargetdown
+          runbook: docs/operations/runbook.md#deltafantargetdown
 
   - name: deltafan-centers
     rules:
@@ -97,14 +97,14 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: No center is active, so nothing can be published.
-          runbook: docs/runbook.md#deltafannoactivecenter
+          runbook: docs/operations/runbook.md#deltafannoactivecenter
       - alert: DeltafanStoreDown
         expr: deltafan_center_store_up == 0
         for: 1m
         labels: { severity: critical }
         annotations:
           summary: Center {{ $labels.instance }} cannot use its store.
-          runbook: docs/runbook.md#deltafanstoredown
+          runbook: docs/operations/runbook.md#deltafanstoredown
 
   - name: deltafan-agents
     rules:
@@ -114,11 +114,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Agent {{ $labels.instance }} has no relay, so it gets no changes.
-          runbook: docs/runbook.md#deltafanagentcutoff
+          runbook: docs/operations/runbook.md#deltafanagentcutoff
       - alert: DeltafanAgentEmpty
         expr: deltafan_agent_ready == 0
         for: 5m
         labels: { severity: critical }
         annotations:
           summary: Agent {{ $labels.instance }} has a directory with no content.
-          runbook: docs/runbook.md#deltafanagentempty
+          runbook: docs/operations/runbook.md#deltafanagentempty

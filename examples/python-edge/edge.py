@@ -1,4 +1,4 @@
-"""A deltafan edge that keeps a JSON file equal to a channel. It follows docs/protocol.md."""
+"""A deltafan edge that keeps a JSON file equal to a channel. It follows docs/reference/protocol.md."""
 
 import argparse
 import base64

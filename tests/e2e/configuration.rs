@@ -1,4 +1,4 @@
-//! docs/configuration.md against the servers' own flags.
+//! docs/operations/configuration.md against the servers' own flags.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use crate::fleet::*;
 
 /// The page's section with this heading.
 fn section(heading: &str) -> String {
-    let page = project_text("docs/configuration.md");
+    let page = project_text("docs/operations/configuration.md");
     page.split("\n## ").find(|section| section.starts_with(heading)).unwrap().to_owned()
 }
 

@@ -73,7 +73,7 @@ async fn prometheus_finds_every_metric_of_the_rules_the_runbook_and_the_panels()
 
     prometheus.finds("sum(up) == 4").await;
     prometheus.finds("deltafan_center_acks_total > 0").await;
-    for file in [RULES, DASHBOARD, "docs/runbook.md"] {
+    for file in [RULES, DASHBOARD, "docs/operations/runbook.md"] {
         let text = project_text(file);
         let metrics = metrics_named_in(&text);
         assert!(!metrics.is_empty(), "{file} names no metric");
@@ -176,7 +176,7 @@ async fn rules_fire_when_they_should_and_only_then() {
 
 #[test]
 fn every_alert_has_a_rule_test_and_a_runbook_entry() {
-    let (rules, runbook) = (project_text(RULES), project_text("docs/runbook.md"));
+    let (rules, runbook) = (project_text(RULES), project_text("docs/operations/runbook.md"));
     let rule_tests = project_text("deploy/prometheus/rules.test.yml");
     let alerts: Vec<_> = rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
     assert!(!alerts.is_empty());
@@ -184,7 +184,7 @@ fn every_alert_has_a_rule_test_and_a_runbook_entry() {
         assert!(runbook.contains(&format!("\n## {alert}\n")), "{alert} is not in the runbook");
         assert!(rule_tests.contains(&format!("alertname: {alert}\n")), "{alert} never fires in a rule test");
         assert!(
-            rules.contains(&format!("docs/runbook.md#{}\n", alert.to_lowercase())),
+            rules.contains(&format!("docs/operations/runbook.md#{}\n", alert.to_lowercase())),
             "{alert} has no link"
         );
     }

@@ -1,4 +1,4 @@
-//! `examples/python-edge`, which knows the product only from `docs/protocol.md`.
+//! `examples/python-edge`, which knows the product only from `docs/reference/protocol.md`.
 
 use serde_json::{Value, json};
 

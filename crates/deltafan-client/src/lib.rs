@@ -57,5 +57,5 @@ pub use subscription::{Audit, Event, Holding, News, Subscription, Update};
 pub use token::TokenSource;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/rust-client.md")]
+#[doc = include_str!("../../../docs/guides/rust-client.md")]
 struct ManualCompiles;

@@ -60,12 +60,12 @@ async fn follow(page: &str) {
 
 #[tokio::test]
 async fn commands_of_getting_started_work() {
-    follow("docs/getting-started.md").await;
+    follow("docs/start/getting-started.md").await;
 }
 
 #[tokio::test]
 async fn commands_of_the_command_line_page_work() {
-    follow("docs/cli.md").await;
+    follow("docs/reference/cli.md").await;
 }
 
 #[tokio::test]

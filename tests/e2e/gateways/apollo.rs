@@ -61,7 +61,7 @@ impl Client {
 
 #[tokio::test]
 async fn the_token_in_the_manual_reads_its_app_and_not_one_whose_name_begins_alike() {
-    let manual = project_text("docs/gateways.md");
+    let manual = project_text("docs/guides/gateways.md");
     let recipe =
         manual.lines().filter_map(|line| line.strip_suffix(" > shop.token")).find(|it| it.contains("apollo"));
     let fleet = start().await;

@@ -1,4 +1,4 @@
-//! The blocks of `docs/recipes.md`, run as the page has them.
+//! The blocks of `docs/guides/recipes.md`, run as the page has them.
 
 mod nginx;
 mod pod;
@@ -14,7 +14,8 @@ use crate::fleet::*;
 
 /// The code blocks under one heading, aimed at the fleet's relay.
 fn blocks<const COUNT: usize>(fleet: &Fleet, heading: &str) -> [String; COUNT] {
-    let page = project_text("docs/recipes.md").replace("https://relay-1.example.com", &fleet.relays[0].url());
+    let page =
+        project_text("docs/guides/recipes.md").replace("https://relay-1.example.com", &fleet.relays[0].url());
     let section = page.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
     let blocks = section.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap().1);
     blocks.map(str::to_owned).collect::<Vec<_>>().try_into().expect("the test runs every block")

@@ -68,7 +68,7 @@ mod tests {
 
     #[test]
     fn a_pattern_must_match_a_type_of_the_manual() {
-        let (_, table) = include_str!("../../../../docs/events.md").split_once("## Types").unwrap();
+        let (_, table) = include_str!("../../../../docs/reference/events.md").split_once("## Types").unwrap();
         let cells = table.lines().filter_map(|row| row.strip_prefix("| `")?.split(" |").next());
         let mut listed =
             Vec::from_iter(cells.flat_map(|cell| cell.split(", ")).map(|it| it.trim_matches('`')));

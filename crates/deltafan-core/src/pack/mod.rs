@@ -1,7 +1,7 @@
 //! The changes from one content to another: listed, packed, or in a blob of their own.
 //!
 //! A pack is one zstd frame of records, in which a value may be a patch of one that the receiver holds, or the
-//! name of a blob. `docs/protocol.md` has the format. Nothing in it is trusted: the digest of the result decides.
+//! name of a blob. `docs/reference/protocol.md` has the format. Nothing in it is trusted: the digest of the result decides.
 
 mod apply;
 pub mod block;
