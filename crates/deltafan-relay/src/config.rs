@@ -193,6 +193,6 @@ fn parse_center(text: &str) -> Result<String, String> {
 
 /// Without `per_token`, a token may use 98 %. A whole fleet may share a token, so the default is a share for
 /// the others and not a small number.
-pub(crate) fn limit(overall: usize, per_token: Option<usize>) -> crate::Limit {
-    crate::Limit { overall, per_token: per_token.unwrap_or(overall - overall / 50) }
+pub(crate) fn limit(overall: usize, per_token: Option<usize>) -> deltafan_server::quota::Limit {
+    deltafan_server::quota::Limit { overall, per_token: per_token.unwrap_or(overall - overall / 50) }
 }

@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr, sync::Arc};
 
-use deltafan_core::{ChannelName, Presence, Role};
+use deltafan_core::{ChannelName, Role};
 use deltafan_gateway::{Edge, GRPC_PORT_OFFSET, Gateways, Protocol, Settings, View, Who};
 use deltafan_server::{
     HttpError, ListenError, Listener,
@@ -10,12 +10,9 @@ use deltafan_server::{
 };
 
 use crate::{
-    Config,
-    config::limit,
-    fanout::Identity,
-    replication::Edition,
-    shared::Shared,
-    worker::{Command, Workers},
+    config::{Config, limit},
+    state::RelayState,
+    worker::{Command, Workers, view_of},
 };
 
 /// The id that clients without a credential are counted against, all together.
@@ -24,12 +21,12 @@ const ANONYMOUS: &str = "anonymous";
 const PORT_DRAWS: usize = 100;
 
 struct Host {
-    shared: Arc<Shared>,
+    state: Arc<RelayState>,
     workers: Workers,
 }
 
-pub(crate) fn start(shared: Arc<Shared>, workers: Workers) -> Gateways {
-    let (config, limits) = (&shared.config, &shared.config.limits);
+pub(crate) fn start(state: Arc<RelayState>, workers: Workers) -> Gateways {
+    let (config, limits) = (&state.config, &state.config.limits);
     let for_all_shards = |each: usize| each.saturating_mul(config.shards() as usize);
     let settings = Settings {
         has_tls: config.server.tls_cert.is_some(),
@@ -38,7 +35,7 @@ pub(crate) fn start(shared: Arc<Shared>, workers: Workers) -> Gateways {
         max_subscriptions: limits.max_subscriptions,
         max_watches: limit(for_all_shards(limits.max_slots), limits.max_slots_per_token.map(for_all_shards)),
     };
-    Gateways::new(Arc::new(Host { shared, workers }), settings)
+    Gateways::new(Arc::new(Host { state, workers }), settings)
 }
 
 /// The listeners that the flags ask for.
@@ -65,57 +62,38 @@ pub(crate) fn bind(config: &Config) -> Result<Vec<(Protocol, Listener)>, ListenE
     Ok(listeners)
 }
 
-pub(crate) fn identity(who: &Who) -> Option<Identity> {
-    Some(Identity {
-        release: None,
-        edge: who.edge.clone(),
-        labels: who.labels.clone(),
-        presence: Presence::Ephemeral,
-        only_receives: true,
-        checks_expiry: false,
-        instance: None,
-        key: who.claims.update_key,
-        token: who.claims.id.parse().ok()?,
-        token_is_bound: who.claims.edge.is_some(),
-    })
-}
-
-pub(crate) fn view_of(edition: &Edition) -> View {
-    View { position: edition.position(), content: (!edition.deleted).then(|| edition.content.clone()) }
-}
-
 impl deltafan_gateway::Relay for Host {
     fn verify(&self, token: Option<&str>) -> Result<Arc<Claims>, HttpError> {
-        let shared = &self.shared;
-        shared.require_ready()?;
+        let state = &self.state;
+        state.require_ready()?;
         let Some(token) = token else {
-            let key = *shared.verifier.keys().first().ok_or(TokenError::UnknownKey)?;
-            return Ok(Arc::new(Claims::new(ANONYMOUS.into(), Role::Edge, key, shared.clock.now())));
+            let key = *state.verifier.keys().first().ok_or(TokenError::UnknownKey)?;
+            return Ok(Arc::new(Claims::new(ANONYMOUS.into(), Role::Edge, key, state.clock.now())));
         };
-        let claims = shared.verifier.verify(Some(token), shared.clock.now())?;
+        let claims = state.verifier.verify(Some(token), state.clock.now())?;
         claims.require_role(&[Role::Edge]).map(|()| claims)
     }
 
     fn recheck(&self, claims: &Claims) -> Result<(), HttpError> {
-        self.shared.require_ready()?;
-        Ok(self.shared.verifier.recheck(claims, self.shared.clock.now())?)
+        self.state.require_ready()?;
+        Ok(self.state.verifier.recheck(claims, self.state.clock.now())?)
     }
 
     fn is_current(&self, channel: &ChannelName) -> bool {
-        self.shared.current.contains(channel) && !self.shared.stale.get()
+        self.state.current.contains(channel) && !self.state.stale.get()
     }
 
     fn is_public(&self, channel: &ChannelName) -> Option<bool> {
-        let known = self.shared.views.get(channel).map(|view| view.public);
-        known.or_else(|| self.shared.holds_all_public.borrow().then_some(false))
+        let known = self.state.views.get(channel).map(|view| view.public);
+        known.or_else(|| self.state.holds_all_public.borrow().then_some(false))
     }
 
     fn view(&self, who: &Who, channel: &ChannelName) -> Option<View> {
-        let view = Arc::clone(&*self.shared.views.get(channel)?);
+        let view = Arc::clone(&*self.state.views.get(channel)?);
         // A relay that was cut off cannot know that a rollout still stands.
         let edge = who.edge.as_ref().filter(|_| self.is_current(channel));
         Some(
-            view.served_to(edge, &who.labels, &self.shared.config.region)
+            view.served_to(edge, &who.labels, &self.state.config.region)
                 .map(|it| view_of(it))
                 .unwrap_or_default(),
         )
@@ -129,6 +107,6 @@ impl deltafan_gateway::Relay for Host {
     }
 
     fn count_refusal(&self, refusal: &HttpError) {
-        self.shared.count_refusal(refusal);
+        self.state.count_refusal(refusal);
     }
 }

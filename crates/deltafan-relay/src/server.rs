@@ -28,11 +28,11 @@ use crate::{
     config::Config,
     config::limit,
     connections::Connections,
-    downstream::Downstream,
+    downstream::{BindError, Downstream},
     gateways,
     http::{Entrance, Front, accept_connections},
     replication::{HistoryLimits, ParentSettings, Replication, ReplicationSettings},
-    shared::Shared,
+    state::RelayState,
     upstream::{Connector, TokenFileError, Upstream, read_token},
     worker::{self, Command, Workers},
 };
@@ -65,12 +65,21 @@ pub enum StartError {
     System(#[from] io::Error),
 }
 
+impl From<BindError> for StartError {
+    fn from(error: BindError) -> Self {
+        match error {
+            BindError::File(cause) => Self::File(cause),
+            BindError::Link(cause) => Self::Link(cause),
+        }
+    }
+}
+
 /// A running relay.
 pub struct Relay {
     address: SocketAddr,
     gateway_addresses: Vec<(Protocol, SocketAddr)>,
     quic_address: Option<SocketAddr>,
-    shared: Arc<Shared>,
+    state: Arc<RelayState>,
     workers: Workers,
     upstream: JoinHandle<()>,
     stop_upstream: CancellationToken,
@@ -140,32 +149,32 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
     // Apollo's clients must be let in while the center is away.
     config.warm.extend(config.apollo.and_then(|_| deltafan_core::ACCESS_KEYS_CHANNEL.parse().ok()));
 
-    let shared = Arc::new(Shared::new(config, blobs));
-    let downstream = Downstream::bind(Arc::clone(&shared))?;
+    let state = Arc::new(RelayState::new(config, blobs));
+    let downstream = Downstream::bind(Arc::clone(&state))?;
     let (interest_sender, interests) = mpsc::channel(QUEUED_INTERESTS);
-    let spawn = |shard| worker::spawn(shard, Arc::clone(&shared), interest_sender.clone());
-    let workers = Workers((0..shared.config.shards()).map(spawn).collect::<io::Result<_>>()?);
+    let spawn = |shard| worker::spawn(shard, Arc::clone(&state), interest_sender.clone());
+    let workers = Workers((0..state.config.shards()).map(spawn).collect::<io::Result<_>>()?);
 
     let (question_sender, questions) = mpsc::channel(QUEUED_QUESTIONS);
     let front = Front::new(
-        Arc::clone(&shared),
+        Arc::clone(&state),
         workers.clone(),
         question_sender,
         dialer.traffic(),
-        deltafan_server::metrics::Door::of(&listener, &shared.config.server),
+        deltafan_server::metrics::Door::of(&listener, &state.config.server),
     );
-    let cache = Writer::spawn(database, shared.metrics.cache_write_failures.clone())?;
-    let (replication, quic_address) = (resume(&shared, &name, stored), downstream.address());
-    let hello = hello(&shared.config, name, Joining { key: downstream.key(), ..Joining::default() });
-    let token_file = shared.config.token_file.clone();
-    let connector = Connector { dialer, ca, token_file, hello, shared: Arc::clone(&shared) };
+    let cache = Writer::spawn(database, state.metrics.cache_write_failures.clone())?;
+    let (replication, quic_address) = (resume(&state, &name, stored), downstream.address());
+    let hello = hello(&state.config, name, Joining { key: downstream.key(), ..Joining::default() });
+    let token_file = state.config.token_file.clone();
+    let connector = Connector { dialer, ca, token_file, hello, state: Arc::clone(&state) };
     let upstream =
-        Upstream::new(replication, connector, downstream, cache, workers.clone(), Arc::clone(&shared));
+        Upstream::new(replication, connector, downstream, cache, workers.clone(), Arc::clone(&state));
     let stop_upstream = CancellationToken::new();
     let address = listener.address();
     let gateway_addresses: Vec<_> =
         gateway_listeners.iter().map(|(protocol, it)| (*protocol, it.address())).collect();
-    let gateways = Arc::new(gateways::start(Arc::clone(&shared), workers.clone()));
+    let gateways = Arc::new(gateways::start(Arc::clone(&state), workers.clone()));
     let mut entrances = vec![Entrance { listener, tls: tls.clone().map(Into::into), gateway: None }];
     for (protocol, listener) in gateway_listeners {
         let mut tls = tls.clone();
@@ -188,7 +197,7 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
             connections,
             max_overflow as usize,
         ))),
-        shared,
+        state,
         workers,
         stop_upstream,
         _lock: lock,
@@ -208,14 +217,14 @@ impl Relay {
 
     /// Waits until the relay has joined a center, and holds what that sends unasked.
     pub async fn joined(&self) {
-        let _ = self.shared.holds_all_public.subscribe().wait_for(|holds| *holds).await;
+        let _ = self.state.holds_all_public.subscribe().wait_for(|holds| *holds).await;
     }
 
     /// Closes the streams bit by bit, sends the last acks up and writes the cache, within `--drain`.
     pub async fn shutdown(self) {
-        let time = self.shared.config.server.drain;
+        let time = self.state.config.server.drain;
         tracing::info!(within = ?time, "draining");
-        self.shared.draining.set(true);
+        self.state.draining.set(true);
         let drain = async {
             let mut drained = Vec::new();
             for worker in self.workers.0.iter() {
@@ -275,19 +284,19 @@ fn hello(config: &Config, name: RelayName, joining: Joining) -> Hello {
 }
 
 /// Serves what the disk held, until the center says more.
-fn resume(shared: &Shared, name: &RelayName, Stored { trust, views }: Stored) -> Replication {
+fn resume(state: &RelayState, name: &RelayName, Stored { trust, views }: Stored) -> Replication {
     for view in &views {
-        shared.views.insert(view.channel.clone(), Arc::clone(view));
+        state.views.insert(view.channel.clone(), Arc::clone(view));
     }
-    trust.iter().for_each(|trust| shared.trust(trust));
-    let config = &shared.config;
+    trust.iter().for_each(|trust| state.trust(trust));
+    let config = &state.config;
     let settings = ReplicationSettings {
         warm: config.warm.clone(),
         keep_unused: config.keep_unused,
         history: HistoryLimits { versions: config.history, size_bytes: config.history_size },
         parent: config.quic.map(|_| ParentSettings {
             name: name.clone(),
-            packs: Arc::clone(&shared.blobs.stores),
+            packs: Arc::clone(&state.blobs.stores),
             max_channels: config.limits.max_channels.saturating_mul(config.shards() as usize),
         }),
     };

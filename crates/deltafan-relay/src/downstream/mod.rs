@@ -1,18 +1,21 @@
 //! The links of the relays below this one. [`Replication`](crate::replication::Replication) decides what is said on
 //! them.
 
-mod papers;
+mod credentials;
 mod share;
 
 use std::{collections::HashMap, future::pending, io, net::SocketAddr, sync::Arc};
 
+use credentials::{Credentials, Known};
 use deltafan_core::Role;
 use deltafan_link::{
     ChannelLimit, ChildId, Down, Hello, ParentKey, Proof, Up,
-    quic::{Listener, PendingPeer, Receiver, SendError, Sender},
+    quic::{LinkError, Listener, PendingPeer, Receiver, SendError, Sender},
 };
-use deltafan_server::token::{Claims, TokenError};
-use papers::{Known, Papers};
+use deltafan_server::{
+    files::FileError,
+    token::{Claims, TokenError},
+};
 pub(crate) use share::Charge;
 use share::Share;
 use tokio::{
@@ -20,12 +23,21 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{StartError, blobs::NoBlock, shared::Shared};
+use crate::{blobs::NoBlock, state::RelayState};
 
 /// Past this, the children wait their turn.
 const QUEUED_MESSAGES: usize = 256;
 /// The blocks that are made or fetched for one child at once. Its siblings' requests wait behind no more than these.
 const BLOCKS_PER_CHILD: usize = 4;
+
+/// Why a relay cannot listen for children.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BindError {
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error(transparent)]
+    Link(#[from] LinkError),
+}
 
 pub(crate) enum ChildEvent {
     /// With the child's limit, if the center has accepted its token here before.
@@ -49,7 +61,7 @@ enum Peer {
 
 struct Door {
     listener: Listener,
-    papers: Papers,
+    credentials: Credentials,
 }
 
 /// Without `--quic`, it has no children and does nothing.
@@ -59,18 +71,21 @@ pub(crate) struct Downstream {
     last_id: ChildId,
     heard: mpsc::Sender<(ChildId, ChildEvent)>,
     events: mpsc::Receiver<(ChildId, ChildEvent)>,
-    shared: Arc<Shared>,
+    state: Arc<RelayState>,
 }
 
 impl Downstream {
-    pub(crate) fn bind(shared: Arc<Shared>) -> Result<Self, StartError> {
-        let open = |address| -> Result<_, StartError> {
-            let papers = Papers::load(&shared.config.data)?;
-            Ok(Door { listener: Listener::bind_as_parent(address, Arc::clone(papers.identity()))?, papers })
+    pub(crate) fn bind(state: Arc<RelayState>) -> Result<Self, BindError> {
+        let open = |address| -> Result<_, BindError> {
+            let credentials = Credentials::load(&state.config.data)?;
+            Ok(Door {
+                listener: Listener::bind_as_parent(address, Arc::clone(credentials.identity()))?,
+                credentials,
+            })
         };
-        let door = shared.config.quic.map(open).transpose()?;
+        let door = state.config.quic.map(open).transpose()?;
         let (heard, events) = mpsc::channel(QUEUED_MESSAGES);
-        Ok(Self { door, peers: HashMap::new(), last_id: 0, heard, events, shared })
+        Ok(Self { door, peers: HashMap::new(), last_id: 0, heard, events, state })
     }
 
     pub(crate) fn address(&self) -> Option<SocketAddr> {
@@ -78,12 +93,12 @@ impl Downstream {
     }
 
     pub(crate) fn key(&self) -> Option<ParentKey> {
-        self.door.as_ref().map(|door| door.papers.identity().key())
+        self.door.as_ref().map(|door| door.credentials.identity().key())
     }
 
     /// Takes the center's certificate for [`Self::key`].
     pub(crate) fn certify(&self, certificate: &[u8]) {
-        self.door.iter().for_each(|door| door.papers.certify(certificate));
+        self.door.iter().for_each(|door| door.credentials.certify(certificate));
     }
 
     /// Cancel-safe.
@@ -101,10 +116,9 @@ impl Downstream {
             };
             match self.check(first) {
                 Ok((hello, proof, claims)) => {
-                    let is_good = |it: &Known| {
-                        self.shared.verifier.recheck(&it.claims, self.shared.clock.now()).is_ok()
-                    };
-                    let limit = door.papers.find(&proof).filter(is_good).map(|known| known.limit);
+                    let is_good =
+                        |it: &Known| self.state.verifier.recheck(&it.claims, self.state.clock.now()).is_ok();
+                    let limit = door.credentials.find(&proof).filter(is_good).map(|known| known.limit);
                     self.last_id += 1;
                     self.peers.insert(self.last_id, Peer::Pending { peer: Box::new(peer), proof, claims });
                     return (self.last_id, ChildEvent::Hello(hello, limit));
@@ -118,10 +132,10 @@ impl Downstream {
         if let Down::Welcome { place, .. } = &message
             && let Some(Peer::Pending { peer, proof, claims }) = self.peers.remove(&child)
         {
-            let limit = place.limit.clone().within(&self.shared.limit.read());
+            let limit = place.limit.clone().within(&self.state.limit.read());
             self.admit(child, *peer, limit.clone());
             if let Some(door) = self.door.as_ref().filter(|_| !place.is_cut_off) {
-                door.papers.remember(Known { proof, claims: *claims, limit });
+                door.credentials.remember(Known { proof, claims: *claims, limit });
             }
         }
         if let Some(Peer::Admitted { sender, .. }) = self.peers.get(&child)
@@ -143,8 +157,8 @@ impl Downstream {
     }
 
     pub(crate) async fn close(self) {
-        if let Some(Door { listener, papers }) = self.door {
-            tokio::join!(listener.close("the parent is stopping"), papers.finish());
+        if let Some(Door { listener, credentials }) = self.door {
+            tokio::join!(listener.close("the parent is stopping"), credentials.finish());
         }
     }
 
@@ -161,36 +175,33 @@ impl Downstream {
     fn admit(&mut self, child: ChildId, peer: PendingPeer, limit: ChannelLimit) {
         tracing::info!(peer = %peer.remote_address(), link = %peer.kind(), "a relay joined below");
         let (sender, receiver) = peer.admit();
-        let (shared, mut tasks) = (Arc::clone(&self.shared), JoinSet::new());
-        let share = Share::new(shared.metrics.children_held_back.clone());
+        let (state, mut tasks) = (Arc::clone(&self.state), JoinSet::new());
+        let share = Share::new(state.metrics.children_held_back.clone());
         tasks.spawn(listen(child, receiver, share, self.heard.clone()));
         let block_turns = Arc::new(Semaphore::new(BLOCKS_PER_CHILD));
         tasks.spawn(sender.blocks().serve(move |request| {
-            let (shared, is_allowed) = (Arc::clone(&shared), limit.covers(&request.channel));
+            let (state, is_allowed) = (Arc::clone(&state), limit.covers(&request.channel));
             let block_turns = Arc::clone(&block_turns);
             async move {
                 let _turn = block_turns.acquire().await;
-                match if is_allowed {
-                    shared.blobs.block_for_child(request).await
-                } else {
-                    Err(NoBlock::Gone)
-                } {
+                match if is_allowed { state.blobs.block_for_child(request).await } else { Err(NoBlock::Gone) }
+                {
                     Ok(block) => Ok(Some(block)),
                     Err(NoBlock::Gone) => Ok(None),
                     Err(NoBlock::Unavailable(cause)) => Err(io::Error::other(cause)),
                 }
             }
         }));
-        self.shared.blobs.set_child(child, Some(sender.blocks()));
-        self.shared.metrics.children.inc();
+        self.state.blobs.set_child(child, Some(sender.blocks()));
+        self.state.metrics.children.inc();
         self.peers.insert(child, Peer::Admitted { sender, _tasks: tasks });
     }
 
     fn remove(&mut self, child: ChildId) -> Option<Peer> {
         let peer = self.peers.remove(&child)?;
         if matches!(peer, Peer::Admitted { .. }) {
-            self.shared.blobs.set_child(child, None);
-            self.shared.metrics.children.dec();
+            self.state.blobs.set_child(child, None);
+            self.state.metrics.children.dec();
         }
         Some(peer)
     }

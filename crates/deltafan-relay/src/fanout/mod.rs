@@ -33,13 +33,14 @@ use context::{Context, Link};
 pub use delivery::{Delivery, Difference};
 use deltafan_core::{EdgeId, Labels, Presence, Region, Release, TokenId, UpdateKey, Version};
 use deltafan_link::Up;
+use deltafan_server::quota::Limit;
 use expiries::CenterTime;
 pub use notice::{EdgeError, Notice};
 use slab::Slab;
 use smallvec::SmallVec;
 use subscription::Subscription;
 
-use crate::{Limit, replication::Interest};
+use crate::replication::Interest;
 
 /// A subscriber that lets more notices than this pile up loses the oldest.
 const MAX_NOTICES: usize = 128;

@@ -21,7 +21,7 @@ use tracing::{Instrument, field::Empty};
 use super::{Client, Front, connection, gateway};
 use crate::{
     connections::{Connections, Permit},
-    shared::Flag,
+    flag::Flag,
 };
 
 /// How many connections' worth of the rate may be used at once.
@@ -107,7 +107,7 @@ pub(crate) async fn accept_connections(
     max_overflow: usize,
 ) {
     let mut overflow = Overflow { tasks: VecDeque::new(), limit: max_overflow };
-    let spacing = Duration::from_secs(1) / front.shared.config.limits.max_accept_rate.get();
+    let spacing = Duration::from_secs(1) / front.state.config.limits.max_accept_rate.get();
     let (mut unauthenticated, mut booked_until, mut warned_at) =
         (Unauthenticated::default(), Instant::now(), None);
     let mut accepted = stream::select_all(entrances.iter().map(accepted_at));

@@ -10,12 +10,10 @@ use hyper::body::{Body, Incoming};
 use serde_json::{Map, Value};
 use tokio::{sync::oneshot, time::timeout};
 
-use super::{
-    Front, Response,
-    reply::{self, draining},
-};
+use super::{Front, Response, reply};
 use crate::{
     fanout::Identity,
+    state::draining,
     wire::{Feedback, parse_json},
     worker::Command,
 };
@@ -29,7 +27,7 @@ pub(super) async fn take(
     identity: Identity,
     front: &Front,
 ) -> Result<Response, HttpError> {
-    let limits = &front.shared.config.limits;
+    let limits = &front.state.config.limits;
     if identity.edge.is_none() {
         return Err(HttpError::bad_request("bad_query", "an answer needs ?edge=ID"));
     }

@@ -10,26 +10,25 @@ use super::{
     query::{Query, optional},
     reply,
 };
-use crate::{blobs::NoBlock, fanout::Difference, shared::Shared, wire::Format};
+use crate::{blobs::NoBlock, fanout::Difference, state::RelayState, wire::Format};
 
 pub(super) async fn respond(
     query: &Query<'_>,
     (channel, blob): (&ChannelName, ValueHash),
     key: &UpdateKey,
-    shared: &Shared,
+    state: &RelayState,
 ) -> Result<Response, HttpError> {
     let (base, offset) = (optional("base", &query.base)?, optional("offset", &query.offset)?.unwrap_or(0));
     let update = optional("since", &query.since)?.zip(optional("version", &query.version)?);
-    let is_held = shared.blobs.stores.get(channel).is_some_and(|store| store.find(blob).is_some());
+    let is_held = state.blobs.stores.get(channel).is_some_and(|store| store.find(blob).is_some());
     // A balancer may have brought the request here, or the relay has restarted since it sent the update.
-    if let Some(difference) =
-        update.filter(|_| !is_held).and_then(|update| find(channel, update, key, shared))
+    if let Some(difference) = update.filter(|_| !is_held).and_then(|update| find(channel, update, key, state))
     {
-        shared.encodings.of(&difference, Format::PackedBody, Instant::now()).finished().await;
+        state.encodings.of(&difference, Format::PackedBody, Instant::now()).finished().await;
     }
-    match shared.blobs.block(channel, BlockName { blob, base, offset }).await {
+    match state.blobs.block(channel, BlockName { blob, base, offset }).await {
         Ok(block) => {
-            shared.metrics.sent_bytes.inc_by(block.len() as u64);
+            state.metrics.sent_bytes.inc_by(block.len() as u64);
             Ok(reply::with_body("application/octet-stream", block))
         }
         Err(NoBlock::Unavailable(cause)) => Err(HttpError::unavailable(code::UNAVAILABLE, cause)),
@@ -46,9 +45,9 @@ fn find(
     channel: &ChannelName,
     (from, to): (Version, Version),
     key: &UpdateKey,
-    shared: &Shared,
+    state: &RelayState,
 ) -> Option<Difference> {
-    let view = shared.views.get(channel)?;
+    let view = state.views.get(channel)?;
     let from = if from.is_zero() { None } else { Some(view.find(from).filter(|_| from < to)?) };
-    Difference::signed_by(key, from, &view.find(to).cloned().or_else(|| shared.fallbacks.find(channel, to))?)
+    Difference::signed_by(key, from, &view.find(to).cloned().or_else(|| state.fallbacks.find(channel, to))?)
 }

@@ -22,7 +22,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{Client, Front, Outcome, routes};
 use crate::{
-    shared::Flag,
+    flag::Flag,
     worker::{Command, Handover, Opening, Socket},
 };
 
@@ -45,7 +45,7 @@ const UNDELIVERED_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) fn tune(tcp: &TcpStream, front: &Front) {
     let socket = socket2::SockRef::from(tcp);
     let _ = socket.set_tcp_notsent_lowat(MAX_UNSENT_BYTES);
-    let _ = socket.set_tcp_user_timeout(Some(UNDELIVERED_TIMEOUT.max(front.shared.config.stall_timeout)));
+    let _ = socket.set_tcp_user_timeout(Some(UNDELIVERED_TIMEOUT.max(front.state.config.stall_timeout)));
 }
 
 pub(super) async fn serve(tcp: TcpStream, tls: Option<TlsAcceptor>, front: Arc<Front>, client: Client) {

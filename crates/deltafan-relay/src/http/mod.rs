@@ -29,12 +29,12 @@ use http::HeaderValue;
 use http_body_util::{Either, Full, StreamBody};
 use hyper::body::Frame;
 use parking_lot::Mutex;
-pub(crate) use reply::draining;
 use tokio::sync::{Notify, mpsc};
 
 use crate::{
     connections::Permit,
-    shared::{Flag, Shared},
+    flag::Flag,
+    state::RelayState,
     upstream::Question,
     worker::{Opening, Workers},
 };
@@ -45,7 +45,7 @@ type Response = http::Response<Either<Full<Bytes>, StreamBody<BoxStream<'static,
 
 /// What every request may use.
 pub(crate) struct Front {
-    shared: Arc<Shared>,
+    state: Arc<RelayState>,
     workers: Workers,
     questions: mpsc::Sender<Question>,
     link_traffic: Traffic,
@@ -56,15 +56,15 @@ pub(crate) struct Front {
 
 impl Front {
     pub(crate) fn new(
-        shared: Arc<Shared>,
+        state: Arc<RelayState>,
         workers: Workers,
         questions: mpsc::Sender<Question>,
         link_traffic: Traffic,
         metrics_door: Door,
     ) -> Self {
-        let public_cache_control = snapshot::cache_control(shared.config.public_max_age);
+        let public_cache_control = snapshot::cache_control(state.config.public_max_age);
         Self {
-            shared,
+            state,
             workers,
             questions,
             link_traffic,

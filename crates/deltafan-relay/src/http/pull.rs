@@ -16,11 +16,11 @@ use tokio::{
 use super::{
     Client, Front, Response,
     query::{Query, optional},
-    reply::{self, draining},
-    update,
+    reply, update,
 };
 use crate::{
     fanout::{Delivery, Identity, Notice},
+    state::draining,
     worker::{Command, Inbox, Pull},
 };
 
@@ -38,7 +38,7 @@ pub(super) async fn respond(
     front: &Front,
     client: &Client,
 ) -> Result<Response, HttpError> {
-    front.shared.metrics.pulls.inc();
+    front.state.metrics.pulls.inc();
     let subscribe = query.subscribe(channel)?;
     let wait = match optional::<f64>("wait", &query.wait)? {
         None => Duration::ZERO,
@@ -58,10 +58,10 @@ pub(super) async fn respond(
             return Ok(reply::empty(StatusCode::NOT_MODIFIED));
         };
         // The token may have lapsed during the wait.
-        front.shared.verifier.recheck(claims, front.shared.clock.now())?;
+        front.state.verifier.recheck(claims, front.state.clock.now())?;
         Ok(match delivery {
             Delivery::Update(difference) => {
-                update::respond(&front.shared, &difference, packs, &request.headers).await?
+                update::respond(&front.state, &difference, packs, &request.headers).await?
             }
             Delivery::Notice(audit) => reply::json(serde_json::json!(audit.to_message())),
         })
@@ -71,7 +71,7 @@ pub(super) async fn respond(
 
 fn is_current(subscribe: &Subscribe, front: &Front) -> bool {
     let stable =
-        front.shared.views.get(&subscribe.channel).and_then(|view| Some(view.stable.as_ref()?.position()));
+        front.state.views.get(&subscribe.channel).and_then(|view| Some(view.stable.as_ref()?.position()));
     stable.is_some_and(|stable| {
         !subscribe.snapshot
             && subscribe.version == stable.version

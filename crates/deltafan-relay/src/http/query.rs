@@ -10,7 +10,7 @@ use deltafan_server::{
 use http::request::Parts;
 use serde::Deserialize;
 
-use crate::{Config, fanout::Identity, shared::Shared};
+use crate::{config::Config, fanout::Identity, state::RelayState};
 
 /// The parameters that any call may have, as text. Unknown ones are ignored, as caches add some.
 #[derive(Debug, Default, Deserialize)]
@@ -74,13 +74,13 @@ impl<'a> Query<'a> {
     pub(super) fn claims(
         &self,
         request: &Parts,
-        shared: &Shared,
+        state: &RelayState,
         roles: &[Role],
     ) -> Result<Arc<Claims>, HttpError> {
-        let claims = shared.verifier.identify(Some(self.token(request)))?;
-        shared.verifier.recheck(&claims, shared.clock.now()).inspect_err(|cause| {
+        let claims = state.verifier.identify(Some(self.token(request)))?;
+        state.verifier.recheck(&claims, state.clock.now()).inspect_err(|cause| {
             let edge = self.edge().filter(|_| claims.role == Role::Edge);
-            shared.refusals.report(&claims, edge.as_ref(), cause.code(), None);
+            state.refusals.report(&claims, edge.as_ref(), cause.code(), None);
         })?;
         claims.require_role(roles).map(|()| claims)
     }
@@ -90,12 +90,12 @@ impl<'a> Query<'a> {
         self.edge.as_ref()?.parse().ok()
     }
 
-    pub(super) fn identity(&self, claims: &Claims, shared: &Shared) -> Result<Identity, HttpError> {
+    pub(super) fn identity(&self, claims: &Claims, state: &RelayState) -> Result<Identity, HttpError> {
         // An empty id is refused: taken for none, it would quietly make an edge an observer.
         let edge = self.edge.as_deref().map(|edge| parse::<EdgeId>("edge", edge)).transpose()?;
         edge.iter().try_for_each(|edge| claims.require_edge(edge))?;
         let own = optional::<Labels>("labels", &self.labels)?.unwrap_or_default();
-        let (count, limit) = (own.len(), shared.config.limits.max_labels);
+        let (count, limit) = (own.len(), state.config.limits.max_labels);
         if count > limit {
             let message = format!("an edge may have {limit} labels, and this one has {count}");
             return Err(HttpError::bad_request("too_many_labels", message));
@@ -108,7 +108,7 @@ impl<'a> Query<'a> {
             presence: claims.presence,
             only_receives: false,
             checks_expiry: switch("checks_expiry", self.checks_expiry.as_deref())?,
-            release: optional("release", &self.release)?.map(|release| shared.share(release)),
+            release: optional("release", &self.release)?.map(|release| state.share(release)),
             instance: self.instance.parse().ok(),
             key: claims.update_key,
             token,

@@ -73,16 +73,15 @@ pub(super) async fn fall_back(
     (channel, who): (ChannelName, Identity),
     front: &Front,
 ) -> Result<Response, HttpError> {
-    let shared = &front.shared;
+    let state = &front.state;
     let rejected: Version = optional("version", &query.version)?.ok_or_else(|| {
         HttpError::bad_request("bad_query", "give the version that was rejected as ?version=N")
     })?;
     let away = || center_is_away("knows which version the fleet accepted");
-    let held =
-        shared.views.get(&channel).and_then(|view| Some((view.stable.clone()?, view.newest_version())));
+    let held = state.views.get(&channel).and_then(|view| Some((view.stable.clone()?, view.newest_version())));
     let (stable, newest) = held.ok_or_else(away)?;
     let edition = if rejected == stable.version() || rejected == newest {
-        let reply = shared
+        let reply = state
             .fallbacks
             .get(&channel, rejected, ask_for_fallback(Arc::clone(&stable), rejected, front))
             .await;
@@ -91,7 +90,7 @@ pub(super) async fn fall_back(
         None
     };
     match edition.and_then(|edition| Difference::signed_by(&who.key, None, &edition)) {
-        Some(snapshot) => update::respond(shared, &snapshot, query.takes_packs()?, &request.headers).await,
+        Some(snapshot) => update::respond(state, &snapshot, query.takes_packs()?, &request.headers).await,
         None => Ok(reply::refuse(&HttpError::not_found(
             code::NO_FALLBACK,
             "the fleet has accepted no version before that one in its place",
@@ -111,7 +110,7 @@ async fn ask_for_fallback(
             Down::FellBack { fallback: Fallback::None, .. } => return Some(None),
             _ => return None,
         };
-    let (store, keys) = (front.shared.blobs.stores.get(&stable.channel), front.shared.verifier.keys());
+    let (store, keys) = (front.state.blobs.stores.get(&stable.channel), front.state.verifier.keys());
     let build = move || {
         // The blocks of a blob that is not here are asked of the center as edges need them.
         let resolve = |value: Value| store.as_ref().and_then(|it| it.resolve(value.clone())).unwrap_or(value);
@@ -135,11 +134,11 @@ pub(super) async fn renew(
         secret: Option<String>,
     }
 
-    let (shared, token) = (&*front.shared, query.token(request).to_owned());
-    let claims = shared.verifier.identify(Some(&token))?;
+    let (state, token) = (&*front.state, query.token(request).to_owned());
+    let claims = state.verifier.identify(Some(&token))?;
     claims.require_role(&[Role::Edge, Role::Enroll])?;
-    let who = query.identity(&claims, shared)?;
-    let body = answers::read(body, shared.config.limits.max_edge_message).await?;
+    let who = query.identity(&claims, state)?;
+    let body = answers::read(body, state.config.limits.max_edge_message).await?;
     let secret = serde_json::from_slice::<Body>(&body).ok().and_then(|body| body.secret);
     let trade = match secret {
         None if claims.role == Role::Edge => None,
@@ -155,8 +154,8 @@ pub(super) async fn renew(
         }
     };
     if trade.is_none() {
-        shared.verifier.recheck(&claims, shared.clock.now())?;
-    } else if !shared.refusals.has_room(&claims) {
+        state.verifier.recheck(&claims, state.clock.now())?;
+    } else if !state.refusals.has_room(&claims) {
         return Err(center_is_away("trades tokens"));
     }
     match ask(front, |request| Up::Renew { request, token, trade }).await {
@@ -167,7 +166,7 @@ pub(super) async fn renew(
             let (code, status) = status_of(&code);
             if !matches!(code, code::NO_SUCCESSOR | code::UNAVAILABLE) {
                 let is_spent = claims.role == Role::Enroll && code != code::ALREADY_ENROLLED;
-                shared.refusals.report(
+                state.refusals.report(
                     &claims,
                     who.edge.as_ref(),
                     if is_spent { code::TOKEN_USED_UP } else { code },

@@ -1,7 +1,6 @@
 //! Building responses.
 
 use bytes::Bytes;
-use deltafan_core::protocol::code;
 use deltafan_server::HttpError;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use http_body_util::{Either, Full};
@@ -34,10 +33,6 @@ pub(super) fn refuse(refusal: &HttpError) -> Response {
 pub(super) fn full() -> HttpError {
     let message = "this relay is at its limit of connections (--max-connections); use another";
     HttpError::unavailable("too_many_connections", message)
-}
-
-pub(crate) fn draining() -> HttpError {
-    HttpError::unavailable(code::DRAINING, "this relay is stopping; use another")
 }
 
 pub(super) fn refusal(error: EdgeError) -> HttpError {

@@ -11,7 +11,7 @@ use super::{
     Client, Front, Outcome, Request, Response, answers, blobs, pull, query::Query, questions, reply,
     snapshot, streams,
 };
-use crate::shared::Shared;
+use crate::state::RelayState;
 
 enum Route {
     Health,
@@ -42,7 +42,7 @@ pub(super) async fn handle(request: Request, front: &Front, client: &Client) -> 
         Ok(Outcome::Response(response)) => response,
         Ok(stream) => return stream,
         Err(refusal) => {
-            front.shared.count_refusal(&refusal);
+            front.state.count_refusal(&refusal);
             reply::refuse(&refusal)
         }
     };
@@ -53,10 +53,10 @@ pub(super) async fn handle(request: Request, front: &Front, client: &Client) -> 
         headers
             .insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("etag, deltafan-stale"));
     }
-    if front.shared.stale.get() {
+    if front.state.stale.get() {
         headers.insert("deltafan-stale", HeaderValue::from_static("true"));
     }
-    if front.shared.draining.get() || client.permit.lock().is_overflow() {
+    if front.state.draining.get() || client.permit.lock().is_overflow() {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     Outcome::Response(response)
@@ -68,7 +68,7 @@ async fn dispatch(
     front: &Front,
     client: &Client,
 ) -> Result<Outcome, HttpError> {
-    let shared = &*front.shared;
+    let state = &*front.state;
     let route = Route::of(request.uri.path())?;
     if request.method == Method::OPTIONS {
         return Ok(Outcome::Response(preflight()));
@@ -77,29 +77,29 @@ async fn dispatch(
     if !allowed.split(", ").any(|method| method == request.method) {
         let message = format!("this path takes {allowed}");
         let refusal = HttpError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message);
-        return Ok(Outcome::Response(refuse_with(&refusal, &[(header::ALLOW, allowed)], shared)));
+        return Ok(Outcome::Response(refuse_with(&refusal, &[(header::ALLOW, allowed)], state)));
     }
     if request.method == Method::POST {
         require_plain_body(&request.headers)?;
     }
     if client.permit.lock().is_overflow() && !matches!(route, Route::Health | Route::Metrics) {
-        return refuse_overflow(&route, shared).map(Outcome::Response);
+        return refuse_overflow(&route, state).map(Outcome::Response);
     }
     Ok(Outcome::Response(match route {
         Route::Health => reply::json(json!({ "status": "ok" })),
-        Route::Readiness => report_readiness(request, shared)?,
+        Route::Readiness => report_readiness(request, state)?,
         Route::Metrics => render_metrics(request, front)?,
         Route::Keys => {
-            shared.require_ready().map(|()| reply::json(json!({ "keys": shared.verifier.keys() })))?
+            state.require_ready().map(|()| reply::json(json!({ "keys": state.verifier.keys() })))?
         }
-        Route::Time => tell_time(shared)?,
+        Route::Time => tell_time(state)?,
         Route::Snapshot(channel) => {
-            shared.require_ready()?;
-            require_within_limit(&channel, shared)?;
+            state.require_ready()?;
+            require_within_limit(&channel, state)?;
             snapshot::respond(request, &channel, front).await?
         }
         Route::Token => {
-            shared.require_ready()?;
+            state.require_ready()?;
             Box::pin(questions::renew(request, &Query::of(request)?, body, front)).await?
         }
         Route::Edge(route) => return dispatch_edge(route, request, body, front, client).await,
@@ -113,18 +113,18 @@ async fn dispatch_edge(
     front: &Front,
     client: &Client,
 ) -> Result<Outcome, HttpError> {
-    let shared = &*front.shared;
-    match (shared.require_ready(), &route) {
+    let state = &*front.state;
+    match (state.require_ready(), &route) {
         // Browsers never retry an event stream that was refused.
         (Err(refusal), EdgeRoute::Events(_)) => {
             return Ok(Outcome::Response(streams::come_back_later(&refusal)));
         }
         // A draining relay still wants the answers to what it has sent.
-        (Err(_), EdgeRoute::Acks(_)) if shared.trusting.get() => {}
+        (Err(_), EdgeRoute::Acks(_)) if state.trusting.get() => {}
         (readiness, _) => readiness?,
     }
     let query = Query::of(request)?;
-    let claims = query.claims(request, shared, &[Role::Edge])?;
+    let claims = query.claims(request, state, &[Role::Edge])?;
     if let EdgeRoute::Events(channel)
     | EdgeRoute::Updates(channel)
     | EdgeRoute::Acks(channel)
@@ -136,14 +136,14 @@ async fn dispatch_edge(
         claims.require_channel(channel).inspect_err(|refusal| {
             let subscriber =
                 query.edge().filter(|_| matches!(route, EdgeRoute::Events(_) | EdgeRoute::Updates(_)));
-            shared.refusals.report(&claims, subscriber.as_ref(), refusal.code, Some(channel));
+            state.refusals.report(&claims, subscriber.as_ref(), refusal.code, Some(channel));
         })?;
         // A stream is told in its own way, since browsers never retry one that was refused.
         if !matches!(route, EdgeRoute::Events(_)) {
-            require_within_limit(channel, shared)?;
+            require_within_limit(channel, state)?;
         }
     }
-    let mut identity = query.identity(&claims, shared)?;
+    let mut identity = query.identity(&claims, state)?;
     let span = tracing::Span::current();
     span.record("edge", identity.edge.as_ref().map(EdgeId::as_str)).record("token", identity.token.as_str());
     let is_download = matches!(route, EdgeRoute::Blob(..));
@@ -151,13 +151,13 @@ async fn dispatch_edge(
         client.permit.lock().count_against(&mut identity.token, identity.token_is_bound, is_download);
     client.trusted.set(counted.is_ok());
     if let Err(full) = counted {
-        return Ok(Outcome::Response(turn_away(&route, full.to_string(), shared)));
+        return Ok(Outcome::Response(turn_away(&route, full.to_string(), state)));
     }
-    let wishes = || streams::Wishes::of(&query, shared);
+    let wishes = || streams::Wishes::of(&query, state);
     Ok(match route {
         EdgeRoute::WebSocket => match streams::websocket(request, wishes()?, identity, claims) {
             Ok(opening) => Outcome::Stream(opening),
-            Err(refusal) => Outcome::Response(refuse_with(&refusal, &streams::UPGRADE_OFFER, shared)),
+            Err(refusal) => Outcome::Response(refuse_with(&refusal, &streams::UPGRADE_OFFER, state)),
         },
         EdgeRoute::Events(channel) => {
             Outcome::Stream(streams::events(request, wishes()?, query.subscribe(channel)?, identity, claims))
@@ -174,7 +174,7 @@ async fn dispatch_edge(
         EdgeRoute::Blob(channel, blob) => {
             // Boxed, so that polls do not pay for its room.
             let mut response =
-                Box::pin(blobs::respond(&query, (&channel, blob), &identity.key, shared)).await?;
+                Box::pin(blobs::respond(&query, (&channel, blob), &identity.key, state)).await?;
             // An idle connection would keep another edge out. After a refusal, the next may reach another relay.
             if client.permit.lock().is_crowded() || !response.status().is_success() {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
@@ -185,9 +185,9 @@ async fn dispatch_edge(
 }
 
 /// Refuses a connection that its token has no room for, and closes it, since it is counted against nobody.
-fn turn_away(route: &EdgeRoute, message: String, shared: &Shared) -> Response {
+fn turn_away(route: &EdgeRoute, message: String, state: &RelayState) -> Response {
     let refusal = HttpError::new(StatusCode::TOO_MANY_REQUESTS, "too_many_connections", message);
-    shared.count_refusal(&refusal);
+    state.count_refusal(&refusal);
     let mut response = match route {
         EdgeRoute::Events(_) => streams::come_back_later(&refusal),
         _ => reply::refuse(&refusal),
@@ -196,17 +196,17 @@ fn turn_away(route: &EdgeRoute, message: String, shared: &Shared) -> Response {
     response
 }
 
-fn refuse_overflow(route: &Route, shared: &Shared) -> Result<Response, HttpError> {
+fn refuse_overflow(route: &Route, state: &RelayState) -> Result<Response, HttpError> {
     let refusal = reply::full();
     if !matches!(route, Route::Edge(EdgeRoute::Events(_))) {
         return Err(refusal);
     }
-    shared.count_refusal(&refusal);
+    state.count_refusal(&refusal);
     Ok(streams::come_back_later(&refusal))
 }
 
-fn refuse_with(refusal: &HttpError, headers: &[(HeaderName, &'static str)], shared: &Shared) -> Response {
-    shared.count_refusal(refusal);
+fn refuse_with(refusal: &HttpError, headers: &[(HeaderName, &'static str)], state: &RelayState) -> Response {
+    state.count_refusal(refusal);
     let mut response = reply::refuse(refusal);
     response
         .headers_mut()
@@ -261,9 +261,9 @@ impl Route {
 }
 
 /// A relay without the center is ready, or an outage of the center would take every relay out of its balancer.
-fn report_readiness(request: &Parts, shared: &Shared) -> Result<Response, HttpError> {
-    shared.require_ready()?;
-    let is_current = shared.linked.get() && !shared.stale.get();
+fn report_readiness(request: &Parts, state: &RelayState) -> Result<Response, HttpError> {
+    state.require_ready()?;
+    let is_current = state.linked.get() && !state.stale.get();
     if Query::of(request)?.wants_current()? && !is_current {
         return Err(HttpError::unavailable(
             code::STALE,
@@ -273,8 +273,8 @@ fn report_readiness(request: &Parts, shared: &Shared) -> Result<Response, HttpEr
     Ok(reply::json(json!({ "status": "ready", "current": is_current })))
 }
 
-fn tell_time(shared: &Shared) -> Result<Response, HttpError> {
-    let now_ms = shared.clock.certain_ms().ok_or_else(|| {
+fn tell_time(state: &RelayState) -> Result<Response, HttpError> {
+    let now_ms = state.clock.certain_ms().ok_or_else(|| {
         let message = "this relay has not reached the center since it started, so it does not know the time";
         HttpError::unavailable(code::UNAVAILABLE, message)
     })?;
@@ -284,8 +284,8 @@ fn tell_time(shared: &Shared) -> Result<Response, HttpError> {
     Ok(response)
 }
 
-fn require_within_limit(channel: &ChannelName, shared: &Shared) -> Result<(), HttpError> {
-    let limit = shared.limit.read();
+fn require_within_limit(channel: &ChannelName, state: &RelayState) -> Result<(), HttpError> {
+    let limit = state.limit.read();
     limit
         .covers(channel)
         .then_some(())
@@ -307,17 +307,17 @@ fn preflight() -> Response {
 }
 
 fn render_metrics(request: &Parts, front: &Front) -> Result<Response, HttpError> {
-    let (shared, own) = (&*front.shared, &front.shared.metrics);
+    let (state, own) = (&*front.state, &front.state.metrics);
     if front.metrics_door.needs_token(request) {
         // No token can be checked yet. This much an alert needs, and `/readyz` tells it to anyone.
-        if !shared.trusting.get() {
+        if !state.trusting.get() {
             return Ok(reply::with_body(metrics::CONTENT_TYPE, crate::metrics::NOT_READY));
         }
-        Query::of(request)?.claims(request, shared, &[Role::Viewer, Role::Admin])?;
+        Query::of(request)?.claims(request, state, &[Role::Viewer, Role::Admin])?;
     }
-    own.ready.set(shared.require_ready().is_ok().into());
-    own.center_up.set(shared.linked.get().into());
-    own.channels.set(shared.views.len() as i64);
+    own.ready.set(state.require_ready().is_ok().into());
+    own.center_up.set(state.linked.get().into());
+    own.channels.set(state.views.len() as i64);
     let traffic = &front.link_traffic;
     for (counter, bytes) in
         [(&own.link_sent_bytes, traffic.sent_bytes()), (&own.link_received_bytes, traffic.received_bytes())]

@@ -8,7 +8,7 @@ use http::{HeaderValue, StatusCode, header, request::Parts};
 use tokio::time::timeout;
 
 use super::{Front, Response, codings, reply, update::Update};
-use crate::{fanout::Difference, shared::Shared, wire::Compression};
+use crate::{fanout::Difference, state::RelayState, wire::Compression};
 
 /// How long a request waits for the public channels to reach a relay that has just joined.
 const ARRIVAL_PATIENCE: Duration = Duration::from_secs(2);
@@ -25,8 +25,8 @@ pub(super) async fn respond(
     channel: &ChannelName,
     front: &Front,
 ) -> Result<Response, HttpError> {
-    front.shared.metrics.pulls.inc();
-    let difference = find(channel, &front.shared).await?;
+    front.state.metrics.pulls.inc();
+    let difference = find(channel, &front.state).await?;
     // The signature stands for channel, version, content and key: for all that the body depends on.
     let signature =
         difference.identity().as_bytes().iter().take(8).fold(0, |word, byte| word << 8 | u64::from(*byte));
@@ -43,10 +43,10 @@ pub(super) async fn respond(
     let (mut response, tag) = match codings::accepted(&request.headers).next().map(tag_of) {
         Some(tag) if is_held(&tag) => (unchanged(), tag),
         _ => {
-            let update = Update::encode(&front.shared, &difference, false, &request.headers).await?;
+            let update = Update::encode(&front.state, &difference, false, &request.headers).await?;
             let tag = tag_of(update.compression());
             (
-                if is_held(&tag) || is_held("*") { unchanged() } else { update.into_response(&front.shared) },
+                if is_held(&tag) || is_held("*") { unchanged() } else { update.into_response(&front.state) },
                 tag,
             )
         }
@@ -58,18 +58,18 @@ pub(super) async fn respond(
     Ok(response)
 }
 
-async fn find(channel: &ChannelName, shared: &Shared) -> Result<Difference, HttpError> {
-    if let Some(snapshot) = public_snapshot(channel, shared) {
+async fn find(channel: &ChannelName, state: &RelayState) -> Result<Difference, HttpError> {
+    if let Some(snapshot) = public_snapshot(channel, state) {
         return Ok(snapshot);
     }
     // A cache in front would pass a 404 on to the apps, but serves its own copy after a 503.
-    let is_sure = if shared.linked.get() {
-        let mut holds_all_public = shared.holds_all_public.subscribe();
+    let is_sure = if state.linked.get() {
+        let mut holds_all_public = state.holds_all_public.subscribe();
         timeout(ARRIVAL_PATIENCE, holds_all_public.wait_for(|holds| *holds)).await.is_ok()
     } else {
-        shared.views.contains_key(channel)
+        state.views.contains_key(channel)
     };
-    public_snapshot(channel, shared).ok_or_else(|| {
+    public_snapshot(channel, state).ok_or_else(|| {
         if !is_sure {
             return HttpError::unavailable(
                 code::UNAVAILABLE,
@@ -83,8 +83,8 @@ async fn find(channel: &ChannelName, shared: &Shared) -> Result<Difference, Http
 }
 
 /// Always the stable version, signed by the oldest key, which is the one that apps have had longest.
-fn public_snapshot(channel: &ChannelName, shared: &Shared) -> Option<Difference> {
-    let view = shared.views.get(channel).filter(|view| view.public)?;
+fn public_snapshot(channel: &ChannelName, state: &RelayState) -> Option<Difference> {
+    let view = state.views.get(channel).filter(|view| view.public)?;
     let stable = view.stable.as_ref()?;
     Difference::signed_by(&stable.signed.signatures.first()?.0, None, stable)
 }

@@ -11,7 +11,7 @@ use http::{HeaderName, StatusCode, Version, header, request::Parts};
 use super::{Response, query::Query, reply};
 use crate::{
     fanout::{EdgeError, Identity},
-    shared::Shared,
+    state::RelayState,
     wire::{Framing, Shrinking, deflate, sse, websocket},
     worker::Opening,
 };
@@ -29,12 +29,12 @@ pub(super) struct Wishes {
 }
 
 impl Wishes {
-    pub(super) fn of(query: &Query, shared: &Shared) -> Result<Self, HttpError> {
+    pub(super) fn of(query: &Query, state: &RelayState) -> Result<Self, HttpError> {
         let shrinking = if query.takes_packs()? { Shrinking::Packs } else { Shrinking::None };
         Ok(Self {
             shrinking,
-            heartbeat_seconds: query.heartbeat_seconds(&shared.config)?,
-            says_stale_first: query.wants_stale_first()? && shared.stale.get(),
+            heartbeat_seconds: query.heartbeat_seconds(&state.config)?,
+            says_stale_first: query.wants_stale_first()? && state.stale.get(),
         })
     }
 

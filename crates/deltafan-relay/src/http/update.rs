@@ -13,17 +13,17 @@ use hyper::body::Frame;
 use super::{Response, codings, reply};
 use crate::{
     fanout::Difference,
-    shared::Shared,
+    state::RelayState,
     wire::{Compression, Encoding, Format, Rest},
 };
 
 pub(super) async fn respond(
-    shared: &Arc<Shared>,
+    state: &Arc<RelayState>,
     difference: &Difference,
     packs: bool,
     headers: &HeaderMap,
 ) -> Result<Response, HttpError> {
-    Ok(Update::encode(shared, difference, packs, headers).await?.into_response(shared))
+    Ok(Update::encode(state, difference, packs, headers).await?.into_response(state))
 }
 
 /// One whole update, from bytes that every request for it shares.
@@ -38,14 +38,14 @@ pub(super) struct Update {
 impl Update {
     /// Without `packs`, it is compressed as `headers` ask.
     pub(super) async fn encode(
-        shared: &Shared,
+        state: &RelayState,
         difference: &Difference,
         packs: bool,
         headers: &HeaderMap,
     ) -> Result<Self, HttpError> {
         let start = async |compression: Option<Compression>| {
             let format = compression.map_or(Format::PackedBody, Format::Body);
-            let first = shared.encodings.of(difference, format, Instant::now());
+            let first = state.encodings.of(difference, format, Instant::now());
             let shape = first.finished().await.map(|encoded| (encoded.ends_update(), encoded.is_binary));
             let unreadable =
                 || HttpError::unavailable(code::UNAVAILABLE, "this relay cannot read a large value");
@@ -74,14 +74,14 @@ impl Update {
         self.compression.unwrap_or(Compression::None)
     }
 
-    pub(super) fn into_response(self, shared: &Arc<Shared>) -> Response {
-        shared.metrics.updates_sent.inc();
+    pub(super) fn into_response(self, state: &Arc<RelayState>) -> Response {
+        state.metrics.updates_sent.inc();
         let content_type = if self.is_binary { "application/octet-stream" } else { "application/json" };
         let body = if self.is_whole {
-            Either::Left(count_as_sent(self.first, shared).into())
+            Either::Left(count_as_sent(self.first, state).into())
         } else {
-            let shared = Arc::clone(shared);
-            let next = move |next| next_stretch(next, Arc::clone(&shared));
+            let state = Arc::clone(state);
+            let next = move |next| next_stretch(next, Arc::clone(&state));
             Either::Right(StreamBody::new(stream::try_unfold(Some(Next::First(self.first)), next).boxed()))
         };
         let mut response = reply::with_body(content_type, Bytes::new()).map(|_| body);
@@ -104,19 +104,19 @@ enum Next {
 
 async fn next_stretch(
     next: Option<Next>,
-    shared: Arc<Shared>,
+    state: Arc<RelayState>,
 ) -> io::Result<Option<(Frame<Bytes>, Option<Next>)>> {
     let encoding = match next {
         None => return Ok(None),
         Some(Next::First(encoding)) => encoding,
-        Some(Next::Rest(rest)) => shared.encodings.of_rest(&rest, Instant::now()),
+        Some(Next::Rest(rest)) => state.encodings.of_rest(&rest, Instant::now()),
     };
     let rest = encoding.finished().await.ok_or(io::ErrorKind::NotFound)?.rest.as_deref().cloned();
-    Ok(Some((Frame::data(count_as_sent(encoding, &shared)), rest.map(Next::Rest))))
+    Ok(Some((Frame::data(count_as_sent(encoding, &state)), rest.map(Next::Rest))))
 }
 
-fn count_as_sent(encoding: Arc<Encoding>, shared: &Shared) -> Bytes {
+fn count_as_sent(encoding: Arc<Encoding>, state: &RelayState) -> Bytes {
     let body = encoding.into_body();
-    shared.metrics.sent_bytes.inc_by(body.len() as u64);
+    state.metrics.sent_bytes.inc_by(body.len() as u64);
     body
 }

@@ -14,7 +14,7 @@ use deltafan_link::{
 use deltafan_server::token::Claims;
 use tokio::time::timeout;
 
-use crate::shared::Shared;
+use crate::state::RelayState;
 
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -69,7 +69,7 @@ pub(crate) struct Connector {
     pub(crate) token_file: PathBuf,
     /// All that is the same at each try.
     pub(crate) hello: Hello,
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) state: Arc<RelayState>,
 }
 
 impl Connector {
@@ -90,7 +90,7 @@ impl Connector {
         let (token_id, own_keys) = own.unwrap_or_default();
         let joining = &mut hello.joining;
         (joining.kind, joining.needs_center) = (Some(link.sender.kind()), needs_center);
-        joining.key_lists = self.shared.verifier.revocations_of(Trust::KEY_LIST);
+        joining.key_lists = self.state.verifier.revocations_of(Trust::KEY_LIST);
         if let Some(parent) = &link.parent {
             let (token, proof) = Proof::conceal(&hello.token, parent);
             (hello.token, joining.proof, joining.nonce) = (token, Some(proof), deltafan_link::random_bytes());

@@ -32,7 +32,7 @@ use crate::{
     cache::Writer,
     downstream::{Charge, ChildEvent, Downstream},
     replication::{ChannelView, Done, Interest, Job, Output, Replication, ShardEvent},
-    shared::Shared,
+    state::RelayState,
     worker::{Command, Workers},
 };
 
@@ -79,7 +79,7 @@ pub(crate) struct Upstream {
     downloads: Downloads,
     cache: Writer,
     workers: Workers,
-    shared: Arc<Shared>,
+    state: Arc<RelayState>,
 }
 
 impl Upstream {
@@ -89,13 +89,13 @@ impl Upstream {
         downstream: Downstream,
         cache: Writer,
         workers: Workers,
-        shared: Arc<Shared>,
+        state: Arc<RelayState>,
     ) -> Self {
         let connector = Arc::new(connector);
         Self {
             replication,
             link: None,
-            search: Search::start(&connector, &shared),
+            search: Search::start(&connector, &state),
             connector,
             downstream,
             charge: None,
@@ -104,7 +104,7 @@ impl Upstream {
             downloads: Downloads::default(),
             cache,
             workers,
-            shared,
+            state,
         }
     }
 
@@ -115,8 +115,8 @@ impl Upstream {
         mut questions: mpsc::Receiver<Question>,
         stop: CancellationToken,
     ) {
-        let (mut next_tidy, shared) = (Instant::now(), Arc::clone(&self.shared));
-        let repair = async move { shared.blobs.keep_repairing(&shared.metrics.cache_write_failures).await };
+        let (mut next_tidy, state) = (Instant::now(), Arc::clone(&self.state));
+        let repair = async move { state.blobs.keep_repairing(&state.metrics.cache_write_failures).await };
         let _repairing = AbortOnDropHandle::new(tokio::spawn(repair));
         loop {
             let span = self.link.as_ref().map_or_else(Span::none, |link| link.span.clone());
@@ -166,12 +166,12 @@ impl Upstream {
         for worker in self.workers.0.iter() {
             let _ = worker.send(Command::Link(sender.clone())).await;
         }
-        self.shared.blobs.set_center(Some(sender.blocks()));
-        self.shared.refusals.set_center(Some(sender.clone()));
-        let shared = Arc::clone(&self.shared);
+        self.state.blobs.set_center(Some(sender.blocks()));
+        self.state.refusals.set_center(Some(sender.clone()));
+        let state = Arc::clone(&self.state);
         tokio::spawn(sender.blocks().serve(move |request| {
-            let shared = Arc::clone(&shared);
-            async move { if is_cut_off { Ok(None) } else { shared.blobs.block_for_center(request).await } }
+            let state = Arc::clone(&state);
+            async move { if is_cut_off { Ok(None) } else { state.blobs.block_for_center(request).await } }
         }));
         self.link = Some(Link {
             sender,
@@ -186,9 +186,9 @@ impl Upstream {
             && !is_cut_off
         {
             place.certificate.iter().for_each(|certificate| self.downstream.certify(certificate));
-            self.shared.limit.write().clone_from(&place.limit);
-            self.shared.linked.set(true);
-            self.shared.stale.set(false);
+            self.state.limit.write().clone_from(&place.limit);
+            self.state.linked.set(true);
+            self.state.stale.set(false);
         }
         self.replication.handle_message(welcome, Instant::now());
         // The center's time comes with its welcome, and should be in force before the keys are.
@@ -200,11 +200,11 @@ impl Upstream {
     fn end_link(&mut self, reason: &str) {
         self.link.take().inspect(|link| link.sender.close(reason));
         self.jobs = JoinSet::new();
-        self.shared.linked.set(false);
-        self.shared.current.clear();
-        self.shared.blobs.set_center(None);
-        self.shared.refusals.set_center(None);
-        self.shared.holds_all_public.send_replace(false);
+        self.state.linked.set(false);
+        self.state.current.clear();
+        self.state.blobs.set_center(None);
+        self.state.refusals.set_center(None);
+        self.state.holds_all_public.send_replace(false);
         self.replication.handle_link_lost(Instant::now());
     }
 
@@ -215,7 +215,7 @@ impl Upstream {
             None => Ok(message),
         });
         match checked {
-            Ok(Down::Time(center_ms)) if self.shared.linked.get() => self.shared.clock.set(center_ms),
+            Ok(Down::Time(center_ms)) if self.state.linked.get() => self.state.clock.set(center_ms),
             Ok(message) => self.replication.handle_message(message, Instant::now()),
             Err(cause) => {
                 tracing::warn!(%cause, "lost the center; serving what this relay holds");
@@ -239,7 +239,7 @@ impl Upstream {
 
     /// If the question is dropped here, its edge is told that the center is away.
     fn ask(&mut self, Question { message, reply }: Question) {
-        let Some(link) = self.link.as_mut().filter(|_| self.shared.linked.get()) else { return };
+        let Some(link) = self.link.as_mut().filter(|_| self.state.linked.get()) else { return };
         if link.questions.len() >= MAX_OPEN_QUESTIONS {
             link.questions.retain(|_, reply| !reply.is_closed());
         }
@@ -263,11 +263,11 @@ impl Upstream {
                 Output::Keep(view) => self.keep(view),
                 Output::Discard(channel) => self.discard(channel),
                 Output::Trust(trust) => {
-                    self.shared.trust(&trust);
+                    self.state.trust(&trust);
                     self.cache.trust(trust);
                 }
                 Output::Revoked(ids) => {
-                    self.shared.verifier.revoke(ids.iter().cloned());
+                    self.state.verifier.revoke(ids.iter().cloned());
                     let revoked: Arc<[String]> = ids.as_slice().into();
                     self.cache.revoke(ids);
                     for worker in self.workers.0.iter() {
@@ -279,7 +279,7 @@ impl Upstream {
                         let _ = reply.send(*message);
                     }
                 }
-                Output::HoldsAllPublic => drop(self.shared.holds_all_public.send_replace(true)),
+                Output::HoldsAllPublic => drop(self.state.holds_all_public.send_replace(true)),
                 Output::Diverged(channel) => tracing::warn!(
                     %channel,
                     "diverged from the center's history; serving what this relay holds until `deltafan recover`"
@@ -299,22 +299,22 @@ impl Upstream {
 
     fn download(&mut self, channel: ChannelName, wants: Vec<Want>) {
         let Some(link) = &self.link else { return };
-        let (center, shared) = (link.sender.blocks(), Arc::clone(&self.shared));
+        let (center, state) = (link.sender.blocks(), Arc::clone(&self.state));
         self.downloads.start(channel.clone(), async move {
-            shared.blobs.download(&center, &channel, wants, &shared.metrics.cache_write_failures).await
+            state.blobs.download(&center, &channel, wants, &state.metrics.cache_write_failures).await
         });
     }
 
     fn keep(&self, view: Arc<ChannelView>) {
         tracing::debug!(channel = %view.channel, version = %view.newest_version(), "took a transfer");
-        let before = self.shared.views.insert(view.channel.clone(), Arc::clone(&view));
-        if self.shared.linked.get() {
-            self.shared.current.insert(view.channel.clone());
+        let before = self.state.views.insert(view.channel.clone(), Arc::clone(&view));
+        if self.state.linked.get() {
+            self.state.current.insert(view.channel.clone());
         }
-        self.shared.blobs.stores.get(&view.channel).inspect(|store| store.settle());
+        self.state.blobs.stores.get(&view.channel).inspect(|store| store.settle());
         if view.erased_below > before.map(|before| before.erased_below).unwrap_or_default() {
-            self.shared.fallbacks.forget(&view.channel);
-            self.shared.blobs.erase_all_but(&view.channel, view.contents());
+            self.state.fallbacks.forget(&view.channel);
+            self.state.blobs.erase_all_but(&view.channel, view.contents());
         }
         if view.stable.is_some() {
             self.cache.channel(view.channel.clone(), Some(view));
@@ -323,16 +323,16 @@ impl Upstream {
 
     fn discard(&mut self, channel: ChannelName) {
         self.downloads.stop(&channel);
-        self.shared.current.remove(&channel);
-        if self.shared.views.remove(&channel).is_some_and(|(_, view)| view.stable.is_some()) {
-            self.shared.blobs.erase_all_but(&channel, []);
+        self.state.current.remove(&channel);
+        if self.state.views.remove(&channel).is_some_and(|(_, view)| view.stable.is_some()) {
+            self.state.blobs.erase_all_but(&channel, []);
             self.cache.channel(channel, None);
         }
     }
 
     async fn tell(&self, shard: Option<u32>, event: ShardEvent) {
         if matches!(event, ShardEvent::Stale) {
-            self.shared.stale.set(true);
+            self.state.stale.set(true);
         }
         for (number, worker) in (0..).zip(self.workers.0.iter()) {
             if shard.is_none_or(|shard| shard == number) {
@@ -357,9 +357,9 @@ impl Upstream {
     }
 
     fn tidy_encodings(&self) {
-        let fallbacks = &self.shared.fallbacks;
+        let fallbacks = &self.state.fallbacks;
         fallbacks.tidy(|it| self.replication.view(&it.channel).is_some());
-        self.shared.encodings.tidy(|channel, version| {
+        self.state.encodings.tidy(|channel, version| {
             let stable = self.replication.view(channel).and_then(|view| view.stable.as_ref());
             stable.is_some_and(|stable| version >= stable.version())
                 || fallbacks.find(channel, version).is_some()

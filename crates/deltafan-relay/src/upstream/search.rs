@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::join::{Connector, JoinError, Welcomed};
-use crate::shared::Shared;
+use crate::state::RelayState;
 
 /// With its jitter, a pause is up to twice this. It is short, so that a standby is found quickly.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -68,18 +68,18 @@ pub(super) struct Search {
 }
 
 impl Search {
-    pub(super) fn start(connector: &Arc<Connector>, shared: &Arc<Shared>) -> Self {
+    pub(super) fn start(connector: &Arc<Connector>, state: &Arc<RelayState>) -> Self {
         let (has, turn, (finds, found)) =
             (watch::Sender::new(Has::Nothing(Duration::ZERO)), Arc::default(), mpsc::channel(1));
         let seek = |index| Seeker {
             index,
             connector: Arc::clone(connector),
-            shared: Arc::clone(shared),
+            state: Arc::clone(state),
             has: has.subscribe(),
             turn: Arc::clone(&turn),
             finds: finds.clone(),
         };
-        let _tasks = (0..shared.config.center.len()).map(|index| seek(index).run()).collect();
+        let _tasks = (0..state.config.center.len()).map(|index| seek(index).run()).collect();
         Self { has, found, _tasks }
     }
 
@@ -100,7 +100,7 @@ impl Search {
 struct Seeker {
     index: usize,
     connector: Arc<Connector>,
-    shared: Arc<Shared>,
+    state: Arc<RelayState>,
     has: watch::Receiver<Has>,
     /// One hello is under way at a time, because the center ends a relay's link when it takes another.
     turn: Arc<Mutex<()>>,
@@ -137,7 +137,7 @@ impl Seeker {
     }
 
     fn address(&self) -> &str {
-        &self.shared.config.center[self.index]
+        &self.state.config.center[self.index]
     }
 
     async fn try_once(&self) -> Result<(), JoinError> {
@@ -151,7 +151,7 @@ impl Seeker {
             return Ok(());
         }
         let needs_center = !matches!(has, Has::Nothing(_));
-        let welcomed = self.connector.greet(link, needs_center, self.shared.trusting.get()).await?;
+        let welcomed = self.connector.greet(link, needs_center, self.state.trusting.get()).await?;
         let (has, event) = match welcomed.link.parent {
             _ if welcomed.is_cut_off => {
                 (Has::CutOffParent(index), "linked to a parent that has lost the center")

@@ -61,7 +61,7 @@ impl Worker {
 
     /// Says why, and then waits a moment for the other end, so that no reset destroys the message.
     pub(super) fn close(&mut self, id: SubscriberId, ending: Ending) {
-        let max_message_bytes = self.shared.config.limits.max_edge_message;
+        let max_message_bytes = self.state.config.limits.max_edge_message;
         let Some(stream) = self.peers.stream(id) else { return };
         let listening = matches!(ending, Ending::Draining);
         if let Phase::Closing { listening: still, .. } = &mut stream.phase {
@@ -115,7 +115,7 @@ impl Worker {
             tracing::debug!(parent: &span, reason, "the stream ended");
         }
         self.unwatch_token(id);
-        self.shared.metrics.closed.with_label_values(&[reason]).inc();
+        self.state.metrics.closed.with_label_values(&[reason]).inc();
         self.gauge_of(stream.framing).dec();
         self.backlogged.remove(&id);
         self.shard.disconnect(id, self.now);
@@ -123,8 +123,8 @@ impl Worker {
 
     pub(super) fn gauge_of(&self, framing: Framing) -> &IntGauge {
         match framing {
-            Framing::WebSocket => &self.shared.metrics.websockets,
-            Framing::Sse { .. } => &self.shared.metrics.event_streams,
+            Framing::WebSocket => &self.state.metrics.websockets,
+            Framing::Sse { .. } => &self.state.metrics.event_streams,
         }
     }
 

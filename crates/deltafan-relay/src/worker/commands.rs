@@ -134,7 +134,7 @@ impl Worker {
         let (id, channel) = (self.shard.connect(identity, kind), subscribe.channel.clone());
         self.peers.replace(id, Peer::Pull(deliveries));
         self.pulls.insert(ticket, id);
-        self.shared.metrics.polls.inc();
+        self.state.metrics.polls.inc();
         self.shard.subscribe(id, subscribe, self.now);
         if let Some(ack) = acked {
             self.counts.acks.inc();
@@ -148,7 +148,7 @@ impl Worker {
         if let Some(id) = self.pulls.remove(&ticket) {
             self.peers.replace(id, Peer::Vacant);
             self.shard.disconnect(id, self.now);
-            self.shared.metrics.polls.dec();
+            self.state.metrics.polls.dec();
         }
     }
 }

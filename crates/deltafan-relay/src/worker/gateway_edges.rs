@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use deltafan_core::protocol::Subscribe;
-use deltafan_gateway::{Edge, Step, View};
+use deltafan_core::{Presence, protocol::Subscribe};
+use deltafan_gateway::{Edge, Step, View, Who};
 use deltafan_server::HttpError;
 
 use super::{Peer, Worker};
 use crate::{
-    fanout::{Delivery, EdgeError, Notice, SubscriberId, SubscriberKind},
-    gateways::{identity, view_of},
+    fanout::{Delivery, EdgeError, Identity, Notice, SubscriberId, SubscriberKind},
+    replication::Edition,
     wire::Feedback,
 };
 
@@ -24,7 +24,7 @@ impl Worker {
                     let id = self.shard.connect(identity, SubscriberKind::Stream);
                     self.peers.replace(id, Peer::Gateway(Arc::clone(edge)));
                     self.gateway_edges.insert(edge.number(), id);
-                    self.shared.metrics.gateway_clients.inc();
+                    self.state.metrics.gateway_clients.inc();
                 }
                 (Step::Part, _) | (_, None) => self.part(edge),
                 (Step::Follow(channel), Some(id)) => {
@@ -46,7 +46,7 @@ impl Worker {
         if let Some(id) = self.gateway_edges.remove(&edge.number()) {
             self.peers.replace(id, Peer::Vacant);
             self.shard.disconnect(id, self.now);
-            self.shared.metrics.gateway_clients.dec();
+            self.state.metrics.gateway_clients.dec();
         }
     }
 
@@ -82,4 +82,24 @@ impl Worker {
             }
         }
     }
+}
+
+fn identity(who: &Who) -> Option<Identity> {
+    Some(Identity {
+        release: None,
+        edge: who.edge.clone(),
+        labels: who.labels.clone(),
+        presence: Presence::Ephemeral,
+        only_receives: true,
+        checks_expiry: false,
+        instance: None,
+        key: who.claims.update_key,
+        token: who.claims.id.parse().ok()?,
+        token_is_bound: who.claims.edge.is_some(),
+    })
+}
+
+/// An edition in the form that a gateway reads.
+pub(crate) fn view_of(edition: &Edition) -> View {
+    View { position: edition.position(), content: (!edition.deleted).then(|| edition.content.clone()) }
 }

@@ -19,8 +19,8 @@ use super::Socket;
 use crate::{
     connections::Permit,
     fanout::{Delivery, EdgeError, Identity},
+    flag::Flag,
     replication::ShardEvent,
-    shared::Flag,
     wire::{Feedback, Framing, Shrinking},
 };
 

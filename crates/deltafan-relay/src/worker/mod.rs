@@ -23,6 +23,7 @@ use std::{
 };
 
 use deltafan_link::{Up, quic::Sender};
+pub(crate) use gateway_edges::view_of;
 use inbox::Wakeup;
 pub(crate) use inbox::{Command, Handover, Inbox, Opening, Pull, Workers};
 use mio::{Events, Poll, Token, Waker};
@@ -35,7 +36,7 @@ use crate::{
     config::limit,
     fanout::{Delivery, Shard, ShardSettings, SubscriberId},
     replication::Interest,
-    shared::Shared,
+    state::RelayState,
     wire::Encoding,
 };
 
@@ -119,14 +120,14 @@ struct Worker {
     /// The streams' tracing spans. It stays empty unless debug events are logged.
     spans: HashMap<SubscriberId, tracing::Span>,
     counts: Counts,
-    shared: Arc<Shared>,
+    state: Arc<RelayState>,
     runtime: Handle,
 }
 
 /// Starts the thread of shard `number`. Call it within a tokio runtime.
 pub(crate) fn spawn(
     number: u32,
-    shared: Arc<Shared>,
+    state: Arc<RelayState>,
     interests: mpsc::Sender<(u32, Interest)>,
 ) -> io::Result<Inbox> {
     let poll = Poll::new()?;
@@ -134,12 +135,12 @@ pub(crate) fn spawn(
         Arc::new(Wakeup { waker: Waker::new(poll.registry(), WAKEUP)?, is_pending: Default::default() });
     let (sender, commands) = mpsc::channel(INBOX_COMMANDS);
     let inbox = Inbox { commands: sender, wakeup };
-    let (now, limits, metrics) = (Instant::now(), &shared.config.limits, &shared.metrics);
+    let (now, limits, metrics) = (Instant::now(), &state.config.limits, &state.metrics);
     let worker = Worker {
         number,
         shard: Shard::new(ShardSettings {
             shard: number,
-            region: shared.config.region.clone(),
+            region: state.config.region.clone(),
             max_subscriptions: limits.max_subscriptions,
             max_channels: limit(limits.max_channels, limits.max_channels_per_token),
             max_slots: limit(limits.max_slots, limits.max_slots_per_token),
@@ -173,7 +174,7 @@ pub(crate) fn spawn(
             nacks: metrics.nacks.local(),
         },
         runtime: Handle::current(),
-        shared,
+        state,
     };
     std::thread::Builder::new().name(format!("shard-{number}")).spawn(|| worker.run())?;
     Ok(inbox)

@@ -59,7 +59,7 @@ impl Worker {
             let mut decoder = std::mem::take(&mut stream.decoder);
             let allows_deflate = stream.shrinking == Shrinking::Deflate;
             let decoded =
-                decoder.feed(bytes, self.shared.config.limits.max_edge_message, allows_deflate, |frame| {
+                decoder.feed(bytes, self.state.config.limits.max_edge_message, allows_deflate, |frame| {
                     frames += 1;
                     // A compressed message is charged for what it costs to parse.
                     message_bytes += if let Inbound::Message(json) = frame { json.len() } else { 0 };
@@ -115,7 +115,7 @@ impl Worker {
                 } else if self.is_in_scope(id, &subscribe.channel) {
                     self.shard.subscribe(id, subscribe, self.now);
                 } else if let Some((stream, who)) = self.peers.stream(id).zip(self.shard.identity_of(id)) {
-                    self.shared.refusals.report(
+                    self.state.refusals.report(
                         &stream.claims,
                         who.edge.as_ref(),
                         code::FORBIDDEN,
@@ -123,7 +123,7 @@ impl Worker {
                     );
                 }
             }
-            Ok(message) => match Feedback::within(&self.shared.config.limits, message) {
+            Ok(message) => match Feedback::within(&self.state.config.limits, message) {
                 Ok(feedback) => {
                     return feedback.map(|(channel, feedback)| Parsed {
                         json: json.to_vec(),
@@ -165,7 +165,7 @@ impl Worker {
     }
 
     fn refuse(&mut self, id: SubscriberId, channel: Option<&ChannelName>, error: EdgeError) {
-        self.shared.metrics.refusals.with_label_values(&[error.code()]).inc();
+        self.state.metrics.refusals.with_label_values(&[error.code()]).inc();
         self.shard.notify(id, Notice::Error(channel.cloned(), error));
     }
 }

@@ -32,7 +32,7 @@ impl Worker {
         self.ticks.next_tick = self.now + TICK;
         self.ticks.count += 1;
         self.unread.append(&mut self.throttled);
-        if let Some(center_ms) = self.shared.clock.certain_ms() {
+        if let Some(center_ms) = self.state.clock.certain_ms() {
             self.shard.set_center_time(center_ms, self.now);
         }
         self.send_heartbeats();
@@ -44,7 +44,7 @@ impl Worker {
 
     /// Visits a slice of the streams, so that each has its turn once per heartbeat.
     fn send_heartbeats(&mut self) {
-        let heartbeat = self.shared.config.heartbeat;
+        let heartbeat = self.state.config.heartbeat;
         let slices = (heartbeat.div_duration_f32(TICK) as usize).max(1);
         for id in (self.ticks.count % slices..self.peers.0.len()).step_by(slices) {
             let Some(stream) = self.peers.stream(id).filter(|stream| stream.backlog.is_none()) else {
@@ -63,7 +63,7 @@ impl Worker {
     }
 
     fn remove_stalled(&mut self) {
-        let (now, patience) = (self.now, self.shared.config.stall_timeout);
+        let (now, patience) = (self.now, self.state.config.stall_timeout);
         let mut stalled_since = |id: &SubscriberId| self.peers.stream(*id)?.stalled_since();
         let stalled =
             self.backlogged.iter().filter(|id| stalled_since(id).is_some_and(|at| now - at > patience));

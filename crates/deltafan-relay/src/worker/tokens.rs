@@ -57,7 +57,7 @@ impl Worker {
     }
 
     pub(super) fn watch_for_expiry(&mut self) {
-        if self.tokens.earliest_expiry.is_some_and(|expiry| unix_seconds(self.shared.clock.now()) >= expiry) {
+        if self.tokens.earliest_expiry.is_some_and(|expiry| unix_seconds(self.state.clock.now()) >= expiry) {
             self.doubt_all_tokens();
         }
     }
@@ -76,7 +76,7 @@ impl Worker {
 
     fn check_token(&mut self, id: SubscriberId) {
         let Some(stream) = self.peers.stream(id) else { return };
-        match self.shared.verifier.recheck(&stream.claims, self.shared.clock.now()) {
+        match self.state.verifier.recheck(&stream.claims, self.state.clock.now()) {
             Err(cause) => self.close(id, Ending::Token(cause)),
             Ok(()) => {
                 let earliest = &mut self.tokens.earliest_expiry;

@@ -88,7 +88,7 @@ impl Worker {
             (last.format, &last.sig, &last.from) == (format, &difference.identity(), &from)
         };
         let encoded = self.last_encoding.take().filter(same).unwrap_or_else(|| {
-            let encoding = self.shared.encodings.of(difference, format, self.now);
+            let encoding = self.state.encodings.of(difference, format, self.now);
             LastEncoding { from, sig: difference.identity(), format, encoding }
         });
         self.counts.updates_sent.inc();
@@ -154,7 +154,7 @@ impl Worker {
         let Some(stream) = self.peers.stream(id) else { return 0 };
         let Some(backlog) = &mut stream.backlog else { return 0 };
         backlog.scheduled = false;
-        let Ok((flushed, part_bytes)) = stream.flush(&self.shared.encodings, self.now) else {
+        let Ok((flushed, part_bytes)) = stream.flush(&self.state.encodings, self.now) else {
             self.abandon(id);
             return 0;
         };

@@ -16,7 +16,7 @@ use tokio::{
     task::{JoinHandle, spawn_blocking},
 };
 
-use crate::StartError;
+use super::BindError;
 
 const FILE_NAME: &str = "parent";
 /// The one that was first seen longest ago makes room.
@@ -39,15 +39,15 @@ struct Stored {
     known: VecDeque<Known>,
 }
 
-pub(super) struct Papers {
+pub(super) struct Credentials {
     identity: Arc<ParentIdentity>,
     stored: watch::Sender<Stored>,
     writer: JoinHandle<()>,
 }
 
-impl Papers {
+impl Credentials {
     /// Makes a new key if the directory has none that can be read.
-    pub(super) fn load(dir: &Path) -> Result<Self, StartError> {
+    pub(super) fn load(dir: &Path) -> Result<Self, BindError> {
         let path = dir.join(FILE_NAME);
         let found = files::exists(&path)?.then(|| files::read(&path)).transpose()?;
         let found = found.and_then(|bytes| {

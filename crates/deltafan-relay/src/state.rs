@@ -1,26 +1,23 @@
 //! What the listener, the workers and the link all read.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::Arc;
 
 use dashmap::{DashMap, DashSet};
-use deltafan_core::{ChannelName, Release};
+use deltafan_core::{ChannelName, Release, protocol::code};
 use deltafan_link::{ChannelLimit, Trust};
 use deltafan_server::{HttpError, token::Verifier};
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use crate::{
-    blobs::Blobs, clock::Clock, config::Config, fallbacks::Fallbacks, metrics::Metrics,
+    blobs::Blobs, clock::Clock, config::Config, fallbacks::Fallbacks, flag::Flag, metrics::Metrics,
     replication::ChannelView, turned_away::Refusals, wire::Encodings,
 };
 
 /// Edges share the text of a release if it is among about this many recent ones.
 const SHARED_RELEASES: usize = 256;
 
-pub(crate) struct Shared {
+pub(crate) struct RelayState {
     pub(crate) config: Config,
     pub(crate) metrics: Metrics,
     pub(crate) verifier: Verifier,
@@ -46,7 +43,7 @@ pub(crate) struct Shared {
     pub(crate) holds_all_public: watch::Sender<bool>,
 }
 
-impl Shared {
+impl RelayState {
     /// Call it within a tokio runtime, on which large updates will be encoded.
     pub(crate) fn new(config: Config, blobs: Blobs) -> Self {
         let metrics = Metrics::new();
@@ -77,7 +74,7 @@ impl Shared {
 
     pub(crate) fn require_ready(&self) -> Result<(), HttpError> {
         if self.draining.get() {
-            return Err(crate::http::draining());
+            return Err(draining());
         }
         if !self.trusting.get() {
             return Err(HttpError::unavailable(
@@ -109,16 +106,7 @@ impl Shared {
     }
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct Flag(AtomicBool);
-
-impl Flag {
-    pub(crate) fn get(&self) -> bool {
-        self.0.load(Ordering::Acquire)
-    }
-
-    /// Returns what it was.
-    pub(crate) fn set(&self, value: bool) -> bool {
-        self.0.swap(value, Ordering::AcqRel)
-    }
+/// The refusal that a relay gives while it stops.
+pub(crate) fn draining() -> HttpError {
+    HttpError::unavailable(code::DRAINING, "this relay is stopping; use another")
 }
