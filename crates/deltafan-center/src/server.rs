@@ -16,10 +16,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::active::{self, Active, LoadFailure, Process, accept_relays};
 use crate::api::{self, Api, Peers};
-use crate::events::Webhooks;
 use crate::metrics::Metrics;
 use crate::permits::Quotas;
 use crate::store::Storage;
+use crate::webhooks::Webhooks;
 use crate::{CenterError, Config};
 
 const PACKS_DIR: &str = "packs";

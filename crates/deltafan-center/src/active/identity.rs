@@ -14,8 +14,8 @@ use deltafan_link::{Renewal, Trade};
 use deltafan_server::token::Claims;
 
 use super::{Active, Kept};
-use crate::events::Actor;
 use crate::machine::{Reply, Request, Scope};
+use crate::new_event::Actor;
 use crate::tokens::describe;
 
 impl Active {

@@ -15,10 +15,11 @@ use super::run_loop::{LedgerLoading, RunLoop};
 use super::{Active, Process, now};
 use crate::blobs::Blobs;
 use crate::blocking;
-use crate::events::{Events, NewEvent};
+use crate::events::Events;
 use crate::key_ring::KeyRing;
 use crate::keys::{ADMIN_TOKEN_FILE, RootSecret};
 use crate::machine::{Center, LargeValue, LedgerLoader, LoadError, Loader};
+use crate::new_event::NewEvent;
 use crate::store::{Row, Scan, Store, StoreError, Table, Term};
 use crate::tokens::Tokens;
 

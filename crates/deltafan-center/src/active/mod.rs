@@ -27,12 +27,13 @@ pub(crate) use self::relays::accept_relays;
 use self::run_loop::{Caller, FromApi, FromRelay};
 use crate::Config;
 use crate::blobs::{Blobs, Hold};
-use crate::events::{Events, Retention, Webhooks};
+use crate::events::{Events, Retention};
 use crate::machine::{Now, Read, Reply, Request, RequestId};
 use crate::metrics::{Metrics, Observation};
 use crate::permits::{Permit, Quotas};
 use crate::store::Term;
 use crate::tokens::Tokens;
+use crate::webhooks::Webhooks;
 
 /// Longer than a restored center waits for a relay that stays away.
 const OPENING_WAIT: std::time::Duration = std::time::Duration::from_secs(20);

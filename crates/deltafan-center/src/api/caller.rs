@@ -17,8 +17,8 @@ use super::input::Path;
 use super::response::{self, ApiResult, ErrorResponse};
 use super::viewers;
 use crate::active::{Active, Kept};
-use crate::events::Actor;
 use crate::machine::{Request, Scope};
+use crate::new_event::Actor;
 use crate::permits::Permit;
 
 /// The roles that a call admits.

@@ -11,7 +11,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
-use crate::machine::running::rows;
+use crate::rows;
 use crate::store::{Store, StoreError, Table};
 
 /// A chunk's hash, and its length in four big-endian bytes.

@@ -10,8 +10,8 @@ use deltafan_core::{ChannelName, Version};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::new_event::{NewEvent, Pace, Subject};
-use crate::machine::running::rows;
+use crate::new_event::{NewEvent, Pace, Subject};
+use crate::rows;
 use crate::store::{Batch, Table};
 
 /// The scope of the rows that have yet to become events. A center that starts makes events of all that it finds.

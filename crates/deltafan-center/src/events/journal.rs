@@ -8,9 +8,10 @@ use std::time::{Instant, UNIX_EPOCH};
 
 use super::folds::{self, Fold, Folds, OPEN};
 use super::head::{Achievement, Cleanup, Head};
-use super::new_event::NewEvent;
 use super::quotes::ERASED;
-use crate::machine::{Now, running::rows};
+use crate::machine::Now;
+use crate::new_event::NewEvent;
+use crate::rows;
 use crate::store::{Batch, Row, Table};
 
 /// The scope of the events' rows, whose keys are their cursors.
@@ -163,7 +164,7 @@ mod tests {
     use deltafan_core::Version;
 
     use super::*;
-    use crate::events::Pace;
+    use crate::new_event::Pace;
     use crate::store::{MemoryRows, Scan};
 
     struct Bench {

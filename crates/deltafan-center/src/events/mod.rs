@@ -12,16 +12,12 @@
 mod folds;
 mod head;
 mod journal;
-mod new_event;
 mod quotes;
 mod reading;
 mod retention;
-mod size;
 #[cfg(test)]
 mod tests;
 mod types;
-mod verdict;
-mod webhooks;
 
 use std::sync::Arc;
 
@@ -32,13 +28,12 @@ use tokio::sync::{Semaphore, watch};
 
 use self::folds::{Fold, OPEN};
 use self::journal::{HEAD, Journal};
-pub use self::new_event::NewEvent;
-pub(crate) use self::new_event::{Actor, CENTER, Pace, counted};
 pub(crate) use self::quotes::end_before_quote;
 pub(crate) use self::retention::Retention;
-pub(crate) use self::types::parse_type_pattern;
-pub(crate) use self::webhooks::Webhooks;
-use crate::machine::{Now, running::rows};
+pub(crate) use self::types::{families_matching, parse_type_pattern};
+use crate::machine::Now;
+use crate::new_event::NewEvent;
+use crate::rows;
 use crate::store::{Batch, Recorder, Scan, Store, Table, Term};
 
 /// Few, so that readers of events leave the store's other connections free.
@@ -69,6 +64,11 @@ impl Events {
             Arc::new(Shared { newest: watch::Sender::new(journal.newest()), journal: journal.into() });
         term.record_with(shared.clone());
         Ok(Self { store, shared, reads: Semaphore::new(CONCURRENT_READS) })
+    }
+
+    /// The store that holds the events, where a reader may keep its cursor.
+    pub(crate) fn store(&self) -> &dyn Store {
+        &*self.store
     }
 
     /// Stores the event soon, or as soon as the store works again.
@@ -135,7 +135,7 @@ impl Recorder for Shared {
     }
 }
 
-fn decode<Value: DeserializeOwned>(bytes: &[u8]) -> Result<Value, Refusal> {
+pub(crate) fn decode<Value: DeserializeOwned>(bytes: &[u8]) -> Result<Value, Refusal> {
     rows::decode(bytes).map_err(|fault| {
         Refusal::new(ErrorCode::Internal, format!("a row of events cannot be used: {fault}"))
     })

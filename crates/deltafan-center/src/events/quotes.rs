@@ -10,7 +10,7 @@ use super::head::{Achievement, Cleanup, Freed};
 use super::journal::EVENTS;
 use super::{Events, decode};
 use crate::blocking;
-use crate::machine::running::rows;
+use crate::rows;
 use crate::store::{Batch, Row, Table};
 
 pub(super) const ERASED: &str = "history.erased";

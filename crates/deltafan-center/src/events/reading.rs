@@ -10,7 +10,8 @@ use super::journal::EVENTS;
 use super::types::families_matching;
 use super::{Events, decode};
 use crate::blocking;
-use crate::machine::{Scope, running::rows};
+use crate::machine::Scope;
+use crate::rows;
 use crate::store::{Row, Scan, Table};
 
 const SCAN_ROWS: usize = 1024;
@@ -24,12 +25,12 @@ const REST: Duration = Duration::from_millis(20);
 const FOR_ALL: [&str; 2] = ["relay.", "center."];
 
 impl Events {
-    pub(super) fn newest(&self) -> u64 {
+    pub(crate) fn newest(&self) -> u64 {
         *self.shared.newest.borrow()
     }
 
     /// The newest cursor that a reader of these families may find missing.
-    pub(super) fn dropped_of(&self, families: &[&str]) -> u64 {
+    pub(crate) fn dropped_of(&self, families: &[&str]) -> u64 {
         self.shared.journal.lock().dropped_of(families)
     }
 

@@ -13,7 +13,7 @@ use super::journal::EVENTS;
 use super::quotes::{ERASED, QuoteEraser};
 use super::types::family_of;
 use super::{Events, decode};
-use crate::machine::running::rows;
+use crate::rows;
 use crate::store::{Batch, Table};
 
 const PERIOD: Duration = Duration::from_secs(1);

@@ -46,7 +46,7 @@ pub(super) fn family_of(kind: &str) -> &str {
 }
 
 /// The families that have a type which one of these patterns matches. Commas are between the patterns.
-pub(super) fn families_matching(patterns: &str) -> Vec<&'static str> {
+pub(crate) fn families_matching(patterns: &str) -> Vec<&'static str> {
     let patterns: Vec<_> = patterns.split(',').map(|it| WildMatch::new(it.trim())).collect();
     let matching = TYPES.iter().filter(|kind| patterns.iter().any(|pattern| pattern.matches(kind)));
     let mut families: Vec<_> = matching.map(|kind| family_of(kind)).collect();

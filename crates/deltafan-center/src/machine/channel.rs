@@ -6,7 +6,6 @@ use deltafan_api::{AuditRequest, ErrorCode, Keep, Refusal, RetryQuery, RolloutSt
 use deltafan_core::{Change, ChannelName, SignedPosition, Value, Version};
 use deltafan_link::{ChannelReport, Down, Follow, Slots};
 
-use crate::events::{NewEvent, Pace};
 use crate::machine::asking::request::{Reply, RequestId, Response, Write};
 use crate::machine::context::{Context, Held};
 use crate::machine::counting::gauges::Footprint;
@@ -31,6 +30,7 @@ use crate::machine::running::job::ChannelWork;
 use crate::machine::running::outbox::Outbox;
 use crate::machine::running::time::earliest;
 use crate::machine::running::work::{JobKind, Work};
+use crate::new_event::{NewEvent, Pace};
 use crate::store::StoreError;
 
 /// There may be one for each device of a fleet, so what only a busy channel needs is boxed.

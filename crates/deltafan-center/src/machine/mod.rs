@@ -16,7 +16,7 @@ mod context;
 mod counting;
 mod delivering;
 mod publishing;
-pub(crate) mod running;
+mod running;
 
 #[cfg(test)]
 mod tests;
@@ -33,11 +33,12 @@ pub use self::delivering::link::{Admitted, LinkId};
 pub use self::publishing::blob_access::BlobAccess;
 pub(crate) use self::publishing::log::LargeValue;
 pub(crate) use self::publishing::restore::RestoreMarker;
+pub use self::publishing::restore::mark_restored;
 pub use self::running::job::{Finished, Job};
 pub use self::running::load::Loader;
 pub use self::running::output::{CommitId, Output};
-pub use self::running::rows::LoadError;
 pub use self::running::settings::Settings;
 pub use self::running::time::Now;
 pub use self::running::work::JobKind;
+pub use crate::rows::LoadError;
 pub use deltafan_server::quota::Limit;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{Lane, Table};
-use crate::events::NewEvent;
+use crate::new_event::NewEvent;
 
 /// One change to the rows.
 #[derive(Debug, Clone, PartialEq, Eq)]

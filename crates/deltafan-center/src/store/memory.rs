@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::time::SystemTime;
 
 use bytes::Bytes;
 
 use super::scan::Place;
 use super::{Batch, Page, Row, Scan, Table, Write};
-use crate::machine::RestoreMarker;
 
 /// A store's rows, without its I/O.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -33,15 +31,6 @@ impl MemoryRows {
                 Write::EraseScope { table, scope } => self.remove(Scan::scope(*table, scope)),
             }
         }
-    }
-
-    /// Does to these rows what `deltafan restore` does to those of a backup, at the time `now`.
-    pub fn mark_restored(&mut self, now: SystemTime) {
-        let mut marker = RestoreMarker::default();
-        for table in RestoreMarker::TABLES {
-            marker.read(table.number(), &self.scan_all(Scan::table(table)));
-        }
-        self.apply(&marker.into_batch(now));
     }
 
     /// The value of one row.

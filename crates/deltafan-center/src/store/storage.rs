@@ -10,8 +10,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::backend::Backend;
 use super::data_dir::{DataDir, Use};
-use super::postgres::Postgres;
-use super::sqlite::Sqlite;
+use super::postgres::{self, Postgres};
+use super::sqlite::{self, Sqlite};
 use super::{OpenError, Term};
 use crate::blocking;
 use crate::keys::RootSecret;
@@ -70,6 +70,14 @@ enum Kind {
 }
 
 impl Storage {
+    /// Whether there is a store where the settings say. Unlike [`Self::open`], this never makes one.
+    pub(crate) async fn exists(settings: &StorageSettings) -> Result<bool, OpenError> {
+        match &settings.postgres_url {
+            Some(url) => postgres::has_store(&Database::from_url(url)?).await,
+            None => Ok(sqlite::has_traces_in(&settings.data)?),
+        }
+    }
+
     /// Opens what is there, or on a first start makes it. Refuses whatever would lose data.
     ///
     /// A PostgreSQL that is merely out of reach is no error: [`Self::campaign`] waits for it.

@@ -17,8 +17,8 @@ use super::backend::Backend;
 use super::changes::Changes;
 use super::{Batch, Lane, Page, Scan, Store, StoreError, StoreStatus, Table, backup};
 use crate::blocking;
-use crate::events::NewEvent;
 use crate::keys::RootSecret;
+use crate::new_event::NewEvent;
 
 const QUEUED_BATCHES: usize = 65_536;
 /// A group takes no further batch past either of these, so that its first waits for little else.

@@ -4,7 +4,7 @@ use deltafan_core::EdgeId;
 use deltafan_server::token::Claims;
 
 use super::record::{Issued, timestamp};
-use crate::events::{Actor, NewEvent, Pace, counted};
+use crate::new_event::{Actor, NewEvent, Pace, counted};
 
 /// One event, however many tokens a call makes.
 pub(super) fn created(records: &[Issued]) -> NewEvent {

@@ -45,9 +45,9 @@ use self::records::Records;
 use self::request::{Unfit, claims_for};
 use self::table::TokenTable;
 use crate::blocking;
-use crate::events::Actor;
 use crate::key_ring::KeyRing;
 use crate::keys::RootSecret;
+use crate::new_event::Actor;
 use crate::store::Store;
 
 /// The tokens that are signed in one turn of bulk work.

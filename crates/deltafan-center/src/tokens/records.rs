@@ -16,7 +16,7 @@ use super::bound::Bound;
 use super::record::{ISSUED, Issued, UNFINISHED, decode, encode};
 use super::table::{RowChange, TokenTable};
 use crate::blocking;
-use crate::events::NewEvent;
+use crate::new_event::NewEvent;
 use crate::store::{Batch, Scan, Table};
 
 pub(super) struct Records {

@@ -11,7 +11,7 @@ use super::Tokens;
 use super::events::Revoker;
 use super::record::{ISSUED, Issued, REVOKED, Revoked, decode, encode};
 use crate::blocking;
-use crate::events::{Actor, CENTER};
+use crate::new_event::{Actor, CENTER};
 
 /// Transfers share a link's ordered stream with revocations, and go between messages of this many.
 const REVOKED_AT_ONCE: usize = 512;

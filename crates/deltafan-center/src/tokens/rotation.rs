@@ -9,8 +9,8 @@ use deltafan_core::UpdateKey;
 use super::Tokens;
 use super::record::{ISSUED, Issued, decode};
 use super::table::TokenTable;
-use crate::events::{Actor, NewEvent};
 use crate::key_ring::KeyRing;
+use crate::new_event::{Actor, NewEvent};
 use crate::store::Batch;
 
 /// Each generation signs every version, so each slows a publish and lengthens a transfer.

@@ -16,7 +16,7 @@ use serde_json::json;
 use super::record::Issued;
 use super::request::new_id;
 use super::{Tokens, check_size, events, refused};
-use crate::events::{Actor, NewEvent};
+use crate::new_event::{Actor, NewEvent};
 
 /// A refused token's record is rewritten no more often.
 const REFUSAL_PRECISION_SECONDS: u64 = 60 * 60;

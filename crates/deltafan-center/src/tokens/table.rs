@@ -6,7 +6,7 @@ use bytes::Bytes;
 use deltafan_api::{ErrorCode, Refusal};
 use tokio::sync::Semaphore;
 
-use crate::events::NewEvent;
+use crate::new_event::NewEvent;
 use crate::store::{Batch, Page, Scan, Store, StoreError, Table};
 
 const PAGE_ROWS: usize = 1024;

@@ -11,9 +11,9 @@ use futures_util::future::{BoxFuture, ready};
 use parking_lot::Mutex;
 
 use super::{TokenSettings, Tokens};
-use crate::events::Actor;
 use crate::key_ring::KeyRing;
 use crate::keys::RootSecret;
+use crate::new_event::Actor;
 use crate::store::{Batch, MemoryRows, Page, Scan, Store, StoreError, Table};
 
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! What holds on SQLite and on PostgreSQL alike.
 
-use deltafan_center::keys;
-use deltafan_center::store::{Batch, MemoryRows, Scan, StorageSettings, StoreError, Table, Term, backup};
+use deltafan_center::store::{Batch, MemoryRows, Scan, StorageSettings, StoreError, Table, Term};
+use deltafan_center::{keys, restore};
 use fastrand::Rng;
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
@@ -145,15 +145,17 @@ async fn backup_holds_one_moment_and_restores_onto_the_same_back_end(site: Site)
     let first_tokens = storage.secret().first_tokens();
     drop((storage, term));
 
-    let in_place = backup::restore(&file, &site.settings).await.unwrap_err().to_string();
+    let in_place = restore::from_backup(&file, &site.settings).await.unwrap_err().to_string();
     assert!(in_place.contains("already holds a center's data"), "{in_place}");
     let elsewhere = StorageSettings { data: site.path("restored"), ..site.settings.clone() };
     if let Some(postgres) = &site.postgres {
-        assert!(backup::restore(&file, &elsewhere).await.unwrap_err().to_string().contains("the database"));
+        assert!(
+            restore::from_backup(&file, &elsewhere).await.unwrap_err().to_string().contains("the database")
+        );
         let drop_tables = "DROP TABLE deltafan_store, deltafan_lease, deltafan_lanes, deltafan_rows";
         postgres.client().await.batch_execute(drop_tables).await.unwrap();
     }
-    backup::restore(&file, &elsewhere).await.unwrap();
+    restore::from_backup(&file, &elsewhere).await.unwrap();
     let (storage, term) = become_active(&elsewhere).await;
     assert_same_rows(&term, &model).await;
     assert_eq!(storage.secret().first_tokens(), first_tokens);

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use deltafan_center::store::{Storage, StorageSettings, backup};
+use deltafan_center::restore;
+use deltafan_center::store::{Storage, StorageSettings};
 use futures_util::TryStreamExt;
 
 use crate::site::{Site, become_active, copy_dir, keys, put, refusal};
@@ -117,7 +118,7 @@ async fn backup_with_any_part_lost_or_changed_restores_nothing() {
     let target = StorageSettings { data: site.path("restored"), ..site.settings.clone() };
     for bytes in without_a_part.chain(cut_short).chain(changed) {
         fs::write(site.path("backup"), &bytes).unwrap();
-        assert!(backup::restore(&site.path("backup"), &target).await.is_err(), "{bytes:?}");
+        assert!(restore::from_backup(&site.path("backup"), &target).await.is_err(), "{bytes:?}");
         assert!(!target.data.exists());
     }
 }

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use deltafan_center::store::{DEFAULT_LEASE, StorageSettings, backup};
+use deltafan_center::restore;
+use deltafan_center::store::{DEFAULT_LEASE, StorageSettings};
 use serde_json::json;
 
 use crate::context::Context;
@@ -35,7 +36,7 @@ pub(super) struct Args {
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     let settings =
         StorageSettings { data: args.data, keys: args.keys, postgres_url: args.store, lease: DEFAULT_LEASE };
-    let rows = with_spinner("restoring", backup::restore(&args.file, &settings)).await?;
+    let rows = with_spinner("restoring", restore::from_backup(&args.file, &settings)).await?;
     context.confirm(&json!({ "rows": rows }), |_| {
         format!(
             "restored {}; start deltafan-center on {} with the same flags.\n\

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use deltafan_center::restore;
 use deltafan_center::store::{DEFAULT_LEASE, StorageSettings, backup};
 use serde_json::json;
 
@@ -72,7 +73,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
 }
 
 async fn mark_restored(settings: &StorageSettings, context: &Context) -> Result<()> {
-    with_spinner("marking", backup::mark_restored(settings)).await?;
+    with_spinner("marking", restore::mark_store(settings)).await?;
     context.confirm(&json!({ "marked": true }), |_| {
         "marked the store as restored; start deltafan-center.\n\
          Then run `deltafan channels`: those that are diverged or locked wait for `deltafan recover`."

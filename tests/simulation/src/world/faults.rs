@@ -177,7 +177,7 @@ impl World {
         (self.center.rows, self.center.blobs) = backup;
         if self.bug.marks_restores {
             let now = self.center_now().wall;
-            self.center.rows.mark_restored(now);
+            deltafan_center::machine::mark_restored(&mut self.center.rows, now);
         }
         self.center.stored_rollout = None;
         self.note(Fact::Restored);

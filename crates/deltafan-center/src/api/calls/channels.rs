@@ -21,9 +21,9 @@ use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
 use crate::api::response::{ApiResult, ErrorResponse, of_reply};
 use crate::api::upload::{SizeLimit, Upload};
-use crate::events::{NewEvent, Pace};
 use crate::machine;
 use crate::machine::{Read, Reply, Write};
+use crate::new_event::{NewEvent, Pace};
 
 /// Lists the channels within the token's scope.
 #[utoipa::path(get, path = "/v1/channels", tag = "channels",

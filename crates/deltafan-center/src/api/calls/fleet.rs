@@ -16,8 +16,8 @@ use crate::api::caller::{Admin, Caller, Viewer};
 use crate::api::input::{NoQuery, Path, Query};
 use crate::api::response::{ApiResult, json, of_reply};
 use crate::api::upload::{SizeLimit, Upload};
-use crate::events::NewEvent;
 use crate::machine::{self, Reply};
+use crate::new_event::NewEvent;
 
 /// Gives the fleet at a glance.
 #[utoipa::path(get, path = "/v1/fleet", tag = "fleet",

@@ -17,7 +17,7 @@ use crate::api::input::NoQuery;
 use crate::api::openapi::RawBytes;
 use crate::api::response::ApiResult;
 use crate::api::upload::SizeLimit;
-use crate::events::NewEvent;
+use crate::new_event::NewEvent;
 
 const BACKUP_EVENT_PATIENCE: Duration = Duration::from_secs(5);
 

@@ -16,9 +16,9 @@ use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::ChannelPath;
 use crate::api::response::{ApiResult, ErrorResponse, of_reply};
 use crate::api::upload::SizeLimit;
-use crate::events::{NewEvent, Pace, counted};
 use crate::machine;
 use crate::machine::{Read, Reply};
+use crate::new_event::{NewEvent, Pace, counted};
 
 /// Counts the edges in each state, perhaps after waiting for acks.
 #[utoipa::path(get, path = "/v1/channels/{channel}/status", tag = "status",

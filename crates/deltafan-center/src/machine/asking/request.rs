@@ -8,7 +8,7 @@ use deltafan_api as api;
 use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Key, Labels, TokenId, Value, ValueHash, Version};
 use serde::Serialize;
 
-use crate::events::Actor;
+use crate::new_event::Actor;
 
 /// Pairs a reply with its request. The caller picks it, and never uses one twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -9,7 +9,6 @@ use deltafan_link::Down;
 use roaring::RoaringBitmap;
 use sha2::{Digest as _, Sha256};
 
-use crate::events::{NewEvent, counted};
 use crate::machine::asking::paging::smallest;
 use crate::machine::asking::request::{Reply, RequestId};
 use crate::machine::counting::ledger::{Book, EntryId, Pass, Snapshot, Standing};
@@ -18,6 +17,7 @@ use crate::machine::running::outbox::Outbox;
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::{Now, WallMs, earliest};
 use crate::machine::running::work::Work;
+use crate::new_event::{NewEvent, counted};
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 /// Nobody waits for an unasked audit, so it can give large directories the time that they need.

@@ -11,11 +11,11 @@ use deltafan_link::{ChannelLimit, Hello, Report};
 use deltafan_server::quota::{Limit, Quota};
 use serde::{Deserialize, Serialize};
 
-use crate::events::NewEvent;
 use crate::machine::delivering::link::{Admitted, Link, LinkId};
-use crate::machine::running::rows::{self, BadRow};
 use crate::machine::running::settings::at_limit;
 use crate::machine::running::time::{Now, WallMs};
+use crate::new_event::NewEvent;
+use crate::rows::{self, BadRow};
 use crate::store::{Batch, Row, Table};
 
 /// A restarted center expects its relays until none has announced edges for this long.

@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::machine::delivering::relays::Relays;
 use crate::machine::publishing::log::Record;
-use crate::machine::running::rows;
 use crate::machine::running::time::{Now, WallMs};
-use crate::store::{Batch, Row, Table};
+use crate::rows;
+use crate::store::{Batch, MemoryRows, Row, Scan, Table};
 
 /// Long enough for a relay that is running to join again. The backup does not name those that came after it.
 const SHORTEST_LISTENING: Duration = Duration::from_secs(5);
@@ -83,6 +83,15 @@ impl RestoreMarker {
         batch.put(Table::Restore, &row.scope, row.key, row.value);
         batch
     }
+}
+
+/// Does to rows in memory what `deltafan restore` does to those of a backup, at the time `now`.
+pub fn mark_restored(rows: &mut MemoryRows, now: SystemTime) {
+    let mut marker = RestoreMarker::default();
+    for table in RestoreMarker::TABLES {
+        marker.read(table.number(), &rows.scan_all(Scan::table(table)));
+    }
+    rows.apply(&marker.into_batch(now));
 }
 
 /// A number that no history has reached. `highest` is the highest that the center knows of.

@@ -16,9 +16,9 @@ use crate::machine::publishing::blob_access::BlobAccess;
 use crate::machine::publishing::log::LogLoader;
 use crate::machine::publishing::restore::Listening;
 use crate::machine::publishing::signer::Signer;
-use crate::machine::running::rows::{self, LoadError};
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::Now;
+use crate::rows::{self, LoadError};
 use crate::store::{Row, Scan, Table};
 
 #[derive(PartialEq)]

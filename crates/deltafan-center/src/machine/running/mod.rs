@@ -1,10 +1,9 @@
-//! What the machine exchanges with the shell that runs it: time, settings, jobs, rows and outputs.
+//! What the machine exchanges with the shell that runs it: time, settings, jobs and outputs.
 
 pub(super) mod job;
 pub(super) mod load;
 pub(super) mod outbox;
 pub(super) mod output;
-pub(crate) mod rows;
 pub(super) mod serials;
 pub(super) mod settings;
 pub(super) mod time;

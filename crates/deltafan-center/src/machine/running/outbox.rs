@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use deltafan_link::Down;
 
-use crate::events::NewEvent;
 use crate::machine::asking::request::{RequestId, Response};
 use crate::machine::delivering::link::LinkId;
+use crate::new_event::NewEvent;
 
 #[derive(Debug, Default)]
 pub(crate) struct Outbox {

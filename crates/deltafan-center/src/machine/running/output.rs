@@ -2,10 +2,10 @@
 
 use deltafan_link::Down;
 
-use crate::events::NewEvent;
 use crate::machine::asking::request::{RequestId, Response};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::running::job::Job;
+use crate::new_event::NewEvent;
 use crate::store::Batch;
 
 /// Pairs a commit with its outcome.

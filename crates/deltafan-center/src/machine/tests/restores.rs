@@ -20,7 +20,7 @@ const RELAYS_TURN_SECONDS: u64 = 16;
 fn restore(bench: &mut Bench, backup: &MemoryRows) {
     bench.pass(seconds(1));
     bench.rows = backup.clone();
-    bench.rows.mark_restored(bench.now.wall);
+    crate::machine::mark_restored(&mut bench.rows, bench.now.wall);
     bench.restart();
     bench.pass(seconds(1));
 }

@@ -3,7 +3,6 @@
 mod format;
 
 use std::path::Path;
-use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
@@ -14,14 +13,10 @@ use super::backend::{Backend, Rows};
 use super::changes::Changes;
 use super::data_dir::{DataDir, Use};
 use super::sqlite::{self, Sqlite};
-use super::{Lane, OpenError, Row, Scan, Storage, StorageSettings, StoreError, Table, postgres};
+use super::{Lane, OpenError, Row, Scan, StorageSettings, StoreError, Table, postgres};
 use crate::blocking;
 use crate::keys::{KeysError, RootSecret};
-use crate::machine::RestoreMarker;
 use crate::postgres::Database;
-
-/// A center that has been killed holds its lease for up to this long.
-const LEASE_WAIT: Duration = Duration::from_secs(30);
 
 /// Some rows of the table with this number.
 type TablePage = (u8, Vec<Row>);
@@ -60,78 +55,68 @@ fn pages_of(snapshot: Box<dyn Rows>) -> BoxStream<'static, Result<TablePage, Sto
 
 /// Reads a backup file through, and returns its number of rows if it is whole.
 pub async fn verify(file: &Path) -> Result<u64, OpenError> {
-    let pages = BackupFile::open(file)?.into_pages();
-    pages.try_fold(0, async |count, (_, rows)| Ok(count + rows.len() as u64)).await
+    read_through(file, |_, _| {}).await
 }
 
-/// Makes a center's keys and store from a backup file, where there are none, and marks the store as restored.
-/// Returns the backup's number of rows.
-pub async fn restore(file: &Path, settings: &StorageSettings) -> Result<u64, OpenError> {
-    let database = settings.postgres_url.as_deref().map(Database::from_url).transpose()?;
+/// As [`verify`], and shows `visit` each page of rows with the number of its table.
+pub(crate) async fn read_through(file: &Path, mut visit: impl FnMut(u8, &[Row])) -> Result<u64, OpenError> {
+    let mut pages = BackupFile::open(file)?.into_pages();
     let mut row_count = 0;
-    let mut marker = RestoreMarker::default();
-    let mut unchecked = BackupFile::open(file)?.into_pages();
-    while let Some((table_number, rows)) = unchecked.try_next().await? {
+    while let Some((table_number, rows)) = pages.try_next().await? {
         row_count += rows.len() as u64;
-        marker.read(table_number, &rows);
-    }
-    let backup = BackupFile::open(file)?;
-    let secret = backup.secret().clone();
-    let mark = (Table::Restore.number(), vec![marker.into_row(SystemTime::now())]);
-    let pages = backup.into_pages().chain(stream::iter([Ok(mark)])).boxed();
-
-    let dir = DataDir::lock(&settings.data, settings.keys.as_deref())?;
-    if matches!(dir.past_use()?, Some(Use::Sqlite | Use::Postgres)) {
-        return Err(OpenError::Occupied(format!("the directory {}", dir.path().display())));
-    }
-    let present = RootSecret::load(dir.keys_dir())?;
-    if present.as_ref().is_some_and(|present| present.fingerprint() != secret.fingerprint()) {
-        return Err(KeysError::AlreadyThere(dir.keys_dir().into()).into());
-    }
-    if let Some(database) = &database {
-        postgres::require_no_store(database).await?;
-    }
-
-    // With keys and no store, a center would take this for its first start.
-    dir.record_use(Use::Restoring)?;
-    if present.is_none() {
-        secret.save(dir.keys_dir())?;
-    }
-    dir.provide_admin_token(&secret, true)?;
-    if let Some(database) = &database {
-        postgres::import(database, &secret, pages).await?;
-        dir.record_use(Use::Postgres)?;
-    } else {
-        import_into_sqlite(dir.path(), &secret, pages).await?;
-        dir.record_use(Use::Sqlite)?;
+        visit(table_number, &rows);
     }
     Ok(row_count)
 }
 
-/// Marks the store of a stopped center as restored, after other tools have put an earlier copy of it back.
-pub async fn mark_restored(settings: &StorageSettings) -> Result<(), OpenError> {
-    // Opening would make a new store where there is none.
-    let has_store = match &settings.postgres_url {
-        Some(url) => postgres::has_store(&Database::from_url(url)?).await?,
-        None => sqlite::has_traces_in(&settings.data)?,
-    };
-    if !has_store {
-        return Err(OpenError::NothingToMark);
+/// Where a backup is to be restored.
+pub(crate) struct Destination<'a> {
+    settings: &'a StorageSettings,
+    database: Option<Database>,
+}
+
+impl<'a> Destination<'a> {
+    /// Checks the settings, and touches nothing yet.
+    pub(crate) fn new(settings: &'a StorageSettings) -> Result<Self, OpenError> {
+        let database = settings.postgres_url.as_deref().map(Database::from_url).transpose()?;
+        Ok(Self { settings, database })
     }
-    let storage = Storage::open(settings).await?;
-    let term = tokio::time::timeout(LEASE_WAIT, storage.campaign("")).await;
-    let term = term.map_err(|_| OpenError::StillActive)??;
-    let store = term.store();
-    let mark = async {
-        let mut marker = RestoreMarker::default();
-        for table in RestoreMarker::TABLES {
-            marker.read(table.number(), &store.scan_all(Scan::table(table)).await?);
+
+    /// Makes the keys and the store from a backup file, and puts `mark` into [`Table::Restore`] with the backup's
+    /// rows. Refuses to overwrite a store or other keys.
+    pub(crate) async fn import(self, file: &Path, mark: Row) -> Result<(), OpenError> {
+        let Self { settings, database } = self;
+        let backup = BackupFile::open(file)?;
+        let secret = backup.secret().clone();
+        let mark = (Table::Restore.number(), vec![mark]);
+        let pages = backup.into_pages().chain(stream::iter([Ok(mark)])).boxed();
+
+        let dir = DataDir::lock(&settings.data, settings.keys.as_deref())?;
+        if matches!(dir.past_use()?, Some(Use::Sqlite | Use::Postgres)) {
+            return Err(OpenError::Occupied(format!("the directory {}", dir.path().display())));
         }
-        store.commit(marker.into_batch(SystemTime::now())).await
-    };
-    let outcome = mark.await;
-    term.release().await;
-    Ok(outcome?)
+        let present = RootSecret::load(dir.keys_dir())?;
+        if present.as_ref().is_some_and(|present| present.fingerprint() != secret.fingerprint()) {
+            return Err(KeysError::AlreadyThere(dir.keys_dir().into()).into());
+        }
+        if let Some(database) = &database {
+            postgres::require_no_store(database).await?;
+        }
+
+        // With keys and no store, a center would take this for its first start.
+        dir.record_use(Use::Restoring)?;
+        if present.is_none() {
+            secret.save(dir.keys_dir())?;
+        }
+        dir.provide_admin_token(&secret, true)?;
+        if let Some(database) = &database {
+            postgres::import(database, &secret, pages).await?;
+            dir.record_use(Use::Postgres)
+        } else {
+            import_into_sqlite(dir.path(), &secret, pages).await?;
+            dir.record_use(Use::Sqlite)
+        }
+    }
 }
 
 async fn import_into_sqlite(dir: &Path, secret: &RootSecret, mut pages: Pages) -> Result<(), OpenError> {

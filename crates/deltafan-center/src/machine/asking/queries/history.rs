@@ -10,8 +10,8 @@ use crate::machine::asking::request::{Reply, Response};
 use crate::machine::counting::ledger::{Outcome, Snapshot};
 use crate::machine::counting::status::View;
 use crate::machine::publishing::log::{Committed, VersionRow, version_of};
-use crate::machine::running::rows::{self, BadRow};
 use crate::machine::running::work::Work;
+use crate::rows::{self, BadRow};
 use crate::store::{Scan, Table};
 
 pub(super) fn history(log: &Committed, query: &HistoryQuery, edges: Snapshot) -> Work<Response> {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use deltafan_core::{ChannelName, EdgeId};
 use serde::{Deserialize, Serialize};
 
-use crate::machine::running::rows::{self, BadRow};
+use crate::rows::{self, BadRow};
 use crate::store::{Batch, Row, Table};
 
 /// Where the ledger's table has them. No channel can have this name.

@@ -15,8 +15,8 @@ use super::placing::place_of;
 use super::standing::{Contact, Cursor, Standing};
 use super::unsaved::Unsaved;
 use crate::machine::delivering::relays::{RelayId, Sites};
-use crate::machine::running::rows::{BadRow, LoadError};
 use crate::machine::running::time::{Now, WallMs};
+use crate::rows::{BadRow, LoadError};
 use crate::store::{Row, Scan, Table};
 
 /// The ledger as the store had it, with every edge that was online now behind a lost relay.

@@ -23,9 +23,9 @@ use super::past::SharedPast;
 use super::progress::{NO_PROGRESS, Progress};
 use super::standing::{Cursor, Standing};
 use super::unsaved::Unsaved;
-use crate::machine::running::rows::{self, BadRow};
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::WallMs;
+use crate::rows::{self, BadRow};
 use crate::store::{Batch, Row, Table};
 
 const ROSTER: u8 = 0;

@@ -15,9 +15,9 @@ use super::entry::EntryId;
 use super::erasure::Erased;
 use super::standing::{Contact, Standing};
 use super::sweeps::{Budget, Next, SweepTerms};
-use crate::events::{NewEvent, counted};
 use crate::machine::asking::request::{Reply, RequestId, Response};
 use crate::machine::delivering::relays::{RelayId, Relays};
+use crate::new_event::{NewEvent, counted};
 
 #[derive(Debug)]
 pub(super) enum Purpose {

@@ -11,7 +11,7 @@ use deltafan_core::{ChannelName, Version};
 use super::proposal::{Drafting, Proposal};
 use super::state::Erasure;
 use super::tip::Tip;
-use crate::machine::running::rows;
+use crate::rows;
 use crate::store::{Batch, Table};
 
 pub(crate) fn erase(tip: &Tip, author: String, before: Version) -> Result<Drafting, Refusal> {

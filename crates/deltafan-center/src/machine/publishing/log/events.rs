@@ -6,9 +6,9 @@ use serde_json::{Map, Value, json};
 
 use super::history::VersionRow;
 use super::state::Record;
-use crate::events::{NewEvent, Pace, counted};
 use crate::machine::asking::queries::private_keys::has_private_key;
 use crate::machine::counting::rollout::Rollout;
+use crate::new_event::{NewEvent, Pace, counted};
 
 /// The event of a new version, which has `sent` messages of its own. That messages expire is no news.
 pub(super) fn of_version(

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
-use crate::machine::running::rows::{self, BadRow};
 use crate::machine::running::time::WallMs;
+use crate::rows::{self, BadRow};
 use crate::store::{Batch, Row, Table};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,7 +6,7 @@
 use bytes::Bytes;
 use deltafan_core::{Digest, Position, Version};
 
-use crate::machine::running::rows;
+use crate::rows;
 use crate::store::{Batch, Row, Scan, Table};
 
 const FINGERPRINT_BYTES: usize = 8;

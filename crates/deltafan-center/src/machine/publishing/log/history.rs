@@ -12,9 +12,9 @@ use super::numbering::Numbered;
 use super::state::Record;
 use super::undone::{Rollback, undone_by};
 use crate::machine::counting::ledger::{Outcome, UndoneVersions};
-use crate::machine::running::rows::{self, BadRow};
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::WallMs;
+use crate::rows::{self, BadRow};
 use crate::store::{Batch, Row, Table};
 
 /// A rollout needs the newest version and the one before.

@@ -13,7 +13,7 @@ use super::rewind::Rewind;
 use super::state::Edition;
 use super::values::read_value_row;
 use crate::machine::publishing::restore::RestoreMark;
-use crate::machine::running::rows::{self, BadRow, LoadError};
+use crate::rows::{self, BadRow, LoadError};
 use crate::store::{Row, Scan, Table};
 
 /// The tables that are read whole. Each may refer to those before it.

@@ -22,7 +22,7 @@ use crate::machine::running::time::WallMs;
 use crate::machine::running::work::Work;
 
 /// The author of versions that no token asked for.
-pub(crate) const CENTER_AS_AUTHOR: &str = crate::events::CENTER;
+pub(crate) const CENTER_AS_AUTHOR: &str = crate::new_event::CENTER;
 const SHORTEST_TTL: Duration = Duration::from_millis(1);
 const LONGEST_TTL: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 /// The most messages that one version expires, which keeps its commit short.

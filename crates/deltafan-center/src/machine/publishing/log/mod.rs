@@ -47,11 +47,11 @@ pub(crate) use self::safeguards::Safeguards;
 pub(crate) use self::state::{Edition, Record};
 pub(crate) use self::tip::Tip;
 pub(crate) use self::values::LargeValue;
-use crate::events::NewEvent;
 use crate::machine::delivering::relays::Relays;
-use crate::machine::running::rows;
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::{Now, WallMs, earliest};
+use crate::new_event::NewEvent;
+use crate::rows;
 use crate::store::{Batch, StoreError, Table};
 
 /// The most writes to one channel that may wait for a response.

@@ -17,9 +17,9 @@ use super::proposal::Edit;
 use super::receipts::KeyedCall;
 use super::recovery::FleetContent;
 use super::state::State;
-use crate::events::Actor;
 use crate::machine::asking::request::{RequestId, Response, Write, Writer};
 use crate::machine::counting::ledger::{Outcome, Snapshot};
+use crate::new_event::Actor;
 use crate::store::Batch;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every task is a write")]

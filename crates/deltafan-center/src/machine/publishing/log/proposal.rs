@@ -13,12 +13,12 @@ use super::numbering::Numbered;
 use super::state::{Edition, Record};
 use super::tip::Tip;
 use super::values::{retired_by, write_undo, write_value};
-use crate::events::NewEvent;
 use crate::machine::asking::request::Reply;
 use crate::machine::counting::ledger::Outcome;
-use crate::machine::running::rows;
 use crate::machine::running::time::WallMs;
 use crate::machine::running::work::Work;
+use crate::new_event::NewEvent;
+use crate::rows;
 use crate::store::{Batch, Table};
 
 const MAX_NOTE_BYTES: usize = 4096;

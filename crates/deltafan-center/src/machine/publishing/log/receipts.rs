@@ -10,9 +10,9 @@ use sha2::{Digest as _, Sha256};
 use super::history::make_room_for_one;
 use super::proposal::Edit;
 use crate::machine::asking::request::{Idempotency, Reply, Response};
-use crate::machine::running::rows::{self, BadRow};
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::{Now, WallMs};
+use crate::rows::{self, BadRow};
 use crate::store::{Batch, Row, Table};
 
 /// An idle channel drops old keys in batches: at most this many times within the life of a key.

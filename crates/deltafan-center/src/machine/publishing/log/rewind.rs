@@ -6,7 +6,7 @@ use deltafan_api::{ErrorCode, Refusal};
 use deltafan_core::{Change, ChannelName, Manifest, Position, Value, Version};
 
 use super::history::version_of;
-use crate::machine::running::rows;
+use crate::rows;
 use crate::store::{Row, Scan, Table};
 
 /// All that is needed to rebuild one version, but for the rows of [`Rewind::scan`].

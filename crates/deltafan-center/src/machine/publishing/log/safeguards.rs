@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::state::Record;
 use crate::machine::delivering::relays::Relays;
 use crate::machine::publishing::signer::Signer;
-use crate::machine::running::rows;
 use crate::machine::running::time::WallMs;
+use crate::rows;
 
 /// The settings that a lock has replaced with the strictest.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use deltafan_core::{Blob, Change, Key, Manifest, Value, ValueHash, Version};
 use sha2::{Digest as _, Sha256};
 
 use super::history::Retired;
-use crate::machine::running::rows::{self, BadRow};
+use crate::rows::{self, BadRow};
 use crate::store::{Batch, Row, Table, Write};
 
 /// A row of undoing changes ends with the change that takes it past this.

@@ -3,6 +3,8 @@
 //! Each webhook is one more reader with a cursor, which is stored once its events are delivered. So nothing is
 //! queued for a slow receiver, and the next active center goes on where this one stopped.
 
+mod verdict;
+
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
@@ -20,12 +22,12 @@ use reqwest::Url;
 use sha2::{Digest, Sha256};
 use tokio::time::sleep;
 
-use super::size::shorten_details;
-use super::types::families_matching;
-use super::verdict::Verdict;
-use super::{Events, NewEvent, decode};
-use crate::machine::{Scope, running::rows};
+use self::verdict::Verdict;
+use crate::events::{Events, decode, families_matching};
+use crate::machine::Scope;
 use crate::metrics::Metrics;
+use crate::new_event::{NewEvent, shorten_details};
+use crate::rows;
 use crate::store::{Batch, Table, Term};
 use crate::{CenterError, Config};
 
@@ -72,7 +74,7 @@ impl Webhooks {
     pub(crate) async fn load_cursors(&self, events: &Events) -> Result<Vec<u64>, Refusal> {
         let mut cursors = Vec::new();
         for url in &self.urls {
-            let stored = events.store.get(Table::Webhooks, "", &Sha256::digest(url.as_str())).await?;
+            let stored = events.store().get(Table::Webhooks, "", &Sha256::digest(url.as_str())).await?;
             let cursor = stored.as_deref().map(decode).transpose()?.unwrap_or(u64::MAX).min(events.newest());
             if stored.is_none() {
                 save(events, url, cursor).await;
@@ -241,7 +243,7 @@ async fn record_gone(events: &Events, url: &Url) {
 async fn save(events: &Events, url: &Url, cursor: u64) {
     let mut batch = Batch::new();
     batch.put(Table::Webhooks, "", Sha256::digest(url.as_str()).to_vec(), rows::encode(&cursor));
-    _ = events.store.commit(batch).await;
+    _ = events.store().commit(batch).await;
 }
 
 /// The rest of a chat tool's URL is its secret.

@@ -1,5 +1,7 @@
 //! An event before it is stored. This is all that the rest of the center needs to know of events.
 
+mod size;
+
 use std::time::Duration;
 
 use deltafan_api::{Event, Timestamp};
@@ -9,14 +11,14 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::size::{shorten_details, shorten_text};
-use crate::machine::running::rows;
+pub(crate) use self::size::shorten_details;
+use self::size::shorten_text;
 
 /// The actor of what no token asked for.
 pub(crate) const CENTER: &str = "center";
 
 /// A hash of what an event is about.
-pub(super) type Subject = [u8; 32];
+pub(crate) type Subject = [u8; 32];
 
 /// The token behind a call.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -35,8 +37,8 @@ impl Actor {
 /// How many events of one type, actor, channel and subject are kept singly in each window. The rest become one event.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Pace {
-    pub(super) singly: u32,
-    pub(super) window: Duration,
+    pub(crate) singly: u32,
+    pub(crate) window: Duration,
 }
 
 impl Pace {
@@ -53,17 +55,17 @@ impl Pace {
 /// Something that has happened. Never put a value or a token in it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NewEvent {
-    pub(super) kind: &'static str,
+    pub(crate) kind: &'static str,
     deed: String,
-    pub(super) actor: Option<Actor>,
-    pub(super) channel: Option<ChannelName>,
+    pub(crate) actor: Option<Actor>,
+    pub(crate) channel: Option<ChannelName>,
     version: Option<Version>,
     count: u64,
     details: Map<String, Value>,
-    pub(super) pace: Option<Pace>,
-    pub(super) subject: Option<Subject>,
+    pub(crate) pace: Option<Pace>,
+    pub(crate) subject: Option<Subject>,
     /// The key of the open row that stood for this event while its call was under way.
-    pub(super) replaces: Option<Vec<u8>>,
+    pub(crate) replaces: Option<Vec<u8>>,
 }
 
 impl NewEvent {
@@ -107,7 +109,8 @@ impl NewEvent {
 
     /// Only events with the same subject are folded into one, so a flood hides none of its subjects.
     pub(crate) fn about(self, subject: &impl Serialize) -> Self {
-        Self { subject: Some(Sha256::digest(rows::encode(subject)).into()), ..self }
+        let encoded = rmp_serde::to_vec(subject).expect("a subject is plain data");
+        Self { subject: Some(Sha256::digest(encoded).into()), ..self }
     }
 
     pub(crate) fn unpaced(self) -> Self {
@@ -125,7 +128,7 @@ impl NewEvent {
     }
 
     /// The event, still without a cursor.
-    pub(super) fn happened(self, at: Timestamp) -> Event {
+    pub(crate) fn happened(self, at: Timestamp) -> Event {
         let Self { kind, deed, actor, channel, version, count, details, .. } = self;
         let text = format!("{} {deed}", actor.as_ref().map_or("the center", |actor| &actor.name));
         let (actor, actor_id) = actor.map_or((CENTER.to_owned(), None), |actor| (actor.name, actor.id));

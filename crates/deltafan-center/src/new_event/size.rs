@@ -42,7 +42,7 @@ pub(super) fn shorten_text(mut text: String) -> String {
     text
 }
 
-pub(super) fn shorten_details(details: &mut Map<String, Value>) {
+pub(crate) fn shorten_details(details: &mut Map<String, Value>) {
     for allowance in ALLOWANCES {
         if allowance.cut_each(details.values_mut()) {
             details.insert(SHORTENED.to_owned(), true.into());
@@ -90,7 +90,7 @@ mod tests {
 
     use serde_json::json;
 
-    use crate::events::NewEvent;
+    use crate::new_event::NewEvent;
 
     #[test]
     fn an_event_is_small_whatever_it_quotes_and_says_that_it_was_cut() {
