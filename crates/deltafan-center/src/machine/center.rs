@@ -15,9 +15,9 @@ use crate::machine::channels::Channels;
 use crate::machine::context::Context;
 use crate::machine::counting::gauges::Gauges;
 use crate::machine::counting::ledger::{ChannelLog, LoadedLedger, Shard, Source, SweepTerms, Unpublished};
+use crate::machine::delivering::channel_sweeps::ChannelSweeps;
 use crate::machine::delivering::feed::{Feed, Supply, fallback};
 use crate::machine::delivering::link::{Admitted, LinkId};
-use crate::machine::delivering::tours::Tours;
 use crate::machine::publishing::log::Task;
 use crate::machine::running::job::{Finished, Job, Made};
 use crate::machine::running::output::{CommitId, Output};
@@ -36,7 +36,7 @@ pub struct Center {
     channels: Channels,
     context: Context,
     calls: Calls,
-    tours: Tours,
+    sweeps: ChannelSweeps,
     owes_yield: bool,
     /// Whether some channel is locked, and most relays are back.
     may_unlock: bool,
@@ -48,7 +48,7 @@ impl Center {
             channels,
             context,
             calls: Calls::default(),
-            tours: Tours::default(),
+            sweeps: ChannelSweeps::default(),
             owes_yield: false,
             may_unlock: false,
         }
@@ -82,7 +82,7 @@ impl Center {
                 _ = self.channels.edit(&name, context, |channel, _| channel.enqueue(task));
             }
         }
-        self.tours.touch_all();
+        self.sweeps.touch_all();
     }
 
     /// Takes a relay whose token is good, and which has been sent its welcome.
@@ -119,7 +119,7 @@ impl Center {
         let context = &mut self.context;
         context.now = now;
         let Some(link) = context.relays.disconnect(id, context.totals.publishes, now) else { return };
-        self.tours.end_link(id, link.into_followed());
+        self.sweeps.end_link(id, link.into_followed());
         context.ledger.lose_link(id);
         context.ledger.save_soon(&context.settings, now);
     }
@@ -140,7 +140,7 @@ impl Center {
         match message {
             Up::Follow(follow) => {
                 let name = follow.channel.clone();
-                self.tours.note_heard(link, &name);
+                self.sweeps.note_heard(link, &name);
                 match self.check_room(link, &follow) {
                     Ok(()) => self.channels.edit(&name, &mut self.context, |channel, context| {
                         channel.follow(link, follow, context)
@@ -153,7 +153,7 @@ impl Center {
                 }
             }
             Up::Unfollow(name) => {
-                self.tours.note_heard(link, &name);
+                self.sweeps.note_heard(link, &name);
                 self.with_feed(&name, |feed, supply| feed.unfollow(link, supply));
             }
             Up::Lookup(lookup) => {
@@ -231,7 +231,7 @@ impl Center {
     /// Tell the relays to trust a new key first.
     pub fn set_signing_keys(&mut self, keys: Vec<SigningKey>) {
         self.context.signer.replace_keys(keys);
-        self.context.relays.links().for_each(|(link, _)| self.tours.start(link));
+        self.context.relays.links().for_each(|(link, _)| self.sweeps.start(link));
     }
 
     /// The next thing to do. This also acts on every deadline that has passed.
@@ -246,7 +246,7 @@ impl Center {
             ledger.save_now(now);
         }
         if listening.take_if(|it| ledger.is_loaded() && it.is_over(relays, now)).is_some() {
-            self.tours.touch_all();
+            self.sweeps.touch_all();
         }
         loop {
             if let Some(output) = self.context.next_output() {
@@ -320,9 +320,9 @@ impl Center {
         let could_unlock = self.may_unlock;
         self.may_unlock = has_locked_channels && (could_unlock || context.relays.are_most_back());
         if self.may_unlock && !could_unlock {
-            self.tours.touch_all();
+            self.sweeps.touch_all();
         }
-        let has_stepped = self.calls.step(channels, context) | self.tours.step(channels, context);
+        let has_stepped = self.calls.step(channels, context) | self.sweeps.step(channels, context);
 
         let Context { ledger, relays, outbox, serials, settings, now, .. } = context;
         let log_of = |name: &ChannelName| -> &dyn ChannelLog {
@@ -415,7 +415,7 @@ impl Center {
             context.ledger.note_announced_all(relay);
             context.outbox.send(link, Down::Public(Arc::clone(&public)));
             if !public.is_empty() || context.relays.link(link).is_some_and(|link| link.keeps_any_warm()) {
-                self.tours.start(link);
+                self.sweeps.start(link);
             }
         }
     }

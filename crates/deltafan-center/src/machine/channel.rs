@@ -14,13 +14,13 @@ use crate::machine::counting::ledger::{
 };
 use crate::machine::counting::rollout::{self, Decision, Waves};
 use crate::machine::counting::status::{self, Curves, Subject, View, Waits};
-use crate::machine::delivering::aging::Aging;
 use crate::machine::delivering::audit::{AuditTerms, AuditWork, Audits};
 use crate::machine::delivering::crossed_answers::CrossedAnswers;
 use crate::machine::delivering::feed::{Feed, Supply};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::delivering::redelivery::Redelivery;
 use crate::machine::delivering::retry::Retry;
+use crate::machine::delivering::version_ages::VersionAges;
 use crate::machine::publishing::decisions::log_commit;
 use crate::machine::publishing::fetch::Fetch;
 use crate::machine::publishing::log::recovery::{bad_fetch, unlock};
@@ -47,7 +47,7 @@ pub(super) struct Channel {
     retries: Vec<Retry>,
     curves: Curves,
     /// Finds the newest version that is old enough for its ack rate to matter.
-    aging: Aging,
+    version_ages: VersionAges,
     fetch: Option<Box<Fetch>>,
 }
 
@@ -56,11 +56,11 @@ impl Channel {
         let log = Log::new(stored.after(context.restore));
         let settings = &context.settings;
         let now = context.now;
-        let (mut aging, mut redelivery) = (Aging::default(), Redelivery::default());
+        let (mut version_ages, mut redelivery) = (VersionAges::default(), Redelivery::default());
         for summary in log.durable().history.summaries() {
             let age = now.wall_ms().since(summary.published_at);
-            aging.push(summary.position.version, settings.ack_rate_age.saturating_sub(age), now);
-            aging.advance(now);
+            version_ages.push(summary.position.version, settings.ack_rate_age.saturating_sub(age), now);
+            version_ages.advance(now);
         }
         if log.is_stored() {
             redelivery.note_version(log.record().position.version, settings, now);
@@ -75,7 +75,7 @@ impl Channel {
             waits: None,
             retries: Vec::new(),
             curves: Curves::default(),
-            aging,
+            version_ages,
             fetch: None,
         }
     }
@@ -134,7 +134,7 @@ impl Channel {
         self.run_retries(context);
         self.run_waves(context);
         self.run_log(context);
-        self.aging.advance(context.now);
+        self.version_ages.advance(context.now);
 
         let edges = context.snapshot(self.name());
         self.run_audits(None, &edges, context);
@@ -171,13 +171,14 @@ impl Channel {
             self.waves.as_deref().and_then(Waves::deadline),
             self.audits.deadline(),
             self.waits.as_deref().and_then(Waits::deadline),
-            self.aging.deadline(),
+            self.version_ages.deadline(),
             self.fetch.as_deref().map(Fetch::deadline),
         ])
     }
 
     pub(super) fn footprint(&self, context: &Context) -> Footprint {
-        let (record, exists, aged) = (self.log.record(), self.log.durable().head.exists(), self.aging.aged());
+        let (record, exists, aged) =
+            (self.log.record(), self.log.durable().head.exists(), self.version_ages.aged());
         let book = context.ledger.book(self.name()).filter(|_| exists && !aged.is_zero());
         // An edge is up to date if it has that version or any later one, and has run the messages that still can be.
         let is_runnable = |messages: &Messages| messages.fate == Fate::Live;
@@ -210,7 +211,7 @@ impl Channel {
         context.totals.publishes += versions as u64;
         if versions > 0 {
             self.redelivery.note_version(record.position.version, settings, now);
-            self.aging.push(record.position.version, settings.ack_rate_age, now);
+            self.version_ages.push(record.position.version, settings.ack_rate_age, now);
             self.curves.begin(record.position.version, now);
         }
         if record.erased() != before.erased() {

@@ -6,8 +6,8 @@ use deltafan_api::EdgeState;
 use deltafan_core::Version;
 
 use crate::machine::counting::ledger::{Entries, EntryId, Pass, Standing, give_up};
-use crate::machine::delivering::aging::Aging;
 use crate::machine::delivering::relays::RelayId;
+use crate::machine::delivering::version_ages::VersionAges;
 use crate::machine::publishing::log::Record;
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::{Now, earliest, later};
@@ -18,7 +18,7 @@ const PASSES: u32 = 8;
 #[derive(Debug, Default)]
 pub(crate) struct Redelivery {
     /// Versions become overdue `redeliver_after` after their publish.
-    overdue: Aging,
+    overdue: VersionAges,
     pass: Pass,
     next_pass_at: Option<Instant>,
 }

@@ -14,14 +14,14 @@ const UNCONFIRMED_TRANSFERS: usize = 64;
 
 /// Brings one link's channels up to date, no faster than its relay confirms them.
 #[derive(Default)]
-struct LinkTour {
+struct LinkSweep {
     after: Option<ChannelName>,
     unconfirmed: BTreeSet<ChannelName>,
 }
 
 #[derive(Default)]
-pub(crate) struct Tours {
-    by_link: BTreeMap<LinkId, LinkTour>,
+pub(crate) struct ChannelSweeps {
+    by_link: BTreeMap<LinkId, LinkSweep>,
     /// The link that had the last slice.
     last_link: Option<LinkId>,
     /// Channels that only need a turn.
@@ -36,7 +36,7 @@ fn names_after(channels: &Channels, after: Option<&ChannelName>, count: usize) -
     channels.from(start).take(count).map(|channel| channel.name().clone()).collect()
 }
 
-impl Tours {
+impl ChannelSweeps {
     /// Sends the link the channels that it wants unasked, and new signatures for those that it holds.
     pub(crate) fn start(&mut self, link: LinkId) {
         self.by_link.entry(link).or_default().after = None;
@@ -44,8 +44,8 @@ impl Tours {
 
     /// The link's relay has spoken of `channel`.
     pub(crate) fn note_heard(&mut self, link: LinkId, channel: &ChannelName) {
-        if let Some(tour) = self.by_link.get_mut(&link) {
-            tour.unconfirmed.remove(channel);
+        if let Some(sweep) = self.by_link.get_mut(&link) {
+            sweep.unconfirmed.remove(channel);
         }
     }
 
@@ -78,13 +78,13 @@ impl Tours {
     }
 
     fn step_link(&mut self, channels: &mut Channels, context: &mut Context) -> bool {
-        let open = self.by_link.iter().filter(|(_, tour)| tour.unconfirmed.len() < UNCONFIRMED_TRANSFERS);
+        let open = self.by_link.iter().filter(|(_, sweep)| sweep.unconfirmed.len() < UNCONFIRMED_TRANSFERS);
         let next = open.map(|(link, _)| *link).min_by_key(|link| (Some(*link) <= self.last_link, *link));
-        let Some((link, tour)) = next.and_then(|link| Some((link, self.by_link.get_mut(&link)?))) else {
+        let Some((link, sweep)) = next.and_then(|link| Some((link, self.by_link.get_mut(&link)?))) else {
             return false;
         };
         self.last_link = Some(link);
-        let names = names_after(channels, tour.after.as_ref(), context.settings.slice_edges);
+        let names = names_after(channels, sweep.after.as_ref(), context.settings.slice_edges);
         let (is_finished, mut room) = (names.is_empty(), context.settings.slice_channels().div_ceil(4));
         for name in names {
             if channels
@@ -95,10 +95,10 @@ impl Tours {
                 let is_sent = channels.edit(&name, context, |channel, context| {
                     channel.with_feed(context, |feed, supply| feed.bring_up_to_date(link, supply))
                 });
-                tour.unconfirmed.extend(is_sent.then(|| name.clone()));
+                sweep.unconfirmed.extend(is_sent.then(|| name.clone()));
             }
-            tour.after = Some(name);
-            if room == 0 || tour.unconfirmed.len() == UNCONFIRMED_TRANSFERS {
+            sweep.after = Some(name);
+            if room == 0 || sweep.unconfirmed.len() == UNCONFIRMED_TRANSFERS {
                 break;
             }
         }

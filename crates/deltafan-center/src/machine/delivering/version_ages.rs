@@ -11,13 +11,13 @@ use crate::machine::running::time::{Now, later};
 const PRECISION: u32 = 32;
 
 #[derive(Debug, Default)]
-pub(crate) struct Aging {
+pub(crate) struct VersionAges {
     aged: Version,
     /// Oldest first: when each is old enough, and until when a newer version takes its place.
     young: VecDeque<(Version, Instant, Instant)>,
 }
 
-impl Aging {
+impl VersionAges {
     /// `version` is old enough once `age` has passed.
     pub(crate) fn push(&mut self, version: Version, age: Duration, now: Now) {
         let merged = self.young.pop_back_if(|(_, _, open_until)| now.instant < *open_until);
