@@ -25,11 +25,11 @@ impl Safety {
         Self { is_confirmed: false, has_had_pong: false, is_receiving: false, pause, requested_at: now }
     }
 
-    /// Takes the sum of the versions that the relay has sent, if it gives one, and of those that the edge holds.
-    pub(crate) fn note_pong(&mut self, sent: Option<Version>, held: Version) {
+    /// Takes the sum of the versions that the relay has sent, and of those that the edge holds.
+    pub(crate) fn note_pong(&mut self, sent: Version, held: Version) {
         // The first ping goes ahead of the subscriptions.
         let is_first = !std::mem::replace(&mut self.has_had_pong, true);
-        self.is_confirmed = sent.is_some_and(|sent| is_first || sent == held);
+        self.is_confirmed = is_first || sent == held;
     }
 
     pub(crate) fn note_part(&mut self) {
@@ -63,11 +63,11 @@ mod tests {
     fn pulls_are_needed_unless_the_last_pong_agreed() {
         let mut safety = Safety::new(None, Instant::now());
         assert!(safety.needs_pulls());
-        let needs = [Some(0), Some(7), Some(8), Some(7), None].map(|sent| {
-            safety.note_pong(sent.map(Version::from), 7.into());
+        let needs = [0, 7, 8, 7].map(|sent| {
+            safety.note_pong(Version::from(sent), 7.into());
             safety.needs_pulls()
         });
-        assert_eq!(needs, [false, false, true, false, true]);
+        assert_eq!(needs, [false, false, true, false]);
     }
 
     #[test]

@@ -121,7 +121,7 @@ impl Socket {
             if message["type"] != "ping" {
                 return message;
             }
-            self.say(json!({"type": "pong"})).await;
+            self.say(json!({"type": "pong", "versions": 0})).await;
         }
     }
 

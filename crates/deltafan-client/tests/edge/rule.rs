@@ -97,6 +97,8 @@ async fn safety_pull_finds_what_the_stream_lost() {
     let mut subscription = Client::start(config).unwrap().subscribe(channel()).unwrap();
     let mut socket = relay.websocket().await;
     socket.hear().await;
+    // The relay believes that it has sent version 2.
+    socket.say(json!({"type": "pong", "versions": 2})).await;
 
     let request = relay.answer(&snapshot(2, &content(&[("a", "2")]))).await;
     let query = format!(

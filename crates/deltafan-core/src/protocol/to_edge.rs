@@ -30,9 +30,7 @@ pub enum ToEdge {
     Audit { channel: ChannelName, id: u64 },
     Pong {
         /// The [sum](Version::sum) of the versions that the relay takes the edge to hold, one for each subscription.
-        /// A relay of release 0.1 gives none.
-        #[serde(default)]
-        versions: Option<Version>,
+        versions: Version,
     },
     /// A type from a later release.
     #[serde(other)]

@@ -33,7 +33,7 @@ impl Notice {
                 ToEdge::Current { channel, version, digest }
             }
             Self::Audit(channel, id) => ToEdge::Audit { channel, id },
-            Self::Pong(versions) => ToEdge::Pong { versions: Some(versions) },
+            Self::Pong(versions) => ToEdge::Pong { versions },
             Self::Error(channel, error) => {
                 ToEdge::Error { channel, code: error.code().to_owned(), message: error.to_string() }
             }

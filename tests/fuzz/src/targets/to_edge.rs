@@ -84,7 +84,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         json!({"type": "current", "channel": "waf", "version": 1, "digest": content.digest()}),
         json!({"type": "error", "channel": "waf", "code": "ahead", "message": "wait"}),
         json!({"type": "audit", "channel": "waf", "id": 1}),
-        json!({"type": "pong"}),
+        json!({"type": "pong", "versions": 3}),
     ];
     let changes =
         Changes::Packed(Packing::new(&Content::default(), &content).pack(&[], usize::MAX).expect("no limit"));
