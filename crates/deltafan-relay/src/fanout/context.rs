@@ -10,8 +10,8 @@ use super::{
     audience::{AudienceId, Audiences},
     expiries::CenterTime,
     lookups::{LookupKey, LookupState, PATIENCE},
-    roster::{Roster, SlotId},
     slot::Note,
+    slot_table::{SlotId, SlotTable},
     unpublished::UnpublishedNames,
 };
 
@@ -35,7 +35,7 @@ pub(super) struct Context {
     pub(super) is_supplied: bool,
     pub(super) center_time: Option<CenterTime>,
     pub(super) audiences: Audiences,
-    pub(super) roster: Roster,
+    pub(super) slot_table: SlotTable,
     /// How many subscriptions owe an answer.
     pub(super) awaited: usize,
     pub(super) lookups_due: Option<Instant>,
@@ -54,7 +54,7 @@ impl Context {
                 settings.max_channels,
                 UnpublishedNames::new(settings.max_subscriptions),
             ),
-            roster: Roster::new(
+            slot_table: SlotTable::new(
                 settings.shard,
                 settings.max_slots,
                 UnpublishedNames::new(settings.max_subscriptions),
@@ -74,7 +74,7 @@ impl Context {
     ) -> Result<Option<SlotId>, EdgeError> {
         let is_published =
             || self.audiences.find(channel).is_some_and(|id| self.audiences[id].is_published());
-        self.roster.slot(channel, who, is_published, now)
+        self.slot_table.slot(channel, who, is_published, now)
     }
 
     /// Passes an answer on to the center, unless its digest shows that it is about another history.
@@ -90,13 +90,15 @@ impl Context {
             match view.and_then(|view| view.find(version)) {
                 Some(held) if held.position().digest != digest => return,
                 Some(_) => {}
-                None => self.roster.report_on(slot, now).note(Note::Unchecked(Position { version, digest })),
+                None => {
+                    self.slot_table.report_on(slot, now).note(Note::Unchecked(Position { version, digest }))
+                }
             }
         }
         if self.can_keep(audience, answer.version()) {
-            self.roster.record(slot, answer, now);
+            self.slot_table.record(slot, answer, now);
         } else {
-            self.roster.report_on(slot, now).note(Note::Answer(answer));
+            self.slot_table.report_on(slot, now).note(Note::Answer(answer));
         }
     }
 

@@ -7,8 +7,8 @@ use deltafan_link::{
     Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Slots, Unaudited, Unchecked, Withdrawn,
 };
 
-use super::account::Line;
 use super::slot::{Note, Slot};
+use super::slot_results::ResultsLine;
 
 type ByVersionAndText = BTreeMap<(Version, Option<Arc<str>>), Slots>;
 
@@ -17,7 +17,7 @@ pub(super) struct Draft {
     report: ChannelReport,
     withdrawn: BTreeMap<Version, Slots>,
     unchecked: BTreeMap<Position, Slots>,
-    accounted: BTreeMap<Line, Slots>,
+    accounted: BTreeMap<ResultsLine, Slots>,
     acked: ByVersionAndText,
     rejected: ByVersionAndText,
     audited: BTreeMap<(u64, Position), Slots>,
@@ -52,7 +52,7 @@ impl Draft {
                 release: slot.release.clone(),
                 online,
             });
-            slot.account.iter_mut().for_each(|account| account.repeat());
+            slot.results.iter_mut().for_each(|results| results.repeat());
         }
         slot.announced = online.then_some(true);
         if !online {
@@ -61,8 +61,8 @@ impl Draft {
         if slot.said_goodbye {
             self.report.goodbye.insert(number);
         }
-        if let Some(account) = slot.account.as_mut().and_then(|account| account.take_due()) {
-            self.accounted.entry(account).or_default().insert(number);
+        if let Some(results) = slot.results.as_mut().and_then(|results| results.take_due()) {
+            self.accounted.entry(results).or_default().insert(number);
         }
 
         let answered = std::mem::take(&mut slot.unreported);
@@ -108,7 +108,7 @@ impl Draft {
                 self.rejected.entry((version, Some(reason.into()))).or_default()
             }
             Note::Answer(Answer::Results { version, results }) => {
-                self.accounted.entry(Line { version, results: *results, left_out: 0 }).or_default()
+                self.accounted.entry(ResultsLine { version, results: *results, left_out: 0 }).or_default()
             }
             Note::Unchecked(position) => self.unchecked.entry(position).or_default(),
             Note::Audited(id, position) => self.audited.entry((id, position)).or_default(),
@@ -124,7 +124,7 @@ impl Draft {
         ChannelReport {
             withdrawn: lines(self.withdrawn, |keep, slots| Withdrawn { keep, slots }),
             unchecked: lines(self.unchecked, |position, slots| Unchecked { position, slots }),
-            accounted: lines(self.accounted, |Line { version, results, left_out }, slots| Accounted {
+            accounted: lines(self.accounted, |ResultsLine { version, results, left_out }, slots| Accounted {
                 version,
                 results,
                 left_out,

@@ -11,8 +11,8 @@ use smallvec::SmallVec;
 use super::{
     EdgeError, Identity, Link, Notice, Shard, Subscriber, SubscriberId, SubscriberKind,
     audience::Leaver,
-    roster::SlotId,
     slot::Note,
+    slot_table::SlotId,
     subscription::{Holding, Subscription},
 };
 
@@ -119,11 +119,11 @@ impl Shard {
             return Err(EdgeError::CannotKeepAnswer);
         }
         let Some(slot) = self.context.slot(channel, who, now)? else { return Ok(()) };
-        let answer = match self.context.roster[slot].stream {
+        let answer = match self.context.slot_table[slot].stream {
             Some(stream) => self.answer_on(stream, channel, answer, now).err(),
             None => Some(answer),
         };
-        if let Some(answer) = answer.filter(|_| !self.context.roster[slot].foreign) {
+        if let Some(answer) = answer.filter(|_| !self.context.slot_table[slot].foreign) {
             self.context.record(slot, audience, answer, now);
         }
         Ok(())
@@ -162,7 +162,7 @@ impl Shard {
         *subscriptions = kept;
         let (kind, had_some) = (*kind, !ended.is_empty());
         for subscription in ended {
-            subscription.slot.inspect(|slot| self.context.roster.note_goodbye(*slot, now));
+            subscription.slot.inspect(|slot| self.context.slot_table.note_goodbye(*slot, now));
             self.end(id, kind, subscription, now);
         }
         had_some
@@ -171,7 +171,7 @@ impl Shard {
     /// Takes the goodbye of an edge that need not be subscribed here.
     pub fn goodbye(&mut self, who: &Identity, channel: &ChannelName, now: Instant) -> Result<(), EdgeError> {
         let slot = self.context.slot(channel, who, now)?;
-        slot.inspect(|slot| self.context.roster.note_goodbye(*slot, now));
+        slot.inspect(|slot| self.context.slot_table.note_goodbye(*slot, now));
         Ok(())
     }
 
@@ -183,7 +183,7 @@ impl Shard {
         now: Instant,
     ) -> Result<(), EdgeError> {
         let Some(slot) = self.context.slot(channel, who, now)? else { return Ok(()) };
-        self.context.roster.report_on(slot, now).note(note);
+        self.context.slot_table.report_on(slot, now).note(note);
         Ok(())
     }
 
@@ -209,30 +209,30 @@ impl Shard {
         self.context.audiences.check_room_for_observer(audience, identity)?;
 
         let Some(slot) = self.context.slot(channel, identity, now)? else { return Ok(None) };
-        let roster = &mut self.context.roster;
+        let slot_table = &mut self.context.slot_table;
 
         // A poll that finds nothing new has nothing to withdraw, and costs the center nothing.
         let view = audience.and_then(|audience| self.context.audiences[audience].view.as_ref());
-        let unchanged = roster[slot].pulling.is_some()
+        let unchanged = slot_table[slot].pulling.is_some()
             && *kind != SubscriberKind::Stream
             && view.is_some_and(|view| view.newest_version() == *version);
-        roster.arrive(slot, identity, now);
+        slot_table.arrive(slot, identity, now);
         match (snapshot, withdraw) {
-            (true, _) => roster.withdraw_above(slot, Version::ZERO, now),
-            (false, true) => roster.withdraw_above(slot, version.previous(), now),
+            (true, _) => slot_table.withdraw_above(slot, Version::ZERO, now),
+            (false, true) => slot_table.withdraw_above(slot, version.previous(), now),
             (false, false) if unchanged => {}
-            (false, false) => roster.withdraw_above(slot, *version, now),
+            (false, false) => slot_table.withdraw_above(slot, *version, now),
         }
 
         if *kind != SubscriberKind::Stream {
-            roster[slot].poll = Some(id);
-            roster[slot].open_polls += u32::from(is_new);
-            roster.pulled(slot, now).takes_audits = *kind == SubscriberKind::AuditedPull;
-        } else if let Some(older) = roster[slot].stream.replace(id).filter(|older| *older != id) {
+            slot_table[slot].poll = Some(id);
+            slot_table[slot].open_polls += u32::from(is_new);
+            slot_table.pulled(slot, now).takes_audits = *kind == SubscriberKind::AuditedPull;
+        } else if let Some(older) = slot_table[slot].stream.replace(id).filter(|older| *older != id) {
             let older_instance = self.subscribers.get(older).and_then(|older| older.identity.instance);
             let is_a_reconnect = identity.instance.is_some() && identity.instance == older_instance;
             if !is_a_reconnect {
-                roster.report_on(slot, now).note(Note::Superseded);
+                slot_table.report_on(slot, now).note(Note::Superseded);
             }
             self.unsubscribe(older, channel, now);
             self.notify(older, Notice::error(channel, EdgeError::Superseded));
@@ -246,17 +246,17 @@ impl Shard {
         let leaver = if is_pulling_edge { Leaver::PullingEdge } else { Leaver::Other };
         self.context.audiences.leave(subscription.audience, subscription.place, leaver, now);
         let Some(slot) = subscription.slot else { return };
-        let roster = &mut self.context.roster;
+        let slot_table = &mut self.context.slot_table;
         if kind != SubscriberKind::Stream {
-            roster[slot].open_polls -= 1;
-            if roster[slot].poll.take_if(|poll| *poll == id).is_some() && !roster[slot].said_goodbye {
-                roster.pulled(slot, now);
+            slot_table[slot].open_polls -= 1;
+            if slot_table[slot].poll.take_if(|poll| *poll == id).is_some() && !slot_table[slot].said_goodbye {
+                slot_table.pulled(slot, now);
             }
-            if !roster[slot].is_online() {
-                roster.report_on(slot, now);
+            if !slot_table[slot].is_online() {
+                slot_table.report_on(slot, now);
             }
-        } else if roster[slot].stream == Some(id) {
-            roster.report_on(slot, now).stream = None;
+        } else if slot_table[slot].stream == Some(id) {
+            slot_table.report_on(slot, now).stream = None;
         }
     }
 }

@@ -21,12 +21,14 @@ impl Shard {
         match event {
             ShardEvent::Linked => {
                 self.set_link(Link::Up);
-                self.context.roster.set_mark(0);
+                self.context.slot_table.set_mark(0);
             }
             ShardEvent::Announce if self.context.link != Link::Up => {}
             ShardEvent::Announce => {
                 self.context.link = Link::Reporting;
-                self.context.outbox.extend(self.context.roster.announce_all(now).into_iter().map(Up::Report));
+                self.context
+                    .outbox
+                    .extend(self.context.slot_table.announce_all(now).into_iter().map(Up::Report));
             }
             ShardEvent::Unlinked => self.set_link(Link::Expected),
             ShardEvent::Stale => self.set_link(Link::Lost),
@@ -53,8 +55,8 @@ impl Shard {
                 self.prompt(&channel, slots, now, |slot| slot.repair_due = true)
             }
             ShardEvent::Retry(channel, slots, keep) => {
-                for id in self.context.roster.in_slots(&channel, &slots) {
-                    self.context.roster.withdraw_above(id, keep, now);
+                for id in self.context.slot_table.in_slots(&channel, &slots) {
+                    self.context.slot_table.withdraw_above(id, keep, now);
                 }
                 self.prompt(&channel, slots, now, |slot| slot.repair_due = true)
             }
@@ -63,10 +65,10 @@ impl Shard {
             ShardEvent::Audit(channel, id) => self.audit(&channel, id, now),
             ShardEvent::Mark(mark) => {
                 self.report_now(now);
-                self.context.roster.set_mark(mark);
+                self.context.slot_table.set_mark(mark);
             }
             ShardEvent::Settled(sequence) => {
-                for channel in self.context.roster.settle(sequence) {
+                for channel in self.context.slot_table.settle(sequence) {
                     self.context.audiences.drop_if_deserted(&channel);
                 }
             }
@@ -94,10 +96,10 @@ impl Shard {
         let Some(id) = self.context.audiences.find(&view.channel) else { return };
         let was_published = self.context.audiences[id].is_published();
         self.context.audiences[id].take_view(view, now).into_iter().for_each(|member| self.wake(member));
-        let Context { audiences, roster, .. } = &mut self.context;
+        let Context { audiences, slot_table, .. } = &mut self.context;
         if !was_published && audiences[id].is_published() {
             audiences.stop_counting_as_unpublished(id);
-            roster.note_published(&audiences[id].channel);
+            slot_table.note_published(&audiences[id].channel);
         }
     }
 
@@ -127,30 +129,30 @@ impl Shard {
     }
 
     fn repeat_results(&mut self, channel: &ChannelName, slots: &Slots, now: Instant) {
-        let roster = &mut self.context.roster;
-        for id in roster.in_slots(channel, slots) {
-            if roster[id].account.is_some() {
-                roster.report_on(id, now).account.iter_mut().for_each(|account| account.repeat());
+        let slot_table = &mut self.context.slot_table;
+        for id in slot_table.in_slots(channel, slots) {
+            if slot_table[id].results.is_some() {
+                slot_table.report_on(id, now).results.iter_mut().for_each(|results| results.repeat());
             }
         }
     }
 
     fn prompt(&mut self, channel: &ChannelName, slots: Slots, now: Instant, mark_due: impl Fn(&mut Slot)) {
-        for id in self.context.roster.in_slots(channel, slots) {
-            let slot = &mut self.context.roster[id];
+        for id in self.context.slot_table.in_slots(channel, slots) {
+            let slot = &mut self.context.slot_table[id];
             mark_due(slot);
             let (stream, poll) = (slot.stream, slot.poll);
             if stream.is_some_and(|stream| self.subscribers[stream].receiving) {
-                self.context.roster.report_on(id, now).note(Note::Receiving);
+                self.context.slot_table.report_on(id, now).note(Note::Receiving);
             }
             stream.into_iter().chain(poll).for_each(|subscriber| self.wake(subscriber));
         }
     }
 
     fn refuse(&mut self, channel: &ChannelName, slots: Slots, reason: &Arc<str>, now: Instant) {
-        for id in self.context.roster.in_slots(channel, slots) {
-            self.context.roster.refuse(id, Arc::clone(reason));
-            let Slot { stream, poll, .. } = self.context.roster[id];
+        for id in self.context.slot_table.in_slots(channel, slots) {
+            self.context.slot_table.refuse(id, Arc::clone(reason));
+            let Slot { stream, poll, .. } = self.context.slot_table[id];
             for subscriber in stream.into_iter().chain(poll) {
                 self.unsubscribe(subscriber, channel, now);
                 self.notify(subscriber, Notice::error(channel, EdgeError::TooManyEdges(Arc::clone(reason))));
@@ -167,14 +169,14 @@ impl Shard {
     }
 
     fn audit(&mut self, channel: &ChannelName, audit: u64, now: Instant) {
-        for id in self.context.roster.in_slots(channel, 0..) {
-            let slot = &self.context.roster[id];
+        for id in self.context.slot_table.in_slots(channel, 0..) {
+            let slot = &self.context.slot_table[id];
             if let Some((stream, index)) =
                 slot.stream.and_then(|own| Some((own, self.index_of(own, channel)?)))
             {
                 self.subscribers[stream].subscriptions[index].audit_due = Some(audit);
                 self.wake(stream);
-            } else if let Slot { pulling: Some(pulling), poll, .. } = &mut self.context.roster[id] {
+            } else if let Slot { pulling: Some(pulling), poll, .. } = &mut self.context.slot_table[id] {
                 if pulling.takes_audits {
                     pulling.audit_due = Some(audit);
                     if let Some(poll) = *poll {
@@ -182,7 +184,7 @@ impl Shard {
                     }
                 } else {
                     // The digest in its poll is of what it received, and says nothing of what it uses.
-                    self.context.roster.report_on(id, now).note(Note::Unaudited(audit));
+                    self.context.slot_table.report_on(id, now).note(Note::Unaudited(audit));
                 }
             }
         }

@@ -4,7 +4,6 @@
 //! the same shard, so shards share nothing that changes. The shell takes a subscriber from
 //! [`Shard::next_ready`], and asks [`Shard::next_delivery`] for as long as its socket has room.
 
-mod account;
 mod audience;
 mod context;
 mod delivery;
@@ -16,8 +15,9 @@ mod lookups;
 mod notice;
 mod pace;
 mod resume;
-mod roster;
 mod slot;
+mod slot_results;
+mod slot_table;
 mod subscription;
 #[cfg(test)]
 mod tests;
@@ -218,9 +218,9 @@ impl Shard {
 
     /// When to call [`Self::handle_timeout`].
     pub fn next_deadline(&self) -> Option<Instant> {
-        let Context { audiences, roster, lookups_due, .. } = &self.context;
+        let Context { audiences, slot_table, lookups_due, .. } = &self.context;
         let paced = self.paced.front().map(|(at, _)| *at);
-        [self.report_due(), paced, roster.next_pull_expiry(), audiences.next_deadline(), *lookups_due]
+        [self.report_due(), paced, slot_table.next_pull_expiry(), audiences.next_deadline(), *lookups_due]
             .into_iter()
             .flatten()
             .min()
@@ -233,7 +233,7 @@ impl Shard {
                 self.wake(id);
             }
         }
-        self.context.roster.expire_pulls(now);
+        self.context.slot_table.expire_pulls(now);
         self.context.audiences.drop_deserted(now);
         if self.context.lookups_due.take_if(|at| *at <= now).is_some() {
             self.expire_lookups(now);
@@ -246,19 +246,19 @@ impl Shard {
     /// Says in all later reports that the relay is stopping.
     pub fn begin_drain(&mut self, now: Instant) {
         self.report_now(now);
-        self.context.roster.begin_drain();
+        self.context.slot_table.begin_drain();
     }
 
     /// Reports all that has been heard, without waiting for more.
     pub fn report_now(&mut self, now: Instant) {
         if self.context.link == Link::Reporting {
-            self.context.outbox.extend(self.context.roster.take_reports(now).into_iter().map(Up::Report));
+            self.context.outbox.extend(self.context.slot_table.take_reports(now).into_iter().map(Up::Report));
         }
     }
 
     fn report_due(&self) -> Option<Instant> {
         self.context
-            .roster
+            .slot_table
             .report_due(self.context.awaited + self.ready.len())
             .filter(|_| self.context.link == Link::Reporting)
     }

@@ -6,7 +6,7 @@ use deltafan_core::{
     Answers, ChannelName, EdgeId, Labels, Position, Presence, Release, TokenId, Version, protocol::Answer,
 };
 
-use super::{SubscriberId, account::Account};
+use super::{SubscriberId, slot_results::SlotResults};
 
 /// A slot keeps this many notes between two reports. A correct edge causes fewer, so the oldest can go.
 const MAX_NOTES: usize = 8;
@@ -51,7 +51,7 @@ pub(super) struct Slot {
     pub(super) unsettled: Answered,
     pub(super) result: Option<Arc<str>>,
     pub(super) reason: Option<Arc<str>>,
-    pub(super) account: Option<Box<Account>>,
+    pub(super) results: Option<Box<SlotResults>>,
     pub(super) notes: Box<[Note]>,
 }
 
@@ -59,7 +59,7 @@ pub(super) struct Slot {
 #[derive(Debug)]
 pub(super) struct Pulling {
     pub(super) online_until: Instant,
-    /// The time under which it stands among the roster's expiries.
+    /// The time under which it stands among the slot_table's expiries.
     pub(super) review_at: Instant,
     /// Its last request asked to be told of audits.
     pub(super) takes_audits: bool,
@@ -123,7 +123,7 @@ impl Slot {
             unsettled: Answered::default(),
             result: None,
             reason: None,
-            account: None,
+            results: None,
             notes: Box::default(),
         }
     }
@@ -135,7 +135,7 @@ impl Slot {
     pub(super) fn record(&mut self, mut answer: Answer) {
         let version = answer.version();
         if let Some(results) = answer.results_mut() {
-            self.account.get_or_insert_default().add(version, results);
+            self.results.get_or_insert_default().add(version, results);
         }
         match answer {
             Answer::Results { .. } => {}

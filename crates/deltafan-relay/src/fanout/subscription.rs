@@ -13,7 +13,7 @@ use super::{
     expiries,
     pace::Pace,
     resume::{Placement, ResumePoint},
-    roster::SlotId,
+    slot_table::SlotId,
 };
 use crate::replication::{ChannelView, Edition};
 
@@ -130,10 +130,10 @@ impl Subscription {
         let version = resume.subscribe.version;
         if let Some(slot) = self.slot {
             let doubtful = matches!(placement, Placement::Diverged | Placement::Ahead { genuine: false });
-            context.roster[slot].foreign = doubtful;
+            context.slot_table[slot].foreign = doubtful;
             if matches!(placement, Placement::HoldsWrongContent) {
                 resume.waiting_answers.clear();
-                context.roster.withdraw_above(slot, Version::ZERO, now);
+                context.slot_table.withdraw_above(slot, Version::ZERO, now);
                 self.void_below = served;
             } else if !doubtful && !matches!(placement, Placement::Undecided) {
                 for answer in std::mem::take(&mut resume.waiting_answers) {
@@ -156,9 +156,9 @@ impl Subscription {
         let Holding::Placed(held) = &self.holding else { return None };
         let view = context.audiences[self.audience].view.as_ref()?;
         let served = served(view, who, context)?;
-        let (probe_due, repair_due) = self
-            .slot
-            .map_or((false, false), |slot| (context.roster[slot].probe_due, context.roster[slot].repair_due));
+        let (probe_due, repair_due) = self.slot.map_or((false, false), |slot| {
+            (context.slot_table[slot].probe_due, context.slot_table[slot].repair_due)
+        });
         let (from, to) = match held {
             None => (None, served),
             Some(held) if repair_due && held.version() <= served.version() => (None, served),
@@ -187,7 +187,7 @@ impl Subscription {
         self.holding = Holding::Placed(Some(Arc::clone(&difference.to)));
         self.greeted = true;
         if let Some(slot) = self.slot {
-            let slot = &mut context.roster[slot];
+            let slot = &mut context.slot_table[slot];
             slot.probe_due = false;
             slot.repair_due &= difference.from.is_some();
             self.pace.sent(difference.from_version() < difference.to.version().previous(), now);
@@ -217,7 +217,7 @@ impl Subscription {
                 return Some(Notice::error(channel, EdgeError::Deleted).into());
             }
         }
-        let pulling = self.slot.and_then(|slot| context.roster[slot].pulling.as_mut());
+        let pulling = self.slot.and_then(|slot| context.slot_table[slot].pulling.as_mut());
         let polled = || pulling.filter(|pulling| pulling.takes_audits)?.audit_due.take();
         if let Some(id) = self.audit_due.take().or_else(polled) {
             return Some(Notice::Audit(channel.clone(), id).into());

@@ -42,7 +42,7 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
 pub(super) type SlotId = usize;
 
 #[derive(Debug, Default)]
-pub(super) struct Roster {
+pub(super) struct SlotTable {
     shard: u32,
     limit: Limit,
     quota: Quota,
@@ -68,7 +68,7 @@ pub(super) struct Roster {
     mark: u64,
 }
 
-impl Roster {
+impl SlotTable {
     pub(super) fn new(shard: u32, limit: Limit, unpublished: UnpublishedNames<EdgeId>) -> Self {
         Self { shard, limit, unpublished, ..Self::default() }
     }
@@ -137,7 +137,7 @@ impl Roster {
         if !slot.in_next_report {
             if slot.last_report <= self.settled {
                 slot.unsettled = Answered::default();
-                slot.account.iter_mut().for_each(|account| account.drop_outputs());
+                slot.results.iter_mut().for_each(|results| results.drop_outputs());
             }
             slot.in_next_report = true;
             self.next_report.push(id);
@@ -325,7 +325,7 @@ impl Roster {
     }
 }
 
-impl Index<SlotId> for Roster {
+impl Index<SlotId> for SlotTable {
     type Output = Slot;
 
     fn index(&self, id: SlotId) -> &Slot {
@@ -334,7 +334,7 @@ impl Index<SlotId> for Roster {
 }
 
 /// For changes that the center need not hear of.
-impl IndexMut<SlotId> for Roster {
+impl IndexMut<SlotId> for SlotTable {
     fn index_mut(&mut self, id: SlotId) -> &mut Slot {
         &mut self.slots[id]
     }
@@ -360,8 +360,8 @@ mod tests {
             token_is_bound: false,
         };
         let limit = Limit { overall: 1, per_token: 1 };
-        let mut busy = Roster::new(0, limit, UnpublishedNames::default());
-        let mut idle = Roster::new(0, limit, UnpublishedNames::default());
+        let mut busy = SlotTable::new(0, limit, UnpublishedNames::default());
+        let mut idle = SlotTable::new(0, limit, UnpublishedNames::default());
         busy.take_reports(now);
         let slot = busy.slot(&channel, &edge, || true, now).unwrap().unwrap();
         busy.withdraw_above(slot, Version::ZERO, now);

@@ -10,7 +10,7 @@ use deltafan_core::{
 
 /// What one line of a report says of its edges.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Line {
+pub(super) struct ResultsLine {
     pub(super) version: Version,
     pub(super) results: Results,
     /// See [`Accounted::left_out`](deltafan_link::Accounted::left_out).
@@ -18,7 +18,7 @@ pub(super) struct Line {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Account {
+pub(super) struct SlotResults {
     version: Version,
     results: Results,
     /// The spans up to this number have gone up on this link.
@@ -26,7 +26,7 @@ pub(super) struct Account {
     is_due: bool,
 }
 
-impl Account {
+impl SlotResults {
     pub(super) fn add(&mut self, version: Version, heard: &Results) {
         // An output that is repeated may have been lost the first time.
         let first_output = heard.spans.iter().find(|span| span.output.is_some());
@@ -36,10 +36,10 @@ impl Account {
     }
 
     /// What the next report must say, if anything.
-    pub(super) fn take_due(&mut self) -> Option<Line> {
+    pub(super) fn take_due(&mut self) -> Option<ResultsLine> {
         std::mem::take(&mut self.is_due).then(|| {
             let reported = std::mem::replace(&mut self.reported, self.results.cursor);
-            Line { version: self.version, results: self.results.above(reported), left_out: reported }
+            ResultsLine { version: self.version, results: self.results.above(reported), left_out: reported }
         })
     }
 
