@@ -58,15 +58,12 @@ impl Relay {
             let id = shard.connect(
                 Identity {
                     edge,
-                    labels,
+                    profile: deltafan_core::Profile { labels, ..Default::default() },
                     key: KEY.update_key(),
                     token: "fleet".parse().expect("an id"),
                     token_is_bound: false,
-                    presence: Default::default(),
-                    only_receives: false,
                     checks_expiry: false,
                     instance: None,
-                    release: None,
                 },
                 SubscriberKind::Stream,
             );

@@ -1,4 +1,4 @@
-//! The channels that a shard's subscribers follow.
+//! The channels that a shard's subscribers follow. A channel's subscribers in one shard are its *audience*.
 
 use std::{
     cell::OnceCell,
@@ -20,18 +20,35 @@ use crate::{
     replication::{ChannelView, Interest},
 };
 
-/// A channel outlives its last subscriber by this, so that pulls need not fetch it each time.
+/// The shard keeps a channel for this long after its last subscriber has left, so that the next pull need not
+/// fetch it again.
 const LINGER: Duration = Duration::from_secs(60);
 
-/// Subscribers that come and go faster than replication can follow must wait once this many changes do.
+/// While this many changes of interest are waiting for replication, nobody may follow another channel.
 const MAX_QUEUED_INTERESTS: usize = 1 << 20;
 
-/// After a rollback, the canaries are restored first if the audience is at least this large. A smaller one
-/// is swept so quickly that the order does not matter.
+/// After a rollback, an audience of at least this size restores its canaries first. A smaller one is served
+/// so quickly that the order does not matter.
 const CROWD: usize = 500;
+/// How long the other members wait for the canaries.
 const HEAD_START: Duration = Duration::from_millis(900);
 
 pub(super) type AudienceId = usize;
+
+/// A subscriber's place in an audience.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Membership {
+    pub(super) audience: AudienceId,
+    /// Its key in [`Audience::members`].
+    pub(super) place: usize,
+}
+
+/// After a rollback, the time in which only the holders of the bad version are served.
+#[derive(Clone, Copy, Debug)]
+struct HeadStart {
+    rolled_back: Version,
+    until: Instant,
+}
 
 /// Who leaves an audience.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,26 +64,30 @@ pub(super) struct Audience {
     pub(super) channel: ChannelName,
     /// `None` until the relay has heard about the channel.
     pub(super) view: Option<Arc<ChannelView>>,
-    /// Replication has said that it has no view.
+    /// Replication has said that the relay does not hold the channel.
     pub(super) is_not_held: bool,
     pub(super) members: Slab<SubscriberId>,
     pub(super) lookups: Lookups,
-    /// Of the view's version, if a member needed to know after that had stopped being fresh.
+    /// When the messages of the view's version expire. It is filled in only once a member needs it.
     pub(super) expiries: OnceCell<Box<Expiries>>,
-    /// The members that wait for the next view. Those that are held or still receiving come back
-    /// by themselves, so a channel that changes fast does not visit them for each version.
-    /// `None` stands for all, once members that have left would make the list grow without end.
+    /// The members to wake when the next view comes. Members that are held back or still receiving are not
+    /// listed, because they come back by themselves. So a channel that changes fast does not visit them for
+    /// each version.
+    ///
+    /// `None` stands for all members. The list is dropped for that when too many of its members have left, so
+    /// that it cannot grow without end.
     waiting: Option<Vec<SubscriberId>>,
     /// Counts the views, from 1.
     views_taken: u64,
-    /// The version that has just been rolled back, and until when its holders go first.
-    head_start: Option<(Version, Instant)>,
+    head_start: Option<HeadStart>,
+    /// The audience is listed in [`Audiences::lingering`].
     lingering: bool,
     /// The center has declined the name, so the next member must ask again.
     declined: bool,
     /// The token that first asked for the channel, against which it is counted.
     opened_by: TokenId,
-    /// While the name is unpublished, the token of its first observer. Edges are counted by their slots instead.
+    /// While nothing is published under the name, it counts against this token, which is that of its first
+    /// observer. For edges, the slots keep that count.
     observed_by: Option<TokenId>,
 }
 
@@ -75,7 +96,8 @@ impl Audience {
         self.view.as_ref().is_some_and(|view| view.stable.is_some())
     }
 
-    /// Whether replication has yet to say if the relay holds the channel. Nothing true can be told of it until then.
+    /// Whether replication has yet to say if the relay holds the channel. Until it does, members are told
+    /// nothing.
     pub(super) fn awaits_replication(&self) -> bool {
         self.view.is_none() && !self.is_not_held
     }
@@ -85,32 +107,37 @@ impl Audience {
         !self.is_published() && self.observed_by.is_none()
     }
 
-    /// Lists a member to be woken by the next view. `listed_for` is kept by the member, and prevents a second entry.
+    /// Lists a member to be woken by the next view. The member keeps `listed_for`, which is the number of the
+    /// view during which it was last listed, so that it is not listed twice.
     pub(super) fn wait_for_view(&mut self, member: SubscriberId, listed_for: &mut u64) {
         if std::mem::replace(listed_for, self.views_taken) != self.views_taken {
             self.waiting.take_if(|waiting| waiting.len() > 2 * self.members.len());
-            self.waiting.iter_mut().for_each(|waiting| waiting.push(member));
+            if let Some(waiting) = &mut self.waiting {
+                waiting.push(member);
+            }
         }
     }
 
-    /// Whether a member that holds `version` must wait while the canaries are restored. They need
-    /// the rollback, and to everyone else it changes nothing.
+    /// Whether a member that holds `version` must wait while the canaries are restored. Only the canaries
+    /// need the rollback urgently, since it changes no content for anyone else.
     pub(super) fn yields_to_canaries(&self, version: Version, now: Instant) -> bool {
-        self.head_start.is_some_and(|(taken_back, until)| version < taken_back && now < until)
+        self.head_start.is_some_and(|head_start| version < head_start.rolled_back && now < head_start.until)
     }
 
-    /// Gives the members, whose subscriptions must end.
+    /// Notes that the center has declined the name. Returns the members, whose subscriptions must end.
     pub(super) fn decline(&mut self) -> Vec<SubscriberId> {
-        (self.declined, self.view) = (true, None);
+        self.declined = true;
+        self.view = None;
         self.members.iter().map(|(_, member)| *member).collect()
     }
 
-    /// Gives the members that may have something new to be sent.
+    /// Takes a new view of the channel. Returns the members that may have something new to be sent.
     pub(super) fn take_view(&mut self, view: Arc<ChannelView>, now: Instant) -> Vec<SubscriberId> {
         let candidate = self.view.as_ref().and_then(|old| Some(old.candidate.as_ref()?.version()));
-        let taken_back = candidate.filter(|candidate| view.stable_version() > *candidate);
-        self.head_start =
-            taken_back.filter(|_| self.members.len() >= CROWD).map(|version| (version, now + HEAD_START));
+        let rolled_back = candidate.filter(|candidate| view.stable_version() > *candidate);
+        self.head_start = rolled_back
+            .filter(|_| self.members.len() >= CROWD)
+            .map(|rolled_back| HeadStart { rolled_back, until: now + HEAD_START });
         if self.view.as_ref().is_none_or(|old| old.stable_version() != view.stable_version()) {
             self.expiries.take();
         }
@@ -123,16 +150,20 @@ impl Audience {
     }
 }
 
+/// All of a shard's audiences, and the limits on how many there may be.
 #[derive(Debug, Default)]
 pub(super) struct Audiences {
     limit: Limit,
     quota: Quota,
+    /// The unpublished names that each token's observers follow.
     observed: UnpublishedNames<TokenId>,
     audiences: Slab<Audience>,
     by_name: HashMap<ChannelName, AudienceId>,
+    /// The audiences that have lost their last member, each with the time at which to drop it.
     lingering: VecDeque<(Instant, AudienceId)>,
     /// The audiences whose lookups need a timer.
     pub(super) with_lookups: BTreeSet<AudienceId>,
+    /// The channels that the shard has begun or ceased to need. Replication has yet to hear of these.
     pub(super) interests: VecDeque<Interest>,
 }
 
@@ -153,8 +184,9 @@ impl Audiences {
         self.quota.check(Some(token), 1, self.limit)
     }
 
-    /// Refuses an observer with a bound token one unpublished name too many. Any other token may be that of a
-    /// whole fleet, each with a name of its own.
+    /// Refuses an observer that would follow too many unpublished names. Only a token that is bound to one
+    /// edge id is limited. Any other token may serve a whole fleet, in which each device follows a name of
+    /// its own.
     pub(super) fn check_room_for_observer(
         &self,
         id: Option<AudienceId>,
@@ -167,13 +199,8 @@ impl Audiences {
         Ok(())
     }
 
-    /// Adds a member, and gives its place.
-    pub(super) fn join(
-        &mut self,
-        channel: &ChannelName,
-        member: SubscriberId,
-        who: &Identity,
-    ) -> (AudienceId, usize) {
+    /// Adds a member to the channel's audience, which is created if need be.
+    pub(super) fn join(&mut self, channel: &ChannelName, member: SubscriberId, who: &Identity) -> Membership {
         let token = &who.token;
         let id = self.find(channel).unwrap_or_else(|| {
             let id = self.audiences.insert(Audience {
@@ -196,19 +223,21 @@ impl Audiences {
             id
         });
         if std::mem::take(&mut self.audiences[id].declined) {
-            let asking_again = [None, Some(token.clone())];
-            self.interests
-                .extend(asking_again.map(|wanted_by| Interest { channel: channel.clone(), wanted_by }));
+            // Dropping the interest and taking it up again makes replication ask the center anew.
+            self.interests.push_back(Interest { channel: channel.clone(), wanted_by: None });
+            self.interests.push_back(Interest { channel: channel.clone(), wanted_by: Some(token.clone()) });
         }
         if who.edge.is_none() && self.audiences[id].counts_next_observer() {
             self.audiences[id].observed_by = Some(token.clone());
             self.observed.add(token);
         }
-        (id, self.audiences[id].members.insert(member))
+        Membership { audience: id, place: self.audiences[id].members.insert(member) }
     }
 
-    /// Removes a member. A channel lingers after its last one. An unpublished name stays only while it is counted
-    /// against someone who is within the limit: an observer's token, or a pulling edge for as long as that has a slot.
+    /// Removes a member. After its last member, a published channel stays for [`LINGER`].
+    ///
+    /// An unpublished name stays only while it counts against someone who is within the limit. That is an
+    /// observer's token, or an edge that pulls, for as long as the edge has a slot.
     pub(super) fn leave(&mut self, id: AudienceId, place: usize, leaver: Leaver, now: Instant) {
         let audience = &mut self.audiences[id];
         audience.members.remove(place);
@@ -224,7 +253,8 @@ impl Audiences {
         }
     }
 
-    /// Call it when the channel's last slot has gone.
+    /// Drops an audience that was kept only for a pulling edge. Call it when the channel's last slot has
+    /// gone.
     pub(super) fn drop_if_deserted(&mut self, channel: &ChannelName) {
         if let Some(id) = self.find(channel)
             && self.audiences[id].members.is_empty()

@@ -1,4 +1,4 @@
-//! The part of a shard that its subscriptions read, and through which they reach the center.
+//! The state that all of a shard's subscriptions use: the audiences, the slots and the link to the center.
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
@@ -15,6 +15,7 @@ use super::{
     unpublished::UnpublishedNames,
 };
 
+/// The state of the relay's link to the center.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Link {
     /// Up, and the center takes reports.
@@ -23,6 +24,7 @@ pub(super) enum Link {
     Up,
     /// Down, but not yet for long enough to tell the edges.
     Expected,
+    /// Down for so long that the edges are told.
     Lost,
 }
 
@@ -38,7 +40,9 @@ pub(super) struct Context {
     pub(super) slot_table: SlotTable,
     /// How many subscriptions owe an answer.
     pub(super) awaited: usize,
+    /// When to look for lookups that have had no reply.
     pub(super) lookups_due: Option<Instant>,
+    /// The messages for the center.
     pub(super) outbox: VecDeque<Up>,
 }
 
@@ -65,7 +69,7 @@ impl Context {
         }
     }
 
-    /// The edge's slot, new if need be. An observer has none.
+    /// The edge's slot, which is created if need be. An observer has none.
     pub(super) fn slot(
         &mut self,
         channel: &ChannelName,
@@ -102,13 +106,14 @@ impl Context {
         }
     }
 
-    /// Whether an answer to `version` would outlast a break of the link.
+    /// Whether the slot can keep an answer to `version` across a break of the link. It can if the relay has
+    /// reached that version.
     pub(super) fn can_keep(&self, audience: Option<AudienceId>, version: Version) -> bool {
         let view = audience.and_then(|id| self.audiences[id].view.as_ref());
         view.is_some_and(|view| version <= view.newest_version())
     }
 
-    /// How far the lookup has come. It is sent now unless an equal one has been.
+    /// The state of a lookup. It is sent to the center now, unless an equal one has been sent already.
     pub(super) fn lookup(&mut self, audience: AudienceId, lookup: Lookup, now: Instant) -> LookupState {
         let key = LookupKey::from(&lookup);
         let lookups = &mut self.audiences[audience].lookups;

@@ -12,7 +12,7 @@ use crate::replication::{Edition, Size};
 #[derive(Debug)]
 pub enum Delivery {
     Update(Difference),
-    /// Boxed, so that a delivery stays small for the sweep.
+    /// It is boxed so that a delivery stays small, since one is made for every edge and update.
     Notice(Box<Notice>),
 }
 
@@ -35,7 +35,7 @@ impl From<Notice> for Delivery {
     }
 }
 
-/// An update that has not been worked out yet. Thousands of subscribers share the same one.
+/// An update whose changes have not been computed yet. Thousands of subscribers share the same one.
 #[derive(Clone, Debug)]
 pub struct Difference {
     /// `None` for a snapshot.
@@ -52,8 +52,11 @@ impl Difference {
         Some(Self { key: *key, sig: to.signed.signature_by(key)?, from: from.cloned(), to: Arc::clone(to) })
     }
 
-    /// A signature that stands for everything in the update but its start, so encodings can be shared
-    /// by it. An empty version from an older cache gains its second signature when the link comes up.
+    /// A signature that identifies everything in the update except the version that it starts from. Encodings
+    /// are shared under this key.
+    ///
+    /// An empty version is identified by its second signature. One that was read from an older cache gains
+    /// that signature when the link comes up, and must then be encoded again.
     pub fn identity(&self) -> Signature {
         self.empty_sig().unwrap_or(self.sig)
     }
@@ -67,7 +70,7 @@ impl Difference {
         self.from.as_ref().map_or(Version::ZERO, |from| from.version())
     }
 
-    /// At least the size of the keys and values that it will hold.
+    /// An upper bound on the size of the keys and values that it will hold.
     pub(crate) fn most_bytes(&self) -> Size {
         Size::between(self.from.as_deref(), &self.to)
     }
@@ -82,21 +85,24 @@ impl Difference {
         self.with_changes(self.base().diff(&self.to.content).into())
     }
 
-    /// The update for an edge that takes packs. Few changes are listed, if that is allowed.
+    /// The update for an edge that takes packs. With `may_list`, changes that are too few to be worth packing
+    /// are listed.
     pub fn to_packed(&self, stores: &BlobStores, may_list: bool) -> Update {
-        let (base, step) = (self.base(), &self.to.step);
+        let base = self.base();
+        let step = &self.to.step;
         let packing = Packing::new(&base, &self.to.content);
         if may_list && !Changes::are_worth_packing(packing.changes()) {
             return self.with_changes(packing.into_changes().into());
         }
         let changes =
             stores.pack(&self.to.channel, &packing, &step.patches, step.is_a_return && self.from.is_some());
-        // While the disk is full, even a large pack is pushed.
+        // A large pack is stored as a blob for the edge to fetch. While the disk is full, it is sent in the
+        // update.
         let pushed = || packing.pack(&step.patches, usize::MAX).map(Changes::Packed);
         self.with_changes(changes.ok().or_else(pushed).unwrap_or_default())
     }
 
-    /// The update, as far as `changes` do not tell it.
+    /// The update, with `changes` as its body.
     pub fn with_changes(&self, changes: Changes) -> Update {
         let to = &self.to;
         Update {

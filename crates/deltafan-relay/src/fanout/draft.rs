@@ -10,7 +10,26 @@ use deltafan_link::{
 use super::slot::{Note, Slot};
 use super::slot_results::ResultsLine;
 
-type ByVersionAndText = BTreeMap<(Version, Option<Arc<str>>), Slots>;
+/// What the edges of one line of acks or nacks have said.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct AnswerLine {
+    version: Version,
+    /// The result of an ack, or the reason of a nack.
+    text: Option<Arc<str>>,
+}
+
+impl AnswerLine {
+    fn owned_text(&self) -> Option<String> {
+        self.text.as_deref().map(str::to_owned)
+    }
+}
+
+/// What the edges of one line have reported for an audit.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct AuditLine {
+    id: u64,
+    position: Position,
+}
 
 /// One channel's part of a report, while it is being written.
 pub(super) struct Draft {
@@ -18,9 +37,9 @@ pub(super) struct Draft {
     withdrawn: BTreeMap<Version, Slots>,
     unchecked: BTreeMap<Position, Slots>,
     accounted: BTreeMap<ResultsLine, Slots>,
-    acked: ByVersionAndText,
-    rejected: ByVersionAndText,
-    audited: BTreeMap<(u64, Position), Slots>,
+    acked: BTreeMap<AnswerLine, Slots>,
+    rejected: BTreeMap<AnswerLine, Slots>,
+    audited: BTreeMap<AuditLine, Slots>,
     unaudited: BTreeMap<u64, Slots>,
 }
 
@@ -40,21 +59,25 @@ impl Draft {
 
     /// Moves the slot's unreported changes into the draft.
     pub(super) fn add(&mut self, slot: &mut Slot) {
-        let (number, online) = (slot.number, slot.is_online());
-        if slot.announced.is_none() || (online && slot.announced == Some(false)) {
+        let number = slot.number;
+        let online = slot.is_online();
+        if !slot.is_announced {
             self.report.announced.push(Announcement {
                 slot: number,
                 edge: slot.edge.clone(),
-                labels: slot.labels.clone(),
+                labels: slot.has_subscribed.then(|| slot.profile.labels.clone()),
                 token: (!slot.token_is_bound).then(|| slot.token.clone()),
-                presence: slot.presence,
-                only_receives: slot.only_receives,
-                release: slot.release.clone(),
+                presence: slot.profile.presence,
+                only_receives: slot.profile.only_receives,
+                release: slot.profile.release.clone(),
                 online,
             });
-            slot.results.iter_mut().for_each(|results| results.repeat());
+            if let Some(results) = &mut slot.results {
+                results.repeat();
+            }
         }
-        slot.announced = online.then_some(true);
+        // The center frees the slot of an edge that is not online, so any later news must announce it again.
+        slot.is_announced = online;
         if !online {
             self.report.left.insert(number);
         }
@@ -65,22 +88,27 @@ impl Draft {
             self.accounted.entry(results).or_default().insert(number);
         }
 
+        self.add_answers(slot);
+        for note in std::mem::take(&mut slot.notes) {
+            self.add_note(note, number);
+        }
+    }
+
+    fn add_answers(&mut self, slot: &mut Slot) {
+        let number = slot.number;
         let answered = std::mem::take(&mut slot.unreported);
         if let Some(keep) = answered.keep {
             self.withdrawn.entry(keep).or_default().insert(number);
         }
-        // A slot keeps the text of its newest answer of each kind.
+        // A slot keeps only the result of its newest ack and the reason of its newest nack.
         let newest = slot.unsettled.answers;
         for version in answered.answers.acks() {
             let result = slot.result.clone().filter(|_| version == newest.applied());
-            self.acked.entry((version, result)).or_default().insert(number);
+            self.acked.entry(AnswerLine { version, text: result }).or_default().insert(number);
         }
         for version in answered.answers.nacks() {
             let reason = slot.reason.clone().filter(|_| version == newest.rejected());
-            self.rejected.entry((version, reason)).or_default().insert(number);
-        }
-        for note in std::mem::take(&mut slot.notes) {
-            self.add_note(note, number);
+            self.rejected.entry(AnswerLine { version, text: reason }).or_default().insert(number);
         }
     }
 
@@ -102,16 +130,16 @@ impl Draft {
                 if let Some(results) = results {
                     self.add_note(Note::Answer(Answer::Results { version, results }), number);
                 }
-                self.acked.entry((version, result.map(Into::into))).or_default()
+                self.acked.entry(AnswerLine { version, text: result.map(Into::into) }).or_default()
             }
             Note::Answer(Answer::Nack { version, reason }) => {
-                self.rejected.entry((version, Some(reason.into()))).or_default()
+                self.rejected.entry(AnswerLine { version, text: Some(reason.into()) }).or_default()
             }
             Note::Answer(Answer::Results { version, results }) => {
                 self.accounted.entry(ResultsLine { version, results: *results, left_out: 0 }).or_default()
             }
             Note::Unchecked(position) => self.unchecked.entry(position).or_default(),
-            Note::Audited(id, position) => self.audited.entry((id, position)).or_default(),
+            Note::Audited { id, position } => self.audited.entry(AuditLine { id, position }).or_default(),
             Note::Unaudited(id) => self.unaudited.entry(id).or_default(),
             Note::Receiving => &mut self.report.receiving,
             Note::Superseded => &mut self.report.superseded,
@@ -120,30 +148,29 @@ impl Draft {
     }
 
     pub(super) fn finish(self) -> ChannelReport {
-        let text = |text: Option<Arc<str>>| text.as_deref().map(str::to_owned);
         ChannelReport {
             withdrawn: lines(self.withdrawn, |keep, slots| Withdrawn { keep, slots }),
             unchecked: lines(self.unchecked, |position, slots| Unchecked { position, slots }),
-            accounted: lines(self.accounted, |ResultsLine { version, results, left_out }, slots| Accounted {
-                version,
-                results,
-                left_out,
+            accounted: lines(self.accounted, |line, slots| Accounted {
+                version: line.version,
+                results: line.results,
+                left_out: line.left_out,
                 slots,
             }),
-            acked: lines(self.acked, |(version, result), slots| Acked {
-                version,
-                result: text(result),
+            acked: lines(self.acked, |line, slots| Acked {
+                version: line.version,
+                result: line.owned_text(),
                 slots,
             }),
-            rejected: lines(self.rejected, |(version, reason), slots| Rejected {
-                version,
-                reason: text(reason).unwrap_or_default(),
+            rejected: lines(self.rejected, |line, slots| Rejected {
+                version: line.version,
+                reason: line.owned_text().unwrap_or_default(),
                 slots,
             }),
-            audited: lines(self.audited, |(id, Position { version, digest }), slots| Audited {
-                id,
-                version,
-                digest,
+            audited: lines(self.audited, |line, slots| Audited {
+                id: line.id,
+                version: line.position.version,
+                digest: line.position.digest,
                 slots,
             }),
             unaudited: lines(self.unaudited, |id, slots| Unaudited { id, slots }),

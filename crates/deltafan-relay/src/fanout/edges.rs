@@ -60,23 +60,19 @@ impl Shard {
         if earlier.is_none() && subscriber.subscriptions.len() >= limit {
             return self.notify(id, Notice::error(&channel, EdgeError::TooManySubscriptions(limit)));
         }
-        let slot = match self.take_slot(id, &subscribe, earlier.is_none(), now) {
+        let slot = match self.take_slot(id, &subscribe, now) {
             Ok(slot) => slot,
             Err(error) => return self.notify(id, Notice::error(&channel, error)),
         };
-        let Subscriber { subscriptions, identity, .. } = &mut self.subscribers[id];
-        if let Some(earlier) = earlier.map(|index| &mut subscriptions[index]) {
-            earlier.stop_awaiting(&mut self.context);
-            let (audit_due, told_stale) = (earlier.audit_due, earlier.told_stale);
-            *earlier = Subscription::new((earlier.audience, earlier.place), slot, subscribe, now);
-            (earlier.audit_due, earlier.told_stale) = (audit_due, told_stale);
+        let Subscriber { subscriptions, identity, kind, .. } = &mut self.subscribers[id];
+        if let Some(index) = earlier {
+            subscriptions[index].restart(slot, subscribe, &mut self.context, now);
         } else {
-            subscriptions.push(Subscription::new(
-                self.context.audiences.join(&channel, id, identity),
-                slot,
-                subscribe,
-                now,
-            ));
+            if let Some(slot) = slot.filter(|_| *kind != SubscriberKind::Stream) {
+                self.context.slot_table[slot].open_polls += 1;
+            }
+            let membership = self.context.audiences.join(&channel, id, identity);
+            subscriptions.push(Subscription::new(membership, slot, subscribe, now));
         }
         self.wake(id);
     }
@@ -89,7 +85,8 @@ impl Shard {
         }
     }
 
-    /// Takes an answer that came on a stream or a pull. If that has no such subscription, the answer is returned.
+    /// Takes an answer that came on a stream or a pull. If the subscriber does not follow `channel`, the
+    /// answer is given back as the error.
     pub fn answer_on(
         &mut self,
         id: SubscriberId,
@@ -138,10 +135,10 @@ impl Shard {
         position: Position,
         now: Instant,
     ) -> Result<(), EdgeError> {
-        self.note(who, channel, Note::Audited(id, position), now)
+        self.note(who, channel, Note::Audited { id, position }, now)
     }
 
-    /// Takes an edge's word that it is still fetching blobs.
+    /// Notes that an edge says it is still fetching blobs.
     pub fn still_receiving(
         &mut self,
         who: &Identity,
@@ -151,8 +148,8 @@ impl Shard {
         self.note(who, channel, Note::Receiving, now)
     }
 
-    /// Takes a stream's word that its edge is stopping on purpose, which ends its subscriptions: that to
-    /// `channel`, or all. Returns false if it had none.
+    /// Takes a goodbye that came on a stream, and ends the stream's subscription to `channel`, or all of its
+    /// subscriptions. Returns false if there was none to end.
     pub fn goodbye_on(&mut self, id: SubscriberId, channel: Option<&ChannelName>, now: Instant) -> bool {
         let Some(Subscriber { subscriptions, kind, .. }) = self.subscribers.get_mut(id) else { return false };
         let audiences = &self.context.audiences;
@@ -160,9 +157,12 @@ impl Shard {
             .into_iter()
             .partition(|own| channel.is_none_or(|channel| audiences[own.audience].channel == *channel));
         *subscriptions = kept;
-        let (kind, had_some) = (*kind, !ended.is_empty());
+        let kind = *kind;
+        let had_some = !ended.is_empty();
         for subscription in ended {
-            subscription.slot.inspect(|slot| self.context.slot_table.note_goodbye(*slot, now));
+            if let Some(slot) = subscription.slot {
+                self.context.slot_table.note_goodbye(slot, now);
+            }
             self.end(id, kind, subscription, now);
         }
         had_some
@@ -170,8 +170,9 @@ impl Shard {
 
     /// Takes the goodbye of an edge that need not be subscribed here.
     pub fn goodbye(&mut self, who: &Identity, channel: &ChannelName, now: Instant) -> Result<(), EdgeError> {
-        let slot = self.context.slot(channel, who, now)?;
-        slot.inspect(|slot| self.context.slot_table.note_goodbye(*slot, now));
+        if let Some(slot) = self.context.slot(channel, who, now)? {
+            self.context.slot_table.note_goodbye(slot, now);
+        }
         Ok(())
     }
 
@@ -187,6 +188,7 @@ impl Shard {
         Ok(())
     }
 
+    /// Where the subscription to `channel` is, among those of the subscriber.
     pub(super) fn index_of(&self, id: SubscriberId, channel: &ChannelName) -> Option<usize> {
         let subscriptions = &self.subscribers.get(id)?.subscriptions;
         subscriptions.iter().position(|own| self.context.audiences[own.audience].channel == *channel)
@@ -197,7 +199,7 @@ impl Shard {
         &mut self,
         id: SubscriberId,
         subscribe: &Subscribe,
-        is_new: bool,
+
         now: Instant,
     ) -> Result<Option<SlotId>, EdgeError> {
         let Subscribe { channel, version, snapshot, withdraw, .. } = subscribe;
@@ -211,24 +213,26 @@ impl Shard {
         let Some(slot) = self.context.slot(channel, identity, now)? else { return Ok(None) };
         let slot_table = &mut self.context.slot_table;
 
-        // A poll that finds nothing new has nothing to withdraw, and costs the center nothing.
+        // A repeated poll that finds nothing new has nothing to withdraw, so it causes no report.
         let view = audience.and_then(|audience| self.context.audiences[audience].view.as_ref());
         let unchanged = slot_table[slot].pulling.is_some()
             && *kind != SubscriberKind::Stream
             && view.is_some_and(|view| view.newest_version() == *version);
         slot_table.arrive(slot, identity, now);
-        match (snapshot, withdraw) {
-            (true, _) => slot_table.withdraw_above(slot, Version::ZERO, now),
-            (false, true) => slot_table.withdraw_above(slot, version.previous(), now),
-            (false, false) if unchanged => {}
-            (false, false) => slot_table.withdraw_above(slot, *version, now),
+        if *snapshot {
+            slot_table.withdraw_above(slot, Version::ZERO, now);
+        } else if *withdraw {
+            slot_table.withdraw_above(slot, version.previous(), now);
+        } else if !unchanged {
+            slot_table.withdraw_above(slot, *version, now);
         }
 
         if *kind != SubscriberKind::Stream {
             slot_table[slot].poll = Some(id);
-            slot_table[slot].open_polls += u32::from(is_new);
+
             slot_table.pulled(slot, now).takes_audits = *kind == SubscriberKind::AuditedPull;
         } else if let Some(older) = slot_table[slot].stream.replace(id).filter(|older| *older != id) {
+            // An edge has one stream for a channel, so the new one pushes out the older one.
             let older_instance = self.subscribers.get(older).and_then(|older| older.identity.instance);
             let is_a_reconnect = identity.instance.is_some() && identity.instance == older_instance;
             if !is_a_reconnect {
@@ -240,6 +244,7 @@ impl Shard {
         Ok(Some(slot))
     }
 
+    /// Takes an ended subscription out of its audience and its slot.
     fn end(&mut self, id: SubscriberId, kind: SubscriberKind, mut subscription: Subscription, now: Instant) {
         subscription.stop_awaiting(&mut self.context);
         let is_pulling_edge = kind != SubscriberKind::Stream && subscription.slot.is_some();
@@ -249,7 +254,8 @@ impl Shard {
         let slot_table = &mut self.context.slot_table;
         if kind != SubscriberKind::Stream {
             slot_table[slot].open_polls -= 1;
-            if slot_table[slot].poll.take_if(|poll| *poll == id).is_some() && !slot_table[slot].said_goodbye {
+            let was_newest_poll = slot_table[slot].poll.take_if(|poll| *poll == id).is_some();
+            if was_newest_poll && !slot_table[slot].said_goodbye {
                 slot_table.pulled(slot, now);
             }
             if !slot_table[slot].is_online() {

@@ -6,7 +6,7 @@ use deltafan_core::ChannelName;
 use deltafan_link::{Lookup, Slots, Up};
 
 use super::{
-    Context, EdgeError, Link, Notice, Shard,
+    Context, EdgeError, Link, Notice, Shard, SubscriberId,
     audience::AudienceId,
     lookups::{LookupKey, Lookups},
     resume::ResumePoint,
@@ -26,17 +26,16 @@ impl Shard {
             ShardEvent::Announce if self.context.link != Link::Up => {}
             ShardEvent::Announce => {
                 self.context.link = Link::Reporting;
-                self.context
-                    .outbox
-                    .extend(self.context.slot_table.announce_all(now).into_iter().map(Up::Report));
+                let reports = self.context.slot_table.announce_all(now);
+                self.context.outbox.extend(reports.into_iter().map(Up::Report));
             }
             ShardEvent::Unlinked => self.set_link(Link::Expected),
             ShardEvent::Stale => self.set_link(Link::Lost),
             ShardEvent::Supplied(is_supplied) => {
                 self.context.is_supplied = is_supplied;
-                Vec::from_iter(self.subscribers.iter().map(|(id, _)| id))
-                    .into_iter()
-                    .for_each(|id| self.wake(id));
+                for id in self.subscriber_ids() {
+                    self.wake(id);
+                }
             }
             ShardEvent::Keys(keys) => self.context.keys = keys,
             ShardEvent::View(view) => self.handle_view(view, now),
@@ -75,17 +74,22 @@ impl Shard {
         }
     }
 
+    fn subscriber_ids(&self) -> Vec<SubscriberId> {
+        self.subscribers.iter().map(|(id, _)| id).collect()
+    }
+
+    /// Drops all that belonged to the link as it was: the unsent messages, the lookups and their replies.
     fn set_link(&mut self, link: Link) {
         self.context.link = link;
         self.context.outbox.clear();
         for audience in std::mem::take(&mut self.context.audiences.with_lookups) {
             self.context.audiences[audience].lookups = Lookups::default();
         }
-        for id in self.subscribers.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+        for id in self.subscriber_ids() {
             for subscription in &mut self.subscribers[id].subscriptions {
                 subscription.told_stale = false;
                 if let Holding::Unplaced(resume) = &mut subscription.holding {
-                    resume.result = None;
+                    resume.reply = None;
                 }
             }
             self.wake(id);
@@ -95,7 +99,9 @@ impl Shard {
     fn handle_view(&mut self, view: Arc<ChannelView>, now: Instant) {
         let Some(id) = self.context.audiences.find(&view.channel) else { return };
         let was_published = self.context.audiences[id].is_published();
-        self.context.audiences[id].take_view(view, now).into_iter().for_each(|member| self.wake(member));
+        for member in self.context.audiences[id].take_view(view, now) {
+            self.wake(member);
+        }
         let Context { audiences, slot_table, .. } = &mut self.context;
         if !was_published && audiences[id].is_published() {
             audiences.stop_counting_as_unpublished(id);
@@ -107,15 +113,17 @@ impl Shard {
         let Some(id) = self.context.audiences.find(&lookup.channel) else { return };
         let key = LookupKey::from(lookup);
         self.context.audiences[id].lookups.finish(key, result);
-        // A divergence can end, so that result is kept only until the channel next changes.
+        // A divergence can end, so resume points do not keep that reply. The audience keeps it until the
+        // channel next changes.
         let lasting = !matches!(result, LookupResult::Foreign);
         self.wake_unplaced(id, |resume, view| {
             if lasting && resume.key(view) == key {
-                resume.result = Some((key, result.clone()));
+                resume.reply = Some((key, result.clone()));
             }
         });
     }
 
+    /// Shows `visit` the resume point of each member that has not been placed yet, and wakes those members.
     fn wake_unplaced(&mut self, id: AudienceId, mut visit: impl FnMut(&mut ResumePoint, &ChannelView)) {
         let audience = &self.context.audiences[id];
         let Some(view) = &audience.view else { return };
@@ -131,24 +139,30 @@ impl Shard {
     fn repeat_results(&mut self, channel: &ChannelName, slots: &Slots, now: Instant) {
         let slot_table = &mut self.context.slot_table;
         for id in slot_table.in_slots(channel, slots) {
-            if slot_table[id].results.is_some() {
-                slot_table.report_on(id, now).results.iter_mut().for_each(|results| results.repeat());
+            if slot_table[id].results.is_some()
+                && let Some(results) = &mut slot_table.report_on(id, now).results
+            {
+                results.repeat();
             }
         }
     }
 
+    /// Marks a probe or a repair as due in each of the slots, and wakes their subscribers.
     fn prompt(&mut self, channel: &ChannelName, slots: Slots, now: Instant, mark_due: impl Fn(&mut Slot)) {
         for id in self.context.slot_table.in_slots(channel, slots) {
             let slot = &mut self.context.slot_table[id];
             mark_due(slot);
-            let (stream, poll) = (slot.stream, slot.poll);
+            let Slot { stream, poll, .. } = *slot;
             if stream.is_some_and(|stream| self.subscribers[stream].receiving) {
                 self.context.slot_table.report_on(id, now).note(Note::Receiving);
             }
-            stream.into_iter().chain(poll).for_each(|subscriber| self.wake(subscriber));
+            for subscriber in stream.into_iter().chain(poll) {
+                self.wake(subscriber);
+            }
         }
     }
 
+    /// Ends the subscriptions of edges that the center has no room for.
     fn refuse(&mut self, channel: &ChannelName, slots: Slots, reason: &Arc<str>, now: Instant) {
         for id in self.context.slot_table.in_slots(channel, slots) {
             self.context.slot_table.refuse(id, Arc::clone(reason));
@@ -160,6 +174,7 @@ impl Shard {
         }
     }
 
+    /// Ends all subscriptions to a name that the center does not let the relay follow.
     fn decline(&mut self, channel: &ChannelName, reason: &Arc<str>, now: Instant) {
         let Some(id) = self.context.audiences.find(channel) else { return };
         for member in self.context.audiences[id].decline() {
@@ -169,10 +184,9 @@ impl Shard {
     }
 
     fn audit(&mut self, channel: &ChannelName, audit: u64, now: Instant) {
-        for id in self.context.slot_table.in_slots(channel, 0..) {
-            let slot = &self.context.slot_table[id];
-            if let Some((stream, index)) =
-                slot.stream.and_then(|own| Some((own, self.index_of(own, channel)?)))
+        for id in self.context.slot_table.all_of(channel) {
+            if let Some(stream) = self.context.slot_table[id].stream
+                && let Some(index) = self.index_of(stream, channel)
             {
                 self.subscribers[stream].subscriptions[index].audit_due = Some(audit);
                 self.wake(stream);
@@ -183,7 +197,8 @@ impl Shard {
                         self.wake(poll);
                     }
                 } else {
-                    // The digest in its poll is of what it received, and says nothing of what it uses.
+                    // The digest in a poll cannot stand in for an audit. It shows what the edge received, and
+                    // not what it uses.
                     self.context.slot_table.report_on(id, now).note(Note::Unaudited(audit));
                 }
             }

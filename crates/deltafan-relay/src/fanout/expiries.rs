@@ -1,8 +1,8 @@
 //! Keeping expired messages from edges that would run them.
 //!
-//! The center deletes a message when its time is up. But a relay that is cut off does not hear of that, a channel that has
-//! diverged deletes nothing, and signed content cannot be changed. So the relay then holds the whole version back from an
-//! edge that does not check expiries itself.
+//! The center deletes a message when its time is up. But a relay that is cut off does not hear of that, and a
+//! channel that has diverged deletes nothing. The relay cannot remove the message itself, because content is
+//! signed. So it holds the whole version back from any edge that does not check expiries.
 
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,8 @@ use deltafan_core::cursor::{expiry_ms, is_cancelled, last_number, message_number
 use super::{Context, Link, audience::AudienceId};
 use crate::replication::Edition;
 
-/// The center deletes once a second, so a busy channel nearly always has a message that has just expired. To hold back
-/// a version that is younger than this would starve the edge.
+/// A version that is younger than this is never held back. The center deletes once a second, so a busy
+/// channel nearly always has a message that has just expired, and its edges would otherwise get nothing.
 const FRESH_FOR: Duration = Duration::from_secs(3);
 
 /// The center's time at one moment, in Unix milliseconds.
@@ -29,7 +29,8 @@ struct Expiry {
     at_ms: u64,
 }
 
-/// Those of a version's messages that expire before all later ones, in order.
+/// The messages of a version that expire before every later message does, sorted by number. No other message
+/// can be the first to expire among those after some number.
 #[derive(Debug)]
 pub(super) struct Expiries(Vec<Expiry>);
 
@@ -59,10 +60,11 @@ impl Expiries {
     }
 }
 
-/// Whether `next` has a message that is new to the holder of `held`, and whose time may be up.
+/// Whether `next` has a message that is new to the holder of `held`, and that may have expired.
 ///
-/// While versions keep coming, the center sees to expiry and this costs nothing. A version that was once looked at stays
-/// in doubt until the next one comes, since a link is back a moment before that.
+/// While new versions keep coming, the center is deleting expired messages, and this check costs nothing.
+/// Once a version has been checked, it goes on being checked until the next one comes. That is because a link
+/// comes back a moment before it brings the version without the expired messages.
 pub(super) fn may_bring_expired(
     held: Option<&Edition>,
     next: &Edition,

@@ -1,8 +1,15 @@
 //! Who gets which update, and what they answered: a state machine without I/O.
 //!
-//! A relay has one [`Shard`] per worker thread. All streams, pulls and answers of one edge id go to
-//! the same shard, so shards share nothing that changes. The shell takes a subscriber from
-//! [`Shard::next_ready`], and asks [`Shard::next_delivery`] for as long as its socket has room.
+//! A relay has one [`Shard`] for each worker thread. All streams, pulls and answers of one edge id go to the
+//! same shard, so shards share nothing that changes. The worker takes a subscriber from
+//! [`Shard::next_ready`], and calls [`Shard::next_delivery`] for as long as that subscriber's socket has
+//! room.
+//!
+//! - What comes in: `edges.rs` has the calls for subscribers, and `events.rs` those for replication.
+//! - Updates go down: a `subscription` is a member of its channel's `audience`. `resume` finds where it
+//!   starts, `pace` and `expiries` may hold it back, and a `delivery` is what it is sent.
+//! - Answers go up: each edge has a `slot` in the `slot_table`. When the `report_timer` is due, the changed
+//!   slots go into a `draft` of the next report.
 
 mod audience;
 mod context;
@@ -14,6 +21,7 @@ mod expiries;
 mod lookups;
 mod notice;
 mod pace;
+mod report_timer;
 mod resume;
 mod slot;
 mod slot_results;
@@ -31,7 +39,7 @@ use std::{
 
 use context::{Context, Link};
 pub use delivery::{Delivery, Difference};
-use deltafan_core::{EdgeId, Labels, Presence, Region, Release, TokenId, UpdateKey, Version};
+use deltafan_core::{EdgeId, Profile, Region, TokenId, UpdateKey, Version};
 use deltafan_link::Up;
 use deltafan_server::quota::Limit;
 use expiries::CenterTime;
@@ -56,9 +64,10 @@ pub struct ShardSettings {
     pub shard: u32,
     pub region: Region,
     pub max_subscriptions: usize,
-    /// Channels that the subscribers follow, published or not.
+    /// The limit on the channels that subscribers follow, published or not.
     pub max_channels: Limit,
-    /// Pairs of edge and channel, with those that have left while the center was away.
+    /// The limit on slots, each of which is one edge on one channel. The slots of edges that left while the
+    /// center was away count too.
     pub max_slots: Limit,
 }
 
@@ -67,14 +76,12 @@ pub struct ShardSettings {
 pub struct Identity {
     /// `None` for an observer.
     pub edge: Option<EdgeId>,
-    pub labels: Labels,
-    pub presence: Presence,
-    /// Its acks say that it has received a version, and not that it has applied it.
-    pub only_receives: bool,
-    /// It begins no message whose time is up, so it may be sent a version that still holds one.
+    pub profile: Profile,
+    /// The edge itself skips messages that have expired, so it may be sent a version that still holds one.
     pub checks_expiry: bool,
-    pub release: Option<Release>,
-    /// The same on all streams of one running client, which tells its reconnects from another machine with its id.
+
+    /// A number that is the same on all streams of one running client. It tells a reconnect apart from a
+    /// second machine with the same edge id.
     pub instance: Option<NonZeroU32>,
     /// The key with which it checks signatures.
     pub key: UpdateKey,
@@ -102,7 +109,9 @@ struct Subscriber {
     subscriptions: SmallVec<[Subscription; 1]>,
     /// The subscription to try first, so that a busy channel does not starve the others.
     turn: u32,
+    /// It is listed in [`Shard::ready`].
     ready: bool,
+    /// It is listed in [`Shard::paced`].
     waits_for_pace: bool,
     /// Its socket has not yet taken the last delivery.
     receiving: bool,
@@ -113,9 +122,12 @@ struct Subscriber {
 pub struct Shard {
     settings: ShardSettings,
     subscribers: Slab<Subscriber>,
+    /// The subscribers that may have something to be sent.
     ready: VecDeque<SubscriberId>,
-    /// Kept beside the subscribers, since nearly all of them have none.
+    /// The notices that are waiting to be sent. They are not a field of the subscriber, because nearly all
+    /// subscribers have none.
     notices: BTreeMap<SubscriberId, VecDeque<Notice>>,
+    /// The subscribers with an update that is held back, each with the time at which to try again.
     paced: VecDeque<(Instant, SubscriberId)>,
     context: Context,
 }
@@ -252,15 +264,15 @@ impl Shard {
     /// Reports all that has been heard, without waiting for more.
     pub fn report_now(&mut self, now: Instant) {
         if self.context.link == Link::Reporting {
-            self.context.outbox.extend(self.context.slot_table.take_reports(now).into_iter().map(Up::Report));
+            let reports = self.context.slot_table.take_reports(now);
+            self.context.outbox.extend(reports.into_iter().map(Up::Report));
         }
     }
 
     fn report_due(&self) -> Option<Instant> {
-        self.context
-            .slot_table
-            .report_due(self.context.awaited + self.ready.len())
-            .filter(|_| self.context.link == Link::Reporting)
+        // A subscriber that is ready is about to be sent an update, and so will answer too.
+        let awaited = self.context.awaited + self.ready.len();
+        self.context.slot_table.report_due(awaited).filter(|_| self.context.link == Link::Reporting)
     }
 
     fn expire_lookups(&mut self, now: Instant) {
@@ -282,6 +294,7 @@ impl Shard {
     }
 }
 
+/// [`Shard::wake`], for callers that have borrowed another part of the shard.
 fn wake(subscribers: &mut Slab<Subscriber>, ready: &mut VecDeque<SubscriberId>, id: SubscriberId) {
     if subscribers.get_mut(id).is_some_and(|subscriber| !std::mem::replace(&mut subscriber.ready, true)) {
         ready.push_back(id);

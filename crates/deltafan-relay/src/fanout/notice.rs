@@ -15,7 +15,8 @@ pub enum Notice {
     Current(ChannelName, Position),
     /// Asks the edge what it has applied, for the audit with this id.
     Audit(ChannelName, u64),
-    /// Has the sum of the versions that the subscriber holds, once it is delivered.
+    /// The reply to a ping. It carries the sum of the versions that the subscriber holds, which the shard
+    /// fills in when it is delivered.
     Pong(Version),
     /// Without a channel, the error concerns the whole connection.
     Error(Option<ChannelName>, EdgeError),

@@ -1,4 +1,5 @@
-//! Placing the position that a subscriber resumes from in the channel's history.
+//! Finding out where in the channel's history a subscriber's starting position lies, and so how the
+//! subscriber continues.
 
 use std::sync::Arc;
 
@@ -21,17 +22,19 @@ pub(super) struct ResumePoint {
     pub(super) subscribe: Subscribe,
     /// The position, once the center's signature for it has been checked.
     signed: Option<SignedPosition>,
-    /// Answers count only once it is clear that they are about this history's content.
+    /// The answers that have come meanwhile. They count only once it is clear that the edge's content is from
+    /// this history.
     pub(super) waiting_answers: Vec<Answer>,
-    /// The code of the error last sent about it, which is not sent twice in a row.
+    /// The code of the last error that the subscriber was sent about this position, so that it is not sent
+    /// twice in a row.
     pub(super) told: &'static str,
-    /// The center's reply, kept here so that it outlasts the channel's short memory of it.
-    pub(super) result: Option<(LookupKey, LookupResult)>,
+    /// The center's reply to a lookup. It is kept here because the audience soon forgets it.
+    pub(super) reply: Option<(LookupKey, LookupResult)>,
 }
 
 #[derive(Debug)]
 pub(super) enum Placement {
-    /// The center has been asked.
+    /// The center has been asked, and has not replied yet.
     Undecided,
     /// The subscriber holds this, and continues by deltas.
     Holds(Arc<Edition>),
@@ -48,7 +51,7 @@ pub(super) enum Placement {
 
 impl ResumePoint {
     pub(super) fn new(subscribe: Subscribe) -> Self {
-        Self { subscribe, signed: None, waiting_answers: Vec::new(), told: "", result: None }
+        Self { subscribe, signed: None, waiting_answers: Vec::new(), told: "", reply: None }
     }
 
     pub(super) fn hold_answer(&mut self, answer: Answer) {
@@ -58,7 +61,7 @@ impl ResumePoint {
         self.waiting_answers.push(answer);
     }
 
-    /// The lookup whose reply places this point, if the relay's own history does not settle it.
+    /// The key of the lookup that decides about this position, where the relay's own history cannot.
     pub(super) fn key(&self, view: &ChannelView) -> LookupKey {
         let version = self.subscribe.version;
         let signed_digest = self.signed.as_ref().map(|signed| signed.position.digest);
@@ -79,6 +82,7 @@ impl ResumePoint {
             return Placement::HoldsNothingUsable;
         }
         let ahead = version > served;
+        // The placement for a subscriber whose version is that of `edition`, or `None` if its digest differs.
         let by_edition = |edition: &Arc<Edition>| match digest {
             Some(digest) if digest != edition.position().digest => None,
             // A subscriber that only names the candidate must not be told its digest.
@@ -92,9 +96,10 @@ impl ResumePoint {
         }
 
         self.check_signature(keys);
-        let (key, signed) = (self.key(view), self.signed.is_some());
+        let key = self.key(view);
+        let signed = self.signed.is_some();
         let could_have_delta = known.is_none() && !key.ahead && !snapshot && version >= view.erased_below;
-        let reply = match &self.result {
+        let reply = match &self.reply {
             Some((replied_to, result)) if *replied_to == key => LookupState::Done(result.clone()),
             _ if signed || could_have_delta => ask(Lookup {
                 channel: view.channel.clone(),
@@ -110,8 +115,9 @@ impl ResumePoint {
             },
             LookupState::Pending => Placement::Undecided,
             LookupState::Done(LookupResult::Foreign) => Placement::Diverged,
-            // Two signed digests for one version prove a divergence without the center. If the center
-            // says that the edge's is right, it is this relay that must not overwrite it.
+            // Two signed digests for one version prove a divergence, even without the center. The same holds
+            // if the center says that the edge's digest is right: this relay is then the wrong one, and must
+            // not overwrite the edge.
             _ if signed && version == served => Placement::Diverged,
             LookupState::Unreachable if signed && known.is_some() => Placement::Diverged,
             LookupState::Done(LookupResult::Found(edition)) => {
@@ -204,7 +210,8 @@ mod tests {
     #[test]
     fn an_old_or_conflicting_position_is_placed_by_the_centers_reply() {
         use LookupState::{Done, Pending, Unreachable};
-        let (gone, foreign) = (|| Done(LookupResult::Gone), || Done(LookupResult::Foreign));
+        let gone = || Done(LookupResult::Gone);
+        let foreign = || Done(LookupResult::Foreign);
         let found = |version| Done(LookupResult::Found(view(version).stable.clone().unwrap()));
         for (version, gives, center, expected) in [
             (2, Signed(2), Pending, "Undecided"),

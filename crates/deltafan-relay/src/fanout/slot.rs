@@ -2,9 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use deltafan_core::{
-    Answers, ChannelName, EdgeId, Labels, Position, Presence, Release, TokenId, Version, protocol::Answer,
-};
+use deltafan_core::{Answers, ChannelName, EdgeId, Position, Profile, TokenId, Version, protocol::Answer};
 
 use super::{SubscriberId, slot_results::SlotResults};
 
@@ -16,11 +14,11 @@ const MAX_NOTES: usize = 8;
 pub(super) struct Slot {
     pub(super) channel: ChannelName,
     pub(super) edge: EdgeId,
+    /// The number by which the center knows the slot. It is unique within the channel and the shard.
     pub(super) number: u32,
-    pub(super) labels: Option<Labels>,
-    pub(super) presence: Presence,
-    pub(super) only_receives: bool,
-    pub(super) release: Option<Release>,
+    pub(super) profile: Profile,
+    /// False while the edge has only sent answers over HTTP. Of its profile, only the presence is known then.
+    pub(super) has_subscribed: bool,
     /// The token that made the slot, against which it is counted.
     pub(super) token: TokenId,
     pub(super) token_is_bound: bool,
@@ -28,29 +26,38 @@ pub(super) struct Slot {
     pub(super) is_unpublished: bool,
 
     pub(super) stream: Option<SubscriberId>,
+    /// The edge's newest open poll.
     pub(super) poll: Option<SubscriberId>,
-    /// Its open polls, superseded ones included. Each has the slot's id, so the slot must outlast them.
+    /// How many of the edge's polls are open, older ones included. Each holds the slot's id, so the slot must
+    /// outlast them.
     pub(super) open_polls: u32,
     pub(super) pulling: Option<Box<Pulling>>,
 
+    /// The center wants the edge to answer again.
     pub(super) probe_due: bool,
+    /// The center wants the edge to be sent a snapshot.
     pub(super) repair_due: bool,
-    /// It holds a position from another history, so its answers are not about ours.
+    /// The edge may hold a position from another history, so its answers do not count.
     pub(super) foreign: bool,
-    /// Repeated in each report until the edge subscribes again.
+    /// The edge has said goodbye. Each report on the slot repeats that, until the edge subscribes again.
     pub(super) said_goodbye: bool,
 
-    /// Whether the center was last told that it is online; `None` if the slot is not announced.
-    pub(super) announced: Option<bool>,
+    /// The center has been told which edge the slot stands for, and that the edge is online with this profile.
+    pub(super) is_announced: bool,
     pub(super) in_next_report: bool,
+    /// The sequence number of the last report that had this slot.
     pub(super) last_report: u64,
-    /// For the next report.
+    /// The answers for the next report.
     pub(super) unreported: Answered,
-    /// Repeated on the next link, should this one end before the center has made it durable. Settled answers
-    /// are never repeated, since the edge may have taken them back through another relay.
+    /// The answers that the center may not have made durable yet. If the link ends, they are repeated on the
+    /// next one. Settled answers are never repeated, because the edge may have taken them back through
+    /// another relay.
     pub(super) unsettled: Answered,
+    /// What the edge said with its newest ack.
     pub(super) result: Option<Arc<str>>,
+    /// What the edge said with its newest nack.
     pub(super) reason: Option<Arc<str>>,
+    /// What the edge has made of a channel's messages.
     pub(super) results: Option<Box<SlotResults>>,
     pub(super) notes: Box<[Note]>,
 }
@@ -59,17 +66,19 @@ pub(super) struct Slot {
 #[derive(Debug)]
 pub(super) struct Pulling {
     pub(super) online_until: Instant,
-    /// The time under which it stands among the slot_table's expiries.
+    /// The time of its item in the slot table's `pull_expiries`.
     pub(super) review_at: Instant,
     /// Its last request asked to be told of audits.
     pub(super) takes_audits: bool,
-    /// Kept here, since an audit may fall between two polls.
+    /// The id of an audit that the edge has yet to be told of. It is kept here because an audit may start
+    /// between two polls.
     pub(super) audit_due: Option<u64>,
 }
 
 /// A withdrawal, and the answers that came after it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Answered {
+    /// The edge has taken back its answers to every version above this.
     pub(super) keep: Option<Version>,
     pub(super) answers: Answers,
 }
@@ -82,31 +91,26 @@ pub(super) enum Note {
     Answer(Answer),
     /// The digest in an ack of a version that this relay does not hold, for the center to check.
     Unchecked(Position),
-    Audited(u64, Position),
+    /// The position that the edge reports for an audit.
+    Audited { id: u64, position: Position },
     /// The edge cannot be asked for this audit.
     Unaudited(u64),
+    /// The edge is still receiving an update, so it cannot answer a probe yet.
     Receiving,
+    /// A stream from another process has pushed out the edge's stream.
     Superseded,
 }
 
 impl Slot {
-    pub(super) fn new(
-        channel: ChannelName,
-        edge: EdgeId,
-        number: u32,
-        token: TokenId,
-        token_is_bound: bool,
-    ) -> Self {
+    pub(super) fn new(channel: ChannelName, edge: EdgeId, number: u32, token: TokenId) -> Self {
         Self {
             channel,
             edge,
             number,
-            labels: None,
-            presence: Presence::default(),
-            only_receives: false,
-            release: None,
+            profile: Profile::default(),
+            has_subscribed: false,
             token,
-            token_is_bound,
+            token_is_bound: false,
             is_unpublished: false,
             stream: None,
             poll: None,
@@ -116,7 +120,7 @@ impl Slot {
             repair_due: false,
             foreign: false,
             said_goodbye: false,
-            announced: None,
+            is_announced: false,
             in_next_report: false,
             last_report: 0,
             unreported: Answered::default(),

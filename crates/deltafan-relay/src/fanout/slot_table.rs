@@ -16,6 +16,7 @@ use slab::Slab;
 use super::{
     EdgeError, Identity,
     draft::Draft,
+    report_timer::ReportTimer,
     slot::{Answered, Pulling, Slot},
     unpublished::UnpublishedNames,
 };
@@ -24,22 +25,21 @@ use crate::reclaim;
 
 /// How long an edge that pulls counts as online after a request.
 const PULL_ONLINE: Duration = Duration::from_secs(90);
-/// The center takes a report in one step, so these bound how long a report keeps others waiting there.
+/// The center handles a report in one step, so these three limits bound how long it keeps other work waiting.
 const MAX_SLOTS_PER_REPORT: usize = 8192;
 const MAX_LINES_PER_REPORT: usize = 1024;
 const MAX_CHANNELS_PER_REPORT: usize = 512;
-/// A report waits this long for each answer that is still to come, so that a large sweep makes few
-/// reports and its last answer is reported at once.
-const DELAY_PER_AWAITED: Duration = Duration::from_millis(1);
-const LONGEST_DELAY: Duration = Duration::from_millis(600);
-/// A rollout's gate is waiting for nacks.
-const LONGEST_NACK_DELAY: Duration = Duration::from_millis(10);
-/// The answer of an edge that is not online here waits this long, so that it does not overtake the
-/// subscription that the edge has just made elsewhere, whose withdrawal would erase it.
-const OFFLINE_ANSWER_DELAY: Duration = Duration::from_millis(50);
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
 
+/// A slot's key within the shard. The center knows a slot by its channel and its [`Slot::number`] instead.
 pub(super) type SlotId = usize;
+
+/// A slot that a report has told the center to free.
+#[derive(Debug)]
+struct Leaving {
+    slot: SlotId,
+    /// The sequence number of that report.
+    report: u64,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct SlotTable {
@@ -49,22 +49,24 @@ pub(super) struct SlotTable {
     unpublished: UnpublishedNames<EdgeId>,
     slots: Slab<Slot>,
     by_edge: HashMap<(ChannelName, EdgeId), SlotId>,
+    /// Each channel's slots, by their numbers.
     by_number: HashMap<ChannelName, Slab<SlotId>>,
     /// The slots that the center refused on this link, with its reason.
     refused: HashMap<SlotId, Arc<str>>,
+    /// When to check whether each pulling edge has gone offline, soonest first.
     pull_expiries: BinaryHeap<Reverse<(Instant, SlotId)>>,
-    /// Slots whose edges have left, each kept until that report is settled.
-    leaving: VecDeque<(u64, SlotId)>,
+    /// The slots whose edges have left. Each is kept until the report that says so is settled.
+    leaving: VecDeque<Leaving>,
 
+    /// The slots that have changed since the last report.
     next_report: Vec<SlotId>,
-    unreported_since: Option<Instant>,
-    has_nack: bool,
-    has_withdrawal: bool,
-    has_offline_answer: bool,
+    timer: ReportTimer,
     is_draining: bool,
-    reported_at: Option<Instant>,
+    /// The sequence number of the last report.
     sequence: u64,
+    /// The center has made all reports up to this sequence number durable.
     settled: u64,
+    /// The newest mark from the center, which reports carry back.
     mark: u64,
 }
 
@@ -73,7 +75,7 @@ impl SlotTable {
         Self { shard, limit, unpublished, ..Self::default() }
     }
 
-    /// The edge's slot, new if need be. An observer has none.
+    /// The edge's slot, which is created if need be. An observer has none.
     pub(super) fn slot(
         &mut self,
         channel: &ChannelName,
@@ -98,17 +100,20 @@ impl SlotTable {
         let numbers = self.by_number.entry(channel.clone()).or_insert_with(|| Slab::with_capacity(1));
         let number = numbers.insert(self.slots.vacant_key()) as u32;
         let token = self.quota.take_sharing(&who.token);
-        let id =
-            self.slots.insert(Slot::new(channel.clone(), edge.clone(), number, token, who.token_is_bound));
-        self.slots[id].is_unpublished = is_unpublished;
+        let id = self.slots.insert(Slot {
+            token_is_bound: who.token_is_bound,
+            is_unpublished,
+            ..Slot::new(channel.clone(), edge.clone(), number, token)
+        });
         self.by_edge.insert(key, id);
-        self.report_on(id, now).presence = who.presence;
+        // The rest of the profile is taken only from a subscription, in `arrive`.
+        self.report_on(id, now).profile.presence = who.profile.presence;
         Ok(Some(id))
     }
 
     /// Stops counting the channel among its edges' unpublished names.
     pub(super) fn note_published(&mut self, channel: &ChannelName) {
-        for id in self.in_slots(channel, 0..) {
+        for id in self.all_of(channel) {
             let slot = &mut self.slots[id];
             if std::mem::take(&mut slot.is_unpublished) {
                 self.unpublished.remove(&slot.edge);
@@ -121,6 +126,12 @@ impl SlotTable {
         self.refused.insert(id, reason);
     }
 
+    /// All of a channel's slots.
+    pub(super) fn all_of(&self, channel: &ChannelName) -> Vec<SlotId> {
+        self.in_slots(channel, 0..)
+    }
+
+    /// Those of a channel's slots that have these numbers, which must be in ascending order.
     pub(super) fn in_slots(
         &self,
         channel: &ChannelName,
@@ -131,59 +142,65 @@ impl SlotTable {
         numbers.filter_map(|number| slots.get(number as usize).copied()).collect()
     }
 
-    /// The slot, for a change that the center must hear of.
+    /// Gives the slot for a change that the center must hear of, and lists it for the next report.
     pub(super) fn report_on(&mut self, id: SlotId, now: Instant) -> &mut Slot {
         let slot = &mut self.slots[id];
         if !slot.in_next_report {
             if slot.last_report <= self.settled {
+                // The center has stored all that the slot has reported, so none of it will have to be
+                // repeated.
                 slot.unsettled = Answered::default();
-                slot.results.iter_mut().for_each(|results| results.drop_outputs());
+                if let Some(results) = &mut slot.results {
+                    results.drop_outputs();
+                }
             }
             slot.in_next_report = true;
             self.next_report.push(id);
-            self.has_offline_answer |= !slot.is_online() && slot.announced.is_none();
-            self.unreported_since.get_or_insert(now);
+            if !slot.is_online() && !slot.is_announced {
+                self.timer.note_offline_answer();
+            }
+            self.timer.note_change(now);
         }
         slot
     }
 
     pub(super) fn record(&mut self, id: SlotId, answer: Answer, now: Instant) {
-        self.has_nack |= matches!(answer, Answer::Nack { .. });
+        if matches!(answer, Answer::Nack { .. }) {
+            self.timer.note_nack();
+        }
         let slot = self.report_on(id, now);
-        // The goodbye was that of an earlier process with this id, if a stream goes on answering.
+        // If a stream goes on answering, any goodbye came from an earlier process with the same id.
         slot.said_goodbye &= slot.stream.is_none();
         slot.record(answer);
     }
 
-    /// Takes back the edge's answers above `keep`. This goes up at once, since the edge's next
-    /// answer may land on another relay.
+    /// Takes back the edge's answers to every version above `keep`.
     pub(super) fn withdraw_above(&mut self, id: SlotId, keep: Version, now: Instant) {
-        self.has_withdrawal = true;
+        self.timer.note_withdrawal();
         self.report_on(id, now).withdraw_above(keep);
     }
 
-    /// Announces the edge if it was not online, has said goodbye, or has changed.
+    /// Notes a subscription. The edge is announced again if it was not online, has said goodbye, or has
+    /// another profile.
     pub(super) fn arrive(&mut self, id: SlotId, who: &Identity, now: Instant) {
         let slot = &self.slots[id];
-        let is_as_announced = slot.labels.as_ref() == Some(&who.labels)
-            && slot.presence == who.presence
-            && slot.release == who.release
-            && slot.only_receives == who.only_receives;
+        let is_as_announced = slot.has_subscribed && slot.profile == who.profile;
         if !slot.is_online() || slot.said_goodbye || !is_as_announced {
             let slot = self.report_on(id, now);
-            (slot.labels, slot.presence) = (Some(who.labels.clone()), who.presence);
-            slot.only_receives = who.only_receives;
-            slot.release.clone_from(&who.release);
-            (slot.announced, slot.said_goodbye) = (None, false);
+            slot.profile = who.profile.clone();
+            slot.has_subscribed = true;
+            slot.is_announced = false;
+            slot.said_goodbye = false;
         }
     }
 
     pub(super) fn note_goodbye(&mut self, id: SlotId, now: Instant) {
         let slot = self.report_on(id, now);
-        (slot.said_goodbye, slot.pulling) = (true, None);
+        slot.said_goodbye = true;
+        slot.pulling = None;
     }
 
-    /// Keeps the edge online for a while from now.
+    /// Notes a pull, which keeps the edge online for [`PULL_ONLINE`].
     pub(super) fn pulled(&mut self, id: SlotId, now: Instant) -> &mut Pulling {
         let online_until = now + PULL_ONLINE;
         let pulling = self.slots[id].pulling.get_or_insert_with(|| {
@@ -201,8 +218,9 @@ impl SlotTable {
     pub(super) fn expire_pulls(&mut self, now: Instant) {
         while self.next_pull_expiry().is_some_and(|at| at <= now) {
             let Some(Reverse((at, id))) = self.pull_expiries.pop() else { break };
-            // A goodbye ends the pulling early, and leaves its expiry behind.
-            match self.slots.get_mut(id).and_then(|it| it.pulling.as_mut()).filter(|it| it.review_at == at) {
+            let pulling = self.slots.get_mut(id).and_then(|slot| slot.pulling.as_mut());
+            // A goodbye ends the pulling early but leaves its item in the heap, so an item may be out of date.
+            match pulling.filter(|pulling| pulling.review_at == at) {
                 Some(pulling) if pulling.online_until > now => {
                     pulling.review_at = pulling.online_until;
                     self.pull_expiries.push(Reverse((pulling.review_at, id)));
@@ -215,22 +233,17 @@ impl SlotTable {
 
     /// When the next report is due, given how many answers are still to come.
     pub(super) fn report_due(&self, awaited: usize) -> Option<Instant> {
-        let longest = if self.has_nack { LONGEST_NACK_DELAY } else { LONGEST_DELAY };
-        let delay = DELAY_PER_AWAITED.saturating_mul(awaited.try_into().unwrap_or(u32::MAX)).min(longest);
-        let delay = match (self.has_withdrawal, self.has_offline_answer) {
-            (true, _) => Duration::ZERO,
-            (false, true) => delay.max(OFFLINE_ANSWER_DELAY.min(longest)),
-            (false, false) => delay,
-        };
-        let due = self.unreported_since? + delay;
-        Some(self.reported_at.map_or(due, |last| due.max(last + SHORTEST_INTERVAL)))
+        self.timer.due_at(awaited)
     }
 
     pub(super) fn take_reports(&mut self, now: Instant) -> Vec<Report> {
         let mut changed = std::mem::take(&mut self.next_report).into_iter();
-        (self.unreported_since, self.reported_at) = (None, Some(now));
-        (self.has_nack, self.has_withdrawal, self.has_offline_answer) = (false, false, false);
-        std::iter::from_fn(|| (changed.len() > 0).then(|| self.report(&mut changed))).collect()
+        self.timer.restart(now);
+        let mut reports = Vec::new();
+        while changed.len() > 0 {
+            reports.push(self.report(&mut changed));
+        }
+        reports
     }
 
     /// The reports that start a link, with every slot and every unsettled answer. They carry no mark, since
@@ -241,7 +254,8 @@ impl SlotTable {
         self.leaving.clear();
         for id in self.slots.iter().map(|(id, _)| id).collect::<Vec<_>>() {
             let slot = self.report_on(id, now);
-            (slot.announced, slot.unreported) = (None, slot.unsettled);
+            slot.is_announced = false;
+            slot.unreported = slot.unsettled;
             slot.notes = Box::default();
         }
         let mut reports = self.take_reports(now);
@@ -259,11 +273,15 @@ impl SlotTable {
         self.is_draining = true;
     }
 
-    /// Drops the slots of edges that had left by that report. Gives the channels that now have no slot.
+    /// Notes that the reports up to `sequence` are durable, and drops the slots of the edges that had left by
+    /// then. Returns the channels that now have no slot.
     pub(super) fn settle(&mut self, sequence: u64) -> Vec<ChannelName> {
         let mut emptied = Vec::new();
         self.settled = self.settled.max(sequence.min(self.sequence));
-        while let Some((report, id)) = self.leaving.pop_front_if(|(report, _)| *report <= self.settled) {
+        while let Some(Leaving { slot: id, report }) =
+            self.leaving.pop_front_if(|leaving| leaving.report <= self.settled)
+        {
+            // A slot that has changed since that report is still needed.
             if self.slots.get(id).is_some_and(|slot| slot.last_report == report && !slot.in_next_report) {
                 let channel = self.slots[id].channel.clone();
                 self.remove(id);
@@ -278,12 +296,14 @@ impl SlotTable {
     /// Takes as many of the `changed` slots as fit in one report.
     fn report(&mut self, changed: &mut impl Iterator<Item = SlotId>) -> Report {
         self.sequence += 1;
-        let (mut drafts, mut lines) = (BTreeMap::new(), 0);
+        let mut drafts = BTreeMap::new();
+        let mut lines = 0;
         for id in changed.take(MAX_SLOTS_PER_REPORT) {
             let slot = &mut self.slots[id];
-            (slot.in_next_report, slot.last_report) = (false, self.sequence);
+            slot.in_next_report = false;
+            slot.last_report = self.sequence;
             if !slot.is_online() {
-                self.leaving.push_back((self.sequence, id));
+                self.leaving.push_back(Leaving { slot: id, report: self.sequence });
             }
             let draft = match drafts.get_mut(&slot.channel) {
                 Some(draft) => draft,
@@ -296,9 +316,14 @@ impl SlotTable {
                 break;
             }
         }
-        let channels = drafts.into_values().map(Draft::finish).collect();
-        let Self { shard, sequence, mark, is_draining: draining, .. } = *self;
-        Report { shard, sequence, mark, announced_all: false, draining, channels }
+        Report {
+            shard: self.shard,
+            sequence: self.sequence,
+            mark: self.mark,
+            announced_all: false,
+            draining: self.is_draining,
+            channels: drafts.into_values().map(Draft::finish).collect(),
+        }
     }
 
     fn remove(&mut self, id: SlotId) {
@@ -346,15 +371,13 @@ mod tests {
 
     #[test]
     fn a_subscription_on_a_busy_relay_goes_up_before_the_ack_that_follows_it_on_an_idle_one() {
-        let (channel, now) = ("waf".parse().unwrap(), Instant::now());
+        let channel = "waf".parse().unwrap();
+        let now = Instant::now();
         let edge = Identity {
             edge: "e".parse().ok(),
-            labels: Default::default(),
-            presence: Default::default(),
-            only_receives: false,
+            profile: Default::default(),
             checks_expiry: false,
             instance: None,
-            release: None,
             key: deltafan_core::SigningKey::from_seed(&[1; 32]).update_key(),
             token: "t".parse().unwrap(),
             token_is_bound: false,

@@ -9,14 +9,15 @@ use deltafan_core::{
 
 use super::{
     Context, Delivery, Difference, EdgeError, Identity, Link, Notice,
-    audience::AudienceId,
+    audience::{AudienceId, Membership},
     expiries,
-    pace::Pace,
+    pace::{Covers, Pace},
     resume::{Placement, ResumePoint},
     slot_table::SlotId,
 };
 use crate::replication::{ChannelView, Edition};
 
+/// What a subscriber holds of the channel.
 #[derive(Debug)]
 pub(super) enum Holding {
     /// What it says that it holds, which the relay has not yet found in the channel's history.
@@ -29,15 +30,19 @@ pub(super) enum Holding {
 #[derive(Debug)]
 pub(super) struct Subscription {
     pub(super) audience: AudienceId,
+    /// Its key among the audience's members.
     pub(super) place: usize,
     /// `None` for an observer.
     pub(super) slot: Option<SlotId>,
     pub(super) holding: Holding,
+    /// The id of an audit that the subscriber has yet to be told of.
     pub(super) audit_due: Option<u64>,
+    /// It has been told that the relay has lost the center.
     pub(super) told_stale: bool,
     /// It was sent an update, and its answer is expected.
     pub(super) awaited: bool,
-    /// An update is being held back, by its pace, for the canaries, or because it may bring an expired message.
+    /// An update is being held back. The edge is slow to answer, or the canaries go first, or the update may
+    /// bring an expired message.
     pub(super) held: bool,
     /// See [`Audience::wait_for_view`](super::audience::Audience::wait_for_view).
     pub(super) listed_for: u64,
@@ -51,14 +56,14 @@ pub(super) struct Subscription {
 
 impl Subscription {
     pub(super) fn new(
-        (audience, place): (AudienceId, usize),
+        membership: Membership,
         slot: Option<SlotId>,
         subscribe: Subscribe,
         now: Instant,
     ) -> Self {
         Self {
-            audience,
-            place,
+            audience: membership.audience,
+            place: membership.place,
             slot,
             holding: Holding::Unplaced(Box::new(ResumePoint::new(subscribe))),
             audit_due: None,
@@ -71,6 +76,24 @@ impl Subscription {
             told_deleted: false,
             void_below: Version::ZERO,
         }
+    }
+
+    /// Starts again from another position. A pending audit stays due, and the subscriber is not told twice that
+    /// the relay is stale.
+    pub(super) fn restart(
+        &mut self,
+        slot: Option<SlotId>,
+        subscribe: Subscribe,
+        context: &mut Context,
+        now: Instant,
+    ) {
+        self.stop_awaiting(context);
+        let membership = Membership { audience: self.audience, place: self.place };
+        *self = Self {
+            audit_due: self.audit_due,
+            told_stale: self.told_stale,
+            ..Self::new(membership, slot, subscribe, now)
+        };
     }
 
     /// The version that the subscriber came with, or was last sent.
@@ -101,10 +124,12 @@ impl Subscription {
             Holding::Placed(_) if answer.version() < self.void_below => return,
             Holding::Placed(_) if matches!(answer, Answer::Results { .. }) => {}
             Holding::Placed(held) => {
-                let newest = held.as_ref().is_none_or(|held| answer.version() >= held.version());
-                self.pace.answered(newest);
-                if newest {
+                let is_to_newest = held.as_ref().is_none_or(|held| answer.version() >= held.version());
+                if is_to_newest {
+                    self.pace.answered_newest();
                     self.stop_awaiting(context);
+                } else {
+                    self.pace.answered_older();
                 }
             }
         }
@@ -112,15 +137,18 @@ impl Subscription {
     }
 
     pub(super) fn stop_awaiting(&mut self, context: &mut Context) {
-        context.awaited -= usize::from(std::mem::take(&mut self.awaited));
+        if std::mem::take(&mut self.awaited) {
+            context.awaited -= 1;
+        }
     }
 
-    /// Tries to place the resume point in the channel's history, and gives the error that says why not.
+    /// Tries to place the resume point in the channel's history. If it cannot, it may return an error for the
+    /// subscriber.
     fn place(&mut self, who: &Identity, context: &mut Context, now: Instant) -> Option<Delivery> {
         let Holding::Unplaced(resume) = &mut self.holding else { return None };
         let Some(view) = context.audiences[self.audience].view.clone() else {
             let is_hopeless = context.link == Link::Lost && !context.is_supplied;
-            return is_hopeless.then(|| tell_once(resume, EdgeError::ChannelNotHeld))?;
+            return if is_hopeless { tell_once(resume, EdgeError::ChannelNotHeld) } else { None };
         };
         let served = served(&view, who, context).map_or(Version::ZERO, |edition| edition.version());
         let keys = Arc::clone(&context.keys);
@@ -156,9 +184,9 @@ impl Subscription {
         let Holding::Placed(held) = &self.holding else { return None };
         let view = context.audiences[self.audience].view.as_ref()?;
         let served = served(view, who, context)?;
-        let (probe_due, repair_due) = self.slot.map_or((false, false), |slot| {
-            (context.slot_table[slot].probe_due, context.slot_table[slot].repair_due)
-        });
+        let slot = self.slot.map(|slot| &context.slot_table[slot]);
+        let probe_due = slot.is_some_and(|slot| slot.probe_due);
+        let repair_due = slot.is_some_and(|slot| slot.repair_due);
         let (from, to) = match held {
             None => (None, served),
             Some(held) if repair_due && held.version() <= served.version() => (None, served),
@@ -168,9 +196,11 @@ impl Subscription {
                 if self.held {
                     return None;
                 }
+                // A subscriber whose version has been erased gets a snapshot.
                 (Some(held).filter(|held| held.version() >= view.erased_below), served)
             }
-            // It may hold the candidate without being admitted here, having moved from another relay.
+            // A probe repeats the subscriber's own version, and not the served one. An edge that has moved
+            // from another relay may hold the candidate without being admitted here.
             Some(held) if probe_due => {
                 let own = view.find(held.version())?;
                 (Some(own), own)
@@ -190,8 +220,11 @@ impl Subscription {
             let slot = &mut context.slot_table[slot];
             slot.probe_due = false;
             slot.repair_due &= difference.from.is_some();
-            self.pace.sent(difference.from_version() < difference.to.version().previous(), now);
-            context.awaited += usize::from(!std::mem::replace(&mut self.awaited, true));
+            let skips_versions = difference.from_version() < difference.to.version().previous();
+            self.pace.sent(if skips_versions { Covers::SeveralVersions } else { Covers::OneVersion }, now);
+            if !std::mem::replace(&mut self.awaited, true) {
+                context.awaited += 1;
+            }
         }
         Some(difference)
     }
@@ -206,7 +239,8 @@ impl Subscription {
                     self.greeted = true;
                     return Some(current(channel, held.as_deref()));
                 }
-                // Content goes first, unless it is held back. The edge may then want to try another relay.
+                // Other notices wait for the first update. If that is held back they go now, because the edge
+                // may want to try another relay.
                 if !self.held {
                     return None;
                 }
@@ -222,21 +256,27 @@ impl Subscription {
         if let Some(id) = self.audit_due.take().or_else(polled) {
             return Some(Notice::Audit(channel.clone(), id).into());
         }
-        (context.link == Link::Lost && !std::mem::replace(&mut self.told_stale, true))
-            .then(|| Notice::error(channel, EdgeError::Stale).into())
+        if context.link == Link::Lost && !std::mem::replace(&mut self.told_stale, true) {
+            return Some(Notice::error(channel, EdgeError::Stale).into());
+        }
+        None
     }
 }
 
 /// The newest edition that this subscriber may be sent.
 fn served<'a>(view: &'a ChannelView, who: &Identity, context: &Context) -> Option<&'a Arc<Edition>> {
-    view.served_to(who.edge.as_ref(), &who.labels, &context.region)
+    view.served_to(who.edge.as_ref(), &who.profile.labels, &context.region)
 }
 
 fn current(channel: &ChannelName, held: Option<&Edition>) -> Delivery {
     Notice::Current(channel.clone(), held.map_or_else(Position::default, Edition::position)).into()
 }
 
+/// The error as a delivery, unless the subscriber's last error had the same code.
 fn tell_once(resume: &mut ResumePoint, error: EdgeError) -> Option<Delivery> {
-    (std::mem::replace(&mut resume.told, error.code()) != error.code())
-        .then(|| Notice::error(&resume.subscribe.channel, error).into())
+    if resume.told == error.code() {
+        return None;
+    }
+    resume.told = error.code();
+    Some(Notice::error(&resume.subscribe.channel, error).into())
 }

@@ -7,11 +7,12 @@ use deltafan_server::quota::Quota;
 
 use super::EdgeError;
 
-/// The limit, unless one connection may hold more subscriptions than this. The center has a rougher limit of about 256,
-/// which an edge must not meet while it keeps to this one.
+/// The most such names that one holder may have, unless `--max-subscriptions` is higher. It is below the
+/// center's rough limit of 256, so that an edge which keeps to this one never meets that one.
 const MAX_NAMES: usize = 240;
 
-/// How many such names each holder has. One that has none takes no memory.
+/// How many such names each holder has. A holder is an edge id or a token. One that has no such name takes no
+/// memory.
 #[derive(Debug)]
 pub(super) struct UnpublishedNames<Holder> {
     limit: usize,

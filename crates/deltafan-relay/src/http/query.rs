@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, str::FromStr, sync::Arc};
 
-use deltafan_core::{ChannelName, EdgeId, Labels, Role, protocol::Subscribe};
+use deltafan_core::{ChannelName, EdgeId, Labels, Profile, ProfileExtras, Role, protocol::Subscribe};
 use deltafan_server::{
     HttpError,
     token::{Claims, TokenError, bearer},
@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use crate::{config::Config, fanout::Identity, state::RelayState};
 
-/// The parameters that any call may have, as text. Unknown ones are ignored, as caches add some.
+/// The parameters that any call may have, as text. Unknown ones are ignored, because HTTP caches add some.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Query<'a> {
@@ -71,6 +71,7 @@ impl<'a> Query<'a> {
         bearer(&request.headers).unwrap_or(&self.token)
     }
 
+    /// Verifies the token, and requires one of `roles`. If a genuine token is refused, the center is told.
     pub(super) fn claims(
         &self,
         request: &Parts,
@@ -90,30 +91,44 @@ impl<'a> Query<'a> {
         self.edge.as_ref()?.parse().ok()
     }
 
+    /// Who is asking, from the query and the verified token.
     pub(super) fn identity(&self, claims: &Claims, state: &RelayState) -> Result<Identity, HttpError> {
-        // An empty id is refused: taken for none, it would quietly make an edge an observer.
+        // An empty id is refused. If it were read as no id, the edge would silently become an observer.
         let edge = self.edge.as_deref().map(|edge| parse::<EdgeId>("edge", edge)).transpose()?;
-        edge.iter().try_for_each(|edge| claims.require_edge(edge))?;
+        if let Some(edge) = &edge {
+            claims.require_edge(edge)?;
+        }
+        Ok(Identity {
+            edge,
+            profile: self.profile(claims, state)?,
+            checks_expiry: switch("checks_expiry", self.checks_expiry.as_deref())?,
+            instance: self.instance.parse().ok(),
+            key: claims.update_key,
+            token: claims.id.as_str().parse().map_err(|_| TokenError::Invalid)?,
+            token_is_bound: claims.edge.is_some(),
+        })
+    }
+
+    /// What the edge says of itself in the query, with what its token says of it.
+    fn profile(&self, claims: &Claims, state: &RelayState) -> Result<Profile, HttpError> {
+        Ok(Profile {
+            labels: self.own_labels(&state.config)?.overridden_by(&claims.labels),
+            presence: claims.presence,
+            only_receives: false,
+            release: optional("release", &self.release)?.map(|release| state.share(release)),
+            extras: ProfileExtras {},
+        })
+    }
+
+    fn own_labels(&self, config: &Config) -> Result<Labels, HttpError> {
         let own = optional::<Labels>("labels", &self.labels)?.unwrap_or_default();
-        let (count, limit) = (own.len(), state.config.limits.max_labels);
+        let count = own.len();
+        let limit = config.limits.max_labels;
         if count > limit {
             let message = format!("an edge may have {limit} labels, and this one has {count}");
             return Err(HttpError::bad_request("too_many_labels", message));
         }
-        let token = claims.id.as_str().parse().map_err(|_| TokenError::Invalid)?;
-        let labels = own.overridden_by(&claims.labels);
-        Ok(Identity {
-            edge,
-            labels,
-            presence: claims.presence,
-            only_receives: false,
-            checks_expiry: switch("checks_expiry", self.checks_expiry.as_deref())?,
-            release: optional("release", &self.release)?.map(|release| state.share(release)),
-            instance: self.instance.parse().ok(),
-            key: claims.update_key,
-            token,
-            token_is_bound: claims.edge.is_some(),
-        })
+        Ok(own)
     }
 
     pub(super) fn takes_packs(&self) -> Result<bool, HttpError> {
@@ -128,10 +143,11 @@ impl<'a> Query<'a> {
         switch("current", self.current.as_deref())
     }
 
-    /// The heartbeat that the edge asks for, within the relay's limit. 0 if it is no longer than the relay's own.
+    /// The heartbeat that the edge asks for, cut to `--max-heartbeat`. It is 0, which stands for the relay's
+    /// own heartbeat, unless the edge asks for a longer one than that.
     pub(super) fn heartbeat_seconds(&self, config: &Config) -> Result<u16, HttpError> {
-        let asked =
-            optional::<u64>("heartbeat", &self.heartbeat)?.unwrap_or(0).min(config.max_heartbeat.as_secs());
+        let asked = optional::<u64>("heartbeat", &self.heartbeat)?.unwrap_or(0);
+        let asked = asked.min(config.max_heartbeat.as_secs());
         Ok(if asked > config.heartbeat.as_secs() { asked.try_into().unwrap_or(u16::MAX) } else { 0 })
     }
 
@@ -159,7 +175,7 @@ pub(super) fn optional<T: FromStr<Err: std::fmt::Display>>(
     if text.is_empty() { Ok(None) } else { parse(name, text).map(Some) }
 }
 
-/// A bare name turns it on.
+/// Parses a parameter that is on or off. Its name without a value turns it on.
 fn switch(name: &str, text: Option<&str>) -> Result<bool, HttpError> {
     match text.map(str::to_ascii_lowercase).as_deref() {
         None | Some("false" | "0") => Ok(false),

@@ -60,7 +60,7 @@ pub(super) async fn newest(
     who: Identity,
     front: &Front,
 ) -> Result<Response, HttpError> {
-    let (edge, labels) = (required(who.edge)?, who.labels);
+    let (edge, labels) = (required(who.edge)?, who.profile.labels);
     match ask(front, |request| Up::Newest { request, channel, edge, labels }).await {
         Some(Down::Newest { version, .. }) => Ok(reply::json(json!({ "version": version }))),
         _ => Err(center_is_away("knows the newest version")),

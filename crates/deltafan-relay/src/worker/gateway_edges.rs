@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{Presence, protocol::Subscribe};
+use deltafan_core::{Presence, Profile, protocol::Subscribe};
 use deltafan_gateway::{Edge, Step, View, Who};
 use deltafan_server::HttpError;
 
@@ -86,11 +86,13 @@ impl Worker {
 
 fn identity(who: &Who) -> Option<Identity> {
     Some(Identity {
-        release: None,
         edge: who.edge.clone(),
-        labels: who.labels.clone(),
-        presence: Presence::Ephemeral,
-        only_receives: true,
+        profile: Profile {
+            labels: who.labels.clone(),
+            presence: Presence::Ephemeral,
+            only_receives: true,
+            ..Profile::default()
+        },
         checks_expiry: false,
         instance: None,
         key: who.claims.update_key,

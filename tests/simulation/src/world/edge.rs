@@ -122,16 +122,13 @@ impl EdgeNode {
 impl World {
     pub(super) fn identity(&self, id: Option<&str>, label: &str) -> Identity {
         Identity {
-            only_receives: false,
             checks_expiry: true,
             instance: None,
             edge: id.map(|id| id.parse().expect("an id")),
-            labels: label.parse().expect("a label"),
+            profile: deltafan_core::Profile { labels: label.parse().expect("a label"), ..Default::default() },
             key: self.key.update_key(),
             token: "fleet".parse().expect("an id"),
             token_is_bound: false,
-            presence: Default::default(),
-            release: None,
         }
     }
 
@@ -147,7 +144,7 @@ impl World {
         let edge = self.edges.len();
         let label = if self.one_in(3) { "env=canary" } else { "env=prod" };
         let mut identity = self.identity(id.as_deref(), label);
-        identity.presence = match presence {
+        identity.profile.presence = match presence {
             Presence::Steady => deltafan_core::Presence::Steady,
             Presence::Intermittent => deltafan_core::Presence::Intermittent,
             Presence::Ephemeral => deltafan_core::Presence::Ephemeral,

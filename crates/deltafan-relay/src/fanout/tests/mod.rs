@@ -1,3 +1,5 @@
+//! One shard, driven by hand.
+
 mod unpublished;
 
 use std::{
@@ -6,7 +8,7 @@ use std::{
 };
 
 use deltafan_core::{
-    Admission, ChannelName,
+    Admission, ChannelName, Profile,
     protocol::{Answer, Subscribe},
 };
 use deltafan_link::{Candidate, Report, Transfer, Up};
@@ -25,15 +27,12 @@ struct Bench {
 fn identity(edge: &str) -> Identity {
     Identity {
         edge: edge.parse().ok(),
-        labels: format!("name={edge}").parse().unwrap(),
+        profile: Profile { labels: format!("name={edge}").parse().unwrap(), ..Profile::default() },
         key: key().update_key(),
         token: "fleet".parse().unwrap(),
         token_is_bound: false,
-        presence: Default::default(),
-        only_receives: false,
         checks_expiry: false,
         instance: None,
-        release: None,
     }
 }
 
@@ -44,7 +43,8 @@ fn ack(version: u32) -> Answer {
 impl Bench {
     /// A shard that is linked, with room for this many channels and slots, but not yet asked to report.
     fn linked(room: usize) -> Self {
-        let (region, limit) = ("eu".parse().unwrap(), Limit { overall: room, per_token: room });
+        let region = "eu".parse().unwrap();
+        let limit = Limit { overall: room, per_token: room };
         let settings =
             ShardSettings { shard: 0, region, max_subscriptions: 4, max_channels: limit, max_slots: limit };
         let mut bench = Self { shard: Shard::new(settings), now: Instant::now() };
@@ -250,7 +250,8 @@ fn edges_are_served_but_not_reported_until_the_center_asks() {
         1,
     );
     let later = bench.reports().remove(0);
-    assert_eq!((later.mark, &later.channels[0].announced[0].token), (4, &None));
+    assert_eq!(later.mark, 4);
+    assert_eq!(later.channels[0].announced[0].token, None);
 }
 
 #[test]
@@ -281,7 +282,8 @@ fn a_report_holds_few_announcements_and_channels_but_many_acks() {
 #[test]
 fn an_edge_that_the_center_refuses_is_turned_away_until_its_slot_has_gone() {
     let mut bench = Bench::reporting(8);
-    let (kept, refused) = (bench.stream("kept", 1), bench.stream("refused", 1));
+    let kept = bench.stream("kept", 1);
+    let refused = bench.stream("refused", 1);
     bench.tell(ShardEvent::View(view(1)));
     bench.reports();
     bench.tell(ShardEvent::Refuse(channel(), [1].into(), "at --max-edges".into()));
@@ -299,9 +301,8 @@ fn an_edge_that_the_center_refuses_is_turned_away_until_its_slot_has_gone() {
 fn nothing_stays_of_streams_pulls_and_answers_to_a_name_that_is_no_channel() {
     // With room for one channel and one slot, each round shows that the one before left nothing.
     let mut bench = Bench::reporting(1);
-    for (number, (kind, lasts_seconds)) in
-        [(SubscriberKind::Stream, 0), (SubscriberKind::Pull, 90)].repeat(2).into_iter().enumerate()
-    {
+    let rounds = [(SubscriberKind::Stream, 0), (SubscriberKind::Pull, 90)].repeat(2);
+    for (number, (kind, lasts_seconds)) in rounds.into_iter().enumerate() {
         let name: ChannelName = format!("nothing-{number}").parse().unwrap();
         let id = bench.subscribe(identity("e"), kind, name.clone(), 0);
         bench.tell(ShardEvent::View(Arc::new(ChannelView::empty(name))));

@@ -1,4 +1,4 @@
-//! What one edge or observer can make a shard hold with names that are no channels.
+//! The limit on how many unpublished names one edge or observer can make a shard keep.
 
 use super::*;
 
