@@ -22,11 +22,12 @@ pub struct Gauges {
     pub edges_online: u64,
     /// Edges that the center remembers, and no relay has now.
     pub edges_offline: u64,
-    /// Expected edges that lack their channel's newest version that is old enough, once for each channel.
+    /// Expected edges that have not confirmed their channel's newest version. An edge counts once for each
+    /// channel, and a version counts only once it is old enough to be judged.
     pub edges_behind: u64,
     /// Ids that two machines seem to share.
     pub duplicate_edges: u64,
-    /// The lowest ack rate among each channel's newest version that is old enough; 100 if none is.
+    /// The lowest ack rate of any channel, for that same version. It is 100 if no version is old enough.
     pub worst_ack_rate_percent: f64,
     /// Channels where that rate is under the floor.
     pub channels_below_ack_rate: u64,
@@ -56,18 +57,22 @@ pub struct Totals {
 /// What one channel adds to the [`Overview`].
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Footprint {
-    /// The token that created the channel or, until then, first asked for it, where that is known.
+    /// The token that created the channel, if that is known. Until the channel is created, it is the token
+    /// that first asked for the name.
     pub(crate) token: Option<TokenId>,
+    /// Whether the store has the channel, even if only as deleted.
     pub(crate) stored: bool,
     /// The relays that follow it while the store does not have it.
     pub(crate) waiting_relays: u32,
+    /// Whether it is published and not deleted.
     pub(crate) exists: bool,
     pub(crate) diverged: bool,
     pub(crate) locked: bool,
-    /// Whether it has yet to store what a restore calls for.
+    /// Whether it has yet to store the changes that must follow a restore from a backup.
     pub(crate) catching_up: bool,
     pub(crate) public: bool,
     pub(crate) rolling_out: bool,
+    /// Its part of [`Gauges::edges_behind`].
     pub(crate) behind: u32,
     /// In hundredths of a percent.
     pub(crate) ack_rate: Option<u16>,
@@ -115,6 +120,7 @@ impl Overview {
         &self.public
     }
 
+    /// Updates the sums for a channel whose footprint has changed.
     pub(crate) fn replace(&mut self, name: &ChannelName, old: &Footprint, new: &Footprint) {
         if old == new {
             return;
@@ -124,10 +130,10 @@ impl Overview {
         self.behind = self.behind + u64::from(new.behind) - u64::from(old.behind);
         let set = |names: &mut BTreeSet<_>, belongs| {
             if belongs {
-                names.insert(name.clone())
+                names.insert(name.clone());
             } else {
-                names.remove(name)
-            };
+                names.remove(name);
+            }
         };
         set(&mut self.diverged, new.diverged);
         set(&mut self.locked, new.locked);
@@ -139,14 +145,19 @@ impl Overview {
         self.stored.take(new.token.as_ref(), new.stored.into());
         self.awaited.give_back(old.token.as_ref(), old.waiting_relays as usize);
         self.awaited.take(new.token.as_ref(), new.waiting_relays as usize);
-        new.ack_rate.iter().for_each(|rate| add_one(&mut self.channels_by_ack_rate, rate));
-        old.ack_rate.iter().for_each(|rate| remove_one(&mut self.channels_by_ack_rate, rate));
+        if let Some(rate) = &new.ack_rate {
+            add_one(&mut self.channels_by_ack_rate, rate);
+        }
+        if let Some(rate) = &old.ack_rate {
+            remove_one(&mut self.channels_by_ack_rate, rate);
+        }
     }
 
     pub(crate) fn gauges(&self, ledger: &Ledger, totals: Totals, ack_rate_floor_percent: f64) -> Gauges {
-        let rates = || {
-            self.channels_by_ack_rate.iter().map(|(rate, count)| (f64::from(*rate) / 100.0, *count as u64))
-        };
+        let percent = |hundredths: &u16| f64::from(*hundredths) / 100.0;
+        let worst_rate = self.channels_by_ack_rate.keys().next();
+        let below_the_floor =
+            self.channels_by_ack_rate.iter().take_while(|(rate, _)| percent(rate) < ack_rate_floor_percent);
         Gauges {
             channels: self.existing,
             channels_diverged: self.diverged.len() as u64,
@@ -155,11 +166,8 @@ impl Overview {
             edges_offline: ledger.directory().away(),
             edges_behind: self.behind,
             duplicate_edges: ledger.shared_ids().len() as u64,
-            worst_ack_rate_percent: rates().next().map_or(100.0, |(rate, _)| rate),
-            channels_below_ack_rate: rates()
-                .take_while(|(rate, _)| *rate < ack_rate_floor_percent)
-                .map(|it| it.1)
-                .sum(),
+            worst_ack_rate_percent: worst_rate.map_or(100.0, percent),
+            channels_below_ack_rate: below_the_floor.map(|(_, channels)| *channels as u64).sum(),
             totals,
         }
     }

@@ -1,6 +1,7 @@
 //! The edges that relays have lately turned away, so that an operator sees more than "offline".
 //!
-//! They are kept in memory only. An edge that is locked out tries again within the hour, and so is noted again.
+//! These records are kept in memory only. An edge that is locked out tries again within the hour, so a
+//! restarted center soon hears of it again.
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
@@ -18,8 +19,10 @@ use crate::machine::running::time::WallMs;
 
 const KEPT_FOR: Duration = Duration::from_secs(2 * 60 * 60);
 const LIMIT: Limit = Limit { overall: 200_000, per_token: 100_000 };
-/// The end of a refused stream may be reported this long after the next refusal.
+/// A relay may report the end of an edge's old stream this long after it has refused the edge's next request.
+/// A contact within this time therefore does not show that the edge has got back in.
 const REPORT_LAG: Duration = Duration::from_secs(2);
+/// The codes that are recorded, each with what the operator is told.
 const REASONS: [(&str, &str); 5] = [
     (code::TOKEN_EXPIRED, "refused: its token has expired; `deltafan edges readmit` lets it back in"),
     (code::TOKEN_REVOKED, "refused: its token was revoked; `deltafan edges readmit` lets it back in"),
@@ -37,6 +40,7 @@ const REASONS: [(&str, &str); 5] = [
     ),
 ];
 
+/// One refusal of an edge, with where and when it happened.
 #[derive(Debug, Clone)]
 pub(crate) struct Lockout {
     refusal: TurnedAway,
@@ -54,10 +58,11 @@ impl Lockout {
         self.reason
     }
 
-    /// Whether this is about the machine that has the id, and keeps that from `channel`.
+    /// Whether this refusal keeps the edge from `channel`. A refused enrolment does not, because it concerns
+    /// another machine than the one that has the id.
     pub(crate) fn keeps_from(&self, channel: &ChannelName) -> bool {
-        ![code::ALREADY_ENROLLED, code::TOKEN_USED_UP].contains(&&*self.refusal.code)
-            && self.refusal.channel.as_ref().is_none_or(|own| own == channel)
+        let is_of_an_enrolment = matches!(&*self.refusal.code, code::ALREADY_ENROLLED | code::TOKEN_USED_UP);
+        !is_of_an_enrolment && self.refusal.channel.as_ref().is_none_or(|own| own == channel)
     }
 
     /// Whether an edge that was last heard at this time has got in since.
@@ -77,7 +82,7 @@ impl Lockout {
     }
 }
 
-/// The newest refusal of each edge, as of one moment. A copy is free.
+/// The newest refusal of each edge. A clone is a snapshot, and costs one pointer.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Recent(RedBlackTreeMapSync<EdgeId, Lockout>);
 
@@ -87,9 +92,8 @@ impl Recent {
     }
 
     pub(crate) fn ids_after(&self, after: Option<EdgeId>) -> impl Iterator<Item = &EdgeId> {
-        self.0
-            .range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
-            .map(|(edge, _)| edge)
+        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
+        self.0.range((start, Bound::Unbounded)).map(|(edge, _)| edge)
     }
 }
 
@@ -107,13 +111,9 @@ impl Lockouts {
 
     pub(crate) fn note(&mut self, refusal: TurnedAway, relay: Site, now: WallMs) {
         let Some((_, reason)) = REASONS.into_iter().find(|(code, _)| *code == refusal.code) else { return };
-        let outdated = self.by_age.iter().take(2).filter(|(at, _)| now.since(*at) >= KEPT_FOR);
-        outdated
-            .map(|(_, edge)| edge.clone())
-            .collect::<Vec<_>>()
-            .iter()
-            .for_each(|edge| _ = self.remove(edge));
-        let (edge, before) = (refusal.edge.clone(), self.remove(&refusal.edge));
+        self.drop_some_outdated(now);
+        let edge = refusal.edge.clone();
+        let before = self.remove(&edge);
         if self.quota.check(Some(&refusal.token), 1, LIMIT).is_err() {
             return;
         }
@@ -131,5 +131,14 @@ impl Lockouts {
         self.by_age.remove(&(lockout.at, edge.clone()));
         self.quota.give_back(Some(&lockout.refusal.token), 1);
         Some(lockout)
+    }
+
+    /// Each new record drops up to two old ones, so they go faster than they come and no timer is needed.
+    fn drop_some_outdated(&mut self, now: WallMs) {
+        let outdated = self.by_age.iter().take(2).filter(|(at, _)| now.since(*at) >= KEPT_FOR);
+        let edges: Vec<_> = outdated.map(|(_, edge)| edge.clone()).collect();
+        for edge in &edges {
+            self.remove(edge);
+        }
     }
 }

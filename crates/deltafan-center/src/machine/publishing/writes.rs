@@ -7,7 +7,7 @@ use deltafan_core::{Manifest, Version};
 
 use crate::machine::asking::request::{Write, Writer};
 use crate::machine::counting::ledger::{Outcome, Snapshot};
-use crate::machine::counting::rollout::{Decision, Rollout};
+use crate::machine::counting::rollout::{Decision, PassedBy, Rollout};
 use crate::machine::publishing::blob_access::BlobAccess;
 use crate::machine::publishing::log::messages::CENTER_AS_AUTHOR;
 use crate::machine::publishing::log::recovery::{self, FleetContent};
@@ -62,7 +62,7 @@ impl Drafter<'_> {
                 if self.relays_are_returning {
                     return Err(cannot_size());
                 }
-                Ok(self.pass_wave(rollout, true))
+                Ok(self.pass_wave(rollout, PassedBy::Person))
             }
             Write::Abort(command) => {
                 let rollout = self.commanded(&command)?;
@@ -78,7 +78,7 @@ impl Drafter<'_> {
     /// Acts on what the gate has decided.
     pub(crate) fn decision(&self, rollout: Rollout, decision: Decision) -> Result<Drafting, Refusal> {
         match (decision, rollout.on_failure()) {
-            (Decision::Pass, _) => Ok(self.pass_wave(rollout, false)),
+            (Decision::Pass, _) => Ok(self.pass_wave(rollout, PassedBy::Gate)),
             (Decision::Fail(reason), OnFailure::Pause) => {
                 Ok(self.step(|edges| rollout.paused(reason, edges)))
             }
@@ -136,7 +136,7 @@ impl Drafter<'_> {
         Work::new(move || {
             if is_finished {
                 while rollout.is_live() {
-                    rollout = rollout.passed(&channel, true, &edges, now);
+                    rollout = rollout.passed(&channel, PassedBy::Person, &edges, now);
                 }
             } else {
                 rollout = rollout.paused("the center was restored from a backup".to_owned(), &edges);
@@ -225,9 +225,9 @@ impl Drafter<'_> {
         rollout.check_command(channel, command, self.edges.entries()).map(|()| rollout.clone())
     }
 
-    fn pass_wave(&self, rollout: Rollout, promoted: bool) -> Drafting {
+    fn pass_wave(&self, rollout: Rollout, by: PassedBy) -> Drafting {
         let (channel, now) = (self.tip.channel.clone(), self.tip.now);
-        self.step(move |edges| rollout.passed(&channel, promoted, edges, now))
+        self.step(move |edges| rollout.passed(&channel, by, edges, now))
     }
 
     /// A step of the rollout that makes no version.

@@ -18,7 +18,8 @@ pub(super) struct Churn {
 }
 
 impl Churn {
-    /// This visits every entry. The ledger keeps edges that have vanished for `memory`, so that is how far back it looks.
+    /// Measures the churn before a rollout, which visits every entry. It looks back as far as `memory`,
+    /// because the ledger keeps vanished edges for that long.
     pub(super) fn before(
         entries: &Entries,
         stable: Version,
@@ -33,7 +34,7 @@ impl Churn {
         for entry in entries.matching(|standing| standing.is_ephemeral()) {
             let age = now.since(entry.seen_at());
             watched = watched.max(age.min(memory));
-            // Those that an earlier, bad version has killed are no excuse for this one.
+            // Edges that an earlier, bad version has killed are not normal churn.
             let died_in_a_rollback = entry.standing.place.is_some_and(|place| place.version < stable);
             if !entry.standing.is_offline() {
                 running += 1.0;
@@ -42,9 +43,11 @@ impl Churn {
                 vanished += 1.0;
             }
         }
-        // In a fleet that is shrinking, those that vanished were running for half of that time on average.
+        // The rate is per edge and second. In a fleet that is shrinking, the edges that vanished ran for half
+        // of the watched time on average.
         let edge_seconds = f64::max(running, vanished / 2.0) * watched.as_secs_f64();
-        // A fleet that has only just started is young too, but has lost nobody.
+        // Young edges alone do not show a fast turnover. A fleet that has only just started is young too, but
+        // has lost nobody.
         let left = |version| entries.counts(Target { version, ..Target::default() }).left;
         let has_lost_some = vanished > 0.0 || left(stable) + left(stable.previous()) > 0;
         Self {
@@ -54,13 +57,20 @@ impl Churn {
     }
 }
 
-/// What the channel's churn excuses in one wave.
+/// What a wave's gate overlooks, because the channel's usual churn explains it.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Excuse {
+pub(super) struct Allowance {
     /// The most edges whose vanishing chance explains.
     pub(super) vanished: u64,
     /// Whether a bake counts although most of the edges that began it were replaced.
     pub(super) turnover: bool,
+}
+
+/// How many of a wave's ephemeral edges were running at one moment.
+#[derive(Debug)]
+struct RunningEdges {
+    at: Instant,
+    edges: u64,
 }
 
 /// How many of one wave's ephemeral edges would have vanished by now at the channel's usual rate.
@@ -68,29 +78,29 @@ pub(super) struct Excuse {
 pub(super) struct UsualLosses {
     churn: Churn,
     expected: f64,
-    /// When the wave's running ephemeral edges were last counted, and how many they were.
-    counted: Option<(Instant, u64)>,
-    /// How long the wave had been open at the start, which after a restart of the center is not zero.
+    /// `None` before the first count.
+    last_count: Option<RunningEdges>,
+    /// How long the wave had been open when this count began. That is not zero after a restart of the center.
     head_start: Duration,
 }
 
 impl UsualLosses {
     pub(super) fn new(churn: Churn, open_for: Duration) -> Self {
-        Self { churn, expected: 0.0, counted: None, head_start: open_for }
+        Self { churn, expected: 0.0, last_count: None, head_start: open_for }
     }
 
     /// Takes the number of the wave's ephemeral edges that are running now.
     pub(super) fn note(&mut self, running: u64, now: Instant) {
-        let (time, edges) = match self.counted.replace((now, running)) {
-            Some((before, edges)) => (now.saturating_duration_since(before), edges),
-            None => (self.head_start, running),
-        };
+        let before = self.last_count.replace(RunningEdges { at: now, edges: running });
+        let time = before.as_ref().map_or(self.head_start, |before| now.saturating_duration_since(before.at));
+        let edges = before.map_or(running, |before| before.edges);
         self.expected += self.churn.vanishing_rate * time.as_secs_f64() * edges as f64;
     }
 
-    pub(super) fn excuse(&self) -> Excuse {
-        // Losses come at random. About one good wave in a hundred has more than this.
+    pub(super) fn allowance(&self) -> Allowance {
+        // Losses come at random, so allow three standard deviations above the mean, and a little more for
+        // small means. About one good wave in a hundred loses more than this.
         let vanished = (self.expected + 3.0 * self.expected.sqrt() + 0.7) as u64;
-        Excuse { vanished, turnover: self.churn.are_short_lived }
+        Allowance { vanished, turnover: self.churn.are_short_lived }
     }
 }

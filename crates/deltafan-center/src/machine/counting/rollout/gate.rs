@@ -1,14 +1,18 @@
-//! Judging the present wave: acks, then the bake, then acks again.
+//! The gate that decides whether the present wave passes.
+//!
+//! It has three phases. First enough of the wave's edges must ack. Then the version *bakes*, which is to say
+//! that it runs for a set time. Then the edges must ack again, to show that they are still well.
 
 use std::time::{Duration, Instant};
 
 use deltafan_api::{Plan, WaveState};
 
-use super::churn::Excuse;
+use super::churn::Allowance;
 use super::tally::{Tally, reaches};
 use crate::machine::running::time::Now;
 
-/// However short its list, this percentage of the edges that a wave admits must confirm.
+/// This percentage of all the edges that a wave admits must confirm, even if few of them are awake and so on
+/// its list.
 const QUORUM: f64 = 50.0;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -32,7 +36,8 @@ pub(crate) enum Decision {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Outlook {
     Met,
-    /// Nothing speaks against the version. The wave lacks only edges that sleep, or have yet to come.
+    /// Nothing speaks against the version. The wave lacks only the acks of edges that are asleep or have yet
+    /// to come.
     LacksOnlyTheAbsent,
     Lacking,
 }
@@ -40,7 +45,8 @@ enum Outlook {
 #[derive(Debug)]
 pub(super) struct Gate {
     phase: Phase,
-    /// The end of the bake, or else the phase's timeout. `None` while the wave lacks only absent edges.
+    /// When the bake ends, or when another phase times out. There is no timeout while the wave lacks only
+    /// absent edges.
     ends_at: Option<Instant>,
     /// The wave's tally as its newest bake began.
     before_bake: Tally,
@@ -48,10 +54,12 @@ pub(super) struct Gate {
     gives_up_baking_at: Option<Instant>,
 }
 
-/// Fails a wave in which so many edges have failed that its gate is out of reach, whoever else may wake.
+/// Fails a wave in which so many edges have failed that it could not pass even if all the others woke and
+/// acked.
 pub(super) fn check_reach(plan: &Plan, wave: usize, tally: &Tally) -> Option<Decision> {
     let rejected = tally.rejected;
-    // Pods that acked and have since been replaced must not leave the few that failed as a larger share.
+    // The wave counts as no smaller than it was. Otherwise, as pods that acked are replaced, the few that
+    // failed would become a larger share.
     let edges = tally.admitted().max(tally.listed() + tally.absent);
     (!reaches(edges - rejected, edges, plan.gate)).then(|| {
         Decision::Fail(format!(
@@ -65,10 +73,11 @@ fn quorum(plan: &Plan) -> f64 {
     plan.gate.min(QUORUM)
 }
 
-fn outlook(plan: &Plan, wave: usize, tally: &Tally, excuse: Excuse) -> Outlook {
-    let excused = tally.vanished.min(excuse.vanished);
+fn outlook(plan: &Plan, wave: usize, tally: &Tally, allowance: Allowance) -> Outlook {
+    let excused = tally.vanished.min(allowance.vanished);
     let meets_gate = |confirmed| reaches(confirmed, tally.listed() - excused, plan.gate);
-    // A later wave whose edges all went before any was online has nothing to show, like one that is skipped.
+    // A wave needs at least one confirmation. The exception is a later wave whose edges all went before any
+    // was online: it passes as a skipped wave does.
     let needs_one = wave == 0 || tally.listed() + tally.left > 0;
     let admitted = tally.admitted().max(u64::from(needs_one));
     let has_quorum = |confirmed| reaches(confirmed, admitted, quorum(plan));
@@ -99,7 +108,10 @@ impl Gate {
 
     /// The mark that acks need, once the bake is over.
     pub(super) fn mark(&self) -> Option<u64> {
-        if let Phase::Verifying { mark } = self.phase { Some(mark) } else { None }
+        match self.phase {
+            Phase::Verifying { mark } => Some(mark),
+            Phase::Acking | Phase::Baking => None,
+        }
     }
 
     pub(super) fn wave_state(&self) -> WaveState {
@@ -115,25 +127,24 @@ impl Gate {
         Some(end.saturating_duration_since(now.instant))
     }
 
-    /// Moves through the phases as far as the wave's tally and the time allow. `tally` is taken with [`Gate::mark`].
-    /// `send_mark` tells the relays a new mark, and returns it.
+    /// Moves through the phases as far as the wave's tally and the time allow.
+    ///
+    /// `tally` must have been counted with [`Gate::mark`]. `send_mark` tells the relays a new mark, and
+    /// returns it.
     pub(super) fn step(
         &mut self,
         plan: &Plan,
         wave: usize,
         tally: &Tally,
-        excuse: Excuse,
+        allowance: Allowance,
         send_mark: impl FnOnce() -> u64,
         now: Now,
     ) -> Option<Decision> {
-        let outlook = outlook(plan, wave, tally, excuse);
+        let outlook = outlook(plan, wave, tally, allowance);
         if outlook == Outlook::Met && self.phase == Phase::Acking {
             self.begin_bake(plan, tally, now);
-        } else if outlook == Outlook::Met
-            && self.mark().is_some()
-            && (self.began_with_nobody(tally) || (self.has_turned_over(tally) && !excuse.turnover))
-        {
-            // The edges that confirm now came too late to show that they last, so they get a bake of their own.
+        } else if outlook == Outlook::Met && self.must_bake_again(tally, allowance) {
+            // A wave whose edges never last through a bake must fail in the end.
             if *self.gives_up_baking_at.get_or_insert(now.after(plan.timeout)) <= now.instant {
                 let wave = &plan.waves[wave];
                 return Some(Decision::Fail(format!(
@@ -155,7 +166,9 @@ impl Gate {
                 self.ends_at = None;
                 self.gives_up_baking_at = None;
             }
-            Outlook::Lacking => _ = self.ends_at.get_or_insert(now.after(plan.timeout)),
+            Outlook::Lacking => {
+                self.ends_at.get_or_insert(now.after(plan.timeout));
+            }
         }
         now.has_reached(self.ends_at).then(|| Decision::Fail(self.describe_timeout(plan, wave, tally)))
     }
@@ -166,12 +179,20 @@ impl Gate {
         self.before_bake = *tally;
     }
 
+    /// Whether the edges that confirm now came too late to have been through the bake. They then get one of their own.
+    fn must_bake_again(&self, tally: &Tally, allowance: Allowance) -> bool {
+        let is_verifying = self.mark().is_some();
+        is_verifying
+            && (self.began_with_nobody(tally) || (self.has_turned_over(tally) && !allowance.turnover))
+    }
+
     /// Whether the wave was empty as its bake began, and is not now.
     fn began_with_nobody(&self, tally: &Tally) -> bool {
         self.before_bake.admitted() == 0 && tally.admitted() > 0
     }
 
-    /// Whether over half as many edges have gone since the bake began as it had ephemeral ones.
+    /// Whether the edges that have gone during the bake are more than half of the ephemeral ones that began
+    /// it.
     fn has_turned_over(&self, tally: &Tally) -> bool {
         let before = &self.before_bake;
         before.ephemeral > 0 && 2 * tally.gone().saturating_sub(before.gone()) > before.ephemeral
@@ -227,14 +248,14 @@ mod tests {
             (33, 95, WaveState::Verifying, Some(Decision::Pass)),
         ] {
             assert_eq!(
-                gate.step(&plan(), 0, &with(confirmed), Excuse::default(), || 7, at(seconds)),
+                gate.step(&plan(), 0, &with(confirmed), Allowance::default(), || 7, at(seconds)),
                 decision
             );
             assert_eq!(gate.wave_state(), state);
         }
         assert_eq!(gate.mark(), Some(7));
         assert!(matches!(
-            gate.step(&plan(), 0, &with(0), Excuse::default(), || 8, at(332)),
+            gate.step(&plan(), 0, &with(0), Allowance::default(), || 8, at(332)),
             Some(Decision::Fail(_))
         ));
 
@@ -251,7 +272,7 @@ mod tests {
         let mut gate = Gate::new(&plan(), Now { instant: start, wall: SystemTime::UNIX_EPOCH });
         let mut step = |seconds, confirmed| {
             let now = Now { instant: start + Duration::from_secs(seconds), wall: SystemTime::UNIX_EPOCH };
-            gate.step(&plan(), 1, &Tally { confirmed, ..Tally::default() }, Excuse::default(), || 7, now)
+            gate.step(&plan(), 1, &Tally { confirmed, ..Tally::default() }, Allowance::default(), || 7, now)
         };
         assert_eq!([step(0, 0), step(30, 1), step(31, 1), step(60, 1), step(61, 1)], [const { None }; 5]);
         assert_eq!(step(62, 1), Some(Decision::Pass));
@@ -286,7 +307,7 @@ mod tests {
             (none, 0, Outlook::Lacking),
         ] {
             assert_eq!(
-                outlook(&plan(), 0, &tally, Excuse { vanished: usual_losses, turnover: false }),
+                outlook(&plan(), 0, &tally, Allowance { vanished: usual_losses, turnover: false }),
                 expected,
                 "{tally:?}"
             );

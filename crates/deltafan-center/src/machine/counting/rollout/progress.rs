@@ -5,10 +5,10 @@ use std::sync::Arc;
 use deltafan_api::{self as api, RolloutState, WaveProgress, WaveState};
 use deltafan_core::{ChannelName, EdgeId};
 
-use super::audience::next_wave;
 use super::gate::Gate;
 use super::record::Rollout;
-use super::tally::{Part, part_of};
+use super::sizing::next_wave;
+use super::tally::{GateState, WaveStanding, wave_standing};
 use super::waves::Waves;
 use crate::machine::asking::paging::smallest;
 use crate::machine::counting::ledger::{Entry, Outcome, Snapshot};
@@ -41,7 +41,8 @@ pub(crate) fn describe(
                 present.waits_for_new_edges = present.waiting_for.is_empty();
             }
             if rollout.state == RolloutState::RolledBack {
-                // The first few nacks end a rollout, and the other canaries' are still on their way then.
+                // The first few nacks end a rollout and freeze its figures, while those of the other canaries
+                // are still on their way. Add the ones that have come since.
                 let Outcome { counts, reasons: all, .. } = outcome.run_here();
                 let late = counts.failed.saturating_sub(rollout.rejected());
                 if late > 0 {
@@ -93,10 +94,13 @@ fn describe_waves(rollout: &Rollout, gate: Option<&Gate>, edges: &Snapshot, now:
     rollout.plan.waves.iter().enumerate().map(describe).collect()
 }
 
+/// The first few edges of the present wave that are asleep, or have not been online since it opened.
 fn sleepers(rollout: &Rollout, mark: Option<u64>, edges: &Snapshot) -> Vec<EdgeId> {
     let sleeping = edges.entries().matching(|standing| {
-        let part = part_of(standing, rollout.version, mark);
-        part.is_some_and(|(wave, part)| wave == rollout.wave() && matches!(part, Part::Absent | Part::Asleep))
+        let in_wave = wave_standing(standing, rollout.version, mark);
+        in_wave.is_some_and(|WaveStanding { wave, state }| {
+            wave == rollout.wave() && matches!(state, GateState::Absent | GateState::Asleep)
+        })
     });
     smallest(sleeping.map(|entry: Entry| entry.edge()), MAX_NAMED, Ord::cmp).into_iter().cloned().collect()
 }

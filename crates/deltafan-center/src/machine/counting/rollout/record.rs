@@ -8,8 +8,8 @@ use deltafan_api::{ErrorCode, OnFailure, Plan, Reason, Refusal, RolloutCommand, 
 use deltafan_core::{Admission, ChannelName, EdgeId, Labels, Position, Region, Version};
 use serde::{Deserialize, Serialize};
 
-use super::audience::{Audience, check_plan};
 use super::churn::Churn;
+use super::sizing::{WaveSizer, check_plan};
 use super::tally::{Tally, is_out_of_touch, tally};
 use crate::machine::counting::ledger::{Entries, Snapshot, Target, WaveRules};
 use crate::machine::running::time::WallMs;
@@ -17,7 +17,7 @@ use crate::machine::running::time::WallMs;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Rollout {
     pub(super) version: Version,
-    /// What the edges outside the waves are served.
+    /// The position that the edges outside the waves are served.
     stable: Position,
     pub(super) state: RolloutState,
     pub(super) plan: Plan,
@@ -39,22 +39,30 @@ pub(super) struct ReachedWave {
     /// Whom this wave and those before it admit.
     pub(super) admission: Admission,
     pub(super) opened_at: WallMs,
-    /// `Running` stands also for baking and verifying.
+    /// Baking and verifying are not stored, and are `Running` here.
     pub(super) state: WaveState,
     /// Whether a person passed it, in which case its failures no longer count.
     pub(super) promoted: bool,
     /// Whether a person ended it before it had failed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) aborted: bool,
-    /// As of the last pause, or the end. Before either, only the `edges` that were on its list as it opened.
+    /// The figures as they were when the rollout was last paused, or ended. Until then only `edges` is set,
+    /// to the length of the wave's list as it opened.
     #[serde(rename = "tally")]
     figures: Figures,
-    /// How many of those were ephemeral.
+    /// How many edges on its list were ephemeral as it opened.
     #[serde(default)]
     ephemeral_at_first: u64,
     /// The edges that it admitted as it opened, awake or not.
     #[serde(default)]
     pub(super) admitted_at_first: u64,
+}
+
+/// Who has let a wave pass.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PassedBy {
+    Gate,
+    Person,
 }
 
 /// What callers are shown of a wave.
@@ -189,7 +197,7 @@ impl Rollout {
         Target { version: self.version, rolling_out: self.is_live(), ..Target::default() }
     }
 
-    /// Refuses a command whose caller saw the rollout otherwise than it now is.
+    /// Refuses a command if the rollout has changed since its caller looked at it.
     pub(crate) fn check_command(
         &self,
         channel: &ChannelName,
@@ -214,20 +222,27 @@ impl Rollout {
         Err(Refusal::new(ErrorCode::Conflict, message))
     }
 
-    /// Passes the present wave, and opens the next that adds somebody, or else ends.
+    /// Passes the present wave, and opens the next one that adds somebody. If there is none, the rollout is
+    /// done.
     pub(crate) fn passed(
         mut self,
         channel: &ChannelName,
-        promoted: bool,
+        by: PassedBy,
         edges: &Snapshot,
         now: WallMs,
     ) -> Self {
-        // The person has seen the failures so far, so they must not stop the rollout again.
+        // Whoever resumes a paused rollout has seen the failures so far, so those must not stop it again.
         if self.state == RolloutState::Paused {
-            self.waves.iter_mut().for_each(|wave| wave.promoted = true);
+            for wave in &mut self.waves {
+                wave.promoted = true;
+            }
         }
-        self.end_wave(WaveState::Passed, promoted);
-        (self.state, self.reason) = (RolloutState::Running, None);
+        if let Some(wave) = self.waves.last_mut() {
+            wave.state = WaveState::Passed;
+            wave.promoted = by == PassedBy::Person;
+        }
+        self.state = RolloutState::Running;
+        self.reason = None;
         if self.open_next_wave(channel, edges, now) {
             return self;
         }
@@ -235,11 +250,14 @@ impl Rollout {
     }
 
     pub(crate) fn paused(mut self, reason: String, edges: &Snapshot) -> Self {
-        self.end_wave(WaveState::Failed, false);
+        if let Some(wave) = self.waves.last_mut() {
+            wave.state = WaveState::Failed;
+            wave.promoted = false;
+        }
         Self { state: RolloutState::Paused, reason: Some(reason), ..self.with_figures(edges) }
     }
 
-    /// Notes that what is about to end the rollout is a person, and not its gate.
+    /// Notes that a person, and not the gate, is about to end the rollout.
     pub(crate) fn aborted(mut self) -> Self {
         if let Some(wave) = self.waves.last_mut() {
             wave.aborted = self.state == RolloutState::Running;
@@ -249,8 +267,12 @@ impl Rollout {
 
     /// Ends the rollout, because version `by` puts other content in its place.
     pub(crate) fn taken_back(self, by: Version, reason: String, edges: &Snapshot, now: WallMs) -> Self {
-        let (state, ended_at, rollback_version) = (RolloutState::RolledBack, Some(now), Some(by));
-        Self { state, ended_at, rollback_version, ..self.paused(reason, edges) }
+        Self {
+            state: RolloutState::RolledBack,
+            ended_at: Some(now),
+            rollback_version: Some(by),
+            ..self.paused(reason, edges)
+        }
     }
 
     /// Why edges have failed the version.
@@ -283,8 +305,10 @@ impl Rollout {
         self.waves.iter().map(|wave| wave.figures.rejected).sum()
     }
 
-    /// False once the rollout has ended. Also false after a crash, while the ledger lacks the nacks
-    /// that paused the rollout because their relays are not back.
+    /// Whether to take figures from the ledger, and not the frozen ones.
+    ///
+    /// An ended rollout uses the frozen ones. So does a paused one after a crash, while the ledger lacks the
+    /// nacks that paused it because their relays are not back.
     fn trusts_ledger(&self, entries: &Entries) -> bool {
         match self.state {
             RolloutState::Running => true,
@@ -305,21 +329,15 @@ impl Rollout {
         Self { reasons, ..self }
     }
 
-    fn end_wave(&mut self, state: WaveState, promoted: bool) {
-        if let Some(wave) = self.waves.last_mut() {
-            (wave.state, wave.promoted) = (state, promoted);
-        }
-    }
-
-    /// Returns false if no later wave adds anybody.
+    /// Opens the next wave that adds somebody, and skips those before it. Returns false if there is none.
     fn open_next_wave(&mut self, channel: &ChannelName, edges: &Snapshot, now: WallMs) -> bool {
-        let mut audience = Audience::new(channel, self.version, self.admission(), edges);
+        let mut sizer = WaveSizer::new(channel, self.version, self.admission(), edges);
         for index in self.waves.len()..self.plan.waves.len() {
-            let added = audience.admit(&self.plan, index);
+            let added = sizer.admit(&self.plan, index);
             let entries = || added.iter().filter_map(|id| edges.entries().get(*id));
             let online = || entries().filter(|entry| entry.standing.is_online());
             self.waves.push(ReachedWave {
-                admission: audience.admission().clone(),
+                admission: sizer.admission().clone(),
                 opened_at: now,
                 state: if added.is_empty() { WaveState::Skipped } else { WaveState::Running },
                 promoted: false,

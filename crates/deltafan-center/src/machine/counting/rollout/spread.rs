@@ -4,16 +4,26 @@
 
 /// An edge that a share may take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Candidate {
+pub(super) struct RankedEdge {
     pub(super) rank: u64,
     /// The number of its region.
     pub(super) region: usize,
     pub(super) is_online: bool,
 }
 
-/// The rank from which the next `wanted` edges, counting round, come closest to giving each of `regions` its
-/// proportional part. It is that of an online edge if there is one, so that the share has somebody to ask.
-pub(super) fn most_even_origin(mut ring: Vec<Candidate>, regions: usize, wanted: usize) -> u64 {
+/// A place at which the share could begin. The least is the best, and the fields are compared in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Start {
+    is_offline: bool,
+    unevenness: i64,
+    rank: u64,
+}
+
+/// Finds where in the ring of ranks a share of `wanted` edges should begin, so that each region gets as
+/// nearly as possible its proportional part. `regions` is the number of regions.
+///
+/// The share begins at an online edge if there is one, so that somebody in it can answer.
+pub(super) fn most_even_origin(mut ring: Vec<RankedEdge>, regions: usize, wanted: usize) -> u64 {
     ring.sort_unstable();
 
     // How far each region is above its part, multiplied by the number of edges so that it is a whole number.
@@ -23,17 +33,18 @@ pub(super) fn most_even_origin(mut ring: Vec<Candidate>, regions: usize, wanted:
         surpluses[edge.region] += i64::from(place < wanted) * one_edge - wanted as i64;
     }
     let mut unevenness: i64 = surpluses.iter().map(|surplus| surplus.abs()).sum();
-    let mut best = None;
+    // Slide the share once around the ring. At each step its first edge leaves it, and the next one enters.
+    let mut best: Option<Start> = None;
     for (place, leaving) in ring.iter().enumerate() {
-        let choice = (!leaving.is_online, unevenness, leaving.rank);
-        best = Some(best.map_or(choice, |best| choice.min(best)));
+        let start = Start { is_offline: !leaving.is_online, unevenness, rank: leaving.rank };
+        best = Some(best.map_or(start, |best| best.min(start)));
         let entering = ring[(place + wanted) % ring.len()];
         for (region, change) in [(leaving.region, -one_edge), (entering.region, one_edge)] {
             unevenness += (surpluses[region] + change).abs() - surpluses[region].abs();
             surpluses[region] += change;
         }
     }
-    best.map_or(0, |(_, _, rank)| rank)
+    best.map_or(0, |best| best.rank)
 }
 
 #[cfg(test)]
@@ -42,12 +53,12 @@ mod tests {
 
     /// Each letter is an edge's region, and its place the edge's rank. A capital is offline.
     fn origin(ring: &str, wanted: usize) -> u64 {
-        let candidate = |(rank, letter): (u64, u8)| Candidate {
+        let edge = |(rank, letter): (u64, u8)| RankedEdge {
             rank,
             region: usize::from(letter.to_ascii_lowercase() - b'a'),
             is_online: letter.is_ascii_lowercase(),
         };
-        most_even_origin((0..).zip(ring.bytes()).map(candidate).collect(), 3, wanted)
+        most_even_origin((0..).zip(ring.bytes()).map(edge).collect(), 3, wanted)
     }
 
     #[test]

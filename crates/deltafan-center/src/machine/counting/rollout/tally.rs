@@ -5,9 +5,9 @@ use deltafan_core::{Presence, Version};
 
 use crate::machine::counting::ledger::{Contact, Entries, Standing, Target};
 
-/// How an edge that a wave admits stands with its gate.
+/// How an edge that a wave admits counts at the wave's gate.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Part {
+pub(super) enum GateState {
     /// It has not been online since the wave opened, so it is not on the wave's list.
     Absent,
     Confirmed,
@@ -22,26 +22,38 @@ pub(super) enum Part {
     Vanished,
 }
 
-/// The wave that admits the edge to the rollout of `version`, and its part there.
+/// Where an edge stands in a rollout.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct WaveStanding {
+    pub(super) wave: usize,
+    pub(super) state: GateState,
+}
+
+/// Where the edge stands in the rollout of `version`. `None` if no wave counts it.
 ///
 /// Before the bake, `mark` is `None` and an ack confirms. After it, the ack must have been repeated since that mark.
-pub(super) fn part_of(standing: &Standing, version: Version, mark: Option<u64>) -> Option<(usize, Part)> {
+pub(super) fn wave_standing(
+    standing: &Standing,
+    version: Version,
+    mark: Option<u64>,
+) -> Option<WaveStanding> {
     let place = standing.place_in(version)?;
     let state = standing.state(Target { version, rolling_out: true, ..Target::default() });
     let has_confirmed = state == EdgeState::Acked && mark.is_none_or(|mark| standing.repeat_mark >= mark);
-    let part = match standing.presence {
-        _ if !place.is_listed => Some(Part::Absent).filter(|_| standing.is_in_fleet())?,
-        _ if state == EdgeState::Failed => Part::Rejected,
-        Presence::Steady if standing.is_offline() => Part::Away,
-        Presence::Ephemeral if standing.is_offline() => Part::Vanished,
-        _ if has_confirmed => Part::Confirmed,
-        _ if standing.is_offline() => Part::Asleep,
-        _ => Part::Silent,
+    let gate_state = match standing.presence {
+        _ if !place.is_listed && !standing.is_in_fleet() => return None,
+        _ if !place.is_listed => GateState::Absent,
+        _ if state == EdgeState::Failed => GateState::Rejected,
+        Presence::Steady if standing.is_offline() => GateState::Away,
+        Presence::Ephemeral if standing.is_offline() => GateState::Vanished,
+        _ if has_confirmed => GateState::Confirmed,
+        _ if standing.is_offline() => GateState::Asleep,
+        _ => GateState::Silent,
     };
-    Some((usize::from(place.wave), part))
+    Some(WaveStanding { wave: usize::from(place.wave), state: gate_state })
 }
 
-/// How many edges of one wave have each [`Part`].
+/// How many edges of one wave have each [`GateState`].
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) struct Tally {
     pub(super) absent: u64,
@@ -55,10 +67,10 @@ pub(super) struct Tally {
     pub(super) acked: u64,
     /// Those on the list that are ephemeral and may be running.
     pub(super) ephemeral: u64,
-    /// Those that have left the list. They have no part.
+    /// Those that have left the list. They are in none of the states above.
     pub(super) left: u64,
-    /// Those that the wave opened with and the ledger does not show: it has yet to place them, they went in the
-    /// moment before it could, or a crash has lost them.
+    /// Those that the wave opened with and that the ledger does not show in it. Either the ledger has yet to
+    /// note their wave, or they went before it could, or a crash has lost them.
     pub(super) missing: u64,
     /// How many ephemeral edges the wave opened with.
     pub(super) ephemeral_at_first: u64,
@@ -70,8 +82,8 @@ impl Tally {
         self.confirmed + self.rejected + self.silent + self.asleep + self.away + self.vanished
     }
 
-    /// The edges that the wave admits. The ephemeral ones count as no fewer than they were at first, so that a
-    /// version which makes them stop cannot shrink its wave.
+    /// How many edges the wave admits. The ephemeral ones count as no fewer than they were at first, so that
+    /// a version which kills them cannot shrink its own wave.
     pub(super) fn admitted(&self) -> u64 {
         let lasting = self.listed() - self.ephemeral - self.vanished;
         self.absent + lasting + self.ephemeral.max(self.ephemeral_at_first).max(self.missing)
@@ -82,20 +94,21 @@ impl Tally {
         self.left + self.vanished
     }
 
-    fn add(&mut self, part: Part, standing: &Standing, version: Version, edges: u64) {
-        *match part {
-            Part::Absent => &mut self.absent,
-            Part::Confirmed => &mut self.confirmed,
-            Part::Rejected => &mut self.rejected,
-            Part::Silent => &mut self.silent,
-            Part::Asleep => &mut self.asleep,
-            Part::Away => &mut self.away,
-            Part::Vanished => &mut self.vanished,
-        } += edges;
+    fn add(&mut self, state: GateState, standing: &Standing, version: Version, edges: u64) {
+        let count = match state {
+            GateState::Absent => &mut self.absent,
+            GateState::Confirmed => &mut self.confirmed,
+            GateState::Rejected => &mut self.rejected,
+            GateState::Silent => &mut self.silent,
+            GateState::Asleep => &mut self.asleep,
+            GateState::Away => &mut self.away,
+            GateState::Vanished => &mut self.vanished,
+        };
+        *count += edges;
         if standing.answers.applied() >= version && !standing.is_duplicate {
             self.acked += edges;
         }
-        if standing.is_ephemeral() && !matches!(part, Part::Absent | Part::Vanished) {
+        if standing.is_ephemeral() && !matches!(state, GateState::Absent | GateState::Vanished) {
             self.ephemeral += edges;
         }
     }
@@ -106,10 +119,10 @@ pub(super) fn tally(entries: &Entries, version: Version, waves: usize, mark: Opt
     let start = |wave| Tally { left: entries.left_wave(version, wave as u8), ..Tally::default() };
     let mut tallies: Vec<_> = (0..waves).map(start).collect();
     for (standing, edges) in entries.groups(version) {
-        if let Some((wave, part)) = part_of(&standing, version, mark)
+        if let Some(WaveStanding { wave, state }) = wave_standing(&standing, version, mark)
             && let Some(tally) = tallies.get_mut(wave)
         {
-            tally.add(part, &standing, version, edges);
+            tally.add(state, &standing, version, edges);
         }
     }
     tallies

@@ -7,7 +7,7 @@ use deltafan_api::RolloutState;
 use super::churn::UsualLosses;
 use super::gate::{Decision, Gate, check_reach};
 use super::record::Rollout;
-use super::tally::{Part, part_of};
+use super::tally::{GateState, WaveStanding, wave_standing};
 use crate::machine::counting::ledger::{Entries, EntryId, Pass};
 use crate::machine::delivering::relays::RETURN_CHECK_EVERY;
 use crate::machine::running::time::{Now, earliest};
@@ -17,18 +17,20 @@ use crate::machine::running::time::{Now, earliest};
 const FIRST_REPROBE_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_REPROBE_PAUSE: Duration = Duration::from_secs(5);
 
-/// Lasts until the rollout's next step is committed.
+/// The part of a live rollout that is not stored. It is replaced when the rollout's next step is committed.
 #[derive(Debug)]
 pub(crate) struct Waves {
     /// `None` while the rollout is paused.
     gate: Option<Gate>,
-    /// Stands until a commit has acted on it, or the edges say otherwise.
+    /// The gate's decision. It stays until a commit has acted on it, or until newer answers change it.
     decision: Option<Decision>,
     usual_losses: UsualLosses,
+    /// The pass over the ledger that notes each edge's wave.
     placing: Pass,
+    /// The pass that probes the edges that have not confirmed since the bake.
     probing: Pass,
     reprobe_pause: Duration,
-    /// When to probe, or to look again for the relays.
+    /// When to probe next, or to check again whether the relays are back.
     wake_at: Option<Instant>,
 }
 
@@ -74,7 +76,8 @@ impl Waves {
             .step(&mut self.placing, slice, |it| it.is_in_fleet() && it.place_in(rollout.version).is_none())
     }
 
-    /// Runs the gate. While `relays_are_returning`, only a failure is decided.
+    /// Runs the gate. While relays are returning after a restart, a wave can fail on its nacks but cannot
+    /// pass.
     pub(crate) fn judge(
         &mut self,
         rollout: &Rollout,
@@ -101,12 +104,13 @@ impl Waves {
         let wave = rollout.wave();
         let was_verifying = gate.mark().is_some();
         self.usual_losses.note(tallies[wave].ephemeral, now.instant);
-        self.decision = gate.step(plan, wave, &tallies[wave], self.usual_losses.excuse(), send_mark, now);
+        self.decision = gate.step(plan, wave, &tallies[wave], self.usual_losses.allowance(), send_mark, now);
         if gate.mark().is_none() {
             self.wake_at = None;
             self.reprobe_pause = FIRST_REPROBE_PAUSE;
         } else if gate.lacks_only_the_absent() && tallies[wave].silent == 0 {
-            // This may last for days. Whoever wakes next is probed at once, since it may not stay for long.
+            // The wave waits only for sleepers, which may last for days, so no timer runs. Whoever wakes next
+            // is probed at once, because it may not stay for long.
             self.wake_at = None;
             self.reprobe_pause = FIRST_REPROBE_PAUSE;
         } else if self.decision.is_none()
@@ -128,8 +132,9 @@ impl Waves {
         slice: usize,
     ) -> Vec<EntryId> {
         let mark = self.gate.as_ref().and_then(Gate::mark);
+        let silent_in_this_wave = Some(WaveStanding { wave: rollout.wave(), state: GateState::Silent });
         entries.step(&mut self.probing, slice, |standing| {
-            mark.is_some() && part_of(standing, rollout.version, mark) == Some((rollout.wave(), Part::Silent))
+            mark.is_some() && wave_standing(standing, rollout.version, mark) == silent_in_this_wave
         })
     }
 }

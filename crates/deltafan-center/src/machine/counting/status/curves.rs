@@ -27,7 +27,8 @@ pub(crate) struct Curves(Vec<Curve>);
 
 impl Curves {
     pub(crate) fn begin(&mut self, version: Version, now: Now) {
-        // A finished curve with one point shows nothing, and is all that a channel with one edge would keep.
+        // A finished curve with one point shows nothing. Dropping those saves memory when each device has a
+        // channel of its own.
         self.0.retain(|curve| curve.started.is_some() || curve.points.len() > 1);
         if self.0.len() == KEPT_CURVES {
             self.0.remove(0);
@@ -36,6 +37,7 @@ impl Curves {
         self.0.push(Curve { version, started: Some(now.instant), points: Vec::new() });
     }
 
+    /// Adds the present counts to each curve that is not finished.
     pub(crate) fn sample(&mut self, log: &Committed, entries: &Entries, now: Now) {
         for curve in &mut self.0 {
             let Some(started) = curve.started else { continue };
@@ -54,20 +56,21 @@ impl Curves {
     }
 
     pub(crate) fn points(&self, version: Version) -> Vec<ConvergencePoint> {
-        self.0
-            .iter()
-            .find(|curve| curve.version == version)
-            .map(|curve| curve.points.clone())
-            .unwrap_or_default()
+        let curve = self.0.iter().find(|curve| curve.version == version);
+        curve.map(|curve| curve.points.clone()).unwrap_or_default()
     }
 }
 
 impl Curve {
     fn add(&mut self, point: ConvergencePoint) {
-        let last = self.points.last().map_or((0, 0), |last| (last.acked, last.failed));
-        if last == (point.acked, point.failed) {
+        let is_news = match self.points.last() {
+            Some(last) => last.acked != point.acked || last.failed != point.failed,
+            None => point.acked > 0 || point.failed > 0,
+        };
+        if !is_news {
             return;
         }
+        // The new point replaces the last one if that lies too close to the one before it.
         if let [.., before, last] = self.points[..]
             && last.elapsed_ms - before.elapsed_ms < CLOSEST_MS.max(last.elapsed_ms * SPACING)
         {

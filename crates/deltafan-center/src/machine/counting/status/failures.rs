@@ -1,10 +1,12 @@
-//! A failure stays in a version's history when the ledger no longer shows it.
+//! Putting the failures that history has stored for a version back into its counts, when the ledger no longer
+//! shows them.
 //!
-//! Such an edge has left, or else the ledger has lost its nack and counts it in some other state.
+//! Such an edge has left, or else the ledger has lost its nack and counts it in some other state. It is moved
+//! from that count to `failed`, so that it does not count twice.
 
 use deltafan_api::{Counts, RegionCounts};
 
-/// Where the ledger may be counting an edge that has failed.
+/// The count in which the ledger may have an edge that has failed.
 #[derive(Debug, Clone, Copy)]
 enum Source {
     Left,
@@ -28,7 +30,7 @@ impl Source {
         Self::Nowhere,
     ];
 
-    /// Counts up to `most` of its edges as failed instead, and returns how many.
+    /// Moves up to `most` edges from this count to `failed`, and returns how many it moved.
     fn take(self, most: u64, counts: &mut Counts) -> u64 {
         let unlisted = counts.total.saturating_sub(counts.held + counts.expected).min(counts.offline);
         let edges = most.min(match self {
@@ -48,6 +50,7 @@ impl Source {
             Self::Pending => counts.pending -= edges,
             Self::Nowhere => {}
         }
+        // The other sources are not on the version's list, and a failed edge is.
         if !matches!(self, Self::Acked | Self::Offline | Self::Pending) {
             counts.expected += edges;
         }
@@ -71,8 +74,10 @@ impl Restored {
         self.0.iter().sum()
     }
 
-    /// Makes the same changes in the regions, so that they still add up. A region that has lost failures may only
-    /// have lost their edges to another, so the fleet's count says how many to put back.
+    /// Makes the same changes in the regions, so that they still add up to the fleet's counts.
+    ///
+    /// The fleet's count decides how many failures to put back. A region may show fewer than it did only
+    /// because a failed edge has moved to another region.
     pub(super) fn spread(mut self, regions: &mut Vec<RegionCounts>, stored: &[RegionCounts]) {
         if self.edges() == 0 {
             return;
@@ -84,6 +89,7 @@ impl Restored {
         }
         for (source, edges) in Source::ALL.into_iter().zip(&mut self.0) {
             for region in regions.iter_mut() {
+                // Regions that have lost failures go first. The next loop takes the rest from any region.
                 let former = stored.iter().find(|former| former.region == region.region);
                 let lost =
                     former.map_or(0, |former| former.counts.failed.saturating_sub(region.counts.failed));

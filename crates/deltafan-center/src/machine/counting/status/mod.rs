@@ -56,7 +56,7 @@ pub(crate) struct View {
     channel: ChannelName,
     target: Target,
     edges: Snapshot,
-    /// What history has stored of the version, as the next one came.
+    /// The counts that history stored for the version when the next one was published.
     stored: Option<Outcome>,
 }
 
@@ -73,6 +73,7 @@ impl View {
         Ok(Self::new(log, Target { of, ..target }, edges.narrowed(Selection::new(&query.label, &query.edge))))
     }
 
+    /// Whether counting is quick enough to do without a job.
     pub(crate) fn is_light(&self) -> bool {
         self.edges.has_light_outcome(self.target)
     }
@@ -84,13 +85,14 @@ impl View {
         };
         let restored = restore_failures(&mut outcome.counts, &stored.counts);
         restored.spread(&mut outcome.regions, &stored.regions);
-        // An edge's past has room for only its newest reasons, and one that is gone has none.
+        // The stored reasons are more complete. The ledger keeps only an edge's newest reasons, and none of
+        // an edge that is gone.
         Outcome { reasons: stored.reasons.clone(), ..outcome }
     }
 
     pub(crate) fn status(self) -> Work<Status> {
         let is_light = self.is_light();
-        Work::new(move || self.describe(self.outcome())).light_if(is_light)
+        Work::new(move || self.describe()).light_if(is_light)
     }
 
     /// The counts of [`View::outcome`], without the work of finding reasons.
@@ -102,7 +104,8 @@ impl View {
         prospect
     }
 
-    fn describe(&self, Outcome { counts, regions, reasons, rolled_back, messages, .. }: Outcome) -> Status {
+    fn describe(&self) -> Status {
+        let Outcome { counts, regions, reasons, rolled_back, messages, .. } = self.outcome();
         Status {
             channel: self.channel.clone(),
             version: self.target.version,

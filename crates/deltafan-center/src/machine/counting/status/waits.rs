@@ -15,7 +15,8 @@ use crate::machine::running::time::{Now, earliest};
 use crate::machine::running::work::Work;
 
 const LONGEST_WAIT_SECONDS: f64 = 3600.0;
-/// Waits that must visit the edges rest for this long between two counts, and longer with each edge.
+/// Some waits can only be counted by visiting every edge. Two such visits are this far apart, and
+/// [`REST_PER_EDGE`] more for each edge.
 const REST: Duration = Duration::from_millis(10);
 const REST_PER_EDGE: Duration = Duration::from_nanos(200);
 
@@ -23,7 +24,8 @@ const REST_PER_EDGE: Duration = Duration::from_nanos(200);
 struct Wait {
     id: RequestId,
     subject: Subject,
-    /// As it last was, for the response if the center stops knowing the subject.
+    /// The subject's target when it was last known. It is used for the response if the center forgets the
+    /// subject.
     target: Target,
     percent: f64,
     of: Of,
@@ -39,7 +41,23 @@ struct Demand {
     is_list_whole: bool,
 }
 
-/// All that can change the result of a visit to the edges.
+/// Whether a wait's demand is met.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Undecided,
+    Reached,
+    OutOfReach,
+}
+
+/// A wait that can only be decided by a visit to every edge.
+struct ToVisit {
+    id: RequestId,
+    view: View,
+    demand: Demand,
+}
+
+/// Everything that can change what a visit to the edges finds. While it stays the same, no new visit is
+/// needed.
 #[derive(Debug, Clone, Copy, PartialEq)]
 struct Stamp {
     ledger_revision: u32,
@@ -48,7 +66,7 @@ struct Stamp {
     relays_are_returning: bool,
 }
 
-/// The center's `--max-waits` bounds them.
+/// One channel's waits. The center's `--max-waits` bounds their number.
 #[derive(Debug, Default)]
 pub(crate) struct Waits {
     /// Oldest first.
@@ -66,11 +84,12 @@ pub(crate) struct Waits {
 #[derive(Default)]
 pub(crate) struct Ended {
     pub(crate) responses: Vec<(RequestId, Work<Status>)>,
-    /// Finds which of the others have ended. Give its result to [`Waits::take_visit`].
+    /// A job that visits the edges, to find which of the remaining waits have ended. Give its result to
+    /// [`Waits::take_visit`].
     pub(crate) visit: Option<Work<Vec<(RequestId, Status)>>>,
 }
 
-/// How long the query may be held.
+/// Checks a query's `timeout` and `wait`, and returns how long it may be held.
 pub(crate) fn check_query(query: &StatusQuery) -> Result<Duration, Refusal> {
     let seconds = query.timeout.unwrap_or(DEFAULT_WAIT_SECONDS);
     if seconds.is_nan() || seconds < 0.0 {
@@ -123,8 +142,8 @@ impl Waits {
         )
     }
 
-    /// Removes the waits that are over. None passes while `relays_are_returning`, since those may bring edges
-    /// that the center had not stored.
+    /// Removes the waits that are over. No wait passes while relays are returning after a restart, because
+    /// they may bring edges that the center had not stored.
     pub(crate) fn take_ended(
         &mut self,
         log: &Committed,
@@ -151,9 +170,10 @@ impl Waits {
             let is_over = if known.is_none() || wait.deadline <= now.instant || target.is_rolled_back() {
                 true
             } else if edges.counts_by_cohort(target) {
-                result(target, prospects.entry(target).or_insert_with(|| view().prospect()), demand).is_some()
+                let prospect = prospects.entry(target).or_insert_with(|| view().prospect());
+                verdict(target, prospect, demand) != Verdict::Undecided
             } else {
-                to_visit.push((wait.id, view(), demand));
+                to_visit.push(ToVisit { id: wait.id, view: view(), demand });
                 false
             };
             if is_over {
@@ -173,18 +193,13 @@ impl Waits {
         if !to_visit.is_empty() && !self.is_visiting && self.rests_until.is_none() && self.visited != stamp {
             self.visited = stamp;
             self.is_visiting = true;
-            ended.visit = Some(Work::new(|| {
-                to_visit.retain(|(_, view, demand)| result(view.target, &view.prospect(), *demand).is_some());
-                to_visit
-                    .into_iter()
-                    .map(|(id, view, demand)| (id, conclude(view, demand).run_here()))
-                    .collect()
-            }));
+            ended.visit = Some(Work::new(|| to_visit.into_iter().filter_map(ToVisit::run).collect()));
         }
         ended
     }
 
-    /// Gives those of the waits that are still held. `edges` is the size of the book.
+    /// Takes the result of a visit, and returns the responses whose callers are still waiting. `edges` is the
+    /// number of the channel's entries.
     pub(crate) fn take_visit(
         &mut self,
         mut ended: Vec<(RequestId, Status)>,
@@ -201,29 +216,45 @@ impl Waits {
     }
 }
 
-/// Whether a wait is reached, once that is certain.
-fn result(target: Target, prospect: &Prospect, demand: Demand) -> Option<bool> {
-    let counts = &prospect.counts;
-    let in_the_end = counts.expected + if target.rolling_out { counts.held } else { 0 };
-    if target.is_rolled_back()
-        || !reaches(in_the_end.saturating_sub(prospect.hopeless), in_the_end, demand.percent)
-    {
-        return Some(false);
+impl ToVisit {
+    /// The wait's response, if it is over.
+    fn run(self) -> Option<(RequestId, Status)> {
+        let prospect = self.view.prospect();
+        let is_over = verdict(self.view.target, &prospect, self.demand) != Verdict::Undecided;
+        is_over.then(|| (self.id, final_status(&self.view, &prospect, self.demand)))
     }
-    let may_pass = demand.is_list_whole && !target.rolling_out && counts.expected > 0;
-    (may_pass && reaches(counts.acked, counts.expected, demand.percent)).then_some(true)
 }
 
-/// The response to a wait that is over.
+fn verdict(target: Target, prospect: &Prospect, demand: Demand) -> Verdict {
+    let counts = &prospect.counts;
+    // Later waves will add the edges that a rollout is holding back.
+    let expected_in_the_end = counts.expected + if target.rolling_out { counts.held } else { 0 };
+    let most_acks = expected_in_the_end.saturating_sub(prospect.hopeless);
+    if target.is_rolled_back() || !reaches(most_acks, expected_in_the_end, demand.percent) {
+        return Verdict::OutOfReach;
+    }
+    let may_pass = demand.is_list_whole && !target.rolling_out && counts.expected > 0;
+    if may_pass && reaches(counts.acked, counts.expected, demand.percent) {
+        Verdict::Reached
+    } else {
+        Verdict::Undecided
+    }
+}
+
+/// The work of responding to a wait that is over. It needs a job only if it must visit many edges.
 fn conclude(view: View, demand: Demand) -> Work<Status> {
-    let is_light =
-        view.is_light() && (view.edges.is_small() || !view.edges.may_have_absent(&view.prospect().counts));
-    let work = Work::new(move || {
-        let prospect = view.prospect();
-        let is_reached = result(view.target, &prospect, demand) == Some(true);
-        let names_absent = !is_reached && view.edges.may_have_absent(&prospect.counts);
-        let absent = if names_absent { view.edges.absent(view.target) } else { Vec::new() };
-        Status { reached: Some(is_reached), absent, ..view.describe(view.outcome()) }
-    });
-    work.light_if(is_light)
+    if !view.is_light() {
+        return Work::new(move || final_status(&view, &view.prospect(), demand));
+    }
+    let prospect = view.prospect();
+    let may_search_many = !view.edges.is_small() && view.edges.may_have_absent(&prospect.counts);
+    Work::new(move || final_status(&view, &prospect, demand)).light_if(!may_search_many)
+}
+
+/// The response to a wait that is over. If it was not reached, it names some of the edges that are absent.
+fn final_status(view: &View, prospect: &Prospect, demand: Demand) -> Status {
+    let is_reached = verdict(view.target, prospect, demand) == Verdict::Reached;
+    let names_absent = !is_reached && view.edges.may_have_absent(&prospect.counts);
+    let absent = if names_absent { view.edges.absent(view.target) } else { Vec::new() };
+    Status { reached: Some(is_reached), absent, ..view.describe() }
 }
