@@ -1,6 +1,7 @@
 // The center's clock starts at 0 in these tests, decades from the device's own.
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import { setImmediate } from "node:timers/promises";
 import { deferred, messages, running, span, upTo } from "./messages.js";
 
 const HOUR_MS = 3_600_000;
@@ -71,4 +72,33 @@ test("a relay that tells no time carries messages only while it has the center",
   headers = {};
   await next("ack");
   assert.deepEqual(calls, [1]);
+});
+
+test("a late reply to a replaced question counts if it shows a later time", async (t) => {
+  const questions = [deferred(), deferred()];
+  let asked = 0;
+  const tellTime = (response) =>
+    asked < 2 ? questions[asked++].resolve(response) : timeIs(2 * HOUR_MS)(response);
+  const { relay, peer, send, next, calls } = await running(t, { tellTime });
+  send(messages(1, [1]));
+  await next("ack");
+  const replaced = await questions[0];
+  peer.drop();
+  const second = await relay.accept();
+  second.send(messages(1, [1]));
+  const newest = await questions[1];
+
+  // The edge shows no sign of having read a reply, except that it parses it.
+  const parse = t.mock.method(JSON, "parse");
+  const reply = async (response, nowMs) => {
+    timeIs(nowMs)(response);
+    const isRead = ({ result }) => result?.now_ms === nowMs;
+    while (!parse.mock.calls.some(isRead)) await setImmediate();
+  };
+  await reply(newest, 0);
+  await reply(replaced, 2 * HOUR_MS);
+
+  second.send(messages(2, upTo(3), { expiries: { 2: HOUR_MS, 3: 3 * HOUR_MS } }));
+  while (!calls.includes(3)) await second.next();
+  assert.deepEqual(calls, [1, "missed 1", 3]);
 });

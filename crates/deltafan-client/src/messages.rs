@@ -19,6 +19,9 @@ use crate::machine::{Backoff, Batching, Chore, MessageRunner, Next, TimeReply};
 use crate::uptime;
 use crate::{ChannelStatus, Client, Error, LocalCopy, MessageOptions, Status, Subscription};
 
+/// Past this many open questions for the time, a new one ends the others.
+const MAX_TIME_QUESTIONS: usize = 4;
+
 /// Gives one message or batch at a time; call [`Self::done`] or [`Self::failed`] after each.
 ///
 /// A version is acknowledged once all its messages are dealt with.
@@ -34,8 +37,8 @@ pub struct Messages {
     connection: watch::Receiver<Status>,
     /// `None` once a relay has said what it has of this channel.
     statuses: Option<watch::Receiver<BTreeMap<ChannelName, ChannelStatus>>>,
-    /// The question for the center's time, if one is under way.
-    time_question: JoinSet<TimeExchange>,
+    /// The questions for the center's time that are under way. A new connection asks again before the last reply is in.
+    time_questions: JoinSet<TimeExchange>,
     /// The version that was last nacked because the disk fails, while it does.
     nacked_for_disk: Option<Version>,
 }
@@ -69,7 +72,7 @@ impl Messages {
             locate_backoff: Backoff::LOCATE,
             connection,
             statuses: Some(client.channels()),
-            time_question: JoinSet::new(),
+            time_questions: JoinSet::new(),
             nacked_for_disk: None,
         })
     }
@@ -151,7 +154,7 @@ impl Messages {
         let status_changed = async { self.statuses.as_mut()?.changed().await.ok() };
         tokio::select! {
             update = self.subscription.next() => self.runner.receive(Received::clone(&*update?)),
-            Some(Ok(exchange)) = self.time_question.join_next() => {
+            Some(Ok(exchange)) = self.time_questions.join_next() => {
                 self.runner.take_time(exchange.asked_at, exchange.reply, exchange.replied_at);
             }
             Ok(()) = self.connection.changed() => self.connection.mark_changed(),
@@ -173,8 +176,10 @@ impl Messages {
     fn ask_time(&mut self, asked_at: Instant) {
         let relay = self.client.relay().borrow().clone();
         let channel = self.subscription.channel().clone();
-        self.time_question = JoinSet::new();
-        self.time_question.spawn(async move {
+        if self.time_questions.len() >= MAX_TIME_QUESTIONS {
+            self.time_questions = JoinSet::new();
+        }
+        self.time_questions.spawn(async move {
             let reply = match relay {
                 Some(relay) => relay.center_time().await.unwrap_or_else(|fault| {
                     tracing::warn!(%channel, "cannot learn the center's time, so messages that may have expired wait: {fault}");

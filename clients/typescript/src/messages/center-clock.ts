@@ -95,7 +95,13 @@ export class CenterClock {
     } catch (cause) {
       failure = cause;
     }
-    if (serial !== this.#questions) return;
+    if (serial !== this.#questions) {
+      // The reply to a replaced question still counts if it shows that the time is later than the edge believes.
+      if (centerMs !== undefined && (!this.#reading || latestMs(this.#reading) < centerMs)) {
+        this.#reading = { centerMs, askedAtMs, askedAtDateMs, repliedAtMs: performance.now() };
+      }
+      return;
+    }
     this.#question = undefined;
     this.#failure = failure;
     this.#reliesOnDeletions = centerMs === undefined && failure === undefined;

@@ -118,6 +118,12 @@ impl CenterClock {
 
     pub(super) fn take_reply(&mut self, asked_at: Instant, reply: TimeReply, now: Instant, random: &mut Rng) {
         if self.question != Question::AskedAt(asked_at) {
+            // The reply to a replaced question still counts if it shows that the time is later than the edge believes.
+            if let TimeReply::Told { center_ms } = reply
+                && self.reading.is_none_or(|reading| reading.latest_ms(now) < center_ms)
+            {
+                self.reading = Some(Reading { center_ms, asked_at, replied_at: now });
+            }
             return;
         }
         self.question = Question::None;

@@ -359,6 +359,23 @@ fn time_that_was_read_after_a_suspension_settles_nothing_in_between() {
 }
 
 #[test]
+fn late_reply_to_a_replaced_question_counts_only_if_it_shows_a_later_time() {
+    for (first_told_minutes, second_told_minutes) in [(2, 0), (0, 2)] {
+        let mut edge = Edge::new("1");
+        let first_asked_at = edge.now;
+        assert!(matches!(edge.runner.next(Batching::NONE, first_asked_at), Next::AskTime));
+        edge.now += Duration::from_millis(10);
+        edge.runner.connected();
+        assert!(matches!(edge.runner.next(Batching::NONE, edge.now), Next::AskTime));
+
+        let told = |minutes: u64| TimeReply::Told { center_ms: minutes * 60_000 };
+        edge.runner.take_time(edge.now, told(second_told_minutes), edge.now);
+        edge.runner.take_time(first_asked_at, told(first_told_minutes), edge.now);
+        edge.succeeds("miss 1-1");
+    }
+}
+
+#[test]
 fn relay_that_tells_no_time_carries_messages_while_it_has_the_center() {
     let mut edge = Edge::new("11");
     edge.relay_fault = Some(TimeReply::NotOffered);
