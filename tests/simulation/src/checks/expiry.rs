@@ -75,11 +75,9 @@ fn latest_expiry_ms(run: &Run, number: u64) -> Result<i64, String> {
 
 pub(super) fn waits_give_up_only_on_their_own_messages(run: &Run) -> Result<(), String> {
     let mut passed_over = Vec::new();
-    let mut were_stuck = Vec::new();
     run.replay(|lists, place, fact| {
         match fact {
             Fact::Heard { news: News::PassedOver { first, last }, .. } => passed_over.push(*first..=*last),
-            Fact::Heard { edge, news: News::Rejected(_), .. } => were_stuck.push(*edge),
             Fact::Status(status @ Status { wait: Some(_), reached: Some(false), .. })
                 if status.took_ms < WAIT_MS =>
             {
@@ -95,16 +93,7 @@ pub(super) fn waits_give_up_only_on_their_own_messages(run: &Run) -> Result<(), 
                         || run.tracked(channel).any(|edge| run.cannot_tell_of(edge, number, place))
                         || passed_over.iter().any(|numbers| numbers.contains(&number))
                 });
-                // An edge that a timer has dropped would come back as a new one.
-                let is_dropped = |edge: &Edge| {
-                    run.tracked(channel).any(|own| own == *edge) && !lists.has_known(*edge, place)
-                };
-                let lacks_a_dropped_edge = (status.counts.offline > 0 && lists.most_departures(channel) > 0)
-                    || (status.counts.failed > 0 && were_stuck.iter().any(is_dropped));
-                require!(
-                    is_hopeless || lacks_a_dropped_edge,
-                    "every edge could still run the messages of {status:?}"
-                );
+                require!(is_hopeless, "every edge could still run the messages of {status:?}");
             }
             _ => {}
         }

@@ -37,6 +37,24 @@ fn account(bench: &mut Bench, slot: u32, version: u64, results: Results) {
 }
 
 #[test]
+fn an_edge_that_returns_after_its_timer_can_still_confirm_a_live_message() {
+    const HOUR: u64 = 60 * 60;
+    let mut bench = fleet(Settings { forget_after: seconds(HOUR), ..Settings::default() }, 2);
+    send(&mut bench, seconds(24 * HOUR)).unwrap();
+    bench.leave(0, [1]);
+    bench.pass(seconds(3 * HOUR));
+    // The edge is retired and is not expected for this one, so only the first message can keep its entry.
+    send(&mut bench, seconds(24 * HOUR)).unwrap();
+    bench.ack(0, 2, [0]);
+    bench.pass(seconds(3 * HOUR));
+
+    bench.rejoin(0, [1]);
+    bench.ack(0, 2, [1]);
+    let counts = bench.status_of(1).counts;
+    assert_eq!((counts.expected, counts.acked), (2, 2));
+}
+
+#[test]
 fn a_message_that_expired_unrun_never_reads_as_acked() {
     let mut bench = fleet(Settings::default(), 3);
     send(&mut bench, seconds(2)).unwrap();

@@ -59,8 +59,16 @@ fn is_needed(entry: Entry, terms: &Terms) -> bool {
     if !head.version.is_zero() && (owes(head.version) || owes(head.stable)) {
         return true;
     }
-    let owes_any = || records_of(entry, Cause::Timer, terms).iter().any(|it| it.remains != Remains::Left);
-    time_away(entry, terms) < DEBTORS_KEPT_FOR && owes_any()
+    let may_still_confirm = time_away(entry, terms) < DEBTORS_KEPT_FOR || lacks_a_live_message(entry, terms);
+    may_still_confirm && records_of(entry, Cause::Timer, terms).iter().any(|it| it.remains != Remains::Left)
+}
+
+/// Whether the edge would run a message that it is expected for, if it came back now. Without its entry it would
+/// come back as a second edge, and the first would keep that message's wait from ever passing.
+fn lacks_a_live_message(entry: Entry, terms: &Terms) -> bool {
+    let Some(messages) = terms.log.messages() else { return false };
+    let last_expected = messages.last_in(entry.standing.listed_until);
+    last_expected.is_some_and(|last| messages.has_live(entry.standing.cursor.number, last))
 }
 
 fn time_away(entry: Entry, terms: &Terms) -> Duration {

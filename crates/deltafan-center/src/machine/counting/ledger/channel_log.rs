@@ -48,6 +48,8 @@ pub(crate) trait MessageLog {
     fn newest(&self) -> u64;
     /// The newest message's number in `version`, if that is known.
     fn last_in(&self, version: Version) -> Option<u64>;
+    /// Whether any message above `after`, up to `last`, can still be run.
+    fn has_live(&self, after: u64, last: u64) -> bool;
     /// The first version whose newest message is this one or a later one. The number may be one that was skipped.
     fn first_reaching(&self, number: u64) -> Option<Version>;
     /// An ack of `version` does not show that an edge ran the messages up to this number. They are from before a

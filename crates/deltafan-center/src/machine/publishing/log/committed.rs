@@ -296,6 +296,10 @@ impl MessageLog for Committed {
         self.numbered(version).map(|it| it.last).filter(|last| *last > 0)
     }
 
+    fn has_live(&self, after: u64, last: u64) -> bool {
+        self.numbering.as_ref().is_some_and(|numbering| numbering.has_live(after, last))
+    }
+
     fn doubted_in(&self, version: Version) -> u64 {
         // Later messages are numbered above the floor. A recovery by an earlier release has set none.
         let record = &self.head.record;

@@ -109,6 +109,11 @@ impl Numbering {
         self.version_of(number).or_else(after_a_skip)
     }
 
+    /// Whether the newest version has any message above `after`, up to `last`.
+    pub(super) fn has_live(&self, after: u64, last: u64) -> bool {
+        after < last && self.live.overlaps(&(after + 1..last + 1))
+    }
+
     /// The first of these messages that the newest version does not have.
     pub(super) fn first_gone(&self, first: u64, last: u64) -> Option<u64> {
         self.live.gaps(&(first..last + 1)).next().map(|gap| gap.start)
