@@ -38,6 +38,10 @@ pub(crate) fn is_counted(id: EdgeId) -> Listing {
     let mut after = None;
     Box::new(move |catalog| {
         let ledger = &catalog.context.ledger;
+        // The edge may have come back between two slices, on a channel that an earlier slice has passed.
+        if ledger.directory().get(&id).is_some_and(|edge| edge.is_online()) {
+            return Some(Ok(Reply::IsCounted(true)));
+        }
         for _ in 0..catalog.context.settings.slice_channels() {
             let next = ledger.directory().get(&id).and_then(|edge| edge.next_entry(after.as_ref()));
             let Some((channel, entry)) = next else { return Some(Ok(Reply::IsCounted(false))) };

@@ -298,6 +298,42 @@ fn reports_that_were_on_their_way_do_not_undo_a_forget() {
 }
 
 #[test]
+fn an_id_stays_taken_if_its_pod_returns_while_the_center_looks() {
+    let mut bench = Bench::with(Settings { slice_edges: 1, ..Settings::default() }).and_fleet(0);
+    bench.relays[0].presence = Presence::Ephemeral;
+    bench.join(0, "e", 1, "");
+    bench.leave(0, [0]);
+    bench.pass(seconds(180));
+    assert!(!is_counted(&mut bench, "e0"));
+
+    bench.holds_sweeps = true;
+    let question = bench.start(Request::IsCounted("e0".parse().unwrap()));
+    bench.holds_sweeps = false;
+    bench.rejoin(0, [0]);
+    assert!(reply!(IsCounted, bench.response(question)));
+}
+
+#[test]
+fn after_a_restart_a_pod_that_was_on_two_relays_is_expected_until_both_are_back() {
+    let mut bench = fleet_of(Presence::Ephemeral, 1);
+    let second = bench.add_relay("us");
+    bench.relays[second].presence = Presence::Ephemeral;
+    bench.join(second, "e", 1, "");
+    bench.pass(seconds(3));
+
+    bench.restart();
+    bench.relays[second].online.clear();
+    bench.connect(second, &[]);
+    bench.put("a", "2");
+    assert_eq!(bench.status_of(2).counts.expected, 1, "the first relay may have it still");
+
+    bench.relays[0].online.clear();
+    bench.connect(0, &[]);
+    bench.put("a", "3");
+    assert_eq!(bench.status_of(3).counts.expected, 0);
+}
+
+#[test]
 fn a_forget_waits_a_moment_for_the_report_that_the_edge_has_stopped() {
     let mut bench = Bench::with_fleet(1);
     let edges = vec!["e0".parse().unwrap()];

@@ -266,7 +266,9 @@ mod tests {
                 3 => nack(&mut entries, &ids, version, format!("no {}", round % 3), Numbers::Versions, now),
                 4 => withdraw(&mut entries, &ids, version, now),
                 5 => entries.change(&ids, |standing| standing.place = place),
-                6 => ids.iter().for_each(|id| entries.set_contact(*id, relay, contact, listed_until, now)),
+                6 => ids
+                    .iter()
+                    .for_each(|id| entries.set_contact(*id, relay, None, contact, listed_until, now)),
                 7 => give_up(&mut entries, &ids, |_| version, false),
                 _ => ids.iter().take(30).for_each(|id| drop(entries.remove(*id))),
             }

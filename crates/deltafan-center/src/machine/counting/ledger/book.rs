@@ -216,7 +216,8 @@ impl Book {
         if contact != entry.standing.contact || relay != entry.standing.relay {
             indexes.directory.note_contact(entry.edge(), entry.standing.contact, contact, relay);
         }
-        self.entries_mut().set_contact(id, relay, contact, listed_until, terms.now);
+        let other_relay = self.slots.slots_of(id).map(|(shard, _)| shard.relay).find(|other| *other != relay);
+        self.entries_mut().set_contact(id, relay, other_relay, contact, listed_until, terms.now);
         if contact == Contact::Online {
             self.place(&[id], terms);
         }

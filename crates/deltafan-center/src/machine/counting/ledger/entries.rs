@@ -185,12 +185,14 @@ impl Entries {
         &mut self,
         id: EntryId,
         relay: RelayId,
+        other_relay: Option<RelayId>,
         contact: Contact,
         listed_until: Version,
         now: Now,
     ) {
         let change = |standing: &mut Standing| {
             standing.relay = relay;
+            standing.other_relay = other_relay;
             standing.contact = contact;
             standing.listed_until = listed_until;
             if contact == Contact::Online {

@@ -45,6 +45,8 @@ pub(crate) struct Standing {
     pub(crate) contact: Contact,
     /// The relay that has it, or last had it.
     pub(crate) relay: RelayId,
+    /// A second relay that has it, or had it when the center stopped. Nothing tells which of the two connections is alive.
+    pub(crate) other_relay: Option<RelayId>,
     pub(crate) presence: Presence,
     /// Whether its acks say only that it has received a version.
     pub(crate) only_receives: bool,

@@ -21,6 +21,8 @@ pub(super) struct StoredStanding {
     #[serde(rename = "presence")]
     contact: StoredContact,
     relay: RelayId,
+    #[serde(default, skip_serializing_if = "is_default")]
+    other_relay: Option<RelayId>,
     #[serde(rename = "habit", default, skip_serializing_if = "is_default")]
     presence: Presence,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -48,6 +50,7 @@ impl From<Standing> for StoredStanding {
             gave_up: standing.gave_up,
             contact,
             relay: standing.relay,
+            other_relay: standing.other_relay,
             presence: standing.presence,
             only_receives: standing.only_receives,
             said_goodbye: standing.said_goodbye,
@@ -71,6 +74,7 @@ impl From<StoredStanding> for Standing {
             gave_up: stored.gave_up,
             contact,
             relay: stored.relay,
+            other_relay: stored.other_relay,
             presence: stored.presence,
             only_receives: stored.only_receives,
             said_goodbye: stored.said_goodbye,

@@ -18,7 +18,7 @@ impl Unsaved {
             |it: &Standing| (it.class(), it.listed_until, it.said_goodbye, it.only_receives, it.gave_up);
         // A place that an ack has ended may stay in the store, since it names an old version.
         let has_new_place = after.place.is_some() && after.place != before.place;
-        if rest(before) != rest(after) || has_new_place {
+        if rest(before) != rest(after) || before.other_relay != after.other_relay || has_new_place {
             Self::Standings
         } else if (before.answers, before.cursor) != (after.answers, after.cursor) {
             Self::Answers

@@ -21,7 +21,8 @@ use crate::new_event::{NewEvent, counted};
 
 #[derive(Debug)]
 pub(super) enum Purpose {
-    /// The relay is back and has announced all its edges, so those that are still lost have left.
+    /// The relay is back and has announced all its edges, so those that are still lost have left it.
+    /// One that was on a second relay too stays lost until that one is back.
     Depart(RelayId),
     /// Applies the timer of ephemeral edges.
     AgeEphemeral,
@@ -155,7 +156,13 @@ impl Visit {
         match self.purpose {
             Purpose::Depart(relay) => {
                 for &id in ids {
-                    book.set_contact(id, relay, Contact::Offline, indexes, terms);
+                    let other_relay = book.entries().get(id).and_then(|entry| entry.standing.other_relay);
+                    let may_have_it =
+                        |other: &RelayId| terms.sites.contains(*other) && !relays.has_announced_all(*other);
+                    match other_relay.filter(may_have_it) {
+                        Some(other) => book.set_contact(id, other, Contact::Lost, indexes, terms),
+                        None => book.set_contact(id, relay, Contact::Offline, indexes, terms),
+                    }
                 }
                 book.remove_leavers(ids, indexes, terms)
             }
