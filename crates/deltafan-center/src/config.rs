@@ -16,248 +16,270 @@ use crate::machine::{Limit, Settings};
 use crate::store::StorageSettings;
 use crate::tokens::TokenSettings;
 
-/// Takes publishes, sends them to the relays, and counts the edges' acks.
+const EXAMPLE: &str = "\
+Example:
+  deltafan-center --data /var/lib/deltafan-center --http 0.0.0.0:7400 --quic 0.0.0.0:7401 \\
+    --tls-cert cert.pem --tls-key key.pem";
+
+// The headings of `--help`. The few flags that everyone sets have none, which puts them first.
+const TOKENS: &str = "Keys and tokens";
+const STANDBYS: &str = "Several centers";
+const EDGES: &str = "Edges";
+const HISTORY: &str = "History";
+const EVENTS: &str = "Events and webhooks";
+const LIMITS: &str = "Limits";
+
+/// The center takes publishes, sends them to the relays, and counts the edges' acks.
 #[derive(Debug, Clone, clap::Parser)]
-#[command(name = "deltafan-center", version)]
+#[command(name = "deltafan-center", version, before_long_help = EXAMPLE)]
 pub struct Config {
-    /// The center's own directory: the store, the keys and the first admin token
+    /// Keep the store, the keys and the first admin token in this directory.
     #[arg(long, value_name = "DIR")]
     pub data: PathBuf,
 
-    /// Where to serve the API and the dashboard
+    /// Serve the API and the dashboard at this address.
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7400")]
     pub http: SocketAddr,
 
-    /// Where to accept relays, over UDP and TCP
+    /// Accept relays at this address, over UDP and TCP.
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7401")]
     pub quic: SocketAddr,
 
-    /// The directory of the keys, which centers that share a store must share [default: inside --data]
-    #[arg(long, value_name = "DIR")]
-    pub keys: Option<PathBuf>,
-
-    /// Once active, write a new admin token to admin.token in --data, for when all others are lost
-    #[arg(long)]
-    pub new_admin_token: bool,
-
-    /// Flags that the relay takes too.
+    /// The relay takes these flags too.
     #[command(flatten)]
     pub server: ServerFlags,
 
-    /// Keep the store in PostgreSQL, so that other centers can stand by
-    #[arg(long, value_name = "postgres://…", help_heading = SEVERAL, hide_env_values = true)]
+    /// Keep the store in this PostgreSQL database, so that other centers can stand by. [default: SQLite in
+    /// --data]
+    #[arg(long, value_name = "postgres://…", help_heading = STANDBYS, hide_env_values = true)]
     pub store: Option<String>,
 
-    /// How standby centers reach this one's --quic port, or else its API's URL [default: from --http and --quic]
-    #[arg(long, value_name = "HOST:PORT", help_heading = SEVERAL, value_parser = parse_advertised)]
+    /// Tell standby centers to reach this one's --quic port at this address, on TCP. It may also be the URL
+    /// of its API. With --store, it is needed if --http is a wildcard address. [default: from --http and
+    /// --quic]
+    #[arg(long, value_name = "HOST:PORT", help_heading = STANDBYS, value_parser = parse_advertised)]
     pub advertise: Option<String>,
 
-    /// Trust these PEM certificates, in place of the system's, when forwarding to a center that advertises a URL
-    #[arg(long, value_name = "FILE", help_heading = SEVERAL)]
+    /// Trust these PEM certificates, in place of the system's, when forwarding to a center that advertises a
+    /// URL.
+    #[arg(long, value_name = "FILE", help_heading = STANDBYS)]
     pub ca_file: Option<PathBuf>,
 
-    /// How long the active center may be silent before a standby takes over
-    #[arg(long, value_name = "DURATION", default_value = "3s", help_heading = SEVERAL)]
+    /// Let a standby take over once the active center has been silent for this long.
+    #[arg(long, value_name = "DURATION", default_value = "3s", help_heading = STANDBYS)]
     #[arg(value_parser = parse_positive_duration)]
     pub lease: Duration,
 
-    /// How long an edge may stay pending before it is probed; each later try waits twice as long
+    /// Probe an edge once it has been pending for this long. Each later try waits twice as long.
     #[arg(long, value_name = "DURATION", default_value = "30s", help_heading = EDGES)]
     #[arg(value_parser = parse_positive_duration)]
     pub redeliver_after: Duration,
 
-    /// The probes that an edge may ignore before it counts as failed
+    /// Count an edge as failed once it has ignored this many probes, from 1 to 30.
     #[arg(long, value_name = "N", default_value = "5", help_heading = EDGES)]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=30))]
     pub redeliver_tries: u8,
 
-    /// How long an edge or a relay may be away before it is forgotten
+    /// Forget an edge or a relay once it has been away for this long. New versions then no longer list the
+    /// edge.
     #[arg(long, value_name = "DURATION", default_value = "30d", help_heading = EDGES)]
     #[arg(value_parser = parse_positive_duration)]
     pub forget_after: Duration,
 
-    /// How long an ephemeral edge that said no goodbye may be away before it is forgotten
+    /// Forget an ephemeral edge that said no goodbye once it has been away for this long.
     #[arg(long, value_name = "DURATION", default_value = "2m", help_heading = EDGES)]
     #[arg(value_parser = parse_positive_duration)]
     pub forget_ephemeral_after: Duration,
 
-    /// How long two relays must both have an edge before its id is reported as a duplicate
+    /// Report an edge's id as a duplicate once two relays have both had it for this long.
     #[arg(long, value_name = "DURATION", default_value = "100s", help_heading = EDGES)]
     #[arg(value_parser = parse_positive_duration)]
     pub duplicate_after: Duration,
 
-    /// How often each channel is audited unasked; 0s for never
+    /// Audit each channel this often without being asked. 0s turns that off.
     #[arg(long, value_name = "DURATION", default_value = "1d", help_heading = EDGES)]
     #[arg(value_parser = parse_duration)]
     pub audit_every: Duration,
 
-    /// How old a version must be before its ack rate shows in the metrics
+    /// Show a version's ack rate in the metrics once the version is this old.
     #[arg(long, value_name = "DURATION", default_value = "5m", help_heading = EDGES)]
     #[arg(value_parser = parse_positive_duration)]
     pub ack_rate_age: Duration,
 
-    /// The ack rate under which a channel counts as unhealthy in the metrics
+    /// Count a channel as unhealthy in the metrics if its ack rate is under this percentage.
     #[arg(long, value_name = "PCT", default_value = "95", help_heading = EDGES, value_parser = parse_percent)]
     pub ack_rate_floor: f64,
 
-    /// The versions whose content each channel keeps
-    #[arg(long, value_name = "N", default_value = "1000", help_heading = RETENTION, value_parser = count(2))]
+    /// Keep the content of this many versions of each channel. The least is 2.
+    #[arg(long, value_name = "N", default_value = "1000", help_heading = HISTORY, value_parser = count(2))]
     pub history_versions: usize,
 
-    /// The replaced values that each channel keeps
-    #[arg(long, value_name = "SIZE", default_value = "256MiB", help_heading = RETENTION)]
+    /// Keep this much of each channel's replaced values. Of a large value, about the part that changed
+    /// counts.
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", help_heading = HISTORY)]
     #[arg(value_parser = parse_size)]
     pub history_size: usize,
 
-    /// How long an idempotency key is remembered
-    #[arg(long, value_name = "DURATION", default_value = "24h", help_heading = RETENTION)]
+    /// Remember an idempotency key for this long.
+    #[arg(long, value_name = "DURATION", default_value = "24h", help_heading = HISTORY)]
     #[arg(value_parser = parse_positive_duration)]
     pub idempotency_ttl: Duration,
 
-    /// The idempotency keys that each channel remembers; the oldest go first
-    #[arg(long, value_name = "N", default_value = "10000", help_heading = RETENTION, value_parser = count(1))]
+    /// Remember this many idempotency keys for each channel. The oldest go first.
+    #[arg(long, value_name = "N", default_value = "10000", help_heading = HISTORY, value_parser = count(1))]
     pub idempotency_keys: usize,
 
-    /// How long events are kept
+    /// Keep events for this long.
     #[arg(long, value_name = "DURATION", default_value = "90d", help_heading = EVENTS)]
     #[arg(value_parser = parse_positive_duration)]
     pub keep_events: Duration,
 
-    /// The events that are kept, together; the oldest go first
+    /// Keep this much of all events together. Past it, the largest family of events loses its oldest.
     #[arg(long, value_name = "SIZE", default_value = "256MiB", help_heading = EVENTS, value_parser = parse_limit)]
     pub events_size: usize,
 
-    /// Post events here, in order, until each is taken. Repeats
+    /// Post each event to this URL, in order, until it is taken. You can give several. Posts honour
+    /// HTTPS_PROXY, and follow no redirect.
     #[arg(long, value_name = "URL", help_heading = EVENTS, value_parser = parse_webhook_url)]
     pub webhook: Vec<Url>,
 
-    /// Sign webhooks with the secrets in this file: whsec_ and base64, one on each line
+    /// Sign posts with each secret in this file, one on a line. A secret is `whsec_` followed by 24 bytes or
+    /// more in base64. [default: posts are not signed]
     #[arg(long, value_name = "FILE", help_heading = EVENTS, requires = "webhook")]
     pub webhook_secret_file: Option<PathBuf>,
 
-    /// Post only these types of event; `*` stands for any text. Repeats
+    /// Post only the types of event that match this pattern, in which `*` stands for any text. You can give
+    /// several. A pattern that matches no type is refused.
     #[arg(long, value_name = "PATTERN", default_value = "*", help_heading = EVENTS, value_delimiter = ',')]
     #[arg(value_parser = parse_type_pattern)]
     pub webhook_events: Vec<String>,
 
-    /// How long an expired token is still listed
+    /// Keep the center's keys in this directory. Centers that share a store need the same keys. [default:
+    /// `keys` in --data]
+    #[arg(long, value_name = "DIR", help_heading = TOKENS)]
+    pub keys: Option<PathBuf>,
+
+    /// Once this center is active, write a new admin token to `admin.token` in --data. Use this when all
+    /// others are lost.
+    #[arg(long, help_heading = TOKENS)]
+    pub new_admin_token: bool,
+
+    /// Go on listing an expired token for this long.
     #[arg(long, value_name = "DURATION", default_value = "7d", help_heading = TOKENS)]
     #[arg(value_parser = parse_positive_duration)]
     pub keep_expired_tokens: Duration,
 
-    /// The tokens that the center keeps records of
+    /// Keep records of at most this many tokens.
     #[arg(long, value_name = "N", default_value = "20000000", help_heading = TOKENS, value_parser = count(1))]
     pub max_tokens: usize,
 
-    /// The revoked ids past which only tokens with a record can be revoked
+    /// Once this many ids are revoked, revoke only tokens that the center has a record of.
     #[arg(long, value_name = "N", default_value = "1000000", help_heading = TOKENS, value_parser = count(1))]
     pub max_revoked_tokens: usize,
 
-    /// The edges that may enrol with one token in a second
+    /// Let this many edges enrol with one token in a second.
     #[arg(long, value_name = "N", default_value = "100", help_heading = TOKENS, value_parser = count(1))]
     pub enroll_rate: usize,
 
-    /// The longest key; at most 32KiB
+    /// Refuse a key that is longer than this. The most is 32KiB.
     #[arg(long, value_name = "SIZE", default_value = "1KiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_key_size: usize,
 
-    /// The largest value or message; at most 64GiB
+    /// Refuse a value or a message that is larger than this. The most is 64GiB.
     #[arg(long, value_name = "SIZE", default_value = "4GiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_value_size: usize,
 
-    /// The largest JSON body of one publish, and the largest message; at most 512MiB for a message
+    /// Refuse a message, or the JSON body of a publish, that is larger than this. No message may pass 512MiB.
     #[arg(long, value_name = "SIZE", default_value = "256MiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_publish_size: usize,
 
-    /// The most keys in a channel
+    /// Allow this many keys in a channel.
     #[arg(long, value_name = "N", default_value = "1000000", help_heading = LIMITS, value_parser = count(1))]
     pub max_channel_keys: usize,
 
-    /// The most messages in a channel; the oldest expire to make room
+    /// Keep this many messages in a channel. At this limit, or at one on the channel's keys or size, the
+    /// oldest expire to make room.
     #[arg(long, value_name = "N", default_value = "100000", help_heading = LIMITS, value_parser = count(1))]
     pub max_channel_messages: usize,
 
-    /// The keys and values of one channel together
+    /// Allow this much for the keys and values of one channel together.
     #[arg(long, value_name = "SIZE", default_value = "64GiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_channel_size: usize,
 
-    /// The part of that which is kept in memory: keys, messages, and values under 64KiB; at most 1.75GiB
+    /// Allow this much for the part of a channel that servers keep in memory: its keys, its messages, and its
+    /// values under 64KiB. The most is 1.75GiB.
     #[arg(long, value_name = "SIZE", default_value = "1GiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_channel_memory: usize,
 
-    /// The blobs of all channels that are uploaded and not yet published
+    /// Allow this much for all blobs that are uploaded and wait for a publish. Each counts as 64KiB at least.
     #[arg(long, value_name = "SIZE", default_value = "256GiB", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_unpublished_size: usize,
 
-    /// One token's part of those [default: half]
+    /// Allow one token this much of --max-unpublished-size. [default: half]
     #[arg(long, value_name = "SIZE", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_unpublished_size_per_token: Option<usize>,
 
-    /// The most channels, deleted ones included
+    /// Allow this many channels. A deleted one counts too, since its name keeps its last version. The same
+    /// number separately bounds the unpublished names that edges wait for, each counted once for each relay.
     #[arg(long, value_name = "N", default_value = "2000000", help_heading = LIMITS, value_parser = count(1))]
     pub max_channels: usize,
 
-    /// The channels that one token may create
+    /// Let one token create this many channels. The same number separately bounds the unpublished names that
+    /// the edges with one token wait for.
     #[arg(long, value_name = "N", default_value = "1000000", help_heading = LIMITS, value_parser = count(1))]
     pub max_channels_per_token: usize,
 
-    /// The most edges in the ledger, each counted once for each of its channels
+    /// Allow this many edges in the ledger, online or not. An edge counts once for each of its channels.
     #[arg(long, value_name = "N", default_value = "50000000", help_heading = LIMITS)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=Settings::MOST_EDGES))]
     pub max_edges: usize,
 
-    /// The same, for the edges that share one token
+    /// Allow the edges that share one token this many of --max-edges.
     #[arg(long, value_name = "N", default_value = "5000000", help_heading = LIMITS, value_parser = count(1))]
     pub max_edges_per_token: usize,
 
-    /// The most relays that the center remembers
+    /// Remember at most this many relays.
     #[arg(long, value_name = "N", default_value = "10000", help_heading = LIMITS, value_parser = count(1))]
     pub max_relays: usize,
 
-    /// The same, for the relays that share one token
+    /// Allow the relays that share one token this many of --max-relays.
     #[arg(long, value_name = "N", default_value = "5000", help_heading = LIMITS, value_parser = count(1))]
     pub max_relays_per_token: usize,
 
-    /// The bodies of all calls in progress together [default: four times --max-publish-size]
+    /// Allow this much for the bodies of all calls in progress. It must be at least --max-publish-size.
+    /// [default: four times --max-publish-size]
     #[arg(long, value_name = "SIZE", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_upload_memory: Option<usize>,
 
-    /// One token's part of that [default: half, and at least --max-publish-size]
+    /// Allow one token this much of --max-upload-memory. [default: half, and at least --max-publish-size]
     #[arg(long, value_name = "SIZE", help_heading = LIMITS, value_parser = parse_limit)]
     pub max_upload_memory_per_token: Option<usize>,
 
-    /// The writes in progress at once, and apart from them the reads
+    /// Allow this many writes in progress at once, and as many reads beside them.
     #[arg(long, value_name = "N", default_value = "4096", help_heading = LIMITS, value_parser = count(1))]
     pub max_calls: usize,
 
-    /// One token's part of each [default: half of --max-calls]
+    /// Allow one token this many writes in progress, and as many reads. [default: half of --max-calls]
     #[arg(long, value_name = "N", help_heading = LIMITS, value_parser = count(1))]
     pub max_calls_per_token: Option<usize>,
 
-    /// The waits and audits held at once
+    /// Hold this many waits and audits at once.
     #[arg(long, value_name = "N", default_value = "4096", help_heading = LIMITS, value_parser = count(1))]
     pub max_waits: usize,
 
-    /// One token's part of those [default: half of --max-waits]
+    /// Hold this many waits and audits for one token. [default: half of --max-waits]
     #[arg(long, value_name = "N", help_heading = LIMITS, value_parser = count(1))]
     pub max_waits_per_token: Option<usize>,
 
-    /// The API connections that one token's calls may keep busy [default: half of all]
+    /// Let one token's calls keep this many of the API's connections busy. [default: half of all]
     #[arg(long, value_name = "N", help_heading = LIMITS, value_parser = count(1))]
     pub max_connections_per_token: Option<usize>,
 
-    /// How long a client may be silent, before a request or within one
+    /// Give up on a client that is silent for this long, before a request or within one.
     #[arg(long, value_name = "DURATION", default_value = "30s", help_heading = LIMITS)]
     #[arg(value_parser = parse_positive_duration)]
     pub request_timeout: Duration,
 }
-
-const SEVERAL: &str = "Several centers";
-const EDGES: &str = "Edges";
-const RETENTION: &str = "Retention";
-const EVENTS: &str = "Events";
-const TOKENS: &str = "Tokens";
-const LIMITS: &str = "Limits";
 
 /// Flags that cannot work together.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]

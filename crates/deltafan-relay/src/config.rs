@@ -1,6 +1,9 @@
 //! The relay's flags.
 
-use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
+use std::net::SocketAddr;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
+use std::time::Duration;
 
 use deltafan_core::{ChannelPattern, Region, RelayName, limits};
 use deltafan_link::{
@@ -12,170 +15,205 @@ use deltafan_server::{
     settings::{parse_duration, parse_positive_duration, parse_size},
 };
 
-const EXAMPLE: &str = "Example:\n  deltafan-relay --data /var/lib/deltafan-relay --center center.example.com:7401 \\\n    \
+const EXAMPLE: &str = "\
+Example:
+  deltafan-relay --data /var/lib/deltafan-relay --center center.example.com:7401 \\
     --token-file relay.token --region eu-west";
 
-/// Serves a center's channels to edges over WebSocket, SSE and pull, and reports their answers
+// The headings of `--help`. The few flags that everyone sets have none, which puts them first.
+const IDENTITY: &str = "Name and threads";
+const LINKS: &str = "Links and tiers";
+const CACHE: &str = "Cache";
+const EDGES: &str = "Edges";
+const GATEWAYS: &str = "Gateways";
+const LIMITS: &str = "Limits";
+
+const MAX_THREADS: u32 = 256;
+
+/// A relay serves the center's channels to edges over WebSocket, SSE and pull, and reports their answers.
 #[derive(Clone, Debug, clap::Parser)]
 #[command(name = "deltafan-relay", version, before_long_help = EXAMPLE)]
 pub struct Config {
-    /// The directory for the cache, from which the relay serves while the center is away
+    /// Keep the cache in this directory. The relay serves from it while the center is away.
     #[arg(long, value_name = "DIR")]
     pub data: PathBuf,
 
-    /// The --quic address of the center, or of a relay to hang from; repeat it for failover, the preferred one first
+    /// Connect to this --quic address of the center, or of a parent relay. Give several for failover, with
+    /// the preferred one first.
     #[arg(long, value_name = "HOST:PORT", required = true, value_parser = parse_center)]
     pub center: Vec<String>,
 
-    /// The file with the join token, from `deltafan token create --role relay`
+    /// Read the join token from this file. `deltafan token create --role relay` makes one.
     #[arg(long, value_name = "FILE")]
     pub token_file: PathBuf,
 
-    /// The region that this relay's edges count in
+    /// Count this relay's edges in this region.
     #[arg(long, value_name = "NAME")]
     pub region: Region,
 
-    /// The address for edges
+    /// Serve edges at this address.
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7410")]
     pub listen: SocketAddr,
-
-    /// Serve Nacos's clients: HTTP at this address, and gRPC 1000 ports above it
-    #[arg(long, value_name = "ADDRESS")]
-    pub nacos: Option<SocketAddr>,
-
-    /// Serve Apollo's clients at this address
-    #[arg(long, value_name = "ADDRESS")]
-    pub apollo: Option<SocketAddr>,
-    /// Where to accept relays below this one, over UDP and TCP [default: it takes none]
-    // A center beside this relay may share its environment, and has DELTAFAN_QUIC.
-    #[arg(id = "DELTAFAN_RELAY_QUIC", long = "quic", value_name = "ADDRESS")]
-    pub quic: Option<SocketAddr>,
-
-    /// How many cores to use [default: all]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
-    pub threads: Option<u32>,
-
-    /// What the center calls this relay [default: the region and a random suffix, kept in --data]
-    #[arg(long, value_name = "NAME")]
-    pub name: Option<RelayName>,
-
-    /// What stands before that suffix, in place of the region
-    #[arg(long, value_name = "NAME")]
-    pub name_prefix: Option<RelayName>,
-
-    /// Follow these channels before any edge asks for them; may be repeated
-    #[arg(long, value_name = "PATTERN")]
-    pub warm: Vec<ChannelPattern>,
-
-    /// How long to go on following a channel that no edge asks for
-    #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = parse_duration)]
-    pub keep_unused: Duration,
-
-    /// Past versions of a channel to hold for deltas; older ones are fetched from the center
-    #[arg(long, value_name = "N", default_value_t = 64)]
-    pub history: usize,
-
-    /// The most that one channel's past versions may hold
-    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = parse_size)]
-    pub history_size: usize,
-
-    /// What the link runs on: quic, tcp, or auto, which takes TCP only while UDP is blocked. TCP honours HTTPS_PROXY
-    #[arg(long, value_name = "KIND", default_value = "auto")]
-    pub link: LinkChoice,
-
-    /// How long the center may be silent before it counts as lost
-    #[arg(long, value_name = "DURATION", value_parser = parse_positive_duration)]
-    #[arg(default_value = humantime::format_duration(DEFAULT_LINK_TIMEOUT).to_string())]
-    pub link_timeout: Duration,
-
-    /// How often an idle stream gets a heartbeat; a WebSocket that misses four is closed
-    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_positive_duration)]
-    pub heartbeat: Duration,
-
-    /// The longest heartbeat that an edge may ask for
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = parse_positive_duration)]
-    pub max_heartbeat: Duration,
-
-    /// Close a stream that takes no data for this long
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_positive_duration)]
-    pub stall_timeout: Duration,
-
-    /// How long a cache in front may reuse a public snapshot without asking again
-    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_duration)]
-    pub public_max_age: Duration,
 
     #[command(flatten)]
     pub server: ServerFlags,
 
-    #[command(flatten, next_help_heading = "Limits")]
+    /// Tell the center to call this relay by this name. [default: the region and a random suffix, kept in
+    /// --data]
+    #[arg(long, value_name = "NAME", help_heading = IDENTITY)]
+    pub name: Option<RelayName>,
+
+    /// Put this text before the random suffix of the default name. [default: the region]
+    #[arg(long, value_name = "NAME", help_heading = IDENTITY)]
+    pub name_prefix: Option<RelayName>,
+
+    /// Serve edges on this many threads, from 1 to 256. [default: one for each core]
+    #[arg(long, value_name = "N", help_heading = IDENTITY)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_THREADS)))]
+    pub threads: Option<u32>,
+
+    /// Run the link to the center on quic or on tcp. With auto, the relay takes TCP only while UDP is
+    /// blocked. TCP honours HTTPS_PROXY and NO_PROXY.
+    #[arg(long, value_name = "KIND", default_value = "auto", help_heading = LINKS)]
+    pub link: LinkChoice,
+
+    /// Count the center as lost once it has been silent for this long.
+    #[arg(long, value_name = "DURATION", help_heading = LINKS, value_parser = parse_positive_duration)]
+    #[arg(default_value = format!("{}ms", DEFAULT_LINK_TIMEOUT.as_millis()))]
+    pub link_timeout: Duration,
+
+    /// Be a parent: accept other relays at this address, over UDP and TCP. The variable differs from the
+    /// center's, so that the two can share an environment.
+    #[arg(id = "DELTAFAN_RELAY_QUIC", long = "quic", value_name = "ADDRESS", help_heading = LINKS)]
+    pub quic: Option<SocketAddr>,
+
+    /// Follow the channels that match this pattern before any edge asks for them. You can give several.
+    #[arg(long, value_name = "PATTERN", help_heading = CACHE)]
+    pub warm: Vec<ChannelPattern>,
+
+    /// Stop following a channel once no edge has asked for it for this long.
+    #[arg(long, value_name = "DURATION", default_value = "7d", help_heading = CACHE)]
+    #[arg(value_parser = parse_duration)]
+    pub keep_unused: Duration,
+
+    /// Hold this many past versions of a channel for deltas, out of 4,096 that all channels share. Older
+    /// ones come from the center.
+    #[arg(long, value_name = "N", default_value_t = 64, help_heading = CACHE)]
+    pub history: usize,
+
+    /// Let one channel's past versions take this much, in memory and on disk. The large values of the
+    /// version before the newest stay, whatever their size.
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", help_heading = CACHE, value_parser = parse_size)]
+    pub history_size: usize,
+
+    /// Send a heartbeat on an idle stream this often. A WebSocket that misses four is closed.
+    #[arg(long, value_name = "DURATION", default_value = "15s", help_heading = EDGES)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub heartbeat: Duration,
+
+    /// Let an edge ask for heartbeats that are at most this far apart, as it may on a metered link.
+    #[arg(long, value_name = "DURATION", default_value = "10m", help_heading = EDGES)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub max_heartbeat: Duration,
+
+    /// Close a stream that takes no data for this long.
+    #[arg(long, value_name = "DURATION", default_value = "30s", help_heading = EDGES)]
+    #[arg(value_parser = parse_positive_duration)]
+    pub stall_timeout: Duration,
+
+    /// Let an HTTP cache reuse the snapshot of a public channel for this long without asking again.
+    #[arg(long, value_name = "DURATION", default_value = "5s", help_heading = EDGES)]
+    #[arg(value_parser = parse_duration)]
+    pub public_max_age: Duration,
+
+    /// Serve Nacos's clients, with HTTP at this address and gRPC 1,000 ports above it.
+    #[arg(long, value_name = "ADDRESS", help_heading = GATEWAYS)]
+    pub nacos: Option<SocketAddr>,
+
+    /// Serve Apollo's clients at this address.
+    #[arg(long, value_name = "ADDRESS", help_heading = GATEWAYS)]
+    pub apollo: Option<SocketAddr>,
+
+    #[command(flatten, next_help_heading = LIMITS)]
     pub limits: Limits,
 }
 
-// What edges may cost. A doc comment here would replace the program's `--help` text.
+// These flags bound what edges may cost the relay. A doc comment here would replace the program's `--help` text.
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Limits {
-    /// Connections at once [default: what the open-file limit allows]
+    /// Allow this many connections at once. [default: what the open-file limit allows]
     #[arg(long, value_name = "N")]
     pub max_connections: Option<usize>,
 
-    /// Connections with one token [default: 98 % of --max-connections]
+    /// Allow this many connections with one token, subscribed or not. [default: 98 % of --max-connections]
     #[arg(long, value_name = "N")]
     pub max_connections_per_token: Option<usize>,
 
-    /// Connections with one token that is bound to an edge id
+    /// Allow this many connections with one token that is bound to an edge id.
     #[arg(long, value_name = "N", default_value_t = 1024)]
     pub max_connections_per_bound_token: usize,
 
-    /// New connections a second; more wait their turn
+    /// Accept this many new connections in a second. Further ones wait their turn.
     #[arg(long, value_name = "N", default_value = "20000")]
     pub max_accept_rate: NonZeroU32,
 
-    /// Channels that each thread's edges may follow
+    /// Let the edges of each thread follow this many channels, published or not.
     #[arg(long, value_name = "N", default_value_t = 300_000)]
     pub max_channels: usize,
 
-    /// Of those, the channels that one token was the first to ask for [default: 98 % of --max-channels]
+    /// Let one token be the first to ask for this many of a thread's channels. [default: 98 % of
+    /// --max-channels]
     #[arg(long, value_name = "N")]
     pub max_channels_per_token: Option<usize>,
 
-    /// Pairs of edge and channel that each thread tracks
+    /// Track this many pairs of edge and channel on each thread, up to 16,777,216.
     #[arg(long, value_name = "N", default_value_t = 1_200_000, value_parser = parse_slots)]
     pub max_slots: usize,
 
-    /// Of those, the pairs with one token [default: 98 % of --max-slots]
+    /// Allow one token this many of a thread's pairs of edge and channel. [default: 98 % of --max-slots]
     #[arg(long, value_name = "N")]
     pub max_slots_per_token: Option<usize>,
 
-    /// Subscriptions on one connection
+    /// Allow this many subscriptions on one connection.
     #[arg(long, value_name = "N", default_value_t = limits::MAX_SUBSCRIPTIONS)]
     pub max_subscriptions: usize,
 
-    /// Labels that an edge may give itself
+    /// Let an edge give itself this many labels.
     #[arg(long, value_name = "N", default_value_t = limits::MAX_LABELS)]
     pub max_labels: usize,
 
-    /// One message from an edge
-    #[arg(long, value_name = "SIZE", default_value_t = limits::MAX_EDGE_MESSAGE_BYTES, value_parser = parse_size)]
+    /// Refuse a message from an edge that is larger than this.
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(default_value = in_kibibytes(limits::MAX_EDGE_MESSAGE_BYTES))]
     pub max_edge_message: usize,
 
-    /// A nack's reason; a longer one is cut
-    #[arg(long, value_name = "SIZE", default_value_t = limits::MAX_REASON_BYTES, value_parser = parse_size)]
+    /// Cut a nack's reason to this length.
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(default_value = in_kibibytes(limits::MAX_REASON_BYTES))]
     pub max_reason: usize,
 
-    /// An ack's result; a longer one is refused
-    #[arg(long, value_name = "SIZE", default_value_t = limits::MAX_RESULT_BYTES, value_parser = parse_size)]
+    /// Refuse an ack whose result is longer than this.
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(default_value = in_kibibytes(limits::MAX_RESULT_BYTES))]
     pub max_result: usize,
 }
 
 impl Config {
     /// The number of shards, each with a thread.
     pub(crate) fn shards(&self) -> u32 {
-        let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(256) as u32);
-        self.threads.unwrap_or_else(cores)
+        self.threads.unwrap_or_else(|| {
+            let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+            cores.min(MAX_THREADS as usize) as u32
+        })
     }
 }
 
-/// A higher number than the link can express means as many as possible.
+/// Writes a default size as a person would type it.
+fn in_kibibytes(bytes: usize) -> String {
+    if bytes.is_multiple_of(1024) { format!("{}KiB", bytes / 1024) } else { bytes.to_string() }
+}
+
+/// Reads `--max-slots`. A number higher than the link can express is lowered to the highest that it can.
 fn parse_slots(text: &str) -> Result<usize, std::num::ParseIntError> {
     text.parse().map(|slots: usize| slots.min(MAX_SLOTS_PER_SHARD as usize))
 }
@@ -191,8 +229,9 @@ fn parse_center(text: &str) -> Result<String, String> {
     }
 }
 
-/// Without `per_token`, a token may use 98 %. A whole fleet may share a token, so the default is a share for
-/// the others and not a small number.
+/// Pairs an overall limit with the limit for one token, which is 98 % of it unless `per_token` is given.
+///
+/// A whole fleet may share one token, so the default only keeps a small share for the other tokens.
 pub(crate) fn limit(overall: usize, per_token: Option<usize>) -> deltafan_server::quota::Limit {
     deltafan_server::quota::Limit { overall, per_token: per_token.unwrap_or(overall - overall / 50) }
 }

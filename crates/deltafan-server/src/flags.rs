@@ -7,32 +7,37 @@ use std::time::Duration;
 use crate::settings::parse_duration;
 use crate::{LogLevel, TlsError, reloading_tls_config};
 
-// Flattened into each server's configuration. A doc comment here would become its `--help` text.
+const TLS: &str = "TLS";
+const PROCESS: &str = "Logs and shutdown";
+
+// Each server flattens this into its own flags. A doc comment here would replace the server's `--help` text.
 #[derive(Debug, Clone, clap::Args)]
 pub struct ServerFlags {
-    /// Serve HTTPS with this PEM certificate chain, read again whenever it changes
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    /// Serve HTTPS with this PEM certificate chain. The file is read again whenever it changes.
+    #[arg(long, value_name = "FILE", requires = "tls_key", help_heading = TLS)]
     pub tls_cert: Option<PathBuf>,
 
-    /// The PEM private key of --tls-cert
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    /// Read the PEM private key of --tls-cert from this file.
+    #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = TLS)]
     pub tls_key: Option<PathBuf>,
 
-    /// Allow plain HTTP beyond loopback, because a proxy in front terminates TLS
-    #[arg(long)]
+    /// Allow plain HTTP beyond loopback, because a proxy in front terminates TLS. `/metrics` then needs a
+    /// token on loopback too.
+    #[arg(long, help_heading = TLS)]
     pub behind_proxy: bool,
 
-    /// The longest that a shutdown may take
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
-    pub drain: Duration,
-
-    /// The least severe events to log
-    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true)]
+    /// Log what is at least this severe. Logs go to standard error.
+    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true, help_heading = PROCESS)]
     pub log: LogLevel,
 
-    /// Log one JSON object a line
-    #[arg(long)]
+    /// Write each line of the log as a JSON object.
+    #[arg(long, help_heading = PROCESS)]
     pub log_json: bool,
+
+    /// Let a shutdown take at most this long.
+    #[arg(long, value_name = "DURATION", default_value = "10s", help_heading = PROCESS)]
+    #[arg(value_parser = parse_duration)]
+    pub drain: Duration,
 }
 
 impl ServerFlags {

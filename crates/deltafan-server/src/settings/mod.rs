@@ -23,7 +23,7 @@ pub use units::{parse_duration, parse_positive_duration, parse_size};
 
 const CONFIG_FLAG: &str = "config";
 const PRECEDENCE_HELP: &str = "Every flag can also be set by its environment variable, or in the --config file \
-    under its own name (log-json = true).\nA flag beats the environment, which beats the file.";
+    under its own name (`log-json = true`).\nA flag beats the environment, which beats the file.";
 
 /// The process's settings. Exits after `--help`, and with status 2 if they are wrong.
 pub fn load<C: Parser>() -> C {
@@ -109,12 +109,15 @@ impl Setting {
     }
 }
 
-fn command_of<C: Parser>() -> Command {
+/// A server's whole command line as `--help` shows it: with `--config`, and with each flag's variable.
+pub fn command_of<C: Parser>() -> Command {
     let config = Arg::new(CONFIG_FLAG)
         .long(CONFIG_FLAG)
         .value_name("FILE")
         .value_parser(clap::value_parser!(PathBuf))
-        .help("Read settings from this TOML file");
+        .help("Read settings from this TOML file, which cannot name another")
+        // Without this, the flag would fall under whichever heading the server used last.
+        .help_heading(None);
     C::command().arg(config).after_help(PRECEDENCE_HELP).mut_args(mention_variable)
 }
 
