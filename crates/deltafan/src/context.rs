@@ -20,12 +20,12 @@ const MAX_TOKEN_FILE_BYTES: u64 = 1 << 20;
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub(crate) struct Context {
-    /// The center's address; give several to fail over between them
+    /// Call the center at this address. Give several, with commas between them, to fail over.
     #[arg(long, global = true, env = "DELTAFAN_URL", value_delimiter = ',')]
     #[arg(default_value = "http://127.0.0.1:7400")]
     url: Vec<String>,
 
-    /// A file holding the token; without it, DELTAFAN_TOKEN or DELTAFAN_TOKEN_FILE is used
+    /// Read the token from this file. Without it, DELTAFAN_TOKEN is used, or else DELTAFAN_TOKEN_FILE.
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
 
@@ -33,7 +33,7 @@ pub(crate) struct Context {
     #[arg(long, global = true, value_name = "FILE", env = "DELTAFAN_CA_FILE")]
     ca_file: Option<PathBuf>,
 
-    /// For how long to try again when no center answers
+    /// Go on trying for this long when no center replies.
     #[arg(long, global = true, value_name = "DURATION", env = "DELTAFAN_RETRY_FOR", default_value = "10s")]
     #[arg(value_parser = parse_duration)]
     retry_for: Duration,

@@ -16,9 +16,9 @@ use crate::terminal::text::or_dash;
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan audit waf\n  deltafan audit waf --last --json")]
 pub(super) struct Args {
-    /// The channel to audit
+    /// Audit this channel.
     channel: ChannelName,
-    /// How long to wait before calling an edge silent
+    /// Wait this long before calling an edge silent.
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_timeout)]
     timeout: Duration,
     /// Show the newest audit, such as the daily one, instead of starting another

@@ -20,7 +20,7 @@ use crate::terminal::text::{count, size};
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan backup /var/backups/deltafan.backup")]
 pub(super) struct Args {
-    /// Where to write the backup
+    /// Write the backup to this file.
     file: PathBuf,
 }
 

@@ -31,10 +31,10 @@ pub(super) struct Args {
     /// List only names that start with this
     #[arg(long)]
     prefix: Option<String>,
-    /// List only names that contain this, in any case
+    /// List only names that contain this, in upper or lower case.
     #[arg(long, value_name = "TEXT")]
     search: Option<String>,
-    /// The most channels to list [default: all]
+    /// List at most this many channels. [default: all]
     #[arg(long, value_name = "N", value_parser = paging::limit())]
     limit: Option<u32>,
 }
@@ -43,21 +43,21 @@ pub(super) struct Args {
 enum Action {
     /// Show a channel's position, size and settings
     Show {
-        /// The channel
+        /// Show this channel.
         channel: ChannelName,
     },
     /// Make a channel public or secret, or set its guards
     Set {
-        /// The channel
+        /// Change this channel.
         channel: ChannelName,
         #[command(flatten)]
         change: SettingsFlags,
     },
     /// Delete a channel, and its values from the center's history and the relays' disks
     Delete {
-        /// The channel
+        /// Delete this channel.
         channel: ChannelName,
-        /// Do not ask first, as is done on a terminal
+        /// Do not ask for confirmation on a terminal.
         #[arg(short, long)]
         yes: bool,
     },
@@ -66,28 +66,30 @@ enum Action {
 #[derive(Debug, clap::Args)]
 #[group(required = true, multiple = true)]
 struct SettingsFlags {
-    /// Let anyone read its snapshot from a relay, with no token
+    /// Let anyone read the channel's snapshot from a relay, with no token.
     #[arg(long, conflicts_with = "private")]
     public: bool,
-    /// Need a token again
+    /// Require a token again.
     #[arg(long)]
     private: bool,
-    /// Refuse a publish that multiplies its size by more than this, unless it has --allow-growth
+    /// Refuse a publish that multiplies the channel's size by more than this, unless it has --allow-growth.
     #[arg(long, value_name = "FACTOR", conflicts_with = "no_size_guard", value_parser = parse_factor)]
     size_guard: Option<f64>,
     /// Remove the size guard
     #[arg(long)]
     no_size_guard: bool,
-    /// Refuse a .json, .yaml, .yml or .toml value that does not parse; those that it has must parse too
+    /// Refuse a .json, .yaml, .yml or .toml value that does not parse. The values that the channel has now
+    /// must parse too.
     #[arg(long, conflicts_with = "no_validate")]
     validate: bool,
     /// Take any value again
     #[arg(long)]
     no_validate: bool,
-    /// Show its values only in `get`, and record each such read; works before the first publish
+    /// Show the channel's values only in `get`, and record each such read. This works before the first
+    /// publish too.
     #[arg(long, conflicts_with_all = ["no_secret", "public"])]
     secret: bool,
-    /// Show its values in diffs again; needs an admin
+    /// Show the channel's values in diffs again. Only an admin may do this.
     #[arg(long)]
     no_secret: bool,
 }

@@ -12,12 +12,12 @@ use crate::terminal::text::{count, indented, notes, one_line, size};
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan diff waf\n  deltafan diff waf --from 12 --to 15")]
 pub(super) struct Args {
-    /// The channel
+    /// Compare versions of this channel.
     channel: ChannelName,
-    /// The older version; 0 is the empty channel [default: the one before --to]
+    /// Start from this version, where 0 is the empty channel. [default: the one before --to]
     #[arg(long, value_name = "N")]
     from: Option<Version>,
-    /// The newer version [default: the newest]
+    /// End at this version. [default: the newest]
     #[arg(long, value_name = "N")]
     to: Option<Version>,
 }

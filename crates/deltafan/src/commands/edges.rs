@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::terminal::table;
 use crate::terminal::text::{ago, notes, one_line, or_dash};
 
-/// List the edges of a channel or of the fleet; show one, change its labels, or let it back in
+/// List edges, show one, change its labels, or let it back in.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   deltafan edges waf --state failed
@@ -27,33 +27,33 @@ use crate::terminal::text::{ago, notes, one_line, or_dash};
 pub(super) struct Args {
     #[command(subcommand)]
     action: Option<Action>,
-    /// The channel whose edges to list
+    /// List the edges of this channel. [default: those of all channels]
     channel: Option<ChannelName>,
-    /// Only edges in this state; across channels, in this state on any
+    /// List only edges in this state. Across channels, an edge matches if it is in this state on any.
     #[arg(long)]
     #[arg(value_parser = one_of::<EdgeState>(&["acked", "failed", "pending", "offline", "held"]))]
     state: Option<EdgeState>,
-    /// Only edges in this region
+    /// List only edges in this region.
     #[arg(long, requires = "channel")]
     region: Option<Region>,
     #[command(flatten)]
     selection: SelectionFlags,
-    /// The version that states refer to [default: the newest]
+    /// Judge the edges by this version. [default: the newest]
     #[arg(long, value_name = "N", requires = "channel")]
     version: Option<Version>,
-    /// Across channels, only ids that contain this, in any case
+    /// Across channels, list only ids that contain this, in upper or lower case.
     #[arg(long, value_name = "TEXT", conflicts_with_all = ["channel", "region", "version"])]
     search: Option<String>,
-    /// Across channels, only edges that no relay has now
+    /// Across channels, list only edges that no relay has now.
     #[arg(long, conflicts_with_all = ["channel", "region", "version"])]
     offline: bool,
-    /// Across channels, only ids that two machines seem to share
+    /// Across channels, list only ids that two machines seem to share.
     #[arg(long, conflicts_with_all = ["channel", "state", "region", "version"])]
     duplicate: bool,
-    /// Across channels, only edges that relays are turning away
+    /// Across channels, list only edges that relays are turning away.
     #[arg(long, conflicts_with_all = ["channel", "state", "region", "version"])]
     refused: bool,
-    /// The most edges to list [default: all]
+    /// List at most this many edges. [default: all]
     #[arg(long, value_name = "N", value_parser = paging::limit())]
     limit: Option<u32>,
 }
@@ -62,32 +62,35 @@ pub(super) struct Args {
 enum Action {
     /// Show what one edge holds on each channel, and why it lags
     Show {
-        /// The edge's id
+        /// Show the edge with this id.
         edge: EdgeId,
     },
-    /// Change the labels of an edge that has a token of its own; channels named by {label.NAME} follow
+    /// Change the labels of an edge that has a token of its own. Channels named by {label.NAME} change with
+    /// them.
     #[command(after_help = "Examples:\n  deltafan edges label pump-7 site=bergen --remove canary")]
     Label {
-        /// The edge's id
+        /// Change the edge with this id.
         edge: EdgeId,
-        /// The labels to add or change
+        /// Add or change these labels.
         #[arg(value_name = "NAME=VALUE", required_unless_present = "remove")]
         labels: Vec<Labels>,
-        /// The name of a label to remove
+        /// Remove the label with this name.
         #[arg(long, value_name = "NAME")]
         remove: Vec<String>,
     },
-    /// Let an edge back in whose token has expired, was revoked or lacks a channel; the old token stays invalid
+    /// Let an edge back in whose token has expired, was revoked or lacks a channel. The old token stays
+    /// invalid.
     #[command(
         after_help = "Examples:\n  deltafan edges readmit pump-7\n  deltafan edges readmit pump-7 --channel firmware"
     )]
     Readmit {
-        /// The edge's id
+        /// Readmit the edge with this id.
         edge: EdgeId,
-        /// A channel to add to its scope
+        /// Add this channel to the edge's scope.
         #[arg(long = "channel", value_name = "PATTERN")]
         channels: Vec<ChannelPattern>,
-        /// The id of the token that it holds; needed if that was made by hand and revoked [default: its newest]
+        /// Name the token that the edge holds, by its id. This is needed if that token was made by hand and
+        /// revoked. [default: its newest]
         #[arg(long = "holding", value_name = "ID")]
         holding: Option<String>,
     },

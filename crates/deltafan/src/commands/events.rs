@@ -24,17 +24,17 @@ pub(super) struct Args {
     /// Go on printing events as they happen, until interrupted
     #[arg(long, short)]
     follow: bool,
-    /// Start after this event; it is an error if some that followed it are no longer kept
+    /// Start after this event. It is an error if some that followed it are no longer kept.
     #[arg(long, value_name = "CURSOR")]
     after: Option<u64>,
     /// Start with the newest N events
     #[arg(long, value_name = "N", conflicts_with = "after")]
     #[arg(value_parser = clap::value_parser!(u32).range(0..=MAX_PAGE_ROWS as i64))]
     last: Option<u32>,
-    /// Only the events of this channel
+    /// Show only the events of this channel.
     #[arg(long)]
     channel: Option<ChannelName>,
-    /// Only these types; `*` stands for any text. Repeats
+    /// Show only the types that match this pattern, in which `*` stands for any text. You can give several.
     #[arg(long = "type", value_name = "PATTERN")]
     types: Vec<String>,
 }

@@ -14,13 +14,13 @@ use crate::terminal::text::count;
 )]
 #[command(group(clap::ArgGroup::new("what").args(["edges", "relay"]).required(true)))]
 pub(super) struct Args {
-    /// The edges' ids
+    /// Forget the edges with these ids.
     #[arg(value_name = "EDGE")]
     edges: Vec<EdgeId>,
-    /// Only on this channel, which they no longer follow
+    /// Forget the edges only on this channel, which they no longer follow.
     #[arg(long, conflicts_with = "relay")]
     channel: Option<ChannelName>,
-    /// A relay, with the edges last seen behind it
+    /// Forget this relay, with the edges that were last seen behind it.
     #[arg(long, value_name = "NAME")]
     relay: Option<RelayName>,
 }

@@ -17,11 +17,11 @@ use crate::terminal::{print, print_bytes, print_json, remark, table};
   deltafan get waf
   deltafan get waf rules/main.conf --version 12 > main.conf")]
 pub(super) struct Args {
-    /// The channel to read
+    /// Read this channel.
     channel: ChannelName,
-    /// Print this key's value; into a file or pipe, byte for byte
+    /// Print this key's value. A file or a pipe gets it byte for byte.
     key: Option<Key>,
-    /// The version to read [default: the newest]
+    /// Read this version. [default: the newest]
     #[arg(long, value_name = "N")]
     version: Option<Version>,
     /// List only keys that start with this

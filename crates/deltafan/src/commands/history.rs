@@ -22,13 +22,13 @@ use crate::terminal::text::{notes, or_dash, timestamp};
 pub(super) struct Args {
     #[command(subcommand)]
     action: Option<Action>,
-    /// The channel
+    /// List the versions of this channel.
     #[arg(required = true)]
     channel: Option<ChannelName>,
-    /// Only versions below this
+    /// List only versions below this one.
     #[arg(long, value_name = "N")]
     before: Option<Version>,
-    /// The most versions to list
+    /// List at most this many versions.
     #[arg(long, value_name = "N", default_value = "50", value_parser = paging::limit())]
     limit: u32,
 }

@@ -12,7 +12,7 @@ use crate::terminal::text::{one_line, shell_word};
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan init --keys /etc/deltafan/keys")]
 pub(super) struct Args {
-    /// Where to write them; it must hold no keys yet
+    /// Write them to this directory, which must hold no keys yet.
     #[arg(long, value_name = "DIR", env = "DELTAFAN_KEYS")]
     keys: PathBuf,
 }

@@ -18,7 +18,7 @@ pub(super) struct Args {
 enum Action {
     /// List the active generations, with the tokens that still need each
     List,
-    /// Add a generation; the older ones go on working
+    /// Add a generation, while the older ones go on working.
     Rotate,
     /// Drop every generation but the newest, once no live token needs them
     Retire {

@@ -25,6 +25,7 @@ mod retry;
 mod rollout;
 mod selection;
 mod status;
+mod storage_flags;
 mod store;
 mod token;
 pub(crate) mod units;
@@ -50,7 +51,7 @@ Examples:
 /// Commands that call no center, and so have no use for the global options.
 const LOCAL_COMMANDS: [&str; 6] = ["agent", "completions", "dev", "init", "restore", "store"];
 
-/// Gets a change from one center to every edge, and proves which applied it
+/// Deltafan gets a change from one center to every edge, and proves which edges applied it.
 #[derive(Debug, clap::Parser)]
 #[command(name = "deltafan", version, after_help = format!("{EXAMPLES}\n\n{EXIT_STATUS_HELP}"))]
 pub(crate) struct CommandLine {
@@ -97,6 +98,7 @@ enum Command {
     /// Print a script that completes commands and flags in a shell
     #[command(after_help = "Examples:\n  source <(deltafan completions bash)")]
     Completions {
+        /// Write the script for this shell.
         shell: clap_complete::Shell,
     },
 }
@@ -159,7 +161,7 @@ impl CommandLine {
 }
 
 /// The derived grammar, with the global options hidden from the help of commands that ignore them.
-fn grammar() -> clap::Command {
+pub(crate) fn grammar() -> clap::Command {
     let grammar = CommandLine::command();
     let globals: Vec<clap::Arg> = grammar.get_arguments().cloned().collect();
     grammar.mut_subcommands(|command| {

@@ -19,13 +19,13 @@ use crate::terminal::progress::with_spinner;
   deltafan recover --all --keep center
   deltafan recover --all --keep settings")]
 pub(super) struct Args {
-    /// The channel that has diverged, or is locked
+    /// Recover this channel, which has diverged or is locked.
     #[arg(required_unless_present = "all", conflicts_with = "all")]
     channel: Option<ChannelName>,
-    /// Every channel that has diverged, or with `--keep settings` every one that is locked
+    /// Recover every channel that has diverged, or with `--keep settings` every one that is locked.
     #[arg(long)]
     all: bool,
-    /// Whose content survives, or `settings`
+    /// Choose whose content survives, or accept the backup's settings.
     #[arg(long, value_name = "WHAT", value_parser = one_of::<Keep>(&["fleet", "center", "settings"]))]
     keep: Keep,
 }

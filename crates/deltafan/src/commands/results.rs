@@ -24,9 +24,9 @@ use crate::terminal::text::or_dash;
   deltafan results commands 7 --outcome failed --label site=oslo")]
 #[command(mut_group("WaitFlags", |group| group.requires("percent")))]
 pub(super) struct ResultsArgs {
-    /// The message channel
+    /// Look in this message channel.
     channel: ChannelName,
-    /// The message's number, as `send` printed it
+    /// Show the message with this number, as `send` printed it.
     number: u64,
     /// List only the edges with this outcome
     #[arg(long, value_parser = one_of::<MessageOutcome>(&["ran", "failed", "expired", "cancelled", "unknown", "pending"]))]
@@ -35,7 +35,7 @@ pub(super) struct ResultsArgs {
     selection: SelectionFlags,
     #[command(flatten)]
     wait: WaitFlags,
-    /// The most edges to list [default: all]
+    /// List at most this many edges. [default: all]
     #[arg(long, value_name = "N", value_parser = paging::limit())]
     limit: Option<u32>,
 }
@@ -44,9 +44,9 @@ pub(super) struct ResultsArgs {
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan cancel commands 7")]
 pub(super) struct CancelArgs {
-    /// The message channel
+    /// Look in this message channel.
     channel: ChannelName,
-    /// The message's number, as `send` printed it
+    /// Cancel the message with this number, as `send` printed it.
     number: u64,
 }
 

@@ -20,7 +20,7 @@ use crate::terminal::text::count;
     after_help = "Examples:\n  deltafan retry waf --wait 100\n  deltafan retry waf --label pop=ams --edge web-17"
 )]
 pub(super) struct Args {
-    /// The channel
+    /// Ask the edges of this channel.
     channel: ChannelName,
     #[command(flatten)]
     wait: WaitFlags,

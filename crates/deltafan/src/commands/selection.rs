@@ -5,10 +5,10 @@ use deltafan_core::{EdgeId, Labels};
 
 #[derive(Debug, Clone, clap::Args)]
 pub(crate) struct SelectionFlags {
-    /// Only edges with this label; given again, with all of them
+    /// Take only edges with this label. If you give several, an edge must have all of them.
     #[arg(id = "label", long, value_name = "NAME=VALUE", value_parser = parse_label)]
     pub(crate) labels: Vec<Labels>,
-    /// Only this edge; given again, only these
+    /// Take only this edge. You can give several.
     #[arg(id = "edge", long, value_name = "ID", value_delimiter = ',')]
     pub(crate) edges: Vec<EdgeId>,
 }

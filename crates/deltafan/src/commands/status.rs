@@ -16,7 +16,7 @@ use crate::failure::NotConfirmed;
 use crate::terminal::table;
 use crate::terminal::text::{count, one_line, timestamp};
 
-/// Show who has applied a version; without a channel, the fleet at a glance
+/// Show who has applied a version, or without a channel the fleet at a glance.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   deltafan status
@@ -27,9 +27,9 @@ use crate::terminal::text::{count, one_line, timestamp};
 #[command(mut_group("WaitFlags", |group| group.requires("channel").conflicts_with("prefix")))]
 #[command(mut_group("SelectionFlags", |group| group.requires("channel").conflicts_with("prefix")))]
 pub(super) struct Args {
-    /// The channel
+    /// Count the edges of this channel.
     channel: Option<ChannelName>,
-    /// The version to count [default: the newest]
+    /// Count for this version. [default: the newest]
     #[arg(long, value_name = "N", requires = "channel", conflicts_with = "prefix")]
     version: Option<Version>,
     /// Group the edges that lag by relay, label and reason
@@ -42,7 +42,7 @@ pub(super) struct Args {
     /// Sum over all channels whose names start with this, and list those that lag
     #[arg(long, conflicts_with = "channel")]
     prefix: Option<String>,
-    /// With --prefix, the most lagging channels to list
+    /// With --prefix, list at most this many of the channels that lag.
     #[arg(long, value_name = "N", default_value = "100", value_parser = paging::limit().range(..=MAX_PAGE_ROWS as i64))]
     limit: u32,
 }

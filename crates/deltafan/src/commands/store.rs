@@ -1,12 +1,11 @@
 //! `deltafan store`.
 
-use std::path::{Path, PathBuf};
-
 use anyhow::Result;
 use deltafan_center::restore;
-use deltafan_center::store::{DEFAULT_LEASE, StorageSettings, backup};
+use deltafan_center::store::{StorageSettings, backup};
 use serde_json::json;
 
+use super::storage_flags::{DataFlags, StorageFlags};
 use crate::context::Context;
 use crate::terminal::progress::with_spinner;
 use crate::terminal::text::count;
@@ -28,13 +27,9 @@ enum Action {
     /// Move a SQLite store to PostgreSQL, wholly or not at all
     #[command(after_help = EXAMPLES)]
     Move {
-        /// The center's data directory
-        #[arg(long, value_name = "DIR", env = "DELTAFAN_DATA")]
-        data: PathBuf,
-        /// The center's keys [default: inside --data]
-        #[arg(long, value_name = "DIR", env = "DELTAFAN_KEYS")]
-        keys: Option<PathBuf>,
-        /// The database, which must hold no store
+        #[command(flatten)]
+        directories: DataFlags,
+        /// Move the store into this database, which must hold no store.
         #[arg(
             long,
             alias = "store",
@@ -50,25 +45,15 @@ enum Action {
     /// uses no number again, and takes back from its relays what was decided since the copy.
     #[command(after_help = EXAMPLES)]
     MarkRestored {
-        /// The center's data directory
-        #[arg(long, value_name = "DIR", env = "DELTAFAN_DATA")]
-        data: PathBuf,
-        /// The center's keys [default: inside --data]
-        #[arg(long, value_name = "DIR", env = "DELTAFAN_KEYS")]
-        keys: Option<PathBuf>,
-        /// The PostgreSQL database, if the store is in one
-        #[arg(long, value_name = "postgres://…", env = "DELTAFAN_STORE", hide_env_values = true)]
-        store: Option<String>,
+        #[command(flatten)]
+        storage: StorageFlags,
     },
 }
 
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     match args.action {
-        Action::Move { data, keys, to } => move_to_postgres(&data, keys.as_deref(), &to, context).await,
-        Action::MarkRestored { data, keys, store } => {
-            let settings = StorageSettings { data, keys, postgres_url: store, lease: DEFAULT_LEASE };
-            mark_restored(&settings, context).await
-        }
+        Action::Move { directories, to } => move_to_postgres(directories, &to, context).await,
+        Action::MarkRestored { storage } => mark_restored(&storage.into_settings(), context).await,
     }
 }
 
@@ -82,8 +67,9 @@ async fn mark_restored(settings: &StorageSettings, context: &Context) -> Result<
     Ok(())
 }
 
-async fn move_to_postgres(data: &Path, keys: Option<&Path>, to: &str, context: &Context) -> Result<()> {
-    let rows = with_spinner("moving", backup::move_to_postgres(data, keys, to)).await?;
+async fn move_to_postgres(directories: DataFlags, to: &str, context: &Context) -> Result<()> {
+    let DataFlags { data, keys } = directories;
+    let rows = with_spinner("moving", backup::move_to_postgres(&data, keys.as_deref(), to)).await?;
     context.confirm(&json!({ "rows": rows }), |_| {
         format!(
             "moved {}; start deltafan-center with --store.\nThe *.sqlite* files in {} have been deleted.",

@@ -41,29 +41,29 @@ pub(super) struct Args {
 
 #[derive(Debug, clap::Subcommand)]
 enum Action {
-    /// Print a new token; it cannot be shown again
+    /// Print a new token, which cannot be shown again.
     Create(CreateArgs),
     /// List the tokens that were issued
     List {
-        /// Only tokens of this role
+        /// List only tokens of this role.
         #[arg(long, value_parser = one_of::<Role>(ROLES))]
         role: Option<Role>,
-        /// Only tokens bound to this edge id
+        /// List only tokens that are bound to this edge id.
         #[arg(long, value_name = "ID")]
         edge: Option<EdgeId>,
-        /// The most tokens to list [default: all]
+        /// List at most this many tokens. [default: all]
         #[arg(long, value_name = "N", value_parser = paging::limit())]
         limit: Option<u32>,
     },
     /// Revoke a token and its renewals, also on live connections
     Revoke {
-        /// Its id, from `token list`
+        /// Revoke the token with this id, as `token list` shows it.
         #[arg(required_unless_present = "edge")]
         id: Option<String>,
         /// Revoke every token that is bound to this edge id
         #[arg(long, value_name = "ID", conflicts_with_all = ["id", "force"])]
         edge: Option<EdgeId>,
-        /// Revoke it even if it is not listed, as after a restore
+        /// Revoke the id even if it is not listed, as after a restore.
         #[arg(long)]
         force: bool,
     },
@@ -71,31 +71,35 @@ enum Action {
 
 #[derive(Debug, clap::Args)]
 struct CreateArgs {
-    /// What the token may do
+    /// Give the token this role, which decides what it may do.
     #[arg(long, value_parser = one_of::<Role>(ROLES))]
     role: Role,
-    /// Who or what it is for; history shows it as the author
+    /// Say who or what the token is for. The history shows this as the author.
     #[arg(long)]
     name: Option<String>,
-    /// The only edge id that may use it; without one, a fleet may share an edge token
+    /// Bind the token to this edge id. Without one, a fleet may share an edge token.
     #[arg(long, value_name = "ID")]
     edge: Option<EdgeId>,
-    /// Make a token for each id in this file (- for standard input), and print lines of id, tab, token
+    /// Make a token for each id in this file, or in standard input if it is `-`. Each is printed as a line of
+    /// id, tab and token.
     #[arg(long, value_name = "FILE", conflicts_with = "edge")]
     edges_file: Option<PathBuf>,
-    /// A channel that it covers: * matches any run of characters, {edge} is its edge id, and {label.NAME} one of its labels
+    /// Let the token cover these channels. `*` matches any text, {edge} is the token's edge id, and
+    /// {label.NAME} is one of its labels.
     #[arg(long = "channel", value_name = "PATTERN", required_if_eq_any([("role", "edge"), ("role", "enroll")]))]
     channels: Vec<ChannelPattern>,
-    /// A label that the edge cannot override; with --role enroll, K='*' lets each edge choose the value once
+    /// Give the edge a label that it cannot override. With `--role enroll`, `K='*'` lets each edge choose the
+    /// value once.
     #[arg(long = "label", value_name = "K=V")]
     labels: Vec<String>,
-    /// How its edges count while away: servers are steady, devices that sleep intermittent, pods ephemeral
+    /// Say how the token's edges count while they are away. Servers are steady, devices that sleep are
+    /// intermittent, and pods are ephemeral.
     #[arg(long, default_value = "steady", value_parser = one_of::<Presence>(&["steady", "intermittent", "ephemeral"]))]
     presence: Presence,
-    /// With --role enroll, how many edges may enrol [default: 100000]
+    /// With `--role enroll`, let this many edges enrol. [default: 100000]
     #[arg(long, value_name = "N")]
     max_uses: Option<u32>,
-    /// How long it lives, or `never` [default: 365d; never for a relay]
+    /// Let the token expire after this long, or `never`. [default: 365d, and never for a relay]
     #[arg(long, value_name = "DURATION")]
     ttl: Option<Ttl>,
 }

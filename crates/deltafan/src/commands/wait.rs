@@ -17,13 +17,13 @@ const DEFAULT_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct WaitFlags {
-    /// Wait until this percentage of the expected edges has acked; exit 3 if it does not
+    /// Wait until this percentage of the expected edges has acked, and exit with 3 if it does not.
     #[arg(long = "wait", value_name = "PCT", value_parser = parse_percent)]
     pub(crate) percent: Option<f64>,
-    /// The longest to wait [default: 60s; a rollout is followed to its end]
+    /// Wait at most this long. [default: 60s, but a rollout is followed to its end]
     #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
     pub(crate) timeout: Option<Duration>,
-    /// With `online`, edges that were offline before the publish are not expected [default: all]
+    /// With `online`, do not expect edges that were offline before the publish. [default: all]
     #[arg(long, value_parser = one_of::<Of>(&["all", "online"]))]
     pub(crate) of: Option<Of>,
 }

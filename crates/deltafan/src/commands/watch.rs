@@ -16,9 +16,9 @@ use crate::terminal::text::timestamp;
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan watch waf\n  deltafan watch waf --json")]
 pub(super) struct Args {
-    /// The channel, which need not exist yet
+    /// Watch this channel, which need not exist yet.
     channel: ChannelName,
-    /// How often to look
+    /// Look this often.
     #[arg(long, value_name = "DURATION", default_value = "250ms", value_parser = parse_positive_duration)]
     interval: Duration,
 }

@@ -21,14 +21,14 @@ use crate::terminal::progress::with_spinner;
 /// Descriptors kept for everything but the demo edges, each of which takes up to four.
 const RESERVED_OPEN_FILES: u64 = 200;
 
-/// Run a center, two relays and demo edges in one process; everything is deleted on exit
+/// Run a center, two relays and demo edges in one process, and delete everything on exit.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan dev\n  deltafan dev --edges 1000 --http 127.0.0.1:8400")]
 pub(crate) struct Args {
-    /// How many demo edges to run
+    /// Run this many demo edges.
     #[arg(long, value_name = "N", default_value = "50")]
     edges: u32,
-    /// The center's loopback address [default: 127.0.0.1:7400, or a free port if that is taken]
+    /// Serve the center at this loopback address. [default: 127.0.0.1:7400, or a free port if that is taken]
     #[arg(long, value_name = "ADDRESS")]
     http: Option<SocketAddr>,
 }

@@ -26,7 +26,7 @@ enum Mechanism {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Reaching Kafka")]
 pub(super) struct Brokers {
-    /// Some of the brokers, with commas between them
+    /// Connect through these brokers, with commas between them. You need not name all.
     #[arg(long, value_name = "HOST:PORT", required = true, value_delimiter = ',')]
     brokers: Vec<String>,
     /// Speak TLS to the brokers
@@ -38,16 +38,16 @@ pub(super) struct Brokers {
     /// Show the brokers this PEM certificate
     #[arg(long, value_name = "FILE", requires_all = ["tls", "tls_key"])]
     tls_cert: Option<String>,
-    /// That certificate's key
+    /// Read the key of --tls-cert from this file.
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<String>,
     /// Sign in with this SASL mechanism
     #[arg(long, value_name = "MECHANISM", ignore_case = true, requires_all = ["sasl_user", "sasl_password_file"])]
     sasl: Option<Mechanism>,
-    /// The user to sign in as
+    /// Sign in as this user.
     #[arg(long, value_name = "NAME", requires = "sasl")]
     sasl_user: Option<String>,
-    /// A file holding that user's password
+    /// Read that user's password from this file.
     #[arg(long, value_name = "FILE", requires = "sasl")]
     sasl_password_file: Option<String>,
 }

@@ -45,9 +45,9 @@ enum System {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Start {
-    /// The oldest that is kept
+    /// Begin with the oldest that is kept.
     Oldest,
-    /// What comes from now on
+    /// Begin with what comes from now on.
     Now,
 }
 
@@ -62,37 +62,38 @@ enum AfterRestore {
 
 #[derive(Debug, clap::Args)]
 struct KafkaArgs {
-    /// The topic, which must exist
+    /// Use this topic, which must exist.
     #[arg(long)]
     topic: String,
-    /// The channel: each record sets its key there, and a tombstone deletes it. With --events, only its events
+    /// Publish to this channel, where each record sets its key and a tombstone deletes it. With --events,
+    /// write only this channel's events.
     #[arg(long, required_unless_present = "events")]
     channel: Option<ChannelName>,
     /// Send each record's value as a message
     #[arg(long, conflicts_with = "events")]
     messages: bool,
-    /// How long after its record was written a message may still run [default: 24h]
+    /// Let a message run for this long after its record was written. [default: 24h]
     #[arg(long, value_name = "DURATION", requires = "messages", value_parser = parse_positive_duration)]
     ttl: Option<Duration>,
     /// Write the center's events to the topic instead
     #[arg(long)]
     events: bool,
-    /// Where to begin the first time
+    /// Choose where to begin the first time.
     #[arg(long, value_name = "WHERE", default_value = "oldest")]
     start_at: Start,
     /// If records or events were removed before the bridge had read them, go on with the oldest that is left
     #[arg(long)]
     skip_missing: bool,
-    /// If the center was restored from a backup, what to do with the records since that backup
+    /// If the center was restored from a backup, choose what becomes of the records since that backup.
     #[arg(long, value_name = "CHOICE", requires = "messages")]
     after_restore: Option<AfterRestore>,
     /// Copy records that cannot be published to this topic, with the reason in a header
     #[arg(long, value_name = "TOPIC", conflicts_with = "events")]
     set_aside_topic: Option<String>,
-    /// How long a record waits for others to share its version
+    /// Let a record wait this long for others to share its version.
     #[arg(long, value_name = "DURATION", default_value = "50ms", value_parser = parse_duration)]
     linger: Duration,
-    /// Serve /metrics and /healthz here; they hold only counts, and need no token
+    /// Serve /metrics and /healthz at this address. They hold only counts, and need no token.
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<SocketAddr>,
     #[command(flatten)]

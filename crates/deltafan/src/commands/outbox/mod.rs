@@ -29,20 +29,20 @@ use crate::terminal::print_bytes;
   deltafan outbox --print-schema | psql shop
   deltafan outbox --dsn postgres://outbox@db/shop --metrics 127.0.0.1:7420")]
 pub(super) struct Args {
-    /// The application's database
+    /// Read the table in this database of the application.
     #[arg(long, value_name = "URL", env = "DELTAFAN_DSN", hide_env_values = true)]
     #[arg(required_unless_present = "print_schema")]
     dsn: Option<String>,
     /// Print the SQL that creates the table, and exit
     #[arg(long)]
     print_schema: bool,
-    /// How often to look for rows while there are none
+    /// Look for rows this often while there are none.
     #[arg(long, value_name = "DURATION", default_value = "100ms", value_parser = parse_positive_duration)]
     poll: Duration,
-    /// Set a larger transaction aside without reading it
+    /// Set aside a transaction that is larger than this, without reading it.
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = parse_size)]
     max_publish_size: usize,
-    /// Serve /metrics and /healthz here; they hold only counts, and need no token
+    /// Serve /metrics and /healthz at this address. They hold only counts, and need no token.
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<SocketAddr>,
 }

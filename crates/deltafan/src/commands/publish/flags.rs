@@ -14,10 +14,10 @@ use crate::failure::WrongUsage;
 pub(super) struct PublishWaitFlags {
     #[command(flatten)]
     wait: WaitFlags,
-    /// Wait only for edges with this label; given again, with all of them. Every edge still gets it
+    /// Wait only for edges with this label, or with all of several. Every edge still gets the publish.
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_label)]
     wait_label: Vec<Labels>,
-    /// Wait only for this edge; given again, only for these. Every edge still gets it
+    /// Wait only for this edge, or for several. Every edge still gets the publish.
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     wait_edge: Vec<EdgeId>,
     // People reach for these two to choose who gets a publish. They are parsed so that the error can explain.
@@ -49,10 +49,10 @@ impl PublishWaitFlags {
 
 #[derive(Debug, clap::Args)]
 pub(super) struct VersionFlags {
-    /// Publish only if this is still the newest version; 0 if the channel must be new
+    /// Publish only if this is still the newest version. Give 0 if the channel must be new.
     #[arg(long, value_name = "N")]
     pub(super) if_version: Option<Version>,
-    /// A note for the history
+    /// Add this note to the history.
     #[arg(short, long, value_name = "TEXT")]
     pub(super) message: Option<String>,
 }
@@ -69,7 +69,7 @@ pub(super) struct PublishFlags {
     /// Let the channel grow past its size guard
     #[arg(long)]
     allow_growth: bool,
-    /// Release in waves, each a label, region=NAME or a share: 'env=canary,1%,10%,100%'
+    /// Release in waves, each of which is a label, region=NAME or a share, as in `env=canary,1%,10%,100%`.
     #[arg(long, value_name = "WAVES", help_heading = "Rollout")]
     rollout: Option<Waves>,
     #[command(flatten)]

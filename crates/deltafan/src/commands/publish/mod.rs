@@ -35,14 +35,14 @@ use crate::terminal::text::{count, one_line, size};
   deltafan put waf rules/main.conf --file main.conf -m 'Block the scanner'
   deltafan put geo cities.mmdb --file - < cities.mmdb")]
 pub(super) struct PutArgs {
-    /// The channel, which its first publish creates
+    /// Publish to this channel, which its first publish creates.
     channel: ChannelName,
-    /// The key to set
+    /// Set this key.
     key: Key,
-    /// Its value, byte for byte
+    /// Set it to this value, byte for byte.
     #[arg(required_unless_present = "file", conflicts_with = "file", allow_negative_numbers = true)]
     value: Option<OsString>,
-    /// Take the value from this file, or from standard input if it is -
+    /// Take the value from this file, or from standard input if it is `-`.
     #[arg(long)]
     file: Option<PathBuf>,
     #[command(flatten)]
@@ -55,9 +55,9 @@ pub(super) struct PutArgs {
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan delete flags checkout search --wait 100")]
 pub(super) struct DeleteArgs {
-    /// The channel that holds them
+    /// Delete from this channel.
     channel: ChannelName,
-    /// The keys to delete
+    /// Delete these keys.
     #[arg(required = true, value_name = "KEY")]
     keys: Vec<Key>,
     #[command(flatten)]
@@ -71,7 +71,7 @@ pub(super) struct DeleteArgs {
   deltafan push waf ./rules --wait 100
   deltafan push waf ./rules --rollout 'env=canary,1%,10%,100%' --bake 30s --gate 95")]
 pub(super) struct PushArgs {
-    /// The channel, which its first publish creates
+    /// Publish to this channel, which its first publish creates.
     channel: ChannelName,
     /// Each file becomes a key, named by its path below this directory
     dir: PathBuf,
@@ -88,9 +88,10 @@ pub(super) struct PushArgs {
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan rollback waf --wait 100\n  deltafan rollback waf --to 12")]
 pub(super) struct RollbackArgs {
-    /// The channel to roll back
+    /// Roll this channel back.
     channel: ChannelName,
-    /// The version to restore; needed to undo several authors' changes [default: the newest that differs, and was neither rolled back nor rejected]
+    /// Restore this version. It is needed to undo the changes of several authors. [default: the newest that
+    /// differs, and was neither rolled back nor rejected]
     #[arg(long, value_name = "N")]
     to: Option<Version>,
     #[command(flatten)]
@@ -105,15 +106,15 @@ pub(super) struct RollbackArgs {
   deltafan send purges /images/logo.png --wait 99
   deltafan send commands.pump-7 --file reboot.json --ttl 1h")]
 pub(super) struct SendArgs {
-    /// The message channel, which its first message creates
+    /// Send to this message channel, which its first message creates.
     channel: ChannelName,
-    /// The message, byte for byte
+    /// Send this message, byte for byte.
     #[arg(required_unless_present = "file", conflicts_with = "file", allow_negative_numbers = true)]
     body: Option<OsString>,
-    /// Take the message from this file, or from standard input if it is -
+    /// Take the message from this file, or from standard input if it is `-`.
     #[arg(long)]
     file: Option<PathBuf>,
-    /// How long the message waits for edges that are away
+    /// Keep the message this long for edges that are away.
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = parse_positive_duration)]
     ttl: Duration,
     #[command(flatten)]
@@ -126,9 +127,9 @@ pub(super) struct SendArgs {
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  deltafan history erase db --before 8 --wait 100")]
 pub(super) struct EraseArgs {
-    /// The channel
+    /// Erase versions of this channel.
     channel: ChannelName,
-    /// The oldest version to keep
+    /// Keep this version and the later ones.
     #[arg(long, value_name = "VERSION")]
     before: Version,
     #[command(flatten)]

@@ -32,27 +32,28 @@ pub(super) struct Args {
 enum Action {
     /// Show the channel's newest rollout
     Status {
-        /// The channel
+        /// Show the rollout of this channel.
         channel: ChannelName,
-        /// Follow it to its end; exit 3 unless it is done
+        /// Follow the rollout to its end, and exit with 3 unless it succeeds.
         #[arg(long)]
         follow: bool,
     },
     /// Pass the current wave, and admit the next
     Promote {
-        /// The channel
+        /// Promote the rollout of this channel.
         channel: ChannelName,
     },
     /// End the rollout, and publish the earlier content again
     Abort {
-        /// The channel
+        /// Abort the rollout of this channel.
         channel: ChannelName,
     },
     /// Show or set the plan for publishes that bring none
     Policy {
-        /// The channel
+        /// Show or set the policy of this channel.
         channel: ChannelName,
-        /// The waves, each a label, region=NAME or a share: 'env=canary,1%,10%,100%'
+        /// Release in these waves, each of which is a label, region=NAME or a share, as in
+        /// `env=canary,1%,10%,100%`.
         #[arg(long, value_name = "WAVES", alias = "waves", help_heading = "Rollout")]
         rollout: Option<Waves>,
         #[command(flatten)]
@@ -60,7 +61,7 @@ enum Action {
         /// Let only an admin skip, weaken or clear the policy
         #[arg(long, conflicts_with_all = ["no_enforce", "clear"])]
         enforce: bool,
-        /// Let any publisher do so again
+        /// Let any publisher skip, weaken or clear the policy again.
         #[arg(long)]
         no_enforce: bool,
         /// Remove the policy

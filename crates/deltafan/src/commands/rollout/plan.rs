@@ -28,16 +28,16 @@ impl FromStr for Waves {
 #[derive(Debug, clap::Args)]
 #[group(requires = "rollout", multiple = true)]
 pub(crate) struct PlanFlags {
-    /// How long a wave must stay healthy once its gate is met [default: 30s]
+    /// Require a wave to stay healthy for this long once its gate is met. [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = "Rollout")]
     bake: Option<Duration>,
-    /// The percentage of a wave's edges that must ack [default: 95]
+    /// Require this percentage of a wave's edges to ack. [default: 95]
     #[arg(long, value_name = "PCT", value_parser = parse_percent, help_heading = "Rollout")]
     gate: Option<f64>,
-    /// How long a wave may wait for acks before it fails [default: 5m]
+    /// Fail a wave that has waited this long for acks. [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = "Rollout")]
     wave_timeout: Option<Duration>,
-    /// What a failed wave leads to [default: rollback]
+    /// Do this when a wave fails. [default: rollback]
     #[arg(long, value_name = "ACTION", value_parser = one_of::<OnFailure>(&["rollback", "pause"]))]
     #[arg(help_heading = "Rollout")]
     on_failure: Option<OnFailure>,
