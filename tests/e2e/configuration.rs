@@ -1,6 +1,4 @@
-//! docs/operations/configuration.md against the servers' own flags.
-
-use std::collections::BTreeSet;
+//! The servers read their settings as docs/operations/configuration.md says.
 
 use crate::fleet::*;
 
@@ -10,27 +8,14 @@ fn section(heading: &str) -> String {
     page.split("\n## ").find(|section| section.starts_with(heading)).unwrap().to_owned()
 }
 
-async fn assert_listed(program: &str, heading: &str) {
-    let help = Run::of(command(program, &["--help"])).await.ok().stdout;
-    // A flag's own line starts with six spaces; examples and wrapped text have other indents.
-    let flags = help.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next());
-    let tables = section("Both servers") + &section(heading);
-    let rows = tables.lines().filter_map(|line| line.strip_prefix("| `--")?.split([' ', '`']).next());
-    assert_eq!(rows.collect::<BTreeSet<_>>(), flags.collect());
-}
-
+/// Loads the TOML file that the section with this heading shows.
 fn load_example<Config: clap::Parser>(heading: &str) -> Config {
-    let (dir, section) = (tempfile::tempdir().unwrap(), section(heading));
+    let section = section(heading);
+    let example = section.split("```").find_map(|block| block.strip_prefix("toml")).unwrap();
+    let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("example.toml");
-    std::fs::write(&path, section.split("```").find_map(|block| block.strip_prefix("toml")).unwrap())
-        .unwrap();
+    std::fs::write(&path, example).unwrap();
     deltafan_server::settings::load_from(["server", "--config", path.to_str().unwrap()], |_| None).unwrap()
-}
-
-#[tokio::test]
-async fn the_page_lists_exactly_the_flags_of_each_server() {
-    assert_listed(CENTER, "The center").await;
-    assert_listed(RELAY, "The relay").await;
 }
 
 #[test]

@@ -7,6 +7,8 @@ mod commands;
 mod context;
 mod dev;
 mod failure;
+#[cfg(test)]
+mod reference;
 mod terminal;
 
 use std::process::ExitCode;
