@@ -59,3 +59,7 @@ pub use token::TokenSource;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/guides/rust-client.md")]
 struct ManualCompiles;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/reference/rust-client.md")]
+struct ReferenceCompiles;

@@ -1,4 +1,6 @@
 //! Runs the `sh` blocks of the README and the first pages of the manual, as a reader would paste them.
+//!
+//! A page marks a block as `shell` if it cannot run against the demo fleet.
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -61,6 +63,21 @@ async fn follow(page: &str) {
 #[tokio::test]
 async fn commands_of_getting_started_work() {
     follow("docs/start/getting-started.md").await;
+}
+
+#[tokio::test]
+async fn commands_of_the_publishing_guide_work() {
+    follow("docs/guides/publishing.md").await;
+}
+
+#[tokio::test]
+async fn commands_of_the_rollout_guide_work() {
+    follow("docs/guides/rollouts.md").await;
+}
+
+#[tokio::test]
+async fn commands_of_the_message_guide_work() {
+    follow("docs/guides/messages.md").await;
 }
 
 #[tokio::test]
