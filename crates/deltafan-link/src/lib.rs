@@ -4,6 +4,7 @@
 //! relay's edges.
 
 pub mod codec;
+pub mod feed;
 mod messages;
 mod proof;
 pub mod quic;

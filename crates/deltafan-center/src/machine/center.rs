@@ -16,7 +16,7 @@ use crate::machine::context::Context;
 use crate::machine::counting::gauges::Gauges;
 use crate::machine::counting::ledger::{ChannelLog, LoadedLedger, Shard, Source, SweepTerms, Unpublished};
 use crate::machine::delivering::channel_sweeps::ChannelSweeps;
-use crate::machine::delivering::feed::{Feed, Supply, fallback};
+use crate::machine::delivering::feed::{Feed, FeedContext, fallback};
 use crate::machine::delivering::link::{Admitted, LinkId};
 use crate::machine::publishing::log::Task;
 use crate::machine::running::job::{Finished, Job, Made};
@@ -352,7 +352,7 @@ impl Center {
         has_woken || has_stepped || has_swept
     }
 
-    fn with_feed(&mut self, name: &ChannelName, act: impl FnOnce(&mut Feed, &mut Supply)) {
+    fn with_feed(&mut self, name: &ChannelName, act: impl FnOnce(&mut Feed, &mut FeedContext)) {
         self.channels.edit(name, &mut self.context, |channel, context| channel.with_feed(context, act));
     }
 
@@ -367,7 +367,7 @@ impl Center {
         self.with_feed(name, |feed, supply| {
             let fallback = match fallback::choose(supply.log, edges.entries(), rejected) {
                 _ if !is_loaded || feed.has_diverged(link) => Fallback::Unavailable,
-                Some(version) => return fallback::send(link, request, (base, version), supply),
+                Some(version) => return fallback::send(link, request, base, version, supply),
                 None => Fallback::None,
             };
             supply.outbox.send(link, Down::FellBack { request, fallback });

@@ -16,7 +16,7 @@ use crate::machine::counting::rollout::{self, Decision, Waves};
 use crate::machine::counting::status::{self, Curves, Subject, View, Waits};
 use crate::machine::delivering::audit::{AuditTerms, AuditWork, Audits};
 use crate::machine::delivering::crossed_answers::CrossedAnswers;
-use crate::machine::delivering::feed::{Feed, Supply};
+use crate::machine::delivering::feed::{Feed, FeedContext};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::delivering::redelivery::Redelivery;
 use crate::machine::delivering::retry::Retry;
@@ -269,11 +269,11 @@ impl Channel {
     pub(super) fn with_feed<Made>(
         &mut self,
         context: &mut Context,
-        act: impl FnOnce(&mut Feed, &mut Supply) -> Made,
+        act: impl FnOnce(&mut Feed, &mut FeedContext) -> Made,
     ) -> Made {
         let is_withheld = context.listening.is_some() || self.log.is_diverged() || self.log.is_catching_up();
         let Context { signer, packer, relays, outbox, now, .. } = context;
-        let mut supply = Supply {
+        let mut supply = FeedContext {
             log: self.log.durable(),
             signer,
             packer,
@@ -285,7 +285,7 @@ impl Channel {
             foreign: None,
         };
         let made = act(&mut self.feed, &mut supply);
-        let Supply { jobs, foreign, .. } = supply;
+        let FeedContext { jobs, foreign, .. } = supply;
         for (link, kind, work) in jobs {
             context.start(kind, self.name(), work.map(move |prepared| ChannelWork::Prepared(link, prepared)));
         }

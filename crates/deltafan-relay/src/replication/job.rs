@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use deltafan_blobs::Haul;
 use deltafan_core::{Changes, SignedPosition, UpdateKey, patience::Patience};
-use deltafan_link::{ChildId, Down, Lookup, LookupOutcome, Transfer, Up};
+use deltafan_link::{ChildId, Down, Lookup, LookupOutcome, Transfer, Up, feed::Ticket};
 
 use super::{
     ChannelView, Edition, HistoryLimits,
-    children::{Offer, Rewind},
+    children::{Rewind, TransferPlan},
     view::{MAX_UNPACKED_BYTES, Untaken},
 };
 
@@ -33,8 +33,11 @@ pub(super) enum Work {
         outcome: LookupOutcome,
     },
     Export(Arc<Edition>),
-    /// With the ticket by which children wait for it.
-    Offer(u64, Offer),
+    /// Make a transfer for the children that wait for this ticket.
+    MakeTransfer {
+        ticket: Ticket,
+        plan: TransferPlan,
+    },
     Rewind(ChildId, Rewind),
 }
 
@@ -57,7 +60,7 @@ pub(super) enum Outcome {
     Taken(Box<Arrival>, Result<ChannelView, Untaken>),
     Rebuilt(Lookup, LookupResult),
     Exported(Up),
-    Offered(u64, Box<Transfer>),
+    TransferMade(Ticket, Box<Transfer>),
     Rewound(ChildId, Box<Down>),
 }
 
@@ -87,7 +90,7 @@ impl Job {
                 LookupOutcome::Gone | LookupOutcome::Foreign => 0,
             },
             Work::Export(edition) => edition.content.memory_bytes(),
-            Work::Offer(_, offer) => offer.size_bytes(),
+            Work::MakeTransfer { plan, .. } => plan.size_bytes(),
             Work::Rewind(_, rewind) => rewind.size_bytes(),
         }
     }
@@ -100,7 +103,9 @@ impl Job {
                 Outcome::Taken(arrival, view)
             }
             Work::Rebuild { base, lookup, outcome } => Outcome::Rebuilt(lookup, rebuild(base, outcome)),
-            Work::Offer(ticket, offer) => Outcome::Offered(ticket, Box::new(offer.into_transfer())),
+            Work::MakeTransfer { ticket, plan } => {
+                Outcome::TransferMade(ticket, Box::new(plan.into_transfer()))
+            }
             Work::Rewind(child, rewind) => Outcome::Rewound(child, Box::new(rewind.into_reply())),
             Work::Export(edition) => Outcome::Exported(Up::Fetched {
                 channel: edition.channel.clone(),

@@ -329,7 +329,7 @@ impl Replication {
                 }
                 self.outputs.push_back(Output::Refused(channel, cause));
             }
-            Outcome::Offered(ticket, transfer) => self.take_offer(ticket, *transfer),
+            Outcome::TransferMade(ticket, transfer) => self.take_made_transfer(ticket, *transfer),
             Outcome::Rewound(child, reply) => self.pass(child, *reply),
             Outcome::Rebuilt(lookup, result) => {
                 self.place_children(&lookup, &result);

@@ -10,7 +10,10 @@ use deltafan_core::{
     UpdateKey, Value, Version,
     pack::{Receiver, Unapplied, Want, block::BlockName},
 };
-use deltafan_link::{Follow, Transfer};
+use deltafan_link::{
+    Follow, Transfer,
+    feed::{Heads, Offer},
+};
 
 use crate::reclaim;
 
@@ -175,6 +178,20 @@ pub struct ChannelView {
     history: Vec<(Arc<Edition>, u64)>,
 }
 
+/// A parent offers its children the record that it holds itself.
+impl Offer for ChannelView {
+    fn heads(&self) -> Heads {
+        Heads {
+            stable: self.stable.as_ref().map(|stable| stable.position()),
+            candidate: self.candidate.as_ref().map(|candidate| candidate.position()),
+        }
+    }
+
+    fn erased_below(&self) -> Version {
+        self.erased_below
+    }
+}
+
 impl ChannelView {
     /// A channel with nothing published.
     pub fn empty(channel: ChannelName) -> Self {
@@ -214,7 +231,7 @@ impl ChannelView {
 
     /// The highest version held, rolling out or not.
     pub fn newest_version(&self) -> Version {
-        self.heads().last().map_or(Version::ZERO, |edition| edition.version())
+        self.head_editions().last().map_or(Version::ZERO, |edition| edition.version())
     }
 
     /// The edition of `version`, if it is still held.
@@ -228,10 +245,10 @@ impl ChannelView {
     }
 
     fn editions(&self) -> impl Iterator<Item = &Arc<Edition>> {
-        self.heads().chain(self.history.iter().map(|(edition, _)| edition))
+        self.head_editions().chain(self.history.iter().map(|(edition, _)| edition))
     }
 
-    fn heads(&self) -> impl Iterator<Item = &Arc<Edition>> {
+    fn head_editions(&self) -> impl Iterator<Item = &Arc<Edition>> {
         self.stable.iter().chain(&self.candidate)
     }
 
@@ -290,7 +307,7 @@ impl ChannelView {
         deleted: bool,
         keys: &[UpdateKey],
     ) -> Result<Arc<Edition>, Untaken> {
-        let same = self.heads().find(|held| held.position() == signed.position);
+        let same = self.head_editions().find(|held| held.position() == signed.position);
         if let Some(same) = same.filter(|same| same.signed == *signed && same.deleted == deleted) {
             return Ok(Arc::clone(same));
         }
@@ -317,7 +334,7 @@ impl ChannelView {
         Position { version, digest }: Position,
     ) -> Result<(Manifest, Step), Untaken> {
         let (from, base) = base.map(|base| (base.version(), base.content.clone())).unwrap_or_default();
-        let editions = self.heads().chain(self.history.first().map(|(previous, _)| previous));
+        let editions = self.head_editions().chain(self.history.first().map(|(previous, _)| previous));
         let held: Vec<_> = editions.map(|edition| &edition.content).collect();
         let receiver =
             Receiver { base: &base, held: &held, fetched: &haul.values, max_bytes: MAX_UNPACKED_BYTES };
@@ -348,11 +365,12 @@ impl ChannelView {
 
     pub(super) fn check_leads_to(&self, next: &Self) -> Result<(), BadTransfer> {
         let replaced = |held: &Arc<Edition>| {
-            next.heads().any(|new| new.version() == held.version() && new.position() != held.position())
+            next.head_editions()
+                .any(|new| new.version() == held.version() && new.position() != held.position())
         };
         let goes_back = next.stable_version() < self.stable_version()
             || next.newest_version() < self.newest_version()
-            || self.heads().any(replaced);
+            || self.head_editions().any(replaced);
         if goes_back { Err(BadTransfer::GoesBack(self.newest_version())) } else { Ok(()) }
     }
 

@@ -5,7 +5,9 @@
 //! child was told, such as who may have a candidate, outlives the way to the center on which it came.
 
 mod feed;
-mod offer;
+mod placing;
+mod rewind;
+mod transfer_plan;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,10 +18,13 @@ use std::{
 use deltafan_blobs::BlobStores;
 use deltafan_core::{ChannelName, RelayName};
 use deltafan_link::{
-    ChannelLimit, ChildId, Down, Features, Follow, Hello, Lookup, Place, Transfer, Trust, Up, Via, check_tier,
+    ChannelLimit, ChildId, Down, Features, Follow, Hello, Lookup, Place, Transfer, Trust, Up, Via,
+    check_tier,
+    feed::{Ticket, Tickets},
 };
-use feed::{Feed, Supply};
-pub(super) use offer::{Offer, Rewind};
+use feed::{Feed, FeedContext};
+pub(super) use rewind::Rewind;
+pub(super) use transfer_plan::TransferPlan;
 
 use super::{Job, LookupResult, Output, Replication, Uplink, Work};
 
@@ -48,7 +53,8 @@ struct Child {
 pub(super) struct Children {
     by_id: BTreeMap<ChildId, Child>,
     feeds: BTreeMap<ChannelName, Feed>,
-    last_ticket: u64,
+    /// One series for all feeds, because a feed may be dropped and made again while one of its jobs runs.
+    tickets: Tickets,
 }
 
 impl Children {
@@ -179,11 +185,11 @@ impl Replication {
     }
 
     pub(super) fn place_children(&mut self, lookup: &Lookup, result: &LookupResult) {
-        self.with_feed(&lookup.channel, |feed, supply| feed.take_lookup(lookup, result, supply));
+        self.with_feed(&lookup.channel, |feed, context| feed.take_lookup(lookup, result, context));
     }
 
-    pub(super) fn take_offer(&mut self, ticket: u64, transfer: Transfer) {
-        self.with_feed(&transfer.channel.clone(), |feed, supply| feed.take_made(ticket, transfer, supply));
+    pub(super) fn take_made_transfer(&mut self, ticket: Ticket, transfer: Transfer) {
+        self.with_feed(&transfer.channel.clone(), |feed, context| feed.take_made(ticket, transfer, context));
     }
 
     fn dismiss(&mut self, child: ChildId, reason: &str, now: Instant) {
@@ -208,9 +214,9 @@ impl Replication {
             ));
         }
         self.children.by_id.entry(child).and_modify(|it| _ = it.followed.insert(channel.clone()));
-        self.children.feeds.entry(channel.clone()).or_default().set(child, follow);
+        self.children.feeds.entry(channel.clone()).or_default().take_follow(child, follow);
         self.want(&channel, token);
-        self.with_feed(&channel, |feed, supply| feed.advance(child, supply));
+        self.with_feed(&channel, |feed, context| feed.advance(child, context));
         self.review_use(&channel, now);
         Ok(())
     }
@@ -225,18 +231,22 @@ impl Replication {
         }
     }
 
-    /// A feed has nothing to do until the relay holds the channel.
-    fn with_feed(&mut self, channel: &ChannelName, act: impl FnOnce(&mut Feed, &mut Supply)) {
-        let Self {
-            children: Children { feeds, last_ticket, .. }, channels, settings, outputs, uplink, ..
-        } = self;
-        if let Some(feed) = feeds.get_mut(channel)
-            && let Some(followed) = channels.get(channel)
+    /// Runs `act` on the channel's feed. A feed has nothing to do until the relay holds the channel.
+    fn with_feed(&mut self, channel: &ChannelName, act: impl FnOnce(&mut Feed, &mut FeedContext)) {
+        if let Some(feed) = self.children.feeds.get_mut(channel)
+            && let Some(followed) = self.channels.get(channel)
             && let Some(view) = &followed.view
-            && let Some(ParentSettings { packs, .. }) = &settings.parent
+            && let Some(settings) = &self.settings.parent
         {
-            let (can_ask, has_diverged) = (*uplink == Uplink::Center, followed.has_diverged);
-            act(feed, &mut Supply { view, can_ask, has_diverged, packs, last_ticket, outputs });
+            let mut context = FeedContext {
+                view,
+                can_ask: self.uplink == Uplink::Center,
+                has_diverged: followed.has_diverged,
+                packs: &settings.packs,
+                tickets: &mut self.children.tickets,
+                outputs: &mut self.outputs,
+            };
+            act(feed, &mut context);
         }
     }
 }

@@ -5,16 +5,19 @@ use std::collections::BTreeSet;
 use deltafan_core::{SignedPosition, Version};
 use deltafan_link::{Down, Fallback};
 
-use super::supply::{Prepared, Supply};
+use super::context::{FeedContext, Prepared};
 use crate::machine::counting::ledger::Entries;
 use crate::machine::delivering::link::LinkId;
 use crate::machine::publishing::log::{Committed, Rewind};
 use crate::machine::running::work::{JobKind, Work};
 
-/// The last version that the fleet accepted, unless that is `rejected` itself. So history stays closed to edges for as
-/// long as the newest version is in good use.
+/// Chooses the last version that the fleet accepted, for an edge that has rejected `rejected`.
+///
+/// It gives `None` if the fleet has accepted `rejected` itself. So edges cannot read history for as long as the newest
+/// version is in good use.
 pub(crate) fn choose(log: &Committed, entries: &Entries, rejected: Version) -> Option<Version> {
-    let (record, history) = (&log.head.record, &log.history);
+    let record = &log.head.record;
+    let history = &log.history;
     let stable = record.stable().version;
     let counts = entries.counts(record.target(stable));
     let is_in_doubt =
@@ -28,25 +31,33 @@ pub(crate) fn choose(log: &Committed, entries: &Entries, rejected: Version) -> O
             || history.was_rejected(version)
             || entries.have_mostly_rejected(version)
     };
-    // What other edges run is known to work. A version that they all skipped may be as bad as the newest.
-    let groups = entries.groups(Version::ZERO).filter(|(_, edges)| *edges > 0);
-    let in_use: BTreeSet<_> = groups.map(|(standing, _)| standing.answers.applied()).collect();
-    let mut usable =
-        in_use.into_iter().rev().filter(|it| *it > record.erased_below && history.summary(*it).is_some());
-    usable.find(|it| !is_bad(*it)).or_else(|| history.rollback_target(record.erased_below, is_bad))
+    // Prefer a version that other edges run, since it is known to work. One that they all skipped may be as bad as
+    // the newest.
+    let cohorts = entries.groups(Version::ZERO).filter(|(_, edges)| *edges > 0);
+    let in_use: BTreeSet<_> = cohorts.map(|(standing, _)| standing.answers.applied()).collect();
+    let is_in_history = |version| version > record.erased_below && history.summary(version).is_some();
+    let newest_good = in_use.into_iter().rev().find(|version| is_in_history(*version) && !is_bad(*version));
+    newest_good.or_else(|| history.rollback_target(record.erased_below, is_bad))
 }
 
-/// Replies with `version`, as changes from the relay's `base`.
-pub(crate) fn send(link: LinkId, request: u64, (base, version): (Version, Version), supply: &mut Supply) {
-    let rewinds = supply.log.rewind_to(base).and_then(|base| Ok((base, supply.log.rewind_to(version)?)));
-    let Some((base, earlier)) = rewinds.ok().filter(|_| supply.has_room_for_job(link)) else {
-        return supply.outbox.send(link, Down::FellBack { request, fallback: Fallback::Unavailable });
-    };
-    let position = SignedPosition::sign(supply.signer.keys(), &supply.log.channel, earlier.target(), false);
-    let work = Work::reading(Rewind::scan_for_all([&earlier, &base]), move |rows| {
-        let changes = rows.and_then(|rows| Ok(base.content(&rows)?.diff(&earlier.content(&rows)?)));
-        let fallback = changes.map_or(Fallback::Unavailable, |changes| Fallback::Found { position, changes });
-        Prepared::FellBack(request, fallback)
-    });
-    supply.start(link, JobKind::CatchUp, work);
+/// Replies to the relay's request with `version`, as changes from `base`, which is the relay's stable version.
+pub(crate) fn send(link: LinkId, request: u64, base: Version, version: Version, context: &mut FeedContext) {
+    let log = context.log;
+    if let Ok(base) = log.rewind_to(base)
+        && let Ok(earlier) = log.rewind_to(version)
+        && context.has_room_for_job(link)
+    {
+        let is_deletion = false;
+        let position =
+            SignedPosition::sign(context.signer.keys(), &log.channel, earlier.target(), is_deletion);
+        let work = Work::reading(Rewind::scan_for_all([&earlier, &base]), move |rows| {
+            let changes = rows.and_then(|rows| Ok(base.content(&rows)?.diff(&earlier.content(&rows)?)));
+            let fallback =
+                changes.map_or(Fallback::Unavailable, |changes| Fallback::Found { position, changes });
+            Prepared::FellBack { request, fallback }
+        });
+        context.start(link, JobKind::CatchUp, work);
+    } else {
+        context.outbox.send(link, Down::FellBack { request, fallback: Fallback::Unavailable });
+    }
 }

@@ -3,66 +3,74 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use deltafan_core::{Admission, Changes, ChannelName, Manifest, Position, SignedPosition, Version};
-use deltafan_link::{Candidate, Follow, Transfer};
+use deltafan_core::{Admission, Changes, ChannelName, Manifest, SignedPosition, Version};
+use deltafan_link::feed::{self, Heads, Offer as _, Start};
+use deltafan_link::{Candidate, Transfer};
 
-use super::packer::Packer;
+use super::packer::{Packer, Target};
 use crate::machine::publishing::log::{Committed, Edition, Safeguards};
 use crate::machine::publishing::signer::Signer;
 
-/// A difference of up to this many keys is quicker found than handed to a job.
+/// A difference of up to this many keys is computed at once, because that is quicker than handing it to a job.
 const LIGHT_KEYS: u64 = 1000;
 
 #[derive(Debug)]
-struct Signed {
-    position: SignedPosition,
+struct SignedEdition {
+    signed: SignedPosition,
     edition: Arc<Edition>,
 }
 
-/// Made and signed once for all relays, and only if some relay follows the channel.
 #[derive(Debug)]
-pub(crate) struct Offer {
-    /// The feed's revision, and the signer's epoch, when it was made.
+struct OfferedCandidate {
+    version: SignedEdition,
+    admission: Admission,
+}
+
+/// A channel's signed record. It is made and signed once for all relays, and only if some relay follows the channel.
+#[derive(Debug)]
+pub(super) struct Offer {
+    /// The feed's revision when the offer was made.
     revision: u32,
+    /// The signer's epoch when the offer was made.
     epoch: u32,
     channel: ChannelName,
-    stable: Option<Signed>,
-    candidate: Option<Box<(Signed, Admission)>>,
+    stable: Option<SignedEdition>,
+    candidate: Option<Box<OfferedCandidate>>,
     public: bool,
     deleted: bool,
     erased_below: Version,
     settings_at: u64,
     safeguards: Option<Bytes>,
-    /// The stable content is that of the version before the last, as after a rollback.
+    /// Whether the stable content equals that of two versions earlier, as it does after a rollback.
     is_a_return: bool,
 }
 
-/// The content that a transfer starts from. The default gives a snapshot.
-#[derive(Debug, Default)]
+/// A transfer's start, with the content that it stands for.
+#[derive(Debug)]
 pub(super) struct Base {
-    version: Version,
+    start: Start,
     edition: Arc<Edition>,
-    /// Whether the edition's churn tells the cost of a difference from it.
+    /// Whether the edition's churn is known. It tells how many keys a difference from this base may have.
     has_churn: bool,
-    /// The candidate that the relay holds.
-    candidate: Option<Position>,
 }
-
-/// Equal for two bases of one channel if they need the same transfer.
-pub(super) type BaseKey = (Version, Option<Position>);
 
 impl Base {
-    pub(super) fn key(&self) -> BaseKey {
-        (self.version, self.candidate)
+    /// The base of a snapshot.
+    pub(super) fn nothing() -> Self {
+        Self { start: Start::SNAPSHOT, edition: Arc::default(), has_churn: false }
     }
 
-    /// For content that was rebuilt from history.
-    pub(super) fn rebuilt(version: Version, content: Manifest, candidate: Option<Position>) -> Self {
-        Self { version, edition: Arc::new(Edition { content, churn: 0 }), has_churn: false, candidate }
+    /// A base whose content was rebuilt from history.
+    pub(super) fn rebuilt(start: Start, content: Manifest) -> Self {
+        Self { start, edition: Arc::new(Edition { content, churn: 0 }), has_churn: false }
+    }
+
+    pub(super) fn start(&self) -> Start {
+        self.start
     }
 }
 
-/// A transfer that took a job to make, and so may take long to free.
+/// A transfer that took a job to make. It may take long to free, so its changes are dropped on another thread.
 #[derive(Debug)]
 pub(crate) struct MadeTransfer(Transfer);
 
@@ -78,37 +86,48 @@ impl Drop for MadeTransfer {
     }
 }
 
-pub(super) fn position_of(signed: Option<&SignedPosition>) -> Option<Position> {
-    signed.map(|signed| signed.position)
+impl feed::Offer for Offer {
+    fn heads(&self) -> Heads {
+        Heads {
+            stable: self.stable.as_ref().map(|stable| stable.signed.position),
+            candidate: self.candidate.as_ref().map(|candidate| candidate.version.signed.position),
+        }
+    }
+
+    fn erased_below(&self) -> Version {
+        self.erased_below
+    }
 }
 
 impl Offer {
     pub(super) fn new(log: &Committed, signer: &Signer, revision: u32) -> Self {
-        let (channel, head, record) = (&log.channel, &log.head, &log.head.record);
-        let sign = |position, edition: &Arc<Edition>| Signed {
-            position: SignedPosition::sign(signer.keys(), channel, position, record.is_deleted()),
+        let Committed { channel, head, history, .. } = log;
+        let record = &head.record;
+        let sign = |position, edition: &Arc<Edition>| SignedEdition {
+            signed: SignedPosition::sign(signer.keys(), channel, position, record.is_deleted()),
             edition: Arc::clone(edition),
         };
+        let stable = (!head.version().is_zero()).then(|| sign(record.stable(), head.stable()));
+        let candidate = record.live_rollout().map(|rollout| {
+            let version = sign(record.position, &head.newest);
+            Box::new(OfferedCandidate { version, admission: rollout.admission() })
+        });
+        let two_versions_earlier = history.summaries().nth_back(2);
+        let is_a_return = candidate.is_none()
+            && two_versions_earlier.is_some_and(|earlier| earlier.position.digest == record.position.digest);
         Self {
             revision,
             epoch: signer.epoch(),
             channel: channel.clone(),
-            stable: (!head.version().is_zero()).then(|| sign(record.stable(), head.stable())),
-            candidate: record
-                .live_rollout()
-                .map(|it| Box::new((sign(record.position, &head.newest), it.admission()))),
+            stable,
+            candidate,
             public: record.public,
             deleted: record.is_deleted(),
             erased_below: record.fresh_start(),
-            // Zero is what a center of an earlier release sends, so a public channel says at least 1.
+            // On a public channel, zero means that the sender is of release 0.2.0 and cannot tell. So say at least 1.
             settings_at: record.settings_changed_at.0.max(u64::from(record.public)),
             safeguards: Safeguards::sign(channel, record, signer),
-            is_a_return: record.live_rollout().is_none()
-                && log
-                    .history
-                    .summaries()
-                    .nth_back(2)
-                    .is_some_and(|it| it.position.digest == record.position.digest),
+            is_a_return,
         }
     }
 
@@ -120,96 +139,77 @@ impl Offer {
         self.epoch == signer.epoch()
     }
 
-    pub(super) fn stable_position(&self) -> Option<Position> {
-        position_of(self.stable.as_ref().map(|stable| &stable.position))
+    /// This offer's stable content as the base for `start`, if that is where `start` is.
+    pub(super) fn stable_as_base(&self, start: Start) -> Option<Base> {
+        let stable = self.stable.as_ref().filter(|_| start.base == self.heads().stable)?;
+        Some(Base { start, edition: Arc::clone(&stable.edition), has_churn: true })
     }
 
-    fn candidate_position(&self) -> Option<Position> {
-        position_of(self.candidate.as_ref().map(|candidate| &candidate.0.position))
-    }
-
-    pub(super) fn newest_version(&self) -> Version {
-        self.candidate_position()
-            .or(self.stable_position())
-            .map_or(Version::ZERO, |position| position.version)
-    }
-
-    pub(super) fn is_confirmed_by(&self, follow: &Follow) -> bool {
-        !follow.snapshot
-            && position_of(follow.stable.as_ref()) == self.stable_position()
-            && position_of(follow.candidate.as_ref()) == self.candidate_position()
-    }
-
-    /// Where to start for a relay that holds this offer's stable content, as stable or as candidate.
-    pub(super) fn own_base(&self, candidate: Option<Position>) -> Base {
-        self.stable.as_ref().map_or_else(Base::default, |stable| Base {
-            version: stable.position.position.version,
-            edition: Arc::clone(&stable.edition),
-            has_churn: true,
-            candidate,
-        })
-    }
-
-    /// Where to start for a relay that holds `held`.
-    pub(super) fn base_after(&self, held: &Self) -> Base {
-        if held.candidate.is_some() && held.candidate_position() == self.stable_position() {
-            return self.own_base(None);
-        }
-        let base = held.own_base(held.candidate_position());
-        // A relay keeps nothing from before a deletion or an erasure, not even as a base.
-        if base.version < self.erased_below { Base::default() } else { base }
-    }
-
-    /// The transfer, if it is so small that it is quicker made than handed to a job.
+    /// The transfer, if it is so small that making it here is quicker than handing it to a job.
     pub(super) fn light_transfer_from(&self, base: &Base) -> Option<Transfer> {
-        let transfer =
-            self.has_few_changes_from(base).then(|| self.transfer(base, |old, new| old.diff(new).into()))?;
-        let all = [&transfer.changes].into_iter().chain(transfer.candidate.as_ref().map(|it| &it.changes));
-        let is_small = !all.filter_map(Changes::listed).any(Changes::are_worth_packing);
-        is_small.then_some(transfer)
+        if !self.has_few_changes_from(base) {
+            return None;
+        }
+        let transfer = self.transfer(base, |old, new| old.diff(new).into());
+        let needs_packing = |changes: &Changes| changes.listed().is_some_and(Changes::are_worth_packing);
+        let is_large = needs_packing(&transfer.changes)
+            || transfer.candidate.as_ref().is_some_and(|candidate| needs_packing(&candidate.changes));
+        (!is_large).then_some(transfer)
     }
 
+    /// The transfer, with large changes packed. This is work for a job.
     pub(super) fn transfer_from(&self, base: &Base, packer: &Packer) -> MadeTransfer {
-        let is_a_return = self.is_a_return && !base.version.is_zero();
-        MadeTransfer(self.transfer(base, |old, new| packer.between(&self.channel, (old, new), is_a_return)))
+        let is_a_return = self.is_a_return && base.start.base.is_some();
+        let pack = |old: &Manifest, content: &Manifest| {
+            packer.between(&self.channel, old, Target { content, is_a_return })
+        };
+        MadeTransfer(self.transfer(base, pack))
     }
 
     fn has_few_changes_from(&self, base: &Base) -> bool {
         let Some(stable) = &self.stable else { return true };
-        let keys = if base.has_churn {
+        let stable_keys = if base.has_churn {
             stable.edition.churn.saturating_sub(base.edition.churn)
         } else {
             (base.edition.content.len() + stable.edition.content.len()) as u64
         };
-        let unsent = self.candidate.as_ref().filter(|_| base.candidate != self.candidate_position());
-        keys + unsent.map_or(0, |candidate| candidate.0.edition.churn - stable.edition.churn) <= LIGHT_KEYS
+        let candidate_keys =
+            self.unsent_candidate(base).map_or(0, |unsent| unsent.churn - stable.edition.churn);
+        stable_keys + candidate_keys <= LIGHT_KEYS
     }
 
-    fn transfer(&self, base: &Base, between: impl Fn(&Manifest, &Manifest) -> Changes) -> Transfer {
-        let stable = self.stable.as_ref();
-        let candidate =
-            self.candidate.as_deref().zip(stable).map(|((candidate, admission), stable)| Candidate {
-                position: candidate.position.clone(),
-                changes: if base.candidate == self.candidate_position() {
-                    Changes::default()
-                } else {
-                    between(&stable.edition.content, &candidate.edition.content)
-                },
-                admission: admission.clone(),
-            });
-        Transfer {
+    /// The candidate's edition, if there is one and a relay at `base` lacks it.
+    fn unsent_candidate(&self, base: &Base) -> Option<&Edition> {
+        let candidate = &self.candidate.as_ref()?.version;
+        base.start.lacks_candidate(candidate.signed.position).then_some(&*candidate.edition)
+    }
+
+    /// `diff` gives the changes from its first content to its second.
+    fn transfer(&self, base: &Base, diff: impl Fn(&Manifest, &Manifest) -> Changes) -> Transfer {
+        let mut transfer = Transfer {
             channel: self.channel.clone(),
-            from: base.version,
-            stable: stable.map(|stable| stable.position.clone()),
-            changes: stable.map_or_else(Changes::default, |stable| {
-                between(&base.edition.content, &stable.edition.content)
-            }),
-            candidate,
+            from: base.start.base_version(),
+            stable: None,
+            changes: Changes::default(),
+            candidate: None,
             public: self.public,
             deleted: self.deleted,
             erased_below: self.erased_below,
             settings_at: self.settings_at,
             safeguards: self.safeguards.clone(),
+        };
+        let Some(stable) = &self.stable else { return transfer };
+        if let Some(candidate) = &self.candidate {
+            let changes =
+                self.unsent_candidate(base).map(|unsent| diff(&stable.edition.content, &unsent.content));
+            transfer.candidate = Some(Candidate {
+                position: candidate.version.signed.clone(),
+                changes: changes.unwrap_or_default(),
+                admission: candidate.admission.clone(),
+            });
         }
+        transfer.stable = Some(stable.signed.clone());
+        transfer.changes = diff(&base.edition.content, &stable.edition.content);
+        transfer
     }
 }

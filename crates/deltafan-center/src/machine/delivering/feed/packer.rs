@@ -1,4 +1,4 @@
-//! The memory that packs may take while they are on their way to relays.
+//! Packing large changes for relays, within a budget for the memory that packs take on their way.
 
 use std::sync::Arc;
 
@@ -8,17 +8,26 @@ use deltafan_core::{Changes, ChannelName, Manifest};
 
 use crate::machine::publishing::blob_access::BlobAccess;
 
-/// Half of what one link may queue, so that packs alone never end a link.
+/// This is half of what one link may queue, so that packs alone never fill a queue and end a link.
 const BUDGET_BYTES: usize = 256 << 20;
 /// A lookup's pack may take this fraction of what is free, so that there is always room for a small one.
 const SHARE_FRACTION: usize = 4;
 
-/// A pack is a copy that a slow relay keeps alive, while listed values are the channel's own. So changes are listed
-/// when their pack fits neither the budget, which all copies of a packer share, nor the disk.
+/// Packs changes, or lists them if their pack fits neither the budget nor the disk. All clones share one budget.
+///
+/// Listing is the safe choice because a pack is a copy that a slow relay keeps alive, while listed values are shared
+/// with the channel's own content.
 #[derive(Clone)]
 pub(crate) struct Packer {
     budget: Budget,
     blobs: Arc<dyn BlobAccess>,
+}
+
+/// The content that a transfer's changes lead to.
+pub(super) struct Target<'a> {
+    pub(super) content: &'a Manifest,
+    /// Whether the relay has probably just held this content, as before a rollback.
+    pub(super) is_a_return: bool,
 }
 
 impl Packer {
@@ -26,15 +35,10 @@ impl Packer {
         Self { budget: Budget::new(BUDGET_BYTES), blobs }
     }
 
-    /// The changes of a transfer. It `is_a_return` if the relay has probably just held `target`.
-    pub(super) fn between(
-        &self,
-        channel: &ChannelName,
-        (base, target): (&Manifest, &Manifest),
-        is_a_return: bool,
-    ) -> Changes {
-        self.pack(Packing::new(base, target), |packing| {
-            self.blobs.packs().pack(channel, packing, &[], is_a_return).ok()
+    /// The changes of a transfer.
+    pub(super) fn between(&self, channel: &ChannelName, base: &Manifest, target: Target) -> Changes {
+        self.pack(Packing::new(base, target.content), |packing| {
+            self.blobs.packs().pack(channel, packing, &[], target.is_a_return).ok()
         })
     }
 
@@ -45,12 +49,24 @@ impl Packer {
     }
 
     fn pack(&self, packing: Packing, pack: impl FnOnce(&Packing) -> Option<Changes>) -> Changes {
-        let charge = |changes| match changes {
-            Changes::Packed(pack) => Some(Changes::Packed(self.budget.try_reserve(pack.len())?.charge(pack))),
+        if Changes::are_worth_packing(packing.changes())
+            && let Some(packed) = pack(&packing)
+            && let Some(charged) = self.charge(packed)
+        {
+            return charged;
+        }
+        packing.into_changes().into()
+    }
+
+    /// Counts a pack in memory against the budget until it is dropped. `None` if it does not fit.
+    fn charge(&self, changes: Changes) -> Option<Changes> {
+        match changes {
+            Changes::Packed(pack) => {
+                let mut room = self.budget.try_reserve(pack.len())?;
+                Some(Changes::Packed(room.charge(pack)))
+            }
             other => Some(other),
-        };
-        let packed = Changes::are_worth_packing(packing.changes()).then(|| pack(&packing)).flatten();
-        packed.and_then(charge).unwrap_or_else(|| packing.into_changes().into())
+        }
     }
 }
 
@@ -63,12 +79,16 @@ mod tests {
 
     #[test]
     fn large_changes_are_listed_while_the_budget_is_low_and_small_packs_still_fit() {
-        let (packer, mut noise) =
-            (Packer { budget: Budget::new(30_000), blobs: Arc::new(BlobStores::default()) }, vec![0; 20_000]);
+        let packer = Packer { budget: Budget::new(30_000), blobs: Arc::new(BlobStores::default()) };
+        let mut noise = vec![0; 20_000];
         fastrand::Rng::with_seed(1).fill(&mut noise);
         let changes = |value: &[u8]| {
-            let target = Manifest::from_changes([Change::put("k".parse().unwrap(), value.to_vec())]);
-            packer.between(&"c".parse().unwrap(), (&Manifest::default(), &target), false)
+            let content = Manifest::from_changes([Change::put("k".parse().unwrap(), value.to_vec())]);
+            packer.between(
+                &"c".parse().unwrap(),
+                &Manifest::default(),
+                Target { content: &content, is_a_return: false },
+            )
         };
         let held = [changes(&noise), changes(&noise), changes(&[0; 20_000])];
         assert_eq!(held.each_ref().map(|changes| changes.listed().is_some()), [false, true, false]);
