@@ -76,6 +76,10 @@ impl Permits {
 }
 
 impl Permit {
+    pub(crate) fn token_id(&self) -> &str {
+        &self.token_id
+    }
+
     /// Takes what the permit lacks of `amount`. After a refusal it holds what it held before.
     pub(crate) fn grow_to(&mut self, amount: usize) -> Result<(), Refusal> {
         let (Permits { flag, limit, quota }, more) = (&self.permits, amount.saturating_sub(self.amount));

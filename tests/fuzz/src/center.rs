@@ -1,22 +1,25 @@
 //! The center's machine with a store in memory, an operator, and a link to one relay.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use deltafan_api::{Keep, OnFailure, Plan, PublishRequest, RecoverRequest, Wave};
 use deltafan_center::{
     machine::{
-        self, Idempotency, LinkId, LoadError, Loader, Now, Output, Read, Request, RequestId, Scope, Settings,
-        Write, Writer,
+        self, Idempotency, LinkId, LoadError, Loader, Now, Output, Read, Reply, Request, RequestId, Scope,
+        Settings, Write, Writer,
     },
     store::MemoryRows,
 };
-use deltafan_core::Change;
+use deltafan_core::{Change, Role};
 use deltafan_link::{Down, Hello, Trust, Up};
+use serde::Serialize;
 
 use crate::scene::{Event, KEY, channel};
 
 pub(crate) struct Center {
     machine: machine::Center,
+    reply_checks: BTreeMap<RequestId, fn(Reply)>,
     now: Now,
     link: LinkId,
     requests: u64,
@@ -46,7 +49,16 @@ impl Center {
         let wall = SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000);
         let now = Now { instant: Instant::now(), wall };
         let (machine, backup) = (load(&rows, now)?, MemoryRows::default());
-        let mut center = Self { machine, now, link: LinkId(0), requests: 0, backup, rows, sent: Vec::new() };
+        let mut center = Self {
+            machine,
+            reply_checks: BTreeMap::new(),
+            now,
+            link: LinkId(0),
+            requests: 0,
+            backup,
+            rows,
+            sent: Vec::new(),
+        };
         center.undergo(Event::Relink);
         Ok(center)
     }
@@ -69,11 +81,11 @@ impl Center {
                 gate: 95.0,
                 on_failure: OnFailure::Rollback,
             })),
-            Event::Promote => self.write("waf", Write::Promote(Default::default())),
-            Event::RollBack => self.write("waf", Write::Rollback(Default::default())),
-            Event::Message => self.write("purge", Write::Message { body: "/".into(), ttl: None }),
-            Event::Delete => self.write("waf", Write::Delete),
-            Event::Audit => self.ask(Request::Read(channel(), Read::Audit(Default::default()))),
+            Event::Promote => self.write("waf", Write::promote(Default::default())),
+            Event::RollBack => self.write("waf", Write::roll_back(Default::default())),
+            Event::Message => self.write("purge", Write::message("/".into(), None)),
+            Event::Delete => self.write("waf", Write::delete()),
+            Event::Audit => self.ask(Request::audit(channel(), Default::default())),
             Event::ReadAll => self.read_all(),
             Event::Relink => self.relink(),
             Event::Restart => self.restart(),
@@ -116,52 +128,58 @@ impl Center {
     fn publish(&mut self, rollout: Option<Plan>) {
         let put = |key: &str| Change::put(key.parse().expect("a key"), self.requests.to_string());
         let changes = vec![put("rule"), put(&format!("rules/{}", self.requests))];
-        self.write("waf", Write::Publish(PublishRequest { changes, rollout, ..PublishRequest::default() }));
+        self.write("waf", Write::publish(PublishRequest { changes, rollout, ..PublishRequest::default() }));
     }
 
     fn recover(&mut self, keep: Keep) {
         let request = RecoverRequest { channel: None, all: true, keep };
-        self.ask(Request::Recover { author: "ci".into(), request });
+        self.ask(Request::recover("ci".into(), request));
     }
 
     fn read_all(&mut self) {
-        let reads = [
-            Read::Info,
-            Read::Settings,
-            Read::Value { key: "rule".parse().expect("a key"), version: Some(1.into()) },
-            Read::Keys(Default::default()),
-            Read::History(Default::default()),
-            Read::Diff { query: Default::default(), with_text: true },
-            Read::Status(Default::default()),
-            Read::Why(Default::default()),
-            Read::Convergence(None),
-            Read::Edges(Default::default()),
-            Read::Rollout,
-            Read::LastAudit,
-        ];
-        reads.into_iter().for_each(|read| self.ask(Request::Read(channel(), read)));
-        self.ask(Request::Channels(Scope::All, Default::default()));
-        self.ask(Request::SearchEdges(Scope::All, Default::default()));
-        self.ask(Request::Edge(Scope::All, "canary".parse().expect("an id")));
+        self.read(Read::info());
+        self.read(Read::settings());
+        self.read(Read::value("rule".parse().expect("a key"), Some(1.into())));
+        self.read(Read::keys(Default::default()));
+        self.read(Read::history(Default::default()));
+        self.read(Read::diff(Default::default(), Role::Publisher));
+        self.ask(Request::status(channel(), Default::default()));
+        self.read(Read::why(Default::default()));
+        self.read(Read::convergence(None));
+        self.read(Read::edges(Default::default()));
+        self.read(Read::rollout());
+        self.read(Read::last_audit());
+        self.ask(Request::channels(Scope::All, Default::default()));
+        self.ask(Request::search_edges(Scope::All, Default::default()));
+        self.ask(Request::edge(Scope::All, "canary".parse().expect("an id")));
         self.machine.gauges();
     }
 
-    fn write(&mut self, channel: &str, write: Write) {
-        let idempotency = Some(Idempotency { key: self.requests.to_string(), fingerprint: [0; 32] });
-        let writer = Writer { author: "ci".into(), idempotency, ..Writer::default() };
-        self.ask(Request::Write(channel.parse().expect("a name"), writer, write));
+    fn read<Body: Serialize + 'static>(&mut self, read: Read<Body>) {
+        self.ask(Request::read(channel(), read));
     }
 
-    fn ask(&mut self, request: Request) {
+    fn write<Body: Serialize + 'static>(&mut self, channel: &str, write: Write<Body>) {
+        let idempotency = Some(Idempotency { key: self.requests.to_string(), fingerprint: [0; 32] });
+        let writer = Writer { author: "ci".into(), idempotency, ..Writer::default() };
+        self.ask(Request::write(channel.parse().expect("a name"), writer, write));
+    }
+
+    fn ask<Body: Serialize + 'static>(&mut self, request: Request<Body>) {
         self.requests += 1;
+        self.reply_checks.insert(RequestId(self.requests), check_reply::<Body>);
         self.machine.handle_request(RequestId(self.requests), request, self.now);
     }
 
     fn settle(&mut self) {
         while let Some(output) = self.machine.poll(self.now) {
             match output {
-                // An answer that cannot be written is the caller's error, but must not be a panic.
-                Output::Reply(_, answer) => drop(answer.map(|reply| serde_json::to_vec(&reply))),
+                Output::Reply(id, response) => {
+                    let check = self.reply_checks.remove(&id).expect("a request gets one response");
+                    if let Ok(reply) = response {
+                        check(reply);
+                    }
+                }
                 Output::Send(_, message) => self.sent.push(message),
                 Output::Close(..) | Output::Record(_) | Output::Yield => {}
                 Output::Commit(id, batch) => {
@@ -175,4 +193,10 @@ impl Center {
             }
         }
     }
+}
+
+fn check_reply<Body: Serialize + 'static>(reply: Reply) {
+    let body: Body = reply.into_body().expect("a reply has the type that its request names");
+    // A reply that cannot be written is the caller's error, but must not be a panic.
+    _ = serde_json::to_vec(&body);
 }

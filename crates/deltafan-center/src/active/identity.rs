@@ -14,7 +14,7 @@ use deltafan_link::{Renewal, Trade};
 use deltafan_server::token::Claims;
 
 use super::{Active, Kept};
-use crate::machine::{Reply, Request, Scope};
+use crate::machine::{Request, Scope};
 use crate::new_event::Actor;
 use crate::tokens::describe;
 
@@ -23,8 +23,7 @@ impl Active {
         let edge = trade.as_ref().map(|trade| trade.edge.clone());
         let is_counted = async {
             let Some(edge) = edge.clone() else { return Ok(false) };
-            let reply = self.ask("", Request::IsCounted(edge), Kept::default()).await?;
-            Ok(reply != Reply::IsCounted(false))
+            self.ask("", Request::is_counted(edge), Kept::default()).await
         };
         let renewal = Arc::clone(&self.tokens).renew(token, trade, is_counted).await?;
         // A relay that was cut off has kept the edge on its old channels until now.
@@ -62,7 +61,7 @@ impl Active {
         };
         let channels: Vec<_> = followed.into_iter().map(|it| it.channel).filter(is_left).collect();
         if !channels.is_empty() {
-            self.ask(caller, Request::Dismiss { edge, channels }, Kept::default()).await?;
+            self.ask(caller, Request::dismiss(edge, channels), Kept::default()).await?;
         }
         Ok(())
     }
@@ -86,23 +85,23 @@ impl Active {
         caller: &str,
         request: ForgetRequest,
         kept: Kept,
-    ) -> Result<Reply, Refusal> {
+    ) -> Result<Forgotten, Refusal> {
         let edges = if request.channel.is_none() { request.edges.clone() } else { Vec::new() };
-        match self.ask(caller, Request::Forget(request), kept).await {
+        match self.ask(caller, Request::forget(request), kept).await {
             Ok(reply) => self.tokens.forget(&edges).await.map(|_| reply),
             Err(refusal) if refusal.code == ErrorCode::NotFound => match self.tokens.forget(&edges).await? {
                 0 => Err(refusal),
-                edges => Ok(Reply::Forgotten(Forgotten { edges })),
+                edges => Ok(Forgotten { edges }),
             },
             refused => refused,
         }
     }
 
     async fn edge(&self, caller: &str, edge: EdgeId) -> Result<Option<EdgeDetail>, Refusal> {
-        match self.ask(caller, Request::Edge(Scope::All, edge), Kept::default()).await {
-            Ok(Reply::Edge(detail)) => Ok(Some(detail)),
+        match self.ask(caller, Request::edge(Scope::All, edge), Kept::default()).await {
+            Ok(detail) => Ok(Some(detail)),
             Err(refusal) if refusal.code != ErrorCode::NotFound => Err(refusal),
-            _ => Ok(None),
+            Err(_) => Ok(None),
         }
     }
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Instant, SystemTime};
 
-use deltafan_api::{ErrorCode, Refusal};
+use deltafan_api::{ErrorCode, Published, Refusal};
 use deltafan_blobs::BlobStores;
 use deltafan_core::{ChannelName, ValueHash};
 use tokio::runtime::Handle;
@@ -24,11 +24,11 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use self::failure::LoadFailure;
 pub(crate) use self::load::load;
 pub(crate) use self::relays::accept_relays;
-use self::run_loop::{Caller, FromApi, FromRelay};
+use self::run_loop::{Asked, Caller, FromApi, FromRelay};
 use crate::Config;
 use crate::blobs::{Blobs, Hold};
 use crate::events::{Events, Retention};
-use crate::machine::{Now, Read, Reply, Request, RequestId};
+use crate::machine::{AnyRequest, Now, Quota, Read, Request, RequestId, Response};
 use crate::metrics::{Metrics, Observation};
 use crate::permits::{Permit, Quotas};
 use crate::store::Term;
@@ -95,37 +95,48 @@ impl Active {
         }
     }
 
-    /// Has the state machine reply to a token's request.
-    pub(crate) async fn ask(&self, token_id: &str, request: Request, kept: Kept) -> Result<Reply, Refusal> {
-        let kind = Kind::of(&request);
-        let written = if let Request::Write(channel, ..) = &request { Some(channel.clone()) } else { None };
-        let quota = match kind {
-            Kind::Write => &self.quotas.writes,
-            Kind::Read => &self.quotas.reads,
-            Kind::Wait => &self.quotas.waits,
+    /// Has the state machine serve a request, which counts against the quota of the token with this id.
+    pub(crate) async fn ask<Body: 'static>(
+        &self,
+        token_id: &str,
+        request: Request<Body>,
+        kept: Kept,
+    ) -> Result<Body, Refusal> {
+        self.ask_any(token_id, request.into(), kept).await?.into_body()
+    }
+
+    async fn ask_any(&self, token_id: &str, request: AnyRequest, kept: Kept) -> Response {
+        let quota = request.quota();
+        let written_channel = request.written_channel().cloned();
+        let permits = match quota {
+            Quota::Writes => &self.quotas.writes,
+            Quota::Reads => &self.quotas.reads,
+            Quota::Waits => &self.quotas.waits,
         };
         let (reply, response) = oneshot::channel();
-        let caller = Caller { reply, token: token_id.to_owned(), permit: quota.take(token_id, 1)?, kept };
+        let caller = Caller { reply, permit: permits.take(token_id, 1)?, kept };
 
         let started = Instant::now();
         let id = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
-        self.from_api
-            .send(FromApi::Ask(id, Box::new((request, caller))))
-            .await
-            .map_err(|_| stepped_down())?;
-        let mut cancel = CancelOnDrop { queue: &self.from_api, request: (kind != Kind::Write).then_some(id) };
+        let asked = Box::new(Asked { id, request, caller });
+        self.from_api.send(FromApi::Ask(asked)).await.map_err(|_| stepped_down())?;
+        let is_write = quota == Quota::Writes;
+        let mut cancel = CancelOnDrop { queue: &self.from_api, request: (!is_write).then_some(id) };
         let response = tokio::select! {
             response = response => response,
-            () = self.draining.cancelled(), if kind == Kind::Wait => return Err(draining_refusal()),
+            () = self.draining.cancelled(), if quota == Quota::Waits => return Err(draining_refusal()),
         };
         cancel.request = None;
-        written.inspect(|channel| self.blobs.note_write(channel));
-        if let Ok(Ok(Reply::Published(published))) = &response
-            && published.created
-        {
+
+        if let Some(channel) = &written_channel {
+            self.blobs.note_write(channel);
+        }
+        // The run loop drops its callers when the term ends.
+        let reply = response.map_err(|_| if is_write { outcome_unknown() } else { stepped_down() })??;
+        if reply.body::<Published>().is_some_and(|published| published.created) {
             self.metrics.time_publish(started.elapsed());
         }
-        response.unwrap_or_else(|_| Err(if kind == Kind::Write { outcome_unknown() } else { stepped_down() }))
+        Ok(reply)
     }
 
     /// Does what is done beside the machine, for good.
@@ -146,15 +157,11 @@ impl Active {
 
     /// The blobs that a channel's content and history need.
     pub(crate) async fn blobs_in_use(&self, channel: ChannelName) -> Result<HashSet<ValueHash>, Refusal> {
-        match self.ask("", Request::Read(channel, Read::Blobs), Kept::default()).await? {
-            Reply::Blobs(blobs) => Ok(blobs),
-            _ => Err(Refusal::new(ErrorCode::Internal, "the center did not name its blobs")),
-        }
+        self.ask("", Request::read(channel, Read::blobs()), Kept::default()).await
     }
 
     pub(crate) async fn is_secret(&self, token_id: &str, channel: &ChannelName) -> Result<bool, Refusal> {
-        let question = Request::Read(channel.clone(), Read::IsSecret);
-        Ok(self.ask(token_id, question, Kept::default()).await? != Reply::IsSecret(false))
+        self.ask(token_id, Request::read(channel.clone(), Read::is_secret()), Kept::default()).await
     }
 
     /// The figures as of now.
@@ -162,28 +169,6 @@ impl Active {
         let (reply, observation) = oneshot::channel();
         self.from_api.send(FromApi::Observe(reply)).await.map_err(|_| stepped_down())?;
         observation.await.map_err(|_| stepped_down())
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    /// It runs to its end, even if its caller hangs up.
-    Write,
-    Read,
-    /// A read that is held until edges have answered.
-    Wait,
-}
-
-impl Kind {
-    fn of(request: &Request) -> Self {
-        match request {
-            Request::Write(..) | Request::Forget(_) | Request::Dismiss { .. } | Request::Recover { .. } => {
-                Self::Write
-            }
-            Request::Read(_, Read::Status(query)) if query.wait.is_some() => Self::Wait,
-            Request::Read(_, Read::Audit(_)) => Self::Wait,
-            _ => Self::Read,
-        }
     }
 }
 

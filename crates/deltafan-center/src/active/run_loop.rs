@@ -27,7 +27,7 @@ use crate::blocking;
 use crate::key_ring::KeyRing;
 use crate::line::Line;
 use crate::machine::{
-    Admitted, Center, CommitId, LinkId, LoadedLedger, Output, Request, RequestId, Response, Totals,
+    Admitted, AnyRequest, Center, CommitId, LinkId, LoadedLedger, Output, RequestId, Response, Totals,
 };
 use crate::permits::Permit;
 use crate::store::StoreError;
@@ -45,15 +45,20 @@ pub(crate) type LedgerLoading = BoxFuture<'static, Result<LoadedLedger, LoadFail
 type Flow = ControlFlow<Option<LoadFailure>>;
 
 pub(super) enum FromApi {
-    Ask(RequestId, Box<(Request, Caller)>),
+    Ask(Box<Asked>),
     Cancel(RequestId),
     Observe(oneshot::Sender<Observation>),
+}
+
+pub(super) struct Asked {
+    pub(super) id: RequestId,
+    pub(super) request: AnyRequest,
+    pub(super) caller: Caller,
 }
 
 /// Whoever waits for a reply, with what the request takes of the center's limits.
 pub(super) struct Caller {
     pub(super) reply: oneshot::Sender<Response>,
-    pub(super) token: String,
     pub(super) permit: Permit,
     pub(super) kept: Kept,
 }
@@ -235,7 +240,7 @@ impl RunLoop {
                 }
                 Output::Job(job) => {
                     let caller = job.request().and_then(|request| self.callers.get(&request));
-                    self.jobs.start(job, caller.map(|caller| caller.token.as_str()));
+                    self.jobs.start(job, caller.map(|caller| caller.permit.token_id()));
                 }
                 Output::Send(link, message) => self.send(link, message),
                 Output::Close(link, reason) => {
@@ -253,8 +258,8 @@ impl RunLoop {
 
     fn on_api(&mut self, event: FromApi) {
         match event {
-            FromApi::Ask(id, call) => {
-                let (request, caller) = *call;
+            FromApi::Ask(asked) => {
+                let Asked { id, request, caller } = *asked;
                 self.callers.insert(id, caller);
                 self.center.handle_request(id, request, now());
             }

@@ -7,72 +7,71 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::extract::FromRequestParts;
-use deltafan_api::ErrorCode;
+use deltafan_api::{ErrorCode, Refusal};
 use deltafan_core::{ChannelName, Role};
 use deltafan_server::token::{Claims, bearer};
 use http::request::Parts;
 use serde::Deserialize;
 
 use super::input::Path;
-use super::response::{self, ApiResult, ErrorResponse};
-use super::viewers;
+use super::refusal::{ApiResult, ErrorResponse};
 use crate::active::{Active, Kept};
 use crate::machine::{Request, Scope};
 use crate::new_event::Actor;
 use crate::permits::Permit;
 
-/// The roles that a call admits.
-pub(super) trait Needs: Send {
-    const ROLES: &[Role];
+/// The least role that a call needs.
+pub(super) trait RequiredRole: Send {
+    /// The roles that the call admits.
+    const ADMITTED: &[Role];
 }
 
-/// Tokens, keys, backups and forgetting edges.
+/// For tokens, keys, backups and forgetting edges.
 pub(super) enum Admin {}
-/// Reading values, and writing.
+/// For reading values, and for writing.
 pub(super) enum Publisher {}
-/// Status and history.
+/// For status and history.
 pub(super) enum Viewer {}
-/// Asking about one's own token.
+/// For asking about one's own token.
 pub(super) enum AnyRole {}
 
-impl Needs for Admin {
-    const ROLES: &[Role] = &[Role::Admin];
+impl RequiredRole for Admin {
+    const ADMITTED: &[Role] = &[Role::Admin];
 }
 
-impl Needs for Publisher {
-    const ROLES: &[Role] = &[Role::Admin, Role::Publisher];
+impl RequiredRole for Publisher {
+    const ADMITTED: &[Role] = &[Role::Admin, Role::Publisher];
 }
 
-impl Needs for Viewer {
-    const ROLES: &[Role] = &[Role::Admin, Role::Publisher, Role::Viewer];
+impl RequiredRole for Viewer {
+    const ADMITTED: &[Role] = &[Role::Admin, Role::Publisher, Role::Viewer];
 }
 
-impl Needs for AnyRole {
-    const ROLES: &[Role] = &Role::ALL;
+impl RequiredRole for AnyRole {
+    const ADMITTED: &[Role] = &Role::ALL;
 }
 
-/// The holder of a good token with a role that `N` admits.
-pub(super) struct Caller<N> {
+/// The holder of a valid token whose role is at least `Required`.
+pub(super) struct Caller<Required> {
     pub(super) claims: Arc<Claims>,
     pub(super) center: Arc<Active>,
     _connection: Permit,
-    needs: PhantomData<fn() -> N>,
+    required: PhantomData<fn() -> Required>,
 }
 
-impl<N> Caller<N> {
-    /// The state machine's response to a request.
-    pub(super) async fn ask(&self, request: Request) -> ApiResult {
-        self.ask_holding(request, Kept::default()).await
+impl<Required> Caller<Required> {
+    /// Has the state machine serve a request, which counts against the caller's quota.
+    pub(super) async fn ask<Body: 'static>(&self, request: Request<Body>) -> Result<Body, Refusal> {
+        self.ask_keeping(request, Kept::default()).await
     }
 
     /// As [`Self::ask`], for a request whose body takes upload memory or names blobs.
-    pub(super) async fn ask_holding(&self, request: Request, kept: Kept) -> ApiResult {
-        let channel = if let Request::Read(channel, _) = &request { Some(channel.clone()) } else { None };
-        let mut reply = self.center.ask(&self.claims.id, request, kept).await?;
-        if !self.is::<Publisher>() {
-            viewers::withhold(&mut reply, channel.as_ref(), &self.center, &self.claims.id).await?;
-        }
-        response::of_reply(reply).await
+    pub(super) async fn ask_keeping<Body: 'static>(
+        &self,
+        request: Request<Body>,
+        kept: Kept,
+    ) -> Result<Body, Refusal> {
+        self.center.ask(&self.claims.id, request, kept).await
     }
 
     /// Takes some of the memory that request bodies share.
@@ -80,12 +79,12 @@ impl<N> Caller<N> {
         Ok(self.center.quotas.upload_bytes.take(&self.claims.id, size_bytes)?)
     }
 
-    /// What history calls this caller.
+    /// The caller's name in history.
     pub(super) fn author(&self) -> String {
         self.actor().name
     }
 
-    /// What events call this caller.
+    /// The caller's name and token in events.
     pub(super) fn actor(&self) -> Actor {
         Actor::of(&self.claims)
     }
@@ -95,45 +94,43 @@ impl<N> Caller<N> {
         if self.is::<Admin>() { Scope::All } else { Scope::Only(self.claims.channels.clone()) }
     }
 
-    /// Whether the token also has a role that `Other` admits.
-    pub(super) fn is<Other: Needs>(&self) -> bool {
-        Other::ROLES.contains(&self.claims.role)
+    /// Whether the token's role is at least `Other`.
+    pub(super) fn is<Other: RequiredRole>(&self) -> bool {
+        Other::ADMITTED.contains(&self.claims.role)
     }
 }
 
-impl<N: Needs, S: Sync> FromRequestParts<S> for Caller<N> {
+impl<Required: RequiredRole, State: Sync> FromRequestParts<State> for Caller<Required> {
     type Rejection = ErrorResponse;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
-        let center = parts.extensions.get::<Arc<Active>>().cloned();
-        let center =
-            center.ok_or_else(|| ErrorResponse::new(ErrorCode::Internal, "the call was routed wrongly"))?;
+    async fn from_request_parts(parts: &mut Parts, _: &State) -> ApiResult<Self> {
+        let center = active_center(parts)?;
         center.await_opening().await?;
         let claims = center.tokens.verifier().verify(bearer(&parts.headers), SystemTime::now())?;
-        claims.require_role(N::ROLES)?;
+        claims.require_role(Required::ADMITTED)?;
         let _connection = center.quotas.connections.take(&claims.id, 1)?;
-        Ok(Self { claims, center, _connection, needs: PhantomData })
+        Ok(Self { claims, center, _connection, required: PhantomData })
     }
 }
 
 /// A [`Caller`] whose token also covers the channel in the path.
-pub(super) struct ChannelCaller<N> {
+pub(super) struct ChannelCaller<Required> {
     pub(super) channel: ChannelName,
-    caller: Caller<N>,
+    caller: Caller<Required>,
 }
 
-impl<N> Deref for ChannelCaller<N> {
-    type Target = Caller<N>;
+impl<Required> Deref for ChannelCaller<Required> {
+    type Target = Caller<Required>;
 
-    fn deref(&self) -> &Caller<N> {
+    fn deref(&self) -> &Caller<Required> {
         &self.caller
     }
 }
 
-impl<N: Needs, S: Send + Sync> FromRequestParts<S> for ChannelCaller<N> {
+impl<Required: RequiredRole, State: Send + Sync> FromRequestParts<State> for ChannelCaller<Required> {
     type Rejection = ErrorResponse;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
+    async fn from_request_parts(parts: &mut Parts, state: &State) -> ApiResult<Self> {
         #[derive(Deserialize)]
         struct InPath {
             channel: ChannelName,
@@ -144,4 +141,23 @@ impl<N: Needs, S: Send + Sync> FromRequestParts<S> for ChannelCaller<N> {
         caller.claims.require_channel(&channel)?;
         Ok(Self { channel, caller })
     }
+}
+
+/// The caller of a call that needs no token.
+pub(super) struct Anyone {
+    pub(super) center: Arc<Active>,
+}
+
+impl<State: Sync> FromRequestParts<State> for Anyone {
+    type Rejection = ErrorResponse;
+
+    async fn from_request_parts(parts: &mut Parts, _: &State) -> ApiResult<Self> {
+        Ok(Self { center: active_center(parts)? })
+    }
+}
+
+/// [`to_active`](super::forward::to_active) has put it in the request.
+fn active_center(parts: &Parts) -> ApiResult<Arc<Active>> {
+    let center = parts.extensions.get::<Arc<Active>>().cloned();
+    center.ok_or_else(|| ErrorResponse::new(ErrorCode::Internal, "the call was routed wrongly"))
 }

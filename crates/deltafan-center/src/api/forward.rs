@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::middleware::Next;
+use axum::response::Response;
 use deltafan_api::{ErrorCode, IDEMPOTENCY_KEY_HEADER};
 use deltafan_link::quic::Identity;
 use http::header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
@@ -14,7 +15,7 @@ use percent_encoding::percent_decode_str;
 use tokio::time::{Instant, timeout_at};
 
 use super::Api;
-use super::response::{ApiResult, ErrorResponse};
+use super::refusal::{ApiResult, ErrorResponse};
 use crate::CenterError;
 use crate::active::{Active, draining_refusal};
 
@@ -71,7 +72,11 @@ pub(super) enum Destination {
 }
 
 /// Runs the call here with the [`Active`] center among its extensions, or forwards it.
-pub(super) async fn to_active(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> ApiResult {
+pub(super) async fn to_active(
+    State(api): State<Arc<Api>>,
+    mut request: Request,
+    next: Next,
+) -> ApiResult<Response> {
     match destination(&api, !request.headers().contains_key(FORWARDED)).await? {
         Destination::Here(center) => {
             request.extensions_mut().insert(center);
@@ -113,7 +118,7 @@ pub(super) async fn destination(api: &Api, may_forward: bool) -> ApiResult<Desti
     }
 }
 
-pub(super) async fn forward(api: &Api, url: &str, request: Request) -> ApiResult {
+pub(super) async fn forward(api: &Api, url: &str, request: Request) -> ApiResult<Response> {
     let peers = api
         .peers
         .as_ref()

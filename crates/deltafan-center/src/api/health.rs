@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use deltafan_api::ErrorCode;
 use deltafan_server::metrics::CONTENT_TYPE;
 use deltafan_server::token::{Claims, TokenError, bearer};
@@ -15,24 +15,29 @@ use http::{HeaderMap, StatusCode, Uri, header};
 use sha2::{Digest, Sha256};
 
 use super::Api;
-use super::caller::{Needs, Viewer};
+use super::caller::{RequiredRole, Viewer};
 use super::forward::{Destination, destination, forward};
-use super::response::{ApiResult, ErrorResponse};
+use super::refusal::{ApiResult, ErrorResponse};
+use super::routes::{Routes, routes};
 use crate::active::draining_refusal;
 
 const REMEMBERED_SCRAPERS: usize = 16;
 
+pub(super) fn routes() -> Routes {
+    routes!(healthz, readyz, metrics)
+}
+
 /// Whether the process is alive.
 #[utoipa::path(get, path = "/healthz", tag = "health", security(()),
     responses((status = 200, description = "It is.", body = String)))]
-pub(super) async fn healthz() -> &'static str {
+async fn healthz() -> &'static str {
     "ok\n"
 }
 
 /// Whether this center can serve calls, by itself or through the active one.
 #[utoipa::path(get, path = "/readyz", tag = "health", security(()),
     responses((status = 200, description = "`active` or `standby`.", body = String)))]
-pub(super) async fn readyz(State(api): State<Arc<Api>>) -> ApiResult<&'static str> {
+async fn readyz(State(api): State<Arc<Api>>) -> ApiResult<&'static str> {
     let store_status = api.store_status.borrow().clone();
     let unready = |message| Err(ErrorResponse::new(ErrorCode::Unavailable, message));
     if api.draining.is_cancelled() {
@@ -53,7 +58,7 @@ pub(super) async fn readyz(State(api): State<Arc<Api>>) -> ApiResult<&'static st
 /// They need a viewer's token, unless they are asked for directly on a loopback listener.
 #[utoipa::path(get, path = "/metrics", tag = "health", security((), ("token" = [])),
     responses((status = 200, description = "Prometheus's text format.", body = String)))]
-pub(super) async fn metrics(State(api): State<Arc<Api>>, request: Parts) -> ApiResult {
+async fn metrics(State(api): State<Arc<Api>>, request: Parts) -> ApiResult<Response> {
     if api.metrics_door.needs_token(&request) {
         api.scrapers.admit(&api, &request.headers).await?;
     }
@@ -83,7 +88,7 @@ impl Scrapers {
             Ok(checked) => {
                 known.retain(|other| *other != hash);
                 checked?;
-                claims.require_role(Viewer::ROLES)?;
+                claims.require_role(Viewer::ADMITTED)?;
                 known.push_front(hash);
                 known.truncate(REMEMBERED_SCRAPERS);
                 Ok(())

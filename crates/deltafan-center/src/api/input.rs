@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use super::response::{ApiResult, ErrorResponse};
+use super::refusal::{ApiResult, ErrorResponse};
 use crate::machine::Idempotency;
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;

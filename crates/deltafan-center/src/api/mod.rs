@@ -6,8 +6,11 @@ mod forward;
 mod health;
 mod input;
 mod linger;
+mod on_channel;
 mod openapi;
-mod response;
+mod refusal;
+mod reply;
+mod routes;
 mod upload;
 mod viewers;
 
@@ -15,17 +18,19 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::{from_fn_with_state, map_request, map_response};
+use axum::response::Response;
 use axum::routing::get;
 use deltafan_api::ErrorCode;
 use deltafan_server::Listener;
 use deltafan_server::metrics::Door;
-use http::{Method, Uri};
+use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Method, Uri};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::forward::Peers;
 use self::health::Scrapers;
-use self::response::ErrorResponse;
+use self::refusal::ErrorResponse;
 use self::upload::{SizeLimit, Uploads};
 use crate::active::Active;
 use crate::metrics::Metrics;
@@ -91,18 +96,27 @@ impl Api {
 pub(crate) fn router(api: Api) -> Router {
     let api = Arc::new(api);
     calls::routes()
+        .router
         .route_layer(from_fn_with_state(Arc::clone(&api), forward::to_active))
         .route_layer(map_request(input::refuse_unheeded_headers))
-        .route("/healthz", get(health::healthz))
-        .route("/readyz", get(health::readyz))
-        .route("/metrics", get(health::metrics))
+        .merge(health::routes().router)
         .route("/openapi.json", get(openapi::document))
         .method_not_allowed_fallback(wrong_method)
         .fallback(no_route)
-        .layer(map_response(response::make_inert))
+        .layer(map_response(make_inert))
         .with_state(api)
         .merge(dashboard::router().method_not_allowed_fallback(wrong_method))
         .layer(map_request(linger::linger))
+}
+
+/// Keeps a response out of caches, and keeps a browser from running it. A value may be any HTML, and the
+/// dashboard holds a token on this origin.
+async fn make_inert(mut response: Response) -> Response {
+    let headers = response.headers_mut();
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static("default-src 'none'; sandbox"));
+    response
 }
 
 async fn no_route(uri: Uri) -> ErrorResponse {

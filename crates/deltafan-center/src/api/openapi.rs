@@ -1,4 +1,4 @@
-//! The API's description, gathered from the handlers' own.
+//! The API's description, `/openapi.json`, which is gathered from the descriptions of the handlers.
 
 use std::sync::LazyLock;
 
@@ -7,10 +7,9 @@ use deltafan_api::ErrorBody;
 use http::header::CONTENT_TYPE;
 use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
-use utoipa::{IntoParams, Modify, OpenApi, ToSchema};
+use utoipa::{IntoParams, OpenApi, ToSchema};
 
-use super::calls::{blobs, channels, events, fleet, history, keys, publish, rollouts, status, tokens};
-use super::health;
+use super::{calls, health};
 
 /// The parameter of every call on one channel.
 #[derive(IntoParams)]
@@ -38,6 +37,7 @@ pub(super) struct IdempotencyHeader {
 #[expect(dead_code, reason = "it only describes")]
 pub(super) struct RawBytes(Vec<u8>);
 
+/// The part of the description that belongs to no call.
 #[derive(OpenApi)]
 #[openapi(
     info(
@@ -45,62 +45,37 @@ pub(super) struct RawBytes(Vec<u8>);
         description = "Publish versions, and see which edges have applied them.",
         license(name = "MIT OR Apache-2.0", identifier = "MIT OR Apache-2.0"),
     ),
-    paths(
-        publish::publish, publish::dry_run, publish::put_key, publish::delete_key, publish::roll_back,
-        publish::send_message, publish::cancel_message, status::results, status::retry,
-        publish::send_batch, channels::get_bookmarks,
-        blobs::upload_blob, blobs::find_blob,
-        channels::list_channels, channels::get_channel, channels::delete_channel, channels::get_settings,
-        channels::change_settings, channels::list_keys, channels::get_key,
-        events::list_events,
-        history::list_versions, history::diff, history::erase,
-        status::get_status, status::list_edges, status::why, status::convergence, status::prefix_status,
-        status::run_audit, status::last_audit,
-        rollouts::get_rollout, rollouts::promote, rollouts::abort,
-        fleet::get_fleet, fleet::list_relays, fleet::search_edges, fleet::get_edge, fleet::forget,
-        fleet::recover,
-        tokens::whoami, tokens::create_token, tokens::create_tokens, tokens::list_tokens,
-        tokens::revoke_token, tokens::revoke_tokens,
-        tokens::revoke_edge,
-        tokens::label_edge,
-        tokens::readmit_edge,
-        keys::public_keys, keys::list_generations, keys::rotate, keys::retire, keys::backup,
-        health::healthz, health::readyz, health::metrics,
-    ),
     components(schemas(ErrorBody)),
     security(("token" = [])),
-    modifiers(&SharedByAllCalls),
 )]
-struct Description;
-
-/// Adds the bearer token and the shape of a refusal.
-struct SharedByAllCalls;
-
-impl Modify for SharedByAllCalls {
-    fn modify(&self, description: &mut utoipa::openapi::OpenApi) {
-        let bearer = HttpBuilder::new().scheme(HttpAuthScheme::Bearer).bearer_format("JWT").build();
-        description
-            .components
-            .get_or_insert_default()
-            .add_security_scheme("token", SecurityScheme::Http(bearer));
-        let refusal = ResponseBuilder::new()
-            .description("A refusal, with its cause.")
-            .content("application/json", Content::new(Some(Ref::from_schema_name(ErrorBody::name()))))
-            .build();
-        for path in description.paths.paths.values_mut() {
-            let operations =
-                [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete];
-            for operation in operations.into_iter().flatten() {
-                for statuses in ["4XX", "5XX"] {
-                    operation.responses.responses.insert(statuses.to_owned(), refusal.clone().into());
-                }
-            }
-        }
-    }
-}
+struct Preamble;
 
 pub(super) async fn document() -> impl IntoResponse {
     static JSON: LazyLock<String> =
-        LazyLock::new(|| Description::openapi().to_json().expect("a description is plain data"));
+        LazyLock::new(|| describe().to_json().expect("a description is plain data"));
     ([(CONTENT_TYPE, "application/json")], JSON.as_str())
+}
+
+fn describe() -> utoipa::openapi::OpenApi {
+    let mut description = Preamble::openapi();
+    description.merge(calls::routes().description);
+    description.merge(health::routes().description);
+
+    let bearer = HttpBuilder::new().scheme(HttpAuthScheme::Bearer).bearer_format("JWT").build();
+    description.components.get_or_insert_default().add_security_scheme("token", SecurityScheme::Http(bearer));
+
+    // Any call can be refused, and every refusal has the same shape.
+    let refusal = ResponseBuilder::new()
+        .description("A refusal, with its cause.")
+        .content("application/json", Content::new(Some(Ref::from_schema_name(ErrorBody::name()))))
+        .build();
+    for path in description.paths.paths.values_mut() {
+        let operations = [&mut path.get, &mut path.post, &mut path.put, &mut path.patch, &mut path.delete];
+        for operation in operations.into_iter().flatten() {
+            for statuses in ["4XX", "5XX"] {
+                operation.responses.responses.insert(statuses.to_owned(), refusal.clone().into());
+            }
+        }
+    }
+    description
 }

@@ -14,9 +14,9 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::time::{Instant, timeout};
 
-use super::caller::{Caller, ChannelCaller, Needs};
+use super::caller::{Caller, ChannelCaller, RequiredRole};
 use super::input::Fingerprint;
-use super::response::{ApiResult, ErrorResponse};
+use super::refusal::{ApiResult, ErrorResponse};
 use crate::active::Kept;
 use crate::blobs::BATCH_BYTES;
 use crate::machine::Idempotency;
@@ -75,6 +75,12 @@ pub(super) struct Upload<T> {
     pub(super) kept: Kept,
 }
 
+impl<T> Upload<T> {
+    pub(super) fn map<Next>(self, convert: impl FnOnce(T) -> Next) -> Upload<Next> {
+        Upload { body: convert(self.body), idempotency: self.idempotency, kept: self.kept }
+    }
+}
+
 /// A body on its way in.
 struct Arriving {
     pieces: BodyDataStream,
@@ -91,7 +97,7 @@ impl Arriving {
     /// The next piece. The body is charged for up to `max_memory_bytes` of what has come.
     async fn next(
         &mut self,
-        caller: &Caller<impl Needs>,
+        caller: &Caller<impl RequiredRole>,
         max_memory_bytes: usize,
     ) -> ApiResult<Option<Bytes>> {
         let earned = Duration::from_secs_f64(self.size_bytes as f64 / SLOWEST_BYTES_PER_SECOND);
@@ -144,7 +150,7 @@ impl Uploads {
     /// The body as it is.
     pub(super) async fn raw(
         &self,
-        caller: &Caller<impl Needs>,
+        caller: &Caller<impl RequiredRole>,
         request: Request,
         limit: SizeLimit,
     ) -> ApiResult<Upload<Bytes>> {
@@ -158,7 +164,7 @@ impl Uploads {
     /// The body as a value. From `min_blob_bytes` on it flows into the store, and is a blob that the upload holds.
     pub(super) async fn value(
         &self,
-        caller: &ChannelCaller<impl Needs>,
+        caller: &ChannelCaller<impl RequiredRole>,
         request: Request,
         limit: SizeLimit,
         min_blob_bytes: usize,
@@ -182,7 +188,7 @@ impl Uploads {
     /// The body as JSON, whatever its `Content-Type`. An empty one is an empty object.
     pub(super) async fn json<T>(
         &self,
-        caller: &Caller<impl Needs>,
+        caller: &Caller<impl RequiredRole>,
         request: Request,
         limit: SizeLimit,
     ) -> ApiResult<Upload<T>>
@@ -196,7 +202,7 @@ impl Uploads {
     /// are refused before any is kept.
     pub(super) async fn publish(
         &self,
-        caller: &Caller<impl Needs>,
+        caller: &Caller<impl RequiredRole>,
         request: Request,
         limit: SizeLimit,
         max_channel_keys: usize,
@@ -214,7 +220,7 @@ impl Uploads {
 
     async fn parsed<T: Send + 'static>(
         &self,
-        caller: &Caller<impl Needs>,
+        caller: &Caller<impl RequiredRole>,
         request: Request,
         limit: SizeLimit,
         parse: impl FnOnce(&[u8]) -> ApiResult<T> + Send + 'static,

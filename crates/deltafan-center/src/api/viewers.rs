@@ -1,63 +1,99 @@
 //! What a viewer does not get: anything against which to test a guess at a value.
 //!
-//! That is every digest and size, and on a secret channel also what edges say, since they may quote a value.
+//! That is every digest and size. On a secret channel it is also all that edges say, since they may quote a value.
 
 use std::collections::BTreeMap;
 
-use deltafan_api::{ChannelInfo, EdgeDetail, EdgeState, Event, Reason, Refusal};
+use deltafan_api::{Reason, Refusal};
 use deltafan_core::ChannelName;
-use serde_json::Value;
 
+use super::caller::{Admin, AnyRole, Publisher, Viewer};
 use crate::active::Active;
-use crate::events::end_before_quote;
-use crate::machine::{Reply, has_private_key};
+use crate::machine::has_private_key;
 
 const HIDDEN: &str = "(hidden: the channel is secret)";
 const HIDDEN_KEY: &str = "(hidden: it quotes a private key)";
-/// A run of this many hex digits may be a digest or a hash, or enough of one.
+/// A run of this many hex digits may be a digest or a hash, or enough of one to test a guess.
 const HASH_DIGITS: usize = 16;
 
-/// Something that an edge said, and its channel if that is not the one asked about.
-type Quote<'a> = (Option<&'a ChannelName>, &'a mut String);
-
-pub(super) async fn withhold(
-    reply: &mut Reply,
-    asked_about: Option<&ChannelName>,
-    center: &Active,
-    token_id: &str,
-) -> Result<(), Refusal> {
-    hide(strip(reply), asked_about, center, token_id).await
+/// A reply that a call may give to a viewer. Each is implemented beside its handler.
+#[diagnostic::on_unimplemented(
+    message = "a call that admits viewers must say what they may see of `{Self}`",
+    note = "implement `ForViewers` for it, beside the handler"
+)]
+pub(super) trait ForViewers {
+    /// Removes every digest and size, and returns every text that an edge wrote, to be censored.
+    fn conceal(&mut self) -> Vec<Quote<'_>>;
 }
 
-/// An event may be from before its channel was secret.
-pub(super) async fn withhold_from_events(
-    events: &mut [Event],
-    center: &Active,
-    token_id: &str,
-) -> Result<(), Refusal> {
-    let mut quotes = Vec::new();
-    for event in events {
-        end_before_quote(event);
-        let Event { channel, details, .. } = event;
-        let Some(Value::Array(reasons)) = details.get_mut("reasons") else { continue };
-        for reason in reasons {
-            if let Some(Value::String(said)) = reason.get_mut("reason") {
-                quotes.push((channel.as_ref(), said));
-            }
-        }
+/// Lets the calls of a role reply with a `Body`. Publishers may see anything. A role that includes viewers may
+/// see only what is [`ForViewers`].
+pub(super) trait MaySee<Body> {
+    fn conceal(body: &mut Body) -> Vec<Quote<'_>>;
+}
+
+impl<Body> MaySee<Body> for Admin {
+    fn conceal(_: &mut Body) -> Vec<Quote<'_>> {
+        Vec::new()
     }
-    hide(quotes, None, center, token_id).await
 }
 
-async fn hide(
+impl<Body> MaySee<Body> for Publisher {
+    fn conceal(_: &mut Body) -> Vec<Quote<'_>> {
+        Vec::new()
+    }
+}
+
+impl<Body: ForViewers> MaySee<Body> for Viewer {
+    fn conceal(body: &mut Body) -> Vec<Quote<'_>> {
+        body.conceal()
+    }
+}
+
+impl<Body: ForViewers> MaySee<Body> for AnyRole {
+    fn conceal(body: &mut Body) -> Vec<Quote<'_>> {
+        body.conceal()
+    }
+}
+
+/// A text in a reply that an edge wrote.
+pub(super) struct Quote<'a> {
+    /// `None` stands for the channel in the call's path.
+    channel: Option<&'a ChannelName>,
+    text: &'a mut String,
+}
+
+impl<'a> Quote<'a> {
+    /// A text about the channel in the call's path.
+    pub(super) fn new(text: &'a mut String) -> Self {
+        Self { channel: None, text }
+    }
+
+    /// A text about `channel`, for a call that spans channels.
+    pub(super) fn about(channel: &'a ChannelName, text: &'a mut String) -> Self {
+        Self { channel: Some(channel), text }
+    }
+
+    /// The reasons that edges gave for rejecting a version of the channel in the call's path.
+    pub(super) fn of_reasons(reasons: &'a mut [Reason]) -> Vec<Self> {
+        reasons.iter_mut().map(|group| Self::new(&mut group.reason)).collect()
+    }
+}
+
+/// Replaces each quote with what a viewer may see of it.
+pub(super) async fn censor(
     quotes: Vec<Quote<'_>>,
-    asked_about: Option<&ChannelName>,
+    channel_in_path: Option<&ChannelName>,
     center: &Active,
     token_id: &str,
 ) -> Result<(), Refusal> {
     let mut is_secret = BTreeMap::new();
-    for (channel, text) in quotes {
-        let Some(channel) = channel.or(asked_about) else { continue };
+    for Quote { channel, text } in quotes {
+        let Some(channel) = channel.or(channel_in_path) else {
+            // Nothing shows that its channel is not secret.
+            *text = HIDDEN.to_owned();
+            continue;
+        };
         if !is_secret.contains_key(channel) {
             is_secret.insert(channel, center.is_secret(token_id, channel).await?);
         }
@@ -72,75 +108,18 @@ async fn hide(
     Ok(())
 }
 
-/// Removes digests and sizes, and gives what edges said. Every kind of reply is named, so that a new one is judged.
-fn strip(reply: &mut Reply) -> Vec<Quote<'_>> {
-    let mut said: Vec<&mut String> = Vec::new();
-    let strip_channel = |info: &mut ChannelInfo| (info.digest, info.bytes) = (None, None);
-    match reply {
-        Reply::Channel(info) => strip_channel(info),
-        Reply::Channels(list) => list.channels.iter_mut().for_each(strip_channel),
-        Reply::Diff(diff) => {
-            diff.keys.iter_mut().for_each(|key| (key.old_bytes, key.new_bytes) = (None, None))
-        }
-        Reply::Audit(audit) => audit.edges.iter_mut().for_each(|edge| edge.digest = None),
-        Reply::History(history) => {
-            for version in &mut history.versions {
-                version.digest = None;
-                said.extend(texts(&mut version.reasons));
-            }
-        }
-        Reply::Status(status) => said.extend(texts(&mut status.reasons)),
-        Reply::Rollout(rollout) => said.extend(texts(&mut rollout.reasons)),
-        Reply::Why(why) => {
-            let failed = why.by_reason.iter_mut().filter(|group| group.state == EdgeState::Failed);
-            said.extend(failed.map(|group| &mut group.name));
-        }
-        Reply::Results(results) => said.extend(results.edges.iter_mut().flat_map(|edge| &mut edge.output)),
-        Reply::Edges(list) => {
-            said.extend(
-                list.edges.iter_mut().flat_map(|edge| edge.reason.iter_mut().chain(&mut edge.result)),
-            );
-        }
-        Reply::Edge(edge) => return strip_edge(edge).collect(),
-        Reply::EdgeSearch(found) => return found.edges.iter_mut().flat_map(strip_edge).collect(),
-        Reply::Settings(_)
-        | Reply::Bookmarks(_)
-        | Reply::IsSecret(_)
-        | Reply::Convergence(_)
-        | Reply::PrefixStatus(_) => {}
-        // No call of a viewer's gives these.
-        Reply::Published(_)
-        | Reply::Value(_)
-        | Reply::Blobs(_)
-        | Reply::Keys(_)
-        | Reply::DryRun(_)
-        | Reply::Retried(_)
-        | Reply::Forgotten(_)
-        | Reply::IsCounted(_)
-        | Reply::Recovered(_) => {}
-    }
-    said.into_iter().map(|text| (None, text)).collect()
-}
-
-fn texts(reasons: &mut [Reason]) -> impl Iterator<Item = &mut String> {
-    reasons.iter_mut().map(|it| &mut it.reason)
-}
-
-fn strip_edge(edge: &mut EdgeDetail) -> impl Iterator<Item = Quote<'_>> {
-    edge.channels.iter_mut().flat_map(|place| {
-        place.applied_digest = None;
-        let channel = Some(&place.channel);
-        place.reason.iter_mut().chain(&mut place.result).map(move |text| (channel, text))
-    })
-}
-
-/// An edge may name the digest that it expected, or a large value's hash.
+/// An edge may name the digest that it expected, or the hash of a large value.
 fn without_hashes(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
-    for piece in text.split_inclusive(|it: char| !it.is_ascii_hexdigit()) {
-        let rest = piece.trim_start_matches(|it: char| it.is_ascii_hexdigit());
-        let is_hash = piece.len() - rest.len() >= HASH_DIGITS;
-        shown.extend(if is_hash { ["(hash)", rest] } else { ["", piece] });
+    // Each piece is a run of hex digits, perhaps an empty one, and the character that ends it.
+    for piece in text.split_inclusive(|character: char| !character.is_ascii_hexdigit()) {
+        let ending = piece.trim_start_matches(|character: char| character.is_ascii_hexdigit());
+        if piece.len() - ending.len() >= HASH_DIGITS {
+            shown.push_str("(hash)");
+            shown.push_str(ending);
+        } else {
+            shown.push_str(piece);
+        }
     }
     shown
 }

@@ -9,8 +9,8 @@ use deltafan_core::{ChannelName, SigningKey, Version};
 use deltafan_link::{Down, Fallback, Follow, Hello, Report, Up};
 use deltafan_server::quota::Full;
 
-use crate::machine::asking::calls::Calls;
-use crate::machine::asking::request::{Request, RequestId};
+use crate::machine::asking::inbox::Inbox;
+use crate::machine::asking::{AnyRequest, RequestId};
 use crate::machine::channels::Channels;
 use crate::machine::context::Context;
 use crate::machine::counting::gauges::Gauges;
@@ -35,7 +35,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60 * 60);
 pub struct Center {
     channels: Channels,
     context: Context,
-    calls: Calls,
+    inbox: Inbox,
     sweeps: ChannelSweeps,
     owes_yield: bool,
     /// Whether some channel is locked, and most relays are back.
@@ -47,7 +47,7 @@ impl Center {
         Self {
             channels,
             context,
-            calls: Calls::default(),
+            inbox: Inbox::default(),
             sweeps: ChannelSweeps::default(),
             owes_yield: false,
             may_unlock: false,
@@ -55,14 +55,14 @@ impl Center {
     }
 
     /// Takes a request. Its response comes out of [`Center::poll`], at once or later.
-    pub fn handle_request(&mut self, id: RequestId, request: Request, now: Now) {
+    pub fn handle_request(&mut self, id: RequestId, request: impl Into<AnyRequest>, now: Now) {
         self.context.now = now;
-        self.calls.take(id, request, &mut self.channels, &mut self.context);
+        self.inbox.take(id, request.into(), &mut self.channels, &mut self.context);
     }
 
     /// Ends a read whose caller has gone. A write runs to its end, and still gets a response.
     pub fn cancel(&mut self, id: RequestId) {
-        self.calls.cancel(id, &mut self.channels, &mut self.context);
+        self.inbox.cancel(id, &mut self.channels, &mut self.context);
     }
 
     /// Takes the ledger. Until now the center has published, but has counted nothing and asked for no reports.
@@ -272,7 +272,7 @@ impl Center {
         let deadlines = [
             self.channels.next_alarm(),
             self.context.ledger.deadline(),
-            self.calls.deadline(),
+            self.inbox.deadline(),
             end_of_listening,
             self.context.relays.restore_deadline(),
         ];
@@ -322,7 +322,7 @@ impl Center {
         if self.may_unlock && !could_unlock {
             self.sweeps.touch_all();
         }
-        let has_stepped = self.calls.step(channels, context) | self.sweeps.step(channels, context);
+        let has_stepped = self.inbox.step(channels, context) | self.sweeps.step(channels, context);
 
         let Context { ledger, relays, outbox, serials, settings, now, .. } = context;
         let log_of = |name: &ChannelName| -> &dyn ChannelLog {

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use deltafan_api::{AuditRequest, ErrorCode, Keep, Refusal, RetryQuery, RolloutState, StatusQuery};
+use deltafan_api::{AuditRequest, ErrorCode, Keep, Refusal, RetryQuery, Rollout, RolloutState, StatusQuery};
 use deltafan_core::{Change, ChannelName, SignedPosition, Value, Version};
 use deltafan_link::{ChannelReport, Down, Follow, Slots};
 
-use crate::machine::asking::request::{Reply, RequestId, Response, Write};
+use crate::machine::asking::{Operation, Reply, RequestId};
 use crate::machine::context::{Context, Held};
 use crate::machine::counting::gauges::Footprint;
 use crate::machine::counting::ledger::{
@@ -145,7 +145,7 @@ impl Channel {
             waits.take_ended(log, &edges, context.relays.are_returning(context.now.instant), context.now);
         self.waits.take_if(|waits| waits.is_empty());
         for (id, status) in ended.responses {
-            context.respond_with(id, JobKind::Outcome, status.map(|status| Ok(Reply::Status(status))));
+            context.respond_with(id, JobKind::Outcome, status.map(|status| Ok(Reply::new(status))));
         }
         ended
             .visit
@@ -259,7 +259,7 @@ impl Channel {
                 ended
                     .into_iter()
                     .flatten()
-                    .for_each(|(id, it)| context.outbox.respond(id, Ok(Reply::Status(it))));
+                    .for_each(|(id, it)| context.outbox.respond(id, Ok(Reply::new(it))));
             }
             ChannelWork::Audit(done) => self.run_audits(Some(done), &context.snapshot(self.name()), context),
         }
@@ -339,7 +339,7 @@ impl Channel {
     }
 
     /// Holds a status call until enough edges have acked, or that cannot be.
-    pub(super) fn wait(
+    pub(super) fn start_wait(
         &mut self,
         id: RequestId,
         query: &StatusQuery,
@@ -354,13 +354,13 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn retry(&mut self, id: RequestId, query: &RetryQuery) {
+    pub(super) fn start_retry(&mut self, id: RequestId, query: &RetryQuery) {
         let (version, selection) =
             (self.log.record().position.version, Selection::new(&query.label, &query.edge));
         self.retries.push(Retry::new(id, self.name().clone(), version, selection));
     }
 
-    pub(super) fn audit(&mut self, id: RequestId, request: &AuditRequest, context: &mut Context) {
+    pub(super) fn start_audit(&mut self, id: RequestId, request: &AuditRequest, context: &mut Context) {
         self.audits.start_for(id, request, context.serials.next(context.now), context.now);
         context.held.insert(id, Held::By(self.name().clone()));
     }
@@ -370,7 +370,7 @@ impl Channel {
         self.audits.cancel(id);
     }
 
-    pub(super) fn describe_rollout(&self, context: &Context) -> Work<Response> {
+    pub(super) fn describe_rollout(&self, context: &Context) -> Work<Result<Rollout, Refusal>> {
         let (channel, edges) = (self.name().clone(), context.snapshot(self.name()));
         let Some(rollout) = self.log.record().rollout.clone() else {
             return Work::ready(Err(Refusal::new(
@@ -383,7 +383,7 @@ impl Channel {
         let outcome = Work::new(move || view.outcome());
         let described =
             rollout::describe(channel, rollout, self.waves.as_deref(), edges, outcome, context.now);
-        described.map(|rollout| Ok(Reply::Rollout(Box::new(rollout))))
+        described.map(Ok)
     }
 
     pub(super) fn recover(
@@ -477,7 +477,9 @@ impl Channel {
                         match response {
                             Some(response) => context.respond_for(self.name(), id, response),
                             None => {
-                                context.respond_with(id, JobKind::Outcome, self.describe_rollout(context))
+                                let rollout =
+                                    self.describe_rollout(context).map(|rollout| rollout.map(Reply::new));
+                                context.respond_with(id, JobKind::Outcome, rollout)
                             }
                         }
                     }
@@ -497,7 +499,7 @@ impl Channel {
         if !drafter.is_ledger_loaded {
             // No edge can have failed a version after the first, since relays are not reporting yet.
             let versions = context.written_early.entry(self.name().clone()).or_default();
-            if versions.is_empty() || matches!(task, Task::Write { write: Write::Rollback(_), .. }) {
+            if versions.is_empty() || matches!(task, Task::Write { write: Operation::Rollback(_), .. }) {
                 versions.insert(drafter.tip.state.version());
             }
         }

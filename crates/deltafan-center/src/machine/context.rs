@@ -8,7 +8,7 @@ use deltafan_blobs::BlobStores;
 use deltafan_core::{ChannelName, Version};
 use tokio_util::sync::CancellationToken;
 
-use crate::machine::asking::request::{RequestId, Response};
+use crate::machine::asking::{RequestId, Response};
 use crate::machine::counting::gauges::Totals;
 use crate::machine::counting::ledger::{Ledger, Snapshot};
 use crate::machine::counting::lockouts::Lockouts;

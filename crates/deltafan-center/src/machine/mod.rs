@@ -21,9 +21,10 @@ mod running;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::asking::Quota;
 pub(crate) use self::asking::queries::private_keys::has_private_key;
-pub use self::asking::request::{
-    Idempotency, Read, Reply, Request, RequestId, Response, Scope, Write, Writer,
+pub use self::asking::{
+    AnyRequest, Idempotency, Read, Reply, Request, RequestId, Response, Scope, Write, Writer,
 };
 pub use self::center::Center;
 pub use self::counting::gauges::{Gauges, Totals};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use deltafan_blobs::{BlobStore, Download, FetchError, Haul, Progress};
-use deltafan_center::machine::{Read, Reply};
+use deltafan_center::machine::Read;
 use deltafan_core::{
     ChannelName, Value, ValueHash,
     chunk::chunks_of,
@@ -58,8 +58,8 @@ impl World {
     /// Removes what no version needs, so that a blob which the center forgot to name is missed.
     pub(super) fn collect_blobs(&mut self) {
         let (began, life) = (self.next_serial(), self.center.life);
-        self.read(STATE, Read::Blobs, move |world, reply| {
-            if let (Reply::Blobs(needed), true) = (reply, world.center.life == life) {
+        self.read(STATE, Read::blobs, move |world, needed| {
+            if world.center.life == life {
                 world
                     .center
                     .blobs

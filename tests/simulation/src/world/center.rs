@@ -6,10 +6,12 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use deltafan_api::Refusal;
 use deltafan_blobs::BlobStores;
 use deltafan_center::{
     machine::{
-        Admitted, Center, CommitId, Job, LinkId, Loader, Now, Output, Request, RequestId, Response, Settings,
+        Admitted, Center, CommitId, Job, LinkId, Loader, Now, Output, Reply, Request, RequestId, Response,
+        Settings,
     },
     store::{Batch, Lane, MemoryRows, StoreError, Table, Write},
 };
@@ -145,11 +147,15 @@ impl World {
         process.callers.into_values().for_each(|caller| caller(self, None));
     }
 
-    pub(super) fn call(
+    pub(super) fn call<Body: 'static>(
         &mut self,
-        request: Request,
-        caller: impl FnOnce(&mut Self, Option<Response>) + 'static,
+        request: Request<Body>,
+        caller: impl FnOnce(&mut Self, Option<Result<Body, Refusal>>) + 'static,
     ) {
+        let typed = |reply: Reply| reply.into_body().expect("a reply has the type that its request names");
+        let caller = move |world: &mut Self, response: Option<Response>| {
+            caller(world, response.map(|response| response.map(typed)));
+        };
         let id = RequestId(self.next_serial());
         let Some(process) = &mut self.center.process else { return caller(self, None) };
         process.callers.insert(id, Box::new(caller));

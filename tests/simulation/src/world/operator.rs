@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use deltafan_api::{
-    AuditRequest, BlobChange, ErrorCode, Keep, OnFailure, Plan, PublishRequest, RecoverRequest, RetryQuery,
-    RollbackRequest, RolloutCommand, RolloutState, SettingsChange, Wave,
+    AuditRequest, BlobChange, ErrorCode, Keep, OnFailure, Plan, PublishRequest, Published, RecoverRequest,
+    RetryQuery, RollbackRequest, RolloutCommand, RolloutState, Settings, SettingsChange, Wave,
 };
-use deltafan_center::machine::{self, Idempotency, Read, Reply, Request, Writer};
+use deltafan_center::machine::{self, Idempotency, Read, Request, Writer};
 use deltafan_core::{Blob, Change, Value, Version};
 
 use super::{MESSAGES, STATE, World, application::Flaw, channel_of, name_of};
@@ -93,12 +93,12 @@ impl World {
             bake_ms: plan.bake.as_millis() as u64,
         });
         let request = PublishRequest { changes, blobs, rollout, ..PublishRequest::default() };
-        self.submit(STATE, Write::Publish { content, plan }, machine::Write::Publish(request), upload)
+        self.submit(STATE, Write::Publish { content, plan }, machine::Write::publish(request), upload)
     }
 
     pub(super) fn send_message(&mut self, ttl: Duration) {
         let body = format!("m{}", self.operator.writes);
-        let request = machine::Write::Message { body: body.clone().into(), ttl: Some(ttl) };
+        let request = machine::Write::message(body.clone().into(), Some(ttl));
         let what = Write::Messages { bodies: vec![body], ttl_ms: ttl.as_millis() as u64 };
         self.submit(MESSAGES, what, request, None);
     }
@@ -109,12 +109,12 @@ impl World {
         if let Some(bad) = bodies.get_mut(self.random.usize(..5)) {
             bad.push('!');
         }
-        let request = machine::Write::Messages {
-            bodies: bodies.iter().map(|body| body.clone().into()).collect(),
-            ttl: Some(ttl),
-            bookmarks: Vec::new(),
-            written_at: None,
-        };
+        let request = machine::Write::messages(
+            bodies.iter().map(|body| body.clone().into()).collect(),
+            Some(ttl),
+            None,
+            Vec::new(),
+        );
         self.submit(MESSAGES, Write::Messages { bodies, ttl_ms: ttl.as_millis() as u64 }, request, None);
     }
 
@@ -124,7 +124,7 @@ impl World {
 
     pub(super) fn cancel_message(&mut self) {
         let number = self.some_message();
-        self.submit(MESSAGES, Write::Cancel { number }, machine::Write::Cancel(number), None);
+        self.submit(MESSAGES, Write::Cancel { number }, machine::Write::cancel(number), None);
     }
 
     /// One of the last few.
@@ -133,7 +133,7 @@ impl World {
     }
 
     pub(super) fn retry(&mut self, channel: Channel) {
-        self.read(channel, Read::Retry(RetryQuery::default()), |_, _| {});
+        self.ask(move || Request::retry(name_of(channel), RetryQuery::default()), |_, _| {});
     }
 
     /// Without `to`, the center picks the version.
@@ -142,7 +142,7 @@ impl World {
         self.submit(
             STATE,
             Write::Rollback { to: to.map(Version::get) },
-            machine::Write::Rollback(request),
+            machine::Write::roll_back(request),
             None,
         );
     }
@@ -164,38 +164,44 @@ impl World {
     }
 
     pub(super) fn delete_channel(&mut self) {
-        self.submit(STATE, Write::Delete, machine::Write::Delete, None);
+        self.submit(STATE, Write::Delete, machine::Write::delete(), None);
     }
 
     fn submit(
         &mut self,
         channel: Channel,
         what: Write,
-        request: machine::Write,
+        request: machine::Write<Published>,
         upload: Option<Value>,
     ) -> usize {
         let write = self.operator.writes;
         self.operator.writes += 1;
+        let messages = if let Write::Messages { bodies, .. } = &what { bodies.len() as u64 } else { 1 };
         self.note(Fact::Submitted { write, channel, what });
         let idempotency = Some(Idempotency { key: write.to_string(), fingerprint: [0; 32] });
         // The store then shows which write sent a message.
         let author = if channel == MESSAGES { write.to_string() } else { "ci".to_owned() };
         let writer = Writer { author, idempotency, ..Writer::default() };
-        self.try_write(write, (Request::Write(name_of(channel), writer, request), upload), false);
+        self.try_write(write, Submission { channel, writer, request, messages, upload }, false);
         write
     }
 
     /// Repeats the request under its idempotency key until there is an answer.
-    fn try_write(&mut self, write: usize, (request, upload): (Request, Option<Value>), in_doubt: bool) {
-        upload.iter().for_each(|blob| self.center.blobs.hold(blob));
-        self.call(request.clone(), move |world, answer| {
+    fn try_write(&mut self, write: usize, submission: Submission, in_doubt: bool) {
+        submission.upload.iter().for_each(|blob| self.center.blobs.hold(blob));
+        let request = Request::write(
+            name_of(submission.channel),
+            submission.writer.clone(),
+            submission.request.clone(),
+        );
+        self.call(request, move |world, answer| {
             let serial = world.next_serial();
-            upload.iter().for_each(|blob| world.center.blobs.release(blob, serial));
+            submission.upload.iter().for_each(|blob| world.center.blobs.release(blob, serial));
             match answer.filter(|_| !(world.stormy && world.one_in(10))) {
-                Some(Ok(Reply::Published(published))) => {
+                Some(Ok(published)) => {
                     world.operator.answered.push((channel_of(&published.channel), published.version));
                     if let Some(last) = published.number {
-                        world.operator.numbers.extend(last + 1 - messages_in(&request)..=last);
+                        world.operator.numbers.extend(last + 1 - submission.messages..=last);
                     }
                     world.note(Fact::Answered {
                         write,
@@ -211,7 +217,7 @@ impl World {
                         world.note(Fact::Refused { write });
                     }
                 }
-                _ => world.after(200..3000, move |world| world.try_write(write, (request, upload), true)),
+                _ => world.after(200..3000, move |world| world.try_write(write, submission, true)),
             }
         });
     }
@@ -220,34 +226,28 @@ impl World {
         if promote {
             self.note(Fact::Promoted { channel: STATE });
         }
-        let command = if promote { machine::Write::Promote } else { machine::Write::Abort };
+        let command = if promote { machine::Write::promote } else { machine::Write::abort };
         self.call(
-            Request::Write(name_of(STATE), Writer::default(), command(RolloutCommand::default())),
+            Request::write(name_of(STATE), Writer::default(), command(RolloutCommand::default())),
             |_, _| {},
         );
     }
 
     pub(super) fn audit(&mut self, channel: Channel) {
-        self.read(channel, Read::Audit(AuditRequest { timeout: Some(Duration::from_secs(3)) }), |_, _| {});
+        let timeout = Some(Duration::from_secs(3));
+        self.ask(move || Request::audit(name_of(channel), AuditRequest { timeout }), |_, _| {});
     }
 
     /// Does what an operator would about a paused rollout, a divergence and a lock.
     pub(super) fn resolve_incidents(&mut self) {
-        self.read(STATE, Read::Rollout, |world, reply| match reply {
-            Reply::Rollout(rollout) if rollout.state == RolloutState::Paused => world.steer_rollout(false),
-            Reply::Rollout(rollout) if rollout.state == RolloutState::RolledBack => {
-                world.note(Fact::Happened("rolled back"))
-            }
-            Reply::Rollout(rollout) if rollout.state == RolloutState::Done => {
-                world.note(Fact::Happened("rolled out"))
-            }
+        self.read(STATE, Read::rollout, |world, rollout| match rollout.state {
+            RolloutState::Paused => world.steer_rollout(false),
+            RolloutState::RolledBack => world.note(Fact::Happened("rolled back")),
+            RolloutState::Done => world.note(Fact::Happened("rolled out")),
             _ => {}
         });
         for keep in [Keep::Fleet, Keep::Center, Keep::Settings].into_iter().skip(self.random.usize(..2)) {
-            let request = Request::Recover {
-                author: "ci".into(),
-                request: RecoverRequest { channel: None, all: true, keep },
-            };
+            let request = Request::recover("ci".into(), RecoverRequest { channel: None, all: true, keep });
             let delay_ms = match keep {
                 Keep::Fleet => 0..1,
                 Keep::Center => 1000..1001,
@@ -258,7 +258,7 @@ impl World {
                     world.note(Fact::Unlocking);
                 }
                 world.call(request, |world, answer| {
-                    if matches!(answer, Some(Ok(Reply::Recovered(done))) if done.channels.iter().any(|it| it.created)) {
+                    if matches!(answer, Some(Ok(done)) if done.channels.iter().any(|it| it.created)) {
                         world.note(Fact::Happened("diverged"));
                     }
                 });
@@ -267,14 +267,17 @@ impl World {
     }
 }
 
-fn settings_request(change: SettingsChange) -> Request {
+fn settings_request(change: SettingsChange) -> Request<Settings> {
     let admin = Writer { is_admin: true, ..Writer::default() };
-    Request::Write(name_of(STATE), admin, machine::Write::Settings(change))
+    Request::write(name_of(STATE), admin, machine::Write::settings(change))
 }
 
-fn messages_in(request: &Request) -> u64 {
-    match request {
-        Request::Write(_, _, machine::Write::Messages { bodies, .. }) => bodies.len() as u64,
-        _ => 1,
-    }
+/// What it takes to make a write's request again.
+struct Submission {
+    channel: Channel,
+    writer: Writer,
+    request: machine::Write<Published>,
+    /// How many numbers the write takes, if it sends messages.
+    messages: u64,
+    upload: Option<Value>,
 }

@@ -4,7 +4,7 @@
 use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
 
 use deltafan_api::{AuditRequest, Counts, OnFailure, Plan, PublishRequest, StatusQuery, Wave};
-use deltafan_center::machine::{Limit, Read, Reply, Request, Write, Writer};
+use deltafan_center::machine::{Limit, Request, Write, Writer};
 use deltafan_core::{
     Change, Digest, Position, SignedPosition, SigningKey, Version,
     protocol::{Answer, Subscribe, ToEdge, Update},
@@ -48,7 +48,7 @@ impl Pair {
         Self(world)
     }
 
-    fn start_call(&mut self, request: Request) -> Rc<RefCell<Option<Reply>>> {
+    fn start_call<Body: 'static>(&mut self, request: Request<Body>) -> Rc<RefCell<Option<Body>>> {
         let reply = Rc::new(RefCell::new(None));
         let filled = Rc::clone(&reply);
         self.0.call(request, move |_, response| *filled.borrow_mut() = Some(response.unwrap().unwrap()));
@@ -56,23 +56,20 @@ impl Pair {
         reply
     }
 
-    fn call(&mut self, request: Request) -> Reply {
+    fn call<Body: 'static>(&mut self, request: Request<Body>) -> Body {
         self.start_call(request).take().expect("the center did not reply")
     }
 
     /// Sets `key` to a value that is larger than any difference that removes it.
     fn publish(&mut self, key: &str, rollout: Option<Plan>) -> Position {
         let changes = vec![Change::put(key.parse().unwrap(), key.repeat(1000))];
-        let write = Write::Publish(PublishRequest { changes, rollout, ..PublishRequest::default() });
-        let reply = self.call(Request::Write(name_of(STATE), Writer::default(), write));
-        let Reply::Published(published) = reply else { panic!("{reply:?}") };
+        let write = Write::publish(PublishRequest { changes, rollout, ..PublishRequest::default() });
+        let published = self.call(Request::write(name_of(STATE), Writer::default(), write));
         Position { version: published.version, digest: published.digest }
     }
 
     fn counts(&mut self) -> Counts {
-        let reply = self.call(Request::Read(name_of(STATE), Read::Status(StatusQuery::default())));
-        let Reply::Status(status) = reply else { panic!("{reply:?}") };
-        status.counts
+        self.call(Request::status(name_of(STATE), StatusQuery::default())).counts
     }
 
     fn identity(&self, edge: &str) -> Identity {
@@ -321,7 +318,7 @@ fn audit_report_of_an_old_version_counts_on_a_relay_that_the_edge_does_not_use()
     }
 
     let request = AuditRequest { timeout: Some(Duration::from_secs(60)) };
-    let reply = pair.start_call(Request::Read(name_of(STATE), Read::Audit(request)));
+    let reply = pair.start_call(Request::audit(name_of(STATE), request));
     let asked = pair.deliveries(edge).into_iter().find_map(|delivery| match delivery {
         Delivery::Notice(notice) => match notice.to_message() {
             ToEdge::Audit { id, .. } => Some(id),
@@ -334,7 +331,7 @@ fn audit_report_of_an_old_version_counts_on_a_relay_that_the_edge_does_not_use()
     pair.run_relay(1);
     pair.0.pass(ROUND_MS);
     let reply = reply.take();
-    assert!(matches!(&reply, Some(Reply::Audit(audit)) if audit.matched == 1), "{reply:?}");
+    assert!(matches!(&reply, Some(audit) if audit.matched == 1), "{reply:?}");
 }
 
 #[test]
@@ -342,7 +339,7 @@ fn deletion_in_an_older_cache_gains_its_second_signature_when_the_link_comes_up(
     let mut pair = Pair::new();
     pair.subscribe("a", None);
     pair.publish("k", None);
-    pair.call(Request::Write(name_of(STATE), Writer::default(), Write::Delete));
+    pair.call(Request::write(name_of(STATE), Writer::default(), Write::delete()));
     pair.0.kill_relay(0);
     let view = Arc::make_mut(pair.0.relays[0].disk.as_mut().unwrap().get_mut(&name_of(STATE)).unwrap());
     let cached = view.stable.take().unwrap();

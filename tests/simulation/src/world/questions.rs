@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use deltafan_api::{EdgesQuery, ErrorCode, HistoryQuery, ResultsQuery, StatusQuery};
-use deltafan_center::machine::{Read, Reply, Request};
+use deltafan_center::machine::{Read, Request};
 use deltafan_core::{EdgeId, Version};
 
 use super::{MESSAGES, STATE, World, name_of};
@@ -13,19 +13,28 @@ const RETRY_MS: Range<u64> = 200..1000;
 
 impl World {
     /// Asks again while the center says that it is unavailable, as one that has just started may.
-    pub(super) fn read(
+    pub(super) fn ask<Body: 'static>(
         &mut self,
-        channel: Channel,
-        read: Read,
-        take: impl FnOnce(&mut Self, Reply) + 'static,
+        request: impl Fn() -> Request<Body> + 'static,
+        take: impl FnOnce(&mut Self, Body) + 'static,
     ) {
-        self.call(Request::Read(name_of(channel), read.clone()), move |world, response| match response {
+        self.call(request(), move |world, response| match response {
             Some(Ok(reply)) => take(world, reply),
             Some(Err(refusal)) if refusal.code == ErrorCode::Unavailable => {
-                world.after(RETRY_MS, move |world| world.read(channel, read, take));
+                world.after(RETRY_MS, move |world| world.ask(request, take));
             }
             _ => {}
         });
+    }
+
+    /// As [`Self::ask`], for a question about one channel.
+    pub(super) fn read<Body: 'static>(
+        &mut self,
+        channel: Channel,
+        read: impl Fn() -> Read<Body> + 'static,
+        take: impl FnOnce(&mut Self, Body) + 'static,
+    ) {
+        self.ask(move || Request::read(name_of(channel), read()), take);
     }
 
     pub(super) fn find_edge(&self, id: &EdgeId) -> Option<Edge> {
@@ -50,28 +59,32 @@ impl World {
 
     fn read_results(&mut self, number: u64) {
         let asked_at = self.journal.len();
-        self.read(MESSAGES, Read::Results(number, ResultsQuery::default()), move |world, reply| {
-            let Reply::Results(results) = reply else { return };
-            let counts = results.counts;
-            let not_run = counts.failed + counts.expired + counts.cancelled + counts.unknown + counts.pending;
-            world.note(Fact::Results {
-                number,
-                ran: counts.ran,
-                not_run,
-                left: results.left,
-                is_partial: results.partial,
-                asked_at,
-            });
-            for row in results.edges {
-                let edge = world.edge_named(&row.edge);
-                world.note(Fact::Reported {
-                    edge,
+        self.read(
+            MESSAGES,
+            move || Read::results(number, ResultsQuery::default()),
+            move |world, results| {
+                let counts = results.counts;
+                let not_run =
+                    counts.failed + counts.expired + counts.cancelled + counts.unknown + counts.pending;
+                world.note(Fact::Results {
                     number,
-                    outcome: row.outcome.to_string(),
-                    output: row.output,
+                    ran: counts.ran,
+                    not_run,
+                    left: results.left,
+                    is_partial: results.partial,
+                    asked_at,
                 });
-            }
-        });
+                for row in results.edges {
+                    let edge = world.edge_named(&row.edge);
+                    world.note(Fact::Reported {
+                        edge,
+                        number,
+                        outcome: row.outcome.to_string(),
+                        output: row.output,
+                    });
+                }
+            },
+        );
     }
 
     pub(super) fn read_histories(&mut self) {
@@ -82,7 +95,7 @@ impl World {
         // A slow reply could lack the versions that history has dropped meanwhile.
         self.center.jobs_take_no_time = true;
         let (asked_at, request) =
-            (self.journal.len(), Request::Read(name_of(channel), Read::History(HistoryQuery::default())));
+            (self.journal.len(), Request::read(name_of(channel), Read::history(HistoryQuery::default())));
         self.call(request, move |world, response| {
             let deletes = |entry: &Entry| {
                 matches!(entry.fact, Fact::Submitted { channel: own, what: Write::Delete, .. } if own == channel)
@@ -93,7 +106,7 @@ impl World {
                 Some(Err(refusal)) if refusal.code == ErrorCode::Unavailable => {
                     return world.after(RETRY_MS, move |world| world.read_history(channel));
                 }
-                Some(Ok(Reply::History(history))) => history.versions,
+                Some(Ok(history)) => history.versions,
                 // A deleted channel shows no history.
                 _ if world.journal.iter().any(deletes) => return,
                 _ => Vec::new(),
@@ -128,19 +141,22 @@ impl World {
     ) {
         let asked_at = self.journal.len();
         let query = EdgesQuery { version, ..EdgesQuery::default() };
-        self.read(channel, Read::Edges(query), move |world, reply| {
-            let Reply::Edges(list) = reply else { return };
-            for row in list.edges {
-                world.note(Fact::Counted {
-                    edge: world.edge_named(&row.edge),
-                    of: version.map(Version::get),
-                    applied: row.applied_version.get(),
-                    state: row.state.to_string(),
-                    asked_at,
-                });
-            }
-            then(world);
-        });
+        self.read(
+            channel,
+            move || Read::edges(query.clone()),
+            move |world, list| {
+                for row in list.edges {
+                    world.note(Fact::Counted {
+                        edge: world.edge_named(&row.edge),
+                        of: version.map(Version::get),
+                        applied: row.applied_version.get(),
+                        state: row.state.to_string(),
+                        asked_at,
+                    });
+                }
+                then(world);
+            },
+        );
     }
 
     /// Asks about the newest version of either channel, one of its last few, or one message.
@@ -182,22 +198,24 @@ impl World {
         let number = query.number;
         let began = self.now;
         let asked_at = self.journal.len();
-        self.read(channel, Read::Status(query), move |world, reply| {
-            let Reply::Status(status) = reply else { return };
-            world.note(Fact::Status(Status {
-                channel,
-                version: status.version.get(),
-                counts: plain(status.counts),
-                regions: status.regions.iter().map(|region| plain(region.counts)).collect(),
-                wait,
-                reached: status.reached,
-                is_rolled_back: status.rolled_back,
-                number,
-                asked_at,
-                took_ms: (world.now - began).as_millis() as u64,
-            }));
-            then(world);
-        });
+        self.ask(
+            move || Request::status(name_of(channel), query.clone()),
+            move |world, status| {
+                world.note(Fact::Status(Status {
+                    channel,
+                    version: status.version.get(),
+                    counts: plain(status.counts),
+                    regions: status.regions.iter().map(|region| plain(region.counts)).collect(),
+                    wait,
+                    reached: status.reached,
+                    is_rolled_back: status.rolled_back,
+                    number,
+                    asked_at,
+                    took_ms: (world.now - began).as_millis() as u64,
+                }));
+                then(world);
+            },
+        );
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use deltafan_api::StatusQuery;
-use deltafan_center::machine::{Read, Reply, Settings};
+use deltafan_center::machine::{Read, Settings};
 
 use super::{
     MESSAGES, STATE, World,
@@ -144,8 +144,7 @@ impl World {
     }
 
     fn note_settled(&mut self, channel: Channel) {
-        self.read(channel, Read::Info, move |world, reply| {
-            let Reply::Channel(info) = reply else { return };
+        self.read(channel, Read::info, move |world, info| {
             let mut running = world.living();
             running.retain(|edge| world.edges[*edge].channel == channel);
             let mut drifted = world.living_edges_of(channel);

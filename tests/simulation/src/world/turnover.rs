@@ -1,7 +1,7 @@
 //! Edges that come, and go for good: new machines, pods, deaths, `forget` and enrolment.
 
 use deltafan_api::{ErrorCode, ForgetRequest};
-use deltafan_center::machine::{Reply, Request, is_id_taken};
+use deltafan_center::machine::{Request, is_id_taken};
 
 use super::{MESSAGES, STATE, World, application::Disk};
 use crate::facts::{Channel, Edge, Fact, Forgetting, Presence};
@@ -90,7 +90,7 @@ impl World {
         let request = ForgetRequest { edges: node.id().cloned().into_iter().collect(), ..Default::default() };
         let asked_at = self.journal.len();
         self.note(Fact::ForgetAsked { edge });
-        self.call(Request::Forget(request), move |world, response| {
+        self.call(Request::forget(request), move |world, response| {
             let outcome = match response {
                 Some(Ok(_)) => Forgetting::Done,
                 Some(Err(refusal)) if refusal.code == ErrorCode::NotFound => Forgetting::Done,
@@ -112,8 +112,8 @@ impl World {
     pub(super) fn enrol(&mut self, edge: Edge) {
         let id = self.edges[edge].id().expect("an observer does not enrol").clone();
         let asked_at = self.journal.len();
-        self.call(Request::IsCounted(id), move |world, response| {
-            let Some(Ok(Reply::IsCounted(is_counted))) = response else { return };
+        self.call(Request::is_counted(id), move |world, response| {
+            let Some(Ok(is_counted)) = response else { return };
             // The fleet shares one token, so only the ledger holds ids.
             let is_granted = !is_id_taken(is_counted, &[], world.center.settings.forget_ephemeral_after);
             world.note(Fact::Enrolment { edge, is_granted, asked_at });

@@ -1,8 +1,9 @@
-//! Calls that make a version.
+//! The calls that make a version.
 
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
+use bytes::Bytes;
 use deltafan_api::{
     BlobChange, DryRun, KeyWriteQuery, MessageBatch, MessageBody, MessageQuery, PublishRequest, Published,
     RollbackRequest,
@@ -10,15 +11,21 @@ use deltafan_api::{
 use deltafan_core::limits::MIN_BLOB_BYTES;
 use deltafan_core::{Change, Key, Value};
 
-use super::{KeyPath, MessagePath};
+use super::{KeyPath, MessagePath, calls};
 use crate::api::Api;
-use crate::api::caller::{Admin, ChannelCaller, Publisher};
+use crate::api::caller::{ChannelCaller, Publisher};
 use crate::api::input::{NoQuery, Path, Query};
 use crate::api::openapi::{ChannelPath, IdempotencyHeader, RawBytes};
-use crate::api::response::{ApiResult, ErrorResponse};
+use crate::api::refusal::{ApiResult, ErrorResponse};
+use crate::api::reply::Reply;
+use crate::api::routes::Routes;
 use crate::api::upload::{SizeLimit, Upload};
-use crate::machine::{Read, Write};
-use crate::{blocking, machine};
+use crate::blocking;
+use crate::machine::{self, Read, Write};
+
+pub(super) fn routes() -> Routes {
+    calls!(publish, dry_run, put_key, delete_key, roll_back, send_message, send_batch, cancel_message)
+}
 
 /// Publishes changes to many keys as one version.
 #[utoipa::path(post, path = "/v1/channels/{channel}/versions", tag = "publish",
@@ -26,18 +33,14 @@ use crate::{blocking, machine};
     request_body = PublishRequest,
     responses((status = 201, description = "The version is durable.", body = Published),
         (status = 200, description = "Nothing changed.", body = Published)))]
-pub(in crate::api) async fn publish(
+async fn publish(
     caller: ChannelCaller<Publisher>,
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult {
-    caller
-        .write(
-            api.uploads.publish(&caller, request, api.publish_limit, api.max_channel_keys).await?,
-            Write::Publish,
-        )
-        .await
+) -> ApiResult<Reply<Published>> {
+    let upload = api.uploads.publish(&caller, request, api.publish_limit, api.max_channel_keys).await?;
+    caller.publish(upload).await
 }
 
 /// Shows what a publish would change and who would get it, and publishes nothing.
@@ -45,19 +48,17 @@ pub(in crate::api) async fn publish(
     params(ChannelPath),
     request_body = PublishRequest,
     responses((status = 200, description = "The forecast.", body = DryRun)))]
-pub(in crate::api) async fn dry_run(
+async fn dry_run(
     caller: ChannelCaller<Publisher>,
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult {
-    let Upload { body, kept, .. } =
-        api.uploads.publish(&caller, request, api.publish_limit, api.max_channel_keys).await?;
-    let request = machine::Request::Read(
-        caller.channel.clone(),
-        Read::DryRun { request: body, is_admin: caller.is::<Admin>() },
-    );
-    caller.ask_holding(request, kept).await
+) -> ApiResult<Reply<DryRun>> {
+    let upload = api.uploads.publish(&caller, request, api.publish_limit, api.max_channel_keys).await?;
+    let read = Read::dry_run(upload.body, caller.claims.role);
+    let forecast =
+        caller.ask_keeping(machine::Request::read(caller.channel.clone(), read), upload.kept).await?;
+    caller.reply(forecast).await
 }
 
 /// Sets one key to the raw body.
@@ -66,15 +67,15 @@ pub(in crate::api) async fn dry_run(
     request_body(content = RawBytes, content_type = "application/octet-stream"),
     responses((status = 201, description = "The version is durable.", body = Published),
         (status = 200, description = "Nothing changed.", body = Published)))]
-pub(in crate::api) async fn put_key(
+async fn put_key(
     caller: ChannelCaller<Publisher>,
     Path(KeyPath { key }): Path<KeyPath>,
     Query(query): Query<KeyWriteQuery>,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult {
+) -> ApiResult<Reply<Published>> {
     let upload = api.uploads.value(&caller, request, api.value_limit, MIN_BLOB_BYTES).await?;
-    caller.write(upload, |value| single(key, Some(value), query)).await
+    caller.publish(upload.map(|value| change_one_key(key, Some(value), query))).await
 }
 
 /// Removes one key.
@@ -82,15 +83,28 @@ pub(in crate::api) async fn put_key(
     params(ChannelPath, KeyPath, KeyWriteQuery, IdempotencyHeader),
     responses((status = 201, description = "The version is durable.", body = Published),
         (status = 200, description = "Nothing changed.", body = Published)))]
-pub(in crate::api) async fn delete_key(
+async fn delete_key(
     caller: ChannelCaller<Publisher>,
     Path(KeyPath { key }): Path<KeyPath>,
     Query(query): Query<KeyWriteQuery>,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult {
+) -> ApiResult<Reply<Published>> {
     let upload = api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?;
-    caller.write(upload, |_| single(key, None, query)).await
+    caller.publish(upload.map(|_| change_one_key(key, None, query))).await
+}
+
+/// The publish that sets `key` to `value`, or that removes the key if there is no value.
+fn change_one_key(key: Key, value: Option<Value>, query: KeyWriteQuery) -> PublishRequest {
+    let KeyWriteQuery { if_version, message, allow_growth, now } = query;
+    let mut request = PublishRequest { if_version, message, allow_growth, now, ..Default::default() };
+    if let Some(blob) = value.as_ref().and_then(Value::blob) {
+        request.blobs.push(BlobChange::new(key, blob));
+    } else {
+        let value = value.and_then(|value| value.in_memory().cloned());
+        request.changes.push(Change { key, value });
+    }
+    request
 }
 
 /// Publishes earlier content as the next version, skipping any rollout policy.
@@ -99,13 +113,14 @@ pub(in crate::api) async fn delete_key(
     request_body = Option<RollbackRequest>,
     responses((status = 201, description = "The version is durable.", body = Published),
         (status = 200, description = "Nothing changed.", body = Published)))]
-pub(in crate::api) async fn roll_back(
+async fn roll_back(
     caller: ChannelCaller<Publisher>,
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult {
-    caller.write(api.uploads.json(&caller, request, SizeLimit::COMMAND).await?, Write::Rollback).await
+) -> ApiResult<Reply<Published>> {
+    let upload = api.uploads.json(&caller, request, SizeLimit::COMMAND).await?;
+    caller.write_version(upload.map(Write::roll_back)).await
 }
 
 /// Sends the raw body as a message, which every edge runs.
@@ -113,14 +128,14 @@ pub(in crate::api) async fn roll_back(
     params(ChannelPath, MessageQuery, IdempotencyHeader),
     request_body(content = RawBytes, content_type = "application/octet-stream"),
     responses((status = 201, description = "The version is durable.", body = Published)))]
-pub(in crate::api) async fn send_message(
+async fn send_message(
     caller: ChannelCaller<Publisher>,
     Query(query): Query<MessageQuery>,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult {
+) -> ApiResult<Reply<Published>> {
     let upload = api.uploads.raw(&caller, request, api.message_limit).await?;
-    caller.write(upload, |body| Write::Message { body, ttl: query.ttl }).await
+    caller.write_version(upload.map(|body| Write::message(body, query.ttl))).await
 }
 
 /// Sends many messages as one version. The `number` in the response is that of the last.
@@ -129,28 +144,21 @@ pub(in crate::api) async fn send_message(
     request_body = MessageBatch,
     responses((status = 201, description = "The version is durable.", body = Published),
         (status = 200, description = "There was no message.", body = Published)))]
-pub(in crate::api) async fn send_batch(
+async fn send_batch(
     caller: ChannelCaller<Publisher>,
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult {
-    let Upload { body, idempotency, kept } =
-        api.uploads.json(&caller, request, api.publish_limit.min(SizeLimit::BULK)).await?;
+) -> ApiResult<Reply<Published>> {
+    let limit = api.publish_limit.min(SizeLimit::BULK);
+    let Upload { body, idempotency, kept } = api.uploads.json(&caller, request, limit).await?;
     let MessageBatch { messages, ttl, written_at, bookmarks } = body;
-    let bodies =
-        blocking::run(move || messages.into_iter().map(MessageBody::into_bytes).collect::<Option<Vec<_>>>());
-    let body = bodies
-        .await
-        .ok_or_else(|| ErrorResponse::bad_request("a message is not in padded standard base64"))?;
-    caller
-        .write(Upload { body, idempotency, kept }, |bodies| Write::Messages {
-            bodies,
-            ttl,
-            written_at,
-            bookmarks,
-        })
-        .await
+    let decode = move || messages.into_iter().map(MessageBody::into_bytes).collect::<Option<Vec<Bytes>>>();
+    let Some(bodies) = blocking::run(decode).await else {
+        return Err(ErrorResponse::bad_request("a message is not in padded standard base64"));
+    };
+    let write = Write::messages(bodies, ttl, written_at, bookmarks);
+    caller.write_version(Upload { body: write, idempotency, kept }).await
 }
 
 /// Has the edges that have not begun a message, or are stuck on it, pass over it.
@@ -158,26 +166,13 @@ pub(in crate::api) async fn send_batch(
     params(ChannelPath, MessagePath, IdempotencyHeader),
     responses((status = 201, description = "The version is durable.", body = Published),
         (status = 200, description = "It was cancelled already.", body = Published)))]
-pub(in crate::api) async fn cancel_message(
+async fn cancel_message(
     caller: ChannelCaller<Publisher>,
     Path(MessagePath { number }): Path<MessagePath>,
     _: NoQuery,
     State(api): State<Arc<Api>>,
     request: Request,
-) -> ApiResult {
-    caller
-        .write(api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?, |_| Write::Cancel(number))
-        .await
-}
-
-fn single(key: Key, value: Option<Value>, query: KeyWriteQuery) -> Write {
-    let KeyWriteQuery { if_version, message, allow_growth, now } = query;
-    let mut request = PublishRequest { if_version, message, allow_growth, now, ..Default::default() };
-    match value.as_ref().and_then(Value::blob) {
-        Some(blob) => request.blobs.push(BlobChange::new(key, blob)),
-        None => {
-            request.changes.push(Change { key, value: value.and_then(|value| value.in_memory().cloned()) })
-        }
-    }
-    Write::Publish(request)
+) -> ApiResult<Reply<Published>> {
+    let upload = api.uploads.raw(&caller, request, SizeLimit::COMMAND).await?;
+    caller.write_version(upload.map(|_| Write::cancel(number))).await
 }

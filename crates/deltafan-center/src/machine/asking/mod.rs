@@ -1,6 +1,32 @@
-//! What callers ask of the center, and the replies that read the other parts.
+//! What callers ask of the center, and the replies that they get.
+//!
+//! Each request is defined by one constructor. Its type names the reply, and its body states what the request
+//! needs and how it is served. There are three kinds:
+//!
+//! | kind | what it does | defined in |
+//! | --- | --- | --- |
+//! | [`Read`] | Asks about one channel, and changes nothing. | `queries/` |
+//! | [`Write`] | Changes one channel through its log. | `write.rs` |
+//! | any other [`Request`] | Asks about many channels, or waits. | `queries/` |
+//! | | Acts on edges, on the ledger or on many channels. | `commands.rs` |
+//!
+//! The HTTP API gives each call its path and its role, in `api/calls/`.
 
-pub(super) mod calls;
+mod commands;
+pub(super) mod inbox;
 pub(super) mod paging;
 pub(super) mod queries;
-pub(super) mod request;
+mod read;
+mod reply;
+mod request;
+mod scope;
+mod write;
+
+pub use self::read::Read;
+pub(crate) use self::reply::ShownEdges;
+pub use self::reply::{Reply, Response};
+pub(crate) use self::request::Quota;
+pub use self::request::{AnyRequest, Request, RequestId};
+pub use self::scope::Scope;
+pub(crate) use self::write::Operation;
+pub use self::write::{Idempotency, Write, Writer};

@@ -1,34 +1,44 @@
 //! The paging that all lists share.
 
+use std::cmp::Ordering;
+
 use deltafan_api::page_rows;
 
-/// Takes one page of `rows`, and the cursor of its last row if more follow.
-pub(crate) fn page<Row, Cursor>(
-    rows: impl Iterator<Item = Row>,
-    limit: Option<u32>,
-    cursor: impl Fn(&Row) -> Cursor,
-) -> (Vec<Row>, Option<Cursor>) {
-    let mut rows = rows.peekable();
-    let taken: Vec<Row> = rows.by_ref().take(page_rows(limit)).collect();
-    let next = rows.peek().and(taken.last()).map(cursor);
-    (taken, next)
+/// One page of a list.
+pub(crate) struct Page<Row, Key> {
+    pub(crate) rows: Vec<Row>,
+    /// The key of the last row, if more rows follow. The caller passes it back to get the next page.
+    pub(crate) next: Option<Key>,
 }
 
-/// As [`page`], for rows in no order. It holds two pages at most, however many rows there are.
-pub(crate) fn page_of_unsorted<Row, Cursor: Ord + Clone>(
+/// Takes the first page of `rows`, which are in order.
+pub(crate) fn page<Row, Key>(
     rows: impl Iterator<Item = Row>,
     limit: Option<u32>,
-    cursor: impl Fn(&Row) -> &Cursor,
-) -> (Vec<Row>, Option<Cursor>) {
-    let first = smallest(rows, page_rows(limit) + 1, |left, right| cursor(left).cmp(cursor(right)));
-    page(first.into_iter(), limit, |row| cursor(row).clone())
+    key_of: impl Fn(&Row) -> Key,
+) -> Page<Row, Key> {
+    let mut rest = rows.peekable();
+    let rows: Vec<Row> = rest.by_ref().take(page_rows(limit)).collect();
+    let next = if rest.peek().is_some() { rows.last().map(key_of) } else { None };
+    Page { rows, next }
+}
+
+/// As [`page`], for rows in no order. It holds two pages in memory at most, however many rows there are.
+pub(crate) fn page_of_unsorted<Row, Key: Ord + Clone>(
+    rows: impl Iterator<Item = Row>,
+    limit: Option<u32>,
+    key_of: impl Fn(&Row) -> &Key,
+) -> Page<Row, Key> {
+    // The extra row shows whether another page follows.
+    let first = smallest(rows, page_rows(limit) + 1, |left, right| key_of(left).cmp(key_of(right)));
+    page(first.into_iter(), limit, |row| key_of(row).clone())
 }
 
 /// The `count` rows that come first in `order`, sorted.
 pub(crate) fn smallest<Row>(
     rows: impl Iterator<Item = Row>,
     count: usize,
-    order: impl Fn(&Row, &Row) -> std::cmp::Ordering,
+    order: impl Fn(&Row, &Row) -> Ordering,
 ) -> Vec<Row> {
     let mut kept = Vec::new();
     for row in rows {

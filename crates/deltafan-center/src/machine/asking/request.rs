@@ -1,242 +1,122 @@
-//! What callers ask of the center, and what they get back.
+//! A request to the center: what it needs, and how it starts.
 
-use std::collections::{BTreeMap, HashSet};
-use std::time::Duration;
+use std::marker::PhantomData;
 
-use bytes::Bytes;
-use deltafan_api as api;
-use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Key, Labels, TokenId, Value, ValueHash, Version};
-use serde::Serialize;
+use deltafan_api::Refusal;
+use deltafan_core::ChannelName;
 
-use crate::new_event::Actor;
+use super::queries::Listing;
+use super::reply::{Reply, ReplyBody};
+use super::write::AddressedWrite;
+use crate::machine::channels::Channels;
+use crate::machine::context::Context;
 
 /// Pairs a reply with its request. The caller picks it, and never uses one twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
 
-/// A call that its token is known to allow.
-#[derive(Debug, Clone)]
-pub enum Request {
-    /// Changes one channel.
-    Write(ChannelName, Writer, Write),
-    /// Asks about one channel.
-    Read(ChannelName, Read),
-    /// Gives [`Reply::Channels`].
-    Channels(Scope, api::ChannelsQuery),
-    /// Gives [`Reply::PrefixStatus`].
-    PrefixStatus(Scope, api::PrefixQuery),
-    /// Gives [`Reply::Edge`].
-    Edge(Scope, EdgeId),
-    /// Gives [`Reply::EdgeSearch`].
-    SearchEdges(Scope, api::EdgeSearchQuery),
-    /// Gives [`Reply::Forgotten`].
-    Forget(api::ForgetRequest),
-    /// Forgets an edge on channels that its token no longer covers. Gives [`Reply::Forgotten`].
-    Dismiss { edge: EdgeId, channels: Vec<ChannelName> },
-    /// Asks whether an edge with this id is counted on any channel. Gives [`Reply::IsCounted`].
-    IsCounted(EdgeId),
-    /// Gives [`Reply::Recovered`].
-    Recover { author: String, request: api::RecoverRequest },
+/// A request whose reply is a `Body`. Whoever makes one has checked that the caller's token allows it.
+pub struct Request<Body> {
+    untyped: AnyRequest,
+    reply: PhantomData<fn() -> Body>,
 }
 
-/// A change to a channel. It gets its reply once durable.
-#[derive(Debug, Clone)]
-pub enum Write {
-    /// Gives [`Reply::Published`].
-    Publish(api::PublishRequest),
-    /// Gives [`Reply::Published`].
-    Rollback(api::RollbackRequest),
-    /// Gives [`Reply::Published`].
-    Message { body: Bytes, ttl: Option<Duration> },
-    /// Sends many messages as one version. Gives [`Reply::Published`].
-    Messages {
-        bodies: Vec<Bytes>,
-        ttl: Option<Duration>,
-        written_at: Option<api::Timestamp>,
-        bookmarks: Vec<api::BookmarkMove>,
-    },
-    /// Cancels the message with this number. Gives [`Reply::Published`].
-    Cancel(u64),
-    /// Deletes the channel. Gives [`Reply::Published`].
-    Delete,
-    /// Erases the versions before this one. Gives [`Reply::Published`].
-    Erase(Version),
-    /// Gives [`Reply::Settings`].
-    Settings(api::SettingsChange),
-    /// Gives [`Reply::Rollout`].
-    Promote(api::RolloutCommand),
-    /// Gives [`Reply::Rollout`].
-    Abort(api::RolloutCommand),
+/// A [`Request`] without the type of its reply, so that requests of all kinds can share a queue.
+pub struct AnyRequest {
+    pub(super) needs: Needs,
+    pub(super) action: Action,
 }
 
-/// A question about a channel, which makes no version.
-#[derive(Debug, Clone)]
-pub enum Read {
-    /// Gives [`Reply::Channel`].
-    Info,
-    /// Gives [`Reply::Settings`].
-    Settings,
-    /// Gives [`Reply::IsSecret`], whether or not the channel exists.
-    IsSecret,
-    /// Gives [`Reply::Value`].
-    Value { key: Key, version: Option<Version> },
-    /// Gives [`Reply::Blobs`]: those that the content or its history needs.
-    Blobs,
-    /// Gives [`Reply::Bookmarks`].
-    Bookmarks,
-    /// Gives [`Reply::Keys`].
-    Keys(api::KeysQuery),
-    /// Gives [`Reply::History`].
-    History(api::HistoryQuery),
-    /// Gives [`Reply::Diff`], with text only if the caller may see values.
-    Diff { query: api::DiffQuery, with_text: bool },
-    /// Gives [`Reply::DryRun`].
-    DryRun { request: api::PublishRequest, is_admin: bool },
-    /// Gives [`Reply::Status`], perhaps after a wait.
-    Status(api::StatusQuery),
-    /// Gives [`Reply::Why`].
-    Why(api::WhyQuery),
-    /// Gives [`Reply::Results`], of the message with this number.
-    Results(u64, api::ResultsQuery),
-    /// Has edges try the newest version again. Gives [`Reply::Retried`].
-    Retry(api::RetryQuery),
-    /// Gives [`Reply::Convergence`].
-    Convergence(Option<Version>),
-    /// Gives [`Reply::Edges`].
-    Edges(api::EdgesQuery),
-    /// Gives [`Reply::Rollout`].
-    Rollout,
-    /// Runs an audit. Gives [`Reply::Audit`].
-    Audit(api::AuditRequest),
-    /// Gives [`Reply::Audit`]: the newest that has ended since the center was loaded.
-    LastAudit,
+/// What every request must state about itself.
+#[derive(Clone, Copy)]
+pub(super) struct Needs {
+    pub(super) quota: Quota,
+    pub(super) ledger: LedgerNeed,
 }
 
-/// Who makes a [`Write`].
-#[derive(Debug, Clone, Default)]
-pub struct Writer {
-    /// What history shows.
-    pub author: String,
-    /// Only an admin may go round an enforced policy, or end a channel's secrecy.
-    pub is_admin: bool,
-    /// The channels that a write creates count against this token's limit.
-    pub token: Option<TokenId>,
-    /// Every write but a change of settings is remembered under it.
-    pub idempotency: Option<Idempotency>,
-    /// For each of a publish's blobs, the bytes that the store lacked when it came. History is charged by those.
-    pub fresh_bytes: BTreeMap<ValueHash, u64>,
-    /// Why the write cannot be made. A repeated one still gets its first reply.
-    pub obstacle: Option<Box<api::Refusal>>,
+/// The limit that a request counts against while it is under way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Quota {
+    /// For a request that runs to its end, even if its caller hangs up.
+    Writes,
+    /// For a request that is cancelled if its caller hangs up.
+    Reads,
+    /// As `Reads`, for a request that is held until edges have answered.
+    Waits,
 }
 
-impl Writer {
-    pub(crate) fn actor(&self) -> Actor {
-        Actor { name: self.author.clone(), id: self.token.as_ref().map(ToString::to_string) }
+/// Whether a request must wait while a restarted center reads its ledger. One that counts or lists edges must.
+#[derive(Clone, Copy)]
+pub(super) enum LedgerNeed {
+    Needed,
+    NotNeeded,
+    /// A publish needs the ledger only if it starts a rollout, whose waves must be sized.
+    NeededForRollout,
+}
+
+/// What the center does when it takes a request up.
+#[expect(clippy::large_enum_variant, reason = "boxing a write would cost each publish an allocation")]
+pub(super) enum Action {
+    /// It queues a write in a channel's log.
+    Write(AddressedWrite),
+    /// It reads many channels or edges, a slice at a time.
+    List(Listing<Reply>),
+    /// It runs this once.
+    Run(Start),
+}
+
+/// Refuses a request, or sees to it that the request gets a response, at once or later.
+type Start = Box<dyn FnOnce(RequestId, &mut Channels, &mut Context) -> Result<(), Refusal> + Send>;
+
+impl<Body> Request<Body> {
+    pub(super) fn new(needs: Needs, action: Action) -> Self {
+        Self { untyped: AnyRequest { needs, action }, reply: PhantomData }
+    }
+
+    /// A request that `start` refuses, or hands to the part of the center that will reply with a `Body`.
+    pub(super) fn starting(
+        needs: Needs,
+        start: impl FnOnce(RequestId, &mut Channels, &mut Context) -> Result<(), Refusal> + Send + 'static,
+    ) -> Self {
+        Self::new(needs, Action::Run(Box::new(start)))
+    }
+
+    /// A request that is served by calling `listing` until it gives a result.
+    pub(super) fn listing(needs: Needs, mut listing: Listing<Body>) -> Self
+    where
+        Body: ReplyBody,
+    {
+        let untyped: Listing<Reply> = Box::new(move |catalog| Some(listing(catalog)?.map(Reply::new)));
+        Self::new(needs, Action::List(untyped))
     }
 }
 
-/// Makes a write safe to repeat.
-#[derive(Debug, Clone)]
-pub struct Idempotency {
-    /// The caller's key. Each channel has its own keys.
-    pub key: String,
-    /// A hash of the whole call, which tells a repeat from a reuse of the key.
-    pub fingerprint: [u8; 32],
+impl<Body> From<Request<Body>> for AnyRequest {
+    fn from(request: Request<Body>) -> Self {
+        request.untyped
+    }
 }
 
-/// The channels that a caller may see.
-#[derive(Debug, Clone)]
-pub enum Scope {
-    /// Every channel.
-    All,
-    /// Those that match one of these.
-    Only(Vec<ChannelPattern>),
-}
-
-impl Scope {
-    pub(crate) fn is_whole(&self) -> bool {
-        !matches!(self, Self::Only(patterns) if patterns.iter().all(|pattern| pattern.as_str() != "*"))
+impl AnyRequest {
+    pub(crate) fn quota(&self) -> Quota {
+        self.needs.quota
     }
 
-    pub(crate) fn covers(&self, channel: &ChannelName) -> bool {
-        match self {
-            Self::All => true,
-            Self::Only(patterns) => {
-                patterns.iter().any(|pattern| pattern.grants(channel, None, &Labels::default()))
+    /// The channel whose log the request writes to, if it is a [`Write`](super::Write).
+    pub(crate) fn written_channel(&self) -> Option<&ChannelName> {
+        match &self.action {
+            Action::Write(write) => Some(&write.channel),
+            Action::List(_) | Action::Run(_) => None,
+        }
+    }
+
+    pub(super) fn needs_ledger(&self, channels: &Channels) -> bool {
+        match self.needs.ledger {
+            LedgerNeed::Needed => true,
+            LedgerNeed::NotNeeded => false,
+            LedgerNeed::NeededForRollout => {
+                matches!(&self.action, Action::Write(write) if write.starts_rollout(channels))
             }
         }
     }
 }
-
-/// What a [`Request`] gets unless it is refused. It serializes as what it wraps.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-#[serde(untagged)]
-pub enum Reply {
-    Published(api::Published),
-    Settings(api::Settings),
-    IsSecret(bool),
-    Rollout(Box<api::Rollout>),
-    Channel(api::ChannelInfo),
-    Value(Value),
-    Blobs(HashSet<ValueHash>),
-    Bookmarks(api::Bookmarks),
-    Keys(api::KeyList),
-    History(api::History),
-    Diff(api::Diff),
-    DryRun(api::DryRun),
-    Status(api::Status),
-    Why(api::Why),
-    Results(api::MessageResults),
-    Retried(api::Retried),
-    Convergence(api::Convergence),
-    Edges(api::EdgeList),
-    Audit(api::Audit),
-    Channels(api::ChannelList),
-    PrefixStatus(api::PrefixStatus),
-    Edge(api::EdgeDetail),
-    EdgeSearch(api::EdgeSearch),
-    Forgotten(api::Forgotten),
-    IsCounted(bool),
-    Recovered(api::Recovered),
-}
-
-/// Whose edges a reply counts or lists.
-pub(crate) enum Shown<'a> {
-    Channel(&'a ChannelName),
-    AnyChannel,
-}
-
-impl Reply {
-    pub(crate) fn shown_edges(&self) -> Option<Shown<'_>> {
-        match self {
-            Self::Channel(api::ChannelInfo { channel, .. })
-            | Self::History(api::History { channel, .. })
-            | Self::Status(api::Status { channel, .. })
-            | Self::Why(api::Why { channel, .. })
-            | Self::Results(api::MessageResults { channel, .. })
-            | Self::Convergence(api::Convergence { channel, .. }) => Some(Shown::Channel(channel)),
-            Self::Edges(_)
-            | Self::Channels(_)
-            | Self::PrefixStatus(_)
-            | Self::Edge(_)
-            | Self::EdgeSearch(_) => Some(Shown::AnyChannel),
-            Self::Rollout(rollout) => Some(Shown::Channel(&rollout.channel)),
-            Self::Published(published) if published.rolling_out => Some(Shown::Channel(&published.channel)),
-            Self::DryRun(_) | Self::Audit(_) | Self::Retried(_) => None,
-            Self::Published(_)
-            | Self::Settings(_)
-            | Self::IsSecret(_)
-            | Self::Value(_)
-            | Self::Blobs(_)
-            | Self::Bookmarks(_)
-            | Self::Keys(_)
-            | Self::Diff(_)
-            | Self::Forgotten(_)
-            | Self::IsCounted(_)
-            | Self::Recovered(_) => None,
-        }
-    }
-}
-
-/// A reply, or why there is none.
-pub type Response = Result<Reply, api::Refusal>;

@@ -7,7 +7,6 @@ use std::time::Duration;
 use deltafan_core::{EdgeId, Presence};
 
 use crate::machine::asking::queries::{Catalog, Listing};
-use crate::machine::asking::request::Reply;
 use crate::machine::counting::ledger::{Contact, Entry};
 
 /// A token that is bound to an edge id, and that no other has replaced.
@@ -22,7 +21,7 @@ pub struct BoundToken {
     pub age: Duration,
 }
 
-/// Whether a second machine must be refused the id. `is_counted` is the reply to [`Request::IsCounted`](crate::machine::Request::IsCounted).
+/// Whether a second machine must be refused the id. `is_counted` is the reply to [`Request::is_counted`](crate::machine::Request::is_counted).
 pub fn is_id_taken(is_counted: bool, tokens: &[BoundToken], forget_ephemeral_after: Duration) -> bool {
     let holds_it = |token: &BoundToken| {
         // Nobody forgets pods by hand, so such a token holds the id only until the ledger has heard of its edge.
@@ -34,20 +33,20 @@ pub fn is_id_taken(is_counted: bool, tokens: &[BoundToken], forget_ephemeral_aft
 }
 
 /// Finds whether the ledger counts an edge with this id, on any channel.
-pub(crate) fn is_counted(id: EdgeId) -> Listing {
+pub(in crate::machine) fn is_counted(id: EdgeId) -> Listing<bool> {
     let mut after = None;
     Box::new(move |catalog| {
         let ledger = &catalog.context.ledger;
         // The edge may have come back between two slices, on a channel that an earlier slice has passed.
         if ledger.directory().get(&id).is_some_and(|edge| edge.is_online()) {
-            return Some(Ok(Reply::IsCounted(true)));
+            return Some(Ok(true));
         }
         for _ in 0..catalog.context.settings.slice_channels() {
             let next = ledger.directory().get(&id).and_then(|edge| edge.next_entry(after.as_ref()));
-            let Some((channel, entry)) = next else { return Some(Ok(Reply::IsCounted(false))) };
+            let Some((channel, entry)) = next else { return Some(Ok(false)) };
             let entry = ledger.book(channel).and_then(|book| book.entries().get(entry));
             if entry.is_some_and(|entry| !is_long_gone(entry, catalog)) {
-                return Some(Ok(Reply::IsCounted(true)));
+                return Some(Ok(true));
             }
             after = Some(channel.clone());
         }

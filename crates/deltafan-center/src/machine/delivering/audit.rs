@@ -10,7 +10,7 @@ use roaring::RoaringBitmap;
 use sha2::{Digest as _, Sha256};
 
 use crate::machine::asking::paging::smallest;
-use crate::machine::asking::request::{Reply, RequestId};
+use crate::machine::asking::{Reply, RequestId};
 use crate::machine::counting::ledger::{Book, EntryId, Pass, Snapshot, Standing};
 use crate::machine::publishing::log::{Committed, Origin};
 use crate::machine::running::outbox::Outbox;
@@ -198,7 +198,7 @@ impl Audits {
                 }
                 callers
                     .into_iter()
-                    .for_each(|caller| terms.outbox.respond(caller, Ok(Reply::Audit((*audit).clone()))));
+                    .for_each(|caller| terms.outbox.respond(caller, Ok(Reply::new((*audit).clone()))));
                 self.last = Some(audit);
             }
         }

@@ -4,7 +4,7 @@ use deltafan_api::{EdgeState, Retried};
 use deltafan_core::{ChannelName, Version};
 use deltafan_link::Down;
 
-use crate::machine::asking::request::{Reply, RequestId};
+use crate::machine::asking::{Reply, RequestId};
 use crate::machine::counting::ledger::{Book, Entry, Pass, Selection, Standing, Target, withdraw};
 use crate::machine::running::outbox::Outbox;
 use crate::machine::running::time::Now;
@@ -52,7 +52,7 @@ impl Retry {
         }
         if !self.pass.is_running() {
             tracing::info!(%channel, %version, edges = *retried, "edges are to try a version again");
-            outbox.respond(self.caller, Ok(Reply::Retried(self.reply.clone())));
+            outbox.respond(self.caller, Ok(Reply::new(self.reply.clone())));
         }
         self.pass.is_running()
     }

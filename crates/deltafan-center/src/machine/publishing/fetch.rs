@@ -6,7 +6,7 @@ use deltafan_api::{ErrorCode, Refusal};
 use deltafan_core::{Change, ChannelName, SignedPosition, Value};
 use deltafan_link::Down;
 
-use crate::machine::asking::request::RequestId;
+use crate::machine::asking::RequestId;
 use crate::machine::delivering::feed::Feed;
 use crate::machine::delivering::link::LinkId;
 use crate::machine::publishing::log::Task;

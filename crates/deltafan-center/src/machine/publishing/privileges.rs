@@ -5,47 +5,43 @@
 use deltafan_api::{ErrorCode, PublishRequest, Refusal};
 use deltafan_core::Version;
 
-use crate::machine::asking::request::Write;
+use crate::machine::asking::Operation;
 use crate::machine::publishing::log::Tip;
 
 /// Refuses what a publisher may not do. `rollback_target` tells where a rollback without a version goes.
 pub(crate) fn check(
     tip: &Tip,
-    write: &Write,
+    write: &Operation,
     rollback_target: impl FnOnce() -> Option<Version>,
 ) -> Result<(), Refusal> {
     let record = &tip.state.record;
     // No setting limits these, so they are safe whatever the settings were.
     let is_always_allowed =
-        matches!(write, Write::Abort(_) | Write::Message { .. } | Write::Messages { .. } | Write::Cancel(_));
+        matches!(write, Operation::Abort(_) | Operation::Messages { .. } | Operation::Cancel(_));
     if !is_always_allowed {
         check_unlocked(tip)?;
     }
-    if matches!(write, Write::Settings(change) if record.secret && change.secret == Some(false)) {
+    if matches!(write, Operation::Settings(change) if record.secret && change.secret == Some(false)) {
         let message = format!("{} is secret, and only an admin may change that", tip.channel);
         return Err(Refusal::new(ErrorCode::Forbidden, message));
     }
     let Some(policy) = record.policy.as_deref().filter(|_| record.enforces_policy) else { return Ok(()) };
     let deed = match write {
-        Write::Publish(request) => return check_publish(tip, request),
-        Write::Promote(_) => "promote a wave",
+        Operation::Publish(request) => return check_publish(tip, request),
+        Operation::Promote(_) => "promote a wave",
         // Another version may be one that a gate has stopped.
-        Write::Rollback(request) if request.to.is_some() && request.to != rollback_target() => {
+        Operation::Rollback(request) if request.to.is_some() && request.to != rollback_target() => {
             "choose the version to roll back to; a plain rollback is allowed"
         }
-        Write::Delete => "delete the channel",
-        Write::Erase(_) => "erase versions, to which a rollback could go",
-        Write::Settings(change) if change.enforce_policy == Some(false) => "stop enforcing it",
-        Write::Settings(change) => match &change.rollout_policy {
+        Operation::Delete => "delete the channel",
+        Operation::Erase(_) => "erase versions, to which a rollback could go",
+        Operation::Settings(change) if change.enforce_policy == Some(false) => "stop enforcing it",
+        Operation::Settings(change) => match &change.rollout_policy {
             Some(None) => "clear it",
             Some(Some(plan)) if !plan.honours(policy) => "weaken it or change its waves",
             _ => return Ok(()),
         },
-        Write::Rollback(_)
-        | Write::Abort(_)
-        | Write::Message { .. }
-        | Write::Messages { .. }
-        | Write::Cancel(_) => {
+        Operation::Rollback(_) | Operation::Abort(_) | Operation::Messages { .. } | Operation::Cancel(_) => {
             return Ok(());
         }
     };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use deltafan_api::{Keep, Recovered, Unrecovered};
 use deltafan_core::ChannelName;
 
-use crate::machine::asking::request::{Reply, RequestId, Response};
+use crate::machine::asking::{Reply, RequestId, Response};
 use crate::machine::counting::gauges::Overview;
 use crate::machine::counting::ledger::beyond;
 use crate::machine::running::outbox::Outbox;
@@ -42,7 +42,7 @@ impl Recoveries {
             waiting.range::<ChannelName, _>(beyond(it.after.as_ref())).next().cloned()
         };
         for (id, done) in self.0.extract_if(.., |_, it| it.under_way == 0 && next(it).is_none()) {
-            outbox.respond(id, Ok(Reply::Recovered(done.result)));
+            outbox.respond(id, Ok(Reply::new(done.result)));
         }
         self.0.iter_mut().filter(|(_, it)| it.under_way < CHANNELS_AT_ONCE).find_map(|(id, it)| {
             let channel = next(it)?;
@@ -60,9 +60,8 @@ impl Recoveries {
     ) -> Option<Response> {
         let Some(recovery) = self.0.get_mut(&id) else { return Some(response) };
         recovery.under_way -= 1;
-        match response {
-            Ok(Reply::Recovered(part)) => recovery.result.channels.extend(part.channels),
-            Ok(_) => {}
+        match response.and_then(Reply::into_body::<Recovered>) {
+            Ok(part) => recovery.result.channels.extend(part.channels),
             Err(refusal) => recovery
                 .result
                 .refused

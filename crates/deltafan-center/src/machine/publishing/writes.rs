@@ -5,7 +5,7 @@ use std::sync::Arc;
 use deltafan_api::{Cause, ErrorCode, OnFailure, Refusal, RolloutCommand, SettingsChange};
 use deltafan_core::{Manifest, Version};
 
-use crate::machine::asking::request::{Write, Writer};
+use crate::machine::asking::{Operation, Writer};
 use crate::machine::counting::ledger::{Outcome, Snapshot};
 use crate::machine::counting::rollout::{Decision, PassedBy, Rollout};
 use crate::machine::publishing::blob_access::BlobAccess;
@@ -28,14 +28,14 @@ pub(crate) struct Drafter<'a> {
 }
 
 impl Drafter<'_> {
-    pub(crate) fn write(&self, writer: Writer, write: Write) -> Result<Drafting, Refusal> {
+    pub(crate) fn write(&self, writer: Writer, write: Operation) -> Result<Drafting, Refusal> {
         let (tip, Writer { author, is_admin, fresh_bytes, obstacle, .. }) = (&self.tip, writer);
         obstacle.map_or(Ok(()), |refusal| Err(*refusal))?;
         if !is_admin {
             privileges::check(tip, &write, || self.rollback_target())?;
         }
         match write {
-            Write::Publish(request) => {
+            Operation::Publish(request) => {
                 let plan = publish::admit(tip, &request)?;
                 if plan.is_some() && !self.is_ledger_loaded {
                     return Err(cannot_size());
@@ -44,19 +44,18 @@ impl Drafter<'_> {
                 let drafting = publish::publish(tip, author, (request, fresh_bytes), rollout)?;
                 Ok(self.superseding(self.validating(drafting), false))
             }
-            Write::Message { body, ttl } => messages::send(tip, author, vec![body], ttl, None, &[]),
-            Write::Messages { bodies, ttl, written_at, bookmarks } => {
+            Operation::Messages { bodies, ttl, written_at, bookmarks } => {
                 messages::send(tip, author, bodies, ttl, written_at, &bookmarks)
             }
-            Write::Cancel(number) => messages::cancel(tip, author, number),
-            Write::Rollback(request) => {
+            Operation::Cancel(number) => messages::cancel(tip, author, number),
+            Operation::Rollback(request) => {
                 let drafting = rollback::roll_back(tip, author, request, || self.rollback_target())?;
                 Ok(self.superseding(self.validating(drafting), true))
             }
-            Write::Delete => deletion::delete(tip, author),
-            Write::Erase(before) => Ok(self.superseding(erasure::erase(tip, author, before)?, false)),
-            Write::Settings(change) => self.configure(change),
-            Write::Promote(command) => {
+            Operation::Delete => deletion::delete(tip, author),
+            Operation::Erase(before) => Ok(self.superseding(erasure::erase(tip, author, before)?, false)),
+            Operation::Settings(change) => self.configure(change),
+            Operation::Promote(command) => {
                 let rollout = self.commanded(&command)?;
                 // Waves are sized by the edges that the center knows, and it may not know all until then.
                 if self.relays_are_returning {
@@ -64,7 +63,7 @@ impl Drafter<'_> {
                 }
                 Ok(self.pass_wave(rollout, PassedBy::Person))
             }
-            Write::Abort(command) => {
+            Operation::Abort(command) => {
                 let rollout = self.commanded(&command)?;
                 let reason = match rollout.reason() {
                     Some(failure) => format!("aborted by {author} after {failure}"),

@@ -6,7 +6,7 @@ use deltafan_api::{ErrorCode, Refusal};
 use deltafan_core::ChannelName;
 use tokio_util::sync::CancellationToken;
 
-use crate::machine::asking::request::{RequestId, Response};
+use crate::machine::asking::{RequestId, Response};
 use crate::machine::delivering::audit::AuditWork;
 use crate::machine::delivering::feed::Prepared;
 use crate::machine::delivering::link::LinkId;

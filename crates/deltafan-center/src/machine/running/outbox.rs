@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use deltafan_link::Down;
 
-use crate::machine::asking::request::{RequestId, Response};
+use crate::machine::asking::{RequestId, Response};
 use crate::machine::delivering::link::LinkId;
 use crate::new_event::NewEvent;
 

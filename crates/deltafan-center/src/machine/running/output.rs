@@ -2,7 +2,7 @@
 
 use deltafan_link::Down;
 
-use crate::machine::asking::request::{RequestId, Response};
+use crate::machine::asking::{RequestId, Response};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::running::job::Job;
 use crate::new_event::NewEvent;
@@ -14,6 +14,7 @@ pub struct CommitId(pub(crate) u64);
 
 /// Something to do.
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "boxing a message would cost each send an allocation")]
 pub enum Output {
     /// Respond to a request. Each gets exactly one response, unless it was cancelled.
     Reply(RequestId, Response),

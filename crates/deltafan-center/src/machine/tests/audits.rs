@@ -23,7 +23,7 @@ fn an_audit_sorts_edges_into_matched_drifted_and_silent_and_repairs_the_drifted(
     let mut bench = Bench::with_fleet(5);
     bench.put("a", "2");
     bench.leave(0, [4]);
-    let call = bench.start(Request::Read(channel(), Read::Audit(AuditRequest::default())));
+    let call = bench.start(Request::audit(channel(), AuditRequest::default()));
     let id = audit_ids(&bench)[0];
     report(&mut bench, id, 2, &content(&[("a", "2")]), 0);
     report(&mut bench, id, 1, &content(&[("a", "1")]), 1);
@@ -54,7 +54,7 @@ fn an_audit_ends_with_its_last_report_even_of_a_version_that_history_has_dropped
     for value in ["2", "3", "4"] {
         bench.put("a", value);
     }
-    let call = bench.start(Request::Read(channel(), Read::Audit(AuditRequest::default())));
+    let call = bench.start(Request::audit(channel(), AuditRequest::default()));
     let id = audit_ids(&bench)[0];
     report(&mut bench, id, 1, &content(&[("a", "1")]), 0);
     assert_eq!(reply!(Audit, bench.response(call)).matched, 1);
@@ -65,5 +65,5 @@ fn each_channel_is_audited_unasked_once_a_day() {
     let mut bench = Bench::with_fleet(1);
     bench.pass(seconds(3 * 24 * 60 * 60));
     assert_eq!(audit_ids(&bench).len(), 3);
-    assert_eq!(reply!(Audit, bench.read(Read::LastAudit)).silent, 1);
+    assert_eq!(reply!(Audit, bench.read(Read::last_audit())).silent, 1);
 }

@@ -11,13 +11,10 @@ use super::relay::Relay;
 use crate::machine::*;
 use crate::store::{Batch, MemoryRows, Scan, StoreError, Table};
 
-/// Unwraps an answer of the given kind.
+/// Unwraps a reply that is of the given type of the API.
 macro_rules! reply {
     ($kind:ident, $answer:expr) => {
-        match $answer {
-            Ok($crate::machine::Reply::$kind(inner)) => inner,
-            other => panic!("expected {}, got {other:?}", stringify!($kind)),
-        }
+        $answer.and_then($crate::machine::Reply::into_body::<deltafan_api::$kind>).unwrap()
     };
 }
 pub(super) use reply;
@@ -223,7 +220,7 @@ impl Bench {
         }
     }
 
-    pub(super) fn start(&mut self, request: Request) -> RequestId {
+    pub(super) fn start(&mut self, request: impl Into<AnyRequest>) -> RequestId {
         self.last_id += 1;
         let id = RequestId(self.last_id);
         self.center.handle_request(id, request, self.now);
@@ -235,26 +232,26 @@ impl Bench {
         self.responses.remove(&id).expect("the request has been answered")
     }
 
-    pub(super) fn ask(&mut self, request: Request) -> Response {
+    pub(super) fn ask(&mut self, request: impl Into<AnyRequest>) -> Response {
         let id = self.start(request);
         self.response(id)
     }
 
-    pub(super) fn start_write(&mut self, write: Write) -> RequestId {
-        self.start(Request::Write(channel(), Writer { author: "ci".into(), ..Writer::default() }, write))
+    pub(super) fn start_write<Body>(&mut self, write: Write<Body>) -> RequestId {
+        self.start(Request::write(channel(), Writer { author: "ci".into(), ..Writer::default() }, write))
     }
 
-    pub(super) fn write(&mut self, write: Write) -> Response {
+    pub(super) fn write<Body>(&mut self, write: Write<Body>) -> Response {
         let id = self.start_write(write);
         self.response(id)
     }
 
-    pub(super) fn read(&mut self, read: Read) -> Response {
-        self.ask(Request::Read(channel(), read))
+    pub(super) fn read<Body>(&mut self, read: Read<Body>) -> Response {
+        self.ask(Request::read(channel(), read))
     }
 
     pub(super) fn publish(&mut self, request: PublishRequest) -> Response {
-        self.write(Write::Publish(request))
+        self.write(Write::publish(request))
     }
 
     pub(super) fn put(&mut self, key: &str, value: &str) -> u64 {
@@ -262,31 +259,35 @@ impl Bench {
     }
 
     pub(super) fn get(&mut self, key: &str) -> Option<String> {
-        let answer = self.read(Read::Value { key: key.parse().unwrap(), version: None });
-        answer.is_ok().then(|| String::from_utf8(reply!(Value, answer).load().unwrap().to_vec()).unwrap())
+        let answer = self.read(Read::value(key.parse().unwrap(), None));
+        let value: deltafan_core::Value = answer.ok()?.into_body().unwrap();
+        Some(String::from_utf8(value.load().unwrap().to_vec()).unwrap())
     }
 
     pub(super) fn info(&mut self) -> api::ChannelInfo {
-        reply!(Channel, self.read(Read::Info))
+        reply!(ChannelInfo, self.read(Read::info()))
     }
 
     pub(super) fn status_of(&mut self, version: u64) -> api::Status {
         reply!(
             Status,
-            self.read(Read::Status(StatusQuery { version: Some(v(version)), ..StatusQuery::default() }))
+            self.ask(Request::status(
+                channel(),
+                StatusQuery { version: Some(v(version)), ..StatusQuery::default() }
+            ))
         )
     }
 
     /// Acked, failed, pending, offline, held and expected, for the newest version.
     pub(super) fn counts(&mut self) -> [u64; 6] {
-        let counts = reply!(Status, self.read(Read::Status(StatusQuery::default()))).counts;
+        let counts = reply!(Status, self.ask(Request::status(channel(), StatusQuery::default()))).counts;
         [counts.acked, counts.failed, counts.pending, counts.offline, counts.held, counts.expected]
     }
 
     pub(super) fn wait(&mut self, percent: f64) -> RequestId {
         let query =
             StatusQuery { version: None, wait: Some(percent), timeout: Some(600.0), ..Default::default() };
-        self.start(Request::Read(channel(), Read::Status(query)))
+        self.start(Request::status(channel(), query))
     }
 
     pub(super) fn reached(&mut self, wait: RequestId) -> Option<bool> {

@@ -73,7 +73,7 @@ fn nothing_stays_of_a_pods_subscription_to_nothing() {
     bench.connect(0, &[]);
     bench.pass(seconds(2));
     assert_eq!((bench.center.channels().len(), bench.stored_rows(Table::Ledger)), (1, 0));
-    assert_eq!(code(bench.ask(Request::Edge(Scope::All, "e".parse().unwrap()))), ErrorCode::NotFound);
+    assert_eq!(code(bench.ask(Request::edge(Scope::All, "e".parse().unwrap()))), ErrorCode::NotFound);
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn a_token_at_its_limit_of_edges_is_refused_while_others_join_even_after_a_resta
     assert_eq!((bench.info().counts.total, bench.center.gauges().totals.edges_refused), (5, 2));
 
     bench
-        .ask(Request::Forget(ForgetRequest {
+        .ask(Request::forget(ForgetRequest {
             edges: vec!["greedy1".parse().unwrap()],
             relay: None,
             ..Default::default()
@@ -135,11 +135,11 @@ fn a_token_at_its_limit_of_channels_may_write_to_those_that_exist() {
     let put = |bench: &mut Bench, token: &str, number| {
         let writer = Writer { token: Some(token.parse().unwrap()), ..Writer::default() };
         let response =
-            bench.ask(Request::Write(name(number), writer, Write::Publish(changes(&[("a", token)]))));
+            bench.ask(Request::write(name(number), writer, Write::publish(changes(&[("a", token)]))));
         response.err().map(|refusal| (refusal.code, refusal.message))
     };
     assert_eq!([0, 1].map(|number| put(&mut bench, "greedy", number)), [None, None]);
-    bench.ask(Request::Write(name(1), Writer::default(), Write::Delete)).unwrap();
+    bench.ask(Request::write(name(1), Writer::default(), Write::delete())).unwrap();
     bench.restart();
     let (code, message) = put(&mut bench, "greedy", 2).unwrap();
     assert!(code == ErrorCode::LimitReached && message.contains("--max-channels-per-token"), "{message}");
@@ -180,7 +180,7 @@ fn a_token_that_waits_for_ever_new_names_is_declined_and_the_link_stays() {
     assert_eq!((bench.center.channels().len(), bench.put("a", "2"), bench.served(0).0), (6, 2, 2));
 
     bench.say(0, Up::Unfollow(name(0)));
-    bench.ask(Request::Write(name(1), Writer::default(), Write::Publish(changes(&[("a", "1")])))).unwrap();
+    bench.ask(Request::write(name(1), Writer::default(), Write::publish(changes(&[("a", "1")])))).unwrap();
     assert_eq!([3, 4].map(|number| declined(&mut bench, number)), [None, None]);
 }
 
@@ -241,7 +241,7 @@ fn audit_reports_start_no_job_unless_awaited_and_then_one_at_a_time() {
         }
     };
     report_all(&mut bench, 7);
-    let call = bench.start(Request::Read(channel(), Read::Audit(AuditRequest::default())));
+    let call = bench.start(Request::audit(channel(), AuditRequest::default()));
     let Some(Down::Audit { id, .. }) = bench.relays[0].heard.pop() else { panic!("no audit was sent") };
     report_all(&mut bench, id + 1);
     assert_eq!(bench.jobs.len(), 0);

@@ -75,8 +75,8 @@ fn a_relay_that_keeps_refusing_is_sent_a_snapshot_at_once_and_then_slowly() {
 fn warm_and_public_channels_are_sent_unasked() {
     let mut bench = Bench::new();
     let publish = |bench: &mut Bench, name: &str| {
-        let write = Write::Publish(changes(&[("a", "1")]));
-        bench.ask(Request::Write(name.parse().unwrap(), Writer::default(), write)).unwrap();
+        let write = Write::publish(changes(&[("a", "1")]));
+        bench.ask(Request::write(name.parse().unwrap(), Writer::default(), write)).unwrap();
     };
     publish(&mut bench, "warm.old");
     publish(&mut bench, "flags");
@@ -84,8 +84,8 @@ fn warm_and_public_channels_are_sent_unasked() {
     bench.connect(0, &["warm.*"]);
     publish(&mut bench, "warm.new");
     publish(&mut bench, "cold");
-    let public = Write::Settings(SettingsChange { public: Some(true), ..SettingsChange::default() });
-    bench.ask(Request::Write("flags".parse().unwrap(), Writer::default(), public)).unwrap();
+    let public = Write::settings(SettingsChange { public: Some(true), ..SettingsChange::default() });
+    bench.ask(Request::write("flags".parse().unwrap(), Writer::default(), public)).unwrap();
 
     let held = |bench: &Bench, relay: usize| {
         bench.relays[relay].copies.keys().map(|it| it.to_string()).collect::<Vec<_>>()
@@ -147,7 +147,7 @@ fn an_edit_of_a_large_value_is_packed_once_for_all_relays() {
     let relays = [0, bench.add_relay("us"), bench.add_relay("asia")];
     bench.put("list", &list(1));
     bench.holds_jobs = true;
-    bench.start_write(Write::Publish(changes(&[("list", &list(10_000))])));
+    bench.start_write(Write::publish(changes(&[("list", &list(10_000))])));
     while bench.info().version == v(2) {
         bench.finish_job();
         bench.run();

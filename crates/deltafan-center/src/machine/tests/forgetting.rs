@@ -11,7 +11,7 @@ use crate::machine::*;
 use crate::store::Table;
 
 fn forget_e0(bench: &mut Bench) -> Response {
-    bench.ask(Request::Forget(ForgetRequest {
+    bench.ask(Request::forget(ForgetRequest {
         edges: vec!["e0".parse().unwrap()],
         ..ForgetRequest::default()
     }))

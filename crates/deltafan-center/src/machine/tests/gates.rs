@@ -142,7 +142,7 @@ fn the_next_wave_says_how_many_edges_a_promote_really_admits() {
         bench.publish(with_plan("2", plan(waves))).unwrap();
         let next = NextWave { wave: Some(index), edges, admits_everyone: edges == 90 };
         assert_eq!(rollout(&mut bench).next_wave, Some(next));
-        let promoted = reply!(Rollout, bench.write(Write::Promote(RolloutCommand::default())));
+        let promoted = reply!(Rollout, bench.write(Write::promote(RolloutCommand::default())));
         assert_eq!((promoted.wave, promoted.waves[index].edges), (index, edges));
     }
 }
@@ -214,7 +214,7 @@ fn a_canary_that_goes_while_its_wave_is_being_stored_is_not_waited_for() {
     let mut bench = fleet_of(Presence::Ephemeral, 10);
     let canaries = bench.join(0, "canary", 4, "env=canary");
     bench.holds_commits = true;
-    bench.start_write(Write::Publish(with_plan("2", plan("env=canary,100%"))));
+    bench.start_write(Write::publish(with_plan("2", plan("env=canary,100%"))));
     bench.say_goodbye(0, [canaries[0]]);
     bench.holds_commits = false;
     bench.run();

@@ -8,11 +8,11 @@ use crate::machine::*;
 use crate::store::Table;
 
 fn roll_back(bench: &mut Bench, to: Option<u64>) -> Response {
-    bench.write(Write::Rollback(RollbackRequest { to: to.map(v), ..RollbackRequest::default() }))
+    bench.write(Write::roll_back(RollbackRequest { to: to.map(v), ..RollbackRequest::default() }))
 }
 
 fn versions(bench: &mut Bench) -> Vec<deltafan_api::VersionInfo> {
-    reply!(History, bench.read(Read::History(HistoryQuery::default()))).versions
+    reply!(History, bench.read(Read::history(HistoryQuery::default()))).versions
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn history_says_who_and_why_and_keeps_the_failures_that_a_fix_would_hide() {
     assert_eq!((tried.cause, tried.changes, tried.counts.failed), (Cause::Publish, 2, 2));
     assert_eq!(tried.reasons[0].reason, "syntax");
     let page =
-        reply!(History, bench.read(Read::History(HistoryQuery { before: Some(v(3)), limit: Some(1) })));
+        reply!(History, bench.read(Read::history(HistoryQuery { before: Some(v(3)), limit: Some(1) })));
     assert_eq!((page.versions.len(), page.next), (1, Some(v(2))));
 }
 
@@ -106,14 +106,14 @@ fn a_diff_spans_versions_and_shows_text_only_to_those_who_may_see_values() {
     bench.put("later", "z");
 
     let query = DiffQuery { from: Some(v(1)), to: Some(v(3)), ..DiffQuery::default() };
-    let diff = reply!(Diff, bench.read(Read::Diff { query: query.clone(), with_text: true }));
+    let diff = reply!(Diff, bench.read(Read::diff(query.clone(), deltafan_core::Role::Publisher)));
     let kinds: Vec<_> = diff.keys.iter().map(|key| (key.key.as_str(), key.change)).collect();
     assert_eq!(
         kinds,
         [("added", KeyChange::Added), ("edited", KeyChange::Changed), ("removed", KeyChange::Deleted)]
     );
     assert!(diff.keys[1].text.as_ref().unwrap().contains("-two\n+2\n"));
-    let for_viewer = reply!(Diff, bench.read(Read::Diff { query, with_text: false }));
+    let for_viewer = reply!(Diff, bench.read(Read::diff(query, deltafan_core::Role::Viewer)));
     assert!(for_viewer.keys.iter().all(|key| key.text.is_none()));
 }
 
@@ -122,11 +122,11 @@ fn the_pages_of_a_key_listing_agree_while_publishes_go_on() {
     let mut bench = Bench::new();
     bench.publish(changes(&[("d/3", ""), ("d/1", ""), ("x", ""), ("d/2", "")])).unwrap();
     let query = KeysQuery { prefix: Some("d/".into()), limit: Some(2), ..KeysQuery::default() };
-    let first = reply!(Keys, bench.read(Read::Keys(query.clone())));
+    let first = reply!(KeyList, bench.read(Read::keys(query.clone())));
     bench.put("d/4", "");
     let second = reply!(
-        Keys,
-        bench.read(Read::Keys(KeysQuery { version: Some(first.version), after: first.next, ..query }))
+        KeyList,
+        bench.read(Read::keys(KeysQuery { version: Some(first.version), after: first.next, ..query }))
     );
     let keys: Vec<_> = first.keys.iter().chain(&second.keys).map(|key| key.key.as_str()).collect();
     assert_eq!((keys, second.next.as_ref()), (vec!["d/1", "d/2", "d/3"], None));

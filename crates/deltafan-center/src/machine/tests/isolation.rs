@@ -17,7 +17,7 @@ fn name(number: usize) -> ChannelName {
 }
 
 fn put_to(bench: &mut Bench, channel: ChannelName) {
-    bench.ask(Request::Write(channel, Writer::default(), Write::Publish(changes(&[("a", "1")])))).unwrap();
+    bench.ask(Request::write(channel, Writer::default(), Write::publish(changes(&[("a", "1")])))).unwrap();
 }
 
 /// Publishes to the bench's channel, and has the ack of its first edge counted.
@@ -60,7 +60,7 @@ fn calls_that_span_channels_pause_for_a_publish_and_its_ack() {
     let wanderer = || "wanderer".parse().unwrap();
     let search = EdgeSearchQuery { search: Some("wander".into()), ..EdgeSearchQuery::default() };
     let mut bench = with_many_channels();
-    let mut beside_a_publish = |request| {
+    let mut beside_a_publish = |request: AnyRequest| {
         bench.holds_sweeps = true;
         let id = bench.start(request);
         assert_bystander_is_served(&mut bench);
@@ -70,19 +70,20 @@ fn calls_that_span_channels_pause_for_a_publish_and_its_ack() {
         bench.response(id)
     };
     let status =
-        reply!(PrefixStatus, beside_a_publish(Request::PrefixStatus(Scope::All, Default::default())));
+        reply!(PrefixStatus, beside_a_publish(Request::prefix_status(Scope::All, Default::default()).into()));
     assert_eq!((status.channels, status.counts.offline), (CHANNELS as u64 + 1, CHANNELS as u64));
-    let listed = reply!(Channels, beside_a_publish(Request::Channels(Scope::All, Default::default())));
+    let listed =
+        reply!(ChannelList, beside_a_publish(Request::channels(Scope::All, Default::default()).into()));
     assert_eq!((listed.channels.len(), listed.next), (100, Some(name(99))));
     assert_eq!(
-        reply!(Edge, beside_a_publish(Request::Edge(Scope::All, wanderer()))).channels.len(),
+        reply!(EdgeDetail, beside_a_publish(Request::edge(Scope::All, wanderer()).into())).channels.len(),
         CHANNELS
     );
-    let found = reply!(EdgeSearch, beside_a_publish(Request::SearchEdges(Scope::All, search))).edges;
+    let found = reply!(EdgeSearch, beside_a_publish(Request::search_edges(Scope::All, search).into())).edges;
     assert_eq!((found.len(), found[0].channels.len()), (1, CHANNELS));
     let forget =
-        Request::Forget(ForgetRequest { edges: vec![wanderer()], relay: None, ..Default::default() });
-    assert_eq!(reply!(Forgotten, beside_a_publish(forget)).edges, 1);
+        Request::forget(ForgetRequest { edges: vec![wanderer()], relay: None, ..Default::default() });
+    assert_eq!(reply!(Forgotten, beside_a_publish(forget.into())).edges, 1);
     assert_eq!(
         bench.stored_rows(Table::Ledger),
         4 + CHANNELS,
@@ -121,8 +122,8 @@ fn questions_about_a_large_failed_fleet_are_jobs_on_the_moment_of_asking() {
     (0..3).for_each(|third| bench.nack(0, 2, &format!("reason {third}"), (third..3000).step_by(3)));
     bench.holds_jobs = true;
     assert_eq!(bench.status_of(2).reasons.iter().map(|it| it.count).collect::<Vec<_>>(), [1000; 3]);
-    let reads = [Read::Why(Default::default()), Read::Edges(Default::default())];
-    let [why, edges] = reads.map(|read| bench.start(Request::Read(channel(), read)));
+    let why = bench.start(Request::read(channel(), Read::why(Default::default())));
+    let edges = bench.start(Request::read(channel(), Read::edges(Default::default())));
     assert!(bench.responses.is_empty() && bench.jobs.iter().all(|job| job.kind() == JobKind::Read));
     put_to(&mut bench, name(0));
 
@@ -135,7 +136,7 @@ fn questions_about_a_large_failed_fleet_are_jobs_on_the_moment_of_asking() {
         reply!(Why, bench.response(why)).by_reason.iter().map(|it| it.count).collect::<Vec<_>>(),
         [1000; 3]
     );
-    assert_eq!(reply!(Edges, bench.response(edges)).edges[0].reason.as_deref(), Some("reason 0"));
+    assert_eq!(reply!(EdgeList, bench.response(edges)).edges[0].reason.as_deref(), Some("reason 0"));
     assert_eq!(bench.counts()[..3], [0, 0, 3000]);
 }
 
@@ -147,7 +148,7 @@ fn a_wait_among_very_many_reasons_shares_no_thread_with_reads() {
     (0..300).for_each(|slot| bench.nack(0, 2, &format!("pid {slot}"), [slot]));
     bench.holds_jobs = true;
     let wait = bench.wait(100.0);
-    bench.start(Request::Read(channel(), Read::Status(Default::default())));
+    bench.start(Request::status(channel(), Default::default()));
     assert_eq!(bench.jobs.iter().map(Job::kind).collect::<Vec<_>>(), [JobKind::Outcome, JobKind::Read]);
     bench.finish_job();
     bench.run();
@@ -160,10 +161,10 @@ fn a_read_ends_with_its_caller_and_shares_no_thread_with_a_rollback_or_a_returni
     bench.disconnect(0);
     bench.put("a", "2");
     bench.holds_jobs = true;
-    let diff =
-        bench.start(Request::Read(channel(), Read::Diff { query: DiffQuery::default(), with_text: true }));
+    let diff = bench
+        .start(Request::read(channel(), Read::diff(DiffQuery::default(), deltafan_core::Role::Publisher)));
     bench.connect(0, &[]);
-    bench.start_write(Write::Rollback(Default::default()));
+    bench.start_write(Write::roll_back(Default::default()));
     let kinds: Vec<_> = bench.jobs.iter().map(Job::kind).collect();
     assert_eq!(kinds, [JobKind::Read, JobKind::CatchUp, JobKind::Write]);
 
@@ -182,7 +183,7 @@ fn a_diff_that_runs_out_of_time_is_still_true() {
     let mut bench = Bench::new();
     bench.put("list", &lines(1));
     bench.put("list", &lines(7919));
-    let diff = reply!(Diff, bench.read(Read::Diff { query: DiffQuery::default(), with_text: true }));
+    let diff = reply!(Diff, bench.read(Read::diff(DiffQuery::default(), deltafan_core::Role::Publisher)));
     let text = diff.keys[0].text.as_ref().unwrap();
     let side = |sign| {
         text.lines()
@@ -230,7 +231,7 @@ fn a_relay_that_is_lost_again_while_its_departed_edges_are_swept_leaves_none_pen
     bench.say(0, Up::Report(Report { channels: (0..CHANNELS).map(online).collect(), ..Report::default() }));
     bench.disconnect(0);
     let offline = |bench: &mut Bench| {
-        reply!(PrefixStatus, bench.ask(Request::PrefixStatus(Scope::All, Default::default()))).counts.offline
+        reply!(PrefixStatus, bench.ask(Request::prefix_status(Scope::All, Default::default()))).counts.offline
     };
 
     bench.holds_sweeps = true;
@@ -271,7 +272,7 @@ fn deleting_a_large_channel() -> (Bench, RequestId) {
             .unwrap();
     }
     bench.holds_jobs = true;
-    let id = bench.start_write(Write::Delete);
+    let id = bench.start_write(Write::delete());
     assert_eq!((bench.served(0).0, bench.stored_rows(Table::Values)), (4, 11));
     (bench, id)
 }
@@ -279,7 +280,7 @@ fn deleting_a_large_channel() -> (Bench, RequestId) {
 #[test]
 fn a_large_channel_is_erased_in_small_commits_before_its_deletion_is_answered() {
     let (mut bench, deletion) = deleting_a_large_channel();
-    let anew = bench.start_write(Write::Publish(changes(&[("b", "1")])));
+    let anew = bench.start_write(Write::publish(changes(&[("b", "1")])));
     put_to(&mut bench, name(0));
     let mut values_left = vec![];
     while !bench.responses.contains_key(&deletion) {
@@ -305,7 +306,7 @@ fn an_erasure_goes_on_after_a_crash_or_a_full_disk() {
     assert_eq!([Table::Values, Table::History].map(|table| bench.stored_rows(table)), [0, 0]);
 
     let (mut bench, deletion) = deleting_a_large_channel();
-    let anew = bench.start_write(Write::Publish(changes(&[("b", "1")])));
+    let anew = bench.start_write(Write::publish(changes(&[("b", "1")])));
     (bench.holds_jobs, bench.store_is_down) = (false, true);
     bench.run();
     assert!(bench.response(deletion).is_ok());

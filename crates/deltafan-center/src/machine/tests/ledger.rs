@@ -10,7 +10,7 @@ use crate::store::Table;
 const DAY: u64 = 24 * 60 * 60;
 
 fn edge(bench: &mut Bench, id: &str) -> deltafan_api::EdgeDetail {
-    reply!(Edge, bench.ask(Request::Edge(Scope::All, id.parse().unwrap())))
+    reply!(EdgeDetail, bench.ask(Request::edge(Scope::All, id.parse().unwrap())))
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn lasting_overlaps_and_repeated_takeovers_show_a_duplicate_id() {
         bench.report(0, |report| report.superseded = [1].into());
     }
     let query = EdgeSearchQuery { duplicate: true, ..EdgeSearchQuery::default() };
-    let found = reply!(EdgeSearch, bench.ask(Request::SearchEdges(Scope::All, query)));
+    let found = reply!(EdgeSearch, bench.ask(Request::search_edges(Scope::All, query)));
     assert_eq!(found.edges.iter().map(|it| it.edge.as_str()).collect::<Vec<_>>(), ["e0", "e1"]);
     bench.leave(other, [0]);
     bench.pass(seconds(600));
@@ -130,7 +130,7 @@ fn edges_behind_a_lost_relay_are_pending_until_it_returns_without_them() {
     bench.put("a", "2");
     bench.pass(seconds(3600));
     assert_eq!(bench.counts(), [0, 0, 2, 0, 0, 2]);
-    let why = reply!(Why, bench.read(Read::Why(Default::default())));
+    let why = reply!(Why, bench.read(Read::why(Default::default())));
     assert_eq!((why.by_reason[0].name.as_str(), why.by_relay[0].count), ("the center has lost its relay", 2));
 
     bench.relays[0].online.remove(&1);
@@ -187,7 +187,7 @@ fn a_rolled_back_version_keeps_its_counts_and_ends_its_waits() {
     bench.put("a", "2");
     bench.nack(0, 2, "syntax", [0]);
     let wait = bench.wait(50.0);
-    bench.write(Write::Rollback(RollbackRequest::default())).unwrap();
+    bench.write(Write::roll_back(RollbackRequest::default())).unwrap();
     assert_eq!(bench.reached(wait), Some(false));
     bench.ack(0, 3, 0..3);
     bench.restart();
@@ -258,7 +258,7 @@ fn the_convergence_curve_follows_the_answers() {
         bench.pass(seconds(1));
         bench.ack(0, 2, [slot]);
     }
-    let curve = reply!(Convergence, bench.read(Read::Convergence(None)));
+    let curve = reply!(Convergence, bench.read(Read::convergence(None)));
     let points: Vec<_> = curve.points.iter().map(|point| (point.elapsed_ms, point.acked)).collect();
     assert_eq!(points, [(1000.0, 1), (2000.0, 2), (3000.0, 3)]);
 }
@@ -271,7 +271,7 @@ fn edges_are_listed_by_id_in_pages_and_by_state() {
     let mut query = EdgesQuery { state: Some(EdgeState::Acked), limit: Some(2), ..EdgesQuery::default() };
     let mut listed = Vec::new();
     for _ in 0..3 {
-        let page = reply!(Edges, bench.read(Read::Edges(query.clone())));
+        let page = reply!(EdgeList, bench.read(Read::edges(query.clone())));
         listed.extend(page.edges.iter().map(|row| row.edge.to_string()));
         query.after = page.next;
     }
@@ -283,30 +283,30 @@ fn questions_across_channels_stay_within_the_callers_scope() {
     let mut bench = Bench::with_fleet(2);
     for name in ["wa", "wab", "x"] {
         bench
-            .ask(Request::Write(
+            .ask(Request::write(
                 name.parse().unwrap(),
                 Writer::default(),
-                Write::Publish(changes(&[("a", "1")])),
+                Write::publish(changes(&[("a", "1")])),
             ))
             .unwrap();
     }
     let query = PrefixQuery { prefix: Some("wa".into()), ..PrefixQuery::default() };
-    let all = reply!(PrefixStatus, bench.ask(Request::PrefixStatus(Scope::All, query.clone())));
+    let all = reply!(PrefixStatus, bench.ask(Request::prefix_status(Scope::All, query.clone())));
     assert_eq!((all.channels, all.converged, all.counts.acked, all.lagging.len()), (3, 1, 2, 2));
 
     let narrow = Scope::Only(vec!["*b".parse().unwrap()]);
-    assert_eq!(reply!(PrefixStatus, bench.ask(Request::PrefixStatus(narrow.clone(), query))).channels, 1);
-    assert_eq!(code(bench.ask(Request::Edge(narrow, "e0".parse().unwrap()))), ErrorCode::NotFound);
+    assert_eq!(reply!(PrefixStatus, bench.ask(Request::prefix_status(narrow.clone(), query))).channels, 1);
+    assert_eq!(code(bench.ask(Request::edge(narrow, "e0".parse().unwrap()))), ErrorCode::NotFound);
 }
 
 #[test]
 fn only_what_is_away_can_be_forgotten() {
     let mut bench = Bench::with_fleet(3);
     let edges = |id: &str| {
-        Request::Forget(ForgetRequest { edges: vec![id.parse().unwrap()], relay: None, ..Default::default() })
+        Request::forget(ForgetRequest { edges: vec![id.parse().unwrap()], relay: None, ..Default::default() })
     };
     let relay = || {
-        Request::Forget(ForgetRequest {
+        Request::forget(ForgetRequest {
             edges: Vec::new(),
             relay: Some("relay-0".parse().unwrap()),
             ..Default::default()

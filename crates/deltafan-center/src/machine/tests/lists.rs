@@ -25,12 +25,12 @@ fn absent(status: &Status) -> Vec<&str> {
 
 fn roll_back_to(bench: &mut Bench, version: u64) {
     bench
-        .write(Write::Rollback(RollbackRequest { to: Some(v(version)), ..RollbackRequest::default() }))
+        .write(Write::roll_back(RollbackRequest { to: Some(v(version)), ..RollbackRequest::default() }))
         .unwrap();
 }
 
 fn is_counted(bench: &mut Bench, edge: &str) -> bool {
-    reply!(IsCounted, bench.ask(Request::IsCounted(edge.parse().unwrap())))
+    bench.ask(Request::is_counted(edge.parse().unwrap())).and_then(Reply::into_body).unwrap()
 }
 
 pub(super) fn announcement(slot: u32, edge: &str, labels: &str) -> Announcement {
@@ -122,7 +122,7 @@ fn what_a_dropped_edge_never_confirmed_stays_in_that_versions_counts() {
         bench.restart();
         bench.connect(0, &[]);
 
-        assert_eq!(code(bench.ask(Request::Edge(Scope::All, "ams0".parse().unwrap()))), ErrorCode::NotFound);
+        assert_eq!(code(bench.ask(Request::edge(Scope::All, "ams0".parse().unwrap()))), ErrorCode::NotFound);
         let counts = [2, 3, 4, 5].map(|version| bench.status_of(version).counts);
         let figures = counts.map(|it| [it.expected, it.acked, it.failed, it.offline, it.left]);
         assert_eq!(
@@ -133,8 +133,8 @@ fn what_a_dropped_edge_never_confirmed_stays_in_that_versions_counts() {
         assert_eq!(wait_for(&mut bench, 4).reached, Some(false));
         let label = List(vec!["pop=ams".parse().unwrap()]);
         let query = StatusQuery { version: Some(v(4)), label, ..StatusQuery::default() };
-        assert_eq!(reply!(Status, bench.read(Read::Status(query))).counts.expected, 1);
-        let history = reply!(History, bench.read(Read::History(HistoryQuery::default()))).versions;
+        assert_eq!(reply!(Status, bench.ask(Request::status(channel(), query))).counts.expected, 1);
+        let history = reply!(History, bench.read(Read::history(HistoryQuery::default()))).versions;
         assert_eq!(history[1].counts, counts[2]);
     }
 }
@@ -151,7 +151,7 @@ fn a_list_that_has_had_to_make_room_is_refused_and_never_passes() {
     bench.ack(0, newest, [0]);
     bench.pass(seconds(3700));
     let query = StatusQuery { version: Some(v(2)), wait: Some(100.0), ..StatusQuery::default() };
-    assert_eq!(code(bench.read(Read::Status(query))), ErrorCode::VersionGone);
+    assert_eq!(code(bench.ask(Request::status(channel(), query))), ErrorCode::VersionGone);
     assert_eq!([newest - 1, newest].map(|it| wait_for(&mut bench, it).reached), [Some(false), Some(true)]);
 }
 
@@ -263,11 +263,11 @@ fn the_ack_of_a_deletion_confirms_none_of_the_versions_that_it_deleted() {
     let mut bench = Bench::with_fleet(1);
     bench.put("b", "2");
     let wait = bench.wait(100.0);
-    bench.write(Write::Delete).unwrap();
+    bench.write(Write::delete()).unwrap();
     bench.ack(0, 3, [0]);
     assert_eq!(bench.reached(wait), Some(false));
     let query = StatusQuery { version: Some(v(2)), ..StatusQuery::default() };
-    assert_eq!(code(bench.read(Read::Status(query))), ErrorCode::VersionGone);
+    assert_eq!(code(bench.ask(Request::status(channel(), query))), ErrorCode::VersionGone);
 }
 
 #[test]
@@ -279,7 +279,7 @@ fn reports_that_were_on_their_way_do_not_undo_a_forget() {
             bench.leave(0, slots);
         }
         let edges = vec!["till0".parse().unwrap()];
-        let response = bench.ask(Request::Forget(ForgetRequest { edges, ..ForgetRequest::default() }));
+        let response = bench.ask(Request::forget(ForgetRequest { edges, ..ForgetRequest::default() }));
         assert_eq!(response.is_ok(), is_known);
 
         let mark = std::mem::take(&mut bench.relays[0].mark);
@@ -307,10 +307,10 @@ fn an_id_stays_taken_if_its_pod_returns_while_the_center_looks() {
     assert!(!is_counted(&mut bench, "e0"));
 
     bench.holds_sweeps = true;
-    let question = bench.start(Request::IsCounted("e0".parse().unwrap()));
+    let question = bench.start(Request::is_counted("e0".parse().unwrap()));
     bench.holds_sweeps = false;
     bench.rejoin(0, [0]);
-    assert!(reply!(IsCounted, bench.response(question)));
+    assert!(bench.response(question).and_then(Reply::into_body::<bool>).unwrap());
 }
 
 #[test]
@@ -337,7 +337,7 @@ fn after_a_restart_a_pod_that_was_on_two_relays_is_expected_until_both_are_back(
 fn a_forget_waits_a_moment_for_the_report_that_the_edge_has_stopped() {
     let mut bench = Bench::with_fleet(1);
     let edges = vec!["e0".parse().unwrap()];
-    let forget = bench.start(Request::Forget(ForgetRequest { edges, ..ForgetRequest::default() }));
+    let forget = bench.start(Request::forget(ForgetRequest { edges, ..ForgetRequest::default() }));
     bench.pass(seconds(1) / 2);
     bench.leave(0, [0]);
     bench.pass(seconds(1) / 10);
@@ -350,7 +350,7 @@ fn a_forget_waits_a_moment_for_the_report_that_the_edge_has_stopped() {
 fn a_dismissed_edge_goes_when_its_relay_lets_it_go_and_stays_if_that_does_not() {
     for (stays_for, is_still_counted) in [(seconds(1), false), (seconds(60), true)] {
         let mut bench = Bench::with_fleet(1);
-        bench.ask(Request::Dismiss { edge: "e0".parse().unwrap(), channels: vec![channel()] }).unwrap();
+        bench.ask(Request::dismiss("e0".parse().unwrap(), vec![channel()])).unwrap();
         bench.pass(stays_for);
         bench.leave(0, [0]);
         assert_eq!(is_counted(&mut bench, "e0"), is_still_counted);
@@ -366,7 +366,7 @@ fn an_id_that_two_machines_use_confirms_nothing() {
     bench.put("a", "2");
     bench.ack(0, 2, [0]);
     assert_eq!(wait_for(&mut bench, 2).reached, Some(false));
-    let why = reply!(Why, bench.read(Read::Why(Default::default())));
+    let why = reply!(Why, bench.read(Read::why(Default::default())));
     assert!(why.by_reason[0].name.starts_with("two machines"), "{why:?}");
     bench.leave(other, [0]);
     assert_eq!(wait_for(&mut bench, 2).reached, Some(true));
@@ -382,11 +382,11 @@ fn an_edge_is_found_by_the_labels_that_it_has_on_any_of_its_channels() {
         let labels = labels.parse().unwrap();
         let query =
             EdgeSearchQuery { label: List(vec![Clone::clone(&labels)]), ..EdgeSearchQuery::default() };
-        let edges = reply!(EdgeSearch, bench.ask(Request::SearchEdges(Scope::All, query))).edges;
+        let edges = reply!(EdgeSearch, bench.ask(Request::search_edges(Scope::All, query))).edges;
         assert_eq!(edges.len(), found);
         assert!(edges.iter().all(|edge| edge.labels.includes(&labels) && edge.channels.len() == 2));
     }
-    let edge = reply!(Edge, bench.ask(Request::Edge(Scope::All, "web".parse().unwrap())));
+    let edge = reply!(EdgeDetail, bench.ask(Request::edge(Scope::All, "web".parse().unwrap())));
     let labels: Vec<_> = edge.channels.iter().map(|it| it.labels.as_str()).collect();
     assert_eq!(labels, ["env=canary", "env=prod,rack=7"]);
 }
@@ -403,7 +403,7 @@ fn one_edge_has_entries_on_a_few_hundred_names_that_are_no_channel_at_most() {
 
     let publish: PublishRequest = changes(&[("a", "1")]);
     bench
-        .ask(Request::Write("name100".parse().unwrap(), Writer::default(), Write::Publish(publish)))
+        .ask(Request::write("name100".parse().unwrap(), Writer::default(), Write::publish(publish)))
         .unwrap();
     for name in ["waf", "one-more", "too-many"] {
         announce_on(&mut bench, name, announcement(0, "web", ""));
@@ -445,7 +445,7 @@ fn a_store_that_hangs_holds_no_response_for_ever() {
     let mut bench = Bench::with_fleet(1);
     bench.holds_commits = true;
     bench.join(0, "new", 1, "");
-    let status = bench.start(Request::Read(channel(), Read::Status(StatusQuery::default())));
+    let status = bench.start(Request::status(channel(), StatusQuery::default()));
     bench.pass(seconds(29));
     assert!(!bench.responses.contains_key(&status));
     bench.pass(seconds(2));
@@ -464,7 +464,7 @@ fn why_counts_the_edges_that_have_left_and_those_that_the_timer_has_dropped() {
     bench.put("a", "3");
     bench.pass(seconds(DAY));
     let query = deltafan_api::WhyQuery { version: Some(v(2)), ..Default::default() };
-    let why = reply!(Why, bench.read(Read::Why(query)));
+    let why = reply!(Why, bench.read(Read::why(query)));
     assert_eq!((why.lagging, why.left), (1, 1));
     assert!(why.by_reason[0].name.contains("dropped its name"), "{why:?}");
 }

@@ -8,7 +8,7 @@ use crate::machine::*;
 use crate::store::Table;
 
 pub(super) fn send(bench: &mut Bench, ttl: Duration) -> Response {
-    bench.write(Write::Message { body: "purge /".into(), ttl: Some(ttl) })
+    bench.write(Write::message("purge /".into(), Some(ttl)))
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn a_channel_keeps_the_kind_of_its_first_publish() {
     let mut bench = Bench::new();
     send(&mut bench, seconds(60)).unwrap();
     assert_eq!(code(bench.publish(changes(&[("a", "1")]))), ErrorCode::WrongKind);
-    assert_eq!(code(bench.write(Write::Rollback(RollbackRequest::default()))), ErrorCode::WrongKind);
+    assert_eq!(code(bench.write(Write::roll_back(RollbackRequest::default()))), ErrorCode::WrongKind);
 
     let mut bench = Bench::new();
     bench.put("a", "1");
@@ -66,7 +66,7 @@ fn a_bad_ttl_uses_up_no_number() {
 fn numbers_go_on_after_the_channel_is_deleted() {
     let mut bench = Bench::new();
     send(&mut bench, seconds(5)).unwrap();
-    bench.write(Write::Delete).unwrap();
+    bench.write(Write::delete()).unwrap();
     bench.pass(seconds(10));
     bench.restart();
     let sent = reply!(Published, send(&mut bench, seconds(5)));

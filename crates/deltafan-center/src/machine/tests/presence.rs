@@ -28,17 +28,17 @@ fn rolling(presence: Presence, waves: &str) -> (Bench, Vec<u32>) {
 }
 
 fn rows(bench: &mut Bench, query: EdgesQuery) -> Vec<deltafan_api::EdgeRow> {
-    reply!(Edges, bench.read(Read::Edges(query))).edges
+    reply!(EdgeList, bench.read(Read::edges(query))).edges
 }
 
 pub(super) fn start_wait(bench: &mut Bench, query: StatusQuery) -> RequestId {
     let query = StatusQuery { wait: Some(100.0), timeout: Some(60.0), ..query };
-    bench.start(Request::Read(channel(), Read::Status(query)))
+    bench.start(Request::status(channel(), query))
 }
 
 pub(super) fn forget(bench: &mut Bench, slots: &[u32]) {
     let edges = slots.iter().map(|slot| format!("e{slot}").parse().unwrap()).collect();
-    bench.ask(Request::Forget(ForgetRequest { edges, ..ForgetRequest::default() })).unwrap();
+    bench.ask(Request::forget(ForgetRequest { edges, ..ForgetRequest::default() })).unwrap();
 }
 
 #[test]
@@ -199,7 +199,7 @@ fn a_version_that_everyone_rejected_reads_so_everywhere_after_a_later_one_and_a_
     for _ in 0..2 {
         let status = bench.status_of(2);
         assert_eq!((status.counts.acked, status.counts.failed, &*status.reasons[0].reason), (0, 3, "syntax"));
-        let history = reply!(History, bench.read(Read::History(HistoryQuery::default()))).versions;
+        let history = reply!(History, bench.read(Read::history(HistoryQuery::default()))).versions;
         assert_eq!(history.iter().find(|it| it.version == v(2)).unwrap().counts, status.counts);
         let query = EdgesQuery { version: Some(v(2)), state: Some(EdgeState::Failed), ..Default::default() };
         let reasons: Vec<_> = rows(&mut bench, query).into_iter().map(|row| row.reason).collect();
@@ -214,7 +214,7 @@ fn a_pending_edge_shows_no_older_answer_and_one_with_nothing_to_apply_is_idle() 
     let mut bench = Bench::new();
     bench.add_relay("eu");
     bench.join(0, "e", 1, "");
-    let detail = reply!(Edge, bench.ask(Request::Edge(Scope::All, "e0".parse().unwrap())));
+    let detail = reply!(EdgeDetail, bench.ask(Request::edge(Scope::All, "e0".parse().unwrap())));
     assert_eq!(detail.channels[0].state, EdgeState::Idle);
 
     bench.put("a", "1");
@@ -261,7 +261,8 @@ fn a_retry_makes_the_chosen_edges_pending_and_tells_their_relay() {
     bench.nack(0, 2, "disk full", 0..3);
     bench.leave(0, [2]);
     let edge = List(["e1", "e2", "e3"].map(|id| id.parse().unwrap()).into());
-    let retried = reply!(Retried, bench.read(Read::Retry(RetryQuery { edge, ..RetryQuery::default() })));
+    let retried =
+        reply!(Retried, bench.ask(Request::retry(channel(), RetryQuery { edge, ..RetryQuery::default() })));
     let told = Down::Retry { channel: channel(), shard: 0, slots: [1].into(), keep: v(1) };
     assert_eq!(bench.relays[0].heard.last(), Some(&told));
     assert_eq!((retried.retried, retried.unreachable, bench.counts()), (1, 1, [0, 2, 2, 0, 0, 4]));
@@ -332,7 +333,7 @@ fn a_rollback_skips_content_that_was_rejected_late_or_by_the_few_that_are_alive(
         bench.put("b", "1");
         bench.nack(0, 2, "syntax", [0]);
         bench.nack(0, 3, "syntax", [0]);
-        bench.write(Write::Rollback(Default::default())).unwrap();
+        bench.write(Write::roll_back(Default::default())).unwrap();
         assert_eq!(bench.served(0), (4, content(&[("a", "1")])));
     }
 }
@@ -343,7 +344,7 @@ fn a_rollback_keeps_content_that_edges_only_skipped_for_a_bad_version() {
     bench.put("a", "2");
     bench.put("b", "bad");
     bench.nack(0, 3, "syntax", 0..3);
-    bench.write(Write::Rollback(Default::default())).unwrap();
+    bench.write(Write::roll_back(Default::default())).unwrap();
     assert_eq!(bench.served(0), (4, content(&[("a", "2")])));
 }
 

@@ -98,10 +98,10 @@ proptest! {
             match event {
                 StoreEvent::Publish(key, value) => {
                     let change = Change { key: key.to_string().parse().unwrap(), value: value.map(|it| vec![it].into()) };
-                    bench.start_write(Write::Publish(PublishRequest { changes: vec![change], ..Default::default() }));
+                    bench.start_write(Write::publish(PublishRequest { changes: vec![change], ..Default::default() }));
                 }
-                StoreEvent::RollBack => drop(bench.start_write(Write::Rollback(RollbackRequest::default()))),
-                StoreEvent::Delete => drop(bench.start_write(Write::Delete)),
+                StoreEvent::RollBack => drop(bench.start_write(Write::roll_back(RollbackRequest::default()))),
+                StoreEvent::Delete => drop(bench.start_write(Write::delete())),
                 StoreEvent::Commit { succeeds } if !bench.commits.is_empty() => {
                     bench.store_is_down = !succeeds;
                     bench.finish_commit();
@@ -134,8 +134,8 @@ proptest! {
         prop_assert_eq!((newest, bench.info().digest), { let (version, content) = bench.served(0); (version, Some(content.digest())) });
         for (version, digest) in digests.into_iter().filter(|(version, _)| !version.is_zero()) {
             let query = deltafan_api::KeysQuery { version: Some(version), ..Default::default() };
-            match bench.read(Read::Keys(query)) {
-                Ok(reply) => prop_assert_eq!(reply!(Keys, Ok::<_, ()>(reply)).digest, digest),
+            match bench.read(Read::keys(query)) {
+                Ok(reply) => prop_assert_eq!(reply!(KeyList, Ok(reply)).digest, digest),
                 Err(_) => prop_assert!(bench.center.channels().get(&channel()).unwrap().log().durable().history.summary(version).is_none()),
             }
         }
@@ -167,7 +167,7 @@ proptest! {
                 }
             }
 
-            let rows = reply!(Edges, bench.read(Read::Edges(EdgesQuery::default()))).edges;
+            let rows = reply!(EdgeList, bench.read(Read::edges(EdgesQuery::default()))).edges;
             let mut tally = BTreeMap::new();
             for slot in 0..EDGES {
                 let expected = if nacks[slot as usize].contains(&newest) {

@@ -6,12 +6,12 @@ use super::bench::*;
 use crate::machine::*;
 use crate::store::{Batch, Table};
 
-fn keyed(key: &str, fingerprint: u8, value: &str) -> Request {
+fn keyed(key: &str, fingerprint: u8, value: &str) -> Request<deltafan_api::Published> {
     let idempotency = Some(Idempotency { key: key.into(), fingerprint: [fingerprint; 32] });
-    Request::Write(
+    Request::write(
         channel(),
         Writer { author: "ci".into(), idempotency, ..Writer::default() },
-        Write::Publish(changes(&[("a", value)])),
+        Write::publish(changes(&[("a", value)])),
     )
 }
 
@@ -24,7 +24,7 @@ fn many_keys(count: usize) -> PublishRequest {
 fn a_publish_is_neither_answered_nor_shown_nor_sent_before_it_is_durable() {
     let mut bench = Bench::with_fleet(1);
     bench.holds_commits = true;
-    let id = bench.start_write(Write::Publish(changes(&[("a", "2")])));
+    let id = bench.start_write(Write::publish(changes(&[("a", "2")])));
     assert!(bench.responses.is_empty());
     assert_eq!((bench.get("a").unwrap().as_str(), bench.served(0).0), ("1", 1));
 
@@ -39,7 +39,7 @@ fn publishes_that_arrive_during_a_commit_share_the_next() {
     let mut bench = Bench::new();
     bench.holds_commits = true;
     let ids: Vec<_> =
-        (0..50).map(|n| bench.start_write(Write::Publish(changes(&[("a", &n.to_string())])))).collect();
+        (0..50).map(|n| bench.start_write(Write::publish(changes(&[("a", &n.to_string())])))).collect();
     for _ in 0..2 {
         assert_eq!(bench.commits.len(), 1);
         bench.finish_commit();
@@ -55,9 +55,9 @@ fn a_failed_commit_changes_nothing_and_refuses_all_that_was_built_on_it() {
     let mut bench = Bench::with_fleet(1);
     (bench.holds_commits, bench.store_is_down) = (true, true);
     let first = bench.start(keyed("once", 1, "2"));
-    let unchanged = bench.start_write(Write::Publish(changes(&[("a", "2")])));
+    let unchanged = bench.start_write(Write::publish(changes(&[("a", "2")])));
     bench.holds_jobs = true;
-    let large = bench.start_write(Write::Publish(many_keys(500)));
+    let large = bench.start_write(Write::publish(many_keys(500)));
     bench.finish_commit();
     (bench.holds_commits, bench.holds_jobs, bench.store_is_down) = (false, false, false);
     bench.run();
@@ -75,10 +75,10 @@ fn a_failed_commit_changes_nothing_and_refuses_all_that_was_built_on_it() {
 fn a_large_publish_holds_up_only_its_own_channel() {
     let mut bench = Bench::new();
     bench.holds_jobs = true;
-    let large = bench.start_write(Write::Publish(many_keys(1000)));
-    let behind = bench.start_write(Write::Publish(changes(&[("a", "1")])));
+    let large = bench.start_write(Write::publish(many_keys(1000)));
+    let behind = bench.start_write(Write::publish(changes(&[("a", "1")])));
     let other =
-        Request::Write("other".parse().unwrap(), Writer::default(), Write::Publish(changes(&[("a", "1")])));
+        Request::write("other".parse().unwrap(), Writer::default(), Write::publish(changes(&[("a", "1")])));
     assert!(bench.ask(other).is_ok() && bench.responses.is_empty());
 
     bench.holds_jobs = false;
@@ -92,7 +92,7 @@ fn a_large_publish_holds_up_only_its_own_channel() {
 fn a_publish_that_changes_nothing_gives_the_current_position() {
     let mut bench = Bench::new();
     assert_eq!(reply!(Published, bench.publish(changes(&[]))).version, v(0));
-    assert_eq!(code(bench.read(Read::Info)), ErrorCode::NotFound);
+    assert_eq!(code(bench.read(Read::info())), ErrorCode::NotFound);
     bench.put("a", "1");
     let again = reply!(Published, bench.publish(changes(&[("a", "1")])));
     assert_eq!((again.version, again.created), (v(1), false));
@@ -103,7 +103,7 @@ fn if_version_is_judged_against_writes_that_are_not_durable_yet() {
     let mut bench = Bench::new();
     bench.holds_commits = true;
     let racing = ["1", "2"].map(|value| {
-        bench.start_write(Write::Publish(PublishRequest {
+        bench.start_write(Write::publish(PublishRequest {
             if_version: Some(v(0)),
             ..changes(&[("a", value)])
         }))
@@ -150,7 +150,7 @@ fn the_size_guard_refuses_growth_past_its_factor_without_the_flag() {
     let mut bench = Bench::new();
     bench.put("a", "12");
     let guard =
-        |factor| Write::Settings(SettingsChange { size_guard: Some(Some(factor)), ..Default::default() });
+        |factor| Write::settings(SettingsChange { size_guard: Some(Some(factor)), ..Default::default() });
     assert_eq!(code(bench.write(guard(0.5))), ErrorCode::BadRequest);
     bench.write(guard(2.0)).unwrap();
     bench.restart();
@@ -162,11 +162,11 @@ fn the_size_guard_refuses_growth_past_its_factor_without_the_flag() {
 #[test]
 fn an_idempotency_key_gives_its_first_answer_across_a_restart_until_it_runs_out() {
     let mut bench = Bench::new();
-    let first = bench.ask(keyed("once", 1, "1"));
+    let first = reply!(Published, bench.ask(keyed("once", 1, "1")));
     bench.put("a", "later");
     bench.restart();
     bench.pass(bench.settings.idempotency_life - seconds(1));
-    assert_eq!(bench.ask(keyed("once", 1, "1")), first);
+    assert_eq!(reply!(Published, bench.ask(keyed("once", 1, "1"))), first);
     assert_eq!(code(bench.ask(keyed("once", 2, "2"))), ErrorCode::IdempotencyMismatch);
     assert_eq!(bench.get("a").unwrap(), "later");
 
@@ -183,7 +183,7 @@ fn a_repeat_that_races_its_first_try_makes_one_version() {
     assert!(bench.responses.is_empty());
     bench.holds_commits = false;
     bench.run();
-    assert_eq!(bench.response(first), bench.response(repeat));
+    assert_eq!(reply!(Published, bench.response(first)), reply!(Published, bench.response(repeat)));
 }
 
 #[test]
@@ -213,15 +213,15 @@ fn deleting_a_channel_erases_its_values_and_never_reuses_a_version() {
     let mut bench = Bench::with_fleet(1);
     bench.put("secret", "hunter2");
     bench.put("secret", "hunter3");
-    assert_eq!(reply!(Published, bench.write(Write::Delete)).version, v(4));
+    assert_eq!(reply!(Published, bench.write(Write::delete())).version, v(4));
     assert!(bench.relays[0].transfers().last().is_some_and(|it| it.deleted && it.erased_below == v(4)));
     assert_eq!([Table::Values, Table::History].map(|table| bench.stored_rows(table)), [0, 0]);
 
     bench.restart();
-    assert_eq!((code(bench.read(Read::Info)), bench.center.gauges().channels), (ErrorCode::NotFound, 0));
+    assert_eq!((code(bench.read(Read::info())), bench.center.gauges().channels), (ErrorCode::NotFound, 0));
     let new = PublishRequest { if_version: Some(v(0)), ..changes(&[("b", "1")]) };
     assert_eq!(reply!(Published, bench.publish(new)).version, v(5));
-    let old_value = Read::Value { key: "secret".parse().unwrap(), version: Some(v(3)) };
+    let old_value = Read::value("secret".parse().unwrap(), Some(v(3)));
     assert_eq!(code(bench.read(old_value)), ErrorCode::VersionGone);
 }
 

@@ -11,7 +11,7 @@ const RECOVERED: u64 = 1_800_000_000_000_000;
 
 fn recover(bench: &mut Bench, keep: Keep, all: bool) -> Response {
     let request = RecoverRequest { channel: (!all).then(channel), all, keep };
-    bench.ask(Request::Recover { author: "admin".into(), request })
+    bench.ask(Request::recover("admin".into(), request))
 }
 
 /// Runs `lost` and then restores the center from a copy taken before it, which nobody marks as restored.
@@ -148,5 +148,5 @@ fn an_ack_of_the_fleets_content_confirms_no_version_that_the_lost_ones_may_have_
     let mut bench = restored_behind_the_fleet();
     recover(&mut bench, Keep::Fleet, false).unwrap();
     let query = deltafan_api::StatusQuery { version: Some(v(1)), ..Default::default() };
-    assert_eq!(code(bench.read(Read::Status(query))), ErrorCode::VersionGone);
+    assert_eq!(code(bench.ask(Request::status(channel(), query))), ErrorCode::VersionGone);
 }

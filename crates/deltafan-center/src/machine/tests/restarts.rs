@@ -15,12 +15,12 @@ fn before_the_ledger_is_read_publishes_reach_the_relays_and_nothing_is_counted()
     let ledger = bench.restart_without_ledger();
     bench.connect(0, &[]);
     assert_eq!((bench.put("a", "2"), bench.served(0).0), (2, 2));
-    let planned = bench.start_write(Write::Publish(with_plan("3", plan("50%,100%"))));
+    let planned = bench.start_write(Write::publish(with_plan("3", plan("50%,100%"))));
     assert!(bench.responses.is_empty());
 
     let early = bench.wait(0.0);
     bench.pass(seconds(3));
-    let late = bench.start(Request::Read(channel(), Read::Status(Default::default())));
+    let late = bench.start(Request::status(channel(), Default::default()));
     bench.pass(seconds(2));
     assert_eq!([planned, early].map(|id| code(bench.response(id))), [ErrorCode::Unavailable; 2]);
     assert!(bench.responses.is_empty() && !bench.relays[0].heard.contains(&Down::Announce));
@@ -32,19 +32,24 @@ fn before_the_ledger_is_read_publishes_reach_the_relays_and_nothing_is_counted()
 
 #[test]
 fn a_version_that_is_superseded_before_the_ledger_is_read_keeps_its_failures() {
-    for write in [Write::Publish(changes(&[("a", "3")])), Write::Rollback(Default::default())] {
+    for is_rollback in [false, true] {
+        let write = if is_rollback {
+            Write::roll_back(Default::default())
+        } else {
+            Write::publish(changes(&[("a", "3")]))
+        };
         let mut bench = Bench::with_fleet(3);
         bench.put("a", "2");
         bench.nack(0, 2, "syntax", [0, 1]);
         bench.pass(seconds(2));
-        let (ledger, is_rollback) = (bench.restart_without_ledger(), matches!(write, Write::Rollback(_)));
+        let ledger = bench.restart_without_ledger();
         bench.write(write).unwrap();
         bench.load_ledger(ledger);
         bench.connect(0, &[]);
         bench.ack(0, 3, 0..3);
         bench.restart();
 
-        let failed = reply!(History, bench.read(Read::History(HistoryQuery::default()))).versions.remove(1);
+        let failed = reply!(History, bench.read(Read::history(HistoryQuery::default()))).versions.remove(1);
         assert_eq!((failed.counts.failed, failed.counts.total, failed.rolled_back), (2, 3, is_rollback));
         assert_eq!(failed.reasons[0].reason, "syntax");
     }
@@ -56,7 +61,7 @@ fn a_version_that_is_published_and_rolled_back_before_the_ledger_is_read_shows_w
     bench.pass(seconds(2));
     let ledger = bench.restart_without_ledger();
     bench.put("a", "2");
-    bench.write(Write::Rollback(Default::default())).unwrap();
+    bench.write(Write::roll_back(Default::default())).unwrap();
     bench.load_ledger(ledger);
     let status = bench.status_of(2);
     assert_eq!((status.rolled_back, status.counts.pending), (true, 3));
@@ -78,7 +83,7 @@ fn a_version_rewrites_only_the_answers_and_a_restart_reads_them_back() {
 
     let answers = |bench: &mut Bench| {
         let query = deltafan_api::EdgesQuery { limit: Some(2500), ..Default::default() };
-        let rows = reply!(Edges, bench.read(Read::Edges(query))).edges;
+        let rows = reply!(EdgeList, bench.read(Read::edges(query))).edges;
         rows.into_iter().map(|row| (row.edge, row.state, row.acked_at)).collect::<Vec<_>>()
     };
     let before = answers(&mut bench);
@@ -101,7 +106,7 @@ fn a_crash_between_two_batches_of_the_ledger_counts_no_edge_twice() {
         };
         bench.center.handle_request(
             RequestId(u64::MAX - edge.len() as u64),
-            Request::Forget(request),
+            Request::forget(request),
             bench.now,
         );
     }

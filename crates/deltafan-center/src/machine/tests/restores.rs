@@ -40,12 +40,12 @@ fn back_up(bench: &mut Bench) -> MemoryRows {
     bench.rows.clone()
 }
 
-fn as_admin(bench: &mut Bench, write: Write) -> Response {
-    bench.ask(Request::Write(channel(), Writer { is_admin: true, ..Writer::default() }, write))
+fn as_admin<Body>(bench: &mut Bench, write: Write<Body>) -> Response {
+    bench.ask(Request::write(channel(), Writer { is_admin: true, ..Writer::default() }, write))
 }
 
 fn configure(bench: &mut Bench, change: SettingsChange) {
-    as_admin(bench, Write::Settings(change)).unwrap();
+    as_admin(bench, Write::settings(change)).unwrap();
 }
 
 fn set_public(bench: &mut Bench, public: bool) {
@@ -53,18 +53,18 @@ fn set_public(bench: &mut Bench, public: bool) {
 }
 
 fn settings(bench: &mut Bench) -> deltafan_api::Settings {
-    reply!(Settings, bench.read(Read::Settings))
+    reply!(Settings, bench.read(Read::settings()))
 }
 
 /// Gives the version that the channel has afterwards.
 fn recover(bench: &mut Bench, keep: Keep) -> u64 {
     let request = RecoverRequest { channel: None, all: true, keep };
-    let recovered = reply!(Recovered, bench.ask(Request::Recover { author: "admin".into(), request }));
+    let recovered = reply!(Recovered, bench.ask(Request::recover("admin".into(), request)));
     recovered.channels[0].version.get()
 }
 
 fn value_in(bench: &mut Bench, version: u64) -> Response {
-    bench.read(Read::Value { key: "a".parse().unwrap(), version: Some(v(version)) })
+    bench.read(Read::value("a".parse().unwrap(), Some(v(version))))
 }
 
 /// As a relay of a release that does not keep them.
@@ -108,7 +108,7 @@ fn numbers_skip_ahead_even_if_the_clock_has_gone_back() {
     bench.now.wall -= seconds(3600);
     restore(&mut bench, &backup);
     bench.pass(seconds(RELAYS_TURN_SECONDS));
-    let published = reply!(Published, as_admin(&mut bench, Write::Publish(changes(&[("a", "3")]))));
+    let published = reply!(Published, as_admin(&mut bench, Write::publish(changes(&[("a", "3")]))));
     assert!(published.version.get() > lost);
 }
 
@@ -165,7 +165,7 @@ fn unlock_that_was_asked_for_early_keeps_the_settings_that_a_relay_has_given_bac
     set_public(&mut bench, false);
     restore(&mut bench, &backup);
     let request = RecoverRequest { channel: None, all: true, keep: Keep::Settings };
-    bench.start(Request::Recover { author: "admin".into(), request });
+    bench.start(Request::recover("admin".into(), request));
     bench.connect(0, &[]);
     bench.holds_commits = true;
     bench.pass(seconds(RELAYS_TURN_SECONDS));
@@ -208,7 +208,7 @@ fn channel_that_has_not_changed_goes_on_as_it_was() {
     assert!(!settings(&mut bench).secret);
     let version = bench.put("a", "2");
     assert_eq!(bench.served(0).0, version);
-    bench.write(Write::Rollback(RollbackRequest::default())).unwrap();
+    bench.write(Write::roll_back(RollbackRequest::default())).unwrap();
     assert_eq!(bench.served(0), (version + 1, content(&[("a", "1")])));
 }
 
@@ -276,7 +276,7 @@ fn no_timer_makes_a_majority_of_one_relay_but_an_admin_can() {
     assert!(bench.info().locked);
 
     let relay = Some("relay-1".parse().unwrap());
-    bench.ask(Request::Forget(ForgetRequest { relay, ..ForgetRequest::default() })).unwrap();
+    bench.ask(Request::forget(ForgetRequest { relay, ..ForgetRequest::default() })).unwrap();
     assert!(bench.info().public);
 }
 
@@ -417,7 +417,7 @@ fn recovery_from_a_relay_without_safeguards_assumes_the_strictest() {
 fn erased_values_stay_erased_and_others_stay_in_history() {
     let mut bench = Bench::with_fleet(1);
     bench.put("a", "2");
-    lose(&mut bench, |bench| drop(bench.write(Write::Erase(v(2))).unwrap()));
+    lose(&mut bench, |bench| drop(bench.write(Write::erase(v(2))).unwrap()));
     assert_eq!(code(value_in(&mut bench, 1)), ErrorCode::Diverged);
     recover(&mut bench, Keep::Fleet);
     bench.restart();
@@ -428,11 +428,11 @@ fn erased_values_stay_erased_and_others_stay_in_history() {
 #[test]
 fn deleted_channel_stays_deleted() {
     let mut bench = Bench::with_fleet(1);
-    lose(&mut bench, |bench| drop(bench.write(Write::Delete).unwrap()));
+    lose(&mut bench, |bench| drop(bench.write(Write::delete()).unwrap()));
     recover(&mut bench, Keep::Fleet);
     assert!(bench.relays[0].transfers().last().unwrap().deleted);
     bench.restart();
-    assert_eq!(code(bench.read(Read::Info)), ErrorCode::NotFound);
+    assert_eq!(code(bench.read(Read::info())), ErrorCode::NotFound);
     assert_eq!(bench.stored_rows(crate::store::Table::Values), 0);
 }
 
@@ -442,7 +442,7 @@ fn cancelled_message_does_not_reach_a_relay_that_starts_empty() {
     bench.add_relay("eu");
     send(&mut bench, seconds(600)).unwrap();
     let backup = back_up(&mut bench);
-    bench.write(Write::Cancel(1)).unwrap();
+    bench.write(Write::cancel(1)).unwrap();
 
     restore(&mut bench, &backup);
     let empty = bench.add_relay("us");
@@ -468,7 +468,7 @@ fn rollout_that_was_running_goes_no_further_until_someone_promotes_it() {
     assert_eq!(rollout(&mut bench).state, RolloutState::Paused);
     assert_eq!(admitted(&bench), canaries);
 
-    bench.write(Write::Promote(RolloutCommand::default())).unwrap();
+    bench.write(Write::promote(RolloutCommand::default())).unwrap();
     bench.restart();
     assert_eq!(rollout(&mut bench).state, RolloutState::Running);
 }
@@ -477,7 +477,7 @@ fn rollout_that_was_running_goes_no_further_until_someone_promotes_it() {
 fn rollout_that_was_aborted_is_offered_to_nobody() {
     let mut bench = Bench::with_fleet(10);
     bench.publish(with_plan("2", plan("10%,100%"))).unwrap();
-    lose(&mut bench, |bench| drop(bench.write(Write::Abort(RolloutCommand::default())).unwrap()));
+    lose(&mut bench, |bench| drop(bench.write(Write::abort(RolloutCommand::default())).unwrap()));
     let empty = bench.add_relay("us");
     assert!(bench.relays[empty].transfers().is_empty());
     let version = recover(&mut bench, Keep::Fleet);
@@ -491,13 +491,13 @@ fn rollout_whose_end_was_lost_does_not_read_as_rolled_back_once_the_fleet_is_kep
     bench.publish(with_plan("2", plan("10%,100%"))).unwrap();
     lose(&mut bench, |bench| {
         while rollout(bench).state == RolloutState::Running {
-            bench.write(Write::Promote(RolloutCommand::default())).unwrap();
+            bench.write(Write::promote(RolloutCommand::default())).unwrap();
         }
         bench.put("b", "3");
     });
     recover(&mut bench, Keep::Fleet);
     let query = deltafan_api::StatusQuery { version: Some(v(2)), ..Default::default() };
-    assert_eq!(code(bench.read(Read::Status(query))), ErrorCode::VersionGone);
+    assert_eq!(code(bench.ask(Request::status(channel(), query))), ErrorCode::VersionGone);
 }
 
 #[test]
@@ -506,7 +506,7 @@ fn rollout_that_reached_everyone_is_not_taken_back() {
     bench.publish(with_plan("2", plan("10%,100%"))).unwrap();
     lose(&mut bench, |bench| {
         while rollout(bench).state == RolloutState::Running {
-            bench.write(Write::Promote(RolloutCommand::default())).unwrap();
+            bench.write(Write::promote(RolloutCommand::default())).unwrap();
         }
     });
     bench.pass(seconds(3600));
@@ -563,14 +563,14 @@ fn relay_that_returns_after_an_unlock_gives_back_a_secret_that_was_set_by_a_slow
 fn plain_ack_after_a_recovery_does_not_show_that_a_message_ran_which_a_lost_version_had_cancelled() {
     let mut bench = Bench::new();
     let relay = bench.add_relay("eu");
-    bench.write(Write::Message { body: "reboot".into(), ttl: None }).unwrap();
+    bench.write(Write::message("reboot".into(), None)).unwrap();
     bench.join(relay, "e", 1, "");
-    lose(&mut bench, |bench| _ = bench.write(Write::Cancel(1)).unwrap());
+    lose(&mut bench, |bench| _ = bench.write(Write::cancel(1)).unwrap());
     let recovered = recover(&mut bench, Keep::Center);
     bench.rejoin(relay, [0]);
     bench.ack(relay, recovered, [0]);
 
-    let counts = reply!(Results, bench.read(Read::Results(1, Default::default()))).counts;
+    let counts = reply!(MessageResults, bench.read(Read::results(1, Default::default()))).counts;
     assert_eq!(counts.ran, 0);
     assert_eq!(counts.unknown, 1);
 }

@@ -19,7 +19,7 @@ fn fleet(settings: Settings, edges: u32) -> Bench {
 }
 
 fn outcomes(bench: &mut Bench, number: u64) -> Vec<MessageOutcome> {
-    let results = reply!(Results, bench.read(Read::Results(number, ResultsQuery::default())));
+    let results = reply!(MessageResults, bench.read(Read::results(number, ResultsQuery::default())));
     results.edges.iter().map(|it| it.outcome).collect()
 }
 
@@ -78,7 +78,7 @@ fn the_deletion_of_its_channel_does_not_run_a_message() {
     send(&mut bench, seconds(60)).unwrap();
     bench.ack(0, 1, [0]);
     let wait = bench.wait(100.0);
-    bench.write(Write::Delete).unwrap();
+    bench.write(Write::delete()).unwrap();
     bench.ack(0, 2, [0, 1]);
     assert_eq!(bench.reached(wait), Some(false));
 }
@@ -110,10 +110,10 @@ fn only_a_live_message_can_be_cancelled_and_what_has_run_stays_run() {
     bench.ack(0, 2, [0]);
     bench.pass(seconds(1));
     assert_eq!(
-        [1, 3].map(|it| code(bench.write(Write::Cancel(it)))),
+        [1, 3].map(|it| code(bench.write(Write::cancel(it)))),
         [ErrorCode::Conflict, ErrorCode::NotFound]
     );
-    bench.write(Write::Cancel(2)).unwrap();
+    bench.write(Write::cancel(2)).unwrap();
     assert_eq!(outcomes(&mut bench, 2), [Ran, Cancelled]);
 }
 
@@ -122,7 +122,7 @@ fn an_edge_that_came_after_the_send_is_excused_unless_it_tried() {
     let mut bench = fleet(Settings::default(), 0);
     send(&mut bench, seconds(60)).unwrap();
     bench.join(0, "late", 2, "");
-    bench.write(Write::Cancel(1)).unwrap();
+    bench.write(Write::cancel(1)).unwrap();
     let passed = Span::new(1..=1, Cancelled);
     account(&mut bench, 0, 2, results(1, [passed.clone()]));
     account(&mut bench, 1, 2, results(1, [passed.with_output(Some("no such unit"))]));
@@ -166,7 +166,7 @@ fn a_missed_message_does_not_keep_the_ack_rate_alert_on() {
 fn the_end_of_a_cancellation_does_not_bring_its_message_back_for_a_late_ack() {
     let mut bench = fleet(Settings::default(), 1);
     send(&mut bench, seconds(5)).unwrap();
-    bench.write(Write::Cancel(1)).unwrap();
+    bench.write(Write::cancel(1)).unwrap();
     bench.pass(seconds(5));
     bench.ack(0, 2, [0]);
     assert_ne!(outcomes(&mut bench, 1), [Ran]);
@@ -174,7 +174,7 @@ fn the_end_of_a_cancellation_does_not_bring_its_message_back_for_a_late_ack() {
 
 fn send_batch(bench: &mut Bench, count: usize) {
     let bodies = vec!["purge".into(); count];
-    bench.write(Write::Messages { bodies, ttl: None, written_at: None, bookmarks: Vec::new() }).unwrap();
+    bench.write(Write::messages(bodies, None, None, Vec::new())).unwrap();
 }
 
 fn wait_for_message(bench: &mut Bench, number: u64) -> RequestId {
@@ -262,7 +262,7 @@ fn a_message_that_failed_on_a_pod_does_not_pass_once_the_pod_is_gone() {
     bench.leave(0, [1]);
     bench.pass(seconds(2 * 60 * 60));
     assert_eq!(outcomes(&mut bench, 2), [Ran], "the pod's entry is gone");
-    let counts = reply!(Results, bench.read(Read::Results(2, ResultsQuery::default()))).counts;
+    let counts = reply!(MessageResults, bench.read(Read::results(2, ResultsQuery::default()))).counts;
     assert_eq!((counts.ran, counts.failed), (1, 1));
     let waits = [1, 2, 3].map(|number| wait_for_message(&mut bench, number));
     assert_eq!(waits.map(|wait| bench.reached(wait)), [true, false, true].map(Some));
@@ -295,7 +295,7 @@ fn results_of_a_message_that_is_older_than_history_say_when_they_lack_edges_that
     bench.pass(seconds(5));
     bench.restart();
     let figures = |bench: &mut Bench, number| {
-        let results = reply!(Results, bench.read(Read::Results(number, ResultsQuery::default())));
+        let results = reply!(MessageResults, bench.read(Read::results(number, ResultsQuery::default())));
         (results.counts.ran, results.left, results.partial)
     };
     assert_eq!(figures(&mut bench, 2), (2, 0, false));

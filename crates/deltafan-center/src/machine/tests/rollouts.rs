@@ -15,7 +15,7 @@ pub(super) fn with_plan(value: &str, plan: Plan) -> PublishRequest {
 }
 
 pub(super) fn rollout(bench: &mut Bench) -> Rollout {
-    *reply!(Rollout, bench.read(Read::Rollout))
+    reply!(Rollout, bench.read(Read::rollout()))
 }
 
 pub(super) fn admitted(bench: &Bench) -> Vec<u32> {
@@ -147,19 +147,19 @@ fn a_paused_rollout_waits_for_a_promote_or_an_abort() {
     let seen = RolloutCommand { version: Some(v(2)), wave: Some(0), ..RolloutCommand::default() };
     let before_the_pause = RolloutCommand { state: Some(RolloutState::Running), ..seen.clone() };
     for stale in [before_the_pause, RolloutCommand { failed: Some(0), ..seen.clone() }] {
-        assert_eq!(code(bench.write(Write::Promote(stale))), ErrorCode::Conflict);
+        assert_eq!(code(bench.write(Write::promote(stale))), ErrorCode::Conflict);
     }
 
     let promote =
-        Write::Promote(RolloutCommand { state: Some(RolloutState::Paused), failed: Some(1), ..seen });
+        Write::promote(RolloutCommand { state: Some(RolloutState::Paused), failed: Some(1), ..seen });
     let promoted = reply!(Rollout, bench.write(promote.clone()));
     assert_eq!((promoted.state, promoted.waves[1].edges), (RolloutState::Running, 9));
     assert_eq!(code(bench.write(promote)), ErrorCode::Conflict);
-    let aborted = reply!(Rollout, bench.write(Write::Abort(RolloutCommand::default())));
+    let aborted = reply!(Rollout, bench.write(Write::abort(RolloutCommand::default())));
     assert_eq!(aborted.rollback_version, Some(v(3)));
     assert_eq!(aborted.waves.iter().map(|wave| wave.aborted).collect::<Vec<_>>(), [false, true, false]);
     assert_rolled_back(&mut bench, 10, "aborted by ci");
-    assert_eq!(code(bench.write(Write::Abort(RolloutCommand::default()))), ErrorCode::NoRollout);
+    assert_eq!(code(bench.write(Write::abort(RolloutCommand::default()))), ErrorCode::NoRollout);
 }
 
 #[test]
@@ -230,12 +230,12 @@ fn a_plan_that_cannot_work_publishes_nothing() {
     ] {
         assert_eq!(code(bench.publish(with_plan("2", plan(waves)))), expected);
         assert_eq!(
-            code(bench.read(Read::DryRun { request: with_plan("2", plan(waves)), is_admin: false })),
+            code(bench.read(Read::dry_run(with_plan("2", plan(waves)), deltafan_core::Role::Publisher))),
             expected
         );
     }
     assert_eq!(bench.info().version, v(1));
-    bench.write(Write::Delete).unwrap();
+    bench.write(Write::delete()).unwrap();
     assert_eq!(code(bench.publish(with_plan("2", plan("10%,100%")))), ErrorCode::RolloutImpossible);
 }
 
@@ -243,12 +243,13 @@ fn a_plan_that_cannot_work_publishes_nothing() {
 fn a_policy_applies_unless_skipped_and_a_dry_run_names_the_edges_it_would_reach() {
     let mut bench = Bench::with_fleet(20);
     let policy = SettingsChange { rollout_policy: Some(Some(plan("10%,100%"))), ..SettingsChange::default() };
-    bench.write(Write::Settings(policy)).unwrap();
+    bench.write(Write::settings(policy)).unwrap();
     assert!(
         !reply!(Published, bench.publish(PublishRequest { now: true, ..changes(&[("a", "2")]) })).rolling_out
     );
 
-    let dry = reply!(DryRun, bench.read(Read::DryRun { request: changes(&[("a", "3")]), is_admin: false }));
+    let dry =
+        reply!(DryRun, bench.read(Read::dry_run(changes(&[("a", "3")]), deltafan_core::Role::Publisher)));
     assert_eq!((dry.diff.changed, dry.online, bench.info().version), (1, 20, v(2)));
     assert_eq!(reply!(Published, bench.publish(changes(&[("a", "3")]))).digest, dry.digest);
     let mut canaries: Vec<_> =

@@ -8,12 +8,48 @@ use deltafan_core::{ChannelName, EdgeId, RelayName};
 
 use super::listing::{Catalog, Listing};
 use super::search::Search;
-use crate::machine::asking::paging::page;
-use crate::machine::asking::request::{Reply, Scope};
+use crate::machine::asking::paging::{Page, page};
+use crate::machine::asking::reply::{ReplyBody, ShownEdges};
+use crate::machine::asking::request::{LedgerNeed, Needs, Quota, Request};
+use crate::machine::asking::scope::Scope;
+use crate::machine::counting::identity;
 use crate::machine::counting::ledger::{Entry, Selection};
 
 /// Describing an entry costs about as much as passing over this many ids.
 const IDS_PER_ENTRY: usize = 4;
+
+impl Request<EdgeDetail> {
+    /// Describes one edge, with its entry in each of the channels in `scope`.
+    pub fn edge(scope: Scope, id: EdgeId) -> Self {
+        Self::listing(Needs { quota: Quota::Reads, ledger: LedgerNeed::Needed }, show_edge(scope, id))
+    }
+}
+
+impl ReplyBody for EdgeDetail {
+    fn shown_edges(&self) -> ShownEdges<'_> {
+        ShownEdges::OfAnyChannel
+    }
+}
+
+impl Request<EdgeSearch> {
+    /// Finds edges on the channels in `scope`, and describes each as [`Request::edge`] does.
+    pub fn search_edges(scope: Scope, query: EdgeSearchQuery) -> Self {
+        Self::listing(Needs { quota: Quota::Reads, ledger: LedgerNeed::Needed }, search_edges(scope, query))
+    }
+}
+
+impl ReplyBody for EdgeSearch {
+    fn shown_edges(&self) -> ShownEdges<'_> {
+        ShownEdges::OfAnyChannel
+    }
+}
+
+impl Request<bool> {
+    /// Tells whether any channel counts an edge with this id.
+    pub fn is_counted(id: EdgeId) -> Self {
+        Self::listing(Needs { quota: Quota::Reads, ledger: LedgerNeed::Needed }, identity::is_counted(id))
+    }
+}
 
 /// Gathers one edge's entries, of which there may be one for every channel.
 struct Describer {
@@ -160,18 +196,18 @@ impl Describer {
     }
 }
 
-pub(in crate::machine) fn show_edge(scope: Scope, id: EdgeId) -> Listing {
+fn show_edge(scope: Scope, id: EdgeId) -> Listing<EdgeDetail> {
     let mut describer = Describer::new(id, Filter::default());
     Box::new(move |catalog| {
         let mut budget = catalog.context.settings.slice_edges;
         let detail = describer.step(&scope, catalog, &mut budget).then(|| describer.detail.take())?;
         let unknown =
             || Refusal::new(ErrorCode::NotFound, format!("the center knows no edge {}", describer.edge));
-        Some(detail.map(Reply::Edge).ok_or_else(unknown))
+        Some(detail.ok_or_else(unknown))
     })
 }
 
-pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> Listing {
+fn search_edges(scope: Scope, query: EdgeSearchQuery) -> Listing<EdgeSearch> {
     let EdgeSearchQuery { search, online, state, relay, label, edge, duplicate, refused, mut after, limit } =
         query;
     let filter = Filter { selection: Selection::new(&label, &edge), relay, state };
@@ -200,7 +236,7 @@ pub(in crate::machine) fn search_edges(scope: Scope, query: EdgeSearchQuery) -> 
                 current = Some(Describer::new(id.clone(), filter.clone()));
             }
         }
-        let (edges, next) = page(rows.drain(..), limit, |detail| detail.edge.clone());
-        Some(Ok(Reply::EdgeSearch(EdgeSearch { edges, next })))
+        let Page { rows: edges, next } = page(rows.drain(..), limit, |detail| detail.edge.clone());
+        Some(Ok(EdgeSearch { edges, next }))
     })
 }

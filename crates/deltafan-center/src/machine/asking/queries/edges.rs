@@ -1,16 +1,36 @@
 //! A channel's ledger, edge by edge.
 
-use deltafan_api::{EdgeList, EdgeRow, EdgeState, EdgesQuery, Refusal};
+use deltafan_api::{EdgeList, EdgeRow, EdgeState, EdgesQuery};
 
-use crate::machine::asking::paging::page_of_unsorted;
-use crate::machine::asking::request::{Reply, Response};
+use crate::machine::asking::paging::{Page, page_of_unsorted};
+use crate::machine::asking::read::{ChannelNeed, Prepared, Read, ReadNeeds};
+use crate::machine::asking::reply::{ReplyBody, ShownEdges};
+use crate::machine::asking::request::LedgerNeed;
 use crate::machine::counting::ledger::{Entry, Selection, Snapshot, Target};
 use crate::machine::counting::rollout::Rollout;
 use crate::machine::publishing::log::Committed;
 use crate::machine::running::time::WallMs;
 use crate::machine::running::work::Work;
 
-pub(super) fn list(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Result<Work<Response>, Refusal> {
+impl Read<EdgeList> {
+    /// Lists the channel's edges, and how each stands with a version.
+    pub fn edges(query: EdgesQuery) -> Self {
+        let needs =
+            ReadNeeds { ledger: LedgerNeed::Needed, channel: ChannelNeed::HasVersion, shows_values: false };
+        Self::new(needs, move |channel, context| {
+            list_edges(channel.log().durable(), query, context.snapshot(channel.name()))
+        })
+    }
+}
+
+impl ReplyBody for EdgeList {
+    fn shown_edges(&self) -> ShownEdges<'_> {
+        // The list does not name its channel.
+        ShownEdges::OfAnyChannel
+    }
+}
+
+fn list_edges(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Prepared<EdgeList> {
     let edges = edges.narrowed(Selection::new(&query.label, &query.edge));
     let target = edges.aim(log.known_target(query.version)?);
     let published_at = log.history.published_at(target.version);
@@ -21,7 +41,7 @@ pub(super) fn list(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Resul
                 && query.state.is_none_or(|state| entry.judge(target).state == state)
                 && query.region.as_ref().is_none_or(|region| edges.site_of(entry.standing).region == *region)
         });
-        let (listed, next) = page_of_unsorted(wanted, query.limit, |entry| entry.edge());
+        let Page { rows, next } = page_of_unsorted(wanted, query.limit, |entry| entry.edge());
         let describe = |entry: Entry| EdgeRow {
             edge: entry.edge().clone(),
             region: edges.site_of(entry.standing).region.clone(),
@@ -40,7 +60,7 @@ pub(super) fn list(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Resul
             acked_at: entry.acked_at().map(Into::into),
             duplicate: edges.is_duplicate(entry.edge()),
         };
-        Ok(Reply::Edges(EdgeList { edges: listed.into_iter().map(describe).collect(), next }))
+        Ok(EdgeList { edges: rows.into_iter().map(describe).collect(), next })
     }))
 }
 

@@ -1,8 +1,10 @@
-//! Questions that span channels, read a slice at a time.
+//! Questions that span channels, and are read a slice at a time.
 //!
-//! Each row is true of the moment at which it was read, and the rows are read over some milliseconds.
+//! A listing is not a snapshot. Each row is true of the moment at which it was read, and the rows are read over
+//! some milliseconds.
 
-use crate::machine::asking::request::Response;
+use deltafan_api::Refusal;
+
 use crate::machine::channels::Channels;
 use crate::machine::context::Context;
 
@@ -12,5 +14,5 @@ pub(in crate::machine) struct Catalog<'a> {
     pub(in crate::machine) context: &'a Context,
 }
 
-/// Reads one slice with each call, and gives the response with the last.
-pub(in crate::machine) type Listing = Box<dyn FnMut(&Catalog) -> Option<Response> + Send>;
+/// Reads one slice each time that it is called. It gives `None` until the last slice, and then its result.
+pub(in crate::machine) type Listing<Body> = Box<dyn FnMut(&Catalog) -> Option<Result<Body, Refusal>> + Send>;

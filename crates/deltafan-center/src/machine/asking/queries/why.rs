@@ -3,52 +3,65 @@
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
-use deltafan_api::{EdgeState, LagGroup, Refusal, Why, WhyQuery};
+use deltafan_api::{EdgeState, LagGroup, Why, WhyQuery};
 use deltafan_core::Version;
 
-use crate::machine::asking::request::{Reply, Response};
+use crate::machine::asking::read::{ChannelNeed, Prepared, Read, ReadNeeds};
+use crate::machine::asking::reply::{ReplyBody, ShownEdges};
+use crate::machine::asking::request::LedgerNeed;
+use crate::machine::channel::Channel;
 use crate::machine::context::Context;
-use crate::machine::counting::ledger::{
-    Contact, Gist, Groups, Judgement, Selection, Snapshot, Standing, Target,
-};
-use crate::machine::delivering::feed::Feed;
-use crate::machine::publishing::log::Committed;
+use crate::machine::counting::ledger::{Contact, Gist, Groups, Judgement, Selection, Standing, Target};
+use crate::machine::delivering::link::LinkId;
 use crate::machine::running::work::Work;
 
 const MAX_GROUPS: usize = 50;
+/// The work checks whether its caller has left each time that it has found this many lagging edges.
+const EDGES_PER_CANCEL_CHECK: u64 = 4096;
 
-pub(super) fn why(
-    log: &Committed,
-    query: &WhyQuery,
-    feed: &Feed,
-    context: &Context,
-    edges: Snapshot,
-) -> Result<Work<Response>, Refusal> {
-    let (channel, edges) = (log.channel.clone(), edges.narrowed(Selection::new(&query.label, &query.edge)));
-    let target = edges.aim(log.known_target(query.version)?);
-    let (relays, lockouts, now) = (&context.relays, context.lockouts.recent().clone(), context.now.wall_ms());
-    let blame = |relay| match relays.link_of(relay) {
-        Some(link) if feed.has_diverged(link) => "its relay holds another history",
-        Some(link) if feed.confirmed_by(link) >= target.version => "online, and has not answered yet",
-        _ => "its relay is still receiving the version",
-    };
-    let online_causes: BTreeMap<_, _> = edges
-        .entries()
-        .groups(Version::MAX)
-        .map(|(standing, _)| (standing.relay, blame(standing.relay)))
-        .collect();
+impl Read<Why> {
+    /// Groups the edges that lack a version by relay, by label and by reason.
+    pub fn why(query: WhyQuery) -> Self {
+        let needs =
+            ReadNeeds { ledger: LedgerNeed::Needed, channel: ChannelNeed::HasVersion, shows_values: false };
+        Self::new(needs, move |channel, context| group_lagging_edges(channel, &query, context))
+    }
+}
+
+impl ReplyBody for Why {
+    fn shown_edges(&self) -> ShownEdges<'_> {
+        ShownEdges::Of(&self.channel)
+    }
+}
+
+fn group_lagging_edges(channel: &Channel, query: &WhyQuery, context: &Context) -> Prepared<Why> {
+    let name = channel.name().clone();
+    let edges = context.snapshot(&name).narrowed(Selection::new(&query.label, &query.edge));
+    let target = edges.aim(channel.log().durable().known_target(query.version)?);
+    let lockouts = context.lockouts.recent().clone();
+    let now = context.now.wall_ms();
+    // The work cannot see the feed, so the cause for the online edges of each relay is found now.
+    let mut online_causes = BTreeMap::new();
+    for (standing, _) in edges.entries().groups(Version::MAX) {
+        let link = context.relays.link_of(standing.relay);
+        online_causes.insert(standing.relay, cause_while_online(channel, link, target.version));
+    }
 
     Ok(Work::cancellable(None, move |_, cancel| {
-        let (mut lagging, [mut by_relay, mut by_label], mut by_reason) =
-            (0, <[Groups<_>; 2]>::default(), Groups::default());
+        let mut lagging = 0;
+        let mut by_relay = Groups::default();
+        let mut by_label = Groups::default();
+        let mut by_reason = Groups::default();
         for entry in edges.selected() {
-            let (judgement, edge, standing) = (entry.judge(target), entry.edge(), entry.standing);
+            let edge = entry.edge();
+            let standing = entry.standing;
+            let judgement = entry.judge(target);
             let state = judgement.state;
             let is_gone = standing.is_ephemeral() && standing.is_offline();
             if state == EdgeState::Acked || (is_gone && !judgement.is_expected) {
                 continue;
             }
-            if lagging % 4096 == 0 && cancel.is_cancelled() {
+            if lagging % EDGES_PER_CANCEL_CHECK == 0 && cancel.is_cancelled() {
                 break;
             }
             lagging += 1;
@@ -56,41 +69,37 @@ pub(super) fn why(
             for label in entry.labels().as_str().split(',').filter(|label| !label.is_empty()) {
                 by_label.add((label, state), 1, [edge]);
             }
-            let lockout = lockouts.of(edge, now).filter(|it| {
-                it.keeps_from(&channel) && !standing.is_online() && !it.ended_by(entry.last_contact())
+            let lockout = lockouts.of(edge, now).filter(|lockout| {
+                lockout.keeps_from(&name) && !standing.is_online() && !lockout.ended_by(entry.last_contact())
             });
             let cause = entry
                 .reason(target)
-                .or(lockout.map(|it| it.reason()))
-                .or_else(|| absence(standing, judgement, target));
-            by_reason.add(
-                (Gist::of(cause.unwrap_or_else(|| online_causes[&standing.relay])), state),
-                1,
-                [edge],
-            );
+                .or(lockout.map(|lockout| lockout.reason()))
+                .or_else(|| cause_of_absence(standing, judgement, target))
+                .unwrap_or_else(|| online_causes[&standing.relay]);
+            by_reason.add((Gist::of(cause), state), 1, [edge]);
         }
+
         let departed = edges.departed_counts(target);
-        for (state, edges) in [(EdgeState::Offline, departed.offline), (EdgeState::Failed, departed.failed)] {
-            if edges > 0 {
-                lagging += edges;
-                by_reason.add(
-                    (Gist::of("away for so long that the center dropped its name"), state),
-                    edges,
-                    [],
-                );
+        for (state, count) in [(EdgeState::Offline, departed.offline), (EdgeState::Failed, departed.failed)] {
+            if count > 0 {
+                lagging += count;
+                let cause = "away for so long that the center dropped its name";
+                by_reason.add((Gist::of(cause), state), count, []);
             }
         }
-        let [by_relay, by_label] = [by_relay, by_label].map(|groups| describe(groups, |name| name));
-        let by_reason = describe(by_reason, |gist| gist.text);
-        Ok(Reply::Why(Why {
-            channel,
+        let by_relay = describe(by_relay, |relay| relay);
+        let by_label = describe(by_label, |label| label);
+        let by_reason = describe(by_reason, |reason| reason.text);
+        Ok(Why {
+            channel: name,
             version: target.version,
             lagging,
             left: departed.left,
             by_relay,
             by_label,
             by_reason,
-        }))
+        })
     }))
 }
 
@@ -98,13 +107,24 @@ fn describe<Key: Ord + Hash>(
     groups: Groups<(Key, EdgeState)>,
     name_of: impl Fn(&Key) -> &str,
 ) -> Vec<LagGroup> {
-    let describe =
-        |((key, state), count, examples)| LagGroup { name: name_of(&key).to_owned(), state, count, examples };
-    groups.largest(MAX_GROUPS).map(describe).collect()
+    let mut described = Vec::new();
+    for ((key, state), count, examples) in groups.largest(MAX_GROUPS) {
+        described.push(LagGroup { name: name_of(&key).to_owned(), state, count, examples });
+    }
+    described
+}
+
+/// Why an online edge behind the relay on `link` has not answered `version`.
+fn cause_while_online(channel: &Channel, link: Option<LinkId>, version: Version) -> &'static str {
+    match link {
+        Some(link) if channel.feed().has_diverged(link) => "its relay holds another history",
+        Some(link) if channel.feed().confirmed_by(link) >= version => "online, and has not answered yet",
+        _ => "its relay is still receiving the version",
+    }
 }
 
 /// Why an edge could not have answered, if it could not.
-fn absence(standing: &Standing, judgement: Judgement, target: Target) -> Option<&'static str> {
+fn cause_of_absence(standing: &Standing, judgement: Judgement, target: Target) -> Option<&'static str> {
     let Judgement { state, is_expected, .. } = judgement;
     let has_acked = standing.answers.applied() >= target.version;
     Some(match (state, standing.contact) {

@@ -10,7 +10,7 @@ use super::departed::Cause;
 use super::entry::EntryId;
 use super::forgotten::{TIME_TO_LEAVE, Whom};
 use super::sweeps::{Next, SweepTerms};
-use crate::machine::asking::request::{Reply, RequestId, Response};
+use crate::machine::asking::{Reply, RequestId, Response};
 use crate::machine::running::time::Now;
 
 /// An edge that has just stopped may seem online for this long, until its relay has reported that.
@@ -114,7 +114,7 @@ impl Forgetting {
             }
             Stage::Removing { .. } if self.knows_some => {
                 tracing::info!(edges = self.forgotten, on_request = true, "forgot edges");
-                Ok(Reply::Forgotten(Forgotten { edges: self.forgotten }))
+                Ok(Reply::new(Forgotten { edges: self.forgotten }))
             }
             Stage::Removing { .. } => {
                 Err(Refusal::new(ErrorCode::NotFound, "the center knows none of these edges"))

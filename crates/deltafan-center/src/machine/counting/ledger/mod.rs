@@ -83,7 +83,7 @@ pub(crate) use self::sweeps::SweepTerms;
 use self::sweeps::{Sweep, Sweeps};
 pub(crate) use self::target::{Fate, Messages, Target};
 use self::visit::{Purpose, Visit};
-use crate::machine::asking::request::{Reply, RequestId, Response, Shown};
+use crate::machine::asking::{Reply, RequestId, Response, ShownEdges};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::delivering::relays::{RelayId, Relays};
 use crate::machine::running::outbox::Outbox;
@@ -334,10 +334,10 @@ impl Ledger {
         response: Response,
         now: Now,
     ) -> Option<Response> {
-        let channel = match response.as_ref().ok().and_then(Reply::shown_edges) {
-            Some(Shown::Channel(channel)) => Some(channel.clone()),
-            Some(Shown::AnyChannel) => None,
-            None => return Some(response),
+        let channel = match response.as_ref().map(Reply::shown_edges) {
+            Ok(ShownEdges::Of(channel)) => Some(channel.clone()),
+            Ok(ShownEdges::OfAnyChannel) => None,
+            Ok(ShownEdges::None) | Err(_) => return Some(response),
         };
         self.saver.hold_for_new_entries(id, response, channel.as_ref(), &self.books, now)
     }

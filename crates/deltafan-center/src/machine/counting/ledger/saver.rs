@@ -7,14 +7,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use deltafan_api::{ErrorCode, Refusal};
+use deltafan_api::{ErrorCode, Forgotten, Refusal};
 use deltafan_core::ChannelName;
 use deltafan_link::Down;
 
 use super::books::Books;
 use super::pages::{write_departed, write_page};
 use super::unsaved::Unsaved;
-use crate::machine::asking::request::{Reply, RequestId, Response};
+use crate::machine::asking::{RequestId, Response};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::delivering::relays::{RelayId, Relays};
 use crate::machine::running::outbox::Outbox;
@@ -71,7 +71,7 @@ pub(super) struct Saver {
 /// What becomes of a held response while the store fails. Operators then need the counts more than ever,
 /// but a forget must not seem to be done.
 fn without_the_store(response: Response) -> Response {
-    if response.as_ref().is_ok_and(|reply| !matches!(reply, Reply::Forgotten(_))) {
+    if response.as_ref().is_ok_and(|reply| reply.body::<Forgotten>().is_none()) {
         return response;
     }
     let message = "the center cannot write its ledger, so a restart could bring these edges back; \

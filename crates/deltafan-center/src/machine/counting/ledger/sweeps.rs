@@ -12,7 +12,7 @@ use super::channel_log::{ChannelLog, Terms};
 use super::entry::EntryId;
 use super::forgetting::Forgetting;
 use super::visit::Visit;
-use crate::machine::asking::request::{RequestId, Response};
+use crate::machine::asking::{RequestId, Response};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::delivering::relays::Relays;
 use crate::machine::running::outbox::Outbox;

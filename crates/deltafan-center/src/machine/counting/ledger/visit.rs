@@ -15,7 +15,7 @@ use super::entry::EntryId;
 use super::erasure::Erased;
 use super::standing::{Contact, Standing};
 use super::sweeps::{Budget, Next, SweepTerms};
-use crate::machine::asking::request::{Reply, RequestId, Response};
+use crate::machine::asking::{Reply, RequestId, Response};
 use crate::machine::delivering::relays::{RelayId, Relays};
 use crate::new_event::{NewEvent, counted};
 
@@ -128,7 +128,7 @@ impl Visit {
                 books.indexes.lost.remove(&relay);
                 terms.relays.forget(relay);
                 tracing::info!(edges, on_request = true, "forgot edges");
-                Some((caller, Ok(Reply::Forgotten(Forgotten { edges }))))
+                Some((caller, Ok(Reply::new(Forgotten { edges }))))
             }
         }
     }

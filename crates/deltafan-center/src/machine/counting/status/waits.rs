@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use deltafan_api::{DEFAULT_WAIT_SECONDS, ErrorCode, Of, Refusal, Status, StatusQuery};
 
 use super::{Subject, View};
-use crate::machine::asking::request::RequestId;
+use crate::machine::asking::RequestId;
 use crate::machine::counting::ledger::{Prospect, Selection, Snapshot, Target};
 use crate::machine::counting::rollout::reaches;
 use crate::machine::delivering::relays::RETURN_CHECK_EVERY;

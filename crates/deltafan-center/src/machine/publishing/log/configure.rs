@@ -7,7 +7,7 @@ use deltafan_core::ACCESS_KEYS_CHANNEL;
 
 use super::proposal::{Drafting, Edit};
 use super::tip::Tip;
-use crate::machine::asking::request::Reply;
+use crate::machine::asking::Reply;
 
 pub(crate) fn configure(tip: &Tip, change: SettingsChange) -> Result<Drafting, Refusal> {
     let mut record = tip.state.record.clone();
@@ -62,5 +62,5 @@ pub(crate) fn configure(tip: &Tip, change: SettingsChange) -> Result<Drafting, R
         tip.check_exists()?;
     }
     record.note_new_settings(tip.now);
-    Ok(Edit { reply: Some(Reply::Settings(record.settings())), ..Edit::of_record(record) }.ready())
+    Ok(Edit { reply: Some(Reply::new(record.settings())), ..Edit::of_record(record) }.ready())
 }

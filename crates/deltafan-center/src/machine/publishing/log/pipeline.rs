@@ -17,7 +17,7 @@ use super::proposal::Edit;
 use super::receipts::KeyedCall;
 use super::recovery::FleetContent;
 use super::state::State;
-use crate::machine::asking::request::{RequestId, Response, Write, Writer};
+use crate::machine::asking::{Operation, RequestId, Response, Writer};
 use crate::machine::counting::ledger::{Outcome, Snapshot};
 use crate::new_event::Actor;
 use crate::store::Batch;
@@ -27,7 +27,7 @@ pub(crate) enum Task {
     Write {
         id: RequestId,
         writer: Writer,
-        write: Write,
+        write: Operation,
     },
     /// A recovery, with the fleet's content if that is to be kept.
     Recover {
@@ -49,10 +49,7 @@ pub(crate) enum Task {
 impl Task {
     /// Whether it reads history or the ledger, which know only what is durable.
     fn needs_quiet(&self) -> bool {
-        !matches!(
-            self,
-            Self::Write { write: Write::Publish(_) | Write::Message { .. } | Write::Messages { .. }, .. }
-        )
+        !matches!(self, Self::Write { write: Operation::Publish(_) | Operation::Messages { .. }, .. })
     }
 
     pub(super) fn caller(&self) -> Option<Caller> {

@@ -13,7 +13,7 @@ use super::numbering::Numbered;
 use super::state::{Edition, Record};
 use super::tip::Tip;
 use super::values::{retired_by, write_undo, write_value};
-use crate::machine::asking::request::Reply;
+use crate::machine::asking::Reply;
 use crate::machine::counting::ledger::Outcome;
 use crate::machine::running::time::WallMs;
 use crate::machine::running::work::Work;
@@ -174,7 +174,7 @@ impl Proposal {
     /// Makes no version after all.
     pub(super) fn unchanged(self) -> Edit {
         let unchanged = describe(self.channel, self.record.position, false);
-        Edit { reply: Some(Reply::Published(unchanged)), ..Edit::default() }
+        Edit { reply: Some(Reply::new(unchanged)), ..Edit::default() }
     }
 
     /// `changes` must be the net difference from the base to `content`.
@@ -244,8 +244,8 @@ impl Proposal {
             ..describe(channel, position, true)
         };
         let reply = match cause {
-            Cause::Recovery => Reply::Recovered(Recovered { channels: vec![published], refused: Vec::new() }),
-            _ => Reply::Published(published),
+            Cause::Recovery => Reply::new(Recovered { channels: vec![published], refused: Vec::new() }),
+            _ => Reply::new(published),
         };
         let edit = Edit {
             record: Some(Record { position, ..self.record }),

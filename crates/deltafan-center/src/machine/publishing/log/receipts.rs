@@ -9,7 +9,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::history::make_room_for_one;
 use super::proposal::Edit;
-use crate::machine::asking::request::{Idempotency, Reply, Response};
+use crate::machine::asking::{Idempotency, Reply, Response};
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::{Now, WallMs};
 use crate::rows::{self, BadRow};
@@ -57,7 +57,7 @@ impl Receipt {
             let message = "this Idempotency-Key was used for another request; use a new key for each write";
             return Some(Err(Refusal::new(ErrorCode::IdempotencyMismatch, message)));
         }
-        self.reply.clone().map(|published| Ok(Reply::Published(published)))
+        self.reply.clone().map(|published| Ok(Reply::new(published)))
     }
 }
 
@@ -98,10 +98,12 @@ impl Receipts {
     /// Adds a receipt for the edit's reply to the edit's own batch.
     pub(super) fn stage(&mut self, call: KeyedCall, edit: &mut Edit, scope: &str, now: Now) {
         let reply = match &edit.reply {
-            Some(Reply::Published(published)) => Some(published.clone()),
+            Some(reply) => match reply.body::<Published>() {
+                Some(published) => Some(published.clone()),
+                // A change of settings does no harm if it is repeated.
+                None => return,
+            },
             None => None,
-            // A change of settings does no harm if it is repeated.
-            Some(_) => return,
         };
         let receipt = Receipt { call, at: now.wall_ms(), reply };
         edit.batch.put(

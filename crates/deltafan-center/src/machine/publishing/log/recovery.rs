@@ -10,7 +10,7 @@ use super::messages::{removals, set_last};
 use super::proposal::{Drafting, Edit, Proposal, describe};
 use super::safeguards::Safeguards;
 use super::tip::Tip;
-use crate::machine::asking::request::Reply;
+use crate::machine::asking::Reply;
 use crate::machine::publishing::restore::unused_number;
 use crate::machine::running::time::WallMs;
 use crate::store::Batch;
@@ -96,7 +96,7 @@ pub(crate) fn unlock(tip: &Tip) -> Result<Drafting, Refusal> {
         record.note_new_settings(record.settings_changed_at);
     }
     let unchanged = describe(tip.channel.clone(), record.position, false);
-    let reply = Reply::Recovered(Recovered { channels: vec![unchanged], refused: Vec::new() });
+    let reply = Reply::new(Recovered { channels: vec![unchanged], refused: Vec::new() });
     Ok(Edit { reply: Some(reply), ..Edit::of_record(record) }.ready())
 }
 
