@@ -1,4 +1,4 @@
-//! What the outbox and the bridge share: they run until SIGTERM, outlast outages, and serve metrics.
+//! Runs a command as a daemon: until SIGTERM, through outages, and with metrics. The outbox and the bridge use it.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -19,44 +19,46 @@ use crate::context::Context;
 use crate::terminal::print;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-/// A few scrapers, and no drain to wait for.
+/// The metrics have only a few scrapers, and none of them needs to be waited for at a shutdown.
 const LIMITS: ServeLimits =
     ServeLimits { max_connections: 64, head_timeout: Duration::from_secs(10), drain: Duration::ZERO };
 
-/// A fault that needs a person, whenever it comes.
+/// A fault that only a person can mend. It ends the daemon, even one that has worked before.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct Fatal(pub(super) String);
 
 /// Whether the present attempt has got anywhere.
 #[derive(Default)]
-pub(super) struct Progress(Cell<bool>);
+pub(super) struct Progress {
+    has_worked: Cell<bool>,
+}
 
 impl Progress {
-    /// Returns true the first time in each attempt.
+    /// Records that the attempt works. Returns true the first time, so that the caller can log it once.
     pub(super) fn note(&self) -> bool {
-        !self.0.replace(true)
+        !self.has_worked.replace(true)
     }
 }
 
 pub(super) struct Daemon<'a> {
     pub(super) name: &'static str,
-    pub(super) metrics: (&'a Registry, Option<SocketAddr>),
-    /// Whether a fault that is not the center's means that the flags are wrong, if nothing has worked yet.
+    pub(super) registry: &'a Registry,
+    /// Where to serve the metrics of `registry`, if anywhere.
+    pub(super) metrics_address: Option<SocketAddr>,
+    /// Tells whether a fault of the other system points to wrong flags. Such a fault ends the daemon if nothing
+    /// has worked yet.
     pub(super) is_misconfiguration: fn(&anyhow::Error) -> bool,
 }
 
 impl Daemon<'_> {
     /// Makes attempts until SIGTERM, a [`Fatal`] fault, or settings that are wrong from the start.
     /// Stopping an attempt at any point must be as safe as a crash.
-    pub(super) async fn run(self, attempt: impl AsyncFn(&Progress) -> Result<Infallible>) -> Result<()> {
+    pub(super) async fn run(self, attempt: impl AsyncFnMut(&Progress) -> Result<Infallible>) -> Result<()> {
         let termination = termination()?;
-        if let (registry, Some(address)) = self.metrics {
-            print(format!(
-                "deltafan-{} listening http={}",
-                self.name,
-                serve_metrics(registry.clone(), address)?
-            ))?;
+        if let Some(address) = self.metrics_address {
+            let bound = serve_metrics(self.registry.clone(), address)?;
+            print(format!("deltafan-{} listening http={bound}", self.name))?;
         }
         tokio::select! {
             () = termination => Ok(()),
@@ -64,13 +66,18 @@ impl Daemon<'_> {
         }
     }
 
-    async fn keep_trying(&self, attempt: impl AsyncFn(&Progress) -> Result<Infallible>) -> anyhow::Error {
-        let (mut has_worked, mut last_fault) = (false, None);
+    async fn keep_trying(
+        &self,
+        mut attempt: impl AsyncFnMut(&Progress) -> Result<Infallible>,
+    ) -> anyhow::Error {
+        let mut has_worked = false;
+        let mut last_fault = None;
         loop {
             let progress = Progress::default();
             let Err(error) = attempt(&progress).await;
-            if progress.0.get() {
-                (has_worked, last_fault) = (true, None);
+            if progress.has_worked.get() {
+                has_worked = true;
+                last_fault = None;
             }
             let is_misconfiguration = match error.downcast_ref::<PublisherError>() {
                 Some(error) => error.code().is_some_and(|code| matches!(code.status(), 401 | 403 | 404)),
@@ -89,10 +96,10 @@ impl Daemon<'_> {
     }
 }
 
-/// A publisher whose token may write. Make one for each attempt, which reads a token file that was replaced.
+/// A publisher whose token may write. Make one for each attempt, so that a replaced token file is read.
 pub(super) async fn writer(context: &Context) -> Result<Publisher> {
     let publisher = context.publisher()?;
-    // With another role everything would be refused, and so set aside.
+    // With another role the center would refuse every write, and the daemon would set all its input aside.
     match publisher.whoami().await?.role {
         Role::Admin | Role::Publisher => Ok(publisher),
         role => Err(anyhow!("this needs a token with the role publisher, not {role}")),

@@ -4,7 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use krafka::ConsumerRecord;
 
-/// The messages of a batch expire with the oldest of them, so their ages differ by at most this part of the life.
+/// The messages of a batch all expire with the oldest of them. So that none loses much of its life, the life is
+/// divided into this many parts, and only records in the same part share a batch.
 const PARTS_OF_A_LIFE: u32 = 20;
 
 #[derive(Debug, Clone, Copy)]
@@ -30,7 +31,7 @@ impl Ages {
         self.part_of_life(first) == self.part_of_life(second)
     }
 
-    /// `None` once it has expired.
+    /// Which part of its life the record is in, or `None` once it has expired.
     fn part_of_life(self, record: &ConsumerRecord) -> Option<u128> {
         let part = self.age(record).as_nanos() * u128::from(PARTS_OF_A_LIFE) / self.ttl.as_nanos().max(1);
         (!self.has_expired(record)).then_some(part)

@@ -1,4 +1,4 @@
-//! Reaching Kafka.
+//! Connects to Kafka's brokers, and asks them about a topic.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -53,7 +53,7 @@ pub(super) struct Brokers {
 }
 
 impl Brokers {
-    /// Reads the password and the certificates anew.
+    /// Connects to the brokers. Each call reads the password and the certificates anew.
     pub(super) async fn connect(&self) -> Result<Kafka> {
         let mut security = match (self.sasl, &self.sasl_user, &self.sasl_password_file) {
             (Some(mechanism), Some(user), Some(path)) => {
@@ -96,7 +96,7 @@ pub(super) async fn consumer(kafka: &Kafka) -> Result<Consumer> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Layout {
     pub(super) partitions: i32,
-    /// A topic that is made anew under the same name gets another. Some brokers give none.
+    /// A topic that is made anew under the same name gets another id. Some brokers give no id.
     pub(super) id: Option<u128>,
 }
 
@@ -117,6 +117,7 @@ pub(super) async fn offsets(consumer: &Consumer, topic: &str, partition: i32) ->
     Ok(u64::try_from(first)?..u64::try_from(end)?)
 }
 
+/// Whether a fault points to wrong flags, and not to brokers that are away.
 pub(super) fn is_misconfiguration(error: &anyhow::Error) -> bool {
     error.downcast_ref::<KrafkaError>().is_none_or(|error| {
         matches!(

@@ -7,7 +7,6 @@ mod metrics;
 mod outbound;
 mod writes;
 
-use std::cell::Cell;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -16,8 +15,10 @@ use deltafan_core::ChannelName;
 use deltafan_server::settings::{parse_duration, parse_positive_duration};
 
 use self::brokers::{Brokers, is_misconfiguration};
+use self::inbound::Inbound;
 use self::metrics::Metrics;
-use super::daemon::Daemon;
+use self::outbound::Outbound;
+use super::daemon::{Daemon, Progress};
 use crate::context::Context;
 
 const EXAMPLES: &str = "Examples:
@@ -101,19 +102,32 @@ struct KafkaArgs {
 }
 
 pub(super) async fn run(Args { system: System::Kafka(args) }: Args, context: &Context) -> Result<()> {
+    // A wrong --url or a missing token should end the command now, and not be tried again.
     context.publisher()?;
-    let (metrics, reached, has_begun) = (Metrics::new(), Cell::new(None), Cell::new(false));
-    let daemon = Daemon { name: "bridge", metrics: (&metrics.registry, args.metrics), is_misconfiguration };
-    daemon
-        .run(async |progress| {
-            let outcome = match args.channel.as_ref().filter(|_| !args.events) {
-                Some(channel) => {
-                    inbound::run(&args, (channel, &has_begun), context, &metrics, progress).await
-                }
-                None => outbound::run(&args, (&reached, &has_begun), context, &metrics, progress).await,
-            };
-            metrics.up.set(0);
-            outcome
-        })
-        .await
+    let metrics = Metrics::new();
+    let daemon = Daemon {
+        name: "bridge",
+        registry: &metrics.registry,
+        metrics_address: args.metrics,
+        is_misconfiguration,
+    };
+    let mut direction = match &args.channel {
+        Some(channel) if !args.events => Direction::In(Inbound::new(&args, channel, context, &metrics)),
+        _ => Direction::Out(Outbound::new(&args, context, &metrics)),
+    };
+    let attempt = async |progress: &Progress| {
+        let failure = match &mut direction {
+            Direction::In(inbound) => inbound.attempt(progress).await,
+            Direction::Out(outbound) => outbound.attempt(progress).await,
+        };
+        metrics.up.set(0);
+        failure
+    };
+    daemon.run(attempt).await
+}
+
+/// The way that the bridge runs, with what it keeps from one attempt to the next.
+enum Direction<'a> {
+    In(Inbound<'a>),
+    Out(Outbound<'a>),
 }

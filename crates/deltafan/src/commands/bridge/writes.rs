@@ -1,4 +1,4 @@
-//! From records to versions.
+//! Publishes a topic's records as versions.
 //!
 //! Each write moves a bookmark for each of its partitions, from where the bridge believes it to be. So the center
 //! refuses records that it has had, whether from before a crash or from a second bridge.
@@ -25,21 +25,34 @@ use crate::commands::daemon::Fatal;
 
 const BLOCKED_CHANNEL_PAUSE: Duration = Duration::from_secs(1);
 
-/// What a record comes to.
-enum Entry {
+/// What a record does to the channel.
+enum Effect {
+    /// It sets the key, or without a value deletes it.
     Change(Key, Option<Bytes>),
     Message(Bytes),
-    /// Its bookmark only passes it.
+    /// It cannot be published, so the write only moves the bookmark past it.
     SetAside,
+}
+
+/// A record that is ready to be written.
+struct Prepared<'a> {
+    record: &'a ConsumerRecord,
+    effect: Effect,
+}
+
+/// The topic to which records that cannot be published are copied.
+pub(super) struct SetAsideTopic<'a> {
+    pub(super) name: &'a str,
+    pub(super) producer: Producer,
 }
 
 pub(super) struct Writes<'a> {
     args: &'a KafkaArgs,
     channel: &'a ChannelName,
     publisher: &'a Publisher,
-    set_aside: Option<(&'a str, Producer)>,
+    set_aside_topic: Option<SetAsideTopic<'a>>,
     metrics: &'a Metrics,
-    /// The channel's, as last heard.
+    /// The channel's bookmarks, as the bridge last read or wrote them.
     bookmarks: BTreeMap<String, u64>,
 }
 
@@ -47,11 +60,12 @@ impl<'a> Writes<'a> {
     pub(super) async fn open(
         args: &'a KafkaArgs,
         channel: &'a ChannelName,
-        (publisher, set_aside): (&'a Publisher, Option<(&'a str, Producer)>),
+        publisher: &'a Publisher,
+        set_aside_topic: Option<SetAsideTopic<'a>>,
         metrics: &'a Metrics,
     ) -> Result<Self> {
         let bookmarks = publisher.bookmarks(channel).await?.bookmarks;
-        Ok(Self { args, channel, publisher, set_aside, metrics, bookmarks })
+        Ok(Self { args, channel, publisher, set_aside_topic, metrics, bookmarks })
     }
 
     /// The offset of the partition's next record.
@@ -87,21 +101,25 @@ impl<'a> Writes<'a> {
         self.write_with_moves(&[], moves).await.map_err(explain)
     }
 
-    /// A restore or a deletion moves bookmarks back, which no write shows while their partitions are quiet.
+    /// Fails if the center's bookmarks are no longer the bridge's.
+    ///
+    /// A restore or a deletion moves bookmarks back. While their partitions are quiet, no write would notice.
     pub(super) async fn check_bookmarks(&self, partitions: i32) -> Result<()> {
         let stored = self.publisher.bookmarks(self.channel).await?.bookmarks;
-        if (0..partitions).any(|it| stored.get(&self.name_of(it)).copied() != self.bookmark(it)) {
+        if (0..partitions)
+            .any(|partition| stored.get(&self.name_of(partition)).copied() != self.bookmark(partition))
+        {
             bail!("the bookmarks of {} have moved; going on from there", self.channel);
         }
         Ok(())
     }
 
-    /// Whether edges may have run records that lie past the bookmarks.
+    /// Whether the center was restored from a backup, so that edges may have run records past the bookmarks.
     pub(super) fn is_restored(&self) -> bool {
         self.args.messages && self.restore_marks().iter().any(|name| self.bookmarks.contains_key(name))
     }
 
-    /// Moves the bookmarks to where the bridge begins, which also ends the doubt that a restore has left.
+    /// Moves the bookmarks to where the bridge begins, and removes the marks that a restore has left.
     pub(super) async fn start_at(&mut self, offsets: &BTreeMap<i32, u64>) -> Result<()> {
         let mut moves = self.moves_to(offsets);
         for name in self.restore_marks() {
@@ -109,8 +127,9 @@ impl<'a> Writes<'a> {
                 moves.push(BookmarkMove { name, from: Some(*number), to: None });
             }
         }
-        // The center leaves one mark for the channel, and the bridges of its other topics have yet to see it.
-        if moves.iter().any(|it| it.name == RESTORED_BOOKMARK) {
+        // The center leaves one mark for the whole channel. The bridges of the channel's other topics have yet to
+        // see it, so each of them is given a mark of its own.
+        if moves.iter().any(|moved| moved.name == RESTORED_BOOKMARK) {
             let topics =
                 self.bookmarks.keys().filter_map(|name| name.strip_prefix("kafka:")?.strip_suffix(":0"));
             for name in topics.filter(|topic| *topic != self.args.topic).map(restore_mark_of) {
@@ -120,6 +139,7 @@ impl<'a> Writes<'a> {
         self.write_with_moves(&[], moves).await.map_err(explain)
     }
 
+    /// The names of the bookmarks that tell of a restore: the channel's, and this topic's own.
     fn restore_marks(&self) -> [String; 2] {
         [RESTORED_BOOKMARK.to_owned(), restore_mark_of(&self.args.topic)]
     }
@@ -131,78 +151,97 @@ impl<'a> Writes<'a> {
 
     /// Publishes the records in order, and sets aside those that never can be.
     pub(super) async fn publish(&mut self, records: &[ConsumerRecord]) -> Result<()> {
-        let mut entries = Vec::with_capacity(records.len());
+        let mut prepared = Vec::with_capacity(records.len());
         for record in records {
-            entries.push(match self.entry_of(record) {
-                Ok(entry) => (record, entry),
-                Err(reason) => (record, self.set_aside(record, &reason).await?),
-            });
-        }
-        let mut batches = vec![&entries[..]];
-        if self.args.messages {
-            let ages = self.ages();
-            let expired = records.iter().filter(|record| ages.has_expired(record)).count();
-            if expired > 0 {
-                tracing::warn!(records = expired, "no edge will run records that are older than --ttl");
-            }
-            let of_one_age = entries.chunk_by(|(first, _), (second, _)| ages.are_alike(first, second));
-            batches = of_one_age.flat_map(|alike| alike.chunks(MAX_BATCH_MESSAGES)).rev().collect();
-        }
-        while let Some(batch) = batches.pop() {
-            let offsets = batch.iter().map(|(it, _)| (it.partition, it.offset as u64 + 1)).collect();
-            let fit = batch.iter().filter(|(_, entry)| !matches!(entry, Entry::SetAside)).count();
-            match (self.write(batch, &offsets).await, batch) {
-                (Ok(()), _) => self.metrics.records.inc_by(fit as u64),
-                (Err(error), _) if fit == 0 || !is_about_records(&error) => return Err(explain(error)),
-                (Err(error), [(record, _)]) => {
-                    self.set_aside(record, &error.to_string()).await?;
-                    self.move_to(&offsets).await?;
+            let effect = match self.effect_of(record) {
+                Ok(effect) => effect,
+                Err(reason) => {
+                    self.set_aside(record, &reason).await?;
+                    Effect::SetAside
                 }
-                // Halving finds the records that are at fault.
-                (Err(_), _) => batches.extend([&batch[batch.len() / 2..], &batch[..batch.len() / 2]]),
+            };
+            prepared.push(Prepared { record, effect });
+        }
+        // This is a stack, with the next batch at its end.
+        let mut batches =
+            if self.args.messages { self.message_batches(&prepared) } else { vec![&prepared[..]] };
+        batches.reverse();
+        while let Some(batch) = batches.pop() {
+            let offsets = batch
+                .iter()
+                .map(|Prepared { record, .. }| (record.partition, record.offset as u64 + 1))
+                .collect();
+            let publishable =
+                batch.iter().filter(|prepared| !matches!(prepared.effect, Effect::SetAside)).count();
+            let Err(error) = self.write(batch, &offsets).await else {
+                self.metrics.records.inc_by(publishable as u64);
+                continue;
+            };
+            if publishable == 0 || !is_about_records(&error) {
+                return Err(explain(error));
+            }
+            if let [culprit] = batch {
+                self.set_aside(culprit.record, &error.to_string()).await?;
+                self.move_to(&offsets).await?;
+            } else {
+                // Trying each half by itself finds the records that are at fault.
+                let (earlier, later) = batch.split_at(batch.len() / 2);
+                batches.extend([later, earlier]);
             }
         }
         Ok(())
+    }
+
+    /// Divides messages into batches that the center takes, each of about one age. It warns of expired ones.
+    fn message_batches<'b>(&self, messages: &'b [Prepared<'b>]) -> Vec<&'b [Prepared<'b>]> {
+        let ages = self.ages();
+        let expired = messages.iter().filter(|message| ages.has_expired(message.record)).count();
+        if expired > 0 {
+            tracing::warn!(records = expired, "no edge will run records that are older than --ttl");
+        }
+        let of_one_age = messages.chunk_by(|first, second| ages.are_alike(first.record, second.record));
+        of_one_age.flat_map(|alike| alike.chunks(MAX_BATCH_MESSAGES)).collect()
     }
 
     fn ages(&self) -> Ages {
         Ages { now: SystemTime::now(), ttl: self.args.ttl.unwrap_or(DEFAULT_MESSAGE_TTL) }
     }
 
-    fn entry_of(&self, record: &ConsumerRecord) -> Result<Entry, String> {
+    /// What the record does, or the reason why it cannot be published.
+    fn effect_of(&self, record: &ConsumerRecord) -> Result<Effect, String> {
         if self.args.messages {
-            return record
-                .value
-                .clone()
-                .map(Entry::Message)
-                .ok_or_else(|| "a tombstone is no message".into());
+            let body = record.value.clone().ok_or("a tombstone is no message")?;
+            return Ok(Effect::Message(body));
         }
-        let key = str::from_utf8(record.key.as_ref().ok_or("it has no key")?)
-            .map_err(|_| "its key is not UTF-8")?;
-        Ok(Entry::Change(key.parse::<Key>().map_err(|invalid| invalid.to_string())?, record.value.clone()))
+        let key = record.key.as_ref().ok_or("it has no key")?;
+        let key = str::from_utf8(key).map_err(|_| "its key is not UTF-8")?;
+        let key = key.parse::<Key>().map_err(|invalid| invalid.to_string())?;
+        Ok(Effect::Change(key, record.value.clone()))
     }
 
     async fn write(
         &mut self,
-        entries: &[(&ConsumerRecord, Entry)],
+        batch: &[Prepared<'_>],
         offsets: &BTreeMap<i32, u64>,
     ) -> Result<(), PublisherError> {
-        self.write_with_moves(entries, self.moves_to(offsets)).await
+        self.write_with_moves(batch, self.moves_to(offsets)).await
     }
 
+    /// Writes the batch and the moves together. It waits for as long as the channel takes no write.
     async fn write_with_moves(
         &mut self,
-        entries: &[(&ConsumerRecord, Entry)],
+        batch: &[Prepared<'_>],
         moves: Vec<BookmarkMove>,
     ) -> Result<(), PublisherError> {
         let mut has_waited = false;
         while !moves.is_empty()
-            && let Err(error) = self.call(entries, moves.clone()).await
+            && let Err(error) = self.call(batch, moves.clone()).await
         {
             if !is_about_the_channel(&error) {
                 return Err(error);
             }
-            if !std::mem::replace(&mut has_waited, true) {
+            if !has_waited {
+                has_waited = true;
                 tracing::warn!(channel = %self.channel, "records wait: {error}");
                 self.metrics.up.set(0);
             }
@@ -217,23 +256,24 @@ impl<'a> Writes<'a> {
         Ok(())
     }
 
-    async fn call(
-        &self,
-        entries: &[(&ConsumerRecord, Entry)],
-        bookmarks: Vec<BookmarkMove>,
-    ) -> Result<(), PublisherError> {
-        let (mut values, mut messages) = (BTreeMap::new(), Vec::new());
-        for (_, entry) in entries {
-            match entry {
-                Entry::Change(key, value) => _ = values.insert(key, value),
-                Entry::Message(body) => messages.push(body.clone().into()),
-                Entry::SetAside => {}
+    /// Makes the one call to the center that carries the batch and moves the bookmarks.
+    async fn call(&self, batch: &[Prepared<'_>], bookmarks: Vec<BookmarkMove>) -> Result<(), PublisherError> {
+        let mut values = BTreeMap::new();
+        let mut messages = Vec::new();
+        for prepared in batch {
+            match &prepared.effect {
+                Effect::Change(key, value) => {
+                    values.insert(key, value);
+                }
+                Effect::Message(body) => messages.push(body.clone().into()),
+                Effect::SetAside => {}
             }
         }
         let published = if self.args.messages {
             let ages = self.ages();
-            let oldest = entries.iter().map(|(record, _)| ages.written_at(record)).min();
-            // It is never left out, so a center too old to know it refuses the bridge, and no record takes the blame.
+            let oldest = batch.iter().map(|prepared| ages.written_at(prepared.record)).min();
+            // The time is sent even with an empty batch. A center that does not know this field then refuses the
+            // bridge's first write, and no record is blamed for that and set aside.
             let written_at = Some(oldest.unwrap_or(ages.now).into());
             let batch = MessageBatch { messages, ttl: self.args.ttl, written_at, bookmarks };
             self.publisher.send_batch(self.channel, &batch).await
@@ -248,19 +288,23 @@ impl<'a> Writes<'a> {
         published.map(drop)
     }
 
-    /// Call it before the bookmark passes the record, so that a crash cannot lose the report.
-    async fn set_aside(&self, record: &ConsumerRecord, reason: &str) -> Result<Entry> {
+    /// Logs a record that cannot be published, and copies it to `--set-aside-topic`.
+    ///
+    /// Call this before the bookmark passes the record, so that a crash cannot lose the record unreported.
+    async fn set_aside(&self, record: &ConsumerRecord, reason: &str) -> Result<()> {
         let ConsumerRecord { topic, partition, offset, key, value, .. } = record;
-        if let Some((set_aside_topic, producer)) = &self.set_aside {
+        if let Some(SetAsideTopic { name, producer }) = &self.set_aside_topic {
             let source = format!("{topic}:{partition}:{offset}");
             let notice = || {
-                let notice = Record::new(*set_aside_topic, "").header("deltafan-reason", reason.to_owned());
+                let notice = Record::new(*name, "").header("deltafan-reason", reason.to_owned());
                 notice.header("deltafan-source", source.clone())
             };
             let mut copy = notice();
-            (copy.key, copy.value) = (key.clone(), value.clone());
+            copy.key = key.clone();
+            copy.value = value.clone();
             _ = match producer.send(copy).await {
-                // Such as one that is too large, or has no key for a compacted topic.
+                // Kafka may refuse the copy too, if it is too large or has no key for a compacted topic. A notice
+                // without the record's content then takes its place.
                 Err(refusal) if !refusal.is_retriable() => {
                     producer.send(notice().key(source.clone())).await?
                 }
@@ -269,7 +313,7 @@ impl<'a> Writes<'a> {
         }
         self.metrics.set_aside.inc();
         tracing::warn!(%topic, partition, offset, reason, "set a record aside");
-        Ok(Entry::SetAside)
+        Ok(())
     }
 
     fn moves_to(&self, offsets: &BTreeMap<i32, u64>) -> Vec<BookmarkMove> {
@@ -287,7 +331,7 @@ impl<'a> Writes<'a> {
         format!("kafka:{}:{partition}", self.args.topic)
     }
 
-    /// A topic's id is too large for a bookmark's number, so it stands in the name.
+    /// The name of the bookmark that records the topic's id. The id is too large for a bookmark's number, so it stands in the name.
     fn id_bookmark(&self, layout: Layout) -> Option<String> {
         layout.id.map(|id| format!("{}{id:032x}", self.id_prefix()))
     }
@@ -312,6 +356,7 @@ fn is_about_records(error: &PublisherError) -> bool {
     error.code().is_some_and(|code| code == ErrorCode::TooLarge || matches!(code.status(), 400 | 422))
 }
 
+/// Marks as [`Fatal`] the refusals that another attempt would only repeat.
 fn explain(error: PublisherError) -> anyhow::Error {
     match error.code() {
         Some(ErrorCode::WrongKind) => {

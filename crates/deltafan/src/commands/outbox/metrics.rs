@@ -1,6 +1,6 @@
 //! The outbox's metrics.
 
-use anyhow::Result;
+use deltafan_server::metrics::register;
 use prometheus::{Gauge, IntCounter, Registry};
 
 pub(super) struct Metrics {
@@ -11,16 +11,15 @@ pub(super) struct Metrics {
 }
 
 impl Metrics {
-    pub(super) fn new() -> Result<Self> {
-        let published = IntCounter::new("deltafan_outbox_published_total", "Rows published and deleted")?;
-        let set_aside =
-            IntCounter::new("deltafan_outbox_set_aside_total", "Rows that can never be published")?;
-        let lag_seconds =
-            Gauge::new("deltafan_outbox_lag_seconds", "How long the oldest pending row has waited")?;
+    pub(super) fn new() -> Self {
         let registry = Registry::new();
-        registry.register(Box::new(published.clone()))?;
-        registry.register(Box::new(set_aside.clone()))?;
-        registry.register(Box::new(lag_seconds.clone()))?;
-        Ok(Self { published, set_aside, lag_seconds, registry })
+        let counter = |name, help| register(&registry, IntCounter::new(name, help));
+        let gauge = |name, help| register(&registry, Gauge::new(name, help));
+        Self {
+            published: counter("deltafan_outbox_published_total", "Rows published and deleted"),
+            set_aside: counter("deltafan_outbox_set_aside_total", "Rows that can never be published"),
+            lag_seconds: gauge("deltafan_outbox_lag_seconds", "How long the oldest pending row has waited"),
+            registry,
+        }
     }
 }

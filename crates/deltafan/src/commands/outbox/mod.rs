@@ -7,7 +7,7 @@ mod table;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context as _, Result, anyhow};
 use deltafan_center::postgres::{Database, DatabaseError};
 use deltafan_server::settings::{parse_positive_duration, parse_size};
 use tokio_postgres::error::SqlState;
@@ -48,13 +48,20 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
-    let (false, Some(dsn)) = (args.print_schema, &args.dsn) else {
+    if args.print_schema {
         return Ok(print_bytes(SCHEMA.as_bytes())?);
-    };
+    }
+    let dsn = args.dsn.as_ref().context("give --dsn")?;
     let database = Database::from_url(dsn).map_err(|error| WrongUsage(error.to_string()))?;
+    // A wrong --url or a missing token should end the command now, and not be tried again.
     context.publisher()?;
-    let metrics = Metrics::new()?;
-    let daemon = Daemon { name: "outbox", metrics: (&metrics.registry, args.metrics), is_misconfiguration };
+    let metrics = Metrics::new();
+    let daemon = Daemon {
+        name: "outbox",
+        registry: &metrics.registry,
+        metrics_address: args.metrics,
+        is_misconfiguration,
+    };
     let attempt = async |progress: &Progress| {
         let table = Table::open(&database).await.map_err(explain_missing_table)?;
         let publisher = writer(context).await?;

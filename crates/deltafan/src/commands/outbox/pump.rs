@@ -1,7 +1,8 @@
-//! From rows to versions.
+//! Publishes the table's rows as versions.
 //!
-//! A group is published under a key that its rows hold, and deleted only afterwards. After a crash
-//! between the two, or beside a second outbox process, the center knows the key and makes no new version.
+//! A group of rows is published under an idempotency key that the rows hold, and deleted only afterwards. So
+//! after a crash between the two steps, or beside a second outbox process, the center knows the key and makes
+//! no new version.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -13,7 +14,7 @@ use deltafan_client::publisher::{Publisher, PublisherError};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::metrics::Metrics;
-use super::table::{Group, Table, is_about_encoding, publish_of};
+use super::table::{Group, Publish, Table, is_about_encoding, publish_of};
 
 const CHANNELS_AT_ONCE: usize = 8;
 const BLOCKED_CHANNEL_PAUSE: Duration = Duration::from_secs(1);
@@ -25,13 +26,19 @@ pub(super) struct Pump<'a> {
     pub(super) max_publish_bytes: usize,
 }
 
+/// A channel that takes no publish for now.
+struct Blocked {
+    channel: String,
+    cause: PublisherError,
+}
+
 /// What a failed publish means for its group.
 enum Remedy {
     /// The same rows would always be refused.
     SetAside,
     /// The channel takes no publish for now; other channels do.
     Wait,
-    /// Nothing is known about the rows.
+    /// The fault says nothing about the rows, so the daemon starts another attempt.
     Retry,
 }
 
@@ -52,16 +59,18 @@ impl Remedy {
 impl Pump<'_> {
     /// Runs until the database or the center fails, calling `on_progress` after each good round.
     pub(super) async fn run(&self, poll: Duration, mut on_progress: impl FnMut()) -> Result<Infallible> {
+        // This holds the time until which each blocked channel is skipped.
         let mut blocked = BTreeMap::<String, Instant>::new();
         loop {
             self.metrics.lag_seconds.set(self.table.oldest_age_seconds().await?);
             let now = Instant::now();
+            // A channel stays listed for one more pause, so that a block that goes on is logged only once.
             blocked.retain(|_, until| now < *until + BLOCKED_CHANNEL_PAUSE);
             let skipped: Vec<_> =
                 blocked.iter().filter(|(_, until)| now < **until).map(|(name, _)| name.as_str()).collect();
             let groups = self.table.next_groups(&skipped).await?;
             let is_idle = groups.is_empty();
-            for (channel, cause) in self.publish_round(groups).await? {
+            for Blocked { channel, cause } in self.publish_round(groups).await? {
                 if blocked.insert(channel.clone(), Instant::now() + BLOCKED_CHANNEL_PAUSE).is_none() {
                     tracing::info!(channel, "its rows wait: {cause}");
                 }
@@ -73,25 +82,31 @@ impl Pump<'_> {
         }
     }
 
-    /// Returns the channels that must wait, each with the cause.
-    async fn publish_round(&self, groups: Vec<Group>) -> Result<Vec<(String, PublisherError)>> {
+    /// Publishes the groups, several channels at once, and returns the channels that must wait.
+    async fn publish_round(&self, groups: Vec<Group>) -> Result<Vec<Blocked>> {
         let mut by_channel = BTreeMap::<String, Vec<Group>>::new();
         for group in groups {
             by_channel.entry(group.channel.clone()).or_default().push(group);
         }
-        let in_order = async |(channel, groups): (String, Vec<Group>)| {
-            for group in groups {
-                if let Some(cause) = self.publish(&group).await? {
-                    return Ok(Some((channel, cause)));
-                }
-            }
-            Ok(None)
-        };
-        let outcomes = stream::iter(by_channel).map(in_order).buffer_unordered(CHANNELS_AT_ONCE);
-        outcomes.try_filter_map(async |blocked| Ok(blocked)).try_collect().await
+        let channels = stream::iter(by_channel.into_values()).map(|groups| self.publish_in_order(groups));
+        channels
+            .buffer_unordered(CHANNELS_AT_ONCE)
+            .try_filter_map(async |blocked| Ok(blocked))
+            .try_collect()
+            .await
     }
 
-    /// Takes the group out of the pending rows, or returns why its channel must wait.
+    /// Publishes the groups of one channel, and stops at the first that must wait.
+    async fn publish_in_order(&self, groups: Vec<Group>) -> Result<Option<Blocked>> {
+        for group in groups {
+            if let Some(cause) = self.publish(&group).await? {
+                return Ok(Some(Blocked { channel: group.channel, cause }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Publishes the group or sets it aside. If it can do neither yet, it returns why the channel must wait.
     async fn publish(&self, group: &Group) -> Result<Option<PublisherError>> {
         let size_bytes = self.table.size_bytes(group).await?;
         if size_bytes as u64 > self.max_publish_bytes as u64 {
@@ -110,7 +125,7 @@ impl Pump<'_> {
         if rows.is_empty() {
             return Ok(None);
         }
-        let (channel, request) = match publish_of(group, rows) {
+        let Publish { channel, request } = match publish_of(group, rows) {
             Ok(publish) => publish,
             Err(invalid) => return self.set_aside(group, &invalid.to_string()).await.map(|()| None),
         };
@@ -128,7 +143,8 @@ impl Pump<'_> {
         Ok(None)
     }
 
-    /// The whole group, since a version with only some of a transaction's rows is one that nobody wrote.
+    /// Sets the whole group aside. Publishing only some of a transaction's rows would make a version that the
+    /// application never meant.
     async fn set_aside(&self, group: &Group, reason: &str) -> Result<()> {
         let rows = self.table.set_aside(group, reason).await?;
         self.metrics.set_aside.inc_by(rows);

@@ -1,7 +1,7 @@
 //! The outbox table.
 //!
-//! A row is pending for as long as it is there. With no cursor to pass it, a transaction that
-//! commits late is found like any other.
+//! A row is pending for as long as it is there. The reader keeps no position that could pass a row, so it finds
+//! a transaction that commits late like any other.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,10 +17,11 @@ pub(super) const SCHEMA: &str = include_str!("schema.sql");
 
 const STATEMENT_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Opens the transaction around each statement. Nothing is set for longer, because behind a pooler the
-/// session is the application's next.
+/// Opens the transaction around each statement.
 ///
-/// The table is empty one moment and huge the next, so its statistics would mislead the planner.
+/// The table is empty one moment and huge the next, so its statistics would mislead the planner. These settings
+/// make it use the indexes. They last only for the transaction, because a connection pooler may give the
+/// session to the application next.
 const BEGIN: &str = "
     BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL enable_seqscan = off;
@@ -31,10 +32,10 @@ const BEGIN: &str = "
     SET LOCAL enable_material = off;
     SET LOCAL jit = off;";
 
-/// Groups go by their last row. A transaction that waited for another's lock inserts after that one
+/// Groups are ordered by their last row. A transaction that waited for another's lock inserts after that one
 /// has committed, so it is published after it, whichever began first.
 const NEXT_GROUPS: &str = "
-    SELECT transaction_id::text, convert_to(channel, getdatabaseencoding()), idempotency_key::text
+    SELECT transaction_id::text, convert_to(channel, getdatabaseencoding()) AS stored_channel, idempotency_key::text
     FROM deltafan_outbox AS last
     WHERE set_aside_reason IS NULL AND channel <> ALL ($1) AND id = (
         SELECT max(id) FROM deltafan_outbox
@@ -51,7 +52,7 @@ const IN_GROUP: &str = r#"transaction_id = $1::xid8 AND set_aside_reason IS NULL
 /// The pending rows that one transaction inserted for one channel. They become one version.
 pub(super) struct Group {
     transaction_id: String,
-    /// In the database's encoding, since a bad name may have no form in UTF-8.
+    /// The channel's name in the database's encoding, since a bad name may have no form in UTF-8.
     stored_channel: Vec<u8>,
     pub(super) channel: String,
     pub(super) idempotency_key: String,
@@ -70,16 +71,24 @@ pub(super) struct Row {
     message: Option<String>,
 }
 
-/// The publish that a group's rows ask for: always the same one, as a repeated idempotency key needs.
-pub(super) fn publish_of(group: &Group, rows: Vec<Row>) -> Result<(ChannelName, PublishRequest), Invalid> {
-    let (mut values, mut message) = (BTreeMap::new(), None);
+pub(super) struct Publish {
+    pub(super) channel: ChannelName,
+    pub(super) request: PublishRequest,
+}
+
+/// The publish that a group's rows ask for. The same rows always give the same request, because the center
+/// refuses another request under an idempotency key that it knows.
+pub(super) fn publish_of(group: &Group, rows: Vec<Row>) -> Result<Publish, Invalid> {
+    let mut values = BTreeMap::new();
+    let mut message = None;
     for row in rows {
         values.insert(row.key.parse()?, row.value);
         message = row.message.or(message);
     }
     let changes =
         values.into_iter().map(|(key, value)| Change { key, value: value.map(Into::into) }).collect();
-    Ok((group.channel.parse()?, PublishRequest { changes, message, ..PublishRequest::default() }))
+    let request = PublishRequest { changes, message, ..PublishRequest::default() };
+    Ok(Publish { channel: group.channel.parse()?, request })
 }
 
 pub(super) struct Table(Connection);
@@ -96,10 +105,15 @@ impl Table {
     pub(super) async fn next_groups(&self, skipped: &[&str]) -> Result<Vec<Group>, DatabaseError> {
         let rows = self.query(NEXT_GROUPS, &[(&skipped, Type::TEXT_ARRAY)]).await?;
         let group = |row: &tokio_postgres::Row| {
-            let idempotency_key = format!("outbox-{}", row.try_get::<_, &str>(2)?);
-            let stored_channel: Vec<u8> = row.try_get(1)?;
+            let idempotency_key = format!("outbox-{}", row.try_get::<_, &str>("idempotency_key")?);
+            let stored_channel: Vec<u8> = row.try_get("stored_channel")?;
             let channel = String::from_utf8_lossy(&stored_channel).into_owned();
-            Ok(Group { transaction_id: row.try_get(0)?, stored_channel, channel, idempotency_key })
+            Ok(Group {
+                transaction_id: row.try_get("transaction_id")?,
+                stored_channel,
+                channel,
+                idempotency_key,
+            })
         };
         rows.iter().map(group).collect()
     }
@@ -119,13 +133,19 @@ impl Table {
         Ok(self.query(&statement, &group.parameters()).await?.first().map_or(Ok(0), |row| row.try_get(0))?)
     }
 
-    /// In the order of their insertion. None, if another process has dealt with the group.
+    /// The group's rows, in the order of their insertion. There are none if another process has dealt with it.
     pub(super) async fn rows(&self, group: &Group) -> Result<Vec<Row>, DatabaseError> {
         let statement =
             format!("SELECT key, value, message FROM deltafan_outbox WHERE {IN_GROUP} ORDER BY id");
         let rows = self.query(&statement, &group.parameters()).await?;
         rows.into_iter()
-            .map(|row| Ok(Row { key: row.try_get(0)?, value: row.try_get(1)?, message: row.try_get(2)? }))
+            .map(|row| {
+                Ok(Row {
+                    key: row.try_get("key")?,
+                    value: row.try_get("value")?,
+                    message: row.try_get("message")?,
+                })
+            })
             .collect()
     }
 
@@ -159,9 +179,9 @@ impl Table {
         };
         match store(reason).await {
             Err(error) if is_about_encoding(&error) => {
-                store(&reason.replace(|it: char| !it.is_ascii(), "?")).await
+                store(&reason.replace(|character: char| !character.is_ascii(), "?")).await
             }
-            outcome => outcome,
+            result => result,
         }
     }
 
@@ -175,16 +195,19 @@ impl Table {
 
     /// Runs a statement in a transaction of its own.
     ///
-    /// The driver sends each request when it is first polled. So these three leave together, with no other
-    /// channel's between them, and take one round trip. After a failure, `COMMIT` rolls back.
+    /// The driver sends each request when it is first polled. So `BEGIN`, the statement and `COMMIT` leave
+    /// together, with no other channel's statement between them, and take one round trip. If the statement
+    /// fails, PostgreSQL takes the `COMMIT` as a rollback.
     async fn alone<T>(
         &self,
         statement: impl Future<Output = Result<T, tokio_postgres::Error>>,
     ) -> Result<T, DatabaseError> {
         within(STATEMENT_TIMEOUT, async {
-            let (begun, outcome, committed) =
+            let (begun, result, committed) =
                 tokio::join!(biased; self.0.batch_execute(BEGIN), statement, self.0.batch_execute("COMMIT"));
-            begun.and(outcome).and_then(|outcome| committed.map(|()| outcome))
+            begun?;
+            let value = result?;
+            committed.map(|()| value)
         })
         .await
     }
