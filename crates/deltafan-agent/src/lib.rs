@@ -50,7 +50,7 @@ pub fn main() -> ExitCode {
 
 /// Does what the command line says, and prints any error.
 pub fn run(args: &Args) -> ExitCode {
-    init_logging(LogLevel::Info, false);
+    init_logging(LogLevel::Info);
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(WORKER_THREADS).enable_all().build();
     let outcome = runtime.context("cannot start the runtime").and_then(|runtime| {

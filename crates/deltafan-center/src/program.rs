@@ -4,7 +4,7 @@ use std::error::Error;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use deltafan_server::{heap, init_logging, settings, termination};
+use deltafan_server::{heap, settings, termination};
 
 use crate::{Config, start};
 
@@ -16,15 +16,21 @@ pub fn main() -> ExitCode {
     if let Err(error) = config.check() {
         return report(&error, ExitCode::from(WRONG_USAGE));
     }
-    init_logging(config.server.log, config.server.log_json);
+    config.server.init_logging();
     std::thread::spawn(heap::release_after_growth);
-    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(run(config));
-        // Everything that matters is durable by now, and a job on a large channel could outlast the drain.
-        runtime.shutdown_background();
-        outcome
-    });
-    outcome.map_or_else(|error| report(&*error, ExitCode::FAILURE), |()| ExitCode::SUCCESS)
+    match run_in_a_runtime(config) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => report(&*error, ExitCode::FAILURE),
+    }
+}
+
+fn run_in_a_runtime(config: Config) -> Result<(), Box<dyn Error>> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(run(config));
+    // The exit does not wait for jobs, since one on a large channel could outlast the drain. Everything that
+    // matters is durable by now.
+    runtime.shutdown_background();
+    result
 }
 
 async fn run(config: Config) -> Result<(), Box<dyn Error>> {
@@ -33,8 +39,9 @@ async fn run(config: Config) -> Result<(), Box<dyn Error>> {
         center = start(config) => center?,
         () = &mut terminated => return Ok(()),
     };
-    let (http, quic) = (center.http_address(), center.quic_address());
-    // Nobody may be reading, which is no reason to stop.
+    let http = center.http_address();
+    let quic = center.quic_address();
+    // Standard output may be closed, which is no reason to stop.
     let _ = writeln!(io::stdout(), "deltafan-center listening http={http} quic={quic}");
     Ok(center.run_until(terminated).await?)
 }

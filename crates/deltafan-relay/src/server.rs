@@ -12,7 +12,7 @@ use deltafan_link::{
 use deltafan_server::{
     ListenError, Listener, TlsError,
     files::{self, DirLock, FileError},
-    init_logging, raise_open_file_limit, settings, termination,
+    raise_open_file_limit, settings, termination,
     token::Claims,
 };
 use tokio::{
@@ -91,7 +91,7 @@ pub struct Relay {
 /// The whole of the `deltafan-relay` program.
 pub fn main() -> ExitCode {
     let config: Config = settings::load();
-    init_logging(config.server.log, config.server.log_json);
+    config.server.init_logging();
     let serve = || -> Result<(), StartError> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(config.shards() as usize)

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-/// Ends the name of a file that is still being written. One found at start is a crash's leftover.
+/// Ends the name of a file that is still being written. A server that finds one at its start has crashed before.
 pub const PARTIAL_SUFFIX: &str = ".partial";
 /// The file that [`DirLock`] keeps in its directory.
 pub const LOCK_FILE: &str = "lock";
@@ -20,7 +20,7 @@ pub struct FileError {
 }
 
 impl FileError {
-    /// For `map_err`: names what was being done to which path.
+    /// Returns a function for `map_err`, which adds what was being done and to which path.
     pub fn during(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self { action, path: path.into(), cause }
     }
@@ -31,23 +31,23 @@ impl FileError {
     }
 }
 
-/// The whole file.
+/// Reads the whole file.
 pub fn read(path: &Path) -> Result<Vec<u8>, FileError> {
     fs::read(path).map_err(FileError::during("read", path))
 }
 
-/// Whether the path exists. Not being allowed to look is an error, not a no.
+/// Whether the path exists. If the process may not look, that is an error and not `false`.
 pub fn exists(path: &Path) -> Result<bool, FileError> {
     path.try_exists().map_err(FileError::during("look for", path))
 }
 
 /// Creates a directory, and its parents, with mode 0700.
 ///
-/// An existing one is given that mode only while it is empty: otherwise it may be shared.
+/// An existing directory is given that mode only if it is empty, since other programs may use one that is not.
 pub fn create_private_dir(path: &Path) -> Result<(), FileError> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(FileError::during("create", path))?;
     if fs::read_dir(path).map_err(FileError::during("list", path))?.next().is_none() {
-        // A mounted volume may belong to someone else; the files in it are private all the same.
+        // These may fail on a mounted volume that belongs to another user. The files in it are still private.
         let _ = fs::set_permissions(path, Permissions::from_mode(0o700));
         let _ = sync_parent(path);
     }
@@ -71,7 +71,8 @@ pub fn remove_if_present(path: &Path) -> Result<(), FileError> {
     }
 }
 
-/// Replaces the file with `bytes`, mode 0600, atomically and durably. One writer at a time.
+/// Replaces the file with `bytes`, atomically and durably, and gives it mode 0600. Two writers must not call
+/// this for one path at the same time.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), FileError> {
     let partial = with_suffix(path, PARTIAL_SUFFIX);
     let written = create_private_file(&partial)?.write_all(bytes).map_err(FileError::during("write", path));

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::logging::{LogFormat, LogLevel, init_logging_as};
 use crate::settings::parse_duration;
-use crate::{LogLevel, TlsError, reloading_tls_config};
+use crate::tls::{TlsError, reloading_tls_config};
 
 const TLS: &str = "TLS";
 const PROCESS: &str = "Logs and shutdown";
@@ -41,6 +42,11 @@ pub struct ServerFlags {
 }
 
 impl ServerFlags {
+    /// Starts logging as the flags ask. Only the first call in a process has an effect.
+    pub fn init_logging(&self) {
+        init_logging_as(self.log, if self.log_json { LogFormat::Json } else { LogFormat::Text });
+    }
+
     /// The TLS configuration that the flags ask for, if any. See [`reloading_tls_config`].
     pub fn tls_config(&self) -> Result<Option<Arc<rustls::ServerConfig>>, TlsError> {
         let files = self.tls_cert.as_deref().zip(self.tls_key.as_deref());

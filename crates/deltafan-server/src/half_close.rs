@@ -1,7 +1,8 @@
 //! Noticing that a client has stopped sending, while its request is being served.
 //!
 //! A client that has hung up looks the same as one that has closed only its own half and awaits the response.
-//! hyper either drops the request at once or never looks, so the servers tell it not to look, and look here.
+//! hyper can only drop such a request at once, or not watch the connection at all. So the servers tell it not to
+//! watch, and use [`Watched`] to give the request a grace period.
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice};
@@ -17,7 +18,7 @@ pub struct Watched<Io>(Mutex<Inner<Io>>);
 
 struct Inner<Io> {
     io: Io,
-    /// What the watcher read in place of the end.
+    /// A byte that the watcher read while it looked for the end of the stream. The next read returns it first.
     peeked: Option<u8>,
 }
 
@@ -32,14 +33,17 @@ impl<Io: AsyncRead + Unpin> Watched<Io> {
         (io, peeked)
     }
 
-    /// Returns when the connection breaks, or `grace` after the client has stopped sending and `on_stop` was called.
+    /// Returns once the request should be given up.
+    ///
+    /// That is at once if the connection breaks. If the client only stops sending, this calls `on_stop`, and
+    /// returns `grace` later.
     pub async fn abandoned(&self, grace: Duration, on_stop: impl FnOnce()) -> io::Error {
         match poll_fn(|context| self.poll_end(context)).await {
-            // TLS reports a half-close without its own goodbye as that error.
+            // TLS reports `UnexpectedEof` when a client closes its half without a `close_notify`.
             Err(error) if error.kind() != ErrorKind::UnexpectedEof => return error,
             _ => on_stop(),
         }
-        // Boxed, so that every request does not carry the room for a timer.
+        // The timer is boxed, so that it does not enlarge the future of every request.
         Box::pin(tokio::time::sleep(grace)).await;
         ErrorKind::ConnectionAborted.into()
     }
@@ -70,7 +74,8 @@ impl<Io: AsyncRead + Unpin> AsyncRead for &Watched<Io> {
             return Pin::new(io).poll_read(context, buffer);
         };
         buffer.put_slice(&[byte]);
-        // With what follows it, or a body would arrive a byte at a time. An end shows again at the next read.
+        // Also read what follows the byte, or a body would arrive one byte at a time. The result can be
+        // ignored, because the next read meets the same end or error.
         if buffer.remaining() > 0 {
             _ = Pin::new(io).poll_read(context, buffer);
         }

@@ -16,9 +16,9 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 pub struct HttpError {
     /// A 4xx or a 5xx.
     pub status: StatusCode,
-    /// For programs, in `snake_case`.
+    /// The kind of error, for programs, in `snake_case`.
     pub code: &'static str,
-    /// For people: the cause, and what to do.
+    /// The cause and what to do about it, for people.
     pub message: Cow<'static, str>,
 }
 
@@ -83,7 +83,7 @@ impl HttpError {
     }
 }
 
-/// Refuses a request whose body is compressed, which would otherwise be taken for the bytes that it stands for.
+/// Refuses a request whose body is compressed. The server would otherwise take the compressed bytes as the content.
 pub fn require_plain_body(headers: &HeaderMap) -> Result<(), HttpError> {
     for (name, plain) in [(CONTENT_ENCODING, "identity"), (TRANSFER_ENCODING, "chunked")] {
         let mut codings = headers.get_all(&name).into_iter().map(HeaderValue::as_bytes);

@@ -1,7 +1,7 @@
-//! What the center and the relay both need to be a server: settings, logging, listening, TLS,
+//! This crate owns what the center and the relay both need to be a server: settings, logging, listening, TLS,
 //! tokens, quotas, error responses, metrics, signals, memory and private files.
 //!
-//! It knows nothing of either server's state, nor of the link between them.
+//! It must know nothing of either server's state, nor of the link between them.
 
 pub mod files;
 mod flags;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-use crate::ServerFlags;
+use crate::flags::ServerFlags;
 
-/// Room for a reconnect storm. The kernel cuts it to `net.core.somaxconn`.
+/// The backlog has room for a storm of reconnects. The kernel cuts it to `net.core.somaxconn`.
 const BACKLOG: u32 = 65_535;
 const FIRST_ACCEPT_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_ACCEPT_PAUSE: Duration = Duration::from_millis(500);
@@ -46,7 +46,7 @@ impl Listener {
         Self::open(address).map_err(|cause| ListenError::Bind { address, cause })
     }
 
-    /// Refuses an address that [`Listener::bind`] would, so that a server can do so before it writes anything.
+    /// Refuses plain HTTP beyond loopback, as [`Listener::bind`] does. A server calls this before it writes anything.
     pub fn check(address: SocketAddr, flags: &ServerFlags) -> Result<(), ListenError> {
         if is_loopback(address) || flags.is_encrypted() {
             Ok(())
@@ -58,7 +58,7 @@ impl Listener {
     fn open(address: SocketAddr) -> io::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        // Accepted sockets inherit it, which saves a system call for each.
+        // Accepted sockets inherit this option, which saves a system call for each.
         socket.set_nodelay(true)?;
         socket.bind(address)?;
         let socket = socket.listen(BACKLOG)?;
@@ -75,7 +75,8 @@ impl Listener {
         is_loopback(self.address)
     }
 
-    /// The next connection, with `TCP_NODELAY` set. Waits out a lack of descriptors. Cancel-safe.
+    /// The next connection, with `TCP_NODELAY` set. If the process is out of descriptors, this waits and tries
+    /// again. It is safe to cancel.
     pub async fn accept(&self) -> (TcpStream, SocketAddr) {
         let mut pause = FIRST_ACCEPT_PAUSE;
         loop {

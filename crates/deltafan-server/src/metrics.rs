@@ -8,7 +8,8 @@ use http::{Version, header};
 use prometheus::core::Collector;
 use prometheus::{Registry, TextEncoder};
 
-use crate::{Listener, ServerFlags};
+use crate::flags::ServerFlags;
+use crate::listener::Listener;
 
 /// The `Content-Type` of what [`render`] returns.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -16,6 +17,7 @@ pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 /// Decides which requests for the metrics need a token.
 #[derive(Debug, Clone, Copy)]
 pub struct Door {
+    /// The server listens on loopback, and no proxy is known to stand before it.
     is_private: bool,
 }
 
@@ -24,14 +26,16 @@ impl Door {
         Self { is_private: listener.is_loopback() && !flags.behind_proxy }
     }
 
-    /// Only a request that began on this machine needs none. One that a proxy passes on also comes from loopback,
-    /// but proxies add a header, keep the public `Host`, or speak HTTP/1.0.
+    /// Every request needs a token, unless it began on this machine.
+    ///
+    /// A request that a local proxy passes on also comes from loopback. It can be told apart because proxies add
+    /// a header, keep the public `Host`, or speak HTTP/1.0.
     pub fn needs_token(self, request: &Parts) -> bool {
         let is_forwarded = request.headers.keys().map(|name| name.as_str()).any(|name| {
             matches!(name, "forwarded" | "via" | "x-real-ip") || name.starts_with("x-forwarded-")
         });
         let authority =
-            request.headers.get(header::HOST).and_then(|it| Authority::try_from(it.as_bytes()).ok());
+            request.headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
         let names_loopback = authority.is_some_and(|authority| {
             let host = authority.host().trim_matches(['[', ']']);
             host.eq_ignore_ascii_case("localhost")

@@ -22,7 +22,7 @@ pub enum Full {
 
 /// How much of something is in use, overall and by each token. A token that uses nothing takes no memory.
 ///
-/// What has no token counts only overall.
+/// A use without a token counts only toward the overall limit.
 #[derive(Debug)]
 pub struct Quota<Token = TokenId> {
     overall: usize,
@@ -83,7 +83,8 @@ mod tests {
 
     #[test]
     fn a_refusal_tells_which_limit_was_met_and_nothing_stays_of_what_is_given_back() {
-        let (mut quota, limit) = (Quota::default(), Limit { overall: 5, per_token: 3 });
+        let mut quota = Quota::default();
+        let limit = Limit { overall: 5, per_token: 3 };
         quota.take(Some(&"first"), 2);
         assert_eq!(
             [1, 2].map(|amount| quota.check(Some(&"first"), amount, limit)),

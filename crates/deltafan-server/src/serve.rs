@@ -22,25 +22,30 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Listener, Watched};
+use crate::half_close::Watched;
+use crate::listener::Listener;
 
-/// Bounds a request's head, and what a connection buffers.
+/// This bounds a request's head, and what a connection buffers.
 const BUFFER_BYTES: usize = 128 << 10;
 /// A client that takes nothing of its response for this long is dropped.
 #[cfg(target_os = "linux")]
 const STALLED_WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// How long a read and a write may take once their client has stopped sending. It has most likely gone, and an
+/// How long a read may go on once its client has stopped sending. The client has most likely gone, and an
 /// abandoned read would keep a thread from others.
 const READ_GRACE: Duration = Duration::from_secs(1);
+/// How long a write may go on once its client has stopped sending.
 const WRITE_GRACE: Duration = Duration::from_secs(30);
 
-/// What clients may cost.
+const MAX_CONNECTIONS: u64 = 10_000;
+const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The limits on what clients may cost the server.
 #[derive(Debug, Clone, Copy)]
 pub struct ServeLimits {
     /// At this many, a new connection takes the place of the oldest idle one, or is closed at once.
     pub max_connections: usize,
-    /// For the TLS handshake, and for the head of each request, so also for an idle connection.
+    /// How long the TLS handshake, and the head of each request, may take. It also closes an idle connection.
     pub head_timeout: Duration,
     /// How long requests in progress may go on after the shutdown.
     pub drain: Duration,
@@ -49,8 +54,8 @@ pub struct ServeLimits {
 impl ServeLimits {
     /// Limits that leave half of `open_file_limit` to the rest of the process.
     pub fn new(open_file_limit: u64, drain: Duration) -> Self {
-        let max_connections = (open_file_limit / 2).min(10_000) as usize;
-        Self { max_connections, head_timeout: Duration::from_secs(30), drain }
+        let max_connections = (open_file_limit / 2).min(MAX_CONNECTIONS) as usize;
+        Self { max_connections, head_timeout: HEAD_TIMEOUT, drain }
     }
 }
 
@@ -64,10 +69,12 @@ pub async fn serve(
     limits: ServeLimits,
     shutdown: CancellationToken,
 ) {
-    serve_also(mpsc::channel(1).1, listener, tls, router, limits, shutdown).await;
+    let (_, no_others) = mpsc::channel(1);
+    serve_also(no_others, listener, tls, router, limits, shutdown).await;
 }
 
-/// As [`serve`], and within the same limits also the connections that have been `secured` elsewhere.
+/// Like [`serve`], but also serves the connections from `secured`, whose TLS handshake was made elsewhere. All
+/// count toward the same limits.
 pub async fn serve_also(
     mut secured: mpsc::Receiver<(TlsStream<TcpStream>, SocketAddr)>,
     listener: Listener,
@@ -101,20 +108,24 @@ pub async fn serve_also(
     }
 }
 
-/// The open connections, oldest first. Evicting keeps silent clients, who need no token, from locking out
-/// everyone else.
+/// The open connections, oldest first.
+///
+/// Anyone can open a connection and stay silent, without a token. So at the limit the oldest idle connection is
+/// evicted, or such clients could lock everyone else out.
 struct OpenConnections {
     handles: VecDeque<Weak<Handle>>,
     limit: usize,
 }
 
-/// Held once by a connection, and once more while a request is in progress on it.
+/// A connection holds one reference to this, and a request in progress holds another. So the count of references
+/// tells whether the connection is closed, idle or busy.
 #[derive(Default)]
 struct Handle {
     evicted: CancellationToken,
 }
 
 impl OpenConnections {
+    /// Returns the handle for a new connection, or `None` if the limit is reached and every connection is busy.
     fn admit(&mut self) -> Option<Arc<Handle>> {
         if self.handles.len() >= self.limit {
             self.handles.retain(|handle| handle.strong_count() > 0);
@@ -167,12 +178,15 @@ impl Connection {
 
     async fn respond(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let Self { handle, router, peer, limits, shutdown } = self;
-        let (router, stream) = (TowerToHyperService::new(router), &Watched::new(stream));
+        let router = TowerToHyperService::new(router);
+        let stream = &Watched::new(stream);
         let service = service_fn(move |mut request: http::Request<hyper::body::Incoming>| {
             request.extensions_mut().insert(ConnectInfo(peer));
             let grace = if request.method().is_safe() { READ_GRACE } else { WRITE_GRACE };
-            let (response, in_progress) = (router.call(request), Arc::clone(&handle));
-            // The closure changes no error: it is there to keep the connection marked as busy until the body has been sent.
+            let response = router.call(request);
+            let in_progress = Arc::clone(&handle);
+            // This closure changes no error. The response's body owns it, which keeps the connection marked as
+            // busy until the body has been sent.
             let hold = move |error| {
                 let _held = &in_progress;
                 error
@@ -193,14 +207,14 @@ impl Connection {
                 .max_buf_size(BUFFER_BYTES)
                 .serve_connection(TokioIo::new(stream), service)
         );
-        let outcome = match shutdown.run_until_cancelled(connection.as_mut()).await {
-            Some(outcome) => outcome,
+        let result = match shutdown.run_until_cancelled(connection.as_mut()).await {
+            Some(result) => result,
             None => {
                 connection.as_mut().graceful_shutdown();
                 connection.await
             }
         };
-        if let Err(error) = outcome {
+        if let Err(error) = result {
             tracing::debug!(%peer, %error, "connection ended badly");
         }
     }

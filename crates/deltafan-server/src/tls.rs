@@ -20,16 +20,16 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Why certificate files cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
-    /// One of them cannot be read.
+    /// One of the files cannot be read.
     #[error(transparent)]
     File(#[from] FileError),
-    /// `--tls-cert` names something else.
+    /// The file that `--tls-cert` names holds no certificate.
     #[error("{} holds no valid PEM certificate", .0.display())]
     NoCertificate(PathBuf),
-    /// `--tls-key` names something else.
+    /// The file that `--tls-key` names holds no usable key.
     #[error("{} holds no valid, unencrypted PEM private key", .0.display())]
     NoKey(PathBuf),
-    /// They do not belong together, or are of a kind that is not supported.
+    /// The certificate and the key do not belong together, or are of a kind that is not supported.
     #[error("cannot use the certificate in {} with the key in {}: {cause}", cert.display(), key.display())]
     Unusable { cert: PathBuf, key: PathBuf, cause: rustls::Error },
 }
@@ -48,7 +48,7 @@ pub fn reloading_tls_config(cert: &Path, key: &Path) -> Result<Arc<ServerConfig>
         .with_no_client_auth()
         .with_cert_resolver(current.clone());
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
-    tokio::spawn(follow(files, Arc::downgrade(&current)));
+    tokio::spawn(keep_reloading(files, Arc::downgrade(&current)));
     Ok(Arc::new(config))
 }
 
@@ -89,8 +89,9 @@ fn read_pem(path: &Path) -> Result<Vec<u8>, FileError> {
     Ok(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes).to_vec())
 }
 
-/// Polls, because file events miss the swap of a symbolic link by which Kubernetes renews a secret.
-async fn follow(files: CertificateFiles, current: Weak<CurrentCertificate>) {
+/// Keeps `current` equal to the files. It polls, because Kubernetes renews a secret by swapping a symbolic link,
+/// which file events miss.
+async fn keep_reloading(files: CertificateFiles, current: Weak<CurrentCertificate>) {
     let mut was_usable = true;
     loop {
         tokio::time::sleep(RELOAD_INTERVAL).await;

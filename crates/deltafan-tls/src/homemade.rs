@@ -18,6 +18,7 @@ use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage, NameCon
 use x509_cert::spki::AlgorithmIdentifierOwned;
 use x509_cert::{Certificate, Version};
 
+/// A certificate with a critical extension other than these is refused.
 const UNDERSTOOD: [ObjectIdentifier; 4] =
     [BasicConstraints::OID, ExtendedKeyUsage::OID, KeyUsage::OID, SubjectAltName::OID];
 
@@ -72,15 +73,18 @@ impl<'a> Homemade<'a> {
     /// Checks its dates, its purpose and, if one is given, its name.
     pub(crate) fn check(&self, name: Option<&ServerName<'_>>, time: UnixTime) -> Result<(), Error> {
         let body = &self.parsed.tbs_certificate;
-        let [not_before, not_after] = [body.validity.not_before, body.validity.not_after]
-            .map(|date| UnixTime::since_unix_epoch(date.to_unix_duration()));
+        let not_before = UnixTime::since_unix_epoch(body.validity.not_before.to_unix_duration());
+        let not_after = UnixTime::since_unix_epoch(body.validity.not_after.to_unix_duration());
         let is_for_servers = (body.get::<ExtendedKeyUsage>())
             .is_ok_and(|found| found.is_none_or(|(_, purposes)| purposes.0.contains(&ID_KP_SERVER_AUTH)));
         let fault = match name {
             _ if time < not_before => CertificateError::NotValidYetContext { time, not_before },
             _ if time > not_after => CertificateError::ExpiredContext { time, not_after },
             _ if !is_for_servers => CertificateError::InvalidPurpose,
-            _ if self.extensions().any(|it| it.critical && !UNDERSTOOD.contains(&it.extn_id)) => {
+            _ if self
+                .extensions()
+                .any(|extension| extension.critical && !UNDERSTOOD.contains(&extension.extn_id)) =>
+            {
                 CertificateError::UnhandledCriticalExtension
             }
             Some(name) if self.has(SubjectAltName::OID) => {
@@ -95,6 +99,7 @@ impl<'a> Homemade<'a> {
         Err(fault.into())
     }
 
+    /// Whether it may sign certificates without limits on their names. This module cannot check such limits.
     fn may_issue_any_name(&self) -> bool {
         let body = &self.parsed.tbs_certificate;
         let is_old_root = self.is_version_1() && body.subject == body.issuer;
@@ -108,7 +113,8 @@ impl<'a> Homemade<'a> {
         let Some(common) = attributes.rfind(|attribute| attribute.oid == COMMON_NAME) else {
             return false;
         };
-        let (common, wanted) = (common.value.value(), name.to_str());
+        let common = common.value.value();
+        let wanted = name.to_str();
         match (common.strip_prefix(b"*."), name) {
             (Some(domain), ServerName::DnsName(_)) => wanted
                 .split_once('.')
@@ -126,7 +132,7 @@ impl<'a> Homemade<'a> {
     }
 }
 
-/// rustls gives an algorithm's identifier without the tag and length around it.
+/// Compares a certificate's identifier of an algorithm with one from rustls, which lacks the DER tag and length.
 fn is_same(identifier: &AlgorithmIdentifierOwned, content: &[u8]) -> bool {
     identifier.to_der().is_ok_and(|der| AnyRef::from_der(&der).is_ok_and(|whole| whole.value() == content))
 }

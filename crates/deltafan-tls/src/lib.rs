@@ -1,7 +1,8 @@
-//! Checks a server's certificate against a file that the user names.
+//! This crate owns the check of a server's certificate against a file that the user names. It must know nothing
+//! of connections, nor of the protocol that runs over them.
 //!
-//! rustls keeps to the rules of the public web, which certificates made by hand with `openssl` break, while curl
-//! and libpq take them. So where those rules refuse one, [`homemade`] is asked. This crate opens no connection.
+//! rustls keeps to the rules of the public web. Certificates made by hand with `openssl` often break those rules,
+//! though curl and libpq accept them. So where rustls refuses a certificate, the module `homemade` checks it again.
 
 mod homemade;
 
@@ -109,15 +110,16 @@ impl ServerCertVerifier for Verifier {
             verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, all)?;
             name.map_or(Ok(()), |name| verify_server_name(&parsed, name))
         });
-        let outcome = by_web_rules.or_else(|refusal| match Homemade::parse(certificate) {
+        let result = by_web_rules.or_else(|refusal| match Homemade::parse(certificate) {
             Some(own) if own.is_vouched_for(&self.trusted, all) => own.check(name, now),
-            // The cause to mend is not its form.
+            // rustls would complain of the certificate's form. What the user must mend is that nothing trusted
+            // has signed it.
             Some(own) if own.is_version_1() || own.is_authority() => {
                 Err(CertificateError::UnknownIssuer.into())
             }
             _ => Err(refusal),
         });
-        outcome.map(|()| ServerCertVerified::assertion())
+        result.map(|()| ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
@@ -128,7 +130,9 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<HandshakeSignatureValid, Error> {
         verify_tls12_signature(message, certificate, signed, &self.algorithms).or_else(|refusal| {
             let mut schemes = self.algorithms.mapping.iter();
-            let algorithms = schemes.find(|(scheme, _)| *scheme == signed.scheme).map_or(&[][..], |it| it.1);
+            let found = schemes.find(|(scheme, _)| *scheme == signed.scheme);
+            let algorithms = found.map_or(&[][..], |&(_, algorithms)| algorithms);
+            // rustls cannot read a certificate of version 1, so the signature is checked with its bare key.
             let own = Homemade::parse(certificate).filter(Homemade::is_version_1);
             let is_valid = own.is_some_and(|own| own.has_signed(message, signed.signature(), algorithms));
             if is_valid { Ok(HandshakeSignatureValid::assertion()) } else { Err(refusal) }
@@ -142,6 +146,7 @@ impl ServerCertVerifier for Verifier {
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
         verify_tls13_signature(message, certificate, signed, &self.algorithms).or_else(|refusal| {
+            // rustls cannot read a certificate of version 1, so the signature is checked with its bare key.
             let own = Homemade::parse(certificate).filter(Homemade::is_version_1);
             let key = own.and_then(|own| own.public_key()).ok_or(refusal)?;
             rustls::crypto::verify_tls13_signature_with_raw_key(message, &key, signed, &self.algorithms)

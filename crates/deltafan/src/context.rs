@@ -1,4 +1,4 @@
-//! The flags that all commands share: where the center is, who calls it, and how to answer.
+//! The flags that all commands share: where the center is, who calls it, and how to print the result.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,7 +14,7 @@ use serde::Serialize;
 use crate::failure::WrongUsage;
 use crate::terminal::{print, print_json};
 
-/// Far above any token, so that naming the wrong file costs nothing.
+/// No token is nearly this long. The limit keeps a wrong path, such as that of a device, from being read for ever.
 const MAX_TOKEN_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, clap::Args)]
@@ -53,14 +53,15 @@ impl Context {
         Ok(builder.build().map_err(|error| WrongUsage(error.to_string()))?)
     }
 
-    /// Prints `answer` as JSON if that was asked for, and otherwise what `for_people` makes of it.
-    pub(crate) fn show<T: Serialize>(&self, answer: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
-        Ok(if self.json { print_json(answer) } else { print(for_people(answer)) }?)
+    /// Prints `reply` as JSON if that was asked for, and otherwise what `for_people` makes of it.
+    pub(crate) fn show<T: Serialize>(&self, reply: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
+        Ok(if self.json { print_json(reply) } else { print(for_people(reply)) }?)
     }
 
-    /// Like [`Self::show`], after a change: failing to print it must not read as "nothing changed".
-    pub(crate) fn confirm<T: Serialize>(&self, answer: &T, for_people: impl FnOnce(&T) -> String) {
-        let _ = self.show(answer, for_people);
+    /// Like [`Self::show`], for a command that has changed something. It ignores a failure to print, because
+    /// the exit status for that would say that nothing has changed.
+    pub(crate) fn confirm<T: Serialize>(&self, reply: &T, for_people: impl FnOnce(&T) -> String) {
+        let _ = self.show(reply, for_people);
     }
 
     fn token(&self) -> Result<String> {

@@ -13,32 +13,35 @@ Exit status:
   0  done
   1  failed, and nothing changed
   2  wrong usage
-  3  published, but the wait or rollout did not succeed; or the answer was lost";
+  3  published, but the wait or rollout did not succeed; or the reply was lost";
 
 const NOTHING_CHANGED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const NOT_CONFIRMED: u8 = 3;
 
-/// Flags that parse, and still cannot be used.
+/// The flags parse, but cannot be used as they are. The exit status is 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct WrongUsage(pub(crate) String);
 
-/// Something changed, and what was hoped for did not follow. It may also be the context of another error.
+/// The command changed something, but what should follow, such as the acks, did not. The exit status is 3,
+/// also when this is only the context of another error.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct NotConfirmed(pub(crate) String);
 
+/// Prints the error, with a hint if there is one, and returns the exit status for it.
 pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
     if error.downcast_ref().is_some_and(OutputError::is_closed_pipe) {
         return ExitCode::SUCCESS;
     }
-    let call = error.downcast_ref::<PublisherError>();
+    let failed_call = error.downcast_ref::<PublisherError>();
     remark(format_args!("error: {}", many_lines(&format!("{error:#}"))));
-    if let Some(hint) = call.and_then(hint) {
+    if let Some(hint) = failed_call.and_then(hint) {
         remark(format_args!("hint: {hint}"));
     }
-    ExitCode::from(if error.is::<NotConfirmed>() || matches!(call, Some(PublisherError::OutcomeUnknown(_))) {
+    let lost_its_reply = matches!(failed_call, Some(PublisherError::OutcomeUnknown(_)));
+    ExitCode::from(if error.is::<NotConfirmed>() || lost_its_reply {
         NOT_CONFIRMED
     } else if error.is::<WrongUsage>() {
         WRONG_USAGE
@@ -47,7 +50,7 @@ pub(crate) fn report(error: &anyhow::Error) -> ExitCode {
     })
 }
 
-/// The center words its refusals for the API; this gives the command line's next step.
+/// The next step in terms of commands and flags, since the center words its refusals for users of the API.
 fn hint(error: &PublisherError) -> Option<&'static str> {
     Some(match error {
         PublisherError::Unreachable(cause) if cause.contains("invalid peer certificate") => {

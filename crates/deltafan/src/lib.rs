@@ -1,7 +1,7 @@
 //! The `deltafan` command line: its commands, and the demo fleet of `deltafan dev`.
 //!
-//! It owns flags, the terminal and exit statuses. It reaches a running center only through the
-//! publisher API, and holds no rule of the protocol.
+//! It owns the commands' flags, what they print, and their exit statuses. It must know no rule of the protocol,
+//! and it reaches a running center only through the publisher API.
 
 mod commands;
 mod context;
@@ -17,17 +17,22 @@ use anyhow::Context as _;
 
 use self::commands::CommandLine;
 
-/// The whole `deltafan` binary.
+/// Runs the `deltafan` program with the process's arguments.
 pub fn main() -> ExitCode {
     let command_line = CommandLine::from_process();
     if let Some(args) = command_line.for_the_agent() {
         return deltafan_agent::run(args);
     }
-    let outcome = tokio::runtime::Runtime::new().context("cannot start the runtime").and_then(|runtime| {
-        let outcome = runtime.block_on(command_line.run());
-        // A name lookup that hangs must not hold up the exit.
-        runtime.shutdown_background();
-        outcome
-    });
-    outcome.map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)
+    match run_in_a_runtime(command_line) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => failure::report(&error),
+    }
+}
+
+fn run_in_a_runtime(command_line: CommandLine) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new().context("cannot start the runtime")?;
+    let result = runtime.block_on(command_line.run());
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
 }

@@ -8,16 +8,18 @@ use deltafan_core::quotable;
 pub fn parse_discreetly<Parsed: FromArgMatches>(command: Command) -> Parsed {
     let matches = without_variables_values(command).try_get_matches();
     matches
-        .and_then(|it| Parsed::from_arg_matches(&it))
+        .and_then(|matches| Parsed::from_arg_matches(&matches))
         .unwrap_or_else(|error| without_credentials(error).exit())
 }
 
+/// Keeps `--help` from showing what the environment's variables hold.
 fn without_variables_values(command: Command) -> Command {
     command
         .mut_args(|arg| if arg.get_env().is_some() { arg.hide_env_values(true) } else { arg })
         .mut_subcommands(without_variables_values)
 }
 
+/// Replaces what a usage error quotes of the user's input, where that may be a token or a URL.
 pub(super) fn without_credentials(mut error: clap::Error) -> clap::Error {
     let is_for_a_url =
         error.get(ContextKind::InvalidArg).is_some_and(|flag| flag.to_string().contains("<URL>"));

@@ -1,9 +1,9 @@
-//! One definition of a setting, three ways to give it: a flag, an environment variable, or a key in
-//! the TOML file named by `--config`, in that order of precedence.
+//! A setting is defined once, and can be given in three ways: as a flag, as an environment variable, or as a key
+//! in the TOML file named by `--config`. That is also their order of precedence.
 //!
 //! `--redeliver-after` is `DELTAFAN_REDELIVER_AFTER` and `redeliver-after` (or `redeliver_after`).
 //! A flag that can be repeated is a comma-separated list in the environment, and an array in the file.
-//! Both are turned into flags before clap sees them, so all three are checked alike.
+//! Variables and keys are turned into flags before clap sees them, so all three are checked alike.
 
 mod discretion;
 mod file;
@@ -25,7 +25,7 @@ const CONFIG_FLAG: &str = "config";
 const PRECEDENCE_HELP: &str = "Every flag can also be set by its environment variable, or in the --config file \
     under its own name (`log-json = true`).\nA flag beats the environment, which beats the file.";
 
-/// The process's settings. Exits after `--help`, and with status 2 if they are wrong.
+/// Loads the process's settings. The process exits here after `--help`, and with status 2 if they are wrong.
 pub fn load<C: Parser>() -> C {
     load_from(std::env::args_os(), |name| std::env::var_os(name))
         .unwrap_or_else(|error| without_credentials(error).exit())
@@ -40,7 +40,7 @@ pub fn load_from<C: Parser>(
     let mut command = command_of::<C>();
     let lenient = without_requirements(command.clone());
     let Ok(given) = lenient.clone().try_get_matches_from(&arguments) else {
-        // Wrong usage, or a call for help: the real command words both better.
+        // This is wrong usage or a call for help. The real command gives a better text for both.
         return C::from_arg_matches(&command.try_get_matches_from(arguments)?);
     };
     let environment = |variable: String| environment(&variable).filter(|value| !value.is_empty());
@@ -52,7 +52,8 @@ pub fn load_from<C: Parser>(
 
     for (flag, arg) in flags(&command) {
         let from_file = in_file.remove(flag);
-        // Checked even if it is overridden, or the mistake would show only once the override is gone.
+        // The file's value is checked even if it is overridden. Otherwise a mistake in it would show only once the
+        // override is gone.
         let from_file = from_file.map(|setting| setting.into_arguments(flag, arg, &lenient)).transpose()?;
         if given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine) {
             continue;
@@ -84,6 +85,7 @@ impl Setting {
         Self { origin: variable_of(flag, arg), values }
     }
 
+    /// Checks the values, and returns the command-line arguments that mean the same.
     fn into_arguments(self, flag: &str, arg: &Arg, lenient: &Command) -> Result<Vec<OsString>, clap::Error> {
         let origin = &self.origin;
         if self.values.len() != 1 && !is_list(arg) {
@@ -124,7 +126,8 @@ pub fn command_of<C: Parser>() -> Command {
 fn mention_variable(arg: Arg) -> Arg {
     let Some(variable) = arg.get_long().map(|flag| variable_of(flag, &arg)) else { return arg };
     let mention = |help: &clap::builder::StyledStr| format!("{help} [env: {variable}]");
-    let (help, long_help) = (arg.get_help().map(mention), arg.get_long_help().map(mention));
+    let help = arg.get_help().map(mention);
+    let long_help = arg.get_long_help().map(mention);
     arg.help(Resettable::from(help.map(Into::into))).long_help(Resettable::from(long_help.map(Into::into)))
 }
 
@@ -145,7 +148,7 @@ fn is_list(arg: &Arg) -> bool {
     matches!(arg.get_action(), ArgAction::Append)
 }
 
-/// A flag whose id is the name of a variable takes that one, and not its own.
+/// The flag's variable. That follows from the flag's name, unless the flag has a variable's name as its id.
 fn variable_of(flag: &str, arg: &Arg) -> String {
     let id = arg.get_id().as_str();
     if id.starts_with("DELTAFAN_") { id.to_owned() } else { variable_name(flag) }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// Far enough to mean never, and near enough that adding it to any time cannot overflow.
+/// This is long enough to mean never, and short enough that adding it to any time cannot overflow.
 const LONGEST_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 60 * 60);
 
 /// Reads a duration such as `500ms`, `30s`, `5m` or `30d`.

@@ -10,7 +10,7 @@ use deltafan_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::HttpError;
+use crate::http_error::HttpError;
 
 /// The body of a token.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ pub struct Claims {
     /// For an enrolment token, how many edges may enrol with it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_uses: Option<u64>,
-    /// In [`unix_seconds`].
+    /// When it was issued, in [`unix_seconds`].
     #[serde(rename = "iat")]
     pub issued_at: u64,
     /// The first of the [`unix_seconds`] in which it no longer works.
@@ -46,7 +46,7 @@ pub struct Claims {
     pub expires_at: Option<u64>,
     /// The key that signed the token, and by which its holder checks updates.
     pub update_key: UpdateKey,
-    /// In a renewal that changes `update_key`, the former key's word for the new one.
+    /// In a renewal that changes `update_key`, the former key's signature on the new one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endorsement: Option<Signature>,
     /// For a relay, the link's CA certificate, as DER in unpadded base64url.
@@ -79,7 +79,7 @@ impl Claims {
         }
     }
 
-    /// The claims of one's own token, taken on trust.
+    /// Reads a token's claims without checking its signature. They can be trusted only for one's own token.
     pub fn unverified(token: &str) -> Result<Self, NotAToken> {
         token::unverified_claims(token)
     }
@@ -101,14 +101,14 @@ impl Claims {
 
     /// Whether the channel is in its scope.
     pub fn covers(&self, channel: &ChannelName) -> bool {
-        let takes =
+        let matches =
             if self.role == Role::Relay { ChannelPattern::matches_for } else { ChannelPattern::grants };
         self.role == Role::Admin
             || (self.role == Role::Relay && self.channels.is_empty())
-            || self.channels.iter().any(|pattern| takes(pattern, channel, self.edge.as_ref(), &self.labels))
+            || self.channels.iter().any(|pattern| matches(pattern, channel, self.edge.as_ref(), &self.labels))
     }
 
-    /// A 403 unless it has one of these roles.
+    /// Fails with a 403 unless the token has one of these roles.
     pub fn require_role(&self, allowed: &[Role]) -> Result<(), HttpError> {
         if allowed.contains(&self.role) {
             return Ok(());
@@ -117,7 +117,7 @@ impl Claims {
         Err(HttpError::forbidden(format!("this needs a token with the role {allowed}, not {}", self.role)))
     }
 
-    /// A 403 unless the channel is in its scope.
+    /// Fails with a 403 unless the channel is in the token's scope.
     pub fn require_channel(&self, channel: &ChannelName) -> Result<(), HttpError> {
         if self.covers(channel) {
             return Ok(());
@@ -127,7 +127,7 @@ impl Claims {
         )))
     }
 
-    /// A 403 if it is bound to another edge id.
+    /// Fails with a 403 if the token is bound to another edge id.
     pub fn require_edge(&self, edge: &EdgeId) -> Result<(), HttpError> {
         match &self.edge {
             Some(own) if own != edge => {

@@ -23,7 +23,9 @@ impl Signer {
         self.update_key
     }
 
-    /// The token whose text is `unsigned` up to its last dot. Ed25519 gives the same signature each time.
+    /// Adds the signature to `unsigned`, which is a token's text up to and including its last dot.
+    ///
+    /// Ed25519 gives the same signature each time, so this is the very token that was issued.
     pub fn complete(&self, unsigned: &str) -> Option<String> {
         let signed_part = unsigned.strip_suffix('.')?.as_bytes();
         let signature = jsonwebtoken::crypto::sign(signed_part, &self.key, Algorithm::EdDSA).ok()?;

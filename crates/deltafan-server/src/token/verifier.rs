@@ -12,7 +12,7 @@ use http::StatusCode;
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
 
 use super::Claims;
-use crate::HttpError;
+use crate::http_error::HttpError;
 
 /// Longer text is not taken for a token, so the center must not issue any.
 pub const MAX_TOKEN_BYTES: usize = 8 << 10;
@@ -55,23 +55,32 @@ impl From<TokenError> for HttpError {
     }
 }
 
-/// The token's id in a revocation, and the center's proof of it, which follows after a space. Release 0.1.0 gave none.
+/// Splits a revocation into the token's id and the center's proof, which follows after a space.
+///
+/// A revocation may be a bare id. The center's own verifier holds them so, and so may a relay's stored cache.
 pub fn split_revocation(revocation: &str) -> (&str, Option<&str>) {
     revocation.split_once(' ').map_or((revocation, None), |(id, proof)| (id, Some(proof)))
 }
 
-/// Checks tokens against the active keys and the revoked ids. A new one accepts nothing.
+fn revoked_id(revocation: &str) -> &str {
+    let (id, _proof) = split_revocation(revocation);
+    id
+}
+
+/// Checks tokens against the active keys and the revoked ids. A new verifier has no key, and accepts nothing.
 #[derive(Default)]
 pub struct Verifier {
     trust: ArcSwap<Trust>,
-    /// Tokens whose signature is right. That cannot change; everything else is checked at each use.
+    /// A cache of the tokens whose signature is right. That cannot change. Everything else is checked at each use.
     genuine: DashMap<Box<str>, Arc<Claims>>,
 }
 
 #[derive(Default)]
 struct Trust {
     keys: Vec<UpdateKey>,
+    /// The revocations that came with the keys, as [`split_revocation`] reads them.
     revoked: Arc<BTreeSet<String>>,
+    /// The bare ids of the tokens that were revoked since.
     revoked_later: DashSet<String>,
 }
 
@@ -89,8 +98,8 @@ impl Verifier {
     /// Adds to the ids of revoked tokens, at a cost that does not depend on how many there are.
     pub fn revoke(&self, ids: impl IntoIterator<Item = String>) {
         let trust = self.trust.load();
-        for id in ids {
-            trust.revoked_later.insert(split_revocation(&id).0.to_owned());
+        for revocation in ids {
+            trust.revoked_later.insert(revoked_id(&revocation).to_owned());
         }
     }
 
@@ -120,17 +129,17 @@ impl Verifier {
     /// Whether the token with this id was revoked.
     pub fn is_revoked(&self, id: &str) -> bool {
         let trust = self.trust.load();
-        // A space sorts before every character of an id.
+        // A space sorts before every character of an id. So if there is a revocation of this id, it is the first
+        // that does not sort before the id.
         let next = trust.revoked.range::<str, _>((Bound::Included(id), Bound::Unbounded)).next();
-        next.is_some_and(|revocation| split_revocation(revocation).0 == id)
-            || trust.revoked_later.contains(id)
+        next.is_some_and(|revocation| revoked_id(revocation) == id) || trust.revoked_later.contains(id)
     }
 
     /// The revocations with this id, each with its proof, among those that came with the keys.
     pub fn revocations_of(&self, id: &str) -> Vec<String> {
         let trust = self.trust.load();
         let from_id = trust.revoked.range::<str, _>((Bound::Included(id), Bound::Unbounded));
-        from_id.take_while(|revocation| split_revocation(revocation).0 == id).cloned().collect()
+        from_id.take_while(|revocation| revoked_id(revocation) == id).cloned().collect()
     }
 
     /// Whether claims that were verified earlier, as for a live connection, are still good.
@@ -151,13 +160,13 @@ impl Verifier {
         if !self.trust.load().keys.contains(&key) {
             return Err(TokenError::UnknownKey);
         }
-        // The library would demand an expiry, and read the clock itself.
+        // By default the library demands an expiry and reads the clock itself. `recheck` sees to the expiry.
         let mut validation = Validation::new(Algorithm::EdDSA);
         validation.required_spec_claims.clear();
         validation.validate_exp = false;
         let decoded = jsonwebtoken::decode(token, &DecodingKey::from_ed_der(key.as_bytes()), &validation);
         let claims = Arc::new(decoded.map_err(|_| TokenError::Invalid)?.claims);
-        // Starting over costs each shared token one more check, and needs no record of use.
+        // A full cache is simply emptied. That costs each shared token one more check, and saves tracking their use.
         if self.genuine.len() >= CACHED_TOKENS {
             self.genuine.clear();
         }

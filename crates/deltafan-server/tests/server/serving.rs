@@ -37,12 +37,12 @@ fn start(tls: Option<Arc<rustls::ServerConfig>>, limits: ServeLimits) -> SocketA
     address
 }
 
-/// The answer to `GET /`, or nothing if the connection is closed first.
+/// The response to `GET /`, or nothing if the connection is closed first.
 async fn ask(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> String {
     let _ = stream.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n").await;
-    let mut answer = Vec::new();
-    while !answer.ends_with(b"}}") && stream.read_buf(&mut answer).await.is_ok_and(|read| read > 0) {}
-    String::from_utf8(answer).unwrap()
+    let mut response = Vec::new();
+    while !response.ends_with(b"}}") && stream.read_buf(&mut response).await.is_ok_and(|read| read > 0) {}
+    String::from_utf8(response).unwrap()
 }
 
 fn issue_certificate(dir: &Path) -> CertificateDer<'static> {
@@ -95,7 +95,8 @@ async fn renewed_certificate_reaches_new_connections_and_drops_none() {
 
 #[tokio::test]
 async fn certificate_with_another_key_is_refused() {
-    let (one, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let one = tempfile::tempdir().unwrap();
+    let other = tempfile::tempdir().unwrap();
     issue_certificate(one.path());
     issue_certificate(other.path());
     let error =
@@ -117,8 +118,10 @@ async fn silent_client_is_closed_before_or_after_the_handshake() {
 
 #[tokio::test]
 async fn at_the_limit_a_silent_connection_gives_way_and_a_busy_one_does_not() {
-    let (listener, entered) = (listen(), CancellationToken::new());
-    let (address, enter) = (listener.address(), entered.clone());
+    let listener = listen();
+    let address = listener.address();
+    let entered = CancellationToken::new();
+    let enter = entered.clone();
     let hold = async move || {
         enter.cancel();
         std::future::pending::<()>().await
@@ -135,17 +138,18 @@ async fn at_the_limit_a_silent_connection_gives_way_and_a_busy_one_does_not() {
     let mut silent = TcpStream::connect(address).await.unwrap();
     let mut busy = TcpStream::connect(address).await.unwrap();
     busy.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n").await.unwrap();
-    let outcome = async {
+    let checks = async {
         entered.cancelled().await;
         assert_eq!(silent.read(&mut [0]).await.unwrap(), 0);
         assert_eq!(ask(&mut TcpStream::connect(address).await.unwrap()).await, "");
     };
-    tokio::time::timeout(PATIENCE, outcome).await.unwrap();
+    tokio::time::timeout(PATIENCE, checks).await.unwrap();
 }
 
 #[tokio::test]
 async fn shutdown_lets_a_request_in_progress_finish() {
-    let (listener, shutdown) = (listen(), CancellationToken::new());
+    let listener = listen();
+    let shutdown = CancellationToken::new();
     let mut client = TcpStream::connect(listener.address()).await.unwrap();
     let trigger = shutdown.clone();
     let router = Router::new().route(
@@ -156,6 +160,6 @@ async fn shutdown_lets_a_request_in_progress_finish() {
             "done"
         }),
     );
-    let (answer, ()) = tokio::join!(ask(&mut client), serve(listener, None, router, LIMITS, shutdown));
-    assert!(answer.ends_with("done"), "{answer}");
+    let (response, ()) = tokio::join!(ask(&mut client), serve(listener, None, router, LIMITS, shutdown));
+    assert!(response.ends_with("done"), "{response}");
 }

@@ -33,17 +33,18 @@ fn flag_beats_environment_beats_file() {
         [("DELTAFAN_REGION", "env"), ("DELTAFAN_CENTER", "c:1, d:1"), ("DELTAFAN_LOG_JSON", "0")];
 
     let config = load(&[], &[("DELTAFAN_REGION", "")], file).unwrap();
-    assert_eq!(
-        (&*config.region, config.center.join(" "), config.server.log_json),
-        ("file", "a:1 b:1".into(), true)
-    );
+    assert_eq!(config.region, "file");
+    assert_eq!(config.center, ["a:1", "b:1"]);
+    assert!(config.server.log_json);
+
     let config = load(&[], &environment, file).unwrap();
-    assert_eq!(
-        (&*config.region, config.center.join(" "), config.server.log_json),
-        ("env", "c:1 d:1".into(), false)
-    );
+    assert_eq!(config.region, "env");
+    assert_eq!(config.center, ["c:1", "d:1"]);
+    assert!(!config.server.log_json);
+
     let config = load(&["--region", "flag", "--center", "e:1"], &environment, file).unwrap();
-    assert_eq!((&*config.region, config.center.join(" ")), ("flag", "e:1".into()));
+    assert_eq!(config.region, "flag");
+    assert_eq!(config.center, ["e:1"]);
     assert_eq!(config.server.drain, Duration::from_secs(3));
 }
 
@@ -51,7 +52,9 @@ fn flag_beats_environment_beats_file() {
 fn file_works_as_people_save_it() {
     let file = "\u{feff}\r\n# eu\r\nRegion = \"-eu\"\r\n\r\nmax_key = 2048\r\ncenter = 'a:1'\r\nlog = 'WARN'";
     let config = load(&[], &[], file).unwrap();
-    assert_eq!((&*config.region, config.max_key, config.server.log), ("-eu", 2048, LogLevel::Warn));
+    assert_eq!(config.region, "-eu");
+    assert_eq!(config.max_key, 2048);
+    assert_eq!(config.server.log, LogLevel::Warn);
     assert_eq!(config.center, ["a:1"]);
 }
 

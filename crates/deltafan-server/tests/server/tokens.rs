@@ -8,17 +8,24 @@ fn at(seconds: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(seconds)
 }
 
-fn center() -> (Signer, Verifier, Claims) {
+/// A signer, a verifier that trusts it, and the claims of an edge's token.
+struct Center {
+    signer: Signer,
+    verifier: Verifier,
+    claims: Claims,
+}
+
+fn center() -> Center {
     let signer = Signer::new(&SigningKey::from_seed(&[1; 32]));
     let verifier = Verifier::default();
     verifier.replace(vec![signer.update_key()], []);
     let claims = Claims::new("one".into(), Role::Edge, signer.update_key(), at(100));
-    (signer, verifier, claims)
+    Center { signer, verifier, claims }
 }
 
 #[test]
 fn token_works_until_the_second_it_expires() {
-    let (signer, verifier, claims) = center();
+    let Center { signer, verifier, claims } = center();
     let claims =
         Claims { expires_at: Some(200), labels: "env=prod".parse().unwrap(), ..claims }.with_ca(b"der");
     let token = signer.sign(&claims);
@@ -29,7 +36,7 @@ fn token_works_until_the_second_it_expires() {
 
 #[test]
 fn shared_token_is_verified_once_yet_revocation_and_retirement_reach_it() {
-    let (signer, verifier, claims) = center();
+    let Center { signer, verifier, claims } = center();
     let token = signer.sign(&claims);
     let first = verifier.verify(Some(&token), at(100)).unwrap();
     assert!(Arc::ptr_eq(&first, &verifier.verify(Some(&token), at(100)).unwrap()));
@@ -42,11 +49,11 @@ fn shared_token_is_verified_once_yet_revocation_and_retirement_reach_it() {
 
 #[test]
 fn missing_altered_and_foreign_tokens_are_told_apart() {
-    let (signer, verifier, claims) = center();
+    let Center { signer, verifier, claims } = center();
     let token = signer.sign(&claims);
     let as_admin = signer.sign(&Claims { role: Role::Admin, ..claims.clone() });
-    let (admin_body, own_signature) =
-        (as_admin.rsplit_once('.').unwrap().0, token.rsplit_once('.').unwrap().1);
+    let (admin_body, _) = as_admin.rsplit_once('.').unwrap();
+    let (_, own_signature) = token.rsplit_once('.').unwrap();
     let foreign = Signer::new(&SigningKey::from_seed(&[2; 32])).sign(&claims);
 
     let error = |token: Option<&str>| verifier.verify(token, at(100)).unwrap_err();
@@ -60,10 +67,11 @@ fn missing_altered_and_foreign_tokens_are_told_apart() {
 
 #[test]
 fn scope_is_the_tokens_role_channels_and_edge() {
-    let (_, _, unscoped) = center();
+    let unscoped = center().claims;
     let channels = vec!["device.{edge}".parse().unwrap()];
     let claims = Claims { edge: Some("e1".parse().unwrap()), channels, ..unscoped.clone() };
-    let (own, other) = ("device.e1".parse().unwrap(), "device.e2".parse().unwrap());
+    let own = "device.e1".parse().unwrap();
+    let other = "device.e2".parse().unwrap();
     assert!(claims.require_channel(&own).is_ok());
     assert_eq!(claims.require_channel(&other).unwrap_err().status, 403);
     assert!(claims.require_edge(&"e1".parse().unwrap()).is_ok());

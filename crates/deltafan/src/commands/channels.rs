@@ -9,7 +9,8 @@ use deltafan_api::{
 use deltafan_core::ChannelName;
 use serde::Serialize;
 
-use super::{paging, reasons, rollout};
+use super::paging::{self, Page};
+use super::{reasons, rollout};
 use crate::context::Context;
 use crate::terminal::text::{ago, count, notes, or_dash, size, timestamp};
 use crate::terminal::{remark, table};
@@ -94,6 +95,19 @@ struct SettingsFlags {
     no_secret: bool,
 }
 
+impl SettingsFlags {
+    /// The change that the flags ask for. A setting for which neither flag is given stays as it is.
+    fn to_change(&self) -> SettingsChange {
+        SettingsChange {
+            public: (self.public || self.private).then_some(self.public),
+            size_guard: (self.size_guard.is_some() || self.no_size_guard).then_some(self.size_guard),
+            validate: (self.validate || self.no_validate).then_some(self.validate),
+            secret: (self.secret || self.no_secret).then_some(self.secret),
+            ..SettingsChange::default()
+        }
+    }
+}
+
 fn parse_factor(text: &str) -> Result<f64, &'static str> {
     let factor = text.trim_end_matches('x').parse().ok();
     factor
@@ -101,6 +115,7 @@ fn parse_factor(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a factor of 1 or more, such as 1.5")
 }
 
+/// What `channels show` prints.
 #[derive(Serialize)]
 struct Details {
     #[serde(flatten)]
@@ -112,11 +127,16 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     let publisher = context.publisher()?;
     match args.action {
         None => {
-            let (channels, next) = paging::gather(args.limit, async |after, limit| {
-                let (prefix, search) = (args.prefix.clone(), args.search.clone());
-                let query = ChannelsQuery { prefix, search, after, limit, ..ChannelsQuery::default() };
+            let Page { rows: channels, next } = paging::gather(args.limit, async |after, limit| {
+                let query = ChannelsQuery {
+                    prefix: args.prefix.clone(),
+                    search: args.search.clone(),
+                    after,
+                    limit,
+                    ..ChannelsQuery::default()
+                };
                 let page = publisher.channels(&query).await?;
-                Ok((page.channels, page.next))
+                Ok(Page { rows: page.channels, next: page.next })
             })
             .await?;
             let header = ["CHANNEL", "VERSION", "KEYS", "SIZE", "EDGES", "ACKED", "PUBLISHED", "NOTES"];
@@ -129,15 +149,8 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
             context.show(&Details { info, settings }, describe)?;
         }
         Some(Action::Set { channel, change }) => {
-            let change = SettingsChange {
-                public: (change.public || change.private).then_some(change.public),
-                size_guard: (change.size_guard.is_some() || change.no_size_guard)
-                    .then_some(change.size_guard),
-                validate: (change.validate || change.no_validate).then_some(change.validate),
-                secret: (change.secret || change.no_secret).then_some(change.secret),
-                ..SettingsChange::default()
-            };
-            context.confirm(&publisher.change_settings(&channel, &change).await?, describe_settings);
+            let settings = publisher.change_settings(&channel, &change.to_change()).await?;
+            context.confirm(&settings, describe_settings);
         }
         Some(Action::Delete { channel, yes }) => {
             if !yes && io::stdin().is_terminal() {
@@ -151,12 +164,13 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
 }
 
 fn ask_before_deleting(info: &ChannelInfo) -> Result<()> {
-    let (keys, edges) = (count(info.keys, "key"), count(info.counts.total, "edge"));
+    let keys = count(info.keys, "key");
+    let edges = count(info.counts.total, "edge");
     remark(format_args!("{} has {keys} and {edges}, and cannot be rolled back once deleted.", info.channel));
     remark("Type its name to delete it:");
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    ensure!(answer.trim() == info.channel.as_str(), "that is not its name, so nothing was deleted");
+    let mut typed = String::new();
+    io::stdin().read_line(&mut typed)?;
+    ensure!(typed.trim() == info.channel.as_str(), "that is not its name, so nothing was deleted");
     Ok(())
 }
 
@@ -199,12 +213,16 @@ fn describe(Details { info, settings }: &Details) -> String {
 }
 
 fn describe_settings(settings: &Settings) -> String {
-    let [public, secret, validate] =
-        [settings.public, settings.secret, settings.validate].map(|is_on| if is_on { "yes" } else { "no" });
+    let yes_or_no = |is_on: bool| if is_on { "yes" } else { "no" };
     let enforced = if settings.enforce_policy { ", enforced" } else { "" };
     let size_guard = settings.size_guard.map_or("none".to_owned(), |factor| format!("{factor}x"));
     let policy = settings.rollout_policy.as_ref().map_or("none".to_owned(), rollout::describe_plan);
-    format!(
-        "public:     {public}\nsecret:     {secret}\nvalidate:   {validate}\nsize guard: {size_guard}\npolicy:     {policy}{enforced}"
-    )
+    [
+        format!("public:     {}", yes_or_no(settings.public)),
+        format!("secret:     {}", yes_or_no(settings.secret)),
+        format!("validate:   {}", yes_or_no(settings.validate)),
+        format!("size guard: {size_guard}"),
+        format!("policy:     {policy}{enforced}"),
+    ]
+    .join("\n")
 }

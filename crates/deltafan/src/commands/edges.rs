@@ -7,7 +7,7 @@ use deltafan_api::{
 };
 use deltafan_core::{ChannelName, ChannelPattern, EdgeId, Labels, Presence, Region, Version};
 
-use super::paging;
+use super::paging::{self, Page};
 use super::selection::SelectionFlags;
 use super::units::one_of;
 use crate::context::Context;
@@ -96,55 +96,67 @@ enum Action {
     },
 }
 
-async fn act(action: Action, context: &Context) -> Result<()> {
-    let publisher = context.publisher()?;
-    match action {
-        Action::Show { edge } => return context.show(&publisher.edge(&edge).await?, describe),
-        Action::Label { edge, labels: set, remove } => {
-            let set = set.iter().fold(Labels::default(), |all, more| all.overridden_by(more));
-            context.confirm(&publisher.label_edge(&edge, &LabelRequest { set, remove }).await?, |changed| {
-                let all =
-                    changed.tokens.iter().fold(Labels::default(), |all, it| all.overridden_by(&it.labels));
-                one_line(&format!("the labels of {edge} are now {}", labels(&all)))
-            });
+pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
+    match args.action {
+        Some(Action::Show { edge }) => context.show(&context.publisher()?.edge(&edge).await?, describe),
+        Some(Action::Label { edge, labels, remove }) => {
+            relabel(&edge, &LabelRequest { set: merged(&labels), remove }, context).await
         }
-        Action::Readmit { edge, channels, holding } => {
-            context.confirm(&publisher.readmit_edge(&edge, &ReadmitRequest { token: holding, channels }).await?, |it| {
-                let scope: Vec<_> = it.tokens.iter().flat_map(|it| &it.channels).map(ChannelPattern::as_str).collect();
-                format!("{edge} gets a new token for {} when it next tries, which a running agent does within 40 minutes", scope.join(", "))
-            });
+        Some(Action::Readmit { edge, channels, holding }) => {
+            readmit(&edge, &ReadmitRequest { token: holding, channels }, context).await
         }
+        None => match &args.channel {
+            Some(channel) => list_channel(channel, &args, context).await,
+            None => list_fleet(&args, context).await,
+        },
     }
+}
+
+async fn relabel(edge: &EdgeId, request: &LabelRequest, context: &Context) -> Result<()> {
+    let changed = context.publisher()?.label_edge(edge, request).await?;
+    let all = merged(changed.tokens.iter().map(|token| &token.labels));
+    context.confirm(&changed, |_| one_line(&format!("the labels of {edge} are now {}", labels(&all))));
     Ok(())
 }
 
-pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
-    if let Some(action) = args.action {
-        return act(action, context).await;
-    }
+async fn readmit(edge: &EdgeId, request: &ReadmitRequest, context: &Context) -> Result<()> {
+    let readmitted = context.publisher()?.readmit_edge(edge, request).await?;
+    let patterns = readmitted.tokens.iter().flat_map(|token| &token.channels);
+    let scope = patterns.map(ChannelPattern::as_str).collect::<Vec<_>>().join(", ");
+    context.confirm(&readmitted, |_| {
+        format!(
+            "{edge} gets a new token for {scope} when it next tries, which a running agent does within 40 minutes"
+        )
+    });
+    Ok(())
+}
+
+async fn list_fleet(args: &Args, context: &Context) -> Result<()> {
     let publisher = context.publisher()?;
-    let Some(channel) = &args.channel else {
-        let (edges, next) = paging::gather(args.limit, async |after, limit| {
-            let query = EdgeSearchQuery {
-                search: args.search.clone(),
-                online: args.offline.then_some(false),
-                state: args.state,
-                relay: None,
-                label: args.selection.label(),
-                edge: args.selection.edge(),
-                duplicate: args.duplicate,
-                refused: args.refused,
-                after,
-                limit,
-            };
-            publisher.search_edges(&query).await.map(|page| (page.edges, page.next))
-        })
-        .await?;
-        let header = ["EDGE", "STATE", "REGION", "RELAY", "CHANNELS", "HEARD", "LABELS", "RELEASE"];
-        return context
-            .show(&EdgeSearch { edges, next }, |list| table(header, list.edges.iter().map(fleet_row)));
-    };
-    let (edges, next) = paging::gather(args.limit, async |after, limit| {
+    let Page { rows: edges, next } = paging::gather(args.limit, async |after, limit| {
+        let query = EdgeSearchQuery {
+            search: args.search.clone(),
+            online: args.offline.then_some(false),
+            state: args.state,
+            relay: None,
+            label: args.selection.label(),
+            edge: args.selection.edge(),
+            duplicate: args.duplicate,
+            refused: args.refused,
+            after,
+            limit,
+        };
+        let page = publisher.search_edges(&query).await?;
+        Ok(Page { rows: page.edges, next: page.next })
+    })
+    .await?;
+    let header = ["EDGE", "STATE", "REGION", "RELAY", "CHANNELS", "HEARD", "LABELS", "RELEASE"];
+    context.show(&EdgeSearch { edges, next }, |list| table(header, list.edges.iter().map(fleet_row)))
+}
+
+async fn list_channel(channel: &ChannelName, args: &Args, context: &Context) -> Result<()> {
+    let publisher = context.publisher()?;
+    let Page { rows: edges, next } = paging::gather(args.limit, async |after, limit| {
         let query = EdgesQuery {
             state: args.state,
             region: args.region.clone(),
@@ -154,18 +166,24 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
             after,
             limit,
         };
-        publisher.edges(channel, &query).await.map(|page| (page.edges, page.next))
+        let page = publisher.edges(channel, &query).await?;
+        Ok(Page { rows: page.edges, next: page.next })
     })
     .await?;
     let header = ["EDGE", "STATE", "APPLIED", "REGION", "RELAY", "ACKED", "LABELS", "REASON OR RESULT"];
     context.show(&EdgeList { edges, next }, |list| table(header, list.edges.iter().map(channel_row)))
 }
 
+/// All the labels together. Where two have one name, the later wins.
+fn merged<'a>(sets: impl IntoIterator<Item = &'a Labels>) -> Labels {
+    sets.into_iter().fold(Labels::default(), |all, more| all.overridden_by(more))
+}
+
 fn labels(labels: &Labels) -> String {
     or_dash((!labels.is_empty()).then_some(labels))
 }
 
-fn last_words(reason: Option<&str>, result: Option<&str>) -> String {
+fn reason_or_result(reason: Option<&str>, result: Option<&str>) -> String {
     or_dash(reason.or(result).map(str::trim_end))
 }
 
@@ -181,6 +199,7 @@ fn contact(edge: &EdgeDetail) -> String {
     ])
 }
 
+/// An edge that only receives, such as a gateway's client, cannot say that it has applied a version.
 fn state(state: EdgeState, only_receives: bool) -> String {
     if only_receives && state == EdgeState::Acked { "received".into() } else { state.to_string() }
 }
@@ -198,7 +217,7 @@ fn channel_row(row: &EdgeRow) -> [String; 8] {
         row.relay.to_string(),
         or_dash(row.acked_at.map(ago)),
         labels(&row.labels),
-        last_words(row.reason.as_deref(), row.result.as_deref()),
+        reason_or_result(row.reason.as_deref(), row.result.as_deref()),
     ]
 }
 
@@ -223,12 +242,13 @@ fn describe(edge: &EdgeDetail) -> String {
             row.applied_version.to_string(),
             row.version.to_string(),
             or_dash(row.acked_at.map(ago)),
-            last_words(row.reason.as_deref(), row.result.as_deref()),
+            reason_or_result(row.reason.as_deref(), row.result.as_deref()),
         ]
     });
-    let refusal = edge.refusal.as_ref().map_or_else(String::new, |it| {
-        let channel = it.channel.as_ref().map(|channel| format!(" for {channel}")).unwrap_or_default();
-        one_line(&format!("tried:  {}{channel}, with the token {}; {}", ago(it.at), it.token, it.reason))
+    let refusal = edge.refusal.as_ref().map_or_else(String::new, |refusal| {
+        let channel = refusal.channel.as_ref().map(|channel| format!(" for {channel}")).unwrap_or_default();
+        let when = ago(refusal.at);
+        one_line(&format!("tried:  {when}{channel}, with the token {}; {}", refusal.token, refusal.reason))
             + "\n"
     });
     let differing = edge.channels.iter().filter(|row| row.labels != edge.labels);

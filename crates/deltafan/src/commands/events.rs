@@ -10,7 +10,7 @@ use deltafan_core::ChannelName;
 use crate::context::Context;
 use crate::terminal::text::{one_line, timestamp};
 
-/// Well under the minute after which proxies cut a silent connection.
+/// How long the center may hold a call for new events. Proxies cut a silent connection after a minute.
 pub(super) const HOLD_SECONDS: u32 = 20;
 pub(super) const PAGE_ROWS: u32 = 1000;
 
@@ -53,14 +53,17 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     }
     loop {
         let page = publisher.events(&query).await?;
-        page.events.iter().try_for_each(|event| context.show(event, describe))?;
+        for event in &page.events {
+            context.show(event, describe)?;
+        }
         if !page.more && !args.follow {
             return Ok(());
         }
         query.after = Some(page.next);
         if args.follow {
-            // The address has proved right, so from here on an outage is only waited out.
-            (publisher, query.timeout) = (publisher.patient_for(Duration::MAX), Some(HOLD_SECONDS));
+            // A center has replied, so the address is right. From now on the command waits out any outage.
+            publisher = publisher.patient_for(Duration::MAX);
+            query.timeout = Some(HOLD_SECONDS);
         }
     }
 }
@@ -74,7 +77,10 @@ async fn cursor_before_last(publisher: &Publisher, query: &EventsQuery, mut coun
         match page.events.get(count) {
             Some(event) => return Ok(event.cursor),
             None if !page.more => return Ok(0),
-            None => (count, query.before) = (count - page.events.len(), Some(page.next)),
+            None => {
+                count -= page.events.len();
+                query.before = Some(page.next);
+            }
         }
     }
 }

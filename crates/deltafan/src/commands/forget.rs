@@ -9,9 +9,10 @@ use crate::terminal::text::count;
 
 /// Stop counting edges, or a relay, that are gone for good
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  deltafan forget web-17 web-18\n  deltafan forget web-19 --channel waf\n  deltafan forget --relay eu-3f9a"
-)]
+#[command(after_help = "Examples:
+  deltafan forget web-17 web-18
+  deltafan forget web-19 --channel waf
+  deltafan forget --relay eu-3f9a")]
 #[command(group(clap::ArgGroup::new("what").args(["edges", "relay"]).required(true)))]
 pub(super) struct Args {
     /// Forget the edges with these ids.
@@ -27,7 +28,8 @@ pub(super) struct Args {
 
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     let request = ForgetRequest { edges: args.edges, channel: args.channel, relay: args.relay };
-    context.confirm(&context.publisher()?.forget(&request).await?, |forgotten| match &request.relay {
+    let forgotten = context.publisher()?.forget(&request).await?;
+    context.confirm(&forgotten, |forgotten| match &request.relay {
         Some(relay) => format!("forgot the relay {relay} and {}", count(forgotten.edges, "edge")),
         None => format!("forgot {}", count(forgotten.edges, "edge")),
     });

@@ -4,16 +4,18 @@ use anyhow::{Context as _, Result};
 use deltafan_api::{Cause, History, HistoryQuery, VersionInfo};
 use deltafan_core::{ChannelName, Version};
 
-use super::{paging, publish, reasons};
+use super::paging::{self, Page};
+use super::{publish, reasons};
 use crate::context::Context;
 use crate::terminal::table;
 use crate::terminal::text::{notes, or_dash, timestamp};
 
 /// List a channel's versions, newest first, or erase earlier ones
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  deltafan history waf\n  deltafan history waf --before 100 --limit 5\n  deltafan history erase db --before 8"
-)]
+#[command(after_help = "Examples:
+  deltafan history waf
+  deltafan history waf --before 100 --limit 5
+  deltafan history erase db --before 8")]
 #[command(
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
@@ -44,9 +46,9 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     }
     let channel = args.channel.context("name a channel")?;
     let publisher = context.publisher()?;
-    let (versions, next) = paging::gather(Some(args.limit), async |next, limit| {
+    let Page { rows: versions, next } = paging::gather(Some(args.limit), async |next, limit| {
         let page = publisher.history(&channel, &HistoryQuery { before: next.or(args.before), limit }).await?;
-        Ok((page.versions, page.next))
+        Ok(Page { rows: page.versions, next: page.next })
     })
     .await?;
     context.show(&History { channel, versions, next }, |history| {

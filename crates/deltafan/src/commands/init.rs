@@ -1,6 +1,6 @@
 //! `deltafan init`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::json;
@@ -19,10 +19,16 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args, context: &Context) -> Result<()> {
     let made = deltafan_center::keys::init(&args.keys)?;
-    let [keys, admin, relay] =
-        [&args.keys, &made.admin_token_file, &made.relay_token_file].map(|path| path.to_string_lossy());
-    context.confirm(&json!({"keys": keys, "admin_token_file": admin, "relay_token_file": relay}), |_| {
-        let [keys, admin, relay] = [&keys, &admin, &relay].map(|path| one_line(&shell_word(path)));
+    let json = json!({
+        "keys": args.keys.to_string_lossy(),
+        "admin_token_file": made.admin_token_file.to_string_lossy(),
+        "relay_token_file": made.relay_token_file.to_string_lossy(),
+    });
+    context.confirm(&json, |_| {
+        let quoted = |path: &Path| one_line(&shell_word(&path.to_string_lossy()));
+        let keys = quoted(&args.keys);
+        let relay = quoted(&made.relay_token_file);
+        let admin = quoted(&made.admin_token_file);
         format!(
             "Made keys and two tokens. Keep them secret, and give them to:\n  \
              each center:       --keys {keys}\n  \

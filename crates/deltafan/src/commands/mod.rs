@@ -104,12 +104,13 @@ enum Command {
 }
 
 impl CommandLine {
-    /// Exits after `--help`, and with status 2 on wrong usage.
+    /// Parses the process's arguments. The process exits here after `--help`, and on wrong usage.
     pub(crate) fn from_process() -> Self {
         deltafan_server::settings::parse_discreetly(grammar())
     }
 
-    /// The agent has a runtime and exit statuses of its own.
+    /// The arguments of `deltafan agent`, if that is the command. It is not run by [`Self::run`], because it
+    /// has a runtime and exit statuses of its own.
     pub(crate) fn for_the_agent(&self) -> Option<&deltafan_agent::Args> {
         if let Command::Agent(args) = &self.command { Some(args) } else { None }
     }
@@ -117,7 +118,7 @@ impl CommandLine {
     pub(crate) async fn run(self) -> Result<()> {
         let context = &self.context;
         let is_daemon = matches!(self.command, Command::Outbox(_) | Command::Bridge(_));
-        init_logging(if is_daemon { LogLevel::Info } else { LogLevel::Warn }, false);
+        init_logging(if is_daemon { LogLevel::Info } else { LogLevel::Warn });
         match self.command {
             Command::Dev(args) => dev::run(args).await,
             Command::Put(args) => publish::put(args, context).await,
@@ -151,7 +152,7 @@ impl CommandLine {
             Command::Bridge(args) => bridge::run(args, context).await,
             Command::Outbox(args) => outbox::run(args, context).await,
             Command::Completions { shell } => {
-                // Into memory first, because the generator panics on a closed pipe.
+                // The script goes into memory first, because the generator panics on a closed pipe.
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut grammar(), "deltafan", &mut script);
                 Ok(print_bytes(&script)?)
@@ -204,14 +205,15 @@ mod tests {
 
     /// The words of a shell line, up to any redirection or comment.
     fn words(line: &str) -> Vec<&str> {
-        let pieces = line.split('\'').enumerate();
-        pieces
-            .flat_map(
-                |(index, piece)| {
-                    if index % 2 == 1 { vec![piece] } else { piece.split_whitespace().collect() }
-                },
-            )
-            .take_while(|word| ![">", "<", "|", "#"].contains(word))
-            .collect()
+        let mut words = Vec::new();
+        for (index, piece) in line.split('\'').enumerate() {
+            let is_quoted = index % 2 == 1;
+            if is_quoted {
+                words.push(piece);
+            } else {
+                words.extend(piece.split_whitespace());
+            }
+        }
+        words.into_iter().take_while(|word| ![">", "<", "|", "#"].contains(word)).collect()
     }
 }

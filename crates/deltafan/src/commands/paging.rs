@@ -8,21 +8,29 @@ use crate::terminal::progress::spinner;
 use crate::terminal::remark;
 use crate::terminal::text::count;
 
-/// Rows, and the cursor of those that follow.
-pub(super) type Page<Row, Cursor> = (Vec<Row>, Option<Cursor>);
+/// Some rows of a listing.
+pub(super) struct Page<Row, Place> {
+    pub(super) rows: Vec<Row>,
+    /// Where the listing goes on, unless these rows are its last.
+    pub(super) next: Option<Place>,
+}
 
-/// Fetches pages, given a cursor and a size, until the end or `limit` rows. It remarks if more are left.
-pub(super) async fn gather<Row, Cursor>(
+/// Joins pages until the listing ends or has `limit` rows, and tells the user if more are left.
+///
+/// `fetch` takes the place at which to go on, and the most rows to return.
+pub(super) async fn gather<Row, Place>(
     limit: Option<u32>,
-    mut fetch: impl AsyncFnMut(Option<Cursor>, Option<u32>) -> Result<Page<Row, Cursor>, PublisherError>,
-) -> Result<Page<Row, Cursor>> {
+    mut fetch: impl AsyncFnMut(Option<Place>, Option<u32>) -> Result<Page<Row, Place>, PublisherError>,
+) -> Result<Page<Row, Place>> {
     let progress = spinner("listing");
     let limit = limit.map_or(usize::MAX, |limit| limit as usize);
-    let (mut rows, mut next) = (Vec::new(), None);
+    let mut rows = Vec::new();
+    let mut next = None;
     loop {
-        let (page, after) = fetch(next, Some((limit - rows.len()).min(MAX_PAGE_ROWS) as u32)).await?;
-        rows.extend(page);
-        next = after;
+        let wanted = (limit - rows.len()).min(MAX_PAGE_ROWS) as u32;
+        let page = fetch(next, Some(wanted)).await?;
+        rows.extend(page.rows);
+        next = page.next;
         if next.is_none() || rows.len() >= limit {
             break;
         }
@@ -32,7 +40,7 @@ pub(super) async fn gather<Row, Cursor>(
     if next.is_some() {
         remark(format_args!("Showing the first {}; raise --limit for more.", count(rows.len(), "row")));
     }
-    Ok((rows, next))
+    Ok(Page { rows, next })
 }
 
 /// The parser of `--limit`.

@@ -6,10 +6,10 @@ use indicatif::HumanCount;
 
 use crate::terminal::text::{count, indented, percent};
 
-/// A bare "3 left" would read as "3 remaining".
+/// The words for edges that are no longer counted. A bare "3 left" would read as "3 remaining".
 pub(super) const LEFT: &str = "left the list";
 
-/// `98 of 100 edges acked (98.0%), 2 failed`.
+/// The counts in one line, such as `98 of 100 edges acked (98.0%), 2 failed`.
 pub(super) fn summary(counts: &Counts) -> String {
     let acked = match counts.expected {
         0 => "no edge is expected to ack".to_owned(),
@@ -34,10 +34,11 @@ pub(super) fn summary_of(status: &Status) -> String {
     summary(&status.counts) + &of_its_message(status)
 }
 
-/// `; message 7: 98 ran, 2 expired`, on a message channel.
+/// What became of the version's message, such as `; message 7: 98 ran, 2 expired`. Empty if it has none.
 pub(super) fn of_its_message(status: &Status) -> String {
     let Some((number, counts)) = status.number.zip(status.outcomes) else { return String::new() };
     let unrun = counts.failed + counts.expired + counts.cancelled + counts.unknown;
+    // An edge that counts as failed, with this message still pending, must be stuck on an earlier one.
     let held_up = match status.counts.failed.saturating_sub(unrun).min(counts.pending) {
         0 => String::new(),
         edges => format!(" ({} stuck on an earlier message)", HumanCount(edges)),
@@ -45,7 +46,7 @@ pub(super) fn of_its_message(status: &Status) -> String {
     format!("; message {number}: {}{held_up}", outcomes(&counts))
 }
 
-/// `98 ran, 2 expired`.
+/// A message's outcomes, such as `98 ran, 2 expired`.
 pub(super) fn outcomes(counts: &MessageCounts) -> String {
     let MessageCounts { ran, failed, expired, cancelled, unknown, pending } = *counts;
     let others = [
@@ -58,7 +59,7 @@ pub(super) fn outcomes(counts: &MessageCounts) -> String {
     format!("{} ran{}", HumanCount(ran), those_with_edges(&others))
 }
 
-/// `, 2 failed, 5 offline`: the edges that have not acked, and those that are no longer counted.
+/// The edges that have not acked, and those that are no longer counted, such as `, 2 failed, 5 offline`.
 pub(super) fn unacked(counts: &Counts) -> String {
     let Counts { failed, pending, offline, held, left, .. } = *counts;
     those_with_edges(&[
@@ -70,16 +71,17 @@ pub(super) fn unacked(counts: &Counts) -> String {
     ])
 }
 
-/// `98.0%`, or `98.0%, 3 left the list`.
+/// The ack rate, such as `98.0%` or `98.0%, 3 left the list`.
 pub(super) fn rate(counts: &Counts) -> String {
     percent(counts.ack_rate) + &those_that_left(counts.left)
 }
 
-/// `, 3 left the list`, or nothing if none did.
+/// A clause such as `, 3 left the list`. Empty if no edge has left.
 pub(super) fn those_that_left(edges: u64) -> String {
     those_with_edges(&[(edges, LEFT)])
 }
 
+/// A clause such as `, 2 failed` for each pair of number and word whose number is not zero.
 pub(super) fn those_with_edges(counts: &[(u64, &str)]) -> String {
     counts
         .iter()
@@ -88,7 +90,7 @@ pub(super) fn those_with_edges(counts: &[(u64, &str)]) -> String {
         .collect()
 }
 
-/// `a, b, …`: a few edges out of `total`.
+/// A few edges out of `total`, such as `a, b, …`.
 pub(super) fn examples(edges: &[EdgeId], total: u64) -> String {
     let more = (total > edges.len() as u64).then_some("…");
     edges.iter().map(EdgeId::as_str).chain(more).collect::<Vec<_>>().join(", ")
@@ -97,7 +99,8 @@ pub(super) fn examples(edges: &[EdgeId], total: u64) -> String {
 /// One paragraph for each reason, each starting on a new line.
 pub(super) fn paragraphs(reasons: &[Reason]) -> String {
     let paragraph = |group: &Reason| {
-        let (edges, examples) = (count(group.count, "edge"), examples(&group.examples, group.count));
+        let edges = count(group.count, "edge");
+        let examples = examples(&group.examples, group.count);
         let reason = if group.reason.trim().is_empty() { "(no reason given)" } else { &group.reason };
         format!("\n  {edges} failed ({examples}):\n{}", indented(reason, "    "))
     };

@@ -34,14 +34,16 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     let request = RecoverRequest { channel: args.channel, all: args.all, keep: args.keep };
     let recovered = with_spinner("recovering", context.publisher()?.recover(&request)).await?;
     context.confirm(&recovered, describe);
+    if recovered.refused.is_empty() {
+        return Ok(());
+    }
     let refused: String =
         recovered.refused.iter().map(|row| format!("\n  {}: {}", row.channel, row.message)).collect();
     let state = if args.keep == Keep::Settings { "locked" } else { "diverged" };
-    match (refused.is_empty(), recovered.channels.is_empty()) {
-        (true, _) => Ok(()),
-        (false, true) => bail!("these channels are still {state}:{refused}"),
-        (false, false) => bail!(NotConfirmed(format!("the others are still {state}:{refused}"))),
+    if recovered.channels.is_empty() {
+        bail!("these channels are still {state}:{refused}");
     }
+    bail!(NotConfirmed(format!("the others are still {state}:{refused}")))
 }
 
 fn describe(recovered: &Recovered) -> String {

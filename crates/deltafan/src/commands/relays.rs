@@ -19,7 +19,7 @@ pub(super) async fn run(_: Args, context: &Context) -> Result<()> {
 }
 
 pub(super) fn describe(relays: &[RelayInfo]) -> String {
-    let rows = as_a_tree(relays).into_iter().map(|(depth, relay)| {
+    let rows = as_a_tree(relays).into_iter().map(|TreeRow { depth, relay }| {
         [
             format!("{}{}", "  ".repeat(depth), relay.relay),
             relay.region.to_string(),
@@ -35,17 +35,28 @@ pub(super) fn describe(relays: &[RelayInfo]) -> String {
     table(["RELAY", "REGION", "STATE", "EDGES", "CHANNELS", "LAG", "HEARD", "LINK", "RELEASE"], rows)
 }
 
-/// Each relay with its depth, after its parent. A lost relay's parent may have been forgotten.
-fn as_a_tree(relays: &[RelayInfo]) -> Vec<(usize, &RelayInfo)> {
-    let mut children = BTreeMap::<_, Vec<_>>::new();
-    relays.iter().rev().for_each(|relay| children.entry(relay.parent.as_ref()).or_default().push(relay));
+struct TreeRow<'a> {
+    /// How many relays are listed above this one on its way to the center.
+    depth: usize,
+    relay: &'a RelayInfo,
+}
+
+/// Orders the relays so that each follows its parent.
+///
+/// The parent of a lost relay may have been forgotten. Such a relay starts a tree of its own, at the end.
+fn as_a_tree(relays: &[RelayInfo]) -> Vec<TreeRow<'_>> {
+    // The relays are gathered in reverse, because the stack below reverses them again.
+    let mut by_parent = BTreeMap::<_, Vec<_>>::new();
+    for relay in relays.iter().rev() {
+        by_parent.entry(relay.parent.as_ref()).or_default().push(relay);
+    }
     let mut listed = Vec::new();
-    while let Some((_, highest)) = children.pop_first() {
-        let mut waiting: Vec<_> = highest.into_iter().map(|relay| (0, relay)).collect();
-        while let Some((depth, relay)) = waiting.pop() {
-            listed.push((depth, relay));
-            let below = children.remove(&Some(&relay.relay)).unwrap_or_default();
-            waiting.extend(below.into_iter().map(|child| (depth + 1, child)));
+    while let Some((_, roots)) = by_parent.pop_first() {
+        let mut stack: Vec<_> = roots.into_iter().map(|relay| TreeRow { depth: 0, relay }).collect();
+        while let Some(row) = stack.pop() {
+            let children = by_parent.remove(&Some(&row.relay.relay)).unwrap_or_default();
+            stack.extend(children.into_iter().map(|relay| TreeRow { depth: row.depth + 1, relay }));
+            listed.push(row);
         }
     }
     listed

@@ -7,10 +7,11 @@ use deltafan_core::ChannelName;
 use deltafan_core::results::MessageOutcome;
 use serde::Serialize;
 
+use super::paging::{self, Page};
+use super::reasons;
 use super::selection::SelectionFlags;
 use super::units::one_of;
 use super::wait::WaitFlags;
-use super::{paging, reasons};
 use crate::context::Context;
 use crate::failure::NotConfirmed;
 use crate::terminal::table;
@@ -52,7 +53,7 @@ pub(super) struct CancelArgs {
 
 /// What `--json` prints, whether or not the wait succeeded.
 #[derive(Serialize)]
-struct Outcome {
+struct Output {
     #[serde(flatten)]
     results: MessageResults,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -66,22 +67,23 @@ pub(super) async fn results(args: ResultsArgs, context: &Context) -> Result<()> 
         Some(_) => Some(wait.for_message(&publisher, &args.channel, args.number).await?),
         None => None,
     };
-    let outcome = Outcome { results: gather(&publisher, &args).await?, status };
-    match &outcome.status {
+    let output = Output { results: gather(&publisher, &args).await?, status };
+    match &output.status {
         Some(status) if status.reached != Some(true) => {
-            context.confirm(&outcome, describe);
+            context.confirm(&output, describe);
             Err(NotConfirmed(wait.shortfall(status)).into())
         }
-        _ => context.show(&outcome, describe),
+        _ => context.show(&output, describe),
     }
 }
 
+/// Fetches the rows of all pages, with the counts of the last.
 async fn gather(publisher: &Publisher, args: &ResultsArgs) -> Result<MessageResults> {
     let ResultsArgs { channel, number, outcome, selection, .. } = args;
     let mut counts = MessageCounts::default();
     let mut left = 0;
     let mut partial = false;
-    let (edges, next) = paging::gather(args.limit, async |after, limit| {
+    let Page { rows: edges, next } = paging::gather(args.limit, async |after, limit| {
         let query = ResultsQuery {
             outcome: *outcome,
             label: selection.label(),
@@ -93,13 +95,13 @@ async fn gather(publisher: &Publisher, args: &ResultsArgs) -> Result<MessageResu
         counts = page.counts;
         left = page.left;
         partial = page.partial;
-        Ok((page.edges, page.next))
+        Ok(Page { rows: page.edges, next: page.next })
     })
     .await?;
     Ok(MessageResults { channel: channel.clone(), number: *number, counts, left, partial, edges, next })
 }
 
-fn describe(Outcome { results, .. }: &Outcome) -> String {
+fn describe(Output { results, .. }: &Output) -> String {
     let MessageResults { channel, number, counts, left, partial, edges, .. } = results;
     let mut headline = format!(
         "{channel} message {number}: {}{}",
@@ -119,9 +121,12 @@ fn describe(Outcome { results, .. }: &Outcome) -> String {
 }
 
 pub(super) async fn cancel(CancelArgs { channel, number }: CancelArgs, context: &Context) -> Result<()> {
-    context.confirm(&context.publisher()?.cancel(&channel, number).await?, |Published { created, .. }| {
+    let published = context.publisher()?.cancel(&channel, number).await?;
+    context.confirm(&published, |Published { created, .. }| {
         let what = if *created { "is cancelled" } else { "was cancelled already" };
-        format!("{channel}: message {number} {what}; `deltafan results {channel} {number}` shows where it had run")
+        format!(
+            "{channel}: message {number} {what}; `deltafan results {channel} {number}` shows where it had run"
+        )
     });
     Ok(())
 }

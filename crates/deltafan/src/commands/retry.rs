@@ -28,8 +28,9 @@ pub(super) struct Args {
     selection: SelectionFlags,
 }
 
+/// What `--json` prints, whether or not the wait succeeded.
 #[derive(Serialize)]
-struct Outcome {
+struct Output {
     #[serde(flatten)]
     retried: Retried,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -45,9 +46,9 @@ pub(super) async fn run(Args { channel, wait, selection }: Args, context: &Conte
         Some(_) => Some(wait.for_version(&publisher, &channel, retried.version, Duration::ZERO).await?),
         None => None,
     };
-    let outcome = Outcome { retried, status };
-    context.confirm(&outcome, describe);
-    match outcome.status.filter(|status| status.reached != Some(true)) {
+    let output = Output { retried, status };
+    context.confirm(&output, describe);
+    match output.status.filter(|status| status.reached != Some(true)) {
         Some(status) => {
             Err(NotConfirmed(wait.shortfall(&status) + &reasons::paragraphs(&status.reasons)).into())
         }
@@ -55,7 +56,7 @@ pub(super) async fn run(Args { channel, wait, selection }: Args, context: &Conte
     }
 }
 
-fn describe(Outcome { retried, status }: &Outcome) -> String {
+fn describe(Output { retried, status }: &Output) -> String {
     let Retried { channel, version, retried, unreachable } = retried;
     let mut text = format!("{channel}: asked {} to try version {version} again", count(*retried, "edge"));
     if *retried + *unreachable == 0 {
@@ -64,6 +65,8 @@ fn describe(Outcome { retried, status }: &Outcome) -> String {
     if *unreachable > 0 {
         text += &format!("; {unreachable} more failed it, and cannot be reached");
     }
-    let reached = status.iter().filter(|status| status.reached == Some(true));
-    text + &reached.map(|status| format!("\n{}", reasons::summary_of(status))).collect::<String>()
+    if let Some(status) = status.as_ref().filter(|status| status.reached == Some(true)) {
+        text += &format!("\n{}", reasons::summary_of(status));
+    }
+    text
 }

@@ -76,11 +76,18 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     if status.reached == Some(true) { Ok(()) } else { Err(NotConfirmed(wait.shortfall(&status)).into()) }
 }
 
+/// A table with a row of counts for each name. `kind` heads the column of names.
 fn counts_table(kind: &str, rows: impl Iterator<Item = (String, Counts)>) -> String {
     let rows = rows.map(|(name, counts)| {
-        let [acked, failed, pending, offline, held] =
-            [counts.acked, counts.failed, counts.pending, counts.offline, counts.held].map(|n| n.to_string());
-        [name, acked, failed, pending, offline, held, reasons::rate(&counts)]
+        [
+            name,
+            counts.acked.to_string(),
+            counts.failed.to_string(),
+            counts.pending.to_string(),
+            counts.offline.to_string(),
+            counts.held.to_string(),
+            reasons::rate(&counts),
+        ]
     });
     table([kind, "ACKED", "FAILED", "PENDING", "OFFLINE", "HELD", "RATE"], rows)
 }
@@ -118,7 +125,8 @@ fn describe_why(why: &Why) -> String {
 }
 
 fn describe_prefix(status: &PrefixStatus) -> String {
-    let (channels, summary) = (count(status.channels, "channel"), reasons::summary(&status.counts));
+    let channels = count(status.channels, "channel");
+    let summary = reasons::summary(&status.counts);
     let mut text =
         format!("{}*: {channels}, {} converged; {summary}", one_line(&status.prefix), status.converged);
     if !status.lagging.is_empty() {

@@ -10,7 +10,7 @@ use deltafan_api::{
 };
 use deltafan_core::{ChannelPattern, EdgeId, Labels, Presence, Role};
 
-use super::paging;
+use super::paging::{self, Page};
 use super::units::one_of;
 use crate::context::Context;
 use crate::failure::{NotConfirmed, WrongUsage};
@@ -19,7 +19,7 @@ use crate::terminal::table;
 use crate::terminal::text::{count, notes, or_dash, timestamp};
 
 const ROLES: &[&str] = &["admin", "publisher", "viewer", "relay", "edge", "enroll"];
-/// Room for the most ids that one call takes, at their longest.
+/// This holds as many ids as one call takes, even if each is as long as an id can be.
 const MAX_EDGES_FILE_BYTES: u64 = 32 << 20;
 
 /// Create, list and revoke tokens
@@ -109,9 +109,9 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         Action::Create(args) => create(args, context).await,
         Action::List { role, edge, limit } => {
             let publisher = context.publisher()?;
-            let (tokens, next) = paging::gather(limit, async |after, limit| {
+            let Page { rows: tokens, next } = paging::gather(limit, async |after, limit| {
                 let page = publisher.tokens(&TokensQuery { role, edge: edge.clone(), after, limit }).await?;
-                Ok((page.tokens, page.next))
+                Ok(Page { rows: page.tokens, next: page.next })
             })
             .await?;
             let header = ["ID", "ROLE", "NAME", "EDGE", "CHANNELS", "ISSUED", "EXPIRES"];
@@ -119,7 +119,8 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
         }
         Action::Revoke { edge: Some(edge), .. } => {
             let revoked = context.publisher()?.revoke_edge(&edge).await?;
-            context.confirm(&revoked, |it| format!("revoked {} of {edge}", count(it.tokens.len(), "token")));
+            context
+                .confirm(&revoked, |_| format!("revoked {} of {edge}", count(revoked.tokens.len(), "token")));
             Ok(())
         }
         Action::Revoke { id, force: true, .. } => {
@@ -147,17 +148,16 @@ async fn create(args: CreateArgs, context: &Context) -> Result<()> {
         let doing = format!("making {}", count(edges.len(), "token"));
         let tokens =
             edges.into_iter().map(|edge| TokenRequest { edge: Some(edge), ..request.clone() }).collect();
-        context.show(
-            &with_spinner(doing, publisher.create_tokens(&BulkTokenRequest { tokens })).await?,
-            |issued| {
-                let lines =
-                    issued.tokens.iter().map(|row| format!("{}\t{}", or_dash(row.edge.as_ref()), row.token));
-                lines.collect::<Vec<_>>().join("\n")
-            },
-        )
+        let issued = with_spinner(doing, publisher.create_tokens(&BulkTokenRequest { tokens })).await?;
+        context.show(&issued, |issued| {
+            let lines =
+                issued.tokens.iter().map(|row| format!("{}\t{}", or_dash(row.edge.as_ref()), row.token));
+            lines.collect::<Vec<_>>().join("\n")
+        })
     } else {
         context.show(&publisher.create_token(&request).await?, |issued| issued.token.clone())
     };
+    // A token cannot be shown again, so a failure to print it must fail the command.
     printed.context(NotConfirmed("the center issued what was asked for, and it is lost".into()))
 }
 
@@ -166,7 +166,8 @@ fn read_edges(path: &Path) -> Result<Vec<EdgeId>> {
         if path == "-" { Box::new(io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
     let text = io::read_to_string(source.take(MAX_EDGES_FILE_BYTES))?;
     ensure!((text.len() as u64) < MAX_EDGES_FILE_BYTES, "it is too large to be a list of edge ids");
-    let (mut edges, mut seen) = (Vec::new(), HashSet::new());
+    let mut edges = Vec::new();
+    let mut seen = HashSet::new();
     for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim)) {
         if !line.is_empty() {
             ensure!(seen.insert(line), "line {number} repeats the id {line:?}");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use deltafan_server::settings::parse_duration;
 
-/// `95` or `95%`.
+/// Reads a percentage, such as `95` or `95%`.
 pub(super) fn parse_percent(text: &str) -> Result<f64, String> {
     let percent = text.trim().trim_end_matches('%').parse().ok();
     percent
@@ -12,7 +12,7 @@ pub(super) fn parse_percent(text: &str) -> Result<f64, String> {
         .ok_or("expected a percentage from 0 to 100".into())
 }
 
-/// A duration, or bare seconds as in the API's `timeout`.
+/// Reads a duration, or bare seconds as in the API's `timeout`.
 pub(super) fn parse_timeout(text: &str) -> Result<Duration, String> {
     parse_duration(text).or_else(|error| match text.parse::<f64>() {
         Ok(_) => parse_duration(&format!("{text}s")),
@@ -20,7 +20,7 @@ pub(super) fn parse_timeout(text: &str) -> Result<Duration, String> {
     })
 }
 
-/// One of the API's own words, such as an edge's state.
+/// A parser for one of the API's own words, such as an edge's state. It reads the word as the API would.
 pub(crate) fn one_of<T>(words: &'static [&'static str]) -> impl clap::builder::TypedValueParser<Value = T>
 where
     T: serde::de::DeserializeOwned + Clone + Send + Sync + 'static,

@@ -1,4 +1,4 @@
-//! `--wait`: its flags, its bar, and what to say when it is not reached.
+//! Waiting for acks: the flags of `--wait`, its progress bar, and what to say when too few edges ack.
 
 use std::time::Duration;
 
@@ -51,7 +51,7 @@ impl Wait {
         StatusQuery { version, number: None, wait: self.percent, timeout: None, of: self.of, label, edge }
     }
 
-    /// Waits for acks of `version`, less the time that is `spent` already.
+    /// Waits for acks of `version`. The time that is `spent` already counts against `--timeout`.
     pub(crate) async fn for_version(
         &self,
         publisher: &Publisher,
@@ -74,15 +74,16 @@ impl Wait {
         wait_with_bar(publisher, channel, &query, self.timeout.unwrap_or(DEFAULT_WAIT)).await
     }
 
-    /// Why the wait was not reached, whom it lacks, and the ways out.
+    /// Says why the wait failed, which edges it lacks, and what the user can do.
     pub(crate) fn shortfall(&self, status: &Status) -> String {
         let Status { channel, version, counts, absent, .. } = status;
         let percent = self.percent.unwrap_or_default();
         let what =
             if status.rolled_back { "was rolled back".into() } else { format!("has not reached {percent}%") };
         let mut text = format!("{channel} version {version} {what}: {}", reasons::summary_of(status));
-        let unknown =
-            counts.total - status.regions.iter().map(|it| it.counts.total).sum::<u64>().min(counts.total);
+        // An edge that the wait names, but that the center has never seen, is in no region.
+        let in_a_region: u64 = status.regions.iter().map(|region| region.counts.total).sum();
+        let unknown = counts.total.saturating_sub(in_a_region);
         if counts.total == 0 && !self.selection.is_everyone() {
             text += "; no edge of the channel matches";
         } else if unknown > 0 && !self.selection.edges.is_empty() {
@@ -105,7 +106,8 @@ impl Wait {
     }
 }
 
-/// The center answers the moment that the wait is decided. The polls beside it only feed the bar.
+/// One long call waits, and the center replies to it as soon as the wait is decided. Short calls beside it
+/// only keep the progress bar current.
 async fn wait_with_bar(
     publisher: &Publisher,
     channel: &ChannelName,

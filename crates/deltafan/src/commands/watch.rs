@@ -31,7 +31,7 @@ pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
             Err(error) if error.code() == Some(ErrorCode::NotFound) => None,
             status => Some(status?),
         };
-        // The address has proved right, so from here on an outage is only waited out.
+        // A center has replied, so the address is right. From now on the command waits out any outage.
         publisher = publisher.patient_for(Duration::MAX);
         if shown.as_ref() != Some(&status) {
             match &status {

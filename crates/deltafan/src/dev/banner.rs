@@ -4,8 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result};
 
-use super::edges::BAD_WORD;
-use super::seed::{FLAGS, GEOIP, PURGES, WAF};
+use super::seed::{BAD_WORD, FLAGS, GEOIP, PURGES, WAF};
 use super::servers::Servers;
 use crate::terminal::text::{count, shell_word};
 
@@ -13,21 +12,25 @@ pub(super) fn text(servers: &Servers, edges: u32, dir: &Path) -> Result<String> 
     let quoted = |path: &Path| shell_word(&path.to_string_lossy());
     let program = std::env::current_exe().context("cannot find this program's own path")?;
     let program_dir = quoted(program.parent().unwrap_or(&program));
-    let (center, relays, token) = (servers.center_url(), servers.relay_urls(), &servers.admin_token);
-    let relay_list: Vec<String> = relays.iter().map(|(region, url)| format!("{url} ({region})")).collect();
-    let (relay_list, relay) = (relay_list.join(", "), &relays[0].1);
-    let (edge_token_file, mirror) = (quoted(&servers.edge_token_file), quoted(&dir.join(FLAGS)));
+    let center = servers.center_url();
+    let token = &servers.admin_token;
+    let relays = servers.relay_addresses();
+    let relay_list: Vec<String> =
+        relays.iter().map(|relay| format!("{} ({})", relay.url, relay.region)).collect();
+    let relay_list = relay_list.join(", ");
+    let relay = &relays[0].url;
+    let edge_token_file = quoted(&servers.edge_token_file);
+    let mirror = quoted(&dir.join(FLAGS));
 
     // With no edge, a wait or a rollout could only fail.
-    let (wait, rollout) = match edges {
-        0 => ("", String::new()),
-        _ => (
-            " --wait 100",
-            format!(
-                "\nThe demo edges reject the word \"{BAD_WORD}\", so this stops at the canaries and rolls back:\n\n  \
-                 deltafan put {WAF} rules/new.conf {BAD_WORD} --rollout 'env=canary,50%,100%' --bake 2s\n"
-            ),
-        ),
+    let wait = if edges == 0 { "" } else { " --wait 100" };
+    let rollout = if edges == 0 {
+        String::new()
+    } else {
+        format!(
+            "\nThe demo edges reject the word \"{BAD_WORD}\", so this stops at the canaries and rolls back:\n\n  \
+             deltafan put {WAF} rules/new.conf {BAD_WORD} --rollout 'env=canary,50%,100%' --bake 2s\n"
+        )
     };
     let edges = count(edges, "demo edge");
     Ok(format!(

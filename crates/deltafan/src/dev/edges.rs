@@ -8,11 +8,8 @@ use deltafan_client::{Client, Config, Messages, Subscription, TokenSource, Trans
 use deltafan_core::Labels;
 use tokio::task::JoinSet;
 
-use super::seed::{FLAGS, GEOIP, PURGES, WAF};
+use super::seed::{BAD_WORD, FLAGS, GEOIP, PURGES, WAF};
 use super::servers::Servers;
-
-/// Every demo edge rejects a version in which some value holds this.
-pub(super) const BAD_WORD: &str = "broken";
 
 /// One edge in this many is a canary, starting with the first.
 const CANARY_EVERY: u32 = 9;
@@ -31,10 +28,11 @@ pub(super) fn start(
     dir: &Path,
     tasks: &mut JoinSet<Result<()>>,
 ) -> Result<Client> {
-    let mut relays = servers.relay_urls();
+    let mut relays = servers.relay_addresses();
     let nearest = index as usize % relays.len();
     relays.rotate_left(nearest);
-    let id = format!("{}-edge-{:03}", relays[0].0, index + 1);
+    let id = format!("{}-edge-{:03}", relays[0].region, index + 1);
+    // Of every 17 edges, one has a full disk and two have slow ones.
     let disk = match index % 17 {
         4 => Disk::Full,
         7 | 12 => Disk::Slow,
@@ -42,7 +40,7 @@ pub(super) fn start(
     };
 
     let token = TokenSource::Text(servers.edge_token.clone());
-    let mut config = Config::new(relays.into_iter().map(|(_, url)| url), token);
+    let mut config = Config::new(relays.into_iter().map(|relay| relay.url), token);
     config.edge = Some(id.parse()?);
     config.transports = vec![Transport::WebSocket];
     config.labels = Labels::from_pairs([
@@ -63,11 +61,11 @@ pub(super) fn start(
 async fn apply_versions(mut subscription: Subscription, disk: Disk) -> Result<()> {
     loop {
         let update = subscription.next().await?;
-        // The smaller of two draws gives what real fleets show: most are quick, with a tail.
+        // The smaller of two draws looks like a real fleet: most edges are quick, and a few take longer.
         let work_ms = fastrand::u64(2..120).min(fastrand::u64(2..120));
         let is_first = subscription.applied().is_none();
-        let slowness = if disk == Disk::Slow && !is_first { fastrand::u64(2_000..8_000) } else { 0 };
-        tokio::time::sleep(Duration::from_millis(work_ms + slowness)).await;
+        let slowness_ms = if disk == Disk::Slow && !is_first { fastrand::u64(2_000..8_000) } else { 0 };
+        tokio::time::sleep(Duration::from_millis(work_ms + slowness_ms)).await;
         match objection(&update) {
             Some(reason) => subscription.nack(&update, &reason),
             None if disk == Disk::Full && !is_first => {

@@ -18,8 +18,9 @@ use crate::failure::WrongUsage;
 use crate::terminal::print;
 use crate::terminal::progress::with_spinner;
 
-/// Descriptors kept for everything but the demo edges, each of which takes up to four.
+/// The open files that are kept for everything but the demo edges.
 const RESERVED_OPEN_FILES: u64 = 200;
+const OPEN_FILES_PER_EDGE: u64 = 4;
 
 /// Run a center, two relays and demo edges in one process, and delete everything on exit.
 #[derive(Debug, clap::Args)]
@@ -34,7 +35,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let most_edges = raise_open_file_limit().saturating_sub(RESERVED_OPEN_FILES) / 4;
+    let most_edges = raise_open_file_limit().saturating_sub(RESERVED_OPEN_FILES) / OPEN_FILES_PER_EDGE;
     if u64::from(args.edges) > most_edges {
         let advice =
             format!("the open-file limit allows {most_edges} demo edges; for more, use deltafan-loadtest");
@@ -50,17 +51,18 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         tempfile::Builder::new().prefix("deltafan-dev-").tempdir().context("cannot make a directory")?;
     let servers = Servers::start(dir.path(), args.http).await?;
 
-    let (mut edges, mut clients) = (JoinSet::new(), Vec::new());
-    let outcome = tokio::select! {
+    let mut edges = JoinSet::new();
+    let mut clients = Vec::new();
+    let result = tokio::select! {
         () = stop => Ok(()),
-        outcome = populate(&servers, args.edges, dir.path(), &mut edges, &mut clients) => outcome,
+        result = populate(&servers, args.edges, dir.path(), &mut edges, &mut clients) => result,
     };
     edges.shutdown().await;
     // A client that is only dropped ends a moment later, and would warn that its relay is stopping.
     JoinSet::from_iter(clients.into_iter().map(|client| async move { client.close().await }))
         .join_all()
         .await;
-    outcome.and(servers.shutdown().await)
+    result.and(servers.shutdown().await)
 }
 
 /// Fills the fleet and keeps it going. It returns only if something fails.

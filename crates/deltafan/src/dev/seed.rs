@@ -1,4 +1,4 @@
-//! Gives the demo's channels a short past: edits, a rollout that failed, one that passed, and messages.
+//! Gives the demo's channels a short history: edits, a rollout that failed, one that passed, and messages.
 
 use std::time::Duration;
 
@@ -7,7 +7,8 @@ use deltafan_api::{Plan, PublishRequest, RolloutState, Wave};
 use deltafan_client::publisher::Publisher;
 use deltafan_core::{Change, ChannelName, Version};
 
-use super::edges::BAD_WORD;
+/// Every demo edge rejects a version in which some value holds this.
+pub(super) const BAD_WORD: &str = "broken";
 
 pub(super) const FLAGS: &str = "flags";
 pub(super) const WAF: &str = "waf";
@@ -21,8 +22,9 @@ deny agent sqlmap
 limit 100/s per address
 ";
 
-/// The longest for the edges to connect, or to answer one version.
+/// The longest that the edges may take to connect, or to answer one version.
 const PATIENCE: Duration = Duration::from_secs(120);
+const POLL_PERIOD: Duration = Duration::from_millis(25);
 
 pub(super) async fn first_versions(publisher: &Publisher) -> Result<()> {
     let flags = [("checkout", "off"), ("search", "v1"), ("banner", "Free shipping this week")];
@@ -35,7 +37,7 @@ pub(super) async fn first_versions(publisher: &Publisher) -> Result<()> {
     Ok(())
 }
 
-/// Runs once the edges are starting, and returns when all of them follow every channel.
+/// Waits until all the edges follow every channel, and then publishes the later versions.
 pub(super) async fn history(publisher: &Publisher, edges: u32) -> Result<()> {
     for channel in [FLAGS, WAF, GEOIP, PURGES] {
         let joined = tokio::time::timeout(PATIENCE, acked_by_all(publisher, channel, edges.into())).await;
@@ -60,7 +62,7 @@ pub(super) async fn history(publisher: &Publisher, edges: u32) -> Result<()> {
 async fn acked_by_all(publisher: &Publisher, channel: &str, edges: u64) -> Result<()> {
     let channel = channel.parse()?;
     while publisher.status(&channel, None).await?.counts.acked < edges {
-        tokio::time::sleep(Duration::from_millis(25)).await;
+        tokio::time::sleep(POLL_PERIOD).await;
     }
     Ok(())
 }
@@ -78,7 +80,7 @@ async fn settle(
     publisher.wait(&channel, version, 100.0, PATIENCE).await?;
     // A wait gives up at the first nack, which may be a moment before the rollout does.
     while publisher.channel(&channel).await?.rollout == Some(RolloutState::Running) {
-        tokio::time::sleep(Duration::from_millis(25)).await;
+        tokio::time::sleep(POLL_PERIOD).await;
     }
     Ok(())
 }

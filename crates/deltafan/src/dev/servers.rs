@@ -14,10 +14,21 @@ use deltafan_server::settings::load_from;
 
 use crate::context::read_token;
 
-/// Each relay's region and usual port.
-const RELAYS: [(&str, u16); 2] = [("eu", 7410), ("us", 7411)];
+const RELAYS: [DemoRelay; 2] =
+    [DemoRelay { region: "eu", usual_port: 7410 }, DemoRelay { region: "us", usual_port: 7411 }];
 const CENTER_PORT: u16 = 7400;
 const JOIN_PATIENCE: Duration = Duration::from_secs(30);
+
+struct DemoRelay {
+    region: &'static str,
+    usual_port: u16,
+}
+
+/// Where edges find one of the running relays.
+pub(super) struct RelayAddress {
+    pub(super) region: &'static str,
+    pub(super) url: String,
+}
 
 pub(super) struct Servers {
     center: deltafan_center::Running,
@@ -25,16 +36,17 @@ pub(super) struct Servers {
     /// Calls the center as its admin.
     pub(super) publisher: Publisher,
     pub(super) admin_token: String,
-    /// Good for any edge id and channel.
+    /// This token is good for any edge id and channel.
     pub(super) edge_token: String,
     pub(super) edge_token_file: PathBuf,
 }
 
 impl Servers {
     pub(super) async fn start(dir: &Path, http: Option<SocketAddr>) -> Result<Self> {
-        // Whoever names the center's address runs beside something else, so the relays keep out of the way.
+        // A user who names the center's address probably has another fleet running, so the relays take free ports.
         let address = |usual_port| if http.is_some() { loopback(0) } else { usual_or_free(usual_port) };
-        let (data, http_address) = (dir.join("center"), http.unwrap_or_else(|| address(CENTER_PORT)));
+        let data = dir.join("center");
+        let http_address = http.unwrap_or_else(|| address(CENTER_PORT));
         let flags = [("--http", http_address.to_string().into()), ("--quic", loopback(0).to_string().into())];
         let center =
             deltafan_center::start(config(&data, flags)?).await.context("cannot start the center")?;
@@ -42,25 +54,26 @@ impl Servers {
         let admin_token = read_token(&data.join("admin.token"))?;
         let publisher = Publisher::builder([url(center.http_address())], &admin_token).build()?;
         publisher.fleet().await?;
-        let (relay_token_file, edge_token_file) = (dir.join("relay.token"), dir.join("edge.token"));
+        let relay_token_file = dir.join("relay.token");
+        let edge_token_file = dir.join("edge.token");
         issue(&publisher, TokenRequest::new(Role::Relay), &relay_token_file).await?;
         let any_edge = TokenRequest { channels: vec!["*".parse()?], ..TokenRequest::new(Role::Edge) };
         let edge_token = issue(&publisher, any_edge, &edge_token_file).await?;
 
         let mut relays = Vec::new();
-        for (region, port) in RELAYS {
+        for DemoRelay { region, usual_port } in RELAYS {
             let name = format!("{region}-1");
             let flags = [
                 ("--center", center.quic_address().to_string().into()),
                 ("--token-file", relay_token_file.clone().into()),
-                ("--listen", address(port).to_string().into()),
+                ("--listen", address(usual_port).to_string().into()),
                 ("--region", region.into()),
                 ("--name", name.clone().into()),
                 ("--threads", "1".into()),
             ];
             let relay = deltafan_relay::start(config(&dir.join(&name), flags)?).await;
             let relay = relay.with_context(|| format!("cannot start the relay {name}"))?;
-            // Edges that found it not yet ready would all move to the other.
+            // If the edges found this relay not yet ready, they would all move to the other one.
             let joined = tokio::time::timeout(JOIN_PATIENCE, relay.joined()).await;
             joined.with_context(|| format!("the relay {name} cannot reach the center"))?;
             relays.push(relay);
@@ -72,9 +85,11 @@ impl Servers {
         url(self.center.http_address())
     }
 
-    /// Each relay's region and base address.
-    pub(super) fn relay_urls(&self) -> Vec<(&'static str, String)> {
-        RELAYS.iter().zip(&self.relays).map(|((region, _), relay)| (*region, url(relay.address()))).collect()
+    pub(super) fn relay_addresses(&self) -> Vec<RelayAddress> {
+        let relays = RELAYS.iter().zip(&self.relays);
+        relays
+            .map(|(demo, running)| RelayAddress { region: demo.region, url: url(running.address()) })
+            .collect()
     }
 
     pub(super) async fn shutdown(self) -> Result<()> {
@@ -83,7 +98,7 @@ impl Servers {
     }
 }
 
-/// It ignores the environment, which may point at a real deployment's store or keys.
+/// A server's settings from these flags. The environment is ignored, since it may point at a real deployment's store or keys.
 fn config<C: clap::Parser>(
     data: &Path,
     flags: impl IntoIterator<Item = (&'static str, OsString)>,

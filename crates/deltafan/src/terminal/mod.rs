@@ -12,7 +12,9 @@ use serde::Serialize;
 
 use self::text::one_line;
 
-/// Standard output took no more. When its reader has just left, as `head` does, that is no failure.
+const COLUMN_GAP: u16 = 2;
+
+/// Standard output refused a write. The command does not fail if the reader has only left early, as `head` does.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot write to standard output")]
 pub(crate) struct OutputError(#[source] io::Error);
@@ -29,7 +31,7 @@ pub(crate) fn print_bytes(bytes: &[u8]) -> Result<(), OutputError> {
     stdout.write_all(bytes).and_then(|()| stdout.flush()).map_err(OutputError)
 }
 
-/// Writes text and a newline. Users' text in it has been through [`one_line`].
+/// Writes text and a newline. The caller must have escaped any users' text in it, as with [`one_line`].
 pub(crate) fn print(text: impl Display) -> Result<(), OutputError> {
     print_bytes(format!("{text}\n").as_bytes())
 }
@@ -40,7 +42,7 @@ pub(crate) fn print_json(value: &impl Serialize) -> Result<(), OutputError> {
     print(text::escape_json(&json))
 }
 
-/// Writes a remark to standard error, which must never fail a command.
+/// Writes a remark to standard error. A failure to do so is ignored, since it must not fail the command.
 pub(crate) fn remark(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
@@ -53,9 +55,9 @@ pub(crate) fn table<const N: usize>(
     let mut table = Table::new();
     table.load_preset(NOTHING).set_content_arrangement(ContentArrangement::Disabled).set_header(header);
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&cell))));
-    table.column_iter_mut().for_each(|column| {
-        column.set_padding((0, 2));
-    });
+    for column in table.column_iter_mut() {
+        column.set_padding((0, COLUMN_GAP));
+    }
     table.trim_fmt()
 }
 

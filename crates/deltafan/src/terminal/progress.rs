@@ -16,39 +16,39 @@ fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
     bar.with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear)
 }
 
-/// For work of unknown length.
+/// A spinner, for work of unknown length.
 pub(crate) fn spinner(message: impl Into<Cow<'static, str>>) -> ProgressBar {
     let spinner = styled(ProgressBar::new_spinner(), "{spinner} {wide_msg} {elapsed}").with_message(message);
     spinner.enable_steady_tick(TICK);
     spinner
 }
 
-/// For work that is counted.
+/// A bar for work that is counted.
 pub(crate) fn bar(label: impl Into<Cow<'static, str>>) -> ProgressBar {
     styled(ProgressBar::no_length(), "{prefix:>14} [{bar:30.green}] {human_pos}/{human_len} {wide_msg}")
         .with_prefix(label)
 }
 
-/// For bytes that are read or sent.
+/// A bar for bytes that are read or sent.
 pub(crate) fn byte_bar(label: &'static str, total_bytes: u64) -> ProgressBar {
     let template = "{prefix:>14} [{bar:30.green}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
     styled(ProgressBar::new(total_bytes), template).with_prefix(label)
 }
 
-/// A spinner, and a clone of `publisher` that makes a bar of it while large values go up.
-pub(crate) fn watch_uploads(
-    message: impl Into<Cow<'static, str>>,
-    publisher: &Publisher,
-) -> (ProgressBar, Publisher) {
-    let progress = spinner(message);
-    let (weak, spinning, uploading) = (progress.downgrade(), progress.style(), byte_bar("", 0).style());
+/// Returns a clone of `publisher` that turns `spinner` into a bar while it uploads large values.
+pub(crate) fn show_uploads(spinner: &ProgressBar, publisher: &Publisher) -> Publisher {
+    spinner.set_prefix("uploading");
+    let spinning = spinner.style();
+    let uploading = byte_bar("", 0).style();
+    // The reference is weak, so that the caller can clear the spinner by dropping it.
+    let weak = spinner.downgrade();
     let report = move |done_bytes, total_bytes| {
         let Some(progress) = weak.upgrade() else { return };
         progress.set_style(if done_bytes < total_bytes { uploading.clone() } else { spinning.clone() });
         progress.set_length(total_bytes);
         progress.set_position(done_bytes);
     };
-    (progress.with_prefix("uploading"), publisher.reporting_uploads(report))
+    publisher.reporting_uploads(report)
 }
 
 /// Shows a spinner for as long as `work` takes.

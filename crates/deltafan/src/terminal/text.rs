@@ -4,7 +4,8 @@ use std::fmt::{Display, Write};
 
 use deltafan_api::Timestamp;
 
-/// Characters that a terminal obeys instead of showing: controls, and those that reorder a line.
+/// Whether a terminal would obey the character and not show it. Controls do that, and so do the characters
+/// that break or reorder a line.
 fn is_command(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
@@ -38,7 +39,8 @@ pub(crate) fn indented(text: &str, indent: &str) -> String {
     lines.join("\n")
 }
 
-/// The same JSON, with the commands that JSON allows inside strings escaped too.
+/// Escapes the characters that a terminal would obey, some of which JSON allows inside a string. The JSON
+/// means the same afterwards.
 pub(super) fn escape_json(json: &str) -> String {
     let mut shown = String::with_capacity(json.len());
     for character in json.chars() {
@@ -61,7 +63,7 @@ pub(crate) fn shell_word(word: &str) -> String {
     }
 }
 
-/// `1 edge`, `2 edges`.
+/// A number with its noun, such as `1 edge` or `2 edges`.
 pub(crate) fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(u64::MAX);
     format!("{} {noun}{}", indicatif::HumanCount(number), if number == 1 { "" } else { "s" })
@@ -71,7 +73,7 @@ pub(crate) fn size(bytes: u64) -> String {
     indicatif::HumanBytes(bytes).to_string()
 }
 
-/// Rounded down, so that 100 % means all.
+/// A percentage with one decimal. It is rounded down, so that 100 % means all.
 pub(crate) fn percent(rate: Option<f64>) -> String {
     or_dash(rate.map(|rate| format!("{:.1}%", (rate * 10.0).floor() / 10.0)))
 }
@@ -90,13 +92,16 @@ pub(crate) fn notes<const N: usize>(notes: [(bool, &str); N]) -> String {
     if words.is_empty() { "-".to_owned() } else { words.join(", ") }
 }
 
-/// How long ago, in its largest unit.
+/// How long ago the time was, in the largest unit of which at least two have passed.
 pub(crate) fn ago(time: Timestamp) -> String {
+    const MINUTE: u64 = 60;
+    const HOUR: u64 = 60 * MINUTE;
+    const DAY: u64 = 24 * HOUR;
     match time.0.elapsed().unwrap_or_default().as_secs() {
-        seconds @ ..120 => format!("{seconds}s ago"),
-        seconds @ ..7_200 => format!("{}m ago", seconds / 60),
-        seconds @ ..172_800 => format!("{}h ago", seconds / 3_600),
-        seconds => format!("{}d ago", seconds / 86_400),
+        seconds if seconds < 2 * MINUTE => format!("{seconds}s ago"),
+        seconds if seconds < 2 * HOUR => format!("{}m ago", seconds / MINUTE),
+        seconds if seconds < 2 * DAY => format!("{}h ago", seconds / HOUR),
+        seconds => format!("{}d ago", seconds / DAY),
     }
 }
 

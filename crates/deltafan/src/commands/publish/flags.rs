@@ -4,6 +4,7 @@ use anyhow::Result;
 use deltafan_api::PublishRequest;
 use deltafan_core::{EdgeId, Labels, Version};
 
+use super::conclusion::Following;
 use crate::commands::rollout::{PlanFlags, Waves};
 use crate::commands::selection::{SelectionFlags, parse_label};
 use crate::commands::wait::{Wait, WaitFlags};
@@ -79,11 +80,15 @@ pub(super) struct PublishFlags {
     now: bool,
     /// Return once published, instead of following the rollout
     #[arg(long, conflicts_with = "percent", help_heading = "Rollout")]
-    pub(super) detach: bool,
+    detach: bool,
 }
 
 impl PublishFlags {
-    /// A request with everything but its changes.
+    pub(super) fn following(&self) -> Following {
+        if self.detach { Following::Detach } else { Following::ToTheEnd }
+    }
+
+    /// The request that these flags ask for, as yet without any changes.
     pub(super) fn request(&self) -> Result<PublishRequest> {
         Ok(PublishRequest {
             if_version: self.version.if_version,

@@ -28,7 +28,8 @@ fn parse(text: &str) -> Result<Gitignore> {
     ensure!(!text.contains('\0'), "it is not UTF-8 text");
     let mut rules = GitignoreBuilder::new(".");
     for (index, line) in text.lines().flat_map(|line| line.split('\r')).enumerate() {
-        // Git would match nothing with an indented pattern or one that starts with `./`.
+        // Git matches nothing with an indented pattern, or with one that starts with `./`. Here that would
+        // publish what the user meant to keep back, so both forms are accepted.
         let line = line.trim_start_matches('\u{feff}').trim_start();
         let line = if line.ends_with("\\ ") { line } else { line.trim_end() };
         let (sign, pattern) = line.split_at(usize::from(line.starts_with('!')));

@@ -22,7 +22,7 @@ use crate::terminal::text::size;
 
 const PIECE_BYTES: u64 = 1 << 20;
 
-/// Guards against a wrong path. The center has its own limits.
+/// This limit only guards against a wrong path. The center has its own limits on what it takes.
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub(super) struct SizeFlag {
     /// Refuse to read more than this
@@ -30,11 +30,12 @@ pub(super) struct SizeFlag {
     bytes: usize,
 }
 
-/// A file that is opened for each read, since a directory may hold more than can be open at once.
+/// Where the bytes of a large value can be read again.
 #[derive(Debug)]
 enum Input {
+    /// The file is opened anew for each read, since a directory may hold more files than can be open at once.
     File(PathBuf),
-    /// A copy of what can be read only once, such as a pipe. It has no name, so it goes with the process.
+    /// A copy of what can be read only once, such as a pipe. The copy has no name, so it ends with the process.
     Copy(File),
 }
 
@@ -67,13 +68,15 @@ impl SizeFlag {
             let file = File::open(path)?;
             let metadata = file.metadata()?;
             self.check(metadata.len())?;
-            // What has no size, as in /proc, may read differently the next time.
-            self.read(progress.wrap_read(file), (metadata.is_file() && metadata.len() > 0).then_some(path))
+            // A file that reports no size, as those in /proc do, may read differently the next time.
+            let can_read_again = metadata.is_file() && metadata.len() > 0;
+            self.read(progress.wrap_read(file), can_read_again.then_some(path))
         };
         read().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// `path` is where the same bytes can be read again.
+    /// Reads a small value into memory, and only hashes a large one. The large one is read again later, from
+    /// `path` if there is one, and otherwise from a temporary copy.
     fn read(self, mut source: impl Read, path: Option<&Path>) -> Result<Value> {
         let mut piece = Vec::new();
         let mut next_piece = |piece: &mut Vec<u8>| {
@@ -89,7 +92,8 @@ impl SizeFlag {
             Some(path) => Input::File(path.into()),
             None => Input::Copy(tempfile::tempfile().context(cannot_copy)?),
         };
-        let (mut hasher, mut bytes) = (Sha256::new(), 0);
+        let mut hasher = Sha256::new();
+        let mut bytes = 0;
         while !piece.is_empty() {
             bytes += piece.len() as u64;
             self.check(bytes)?;
@@ -103,6 +107,7 @@ impl SizeFlag {
     }
 }
 
+/// The value in `file`, where `-` is standard input. Without a file, the value is `argument`.
 pub(super) fn read(argument: Option<OsString>, file: Option<&Path>, limit: SizeFlag) -> Result<Value> {
     let Some(path) = file else { return Ok(Bytes::from(argument.unwrap_or_default().into_vec()).into()) };
     if path == "-" {

@@ -1,11 +1,11 @@
-//! The commands that make a version: `put`, `delete`, `push`, `rollback` and `send`.
+//! The commands that make a version: `put`, `delete`, `push`, `rollback`, `send` and `history erase`.
 
+mod conclusion;
 mod directory;
 mod dry_run;
 mod flags;
 mod ignore_file;
 mod input;
-mod outcome;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -19,11 +19,12 @@ use deltafan_core::limits::MAX_MESSAGE_BYTES;
 use deltafan_core::{Change, ChannelName, Key, Value, Version};
 use deltafan_server::settings::parse_positive_duration;
 
-use self::directory::DirectoryFlags;
+use self::conclusion::{Following, conclude};
+use self::directory::{DirectoryFlags, LeftOut};
 use self::flags::{PublishFlags, PublishWaitFlags, VersionFlags};
 use self::input::SizeFlag;
 use crate::context::Context;
-use crate::terminal::progress::{watch_uploads, with_spinner};
+use crate::terminal::progress::{show_uploads, spinner, with_spinner};
 use crate::terminal::remark;
 use crate::terminal::text::{count, one_line, size};
 
@@ -159,11 +160,13 @@ async fn publish(
         return context
             .show(&publisher.dry_run_values(channel, &changes, &request).await?, dry_run::describe);
     }
-    let (progress, uploader) = watch_uploads("publishing", &publisher);
-    let published = uploader.publish_values(channel, &changes, &request).await?;
-    drop((progress, changes));
+    let progress = spinner("publishing");
+    let published = show_uploads(&progress, &publisher).publish_values(channel, &changes, &request).await?;
+    drop(progress);
+    // The values may be large, and the wait long.
+    drop(changes);
     ensure!(!published.version.is_zero(), "there is no channel {channel}; `deltafan channels` lists them");
-    outcome::conclude(published, &wait, flags.detach, &publisher, context).await
+    conclude(published, &wait, flags.following(), &publisher, context).await
 }
 
 pub(super) async fn push(args: PushArgs, context: &Context) -> Result<()> {
@@ -172,8 +175,8 @@ pub(super) async fn push(args: PushArgs, context: &Context) -> Result<()> {
     let options = PublishRequest { allow_mass_delete: *allow_mass_delete, ..flags.request()? };
     let publisher = context.publisher()?;
     let directory = directory::read(dir, &args.directory)?;
-    for (path, why) in &directory.left_out {
-        remark(format_args!("left out {} ({why})", one_line(&path.to_string_lossy())));
+    for LeftOut { path, reason } in &directory.left_out {
+        remark(format_args!("left out {} ({reason})", one_line(&path.to_string_lossy())));
     }
     let content = directory.content;
     if content.is_empty() && !allow_mass_delete {
@@ -187,10 +190,12 @@ pub(super) async fn push(args: PushArgs, context: &Context) -> Result<()> {
             .show(&publisher.dry_run_replace(channel, &content, &options).await?, dry_run::describe);
     }
     let doing = format!("publishing {} ({})", count(content.len(), "file"), size(content.value_bytes()));
-    let (progress, uploader) = watch_uploads(doing, &publisher);
-    let published = uploader.replace(channel, &content, &options).await?;
-    drop((progress, content));
-    outcome::conclude(published, &wait, flags.detach, &publisher, context).await
+    let progress = spinner(doing);
+    let published = show_uploads(&progress, &publisher).replace(channel, &content, &options).await?;
+    drop(progress);
+    // The content may be large, and the wait long.
+    drop(content);
+    conclude(published, &wait, flags.following(), &publisher, context).await
 }
 
 pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()> {
@@ -202,10 +207,12 @@ pub(super) async fn rollback(args: RollbackArgs, context: &Context) -> Result<()
     if let Some(restored) = published.restored {
         warn_of_content(&publisher, &args.channel, restored).await;
     }
-    outcome::conclude(published, &wait, false, &publisher, context).await
+    conclude(published, &wait, Following::ToTheEnd, &publisher, context).await
 }
 
-/// The rollback has happened, so a history that cannot be read does not fail the command.
+/// Warns if the restored version is empty, or if edges rejected it.
+///
+/// The rollback has happened by now, so a failure to read the history does not fail the command.
 async fn warn_of_content(publisher: &Publisher, channel: &ChannelName, restored: Version) {
     let query = HistoryQuery { before: Version::new(restored.get() + 1), limit: Some(1) };
     let versions = publisher.history(channel, &query).await.map(|page| page.versions).unwrap_or_default();
@@ -222,7 +229,7 @@ pub(super) async fn erase(args: EraseArgs, context: &Context) -> Result<()> {
     let wait = args.wait.check()?;
     let publisher = context.publisher()?;
     let published = with_spinner("erasing", publisher.erase(&args.channel, args.before)).await?;
-    outcome::conclude(published, &wait, false, &publisher, context).await
+    conclude(published, &wait, Following::ToTheEnd, &publisher, context).await
 }
 
 pub(super) async fn send(args: SendArgs, context: &Context) -> Result<()> {
@@ -236,5 +243,5 @@ pub(super) async fn send(args: SendArgs, context: &Context) -> Result<()> {
     );
     let published =
         with_spinner("sending", publisher.send(&args.channel, body.load()?, Some(args.ttl))).await?;
-    outcome::conclude(published, &wait, false, &publisher, context).await
+    conclude(published, &wait, Following::ToTheEnd, &publisher, context).await
 }

@@ -15,11 +15,11 @@ use crate::terminal::progress::{REFRESH, bar};
 use crate::terminal::remark;
 use crate::terminal::text::{count, one_line};
 
-/// A rollout survives a restart of the center, so its follower should too.
+/// How long to wait for a center that is away. A rollout survives its restart, so this command should too.
 const CENTER_RESTART: Duration = Duration::from_secs(120);
 
 /// Returns once the rollout of `version` has stopped running, or after `timeout`.
-/// `None` means that it ended and another began between two looks.
+/// `None` means that this rollout ended and another began between two calls to the center.
 pub(crate) async fn follow(
     publisher: &Publisher,
     channel: &ChannelName,
@@ -27,7 +27,8 @@ pub(crate) async fn follow(
     timeout: Option<Duration>,
     context: &Context,
 ) -> Result<Option<Rollout>> {
-    let (started, timeout) = (Instant::now(), timeout.unwrap_or(Duration::MAX));
+    let started = Instant::now();
+    let timeout = timeout.unwrap_or(Duration::MAX);
     let mut view = View { bars: MultiProgress::new(), waves: Vec::new(), is_quiet: context.json };
     loop {
         let left = timeout.saturating_sub(started.elapsed());
@@ -43,7 +44,7 @@ pub(crate) async fn follow(
     }
 }
 
-/// The verdict on a rollout that a newer one has replaced, which its version's status still tells.
+/// Like [`verdict`], for a rollout that a newer one has replaced. Its version's status still tells how it ended.
 pub(crate) fn verdict_by_status(status: &Status) -> Result<()> {
     let Status { channel, version, rolled_back, reasons, .. } = status;
     if !rolled_back {
@@ -78,7 +79,7 @@ pub(super) fn headline(rollout: &Rollout) -> String {
     format!("the rollout of {channel} version {version} {state}{reason}{waiting}")
 }
 
-/// `None` unless the wave lacks only edges that cannot answer yet.
+/// Says which edges the wave waits for, if it lacks only edges that cannot answer yet.
 fn whom_it_waits_for(wave: &WaveProgress) -> Option<String> {
     if wave.waits_for_new_edges {
         return Some("waits for new edges to take the place of those that vanished".to_owned());
@@ -90,12 +91,12 @@ fn whom_it_waits_for(wave: &WaveProgress) -> Option<String> {
     Some(format!("waits for {} to wake or return: {names}", count(wave.asleep, "edge")))
 }
 
-/// `, 5 asleep, 2 left the list`.
+/// The wave's absent edges, such as `, 5 asleep, 2 left the list`.
 pub(super) fn absences(wave: &WaveProgress) -> String {
     reasons::those_with_edges(&[(wave.asleep, "asleep"), (wave.left, reasons::LEFT)])
 }
 
-/// `baking, 12s left`.
+/// The wave's state, such as `baking, 12s left`.
 pub(super) fn wave_state(wave: &WaveProgress) -> String {
     match wave.bake_left_seconds {
         Some(seconds) => format!("{}, {}s left", wave.state, seconds.ceil()),
@@ -104,6 +105,7 @@ pub(super) fn wave_state(wave: &WaveProgress) -> String {
     }
 }
 
+/// What the user sees of a rollout that is being followed.
 struct View {
     bars: MultiProgress,
     waves: Vec<ShownWave>,
@@ -134,7 +136,7 @@ impl View {
             let failed = reasons::those_with_edges(&[(wave.failed, "failed")]);
             let waiting = waiting.map(|whom| format!("; it {whom}")).unwrap_or_default();
             let details = format!("{failed}{}{waiting}", absences(wave));
-            // A bar of no length is drawn full, which a wave that has not begun is not.
+            // A bar of length zero is drawn full, which would be wrong for a wave that has not begun.
             if wave.edges > 0 {
                 shown.bar.set_length(wave.edges);
             }

@@ -5,6 +5,7 @@ mod plan;
 
 use anyhow::Result;
 use deltafan_api::{Rollout, RolloutCommand, Settings, SettingsChange};
+use deltafan_client::publisher::Publisher;
 use deltafan_core::{ChannelName, Version};
 
 pub(super) use self::follow::{follow, verdict, verdict_by_status};
@@ -73,78 +74,99 @@ enum Action {
 pub(super) async fn run(args: Args, context: &Context) -> Result<()> {
     let publisher = context.publisher()?;
     match args.action {
-        Action::Status { channel, follow: false } => {
-            context.show(&publisher.rollout(&channel).await?, |rollout| {
-                match effect_of_promoting(rollout) {
-                    Some(effect) => format!("{}\n\n{effect}", describe(rollout)),
-                    None => describe(rollout),
-                }
-            })?
-        }
-        Action::Status { channel, follow: true } => {
-            let version = publisher.rollout(&channel).await?.version;
-            let Some(rollout) = follow(&publisher, &channel, version, None, context).await? else {
-                let status = publisher.status(&channel, Some(version)).await?;
-                context.confirm(&status, |_| format!("the rollout of {channel} version {version} has ended"));
-                return verdict_by_status(&status);
-            };
-            if context.json || verdict(&rollout).is_ok() {
-                context.confirm(&rollout, follow::headline);
-            }
-            verdict(&rollout)?;
-        }
-        Action::Promote { channel } => {
-            // The command names what was seen here, so the center refuses it if the rollout moves on meanwhile.
-            let seen = publisher.rollout(&channel).await?;
-            let failed: u64 = seen.waves.iter().map(|wave| wave.failed).sum();
-            if failed > 0 && seen.ended_at.is_none() {
-                let (edges, reasons) = (count(failed, "edge"), reasons::paragraphs(&seen.reasons));
-                remark(format_args!(
-                    "promoting past {edges} that rejected the version or went away{reasons}"
-                ));
-            }
-            if let Some(effect) = effect_of_promoting(&seen) {
-                remark(effect);
-            }
-            let command = RolloutCommand {
-                version: Some(seen.version),
-                wave: Some(seen.wave),
-                state: Some(seen.state),
-                failed: Some(failed),
-            };
-            let after = publisher.promote(&channel, &command).await?;
-            context.confirm(&after, |after| describe_after("promoted", seen.version, after));
-        }
-        Action::Abort { channel } => {
-            let version = publisher.rollout(&channel).await?.version;
-            let command = RolloutCommand { version: Some(version), ..RolloutCommand::default() };
-            let after = publisher.abort(&channel, &command).await?;
-            context.confirm(&after, |after| describe_after("aborted", version, after));
-        }
+        Action::Status { channel, follow: false } => show(&channel, &publisher, context).await,
+        Action::Status { channel, follow: true } => follow_newest(&channel, &publisher, context).await,
+        Action::Promote { channel } => promote(&channel, &publisher, context).await,
+        Action::Abort { channel } => abort(&channel, &publisher, context).await,
         Action::Policy { channel, rollout, plan, enforce, no_enforce, clear } => {
             let policy = plan.plan(rollout.as_ref())?;
-            let describe = |settings: &Settings| match &settings.rollout_policy {
-                Some(plan) if settings.enforce_policy => {
-                    format!("{channel} rolls out by {}, enforced", describe_plan(plan))
-                }
-                Some(plan) => format!("{channel} rolls out by {}", describe_plan(plan)),
-                None => format!("{channel} has no rollout policy"),
-            };
             let change = SettingsChange {
                 rollout_policy: (policy.is_some() || clear).then_some(policy),
                 enforce_policy: (enforce || no_enforce).then_some(enforce),
                 ..SettingsChange::default()
             };
-            if change == SettingsChange::default() {
-                return context.show(&publisher.settings(&channel).await?, describe);
-            }
-            context.confirm(&publisher.change_settings(&channel, &change).await?, describe);
+            show_or_change_policy(&channel, &change, &publisher, context).await
         }
     }
+}
+
+async fn show(channel: &ChannelName, publisher: &Publisher, context: &Context) -> Result<()> {
+    let rollout = publisher.rollout(channel).await?;
+    context.show(&rollout, |rollout| match effect_of_promoting(rollout) {
+        Some(effect) => format!("{}\n\n{effect}", describe(rollout)),
+        None => describe(rollout),
+    })
+}
+
+async fn follow_newest(channel: &ChannelName, publisher: &Publisher, context: &Context) -> Result<()> {
+    let version = publisher.rollout(channel).await?.version;
+    let Some(rollout) = follow(publisher, channel, version, None, context).await? else {
+        let status = publisher.status(channel, Some(version)).await?;
+        context.confirm(&status, |_| format!("the rollout of {channel} version {version} has ended"));
+        return verdict_by_status(&status);
+    };
+    let result = verdict(&rollout);
+    // The error of a failed rollout has the same headline, which people need not read twice.
+    if context.json || result.is_ok() {
+        context.confirm(&rollout, follow::headline);
+    }
+    result
+}
+
+async fn promote(channel: &ChannelName, publisher: &Publisher, context: &Context) -> Result<()> {
+    let seen = publisher.rollout(channel).await?;
+    let failed: u64 = seen.waves.iter().map(|wave| wave.failed).sum();
+    if failed > 0 && seen.ended_at.is_none() {
+        let edges = count(failed, "edge");
+        let reasons = reasons::paragraphs(&seen.reasons);
+        remark(format_args!("promoting past {edges} that rejected the version or went away{reasons}"));
+    }
+    if let Some(effect) = effect_of_promoting(&seen) {
+        remark(effect);
+    }
+    // The command names what was seen here, so the center refuses it if the rollout moves on meanwhile.
+    let command = RolloutCommand {
+        version: Some(seen.version),
+        wave: Some(seen.wave),
+        state: Some(seen.state),
+        failed: Some(failed),
+    };
+    let after = publisher.promote(channel, &command).await?;
+    context.confirm(&after, |after| describe_after("promoted", seen.version, after));
     Ok(())
 }
 
-/// When an answer is lost, another rollout may have begun by the time that the call is repeated.
+async fn abort(channel: &ChannelName, publisher: &Publisher, context: &Context) -> Result<()> {
+    let version = publisher.rollout(channel).await?.version;
+    let command = RolloutCommand { version: Some(version), ..RolloutCommand::default() };
+    let after = publisher.abort(channel, &command).await?;
+    context.confirm(&after, |after| describe_after("aborted", version, after));
+    Ok(())
+}
+
+async fn show_or_change_policy(
+    channel: &ChannelName,
+    change: &SettingsChange,
+    publisher: &Publisher,
+    context: &Context,
+) -> Result<()> {
+    let describe = |settings: &Settings| match &settings.rollout_policy {
+        Some(plan) if settings.enforce_policy => {
+            format!("{channel} rolls out by {}, enforced", describe_plan(plan))
+        }
+        Some(plan) => format!("{channel} rolls out by {}", describe_plan(plan)),
+        None => format!("{channel} has no rollout policy"),
+    };
+    if *change == SettingsChange::default() {
+        return context.show(&publisher.settings(channel).await?, describe);
+    }
+    context.confirm(&publisher.change_settings(channel, change).await?, describe);
+    Ok(())
+}
+
+/// Describes the channel's newest rollout after `version` was promoted or aborted.
+///
+/// That may be another rollout: if the first reply was lost, one may have begun before the call was repeated.
 fn describe_after(deed: &str, version: Version, newest: &Rollout) -> String {
     if newest.version == version {
         describe(newest)
@@ -155,15 +177,20 @@ fn describe_after(deed: &str, version: Version, newest: &Rollout) -> String {
 
 fn describe(rollout: &Rollout) -> String {
     let rows = rollout.waves.iter().map(|wave| {
-        let [edges, acked, failed] = [wave.edges, wave.acked, wave.failed].map(|edges| edges.to_string());
-        [wave.wave.to_string(), follow::wave_state(wave) + &follow::absences(wave), edges, acked, failed]
+        [
+            wave.wave.to_string(),
+            follow::wave_state(wave) + &follow::absences(wave),
+            wave.edges.to_string(),
+            wave.acked.to_string(),
+            wave.failed.to_string(),
+        ]
     });
     let waves = table(["WAVE", "STATE", "EDGES", "ACKED", "FAILED"], rows);
     let failures = reasons::paragraphs(&rollout.reasons);
     format!("{}\n\n{waves}{failures}", follow::headline(rollout))
 }
 
-/// Who would really get the version. That is not always the plan's next wave, which may add nobody.
+/// Says who would get the version after a promotion. That is not always the plan's next wave, which may add nobody.
 fn effect_of_promoting(rollout: &Rollout) -> Option<String> {
     let next = rollout.next_wave.as_ref()?;
     let step = match next.wave.and_then(|index| rollout.waves.get(index)) {

@@ -1,4 +1,4 @@
-//! A rollout plan as flags, and as a sentence.
+//! Reads a rollout's plan from flags, and describes one in words.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -24,7 +24,7 @@ impl FromStr for Waves {
     }
 }
 
-// Flattened beside an argument named `rollout`, which gives the waves.
+// A command that flattens these flags must also have an argument named `rollout`, which gives the waves.
 #[derive(Debug, clap::Args)]
 #[group(requires = "rollout", multiple = true)]
 pub(crate) struct PlanFlags {
@@ -65,7 +65,8 @@ pub(crate) fn describe_plan(plan: &Plan) -> String {
         OnFailure::Rollback => "roll back",
         OnFailure::Pause => "pause",
     };
-    let (bake, timeout) = (format_duration(plan.bake), format_duration(plan.timeout));
+    let bake = format_duration(plan.bake);
+    let timeout = format_duration(plan.timeout);
     format!(
         "{} (bake {bake}, gate {}%, wave timeout {timeout}; on failure, {on_failure})",
         waves.join(","),
