@@ -25,7 +25,7 @@ use crate::machine::publishing::decisions::log_commit;
 use crate::machine::publishing::fetch::Fetch;
 use crate::machine::publishing::log::recovery::{bad_fetch, unlock};
 use crate::machine::publishing::log::{Adopted, Drafting, Edit, Log, Safeguards, Step, StoredLog, Task};
-use crate::machine::publishing::writes::Drafter;
+use crate::machine::publishing::writes::{Drafter, Previous};
 use crate::machine::running::job::ChannelWork;
 use crate::machine::running::outbox::Outbox;
 use crate::machine::running::time::earliest;
@@ -162,9 +162,13 @@ impl Channel {
     }
 
     pub(super) fn next_deadline(&self, context: &Context) -> Option<Instant> {
-        let chore = self.log.chore_deadline(self.wants_chore(context), &context.settings, context.now);
+        let internal_write = self.log.internal_write_deadline(
+            self.wants_internal_write(context),
+            &context.settings,
+            context.now,
+        );
         earliest([
-            chore.filter(|_| context.listening.is_none()),
+            internal_write.filter(|_| context.listening.is_none()),
             self.feed.deadline(),
             self.redelivery.deadline(),
             self.crossed_answers.as_deref().and_then(CrossedAnswers::deadline),
@@ -396,7 +400,7 @@ impl Channel {
         if keep == Keep::Settings {
             return self.log.enqueue(Task::Unlock { id, author });
         }
-        self.log.durable_tip(&context.settings, context.now).check_diverged()?;
+        self.log.latest_durable(&context.settings, context.now).check_diverged()?;
         if self.fetch.is_some() {
             return Err(Refusal::new(
                 ErrorCode::Conflict,
@@ -444,7 +448,7 @@ impl Channel {
     }
 
     /// Whether a write is due that the log cannot draft by itself.
-    fn wants_chore(&self, context: &Context) -> bool {
+    fn wants_internal_write(&self, context: &Context) -> bool {
         self.decision().is_some() || (self.log.is_catching_up() && context.ledger.is_loaded())
     }
 
@@ -452,11 +456,13 @@ impl Channel {
         if context.listening.is_some() {
             return;
         }
-        while let Some(step) = self.log.next_step(self.wants_chore(context), &context.settings, context.now) {
+        while let Some(step) =
+            self.log.next_step(self.wants_internal_write(context), &context.settings, context.now)
+        {
             match step {
                 Step::Draft(ticket, task) => {
                     let passes_wave =
-                        matches!(*task, Task::Chore) && self.decision() == Some(&Decision::Pass);
+                        matches!(*task, Task::Internal) && self.decision() == Some(&Decision::Pass);
                     let drafting =
                         self.draft(*task, context).unwrap_or_else(|refusal| Work::ready(Err(refusal)));
                     match drafting.run_if_light() {
@@ -490,7 +496,7 @@ impl Channel {
 
     fn draft(&self, task: Task, context: &mut Context) -> Result<Drafting, Refusal> {
         let drafter = Drafter {
-            tip: self.log.tip(&context.settings, context.now),
+            latest: self.log.latest(&context.settings, context.now),
             edges: context.snapshot(self.name()),
             blobs: &context.blobs,
             is_ledger_loaded: context.ledger.is_loaded(),
@@ -500,21 +506,24 @@ impl Channel {
             // No edge can have failed a version after the first, since relays are not reporting yet.
             let versions = context.written_early.entry(self.name().clone()).or_default();
             if versions.is_empty() || matches!(task, Task::Write { write: Operation::Rollback(_), .. }) {
-                versions.insert(drafter.tip.state.version());
+                versions.insert(drafter.latest.state.version());
             }
         }
         match (task, self.log.record().live_rollout().zip(self.decision())) {
             (Task::Write { writer, write, .. }, _) => drafter.write(writer, write),
             (Task::Recover { author, fleet, .. }, _) => drafter.recovery(author, fleet),
             (Task::LateOutcome(version, edges), _) => Ok(drafter.late_outcome(version, edges)),
-            (Task::Unlock { .. }, _) => unlock(&drafter.tip),
-            (Task::Chore, _) if self.log.is_catching_up() && drafter.is_ledger_loaded => {
+            (Task::Unlock { .. }, _) => unlock(&drafter.latest),
+            (Task::Internal, _) if self.log.is_catching_up() && drafter.is_ledger_loaded => {
                 Ok(drafter.catch_up())
             }
-            (Task::Chore, Some((rollout, decision))) => drafter.decision(rollout.clone(), decision.clone()),
-            (Task::Chore, None) => {
-                Ok(drafter.superseding(self.log.draft_chore(&context.settings, context.now)?, false))
+            (Task::Internal, Some((rollout, decision))) => {
+                drafter.decision(rollout.clone(), decision.clone())
             }
+            (Task::Internal, None) => Ok(drafter.superseding(
+                self.log.draft_internal_write(&context.settings, context.now)?,
+                Previous::BuiltOn,
+            )),
         }
     }
 

@@ -10,6 +10,7 @@ use super::reply::Reply;
 use super::request::{Action, AnyRequest, RequestId};
 use crate::machine::channels::Channels;
 use crate::machine::context::{Context, Held};
+use crate::machine::publishing::recoveries::ChannelToRecover;
 
 /// How long a request waits for the ledger to be read, before it is refused.
 const LEDGER_WAIT: Duration = Duration::from_secs(5);
@@ -113,7 +114,7 @@ impl Inbox {
 /// Starts on the next channel of a request that recovers all of them.
 fn recover_next_channel(channels: &mut Channels, context: &mut Context) -> bool {
     let next = context.recoveries.next_channel(channels.overview(), &mut context.outbox);
-    let Some((name, id, author, keep)) = next else { return false };
+    let Some(ChannelToRecover { channel: name, id, author, keep }) = next else { return false };
     let started =
         channels.edit(&name, context, |channel, context| channel.recover(id, author, keep, context));
     if let Err(refusal) = started {

@@ -6,9 +6,13 @@ use crate::machine::publishing::log::{Committed, Record};
 
 /// `before` is the channel's record before the commit.
 pub(crate) fn log_commit(log: &Committed, before: &Record) {
-    let (channel, record, version) = (&log.channel, &log.head.record, log.head.version());
+    let channel = &log.channel;
+    let record = &log.head.record;
+    let version = log.head.version();
     if let Some(rollout) = record.rollout.as_deref().filter(|_| record.rollout != before.rollout) {
-        let (version, wave, reason) = (rollout.version(), rollout.wave(), rollout.reason());
+        let version = rollout.version();
+        let wave = rollout.wave();
+        let reason = rollout.reason();
         match rollout.state() {
             RolloutState::Running => tracing::info!(%channel, %version, wave, "a wave of the rollout opened"),
             RolloutState::Done => tracing::info!(%channel, %version, "the rollout is done"),

@@ -22,33 +22,52 @@ struct Recovery {
     result: Recovered,
 }
 
+impl Recovery {
+    fn next_channel<'a>(&self, overview: &'a Overview) -> Option<&'a ChannelName> {
+        let waiting = if self.keep == Keep::Settings { overview.locked() } else { overview.diverged() };
+        waiting.range::<ChannelName, _>(beyond(self.after.as_ref())).next()
+    }
+}
+
+/// One channel's part of a call.
+pub(crate) struct ChannelToRecover {
+    pub(crate) channel: ChannelName,
+    pub(crate) id: RequestId,
+    pub(crate) author: String,
+    pub(crate) keep: Keep,
+}
+
 #[derive(Debug, Default)]
-pub(crate) struct Recoveries(BTreeMap<RequestId, Recovery>);
+pub(crate) struct Recoveries {
+    calls: BTreeMap<RequestId, Recovery>,
+}
 
 impl Recoveries {
     pub(crate) fn start(&mut self, id: RequestId, author: String, keep: Keep) {
         let result = Recovered { channels: Vec::new(), refused: Vec::new() };
-        self.0.insert(id, Recovery { author, keep, after: None, under_way: 0, result });
+        self.calls.insert(id, Recovery { author, keep, after: None, under_way: 0, result });
     }
 
-    /// The next channel to recover, with its call, author and choice. This also ends the calls that are done.
+    /// The next channel to recover. This also responds to the calls that are done.
     pub(crate) fn next_channel(
         &mut self,
         overview: &Overview,
         outbox: &mut Outbox,
-    ) -> Option<(ChannelName, RequestId, String, Keep)> {
-        let next = |it: &Recovery| {
-            let waiting = if it.keep == Keep::Settings { overview.locked() } else { overview.diverged() };
-            waiting.range::<ChannelName, _>(beyond(it.after.as_ref())).next().cloned()
-        };
-        for (id, done) in self.0.extract_if(.., |_, it| it.under_way == 0 && next(it).is_none()) {
+    ) -> Option<ChannelToRecover> {
+        let is_done = |call: &Recovery| call.under_way == 0 && call.next_channel(overview).is_none();
+        for (id, done) in self.calls.extract_if(.., |_, call| is_done(call)) {
             outbox.respond(id, Ok(Reply::new(done.result)));
         }
-        self.0.iter_mut().filter(|(_, it)| it.under_way < CHANNELS_AT_ONCE).find_map(|(id, it)| {
-            let channel = next(it)?;
-            (it.after, it.under_way) = (Some(channel.clone()), it.under_way + 1);
-            Some((channel, *id, it.author.clone(), it.keep))
-        })
+        for (&id, call) in &mut self.calls {
+            if call.under_way < CHANNELS_AT_ONCE
+                && let Some(channel) = call.next_channel(overview).cloned()
+            {
+                call.after = Some(channel.clone());
+                call.under_way += 1;
+                return Some(ChannelToRecover { channel, id, author: call.author.clone(), keep: call.keep });
+            }
+        }
+        None
     }
 
     /// Takes a channel's response if it is a part of one of these calls, and else gives it back.
@@ -58,7 +77,7 @@ impl Recoveries {
         id: RequestId,
         response: Response,
     ) -> Option<Response> {
-        let Some(recovery) = self.0.get_mut(&id) else { return Some(response) };
+        let Some(recovery) = self.calls.get_mut(&id) else { return Some(response) };
         recovery.under_way -= 1;
         match response.and_then(Reply::into_body::<Recovered>) {
             Ok(part) => recovery.result.channels.extend(part.channels),

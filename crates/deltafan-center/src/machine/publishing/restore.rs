@@ -1,4 +1,4 @@
-//! The mark that a restore leaves in the store. It makes the center listen to its relays first, and skip numbers.
+//! The mark that a restore leaves in the store. A center that finds it listens to its relays first, and skips numbers.
 //!
 //! The versions and messages that came after the backup are lost, but the fleet still knows their numbers. New numbers
 //! therefore start from the time in microseconds. No channel counts that fast, so they are above all that any history
@@ -15,7 +15,8 @@ use crate::machine::running::time::{Now, WallMs};
 use crate::rows;
 use crate::store::{Batch, MemoryRows, Row, Scan, Table};
 
-/// Long enough for a relay that is running to join again. The backup does not name those that came after it.
+/// Long enough for a relay that is running to join again. The center cannot wait for them by name, since the
+/// backup lacks the relays that were added after it.
 const SHORTEST_LISTENING: Duration = Duration::from_secs(5);
 
 /// What the store says of its last restore. The default is that of a store which has had none.
@@ -101,6 +102,7 @@ pub(crate) fn unused_number(highest: u64, now: WallMs) -> Version {
     if clock > highest {
         return Version::new(clock).unwrap_or(Version::MAX);
     }
-    // Some clock is wrong, or was. This one still tells two restores of one backup apart.
+    // The numbers are ahead of the clock, so some clock is or was wrong. Jump past them, and add a part of the clock so
+    // that two restores of one backup still get different numbers.
     Version::new(highest.saturating_add(Version::JUMP + clock % Version::JUMP)).unwrap_or(Version::MAX)
 }

@@ -9,7 +9,7 @@ const TAG_BYTES: usize = 16;
 #[derive(Debug)]
 pub(crate) struct Signer {
     keys: Vec<SigningKey>,
-    /// One for each of `keys`, for what only the center itself must check. They cost far less than a signature.
+    /// An HMAC key for each of `keys`. It proves what only the center itself checks, at far less cost than a signature.
     sealing_keys: Vec<hmac::Key>,
     /// Grows each time that the keys change.
     epoch: u32,

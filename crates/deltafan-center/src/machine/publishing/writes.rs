@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use deltafan_api::{Cause, ErrorCode, OnFailure, Refusal, RolloutCommand, SettingsChange};
+use deltafan_api::{Cause, ErrorCode, OnFailure, Refusal, RolloutCommand, SettingsChange, Undone};
 use deltafan_core::{Manifest, Version};
 
 use crate::machine::asking::{Operation, Writer};
@@ -12,15 +12,23 @@ use crate::machine::publishing::blob_access::BlobAccess;
 use crate::machine::publishing::log::messages::CENTER_AS_AUTHOR;
 use crate::machine::publishing::log::recovery::{self, FleetContent};
 use crate::machine::publishing::log::{
-    Drafting, Edit, Proposal, Record, Rewind, Tip, configure, deletion, erasure, messages, publish, rollback,
+    Drafting, Edit, Latest, Proposal, Record, Rewind, configure, deletion, erasure, messages, publish,
+    rollback,
 };
 use crate::machine::publishing::privileges;
 use crate::machine::publishing::validation::Validator;
 use crate::machine::running::work::Work;
 
+/// What a new version does to the one before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Previous {
+    BuiltOn,
+    RolledBack,
+}
+
 /// A channel as its next write finds it.
 pub(crate) struct Drafter<'a> {
-    pub(crate) tip: Tip<'a>,
+    pub(crate) latest: Latest<'a>,
     pub(crate) edges: Snapshot,
     pub(crate) blobs: &'a Arc<dyn BlobAccess>,
     pub(crate) is_ledger_loaded: bool,
@@ -29,35 +37,40 @@ pub(crate) struct Drafter<'a> {
 
 impl Drafter<'_> {
     pub(crate) fn write(&self, writer: Writer, write: Operation) -> Result<Drafting, Refusal> {
-        let (tip, Writer { author, is_admin, fresh_bytes, obstacle, .. }) = (&self.tip, writer);
-        obstacle.map_or(Ok(()), |refusal| Err(*refusal))?;
+        let latest = &self.latest;
+        let Writer { author, is_admin, fresh_bytes, obstacle, .. } = writer;
+        if let Some(refusal) = obstacle {
+            return Err(*refusal);
+        }
         if !is_admin {
-            privileges::check(tip, &write, || self.rollback_target())?;
+            privileges::check(latest, &write, || self.rollback_target())?;
         }
         match write {
             Operation::Publish(request) => {
-                let plan = publish::admit(tip, &request)?;
+                let plan = publish::admit(latest, &request)?;
                 if plan.is_some() && !self.is_ledger_loaded {
                     return Err(cannot_size());
                 }
-                let rollout = plan.map(|plan| (plan, self.edges.clone()));
-                let drafting = publish::publish(tip, author, (request, fresh_bytes), rollout)?;
-                Ok(self.superseding(self.validating(drafting), false))
+                let rollout = plan.map(|plan| publish::Planned { plan, edges: self.edges.clone() });
+                let drafting = publish::publish(latest, author, request, fresh_bytes, rollout)?;
+                Ok(self.superseding(self.validating(drafting), Previous::BuiltOn))
             }
             Operation::Messages { bodies, ttl, written_at, bookmarks } => {
-                messages::send(tip, author, bodies, ttl, written_at, &bookmarks)
+                messages::send(latest, author, bodies, ttl, written_at, &bookmarks)
             }
-            Operation::Cancel(number) => messages::cancel(tip, author, number),
+            Operation::Cancel(number) => messages::cancel(latest, author, number),
             Operation::Rollback(request) => {
-                let drafting = rollback::roll_back(tip, author, request, || self.rollback_target())?;
-                Ok(self.superseding(self.validating(drafting), true))
+                let drafting = rollback::roll_back(latest, author, request, || self.rollback_target())?;
+                Ok(self.superseding(self.validating(drafting), Previous::RolledBack))
             }
-            Operation::Delete => deletion::delete(tip, author),
-            Operation::Erase(before) => Ok(self.superseding(erasure::erase(tip, author, before)?, false)),
+            Operation::Delete => deletion::delete(latest, author),
+            Operation::Erase(before) => {
+                Ok(self.superseding(erasure::erase(latest, author, before)?, Previous::BuiltOn))
+            }
             Operation::Settings(change) => self.configure(change),
             Operation::Promote(command) => {
                 let rollout = self.commanded(&command)?;
-                // Waves are sized by the edges that the center knows, and it may not know all until then.
+                // Waves are sized by the edges that the center knows, and it may lack some until the relays are back.
                 if self.relays_are_returning {
                     return Err(cannot_size());
                 }
@@ -88,16 +101,19 @@ impl Drafter<'_> {
     }
 
     pub(crate) fn recovery(&self, author: String, fleet: Option<FleetContent>) -> Result<Drafting, Refusal> {
-        let mut proposal = recovery::propose(&self.tip, author, fleet.as_ref())?;
-        if fleet.as_ref().map_or(!self.tip.state.exists(), |fleet| fleet.is_deleted) {
-            return Ok(deletion::draft(&self.tip, proposal).ready());
+        let mut proposal = recovery::propose(&self.latest, author, fleet.as_ref())?;
+        if fleet.as_ref().map_or(!self.latest.state.exists(), |fleet| fleet.is_deleted) {
+            return Ok(deletion::draft(&self.latest, proposal).ready());
         }
-        let erasure = recovery::repeat_erasure(&self.tip, &mut proposal);
-        let (stable, edges, now) = (Arc::clone(self.tip.state.stable()), self.edges.clone(), self.tip.now);
+        let erasure = recovery::repeat_erasure(&self.latest, &mut proposal);
+        let stable = Arc::clone(self.latest.state.stable());
+        let edges = self.edges.clone();
+        let now = self.latest.now;
         let live = proposal.record.live_rollout().cloned();
         // The fleet's content has nothing of what was published here since the restore.
-        let base = self.tip.state.record.restored_base().filter(|_| fleet.is_some());
-        let undoes_a_version = live.is_some() || base.is_some();
+        let base = self.latest.state.record.restored_base().filter(|_| fleet.is_some());
+        let previous =
+            if live.is_some() || base.is_some() { Previous::RolledBack } else { Previous::BuiltOn };
         let work = Work::new(move || {
             if let Some(live) = live {
                 let ended = live.aborted().taken_back(
@@ -114,24 +130,27 @@ impl Drafter<'_> {
             };
             Ok(edit.followed_by(erasure))
         });
-        Ok(self.superseding(work, undoes_a_version).map(move |edit| Ok(edit?.undoing_all_above(base))))
+        Ok(self.superseding(work, previous).map(move |edit| Ok(edit?.undoing_all_above(base))))
     }
 
     /// Stores the decisions that relays have given back after a restore. A rollout that was running in the backup goes
     /// no further by itself, since it may have been stopped.
     pub(crate) fn catch_up(&self) -> Drafting {
-        let mut record = self.tip.state.record.clone();
-        let returned = self.tip.returned;
-        returned.inspect(|returned| returned.apply_to(&mut record));
+        let mut record = self.latest.state.record.clone();
+        let returned = self.latest.returned;
+        if let Some(returned) = returned {
+            returned.apply_to(&mut record);
+        }
+        let is_diverged = self.latest.check_diverged().is_ok();
         let is_finished =
-            returned.is_some_and(|it| it.finishes_rollout_of(&record)) && self.tip.check_diverged().is_err();
+            !is_diverged && returned.is_some_and(|returned| returned.finishes_rollout_of(&record));
         let must_pause = std::mem::take(&mut record.must_pause);
         let Some(mut rollout) = record.live_rollout().filter(|_| is_finished || must_pause).cloned() else {
             return Edit::of_record(record).ready();
         };
-        let channel = self.tip.channel.clone();
+        let channel = self.latest.channel.clone();
         let edges = self.edges.clone();
-        let now = self.tip.now;
+        let now = self.latest.now;
         Work::new(move || {
             if is_finished {
                 while rollout.is_live() {
@@ -146,7 +165,8 @@ impl Drafter<'_> {
 
     /// Stores how `edges` stood with `version`, if a later version has hidden that.
     pub(crate) fn late_outcome(&self, version: Version, edges: Snapshot) -> Drafting {
-        let (record, history) = (&self.tip.state.record, &self.tip.committed.history);
+        let record = &self.latest.state.record;
+        let history = &self.latest.committed.history;
         let stored = history.outcome(version);
         let rolled_back = stored.is_some_and(|outcome| outcome.rolled_back);
         let is_superseded = version < record.position.version && history.summary(version).is_some();
@@ -161,10 +181,12 @@ impl Drafter<'_> {
             .map(move |it| Ok(Edit::default().with_outcome(version, Outcome { restored, ..it })))
     }
 
-    /// Has a new version store the outcome of the one before, if that is being `rolled_back` or has failures.
-    /// It says which content a rollback must skip, and outlasts the edges that failed.
-    pub(crate) fn superseding(&self, drafting: Drafting, rolled_back: bool) -> Drafting {
-        let (record, version) = (&self.tip.state.record, self.tip.state.version());
+    /// Makes a new version also store the counts of the one before, if that is rolled back or has failures. A later
+    /// rollback reads them to learn which content to skip, even after the edges that failed are gone.
+    pub(crate) fn superseding(&self, drafting: Drafting, previous: Previous) -> Drafting {
+        let record = &self.latest.state.record;
+        let version = self.latest.state.version();
+        let rolled_back = previous == Previous::RolledBack;
         if version.is_zero()
             || record.is_of_messages()
             || (!rolled_back && self.edges.entries().counts(record.target(version)).failed == 0)
@@ -181,24 +203,29 @@ impl Drafter<'_> {
 
     /// Refuses a new version with a value that does not parse, if the channel asks for that.
     fn validating(&self, drafting: Drafting) -> Drafting {
-        let Some(validator) = Validator::of(&self.tip, self.blobs) else { return drafting };
-        let base = Arc::clone(&self.tip.state.newest);
+        let Some(validator) = Validator::of(&self.latest, self.blobs) else { return drafting };
+        let base = Arc::clone(&self.latest.state.newest);
         let check = move |edit: Edit| {
-            edit.content().map_or(Ok(()), |new| validator.check(&base.content, new)).map(|()| edit)
+            if let Some(new) = edit.content() {
+                validator.check(&base.content, new)?;
+            }
+            Ok(edit)
         };
         drafting.map(|drafted| drafted.and_then(check)).light_if(false)
     }
 
     /// Turning validation on checks the newest content, and any that a failed rollout would restore.
     fn configure(&self, change: SettingsChange) -> Result<Drafting, Refusal> {
-        let (state, validates) = (self.tip.state, change.validate == Some(true));
+        let state = self.latest.state;
+        let validates = change.validate == Some(true);
         let is_secret = state.record.secret || change.secret == Some(true);
-        let drafting = configure::configure(&self.tip, change)?;
+        let drafting = configure::configure(&self.latest, change)?;
         if !validates || state.record.validates {
             return Ok(drafting);
         }
-        let validator = Validator::new(&self.tip, self.blobs, is_secret);
-        let (newest, stable) = (Arc::clone(&state.newest), Arc::clone(state.stable()));
+        let validator = Validator::new(&self.latest, self.blobs, is_secret);
+        let newest = Arc::clone(&state.newest);
+        let stable = Arc::clone(state.stable());
         let check = move |drafted| {
             validator.check(&Manifest::default(), &newest.content)?;
             validator.check(&newest.content, &stable.content).and(drafted)
@@ -207,70 +234,86 @@ impl Drafter<'_> {
     }
 
     fn rollback_target(&self) -> Option<Version> {
-        let deleted_at = self.tip.state.record.erased_below;
-        self.tip.committed.history.rollback_target(deleted_at, |it| self.is_rejected(it))
+        let deleted_at = self.latest.state.record.erased_below;
+        self.latest.committed.history.rollback_target(deleted_at, |version| self.is_rejected(version))
     }
 
-    /// Nacks may come after the next version, and the edges that gave them may since be forgotten.
+    /// Asks both history and the ledger. History lacks the nacks that came after the next version, and the ledger
+    /// lacks the edges that have been forgotten.
     fn is_rejected(&self, version: Version) -> bool {
-        self.tip.committed.history.was_rejected(version) || self.edges.entries().have_mostly_rejected(version)
+        self.latest.committed.history.was_rejected(version)
+            || self.edges.entries().have_mostly_rejected(version)
     }
 
     fn commanded(&self, command: &RolloutCommand) -> Result<Rollout, Refusal> {
-        let channel = self.tip.channel;
+        let channel = self.latest.channel;
         let none =
             || Refusal::new(ErrorCode::NoRollout, format!("{channel} has no running or paused rollout"));
-        let rollout = self.tip.state.record.live_rollout().ok_or_else(none)?;
+        let rollout = self.latest.state.record.live_rollout().ok_or_else(none)?;
         rollout.check_command(channel, command, self.edges.entries()).map(|()| rollout.clone())
     }
 
     fn pass_wave(&self, rollout: Rollout, by: PassedBy) -> Drafting {
-        let (channel, now) = (self.tip.channel.clone(), self.tip.now);
+        let channel = self.latest.channel.clone();
+        let now = self.latest.now;
         self.step(move |edges| rollout.passed(&channel, by, edges, now))
     }
 
     /// A step of the rollout that makes no version.
     fn step(&self, next: impl FnOnce(&Snapshot) -> Rollout + Send + 'static) -> Drafting {
-        let (record, edges) = (self.tip.state.record.clone(), self.edges.clone());
+        let record = self.latest.state.record.clone();
+        let edges = self.edges.clone();
         let work = Work::new(move || {
             Ok(Edit::of_record(Record { rollout: Some(Arc::new(next(&edges))), ..record }))
         });
         work.light_if(self.edges.is_small())
     }
 
-    fn take_back(&self, rollout: Rollout, author: String, reason: String) -> Result<Drafting, Refusal> {
+    /// Ends a rollout by publishing earlier content again. That is the stable version's, unless edges have rejected it
+    /// too. Then it is the last content that they accepted.
+    fn take_back(&self, rollout: Rollout, author: String, mut reason: String) -> Result<Drafting, Refusal> {
         let mut proposal =
-            Proposal::new(&self.tip, author, Cause::Rollback)?.with_note(Some(reason.clone()))?;
-        let (stable, edges, now) = (Arc::clone(self.tip.state.stable()), self.edges.clone(), self.tip.now);
-        let log = self.tip.committed;
-        let accepted = self.is_rejected(rollout.stable().version).then(|| self.rollback_target());
-        let validator = Validator::of(&self.tip, self.blobs);
-        let rewind = accepted.flatten().and_then(|version| log.rewind_to(version).ok());
-        let undone_to_stable = rollback::undone_by_restoring(&log.history, rollout.stable().version);
-        let undone_to_accepted =
-            rewind.as_ref().map(|it| rollback::undone_by_restoring(&log.history, it.target().version));
-        let work = Work::reading(rewind.as_ref().and_then(Rewind::scan), move |rows| {
-            // The canaries must get off the bad version even if history cannot be read.
-            let accepted = rewind.and_then(|it| Some((it.target().version, it.content(&rows.ok()?).ok()?)));
-            let accepted = accepted
-                .filter(|(_, content)| validator.is_none_or(|it| it.check(&stable.content, content).is_ok()));
-            let further = undone_to_accepted.filter(|_| accepted.is_some());
-            let reason = match &further {
-                Some(undone) => {
-                    format!("{reason}; edges had rejected earlier versions too, so this undid {undone}")
-                }
-                None => reason,
-            };
-            proposal.undone = Some(further.unwrap_or(undone_to_stable));
-            let (version, content) =
-                accepted.unwrap_or_else(|| (rollout.stable().version, stable.content.clone()));
-            proposal.restored = Some(version);
-            proposal.record.rollout =
-                Some(Arc::new(rollout.taken_back(proposal.version, reason, &edges, now)));
+            Proposal::new(&self.latest, author, Cause::Rollback)?.with_note(Some(reason.clone()))?;
+        let log = self.latest.committed;
+        let stable = Arc::clone(self.latest.state.stable());
+        let stable_version = rollout.stable().version;
+        proposal.restored = Some(stable_version);
+        proposal.undone = Some(rollback::undone_by_restoring(&log.history, stable_version));
+
+        let accepted = if self.is_rejected(stable_version) { self.rollback_target() } else { None };
+        let further = accepted.and_then(|version| {
+            let rewind = log.rewind_to(version).ok()?;
+            Some(FurtherBack { rewind, undone: rollback::undone_by_restoring(&log.history, version) })
+        });
+        let validator = Validator::of(&self.latest, self.blobs);
+        let edges = self.edges.clone();
+        let now = self.latest.now;
+        let scan = further.as_ref().and_then(|further| further.rewind.scan());
+        let work = Work::reading(scan, move |rows| {
+            let mut content = stable.content.clone();
+            // If any of this fails, the stable content has to do: the canaries must get off the bad version.
+            if let Some(FurtherBack { rewind, undone }) = further
+                && let Ok(rows) = rows
+                && let Ok(accepted) = rewind.content(&rows)
+                && validator.is_none_or(|validator| validator.check(&stable.content, &accepted).is_ok())
+            {
+                reason = format!("{reason}; edges had rejected earlier versions too, so this undid {undone}");
+                proposal.restored = Some(rewind.target().version);
+                proposal.undone = Some(undone);
+                content = accepted;
+            }
+            let ended = rollout.taken_back(proposal.version, reason, &edges, now);
+            proposal.record.rollout = Some(Arc::new(ended));
             Ok(proposal.with_content(content).replying_with_rollout())
         });
-        Ok(self.superseding(work, true))
+        Ok(self.superseding(work, Previous::RolledBack))
     }
+}
+
+/// A rollback that goes back past the stable version.
+struct FurtherBack {
+    rewind: Rewind,
+    undone: Undone,
 }
 
 /// How the edges stand with `version` as the next one comes.

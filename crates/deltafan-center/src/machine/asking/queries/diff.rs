@@ -17,7 +17,7 @@ use crate::machine::asking::request::LedgerNeed;
 use crate::machine::counting::ledger::Snapshot;
 use crate::machine::counting::rollout::forecast;
 use crate::machine::publishing::blob_access::BlobAccess;
-use crate::machine::publishing::log::{Committed, Rewind, Tip, publish, version_after};
+use crate::machine::publishing::log::{Committed, Latest, Rewind, publish, version_after};
 use crate::machine::publishing::privileges;
 use crate::machine::publishing::validation::Validator;
 use crate::machine::running::work::Work;
@@ -59,7 +59,7 @@ impl Read<DryRun> {
         let needs =
             ReadNeeds { ledger: LedgerNeed::Needed, channel: ChannelNeed::Nothing, shows_values: true };
         Self::new(needs, move |channel, context| {
-            let state = channel.log().durable_tip(&context.settings, context.now);
+            let state = channel.log().latest_durable(&context.settings, context.now);
             if role != Role::Admin {
                 privileges::check_publish(&state, &request)?;
             }
@@ -98,21 +98,21 @@ fn compare_versions(log: &Committed, query: DiffQuery, blobs: Option<Arc<dyn Blo
 }
 
 fn try_publish(
-    tip: &Tip,
+    latest: &Latest,
     request: PublishRequest,
     edges: Snapshot,
     blobs: Arc<dyn BlobAccess>,
 ) -> Prepared<DryRun> {
-    let plan = publish::admit(tip, &request)?;
-    let from = tip.state.version();
+    let plan = publish::admit(latest, &request)?;
+    let from = latest.state.version();
     let next = version_after(from, 1)?;
-    let exists = tip.state.exists();
-    let channel = tip.channel.clone();
-    let old = tip.state.newest.content.clone();
-    let size_guard = tip.state.record.size_guard;
-    let is_secret = tip.state.record.secret;
-    let settings = tip.settings.clone();
-    let validator = Validator::of(tip, &blobs);
+    let exists = latest.state.exists();
+    let channel = latest.channel.clone();
+    let old = latest.state.newest.content.clone();
+    let size_guard = latest.state.record.size_guard;
+    let is_secret = latest.state.record.secret;
+    let settings = latest.settings.clone();
+    let validator = Validator::of(latest, &blobs);
     Ok(Work::cancellable(None, move |_, cancel| {
         let (new, changes) = publish::apply(&old, request, size_guard, &settings)?;
         if let Some(validator) = validator {

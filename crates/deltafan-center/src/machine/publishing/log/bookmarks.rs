@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use deltafan_api::{BookmarkMove, ChannelKind, ErrorCode, MAX_BOOKMARKS, RESTORED_BOOKMARK, Refusal};
 
+use super::latest::Latest;
 use super::proposal::Edit;
 use super::state::Record;
-use super::tip::Tip;
 
 const MAX_NAME_BYTES: usize = 300;
 
-/// The tip's record after `moves`, or `None` if there are none.
-pub(super) fn moved(tip: &Tip, moves: &[BookmarkMove]) -> Result<Option<Record>, Refusal> {
+/// The latest record after `moves`, or `None` if there are none.
+pub(super) fn moved(latest: &Latest, moves: &[BookmarkMove]) -> Result<Option<Record>, Refusal> {
     if moves.is_empty() {
         return Ok(None);
     }
@@ -20,7 +20,7 @@ pub(super) fn moved(tip: &Tip, moves: &[BookmarkMove]) -> Result<Option<Record>,
     if moves.len() > MAX_BOOKMARKS {
         return Err(too_many());
     }
-    let mut record = tip.state.record.clone();
+    let mut record = latest.state.record.clone();
     let bookmarks = Arc::make_mut(record.bookmarks.get_or_insert_default());
     for BookmarkMove { name, from, to } in moves {
         if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
@@ -32,23 +32,30 @@ pub(super) fn moved(tip: &Tip, moves: &[BookmarkMove]) -> Result<Option<Record>,
             None => bookmarks.remove(name),
         };
         if found != *from {
-            let [found, from] = [found, *from].map(|it| it.map_or("unset".to_owned(), |it| it.to_string()));
-            let message = format!("the bookmark {name:?} of {} is {found}, not {from}", tip.channel);
+            let [found, from] = [found, *from].map(describe);
+            let message = format!("the bookmark {name:?} of {} is {found}, not {from}", latest.channel);
             return Err(Refusal::new(ErrorCode::BookmarkMoved, message));
         }
     }
     if bookmarks.len() > MAX_BOOKMARKS { Err(too_many()) } else { Ok(Some(record)) }
 }
 
-/// The same for a write of messages, which must not be sent again after a restore.
-pub(super) fn moved_with_messages(tip: &Tip, moves: &[BookmarkMove]) -> Result<Option<Record>, Refusal> {
-    let moved = moved(tip, moves)?;
+fn describe(bookmark: Option<u64>) -> String {
+    bookmark.map_or("unset".to_owned(), |number| number.to_string())
+}
+
+/// As [`moved`], for a write of messages. After a restore it refuses the write, which might send messages again.
+pub(super) fn moved_with_messages(
+    latest: &Latest,
+    moves: &[BookmarkMove],
+) -> Result<Option<Record>, Refusal> {
+    let moved = moved(latest, moves)?;
     let bookmarks = moved.as_ref().and_then(|record| record.bookmarks.as_ref());
     if bookmarks.is_some_and(|bookmarks| bookmarks.contains_key(RESTORED_BOOKMARK)) {
         let message = format!(
             "the center was restored, so edges may have run messages past the bookmarks of {}; choose where to go on, \
              and remove the bookmark {RESTORED_BOOKMARK:?} in that write (--after-restore)",
-            tip.channel
+            latest.channel
         );
         return Err(Refusal::new(ErrorCode::BookmarkMoved, message));
     }
@@ -56,7 +63,8 @@ pub(super) fn moved_with_messages(tip: &Tip, moves: &[BookmarkMove]) -> Result<O
 }
 
 impl Record {
-    /// Notes that the bookmarks may have gone back. Keys need no such care, since setting them again ends right.
+    /// Notes that a restore may have moved the bookmarks back. A channel of keys needs no such note, since a writer
+    /// that sets its keys again ends with the same content.
     pub(super) fn doubt_bookmarks(&mut self) {
         if self.kind != Some(ChannelKind::State) {
             Arc::make_mut(self.bookmarks.get_or_insert_default()).insert(RESTORED_BOOKMARK.to_owned(), 0);

@@ -17,7 +17,7 @@ use crate::machine::counting::ledger::{
 };
 use crate::machine::running::work::Work;
 
-/// Undoing this much is worth it however small the channel, since it may give a patch in place of a snapshot.
+/// Undoing up to this much is worthwhile even on a small channel, since a relay may then get a patch and not a snapshot.
 const CHEAP_UNDO_BYTES: u64 = 64 << 20;
 
 /// Whose history a position is from.
@@ -25,7 +25,7 @@ const CHEAP_UNDO_BYTES: u64 = 64 << 20;
 pub(crate) enum Origin {
     /// The center published it.
     Ours,
-    /// A recovery has dealt with it, or it is too old to tell, whoever published it.
+    /// It no longer matters who published it: a recovery has come after it, or it is too old to tell.
     LeftBehind,
     /// It is from another history.
     Foreign,
@@ -47,7 +47,8 @@ pub(crate) fn no_such_channel(name: &ChannelName) -> Refusal {
 impl Committed {
     /// The version asked for, by default the newest, if it was ever published.
     pub(crate) fn known_version(&self, version: Option<Version>) -> Result<Version, Refusal> {
-        let (newest, version) = (self.head.version(), version.unwrap_or(self.head.version()));
+        let newest = self.head.version();
+        let version = version.unwrap_or(newest);
         if self.head.record.has_published(version) {
             return Ok(version);
         }
@@ -82,15 +83,16 @@ impl Committed {
     /// The target of the version asked for, by default the newest.
     pub(crate) fn known_target(&self, version: Option<Version>) -> Result<Target, Refusal> {
         let version = self.known_version(version)?;
-        let is_untold = self.numbered(version).is_none() && self.history.summary(version).is_none();
-        if is_untold && self.head.record.is_of_messages() {
+        let is_too_old = self.numbered(version).is_none() && self.history.summary(version).is_none();
+        if is_too_old && self.head.record.is_of_messages() {
             let message = format!(
                 "the center no longer knows which message version {version} of {} had; ask for `results` by number",
                 self.channel
             );
             return Err(Refusal::new(ErrorCode::VersionGone, message));
         }
-        // An ack of a later version would count for this one, which may have been undone or deleted by then.
+        // An ack of a later version counts for this one too, unless this one was undone or deleted by then.
+        // Where the center cannot tell, it must refuse to count.
         let is_erased =
             version < self.head.record.oldest_kept() && self.numbered(version).is_none_or(|it| it.last == 0);
         let target = self.target(version);
@@ -138,7 +140,8 @@ impl Committed {
     }
 
     pub(super) fn check_sent(&self, number: u64) -> Result<(), Refusal> {
-        let (channel, record) = (&self.channel, &self.head.record);
+        let channel = &self.channel;
+        let record = &self.head.record;
         if !record.is_of_messages() {
             Err(Refusal::new(ErrorCode::WrongKind, format!("{channel} is not a message channel")))
         } else if (1..=record.last_message).contains(&number)
@@ -156,18 +159,21 @@ impl Committed {
         let numbering = self.numbering.get_or_insert_default();
         numbering.push(numbered, change.iter().flat_map(|change| change.dropped()).copied());
         match change {
-            Some(ExpiryChange::Add(numbers, ..)) => {
-                numbers.clone().for_each(|number| numbering.add_live(number))
+            Some(ExpiryChange::Add { numbers, .. }) => {
+                for number in numbers.clone() {
+                    numbering.add_live(number);
+                }
             }
             Some(ExpiryChange::Replace(all)) => self.set_live(all),
             _ => {}
         }
     }
 
-    /// Follows the reading of all rows.
+    /// Call this once all of the channel's rows are read.
     pub(super) fn finish_reading(&mut self, expiries: &Expiries) {
         self.history.find_undone();
-        let (version, record) = (self.head.version(), &self.head.record);
+        let version = self.head.version();
+        let record = &self.head.record;
         if record.kind == Some(ChannelKind::Messages) && self.numbered(version).is_none() {
             // The versions of format 1 do not name their messages.
             self.number(Numbered { version, last: record.last_message, is_send: false, sent: 0 }, None);
@@ -177,7 +183,9 @@ impl Committed {
 
     fn set_live(&mut self, expiries: &Expiries) {
         let is_live = |number: &u64| self.head.newest.content.get(message_key(*number).as_str()).is_some();
-        self.numbering.iter_mut().for_each(|it| it.set_live(expiries.oldest_first().filter(is_live)));
+        if let Some(numbering) = &mut self.numbering {
+            numbering.set_live(expiries.oldest_first().filter(is_live));
+        }
     }
 
     /// The version that sent a message, if that is known.
@@ -191,7 +199,8 @@ impl Committed {
 
     /// `version` is one that had the message, if that is known.
     fn fate(&self, number: u64, version: Option<Version>) -> Fate {
-        let (record, content) = (&self.head.record, &self.head.newest.content);
+        let record = &self.head.record;
+        let content = &self.head.newest.content;
         if record.kind != Some(ChannelKind::Messages) || version.is_some_and(|it| it < record.erased_below) {
             Fate::Deleted
         } else if content.get(message_key(number).as_str()).is_some() {
@@ -206,13 +215,17 @@ impl Committed {
     pub(crate) fn rewind_to(&self, version: Version) -> Result<Rewind, Refusal> {
         self.known_version(Some(version))?;
         let target = self.history.summary(version).ok_or_else(|| gone(&self.channel, version))?.position;
-        let start = match &self.head.before_rollout {
-            Some(stable) if self.head.record.stable() == target => (version, stable.content.clone()),
+        let channel = self.channel.clone();
+        Ok(match &self.head.before_rollout {
+            Some(stable) if self.head.record.stable() == target => {
+                Rewind::new(channel, version, stable.content.clone(), target)
+            }
             // A deletion is empty, and the version after it keeps nothing to undo.
-            _ if version == self.head.record.erased_below => (version, Manifest::default()),
-            _ => (self.head.version(), self.head.newest.content.clone()),
-        };
-        Ok(Rewind::new(self.channel.clone(), start, target))
+            _ if version == self.head.record.erased_below => {
+                Rewind::new(channel, version, Manifest::default(), target)
+            }
+            _ => Rewind::new(channel, self.head.version(), self.head.newest.content.clone(), target),
+        })
     }
 
     /// As [`Committed::rewind_to`], unless a snapshot would take less work than the rewind saves.
@@ -238,30 +251,26 @@ impl Committed {
         }
     }
 
-    /// The work is light unless history has dropped the version, and fails only if the store does.
+    /// Finds whose history a position is from. This reads the store only for a version that history has dropped.
     pub(crate) fn origin_of(&self, position: Position) -> Work<Result<Origin, Refusal>> {
-        let (record, version) = (&self.head.record, position.version);
-        let digest = self.history.summary(version).map(|summary| summary.position.digest);
-        let origin = if digest == Some(position.digest)
-            || (version.is_zero() && position == Position::default())
-        {
-            Origin::Ours
-        } else if version < record.recovered_at()
-            || version.is_zero()
-            || (digest.is_none() && version < record.horizons().fingerprinted && !record.has_skipped(version))
-        {
-            Origin::LeftBehind
-        } else if digest.is_some() || !record.has_published(version) {
-            Origin::Foreign
-        } else {
-            return Work::reading(
-                Some(fingerprints::scan_for(version, self.channel.as_str())),
-                move |rows| {
-                    Ok(if fingerprints::includes(&rows?, position) { Origin::Ours } else { Origin::Foreign })
-                },
-            );
-        };
-        Work::ready(Ok(origin))
+        let record = &self.head.record;
+        let version = position.version;
+        let own_digest = self.history.summary(version).map(|summary| summary.position.digest);
+        if own_digest == Some(position.digest) || position == Position::default() {
+            return Work::ready(Ok(Origin::Ours));
+        }
+        let is_too_old =
+            own_digest.is_none() && version < record.horizons().fingerprinted && !record.has_skipped(version);
+        if version < record.recovered_at() || version.is_zero() || is_too_old {
+            return Work::ready(Ok(Origin::LeftBehind));
+        }
+        if own_digest.is_some() || !record.has_published(version) {
+            return Work::ready(Ok(Origin::Foreign));
+        }
+        let scan = fingerprints::scan_for(version, self.channel.as_str());
+        Work::reading(Some(scan), move |rows| {
+            Ok(if fingerprints::includes(&rows?, position) { Origin::Ours } else { Origin::Foreign })
+        })
     }
 }
 
@@ -301,7 +310,8 @@ impl MessageLog for Committed {
     }
 
     fn doubted_in(&self, version: Version) -> u64 {
-        // Later messages are numbered above the floor. A recovery by an earlier release has set none.
+        // A recovery raises the floor, so the messages from before it have numbers up to its version.
+        // A recovery that is stored in format 1 or 2 has no floor, and then nothing is doubted.
         let record = &self.head.record;
         let recovered_at = record.recovered_at();
         if version >= recovered_at && record.floor >= recovered_at { recovered_at.get() } else { 0 }

@@ -5,20 +5,21 @@ use std::sync::Arc;
 use deltafan_api::{ChannelKind, ErrorCode, Refusal, SettingsChange};
 use deltafan_core::ACCESS_KEYS_CHANNEL;
 
+use super::latest::Latest;
 use super::proposal::{Drafting, Edit};
-use super::tip::Tip;
 use crate::machine::asking::Reply;
 
-pub(crate) fn configure(tip: &Tip, change: SettingsChange) -> Result<Drafting, Refusal> {
-    let mut record = tip.state.record.clone();
-    // Only an admin gets here with a locked channel. It then stays private and secret, unless the change says otherwise.
+pub(crate) fn configure(latest: &Latest, change: SettingsChange) -> Result<Drafting, Refusal> {
+    let mut record = latest.state.record.clone();
+    // Only an admin can change a locked channel's settings, and doing so lifts the lock. The channel stays private and
+    // secret, unless the change says otherwise.
     if change.public == Some(true) {
         record.unlock();
     }
     record.lock = None;
-    // A first publish, or its dry run, must not have to come before the channel is secret.
+    // A name can be made secret before its first publish, so that no value is ever there unprotected.
     if !(record.secret || change.secret == Some(true)) {
-        tip.check_exists()?;
+        latest.check_exists()?;
     }
     if let Some(Some(factor)) = change.size_guard
         && !(factor.is_finite() && factor >= 1.0)
@@ -33,10 +34,10 @@ pub(crate) fn configure(tip: &Tip, change: SettingsChange) -> Result<Drafting, R
         || matches!(change.size_guard, Some(Some(_)))
         || change.validate == Some(true);
     if needs_keys {
-        tip.check_exists()?;
+        latest.check_exists()?;
     }
     if needs_keys && record.kind == Some(ChannelKind::Messages) {
-        return Err(tip.takes_only_messages());
+        return Err(latest.takes_only_messages());
     }
 
     record.public = change.public.unwrap_or(record.public);
@@ -48,19 +49,19 @@ pub(crate) fn configure(tip: &Tip, change: SettingsChange) -> Result<Drafting, R
         change.enforce_policy.unwrap_or(record.enforces_policy && record.policy.is_some());
     record.validates = change.validate.unwrap_or(record.validates);
     record.secret = change.secret.unwrap_or(record.secret);
-    let conflict = |fault| Err(Refusal::new(ErrorCode::Conflict, format!("{} {fault}", tip.channel)));
+    let conflict = |fault| Err(Refusal::new(ErrorCode::Conflict, format!("{} {fault}", latest.channel)));
     if record.enforces_policy && record.policy.is_none() {
         return conflict("has no rollout policy to enforce");
     }
-    if !record.secret && tip.channel.as_str() == ACCESS_KEYS_CHANNEL {
+    if !record.secret && latest.channel.as_str() == ACCESS_KEYS_CHANNEL {
         return conflict("holds tokens, so it is always secret");
     }
     if record.secret && record.public {
         return conflict("cannot be both public and secret");
     }
     if record.public {
-        tip.check_exists()?;
+        latest.check_exists()?;
     }
-    record.note_new_settings(tip.now);
+    record.note_new_settings(latest.now);
     Ok(Edit { reply: Some(Reply::new(record.settings())), ..Edit::of_record(record) }.ready())
 }

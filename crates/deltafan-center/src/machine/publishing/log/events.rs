@@ -5,22 +5,41 @@ use deltafan_core::{ChannelName, Version};
 use serde_json::{Map, Value, json};
 
 use super::history::VersionRow;
+use super::proposal::Edit;
 use super::state::Record;
 use crate::machine::asking::queries::private_keys::has_private_key;
 use crate::machine::counting::rollout::Rollout;
-use crate::new_event::{NewEvent, Pace, counted};
+use crate::new_event::{Actor, NewEvent, Pace, counted};
 
-/// The event of a new version, which has `sent` messages of its own. That messages expire is no news.
+/// Adds the events of the edit's change to the record, and names the channel and the actor in all its events.
+/// `actor` is `None` for an internal write.
+pub(super) fn complete(edit: &mut Edit, channel: &ChannelName, before: &Record, actor: Option<&Actor>) {
+    let mut events = edit.batch.take_events();
+    if let Some(after) = &edit.record {
+        events.extend(of_record(channel, before, after, actor));
+    }
+    for event in events {
+        let event = event.on(channel);
+        edit.batch.record(match actor {
+            Some(actor) => event.by(actor),
+            None => event,
+        });
+    }
+}
+
+/// The event of a new version. One that only deletes expired messages has none.
 pub(super) fn of_version(
     channel: &ChannelName,
     version: Version,
     row: &VersionRow,
-    sent: u64,
     undone: Option<&Undone>,
 ) -> Option<NewEvent> {
+    let sent = row.sent;
     let skipping = if row.skipped_policy { ", skipping its policy" } else { "" };
-    let noted =
-        |deed: String| row.message.iter().fold(deed + skipping, |deed, note| format!("{deed}: {note}"));
+    let noted = |deed: String| match &row.message {
+        Some(note) => format!("{deed}{skipping}: {note}"),
+        None => deed + skipping,
+    };
     let event = match row.cause {
         Cause::Publish => {
             let keys = counted(row.changes, "key");
@@ -64,22 +83,17 @@ pub(super) fn of_version(
         Cause::Erasure => NewEvent::new("history.erased", format!("{} of {channel}", row.message.as_ref()?)),
         Cause::Expiry => return None,
     };
-    // A flood of publishes is folded, and this one must stay in sight.
+    // Many publishes in a short time become one event. One that skipped the policy must keep its own.
     let event = if row.skipped_policy { event.with("skipped_policy", true).unpaced() } else { event };
     Some(event.of_version(version).with("note", &row.message))
 }
 
 /// The events of a change to the channel's record, apart from its new version.
-pub(super) fn of_record(
-    channel: &ChannelName,
-    before: &Record,
-    after: &Record,
-    is_asked: bool,
-) -> Vec<NewEvent> {
+fn of_record(channel: &ChannelName, before: &Record, after: &Record, actor: Option<&Actor>) -> Vec<NewEvent> {
     let mut events = Vec::new();
     if let Some(rollout) = after.rollout.as_deref().filter(|_| after.rollout != before.rollout) {
         let earlier = before.rollout.as_deref().filter(|earlier| earlier.version() == rollout.version());
-        let steps = of_rollout(channel, earlier, rollout, is_asked, after.secret);
+        let steps = of_rollout(channel, earlier, rollout, actor, after);
         events.extend(steps.into_iter().map(|event| event.of_version(rollout.version())));
     }
     if let (None, Some(foreign)) = (before.diverged, after.diverged) {
@@ -90,7 +104,8 @@ pub(super) fn of_record(
         events.push(NewEvent::new("channel.diverged", deed).of_version(foreign));
     }
     if after.position == before.position && after.settings() != before.settings() {
-        let (before, after) = (json!(before.settings()), json!(after.settings()));
+        let before = json!(before.settings());
+        let after = json!(after.settings());
         let changed = after.as_object().into_iter().flatten().filter(|(name, value)| before[name] != **value);
         let changed: Map<String, Value> =
             changed.map(|(name, value)| (name.clone(), value.clone())).collect();
@@ -106,8 +121,8 @@ fn of_rollout(
     channel: &ChannelName,
     earlier: Option<&Rollout>,
     rollout: &Rollout,
-    is_asked: bool,
-    is_secret: bool,
+    actor: Option<&Actor>,
+    record: &Record,
 ) -> Vec<NewEvent> {
     let what = format!("version {} of {channel}", rollout.version());
     let Some(wave) = earlier.map(Rollout::wave) else {
@@ -117,10 +132,12 @@ fn of_rollout(
     };
     let place = format!("wave {} of {}", wave + 1, rollout.plan().waves.len());
     let stopped = |kind, verb| {
-        let (reason, reasons) = (rollout.reason().unwrap_or_default(), rollout.frozen_reasons());
-        // What edges say may quote a value, and events go to viewers and to webhooks.
-        let reasons = Vec::from_iter(reasons.iter().filter(|it| !is_secret && !has_private_key(&it.reason)));
-        let said = reasons.first().map(|it| format!("; {} said: {}", counted(it.count, "edge"), it.reason));
+        let reason = rollout.reason().unwrap_or_default();
+        // An edge's reason may quote a value, and events go to viewers and to webhooks.
+        let mut reasons = Vec::from_iter(rollout.frozen_reasons());
+        reasons.retain(|given| !record.secret && !has_private_key(&given.reason));
+        let said =
+            reasons.first().map(|top| format!("; {} said: {}", counted(top.count, "edge"), top.reason));
         NewEvent::new(kind, format!("{verb} {what} in {place}: {reason}{}", said.unwrap_or_default()))
             .with("reason", reason)
             .with("reasons", reasons)
@@ -128,7 +145,7 @@ fn of_rollout(
     let step = match rollout.state() {
         RolloutState::Paused => stopped("rollout.paused", "paused the rollout of"),
         RolloutState::RolledBack => stopped("rollout.rolled_back", "rolled back"),
-        _ if is_asked => NewEvent::new("rollout.promoted", format!("promoted {what} past {place}")),
+        _ if actor.is_some() => NewEvent::new("rollout.promoted", format!("promoted {what} past {place}")),
         _ => NewEvent::new("rollout.wave_passed", format!("passed {place} for {what}")),
     };
     let is_done = rollout.state() == RolloutState::Done;

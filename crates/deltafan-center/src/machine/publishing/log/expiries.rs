@@ -16,10 +16,14 @@ pub(super) struct Expiry {
 /// What a version does to the expiries.
 #[derive(Debug)]
 pub(super) enum ExpiryChange {
-    /// New messages and their expiry, with those that made room for them.
-    Add(RangeInclusive<u64>, WallMs, Vec<u64>),
+    /// New messages are sent, and the `evicted` ones make room for them.
+    Add {
+        numbers: RangeInclusive<u64>,
+        expires_at: WallMs,
+        evicted: Vec<u64>,
+    },
     Remove(Vec<u64>),
-    /// The expiry stays, since it takes away the key that stands in for the message.
+    /// A cancelled message keeps its expiry, which later deletes the key that marks it as cancelled.
     Cancel(u64),
     Replace(Box<Expiries>),
 }
@@ -28,7 +32,7 @@ impl ExpiryChange {
     /// The messages that it takes out, unless it replaces all.
     pub(super) fn dropped(&self) -> &[u64] {
         match self {
-            Self::Add(.., gone) | Self::Remove(gone) => gone,
+            Self::Add { evicted: gone, .. } | Self::Remove(gone) => gone,
             Self::Cancel(number) => std::slice::from_ref(number),
             Self::Replace(_) => &[],
         }
@@ -40,18 +44,22 @@ impl ExpiryChange {
         };
         match self {
             Self::Cancel(_) => return,
-            Self::Add(numbers, at, _) => {
-                numbers.clone().for_each(|number| put(batch, Expiry { at: *at, number }))
+            Self::Add { numbers, expires_at, .. } => {
+                for number in numbers.clone() {
+                    put(batch, Expiry { at: *expires_at, number });
+                }
             }
             Self::Remove(_) => {}
             Self::Replace(all) => {
                 batch.delete_range(Table::Expiries, scope, [], rows::number_key(u64::MAX));
-                all.soonest_first().for_each(|expiry| put(batch, expiry));
+                for expiry in all.soonest_first() {
+                    put(batch, expiry);
+                }
             }
         }
-        self.dropped()
-            .iter()
-            .for_each(|number| batch.delete(Table::Expiries, scope, rows::number_key(*number)));
+        for number in self.dropped() {
+            batch.delete(Table::Expiries, scope, rows::number_key(*number));
+        }
     }
 }
 
@@ -65,7 +73,9 @@ pub(super) struct Expiries {
 impl FromIterator<Expiry> for Expiries {
     fn from_iter<All: IntoIterator<Item = Expiry>>(all: All) -> Self {
         let mut expiries = Self::default();
-        all.into_iter().for_each(|expiry| expiries.insert(expiry));
+        for expiry in all {
+            expiries.insert(expiry);
+        }
         expiries
     }
 }
@@ -83,13 +93,17 @@ impl Expiries {
                 return crate::blocking::drop_elsewhere(std::mem::replace(self, *all));
             }
             ExpiryChange::Remove(gone) => gone,
-            ExpiryChange::Add(numbers, at, gone) => {
-                numbers.for_each(|number| self.insert(Expiry { at, number }));
-                gone
+            ExpiryChange::Add { numbers, expires_at, evicted } => {
+                for number in numbers {
+                    self.insert(Expiry { at: expires_at, number });
+                }
+                evicted
             }
         };
         for number in gone {
-            self.by_number.remove(&number).inspect(|&at| _ = self.by_time.remove(&Expiry { at, number }));
+            if let Some(at) = self.by_number.remove(&number) {
+                self.by_time.remove(&Expiry { at, number });
+            }
         }
     }
 

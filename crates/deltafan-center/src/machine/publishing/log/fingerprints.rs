@@ -1,7 +1,7 @@
 //! Telling this history's positions from another's.
 //!
-//! When history drops a version, eight bytes of its digest stay in the store: for good, unless it has messages. They are read
-//! only when someone turns up with so old a position, so memory does not grow.
+//! When history drops a version, eight bytes of its digest stay in the store. They stay for good, except on a message
+//! channel. They are read only when a relay turns up with so old a position, so they take no memory.
 
 use bytes::Bytes;
 use deltafan_core::{Digest, Position, Version};
@@ -10,14 +10,14 @@ use crate::rows;
 use crate::store::{Batch, Row, Scan, Table};
 
 const FINGERPRINT_BYTES: usize = 8;
-/// The most versions in a row, which bounds the rows that a lookup reads.
+/// The most versions in one stored row, which bounds the rows that a lookup reads.
 const RUN_VERSIONS: usize = 64;
 
 fn fingerprint(digest: &Digest) -> &[u8] {
     &digest.as_bytes()[..FINGERPRINT_BYTES]
 }
 
-/// Writes runs of consecutive versions, each under the last of them.
+/// Writes runs of consecutive versions, each as one row whose key is its last version.
 pub(super) fn write_fingerprints(positions: &[Position], scope: &str, batch: &mut Batch) {
     let runs = positions.chunk_by(|before, after| before.version == after.version.previous());
     for run in runs.flat_map(|run| run.chunks(RUN_VERSIONS)) {
@@ -29,7 +29,8 @@ pub(super) fn write_fingerprints(positions: &[Position], scope: &str, batch: &mu
 
 /// The rows that may hold the fingerprint of `version`.
 pub(super) fn scan_for(version: Version, scope: &str) -> Scan {
-    let [from, until] = [0, RUN_VERSIONS as u64].map(|offset| rows::number_key(version.get() + offset));
+    let from = rows::number_key(version.get());
+    let until = rows::number_key(version.get() + RUN_VERSIONS as u64);
     Scan::range(Table::Fingerprints, scope, from, until)
 }
 

@@ -19,7 +19,7 @@ use crate::store::{Batch, Row, Table};
 
 /// A rollout needs the newest version and the one before.
 const MIN_VERSIONS: usize = 2;
-/// A full history drops this fraction of its versions at once, which makes for fewer, larger deletes.
+/// A full history drops one in this many of its versions at once, which makes for fewer, larger deletes.
 const TRIM_FRACTION: usize = 16;
 /// Up to this many outcomes outlive their versions, so that a late wait still learns of a rollback.
 const LINGERING_OUTCOMES: usize = 100;
@@ -28,7 +28,7 @@ const AUTHOR_LOOKBACK: usize = 8;
 /// No history is this large, and sums of smaller sizes cannot overflow.
 const IMPOSSIBLE_BYTES: u64 = 1 << 60;
 
-/// The stored account of one version.
+/// The stored row of one version.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct VersionRow {
     pub(crate) digest: Digest,
@@ -119,7 +119,8 @@ pub(super) struct Trim {
 
 impl History {
     pub(super) fn load_version(&mut self, row: &Row) -> Result<Option<Numbered>, BadRow> {
-        let (version, row) = (version_of(row)?, rows::decode(&row.value)?);
+        let version = version_of(row)?;
+        let row = rows::decode(&row.value)?;
         let summary = Summary::of(version, &row);
         if self.kept_bytes.saturating_add(summary.kept_bytes()) > IMPOSSIBLE_BYTES {
             return Err(BadRow::damaged("its size is impossible"));
@@ -179,11 +180,11 @@ impl History {
             || self.summary(version).is_some()
     }
 
-    /// Works out what is undone. It follows the reading of all rows, and each change to the outcomes.
+    /// Works out what is undone. Call it once all rows are read, and after each change to the outcomes.
     pub(super) fn find_undone(&mut self) {
         let rolled_back = self.outcomes.iter().filter(|(_, outcome)| outcome.rolled_back);
         let rollbacks = rolled_back.map(|(replaced, outcome)| {
-            // Formats 1 and 2 say in the next version alone where the rollback went.
+            // In formats 1 and 2, only the row of the next version says which version the rollback restored.
             let restored = outcome.restored.or_else(|| self.summaries_above(*replaced).next()?.restored);
             Rollback {
                 restored: restored.unwrap_or(replaced.previous()),
@@ -205,7 +206,8 @@ impl History {
         self.kept_bytes
     }
 
-    /// Where a bare rollback goes: the newest earlier content that differs, and was neither rolled back nor rejected.
+    /// Where a rollback goes if it names no version: to the newest earlier content that differs from the present one,
+    /// and was neither rolled back nor rejected.
     pub(crate) fn rollback_target(
         &self,
         erased_below: Version,
@@ -216,7 +218,7 @@ impl History {
         // What lies between a rollback and the version that it restored was given up along with it.
         let mut ceiling = Version::MAX;
         for summary in summaries.take_while(|summary| summary.position.version > erased_below) {
-            let (version, digest) = (summary.position.version, summary.position.digest);
+            let Position { version, digest } = summary.position;
             if self.is_rolled_back(version) || is_rejected(version) {
                 unwanted.push(digest);
             }
@@ -244,7 +246,8 @@ impl History {
             if !is_surplus && summary.position.version >= erased_below {
                 break;
             }
-            (versions, bytes) = (versions - 1, bytes - summary.kept_bytes());
+            versions -= 1;
+            bytes -= summary.kept_bytes();
             dropped.push(summary.position);
         }
         let Some(last_dropped) = dropped.last() else { return Trim::default() };
@@ -257,7 +260,9 @@ impl History {
     }
 
     pub(super) fn adopt(&mut self, added: Vec<Summary>, outcomes: Vec<(Version, Outcome)>, trim: &Trim) {
-        added.into_iter().for_each(|summary| self.push(summary));
+        for summary in added {
+            self.push(summary);
+        }
         self.kept_bytes -=
             self.summaries.drain(..trim.dropped.len()).map(|summary| summary.kept_bytes()).sum::<u64>();
         let has_new_outcomes = !outcomes.is_empty();
@@ -286,11 +291,13 @@ impl History {
 }
 
 impl Trim {
-    /// While a deleted channel is being erased, what undoes its versions is left to that.
     pub(super) fn write(&self, scope: &str, record: &Record, batch: &mut Batch) {
         let Some(last) = self.dropped.last() else { return };
-        for table in [Table::Versions].into_iter().chain((!record.is_erasing).then_some(Table::History)) {
-            batch.delete_range(table, scope, [], rows::number_key(last.version.get() + 1));
+        let first_kept = rows::number_key(last.version.get() + 1);
+        batch.delete_range(Table::Versions, scope, [], first_kept.clone());
+        // The undo rows of a large deleted channel are erased later, in small commits.
+        if !record.is_erasing {
+            batch.delete_range(Table::History, scope, [], first_kept);
         }
         if !self.first_outcome.is_zero() {
             batch.delete_range(Table::Outcomes, scope, [], rows::number_key(self.first_outcome.get()));
@@ -303,7 +310,7 @@ impl Trim {
     }
 }
 
-/// Grows a full list by an eighth and not by double, since every idle channel pays for the slack.
+/// Grows a full list by an eighth. Doubling it would waste memory in each of many idle channels.
 pub(super) fn make_room_for_one<Item>(list: &mut VecDeque<Item>) {
     if list.len() == list.capacity() {
         list.reserve_exact(list.len() / 8 + 1);

@@ -36,7 +36,7 @@ impl StoredLog {
         Self { committed, is_stored: false, receipts: Receipts::default(), expiries: Expiries::default() }
     }
 
-    /// As it is to be served after the store's last restore.
+    /// Applies the store's last restore, which locks a channel that is from the backup.
     pub(crate) fn after(mut self, restore: RestoreMark) -> Self {
         self.committed.head.record.take_restore(restore.floor);
         self
@@ -45,7 +45,7 @@ impl StoredLog {
 
 enum Reading {
     Table(Table),
-    /// The content that the edges outside a channel's rollout stay on, and the rows read for it.
+    /// The stable version of a channel that is in a rollout, with the undo rows that have been read to rebuild it.
     Stable(ChannelName, Rewind, Vec<Row>),
 }
 
@@ -53,7 +53,7 @@ pub(crate) struct LogLoader {
     logs: BTreeMap<ChannelName, Box<StoredLog>>,
     current: Option<Reading>,
     remaining: VecDeque<Reading>,
-    /// The values read so far of one channel.
+    /// The channel whose values are being read, and those that have been read so far.
     values: Option<(String, Vec<Change<Value>>)>,
 }
 
@@ -82,7 +82,8 @@ impl LogLoader {
     pub(crate) fn add(&mut self, row: Row) -> Result<(), LoadError> {
         match &mut self.current {
             Some(Reading::Table(table)) => {
-                let (table, scope) = (*table, row.scope.clone());
+                let table = *table;
+                let scope = row.scope.clone();
                 return self.read(table, row).map_err(|fault| LoadError::new(table, &scope, &fault));
             }
             Some(Reading::Stable(_, _, found)) => found.push(row),
@@ -118,13 +119,15 @@ impl LogLoader {
         let log = log.ok_or_else(|| BadRow::damaged("the channel has no record"))?;
         match table {
             Table::Versions => {
-                log.committed.history.load_version(&row)?.inspect(|it| log.committed.number(*it, None));
+                if let Some(numbered) = log.committed.history.load_version(&row)? {
+                    log.committed.number(numbered, None);
+                }
                 Ok(())
             }
             Table::Outcomes => log.committed.history.load_outcome(&row),
             Table::Idempotency => log.receipts.load(&row),
             _ if log.committed.head.record.is_erasing => Ok(()),
-            // Only a version of a message channel takes an expiry away, so any other would be due for ever.
+            // On any other kind of channel nothing would ever remove an expiry, so it would stay due for ever.
             Table::Expiries if log.committed.head.record.kind != Some(ChannelKind::Messages) => Ok(()),
             Table::Expiries => log.expiries.load(&row),
             _ => {
@@ -163,7 +166,7 @@ impl LogLoader {
         for (name, log) in &self.logs {
             let Some(rollout) = log.committed.head.record.live_rollout() else { continue };
             let damaged = |refusal| LoadError::new(Table::Versions, name.as_str(), &BadRow::damaged(refusal));
-            // History must have both ends, or the rollout could never be taken back.
+            // History must have both the candidate and the stable version, or the rollout could never be taken back.
             log.committed.rewind_to(log.committed.head.version()).map_err(damaged)?;
             let rewind = log.committed.rewind_to(rollout.stable().version).map_err(damaged)?;
             self.remaining.push_back(Reading::Stable(name.clone(), rewind, Vec::new()));

@@ -13,10 +13,10 @@ use deltafan_core::{Change, Manifest, Value, Version};
 
 use super::bookmarks;
 use super::expiries::ExpiryChange;
+use super::latest::Latest;
 use super::proposal::{Drafting, Proposal, is_light};
 use super::publish::{check_room, check_size};
 use super::state::Horizons;
-use super::tip::Tip;
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::WallMs;
 use crate::machine::running::work::Work;
@@ -27,7 +27,7 @@ const SHORTEST_TTL: Duration = Duration::from_millis(1);
 const LONGEST_TTL: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 /// The most messages that one version expires, which keeps its commit short.
 pub(super) const EXPIRED_AT_ONCE: usize = 2048;
-/// A full channel drops this fraction of its messages at once, which costs little more than dropping one.
+/// A full channel drops one in this many of its messages at once, which costs little more than dropping one.
 const EVICTED_FRACTION: usize = 128;
 /// A message has a key for its body, or for its cancellation, and one for its expiry.
 const KEYS_PER_MESSAGE: usize = 2;
@@ -39,7 +39,7 @@ pub(super) fn set_last(number: u64) -> Change<Value> {
     Change::put(LAST_KEY.parse().expect("a plain word is a key"), number.to_string()).into_general()
 }
 
-/// The change that adds `numbers` to those which no message has, so that edges do not take them for missed ones.
+/// The change that lists `numbers` as skipped, so that edges do not think that they have missed those messages.
 fn skip(content: &Manifest, numbers: RangeInclusive<u64>) -> Change<Value> {
     let mut stretches = Vec::new();
     if let Some(earlier) = content.get(SKIPPED_KEY).and_then(Value::in_memory) {
@@ -52,7 +52,7 @@ fn skip(content: &Manifest, numbers: RangeInclusive<u64>) -> Change<Value> {
 
 /// Sends the messages as one version.
 pub(crate) fn send(
-    tip: &Tip,
+    latest: &Latest,
     author: String,
     bodies: Vec<Bytes>,
     ttl: Option<Duration>,
@@ -64,51 +64,55 @@ pub(crate) fn send(
         return Err(Refusal::new(ErrorCode::BadRequest, "a message's ttl must be from 1ms to 3650d"));
     }
     for body in &bodies {
-        check_size("the message", body.len() as u64, tip.settings.max_value_bytes)?;
+        check_size("the message", body.len() as u64, latest.settings.max_value_bytes)?;
     }
-    let (count, most) = (bodies.len(), most_messages(tip.settings).clamp(1, MAX_BATCH_MESSAGES));
+    let count = bodies.len();
+    let most = most_messages(latest.settings).clamp(1, MAX_BATCH_MESSAGES);
     if count > most {
         return Err(Refusal::new(
             ErrorCode::TooLarge,
             format!("a batch has at most {most} messages, not {count}"),
         ));
     }
-    tip.check_writable(Some(ChannelKind::Messages))?;
+    latest.check_writable(Some(ChannelKind::Messages))?;
 
-    let moved = bookmarks::moved_with_messages(tip, moves)?;
-    let mut proposal = Proposal::new(tip, author, Cause::Message)?;
+    let moved = bookmarks::moved_with_messages(latest, moves)?;
+    let mut proposal = Proposal::new(latest, author, Cause::Message)?;
     if bodies.is_empty() {
         return Ok(proposal.unchanged().with_bookmarks(moved).ready());
     }
-    let last = proposal.record.last_message.max(proposal.record.floor.get());
-    let skipped = proposal.record.last_message + 1..=last;
-    let mut horizons = proposal.record.horizons();
-    let (numbers, number) = (last + 1..=last + count as u64, last + count as u64);
-    let oldest = Version::new(proposal.version.get().saturating_sub(FINGERPRINTED_VERSIONS));
-    horizons = Horizons { fingerprinted: oldest.unwrap_or_default(), ..horizons };
-    let record = &mut proposal.record;
-    (record.last_message, record.kind, record.horizons) =
-        (number, Some(ChannelKind::Messages), Some(Arc::new(horizons)));
+    // After a restore, numbers go on from the floor.
+    let first = proposal.record.last_message.max(proposal.record.floor.get()) + 1;
+    let last = first + count as u64 - 1;
+    let numbers = first..=last;
+    let skipped = proposal.record.last_message + 1..=first - 1;
+    let fingerprinted = Version::new(proposal.version.get().saturating_sub(FINGERPRINTED_VERSIONS));
+    let horizons =
+        Horizons { fingerprinted: fingerprinted.unwrap_or_default(), ..proposal.record.horizons() };
+    proposal.record.last_message = last;
+    proposal.record.kind = Some(ChannelKind::Messages);
+    proposal.record.horizons = Some(Arc::new(horizons));
 
-    let mut changes = vec![set_last(number)];
+    let mut changes = vec![set_last(last)];
     if !skipped.is_empty() {
         changes.push(skip(proposal.base(), skipped));
     }
-    // A source whose clock is ahead must not lengthen the life.
-    let expires_at = written_at.map_or(tip.now, |at| WallMs::from(at).min(tip.now)).after(ttl);
-    if expires_at <= tip.now {
+    // A source whose clock is ahead must not make the message live longer.
+    let expires_at = written_at.map_or(latest.now, |at| WallMs::from(at).min(latest.now)).after(ttl);
+    if expires_at <= latest.now {
         let content = proposal.base().apply(changes.iter().cloned());
         return Ok(proposal.with_changes(content, changes).with_bookmarks(moved).ready());
     }
-    // The expiry is part of the signed content, so that it holds where the deletion cannot reach.
+    // The expiry is part of the signed content, so that an edge which is cut off from the center still knows it.
     for (number, body) in numbers.clone().zip(bodies) {
         changes.push(Change::put(message_key(number), body).into_general());
         changes.push(Change::put(expiry_key(number), expires_at.0.to_string()).into_general());
     }
-    let evicted = evict(tip, count, changes.iter().map(Change::memory_bytes).sum());
+    let evicted = evict(latest, count, changes.iter().map(Change::memory_bytes).sum());
     changes.extend(evicted.iter().flat_map(|number| removals(proposal.base(), *number)));
-    proposal.expiries = Some(ExpiryChange::Add(numbers, expires_at, evicted));
-    let (is_light, settings) = (is_light(proposal.base(), &changes), tip.settings.clone());
+    proposal.expiries = Some(ExpiryChange::Add { numbers, expires_at, evicted });
+    let is_light = is_light(proposal.base(), &changes);
+    let settings = latest.settings.clone();
     let work = Work::new(move || {
         let content = proposal.base().apply(changes.iter().cloned());
         check_room(proposal.base(), &content, &settings)?;
@@ -121,11 +125,11 @@ fn most_messages(settings: &Settings) -> usize {
     settings.max_channel_messages.min(settings.max_channel_keys.saturating_sub(1) / KEYS_PER_MESSAGE)
 }
 
-/// The oldest messages, which must go so that `count` more fit, of `size_bytes` together.
-fn evict(tip: &Tip, count: usize, size_bytes: usize) -> Vec<u64> {
-    let content = &tip.state.newest.content;
-    let most_messages = most_messages(tip.settings);
-    let most_bytes = tip.settings.max_channel_bytes.min(tip.settings.max_channel_memory_bytes);
+/// The oldest messages that must go to make room for `count` new ones, which have `size_bytes` together.
+fn evict(latest: &Latest, count: usize, size_bytes: usize) -> Vec<u64> {
+    let content = &latest.state.newest.content;
+    let most_messages = most_messages(latest.settings);
+    let most_bytes = latest.settings.max_channel_bytes.min(latest.settings.max_channel_memory_bytes);
     let other_keys = [LAST_KEY, SKIPPED_KEY].into_iter().filter(|key| content.get(key).is_some()).count();
     let messages = (content.len() - other_keys).div_ceil(KEYS_PER_MESSAGE) + count;
     let bytes = content.memory_bytes() + size_bytes;
@@ -137,10 +141,10 @@ fn evict(tip: &Tip, count: usize, size_bytes: usize) -> Vec<u64> {
     let mut surplus_keys = surplus_messages * KEYS_PER_MESSAGE;
     let mut surplus_bytes = bytes.saturating_sub(spare(most_bytes));
 
-    let durable = &tip.committed.head.record;
-    let staged = durable.last_message.max(durable.floor.get()) + 1..=tip.state.record.last_message;
+    let durable = &latest.committed.head.record;
+    let staged = durable.last_message.max(durable.floor.get()) + 1..=latest.state.record.last_message;
     let mut evicted = Vec::new();
-    for number in tip.expiries.oldest_first().chain(staged) {
+    for number in latest.expiries.oldest_first().chain(staged) {
         if surplus_keys == 0 && surplus_bytes == 0 {
             break;
         }
@@ -164,28 +168,28 @@ pub(super) fn removals(content: &Manifest, number: u64) -> Vec<Change<Value>> {
     present.map(|key| Change { key, value: None }).collect()
 }
 
-pub(crate) fn cancel(tip: &Tip, author: String, number: u64) -> Result<Drafting, Refusal> {
-    tip.check_exists()?;
-    tip.committed.check_sent(number)?;
-    tip.check_writable(Some(ChannelKind::Messages))?;
+pub(crate) fn cancel(latest: &Latest, author: String, number: u64) -> Result<Drafting, Refusal> {
+    latest.check_exists()?;
+    latest.committed.check_sent(number)?;
+    latest.check_writable(Some(ChannelKind::Messages))?;
     let mut proposal =
-        Proposal::new(tip, author, Cause::Cancellation)?.with_note(Some(format!("message {number}")))?;
+        Proposal::new(latest, author, Cause::Cancellation)?.with_note(Some(format!("message {number}")))?;
     let key = message_key(number);
     let changes = if is_cancelled(proposal.base(), number) {
         Vec::new()
     } else if proposal.base().get(key.as_str()).is_some() {
         vec![Change { key, value: None }, Change::put(cancelled_key(number), "").into_general()]
     } else {
-        let message = format!("message {number} of {} has expired, so no edge will begin it", tip.channel);
+        let message = format!("message {number} of {} has expired, so no edge will begin it", latest.channel);
         return Err(Refusal::new(ErrorCode::Conflict, message));
     };
     proposal.expiries = Some(ExpiryChange::Cancel(number));
     Ok(draft(proposal, changes))
 }
 
-pub(super) fn expire(tip: &Tip) -> Result<Drafting, Refusal> {
-    let mut proposal = Proposal::new(tip, CENTER_AS_AUTHOR.to_owned(), Cause::Expiry)?;
-    let due = tip.expiries.soonest_first().take_while(|expiry| expiry.at <= tip.now);
+pub(super) fn expire(latest: &Latest) -> Result<Drafting, Refusal> {
+    let mut proposal = Proposal::new(latest, CENTER_AS_AUTHOR.to_owned(), Cause::Expiry)?;
+    let due = latest.expiries.soonest_first().take_while(|expiry| expiry.at <= latest.now);
     let gone: Vec<_> = due.take(EXPIRED_AT_ONCE).map(|expiry| expiry.number).collect();
     let changes = gone.iter().flat_map(|number| removals(proposal.base(), *number)).collect();
     proposal.expiries = Some(ExpiryChange::Remove(gone));

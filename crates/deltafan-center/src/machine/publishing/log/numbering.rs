@@ -1,6 +1,6 @@
 //! Which messages each recent version had.
 //!
-//! Versions that send one message each make a run, so a busy channel costs a few runs a second.
+//! Versions in a row that send one message each are kept together as a *run*, so a busy channel costs a few runs a second.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use super::history::make_room_for_one;
 
 /// This covers the default history, and half an hour of a full channel that takes 1,000 messages a second.
 const MAX_RUNS: usize = 1280;
-/// A version that drops more stretches than this is taken to have dropped the rest earlier.
+/// A run remembers this many ranges of messages that it dropped. Any others seem to have gone earlier.
 const MAX_DROPPED: usize = 16;
 
 /// What one version says of messages.
@@ -57,13 +57,17 @@ impl Numbering {
         // A cancelled message is dropped again when it would have expired.
         let dropped = dropped.into_iter().filter(|number| self.live.contains(number));
         let dropped: RangeSet<u64> = dropped.map(|number| number..number + 1).collect();
-        dropped.iter().for_each(|numbers| self.live.remove(numbers.clone()));
+        for numbers in dropped.iter() {
+            self.live.remove(numbers.clone());
+        }
         let before = self.of(numbered.version.previous()).filter(|before| before.version == self.newest);
         if numbered.is_send && numbered.sent == 0 {
-            let last_before = before.map(|it| it.last).or((numbered.version.get() == 1).then_some(0));
+            // Formats 1 and 2 do not store the count, so work it out from the version before.
+            let last_before = before.map(|before| before.last).or((numbered.version.get() == 1).then_some(0));
             numbered.sent = last_before.map_or(1, |last| numbered.last.saturating_sub(last));
         }
-        let goes_on = before.is_some_and(|it| it.is_send && numbered.is_send && it.last + 1 == numbered.last);
+        let goes_on = before
+            .is_some_and(|before| before.is_send && numbered.is_send && before.last + 1 == numbered.last);
         self.newest = numbered.version;
         if !goes_on || !dropped.is_empty() {
             if self.runs.len() == MAX_RUNS {
@@ -121,15 +125,21 @@ impl Numbering {
 
     /// The messages above `number` that had been sent by `version`, and that it did not have.
     pub(super) fn gone_from(&self, version: Version, number: u64) -> Spans {
-        let (mut spans, last) = (Spans::default(), self.of(version).map_or(0, |it| it.last));
+        let mut spans = Spans::default();
+        let last = self.of(version).map_or(0, |numbered| numbered.last);
         let numbers = number + 1..last.max(number) + 1;
         let mut gaps = self.live.gaps(&numbers);
         for gap in gaps.by_ref().take(Room::ON_EDGE.spans) {
             spans.set(Span::new(gap.start..=gap.end - 1, MessageOutcome::Expired));
         }
-        gaps.next().inspect(|gap| spans.set(Span::new(gap.start..=last, MessageOutcome::Unknown)));
+        if let Some(gap) = gaps.next() {
+            spans.set(Span::new(gap.start..=last, MessageOutcome::Unknown));
+        }
+        // `version` still had the messages that later versions dropped.
         let later = self.runs.iter().rev().take_while(|run| run.first.version > version);
-        later.flat_map(|run| &run.dropped).for_each(|had| _ = spans.clear(had.start..=had.end - 1));
+        for had in later.flat_map(|run| &run.dropped) {
+            spans.clear(had.start..=had.end - 1);
+        }
         spans
     }
 }

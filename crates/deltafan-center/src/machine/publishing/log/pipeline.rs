@@ -1,7 +1,8 @@
 //! A channel's writes on their way to the store, taken in order.
 //!
 //! One commit is in flight at a time. Meanwhile later writes are staged on top of it, and go out
-//! together as the next commit. Every response waits for what it was based on, even a refusal.
+//! together as the next commit. Every response, even a refusal, is held until the writes before it are durable,
+//! since it may depend on them.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -10,10 +11,8 @@ use std::sync::Arc;
 
 use deltafan_core::{TokenId, Version};
 
-use super::expiries::ExpiryChange;
 use super::history::{Summary, Trim};
-use super::numbering::Numbered;
-use super::proposal::Edit;
+use super::proposal::{Edit, MessageChange, NewVersion};
 use super::receipts::KeyedCall;
 use super::recovery::FleetContent;
 use super::state::State;
@@ -35,19 +34,20 @@ pub(crate) enum Task {
         author: String,
         fleet: Option<FleetContent>,
     },
-    /// Takes a locked channel's settings from before the lock as right.
+    /// Gives a locked channel the settings that it had before the lock.
     Unlock {
         id: RequestId,
         author: String,
     },
     /// Stores the outcome of a version that was superseded before the ledger had been read.
     LateOutcome(Version, Snapshot),
-    /// Whatever the channel needs to write of its own accord.
-    Chore,
+    /// A write that no caller asked for, such as a gate's decision or the deletion of expired messages.
+    Internal,
 }
 
 impl Task {
-    /// Whether it reads history or the ledger, which know only what is durable.
+    /// Whether it must wait for all earlier commits. History and the ledger know only what is durable, so a
+    /// task that reads them must.
     fn needs_quiet(&self) -> bool {
         !matches!(self, Self::Write { write: Operation::Publish(_) | Operation::Messages { .. }, .. })
     }
@@ -62,7 +62,7 @@ impl Task {
                 let actor = Actor { name: author.clone(), id: None };
                 Some(Caller { id: *id, call: None, token: None, actor })
             }
-            Self::LateOutcome(..) | Self::Chore => None,
+            Self::LateOutcome(..) | Self::Internal => None,
         }
     }
 }
@@ -75,7 +75,7 @@ pub(super) struct Caller {
     pub(super) actor: Actor,
 }
 
-/// A response that waits for a commit. `None` stands for the rollout as it will be then.
+/// A response that waits for a commit. `None` means that the caller gets the rollout as it stands after the commit.
 pub(crate) type Owed = (RequestId, Option<Response>);
 
 /// Edits that are committed together.
@@ -86,7 +86,7 @@ pub(super) struct Group {
     pub(super) batch: Batch,
     pub(super) versions: Vec<Summary>,
     pub(super) outcomes: Vec<(Version, Outcome)>,
-    pub(super) messages: Vec<(Numbered, Option<ExpiryChange>)>,
+    pub(super) messages: Vec<MessageChange>,
     pub(super) responses: Vec<Owed>,
 }
 
@@ -105,14 +105,14 @@ pub(super) struct Committing {
     pub(super) receipts: Range<u64>,
 }
 
-/// Exists only while there is a write to see through.
+/// The writes of one channel that are not yet durable.
 pub(super) struct Pipeline {
     queue: VecDeque<Task>,
-    has_chore: bool,
-    /// While a task is being drafted: who waits for it.
+    has_internal_write: bool,
+    /// `Some` while a task is being drafted. It holds the task's caller, if it has one.
     drafting: Option<Option<Caller>>,
     /// The state after all that is staged.
-    tip: State,
+    latest: State,
     staged: Group,
     committing: Option<Committing>,
 }
@@ -121,16 +121,16 @@ impl Pipeline {
     pub(super) fn new(head: State) -> Self {
         Self {
             queue: VecDeque::new(),
-            has_chore: false,
+            has_internal_write: false,
             drafting: None,
-            tip: head,
+            latest: head,
             staged: Group::default(),
             committing: None,
         }
     }
 
-    pub(super) fn tip(&self) -> &State {
-        &self.tip
+    pub(super) fn latest(&self) -> &State {
+        &self.latest
     }
 
     /// The writes that have had no response, apart from those being committed.
@@ -138,9 +138,9 @@ impl Pipeline {
         self.queue.len() + self.staged.responses.len()
     }
 
-    /// Whether a chore is waiting, or some task is being drafted.
+    /// Whether an internal write is waiting, or some task is being drafted.
     pub(super) fn is_occupied(&self) -> bool {
-        self.has_chore || self.drafting.is_some()
+        self.has_internal_write || self.drafting.is_some()
     }
 
     pub(super) fn is_finished(&self) -> bool {
@@ -148,19 +148,19 @@ impl Pipeline {
     }
 
     pub(super) fn push(&mut self, task: Task) {
-        self.has_chore |= matches!(task, Task::Chore);
+        self.has_internal_write |= matches!(task, Task::Internal);
         self.queue.push_back(task);
     }
 
-    /// The next task, if it may begin. While rows are being erased, only the chores that do so may.
+    /// The next task, if it may begin. While rows are being erased, only the internal writes that erase them may.
     pub(super) fn begin(&mut self) -> Option<Task> {
-        let may_begin = |task: &Task| !self.tip.record.is_erasing || matches!(task, Task::Chore);
+        let may_begin = |task: &Task| !self.latest.record.is_erasing || matches!(task, Task::Internal);
         let place = self.queue.iter().position(may_begin).filter(|_| self.drafting.is_none())?;
         if self.queue[place].needs_quiet() && !self.is_quiet() {
             return None;
         }
         let task = self.queue.remove(place)?;
-        self.has_chore &= !matches!(task, Task::Chore);
+        self.has_internal_write &= !matches!(task, Task::Internal);
         self.drafting = Some(task.caller());
         Some(task)
     }
@@ -172,21 +172,22 @@ impl Pipeline {
     /// Ends the task that has begun.
     pub(super) fn stage(&mut self, edit: Edit, response: Option<Response>) {
         let caller = self.drafting.take().flatten();
-        let (staged, tip) = (&mut self.staged, &mut self.tip);
+        let staged = &mut self.staged;
+        let latest = &mut self.latest;
         staged.responses.extend(caller.map(|caller| (caller.id, response)));
-        staged.has_writes |= edit.record.is_some() || !edit.batch.is_empty();
+        staged.has_writes |= edit.writes_something();
         staged.batch.append(edit.batch);
         staged.outcomes.extend(edit.outcome);
         staged.messages.extend(edit.messages);
-        if let Some((summary, edition)) = edit.version {
+        if let Some(NewVersion { summary, edition }) = edit.version {
             staged.versions.push(summary);
-            tip.before_rollout = Some(mem::replace(&mut tip.newest, Arc::new(edition)));
+            latest.before_rollout = Some(mem::replace(&mut latest.newest, Arc::new(edition)));
         }
         if let Some(record) = edit.record {
-            tip.record = record;
+            latest.record = record;
         }
-        if tip.record.live_rollout().is_none() {
-            tip.before_rollout = None;
+        if latest.record.live_rollout().is_none() {
+            latest.before_rollout = None;
         }
     }
 
@@ -205,14 +206,14 @@ impl Pipeline {
 
     /// Drops all that was built on a commit that failed. Returns who waited for it.
     pub(super) fn go_back_to(&mut self, head: State) -> Vec<RequestId> {
-        self.tip = head;
+        self.latest = head;
         let staged = mem::take(&mut self.staged).responses.into_iter().map(|(id, _)| id);
         staged.chain(self.drafting.take().flatten().map(|caller| caller.id)).collect()
     }
 
     /// Drops the tasks that have not begun. Returns who waited for them.
     pub(super) fn clear_queue(&mut self) -> Vec<RequestId> {
-        self.has_chore = false;
+        self.has_internal_write = false;
         self.queue.drain(..).filter_map(|task| Some(task.caller()?.id)).collect()
     }
 

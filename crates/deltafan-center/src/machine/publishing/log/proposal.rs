@@ -9,9 +9,10 @@ use deltafan_core::{Change, ChannelName, Manifest, Position, Value, ValueHash, V
 use super::events;
 use super::expiries::ExpiryChange;
 use super::history::{Retired, Summary, VersionRow};
+use super::latest::Latest;
+use super::messages::EXPIRED_AT_ONCE;
 use super::numbering::Numbered;
-use super::state::{Edition, Record};
-use super::tip::Tip;
+use super::state::{Edition, Gap, Record};
 use super::values::{retired_by, write_undo, write_value};
 use crate::machine::asking::Reply;
 use crate::machine::counting::ledger::Outcome;
@@ -22,22 +23,46 @@ use crate::rows;
 use crate::store::{Batch, Table};
 
 const MAX_NOTE_BYTES: usize = 4096;
-/// Work of up to about this many bytes hashed or copied is quicker done than handed over.
+/// Hashing or copying up to about this many bytes takes less time than handing the work to another thread.
 const LIGHT_WORK_BYTES: usize = 1 << 20;
+/// A write with more changes than this always goes to another thread.
 pub(super) const LIGHT_CHANGES: usize = 64;
 
 /// The work that turns a write into an edit.
 pub(crate) type Drafting = Work<Result<Edit, Refusal>>;
 
+/// The version that an edit makes.
+pub(super) struct NewVersion {
+    pub(super) summary: Summary,
+    pub(super) edition: Edition,
+}
+
+/// What a version of a message channel does to its messages.
+pub(super) struct MessageChange {
+    pub(super) numbered: Numbered,
+    pub(super) expiries: Option<ExpiryChange>,
+}
+
+/// The rows that take the store's values and expiries from one version to the next.
+#[derive(Default)]
+pub(super) struct ContentRows {
+    pub(super) batch: Batch,
+    /// How many keys they change.
+    pub(super) changes: u64,
+    /// The size of the rows that can undo the version.
+    pub(super) undo_bytes: u64,
+    pub(super) retired: Option<Arc<Retired>>,
+}
+
 /// What one write changes, ready to be committed. The default changes nothing.
 #[derive(Default)]
 pub(crate) struct Edit {
     pub(super) record: Option<Record>,
-    pub(super) version: Option<(Summary, Edition)>,
+    pub(super) version: Option<NewVersion>,
     pub(super) outcome: Option<(Version, Outcome)>,
-    pub(super) messages: Option<(Numbered, Option<ExpiryChange>)>,
+    pub(super) messages: Option<MessageChange>,
     pub(super) batch: Batch,
-    /// `None` where the caller is to get the rollout, as it stands once the edit is durable.
+    /// `None` if the caller is to get the rollout, as it stands once the edit is durable.
     pub(super) reply: Option<Reply>,
 }
 
@@ -50,14 +75,24 @@ impl Edit {
         self.version.is_some()
     }
 
+    pub(super) fn writes_something(&self) -> bool {
+        self.record.is_some() || !self.batch.is_empty()
+    }
+
+    /// Whether it deletes expired messages, and leaves none over for the next version.
+    pub(super) fn deletes_the_last_expired_messages(&self) -> bool {
+        let change = self.messages.as_ref().and_then(|messages| messages.expiries.as_ref());
+        matches!(change, Some(ExpiryChange::Remove(gone)) if gone.len() < EXPIRED_AT_ONCE)
+    }
+
     /// The content of the version that it makes, if any.
     pub(crate) fn content(&self) -> Option<&Manifest> {
-        self.version.as_ref().map(|(_, edition)| &edition.content)
+        self.version.as_ref().map(|new| &new.edition.content)
     }
 
     /// Also stores how the edges stood with `version`.
     pub(crate) fn with_outcome(self, version: Version, outcome: Outcome) -> Self {
-        let restored = self.version.as_ref().and_then(|(summary, _)| summary.restored);
+        let restored = self.version.as_ref().and_then(|new| new.summary.restored);
         Self {
             outcome: Some((version, Outcome { restored: restored.or(outcome.restored), ..outcome })),
             ..self
@@ -91,7 +126,7 @@ impl Edit {
 pub(crate) struct Proposal {
     channel: ChannelName,
     base: Arc<Edition>,
-    /// False where there is no earlier content to return to.
+    /// False if there is no earlier content to return to.
     keeps_undo: bool,
     cause: Cause,
     author: String,
@@ -101,7 +136,7 @@ pub(crate) struct Proposal {
     pub(crate) restored: Option<Version>,
     pub(crate) undone: Option<Undone>,
     pub(super) skips_policy: bool,
-    /// The channel's next record, but for its position.
+    /// The channel's next record. Its position is filled in once the content is known.
     pub(crate) record: Record,
     pub(super) expiries: Option<ExpiryChange>,
     /// See [`Writer::fresh_bytes`](crate::machine::Writer::fresh_bytes).
@@ -125,22 +160,22 @@ pub(super) fn is_light(content: &Manifest, changes: &[Change<Value>]) -> bool {
 }
 
 impl Proposal {
-    /// Proposes the version after the tip.
-    pub(crate) fn new(tip: &Tip, author: String, cause: Cause) -> Result<Self, Refusal> {
-        let mut record = tip.state.record.clone();
-        let newest = tip.state.version();
+    /// Proposes the version after the latest one.
+    pub(crate) fn new(latest: &Latest, author: String, cause: Cause) -> Result<Self, Refusal> {
+        let mut record = latest.state.record.clone();
+        let newest = latest.state.version();
         let version = version_after(newest.max(record.floor), 1)?;
         if record.floor > newest {
-            record.skips.push((newest, version));
+            record.skips.push(Gap { before: newest, after: version });
         }
         Ok(Self {
-            channel: tip.channel.clone(),
-            base: Arc::clone(&tip.state.newest),
-            keeps_undo: tip.state.exists(),
+            channel: latest.channel.clone(),
+            base: Arc::clone(&latest.state.newest),
+            keeps_undo: latest.state.exists(),
             cause,
             author,
             message: None,
-            published_at: tip.now,
+            published_at: latest.now,
             version,
             skips_policy: false,
             restored: None,
@@ -166,14 +201,15 @@ impl Proposal {
 
     pub(crate) fn with_content(self, content: Manifest) -> Edit {
         let changes = self.base().diff(&content);
-        // A value that does not change must stay in the form that its row has, or its blob would be collected.
+        // Build on the base, so that an unchanged value keeps the form of its stored row. Otherwise its blob would
+        // seem unused, and be deleted.
         let content = self.base().apply(changes.iter().cloned());
         self.with_changes(content, changes)
     }
 
-    /// Makes no version after all.
+    /// Makes no version, and replies with the present one.
     pub(super) fn unchanged(self) -> Edit {
-        let unchanged = describe(self.channel, self.record.position, false);
+        let unchanged = describe_unchanged(self.channel, self.record.position);
         Edit { reply: Some(Reply::new(unchanged)), ..Edit::default() }
     }
 
@@ -183,34 +219,30 @@ impl Proposal {
         {
             return self.unchanged();
         }
-        let (scope, mut batch, count) = (self.channel.as_str(), Batch::new(), changes.len() as u64);
+        let scope = self.channel.as_str();
+        let mut batch = Batch::new();
         let undo_bytes = if self.keeps_undo {
             write_undo(scope, self.version, self.base(), &changes, &mut batch)
         } else {
             0
         };
         let retired = retired_by(&changes, self.base(), &self.fresh_bytes).map(Arc::new);
-        for change in changes {
-            write_value(scope, self.base().get(change.key.as_str()), &change, &mut batch);
+        for change in &changes {
+            write_value(scope, self.base().get(change.key.as_str()), change, &mut batch);
         }
         if let Some(expiries) = &self.expiries {
             expiries.write(scope, &mut batch);
         }
-        self.with_rows(content, count, (undo_bytes, retired), batch)
+        self.with_rows(content, ContentRows { batch, changes: changes.len() as u64, undo_bytes, retired })
     }
 
-    /// `batch` must take the store's values and expiries from the base to `content`.
-    pub(super) fn with_rows(
-        mut self,
-        content: Manifest,
-        changes: u64,
-        (undo_bytes, retired): (u64, Option<Arc<Retired>>),
-        mut batch: Batch,
-    ) -> Edit {
+    /// Makes the version. `content_rows` must lead from the base to `content`.
+    pub(super) fn with_rows(mut self, content: Manifest, content_rows: ContentRows) -> Edit {
+        let ContentRows { mut batch, changes, undo_bytes, retired } = content_rows;
         let Self { channel, base, cause, author, message, published_at, version, restored, .. } = self;
         let position = Position { version, digest: content.digest() };
         let sent = match &self.expiries {
-            Some(ExpiryChange::Add(numbers, ..)) => numbers.clone().count() as u64,
+            Some(ExpiryChange::Add { numbers, .. }) => numbers.clone().count() as u64,
             _ => 0,
         };
         if restored.is_some() {
@@ -235,40 +267,44 @@ impl Proposal {
         };
         batch.put(Table::Versions, channel.as_str(), rows::number_key(version.get()), rows::encode(&row));
 
-        let event = events::of_version(&channel, version, &row, sent, self.undone.as_ref());
+        let event = events::of_version(&channel, version, &row, self.undone.as_ref());
         let published = Published {
             rolling_out: self.record.live_rollout().is_some(),
             number: (cause == Cause::Message).then_some(self.record.last_message),
             restored,
             undone: self.undone.map(Box::new),
-            ..describe(channel, position, true)
+            created: true,
+            ..describe_unchanged(channel, position)
         };
         let reply = match cause {
             Cause::Recovery => Reply::new(Recovered { channels: vec![published], refused: Vec::new() }),
             _ => Reply::new(published),
         };
+        let edition = Edition { content, churn: base.churn + changes };
         let edit = Edit {
             record: Some(Record { position, ..self.record }),
-            version: Some((Summary::of(version, &row), Edition { content, churn: base.churn + changes })),
+            version: Some(NewVersion { summary: Summary::of(version, &row), edition }),
             outcome: None,
-            messages: row.numbered(version).map(|numbered| (numbered, self.expiries)),
+            messages: row
+                .numbered(version)
+                .map(|numbered| MessageChange { numbered, expiries: self.expiries }),
             batch,
             reply: Some(reply),
         };
-        event.into_iter().fold(edit, Edit::recording)
+        match event {
+            Some(event) => edit.recording(event),
+            None => edit,
+        }
     }
 }
 
-pub(super) fn describe(
-    channel: ChannelName,
-    Position { version, digest }: Position,
-    created: bool,
-) -> Published {
+/// The reply to a write that left the channel at `position`.
+pub(super) fn describe_unchanged(channel: ChannelName, position: Position) -> Published {
     Published {
         channel,
-        version,
-        digest,
-        created,
+        version: position.version,
+        digest: position.digest,
+        created: false,
         rolling_out: false,
         number: None,
         restored: None,

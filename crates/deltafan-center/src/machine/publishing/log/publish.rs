@@ -8,8 +8,8 @@ use deltafan_api::{Cause, ChannelKind, ErrorCode, Plan, PublishRequest, Refusal}
 use deltafan_core::{Change, Manifest, Value, ValueHash, limits};
 
 use super::bookmarks;
+use super::latest::Latest;
 use super::proposal::{Drafting, LIGHT_CHANGES, Proposal, is_light};
-use super::tip::Tip;
 use crate::machine::counting::ledger::Snapshot;
 use crate::machine::counting::rollout::Rollout;
 use crate::machine::running::settings::Settings;
@@ -18,40 +18,51 @@ use crate::machine::running::work::Work;
 /// How much of a key an error repeats.
 const QUOTED_KEY_BYTES: usize = 80;
 
-/// Checks what needs no look at the content. Returns the plan that applies, if any.
-pub(crate) fn admit(tip: &Tip, request: &PublishRequest) -> Result<Option<Plan>, Refusal> {
+/// The rollout that a publish is to start.
+pub(crate) struct Planned {
+    pub(crate) plan: Plan,
+    /// The edges from which its first wave is chosen.
+    pub(crate) edges: Snapshot,
+}
+
+/// Makes the checks that do not read the content. Returns the plan that applies, if any.
+pub(crate) fn admit(latest: &Latest, request: &PublishRequest) -> Result<Option<Plan>, Refusal> {
     if let Some(plan) = &request.rollout {
         plan.validate().map_err(|error| Refusal::new(ErrorCode::BadPlan, error.to_string()))?;
         if request.now {
             return Err(Refusal::new(ErrorCode::BadRequest, "give \"rollout\" or \"now\", not both"));
         }
     }
-    tip.check_writable(Some(ChannelKind::State))?;
-    tip.check_version(request.if_version)?;
-    Ok(tip.state.record.plan_for(request).cloned())
+    latest.check_writable(Some(ChannelKind::State))?;
+    latest.check_version(request.if_version)?;
+    Ok(latest.state.record.plan_for(request).cloned())
 }
 
-/// Drafts a publish that [`admit`] has passed. Its rollout, if any, starts among the edges of the snapshot.
+/// Drafts a publish that [`admit`] has passed.
 pub(crate) fn publish(
-    tip: &Tip,
+    latest: &Latest,
     author: String,
-    (mut request, fresh_bytes): (PublishRequest, BTreeMap<ValueHash, u64>),
-    rollout: Option<(Plan, Snapshot)>,
+    mut request: PublishRequest,
+    fresh_bytes: BTreeMap<ValueHash, u64>,
+    rollout: Option<Planned>,
 ) -> Result<Drafting, Refusal> {
-    let mut proposal = Proposal::new(tip, author, Cause::Publish)?.with_note(request.message.take())?;
+    let mut proposal = Proposal::new(latest, author, Cause::Publish)?.with_note(request.message.take())?;
     proposal.skips_policy = proposal.record.is_policy_skipped_by(&request);
-    let moved = bookmarks::moved(tip, &std::mem::take(&mut request.bookmarks))?;
-    let stable = tip.state.exists().then_some(tip.state.record.position);
-    (proposal.record.kind, proposal.fresh_bytes) = (Some(ChannelKind::State), fresh_bytes);
+    let moved = bookmarks::moved(latest, &std::mem::take(&mut request.bookmarks))?;
+    let stable = latest.state.exists().then_some(latest.state.record.position);
+    proposal.record.kind = Some(ChannelKind::State);
+    proposal.fresh_bytes = fresh_bytes;
 
     let is_light = !request.replace
         && rollout.is_none()
         && request.changes.len() + request.blobs.len() <= LIGHT_CHANGES
         && is_light(proposal.base(), &take_changes(&mut request.clone()));
-    let (channel, settings, now) = (tip.channel.clone(), tip.settings.clone(), tip.now);
+    let channel = latest.channel.clone();
+    let settings = latest.settings.clone();
+    let now = latest.now;
     let work = Work::new(move || {
         let (content, changes) = apply(proposal.base(), request, proposal.record.size_guard, &settings)?;
-        if let Some((plan, edges)) = rollout.filter(|_| !changes.is_empty()) {
+        if let Some(Planned { plan, edges }) = rollout.filter(|_| !changes.is_empty()) {
             let rollout = Rollout::start(
                 &channel,
                 plan,
@@ -81,7 +92,7 @@ pub(crate) fn apply(
     let mut new = if request.replace { Manifest::from_changes(asked) } else { old.apply(asked) };
     let changes = old.diff(&new);
     if changes.iter().filter(|change| change.value.is_some()).count() < asked_puts {
-        // Rebuilt on the old content, so that what did not change is shared, and stays in the form that it is stored in.
+        // Some values did not change. Build on the old content, so that they are shared and keep their stored form.
         new = old.apply(changes.iter().cloned());
     }
 
@@ -98,7 +109,8 @@ pub(crate) fn apply(
         return Err(Refusal::new(ErrorCode::MassDelete, message));
     }
     check_room(old, &new, settings)?;
-    let (old_bytes, new_bytes) = (old.value_bytes(), new.value_bytes());
+    let old_bytes = old.value_bytes();
+    let new_bytes = new.value_bytes();
     if let Some(factor) = size_guard
         && !request.allow_growth
         && old_bytes > 0
@@ -153,7 +165,7 @@ fn check_key_count(keys: usize, settings: &Settings) -> Result<(), Refusal> {
     Err(Refusal::new(ErrorCode::ChannelFull, message))
 }
 
-/// Refuses growth past a channel's limits. One that is past a lowered limit may still shrink.
+/// Refuses growth past a channel's limits. A channel that is over a limit, because that was lowered, may still shrink.
 pub(super) fn check_room(old: &Manifest, new: &Manifest, settings: &Settings) -> Result<(), Refusal> {
     if new.len() > old.len() {
         check_key_count(new.len(), settings)?;
@@ -162,7 +174,8 @@ pub(super) fn check_room(old: &Manifest, new: &Manifest, settings: &Settings) ->
         if size(new) <= size(old).max(limit as u64) {
             return Ok(());
         }
-        let (bytes, readable) = (size(new), ByteSize(limit as u64));
+        let bytes = size(new);
+        let readable = ByteSize(limit as u64);
         let message =
             format!("the channel would hold {bytes} bytes{what}, and the limit is {limit} ({readable})");
         Err(Refusal::new(ErrorCode::ChannelFull, message))

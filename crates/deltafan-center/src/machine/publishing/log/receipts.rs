@@ -18,12 +18,12 @@ use crate::store::{Batch, Row, Table};
 /// An idle channel drops old keys in batches: at most this many times within the life of a key.
 const SWEEPS: u32 = 24;
 
-/// Up to this many receipts are searched in turn, which spares a quiet channel the index.
+/// Up to this many receipts are searched in turn, so that a quiet channel needs no index.
 const UNINDEXED_RECEIPTS: usize = 32;
 
 type Hash = [u64; 2];
 
-/// An idempotency key and its request, at a size that does not depend on either.
+/// Hashes of an idempotency key and of its request, so that a receipt's size depends on neither.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct KeyedCall {
     key: Hash,
@@ -68,7 +68,7 @@ pub(super) struct Receipts {
     receipts: VecDeque<Receipt>,
     /// The numbers of the durable ones.
     durable: Range<u64>,
-    /// Empty while there are few, and else complete.
+    /// The number of each key's receipt. It is empty while there are few receipts, and otherwise has them all.
     numbers: BTreeMap<Hash, u64>,
 }
 
@@ -149,7 +149,9 @@ impl Receipts {
             self.numbers.remove(&receipt.call.key);
         }
         if self.receipts.is_empty() {
-            (self.receipts, self.numbers) = Default::default();
+            // Free their memory too.
+            self.receipts = VecDeque::new();
+            self.numbers = BTreeMap::new();
         }
         self.durable = stored;
     }

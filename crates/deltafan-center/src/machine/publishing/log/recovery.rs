@@ -6,10 +6,11 @@ use deltafan_core::{Change, Manifest, Position, Value, Version};
 
 use super::erasure::erase_before;
 use super::expiries::{Expiry, ExpiryChange};
+use super::latest::Latest;
 use super::messages::{removals, set_last};
-use super::proposal::{Drafting, Edit, Proposal, describe};
+use super::proposal::{Drafting, Edit, Proposal, describe_unchanged};
 use super::safeguards::Safeguards;
-use super::tip::Tip;
+use super::state::Gap;
 use crate::machine::asking::Reply;
 use crate::machine::publishing::restore::unused_number;
 use crate::machine::running::time::WallMs;
@@ -23,26 +24,31 @@ pub(crate) struct FleetContent {
     pub(crate) is_deleted: bool,
 }
 
-pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -> Result<Proposal, Refusal> {
-    let foreign = tip.check_diverged()?;
+pub(crate) fn propose(
+    latest: &Latest,
+    author: String,
+    fleet: Option<&FleetContent>,
+) -> Result<Proposal, Refusal> {
+    let foreign = latest.check_diverged()?;
     let note = format!("kept the {}'s content", if fleet.is_some() { "fleet" } else { "center" });
-    let mut proposal = Proposal::new(tip, author, Cause::Recovery)?.with_note(Some(note))?;
+    let mut proposal = Proposal::new(latest, author, Cause::Recovery)?.with_note(Some(note))?;
     let fetched = fleet.map_or(Version::ZERO, |fleet| fleet.position.version);
-    let highest = tip.state.record.highest_number().max(foreign.max(fetched).get());
-    proposal.version = unused_number(highest, tip.now);
+    let highest = latest.state.record.highest_number().max(foreign.max(fetched).get());
+    proposal.version = unused_number(highest, latest.now);
 
     let record = &mut proposal.record;
-    // The lock that may follow would outrank these, and an unlock would then go back to the backup's settings.
-    if let Some(returned) = tip.returned {
+    // Take the relays' settings first. A lock that is set below would count as newer than them, and an unlock would then
+    // go back to the settings of the backup.
+    if let Some(returned) = latest.returned {
         returned.apply_to(record);
     }
     record.diverged = None;
     record.doubt_bookmarks();
     record.floor = proposal.version;
-    record.skips.clone_from(&tip.state.record.skips);
-    record.jumps.push((tip.state.version(), proposal.version));
-    match lost_safeguards(tip) {
-        Some(lost) if fleet.is_some() => lost.narrow_readers_of(record, tip.now),
+    record.skips.clone_from(&latest.state.record.skips);
+    record.jumps.push(Gap { before: latest.state.version(), after: proposal.version });
+    match lost_safeguards(latest) {
+        Some(lost) if fleet.is_some() => lost.narrow_readers_of(record, latest.now),
         Some(_) => {}
         None => {
             if fleet.is_some() {
@@ -51,27 +57,27 @@ pub(crate) fn propose(tip: &Tip, author: String, fleet: Option<&FleetContent>) -
                 record.lock()
             }
             // The older safeguards that some relay may hold must not unlock it.
-            record.note_new_settings(tip.now);
+            record.note_new_settings(latest.now);
         }
     }
     Ok(proposal)
 }
 
 /// The safeguards of the newest lost version, if a relay has given them back.
-fn lost_safeguards<'a>(tip: &Tip<'a>) -> Option<&'a Safeguards> {
-    tip.lost.filter(|lost| Some(lost.newest) >= tip.foreign)
+fn lost_safeguards<'a>(latest: &Latest<'a>) -> Option<&'a Safeguards> {
+    latest.lost.filter(|lost| Some(lost.newest) >= latest.foreign)
 }
 
 /// Has the recovery erase what the lost versions erased, or may have. Give the batch to [`Edit::followed_by`].
-pub(crate) fn repeat_erasure(tip: &Tip, proposal: &mut Proposal) -> Batch {
-    let record = &tip.state.record;
-    let kept_from = lost_safeguards(tip).map_or(proposal.version, |lost| lost.kept_from);
+pub(crate) fn repeat_erasure(latest: &Latest, proposal: &mut Proposal) -> Batch {
+    let record = &latest.state.record;
+    let kept_from = lost_safeguards(latest).map_or(proposal.version, |lost| lost.kept_from);
     if record.kind != Some(ChannelKind::State) || kept_from <= record.oldest_kept() {
         return Batch::new();
     }
-    // If that version is itself a lost one, all of the center's come before it, whatever their numbers.
+    // If `kept_from` is a lost version, every version that the center has is older, whatever its number. Erase them all.
     let kept_from = if record.has_published(kept_from) { kept_from } else { proposal.version };
-    erase_before(kept_from, tip.channel, proposal)
+    erase_before(kept_from, latest.channel, proposal)
 }
 
 impl Edit {
@@ -82,49 +88,45 @@ impl Edit {
 }
 
 /// Gives a locked channel the settings that it had before, unless a relay has just given back newer ones.
-pub(crate) fn unlock(tip: &Tip) -> Result<Drafting, Refusal> {
-    let mut record = tip.state.record.clone();
+pub(crate) fn unlock(latest: &Latest) -> Result<Drafting, Refusal> {
+    let mut record = latest.state.record.clone();
     if record.lock.is_none() {
-        return Err(Refusal::new(ErrorCode::Conflict, format!("{} is not locked", tip.channel)));
+        return Err(Refusal::new(ErrorCode::Conflict, format!("{} is not locked", latest.channel)));
     }
-    if let Some(returned) = tip.returned {
+    if let Some(returned) = latest.returned {
         returned.apply_to(&mut record);
     }
     record.unlock();
     if !record.public {
-        // Some relay may hold public settings of the very same time.
+        // Make these settings the newer ones, since some relay may hold public settings with the very same time.
         record.note_new_settings(record.settings_changed_at);
     }
-    let unchanged = describe(tip.channel.clone(), record.position, false);
+    let unchanged = describe_unchanged(latest.channel.clone(), record.position);
     let reply = Reply::new(Recovered { channels: vec![unchanged], refused: Vec::new() });
     Ok(Edit { reply: Some(reply), ..Edit::of_record(record) }.ready())
 }
 
-/// `stable` is the content that everyone may have.
+/// Recovers with the center's content. `stable` is the content that every edge may have.
 pub(crate) fn keep_center(mut proposal: Proposal, stable: &Manifest) -> Edit {
-    let record = &mut proposal.record;
-    if record.kind == Some(ChannelKind::Messages) {
-        // The lost messages are given up. The gap tells the edges that lack them to make up for that.
-        record.last_message = record.floor.get();
+    if proposal.record.kind != Some(ChannelKind::Messages) {
+        return proposal.with_content(stable.clone());
     }
-    let last = (record.kind == Some(ChannelKind::Messages)).then(|| set_last(record.last_message));
+    // The lost messages are given up. From the gap in the numbers, an edge learns that it may have missed some.
+    proposal.record.last_message = proposal.record.floor.get();
     // A diverged channel deletes nothing, so some messages may be past their time. They must not go out again.
     let now = proposal.published_at;
-    let numbers = stable.iter().filter(|_| last.is_some()).filter_map(|(key, _)| message_number(key));
-    let expired = numbers.filter(|number| expiry_ms(stable, *number).is_some_and(|at| WallMs(at) <= now));
-    let gone: Vec<_> = expired.collect();
-    let content = stable.apply(gone.iter().flat_map(|number| removals(stable, *number)).chain(last));
+    let has_expired = |number: &u64| expiry_ms(stable, *number).is_some_and(|at| WallMs(at) <= now);
+    let gone: Vec<_> = stable.iter().filter_map(|(key, _)| message_number(key)).filter(has_expired).collect();
+    let removed = gone.iter().flat_map(|number| removals(stable, *number));
+    let content = stable.apply(removed.chain([set_last(proposal.record.last_message)]));
     proposal.expiries = (!gone.is_empty()).then_some(ExpiryChange::Remove(gone));
     proposal.with_content(content)
 }
 
-pub(crate) fn keep_fleet(
-    mut proposal: Proposal,
-    FleetContent { position, changes, .. }: FleetContent,
-    now: WallMs,
-) -> Result<Edit, Refusal> {
-    let content = Manifest::from_changes(changes);
-    if content.digest() != position.digest {
+/// Recovers with the content that a relay has sent.
+pub(crate) fn keep_fleet(mut proposal: Proposal, fleet: FleetContent, now: WallMs) -> Result<Edit, Refusal> {
+    let content = Manifest::from_changes(fleet.changes);
+    if content.digest() != fleet.position.digest {
         return Err(bad_fetch("does not match its digest"));
     }
     proposal.record.kept_fleet_at = proposal.version;

@@ -9,11 +9,13 @@ use super::history::version_of;
 use crate::rows;
 use crate::store::{Row, Scan, Table};
 
-/// All that is needed to rebuild one version, but for the rows of [`Rewind::scan`].
+/// Rebuilds one version, given the rows of [`Rewind::scan`].
 #[derive(Debug, Clone)]
 pub(crate) struct Rewind {
     channel: ChannelName,
-    start: (Version, Manifest),
+    /// The version to undo from, and its content.
+    start: Version,
+    start_content: Manifest,
     target: Position,
 }
 
@@ -25,8 +27,13 @@ pub(super) fn gone(channel: &ChannelName, version: Version) -> Refusal {
 }
 
 impl Rewind {
-    pub(super) fn new(channel: ChannelName, start: (Version, Manifest), target: Position) -> Self {
-        Self { channel, start, target }
+    pub(super) fn new(
+        channel: ChannelName,
+        start: Version,
+        start_content: Manifest,
+        target: Position,
+    ) -> Self {
+        Self { channel, start, start_content, target }
     }
 
     pub(crate) fn target(&self) -> Position {
@@ -40,17 +47,18 @@ impl Rewind {
 
     /// One scan that serves several rewinds of a channel.
     pub(crate) fn scan_for_all<'a>(rewinds: impl IntoIterator<Item = &'a Self>) -> Option<Scan> {
-        let needing = rewinds.into_iter().filter(|rewind| rewind.start.0 != rewind.target.version);
+        let needing = rewinds.into_iter().filter(|rewind| rewind.start != rewind.target.version);
         let furthest = needing.min_by_key(|rewind| rewind.target.version)?;
-        let [from, until] =
-            [furthest.target.version, furthest.start.0].map(|it| rows::number_key(it.get() + 1));
+        let from = rows::number_key(furthest.target.version.get() + 1);
+        let until = rows::number_key(furthest.start.get() + 1);
         Some(Scan::range(Table::History, furthest.channel.as_str(), from, until))
     }
 
     /// The digest is checked, since history may have been trimmed before the rows were read.
     pub(crate) fn content(&self, found: &[Row]) -> Result<Manifest, Refusal> {
-        let is_needed =
-            |row: &&Row| version_of(row).is_ok_and(|it| self.target.version < it && it <= self.start.0);
+        let is_needed = |row: &&Row| {
+            version_of(row).is_ok_and(|version| self.target.version < version && version <= self.start)
+        };
         let mut undoing = BTreeMap::new();
         for row in found.iter().filter(is_needed) {
             let changes: Vec<Change<Value>> = rows::decode(&row.value).map_err(|fault| {
@@ -63,7 +71,7 @@ impl Rewind {
                 undoing.entry(key).or_insert(value);
             }
         }
-        let content = self.start.1.apply(undoing.into_iter().map(|(key, value)| Change { key, value }));
+        let content = self.start_content.apply(undoing.into_iter().map(|(key, value)| Change { key, value }));
         if content.digest() == self.target.digest {
             Ok(content)
         } else {

@@ -8,37 +8,38 @@ use deltafan_api::{
 use deltafan_core::Version;
 
 use super::history::History;
+use super::latest::Latest;
 use super::proposal::{Drafting, Proposal};
-use super::tip::Tip;
 use crate::machine::running::work::Work;
 
 /// The most authors that a refusal names.
 const NAMED_AUTHORS: usize = 20;
 
+/// `earlier` tells which version to restore if the request names none.
 pub(crate) fn roll_back(
-    tip: &Tip,
+    latest: &Latest,
     author: String,
     request: RollbackRequest,
     earlier: impl FnOnce() -> Option<Version>,
 ) -> Result<Drafting, Refusal> {
-    tip.check_writable(Some(ChannelKind::State))?;
-    tip.check_exists()?;
-    tip.check_version(request.if_version)?;
+    latest.check_writable(Some(ChannelKind::State))?;
+    latest.check_exists()?;
+    latest.check_version(request.if_version)?;
     let Some(version) = request.to.or_else(earlier) else {
         let message = format!(
             "the history of {} holds no earlier content that differs and was neither rolled back nor rejected; \
              name a version with --to",
-            tip.channel
+            latest.channel
         );
         return Err(Refusal::new(ErrorCode::NothingToRollBack, message));
     };
-    let rewind = tip.committed.rewind_to(version)?;
+    let rewind = latest.committed.rewind_to(version)?;
     if request.to.is_none() {
-        check_one_author(tip, version)?;
+        check_one_author(latest, version)?;
     }
-    let mut proposal = Proposal::new(tip, author, Cause::Rollback)?.with_note(request.message)?;
+    let mut proposal = Proposal::new(latest, author, Cause::Rollback)?.with_note(request.message)?;
     proposal.restored = Some(version);
-    proposal.undone = Some(undone_by_restoring(&tip.committed.history, version));
+    proposal.undone = Some(undone_by_restoring(&latest.committed.history, version));
     proposal.skips_policy = proposal.record.policy.is_some();
     Ok(Work::reading(rewind.scan(), move |rows| Ok(proposal.with_content(rewind.content(&rows?)?))))
 }
@@ -55,10 +56,12 @@ pub(crate) fn undone_by_restoring(history: &History, restored: Version) -> Undon
     Undone { count: count as u64, versions }
 }
 
-/// Whoever asks for a rollback without naming a version means to undo one person's mistake. It may have to
-/// go back much further, because edges also reject each later version that still has the mistake.
-fn check_one_author(tip: &Tip, restored: Version) -> Result<(), Refusal> {
-    let history = &tip.committed.history;
+/// Refuses a rollback that would undo the changes of several authors.
+///
+/// A caller who names no version means to undo one mistake. But edges also reject each later version that still has
+/// the mistake, so the last good version may lie before other people's changes.
+fn check_one_author(latest: &Latest, restored: Version) -> Result<(), Refusal> {
+    let history = &latest.committed.history;
     let authors = authors_of_changes_since(history, restored);
     if authors.len() <= 1 {
         return Ok(());
@@ -70,7 +73,7 @@ fn check_one_author(tip: &Tip, restored: Version) -> Result<(), Refusal> {
     let message = format!(
         "rolling {} back to version {restored} would undo the changes of several authors ({}): {}. \
          To keep the other changes, publish a fix for the bad one. To undo them all, name the version: --to {restored}",
-        tip.channel,
+        latest.channel,
         names.join(", "),
         undone_by_restoring(history, restored),
     );

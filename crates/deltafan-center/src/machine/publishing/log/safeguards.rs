@@ -17,14 +17,14 @@ use crate::machine::publishing::signer::Signer;
 use crate::machine::running::time::WallMs;
 use crate::rows;
 
-/// The settings that a lock has replaced with the strictest.
+/// A locked channel is private and secret. This remembers what it was before.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Lock {
     was_public: bool,
     was_secret: bool,
 }
 
-/// What a channel's record says that its content does not. Most fields are at their defaults, and so take no room.
+/// A channel's settings and erasures, which its content does not show. Fields at their defaults are not sent.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Safeguards {
@@ -53,13 +53,15 @@ pub(crate) struct Safeguards {
     /// The versions below this were erased.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) kept_from: Version,
-    /// Whether most relays have had their say. A few may have been cut off when the channel was closed.
+    /// Whether most relays are back, so that public settings can be trusted. A single relay may have been cut off when
+    /// the channel was made private.
     #[serde(skip)]
     may_open: bool,
 }
 
 impl Safeguards {
-    /// What relays are to keep. A locked channel has nothing, since they would give a guess back as the truth.
+    /// What relays are to keep. A locked channel gives `None`: its settings are a guess, and relays would return
+    /// them as if they were known.
     pub(crate) fn sign(channel: &ChannelName, record: &Record, signer: &Signer) -> Option<Bytes> {
         if record.lock.is_some() {
             return None;
@@ -107,11 +109,13 @@ impl Safeguards {
     /// The latest of what two relays know.
     fn merge(self, other: Self) -> Self {
         let kept_from = self.kept_from.max(other.kept_from);
-        let progress = |it: &Self| (it.newest, !it.rolling_out);
+        // Of two copies with the same version, the one in which its rollout has finished is the later.
+        let progress = |copy: &Self| (copy.newest, !copy.rolling_out);
         let furthest = if progress(&other) > progress(&self) { &other } else { &self };
         let newest = furthest.newest;
         let rolling_out = furthest.rolling_out;
-        let rank = |it: &Self| (it.changed_at, !it.public, it.secret);
+        // The newer settings win. Of two with the same time, the stricter do.
+        let rank = |copy: &Self| (copy.changed_at, !copy.public, copy.secret);
         let settings = if rank(&other) > rank(&self) { other } else { self };
         Self { newest, rolling_out, kept_from, ..settings }
     }
@@ -131,7 +135,8 @@ impl Safeguards {
         !self.rolling_out && record.live_rollout().is_some_and(|rollout| rollout.version() == self.newest)
     }
 
-    /// Keeps the content that came with these from more readers than it had, even if `record` has newer settings.
+    /// For a recovery that keeps the fleet's content. That content must not get more readers than these safeguards gave
+    /// it, even if `record` has newer settings.
     pub(super) fn narrow_readers_of(&self, record: &mut Record, now: WallMs) {
         if let Some(lock) = record.lock.as_mut().filter(|_| !self.public) {
             lock.was_public = false;
@@ -152,7 +157,7 @@ impl Safeguards {
         }
         record.settings_changed_at = self.changed_at;
         self.apply_readers_to(record);
-        // A deletion clears these. They must still hold if a recovery keeps the center's content.
+        // A lost deletion has cleared these settings. Keep the record's own, in case a recovery keeps the center's content.
         if !self.deleted {
             record.size_guard = self.size_guard;
             record.policy.clone_from(&self.policy);
@@ -166,7 +171,8 @@ impl Safeguards {
         if !is_in_use && self.must_wait_for_relays() {
             return record.lock();
         }
-        // An admin may have closed the channel since the restore, by a clock that has gone back. So only a lock is lifted.
+        // An admin may have made the channel private since the restore, and that change can look older if the clock has
+        // gone back. So these settings may lift a lock, but never open a channel that is in use.
         record.lock = None;
         record.public = self.public && (record.public || !is_in_use);
         record.secret = self.secret || (record.secret && is_in_use);
@@ -189,8 +195,9 @@ impl Record {
         if self.kind.is_some() {
             self.lock();
         }
-        // It may have been paused or taken back since.
-        self.must_pause = self.rollout.as_ref().is_some_and(|it| it.state() == RolloutState::Running);
+        // A rollout that is running in the backup may have been paused or rolled back since.
+        self.must_pause =
+            self.rollout.as_ref().is_some_and(|rollout| rollout.state() == RolloutState::Running);
     }
 
     /// Makes the channel private and secret, and keeps its writes for admins.

@@ -12,8 +12,9 @@ use crate::machine::counting::ledger::{Erased, Head, Target, WaveRules};
 use crate::machine::counting::rollout::Rollout;
 use crate::machine::running::time::WallMs;
 
-/// Freeing more than this much content would hold up the center.
-const LIGHT_CONTENT: (usize, usize) = (4096, 4 << 20);
+/// Content with more keys or bytes than these is freed on another thread, since freeing it would hold up the center.
+const LIGHT_CONTENT_KEYS: usize = 4096;
+const LIGHT_CONTENT_BYTES: usize = 4 << 20;
 
 /// The channel's own row.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -24,7 +25,7 @@ pub(crate) struct Record {
     pub(crate) public: bool,
     pub(crate) size_guard: Option<f64>,
     pub(crate) policy: Option<Arc<Plan>>,
-    /// Whether only an admin may go round the policy.
+    /// Whether only an admin may skip the policy.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) enforces_policy: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -50,11 +51,11 @@ pub(crate) struct Record {
     pub(crate) horizons: Option<Arc<Horizons>>,
     /// The highest version seen from another history.
     pub(crate) diverged: Option<Version>,
-    /// The versions before and after each recovery.
-    pub(crate) jumps: Vec<(Version, Version)>,
-    /// The versions before and after each restore. Those between may be in the fleet, and are then a divergence.
+    /// The numbers that each recovery has passed over.
+    pub(crate) jumps: Vec<Gap>,
+    /// The numbers that each restore has passed over. If the fleet holds one of them, the channel has diverged.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub(crate) skips: Vec<(Version, Version)>,
+    pub(crate) skips: Vec<Gap>,
     /// New versions and messages get numbers above this. A restore or a recovery raises it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) floor: Version,
@@ -80,12 +81,33 @@ pub(crate) struct Record {
     pub(crate) bookmarks: Option<Arc<BTreeMap<String, u64>>>,
 }
 
+/// Two versions in a row whose numbers are not. It is stored as a pair.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(Version, Version)", into = "(Version, Version)")]
+pub(crate) struct Gap {
+    pub(crate) before: Version,
+    pub(crate) after: Version,
+}
+
+impl From<(Version, Version)> for Gap {
+    fn from(stored: (Version, Version)) -> Self {
+        let (before, after) = stored;
+        Self { before, after }
+    }
+}
+
+impl From<Gap> for (Version, Version) {
+    fn from(gap: Gap) -> Self {
+        (gap.before, gap.after)
+    }
+}
+
 /// The erasing of a channel's earlier versions.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Erasure {
     /// The oldest version that history still has.
     pub(crate) kept_from: Version,
-    /// The version that it made.
+    /// The version that the erasure itself made.
     pub(crate) version: Version,
 }
 
@@ -124,19 +146,19 @@ impl Record {
         }
     }
 
-    /// Whether its pasts are those of messages: it has messages, or is deleted and once had some.
+    /// Whether edges are judged by messages: the channel has messages, or is deleted and once had some.
     pub(crate) fn is_of_messages(&self) -> bool {
         self.kind != Some(ChannelKind::State) && self.last_message > 0
     }
 
     /// The center has nothing of the versions below this.
     pub(crate) fn oldest_kept(&self) -> Version {
-        self.erasure.as_ref().map_or(Version::ZERO, |it| it.kept_from).max(self.erased_below)
+        self.erasure.as_ref().map_or(Version::ZERO, |erasure| erasure.kept_from).max(self.erased_below)
     }
 
-    /// Relays and edges keep nothing of the versions below this, and come from those only by a snapshot.
+    /// Relays and edges keep nothing of the versions below this. One that holds such a version gets a snapshot.
     pub(crate) fn fresh_start(&self) -> Version {
-        self.erasure.as_ref().map_or(Version::ZERO, |it| it.version).max(self.erased_below)
+        self.erasure.as_ref().map_or(Version::ZERO, |erasure| erasure.version).max(self.erased_below)
     }
 
     pub(crate) fn is_deleted(&self) -> bool {
@@ -161,15 +183,15 @@ impl Record {
 
     /// Whether a restore or a recovery has passed over this number.
     pub(crate) fn has_skipped(&self, version: Version) -> bool {
-        self.gaps().any(|(before, after)| *before < version && version < *after)
+        self.gaps().any(|gap| gap.before < version && version < gap.after)
     }
 
     /// The version that came before `version`, or zero.
     pub(crate) fn version_before(&self, version: Version) -> Version {
-        self.gaps().find(|(_, after)| *after == version).map_or(version.previous(), |(before, _)| *before)
+        self.gaps().find(|gap| gap.after == version).map_or(version.previous(), |gap| gap.before)
     }
 
-    fn gaps(&self) -> impl Iterator<Item = &(Version, Version)> {
+    fn gaps(&self) -> impl Iterator<Item = &Gap> {
         self.jumps.iter().chain(&self.skips)
     }
 
@@ -179,14 +201,14 @@ impl Record {
         version.get().max(self.last_message)
     }
 
-    /// The version that a restore brought back, if some have been published on top of it and no recovery since.
+    /// The version that a restore brought back. `None` unless the channel has published since, and not been recovered.
     pub(crate) fn restored_base(&self) -> Option<Version> {
-        self.skips.iter().find(|(_, after)| *after > self.recovered_at()).map(|(before, _)| *before)
+        self.skips.iter().find(|gap| gap.after > self.recovered_at()).map(|gap| gap.before)
     }
 
     /// The version of the newest recovery, or zero.
     pub(crate) fn recovered_at(&self) -> Version {
-        self.jumps.last().map_or(Version::ZERO, |(_, after)| *after)
+        self.jumps.last().map_or(Version::ZERO, |gap| gap.after)
     }
 
     /// The rollout of the newest version, while it is running or paused.
@@ -199,7 +221,8 @@ impl Record {
         self.live_rollout().map_or(self.position, Rollout::stable)
     }
 
-    /// What to judge the edges' newest answers by. What callers are shown comes from [`Committed::target`](super::Committed::target).
+    /// A target that is enough for judging the edges' newest answers. It knows nothing of rollbacks or messages, so
+    /// counts for callers use [`Committed::target`](super::Committed::target).
     pub(crate) fn target(&self, version: Version) -> Target {
         Target {
             version,
@@ -224,15 +247,14 @@ impl Record {
 #[derive(Debug, Default)]
 pub(crate) struct Edition {
     pub(crate) content: Manifest,
-    /// The keys changed by all versions so far. Its growth bounds the cost of a difference.
+    /// How many key changes all versions so far have made. Two editions differ in no more keys than their churns do.
     pub(crate) churn: u64,
 }
 
 impl Drop for Edition {
     fn drop(&mut self) {
-        // This may be the last holder, and nothing tells how much of the content other versions share.
-        let (keys, bytes) = LIGHT_CONTENT;
-        if self.content.len() > keys || self.content.memory_bytes() > bytes {
+        // There is no cheap way to tell how much of the content other versions share, so assume that all is freed.
+        if self.content.len() > LIGHT_CONTENT_KEYS || self.content.memory_bytes() > LIGHT_CONTENT_BYTES {
             crate::blocking::drop_elsewhere(std::mem::take(&mut self.content));
         }
     }

@@ -16,22 +16,31 @@ pub(super) struct Rollback {
     pub(super) ended_a_rollout: bool,
 }
 
+/// How some versions were undone.
+#[derive(Clone, PartialEq, Eq)]
+struct Undoing {
+    by: Version,
+    was_rolling_out: bool,
+}
+
 /// The versions that `rollbacks` undid, in order and without overlaps. Each belongs to the first that undid it.
 pub(super) fn undone_by(rollbacks: impl DoubleEndedIterator<Item = Rollback>) -> Box<[UndoneVersions]> {
     let mut by_number = RangeMap::new();
+    // Newest first, so that an earlier rollback overwrites a later one.
     for rollback in rollbacks.rev() {
         let Some(by) = rollback.replaced.checked_add(1) else { continue };
         let replaced = rollback.replaced.get();
-        by_number.insert(replaced.min(rollback.restored.get() + 1)..by.get(), (by, false));
-        by_number.insert(replaced..by.get(), (by, rollback.ended_a_rollout));
+        let first = replaced.min(rollback.restored.get() + 1);
+        by_number.insert(first..by.get(), Undoing { by, was_rolling_out: false });
+        by_number.insert(replaced..by.get(), Undoing { by, was_rolling_out: rollback.ended_a_rollout });
     }
-    let describe = |(numbers, (by, was_rolling_out)): (std::ops::Range<u64>, (Version, bool))| {
+    let undone = by_number.into_iter().filter_map(|(numbers, undoing)| {
         Some(UndoneVersions {
             first: Version::new(numbers.start)?,
             last: Version::new(numbers.end - 1)?,
-            by,
-            was_rolling_out,
+            by: undoing.by,
+            was_rolling_out: undoing.was_rolling_out,
         })
-    };
-    by_number.into_iter().filter_map(describe).collect()
+    });
+    undone.collect()
 }

@@ -10,15 +10,15 @@ use super::history::Retired;
 use crate::rows::{self, BadRow};
 use crate::store::{Batch, Row, Table, Write};
 
-/// A row of undoing changes ends with the change that takes it past this.
+/// The changes that undo a version are split into rows of about this size.
 const UNDO_PART_BYTES: usize = 4 << 20;
 /// A longer key does not fit in the store's index, so its row is named by its hash.
 const MAX_ROW_KEY_BYTES: usize = 1024;
 /// Starts the row key of a long key or a blob, whose row holds the whole change. No UTF-8 holds this byte.
 const HASHED_KEY: u8 = 0xff;
-/// A blob's list of chunks takes about this fraction of its size, at most.
+/// A blob's list of chunks takes at most about one byte for this many of the blob's own.
 const CHUNK_LIST_FRACTION: u64 = 4096;
-/// And its hash this much of the center's memory, with its row's share of the store.
+/// What history is charged for each blob that it keeps, for the blob's hash in memory and its row in the store.
 const RETIRED_BLOB_BYTES: u64 = 1024;
 
 /// Writes what undoes `changes` to `old`, and returns its size.
@@ -33,9 +33,11 @@ pub(super) fn write_undo(
         .iter()
         .map(|change| Change { key: change.key.clone(), value: old.get(change.key.as_str()).cloned() })
         .peekable();
-    let (mut part_number, mut written_bytes) = (0_u32, 0);
+    let mut part_number = 0_u32;
+    let mut written_bytes = 0;
     while undoing.peek().is_some() {
-        let (mut part, mut part_bytes) = (Vec::new(), 0);
+        let mut part = Vec::new();
+        let mut part_bytes = 0;
         while let Some(change) = undoing.next_if(|_| part_bytes < UNDO_PART_BYTES) {
             part_bytes += change.memory_bytes() + size_of::<Blob>();
             part.push(change);
@@ -51,8 +53,8 @@ pub(super) fn write_undo(
 
 /// The blobs of `old` that `changes` replace or delete, if any.
 ///
-/// Each costs history what its successor does not share with it. A successor without `fresh_bytes` comes from history,
-/// which has been charged for it already.
+/// History is charged for the bytes that an old blob does not share with the new one. A new blob that is not in
+/// `fresh_bytes` was not uploaded: it comes from history, which has been charged for it already.
 pub(super) fn retired_by(
     changes: &[Change<Value>],
     old: &Manifest,
@@ -75,18 +77,19 @@ pub(super) fn retired_by(
 
 /// Takes the row of a key from `old` to what `change` says.
 pub(super) fn write_value(scope: &str, old: Option<&Value>, change: &Change<Value>, batch: &mut Batch) {
-    let new = change.value.as_ref().map(|value| (row_key(&change.key, value), value));
-    if let Some(old_key) =
-        old.map(|old| row_key(&change.key, old)).filter(|it| new.iter().all(|new| new.0 != *it))
+    let old_key = old.map(|old| row_key(&change.key, old));
+    let new_key = change.value.as_ref().map(|new| row_key(&change.key, new));
+    if old_key != new_key
+        && let Some(old_key) = old_key
     {
         batch.delete(Table::Values, scope, old_key);
     }
-    match new {
-        None => {}
-        Some((key, Value::InMemory(bytes))) if key[0] != HASHED_KEY => {
+    let Some(key) = new_key else { return };
+    match &change.value {
+        Some(Value::InMemory(bytes)) if key.first() != Some(&HASHED_KEY) => {
             batch.put(Table::Values, scope, key, bytes.clone())
         }
-        Some((key, _)) => batch.put(Table::Values, scope, key, rows::encode(change)),
+        _ => batch.put(Table::Values, scope, key, rows::encode(change)),
     }
 }
 
@@ -105,7 +108,7 @@ pub(super) fn read_value_row(row: Row) -> Result<Change<Value>, BadRow> {
     Ok(Change::put(key, row.value).into_general())
 }
 
-/// A value that its row holds whole though it could be a blob, as all of format 1 do.
+/// A value that is large enough to be a blob, but is stored whole in its row. Format 1 has no blobs.
 pub(crate) struct LargeValue {
     scope: String,
     key: Key,
@@ -114,8 +117,10 @@ pub(crate) struct LargeValue {
 
 impl LargeValue {
     pub(crate) fn of(row: &Row) -> Option<Self> {
-        let Change { key, value } =
-            (row.value.len() >= MIN_BLOB_BYTES).then(|| read_value_row(row.clone()))?.ok()?;
+        if row.value.len() < MIN_BLOB_BYTES {
+            return None;
+        }
+        let Change { key, value } = read_value_row(row.clone()).ok()?;
         Some(Self { scope: row.scope.clone(), key, value: value.filter(|value| value.blob().is_none())? })
     }
 
@@ -125,7 +130,8 @@ impl LargeValue {
 
     /// What puts `blob` in the value's place, and the row that then stands for it.
     pub(crate) fn replace_with(self, blob: Blob) -> Option<(Batch, Row)> {
-        let (change, mut batch) = (Change { key: self.key, value: Some(blob.into()) }, Batch::new());
+        let change = Change { key: self.key, value: Some(blob.into()) };
+        let mut batch = Batch::new();
         write_value(&self.scope, Some(&self.value), &change, &mut batch);
         let Write::Put { scope, key, value, .. } = batch.writes().last()?.clone() else { return None };
         Some((batch, Row { scope, key, value }))

@@ -1,7 +1,7 @@
 //! The one thread on which large values are checked, one at a time.
 //!
-//! A lock would bound what is in use at once. But the allocator keeps freed memory for the thread that used it, so
-//! taking turns on many threads would still add up.
+//! A lock would also let only one check run at a time. But the allocator keeps freed memory for the thread that used
+//! it, so checks that took turns on many threads would still add up to much memory.
 
 use std::sync::{LazyLock, mpsc};
 use std::thread;
@@ -11,7 +11,11 @@ type Check = Box<dyn FnOnce() + Send>;
 /// Each caller waits for its check, so the queue is no longer than the number of threads that run jobs.
 static QUEUE: LazyLock<mpsc::Sender<Check>> = LazyLock::new(|| {
     let (queue, checks) = mpsc::channel::<Check>();
-    let work = move || checks.into_iter().for_each(|check| check());
+    let work = move || {
+        for check in checks {
+            check();
+        }
+    };
     let thread = thread::Builder::new().name("validation".into()).spawn(work);
     thread.expect("the operating system refused a thread for validation");
     queue
@@ -23,8 +27,8 @@ pub(super) fn open() {
 }
 
 /// Runs `check` after those that came before it, and waits for it.
-pub(super) fn run<Outcome: Send + 'static>(check: impl FnOnce() -> Outcome + Send + 'static) -> Outcome {
-    let (reply, outcome) = mpsc::channel();
+pub(super) fn run<Output: Send + 'static>(check: impl FnOnce() -> Output + Send + 'static) -> Output {
+    let (reply, output) = mpsc::channel();
     _ = QUEUE.send(Box::new(move || _ = reply.send(check())));
-    outcome.recv().expect("the thread for validation ends only by a panic")
+    output.recv().expect("the thread for validation ends only by a panic")
 }

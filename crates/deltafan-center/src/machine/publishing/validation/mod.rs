@@ -1,4 +1,4 @@
-//! Refusing values that do not parse as the ends of their keys say. All of it runs in jobs.
+//! Refusing values that do not parse in the format that their key's extension names. All of it runs in jobs.
 
 mod lane;
 mod syntax;
@@ -14,7 +14,7 @@ use deltafan_core::{Change, ChannelName, Key, Manifest, Value};
 
 use self::syntax::{Fault, Format};
 use crate::machine::publishing::blob_access::BlobAccess;
-use crate::machine::publishing::log::Tip;
+use crate::machine::publishing::log::Latest;
 
 /// A value of up to this size is checked on its job's own thread. A larger one waits for the [`lane`] before it is even
 /// read, so memory does not grow with the number of writes.
@@ -25,8 +25,8 @@ const MAX_TIME: Duration = Duration::from_secs(20);
 /// What came of one value.
 struct Checked {
     /// `None` if the value could not be read.
-    outcome: Option<Result<(), Fault>>,
-    /// Without the time that it waited for other writes' values.
+    result: Option<Result<(), Fault>>,
+    /// This leaves out the time that it waited for other writes' values.
     took: Duration,
 }
 
@@ -37,15 +37,15 @@ pub(crate) struct Validator {
 }
 
 impl Validator {
-    pub(crate) fn new(tip: &Tip, blobs: &Arc<dyn BlobAccess>, is_secret: bool) -> Self {
-        // Here, and not in a dry run's job, whose thread has a low priority.
+    pub(crate) fn new(latest: &Latest, blobs: &Arc<dyn BlobAccess>, is_secret: bool) -> Self {
+        // A thread inherits its priority. So start the lane here, and not in a dry run's job, which has a low one.
         lane::open();
-        Self { channel: tip.channel.clone(), blobs: Arc::clone(blobs), is_secret }
+        Self { channel: latest.channel.clone(), blobs: Arc::clone(blobs), is_secret }
     }
 
     /// `None` unless the channel validates its values.
-    pub(crate) fn of(tip: &Tip, blobs: &Arc<dyn BlobAccess>) -> Option<Self> {
-        tip.state.record.validates.then(|| Self::new(tip, blobs, tip.state.record.secret))
+    pub(crate) fn of(latest: &Latest, blobs: &Arc<dyn BlobAccess>) -> Option<Self> {
+        latest.state.record.validates.then(|| Self::new(latest, blobs, latest.state.record.secret))
     }
 
     /// Checks the values in which `new` differs from `old`.
@@ -70,7 +70,8 @@ impl Validator {
         for Change { key, value } in changes {
             let Some((format, value)) = Format::of(key.as_str()).zip(value.as_ref()) else { continue };
             if value.len() > format.max_bytes() {
-                let (channel, limit) = (&self.channel, ByteSize(format.max_bytes()));
+                let channel = &self.channel;
+                let limit = ByteSize(format.max_bytes());
                 let message = format!(
                     "{channel} validates {format} of up to {limit}, and {key:?} has {} bytes",
                     value.len()
@@ -84,8 +85,8 @@ impl Validator {
             }
             let checked = self.check_value(format, value);
             spent += checked.took;
-            match checked.outcome {
-                Some(outcome) => outcome.map_err(|fault| self.refusal(key, format, fault))?,
+            match checked.result {
+                Some(result) => result.map_err(|fault| self.refusal(key, format, fault))?,
                 None => if_unreadable(key)?,
             }
         }
@@ -100,17 +101,22 @@ impl Validator {
         let check = move || {
             let started = Instant::now();
             let bytes = value.in_memory().cloned().or_else(|| blobs.read(&channel, value.blob()?));
-            let outcome = bytes.map(|bytes| format.check(&bytes));
-            Checked { outcome, took: started.elapsed() }
+            let result = bytes.map(|bytes| format.check(&bytes));
+            Checked { result, took: started.elapsed() }
         };
         if is_small { check() } else { lane::run(check) }
     }
 
-    fn refusal(&self, key: &Key, format: Format, Fault { line, column, cause }: Fault) -> Refusal {
-        // A parser may quote what it found.
+    fn refusal(&self, key: &Key, format: Format, fault: Fault) -> Refusal {
+        let Fault { line, column, cause } = fault;
+        // A parser's message may quote the value.
         let cause = if self.is_secret { String::new() } else { format!(": {cause}") };
         let message = format!("{key:?} is not valid {format} at line {line}, column {column}{cause}");
-        let (key, line, column) = (Some(key.clone()), line.try_into().ok(), column.try_into().ok());
-        Refusal { key, line, column, ..Refusal::new(ErrorCode::InvalidValue, message) }
+        Refusal {
+            key: Some(key.clone()),
+            line: line.try_into().ok(),
+            column: column.try_into().ok(),
+            ..Refusal::new(ErrorCode::InvalidValue, message)
+        }
     }
 }

@@ -11,31 +11,32 @@ use crate::machine::running::settings::Settings;
 use crate::machine::running::time::WallMs;
 
 /// A channel as the next write finds it.
-pub(crate) struct Tip<'a> {
+pub(crate) struct Latest<'a> {
     pub(crate) channel: &'a ChannelName,
     /// The state after all that is staged.
     pub(crate) state: &'a State,
-    /// It and `expiries` know only what is durable, so a write that reads them waits for the commits before it.
+    /// This and `expiries` lack what is staged, so a write that reads them waits for the commits before it.
     pub(crate) committed: &'a Committed,
     pub(super) expiries: &'a Expiries,
     /// The highest version seen from another history.
     pub(super) foreign: Option<Version>,
-    /// The safeguards that relays have given back, while they may be news.
+    /// The safeguards that relays have given back, while the record may still have to take them.
     pub(crate) returned: Option<&'a Safeguards>,
-    /// Those of them that came with another history.
+    /// The safeguards that came with another history.
     pub(super) lost: Option<&'a Safeguards>,
     pub(crate) settings: &'a Settings,
     pub(crate) now: WallMs,
 }
 
-impl Tip<'_> {
+impl Latest<'_> {
     pub(super) fn check_exists(&self) -> Result<(), Refusal> {
         if self.state.exists() { Ok(()) } else { Err(no_such_channel(self.channel)) }
     }
 
-    /// Refuses a new version of the wrong kind, or one that a divergence or a rollout stands in the way of.
+    /// Refuses a new version if the channel has diverged, is in a rollout, or is not of this `kind`.
     pub(super) fn check_writable(&self, kind: Option<ChannelKind>) -> Result<(), Refusal> {
-        let (name, record) = (self.channel, &self.state.record);
+        let name = self.channel;
+        let record = &self.state.record;
         if let Some(version) = self.foreign {
             let message = format!(
                 "the fleet holds a version {version} of {name} that the center's history lacks, as after a restore; \
@@ -70,7 +71,7 @@ impl Tip<'_> {
     pub(super) fn check_version(&self, if_version: Option<Version>) -> Result<(), Refusal> {
         let newest = self.state.version();
         match if_version {
-            // A deleted channel is new again, though its versions go on.
+            // Zero asks for a new channel. A deleted one counts as new, although its numbering goes on.
             Some(wanted) if wanted != newest && !(wanted.is_zero() && self.state.record.is_deleted()) => {
                 let message =
                     format!("if_version is {wanted}, but the newest version of {} is {newest}", self.channel);
