@@ -1,6 +1,7 @@
 //! One HTTP/1 connection, and what both protocols' requests and responses have in common.
 //!
-//! Nearly all of these connections are waiting polls. hyper would keep 16 KiB of buffers for each, and this keeps none.
+//! This does not use hyper, because nearly all of these connections are polls that wait. hyper would keep 16 KiB of
+//! buffers for each, and this keeps none.
 
 use std::{
     borrow::Cow,
@@ -20,62 +21,89 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{OPENING_TIMEOUT, Peer, body::malformed};
+use crate::{
+    peer::{OPENING_TIMEOUT, Peer},
+    refusal::malformed,
+};
 
 pub(crate) type Request = http::Request<Vec<u8>>;
 pub(crate) type Response = http::Response<Bytes>;
 
 pub(crate) const TEXT: &str = "text/plain;charset=UTF-8";
 pub(crate) const JSON: &str = "application/json;charset=UTF-8";
-/// Proxies and balancers cut idle connections at 60 s.
+/// A poll gets its response by this time, because proxies and balancers cut idle connections at 60 s.
 pub(crate) const LONGEST_POLL: Duration = Duration::from_secs(55);
 /// A client that polls goes on counting as online for this long after each response.
 pub(crate) const BETWEEN_POLLS: Duration = Duration::from_secs(15);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
-/// Bounds a request's head, with room for the longest token.
+/// This bounds a request's head, with room for the longest token.
 const MAX_HEAD_BYTES: usize = 32 << 10;
 const MAX_HEADERS: usize = 100;
 const READ_BYTES: usize = 4 << 10;
-/// A longer body is written from the bytes that all clients share.
+/// A body up to this size is copied behind its head, and sent in the same write. A longer one is written from the
+/// bytes that all clients share.
 const MAX_COPIED_BYTES: usize = 16 << 10;
+/// This is room enough for the head of a usual response.
+const RESPONSE_HEAD_BYTES: usize = 256;
 
+/// How a response is to be sent.
+#[derive(Clone, Copy)]
+struct Framing {
+    keeps_open: bool,
+    has_body: bool,
+}
+
+impl Framing {
+    /// After a request that could not be read, nothing tells where the next one begins.
+    const LAST: Self = Self { keeps_open: false, has_body: true };
+
+    fn of(request: &Request) -> Self {
+        let closes = header(request.headers(), "connection").to_ascii_lowercase().contains("close");
+        Self {
+            keeps_open: request.version() == Version::HTTP_11 && !closes,
+            has_body: request.method() != Method::HEAD,
+        }
+    }
+}
+
+/// Serves the requests of one connection, one after the other.
 pub(crate) async fn serve<Responding: Future<Output = Result<Response, HttpError>>>(
     io: impl AsyncRead + AsyncWrite + Unpin,
     peer: &Peer<'_>,
     respond: impl Fn(Request) -> Responding,
 ) -> io::Result<()> {
-    let (mut socket, mut patience) = (Socket { io, unread: Vec::new() }, OPENING_TIMEOUT);
+    let mut socket = Socket { io, unread: Vec::new() };
+    let mut patience = OPENING_TIMEOUT;
     loop {
-        // Each stage is boxed, so that a waiting poll does not carry the room for the others.
+        // Reading and responding are boxed apart, so that a poll that waits takes no memory for the other stage.
         let request = Box::pin(timeout(patience, socket.read_request(peer))).await??;
         patience = IDLE_TIMEOUT;
-        let (outcome, mut keeps_open, has_body) = match request {
+        let mut framing = Framing::LAST;
+        let result = match request {
             None => return Ok(()),
-            Some(Err(refusal)) => (Err(refusal), false, true),
+            Some(Err(refusal)) => Err(refusal),
             Some(Ok(request)) => {
-                let closes = header(request.headers(), "connection").to_ascii_lowercase().contains("close");
-                let keeps_open = request.version() == Version::HTTP_11 && !closes;
-                let has_body = request.method() != Method::HEAD;
+                framing = Framing::of(&request);
                 let responding = Box::pin(respond(request));
                 tokio::select! {
                     biased;
-                    outcome = responding => (outcome, keeps_open, has_body),
+                    result = responding => result,
                     ended = socket.hung_up() => return ended,
                 }
             }
         };
-        let (head, body) = {
-            let refusal = outcome.as_ref().err();
-            refusal.inspect(|refusal| peer.gateways.relay.count_refusal(refusal));
-            // The next connection may reach another relay.
-            let busy = [StatusCode::SERVICE_UNAVAILABLE, StatusCode::TOO_MANY_REQUESTS];
-            keeps_open &= refusal.is_none_or(|refusal| !busy.contains(&refusal.status));
-            encode(outcome, keeps_open, has_body)?
-        };
+        if let Err(refusal) = &result {
+            peer.gateways.relay.count_refusal(refusal);
+            // A busy relay closes the connection, because the client's next one may reach another relay.
+            if matches!(refusal.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
+                framing.keeps_open = false;
+            }
+        }
+        let Encoded { head, body } = encode(result, framing)?;
         socket.io.write_all(&head).await?;
         socket.io.write_all(&body).await?;
         socket.io.flush().await?;
-        if !keeps_open {
+        if !framing.keeps_open {
             return socket.io.shutdown().await;
         }
     }
@@ -102,9 +130,9 @@ impl<Io: AsyncRead + Unpin> Socket<Io> {
         Ok(())
     }
 
-    /// `None` if the client has gone.
+    /// Reads the next request with its body, or says why it is refused. `None` means that the client has gone.
     async fn read_request(&mut self, peer: &Peer<'_>) -> io::Result<Option<Result<Request, HttpError>>> {
-        let (mut request, head_bytes, mut left) = loop {
+        let Head { mut request, head_bytes, body_bytes: mut left } = loop {
             match parse_head(&self.unread) {
                 Ok(Some(head)) => break head,
                 Ok(None) => {}
@@ -138,8 +166,15 @@ impl<Io: AsyncRead + Unpin> Socket<Io> {
     }
 }
 
-/// The request without its body, and the sizes of its head and its body. `None` until the head is whole.
-fn parse_head(bytes: &[u8]) -> Result<Option<(Request, usize, usize)>, HttpError> {
+/// A request whose body has yet to be read.
+struct Head {
+    request: Request,
+    head_bytes: usize,
+    body_bytes: usize,
+}
+
+/// Parses the head that `bytes` begin with. It returns `None` until the head is whole.
+fn parse_head(bytes: &[u8]) -> Result<Option<Head>, HttpError> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut head = httparse::Request::new(&mut headers);
     let parsed =
@@ -156,8 +191,10 @@ fn parse_head(bytes: &[u8]) -> Result<Option<(Request, usize, usize)>, HttpError
         builder = builder.header(field.name, field.value);
     }
     let request: Request = builder.body(Vec::new()).map_err(malformed)?;
-    // Where a body could end in two places, a proxy in front might choose the other.
-    let (headers, length) = (request.headers(), header(request.headers(), "content-length"));
+    // A body whose length is unclear is refused. A proxy in front might take it to end elsewhere, and the rest
+    // would pass for another request.
+    let headers = request.headers();
+    let length = header(headers, "content-length");
     let body_bytes: Option<usize> = match headers.get_all(header::CONTENT_LENGTH).iter().count() {
         _ if headers.contains_key(header::TRANSFER_ENCODING) => None,
         0 => Some(0),
@@ -168,21 +205,23 @@ fn parse_head(bytes: &[u8]) -> Result<Option<(Request, usize, usize)>, HttpError
         let message = "give a body one Content-Length, and no Transfer-Encoding";
         return Err(HttpError::new(StatusCode::LENGTH_REQUIRED, "length_required", message));
     };
-    Ok(Some((request, head_bytes, body_bytes)))
+    Ok(Some(Head { request, head_bytes, body_bytes }))
 }
 
-/// A response's bytes, in two parts.
-fn encode(
-    outcome: Result<Response, HttpError>,
-    keeps_open: bool,
-    has_body: bool,
-) -> io::Result<(Vec<u8>, Bytes)> {
-    let (response, reason) = match outcome {
+/// A response's bytes. A short body is part of `head`, and `body` is then empty.
+struct Encoded {
+    head: Vec<u8>,
+    body: Bytes,
+}
+
+fn encode(result: Result<Response, HttpError>, framing: Framing) -> io::Result<Encoded> {
+    let Framing { keeps_open, has_body } = framing;
+    let (response, reason) = match result {
         Ok(response) => {
             let reason = Cow::Borrowed(response.status().canonical_reason().unwrap_or_default());
             (response, reason)
         }
-        // Many clients show the status line and not the body.
+        // The refusal's message also goes into the status line, since many clients show that and not the body.
         Err(refusal) => {
             let reason =
                 refusal.message.replace(|letter: char| !letter.is_ascii() || letter.is_ascii_control(), "?");
@@ -190,10 +229,10 @@ fn encode(
         }
     };
     let (parts, mut body) = response.into_parts();
-    let mut head = Vec::with_capacity(256 + body.len().min(MAX_COPIED_BYTES));
+    let mut head = Vec::with_capacity(RESPONSE_HEAD_BYTES + body.len().min(MAX_COPIED_BYTES));
     write!(head, "HTTP/1.1 {} {reason}\r\n", parts.status.as_u16())?;
     for (name, value) in &parts.headers {
-        // Some clients look headers up as their servers spell them.
+        // Some clients find a header only in the spelling that Nacos's and Apollo's own servers use.
         let name = match name.as_str() {
             "content-type" => "Content-Type",
             "config-type" => "Config-Type",
@@ -212,7 +251,7 @@ fn encode(
     if body.len() <= MAX_COPIED_BYTES {
         head.extend_from_slice(&std::mem::take(&mut body));
     }
-    Ok((head, body))
+    Ok(Encoded { head, body })
 }
 
 pub(crate) fn reply(content_type: &'static str, body: impl Into<Bytes>) -> Response {
@@ -228,12 +267,7 @@ pub(crate) fn with_status(status: StatusCode, text: impl Into<Bytes>) -> Respons
     response
 }
 
-/// Never a 404, which clients take for a configuration that is gone.
-pub(crate) fn unsupported(message: impl Into<Cow<'static, str>>) -> HttpError {
-    HttpError::new(StatusCode::NOT_IMPLEMENTED, "not_supported", message)
-}
-
-/// Empty if there is none.
+/// The header's value, which is empty if the header is missing.
 pub(crate) fn header<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
@@ -249,7 +283,7 @@ impl<'a> Parameters<'a> {
         Self(query.chain(form_urlencoded::parse(form)).take(Self::MOST).collect())
     }
 
-    /// Empty if there is none.
+    /// The parameter's value, which is empty if the parameter is missing.
     pub(crate) fn get(&self, name: &str) -> &str {
         self.0.iter().find(|(own, _)| own == name).map_or("", |(_, value)| value)
     }
@@ -263,9 +297,7 @@ mod tests {
     fn a_body_needs_one_plain_length_and_a_head_must_end() {
         let sizes = |rest: &str| {
             let parsed = parse_head(format!("POST /a HTTP/1.1\r\n{rest}").as_bytes());
-            parsed
-                .map(|head| head.map(|(_, _, body_bytes)| body_bytes))
-                .map_err(|refusal| refusal.status.as_u16())
+            parsed.map(|head| head.map(|head| head.body_bytes)).map_err(|refusal| refusal.status.as_u16())
         };
         assert_eq!(sizes("Content-Length: 2\r\n"), Ok(None));
         assert_eq!(sizes("Content-Length: 2\r\n\r\nab"), Ok(Some(2)));

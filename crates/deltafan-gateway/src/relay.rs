@@ -2,26 +2,18 @@
 
 use std::sync::Arc;
 
-use deltafan_core::{ChannelName, Manifest, Position};
+use deltafan_core::ChannelName;
 use deltafan_server::{HttpError, token::Claims};
 
-use crate::{Edge, Who};
-
-/// The version of a channel that one client is to have.
-#[derive(Clone, Debug, Default)]
-pub struct View {
-    /// Its version is 0 where nothing was ever published.
-    pub position: Position,
-    /// `None` if nothing is published, or the channel was deleted.
-    pub content: Option<Manifest>,
-}
+use crate::{edge::Edge, view::View, who::Who};
 
 /// The relay that the gateways run in. No call blocks.
 pub trait Relay: Send + Sync {
-    /// The claims of a good edge token. Without a token, claims that cover no channel. A 503 unless the relay is ready.
+    /// Checks an edge token, and returns its claims. Without a token, it returns claims that cover no channel.
+    /// It fails with a 503 unless the relay is ready.
     fn verify(&self, token: Option<&str>) -> Result<Arc<Claims>, HttpError>;
 
-    /// Whether the relay is still ready, and the claims still good.
+    /// Fails unless the relay is still ready, and the claims are still good.
     fn recheck(&self, claims: &Claims) -> Result<(), HttpError>;
 
     /// Whether the relay has the channel from the center, on a link that is still up.
@@ -42,7 +34,7 @@ pub trait Relay: Send + Sync {
 
 /// The relay's record of one connection.
 pub trait Connection: Send + Sync {
-    /// A 503 if the relay was full when the connection came.
+    /// Fails with a 503 if the relay was full when the connection came.
     fn check_room(&self) -> Result<(), HttpError>;
 
     /// Counts the connection against a token, unless that has as many as it may.

@@ -1,4 +1,4 @@
-//! Content in the forms that clients are sent, each made once for all of them.
+//! A cache of the texts that clients are sent. Each text is made once, and shared by all who read it.
 
 use std::{io, sync::Arc};
 
@@ -12,15 +12,18 @@ use quick_cache::{
 };
 use tokio::{sync::Semaphore, task::spawn_blocking};
 
-/// Both protocols send a configuration whole. Nacos's clients take messages of up to 10 MiB.
+use crate::refusal::unavailable;
+
+/// The longest text. Both protocols send a configuration whole, and Nacos's clients take messages of up to 10 MiB.
 pub(crate) const MAX_BYTES: u64 = 8 << 20;
 const CACHED_BYTES: u64 = 64 << 20;
 /// What an entry weighs besides its text.
 const ENTRY_BYTES: u64 = 512;
-/// Each takes a thread, and a few times the size of its text.
+const ESTIMATED_ENTRIES: usize = 1024;
+/// How many texts are made at once. Each takes a thread, and a few times its own size in memory.
 const MAKERS: usize = 2;
 
-/// All that a text depends on.
+/// A text's key in the cache. It names all that the text depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Name {
     Value(ValueHash),
@@ -32,7 +35,7 @@ pub(crate) enum Name {
 
 pub(crate) struct Text {
     pub(crate) bytes: Bytes,
-    /// In hex.
+    /// The MD5 of `bytes`, in hex.
     pub(crate) md5: String,
 }
 
@@ -41,7 +44,9 @@ pub(crate) type Made = Result<Arc<Text>, Arc<str>>;
 
 /// Why there is no text.
 pub(crate) enum Fault {
+    /// The protocol cannot carry the value, for this reason. That never changes, so it is cached.
     Unfit(String),
+    /// The value could not be read from the disk. That is not cached.
     Unreadable(io::Error),
 }
 
@@ -62,7 +67,11 @@ pub(crate) struct Texts {
 impl Default for Texts {
     fn default() -> Self {
         let mut options = OptionsBuilder::new();
-        let options = options.shards(1).estimated_items_capacity(1024).weight_capacity(CACHED_BYTES).build();
+        let options = options
+            .shards(1)
+            .estimated_items_capacity(ESTIMATED_ENTRIES)
+            .weight_capacity(CACHED_BYTES)
+            .build();
         let options = options.expect("all that a cache needs is given");
         let cache =
             Cache::with_options(options, BySize, DefaultHashBuilder::default(), DefaultLifecycle::default());
@@ -71,7 +80,7 @@ impl Default for Texts {
 }
 
 impl Texts {
-    /// The text, from `make` unless it is known or another caller is making it. `make` may block.
+    /// Returns the text. It calls `make`, which may block, unless the text is cached or another caller is making it.
     pub(crate) async fn get(
         &self,
         name: Name,
@@ -94,13 +103,13 @@ impl Texts {
             };
             spawn_blocking(work).await?
         };
-        // Boxed, so that waiting polls do not carry its room.
+        // This future is boxed, so that it does not enlarge every poll that waits.
         let made: io::Result<Made> = Box::pin(self.cache.get_or_insert_async(&name, making)).await;
-        made.map_err(|cause| crate::unavailable(format!("this relay cannot read a large value: {cause}")))
+        made.map_err(|cause| unavailable(format!("this relay cannot read a large value: {cause}")))
     }
 }
 
-/// This may block.
+/// Reads a value as text. This may block, since a large value is on the disk.
 pub(crate) fn load(value: &Value) -> Result<String, Fault> {
     check_size(value.len())?;
     let bytes = value.load().map_err(Fault::Unreadable)?;
@@ -109,9 +118,4 @@ pub(crate) fn load(value: &Value) -> Result<String, Fault> {
 
 pub(crate) fn check_size(bytes: u64) -> Result<(), Fault> {
     if bytes > MAX_BYTES { Err(Fault::Unfit("is larger than 8 MiB".into())) } else { Ok(()) }
-}
-
-/// The response to a read of what the protocol cannot carry.
-pub(crate) fn refuse(reason: String) -> HttpError {
-    HttpError::new(http::StatusCode::UNPROCESSABLE_ENTITY, "unfit_value", reason)
 }

@@ -14,7 +14,9 @@ use crate::{
 pub(super) enum Form {
     /// These fields, with the properties under `configurations`.
     Release(Value),
+    /// The properties as one JSON object.
     Json,
+    /// The properties as a Java properties file.
     Properties,
     /// The key `content` of a namespace that is a file.
     File,
@@ -25,7 +27,7 @@ impl Form {
         if matches!(self, Self::Release(_) | Self::Json) { JSON } else { TEXT }
     }
 
-    /// This may block.
+    /// Makes the text of the namespace. This may block, since large values are on the disk.
     pub(super) fn render(self, content: &Manifest) -> Result<String, Fault> {
         texts::check_size(content.total_bytes())?;
         let mut properties = BTreeMap::new();
@@ -46,7 +48,7 @@ impl Form {
             Self::Json => json!(properties).to_string(),
             Self::Properties => {
                 let line = |(key, value): (&&str, &String)| {
-                    format!("{}={}\n", escape(key, true), escape(value, false))
+                    format!("{}={}\n", escape(key, Side::Key), escape(value, Side::Value))
                 };
                 properties.iter().map(line).collect()
             }
@@ -56,8 +58,15 @@ impl Form {
     }
 }
 
-/// For a Java properties file.
-fn escape(text: &str, is_key: bool) -> String {
+/// The side of the `=` on which a text stands.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Key,
+    Value,
+}
+
+/// Escapes a text for a Java properties file.
+fn escape(text: &str, side: Side) -> String {
     let mut escaped = String::with_capacity(text.len());
     for (place, letter) in text.char_indices() {
         let _ = match letter {
@@ -66,7 +75,7 @@ fn escape(text: &str, is_key: bool) -> String {
             '\t' => escaped.write_str("\\t"),
             '\u{c}' => escaped.write_str("\\f"),
             '\\' | '=' | ':' | '#' | '!' => write!(escaped, "\\{letter}"),
-            ' ' if is_key || place == 0 => escaped.write_str("\\ "),
+            ' ' if side == Side::Key || place == 0 => escaped.write_str("\\ "),
             _ => escaped.write_char(letter),
         };
     }

@@ -3,12 +3,11 @@
 //! A namespace is looked for in the client's cluster, its data center and `default`, and the first channel that
 //! exists is served whole.
 
-mod access_keys;
 mod forms;
 mod notifications;
 mod reads;
+mod signature;
 
-pub(crate) use access_keys::AccessKeys;
 use deltafan_core::ChannelName;
 use deltafan_server::HttpError;
 use forms::Form;
@@ -17,14 +16,20 @@ use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use crate::{
-    Peer, Who,
-    edges::{Handle, Item},
+    edge::Item,
+    edge_table::Handle,
     http1::{self, JSON, Parameters, Request, Response, header},
+    peer::Peer,
+    refusal::{malformed, unsupported},
+    who::Who,
 };
 
 const DEFAULT_CLUSTER: &str = "default";
 const CREDENTIAL_HINT: &str = "give the client an edge token as the secret of its access key";
 const FILE_ENDINGS: [&str; 5] = [".xml", ".json", ".yml", ".yaml", ".txt"];
+
+/// This is one more than the longest path has, so that a longer path matches no route.
+const MAX_SEGMENTS: usize = 6;
 
 enum Call {
     Done(Response),
@@ -32,7 +37,7 @@ enum Call {
 }
 
 pub(crate) async fn respond(request: Request, peer: &Peer<'_>) -> Result<Response, HttpError> {
-    // Boxed, so that a waiting poll does not carry its room.
+    // The routing is boxed, so that it does not enlarge every poll that waits.
     let call = Box::pin(route(request.into_parts().0, peer)).await?;
     match call {
         Call::Done(response) => Ok(response),
@@ -41,7 +46,7 @@ pub(crate) async fn respond(request: Request, peer: &Peer<'_>) -> Result<Respons
 }
 
 async fn route(request: Parts, peer: &Peer<'_>) -> Result<Call, HttpError> {
-    let segments = request.uri.path().split('/').filter(|segment| !segment.is_empty()).take(6);
+    let segments = request.uri.path().split('/').filter(|segment| !segment.is_empty()).take(MAX_SEGMENTS);
     let segments: Vec<_> = segments.map(|segment| percent_decode_str(segment).decode_utf8_lossy()).collect();
     let segments: Vec<&str> =
         segments.iter().map(AsRef::as_ref).filter(|_| request.method == Method::GET).collect();
@@ -62,7 +67,7 @@ async fn route(request: Parts, peer: &Peer<'_>) -> Result<Call, HttpError> {
         }
         ["configfiles", app, cluster, namespace] => (Some(Form::Properties), app, cluster, namespace),
         _ => {
-            return Err(http1::unsupported(
+            return Err(unsupported(
                 "a deltafan relay serves only Apollo's /services/config, /configs, /configfiles and \
                  /notifications/v2; publish with `deltafan put`",
             ));
@@ -72,7 +77,7 @@ async fn route(request: Parts, peer: &Peer<'_>) -> Result<Call, HttpError> {
     reads::respond(&client, namespace, form, parameters.get("releaseKey"), peer).await.map(Call::Done)
 }
 
-/// Names the address that the client has just used.
+/// Replies to a client that asks where the configuration service is, with the address that it has just used.
 fn discover(request: &Parts, peer: &Peer) -> Result<Response, HttpError> {
     peer.admit(None)?;
     let own_scheme = if peer.gateways.settings.has_tls { "https" } else { "http" };
@@ -80,7 +85,7 @@ fn discover(request: &Parts, peer: &Peer) -> Result<Response, HttpError> {
     let host =
         peer.forwarded(&request.headers, "x-forwarded-host").unwrap_or(header(&request.headers, "host"));
     if host.is_empty() {
-        return Err(crate::body::malformed("discovery needs the header Host"));
+        return Err(malformed("discovery needs the header Host"));
     }
     let service = json!({"appName": "APOLLO-CONFIGSERVICE", "instanceId": host, "homepageUrl": format!("{scheme}://{host}/")});
     Ok(http1::reply(JSON, json!([service]).to_string()))
@@ -92,8 +97,14 @@ struct Client {
     /// Its edge, if that is listening here.
     edge: Option<Handle>,
     app: String,
-    /// In the order in which they are tried.
+    /// The clusters to look in for a namespace, in order.
     clusters: Vec<String>,
+}
+
+/// A channel in which a namespace may be found.
+struct Place<'a> {
+    cluster: &'a str,
+    item: Item,
 }
 
 impl Client {
@@ -107,25 +118,28 @@ impl Client {
         if app.is_empty() || cluster.is_empty() {
             return Err(HttpError::bad_request("bad_query", "give an appId and a cluster"));
         }
-        let claims = access_keys::verify(request, app, peer).await?;
-        let (source, data_center) = (peer.source(&request.headers).to_string(), parameters.get("dataCenter"));
+        let claims = signature::verify(request, app, peer).await?;
+        let source = peer.source(&request.headers).to_string();
+        let data_center = parameters.get("dataCenter");
         let identify = |ip: &str| {
             let own = [("gateway", "apollo"), ("app", app), ("cluster", cluster), ("ip", ip)];
             let labels = peer
                 .labels(own.into_iter().chain([("idc", data_center), ("label", parameters.get("label"))]))?;
             // Containers on different hosts often have the same address, so the source counts too.
-            let who = Who::new(claims.clone(), &["apollo", app, ip], &format!("{source} {cluster}"), labels);
-            Ok::<_, HttpError>((peer.gateways.edges.find(&who), who))
+            let instance = format!("{source} {cluster}");
+            Ok::<_, HttpError>(Who::new(claims.clone(), &["apollo", app, ip], &instance, labels))
         };
         let named = Some(parameters.get("ip")).filter(|ip| !ip.is_empty() && *ip != source);
-        let (mut edge, mut who) = identify(named.unwrap_or(&source))?;
-        // Some clients name their address when they read, and not when they poll.
-        if edge.is_none()
-            && named.is_some()
-            && parameters.get("notifications").is_empty()
-            && let polling @ (Some(_), _) = identify(&source)?
-        {
-            (edge, who) = polling;
+        let mut who = identify(named.unwrap_or(&source))?;
+        let mut edge = peer.gateways.edges.find(&who);
+        // Some clients name their address when they read, and not when they poll. Such a read belongs to the edge
+        // that polls from the same source.
+        if edge.is_none() && named.is_some() && parameters.get("notifications").is_empty() {
+            let poller = identify(&source)?;
+            edge = peer.gateways.edges.find(&poller);
+            if edge.is_some() {
+                who = poller;
+            }
         }
 
         let mut clusters = Vec::new();
@@ -137,16 +151,17 @@ impl Client {
         Ok(Self { who, edge, app: app.to_owned(), clusters })
     }
 
-    /// The clusters that may have a namespace, each with its channel. Without a credential, only public ones count.
-    fn places(&self, namespace: &str, peer: &Peer) -> Result<Vec<(&str, Item)>, HttpError> {
-        let (mut places, namespace) = (Vec::new(), without_properties_ending(namespace));
+    /// The places to look in for a namespace, in order. A client without a credential gets only the public ones.
+    fn places(&self, namespace: &str, peer: &Peer) -> Result<Vec<Place<'_>>, HttpError> {
+        let namespace = without_properties_ending(namespace);
+        let mut places = Vec::new();
         for cluster in &self.clusters {
             let channel: ChannelName = format!("apollo.{}.{cluster}.{namespace}", self.app)
                 .parse()
                 .map_err(|cause| HttpError::bad_request("bad_channel", format!("{cause}")))?;
             let is_last_chance = places.is_empty() && Some(cluster) == self.clusters.last();
             match peer.authorize(&self.who, &channel, CREDENTIAL_HINT) {
-                Ok(()) => places.push((cluster.as_str(), Item { channel, key: None })),
+                Ok(()) => places.push(Place { cluster, item: Item { channel, key: None } }),
                 Err(refusal)
                     if refusal.status.is_client_error() && self.who.is_anonymous() && !is_last_chance => {}
                 Err(refusal) => return Err(refusal),

@@ -9,11 +9,30 @@
 use bytes::Bytes;
 use deltafan_server::HttpError;
 
-use crate::body::malformed;
+use crate::refusal::malformed;
 
-/// A flag for compression, and the length.
+/// A frame begins with one byte that tells of compression, and four that give the length.
 const PREFIX_BYTES: usize = 5;
+const UNCOMPRESSED: u8 = 0;
+/// This is room enough for the prefix, and for the tags and lengths of a frame.
+const ENVELOPE_BYTES: usize = 32;
+
+// A protobuf field begins with a tag. Its low bits are one of these wire types, and the rest is the field's number.
+const WIRE_TYPE_BITS: u32 = 3;
+const VARINT: u64 = 0;
+const FIXED_64: u64 = 1;
 const LENGTH_DELIMITED: u64 = 2;
+const FIXED_32: u64 = 5;
+
+// These are the numbers of the fields in the table above.
+const PAYLOAD_METADATA: u64 = 2;
+const PAYLOAD_BODY: u64 = 3;
+const BODY_JSON: u64 = 2;
+const METADATA_KIND: u64 = 3;
+const METADATA_HEADER: u64 = 7;
+const METADATA_CLIENT_IP: u64 = 8;
+const HEADER_NAME: u64 = 1;
+const HEADER_VALUE: u64 = 2;
 
 /// What the gateway reads of a payload.
 #[derive(Debug, Default, PartialEq)]
@@ -33,67 +52,104 @@ pub(super) fn frame_bytes(bytes: &[u8]) -> Option<usize> {
 impl<'a> Payload<'a> {
     /// Reads one whole frame.
     pub(super) fn decode(frame: &'a [u8]) -> Result<Self, HttpError> {
-        let is_plain = frame_bytes(frame) == Some(frame.len()) && frame[0] == 0;
+        let is_plain = frame_bytes(frame) == Some(frame.len()) && frame[0] == UNCOMPRESSED;
         let payload = is_plain.then(|| Self::from_fields(&frame[PREFIX_BYTES..])).flatten();
         payload.ok_or_else(|| malformed("this is not one uncompressed payload of Nacos"))
     }
 
     fn from_fields(message: &'a [u8]) -> Option<Self> {
         let text = |message, number| std::str::from_utf8(field(message, number)?).ok();
-        let (metadata, mut access_token) = (field(message, 2)?, "");
-        for header in fields(metadata).flatten().filter(|(number, _)| *number == 7) {
-            if text(header.1, 1)?.eq_ignore_ascii_case("accessToken") {
-                access_token = text(header.1, 2)?;
+        let metadata = field(message, PAYLOAD_METADATA)?;
+        let mut access_token = "";
+        for header in fields(metadata).flatten().filter(|field| field.number == METADATA_HEADER) {
+            if text(header.bytes, HEADER_NAME)?.eq_ignore_ascii_case("accessToken") {
+                access_token = text(header.bytes, HEADER_VALUE)?;
             }
         }
-        let json = field(field(message, 3)?, 2)?;
-        Some(Self { kind: text(metadata, 3)?, client_ip: text(metadata, 8)?, access_token, json })
+        Some(Self {
+            kind: text(metadata, METADATA_KIND)?,
+            client_ip: text(metadata, METADATA_CLIENT_IP)?,
+            access_token,
+            json: field(field(message, PAYLOAD_BODY)?, BODY_JSON)?,
+        })
     }
 }
 
-/// The field's bytes, which are empty if it is left out. `None` if the message is malformed.
+struct Field<'a> {
+    number: u64,
+    /// This is empty for a varint, since the gateway reads none.
+    bytes: &'a [u8],
+}
+
+/// The bytes of the last field with this number, which are empty if there is none. `None` means that the message
+/// is malformed.
 fn field(message: &[u8], wanted: u64) -> Option<&[u8]> {
-    fields(message).try_fold(&[][..], |found, next| {
-        next.map(|(number, bytes)| if number == wanted { bytes } else { found })
-    })
+    let mut found = &[][..];
+    for field in fields(message) {
+        let Field { number, bytes } = field?;
+        if number == wanted {
+            found = bytes;
+        }
+    }
+    Some(found)
 }
 
-/// Each field's number and bytes. It ends with `None` if the message is malformed.
-fn fields(mut rest: &[u8]) -> impl Iterator<Item = Option<(u64, &[u8])>> {
-    fn take<'a>(rest: &mut &'a [u8]) -> Option<(u64, &'a [u8])> {
-        let tag = leb128::read::unsigned(rest).ok()?;
-        let length = match tag & 7 {
-            0 => leb128::read::unsigned(rest).ok().map(|_| 0)?,
-            1 => 8,
-            LENGTH_DELIMITED => leb128::read::unsigned(rest).ok()?,
-            5 => 4,
-            _ => return None,
-        };
-        Some((tag >> 3, rest.split_off(..usize::try_from(length).ok()?)?))
-    }
+/// The fields of a message. The last item is `None` if the message is malformed.
+fn fields(mut rest: &[u8]) -> impl Iterator<Item = Option<Field<'_>>> {
     std::iter::from_fn(move || {
-        let next = (!rest.is_empty()).then(|| take(&mut rest))?;
-        rest = if next.is_some() { rest } else { &[] };
+        if rest.is_empty() {
+            return None;
+        }
+        let next = take_field(&mut rest);
+        if next.is_none() {
+            rest = &[];
+        }
         Some(next)
     })
 }
 
-/// A frame whose JSON is `json` and then `tail_bytes` more, which the caller sends after it.
+fn take_field<'a>(rest: &mut &'a [u8]) -> Option<Field<'a>> {
+    let tag = leb128::read::unsigned(rest).ok()?;
+    let length = match tag % (1 << WIRE_TYPE_BITS) {
+        VARINT => leb128::read::unsigned(rest).ok().map(|_| 0)?,
+        FIXED_64 => 8,
+        LENGTH_DELIMITED => leb128::read::unsigned(rest).ok()?,
+        FIXED_32 => 4,
+        _ => return None,
+    };
+    Some(Field { number: tag >> WIRE_TYPE_BITS, bytes: rest.split_off(..usize::try_from(length).ok()?)? })
+}
+
+/// Encodes a frame whose JSON is `json` and then `tail_bytes` more, which the caller sends after it.
 pub(super) fn encode(kind: &str, json: &str, tail_bytes: usize) -> Bytes {
-    let size = |length: usize| 1 + (length | 1).ilog2() as usize / 7 + 1 + length;
     let json_bytes = json.len() + tail_bytes;
-    let (metadata_bytes, body_bytes) = (size(kind.len()), size(json_bytes));
-    let mut frame = Vec::with_capacity(32 + kind.len() + json.len());
-    frame.push(0);
-    frame.extend(((size(metadata_bytes) + size(body_bytes)) as u32).to_be_bytes());
-    for (number, length, bytes) in
-        [(2, metadata_bytes, ""), (3, kind.len(), kind), (3, body_bytes, ""), (2, json_bytes, json)]
-    {
-        frame.push(number << 3 | LENGTH_DELIMITED as u8);
-        leb128::write::unsigned(&mut frame, length as u64).expect("a vector takes any write");
-        frame.extend(bytes.as_bytes());
-    }
+    let metadata_bytes = field_bytes(kind.len());
+    let body_bytes = field_bytes(json_bytes);
+    let payload_bytes = field_bytes(metadata_bytes) + field_bytes(body_bytes);
+
+    let mut frame = Vec::with_capacity(ENVELOPE_BYTES + kind.len() + json.len());
+    frame.push(UNCOMPRESSED);
+    frame.extend((payload_bytes as u32).to_be_bytes());
+    begin_field(&mut frame, PAYLOAD_METADATA, metadata_bytes);
+    begin_field(&mut frame, METADATA_KIND, kind.len());
+    frame.extend(kind.as_bytes());
+    begin_field(&mut frame, PAYLOAD_BODY, body_bytes);
+    begin_field(&mut frame, BODY_JSON, json_bytes);
+    frame.extend(json.as_bytes());
     frame.into()
+}
+
+/// The size of a field with `length` bytes of content: one byte of tag, the length at seven bits a byte, and the
+/// content.
+fn field_bytes(length: usize) -> usize {
+    let length_bytes = length.max(1).ilog2() as usize / 7 + 1;
+    1 + length_bytes + length
+}
+
+/// Writes the tag and the length of a field, whose content must follow.
+fn begin_field(frame: &mut Vec<u8>, number: u64, length: usize) {
+    frame.push((number << WIRE_TYPE_BITS | LENGTH_DELIMITED) as u8);
+    leb128::write::unsigned(frame, length as u64).expect("a vector takes any write");
 }
 
 #[cfg(test)]

@@ -1,6 +1,12 @@
 //! One gRPC connection of a Nacos 2.x or 3.x client: its calls, and the stream on which it is told of changes.
 
-use std::{future::poll_fn, io, pin::pin, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    io,
+    pin::pin,
+    task::{Poll, ready},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream, stream::FuturesUnordered};
@@ -15,15 +21,22 @@ use super::{
     frames::{Payload, frame_bytes},
     session::Session,
 };
-use crate::{OPENING_TIMEOUT, Peer, body::FREE_BYTES};
+use crate::{
+    body::FREE_BYTES,
+    peer::{OPENING_TIMEOUT, Peer},
+};
 
-/// A client's further calls wait their turn.
+/// A client may have this many calls at once. Further ones wait their turn.
 const MAX_CALLS: u32 = 16;
+/// A call that its client has reset no longer counts toward `MAX_CALLS`, though the work on it goes on. So the
+/// calls in progress need a limit of their own.
+const MAX_CALLS_IN_PROGRESS: usize = 4 * MAX_CALLS as usize;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 /// Clients check their connections every 5 s, so one that is silent for this long is gone.
 const SILENCE: Duration = Duration::from_secs(45);
 /// A piece of up to one HTTP/2 frame goes out without a wait.
 const SMALL_PIECE_BYTES: usize = 16 << 10;
+// These are two of gRPC's status codes.
 const OK: &str = "0";
 const UNIMPLEMENTED: &str = "12";
 
@@ -38,18 +51,19 @@ fn builder() -> h2::server::Builder {
 pub(crate) async fn serve(io: impl AsyncRead + AsyncWrite + Unpin, peer: &Peer<'_>) -> io::Result<()> {
     let handshake = Box::pin(timeout(OPENING_TIMEOUT, builder().handshake(io)));
     let mut connection = handshake.await?.map_err(io::Error::other)?;
-    let (session, mut calls) = (Session::new(peer), FuturesUnordered::new());
-    let (mut review, mut was_called) = (pin!(sleep(OPENING_TIMEOUT)), false);
+    let session = Session::new(peer);
+    let mut calls = FuturesUnordered::new();
+    let mut silence_timer = pin!(sleep(OPENING_TIMEOUT));
+    let mut was_called = false;
     poll_fn(|context| {
         loop {
-            while let Poll::Ready(Some(is_over)) = calls.poll_next_unpin(context) {
-                // The client connects again, and then lists what it listens to.
-                if is_over {
+            while let Poll::Ready(Some(ended)) = calls.poll_next_unpin(context) {
+                // The connection ends with its stream. The client connects again, and lists what it listens to.
+                if ended == CallKind::Stream {
                     return Poll::Ready(Ok(()));
                 }
             }
-            // A call that its client has reset no longer counts as a stream.
-            if calls.len() > 4 * MAX_CALLS as usize {
+            if calls.len() > MAX_CALLS_IN_PROGRESS {
                 return Poll::Ready(Err(io::Error::other("the client abandons its calls")));
             }
             match connection.poll_accept(context) {
@@ -60,32 +74,48 @@ pub(crate) async fn serve(io: impl AsyncRead + AsyncWrite + Unpin, peer: &Peer<'
             }
             was_called = true;
         }
-        while review.as_mut().poll(context).is_ready() {
+        while silence_timer.as_mut().poll(context).is_ready() {
             let deadline = session.heard_at() + SILENCE;
             if !was_called || deadline <= Instant::now() {
                 return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
             }
-            review.as_mut().reset(deadline);
+            silence_timer.as_mut().reset(deadline);
         }
         Poll::Pending
     })
     .await
 }
 
-/// Returns whether the connection ends with it.
-async fn call(request: Request<RecvStream>, responder: SendResponse<Bytes>, session: &Session<'_>) -> bool {
-    // Boxed, so that neither kind carries the other's room.
-    let (outcome, is_over) = match request.uri().path() {
-        "/BiRequestStream/requestBiStream" => {
-            (Box::pin(push(request.into_body(), responder, session)).await, true)
-        }
-        "/Request/request" => (Box::pin(unary(request.into_body(), responder, session)).await, false),
-        _ => (start(responder).and_then(|mut stream| finish(&mut stream, UNIMPLEMENTED)), false),
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum CallKind {
+    /// The long call on which the client is told of changes.
+    Stream,
+    /// One request and its response.
+    Unary,
+    Unknown,
+}
+
+/// Serves one call to its end, and returns which kind it was.
+async fn call(
+    request: Request<RecvStream>,
+    responder: SendResponse<Bytes>,
+    session: &Session<'_>,
+) -> CallKind {
+    let kind = match request.uri().path() {
+        "/BiRequestStream/requestBiStream" => CallKind::Stream,
+        "/Request/request" => CallKind::Unary,
+        _ => CallKind::Unknown,
     };
-    if let Err(error) = outcome {
+    // The futures are boxed, so that a call takes only the memory that its own kind needs.
+    let result = match kind {
+        CallKind::Stream => Box::pin(push(request.into_body(), responder, session)).await,
+        CallKind::Unary => Box::pin(unary(request.into_body(), responder, session)).await,
+        CallKind::Unknown => start(responder).and_then(|mut stream| finish(&mut stream, UNIMPLEMENTED)),
+    };
+    if let Err(error) = result {
         tracing::debug!(%error, "a call ended badly");
     }
-    is_over
+    kind
 }
 
 async fn unary(
@@ -103,13 +133,16 @@ async fn unary(
     Ok(())
 }
 
-/// Returns once each large piece but the last has gone out, so that no other stream can overtake it.
+/// Sends a response. It waits for a large piece to go out before it sends the next. So once this returns, a check
+/// on the client's stream cannot overtake the value.
 async fn send(responder: SendResponse<Bytes>, pieces: Vec<Bytes>) -> Result<(), h2::Error> {
-    let (mut stream, mut follows_large) = (start(responder)?, false);
+    let mut stream = start(responder)?;
+    let mut follows_large = false;
     for piece in pieces {
-        if std::mem::replace(&mut follows_large, piece.len() > SMALL_PIECE_BYTES) {
+        if follows_large {
             drain(&mut stream).await?;
         }
+        follows_large = piece.len() > SMALL_PIECE_BYTES;
         stream.send_data(piece, false)?;
     }
     finish(&mut stream, OK)
@@ -124,6 +157,7 @@ async fn drain(stream: &mut SendStream<Bytes>) -> Result<(), h2::Error> {
     Ok(())
 }
 
+/// Serves the client's stream, in both directions, until either ends.
 async fn push(
     body: RecvStream,
     responder: SendResponse<Bytes>,
@@ -132,9 +166,11 @@ async fn push(
     let mut stream = start(responder)?;
     let tell = async {
         while let Some(frames) = session.next_pushes().await {
-            // Nothing piles up for a client that does not read.
+            // Waiting here keeps frames from piling up for a client that does not read.
             drain(&mut stream).await?;
-            frames.into_iter().try_for_each(|frame| stream.send_data(frame, false))?;
+            for frame in frames {
+                stream.send_data(frame, false)?;
+            }
         }
         Ok(())
     };
@@ -162,15 +198,14 @@ async fn hear(mut body: RecvStream, session: &Session<'_>) -> Result<(), h2::Err
     Ok(())
 }
 
+/// Takes the next piece of a body, and lets the client send as much again.
 fn poll_piece(
     body: &mut RecvStream,
     context: &mut std::task::Context,
 ) -> Poll<Option<Result<Bytes, h2::Error>>> {
-    body.poll_data(context).map(|piece| {
-        piece.map(|piece| {
-            piece.and_then(|piece| body.flow_control().release_capacity(piece.len()).map(|()| piece))
-        })
-    })
+    let Some(piece) = ready!(body.poll_data(context)?) else { return Poll::Ready(None) };
+    body.flow_control().release_capacity(piece.len())?;
+    Poll::Ready(Some(Ok(piece)))
 }
 
 fn start(mut responder: SendResponse<Bytes>) -> Result<SendStream<Bytes>, h2::Error> {
@@ -194,7 +229,14 @@ mod tests {
     const VALUE_BYTES: usize = 200_000;
 
     /// A response of which the client has had a first piece, and has made no room for the rest.
-    async fn stalled() -> (JoinHandle<Result<(), h2::Error>>, SendStream<Bytes>, RecvStream, usize) {
+    struct Stalled {
+        sending: JoinHandle<Result<(), h2::Error>>,
+        call: SendStream<Bytes>,
+        body: RecvStream,
+        received_bytes: usize,
+    }
+
+    async fn stalled() -> Stalled {
         let (near, far) = tokio::io::duplex(4096);
         let sending = tokio::spawn(async {
             let mut connection = builder().handshake(far).await?;
@@ -207,14 +249,14 @@ mod tests {
         let (response, call) =
             client.send_request(Request::post("http://relay/").body(()).unwrap(), true).unwrap();
         let mut body = response.await.unwrap().into_body();
-        let first = body.data().await.unwrap().unwrap().len();
+        let received_bytes = body.data().await.unwrap().unwrap().len();
         assert!(!sending.is_finished());
-        (sending, call, body, first)
+        Stalled { sending, call, body, received_bytes }
     }
 
     #[tokio::test]
     async fn a_large_response_is_sent_only_once_the_client_has_made_room_for_it() {
-        let (sending, _call, mut body, mut received) = stalled().await;
+        let Stalled { sending, call: _call, mut body, received_bytes: mut received } = stalled().await;
         body.flow_control().release_capacity(received).unwrap();
         while let Some(piece) = poll_fn(|context| poll_piece(&mut body, context)).await {
             received += piece.unwrap().len();
@@ -225,7 +267,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_response_that_the_client_gives_up_on_is_not_sent() {
-        let (sending, mut call, _body, _) = stalled().await;
+        let Stalled { sending, mut call, body: _body, .. } = stalled().await;
         call.send_reset(h2::Reason::CANCEL);
         assert!(sending.await.unwrap().is_err());
     }

@@ -9,15 +9,17 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Listed, login, login::Credential};
 use crate::{
-    Peer, Who,
-    body::malformed,
-    edges::Item,
+    edge::Item,
     http1::{self, BETWEEN_POLLS, JSON, LONGEST_POLL, Parameters, Request, Response, TEXT, header, reply},
+    peer::Peer,
+    refusal::{malformed, unsupported},
+    who::Who,
 };
 
+const LOGIN_PATHS: [&str; 3] = ["/v1/auth/login", "/v1/auth/users/login", "/v3/auth/user/login"];
 const FIELD_END: char = '\u{2}';
 const LINE_END: char = '\u{1}';
-/// Old clients give up at the very time that they name.
+/// A poll ends this much before the timeout that its client names, because old clients give up at that very time.
 const HEAD_START: Duration = Duration::from_millis(500);
 
 enum Call {
@@ -29,7 +31,7 @@ enum Call {
 struct Poll {
     who: Who,
     listed: Vec<Listed>,
-    /// For each of `listed`, how the response names it.
+    /// For each of `listed`, the line that names it in the response.
     lines: Vec<String>,
     wait: Duration,
 }
@@ -37,12 +39,12 @@ struct Poll {
 pub(crate) async fn respond(request: Request, peer: &Peer<'_>) -> Result<Response, HttpError> {
     let response = match parse(request, peer) {
         Ok(Call::Login(body)) => Ok(reply(JSON, body)),
-        // Boxed, so that a waiting poll does not carry its room.
+        // The read is boxed, so that it does not enlarge every poll that waits.
         Ok(Call::Read(who, item)) => Box::pin(read(&item, &who, peer)).await,
         Ok(Call::Listen(poll)) => listen(&poll, peer).await,
         Err(refusal) => Err(refusal),
     };
-    // Nacos's clients know no 401.
+    // Nacos's clients do not understand a 401, so they get a 403.
     response.map_err(|refusal| match refusal.status {
         StatusCode::UNAUTHORIZED => HttpError { status: StatusCode::FORBIDDEN, ..refusal },
         _ => refusal,
@@ -51,8 +53,10 @@ pub(crate) async fn respond(request: Request, peer: &Peer<'_>) -> Result<Respons
 
 fn parse(request: Request, peer: &Peer<'_>) -> Result<Call, HttpError> {
     let (request, form) = request.into_parts();
-    let (parameters, headers) = (Parameters::of(&request.uri, &form), &request.headers);
-    let (user, password) = (parameters.get("username"), parameters.get("password"));
+    let parameters = Parameters::of(&request.uri, &form);
+    let headers = &request.headers;
+    let user = parameters.get("username");
+    let password = parameters.get("password");
     let identify = || {
         let bearer = deltafan_server::token::bearer(headers).unwrap_or_default();
         let places = [parameters.get("accessToken"), header(headers, "accesstoken"), bearer];
@@ -60,58 +64,65 @@ fn parse(request: Request, peer: &Peer<'_>) -> Result<Call, HttpError> {
         let labels = [("app", header(headers, "client-appname")), ("tag", header(headers, "vipserver-tag"))];
         Credential { access_token, user, password }.identify(peer.source(headers), labels, peer)
     };
-    // What comes before is the context path, which clients may set.
+    // Only the end of the path counts. What comes before it is the context path, which clients may set.
     let is = |method, path| request.method == method && request.uri.path().ends_with(path);
-    if ["/v1/auth/login", "/v1/auth/users/login", "/v3/auth/user/login"]
-        .iter()
-        .any(|it| is(Method::POST, *it))
-    {
+    if LOGIN_PATHS.into_iter().any(|path| is(Method::POST, path)) {
         login::respond(user, password, peer).map(Call::Login)
     } else if is(Method::GET, "/v1/cs/configs") && parameters.get("search").is_empty() {
         let item = super::item(parameters.get("tenant"), parameters.get("group"), parameters.get("dataId"))?;
         Ok(Call::Read(identify()?, item))
     } else if is(Method::POST, "/v1/cs/configs/listener") {
         let who = identify()?;
-        let (listed, lines) = parse_listed(parameters.get("Listening-Configs"))?;
         let may_wait = header(headers, "long-pulling-timeout-no-hangup") != "true";
         let wait = header(headers, "long-pulling-timeout").parse().ok().filter(|_| may_wait);
         let wait = Duration::from_millis(wait.unwrap_or(0)).saturating_sub(HEAD_START).min(LONGEST_POLL);
-        Ok(Call::Listen(Poll { who, listed, lines, wait }))
+        Poll::parse(who, parameters.get("Listening-Configs"), wait).map(Call::Listen)
     } else {
-        Err(http1::unsupported(super::UNSUPPORTED))
+        Err(unsupported(super::UNSUPPORTED))
     }
 }
 
-fn parse_listed(text: &str) -> Result<(Vec<Listed>, Vec<String>), HttpError> {
-    let unreadable =
-        || malformed("Listening-Configs must list a data id, a group, an MD5 and perhaps a namespace");
-    let parse = |line: &str| {
-        let fields: Vec<_> = line.splitn(5, FIELD_END).collect();
-        let (data_id, group, md5, tenant) = match fields[..] {
-            [data_id, group, md5] => (data_id, group, md5, ""),
-            [data_id, group, md5, tenant] => (data_id, group, md5, tenant),
-            _ => return Err(unreadable()),
-        };
-        let listed = Listed { item: super::item(tenant, group, data_id)?, md5: super::md5(md5) };
-        let tenant = if tenant.is_empty() { String::new() } else { format!("{FIELD_END}{tenant}") };
-        Ok((listed, format!("{data_id}{FIELD_END}{group}{tenant}{LINE_END}")))
-    };
-    let lines = text.split(LINE_END).filter(|line| !line.trim().is_empty());
-    let (mut listed, mut lines): (Vec<_>, Vec<_>) = lines.map(parse).collect::<Result<_, _>>()?;
-    super::check_count(listed.len())?;
-    listed.shrink_to_fit();
-    lines.shrink_to_fit();
-    if listed.is_empty() { Err(unreadable()) } else { Ok((listed, lines)) }
+impl Poll {
+    /// `configs` has a line for each configuration that the client listens to.
+    fn parse(who: Who, configs: &str, wait: Duration) -> Result<Self, HttpError> {
+        let unreadable =
+            || malformed("Listening-Configs must list a data id, a group, an MD5 and perhaps a namespace");
+        let mut listed = Vec::new();
+        let mut lines = Vec::new();
+        for line in configs.split(LINE_END).filter(|line| !line.trim().is_empty()) {
+            let mut fields = line.split(FIELD_END);
+            let data_id = fields.next().ok_or_else(unreadable)?;
+            let group = fields.next().ok_or_else(unreadable)?;
+            let md5 = fields.next().ok_or_else(unreadable)?;
+            let tenant = fields.next().unwrap_or_default();
+            if fields.next().is_some() {
+                return Err(unreadable());
+            }
+            listed.push(Listed { item: super::item(tenant, group, data_id)?, md5: super::md5(md5) });
+            let tenant = if tenant.is_empty() { String::new() } else { format!("{FIELD_END}{tenant}") };
+            lines.push(format!("{data_id}{FIELD_END}{group}{tenant}{LINE_END}"));
+        }
+        super::check_count(listed.len())?;
+        if listed.is_empty() {
+            return Err(unreadable());
+        }
+        // The poll keeps both lists in memory while it waits.
+        listed.shrink_to_fit();
+        lines.shrink_to_fit();
+        Ok(Self { who, listed, lines, wait })
+    }
 }
 
 async fn read(item: &Item, who: &Who, peer: &Peer<'_>) -> Result<Response, HttpError> {
-    let (_, Some(text)) = super::read(item, who, peer).await? else {
+    let Some(text) = super::read(item, who, peer).await?.text else {
         return Ok(http1::with_status(StatusCode::NOT_FOUND, "config data not exist"));
     };
     let mut response = reply(TEXT, text.bytes.clone());
     let headers = response.headers_mut();
     headers.insert("config-type", HeaderValue::from_static(super::config_type(item)));
-    headers.extend(text.md5.parse().ok().map(|md5| (http::HeaderName::from_static("content-md5"), md5)));
+    if let Ok(md5) = text.md5.parse() {
+        headers.insert("content-md5", md5);
+    }
     Ok(response)
 }
 
@@ -122,11 +133,12 @@ async fn listen(Poll { who, listed, lines, wait }: &Poll, peer: &Peer<'_>) -> Re
     listener.watch(listed.iter().map(|listed| &listed.item))?;
     let changed = loop {
         let next_change = listener.handle().changed();
-        let changed = Box::pin(super::changes(listed, (who, listener.handle()), peer)).await;
+        let changed = Box::pin(super::changes(listed, who, listener.handle(), peer)).await;
         if !changed.as_ref().is_ok_and(Vec::is_empty) || timeout_at(deadline, next_change).await.is_err() {
             break changed;
         }
     };
+    // The client may have lost its right to a channel during the wait.
     super::authorize(listed, who, peer)?;
     listener.leave_for(BETWEEN_POLLS);
     let encode = |place: usize| utf8_percent_encode(&lines[place], NON_ALPHANUMERIC);

@@ -1,4 +1,6 @@
-//! One client instance, shared by its connections and the relay's shard.
+//! The edge that stands for one client instance. The client's connections and the relay's shard both use it.
+
+mod watches;
 
 use std::time::Instant;
 
@@ -7,46 +9,57 @@ use deltafan_server::HttpError;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::watches::{Step, Watches};
-use crate::{View, Who};
+pub use self::watches::Step;
+use self::watches::Watches;
+pub(crate) use self::watches::{Item, Lacking, Receipt};
+use crate::{view::View, who::Who};
 
 /// A client instance. The relay gives it views, and takes its steps.
 #[derive(Debug)]
 pub struct Edge {
     number: u64,
     id: Option<EdgeId>,
-    pub(super) state: Mutex<State>,
+    pub(crate) state: Mutex<State>,
     /// Wakes its listeners when the client lacks something, or the edge has ended.
-    pub(super) changed: Notify,
+    pub(crate) changed: Notify,
 }
 
 #[derive(Debug)]
-pub(super) struct State {
-    pub(super) who: Who,
-    pub(super) watches: Watches,
-    /// The watches that are counted against its token.
-    pub(super) counted: usize,
-    pub(super) has_joined: bool,
+pub(crate) struct State {
+    pub(crate) who: Who,
+    pub(crate) watches: Watches,
+    /// How many of its watches are counted against its token's quota.
+    pub(crate) counted: usize,
+    /// The relay has been given a [`Step::Join`] with the present labels.
+    pub(crate) has_joined: bool,
     /// The relay has been asked to take its steps, and has not yet.
-    pub(super) is_queued: bool,
-    pub(super) ended: Option<Box<HttpError>>,
+    pub(crate) is_queued: bool,
+    /// Why the edge has ended, if it has.
+    pub(crate) ended: Option<Box<HttpError>>,
     /// It had no watch at the last review, and has had no new listener since.
-    pub(super) is_idle: bool,
+    pub(crate) is_idle: bool,
     /// When it last lost a label.
-    pub(super) relabelled_at: Option<Instant>,
+    pub(crate) relabelled_at: Option<Instant>,
     /// Its client has shown that it can confirm what it is sent.
-    pub(super) can_confirm: bool,
+    pub(crate) can_confirm: bool,
 }
 
 impl State {
-    pub(super) fn rejoin_with(&mut self, labels: &Labels) {
-        (self.who.labels, self.has_joined) = (labels.clone(), false);
+    /// Fails with the cause if the edge has ended.
+    pub(crate) fn check_not_ended(&self) -> Result<(), HttpError> {
+        self.ended.as_deref().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Starts over as a new subscriber with other labels, since those may put the edge in another wave.
+    pub(crate) fn rejoin_with(&mut self, labels: &Labels) {
+        self.who.labels = labels.clone();
+        self.has_joined = false;
         self.watches.ask_again();
     }
 }
 
 impl Edge {
-    pub(super) fn new(number: u64, who: Who) -> Self {
+    pub(crate) fn new(number: u64, who: Who) -> Self {
         let state = State {
             watches: Watches::default(),
             counted: 0,
@@ -61,12 +74,12 @@ impl Edge {
         Self { number, id: state.who.edge.clone(), state: Mutex::new(state), changed: Notify::new() }
     }
 
-    /// No other edge of this relay has the same.
+    /// A number that no other edge of this relay's gateways has.
     pub fn number(&self) -> u64 {
         self.number
     }
 
-    /// `None` for an observer.
+    /// The edge's id. An observer has none.
     pub fn id(&self) -> Option<&EdgeId> {
         self.id.as_ref()
     }
@@ -79,21 +92,24 @@ impl Edge {
             return vec![Step::Part];
         }
         let mut steps = Vec::new();
-        if !std::mem::replace(&mut state.has_joined, true) {
+        if !state.has_joined {
+            state.has_joined = true;
             steps.push(Step::Join(state.who.clone()));
         }
         state.watches.advance(&mut steps);
         steps
     }
 
-    /// Takes the version that it is to have, or the reason why it cannot have the channel. Steps may follow.
+    /// Gives the edge the version that it is to have, or the reason why it cannot have the channel. The relay
+    /// should take its steps afterwards.
     pub fn deliver(&self, channel: &ChannelName, view: Result<View, HttpError>) {
         if self.state.lock().watches.deliver(channel, view) {
             self.changed.notify_waiters();
         }
     }
 
-    /// For an audit: what the client last said that it has. `None` while it lacks something.
+    /// The position that the client last showed that it has, for an audit. It is `None` while the client lacks
+    /// something.
     pub fn position(&self, channel: &ChannelName) -> Option<Position> {
         self.state.lock().watches.position(channel)
     }

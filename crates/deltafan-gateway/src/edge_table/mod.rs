@@ -1,8 +1,6 @@
-//! The relay's client instances. Each is an edge for as long as it listens to something.
+//! The table of the gateways' edges. A client instance has an edge for as long as it listens to something.
 
-mod edge;
 mod listener;
-mod watches;
 
 use std::{
     collections::HashMap,
@@ -15,21 +13,26 @@ use std::{
 
 use deltafan_core::{ChannelName, EdgeId};
 use deltafan_server::{HttpError, quota::Quota};
-pub use edge::Edge;
-use edge::State;
 pub(crate) use listener::{Handle, Listener};
 use parking_lot::Mutex;
-pub use watches::Step;
-pub(crate) use watches::{Item, Receipt};
 
-use crate::{Relay, Settings, View, Who, unavailable};
+use crate::{
+    edge::{Edge, Item, State},
+    refusal::unavailable,
+    relay::Relay,
+    settings::Settings,
+    view::View,
+    who::Who,
+};
 
 pub(crate) const MAX_WATCHES_PER_EDGE: usize = 4096;
 const REVIEW_PERIOD: Duration = Duration::from_secs(1);
 const REVIEWS_PER_YIELD: usize = 512;
-/// The relay keeps nothing of a name that is no channel, so the gateway follows it on for the next read.
+/// The relay keeps nothing about an unpublished name that nobody follows. So after a read of one, the gateway goes
+/// on following it for this long, and the next read need not wait for the center.
 const UNPUBLISHED_LINGER: Duration = Duration::from_secs(15);
 
+/// An edge's key in the table. An observer has no id, so it goes by its number.
 #[derive(PartialEq, Eq, Hash)]
 enum Name {
     Edge(EdgeId),
@@ -43,20 +46,21 @@ impl Name {
 }
 
 /// The locks are taken in this order: the table, an edge, the quota.
-pub(crate) struct Edges {
+pub(crate) struct EdgeTable {
     relay: Arc<dyn Relay>,
     settings: Settings,
     table: Mutex<HashMap<Name, Arc<Edge>>>,
+    /// The quota of watches, by the id of their token.
     watches: Mutex<Quota<String>>,
     next_number: AtomicU64,
 }
 
-impl Edges {
+impl EdgeTable {
     pub(crate) fn new(relay: Arc<dyn Relay>, settings: Settings) -> Self {
         Self { relay, settings, table: Mutex::default(), watches: Mutex::default(), next_number: 0.into() }
     }
 
-    /// A listener of `who`'s edge, which is new if need be.
+    /// Adds a listener to `who`'s edge. It makes that edge if there is none.
     pub(crate) fn listen(self: &Arc<Self>, who: &Who) -> Listener {
         let mut table = self.table.lock();
         let known = who.edge.clone().and_then(|id| table.get(&Name::Edge(id)).cloned());
@@ -76,7 +80,9 @@ impl Edges {
         Some(self.update(edge, who))
     }
 
-    /// Some labels come only with some requests, so this only adds. See [`Handle::relabel`].
+    /// Gives the edge any new labels of `who`, and returns a handle to it.
+    ///
+    /// This never removes a label, because some labels come only with some requests. [`Handle::relabel`] can.
     fn update(self: &Arc<Self>, edge: Arc<Edge>, who: &Who) -> Handle {
         self.change(&edge, |state| {
             if state.who.labels != who.labels && who.labels.includes(&state.who.labels) {
@@ -86,7 +92,7 @@ impl Edges {
         Handle { edges: Arc::clone(self), edge }
     }
 
-    /// What a read by `who` gets. If `edge` follows the channel, that is the version which it was told of.
+    /// What a read by `who` gets. If `edge` follows the channel, that is the version which the edge was given.
     pub(crate) async fn read(
         self: &Arc<Self>,
         who: &Who,
@@ -100,6 +106,7 @@ impl Edges {
         if let Some(view) = self.relay.view(who, channel) {
             return Ok(view);
         }
+        // The relay does not follow the channel yet. An observer makes it do so.
         let mut observer = self.listen(&Who::observer(Arc::clone(&who.claims)));
         observer.watch([&Item { channel: channel.clone(), key: None }])?;
         let stable = observer.handle().view(channel, asked_at).await;
@@ -110,7 +117,8 @@ impl Edges {
         view
     }
 
-    /// Changes an edge, and sees to what follows from that.
+    /// Changes an edge. Then it gives back the quota of any watches that have ended, and calls the relay if the
+    /// edge has steps for it.
     fn change<T>(&self, edge: &Arc<Edge>, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = edge.state.lock();
         let result = change(&mut state);
@@ -120,7 +128,8 @@ impl Edges {
             state.counted -= freed;
         }
         let is_due = if state.ended.is_some() { state.has_joined } else { state.watches.is_due() };
-        if is_due && !std::mem::replace(&mut state.is_queued, true) {
+        if is_due && !state.is_queued {
+            state.is_queued = true;
             drop(state);
             self.relay.attend(edge);
         }
@@ -141,7 +150,8 @@ impl Edges {
         if state.counted >= MAX_WATCHES_PER_EDGE {
             return Err(too_many(format!("{MAX_WATCHES_PER_EDGE} configurations")));
         }
-        let (mut quota, token) = (self.watches.lock(), Some(&state.who.claims.id));
+        let mut quota = self.watches.lock();
+        let token = Some(&state.who.claims.id);
         quota.check(token, 1, self.settings.max_watches).map_err(|_| {
             unavailable("this relay's clients listen to all that --max-slots or --max-slots-per-token allows")
         })?;
@@ -156,25 +166,29 @@ impl Edges {
             let edges: Vec<_> = self.table.lock().values().cloned().collect();
             for some in edges.chunks(REVIEWS_PER_YIELD) {
                 let now = Instant::now();
-                some.iter().for_each(|edge| self.review(edge, now));
+                for edge in some {
+                    self.review(edge, now);
+                }
                 tokio::task::yield_now().await;
             }
         }
     }
 
+    /// Ends the edge if its token no longer works, or if it has listened to nothing for two reviews in a row.
     fn review(&self, edge: &Arc<Edge>, now: Instant) {
-        // Held, so that no listener finds an edge as it ends.
+        // The table stays locked, so that no new listener finds the edge just as it ends.
         let mut table = self.table.lock();
         let has_ended = self.change(edge, |state| {
             state.watches.expire(now);
-            // A new listener has had a whole period to add its first watch.
+            // Waiting for a second review gives a new listener a whole period to add its first watch.
             let was_idle = std::mem::replace(&mut state.is_idle, state.watches.len() == 0);
-            let ending = match self.relay.recheck(&state.who.claims) {
+            let cause = match self.relay.recheck(&state.who.claims) {
                 Ok(()) if was_idle && state.is_idle => unavailable("the client listens to nothing"),
                 Ok(()) => return false,
                 Err(refusal) => refusal,
             };
-            (state.ended, state.watches) = (Some(Box::new(ending)), Default::default());
+            state.ended = Some(Box::new(cause));
+            state.watches = Default::default();
             true
         });
         if has_ended {

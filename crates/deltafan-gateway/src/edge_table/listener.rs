@@ -9,28 +9,35 @@ use deltafan_core::{ChannelName, Labels};
 use deltafan_server::HttpError;
 use tokio::{sync::futures::Notified, time::timeout_at};
 
-use super::{Edge, Edges, Item, Receipt};
-use crate::View;
+use super::EdgeTable;
+use crate::{
+    edge::{Edge, Item, Lacking, Receipt},
+    refusal::unavailable,
+    view::View,
+};
 
 /// How long a request waits for the relay to hear about a channel. Clients give up on a read after 3 s.
 const CENTER_PATIENCE: Duration = Duration::from_millis(2500);
-/// Processes that share an edge and differ in their labels make it join again no more often than this.
+/// An edge loses labels at most this often. Processes that share an edge and differ in their labels would
+/// otherwise make it join again at every request.
 const RELABEL_PAUSE: Duration = Duration::from_secs(15);
 
-/// Dropping it ends its watches, unless another listener of the edge has them too.
+/// One poll or connection that listens to some items. Dropping it ends their watches, unless another listener of
+/// the edge has them too.
 pub(crate) struct Listener {
     handle: Handle,
-    /// Sorted.
+    /// These are sorted.
     items: Vec<Item>,
+    /// How long the watches last after this is dropped.
     linger: Duration,
     /// The last delivery that [`Self::lacking`] has looked at.
     seen: u64,
 }
 
-/// A way to an edge that keeps none of its watches.
+/// A reference to an edge. Unlike a [`Listener`], it keeps none of the edge's watches alive.
 #[derive(Clone)]
 pub(crate) struct Handle {
-    pub(super) edges: Arc<Edges>,
+    pub(super) edges: Arc<EdgeTable>,
     pub(super) edge: Arc<Edge>,
 }
 
@@ -47,16 +54,17 @@ impl Listener {
         &self.items
     }
 
-    /// The items that the client lacks, each with whether it has changed since the last call.
-    pub(crate) fn lacking(&mut self) -> Vec<(&Item, bool)> {
+    /// The items that the client lacks. One counts as new if it has changed since the last call.
+    pub(crate) fn lacking(&mut self) -> Vec<Lacking<'_>> {
         self.handle.edge.state.lock().watches.lacking(&self.items, &mut self.seen)
     }
 
     /// Adds all of `items` at once, so that no version is acked for the first few alone.
     pub(crate) fn watch<'a>(&mut self, items: impl IntoIterator<Item = &'a Item>) -> Result<(), HttpError> {
-        let (now, Handle { edges, edge }) = (Instant::now(), &self.handle);
+        let now = Instant::now();
+        let Handle { edges, edge } = &self.handle;
         edges.change(edge, |state| {
-            state.ended.as_deref().cloned().map_or(Ok(()), Err)?;
+            state.check_not_ended()?;
             for item in items {
                 if let Err(place) = self.items.binary_search(item) {
                     edges.make_room(state, item)?;
@@ -83,7 +91,7 @@ impl Listener {
         });
     }
 
-    /// Keeps the watches for this long, for the client's next poll.
+    /// Drops the listener, but keeps its watches for this long, for the client's next poll.
     pub(crate) fn leave_for(mut self, linger: Duration) {
         self.linger = linger;
     }
@@ -93,21 +101,25 @@ impl Drop for Listener {
     fn drop(&mut self) {
         let now = Instant::now();
         self.handle.edges.change(&self.handle.edge, |state| {
-            self.items.iter().for_each(|item| state.watches.remove(item, now + self.linger));
+            for item in &self.items {
+                state.watches.remove(item, now + self.linger);
+            }
             state.watches.expire(now);
         });
     }
 }
 
 impl Handle {
-    /// Resolves once the client lacks something new, or the edge has ended. Call it before looking.
+    /// Resolves once the client lacks something new, or the edge has ended.
+    ///
+    /// Call this before looking at the edge, or a change between the look and the wait is missed.
     pub(crate) fn changed(&self) -> Notified<'_> {
         self.edge.changed.notified()
     }
 
-    /// Why the edge has ended, if it has.
+    /// Fails with the cause if the edge has ended.
     pub(crate) fn check(&self) -> Result<(), HttpError> {
-        self.edge.state.lock().ended.as_deref().cloned().map_or(Ok(()), Err)
+        self.edge.state.lock().check_not_ended()
     }
 
     pub(crate) fn follows(&self, channel: &ChannelName) -> bool {
@@ -122,9 +134,9 @@ impl Handle {
             if let Some(view) = self.edge.state.lock().watches.view(channel) {
                 return view;
             }
-            // Boxed, so that waiting polls do not carry its room.
+            // The timer is boxed, so that it does not enlarge every poll that waits.
             Box::pin(timeout_at((asked_at + CENTER_PATIENCE).into(), changed)).await.map_err(|_| {
-                crate::unavailable(format!("this relay is still fetching the channel {channel}; try again"))
+                unavailable(format!("this relay is still fetching the channel {channel}; try again"))
             })?;
         }
     }
@@ -160,7 +172,7 @@ impl Handle {
         state.can_confirm
     }
 
-    /// Notes how the client stands with the item as `view` has it.
+    /// Notes whether the client has the item's value in `view`.
     pub(crate) fn note(&self, item: &Item, view: &View, receipt: Receipt) {
         self.edges.change(&self.edge, |state| state.watches.note(item, view, receipt));
     }

@@ -1,55 +1,28 @@
-//! An access key's secret is an edge token. A client sends only a signature made with it, so the relay must know
-//! the tokens that an app may use. It reads them from a channel, and checks the one that fits as it would any other.
-//! The channel's keys are `APP` or `APP/NAME`.
+//! Checks the signature of a request. The relay finds the edge token that made it among the app's access keys,
+//! and then checks that token as it would any other.
 
 use std::{
-    collections::HashMap,
     sync::Arc,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use aws_lc_rs::hmac;
 use base64::{Engine, engine::general_purpose::STANDARD};
-use deltafan_core::{ACCESS_KEYS_CHANNEL, Digest, Manifest};
+use deltafan_core::ACCESS_KEYS_CHANNEL;
 use deltafan_server::{HttpError, token::Claims};
 use http::{StatusCode, request::Parts};
-use parking_lot::Mutex;
 
-use crate::{Peer, Who, http1::header};
+use crate::{http1::header, peer::Peer, who::Who};
 
-/// The same as Apollo's.
+/// Apollo's own server allows the same difference.
 const MAX_CLOCK_DIFFERENCE: Duration = Duration::from_secs(60);
-/// Each may cost every request one signature.
+/// The limit keeps requests cheap, since each may have to try every key of its app.
 const MAX_KEYS_PER_APP: usize = 16;
 
-type TokensByApp = HashMap<String, Vec<String>>;
-
-/// The channel's content by app, kept until it changes.
-#[derive(Default)]
-pub(crate) struct AccessKeys(Mutex<Option<(Digest, Arc<TokensByApp>)>>);
-
-impl AccessKeys {
-    fn of(&self, content: &Manifest) -> Arc<TokensByApp> {
-        let mut kept = self.0.lock();
-        kept.take_if(|(digest, _)| *digest != content.digest());
-        let (_, tokens) = kept.get_or_insert_with(|| {
-            let mut tokens = TokensByApp::new();
-            for (key, value) in content.iter() {
-                let token = value.in_memory().and_then(|bytes| std::str::from_utf8(bytes).ok());
-                let app = key.as_str().split('/').next().unwrap_or_default();
-                // Editors add line breaks and byte order marks.
-                let token = token.map(|token| token.trim_start_matches('\u{feff}').trim().to_owned());
-                tokens.entry(app.to_owned()).or_default().extend(token);
-            }
-            (content.digest(), Arc::new(tokens))
-        });
-        Arc::clone(tokens)
-    }
-}
-
-/// The claims of the token that signed a request for `app`.
+/// The claims of the token that signed a request for `app`. An unsigned request gets claims that cover no channel.
 pub(super) async fn verify(request: &Parts, app: &str, peer: &Peer<'_>) -> Result<Arc<Claims>, HttpError> {
-    let (gateways, anonymous) = (peer.gateways, peer.admit(None)?);
+    let gateways = peer.gateways;
+    let anonymous = peer.admit(None)?;
     let Some(signed) = header(&request.headers, "authorization").strip_prefix("Apollo ") else {
         return Ok(anonymous);
     };
@@ -70,7 +43,7 @@ pub(super) async fn verify(request: &Parts, app: &str, peer: &Peer<'_>) -> Resul
     let signature = STANDARD.decode(signed.rsplit(':').next().unwrap_or_default()).unwrap_or_default();
     let path = match request.uri.query() {
         None | Some("") => request.uri.path(),
-        Some(_) => request.uri.path_and_query().map_or("", |it| it.as_str()),
+        Some(_) => request.uri.path_and_query().map_or("", |both| both.as_str()),
     };
     let message = format!("{timestamp}\n{path}");
     let fits = |token: &&String| {

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Instant};
 use deltafan_core::{ChannelName, Key, Position, Version, protocol::Answer};
 use deltafan_server::HttpError;
 
-use crate::{View, Who};
+use crate::{view::View, who::Who};
 
 /// What a client can listen to: one key of a channel, or all of it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,7 +17,7 @@ pub(crate) struct Item {
     pub(crate) key: Option<Key>,
 }
 
-/// How a client stands with an item, as its edge's view has that.
+/// Whether a client has an item, with the value that the item has in its edge's view.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Receipt {
     Lacks,
@@ -26,6 +26,13 @@ pub(crate) enum Receipt {
     Has,
     /// The protocol cannot carry it, for this reason.
     Unfit(Arc<str>),
+}
+
+/// An item that a client lacks.
+pub(crate) struct Lacking<'a> {
+    pub(crate) item: &'a Item,
+    /// The item has changed since the listener last looked.
+    pub(crate) is_new: bool,
 }
 
 /// What an edge needs the relay to do.
@@ -41,25 +48,30 @@ pub enum Step {
     Part,
 }
 
+/// The edge's record of one item that its client listens to.
 #[derive(Debug)]
 struct Watch {
     key: Option<Key>,
     receipt: Receipt,
+    /// How many of the client's polls and connections listen to the item.
     listeners: u32,
-    /// The delivery that last changed it, or 0 for its first.
+    /// The number of the delivery that last changed the item, or 0 if none has since its first view.
     changed_in: u64,
-    /// Without a listener it lasts until then.
+    /// Once it has no listener, the watch lasts until this time.
     until: Instant,
 }
 
+/// One channel that the edge follows.
 #[derive(Debug)]
 struct Followed {
     channel: ChannelName,
     /// `None` until the relay has replied.
     view: Option<Result<View, Box<HttpError>>>,
-    /// Sorted by key.
+    /// These are sorted by key.
     watches: Vec<Watch>,
+    /// The relay has been given a [`Step::Follow`].
     is_asked_for: bool,
+    // The present view gets at most one ack and one nack.
     is_acked: bool,
     is_nacked: bool,
 }
@@ -77,16 +89,18 @@ impl Followed {
         self.watches.iter().all(|watch| watch.receipt == Receipt::Has)
     }
 
+    /// Replaces the view. The client now lacks every item that differs between the two.
     fn set_view(&mut self, view: Option<Result<View, Box<HttpError>>>, delivery: u64) {
         let old = std::mem::replace(&mut self.view, view);
         for watch in &mut self.watches {
             if !matches!((&old, &self.view), (Some(Ok(old)), Some(Ok(new))) if agree(old, new, &watch.key)) {
-                // The request that asked for the channel tells the client of its first view.
-                (watch.receipt, watch.changed_in) =
-                    (Receipt::Lacks, if old.is_some() { delivery } else { 0 });
+                watch.receipt = Receipt::Lacks;
+                // A first view is no change to push. The request that asked for the channel tells the client of it.
+                watch.changed_in = if old.is_some() { delivery } else { 0 };
             }
         }
-        (self.is_acked, self.is_nacked) = (false, false);
+        self.is_acked = false;
+        self.is_nacked = false;
     }
 
     fn ask_again(&mut self) {
@@ -94,41 +108,53 @@ impl Followed {
         self.is_asked_for = false;
     }
 
+    /// The answer that is due for the present view, if one is.
     fn take_answer(&mut self) -> Option<Answer> {
-        let version = Some(self.view()?.position.version).filter(|version| *version != Version::ZERO)?;
+        let version = self.view()?.position.version;
+        if version == Version::ZERO {
+            return None;
+        }
         let unfit = self.watches.iter().find_map(|watch| match &watch.receipt {
             Receipt::Unfit(reason) => Some(reason),
             _ => None,
         });
         if let Some(reason) = unfit {
-            let is_due = !std::mem::replace(&mut self.is_nacked, true);
-            return is_due.then(|| Answer::Nack { version, reason: reason.to_string() });
+            if self.is_nacked {
+                return None;
+            }
+            self.is_nacked = true;
+            return Some(Answer::Nack { version, reason: reason.to_string() });
         }
-        (self.has_all() && !std::mem::replace(&mut self.is_acked, true)).then(|| Answer::ack(version))
+        if self.is_acked || !self.has_all() {
+            return None;
+        }
+        self.is_acked = true;
+        Some(Answer::ack(version))
     }
 }
 
-/// Whether two views have the same for `key`, or for the whole channel.
+/// Whether two views have the same value for `key`, or without a key the same content.
 fn agree(one: &View, other: &View, key: &Option<Key>) -> bool {
     let hash = |view: &View| match key {
-        Some(key) => Some(*view.content.as_ref()?.get_hashed(key.as_str())?.1.as_bytes()),
+        Some(key) => view.content.as_ref()?.get_hashed(key.as_str()).map(|(_, hash)| *hash.as_bytes()),
         None => Some(*view.content.as_ref()?.digest().as_bytes()),
     };
     one.position == other.position || hash(one) == hash(other)
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Watches {
+pub(crate) struct Watches {
     followed: Vec<Followed>,
+    /// How many views the relay has delivered, on all channels together.
     deliveries: u64,
 }
 
 impl Watches {
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.followed.iter().map(|followed| followed.watches.len()).sum()
     }
 
-    pub(super) fn channels(&self) -> usize {
+    pub(crate) fn channels(&self) -> usize {
         self.followed.len()
     }
 
@@ -145,12 +171,12 @@ impl Watches {
         followed.find(&item.key).ok().map(|place| &mut followed.watches[place])
     }
 
-    pub(super) fn follows(&self, channel: &ChannelName) -> bool {
+    pub(crate) fn follows(&self, channel: &ChannelName) -> bool {
         self.of(channel).is_some()
     }
 
     /// Adds a listener to an item.
-    pub(super) fn add(&mut self, item: &Item, now: Instant) {
+    pub(crate) fn add(&mut self, item: &Item, now: Instant) {
         let place = self.followed.iter().position(|own| own.channel == item.channel).unwrap_or_else(|| {
             self.followed.reserve_exact(1);
             self.followed.push(Followed {
@@ -178,34 +204,43 @@ impl Watches {
         followed.watches[place].listeners += 1;
     }
 
-    /// Takes a listener from an item, which without any is watched `until` then.
-    pub(super) fn remove(&mut self, item: &Item, until: Instant) {
+    /// Takes a listener from an item. If that was the last, the watch lasts `until` that time.
+    pub(crate) fn remove(&mut self, item: &Item, until: Instant) {
         if let Some(watch) = self.watch_mut(item) {
-            (watch.listeners, watch.until) = (watch.listeners - 1, until);
+            watch.listeners -= 1;
+            watch.until = until;
         }
     }
 
-    pub(super) fn stop_lingering(&mut self, item: &Item, now: Instant) {
-        self.watch_mut(item).into_iter().for_each(|watch| watch.until = now);
+    pub(crate) fn stop_lingering(&mut self, item: &Item, now: Instant) {
+        if let Some(watch) = self.watch_mut(item) {
+            watch.until = now;
+        }
     }
 
-    pub(super) fn expire(&mut self, now: Instant) {
+    pub(crate) fn expire(&mut self, now: Instant) {
         for followed in &mut self.followed {
             followed.watches.retain(|watch| watch.listeners > 0 || watch.until > now);
         }
     }
 
     /// Asks again for a channel that the relay has refused.
-    pub(super) fn retry(&mut self, channel: &ChannelName) {
-        self.of_mut(channel).filter(|it| matches!(it.view, Some(Err(_)))).map(Followed::ask_again);
+    pub(crate) fn retry(&mut self, channel: &ChannelName) {
+        if let Some(followed) = self.of_mut(channel)
+            && matches!(followed.view, Some(Err(_)))
+        {
+            followed.ask_again();
+        }
     }
 
     /// Starts over, as a new subscriber must.
     pub(super) fn ask_again(&mut self) {
-        self.followed.iter_mut().for_each(Followed::ask_again);
+        for followed in &mut self.followed {
+            followed.ask_again();
+        }
     }
 
-    pub(super) fn view(&self, channel: &ChannelName) -> Option<Result<View, HttpError>> {
+    pub(crate) fn view(&self, channel: &ChannelName) -> Option<Result<View, HttpError>> {
         Some(self.of(channel)?.view.clone()?.map_err(|refusal| *refusal))
     }
 
@@ -214,28 +249,36 @@ impl Watches {
         Some(&followed.watches[followed.find(&item.key).ok()?])
     }
 
-    pub(super) fn receipt(&self, item: &Item) -> Option<&Receipt> {
+    pub(crate) fn receipt(&self, item: &Item) -> Option<&Receipt> {
         self.watch(item).map(|watch| &watch.receipt)
     }
 
-    /// Those of `items` that the client lacks, each with whether it has changed since `seen`, which moves on.
-    pub(super) fn lacking<'a>(&self, items: &'a [Item], seen: &mut u64) -> Vec<(&'a Item, bool)> {
+    /// Those of `items` that the client lacks. `seen` is the last delivery that the caller has looked at, and is
+    /// moved on to the newest.
+    pub(crate) fn lacking<'a>(&self, items: &'a [Item], seen: &mut u64) -> Vec<Lacking<'a>> {
         let seen = std::mem::replace(seen, self.deliveries);
-        let lacking = |item| self.watch(item).filter(|watch| watch.receipt == Receipt::Lacks);
-        items.iter().filter_map(|item| Some((item, lacking(item)?.changed_in > seen))).collect()
+        let mut lacking = Vec::new();
+        for item in items {
+            if let Some(watch) = self.watch(item).filter(|watch| watch.receipt == Receipt::Lacks) {
+                lacking.push(Lacking { item, is_new: watch.changed_in > seen });
+            }
+        }
+        lacking
     }
 
-    /// Takes the relay's word on a channel. Returns whether the client now lacks anything of it.
+    /// Takes the relay's view of a channel, or its refusal. Returns whether the client now lacks anything of it.
     pub(super) fn deliver(&mut self, channel: &ChannelName, view: Result<View, HttpError>) -> bool {
         self.deliveries += 1;
         let delivery = self.deliveries;
-        let Some(followed) = self.of_mut(channel).filter(|it| it.is_asked_for) else { return false };
+        let Some(followed) = self.of_mut(channel).filter(|followed| followed.is_asked_for) else {
+            return false;
+        };
         followed.set_view(Some(view.map_err(Box::new)), delivery);
         !followed.has_all()
     }
 
-    /// Notes how the client stands with the item as `view` has it. That says nothing once the item has changed.
-    pub(super) fn note(&mut self, item: &Item, view: &View, receipt: Receipt) {
+    /// Notes whether the client has the item's value in `view`. It is ignored if the item has changed since.
+    pub(crate) fn note(&mut self, item: &Item, view: &View, receipt: Receipt) {
         let own = self.of(&item.channel).and_then(Followed::view);
         let holds = own.is_some_and(|own| agree(own, view, &item.key));
         if let Some(watch) = self.watch_mut(item).filter(|_| holds) {
@@ -260,19 +303,21 @@ impl Watches {
                 steps.push(Step::Follow(channel()));
                 followed.is_asked_for = true;
             }
-            steps.extend(followed.take_answer().map(|answer| Step::Answer(followed.channel.clone(), answer)));
+            if let Some(answer) = followed.take_answer() {
+                steps.push(Step::Answer(followed.channel.clone(), answer));
+            }
             true
         });
     }
 
     /// Whether [`Self::advance`] may have a step.
-    pub(super) fn is_due(&self) -> bool {
+    pub(crate) fn is_due(&self) -> bool {
         let is_unfit = |watch: &Watch| matches!(watch.receipt, Receipt::Unfit(_));
-        self.followed.iter().any(|it| {
-            let is_published = it.view().is_some_and(|view| view.position.version != Version::ZERO);
-            let may_answer =
-                (!it.is_acked && it.has_all()) || (!it.is_nacked && it.watches.iter().any(is_unfit));
-            it.watches.is_empty() || !it.is_asked_for || (is_published && may_answer)
+        self.followed.iter().any(|followed| {
+            let is_published = followed.view().is_some_and(|view| view.position.version != Version::ZERO);
+            let may_answer = (!followed.is_acked && followed.has_all())
+                || (!followed.is_nacked && followed.watches.iter().any(is_unfit));
+            followed.watches.is_empty() || !followed.is_asked_for || (is_published && may_answer)
         })
     }
 }
@@ -285,7 +330,9 @@ mod tests {
     use deltafan_core::{Change, Manifest};
 
     use super::*;
+    use crate::refusal::unavailable;
 
+    /// An item of the tests' one channel. The empty key stands for the whole channel.
     fn item(key: &str) -> Item {
         Item { channel: "c".parse().unwrap(), key: key.parse().ok() }
     }
@@ -302,7 +349,8 @@ mod tests {
     }
 
     fn steps(watches: &mut Watches) -> String {
-        let (is_due, mut steps) = (watches.is_due(), Vec::new());
+        let is_due = watches.is_due();
+        let mut steps = Vec::new();
         watches.advance(&mut steps);
         assert_eq!(is_due, !steps.is_empty());
         let describe = |step: &Step| match step {
@@ -317,8 +365,11 @@ mod tests {
 
     /// A client that has these keys of version 1.
     fn listening(keys: &[&str], now: Instant) -> Watches {
-        let (mut watches, first) = (Watches::default(), view(1, ["1", "1"]));
-        keys.iter().for_each(|key| watches.add(&item(key), now));
+        let mut watches = Watches::default();
+        let first = view(1, ["1", "1"]);
+        for key in keys {
+            watches.add(&item(key), now);
+        }
         assert_eq!(steps(&mut watches), "follow");
         assert!(deliver(&mut watches, &first));
         for key in keys {
@@ -346,10 +397,12 @@ mod tests {
     #[test]
     fn word_of_an_overtaken_value_acks_nothing_and_nor_does_a_return_to_the_old_one() {
         let mut watches = listening(&["a", "b"], Instant::now());
-        let (second, third) = (view(2, ["2", "1"]), view(3, ["1", "1"]));
+        let second = view(2, ["2", "1"]);
+        let third = view(3, ["1", "1"]);
         assert!(deliver(&mut watches, &second) && deliver(&mut watches, &third));
         watches.note(&item("a"), &second, Receipt::Has);
-        assert_eq!((steps(&mut watches), watches.position(&item("").channel)), (String::new(), None));
+        assert_eq!(steps(&mut watches), "");
+        assert_eq!(watches.position(&item("").channel), None);
         watches.note(&item("a"), &third, Receipt::Has);
         assert_eq!(steps(&mut watches), "ack 3");
     }
@@ -367,21 +420,24 @@ mod tests {
     #[test]
     fn a_client_that_goes_without_the_change_leaves_without_an_ack() {
         let now = Instant::now();
-        let (mut watches, later) = (listening(&["a"], now), now + Duration::from_secs(15));
+        let later = now + Duration::from_secs(15);
+        let mut watches = listening(&["a"], now);
         deliver(&mut watches, &view(2, ["2", "1"]));
         watches.remove(&item("a"), later);
         watches.expire(now);
         assert_eq!(steps(&mut watches), "");
         watches.expire(later);
-        assert_eq!((steps(&mut watches), watches.channels()), ("leave".into(), 0));
+        assert_eq!(steps(&mut watches), "leave");
+        assert_eq!(watches.channels(), 0);
     }
 
     #[test]
     fn a_refused_channel_is_asked_for_again_and_must_be_received_again() {
-        let (mut watches, channel) = (listening(&["a"], Instant::now()), item("").channel);
+        let mut watches = listening(&["a"], Instant::now());
+        let channel = item("").channel;
         watches.retry(&channel);
         assert_eq!(steps(&mut watches), "");
-        assert!(watches.deliver(&channel, Err(crate::unavailable("full"))));
+        assert!(watches.deliver(&channel, Err(unavailable("full"))));
         watches.retry(&channel);
         assert_eq!(steps(&mut watches), "follow");
         assert!(deliver(&mut watches, &view(1, ["1", "1"])));
