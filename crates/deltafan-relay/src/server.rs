@@ -161,7 +161,7 @@ pub async fn start(mut config: Config) -> Result<Relay, StartError> {
         workers.clone(),
         question_sender,
         dialer.traffic(),
-        deltafan_server::metrics::Door::of(&listener, &state.config.server),
+        deltafan_server::metrics::Access::of(&listener, &state.config.server),
     );
     let cache = Writer::spawn(database, state.metrics.cache_write_failures.clone())?;
     let (replication, quic_address) = (resume(&state, &name, stored), downstream.address());

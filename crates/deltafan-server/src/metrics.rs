@@ -16,12 +16,12 @@ pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Decides which requests for the metrics need a token.
 #[derive(Debug, Clone, Copy)]
-pub struct Door {
+pub struct Access {
     /// The server listens on loopback, and no proxy is known to stand before it.
     is_private: bool,
 }
 
-impl Door {
+impl Access {
     pub fn of(listener: &Listener, flags: &ServerFlags) -> Self {
         Self { is_private: listener.is_loopback() && !flags.behind_proxy }
     }

@@ -147,6 +147,19 @@ enum Accepted {
     Secured(Box<TlsStream<TcpStream>>),
 }
 
+impl Accepted {
+    #[cfg(target_os = "linux")]
+    fn socket(&self) -> &TcpStream {
+        match self {
+            Self::Fresh(socket) => socket,
+            Self::Secured(stream) => {
+                let (socket, _tls) = stream.get_ref();
+                socket
+            }
+        }
+    }
+}
+
 struct Connection {
     handle: Arc<Handle>,
     router: Router,
@@ -158,11 +171,7 @@ struct Connection {
 impl Connection {
     async fn run(self, stream: Accepted, tls: Option<TlsAcceptor>) {
         #[cfg(target_os = "linux")]
-        let _ = socket2::SockRef::from(match &stream {
-            Accepted::Fresh(stream) => stream,
-            Accepted::Secured(stream) => stream.get_ref().0,
-        })
-        .set_tcp_user_timeout(Some(STALLED_WRITE_TIMEOUT));
+        let _ = socket2::SockRef::from(stream.socket()).set_tcp_user_timeout(Some(STALLED_WRITE_TIMEOUT));
         let stream = match stream {
             Accepted::Fresh(stream) => stream,
             Accepted::Secured(stream) => return self.respond(stream).await,

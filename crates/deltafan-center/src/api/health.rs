@@ -59,7 +59,7 @@ async fn readyz(State(api): State<Arc<Api>>) -> ApiResult<&'static str> {
 #[utoipa::path(get, path = "/metrics", tag = "health", security((), ("token" = [])),
     responses((status = 200, description = "Prometheus's text format.", body = String)))]
 async fn metrics(State(api): State<Arc<Api>>, request: Parts) -> ApiResult<Response> {
-    if api.metrics_door.needs_token(&request) {
+    if api.metrics_access.needs_token(&request) {
         api.scrapers.admit(&api, &request.headers).await?;
     }
     let observation = match api.active_here() {

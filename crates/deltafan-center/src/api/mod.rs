@@ -22,7 +22,7 @@ use axum::response::Response;
 use axum::routing::get;
 use deltafan_api::ErrorCode;
 use deltafan_server::Listener;
-use deltafan_server::metrics::Door;
+use deltafan_server::metrics::Access;
 use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Method, Uri};
 use tokio::sync::watch;
@@ -50,7 +50,7 @@ pub(crate) struct Api {
     max_channel_bytes: u64,
     max_channel_keys: usize,
     metrics: Arc<Metrics>,
-    metrics_door: Door,
+    metrics_access: Access,
     scrapers: Scrapers,
     draining: CancellationToken,
 }
@@ -80,7 +80,7 @@ impl Api {
             max_channel_bytes: config.max_channel_size as u64,
             max_channel_keys: config.max_channel_keys,
             metrics: Arc::clone(metrics),
-            metrics_door: Door::of(listener, &config.server),
+            metrics_access: Access::of(listener, &config.server),
             scrapers: Scrapers::default(),
             draining: draining.clone(),
         }

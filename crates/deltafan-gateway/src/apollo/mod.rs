@@ -38,14 +38,15 @@ enum Call {
 
 pub(crate) async fn respond(request: Request, peer: &Peer<'_>) -> Result<Response, HttpError> {
     // The routing is boxed, so that it does not enlarge every poll that waits.
-    let call = Box::pin(route(request.into_parts().0, peer)).await?;
+    let call = Box::pin(route(request, peer)).await?;
     match call {
         Call::Done(response) => Ok(response),
         Call::Listen(poll) => poll.respond(peer).await,
     }
 }
 
-async fn route(request: Parts, peer: &Peer<'_>) -> Result<Call, HttpError> {
+async fn route(request: Request, peer: &Peer<'_>) -> Result<Call, HttpError> {
+    let (request, _body) = request.into_parts();
     let segments = request.uri.path().split('/').filter(|segment| !segment.is_empty()).take(MAX_SEGMENTS);
     let segments: Vec<_> = segments.map(|segment| percent_decode_str(segment).decode_utf8_lossy()).collect();
     let segments: Vec<&str> =

@@ -23,7 +23,7 @@ use std::{
 pub(crate) use admission::{Entrance, accept_connections};
 use bytes::Bytes;
 use deltafan_link::quic::Traffic;
-use deltafan_server::metrics::Door;
+use deltafan_server::metrics::Access;
 use futures_util::stream::BoxStream;
 use http::HeaderValue;
 use http_body_util::{Either, Full, StreamBody};
@@ -49,7 +49,7 @@ pub(crate) struct Front {
     workers: Workers,
     questions: mpsc::Sender<Question>,
     link_traffic: Traffic,
-    metrics_door: Door,
+    metrics_access: Access,
     public_cache_control: HeaderValue,
     next_ticket: AtomicU64,
 }
@@ -60,7 +60,7 @@ impl Front {
         workers: Workers,
         questions: mpsc::Sender<Question>,
         link_traffic: Traffic,
-        metrics_door: Door,
+        metrics_access: Access,
     ) -> Self {
         let public_cache_control = snapshot::cache_control(state.config.public_max_age);
         Self {
@@ -68,7 +68,7 @@ impl Front {
             workers,
             questions,
             link_traffic,
-            metrics_door,
+            metrics_access,
             public_cache_control,
             next_ticket: AtomicU64::new(0),
         }

@@ -308,7 +308,7 @@ fn preflight() -> Response {
 
 fn render_metrics(request: &Parts, front: &Front) -> Result<Response, HttpError> {
     let (state, own) = (&*front.state, &front.state.metrics);
-    if front.metrics_door.needs_token(request) {
+    if front.metrics_access.needs_token(request) {
         // No token can be checked yet. This much an alert needs, and `/readyz` tells it to anyone.
         if !state.trusting.get() {
             return Ok(reply::with_body(metrics::CONTENT_TYPE, crate::metrics::NOT_READY));

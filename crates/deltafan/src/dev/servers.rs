@@ -98,7 +98,9 @@ impl Servers {
     }
 }
 
-/// A server's settings from these flags. The environment is ignored, since it may point at a real deployment's store or keys.
+/// A server's settings from these flags.
+///
+/// The environment is ignored, since it may point at a real deployment's store or keys.
 fn config<C: clap::Parser>(
     data: &Path,
     flags: impl IntoIterator<Item = (&'static str, OsString)>,

@@ -95,7 +95,8 @@ pub(super) fn prose(text: &str) -> String {
 fn word(text: &str) -> String {
     let name = text.trim_end_matches([' ', '.', ',', ';', ':', ')']);
     let punctuation = &text[name.len()..];
-    let is_variable = name.contains('_') && name.chars().all(|it| it.is_ascii_uppercase() || it == '_');
+    let is_variable =
+        name.contains('_') && name.chars().all(|letter| letter.is_ascii_uppercase() || letter == '_');
     if name.starts_with("--") || is_variable {
         format!("`{name}`{punctuation}")
     } else {

@@ -331,7 +331,9 @@ impl<'a> Writes<'a> {
         format!("kafka:{}:{partition}", self.args.topic)
     }
 
-    /// The name of the bookmark that records the topic's id. The id is too large for a bookmark's number, so it stands in the name.
+    /// The name of the bookmark that records the topic's id.
+    ///
+    /// The id is too large for a bookmark's number, so it stands in the name.
     fn id_bookmark(&self, layout: Layout) -> Option<String> {
         layout.id.map(|id| format!("{}{id:032x}", self.id_prefix()))
     }
