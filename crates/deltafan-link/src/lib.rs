@@ -11,10 +11,10 @@ pub mod quic;
 mod seal;
 
 pub use messages::{
-    Accounted, Acked, Announcement, Audited, BlockRequest, Candidate, ChannelLimit, ChannelReport, ChildId,
-    Down, Fallback, Features, Follow, Hello, Joining, Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, MAX_TIERS,
-    ParentKey, Place, Rejected, Renewal, Report, Route, Slots, Trade, Transfer, Trust, TurnedAway, Unaudited,
-    Unchecked, Up, Via, Withdrawn, check_tier,
+    Acked, Announcement, Audited, BlockRequest, Candidate, ChannelLimit, ChannelReport, ChildId, Down,
+    Fallback, Features, Follow, GaveResults, Hello, Joining, Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD,
+    MAX_TIERS, ParentKey, Place, Rejected, Renewal, Report, Route, Slots, Trade, Transfer, Trust, TurnedAway,
+    Unaudited, Unchecked, Up, Via, Withdrawn, check_tier,
 };
 pub use proof::{Proof, random_bytes};
 pub use seal::{Seals, TrustDigest};

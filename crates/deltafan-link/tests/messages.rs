@@ -8,8 +8,8 @@ use deltafan_core::{
     UpdateKey, Value, ValueHash, pack::block::BlockName, results::StartingPoint,
 };
 use deltafan_link::{
-    Accounted, Acked, Announcement, Audited, BlockRequest, Candidate, ChannelLimit, ChannelReport, Down,
-    Fallback, Follow, Hello, Joining, Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, ParentKey, Place, Proof,
+    Acked, Announcement, Audited, BlockRequest, Candidate, ChannelLimit, ChannelReport, Down, Fallback,
+    Follow, GaveResults, Hello, Joining, Lookup, LookupOutcome, MAX_SLOTS_PER_SHARD, ParentKey, Place, Proof,
     Rejected, Renewal, Report, Route, Slots, Trade, Transfer, Trust, TurnedAway, Up, Withdrawn,
     codec::{self, Decoded},
     quic::LinkKind,
@@ -106,7 +106,7 @@ fn ups() -> Vec<(&'static str, Up)> {
     let results = serde_json::from_value(results).unwrap();
     let of_a_pod = ChannelReport {
         announced: vec![Announcement { presence: Presence::Ephemeral, ..everything.announced[0].clone() }],
-        accounted: vec![Accounted { version: 7.into(), results, left_out: 0, slots: [4].into() }],
+        gave_results: vec![GaveResults { version: 7.into(), results, left_out: 0, slots: [4].into() }],
         goodbye: [4].into(),
         ..ChannelReport::new(channel())
     };

@@ -107,7 +107,7 @@ fn a_wait_that_leaves_out_a_server_which_is_away_is_caught() {
 #[test]
 fn a_message_that_reads_as_run_where_it_was_passed_over_is_caught() {
     let drop_exceptions = |message: &mut Up| {
-        for line in parts_of(message).iter_mut().flat_map(|part| &mut part.accounted) {
+        for line in parts_of(message).iter_mut().flat_map(|part| &mut part.gave_results) {
             line.results.spans = Default::default();
         }
     };

@@ -14,7 +14,7 @@ use crate::machine::asking::{AnyRequest, RequestId};
 use crate::machine::channels::Channels;
 use crate::machine::context::Context;
 use crate::machine::counting::gauges::Gauges;
-use crate::machine::counting::ledger::{ChannelLog, LoadedLedger, Shard, Source, SweepTerms, Unpublished};
+use crate::machine::counting::ledger::{ChannelLog, LoadedLedger, Shard, Source, SweepContext, Unpublished};
 use crate::machine::delivering::channel_sweeps::ChannelSweeps;
 use crate::machine::delivering::feed::{Feed, FeedContext, fallback};
 use crate::machine::delivering::link::{Admitted, LinkId};
@@ -331,7 +331,7 @@ impl Center {
                 None => &Unpublished,
             }
         };
-        let mut terms = SweepTerms {
+        let mut terms = SweepContext {
             relays,
             outbox,
             serials,

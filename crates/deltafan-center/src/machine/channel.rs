@@ -10,7 +10,7 @@ use crate::machine::asking::{Operation, Reply, RequestId};
 use crate::machine::context::{Context, Held};
 use crate::machine::counting::gauges::Footprint;
 use crate::machine::counting::ledger::{
-    Book, EntryId, Fate, Messages, Selection, Shard, Snapshot, Source, Target, Terms, Trust,
+    ChannelContext, ChannelLedger, EntryId, Fate, Messages, Selection, Shard, Snapshot, Source, Target, Trust,
 };
 use crate::machine::counting::rollout::{self, Decision, Waves};
 use crate::machine::counting::status::{self, Curves, Subject, View, Waits};
@@ -183,14 +183,16 @@ impl Channel {
     pub(super) fn footprint(&self, context: &Context) -> Footprint {
         let (record, exists, aged) =
             (self.log.record(), self.log.durable().head.exists(), self.version_ages.aged());
-        let book = context.ledger.book(self.name()).filter(|_| exists && !aged.is_zero());
+        let channel_ledger = context.ledger.channel(self.name()).filter(|_| exists && !aged.is_zero());
         // An edge is up to date if it has that version or any later one, and has run the messages that still can be.
         let is_runnable = |messages: &Messages| messages.fate == Fate::Live;
         let target = || Target {
             messages: self.log.durable().target(aged).messages.filter(is_runnable),
             ..record.target(aged)
         };
-        let counts = book.map(|book| book.entries().counts(target())).unwrap_or_default();
+        let counts = channel_ledger
+            .map(|channel_ledger| channel_ledger.entries().counts(target()))
+            .unwrap_or_default();
         let stored = self.log.is_stored();
         Footprint {
             token: if stored { record.creator.clone() } else { self.feed.asked_by().cloned() },
@@ -258,7 +260,10 @@ impl Channel {
                 self.with_feed(context, |feed, supply| feed.take_prepared(link, prepared, supply));
             }
             ChannelWork::Waited(ended) => {
-                let edges = context.ledger.book(self.name()).map_or(0, |book| book.entries().len());
+                let edges = context
+                    .ledger
+                    .channel(self.name())
+                    .map_or(0, |channel_ledger| channel_ledger.entries().len());
                 let ended = self.waits.as_mut().map(|waits| waits.take_visit(ended, edges, context.now));
                 ended
                     .into_iter()
@@ -311,11 +316,15 @@ impl Channel {
             is_published: &|version| shares_history && log.head.record.has_published(version),
             is_diverged: self.log.is_diverged(),
         };
-        // A new book then shares the memory of the channel's name.
+        // A new channel ledger then shares the memory of the channel's name.
         let mut report = ChannelReport { channel: channel.clone(), ..report };
         log.drop_foreign_acks(&mut report);
-        let heard =
-            ledger.take_report(report, source, &trust, &Terms::new(log, relays.sites(), settings, *now));
+        let heard = ledger.take_report(
+            report,
+            source,
+            &trust,
+            &ChannelContext::new(log, relays.sites(), settings, *now),
+        );
 
         if heard.may_be_pending && !log.head.version().is_zero() {
             self.redelivery.watch(settings, *now);
@@ -325,8 +334,8 @@ impl Channel {
             self.audits.take_report(id, position, reporters);
         }
         self.audits.forget(&heard.removed);
-        if let Some(book) = context.ledger.book(channel) {
-            context.totals.probes += probe(channel, book, &heard.to_probe, &mut context.outbox);
+        if let Some(channel_ledger) = context.ledger.channel(channel) {
+            context.totals.probes += probe(channel, channel_ledger, &heard.to_probe, &mut context.outbox);
         }
         context.totals.acks += heard.acks;
         context.totals.nacks += heard.nacks;
@@ -384,7 +393,7 @@ impl Channel {
         };
         let log = self.log.durable();
         let view = View::new(log, log.target(rollout.version()), edges.clone());
-        let outcome = Work::new(move || view.outcome());
+        let outcome = Work::new(move || view.version_counts());
         let described =
             rollout::describe(channel, rollout, self.waves.as_deref(), edges, outcome, context.now);
         described.map(Ok)
@@ -535,10 +544,10 @@ impl Channel {
         let (channel, record) = (&self.log.durable().channel, self.log.record());
         let confirmed_by =
             |relay| relays.link_of(relay).map_or(Version::ZERO, |link| self.feed.confirmed_by(link));
-        ledger.edit(channel, settings, *now, |book| {
-            let silent = self.redelivery.advance(record, book.entries_mut(), confirmed_by, settings, *now);
-            totals.probes += probe(channel, book, &silent.to_probe, outbox);
-            if let Some(example) = silent.given_up.first().and_then(|id| book.entries().get(*id)) {
+        ledger.edit(channel, settings, *now, |channel_ledger| {
+            let silent = self.redelivery.advance(record, channel_ledger.entries_mut(), confirmed_by, settings, *now);
+            totals.probes += probe(channel, channel_ledger, &silent.to_probe, outbox);
+            if let Some(example) = silent.given_up.first().and_then(|id| channel_ledger.entries().get(*id)) {
                 let (edges, example) = (silent.given_up.len(), example.edge());
                 tracing::warn!(%channel, edges, %example, "edges count as failed, having ignored every probe");
                 let deed = format!("counts {example} as failed on {channel}, since it ignored every probe");
@@ -554,9 +563,9 @@ impl Channel {
             return;
         };
         let channel = &self.log.durable().channel;
-        ledger.edit(channel, settings, *now, |book| {
-            let ids = crossed.withdraw_some(book, settings, *now);
-            totals.probes += probe(channel, book, &ids, outbox);
+        ledger.edit(channel, settings, *now, |channel_ledger| {
+            let ids = crossed.withdraw_some(channel_ledger, settings, *now);
+            totals.probes += probe(channel, channel_ledger, &ids, outbox);
         });
         self.crossed_answers.take_if(|crossed| crossed.deadline().is_none());
         self.redelivery.watch(settings, *now);
@@ -565,7 +574,9 @@ impl Channel {
     fn run_retries(&mut self, context: &mut Context) {
         let Context { ledger, outbox, settings, now, .. } = context;
         let Some(retry) = self.retries.first_mut() else { return };
-        let advance = |book: &mut Book| retry.advance(book, settings.slice_edges, outbox, *now);
+        let advance = |channel_ledger: &mut ChannelLedger| {
+            retry.advance(channel_ledger, settings.slice_edges, outbox, *now)
+        };
         if !ledger.edit(&self.log.durable().channel, settings, *now, advance) {
             self.retries.remove(0);
             self.redelivery.watch(settings, *now);
@@ -583,21 +594,26 @@ impl Channel {
             self.redelivery.watch(settings, now);
             Box::new(Waves::new(rollout, now))
         });
-        let terms = Terms::new(self.log.durable(), relays.sites(), settings, now);
-        ledger.edit(channel, settings, now, |book| {
-            book.place(&waves.next_to_place(rollout, book.entries(), slice), &terms);
+        let terms = ChannelContext::new(self.log.durable(), relays.sites(), settings, now);
+        ledger.edit(channel, settings, now, |channel_ledger| {
+            channel_ledger.place(&waves.next_to_place(rollout, channel_ledger.entries(), slice), &terms);
             let send_mark = || serials.send_mark(relays, outbox, now);
-            waves.judge(rollout, book.entries(), relays.are_returning(now.instant), send_mark, now);
-            totals.probes +=
-                probe(channel, book, &waves.next_to_probe(rollout, book.entries(), slice), outbox);
+            waves.judge(rollout, channel_ledger.entries(), relays.are_returning(now.instant), send_mark, now);
+            totals.probes += probe(
+                channel,
+                channel_ledger,
+                &waves.next_to_probe(rollout, channel_ledger.entries(), slice),
+                outbox,
+            );
         });
     }
 
     fn run_audits(&mut self, mut done: Option<AuditWork>, edges: &Snapshot, context: &mut Context) {
         let (log, is_diverged, mut jobs) = (self.log.durable(), self.log.is_diverged(), Vec::new());
         let Context { ledger, outbox, serials, settings, now, .. } = context;
-        let book = ledger.book(&log.channel);
-        let mut terms = AuditTerms { log, is_diverged, book, edges, outbox, settings, now: *now, drifted: 0 };
+        let channel_ledger = ledger.channel(&log.channel);
+        let mut terms =
+            AuditTerms { log, is_diverged, channel_ledger, edges, outbox, settings, now: *now, drifted: 0 };
         loop {
             if let Some(done) = done.take() {
                 self.audits.take_work(done, &mut terms);
@@ -615,11 +631,11 @@ impl Channel {
 }
 
 /// Makes those of `ids` that are online answer again. Returns how many slots were asked.
-fn probe(channel: &ChannelName, book: &Book, ids: &[EntryId], outbox: &mut Outbox) -> u64 {
+fn probe(channel: &ChannelName, channel_ledger: &ChannelLedger, ids: &[EntryId], outbox: &mut Outbox) -> u64 {
     let send = |(shard, slots): (Shard, Slots)| {
         let probed = slots.len();
         outbox.send(shard.link, Down::Probe { channel: channel.clone(), shard: shard.number, slots });
         probed
     };
-    book.slots_of(ids).into_iter().map(send).sum()
+    channel_ledger.slots_of(ids).into_iter().map(send).sum()
 }

@@ -85,7 +85,7 @@ fn list_bytes(changes: &Changes) -> usize {
 fn report_bytes(report: &ChannelReport) -> usize {
     let results = report.acked.iter().filter_map(|line| line.result.as_ref());
     let texts = results.chain(report.rejected.iter().map(|line| &line.reason)).map(String::len);
-    let spans = report.accounted.iter().flat_map(|line| line.results.spans.iter());
+    let spans = report.gave_results.iter().flat_map(|line| line.results.spans.iter());
     let texts = texts.chain(spans.map(|it| size_of_val(it) + it.output.as_deref().map_or(0, str::len)));
     let sets = report.slot_sets().map(|slots| size_of::<Slots>() + slots.serialized_size());
     size_of_val(report) + size_of_val(report.announced.as_slice()) + texts.chain(sets).sum::<usize>()

@@ -19,7 +19,8 @@ pub use devices::{Fallback, Trade, TurnedAway};
 pub use features::Features;
 pub use replication::{BlockRequest, Candidate, Follow, Lookup, LookupOutcome, Transfer};
 pub use report::{
-    Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Report, Unaudited, Unchecked, Withdrawn,
+    Acked, Announcement, Audited, ChannelReport, GaveResults, Rejected, Report, Unaudited, Unchecked,
+    Withdrawn,
 };
 use serde::{Deserialize, Serialize};
 pub use slots::{MAX_SLOTS_PER_SHARD, Slots};

@@ -46,8 +46,8 @@ pub struct ChannelReport {
     #[serde(default, skip_serializing_if = "is_default")]
     pub unchecked: Vec<Unchecked>,
     /// An ack that came with results is never reported before them.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub accounted: Vec<Accounted>,
+    #[serde(rename = "accounted", default, skip_serializing_if = "is_default")]
+    pub gave_results: Vec<GaveResults>,
     /// Includes acks that only repeat an earlier one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub acked: Vec<Acked>,
@@ -119,7 +119,7 @@ pub struct Unchecked {
 /// These edges gave this account of their messages while at `version`. It leaves out the spans that an earlier
 /// report on this link has given for them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Accounted {
+pub struct GaveResults {
     pub version: Version,
     pub results: Results,
     /// The number up to which spans are left out. A center that lacks those probes the edges, and is then told all.
@@ -182,7 +182,7 @@ impl ChannelReport {
             .into_iter()
             .chain(self.withdrawn.iter().map(|line| &line.slots))
             .chain(self.unchecked.iter().map(|line| &line.slots))
-            .chain(self.accounted.iter().map(|line| &line.slots))
+            .chain(self.gave_results.iter().map(|line| &line.slots))
             .chain(self.acked.iter().map(|line| &line.slots))
             .chain(self.rejected.iter().map(|line| &line.slots))
             .chain(self.audited.iter().map(|line| &line.slots))
@@ -196,7 +196,7 @@ impl ChannelReport {
             announced: Vec::new(),
             withdrawn: Vec::new(),
             unchecked: Vec::new(),
-            accounted: Vec::new(),
+            gave_results: Vec::new(),
             acked: Vec::new(),
             rejected: Vec::new(),
             audited: Vec::new(),

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use deltafan_core::{ChannelName, Position, Version, protocol::Answer};
 use deltafan_link::{
-    Accounted, Acked, Announcement, Audited, ChannelReport, Rejected, Slots, Unaudited, Unchecked, Withdrawn,
+    Acked, Announcement, Audited, ChannelReport, GaveResults, Rejected, Slots, Unaudited, Unchecked,
+    Withdrawn,
 };
 
 use super::slot::{Note, Slot};
@@ -36,7 +37,7 @@ pub(super) struct Draft {
     report: ChannelReport,
     withdrawn: BTreeMap<Version, Slots>,
     unchecked: BTreeMap<Position, Slots>,
-    accounted: BTreeMap<ResultsLine, Slots>,
+    gave_results: BTreeMap<ResultsLine, Slots>,
     acked: BTreeMap<AnswerLine, Slots>,
     rejected: BTreeMap<AnswerLine, Slots>,
     audited: BTreeMap<AuditLine, Slots>,
@@ -49,7 +50,7 @@ impl Draft {
             report: ChannelReport::new(channel),
             withdrawn: BTreeMap::new(),
             unchecked: BTreeMap::new(),
-            accounted: BTreeMap::new(),
+            gave_results: BTreeMap::new(),
             acked: BTreeMap::new(),
             rejected: BTreeMap::new(),
             audited: BTreeMap::new(),
@@ -85,7 +86,7 @@ impl Draft {
             self.report.goodbye.insert(number);
         }
         if let Some(results) = slot.results.as_mut().and_then(|results| results.take_due()) {
-            self.accounted.entry(results).or_default().insert(number);
+            self.gave_results.entry(results).or_default().insert(number);
         }
 
         self.add_answers(slot);
@@ -117,7 +118,7 @@ impl Draft {
         self.report.announced.len()
             + self.withdrawn.len()
             + self.unchecked.len()
-            + self.accounted.len()
+            + self.gave_results.len()
             + self.acked.len()
             + self.rejected.len()
             + self.audited.len()
@@ -136,7 +137,7 @@ impl Draft {
                 self.rejected.entry(AnswerLine { version, text: Some(reason.into()) }).or_default()
             }
             Note::Answer(Answer::Results { version, results }) => {
-                self.accounted.entry(ResultsLine { version, results: *results, left_out: 0 }).or_default()
+                self.gave_results.entry(ResultsLine { version, results: *results, left_out: 0 }).or_default()
             }
             Note::Unchecked(position) => self.unchecked.entry(position).or_default(),
             Note::Audited { id, position } => self.audited.entry(AuditLine { id, position }).or_default(),
@@ -151,7 +152,7 @@ impl Draft {
         ChannelReport {
             withdrawn: lines(self.withdrawn, |keep, slots| Withdrawn { keep, slots }),
             unchecked: lines(self.unchecked, |position, slots| Unchecked { position, slots }),
-            accounted: lines(self.accounted, |line, slots| Accounted {
+            gave_results: lines(self.gave_results, |line, slots| GaveResults {
                 version: line.version,
                 results: line.results,
                 left_out: line.left_out,

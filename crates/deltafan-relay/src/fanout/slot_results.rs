@@ -13,7 +13,7 @@ use deltafan_core::{
 pub(super) struct ResultsLine {
     pub(super) version: Version,
     pub(super) results: Results,
-    /// See [`Accounted::left_out`](deltafan_link::Accounted::left_out).
+    /// See [`GaveResults::left_out`](deltafan_link::GaveResults::left_out).
     pub(super) left_out: u64,
 }
 

@@ -85,7 +85,7 @@ impl World {
         let mut add = |named: &Slots, said: News| {
             news.extend(named.iter().filter_map(|slot| slots.get(&slot)).map(|edge| (*edge, said)));
         };
-        for line in &part.accounted {
+        for line in &part.gave_results {
             for span in line.results.spans.iter().filter(|span| span.outcome != MessageOutcome::Ran) {
                 add(&line.slots, News::PassedOver { first: span.first, last: span.last });
             }

@@ -44,7 +44,8 @@ pub(in crate::machine) fn is_counted(id: EdgeId) -> Listing<bool> {
         for _ in 0..catalog.context.settings.slice_channels() {
             let next = ledger.directory().get(&id).and_then(|edge| edge.next_entry(after.as_ref()));
             let Some((channel, entry)) = next else { return Some(Ok(false)) };
-            let entry = ledger.book(channel).and_then(|book| book.entries().get(entry));
+            let entry =
+                ledger.channel(channel).and_then(|channel_ledger| channel_ledger.entries().get(entry));
             if entry.is_some_and(|entry| !is_long_gone(entry, catalog)) {
                 return Some(Ok(true));
             }

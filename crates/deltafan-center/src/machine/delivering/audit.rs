@@ -11,7 +11,7 @@ use sha2::{Digest as _, Sha256};
 
 use crate::machine::asking::paging::smallest;
 use crate::machine::asking::{Reply, RequestId};
-use crate::machine::counting::ledger::{Book, EntryId, Pass, Snapshot, Standing};
+use crate::machine::counting::ledger::{ChannelLedger, EntryId, Pass, Snapshot, Standing};
 use crate::machine::publishing::log::{Committed, Origin};
 use crate::machine::running::outbox::Outbox;
 use crate::machine::running::settings::Settings;
@@ -28,7 +28,7 @@ const MAX_LISTED_EDGES: usize = 10_000;
 pub(crate) struct AuditTerms<'a> {
     pub(crate) log: &'a Committed,
     pub(crate) is_diverged: bool,
-    pub(crate) book: Option<&'a Book>,
+    pub(crate) channel_ledger: Option<&'a ChannelLedger>,
     pub(crate) edges: &'a Snapshot,
     pub(crate) outbox: &'a mut Outbox,
     pub(crate) settings: &'a Settings,
@@ -167,7 +167,7 @@ impl Audits {
                 return None;
             }
             running.stable = log.head.record.stable().version;
-            for link in terms.book.into_iter().flat_map(Book::links) {
+            for link in terms.channel_ledger.into_iter().flat_map(ChannelLedger::links) {
                 terms.outbox.send(link, Down::Audit { channel: log.channel.clone(), id: running.id });
             }
         }
@@ -238,9 +238,11 @@ impl Running {
                 self.drifted.extend(reporters.iter().map(|entry| (*entry, position)));
                 terms.drifted += reporters.len() as u64;
                 // While histories differ, nothing may overwrite what an edge holds.
-                let book = terms.book.filter(|_| !terms.is_diverged);
+                let channel_ledger = terms.channel_ledger.filter(|_| !terms.is_diverged);
                 // A report may have come over HTTP to any relay, so the snapshot goes to where each edge is online.
-                for (shard, slots) in book.into_iter().flat_map(|book| book.slots_of(&reporters)) {
+                for (shard, slots) in
+                    channel_ledger.into_iter().flat_map(|channel_ledger| channel_ledger.slots_of(&reporters))
+                {
                     let channel = terms.log.channel.clone();
                     terms.outbox.send(shard.link, Down::Repair { channel, shard: shard.number, slots });
                 }

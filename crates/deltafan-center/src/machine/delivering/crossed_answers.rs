@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use deltafan_core::Version;
 
-use crate::machine::counting::ledger::{Book, EntryId, withdraw};
+use crate::machine::counting::ledger::{ChannelLedger, EntryId, withdraw};
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::Now;
 
@@ -48,23 +48,30 @@ impl CrossedAnswers {
     ///
     /// An edge that is away keeps its nack. So does an id for as long as two machines may be using it, since its
     /// answers would only cross again.
-    pub(crate) fn withdraw_some(&mut self, book: &mut Book, settings: &Settings, now: Now) -> Vec<EntryId> {
+    pub(crate) fn withdraw_some(
+        &mut self,
+        channel_ledger: &mut ChannelLedger,
+        settings: &Settings,
+        now: Now,
+    ) -> Vec<EntryId> {
         let mut to_probe = Vec::new();
         for _ in 0..settings.slice_edges {
             let Some((_, id)) = self.queue.pop_front_if(|(at, _)| *at <= now.instant) else { break };
             self.queued.remove(&id);
-            let Some(standing) = book.entries().get(id).map(|entry| entry.standing) else { continue };
+            let Some(standing) = channel_ledger.entries().get(id).map(|entry| entry.standing) else {
+                continue;
+            };
             let has_rejected = standing.answered() == self.version && standing.ends_in_rejection();
             if !has_rejected || !standing.is_online() {
                 continue;
             }
-            if standing.is_duplicate || book.is_on_two_relays(id) {
+            if standing.is_duplicate || channel_ledger.is_on_two_relays(id) {
                 self.ask_later(id, settings, now);
             } else {
                 to_probe.push(id);
             }
         }
-        withdraw(book.entries_mut(), &to_probe, self.version.previous(), now);
+        withdraw(channel_ledger.entries_mut(), &to_probe, self.version.previous(), now);
         to_probe
     }
 

@@ -5,7 +5,7 @@ use deltafan_core::{ChannelName, Version};
 use deltafan_link::Down;
 
 use crate::machine::asking::{Reply, RequestId};
-use crate::machine::counting::ledger::{Book, Entry, Pass, Selection, Standing, Target, withdraw};
+use crate::machine::counting::ledger::{ChannelLedger, Entry, Pass, Selection, Standing, Target, withdraw};
 use crate::machine::running::outbox::Outbox;
 use crate::machine::running::time::Now;
 
@@ -30,23 +30,29 @@ impl Retry {
     }
 
     /// Does one slice. Returns false once the caller has its response.
-    pub(crate) fn advance(&mut self, book: &mut Book, slice: usize, outbox: &mut Outbox, now: Now) -> bool {
+    pub(crate) fn advance(
+        &mut self,
+        channel_ledger: &mut ChannelLedger,
+        slice: usize,
+        outbox: &mut Outbox,
+        now: Now,
+    ) -> bool {
         let Retried { channel, version, retried, unreachable } = &mut self.reply;
         let target = Target { version: *version, ..Target::default() };
         let has_failed = |it: &Standing| it.state(target) == EdgeState::Failed;
-        let failed = book.entries().step(&mut self.pass, slice, has_failed);
+        let failed = channel_ledger.entries().step(&mut self.pass, slice, has_failed);
         let is_selected = |entry: &Entry| self.selection.has(entry.edge(), entry.labels());
         let (online, away): (Vec<_>, _) = failed
             .iter()
-            .filter_map(|id| book.entries().get(*id))
+            .filter_map(|id| channel_ledger.entries().get(*id))
             .filter(is_selected)
             .partition(|it| it.standing.is_online());
         (*retried, *unreachable) = (*retried + online.len() as u64, *unreachable + away.len() as u64);
 
         // They are pending from now on, so that a wait does not end on the nacks from before.
         let (ids, keep): (Vec<_>, _) = (online.iter().map(|entry| entry.id).collect(), version.previous());
-        withdraw(book.entries_mut(), &ids, keep, now);
-        for (shard, slots) in book.slots_of(&ids) {
+        withdraw(channel_ledger.entries_mut(), &ids, keep, now);
+        for (shard, slots) in channel_ledger.slots_of(&ids) {
             outbox
                 .send(shard.link, Down::Retry { channel: channel.clone(), shard: shard.number, slots, keep });
         }

@@ -6,7 +6,7 @@ use deltafan_api::{Cause, ErrorCode, OnFailure, Refusal, RolloutCommand, Setting
 use deltafan_core::{Manifest, Version};
 
 use crate::machine::asking::{Operation, Writer};
-use crate::machine::counting::ledger::{Outcome, Snapshot};
+use crate::machine::counting::ledger::{Snapshot, VersionCounts};
 use crate::machine::counting::rollout::{Decision, PassedBy, Rollout};
 use crate::machine::publishing::blob_access::BlobAccess;
 use crate::machine::publishing::log::messages::CENTER_AS_AUTHOR;
@@ -178,7 +178,7 @@ impl Drafter<'_> {
         }
         let restored = stored.and_then(|outcome| outcome.restored);
         outcome(record, version, rolled_back, edges)
-            .map(move |it| Ok(Edit::default().with_outcome(version, Outcome { restored, ..it })))
+            .map(move |it| Ok(Edit::default().with_outcome(version, VersionCounts { restored, ..it })))
     }
 
     /// Makes a new version also store the counts of the one before, if that is rolled back or has failures. A later
@@ -317,14 +317,14 @@ struct FurtherBack {
 }
 
 /// How the edges stand with `version` as the next one comes.
-fn outcome(record: &Record, version: Version, rolled_back: bool, edges: Snapshot) -> Work<Outcome> {
+fn outcome(record: &Record, version: Version, rolled_back: bool, edges: Snapshot) -> Work<VersionCounts> {
     let target = record.target(version);
     let rollout = record.rollout.clone().filter(|_| target.rolling_out);
-    let is_light = edges.has_light_outcome(target);
+    let is_light = edges.is_light_to_count(target);
     let work = Work::new(move || {
-        let outcome = edges.outcome(target);
+        let outcome = edges.version_counts(target);
         let reasons = rollout.map_or(outcome.reasons, |rollout| rollout.reasons(&edges));
-        Outcome { rolled_back, reasons, ..outcome }
+        VersionCounts { rolled_back, reasons, ..outcome }
     });
     work.light_if(is_light)
 }

@@ -4,7 +4,7 @@ use deltafan_api::{ErrorCode, ResultsQuery, StatusQuery};
 use deltafan_core::Presence;
 use deltafan_core::results::MessageOutcome::{self, *};
 use deltafan_core::results::{Results, Span};
-use deltafan_link::{Accounted, Announcement};
+use deltafan_link::{Announcement, GaveResults};
 
 use super::bench::*;
 use super::messages::send;
@@ -31,8 +31,8 @@ fn results(cursor: u64, spans: impl IntoIterator<Item = Span>) -> Results {
 
 /// The edge in `slot` acks `version` with these results.
 fn account(bench: &mut Bench, slot: u32, version: u64, results: Results) {
-    let line = Accounted { version: v(version), results, left_out: 0, slots: [slot].into() };
-    bench.report(0, |report| report.accounted.push(line));
+    let line = GaveResults { version: v(version), results, left_out: 0, slots: [slot].into() };
+    bench.report(0, |report| report.gave_results.push(line));
     bench.ack(0, version, [slot]);
 }
 
@@ -275,8 +275,8 @@ fn results_that_leave_out_what_the_center_never_took_are_asked_for_again() {
         send(&mut bench, seconds(600)).unwrap();
     }
     let whole = results(2, []);
-    let line = Accounted { version: v(2), results: whole.above(1), left_out: 1, slots: [0].into() };
-    bench.report(0, |report| report.accounted.push(line));
+    let line = GaveResults { version: v(2), results: whole.above(1), left_out: 1, slots: [0].into() };
+    bench.report(0, |report| report.gave_results.push(line));
     assert_eq!(outcomes(&mut bench, 1), [Pending]);
     assert!(bench.relays[0].heard.iter().any(|it| matches!(it, deltafan_link::Down::Probe { .. })));
 
@@ -311,7 +311,7 @@ fn ack_beside_results_of_an_unknown_version_does_not_show_that_a_message_ran() {
     send(&mut bench, seconds(600)).unwrap();
     let results = results(1, [Span::new(1..=1, Failed)]);
     bench.report(0, |report| {
-        report.accounted.push(Accounted { version: v(9), results, left_out: 0, slots: [0].into() });
+        report.gave_results.push(GaveResults { version: v(9), results, left_out: 0, slots: [0].into() });
         report.acked.push(deltafan_link::Acked { version: v(1), result: None, slots: [0].into() });
     });
     assert_eq!(outcomes(&mut bench, 1), [Pending]);

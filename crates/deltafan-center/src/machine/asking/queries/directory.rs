@@ -96,7 +96,7 @@ impl Describer {
             }
             (*budget, self.after) = (budget.saturating_sub(IDS_PER_ENTRY), Some(channel.clone()));
             if let Some(entry) =
-                ledger.book(channel).filter(|_| scope.covers(channel)).and_then(|it| it.entries().get(id))
+                ledger.channel(channel).filter(|_| scope.covers(channel)).and_then(|it| it.entries().get(id))
             {
                 self.add(channel, entry, catalog);
             }

@@ -9,7 +9,7 @@ use crate::machine::asking::paging::{Page, page};
 use crate::machine::asking::read::{ChannelNeed, Prepared, Read, ReadNeeds};
 use crate::machine::asking::reply::{ReplyBody, ShownEdges};
 use crate::machine::asking::request::LedgerNeed;
-use crate::machine::counting::ledger::{Outcome, Snapshot};
+use crate::machine::counting::ledger::{Snapshot, VersionCounts};
 use crate::machine::counting::status::View;
 use crate::machine::publishing::log::{Committed, VersionRow, version_of};
 use crate::machine::running::work::Work;
@@ -75,7 +75,7 @@ fn scan_of(log: &Committed, newest_first: &[Version]) -> Option<Scan> {
 }
 
 fn describe(version: Version, stored: VersionRow, view: &View) -> VersionInfo {
-    let Outcome { counts, reasons, rolled_back, .. } = view.outcome();
+    let VersionCounts { counts, reasons, rolled_back, .. } = view.version_counts();
     VersionInfo {
         version,
         digest: Some(stored.digest),

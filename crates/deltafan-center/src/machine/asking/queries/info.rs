@@ -50,7 +50,7 @@ pub(super) fn describe(channel: &Channel, context: &Context) -> ChannelInfo {
 /// edges, these leave out the exceptions of single entries.
 pub(super) fn newest_counts(channel: &Channel, context: &Context) -> Counts {
     let target = channel.log().durable().newest_target();
-    let Some(channel_ledger) = context.ledger.book(channel.name()) else { return Counts::default() };
+    let Some(channel_ledger) = context.ledger.channel(channel.name()) else { return Counts::default() };
     let entries = channel_ledger.entries();
     if entries.has_exceptions(target) {
         let edges = context.snapshot(channel.name());

@@ -11,7 +11,7 @@ use crate::machine::asking::reply::{ReplyBody, ShownEdges};
 use crate::machine::asking::request::LedgerNeed;
 use crate::machine::channel::Channel;
 use crate::machine::context::Context;
-use crate::machine::counting::ledger::{Contact, Gist, Groups, Judgement, Selection, Standing, Target};
+use crate::machine::counting::ledger::{Contact, Groups, Judgement, ReasonKey, Selection, Standing, Target};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::running::work::Work;
 
@@ -77,7 +77,7 @@ fn group_lagging_edges(channel: &Channel, query: &WhyQuery, context: &Context) -
                 .or(lockout.map(|lockout| lockout.reason()))
                 .or_else(|| cause_of_absence(standing, judgement, target))
                 .unwrap_or_else(|| online_causes[&standing.relay]);
-            by_reason.add((Gist::of(cause), state), 1, [edge]);
+            by_reason.add((ReasonKey::of(cause), state), 1, [edge]);
         }
 
         let departed = edges.departed_counts(target);
@@ -85,7 +85,7 @@ fn group_lagging_edges(channel: &Channel, query: &WhyQuery, context: &Context) -
             if count > 0 {
                 lagging += count;
                 let cause = "away for so long that the center dropped its name";
-                by_reason.add((Gist::of(cause), state), count, []);
+                by_reason.add((ReasonKey::of(cause), state), count, []);
             }
         }
         let by_relay = describe(by_relay, |relay| relay);

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use deltafan_core::results::Spans;
 use deltafan_core::{ChannelName, EdgeId, Labels, Region, Version};
 
-use super::erasure::Erased;
-use super::target::Target;
+use super::judging::target::Target;
+use super::reports::erasure::Erased;
 use crate::machine::delivering::relays::Sites;
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::Now;
@@ -99,7 +99,7 @@ pub(crate) struct UndoneVersions {
 }
 
 /// The circumstances in which a channel's entries change.
-pub(crate) struct Terms<'a> {
+pub(crate) struct ChannelContext<'a> {
     pub(super) log: &'a dyn ChannelLog,
     pub(super) head: Head,
     pub(super) sites: Sites,
@@ -107,7 +107,7 @@ pub(crate) struct Terms<'a> {
     pub(super) now: Now,
 }
 
-impl<'a> Terms<'a> {
+impl<'a> ChannelContext<'a> {
     pub(crate) fn new(log: &'a dyn ChannelLog, sites: &Sites, settings: &'a Settings, now: Now) -> Self {
         Self { log, head: log.head(), sites: sites.clone(), settings, now }
     }

@@ -7,12 +7,12 @@ use deltafan_api::EdgeState;
 use deltafan_core::results::{MessageOutcome, Span};
 use deltafan_core::{EdgeId, Labels, Release, TokenId, Version};
 
-use super::failures::{Failure, Text};
-use super::judgement::{Judgement, judge};
-use super::past::SharedPast;
-use super::progress::Progress;
+use super::entries::exceptions::SharedExceptions;
+use super::entries::failures::{Failure, Text};
+use super::entries::progress::Progress;
+use super::judging::judgement::{Judgement, judge};
+use super::judging::target::{Fate, Target};
 use super::standing::Standing;
-use super::target::{Fate, Target};
 use crate::machine::running::time::WallMs;
 
 /// An entry's number within its channel. It is reused once the edge is forgotten.
@@ -20,7 +20,7 @@ pub(crate) type EntryId = u32;
 
 /// What many entries have in common, and so share.
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Profile {
+pub(crate) struct Profile {
     /// Kept for each channel, since relays judge an edge by the labels of each connection.
     pub(super) labels: Labels,
     /// The token whose limit the entry counts against. `None` if that is bound to the edge.
@@ -30,7 +30,7 @@ pub(super) struct Profile {
 
 /// The part of an entry that seldom changes.
 #[derive(Debug, Clone)]
-pub(super) struct Details {
+pub(crate) struct Details {
     pub(super) edge: EdgeId,
     pub(super) profile: Arc<Profile>,
     /// When it last came online or stopped being so.
@@ -38,7 +38,7 @@ pub(super) struct Details {
     /// The version that it found when it first came.
     pub(super) since: Version,
     pub(super) reason: Text,
-    pub(super) past: SharedPast,
+    pub(super) exceptions: SharedExceptions,
 }
 
 /// One entry, for reading.
@@ -83,11 +83,11 @@ impl<'a> Entry<'a> {
 
     /// The newest message when the center first saw it.
     pub(crate) fn joined(&self) -> u64 {
-        self.details.past.as_ref().map_or(0, |past| past.joined())
+        self.details.exceptions.as_ref().map_or(0, |exceptions| exceptions.joined())
     }
 
     pub(crate) fn judge(&self, target: Target) -> Judgement {
-        judge(self.standing, self.details.past.as_deref(), target)
+        judge(self.standing, self.details.exceptions.as_deref(), target)
     }
 
     /// What it said with its ack, if it is in the state `acked`.
@@ -103,7 +103,7 @@ impl<'a> Entry<'a> {
     /// What the target's last message printed, or why it failed.
     pub(crate) fn output(&self, target: Target) -> Option<&'a str> {
         let number = target.messages?.last;
-        match self.details.past.as_ref().and_then(|past| past.span_for_message(number)) {
+        match self.details.exceptions.as_ref().and_then(|exceptions| exceptions.span_for_message(number)) {
             Some(span) => span.output.as_deref(),
             None if self.judge(target).outcome == Some(MessageOutcome::Failed) => self.reason(target),
             None => None,
@@ -131,10 +131,10 @@ impl<'a> Entry<'a> {
     }
 
     fn span_that_failed(&self, target: Target) -> Option<&'a Span> {
-        let past = self.details.past.as_ref()?;
+        let exceptions = self.details.exceptions.as_ref()?;
         match target.messages {
-            Some(messages) => past.first_passed_over(messages).map(|passed| passed.span),
-            None => past.span_for_version(target),
+            Some(messages) => exceptions.first_passed_over(messages).map(|passed| passed.span),
+            None => exceptions.span_for_version(target),
         }
     }
 }

@@ -3,50 +3,18 @@
 //! It knows nothing of content, rollouts or audits. No call here takes longer as the fleet grows: what
 //! must visit many entries is a sweep, made in slices, or reads a [`Snapshot`] on another thread.
 
-// The facts, and how they are kept.
-mod awaited_names;
-mod book;
-mod books;
+mod channel_ledger;
+mod channel_ledgers;
 mod channel_log;
-mod cohorts;
-mod departed;
-mod directory;
-mod duplicates;
 mod entries;
 mod entry;
-mod exceptions;
-mod failures;
-mod forgotten;
-mod paged;
-mod past;
-mod places;
-mod progress;
+mod indexes;
+mod judging;
+mod reports;
 mod slots;
 mod standing;
-
-// What changes them.
-mod ageing;
-mod answers;
-mod erasure;
-mod forgetting;
-mod placing;
-mod report;
+mod storing;
 mod sweeps;
-mod visit;
-
-// What follows from them.
-mod gist;
-mod judgement;
-mod selection;
-mod snapshot;
-mod target;
-
-// The store.
-mod loader;
-mod pages;
-mod saver;
-mod stored_standing;
-mod unsaved;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -56,33 +24,33 @@ use deltafan_core::results::StartingPoint;
 use deltafan_core::{ChannelName, EdgeId};
 use deltafan_link::ChannelReport;
 
-pub(crate) use self::answers::{give_up, withdraw};
-pub(crate) use self::book::Book;
-use self::books::Books;
+pub(crate) use self::channel_ledger::ChannelLedger;
+use self::channel_ledgers::ChannelLedgers;
 pub(crate) use self::channel_log::{
-    ChannelLog, Head, MessageLog, Terms, UndoneVersions, Unpublished, WaveRules,
+    ChannelContext, ChannelLog, Head, MessageLog, UndoneVersions, Unpublished, WaveRules,
 };
-pub(crate) use self::directory::{Directory, beyond};
-pub(crate) use self::duplicates::SharedIds;
 pub(crate) use self::entries::{Entries, Pass};
 pub(crate) use self::entry::{Entry, EntryId};
-pub(crate) use self::erasure::Erased;
-use self::forgetting::Forgetting;
-use self::forgotten::Whom;
-pub(crate) use self::gist::Gist;
-pub(crate) use self::judgement::Judgement;
-pub(crate) use self::loader::Start;
-pub use self::loader::{LedgerLoader, LoadedLedger};
-pub(crate) use self::report::{Heard, Source, Trust};
-use self::saver::Saver;
-pub(crate) use self::selection::Selection;
+pub(crate) use self::indexes::directory::{Directory, beyond};
+pub(crate) use self::indexes::duplicates::SharedIds;
+use self::indexes::forgotten::ForgottenEdge;
+pub(crate) use self::judging::judgement::Judgement;
+pub(crate) use self::judging::reason_key::ReasonKey;
+pub(crate) use self::judging::selection::Selection;
+pub(crate) use self::judging::snapshot::{Groups, MAX_EXAMPLES, Prospect, Snapshot, VersionCounts};
+pub(crate) use self::judging::target::{Fate, Messages, Target};
+pub(crate) use self::reports::answers::{give_up, withdraw};
+pub(crate) use self::reports::erasure::Erased;
+pub(crate) use self::reports::{Heard, Source, Trust};
 pub(crate) use self::slots::Shard;
-pub(crate) use self::snapshot::{Groups, MAX_EXAMPLES, Outcome, Prospect, Snapshot};
 pub(crate) use self::standing::{Contact, Standing};
-pub(crate) use self::sweeps::SweepTerms;
+pub(crate) use self::storing::loader::Start;
+pub use self::storing::loader::{LedgerLoader, LoadedLedger};
+use self::storing::saver::Saver;
+pub(crate) use self::sweeps::SweepContext;
+use self::sweeps::forgetting::Forgetting;
+use self::sweeps::visit::{Purpose, Visit};
 use self::sweeps::{Sweep, Sweeps};
-pub(crate) use self::target::{Fate, Messages, Target};
-use self::visit::{Purpose, Visit};
 use crate::machine::asking::{Reply, RequestId, Response, ShownEdges};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::delivering::relays::{RelayId, Relays};
@@ -108,7 +76,7 @@ struct LinkSlots {
 
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
-    books: Books,
+    ledgers: ChannelLedgers,
     sweeps: Sweeps,
     saver: Saver,
     links: BTreeMap<LinkId, LinkSlots>,
@@ -125,45 +93,45 @@ impl Ledger {
     }
 
     pub(crate) fn load(&mut self, loaded: LoadedLedger, settings: &Settings, now: Now) {
-        self.books = loaded.books;
+        self.ledgers = loaded.ledgers;
         self.expiry_at = Some(now.instant);
         // The center may have stopped between an erasure and its sweep.
         self.visit(Purpose::Erase, None);
         self.save_soon(settings, now);
     }
 
-    pub(crate) fn book(&self, channel: &ChannelName) -> Option<&Book> {
-        self.books.get(channel)
+    pub(crate) fn channel(&self, channel: &ChannelName) -> Option<&ChannelLedger> {
+        self.ledgers.get(channel)
     }
 
     pub(crate) fn directory(&self) -> &Directory {
-        &self.books.indexes.directory
+        &self.ledgers.indexes.directory
     }
 
     /// Whether it ignores the late reports of some edges. Only a mark tells it which reports are not late.
     pub(crate) fn has_forgotten_lately(&self) -> bool {
-        !self.books.indexes.forgotten.is_empty()
+        !self.ledgers.indexes.forgotten.is_empty()
     }
 
     pub(crate) fn shared_ids(&self) -> &SharedIds {
-        self.books.indexes.duplicates.confirmed()
+        self.ledgers.indexes.duplicates.confirmed()
     }
 
     pub(crate) fn snapshot(&self, channel: &ChannelName, relays: &Relays) -> Snapshot {
-        let entries = self.book(channel).map(|book| book.entries().clone()).unwrap_or_default();
+        let entries = self.channel(channel).map(|ledger| ledger.entries().clone()).unwrap_or_default();
         Snapshot::new(entries, relays.sites().clone(), self.shared_ids().clone())
     }
 
-    /// Lets another part read a channel's book, and note its probes and waves there.
+    /// Lets another part read a channel's channel ledger, and note its probes and waves there.
     pub(crate) fn edit<Made>(
         &mut self,
         channel: &ChannelName,
         settings: &Settings,
         now: Now,
-        change: impl FnOnce(&mut Book) -> Made,
+        change: impl FnOnce(&mut ChannelLedger) -> Made,
     ) -> Made {
-        let made = self.books.edit(channel, |book, _| change(book));
-        if self.books.has_unsaved() {
+        let made = self.ledgers.edit(channel, |ledger, _| change(ledger));
+        if self.ledgers.has_unsaved() {
             self.save_soon(settings, now);
         }
         made
@@ -176,7 +144,7 @@ impl Ledger {
         is_published: impl Fn(&ChannelName) -> bool,
     ) {
         for announcement in &report.announced {
-            self.books.indexes.awaited_names.drop_published(&announcement.edge, &is_published);
+            self.ledgers.indexes.awaited_names.drop_published(&announcement.edge, &is_published);
         }
     }
 
@@ -185,14 +153,14 @@ impl Ledger {
         report: ChannelReport,
         source: Source,
         trust: &Trust,
-        terms: &Terms,
+        context: &ChannelContext,
     ) -> Heard {
         let channel = report.channel.clone();
         let link = self.links.entry(source.shard.link).or_default();
-        self.books.edit(&channel, |book, indexes| {
-            let size_before = book.slots().size_of(source.shard.link);
-            let heard = report::enter_report(book, report, source, trust, indexes, terms);
-            let size = book.slots().size_of(source.shard.link);
+        self.ledgers.edit(&channel, |ledger, indexes| {
+            let size_before = ledger.slots().size_of(source.shard.link);
+            let heard = reports::enter_report(ledger, report, source, trust, indexes, context);
+            let size = ledger.slots().size_of(source.shard.link);
             link.size = link.size + size - size_before;
             match (size_before, size) {
                 (0, 1..) => link.channels.insert(channel.clone()),
@@ -237,8 +205,10 @@ impl Ledger {
     ) -> Result<(), Refusal> {
         match (request.edges.is_empty(), request.relay) {
             (false, None) => {
-                let whom =
-                    request.edges.into_iter().map(|edge| Whom { edge, channel: request.channel.clone() });
+                let whom = request
+                    .edges
+                    .into_iter()
+                    .map(|edge| ForgottenEdge { edge, channel: request.channel.clone() });
                 self.sweeps.push(Sweep::Forget(Forgetting::of_the_absent(id, whom.collect(), now)));
             }
             (true, Some(name)) if request.channel.is_none() => {
@@ -264,7 +234,8 @@ impl Ledger {
 
     /// Forgets an edge on channels that it may no longer follow. The response follows at the end of a sweep.
     pub(crate) fn dismiss(&mut self, id: RequestId, edge: &EdgeId, channels: Vec<ChannelName>) {
-        let whom = channels.into_iter().map(|channel| Whom { edge: edge.clone(), channel: Some(channel) });
+        let whom =
+            channels.into_iter().map(|channel| ForgottenEdge { edge: edge.clone(), channel: Some(channel) });
         self.sweeps.push(Sweep::Forget(Forgetting::of_the_dismissed(id, whom.collect())));
     }
 
@@ -276,52 +247,52 @@ impl Ledger {
         last_message: u64,
     ) -> StartingPoint {
         let entry =
-            self.directory().entry_of(edge, channel).and_then(|id| self.book(channel)?.entries().get(id));
+            self.directory().entry_of(edge, channel).and_then(|id| self.channel(channel)?.entries().get(id));
         let known =
             |entry: Entry| StartingPoint { cursor: entry.standing.cursor.number, joined: entry.joined() };
         entry.map_or(StartingPoint { cursor: 0, joined: last_message }, known)
     }
 
     /// Does one slice of whatever is under way or due. Returns false if there was nothing.
-    pub(crate) fn step(&mut self, terms: &mut SweepTerms) -> bool {
-        let settings = terms.settings;
-        let now = terms.now;
-        if now.has_reached(self.books.indexes.duplicates.next_review()) {
-            self.books.indexes.duplicates.review(settings.slice_edges, now.instant);
+    pub(crate) fn step(&mut self, context: &mut SweepContext) -> bool {
+        let settings = context.settings;
+        let now = context.now;
+        if now.has_reached(self.ledgers.indexes.duplicates.next_review()) {
+            self.ledgers.indexes.duplicates.review(settings.slice_edges, now.instant);
             return true;
         }
-        if let Some(((edge, channel), is_duplicate)) = self.books.indexes.duplicates.next_change() {
+        if let Some(((edge, channel), is_duplicate)) = self.ledgers.indexes.duplicates.next_change() {
             if let Some(id) = self.directory().entry_of(&edge, &channel) {
-                self.books.edit(&channel, |book, _| {
-                    book.entries_mut().change(&[id], |it| it.is_duplicate = is_duplicate)
+                self.ledgers.edit(&channel, |ledger, _| {
+                    ledger.entries_mut().change(&[id], |it| it.is_duplicate = is_duplicate)
                 });
-                terms.changed.push((channel, Vec::new()));
+                context.changed.push((channel, Vec::new()));
             }
             return true;
         }
         // A note that outlived its time in the store would have a whole life again after a restart.
-        if now.has_reached(self.books.indexes.forgotten.next_end()) {
-            self.books.indexes.forgotten.drop_ended(now.instant);
+        if now.has_reached(self.ledgers.indexes.forgotten.next_end()) {
+            self.ledgers.indexes.forgotten.drop_ended(now.instant);
             self.save_soon(settings, now);
             return true;
         }
-        if !self.sweeps.has_work(now) && !self.start_timers(terms) {
+        if !self.sweeps.has_work(now) && !self.start_timers(context) {
             return false;
         }
-        let ended = self.sweeps.step(&mut self.books, terms);
+        let ended = self.sweeps.step(&mut self.ledgers, context);
         if ended.has_erased {
             self.saver.clear_traces();
             self.save_soon(settings, now);
         }
         match ended.response {
             Some((id, Err(refusal))) if refusal.code != ErrorCode::NotFound => {
-                terms.outbox.respond(id, Err(refusal));
+                context.outbox.respond(id, Err(refusal));
             }
             // A crash must not bring back an edge whose operator was told that it is forgotten, or not known.
             Some((id, response)) => self.saver.hold(id, response, now),
             None => {}
         }
-        if self.books.has_unsaved() || !terms.relays.unsaved().is_empty() {
+        if self.ledgers.has_unsaved() || !context.relays.unsaved().is_empty() {
             self.save_soon(settings, now);
         }
         true
@@ -339,7 +310,7 @@ impl Ledger {
             Ok(ShownEdges::OfAnyChannel) => None,
             Ok(ShownEdges::None) | Err(_) => return Some(response),
         };
-        self.saver.hold_for_new_entries(id, response, channel.as_ref(), &self.books, now)
+        self.saver.hold_for_new_entries(id, response, channel.as_ref(), &self.ledgers, now)
     }
 
     /// The next response that was held until the ledger was durable.
@@ -358,8 +329,8 @@ impl Ledger {
             self.ephemeral_expiry_at,
             self.sweeps.deadline(),
             self.saver.deadline(),
-            self.books.indexes.forgotten.next_end(),
-            self.books.indexes.duplicates.next_review(),
+            self.ledgers.indexes.forgotten.next_end(),
+            self.ledgers.indexes.duplicates.next_review(),
         ])
     }
 
@@ -383,11 +354,11 @@ impl Ledger {
         settings: &Settings,
         now: Now,
     ) -> Option<Work<Batch>> {
-        self.saver.next_batch(&mut self.books, relays, outbox, settings, now)
+        self.saver.next_batch(&mut self.ledgers, relays, outbox, settings, now)
     }
 
     pub(crate) fn committed(&mut self, is_durable: bool, outbox: &mut Outbox, settings: &Settings, now: Now) {
-        self.saver.committed(is_durable, &mut self.books, outbox, settings, now);
+        self.saver.committed(is_durable, &mut self.ledgers, outbox, settings, now);
     }
 
     fn visit(&mut self, purpose: Purpose, only: Option<BTreeSet<ChannelName>>) {
@@ -395,30 +366,30 @@ impl Ledger {
     }
 
     /// Starts the sweeps that look for what has been away too long. Returns false if none is due.
-    fn start_timers(&mut self, terms: &mut SweepTerms) -> bool {
-        let settings = terms.settings;
-        let now = terms.now;
+    fn start_timers(&mut self, context: &mut SweepContext) -> bool {
+        let settings = context.settings;
+        let now = context.now;
         let (shortest, longest) = EXPIRY_PERIODS;
         let after = |time: Duration, checks: u32| now.after((time / checks).clamp(shortest, longest));
 
         let is_ephemeral_due = self.ephemeral_expiry_at.take_if(|at| *at <= now.instant).is_some();
-        if self.ephemeral_expiry_at.is_none() && !self.books.indexes.with_ephemeral_away.is_empty() {
+        if self.ephemeral_expiry_at.is_none() && !self.ledgers.indexes.with_ephemeral_away.is_empty() {
             self.ephemeral_expiry_at = Some(after(settings.forget_ephemeral_after, EPHEMERAL_EXPIRY_CHECKS));
         }
         let is_due = now.has_reached(self.expiry_at);
         if is_due {
             self.expiry_at = Some(after(settings.forget_after, EXPIRY_CHECKS));
-            terms.relays.stop_expecting(now.instant);
+            context.relays.stop_expecting(now.instant);
         }
         // The last contacts of the edges of returning relays are from before the restart, however long that took.
-        let may_age = !terms.relays.are_returning(now.instant);
+        let may_age = !context.relays.are_returning(now.instant);
         if is_ephemeral_due && may_age {
-            self.visit(Purpose::AgeEphemeral, Some(self.books.indexes.with_ephemeral_away.clone()));
+            self.visit(Purpose::AgeEphemeral, Some(self.ledgers.indexes.with_ephemeral_away.clone()));
         }
         if is_due && may_age {
-            terms.relays.note_contact_with_all(now);
-            let mut away = terms.relays.away_for(settings.forget_after, now);
-            if terms.has_locked_channels {
+            context.relays.note_contact_with_all(now);
+            let mut away = context.relays.away_for(settings.forget_after, now);
+            if context.has_locked_channels {
                 // An old backup makes every missing relay look long gone. Without them, one would be a majority.
                 away.clear();
             }

@@ -3,7 +3,7 @@
 use deltafan_core::{Answers, Presence, Version};
 use serde::{Deserialize, Serialize};
 
-use super::stored_standing::StoredStanding;
+use super::storing::stored_standing::StoredStanding;
 use crate::machine::delivering::relays::RelayId;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -66,7 +66,7 @@ pub(crate) struct Standing {
 
 /// All of a standing that matters for versions beyond its horizon.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Class {
+pub(crate) struct Class {
     relay: RelayId,
     contact: Contact,
     presence: Presence,

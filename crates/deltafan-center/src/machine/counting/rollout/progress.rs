@@ -11,20 +11,20 @@ use super::sizing::next_wave;
 use super::tally::{GateState, WaveStanding, wave_standing};
 use super::waves::Waves;
 use crate::machine::asking::paging::smallest;
-use crate::machine::counting::ledger::{Entry, Outcome, Snapshot};
+use crate::machine::counting::ledger::{Entry, Snapshot, VersionCounts};
 use crate::machine::running::time::Now;
 use crate::machine::running::work::Work;
 
 /// The most edges that a wave says it waits for.
 const MAX_NAMED: usize = 20;
 
-/// `outcome` is that of the rollout's version, as its status gives it.
+/// `counted` is that of the rollout's version, as its status gives it.
 pub(crate) fn describe(
     channel: ChannelName,
     rollout: Arc<Rollout>,
     waves: Option<&Waves>,
     edges: Snapshot,
-    outcome: Work<Outcome>,
+    counted: Work<VersionCounts>,
     now: Now,
 ) -> Work<api::Rollout> {
     let gate = waves.and_then(Waves::gate);
@@ -43,7 +43,7 @@ pub(crate) fn describe(
             if rollout.state == RolloutState::RolledBack {
                 // The first few nacks end a rollout and freeze its figures, while those of the other canaries
                 // are still on their way. Add the ones that have come since.
-                let Outcome { counts, reasons: all, .. } = outcome.run_here();
+                let VersionCounts { counts, reasons: all, .. } = counted.run_here();
                 let late = counts.failed.saturating_sub(rollout.rejected());
                 if late > 0 {
                     present.failed = present.edges.min(present.failed + late);

@@ -10,7 +10,7 @@ use deltafan_core::{ChannelName, Version};
 pub(crate) use self::curves::Curves;
 use self::failures::restore_failures;
 pub(crate) use self::waits::{Waits, check_query};
-use crate::machine::counting::ledger::{Entries, Outcome, Prospect, Selection, Snapshot, Target};
+use crate::machine::counting::ledger::{Entries, Prospect, Selection, Snapshot, Target, VersionCounts};
 use crate::machine::publishing::log::Committed;
 use crate::machine::running::work::Work;
 
@@ -57,7 +57,7 @@ pub(crate) struct View {
     target: Target,
     edges: Snapshot,
     /// The counts that history stored for the version when the next one was published.
-    stored: Option<Outcome>,
+    stored: Option<VersionCounts>,
 }
 
 impl View {
@@ -75,19 +75,19 @@ impl View {
 
     /// Whether counting is quick enough to do without a job.
     pub(crate) fn is_light(&self) -> bool {
-        self.edges.has_light_outcome(self.target)
+        self.edges.is_light_to_count(self.target)
     }
 
-    pub(crate) fn outcome(&self) -> Outcome {
-        let mut outcome = self.edges.outcome(self.target);
-        let Some(stored) = self.stored.as_ref().filter(|it| it.counts.failed >= outcome.counts.failed) else {
-            return outcome;
+    pub(crate) fn version_counts(&self) -> VersionCounts {
+        let mut counted = self.edges.version_counts(self.target);
+        let Some(stored) = self.stored.as_ref().filter(|it| it.counts.failed >= counted.counts.failed) else {
+            return counted;
         };
-        let restored = restore_failures(&mut outcome.counts, &stored.counts);
-        restored.spread(&mut outcome.regions, &stored.regions);
+        let restored = restore_failures(&mut counted.counts, &stored.counts);
+        restored.spread(&mut counted.regions, &stored.regions);
         // The stored reasons are more complete. The ledger keeps only an edge's newest reasons, and none of
         // an edge that is gone.
-        Outcome { reasons: stored.reasons.clone(), ..outcome }
+        VersionCounts { reasons: stored.reasons.clone(), ..counted }
     }
 
     pub(crate) fn status(self) -> Work<Status> {
@@ -95,7 +95,7 @@ impl View {
         Work::new(move || self.describe()).light_if(is_light)
     }
 
-    /// The counts of [`View::outcome`], without the work of finding reasons.
+    /// The counts of [`View::version_counts`], without the work of finding reasons.
     fn prospect(&self) -> Prospect {
         let mut prospect = self.edges.prospect(self.target);
         if let Some(stored) = &self.stored {
@@ -105,7 +105,7 @@ impl View {
     }
 
     fn describe(&self) -> Status {
-        let Outcome { counts, regions, reasons, rolled_back, messages, .. } = self.outcome();
+        let VersionCounts { counts, regions, reasons, rolled_back, messages, .. } = self.version_counts();
         Status {
             channel: self.channel.clone(),
             version: self.target.version,

@@ -245,8 +245,10 @@ impl Committed {
             for acked in report.acked.iter_mut().filter(|acked| acked.version == version) {
                 acked.slots -= &line.slots;
             }
-            for accounted in report.accounted.iter_mut().filter(|accounted| accounted.version == version) {
-                accounted.slots -= &line.slots;
+            for gave_results in
+                report.gave_results.iter_mut().filter(|gave_results| gave_results.version == version)
+            {
+                gave_results.slots -= &line.slots;
             }
         }
     }

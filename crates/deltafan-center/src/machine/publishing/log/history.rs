@@ -11,7 +11,7 @@ use super::fingerprints::write_fingerprints;
 use super::numbering::Numbered;
 use super::state::Record;
 use super::undone::{Rollback, undone_by};
-use crate::machine::counting::ledger::{Outcome, UndoneVersions};
+use crate::machine::counting::ledger::{UndoneVersions, VersionCounts};
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::WallMs;
 use crate::rows::{self, BadRow};
@@ -104,7 +104,7 @@ pub(crate) struct History {
     summaries: VecDeque<Summary>,
     kept_bytes: u64,
     /// Sorted by version.
-    outcomes: VecDeque<(Version, Outcome)>,
+    outcomes: VecDeque<(Version, VersionCounts)>,
     /// What the rollbacks among those outcomes undid.
     undone: Box<[UndoneVersions]>,
 }
@@ -151,7 +151,7 @@ impl History {
         self.summary(version).map(|summary| summary.published_at)
     }
 
-    pub(crate) fn outcome(&self, version: Version) -> Option<&Outcome> {
+    pub(crate) fn outcome(&self, version: Version) -> Option<&VersionCounts> {
         let place = self.outcomes.binary_search_by_key(&version, |(own, _)| *own).ok()?;
         Some(&self.outcomes[place].1)
     }
@@ -259,7 +259,12 @@ impl History {
         }
     }
 
-    pub(super) fn adopt(&mut self, added: Vec<Summary>, outcomes: Vec<(Version, Outcome)>, trim: &Trim) {
+    pub(super) fn adopt(
+        &mut self,
+        added: Vec<Summary>,
+        outcomes: Vec<(Version, VersionCounts)>,
+        trim: &Trim,
+    ) {
         for summary in added {
             self.push(summary);
         }

@@ -17,7 +17,7 @@ use super::receipts::KeyedCall;
 use super::recovery::FleetContent;
 use super::state::State;
 use crate::machine::asking::{Operation, RequestId, Response, Writer};
-use crate::machine::counting::ledger::{Outcome, Snapshot};
+use crate::machine::counting::ledger::{Snapshot, VersionCounts};
 use crate::new_event::Actor;
 use crate::store::Batch;
 
@@ -85,7 +85,7 @@ pub(super) struct Group {
     pub(super) has_writes: bool,
     pub(super) batch: Batch,
     pub(super) versions: Vec<Summary>,
-    pub(super) outcomes: Vec<(Version, Outcome)>,
+    pub(super) outcomes: Vec<(Version, VersionCounts)>,
     pub(super) messages: Vec<MessageChange>,
     pub(super) responses: Vec<Owed>,
 }

@@ -15,7 +15,7 @@ use super::numbering::Numbered;
 use super::state::{Edition, Gap, Record};
 use super::values::{retired_by, write_undo, write_value};
 use crate::machine::asking::Reply;
-use crate::machine::counting::ledger::Outcome;
+use crate::machine::counting::ledger::VersionCounts;
 use crate::machine::running::time::WallMs;
 use crate::machine::running::work::Work;
 use crate::new_event::NewEvent;
@@ -59,7 +59,7 @@ pub(super) struct ContentRows {
 pub(crate) struct Edit {
     pub(super) record: Option<Record>,
     pub(super) version: Option<NewVersion>,
-    pub(super) outcome: Option<(Version, Outcome)>,
+    pub(super) outcome: Option<(Version, VersionCounts)>,
     pub(super) messages: Option<MessageChange>,
     pub(super) batch: Batch,
     /// `None` if the caller is to get the rollout, as it stands once the edit is durable.
@@ -91,10 +91,10 @@ impl Edit {
     }
 
     /// Also stores how the edges stood with `version`.
-    pub(crate) fn with_outcome(self, version: Version, outcome: Outcome) -> Self {
+    pub(crate) fn with_outcome(self, version: Version, outcome: VersionCounts) -> Self {
         let restored = self.version.as_ref().and_then(|new| new.summary.restored);
         Self {
-            outcome: Some((version, Outcome { restored: restored.or(outcome.restored), ..outcome })),
+            outcome: Some((version, VersionCounts { restored: restored.or(outcome.restored), ..outcome })),
             ..self
         }
     }

@@ -1,0 +1,420 @@
+//! A channel ledger: one channel's part of the ledger. It follows edges as they come and go.
+//!
+//! What two relays say of one edge cannot be ordered, so the edge is online while any has a slot for it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use deltafan_core::{ChannelName, Presence, Version};
+use deltafan_link::{Announcement, Slots};
+use deltafan_server::quota::Full;
+
+use super::channel_log::ChannelContext;
+use super::entries::Entries;
+use super::entries::departed::{Cause, records_of};
+use super::entries::exceptions::SharedExceptions;
+use super::entry::{Details, Entry, EntryId, Profile};
+use super::indexes::Indexes;
+use super::indexes::awaited_names::MAX_AWAITED_NAMES;
+use super::indexes::duplicates::Duplicates;
+use super::reports::wave_places::place;
+use super::slots::{Shard, SlotTables};
+use super::standing::{Contact, Standing};
+use super::storing::pages::StoredEntry;
+use crate::machine::delivering::link::LinkId;
+use crate::machine::delivering::relays::RelayId;
+use crate::machine::running::settings::at_limit;
+
+/// Why an edge gets no entry.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum NoRoom {
+    Edges(Full),
+    AwaitedNames,
+}
+
+impl NoRoom {
+    /// What the edge is told.
+    pub(crate) fn reason(self) -> String {
+        match self {
+            Self::Edges(full) => at_limit(full, "edges"),
+            Self::AwaitedNames => format!(
+                "this edge has followed about {MAX_AWAITED_NAMES} names that are no channel, which is the limit; \
+                 `deltafan forget` clears those that it has left"
+            ),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct ChannelLedger {
+    /// The directory shares it for each edge, and this pointer is half the size of a name.
+    channel: Arc<ChannelName>,
+    entries: Arc<Entries>,
+    slots: SlotTables,
+}
+
+impl ChannelLedger {
+    pub(super) fn new(channel: ChannelName) -> Self {
+        Self { channel: Arc::new(channel), entries: Arc::default(), slots: SlotTables::default() }
+    }
+
+    pub(super) fn channel(&self) -> &ChannelName {
+        &self.channel
+    }
+
+    pub(crate) fn entries(&self) -> &Arc<Entries> {
+        &self.entries
+    }
+
+    pub(crate) fn entries_mut(&mut self) -> &mut Entries {
+        Arc::make_mut(&mut self.entries)
+    }
+
+    /// The slots of those of `ids` that are online, by shard.
+    pub(crate) fn slots_of(&self, ids: &[EntryId]) -> BTreeMap<Shard, Slots> {
+        let mut found = BTreeMap::<_, Slots>::new();
+        for (shard, number) in ids.iter().flat_map(|id| self.slots.slots_of(*id)) {
+            found.entry(shard).or_default().insert(number);
+        }
+        found
+    }
+
+    /// The links behind which an edge of this channel is online.
+    pub(crate) fn links(&self) -> BTreeSet<LinkId> {
+        self.slots.shards().map(|shard| shard.link).collect()
+    }
+
+    /// Notes the wave of each of `ids` that the live rollout admits.
+    pub(crate) fn place(&mut self, ids: &[EntryId], context: &ChannelContext) {
+        if context.head.waves.is_some() {
+            place(&self.channel, Arc::make_mut(&mut self.entries), ids, context);
+        }
+    }
+
+    pub(super) fn slots(&self) -> &SlotTables {
+        &self.slots
+    }
+
+    pub(super) fn is_vacant(&self) -> bool {
+        self.entries.is_empty() && self.entries.departed().is_none() && !self.entries.has_unsaved_pages()
+    }
+
+    /// The announced edge's entry, which is the `known` one if it had any. Else it is new, with `past`.
+    ///
+    /// If the edge is online, [`Self::assign`] must follow.
+    pub(super) fn enter(
+        &mut self,
+        shard: Shard,
+        announcement: Announcement,
+        known: Option<EntryId>,
+        exceptions: &SharedExceptions,
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) -> Result<EntryId, NoRoom> {
+        match known {
+            Some(id) => {
+                self.update(id, announcement, indexes, context);
+                Ok(id)
+            }
+            None => self.add(shard, announcement, exceptions, indexes, context),
+        }
+    }
+
+    /// Gives a slot to an entry, whose edge is then online. The slot must be free, or be its own.
+    pub(super) fn assign(
+        &mut self,
+        shard: Shard,
+        number: u32,
+        id: EntryId,
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) {
+        // A shard has one slot for an edge, which bounds the slots of an entry.
+        let former = self.slots.slots_of(id).find_map(|(own, former)| (own == shard).then_some(former));
+        if former != Some(number) {
+            self.slots.assign(shard, number, id);
+            if let Some(former) = former {
+                self.slots.release(shard, former);
+            }
+            self.entries_mut().restart_redelivery(id, context.now.instant);
+            if self.is_on_two_relays(id) {
+                self.note_overlap(id, indexes, context);
+            }
+        }
+        self.set_contact(id, shard.relay, Contact::Online, indexes, context);
+    }
+
+    /// Frees a slot, and returns the entry that had it. If its edge has no other slot, its contact becomes `away`.
+    pub(super) fn release(
+        &mut self,
+        shard: Shard,
+        number: u32,
+        away: Contact,
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) -> Option<EntryId> {
+        let id = self.slots.release(shard, number)?;
+        match self.slots.slots_of(id).last() {
+            Some((other, _)) => {
+                self.note_overlap(id, indexes, context);
+                self.set_contact(id, other.relay, Contact::Online, indexes, context);
+            }
+            None => self.set_contact(id, shard.relay, away, indexes, context),
+        }
+        Some(id)
+    }
+
+    /// Frees one slot of a link that has ended, and returns its entry. `None` if no slot was left.
+    pub(super) fn release_one(
+        &mut self,
+        link: LinkId,
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) -> Option<EntryId> {
+        let (shard, number) = self.slots.last_of(link)?;
+        self.release(shard, number, Contact::Lost, indexes, context)
+    }
+
+    /// Notes that an edge has come and gone between two reports.
+    pub(super) fn note_visit(
+        &mut self,
+        id: EntryId,
+        relay: RelayId,
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) {
+        if self.entries.get(id).is_some_and(|entry| entry.standing.is_offline()) {
+            self.set_contact(id, relay, Contact::Online, indexes, context);
+            self.set_contact(id, relay, Contact::Offline, indexes, context);
+        }
+    }
+
+    pub(super) fn set_contact(
+        &mut self,
+        id: EntryId,
+        relay: RelayId,
+        contact: Contact,
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) {
+        // Which version it could have had depends on its wave, and the search for those may not have reached it yet.
+        if contact != Contact::Online {
+            self.place(&[id], context);
+        }
+        let Some(entry) = self.entries.get(id) else { return };
+        let is_held = context.head.waves.is_some() && entry.standing.place_in(context.head.version).is_none();
+        let has_slept = entry.standing.is_offline() && entry.standing.presence != Presence::Steady;
+        let listed_until = match contact {
+            Contact::Online | Contact::Lost => Version::ZERO,
+            _ if has_slept => entry.standing.listed_until,
+            _ if is_held => context.head.stable,
+            _ => context.head.version,
+        };
+        // An edge that was away joins lists as it comes, just as a new one does. A steady one is on all but a wave's.
+        let was_on_all_lists = entry.standing.presence == Presence::Steady
+            && entry.standing.contact == Contact::Offline
+            && context.head.waves.is_none();
+        if contact == Contact::Online && entry.standing.is_offline() && !was_on_all_lists {
+            indexes.with_new_entries.insert(self.channel().clone());
+        }
+        // Finding an edge among millions is the costliest step of its arrival.
+        if contact != entry.standing.contact || relay != entry.standing.relay {
+            indexes.directory.note_contact(entry.edge(), entry.standing.contact, contact, relay);
+        }
+        let other_relay = self.slots.slots_of(id).map(|(shard, _)| shard.relay).find(|other| *other != relay);
+        self.entries_mut().set_contact(id, relay, other_relay, contact, listed_until, context.now);
+        if contact == Contact::Online {
+            self.place(&[id], context);
+        }
+        self.index_absence(id, indexes);
+    }
+
+    /// Removes those of `ids` whose edges are off every list now that they are away, and returns them.
+    pub(super) fn remove_leavers(
+        &mut self,
+        ids: &[EntryId],
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) -> Vec<EntryId> {
+        let mut removed = Vec::new();
+        for &id in ids {
+            if self.entries.get(id).is_some_and(|entry| self.has_left(entry, indexes, context)) {
+                self.remove(id, Cause::Left, indexes, context);
+                removed.push(id);
+            }
+        }
+        removed
+    }
+
+    /// Removes an entry that has no slot. Returns whether it was its edge's last.
+    pub(super) fn remove(
+        &mut self,
+        id: EntryId,
+        cause: Cause,
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) -> bool {
+        let Some(entry) = self.entries.get(id) else { return false };
+        let records = records_of(entry, cause, context);
+        let Some((details, standing)) = self.entries_mut().remove(id) else { return false };
+        if !records.is_empty() {
+            self.entries_mut().departed_mut().add(records, standing.place_in(context.head.version));
+        }
+        let Details { edge, profile, .. } = details;
+        indexes.directory.note_contact(&edge, standing.contact, Contact::Offline, standing.relay);
+        let was_last = indexes.directory.remove(&edge, &self.channel, profile.token.as_ref());
+        indexes.awaited_names.remove(&edge, &self.channel);
+        indexes.duplicates.clear((edge, self.channel().clone()), context.now.instant);
+        was_last
+    }
+
+    pub(super) fn note_takeover(&self, id: EntryId, duplicates: &mut Duplicates, now: Instant) {
+        if let Some(entry) = self.entries.get(id) {
+            duplicates.note_takeover((entry.edge().clone(), self.channel().clone()), now);
+        }
+    }
+
+    /// Takes an entry from the store. `newest` is the channel's version.
+    pub(super) fn restore(&mut self, stored: StoredEntry, newest: Version, indexes: &mut Indexes) {
+        let StoredEntry { id, mut details, progress, standing } = stored;
+        details.edge =
+            indexes.directory.add(details.edge, &self.channel, id, details.profile.token.as_ref(), &standing);
+        if newest.is_zero() {
+            let entries = indexes.directory.entries_of(&details.edge);
+            indexes.awaited_names.add(&details.edge, &self.channel, entries);
+        }
+        self.entries_mut().insert_at(id, details, progress, standing);
+        self.index_absence(id, indexes);
+    }
+
+    fn add(
+        &mut self,
+        shard: Shard,
+        announcement: Announcement,
+        exceptions: &SharedExceptions,
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) -> Result<EntryId, NoRoom> {
+        let Announcement { slot, edge, online, labels, token, presence, only_receives, release, .. } =
+            announcement;
+        let directory = &mut indexes.directory;
+        directory.check_room(&edge, token.as_ref(), context.settings.max_edges).map_err(NoRoom::Edges)?;
+        let is_awaited = context.head.version.is_zero();
+        if is_awaited && !indexes.awaited_names.has_room(&edge) {
+            return Err(NoRoom::AwaitedNames);
+        }
+
+        let profile = directory.share(Profile { labels: labels.unwrap_or_default(), token, release });
+        let neighbour = slot.checked_sub(1).and_then(|before| self.slots.entry_in(shard, before));
+        let id = self.entries_mut().choose_id(neighbour);
+        let since = context.head.stable;
+        let standing = Standing {
+            contact: if online { Contact::Online } else { Contact::Offline },
+            relay: shard.relay,
+            presence,
+            only_receives,
+            listed_from: since,
+            ..Standing::default()
+        };
+        let edge = directory.add(edge, &self.channel, id, profile.token.as_ref(), &standing);
+        if is_awaited {
+            indexes.awaited_names.add(&edge, &self.channel, directory.entries_of(&edge));
+        }
+        let details = Details {
+            edge,
+            profile,
+            seen_at: context.now.wall_ms(),
+            since,
+            reason: None,
+            exceptions: exceptions.clone(),
+        };
+        self.entries_mut().insert(id, details, standing, context.now.instant);
+        self.index_absence(id, indexes);
+        if !indexes.with_new_entries.contains(self.channel()) {
+            indexes.with_new_entries.insert(self.channel().clone());
+        }
+        Ok(id)
+    }
+
+    fn update(
+        &mut self,
+        id: EntryId,
+        announcement: Announcement,
+        indexes: &mut Indexes,
+        context: &ChannelContext,
+    ) {
+        let Announcement { labels, token, presence, only_receives, release, .. } = announcement;
+        let Some(entry) = self.entries.get(id) else { return };
+        let old = &entry.details.profile;
+        let has_changed =
+            (presence, only_receives) != (entry.standing.presence, entry.standing.only_receives);
+        // An entry counts against the token that last had it, unless that token is at its limit.
+        let moves =
+            old.token != token && indexes.directory.has_room_in(token.as_ref(), context.settings.max_edges);
+        let release = if labels.is_some() { release } else { old.release.clone() };
+        if moves || release != old.release || labels.as_ref().is_some_and(|labels| *labels != old.labels) {
+            let token = if moves { token } else { old.token.clone() };
+            indexes.directory.change_token(old.token.as_ref(), token.as_ref());
+            let labels = labels.unwrap_or_else(|| old.labels.clone());
+            let profile = indexes.directory.share(Profile { labels, token, release });
+            self.entries_mut().set_profile(id, profile);
+        }
+        if has_changed {
+            self.entries_mut().change(&[id], |standing| {
+                standing.presence = presence;
+                standing.only_receives = only_receives;
+            });
+            self.index_absence(id, indexes);
+        }
+    }
+
+    fn has_left(&self, entry: Entry, indexes: &Indexes, context: &ChannelContext) -> bool {
+        let standing = entry.standing;
+        if standing.is_online() {
+            return false;
+        }
+        // A rollout's gate must still see the nack of a canary that has stopped because of it.
+        let holds_up_a_rollout =
+            context.head.waves.is_some() && standing.answers.rejected() == context.head.version;
+        let has_said_goodbye = standing.said_goodbye && !holds_up_a_rollout;
+        let was_on_no_list = standing.is_offline() && context.head.version.is_zero();
+        (standing.is_ephemeral() && (has_said_goodbye || was_on_no_list))
+            || indexes.forgotten.has(entry.edge(), &self.channel, context.now.instant)
+    }
+
+    /// Tells the sweeps where they will have to look.
+    fn index_absence(&self, id: EntryId, indexes: &mut Indexes) {
+        let Some(Entry { standing, .. }) = self.entries.get(id) else { return };
+        let note_in = |channels: &mut BTreeSet<ChannelName>| {
+            if !channels.contains(self.channel()) {
+                channels.insert(self.channel().clone());
+            }
+        };
+        if standing.contact == Contact::Lost {
+            note_in(indexes.lost.entry(standing.relay).or_default());
+        }
+        if standing.is_ephemeral() && !standing.is_online() {
+            note_in(&mut indexes.with_ephemeral_away);
+        }
+    }
+
+    pub(crate) fn is_on_two_relays(&self, id: EntryId) -> bool {
+        let mut relays = self.slots.slots_of(id).map(|(shard, _)| shard.relay);
+        let first = relays.next();
+        relays.any(|other| Some(other) != first)
+    }
+
+    /// Tells the duplicates whether two relays have the edge.
+    fn note_overlap(&self, id: EntryId, indexes: &mut Indexes, context: &ChannelContext) {
+        if let Some(entry) = self.entries.get(id) {
+            let limit =
+                self.is_on_two_relays(id).then(|| context.now.after(context.settings.duplicate_after));
+            indexes.duplicates.note_overlap(
+                (entry.edge().clone(), self.channel().clone()),
+                limit,
+                context.now.instant,
+            );
+        }
+    }
+}

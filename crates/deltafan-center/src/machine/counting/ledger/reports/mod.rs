@@ -1,0 +1,339 @@
+//! Entering one channel's part of a shard's report in its channel ledger.
+
+pub(super) mod answers;
+pub(super) mod erasure;
+pub(super) mod wave_places;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use deltafan_core::results::{MessageOutcome, Span, Spans};
+use deltafan_core::{Answers, Position, Version};
+use deltafan_link::{Acked, Announcement, ChannelReport, GaveResults, MAX_SLOTS_PER_SHARD, Slots};
+
+use self::answers::AckContext;
+use super::channel_ledger::{ChannelLedger, NoRoom};
+use super::channel_log::{ChannelContext, MessageLog};
+use super::entries::exceptions::{Exceptions, Numbers};
+use super::entry::{Entry, EntryId};
+use super::indexes::Indexes;
+use super::slots::Shard;
+use super::standing::{Contact, Cursor};
+
+/// How deltafan's own clients name their releases. They give results whenever they run messages.
+const OWN_CLIENTS: [&str; 2] = ["rust/", "typescript/"];
+
+/// Where a report comes from.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Source {
+    pub(crate) shard: Shard,
+    /// The newest mark that the relay had been sent when it heard all this.
+    pub(crate) mark: u64,
+    /// Whether the relay is sending its edges away. They are then lost, as if it had crashed.
+    pub(crate) is_draining: bool,
+    /// Whether the relay is telling what it heard before this link, which may be long ago.
+    pub(crate) is_catching_up: bool,
+}
+
+/// Which of a report's answers are about the center's own history.
+pub(crate) struct Trust<'a> {
+    /// Answers to other versions are dropped.
+    pub(crate) is_published: &'a dyn Fn(Version) -> bool,
+    /// Whether some edges may know the channel's versions as those of another history.
+    pub(crate) is_diverged: bool,
+}
+
+/// What a report held that is of use to the center's other parts.
+#[derive(Debug, Default)]
+pub(crate) struct Heard {
+    /// The entries that are gone, since their edges have left.
+    pub(crate) removed: Vec<EntryId>,
+    /// The entries that must answer again.
+    pub(crate) to_probe: Vec<EntryId>,
+    /// The entries with both an ack and a nack of the newest version, in an order that is not known.
+    pub(crate) crossed: Vec<EntryId>,
+    /// Whether an edge may have become pending for an old version.
+    pub(crate) may_be_pending: bool,
+    /// Each audit's id, a position, and the entries that reported holding it. Those that cannot be asked have none.
+    pub(crate) audited: Vec<(u64, Option<Position>, Vec<EntryId>)>,
+    /// The slots for which there is no room.
+    pub(crate) refused: BTreeMap<NoRoom, Slots>,
+    pub(crate) acks: u64,
+    pub(crate) nacks: u64,
+}
+
+/// One report, while it is being entered.
+struct Reading<'a> {
+    ledger: &'a mut ChannelLedger,
+    indexes: &'a mut Indexes,
+    context: &'a ChannelContext<'a>,
+    source: Source,
+    /// The slots that only carry answers. Such a slot lasts for one report, so it never enters a table.
+    passing: BTreeMap<u32, EntryId>,
+    /// The entries that may be away by the end of the report.
+    leaving: Vec<EntryId>,
+    heard: Heard,
+}
+
+pub(super) fn enter_report(
+    ledger: &mut ChannelLedger,
+    mut report: ChannelReport,
+    source: Source,
+    trust: &Trust,
+    indexes: &mut Indexes,
+    context: &ChannelContext,
+) -> Heard {
+    report.acked.retain(|acked| (trust.is_published)(acked.version));
+    report.rejected.retain(|rejected| (trust.is_published)(rejected.version));
+    context.log.erased().apply_to_report(&mut report);
+
+    let may_be_pending = !(report.announced.is_empty() && report.withdrawn.is_empty());
+    let heard = Heard { may_be_pending, ..Heard::default() };
+    let mut reading =
+        Reading { ledger, indexes, context, source, passing: BTreeMap::new(), leaving: Vec::new(), heard };
+    reading.take_announcements(&mut report, trust);
+    reading.take_answers(&mut report, trust);
+    reading.take_notes(&report);
+    reading.take_departures(&report);
+    reading.heard
+}
+
+impl Reading<'_> {
+    fn take_announcements(&mut self, report: &mut ChannelReport, trust: &Trust) {
+        if report.announced.is_empty() {
+            return;
+        }
+        let shard = self.source.shard;
+        let now = self.context.now.instant;
+        let answering = answering_slots(report, trust);
+        let exceptions = self.context.log.messages().and_then(|log| Exceptions::joining_at(log.newest()));
+        let mut subscribed = Vec::new();
+        for announcement in std::mem::take(&mut report.announced) {
+            let Announcement { slot, online, .. } = announcement;
+            let has_subscribed = announcement.labels.is_some();
+            let known = self.indexes.directory.entry_of(&announcement.edge, &report.channel);
+            if !online || known != self.ledger.slots().entry_in(shard, slot) {
+                self.release(slot, Contact::Offline);
+            }
+            // Any id can send an answer over HTTP, and one that is dropped must not add an edge.
+            let is_news = has_subscribed || answering.contains(slot) || known.is_some();
+            let is_late = !online && self.indexes.forgotten.has(&announcement.edge, &report.channel, now);
+            if slot >= MAX_SLOTS_PER_SHARD || is_late || !(online || is_news) {
+                continue;
+            }
+            let mark = self.source.mark;
+            if online && self.indexes.forgotten.note_online(&announcement.edge, &report.channel, mark, now) {
+                // It is as good as new: after a crash, the note in the store would take it off its lists.
+                self.indexes.with_new_entries.insert(report.channel.clone());
+            }
+            match self.ledger.enter(shard, announcement, known, &exceptions, self.indexes, self.context) {
+                Ok(id) if online => {
+                    self.ledger.assign(shard, slot, id, self.indexes, self.context);
+                    subscribed.push(id);
+                }
+                Ok(id) => {
+                    if has_subscribed {
+                        self.ledger.note_visit(id, shard.relay, self.indexes, self.context);
+                    }
+                    self.passing.insert(slot, id);
+                    self.leaving.push(id);
+                }
+                Err(no_room) => _ = self.heard.refused.entry(no_room).or_default().insert(slot),
+            }
+        }
+        self.ledger.entries_mut().change(&subscribed, |standing| standing.said_goodbye = false);
+    }
+
+    fn take_answers(&mut self, report: &mut ChannelReport, trust: &Trust) {
+        let ChannelContext { log, head, now, .. } = self.context;
+        // On a message channel the cursor decides, and that is never taken back.
+        if log.messages().is_none() {
+            self.note_crossed_nacks(report);
+        }
+        for withdrawn in &report.withdrawn {
+            let ids = self.entries_in(&withdrawn.slots);
+            answers::withdraw(self.ledger.entries_mut(), &ids, withdrawn.keep, *now);
+        }
+        if let Some(messages) = log.messages() {
+            let mut giving_results = Slots::new();
+            for line in std::mem::take(&mut report.gave_results) {
+                // Even if the line is dropped, these edges' acks must not be read as "all ran".
+                giving_results |= &line.slots;
+                if (trust.is_published)(line.version) {
+                    self.take_results(line, &report.left, messages);
+                }
+            }
+            // A cursor is never taken back, so a version that may be another history's must not move it.
+            for acked in report.acked.iter().filter(|_| !trust.is_diverged) {
+                self.infer_results(acked, &(&acked.slots - &giving_results), messages);
+            }
+        }
+
+        let numbers = if log.messages().is_some() { Numbers::Messages } else { Numbers::Versions };
+        for Acked { version, result, slots } in std::mem::take(&mut report.acked) {
+            let ids = self.entries_in(&slots);
+            let is_rolling_out = head.waves.is_some() && version == head.version;
+            let mark = if is_rolling_out { self.source.mark } else { 0 };
+            let context = AckContext { mark, numbers, undone: log.undone() };
+            let result = result.map(Arc::new);
+            let outweighed = answers::ack(self.ledger.entries_mut(), &ids, version, &result, &context, *now);
+            if numbers == Numbers::Versions && version == head.version {
+                self.heard.crossed.extend(outweighed);
+            }
+            self.heard.acks += ids.len() as u64;
+        }
+        for rejected in std::mem::take(&mut report.rejected) {
+            let ids = self.entries_in(&rejected.slots);
+            answers::nack(self.ledger.entries_mut(), &ids, rejected.version, rejected.reason, numbers, *now);
+            self.heard.nacks += ids.len() as u64;
+            // The gate should not have to wait until the search for each edge's wave gets to these.
+            self.ledger.place(&ids, self.context);
+        }
+        let passing: Vec<_> = self.passing.values().copied().collect();
+        self.ledger.place(&passing, self.context);
+    }
+
+    /// Finds the nacks that take back an ack which may have come through another relay.
+    fn note_crossed_nacks(&mut self, report: &ChannelReport) {
+        let newest = self.context.head.version;
+        for line in report.rejected.iter().filter(|line| line.version == newest) {
+            let mut ids = self.entries_in(&line.slots);
+            ids.retain(|id| self.may_have_acked_since(*id, newest));
+            self.heard.crossed.extend(ids);
+        }
+    }
+
+    /// Whether the edge's ack of `version` may be newer than its nack in this report.
+    fn may_have_acked_since(&self, id: EntryId, version: Version) -> bool {
+        let has_acked = self.answers_of(id).applied() == version;
+        let is_elsewhere = self.ledger.slots().slots_of(id).any(|(shard, _)| shard != self.source.shard);
+        if self.source.is_catching_up {
+            // A relay that was away brings old news. It may even have erased the ack here with an old withdrawal.
+            has_acked || is_elsewhere
+        } else {
+            has_acked && is_elsewhere
+        }
+    }
+
+    fn take_results(&mut self, line: GaveResults, leaving: &Slots, log: &dyn MessageLog) {
+        // An edge may have got further than the version that it names, or than its relay has come.
+        let results = line.results.up_to(log.newest());
+        let has_cursor = log.last_in(line.version).is_some_and(|last| last >= results.cursor);
+        let version = if has_cursor { line.version } else { self.context.head.version };
+        let cursor = Cursor { number: results.cursor, version };
+        let mut ids = self.entries_in(&(&line.slots - leaving));
+        // The center takes no results while a relay holds another history, so it may lack those that are left out.
+        let left_out = line.left_out.min(cursor.number);
+        let entries = self.ledger.entries();
+        let lacks_some =
+            |id: &mut EntryId| entries.get(*id).is_some_and(|it| it.standing.cursor.number < left_out);
+        self.heard.to_probe.extend(ids.extract_if(.., lacks_some));
+        // These can no longer be asked, so what is left out stays unknown.
+        ids.extend(self.entries_in(&(&line.slots & leaving)));
+        answers::move_cursors(
+            self.ledger.entries_mut(),
+            &ids,
+            cursor,
+            |_| results.spans.clone(),
+            self.context.now,
+        );
+    }
+
+    /// An ack without results says that the edge has run the messages of that version.
+    fn infer_results(&mut self, acked: &Acked, slots: &Slots, log: &dyn MessageLog) {
+        let Some(number) = log.last_in(acked.version) else { return };
+        let mut ids = self.entries_in(slots);
+        ids.retain(|id| self.ledger.entries().get(*id).is_some_and(runs_what_it_acks));
+        let cursor = Cursor { number, version: acked.version };
+        let spans_after = |known| infer_spans(log, acked.version, known..number, acked.result.as_deref());
+        answers::move_cursors(self.ledger.entries_mut(), &ids, cursor, spans_after, self.context.now);
+    }
+
+    fn take_notes(&mut self, report: &ChannelReport) {
+        for line in &report.audited {
+            let position = Position { version: line.version, digest: line.digest };
+            self.heard.audited.push((line.id, Some(position), self.entries_in(&line.slots)));
+        }
+        for line in &report.unaudited {
+            self.heard.audited.push((line.id, None, self.entries_in(&line.slots)));
+        }
+        let receiving = self.entries_in(&report.receiving);
+        self.ledger.entries_mut().excuse_probe(&receiving);
+        for id in self.entries_in(&report.superseded) {
+            self.ledger.note_takeover(id, &mut self.indexes.duplicates, self.context.now.instant);
+        }
+    }
+
+    fn take_departures(&mut self, report: &ChannelReport) {
+        let said_goodbye = self.entries_in(&report.goodbye);
+        self.ledger.entries_mut().change(&said_goodbye, |standing| standing.said_goodbye = true);
+        let table_size = self.ledger.slots().size_of(self.source.shard.link) as u32;
+        for slot in report.left.range(..table_size) {
+            let is_sent_away = self.source.is_draining && !report.goodbye.contains(slot);
+            self.release(slot, if is_sent_away { Contact::Lost } else { Contact::Offline });
+        }
+        let is_online =
+            |id: &EntryId| self.ledger.entries().get(*id).is_some_and(|it| it.standing.is_online());
+        // An answer from another relay shows that the goodbye was that of an earlier process.
+        self.heard.to_probe.extend(said_goodbye.into_iter().filter(is_online));
+        self.heard.removed = self.ledger.remove_leavers(&self.leaving, self.indexes, self.context);
+    }
+
+    fn release(&mut self, slot: u32, away: Contact) {
+        self.leaving.extend(self.ledger.release(self.source.shard, slot, away, self.indexes, self.context));
+    }
+
+    fn answers_of(&self, id: EntryId) -> Answers {
+        self.ledger.entries().get(id).map(|entry| entry.standing.answers).unwrap_or_default()
+    }
+
+    fn entries_in(&self, slots: &Slots) -> Vec<EntryId> {
+        let mut entries = self.ledger.slots().entries_in(self.source.shard, slots);
+        if let Some((min, max)) = slots.min().zip(slots.max()) {
+            let passing = self.passing.range(min..=max).filter(|(slot, _)| slots.contains(**slot));
+            entries.extend(passing.map(|(_, id)| id));
+        }
+        entries
+    }
+}
+
+/// A gateway's client runs nothing, and neither does one of deltafan's own that gives no results.
+fn runs_what_it_acks(entry: Entry) -> bool {
+    let release = entry.release().map_or("", |release| release.as_str());
+    !entry.standing.only_receives && !OWN_CLIENTS.iter().any(|client| release.starts_with(client))
+}
+
+/// What an ack of `version` says of the messages above `cursors.start`, up to `cursors.end`: the edge ran those
+/// that the version had, and `result` is the output of the last.
+fn infer_spans(log: &dyn MessageLog, version: Version, cursors: Range<u64>, result: Option<&str>) -> Spans {
+    if cursors.is_empty() {
+        return Spans::default();
+    }
+    let mut spans = Spans::default();
+    let doubted = cursors.start + 1..=log.doubted_in(version).min(cursors.end);
+    if !doubted.is_empty() {
+        spans.set(Span::new(doubted, MessageOutcome::Unknown));
+    }
+    for gone in log.gone_from(version, cursors.start).iter() {
+        spans.set(gone.clone());
+    }
+    let last = Span::new(cursors.end..=cursors.end, MessageOutcome::Ran).with_output(result);
+    if last.output.is_some() && spans.get(cursors.end).is_none() {
+        spans.set(last);
+    }
+    spans
+}
+
+/// The slots that have said something that counts. Only an edge that is not online needs this to be entered.
+fn answering_slots(report: &ChannelReport, trust: &Trust) -> Slots {
+    let mut answering = Slots::new();
+    if report.announced.iter().any(|announcement| !announcement.online) {
+        let gave_results = report.gave_results.iter().filter(|line| (trust.is_published)(line.version));
+        gave_results.for_each(|line| answering |= &line.slots);
+        report.acked.iter().for_each(|line| answering |= &line.slots);
+        report.rejected.iter().for_each(|line| answering |= &line.slots);
+        report.audited.iter().for_each(|line| answering |= &line.slots);
+    }
+    answering
+}

@@ -1,0 +1,7 @@
+//! The ledger in the store. The `saver` writes the `pages` that are `unsaved`, and the `loader` reads them back.
+
+pub(super) mod loader;
+pub(super) mod pages;
+pub(super) mod saver;
+pub(super) mod stored_standing;
+pub(super) mod unsaved;

@@ -1,0 +1,89 @@
+//! A standing as the store has it. The names are those of the stored format, and so cannot change.
+
+use deltafan_core::{Answers, Presence, Version, is_default};
+use serde::{Deserialize, Serialize};
+
+use crate::machine::counting::ledger::standing::{Contact, Cursor, Standing, WavePlace};
+use crate::machine::delivering::relays::RelayId;
+
+#[derive(Serialize, Deserialize)]
+enum StoredContact {
+    Online,
+    Lost,
+    Offline { newest: Version },
+    Retired { newest: Version },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StoredStanding {
+    answers: Answers,
+    gave_up: Version,
+    #[serde(rename = "presence")]
+    contact: StoredContact,
+    relay: RelayId,
+    #[serde(default, skip_serializing_if = "is_default")]
+    other_relay: Option<RelayId>,
+    #[serde(rename = "habit", default, skip_serializing_if = "is_default")]
+    presence: Presence,
+    #[serde(default, skip_serializing_if = "is_default")]
+    only_receives: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    said_goodbye: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    cursor: Cursor,
+    #[serde(default, skip_serializing_if = "is_default")]
+    listed_from: Version,
+    #[serde(default, skip_serializing_if = "is_default")]
+    place: Option<WavePlace>,
+}
+
+impl From<Standing> for StoredStanding {
+    fn from(standing: Standing) -> Self {
+        let contact = match standing.contact {
+            Contact::Online => StoredContact::Online,
+            Contact::Lost => StoredContact::Lost,
+            Contact::Offline => StoredContact::Offline { newest: standing.listed_until },
+            Contact::Retired => StoredContact::Retired { newest: standing.listed_until },
+        };
+        Self {
+            answers: standing.answers,
+            gave_up: standing.gave_up,
+            contact,
+            relay: standing.relay,
+            other_relay: standing.other_relay,
+            presence: standing.presence,
+            only_receives: standing.only_receives,
+            said_goodbye: standing.said_goodbye,
+            cursor: standing.cursor,
+            listed_from: standing.listed_from,
+            place: standing.place,
+        }
+    }
+}
+
+impl From<StoredStanding> for Standing {
+    fn from(stored: StoredStanding) -> Self {
+        let (contact, listed_until) = match stored.contact {
+            StoredContact::Online => (Contact::Online, Version::ZERO),
+            StoredContact::Lost => (Contact::Lost, Version::ZERO),
+            StoredContact::Offline { newest } => (Contact::Offline, newest),
+            StoredContact::Retired { newest } => (Contact::Retired, newest),
+        };
+        Self {
+            answers: stored.answers,
+            gave_up: stored.gave_up,
+            contact,
+            relay: stored.relay,
+            other_relay: stored.other_relay,
+            presence: stored.presence,
+            only_receives: stored.only_receives,
+            said_goodbye: stored.said_goodbye,
+            cursor: stored.cursor,
+            listed_from: stored.listed_from,
+            listed_until,
+            place: stored.place,
+            is_duplicate: false,
+            repeat_mark: 0,
+        }
+    }
+}

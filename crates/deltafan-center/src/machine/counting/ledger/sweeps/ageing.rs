@@ -1,0 +1,77 @@
+//! What the timers do to edges that stay away. They never take an edge off the list of what it has not confirmed.
+
+use std::time::Duration;
+
+use crate::machine::counting::ledger::channel_ledger::ChannelLedger;
+use crate::machine::counting::ledger::channel_log::ChannelContext;
+use crate::machine::counting::ledger::entries::departed::{Cause, Remains, records_of};
+use crate::machine::counting::ledger::entry::{Entry, EntryId};
+use crate::machine::counting::ledger::indexes::Indexes;
+use crate::machine::counting::ledger::standing::Contact;
+use crate::machine::delivering::relays::Relays;
+
+/// An edge that owes an answer keeps its entry, and so its name, for at least as long as a wait can last.
+const DEBTORS_KEPT_FOR: Duration = Duration::from_secs(60 * 60);
+
+/// Whether the edge has been away for as long as its presence allows.
+pub(crate) fn is_overdue(entry: Entry, context: &ChannelContext) -> bool {
+    let settings = context.settings;
+    let limit =
+        if entry.standing.is_ephemeral() { settings.forget_ephemeral_after } else { settings.forget_after };
+    !entry.standing.is_online() && time_away(entry, context) >= limit
+}
+
+/// Takes an overdue edge off the lists of versions to come, and drops its entry once nothing needs that.
+/// Returns `None` if the entry stays, and else whether it was its edge's last.
+pub(crate) fn age(
+    ledger: &mut ChannelLedger,
+    id: EntryId,
+    relays: &Relays,
+    indexes: &mut Indexes,
+    context: &ChannelContext,
+) -> Option<bool> {
+    let entry = ledger.entries().get(id).filter(|entry| is_overdue(*entry, context))?;
+    let standing = *entry.standing;
+    if standing.contact == Contact::Lost {
+        // Only a relay that has drained is known to have no edges. Any other may be serving them still.
+        let is_known_to_be_away = relays.has_drained(standing.relay);
+        if !is_known_to_be_away && time_away(entry, context) < context.settings.forget_after {
+            return None;
+        }
+    }
+    let next = if standing.is_ephemeral() { Contact::Offline } else { Contact::Retired };
+    if standing.contact != next {
+        ledger.set_contact(id, standing.relay, next, indexes, context);
+    }
+    let is_needed = is_needed(ledger.entries().get(id)?, context);
+    (!is_needed).then(|| ledger.remove(id, Cause::Timer, indexes, context))
+}
+
+fn is_needed(entry: Entry, context: &ChannelContext) -> bool {
+    let head = &context.head;
+    let is_in_a_wave = entry.standing.place_in(head.version).is_some_and(|place| place.is_listed);
+    // The version may have killed it, which the gate must see.
+    if is_in_a_wave && head.waves.as_ref().is_some_and(|waves| waves.is_running()) {
+        return true;
+    }
+    // An operator must be able to see who holds up the present version, and to forget that edge.
+    let owes = |version| entry.judge(context.log.target(version)).owes();
+    if !head.version.is_zero() && (owes(head.version) || owes(head.stable)) {
+        return true;
+    }
+    let may_still_confirm =
+        time_away(entry, context) < DEBTORS_KEPT_FOR || lacks_a_live_message(entry, context);
+    may_still_confirm && records_of(entry, Cause::Timer, context).iter().any(|it| it.remains != Remains::Left)
+}
+
+/// Whether the edge would run a message that it is expected for, if it came back now. Without its entry it would
+/// come back as a second edge, and the first would keep that message's wait from ever passing.
+fn lacks_a_live_message(entry: Entry, context: &ChannelContext) -> bool {
+    let Some(messages) = context.log.messages() else { return false };
+    let last_expected = messages.last_in(entry.standing.listed_until);
+    last_expected.is_some_and(|last| messages.has_live(entry.standing.cursor.number, last))
+}
+
+fn time_away(entry: Entry, context: &ChannelContext) -> Duration {
+    context.now.wall_ms().since(entry.last_contact())
+}
