@@ -1,4 +1,6 @@
-//! An event before it is stored. This is all that the rest of the center needs to know of events.
+//! An event before it is stored. This is all that the machine, the tokens and the store need to know of events.
+//!
+//! `crate::events` says where to hand one, and does the storing.
 
 mod size;
 
@@ -8,13 +10,13 @@ use deltafan_api::{Event, Timestamp};
 use deltafan_core::{ChannelName, Version};
 use deltafan_server::token::Claims;
 use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 pub(crate) use self::size::shorten_details;
-use self::size::shorten_text;
+use self::size::{Details, shorten_text};
 
-/// The actor of what no token asked for.
+/// The actor's name in an event that no token caused.
 pub(crate) const CENTER: &str = "center";
 
 /// A hash of what an event is about.
@@ -34,7 +36,8 @@ impl Actor {
     }
 }
 
-/// How many events of one type, actor, channel and subject are kept singly in each window. The rest become one event.
+/// How fast events may come that have the same type, actor, channel and subject. In each window of time, the first
+/// ones are stored singly, and the rest are *folded*: they are stored as one event with a count.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Pace {
     pub(crate) singly: u32,
@@ -42,13 +45,13 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
-    /// For what a program may do all day long, such as sending messages.
+    /// This suits what a program may do all day long, such as sending messages.
     pub(crate) const STREAM: Self = Self { singly: 100, window: Duration::from_secs(10) };
-    /// For doing the very same again, as a program does that reads its secrets in a loop.
+    /// This suits doing the very same thing again, as a program does that reads its secrets in a loop.
     pub(crate) const REPEATS: Self = Self { singly: 100, window: Duration::from_secs(10 * 60) };
-    /// For the parts of one call that takes many commits.
+    /// This suits the parts of one call that takes many commits.
     pub(crate) const BULK: Self = Self { singly: 1, window: Duration::from_secs(10) };
-    /// For what happens once to each edge of a fleet.
+    /// This suits what happens once to each edge of a fleet.
     pub(crate) const FLEET: Self = Self { singly: 1, window: Duration::from_secs(10 * 60) };
 }
 
@@ -61,10 +64,10 @@ pub struct NewEvent {
     pub(crate) channel: Option<ChannelName>,
     version: Option<Version>,
     count: u64,
-    details: Map<String, Value>,
+    details: Details,
     pub(crate) pace: Option<Pace>,
     pub(crate) subject: Option<Subject>,
-    /// The key of the open row that stood for this event while its call was under way.
+    /// The key of the row that stood in for this event while its call was under way. Storing the event deletes it.
     pub(crate) replaces: Option<Vec<u8>>,
 }
 
@@ -78,19 +81,19 @@ impl NewEvent {
             channel: None,
             version: None,
             count: 1,
-            details: Map::new(),
+            details: Details::default(),
             pace: None,
             subject: None,
             replaces: None,
         }
     }
 
-    /// Without this, the actor is the center.
+    /// Names who did it. Without this call, the actor is the center.
     pub(crate) fn by(self, actor: &Actor) -> Self {
         Self { actor: Some(actor.clone()), ..self }
     }
 
-    /// Every token whose scope covers the channel may read the event.
+    /// Names the channel. Every token whose scope covers that channel may then read the event.
     pub(crate) fn on(self, channel: &ChannelName) -> Self {
         Self { channel: Some(channel.clone()), ..self }
     }
@@ -107,7 +110,7 @@ impl NewEvent {
         Self { pace: Some(pace), ..self }
     }
 
-    /// Only events with the same subject are folded into one, so a flood hides none of its subjects.
+    /// Names the subject. Only events with the same subject are folded together, so a flood hides none of its subjects.
     pub(crate) fn about(self, subject: &impl Serialize) -> Self {
         let encoded = rmp_serde::to_vec(subject).expect("a subject is plain data");
         Self { subject: Some(Sha256::digest(encoded).into()), ..self }
@@ -121,33 +124,32 @@ impl NewEvent {
     pub(crate) fn with(mut self, name: &str, value: impl Serialize) -> Self {
         let value = json!(value);
         if !value.is_null() {
-            self.details.insert(name.to_owned(), value);
-            shorten_details(&mut self.details);
+            self.details.insert(name, value);
         }
         self
     }
 
-    /// The event, still without a cursor.
+    /// The event as readers will see it, except that it has no cursor yet.
     pub(crate) fn happened(self, at: Timestamp) -> Event {
-        let Self { kind, deed, actor, channel, version, count, details, .. } = self;
-        let text = format!("{} {deed}", actor.as_ref().map_or("the center", |actor| &actor.name));
-        let (actor, actor_id) = actor.map_or((CENTER.to_owned(), None), |actor| (actor.name, actor.id));
+        let doer = self.actor.as_ref().map_or("the center", |actor| &actor.name);
+        let text = format!("{doer} {}", self.deed);
+        let actor = self.actor.unwrap_or_else(|| Actor { name: CENTER.to_owned(), id: None });
         Event {
             cursor: 0,
             at,
-            kind: kind.to_owned(),
-            actor,
-            actor_id,
-            channel,
-            version,
-            count,
+            kind: self.kind.to_owned(),
+            actor: actor.name,
+            actor_id: actor.id,
+            channel: self.channel,
+            version: self.version,
+            count: self.count,
             text,
-            details,
+            details: self.details.into_fields(),
         }
     }
 }
 
-/// "1 edge", or "2 edges".
+/// A number with its noun, such as "1 edge" or "2 edges".
 pub(crate) fn counted(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
