@@ -54,16 +54,10 @@ pub struct Config {
     #[arg(long, value_name = "postgres://…", help_heading = STANDBYS, hide_env_values = true)]
     pub store: Option<String>,
 
-    /// Tell standby centers to reach this one's --quic port at this address, on TCP. It may also be the URL
-    /// of its API. With --store, it is needed if --http is a wildcard address. [default: from --http and
-    /// --quic]
+    /// Tell standby centers to reach this one's --quic port at this address, on TCP. With --store, it is
+    /// needed if --http is a wildcard address. [default: from --http and --quic]
     #[arg(long, value_name = "HOST:PORT", help_heading = STANDBYS, value_parser = parse_advertised)]
     pub advertise: Option<String>,
-
-    /// Trust these PEM certificates, in place of the system's, when forwarding to a center that advertises a
-    /// URL.
-    #[arg(long, value_name = "FILE", help_heading = STANDBYS)]
-    pub ca_file: Option<PathBuf>,
 
     /// Let a standby take over once the active center has been silent for this long.
     #[arg(long, value_name = "DURATION", default_value = "3s", help_heading = STANDBYS)]
@@ -301,12 +295,6 @@ pub enum ConfigError {
         "other centers cannot reach {0}, so say how they reach this one with --advertise HOST:PORT, its --quic port"
     )]
     NoAddressToAdvertise(SocketAddr),
-    /// Standbys would forward tokens where the network can read them.
-    #[error(
-        "other centers would forward tokens to {0} in plain HTTP; have --quic listen on that address too, \
-         or say how they reach its port with --advertise HOST:PORT"
-    )]
-    ForwardsInPlainText(SocketAddr),
 }
 
 impl Config {
@@ -321,21 +309,22 @@ impl Config {
         {
             Err(ConfigError::UploadMemoryTooSmall)
         } else if self.store.is_some() && self.advertise.is_none() {
-            self.check_default_advertised_url()
+            self.check_default_advertised_address()
         } else {
             Ok(())
         }
     }
 
-    fn check_default_advertised_url(&self) -> Result<(), ConfigError> {
-        let is_plain = self.advertised_url(self.http, self.quic).starts_with("http://");
+    fn check_default_advertised_address(&self) -> Result<(), ConfigError> {
         if self.http.ip().is_unspecified() {
-            Err(ConfigError::NoAddressToAdvertise(self.http))
-        } else if is_plain && !self.http.ip().is_loopback() {
-            Err(ConfigError::ForwardsInPlainText(self.http))
-        } else {
-            Ok(())
+            return Err(ConfigError::NoAddressToAdvertise(self.http));
         }
+        let link = default_advertised_address(self.http, self.quic);
+        let is_only_local = link.ip().is_loopback() && !self.http.ip().is_loopback();
+        if link.ip().is_unspecified() || is_only_local {
+            return Err(ConfigError::NoAddressToAdvertise(link));
+        }
+        Ok(())
     }
 
     pub(crate) fn upload_memory_bytes(&self) -> usize {
@@ -348,13 +337,8 @@ impl Config {
     }
 
     /// How other centers reach this one, once its API and its link are bound.
-    pub(crate) fn advertised_url(&self, address: SocketAddr, link: SocketAddr) -> String {
-        let takes_any = link.ip().is_unspecified() && (link.is_ipv6() || address.is_ipv4());
-        if self.advertise.is_none() && (takes_any || link.ip() == address.ip()) {
-            return SocketAddr::new(address.ip(), link.port()).to_string();
-        }
-        let scheme = if self.server.tls_cert.is_some() { "https" } else { "http" };
-        self.advertise.clone().unwrap_or_else(|| format!("{scheme}://{address}"))
+    pub(crate) fn advertised_address(&self, http: SocketAddr, link: SocketAddr) -> String {
+        self.advertise.clone().unwrap_or_else(|| default_advertised_address(http, link).to_string())
     }
 
     pub(crate) fn storage_settings(&self) -> StorageSettings {
@@ -433,18 +417,13 @@ fn parse_advertised(text: &str) -> Result<String, &'static str> {
     if has_port && !text.contains(['/', '?', '#', '@']) && Url::parse(&format!("https://{text}")).is_ok() {
         return Ok(text.to_owned());
     }
-    match Url::parse(text) {
-        Ok(url)
-            if matches!(url.scheme(), "http" | "https")
-                && url.query().is_none()
-                && !url.authority().contains('@') =>
-        {
-            Ok(url.as_str().trim_end_matches('/').to_owned())
-        }
-        _ => Err(
-            "expected the --quic port, as in center-1.example.com:7401, or the API's http:// or https:// URL",
-        ),
-    }
+    Err("expected the host and port of --quic, as in center-1.example.com:7401")
+}
+
+/// The link's own address. If the link listens on all addresses, that of the API says which one to use.
+fn default_advertised_address(http: SocketAddr, link: SocketAddr) -> SocketAddr {
+    let takes_any = link.ip().is_unspecified() && (link.is_ipv6() || http.is_ipv4());
+    if takes_any { SocketAddr::new(http.ip(), link.port()) } else { link }
 }
 
 #[cfg(test)]
@@ -462,17 +441,17 @@ mod tests {
     }
 
     #[test]
-    fn tokens_are_forwarded_across_a_network_in_plain_http_only_on_request() {
+    fn a_center_that_standbys_could_not_reach_is_refused() {
         let check = |flags: &str| {
             let start = "deltafan-center --data data --store postgres://db/fleet --behind-proxy";
             Config::parse_from(start.split(' ').chain(flags.split(' '))).check()
         };
-        let refusal = ConfigError::ForwardsInPlainText("192.0.2.1:7400".parse().unwrap());
+        let refusal = ConfigError::NoAddressToAdvertise("127.0.0.1:7401".parse().unwrap());
         assert_eq!(check("--http 192.0.2.1:7400"), Err(refusal));
         for flags in [
             "--http 192.0.2.1:7400 --quic 0.0.0.0:7401",
             "--http 192.0.2.1:7400 --quic 192.0.2.1:7401",
-            "--http 192.0.2.1:7400 --advertise http://192.0.2.1:7400",
+            "--http 192.0.2.1:7400 --advertise center-1.example.com:7401",
             "--http 127.0.0.1:7400 --quic 192.0.2.1:7401",
         ] {
             assert_eq!(check(flags), Ok(()), "{flags}");

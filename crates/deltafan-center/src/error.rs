@@ -23,9 +23,6 @@ pub enum CenterError {
     /// A file that a flag names cannot be read.
     #[error(transparent)]
     File(#[from] FileError),
-    /// `--ca-file` is not what it should be.
-    #[error("--ca-file: {0}")]
-    CaFile(#[from] deltafan_tls::CaFileError),
     /// Calls could not be forwarded to another center.
     #[error("cannot set up forwarding to other centers: {0}")]
     Forwarding(#[from] reqwest::Error),

@@ -65,7 +65,6 @@ impl Running {
 pub async fn start(config: Config) -> Result<Running, CenterError> {
     config.check()?;
     let tls = config.server.tls_config()?;
-    let peer_tls = config.ca_file.as_deref().map(deltafan_tls::trusting).transpose()?;
     let webhooks = Webhooks::new(&config)?.map(Arc::new);
     Listener::check(config.http, &config.server)?;
     let storage = Storage::open(&config.storage_settings()).await?;
@@ -80,7 +79,7 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
 
     let identity = storage.secret().link_identity();
     let standbys = link.accept_standbys(identity)?;
-    let peers = config.store.is_some().then(|| Peers::new(identity, peer_tls)).transpose()?;
+    let peers = config.store.is_some().then(|| Peers::new(identity)).transpose()?;
 
     let draining = CancellationToken::new();
     let (current, mut active) = watch::channel(None);
@@ -96,7 +95,7 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
 
     let is_alone = config.store.is_none();
     let terms = Terms {
-        url: config.advertised_url(http_address, quic_address),
+        url: config.advertised_address(http_address, quic_address),
         process: Process {
             owes_admin_token: config.new_admin_token.into(),
             config,

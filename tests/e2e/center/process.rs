@@ -16,13 +16,13 @@ async fn flags_that_are_unsafe_or_cannot_work_are_refused_before_anything_is_wri
     for (flags, status, advice) in [
         (&["--http", "0.0.0.0:0"][..], 1, "--behind-proxy"),
         (&["--tls-cert", "absent.pem", "--tls-key", "absent.key"], 1, "absent"),
-        (&["--ca-file", "absent.pem"], 1, "absent.pem"),
         (&["--redeliver-after", "30"], 2, "unit"),
         (&["--max-value-size", "0"], 2, "zero"),
         (&["--max-key-size", "1MiB"], 2, "32"),
         (&["--max-upload-memory", "1MiB"], 2, "--max-publish-size"),
         (&["--max-upload-memory-per-token", "1MiB"], 2, "--max-publish-size"),
-        (&["--advertise", "center-1"], 2, "https://"),
+        (&["--advertise", "center-1"], 2, ":7401"),
+        (&["--advertise", "https://center-1:7400"], 2, ":7401"),
     ] {
         let mut center = command(CENTER, flags);
         center.arg("--data").arg(&data).args(["--quic", "127.0.0.1:0"]).current_dir(&dir);

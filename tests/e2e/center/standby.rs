@@ -50,7 +50,8 @@ async fn a_standby_beyond_loopback_keeps_serving_its_scraper_while_the_database_
     let mut postgres = Postgres::start().await;
     let port = free_port();
     let (address, url) = (format!("0.0.0.0:{port}"), format!("http://127.0.0.1:{port}"));
-    let flags = ["--http", &address, "--behind-proxy", "--advertise", &url];
+    let link = format!("127.0.0.1:{}", free_port());
+    let flags = ["--http", &address, "--behind-proxy", "--quic", &link, "--advertise", &link];
     let (fleet, _standby) = pair(&postgres, &flags).await;
     let http = Http::new(&url);
     let scraper = http.with_token(&issue(&fleet, json!({"role": "viewer"})).await.1);
@@ -88,17 +89,4 @@ async fn a_standby_forwards_over_the_link_whatever_the_apis_certificate_and_nobo
         let client = reqwest::Client::builder().no_proxy().tls_backend_preconfigured(tls).build().unwrap();
         assert!(client.get(&url).send().await.is_err());
     }
-}
-
-#[tokio::test]
-async fn a_standby_forwards_to_a_center_that_advertises_a_url() {
-    let (postgres, port) = (Postgres::start().await, free_port());
-    let store = ["--store", &postgres.url(), "--lease", "10s"];
-    let own = ["--http", &format!("127.0.0.1:{port}"), "--advertise", &format!("https://localhost:{port}")];
-    let fleet = Fleet::builder().tls().center_flags(&[&store, &own[..]].concat()).start(0).await;
-    let ca_file = &fleet.certificate.as_ref().unwrap().ca_file;
-    let flags = ["--keys", &fleet.path("center/keys"), "--ca-file", ca_file];
-    let standby = Server::center(&fleet.dir().join("standby"), &[store, flags].concat(), None).await;
-    standby.ready().await;
-    standby.http().with_token(&fleet.admin_token).get("/v1/whoami").await.expect(200);
 }

@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 
 use super::Api;
 use super::caller::{RequiredRole, Viewer};
-use super::forward::{Destination, destination, forward};
+use super::forward::{Destination, Reach, destination, forward};
 use super::refusal::{ApiResult, ErrorResponse};
 use super::routes::{Routes, routes};
 use crate::active::draining_refusal;
@@ -70,8 +70,10 @@ async fn metrics(State(api): State<Arc<Api>>, request: Parts) -> ApiResult<Respo
     Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], text).into_response())
 }
 
-/// The tokens that last scraped. Only the active center can check one, and the metrics matter most when
-/// there is none.
+/// The hashes of the tokens that have most recently read the metrics, newest first.
+///
+/// Only the active center can check a token, but the metrics matter most when no center is active. These tokens
+/// are then still admitted.
 #[derive(Default)]
 pub(super) struct Scrapers(Mutex<VecDeque<[u8; 32]>>);
 
@@ -80,39 +82,43 @@ impl Scrapers {
         let token = bearer(headers).ok_or(TokenError::Missing)?;
         let claims = Claims::unverified(token).map_err(|_| TokenError::Invalid)?;
         let hash: [u8; 32] = Sha256::digest(token).into();
-        let checked = check(api, token, headers).await;
+        let checked = check_with_active_center(api, token, headers).await;
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        match checked {
-            Err(_) if known.contains(&hash) && !claims.is_expired(SystemTime::now()) => Ok(()),
-            Err(unavailable) => Err(unavailable),
-            Ok(checked) => {
-                known.retain(|other| *other != hash);
-                checked?;
-                claims.require_role(Viewer::ADMITTED)?;
-                known.push_front(hash);
-                known.truncate(REMEMBERED_SCRAPERS);
-                Ok(())
-            }
-        }
+        let verdict = match checked {
+            Ok(verdict) => verdict,
+            Err(_) if known.contains(&hash) && !claims.is_expired(SystemTime::now()) => return Ok(()),
+            Err(unavailable) => return Err(unavailable),
+        };
+        // A token that the active center refuses is forgotten.
+        known.retain(|other| *other != hash);
+        verdict?;
+        claims.require_role(Viewer::ADMITTED)?;
+        known.push_front(hash);
+        known.truncate(REMEMBERED_SCRAPERS);
+        Ok(())
     }
 }
 
-/// The active center's check of a token, if there is one to ask.
-async fn check(api: &Api, token: &str, headers: &HeaderMap) -> ApiResult<Result<(), TokenError>> {
-    match destination(api, true).await? {
+/// What the active center makes of a token.
+type Verdict = Result<(), TokenError>;
+
+/// It fails if there is no active center to ask.
+async fn check_with_active_center(api: &Api, token: &str, headers: &HeaderMap) -> ApiResult<Verdict> {
+    match destination(api, Reach::AnyCenter).await? {
         Destination::Here(center) => {
             Ok(center.tokens.verifier().verify(Some(token), SystemTime::now()).map(drop))
         }
-        Destination::Peer(url) => {
+        Destination::Peer(address) => {
             let mut whoami = Request::new(Body::empty());
-            (*whoami.uri_mut(), *whoami.headers_mut()) = (Uri::from_static("/v1/whoami"), headers.clone());
-            match forward(api, &url, whoami).await?.status() {
+            *whoami.uri_mut() = Uri::from_static("/v1/whoami");
+            *whoami.headers_mut() = headers.clone();
+            match forward(api, &address, whoami).await?.status() {
                 StatusCode::OK => Ok(Ok(())),
                 StatusCode::UNAUTHORIZED => Ok(Err(TokenError::Invalid)),
-                _ => Err(ErrorResponse::new(
-                    ErrorCode::Unavailable,
-                    "no center can check the token; try again shortly",
-                )),
+                _ => {
+                    let message = "no center can check the token; try again shortly";
+                    Err(ErrorResponse::new(ErrorCode::Unavailable, message))
+                }
             }
         }
     }
