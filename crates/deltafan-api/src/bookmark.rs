@@ -9,8 +9,8 @@ use utoipa::ToSchema;
 /// The most bookmarks that one channel keeps.
 pub const MAX_BOOKMARKS: usize = 1024;
 
-/// The bookmark that a restore or a recovery leaves on a message channel. The others may then be behind what the edges
-/// have run, so none moves until a write removes this one.
+/// The bookmark that a restore or a recovery leaves on a message channel. The channel's other bookmarks may then be
+/// behind what the edges have run, so none of them can be moved until a write removes this one.
 pub const RESTORED_BOOKMARK: &str = "restored";
 
 /// Moves a bookmark. If it is not at `from`, the whole write is refused, so nothing can be written twice.
@@ -29,7 +29,7 @@ pub struct BookmarkMove {
     pub to: Option<u64>,
 }
 
-/// Many readers of JSON would round a larger number.
+/// Refuses a number of 2^53 or more, which many readers of JSON would round.
 fn exact_in_json<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
     match Option::deserialize(deserializer)? {
         Some(number) if number >= 1 << 53 => Err(D::Error::custom("a bookmark must be under 2^53")),

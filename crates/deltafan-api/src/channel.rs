@@ -131,7 +131,7 @@ pub struct SettingsChange {
     pub secret: Option<bool>,
 }
 
-/// Tells a null from an absent field, which serde would otherwise merge.
+/// Reads a null as `Some(None)`, so that it differs from an absent field. serde would read both as `None`.
 fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)
 }
@@ -187,8 +187,8 @@ pub struct KeyInfo {
     pub sha256: String,
 }
 
-/// A query that only picks a version: `GET /v1/channels/{channel}/keys/{key}` (the raw value),
-/// `…/why` and `…/convergence`.
+/// A query that only picks a version: `GET /v1/channels/{channel}/keys/{key}` (the raw value)
+/// and `…/convergence`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]

@@ -3,6 +3,8 @@
 //! Each type names its route. Requests refuse unknown fields, so that a typo cannot be mistaken for a
 //! default; responses accept them, so that an older client can read a newer center. This crate also owns the
 //! grammar of rollout plans. It knows nothing of HTTP libraries, of the store, or of how a response is made.
+//!
+//! The doc comments of its types and their fields become the descriptions in `/openapi.json`.
 
 mod audit;
 mod bookmark;

@@ -15,6 +15,9 @@ pub const MAX_WAVES: usize = 32;
 /// The longest bake or timeout.
 pub const MAX_WAVE_TIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
+const MILLION: u32 = 1_000_000;
+const MILLIONTHS_PER_PERCENT: f64 = 10_000.0;
+
 /// Why a plan can never work.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum PlanError {
@@ -60,17 +63,17 @@ pub struct Share {
 
 impl Share {
     /// 100%.
-    pub const EVERYONE: Self = Self { per_million: 1_000_000 };
+    pub const EVERYONE: Self = Self { per_million: MILLION };
 
     /// This share of `edges`, rounded up.
     pub fn of(self, edges: u64) -> u64 {
-        (u128::from(edges) * u128::from(self.per_million)).div_ceil(1_000_000) as u64
+        (u128::from(edges) * u128::from(self.per_million)).div_ceil(u128::from(MILLION)) as u64
     }
 }
 
 impl fmt::Display for Share {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}%", f64::from(self.per_million) / 10_000.0)
+        write!(formatter, "{}%", f64::from(self.per_million) / MILLIONTHS_PER_PERCENT)
     }
 }
 
@@ -105,7 +108,8 @@ impl FromStr for Wave {
         let text = text.trim();
         let bad_wave = || PlanError::BadWave(text.to_owned());
         if let Some((key, value)) = text.split_once('=') {
-            let (key, value) = (key.trim(), value.trim());
+            let key = key.trim();
+            let value = value.trim();
             if key == "region" {
                 return value.parse().map(Self::Region).map_err(|_| bad_wave());
             }
@@ -117,7 +121,7 @@ impl FromStr for Wave {
         let percent = text.strip_suffix('%').ok_or_else(bad_wave)?;
         match percent.trim_end().parse::<f64>() {
             Ok(percent) if (0.0001..=100.0).contains(&percent) => {
-                Ok(Self::Share(Share { per_million: (percent * 10_000.0).round() as u32 }))
+                Ok(Self::Share(Share { per_million: (percent * MILLIONTHS_PER_PERCENT).round() as u32 }))
             }
             _ => Err(PlanError::BadShare(text.to_owned())),
         }
@@ -219,7 +223,8 @@ impl Plan {
         }
     }
 
-    /// Whether this plan is at least as careful as `policy`. Any other waves could admit more edges sooner.
+    /// Whether this plan is at least as careful as `policy`. Its waves must be the same, because any others
+    /// could admit more edges sooner.
     pub fn honours(&self, policy: &Self) -> bool {
         self.waves == policy.waves
             && self.bake >= policy.bake
@@ -239,19 +244,19 @@ impl Plan {
         if self.timeout.is_zero() || self.timeout.max(self.bake) > MAX_WAVE_TIME {
             return Err(PlanError::BadTime);
         }
-        let mut reached = None;
+        let mut last_share = None;
         for (index, wave) in self.waves.iter().enumerate() {
-            match (wave, reached) {
+            match (wave, last_share) {
                 (&Wave::Share(later), Some(earlier)) if later <= earlier => {
                     return Err(PlanError::FallingShare { earlier, later });
                 }
-                (&Wave::Share(share), _) => reached = Some(share),
+                (&Wave::Share(share), _) => last_share = Some(share),
                 (_, Some(Share::EVERYONE)) => return Err(PlanError::AfterEveryone(wave.clone())),
                 _ if self.waves[..index].contains(wave) => return Err(PlanError::Repeated(wave.clone())),
                 _ => {}
             }
         }
-        // The last wave admits everyone, so a lone `10%` would ship to the fleet past no gate at all.
+        // The last wave admits everyone, so a lone `10%` would send the version to the whole fleet with no gate.
         match &self.waves[..] {
             [last @ Wave::Share(share)] if *share != Share::EVERYONE => {
                 Err(PlanError::Unfinished(last.clone()))

@@ -174,7 +174,7 @@ pub enum MessageBody {
 }
 
 impl MessageBody {
-    /// `None` if its base64 is wrong.
+    /// The message's bytes, or `None` if its base64 is malformed.
     pub fn into_bytes(self) -> Option<Bytes> {
         match self {
             Self::Text(text) => Some(text.into()),
@@ -240,11 +240,14 @@ pub struct UndoneVersion {
     pub author: String,
 }
 
-/// `version 4 by carol, version 3 by alice`.
+/// Prints as in `version 4 by carol, version 3 by alice`.
 impl fmt::Display for Undone {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let listed: Vec<String> =
-            self.versions.iter().map(|it| format!("version {} by {}", it.version, it.author)).collect();
+        let listed: Vec<String> = self
+            .versions
+            .iter()
+            .map(|undone| format!("version {} by {}", undone.version, undone.author))
+            .collect();
         formatter.write_str(&listed.join(", "))?;
         match self.count.saturating_sub(listed.len() as u64) {
             0 => Ok(()),

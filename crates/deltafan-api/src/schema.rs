@@ -1,4 +1,4 @@
-//! Stand-ins that describe `deltafan-core`'s types in OpenAPI, since that crate knows nothing of it.
+//! Stand-ins that describe `deltafan-core`'s types in OpenAPI, since that crate knows nothing of OpenAPI.
 
 use serde::Serialize;
 use utoipa::ToSchema;

@@ -37,11 +37,14 @@ impl<Item: Display> Serialize for List<Item> {
 
 impl<'de, Item: FromStr<Err: Display>> Deserialize<'de> for List<Item> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // Taking an unset variable for "every edge" would answer another question than was meant.
+        // An empty item is refused. It often comes from a variable that is not set in a script, and reading it as
+        // "every edge" would select far more than was meant.
         let parse = |item: &str| match item.trim() {
             "" => Err(D::Error::custom("a list has an empty item")),
             item => item.parse().map_err(D::Error::custom),
         };
-        String::deserialize(deserializer)?.split(',').map(parse).collect::<Result<_, _>>().map(Self)
+        let text = String::deserialize(deserializer)?;
+        let items: Result<Vec<Item>, D::Error> = text.split(',').map(parse).collect();
+        items.map(Self)
     }
 }

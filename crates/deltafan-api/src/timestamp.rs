@@ -1,10 +1,12 @@
+//! Moments in time, as the API writes them.
+
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use utoipa::ToSchema;
 
-/// The last second of the year 9999, past which RFC 3339 has no words.
+/// The last second of the year 9999. RFC 3339 cannot write a later one.
 const LAST_UNIX_SECOND: u64 = 253_402_300_799;
 
 /// A moment on the center's wall clock, written as RFC 3339 with milliseconds.

@@ -9,23 +9,32 @@ use http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
 
-/// Only these files run, they reach only this center, and the browser refuses to parse any string as markup.
+/// Under this policy only the dashboard's own files run, they reach only this center, and the browser refuses to
+/// parse any string as markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types worker";
 
 const PAGE: &str = include_str!("../dashboard/index.html");
-/// A service worker looks after only the directory that it is served from.
-const WORKER: (&str, &str) = ("/dashboard-worker.js", include_str!("../dashboard/worker.js"));
+/// A service worker controls only the directory that it is served from, so this one is served from the root.
+const WORKER: File = File { path: "/dashboard-worker.js", text: include_str!("../dashboard/worker.js") };
+
+/// A file that is built into the program.
+#[derive(Clone, Copy)]
+struct File {
+    /// Where it is served.
+    path: &'static str,
+    text: &'static str,
+}
 
 macro_rules! embed {
     ($($path:literal,)*) => {
-        &[$((concat!("/dashboard/", $path), include_str!(concat!("../dashboard/", $path)))),*]
+        &[$(File { path: concat!("/dashboard/", $path), text: include_str!(concat!("../dashboard/", $path)) }),*]
     };
 }
 
-/// The address and text of each file that the page loads.
-const FILES: &[(&str, &str)] = embed![
+/// The files that the page loads.
+const FILES: &[File] = embed![
     "api.js",
     "dom.js",
     "draft.js",
@@ -80,13 +89,18 @@ const FILES: &[(&str, &str)] = embed![
 
 /// The page at `/`, and its files below `/dashboard/`.
 pub(crate) fn router<State: Clone + Send + Sync + 'static>() -> Router<State> {
-    let names = async || Json(FILES.iter().map(|(path, _)| &path[1..]).collect::<Vec<_>>());
-    let page = Router::new()
-        .route("/", get(async || file("text/html; charset=utf-8", PAGE)))
-        .route("/dashboard/files.json", get(names));
-    FILES.iter().chain([&WORKER]).fold(page, |router, &(path, text)| {
-        router.route(path, get(move || async move { file(content_type(path), text) }))
-    })
+    let mut router = Router::new()
+        .route("/", get(async || respond("text/html; charset=utf-8", PAGE)))
+        .route("/dashboard/files.json", get(list_files));
+    for &File { path, text } in FILES.iter().chain([&WORKER]) {
+        router = router.route(path, get(move || async move { respond(content_type(path), text) }));
+    }
+    router
+}
+
+/// The files for the service worker to keep, by their paths relative to the page.
+async fn list_files() -> Json<Vec<&'static str>> {
+    Json(FILES.iter().map(|file| file.path.trim_start_matches('/')).collect())
 }
 
 fn content_type(path: &str) -> &'static str {
@@ -97,7 +111,7 @@ fn content_type(path: &str) -> &'static str {
     }
 }
 
-fn file(content_type: &'static str, text: &'static str) -> impl IntoResponse {
+fn respond(content_type: &'static str, text: &'static str) -> impl IntoResponse {
     let headers = [
         (CONTENT_TYPE, content_type),
         (CONTENT_SECURITY_POLICY, POLICY),

@@ -1,4 +1,4 @@
-//! The way to one relay: its own connection, or that of the highest relay above it.
+//! Sending to one relay, wherever it is in the tree of relays.
 
 use deltafan_link::quic::{BlockLink, SendError, Sender};
 use deltafan_link::{Down, Route};
@@ -6,19 +6,23 @@ use tokio_util::sync::CancellationToken;
 
 const FULL: &str = "the relay does not keep up with the center";
 
+/// The sending half of one relay's link. For a relay below a parent, it runs over the connection of the highest
+/// relay above it.
 #[derive(Clone)]
 pub(crate) struct Line {
     sender: Sender<Down>,
+    /// It is empty for the relay that made the connection.
     route: Route,
     closed: CancellationToken,
 }
 
 impl Line {
+    /// The line to the relay that made the connection.
     pub(crate) fn direct(sender: Sender<Down>) -> Self {
         Self { sender, route: Route::default(), closed: CancellationToken::new() }
     }
 
-    /// The line to a relay that hangs from this one. It closes with this one.
+    /// The line to a child of this relay. It closes when this line does.
     pub(crate) fn below(&self, route: Route) -> Self {
         Self { sender: self.sender.clone(), route, closed: self.closed.child_token() }
     }
@@ -35,15 +39,17 @@ impl Line {
         self.sender.try_send(message.along(&self.route))
     }
 
-    /// Sends a message that the relay must not miss. If there is no room, it is made to join again.
+    /// Sends a message that the relay must not miss. If the queue is full, this closes the whole connection, so that
+    /// the relay joins again.
     pub(crate) fn send_or_close(&self, message: Down) -> Result<(), SendError> {
-        self.try_send(message).inspect_err(|error| {
-            if *error == SendError::Full {
-                self.sender.close(FULL);
-            }
-        })
+        let sent = self.try_send(message);
+        if sent == Err(SendError::Full) {
+            self.sender.close(FULL);
+        }
+        sent
     }
 
+    /// Closes the connection, or tells the parent to close it if the relay has one.
     pub(crate) fn close(&self, reason: &str) {
         if self.route.is_empty() {
             self.sender.close(reason);
@@ -53,7 +59,7 @@ impl Line {
         self.closed.cancel();
     }
 
-    /// Whether the center has closed it. A parent may not have done so yet.
+    /// Whether the center has closed the line. The relay's parent may not have acted on that yet.
     pub(crate) fn is_closed(&self) -> bool {
         self.closed.is_cancelled()
     }

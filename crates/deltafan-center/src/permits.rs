@@ -16,12 +16,12 @@ pub(crate) struct Quotas {
     pub(crate) reads: Permits,
     pub(crate) waits: Permits,
     pub(crate) upload_bytes: Permits,
-    /// The blobs that wait for a publish.
+    /// The bytes of the blobs that wait for a publish.
     pub(crate) unpublished_bytes: Permits,
 }
 
 impl Quotas {
-    /// Unless a flag says otherwise, one token may hold half of each.
+    /// Unless a flag says otherwise, one token may hold half of each quota.
     pub(crate) fn new(config: &Config, max_connections: usize) -> Self {
         let halved = |flag, overall: usize, per_token: Option<usize>| {
             Permits::new(flag, overall, per_token.unwrap_or(overall.div_ceil(2)))
@@ -50,7 +50,7 @@ impl Quotas {
 /// A quota that any thread can take from.
 #[derive(Clone)]
 pub(crate) struct Permits {
-    /// The flag of the overall limit. That of a token's limit adds `-per-token`.
+    /// The flag that sets the overall limit. The flag for one token's limit is this with `-per-token` added.
     flag: &'static str,
     limit: Limit,
     quota: Arc<Mutex<Quota<String>>>,
@@ -71,7 +71,8 @@ impl Permits {
     /// Takes `amount` for a token, or refuses at once.
     pub(crate) fn take(&self, token_id: &str, amount: usize) -> Result<Permit, Refusal> {
         let mut permit = Permit { permits: self.clone(), token_id: token_id.to_owned(), amount: 0 };
-        permit.grow_to(amount).map(|()| permit)
+        permit.grow_to(amount)?;
+        Ok(permit)
     }
 }
 
@@ -80,9 +81,10 @@ impl Permit {
         &self.token_id
     }
 
-    /// Takes what the permit lacks of `amount`. After a refusal it holds what it held before.
+    /// Takes more of the quota, until the permit holds `amount`. After a refusal it holds what it held before.
     pub(crate) fn grow_to(&mut self, amount: usize) -> Result<(), Refusal> {
-        let (Permits { flag, limit, quota }, more) = (&self.permits, amount.saturating_sub(self.amount));
+        let Permits { flag, limit, quota } = &self.permits;
+        let more = amount.saturating_sub(self.amount);
         let mut quota = quota.lock();
         quota.check(Some(&self.token_id), more, *limit).map_err(|full| {
             let cause = match full {

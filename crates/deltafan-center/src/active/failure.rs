@@ -6,11 +6,11 @@ use crate::CenterError;
 use crate::machine::LoadError;
 use crate::store::StoreError;
 
-/// Why a term could not start.
+/// Why the store could not be loaded.
 pub(crate) enum LoadFailure {
-    /// The store did not answer, and may next time.
+    /// The store did not respond, and may do so next time.
     Passing(Refusal),
-    /// What it holds makes no sense.
+    /// The store holds something that this center cannot use, so trying again would not help.
     Lasting(CenterError),
 }
 

@@ -13,15 +13,16 @@ use crate::machine::{Finished, Job, JobKind};
 use crate::store::Store;
 
 const WRITE_THREADS: usize = 16;
-/// Fewer, because each of these may hold a channel's whole history in memory.
+/// There are fewer of these, because each may hold a channel's whole history in memory.
 const CATCH_UP_THREADS: usize = 4;
 const OUTCOME_THREADS: usize = 2;
 const READ_THREADS: usize = 4;
-/// One token's slow reads leave threads for the others'.
+/// One token's slow reads must leave threads for other tokens.
 const READ_THREADS_PER_TOKEN: usize = 2;
 
 pub(super) struct Jobs {
     store: Arc<dyn Store>,
+    /// A job that is cancelled gives `None`.
     running: FuturesUnordered<BoxFuture<'static, Option<Finished>>>,
     writes: Arc<Semaphore>,
     catch_ups: Arc<Semaphore>,
@@ -33,24 +34,24 @@ pub(super) struct Jobs {
 
 impl Jobs {
     pub(super) fn new(store: Arc<dyn Store>) -> Self {
-        let [writes, catch_ups, ledger, outcomes, reads] =
-            [WRITE_THREADS, CATCH_UP_THREADS, 1, OUTCOME_THREADS, READ_THREADS]
-                .map(|threads| Arc::new(Semaphore::new(threads)));
+        let threads = |count: usize| Arc::new(Semaphore::new(count));
         Self {
             store,
             running: FuturesUnordered::new(),
-            writes,
-            catch_ups,
-            ledger,
-            outcomes,
-            reads,
+            writes: threads(WRITE_THREADS),
+            catch_ups: threads(CATCH_UP_THREADS),
+            ledger: threads(LEDGER_THREADS),
+            statuses: threads(STATUS_THREADS),
+            reads: threads(READ_THREADS),
             reads_by_token: HashMap::new(),
         }
     }
 
     /// `token` is the id of the token whose call the job is for, if any.
     pub(super) fn start(&mut self, job: Job, token: Option<&str>) {
-        let (store, cancellation, kind) = (Arc::clone(&self.store), job.cancellation(), job.kind());
+        let store = Arc::clone(&self.store);
+        let cancellation = job.cancellation();
+        let kind = job.kind();
         let share = (kind == JobKind::Read).then(|| self.share_of(token.unwrap_or_default()));
         let threads = Arc::clone(match kind {
             JobKind::Write => &self.writes,
@@ -76,7 +77,7 @@ impl Jobs {
         self.running.push(Box::pin(cancellation.run_until_cancelled_owned(run)));
     }
 
-    /// `None` if no job is under way. Cancel-safe.
+    /// Gives `None` if no job is under way. Dropping the future loses no result.
     pub(super) async fn next_finished(&mut self) -> Option<Finished> {
         loop {
             if let Some(finished) = self.running.next().await? {
@@ -85,6 +86,7 @@ impl Jobs {
         }
     }
 
+    /// The read threads that one token may use. The entries of tokens that have no job are dropped on the way.
     fn share_of(&mut self, token: &str) -> Arc<Semaphore> {
         self.reads_by_token.retain(|_, share| Arc::strong_count(share) > 1);
         let share = self.reads_by_token.entry(token.to_owned());

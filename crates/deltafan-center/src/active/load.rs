@@ -12,22 +12,22 @@ use tokio::sync::{mpsc, watch};
 
 use super::failure::LoadFailure;
 use super::run_loop::{LedgerLoading, RunLoop};
-use super::{Active, Process, now};
+use super::{Active, Process, TermWebhooks};
 use crate::blobs::Blobs;
 use crate::blocking;
 use crate::events::Events;
 use crate::key_ring::KeyRing;
 use crate::keys::{ADMIN_TOKEN_FILE, RootSecret};
-use crate::machine::{Center, LargeValue, LedgerLoader, LoadError, Loader};
+use crate::machine::{Center, LargeValue, LedgerLoader, LoadError, Loader, Now};
 use crate::new_event::NewEvent;
 use crate::store::{Row, Scan, Store, StoreError, Table, Term};
 use crate::tokens::Tokens;
 
-/// Past these, callers and links wait their turn.
+/// While one of these queues is full, callers or links wait for room.
 const API_QUEUE_LENGTH: usize = 4096;
 const RELAY_QUEUE_LENGTH: usize = 256;
 
-/// Loads the center. It does nothing until the loop is run.
+/// Loads all but the ledger. Nothing happens until the run loop is run, which also reads the ledger.
 pub(crate) async fn load(
     term: Term,
     secret: &RootSecret,
@@ -37,18 +37,22 @@ pub(crate) async fn load(
     let store = term.store();
     let events = Events::load(&term).await?;
     let webhooks = match &process.webhooks {
-        Some(webhooks) => Some((Arc::clone(webhooks), webhooks.load_cursors(&events).await?)),
+        Some(webhooks) => Some(TermWebhooks {
+            webhooks: Arc::clone(webhooks),
+            start_cursors: webhooks.load_cursors(&events).await?,
+        }),
         None => None,
     };
     let ring = KeyRing::load(secret, &*store).await?;
     let blobs = Arc::new(Blobs::new(term.store(), Arc::clone(&process.packs)));
-    let loader = Loader::new(config.machine_settings(), ring.signing_keys(), now()).with_blobs(blobs.clone());
+    let loader =
+        Loader::new(config.machine_settings(), ring.signing_keys(), Now::read()).with_blobs(blobs.clone());
     let (center, ledger_loader) = read_rows(loader, &*store, &blobs).await?;
     let tokens = Arc::new(Tokens::load(secret, ring, store, config.token_settings()).await?);
 
     let release = env!("CARGO_PKG_VERSION");
     let activated = NewEvent::new("center.activated", format!("became active, with release {release}"));
-    // A center must start on a full disk.
+    // A failure is ignored, because a center must be able to start on a full disk.
     _ = events.record(activated.with("release", release)).await;
     if process.owes_admin_token.load(Ordering::Relaxed) {
         write_admin_token(&tokens, &config.data.join(ADMIN_TOKEN_FILE)).await?;
@@ -73,7 +77,9 @@ pub(crate) async fn load(
         metrics: Arc::clone(metrics),
         draining: draining.clone(),
     });
-    let run_loop = RunLoop::new(center, Arc::clone(&active), api_queue, relay_queue, config.server.drain / 4);
+    // Half of the time to drain is for calls in progress, and a quarter for giving up the lease.
+    let save_timeout = config.server.drain / 4;
+    let run_loop = RunLoop::new(center, Arc::clone(&active), api_queue, relay_queue, save_timeout);
     let ledger = read_ledger(ledger_loader, active.term.store());
     Ok((active, run_loop, ledger))
 }
@@ -96,7 +102,7 @@ async fn read_rows(
     loop {
         let scan;
         (loader, scan) = blocking::run(move || loader.next_scan().map(|scan| (loader, scan))).await?;
-        let Some(scan) = scan else { return Ok(blocking::run(move || loader.finish(now())).await?) };
+        let Some(scan) = scan else { return Ok(blocking::run(move || loader.finish(Now::read())).await?) };
         let blobs = (scan == Scan::table(Table::Values)).then_some(blobs);
         loader = read_into(loader, Loader::add, scan, store, blobs).await?;
     }
@@ -104,7 +110,8 @@ async fn read_rows(
 
 fn read_ledger(loader: LedgerLoader, store: Arc<dyn Store>) -> LedgerLoading {
     Box::pin(async move {
-        let (started, scan) = (Instant::now(), loader.scan());
+        let started = Instant::now();
+        let scan = loader.scan();
         let loader = read_into(loader, LedgerLoader::add, scan, &*store, None).await?;
         let ledger = blocking::run(move || loader.finish()).await?;
         tracing::info!(took = ?started.elapsed(), "read the ledger");
@@ -112,7 +119,8 @@ fn read_ledger(loader: LedgerLoader, store: Arc<dyn Store>) -> LedgerLoading {
     })
 }
 
-/// Gives `reader` every row of `scan`, off the async threads. With `blobs`, large values become those on the way.
+/// Gives `reader` every row of `scan`, off the async threads. If `blobs` is given, each large value is first
+/// moved there.
 async fn read_into<Reader: Send + 'static>(
     mut reader: Reader,
     add: fn(&mut Reader, Row) -> Result<(), LoadError>,
@@ -129,28 +137,34 @@ async fn read_into<Reader: Send + 'static>(
                 make_a_blob_if_large(row, store, blobs).await?;
             }
         }
-        let add_rows =
-            move || page.rows.into_iter().try_for_each(|row| add(&mut reader, row)).map(|()| reader);
+        let add_rows = move || -> Result<Reader, LoadError> {
+            for row in page.rows {
+                add(&mut reader, row)?;
+            }
+            Ok(reader)
+        };
         reader = blocking::run(add_rows).await?;
     }
     Ok(reader)
 }
 
-/// A center must start on a full disk, so the value then stays as it is.
+/// Migrates a large value that is stored in its row. If the store takes no writes, the value stays as it is,
+/// because a center must be able to start on a full disk.
 async fn make_a_blob_if_large(row: &mut Row, store: &dyn Store, blobs: &Blobs) -> Result<(), StoreError> {
-    let Some((large, Ok(channel))) = LargeValue::of(row).map(|large| (large, row.scope.parse())) else {
-        return Ok(());
-    };
+    let Some(large) = LargeValue::of(row) else { return Ok(()) };
+    let Ok(channel) = row.scope.parse() else { return Ok(()) };
     let replace = async {
         let (blob, _hold) = blobs.put(&channel, large.value()).await?;
         let Some((batch, replaced)) = large.replace_with(blob) else { return Ok(()) };
-        store.commit(batch).await.map(|()| *row = replaced)
+        store.commit(batch).await?;
+        *row = replaced;
+        Ok(())
     };
     match replace.await {
         Err(StoreError::Unavailable(cause)) => {
             tracing::warn!(%channel, cause, "a large value stays in memory")
         }
-        outcome => outcome?,
+        result => result?,
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ mod run_loop;
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use deltafan_api::{ErrorCode, Published, Refusal};
 use deltafan_blobs::BlobStores;
@@ -28,15 +28,19 @@ use self::run_loop::{Asked, Caller, FromApi, FromRelay};
 use crate::Config;
 use crate::blobs::{Blobs, Hold};
 use crate::events::{Events, Retention};
-use crate::machine::{AnyRequest, Now, Quota, Read, Request, RequestId, Response};
+use crate::machine::{AnyRequest, Quota, Read, Request, RequestId, Response};
 use crate::metrics::{Metrics, Observation};
 use crate::permits::{Permit, Quotas};
 use crate::store::Term;
 use crate::tokens::Tokens;
 use crate::webhooks::Webhooks;
 
-/// Longer than a restored center waits for a relay that stays away.
-const OPENING_WAIT: std::time::Duration = std::time::Duration::from_secs(20);
+/// How long a call waits for a restored center to open. It is longer than the center waits for a relay that
+/// stays away.
+const OPENING_WAIT: Duration = Duration::from_secs(20);
+
+/// The center's own requests count against the quotas under this id, which no token has.
+const NO_TOKEN: &str = "";
 
 /// The state of the center's process, which outlives each term.
 pub(crate) struct Process {
@@ -50,13 +54,14 @@ pub(crate) struct Process {
     pub(crate) owes_admin_token: AtomicBool,
 }
 
-/// The way to the active center, for the API and for the relays' links.
+/// The handle through which the API and the relays' links reach the active center. Each term has its own.
 pub(crate) struct Active {
     pub(crate) term: Term,
     pub(crate) tokens: Arc<Tokens>,
     pub(crate) blobs: Arc<Blobs>,
     pub(crate) events: Events,
     pub(crate) quotas: Arc<Quotas>,
+    /// When the term began.
     pub(crate) since: SystemTime,
     from_api: mpsc::Sender<FromApi>,
     from_relays: mpsc::Sender<FromRelay>,
@@ -64,10 +69,15 @@ pub(crate) struct Active {
     /// False while a restored center learns from its relays what it has lost.
     is_open: watch::Sender<bool>,
     retention: Retention,
-    /// With the cursor that each had at the start of the term.
-    webhooks: Option<(Arc<Webhooks>, Vec<u64>)>,
+    webhooks: Option<TermWebhooks>,
     metrics: Arc<Metrics>,
     draining: CancellationToken,
+}
+
+struct TermWebhooks {
+    webhooks: Arc<Webhooks>,
+    /// The cursor that each webhook had at the start of the term.
+    start_cursors: Vec<u64>,
 }
 
 /// What a request keeps for as long as the machine has it, even if its caller goes.
@@ -80,7 +90,7 @@ pub(crate) struct Kept {
 }
 
 impl Active {
-    /// Waits until tokens can be judged. A restored center may not know yet that one was revoked.
+    /// Waits until tokens can be checked. A restored center may not know yet that one was revoked.
     pub(crate) async fn await_opening(&self) -> Result<(), Refusal> {
         if *self.is_open.borrow() {
             return Ok(());
@@ -139,11 +149,12 @@ impl Active {
         Ok(reply)
     }
 
-    /// Does what is done beside the machine, for good.
+    /// Runs the background work of a term until it is dropped: webhooks, the removal of old events, tokens and
+    /// blobs, and telling relays the time.
     pub(crate) async fn keep_tidy(self: Arc<Self>) {
         let posting = async {
-            if let Some((webhooks, cursors)) = &self.webhooks {
-                webhooks.keep_posting(&self.events, (&self.term, &self.metrics), cursors.clone()).await;
+            if let Some(TermWebhooks { webhooks, start_cursors }) = &self.webhooks {
+                webhooks.keep_posting(&self.events, (&self.term, &self.metrics), start_cursors.clone()).await;
             }
         };
         tokio::join!(
@@ -151,13 +162,13 @@ impl Active {
             self.events.keep_tidy(self.retention),
             Arc::clone(&self.tokens).keep_sweeping(),
             self.tokens.authority().keep_telling_time(),
-            self.blobs.keep_collecting(|it| self.blobs_in_use(it))
+            self.blobs.keep_collecting(|channel| self.blobs_in_use(channel))
         );
     }
 
     /// The blobs that a channel's content and history need.
     pub(crate) async fn blobs_in_use(&self, channel: ChannelName) -> Result<HashSet<ValueHash>, Refusal> {
-        self.ask("", Request::read(channel, Read::blobs()), Kept::default()).await
+        self.ask(NO_TOKEN, Request::read(channel, Read::blobs()), Kept::default()).await
     }
 
     pub(crate) async fn is_secret(&self, token_id: &str, channel: &ChannelName) -> Result<bool, Refusal> {
@@ -175,14 +186,16 @@ impl Active {
 /// Tells the run loop that the caller of a read has hung up.
 struct CancelOnDrop<'a> {
     queue: &'a mpsc::Sender<FromApi>,
+    /// `None` once there is nothing to cancel.
     request: Option<RequestId>,
 }
 
 impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
-        // The quotas bound these tasks, because the run loop keeps a request's permit until it is cancelled.
-        if let Some(request) = self.request
-            && let Err(TrySendError::Full(cancel)) = self.queue.try_send(FromApi::Cancel(request))
+        let Some(request) = self.request else { return };
+        // If the queue is full, a task waits for room. The quotas bound these tasks, because the run loop keeps
+        // a request's permit until it hears of the cancellation.
+        if let Err(TrySendError::Full(cancel)) = self.queue.try_send(FromApi::Cancel(request))
             && let Ok(runtime) = Handle::try_current()
         {
             let queue = self.queue.clone();
@@ -204,10 +217,6 @@ fn outcome_unknown() -> Refusal {
     let message = "the center lost its store during the write, which may have happened; \
                    repeat the call with the same Idempotency-Key to find out";
     Refusal::new(ErrorCode::OutcomeUnknown, message)
-}
-
-fn now() -> Now {
-    Now::read()
 }
 
 #[cfg(test)]

@@ -16,26 +16,29 @@ use crate::blocking;
 use crate::line::Line;
 use crate::machine::LinkId;
 
-/// Well above what the machine asks for at once.
+/// The most recoveries for one relay. It is well above what the machine asks for at once.
 const MAX_TASKS: usize = 256;
+const PARALLEL_DOWNLOADS: usize = 1;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// The recoveries that are fetching from one relay. They end with its link.
 pub(super) struct Recoveries {
     center: Arc<Active>,
-    link: (LinkId, Line),
+    link: LinkId,
+    line: Line,
     tasks: HashMap<ChannelName, AbortOnDropHandle<()>>,
-    /// One at a time, since each takes some megabytes.
+    /// The tasks take turns, since each needs some megabytes while it runs.
     turn: Arc<Mutex<()>>,
 }
 
 impl Recoveries {
-    pub(super) fn new(center: Arc<Active>, link: (LinkId, Line)) -> Self {
-        Self { center, link, tasks: HashMap::new(), turn: Arc::default() }
+    pub(super) fn new(center: Arc<Active>, link: LinkId, line: Line) -> Self {
+        Self { center, link, line, tasks: HashMap::new(), turn: Arc::default() }
     }
 
-    /// Tells the machine of the fleet's content once its blobs are in the store.
+    /// Tells the machine of the fleet's content once its blobs are in the store. It replaces an earlier
+    /// recovery of the same channel.
     pub(super) fn start(
         &mut self,
         workers: &Handle,
@@ -43,29 +46,35 @@ impl Recoveries {
         position: SignedPosition,
         changes: Vec<Change<Value>>,
     ) {
-        self.tasks.retain(|own, task| *own != channel && !task.is_finished());
+        self.tasks.retain(|name, task| *name != channel && !task.is_finished());
         if self.tasks.len() >= MAX_TASKS {
             return;
         }
-        let (center, (id, relay), turn, own) =
-            (Arc::clone(&self.center), self.link.clone(), Arc::clone(&self.turn), channel.clone());
+        let center = Arc::clone(&self.center);
+        let link = self.link;
+        let line = self.line.clone();
+        let turn = Arc::clone(&self.turn);
+        let name = channel.clone();
         let task = async move {
             let _turn = turn.lock().await;
-            let event = match fetch_blobs(&center, &relay, (&channel, &position, &changes)).await {
-                Ok(()) => FromRelay::Sent(id, Up::Fetched { channel, position, changes }),
-                Err(cause) => FromRelay::Unfetched(id, channel, cause.to_string()),
+            let event = match fetch_blobs(&center, &line, &channel, &position, &changes).await {
+                Ok(()) => FromRelay::Sent(link, Up::Fetched { channel, position, changes }),
+                Err(cause) => FromRelay::Unfetched { link, channel, cause: cause.to_string() },
             };
             _ = center.from_relays.send(event).await;
         };
-        self.tasks.insert(own, AbortOnDropHandle::new(workers.spawn(task)));
+        self.tasks.insert(name, AbortOnDropHandle::new(workers.spawn(task)));
     }
 }
 
-/// The blobs wait for their publish like any upload, so a recovery that ran out of time goes on when it is repeated.
+/// The fetched blobs wait for their publish like any upload. So if a recovery runs out of time, repeating it goes
+/// on from there.
 async fn fetch_blobs(
     center: &Active,
     relay: &Line,
-    (channel, signed, changes): (&ChannelName, &SignedPosition, &[Change<Value>]),
+    channel: &ChannelName,
+    signed: &SignedPosition,
+    changes: &[Change<Value>],
 ) -> Result<(), Failure> {
     let changes = changes.to_vec();
     let content = blocking::run(move || Manifest::from_changes(changes)).await;
@@ -82,17 +91,21 @@ async fn fetch_blobs(
             Some(stored) => stored.blob(),
             None => {
                 let ask = |name, _| async move {
-                    let (channel, route) = (channel.clone(), relay.route().clone());
-                    relay.blocks().ask(&BlockRequest { channel, name, only_a_patch: false, route }).await
+                    let route = relay.route().clone();
+                    let request = BlockRequest { channel: channel.clone(), name, only_a_patch: false, route };
+                    relay.blocks().ask(&request).await
                 };
-                let Haul { values, .. } = fetch(&scratch, vec![blob.into()], 1, ask).await?;
-                center.blobs.put(channel, values.get(&blob.sha256).ok_or("a blob did not come")?).await?.0
+                let Haul { values, .. } = fetch(&scratch, vec![blob.into()], PARALLEL_DOWNLOADS, ask).await?;
+                let value = values.get(&blob.sha256).ok_or("a blob did not come")?;
+                let (stored, _) = center.blobs.put(channel, value).await?;
+                stored
             }
         };
-        // A digest does not cover sizes.
+        // The signed digest does not cover the sizes of blobs, so they are checked here.
         if stored != blob {
             return Err("the relay gave a wrong size for a blob".into());
         }
+        // No limit on size and no token's quota applies to a recovery.
         hold.await_publish(blob, u64::MAX, None);
     }
     scratch.settle();

@@ -1,6 +1,6 @@
 //! Admitting relays, and passing on their messages. Each connection has a task, so none waits for another.
 //!
-//! A connection carries the link of the relay that made it, and that of each relay below.
+//! A connection carries the link of the relay that made it, and the link of each relay below that one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,22 +18,22 @@ use tracing::Instrument;
 
 use super::Active;
 use super::recovery::Recoveries;
-use super::run_loop::{FromRelay, Link};
+use super::run_loop::{FromRelay, Joined, Link, STEPPED_DOWN};
 use crate::line::Line;
 use crate::machine::{Admitted, LinkId};
 use crate::tokens::Recipient;
 
 const MAX_SHARDS: u32 = 1024;
-/// Past this, a relay is told to have its edges ask again later.
+/// The most renewals of edges' tokens under way for one relay. Further edges are told to ask again later.
 const RENEWALS_PER_LINK: usize = 256;
 
-/// Numbers the links, and bounds them.
-struct Places {
+/// Gives each link its id, and limits how many there are.
+struct LinkPool {
     permits: Arc<Semaphore>,
     last_id: AtomicU64,
 }
 
-/// A relay that may join.
+/// A relay whose token is valid, and which has yet to be welcomed.
 struct Applicant {
     id: LinkId,
     hello: Hello,
@@ -51,6 +51,7 @@ struct Member<'a> {
     key: Option<ParentKey>,
     renewals: Arc<Semaphore>,
     recoveries: Recoveries,
+    /// While this lives, the relay is told of new keys and revocations.
     _recipient: Recipient<'a>,
     _permit: OwnedSemaphorePermit,
 }
@@ -58,8 +59,9 @@ struct Member<'a> {
 /// The relays on one connection.
 struct Tree<'a> {
     center: &'a Arc<Active>,
+    /// The shared runtime, for work that must not hold up the thread of the links.
     workers: Handle,
-    places: Arc<Places>,
+    link_pool: Arc<LinkPool>,
     members: BTreeMap<Route, Member<'a>>,
 }
 
@@ -69,9 +71,9 @@ pub(crate) async fn accept_relays(
     active: watch::Receiver<Option<Arc<Active>>>,
     max_relays: usize,
 ) {
-    // The machine limits relays by name and by token. This leaves room for links that it has yet to close.
+    // The machine enforces the limit on relays. Twice as many permits leave room for links that it has yet to close.
     let permits = Arc::new(Semaphore::new(max_relays.saturating_mul(2).min(Semaphore::MAX_PERMITS)));
-    let places = Arc::new(Places { permits, last_id: AtomicU64::new(0) });
+    let link_pool = Arc::new(LinkPool { permits, last_id: AtomicU64::new(0) });
     while let Some((first, peer)) = listener.accept().await {
         let Some(center) = active.borrow().clone().filter(|center| center.term.is_current()) else {
             peer.refuse("this center is standing by");
@@ -79,7 +81,7 @@ pub(crate) async fn accept_relays(
         };
         let applicant = match first {
             Up::Hello(hello) => match center.tokens.take_back_keys(&hello.joining.key_lists).await {
-                Ok(()) => places.check(hello, &center),
+                Ok(()) => link_pool.admit(hello, &center),
                 Err(refusal) => Err(format!("cannot store the keys that this relay knows of: {refusal}")),
             },
             _ => Err("a link starts with a hello".into()),
@@ -88,9 +90,10 @@ pub(crate) async fn accept_relays(
             Ok(applicant) => {
                 let span =
                     tracing::info_span!("link", relay = %applicant.hello.name, peer = %peer.remote_address());
-                let (workers, places) = (Handle::current(), Arc::clone(&places));
+                let workers = Handle::current();
+                let link_pool = Arc::clone(&link_pool);
                 let serve = async move {
-                    let tree = Tree { center: &center, workers, places, members: BTreeMap::new() };
+                    let tree = Tree { center: &center, workers, link_pool, members: BTreeMap::new() };
                     tree.serve(applicant, peer).await;
                 };
                 spawn_on_link_thread(serve.instrument(span));
@@ -103,8 +106,9 @@ pub(crate) async fn accept_relays(
     }
 }
 
-impl Places {
-    fn check(&self, hello: Hello, center: &Active) -> Result<Applicant, String> {
+impl LinkPool {
+    /// Checks a relay's token and hello, and gives it an id.
+    fn admit(&self, hello: Hello, center: &Active) -> Result<Applicant, String> {
         let claims = center.tokens.verifier().verify(Some(&hello.token), SystemTime::now());
         let claims = claims.map_err(|error| error.to_string())?;
         claims.require_role(&[Role::Relay]).map_err(|refusal| refusal.to_string())?;
@@ -113,18 +117,22 @@ impl Places {
         }
         let permit = Arc::clone(&self.permits).try_acquire_owned();
         let permit = permit.map_err(|_| "the center has twice as many links as its --max-relays")?;
-        Ok(Applicant { id: LinkId(self.last_id.fetch_add(1, Ordering::Relaxed) + 1), hello, claims, permit })
+        let id = LinkId(self.last_id.fetch_add(1, Ordering::Relaxed) + 1);
+        Ok(Applicant { id, hello, claims, permit })
     }
 }
 
 impl Tree<'_> {
+    /// Runs the connection until it breaks, or the term ends.
     async fn serve(mut self, first: Applicant, peer: PendingPeer) {
         let (sender, mut receiver) = peer.admit();
-        let (id, line, limit) =
-            (first.id, Line::direct(sender), ChannelLimit::of_token(&first.claims.channels));
+        let id = first.id;
+        let line = Line::direct(sender);
+        let limit = ChannelLimit::of_token(&first.claims.channels);
         let blobs = Arc::clone(&self.center.blobs);
         self.workers.spawn(line.blocks().serve(move |request| {
-            let (blobs, is_allowed) = (Arc::clone(&blobs), limit.covers(&request.channel));
+            let blobs = Arc::clone(&blobs);
+            let is_allowed = limit.covers(&request.channel);
             async move { if is_allowed { blobs.block(request).await } else { Ok(None) } }
         }));
         let mut event = self.welcome(first, line.clone()).await;
@@ -139,13 +147,13 @@ impl Tree<'_> {
                     Ok(None) => {}
                     Err(error) => {
                         tracing::info!(%error, "a relay left");
-                        let _ = self.center.from_relays.send(FromRelay::Left(id)).await;
+                        _ = self.center.from_relays.send(FromRelay::Left(id)).await;
                         return;
                     }
                 }
             };
         }
-        line.close(super::run_loop::STEPPED_DOWN);
+        line.close(STEPPED_DOWN);
     }
 
     /// Deals with a message of the relay at `route`, or gives the event that the machine must hear.
@@ -167,10 +175,11 @@ impl Tree<'_> {
             }
             _ if member.line.is_closed() || !member.limit.allows(&message) => {}
             Up::Renew { request, token, trade } => {
-                renew(self.center, &self.workers, &member.renewals, &member.line, request, (token, trade))
+                member.start_renewal(self.center, &self.workers, request, token, trade);
             }
             Up::Revoked(returned) => {
-                // Waiting bounds what a relay can queue. After a failure it joins again, and returns them again.
+                // The connection waits for the store, which bounds what a relay can queue. After a failure the
+                // relay joins again, and returns its revocations again.
                 match take_back(self.center, returned).await {
                     Ok(others) if others.is_empty() => {}
                     Ok(others) => _ = member.line.send_or_close(Down::NotRevoked(others)),
@@ -179,7 +188,9 @@ impl Tree<'_> {
                     }
                 }
             }
-            Up::Fetched { channel, position, changes } if changes.iter().any(|it| it.blob().is_some()) => {
+            Up::Fetched { channel, position, changes }
+                if changes.iter().any(|change| change.blob().is_some()) =>
+            {
                 member.recoveries.start(&self.workers, channel, position, changes);
             }
             message => return Some(FromRelay::Sent(member.id, message)),
@@ -188,13 +199,17 @@ impl Tree<'_> {
     }
 
     async fn join_below(&mut self, route: Route, hello: Hello) -> Option<FromRelay> {
-        // A parent need not say that a dismissed relay has left.
+        // A parent need not say that a relay which the center has dismissed has left, so those are dropped here.
         self.members.retain(|_, member| !member.line.is_closed());
-        let parent = self.members.get(&route.parent()?).filter(|_| !self.members.contains_key(&route))?;
-        let (line, name) = (parent.line.below(route), hello.name.clone());
+        if self.members.contains_key(&route) {
+            return None;
+        }
+        let parent = self.members.get(&route.parent()?)?;
+        let line = parent.line.below(route);
+        let name = hello.name.clone();
         let token = self.center.tokens.reveal(&hello, parent.key).map_err(|error| error.to_string());
         let token = check_tier(&parent.chain, &name).and(token);
-        match token.and_then(|token| self.places.check(Hello { token, ..hello }, self.center)) {
+        match token.and_then(|token| self.link_pool.admit(Hello { token, ..hello }, self.center)) {
             Ok(applicant) => Some(self.welcome(applicant, line).await),
             Err(reason) => {
                 tracing::warn!(below = %name, reason, "refused a relay");
@@ -204,16 +219,22 @@ impl Tree<'_> {
         }
     }
 
-    async fn welcome(&mut self, Applicant { id, hello, claims, permit }: Applicant, line: Line) -> FromRelay {
-        let (center, route) = (self.center, line.route().clone());
+    async fn welcome(&mut self, applicant: Applicant, line: Line) -> FromRelay {
+        let Applicant { id, hello, claims, permit } = applicant;
+        let center = self.center;
+        let route = line.route().clone();
         let parent = route.parent().and_then(|route| self.members.get(&route));
-        let (below, link) =
-            (parent.map(|_| hello.name.as_str()), hello.joining.kind.map(|kind| kind.as_str()));
+        let below = parent.map(|_| hello.name.as_str());
+        let link = hello.joining.kind.map(|kind| kind.as_str());
         tracing::info!(below, region = %hello.region, release = ?hello.release, link, "a relay joined");
-        let (above, inherited) = parent.map(|it| (it.chain.clone(), it.limit.clone())).unwrap_or_default();
-        let limit = ChannelLimit::of_token(&claims.channels).within(&inherited);
-        let admitted =
-            Admitted { token: claims.id.parse().ok(), parent: parent.map(|it| it.id), limit: limit.clone() };
+        let above = parent.map(|parent| parent.chain.clone()).unwrap_or_default();
+        let parents_limit = parent.map(|parent| parent.limit.clone()).unwrap_or_default();
+        let limit = ChannelLimit::of_token(&claims.channels).within(&parents_limit);
+        let admitted = Admitted {
+            token: claims.id.parse().ok(),
+            parent: parent.map(|parent| parent.id),
+            limit: limit.clone(),
+        };
         let chain = above.iter().chain([&hello.name]).cloned().collect();
         let place = Place { above, limit: limit.clone(), ..Place::default() };
         let member = Member {
@@ -222,7 +243,7 @@ impl Tree<'_> {
             limit,
             key: hello.joining.key,
             renewals: Arc::new(Semaphore::new(RENEWALS_PER_LINK)),
-            recoveries: Recoveries::new(Arc::clone(center), (id, line.clone())),
+            recoveries: Recoveries::new(Arc::clone(center), id, line.clone()),
             _recipient: center
                 .tokens
                 .authority()
@@ -232,41 +253,46 @@ impl Tree<'_> {
             line: line.clone(),
         };
         self.members.insert(route, member);
-        FromRelay::Joined(id, Box::new((hello, admitted)), Link { sender: line, claims })
+        FromRelay::Joined(Box::new(Joined { id, hello, admitted, link: Link { line, claims } }))
     }
 }
 
-/// Takes back the revocations and keys that the store has lost. Gives what the relay need not keep.
+/// Takes back the revocations and keys that a restore has lost. It returns all but the revocations that are
+/// still needed, so that the relay can drop the rest.
 async fn take_back(center: &Active, returned: Vec<String>) -> Result<Vec<String>, Refusal> {
     let others = Arc::clone(&center.tokens).take_back(returned).await?;
     center.tokens.take_back_keys(&others).await?;
     Ok(others)
 }
 
-fn renew(
-    center: &Arc<Active>,
-    workers: &Handle,
-    permits: &Arc<Semaphore>,
-    sender: &Line,
-    request: u64,
-    (token, trade): (String, Option<Trade>),
-) {
-    // A lost reply costs the edge one more try, so a full queue is no reason to close the link.
-    let Ok(permit) = Arc::clone(permits).try_acquire_owned() else {
-        let _ = sender.try_send(Down::Renewed { request, outcome: Renewal::Unavailable });
-        return;
-    };
-    let (center, sender) = (Arc::clone(center), sender.clone());
-    workers.spawn(async move {
-        let renewal = async {
-            center.await_opening().await?;
-            center.renew(&token, trade).await
+impl Member<'_> {
+    /// Renews or trades the token of one of this relay's edges, in a task of its own.
+    fn start_renewal(
+        &self,
+        center: &Arc<Active>,
+        workers: &Handle,
+        request: u64,
+        token: String,
+        trade: Option<Trade>,
+    ) {
+        // A lost reply only costs the edge one more try, so a full queue is no reason to close the link.
+        let Ok(permit) = Arc::clone(&self.renewals).try_acquire_owned() else {
+            _ = self.line.try_send(Down::Renewed { request, outcome: Renewal::Unavailable });
+            return;
         };
-        let outcome = renewal.await.unwrap_or_else(|refusal| {
-            tracing::warn!(%refusal, "cannot give an edge a token");
-            Renewal::Unavailable
+        let center = Arc::clone(center);
+        let line = self.line.clone();
+        workers.spawn(async move {
+            let renewing = async {
+                center.await_opening().await?;
+                center.renew(&token, trade).await
+            };
+            let renewal = renewing.await.unwrap_or_else(|refusal| {
+                tracing::warn!(%refusal, "cannot give an edge a token");
+                Renewal::Unavailable
+            });
+            _ = line.try_send(Down::Renewed { request, outcome: renewal });
+            drop(permit);
         });
-        let _ = sender.try_send(Down::Renewed { request, outcome });
-        drop(permit);
-    });
+    }
 }

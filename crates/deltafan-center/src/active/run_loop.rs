@@ -1,4 +1,4 @@
-//! The one task that owns the state machine: it feeds it events, and does what it asks.
+//! The one task that owns the state machine. It gives the machine its events, and carries out its outputs.
 //!
 //! Nothing here waits for a caller, a relay, the store or a job, so none of them can hold up another.
 
@@ -8,6 +8,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use deltafan_core::ChannelName;
 use deltafan_link::quic::SendError;
 use deltafan_link::{Down, Hello, Up};
 use deltafan_server::token::Claims;
@@ -21,13 +22,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::failure::LoadFailure;
 use super::jobs::Jobs;
-use super::{Active, Kept, Observation, now};
-use crate::blobs::Hold;
+use super::{Active, Kept, Observation};
 use crate::blocking;
 use crate::key_ring::KeyRing;
 use crate::line::Line;
 use crate::machine::{
-    Admitted, AnyRequest, Center, CommitId, LinkId, LoadedLedger, Output, RequestId, Response, Totals,
+    Admitted, AnyRequest, Center, CommitId, LinkId, LoadedLedger, Now, Output, RequestId, Response, Totals,
 };
 use crate::permits::Permit;
 use crate::store::StoreError;
@@ -36,12 +36,13 @@ use crate::store::StoreError;
 pub(super) const STEPPED_DOWN: &str = "this center is no longer the active one";
 /// Events that are waiting are handled together for this long, so that a burst costs each channel one turn.
 const BURST: Duration = Duration::from_millis(1);
+/// How often the relays' tokens are checked for expiry.
 const TOKEN_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// The reading of the ledger, which goes on beside the first publishes of a term.
 pub(crate) type LedgerLoading = BoxFuture<'static, Result<LoadedLedger, LoadFailure>>;
 
-/// Breaks when the term is over, perhaps because the ledger cannot be read.
+/// Breaks when the term is over. It then holds a failure if the cause is that the ledger cannot be read.
 type Flow = ControlFlow<Option<LoadFailure>>;
 
 pub(super) enum FromApi {
@@ -64,15 +65,28 @@ pub(super) struct Caller {
 }
 
 pub(super) enum FromRelay {
-    Joined(LinkId, Box<(Hello, Admitted)>, Link),
+    Joined(Box<Joined>),
     Sent(LinkId, Up),
-    /// The blobs of a recovery did not come, for this reason.
-    Unfetched(LinkId, deltafan_core::ChannelName, String),
+    /// The blobs of a recovery did not come.
+    Unfetched {
+        link: LinkId,
+        channel: ChannelName,
+        cause: String,
+    },
     Left(LinkId),
 }
 
+/// A relay that has been sent its welcome.
+pub(super) struct Joined {
+    pub(super) id: LinkId,
+    pub(super) hello: Hello,
+    pub(super) admitted: Admitted,
+    pub(super) link: Link,
+}
+
 pub(super) struct Link {
-    pub(super) sender: Line,
+    pub(super) line: Line,
+    /// The link is closed when this token expires or is revoked.
     pub(super) claims: Arc<Claims>,
 }
 
@@ -82,6 +96,7 @@ pub(crate) struct RunLoop {
     active: Arc<Active>,
     api_queue: mpsc::Receiver<FromApi>,
     relay_queue: mpsc::Receiver<FromRelay>,
+    /// Changes when keys are rotated or retired, and when tokens are revoked.
     authority: watch::Receiver<Arc<KeyRing>>,
     /// The keys that the machine signs with.
     ring: Arc<KeyRing>,
@@ -91,7 +106,7 @@ pub(crate) struct RunLoop {
     jobs: Jobs,
     /// Whether the machine has paused in a sweep.
     is_sweeping: bool,
-    /// What the metrics already include.
+    /// The machine's totals as they were when the metrics last took them.
     counted: Totals,
     save_timeout: Duration,
 }
@@ -139,11 +154,17 @@ impl RunLoop {
         if flow.is_continue() && timeout(self.save_timeout, self.save()).await.is_err() {
             tracing::warn!("the ledger was not saved in time; the relays will repeat what it lacks");
         }
+        // This adds the last totals of the term to the metrics.
         self.observe();
-        self.links.values().for_each(|link| link.sender.close(STEPPED_DOWN));
+        for link in self.links.values() {
+            link.line.close(STEPPED_DOWN);
+        }
         // Freeing a large fleet takes a while, in which a standby could already be taking over.
         blocking::drop_elsewhere(self.center);
-        flow.break_value().flatten().map_or(Ok(()), Err)
+        match flow {
+            ControlFlow::Break(Some(failure)) => Err(failure),
+            ControlFlow::Break(None) | ControlFlow::Continue(()) => Ok(()),
+        }
     }
 
     async fn run_until(&mut self, ledger: LedgerLoading, stop: &CancellationToken) -> Flow {
@@ -162,8 +183,8 @@ impl RunLoop {
             tokio::select! {
                 Some(event) = self.api_queue.recv() => self.on_api(event),
                 Some(event) = self.relay_queue.recv() => self.on_relay(event),
-                Some((commit, outcome)) = self.commits.next() => self.on_committed(commit, outcome)?,
-                Some(finished) = self.jobs.next_finished() => self.center.handle_finished(finished, now()),
+                Some((commit, result)) = self.commits.next() => self.on_committed(commit, result)?,
+                Some(finished) = self.jobs.next_finished() => self.center.handle_finished(finished, Now::read()),
                 Ok(()) = self.authority.changed() => self.on_new_authority(),
                 _ = token_check.tick() => self.expel_untrusted(),
                 loaded = &mut ledger => self.on_ledger_loaded(loaded)?,
@@ -178,12 +199,16 @@ impl RunLoop {
     fn take_burst(&mut self) {
         let end = Instant::now() + BURST;
         while Instant::now() < end {
-            match (self.api_queue.try_recv().ok(), self.relay_queue.try_recv().ok()) {
-                (None, None) => return,
-                (from_api, from_relay) => {
-                    from_relay.into_iter().for_each(|event| self.on_relay(event));
-                    from_api.into_iter().for_each(|event| self.on_api(event));
-                }
+            let from_api = self.api_queue.try_recv().ok();
+            let from_relay = self.relay_queue.try_recv().ok();
+            if from_api.is_none() && from_relay.is_none() {
+                return;
+            }
+            if let Some(event) = from_relay {
+                self.on_relay(event);
+            }
+            if let Some(event) = from_api {
+                self.on_api(event);
             }
         }
     }
@@ -191,52 +216,46 @@ impl RunLoop {
     /// Makes the acks heard so far durable, and tells the relays so.
     async fn save(&mut self) -> Flow {
         for _ in 0..self.relay_queue.len() {
-            self.relay_queue.try_recv().into_iter().for_each(|event| self.on_relay(event));
+            if let Ok(event) = self.relay_queue.try_recv() {
+                self.on_relay(event);
+            }
         }
         loop {
             self.carry_out()?;
-            self.center.flush(now());
+            self.center.flush(Now::read());
             self.carry_out()?;
             if self.center.is_saved() {
                 break;
             }
             tokio::select! {
-                Some((commit, outcome)) = self.commits.next() => self.on_committed(commit, outcome)?,
-                Some(finished) = self.jobs.next_finished() => self.center.handle_finished(finished, now()),
+                Some((commit, result)) = self.commits.next() => self.on_committed(commit, result)?,
+                Some(finished) = self.jobs.next_finished() => self.center.handle_finished(finished, Now::read()),
                 () = sleep_until(self.center.next_deadline().into()) => {}
                 () = yield_now(), if self.is_sweeping => {}
             }
         }
-        // The ledger is safe, so a relay that does not hear so in time is no cause for a warning.
-        let farewells =
-            join_all(self.links.values().map(|link| link.sender.finish("the center is stopping")));
-        let _ = timeout(self.save_timeout / 4, farewells).await;
+        // The ledger is durable now. A relay that does not hear so in time only repeats its reports, which is no
+        // cause for a warning.
+        let farewells = join_all(self.links.values().map(|link| link.line.finish("the center is stopping")));
+        _ = timeout(self.save_timeout / 4, farewells).await;
         ControlFlow::Continue(())
     }
 
     /// Does what the machine asks for, up to the end of one slice of its sweeps.
     fn carry_out(&mut self) -> Flow {
-        // After a pause, another center may have moved on, and this one's memory is the past.
+        // If this process was paused past its lease, another center may have moved on. What this one has in
+        // memory is then out of date.
         if !self.active.term.is_current() {
             return ControlFlow::Break(None);
         }
-        let now = now();
+        let now = Now::read();
         self.is_sweeping = false;
         while let Some(output) = self.center.poll(now) {
             match output {
-                Output::Reply(request, answer) => {
-                    if let Some(caller) = self.callers.remove(&request) {
-                        if answer.is_ok() {
-                            caller.kept.holds.iter().for_each(Hold::note_published);
-                        }
-                        // The caller may ask again at once, and must not find its own permit still taken.
-                        drop(caller.permit);
-                        let _ = caller.reply.send(answer);
-                    }
-                }
+                Output::Reply(request, response) => self.respond(request, response),
                 Output::Commit(commit, batch) => {
-                    let outcome = self.active.term.store().commit(batch);
-                    self.commits.push(outcome.map(move |outcome| (commit, outcome)).boxed());
+                    let committing = self.active.term.store().commit(batch);
+                    self.commits.push(committing.map(move |result| (commit, result)).boxed());
                 }
                 Output::Job(job) => {
                     let caller = job.request().and_then(|request| self.callers.get(&request));
@@ -244,7 +263,9 @@ impl RunLoop {
                 }
                 Output::Send(link, message) => self.send(link, message),
                 Output::Close(link, reason) => {
-                    self.links.remove(&link).into_iter().for_each(|it| it.sender.close(&reason))
+                    if let Some(link) = self.links.remove(&link) {
+                        link.line.close(&reason);
+                    }
                 }
                 Output::Record(event) => self.active.events.note(*event),
                 Output::Yield => {
@@ -256,12 +277,24 @@ impl RunLoop {
         ControlFlow::Continue(())
     }
 
+    fn respond(&mut self, request: RequestId, response: Response) {
+        let Some(caller) = self.callers.remove(&request) else { return };
+        if response.is_ok() {
+            for hold in &caller.kept.holds {
+                hold.note_published();
+            }
+        }
+        // The caller may ask again at once, and must not find its own permit still taken.
+        drop(caller.permit);
+        _ = caller.reply.send(response);
+    }
+
     fn on_api(&mut self, event: FromApi) {
         match event {
             FromApi::Ask(asked) => {
                 let Asked { id, request, caller } = *asked;
                 self.callers.insert(id, caller);
-                self.center.handle_request(id, request, now());
+                self.center.handle_request(id, request, Now::read());
             }
             FromApi::Cancel(id) => {
                 self.callers.remove(&id);
@@ -272,35 +305,37 @@ impl RunLoop {
     }
 
     fn on_relay(&mut self, event: FromRelay) {
-        // The relay may have just brought back the key that signed what it goes on to show.
+        // After a restore, the relay may have just brought a signing key back. The machine needs that key before it
+        // checks the signatures in the relay's next messages.
         if self.authority.has_changed().unwrap_or(false) {
             self.on_new_authority();
         }
         match event {
-            FromRelay::Joined(id, joined, link) => {
-                let (hello, admitted) = *joined;
-                self.center.handle_relay_up(id, &hello, admitted, now());
+            FromRelay::Joined(joined) => {
+                let Joined { id, hello, admitted, link } = *joined;
+                self.center.handle_relay_up(id, &hello, admitted, Now::read());
                 self.links.insert(id, link);
             }
             FromRelay::Sent(id, message) if self.links.contains_key(&id) => {
-                self.center.handle_relay_message(id, message, now());
+                self.center.handle_relay_message(id, message, Now::read());
             }
             FromRelay::Sent(..) => {}
-            FromRelay::Unfetched(id, channel, cause) => {
-                self.center.handle_unfetched(id, &channel, &cause, now())
+            FromRelay::Unfetched { link, channel, cause } => {
+                self.center.handle_unfetched(link, &channel, &cause, Now::read())
             }
             FromRelay::Left(id) => self.expel(id, "the link is over"),
         }
     }
 
-    fn on_committed(&mut self, commit: CommitId, outcome: Result<(), StoreError>) -> Flow {
-        if let Err(error) = &outcome {
+    fn on_committed(&mut self, commit: CommitId, result: Result<(), StoreError>) -> Flow {
+        if let Err(error) = &result {
             tracing::warn!(%error, "a write to the store failed");
+            // Only this error proves that nothing was written. After any other, the center must be loaded anew.
             if !matches!(error, StoreError::Unavailable(_)) {
                 return ControlFlow::Break(None);
             }
         }
-        self.center.handle_committed(commit, outcome, now());
+        self.center.handle_committed(commit, result, Now::read());
         ControlFlow::Continue(())
     }
 
@@ -313,35 +348,40 @@ impl RunLoop {
         }
     }
 
+    /// Closes the links of relays whose tokens are no longer valid.
     fn expel_untrusted(&mut self) {
-        let (verifier, now) = (self.active.tokens.verifier(), SystemTime::now());
-        let faults = self
-            .links
-            .iter()
-            .filter_map(|(id, link)| Some((*id, verifier.recheck(&link.claims, now).err()?)));
-        for (link, fault) in faults.collect::<Vec<_>>() {
-            self.expel(link, &fault.to_string());
+        let verifier = self.active.tokens.verifier();
+        let now = SystemTime::now();
+        let mut untrusted = Vec::new();
+        for (id, link) in &self.links {
+            if let Err(fault) = verifier.recheck(&link.claims, now) {
+                untrusted.push((*id, fault));
+            }
+        }
+        for (id, fault) in untrusted {
+            self.expel(id, &fault.to_string());
         }
     }
 
     fn expel(&mut self, id: LinkId, reason: &str) {
         if let Some(link) = self.links.remove(&id) {
-            link.sender.close(reason);
-            self.center.handle_relay_down(id, now());
+            link.line.close(reason);
+            self.center.handle_relay_down(id, Now::read());
         }
     }
 
     fn send(&mut self, id: LinkId, message: Down) {
         let Some(link) = self.links.get(&id) else { return };
-        // On a closed link, what the relay said last is still queued, with `Left` behind it.
-        if let Err(SendError::Full) = link.sender.send_or_close(message) {
+        // A link that has closed is not expelled here, because the relay's last messages are still queued. Its
+        // `Left` follows them.
+        if let Err(SendError::Full) = link.line.send_or_close(message) {
             self.expel(id, "the relay does not keep up with the center");
         }
     }
 
     fn on_ledger_loaded(&mut self, loaded: Result<LoadedLedger, LoadFailure>) -> Flow {
         match loaded {
-            Ok(ledger) => self.center.handle_ledger_loaded(ledger, now()),
+            Ok(ledger) => self.center.handle_ledger_loaded(ledger, Now::read()),
             Err(failure) => return ControlFlow::Break(Some(failure)),
         }
         ControlFlow::Continue(())
@@ -351,6 +391,6 @@ impl RunLoop {
         let gauges = self.center.gauges();
         self.active.metrics.count(&self.counted, &gauges.totals);
         self.counted = gauges.totals;
-        Observation { gauges, relays: self.center.relays(now()) }
+        Observation { gauges, relays: self.center.relays(Now::read()) }
     }
 }

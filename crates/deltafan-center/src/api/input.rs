@@ -18,8 +18,9 @@ use crate::machine::Idempotency;
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 
-/// Refuses the headers that change what a write means. Ignoring one would store what its sender did not mean.
-pub(super) async fn refuse_unheeded_headers(request: Request) -> Result<Request, Response> {
+/// Refuses the headers that would change what a write means, and that the center does not support. Ignoring one
+/// would store something other than its sender meant.
+pub(super) async fn refuse_unsupported_headers(request: Request) -> Result<Request, Response> {
     let headers = request.headers();
     if request.method().is_safe() {
         return Ok(request);
@@ -43,7 +44,7 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T>
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         match axum::extract::Path::from_request_parts(parts, state).await {
-            Ok(path) => Ok(Self(path.0)),
+            Ok(axum::extract::Path(parameters)) => Ok(Self(parameters)),
             Err(PathRejection::FailedToDeserializePathParams(error)) => {
                 Err(ErrorResponse::bad_request(format!("the path is wrong: {}", error.kind())))
             }
@@ -59,13 +60,17 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     type Rejection = ErrorResponse;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
-        axum::extract::Query::try_from_uri(&parts.uri).map(|query| Self(query.0)).map_err(|error| {
-            ErrorResponse::bad_request(format!("the query is wrong: {}", error.source().unwrap_or(&error)))
-        })
+        match axum::extract::Query::try_from_uri(&parts.uri) {
+            Ok(axum::extract::Query(parameters)) => Ok(Self(parameters)),
+            Err(error) => {
+                let cause = error.source().unwrap_or(&error);
+                Err(ErrorResponse::bad_request(format!("the query is wrong: {cause}")))
+            }
+        }
     }
 }
 
-/// Refuses any query, so that `?if_version=3` on a call that reads it from the body is not ignored.
+/// Refuses any query. Otherwise `?if_version=3` would be ignored on a call that reads that from its body.
 pub(super) struct NoQuery;
 
 impl<S: Sync> FromRequestParts<S> for NoQuery {
@@ -81,14 +86,14 @@ impl<S: Sync> FromRequestParts<S> for NoQuery {
     }
 }
 
-/// An `Idempotency-Key`, and the hash of its request so far.
+/// An `Idempotency-Key`, and the hash of as much of its call as has arrived.
 pub(super) struct Fingerprint {
     key: String,
     request: Sha256,
 }
 
 impl Fingerprint {
-    /// Starts with the method and target, or gives `None` if the request has no key.
+    /// Hashes the method, the path and the query. It gives `None` if the call has no key.
     pub(super) fn start(parts: &Parts) -> ApiResult<Option<Self>> {
         let Some(key) = parts.headers.get(IDEMPOTENCY_KEY_HEADER) else { return Ok(None) };
         let key = key.to_str().ok().filter(|key| (1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()));
@@ -97,7 +102,7 @@ impl Fingerprint {
             ErrorResponse::bad_request(format!("an Idempotency-Key is {rule}"))
         })?;
         let target = parts.uri.path_and_query().map_or("", |target| target.as_str());
-        // Decoded, because a standby that forwards a retry may spell the target differently.
+        // The target is decoded first, because a standby that forwards a repeat may encode it differently.
         let target = percent_decode_str(target).decode_utf8_lossy();
         let request = Sha256::new_with_prefix(format!("{} {target:?}", parts.method));
         Ok(Some(Self { key: key.to_owned(), request }))

@@ -1,7 +1,7 @@
 //! Lets a client that is still sending hear an early refusal.
 //!
-//! Closing a socket with unread data resets it, and many clients write their whole body before they read:
-//! they would report a broken pipe in place of the 401 or 413.
+//! Closing a socket with unread data resets it. Many clients write their whole body before they read, so they
+//! would report a broken pipe in place of the 401 or 413.
 
 use std::mem;
 use std::pin::Pin;
@@ -19,9 +19,9 @@ use tokio::time::timeout;
 
 const LINGER: Duration = Duration::from_secs(5);
 
-/// Makes a body that is dropped unread go on being discarded for a moment.
+/// Wraps the body. If a handler drops it unread, the rest is still read and discarded, for up to [`LINGER`].
 pub(super) async fn linger(request: Request) -> Request {
-    // Such a client sends nothing until the body is first read, and reading would ask it to.
+    // A client that has sent `Expect` sends no body until the first read, and discarding would ask it to.
     let is_sending = !request.headers().contains_key(EXPECT);
     request.map(|body| Body::new(Lingering { body, is_sending }))
 }

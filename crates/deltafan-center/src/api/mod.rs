@@ -1,4 +1,7 @@
-//! The HTTP API: it checks who calls and what they send, and leaves the decisions to the state machine.
+//! The HTTP API. It checks who calls and what they send, and leaves the decisions to the state machine.
+//!
+//! A call is first sent to the active center (`forward`). Its handler in `calls/` then takes a checked
+//! `caller`, reads its `input` and its body (`upload`), and returns a `reply` or a `refusal`.
 
 mod caller;
 mod calls;
@@ -39,9 +42,10 @@ use crate::{Config, dashboard};
 
 /// What the handlers share.
 pub(crate) struct Api {
+    /// Holds this center while it is the active one.
     active: watch::Receiver<Option<Arc<Active>>>,
     store_status: watch::Receiver<StoreStatus>,
-    /// Reaches other centers, where the store allows any.
+    /// `None` on SQLite, where there are no other centers.
     peers: Option<Peers>,
     uploads: Uploads,
     publish_limit: SizeLimit,
@@ -65,10 +69,13 @@ impl Api {
         metrics: &Arc<Metrics>,
         draining: &CancellationToken,
     ) -> Self {
-        let publish_limit =
-            SizeLimit { bytes: config.max_publish_size, of: "one publish", flag: Some("--max-publish-size") };
+        let publish_limit = SizeLimit {
+            bytes: config.max_publish_size,
+            subject: "one publish",
+            flag: Some("--max-publish-size"),
+        };
         let value_limit =
-            SizeLimit { bytes: config.max_value_size, of: "a value", flag: Some("--max-value-size") };
+            SizeLimit { bytes: config.max_value_size, subject: "a value", flag: Some("--max-value-size") };
         Self {
             active,
             store_status,
@@ -76,7 +83,7 @@ impl Api {
             uploads: Uploads::new(config.request_timeout, config.max_publish_size),
             publish_limit,
             value_limit,
-            message_limit: [value_limit, publish_limit].into_iter().fold(SizeLimit::MESSAGE, SizeLimit::min),
+            message_limit: SizeLimit::MESSAGE.min(value_limit).min(publish_limit),
             max_channel_bytes: config.max_channel_size as u64,
             max_channel_keys: config.max_channel_keys,
             metrics: Arc::clone(metrics),
@@ -86,7 +93,8 @@ impl Api {
         }
     }
 
-    /// This center, if it is the active one. One that was paused past its lease is not, even before it learns so.
+    /// This center, if it is the active one. A center that was paused until its lease ran out is not, even if its
+    /// run loop has yet to notice.
     fn active_here(&self) -> Option<Arc<Active>> {
         self.active.borrow().clone().filter(|center| center.term.is_current())
     }
@@ -95,10 +103,11 @@ impl Api {
 /// Everything that the center serves over HTTP.
 pub(crate) fn router(api: Api) -> Router {
     let api = Arc::new(api);
+    // A `route_layer` applies only to the routes above it, so health and metrics are never forwarded.
     calls::routes()
         .router
         .route_layer(from_fn_with_state(Arc::clone(&api), forward::to_active))
-        .route_layer(map_request(input::refuse_unheeded_headers))
+        .route_layer(map_request(input::refuse_unsupported_headers))
         .merge(health::routes().router)
         .route("/openapi.json", get(openapi::document))
         .method_not_allowed_fallback(wrong_method)

@@ -24,7 +24,7 @@ use crate::machine::Idempotency;
 /// Up to this size a body is parsed in place and does not count as upload memory, so large uploads cannot keep
 /// small ones out.
 const SMALL_BODY_BYTES: usize = 64 << 10;
-/// A body that trickles in more slowly than this, once its grace is spent, is given up on.
+/// A body is given `--request-timeout` in all, and one more second for each so many bytes that have arrived.
 const SLOWEST_BYTES_PER_SECOND: f64 = 8192.0;
 const SHORTEST_CHANGE_BYTES: usize = r#"{"key":"k","value":""}"#.len();
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -33,18 +33,19 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 #[derive(Clone, Copy)]
 pub(super) struct SizeLimit {
     pub(super) bytes: usize,
-    /// Such as "one publish".
-    pub(super) of: &'static str,
+    /// What the refusal calls the body, such as "one publish".
+    pub(super) subject: &'static str,
     /// The center's flag that raises it.
     pub(super) flag: Option<&'static str>,
 }
 
 impl SizeLimit {
     /// For the bodies that carry no values.
-    pub(super) const COMMAND: Self = Self { bytes: SMALL_BODY_BYTES, of: "this call's body", flag: None };
+    pub(super) const COMMAND: Self =
+        Self { bytes: SMALL_BODY_BYTES, subject: "this call's body", flag: None };
     /// For the bodies that list tokens or edges.
-    pub(super) const BULK: Self = Self { bytes: 64 << 20, of: "this call's body", flag: None };
-    pub(super) const MESSAGE: Self = Self { bytes: MAX_MESSAGE_BYTES, of: "a message", flag: None };
+    pub(super) const BULK: Self = Self { bytes: 64 << 20, subject: "this call's body", flag: None };
+    pub(super) const MESSAGE: Self = Self { bytes: MAX_MESSAGE_BYTES, subject: "a message", flag: None };
 
     pub(super) fn min(self, other: Self) -> Self {
         if self.bytes <= other.bytes { self } else { other }
@@ -55,15 +56,18 @@ impl SizeLimit {
             return Ok(());
         }
         let advice = self.flag.map(|flag| format!(", or raise the center's {flag}")).unwrap_or_default();
-        let message = format!("{} is limited to {}: send less{advice}", self.of, ByteSize(self.bytes as u64));
+        let message =
+            format!("{} is limited to {}: send less{advice}", self.subject, ByteSize(self.bytes as u64));
         Err(ErrorResponse::new(ErrorCode::TooLarge, message))
     }
 }
 
 /// Reads bodies, and charges large ones to the caller's upload memory.
 pub(super) struct Uploads {
-    patience: Duration,
-    /// What a body counts as while it flows into the store. A caller may always take this much.
+    /// The center's `--request-timeout`.
+    timeout: Duration,
+    /// The most upload memory that a body is charged while it flows into the store. It is never more than one
+    /// token may take.
     streaming_bytes: usize,
 }
 
@@ -71,7 +75,7 @@ pub(super) struct Uploads {
 pub(super) struct Upload<T> {
     pub(super) body: T,
     pub(super) idempotency: Option<Idempotency>,
-    /// Keep it until the call has its response.
+    /// The memory and the blobs that the body takes. Keep them until the call has its response.
     pub(super) kept: Kept,
 }
 
@@ -85,8 +89,8 @@ impl<T> Upload<T> {
 struct Arriving {
     pieces: BodyDataStream,
     limit: SizeLimit,
-    patience: Duration,
-    /// The time spent waiting for the caller, and not for the store.
+    timeout: Duration,
+    /// The time spent waiting for the caller. Time spent waiting for the store does not count.
     waited: Duration,
     size_bytes: usize,
     fingerprint: Option<Fingerprint>,
@@ -94,21 +98,23 @@ struct Arriving {
 }
 
 impl Arriving {
-    /// The next piece. The body is charged for up to `max_memory_bytes` of what has come.
+    /// The next piece. The caller is charged upload memory for what has come, up to `max_memory_bytes`.
     async fn next(
         &mut self,
         caller: &Caller<impl RequiredRole>,
         max_memory_bytes: usize,
     ) -> ApiResult<Option<Bytes>> {
         let earned = Duration::from_secs_f64(self.size_bytes as f64 / SLOWEST_BYTES_PER_SECOND);
-        let (started, patience) =
-            (Instant::now(), (self.patience + earned).saturating_sub(self.waited).min(self.patience));
-        let Some(piece) = timeout(patience, self.pieces.next()).await.map_err(|_| too_slow())? else {
+        let time_left = (self.timeout + earned).saturating_sub(self.waited);
+        let longest_wait = time_left.min(self.timeout);
+        let started = Instant::now();
+        let Some(piece) = timeout(longest_wait, self.pieces.next()).await.map_err(|_| too_slow())? else {
             return Ok(None);
         };
         let piece =
             piece.map_err(|error| ErrorResponse::bad_request(format!("the body broke off: {error}")))?;
-        (self.waited, self.size_bytes) = (self.waited + started.elapsed(), self.size_bytes + piece.len());
+        self.waited += started.elapsed();
+        self.size_bytes += piece.len();
         self.limit.check(self.size_bytes as u64)?;
         // Only bytes that have arrived are charged, so a large Content-Length reserves nothing.
         let memory_bytes = self.size_bytes.min(max_memory_bytes);
@@ -119,7 +125,9 @@ impl Arriving {
             }
             None => {}
         }
-        self.fingerprint.iter_mut().for_each(|fingerprint| fingerprint.add(&piece));
+        if let Some(fingerprint) = &mut self.fingerprint {
+            fingerprint.add(&piece);
+        }
         Ok(Some(piece))
     }
 
@@ -129,8 +137,8 @@ impl Arriving {
 }
 
 impl Uploads {
-    pub(super) fn new(patience: Duration, max_publish_bytes: usize) -> Self {
-        Self { patience, streaming_bytes: max_publish_bytes.min(2 * BATCH_BYTES) }
+    pub(super) fn new(timeout: Duration, max_publish_bytes: usize) -> Self {
+        Self { timeout, streaming_bytes: max_publish_bytes.min(2 * BATCH_BYTES) }
     }
 
     fn begin(&self, request: Request, limit: SizeLimit) -> ApiResult<Arriving> {
@@ -140,7 +148,7 @@ impl Uploads {
             fingerprint: Fingerprint::start(&parts)?,
             pieces: body.into_data_stream(),
             limit,
-            patience: self.patience,
+            timeout: self.timeout,
             waited: Duration::ZERO,
             size_bytes: 0,
             kept: Kept::default(),
@@ -154,14 +162,15 @@ impl Uploads {
         request: Request,
         limit: SizeLimit,
     ) -> ApiResult<Upload<Bytes>> {
-        let (mut arriving, mut received) = (self.begin(request, limit)?, Vec::new());
+        let mut arriving = self.begin(request, limit)?;
+        let mut received = Vec::new();
         while let Some(piece) = arriving.next(caller, usize::MAX).await? {
             received.extend_from_slice(&piece);
         }
         Ok(arriving.finish(received.into_boxed_slice().into()))
     }
 
-    /// The body as a value. From `min_blob_bytes` on it flows into the store, and is a blob that the upload holds.
+    /// The body as a value. One of `min_blob_bytes` or more flows into the store as a blob, which the upload holds.
     pub(super) async fn value(
         &self,
         caller: &ChannelCaller<impl RequiredRole>,
@@ -169,7 +178,8 @@ impl Uploads {
         limit: SizeLimit,
         min_blob_bytes: usize,
     ) -> ApiResult<Upload<Value>> {
-        let (mut arriving, mut start) = (self.begin(request, limit)?, Vec::new());
+        let mut arriving = self.begin(request, limit)?;
+        let mut start = Vec::new();
         while start.len() < min_blob_bytes {
             match arriving.next(caller, self.streaming_bytes).await? {
                 Some(piece) => start.extend_from_slice(&piece),
@@ -198,8 +208,8 @@ impl Uploads {
         self.parsed(caller, request, limit, parse).await
     }
 
-    /// The body of a publish. A parsed change takes many times the room of a short one's text, so too many
-    /// are refused before any is kept.
+    /// The body of a publish. A short change takes many times more memory once it is parsed, so the changes of a
+    /// large body are counted first, and too many are refused.
     pub(super) async fn publish(
         &self,
         caller: &Caller<impl RequiredRole>,
@@ -207,10 +217,11 @@ impl Uploads {
         limit: SizeLimit,
         max_channel_keys: usize,
     ) -> ApiResult<Upload<PublishRequest>> {
-        // Enough to delete every key of a full channel and fill it again.
+        // That is enough to delete every key of a full channel and fill it again.
         let max_changes = max_channel_keys.saturating_mul(2);
         self.parsed(caller, request, limit, move |body| {
-            if body.len() > SMALL_BODY_BYTES.max(max_changes.saturating_mul(SHORTEST_CHANGE_BYTES)) {
+            let could_have_too_many = body.len() > max_changes.saturating_mul(SHORTEST_CHANGE_BYTES);
+            if could_have_too_many && body.len() > SMALL_BODY_BYTES {
                 check_change_count(body, max_changes)?;
             }
             parse(body)
@@ -240,7 +251,7 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> ApiResult<T> {
     let text = match text.trim_ascii_start().first() {
         None => b"{}",
         Some(b'{') => text,
-        // serde would take an array for a struct's fields in order.
+        // serde would accept an array too, and read it as a struct's fields in their order.
         Some(_) => return Err(ErrorResponse::bad_request("the body must be a JSON object, in UTF-8")),
     };
     serde_json::from_slice(text).map_err(|error| {
@@ -250,15 +261,16 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> ApiResult<T> {
 }
 
 fn check_change_count(body: &[u8], max_changes: usize) -> ApiResult<()> {
+    /// A publish with its changes skipped, so that they take no memory.
     #[derive(Deserialize)]
     struct Outline {
-        /// These take no memory.
         #[serde(default)]
         changes: Vec<IgnoredAny>,
         #[serde(default)]
         blobs: Vec<IgnoredAny>,
     }
-    let count = parse::<Outline>(body).map(|outline| outline.changes.len() + outline.blobs.len())?;
+    let outline: Outline = parse(body)?;
+    let count = outline.changes.len() + outline.blobs.len();
     if count <= max_changes {
         return Ok(());
     }

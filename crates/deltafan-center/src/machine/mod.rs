@@ -5,8 +5,11 @@
 //! replay it. It knows nothing of leases or HTTP, and of tokens only their ids.
 //!
 //! The folders follow a change: `publishing` commits it, `delivering` sends it, `counting` learns who
-//! applied it, and `asking` tells callers. The files beside them join those parts. No step takes long: what
-//! could is handed out as a [`Job`], or is a sweep that pauses with [`Output::Yield`].
+//! applied it, and `asking` tells callers. `running` has what the machine exchanges with its shell.
+//! `channel` joins the parts of one channel, and `center` joins the channels.
+//!
+//! No step takes long. Long work is handed out as a [`Job`], or is done as a sweep that pauses with
+//! [`Output::Yield`].
 
 mod asking;
 mod center;

@@ -21,7 +21,7 @@ use crate::machine::running::time::Now;
 use crate::rows::{self, LoadError};
 use crate::store::{Row, Scan, Table};
 
-#[derive(PartialEq)]
+/// What the present scan reads.
 enum Stage {
     Start,
     Restore,
@@ -43,49 +43,58 @@ impl Loader {
         Self { context, logs: LogLoader::new(), stage: Stage::Start }
     }
 
-    /// Without this the center's packs are kept in memory, and it has no blob to read.
+    /// Gives the center its blobs. Without them it keeps its packs in memory, and can read no blob.
     pub fn with_blobs(mut self, blobs: Arc<dyn BlobAccess>) -> Self {
         self.context.packer = Packer::new(Arc::clone(&blobs));
         self.context.blobs = blobs;
         self
     }
 
-    /// Ends the scan before, and gives the next. After `None`, call [`Loader::finish`].
+    /// Ends the present scan, and gives the next. After `None`, call [`Loader::finish`].
     pub fn next_scan(&mut self) -> Result<Option<Scan>, LoadError> {
-        if self.stage == Stage::Start {
-            self.stage = Stage::Restore;
-            return Ok(Some(Scan::table(Table::Restore)));
+        match self.stage {
+            Stage::Start => {
+                self.stage = Stage::Restore;
+                Ok(Some(Scan::table(Table::Restore)))
+            }
+            Stage::Restore => {
+                self.stage = Stage::Relays;
+                Ok(Some(Scan::table(Table::Relays)))
+            }
+            Stage::Relays | Stage::Logs => {
+                self.stage = Stage::Logs;
+                self.logs.next_scan()
+            }
         }
-        if self.stage == Stage::Restore {
-            self.stage = Stage::Relays;
-            return Ok(Some(Scan::table(Table::Relays)));
-        }
-        self.stage = Stage::Logs;
-        self.logs.next_scan()
     }
 
     /// Takes the next row of the present scan.
     pub fn add(&mut self, row: Row) -> Result<(), LoadError> {
-        if self.stage == Stage::Logs {
-            return self.logs.add(row);
+        match self.stage {
+            Stage::Restore => {
+                let mark = rows::decode(&row.value);
+                self.context.restore =
+                    mark.map_err(|fault| LoadError::new(Table::Restore, &row.scope, &fault))?;
+                Ok(())
+            }
+            Stage::Start | Stage::Relays => {
+                let loaded = self.context.relays.load(&row);
+                loaded.map_err(|fault| LoadError::new(Table::Relays, &row.scope, &fault))
+            }
+            Stage::Logs => self.logs.add(row),
         }
-        if self.stage == Stage::Restore {
-            let mark = rows::decode(&row.value);
-            self.context.restore =
-                mark.map_err(|fault| LoadError::new(Table::Restore, &row.scope, &fault))?;
-            return Ok(());
-        }
-        let loaded = self.context.relays.load(&row);
-        loaded.map_err(|fault| LoadError::new(Table::Relays, &row.scope, &fault))
     }
 
-    /// A center that can publish at once, and the loader of the ledger that it needs in order to count.
+    /// Gives a center that can publish at once, and the loader of its ledger. The center counts nothing until it
+    /// has been given that ledger.
     pub fn finish(self, now: Now) -> Result<(Center, LedgerLoader), LoadError> {
-        let (mut context, mut channels, mut heads) = (self.context, Channels::default(), BTreeMap::new());
+        let mut context = self.context;
         context.now = now;
         if context.relays.expect_unknown_ones(context.restore.floor) {
             context.listening = Some(Listening::begin(now));
         }
+        let mut channels = Channels::default();
+        let mut heads = BTreeMap::new();
         for stored in self.logs.finish()? {
             let channel = Channel::new(stored, &context);
             heads.insert(channel.name().clone(), channel.log().record().head());

@@ -1,4 +1,4 @@
-//! What the center's parts want said to callers and to relays.
+//! The responses, messages and events that the center's parts have made, until they are handed out.
 
 use std::collections::VecDeque;
 
@@ -25,7 +25,7 @@ impl Outbox {
         self.messages.push_back((link, message));
     }
 
-    /// For an event that belongs to no write to a channel.
+    /// Records an event that belongs to no write. A write's event travels in its commit instead.
     pub(crate) fn record(&mut self, event: NewEvent) {
         self.events.push_back(event);
     }

@@ -8,11 +8,11 @@ use crate::machine::running::job::Job;
 use crate::new_event::NewEvent;
 use crate::store::Batch;
 
-/// Pairs a commit with its outcome.
+/// Pairs a commit with its result.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CommitId(pub(crate) u64);
 
-/// Something to do.
+/// Something for the shell to do.
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "boxing a message would cost each send an allocation")]
 pub enum Output {
@@ -25,7 +25,7 @@ pub enum Output {
     Job(Job),
     /// Send a message to a relay. A link that cannot take it must be closed.
     Send(LinkId, Down),
-    /// Close a link, for this reason. The center has already let go of it.
+    /// Close a link, for this reason. The center already counts it as ended.
     Close(LinkId, String),
     /// Store an event that belongs to no commit.
     Record(Box<NewEvent>),

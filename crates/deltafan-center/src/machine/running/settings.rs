@@ -6,6 +6,8 @@ use deltafan_server::quota::{Full, Limit};
 
 const MIB: usize = 1 << 20;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+/// In a sweep, visiting a channel costs about as much as visiting this many edges.
+const EDGES_PER_CHANNEL_VISIT: usize = 16;
 
 /// How a [`Center`](crate::machine::Center) behaves. The defaults are the documented ones.
 #[derive(Debug, Clone, PartialEq)]
@@ -14,25 +16,25 @@ pub struct Settings {
     pub max_key_bytes: usize,
     /// The largest value or message.
     pub max_value_bytes: usize,
-    /// The keys and values of one publish together, blobs aside.
+    /// The most bytes of keys and values in one publish, not counting blobs.
     pub max_publish_bytes: usize,
     /// The most keys in a channel.
     pub max_channel_keys: usize,
-    /// The most messages in a channel. The oldest make room.
+    /// The most messages in a channel. The oldest are dropped to make room.
     pub max_channel_messages: usize,
-    /// The keys and values of one channel together.
+    /// The most bytes of keys and values in one channel.
     pub max_channel_bytes: usize,
-    /// The same, blobs aside.
+    /// The same, not counting blobs.
     pub max_channel_memory_bytes: usize,
-    /// The channels, deleted ones included.
+    /// The most channels, deleted ones included.
     pub max_channels: Limit,
-    /// The ledger's entries: an edge counts once for each of its channels.
+    /// The most entries in the ledger. An edge counts once for each of its channels.
     pub max_edges: Limit,
-    /// The relays that the center remembers.
+    /// The most relays that the center remembers.
     pub max_relays: Limit,
-    /// The versions that a channel's history keeps. The newest two always stay.
+    /// The most versions that a channel's history keeps. The newest two always stay.
     pub history_versions: usize,
-    /// The replaced values that a channel's history keeps.
+    /// The most bytes of replaced values that a channel's history keeps.
     pub history_bytes: u64,
     /// How long an idempotency key is remembered.
     pub idempotency_life: Duration,
@@ -40,7 +42,7 @@ pub struct Settings {
     pub idempotency_keys: usize,
     /// How long an edge may stay pending before it is probed. Each later try waits twice as long.
     pub redeliver_after: Duration,
-    /// The probes that an edge may ignore before it counts as failed.
+    /// How many probes an edge may ignore before it counts as failed.
     pub redeliver_tries: u8,
     /// How long an edge or a relay may be away before it is forgotten.
     pub forget_after: Duration,
@@ -48,7 +50,7 @@ pub struct Settings {
     pub forget_ephemeral_after: Duration,
     /// How long two relays must both have an edge for its id to count as a duplicate.
     pub duplicate_after: Duration,
-    /// How often each channel is audited unasked, if at all.
+    /// How often each channel is audited without a request, if at all.
     pub audit_every: Option<Duration>,
     /// How long changes to the ledger gather before they are written.
     pub ledger_delay: Duration,
@@ -61,12 +63,12 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// The highest limit on edges: all of them must fit in the stored pages of one channel.
+    /// The highest limit on edges that may be set, since all of them must fit in the stored pages of one channel.
     pub const MOST_EDGES: u64 = 1 << 27;
 
-    /// How many channels a sweep handles at a time. A channel costs about as much as this many edges.
+    /// How many channels a sweep handles at a time.
     pub(crate) fn slice_channels(&self) -> usize {
-        self.slice_edges.div_ceil(16)
+        self.slice_edges.div_ceil(EDGES_PER_CHANNEL_VISIT)
     }
 }
 
@@ -91,7 +93,7 @@ impl Default for Settings {
             redeliver_tries: 5,
             forget_after: 30 * DAY,
             forget_ephemeral_after: Duration::from_secs(120),
-            // Longer than a relay keeps a dead stream (60 s) or a pulling edge (90 s).
+            // This is longer than a relay keeps a dead stream (60 s) or a pulling edge (90 s).
             duplicate_after: Duration::from_secs(100),
             audit_every: Some(DAY),
             ledger_delay: Duration::from_secs(2),

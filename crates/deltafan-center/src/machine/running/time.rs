@@ -22,7 +22,7 @@ pub struct Now {
 pub(crate) struct WallMs(pub(crate) u64);
 
 impl Now {
-    /// For the shell. The machine is only ever told the time.
+    /// Reads the clocks. Only the shell may call this, because the machine is always told the time.
     pub(crate) fn read() -> Self {
         Self { instant: Instant::now(), wall: SystemTime::now() }
     }

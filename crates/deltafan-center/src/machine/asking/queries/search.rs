@@ -1,6 +1,6 @@
 //! Finding names by a part of them.
 
-/// Text to look for, in any case.
+/// Text to look for in names, whatever the case of their letters. It is kept in lower case.
 pub(super) struct Search(String);
 
 impl Search {
@@ -14,7 +14,7 @@ impl Search {
         if part.is_empty() {
             true
         } else if name.is_ascii() {
-            // One search may pass over a million names, so the usual ones cost no allocation.
+            // One search may pass over a million names, so an ASCII name is compared without an allocation.
             name.as_bytes().windows(part.len()).any(|window| window.eq_ignore_ascii_case(part))
         } else {
             name.to_lowercase().contains(&self.0)
