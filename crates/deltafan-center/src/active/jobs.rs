@@ -15,7 +15,8 @@ use crate::store::Store;
 const WRITE_THREADS: usize = 16;
 /// There are fewer of these, because each may hold a channel's whole history in memory.
 const CATCH_UP_THREADS: usize = 4;
-const OUTCOME_THREADS: usize = 2;
+const LEDGER_THREADS: usize = 1;
+const STATUS_THREADS: usize = 2;
 const READ_THREADS: usize = 4;
 /// One token's slow reads must leave threads for other tokens.
 const READ_THREADS_PER_TOKEN: usize = 2;
@@ -27,7 +28,7 @@ pub(super) struct Jobs {
     writes: Arc<Semaphore>,
     catch_ups: Arc<Semaphore>,
     ledger: Arc<Semaphore>,
-    outcomes: Arc<Semaphore>,
+    statuses: Arc<Semaphore>,
     reads: Arc<Semaphore>,
     reads_by_token: HashMap<String, Arc<Semaphore>>,
 }
@@ -57,7 +58,7 @@ impl Jobs {
             JobKind::Write => &self.writes,
             JobKind::CatchUp => &self.catch_ups,
             JobKind::Ledger => &self.ledger,
-            JobKind::Outcome => &self.outcomes,
+            JobKind::Status => &self.statuses,
             JobKind::Read => &self.reads,
         });
         let run = async move {

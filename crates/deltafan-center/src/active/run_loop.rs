@@ -64,6 +64,7 @@ pub(super) struct Caller {
     pub(super) kept: Kept,
 }
 
+#[expect(clippy::large_enum_variant, reason = "boxing a message would cost each report an allocation")]
 pub(super) enum FromRelay {
     Joined(Box<Joined>),
     Sent(LinkId, Up),

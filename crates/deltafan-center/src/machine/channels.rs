@@ -12,14 +12,22 @@ use crate::machine::counting::gauges::{Footprint, Overview};
 use crate::machine::counting::ledger::EntryId;
 use crate::machine::publishing::log::StoredLog;
 
-/// A turn may make more work due, and that must not keep the center from ever resting.
+/// The least time until a deadline gives a channel another turn. A turn may make more work due at once, and
+/// without this gap the center might never rest.
 const NEXT_TURN_GAP: Duration = Duration::from_millis(1);
 
 struct Scheduled {
     channel: Channel,
-    /// What the overview and the alarms hold for it.
+    /// What the overview holds for the channel.
     footprint: Footprint,
+    /// The channel's entry in `alarms`.
     alarm: Option<Instant>,
+}
+
+impl Scheduled {
+    fn new(channel: Channel) -> Box<Self> {
+        Box::new(Self { channel, footprint: Footprint::default(), alarm: None })
+    }
 }
 
 #[derive(Default)]
@@ -43,7 +51,7 @@ impl Channels {
         self.by_name.get(name).map(|scheduled| &scheduled.channel)
     }
 
-    /// In the order of their names.
+    /// The channels from `start` on, in the order of their names.
     pub(super) fn from(&self, start: Bound<&str>) -> impl Iterator<Item = &Channel> + use<'_> {
         self.by_name.range::<str, _>((start, Bound::Unbounded)).map(|(_, scheduled)| &scheduled.channel)
     }
@@ -57,8 +65,8 @@ impl Channels {
     }
 
     pub(super) fn insert(&mut self, channel: Channel) {
-        let (name, footprint) = (channel.name().clone(), Footprint::default());
-        self.by_name.insert(name.clone(), Box::new(Scheduled { channel, footprint, alarm: None }));
+        let name = channel.name().clone();
+        self.by_name.insert(name.clone(), Scheduled::new(channel));
         self.touched.insert(name);
     }
 
@@ -69,10 +77,10 @@ impl Channels {
         context: &mut Context,
         act: impl FnOnce(&mut Channel, &mut Context) -> Made,
     ) -> Made {
-        let scheduled = self.by_name.entry(name.clone()).or_insert_with(|| {
-            let channel = Channel::new(StoredLog::empty(name.clone()), context);
-            Box::new(Scheduled { channel, footprint: Footprint::default(), alarm: None })
-        });
+        let scheduled = self
+            .by_name
+            .entry(name.clone())
+            .or_insert_with(|| Scheduled::new(Channel::new(StoredLog::empty(name.clone()), context)));
         self.touched.insert(name.clone());
         act(&mut scheduled.channel, context)
     }
@@ -82,7 +90,7 @@ impl Channels {
         self.touched.insert(name);
     }
 
-    /// Queues the turn of a channel whose entries a sweep has changed. `removed` are gone.
+    /// Queues the turn of a channel whose entries a sweep has changed. The `removed` entries are gone.
     pub(super) fn take_sweep(&mut self, name: ChannelName, removed: &[EntryId]) {
         if let Some(scheduled) = self.by_name.get_mut(&name) {
             scheduled.channel.note_removed(removed);
@@ -113,9 +121,14 @@ impl Channels {
             self.by_name.remove(&name);
             return true;
         }
-        let later = || channel.next_deadline(context).map(|at| at.max(context.now.after(NEXT_TURN_GAP)));
-        *alarm = if channel.is_busy() { Some(context.now.instant) } else { later() };
-        self.alarms.extend(alarm.map(|at| (at, name)));
+        *alarm = if channel.is_busy() {
+            Some(context.now.instant)
+        } else {
+            channel.next_deadline(context).map(|at| at.max(context.now.after(NEXT_TURN_GAP)))
+        };
+        if let Some(at) = *alarm {
+            self.alarms.insert((at, name));
+        }
         true
     }
 }

@@ -27,15 +27,23 @@ use crate::machine::running::time::Now;
 use crate::machine::running::work::{JobKind, Work};
 use crate::store::Batch;
 
-/// Where a request is that can be cancelled.
+/// What holds a request that can be cancelled.
 pub(super) enum Held {
-    /// Among a channel's waits, or the callers of its audit.
+    /// This channel has it among its waits, or among the callers of its audit.
     By(ChannelName),
+    /// A job is making its response, and this token stops that job.
     InJob(CancellationToken),
+}
+
+/// The part that has asked for a commit.
+pub(super) enum Committer {
+    Channel(ChannelName),
+    Ledger,
 }
 
 pub(super) struct Context {
     pub(super) settings: Settings,
+    /// The time of the event that is being handled.
     pub(super) now: Now,
     pub(super) signer: Signer,
     pub(super) blobs: Arc<dyn BlobAccess>,
@@ -45,16 +53,17 @@ pub(super) struct Context {
     pub(super) lockouts: Lockouts,
     pub(super) recoveries: Recoveries,
     pub(super) restore: RestoreMark,
+    /// Present while a restored center waits to hear from its relays, before it writes or sends anything.
     pub(super) listening: Option<Listening>,
     pub(super) serials: Serials,
     pub(super) totals: Totals,
     pub(super) outbox: Outbox,
     pub(super) held: BTreeMap<RequestId, Held>,
-    /// The versions that were superseded before the ledger had been read, and may need an outcome stored.
+    /// The versions that were replaced before the ledger had been read. Their counts have yet to be stored.
     pub(super) written_early: BTreeMap<ChannelName, BTreeSet<Version>>,
     outputs: VecDeque<Output>,
-    /// The channel of each commit in flight, or `None` for the ledger's.
-    commits: BTreeMap<CommitId, Option<ChannelName>>,
+    /// The commits in flight.
+    commits: BTreeMap<CommitId, Committer>,
 }
 
 impl Context {
@@ -90,6 +99,7 @@ impl Context {
         self.outputs.push_back(output);
     }
 
+    /// Messages to relays come first, so that an update never waits for the responses and jobs around it.
     pub(super) fn next_output(&mut self) -> Option<Output> {
         while let Some((link, message)) = self.outbox.next_message() {
             if self.relays.link(link).is_some() {
@@ -111,14 +121,13 @@ impl Context {
         self.ledger.next_released().map(|(id, response)| Output::Reply(id, response))
     }
 
-    pub(super) fn commit(&mut self, channel: Option<ChannelName>, batch: Batch) {
+    pub(super) fn commit(&mut self, committer: Committer, batch: Batch) {
         let id = CommitId(self.serials.next(self.now));
-        self.commits.insert(id, channel);
+        self.commits.insert(id, committer);
         self.push(Output::Commit(id, batch));
     }
 
-    /// Whose commit it was.
-    pub(super) fn end_commit(&mut self, id: CommitId) -> Option<Option<ChannelName>> {
+    pub(super) fn end_commit(&mut self, id: CommitId) -> Option<Committer> {
         self.commits.remove(&id)
     }
 
@@ -126,12 +135,13 @@ impl Context {
         !self.commits.is_empty()
     }
 
+    /// Hands out a job, whose result goes to [`Channel::take_work`](super::channel::Channel::take_work).
     pub(super) fn start(&mut self, kind: JobKind, channel: &ChannelName, work: Work<ChannelWork>) {
         let channel = channel.clone();
         self.push(Output::Job(Job::new(kind, work.map(|made| Made::For(channel, made)))));
     }
 
-    /// Responds now if the work is light, and else through a job that ends if the caller leaves.
+    /// Responds at once if the work is light. Otherwise it hands out a job, which is cancelled if the caller leaves.
     pub(super) fn respond_with(&mut self, id: RequestId, kind: JobKind, work: Work<Response>) {
         match work.run_if_light() {
             Ok(response) => self.outbox.respond(id, response),
@@ -143,7 +153,7 @@ impl Context {
         }
     }
 
-    /// Responds to a write to `channel`, which may be one part of a recovery of many.
+    /// Responds to a write to `channel`. If the request recovers many channels, it keeps the response as one part.
     pub(super) fn respond_for(&mut self, channel: &ChannelName, id: RequestId, response: Response) {
         if let Some(response) = self.recoveries.take_part(channel, id, response) {
             self.outbox.respond(id, response);

@@ -26,23 +26,29 @@ pub struct Job {
 /// The result of a [`Job`]. It means something only to the center that handed the job out.
 pub struct Finished(pub(crate) Box<Made>);
 
+/// What a job has made, and for whom.
 pub(crate) enum Made {
     Response(RequestId, Response),
     LedgerBatch(Batch),
     For(ChannelName, ChannelWork),
 }
 
+/// What a job has made for one of a channel's parts.
 pub(crate) enum ChannelWork {
-    /// If the edit `passes_wave`, it holds only while the gate still says so.
-    Drafted {
-        ticket: Ticket,
-        edit: Box<Result<Edit, Refusal>>,
-        passes_wave: bool,
-    },
+    Drafted(Drafted),
+    /// What the feed is to send on this link.
     Prepared(LinkId, Prepared),
     Audit(AuditWork),
     /// The waits that a visit to the edges has found to be over.
     Waited(Vec<(RequestId, deltafan_api::Status)>),
+}
+
+/// The edit that a job has made of one of the log's tasks.
+pub(crate) struct Drafted {
+    pub(crate) ticket: Ticket,
+    pub(crate) edit: Box<Result<Edit, Refusal>>,
+    /// Whether the edit passes a rollout's wave. It is then staged only if the gate still agrees.
+    pub(crate) passes_wave: bool,
 }
 
 impl Job {
@@ -59,12 +65,12 @@ impl Job {
         self.request
     }
 
-    /// Whom it is for.
+    /// Which threads it should run on.
     pub fn kind(&self) -> JobKind {
         self.kind
     }
 
-    /// Is cancelled when the job's caller leaves. The job may then be dropped, at any point.
+    /// A token that is cancelled when the job's caller leaves. The job may then be dropped, at any point.
     pub fn cancellation(&self) -> CancellationToken {
         self.cancel.clone()
     }

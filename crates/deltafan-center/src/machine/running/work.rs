@@ -1,12 +1,11 @@
 //! Work that could stall the center: reading stored rows, or visiting much content or many edges.
 
-use tokio_util::sync::CancellationToken;
-
 use deltafan_api::Refusal;
+use tokio_util::sync::CancellationToken;
 
 use crate::store::{Row, Scan};
 
-/// Whom a job is for. Give each kind threads of its own, so that none waits for another.
+/// What a job is for. Give each kind threads of its own, so that none waits for another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum JobKind {
     /// A publish, a rollback or a step of a rollout, and its pack for the relays that were up to date.
@@ -15,8 +14,8 @@ pub enum JobKind {
     CatchUp,
     /// The next batch of the ledger. There is one at a time.
     Ledger,
-    /// The response to a wait or to a step of a rollout, when edges have given very many reasons.
-    Outcome,
+    /// The response to a wait or to a step of a rollout, if that takes a visit to many edges or reasons.
+    Status,
     /// A caller's question, or an audit.
     Read,
 }
@@ -38,6 +37,7 @@ impl<Made: 'static> Work<Made> {
         Self::reading(None, |_| run())
     }
 
+    /// Work that is done already.
     pub(crate) fn ready(made: Made) -> Self
     where
         Made: Send,
@@ -58,7 +58,7 @@ impl<Made: 'static> Work<Made> {
         Self { scan: scan.map(Box::new), is_light: false, run: Box::new(run) }
     }
 
-    /// Light work is quicker done than handed to another thread.
+    /// Marks work as light: quicker to do than to hand to another thread. Work that reads rows is never light.
     pub(crate) fn light_if(self, is_light: bool) -> Self {
         Self { is_light: is_light && self.scan.is_none(), ..self }
     }

@@ -149,7 +149,7 @@ fn a_wait_among_very_many_reasons_shares_no_thread_with_reads() {
     bench.holds_jobs = true;
     let wait = bench.wait(100.0);
     bench.start(Request::status(channel(), Default::default()));
-    assert_eq!(bench.jobs.iter().map(Job::kind).collect::<Vec<_>>(), [JobKind::Outcome, JobKind::Read]);
+    assert_eq!(bench.jobs.iter().map(Job::kind).collect::<Vec<_>>(), [JobKind::Status, JobKind::Read]);
     bench.finish_job();
     bench.run();
     assert_eq!(bench.reached(wait), Some(false));
