@@ -115,7 +115,7 @@ pub(crate) struct Settings {
     /// Trust the certificates in this PEM file instead of the system's
     #[arg(long, value_name = "FILE", env = "DELTAFAN_CA_FILE")]
     pub(crate) ca_file: Option<PathBuf>,
-    /// The transports to try, best first (`poll` also means `pull`)
+    /// The transports to try, best first
     #[arg(
         long = "transport",
         value_name = "LIST",

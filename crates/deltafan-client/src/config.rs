@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use deltafan_core::{EdgeId, Labels};
 
-use crate::{Error, TokenSource};
+use crate::error::Error;
+use crate::token_source::TokenSource;
 
 /// The settings of a client. Start from [`Config::new`], and set the fields that differ.
 #[derive(Clone, Debug)]
@@ -34,8 +35,8 @@ pub struct Config {
     /// How often a quiet connection is pinged, for links that are paid by the byte. The relay honours it up
     /// to its `--max-heartbeat`, and it is added to [`Config::silence_timeout`].
     pub heartbeat: Option<Duration>,
-    /// About how often to pull in case the stream lost an update, and to try a better transport or an
-    /// earlier relay.
+    /// About how often the client pulls in case the stream has lost an update, and tries to return to a better
+    /// transport or an earlier relay.
     pub safety_pull_interval: Duration,
 }
 
@@ -58,7 +59,7 @@ impl Config {
     }
 }
 
-/// A way to get updates from a relay. As text: `websocket`, `sse` or `pull`; `poll` also means `pull`.
+/// A way to get updates from a relay. As text: `websocket`, `sse` or `pull`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
     /// All channels on one connection.
@@ -86,7 +87,7 @@ impl FromStr for Transport {
         match text.trim().to_ascii_lowercase().as_str() {
             "websocket" => Ok(Self::WebSocket),
             "sse" => Ok(Self::Sse),
-            "pull" | "poll" => Ok(Self::LongPoll),
+            "pull" => Ok(Self::LongPoll),
             _ => Err(Error::Config(format!("{text:?} is not a transport; use websocket, sse or pull"))),
         }
     }

@@ -35,7 +35,7 @@ pub enum Error {
     /// The relay refused the channel. The subscription stays, and works once the token allows it.
     #[error("the relay refused {channel}: {message} ({code})")]
     Refused { channel: ChannelName, code: String, message: String },
-    /// Nothing was acknowledged.
+    /// The result of an ack is too long, so nothing was acknowledged.
     #[error("a result may have at most {MAX_RESULT_BYTES} bytes, and this one has {0}")]
     ResultTooLarge(usize),
     /// The large values of a version could not be stored, so it was nacked. The client tries again by itself.
@@ -63,13 +63,9 @@ pub enum Fault {
     /// What came back is not the edge protocol, as when a proxy is in the way.
     #[error("{0}")]
     Protocol(String),
-    /// An update failed its signature or digest, and was dropped.
+    /// An update lacks a signature, or has a wrong signature or digest. It was dropped.
     #[error("an update of {0} is not signed by the center that made this token")]
     Forged(ChannelName),
-    /// A version without keys came without the signature that tells deleting from emptying, and was
-    /// not taken.
-    #[error("an empty version of {0} lacks the center's second signature; upgrade the center and the relays")]
-    UnsignedEmpty(ChannelName),
 }
 
 impl Fault {

@@ -1,7 +1,8 @@
 //! The HTTP client for each server.
 //!
-//! Behind a proxy, reqwest takes an IPv6 address with its brackets for the TLS server name, and fails. Over a
-//! Unix socket it does not. So such a server gets a client of its own, whose socket leads through the proxy.
+//! Nearly all servers share one client. The exception works around a fault in reqwest: behind a proxy, it takes an IPv6
+//! address with its brackets for the TLS server name, and fails. Over a Unix socket it does not. So such a server gets a
+//! client of its own, which connects to a private Unix socket that leads through the proxy.
 
 use std::fs::Permissions;
 use std::io;
@@ -29,11 +30,19 @@ const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub(crate) struct HttpClients {
     usual: Client,
-    own: Vec<(Url, Client, Detour)>,
+    dedicated: Vec<DedicatedClient>,
+}
+
+/// The client of one server that has an IPv6 address and lies behind a proxy.
+#[derive(Debug)]
+struct DedicatedClient {
+    server: Url,
+    client: Client,
+    _detour: Detour,
 }
 
 impl HttpClients {
-    /// `settings` gives what every client has in common, and `failed` words an error.
+    /// `settings` gives what every client has in common, and `failed` turns a cause into the caller's error.
     pub(crate) fn new<E>(
         servers: &[Url],
         settings: impl Fn() -> Result<ClientBuilder, E>,
@@ -42,27 +51,33 @@ impl HttpClients {
         let failed = |error: &dyn std::error::Error| failed(error.source().unwrap_or(error).to_string());
         let build = |settings: ClientBuilder| settings.build().map_err(|error| failed(&error));
         if servers.iter().all(is_loopback) {
-            return Ok(Arc::new(Self { usual: build(settings()?.no_proxy())?, own: Vec::new() }));
+            return Ok(Arc::new(Self { usual: build(settings()?.no_proxy())?, dedicated: Vec::new() }));
         }
-        let (proxies, mut own) = (Matcher::from_env(), Vec::new());
-        for server in
-            servers.iter().filter(|it| it.scheme() == "https" && matches!(it.host(), Some(Host::Ipv6(_))))
-        {
+        let proxies = Matcher::from_env();
+        let mut dedicated = Vec::new();
+        for server in servers.iter().filter(|server| is_ipv6_with_tls(server)) {
             let target: Uri = server.as_str().parse().map_err(|error| failed(&error))?;
-            if let Some(proxy) = proxies.intercept(&target).filter(|it| it.uri().scheme_str() == Some("http"))
+            if let Some(proxy) = proxies.intercept(&target)
+                && proxy.uri().scheme_str() == Some("http")
             {
                 let detour = Detour::open(proxy, target).map_err(|error| failed(&error))?;
-                own.push((server.clone(), build(settings()?.unix_socket(detour.socket.clone()))?, detour));
+                let client = build(settings()?.unix_socket(detour.socket.clone()))?;
+                dedicated.push(DedicatedClient { server: server.clone(), client, _detour: detour });
             }
         }
-        Ok(Arc::new(Self { usual: build(settings()?)?, own }))
+        Ok(Arc::new(Self { usual: build(settings()?)?, dedicated }))
     }
 
     /// The client for an address on one of the servers.
     pub(crate) fn to(&self, address: &str) -> &Client {
-        let is_on = |server: &Url| Url::parse(address).is_ok_and(|it| it.origin() == server.origin());
-        self.own.iter().find(|(server, ..)| is_on(server)).map_or(&self.usual, |(_, client, _)| client)
+        let is_on = |server: &Url| Url::parse(address).is_ok_and(|url| url.origin() == server.origin());
+        let dedicated = self.dedicated.iter().find(|dedicated| is_on(&dedicated.server));
+        dedicated.map_or(&self.usual, |dedicated| &dedicated.client)
     }
+}
+
+fn is_ipv6_with_tls(url: &Url) -> bool {
+    url.scheme() == "https" && matches!(url.host(), Some(Host::Ipv6(_)))
 }
 
 fn is_loopback(url: &Url) -> bool {
@@ -82,13 +97,14 @@ struct Detour {
 }
 
 impl Detour {
-    /// It has a thread, since a client may be made outside a runtime.
+    /// The socket is served by a thread of its own, since a client may be made outside a runtime.
     fn open(proxy: Intercept, target: Uri) -> io::Result<Self> {
         let dir = tempfile::Builder::new()
             .prefix("deltafan")
             .permissions(Permissions::from_mode(0o700))
             .tempdir()?;
-        let (socket, stop) = (dir.path().join("proxy"), CancellationToken::new());
+        let socket = dir.path().join("proxy");
+        let stop = CancellationToken::new();
         let listener = std::os::unix::net::UnixListener::bind(&socket)?;
         listener.set_nonblocking(true)?;
         let serving = stop.clone().run_until_cancelled_owned(async move {
@@ -109,6 +125,7 @@ impl Detour {
     }
 }
 
+/// Carries one connection through the proxy to `target`.
 async fn carry(mut stream: UnixStream, proxy: Intercept, target: Uri) {
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
@@ -119,6 +136,6 @@ async fn carry(mut stream: UnixStream, proxy: Intercept, target: Uri) {
     match timeout(PROXY_TIMEOUT, tunnel.call(target)).await {
         Ok(Ok(onward)) => drop(copy_bidirectional(&mut stream, &mut onward.into_inner()).await),
         Ok(Err(cause)) => tracing::warn!(proxy = %proxy.uri(), %cause, "the proxy made no connection"),
-        Err(_) => {}
+        Err(_timed_out) => {}
     }
 }

@@ -1,8 +1,11 @@
 //! The deltafan library for applications: an edge that follows channels through relays, and a
 //! publisher that writes to the center.
 //!
-//! It owns connections, failover and what an edge keeps on disk. The edge's decisions are in `machine`,
-//! which does no I/O. Nothing here knows how the servers work inside.
+//! It owns connections, failover, the edge's token and what an edge keeps on disk. It must not know how the servers
+//! work inside: it speaks only the edge protocol and the center's HTTP API.
+//!
+//! The edge's decisions are in [`machine`], which does no I/O. `shell` carries them out, with `transport` for the
+//! network and `disk` for files. [`Client`], [`Subscription`] and [`Messages`] are the application's side.
 //!
 //! ```no_run
 //! use deltafan_client::{Client, Config, TokenSource};
@@ -26,18 +29,18 @@
 mod client;
 mod config;
 mod disk;
-mod driver;
 mod error;
-#[doc(hidden)]
+mod holding;
 mod http_clients;
 pub mod machine;
 mod mailbox;
 mod messages;
 pub mod publisher;
-mod second_chances;
+mod shell;
 mod status;
 mod subscription;
 mod token;
+mod token_source;
 mod transport;
 mod uptime;
 
@@ -50,11 +53,12 @@ pub use deltafan_core::{
 };
 pub use disk::LocalCopy;
 pub use error::{Error, Fault};
+pub use holding::Holding;
 pub use machine::{MessageOptions, Occasion, StartAt, Transfer};
 pub use messages::Messages;
 pub use status::{ChannelStatus, Status};
-pub use subscription::{Audit, Event, Holding, News, Subscription, Update};
-pub use token::TokenSource;
+pub use subscription::{Audit, Event, News, Subscription, Update};
+pub use token_source::TokenSource;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/guides/rust-client.md")]

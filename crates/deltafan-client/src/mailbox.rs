@@ -1,121 +1,131 @@
-//! What waits for the application on one channel: the newest of each kind, never a queue.
+//! What waits for the application on one channel. A mailbox keeps only the newest mail of each kind, so it never grows.
 
 use std::io;
+use std::sync::Arc;
 
 use deltafan_core::replica::Received;
 use deltafan_core::{Manifest, Version};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use crate::error::Error;
+use crate::machine::{Delivery, Transfer};
 use crate::status::StatusSlot;
-use crate::{Error, Transfer};
 
+/// What a subscription takes out of its mailbox. [`Delivery`] says what each kind means.
+#[derive(Debug)]
+pub(crate) enum Mail {
+    Update { received: Received<Manifest>, transfer: Transfer },
+    Unstored { version: Version, cause: io::Error },
+    Audit(u64),
+    Recheck { is_probe: bool },
+}
+
+/// One place for each kind of mail.
 #[derive(Debug, Default)]
 struct Waiting {
-    update: Option<(Received<Manifest>, Transfer)>,
-    /// The newest content that the edge knows of, even if its blobs have yet to come. It is never taken out.
-    newest: Option<(Version, Manifest)>,
-    unstored: Option<(Version, io::Error)>,
-    audit: Option<u64>,
-    recheck: Option<bool>,
+    audit: Option<Mail>,
+    update: Option<Mail>,
+    unstored: Option<Mail>,
+    recheck: Option<Mail>,
     refusal: Option<Error>,
+    /// This is not mail: it wakes nobody, and is never taken out.
+    newest: Option<Newest>,
 }
 
-pub(crate) enum Mail {
-    Update(Received<Manifest>, Transfer),
-    /// The blobs of this version could not be stored.
-    Unstored(Version, io::Error),
-    Audit(u64),
-    Recheck {
-        is_probe: bool,
-    },
+/// The newest content that the edge knows of, even if its blobs have yet to come.
+#[derive(Clone, Debug)]
+struct Newest {
+    version: Version,
+    content: Manifest,
 }
 
-type Shared = std::sync::Arc<parking_lot::Mutex<Waiting>>;
-
-/// The driver's end. Dropping it closes the mailbox.
+/// The end that the client's task holds. Dropping it closes the mailbox.
 #[derive(Debug)]
-pub(crate) struct Sender(watch::Sender<Shared>, StatusSlot);
+pub(crate) struct Sender {
+    /// The mutex lets the receiver take mail out, which a watch channel alone would not.
+    waiting: watch::Sender<Arc<Mutex<Waiting>>>,
+    status: StatusSlot,
+}
 
-/// The subscription's end.
+/// The end that the subscription holds.
 #[derive(Debug)]
-pub(crate) struct Receiver(watch::Receiver<Shared>);
+pub(crate) struct Receiver {
+    waiting: watch::Receiver<Arc<Mutex<Waiting>>>,
+}
 
 pub(crate) fn open(status: StatusSlot) -> (Sender, Receiver) {
-    let (sender, receiver) = watch::channel(Shared::default());
-    (Sender(sender, status), Receiver(receiver))
+    let (sender, receiver) = watch::channel(Arc::default());
+    (Sender { waiting: sender, status }, Receiver { waiting: receiver })
 }
 
 impl Sender {
-    pub(crate) fn update(&self, received: Received<Manifest>, mut transfer: Transfer) {
-        self.current(received.version);
-        self.post(|waiting| {
-            if let Some((_, skipped)) = waiting.update.take() {
-                transfer.add(skipped);
+    pub(crate) fn deliver(&self, delivery: Delivery) {
+        match delivery {
+            Delivery::Update { received, mut transfer } => {
+                self.show_offered(received.version);
+                self.post(|waiting| {
+                    if let Some(Mail::Update { transfer: skipped, .. }) = waiting.update.take() {
+                        transfer.add(skipped);
+                    }
+                    waiting.update = Some(Mail::Update { received, transfer });
+                    waiting.unstored = None;
+                });
             }
-            (waiting.update, waiting.unstored) = (Some((received, transfer)), None);
-        });
+            Delivery::Newest { version, content } => {
+                // The content that this replaces may take long to free, so it is dropped after the lock is released.
+                let _replaced = self.waiting.borrow().lock().newest.replace(Newest { version, content });
+            }
+            Delivery::Current(version) => self.show_offered(version),
+            Delivery::Unstored { version, cause } => {
+                self.post(|waiting| waiting.unstored = Some(Mail::Unstored { version, cause }));
+            }
+            Delivery::Audit(id) => self.post(|waiting| waiting.audit = Some(Mail::Audit(id))),
+            Delivery::Recheck { is_probe } => self.post(|waiting| {
+                let replaces_probe = matches!(waiting.recheck, Some(Mail::Recheck { is_probe: true }));
+                waiting.recheck = Some(Mail::Recheck { is_probe: is_probe || replaces_probe });
+            }),
+            Delivery::Refusal(refusal) => self.post(|waiting| waiting.refusal = Some(refusal)),
+        }
     }
 
-    pub(crate) fn note_newest(&self, version: Version, content: Manifest) {
-        // The content that this replaces may take long to free, so that happens after the lock.
-        let _replaced = self.0.borrow().lock().newest.replace((version, content));
-    }
-
-    pub(crate) fn current(&self, version: Version) {
-        self.1.change(|status| {
+    fn show_offered(&self, version: Version) {
+        self.status.change(|status| {
             status.offered = Some(version);
             status.first_offered.get_or_insert(version);
         });
     }
 
-    pub(crate) fn recheck(&self, is_probe: bool) {
-        self.post(|waiting| waiting.recheck = waiting.recheck.max(Some(is_probe)));
-    }
-
-    pub(crate) fn unstored(&self, version: Version, cause: io::Error) {
-        self.post(|waiting| waiting.unstored = Some((version, cause)));
-    }
-
-    pub(crate) fn audit(&self, id: u64) {
-        self.post(|waiting| waiting.audit = Some(id));
-    }
-
-    pub(crate) fn refusal(&self, refusal: Error) {
-        self.post(|waiting| waiting.refusal = Some(refusal));
-    }
-
-    fn post(&self, fill: impl FnOnce(&mut Waiting)) {
-        self.0.send_modify(|waiting| fill(&mut waiting.lock()));
+    /// Changes what is waiting, and wakes the receiver.
+    fn post(&self, change: impl FnOnce(&mut Waiting)) {
+        self.waiting.send_modify(|waiting| change(&mut waiting.lock()));
     }
 }
 
 impl Receiver {
     /// The newest content that the edge knows of, if that is of a later version.
     pub(crate) fn newer_than(&self, version: Version) -> Option<Manifest> {
-        let (newest, content) = self.0.borrow().lock().newest.clone()?;
-        (newest > version).then_some(content)
+        let newest = self.waiting.borrow().lock().newest.clone()?;
+        (newest.version > version).then_some(newest.content)
     }
 
-    /// Cancel-safe.
+    /// Waits for mail, or for the relay's refusal of the channel. Cancel-safe.
     pub(crate) async fn next(&mut self) -> Result<Mail, Error> {
         loop {
             if let Some(mail) = self.take() {
                 return mail;
             }
-            self.0.changed().await.map_err(|_| Error::Closed)?;
+            self.waiting.changed().await.map_err(|_| Error::Closed)?;
         }
     }
 
     fn take(&mut self) -> Option<Result<Mail, Error>> {
-        let shared = self.0.borrow_and_update();
-        let mut waiting = shared.lock();
-        // Audits go first, or a channel that never rests would starve them.
-        (waiting.audit.take().map(|id| Ok(Mail::Audit(id))))
-            .or_else(|| {
-                waiting.update.take().map(|(received, transfer)| Ok(Mail::Update(received, transfer)))
-            })
-            .or_else(|| waiting.unstored.take().map(|(version, cause)| Ok(Mail::Unstored(version, cause))))
-            .or_else(|| waiting.recheck.take().map(|is_probe| Ok(Mail::Recheck { is_probe })))
-            .or_else(|| waiting.refusal.take().map(Err))
+        let waiting = self.waiting.borrow_and_update();
+        let Waiting { audit, update, unstored, recheck, refusal, .. } = &mut *waiting.lock();
+        // Audits go first, or a channel that never stops changing would starve them.
+        match [audit, update, unstored, recheck].into_iter().find_map(Option::take) {
+            Some(mail) => Some(Ok(mail)),
+            None => refusal.take().map(Err),
+        }
     }
 }

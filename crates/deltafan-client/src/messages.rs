@@ -13,11 +13,16 @@ use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 
-use crate::disk::ProgressFiles;
-use crate::driver::Command;
-use crate::machine::{Backoff, Batching, Chore, MessageRunner, Next, TimeReply};
+use crate::disk::{LocalCopy, ProgressFiles};
+use crate::error::Error;
+use crate::machine::{
+    AckRepeats, Backoff, Batching, Durability, MessageOptions, MessageRunner, Next, ResultsSoFar, Task,
+    TimeReply,
+};
+use crate::shell::{Command, Handle};
+use crate::status::{ChannelStatus, Status};
+use crate::subscription::Subscription;
 use crate::uptime;
-use crate::{ChannelStatus, Client, Error, LocalCopy, MessageOptions, Status, Subscription};
 
 /// Past this many open questions for the time, a new one ends the others.
 const MAX_TIME_QUESTIONS: usize = 4;
@@ -27,22 +32,23 @@ const MAX_TIME_QUESTIONS: usize = 4;
 /// A version is acknowledged once all its messages are dealt with.
 #[derive(Debug)]
 pub struct Messages {
-    client: Client,
+    client: Handle,
     subscription: Subscription,
     files: ProgressFiles,
     runner: MessageRunner,
-    /// When to ask the center again where to start, and the pause after that.
+    /// The earliest time at which to ask the center again where to start.
     locate_at: Instant,
     locate_backoff: Backoff,
     connection: watch::Receiver<Status>,
-    /// `None` once a relay has said what it has of this channel.
+    /// These are watched only until a relay has said what it has of this channel, and are `None` after that.
     statuses: Option<watch::Receiver<BTreeMap<ChannelName, ChannelStatus>>>,
     /// The questions for the center's time that are under way. A new connection asks again before the last reply is in.
     time_questions: JoinSet<TimeExchange>,
-    /// The version that was last nacked because the disk fails, while it does.
+    /// While the disk fails, the version that was last nacked for that reason.
     nacked_for_disk: Option<Version>,
 }
 
+/// One question for the center's time, with its reply.
 #[derive(Debug)]
 struct TimeExchange {
     asked_at: Instant,
@@ -52,7 +58,7 @@ struct TimeExchange {
 
 impl Messages {
     pub(crate) fn open(
-        client: &Client,
+        client: Handle,
         channel: ChannelName,
         directory: &Path,
         options: MessageOptions,
@@ -60,20 +66,22 @@ impl Messages {
         let copy = LocalCopy::open(channel.clone(), directory.join("copy"))?;
         let (files, progress) = ProgressFiles::open(directory)?;
         let runner = MessageRunner::resume(channel, options, progress, copy.checkpoint(), Rng::new());
-        let subscription = client.follow(copy, Some(runner.results()), false)?;
-        let mut connection = client.status();
+        let subscription =
+            Subscription::start(client.clone(), copy, Some(runner.results()), AckRepeats::Automatic)?;
+        let mut connection = client.status.clone();
+        // A connection that exists already is new to the runner.
         connection.mark_changed();
         Ok(Self {
-            client: client.clone(),
             subscription,
             files,
             runner,
             locate_at: uptime::now(),
             locate_backoff: Backoff::LOCATE,
             connection,
-            statuses: Some(client.channels()),
+            statuses: Some(client.channels.subscribe()),
             time_questions: JoinSet::new(),
             nacked_for_disk: None,
+            client,
         })
     }
 
@@ -100,8 +108,8 @@ impl Messages {
     /// If the cursor cannot be saved, the next call tries that again.
     pub async fn done(&mut self, output: Option<&str>) -> Result<(), Error> {
         self.runner.done(output)?;
-        while let Some(chore) = self.runner.chore() {
-            self.carry_out(chore).await?;
+        while let Some(task) = self.runner.task() {
+            self.carry_out(task).await?;
         }
         Ok(())
     }
@@ -109,9 +117,9 @@ impl Messages {
     /// Nacks the version and schedules another try of what was last given, unless that is now given up.
     pub fn failed(&mut self, reason: &str) {
         self.runner.failed(reason, uptime::now());
-        // A chore that must wait for the disk stays due, and the next call does it.
-        while let Some(chore) = self.runner.chore()
-            && self.carry_out_at_once(chore).is_none()
+        // A task that must wait for the disk stays due, and the next call carries it out.
+        while let Some(task) = self.runner.task()
+            && self.carry_out_at_once(task).is_none()
         {}
     }
 
@@ -124,7 +132,7 @@ impl Messages {
             let now = uptime::now();
             match self.runner.next(batching, now) {
                 Next::Run(batch) => return Ok(batch),
-                Next::Chore(chore) => self.carry_out(chore).await?,
+                Next::Task(task) => self.carry_out(task).await?,
                 Next::Locate if now < self.locate_at => self.wait(Some(self.locate_at)).await?,
                 Next::Locate => self.locate().await,
                 Next::AskTime => self.ask_time(now),
@@ -133,7 +141,7 @@ impl Messages {
         }
     }
 
-    /// Tells the runner of a new connection, and of the first that a relay has said of the channel.
+    /// Tells the runner of a new connection, and of the first version that a relay has had for the channel.
     fn note_connection(&mut self) {
         let status = self.connection.borrow_and_update();
         if status.has_changed() && matches!(*status, Status::Connected { .. }) {
@@ -157,6 +165,7 @@ impl Messages {
             Some(Ok(exchange)) = self.time_questions.join_next() => {
                 self.runner.take_time(exchange.asked_at, exchange.reply, exchange.replied_at);
             }
+            // Waiting marks the change as seen, and `note_connection` has yet to see it.
             Ok(()) = self.connection.changed() => self.connection.mark_changed(),
             Some(()) = status_changed => {}
             () = tokio::time::sleep(pause), if until.is_some() => {}
@@ -166,7 +175,7 @@ impl Messages {
 
     async fn locate(&mut self) {
         let (reply, located) = oneshot::channel();
-        self.client.send(Command::Locate(self.subscription.channel().clone(), reply));
+        self.client.send(Command::Locate { channel: self.subscription.channel().clone(), reply });
         match located.await {
             Ok(point) => self.runner.start_from(point),
             Err(_) => self.locate_at = uptime::now() + self.locate_backoff.next_pause(&mut Rng::new()),
@@ -174,7 +183,7 @@ impl Messages {
     }
 
     fn ask_time(&mut self, asked_at: Instant) {
-        let relay = self.client.relay().borrow().clone();
+        let relay = self.client.relay();
         let channel = self.subscription.channel().clone();
         if self.time_questions.len() >= MAX_TIME_QUESTIONS {
             self.time_questions = JoinSet::new();
@@ -191,51 +200,54 @@ impl Messages {
         });
     }
 
-    async fn carry_out(&mut self, chore: Chore) -> Result<(), Error> {
-        let outcome = match self.carry_out_at_once(chore) {
-            Some(Chore::Save { progress, .. }) => {
+    async fn carry_out(&mut self, task: Task) -> Result<(), Error> {
+        let done = match self.carry_out_at_once(task) {
+            Some(Task::Save { progress, .. }) => {
                 self.files.save(progress).await.map(|()| self.runner.saved())
             }
-            Some(Chore::Ack(update, result, results)) => self
-                .subscription
-                .acknowledge(&update, result, Some(results))
-                .await
-                .map(|()| self.runner.acked()),
+            Some(Task::Ack { update, result, results }) => {
+                let acked = self.subscription.acknowledge(&update, result, Some(results)).await;
+                acked.map(|()| self.runner.acked())
+            }
             _ => return Ok(()),
         };
-        match &outcome {
+        match &done {
             Ok(()) => self.nacked_for_disk = None,
             Err(error) => self.nack_for_disk(error),
         }
-        outcome
+        done
     }
 
-    /// Tells the center what has run so far, and why nothing more does.
+    /// Tells the center, once for each version, what has run so far and why nothing more runs.
     fn nack_for_disk(&mut self, error: &Error) {
         let Some(open) = self.runner.open_version() else { return };
         if self.nacked_for_disk.replace(open) == Some(open) {
             return;
         }
-        let (version, results) = self.runner.results();
-        if !version.is_zero() {
-            self.subscription.answer(Answer::Results { version, results });
+        let so_far = self.runner.results();
+        if !so_far.version.is_zero() {
+            self.report(so_far);
         }
-        self.subscription
-            .nack_version(open, &format!("no message runs until the edge can store its progress: {error}"));
+        let reason = format!("no message runs until the edge can store its progress: {error}");
+        self.subscription.nack_version(open, &reason);
     }
 
-    /// Gives the chore back if it needs a sync.
-    fn carry_out_at_once(&mut self, chore: Chore) -> Option<Chore> {
-        match chore {
-            Chore::Save { progress, durably: false } => {
+    /// Gives the task back if it must wait for the disk.
+    fn carry_out_at_once(&mut self, task: Task) -> Option<Task> {
+        match task {
+            Task::Save { progress, durability: Durability::Unsynced } => {
                 self.files.save_unsynced(&progress);
                 self.runner.saved();
             }
-            Chore::Report(version, results) => self.subscription.answer(Answer::Results { version, results }),
-            Chore::Nack(version, reason) => self.subscription.nack_version(version, &reason),
+            Task::Report(so_far) => self.report(so_far),
+            Task::Nack { version, reason } => self.subscription.nack_version(version, &reason),
             slow => return Some(slow),
         }
         None
+    }
+
+    fn report(&self, so_far: ResultsSoFar) {
+        self.subscription.answer(Answer::Results { version: so_far.version, results: so_far.results });
     }
 }
 

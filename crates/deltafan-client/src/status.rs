@@ -6,7 +6,8 @@ use deltafan_core::protocol::Answer;
 use deltafan_core::{ChannelName, Version};
 use tokio::sync::watch;
 
-use crate::{Fault, Transport};
+use crate::config::Transport;
+use crate::error::Fault;
 
 /// The state of the connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +24,8 @@ pub enum Status {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ChannelStatus {
-    /// The newest version that a relay has had for this edge: 0 if nothing is published, and `None` until one has said.
+    /// The newest version that a relay has had for this edge, which is 0 if nothing is published. It is `None` until a
+    /// relay has responded.
     pub offered: Option<Version>,
     /// The first value that `offered` had.
     pub(crate) first_offered: Option<Version>,
@@ -31,11 +33,12 @@ pub struct ChannelStatus {
     pub applied: Version,
     /// A later version that was rejected, and why.
     pub rejected: Option<(Version, String)>,
-    /// Whether a fallback for that is being fetched or tried for the first time.
+    /// Whether a fallback for the rejected version is being fetched or tried for the first time.
     pub is_falling_back: bool,
 }
 
 impl ChannelStatus {
+    /// Takes an answer that the application has given.
     pub(crate) fn note(&mut self, answer: &Answer) {
         match answer {
             Answer::Ack { version, .. } => {
@@ -43,12 +46,13 @@ impl ChannelStatus {
                 self.rejected.take_if(|(rejected, _)| *rejected <= *version);
             }
             Answer::Nack { version, reason } => {
-                self.applied = if self.applied == *version { Version::ZERO } else { self.applied };
-                self.rejected = self
-                    .rejected
-                    .take()
-                    .filter(|(own, _)| own > version)
-                    .or(Some((*version, reason.clone())));
+                if self.applied == *version {
+                    self.applied = Version::ZERO;
+                }
+                let is_newest = self.rejected.as_ref().is_none_or(|(rejected, _)| rejected <= version);
+                if is_newest {
+                    self.rejected = Some((*version, reason.clone()));
+                }
             }
             Answer::Results { .. } => {}
         }
@@ -70,6 +74,7 @@ impl StatusSlot {
         Self { all, channel }
     }
 
+    /// Does nothing once the channel is no longer followed.
     pub(crate) fn change(&self, change: impl FnOnce(&mut ChannelStatus)) {
         self.all.send_if_modified(|all| all.get_mut(&self.channel).map(change).is_some());
     }

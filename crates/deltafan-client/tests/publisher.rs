@@ -1,4 +1,4 @@
-//! What the publisher concludes when answers go missing, against a scripted server.
+//! What the publisher concludes when responses go missing, against a scripted server.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -8,21 +8,26 @@ use deltafan_client::publisher::{Publisher, PublisherError};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 
+/// What the server does with a request.
 #[derive(Clone, Copy)]
 enum Step {
     Hang,
     Close,
+    /// Refuses as a center does, with this status and code.
     Refuse(u16, &'static str),
+    /// Responds with this status and a page, as a proxy does.
     Foreign(u16),
     Accept,
 }
 
-/// Answers each request by the next step, repeating the last, and records the idempotency keys.
+/// Starts a server that takes the next step for each request, and repeats the last step for good. Gives its URL, and
+/// the idempotency key of each request so far.
 async fn server(script: &[Step]) -> (String, Arc<Mutex<Vec<String>>>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let keys = Arc::new(Mutex::new(Vec::new()));
-    let (seen, script) = (keys.clone(), script.to_vec());
+    let seen = keys.clone();
+    let script = script.to_vec();
     tokio::spawn(async move {
         let mut hanging = Vec::new();
         for step in script.iter().chain(script.last().into_iter().cycle()) {
@@ -48,9 +53,9 @@ async fn server(script: &[Step]) -> (String, Arc<Mutex<Vec<String>>>) {
                 }
             };
             let length = body.len();
-            let answer =
+            let response =
                 format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}");
-            stream.write_all(answer.as_bytes()).await.unwrap();
+            stream.write_all(response.as_bytes()).await.unwrap();
         }
     });
     (url, keys)
@@ -72,7 +77,7 @@ async fn put(publisher: &Publisher) -> Result<Published, PublisherError> {
 }
 
 #[tokio::test]
-async fn lost_answers_are_retried_under_one_key_and_the_next_write_gets_another() {
+async fn lost_responses_are_retried_under_one_key_and_the_next_write_gets_another() {
     let script = [Step::Close, Step::Foreign(502), Step::Refuse(503, "outcome_unknown"), Step::Accept];
     let (url, keys) = server(&script).await;
     let publisher = publisher(&[&url], 30_000);
@@ -119,8 +124,8 @@ async fn doubt_is_lifted_only_by_a_center_that_looked_for_the_key() {
 #[tokio::test]
 async fn call_that_would_happen_twice_is_not_repeated() {
     let (url, requests) = server(&[Step::Close]).await;
-    let outcome = publisher(&[&url], 30_000).rotate_keys().await;
-    assert!(matches!(outcome, Err(PublisherError::OutcomeUnknown(_))));
+    let result = publisher(&[&url], 30_000).rotate_keys().await;
+    assert!(matches!(result, Err(PublisherError::OutcomeUnknown(_))));
     assert_eq!(requests.lock().unwrap().len(), 1);
 }
 

@@ -34,7 +34,7 @@ async fn wait_names_the_dead_server_and_each_way_out_works() {
 async fn pod_is_forgotten_at_its_goodbye_on_every_transport() {
     let (fleet, _server) = fleet_with_agent(&[]).await;
     let token = token_file(&fleet, "ephemeral").await;
-    let mut pods = ["websocket", "sse", "poll"]
+    let mut pods = ["websocket", "sse", "pull"]
         .map(|name| fleet.agent(&[0], name, "conf", &["--transport", name, "--token-file", &token]));
     fleet.status_becomes("conf", json!({"acked": 4})).await;
     for pod in &mut pods {
@@ -60,7 +60,7 @@ async fn sleeping_device_does_not_hold_up_a_wait() {
 async fn retry_applies_a_version_once_its_obstacle_is_gone_on_every_transport() {
     let fleet = Fleet::start(1).await;
     fleet.put("conf", "a", "good").await;
-    let _agents = ["websocket", "sse", "poll"].map(|name| {
+    let _agents = ["websocket", "sse", "pull"].map(|name| {
         fleet.agent(
             &[0],
             name,
@@ -77,9 +77,9 @@ async fn retry_applies_a_version_once_its_obstacle_is_gone_on_every_transport() 
 
     std::fs::remove_file(obstacle).unwrap();
     fleet.cli(&["retry", "conf", "--edge", "sse", "--wait", "100"]).await.ok().says("asked 1 edge");
-    assert_eq!(files(&fleet, "poll"), json!({"a": "good"}));
+    assert_eq!(files(&fleet, "pull"), json!({"a": "good"}));
     fleet.cli(&["retry", "conf", "--wait", "100"]).await.ok().says("3 of 3");
-    assert_eq!(files(&fleet, "poll"), json!({"a": "new"}));
+    assert_eq!(files(&fleet, "pull"), json!({"a": "new"}));
 }
 
 #[tokio::test]

@@ -150,7 +150,7 @@ async fn existing_empty_directory_is_taken_and_modes_follow_the_flags() {
 
 #[tokio::test]
 async fn audit_finds_and_repairs_changes_made_by_hand() {
-    for transport in ["websocket", "sse", "poll"] {
+    for transport in ["websocket", "sse", "pull"] {
         audit_changes_made_by_hand(transport).await;
     }
 }

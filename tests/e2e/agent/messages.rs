@@ -35,7 +35,7 @@ async fn same_body_twice_runs_twice_and_the_ack_carries_the_output() {
 #[tokio::test]
 async fn failing_message_holds_back_later_ones_until_a_retry_succeeds() {
     let fleet = Fleet::start(1).await;
-    let transports = ["websocket", "sse", "poll"];
+    let transports = ["websocket", "sse", "pull"];
     let exec =
         r#"body=$(cat); if [ -e "$body" ]; then echo "$body is in the way"; exit 1; fi; echo $body >> ran."#;
     let _agents = transports.map(|name| {

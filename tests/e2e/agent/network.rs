@@ -6,7 +6,7 @@ use super::*;
 #[tokio::test]
 async fn every_transport_carries_updates_and_answers_over_tls() {
     let fleet = Fleet::builder().tls().start(1).await;
-    let transports = ["websocket", "sse", "poll"];
+    let transports = ["websocket", "sse", "pull"];
     let check = r#"! grep -r bad "$DELTAFAN_DIR""#;
     let _agents = transports.map(|name| {
         fleet.agent(&[0], name, "conf", &["--transport", name, "--check", check, "--label", "site=a&b c"])
@@ -57,7 +57,7 @@ async fn update_that_is_cut_off_changes_nothing() {
     let fleet = Fleet::start(1).await;
     fleet.put("conf", "a", "1").await;
     let middlebox = Middlebox::before(&fleet.relays[0], Mode::CutAfter(30_000)).await;
-    let transports = ["websocket", "sse", "poll"];
+    let transports = ["websocket", "sse", "pull"];
     let mut agents = transports
         .map(|name| fleet.agent(&[], name, "conf", &["--relay", &middlebox.url, "--transport", name]));
     fleet.status_becomes("conf", json!({"acked": 3})).await;

@@ -11,7 +11,7 @@ use deltafan_core::{Change, ChannelName, Digest, Manifest, Signature, Value, Ver
 use serde::{Deserialize, Serialize};
 
 use super::RecordFile;
-use crate::Error;
+use crate::error::Error;
 
 #[derive(Clone, Debug)]
 pub(super) struct EarlierVersions(RecordFile);
@@ -28,8 +28,13 @@ struct Stored {
     digest: Digest,
     sig: Signature,
     deleted: bool,
-    /// From the version before it in the record. For the first, from nothing.
+    /// The changes from the version before it in the record. Those of the first version make a snapshot.
     changes: Vec<Change<Value>>,
+}
+
+/// Connects a stored change to its blob in the store, if it names one. If the blob is gone, the change deletes its key.
+pub(super) fn resolve_blob(change: Change<Value>, blobs: &BlobStore) -> Change<Value> {
+    Change { key: change.key, value: change.value.and_then(|value| blobs.resolve(value)) }
 }
 
 impl EarlierVersions {
@@ -37,7 +42,7 @@ impl EarlierVersions {
         Self(RecordFile::new(copy.with_added_extension("earlier"), "earlier"))
     }
 
-    /// Leaves out a version that has lost a blob. This blocks.
+    /// Reads the versions, and leaves out any that has lost a blob. This blocks.
     pub(super) fn read(
         &self,
         channel: &ChannelName,
@@ -46,14 +51,10 @@ impl EarlierVersions {
         let Some(record) = self.0.read_last::<Record>()?.filter(|record| record.channel == *channel) else {
             return Ok(Vec::new());
         };
-        let resolve = |change: Change<Value>| Change {
-            key: change.key,
-            value: change.value.and_then(|value| blobs.resolve(value)),
-        };
         let mut versions = Vec::new();
         let mut content = Manifest::default();
         for Stored { version, digest, sig, deleted, changes } in record.versions {
-            content = content.apply(changes.into_iter().map(resolve));
+            content = content.apply(changes.into_iter().map(|change| resolve_blob(change, blobs)));
             if content.digest() == digest {
                 versions.push(Received { version, content: content.clone(), sig, deleted });
             }
@@ -61,7 +62,7 @@ impl EarlierVersions {
         Ok(versions)
     }
 
-    /// Their blobs were synced when they were acked. This blocks.
+    /// Stores the versions in place of those before. Their blobs were synced when they were acked. This blocks.
     pub(super) fn write(&self, channel: ChannelName, versions: Vec<Received<Manifest>>) -> Result<(), Error> {
         if versions.is_empty() {
             return self.0.remove();

@@ -13,17 +13,34 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::blocking;
-use super::earlier_versions::EarlierVersions;
+use super::earlier_versions::{EarlierVersions, resolve_blob};
 use super::record_file::{Found, RecordFile};
-use crate::driver::Fetcher;
+use crate::error::Error;
+use crate::holding::Holding;
 use crate::machine::Checkpoint;
-use crate::{Error, Holding};
 
-/// Format 1 has no blobs.
+/// The format that is written. Format 1, which has no blobs, is still read.
 const FORMAT: u32 = 2;
 /// The file is rewritten when its changes outweigh its snapshot by this much, so that an ack costs
 /// what its changes do, on average, and the file stays within twice its snapshot.
 const SLACK_BYTES: u64 = 256 * 1024;
+
+/// Where a channel's blobs arrive.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct BlobStorage {
+    pub(crate) store: Arc<BlobStore>,
+    pub(crate) large_values: LargeValues,
+}
+
+/// Where the application reads its large values from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum LargeValues {
+    /// They are loaded into memory, and the store only lets a download outlast a restart.
+    #[default]
+    InMemory,
+    /// They stay in the store.
+    OnDisk,
+}
 
 /// What an edge starts from after a restart, with or without a network.
 #[derive(Debug)]
@@ -31,14 +48,15 @@ pub struct LocalCopy<Held = Content> {
     channel: ChannelName,
     /// What the file held when it was opened, until a subscription takes it over.
     opened: Checkpoint,
+    /// The version in `opened`, in the form in which the application is given it.
     applied: Option<Received<Held>>,
     earlier: Vec<Received<Held>>,
     earlier_file: Option<EarlierVersions>,
-    fetcher: Fetcher,
+    blobs: BlobStorage,
     was_damaged: bool,
-    /// Erased values, and those of a deleted channel, must not linger in earlier records.
+    /// Whether the next save rewrites the file, so that erased values do not linger in its earlier records.
     starts_afresh: AtomicBool,
-    // Shared with the thread that writes, which goes on even if the save is cancelled.
+    /// `None` for a copy without a file. The thread that writes shares it, and goes on even if the save is cancelled.
     writer: Option<Arc<Mutex<Writer>>>,
 }
 
@@ -50,6 +68,7 @@ struct Writer {
     written: Option<Written>,
 }
 
+/// What the file holds, on which the next record builds.
 #[derive(Debug)]
 struct Written {
     content: Manifest,
@@ -57,17 +76,26 @@ struct Written {
     total_bytes: u64,
 }
 
+/// One ack. It is stored as a list, so the order of the fields must stay, here and in [`SignedVersion`].
 #[derive(Serialize, Deserialize)]
 struct Record<Changes = Vec<Change<Value>>> {
     channel: ChannelName,
     /// `None` once the only ack has been taken back.
-    position: Option<(Version, Digest, Signature)>,
+    position: Option<SignedVersion>,
     deleted: bool,
     result: Option<String>,
+    /// The changes since the record before. Those of the first record make a snapshot.
     changes: Changes,
     /// The version was nacked before this ack, and the center may not have heard the withdrawal.
     #[serde(default)]
     overturns_nack: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SignedVersion {
+    version: Version,
+    digest: Digest,
+    sig: Signature,
 }
 
 impl LocalCopy {
@@ -75,7 +103,7 @@ impl LocalCopy {
     ///
     /// Large values are downloaded into the directory `PATH.blobs`, so that a restart does not lose what has come.
     pub fn open(channel: ChannelName, path: impl Into<PathBuf>) -> Result<Self, Error> {
-        Self::read(channel, path.into(), false)
+        Self::read(channel, path.into(), LargeValues::InMemory)
     }
 }
 
@@ -83,7 +111,7 @@ impl LocalCopy<Manifest> {
     /// As [`LocalCopy::open`], but values of 64 KiB or more stay in `PATH.blobs`, and are read from there.
     /// Opening checks each of them against its hash.
     pub fn open_on_disk(channel: ChannelName, path: impl Into<PathBuf>) -> Result<Self, Error> {
-        Self::read(channel, path.into(), true)
+        Self::read(channel, path.into(), LargeValues::OnDisk)
     }
 }
 
@@ -95,9 +123,9 @@ impl<Held> LocalCopy<Held> {
 }
 
 impl<Held: Holding> LocalCopy<Held> {
-    fn read(channel: ChannelName, path: PathBuf, leaves_on_disk: bool) -> Result<Self, Error> {
-        let (file, dir) =
-            (RecordFile::new(path.clone(), "copy").with_format(FORMAT), path.with_added_extension("blobs"));
+    fn read(channel: ChannelName, path: PathBuf, large_values: LargeValues) -> Result<Self, Error> {
+        let file = RecordFile::new(path.clone(), "copy").with_format(FORMAT);
+        let dir = path.with_added_extension("blobs");
         let earlier_file = EarlierVersions::beside(&path);
         let found = file.read::<Record>()?;
         let blobs = Arc::new(BlobStore::open(dir.clone()).map_err(|cause| Error::Disk { path: dir, cause })?);
@@ -105,7 +133,7 @@ impl<Held: Holding> LocalCopy<Held> {
         let mut copy = Self {
             earlier: earlier.iter().filter_map(Received::convert).collect(),
             earlier_file: Some(earlier_file),
-            fetcher: Fetcher { store: Arc::clone(&blobs), leaves_on_disk },
+            blobs: BlobStorage { store: Arc::clone(&blobs), large_values },
             ..Self::in_memory(channel)
         };
         let mut written = None;
@@ -134,7 +162,7 @@ impl<Held: Holding> LocalCopy<Held> {
             applied: None,
             earlier: Vec::new(),
             earlier_file: None,
-            fetcher: Fetcher::default(),
+            blobs: BlobStorage::default(),
             was_damaged: false,
             starts_afresh: AtomicBool::new(false),
             writer: None,
@@ -166,12 +194,16 @@ impl<Held: Holding> LocalCopy<Held> {
         &self.opened
     }
 
-    pub(crate) fn take_checkpoint(&mut self) -> (Checkpoint, Option<Received<Held>>) {
-        (std::mem::take(&mut self.opened), self.applied.take())
+    pub(crate) fn take_checkpoint(&mut self) -> Checkpoint {
+        std::mem::take(&mut self.opened)
     }
 
-    pub(crate) fn fetcher(&self) -> &Fetcher {
-        &self.fetcher
+    pub(crate) fn take_applied(&mut self) -> Option<Received<Held>> {
+        self.applied.take()
+    }
+
+    pub(crate) fn blobs(&self) -> &BlobStorage {
+        &self.blobs
     }
 
     /// Has the next save leave no earlier record in the file.
@@ -184,7 +216,11 @@ impl<Held: Holding> LocalCopy<Held> {
         let applied = checkpoint.received.as_ref();
         let record = Record {
             channel: self.channel.clone(),
-            position: applied.map(|applied| (applied.version, applied.content.digest(), applied.sig)),
+            position: applied.map(|applied| SignedVersion {
+                version: applied.version,
+                digest: applied.content.digest(),
+                sig: applied.sig,
+            }),
             deleted: applied.is_some_and(|applied| applied.deleted),
             result: checkpoint.result.clone(),
             changes: (),
@@ -192,25 +228,28 @@ impl<Held: Holding> LocalCopy<Held> {
         };
         let content = checkpoint.content();
         let is_afresh = self.starts_afresh.load(Ordering::Relaxed) || record.deleted;
-        blocking(move || writer.lock().write(record, content, is_afresh)).await?;
+        blocking(move || {
+            let mut writer = writer.lock();
+            if is_afresh {
+                writer.written = None;
+            }
+            writer.write(record, content)
+        })
+        .await?;
         self.starts_afresh.store(false, Ordering::Relaxed);
         Ok(())
     }
 
-    /// Gives false if the records do not add up to the digest that they claim.
+    /// Rebuilds the last acked version. Returns false if the records do not add up to the digest that they claim.
     fn replay(&mut self, mut records: Vec<Record>) -> bool {
         // A blob that is missing or damaged leaves its key out, which the digest then shows.
         let changes = records.iter_mut().flat_map(|record| record.changes.drain(..));
-        let store = &self.fetcher.store;
-        let content = Manifest::from_changes(
-            changes.map(|it| Change { value: it.value.and_then(|it| store.resolve(it)), ..it }),
-        );
+        let content = Manifest::from_changes(changes.map(|change| resolve_blob(change, &self.blobs.store)));
         let last = records.pop().filter(|last| last.channel == self.channel);
-        let Some(Record { position: Some((version, digest, sig)), deleted, result, overturns_nack, .. }) =
-            last
-        else {
+        let Some(Record { position: Some(position), deleted, result, overturns_nack, .. }) = last else {
             return true;
         };
+        let SignedVersion { version, digest, sig } = position;
         let received = Received { version, content, sig, deleted };
         self.applied = received.convert().filter(|_| received.content.digest() == digest);
         if self.applied.is_some() {
@@ -221,24 +260,27 @@ impl<Held: Holding> LocalCopy<Held> {
 }
 
 impl Writer {
-    fn write(&mut self, record: Record<()>, content: Manifest, is_afresh: bool) -> Result<(), Error> {
+    /// Appends `record` with the changes that lead to `content`, or rewrites the file with a snapshot.
+    fn write(&mut self, record: Record<()>, content: Manifest) -> Result<(), Error> {
         let has_room = |written: &Written| written.total_bytes < 2 * written.snapshot_bytes + SLACK_BYTES;
-        let before = self.written.take().filter(has_room).filter(|_| !is_afresh);
+        let before = self.written.take().filter(has_room);
         let diff = before.as_ref().map(|before| before.content.diff(&content));
-        // These are stored as changes are. A copy of every entry would leave the allocator with megabytes.
+        // These pairs are encoded exactly as a `Change` is. They only borrow, because a copy of every entry would leave
+        // the allocator holding megabytes.
         let mut changes: Vec<_> = match &diff {
             Some(diff) => diff.iter().map(|change| (&change.key, change.value.as_ref())).collect(),
             None => content.iter().map(|(key, value)| (key, Some(value))).collect(),
         };
         changes.sort_unstable_by_key(|(key, _)| *key);
-        let synced = self.blobs.sync(changes.iter().filter_map(|(_, value)| Some((*value)?.blob()?.sha256)));
-        synced.map_err(|cause| self.file.failed(cause))?;
+        let blob_hashes = changes.iter().filter_map(|(_, value)| Some((*value)?.blob()?.sha256));
+        self.blobs.sync(blob_hashes).map_err(|cause| self.file.failed(cause))?;
         let Record { channel, position, deleted, result, changes: (), overturns_nack } = record;
         let record = Record { channel, position, deleted, result, changes, overturns_nack };
-        let (snapshot_bytes, total_bytes) = match before {
-            Some(before) => (before.snapshot_bytes, self.file.append(&record, before.total_bytes)?),
-            None => self.file.replace(&record).map(|size_bytes| (size_bytes, size_bytes))?,
+        let total_bytes = match &before {
+            Some(before) => self.file.append(&record, before.total_bytes)?,
+            None => self.file.replace(&record)?,
         };
+        let snapshot_bytes = before.map_or(total_bytes, |before| before.snapshot_bytes);
         self.written = Some(Written { content, snapshot_bytes, total_bytes });
         Ok(())
     }
@@ -261,7 +303,9 @@ mod tests {
     async fn copy_reopens_as_last_saved_and_its_file_stays_bounded() {
         let dir = tempfile::tempdir().unwrap();
         let open = || LocalCopy::open("c".parse().unwrap(), dir.path().join("copy")).unwrap();
-        let (copy, mut content, mut random) = (open(), Content::default(), fastrand::Rng::with_seed(1));
+        let copy = open();
+        let mut content = Content::default();
+        let mut random = fastrand::Rng::with_seed(1);
         for version in 1..=80 {
             let key = random.u8(..4).to_string().parse().unwrap();
             let value = (random.u8(..4) > 0).then(|| vec![random.u8(..); 20_000].into());

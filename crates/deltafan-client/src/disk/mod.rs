@@ -6,10 +6,11 @@ mod progress_files;
 mod record_file;
 
 pub use local_copy::LocalCopy;
+pub(crate) use local_copy::{BlobStorage, LargeValues};
 pub(crate) use progress_files::ProgressFiles;
 pub(crate) use record_file::RecordFile;
 
-use crate::Error;
+use crate::error::Error;
 
 /// Runs disk work off the runtime's threads.
 pub(crate) async fn blocking<T: Send + 'static>(

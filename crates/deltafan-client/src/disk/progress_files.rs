@@ -15,22 +15,23 @@ use std::sync::Arc;
 use tokio::sync::Mutex;
 
 use super::{RecordFile, blocking};
-use crate::Error;
+use crate::error::Error;
 use crate::machine::Progress;
 
-/// Format 1 has only the cursor.
+/// The format that is written. Format 1, which has only the cursor, is still read.
 const FORMAT: u32 = 2;
 /// More than the largest progress, whose spans and outputs are bounded.
 const SPARE_BYTES: u64 = 16 * 1024;
 
 #[derive(Debug)]
 pub(crate) struct ProgressFiles {
-    /// A save goes on even if its caller gives up, and must not meet the next.
+    /// This is locked because a save goes on even if its caller gives up, and must not overlap with the next.
     durable: Arc<Mutex<Durable>>,
     recent: RecordFile,
 }
 
 impl ProgressFiles {
+    /// Opens the files, and gives the progress that they hold.
     pub(crate) fn open(directory: &Path) -> Result<(Self, Option<Progress>), Error> {
         let (durable, stored) = Durable::open(directory)?;
         let recent = record_file(directory.join("cursor.recent"));
@@ -45,12 +46,14 @@ impl ProgressFiles {
         Ok((Self { durable: Arc::new(Mutex::new(durable)), recent }, progress))
     }
 
+    /// Saves so that the progress outlasts a power cut.
     pub(crate) async fn save(&self, progress: Progress) -> Result<(), Error> {
         let mut durable = Arc::clone(&self.durable).lock_owned().await;
         blocking(move || durable.save(&progress)).await
     }
 
-    /// The message that is being interrupted may have erased the directory, as a factory reset does before it reboots.
+    /// Saves as the process stops, without a sync unless the directory must be made again. The message that is being
+    /// interrupted may have erased it, as a factory reset does before it reboots.
     pub(crate) fn save_at_stop(&self, progress: &Progress) {
         match self.durable.try_lock() {
             Ok(mut durable) if !durable.directory.exists() => {
@@ -62,7 +65,7 @@ impl ProgressFiles {
         }
     }
 
-    /// Failing at this is no worse than a power cut, so it is only logged.
+    /// Saves so that the progress outlasts the process. A failure is no worse than a power cut, so it is only logged.
     pub(crate) fn save_unsynced(&self, progress: &Progress) {
         if let Err(error) = self.recent.overwrite(progress) {
             tracing::warn!("{error}");
@@ -80,7 +83,8 @@ struct Durable {
     directory: PathBuf,
     main: RecordFile,
     spares: [Spare; 2],
-    /// The spare that has the newest progress, if one has. A write that a power cut tears must not be to that one.
+    /// The spare that has the newest progress, if one has. The next write goes to the other, since a power cut may
+    /// tear it.
     newest_spare: Option<usize>,
     /// Whether both spares are empty and have their room.
     are_spares_ready: bool,
@@ -122,7 +126,7 @@ impl Durable {
                 Ok(())
             }
             Err(error) => {
-                let index = self.newest_spare.map_or(0, |newest| 1 - newest);
+                let index = self.newest_spare.map_or(0, |newest| (newest + 1) % self.spares.len());
                 self.are_spares_ready = false;
                 self.spares[index].write(Some(progress)).map_err(|_| error)?;
                 self.newest_spare = Some(index);
@@ -141,6 +145,7 @@ impl Durable {
     }
 }
 
+/// A file whose room on the disk is taken beforehand.
 #[derive(Debug)]
 struct Spare {
     path: PathBuf,

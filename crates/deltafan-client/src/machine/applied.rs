@@ -6,7 +6,7 @@ use deltafan_core::replica::Received;
 use deltafan_core::results::Results;
 use deltafan_core::{ChannelName, Digest, Manifest, Version};
 
-use crate::Error;
+use crate::error::Error;
 
 /// All that an edge stores of a channel's content. A version that was received but not acked is
 /// fetched again after a restart.
@@ -14,6 +14,7 @@ use crate::Error;
 pub struct Checkpoint {
     /// The version that was last acked, and not taken back.
     pub(crate) received: Option<Received<Manifest>>,
+    /// What the application said with that ack.
     pub(crate) result: Option<String>,
     /// The version was nacked before this ack, and the center may not have heard the withdrawal.
     pub(crate) overturns_nack: bool,
@@ -24,7 +25,7 @@ impl Checkpoint {
         self.received.as_ref().map(|received| received.content.clone()).unwrap_or_default()
     }
 
-    pub(super) fn version(&self) -> Version {
+    pub(crate) fn version(&self) -> Version {
         self.received.as_ref().map_or(Version::ZERO, |received| received.version)
     }
 
@@ -58,7 +59,7 @@ impl Applied {
         self.checkpoint.content()
     }
 
-    /// The first half of an ack: store this, then give it to [`Self::ack`].
+    /// Gives what an ack must store. Store it, and then give it to [`Self::ack`].
     pub fn prepare_ack(
         &self,
         update: &Received<Manifest>,
@@ -111,6 +112,7 @@ impl Applied {
     }
 }
 
+/// Refuses a result that is too long for an ack.
 pub(super) fn check_result(result: Option<&str>) -> Result<(), Error> {
     match result.map_or(0, str::len) {
         ..=MAX_RESULT_BYTES => Ok(()),

@@ -12,16 +12,16 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// Between searches for a relay that has the center, while the edge's own has lost it.
+    /// The pauses between searches for a relay that has the center, while the edge's own has lost it.
     pub const STALE_RELAY: Self = Self::new(Duration::from_secs(1), Duration::from_secs(30));
 
-    /// Between tries to store an update's blobs.
+    /// The pauses between tries to store an update's blobs.
     pub const FULL_DISK: Self = Self::new(Duration::from_secs(1), Duration::from_secs(60));
 
-    /// Between tries with a token that is refused. A try costs under 10 kB, so a day of them stays under 1 MB.
+    /// The pauses between tries with a token that is refused. A try costs under 10 kB, so a day of them stays under 1 MB.
     pub(crate) const REFUSED: Self = Self::new(Duration::from_secs(1), Duration::from_secs(40 * 60));
 
-    /// Between questions for the center about where to start.
+    /// The pauses between questions for the center about where to start.
     pub(crate) const LOCATE: Self = Self::new(Duration::from_millis(200), Duration::from_secs(10));
 
     pub(super) const fn new(first: Duration, longest: Duration) -> Self {

@@ -24,14 +24,23 @@ pub enum Occasion {
     Fallback,
 }
 
-/// Lasts until the next update from a relay.
+/// The turns of one version and its fallback. A new update from a relay starts them afresh.
 #[derive(Debug)]
 pub(crate) struct FirstContent {
     newest: Received<Manifest>,
     fallback: Option<Received<Manifest>>,
-    next: Option<(Instant, Occasion)>,
+    /// `None` while the application has yet to answer what it was given, and once it has applied the newest.
+    next: Option<Turn>,
+    /// Whether the fallback has come, and the application has yet to answer it.
     is_fallback_untried: bool,
     backoff: Backoff,
+}
+
+/// When the application is next given a version, and which one.
+#[derive(Clone, Copy, Debug)]
+struct Turn {
+    at: Instant,
+    occasion: Occasion,
 }
 
 impl FirstContent {
@@ -48,10 +57,11 @@ impl FirstContent {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.next.map(|(at, _)| at)
+        self.next.map(|turn| turn.at)
     }
 
-    /// Takes a rejection that leaves nothing applied. Gives the version to ask for a fallback from, if there is none yet.
+    /// Takes a rejection that leaves nothing applied. If there is no fallback yet, it returns the version whose
+    /// fallback is to be fetched.
     pub(crate) fn rejected(&mut self, version: Version, now: Instant, random: &mut Rng) -> Option<Version> {
         if self.newest.deleted {
             return None;
@@ -60,33 +70,34 @@ impl FirstContent {
         self.is_fallback_untried &= !was_fallback;
         let occasion =
             if was_fallback || self.fallback.is_none() { Occasion::Repeated } else { Occasion::Fallback };
-        self.next = Some((
-            if self.is_fallback_untried { now } else { now + self.backoff.next_pause(random) },
-            occasion,
-        ));
+        let pause = if self.is_fallback_untried { Duration::ZERO } else { self.backoff.next_pause(random) };
+        self.next = Some(Turn { at: now + pause, occasion });
         self.fallback.is_none().then_some(self.newest.version)
     }
 
     pub(crate) fn take_fallback(&mut self, fallback: Received<Manifest>, now: Instant) {
         if fallback.version < self.newest.version && !fallback.deleted {
-            (self.fallback, self.is_fallback_untried, self.next) =
-                (Some(fallback), true, Some((now, Occasion::Fallback)));
+            self.fallback = Some(fallback);
+            self.is_fallback_untried = true;
+            self.next = Some(Turn { at: now, occasion: Occasion::Fallback });
         }
     }
 
-    /// After the fallback the newest gets one more try, since the service may have started only now.
+    /// Takes an ack. After an ack of the fallback, the newest version gets one more try, since the service may have started only now.
     pub(crate) fn applied(&mut self, version: Version, now: Instant) {
-        self.next = self.is_fallback(version).then_some((now, Occasion::Repeated));
-        (self.fallback, self.is_fallback_untried) = (None, false);
+        self.next = self.is_fallback(version).then_some(Turn { at: now, occasion: Occasion::Repeated });
+        self.fallback = None;
+        self.is_fallback_untried = false;
     }
 
     /// What to give once the deadline has passed. Nothing more is due until that is answered.
     pub(crate) fn take_due(&mut self) -> Option<(Received<Manifest>, Occasion)> {
-        let (_, occasion) = self.next.take()?;
-        Some((
-            self.fallback.as_ref().filter(|_| occasion == Occasion::Fallback).unwrap_or(&self.newest).clone(),
-            occasion,
-        ))
+        let occasion = self.next.take()?.occasion;
+        let due = match &self.fallback {
+            Some(fallback) if occasion == Occasion::Fallback => fallback,
+            _ => &self.newest,
+        };
+        Some((due.clone(), occasion))
     }
 }
 
@@ -107,15 +118,17 @@ mod tests {
 
     #[test]
     fn newest_and_fallback_take_turns_and_the_newest_has_the_last_word() {
-        let (mut first, now, random) =
-            (FirstContent::new(received(5)), Instant::now(), &mut Rng::with_seed(1));
+        let mut first = FirstContent::new(received(5));
+        let now = Instant::now();
+        let random = &mut Rng::with_seed(1);
         assert_eq!(first.rejected(5.into(), now, random), Some(5.into()));
         assert!(first.deadline() > Some(now));
         first.take_fallback(received(3), now);
         assert_eq!(first.deadline(), Some(now));
         let turns = [(); 40].map(|()| {
-            let version = first.take_due().unwrap().0.version;
-            assert_eq!((first.deadline(), first.rejected(version, now, random)), (None, None));
+            let (Received { version, .. }, _) = first.take_due().unwrap();
+            assert_eq!(first.deadline(), None);
+            assert_eq!(first.rejected(version, now, random), None);
             assert!(first.deadline().is_some_and(|at| at > now && at <= now + Duration::from_secs(30)));
             version.get()
         });

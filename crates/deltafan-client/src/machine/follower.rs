@@ -10,7 +10,7 @@ use deltafan_core::results::Results;
 use deltafan_core::{ChannelName, Manifest, Replica, UpdateKey, Version};
 
 use super::applied::Checkpoint;
-use crate::Fault;
+use crate::error::Fault;
 
 /// After this many updates in a row that do not fit, the relay is left rather than asked again.
 const MAX_UNFIT_UPDATES: u32 = 32;
@@ -38,9 +38,17 @@ impl Transfer {
     }
 }
 
+/// What has become of a channel's messages so far.
+#[derive(Clone, Debug)]
+pub struct ResultsSoFar {
+    /// The version in which the cursor last moved, under which the results are reported.
+    pub version: Version,
+    pub results: Box<Results>,
+}
+
 /// What follows from an update.
 #[derive(Debug, Default)]
-pub struct Outcome {
+pub struct Effects {
     /// Give this to the application, in place of any version that still waits for it.
     pub received: Option<(Received<Manifest>, Transfer)>,
     /// Send these to the relay, in order.
@@ -49,7 +57,7 @@ pub struct Outcome {
     pub starts_over: bool,
 }
 
-impl From<Vec<FromEdge>> for Outcome {
+impl From<Vec<FromEdge>> for Effects {
     fn from(messages: Vec<FromEdge>) -> Self {
         Self { messages, ..Self::default() }
     }
@@ -59,9 +67,8 @@ impl From<Vec<FromEdge>> for Outcome {
 #[derive(Clone, Debug)]
 pub struct Follower {
     replica: Replica,
+    /// How many updates in a row did not start from the edge's version, or could not be applied to it.
     unfit_updates: u32,
-    /// The relay's last update could not be used, and a poll would only bring it again at once.
-    is_stuck: bool,
     /// What has come so far for the update that is being taken. Only listed keys are counted before it is whole.
     transfer: Transfer,
     usage: Usage,
@@ -70,30 +77,30 @@ pub struct Follower {
 /// What the application does with the channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Usage {
+    /// It runs the messages of a message channel.
     RunsMessages,
+    /// It applies the keys of an ordinary channel.
     KeepsKeys,
-    /// It takes the keys of a message channel like any others. The center would read its ack as "ran".
+    /// It takes the keys of a message channel like any others. The center would read its ack as "ran", so each ack
+    /// becomes a nack.
     KeepsMessages,
 }
 
 impl Follower {
     /// Starts from what was stored, which it will ack again. `results` are those of a message channel.
-    pub fn resume(
-        channel: ChannelName,
-        stored: &Checkpoint,
-        results: Option<(Version, Box<Results>)>,
-    ) -> Self {
+    pub fn resume(channel: ChannelName, stored: &Checkpoint, results: Option<ResultsSoFar>) -> Self {
         let usage = if results.is_some() { Usage::RunsMessages } else { Usage::KeepsKeys };
         let mut replica = Replica::new(channel, stored.received.clone());
-        if let Some((version, results)) = results.filter(|(version, _)| !version.is_zero()) {
+        if let Some(ResultsSoFar { version, results }) = results
+            && !version.is_zero()
+        {
             replica.answer(Answer::Results { version, results });
         }
         if stored.overturns_nack {
             // This nack is never sent. It makes each subscription withdraw the one from before the restart.
             replica.answer(Answer::Nack { version: stored.version(), reason: String::new() });
         }
-        let mut follower =
-            Self { replica, unfit_updates: 0, is_stuck: false, transfer: Transfer::default(), usage };
+        let mut follower = Self { replica, unfit_updates: 0, transfer: Transfer::default(), usage };
         if let Some(received) = &stored.received {
             follower.note_kind(&received.content);
             follower.answer(stored.ack(None));
@@ -101,7 +108,8 @@ impl Follower {
         follower
     }
 
-    /// `last` alone does not tell the kind: it may be an ordinary key, or all that expiry has left.
+    /// Works out whether this is a message channel. If the content has only the key `last`, the earlier finding stands,
+    /// because that may be an ordinary key, or all that is left once the messages have expired.
     fn note_kind(&mut self, content: &Manifest) {
         self.usage = match self.usage {
             Usage::KeepsKeys if holds_messages(content) => Usage::KeepsMessages,
@@ -115,25 +123,20 @@ impl Follower {
     }
 
     /// What to send on a new connection: the subscription, then the answers that stand.
-    pub fn subscribe(&mut self) -> Vec<FromEdge> {
-        self.is_stuck = false;
+    pub fn subscribe(&self) -> Vec<FromEdge> {
         [FromEdge::Subscribe(self.replica.subscription())]
             .into_iter()
             .chain(self.replica.last_answers())
             .collect()
     }
 
-    pub(crate) fn position(&self) -> Subscribe {
+    /// What to pull or poll with; see [`Replica::position`].
+    pub fn position(&self) -> Subscribe {
         self.replica.position()
     }
 
-    /// What to poll with after a poll has ended. `None` means to wait for the next connection.
-    pub fn next_poll(&self) -> Option<Subscribe> {
-        (!self.is_stuck).then(|| self.position())
-    }
-
     /// Takes a whole update. `key` is that of the connection's token. Afterwards, see [`Self::wants`].
-    pub fn receive(&mut self, update: Update, key: &UpdateKey) -> Result<Outcome, Fault> {
+    pub fn receive(&mut self, update: Update, key: &UpdateKey) -> Result<Effects, Fault> {
         let snapshot = update.from.is_zero();
         let bytes = update.changes.size_bytes();
         if self.replica.is_catching_up() {
@@ -149,12 +152,13 @@ impl Follower {
         self.follow(step, before)
     }
 
-    /// Takes a relay's word to an observer that it has nothing newer. An edge waits for probes, which observers never get.
-    pub fn take_current_as_observer(&mut self) -> Result<Outcome, Fault> {
+    /// Takes a relay's word to an observer that it has nothing newer, and gives up waiting for a newer version. An edge
+    /// gives that up when it is probed, but observers are never probed.
+    pub fn take_current_as_observer(&mut self) -> Result<Effects, Fault> {
         let before = self.replica.last_given().cloned();
         match self.replica.stop_withholding() {
             Some(step) => self.follow(step, before),
-            None => Ok(Outcome::default()),
+            None => Ok(Effects::default()),
         }
     }
 
@@ -179,8 +183,8 @@ impl Follower {
     }
 
     /// Takes the end of a download. Afterwards, see [`Self::wants`].
-    pub fn take_fetched(&mut self, outcome: Result<Haul, FetchError>) -> Result<Outcome, Fault> {
-        let haul = match outcome {
+    pub fn take_fetched(&mut self, result: Result<Haul, FetchError>) -> Result<Effects, Fault> {
+        let haul = match result {
             Ok(haul) => haul,
             // The download goes on with the next connection.
             Err(error @ FetchError::Unreachable(_)) => return Err(Fault::Network(error.to_string())),
@@ -196,30 +200,30 @@ impl Follower {
         };
         let before = self.replica.last_given().cloned();
         let Some(step) = self.replica.take_fetched(haul.values) else {
-            return Ok(Outcome::default());
+            return Ok(Effects::default());
         };
-        self.transfer.bytes =
-            self.transfer.bytes.saturating_add(haul.travelled_bytes.try_into().unwrap_or(usize::MAX));
+        let travelled_bytes = usize::try_from(haul.travelled_bytes).unwrap_or(usize::MAX);
+        self.transfer.bytes = self.transfer.bytes.saturating_add(travelled_bytes);
         self.follow(step, before)
     }
 
-    fn follow(&mut self, step: Step, before: Option<Manifest>) -> Result<Outcome, Fault> {
-        self.is_stuck = step == Step::UnsignedEmpty;
+    /// Does what the replica has decided. `before` is the content that the application was given last.
+    fn follow(&mut self, step: Step, before: Option<Manifest>) -> Result<Effects, Fault> {
         match step {
             Step::Apply(received) => {
                 self.unfit_updates = 0;
                 self.note_kind(&received.content);
-                let keys = match before.filter(|_| !self.transfer.snapshot) {
+                let keys = match before {
                     _ if self.transfer.keys > 0 => self.transfer.keys,
-                    Some(before) => before.diff(&received.content).len(),
-                    None => received.content.len(),
+                    Some(before) if !self.transfer.snapshot => before.diff(&received.content).len(),
+                    _ => received.content.len(),
                 };
                 let transfer = Transfer { keys, ..std::mem::take(&mut self.transfer) };
-                Ok(Outcome { received: Some((received, transfer)), ..Outcome::default() })
+                Ok(Effects { received: Some((received, transfer)), ..Effects::default() })
             }
-            Step::Fetch => Ok(Outcome { starts_over: true, ..Outcome::default() }),
+            Step::Fetch => Ok(Effects { starts_over: true, ..Effects::default() }),
             Step::AskForNewest => Ok(self.subscribe().into()),
-            Step::StillFetching { is_probe: false } => Ok(Outcome::default()),
+            Step::StillFetching { is_probe: false } => Ok(Effects::default()),
             Step::StillFetching { is_probe: true } => {
                 Ok(vec![FromEdge::Receiving { channel: self.channel().clone() }].into())
             }
@@ -232,7 +236,6 @@ impl Follower {
                 self.unfit_updates = 0;
                 Err(Fault::Protocol(format!("the relay's updates of {} never fit", self.channel())))
             }
-            Step::UnsignedEmpty => Err(Fault::UnsignedEmpty(self.channel().clone())),
             Step::TooLarge => Err(Fault::Protocol(format!(
                 "{} is larger than the limit of {MAX_UPDATE_BYTES} bytes",
                 self.channel()
@@ -241,7 +244,7 @@ impl Follower {
         }
     }
 
-    /// What to send again at each safety pull; see [`Replica::reminder`].
+    /// What to send again in each safety round; see [`Replica::reminder`].
     pub fn reminder(&mut self) -> Option<FromEdge> {
         self.replica.reminder()
     }

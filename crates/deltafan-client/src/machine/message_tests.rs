@@ -1,3 +1,5 @@
+//! The [`MessageRunner`] on an edge whose disk, center and clock the tests control.
+
 use std::time::{Duration, Instant};
 
 use deltafan_core::cursor::{Due, LAST_KEY, cancelled_key, expiry_key, message_key};
@@ -12,10 +14,14 @@ use super::*;
 struct Edge {
     runner: MessageRunner,
     options: MessageOptions,
+    /// The most messages that run together.
     batch: usize,
+    /// What was last saved with a sync.
     durable: Option<Progress>,
+    /// What was last saved without one.
     recent: Option<Progress>,
     syncs: usize,
+    /// What the center replies when it is asked where to start.
     center: StartingPoint,
     now: Instant,
     /// When the center's clock read 0.
@@ -107,28 +113,29 @@ impl Edge {
         self.hear(messages);
     }
 
+    /// Does what the runner asks, up to the next step that a test looks at, and describes that step.
     fn next(&mut self) -> String {
         loop {
             match self.runner.next(Batching { most: self.batch, may_share: |_| true }, self.now) {
-                Next::Chore(Chore::Save { progress, durably }) => {
-                    *if durably { &mut self.durable } else { &mut self.recent } = Some(progress);
-                    self.syncs += usize::from(durably);
+                Next::Task(Task::Save { progress, durability: Durability::Synced }) => {
+                    self.durable = Some(progress);
+                    self.syncs += 1;
                     self.runner.saved();
                 }
-                Next::Chore(Chore::Report(..)) => {}
-                Next::Chore(Chore::Nack(version, reason)) => return format!("nack {version} {reason}"),
-                Next::Chore(Chore::Ack(update, _, results)) => {
+                Next::Task(Task::Save { progress, durability: Durability::Unsynced }) => {
+                    self.recent = Some(progress);
+                    self.runner.saved();
+                }
+                Next::Task(Task::Report(_)) => {}
+                Next::Task(Task::Nack { version, reason }) => return format!("nack {version} {reason}"),
+                Next::Task(Task::Ack { update, results, .. }) => {
                     self.runner.acked();
-                    let spans = results.spans.iter().map(|it| {
-                        format!(
-                            ", {}-{} {}{}",
-                            it.first,
-                            it.last,
-                            it.outcome,
-                            it.output.as_deref().unwrap_or("")
-                        )
-                    });
-                    return format!("ack {}{}", update.version, spans.collect::<String>());
+                    let mut step = format!("ack {}", update.version);
+                    for span in results.spans.iter() {
+                        let output = span.output.as_deref().unwrap_or("");
+                        step += &format!(", {}-{} {}{output}", span.first, span.last, span.outcome);
+                    }
+                    return step;
                 }
                 Next::Locate => self.runner.start_from(Some(self.center)),
                 Next::AskTime => {
@@ -212,11 +219,11 @@ fn message_that_never_ends_runs_twice_or_once_and_failures_do_not_count_toward_t
 #[test]
 fn backlog_shares_its_syncs_and_a_reboot_within_it_still_runs_only_twice() {
     let messages = "m".repeat(200);
-    let (mut edge, mut runs) = (Edge::new(&messages), vec![0; 201]);
-    while let Some(number) =
-        edge.next().strip_prefix("run ").map(|it| it.split('-').next().unwrap().parse::<usize>())
-    {
-        let number = number.unwrap();
+    let mut edge = Edge::new(&messages);
+    let mut runs = vec![0; 201];
+    while let Some(numbers) = edge.next().strip_prefix("run ") {
+        let (first, _) = numbers.split_once('-').unwrap();
+        let number: usize = first.parse().unwrap();
         runs[number] += 1;
         if number == 195 {
             edge.lose_power(&messages)
@@ -225,8 +232,11 @@ fn backlog_shares_its_syncs_and_a_reboot_within_it_still_runs_only_twice() {
         }
         assert!(number > 190 || edge.syncs < 10);
     }
-    assert_eq!((runs[195], runs[1..].iter().min(), runs.iter().max()), (2, Some(&1), Some(&2)));
-    assert_eq!(edge.runner.results().1.spans.iter().map(|it| it.first).collect::<Vec<_>>(), [195]);
+    assert_eq!(runs[195], 2);
+    assert_eq!(runs[1..].iter().min(), Some(&1));
+    assert_eq!(runs.iter().max(), Some(&2));
+    let results = edge.runner.results().results;
+    assert_eq!(results.spans.iter().map(|span| span.first).collect::<Vec<_>>(), [195]);
 }
 
 #[test]

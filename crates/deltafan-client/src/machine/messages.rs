@@ -1,7 +1,8 @@
-//! Running a channel's messages in order, and never one for good that takes the machine down.
+//! Running a channel's messages in order, without running one for ever that takes the machine down.
 //!
-//! A message is stored as begun before it runs. That costs a sync, so with a backlog one *lease* covers many, and
-//! the steps within it are saved without one. A power cut may then repeat those, and they go singly after that.
+//! A message is stored as begun before it runs. That costs a sync, so with a backlog one *reservation* marks many
+//! messages as begun, and the steps within it are saved without a sync. A power cut may then repeat those messages, and
+//! after that they run one at a time.
 
 use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
@@ -19,15 +20,18 @@ use fastrand::Rng;
 use super::applied::{Checkpoint, check_result};
 use super::backoff::Backoff;
 use super::center_clock::{CenterClock, TimeReply, Verdict};
-use super::progress::{Progress, Reach, Tried};
+use super::follower::ResultsSoFar;
+use super::progress::{Kind, Progress, Reach, Tried};
 use super::start::Start;
-use crate::Error;
+use crate::error::Error;
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 /// By default, a message that was begun this often without ending is passed over.
 const MOST_UNENDED: u32 = 2;
-/// With more than the first of these waiting, a lease covers up to the second.
-const BACKLOG: (u64, u64) = (8, 64);
+/// With more messages than this waiting, a reservation covers more than the next batch.
+const BACKLOG_MESSAGES: u64 = 8;
+/// It then covers up to this many.
+const MOST_RESERVED_MESSAGES: u64 = 64;
 /// A batch takes no further message once it is this large.
 const BATCH_BYTES: usize = 1 << 20;
 
@@ -60,7 +64,9 @@ pub enum StartAt {
 /// How many messages may run together, and which.
 #[derive(Clone, Copy, Debug)]
 pub struct Batching {
+    /// The most messages in one batch.
     pub most: usize,
+    /// Whether a message with this body may run together with others.
     pub may_share: fn(&[u8]) -> bool,
 }
 
@@ -69,23 +75,33 @@ impl Batching {
     pub const NONE: Self = Self { most: 1, may_share: |_| false };
 }
 
+/// What a saved progress must outlast.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Durability {
+    /// It must outlast the process.
+    Unsynced,
+    /// It must outlast a power cut.
+    Synced,
+}
+
 /// What must be done before anything more runs.
 #[derive(Debug)]
-pub enum Chore {
-    /// Store this, durably if it says so, and then call [`MessageRunner::saved`].
-    Save { progress: Progress, durably: bool },
+pub enum Task {
+    /// Store this, and then call [`MessageRunner::saved`].
+    Save { progress: Progress, durability: Durability },
     /// Send these results.
-    Report(Version, Box<Results>),
+    Report(ResultsSoFar),
     /// Ack this version with this result and these results, and then call [`MessageRunner::acked`].
-    Ack(Received, Option<String>, Box<Results>),
+    Ack { update: Received, result: Option<String>, results: Box<Results> },
     /// Nack this version for this reason.
-    Nack(Version, String),
+    Nack { version: Version, reason: String },
 }
 
 /// What to do next on a message channel.
 #[derive(Debug)]
 pub enum Next {
-    Chore(Chore),
+    /// Carry this out first.
+    Task(Task),
     /// Ask the center where this edge is to start, and give that to [`MessageRunner::start_from`].
     Locate,
     /// Ask the relay for the center's time, in place of any earlier question. Go on meanwhile, and give the reply
@@ -93,7 +109,7 @@ pub enum Next {
     AskTime,
     /// Run these together, and then call [`MessageRunner::done`] or [`MessageRunner::failed`]. A gap is always alone.
     Run(Vec<Due>),
-    /// Wait for an update or for the time, at most until this time.
+    /// Wait for an update or for the center's time, at most until this deadline.
     Wait(Option<Instant>),
 }
 
@@ -111,30 +127,39 @@ pub struct MessageRunner {
     expired_through: u64,
     /// The version whose messages are being run.
     current: Option<Received>,
-    /// A later version. It waits, because otherwise a channel that never rests would never be acked.
+    /// A later version. It waits, because otherwise a channel that never stops changing would never be acked.
     newer: Option<Received>,
     /// What this process has stored as begun.
-    lease: Option<Reach>,
+    reservation: Option<Reach>,
     /// What was last given out to run.
     running: Option<Reach>,
     failure: Option<Failure>,
-    /// The last message that failed, and why. That is its output if it expires or is cancelled.
-    last_words: Option<(u64, String)>,
-    /// Whether the progress must be stored, and if so whether durably.
-    unsaved: Option<bool>,
-    /// Whether a save since the last durable one was not.
+    last_failed: Option<FailedMessage>,
+    /// How the progress must be stored, if it has changed since the last save.
+    unsaved: Option<Durability>,
+    /// Whether the last save was made without a sync.
     is_unsynced: bool,
+    /// Whether the results have changed since they were last sent.
     is_unreported: bool,
-    nack: Option<(Version, String)>,
+    /// The [`Task::Nack`] that is due, if one is.
+    nack: Option<Task>,
     random: Rng,
 }
 
-/// The failure of what comes next.
+/// The last message that failed. If it then expires or is cancelled, the reason becomes its output.
+#[derive(Debug)]
+struct FailedMessage {
+    number: u64,
+    reason: String,
+}
+
+/// The failure of the message or gap that comes after the cursor.
 #[derive(Debug)]
 struct Failure {
-    is_gap: bool,
+    kind: Kind,
     reason: String,
     backoff: Backoff,
+    /// `None` if the next try may begin at once.
     retry_at: Option<Instant>,
 }
 
@@ -158,10 +183,10 @@ impl MessageRunner {
                 .unwrap_or_else(|| Progress::at(channel, cursor, acked.version(), acked.result.clone())),
             current: None,
             newer: None,
-            lease: None,
+            reservation: None,
             running: None,
             failure: None,
-            last_words: None,
+            last_failed: None,
             unsaved: None,
             is_unsynced: false,
             is_unreported: false,
@@ -174,9 +199,9 @@ impl MessageRunner {
         self.progress.cursor()
     }
 
-    /// What became of the messages so far, and the version to say that under. No ack may go without it.
-    pub fn results(&self) -> (Version, Box<Results>) {
-        (self.progress.version(), Box::new(self.progress.results()))
+    /// What has become of the messages so far. Every ack must carry this.
+    pub fn results(&self) -> ResultsSoFar {
+        ResultsSoFar { version: self.progress.version(), results: Box::new(self.progress.results()) }
     }
 
     /// The newest version that is not acked yet.
@@ -207,11 +232,11 @@ impl MessageRunner {
     fn note_empty(&mut self, version: Version) {
         if self.cursor() == 0 && self.start.as_mut().is_some_and(|start| start.note_empty(version)) {
             self.progress = Progress::at(self.progress.channel().clone(), 0, version, None);
-            self.unsaved = Some(true);
+            self.unsaved = Some(Durability::Synced);
         }
     }
 
-    /// Takes the center's reply, or `None` for an observer, of which it knows nothing.
+    /// Takes the center's reply to [`Next::Locate`], or `None` for an observer, of which the center knows nothing.
     pub fn start_from(&mut self, point: Option<StartingPoint>) {
         let Some(current) = &self.current else { return };
         let Some(start) = self.start.take() else { return };
@@ -221,7 +246,7 @@ impl MessageRunner {
             self.progress.skip(span, current.version);
             self.is_unreported = true;
         }
-        self.unsaved = Some(true);
+        self.unsaved = Some(Durability::Synced);
     }
 
     /// Notes a new connection. The machine may have been paused before it, in a way that no clock of its own shows.
@@ -240,8 +265,8 @@ impl MessageRunner {
             if self.clock.take_question(now) {
                 return Next::AskTime;
             }
-            if let Some(chore) = self.chore() {
-                return Next::Chore(chore);
+            if let Some(task) = self.task() {
+                return Next::Task(task);
             }
             if let Some(newer) = self.take_newer() {
                 self.begin(newer);
@@ -274,7 +299,7 @@ impl MessageRunner {
         expiry.map_or(Verdict::Live, |expiry| self.clock.verdict(expiry, now))
     }
 
-    /// The last of the messages after the cursor that have all expired, so that they make one gap.
+    /// The end of the run of expired messages that follows the cursor. They are reported as one gap.
     fn end_of_expired(&self, now: Instant) -> u64 {
         let mut through = self.cursor();
         while let Some(due) = self.due_after(through) {
@@ -294,32 +319,33 @@ impl MessageRunner {
         through
     }
 
-    /// The first of the chores that are due.
-    pub fn chore(&mut self) -> Option<Chore> {
+    /// The first of the tasks that are due.
+    pub fn task(&mut self) -> Option<Task> {
         let finished = self.current.as_ref().filter(|_| self.due().is_none());
+        // A version is acked only once its progress outlasts a power cut.
         if finished.is_some() && self.is_unsynced {
-            self.unsaved = Some(true);
+            self.unsaved = Some(Durability::Synced);
         }
-        if let Some(durably) = self.unsaved {
-            return Some(Chore::Save { progress: self.progress.next_save(), durably });
+        if let Some(durability) = self.unsaved {
+            return Some(Task::Save { progress: self.progress.next_save(), durability });
         }
         let is_unreported = std::mem::take(&mut self.is_unreported);
         if let Some(finished) = finished {
-            return Some(Chore::Ack(finished.clone(), self.progress.result(), self.results().1));
+            let results = self.results().results;
+            return Some(Task::Ack { update: finished.clone(), result: self.progress.result(), results });
         }
         if is_unreported {
-            let (version, results) = self.results();
-            return Some(Chore::Report(version, results));
+            return Some(Task::Report(self.results()));
         }
-        self.nack.take().map(|(version, reason)| Chore::Nack(version, reason))
+        self.nack.take()
     }
 
-    /// Notes that [`Chore::Save`] is done.
+    /// Notes that [`Task::Save`] is done.
     pub fn saved(&mut self) {
-        self.is_unsynced = self.unsaved.take() != Some(true);
+        self.is_unsynced = self.unsaved.take() != Some(Durability::Synced);
     }
 
-    /// Notes that [`Chore::Ack`] is done.
+    /// Notes that [`Task::Ack`] is done.
     pub fn acked(&mut self) {
         self.current = None;
     }
@@ -329,101 +355,131 @@ impl MessageRunner {
         check_result(output)?;
         if let Some(reach) = self.running.take() {
             self.progress.set_result(output);
-            let ran = Span::new(self.numbers(reach), MessageOutcome::Ran).with_output(output);
-            if reach.is_gap { self.pass_gap(reach.last, MessageOutcome::Expired) } else { self.pass(ran) }
+            match reach.kind() {
+                Kind::Gap => self.pass_gap(reach.last, MessageOutcome::Expired),
+                Kind::Messages => {
+                    self.pass(Span::new(self.numbers(reach), MessageOutcome::Ran).with_output(output));
+                }
+            }
         }
         Ok(())
     }
 
     /// What to store at a clean stop, after which only what was given out to run counts as begun.
     pub fn stop(&mut self) -> Option<Progress> {
-        self.lease?;
-        self.end_lease();
-        self.running.into_iter().for_each(|reach| self.progress.begin(reach));
+        self.reservation?;
+        self.end_reservation();
+        if let Some(running) = self.running {
+            self.progress.begin(running);
+        }
         Some(self.progress.next_save())
     }
 
     /// Schedules another try of what was given out to run, or gives it up.
     pub fn failed(&mut self, reason: &str, now: Instant) {
-        let Some((reach, version)) = self.running.take().zip(self.current.as_ref().map(|it| it.version))
-        else {
-            return;
-        };
-        self.end_lease();
+        let Some(reach) = self.running.take() else { return };
+        let Some(version) = self.current.as_ref().map(|current| current.version) else { return };
+        self.end_reservation();
         self.progress.fail(reach);
-        self.unsaved.get_or_insert(false);
-        let (numbers, reason) = (self.numbers(reach), cut(reason, MAX_REASON_BYTES).to_owned());
-        let is_alone = reach.is_gap || numbers.start() == numbers.end();
-        let failures = self.progress.tried(reach.is_gap).failed;
+        self.unsaved.get_or_insert(Durability::Unsynced);
+        let kind = reach.kind();
+        let numbers = self.numbers(reach);
+        let reason = cut(reason, MAX_REASON_BYTES).to_owned();
+        // A batch that fails is tried again at once in smaller batches, and only a lone message takes the blame.
+        let is_alone = kind == Kind::Gap || numbers.start() == numbers.end();
+        let failures = self.progress.tried(kind).failed;
         let is_spent = is_alone && self.options.max_attempts.is_some_and(|most| failures >= most.get());
         if self.options.at_most_once || is_spent {
             self.progress.set_result(None);
             self.pass(Span::new(numbers, MessageOutcome::Failed).with_output(Some(&reason)));
         } else if is_alone {
-            let earlier = self.failure.take().filter(|failure| failure.is_gap == reach.is_gap);
+            let earlier = self.failure.take().filter(|failure| failure.kind == kind);
             let mut backoff = earlier.map_or(RETRY, |failure| failure.backoff);
             let retry_at = Some(now + backoff.next_pause(&mut self.random));
-            if !reach.is_gap {
-                self.last_words = Some((reach.last, reason.clone()));
+            if kind == Kind::Messages {
+                self.last_failed = Some(FailedMessage { number: reach.last, reason: reason.clone() });
             }
-            self.nack = Some((version, reason.clone()));
-            self.failure = Some(Failure { is_gap: reach.is_gap, reason, backoff, retry_at });
+            self.nack = Some(Task::Nack { version, reason: reason.clone() });
+            self.failure = Some(Failure { kind, reason, backoff, retry_at });
         }
     }
 
-    /// Gives `due` out to run. `None` if it has passed over that, or has something to store first.
+    /// Gives `due` out to run, or says how long its next try must wait. It returns `None` if it has passed over `due`,
+    /// or has something to store first.
     fn approach(&mut self, due: Due, batching: Batching, now: Instant) -> Option<Next> {
-        let (numbers, is_gap) = (due.numbers(), matches!(due, Due::Missed { .. }));
-        let (first, content) = (*numbers.start(), self.current.as_ref()?.content.clone());
-        if self.lease.is_some_and(|lease| lease.is_gap != is_gap) {
-            self.end_lease();
+        let kind = Kind::of(&due);
+        let first = *due.numbers().start();
+        let content = self.current.as_ref()?.content.clone();
+        if self.reservation.is_some_and(|reservation| reservation.kind() != kind) {
+            self.end_reservation();
         }
-        let mut tried = self.progress.tried(is_gap);
-        tried.unended -= u32::from(self.lease.is_some());
-        if is_gap && let Some(last) = skipped_through(&content, first) {
+        let mut tried = self.progress.tried(kind);
+        // This process's own reservation is stored as a try that has not ended, but it is no earlier try.
+        tried.unended -= u32::from(self.reservation.is_some());
+
+        // The application is not told of messages that the center has skipped, or that were cancelled.
+        if kind == Kind::Gap
+            && let Some(last) = skipped_through(&content, first)
+        {
             self.pass_gap(last, MessageOutcome::Expired);
             return None;
         }
-        if is_gap && is_cancelled(&content, first) {
+        if kind == Kind::Gap && is_cancelled(&content, first) {
             self.pass_gap(first, MessageOutcome::Cancelled);
             return None;
         }
-        if tried.unended >= if self.options.at_most_once { 1 } else { MOST_UNENDED } {
-            tracing::warn!(channel = %self.progress.channel(), message = first, "passing over what was begun and never ended");
-            self.progress.set_result(None);
-            if is_gap {
-                // The gap may have grown since, and the rest has yet to be told.
-                self.pass_gap(
-                    self.progress.shortest_unended_gap().min(*numbers.end()),
-                    MessageOutcome::Expired,
-                )
-            } else {
-                self.pass(Span::new(numbers, MessageOutcome::Unknown))
-            }
+        let most_unended = if self.options.at_most_once { 1 } else { MOST_UNENDED };
+        if tried.unended >= most_unended {
+            self.pass_unended(&due);
             return None;
         }
-        let failure = self.failure.as_ref().filter(|failure| failure.is_gap == is_gap);
+        let failure = self.failure.as_ref().filter(|failure| failure.kind == kind);
         if let Some(retry_at) = failure.and_then(|failure| failure.retry_at).filter(|at| now < *at) {
             return Some(Next::Wait(Some(retry_at)));
         }
 
         let batch = self.batch(due, tried, batching, now);
-        let reach = Reach { last: *batch.last()?.numbers().end(), is_gap };
-        if self.lease.is_some_and(|lease| lease.last >= reach.last) {
+        let reach = Reach::new(*batch.last()?.numbers().end(), kind);
+        if self.reservation.is_some_and(|reservation| reservation.last >= reach.last) {
             self.running = Some(reach);
             return Some(Next::Run(batch));
         }
-        self.end_lease();
-        let (waiting, (backlog, longest)) = (last_number(&content)? - self.cursor(), BACKLOG);
-        let is_routine = !(is_gap || self.options.at_most_once || tried.unended > 0 || tried.failed > 0);
-        let spare = if is_routine && waiting > backlog { self.cursor() + waiting.min(longest) } else { 0 };
-        let lease = *self.lease.insert(Reach { last: reach.last.max(spare), is_gap });
-        self.progress.begin(lease);
-        self.unsaved = Some(true);
+        self.end_reservation();
+        let waiting = last_number(&content)? - self.cursor();
+        self.reserve(reach, tried, waiting);
         None
     }
 
-    /// After trouble a batch shrinks, so that one bad message takes no others with it.
+    /// Marks `reach` as begun, and with a backlog some of the `waiting` messages after it too.
+    fn reserve(&mut self, mut reach: Reach, tried: Tried, waiting: u64) {
+        let has_had_trouble = tried.unended > 0 || tried.failed > 0;
+        let may_look_ahead = reach.kind() == Kind::Messages && !self.options.at_most_once && !has_had_trouble;
+        if may_look_ahead && waiting > BACKLOG_MESSAGES {
+            reach.last = reach.last.max(self.cursor() + waiting.min(MOST_RESERVED_MESSAGES));
+        }
+        self.reservation = Some(reach);
+        self.progress.begin(reach);
+        self.unsaved = Some(Durability::Synced);
+    }
+
+    /// Passes over what was begun too often without ending, since it may be what takes the machine down.
+    fn pass_unended(&mut self, due: &Due) {
+        let numbers = due.numbers();
+        let first = *numbers.start();
+        tracing::warn!(channel = %self.progress.channel(), message = first, "passing over what was begun and never ended");
+        self.progress.set_result(None);
+        match Kind::of(due) {
+            Kind::Messages => self.pass(Span::new(numbers, MessageOutcome::Unknown)),
+            Kind::Gap => {
+                // The gap may have grown since it was begun, and the application has yet to be told of the rest.
+                let last = self.progress.shortest_unended_gap().min(*numbers.end());
+                self.pass_gap(last, MessageOutcome::Expired);
+            }
+        }
+    }
+
+    /// The messages that run together with `first`. After trouble a batch shrinks, so that one bad message takes no
+    /// others with it.
     fn batch(&self, first: Due, tried: Tried, batching: Batching, now: Instant) -> Vec<Due> {
         let most = match tried.failed_up_to {
             _ if tried.unended > 0 => 1,
@@ -431,13 +487,15 @@ impl MessageRunner {
             Some(last) => batching.most.min((last - self.cursor()).div_ceil(2) as usize),
             None => batching.most,
         };
+        // The size of a message that may share a batch, and `None` for anything that must be alone.
         let shared_bytes = |due: &Due| match due {
             Due::Message { number, body } if (batching.may_share)(body) && !self.is_withdrawn(*number) => {
                 Some(body.len())
             }
             _ => None,
         };
-        let (mut bytes, mut batch) = (shared_bytes(&first).unwrap_or(BATCH_BYTES), vec![first]);
+        let Some(mut bytes) = shared_bytes(&first) else { return vec![first] };
+        let mut batch = vec![first];
         while batch.len() < most
             && bytes < BATCH_BYTES
             && let Some(next) = self.due_after(self.cursor() + batch.len() as u64)
@@ -450,36 +508,49 @@ impl MessageRunner {
         batch
     }
 
-    /// Passes messages that are gone. Some may have failed or been begun before they went.
+    /// Moves the cursor past messages that are gone, up to `last`. They get `outcome`, except for those that had failed
+    /// or had been begun before they went.
     fn pass_gap(&mut self, last: u64, outcome: MessageOutcome) {
-        let (first, unended) = (self.cursor() + 1, self.progress.unended_up_to().min(last));
-        if let Some((_, reason)) = self.last_words.take().filter(|(number, _)| *number == first) {
+        let first = self.cursor() + 1;
+        let last_unended = self.progress.unended_up_to().min(last);
+        if let Some(failed) = self.last_failed.take().filter(|failed| failed.number == first) {
             let own = if outcome == MessageOutcome::Expired { MessageOutcome::Failed } else { outcome };
-            self.pass(Span::new(first..=first, own).with_output(Some(&reason)));
+            self.pass(Span::new(first..=first, own).with_output(Some(&failed.reason)));
         }
-        for (last, outcome) in [(unended, MessageOutcome::Unknown), (last, outcome)] {
-            if last > self.cursor() {
-                self.pass(Span::new(self.cursor() + 1..=last, outcome));
-            }
+        self.pass_through(last_unended, MessageOutcome::Unknown);
+        self.pass_through(last, outcome);
+    }
+
+    /// Moves the cursor to `last`, unless it is there or beyond already.
+    fn pass_through(&mut self, last: u64, outcome: MessageOutcome) {
+        if last > self.cursor() {
+            self.pass(Span::new(self.cursor() + 1..=last, outcome));
         }
     }
 
+    /// Moves the cursor past `span`. A step within a reservation is saved without a sync.
     fn pass(&mut self, span: Span) {
         let Some(current) = &self.current else { return };
-        self.lease.take_if(|lease| lease.last <= span.last);
-        self.unsaved = self.unsaved.max(Some(self.lease.is_none()));
+        self.reservation.take_if(|reservation| reservation.last <= span.last);
+        let durability = if self.reservation.is_some() { Durability::Unsynced } else { Durability::Synced };
+        self.unsaved = self.unsaved.max(Some(durability));
         self.progress.pass(span, current.version);
-        (self.failure, self.running, self.is_unreported) = (None, None, true);
+        self.failure = None;
+        self.running = None;
+        self.is_unreported = true;
     }
 
-    fn end_lease(&mut self) {
-        self.lease.take().into_iter().for_each(|lease| self.progress.end(lease));
+    fn end_reservation(&mut self) {
+        if let Some(reservation) = self.reservation.take() {
+            self.progress.end(reservation);
+        }
     }
 
     fn numbers(&self, reach: Reach) -> RangeInclusive<u64> {
         self.cursor() + 1..=reach.last
     }
 
+    /// What comes after the cursor in the current version.
     fn due(&self) -> Option<Due> {
         self.due_after(self.cursor())
     }
@@ -513,24 +584,28 @@ impl MessageRunner {
         match last_number(&update.content) {
             None if !update.content.is_empty() => {
                 tracing::warn!(channel = %self.progress.channel(), "this is not a message channel");
-                return self.nack = Some((version, "this is not a message channel".into()));
+                self.nack = Some(Task::Nack { version, reason: "this is not a message channel".into() });
+                return;
             }
             None => {}
             Some(last) => {
                 let before = self.cursor();
                 self.progress.follow_restore(last, version);
                 if self.cursor() != before {
-                    (self.lease, self.failure, self.unsaved) = (None, None, Some(true));
+                    self.reservation = None;
+                    self.failure = None;
+                    self.unsaved = Some(Durability::Synced);
                     self.expired_through = 0;
                 }
             }
         }
+        // The center sends the same version again when an operator asks for a retry.
         let is_retry = self.current.replace(update).is_some_and(|before| before.version == version);
-        let is_gap = self.due().map(|due| matches!(due, Due::Missed { .. }));
-        self.failure.take_if(|failure| Some(failure.is_gap) != is_gap);
+        let due_kind = self.due().as_ref().map(Kind::of);
+        self.failure.take_if(|failure| Some(failure.kind) != due_kind);
         match &mut self.failure {
             Some(failure) if is_retry => failure.retry_at = None,
-            Some(failure) => self.nack = Some((version, failure.reason.clone())),
+            Some(failure) => self.nack = Some(Task::Nack { version, reason: failure.reason.clone() }),
             None => {}
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// This stays below the minute after which proxies cut an idle request.
+/// The longest wait stays below the minute after which proxies cut an idle request.
 const LONGEST_WAIT: Duration = Duration::from_secs(50);
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
 
@@ -23,7 +23,8 @@ pub enum Ending {
 }
 
 impl Ending {
-    /// The pause before the next poll, after one that took `took`.
+    /// The pause before the next poll, if this one lasted for `took`. It keeps a relay that responds at once, with
+    /// nothing, from being polled in a loop.
     pub fn pause(self, took: Duration) -> Duration {
         let interval = match self {
             Self::Delivered => Duration::ZERO,

@@ -1,22 +1,28 @@
 //! What an edge stores of a message channel: how far it has come, what became of the messages, and which it has begun.
 
+use deltafan_core::cursor::Due;
 use deltafan_core::results::{MessageOutcome, Results, Room, Span, Spans};
 use deltafan_core::{ChannelName, Version};
 use serde::{Deserialize, Serialize};
 
-/// Stored as a list, so new fields go last. Format 1 has the first four.
+/// An edge's progress through a message channel. It is stored as a list, so new fields go last. Format 1 has only the
+/// first four.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Progress {
     channel: ChannelName,
+    /// The last message that is dealt with.
     cursor: u64,
     /// The version in which the cursor last moved.
     version: Version,
+    /// The output of the last message, which acks carry as their result.
     result: Option<String>,
+    /// `None` if nothing is known of what became of the messages up to the cursor.
     #[serde(default)]
     spans: Option<Spans>,
+    /// What has been begun, or has failed, beyond the cursor.
     #[serde(default)]
     tries: Vec<Tries>,
-    /// The cursor came from the center, so a relay that lags may have only earlier messages.
+    /// Whether the cursor came from the center. A relay that lags may then have only earlier messages.
     #[serde(default)]
     is_borrowed: bool,
     /// Grows with each save, and tells the newer of two copies.
@@ -24,13 +30,38 @@ pub struct Progress {
     serial: u64,
 }
 
-/// The messages from the cursor up to `last`, or the gap that they have left.
+/// What is tried together: the messages after the cursor up to `last`, or the *gap* that they have left by expiring or
+/// being cancelled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Reach {
     pub(super) last: u64,
     pub(super) is_gap: bool,
 }
 
+impl Reach {
+    pub(super) fn new(last: u64, kind: Kind) -> Self {
+        Self { last, is_gap: kind == Kind::Gap }
+    }
+
+    pub(super) fn kind(self) -> Kind {
+        if self.is_gap { Kind::Gap } else { Kind::Messages }
+    }
+}
+
+/// Whether the application is given messages to run, or is told of a gap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Messages,
+    Gap,
+}
+
+impl Kind {
+    pub(super) fn of(due: &Due) -> Self {
+        if matches!(due, Due::Missed { .. }) { Self::Gap } else { Self::Messages }
+    }
+}
+
+/// The tries of one reach. See [`Tried`] for the counts.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Tries {
     reach: Reach,
@@ -41,15 +72,16 @@ struct Tries {
 /// The earlier tries of one message or gap.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Tried {
-    /// Those that were begun, and whose end was never seen.
+    /// How many tries were begun, and never seen to end.
     pub(super) unended: u32,
+    /// How many tries have failed.
     pub(super) failed: u32,
     /// The last message of the shortest batch that has failed.
     pub(super) failed_up_to: Option<u64>,
 }
 
 impl Progress {
-    /// For an edge that has come as far as `cursor`, and remembers nothing of the way.
+    /// The progress of an edge that has come as far as `cursor`, and does not know what became of those messages.
     pub(super) fn at(channel: ChannelName, cursor: u64, version: Version, result: Option<String>) -> Self {
         Self {
             channel,
@@ -63,7 +95,7 @@ impl Progress {
         }
     }
 
-    /// The one that was saved later.
+    /// Gives whichever of the two was saved later.
     #[must_use]
     pub fn or_later(self, other: Option<Self>) -> Self {
         other.filter(|other| other.channel == self.channel && other.serial > self.serial).unwrap_or(self)
@@ -104,6 +136,7 @@ impl Progress {
         Results { cursor: self.cursor, spans }
     }
 
+    /// Gives the copy to store, with a new serial.
     pub(super) fn next_save(&mut self) -> Self {
         self.serial += 1;
         self.clone()
@@ -111,37 +144,43 @@ impl Progress {
 
     /// Moves the cursor past `span`.
     pub(super) fn pass(&mut self, span: Span, version: Version) {
-        let (mut spans, cursor) = (self.results().spans, span.last);
+        let mut spans = self.results().spans;
+        let cursor = span.last;
         if span.is_exception() || span.output.is_some() {
             spans.set(span);
             spans.trim(Room::ON_EDGE);
         }
         self.tries.retain(|tries| tries.reach.last > cursor);
-        (self.cursor, self.version, self.spans, self.is_borrowed) = (cursor, version, Some(spans), false);
+        self.cursor = cursor;
+        self.version = version;
+        self.spans = Some(spans);
+        self.is_borrowed = false;
     }
 
     pub(super) fn set_result(&mut self, result: Option<&str>) {
         self.result = result.map(str::to_owned);
     }
 
-    /// Passes messages on the center's word.
+    /// Moves the cursor past messages that the center, and not the edge's own record, says are dealt with.
     pub(super) fn skip(&mut self, span: Span, version: Version) {
         self.pass(span, version);
         self.is_borrowed = true;
     }
 
-    /// A center that was restored from a backup uses numbers again, and those must not be skipped.
+    /// Moves the cursor back if a later version's newest message, `last`, is before it. A center that was restored from
+    /// a backup uses numbers again, and those messages must not be skipped.
     pub(super) fn follow_restore(&mut self, last: u64, version: Version) {
         self.is_borrowed &= last < self.cursor;
         if last < self.cursor && version > self.version && !self.is_borrowed {
-            (self.spans, self.cursor) = (Some(self.results().up_to(last).spans), last);
+            self.spans = Some(self.results().up_to(last).spans);
+            self.cursor = last;
             self.tries.clear();
         }
     }
 
-    /// Of what comes next.
-    pub(super) fn tried(&self, is_gap: bool) -> Tried {
-        let own = || self.tries.iter().filter(|tries| tries.reach.is_gap == is_gap);
+    /// The earlier tries of the message, or of the gap, that comes after the cursor.
+    pub(super) fn tried(&self, kind: Kind) -> Tried {
+        let own = || self.tries.iter().filter(|tries| tries.reach.kind() == kind);
         Tried {
             unended: own().map(|tries| tries.unended).sum(),
             failed: own().map(|tries| tries.failed).fold(0, u32::saturating_add),
@@ -167,10 +206,9 @@ impl Progress {
 
     /// Takes back a [`Self::begin`], as far as the cursor has not passed it.
     pub(super) fn end(&mut self, reach: Reach) {
-        self.tries
-            .iter_mut()
-            .filter(|it| it.reach == reach)
-            .for_each(|it| it.unended = it.unended.saturating_sub(1));
+        for tries in self.tries.iter_mut().filter(|tries| tries.reach == reach) {
+            tries.unended = tries.unended.saturating_sub(1);
+        }
         self.tries.retain(|tries| tries.unended > 0 || tries.failed > 0);
     }
 

@@ -7,62 +7,68 @@ use deltafan_core::protocol::code;
 use fastrand::Rng;
 
 use super::backoff::Backoff;
-use crate::Fault;
+use crate::error::Fault;
 
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
 /// These pauses are long, so that two machines with one edge id do not take the stream from each other in a loop.
 const SUPERSEDED: Backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(120));
 /// A connection that lasted this long was a success, so the pauses start small again.
 const STEADY_AFTER: Duration = Duration::from_secs(10);
-/// A rival with the same edge id would have come back within this time.
+/// Another machine with the same edge id would have taken the stream back within this time.
 const UNRIVALLED_AFTER: Duration = Duration::from_secs(240);
-/// However long earlier relays have been away, they are asked at one in this many chances.
-const MOST_CHANCES_PER_LOOK: u64 = 8;
+/// However long the earlier relays have been away, they are asked at least once in this many safety rounds.
+const MOST_ROUNDS_BETWEEN_LOOKS: u64 = 8;
 
-/// The relay and the transport in use, each as its place in the configured list.
+/// The relay and the transport in use. Each is named by its index in the configured list, which for a transport is
+/// called its *rank*.
 #[derive(Debug)]
 pub struct Route {
     relay: usize,
-    /// For each relay, the place in the list of transports of the one to try there.
+    /// For each relay, the rank of the transport to try there.
     ranks: Vec<usize>,
-    transports: usize,
+    transport_count: usize,
+    /// The attempts in a row in which no relay gave a sign of life.
     failed_attempts: usize,
-    /// Chances to return since the edge was last settled on its first relay.
-    chances: u64,
+    /// The safety rounds since the last one that found the edge on its first relay.
+    rounds_away: u64,
     reconnect: Backoff,
     superseded: Backoff,
-    /// How often the token has been refused in a row, and the pause after the next time.
-    refused: (usize, Backoff),
+    /// How often in a row the token has been refused.
+    refusals: usize,
+    refused: Backoff,
     random: Rng,
 }
 
 impl Route {
     /// Starts with the first relay and the best transport.
-    pub fn new(relays: usize, transports: usize, random: Rng) -> Self {
+    pub fn new(relay_count: usize, transport_count: usize, random: Rng) -> Self {
         Self {
             relay: 0,
-            ranks: vec![0; relays],
-            transports,
+            ranks: vec![0; relay_count],
+            transport_count,
             failed_attempts: 0,
-            chances: 0,
+            rounds_away: 0,
             reconnect: RECONNECT,
             superseded: SUPERSEDED,
-            refused: (0, Backoff::REFUSED),
+            refusals: 0,
+            refused: Backoff::REFUSED,
             random,
         }
     }
 
-    /// Every relay, starting with the one in use, since no message says that a relay has the center again.
+    /// Every relay, starting with the one in use. That one must be asked too, because a relay sends no message when it
+    /// has the center again.
     pub fn relays_from_own(&self) -> impl Iterator<Item = usize> {
         (self.relay..self.ranks.len()).chain(0..self.relay)
     }
 
-    /// The relays to ask now whether the edge can return to them. It is ever more often none, so that a relay that
-    /// is gone, or that answers and then turns the edge away, costs little.
-    pub(crate) fn relays_to_return_to(&mut self) -> Range<usize> {
-        self.chances = if self.relay == 0 { 0 } else { self.chances + 1 };
-        let is_due = self.chances.is_power_of_two() || self.chances.is_multiple_of(MOST_CHANCES_PER_LOOK);
-        0..if is_due { self.relay } else { 0 }
+    /// The earlier relays to ask, in this safety round, whether the edge can return to them. They are asked in fewer and
+    /// fewer rounds, so that a relay costs little if it is gone, or if it responds and then turns the edge away.
+    pub(super) fn relays_to_return_to(&mut self) -> Range<usize> {
+        self.rounds_away = if self.relay == 0 { 0 } else { self.rounds_away + 1 };
+        let is_due =
+            self.rounds_away.is_power_of_two() || self.rounds_away.is_multiple_of(MOST_ROUNDS_BETWEEN_LOOKS);
+        if is_due { 0..self.relay } else { 0..0 }
     }
 
     /// The relay in use, or the one to try next.
@@ -70,7 +76,7 @@ impl Route {
         self.relay
     }
 
-    pub(crate) fn rank(&self) -> usize {
+    pub(super) fn rank(&self) -> usize {
         self.ranks[self.relay]
     }
 
@@ -79,12 +85,13 @@ impl Route {
         self.relay = relay;
     }
 
-    pub(crate) fn move_to_rank(&mut self, rank: usize) {
+    pub(super) fn move_to_rank(&mut self, rank: usize) {
         self.ranks[self.relay] = rank;
     }
 
-    pub(crate) fn forget_refusals(&mut self) {
-        self.refused = (0, Backoff::REFUSED);
+    pub(super) fn forget_refusals(&mut self) {
+        self.refusals = 0;
+        self.refused = Backoff::REFUSED;
     }
 
     /// Moves on, and gives the pause before the next attempt. `lasted` counts from the relay's
@@ -97,26 +104,27 @@ impl Route {
         if lasted >= Some(UNRIVALLED_AFTER) {
             self.superseded = SUPERSEDED;
         }
-        let rank = match (fault, lasted) {
-            (Fault::Refused { code, .. }, _) if code == code::SUPERSEDED => {
-                return self.superseded.next_pause(&mut self.random);
-            }
+        if fault.has_code(code::SUPERSEDED) {
+            return self.superseded.next_pause(&mut self.random);
+        }
+        let rank = match fault {
+            _ if lasted.is_some() => self.rank(),
             // Something accepted the connection, and it may let another transport through.
-            (Fault::Silent | Fault::Protocol(_), None) => (self.rank() + 1) % self.transports,
-            (_, None) => 0,
-            (_, Some(_)) => self.rank(),
+            Fault::Silent | Fault::Protocol(_) => (self.rank() + 1) % self.transport_count,
+            // The transport was not the cause, so the best one gets the next try.
+            _ => 0,
         };
         self.move_to_rank(rank);
         self.relay = (self.relay + 1) % self.ranks.len();
         self.failed_attempts = if lasted.is_some() { 0 } else { self.failed_attempts + 1 };
         if fault.needs_another_token() {
-            self.refused.0 += 1;
+            self.refusals += 1;
             // One relay may be out of date, so each is asked before the pauses begin.
-            if self.refused.0 >= self.ranks.len() {
-                return self.refused.1.next_pause(&mut self.random);
+            if self.refusals >= self.ranks.len() {
+                return self.refused.next_pause(&mut self.random);
             }
         }
-        // The pause is per round of all relays, so that dead ones do not delay reaching a live one.
+        // The edge pauses only after it has tried every relay, so that dead ones do not delay reaching a live one.
         if self.failed_attempts.is_multiple_of(self.ranks.len()) {
             self.reconnect.next_pause(&mut self.random)
         } else {

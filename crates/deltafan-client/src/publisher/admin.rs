@@ -16,7 +16,7 @@ use super::{Publisher, PublisherError};
 
 type Result<T> = std::result::Result<T, PublisherError>;
 
-/// For calls whose work grows with the store.
+/// The extra time for calls whose work grows with the store.
 const LONG_WORK: Duration = Duration::from_secs(10 * 60);
 
 impl Publisher {
@@ -117,7 +117,7 @@ impl Publisher {
     }
 }
 
-/// An answer too large to hold in memory.
+/// A reply that may be too large to hold in memory.
 #[derive(Debug)]
 pub struct Download {
     pub(super) response: Response,

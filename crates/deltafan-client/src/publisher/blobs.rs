@@ -15,13 +15,20 @@ use super::{Publisher, PublisherError};
 type Result<T> = std::result::Result<T, PublisherError>;
 
 const UPLOADS_AT_ONCE: usize = 2;
-/// A smaller value is quicker sent than asked about.
+/// Before it uploads a value of this size or more, the publisher asks whether the center has it. Sending a smaller one
+/// is quicker than asking.
 const ASK_FIRST_BYTES: u64 = 1 << 20;
-/// A center that restarts forgets which blobs wait for a publish.
+/// A center that restarts forgets the blobs that wait for a publish, and they must then be uploaded again.
 const PUBLISH_ATTEMPTS: usize = 3;
-/// A dry run compares values up to this size as text, until it has compared about the total.
+/// A dry run compares values up to this size as text, until it has compared about [`COMPARED_TOTAL_BYTES`].
 const COMPARED_BYTES: u64 = 256 << 10;
 const COMPARED_TOTAL_BYTES: u64 = 8 << 20;
+
+/// A value that is uploaded by itself, and the name that the publish gives it.
+struct Upload {
+    blob: Blob,
+    value: Value,
+}
 
 impl Publisher {
     /// [`Self::publish`] for values of any size, which need not be in memory. `options` gives all but the changes.
@@ -31,15 +38,15 @@ impl Publisher {
         changes: &[Change<Value>],
         options: &PublishRequest,
     ) -> Result<Published> {
-        let (request, large) = to_request(changes, options, |value| value.len() < MIN_BLOB_BYTES as u64)?;
-        let mut attempts = 1..;
+        let (request, uploads) = to_request(changes, options, |value| value.len() < MIN_BLOB_BYTES as u64)?;
+        let mut attempts = 0;
         loop {
-            self.upload_all(channel, &large).await?;
+            attempts += 1;
+            self.upload_all(channel, &uploads).await?;
             match self.publish(channel, &request).await {
-                Err(error)
-                    if error.code() == Some(ErrorCode::MissingBlob)
-                        && attempts.next() < Some(PUBLISH_ATTEMPTS) => {}
-                outcome => return outcome,
+                Err(error) if error.code() == Some(ErrorCode::MissingBlob) && attempts < PUBLISH_ATTEMPTS => {
+                }
+                result => return result,
             }
         }
     }
@@ -53,40 +60,46 @@ impl Publisher {
     ) -> Result<DryRun> {
         let mut compared_bytes = 0;
         let is_listed = |value: &Value| {
-            compared_bytes += if value.len() <= COMPARED_BYTES { value.len() } else { 0 };
-            value.len() < MIN_BLOB_BYTES as u64
-                || (value.len() <= COMPARED_BYTES && compared_bytes <= COMPARED_TOTAL_BYTES)
+            if value.len() > COMPARED_BYTES {
+                return false;
+            }
+            compared_bytes += value.len();
+            value.len() < MIN_BLOB_BYTES as u64 || compared_bytes <= COMPARED_TOTAL_BYTES
         };
-        self.dry_run(channel, &to_request(changes, options, is_listed)?.0).await
+        let (request, _uploads) = to_request(changes, options, is_listed)?;
+        self.dry_run(channel, &request).await
     }
 
-    async fn upload_all(&self, channel: &ChannelName, values: &[(Blob, Value)]) -> Result<()> {
-        let (done, total) = (Arc::new(AtomicU64::new(0)), values.iter().map(|(blob, _)| blob.bytes).sum());
-        let upload = |(blob, value): &(Blob, Value)| {
+    async fn upload_all(&self, channel: &ChannelName, uploads: &[Upload]) -> Result<()> {
+        let total_bytes = uploads.iter().map(|upload| upload.blob.bytes).sum();
+        let done_bytes = Arc::new(AtomicU64::new(0));
+        let mut running = Vec::new();
+        for upload in uploads {
+            let done_bytes = Arc::clone(&done_bytes);
+            let on_upload = self.on_upload.clone();
             // An attempt that is repeated counts only from where the one before had got.
-            let (done, furthest, report) = (Arc::clone(&done), AtomicU64::new(0), self.on_upload.clone());
+            let furthest = AtomicU64::new(0);
             let advance = move |sent: u64| {
                 let more = sent.saturating_sub(furthest.fetch_max(sent, Ordering::Relaxed));
-                report.call(done.fetch_add(more, Ordering::Relaxed) + more, total);
+                on_upload.call(done_bytes.fetch_add(more, Ordering::Relaxed) + more, total_bytes);
             };
-            self.upload(channel, *blob, value.clone(), Arc::new(advance))
-        };
-        let uploads: Vec<_> = values.iter().map(upload).collect();
-        stream::iter(uploads).buffer_unordered(UPLOADS_AT_ONCE).try_collect().await
+            running.push(self.upload(channel, upload, Arc::new(advance)));
+        }
+        stream::iter(running).buffer_unordered(UPLOADS_AT_ONCE).try_collect().await
     }
 
-    async fn upload(&self, channel: &ChannelName, blob: Blob, value: Value, advance: Advance) -> Result<()> {
+    async fn upload(&self, channel: &ChannelName, upload: &Upload, advance: Advance) -> Result<()> {
+        let Upload { blob, value } = upload;
         if blob.bytes >= ASK_FIRST_BYTES {
-            match self
-                .call(Call::get(&["channels", channel.as_str(), "blobs", &blob.sha256.to_string()]))
-                .await
-            {
+            let question = Call::get(&["channels", channel.as_str(), "blobs", &blob.sha256.to_string()]);
+            match self.call(question).await {
                 Err(error) if error.code() == Some(ErrorCode::NotFound) => {}
                 found => return found.map(|Uploaded { bytes, .. }| advance(bytes)),
             }
         }
+        // An upload counts as a read, since nobody sees a blob until a publish names it.
         let call = Call::new(Method::POST, Effect::Read, &["channels", channel.as_str(), "blobs"]);
-        let uploaded: Uploaded = self.call(call.streamed(value, advance)).await?;
+        let uploaded: Uploaded = self.call(call.streamed(value.clone(), advance)).await?;
         if uploaded.sha256 == blob.sha256 {
             return Ok(());
         }
@@ -94,20 +107,21 @@ impl Publisher {
     }
 }
 
-/// The request, and the values that it names as blobs.
+/// Makes the request, and gives it with the uploads that it needs. It holds the values for which `is_listed` is true,
+/// and names the others as blobs.
 fn to_request(
     changes: &[Change<Value>],
     options: &PublishRequest,
     mut is_listed: impl FnMut(&Value) -> bool,
-) -> Result<(PublishRequest, Vec<(Blob, Value)>)> {
-    let (mut request, mut large) =
-        (PublishRequest { changes: Vec::new(), blobs: Vec::new(), ..options.clone() }, Vec::new());
+) -> Result<(PublishRequest, Vec<Upload>)> {
+    let mut request = PublishRequest { changes: Vec::new(), blobs: Vec::new(), ..options.clone() };
+    let mut uploads = Vec::new();
     for Change { key, value } in changes.iter().cloned() {
         match value {
             Some(value) if !is_listed(&value) => {
                 let blob = Blob { sha256: value.hash(), bytes: value.len() };
                 request.blobs.push(BlobChange::new(key, blob));
-                large.push((blob, value));
+                uploads.push(Upload { blob, value });
             }
             value => {
                 let unreadable =
@@ -117,5 +131,5 @@ fn to_request(
             }
         }
     }
-    Ok((request, large))
+    Ok((request, uploads))
 }

@@ -19,13 +19,15 @@ use url::Url;
 use super::error::root_cause;
 use super::{Publisher, PublisherError};
 
-/// Is told how many bytes of a body have been read.
+/// A function that is told how many bytes of a request's body have been read so far.
 pub(super) type Advance = Arc<dyn Fn(u64) + Send + Sync>;
 
 /// A body gets as long as it would take at this rate, on top of the answer timeout.
 const SLOWEST_UPLOAD_BYTES_PER_SECOND: u64 = 128 * 1024;
-/// It stops an endless answer. A larger value must be downloaded in pieces.
-const MAX_ANSWER_BYTES: usize = 2 << 30;
+/// This bound stops an endless response. A larger value must be downloaded in pieces.
+const MAX_RESPONSE_BYTES: usize = 2 << 30;
+/// The bounds of the pause that follows each round of the centers.
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// What repeating a call does, if its first attempt went through unseen.
@@ -33,7 +35,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 pub(super) enum Effect {
     /// It changes nothing that anyone can see.
     Read,
-    /// The center recognises its idempotency key, and repeats the first answer.
+    /// The center recognises its idempotency key, and repeats the first reply.
     Keyed,
     /// It changes nothing further, but may be refused because the first attempt succeeded.
     Idempotent,
@@ -41,18 +43,32 @@ pub(super) enum Effect {
     Once,
 }
 
+/// One request to the API, which can be made again at any center.
 pub(super) struct Call {
     method: Method,
     effect: Effect,
     /// The segments after `/v1`, not yet escaped.
     path: Vec<String>,
     query: String,
-    body: Option<(&'static str, Bytes)>,
-    /// In place of `body`.
-    streamed: Option<(Value, Advance)>,
+    payload: Payload,
+    /// How much longer than usual the center may take to respond.
     held: Duration,
-    /// In place of a random one.
+    /// The caller's own key. Without one, a [`Effect::Keyed`] call gets a random key.
     idempotency_key: Option<String>,
+}
+
+/// The body of a request.
+enum Payload {
+    None,
+    InMemory {
+        content_type: &'static str,
+        bytes: Bytes,
+    },
+    /// A value that is read piece by piece as it is sent.
+    Streamed {
+        value: Value,
+        advance: Advance,
+    },
 }
 
 impl Call {
@@ -63,8 +79,7 @@ impl Call {
             effect,
             path,
             query: String::new(),
-            body: None,
-            streamed: None,
+            payload: Payload::None,
             held: Duration::ZERO,
             idempotency_key: None,
         }
@@ -89,18 +104,18 @@ impl Call {
 
     pub(super) fn json(self, body: &impl Serialize) -> Self {
         let json = serde_json::to_vec(body).expect("the API's requests are plain data");
-        Self { body: Some(("application/json", json.into())), ..self }
+        Self { payload: Payload::InMemory { content_type: "application/json", bytes: json.into() }, ..self }
     }
 
-    pub(super) fn raw(self, body: Bytes) -> Self {
-        Self { body: Some(("application/octet-stream", body)), ..self }
+    pub(super) fn raw(self, bytes: Bytes) -> Self {
+        Self { payload: Payload::InMemory { content_type: "application/octet-stream", bytes }, ..self }
     }
 
     pub(super) fn streamed(self, value: Value, advance: Advance) -> Self {
-        Self { streamed: Some((value, advance)), ..self }
+        Self { payload: Payload::Streamed { value, advance }, ..self }
     }
 
-    /// The center may take this much longer than usual to answer.
+    /// Lets the center take this much longer than usual to respond.
     pub(super) fn held(self, held: Duration) -> Self {
         Self { held, ..self }
     }
@@ -125,6 +140,7 @@ pub(super) enum Fault {
     NotSent(String),
     /// The request may have been acted on.
     Lost(String),
+    /// The center said no.
     Refused(Refusal),
     /// A refusal from something else, such as a proxy.
     Foreign(String),
@@ -133,6 +149,7 @@ pub(super) enum Fault {
 }
 
 impl Fault {
+    /// Whether another attempt may succeed.
     fn is_passing(&self) -> bool {
         match self {
             Self::NotSent(_) | Self::Lost(_) => true,
@@ -148,6 +165,11 @@ impl Fault {
         matches!(self, Self::Refused(refusal) if matches!(refusal.code.status(), 400 | 404 | 409 | 410 | 413))
     }
 
+    /// Whether the center may have acted on the request.
+    fn leaves_doubt(&self) -> bool {
+        matches!(self, Self::Lost(_) | Self::Unreadable(_))
+    }
+
     fn cause(&self) -> &str {
         match self {
             Self::NotSent(cause) | Self::Lost(cause) | Self::Foreign(cause) | Self::Unreadable(cause) => {
@@ -157,12 +179,9 @@ impl Fault {
         }
     }
 
-    /// The error of a call whose last attempt this was.
-    fn conclude(self, effect: Effect, in_doubt: bool) -> PublisherError {
+    /// The error of a call that ends with this attempt, and is known to have changed nothing.
+    fn into_error(self) -> PublisherError {
         match self {
-            _ if in_doubt && !(effect == Effect::Keyed && self.proves_key_unused()) => {
-                PublisherError::OutcomeUnknown(self.cause().to_owned())
-            }
             Self::NotSent(cause) | Self::Lost(cause) => PublisherError::Unreachable(cause),
             Self::Refused(refusal) => PublisherError::Refused(refusal),
             Self::Foreign(cause) | Self::Unreadable(cause) => PublisherError::NotACenter(cause),
@@ -171,7 +190,7 @@ impl Fault {
 }
 
 impl Publisher {
-    /// Makes a call whose answer is JSON.
+    /// Makes a call whose reply is JSON.
     pub(super) async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T, PublisherError> {
         self.call_with(call, |response| async {
             let origin = origin_of(response.url());
@@ -191,29 +210,36 @@ impl Publisher {
             None if call.effect == Effect::Keyed => Some(idempotency_key()?),
             given => given.clone(),
         };
-        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(25)).with_jitter();
+        let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_jitter();
         let mut pauses = pauses.with_max_delay(LONGEST_PAUSE).without_max_times().build();
         let first = self.preferred.load(Ordering::Relaxed);
-        let (mut attempts, mut first_failure, mut in_doubt) = (0, None, false);
+        let mut attempts = 0;
+        let mut first_failure = None;
+        // Whether any attempt so far may have changed something.
+        let mut in_doubt = false;
         loop {
             let center = (first + attempts) % self.centers.len();
-            let outcome = match self.attempt(&self.centers[center], &call, key.as_deref()).await {
+            let result = match self.attempt(&self.centers[center], &call, key.as_deref()).await {
                 Ok(response) => read(response).await,
                 Err(fault) => Err(fault),
             };
-            if !outcome.as_ref().is_err_and(Fault::is_passing) {
+            if !result.as_ref().is_err_and(Fault::is_passing) {
                 self.preferred.store(center, Ordering::Relaxed);
             }
-            let fault = match outcome {
-                Ok(answer) => return Ok(answer),
+            let fault = match result {
+                Ok(reply) => return Ok(reply),
                 Err(fault) => fault,
             };
             attempts += 1;
-            in_doubt |= call.effect != Effect::Read && matches!(fault, Fault::Lost(_) | Fault::Unreadable(_));
+            in_doubt |= call.effect != Effect::Read && fault.leaves_doubt();
             let failing_for = first_failure.get_or_insert_with(Instant::now).elapsed();
             let is_spent = attempts >= self.centers.len() && failing_for >= self.retry_for;
             if is_spent || !fault.is_passing() || (in_doubt && call.effect == Effect::Once) {
-                return Err(fault.conclude(call.effect, in_doubt));
+                let is_doubt_lifted = call.effect == Effect::Keyed && fault.proves_key_unused();
+                if in_doubt && !is_doubt_lifted {
+                    return Err(PublisherError::OutcomeUnknown(fault.cause().to_owned()));
+                }
+                return Err(fault.into_error());
             }
             if attempts == self.centers.len() {
                 tracing::warn!(cause = fault.cause(), "no center has answered yet; trying again");
@@ -224,6 +250,7 @@ impl Publisher {
         }
     }
 
+    /// Sends the call to one center, and gives the response if it is a success.
     async fn attempt(&self, center: &Url, call: &Call, key: Option<&str>) -> Result<Response, Fault> {
         let origin = origin_of(center);
         let mut request = self.http.to(center.as_str()).request(call.method.clone(), call.url(center));
@@ -231,13 +258,17 @@ impl Publisher {
         if let Some(key) = key {
             request = request.header(IDEMPOTENCY_KEY_HEADER, key);
         }
-        if let Some((content_type, body)) = &call.body {
-            request = request.header(CONTENT_TYPE, *content_type).body(body.clone());
-            limit = limit.saturating_add(time_to_upload(body.len() as u64));
-        }
-        if let Some((value, advance)) = call.streamed.clone() {
-            limit = limit.saturating_add(time_to_upload(value.len()));
-            request = request.header(CONTENT_LENGTH, value.len()).body(body_of(&value, advance));
+        match &call.payload {
+            Payload::None => {}
+            Payload::InMemory { content_type, bytes } => {
+                limit = limit.saturating_add(time_to_upload(bytes.len() as u64));
+                request = request.header(CONTENT_TYPE, *content_type).body(bytes.clone());
+            }
+            Payload::Streamed { value, advance } => {
+                limit = limit.saturating_add(time_to_upload(value.len()));
+                request =
+                    request.header(CONTENT_LENGTH, value.len()).body(body_of(value, Arc::clone(advance)));
+            }
         }
         let response = timeout(limit, request.send())
             .await
@@ -267,7 +298,7 @@ impl Publisher {
     pub(super) async fn read_body(&self, mut response: Response) -> Result<Bytes, Fault> {
         let mut body = BytesMut::new();
         while let Some(chunk) = next_chunk(&mut response, self.answer_timeout).await.map_err(Fault::Lost)? {
-            if body.len() + chunk.len() > MAX_ANSWER_BYTES {
+            if body.len() + chunk.len() > MAX_RESPONSE_BYTES {
                 return Err(Fault::Unreadable(format!("{} answered over 2 GiB", origin_of(response.url()))));
             }
             body.extend_from_slice(&chunk);
@@ -280,6 +311,7 @@ fn time_to_upload(size_bytes: u64) -> Duration {
     Duration::from_secs(size_bytes / SLOWEST_UPLOAD_BYTES_PER_SECOND)
 }
 
+/// A body that reads `value` on a blocking thread, since it may lie on disk.
 fn body_of(value: &Value, advance: Advance) -> Body {
     let pieces = stream::unfold(value.pieces(0..value.len()), |mut pieces| async {
         tokio::task::spawn_blocking(|| pieces.next().map(|piece| (piece, pieces))).await.ok()?
@@ -291,7 +323,7 @@ fn body_of(value: &Value, advance: Advance) -> Body {
     }))
 }
 
-/// More of a body, or why it broke off.
+/// Waits for more of a response's body. The error says why it broke off.
 pub(super) async fn next_chunk(response: &mut Response, limit: Duration) -> Result<Option<Bytes>, String> {
     match timeout(limit, response.chunk()).await {
         Ok(chunk) => chunk.map_err(|error| format!("{}: {}", origin_of(response.url()), root_cause(&error))),
@@ -303,7 +335,7 @@ fn origin_of(url: &Url) -> String {
     url.origin().ascii_serialization()
 }
 
-/// From the system's generator, since two publishers that drew the same key would swallow a write.
+/// Makes a key with the system's generator. If two publishers drew the same key, one of their writes would be lost.
 fn idempotency_key() -> Result<String, PublisherError> {
     let mut key = [0; 16];
     aws_lc_rs::rand::fill(&mut key)

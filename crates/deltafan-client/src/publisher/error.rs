@@ -11,13 +11,13 @@ pub enum PublisherError {
     /// The center said no.
     #[error(transparent)]
     Refused(#[from] Refusal),
-    /// No center answered in time. It holds the last fault.
+    /// No center responded in time. The text says how the last attempt failed.
     #[error("no center answered ({0})")]
     Unreachable(String),
-    /// Something answered, but not as a center does.
+    /// Something responded, but not as a center does.
     #[error("{0}; is that the address of a center?")]
     NotACenter(String),
-    /// A write reached a center, and its answer never came back. It happened wholly or not at all.
+    /// A write reached a center, and its response never came back. It happened wholly or not at all.
     #[error("cannot tell whether it happened, because the answer was lost ({0})")]
     OutcomeUnknown(String),
 }

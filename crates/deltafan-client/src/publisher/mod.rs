@@ -14,8 +14,8 @@
 //! # }
 //! ```
 //!
-//! Each call tries the centers in turn until one answers. A write whose answer is lost is repeated under
-//! one idempotency key, so it happens at most once; only after [`PublisherError::OutcomeUnknown`] is it
+//! Each call tries the centers in turn until one responds. A write whose response is lost is repeated under
+//! one idempotency key, so it happens at most once. Only after [`PublisherError::OutcomeUnknown`] is it
 //! in doubt whether it happened.
 
 mod admin;
@@ -97,7 +97,7 @@ impl PublisherBuilder {
             preferred: Arc::default(),
             retry_for: self.retry_for,
             answer_timeout: self.answer_timeout,
-            on_upload: OnUpload(None),
+            on_upload: OnUpload::default(),
         })
     }
 
@@ -128,25 +128,30 @@ impl PublisherBuilder {
 pub struct Publisher {
     http: Arc<HttpClients>,
     centers: Arc<[Url]>,
-    /// The index of the center that answered last.
+    /// The index of the center that responded last, which the next call tries first.
     preferred: Arc<AtomicUsize>,
     retry_for: Duration,
     answer_timeout: Duration,
     on_upload: OnUpload,
 }
 
-#[derive(Clone)]
-struct OnUpload(Option<Arc<dyn Fn(u64, u64) + Send + Sync>>);
+/// The application's function that is told how far uploads have come, if it has given one.
+#[derive(Clone, Default)]
+struct OnUpload {
+    report: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
+}
 
 impl OnUpload {
     fn call(&self, done_bytes: u64, total_bytes: u64) {
-        self.0.iter().for_each(|report| report(done_bytes, total_bytes));
+        if let Some(report) = &self.report {
+            report(done_bytes, total_bytes);
+        }
     }
 }
 
 impl fmt::Debug for OnUpload {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.is_some().fmt(out)
+        self.report.is_some().fmt(out)
     }
 }
 
@@ -165,7 +170,7 @@ impl Publisher {
     /// A clone that calls `report` as large values go up, with the bytes so far and in all.
     #[must_use]
     pub fn reporting_uploads(&self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
-        Self { on_upload: OnUpload(Some(Arc::new(report))), ..self.clone() }
+        Self { on_upload: OnUpload { report: Some(Arc::new(report)) }, ..self.clone() }
     }
 
     /// A clone that repeats failing calls for at least this long.

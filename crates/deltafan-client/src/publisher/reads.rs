@@ -18,6 +18,8 @@ type Result<T> = std::result::Result<T, PublisherError>;
 
 /// A long wait is made of short ones, because proxies cut a silent connection after a minute.
 const LONGEST_HOLD: Duration = Duration::from_secs(20);
+/// A reply that comes within this share of its timeout is early. The margin allows for clocks that run at different rates.
+const EARLY_SHARE: f64 = 0.9;
 
 impl Publisher {
     /// A channel's newest position and size.
@@ -96,7 +98,7 @@ impl Publisher {
         self.call(Call::about(channel, "status").query(&StatusQuery { wait: None, ..query.clone() })).await
     }
 
-    /// Waits until `percent` of the expected edges have acked, that is out of reach, or `timeout` passes.
+    /// Waits until `percent` of the expected edges have acked, that share is out of reach, or `timeout` passes.
     /// The reply's `reached` says whether the share has acked. The wait outlasts a restart of the center.
     pub async fn wait(
         &self,
@@ -116,16 +118,17 @@ impl Publisher {
         query: &StatusQuery,
         timeout: Duration,
     ) -> Result<Status> {
-        let (started, mut query) = (Instant::now(), query.clone());
+        let started = Instant::now();
+        let mut query = query.clone();
         loop {
-            let (asked, left) = (Instant::now(), timeout.saturating_sub(started.elapsed()));
+            let asked = Instant::now();
+            let left = timeout.saturating_sub(started.elapsed());
             let hold = left.min(LONGEST_HOLD);
             query.timeout = Some(hold.as_secs_f64());
             let call = Call::about(channel, "status").query(&query).held(hold);
             let status: Status = self.patient_for(left).call(call).await?;
-            // A reply before the timeout means that the share is out of reach. The margin allows for clocks
-            // that run at different rates.
-            let is_final = status.reached == Some(true) || asked.elapsed() < hold.mul_f64(0.9);
+            // An early reply that has not reached the share means that the share is out of reach.
+            let is_final = status.reached == Some(true) || asked.elapsed() < hold.mul_f64(EARLY_SHARE);
             if is_final || hold == left {
                 return Ok(status);
             }

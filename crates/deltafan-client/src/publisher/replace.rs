@@ -12,6 +12,12 @@ type Result<T> = std::result::Result<T, PublisherError>;
 /// After losing this many races to other publishers, sending everything is the quicker way.
 const DIFFERENCE_ATTEMPTS: usize = 3;
 
+/// The changes that turn one version into the wanted content.
+struct Difference {
+    base: Version,
+    changes: Vec<Change<Value>>,
+}
+
 impl Publisher {
     /// Makes the channel equal to `content`, in one version, whatever others publish meanwhile.
     /// `options` gives everything but `changes` and `replace`.
@@ -40,6 +46,7 @@ impl Publisher {
         .await
     }
 
+    /// Gives `send` the difference from the newest version, or the whole content if that does not work out.
     async fn submit<T, Sending: Future<Output = Result<T>>>(
         &self,
         channel: &ChannelName,
@@ -48,7 +55,7 @@ impl Publisher {
         send: impl Fn(Vec<Change<Value>>, PublishRequest) -> Sending,
     ) -> Result<T> {
         for _ in 0..DIFFERENCE_ATTEMPTS {
-            let (base, changes) = match self.difference(channel, content).await {
+            let Difference { base, changes } = match self.difference(channel, content).await {
                 Err(error) if matches!(error.code(), Some(ErrorCode::NotFound | ErrorCode::VersionGone)) => {
                     break;
                 }
@@ -64,27 +71,26 @@ impl Publisher {
             match send(changes, request).await {
                 Err(error)
                     if error.code() == Some(ErrorCode::VersionConflict) && options.if_version.is_none() => {}
-                outcome => return outcome,
+                result => return result,
             }
         }
         send(content.snapshot(), PublishRequest { replace: true, ..options.clone() }).await
     }
 
-    /// The newest version, and the changes that would turn it into `content`.
-    async fn difference(
-        &self,
-        channel: &ChannelName,
-        content: &Manifest,
-    ) -> Result<(Version, Vec<Change<Value>>)> {
+    /// The difference from the newest version to `content`.
+    async fn difference(&self, channel: &ChannelName, content: &Manifest) -> Result<Difference> {
         let listing = self.all_keys(channel, KeysQuery::default()).await?;
-        let mut theirs: BTreeMap<Key, String> =
+        let mut published_hashes: BTreeMap<Key, String> =
             listing.keys.into_iter().map(|info| (info.key, info.sha256)).collect();
-        let mut changes: Vec<Change<Value>> = content
-            .iter_hashed()
-            .filter(|(key, _, hash)| theirs.remove(*key).is_none_or(|sha256| sha256 != hex::encode(hash)))
-            .map(|(key, value, _)| Change { key: key.clone(), value: Some(value.clone()) })
-            .collect();
-        changes.extend(theirs.into_keys().map(|key| Change { key, value: None }));
-        Ok((listing.version, changes))
+        let mut changes = Vec::new();
+        for (key, value, hash) in content.iter_hashed() {
+            let published_hash = published_hashes.remove(key);
+            if published_hash.is_none_or(|published_hash| published_hash != hex::encode(hash)) {
+                changes.push(Change { key: key.clone(), value: Some(value.clone()) });
+            }
+        }
+        // The keys that are left are not in `content`.
+        changes.extend(published_hashes.into_keys().map(|key| Change { key, value: None }));
+        Ok(Difference { base: listing.version, changes })
     }
 }

@@ -54,7 +54,7 @@ impl Publisher {
         self.call(Call::post(Effect::Keyed, &["channels", channel.as_str(), "rollback"], request)).await
     }
 
-    /// Adds a message to a message channel. It waits `ttl`, by default a day, for edges that are away.
+    /// Adds a message to a message channel. The message waits `ttl`, by default a day, for edges that are away.
     pub async fn send(
         &self,
         channel: &ChannelName,
@@ -96,7 +96,8 @@ impl Publisher {
         self.call(Call::new(Method::DELETE, Effect::Keyed, &["channels", channel.as_str()])).await
     }
 
-    /// Erases the versions below `before` everywhere. An edge's ack of the version that this makes says that it has.
+    /// Erases the versions below `before` everywhere. This makes a new version, and an edge that acks that one has
+    /// erased them.
     pub async fn erase(&self, channel: &ChannelName, before: Version) -> Result<Published> {
         self.call(Call::post(
             Effect::Keyed,

@@ -2,7 +2,7 @@
 
 use deltafan_core::Manifest;
 
-/// A key that changes faster than the application can check it would otherwise never be applied.
+/// Without this limit, a key that changes faster than the application can check it would never be applied.
 const MOST_IN_A_ROW: u8 = 3;
 
 /// Counts the versions that were passed over since the application last answered one.
@@ -52,8 +52,8 @@ mod tests {
         let applied = content("1", "1");
         let offered = content("2", "1");
         let mut skips = Skips::default();
-        let outcomes = [(); 4].map(|()| skips.passes_over(&applied, &offered, &content("3", "1")));
-        assert_eq!(outcomes, [true, true, true, false]);
+        let passed_over = [(); 4].map(|()| skips.passes_over(&applied, &offered, &content("3", "1")));
+        assert_eq!(passed_over, [true, true, true, false]);
         assert!(skips.passes_over(&applied, &offered, &applied));
         assert!(skips.passes_over(&applied, &offered, &Manifest::default()));
         skips.note_answer();

@@ -1,28 +1,28 @@
 //! Asking a relay for a block of a blob.
 
 use deltafan_blobs::{Ending, Reply};
+use deltafan_core::ChannelName;
 use deltafan_core::pack::block::{BlockName, MAX_BLOCK_BYTES};
-use deltafan_core::{ChannelName, Version};
 use reqwest::{Method, StatusCode};
 use tokio::time::timeout;
 
 use super::Endpoint;
-use crate::Fault;
+use crate::error::Fault;
+use crate::machine::PackVersions;
 
-/// Gives as much of the block as arrives. For a pack, `update` has the versions that it leads from and to.
+/// Gives as much of the block as arrives.
 pub(crate) async fn ask_for_block(
     endpoint: &Endpoint,
     channel: &ChannelName,
     name: BlockName,
-    update: Option<(Version, Version)>,
+    pack: Option<PackVersions>,
 ) -> Reply {
-    let (since, version) = update.unzip();
     let request = endpoint
         .as_observer()
         .request(Method::GET, &format!("channels/{channel}/blobs/{}", name.blob))
         .query(&[("offset", name.offset)])
         .query(&[("base", name.base)])
-        .query(&[("since", since), ("version", version)]);
+        .query(&[("since", pack.map(|pack| pack.from)), ("version", pack.map(|pack| pack.to))]);
     let mut bytes = Vec::new();
     let receive = async {
         let response = timeout(endpoint.silence_timeout, request.send()).await??;

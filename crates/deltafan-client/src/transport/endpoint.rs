@@ -13,18 +13,30 @@ use tokio::time::timeout;
 use url::Url;
 
 use super::tls::Verifier;
+use crate::config::Config;
+use crate::error::{Error, Fault};
 use crate::http_clients::HttpClients;
 use crate::token::Token;
-use crate::{Config, Error, Fault};
 
 /// Enough for an error or a token.
 const SHORT_BODY_BYTES: usize = 64 * 1024;
 
-/// The configured relays, checked.
+/// The configured relays, and what all requests to them have in common.
 pub(crate) struct Relays {
     http: Arc<HttpClients>,
     verifier: Option<Arc<Verifier>>,
-    bases: Vec<String>,
+    addresses: Vec<String>,
+    identity: Option<Identity>,
+    connect_timeout: Duration,
+    silence_timeout: Duration,
+    heartbeat: Option<Duration>,
+}
+
+/// What an edge says of itself in its requests. An observer says none of it.
+#[derive(Clone)]
+struct Identity {
+    edge: EdgeId,
+    labels: Labels,
     /// Tells relays that a new stream is this client's own, and not that of another machine with its id.
     instance: u32,
 }
@@ -39,16 +51,20 @@ impl Relays {
         let needs_tls = config.ca_file.is_some() || urls.iter().any(|url| url.scheme() == "https");
         let verifier = needs_tls.then(|| Verifier::new(config.ca_file.as_deref())).transpose()?;
         let failed = |cause| Error::Config(format!("cannot set up HTTP: {cause}"));
+        let labels = config.labels.clone();
         Ok(Self {
             http: HttpClients::new(&urls, || Self::http_settings(verifier.clone()), failed)?,
             verifier,
-            bases: urls.iter().map(|url| url.as_str().trim_end_matches('/').to_owned()).collect(),
-            instance: fastrand::u32(1..),
+            addresses: urls.iter().map(|url| url.as_str().trim_end_matches('/').to_owned()).collect(),
+            identity: config.edge.clone().map(|edge| Identity { edge, labels, instance: fastrand::u32(1..) }),
+            connect_timeout: config.connect_timeout,
+            silence_timeout: config.silence_timeout,
+            heartbeat: config.heartbeat,
         })
     }
 
     fn http_settings(verifier: Option<Arc<Verifier>>) -> Result<reqwest::ClientBuilder, Error> {
-        // Heartbeats find a dead connection, and the kernel's probes would cost a quiet one more than they do.
+        // TCP keepalive is off, because heartbeats find a dead connection, and cost a quiet one fewer bytes.
         let http = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).tcp_keepalive(None);
         Ok(match verifier {
             Some(verifier) => http.tls_backend_preconfigured(verifier.client_config()?),
@@ -56,21 +72,24 @@ impl Relays {
         })
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.bases.len()
+    /// The relays' base addresses, without a slash at the end.
+    pub(crate) fn addresses(&self) -> &[String] {
+        &self.addresses
     }
 
-    pub(crate) fn endpoint(&self, relay: usize, token: &Token, config: &Config) -> Endpoint {
-        self.verifier.iter().for_each(|verifier| verifier.note_passed(token.issued_at.unwrap_or_default()));
+    /// The relay with this index in [`Self::addresses`], as `token` reaches it.
+    pub(crate) fn endpoint(&self, relay: usize, token: &Token) -> Endpoint {
+        if let Some(verifier) = &self.verifier {
+            verifier.note_passed(token.issued_at.unwrap_or_default());
+        }
         Endpoint {
             http: self.http.clone(),
-            base: self.bases[relay].clone(),
+            base: self.addresses[relay].clone(),
             token: token.clone(),
-            identity: config.edge.clone().map(|edge| (edge, config.labels.clone())),
-            instance: self.instance,
-            connect_timeout: config.connect_timeout,
-            silence_timeout: config.silence_timeout,
-            heartbeat: config.heartbeat,
+            identity: self.identity.clone(),
+            connect_timeout: self.connect_timeout,
+            silence_timeout: self.silence_timeout,
+            heartbeat: self.heartbeat,
         }
     }
 }
@@ -93,10 +112,9 @@ fn parse_base(text: &str) -> Result<Url, Error> {
 #[derive(Clone)]
 pub(crate) struct Endpoint {
     http: Arc<HttpClients>,
-    pub(crate) base: String,
+    base: String,
     pub(crate) token: Token,
-    identity: Option<(EdgeId, Labels)>,
-    instance: u32,
+    identity: Option<Identity>,
     pub(crate) connect_timeout: Duration,
     pub(super) silence_timeout: Duration,
     pub(super) heartbeat: Option<Duration>,
@@ -109,8 +127,8 @@ impl std::fmt::Debug for Endpoint {
 }
 
 impl Endpoint {
-    /// Requests on the side must not count as the edge's: they would withdraw its answers,
-    /// supersede its stream, and keep it online after it has gone.
+    /// The same endpoint without the edge's id, for requests beside the connection. If those counted as the edge's,
+    /// they would withdraw its answers, supersede its stream, and keep it online after it has gone.
     pub(crate) fn as_observer(&self) -> Self {
         Self { identity: None, ..self.clone() }
     }
@@ -155,11 +173,12 @@ impl Endpoint {
             version: Version,
         }
 
-        self.ask(self.request(Method::GET, &format!("channels/{channel}/newest")))
-            .await
-            .map(|it: Newest| it.version)
+        let newest: Newest =
+            self.ask(self.request(Method::GET, &format!("channels/{channel}/newest"))).await?;
+        Ok(newest.version)
     }
 
+    /// Makes a request whose reply is short JSON.
     async fn ask<Reply: DeserializeOwned>(&self, request: RequestBuilder) -> Result<Reply, Fault> {
         let response = timeout(self.silence_timeout, request.send()).await??;
         if !response.status().is_success() {
@@ -175,24 +194,22 @@ impl Endpoint {
             .to(&self.base)
             .request(method, format!("{}/v1/{path}", self.base))
             .bearer_auth(&self.token.text);
-        match &self.identity {
-            None => request,
-            Some((edge, labels)) if labels.is_empty() => request.query(&[("edge", edge)]),
-            Some((edge, labels)) => request.query(&[("edge", edge.as_str()), ("labels", labels.as_str())]),
-        }
+        let Some(Identity { edge, labels, .. }) = &self.identity else { return request };
+        let labels = (!labels.is_empty()).then(|| labels.as_str());
+        request.query(&[("edge", Some(edge.as_str())), ("labels", labels)])
     }
 
     pub(super) fn post_answer(&self, channel: &ChannelName) -> RequestBuilder {
         self.request(Method::POST, &format!("channels/{channel}/acks"))
     }
 
-    /// A request that brings updates.
+    /// A request that brings updates. It tells the relay what this client can do.
     pub(super) fn listen(&self, path: &str) -> RequestBuilder {
-        let request = self.request(Method::GET, path).query(&[("packs", true), ("stale_first", true)]);
-        let request = request.query(&[("checks_expiry", true)]);
-        let request = request.query(&[("release", concat!("rust/", env!("CARGO_PKG_VERSION")))]);
-        let request = request.query(&[("instance", self.identity.as_ref().map(|_| self.instance))]);
-        request.query(&[("heartbeat", self.heartbeat.map(|heartbeat| heartbeat.as_secs()))])
+        self.request(Method::GET, path)
+            .query(&[("packs", true), ("stale_first", true), ("checks_expiry", true)])
+            .query(&[("release", concat!("rust/", env!("CARGO_PKG_VERSION")))])
+            .query(&[("instance", self.identity.as_ref().map(|identity| identity.instance))])
+            .query(&[("heartbeat", self.heartbeat.map(|heartbeat| heartbeat.as_secs()))])
     }
 
     /// A request for a channel's `events` or `updates`.
@@ -210,7 +227,7 @@ impl Endpoint {
         self.read_into(&mut body, response, max_bytes).await.map(|()| body)
     }
 
-    /// After a fault, `body` has what came before it.
+    /// Reads a response's body. After a fault, `body` has what came before it.
     pub(super) async fn read_into(
         &self,
         body: &mut Vec<u8>,
@@ -226,7 +243,7 @@ impl Endpoint {
         Ok(())
     }
 
-    /// What an answer with an unwanted status means.
+    /// The fault that a response with an unwanted status stands for.
     pub(super) async fn refusal(&self, response: Response) -> Fault {
         #[derive(Deserialize)]
         struct Body {
@@ -241,7 +258,7 @@ impl Endpoint {
         let status = response.status();
         let body = self.body(response, SHORT_BODY_BYTES).await.unwrap_or_default();
         match serde_json::from_slice(&body) {
-            // A relay answers 400 or 426 when a proxy has stripped the headers of an upgrade.
+            // These mean that a proxy has changed the request, as by stripping the headers of an upgrade.
             Ok(Body { error }) if matches!(status.as_u16(), 400 | 404 | 426) => {
                 Fault::Protocol(error.message)
             }

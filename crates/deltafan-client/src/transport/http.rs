@@ -2,21 +2,25 @@
 
 use std::collections::HashMap;
 
-use deltafan_core::ChannelName;
 use deltafan_core::protocol::{FromEdge, ToEdge, code};
 use deltafan_core::results::{Results, Room};
+use deltafan_core::{ChannelName, Version};
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
-use super::{Endpoint, Inbox, Incoming, Outgoing, pull, sse};
-use crate::{Fault, Transport};
+use super::{Endpoint, Inbox, pull, sse};
+use crate::config::Transport;
+use crate::error::Fault;
+use crate::machine::{Incoming, Outgoing};
 
+/// The requests that together stand in for one connection.
 struct Requests {
     endpoint: Endpoint,
     transport: Transport,
     inbox: Inbox,
     tasks: JoinSet<Result<(), Fault>>,
+    /// The task that reads each channel's stream or poll.
     by_channel: HashMap<ChannelName, AbortHandle>,
 }
 
@@ -45,34 +49,62 @@ pub(super) async fn run(
     }
 }
 
-/// Acks and results are cumulative, and each costs a round trip here. So only the last of each kind stays, and takes
-/// over the outputs of those that it replaces.
+/// The answers of one kind on one channel. Each of them says all that the earlier ones do, apart from outputs.
+#[derive(PartialEq, Eq, Hash)]
+enum Series {
+    Acks(ChannelName),
+    Results(ChannelName),
+}
+
+impl Series {
+    /// The series that a message belongs to, if any, and the version that it answers.
+    fn of(outgoing: &Outgoing) -> Option<(Self, Version)> {
+        match outgoing {
+            Outgoing::Message(FromEdge::Ack { channel, version, .. }) => {
+                Some((Self::Acks(channel.clone()), *version))
+            }
+            Outgoing::Message(FromEdge::Results { channel, version, .. }) => {
+                Some((Self::Results(channel.clone()), *version))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The last answer of a series in a batch.
+struct LastAnswer {
+    index: usize,
+    version: Version,
+}
+
+/// Drops each ack or results message that the last one of its series makes needless, since each costs a round trip
+/// here. The message that stays takes over the outputs of those that it replaces.
 fn join_answers(batch: &mut Vec<Outgoing>) {
-    let kind = |outgoing: &Outgoing| match outgoing {
-        Outgoing::Message(FromEdge::Ack { channel, version, .. }) => {
-            Some(((channel.clone(), true), *version))
+    let mut last_answers = HashMap::new();
+    for (index, outgoing) in batch.iter().enumerate() {
+        if let Some((series, version)) = Series::of(outgoing) {
+            last_answers.insert(series, LastAnswer { index, version });
         }
-        Outgoing::Message(FromEdge::Results { channel, version, .. }) => {
-            Some(((channel.clone(), false), *version))
-        }
-        _ => None,
-    };
-    let last: HashMap<_, _> = batch
-        .iter()
-        .enumerate()
-        .filter_map(|(place, it)| kind(it).map(|(key, version)| (key, (version, place))))
-        .collect();
-    let (mut replaced, mut places) = (HashMap::<_, Results>::new(), 0..);
+    }
+    let mut dropped_results: HashMap<Series, Results> = HashMap::new();
+    let mut next_index = 0;
     batch.retain_mut(|outgoing| {
-        let place = places.next().unwrap_or_default();
-        let Some((key, version)) = kind(outgoing) else { return true };
-        let stays = (version, place) >= last[&key];
+        let index = next_index;
+        next_index += 1;
+        let Some((series, version)) = Series::of(outgoing) else { return true };
+        let last = &last_answers[&series];
+        // The last answer is of an earlier version if the application has gone back, and then replaces no later one.
+        let stays = index == last.index || version > last.version;
         if let Outgoing::Message(
             FromEdge::Ack { results: Some(results), .. } | FromEdge::Results { results, .. },
         ) = outgoing
         {
-            replaced.remove(&key).inspect(|earlier| results.merge(earlier, Room::ON_EDGE));
-            replaced.extend((!stays).then(|| (key, (**results).clone())));
+            if let Some(earlier) = dropped_results.remove(&series) {
+                results.merge(&earlier, Room::ON_EDGE);
+            }
+            if !stays {
+                dropped_results.insert(series, Results::clone(results));
+            }
         }
         stays
     });
@@ -80,7 +112,8 @@ fn join_answers(batch: &mut Vec<Outgoing>) {
 
 impl Requests {
     async fn send(&mut self, outgoing: Outgoing) -> Result<(), Fault> {
-        let (endpoint, inbox) = (self.endpoint.clone(), self.inbox.clone());
+        let endpoint = self.endpoint.clone();
+        let inbox = self.inbox.clone();
         let message = match outgoing {
             Outgoing::Message(message) => message,
             Outgoing::Poll(from) => {
@@ -108,6 +141,7 @@ impl Requests {
             | FromEdge::Results { channel, .. }
             | FromEdge::Goodbye { channel: Some(channel) }
             | FromEdge::Receiving { channel } => {
+                // The protocol has the stream or poll end before the goodbye, which it would otherwise undo.
                 if matches!(message, FromEdge::Goodbye { .. }) {
                     self.stop(channel);
                 }
@@ -122,6 +156,7 @@ impl Requests {
         Ok(())
     }
 
+    /// Starts the task that reads a channel, in place of any earlier one.
     fn start(
         &mut self,
         channel: ChannelName,

@@ -4,47 +4,33 @@ mod blocks;
 mod endpoint;
 mod http;
 mod pull;
+mod silence;
 mod sse;
 mod time;
 mod tls;
-mod vigil;
 mod websocket;
 
 use std::time::Duration;
 
-use deltafan_core::ChannelName;
-use deltafan_core::protocol::{Assembler, FromEdge, Subscribe, ToEdge, Update};
+use deltafan_core::protocol::{Assembler, ToEdge};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::blocks::ask_for_block;
 pub(crate) use self::endpoint::{Endpoint, Relays};
 pub(crate) use self::pull::{fallback, is_fresh, pull};
-use crate::{Fault, Transport};
+use crate::config::Transport;
+use crate::error::Fault;
+use crate::machine::{Incoming, Outgoing};
 
+/// With this many messages waiting to be sent, the relay is taken to have stopped reading.
 const OUTGOING_MESSAGES: usize = 1024;
+/// How long a connection that is closed may take to send what is waiting.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+/// A relay that has lost the center puts this header on its responses.
+const STALE_HEADER: &str = "deltafan-stale";
 
-pub(crate) enum Incoming {
-    /// A sign of life, and nothing more.
-    Heartbeat,
-    /// An update has begun to arrive, and more of it follows.
-    Part,
-    Update(Update),
-    /// The relay has nothing newer of this channel than the edge has.
-    Current(ChannelName),
-    /// Any other message.
-    Message(ToEdge),
-    /// The channel's long poll has ended, and the next needs the edge's position.
-    PollEnded(ChannelName),
-}
-
-pub(crate) enum Outgoing {
-    Message(FromEdge),
-    Poll(Subscribe),
-}
-
-/// Dropping it disconnects.
+/// A connection, which runs in a task of its own. Dropping it disconnects.
 pub(crate) struct Connection {
     outgoing: mpsc::Sender<Outgoing>,
     incoming: mpsc::Receiver<Incoming>,
@@ -55,11 +41,13 @@ impl Connection {
     /// Returns at once. What is sent meanwhile waits for the connection.
     pub(crate) fn open(endpoint: Endpoint, transport: Transport) -> Self {
         let (outgoing, outbox) = mpsc::channel(OUTGOING_MESSAGES);
-        // The queue holds one message, so a busy driver slows the relay, which then merges updates.
+        // The queue holds one message, so a busy client slows the relay, which then merges updates.
         let (inbox, incoming) = mpsc::channel(1);
         let task = match transport {
             Transport::WebSocket => tokio::spawn(websocket::run(endpoint, outbox, Inbox(inbox))),
-            _ => tokio::spawn(http::run(endpoint, transport, outbox, Inbox(inbox))),
+            Transport::Sse | Transport::LongPoll => {
+                tokio::spawn(http::run(endpoint, transport, outbox, Inbox(inbox)))
+            }
         };
         Self { outgoing, incoming, task: AbortOnDropHandle::new(task) }
     }
@@ -73,17 +61,21 @@ impl Connection {
         }
     }
 
-    /// Cancel-safe. Must not be called again after a fault.
+    /// Waits for what the relay sends next. It is cancel-safe, and must not be called again after a fault.
     pub(crate) async fn next(&mut self) -> Result<Incoming, Fault> {
-        match self.incoming.recv().await {
-            Some(incoming) => Ok(incoming),
-            None => Err((&mut self.task).await.ok().and_then(Result::err).unwrap_or_else(closed_by_relay)),
+        if let Some(incoming) = self.incoming.recv().await {
+            return Ok(incoming);
+        }
+        match (&mut self.task).await {
+            Ok(Err(fault)) => Err(fault),
+            _ => Err(closed_by_relay()),
         }
     }
 
     /// Sends what is waiting, then disconnects.
     pub(crate) async fn close(self) {
-        drop((self.outgoing, self.incoming));
+        drop(self.outgoing);
+        drop(self.incoming);
         let _ = tokio::time::timeout(FLUSH_TIMEOUT, self.task).await;
     }
 }
@@ -92,7 +84,7 @@ fn closed_by_relay() -> Fault {
     Fault::Network("the relay closed the connection".into())
 }
 
-/// The transports' end of a connection.
+/// Where a transport puts what it receives.
 #[derive(Clone)]
 struct Inbox(mpsc::Sender<Incoming>);
 
@@ -108,7 +100,7 @@ impl Inbox {
     }
 }
 
-/// Each stream has its own `assembler`, so the parts of an update that was cut off die with it.
+/// Each stream has its own `assembler`, so the parts of an update that was cut off are dropped with the stream.
 fn decode(message: &[u8], assembler: &mut Assembler) -> Result<Incoming, Fault> {
     let broken = |cause: String| Fault::Protocol(format!("the relay sent a broken message: {cause}"));
     match ToEdge::parse(message).map_err(|error| broken(error.to_string()))? {

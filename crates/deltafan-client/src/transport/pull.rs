@@ -1,4 +1,4 @@
-//! Pull and long poll.
+//! Asking for updates over HTTP: the long poll, and the pulls that do not wait.
 
 use deltafan_core::limits::MAX_UPDATE_BYTES;
 use deltafan_core::protocol::{Assembler, Subscribe, ToEdge, code};
@@ -7,19 +7,18 @@ use reqwest::{Response, StatusCode};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::http::about_channel;
-use super::{Endpoint, Inbox, Incoming, decode};
-use crate::Fault;
+use super::{Endpoint, Inbox, STALE_HEADER, decode};
+use crate::error::Fault;
+use crate::machine::Incoming;
 use crate::machine::poll::{self, Ending};
 
-const STALE_HEADER: &str = "deltafan-stale";
-
-/// A pull that does not wait, up to the end of its headers.
+/// Makes a pull that does not wait, and returns once the response's headers have come.
 pub(super) async fn start(endpoint: &Endpoint, from: &Subscribe) -> Result<Response, Fault> {
     // No headers come until the relay has encoded the update, which takes a while for a large one.
     Ok(timeout(endpoint.silence_timeout, endpoint.follow("updates", from).send()).await??)
 }
 
-/// Delivers the response to a pull, and asks for the next.
+/// Delivers the response to a channel's first pull, and then reports that the channel needs a poll.
 pub(super) async fn finish(
     endpoint: Endpoint,
     channel: ChannelName,
@@ -31,7 +30,7 @@ pub(super) async fn finish(
     Ok(())
 }
 
-/// One long poll.
+/// Makes one long poll, delivers its response, and then reports that the channel needs the next.
 pub(super) async fn wait(endpoint: Endpoint, from: Subscribe, inbox: Inbox) -> Result<(), Fault> {
     let started = Instant::now();
     let wait = poll::wait(endpoint.silence_timeout);
@@ -55,12 +54,12 @@ pub(super) async fn wait(endpoint: Endpoint, from: Subscribe, inbox: Inbox) -> R
     Ok(())
 }
 
-/// A pull on the side of a stream.
+/// Makes a pull that does not wait, beside a stream.
 pub(crate) async fn pull(endpoint: &Endpoint, from: &Subscribe) -> Result<Incoming, Fault> {
     read(endpoint, &from.channel, start(endpoint, from).await?).await
 }
 
-/// The snapshot to start with in place of `rejected`.
+/// Fetches the snapshot to start with in place of `rejected`.
 pub(crate) async fn fallback(
     endpoint: &Endpoint,
     channel: &ChannelName,
@@ -85,7 +84,7 @@ async fn deliver(
     response: Response,
     inbox: &Inbox,
 ) -> Result<(), Fault> {
-    // The notice is a sign of life, which a refusal must not give.
+    // A refusal gives no notice of a stale relay, because that would count as a sign of life.
     let is_served =
         matches!(response.status(), StatusCode::OK | StatusCode::NOT_MODIFIED | StatusCode::CONFLICT);
     if is_served && response.headers().contains_key(STALE_HEADER) {

@@ -9,9 +9,10 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, SignatureScheme};
 
-use crate::Error;
+use crate::error::Error;
 
-/// Checks as usual, but never takes the time to be earlier than one that is known to have passed.
+/// Checks certificates as usual, but never at an earlier time than one that is known to have passed, such as the time
+/// at which the edge's token was issued.
 #[derive(Debug)]
 pub(super) struct Verifier {
     usual: Arc<dyn ServerCertVerifier>,
@@ -32,6 +33,7 @@ impl Verifier {
         Ok(Arc::new(Self { usual, known_unix_seconds: 0.into() }))
     }
 
+    /// Notes that this time has passed, whatever the device's clock says.
     pub(super) fn note_passed(&self, since_epoch: Duration) {
         self.known_unix_seconds.fetch_max(since_epoch.as_secs(), Ordering::Relaxed);
     }
@@ -64,12 +66,12 @@ impl ServerCertVerifier for Verifier {
             UnixTime::since_unix_epoch(Duration::from_secs(self.known_unix_seconds.load(Ordering::Relaxed)));
         let verify_at = |time| self.usual.verify_server_cert(own, chain, name, ocsp, time);
         match verify_at(now.max(known)) {
-            // The clock is plainly wrong, so any time may have passed, and the certificate renewed meanwhile.
+            // The clock is plainly wrong. Any amount of time may have passed, and the certificate may have been renewed.
             Err(rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext {
                 not_before,
                 ..
             })) if now < known => verify_at(not_before),
-            outcome => outcome,
+            result => result,
         }
     }
 

@@ -14,9 +14,10 @@ use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{self, Message};
 
-use super::vigil::Vigil;
-use super::{Endpoint, Inbox, Incoming, Outgoing, closed_by_relay};
-use crate::Fault;
+use super::silence::SilenceTimer;
+use super::{Endpoint, Inbox, closed_by_relay};
+use crate::error::Fault;
+use crate::machine::{Incoming, Outgoing};
 
 const READ_BUFFER_BYTES: usize = 16 * 1024;
 
@@ -25,15 +26,15 @@ pub(super) async fn run(
     outbox: mpsc::Receiver<Outgoing>,
     inbox: Inbox,
 ) -> Result<(), Fault> {
-    let (socket, vigil) =
-        (timeout(endpoint.connect_timeout, connect(&endpoint)).await??, Vigil::new(&endpoint));
+    let socket = timeout(endpoint.connect_timeout, connect(&endpoint)).await??;
+    let silence = SilenceTimer::new(&endpoint);
     let config = WebSocketConfig::default()
         .read_buffer_size(READ_BUFFER_BYTES)
         .max_frame_size(Some(MAX_PART_BYTES))
         .max_message_size(Some(MAX_PART_BYTES));
     let (sink, stream) =
-        WebSocketStream::from_raw_socket(vigil.over(socket), Role::Client, Some(config)).await.split();
-    let mut reading = pin!(read(vigil, stream, inbox));
+        WebSocketStream::from_raw_socket(silence.over(socket), Role::Client, Some(config)).await.split();
+    let mut reading = pin!(read(silence, stream, inbox));
     tokio::select! {
         result = &mut reading => result,
         // The relay's last message or close frame explains the end better than a failed write does.
@@ -56,13 +57,13 @@ async fn connect(endpoint: &Endpoint) -> Result<Upgraded, Fault> {
 }
 
 async fn read(
-    mut vigil: Vigil,
+    mut silence: SilenceTimer,
     mut stream: impl Stream<Item = Result<Message, tungstenite::Error>> + Unpin,
     inbox: Inbox,
 ) -> Result<(), Fault> {
     let mut assembler = Assembler::default();
     loop {
-        match vigil.wait(stream.next()).await?.transpose().map_err(broke)? {
+        match silence.wait(stream.next()).await?.transpose().map_err(network_fault)? {
             Some(message @ (Message::Text(_) | Message::Binary(_))) => {
                 inbox.deliver_message(&message.into_data(), &mut assembler).await?
             }
@@ -75,6 +76,7 @@ async fn read(
     }
 }
 
+/// Sends the outgoing messages and the pings, until the client closes the connection.
 async fn write(
     endpoint: &Endpoint,
     mut sink: impl Sink<Message, Error = tungstenite::Error> + Unpin,
@@ -82,7 +84,8 @@ async fn write(
 ) -> Result<(), tungstenite::Error> {
     let pause = endpoint.heartbeat.unwrap_or(endpoint.silence_timeout / 2);
     // The first ping gets a reply even from a relay that is still fetching the channels.
-    let (mut message, mut ping_due) = (FromEdge::Ping, pin!(sleep(pause)));
+    let mut message = FromEdge::Ping;
+    let mut ping_due = pin!(sleep(pause));
     loop {
         sink.send(Message::text(message.to_json())).await?;
         message = tokio::select! {
@@ -100,6 +103,6 @@ async fn write(
     }
 }
 
-fn broke(error: tungstenite::Error) -> Fault {
+fn network_fault(error: tungstenite::Error) -> Fault {
     Fault::Network(error.to_string())
 }

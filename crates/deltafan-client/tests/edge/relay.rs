@@ -38,43 +38,57 @@ pub(crate) fn content(pairs: &[(&str, &str)]) -> Content {
 }
 
 /// The update from one version and content to another, signed by key 1.
-pub(crate) fn update((from, before): (u32, &Content), (version, after): (u32, &Content)) -> Value {
+pub(crate) fn update(from: u32, before: &Content, version: u32, after: &Content) -> Value {
     let sig = key(1).sign(&channel(), &Position { version: version.into(), digest: after.digest() });
     json!({"type": "update", "channel": "conf", "from": from, "version": version,
         "digest": after.digest(), "sig": sig, "changes": before.diff(after)})
 }
 
 pub(crate) fn snapshot(version: u32, content: &Content) -> Value {
-    update((0, &Content::default()), (version, content))
+    update(0, &Content::default(), version, content)
 }
 
-/// A version without keys as the center signs it, which deleted the channel or only emptied it.
-pub(crate) fn empty_version(version: u32, deleted: bool) -> Value {
+/// A version without keys that only emptied the channel, as the center signs it.
+pub(crate) fn emptying(version: u32) -> Value {
+    empty_version(version, false)
+}
+
+/// A version without keys that deleted the channel, as the center signs it.
+pub(crate) fn deletion(version: u32) -> Value {
+    empty_version(version, true)
+}
+
+fn empty_version(version: u32, deleted: bool) -> Value {
     let mut update = snapshot(version, &Content::default());
     update["deleted"] = json!(deleted);
     update["empty_sig"] = json!(key(1).sign_empty(&channel(), version.into(), deleted));
     update
 }
 
-pub(crate) struct Relay(TcpListener);
+pub(crate) struct Relay {
+    listener: TcpListener,
+}
 
 pub(crate) struct Socket {
     stream: WebSocketStream<TcpStream>,
+    /// The token that the client connected with.
     pub(crate) token: String,
 }
 
 impl Relay {
+    /// Gives the relay, and the settings of an edge that uses it.
     pub(crate) async fn start() -> (Self, Config) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let token = TokenSource::Text(token(&json!({"update_key": key(1).update_key()})));
         let mut config = Config::new([format!("http://{}", listener.local_addr().unwrap())], token);
         config.edge = Some("edge".parse().unwrap());
         config.connect_timeout = Duration::from_secs(30);
-        (Self(listener), config)
+        (Self { listener }, config)
     }
 
+    /// Waits for the client's next WebSocket.
     pub(crate) async fn websocket(&self) -> Socket {
-        let (stream, _) = soon(self.0.accept()).await.unwrap();
+        let (stream, _) = soon(self.listener.accept()).await.unwrap();
         let mut token = String::new();
         let note_token = |request: &Request, response| {
             token = request.headers()["authorization"].to_str().unwrap().replace("Bearer ", "");
@@ -84,10 +98,10 @@ impl Relay {
         Socket { stream, token }
     }
 
-    /// Answers the next request with `body`, and gives its first line. Questions for the time do not count.
-    pub(crate) async fn answer(&self, body: &Value) -> String {
+    /// Responds to the next request with `body`, and gives its first line. Questions for the time do not count.
+    pub(crate) async fn respond(&self, body: &Value) -> String {
         loop {
-            let (mut stream, _) = soon(self.0.accept()).await.unwrap();
+            let (mut stream, _) = soon(self.listener.accept()).await.unwrap();
             let mut head = Vec::new();
             while !head.ends_with(b"\r\n\r\n") {
                 head.push(stream.read_u8().await.unwrap());
@@ -123,6 +137,16 @@ impl Socket {
             }
             self.say(json!({"type": "pong", "versions": 0})).await;
         }
+    }
+
+    /// Every message that is not a ping, until the client closes the connection.
+    pub(crate) async fn hear_to_the_end(mut self) -> Vec<Value> {
+        let mut messages = Vec::new();
+        while let Some(Ok(Message::Text(text))) = soon(self.stream.next()).await {
+            messages.push(serde_json::from_str::<Value>(&text).unwrap());
+        }
+        messages.retain(|message| message["type"] != "ping");
+        messages
     }
 
     /// The next message as its type and version, such as `ack 3`.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use deltafan_client::{Change, Client, Due, Error, LocalCopy, TokenSource};
+use deltafan_client::{Change, Client, Content, Due, Error, LocalCopy, TokenSource};
 use serde_json::json;
 
 use crate::relay::*;
@@ -27,11 +27,13 @@ fn renewed_token() -> String {
     token(&json!({"jti": "renewed", "update_key": key(1).update_key()}))
 }
 
-fn messages(last: u32) -> deltafan_client::Content {
-    let pairs: Vec<_> =
-        (1..=last).map(|number| (format!("{number:016}"), format!("body {number}"))).collect();
-    let last = last.to_string();
-    content(&pairs.iter().map(|(key, body)| (&**key, &**body)).chain([("last", &*last)]).collect::<Vec<_>>())
+/// The content of a message channel that holds the messages from 1 to `last`.
+fn messages(last: u32) -> Content {
+    let mut changes = vec![Change::put("last".parse().unwrap(), last.to_string())];
+    for number in 1..=last {
+        changes.push(Change::put(format!("{number:016}").parse().unwrap(), format!("body {number}")));
+    }
+    Content::from_changes(changes)
 }
 
 #[tokio::test]
@@ -49,7 +51,7 @@ async fn format_1_resumes_position_result_cursor_and_token() {
     assert_eq!(socket.hear().await["sig"], snapshot(2, &messages(2))["sig"]);
     assert_eq!(socket.hear().await["result"], "ran 2");
 
-    socket.say(update((2, &messages(2)), (4, &messages(4)))).await;
+    socket.say(update(2, &messages(2), 4, &messages(4))).await;
     assert_eq!(soon(inbox.next()).await.unwrap(), Due::Message { number: 4, body: "body 4".into() });
 }
 
@@ -88,13 +90,13 @@ async fn message_that_expires_in_a_backlog_is_missed_and_the_others_still_run() 
     let mut socket = relay.websocket().await;
     socket.say(snapshot(3, &messages(3))).await;
     let unknown_edge = json!({"cursor": 0, "joined": 3});
-    let (due, _) = tokio::join!(soon(inbox.next()), relay.answer(&unknown_edge));
+    let (due, _) = tokio::join!(soon(inbox.next()), relay.respond(&unknown_edge));
     assert!(matches!(due, Ok(Due::Message { number: 1, .. })));
 
     let expired = messages(3).apply([Change::delete("0000000000000003".parse().unwrap())]);
-    socket.say(update((3, &messages(3)), (4, &expired))).await;
+    socket.say(update(3, &messages(3), 4, &expired)).await;
     // An update that does not fit is answered, which shows that the one before it has arrived.
-    socket.say(update((8, &expired), (9, &expired))).await;
+    socket.say(update(8, &expired, 9, &expired)).await;
     while socket.hear_briefly().await != "subscribe 4" {}
 
     inbox.done(None).await.unwrap();

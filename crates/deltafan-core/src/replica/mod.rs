@@ -72,9 +72,6 @@ pub enum Step {
     Resubscribe,
     /// The center did not sign this. Nothing has changed; leave this relay.
     Forged,
-    /// The version is empty, and lacks the center's signature of whether it deleted the channel. The
-    /// relay is of an older release, or has removed it. Nothing has changed.
-    UnsignedEmpty,
     /// The snapshot unpacks to more than [`MAX_UPDATE_BYTES`]. Nothing has changed.
     TooLarge,
 }
@@ -361,7 +358,7 @@ impl Replica {
             return Err(Step::Forged);
         }
         let is_genuine = if update.digest == Digest::EMPTY {
-            let signature = update.empty_sig.ok_or(Step::UnsignedEmpty)?;
+            let signature = update.empty_sig.ok_or(Step::Forged)?;
             key.verifies_empty(&self.channel, update.version, update.deleted, &signature)
         } else {
             !update.deleted

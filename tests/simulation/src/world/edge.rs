@@ -7,7 +7,7 @@ use bytes::Bytes;
 use deltafan_blobs::{FetchError, Haul};
 use deltafan_client::{
     Fault,
-    machine::{Backoff, Follower, Outcome, Reaction, Route, poll},
+    machine::{Backoff, Effects, ErrorScope, Follower, Reaction, Route, poll},
 };
 use deltafan_core::{
     EdgeId, Position,
@@ -309,7 +309,7 @@ impl World {
         self.at(time, move |world| {
             let node = &world.edges[edge];
             let process = node.process.as_ref().filter(|_| node.pipe == Some(pipe));
-            let Some(from) = process.and_then(|process| process.follower.next_poll()) else { return };
+            let Some(from) = process.map(|process| process.follower.position()) else { return };
             let relay = world.relay_behind_balancer(edge, world.stormy);
             let pipe = world.request(edge, relay, from, SubscriberKind::AuditedPull);
             world.at(world.now + poll::wait(SILENCE_TIMEOUT), move |world| world.end_poll(edge, relay, pipe));
@@ -372,7 +372,7 @@ impl World {
                     }
                 }
                 ToEdge::Error { channel, code, message } => {
-                    self.on_error(edge, channel.is_some(), code, message)
+                    self.on_error(edge, ErrorScope::of(channel.as_ref(), 1), code, message)
                 }
                 _ => {}
             }
@@ -388,8 +388,8 @@ impl World {
         self.follow(edge, outcome);
     }
 
-    fn follow(&mut self, edge: Edge, outcome: Result<Outcome, Fault>) {
-        let Outcome { received, messages, starts_over } = outcome
+    fn follow(&mut self, edge: Edge, outcome: Result<Effects, Fault>) {
+        let Effects { received, messages, starts_over } = outcome
             .unwrap_or_else(|fault| panic!("edge {edge} cannot use what an honest relay sent: {fault}"));
         let (serial, store) = (self.next_serial(), self.edges[edge].disk.blobs.clone());
         if let Some((received, transfer)) = received {
@@ -411,10 +411,10 @@ impl World {
         }
     }
 
-    fn on_error(&mut self, edge: Edge, names_a_channel: bool, code: String, message: String) {
+    fn on_error(&mut self, edge: Edge, scope: ErrorScope, code: String, message: String) {
         self.note(Fact::Remark(format!("edge {edge} is told {code}")));
         let Some(connection) = self.edges[edge].connection() else { return };
-        match Reaction::to_error(&code, names_a_channel, 1) {
+        match Reaction::to_error(&code, scope) {
             Reaction::Leave | Reaction::LeaveLater => self.on_fault(edge, &Fault::Refused { code, message }),
             Reaction::SeekFreshRelay if !connection.seeks_fresh_relay => {
                 connection.seeks_fresh_relay = true;

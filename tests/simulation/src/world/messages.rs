@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use deltafan_client::{
     Due, MessageOptions,
-    machine::{Batching, Checkpoint, Chore, MessageRunner, Next, Progress, TimeReply},
+    machine::{
+        Batching, Checkpoint, Durability, MessageRunner, Next, Progress, ResultsSoFar, Task, TimeReply,
+    },
 };
 use deltafan_core::{Version, protocol::Answer};
 use deltafan_link::{Down, Up};
@@ -45,7 +47,7 @@ impl World {
         let batching = Batching { most: self.edges[edge].habits.batch, may_share: |_| true };
         while let Some(next) = self.runner(edge).map(|runner| runner.next(batching, now)) {
             match next {
-                Next::Chore(chore) => self.do_chore(edge, chore),
+                Next::Task(task) => self.do_task(edge, task),
                 Next::Locate => return self.locate(edge),
                 Next::AskTime => self.ask_time(edge, now),
                 Next::Run(batch) if self.begin_batch(edge, &batch) => return self.run_batch(edge, batch),
@@ -73,27 +75,32 @@ impl World {
         !(self.stormy && is_bad)
     }
 
-    fn do_chore(&mut self, edge: Edge, chore: Chore) {
-        match chore {
-            Chore::Save { progress, durably } => {
-                let moved_in = self.runner(edge).map(|runner| runner.results().0).unwrap_or_default();
+    fn do_task(&mut self, edge: Edge, task: Task) {
+        match task {
+            Task::Save { progress, durability } => {
+                let moved_in = self.runner(edge).map(|runner| runner.results().version).unwrap_or_default();
                 let (is_stock, saved) = (self.edges[edge].habits.is_stock, &mut self.edges[edge].disk.saved);
                 saved.moved_in = saved.moved_in.max(moved_in);
                 if std::mem::take(&mut saved.follows_a_run) || !is_stock {
-                    *if durably || is_stock { &mut saved.durable } else { &mut saved.recent } =
-                        Some(progress);
+                    *if durability == Durability::Synced || is_stock {
+                        &mut saved.durable
+                    } else {
+                        &mut saved.recent
+                    } = Some(progress);
                 }
                 self.runner(edge).into_iter().for_each(MessageRunner::saved);
             }
-            Chore::Report(version, results) => self.answer(edge, Answer::Results { version, results }),
-            Chore::Ack(update, result, results) => {
+            Task::Report(ResultsSoFar { version, results }) => {
+                self.answer(edge, Answer::Results { version, results })
+            }
+            Task::Ack { update, result, results } => {
                 let node = &self.edges[edge];
                 if !node.habits.is_stock || update.version >= node.disk.saved.moved_in {
                     self.ack(edge, &update.to_general(), result, Some(results));
                 }
                 self.runner(edge).into_iter().for_each(MessageRunner::acked);
             }
-            Chore::Nack(version, reason) => self.nack(edge, version, &reason),
+            Task::Nack { version, reason } => self.nack(edge, version, &reason),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The clock and the download around a [`FirstContent`].
+//! The timer and the download that a [`FirstContent`] needs, which does no I/O itself.
 
 use std::future::pending;
 
@@ -8,50 +8,51 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::Fault;
+use crate::error::Fault;
 use crate::machine::{FirstContent, Occasion};
 use crate::status::StatusSlot;
 
 type Fetched = Result<Received<Manifest>, Fault>;
 
-/// Gives updates again while the application has applied nothing. It lasts until the next one comes from a relay.
+/// Gives updates again while the application has applied nothing. It lasts until a relay sends the next update.
 #[derive(Debug)]
-pub(crate) struct SecondChances {
+pub(super) struct SecondChances {
     first: FirstContent,
+    /// The download of the fallback, while it runs.
     fetching: Option<AbortOnDropHandle<Fetched>>,
     status: StatusSlot,
 }
 
 impl SecondChances {
-    pub(crate) fn new(newest: Received<Manifest>, status: StatusSlot) -> Self {
+    pub(super) fn new(newest: Received<Manifest>, status: StatusSlot) -> Self {
         let chances = Self { first: FirstContent::new(newest), fetching: None, status };
-        chances.show();
+        chances.update_status();
         chances
     }
 
-    pub(crate) fn is_fallback(&self, version: Version) -> bool {
+    pub(super) fn is_fallback(&self, version: Version) -> bool {
         self.first.is_fallback(version)
     }
 
-    /// Takes a rejection that leaves nothing applied. `fetch` gets the fallback for a version.
-    pub(crate) fn rejected<Fetch>(&mut self, version: Version, fetch: impl FnOnce(Version) -> Fetch)
+    /// Takes a rejection that leaves nothing applied. `fetch` downloads the fallback for the version that it is given.
+    pub(super) fn rejected<Fetch>(&mut self, version: Version, fetch: impl FnOnce(Version) -> Fetch)
     where
         Fetch: Future<Output = Fetched> + Send + 'static,
     {
         if let Some(newest) = self.first.rejected(version, Instant::now().into_std(), &mut Rng::new()) {
             self.fetching.get_or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(fetch(newest))));
         }
-        self.show();
+        self.update_status();
     }
 
-    pub(crate) fn applied(&mut self, version: Version) {
+    pub(super) fn applied(&mut self, version: Version) {
         self.first.applied(version, Instant::now().into_std());
         self.fetching = None;
-        self.show();
+        self.update_status();
     }
 
-    /// Cancel-safe.
-    pub(crate) async fn next(&mut self) -> (Received<Manifest>, Occasion) {
+    /// Waits until a version is to be given again, and says why it is. Cancel-safe.
+    pub(super) async fn next(&mut self) -> (Received<Manifest>, Occasion) {
         loop {
             let deadline = self.first.deadline().map(Instant::from_std);
             tokio::select! {
@@ -59,10 +60,10 @@ impl SecondChances {
                     match fetched {
                         Ok(Ok(fallback)) => self.first.take_fallback(fallback, Instant::now().into_std()),
                         Ok(Err(fault)) => tracing::info!("no earlier version to start with: {fault}"),
-                        Err(_) => {}
+                        Err(_task_was_aborted) => {}
                     }
                     self.fetching = None;
-                    self.show();
+                    self.update_status();
                 }
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
                     if let Some(due) = self.first.take_due() {
@@ -74,7 +75,7 @@ impl SecondChances {
         }
     }
 
-    fn show(&self) {
+    fn update_status(&self) {
         self.status.change(|status| {
             status.is_falling_back = self.fetching.is_some() || self.first.is_fallback_untried()
         });

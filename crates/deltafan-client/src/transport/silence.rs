@@ -10,19 +10,22 @@ use tokio::time::timeout;
 use tokio_util::io::InspectReader;
 
 use super::Endpoint;
-use crate::Fault;
+use crate::error::Fault;
 
-pub(super) struct Vigil {
+pub(super) struct SilenceTimer {
+    /// Is notified whenever bytes arrive.
     arrived: Arc<Notify>,
-    patience: Duration,
-    later_patience: Duration,
+    /// How long the stream may be silent now.
+    limit: Duration,
+    /// How long it may be silent once its first bytes have come.
+    later_limit: Duration,
 }
 
-impl Vigil {
-    /// The first byte must come soon: a proxy that buffers a stream lets its headers through and nothing else.
+impl SilenceTimer {
+    /// The first byte must come soon, because a proxy that buffers a stream lets its headers through and nothing else.
     pub(super) fn new(endpoint: &Endpoint) -> Self {
-        let later_patience = endpoint.silence_timeout.saturating_add(endpoint.heartbeat.unwrap_or_default());
-        Self { arrived: Arc::default(), patience: endpoint.connect_timeout, later_patience }
+        let later_limit = endpoint.silence_timeout.saturating_add(endpoint.heartbeat.unwrap_or_default());
+        Self { arrived: Arc::default(), limit: endpoint.connect_timeout, later_limit }
     }
 
     /// Wraps the stream whose bytes count.
@@ -44,9 +47,9 @@ impl Vigil {
             let message = tokio::select! {
                 biased;
                 message = &mut next => Some(message),
-                arrived = timeout(self.patience, self.arrived.notified()) => arrived.map(|()| None)?,
+                arrived = timeout(self.limit, self.arrived.notified()) => arrived.map(|()| None)?,
             };
-            self.patience = self.later_patience;
+            self.limit = self.later_limit;
             if let Some(message) = message {
                 return Ok(message);
             }

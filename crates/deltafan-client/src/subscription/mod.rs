@@ -1,5 +1,6 @@
 //! One channel, as the application sees it: updates in, answers out.
 
+mod second_chances;
 mod skips;
 
 use std::ops::Deref;
@@ -9,35 +10,31 @@ use deltafan_core::replica::Received;
 use deltafan_core::results::Results;
 use deltafan_core::{Change, ChannelName, Content, Digest, Manifest, Version};
 
+use self::second_chances::SecondChances;
 use self::skips::Skips;
-use crate::driver::{Channel, Command, fetch_fallback};
-use crate::machine::{Applied, Follower};
+use crate::disk::{LargeValues, LocalCopy};
+use crate::error::Error;
+use crate::holding::Holding;
+use crate::machine::{AckRepeats, Applied, Follower, Occasion, ResultsSoFar, Transfer};
 use crate::mailbox::{self, Mail};
-use crate::second_chances::SecondChances;
+use crate::shell::{Command, Handle, NewChannel, fetch_fallback};
 use crate::status::StatusSlot;
-use crate::{Client, Error, LocalCopy, Occasion, Transfer};
 
-/// How an application is given a version's content: as a [`Content`], which is all in memory, or as a [`Manifest`],
-/// whose large values stay on disk.
-pub trait Holding: Clone + TryFrom<Manifest> + Into<Manifest> {}
-
-impl Holding for Content {}
-impl Holding for Manifest {}
-
-/// A channel that a [`Client`] follows. Dropping it unsubscribes.
+/// A channel that a [`Client`](crate::Client) follows. Dropping it unsubscribes.
 #[derive(Debug)]
 pub struct Subscription<Held = Content> {
-    client: Client,
+    task: Handle,
     mailbox: mailbox::Receiver,
     copy: LocalCopy<Held>,
     applied: Applied,
-    /// What `applied` holds, as the application is given it.
+    /// What `applied` holds, in the form in which the application is given it.
     shown: Option<Received<Held>>,
     /// The content that the next update's changes count from.
     held: Manifest,
+    /// `None` until there is a version that could be given again.
     chances: Option<SecondChances>,
     skips: Skips,
-    /// What came for the versions that were passed over since the last one was given.
+    /// What came over the network for the versions that were passed over since the last one was given.
     skipped: Transfer,
     acks: Acks,
     status: StatusSlot,
@@ -46,11 +43,10 @@ pub struct Subscription<Held = Content> {
 /// When the ack of the applied version may be sent again.
 #[derive(Debug)]
 struct Acks {
-    /// Only once the application has checked that it still holds.
-    need_recheck: bool,
-    /// The application is to be asked for that, though no relay has asked.
+    repeats: AckRepeats,
+    /// Whether the application is to be asked for a recheck, although no relay has asked.
     is_recheck_due: bool,
-    /// The applied version has been nacked since, and a repeated ack would withdraw that nack.
+    /// Whether the applied version has been nacked since its ack. A repeated ack would withdraw that nack.
     is_applied_nacked: bool,
 }
 
@@ -60,9 +56,9 @@ struct Acks {
 pub struct Update<Held = Content> {
     received: Received<Held>,
     before: Manifest,
-    /// What it took to get here.
+    /// What came over the network for this update.
     pub transfer: Transfer,
-    /// Why it is given. An application that has applied nothing gets more than the relay sends.
+    /// Why the update is given. An application that has applied nothing gets more updates than the relay sends.
     pub occasion: Occasion,
 }
 
@@ -88,7 +84,9 @@ pub enum News<Held = Content> {
 
 /// The center's question about what an edge really holds.
 #[derive(Debug)]
-pub struct Audit(u64);
+pub struct Audit {
+    id: u64,
+}
 
 impl Update {
     /// The net changes since the update before this one, sorted by key. If that one was nacked,
@@ -107,36 +105,37 @@ impl<Held> Deref for Update<Held> {
 }
 
 impl<Held: Holding> Subscription<Held> {
+    /// Follows the channel of `copy`. Only a message channel has `results`.
     pub(crate) fn start(
-        client: Client,
-        status: StatusSlot,
+        task: Handle,
         mut copy: LocalCopy<Held>,
-        results: Option<(Version, Box<Results>)>,
-        rechecks: bool,
-    ) -> Self {
-        let (stored, shown) = copy.take_checkpoint();
-        let follower = Follower::resume(copy.channel().clone(), &stored, results);
+        results: Option<ResultsSoFar>,
+        ack_repeats: AckRepeats,
+    ) -> Result<Self, Error> {
+        let stored = copy.take_checkpoint();
+        let shown = copy.take_applied();
+        let status = task.reserve(copy.channel(), stored.version())?;
         let (sender, mailbox) = mailbox::open(status.clone());
-        client.send(Command::Subscribe(Box::new(Channel::new(
-            follower,
-            sender,
-            copy.fetcher().clone(),
-            rechecks,
-        ))));
+        task.send(Command::Subscribe(NewChannel {
+            follower: Box::new(Follower::resume(copy.channel().clone(), &stored, results)),
+            ack_repeats,
+            mailbox: sender,
+            blobs: copy.blobs().clone(),
+        }));
         let chances = stored.received.clone().map(|newest| SecondChances::new(newest, status.clone()));
-        Self {
-            client,
+        Ok(Self {
+            task,
             mailbox,
             copy,
             shown,
             chances,
             skips: Skips::default(),
             skipped: Transfer::default(),
-            acks: Acks { need_recheck: rechecks, is_recheck_due: false, is_applied_nacked: false },
+            acks: Acks { repeats: ack_repeats, is_recheck_due: false, is_applied_nacked: false },
             status,
             held: stored.content(),
             applied: Applied::resume(stored),
-        }
+        })
     }
 
     /// The channel that this follows.
@@ -170,7 +169,8 @@ impl<Held: Holding> Subscription<Held> {
         }
     }
 
-    /// Like [`Self::next_event`], for a subscription from [`Client::resume_with_rechecks`]. Cancel-safe.
+    /// Like [`Self::next_event`], for a subscription from
+    /// [`Client::resume_with_rechecks`](crate::Client::resume_with_rechecks). Cancel-safe.
     pub async fn next_news(&mut self) -> Result<News<Held>, Error> {
         if std::mem::take(&mut self.acks.is_recheck_due) {
             return Ok(News::Recheck { is_probe: false });
@@ -187,26 +187,27 @@ impl<Held: Holding> Subscription<Held> {
                 }
             };
             match mail {
-                Mail::Audit(id) => return Ok(News::Event(Event::Audit(Audit(id)))),
+                Mail::Audit(id) => return Ok(News::Event(Event::Audit(Audit { id }))),
                 Mail::Recheck { is_probe } => return Ok(News::Recheck { is_probe }),
-                Mail::Update(general, mut transfer) => {
+                Mail::Update { received, mut transfer } => {
                     transfer.add(std::mem::take(&mut self.skipped));
                     if transfer.snapshot {
                         self.copy.start_afresh();
                     }
-                    self.chances = Some(SecondChances::new(general.clone(), self.status.clone()));
-                    if self.passes_over(general.version, &general.content) {
+                    self.chances = Some(SecondChances::new(received.clone(), self.status.clone()));
+                    if self.passes_over(received.version, &received.content) {
                         self.skipped = transfer;
                         continue;
                     }
-                    return Ok(self.give(general, transfer, Occasion::Received));
+                    return Ok(self.give(received, transfer, Occasion::Received));
                 }
-                Mail::Unstored(version, cause) => {
-                    let (error, held) = (Error::Unstored(cause), self.held.clone());
+                Mail::Unstored { version, cause } => {
+                    let error = Error::Unstored(cause);
+                    // The application never saw that version, so its next changes still count from what it holds.
+                    let held = self.held.clone();
                     self.nack_version(version, &error.to_string());
-                    // The application never saw that version, so its next changes count from what it has.
                     self.held = held;
-                    if self.copy.fetcher().leaves_on_disk {
+                    if self.copy.blobs().large_values == LargeValues::OnDisk {
                         return Err(error);
                     }
                     tracing::warn!(channel = %self.channel(), "{error}");
@@ -215,17 +216,18 @@ impl<Held: Holding> Subscription<Held> {
         }
     }
 
-    fn give(&mut self, general: Received<Manifest>, transfer: Transfer, occasion: Occasion) -> News<Held> {
-        let received = general.convert().expect("blobs are read into memory for whoever cannot hold them");
-        let before = std::mem::replace(&mut self.held, general.content);
+    /// Makes the update for the application, from which the changes of the next one will count.
+    fn give(&mut self, offered: Received<Manifest>, transfer: Transfer, occasion: Occasion) -> News<Held> {
+        let received = offered.convert().expect("blobs are read into memory for whoever cannot hold them");
+        let before = std::mem::replace(&mut self.held, offered.content);
         News::Event(Event::Update(Update { received, before, transfer, occasion }))
     }
 
     /// Whether a newer version has come since, which takes back or replaces a change of this one. If so, do not put the
     /// update to use, and give no answer: the newer one follows, and its changes count from the last ack.
     ///
-    /// Call this after any slow preparation, such as a check. So that a key which never rests is still applied, it is
-    /// true at most three times in a row, except for a rollback or a deletion.
+    /// Call this after any slow preparation, such as a check. Except for a rollback or a deletion, it is true at most
+    /// three times in a row, so that a key which never stops changing is still applied.
     pub fn skip_if_withdrawn(&mut self, update: &Update<Held>) -> bool {
         let skips = update.occasion != Occasion::Fallback
             && self.passes_over(update.version, &update.content.clone().into());
@@ -266,19 +268,23 @@ impl<Held: Holding> Subscription<Held> {
     pub fn nack(&mut self, update: &Received<Held>, reason: &str) {
         let is_fallback = self.chances.as_ref().is_some_and(|chances| chances.is_fallback(update.version));
         self.plan_second_chance(update.version);
-        // The nack of the newest says it all, and one of the fallback would outweigh its later ack.
         if is_fallback {
-            self.held = self.applied.content()
+            // The fallback is not nacked. The nack of the newest version tells the center enough, and a nack of the
+            // fallback would outweigh its later ack.
+            self.held = self.applied.content();
         } else {
-            self.nack_version(update.version, reason)
+            self.nack_version(update.version, reason);
         }
     }
 
+    /// Only an application that has applied nothing gets a second chance.
     fn plan_second_chance(&mut self, rejected: Version) {
-        let Self { client, copy, chances, shown, .. } = self;
-        if let Some(chances) = chances.as_mut().filter(|_| shown.is_none()) {
+        if let Some(chances) = &mut self.chances
+            && self.shown.is_none()
+        {
             chances.rejected(rejected, |newest| {
-                fetch_fallback((copy.channel().clone(), newest), copy.fetcher().clone(), client.relay())
+                let channel = self.copy.channel().clone();
+                fetch_fallback(channel, newest, self.copy.blobs().clone(), self.task.latest_relay.clone())
             });
         }
     }
@@ -286,21 +292,23 @@ impl<Held: Holding> Subscription<Held> {
     /// A late nack: rejects the [applied](Self::applied) version, and says that `restored`, an
     /// earlier one, is in use again. The nack is sent even if the local copy cannot be written.
     ///
-    /// With [`Client::resume_with_rechecks`], the ack of `restored` waits for a [`News::Recheck`], which comes next.
+    /// With [`Client::resume_with_rechecks`](crate::Client::resume_with_rechecks), the ack of `restored` waits for a
+    /// [`News::Recheck`], which comes next.
     pub async fn take_back(&mut self, reason: &str, restored: Option<&Received<Held>>) -> Result<(), Error> {
-        let general = restored.map(Received::to_general);
-        let Some((checkpoint, answers)) = self.applied.take_back(reason, general.as_ref()) else {
+        let restored_manifest = restored.map(Received::to_general);
+        let Some((checkpoint, answers)) = self.applied.take_back(reason, restored_manifest.as_ref()) else {
             return Ok(());
         };
-        let rejected = std::mem::replace(&mut self.shown, restored.cloned());
-        rejected.into_iter().for_each(|rejected| self.plan_second_chance(rejected.version));
+        if let Some(rejected) = std::mem::replace(&mut self.shown, restored.cloned()) {
+            self.plan_second_chance(rejected.version);
+        }
         self.held = checkpoint.content();
         let saved = self.copy.save(&checkpoint).await;
-        // What is restored may have been erased since, and must not outlast the next version.
+        // The restored version may have been erased since, so it must leave the file when the next one is saved.
         self.copy.start_afresh();
         self.acks.is_applied_nacked = false;
         for answer in answers {
-            if self.acks.need_recheck && matches!(answer, Answer::Ack { .. }) {
+            if self.acks.repeats == AckRepeats::AfterRecheck && matches!(answer, Answer::Ack { .. }) {
                 self.acks.is_recheck_due = true;
                 self.status.change(|status| status.note(&answer));
             } else {
@@ -326,9 +334,11 @@ impl<Held: Holding> Subscription<Held> {
 
     /// Replies to an audit with the digest of what was found. If that is wrong, a snapshot follows.
     pub fn report(&self, audit: Audit, found: Digest) {
-        self.client.send(Command::Report(self.applied.audit_report(self.channel().clone(), audit.0, found)));
+        let report = self.applied.audit_report(self.channel().clone(), audit.id, found);
+        self.task.send(Command::AuditReport(report));
     }
 
+    /// Saves the local copy and then acks. Only a message channel has `results`.
     pub(crate) async fn acknowledge(
         &mut self,
         update: &Received<Held>,
@@ -342,12 +352,15 @@ impl<Held: Holding> Subscription<Held> {
             Err(error) if results.is_some() && !update.deleted => tracing::warn!("{error}"),
             saved => saved?,
         }
-        (self.held, self.shown) = (checkpoint.content(), Some(update.clone()));
+        self.held = checkpoint.content();
+        self.shown = Some(update.clone());
         self.skips.note_answer();
         self.acks.is_applied_nacked = false;
         let ack = self.applied.ack(checkpoint, results);
         self.answer(ack);
-        self.chances.iter_mut().for_each(|chances| chances.applied(update.version));
+        if let Some(chances) = &mut self.chances {
+            chances.applied(update.version);
+        }
         Ok(())
     }
 
@@ -360,14 +373,15 @@ impl<Held: Holding> Subscription<Held> {
     }
 
     pub(crate) fn answer(&self, answer: Answer) {
-        // Whoever waits for the status may close the client, and the answer must be on its way by then.
-        self.client.send(Command::Answer(self.channel().clone(), answer.clone()));
+        // The answer is sent before the status changes, because whoever waits for the status may then close the client.
+        let channel = self.channel().clone();
+        self.task.send(Command::Answer { channel, answer: answer.clone() });
         self.status.change(|status| status.note(&answer));
     }
 }
 
 impl<Held> Drop for Subscription<Held> {
     fn drop(&mut self) {
-        self.client.unsubscribe(self.copy.channel());
+        self.task.unsubscribe(self.copy.channel());
     }
 }
