@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use deltafan_core::{ChannelName, Digest, EdgeId, Labels, Presence, Region, RelayName, Release, Version};
+use deltafan_core::{
+    ChannelName, Digest, EdgeId, Labels, Presence, Profile, ProfileExtras, Region, RelayName, Release,
+    Version,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -115,6 +118,29 @@ pub struct EdgeRow {
     pub duplicate: bool,
 }
 
+impl EdgeRow {
+    /// A row that shows `profile`, for an edge that has answered nothing yet.
+    pub fn new(edge: EdgeId, region: Region, relay: RelayName, profile: Profile, state: EdgeState) -> Self {
+        let Profile { labels, presence, only_receives, release, extras: ProfileExtras {} } = profile;
+        Self {
+            edge,
+            region,
+            relay,
+            release,
+            labels,
+            presence,
+            only_receives,
+            state,
+            applied_version: Version::ZERO,
+            reason: None,
+            result: None,
+            dispatched_at: None,
+            acked_at: None,
+            duplicate: false,
+        }
+    }
+}
+
 /// The query of `GET /v1/edges`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -198,6 +224,33 @@ pub struct EdgeDetail {
     pub refusal: Option<EdgeRefusal>,
     /// Its channels within the token's scope, by name.
     pub channels: Vec<EdgeChannel>,
+}
+
+impl EdgeDetail {
+    /// A description that shows `profile`, for an edge that is offline and has no channel yet.
+    pub fn new(
+        edge: EdgeId,
+        region: Region,
+        relay: RelayName,
+        profile: Profile,
+        last_contact: Timestamp,
+    ) -> Self {
+        let Profile { labels, presence, only_receives, release, extras: ProfileExtras {} } = profile;
+        Self {
+            edge,
+            region,
+            relay,
+            release,
+            labels,
+            presence,
+            only_receives,
+            online: false,
+            last_contact,
+            duplicate: false,
+            refusal: None,
+            channels: Vec::new(),
+        }
+    }
 }
 
 /// Why an edge was turned away.

@@ -4,8 +4,8 @@
 use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
 
 use deltafan_core::{
-    Admission, Blob, Change, Changes, ChannelName, Digest, Position, Presence, Signature, SignedPosition,
-    UpdateKey, Value, ValueHash, pack::block::BlockName, results::StartingPoint,
+    Admission, Blob, Change, Changes, ChannelName, Digest, Position, Presence, Profile, Signature,
+    SignedPosition, UpdateKey, Value, ValueHash, pack::block::BlockName, results::StartingPoint,
 };
 use deltafan_link::{
     Acked, Announcement, Audited, BlockRequest, Candidate, ChannelLimit, ChannelReport, Down, Fallback,
@@ -79,19 +79,14 @@ fn ups() -> Vec<(&'static str, Up)> {
         warm: vec![parsed("waf*")],
         features: ["later"].into_iter().collect(),
     };
-    let (labels, token) = (Some(parsed("env=prod")), Some(parsed("0a1b")));
+    let server = Profile { labels: parsed("env=prod"), ..Profile::default() };
+    let pod = Profile { presence: Presence::Ephemeral, ..server.clone() };
+    let announce = |profile| {
+        vec![Announcement { token: Some(parsed("0a1b")), ..Announcement::new(4, parsed("e"), profile) }]
+    };
     let everything = ChannelReport {
         channel: channel(),
-        announced: vec![Announcement {
-            slot: 4,
-            edge: parsed("e"),
-            labels,
-            token,
-            presence: Presence::Steady,
-            only_receives: false,
-            release: None,
-            online: true,
-        }],
+        announced: announce(server),
         withdrawn: vec![Withdrawn { keep: 5.into(), slots: [4].into() }],
         acked: vec![Acked { version: 7.into(), result: Some("done".into()), slots: (0..5000).collect() }],
         rejected: vec![Rejected { version: 8.into(), reason: "no".into(), slots: [1, 9].into() }],
@@ -105,7 +100,7 @@ fn ups() -> Vec<(&'static str, Up)> {
         json!({"cursor": 9, "spans": [{"first": 2, "last": 3, "outcome": "failed", "output": "no"}]});
     let results = serde_json::from_value(results).unwrap();
     let of_a_pod = ChannelReport {
-        announced: vec![Announcement { presence: Presence::Ephemeral, ..everything.announced[0].clone() }],
+        announced: announce(pod.clone()),
         gave_results: vec![GaveResults { version: 7.into(), results, left_out: 0, slots: [4].into() }],
         goodbye: [4].into(),
         ..ChannelReport::new(channel())
@@ -120,8 +115,7 @@ fn ups() -> Vec<(&'static str, Up)> {
         kind: Some(LinkKind::Tcp),
         key_lists: Vec::new(),
     };
-    let announced =
-        vec![Announcement { release: Some(parsed("rust/0.2.0")), ..of_a_pod.announced[0].clone() }];
+    let announced = announce(Profile { release: Some(parsed("rust/0.2.0")), ..pod });
     vec![
         ("Hello.Below", Up::Hello(Hello { joining, ..hello.clone() })),
         ("Via", report(of_a_pod.clone()).passed_up(2).passed_up(1)),

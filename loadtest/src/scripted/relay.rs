@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use deltafan_core::limits::MAX_UPDATE_BYTES;
-use deltafan_core::{ChannelName, Labels, Manifest, SignedPosition, Version};
+use deltafan_core::{ChannelName, Labels, Manifest, Profile, SignedPosition, Version};
 use deltafan_link::{
     Acked, Announcement, ChannelReport, Down, Follow, Rejected, Report, Slots, Transfer, Up,
 };
@@ -248,15 +248,14 @@ impl Relay {
     fn announcement(&self, shard: u32, slot: u32) -> Result<Announcement> {
         let edge = self.edge(shard, slot);
         let scattered = scramble(edge) >> 16;
+        let labels = self.labels[scattered as usize % LABELS.len()].clone();
         Ok(Announcement {
-            slot,
-            edge: self.cast.edge_id(edge).parse()?,
-            labels: Some(self.labels[scattered as usize % LABELS.len()].clone()),
-            online: true,
             token: Some(format!("{:016x}", scattered % TOKENS).parse()?),
-            presence: Default::default(),
-            only_receives: false,
-            release: None,
+            ..Announcement::new(
+                slot,
+                self.cast.edge_id(edge).parse()?,
+                Profile { labels, ..Profile::default() },
+            )
         })
     }
 

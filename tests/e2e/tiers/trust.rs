@@ -152,16 +152,7 @@ async fn the_center_gives_and_takes_nothing_of_a_channel_outside_a_relays_limit(
             BlockRequest { channel: channel.clone(), name, only_a_patch: false, route: Default::default() };
         assert_eq!(parent.up.blocks().ask(&request).await.bytes.is_empty(), !is_covered);
         let edge = "e".parse::<deltafan_core::EdgeId>().unwrap();
-        let announced = Announcement {
-            slot: 0,
-            edge: edge.clone(),
-            labels: Some(Default::default()),
-            token: None,
-            presence: Default::default(),
-            release: None,
-            only_receives: false,
-            online: true,
-        };
+        let announced = Announcement::new(0, edge.clone(), Default::default());
         let acked = vec![Acked { version: 1.into(), result: None, slots: [0].into() }];
         let part = ChannelReport { announced: vec![announced], acked, ..ChannelReport::new(channel.clone()) };
         let (stable, candidate, token) = Default::default();

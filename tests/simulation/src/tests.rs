@@ -97,7 +97,7 @@ fn a_first_wave_that_admits_everyone_is_caught() {
 fn a_wait_that_leaves_out_a_server_which_is_away_is_caught() {
     let call_everyone_intermittent = |message: &mut Up| {
         for announcement in parts_of(message).iter_mut().flat_map(|part| &mut part.announced) {
-            announcement.presence = Presence::Intermittent;
+            announcement.profile.presence = Presence::Intermittent;
         }
     };
     let bug = Bug { up: call_everyone_intermittent, ..Bug::NONE };
@@ -132,7 +132,7 @@ fn a_wave_that_passes_without_the_canaries_that_never_returned_is_caught() {
     // The goodbye of an ephemeral edge takes it off its wave's list, and that of a server must not.
     let call_everyone_ephemeral = |message: &mut Up| {
         for announcement in parts_of(message).iter_mut().flat_map(|part| &mut part.announced) {
-            announcement.presence = Presence::Ephemeral;
+            announcement.profile.presence = Presence::Ephemeral;
         }
     };
     assert!(is_caught(0..200, Bug { up: call_everyone_ephemeral, ..Bug::NONE }, "have confirmed twice"));

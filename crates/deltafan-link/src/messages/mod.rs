@@ -1,5 +1,6 @@
 //! What a relay and the center say to each other.
 
+mod announcement;
 mod devices;
 mod features;
 mod memory;
@@ -11,6 +12,7 @@ mod via;
 
 use std::{collections::BTreeSet, sync::Arc};
 
+pub use announcement::Announcement;
 use deltafan_core::{
     Change, ChannelName, ChannelPattern, EdgeId, Labels, Region, RelayName, Signature, SignedPosition,
     UpdateKey, Value, Version, is_default, results::StartingPoint,
@@ -19,8 +21,7 @@ pub use devices::{Fallback, Trade, TurnedAway};
 pub use features::Features;
 pub use replication::{BlockRequest, Candidate, Follow, Lookup, LookupOutcome, Transfer};
 pub use report::{
-    Acked, Announcement, Audited, ChannelReport, GaveResults, Rejected, Report, Unaudited, Unchecked,
-    Withdrawn,
+    Acked, Audited, ChannelReport, GaveResults, Rejected, Report, Unaudited, Unchecked, Withdrawn,
 };
 use serde::{Deserialize, Serialize};
 pub use slots::{MAX_SLOTS_PER_SHARD, Slots};

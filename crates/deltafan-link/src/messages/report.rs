@@ -1,22 +1,19 @@
 //! What a relay tells the center about its edges, in aggregate.
 
-use deltafan_core::{
-    ChannelName, Digest, EdgeId, Labels, Position, Presence, Release, TokenId, Version, is_default,
-    results::Results,
-};
+use deltafan_core::{ChannelName, Digest, Position, Version, is_default, results::Results};
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
-use super::Slots;
+use super::{Announcement, Slots};
 
-/// A report whose sets name more slots than this, all together, is malformed. It is far above what a relay
-/// sends, and bounds the work that a few bytes of runs can ask of the center.
+/// A report is malformed if all its sets together name more slots than this. That is far above what a relay
+/// sends. Sets are compressed, so without a limit a few bytes could ask a great deal of work of the center.
 const MAX_SLOTS_NAMED: u64 = 1 << 21;
 
-/// What one shard has heard from its edges. Reports are idempotent. On a new link they start after
-/// [`Down::Announce`](super::Down::Announce), by announcing every slot.
+/// What one shard has heard from its edges. To take a report twice does no harm. On a new link, reports start
+/// after [`Down::Announce`](super::Down::Announce), and the first ones announce every slot.
 ///
-/// A relay keeps each report cheap for the center: it ends one at 512 channels, or at about 1,024
-/// announcements and other lines.
+/// Edges that have said the same thing share one *line*, such as an [`Acked`]. A relay keeps each report
+/// cheap for the center: it ends one at 512 channels, or at about 1,024 announcements and lines.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub shard: u32,
@@ -35,7 +32,8 @@ pub struct Report {
     pub channels: Vec<ChannelReport>,
 }
 
-/// The part of a report about one channel's edges. The fields take effect in the order in which they stand.
+/// The part of a report about one channel's edges. The center applies the fields in the order in which they
+/// are declared.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ChannelReport {
     pub channel: ChannelName,
@@ -57,7 +55,8 @@ pub struct ChannelReport {
     pub audited: Vec<Audited>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub unaudited: Vec<Unaudited>,
-    /// Probed edges that are still receiving an update: that try does not count against them.
+    /// Edges that were probed while they were still receiving an update. That probe does not count against
+    /// them.
     #[serde(default, skip_serializing_if = "is_default")]
     #[serde(with = "super::slots")]
     pub receiving: Slots,
@@ -75,30 +74,6 @@ pub struct ChannelReport {
     pub left: Slots,
 }
 
-/// Gives a slot to an edge, or changes what was said of the edge that has it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Announcement {
-    pub slot: u32,
-    pub edge: EdgeId,
-    /// `None` for an edge that only sent an answer over HTTP: its labels stay as they are.
-    pub labels: Option<Labels>,
-    /// The id of the edge's token, against which the center counts the edge. `None` for a token that is
-    /// bound to this edge id, since such a token cannot add edges.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub token: Option<TokenId>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub presence: Presence,
-    /// Its acks say that it has received a version, and not that it has applied it.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub only_receives: bool,
-    /// What the edge runs, if it says.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub release: Option<Release>,
-    /// False if the slot only carries answers, and the edge is not connected here. Such a slot lasts for
-    /// this one report, which also lists it in [`ChannelReport::left`].
-    pub online: bool,
-}
-
 /// These edges took back their answers to every version above `keep`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Withdrawn {
@@ -107,8 +82,9 @@ pub struct Withdrawn {
     pub slots: Slots,
 }
 
-/// These edges acked a version with this digest, and the relay does not hold that version. If the center has
-/// another digest for it, their acks of it in this report do not count.
+/// These edges acked a version with this digest, which the relay could not check because it does not hold
+/// that version. If the center has another digest for the version, their acks of it in this report do not
+/// count.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Unchecked {
     pub position: Position,
@@ -116,13 +92,14 @@ pub struct Unchecked {
     pub slots: Slots,
 }
 
-/// These edges gave this account of their messages while at `version`. It leaves out the spans that an earlier
-/// report on this link has given for them.
+/// These edges gave these results of their messages while at `version`. The spans that an earlier report on
+/// this link has given for them are left out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GaveResults {
     pub version: Version,
     pub results: Results,
-    /// The number up to which spans are left out. A center that lacks those probes the edges, and is then told all.
+    /// The spans up to this message number are left out. If the center lacks them, it probes the edges, and
+    /// the relay then reports all spans again.
     #[serde(default, skip_serializing_if = "is_default")]
     pub left_out: u64,
     #[serde(with = "super::slots")]
@@ -168,12 +145,11 @@ pub struct Unaudited {
 
 fn bounded_channels<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ChannelReport>, D::Error> {
     let channels = Vec::<ChannelReport>::deserialize(deserializer)?;
-    match channels.iter().flat_map(ChannelReport::slot_sets).map(Slots::len).sum() {
-        ..=MAX_SLOTS_NAMED => Ok(channels),
-        named => {
-            Err(D::Error::custom(format_args!("a report may name {MAX_SLOTS_NAMED} slots, not {named}")))
-        }
+    let named: u64 = channels.iter().flat_map(ChannelReport::slot_sets).map(Slots::len).sum();
+    if named > MAX_SLOTS_NAMED {
+        return Err(D::Error::custom(format_args!("a report may name {MAX_SLOTS_NAMED} slots, not {named}")));
     }
+    Ok(channels)
 }
 
 impl ChannelReport {

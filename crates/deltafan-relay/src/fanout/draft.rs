@@ -66,11 +66,9 @@ impl Draft {
             self.report.announced.push(Announcement {
                 slot: number,
                 edge: slot.edge.clone(),
-                labels: slot.has_subscribed.then(|| slot.profile.labels.clone()),
+                profile: slot.profile.clone(),
+                has_subscribed: slot.has_subscribed,
                 token: (!slot.token_is_bound).then(|| slot.token.clone()),
-                presence: slot.profile.presence,
-                only_receives: slot.profile.only_receives,
-                release: slot.profile.release.clone(),
                 online,
             });
             if let Some(results) = &mut slot.results {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant, SystemTime};
 
 use deltafan_api::{self as api, ErrorCode, PublishRequest, StatusQuery};
-use deltafan_core::{Change, ChannelName, Content, SigningKey, Version};
+use deltafan_core::{Change, ChannelName, Content, Profile, SigningKey, Version};
 use deltafan_link::{Acked, Announcement, ChannelReport, Down, Hello, Rejected, Report, Up};
 
 use super::relay::Relay;
@@ -376,16 +376,9 @@ impl Bench {
         let announce = |slot| {
             own.online.insert(slot);
             let (edge, labels) = &own.edges[slot as usize];
-            Announcement {
-                slot,
-                edge: edge.parse().unwrap(),
-                labels: Some(labels.clone()),
-                token: own.edge_token.map(|token| token.parse().unwrap()),
-                online: true,
-                presence: own.presence,
-                only_receives: false,
-                release: None,
-            }
+            let profile = Profile { labels: labels.clone(), presence: own.presence, ..Profile::default() };
+            let token = own.edge_token.map(|token| token.parse().unwrap());
+            Announcement { token, ..Announcement::new(slot, edge.parse().unwrap(), profile) }
         };
         let joined = slots.into_iter().map(announce).collect();
         self.report(relay, |report| report.announced = joined);

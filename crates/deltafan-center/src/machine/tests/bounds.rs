@@ -1,7 +1,7 @@
 //! Nothing that a token or a relay can add grows without a limit, and the center believes only what it signed.
 
 use deltafan_api::{AuditRequest, ErrorCode, ForgetRequest};
-use deltafan_core::{ChannelName, Digest, Position, SignedPosition, SigningKey, Version};
+use deltafan_core::{ChannelName, Digest, Position, Profile, SignedPosition, SigningKey, Version};
 use deltafan_link::{Announcement, Audited, ChannelReport, Down, Follow, Lookup, LookupOutcome, Report, Up};
 
 use super::bench::*;
@@ -29,16 +29,9 @@ fn report(part: ChannelReport) -> Up {
 }
 
 fn arrival(number: usize, slot: u32) -> Up {
-    let announcement = Announcement {
-        slot,
-        edge: "e".parse().unwrap(),
-        labels: None,
-        token: None,
-        online: true,
-        presence: deltafan_core::Presence::Ephemeral,
-        only_receives: false,
-        release: None,
-    };
+    let profile = Profile { presence: deltafan_core::Presence::Ephemeral, ..Profile::default() };
+    let announcement =
+        Announcement { has_subscribed: false, ..Announcement::new(slot, "e".parse().unwrap(), profile) };
     report(ChannelReport { announced: vec![announcement], ..ChannelReport::new(name(number)) })
 }
 

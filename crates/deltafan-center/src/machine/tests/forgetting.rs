@@ -66,7 +66,9 @@ fn a_device_that_was_shown_to_have_woken_stays_on_the_list_through_a_crash() {
     assert_eq!(bench.info().counts.expected, 0);
 
     bench.report(0, |report| {
-        report.announced.push(Announcement { presence: Presence::Intermittent, ..announcement(0, "e0", "") });
+        let mut sleeper = announcement(0, "e0", "");
+        sleeper.profile.presence = Presence::Intermittent;
+        report.announced.push(sleeper);
     });
     assert_eq!(bench.status_of(2).counts.expected, 1);
     bench.restart();

@@ -2,7 +2,7 @@
 //! pauses in it. The load tester measures what it means in milliseconds.
 
 use deltafan_api::{DiffQuery, EdgeSearchQuery, ErrorCode, ForgetRequest, PublishRequest};
-use deltafan_core::{Change, ChannelName, SigningKey};
+use deltafan_core::{Change, ChannelName, Profile, SigningKey};
 use deltafan_link::{Announcement, ChannelReport, Report, Up};
 
 use super::bench::*;
@@ -34,17 +34,8 @@ fn with_many_channels() -> Bench {
     bench.connect(0, &["device-*"]);
     (0..CHANNELS).for_each(|number| put_to(&mut bench, name(number)));
     let came_and_left = |number| {
-        let (edge, labels) = ("wanderer".parse().unwrap(), Some(Default::default()));
-        let announced = vec![Announcement {
-            slot: 0,
-            edge,
-            labels,
-            token: None,
-            online: false,
-            presence: Default::default(),
-            only_receives: false,
-            release: None,
-        }];
+        let came = Announcement::new(0, "wanderer".parse().unwrap(), Profile::default());
+        let announced = vec![Announcement { online: false, ..came }];
         ChannelReport { announced, ..ChannelReport::new(name(number)) }
     };
     bench.say(
@@ -215,17 +206,7 @@ fn a_lost_relays_edges_are_released_in_slices_even_as_it_returns() {
 fn a_relay_that_is_lost_again_while_its_departed_edges_are_swept_leaves_none_pending() {
     let mut bench = with_many_channels();
     let online = |number| {
-        let (edge, labels) = ("wanderer".parse().unwrap(), Some(Default::default()));
-        let announced = vec![Announcement {
-            slot: 0,
-            edge,
-            labels,
-            token: None,
-            online: true,
-            presence: Default::default(),
-            only_receives: false,
-            release: None,
-        }];
+        let announced = vec![Announcement::new(0, "wanderer".parse().unwrap(), Profile::default())];
         ChannelReport { announced, ..ChannelReport::new(name(number)) }
     };
     bench.say(0, Up::Report(Report { channels: (0..CHANNELS).map(online).collect(), ..Report::default() }));

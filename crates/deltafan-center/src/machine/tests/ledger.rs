@@ -1,6 +1,7 @@
 use deltafan_api::{
     EdgeSearchQuery, EdgeState, EdgesQuery, ErrorCode, ForgetRequest, PrefixQuery, RollbackRequest,
 };
+use deltafan_core::Profile;
 use deltafan_link::{Acked, Announcement, Down, Withdrawn};
 
 use super::bench::*;
@@ -50,17 +51,45 @@ fn answers_to_unknown_versions_and_from_unknown_slots_are_dropped() {
     bench.put("a", "2");
     bench.ack(0, 2, [1, u32::MAX]);
     let far = Announcement {
-        slot: u32::MAX,
-        edge: "far".parse().unwrap(),
-        labels: None,
-        token: None,
-        online: true,
-        presence: Default::default(),
-        only_receives: false,
-        release: None,
+        has_subscribed: false,
+        ..Announcement::new(u32::MAX, "far".parse().unwrap(), Profile::default())
     };
     bench.report(0, |report| report.announced.push(far));
     assert_eq!(bench.counts(), [0, 0, 1, 0, 0, 1]);
+}
+
+#[test]
+fn a_profile_outlasts_an_answer_over_http_and_a_restart() {
+    let mut bench = Bench::with_fleet(1);
+    let other = bench.add_relay("us");
+    let profile = Profile {
+        labels: "site=a".parse().unwrap(),
+        presence: deltafan_core::Presence::Intermittent,
+        release: "my-app/1.4".parse().ok(),
+        ..Profile::default()
+    };
+    let subscribed = Announcement::new(0, "e0".parse().unwrap(), profile.clone());
+    let only_answered = Announcement {
+        profile: Profile { presence: profile.presence, ..Profile::default() },
+        has_subscribed: false,
+        online: false,
+        ..subscribed.clone()
+    };
+    let assert_is_shown = |bench: &mut Bench| {
+        let shown = edge(bench, "e0");
+        assert_eq!(shown.labels, profile.labels);
+        assert_eq!(shown.presence, profile.presence);
+        assert_eq!(shown.release, profile.release);
+    };
+
+    bench.report(0, |report| report.announced.push(subscribed));
+    bench.report(other, |report| {
+        report.announced.push(only_answered);
+        report.left.insert(0);
+    });
+    assert_is_shown(&mut bench);
+    bench.restart();
+    assert_is_shown(&mut bench);
 }
 
 #[test]
@@ -70,14 +99,9 @@ fn an_ack_over_http_counts_on_any_relay_and_brings_nobody_online() {
     bench.put("a", "2");
     bench.report(other, |report| {
         report.announced.push(Announcement {
-            slot: 0,
-            edge: "e0".parse().unwrap(),
-            labels: None,
-            token: None,
+            has_subscribed: false,
             online: false,
-            presence: Default::default(),
-            only_receives: false,
-            release: None,
+            ..Announcement::new(0, "e0".parse().unwrap(), Profile::default())
         });
         report.acked.push(Acked { version: v(2), result: Some("purged".into()), slots: [0].into() });
         report.left.insert(0);

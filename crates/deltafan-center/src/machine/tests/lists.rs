@@ -4,7 +4,7 @@ use deltafan_api::{
     EdgeSearchQuery, ErrorCode, ForgetRequest, HistoryQuery, List, PublishRequest, RollbackRequest, Status,
     StatusQuery,
 };
-use deltafan_core::Presence;
+use deltafan_core::{Presence, Profile};
 use deltafan_link::{Announcement, ChannelReport, Down, Report, Up};
 
 use super::bench::*;
@@ -34,16 +34,8 @@ fn is_counted(bench: &mut Bench, edge: &str) -> bool {
 }
 
 pub(super) fn announcement(slot: u32, edge: &str, labels: &str) -> Announcement {
-    Announcement {
-        slot,
-        edge: edge.parse().unwrap(),
-        labels: Some(labels.parse().unwrap()),
-        token: None,
-        presence: Presence::Steady,
-        only_receives: false,
-        release: None,
-        online: true,
-    }
+    let profile = Profile { labels: labels.parse().unwrap(), ..Profile::default() };
+    Announcement::new(slot, edge.parse().unwrap(), profile)
 }
 
 fn announce_on(bench: &mut Bench, channel: &str, announcement: Announcement) {

@@ -1,9 +1,9 @@
 //! What became of each message on each edge.
 
 use deltafan_api::{ErrorCode, ResultsQuery, StatusQuery};
-use deltafan_core::Presence;
 use deltafan_core::results::MessageOutcome::{self, *};
 use deltafan_core::results::{Results, Span};
+use deltafan_core::{Presence, Profile};
 use deltafan_link::{Announcement, GaveResults};
 
 use super::bench::*;
@@ -230,16 +230,8 @@ fn a_plain_ack_runs_messages_only_on_a_stock_client() {
     for (slot, release, only_receives) in
         [(0, "my-app/1.4", false), (1, "rust/0.1.0", false), (2, "nacos", true)]
     {
-        let announcement = Announcement {
-            slot,
-            edge: format!("e{slot}").parse().unwrap(),
-            labels: Some(Default::default()),
-            token: None,
-            presence: Default::default(),
-            only_receives,
-            release: release.parse().ok(),
-            online: true,
-        };
+        let profile = Profile { only_receives, release: release.parse().ok(), ..Profile::default() };
+        let announcement = Announcement::new(slot, format!("e{slot}").parse().unwrap(), profile);
         bench.report(0, |report| report.announced.push(announcement));
     }
     send(&mut bench, seconds(3600)).unwrap();

@@ -4,7 +4,7 @@ use deltafan_api::{
     EdgeChannel, EdgeDetail, EdgeSearch, EdgeSearchQuery, EdgeState, ErrorCode, Refusal, page_rows,
 };
 use deltafan_core::limits::MAX_LABELS;
-use deltafan_core::{ChannelName, EdgeId, RelayName};
+use deltafan_core::{ChannelName, EdgeId, Profile, RelayName};
 
 use super::listing::{Catalog, Listing};
 use super::search::Search;
@@ -114,19 +114,14 @@ impl Describer {
         {
             return;
         }
-        let detail = self.detail.get_or_insert_with(|| EdgeDetail {
-            release: None,
-            edge: self.edge.clone(),
-            region: site.region.clone(),
-            relay: site.name.clone(),
-            labels: Default::default(),
-            presence: Default::default(),
-            only_receives: false,
-            online: false,
-            last_contact: refusal.at,
-            duplicate: false,
-            refusal: None,
-            channels: Vec::new(),
+        let detail = self.detail.get_or_insert_with(|| {
+            EdgeDetail::new(
+                self.edge.clone(),
+                site.region.clone(),
+                site.name.clone(),
+                Profile::default(),
+                refusal.at,
+            )
         });
         detail.refusal = Some(refusal);
         self.is_wanted |= detail.channels.is_empty() && self.filter.takes(detail, None);
@@ -137,19 +132,17 @@ impl Describer {
     fn add(&mut self, channel: &ChannelName, entry: Entry, catalog: &Catalog) {
         let (context, online) = (catalog.context, entry.standing.is_online());
         let site = &context.relays.sites()[entry.standing.relay];
+        let last_contact = if online { context.now.wall_ms() } else { entry.last_contact() };
         let mut detail = EdgeDetail {
-            edge: self.edge.clone(),
-            region: site.region.clone(),
-            relay: site.name.clone(),
-            release: entry.release().cloned(),
-            labels: entry.labels().clone(),
-            presence: entry.standing.presence,
-            only_receives: entry.standing.only_receives,
             online,
-            last_contact: if online { context.now.wall_ms() } else { entry.last_contact() }.into(),
             duplicate: context.ledger.shared_ids().contains(&self.edge),
-            refusal: None,
-            channels: Vec::new(),
+            ..EdgeDetail::new(
+                self.edge.clone(),
+                site.region.clone(),
+                site.name.clone(),
+                entry.profile().clone(),
+                last_contact.into(),
+            )
         };
         let (now, lockouts) = (context.now.wall_ms(), context.lockouts.recent());
         self.is_back |= lockouts

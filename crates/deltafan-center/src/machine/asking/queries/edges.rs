@@ -43,14 +43,6 @@ fn list_edges(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Prepared<E
         });
         let Page { rows, next } = page_of_unsorted(wanted, query.limit, |entry| entry.edge());
         let describe = |entry: Entry| EdgeRow {
-            edge: entry.edge().clone(),
-            region: edges.site_of(entry.standing).region.clone(),
-            relay: edges.site_of(entry.standing).name.clone(),
-            release: entry.release().cloned(),
-            labels: entry.labels().clone(),
-            presence: entry.standing.presence,
-            only_receives: entry.standing.only_receives,
-            state: entry.judge(target).state,
             applied_version: entry.standing.answers.applied(),
             reason: entry.reason(target).map(str::to_owned),
             result: entry.result(target).map(str::to_owned),
@@ -59,6 +51,13 @@ fn list_edges(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Prepared<E
                 .map(Into::into),
             acked_at: entry.acked_at().map(Into::into),
             duplicate: edges.is_duplicate(entry.edge()),
+            ..EdgeRow::new(
+                entry.edge().clone(),
+                edges.site_of(entry.standing).region.clone(),
+                edges.site_of(entry.standing).name.clone(),
+                entry.profile().clone(),
+                entry.judge(target).state,
+            )
         };
         Ok(EdgeList { edges: rows.into_iter().map(describe).collect(), next })
     }))

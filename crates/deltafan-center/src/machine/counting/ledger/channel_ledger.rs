@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use deltafan_core::{ChannelName, Presence, Version};
+use deltafan_core::{ChannelName, Presence, Profile, Version};
 use deltafan_link::{Announcement, Slots};
 use deltafan_server::quota::Full;
 
@@ -14,7 +14,7 @@ use super::channel_log::ChannelContext;
 use super::entries::Entries;
 use super::entries::departed::{Cause, records_of};
 use super::entries::exceptions::SharedExceptions;
-use super::entry::{Details, Entry, EntryId, Profile};
+use super::entry::{Details, Entry, EntryId, SharedDetails};
 use super::indexes::Indexes;
 use super::indexes::awaited_names::MAX_AWAITED_NAMES;
 use super::indexes::duplicates::Duplicates;
@@ -261,9 +261,9 @@ impl ChannelLedger {
         if !records.is_empty() {
             self.entries_mut().departed_mut().add(records, standing.place_in(context.head.version));
         }
-        let Details { edge, profile, .. } = details;
+        let Details { edge, shared, .. } = details;
         indexes.directory.note_contact(&edge, standing.contact, Contact::Offline, standing.relay);
-        let was_last = indexes.directory.remove(&edge, &self.channel, profile.token.as_ref());
+        let was_last = indexes.directory.remove(&edge, &self.channel, shared.token.as_ref());
         indexes.awaited_names.remove(&edge, &self.channel);
         indexes.duplicates.clear((edge, self.channel().clone()), context.now.instant);
         was_last
@@ -279,7 +279,7 @@ impl ChannelLedger {
     pub(super) fn restore(&mut self, stored: StoredEntry, newest: Version, indexes: &mut Indexes) {
         let StoredEntry { id, mut details, progress, standing } = stored;
         details.edge =
-            indexes.directory.add(details.edge, &self.channel, id, details.profile.token.as_ref(), &standing);
+            indexes.directory.add(details.edge, &self.channel, id, details.shared.token.as_ref(), &standing);
         if newest.is_zero() {
             let entries = indexes.directory.entries_of(&details.edge);
             indexes.awaited_names.add(&details.edge, &self.channel, entries);
@@ -296,8 +296,7 @@ impl ChannelLedger {
         indexes: &mut Indexes,
         context: &ChannelContext,
     ) -> Result<EntryId, NoRoom> {
-        let Announcement { slot, edge, online, labels, token, presence, only_receives, release, .. } =
-            announcement;
+        let Announcement { slot, edge, profile, token, online, .. } = announcement;
         let directory = &mut indexes.directory;
         directory.check_room(&edge, token.as_ref(), context.settings.max_edges).map_err(NoRoom::Edges)?;
         let is_awaited = context.head.version.is_zero();
@@ -305,25 +304,25 @@ impl ChannelLedger {
             return Err(NoRoom::AwaitedNames);
         }
 
-        let profile = directory.share(Profile { labels: labels.unwrap_or_default(), token, release });
+        let shared = directory.share(SharedDetails { profile, token });
         let neighbour = slot.checked_sub(1).and_then(|before| self.slots.entry_in(shard, before));
         let id = self.entries_mut().choose_id(neighbour);
         let since = context.head.stable;
         let standing = Standing {
             contact: if online { Contact::Online } else { Contact::Offline },
             relay: shard.relay,
-            presence,
-            only_receives,
+            presence: shared.profile.presence,
+            only_receives: shared.profile.only_receives,
             listed_from: since,
             ..Standing::default()
         };
-        let edge = directory.add(edge, &self.channel, id, profile.token.as_ref(), &standing);
+        let edge = directory.add(edge, &self.channel, id, shared.token.as_ref(), &standing);
         if is_awaited {
             indexes.awaited_names.add(&edge, &self.channel, directory.entries_of(&edge));
         }
         let details = Details {
             edge,
-            profile,
+            shared,
             seen_at: context.now.wall_ms(),
             since,
             reason: None,
@@ -344,23 +343,29 @@ impl ChannelLedger {
         indexes: &mut Indexes,
         context: &ChannelContext,
     ) {
-        let Announcement { labels, token, presence, only_receives, release, .. } = announcement;
+        let Announcement { profile, has_subscribed, token, .. } = announcement;
+        let Profile { presence, only_receives, .. } = profile;
         let Some(entry) = self.entries.get(id) else { return };
-        let old = &entry.details.profile;
-        let has_changed =
-            (presence, only_receives) != (entry.standing.presence, entry.standing.only_receives);
-        // An entry counts against the token that last had it, unless that token is at its limit.
-        let moves =
+        let old = &entry.details.shared;
+        let changes_standing =
+            presence != entry.standing.presence || only_receives != entry.standing.only_receives;
+        let changes_profile = if has_subscribed { profile != old.profile } else { changes_standing };
+        // An entry counts against the token that was last used for it, unless that token is at its limit.
+        let changes_token =
             old.token != token && indexes.directory.has_room_in(token.as_ref(), context.settings.max_edges);
-        let release = if labels.is_some() { release } else { old.release.clone() };
-        if moves || release != old.release || labels.as_ref().is_some_and(|labels| *labels != old.labels) {
-            let token = if moves { token } else { old.token.clone() };
+
+        if changes_profile || changes_token {
+            let profile = if has_subscribed {
+                profile
+            } else {
+                Profile { presence, only_receives, ..old.profile.clone() }
+            };
+            let token = if changes_token { token } else { old.token.clone() };
             indexes.directory.change_token(old.token.as_ref(), token.as_ref());
-            let labels = labels.unwrap_or_else(|| old.labels.clone());
-            let profile = indexes.directory.share(Profile { labels, token, release });
-            self.entries_mut().set_profile(id, profile);
+            let shared = indexes.directory.share(SharedDetails { profile, token });
+            self.entries_mut().set_shared_details(id, shared);
         }
-        if has_changed {
+        if changes_standing {
             self.entries_mut().change(&[id], |standing| {
                 standing.presence = presence;
                 standing.only_receives = only_receives;

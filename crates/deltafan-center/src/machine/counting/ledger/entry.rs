@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use deltafan_api::EdgeState;
 use deltafan_core::results::{MessageOutcome, Span};
-use deltafan_core::{EdgeId, Labels, Release, TokenId, Version};
+use deltafan_core::{EdgeId, Labels, Profile, TokenId, Version};
 
 use super::entries::exceptions::SharedExceptions;
 use super::entries::failures::{Failure, Text};
@@ -18,21 +18,21 @@ use crate::machine::running::time::WallMs;
 /// An entry's number within its channel. It is reused once the edge is forgotten.
 pub(crate) type EntryId = u32;
 
-/// What many entries have in common, and so share.
+/// The details that many entries have in common. Those entries point to one copy.
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Profile {
-    /// Kept for each channel, since relays judge an edge by the labels of each connection.
-    pub(super) labels: Labels,
-    /// The token whose limit the entry counts against. `None` if that is bound to the edge.
+pub(crate) struct SharedDetails {
+    /// An edge has a profile on each channel, because each of its connections may give other labels. The two
+    /// fields that decide counts, `presence` and `only_receives`, are copied into the entry's [`Standing`].
+    pub(super) profile: Profile,
+    /// The token whose limit the entry counts against. `None` if that token is bound to the edge.
     pub(super) token: Option<TokenId>,
-    pub(super) release: Option<Release>,
 }
 
 /// The part of an entry that seldom changes.
 #[derive(Debug, Clone)]
 pub(crate) struct Details {
     pub(super) edge: EdgeId,
-    pub(super) profile: Arc<Profile>,
+    pub(super) shared: Arc<SharedDetails>,
     /// When it last came online or stopped being so.
     pub(super) seen_at: WallMs,
     /// The version that it found when it first came.
@@ -55,12 +55,12 @@ impl<'a> Entry<'a> {
         &self.details.edge
     }
 
-    pub(crate) fn labels(&self) -> &'a Labels {
-        &self.details.profile.labels
+    pub(crate) fn profile(&self) -> &'a Profile {
+        &self.details.shared.profile
     }
 
-    pub(crate) fn release(&self) -> Option<&'a Release> {
-        self.details.profile.release.as_ref()
+    pub(crate) fn labels(&self) -> &'a Labels {
+        &self.profile().labels
     }
 
     pub(crate) fn seen_at(&self) -> WallMs {

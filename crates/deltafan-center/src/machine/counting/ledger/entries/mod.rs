@@ -26,7 +26,7 @@ use self::failures::{Failure, Failures, Group, Text};
 use self::id_pool::IdPool;
 use self::paged::{PAGE_ROWS, Paged};
 use self::progress::{NO_PROGRESS, Progress, ProgressId, ProgressTable};
-use super::entry::{Details, Entry, EntryId, Profile};
+use super::entry::{Details, Entry, EntryId, SharedDetails};
 use super::judging::target::Target;
 use super::standing::{Contact, Standing};
 use super::storing::unsaved::Unsaved;
@@ -256,9 +256,9 @@ impl Entries {
         }
     }
 
-    pub(super) fn set_profile(&mut self, id: EntryId, profile: Arc<Profile>) {
+    pub(super) fn set_shared_details(&mut self, id: EntryId, shared: Arc<SharedDetails>) {
         if let Some(details) = &mut self.details[id] {
-            details.profile = profile;
+            details.shared = shared;
             self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Everything);
         }
     }

@@ -8,12 +8,12 @@ use deltafan_core::{ChannelName, EdgeId, TokenId};
 use deltafan_server::quota::{Full, Limit, Quota};
 
 use crate::machine::counting::counts::{add_one, remove_one};
-use crate::machine::counting::ledger::entry::{EntryId, Profile};
+use crate::machine::counting::ledger::entry::{EntryId, SharedDetails};
 use crate::machine::counting::ledger::standing::{Contact, Standing};
 use crate::machine::delivering::relays::RelayId;
 
-/// Entries share a profile if it is among about this many recent ones.
-const SHARED_PROFILES: usize = 4096;
+/// The directory remembers this many recent [`SharedDetails`], for new entries to share.
+const MAX_RECENT_DETAILS: usize = 4096;
 
 /// An edge's entries, by channel. Most edges have one, and there may be ten million, so that case takes three words.
 #[derive(Debug)]
@@ -139,8 +139,8 @@ pub(crate) struct Directory {
     edges: BTreeMap<EdgeId, Edge>,
     tally: Tally,
     quota: Quota,
-    /// Never iterated, so its order cannot show.
-    profiles: HashSet<Arc<Profile>>,
+    /// The set is never iterated, so its random order cannot affect what the center does.
+    recent_details: HashSet<Arc<SharedDetails>>,
 }
 
 impl Directory {
@@ -188,16 +188,16 @@ impl Directory {
         !matches!(self.quota.check(token, 1, limit), Err(Full::Token(_)))
     }
 
-    /// A pointer to an equal profile, shared with other entries if one is at hand.
-    pub(crate) fn share(&mut self, profile: Profile) -> Arc<Profile> {
-        if let Some(shared) = self.profiles.get(&profile) {
+    /// Returns a pointer to these details. If equal ones were seen lately, it points to those.
+    pub(crate) fn share(&mut self, details: SharedDetails) -> Arc<SharedDetails> {
+        if let Some(shared) = self.recent_details.get(&details) {
             return Arc::clone(shared);
         }
-        if self.profiles.len() >= SHARED_PROFILES {
-            self.profiles.clear();
+        if self.recent_details.len() >= MAX_RECENT_DETAILS {
+            self.recent_details.clear();
         }
-        let shared = Arc::new(profile);
-        self.profiles.insert(Arc::clone(&shared));
+        let shared = Arc::new(details);
+        self.recent_details.insert(Arc::clone(&shared));
         shared
     }
 

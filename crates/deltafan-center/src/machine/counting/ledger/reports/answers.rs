@@ -218,7 +218,7 @@ mod tests {
         let id = entries.choose_id(None);
         let details = Details {
             edge: "e".parse().unwrap(),
-            profile: Arc::default(),
+            shared: Arc::default(),
             seen_at: Default::default(),
             since: Version::ZERO,
             reason: None,

@@ -110,8 +110,7 @@ impl Reading<'_> {
         let exceptions = self.context.log.messages().and_then(|log| Exceptions::joining_at(log.newest()));
         let mut subscribed = Vec::new();
         for announcement in std::mem::take(&mut report.announced) {
-            let Announcement { slot, online, .. } = announcement;
-            let has_subscribed = announcement.labels.is_some();
+            let Announcement { slot, online, has_subscribed, .. } = announcement;
             let known = self.indexes.directory.entry_of(&announcement.edge, &report.channel);
             if !online || known != self.ledger.slots().entry_in(shard, slot) {
                 self.release(slot, Contact::Offline);
@@ -300,7 +299,7 @@ impl Reading<'_> {
 
 /// A gateway's client runs nothing, and neither does one of deltafan's own that gives no results.
 fn runs_what_it_acks(entry: Entry) -> bool {
-    let release = entry.release().map_or("", |release| release.as_str());
+    let release = entry.profile().release.as_ref().map_or("", |release| release.as_str());
     !entry.standing.only_receives && !OWN_CLIENTS.iter().any(|client| release.starts_with(client))
 }
 

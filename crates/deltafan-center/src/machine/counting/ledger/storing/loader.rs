@@ -88,7 +88,7 @@ impl LedgerLoader {
                 *ledger.entries_mut().departed_mut() = departed;
                 return Ok(());
             }
-            for entry in read_page(page, |profile| indexes.directory.share(profile), start.now.instant)? {
+            for entry in read_page(page, |details| indexes.directory.share(details), start.now.instant)? {
                 restore_entry(entry, ledger, indexes, &head, start)?;
             }
             Ok(())

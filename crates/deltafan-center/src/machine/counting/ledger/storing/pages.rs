@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use deltafan_core::{Answers, EdgeId, Labels, Release, TokenId, Version, is_default};
+use deltafan_core::{Answers, EdgeId, Labels, Profile, ProfileExtras, Release, TokenId, Version, is_default};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +21,7 @@ use crate::machine::counting::ledger::entries::exceptions::SharedExceptions;
 use crate::machine::counting::ledger::entries::failures::Text;
 use crate::machine::counting::ledger::entries::paged::PAGE_ROWS;
 use crate::machine::counting::ledger::entries::progress::{NO_PROGRESS, Progress};
-use crate::machine::counting::ledger::entry::{Details, Entry, EntryId, Profile};
+use crate::machine::counting::ledger::entry::{Details, Entry, EntryId, SharedDetails};
 use crate::machine::counting::ledger::standing::{Cursor, Standing};
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::WallMs;
@@ -31,7 +31,9 @@ use crate::store::{Batch, Row, Table};
 const EDGES: u8 = 0;
 const STANDINGS: u8 = 1;
 const ANSWERS: u8 = 2;
-/// It sorts after every page.
+/// A row's key is the page's number, followed by one of the three bytes above.
+const PAGE_NUMBER_BYTES: usize = 8;
+/// The key of the row for departed edges, which sorts after every page.
 const DEPARTED_KEY: [u8; 8] = [u8::MAX; 8];
 /// This leaves room for the places that a channel ledger keeps free.
 const MAX_PAGES: u64 = 2 * Settings::MOST_EDGES / PAGE_ROWS as u64;
@@ -50,6 +52,26 @@ struct EdgesRow {
     /// Absent in formats 1 and 2.
     #[serde(default)]
     since: Option<Column<Version>>,
+    /// Absent while no edge on the page has any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    extras: Option<Column<ProfileExtras>>,
+}
+
+impl EdgesRow {
+    /// `places` has an item for each id on the page. A profile's `presence` and `only_receives` are not in this
+    /// row, because they are stored with the standings.
+    fn of(places: &[Option<Entry>]) -> Self {
+        let entries = || places.iter().flatten();
+        let extras = || entries().map(|entry| &entry.profile().extras);
+        Self {
+            edges: places.iter().map(|place| place.map(|entry| entry.edge().clone())).collect(),
+            labels: Column::of(entries().map(Entry::labels)),
+            tokens: Some(Column::of(entries().map(|entry| &entry.details.shared.token))),
+            releases: Some(Column::of(entries().map(|entry| &entry.profile().release))),
+            since: Some(Column::of(entries().map(|entry| &entry.details.since))),
+            extras: (!extras().all(is_default)).then(|| Column::of(extras())),
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -102,12 +124,23 @@ impl AnswersRow {
         Self { distinct, cursors, indexes: indexes.into() }
     }
 
-    fn values(&self) -> impl Iterator<Item = ((Answers, WallMs), Cursor)> {
-        let index = |bytes: &[u8]| bytes.iter().fold(0, |index, byte| index << 8 | usize::from(*byte));
-        let indexes = self.indexes.chunks(Self::index_bytes(&self.distinct)).map(index);
-        indexes.map_while(|index| {
-            Some((*self.distinct.get(index)?, self.cursors.get(index).copied().unwrap_or_default()))
-        })
+    /// Replaces the answers that the page's standings had.
+    fn apply_to(&self, entries: &mut [StoredEntry]) -> Result<(), BadRow> {
+        let too_few = || BadRow::damaged("fewer answers than edges");
+        let from_big_endian =
+            |bytes: &[u8]| bytes.iter().fold(0, |index, byte| index << 8 | usize::from(*byte));
+        let mut indexes = self.indexes.chunks(Self::index_bytes(&self.distinct)).map(from_big_endian);
+        for entry in entries {
+            let index = indexes.next().ok_or_else(too_few)?;
+            let (answers, acked_at) = *self.distinct.get(index).ok_or_else(too_few)?;
+            entry.standing.answers = answers;
+            entry.standing.cursor = self.cursors.get(index).copied().unwrap_or_default();
+            entry.progress.acked_at = acked_at;
+            if !answers.applied().is_zero() {
+                entry.standing.listed_from = Version::ZERO;
+            }
+        }
+        Ok(())
     }
 
     fn index_bytes(distinct: &[(Answers, WallMs)]) -> usize {
@@ -173,14 +206,7 @@ pub(crate) fn write_page(entries: &Entries, number: usize, unsaved: Unsaved, sco
     let places: Vec<_> = entries.places(number).map(|id| entries.get(id)).collect();
     let taken = || places.iter().flatten();
     if unsaved == Unsaved::Everything {
-        let row = EdgesRow {
-            edges: places.iter().map(|place| place.map(|it| it.edge().clone())).collect(),
-            labels: Column::of(taken().map(Entry::labels)),
-            tokens: Some(Column::of(taken().map(|it| &it.details.profile.token))),
-            releases: Some(Column::of(taken().map(|it| &it.details.profile.release))),
-            since: Some(Column::of(taken().map(|it| &it.details.since))),
-        };
-        batch.put(Table::Ledger, scope, key(EDGES), rows::encode(&row));
+        batch.put(Table::Ledger, scope, key(EDGES), rows::encode(&EdgesRow::of(&places)));
     }
     let row = StandingsRow {
         standings: Column::of(taken().map(|it| it.standing)),
@@ -216,60 +242,76 @@ pub(crate) struct StoredEntry {
 
 /// Whether two rows are parts of one page.
 pub(crate) fn share_a_page(left: &Row, right: &Row) -> bool {
-    left.scope == right.scope && left.key.first_chunk::<8>() == right.key.first_chunk()
+    left.scope == right.scope && left.key.first_chunk::<PAGE_NUMBER_BYTES>() == right.key.first_chunk()
 }
 
-/// The entries in all the rows of one page. `share` gives the profile that an entry is to point to.
+/// Reads the entries from all the rows of one page. `share` gives the pointer that an entry is to keep.
 pub(crate) fn read_page(
     page: &[Row],
-    mut share: impl FnMut(Profile) -> Arc<Profile>,
+    share: impl FnMut(SharedDetails) -> Arc<SharedDetails>,
     now: Instant,
 ) -> Result<Vec<StoredEntry>, BadRow> {
-    let part = |part| page.iter().find(|row| row.key.get(8..) == Some(&[part]));
-    let (edges_row, standings) =
-        part(EDGES).zip(part(STANDINGS)).ok_or_else(|| BadRow::damaged("a page lacks one of its rows"))?;
+    let part = |part| page.iter().find(|row| row.key.get(PAGE_NUMBER_BYTES..) == Some(&[part]));
+    let required = |kind| part(kind).ok_or_else(|| BadRow::damaged("a page lacks one of its rows"));
+    let edges_row = required(EDGES)?;
+    let standings_row = required(STANDINGS)?;
     let number = rows::key_number(&edges_row.key)?;
-    let (edges_row, columns): (EdgesRow, StandingsRow) =
-        (rows::decode(&edges_row.value)?, rows::decode(&standings.value)?);
+    let edges_row: EdgesRow = rows::decode(&edges_row.value)?;
+    let standings_row: StandingsRow = rows::decode(&standings_row.value)?;
     if number >= MAX_PAGES || edges_row.edges.len() > PAGE_ROWS {
         return Err(BadRow::damaged("a page is out of range"));
     }
 
-    let tokens = edges_row.tokens.iter().flat_map(Column::values).chain(std::iter::repeat(None));
-    let profiles = edges_row.labels.values().zip(tokens);
-    let times = columns.acked_at.values().zip(columns.seen_at.values());
-    let texts = columns.reasons.values().zip(columns.results.values());
-    let mut values = columns.standings.values().zip(profiles).zip(times.zip(texts));
-    let mut exceptions = columns.exceptions.iter().flat_map(Column::values);
-    let mut releases = edges_row.releases.iter().flat_map(Column::values);
-    let mut since = edges_row.since.iter().flat_map(Column::values);
-    let mut entries = Vec::with_capacity(edges_row.edges.len());
-    for (id, edge) in (number as EntryId * PAGE_ROWS as EntryId..).zip(&edges_row.edges) {
-        let Some(edge) = edge.clone() else { continue };
-        let ((standing, (labels, token)), ((acked_at, seen_at), (reason, result))) =
-            values.next().ok_or_else(|| BadRow::damaged("fewer standings than edges"))?;
-        let details = Details {
-            edge,
-            profile: share(Profile { labels, token, release: releases.next().flatten() }),
-            seen_at,
-            since: since.next().unwrap_or_default(),
-            reason,
-            exceptions: exceptions.next().flatten(),
-        };
-        let progress = Progress::new(acked_at, result, now);
-        entries.push(StoredEntry { id, details, progress, standing });
-    }
-
+    let first_id = number as EntryId * PAGE_ROWS as EntryId;
+    let mut entries = read_entries(first_id, &edges_row, &standings_row, share, now)
+        .ok_or_else(|| BadRow::damaged("fewer standings than edges"))?;
     if let Some(row) = part(ANSWERS) {
-        let row: AnswersRow = rows::decode(&row.value)?;
-        let mut values = row.values();
-        for entry in &mut entries {
-            ((entry.standing.answers, entry.progress.acked_at), entry.standing.cursor) =
-                values.next().ok_or_else(|| BadRow::damaged("fewer answers than edges"))?;
-            if !entry.standing.answers.applied().is_zero() {
-                entry.standing.listed_from = Version::ZERO;
-            }
-        }
+        rows::decode::<AnswersRow>(&row.value)?.apply_to(&mut entries)?;
     }
     Ok(entries)
+}
+
+/// Takes one value from each column for each edge. `None` if a column that every format has is too short.
+fn read_entries(
+    first_id: EntryId,
+    edges_row: &EdgesRow,
+    standings_row: &StandingsRow,
+    mut share: impl FnMut(SharedDetails) -> Arc<SharedDetails>,
+    now: Instant,
+) -> Option<Vec<StoredEntry>> {
+    let mut labels = edges_row.labels.values();
+    let mut tokens = edges_row.tokens.iter().flat_map(Column::values);
+    let mut releases = edges_row.releases.iter().flat_map(Column::values);
+    let mut since = edges_row.since.iter().flat_map(Column::values);
+    let mut extras = edges_row.extras.iter().flat_map(Column::values);
+    let mut standings = standings_row.standings.values();
+    let mut acked_at = standings_row.acked_at.values();
+    let mut seen_at = standings_row.seen_at.values();
+    let mut reasons = standings_row.reasons.values();
+    let mut results = standings_row.results.values();
+    let mut exceptions = standings_row.exceptions.iter().flat_map(Column::values);
+
+    let mut entries = Vec::with_capacity(edges_row.edges.len());
+    for (id, edge) in (first_id..).zip(&edges_row.edges) {
+        let Some(edge) = edge.clone() else { continue };
+        let standing = standings.next()?;
+        let profile = Profile {
+            labels: labels.next()?,
+            presence: standing.presence,
+            only_receives: standing.only_receives,
+            release: releases.next().flatten(),
+            extras: extras.next().unwrap_or_default(),
+        };
+        let details = Details {
+            edge,
+            shared: share(SharedDetails { profile, token: tokens.next().flatten() }),
+            seen_at: seen_at.next()?,
+            since: since.next().unwrap_or_default(),
+            reason: reasons.next()?,
+            exceptions: exceptions.next().flatten(),
+        };
+        let progress = Progress::new(acked_at.next()?, results.next()?, now);
+        entries.push(StoredEntry { id, details, progress, standing });
+    }
+    Some(entries)
 }
