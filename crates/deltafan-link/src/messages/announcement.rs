@@ -29,7 +29,8 @@ impl Announcement {
     }
 }
 
-/// An announcement as the link carries it. A new field of the profile travels in `extras`, and changes nothing here.
+/// An announcement as the link carries it. A new field of the profile travels in `extras`, and changes
+/// nothing here.
 #[derive(Serialize, Deserialize)]
 struct Encoded<'a> {
     slot: u32,

@@ -93,8 +93,8 @@ impl Lookups {
         gave_up
     }
 
-    /// Forgets the replies that said "from another history". Call it for each new view, because that may be the
-    /// recovery that ends the divergence.
+    /// Forgets the replies that said "from another history". Call it for each new view, because that may be
+    /// the recovery that ends the divergence.
     pub(super) fn forget_foreign(&mut self) {
         self.0.retain(|lookup| !matches!(lookup.state, LookupState::Done(LookupResult::Foreign)));
     }

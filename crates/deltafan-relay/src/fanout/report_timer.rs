@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-/// A report waits this long for each answer that is still to come. So an update to many edges causes few reports,
-/// and the last answer is reported at once.
+/// A report waits this long for each answer that is still to come. So an update to many edges causes few
+/// reports, and the last answer is reported at once.
 const DELAY_PER_AWAITED: Duration = Duration::from_millis(1);
 const LONGEST_DELAY: Duration = Duration::from_millis(600);
 /// A nack waits less, because a rollout's gate must hear of it.
 const LONGEST_NACK_DELAY: Duration = Duration::from_millis(10);
-/// An answer from an edge that is not online here waits this long. The edge may just have subscribed at another
-/// relay. If the answer reached the center first, that subscription's withdrawal would erase it.
+/// An answer from an edge that is not online here waits this long. The edge may just have subscribed at
+/// another relay. If the answer reached the center first, that subscription's withdrawal would erase it.
 const OFFLINE_ANSWER_DELAY: Duration = Duration::from_millis(50);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
 

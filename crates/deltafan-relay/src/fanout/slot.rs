@@ -42,7 +42,8 @@ pub(super) struct Slot {
     /// The edge has said goodbye. Each report on the slot repeats that, until the edge subscribes again.
     pub(super) said_goodbye: bool,
 
-    /// The center has been told which edge the slot stands for, and that the edge is online with this profile.
+    /// The center has been told which edge the slot stands for, and that the edge is online with this
+    /// profile.
     pub(super) is_announced: bool,
     pub(super) in_next_report: bool,
     /// The sequence number of the last report that had this slot.

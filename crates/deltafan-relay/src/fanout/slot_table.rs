@@ -219,7 +219,8 @@ impl SlotTable {
         while self.next_pull_expiry().is_some_and(|at| at <= now) {
             let Some(Reverse((at, id))) = self.pull_expiries.pop() else { break };
             let pulling = self.slots.get_mut(id).and_then(|slot| slot.pulling.as_mut());
-            // A goodbye ends the pulling early but leaves its item in the heap, so an item may be out of date.
+            // A goodbye ends the pulling early but leaves its item in the heap, so an item may be out of
+            // date.
             match pulling.filter(|pulling| pulling.review_at == at) {
                 Some(pulling) if pulling.online_until > now => {
                     pulling.review_at = pulling.online_until;

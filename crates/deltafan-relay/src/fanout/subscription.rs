@@ -78,8 +78,8 @@ impl Subscription {
         }
     }
 
-    /// Starts again from another position. A pending audit stays due, and the subscriber is not told twice that
-    /// the relay is stale.
+    /// Starts again from another position. A pending audit stays due, and the subscriber is not told twice
+    /// that the relay is stale.
     pub(super) fn restart(
         &mut self,
         slot: Option<SlotId>,

@@ -1,7 +1,7 @@
 //! Counting the names that someone follows although they are not known to be channels.
 //!
-//! Anyone can make up names without end, and each costs memory here and at the center. So a name counts from its first
-//! use until something is published under it, or until the shard keeps nothing of it any more.
+//! Anyone can make up names without end, and each costs memory here and at the center. So a name counts from
+//! its first use until something is published under it, or until the shard keeps nothing of it any more.
 
 use deltafan_server::quota::Quota;
 

@@ -9,7 +9,7 @@ use super::delivering::probe;
 use crate::machine::asking::{Reply, RequestId};
 use crate::machine::context::{Context, Held};
 use crate::machine::counting::gauges::Footprint;
-use crate::machine::counting::ledger::{ChannelContext, Fate, Snapshot, Source, Target, Trust};
+use crate::machine::counting::ledger::{AuditReport, ChannelContext, Snapshot, Source, Target, Trust};
 use crate::machine::counting::rollout::{self, Decision, Waves};
 use crate::machine::counting::status::{self, Subject, View};
 use crate::machine::delivering::crossed_answers::CrossedAnswers;
@@ -45,7 +45,7 @@ impl Channel {
             self.redelivery.watch(settings, *now);
         }
         CrossedAnswers::note(&mut self.crossed_answers, log.head.version(), &heard.crossed, settings, *now);
-        for (id, position, reporters) in heard.audited {
+        for AuditReport { id, position, reporters } in heard.audited {
             self.audits.take_report(id, position, reporters);
         }
         self.audits.forget(&heard.removed);
@@ -187,7 +187,7 @@ impl Channel {
     fn gauge_target(&self, version: Version) -> Target {
         let messages = self.log.durable().target(version).messages;
         Target {
-            messages: messages.filter(|messages| messages.fate == Fate::Live),
+            messages: messages.filter(|messages| messages.ending.is_none()),
             ..self.log.record().target(version)
         }
     }

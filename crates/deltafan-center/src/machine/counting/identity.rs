@@ -1,13 +1,14 @@
-//! Who has an edge id. Enrolment asks here, and a `forget` undoes both of the things that hold one.
+//! Whether an edge id is taken, which an enrolment must know.
 //!
-//! An id is taken while the ledger counts an edge that has it, or a token that is bound to it holds it.
+//! An id is taken while the ledger counts an edge that has it, or while a token that is bound to it holds it.
+//! A `forget` ends both.
 
 use std::time::Duration;
 
 use deltafan_core::{EdgeId, Presence};
 
 use crate::machine::asking::queries::{Catalog, Listing};
-use crate::machine::counting::ledger::{Contact, Entry};
+use crate::machine::counting::ledger::{Contact, Entry, is_overdue};
 
 /// A token that is bound to an edge id, and that no other has replaced.
 #[derive(Debug, Clone, Copy)]
@@ -21,10 +22,12 @@ pub struct BoundToken {
     pub age: Duration,
 }
 
-/// Whether a second machine must be refused the id. `is_counted` is the reply to [`Request::is_counted`](crate::machine::Request::is_counted).
+/// Whether a second machine must be refused the id. `is_counted` is the reply to
+/// [`Request::is_counted`](crate::machine::Request::is_counted).
 pub fn is_id_taken(is_counted: bool, tokens: &[BoundToken], forget_ephemeral_after: Duration) -> bool {
     let holds_it = |token: &BoundToken| {
-        // Nobody forgets pods by hand, so such a token holds the id only until the ledger has heard of its edge.
+        // Nobody forgets pods by hand. So the token of an enrolled pod holds the id only for a short while,
+        // in which the ledger hears of the edge. After that the ledger alone decides.
         let is_left_to_the_ledger =
             token.is_enrolled && token.presence == Presence::Ephemeral && token.age > forget_ephemeral_after;
         !token.is_forgotten && !is_left_to_the_ledger
@@ -55,9 +58,10 @@ pub(in crate::machine) fn is_counted(id: EdgeId) -> Listing<bool> {
     })
 }
 
-/// Such an entry is kept only for the lists that it is on.
-fn is_long_gone(entry: Entry, Catalog { context, .. }: &Catalog) -> bool {
-    let time_away = context.now.wall_ms().since(entry.last_contact());
-    let is_overdue = !entry.standing.is_online() && time_away >= context.settings.forget_ephemeral_after;
-    entry.standing.contact == Contact::Retired || (entry.standing.is_ephemeral() && is_overdue)
+/// Whether the ledger keeps the entry only for the lists that it is already on. A steady or intermittent edge
+/// is then retired. An ephemeral one is never retired, so its timer decides.
+fn is_long_gone(entry: Entry, catalog: &Catalog) -> bool {
+    let context = catalog.context;
+    entry.standing.contact == Contact::Retired
+        || (entry.standing.is_ephemeral() && is_overdue(entry, &context.settings, context.now))
 }

@@ -87,8 +87,8 @@ impl Redelivery {
             .into_iter()
             .filter_map(|id| entries.get(id))
         {
-            let (tries, quiet_since) = entry.silence();
-            let due = later(quiet_since, backoff(first_wait, tries));
+            let tries = entry.ignored_probes();
+            let due = later(entry.quiet_since(), backoff(first_wait, tries));
             if due > now.instant {
                 self.look_again(due.max(soonest));
             } else if confirmed_by(entry.standing.relay) < owed(entry.standing) {

@@ -11,7 +11,9 @@ use crate::machine::asking::reply::{ReplyBody, ShownEdges};
 use crate::machine::asking::request::LedgerNeed;
 use crate::machine::channel::Channel;
 use crate::machine::context::Context;
-use crate::machine::counting::ledger::{Contact, Groups, Judgement, ReasonKey, Selection, Standing, Target};
+use crate::machine::counting::ledger::{
+    Contact, Group, Groups, Judgement, ReasonKey, Selection, Standing, Target,
+};
 use crate::machine::delivering::link::LinkId;
 use crate::machine::running::work::Work;
 
@@ -108,7 +110,7 @@ fn describe<Key: Ord + Hash>(
     name_of: impl Fn(&Key) -> &str,
 ) -> Vec<LagGroup> {
     let mut described = Vec::new();
-    for ((key, state), count, examples) in groups.largest(MAX_GROUPS) {
+    for Group { key: (key, state), count, examples } in groups.largest(MAX_GROUPS) {
         described.push(LagGroup { name: name_of(&key).to_owned(), state, count, examples });
     }
     described

@@ -1,12 +1,13 @@
-//! A channel ledger: one channel's part of the ledger. It follows edges as they come and go.
+//! One channel's part of the ledger. It follows edges as they come and go.
 //!
-//! What two relays say of one edge cannot be ordered, so the edge is online while any has a slot for it.
+//! The center cannot tell in which order two relays heard from one edge. So an edge is online while any relay
+//! has a slot for it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use deltafan_core::{ChannelName, Presence, Profile, Version};
+use deltafan_core::{ChannelName, EdgeId, Presence, Profile, Version};
 use deltafan_link::{Announcement, Slots};
 use deltafan_server::quota::Full;
 
@@ -17,7 +18,7 @@ use super::entries::exceptions::SharedExceptions;
 use super::entry::{Details, Entry, EntryId, SharedDetails};
 use super::indexes::Indexes;
 use super::indexes::awaited_names::MAX_AWAITED_NAMES;
-use super::indexes::duplicates::Duplicates;
+use super::indexes::duplicates::{Duplicates, EntryName};
 use super::reports::wave_places::place;
 use super::slots::{Shard, SlotTables};
 use super::standing::{Contact, Standing};
@@ -48,7 +49,7 @@ impl NoRoom {
 
 #[derive(Debug)]
 pub(crate) struct ChannelLedger {
-    /// The directory shares it for each edge, and this pointer is half the size of a name.
+    /// The directory keeps a copy of this pointer for each edge. It is half the size of a `ChannelName`.
     channel: Arc<ChannelName>,
     entries: Arc<Entries>,
     slots: SlotTables,
@@ -96,13 +97,15 @@ impl ChannelLedger {
         &self.slots
     }
 
+    /// Whether it has nothing to count and nothing to save, and so can be dropped.
     pub(super) fn is_vacant(&self) -> bool {
         self.entries.is_empty() && self.entries.departed().is_none() && !self.entries.has_unsaved_pages()
     }
 
-    /// The announced edge's entry, which is the `known` one if it had any. Else it is new, with `past`.
+    /// Updates the announced edge's entry if it is `known`, and otherwise adds one that starts with
+    /// `exceptions`.
     ///
-    /// If the edge is online, [`Self::assign`] must follow.
+    /// If the edge is online, call [`Self::assign`] next.
     pub(super) fn enter(
         &mut self,
         shard: Shard,
@@ -130,7 +133,7 @@ impl ChannelLedger {
         indexes: &mut Indexes,
         context: &ChannelContext,
     ) {
-        // A shard has one slot for an edge, which bounds the slots of an entry.
+        // An entry keeps only one slot in each shard, which bounds how many it can have.
         let former = self.slots.slots_of(id).find_map(|(own, former)| (own == shard).then_some(former));
         if former != Some(number) {
             self.slots.assign(shard, number, id);
@@ -145,7 +148,8 @@ impl ChannelLedger {
         self.set_contact(id, shard.relay, Contact::Online, indexes, context);
     }
 
-    /// Frees a slot, and returns the entry that had it. If its edge has no other slot, its contact becomes `away`.
+    /// Frees a slot, and returns the entry that had it. If its edge has no other slot, its contact becomes
+    /// `away`.
     pub(super) fn release(
         &mut self,
         shard: Shard,
@@ -190,6 +194,8 @@ impl ChannelLedger {
         }
     }
 
+    /// Changes how the center is in touch with an edge, and with that which versions list it. `relay` is the
+    /// one that has the edge, or last had it.
     pub(super) fn set_contact(
         &mut self,
         id: EntryId,
@@ -198,7 +204,8 @@ impl ChannelLedger {
         indexes: &mut Indexes,
         context: &ChannelContext,
     ) {
-        // Which version it could have had depends on its wave, and the search for those may not have reached it yet.
+        // The newest version that a leaving edge could have had depends on its wave. The pass that notes each
+        // edge's wave may not have reached this one yet.
         if contact != Contact::Online {
             self.place(&[id], context);
         }
@@ -211,14 +218,16 @@ impl ChannelLedger {
             _ if is_held => context.head.stable,
             _ => context.head.version,
         };
-        // An edge that was away joins lists as it comes, just as a new one does. A steady one is on all but a wave's.
+        // An edge that was away joins lists when it returns, as a new edge does, so the store must learn of
+        // it as promptly. A steady edge was on those lists anyway, except for a wave's.
         let was_on_all_lists = entry.standing.presence == Presence::Steady
             && entry.standing.contact == Contact::Offline
             && context.head.waves.is_none();
         if contact == Contact::Online && entry.standing.is_offline() && !was_on_all_lists {
-            indexes.with_new_entries.insert(self.channel().clone());
+            self.list_in(&mut indexes.with_new_entries);
         }
-        // Finding an edge among millions is the costliest step of its arrival.
+        // The directory is told only of a real change, because finding an edge among millions is the
+        // costliest step of its arrival.
         if contact != entry.standing.contact || relay != entry.standing.relay {
             indexes.directory.note_contact(entry.edge(), entry.standing.contact, contact, relay);
         }
@@ -230,7 +239,7 @@ impl ChannelLedger {
         self.index_absence(id, indexes);
     }
 
-    /// Removes those of `ids` whose edges are off every list now that they are away, and returns them.
+    /// Removes those of `ids` whose edges are away and need no entry any more. Returns the removed ones.
     pub(super) fn remove_leavers(
         &mut self,
         ids: &[EntryId],
@@ -265,13 +274,13 @@ impl ChannelLedger {
         indexes.directory.note_contact(&edge, standing.contact, Contact::Offline, standing.relay);
         let was_last = indexes.directory.remove(&edge, &self.channel, shared.token.as_ref());
         indexes.awaited_names.remove(&edge, &self.channel);
-        indexes.duplicates.clear((edge, self.channel().clone()), context.now.instant);
+        indexes.duplicates.clear(self.entry_name(edge), context.now.instant);
         was_last
     }
 
     pub(super) fn note_takeover(&self, id: EntryId, duplicates: &mut Duplicates, now: Instant) {
         if let Some(entry) = self.entries.get(id) {
-            duplicates.note_takeover((entry.edge().clone(), self.channel().clone()), now);
+            duplicates.note_takeover(self.entry_name(entry.edge().clone()), now);
         }
     }
 
@@ -330,9 +339,7 @@ impl ChannelLedger {
         };
         self.entries_mut().insert(id, details, standing, context.now.instant);
         self.index_absence(id, indexes);
-        if !indexes.with_new_entries.contains(self.channel()) {
-            indexes.with_new_entries.insert(self.channel().clone());
-        }
+        self.list_in(&mut indexes.with_new_entries);
         Ok(id)
     }
 
@@ -374,6 +381,8 @@ impl ChannelLedger {
         }
     }
 
+    /// Whether the edge is away for good. It was forgotten, or it is ephemeral and has said goodbye or was
+    /// never on a list.
     fn has_left(&self, entry: Entry, indexes: &Indexes, context: &ChannelContext) -> bool {
         let standing = entry.standing;
         if standing.is_online() {
@@ -388,19 +397,21 @@ impl ChannelLedger {
             || indexes.forgotten.has(entry.edge(), &self.channel, context.now.instant)
     }
 
-    /// Tells the sweeps where they will have to look.
+    /// Lists the channel in the indexes by which sweeps find lost edges, and ephemeral edges that are away.
     fn index_absence(&self, id: EntryId, indexes: &mut Indexes) {
         let Some(Entry { standing, .. }) = self.entries.get(id) else { return };
-        let note_in = |channels: &mut BTreeSet<ChannelName>| {
-            if !channels.contains(self.channel()) {
-                channels.insert(self.channel().clone());
-            }
-        };
         if standing.contact == Contact::Lost {
-            note_in(indexes.lost.entry(standing.relay).or_default());
+            self.list_in(indexes.lost.entry(standing.relay).or_default());
         }
         if standing.is_ephemeral() && !standing.is_online() {
-            note_in(&mut indexes.with_ephemeral_away);
+            self.list_in(&mut indexes.with_ephemeral_away);
+        }
+    }
+
+    /// Adds this channel to a set. It is nearly always there already, and its name is then not cloned.
+    fn list_in(&self, channels: &mut BTreeSet<ChannelName>) {
+        if !channels.contains(self.channel()) {
+            channels.insert(self.channel().clone());
         }
     }
 
@@ -410,13 +421,17 @@ impl ChannelLedger {
         relays.any(|other| Some(other) != first)
     }
 
-    /// Tells the duplicates whether two relays have the edge.
+    fn entry_name(&self, edge: EdgeId) -> EntryName {
+        EntryName { edge, channel: self.channel().clone() }
+    }
+
+    /// Notes whether two relays have the edge. If that lasts, two machines share its id.
     fn note_overlap(&self, id: EntryId, indexes: &mut Indexes, context: &ChannelContext) {
         if let Some(entry) = self.entries.get(id) {
             let limit =
                 self.is_on_two_relays(id).then(|| context.now.after(context.settings.duplicate_after));
             indexes.duplicates.note_overlap(
-                (entry.edge().clone(), self.channel().clone()),
+                self.entry_name(entry.edge().clone()),
                 limit,
                 context.now.instant,
             );

@@ -1,4 +1,4 @@
-//! Every channel's channel ledger, and the indexes across them.
+//! The ledgers of all channels, and the indexes across them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +8,7 @@ use super::channel_ledger::ChannelLedger;
 use super::indexes::Indexes;
 use super::indexes::directory::beyond;
 
-/// A channel ledger exists while it has something to count, or a page that the store must be told of.
+/// A channel has a ledger while that has something to count, or a page that the store must be told of.
 #[derive(Debug, Default)]
 pub(crate) struct ChannelLedgers {
     by_channel: BTreeMap<ChannelName, Box<ChannelLedger>>,
@@ -26,7 +26,8 @@ impl ChannelLedgers {
         self.by_channel.range::<ChannelName, _>(beyond(channel)).next().map(|(name, _)| name)
     }
 
-    /// Runs `change` on a channel's channel ledger, which need not exist before or after.
+    /// Runs `change` on a channel's ledger. The ledger is created if need be, and dropped again if it ends up
+    /// vacant.
     pub(super) fn edit<Made>(
         &mut self,
         channel: &ChannelName,

@@ -1,4 +1,4 @@
-//! What the ledger must be told of a channel. It reads no log and no rollout itself.
+//! What the ledger needs to know of a channel's log and rollout. It sees them only through these traits.
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::machine::delivering::relays::Sites;
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::Now;
 
-/// What a channel has published. The provided methods are those of a name that is no channel yet.
+/// What a channel has published. The default methods describe a name under which nothing is published yet.
 pub(crate) trait ChannelLog {
     fn head(&self) -> Head {
         Head::default()
@@ -31,7 +31,7 @@ pub(crate) trait ChannelLog {
         Target { version, ..Target::default() }
     }
 
-    /// `None` unless the channel has, or last had, messages.
+    /// `None` unless it is a message channel, or was one when it was deleted.
     fn messages(&self) -> Option<&dyn MessageLog> {
         None
     }
@@ -50,12 +50,15 @@ pub(crate) trait MessageLog {
     fn last_in(&self, version: Version) -> Option<u64>;
     /// Whether any message above `after`, up to `last`, can still be run.
     fn has_live(&self, after: u64, last: u64) -> bool;
-    /// The first version whose newest message is this one or a later one. The number may be one that was skipped.
+    /// The first version whose newest message is this one or a later one. The number may be one that was
+    /// skipped.
     fn first_reaching(&self, number: u64) -> Option<Version>;
-    /// An ack of `version` does not show that an edge ran the messages up to this number. They are from before a
-    /// recovery, and the edge may have passed over them in a lost version that had cancelled them.
+    /// The number up to which an ack of `version` does not prove that an edge ran the messages. Those
+    /// messages are from before a recovery. A version that was then lost may have cancelled them, and the
+    /// edge may have skipped them.
     fn doubted_in(&self, version: Version) -> u64;
-    /// The messages above `number` that were sent by `version`, and that it did not have.
+    /// The messages above `number` that had been sent by the time of `version`, and had already expired or
+    /// been cancelled.
     fn gone_from(&self, version: Version, number: u64) -> Spans;
 }
 
@@ -94,11 +97,12 @@ pub(crate) struct UndoneVersions {
     pub(crate) last: Version,
     /// The first version that lacks their changes.
     pub(crate) by: Version,
-    /// Whether this is one version, which had reached only the waves of its rollout.
+    /// Whether this is a single version that was still rolling out, and so had reached only some waves.
     pub(crate) was_rolling_out: bool,
 }
 
-/// The circumstances in which a channel's entries change.
+/// What a change to a channel's entries needs to know: the channel's log, the relays' regions, the settings
+/// and the time.
 pub(crate) struct ChannelContext<'a> {
     pub(super) log: &'a dyn ChannelLog,
     pub(super) head: Head,

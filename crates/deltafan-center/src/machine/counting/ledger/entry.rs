@@ -11,7 +11,7 @@ use super::entries::exceptions::SharedExceptions;
 use super::entries::failures::{Failure, Text};
 use super::entries::progress::Progress;
 use super::judging::judgement::{Judgement, judge};
-use super::judging::target::{Fate, Target};
+use super::judging::target::{Ending, Target};
 use super::standing::Standing;
 use crate::machine::running::time::WallMs;
 
@@ -37,6 +37,7 @@ pub(crate) struct Details {
     pub(super) seen_at: WallMs,
     /// The version that it found when it first came.
     pub(super) since: Version,
+    /// The reason of its newest nack.
     pub(super) reason: Text,
     pub(super) exceptions: SharedExceptions,
 }
@@ -76,12 +77,17 @@ impl<'a> Entry<'a> {
         self.details.seen_at.max(self.progress.acked_at)
     }
 
-    /// The probes that it has ignored, and since when it has been quiet.
-    pub(crate) fn silence(&self) -> (u8, Instant) {
-        (self.progress.tries, self.progress.quiet_since)
+    /// How many probes it has ignored.
+    pub(crate) fn ignored_probes(&self) -> u8 {
+        self.progress.tries
     }
 
-    /// The newest message when the center first saw it.
+    /// When it last came, made progress or was probed.
+    pub(crate) fn quiet_since(&self) -> Instant {
+        self.progress.quiet_since
+    }
+
+    /// The number of the channel's newest message when the center first saw the edge.
     pub(crate) fn joined(&self) -> u64 {
         self.details.exceptions.as_ref().map_or(0, |exceptions| exceptions.joined())
     }
@@ -118,7 +124,7 @@ impl<'a> Entry<'a> {
         let Some(span) = self.span_that_failed(target) else {
             let given =
                 Failure::of(self.standing).and_then(|it| it.reason(target.version, &self.details.reason));
-            let is_deleted = target.messages.is_some_and(|messages| messages.fate == Fate::Deleted);
+            let is_deleted = target.messages.is_some_and(|messages| messages.ending == Some(Ending::Deleted));
             return given.or(is_deleted.then_some("the channel was deleted before the message had run"));
         };
         Some(span.output.as_deref().unwrap_or(match span.outcome {

@@ -1,7 +1,18 @@
 //! The ledger: where each edge of each channel stands. Reports go in; counts, snapshots and slots come out.
 //!
-//! It knows nothing of content, rollouts or audits. No call here takes longer as the fleet grows: what
-//! must visit many entries is a sweep, made in slices, or reads a [`Snapshot`] on another thread.
+//! It knows nothing of content, rollouts or audits. No call here takes longer as the fleet grows. Work that
+//! must visit many entries is either a sweep, which is done in slices, or reads a [`Snapshot`] on another
+//! thread.
+//!
+//! Start with `entry.rs` and `standing.rs`, which say what is known of one edge on one channel. A
+//! [`ChannelLedger`] has a channel's entries, and the `slots` behind which their edges are online.
+//!
+//! - `entries/` keeps one channel's entries so that they can be counted and changed many at a time.
+//! - `indexes/` has what is known of an edge across channels.
+//! - `reports/` changes entries as relays report.
+//! - `sweeps/` changes many entries, when a link ends, a timer is due or an operator asks.
+//! - `judging/` reads entries, and gives states and counts.
+//! - `storing/` saves and loads them.
 
 mod channel_ledger;
 mod channel_ledgers;
@@ -32,22 +43,25 @@ pub(crate) use self::channel_log::{
 pub(crate) use self::entries::{Entries, Pass};
 pub(crate) use self::entry::{Entry, EntryId};
 pub(crate) use self::indexes::directory::{Directory, beyond};
+use self::indexes::duplicates::EntryName;
 pub(crate) use self::indexes::duplicates::SharedIds;
 use self::indexes::forgotten::ForgottenEdge;
+pub(crate) use self::judging::groups::{Group, Groups, MAX_EXAMPLES};
 pub(crate) use self::judging::judgement::Judgement;
 pub(crate) use self::judging::reason_key::ReasonKey;
 pub(crate) use self::judging::selection::Selection;
-pub(crate) use self::judging::snapshot::{Groups, MAX_EXAMPLES, Prospect, Snapshot, VersionCounts};
-pub(crate) use self::judging::target::{Fate, Messages, Target};
+pub(crate) use self::judging::snapshot::{Prospect, Snapshot, VersionCounts};
+pub(crate) use self::judging::target::{Ending, Messages, Target};
 pub(crate) use self::reports::answers::{give_up, withdraw};
 pub(crate) use self::reports::erasure::Erased;
-pub(crate) use self::reports::{Heard, Source, Trust};
+pub(crate) use self::reports::{AuditReport, Heard, Source, Trust};
 pub(crate) use self::slots::Shard;
 pub(crate) use self::standing::{Contact, Standing};
 pub(crate) use self::storing::loader::Start;
 pub use self::storing::loader::{LedgerLoader, LoadedLedger};
 use self::storing::saver::Saver;
 pub(crate) use self::sweeps::SweepContext;
+pub(crate) use self::sweeps::ageing::is_overdue;
 use self::sweeps::forgetting::Forgetting;
 use self::sweeps::visit::{Purpose, Visit};
 use self::sweeps::{Sweep, Sweeps};
@@ -60,14 +74,16 @@ use crate::machine::running::time::{Now, earliest};
 use crate::machine::running::work::Work;
 use crate::store::Batch;
 
-/// The size of one link's slot tables together. A relay's own limits keep it far below.
+/// The most slots that one link's tables may have together. A relay's own limits keep it far below this.
 const MAX_LINK_SLOTS: usize = 1 << 25;
-/// How often to look for what has been away too long, as a part of the time that it may be, and within these bounds.
+/// The ledger looks for overdue edges this many times within `--forget-after`.
 const EXPIRY_CHECKS: u32 = 100;
+/// It looks for overdue ephemeral edges this many times within `--forget-ephemeral-after`.
 const EPHEMERAL_EXPIRY_CHECKS: u32 = 24;
-const EXPIRY_PERIODS: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(60 * 60));
+const SHORTEST_EXPIRY_PERIOD: Duration = Duration::from_millis(250);
+const LONGEST_EXPIRY_PERIOD: Duration = Duration::from_secs(60 * 60);
 
-/// Where one link has slots.
+/// The channels in which one link has slots, and the total size of its tables.
 #[derive(Debug, Default)]
 struct LinkSlots {
     channels: BTreeSet<ChannelName>,
@@ -108,7 +124,8 @@ impl Ledger {
         &self.ledgers.indexes.directory
     }
 
-    /// Whether it ignores the late reports of some edges. Only a mark tells it which reports are not late.
+    /// Whether it is ignoring late reports about edges that were forgotten. Relays then need a mark, because
+    /// only that tells which reports are not late.
     pub(crate) fn has_forgotten_lately(&self) -> bool {
         !self.ledgers.indexes.forgotten.is_empty()
     }
@@ -122,7 +139,7 @@ impl Ledger {
         Snapshot::new(entries, relays.sites().clone(), self.shared_ids().clone())
     }
 
-    /// Lets another part read a channel's channel ledger, and note its probes and waves there.
+    /// Lets another part of the center read a channel's ledger, and note its probes and waves there.
     pub(crate) fn edit<Made>(
         &mut self,
         channel: &ChannelName,
@@ -137,7 +154,8 @@ impl Ledger {
         made
     }
 
-    /// Precedes a report on a name that is no channel, so that its edges are not refused for names that are by now.
+    /// Call it before a report on a name that is no channel. Names that have become channels then stop
+    /// counting against the limit of the report's edges.
     pub(crate) fn review_awaited_names(
         &mut self,
         report: &ChannelReport,
@@ -162,11 +180,11 @@ impl Ledger {
             let heard = reports::enter_report(ledger, report, source, trust, indexes, context);
             let size = ledger.slots().size_of(source.shard.link);
             link.size = link.size + size - size_before;
-            match (size_before, size) {
-                (0, 1..) => link.channels.insert(channel.clone()),
-                (1.., 0) => link.channels.remove(&channel),
-                _ => false,
-            };
+            if size_before == 0 && size > 0 {
+                link.channels.insert(channel.clone());
+            } else if size_before > 0 && size == 0 {
+                link.channels.remove(&channel);
+            }
             heard
         })
     }
@@ -176,26 +194,28 @@ impl Ledger {
         self.links.get(&link).is_some_and(|link| link.size > MAX_LINK_SLOTS)
     }
 
-    /// The link's edges stay pending until their relay returns, or they show up elsewhere.
+    /// Notes that a link has ended. Its edges stay pending until their relay returns, or until they show up
+    /// elsewhere.
     pub(crate) fn lose_link(&mut self, link: LinkId) {
         if let Some(slots) = self.links.remove(&link) {
             self.sweeps.push(Sweep::Release { link, channels: slots.channels });
         }
     }
 
-    /// Follows a relay's announcing all its edges.
+    /// Notes that a relay has announced all its edges. Those that were lost behind it and were not announced
+    /// have left.
     pub(crate) fn note_announced_all(&mut self, relay: RelayId) {
         self.visit(Purpose::Depart(relay), None);
     }
 
-    /// Follows a rise of what the channel has [`Erased`].
+    /// Removes the texts about what the channel has [`Erased`]. Call it whenever that grows.
     pub(crate) fn erase(&mut self, channel: &ChannelName) {
         if self.is_loaded() {
             self.visit(Purpose::Erase, Some([channel.clone()].into()));
         }
     }
 
-    /// The response follows at the end of a sweep.
+    /// Starts to forget some edges, or a relay. The response follows at the end of a sweep.
     pub(crate) fn forget(
         &mut self,
         id: RequestId,
@@ -261,7 +281,9 @@ impl Ledger {
             self.ledgers.indexes.duplicates.review(settings.slice_edges, now.instant);
             return true;
         }
-        if let Some(((edge, channel), is_duplicate)) = self.ledgers.indexes.duplicates.next_change() {
+        if let Some(name) = self.ledgers.indexes.duplicates.next_change() {
+            let is_duplicate = self.ledgers.indexes.duplicates.is_confirmed(&name);
+            let EntryName { edge, channel } = name;
             if let Some(id) = self.directory().entry_of(&edge, &channel) {
                 self.ledgers.edit(&channel, |ledger, _| {
                     ledger.entries_mut().change(&[id], |it| it.is_duplicate = is_duplicate)
@@ -270,7 +292,8 @@ impl Ledger {
             }
             return true;
         }
-        // A note that outlived its time in the store would have a whole life again after a restart.
+        // Notes that have ended must leave the store too, because a restart gives each stored note its full
+        // time again.
         if now.has_reached(self.ledgers.indexes.forgotten.next_end()) {
             self.ledgers.indexes.forgotten.drop_ended(now.instant);
             self.save_soon(settings, now);
@@ -288,7 +311,8 @@ impl Ledger {
             Some((id, Err(refusal))) if refusal.code != ErrorCode::NotFound => {
                 context.outbox.respond(id, Err(refusal));
             }
-            // A crash must not bring back an edge whose operator was told that it is forgotten, or not known.
+            // An operator who is told that an edge is forgotten or unknown must not see it again after a
+            // crash. So the response waits until the ledger is durable.
             Some((id, response)) => self.saver.hold(id, response, now),
             None => {}
         }
@@ -298,7 +322,8 @@ impl Ledger {
         true
     }
 
-    /// Gives a response back, unless it shows edges that the store lacks. It then follows once a crash cannot lose them.
+    /// Gives a response back, unless it shows edges that the store lacks. Such a response is held until those
+    /// are durable, and then comes from [`Ledger::next_released`].
     pub(crate) fn pass_once_durable(
         &mut self,
         id: RequestId,
@@ -318,7 +343,7 @@ impl Ledger {
         self.saver.next_released()
     }
 
-    /// Follows the hanging up of a caller.
+    /// Drops the held response of a caller who has hung up.
     pub(crate) fn cancel(&mut self, id: RequestId) {
         self.saver.cancel(id);
     }
@@ -346,7 +371,7 @@ impl Ledger {
         self.saver.is_idle()
     }
 
-    /// The next batch to commit, if one is due. Give its outcome to [`Ledger::committed`].
+    /// The next batch to commit, if one is due. Tell [`Ledger::committed`] whether the commit succeeded.
     pub(crate) fn next_batch(
         &mut self,
         relays: &mut Relays,
@@ -369,8 +394,9 @@ impl Ledger {
     fn start_timers(&mut self, context: &mut SweepContext) -> bool {
         let settings = context.settings;
         let now = context.now;
-        let (shortest, longest) = EXPIRY_PERIODS;
-        let after = |time: Duration, checks: u32| now.after((time / checks).clamp(shortest, longest));
+        let after = |time: Duration, checks: u32| {
+            now.after((time / checks).clamp(SHORTEST_EXPIRY_PERIOD, LONGEST_EXPIRY_PERIOD))
+        };
 
         let is_ephemeral_due = self.ephemeral_expiry_at.take_if(|at| *at <= now.instant).is_some();
         if self.ephemeral_expiry_at.is_none() && !self.ledgers.indexes.with_ephemeral_away.is_empty() {
@@ -381,7 +407,8 @@ impl Ledger {
             self.expiry_at = Some(after(settings.forget_after, EXPIRY_CHECKS));
             context.relays.stop_expecting(now.instant);
         }
-        // The last contacts of the edges of returning relays are from before the restart, however long that took.
+        // No edge ages while relays are returning after a restart. Their edges' last contacts are from before
+        // the restart, however long that took.
         let may_age = !context.relays.are_returning(now.instant);
         if is_ephemeral_due && may_age {
             self.visit(Purpose::AgeEphemeral, Some(self.ledgers.indexes.with_ephemeral_away.clone()));
@@ -390,7 +417,8 @@ impl Ledger {
             context.relays.note_contact_with_all(now);
             let mut away = context.relays.away_for(settings.forget_after, now);
             if context.has_locked_channels {
-                // An old backup makes every missing relay look long gone. Without them, one would be a majority.
+                // After a restore from an old backup, every relay that is not back yet looks long gone. If
+                // those were forgotten, a single relay could be a majority of the known ones.
                 away.clear();
             }
             self.visit(Purpose::Age { relays: away.into_iter().collect() }, None);

@@ -1,4 +1,6 @@
-//! Which entry each of a relay's slots stands for, and the way back. A table lasts as long as its link.
+//! Which entry each of a relay's slots stands for, and which slots each entry has.
+//!
+//! Each shard has a table of its own, which lasts as long as the relay's link.
 
 use std::collections::BTreeMap;
 
@@ -29,7 +31,9 @@ struct Slot {
 #[derive(Debug)]
 struct Table {
     shard: Shard,
+    /// The entry in each slot, by the slot's number.
     entries: SmallVec<[EntryId; 4]>,
+    /// How many slots are not vacant.
     taken: u32,
 }
 
@@ -56,6 +60,7 @@ impl SlotTables {
         let Some(table) = self.table_of(shard).filter(|_| !numbers.is_empty()) else { return Vec::new() };
         let table = &self.tables[table].entries[..];
         let mut entries = vec![VACANT; table.len().min(numbers.len() as usize)];
+        // Fill the list with the slots' numbers, and then replace each number by its entry.
         for number in numbers.iter().next_many(&mut entries) {
             *number = table.get(*number as usize).copied().unwrap_or(VACANT);
         }
@@ -67,13 +72,9 @@ impl SlotTables {
 
     /// Where an entry is online, oldest first.
     pub(super) fn slots_of(&self, id: EntryId) -> impl Iterator<Item = (Shard, u32)> {
-        let slots = self
-            .older
-            .get(&id)
-            .into_iter()
-            .flatten()
-            .chain(self.newest.get(id as usize).into_iter().flatten());
-        slots.map(|slot| (self.tables[slot.table as usize].shard, slot.number))
+        let older = self.older.get(&id).into_iter().flatten();
+        let newest = self.newest.get(id as usize).into_iter().flatten();
+        older.chain(newest).map(|slot| (self.tables[slot.table as usize].shard, slot.number))
     }
 
     pub(super) fn shards(&self) -> impl Iterator<Item = Shard> {
@@ -98,7 +99,8 @@ impl SlotTables {
         if table.entries.len() <= number as usize {
             table.entries.resize(number as usize + 1, VACANT);
         }
-        (table.entries[number as usize], table.taken) = (id, table.taken + 1);
+        table.entries[number as usize] = id;
+        table.taken += 1;
         if self.newest.len() <= id as usize {
             self.newest.resize(id as usize + 1, None);
         }
@@ -109,15 +111,17 @@ impl SlotTables {
 
     /// Frees a slot, and returns the entry that had it.
     pub(super) fn release(&mut self, shard: Shard, number: u32) -> Option<EntryId> {
-        let (key, id) = (self.table_of(shard)?, self.entry_in(shard, number)?);
+        let key = self.table_of(shard)?;
+        let id = self.entry_in(shard, number)?;
         let table = &mut self.tables[key];
-        (table.entries[number as usize], table.taken) = (VACANT, table.taken - 1);
+        table.entries[number as usize] = VACANT;
+        table.taken -= 1;
         if table.taken == 0 {
             self.tables.remove(key);
             self.order.retain(|own| *own != key as u32);
         }
-        let (released, mut older) =
-            (Slot { table: key as u32, number }, self.older.remove(&id).unwrap_or_default());
+        let released = Slot { table: key as u32, number };
+        let mut older = self.older.remove(&id).unwrap_or_default();
         older.retain(|slot| *slot != released);
         if self.newest[id as usize] == Some(released) {
             self.newest[id as usize] = older.pop();
@@ -128,8 +132,8 @@ impl SlotTables {
         Some(id)
     }
 
-    /// One of the slots that a link still has. Vacant ones behind it are dropped, so that asking again
-    /// after each release visits every slot once.
+    /// The last slot in one of a link's tables. The vacant slots after it are cut off, so that freeing a
+    /// whole table in this way looks at each slot only once.
     pub(super) fn last_of(&mut self, link: LinkId) -> Option<(Shard, u32)> {
         let key = self.tables_of(link).next()?;
         let table = &mut self.tables[key];

@@ -1,4 +1,6 @@
-//! The facts about an edge on a channel that many edges share. `judgement.rs` says what follows from them.
+//! The facts about an edge on a channel that decide how it counts. `judging/judgement.rs` has the rules.
+//!
+//! Many edges have equal standings, and are counted together.
 
 use deltafan_core::{Answers, Presence, Version};
 use serde::{Deserialize, Serialize};
@@ -6,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::storing::stored_standing::StoredStanding;
 use crate::machine::delivering::relays::RelayId;
 
+/// Whether the center is in touch with an edge.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Contact {
     /// Some relay has a slot for it.
@@ -35,7 +38,7 @@ pub(crate) struct WavePlace {
     pub(crate) is_listed: bool,
 }
 
-/// Edges with equal standings are in the same state for every version, unless their pasts differ.
+/// Edges with equal standings are in the same state for every version, unless their exceptions differ.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "StoredStanding", into = "StoredStanding")]
 pub(crate) struct Standing {
@@ -45,26 +48,31 @@ pub(crate) struct Standing {
     pub(crate) contact: Contact,
     /// The relay that has it, or last had it.
     pub(crate) relay: RelayId,
-    /// A second relay that has it, or had it when the center stopped. Nothing tells which of the two connections is alive.
+    /// A second relay that has it, or had it when the center stopped. Nothing tells which of the two
+    /// connections is alive.
     pub(crate) other_relay: Option<RelayId>,
     pub(crate) presence: Presence,
     /// Whether its acks say only that it has received a version.
     pub(crate) only_receives: bool,
     /// Whether it has said goodbye, and has shown no sign of life since.
     pub(crate) said_goodbye: bool,
-    /// Whether two machines use its id, so that the ack of one may hide the silence of the other. It is not stored.
+    /// Whether two machines use its id, so that the ack of one may hide the silence of the other. It is not
+    /// stored.
     pub(crate) is_duplicate: bool,
     pub(crate) cursor: Cursor,
-    /// The version that it found when it first came. Zero once it has acked, since an ack covers the earlier ones too.
+    /// The first version that lists it, which is the one that it found when it first came. It becomes zero
+    /// with the first ack, because an ack covers the earlier versions too.
     pub(crate) listed_from: Version,
-    /// While it is offline, the newest version that it could have had when it left or was retired. Else zero.
+    /// While it is offline, the newest version that it could have had when it left or was retired. Otherwise
+    /// zero.
     pub(crate) listed_until: Version,
     pub(crate) place: Option<WavePlace>,
-    /// The mark that came with its last repeat of an ack of a version that is rolling out, or 0. It is not stored.
+    /// During a rollout, the mark of the report in which it last repeated its ack. Otherwise 0. It is not
+    /// stored.
     pub(crate) repeat_mark: u64,
 }
 
-/// All of a standing that matters for versions beyond its horizon.
+/// The part of a standing that still matters for versions above its [horizon](Standing::horizon).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Class {
     relay: RelayId,
@@ -92,7 +100,7 @@ impl Standing {
         self.contact == Contact::Online
     }
 
-    /// Whether it is known to be away, as an edge behind a lost relay is not.
+    /// Whether it is known to be away. An edge behind a lost relay is neither online nor offline.
     pub(crate) fn is_offline(&self) -> bool {
         matches!(self.contact, Contact::Offline | Contact::Retired)
     }
@@ -101,7 +109,8 @@ impl Standing {
         self.presence == Presence::Ephemeral
     }
 
-    /// Whether the shares of a rollout count it. Those that sleep or are down are a part of the fleet.
+    /// Whether a rollout counts it when it sizes a share of the fleet. Devices that sleep and servers that
+    /// are down count too.
     pub(crate) fn is_in_fleet(&self) -> bool {
         match self.contact {
             Contact::Online | Contact::Lost => true,

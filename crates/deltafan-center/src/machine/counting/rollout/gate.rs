@@ -179,7 +179,8 @@ impl Gate {
         self.before_bake = *tally;
     }
 
-    /// Whether the edges that confirm now came too late to have been through the bake. They then get one of their own.
+    /// Whether the edges that confirm now came too late to have been through the bake. They then get one of
+    /// their own.
     fn must_bake_again(&self, tally: &Tally, allowance: Allowance) -> bool {
         let is_verifying = self.mark().is_some();
         is_verifying

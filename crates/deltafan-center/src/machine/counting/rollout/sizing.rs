@@ -202,7 +202,8 @@ fn is_named_by(wave: &Wave, entry: Entry, edges: &Snapshot) -> bool {
     }
 }
 
-/// What passing the present wave would do. Callers ask often, so this counts the edges and does not rank them.
+/// What passing the present wave would do. Callers ask often, so this counts the edges and does not rank
+/// them.
 pub(super) fn next_wave(rollout: &Rollout, edges: &Snapshot) -> NextWave {
     let is_outside =
         |standing: &Standing| standing.is_in_fleet() && standing.place_in(rollout.version).is_none();

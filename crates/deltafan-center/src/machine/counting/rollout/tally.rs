@@ -16,7 +16,8 @@ pub(super) enum GateState {
     Silent,
     /// It is intermittent, and has gone to sleep before it confirmed.
     Asleep,
-    /// It is steady, and has gone offline. A goodbye is no excuse, since the version may have caused the reboot.
+    /// It is steady, and has gone offline. A goodbye is no excuse, since the version may have caused the
+    /// reboot.
     Away,
     /// It is ephemeral, and has gone without a goodbye.
     Vanished,
@@ -31,7 +32,8 @@ pub(super) struct WaveStanding {
 
 /// Where the edge stands in the rollout of `version`. `None` if no wave counts it.
 ///
-/// Before the bake, `mark` is `None` and an ack confirms. After it, the ack must have been repeated since that mark.
+/// Before the bake, `mark` is `None` and an ack confirms. After it, the ack must have been repeated since
+/// that mark.
 pub(super) fn wave_standing(
     standing: &Standing,
     version: Version,

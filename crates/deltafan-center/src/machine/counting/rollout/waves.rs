@@ -12,8 +12,9 @@ use crate::machine::counting::ledger::{Entries, EntryId, Pass};
 use crate::machine::delivering::relays::RETURN_CHECK_EVERY;
 use crate::machine::running::time::{Now, earliest};
 
-/// Edges that have not answered since the bake are probed again after a pause, which doubles up to the longest.
-/// The first is short because an answer over HTTP does not count if it reaches a relay before the mark does.
+/// Edges that have not answered since the bake are probed again after a pause, which doubles up to the
+/// longest. The first is short because an answer over HTTP does not count if it reaches a relay before the
+/// mark does.
 const FIRST_REPROBE_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_REPROBE_PAUSE: Duration = Duration::from_secs(5);
 

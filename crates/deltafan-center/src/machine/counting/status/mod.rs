@@ -50,7 +50,8 @@ impl Subject {
     }
 }
 
-/// One version and its edges, with all that is needed to say how they stand. Every view of a version starts here.
+/// One version and its edges, with all that is needed to say how they stand. Every view of a version starts
+/// here.
 #[derive(Clone)]
 pub(crate) struct View {
     channel: ChannelName,

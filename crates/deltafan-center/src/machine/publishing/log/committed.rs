@@ -13,7 +13,7 @@ use super::numbering::{Numbered, Numbering};
 use super::rewind::{Rewind, gone};
 use super::state::State;
 use crate::machine::counting::ledger::{
-    ChannelLog, Erased, Fate, Head, MessageLog, Messages, Target, UndoneVersions,
+    ChannelLog, Ending, Erased, Head, MessageLog, Messages, Target, UndoneVersions,
 };
 use crate::machine::running::work::Work;
 
@@ -69,8 +69,8 @@ impl Committed {
             messages: numbered.map(|it| {
                 let first = it.first();
                 let gone = self.numbering.as_ref().and_then(|numbering| numbering.first_gone(first, it.last));
-                let fate = self.fate(gone.unwrap_or(it.last), Some(version));
-                Messages { first, last: it.last, are_its_own: it.is_send, fate }
+                let ending = self.ending(gone.unwrap_or(it.last), Some(version));
+                Messages { first, last: it.last, are_its_own: it.is_send, ending }
             }),
             ..plain
         }
@@ -134,7 +134,7 @@ impl Committed {
         }
         let version = self.version_of(number);
         let messages =
-            Messages { first: number, last: number, are_its_own: true, fate: self.fate(number, version) };
+            Messages { first: number, last: number, are_its_own: true, ending: self.ending(number, version) };
         // A message that is older than the numbering is taken to be as old as the channel.
         Ok(Target { version: version.unwrap_or(1.into()), messages: Some(messages), ..Target::default() })
     }
@@ -197,18 +197,19 @@ impl Committed {
         self.numbering.as_ref()?.of(version)
     }
 
-    /// `version` is one that had the message, if that is known.
-    fn fate(&self, number: u64, version: Option<Version>) -> Fate {
+    /// How a message has ended, or `None` while it is live. `version` is one that had the message, if that is
+    /// known.
+    fn ending(&self, number: u64, version: Option<Version>) -> Option<Ending> {
         let record = &self.head.record;
         let content = &self.head.newest.content;
         if record.kind != Some(ChannelKind::Messages) || version.is_some_and(|it| it < record.erased_below) {
-            Fate::Deleted
+            Some(Ending::Deleted)
         } else if content.get(message_key(number).as_str()).is_some() {
-            Fate::Live
+            None
         } else if is_cancelled(content, number) {
-            Fate::Cancelled
+            Some(Ending::Cancelled)
         } else {
-            Fate::Expired
+            Some(Ending::Expired)
         }
     }
 

@@ -1,8 +1,8 @@
-//! Entries with equal standings, counted together.
+//! Cohorts: entries with equal standings, which are counted together.
 //!
-//! A status adds up cohorts and not edges. Churn leaves many small cohorts behind, so they are kept in
-//! the order of their horizons: a count visits those that have got as far as its version, and takes
-//! the rest from a total for each relay and kind of edge.
+//! A status adds up cohorts and not edges. Edges that come and go leave many small cohorts behind, so cohorts
+//! are sorted by their [horizon](Standing::horizon). A count visits only those whose horizon has reached its
+//! version. It takes all the others from a total for each [`Class`].
 
 use std::collections::VecDeque;
 
@@ -14,55 +14,71 @@ use crate::machine::counting::ledger::standing::{Class, Standing};
 
 pub(crate) type CohortId = u32;
 
-/// The entries of each class, sorted by class.
+#[derive(Debug, Clone, Copy)]
+struct ClassTotal {
+    class: Class,
+    entries: u32,
+}
+
+/// How many entries each class has, sorted by class.
 #[derive(Debug, Clone, Default)]
-struct Totals(SmallVec<[(Class, u32); 1]>);
+struct Totals(SmallVec<[ClassTotal; 1]>);
 
 impl Totals {
-    /// Returns the class's place.
+    /// Adds to the total of the standing's class, or subtracts if `entries` is negative. Returns that total's
+    /// index.
     fn add(&mut self, standing: &Standing, entries: i64) -> usize {
         let class = standing.class();
-        let place = self.0.binary_search_by_key(&class, |(class, _)| *class).unwrap_or_else(|place| {
-            self.0.insert(place, (class, 0));
-            place
+        let index = self.0.binary_search_by_key(&class, |total| total.class).unwrap_or_else(|index| {
+            self.0.insert(index, ClassTotal { class, entries: 0 });
+            index
         });
-        self.0[place].1 = (i64::from(self.0[place].1) + entries) as u32;
-        place
+        let total = &mut self.0[index];
+        total.entries = (i64::from(total.entries) + entries) as u32;
+        index
     }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Cohort {
+    standing: Standing,
+    entries: u32,
 }
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Cohorts {
-    /// Each cohort's standing and size, by id.
-    table: Paged<(Standing, u32)>,
+    /// By id.
+    table: Paged<Cohort>,
     free: SmallVec<[CohortId; 2]>,
-    /// The cohorts in use, by horizon and then by standing. New ones come near the back.
+    /// The cohorts in use, sorted by horizon and then by standing. New ones are inserted near the back.
     order: VecDeque<CohortId>,
     totals: Totals,
 }
 
 impl Cohorts {
     pub(crate) fn standing(&self, id: CohortId) -> &Standing {
-        &self.table[id].0
+        &self.table[id].standing
     }
 
-    /// Standings with their numbers of entries, covering every entry once. They give the right state
-    /// for `version` and for later ones, but may leave out what is older.
+    /// The standings, each with its number of entries, so that every entry is counted once. They give the
+    /// right state for `version` and later ones. Cohorts with a lower horizon are merged by class, and lose
+    /// what they knew of older versions.
     pub(crate) fn groups(&self, version: Version) -> Vec<(Standing, u64)> {
         let first = self.order.partition_point(|id| self.standing(*id).horizon() < version);
-        let (mut groups, mut rest) = (Vec::with_capacity(self.order.len() - first), self.totals.clone());
-        for (standing, entries) in self.order.range(first..).map(|id| self.table[*id]) {
+        let mut groups = Vec::with_capacity(self.order.len() - first);
+        let mut rest = self.totals.clone();
+        for Cohort { standing, entries } in self.order.range(first..).map(|id| self.table[*id]) {
             rest.add(&standing, -i64::from(entries));
             groups.push((standing, entries.into()));
         }
-        let rest = rest.0.into_iter().filter(|(_, entries)| *entries > 0);
-        groups.extend(rest.map(|(class, entries)| (Standing::of_class(class), entries.into())));
+        let rest = rest.0.into_iter().filter(|total| total.entries > 0);
+        groups.extend(rest.map(|total| (Standing::of_class(total.class), total.entries.into())));
         groups
     }
 
-    /// Whether `wanted`, which may look only at a standing's class, accepts some entry.
+    /// Whether `wanted` accepts some entry. It may look only at a standing's class.
     pub(crate) fn has_any(&self, wanted: impl Fn(&Standing) -> bool) -> bool {
-        self.totals.0.iter().any(|(class, _)| wanted(&Standing::of_class(*class)))
+        self.totals.0.iter().any(|total| wanted(&Standing::of_class(total.class)))
     }
 
     /// The cohort with `standing`. If it is new, the caller must [`add`](Self::add) to it.
@@ -71,26 +87,28 @@ impl Cohorts {
             Ok(place) => return self.order[place],
             Err(place) => place,
         };
-        let id = self.free.pop().unwrap_or_else(|| self.table.push((standing, 0)));
-        self.table[id] = (standing, 0);
+        let cohort = Cohort { standing, entries: 0 };
+        let id = self.free.pop().unwrap_or_else(|| self.table.push(cohort));
+        self.table[id] = cohort;
         self.order.insert(place, id);
         id
     }
 
     pub(crate) fn add(&mut self, id: CohortId, entries: u32) {
-        let (standing, size) = &mut self.table[id];
-        *size += entries;
-        self.totals.add(standing, entries.into());
+        let cohort = &mut self.table[id];
+        cohort.entries += entries;
+        self.totals.add(&cohort.standing, entries.into());
     }
 
     /// A cohort that becomes empty is closed, and its id may be given out again.
     pub(crate) fn remove(&mut self, id: CohortId, entries: u32) {
-        let (standing, size) = &mut self.table[id];
-        *size -= entries;
-        let (standing, is_empty) = (*standing, *size == 0);
-        let class = self.totals.add(&standing, -i64::from(entries));
-        if self.totals.0[class].1 == 0 {
-            self.totals.0.remove(class);
+        let cohort = &mut self.table[id];
+        cohort.entries -= entries;
+        let standing = cohort.standing;
+        let is_empty = cohort.entries == 0;
+        let index = self.totals.add(&standing, -i64::from(entries));
+        if self.totals.0[index].entries == 0 {
+            self.totals.0.remove(index);
         }
         if is_empty && let Ok(place) = self.place_of(&standing) {
             self.order.remove(place);

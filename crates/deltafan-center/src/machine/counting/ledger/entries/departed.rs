@@ -1,4 +1,5 @@
-//! What a channel ledger keeps of the edges whose entries are gone, so that no list shrinks in silence.
+//! What a channel's ledger keeps of edges whose entries are gone. Without this, removing an entry would
+//! silently take an edge off the lists of versions that it never confirmed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +16,7 @@ use crate::machine::counting::ledger::judging::selection::Selection;
 use crate::machine::counting::ledger::judging::target::Target;
 use crate::machine::counting::ledger::standing::WavePlace;
 
-/// Past this many records, the older half loses its detail.
+/// When there are more records than this, the older half is merged and loses its detail.
 const MAX_RECORDS: usize = 1024;
 /// Longer labels are not kept, which bounds a record's size.
 const MAX_LABEL_BYTES: usize = 256;
@@ -23,7 +24,8 @@ const MAX_LABEL_BYTES: usize = 256;
 /// Why an entry goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Cause {
-    /// An operator has forgotten the edge, or it was ephemeral and said goodbye. This takes it off every list.
+    /// An operator has forgotten the edge, or it was ephemeral and said goodbye. This takes it off every
+    /// list.
     Left,
     /// It has been away for long. It stays on the lists of all that it has not confirmed.
     Timer,
@@ -49,7 +51,8 @@ impl Remains {
     }
 }
 
-/// How an edge counts for some versions in a row. Records sort by `last`, so a count of a new version visits few.
+/// How a departed edge counts for the versions from `first` to `last`. Records sort by `last`, so that a
+/// count of a new version visits few of them.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) last: Version,
@@ -64,7 +67,8 @@ impl Record {
     fn is_selected(&self, selection: &Selection) -> bool {
         match &self.labels {
             Some(labels) => selection.has_labels(labels),
-            // An edge that may be among the chosen ones must not let their wait pass.
+            // With its labels gone, the edge may be one of the selected. If it has not confirmed, it must
+            // keep their wait from passing.
             None => selection.is_everyone() || self.remains != Remains::Left,
         }
     }
@@ -76,7 +80,8 @@ pub(crate) struct Departed {
     records: BTreeMap<Record, u64>,
     /// Up to this version the lists are no longer known, since records had to make room.
     unknown_up_to: Version,
-    /// The version of the newest rollout that edges have left, and how many have left each wave's list.
+    /// The version of the newest rollout that edges have left, and how many have left each wave's list. It is
+    /// stored as a pair.
     waves: (Version, BTreeMap<u8, u64>),
 }
 
@@ -92,7 +97,8 @@ impl Departed {
 
     /// The records that bear on `version`, each with its number of edges.
     pub(crate) fn of(&self, version: Version, selection: &Selection) -> impl Iterator<Item = (&Record, u64)> {
-        // Ids are not kept. A caller who names one that has no entry is told that it is away.
+        // Records have no ids, so they do not count when a caller names edges. A named edge without an entry
+        // counts as away instead.
         let newer = self.records.iter().rev().take_while(move |(record, _)| record.last >= version);
         newer
             .filter(move |(record, _)| record.first <= version)
@@ -105,18 +111,23 @@ impl Departed {
         for record in records {
             *self.records.entry(record).or_default() += 1;
         }
-        if let Some(place) = place.filter(|place| place.is_listed && place.version >= self.waves.0) {
-            if place.version > self.waves.0 {
-                self.waves = (place.version, BTreeMap::new());
+        let (rollout, left) = &mut self.waves;
+        if let Some(place) = place.filter(|place| place.is_listed && place.version >= *rollout) {
+            if place.version > *rollout {
+                *rollout = place.version;
+                left.clear();
             }
-            *self.waves.1.entry(place.wave).or_default() += 1;
+            *left.entry(place.wave).or_default() += 1;
         }
         if self.records.len() > MAX_RECORDS {
             self.make_room();
         }
     }
 
-    /// This may lower `left` for old versions. It never takes an edge off a list that can still be asked for.
+    /// Merges old records by dropping their labels, and then drops the oldest.
+    ///
+    /// This may lower the count of `left` for old versions. But it never hides an edge that has not
+    /// confirmed: if such a record must go, its versions can no longer be asked about.
     fn make_room(&mut self) {
         let older: Vec<_> = std::iter::from_fn(|| self.records.pop_first()).take(MAX_RECORDS / 2).collect();
         for (record, edges) in older {
@@ -133,7 +144,8 @@ impl Departed {
     }
 }
 
-/// How the edge counts for each version that lists it, were its entry to go now.
+/// The records to keep if the entry is removed now. They say how the edge counts for each version that lists
+/// it.
 pub(crate) fn records_of(entry: Entry, cause: Cause, context: &ChannelContext) -> Vec<Record> {
     let region = &context.sites[entry.standing.relay].region;
     let labels = Some(entry.labels()).filter(|labels| labels.as_str().len() <= MAX_LABEL_BYTES);
@@ -162,7 +174,8 @@ pub(crate) fn records_of(entry: Entry, cause: Cause, context: &ChannelContext) -
     records
 }
 
-/// The versions, since the edge first came, at which its judgement may differ from that of the version before.
+/// The versions at which the edge's judgement may differ from that of the version before, since the edge
+/// first came. Between two of them, one judgement stands for all.
 fn turning_points(entry: Entry, context: &ChannelContext) -> BTreeSet<Version> {
     let standing = entry.standing;
     let since = entry.details.since.max(1.into());
@@ -181,7 +194,8 @@ fn turning_points(entry: Entry, context: &ChannelContext) -> BTreeSet<Version> {
         };
         for span in exceptions.telling_spans() {
             starts.extend(version_of(span.first));
-            // Versions that send nothing are judged by the message before them, so a span lasts until the next is sent.
+            // A version that sends no message is judged by the last message before it. So a span's effect
+            // lasts until the next message is sent.
             starts.extend(version_of(span.last + 1));
         }
         starts.extend(version_of(exceptions.joined() + 1));

@@ -1,6 +1,8 @@
-//! What an edge made of single versions or messages, where its newest answers no longer tell.
+//! An entry's exceptions: what its edge made of single versions or messages, where its newest answers no
+//! longer tell.
 //!
-//! Most entries have no past, and those that fared alike share one.
+//! For example, an ack of version 7 hides that the edge rejected version 6, and a cursor hides that a message
+//! failed. Most entries have no exceptions, and entries with equal ones share a copy.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -11,10 +13,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::machine::counting::ledger::judging::target::{Messages, Target};
 
-/// Older reasons are in the outcomes that history stores.
+/// How much of an edge's reasons is kept. Older reasons are in the counts that history stores for each
+/// version.
 const ROOM_FOR_VERSIONS: Room = Room { output_bytes: 6 * 1024, ..Room::ON_SERVER };
 
-/// What the numbers in a past stand for. A channel may change its kind after a deletion.
+/// What the numbers in an entry's exceptions stand for. A channel may change its kind after a deletion.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Numbers {
     #[default]
@@ -56,7 +59,8 @@ impl Verdict {
 /// Messages that an edge has passed without running them.
 pub(crate) struct PassedOver<'a> {
     pub(crate) span: &'a Span,
-    /// They were gone before the edge first came, or it chose to start after them. It is not to blame.
+    /// The messages were gone before the edge first came, or it chose to start after them. So they do not
+    /// count against it.
     pub(crate) is_from_before_it_came: bool,
 }
 
@@ -71,6 +75,7 @@ pub(crate) struct Exceptions {
 pub(crate) type SharedExceptions = Option<Arc<Exceptions>>;
 
 impl Exceptions {
+    /// The exceptions of a new edge on a message channel, whose newest message is `joined`.
     pub(crate) fn joining_at(joined: u64) -> SharedExceptions {
         (joined > 0).then(|| Arc::new(Self { of_messages: true, joined, spans: Spans::default() }))
     }
@@ -83,7 +88,7 @@ impl Exceptions {
         if self.of_messages { Numbers::Messages } else { Numbers::Versions }
     }
 
-    /// `past` after `change`.
+    /// A changed copy of `exceptions`. If they were about the other kind of numbers, it starts from none.
     pub(crate) fn changed(
         exceptions: &SharedExceptions,
         numbers: Numbers,
@@ -101,7 +106,8 @@ impl Exceptions {
         self.span_for_version(target).map(Verdict::of)
     }
 
-    /// The standing tells all about the newest version, since the edge may have taken an answer to that back.
+    /// The span for a version that is superseded. For the newest version only the standing counts, because
+    /// the edge may have taken back its answer to that one.
     pub(crate) fn span_for_version(&self, target: Target) -> Option<&Span> {
         self.spans.get(target.version.get()).filter(|_| target.is_superseded && !self.of_messages)
     }
@@ -118,12 +124,14 @@ impl Exceptions {
         Some(PassedOver { span, is_from_before_it_came: self.excuses(span, span.first.max(messages.first)) })
     }
 
-    /// The spans that change a judgement, in order. That a message ran is what the cursor says anyway.
+    /// The spans that change a judgement, in order. A span of messages that ran does not, since the cursor
+    /// already says so.
     pub(crate) fn telling_spans(&self) -> impl Iterator<Item = &Span> {
         self.spans.iter().filter(|span| span.is_exception() || !self.of_messages)
     }
 
-    /// Whether a message of `span` is from before the edge came. An output shows that it did try.
+    /// Whether message `number` of `span` was gone before the edge came. If the span has an output, the edge
+    /// did try it.
     pub(crate) fn excuses(&self, span: &Span, number: u64) -> bool {
         let was_skipped = matches!(span.outcome, MessageOutcome::Expired | MessageOutcome::Cancelled);
         number <= self.joined && was_skipped && span.output.is_none()

@@ -6,11 +6,12 @@ use deltafan_core::Version;
 use deltafan_link::Slots as EntryIds;
 use rpds::RedBlackTreeMapSync;
 
+use crate::machine::counting::ledger::entry::EntryId;
 use crate::machine::counting::ledger::standing::Standing;
 
 pub(crate) const GAVE_UP: &str = "redelivery gave up: the edge never answered";
 
-/// A reason or a result. A `String` behind the pointer keeps the pointer to one word.
+/// A reason or a result. It is not an `Arc<str>`, because that pointer would take two words in every entry.
 pub(crate) type Text = Option<Arc<String>>;
 
 /// The versions that an edge has failed: those above `applied`, up to `newest`.
@@ -18,13 +19,14 @@ pub(crate) type Text = Option<Arc<String>>;
 pub(crate) struct Failure {
     newest: Version,
     applied: Version,
-    /// Up to this it has given a reason. Above it, redelivery has given up.
+    /// The edge has rejected the versions up to this one. For those above it, redelivery gave up.
     rejected: Version,
 }
 
 impl Failure {
     pub(crate) fn of(standing: &Standing) -> Option<Self> {
-        let (applied, rejected) = (standing.answers.applied(), standing.answers.rejected());
+        let applied = standing.answers.applied();
+        let rejected = standing.answers.rejected();
         let newest = rejected.max(standing.gave_up);
         (newest > applied).then_some(Self { newest, applied, rejected })
     }
@@ -44,19 +46,34 @@ impl Failure {
 /// How an entry has failed and the reason that it gave, or `None` if it has not.
 pub(crate) type Group = Option<(Failure, Text)>;
 
-/// A copy is a snapshot, and costs one pointer.
+/// The group of an entry with this standing, whose newest nack had `reason`.
+pub(super) fn group(standing: &Standing, reason: &Text) -> Group {
+    Failure::of(standing).map(|failure| (failure, reason.clone()))
+}
+
+/// An entry that moves from one group to another.
+pub(super) struct Regrouping {
+    pub(super) id: EntryId,
+    pub(super) from: Group,
+    pub(super) to: Group,
+}
+
+/// The entries in each group. A clone is a snapshot, and costs one pointer.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Failures(RedBlackTreeMapSync<(Failure, Text), EntryIds>);
 
 impl Failures {
     /// Moves each entry from one group to another. Neighbours that move alike share one search.
-    pub(crate) fn regroup(&mut self, moves: &[(u32, Group, Group)]) {
-        for run in moves.chunk_by(|left, right| (&left.1, &left.2) == (&right.1, &right.2)) {
-            let ((_, from, to), ids) = (&run[0], run.iter().map(|(id, ..)| *id));
+    pub(super) fn regroup(&mut self, moves: &[Regrouping]) {
+        for run in moves.chunk_by(|left, right| left.from == right.from && left.to == right.to) {
+            let Regrouping { from, to, .. } = &run[0];
+            let ids = run.iter().map(|moved| moved.id);
             if let Some(from) = from
                 && let Some(members) = self.0.get_mut(from)
             {
-                ids.clone().for_each(|id| _ = members.remove(id));
+                for id in ids.clone() {
+                    members.remove(id);
+                }
                 if members.is_empty() {
                     self.0.remove_mut(from);
                 }

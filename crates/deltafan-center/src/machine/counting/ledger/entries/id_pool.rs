@@ -1,19 +1,20 @@
 //! Choosing the id of a new entry.
 //!
-//! A report names the edges of one shard. If their entries lie side by side, it touches a few pages of memory,
-//! and otherwise one for each edge. So a large channel ledger grows by blocks, each of which a shard then fills.
+//! A report names the edges of one shard. If their entries lie side by side, the report touches a few pages
+//! of memory, and otherwise one page for each edge. So a large channel takes new ids a block at a time, and
+//! each block is then filled by one shard.
 
 use deltafan_link::Slots as EntryIds;
 
 use super::paged::PAGE_ROWS;
 use crate::machine::counting::ledger::entry::EntryId;
 
-/// A new block is this fraction of the channel ledger, and at most a page.
+/// A new block has one id for each this many that the channel has, and at most a page.
 const BLOCK_FRACTION: u32 = 8192;
-/// Once this fraction of the places is free, any of them is used before the channel ledger grows.
+/// Once one id in this many is free, free ids are used before a new block is taken.
 const FREE_FRACTION: u32 = 8;
 
-/// The ids of one channel ledger.
+/// The entry ids of one channel.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct IdPool {
     len: u32,
@@ -31,7 +32,7 @@ impl IdPool {
         self.taken as usize
     }
 
-    /// A free id: if it can be had, the one after `neighbour`.
+    /// A free id. It is the one after `neighbour`, if that is free.
     pub(crate) fn choose(&mut self, neighbour: Option<EntryId>) -> EntryId {
         if let Some(next) = neighbour.map(|id| id + 1).filter(|next| self.free.contains(*next)) {
             return next;
@@ -45,7 +46,7 @@ impl IdPool {
         })
     }
 
-    /// Ids that this skips become free.
+    /// Marks `id` as taken. Any ids that this skips become free.
     pub(crate) fn take(&mut self, id: EntryId) {
         self.grow_to(id + 1);
         self.taken += u32::from(self.free.remove(id));
@@ -72,7 +73,9 @@ mod tests {
     #[test]
     fn shards_whose_edges_arrive_in_turn_get_runs_of_ids_and_few_stay_free() {
         for (shards, least_run) in [(50, 10), (20_000, 1)] {
-            let (mut places, mut newest, mut jumps) = (IdPool::default(), vec![None; shards], 0);
+            let mut places = IdPool::default();
+            let mut newest = vec![None; shards];
+            let mut jumps = 0;
             for number in 0..500_000 {
                 let neighbour = &mut newest[number % shards];
                 let id = places.choose(*neighbour);

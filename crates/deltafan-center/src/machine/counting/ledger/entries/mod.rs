@@ -1,4 +1,13 @@
 //! One channel's entries, kept so that they can be counted and changed many at a time.
+//!
+//! An entry is stored at three levels:
+//!
+//! 1. Its `Details`, which seldom change, and the number of its progress.
+//! 2. Its `progress`, which it shares with the entries that were last heard of in the same report.
+//! 3. Its standing, which it shares with all of its cohort (`cohorts`).
+//!
+//! So a count adds up cohorts, and an ack changes one number in each entry (`shift`). What a standing cannot
+//! tell is in an entry's `exceptions`, and what is left of removed entries is in `departed`.
 
 mod cohorts;
 pub(super) mod departed;
@@ -8,6 +17,7 @@ pub(super) mod failures;
 mod id_pool;
 pub(super) mod paged;
 pub(super) mod progress;
+pub(super) mod shift;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,7 +32,7 @@ use self::cohorts::Cohorts;
 use self::departed::Departed;
 use self::exception_index::{Affected, ExceptionIndex};
 use self::exceptions::{Exceptions, Numbers, SharedExceptions};
-use self::failures::{Failure, Failures, Group, Text};
+use self::failures::{Failures, Regrouping, Text, group};
 use self::id_pool::IdPool;
 use self::paged::{PAGE_ROWS, Paged};
 use self::progress::{NO_PROGRESS, Progress, ProgressId, ProgressTable};
@@ -33,10 +43,8 @@ use super::storing::unsaved::Unsaved;
 use crate::machine::delivering::relays::RelayId;
 use crate::machine::running::time::{Now, WallMs};
 
-/// Passing over an entry costs about this many times less than acting on one.
+/// To skip this many entries costs about as much as to act on one.
 const SKIPS_PER_VISIT: usize = 32;
-/// The most moves that one change remembers at a time.
-const KNOWN_MOVES: usize = 1024;
 
 /// A visit to all the entries of a channel, made a slice at a time with [`Entries::step`].
 #[derive(Debug, Default)]
@@ -54,22 +62,10 @@ impl Pass {
     }
 }
 
-/// Entries on their way from one progress to another.
-#[derive(Clone, Copy, Default)]
-struct Move {
-    from: ProgressId,
-    to: ProgressId,
-    entries: u32,
-    unsaved: Unsaved,
-    changes_failure: bool,
-    /// Whether the caller wants their ids.
-    is_wanted: bool,
-}
-
-/// A copy is a snapshot, and costs one pointer for each page.
+/// A clone is a snapshot, and costs one pointer for each page.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Entries {
-    /// `None` is a free place.
+    /// By entry id. `None` stands for an id that is free.
     details: Paged<Option<Details>>,
     progress_ids: Paged<ProgressId>,
     progress: ProgressTable,
@@ -95,8 +91,8 @@ impl Entries {
     }
 
     pub(crate) fn get(&self, id: EntryId) -> Option<Entry<'_>> {
-        let (details, progress) =
-            (self.details.get(id)?.as_ref()?, self.progress.get(self.progress_ids[id])?);
+        let details = self.details.get(id)?.as_ref()?;
+        let progress = self.progress.get(self.progress_ids[id])?;
         Some(Entry { id, standing: self.cohorts.standing(progress.cohort), details, progress })
     }
 
@@ -120,8 +116,8 @@ impl Entries {
         found
     }
 
-    /// Standings with their numbers of entries, which are right for `version` and later ones.
-    /// The cost does not grow with the fleet.
+    /// The standings, each with its number of entries. They give the right counts for `version` and later
+    /// ones. The cost does not grow with the fleet.
     pub(crate) fn groups(&self, version: Version) -> impl Iterator<Item = (Standing, u64)> {
         self.cohorts.groups(version).into_iter()
     }
@@ -130,7 +126,7 @@ impl Entries {
         self.groups(Version::MAX).filter(|(it, _)| it.is_online()).map(|(_, entries)| entries).sum()
     }
 
-    /// Whether `wanted`, which may look only at a standing's relay, contact and presence, accepts some entry.
+    /// Whether `wanted` accepts some entry. It may look only at a standing's relay, contact and presence.
     pub(crate) fn has_any(&self, wanted: impl Fn(&Standing) -> bool) -> bool {
         self.cohorts.has_any(wanted)
     }
@@ -163,7 +159,7 @@ impl Entries {
         self.affected_by(target).is_some_and(|rejecting| 2 * rejecting.others > answered)
     }
 
-    /// The entries whose pasts bear on `target`. `None` if it would take long to tell.
+    /// How many entries have exceptions that affect `target`. `None` if it would take long to tell.
     pub(super) fn affected_by(&self, target: Target) -> Option<Affected> {
         self.exception_index.affected_by(target)
     }
@@ -172,7 +168,7 @@ impl Entries {
         self.departed.as_deref()
     }
 
-    /// It is stored along with the page of the entry that has gone.
+    /// A change here marks nothing as unsaved. It is stored along with the page of the entry that has gone.
     pub(super) fn departed_mut(&mut self) -> &mut Departed {
         Arc::make_mut(self.departed.get_or_insert_default())
     }
@@ -182,7 +178,10 @@ impl Entries {
     }
 
     pub(crate) fn count_probe(&mut self, ids: &[EntryId], now: Instant) {
-        self.touch(ids, |progress| (progress.quiet_since, progress.tries) = (now, progress.tries + 1));
+        self.touch(ids, |progress| {
+            progress.quiet_since = now;
+            progress.tries += 1;
+        });
     }
 
     /// Takes back the last probe of edges that turned out to be still receiving.
@@ -209,12 +208,13 @@ impl Entries {
                 standing.gave_up = Version::ZERO;
             }
             if contact == Contact::Lost {
-                // It was online after its goodbye, so that may have been an earlier process's.
+                // The edge was online after its goodbye, so the goodbye may have come from an earlier
+                // process.
                 standing.said_goodbye = false;
             }
         };
-        // An edge that is back with its relay has not come anew. After a restart that is every edge, and leaving
-        // their details alone spares a copy of each page that a snapshot shares.
+        // An edge that returns with its lost relay has never left. After a restart that is true of every
+        // edge, so leaving their details alone avoids copying each page that a snapshot shares.
         let has_come_or_left = |_: &mut Progress, before: &Standing, after: &Standing| {
             before.is_online() != after.is_online() && before.contact != Contact::Lost
         };
@@ -230,29 +230,41 @@ impl Entries {
         self.touch(&[id], |progress| progress.restart_redelivery(now));
     }
 
-    /// Changes each entry's past, given its key. `change` runs once for all that share both.
+    /// Changes the exceptions of each entry in `ids`. Each id comes with a key, which is passed to `change`.
+    /// Entries with the same exceptions and the same key share one call of `change`, and its result.
     pub(super) fn change_exceptions<Key: Copy + Eq + std::hash::Hash>(
         &mut self,
         ids: impl IntoIterator<Item = (EntryId, Key)>,
         numbers: Numbers,
         change: impl Fn(&mut Spans, Key),
     ) {
-        let mut moves = FxHashMap::<_, (SharedExceptions, SharedExceptions, u64)>::default();
+        struct Replacement {
+            old: SharedExceptions,
+            new: SharedExceptions,
+            entries: u64,
+        }
+        let address = |exceptions: &SharedExceptions| exceptions.as_ref().map(Arc::as_ptr);
+
+        let mut replacements = FxHashMap::default();
         for (id, key) in ids {
-            let Some(Entry { details: Details { exceptions, .. }, .. }) = self.get(id) else { continue };
-            let (old, new, entries) =
-                moves.entry((exceptions.as_ref().map(Arc::as_ptr), key)).or_insert_with(|| {
-                    let new = Exceptions::changed(exceptions, numbers, |spans| change(spans, key));
-                    (exceptions.clone(), if new == *exceptions { exceptions.clone() } else { new }, 0)
-                });
-            if old.as_ref().map(Arc::as_ptr) != new.as_ref().map(Arc::as_ptr) {
-                *entries += 1;
-                self.details[id].iter_mut().for_each(|details| details.exceptions.clone_from(new));
+            let Some(entry) = self.get(id) else { continue };
+            let old = &entry.details.exceptions;
+            let replacement = replacements.entry((address(old), key)).or_insert_with(|| {
+                let new = Exceptions::changed(old, numbers, |spans| change(spans, key));
+                Replacement { old: old.clone(), new: if new == *old { old.clone() } else { new }, entries: 0 }
+            });
+            if address(&replacement.old) != address(&replacement.new) {
+                replacement.entries += 1;
+                if let Some(details) = &mut self.details[id] {
+                    details.exceptions.clone_from(&replacement.new);
+                }
                 self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Standings);
             }
         }
-        for (old, new, entries) in moves.into_values().filter(|(_, _, entries)| *entries > 0) {
-            self.exception_index.replace(&old, &new, entries);
+        for Replacement { old, new, entries } in replacements.into_values() {
+            if entries > 0 {
+                self.exception_index.replace(&old, &new, entries);
+            }
         }
     }
 
@@ -273,7 +285,7 @@ impl Entries {
         self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Everything);
     }
 
-    /// Puts an entry at `id`. IdPool that this skips become free.
+    /// Puts an entry at `id`. Any ids that this skips become free.
     pub(super) fn insert_at(
         &mut self,
         id: EntryId,
@@ -289,9 +301,10 @@ impl Entries {
         let cohort = self.cohorts.open(standing);
         let progress = self.progress.open(Progress { cohort, ..progress });
         self.count_in(progress, 1);
-        self.failures.regroup(&[(id, None, group(&standing, &details.reason))]);
+        self.failures.regroup(&[Regrouping { id, from: None, to: group(&standing, &details.reason) }]);
         self.exception_index.replace(&None, &details.exceptions, 1);
-        (self.details[id], self.progress_ids[id]) = (Some(details), progress);
+        self.details[id] = Some(details);
+        self.progress_ids[id] = progress;
     }
 
     pub(super) fn remove(&mut self, id: EntryId) -> Option<(Details, Standing)> {
@@ -301,7 +314,7 @@ impl Entries {
         self.id_pool.release(id);
         self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Everything);
         let details = self.details[id].take()?;
-        self.failures.regroup(&[(id, group(&standing, &details.reason), None)]);
+        self.failures.regroup(&[Regrouping { id, from: group(&standing, &details.reason), to: None }]);
         self.exception_index.replace(&details.exceptions, &None, 1);
         Some((details, standing))
     }
@@ -370,8 +383,14 @@ impl Entries {
             if let Some(Entry { standing, details, .. }) =
                 self.get(id).filter(|it| it.details.reason != *reason)
             {
-                regrouped.push((id, group(standing, &details.reason), group(standing, reason)));
-                self.details[id].iter_mut().for_each(|details| details.reason.clone_from(reason));
+                regrouped.push(Regrouping {
+                    id,
+                    from: group(standing, &details.reason),
+                    to: group(standing, reason),
+                });
+                if let Some(details) = &mut self.details[id] {
+                    details.reason.clone_from(reason);
+                }
                 self.mark_unsaved(id as usize / PAGE_ROWS, Unsaved::Standings);
             }
         }
@@ -393,110 +412,18 @@ impl Entries {
         );
     }
 
-    /// Applies `change` to the standing of each of `ids`, and `touch` to its progress, given the standing before
-    /// and after. Returns the ids for which `touch` returned true, each with its standing before.
-    ///
-    /// Every ack takes this path, so both run once for each progress, and not for each entry.
-    pub(super) fn shift(
-        &mut self,
-        ids: &[EntryId],
-        change: impl Fn(&mut Standing),
-        touch: impl Fn(&mut Progress, &Standing, &Standing) -> bool,
-    ) -> Vec<(EntryId, Standing)> {
-        if ids.is_empty() {
-            return Vec::new();
-        }
-        let none = Move { from: NO_PROGRESS, ..Move::default() };
-        let mut known = SmallVec::<[_; 1]>::from_elem(none, ids.len().min(KNOWN_MOVES).next_power_of_two());
-        let (known, mut forgotten, mut notable) = (&mut known[..], Vec::new(), Vec::new());
-        self.progress_ids.warm(ids);
-        for run in ids.chunk_by(|left, right| *left as usize / PAGE_ROWS == *right as usize / PAGE_ROWS) {
-            let (number, mut unsaved) = (run[0] as usize / PAGE_ROWS, Unsaved::Nothing);
-            let page = self.progress_ids.page_mut(number);
-            for &id in run {
-                let own = &mut page[id as usize % PAGE_ROWS];
-                let moved = &mut known[*own as usize & (known.len() - 1)];
-                if moved.from != *own {
-                    forgotten.extend(Some(*moved).filter(|it| it.entries > 0));
-                    *moved = Move::begin(*own, &change, &touch, &mut self.progress, &mut self.cohorts);
-                }
-                (*own, moved.entries, unsaved) = (moved.to, moved.entries + 1, unsaved.max(moved.unsaved));
-                if moved.changes_failure || moved.is_wanted {
-                    notable.push((id, *moved));
-                }
-            }
-            self.mark_unsaved(number, unsaved);
-        }
-
-        let regroup = |(id, moved): &(EntryId, Move)| {
-            let reason = &self.details[*id].as_ref().filter(|_| moved.changes_failure)?.reason;
-            Some((
-                *id,
-                group(self.standing_of(moved.from)?, reason),
-                group(self.standing_of(moved.to)?, reason),
-            ))
-        };
-        let regrouped: Vec<_> = notable.iter().filter_map(regroup).collect();
-        self.failures.regroup(&regrouped);
-        let wanted = notable.iter().filter(|(_, moved)| moved.is_wanted);
-        let wanted = wanted.filter_map(|(id, moved)| Some((*id, *self.standing_of(moved.from)?))).collect();
-        // Adding comes first, so that no progress or cohort is closed while entries are on their way to it.
-        let moves = || known.iter().chain(&forgotten).filter(|it| it.entries > 0 && it.from != it.to);
-        moves().for_each(|moved| self.count_in(moved.to, moved.entries));
-        moves().for_each(|moved| self.count_out(moved.from, moved.entries));
-        if self.details.len() == 1 {
-            self.drop_spare_rows();
-        }
-        wanted
-    }
-
-    /// A move leaves free rows behind, and there may be a channel ledger with one entry for each device of a fleet.
-    fn drop_spare_rows(&mut self) {
-        let Some(Entry { standing, progress, .. }) = self.get(0) else { return };
-        let (standing, progress) = (*standing, progress.clone());
-        (self.cohorts, self.progress) = Default::default();
-        let cohort = self.cohorts.open(standing);
-        self.progress_ids[0] = self.progress.open(Progress { cohort, ..progress });
-        self.cohorts.add(cohort, 1);
-        self.progress.add(self.progress_ids[0], 1);
-    }
-
     fn count_in(&mut self, progress: ProgressId, entries: u32) {
-        self.progress.get(progress).inspect(|it| self.cohorts.add(it.cohort, entries));
+        if let Some(progress) = self.progress.get(progress) {
+            self.cohorts.add(progress.cohort, entries);
+        }
         self.progress.add(progress, entries);
         self.revision = self.revision.wrapping_add(1);
     }
 
     fn count_out(&mut self, progress: ProgressId, entries: u32) {
-        self.progress.get(progress).inspect(|it| self.cohorts.remove(it.cohort, entries));
-        self.progress.remove(progress, entries);
-    }
-}
-
-fn group(standing: &Standing, reason: &Text) -> Group {
-    Failure::of(standing).map(|failure| (failure, reason.clone()))
-}
-
-impl Move {
-    fn begin(
-        from: ProgressId,
-        change: impl Fn(&mut Standing),
-        touch: impl Fn(&mut Progress, &Standing, &Standing) -> bool,
-        table: &mut ProgressTable,
-        cohorts: &mut Cohorts,
-    ) -> Self {
-        let Some(old) = table.get(from) else { return Self { from, to: from, ..Self::default() } };
-        let (before, mut new) = (*cohorts.standing(old.cohort), old.clone());
-        let mut after = before;
-        change(&mut after);
-        let is_wanted = touch(&mut new, &before, &after);
-        if after != before {
-            new.cohort = cohorts.open(after);
+        if let Some(progress) = self.progress.get(progress) {
+            self.cohorts.remove(progress.cohort, entries);
         }
-        let unsaved =
-            if new.result == old.result { Unsaved::between(&before, &after) } else { Unsaved::Standings };
-        let changes_failure = Failure::of(&before) != Failure::of(&after);
-        let to = if new == *old { from } else { table.open(new) };
-        Self { from, to, entries: 0, unsaved, changes_failure, is_wanted }
+        self.progress.remove(progress, entries);
     }
 }

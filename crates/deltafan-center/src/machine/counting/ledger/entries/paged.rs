@@ -10,11 +10,12 @@ pub(crate) const PAGE_ROWS: usize = 1024;
 /// About this many indexes in a row share a cache line.
 const WARMED_TOGETHER: usize = 6;
 
-/// Changing a row of a full page first copies that page, if a copy of the list still has it.
+/// Full pages are shared between clones. To change a row of a shared page first copies that page.
 #[derive(Debug, Clone)]
 pub(crate) struct Paged<Row> {
     full: Box<[Arc<[Row; PAGE_ROWS]>]>,
-    /// The rest is not shared, since most channels of a device fleet have only a row or two.
+    /// The rows after the last full page. They take only the memory that they need, because most channels of
+    /// a device fleet have only a row or two.
     last: Vec<Row>,
 }
 
@@ -33,7 +34,7 @@ impl<Row: Clone> Paged<Row> {
         self.page(index as usize / PAGE_ROWS).get(index as usize % PAGE_ROWS)
     }
 
-    /// An empty page past the end.
+    /// The rows of one page. A page beyond the end is empty.
     pub(crate) fn page(&self, number: usize) -> &[Row] {
         match self.full.get(number) {
             Some(page) => &**page,
@@ -66,8 +67,10 @@ impl<Row: Clone> Paged<Row> {
 }
 
 impl Paged<u32> {
-    /// Brings the rows at `indexes` and their pages' counts into the processor's cache. Plain reads wait for
-    /// memory side by side, while each [`Self::page_mut`] is atomic and would wait alone.
+    /// Brings the rows at `indexes`, and their pages' reference counts, into the processor's cache.
+    ///
+    /// The processor overlaps the waits of plain reads like these. It cannot overlap those of
+    /// [`Self::page_mut`], which uses an atomic operation.
     pub(crate) fn warm(&self, indexes: &[u32]) {
         for index in indexes.iter().step_by(WARMED_TOGETHER).map(|index| *index as usize) {
             let page = self.full.get(index / PAGE_ROWS);

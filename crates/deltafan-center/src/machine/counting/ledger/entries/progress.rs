@@ -1,6 +1,7 @@
-//! The part of an entry that every ack changes. Entries that were heard of together share one.
+//! An entry's progress: the part that every ack changes.
 //!
-//! So an entry holds only a number, an ack touches four bytes of it, and the rest is done once for all.
+//! Entries that were last heard of in the same report share one progress, and each holds only its number. So
+//! an ack changes four bytes of an entry, and the rest of the work is done once for all of them.
 
 use std::time::Instant;
 
@@ -27,13 +28,14 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    /// Its cohort is set when an entry is given it.
+    /// A progress without a cohort. That is filled in when the entry is inserted.
     pub(crate) fn new(acked_at: WallMs, result: Text, now: Instant) -> Self {
         Self { cohort: NO_COHORT, tries: 0, quiet_since: now, acked_at, result }
     }
 
     pub(crate) fn restart_redelivery(&mut self, now: Instant) {
-        (self.quiet_since, self.tries) = (now, 0);
+        self.quiet_since = now;
+        self.tries = 0;
     }
 }
 
@@ -43,13 +45,13 @@ enum Row {
         progress: Progress,
         entries: u32,
     },
-    /// The free rows make a list, so that a snapshot need not copy one.
+    /// Free rows are linked to each other, so that there is no separate list for a snapshot to copy.
     Free {
         next: Option<ProgressId>,
     },
 }
 
-/// A copy is a snapshot, and costs one pointer for each page.
+/// A clone is a snapshot, and costs one pointer for each page.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct ProgressTable {
     rows: Paged<Row>,
@@ -69,17 +71,20 @@ impl ProgressTable {
 
     /// A row with `progress`. If it is new, the caller must [`add`](Self::add) to it.
     pub(crate) fn open(&mut self, progress: Progress) -> ProgressId {
-        let id = self.recent.into_iter().find(|id| self.get(*id) == Some(&progress)).unwrap_or_else(|| {
-            let row = Row::Used { progress, entries: 0 };
-            let Some(id) = self.first_free else { return self.rows.push(row) };
-            if let Row::Free { next } = std::mem::replace(&mut self.rows[id], row) {
-                self.first_free = next;
-            }
-            id
-        });
+        let equal = self.recent.into_iter().find(|id| self.get(*id) == Some(&progress));
+        let id = equal.unwrap_or_else(|| self.insert(progress));
         let place = self.recent.iter().position(|own| *own == id).unwrap_or(self.recent.len() - 1);
         self.recent.copy_within(..place, 1);
         self.recent[0] = id;
+        id
+    }
+
+    fn insert(&mut self, progress: Progress) -> ProgressId {
+        let row = Row::Used { progress, entries: 0 };
+        let Some(id) = self.first_free else { return self.rows.push(row) };
+        if let Row::Free { next } = std::mem::replace(&mut self.rows[id], row) {
+            self.first_free = next;
+        }
         id
     }
 

@@ -1,5 +1,7 @@
-//! A bound on the names that one edge waits for. An entry on a name that is no channel outlasts the edge's
-//! visit, so that the first version lists it.
+//! A limit on how many names one edge may wait for, under which nothing is published yet.
+//!
+//! The entry on such a name stays after the edge has left, so that the first version will list the edge.
+//! Without a limit, one edge could fill the ledger with made-up names.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +9,8 @@ use deltafan_core::{ChannelName, EdgeId};
 
 /// The most names that are no channel, on which one edge may have entries.
 pub(crate) const MAX_AWAITED_NAMES: usize = 256;
-/// An edge's first few entries are not tracked, so that a fleet of devices with a name each costs nothing here.
+/// An edge's first few entries are not tracked, so that a fleet of devices with a name each costs nothing
+/// here.
 const UNTRACKED: usize = 8;
 
 /// For each edge with many entries, the names that were no channel when it came.
@@ -19,14 +22,14 @@ impl AwaitedNames {
         self.0.get(edge).is_none_or(|names| names.len() < MAX_AWAITED_NAMES - UNTRACKED)
     }
 
-    /// Makes room, if the edge has none, by dropping the names that have become channels.
+    /// If the edge is at its limit, stops counting the names that have become channels.
     pub(crate) fn drop_published(&mut self, edge: &EdgeId, is_published: impl Fn(&ChannelName) -> bool) {
         if !self.has_room(edge) {
             self.retain(edge, |name| !is_published(name));
         }
     }
 
-    /// `entries` is the number that the edge has, with this one.
+    /// Counts a name against the edge. `entries` is how many entries the edge has, with this one.
     pub(crate) fn add(&mut self, edge: &EdgeId, name: &ChannelName, entries: usize) {
         if entries > UNTRACKED {
             self.0.entry(edge.clone()).or_default().insert(name.clone());

@@ -1,4 +1,4 @@
-//! Every edge by id, across channels. It is rebuilt from the channel ledgers, and not stored.
+//! Every edge by id, across channels. It is not stored, but rebuilt as the entries are loaded.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
@@ -15,7 +15,8 @@ use crate::machine::delivering::relays::RelayId;
 /// The directory remembers this many recent [`SharedDetails`], for new entries to share.
 const MAX_RECENT_DETAILS: usize = 4096;
 
-/// An edge's entries, by channel. Most edges have one, and there may be ten million, so that case takes three words.
+/// An edge's entries, by channel. There may be ten million edges, and most have one entry, so that case is
+/// kept to three words.
 #[derive(Debug)]
 pub(crate) enum Edge {
     One { channel: Arc<ChannelName>, entry: EntryId, is_online: bool, is_present: bool, relay: RelayId },
@@ -74,7 +75,9 @@ impl Edge {
                     [(ChannelName::clone(channel), *entry), (new_channel.clone(), new_entry)].into();
                 *self = Self::Several(Box::new(Several { entries, contacts }));
             }
-            Self::Several(several) => _ = several.entries.insert(new_channel.clone(), new_entry),
+            Self::Several(several) => {
+                several.entries.insert(new_channel.clone(), new_entry);
+            }
         }
     }
 
@@ -99,7 +102,7 @@ impl Edge {
     }
 }
 
-/// The keys after `key`, or all of them.
+/// The range of the keys after `key`, or of all keys if it is `None`.
 pub(crate) fn beyond<Key: ?Sized>(key: Option<&Key>) -> (Bound<&Key>, Bound<&Key>) {
     (key.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)
 }
@@ -175,7 +178,8 @@ impl Directory {
         self.edges.get(id).map_or(0, Edge::len)
     }
 
-    /// Whether the edge may have one more entry. A token that is bound to it has no other edges.
+    /// Whether the edge may have one more entry. `token` is `None` if the token is bound to this edge, and
+    /// the edge's own entries are then all that count against it.
     pub(crate) fn check_room(&self, id: &EdgeId, token: Option<&TokenId>, limit: Limit) -> Result<(), Full> {
         if token.is_none() && self.entries_of(id) >= limit.per_token {
             return Err(Full::Token(limit.per_token));
@@ -201,7 +205,8 @@ impl Directory {
         shared
     }
 
-    /// Adds an entry. Returns the id as the directory holds it, for the entry to share.
+    /// Adds an entry. Returns the directory's own copy of the edge id, so that all of an edge's entries share
+    /// its memory.
     pub(crate) fn add(
         &mut self,
         id: EdgeId,

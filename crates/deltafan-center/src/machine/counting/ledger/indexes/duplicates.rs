@@ -1,4 +1,7 @@
-//! Telling two machines that share an id from one that has reconnected.
+//! Telling two machines that share an id from one machine that has reconnected.
+//!
+//! There are two signs. In an *overlap*, two relays have the edge for longer than a reconnect takes. In a
+//! *takeover*, a stream pushes out another with the same id on one relay.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,24 +14,36 @@ use crate::machine::running::time::earliest;
 
 /// One takeover is a reconnect; this many in a row are two machines pushing each other out.
 const TAKEOVERS_OF_A_DUPLICATE: u8 = 3;
-/// Takeovers further apart than this are not in a row. A client that was pushed out returns within two minutes.
-/// It must be no longer than needed, since one machine whose link keeps breaking confirms nothing for this long.
+/// Takeovers that are further apart than this do not count as in a row. A client that was pushed out returns
+/// within two minutes, so this is a little longer. It must not be much longer, because a single machine whose
+/// connection keeps breaking confirms nothing for this long.
 const TAKEOVER_MEMORY: Duration = Duration::from_secs(150);
 
-type Key = (EdgeId, ChannelName);
+/// Names one entry.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct EntryName {
+    pub(crate) edge: EdgeId,
+    pub(crate) channel: ChannelName,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Takeovers {
+    in_a_row: u8,
+    forgotten_at: Instant,
+}
 
 #[derive(Debug, Default)]
 struct Suspicion {
     /// While two relays have the edge: the moment from which that is too long for a reconnect.
     overlap_limit: Option<Instant>,
-    /// How many in a row, and when they are forgotten.
-    takeovers: Option<(u8, Instant)>,
+    takeovers: Option<Takeovers>,
     is_confirmed: bool,
-    /// When the time alone will change the answer.
+    /// When to look at it again, because the mere passing of time may then change `is_confirmed`.
     review_at: Option<Instant>,
 }
 
-/// The ids that two machines seem to share. A copy is cheap, and does not change.
+/// The ids that two machines seem to share, each with the number of channels that show it. A clone is a cheap
+/// snapshot.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct SharedIds(Arc<BTreeMap<EdgeId, usize>>);
 
@@ -44,11 +59,12 @@ impl SharedIds {
 
 #[derive(Debug, Default)]
 pub(crate) struct Duplicates {
-    suspicions: BTreeMap<Key, Suspicion>,
-    reviews: BTreeSet<(Instant, Key)>,
+    suspicions: BTreeMap<EntryName, Suspicion>,
+    reviews: BTreeSet<(Instant, EntryName)>,
     confirmed: SharedIds,
-    /// The entries that have become duplicates, or have stopped being so, and do not show it yet.
-    changed: BTreeSet<Key>,
+    /// The entries that have become duplicates or have stopped being so, and whose standings do not show that
+    /// yet.
+    changed: BTreeSet<EntryName>,
 }
 
 impl Duplicates {
@@ -56,27 +72,36 @@ impl Duplicates {
         &self.confirmed
     }
 
-    /// `limit` is given while two relays have the edge, and is when that will have lasted too long.
-    pub(crate) fn note_overlap(&mut self, key: Key, limit: Option<Instant>, now: Instant) {
-        self.update(key, now, |it| it.overlap_limit = limit.map(|limit| it.overlap_limit.unwrap_or(limit)));
-    }
-
-    pub(crate) fn note_takeover(&mut self, key: Key, now: Instant) {
-        self.update(key, now, |it| {
-            let before = it.takeovers.map_or(0, |(count, _)| count);
-            it.takeovers = Some((before.saturating_add(1), now + TAKEOVER_MEMORY));
+    /// Notes whether two relays have the edge. If they do, `limit` is when that will have lasted too long.
+    pub(crate) fn note_overlap(&mut self, name: EntryName, limit: Option<Instant>, now: Instant) {
+        self.update(name, now, |suspicion| {
+            // An overlap that goes on keeps its first limit.
+            suspicion.overlap_limit = limit.map(|limit| suspicion.overlap_limit.unwrap_or(limit));
         });
     }
 
-    pub(crate) fn clear(&mut self, key: Key, now: Instant) {
-        self.update(key, now, |it| (it.overlap_limit, it.takeovers) = (None, None));
+    pub(crate) fn note_takeover(&mut self, name: EntryName, now: Instant) {
+        self.update(name, now, |suspicion| {
+            let before = suspicion.takeovers.map_or(0, |takeovers| takeovers.in_a_row);
+            suspicion.takeovers =
+                Some(Takeovers { in_a_row: before.saturating_add(1), forgotten_at: now + TAKEOVER_MEMORY });
+        });
     }
 
-    /// The next entry that is to show a change, and whether it is a duplicate now.
-    pub(crate) fn next_change(&mut self) -> Option<(Key, bool)> {
-        let key = self.changed.pop_first()?;
-        let is_confirmed = self.suspicions.get(&key).is_some_and(|it| it.is_confirmed);
-        Some((key, is_confirmed))
+    pub(crate) fn clear(&mut self, name: EntryName, now: Instant) {
+        self.update(name, now, |suspicion| {
+            suspicion.overlap_limit = None;
+            suspicion.takeovers = None;
+        });
+    }
+
+    /// The next entry whose standing must be brought in line with [`Self::is_confirmed`].
+    pub(crate) fn next_change(&mut self) -> Option<EntryName> {
+        self.changed.pop_first()
+    }
+
+    pub(crate) fn is_confirmed(&self, name: &EntryName) -> bool {
+        self.suspicions.get(name).is_some_and(|suspicion| suspicion.is_confirmed)
     }
 
     pub(crate) fn next_review(&self) -> Option<Instant> {
@@ -86,31 +111,42 @@ impl Duplicates {
     /// Reviews up to `slice` of the suspicions that are due.
     pub(crate) fn review(&mut self, slice: usize, now: Instant) {
         let due = self.reviews.iter().take(slice).take_while(|(at, _)| *at <= now);
-        for key in due.map(|(_, key)| key.clone()).collect::<Vec<_>>() {
-            self.update(key, now, |_| {});
+        let names: Vec<_> = due.map(|(_, name)| name.clone()).collect();
+        for name in names {
+            self.update(name, now, |_| {});
         }
     }
 
-    fn update(&mut self, key: Key, now: Instant, change: impl FnOnce(&mut Suspicion)) {
-        let mut it = self.suspicions.remove(&key).unwrap_or_default();
-        if let Some(at) = it.review_at {
-            self.reviews.remove(&(at, key.clone()));
+    fn update(&mut self, name: EntryName, now: Instant, change: impl FnOnce(&mut Suspicion)) {
+        let mut suspicion = self.suspicions.remove(&name).unwrap_or_default();
+        if let Some(at) = suspicion.review_at {
+            self.reviews.remove(&(at, name.clone()));
         }
-        it.takeovers.take_if(|(_, until)| *until <= now);
-        change(&mut it);
+        suspicion.takeovers.take_if(|takeovers| takeovers.forgotten_at <= now);
+        change(&mut suspicion);
 
-        let is_confirmed = it.overlap_limit.is_some_and(|limit| limit <= now)
-            || it.takeovers.is_some_and(|(count, _)| count >= TAKEOVERS_OF_A_DUPLICATE);
-        if it.is_confirmed != is_confirmed {
-            it.is_confirmed = is_confirmed;
-            let count = if is_confirmed { add_one } else { remove_one };
-            count(Arc::make_mut(&mut self.confirmed.0), &key.0);
-            self.changed.insert(key.clone());
+        let is_confirmed = suspicion.overlap_limit.is_some_and(|limit| limit <= now)
+            || suspicion.takeovers.is_some_and(|takeovers| takeovers.in_a_row >= TAKEOVERS_OF_A_DUPLICATE);
+        if suspicion.is_confirmed != is_confirmed {
+            suspicion.is_confirmed = is_confirmed;
+            let shared_ids = Arc::make_mut(&mut self.confirmed.0);
+            if is_confirmed {
+                add_one(shared_ids, &name.edge);
+            } else {
+                remove_one(shared_ids, &name.edge);
+            }
+            self.changed.insert(name.clone());
         }
-        it.review_at = earliest([it.overlap_limit.filter(|limit| now < *limit), it.takeovers.map(|it| it.1)]);
-        self.reviews.extend(it.review_at.map(|at| (at, key.clone())));
-        if it.overlap_limit.is_some() || it.takeovers.is_some() {
-            self.suspicions.insert(key, it);
+
+        suspicion.review_at = earliest([
+            suspicion.overlap_limit.filter(|limit| now < *limit),
+            suspicion.takeovers.map(|takeovers| takeovers.forgotten_at),
+        ]);
+        if let Some(at) = suspicion.review_at {
+            self.reviews.insert((at, name.clone()));
+        }
+        if suspicion.overlap_limit.is_some() || suspicion.takeovers.is_some() {
+            self.suspicions.insert(name, suspicion);
         }
     }
 }

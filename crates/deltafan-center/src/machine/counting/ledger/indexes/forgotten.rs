@@ -1,8 +1,9 @@
-//! The edges that were lately forgotten, so that a report which was on its way cannot bring them back.
+//! A note of each edge that was lately forgotten, so that a report which was already on its way cannot bring
+//! it back.
 //!
 //! Relays are sent a mark when edges are forgotten, and copy it into later reports. Only a subscription in
-//! such a report shows that an edge has really returned. The store has these edges too, since such a report may
-//! come after the center has restarted.
+//! such a report shows that an edge has really returned. The notes are stored, because a late report may come
+//! after the center has restarted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -13,17 +14,18 @@ use serde::{Deserialize, Serialize};
 use crate::rows::{self, BadRow};
 use crate::store::{Batch, Row, Table};
 
-/// Where the ledger's table has them. No channel can have this name.
+/// The scope of the notes in the ledger's table. No channel can have this name.
 pub(crate) const SCOPE: &str = "/forgotten";
-/// Every mark that a center sends is above this, and so shows that a report is from after the center's start.
+/// The mark of a note that was loaded from the store. Every mark that a center sends is above it, so any
+/// report with a mark is newer than such a note.
 const MARK_OF_THE_STORED: u64 = 1;
 
-/// A relay that was cut off may report this late.
+/// How long a note is kept. A relay that was cut off may report this late.
 const KEPT_FOR: Duration = Duration::from_secs(60 * 60);
 /// An edge that seems to be online, and does not leave within this time, is really there.
 /// It is longer than a relay keeps a dead stream (60 s) or a pulling edge (90 s).
 pub(crate) const TIME_TO_LEAVE: Duration = Duration::from_secs(100);
-/// Past this many, those that would end soonest make room.
+/// Beyond this many notes, those that would end soonest are dropped.
 const MAX_KEPT: usize = 200_000;
 
 /// An edge on one channel, or on all.
@@ -43,7 +45,7 @@ struct Note {
 pub(crate) struct Forgotten {
     notes: BTreeMap<ForgottenEdge, Note>,
     by_end: BTreeSet<(Instant, ForgottenEdge)>,
-    /// Those that have come or gone since the ledger was last written.
+    /// The notes that were added or dropped since the ledger was last written.
     unsaved: BTreeSet<ForgottenEdge>,
 }
 
@@ -58,7 +60,8 @@ impl Forgotten {
         self.notes_on(edge, channel).any(|(_, note)| now < note.ends_at)
     }
 
-    /// Takes word that the edge is online, from a report that carried `mark`. Returns whether that has ended a note.
+    /// Notes that a report with `mark` says the edge is online. That ends the notes which are not newer than
+    /// the mark, and shortens the others. Returns whether any ended.
     pub(crate) fn note_online(
         &mut self,
         edge: &EdgeId,
@@ -86,7 +89,7 @@ impl Forgotten {
         self.notes.is_empty()
     }
 
-    /// The writes that bring the store up to date. A row's key says it all.
+    /// The writes that bring the store up to date. A note is stored as a row's key, with an empty value.
     pub(crate) fn take_unsaved(&mut self) -> Batch {
         let mut batch = Batch::new();
         for whom in std::mem::take(&mut self.unsaved) {
@@ -120,7 +123,7 @@ impl Forgotten {
     }
 
     fn notes_on(&self, edge: &EdgeId, channel: &ChannelName) -> impl Iterator<Item = (ForgottenEdge, Note)> {
-        // Nearly always there are none, and every announcement asks.
+        // Every announcement asks, and nearly always there are no notes, so that case clones nothing.
         let channels = (!self.notes.is_empty()).then(|| [None, Some(channel.clone())]);
         channels.into_iter().flatten().filter_map(|channel| {
             let whom = ForgottenEdge { edge: edge.clone(), channel };

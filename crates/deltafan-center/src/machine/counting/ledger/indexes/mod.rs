@@ -15,7 +15,7 @@ use self::duplicates::Duplicates;
 use self::forgotten::Forgotten;
 use crate::machine::delivering::relays::RelayId;
 
-/// What is known across channels. A change to one channel ledger must keep it up to date.
+/// Every change to a channel's ledger must keep these up to date.
 #[derive(Debug, Default)]
 pub(crate) struct Indexes {
     pub(super) directory: Directory,

@@ -4,7 +4,7 @@ use deltafan_api::{Counts, EdgeState, Of};
 use deltafan_core::Presence;
 use deltafan_core::results::MessageOutcome;
 
-use super::target::{Fate, Messages, Target};
+use super::target::{Ending, Messages, Target};
 use crate::machine::counting::ledger::entries::exceptions::{Exceptions, Verdict};
 use crate::machine::counting::ledger::standing::{Contact, Standing};
 
@@ -35,15 +35,16 @@ impl Judgement {
         self.is_expected && self.state != EdgeState::Acked
     }
 
-    /// Adds `edges` to `counts`, whose sums are left for later.
+    /// Adds this many edges to `counts`. The caller must call [`Counts::summed`] afterwards.
     pub(crate) fn count(self, edges: u64, counts: &mut Counts) {
-        *match self.state {
+        let count = match self.state {
             EdgeState::Acked => &mut counts.acked,
             EdgeState::Failed => &mut counts.failed,
             EdgeState::Pending | EdgeState::Idle => &mut counts.pending,
             EdgeState::Offline => &mut counts.offline,
             EdgeState::Held => &mut counts.held,
-        } += edges;
+        };
+        *count += edges;
         if self.only_receives && self.state == EdgeState::Acked {
             counts.received += edges;
         }
@@ -58,7 +59,7 @@ impl Judgement {
 }
 
 impl Standing {
-    /// The judgement of an edge whose past says nothing of the target.
+    /// The judgement of an edge that has no exception for the target.
     pub(crate) fn judge(&self, target: Target) -> Judgement {
         judge(self, None, target)
     }
@@ -73,7 +74,8 @@ pub(crate) fn judge(standing: &Standing, exceptions: Option<&Exceptions>, target
         Some(messages) => judge_messages(standing, exceptions, target, messages),
         None => judge_version(standing, exceptions, target),
     };
-    // Gateway clients that cannot be told apart share an id by design.
+    // If two machines share an id, the ack of one proves nothing of the other. Gateway clients are exempt,
+    // because those that cannot be told apart share an id by design.
     let is_in_doubt = judgement.state == EdgeState::Acked && standing.is_duplicate && !standing.only_receives;
     let state = if is_in_doubt { EdgeState::Pending } else { judgement.state };
     Judgement { state, only_receives: standing.only_receives, ..judgement }
@@ -88,7 +90,8 @@ fn judge_version(standing: &Standing, exceptions: Option<&Exceptions>, target: T
         Some(Verdict::Missed) => Judgement { is_hopeless: true, ..awaited(standing) },
         None if target.is_part_of(applied) => Judgement::expected(EdgeState::Acked),
         None if target.is_part_of(standing.failed()) => Judgement::FAILED,
-        // It has gone past the rollback. Had it been on the list, its past would say so.
+        // The edge has acked the rollback or a later version. If it had been on the list, an exception would
+        // say so.
         None if applied > target.version => Judgement::HELD,
         None => unanswered(standing, target),
     }
@@ -103,8 +106,8 @@ fn judge_messages(
 ) -> Judgement {
     if let Some(passed) = exceptions.and_then(|exceptions| exceptions.first_passed_over(messages)) {
         let is_excused = passed.is_from_before_it_came && !target.names_edges;
-        return if is_excused { Judgement::HELD } else { Judgement::FAILED }
-            .with_outcome(passed.span.outcome);
+        let judgement = if is_excused { Judgement::HELD } else { Judgement::FAILED };
+        return judgement.with_outcome(passed.span.outcome);
     }
     if standing.cursor.number >= messages.last {
         let has_all = messages.are_its_own || standing.answers.applied() >= target.version;
@@ -117,22 +120,25 @@ fn judge_messages(
     let is_stuck = judgement.state == EdgeState::Failed;
     let is_stuck_on_them =
         is_stuck && standing.ends_in_rejection() && standing.cursor.number + 1 >= messages.first;
-    let outcome = match messages.fate {
+    let outcome = match messages.ending {
         _ if is_stuck_on_them => MessageOutcome::Failed,
-        Fate::Live => MessageOutcome::Pending,
-        // An edge that is there may have begun them in time, and be running them still.
-        Fate::Expired | Fate::Cancelled if !standing.is_offline() && !is_stuck => MessageOutcome::Pending,
-        Fate::Expired | Fate::Deleted => MessageOutcome::Expired,
-        Fate::Cancelled => MessageOutcome::Cancelled,
+        None => MessageOutcome::Pending,
+        // An edge that is not offline may have begun them in time, and still be running them.
+        Some(Ending::Expired | Ending::Cancelled) if !standing.is_offline() && !is_stuck => {
+            MessageOutcome::Pending
+        }
+        Some(Ending::Expired | Ending::Deleted) => MessageOutcome::Expired,
+        Some(Ending::Cancelled) => MessageOutcome::Cancelled,
     };
-    if judgement.is_expected && messages.fate == Fate::Deleted {
+    if judgement.is_expected && messages.ending == Some(Ending::Deleted) {
         return Judgement::FAILED.with_outcome(outcome);
     }
-    let is_too_late = messages.fate != Fate::Live && outcome != MessageOutcome::Pending;
+    let is_too_late = messages.ending.is_some() && outcome != MessageOutcome::Pending;
     Judgement { is_hopeless: judgement.is_expected && is_too_late, ..judgement.with_outcome(outcome) }
 }
 
-/// An edge that is stuck on a message has failed so far, but it tries again, so there is hope.
+/// Judges an edge that has not reached the target's messages. One that is stuck on a message counts as
+/// failed. It is not hopeless, because it tries again.
 fn on_its_way(standing: &Standing, target: Target) -> Judgement {
     if standing.failed() >= target.version {
         Judgement::expected(EdgeState::Failed)
@@ -155,7 +161,8 @@ fn awaited(standing: &Standing) -> Judgement {
     Judgement::expected(if standing.is_offline() { EdgeState::Offline } else { EdgeState::Pending })
 }
 
-/// The list has every steady edge, and every other that has been online for the version.
+/// Whether the edge must confirm the target. A version's list has every steady edge, and every other edge
+/// that has been online since the version was published.
 fn is_listed(standing: &Standing, target: Target) -> bool {
     if target.rolling_out && standing.place_in(target.version).is_none() {
         return false;

@@ -1,4 +1,5 @@
-//! Telling which reasons say the same, though each edge's program adds its own time and process id.
+//! Grouping the reasons that say the same thing, although each edge's program adds its own time and process
+//! id.
 
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
@@ -22,21 +23,23 @@ impl<'a> ReasonKey<'a> {
     }
 }
 
-/// Other numbers stay, since a line or a status tells one fault from another.
+/// The word without any time or process id. Other numbers stay, because a line number or a status code tells
+/// one fault from another.
 fn lasting_part(word: &str) -> &str {
     let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     let (name, value) = word.split_once('=').unwrap_or(("", word));
     let value = value.trim_matches(|it| AROUND_TIMES.contains(&it) || it == '"' || it == ':');
+    // The start of the value with every digit as 0, to compare with the usual forms of dates and times.
     let shape: String = value.chars().take(10).map(|it| if it.is_ascii_digit() { '0' } else { it }).collect();
     let is_time = ["0000-00-00", "0000/00/00", "00:00:00"].iter().any(|start| shape.starts_with(start))
         && value.chars().all(|it| it.is_ascii_digit() || "-/:.,+T".contains(it));
-    // As nginx writes its process and thread.
+    // nginx writes its process and thread as `81#81`.
     let is_process =
         value.split_once('#').is_some_and(|(process, thread)| is_number(process) && is_number(thread));
     if is_time || is_process || (name.eq_ignore_ascii_case("pid") && is_number(value)) {
         return name;
     }
-    // As syslog writes a program's name.
+    // syslog writes a program's name as `dnsmasq[12]:`.
     let tagged = word.strip_suffix("]:").and_then(|word| word.split_once('['));
     tagged.filter(|(_, process)| is_number(process)).map_or(word, |(program, _)| program)
 }

@@ -12,7 +12,7 @@ struct Named {
     edges: BTreeSet<EdgeId>,
 }
 
-/// The default selects every edge. A copy is cheap.
+/// The default selects every edge. A clone is cheap.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Selection(Option<Arc<Named>>);
 

@@ -1,14 +1,13 @@
-//! One channel's ledger at one moment. It is taken in no time, and can be read on any thread.
+//! One channel's ledger at one moment. A snapshot is cheap to take, and can be read on any thread.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::hash::Hash;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use deltafan_api::{Counts, EdgeState, MessageCounts, Reason, RegionCounts};
 use deltafan_core::{EdgeId, Region, Version};
 use serde::{Deserialize, Serialize};
 
+use super::groups::Groups;
 use super::judgement::Judgement;
 use super::reason_key::ReasonKey;
 use super::selection::Selection;
@@ -22,15 +21,13 @@ use crate::machine::counting::ledger::indexes::duplicates::SharedIds;
 use crate::machine::counting::ledger::standing::{Contact, Standing};
 use crate::machine::delivering::relays::{Site, Sites};
 
-/// The most edges named as examples of a group.
-pub(crate) const MAX_EXAMPLES: usize = 5;
 const MAX_REASONS: usize = 20;
 const MAX_ABSENT: usize = 20;
 /// Visiting this many entries is quicker done than handed to a job.
 const LIGHT_ENTRIES: usize = 256;
 
-/// How the edges stand with a version. It is stored for one that was rolled back or that some failed, in case
-/// the ledger loses those edges.
+/// How the edges stand with a version. History stores this for a version that was rolled back or that some
+/// edges failed, because the ledger may later lose those edges.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct VersionCounts {
     pub(crate) counts: Counts,
@@ -78,7 +75,8 @@ impl<'a> Alike<'a> {
 }
 
 impl Entries {
-    /// Counts without a visit. Where pasts matter it errs toward fewer acks, and only a [`Snapshot`] is exact.
+    /// Counts without visiting the entries. Where exceptions matter it may count too few acks, and only a
+    /// [`Snapshot`] is exact.
     pub(crate) fn counts(&self, target: Target) -> Counts {
         let mut counts = Counts::default();
         for (standing, edges) in self.groups(target.version) {
@@ -114,7 +112,7 @@ impl Snapshot {
         Self { entries, sites, shared_ids, selection: Selection::default() }
     }
 
-    /// Narrows all that this counts and lists, but not [`Snapshot::entries`].
+    /// Restricts all counts and lists to the selected edges. [`Snapshot::entries`] still has all of them.
     pub(crate) fn narrowed(self, selection: Selection) -> Self {
         Self { selection, ..self }
     }
@@ -123,7 +121,7 @@ impl Snapshot {
         self.selection.is_everyone()
     }
 
-    /// This visits the whole fleet, so it belongs in a job.
+    /// The selected entries. This visits the whole fleet, so it belongs in a job.
     pub(crate) fn selected(&self) -> impl Iterator<Item = Entry<'_>> {
         self.entries.matching(|_| true).filter(|entry| self.selection.has(entry.edge(), entry.labels()))
     }
@@ -162,7 +160,7 @@ impl Snapshot {
         self.is_small() || (self.counts_by_cohort(target) && self.entries.counts(target).failed == 0)
     }
 
-    /// `target`, for a caller who has chosen these edges.
+    /// Adapts `target` to the selection. Edges that a caller names by id are always expected.
     pub(crate) fn aim(&self, target: Target) -> Target {
         Target { names_edges: self.selection.names_edges(), ..target }
     }
@@ -206,7 +204,8 @@ impl Snapshot {
         Prospect { counts: prospect.counts.summed(), ..prospect }
     }
 
-    /// Adds the outcomes of the selected edges that no longer have entries, and returns how many have left the list.
+    /// Adds the outcomes of the selected edges that no longer have entries, and returns how many have left
+    /// the list.
     pub(crate) fn count_departed(&self, target: Target, counts: &mut MessageCounts) -> u64 {
         let mut left = 0;
         for alike in self.departed(target) {
@@ -218,14 +217,16 @@ impl Snapshot {
         left
     }
 
-    /// The part of the counts that is of edges which no longer have entries.
+    /// The counts of the edges that no longer have entries.
     pub(crate) fn departed_counts(&self, target: Target) -> Counts {
         let mut counts = Counts::default();
-        self.departed(target).for_each(|alike| alike.add_to(&mut counts));
+        for alike in self.departed(target) {
+            alike.add_to(&mut counts);
+        }
         counts
     }
 
-    /// Whether some selected edges may have been on a list and have no entry now.
+    /// Whether some selected edges may have been on a list, and have lost their entries since.
     pub(crate) fn may_lack_departed(&self) -> bool {
         self.entries.departed().is_some() && !self.selection.names_edges()
     }
@@ -236,7 +237,8 @@ impl Snapshot {
         counts.acked < counts.expected && (counts.offline > 0 || has_lost)
     }
 
-    /// The first few expected edges that have not answered and are not online, or that the center does not know.
+    /// The first few expected edges that have not answered and are not online, or that the center does not
+    /// know.
     pub(crate) fn absent(&self, target: Target) -> Vec<EdgeId> {
         let is_absent = |entry: &Entry| {
             let judgement = entry.judge(target);
@@ -263,7 +265,9 @@ impl Snapshot {
             let judgement = Some(Judgement::expected(EdgeState::Offline));
             visit(Alike { region: None, judgement, edges: self.unknown().len() as u64 });
         }
-        self.departed(target).for_each(visit);
+        for alike in self.departed(target) {
+            visit(alike);
+        }
     }
 
     fn departed(&self, target: Target) -> impl Iterator<Item = Alike<'_>> {
@@ -272,14 +276,18 @@ impl Snapshot {
         records.map(move |(record, edges)| Alike::departed(record, edges, target))
     }
 
+    /// The ids that the caller has named, and that have no entry.
     fn unknown(&self) -> BTreeSet<&EdgeId> {
         let mut unknown: BTreeSet<_> = self.selection.edges().collect();
         if !unknown.is_empty() {
-            self.entries.matching(|_| true).for_each(|entry| _ = unknown.remove(entry.edge()));
+            for entry in self.entries.matching(|_| true) {
+                unknown.remove(entry.edge());
+            }
         }
         unknown
     }
 
+    /// Whether the reasons can be read from the groups of failed entries, without visiting every entry.
     fn has_reasons_by_group(&self, target: Target) -> bool {
         self.counts_by_cohort(target) && target.messages.is_none() && !target.is_rolled_back()
     }
@@ -290,53 +298,33 @@ impl Snapshot {
         if self.has_reasons_by_group(target) {
             for (reason, ids) in self.entries.failures().of(target.version) {
                 let edges = ids.iter().filter_map(|id| Some(self.entries.get(id)?.edge()));
-                reason.inspect(|reason| groups.add(ReasonKey::of(reason), ids.len(), edges));
+                if let Some(reason) = reason {
+                    groups.add(ReasonKey::of(reason), ids.len(), edges);
+                }
             }
         } else {
             for entry in self.selected() {
-                entry.reason(target).inspect(|reason| groups.add(ReasonKey::of(reason), 1, [entry.edge()]));
+                if let Some(reason) = entry.reason(target) {
+                    groups.add(ReasonKey::of(reason), 1, [entry.edge()]);
+                }
             }
         }
-        let (kinds, failed) = (groups.0.len(), groups.0.values().map(|(count, _)| count).sum::<u64>());
-        let describe = |(key, count, examples): (ReasonKey, _, _)| Reason {
-            reason: key.text.to_owned(),
-            count,
-            examples,
-        };
-        let mut reasons: Vec<_> = groups.largest(MAX_REASONS).map(describe).collect();
+
+        let kinds = groups.len();
+        let failed = groups.edges();
+        let mut reasons: Vec<_> = groups
+            .largest(MAX_REASONS)
+            .map(|group| Reason {
+                reason: group.key.text.to_owned(),
+                count: group.count,
+                examples: group.examples,
+            })
+            .collect();
         if let Some(last) = reasons.pop_if(|_| kinds > MAX_REASONS) {
+            let reason = format!("({} other reasons)", kinds - reasons.len());
             let count = failed - reasons.iter().map(|reason| reason.count).sum::<u64>();
-            reasons.push(Reason {
-                reason: format!("({} other reasons)", kinds - reasons.len()),
-                count,
-                ..last
-            });
+            reasons.push(Reason { reason, count, ..last });
         }
         reasons
-    }
-}
-
-/// Edges counted by something that they have in common.
-pub(crate) struct Groups<'a, Key>(HashMap<Key, (u64, Vec<&'a EdgeId>)>);
-
-impl<Key> Default for Groups<'_, Key> {
-    fn default() -> Self {
-        Self(HashMap::new())
-    }
-}
-
-impl<'a, Key: Ord + Hash> Groups<'a, Key> {
-    /// Adds `count` edges, of which only the first few are read.
-    pub(crate) fn add(&mut self, key: Key, count: u64, edges: impl IntoIterator<Item = &'a EdgeId>) {
-        let (total, examples) = self.0.entry(key).or_default();
-        *total += count;
-        examples.extend(edges.into_iter().take(MAX_EXAMPLES - examples.len()));
-    }
-
-    /// The largest groups, each with its size and examples. Equal ones come in the order of their keys.
-    pub(crate) fn largest(self, most: usize) -> impl Iterator<Item = (Key, u64, Vec<EdgeId>)> {
-        let groups = self.0.into_iter().map(|(key, (count, examples))| ((Reverse(count), key), examples));
-        let largest = smallest(groups, most, |left, right| left.0.cmp(&right.0)).into_iter();
-        largest.map(|((Reverse(count), key), examples)| (key, count, examples.into_iter().cloned().collect()))
     }
 }

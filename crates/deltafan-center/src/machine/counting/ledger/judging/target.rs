@@ -9,12 +9,13 @@ pub(crate) struct Target {
     pub(crate) version: Version,
     /// Whether only the edges that a wave admits may have it.
     pub(crate) rolling_out: bool,
-    /// Whether acks of a later version may hide what edges made of it.
+    /// Whether there is a later version, whose acks may hide what edges made of this one.
     pub(crate) is_superseded: bool,
     /// The first version that no longer has its change, if it was rolled back.
     pub(crate) undone_by: Option<Version>,
     /// On a message channel, edges are judged by these and not by the version.
     pub(crate) messages: Option<Messages>,
+    /// Whether to expect all edges, or only those that have been online for the version.
     pub(crate) of: Of,
     /// Whether the caller has named the edges by id. Each of those is expected, whatever its presence.
     pub(crate) names_edges: bool,
@@ -31,21 +32,21 @@ impl Target {
     }
 }
 
-/// The messages that a version sent. If it sent none, the newest that it has.
+/// The messages that a version sent. For a version that sent none, it is the newest message that the version
+/// has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Messages {
     pub(crate) first: u64,
     pub(crate) last: u64,
     /// Whether the version sent them. If it did not, an edge needs the version as well as the message.
     pub(crate) are_its_own: bool,
-    /// That of the first one that the channel no longer has.
-    pub(crate) fate: Fate,
+    /// How the first of them ended that the channel no longer has. `None` while it has them all.
+    pub(crate) ending: Option<Ending>,
 }
 
-/// Whether the channel still has a message.
+/// Why a channel no longer has a message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Fate {
-    Live,
+pub(crate) enum Ending {
     Expired,
     Cancelled,
     /// The channel was deleted, so no edge will say more of it.

@@ -10,21 +10,23 @@ use crate::machine::counting::ledger::entries::Entries;
 use crate::machine::counting::ledger::entries::exceptions::{Numbers, Verdict, fill_in};
 use crate::machine::counting::ledger::entries::failures::{GAVE_UP, Text};
 use crate::machine::counting::ledger::entries::progress::Progress;
+use crate::machine::counting::ledger::entries::shift::Shifted;
 use crate::machine::counting::ledger::entry::EntryId;
 use crate::machine::counting::ledger::judging::target::Target;
 use crate::machine::counting::ledger::standing::{Cursor, Standing};
 use crate::machine::running::time::Now;
 
-/// What acks and nacks are taken in.
+/// What an ack needs to know of its channel and its report.
 pub(crate) struct AckContext<'a> {
     /// The report's mark if the version is rolling out, and else 0.
     pub(crate) mark: u64,
-    /// On a message channel, pasts hold the outcomes of messages and no verdicts on versions.
+    /// What the channel's exceptions are about. On a message channel they hold no verdicts on versions.
     pub(crate) numbers: Numbers,
     pub(crate) undone: &'a [UndoneVersions],
 }
 
-/// Returns the entries that have rejected this very version, which outweighs the ack.
+/// Notes that these entries have applied `version`. Returns those that have also rejected that same version,
+/// since the nack outweighs the ack.
 pub(crate) fn ack(
     entries: &mut Entries,
     ids: &[EntryId],
@@ -37,7 +39,8 @@ pub(crate) fn ack(
         let is_repeat = standing.answers.applied() == version;
         standing.note_sign_of_life();
         if standing.answers.ack(version) && standing.answers.applied() == version {
-            // Dropping what no longer matters lets the cohorts merge again.
+            // These two no longer matter after an ack. Clearing them lets the entry share a cohort with more
+            // others.
             standing.place = standing.place.filter(|place| place.version >= version);
             standing.listed_from = Version::ZERO;
             standing.repeat_mark = if is_repeat { standing.repeat_mark.max(context.mark) } else { 0 };
@@ -48,6 +51,8 @@ pub(crate) fn ack(
     let undone_by = context.undone.iter().find(|it| (it.first..=it.last).contains(&version)).map(|it| it.by);
     let is_after_its_rollback =
         |before: &Standing| undone_by.is_some_and(|by| by <= before.answers.applied());
+    // Exceptions change if the ack passes a rollback, if it is of a version whose rollback the edge has
+    // already acked, or if it may replace an earlier verdict on this version.
     let changes_exceptions = |before: &Standing| {
         let applied = before.answers.applied();
         let is_news = Some(applied.max(before.listed_from)) < newest_rollback
@@ -70,15 +75,18 @@ pub(crate) fn ack(
         }
         (is_progress && before.ends_in_rejection()) || changes_exceptions(before) || is_outweighed(before)
     });
-    let outweighed = notable.iter().filter(|(_, before)| is_outweighed(before)).map(|(id, _)| *id).collect();
+    let outweighed = notable.iter().filter(|it| is_outweighed(&it.before)).map(|it| it.id).collect();
 
-    let has_recovered = |(id, before): &&(EntryId, Standing)| {
-        before.ends_in_rejection() && entries.get(*id).is_some_and(|it| !it.standing.ends_in_rejection())
+    // An edge that has got past the version that it rejected no longer needs its reason.
+    let has_recovered = |shifted: &&Shifted| {
+        shifted.before.ends_in_rejection()
+            && entries.get(shifted.id).is_some_and(|entry| !entry.standing.ends_in_rejection())
     };
-    let recovered: Vec<_> = notable.iter().filter(has_recovered).map(|(id, _)| *id).collect();
+    let recovered: Vec<_> = notable.iter().filter(has_recovered).map(|it| it.id).collect();
     entries.set_reason(&recovered, &None);
 
-    let with_new_exceptions = notable.into_iter().filter(|(_, before)| changes_exceptions(before));
+    let with_new_exceptions =
+        notable.into_iter().filter(|it| changes_exceptions(&it.before)).map(|it| (it.id, it.before));
     entries.change_exceptions(with_new_exceptions, Numbers::Versions, |spans, before| {
         if is_after_its_rollback(&before) {
             spans.set(Verdict::Applied.on(version..=version));
@@ -93,7 +101,8 @@ pub(crate) fn ack(
     outweighed
 }
 
-/// Once an edge has acked a rollback, its answers no longer show what it made of the versions that were undone.
+/// Records what the edge made of the versions that a rollback undid. Once it has acked the rollback, its
+/// answers no longer show that.
 fn note_verdicts(spans: &mut Spans, before: &Standing, undone: &UndoneVersions) {
     let applied = before.answers.applied();
     fill_in(spans, Verdict::Applied.on(undone.first..=undone.last.min(applied)));
@@ -102,6 +111,7 @@ fn note_verdicts(spans: &mut Spans, before: &Standing, undone: &UndoneVersions) 
     }
 }
 
+/// Notes that these entries have rejected `version`.
 pub(crate) fn nack(
     entries: &mut Entries,
     ids: &[EntryId],
@@ -121,7 +131,8 @@ pub(crate) fn nack(
     if numbers == Numbers::Versions {
         note_failure(entries, ids.iter().map(|id| (*id, version)), &reason);
     }
-    entries.set_reason(&rejecting.into_iter().map(|(id, _)| id).collect::<Vec<_>>(), &Some(Arc::new(reason)));
+    let rejecting: Vec<_> = rejecting.into_iter().map(|it| it.id).collect();
+    entries.set_reason(&rejecting, &Some(Arc::new(reason)));
 }
 
 /// Takes back the answers to every version above `keep`.
@@ -140,7 +151,8 @@ pub(crate) fn withdraw(entries: &mut Entries, ids: &[EntryId], keep: Version, no
     });
 }
 
-/// Counts these entries as failed for the version that each `owes` an answer to.
+/// Notes that redelivery has given up on these entries. Each then counts as failed for the version that
+/// `owes` gives for it.
 pub(crate) fn give_up(
     entries: &mut Entries,
     ids: &[EntryId],
@@ -152,11 +164,13 @@ pub(crate) fn give_up(
         progress.tries = 0;
         !of_messages
     });
-    note_failure(entries, failed.into_iter().map(|(id, before)| (id, owes(&before))), GAVE_UP);
+    note_failure(entries, failed.into_iter().map(|it| (it.id, owes(&it.before))), GAVE_UP);
 }
 
-/// Moves cursors on to `cursor`. What an edge first says of a message stands.
-/// `spans_after` gives the spans for an edge whose cursor was at some number.
+/// Moves these entries' cursors on to `cursor`, and records the spans up to it. What an edge first says of a
+/// message is never changed.
+///
+/// `spans_after` gives the spans for an edge whose cursor was at the given number.
 pub(crate) fn move_cursors(
     entries: &mut Entries,
     ids: &[EntryId],
@@ -167,7 +181,7 @@ pub(crate) fn move_cursors(
     let change = |standing: &mut Standing| {
         if cursor.number > standing.cursor.number {
             standing.cursor = Cursor { version: cursor.version.max(standing.cursor.version), ..cursor };
-            // Any nack was of a message that is now past.
+            // Any nack was about a message that the cursor has now passed.
             standing.answers.withdraw_above(standing.answers.applied());
             standing.gave_up = Version::ZERO;
         }
@@ -179,7 +193,7 @@ pub(crate) fn move_cursors(
         let known = before.cursor.number;
         spans_after(known).iter().any(|span| span.last > known || span.output.is_some())
     });
-    let known = notable.into_iter().map(|(id, before)| (id, before.cursor.number));
+    let known = notable.into_iter().map(|it| (it.id, it.before.cursor.number));
     entries
         .change_exceptions(known, Numbers::Messages, |spans, known| spans.merge(known, &spans_after(known)));
 }
@@ -191,7 +205,7 @@ fn note_failure(entries: &mut Entries, ids: impl Iterator<Item = (EntryId, Versi
     });
 }
 
-/// Follows a nack or a withdrawal.
+/// Updates a progress after a nack or a withdrawal. If the ack has gone, so does its result.
 fn take_back(progress: &mut Progress, before: &Standing, after: &Standing, now: Now) {
     if before != after {
         progress.restart_redelivery(now.instant);
@@ -234,20 +248,26 @@ mod tests {
         let relays: [RelayId; 3] = ["1", "2", "3"].map(|id| serde_json::from_str(id).unwrap());
         let counted = |entries: &Entries, target| {
             let mut counts = Counts::default();
-            entries.matching(|_| true).for_each(|entry| entry.judge(target).count(1, &mut counts));
+            for entry in entries.matching(|_| true) {
+                entry.judge(target).count(1, &mut counts);
+            }
             counts.summed()
         };
-        let (mut random, mut entries) = (fastrand::Rng::with_seed(1), Entries::default());
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut entries = Entries::default();
         for round in 0..300_u32 {
             let target = Target {
                 version: random.u32(1..=round / 10 + 1).into(),
                 rolling_out: random.bool(),
                 ..Target::default()
             };
-            let (snapshot, counts_before) = (entries.clone(), entries.counts(target));
+            let snapshot = entries.clone();
+            let counts_before = entries.counts(target);
             let ids: Vec<_> =
                 entries.matching(|_| true).map(|it| it.id).filter(|_| random.u8(..4) == 0).collect();
-            let (version, relay) = (target.version, relays[random.usize(..3)]);
+            let version = target.version;
+            let relay = relays[random.usize(..3)];
+            let of_messages = false;
             let contact =
                 [Contact::Online, Contact::Lost, Contact::Offline, Contact::Retired][random.usize(..4)];
             let listed_until = if contact > Contact::Lost { version } else { Version::ZERO };
@@ -262,16 +282,26 @@ mod tests {
             };
             let place = Some(WavePlace { version, wave: 0, is_listed: true });
             match random.u8(..9) {
-                0 | 1 => (0..60).for_each(|_| _ = add(&mut entries, new, now.instant)),
+                0 | 1 => {
+                    for _ in 0..60 {
+                        add(&mut entries, new, now.instant);
+                    }
+                }
                 2 => drop(ack(&mut entries, &ids, version, &None, &CONTEXT, now)),
                 3 => nack(&mut entries, &ids, version, format!("no {}", round % 3), Numbers::Versions, now),
                 4 => withdraw(&mut entries, &ids, version, now),
                 5 => entries.change(&ids, |standing| standing.place = place),
-                6 => ids
-                    .iter()
-                    .for_each(|id| entries.set_contact(*id, relay, None, contact, listed_until, now)),
-                7 => give_up(&mut entries, &ids, |_| version, false),
-                _ => ids.iter().take(30).for_each(|id| drop(entries.remove(*id))),
+                6 => {
+                    for id in &ids {
+                        entries.set_contact(*id, relay, None, contact, listed_until, now);
+                    }
+                }
+                7 => give_up(&mut entries, &ids, |_| version, of_messages),
+                _ => {
+                    for id in ids.iter().take(30) {
+                        entries.remove(*id);
+                    }
+                }
             }
             assert_eq!(entries.counts(target), counted(&entries, target));
             let visited = entries.matching(|it| it.state(target) == deltafan_api::EdgeState::Failed);
@@ -280,14 +310,16 @@ mod tests {
                 groups.flat_map(|(reason, ids)| ids.iter().map(move |id| (id, reason))).collect();
             grouped.sort_unstable();
             assert_eq!(grouped, visited.map(|it| (it.id, it.reason(target))).collect::<Vec<_>>());
-            assert_eq!((snapshot.counts(target), counted(&snapshot, target)), (counts_before, counts_before));
+            assert_eq!(snapshot.counts(target), counts_before);
+            assert_eq!(counted(&snapshot, target), counts_before);
         }
         assert!(entries.len() > 2 * PAGE_ROWS);
     }
 
     #[test]
     fn entries_that_ack_together_share_one_progress_however_they_came() {
-        let (start, mut entries) = (Instant::now(), Entries::default());
+        let start = Instant::now();
+        let mut entries = Entries::default();
         let at =
             |ms| Now { instant: start + std::time::Duration::from_millis(ms), wall: SystemTime::UNIX_EPOCH };
         let arrive = |ms| {
@@ -299,19 +331,25 @@ mod tests {
         ack(&mut entries, &ids[..1000], 1.into(), &None, &CONTEXT, at(5000));
         ack(&mut entries, &[&ids[1000..], &ids[2000..]].concat(), 1.into(), &None, &CONTEXT, at(5001));
         assert_eq!(entries.progress_rows(), 2);
-        ids.into_iter().for_each(|id| drop(entries.remove(id)));
-        assert_eq!((entries.progress_rows(), entries.groups(Version::ZERO).count()), (0, 0));
+        for id in ids {
+            entries.remove(id);
+        }
+        assert_eq!(entries.progress_rows(), 0);
+        assert_eq!(entries.groups(Version::ZERO).count(), 0);
     }
 
     #[test]
     fn a_count_for_the_newest_version_visits_nothing_of_what_churn_has_left_behind() {
-        let (now, mut entries) = (Instant::now(), Entries::default());
+        let now = Instant::now();
+        let mut entries = Entries::default();
         for version in 1..=500_u32 {
             let standing = Standing { listed_until: version.into(), ..Standing::default() };
             add(&mut entries, standing, now);
         }
         let counts =
             entries.counts(Target { version: 500.into(), of: deltafan_api::Of::Online, ..Target::default() });
-        assert_eq!((counts.offline, counts.expected, entries.groups(500.into()).count()), (500, 1, 2));
+        assert_eq!(counts.offline, 500);
+        assert_eq!(counts.expected, 1);
+        assert_eq!(entries.groups(500.into()).count(), 2);
     }
 }

@@ -1,6 +1,6 @@
-//! Taking reasons, results and outputs out of the ledger, once what they speak of is erased.
+//! Removing reasons, results and outputs from the ledger when their versions or messages are erased.
 //!
-//! They may quote its values. The answers themselves stay, so no count changes.
+//! These texts may quote the erased values. The answers themselves stay, so no count changes.
 
 use deltafan_core::Version;
 use deltafan_link::ChannelReport;
@@ -17,7 +17,8 @@ pub(crate) struct Erased {
 }
 
 impl Erased {
-    /// Answers to an erased version may come at any time later.
+    /// Removes the texts from a report, since an answer to an erased version may still come at any later
+    /// time.
     pub(crate) fn apply_to_report(self, report: &mut ChannelReport) {
         for acked in report.acked.iter_mut().filter(|it| it.version < self.versions_below) {
             acked.result = None;
@@ -39,7 +40,8 @@ impl Erased {
                 standing.answers.rejected() < self.versions_below
             },
         );
-        entries.set_reason(&quoting.into_iter().map(|(id, _)| id).collect::<Vec<_>>(), &None);
+        let quoting: Vec<_> = quoting.into_iter().map(|it| it.id).collect();
+        entries.set_reason(&quoting, &None);
         erase_outputs(entries, ids, Numbers::Versions, self.versions_below.previous().get());
         erase_outputs(entries, ids, Numbers::Messages, self.messages_up_to);
     }

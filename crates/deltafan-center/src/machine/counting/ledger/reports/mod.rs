@@ -1,4 +1,7 @@
-//! Entering one channel's part of a shard's report in its channel ledger.
+//! Entering one channel's part of a shard's report in the channel's ledger.
+//!
+//! This file turns slots into entries, and goes through the report in order. `answers` has what each answer
+//! does to an entry.
 
 pub(super) mod answers;
 pub(super) mod erasure;
@@ -21,7 +24,7 @@ use super::indexes::Indexes;
 use super::slots::Shard;
 use super::standing::{Contact, Cursor};
 
-/// How deltafan's own clients name their releases. They give results whenever they run messages.
+/// How the releases of deltafan's own clients begin. These clients give results whenever they run messages.
 const OWN_CLIENTS: [&str; 2] = ["rust/", "typescript/"];
 
 /// Where a report comes from.
@@ -32,7 +35,7 @@ pub(crate) struct Source {
     pub(crate) mark: u64,
     /// Whether the relay is sending its edges away. They are then lost, as if it had crashed.
     pub(crate) is_draining: bool,
-    /// Whether the relay is telling what it heard before this link, which may be long ago.
+    /// Whether the relay is repeating what it heard before this link began, which may be long ago.
     pub(crate) is_catching_up: bool,
 }
 
@@ -42,6 +45,15 @@ pub(crate) struct Trust<'a> {
     pub(crate) is_published: &'a dyn Fn(Version) -> bool,
     /// Whether some edges may know the channel's versions as those of another history.
     pub(crate) is_diverged: bool,
+}
+
+/// What some edges have reported for an audit.
+#[derive(Debug)]
+pub(crate) struct AuditReport {
+    pub(crate) id: u64,
+    /// The position that they hold. `None` if they cannot be asked.
+    pub(crate) position: Option<Position>,
+    pub(crate) reporters: Vec<EntryId>,
 }
 
 /// What a report held that is of use to the center's other parts.
@@ -55,8 +67,7 @@ pub(crate) struct Heard {
     pub(crate) crossed: Vec<EntryId>,
     /// Whether an edge may have become pending for an old version.
     pub(crate) may_be_pending: bool,
-    /// Each audit's id, a position, and the entries that reported holding it. Those that cannot be asked have none.
-    pub(crate) audited: Vec<(u64, Option<Position>, Vec<EntryId>)>,
+    pub(crate) audited: Vec<AuditReport>,
     /// The slots for which there is no room.
     pub(crate) refused: BTreeMap<NoRoom, Slots>,
     pub(crate) acks: u64,
@@ -69,7 +80,8 @@ struct Reading<'a> {
     indexes: &'a mut Indexes,
     context: &'a ChannelContext<'a>,
     source: Source,
-    /// The slots that only carry answers. Such a slot lasts for one report, so it never enters a table.
+    /// The slots of edges that are not online, and only carry answers. Such a slot lasts for this one report,
+    /// so it is not put in a slot table.
     passing: BTreeMap<u32, EntryId>,
     /// The entries that may be away by the end of the report.
     leaving: Vec<EntryId>,
@@ -115,7 +127,8 @@ impl Reading<'_> {
             if !online || known != self.ledger.slots().entry_in(shard, slot) {
                 self.release(slot, Contact::Offline);
             }
-            // Any id can send an answer over HTTP, and one that is dropped must not add an edge.
+            // Anyone can send an answer over HTTP under any id. If that answer is dropped, it must not add an
+            // edge.
             let is_news = has_subscribed || answering.contains(slot) || known.is_some();
             let is_late = !online && self.indexes.forgotten.has(&announcement.edge, &report.channel, now);
             if slot >= MAX_SLOTS_PER_SHARD || is_late || !(online || is_news) {
@@ -123,7 +136,8 @@ impl Reading<'_> {
             }
             let mark = self.source.mark;
             if online && self.indexes.forgotten.note_online(&announcement.edge, &report.channel, mark, now) {
-                // It is as good as new: after a crash, the note in the store would take it off its lists.
+                // The return must be saved as promptly as a new entry. Otherwise, after a crash, the stored
+                // note that the edge was forgotten would take it off its lists.
                 self.indexes.with_new_entries.insert(report.channel.clone());
             }
             match self.ledger.enter(shard, announcement, known, &exceptions, self.indexes, self.context) {
@@ -138,7 +152,9 @@ impl Reading<'_> {
                     self.passing.insert(slot, id);
                     self.leaving.push(id);
                 }
-                Err(no_room) => _ = self.heard.refused.entry(no_room).or_default().insert(slot),
+                Err(no_room) => {
+                    self.heard.refused.entry(no_room).or_default().insert(slot);
+                }
             }
         }
         self.ledger.entries_mut().change(&subscribed, |standing| standing.said_goodbye = false);
@@ -146,7 +162,8 @@ impl Reading<'_> {
 
     fn take_answers(&mut self, report: &mut ChannelReport, trust: &Trust) {
         let ChannelContext { log, head, now, .. } = self.context;
-        // On a message channel the cursor decides, and that is never taken back.
+        // The order of answers does not matter on a message channel. There the cursor decides, and it is
+        // never taken back.
         if log.messages().is_none() {
             self.note_crossed_nacks(report);
         }
@@ -163,7 +180,8 @@ impl Reading<'_> {
                     self.take_results(line, &report.left, messages);
                 }
             }
-            // A cursor is never taken back, so a version that may be another history's must not move it.
+            // A cursor is never taken back. So while the channel has diverged, an ack must not move it,
+            // because the acked version may be that of the other history.
             for acked in report.acked.iter().filter(|_| !trust.is_diverged) {
                 self.infer_results(acked, &(&acked.slots - &giving_results), messages);
             }
@@ -186,14 +204,15 @@ impl Reading<'_> {
             let ids = self.entries_in(&rejected.slots);
             answers::nack(self.ledger.entries_mut(), &ids, rejected.version, rejected.reason, numbers, *now);
             self.heard.nacks += ids.len() as u64;
-            // The gate should not have to wait until the search for each edge's wave gets to these.
+            // Note these edges' waves now, so that the gate sees their nacks before the pass over all entries
+            // reaches them.
             self.ledger.place(&ids, self.context);
         }
         let passing: Vec<_> = self.passing.values().copied().collect();
         self.ledger.place(&passing, self.context);
     }
 
-    /// Finds the nacks that take back an ack which may have come through another relay.
+    /// Finds the nacks that may have crossed an ack of the same version, which came through another relay.
     fn note_crossed_nacks(&mut self, report: &ChannelReport) {
         let newest = self.context.head.version;
         for line in report.rejected.iter().filter(|line| line.version == newest) {
@@ -208,7 +227,8 @@ impl Reading<'_> {
         let has_acked = self.answers_of(id).applied() == version;
         let is_elsewhere = self.ledger.slots().slots_of(id).any(|(shard, _)| shard != self.source.shard);
         if self.source.is_catching_up {
-            // A relay that was away brings old news. It may even have erased the ack here with an old withdrawal.
+            // A relay that was away brings old news. Its old withdrawal may even have erased the newer ack
+            // from the entry.
             has_acked || is_elsewhere
         } else {
             has_acked && is_elsewhere
@@ -216,19 +236,21 @@ impl Reading<'_> {
     }
 
     fn take_results(&mut self, line: GaveResults, leaving: &Slots, log: &dyn MessageLog) {
-        // An edge may have got further than the version that it names, or than its relay has come.
+        // The cursor may be beyond the last message of the version that the line names, because an edge can
+        // be ahead of that version, or of its relay.
         let results = line.results.up_to(log.newest());
         let has_cursor = log.last_in(line.version).is_some_and(|last| last >= results.cursor);
         let version = if has_cursor { line.version } else { self.context.head.version };
         let cursor = Cursor { number: results.cursor, version };
         let mut ids = self.entries_in(&(&line.slots - leaving));
-        // The center takes no results while a relay holds another history, so it may lack those that are left out.
+        // The center may lack the spans that the relay has left out, because it takes no results while a
+        // relay holds another history. Edges with such a gap are probed, and then report everything.
         let left_out = line.left_out.min(cursor.number);
         let entries = self.ledger.entries();
         let lacks_some =
             |id: &mut EntryId| entries.get(*id).is_some_and(|it| it.standing.cursor.number < left_out);
         self.heard.to_probe.extend(ids.extract_if(.., lacks_some));
-        // These can no longer be asked, so what is left out stays unknown.
+        // Edges that are leaving cannot be probed, so their results are taken with the gap.
         ids.extend(self.entries_in(&(&line.slots & leaving)));
         answers::move_cursors(
             self.ledger.entries_mut(),
@@ -252,10 +274,12 @@ impl Reading<'_> {
     fn take_notes(&mut self, report: &ChannelReport) {
         for line in &report.audited {
             let position = Position { version: line.version, digest: line.digest };
-            self.heard.audited.push((line.id, Some(position), self.entries_in(&line.slots)));
+            let reporters = self.entries_in(&line.slots);
+            self.heard.audited.push(AuditReport { id: line.id, position: Some(position), reporters });
         }
         for line in &report.unaudited {
-            self.heard.audited.push((line.id, None, self.entries_in(&line.slots)));
+            let reporters = self.entries_in(&line.slots);
+            self.heard.audited.push(AuditReport { id: line.id, position: None, reporters });
         }
         let receiving = self.entries_in(&report.receiving);
         self.ledger.entries_mut().excuse_probe(&receiving);
@@ -274,7 +298,8 @@ impl Reading<'_> {
         }
         let is_online =
             |id: &EntryId| self.ledger.entries().get(*id).is_some_and(|it| it.standing.is_online());
-        // An answer from another relay shows that the goodbye was that of an earlier process.
+        // An edge that is still online after its goodbye is probed. If it answers, the goodbye came from an
+        // earlier process.
         self.heard.to_probe.extend(said_goodbye.into_iter().filter(is_online));
         self.heard.removed = self.ledger.remove_leavers(&self.leaving, self.indexes, self.context);
     }
@@ -297,14 +322,15 @@ impl Reading<'_> {
     }
 }
 
-/// A gateway's client runs nothing, and neither does one of deltafan's own that gives no results.
+/// Whether an ack without results means that the edge ran the messages. It does not for a gateway's client,
+/// which runs nothing. Nor does it for one of deltafan's own clients, which would have given results.
 fn runs_what_it_acks(entry: Entry) -> bool {
     let release = entry.profile().release.as_ref().map_or("", |release| release.as_str());
     !entry.standing.only_receives && !OWN_CLIENTS.iter().any(|client| release.starts_with(client))
 }
 
-/// What an ack of `version` says of the messages above `cursors.start`, up to `cursors.end`: the edge ran those
-/// that the version had, and `result` is the output of the last.
+/// What an ack of `version` says of the messages above `cursors.start`, up to `cursors.end`: the edge ran
+/// those that the version had, and `result` is the output of the last.
 fn infer_spans(log: &dyn MessageLog, version: Version, cursors: Range<u64>, result: Option<&str>) -> Spans {
     if cursors.is_empty() {
         return Spans::default();
@@ -324,15 +350,20 @@ fn infer_spans(log: &dyn MessageLog, version: Version, cursors: Range<u64>, resu
     spans
 }
 
-/// The slots that have said something that counts. Only an edge that is not online needs this to be entered.
+/// The slots that have said something that counts. An edge that is not online needs that to get an entry, so
+/// the set is left empty if the report announces no such edge.
 fn answering_slots(report: &ChannelReport, trust: &Trust) -> Slots {
     let mut answering = Slots::new();
     if report.announced.iter().any(|announcement| !announcement.online) {
-        let gave_results = report.gave_results.iter().filter(|line| (trust.is_published)(line.version));
-        gave_results.for_each(|line| answering |= &line.slots);
-        report.acked.iter().for_each(|line| answering |= &line.slots);
-        report.rejected.iter().for_each(|line| answering |= &line.slots);
-        report.audited.iter().for_each(|line| answering |= &line.slots);
+        let results = report.gave_results.iter().filter(|line| (trust.is_published)(line.version));
+        let sets = results
+            .map(|line| &line.slots)
+            .chain(report.acked.iter().map(|line| &line.slots))
+            .chain(report.rejected.iter().map(|line| &line.slots))
+            .chain(report.audited.iter().map(|line| &line.slots));
+        for slots in sets {
+            answering |= slots;
+        }
     }
     answering
 }

@@ -23,7 +23,8 @@ pub(crate) fn place(channel: &ChannelName, entries: &mut Entries, ids: &[EntryId
             continue;
         }
         moves.entry(new).or_default().push(entry.id);
-        // Its old place is all that shows it on the list of a rollout that was taken back.
+        // If the old place is in a rollout that was rolled back, only that place shows that the edge was on
+        // its list. An exception must record this before the place is replaced.
         if let Some(old) = old {
             let target = context.log.target(old.version);
             if target.is_rolled_back()
@@ -42,7 +43,8 @@ pub(crate) fn place(channel: &ChannelName, entries: &mut Entries, ids: &[EntryId
     }
 }
 
-/// An edge that is on a wave's list stays there. Any other may have come back with other labels, or elsewhere.
+/// The wave that admits the edge. An edge that is on a wave's list stays in that wave. Any other is judged
+/// anew, because it may have come back with other labels or in another region.
 pub(crate) fn place_of(channel: &ChannelName, entry: Entry, head: &Head, sites: &Sites) -> Option<WavePlace> {
     let standing = entry.standing;
     if let Some(place) = standing.place_in(head.version).filter(|place| place.is_listed) {

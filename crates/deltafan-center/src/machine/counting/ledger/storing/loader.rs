@@ -1,4 +1,4 @@
-//! Reading the ledger from the store. This runs apart from the center, which publishes meanwhile.
+//! Reading the ledger from the store. This runs beside the center's task, which can publish meanwhile.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ use crate::machine::running::time::{Now, WallMs};
 use crate::rows::{BadRow, LoadError};
 use crate::store::{Row, Scan, Table};
 
-/// The ledger as the store had it, with every edge that was online now behind a lost relay.
+/// The ledger as the store had it. Every edge that was online is now marked as behind a lost relay.
 #[derive(Debug, Default)]
 pub struct LoadedLedger {
     pub(crate) ledgers: ChannelLedgers,
@@ -36,7 +36,8 @@ pub(crate) struct Start {
     pub(crate) now: Now,
 }
 
-/// Give [`LedgerLoader::add`] every row of [`LedgerLoader::scan`], in order, and the center the result.
+/// Builds the ledger from its rows. Give [`LedgerLoader::add`] every row of [`LedgerLoader::scan`] in order,
+/// and then call [`LedgerLoader::finish`].
 #[derive(Debug)]
 pub struct LedgerLoader {
     start: Start,
@@ -68,7 +69,8 @@ impl LedgerLoader {
         Ok(())
     }
 
-    /// For [`Center::handle_ledger_loaded`](crate::machine::Center::handle_ledger_loaded).
+    /// Returns the ledger, for
+    /// [`Center::handle_ledger_loaded`](crate::machine::Center::handle_ledger_loaded).
     pub fn finish(mut self) -> Result<LoadedLedger, LoadError> {
         self.end_page().map(|()| self.loaded)
     }
@@ -133,7 +135,8 @@ fn restore_entry(
     Ok(())
 }
 
-/// The two lanes of the store are separate, so a backup's ledger may be ahead of its channels.
+/// Cuts a standing back to the versions and messages that its channel has. The ledger and the channels are
+/// written separately, so a backup's ledger may be ahead of its channels.
 fn confine(standing: &mut Standing, head: &Head) {
     standing.answers.withdraw_above(head.version);
     standing.gave_up = standing.gave_up.min(head.version);
@@ -144,7 +147,8 @@ fn confine(standing: &mut Standing, head: &Head) {
     let applied = standing.answers.applied();
     let cursor = &mut standing.cursor;
     if cursor.version.is_zero() && !applied.is_zero() && head.untracked > 0 {
-        // Format 1 has only the ack. Each later version has added one message at most.
+        // Format 1 stored the ack but no cursor. Each later version has added at most one message, which
+        // gives a lower bound for the cursor.
         let number = head.last_message.saturating_sub(head.version.get() - applied.get());
         *cursor = Cursor { number: number.min(head.untracked), version: applied };
     }

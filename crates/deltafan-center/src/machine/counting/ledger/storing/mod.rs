@@ -1,5 +1,7 @@
-//! The ledger in the store. The `saver` writes the `pages` that are `unsaved`, and the `loader` reads them back.
+//! The ledger in the store. The `saver` writes the `pages` that are `unsaved`, and the `loader` reads them
+//! back.
 
+mod column;
 pub(super) mod loader;
 pub(super) mod pages;
 pub(super) mod saver;

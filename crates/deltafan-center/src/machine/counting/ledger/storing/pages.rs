@@ -1,26 +1,28 @@
-//! The ledger in the store, many entries to a row.
+//! The ledger's rows in the store. A page of entries has up to three rows, in this order:
 //!
-//! A page has up to three rows, in this order. Its *roster* names the edges, and seldom changes. Its
-//! *standings* hold all the rest. Its *answers*, if present, replace the answers in the standings: they
-//! are all that a version changes, and are a small fraction of the size. One more row, after the pages, has
-//! what is kept of the edges that are gone.
+//! 1. The *edges* row has the ids and profiles, which seldom change.
+//! 2. The *standings* row has all the rest.
+//! 3. The *answers* row, if there is one, replaces the answers in the standings. A new version changes only
+//!    the answers, and this row is a small fraction of the size.
+//!
+//! One more row, after a channel's pages, has what is kept of the edges that are gone.
 
-use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 use deltafan_core::{Answers, EdgeId, Labels, Profile, ProfileExtras, Release, TokenId, Version, is_default};
-use rustc_hash::FxHashMap;
+
 use serde::{Deserialize, Serialize};
 
+use super::column::Column;
 use super::unsaved::Unsaved;
 use crate::machine::counting::ledger::entries::Entries;
 use crate::machine::counting::ledger::entries::departed::Departed;
 use crate::machine::counting::ledger::entries::exceptions::SharedExceptions;
 use crate::machine::counting::ledger::entries::failures::Text;
 use crate::machine::counting::ledger::entries::paged::PAGE_ROWS;
-use crate::machine::counting::ledger::entries::progress::{NO_PROGRESS, Progress};
+use crate::machine::counting::ledger::entries::progress::{NO_PROGRESS, Progress, ProgressId};
 use crate::machine::counting::ledger::entry::{Details, Entry, EntryId, SharedDetails};
 use crate::machine::counting::ledger::standing::{Cursor, Standing};
 use crate::machine::running::settings::Settings;
@@ -35,12 +37,13 @@ const ANSWERS: u8 = 2;
 const PAGE_NUMBER_BYTES: usize = 8;
 /// The key of the row for departed edges, which sorts after every page.
 const DEPARTED_KEY: [u8; 8] = [u8::MAX; 8];
-/// This leaves room for the places that a channel ledger keeps free.
+/// It is twice what the entries need, to leave room for free ids.
 const MAX_PAGES: u64 = 2 * Settings::MOST_EDGES / PAGE_ROWS as u64;
 
 #[derive(Serialize, Deserialize)]
 struct EdgesRow {
-    /// `None` is a free place. Every column has a value for each place that is taken.
+    /// By entry id, with `None` for an id that is free. The other columns have values only for the ids that
+    /// are taken.
     edges: Vec<Option<EdgeId>>,
     labels: Column<Labels>,
     /// Absent in format 1.
@@ -58,8 +61,8 @@ struct EdgesRow {
 }
 
 impl EdgesRow {
-    /// `places` has an item for each id on the page. A profile's `presence` and `only_receives` are not in this
-    /// row, because they are stored with the standings.
+    /// `places` has an item for each id on the page. A profile's `presence` and `only_receives` are not in
+    /// this row, because they are stored with the standings.
     fn of(places: &[Option<Entry>]) -> Self {
         let entries = || places.iter().flatten();
         let extras = || entries().map(|entry| &entry.profile().extras);
@@ -99,19 +102,30 @@ struct AnswersRow {
 
 impl AnswersRow {
     fn of(entries: &Entries, page: usize) -> Self {
-        // Two that take each other's place in `known` are only stored more than once.
-        let (mut distinct, mut known) = (Vec::with_capacity(32), [(NO_PROGRESS, 0); 256]);
-        let (mut cursors, mut indexes, mut len) = (Vec::with_capacity(32), [0; PAGE_ROWS], 0);
+        /// The index in `distinct` that a progress was last given.
+        #[derive(Clone, Copy)]
+        struct Known {
+            progress: ProgressId,
+            index: u16,
+        }
+        // A small cache, by the low byte of the progress's id. A collision only stores the same answers
+        // twice.
+        let mut cache = [Known { progress: NO_PROGRESS, index: 0 }; 256];
+        let mut distinct = Vec::with_capacity(32);
+        let mut cursors = Vec::with_capacity(32);
+        let mut indexes = [0; PAGE_ROWS];
+        let mut len = 0;
         for progress in entries.progress_ids(page) {
-            let (own, index) = &mut known[usize::from(progress as u8)];
-            if *own != progress {
-                (*own, *index) = (progress, distinct.len() as u16);
+            let known = &mut cache[usize::from(progress as u8)];
+            if known.progress != progress {
+                *known = Known { progress, index: distinct.len() as u16 };
                 if let Some((standing, acked_at)) = entries.answers_in(progress) {
                     distinct.push((standing.answers, acked_at));
                     cursors.push(standing.cursor);
                 }
             }
-            (indexes[len], len) = (*index, len + 1);
+            indexes[len] = known.index;
+            len += 1;
         }
         let indexes = indexes[..len].iter().copied();
         let indexes: Vec<u8> = match Self::index_bytes(&distinct) {
@@ -145,48 +159,6 @@ impl AnswersRow {
 
     fn index_bytes(distinct: &[(Answers, WallMs)]) -> usize {
         if distinct.len() <= 256 { 1 } else { 2 }
-    }
-}
-
-/// A list of values that often repeat.
-#[derive(Serialize, Deserialize)]
-struct Column<Value> {
-    distinct: Vec<Value>,
-    /// An index into `distinct`, and how many times in a row it stands.
-    runs: Vec<(u16, u16)>,
-}
-
-impl<Value: Clone + Eq + Hash> Column<Value> {
-    fn of<'a>(values: impl Iterator<Item = &'a Value>) -> Self
-    where
-        Value: 'a,
-    {
-        let mut column = Self { distinct: Vec::new(), runs: Vec::new() };
-        // A page is too small for chosen collisions to matter, so the quickest hash will do.
-        let mut indexes: FxHashMap<&Value, u16> = FxHashMap::default();
-        let mut previous: Option<&Value> = None;
-        for value in values {
-            let repeats = previous.is_some_and(|previous| std::ptr::eq(previous, value) || previous == value);
-            previous = Some(value);
-            match column.runs.last_mut() {
-                Some((_, length)) if repeats => *length += 1,
-                _ => {
-                    let index = *indexes.entry(value).or_insert_with(|| {
-                        column.distinct.push(value.clone());
-                        column.distinct.len() as u16 - 1
-                    });
-                    column.runs.push((index, 1));
-                }
-            }
-        }
-        column
-    }
-
-    fn values(&self) -> impl Iterator<Item = Value> {
-        let runs = self.runs.iter().map_while(|(index, length)| {
-            Some(std::iter::repeat_n(self.distinct.get(usize::from(*index))?, usize::from(*length)))
-        });
-        runs.flatten().cloned()
     }
 }
 
@@ -227,7 +199,7 @@ pub(crate) fn write_departed(entries: &Entries, scope: &str, batch: &mut Batch) 
     }
 }
 
-/// `None` if the row is a part of a page.
+/// Reads what is kept of the edges that are gone. `None` if the row belongs to a page instead.
 pub(crate) fn read_departed(row: &Row) -> Result<Option<Departed>, BadRow> {
     (row.key[..] == DEPARTED_KEY).then(|| rows::decode(&row.value)).transpose()
 }

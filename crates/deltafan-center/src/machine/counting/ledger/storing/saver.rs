@@ -1,8 +1,9 @@
-//! Writing the ledger behind.
+//! Writing the ledger to the store, a little after it has changed.
 //!
-//! A *round* starts once changes have had a moment to gather. It writes every page that was unsaved
-//! then, in batches that are encoded by jobs, and at its end tells the relays which reports are settled.
-//! Responses that show an edge which the store does not have yet wait for that round too.
+//! A *round* starts once changes have had a moment to gather. It writes every page that was unsaved at its
+//! start, in batches that jobs encode. At its end it tells the relays which of their reports are settled.
+//!
+//! A response that shows an edge which the store does not have yet is held until that round ends.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -23,32 +24,90 @@ use crate::machine::running::time::{Now, earliest};
 use crate::machine::running::work::Work;
 use crate::store::{Batch, Table};
 
-/// A store that takes this long over one batch counts as failing, so that no response waits for it without end.
+/// A store that takes this long over one batch counts as failing, so that no response waits for it without
+/// end.
 const LONGEST_WRITE: Duration = Duration::from_secs(30);
+/// To pick one page for a batch costs about as much of a slice as to visit this many entries.
+const ENTRIES_PER_PAGE_STEP: usize = 4;
+
+/// A page that a batch writes.
+#[derive(Debug, Clone)]
+struct PageWrite {
+    channel: ChannelName,
+    number: usize,
+    unsaved: Unsaved,
+}
 
 #[derive(Debug)]
 struct Round {
+    /// The channels that may still have pages to write.
     channels: BTreeSet<ChannelName>,
     /// Where to go on in the first of `channels`.
     next_page: usize,
     changed_relays: BTreeSet<RelayId>,
-    /// Their rows go in the last batch, after every page that named them.
+    /// These relays' rows are deleted in the last batch, once no stored page names them any more.
     forgotten_relays: BTreeSet<RelayId>,
     /// The notes of edges that were forgotten, which go in the last batch too.
     forgotten_edges: Batch,
-    /// Whether the last batch also takes what was overwritten out of the store's log.
+    /// Whether the last batch also clears the store's own log of the data that was overwritten.
     clears_traces: bool,
     /// The newest report of each shard that the round covers.
     reports: BTreeMap<(LinkId, u32), u64>,
     /// The pages of the batch in flight, if there is one.
-    writing: Option<Vec<(ChannelName, usize, Unsaved)>>,
+    writing: Option<Vec<PageWrite>>,
     /// The channels whose new entries it writes.
     with_new_entries: BTreeSet<ChannelName>,
     /// The responses that go out at its end.
     held: Held,
 }
 
-/// The center's `--max-calls` and `--max-waits` bound them.
+impl Round {
+    /// Takes the pages for the next batch, in at most `steps` steps. A step finds a page or finishes a
+    /// channel.
+    fn take_pages(&mut self, ledgers: &mut ChannelLedgers, steps: usize) -> Vec<PageWrite> {
+        let mut pages = Vec::new();
+        for _ in 0..steps {
+            let Some(channel) = self.channels.first().cloned() else { break };
+            match ledgers.edit(&channel, |ledger, _| ledger.entries_mut().take_unsaved_page(self.next_page)) {
+                Some((number, unsaved)) => {
+                    self.next_page = number + 1;
+                    pages.push(PageWrite { channel, number, unsaved });
+                }
+                None => {
+                    self.channels.pop_first();
+                    self.next_page = 0;
+                }
+            }
+        }
+        pages
+    }
+
+    /// The rows that go in one batch with `pages`: those of relays, and in the last batch those of forgotten
+    /// edges.
+    fn rows_beside(&self, pages: &[PageWrite], relays: &Relays) -> Batch {
+        let mut batch = Batch::new();
+        // A page may name a relay that has joined since the round began.
+        let joined = relays.unsaved().iter().filter(|_| !pages.is_empty());
+        for id in self.changed_relays.iter().chain(joined).filter(|id| relays.sites().contains(**id)) {
+            relays.write(*id, &mut batch);
+        }
+        let is_last_batch = self.channels.is_empty();
+        if is_last_batch {
+            for id in &self.forgotten_relays {
+                relays.write(*id, &mut batch);
+            }
+            batch.append(self.forgotten_edges.clone());
+            if self.clears_traces {
+                // Erasing any scope clears the traces. No channel has the empty name, so this deletes
+                // nothing.
+                batch.erase_scope(Table::Ledger, "");
+            }
+        }
+        batch
+    }
+}
+
+/// Responses that wait for the store. The center's `--max-calls` and `--max-waits` bound their number.
 type Held = BTreeMap<RequestId, Response>;
 
 #[derive(Debug, Default)]
@@ -68,8 +127,8 @@ pub(crate) struct Saver {
     released: Held,
 }
 
-/// What becomes of a held response while the store fails. Operators then need the counts more than ever,
-/// but a forget must not seem to be done.
+/// The response to give while the store is failing. Counts are passed on, because operators then need them
+/// more than ever. But a `forget` must not seem to have been done.
 fn without_the_store(response: Response) -> Response {
     if response.as_ref().is_ok_and(|reply| reply.body::<Forgotten>().is_none()) {
         return response;
@@ -85,7 +144,8 @@ impl Saver {
         self.due_at = Some(self.due_at.map_or(at, |due| due.min(at)));
     }
 
-    /// Has the next round leave nothing in the store's files of what it and earlier ones overwrote.
+    /// Makes the next round clear the store's files of everything that it and earlier rounds have
+    /// overwritten.
     pub(crate) fn clear_traces(&mut self) {
         self.is_to_clear_traces = true;
     }
@@ -100,7 +160,8 @@ impl Saver {
         }
     }
 
-    /// Keeps a response until the entries of `channel`, or of all channels, are durable. Gives it back if they are.
+    /// Keeps a response until the entries of `channel`, or of all channels, are durable. Gives it back if
+    /// they are.
     pub(crate) fn hold_for_new_entries(
         &mut self,
         id: RequestId,
@@ -161,64 +222,25 @@ impl Saver {
         }
         if now.has_reached(self.next_try_at()) {
             if self.round.is_none() {
-                let ((unsaved, reports), channels) = (relays.take_unsaved(), ledgers.take_unsaved());
-                let (changed_relays, forgotten_relays) =
-                    unsaved.iter().partition(|id| relays.sites().contains(**id));
-                self.round = Some(Round {
-                    channels,
-                    next_page: 0,
-                    changed_relays,
-                    forgotten_relays,
-                    forgotten_edges: ledgers.indexes.forgotten.take_unsaved(),
-                    clears_traces: std::mem::take(&mut self.is_to_clear_traces),
-                    reports,
-                    writing: None,
-                    with_new_entries: std::mem::take(&mut ledgers.indexes.with_new_entries),
-                    held: std::mem::take(&mut self.held),
-                });
-                self.due_at = None;
+                self.begin_round(ledgers, relays);
             }
             self.is_resting = false;
         }
         let round = self.round.as_mut().filter(|round| round.writing.is_none() && !self.is_resting)?;
 
-        let (mut pages, mut visits) = (Vec::new(), 0..settings.slice_edges.div_ceil(4));
-        while let Some(channel) = visits.next().and(round.channels.first().cloned()) {
-            let first = round.next_page;
-            match ledgers.edit(&channel, |ledger, _| ledger.entries_mut().take_unsaved_page(first)) {
-                Some((number, unsaved)) => {
-                    round.next_page = number + 1;
-                    pages.push((channel, number, unsaved));
-                }
-                None => (_, round.next_page) = (round.channels.pop_first(), 0),
-            }
-        }
-
-        // A page may name a relay that has joined since the round began.
-        let joined = relays.unsaved().iter().filter(|_| !pages.is_empty());
-        let present = round.changed_relays.iter().chain(joined).filter(|id| relays.sites().contains(**id));
-        let forgotten = round.forgotten_relays.iter().filter(|_| round.channels.is_empty());
-        let mut batch = Batch::new();
-        present.chain(forgotten).for_each(|id| relays.write(*id, &mut batch));
-        if round.channels.is_empty() {
-            batch.append(round.forgotten_edges.clone());
-        }
-        if round.clears_traces && round.channels.is_empty() {
-            // Any erasure does that, and no channel has this name.
-            batch.erase_scope(Table::Ledger, "");
-        }
+        let pages = round.take_pages(ledgers, settings.slice_edges.div_ceil(ENTRIES_PER_PAGE_STEP));
+        let mut batch = round.rows_beside(&pages, relays);
         if batch.is_empty() && pages.is_empty() && round.channels.is_empty() {
             self.end_round(outbox);
             return self.next_batch(ledgers, relays, outbox, settings, now);
         }
-        let snapshot =
-            |(name, _, _): &(ChannelName, _, _)| ledgers.get(name).map(|ledger| ledger.entries().clone());
+        let snapshot = |page: &PageWrite| ledgers.get(&page.channel).map(|ledger| ledger.entries().clone());
         let snapshots: Vec<_> = pages.iter().map(snapshot).collect();
         round.writing = Some(pages.clone());
         self.stalls_at = Some(now.after(LONGEST_WRITE));
         Some(Work::new(move || {
             let mut with_departed_written = None;
-            for ((channel, number, unsaved), entries) in pages.into_iter().zip(snapshots) {
+            for (PageWrite { channel, number, unsaved }, entries) in pages.into_iter().zip(snapshots) {
                 let entries = entries.unwrap_or_default();
                 write_page(&entries, number, unsaved, channel.as_str(), &mut batch);
                 if unsaved == Unsaved::Everything && with_departed_written.as_ref() != Some(&channel) {
@@ -230,7 +252,7 @@ impl Saver {
         }))
     }
 
-    /// Takes the outcome of the batch in flight.
+    /// Notes whether the batch in flight was committed. If it was not, its pages are written again later.
     pub(crate) fn committed(
         &mut self,
         is_durable: bool,
@@ -239,10 +261,8 @@ impl Saver {
         settings: &Settings,
         now: Now,
     ) {
-        let Some((pages, round)) = self.round.as_mut().and_then(|round| Some((round.writing.take()?, round)))
-        else {
-            return;
-        };
+        let Some(round) = &mut self.round else { return };
+        let Some(pages) = round.writing.take() else { return };
         self.stalls_at = None;
         self.has_stalled = false;
         if is_durable {
@@ -251,7 +271,7 @@ impl Saver {
             }
             return;
         }
-        for (channel, number, unsaved) in pages {
+        for PageWrite { channel, number, unsaved } in pages {
             ledgers.edit(&channel, |ledger, _| ledger.entries_mut().mark_unsaved(number, unsaved));
             round.channels.insert(channel);
         }
@@ -259,6 +279,25 @@ impl Saver {
         self.release_without_the_store();
         self.due_at = Some(now.after(settings.ledger_delay));
         self.is_resting = true;
+    }
+
+    fn begin_round(&mut self, ledgers: &mut ChannelLedgers, relays: &mut Relays) {
+        let (unsaved_relays, reports) = relays.take_unsaved();
+        let (changed_relays, forgotten_relays) =
+            unsaved_relays.iter().partition(|id| relays.sites().contains(**id));
+        self.round = Some(Round {
+            channels: ledgers.take_unsaved(),
+            next_page: 0,
+            changed_relays,
+            forgotten_relays,
+            forgotten_edges: ledgers.indexes.forgotten.take_unsaved(),
+            clears_traces: std::mem::take(&mut self.is_to_clear_traces),
+            reports,
+            writing: None,
+            with_new_entries: std::mem::take(&mut ledgers.indexes.with_new_entries),
+            held: std::mem::take(&mut self.held),
+        });
+        self.due_at = None;
     }
 
     fn is_store_failing(&self) -> bool {

@@ -63,11 +63,15 @@ impl From<Standing> for StoredStanding {
 
 impl From<StoredStanding> for Standing {
     fn from(stored: StoredStanding) -> Self {
-        let (contact, listed_until) = match stored.contact {
-            StoredContact::Online => (Contact::Online, Version::ZERO),
-            StoredContact::Lost => (Contact::Lost, Version::ZERO),
-            StoredContact::Offline { newest } => (Contact::Offline, newest),
-            StoredContact::Retired { newest } => (Contact::Retired, newest),
+        let contact = match stored.contact {
+            StoredContact::Online => Contact::Online,
+            StoredContact::Lost => Contact::Lost,
+            StoredContact::Offline { .. } => Contact::Offline,
+            StoredContact::Retired { .. } => Contact::Retired,
+        };
+        let listed_until = match stored.contact {
+            StoredContact::Online | StoredContact::Lost => Version::ZERO,
+            StoredContact::Offline { newest } | StoredContact::Retired { newest } => newest,
         };
         Self {
             answers: stored.answers,

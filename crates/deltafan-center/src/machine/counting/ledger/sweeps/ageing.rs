@@ -1,4 +1,7 @@
-//! What the timers do to edges that stay away. They never take an edge off the list of what it has not confirmed.
+//! What `--forget-after` and `--forget-ephemeral-after` do to edges that stay away.
+//!
+//! These timers take an edge off the lists of future versions. They never take it off the list of a version
+//! that it has not confirmed.
 
 use std::time::Duration;
 
@@ -9,33 +12,38 @@ use crate::machine::counting::ledger::entry::{Entry, EntryId};
 use crate::machine::counting::ledger::indexes::Indexes;
 use crate::machine::counting::ledger::standing::Contact;
 use crate::machine::delivering::relays::Relays;
+use crate::machine::running::settings::Settings;
+use crate::machine::running::time::Now;
 
 /// An edge that owes an answer keeps its entry, and so its name, for at least as long as a wait can last.
 const DEBTORS_KEPT_FOR: Duration = Duration::from_secs(60 * 60);
 
 /// Whether the edge has been away for as long as its presence allows.
-pub(crate) fn is_overdue(entry: Entry, context: &ChannelContext) -> bool {
-    let settings = context.settings;
+pub(crate) fn is_overdue(entry: Entry, settings: &Settings, now: Now) -> bool {
     let limit =
         if entry.standing.is_ephemeral() { settings.forget_ephemeral_after } else { settings.forget_after };
-    !entry.standing.is_online() && time_away(entry, context) >= limit
+    !entry.standing.is_online() && time_away(entry, now) >= limit
 }
 
-/// Takes an overdue edge off the lists of versions to come, and drops its entry once nothing needs that.
-/// Returns `None` if the entry stays, and else whether it was its edge's last.
+/// An entry that [`age`] has removed.
+pub(crate) struct Removed {
+    pub(crate) was_last_of_its_edge: bool,
+}
+
+/// Takes an overdue edge off the lists of future versions, and removes its entry once nothing needs that.
 pub(crate) fn age(
     ledger: &mut ChannelLedger,
     id: EntryId,
     relays: &Relays,
     indexes: &mut Indexes,
     context: &ChannelContext,
-) -> Option<bool> {
-    let entry = ledger.entries().get(id).filter(|entry| is_overdue(*entry, context))?;
+) -> Option<Removed> {
+    let entry = ledger.entries().get(id).filter(|entry| is_overdue(*entry, context.settings, context.now))?;
     let standing = *entry.standing;
     if standing.contact == Contact::Lost {
         // Only a relay that has drained is known to have no edges. Any other may be serving them still.
         let is_known_to_be_away = relays.has_drained(standing.relay);
-        if !is_known_to_be_away && time_away(entry, context) < context.settings.forget_after {
+        if !is_known_to_be_away && time_away(entry, context.now) < context.settings.forget_after {
             return None;
         }
     }
@@ -43,14 +51,17 @@ pub(crate) fn age(
     if standing.contact != next {
         ledger.set_contact(id, standing.relay, next, indexes, context);
     }
-    let is_needed = is_needed(ledger.entries().get(id)?, context);
-    (!is_needed).then(|| ledger.remove(id, Cause::Timer, indexes, context))
+    if is_needed(ledger.entries().get(id)?, context) {
+        return None;
+    }
+    Some(Removed { was_last_of_its_edge: ledger.remove(id, Cause::Timer, indexes, context) })
 }
 
+/// Whether an overdue edge must still keep its entry.
 fn is_needed(entry: Entry, context: &ChannelContext) -> bool {
     let head = &context.head;
     let is_in_a_wave = entry.standing.place_in(head.version).is_some_and(|place| place.is_listed);
-    // The version may have killed it, which the gate must see.
+    // The version that is rolling out may have killed the edge, and the gate must see that.
     if is_in_a_wave && head.waves.as_ref().is_some_and(|waves| waves.is_running()) {
         return true;
     }
@@ -60,18 +71,18 @@ fn is_needed(entry: Entry, context: &ChannelContext) -> bool {
         return true;
     }
     let may_still_confirm =
-        time_away(entry, context) < DEBTORS_KEPT_FOR || lacks_a_live_message(entry, context);
+        time_away(entry, context.now) < DEBTORS_KEPT_FOR || lacks_a_live_message(entry, context);
     may_still_confirm && records_of(entry, Cause::Timer, context).iter().any(|it| it.remains != Remains::Left)
 }
 
-/// Whether the edge would run a message that it is expected for, if it came back now. Without its entry it would
-/// come back as a second edge, and the first would keep that message's wait from ever passing.
+/// Whether the edge would run a message that it is expected for, if it came back now. Without its entry it
+/// would come back as a second edge, and the first would keep that message's wait from ever passing.
 fn lacks_a_live_message(entry: Entry, context: &ChannelContext) -> bool {
     let Some(messages) = context.log.messages() else { return false };
     let last_expected = messages.last_in(entry.standing.listed_until);
     last_expected.is_some_and(|last| messages.has_live(entry.standing.cursor.number, last))
 }
 
-fn time_away(entry: Entry, context: &ChannelContext) -> Duration {
-    context.now.wall_ms().since(entry.last_contact())
+fn time_away(entry: Entry, now: Now) -> Duration {
+    now.wall_ms().since(entry.last_contact())
 }

@@ -20,9 +20,11 @@ const DISMISSAL_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 enum Stage {
-    /// Nothing is forgotten until none of the edges is online. `checked` of them are not.
+    /// Nothing is forgotten while any of the edges is online. The first `checked` of them are known not to
+    /// be.
     Checking { checked: usize, gives_up_at: Instant },
-    /// `mark` is `None` until the relays have been told. `after` is the last channel done, of the last edge.
+    /// The edges are removed from the end of the list. `mark` is `None` until the relays have been sent one.
+    /// `after` is the last channel that is done for the present edge.
     Removing { mark: Option<u64>, after: Option<ChannelName> },
 }
 
@@ -33,18 +35,20 @@ pub(crate) struct Forgetting {
     stage: Stage,
     /// An edge that is online and stays for longer than this is not forgotten.
     time_to_leave: Duration,
+    /// Whether any of the edges had an entry. If none had, the caller is told that they are unknown.
     knows_some: bool,
     forgotten: u64,
 }
 
 impl Forgetting {
-    /// For an operator, who is refused if one of the edges is still there.
+    /// Forgets edges at an operator's request. The request is refused if one of them is still online.
     pub(crate) fn of_the_absent(caller: RequestId, whom: Vec<ForgottenEdge>, now: Now) -> Self {
         let stage = Stage::Checking { checked: 0, gives_up_at: now.after(REPORT_DELAY) };
         Self { caller, whom, stage, time_to_leave: TIME_TO_LEAVE, knows_some: false, forgotten: 0 }
     }
 
-    /// For edges that may no longer follow a channel. One that is still online goes as soon as its relay lets it go.
+    /// Forgets edges on channels that they may no longer follow. One that is still online goes as soon as its
+    /// relay ends the subscription.
     pub(crate) fn of_the_dismissed(caller: RequestId, whom: Vec<ForgottenEdge>) -> Self {
         Self {
             caller,

@@ -1,6 +1,7 @@
-//! Changes to many entries at once. Each is made a slice at a time, so that reports never wait long.
+//! Sweeps: changes to many entries. Each is made a slice at a time, so that reports never wait long.
 //!
-//! They run in the order asked for, so that a link's slots are gone before its relay's entries are judged.
+//! Sweeps run in the order in which they were started. So the slots of a link that has ended are freed before
+//! a later sweep decides which of its relay's edges have left.
 
 pub(super) mod ageing;
 pub(super) mod forgetting;
@@ -27,7 +28,7 @@ use crate::machine::running::time::Now;
 /// How soon a sweep that waits for a report looks again.
 const PAUSE: Duration = Duration::from_millis(20);
 
-/// What a sweep reads and changes, besides the channel ledgers.
+/// What a sweep reads and changes, besides the channels' ledgers.
 pub(crate) struct SweepContext<'a> {
     pub(crate) relays: &'a mut Relays,
     pub(crate) outbox: &'a mut Outbox,
@@ -36,7 +37,8 @@ pub(crate) struct SweepContext<'a> {
     pub(crate) now: Now,
     pub(crate) has_locked_channels: bool,
     pub(crate) log_of: &'a dyn Fn(&ChannelName) -> &'a dyn ChannelLog,
-    /// Gains the channels whose counts may have changed, each with the entries that are gone from it.
+    /// The sweep adds the channels whose counts may have changed, each with the entries that it has removed
+    /// there.
     pub(crate) changed: Vec<(ChannelName, Vec<EntryId>)>,
 }
 
@@ -70,7 +72,8 @@ impl Budget {
 
 #[derive(Debug)]
 pub(super) enum Sweep {
-    /// The link has ended, which says nothing of whether its edges are still there.
+    /// Frees the slots of a link that has ended. Its edges become lost and not offline, because they may
+    /// still be running.
     Release {
         link: LinkId,
         channels: BTreeSet<ChannelName>,
@@ -83,11 +86,11 @@ pub(super) enum Sweep {
 #[derive(Debug, Default)]
 pub(super) struct Ended {
     pub(super) response: Option<(RequestId, Response)>,
-    /// Whether it took texts out, of which the store must keep no trace.
+    /// Whether it has erased texts, of which the store's files must then keep no trace.
     pub(super) has_erased: bool,
 }
 
-/// The center's `--max-calls` bounds those that callers have asked for.
+/// The sweeps that are under way. The center's `--max-calls` bounds the number that callers have asked for.
 #[derive(Debug, Default)]
 pub(super) struct Sweeps {
     queue: VecDeque<Sweep>,
@@ -123,6 +126,7 @@ impl Sweeps {
                 Sweep::Visit(visit) => visit.advance(ledgers, &mut budget, context),
                 Sweep::Forget(forgetting) => forgetting.advance(ledgers, context),
             };
+            // Each step has a fixed cost too, so that a slice visits only so many channels.
             budget.spend(context.settings.slice_edges / context.settings.slice_channels());
         }
         match (next, sweep) {

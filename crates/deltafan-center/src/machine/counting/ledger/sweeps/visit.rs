@@ -31,12 +31,13 @@ pub(crate) enum Purpose {
     Age { relays: BTreeSet<RelayId> },
     /// Forgets a relay, and the edges that were last seen behind it.
     ForgetRelay { relay: RelayId, caller: RequestId },
-    /// Takes out the texts about what is erased.
+    /// Removes the texts about erased versions and messages.
     Erase,
 }
 
 impl Purpose {
-    /// Whether an entry is to be looked at. This depends on its class alone, so that most channel ledgers can be passed over.
+    /// Whether the sweep is for an entry with this standing. It looks only at the standing's class, so that
+    /// most channels can be skipped without visiting their entries.
     fn wants(&self, standing: &Standing) -> bool {
         match self {
             Self::Depart(relay) => standing.relay == *relay && standing.contact == Contact::Lost,
@@ -51,11 +52,11 @@ impl Purpose {
 #[derive(Debug)]
 pub(crate) struct Visit {
     purpose: Purpose,
-    /// The channels that are still to come. `None` is all that come after `channel`.
+    /// The channels that are still to be visited. `None` stands for all whose names sort after `channel`.
     only: Option<BTreeSet<ChannelName>>,
     channel: Option<ChannelName>,
     pass: Pass,
-    /// The edges whose last entry it has removed.
+    /// How many edges have lost their last entry to this sweep.
     forgotten: u64,
     has_erased: bool,
 }
@@ -101,7 +102,9 @@ impl Visit {
                     self.act(ledger, &ids, context.relays, indexes, &channel_context)
                 };
                 let removed = ledgers.edit(&channel, act);
-                context.changed.extend((!ids.is_empty()).then(|| (channel.clone(), removed)));
+                if !ids.is_empty() {
+                    context.changed.push((channel.clone(), removed));
+                }
             }
             None => self.pass = Pass::default(),
         }
@@ -111,7 +114,7 @@ impl Visit {
         Next::GoesOn
     }
 
-    /// The response, if a caller waits for one.
+    /// Finishes the sweep. Returns the response, if a caller waits for one.
     pub(crate) fn end(
         self,
         ledgers: &mut ChannelLedgers,
@@ -121,7 +124,8 @@ impl Visit {
         match self.purpose {
             Purpose::Depart(_) | Purpose::AgeEphemeral | Purpose::Erase => None,
             Purpose::Age { relays } => {
-                // A relay that has come back meanwhile may have edges in the channel ledgers that were done first.
+                // A relay that has come back during the sweep is kept, because it may have edges in the
+                // channels that were visited first.
                 let still_away = context.relays.away_for(context.settings.forget_after, context.now);
                 for relay in still_away.into_iter().filter(|relay| relays.contains(relay)) {
                     ledgers.indexes.lost.remove(&relay);
@@ -143,7 +147,9 @@ impl Visit {
         }
     }
 
-    /// Takes over the relay's channels with lost entries, or gives them back and returns false if it is lost again.
+    /// Returns whether the relay is still back. If so, the sweep takes from the index the channels in which
+    /// the relay has lost entries. If the relay is lost again, the sweep gives back those that it has not
+    /// finished.
     fn follow_return(&mut self, relay: RelayId, indexes: &mut Indexes, relays: &Relays) -> bool {
         let is_back = relays.has_announced_all(relay);
         if is_back {
@@ -179,8 +185,8 @@ impl Visit {
             Purpose::AgeEphemeral | Purpose::Age { .. } => {
                 let mut removed = ledger.remove_leavers(ids, indexes, context);
                 for &id in ids {
-                    if let Some(was_last) = age(ledger, id, relays, indexes, context) {
-                        self.forgotten += u64::from(was_last);
+                    if let Some(removal) = age(ledger, id, relays, indexes, context) {
+                        self.forgotten += u64::from(removal.was_last_of_its_edge);
                         removed.push(id);
                     }
                 }
