@@ -23,17 +23,17 @@ pub enum CenterError {
     /// A file that a flag names cannot be read.
     #[error(transparent)]
     File(#[from] FileError),
-    /// Calls could not be forwarded to another center.
+    /// The client that forwards calls to another center cannot be made.
     #[error("cannot set up forwarding to other centers: {0}")]
     Forwarding(#[from] reqwest::Error),
-    /// `--webhook-secret-file` is not what it should be.
+    /// `--webhook-secret-file` holds no secret, or one that is malformed or too short.
     #[error(
         "--webhook-secret-file {} must hold whsec_ and at least 24 bytes in base64; make one with \
          `echo whsec_$(openssl rand -base64 32)`",
         .0.display()
     )]
     WebhookSecret(PathBuf),
-    /// Webhooks could not be posted.
+    /// The client that posts to webhooks cannot be made.
     #[error("cannot set up webhooks: {0}")]
     WebhookClient(reqwest::Error),
     /// The API cannot listen.

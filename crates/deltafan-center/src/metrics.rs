@@ -10,45 +10,90 @@ use prometheus::{Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, Opts, Re
 
 use crate::machine::{Gauges, Totals};
 
-type Reading<From, Value> = (&'static str, &'static str, fn(&From) -> Value);
+/// A metric whose value is read from some figures.
+struct Reading<Figures, Value> {
+    name: &'static str,
+    help: &'static str,
+    read: fn(&Figures) -> Value,
+}
 
 const COUNTERS: [Reading<Totals, u64>; 7] = [
-    ("publishes_total", "Versions made durable.", |totals| totals.publishes),
-    ("acks_total", "Acks heard, repeats included.", |totals| totals.acks),
-    ("nacks_total", "Nacks heard, repeats included.", |totals| totals.nacks),
-    ("probes_total", "Edges probed because they stayed pending.", |totals| totals.probes),
-    ("rollouts_rolled_back_total", "Rollouts that failed or were aborted.", |totals| {
-        totals.rollouts_rolled_back
-    }),
-    ("audit_drifted_total", "Edges that an audit found drifted.", |totals| totals.audit_drifted),
-    ("edges_refused_total", "Subscriptions refused at --max-edges or --max-edges-per-token.", |totals| {
-        totals.edges_refused
-    }),
+    Reading { name: "publishes_total", help: "Versions made durable.", read: |totals| totals.publishes },
+    Reading { name: "acks_total", help: "Acks heard, repeats included.", read: |totals| totals.acks },
+    Reading { name: "nacks_total", help: "Nacks heard, repeats included.", read: |totals| totals.nacks },
+    Reading {
+        name: "probes_total",
+        help: "Edges probed because they stayed pending.",
+        read: |totals| totals.probes,
+    },
+    Reading {
+        name: "rollouts_rolled_back_total",
+        help: "Rollouts that failed or were aborted.",
+        read: |totals| totals.rollouts_rolled_back,
+    },
+    Reading {
+        name: "audit_drifted_total",
+        help: "Edges that an audit found drifted.",
+        read: |totals| totals.audit_drifted,
+    },
+    Reading {
+        name: "edges_refused_total",
+        help: "Subscriptions refused at --max-edges or --max-edges-per-token.",
+        read: |totals| totals.edges_refused,
+    },
 ];
 
 const GAUGES: [Reading<Gauges, u64>; 8] = [
-    ("channels", "Channels that exist.", |gauges| gauges.channels),
-    ("channels_diverged", "Channels that wait for a recovery.", |gauges| gauges.channels_diverged),
-    ("channels_below_ack_rate", "Channels under --ack-rate-floor.", |gauges| gauges.channels_below_ack_rate),
-    ("rollouts_running", "Rollouts that are running or paused.", |gauges| gauges.rollouts_running),
-    ("edges_online", "Edges that some relay has now.", |gauges| gauges.edges_online),
-    ("edges_offline", "Edges that the center remembers, and no relay has now.", |gauges| {
-        gauges.edges_offline
-    }),
-    (
-        "edges_behind",
-        "Expected edges that lack a version older than --ack-rate-age, once for each channel.",
-        |gauges| gauges.edges_behind,
-    ),
-    ("duplicate_edges", "Edge ids that two machines seem to share.", |gauges| gauges.duplicate_edges),
+    Reading { name: "channels", help: "Channels that exist.", read: |gauges| gauges.channels },
+    Reading {
+        name: "channels_diverged",
+        help: "Channels that wait for a recovery.",
+        read: |gauges| gauges.channels_diverged,
+    },
+    Reading {
+        name: "channels_below_ack_rate",
+        help: "Channels under --ack-rate-floor.",
+        read: |gauges| gauges.channels_below_ack_rate,
+    },
+    Reading {
+        name: "rollouts_running",
+        help: "Rollouts that are running or paused.",
+        read: |gauges| gauges.rollouts_running,
+    },
+    Reading {
+        name: "edges_online",
+        help: "Edges that some relay has now.",
+        read: |gauges| gauges.edges_online,
+    },
+    Reading {
+        name: "edges_offline",
+        help: "Edges that the center remembers, and no relay has now.",
+        read: |gauges| gauges.edges_offline,
+    },
+    Reading {
+        name: "edges_behind",
+        help: "Expected edges that lack a version older than --ack-rate-age, once for each channel.",
+        read: |gauges| gauges.edges_behind,
+    },
+    Reading {
+        name: "duplicate_edges",
+        help: "Edge ids that two machines seem to share.",
+        read: |gauges| gauges.duplicate_edges,
+    },
 ];
 
 const RELAY_GAUGES: [Reading<RelayInfo, f64>; 3] = [
-    ("relay_up", "Whether the relay's link is up.", |relay| f64::from(u8::from(relay.connected))),
-    ("relay_edges", "The edges behind the relay.", |relay| relay.edges as f64),
-    ("relay_lag_seconds", "The age of the oldest version that it has not confirmed.", |relay| {
-        relay.lag_seconds
-    }),
+    Reading {
+        name: "relay_up",
+        help: "Whether the relay's link is up.",
+        read: |relay| f64::from(u8::from(relay.connected)),
+    },
+    Reading { name: "relay_edges", help: "The edges behind the relay.", read: |relay| relay.edges as f64 },
+    Reading {
+        name: "relay_lag_seconds",
+        help: "The age of the oldest version that it has not confirmed.",
+        read: |relay| relay.lag_seconds,
+    },
 ];
 
 const PUBLISH_BUCKETS_SECONDS: [f64; 12] =
@@ -60,9 +105,9 @@ pub(crate) struct Observation {
     pub(crate) relays: Vec<RelayInfo>,
 }
 
-/// Lives as long as the process, so that counters do not fall when a term ends.
+/// The metrics live as long as the process, so that counters do not fall when a term ends.
 pub(crate) struct Metrics {
-    /// Locked from setting the gauges until they are rendered.
+    /// A scrape holds this lock from setting the gauges until it has rendered them, so that two scrapes do not mix.
     registry: Mutex<Registry>,
     traffic: Traffic,
     counters: [IntCounter; COUNTERS.len()],
@@ -90,9 +135,9 @@ impl Metrics {
         let publish_seconds = HistogramOpts::from(publish_seconds).buckets(PUBLISH_BUCKETS_SECONDS.into());
         Self {
             traffic,
-            counters: COUNTERS.map(|(name, help, _)| counter(name, help)),
-            gauges: GAUGES.map(|(name, help, _)| gauge(name, help)),
-            relay_gauges: RELAY_GAUGES.map(|(name, help, _)| by_relay(name, help)),
+            counters: COUNTERS.map(|Reading { name, help, .. }| counter(name, help)),
+            gauges: GAUGES.map(|Reading { name, help, .. }| gauge(name, help)),
+            relay_gauges: RELAY_GAUGES.map(|Reading { name, help, .. }| by_relay(name, help)),
             relay_info: register(
                 &registry,
                 GaugeVec::new(
@@ -119,7 +164,7 @@ impl Metrics {
 
     /// Adds what a term has done between two readings of its totals.
     pub(crate) fn count(&self, before: &Totals, after: &Totals) {
-        for (counter, (_, _, read)) in self.counters.iter().zip(COUNTERS) {
+        for (counter, Reading { read, .. }) in self.counters.iter().zip(COUNTERS) {
             counter.inc_by(read(after).saturating_sub(read(before)));
         }
     }
@@ -128,8 +173,12 @@ impl Metrics {
         self.publish_seconds.observe(took.as_secs_f64());
     }
 
-    pub(crate) fn count_webhook_post(&self, was_taken: bool) {
-        if was_taken { &self.webhook_events } else { &self.webhook_failures }.inc();
+    pub(crate) fn count_webhook_event(&self) {
+        self.webhook_events.inc();
+    }
+
+    pub(crate) fn count_webhook_failure(&self) {
+        self.webhook_failures.inc();
     }
 
     pub(crate) fn link_received_bytes(&self) -> u64 {
@@ -140,28 +189,33 @@ impl Metrics {
     pub(crate) fn render(&self, observation: Option<&Observation>, store_up: bool) -> String {
         let registry = self.registry.lock().unwrap_or_else(PoisonError::into_inner);
         let gauges = observation.map(|observation| &observation.gauges);
-        for (gauge, (_, _, read)) in self.gauges.iter().zip(GAUGES) {
+        for (gauge, Reading { read, .. }) in self.gauges.iter().zip(GAUGES) {
             gauge.set(gauges.map_or(0, read) as f64);
         }
-        for (gauge, (_, _, read)) in self.relay_gauges.iter().zip(RELAY_GAUGES) {
+        self.set_relays(observation.map_or(&[], |observation| &observation.relays));
+        self.active.set(u8::from(observation.is_some()).into());
+        self.store_up.set(u8::from(store_up).into());
+        self.worst_ack_rate_percent.set(gauges.map_or(100.0, |gauges| gauges.worst_ack_rate_percent));
+        let uncounted_bytes = self.traffic.received_bytes().saturating_sub(self.link_received_bytes.get());
+        self.link_received_bytes.inc_by(uncounted_bytes);
+        deltafan_server::metrics::render(&registry)
+    }
+
+    /// Replaces the series of all relays, so that those of a forgotten relay go.
+    fn set_relays(&self, relays: &[RelayInfo]) {
+        for (gauge, Reading { read, .. }) in self.relay_gauges.iter().zip(RELAY_GAUGES) {
             gauge.reset();
-            for relay in observation.iter().flat_map(|observation| &observation.relays) {
+            for relay in relays {
                 gauge.with_label_values(&[relay.relay.as_str(), relay.region.as_str()]).set(read(relay));
             }
         }
         self.relay_info.reset();
-        for relay in observation.iter().flat_map(|observation| &observation.relays) {
+        for relay in relays {
             let parent = relay.parent.as_ref().map_or("", |parent| parent.as_str());
             let release = relay.release.as_ref().map_or("", |release| release.as_str());
             let link = relay.link.as_deref().unwrap_or_default();
             let labels = [relay.relay.as_str(), relay.region.as_str(), parent, link, release];
             self.relay_info.with_label_values(&labels).set(1.0);
         }
-        self.active.set(u8::from(observation.is_some()).into());
-        self.store_up.set(u8::from(store_up).into());
-        self.worst_ack_rate_percent.set(gauges.map_or(100.0, |gauges| gauges.worst_ack_rate_percent));
-        self.link_received_bytes
-            .inc_by(self.link_received_bytes().saturating_sub(self.link_received_bytes.get()));
-        deltafan_server::metrics::render(&registry)
     }
 }

@@ -1,6 +1,8 @@
-//! A center's life: it starts, takes turns at being the active one, and drains.
+//! The center's process. It starts, is the active center for any number of terms, and then drains: it finishes what
+//! is in progress and stops.
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,12 +20,12 @@ use crate::active::{self, Active, LoadFailure, Process, accept_relays};
 use crate::api::{self, Api, Peers};
 use crate::metrics::Metrics;
 use crate::permits::Quotas;
-use crate::store::Storage;
+use crate::store::{Storage, Term};
 use crate::webhooks::Webhooks;
-use crate::{CenterError, Config};
+use crate::{CenterError, Config, blocking};
 
 const PACKS_DIR: &str = "packs";
-/// Keeps a store that fails at every load from being hammered, and gives a healthier center its chance.
+/// This pause spares a store that fails at every load, and gives a healthier center its chance at the lease.
 const PAUSE_AFTER_FAILED_LOAD: Duration = Duration::from_secs(1);
 
 /// A center that is listening. Dropping it starts the drain.
@@ -32,7 +34,7 @@ pub struct Running {
     http_address: SocketAddr,
     quic_address: SocketAddr,
     drain_when_dropped: DropGuard,
-    life: JoinHandle<Result<(), CenterError>>,
+    task: JoinHandle<Result<(), CenterError>>,
 }
 
 impl Running {
@@ -54,10 +56,10 @@ impl Running {
     /// Runs until `stop` ends and then shuts down, or until the center cannot go on.
     pub async fn run_until(mut self, stop: impl Future<Output = ()>) -> Result<(), CenterError> {
         tokio::select! {
-            outcome = &mut self.life => return outcome?,
+            result = &mut self.task => return result?,
             () = stop => drop(self.drain_when_dropped),
         }
-        self.life.await?
+        self.task.await?
     }
 }
 
@@ -68,14 +70,11 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
     let webhooks = Webhooks::new(&config)?.map(Arc::new);
     Listener::check(config.http, &config.server)?;
     let storage = Storage::open(&config.storage_settings()).await?;
-    let packs = config.data.join(PACKS_DIR);
-    // They are made again when they are needed.
-    _ = std::fs::remove_dir_all(&packs);
-    let packs = Arc::new(BlobStores::open(packs.clone()).map_err(FileError::during("read", &packs))?);
-    tokio::spawn(BlobStores::keep_collecting(Arc::downgrade(&packs)));
+    let packs = open_packs(&config.data.join(PACKS_DIR))?;
     let http = Listener::bind(config.http, &config.server)?;
     let link = quic::Listener::bind(config.quic, storage.secret().link_identity())?;
-    let (http_address, quic_address) = (http.address(), link.local_addr());
+    let http_address = http.address();
+    let quic_address = link.local_addr();
 
     let identity = storage.secret().link_identity();
     let standbys = link.accept_standbys(identity)?;
@@ -108,16 +107,25 @@ pub async fn start(config: Config) -> Result<Running, CenterError> {
         storage,
         current,
     };
-    let life = tokio::spawn(live(terms, serving, link));
-    let running = Running { http_address, quic_address, drain_when_dropped: draining.drop_guard(), life };
+    let task = tokio::spawn(run(terms, serving, link));
+    let running = Running { http_address, quic_address, drain_when_dropped: draining.drop_guard(), task };
     if is_alone && active.wait_for(Option::is_some).await.is_err() {
-        // It ended before its first term, and says why.
-        return running.life.await?.and(Err(active::draining_refusal().into()));
+        // The center stopped before its first term, and its task has the reason.
+        return running.task.await?.and(Err(active::draining_refusal().into()));
     }
     Ok(running)
 }
 
-async fn live(
+/// Starts with an empty directory, since packs are made again when they are needed.
+fn open_packs(dir: &Path) -> Result<Arc<BlobStores>, FileError> {
+    _ = std::fs::remove_dir_all(dir);
+    let packs = Arc::new(BlobStores::open(dir.to_owned()).map_err(FileError::during("read", dir))?);
+    tokio::spawn(BlobStores::keep_collecting(Arc::downgrade(&packs)));
+    Ok(packs)
+}
+
+/// Serves the API and the relays until the center has drained, or cannot go on.
+async fn run(
     terms: Terms,
     serving: impl Future<Output = ()> + Send + 'static,
     link: quic::Listener,
@@ -130,25 +138,28 @@ async fn live(
             drop(end_calls);
         }
     });
-    let outcome = tokio::select! {
-        outcome = terms.serve(&calls_ended) => outcome,
+    let result = tokio::select! {
+        result = terms.serve(&calls_ended) => result,
         () = accept_relays(&link, terms.current.subscribe(), terms.process.config.max_relays) => Ok(()),
     };
     terms.process.draining.cancel();
     link.close("the center is stopping").await;
     serving.await?;
-    outcome
+    result
 }
 
 /// The times at which this center holds the lease, one after another.
 struct Terms {
     storage: Storage,
+    /// Where standbys reach this center.
     url: String,
     process: Process,
+    /// The active center while a term lasts, which the API and the links follow.
     current: watch::Sender<Option<Arc<Active>>>,
 }
 
 impl Terms {
+    /// Campaigns, loads and runs, again and again, until the center drains or meets a failure that will not pass.
     async fn serve(&self, calls_ended: &CancellationToken) -> Result<(), CenterError> {
         let Process { config, draining, .. } = &self.process;
         let mut was_active = false;
@@ -157,30 +168,16 @@ impl Terms {
             let loading = active::load(term.clone(), self.storage.secret(), &self.process);
             let failure = match draining.run_until_cancelled(loading).await {
                 Some(Ok((center, run_loop, ledger))) => {
-                    tracing::info!("this center is active");
                     was_active = true;
-                    let _tidying = AbortOnDropHandle::new(tokio::spawn(Arc::clone(&center).keep_tidy()));
-                    self.current.send_replace(Some(center));
                     let calls_ended = calls_ended.clone();
-                    let outcome =
-                        crate::blocking::run_task(async move { run_loop.run(ledger, &calls_ended).await })
-                            .await;
-                    self.current.send_replace(None);
-                    tracing::info!("this center is no longer active");
-                    outcome.err()
+                    self.be_active(center, async move { run_loop.run(ledger, &calls_ended).await })
+                        .await
+                        .err()
                 }
                 Some(Err(failure)) => Some(failure),
                 None => None,
             };
-            let gave_up = async {
-                draining.cancelled().await;
-                sleep(config.server.drain / 4).await;
-            };
-            tokio::select! {
-                biased;
-                () = term.release() => {}
-                () = gave_up => tracing::warn!("the store did not take the lease back, so it has to run out"),
-            }
+            self.release(&term).await;
             match failure {
                 Some(LoadFailure::Lasting(error)) => return Err(error),
                 // `start` is waiting for this term, and a local file will not get better by itself.
@@ -195,5 +192,33 @@ impl Terms {
             }
         }
         Ok(())
+    }
+
+    /// Offers `center` to the API and the links for as long as its loop runs.
+    async fn be_active(
+        &self,
+        center: Arc<Active>,
+        run_loop: impl Future<Output = Result<(), LoadFailure>> + Send + 'static,
+    ) -> Result<(), LoadFailure> {
+        tracing::info!("this center is active");
+        let _tidying = AbortOnDropHandle::new(tokio::spawn(Arc::clone(&center).keep_tidy()));
+        self.current.send_replace(Some(center));
+        let result = blocking::run_task(run_loop).await;
+        self.current.send_replace(None);
+        tracing::info!("this center is no longer active");
+        result
+    }
+
+    /// Ends the term. A center that is draining waits for that no longer than a quarter of its time to drain.
+    async fn release(&self, term: &Term) {
+        let gave_up = async {
+            self.process.draining.cancelled().await;
+            sleep(self.process.config.server.drain / 4).await;
+        };
+        tokio::select! {
+            biased;
+            () = term.release() => {}
+            () = gave_up => tracing::warn!("the store did not take the lease back, so it has to run out"),
+        }
     }
 }

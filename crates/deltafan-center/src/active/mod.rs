@@ -154,7 +154,7 @@ impl Active {
     pub(crate) async fn keep_tidy(self: Arc<Self>) {
         let posting = async {
             if let Some(TermWebhooks { webhooks, start_cursors }) = &self.webhooks {
-                webhooks.keep_posting(&self.events, (&self.term, &self.metrics), start_cursors.clone()).await;
+                webhooks.keep_posting(&self.events, &self.term, &self.metrics, start_cursors.clone()).await;
             }
         };
         tokio::join!(

@@ -25,17 +25,19 @@ use deltafan_link::BlockRequest;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
+use self::stored::ChunkedValue;
 pub(crate) use self::stored::StoredBlob;
 pub(crate) use self::upload::{BATCH_BYTES, BlobUpload};
 pub(crate) use self::uses::Hold;
 use self::uses::Uses;
+use crate::blocking;
 use crate::machine::BlobAccess;
 use crate::store::{Store, StoreError};
 
-/// The blocks that are on their way to relays, or kept for the next of them.
+/// The memory for blocks that are on their way to relays, or are kept for the next relay that asks.
 const OUTGOING_BYTES: usize = 128 << 20;
 
-/// Lasts as long as one term.
+/// The large values of all channels, for the length of one term.
 pub(crate) struct Blobs {
     store: Arc<dyn Store>,
     /// The packs that are too large to push, in the center's own directory.
@@ -61,7 +63,7 @@ impl Blobs {
         &self.packs
     }
 
-    /// Keeps whatever is added to it from being collected.
+    /// An empty hold, which keeps whatever is added to it from being collected.
     pub(crate) fn hold(&self, channel: &ChannelName) -> Hold {
         Hold::new(self.uses_of(channel))
     }
@@ -72,13 +74,15 @@ impl Blobs {
 
     /// Stores a value that is at hand.
     pub(crate) async fn put(&self, channel: &ChannelName, value: &Value) -> Result<(Blob, Hold), StoreError> {
-        let (mut upload, mut pieces) = (self.upload(channel), value.pieces(0..value.len()));
+        let mut upload = self.upload(channel);
+        let mut pieces = value.pieces(0..value.len());
         loop {
-            let piece;
-            (piece, pieces) = crate::blocking::run(move || (pieces.next(), pieces)).await;
+            // Reading a piece may block, so the iterator goes to another thread and comes back with the piece.
+            let (piece, rest) = blocking::run(move || (pieces.next(), pieces)).await;
+            pieces = rest;
             let Some(piece) = piece else { return upload.finish().await };
-            upload =
-                upload.write(&piece.map_err(|error| StoreError::Unavailable(error.to_string()))?).await?;
+            let piece = piece.map_err(|error| StoreError::Unavailable(error.to_string()))?;
+            upload = upload.write(&piece).await?;
         }
     }
 
@@ -90,27 +94,37 @@ impl Blobs {
         StoredBlob::open(Arc::clone(&self.store), channel, hash, self.runtime.clone()).await
     }
 
-    /// What a relay has asked for. `None` if there is no such block.
+    async fn open_chunked(&self, channel: &ChannelName, hash: ValueHash) -> io::Result<Option<ChunkedValue>> {
+        let stored = self.open(channel, hash).await.map_err(io::Error::other)?;
+        Ok(stored.map(StoredBlob::into_chunked))
+    }
+
+    /// The block that a relay has asked for, or `None` if there is no such block.
     pub(crate) async fn block(&self, request: BlockRequest) -> io::Result<Option<Bytes>> {
         let BlockRequest { channel, name, only_a_patch, .. } = request;
-        let open = async |hash| self.open(&channel, hash).await.map_err(io::Error::other);
+        // This runs only if the block is not in the cache.
         let make = async {
             let base = match name.base {
-                Some(base) => open(base).await?.map(StoredBlob::into_chunked),
+                Some(base) => self.open_chunked(&channel, base).await?,
                 None => None,
             };
-            let value = match self.packs.get(&channel).and_then(|packs| packs.find(name.blob)) {
-                Some(pack) => Some((pack, Vec::new())),
-                None => open(name.blob).await?.map(StoredBlob::into_chunked),
+            let wanted = match self.packs.get(&channel).and_then(|packs| packs.find(name.blob)) {
+                Some(pack) => ChunkedValue { value: pack, chunks: Vec::new() },
+                None => self.open_chunked(&channel, name.blob).await?.ok_or(io::ErrorKind::NotFound)?,
             };
-            let is_wanted =
-                |(value, _): &(Value, _)| name.offset < value.len() && (base.is_some() || !only_a_patch);
-            let (value, chunks) = value.filter(is_wanted).ok_or(io::ErrorKind::NotFound)?;
-            let made = self.blocks.make(move |size| match base.filter(|_| !chunks.is_empty()) {
-                Some((base, base_chunks)) => {
-                    block::patch((&value, &chunks), (&base, &base_chunks), name.offset, size)
-                }
-                None => block::plain(&value, name.offset, size),
+            if name.offset >= wanted.value.len() || (only_a_patch && base.is_none()) {
+                return Err(io::ErrorKind::NotFound.into());
+            }
+            // A patch is made by comparing chunks, and a pack has none.
+            let base = base.filter(|_| !wanted.chunks.is_empty());
+            let made = self.blocks.make(move |size| match base {
+                Some(base) => block::patch(
+                    (&wanted.value, &wanted.chunks),
+                    (&base.value, &base.chunks),
+                    name.offset,
+                    size,
+                ),
+                None => block::plain(&wanted.value, name.offset, size),
             });
             made.await
         };
@@ -121,9 +135,11 @@ impl Blobs {
         }
     }
 
-    /// A write may have left some of the channel's blobs unused.
+    /// Tells the collector that a write may have left some of the channel's blobs unused.
     pub(crate) fn note_write(&self, channel: &ChannelName) {
-        self.channels.lock().get(channel).inspect(|uses| uses.mark_changed());
+        if let Some(uses) = self.channels.lock().get(channel) {
+            uses.mark_changed();
+        }
     }
 
     fn uses_of(&self, channel: &ChannelName) -> Arc<Uses> {
@@ -133,8 +149,10 @@ impl Blobs {
 
 impl BlobAccess for Blobs {
     fn read(&self, channel: &ChannelName, blob: Blob) -> Option<Bytes> {
-        self.runtime
-            .block_on(async { self.open(channel, blob.sha256).await.ok()??.read(0..blob.bytes).await.ok() })
+        self.runtime.block_on(async {
+            let Ok(Some(stored)) = self.open(channel, blob.sha256).await else { return None };
+            stored.read(0..blob.bytes).await.ok()
+        })
     }
 
     fn packs(&self) -> &BlobStores {

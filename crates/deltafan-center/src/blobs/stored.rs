@@ -14,7 +14,7 @@ use tokio::runtime::Handle;
 use crate::rows;
 use crate::store::{Store, StoreError, Table};
 
-/// A chunk's hash, and its length in four big-endian bytes.
+/// A row lists each chunk as its hash, and then its length in four big-endian bytes.
 const LISTED_CHUNK_BYTES: usize = 36;
 const READS_AT_ONCE: usize = 4;
 
@@ -22,15 +22,18 @@ const READS_AT_ONCE: usize = 4;
 #[derive(Serialize, Deserialize)]
 pub(super) struct BlobRow {
     chunks: Bytes,
-    /// The bytes of those that the channel lacked when the blob was stored.
+    /// The size of the chunks that the channel did not have yet when the blob was stored.
     fresh_bytes: u64,
 }
 
 impl BlobRow {
     pub(super) fn encode(chunks: &[Chunk], fresh_bytes: u64) -> Bytes {
-        let listed =
-            chunks.iter().flat_map(|it| it.sha256.as_bytes().iter().copied().chain(it.len.to_be_bytes()));
-        rows::encode(&Self { chunks: listed.collect(), fresh_bytes })
+        let mut listed = Vec::with_capacity(chunks.len() * LISTED_CHUNK_BYTES);
+        for chunk in chunks {
+            listed.extend_from_slice(chunk.sha256.as_bytes());
+            listed.extend_from_slice(&chunk.len.to_be_bytes());
+        }
+        rows::encode(&Self { chunks: listed.into(), fresh_bytes })
     }
 
     pub(super) fn decode(row: &[u8]) -> Result<Self, StoreError> {
@@ -38,13 +41,27 @@ impl BlobRow {
     }
 
     pub(super) fn chunks(&self) -> impl Iterator<Item = Chunk> {
-        self.chunks.as_chunks::<LISTED_CHUNK_BYTES>().0.iter().map(|&[hash @ .., a, b, c, d]| Chunk {
+        let (listed, _remainder) = self.chunks.as_chunks::<LISTED_CHUNK_BYTES>();
+        listed.iter().map(|&[hash @ .., a, b, c, d]| Chunk {
             sha256: ValueHash::from_bytes(hash),
             len: u32::from_be_bytes([a, b, c, d]),
         })
     }
 }
 
+/// A value, and the chunks that it is stored as. Reading the value blocks the thread.
+pub(super) struct ChunkedValue {
+    pub(super) value: Value,
+    pub(super) chunks: Vec<Chunk>,
+}
+
+/// The part of one chunk that a read needs.
+struct ChunkPart {
+    hash: ValueHash,
+    within: Range<usize>,
+}
+
+/// A blob whose list of chunks has been read. The chunks themselves are read when they are needed.
 pub(crate) struct StoredBlob {
     store: Arc<dyn Store>,
     channel: ChannelName,
@@ -78,19 +95,9 @@ impl StoredBlob {
 
     /// The bytes of `range`, a chunk at a time. Each is checked against its hash.
     pub(crate) fn stream(&self, range: Range<u64>) -> impl Stream<Item = io::Result<Bytes>> + Send + use<> {
-        let (mut end, mut wanted) = (0, Vec::new());
-        for Chunk { sha256, len } in self.row.chunks() {
-            let start = end;
-            end += u64::from(len);
-            if start < range.end && range.start < end {
-                wanted.push((
-                    sha256,
-                    range.start.saturating_sub(start) as usize..(range.end.min(end) - start) as usize,
-                ));
-            }
-        }
-        let (store, channel) = (Arc::clone(&self.store), self.channel.clone());
-        let read = move |(hash, within): (ValueHash, Range<usize>)| {
+        let store = Arc::clone(&self.store);
+        let channel = self.channel.clone();
+        let read = move |ChunkPart { hash, within }| {
             let reading = store.get(Table::Chunks, channel.as_str(), hash.as_bytes());
             async move {
                 let chunk = reading.await.map_err(io::Error::other)?;
@@ -101,10 +108,25 @@ impl StoredBlob {
                 Ok(chunk.slice(within))
             }
         };
-        stream::iter(wanted)
+        stream::iter(self.parts_of(range))
             .map(read)
             .buffered(READS_AT_ONCE)
             .inspect_err(|error| tracing::warn!(%error, "cannot read a large value"))
+    }
+
+    fn parts_of(&self, range: Range<u64>) -> Vec<ChunkPart> {
+        let mut parts = Vec::new();
+        let mut chunk_start = 0;
+        for chunk in self.row.chunks() {
+            let chunk_end = chunk_start + u64::from(chunk.len);
+            if chunk_start < range.end && range.start < chunk_end {
+                let from = range.start.saturating_sub(chunk_start) as usize;
+                let until = (range.end.min(chunk_end) - chunk_start) as usize;
+                parts.push(ChunkPart { hash: chunk.sha256, within: from..until });
+            }
+            chunk_start = chunk_end;
+        }
+        parts
     }
 
     pub(super) async fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
@@ -118,10 +140,9 @@ impl StoredBlob {
         Ok(bytes.into())
     }
 
-    /// The value, which only a thread that may block can read, and its chunks.
-    pub(super) fn into_chunked(self) -> (Value, Vec<Chunk>) {
+    pub(super) fn into_chunked(self) -> ChunkedValue {
         let chunks = self.row.chunks().collect();
-        (Value::stored(self.blob, Arc::new(self)), chunks)
+        ChunkedValue { value: Value::stored(self.blob, Arc::new(self)), chunks }
     }
 }
 

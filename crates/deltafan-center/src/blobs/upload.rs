@@ -18,23 +18,63 @@ use crate::store::{Batch, Scan, Store, StoreError, Table};
 pub(crate) const BATCH_BYTES: usize = 4 << 20;
 const CHECKS_AT_ONCE: usize = 4;
 
-/// If it is dropped unfinished, the next collection takes its chunks.
+/// Whether all the bytes of an upload have arrived.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    /// More bytes may come, so those after the last whole chunk wait for them.
+    MoreToCome,
+    Complete,
+}
+
+/// Bytes that have been cut into chunks.
+struct Cut {
+    /// Each whole chunk, with its bytes.
+    chunks: Vec<(Chunk, Bytes)>,
+    rest: Bytes,
+    /// The upload's hasher, which has now seen the whole chunks too.
+    hasher: Sha256,
+}
+
+impl Cut {
+    /// `offset` is where `bytes` start in the blob.
+    fn new(bytes: Bytes, offset: u64, progress: Progress, hasher: Sha256) -> Self {
+        let chunks = chunk::cut(&bytes, offset, progress == Progress::Complete);
+        let mut cut = Self { chunks: Vec::with_capacity(chunks.len()), rest: bytes, hasher };
+        for chunk in chunks {
+            let chunk_bytes = cut.rest.split_to(chunk.len as usize);
+            cut.hasher.update(&chunk_bytes);
+            cut.chunks.push((chunk, chunk_bytes));
+        }
+        cut
+    }
+}
+
+/// A blob on its way into the store. If it is dropped unfinished, the next collection removes its chunks.
 pub(crate) struct BlobUpload {
     store: Arc<dyn Store>,
     channel: ChannelName,
     hold: Hold,
     unwritten: BytesMut,
-    /// Of the bytes before `unwritten`.
+    /// It has seen all the bytes before `unwritten`.
     hasher: Sha256,
     chunks: Vec<Chunk>,
     written_bytes: u64,
+    /// The size of the chunks that the channel did not have yet.
     fresh_bytes: u64,
 }
 
 impl BlobUpload {
     pub(super) fn new(store: Arc<dyn Store>, channel: ChannelName, hold: Hold) -> Self {
-        let (unwritten, hasher, chunks) = Default::default();
-        Self { store, channel, hold, unwritten, hasher, chunks, written_bytes: 0, fresh_bytes: 0 }
+        Self {
+            store,
+            channel,
+            hold,
+            unwritten: BytesMut::new(),
+            hasher: Sha256::new(),
+            chunks: Vec::new(),
+            written_bytes: 0,
+            fresh_bytes: 0,
+        }
     }
 
     pub(crate) async fn write(mut self, piece: &[u8]) -> Result<Self, StoreError> {
@@ -42,24 +82,26 @@ impl BlobUpload {
         if self.unwritten.len() < BATCH_BYTES {
             return Ok(self);
         }
-        let batch = self.next_batch(false).await?;
+        let batch = self.next_batch(Progress::MoreToCome).await?;
         self.commit(batch).await
     }
 
     /// The blob is durable on return, and is not collected while its hold lasts. It must not be empty.
     pub(crate) async fn finish(mut self) -> Result<(Blob, Hold), StoreError> {
-        let mut batch = self.next_batch(true).await?;
+        let mut batch = self.next_batch(Progress::Complete).await?;
         let blob = Blob { sha256: self.hasher.clone().into(), bytes: self.written_bytes };
         self.hold.add([blob.sha256]).await;
-        let (scope, key) = (self.channel.as_str(), blob.sha256.as_bytes());
-        // A row that is there tells what the blob cost when it was new.
+        let scope = self.channel.as_str();
+        let key = blob.sha256.as_bytes();
+        // An existing row is not replaced, because it records how much room the blob took when it was new.
         if self.store.get(Table::Blobs, scope, key).await?.is_none() {
             batch.put(Table::Blobs, scope, *key, BlobRow::encode(&self.chunks, self.fresh_bytes));
         }
-        Ok((blob, self.commit(batch).await?.hold.for_only(blob.sha256)))
+        let finished = self.commit(batch).await?;
+        Ok((blob, finished.hold.for_only(blob.sha256)))
     }
 
-    /// A commit cannot be called back, so the hold lasts until it has ended, even if the caller goes.
+    /// A commit cannot be cancelled. So a task of its own keeps the hold until the commit ends, even if the caller goes.
     async fn commit(self, batch: Batch) -> Result<Self, StoreError> {
         if batch.is_empty() {
             return Ok(self);
@@ -68,30 +110,27 @@ impl BlobUpload {
         committing.await.map_err(|cause| StoreError::Unavailable(cause.to_string()))?
     }
 
-    /// Puts the whole chunks of what has arrived, but for those that the store has.
-    async fn next_batch(&mut self, is_last: bool) -> Result<Batch, StoreError> {
-        let (bytes, mut hasher, offset) =
-            (self.unwritten.split().freeze(), self.hasher.clone(), self.written_bytes);
-        let (chunks, rest);
-        (chunks, rest, self.hasher) = blocking::run_behind(move || {
-            let mut rest = bytes.clone();
-            let with_bytes = |chunk: Chunk| (chunk, rest.split_to(chunk.len as usize));
-            let chunks: Vec<(Chunk, Bytes)> =
-                chunk::cut(&bytes, offset, is_last).into_iter().map(with_bytes).collect();
-            chunks.iter().for_each(|(_, bytes)| hasher.update(bytes));
-            (chunks, rest, hasher)
-        })
-        .await;
+    /// Cuts what has arrived into chunks, and returns a batch that puts those which the store does not have.
+    async fn next_batch(&mut self, progress: Progress) -> Result<Batch, StoreError> {
+        let bytes = self.unwritten.split().freeze();
+        let offset = self.written_bytes;
+        let hasher = self.hasher.clone();
+        let Cut { chunks, rest, hasher } =
+            blocking::run_behind(move || Cut::new(bytes, offset, progress, hasher)).await;
+        self.hasher = hasher;
         self.unwritten = BytesMut::from(&rest[..]);
         self.hold.add_chunks(chunks.iter().map(|(chunk, _)| chunk.sha256)).await;
 
-        let (scope, mut batch, mut seen) = (self.channel.as_str(), Batch::new(), HashSet::new());
+        let scope = self.channel.as_str();
         let checks = chunks.iter().map(|(chunk, _)| {
             let row = Scan::row(Table::Chunks, scope, chunk.sha256.as_bytes()).without_values();
             self.store.scan(row).map_ok(|page| !page.rows.is_empty())
         });
         let found: Vec<bool> =
             stream::iter(checks.collect::<Vec<_>>()).buffered(CHECKS_AT_ONCE).try_collect().await?;
+
+        let mut batch = Batch::new();
+        let mut seen = HashSet::new();
         for ((chunk, bytes), is_stored) in chunks.into_iter().zip(found) {
             self.written_bytes += u64::from(chunk.len);
             self.chunks.push(chunk);

@@ -12,14 +12,17 @@ use sha2::{Digest, Sha256};
 
 use crate::new_event::{NewEvent, Pace, Subject};
 use crate::rows;
-use crate::store::{Batch, Table};
+use crate::store::{Batch, CommitResult, Table};
 
 /// The scope of the rows that have yet to become events. A center that starts makes events of all that it finds.
 pub(super) const OPEN: &str = "open";
-/// Past this, further kinds of event are all kept singly. A fold ends with its window, so this bounds folds too.
+/// With this many windows, events that would need another are stored singly. Each fold has a window, so this also
+/// bounds the number of folds.
 const MAX_WINDOWS: usize = 10_000;
 
-/// What events must have in common to be folded. A channel's come together, those without a subject first.
+/// What events must have in common to be folded together.
+///
+/// The order of the fields matters: it sorts a channel's folds next to each other, with those that have no subject first.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 struct Likeness {
     channel: Option<ChannelName>,
@@ -34,11 +37,13 @@ pub(super) struct Fold {
     last: Event,
     since: Timestamp,
     first_version: Option<Version>,
-    /// `None` after a restart.
+    /// When its window ends. A fold that was read from the store has no window.
     #[serde(skip)]
     ends: Option<Instant>,
 }
 
+/// Counts the events that are alike, for one stretch of time.
+#[derive(Clone, Copy)]
 struct Window {
     pace: Pace,
     ends: Instant,
@@ -53,8 +58,8 @@ pub(super) struct Folds {
     open: BTreeMap<Likeness, Fold>,
     /// No open fold ends before this.
     next_end: Option<Instant>,
-    /// The folds that the commit in flight changes, as the store has them.
-    stored: BTreeMap<Likeness, Option<Fold>>,
+    /// The folds that the commit in flight changes, as they were before it. `None` stands for a fold that is new.
+    before_commit: BTreeMap<Likeness, Option<Fold>>,
 }
 
 impl Folds {
@@ -63,7 +68,7 @@ impl Folds {
     }
 
     pub(super) fn forget_old_windows(&mut self, now: Instant) {
-        self.windows.retain(|_, it| now < it.ends || it.was_a_flood(now));
+        self.windows.retain(|_, window| now < window.ends || window.was_a_flood(now));
     }
 
     /// Gives the events of the folds whose windows have ended.
@@ -77,7 +82,7 @@ impl Folds {
         events
     }
 
-    /// Takes an event that happened `at`. Gives what is to be stored now, which is nothing if it was folded.
+    /// Takes a new event, and returns the events to store now. There are none if it was folded.
     pub(super) fn take(&mut self, event: NewEvent, at: Timestamp, now: Instant) -> Vec<Event> {
         let likeness = Likeness::of(&event);
         let window_end = event.pace.and_then(|pace| self.folds_until(&likeness, pace, now));
@@ -93,7 +98,7 @@ impl Folds {
 
     /// Adds the rows of the folds that have changed. [`Self::settle`] must follow.
     pub(super) fn write(&self, batch: &mut Batch) {
-        for likeness in self.stored.keys() {
+        for likeness in self.before_commit.keys() {
             let key = likeness.row_key();
             match self.open.get(likeness) {
                 Some(fold) => batch.put(Table::Events, OPEN, key, rows::encode(fold)),
@@ -102,13 +107,13 @@ impl Folds {
         }
     }
 
-    /// Takes the outcome of the commit.
-    pub(super) fn settle(&mut self, is_durable: bool) {
-        let stored = std::mem::take(&mut self.stored);
-        if is_durable {
+    /// Learns how the staged commit ended. After a failure, the folds go back to what the store has.
+    pub(super) fn settle(&mut self, result: CommitResult) {
+        let before_commit = std::mem::take(&mut self.before_commit);
+        if result == CommitResult::Durable {
             return;
         }
-        for (likeness, fold) in stored {
+        for (likeness, fold) in before_commit {
             match fold {
                 Some(fold) => self.open.insert(likeness, fold),
                 None => self.open.remove(&likeness),
@@ -117,15 +122,15 @@ impl Folds {
         self.find_next_end();
     }
 
-    /// The end of the event's window, if it comes too fast to be kept singly.
+    /// Counts an event in its window. Returns the end of that window if the event comes too fast to be stored singly.
     fn folds_until(&mut self, likeness: &Likeness, pace: Pace, now: Instant) -> Option<Instant> {
-        // One caller can have any number of subjects, so those leave half of the room to the others.
+        // One caller can make up any number of subjects, so events with a subject may take only half of the windows.
         let room = if likeness.subject.is_some() { MAX_WINDOWS / 2 } else { MAX_WINDOWS };
         if self.windows.len() >= room && !self.windows.contains_key(likeness) {
             return None;
         }
         let fresh = Window { pace, ends: now + pace.window, seen: 0, follows_a_flood: false };
-        let window = self.windows.entry(likeness.clone()).or_insert(Window { ..fresh });
+        let window = self.windows.entry(likeness.clone()).or_insert(fresh);
         if window.ends <= now {
             *window = Window { follows_a_flood: window.was_a_flood(now), ..fresh };
         }
@@ -149,8 +154,8 @@ impl Folds {
             return Vec::new();
         }
         let first = Likeness { channel: single.channel.clone(), ..Likeness::default() };
-        let is_earlier = |it: &&Likeness| {
-            it.channel == single.channel && (single.subject.is_none() || it.subject.is_none())
+        let is_earlier = |other: &&Likeness| {
+            other.channel == single.channel && (single.subject.is_none() || other.subject.is_none())
         };
         let earlier = self.open.range(first..).map(|(likeness, _)| likeness).take_while(is_earlier);
         self.end(earlier.cloned().collect())
@@ -162,7 +167,7 @@ impl Folds {
 
     fn remove(&mut self, likeness: &Likeness) -> Option<Fold> {
         let fold = self.open.remove(likeness);
-        self.stored.entry(likeness.clone()).or_insert_with(|| fold.clone());
+        self.before_commit.entry(likeness.clone()).or_insert_with(|| fold.clone());
         fold
     }
 
@@ -171,7 +176,7 @@ impl Folds {
     }
 }
 
-/// One event for each fold, in the order of their last times.
+/// One event for each fold, ordered by when the last event of each fold happened.
 pub(super) fn events_of(mut folds: Vec<Fold>) -> Vec<Event> {
     folds.sort_by_key(|fold| (fold.last.at, fold.last.version));
     folds.into_iter().map(Fold::into_event).collect()
@@ -193,6 +198,7 @@ impl Likeness {
 }
 
 impl Window {
+    /// Whether the window had too many events, and is so recent that they may still be coming.
     fn was_a_flood(&self, now: Instant) -> bool {
         self.seen > self.pace.singly && now < self.ends + self.pace.window
     }
@@ -209,7 +215,9 @@ impl Fold {
         if last.count > 1 {
             last.text += &format!(" (the last of {} since {since})", last.count);
             last.details.insert("since".into(), since.to_string().into());
-            last.details.extend(first_version.map(|first| ("first_version".into(), first.get().into())));
+            if let Some(first) = first_version {
+                last.details.insert("first_version".into(), first.get().into());
+            }
         }
         last
     }

@@ -8,13 +8,15 @@ use super::folds::Fold;
 use super::types::family_of;
 use crate::store::Batch;
 
+/// The one row that sums up all events. The names of its fields are part of the stored format.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Head {
+    /// The cursor of the newest event.
     pub(super) newest: u64,
     /// Every event up to this cursor has been dropped.
     pub(super) dropped: u64,
     pub(super) size_bytes: u64,
-    /// Only a store of an earlier release has any here. They now have rows of their own.
+    /// Open folds, as a store of an earlier release holds them. This release gives each fold a row instead.
     pub(super) folds: Vec<Fold>,
     #[serde(default)]
     families: BTreeMap<String, Family>,
@@ -24,12 +26,12 @@ pub(super) struct Head {
     /// The cursor of the newest `history.erased`.
     #[serde(default)]
     pub(super) newest_erasure: u64,
-    /// The erasures up to this cursor have left no [quote](super::quotes).
+    /// The [quotes](super::quotes) are gone for every erasure up to this cursor.
     #[serde(default)]
     pub(super) finished_erasure: u64,
 }
 
-/// The events whose types are the same before the dot.
+/// The events whose types have the same word before the dot, such as all of `rollout.*`.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 struct Family {
     size_bytes: u64,
@@ -42,7 +44,7 @@ struct Family {
 pub(super) struct Cleanup {
     pub(super) batch: Batch,
     pub(super) freed: Vec<Freed>,
-    pub(super) achieves: Achievement,
+    pub(super) effect: Effect,
 }
 
 /// The room that a cleanup gains from one event.
@@ -53,13 +55,14 @@ pub(super) struct Freed {
     pub(super) size_bytes: u64,
 }
 
+/// What a cleanup changes in the [`Head`], besides sizes.
 #[derive(Debug, Clone)]
-pub(super) enum Achievement {
+pub(super) enum Effect {
     /// The events up to a cursor are gone: those of one family, or all.
     Dropped { family: Option<String>, through: u64 },
     /// Some quotes are gone, and more may follow.
     SomeQuotesErased,
-    /// The erasure with this cursor, and each before it, has left no quote.
+    /// The quotes are gone for the erasure with this cursor, and for each before it.
     QuotesErased(u64),
 }
 
@@ -85,19 +88,18 @@ impl Head {
     pub(super) fn apply(&mut self, cleanup: &Cleanup) {
         for freed in &cleanup.freed {
             self.size_bytes = self.size_bytes.saturating_sub(freed.size_bytes);
-            if Some(freed.cursor) > self.uncounted_through
-                && let Some(family) = self.families.get_mut(family_of(&freed.kind))
-            {
+            let was_counted = self.uncounted_through.is_none_or(|through| freed.cursor > through);
+            if was_counted && let Some(family) = self.families.get_mut(family_of(&freed.kind)) {
                 family.size_bytes = family.size_bytes.saturating_sub(freed.size_bytes);
             }
         }
-        match &cleanup.achieves {
-            Achievement::Dropped { family: None, through } => self.dropped = *through,
-            Achievement::Dropped { family: Some(name), through } => {
+        match &cleanup.effect {
+            Effect::Dropped { family: None, through } => self.dropped = *through,
+            Effect::Dropped { family: Some(name), through } => {
                 self.families.entry(name.clone()).or_default().dropped = *through;
             }
-            Achievement::SomeQuotesErased => {}
-            Achievement::QuotesErased(cursor) => self.finished_erasure = *cursor,
+            Effect::SomeQuotesErased => {}
+            Effect::QuotesErased(cursor) => self.finished_erasure = *cursor,
         }
     }
 }

@@ -4,27 +4,35 @@
 //! restore, and a reader from before it misses nothing new.
 
 use std::mem;
-use std::time::{Instant, UNIX_EPOCH};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use deltafan_api::Event;
 
 use super::folds::{self, Fold, Folds, OPEN};
-use super::head::{Achievement, Cleanup, Head};
+use super::head::{Cleanup, Effect, Head};
 use super::quotes::ERASED;
 use crate::machine::Now;
 use crate::new_event::NewEvent;
 use crate::rows;
-use crate::store::{Batch, Row, Table};
+use crate::store::{Batch, CommitResult, Row, Table};
 
 /// The scope of the events' rows, whose keys are their cursors.
 pub(super) const EVENTS: &str = "";
 /// The scope of the one row that holds the [`Head`].
 pub(super) const HEAD: &str = "head";
-/// Room for each of the most relays to leave and return while the store is down.
+/// This leaves room for every relay of the largest fleet to leave and return while the store is down.
 const MAX_WAITING: usize = 20_000;
+
+#[derive(Clone)]
+struct TimedEvent {
+    event: NewEvent,
+    happened_at: SystemTime,
+}
 
 /// What the commit in flight has taken.
 struct Staged {
     head: Head,
-    waiting: Vec<(NewEvent, Now)>,
+    waiting: Vec<TimedEvent>,
     has_cleanup: bool,
 }
 
@@ -33,7 +41,7 @@ pub(super) struct Journal {
     durable: Head,
     staged: Option<Staged>,
     /// Events that have no commit of their own. The next one takes them.
-    waiting: Vec<(NewEvent, Now)>,
+    waiting: Vec<TimedEvent>,
     /// The rows that the center before this one left [`OPEN`]. The next commit makes events of them.
     left_open: Vec<Row>,
     cleanup: Option<Cleanup>,
@@ -53,8 +61,8 @@ impl Journal {
     /// The newest cursor that a reader of these families may find missing.
     pub(super) fn dropped_of(&self, families: &[&str]) -> u64 {
         let dropped = self.durable.dropped_of(families);
-        match self.cleanup.as_ref().map(|cleanup| &cleanup.achieves) {
-            Some(Achievement::Dropped { family, through })
+        match self.cleanup.as_ref().map(|cleanup| &cleanup.effect) {
+            Some(Effect::Dropped { family, through })
                 if family.as_deref().is_none_or(|family| families.contains(&family)) =>
             {
                 dropped.max(*through)
@@ -63,18 +71,19 @@ impl Journal {
         }
     }
 
-    /// `None` while a cleanup is under way.
+    /// The head as the store has it, or `None` while a cleanup is about to change it.
     pub(super) fn settled_head(&self) -> Option<Head> {
         self.cleanup.is_none().then(|| self.durable.clone())
     }
 
-    /// Has the next commit that succeeds take the event. Returns how many wait for that, or `None` if it is lost.
+    /// Keeps the event for the next commit that succeeds. Returns how many events now wait, or `None` if there is no
+    /// room and the event is lost.
     pub(super) fn add(&mut self, event: NewEvent, now: Now) -> Option<usize> {
         if self.waiting.len() >= MAX_WAITING {
             tracing::warn!(event = event.kind, "an event is lost, because too many wait for the store");
             return None;
         }
-        self.waiting.push((event, now));
+        self.waiting.push(TimedEvent { event, happened_at: now.wall });
         Some(self.waiting.len())
     }
 
@@ -83,7 +92,7 @@ impl Journal {
         !self.waiting.is_empty() || self.staged.as_ref().is_some_and(|staged| !staged.waiting.is_empty())
     }
 
-    /// Has the next commit that succeeds take the cleanup, if that has anything to write.
+    /// Keeps the cleanup for the next commit that succeeds, unless it has nothing to write.
     pub(super) fn clean(&mut self, cleanup: Cleanup) {
         self.cleanup = Some(cleanup).filter(|cleanup| !cleanup.batch.is_empty());
     }
@@ -111,56 +120,68 @@ impl Journal {
             batch.append(cleanup.batch.clone());
         }
 
-        let mut leftovers: Vec<Fold> = mem::take(&mut head.folds);
-        for row in &self.left_open {
-            leftovers.extend(rows::decode::<Fold>(&row.value).ok());
-            batch.delete(Table::Events, OPEN, row.key.clone());
-        }
-        let mut due = folds::events_of(leftovers);
+        let mut due = self.end_leftovers(&mut head, &mut batch);
         due.extend(self.folds.end_due(now.instant));
-        for (event, then) in waiting.iter().cloned().chain(events.into_iter().map(|event| (event, now))) {
+        let of_this_commit = events.into_iter().map(|event| TimedEvent { event, happened_at: now.wall });
+        for TimedEvent { event, happened_at } in waiting.iter().cloned().chain(of_this_commit) {
             if let Some(key) = &event.replaces {
                 batch.delete(Table::Events, OPEN, key.clone());
             }
-            due.extend(self.folds.take(event, then.wall.into(), now.instant));
+            due.extend(self.folds.take(event, happened_at.into(), now.instant));
         }
         self.folds.write(&mut batch);
 
-        let microsecond = now.wall.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-        for mut event in due {
-            head.newest = head.newest.saturating_add(1).max(microsecond);
-            event.cursor = head.newest;
-            if event.kind == ERASED {
-                head.newest_erasure = event.cursor;
-            }
-            let value = rows::encode(&event);
-            head.count(&event.kind, value.len() as u64);
-            batch.put(Table::Events, EVENTS, rows::number_key(event.cursor), value);
+        for event in due {
+            put_event(event, now.wall, &mut head, &mut batch);
         }
         batch.put(Table::Events, HEAD, [], rows::encode(&head));
         self.staged = Some(Staged { head, waiting, has_cleanup: self.cleanup.is_some() });
         batch
     }
 
-    /// Takes the outcome of the commit.
-    pub(super) fn settle(&mut self, is_durable: bool) {
+    /// Turns the folds that the previous center left open into events, and removes them from the store.
+    fn end_leftovers(&self, head: &mut Head, batch: &mut Batch) -> Vec<Event> {
+        let mut leftovers = mem::take(&mut head.folds);
+        for row in &self.left_open {
+            leftovers.extend(rows::decode::<Fold>(&row.value).ok());
+            batch.delete(Table::Events, OPEN, row.key.clone());
+        }
+        folds::events_of(leftovers)
+    }
+
+    /// Learns how the staged commit ended. After a failure, the events that waited for it go on waiting.
+    pub(super) fn settle(&mut self, result: CommitResult) {
         let Some(staged) = self.staged.take() else { return };
-        self.folds.settle(is_durable);
-        if is_durable {
+        self.folds.settle(result);
+        if result == CommitResult::Durable {
             self.durable = staged.head;
             self.left_open = Vec::new();
-            self.cleanup.take_if(|_| staged.has_cleanup);
+            if staged.has_cleanup {
+                self.cleanup = None;
+            }
         } else {
             self.waiting.splice(..0, staged.waiting);
         }
     }
 }
 
+/// Gives the event the next cursor, counts it in `head`, and adds its row to `batch`.
+fn put_event(mut event: Event, now: SystemTime, head: &mut Head, batch: &mut Batch) {
+    let microsecond = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+    head.newest = head.newest.saturating_add(1).max(microsecond);
+    event.cursor = head.newest;
+    if event.kind == ERASED {
+        head.newest_erasure = event.cursor;
+    }
+    let value = rows::encode(&event);
+    head.count(&event.kind, value.len() as u64);
+    batch.put(Table::Events, EVENTS, rows::number_key(event.cursor), value);
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
 
-    use deltafan_api::Event;
     use deltafan_core::Version;
 
     use super::*;
@@ -183,7 +204,7 @@ mod tests {
             let wait = Duration::from_millis(after_ms);
             self.now = Now { instant: self.now.instant + wait, wall: self.now.wall + wait };
             self.rows.apply(&self.journal.stage(events.into_iter().collect(), self.now));
-            self.journal.settle(true);
+            self.journal.settle(CommitResult::Durable);
         }
 
         fn restart(&mut self) {
@@ -212,7 +233,9 @@ mod tests {
     #[test]
     fn a_thousand_messages_a_second_come_to_one_event_in_ten_seconds_and_all_are_counted() {
         let mut bench = Bench::new();
-        (0..6000).for_each(|step| bench.commit(10, (1..=10).map(|it| message(step * 10 + it))));
+        for step in 0..6000 {
+            bench.commit(10, (1..=10).map(|offset| message(step * 10 + offset)));
+        }
         bench.commit(10_000, []);
         let events = bench.events();
         assert_eq!(events.len(), 100 + 6);
@@ -245,7 +268,7 @@ mod tests {
         let mut bench = Bench::new();
         bench.journal.add(NewEvent::new("relay.lost", "lost it"), bench.now);
         bench.journal.stage((1..=150).map(message).collect(), bench.now);
-        bench.journal.settle(false);
+        bench.journal.settle(CommitResult::Failed);
         bench.commit(60_000, []);
         assert_eq!(bench.events().iter().map(|it| &*it.kind).collect::<Vec<_>>(), ["relay.lost"]);
     }
@@ -255,7 +278,7 @@ mod tests {
         let mut bench = Bench::new();
         bench.commit(0, (1..=150).map(message));
         bench.journal.stage(vec![message(151), on_purge("message.cancelled")], bench.now);
-        bench.journal.settle(false);
+        bench.journal.settle(CommitResult::Failed);
         bench.commit(10_000, []);
         assert_eq!(bench.events().pop().unwrap().count, 50);
         assert_eq!(bench.rows.scan_all(Scan::scope(Table::Events, OPEN)), []);

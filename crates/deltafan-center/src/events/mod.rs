@@ -27,41 +27,45 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, watch};
 
 use self::folds::{Fold, OPEN};
+use self::head::Head;
 use self::journal::{HEAD, Journal};
 pub(crate) use self::quotes::end_before_quote;
 pub(crate) use self::retention::Retention;
-pub(crate) use self::types::{families_matching, parse_type_pattern};
+pub(crate) use self::types::{TypeFilter, parse_type_pattern};
 use crate::machine::Now;
 use crate::new_event::NewEvent;
 use crate::rows;
-use crate::store::{Batch, Recorder, Scan, Store, Table, Term};
+use crate::store::{Batch, CommitResult, Recorder, Scan, Store, Table, Term};
 
-/// Few, so that readers of events leave the store's other connections free.
+/// This is small, so that readers of events leave most of the store's connections free.
 const CONCURRENT_READS: usize = 2;
 
 /// The active center's events.
 pub(crate) struct Events {
     store: Arc<dyn Store>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedJournal>,
     reads: Semaphore,
 }
 
-/// The part that the store's writer holds too.
-struct Shared {
+/// The journal, which the store's writer uses too.
+struct SharedJournal {
     journal: Mutex<Journal>,
     /// The newest durable cursor.
     newest: watch::Sender<u64>,
 }
 
 impl Events {
-    /// From now on, the term's commits store the events of their batches.
+    /// Reads where the events stand. From then on, the term's commits store the events of their batches.
     pub(crate) async fn load(term: &Term) -> Result<Self, Refusal> {
         let store = term.store();
-        let head = store.get(Table::Events, HEAD, &[]).await?.map(|value| decode(&value)).transpose()?;
+        let head = match store.get(Table::Events, HEAD, &[]).await? {
+            Some(value) => decode(&value)?,
+            None => Head::default(),
+        };
         let left_open = store.scan_all(Scan::scope(Table::Events, OPEN)).await?;
-        let journal = Journal::new(head.unwrap_or_default(), left_open);
+        let journal = Journal::new(head, left_open);
         let shared =
-            Arc::new(Shared { newest: watch::Sender::new(journal.newest()), journal: journal.into() });
+            Arc::new(SharedJournal { newest: watch::Sender::new(journal.newest()), journal: journal.into() });
         term.record_with(shared.clone());
         Ok(Self { store, shared, reads: Semaphore::new(CONCURRENT_READS) })
     }
@@ -73,7 +77,9 @@ impl Events {
 
     /// Stores the event soon, or as soon as the store works again.
     pub(crate) fn note(&self, event: NewEvent) {
-        if self.shared.journal.lock().add(event, Now::read()) == Some(1) {
+        let waiting = self.shared.journal.lock().add(event, Now::read());
+        // Any commit takes all the waiting events along, so only the first of them needs to start one.
+        if waiting == Some(1) {
             drop(self.store.commit(Batch::new()));
         }
     }
@@ -102,9 +108,9 @@ impl Events {
         batch.put(Table::Events, OPEN, key.clone(), rows::encode(&Fold::of(interrupted)));
         self.store.commit(batch).await?;
 
-        let outcome = call.await;
-        // If either of these fails, the attempt is still stored.
-        match outcome.as_ref().ok().and_then(describe) {
+        let result = call.await;
+        // If the store fails here, it still has the attempt, which the next center will record.
+        match result.as_ref().ok().and_then(describe) {
             Some(mut event) => {
                 event.replaces = Some(key);
                 _ = self.record(event).await;
@@ -115,19 +121,23 @@ impl Events {
                 _ = self.store.commit(batch).await;
             }
         }
-        outcome
+        result
     }
 }
 
-impl Recorder for Shared {
+impl Recorder for SharedJournal {
     fn stage(&self, events: Vec<NewEvent>) -> Batch {
         self.journal.lock().stage(events, Now::read())
     }
 
-    fn settle(&self, is_durable: bool) {
+    fn settle(&self, result: CommitResult) {
         let mut journal = self.journal.lock();
-        journal.settle(is_durable);
-        self.newest.send_if_modified(|newest| std::mem::replace(newest, journal.newest()) != *newest);
+        journal.settle(result);
+        self.newest.send_if_modified(|newest| {
+            let has_risen = *newest != journal.newest();
+            *newest = journal.newest();
+            has_risen
+        });
     }
 
     fn has_waiting(&self) -> bool {
@@ -135,6 +145,7 @@ impl Recorder for Shared {
     }
 }
 
+/// Decodes the value of a row, and words a failure as a call's refusal.
 pub(crate) fn decode<Value: DeserializeOwned>(bytes: &[u8]) -> Result<Value, Refusal> {
     rows::decode(bytes).map_err(|fault| {
         Refusal::new(ErrorCode::Internal, format!("a row of events cannot be used: {fault}"))

@@ -1,4 +1,5 @@
-//! What edges said, as events quote it. It may hold a value, so it goes when its channel's history is erased.
+//! Erasing *quotes*, which are the reasons of edges as events repeat them. A reason may hold a value, so the quotes go
+//! when their channel's history is erased.
 
 use std::collections::HashSet;
 
@@ -6,8 +7,9 @@ use deltafan_api::{Event, Refusal};
 use deltafan_core::ChannelName;
 use serde_json::Value;
 
-use super::head::{Achievement, Cleanup, Freed};
+use super::head::{Cleanup, Effect, Freed};
 use super::journal::EVENTS;
+use super::reading::{Between, Order};
 use super::{Events, decode};
 use crate::blocking;
 use crate::rows;
@@ -21,7 +23,11 @@ const SCAN_ROWS: usize = 1024;
 pub(crate) fn end_before_quote(event: &mut Event) {
     if has_quotes(event) {
         let text = &mut event.text;
-        text.truncate(text.find(" said: ").and_then(|end| text[..end].rfind(';')).unwrap_or(text.len()));
+        if let Some(said) = text.find(" said: ")
+            && let Some(clause_start) = text[..said].rfind(';')
+        {
+            text.truncate(clause_start);
+        }
     }
 }
 
@@ -29,11 +35,14 @@ fn has_quotes(event: &Event) -> bool {
     event.details.get(REASONS).and_then(Value::as_array).is_some_and(|reasons| !reasons.is_empty())
 }
 
-/// A walk backward from the newest erasure, which meets each erasure before the events that it concerns.
+/// Walks backward through the events from the newest erasure, and so meets each erasure before the events that it
+/// concerns.
 pub(super) struct QuoteEraser {
+    /// The cursor of the erasure at which the walk began.
     erasure: u64,
     /// The events from this cursor on have been looked at.
     reached: u64,
+    /// The channels whose erasures the walk has met.
     erased: HashSet<ChannelName>,
 }
 
@@ -42,18 +51,21 @@ impl QuoteEraser {
         Self { erasure, reached: erasure + 1, erased: HashSet::new() }
     }
 
-    /// Looks at one more page, and gives what it has to write for that. The eraser is `None` once it is done.
+    /// Looks at one more page. Returns the eraser again unless it is done, and the writes for that page.
     pub(super) async fn step(mut self, events: &Events) -> Result<(Option<Self>, Cleanup), Refusal> {
-        let rows = events.scan((events.dropped_of(&[]), self.reached), SCAN_ROWS, true).await?;
+        let range = Between { after: events.dropped_of(&[]), before: self.reached };
+        let rows = events.scan(range, SCAN_ROWS, Order::NewestFirst).await?;
         let mut cleanup =
-            Cleanup { batch: Batch::new(), freed: Vec::new(), achieves: Achievement::SomeQuotesErased };
+            Cleanup { batch: Batch::new(), freed: Vec::new(), effect: Effect::SomeQuotesErased };
         if rows.is_empty() {
-            // No event has this scope. Erasing its rows takes the overwritten ones out of the store's log.
+            // No row has this scope. But any erasure makes SQLite empty its log, which still holds the old quotes.
             cleanup.batch.erase_scope(Table::Events, ERASED);
-            return Ok((None, Cleanup { achieves: Achievement::QuotesErased(self.erasure), ..cleanup }));
+            return Ok((None, Cleanup { effect: Effect::QuotesErased(self.erasure), ..cleanup }));
         }
         Ok(blocking::run_behind(move || {
-            rows.iter().for_each(|row| self.visit(row, &mut cleanup));
+            for row in &rows {
+                self.visit(row, &mut cleanup);
+            }
             (Some(self), cleanup)
         })
         .await)

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use deltafan_api::{ErrorCode, Event, EventList, EventsQuery, Refusal, page_rows};
+use deltafan_core::ChannelName;
 use tokio::time::sleep;
-use wildmatch::WildMatch;
 
 use super::journal::EVENTS;
-use super::types::families_matching;
+use super::types::TypeFilter;
 use super::{Events, decode};
 use crate::blocking;
 use crate::machine::Scope;
@@ -19,10 +19,84 @@ const SCAN_BYTES: usize = 1 << 20;
 /// One call reads no more than this many scans, however few events match.
 const MAX_SCANS: usize = 16;
 const MAX_TYPES_BYTES: usize = 1024;
-/// A reader that is up to date looks again no sooner, so that it costs little on a busy center.
+/// A reader that is up to date waits this long before it looks again, so that it costs little on a busy center.
 const REST: Duration = Duration::from_millis(20);
 /// The types without a channel that every reader may see, as they see the relays.
 const FOR_ALL: [&str; 2] = ["relay.", "center."];
+/// Until a page has its first event, a scan reads this many rows for each event that the caller wants.
+const ROWS_PER_WANTED_EVENT: usize = 4;
+
+/// The cursors between two others, neither of which is included.
+#[derive(Clone, Copy)]
+pub(super) struct Between {
+    pub(super) after: u64,
+    pub(super) before: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Order {
+    OldestFirst,
+    NewestFirst,
+}
+
+impl Between {
+    fn is_empty(self) -> bool {
+        self.after + 1 >= self.before
+    }
+
+    /// Moves the end at which reading goes on past `cursor`.
+    fn pass(&mut self, cursor: u64, order: Order) {
+        match order {
+            Order::OldestFirst => self.after = cursor,
+            Order::NewestFirst => self.before = cursor,
+        }
+    }
+
+    /// The cursor from which reading goes on.
+    fn next(self, order: Order) -> u64 {
+        match order {
+            Order::OldestFirst => self.after,
+            Order::NewestFirst => self.before,
+        }
+    }
+}
+
+/// Which events one call returns.
+struct Selection<'a> {
+    scope: &'a Scope,
+    channel: Option<&'a ChannelName>,
+    types: TypeFilter,
+    order: Order,
+    limit: usize,
+}
+
+impl<'a> Selection<'a> {
+    fn new(scope: &'a Scope, query: &'a EventsQuery) -> Result<Self, Refusal> {
+        let types = query.types.as_deref().unwrap_or("*");
+        if types.len() > MAX_TYPES_BYTES {
+            let message = format!("type takes at most {MAX_TYPES_BYTES} bytes");
+            return Err(Refusal::new(ErrorCode::BadRequest, message));
+        }
+        Ok(Self {
+            scope,
+            channel: query.channel.as_ref(),
+            types: TypeFilter::new(types),
+            order: if query.newest_first { Order::NewestFirst } else { Order::OldestFirst },
+            limit: page_rows(query.limit),
+        })
+    }
+
+    fn includes(&self, event: &Event) -> bool {
+        let may_see = match &event.channel {
+            Some(channel) => self.scope.covers(channel),
+            None => {
+                matches!(self.scope, Scope::All) || FOR_ALL.iter().any(|start| event.kind.starts_with(start))
+            }
+        };
+        let is_of_the_channel = self.channel.is_none() || self.channel == event.channel.as_ref();
+        may_see && is_of_the_channel && self.types.matches(&event.kind)
+    }
+}
 
 impl Events {
     pub(crate) fn newest(&self) -> u64 {
@@ -44,100 +118,84 @@ impl Events {
 
     /// One page of the events that `scope` may see. It does not wait for any.
     pub(crate) async fn page(&self, scope: &Scope, query: &EventsQuery) -> Result<EventList, Refusal> {
-        let (newest, after, limit) = (self.newest(), query.after.unwrap_or(0), page_rows(query.limit));
+        let newest = self.newest();
+        let after = query.after.unwrap_or(0);
         if after > newest {
             let message = format!("no event has reached the cursor {after}; it may be another center's");
             return Err(Refusal::new(ErrorCode::CursorGone, message));
         }
-        let is_wanted = matcher(scope, query)?;
+        let selection = Selection::new(scope, query)?;
         // A page has no gaps, so it reaches back only as far as every family that it asks for does.
-        let families = families_matching(query.types.as_deref().unwrap_or("*"));
-        // Both ends are exclusive.
-        let mut range =
-            (after.max(self.dropped_of(&families)), query.before.unwrap_or(u64::MAX).min(newest + 1));
-        let (start, mut events, mut more) = (range.0, Vec::new(), true);
+        let families = selection.types.families();
+        let range = Between {
+            after: after.max(self.dropped_of(&families)),
+            before: query.before.unwrap_or(u64::MAX).min(newest + 1),
+        };
+        let mut list = self.read(&selection, range).await?;
+
+        // Events may have been dropped during the reading, so this is checked afterwards.
+        let dropped = self.dropped_of(&families);
+        let is_resuming = after > 0;
+        if is_resuming && after < dropped {
+            let message = format!(
+                "some events after the cursor {after} are no longer kept; read from the oldest that is, with \
+                 the cursor 0"
+            );
+            return Err(Refusal::new(ErrorCode::CursorGone, message));
+        }
+        if !is_resuming && range.after < dropped && !query.newest_first {
+            // The caller asked for the oldest events that are kept, and those now begin later.
+            list.events.retain(|event| event.cursor > dropped);
+            list.next = list.next.max(dropped);
+        }
+        Ok(list)
+    }
+
+    /// Reads until the page is full, the range has ended, or the call has used up its scans.
+    async fn read(&self, selection: &Selection<'_>, mut range: Between) -> Result<EventList, Refusal> {
+        let Selection { order, limit, .. } = *selection;
+        let mut events = Vec::new();
         for _ in 0..MAX_SCANS {
-            let most_rows = if events.is_empty() && limit < SCAN_ROWS / 4 { limit * 4 } else { SCAN_ROWS };
-            let rows = self.scan(range, most_rows, query.newest_first).await?;
-            more = !rows.is_empty();
-            let decoded = blocking::run(move || rows.iter().map(|row| decode(&row.value)).collect());
-            let decoded: Result<Vec<Event>, _> = decoded.await;
+            let most_rows =
+                if events.is_empty() { (limit * ROWS_PER_WANTED_EVENT).min(SCAN_ROWS) } else { SCAN_ROWS };
+            let rows = self.scan(range, most_rows, order).await?;
+            let found_nothing = rows.is_empty();
+            let decoded: Result<Vec<Event>, Refusal> =
+                blocking::run(move || rows.iter().map(|row| decode(&row.value)).collect()).await;
             for event in decoded? {
-                if is_wanted(&event) && events.len() == limit {
-                    return self.unless_dropped(query, &families, start, list(events, range, true, query));
+                let is_wanted = selection.includes(&event);
+                if is_wanted && events.len() == limit {
+                    return Ok(EventList { events, next: range.next(order), more: true });
                 }
-                *(if query.newest_first { &mut range.1 } else { &mut range.0 }) = event.cursor;
-                events.extend(Some(event).filter(&is_wanted));
+                range.pass(event.cursor, order);
+                if is_wanted {
+                    events.push(event);
+                }
             }
-            more &= range.0 + 1 < range.1;
-            if !more {
-                break;
+            if found_nothing || range.is_empty() {
+                return Ok(EventList { events, next: range.next(order), more: false });
             }
         }
-        self.unless_dropped(query, &families, start, list(events, range, more, query))
+        Ok(EventList { events, next: range.next(order), more: true })
     }
 
-    /// Call it after reading, since events may be dropped meanwhile. `start` is where the reading began.
-    fn unless_dropped(
-        &self,
-        query: &EventsQuery,
-        families: &[&str],
-        start: u64,
-        list: EventList,
-    ) -> Result<EventList, Refusal> {
-        match (query.after.filter(|after| *after > 0), self.dropped_of(families)) {
-            (Some(after), dropped) if after < dropped => {
-                let message = format!(
-                    "some events after the cursor {after} are no longer kept; read from the oldest that is, with \
-                     the cursor 0"
-                );
-                Err(Refusal::new(ErrorCode::CursorGone, message))
-            }
-            (None, dropped) if start < dropped && !query.newest_first => {
-                let events = list.events.into_iter().filter(|event| event.cursor > dropped).collect();
-                Ok(EventList { events, next: list.next.max(dropped), ..list })
-            }
-            _ => Ok(list),
-        }
-    }
-
-    /// The first or last rows between two cursors, neither included.
+    /// One page of rows, from the end of the range at which `order` starts.
     pub(super) async fn scan(
         &self,
-        (after, before): (u64, u64),
+        range: Between,
         most_rows: usize,
-        newest_first: bool,
+        order: Order,
     ) -> Result<Vec<Row>, Refusal> {
-        if after + 1 >= before {
+        if range.is_empty() {
             return Ok(Vec::new());
         }
-        let scan = Scan::range(Table::Events, EVENTS, rows::number_key(after + 1), rows::number_key(before));
-        let page = if newest_first { Scan::last_page } else { Scan::first_page };
-        let _turn = self.reads.acquire().await;
-        Ok(self.store.scan(page(scan, most_rows, SCAN_BYTES)).await?.rows)
-    }
-}
-
-fn list(events: Vec<Event>, (after, before): (u64, u64), more: bool, query: &EventsQuery) -> EventList {
-    EventList { events, next: if query.newest_first { before } else { after }, more }
-}
-
-fn matcher(scope: &Scope, query: &EventsQuery) -> Result<impl Fn(&Event) -> bool, Refusal> {
-    let types = query.types.as_deref().unwrap_or("*");
-    if types.len() > MAX_TYPES_BYTES {
-        return Err(Refusal::new(
-            ErrorCode::BadRequest,
-            format!("type takes at most {MAX_TYPES_BYTES} bytes"),
-        ));
-    }
-    let types: Vec<_> = types.split(',').map(|it| WildMatch::new(it.trim())).collect();
-    Ok(move |event: &Event| {
-        let may_see = match &event.channel {
-            Some(channel) => scope.covers(channel),
-            None => matches!(scope, Scope::All) || FOR_ALL.iter().any(|it| event.kind.starts_with(it)),
+        let from = rows::number_key(range.after + 1);
+        let scan = Scan::range(Table::Events, EVENTS, from, rows::number_key(range.before));
+        let scan = match order {
+            Order::OldestFirst => scan.first_page(most_rows, SCAN_BYTES),
+            Order::NewestFirst => scan.last_page(most_rows, SCAN_BYTES),
         };
-        may_see
-            && (query.channel.is_none() || query.channel == event.channel)
-            && types.iter().any(|it| it.matches(&event.kind))
-    })
+        let _turn = self.reads.acquire().await;
+        Ok(self.store.scan(scan).await?.rows)
+    }
 }

@@ -1,4 +1,4 @@
-//! Dropping old events, and the other writes that only time calls for.
+//! The background work on events: dropping old ones, erasing quotes, and storing folds whose windows have ended.
 //!
 //! When events take too much room, the family that takes the most loses its oldest. So a flood of one kind pushes out
 //! no record of another.
@@ -8,9 +8,10 @@ use std::time::{Duration, Instant, SystemTime};
 use deltafan_api::{Event, Refusal};
 use tokio::time::sleep;
 
-use super::head::{Achievement, Cleanup, Freed, Head};
+use super::head::{Cleanup, Effect, Freed, Head};
 use super::journal::EVENTS;
 use super::quotes::{ERASED, QuoteEraser};
+use super::reading::{Between, Order};
 use super::types::family_of;
 use super::{Events, decode};
 use crate::rows;
@@ -18,10 +19,12 @@ use crate::store::{Batch, Table};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const LONGEST_AGE_CHECK_PERIOD: Duration = Duration::from_secs(10 * 60);
-/// So few that no publish waits long behind their commit.
+/// A commit drops at most this many events, so that no publish waits long behind it.
 const TRIMMED_AT_ONCE: usize = 512;
-/// Full events drop this fraction of their size, which makes for fewer deletes.
+/// A trim goes below the size limit by the limit divided by this, so that not every new event needs a delete.
 const TRIM_FRACTION: u64 = 128;
+/// Ages are checked this many times in the course of the age limit.
+const AGE_CHECKS_PER_LIMIT: u32 = 16;
 
 /// Events are kept until they pass either bound.
 #[derive(Debug, Clone, Copy)]
@@ -39,7 +42,7 @@ struct Cleaner<'a> {
 }
 
 impl Events {
-    /// Runs for good.
+    /// Does the background work, and never returns.
     pub(crate) async fn keep_tidy(&self, retention: Retention) {
         let mut cleaner = Cleaner { events: self, retention, check_age_at: Instant::now(), eraser: None };
         loop {
@@ -65,6 +68,7 @@ impl Events {
 }
 
 impl Cleaner<'_> {
+    /// The most urgent cleanup, if any is due. Size comes first, then quotes, and then age.
     async fn plan(&mut self) -> Result<Option<Cleanup>, Refusal> {
         let Some(head) = self.events.shared.journal.lock().settled_head() else { return Ok(None) };
         if let Some(cleanup) = self.make_room(&head).await? {
@@ -81,7 +85,8 @@ impl Cleaner<'_> {
         }
         let cleanup = self.trim_oldest(0).await?;
         if cleanup.is_none() {
-            self.check_age_at = Instant::now() + (self.retention.age / 16).min(LONGEST_AGE_CHECK_PERIOD);
+            self.check_age_at =
+                Instant::now() + (self.retention.age / AGE_CHECKS_PER_LIMIT).min(LONGEST_AGE_CHECK_PERIOD);
         }
         Ok(cleanup)
     }
@@ -98,7 +103,7 @@ impl Cleaner<'_> {
             return self.trim_family(family, head.finished_erasure, surplus_bytes).await;
         }
         match self.trim_family(family, head.newest, surplus_bytes).await? {
-            // The family's size has counted rows that could not be read.
+            // The family has no event to drop, so its size must come from rows that cannot be read.
             None => self.trim_oldest(surplus_bytes).await,
             cleanup => Ok(cleanup),
         }
@@ -111,8 +116,9 @@ impl Cleaner<'_> {
         };
         let after = self.events.dropped_of(&[]);
         let mut freed = Vec::new();
-        for row in self.events.scan((after, self.events.newest() + 1), TRIMMED_AT_ONCE, false).await? {
-            // A row that cannot be read is of no use, and must not keep those behind it for good.
+        let range = Between { after, before: self.events.newest() + 1 };
+        for row in self.events.scan(range, TRIMMED_AT_ONCE, Order::OldestFirst).await? {
+            // A row that cannot be read is of no use, and must not keep later rows from ever being dropped.
             let event: Option<Event> = decode(&row.value).ok();
             if surplus_bytes == 0 && event.as_ref().is_some_and(is_young) {
                 break;
@@ -120,12 +126,12 @@ impl Cleaner<'_> {
             let Ok(cursor) = rows::key_number(&row.key) else { continue };
             let size_bytes = row.value.len() as u64;
             surplus_bytes = surplus_bytes.saturating_sub(size_bytes);
-            freed.push(Freed { cursor, kind: event.map(|it| it.kind).unwrap_or_default(), size_bytes });
+            freed.push(Freed { cursor, kind: event.map(|event| event.kind).unwrap_or_default(), size_bytes });
         }
-        let Some(through) = freed.last().map(|it| it.cursor) else { return Ok(None) };
+        let Some(through) = freed.last().map(|last| last.cursor) else { return Ok(None) };
         let mut batch = Batch::new();
         batch.delete_range(Table::Events, EVENTS, rows::number_key(after), rows::number_key(through + 1));
-        Ok(Some(Cleanup { batch, freed, achieves: Achievement::Dropped { family: None, through } }))
+        Ok(Some(Cleanup { batch, freed, effect: Effect::Dropped { family: None, through } }))
     }
 
     /// Drops the family's oldest events from the first page that has any. `None` if it has none up to `through`.
@@ -139,7 +145,8 @@ impl Cleaner<'_> {
         let mut batch = Batch::new();
         let mut freed = Vec::new();
         loop {
-            let page = self.events.scan((after, through + 1), TRIMMED_AT_ONCE, false).await?;
+            let range = Between { after, before: through + 1 };
+            let page = self.events.scan(range, TRIMMED_AT_ONCE, Order::OldestFirst).await?;
             let Some(last) = page.last().and_then(|row| rows::key_number(&row.key).ok()) else {
                 return Ok(None);
             };
@@ -153,9 +160,9 @@ impl Cleaner<'_> {
                     batch.delete(Table::Events, EVENTS, row.key);
                 }
             }
-            if let Some(through) = freed.last().map(|it| it.cursor) {
-                let achieves = Achievement::Dropped { family: Some(family.to_owned()), through };
-                return Ok(Some(Cleanup { batch, freed, achieves }));
+            if let Some(through) = freed.last().map(|last| last.cursor) {
+                let effect = Effect::Dropped { family: Some(family.to_owned()), through };
+                return Ok(Some(Cleanup { batch, freed, effect }));
             }
         }
     }

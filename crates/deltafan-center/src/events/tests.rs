@@ -70,7 +70,7 @@ async fn a_call_that_a_crash_interrupts_is_recorded_once_and_one_that_is_refused
 #[tokio::test]
 async fn the_ledger_is_not_written_before_the_events_that_were_noted() {
     let mut center = Center::start().await;
-    // As when the event's own commit has failed.
+    // The event waits without a commit on its way, as it does after its own commit has failed.
     center.events.shared.journal.lock().add(forgetting("till"), Now::read());
     let mut batch = Batch::new();
     batch.put(Table::Ledger, "waf", [0], "a page without the edge");

@@ -1,7 +1,8 @@
-//! The types of event, so that a misspelt one cannot silence a webhook.
+//! The types of event. They are listed so that a misspelt `--webhook-events` is refused, and silences no webhook.
 
 use wildmatch::WildMatch;
 
+/// The list is sorted.
 const TYPES: &[&str] = &[
     "audit.drifted",
     "audit.started",
@@ -40,23 +41,37 @@ const TYPES: &[&str] = &[
     "webhook.refused",
 ];
 
-/// What a type has before its dot.
+/// The word that a type has before its dot.
 pub(super) fn family_of(kind: &str) -> &str {
     kind.split_once('.').map_or(kind, |(family, _)| family)
 }
 
-/// The families that have a type which one of these patterns matches. Commas are between the patterns.
-pub(crate) fn families_matching(patterns: &str) -> Vec<&'static str> {
-    let patterns: Vec<_> = patterns.split(',').map(|it| WildMatch::new(it.trim())).collect();
-    let matching = TYPES.iter().filter(|kind| patterns.iter().any(|pattern| pattern.matches(kind)));
-    let mut families: Vec<_> = matching.map(|kind| family_of(kind)).collect();
-    families.dedup();
-    families
+/// The types that a reader asks for.
+pub(crate) struct TypeFilter(Vec<WildMatch>);
+
+impl TypeFilter {
+    /// Takes patterns with commas between them, such as `rollout.*,relay.lost`.
+    pub(crate) fn new(patterns: &str) -> Self {
+        Self(patterns.split(',').map(|pattern| WildMatch::new(pattern.trim())).collect())
+    }
+
+    pub(super) fn matches(&self, kind: &str) -> bool {
+        self.0.iter().any(|pattern| pattern.matches(kind))
+    }
+
+    /// The families that have a matching type.
+    pub(crate) fn families(&self) -> Vec<&'static str> {
+        let matching = TYPES.iter().filter(|kind| self.matches(kind));
+        let mut families: Vec<_> = matching.map(|kind| family_of(kind)).collect();
+        families.dedup();
+        families
+    }
 }
 
+/// Refuses a pattern that matches no type.
 pub(crate) fn parse_type_pattern(text: &str) -> Result<String, String> {
     let pattern = WildMatch::new(text.trim());
-    if TYPES.iter().any(|it| pattern.matches(it)) {
+    if TYPES.iter().any(|kind| pattern.matches(kind)) {
         return Ok(text.to_owned());
     }
     Err(format!("it matches no type of event; these are {}", TYPES.join(", ")))

@@ -20,7 +20,7 @@ pub enum KeysError {
     /// The file system refused.
     #[error(transparent)]
     File(#[from] FileError),
-    /// The key file is not one.
+    /// The key file cannot be parsed.
     #[error("the key file {} is damaged; put back a copy of it, or restore a backup", .0.display())]
     Damaged(PathBuf),
     /// A later release wrote the key file.

@@ -17,6 +17,8 @@ use super::KeysError;
 /// The file of the root secret, in the keys directory.
 pub const KEY_FILE: &str = "root.key";
 const FORMAT: u32 = 1;
+const TOKEN_ID_BYTES: usize = 8;
+const FINGERPRINT_BYTES: usize = 16;
 
 /// The one secret of a deployment.
 #[derive(Clone)]
@@ -30,11 +32,12 @@ struct KeyFile {
     format: u32,
     #[serde(with = "hex")]
     secret: [u8; 32],
-    /// With `first_tokens`, lets every center work out the tokens that were made without one.
+    /// The first tokens were made before there was a store. Every center works them out from this time and their roles.
     created_at: u64,
     first_tokens: Vec<Role>,
 }
 
+/// The part of a key file that every format has.
 #[derive(Deserialize)]
 struct AnyKeyFile {
     format: u32,
@@ -66,6 +69,7 @@ impl RootSecret {
 
     /// Reads what [`Self::to_text`] wrote. `path` is for error messages.
     pub(crate) fn parse(bytes: &[u8], path: &Path) -> Result<Self, KeysError> {
+        // An editor may have added a byte order mark.
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let damaged = |_| KeysError::Damaged(path.into());
         let AnyKeyFile { format } = serde_json::from_slice(json).map_err(damaged)?;
@@ -80,7 +84,7 @@ impl RootSecret {
         serde_json::to_string_pretty(&*self.file).expect("a key file is plain data") + "\n"
     }
 
-    /// Writes the key file, unless there is one, even one that another center is just writing.
+    /// Writes the key file. It never replaces one, not even if another center writes it at the same moment.
     pub(crate) fn save(&self, dir: &Path) -> Result<(), KeysError> {
         let path = dir.join(KEY_FILE);
         if files::exists(&path)? {
@@ -110,7 +114,7 @@ impl RootSecret {
     }
 
     fn first_token(&self, role: Role) -> Claims {
-        let id = hex::encode(&self.derive("first token", role.as_str().as_bytes())[..8]);
+        let id = hex::encode(&self.derive("first token", role.as_str().as_bytes())[..TOKEN_ID_BYTES]);
         let claims = Claims::new(id, role, self.first_signing_key().update_key(), UNIX_EPOCH);
         let claims = Claims { issued_at: self.file.created_at, ..claims };
         if role == Role::Relay { claims.with_ca(self.link_identity.ca_der()) } else { claims }
@@ -124,14 +128,14 @@ impl RootSecret {
 
     /// Tells this secret from any other without giving it away. A store records it.
     pub(crate) fn fingerprint(&self) -> String {
-        hex::encode(&self.derive("fingerprint", &[])[..16])
+        hex::encode(&self.derive("fingerprint", &[])[..FINGERPRINT_BYTES])
     }
 
     fn first_signing_key(&self) -> SigningKey {
         self.signing_key(&[])
     }
 
-    /// The signing key of the generation with this salt. The first has none.
+    /// The signing key of the generation with this salt. The first generation's salt is empty.
     pub(crate) fn signing_key(&self, salt: &[u8]) -> SigningKey {
         SigningKey::from_seed(&self.derive("signing key", salt))
     }
@@ -141,6 +145,7 @@ impl RootSecret {
         hmac::Key::new(hmac::HMAC_SHA256, &self.derive("revocation", &[]))
     }
 
+    /// Keys, tokens and stores all depend on these bytes, so no `purpose` may ever be reworded.
     fn derive(&self, purpose: &str, detail: &[u8]) -> [u8; 32] {
         let message = [b"deltafan ", purpose.as_bytes(), b"\n", detail].concat();
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.file.secret), &message);

@@ -18,15 +18,24 @@ use tokio_util::task::AbortOnDropHandle;
 pub use url::UrlError;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// Each host gets this long before the next is tried beside it, so a silent one costs no more.
+/// Each host gets this long before the next is tried too, so a silent host delays a connection by no more.
 const HEAD_START: Duration = Duration::from_millis(200);
+/// How the server's error codes start for a wrong login, database name, schema name, and privilege or syntax.
+const MISCONFIGURATION_CLASSES: [&str; 4] = ["28", "3D", "3F", "42"];
 
-/// A database, on one of several hosts. Displays without its password.
+/// A database, on one of several hosts. It is displayed without its password.
 #[derive(Clone)]
 pub struct Database {
-    /// Each with its address for people to read.
-    hosts: Vec<(String, Config)>,
+    hosts: Vec<Server>,
     tls: MakeRustlsConnect,
+}
+
+/// One of the hosts that a URL names.
+#[derive(Clone)]
+struct Server {
+    /// The host and port, as messages show them.
+    address: String,
+    config: Config,
 }
 
 /// An open session. Dropping it closes the socket, which ends any transaction.
@@ -52,12 +61,14 @@ impl Database {
 
     /// A session on the first host that accepts writes. Gives up within a few seconds.
     pub async fn connect(&self) -> Result<Connection, DatabaseError> {
-        let mut attempts: FuturesUnordered<_> = (self.hosts.iter().zip(0..))
-            .map(|((address, config), rank)| async move {
+        let mut attempts = FuturesUnordered::new();
+        for (rank, server) in (0..).zip(&self.hosts) {
+            attempts.push(async move {
                 tokio::time::sleep(HEAD_START * rank).await;
-                within(CONNECT_TIMEOUT, self.connect_to(config)).await.map_err(|error| (address, error))
-            })
-            .collect();
+                let attempt = within(CONNECT_TIMEOUT, self.connect_to(&server.config)).await;
+                attempt.map_err(|error| (&server.address, error))
+            });
+        }
         let mut causes = Vec::new();
         let mut is_misconfiguration = true;
         while let Some(attempt) = attempts.next().await {
@@ -86,8 +97,8 @@ impl Database {
 
 impl fmt::Display for Database {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let addresses: Vec<_> = self.hosts.iter().map(|(address, _)| address.as_str()).collect();
-        let name = self.hosts.first().and_then(|(_, config)| config.get_dbname()).unwrap_or_default();
+        let addresses: Vec<_> = self.hosts.iter().map(|server| server.address.as_str()).collect();
+        let name = self.hosts.first().and_then(|server| server.config.get_dbname()).unwrap_or_default();
         write!(out, "postgres://{}/{name}", addresses.join(","))
     }
 }
@@ -120,9 +131,8 @@ impl DatabaseError {
 impl From<tokio_postgres::Error> for DatabaseError {
     fn from(error: tokio_postgres::Error) -> Self {
         if let Some(refusal) = error.as_db_error() {
-            // The classes of authorization, database name, schema name, and privilege or syntax.
             let is_misconfiguration =
-                ["28", "3D", "3F", "42"].iter().any(|class| refusal.code().code().starts_with(class));
+                MISCONFIGURATION_CLASSES.iter().any(|class| refusal.code().code().starts_with(class));
             return Self {
                 message: refusal.message().into(),
                 state: Some(refusal.code().clone()),
@@ -130,6 +140,7 @@ impl From<tokio_postgres::Error> for DatabaseError {
             };
         }
         let Some(cause) = error.source() else { return Self::new(error.to_string()) };
+        // A failure of the network may pass. Any other, such as one of TLS, needs a change of settings.
         match cause.downcast_ref::<std::io::Error>() {
             Some(cause) if !cause.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) => {
                 Self::new(cause.to_string())
@@ -150,7 +161,7 @@ pub async fn within<T, E: Into<DatabaseError>>(
     work: impl Future<Output = Result<T, E>>,
 ) -> Result<T, DatabaseError> {
     match tokio::time::timeout(limit, work).await {
-        Ok(outcome) => outcome.map_err(Into::into),
+        Ok(result) => result.map_err(Into::into),
         Err(_) => Err(DatabaseError::new(format!("PostgreSQL gave no reply within {limit:.1?}"))),
     }
 }

@@ -12,7 +12,7 @@ use super::UrlError;
 /// The files that a URL names.
 #[derive(Default)]
 pub(super) struct TlsOptions {
-    /// Without it, the system's roots.
+    /// The certificates to trust. Without this file, the system's are trusted.
     pub(super) roots: Option<PathBuf>,
     pub(super) client_cert: Option<PathBuf>,
     pub(super) client_key: Option<PathBuf>,
@@ -24,7 +24,7 @@ impl TlsOptions {
             (_, Checks::None) => Vec::new(),
             (Some(path), _) => read_pem(path, "sslrootcert")?,
             (None, Checks::IssuerAndName) => rustls_native_certs::load_native_certs().certs,
-            // Anyone can get a certificate from a public authority, for some name.
+            // Checking only the issuer against the system's roots proves nothing, since anyone can get a certificate there.
             (None, Checks::Issuer) => return Err(UrlError("sslmode=verify-ca needs sslrootcert".into())),
         };
         let unusable = |error: rustls::Error| UrlError(format!("its TLS options do not work: {error}"));
@@ -42,7 +42,7 @@ impl TlsOptions {
     }
 }
 
-/// The file's objects of one kind: at least one.
+/// Reads the objects of one kind from a PEM file, and refuses a file that has none.
 fn read_pem<Object: PemObject>(path: &Path, option: &str) -> Result<Vec<Object>, UrlError> {
     let bytes = deltafan_server::files::read(path).map_err(|error| UrlError(format!("{option}: {error}")))?;
     let pem = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);

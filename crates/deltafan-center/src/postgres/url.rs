@@ -8,8 +8,8 @@ use percent_encoding::percent_decode_str;
 use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 
-use super::Database;
 use super::tls::TlsOptions;
+use super::{Database, Server};
 
 const DEFAULT_PORT: u16 = 5432;
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
@@ -47,11 +47,26 @@ pub(super) fn parse(url: &str) -> Result<Database, UrlError> {
         return Err(UrlError("it names no host".into()));
     }
 
+    let Security { ssl_mode, checks } = security(&config, mode.as_deref(), &mut tls)?;
+    let hosts = (0..config.get_hosts().len()).map(|index| one_host(&config, index, ssl_mode)).collect();
+    Ok(Database { hosts, tls: tls.connector(checks)? })
+}
+
+/// Whether the connection is encrypted, and how much of the server's certificate is checked.
+struct Security {
+    ssl_mode: SslMode,
+    checks: Checks,
+}
+
+/// Works out what `sslmode` asks for. Without it, a server on another machine is checked in full.
+///
+/// `sslrootcert=system` names no file, so this takes it out of `tls`.
+fn security(config: &Config, mode: Option<&str>, tls: &mut TlsOptions) -> Result<Security, UrlError> {
     let is_local =
         config.get_hosts().iter().all(is_local) && config.get_hostaddrs().iter().all(IpAddr::is_loopback);
     let default_mode = if is_local && tls.roots.is_none() { "prefer" } else { "verify-full" };
     let trusts_system = tls.roots.take_if(|path| path.as_os_str() == "system").is_some();
-    let (ssl_mode, checks) = match mode.as_deref().unwrap_or(default_mode) {
+    let (ssl_mode, checks) = match mode.unwrap_or(default_mode) {
         weak @ ("disable" | "prefer" | "require" | "verify-ca") if trusts_system => {
             return Err(UrlError(format!(
                 "sslmode={weak} would not check the server against sslrootcert=system; use sslmode=verify-full"
@@ -68,8 +83,7 @@ pub(super) fn parse(url: &str) -> Result<Database, UrlError> {
             )));
         }
     };
-    let hosts = (0..config.get_hosts().len()).map(|index| one_host(&config, index, ssl_mode)).collect();
-    Ok(Database { hosts, tls: tls.connector(checks)? })
+    Ok(Security { ssl_mode, checks })
 }
 
 fn is_local(host: &Host) -> bool {
@@ -82,7 +96,7 @@ fn is_local(host: &Host) -> bool {
 }
 
 /// The driver tries hosts in turn and would wait on a silent one for ever, so each gets its own configuration.
-fn one_host(all: &Config, index: usize, ssl_mode: SslMode) -> (String, Config) {
+fn one_host(all: &Config, index: usize, ssl_mode: SslMode) -> Server {
     let port = all.get_ports().get(index).or(all.get_ports().first()).copied().unwrap_or(DEFAULT_PORT);
     let mut one = Config::new();
     let address = match &all.get_hosts()[index] {
@@ -115,5 +129,5 @@ fn one_host(all: &Config, index: usize, ssl_mode: SslMode) -> (String, Config) {
     if let Some(options) = all.get_options() {
         one.options(options);
     }
-    (address, one)
+    Server { address, config: one }
 }

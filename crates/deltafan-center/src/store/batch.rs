@@ -91,7 +91,7 @@ impl Batch {
         if self.is_empty() { self.writes = later.writes } else { self.writes.append(&mut later.writes) }
     }
 
-    /// Adds an event, which is stored if and only if the writes are. They must be to the main lane.
+    /// Adds an event, which is stored if and only if the writes are. The writes must be to the main lane.
     pub(crate) fn record(&mut self, event: NewEvent) {
         self.events.push(event);
     }
@@ -121,8 +121,8 @@ impl Batch {
 
     /// The lane of its tables, or `None` if it mixes lanes and so cannot be atomic.
     pub fn lane(&self) -> Option<Lane> {
-        let of_events = self.events.first().map(|_| Lane::Main);
-        let mut lanes = self.writes.iter().map(|write| write.table().lane()).chain(of_events);
+        let lane_of_events = (!self.events.is_empty()).then_some(Lane::Main);
+        let mut lanes = self.writes.iter().map(|write| Lane::of(write.table())).chain(lane_of_events);
         let first = lanes.next().unwrap_or(Lane::Main);
         lanes.all(|lane| lane == first).then_some(first)
     }

@@ -1,4 +1,4 @@
-//! The center's data directory, and how a first start is told from one after a loss.
+//! The center's data directory. A marker file in it tells a first start from a start after data was lost.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use deltafan_server::files::{self, DirLock};
 use super::{OpenError, sqlite};
 use crate::keys::{ADMIN_TOKEN_FILE, KEY_FILE, KeysError, RootSecret};
 
-/// Written last in a first start. Once it is there, a missing store or key file is a loss.
+/// A first start writes this file once it has made the keys and the store. From then on, neither may be missing.
 const MARKER_FILE: &str = "backend";
 const DEFAULT_KEYS_DIR: &str = "keys";
 
@@ -22,6 +22,11 @@ pub(super) enum Use {
 }
 
 impl Use {
+    fn parse(text: &[u8]) -> Option<Self> {
+        let known = [Self::Sqlite, Self::Postgres, Self::Restoring];
+        known.into_iter().find(|known| known.as_str().as_bytes() == text.trim_ascii())
+    }
+
     fn as_str(self) -> &'static str {
         match self {
             Self::Sqlite => "sqlite",
@@ -52,17 +57,14 @@ impl DataDir {
         &self.keys
     }
 
-    /// `None` until a first start has come far enough to serve anyone.
+    /// What the directory has been used for. That is `None` until a first start has made a store.
     pub(super) fn past_use(&self) -> Result<Option<Use>, OpenError> {
         let marker = self.path.join(MARKER_FILE);
         match files::read(&marker) {
-            Ok(text) => [Use::Sqlite, Use::Postgres, Use::Restoring]
-                .into_iter()
-                .find(|known| known.as_str().as_bytes() == text.trim_ascii())
-                .map(Some)
-                .ok_or_else(|| {
-                    OpenError::damaged(marker.display(), "damaged (it should say sqlite or postgresql)")
-                }),
+            Ok(text) => {
+                let damage = "damaged (it should say sqlite or postgresql)";
+                Use::parse(&text).map(Some).ok_or_else(|| OpenError::damaged(marker.display(), damage))
+            }
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Ok(sqlite::has_traces_in(&self.path)?.then_some(Use::Sqlite))
             }
@@ -71,8 +73,9 @@ impl DataDir {
     }
 
     pub(super) fn record_use(&self, new: Use) -> Result<(), OpenError> {
-        let (marker, text) = (self.path.join(MARKER_FILE), format!("{}\n", new.as_str()));
-        // A center must be able to start on a full disk.
+        let marker = self.path.join(MARKER_FILE);
+        let text = format!("{}\n", new.as_str());
+        // An unchanged marker is not written again, because a center must be able to start on a full disk.
         if files::read(&marker).is_ok_and(|present| present == text.as_bytes()) {
             return Ok(());
         }
@@ -94,19 +97,16 @@ impl DataDir {
         self.existing_secret()
     }
 
-    /// Writes the first admin token, unless the directory already has a token of the operator's.
-    pub(super) fn provide_admin_token(
-        &self,
-        secret: &RootSecret,
-        is_first_start: bool,
-    ) -> Result<(), OpenError> {
+    /// Whether the admin token's file holds a token. It may be one that the operator put there.
+    pub(super) fn has_admin_token(&self) -> bool {
+        let Ok(text) = files::read(&self.path.join(ADMIN_TOKEN_FILE)) else { return false };
+        deltafan_core::token::from_file_text(&String::from_utf8_lossy(&text)).is_ok()
+    }
+
+    pub(super) fn write_first_admin_token(&self, secret: &RootSecret) -> Result<(), OpenError> {
         let path = self.path.join(ADMIN_TOKEN_FILE);
-        let holds_token =
-            |text: Vec<u8>| deltafan_core::token::from_file_text(&String::from_utf8_lossy(&text)).is_ok();
-        if is_first_start || !files::read(&path).is_ok_and(holds_token) {
-            secret.write_first_token(Role::Admin, &path)?;
-            tracing::info!(file = %path.display(), "wrote the first admin token");
-        }
+        secret.write_first_token(Role::Admin, &path)?;
+        tracing::info!(file = %path.display(), "wrote the first admin token");
         Ok(())
     }
 }

@@ -10,14 +10,14 @@ use crate::postgres::{DatabaseError, UrlError};
 /// Why a read or a commit did not succeed.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum StoreError {
-    /// It did not happen, and never will. The store is as it was, and may be tried again.
+    /// The read or write did not happen, and never will. The store is as it was, and may be tried again.
     #[error("the store is unavailable: {0}")]
     Unavailable(String),
-    /// The batch may or may not be in the store. Nothing behind it is applied, and this center's
+    /// The batch may or may not be in the store. No later batch is applied, and this center's
     /// term is over: it must load its state afresh before it writes again.
     #[error("the store did not say whether the write happened: {0}")]
     UnknownOutcome(String),
-    /// It did not happen, and nothing that this center writes will: its term is over.
+    /// The read or write did not happen. This center's term is over, so every later one fails too.
     #[error("this center is no longer the active one")]
     LeaseLost,
 }
@@ -46,7 +46,7 @@ pub enum OpenError {
     /// Rows could not be read or written.
     #[error(transparent)]
     Store(#[from] StoreError),
-    /// Something that was there is gone or unreadable.
+    /// A file or a table that an earlier start made is gone or unreadable.
     #[error(
         "{what} is {damage}, and the center will not start without its data: \
          put it back, or restore a backup into an empty directory with `deltafan restore`"
@@ -59,7 +59,7 @@ pub enum OpenError {
         store.display(), count_file.display()
     )]
     CommitsLost { store: PathBuf, count_file: PathBuf, lost: i64 },
-    /// A later release wrote it.
+    /// A later release wrote the store or the backup.
     #[error("{what} has format {format}, which is newer than this release; upgrade deltafan")]
     NewerFormat { what: String, format: i32 },
     /// There is a store, but no keys.

@@ -3,8 +3,8 @@
 //! It does not know what the rows mean. That keeps the back ends small and alike, and lets a
 //! simulation put [`MemoryRows`] in their place.
 //!
-//! A center opens its [`Storage`] once, and campaigns there for a [`Term`] as the active center. Only
-//! a term gives a [`Store`].
+//! A center opens its [`Storage`] once, and then *campaigns*: it waits until it may be the active center. That
+//! starts a [`Term`], and only a term gives access to the [`Store`].
 
 mod backend;
 pub mod backup;
@@ -12,11 +12,15 @@ mod batch;
 mod changes;
 mod data_dir;
 mod error;
+mod group_commit;
+mod lane;
 mod memory;
 mod pool;
 mod postgres;
+mod recorder;
 mod scan;
 mod sqlite;
+mod status;
 mod storage;
 mod table;
 mod term;
@@ -26,11 +30,13 @@ use futures_util::future::BoxFuture;
 
 pub use batch::{Batch, Write};
 pub use error::{OpenError, StoreError};
+pub use lane::Lane;
 pub use memory::MemoryRows;
+pub(crate) use recorder::{CommitResult, Recorder};
 pub use scan::{Page, Row, Scan};
-pub use storage::{DEFAULT_LEASE, Storage, StorageSettings, StoreStatus};
-pub use table::{Lane, Table};
-pub(crate) use term::Recorder;
+pub use status::StoreStatus;
+pub use storage::{DEFAULT_LEASE, Storage, StorageSettings};
+pub use table::Table;
 pub use term::Term;
 
 /// The version of the stored format, on both back ends. Raise it when the meaning of any row changes.
@@ -61,7 +67,7 @@ pub trait Store: Send + Sync {
 }
 
 impl dyn Store {
-    /// Every row of `scan`, page after page. Only for ranges known to fit in memory.
+    /// Reads every row of `scan`, page after page. Use it only for a range that is known to fit in memory.
     pub async fn scan_all(&self, scan: Scan) -> Result<Vec<Row>, StoreError> {
         let mut rows = Vec::new();
         let mut next = Some(scan);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// More than the long scans that a center runs at once, so that a short one always finds a connection.
+/// This is more than the number of long scans that a center runs at once, so a short scan always finds a connection.
 const CONNECTIONS: usize = 12;
 
 /// Connections are opened by their first user, and then kept.

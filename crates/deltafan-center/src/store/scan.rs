@@ -14,20 +14,40 @@ pub struct Row {
     pub scope: String,
     /// Orders the rows of a scope, bytewise. Write numbers big-endian.
     pub key: Vec<u8>,
-    /// Opaque to the store.
+    /// The store never looks inside it.
     pub value: Bytes,
 }
 
-/// A place in a table's order: the bytes of a scope, then a key.
-pub(super) type Place = (Vec<u8>, Vec<u8>);
+/// A place in a table's order, which is by scope and then by key.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    pub(super) scope: Vec<u8>,
+    pub(super) key: Vec<u8>,
+}
+
+impl Place {
+    pub(super) fn new(scope: &str, key: impl Into<Vec<u8>>) -> Self {
+        Self { scope: scope.into(), key: key.into() }
+    }
+
+    /// The first place past all the rows of a scope.
+    fn after_scope(scope: &str) -> Self {
+        Self { scope: successor(scope.as_bytes()), key: Vec::new() }
+    }
+
+    /// A place past every row. A scope is UTF-8 text, which never holds the byte 0xff.
+    fn after_all() -> Self {
+        Self { scope: vec![0xff], key: Vec::new() }
+    }
+}
 
 /// A range of one table's rows, ordered bytewise by scope and then key.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Scan {
     pub(super) table_number: u8,
-    /// Inclusive.
+    /// The range includes this place.
     pub(super) from: Place,
-    /// Exclusive.
+    /// The range ends just before this place.
     pub(super) until: Place,
     pub(super) page_rows: usize,
     /// A page ends with the row that takes its values to this size or past it.
@@ -40,7 +60,7 @@ pub struct Scan {
 /// Some rows of a [`Scan`].
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Page {
-    /// In the scan's order.
+    /// The rows, in the scan's order.
     pub rows: Vec<Row>,
     /// The rest of the scan, if the page was full. It may turn out to be empty.
     pub next: Option<Scan>,
@@ -54,18 +74,17 @@ impl Scan {
 
     /// Every row of a table, whether or not this release gives the number a meaning.
     pub(super) fn table_number(number: u8) -> Self {
-        // No UTF-8 text holds the byte 0xff, so this is past every scope.
-        Self::between(number, Place::default(), (vec![0xff], Vec::new()))
+        Self::between(number, Place::default(), Place::after_all())
     }
 
     /// Every row of a scope.
     pub fn scope(table: Table, scope: &str) -> Self {
-        Self::between(table.number(), (scope.into(), Vec::new()), (successor(scope.as_bytes()), Vec::new()))
+        Self::between(table.number(), Place::new(scope, []), Place::after_scope(scope))
     }
 
     /// Every row of the scopes that follow `scope`.
     pub fn after_scope(table: Table, scope: &str) -> Self {
-        Self { from: (successor(scope.as_bytes()), Vec::new()), ..Self::table(table) }
+        Self { from: Place::after_scope(scope), ..Self::table(table) }
     }
 
     /// The one row with this key, if there is one.
@@ -80,7 +99,7 @@ impl Scan {
 
     /// The rows of a scope with `from <= key < until`.
     pub fn range(table: Table, scope: &str, from: impl Into<Vec<u8>>, until: impl Into<Vec<u8>>) -> Self {
-        Self::between(table.number(), (scope.into(), from.into()), (scope.into(), until.into()))
+        Self::between(table.number(), Place::new(scope, from), Place::new(scope, until))
     }
 
     fn between(table_number: u8, from: Place, until: Place) -> Self {
@@ -126,14 +145,16 @@ impl Scan {
         let mut rows = Vec::new();
         let mut size_bytes = 0;
         for row in source {
-            let row =
-                row.map(|row| if self.has_values { row } else { Row { value: Bytes::new(), ..row } })?;
+            let mut row = row?;
+            if !self.has_values {
+                row.value = Bytes::new();
+            }
             size_bytes += row.value.len();
             if rows.len() + 1 < self.page_rows && size_bytes < self.page_bytes {
                 rows.push(row);
                 continue;
             }
-            self.from = (row.scope.clone().into(), successor(&row.key));
+            self.from = Place::new(&row.scope, successor(&row.key));
             rows.push(row);
             return Ok(Page { rows, next: (!self.ends_after_one_page).then_some(self) });
         }

@@ -1,6 +1,6 @@
-//! The tables, and the lane that each is written on.
+//! The tables that the store has.
 
-/// A family of rows. The numbers are part of the stored format.
+/// One kind of row. The numbers are part of the stored format, and those from 128 up are on the ledger's lane.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(u8)]
 pub enum Table {
@@ -20,7 +20,7 @@ pub enum Table {
     Idempotency = 7,
     /// How the edges last stood with versions that failed or were rolled back.
     Outcomes = 8,
-    /// What is remembered for good of the versions that history has dropped.
+    /// The start of the digest of each version that history has dropped. These are kept forever.
     Fingerprints = 9,
     /// When each message expires.
     Expiries = 10,
@@ -40,32 +40,9 @@ pub enum Table {
     Webhooks = 130,
 }
 
-/// Lanes are written independently, so that the ledger never delays a publish.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Lane {
-    /// What callers wait for.
-    Main,
-    /// What is written behind.
-    Ledger,
-}
-
 impl Table {
     /// The table's number in the store.
     pub fn number(self) -> u8 {
         self as u8
-    }
-
-    /// The lane that the table is written on.
-    pub fn lane(self) -> Lane {
-        Lane::of_table_number(self.number())
-    }
-}
-
-impl Lane {
-    /// Both lanes.
-    pub const ALL: [Self; 2] = [Self::Main, Self::Ledger];
-
-    pub(super) fn of_table_number(number: u8) -> Self {
-        if number < Table::Ledger.number() { Self::Main } else { Self::Ledger }
     }
 }

@@ -1,71 +1,42 @@
-//! One center's time as the active one, and the group commit of its batches.
+//! A term, which is one center's time as the active one.
 
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, StreamExt, TryFutureExt};
-use tokio::sync::mpsc::error::TrySendError;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
-use tokio::time::timeout;
+use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
 use super::backend::Backend;
-use super::changes::Changes;
-use super::{Batch, Lane, Page, Scan, Store, StoreError, StoreStatus, Table, backup};
-use crate::blocking;
+use super::group_commit::{Queue, RecorderCell, Writer};
+use super::lane::ByLane;
+use super::status::StatusReporter;
+use super::{Batch, Lane, Page, Recorder, Scan, Store, StoreError, Table, backup};
 use crate::keys::RootSecret;
-use crate::new_event::NewEvent;
 
-const QUEUED_BATCHES: usize = 65_536;
-/// A group takes no further batch past either of these, so that its first waits for little else.
-const GROUP_WRITES: usize = 4096;
-const GROUP_BYTES: usize = 4 << 20;
 /// Each backup holds connections and a page of rows for as long as its reader takes.
 const MAX_BACKUPS: usize = 4;
-/// A commit to the ledger fails if the events before it take longer than this. Status calls may be waiting for that
-/// commit, and they are answered from memory once it has failed.
-const EVENTS_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Makes rows of the batches' events. It sees the main lane's commits one at a time, which puts events in order.
-pub(crate) trait Recorder: Send + Sync {
-    /// The writes to add to the commit that has these events.
-    fn stage(&self, events: Vec<NewEvent>) -> Batch;
-
-    /// Takes that commit's outcome.
-    fn settle(&self, is_durable: bool);
-
-    /// Whether any event that came without a batch has yet to be stored.
-    fn has_waiting(&self) -> bool;
-}
-
-type RecorderCell = Arc<OnceLock<Arc<dyn Recorder>>>;
-
-/// The right to write to the store. On SQLite it lasts until a write's outcome is unknown; on
-/// PostgreSQL, only while the lease is renewed.
+/// The right to write to the store. It ends when the store cannot say whether a write happened. On PostgreSQL it also
+/// ends when the lease is not renewed.
 #[derive(Clone)]
-pub struct Term(Arc<Shared>);
+pub struct Term(Arc<TermStore>);
 
-struct Shared {
+/// The store, for as long as one term lasts.
+struct TermStore {
     backend: Arc<dyn Backend>,
     secret: RootSecret,
-    /// By lane.
-    queues: [mpsc::Sender<Queued>; 2],
+    queues: ByLane<Queue>,
     writers: TaskTracker,
     recorder: RecorderCell,
     backups: Arc<Semaphore>,
-    /// No more batches are taken, but those that are queued are written.
+    /// Once this is cancelled, no more batches are taken. Those that are queued are still written.
     closing: CancellationToken,
     ended: CancellationToken,
     _end_on_drop: DropGuard,
-}
-
-struct Queued {
-    batch: Batch,
-    outcome: oneshot::Sender<Result<(), StoreError>>,
 }
 
 impl Term {
@@ -74,37 +45,34 @@ impl Term {
         backend: Arc<dyn Backend>,
         ended: CancellationToken,
         secret: RootSecret,
-        status: &watch::Sender<StoreStatus>,
+        status: &StatusReporter,
     ) -> Self {
-        let (writers, closing) = (TaskTracker::new(), ended.child_token());
+        let closing = ended.child_token();
         let recorder = RecorderCell::default();
-        let (main, main_queue) = mpsc::channel(QUEUED_BATCHES);
-        let (ledger, ledger_queue) = mpsc::channel(QUEUED_BATCHES);
-        for (lane, queue) in [(Lane::Main, main_queue), (Lane::Ledger, ledger_queue)] {
-            let writer = Writer {
-                lane,
-                main_lane: main.clone(),
-                recorder: recorder.clone(),
-                backend: backend.clone(),
-                ended: ended.clone(),
-                status: status.clone(),
-            };
-            writers.spawn(writer.run(queue, closing.clone()));
-        }
-        let queues = [main, ledger];
+        let (main, main_batches) = Queue::new();
+        let (ledger, ledger_batches) = Queue::new();
+        let writer = |lane| Writer {
+            lane,
+            main_lane: main.clone(),
+            recorder: recorder.clone(),
+            backend: backend.clone(),
+            ended: ended.clone(),
+            status: status.clone(),
+        };
+        let writers = TaskTracker::new();
+        writers.spawn(writer(Lane::Main).run(main_batches, closing.clone()));
+        writers.spawn(writer(Lane::Ledger).run(ledger_batches, closing.clone()));
         writers.close();
-        let _end_on_drop = ended.clone().drop_guard();
-        let backups = Arc::new(Semaphore::new(MAX_BACKUPS));
-        Self(Arc::new(Shared {
+        Self(Arc::new(TermStore {
             backend,
             secret,
-            queues,
+            queues: ByLane { main, ledger },
             writers,
             recorder,
-            backups,
+            backups: Arc::new(Semaphore::new(MAX_BACKUPS)),
             closing,
+            _end_on_drop: ended.clone().drop_guard(),
             ended,
-            _end_on_drop,
         }))
     }
 
@@ -125,7 +93,7 @@ impl Term {
 
     /// Whether what this center holds in memory is still the truth.
     ///
-    /// Unlike [`Self::ended`], it is right at the very moment at which a paused process resumes.
+    /// It reads the clock. So unlike [`Self::ended`], it is right even at the moment when a paused process resumes.
     pub fn is_current(&self) -> bool {
         !self.0.ended.is_cancelled() && self.0.backend.holds_lease()
     }
@@ -144,6 +112,7 @@ impl Term {
         let turn =
             turn.map_err(|_| StoreError::Unavailable(format!("{MAX_BACKUPS} backups are being read")))?;
         let pieces = backup::encode(&self.0.secret, self.0.backend.snapshot().await?);
+        // The stream owns this closure, and so keeps the turn until its reader drops it.
         let hold_turn = move |_: &_| {
             let _held = &turn;
         };
@@ -151,10 +120,10 @@ impl Term {
     }
 }
 
-impl Store for Shared {
+impl Store for TermStore {
     fn commit(&self, batch: Batch) -> BoxFuture<'static, Result<(), StoreError>> {
         match batch.lane() {
-            Some(lane) => enqueue(&self.queues[lane as usize], batch),
+            Some(lane) => self.queues[lane].commit(batch),
             None => Box::pin(async { Err(StoreError::Unavailable("a batch mixes lanes".into())) }),
         }
     }
@@ -170,105 +139,11 @@ impl Store for Shared {
     }
 
     fn scan(&self, scan: Scan) -> BoxFuture<'static, Result<Page, StoreError>> {
-        let (backend, ended) = (self.backend.clone(), self.ended.clone());
+        let backend = self.backend.clone();
+        let ended = self.ended.clone();
         Box::pin(async move {
             ended.run_until_cancelled(backend.scan(scan)).await.unwrap_or(Err(StoreError::LeaseLost))
         })
-    }
-}
-
-/// Queues the batch at once, whether or not the caller waits for its outcome.
-fn enqueue(queue: &mpsc::Sender<Queued>, batch: Batch) -> BoxFuture<'static, Result<(), StoreError>> {
-    let (outcome, committed) = oneshot::channel();
-    let queued = queue.try_send(Queued { batch, outcome }).map_err(|error| match error {
-        TrySendError::Full(_) => StoreError::Unavailable("too many writes are waiting".into()),
-        TrySendError::Closed(_) => StoreError::LeaseLost,
-    });
-    Box::pin(async move {
-        queued?;
-        committed.await.unwrap_or_else(|_| Err(StoreError::UnknownOutcome("the center is stopping".into())))
-    })
-}
-
-/// Commits whatever has queued up on one lane while the commit before was on its way to the disk.
-struct Writer {
-    lane: Lane,
-    main_lane: mpsc::Sender<Queued>,
-    recorder: RecorderCell,
-    backend: Arc<dyn Backend>,
-    ended: CancellationToken,
-    status: watch::Sender<StoreStatus>,
-}
-
-impl Writer {
-    async fn run(self, mut queue: mpsc::Receiver<Queued>, closing: CancellationToken) {
-        while let Some(Some(first)) = closing.run_until_cancelled(queue.recv()).await {
-            self.commit_group(first, &mut queue).await;
-        }
-        queue.close();
-        while let Some(first) = queue.recv().await {
-            self.commit_group(first, &mut queue).await;
-        }
-    }
-
-    async fn commit_group(&self, first: Queued, queue: &mut mpsc::Receiver<Queued>) {
-        let (mut batches, mut waiting) = (Vec::new(), Vec::new());
-        let (mut writes, mut size_bytes) = (0, 0);
-        let mut next = Some(first);
-        while let Some(Queued { batch, outcome }) = next {
-            writes += batch.writes().len();
-            size_bytes += batch.size_bytes();
-            batches.push(batch);
-            waiting.push(outcome);
-            next =
-                if writes < GROUP_WRITES && size_bytes < GROUP_BYTES { queue.try_recv().ok() } else { None };
-        }
-        let recorder = self.recorder.get().filter(|_| self.lane == Lane::Main);
-        if let Some(recorder) = recorder {
-            let events = batches.iter_mut().flat_map(Batch::take_events).collect();
-            batches.push(recorder.stage(events));
-        }
-        let changes = if writes > GROUP_WRITES {
-            blocking::run(|| Changes::of_batches(batches)).await
-        } else {
-            Changes::of_batches(batches)
-        };
-        let outcome = match self.wait_for_events().await {
-            Ok(()) => self.write(changes).await,
-            failure => failure,
-        };
-        recorder.inspect(|recorder| recorder.settle(outcome.is_ok()));
-        for caller in waiting {
-            let _ = caller.send(outcome.clone());
-        }
-    }
-
-    /// The ledger's commits cannot carry events. They follow those that wait, so that no crash keeps a change to the
-    /// ledger and loses its event.
-    async fn wait_for_events(&self) -> Result<(), StoreError> {
-        if self.lane == Lane::Main || !self.recorder.get().is_some_and(|recorder| recorder.has_waiting()) {
-            return Ok(());
-        }
-        let committed = enqueue(&self.main_lane, Batch::new());
-        let too_slow = |_| Err(StoreError::Unavailable("it is slow to store events".into()));
-        timeout(EVENTS_PATIENCE, committed).await.unwrap_or_else(too_slow)
-    }
-
-    async fn write(&self, changes: Changes) -> Result<(), StoreError> {
-        if self.ended.is_cancelled() {
-            return Err(StoreError::LeaseLost);
-        }
-        let outcome = self.backend.write(self.lane, changes).await;
-        match &outcome {
-            Ok(()) => StoreStatus::report_store(&self.status, Ok(())),
-            Err(StoreError::LeaseLost) => self.ended.cancel(),
-            Err(error @ StoreError::Unavailable(_)) => StoreStatus::report_store(&self.status, Err(error)),
-            Err(error @ StoreError::UnknownOutcome(_)) => {
-                StoreStatus::report_store(&self.status, Err(error));
-                self.ended.cancel();
-            }
-        }
-        outcome
     }
 }
 
@@ -276,8 +151,14 @@ impl Writer {
 mod tests {
     use std::future::pending;
 
+    use tokio::time::timeout;
+
     use super::*;
+    use crate::new_event::NewEvent;
+    use crate::store::CommitResult;
     use crate::store::backend::Rows;
+    use crate::store::changes::Changes;
+    use crate::store::group_commit::EVENTS_PATIENCE;
 
     /// A write to the main lane never ends. The ledger's lane works.
     struct StuckMainLane;
@@ -313,7 +194,7 @@ mod tests {
             Batch::new()
         }
 
-        fn settle(&self, _: bool) {}
+        fn settle(&self, _: CommitResult) {}
 
         fn has_waiting(&self) -> bool {
             true
@@ -322,7 +203,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_commit_to_the_ledger_fails_rather_than_wait_for_events_that_are_stuck() {
-        let (status, _) = watch::channel(StoreStatus { store_up: true, active_url: None });
+        let status = StatusReporter::new();
         let secret = RootSecret::generate(&[]).unwrap();
         let term = Term::begin(Arc::new(StuckMainLane), CancellationToken::new(), secret, &status);
         let commit = || {

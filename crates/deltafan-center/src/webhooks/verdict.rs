@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, StatusCode};
 
-/// A mistake in a receiver's `Retry-After` silences it for no longer than this.
+/// A longer `Retry-After` is cut to this, so that a mistake in it cannot silence the webhook for long.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Debug, PartialEq, Eq)]
@@ -15,7 +15,7 @@ pub(super) enum Verdict {
     Refused(StatusCode),
     /// The receiver wants no further event.
     Gone,
-    /// The same post may succeed later. That includes a wrong secret or path, for which no event must be lost.
+    /// The same post may succeed later. A wrong secret or path counts as this too, so that it loses no event.
     Failed {
         cause: String,
         retry_after: Duration,

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
 
-use crate::site::{Site, become_active, keys, put, refusal};
+use crate::site::{Site, become_active, keys, put, refusal, start_and_stop, term_of};
 
 macro_rules! on_both_back_ends {
     ($($test:ident),* $(,)?) => {
@@ -38,9 +38,11 @@ fn random_key(rng: &mut Rng) -> Vec<u8> {
 
 fn random_batch(rng: &mut Rng) -> Batch {
     let mut batch = Batch::new();
-    let tables = if rng.bool() { &TABLES[..2] } else { &TABLES[2..] };
+    // A batch may write to only one lane.
+    let tables: &[Table] = if rng.bool() { &[Table::Tokens, Table::Channels] } else { &[Table::Ledger] };
     for _ in 0..rng.usize(0..8) {
-        let (table, scope) = (*rng.choice(tables).unwrap(), rng.choice(SCOPES).unwrap());
+        let table = *rng.choice(tables).unwrap();
+        let scope = rng.choice(SCOPES).unwrap();
         match rng.u8(0..20) {
             0 => batch.erase_scope(table, scope),
             1..3 => batch.delete_range(table, scope, random_key(rng), random_key(rng)),
@@ -52,7 +54,8 @@ fn random_batch(rng: &mut Rng) -> Batch {
 }
 
 fn random_scan(rng: &mut Rng) -> Scan {
-    let (table, scope) = (rng.choice(TABLES).unwrap(), rng.choice(SCOPES).unwrap());
+    let table = rng.choice(TABLES).unwrap();
+    let scope = rng.choice(SCOPES).unwrap();
     let scan = match rng.u8(0..3) {
         0 => Scan::table(table),
         1 => Scan::scope(table, scope),
@@ -74,11 +77,15 @@ async fn assert_same_rows(term: &Term, model: &MemoryRows) {
 
 async fn random_batches_leave_the_rows_that_a_map_would(site: Site) {
     let (storage, term) = become_active(&site.settings).await;
-    let (store, mut model, mut rng) = (term.store(), MemoryRows::default(), Rng::with_seed(7));
+    let store = term.store();
+    let mut model = MemoryRows::default();
+    let mut rng = Rng::with_seed(7);
     for _ in 0..60 {
-        // Sent without waiting, so that they share a commit.
+        // The batches are sent without waiting, so that they share a commit.
         let batches: Vec<_> = (0..rng.usize(1..10)).map(|_| random_batch(&mut rng)).collect();
-        batches.iter().for_each(|batch| model.apply(batch));
+        for batch in &batches {
+            model.apply(batch);
+        }
         try_join_all(batches.into_iter().map(|batch| store.commit(batch))).await.unwrap();
 
         for scan in [random_scan(&mut rng), random_scan(&mut rng)] {
@@ -90,7 +97,7 @@ async fn random_batches_leave_the_rows_that_a_map_would(site: Site) {
     }
     term.release().await;
     drop((storage, term, store));
-    assert_same_rows(&become_active(&site.settings).await.1, &model).await;
+    assert_same_rows(&term_of(&site.settings).await, &model).await;
 }
 
 async fn large_values_arrive_whole_in_short_pages(site: Site) {
@@ -132,7 +139,8 @@ async fn release_writes_what_is_queued_and_nothing_later(site: Site) {
 
 async fn backup_holds_one_moment_and_restores_onto_the_same_back_end(site: Site) {
     let (storage, term) = become_active(&site.settings).await;
-    let (mut model, mut rng) = (MemoryRows::default(), Rng::with_seed(8));
+    let mut model = MemoryRows::default();
+    let mut rng = Rng::with_seed(8);
     for batch in (0..50).map(|_| random_batch(&mut rng)) {
         model.apply(&batch);
         term.store().commit(batch).await.unwrap();
@@ -170,7 +178,7 @@ async fn only_four_backups_are_read_at_once(site: Site) {
 }
 
 async fn other_keys_are_refused(site: Site) {
-    become_active(&site.settings).await.1.release().await;
+    start_and_stop(&site.settings).await;
     keys::init(&site.path("other")).unwrap();
     let with_keys = |name| StorageSettings { keys: Some(site.path(name)), ..site.settings.clone() };
     assert!(refusal(&with_keys("other")).await.contains("made with other keys"));

@@ -7,7 +7,7 @@ use deltafan_center::restore;
 use deltafan_center::store::{Storage, StorageSettings};
 use futures_util::TryStreamExt;
 
-use crate::site::{Site, become_active, copy_dir, keys, put, refusal};
+use crate::site::{Site, become_active, copy_dir, keys, put, refusal, start_and_stop, term_of};
 
 type Damage = fn(&Path);
 
@@ -33,9 +33,10 @@ async fn damaged_file_is_named_and_the_center_refuses_every_time() {
     put(&term, "key", vec![1; 50_000]).await.unwrap();
     term.release().await;
 
-    for file in ["store.sqlite", "ledger.sqlite", "keys/root.key"] {
+    // The copies are numbered, because a directory that was named after the file would pass the check by itself.
+    for (index, file) in ["store.sqlite", "ledger.sqlite", "keys/root.key"].into_iter().enumerate() {
         for (damage, inflict) in DAMAGES {
-            let copy = copy_of(&site, &format!("{damage} {}", &file[..1]));
+            let copy = copy_of(&site, &format!("{damage} {index}"));
             inflict(&copy.data.join(file));
             for _ in 0..2 {
                 let refusal = refusal(&copy).await;
@@ -54,14 +55,14 @@ async fn commits_lost_with_the_log_are_noticed() {
     for key in ["a", "b", "c"] {
         put(&term, key, "value").await.unwrap();
     }
-    assert_eq!(keys(&become_active(&copy_of(&site, "crashed")).await.1).await, "a b c");
+    assert_eq!(keys(&term_of(&copy_of(&site, "crashed")).await).await, "a b c");
 
     for (damage, inflict) in DAMAGES {
         let copy = copy_of(&site, damage);
         inflict(&copy.data.join("store.sqlite-wal"));
         assert!(refusal(&copy).await.contains("commits are gone"), "{damage}");
         fs::remove_file(copy.data.join("store.sqlite-commits")).unwrap();
-        assert_ne!(keys(&become_active(&copy).await.1).await, "a b c");
+        assert_ne!(keys(&term_of(&copy).await).await, "a b c");
     }
 }
 
@@ -78,7 +79,7 @@ async fn damage_to_a_file_that_holds_no_data_is_mended() {
         for file in ["admin.token", "lock", "store.sqlite-shm", "store.sqlite-commits"] {
             inflict(&copy.data.join(file));
         }
-        assert_eq!(keys(&become_active(&copy).await.1).await, "key");
+        assert_eq!(keys(&term_of(&copy).await).await, "key");
         assert_eq!(fs::read(copy.data.join("admin.token")).unwrap(), token);
     }
 }
@@ -92,7 +93,9 @@ async fn crash_at_any_step_of_the_first_start_does_not_prevent_the_second() {
     for done in 1..steps.len() {
         let data = site.path(&format!("after step {done}"));
         fs::create_dir(&data).unwrap();
-        steps[..done].iter().for_each(|name| copy_dir(&site.settings.data.join(name), &data.join(name)));
+        for name in &steps[..done] {
+            copy_dir(&site.settings.data.join(name), &data.join(name));
+        }
         fs::write(data.join(format!("{}.partial", steps[done])), "half").unwrap();
 
         let (_storage, term) =
@@ -112,11 +115,12 @@ async fn backup_with_any_part_lost_or_changed_restores_nothing() {
 
     let without_a_part = (0..parts.len()).map(|gone| [&parts[..gone], &parts[gone + 1..]].concat().concat());
     let cut_short = (0..whole.len()).map(|length| whole[..length].to_vec());
-    let middle_of_rows = whole.len() - parts[3].len() - parts[2].len() / 2;
-    let changed =
-        [[&whole[..middle_of_rows], &[!whole[middle_of_rows]], &whole[middle_of_rows + 1..]].concat()];
+    let [_header, _keys, rows, end] = &parts[..] else { panic!("the backup has {} parts", parts.len()) };
+    let middle_of_rows = whole.len() - end.len() - rows.len() / 2;
+    let mut changed = whole.clone();
+    changed[middle_of_rows] = !changed[middle_of_rows];
     let target = StorageSettings { data: site.path("restored"), ..site.settings.clone() };
-    for bytes in without_a_part.chain(cut_short).chain(changed) {
+    for bytes in without_a_part.chain(cut_short).chain([changed]) {
         fs::write(site.path("backup"), &bytes).unwrap();
         assert!(restore::from_backup(&site.path("backup"), &target).await.is_err(), "{bytes:?}");
         assert!(!target.data.exists());
@@ -126,7 +130,7 @@ async fn backup_with_any_part_lost_or_changed_restores_nothing() {
 #[tokio::test]
 async fn center_refuses_a_database_that_lost_its_store_or_has_a_newer_one() {
     let mut site = Site::postgres().await;
-    become_active(&site.settings).await.1.release().await;
+    start_and_stop(&site.settings).await;
     let forgot_the_flag = StorageSettings { postgres_url: None, ..site.settings.clone() };
     assert!(refusal(&forgot_the_flag).await.contains("give --store"));
 

@@ -1,3 +1,5 @@
+//! The root secret, the first tokens and the generations of the signing key.
+
 use std::fs;
 use std::time::SystemTime;
 
@@ -6,7 +8,7 @@ use deltafan_center::keys;
 use deltafan_core::Role;
 use deltafan_server::token::Verifier;
 
-use crate::site::{Site, become_active, refusal};
+use crate::site::{Site, become_active, refusal, start_and_stop};
 
 #[tokio::test]
 async fn tokens_from_init_work_on_a_center_that_never_saw_them() {
@@ -21,8 +23,10 @@ async fn tokens_from_init_work_on_a_center_that_never_saw_them() {
         let token = fs::read_to_string(file).unwrap();
         (*verifier.verify(Some(token.trim()), SystemTime::now()).unwrap()).clone()
     });
-    assert_eq!([claims[0].role, claims[1].role], [Role::Admin, Role::Relay]);
-    assert_eq!(claims[1].ca_der().unwrap(), storage.secret().link_identity().ca_der());
+    let [admin, relay] = &claims;
+    assert_eq!(admin.role, Role::Admin);
+    assert_eq!(relay.role, Role::Relay);
+    assert_eq!(relay.ca_der().unwrap(), storage.secret().link_identity().ca_der());
     assert_eq!(storage.secret().first_tokens(), claims);
 }
 
@@ -56,12 +60,12 @@ async fn generations_are_the_stores_to_remember() {
 #[tokio::test]
 async fn key_file_survives_an_editor_but_not_a_newer_format() {
     let site = Site::sqlite().await;
-    become_active(&site.settings).await.1.release().await;
+    start_and_stop(&site.settings).await;
     let path = site.path("data/keys/root.key");
     let text = fs::read_to_string(&path).unwrap();
 
     fs::write(&path, format!("\u{feff}{}\r\n", text.replace('\n', "\r\n"))).unwrap();
-    become_active(&site.settings).await.1.release().await;
+    start_and_stop(&site.settings).await;
     fs::write(&path, text.replace("\"format\": 1", "\"format\": 2")).unwrap();
     assert!(refusal(&site.settings).await.contains("format 2, which is newer"));
 }

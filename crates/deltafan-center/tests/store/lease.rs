@@ -72,12 +72,12 @@ async fn database_refuses_the_write_of_a_center_that_still_believes_in_its_lease
 }
 
 #[tokio::test]
-async fn commit_whose_answer_is_lost_is_resolved_either_way() {
+async fn commit_whose_reply_is_lost_is_resolved_either_way() {
     let mut site = Site::postgres().await;
     let (proxy, settings) = through_proxy(&mut site).await;
     let (_storage, term) = become_active(&settings).await;
 
-    proxy.at_next_commit(Fault::LoseAnswer);
+    proxy.at_next_commit(Fault::LoseReply);
     assert_eq!(put(&term, "happened", "").await, Ok(()));
     assert!(proxy.has_struck());
     proxy.at_next_commit(Fault::LoseCommit);
@@ -127,12 +127,12 @@ async fn center_finds_the_primary_among_its_hosts_and_notices_commits_lost_in_a_
     replica.as_superuser("SELECT pg_promote()").await;
     put(&term, "lost", "").await.unwrap();
     site.server().crash();
-    let mut outcome = put(&term, "on top of the lost one", "").await;
-    if matches!(outcome, Err(StoreError::Unavailable(_))) {
-        // That write was the one to find its connection gone.
-        outcome = put(&term, "on top of the lost one", "").await;
+    let mut result = put(&term, "on top of the lost one", "").await;
+    if matches!(result, Err(StoreError::Unavailable(_))) {
+        // That write only found out that its connection was gone, so the next one reaches the new primary.
+        result = put(&term, "on top of the lost one", "").await;
     }
-    assert_eq!(outcome, Err(StoreError::LeaseLost));
+    assert_eq!(result, Err(StoreError::LeaseLost));
 
     term.release().await;
     client.batch_execute("UPDATE deltafan_lease SET expires_at = now()").await.unwrap();

@@ -1,4 +1,4 @@
-//! What the URL of a PostgreSQL database asks for is what is checked.
+//! A PostgreSQL server's certificate is checked exactly as far as the URL asks.
 
 use std::fs;
 
@@ -17,7 +17,8 @@ fn authority(names: &[String]) -> CertifiedIssuer<'static, KeyPair> {
 #[tokio::test]
 async fn each_sslmode_checks_as_much_as_it_says() {
     let mut site = Site::postgres().await;
-    let (ca, key) = (authority(&[]), KeyPair::generate().unwrap());
+    let ca = authority(&[]);
+    let key = KeyPair::generate().unwrap();
     let leaf = CertificateParams::new(["db.example".to_owned()]).unwrap().signed_by(&key, &ca).unwrap();
     fs::write(site.path("ca.pem"), ca.pem()).unwrap();
     fs::write(site.path("other.pem"), authority(&[]).pem()).unwrap();
@@ -70,7 +71,8 @@ async fn server_without_tls_is_refused_until_it_has_the_self_signed_certificate_
 #[tokio::test]
 async fn client_certificate_is_shown_to_a_server_that_asks_for_one() {
     let mut site = Site::postgres().await;
-    let (ca, key) = (authority(&[]), KeyPair::generate().unwrap());
+    let ca = authority(&[]);
+    let key = KeyPair::generate().unwrap();
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "deltafan");
     fs::write(site.path("cert.pem"), params.signed_by(&key, &ca).unwrap().pem()).unwrap();

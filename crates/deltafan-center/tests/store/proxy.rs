@@ -8,10 +8,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
+const READ_BYTES: usize = 64 << 10;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Fault {
-    /// The server commits, and the connection breaks before its answer.
-    LoseAnswer,
+    /// The server commits, and the connection breaks before its reply.
+    LoseReply,
     /// The center sees the connection break, while the server keeps the transaction open.
     LoseCommit,
     /// From the commit on, nothing passes on any connection and none closes, as with SIGSTOP.
@@ -50,6 +52,7 @@ impl Proxy {
         self.state.send_replace(State::Armed(fault));
     }
 
+    /// Whether the commit has come for which the fault was set.
     pub(crate) fn has_struck(&self) -> bool {
         !matches!(*self.state.borrow(), State::Armed(_))
     }
@@ -59,6 +62,7 @@ impl Proxy {
     }
 }
 
+/// Copies bytes both ways between one client and the server.
 async fn pass(
     mut client: TcpStream,
     mut server: TcpStream,
@@ -68,23 +72,24 @@ async fn pass(
     server.set_nodelay(true)?;
     let thawed = async || drop(state.subscribe().wait_for(|state| *state != State::Frozen).await);
     loop {
-        let (mut request, mut answer) = (Vec::with_capacity(1 << 16), Vec::with_capacity(1 << 16));
+        let mut request = Vec::with_capacity(READ_BYTES);
+        let mut reply = Vec::with_capacity(READ_BYTES);
         let read = tokio::select! {
             read = client.read_buf(&mut request) => read,
-            read = server.read_buf(&mut answer) => read,
+            read = server.read_buf(&mut reply) => read,
         };
         let now = *state.borrow();
         if let State::Armed(fault) = now
             && request.ends_with(b"COMMIT\0")
         {
             state.send_replace(if fault == Fault::Freeze { State::Frozen } else { State::Passing });
-            if fault == Fault::LoseAnswer {
+            if fault == Fault::LoseReply {
                 server.write_all(&request).await?;
                 return server.read_u8().await.map(drop);
             }
             if fault == Fault::LoseCommit {
                 drop(client);
-                return server.read_to_end(&mut answer).await.map(drop);
+                return server.read_to_end(&mut reply).await.map(drop);
             }
         }
         thawed().await;
@@ -92,6 +97,6 @@ async fn pass(
             return Ok(());
         }
         server.write_all(&request).await?;
-        client.write_all(&answer).await?;
+        client.write_all(&reply).await?;
     }
 }

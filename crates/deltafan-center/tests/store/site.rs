@@ -19,7 +19,7 @@ pub(crate) struct Site {
 impl Site {
     pub(crate) async fn sqlite() -> Self {
         let dir = TempDir::new().unwrap();
-        // So long that only a test that asks for it sees a lease run out.
+        // The lease is so long that only a test that asks for it sees a lease run out.
         let lease = PATIENCE * 2;
         let settings =
             StorageSettings { data: dir.path().join("data"), keys: None, postgres_url: None, lease };
@@ -27,7 +27,8 @@ impl Site {
     }
 
     pub(crate) async fn postgres() -> Self {
-        let (mut site, postgres) = (Self::sqlite().await, Postgres::start().await);
+        let mut site = Self::sqlite().await;
+        let postgres = Postgres::start().await;
         site.settings.postgres_url = Some(postgres.url());
         site.postgres = Some(postgres);
         site
@@ -55,6 +56,17 @@ pub(crate) async fn become_active(settings: &StorageSettings) -> (Storage, Term)
     let storage = Storage::open(settings).await.unwrap();
     let term = soon(storage.campaign("http://first")).await.unwrap();
     (storage, term)
+}
+
+/// Starts a center and stops it again, which leaves its keys and its store behind.
+pub(crate) async fn start_and_stop(settings: &StorageSettings) {
+    term_of(settings).await.release().await;
+}
+
+/// The term of a center that has started, and has already let go of its directory.
+pub(crate) async fn term_of(settings: &StorageSettings) -> Term {
+    let (_storage, term) = become_active(settings).await;
+    term
 }
 
 /// Why a center does not start with these settings.

@@ -1,3 +1,5 @@
+//! What the SQLite store does with its files.
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
@@ -6,6 +8,7 @@ use deltafan_center::store::{Batch, Table};
 
 use crate::site::{Site, become_active, put, refusal, soon};
 
+/// The content of each file in the data directory.
 fn files(site: &Site) -> Vec<Vec<u8>> {
     fs::read_dir(&site.settings.data)
         .unwrap()
@@ -34,10 +37,16 @@ async fn every_file_is_private() {
     let site = Site::sqlite().await;
     let (_storage, term) = become_active(&site.settings).await;
     put(&term, "key", "value").await.unwrap();
+    const GROUP_AND_OTHERS: u32 = 0o077;
     for dir in ["data", "data/keys"] {
         let entries = fs::read_dir(site.path(dir)).unwrap().map(|entry| entry.unwrap().path());
         for path in entries.chain([site.path(dir)]) {
-            assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o077, 0, "{}", path.display());
+            assert_eq!(
+                fs::metadata(&path).unwrap().permissions().mode() & GROUP_AND_OTHERS,
+                0,
+                "{}",
+                path.display()
+            );
         }
     }
 }
@@ -94,8 +103,9 @@ async fn disk_use_levels_off_when_old_rows_are_deleted() {
             sizes.push(fs::metadata(site.path("data/store.sqlite")).unwrap().len());
         }
     }
+    let [halfway, at_the_end] = sizes[..] else { panic!("the size was measured twice") };
     assert!(
-        sizes[0] > 1_000_000 && sizes[1] < sizes[0] + 1_000_000,
+        halfway > 1_000_000 && at_the_end < halfway + 1_000_000,
         "{sizes:?} after 15 MB and 30 MB were written"
     );
 }

@@ -91,7 +91,7 @@ async fn delete_channel(
         if is_gone {
             let in_use = caller.center.blobs_in_use(caller.channel.clone());
             // If this fails, the collector tries again by itself.
-            _ = caller.center.blobs.collect(&caller.channel, true, in_use).await;
+            _ = caller.center.blobs.collect_deleted(&caller.channel, in_use).await;
         }
         deleted
     })

@@ -1,6 +1,8 @@
 //! The backup file: a header, then numbered records, each compressed and checksummed alone.
 //!
-//! The keys come first and an end mark last, so a file that lacks any part is known to.
+//! The keys come first and an end record comes last, so a reader notices if any part of the file is missing.
+//!
+//! MessagePack writes the structs here as arrays. The order of their fields is therefore part of the format.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
@@ -17,6 +19,7 @@ use crate::keys::RootSecret;
 use crate::store::{FORMAT, OpenError, Row, StoreError};
 
 const MAGIC: &[u8; 16] = b"deltafan backup\n";
+const LENGTH_BYTES: usize = size_of::<u64>();
 const COMPRESSION_LEVEL: i32 = 1;
 const DAMAGED: &str = "damaged or cut short; use another backup";
 
@@ -24,32 +27,40 @@ const DAMAGED: &str = "damaged or cut short; use another backup";
 pub(super) enum Record {
     /// The text of the key file.
     Keys(String),
-    /// A table's number, and the scope, key and value of each row.
-    Rows(u8, Vec<(String, Bytes, Bytes)>),
+    /// A table's number, and some of its rows.
+    Rows(u8, Vec<RecordRow>),
     End,
 }
 
-/// The magic, then the store's format, which also covers this file's.
+#[derive(Serialize, Deserialize)]
+pub(super) struct RecordRow {
+    scope: String,
+    key: Bytes,
+    value: Bytes,
+}
+
+/// The magic bytes, and then the store's format number, which is also the format number of this file.
 pub(super) fn header() -> Bytes {
     [MAGIC.as_slice(), &FORMAT.to_be_bytes()].concat().into()
 }
 
 impl Record {
-    pub(super) fn of_page((table_number, rows): TablePage) -> Self {
-        Self::Rows(table_number, rows.into_iter().map(|row| (row.scope, row.key.into(), row.value)).collect())
+    pub(super) fn of_page(page: TablePage) -> Self {
+        let stored = |Row { scope, key, value }| RecordRow { scope, key: key.into(), value };
+        Self::Rows(page.table_number, page.rows.into_iter().map(stored).collect())
     }
 
-    /// Eight bytes of length, then a zstd frame of the number and the record in MessagePack.
+    /// The record as the file holds it: a length, and then a zstd frame of `number` and the record in MessagePack.
     pub(super) fn to_frame(&self, number: u64) -> Result<Bytes, StoreError> {
         let compress = || {
-            let mut encoder = zstd::Encoder::new(vec![0; 8], COMPRESSION_LEVEL)?;
+            let mut encoder = zstd::Encoder::new(vec![0; LENGTH_BYTES], COMPRESSION_LEVEL)?;
             encoder.include_checksum(true)?;
             encoder.write_all(&rmp_serde::to_vec(&(number, self)).map_err(io::Error::other)?)?;
             encoder.finish()
         };
         let mut frame = compress().map_err(|error| StoreError::Unavailable(error.to_string()))?;
-        let length = frame.len() as u64 - 8;
-        frame[..8].copy_from_slice(&length.to_be_bytes());
+        let length = (frame.len() - LENGTH_BYTES) as u64;
+        frame[..LENGTH_BYTES].copy_from_slice(&length.to_be_bytes());
         Ok(frame.into())
     }
 }
@@ -85,8 +96,12 @@ impl BackupFile {
     pub(super) fn into_pages(self) -> Pages {
         let next_page = |mut records: Records| match records.next()? {
             Record::Rows(table_number, rows) => {
-                let rows = rows.into_iter().map(|(scope, key, value)| Row { scope, key: key.into(), value });
-                Ok(Some(((table_number, rows.collect()), records)))
+                let rows = rows.into_iter().map(|RecordRow { scope, key, value }| Row {
+                    scope,
+                    key: key.into(),
+                    value,
+                });
+                Ok(Some((TablePage { table_number, rows: rows.collect() }, records)))
             }
             Record::End => Ok(None),
             Record::Keys(_) => Err(records.damaged()),
@@ -121,5 +136,18 @@ impl Records {
 
     fn damaged(&self) -> OpenError {
         OpenError::BadBackup { path: self.path.clone(), damage: DAMAGED }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_is_stored_as_an_array_of_scope_key_and_value() {
+        let row = Row { scope: "s".into(), key: b"k".into(), value: "v".into() };
+        let record = Record::of_page(TablePage { table_number: 3, rows: vec![row] });
+        let expected = b"\x81\xa4Rows\x92\x03\x91\x93\xa1s\xc4\x01k\xc4\x01v";
+        assert_eq!(rmp_serde::to_vec(&record).unwrap(), expected);
     }
 }

@@ -18,8 +18,12 @@ use crate::blocking;
 use crate::keys::{KeysError, RootSecret};
 use crate::postgres::Database;
 
-/// Some rows of the table with this number.
-type TablePage = (u8, Vec<Row>);
+/// Some rows of one table.
+pub(super) struct TablePage {
+    pub(super) table_number: u8,
+    pub(super) rows: Vec<Row>,
+}
+
 /// All the rows of a store.
 pub(super) type Pages = BoxStream<'static, Result<TablePage, OpenError>>;
 
@@ -34,23 +38,37 @@ pub(super) fn encode(
     let frames = records
         .enumerate()
         .then(|(number, record)| blocking::run_bulk(move || record?.to_frame(number as u64)));
-    // Nothing follows an error, or the end would make a copy with a hole look whole.
+    // The stream stops after its first error. Otherwise the end record would make a copy with a hole look whole.
     let mut has_failed = false;
-    let frames = frames
-        .take_while(move |frame| std::future::ready(!std::mem::replace(&mut has_failed, frame.is_err())));
+    let frames = frames.take_while(move |frame| {
+        let follows_an_error = has_failed;
+        has_failed = frame.is_err();
+        std::future::ready(!follows_an_error)
+    });
     stream::iter([Ok(format::header())]).chain(frames).boxed()
 }
 
-/// Goes by number, so that no table can be forgotten here.
+/// Every row of a snapshot, in pages that are not empty.
 fn pages_of(snapshot: Box<dyn Rows>) -> BoxStream<'static, Result<TablePage, StoreError>> {
-    let pages = stream::try_unfold((snapshot, Some(Scan::table_number(0))), async |(snapshot, scan)| {
-        let Some(scan) = scan else { return Ok(None) };
+    let reader = SnapshotReader { snapshot, next: Some(Scan::table_number(0)) };
+    let pages = stream::try_unfold(reader, SnapshotReader::next_page);
+    pages.try_filter(|page| std::future::ready(!page.rows.is_empty())).boxed()
+}
+
+/// Tries every possible table number, so that a new table cannot be left out of backups by mistake.
+struct SnapshotReader {
+    snapshot: Box<dyn Rows>,
+    next: Option<Scan>,
+}
+
+impl SnapshotReader {
+    async fn next_page(mut self) -> Result<Option<(TablePage, Self)>, StoreError> {
+        let Some(scan) = self.next.take() else { return Ok(None) };
         let table_number = scan.table_number;
-        let page = snapshot.scan(scan).await?;
-        let next = page.next.or_else(|| table_number.checked_add(1).map(Scan::table_number));
-        Ok(Some(((table_number, page.rows), (snapshot, next))))
-    });
-    pages.try_filter(|(_, rows)| std::future::ready(!rows.is_empty())).boxed()
+        let page = self.snapshot.scan(scan).await?;
+        self.next = page.next.or_else(|| table_number.checked_add(1).map(Scan::table_number));
+        Ok(Some((TablePage { table_number, rows: page.rows }, self)))
+    }
 }
 
 /// Reads a backup file through, and returns its number of rows if it is whole.
@@ -62,7 +80,7 @@ pub async fn verify(file: &Path) -> Result<u64, OpenError> {
 pub(crate) async fn read_through(file: &Path, mut visit: impl FnMut(u8, &[Row])) -> Result<u64, OpenError> {
     let mut pages = BackupFile::open(file)?.into_pages();
     let mut row_count = 0;
-    while let Some((table_number, rows)) = pages.try_next().await? {
+    while let Some(TablePage { table_number, rows }) = pages.try_next().await? {
         row_count += rows.len() as u64;
         visit(table_number, &rows);
     }
@@ -88,27 +106,27 @@ impl<'a> Destination<'a> {
         let Self { settings, database } = self;
         let backup = BackupFile::open(file)?;
         let secret = backup.secret().clone();
-        let mark = (Table::Restore.number(), vec![mark]);
+        let mark = TablePage { table_number: Table::Restore.number(), rows: vec![mark] };
         let pages = backup.into_pages().chain(stream::iter([Ok(mark)])).boxed();
 
         let dir = DataDir::lock(&settings.data, settings.keys.as_deref())?;
         if matches!(dir.past_use()?, Some(Use::Sqlite | Use::Postgres)) {
             return Err(OpenError::Occupied(format!("the directory {}", dir.path().display())));
         }
-        let present = RootSecret::load(dir.keys_dir())?;
-        if present.as_ref().is_some_and(|present| present.fingerprint() != secret.fingerprint()) {
+        let present_keys = RootSecret::load(dir.keys_dir())?;
+        if present_keys.as_ref().is_some_and(|present| present.fingerprint() != secret.fingerprint()) {
             return Err(KeysError::AlreadyThere(dir.keys_dir().into()).into());
         }
         if let Some(database) = &database {
             postgres::require_no_store(database).await?;
         }
 
-        // With keys and no store, a center would take this for its first start.
+        // The marker comes first. If the restore stopped after the keys, a center would otherwise make an empty store.
         dir.record_use(Use::Restoring)?;
-        if present.is_none() {
+        if present_keys.is_none() {
             secret.save(dir.keys_dir())?;
         }
-        dir.provide_admin_token(&secret, true)?;
+        dir.write_first_admin_token(&secret)?;
         if let Some(database) = &database {
             postgres::import(database, &secret, pages).await?;
             dir.record_use(Use::Postgres)
@@ -122,7 +140,7 @@ impl<'a> Destination<'a> {
 async fn import_into_sqlite(dir: &Path, secret: &RootSecret, mut pages: Pages) -> Result<(), OpenError> {
     Sqlite::create(dir, secret)?;
     let sqlite = Sqlite::open(dir, secret)?;
-    while let Some((table_number, rows)) = pages.try_next().await? {
+    while let Some(TablePage { table_number, rows }) = pages.try_next().await? {
         sqlite.write(Lane::of_table_number(table_number), Changes::of_rows(table_number, rows)).await?;
     }
     sqlite.release().await;

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
@@ -16,7 +15,9 @@ use tokio_util::task::TaskTracker;
 
 use super::{RECONNECT_INTERVAL, connect, writer};
 use crate::postgres::{Connection, Database, DatabaseError, within};
-use crate::store::StoreStatus;
+use crate::store::Lane;
+use crate::store::lane::ByLane;
+use crate::store::status::StatusReporter;
 
 const RENEWALS_PER_LEASE: u32 = 6;
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -27,25 +28,25 @@ const TAKE: &str = "
     WHERE expires_at <= clock_timestamp()
     RETURNING term";
 
-/// It does not wait for the disk, where it would queue behind a large publish. A renewal that a
-/// crash of the database loses only makes the lease expire sooner.
+/// A renewal does not wait for the disk, where it would queue behind a large publish. If the database crashes and
+/// loses the renewal, the lease only expires sooner.
 const EXTEND: &str = "
     UPDATE deltafan_lease SET expires_at = clock_timestamp() + make_interval(secs => $2)
     WHERE term = $1 AND set_config('synchronous_commit', 'off', true) = 'off'";
 
-/// Waits for any write that is still in progress, so what is read afterwards is final.
+/// Makes the lanes refuse writes of earlier terms. It waits for any write in progress, so the counts are final.
 const FENCE_LANES: &str = "UPDATE deltafan_lanes SET term = $1 WHERE term < $1 RETURNING lane, commits";
 
 pub(super) enum Bid {
     Won(Won),
-    /// With the holder's URL.
+    /// The center with this URL holds the lease.
     HeldBy(String),
 }
 
 pub(super) struct Won {
     pub(super) term: i64,
     /// How many commits each lane has had.
-    pub(super) commits: [i64; 2],
+    pub(super) commits: ByLane<i64>,
     asked_at: Instant,
     duration: Duration,
 }
@@ -57,20 +58,26 @@ pub(super) async fn bid(client: &Client, url: &str, duration: Duration) -> Resul
         client.query_typed_opt(TAKE, &[(&url, Type::TEXT), (&duration.as_secs_f64(), Type::FLOAT8)]).await?;
     let Some(taken) = taken else {
         let holder = client.query_typed_one("SELECT holder_url FROM deltafan_lease", &[]).await?;
-        return Ok(Bid::HeldBy(holder.try_get(0)?));
+        return Ok(Bid::HeldBy(holder.try_get("holder_url")?));
     };
-    let term: i64 = taken.try_get(0)?;
+    let term: i64 = taken.try_get("term")?;
     writer::end_unfinished_writes(client, None).await?;
-    let mut commits = [None; 2];
-    for row in client.query_typed(FENCE_LANES, &[(&term, Type::INT8)]).await? {
-        if let Some(lane) = commits.get_mut(row.try_get::<_, i16>(0)? as usize) {
-            *lane = Some(row.try_get(1)?);
+    let commits = fence_lanes(client, term).await?;
+    Ok(Bid::Won(Won { term, commits, asked_at, duration }))
+}
+
+/// Gives both lanes to `term`, and returns how many commits each has had.
+async fn fence_lanes(client: &Client, term: i64) -> Result<ByLane<i64>, DatabaseError> {
+    let fenced = client.query_typed(FENCE_LANES, &[(&term, Type::INT8)]).await?;
+    let commits_of = |lane: Lane| {
+        for row in &fenced {
+            if row.try_get::<_, i16>("lane")? == lane.number() {
+                return Ok(row.try_get("commits")?);
+            }
         }
-    }
-    let [Some(main), Some(ledger)] = commits else {
-        return Err(DatabaseError::new("another center took the lease meanwhile"));
+        Err(DatabaseError::new("another center took the lease meanwhile"))
     };
-    Ok(Bid::Won(Won { term, commits: [main, ledger], asked_at, duration }))
+    Ok(ByLane { main: commits_of(Lane::Main)?, ledger: commits_of(Lane::Ledger)? })
 }
 
 /// A lease that a task renews until the term ends.
@@ -86,7 +93,7 @@ impl Lease {
         connection: Connection,
         database: Database,
         ended: CancellationToken,
-        status: watch::Sender<StoreStatus>,
+        status: StatusReporter,
     ) -> Self {
         let lease = Self {
             held_until: Arc::new(Mutex::new(won.asked_at + won.duration)),
@@ -105,7 +112,7 @@ impl Lease {
         lease
     }
 
-    /// Counted from before the last renewal was sent, so it ends no later than in the database.
+    /// This center counts from before it sent the last renewal, so its lease ends no later than the database thinks.
     pub(super) fn is_held(&self) -> bool {
         Instant::now() < *self.held_until.lock()
     }
@@ -116,13 +123,14 @@ impl Lease {
     }
 }
 
+/// The task that renews the lease.
 struct Keeper {
     term: i64,
     duration: Duration,
     held_until: Arc<Mutex<Instant>>,
     connection: Option<Connection>,
     database: Database,
-    status: watch::Sender<StoreStatus>,
+    status: StatusReporter,
 }
 
 impl Keeper {
@@ -131,12 +139,15 @@ impl Keeper {
             tracing::warn!(term = self.term, "lost the lease: {cause}");
         }
         ended.cancel();
+        // A lease that expires now lets a standby take over at once.
         let _ = within(RELEASE_TIMEOUT, self.extend(Duration::ZERO)).await;
     }
 
+    /// Returns why the lease was lost.
     async fn renew_until_lost(&mut self) -> &'static str {
         loop {
-            let (asked_at, deadline) = (Instant::now(), *self.held_until.lock());
+            let asked_at = Instant::now();
+            let deadline = *self.held_until.lock();
             if asked_at >= deadline {
                 return "it could not be renewed in time";
             }
@@ -144,12 +155,12 @@ impl Keeper {
                 Ok(false) => return "another center has taken over",
                 Ok(true) => {
                     *self.held_until.lock() = asked_at + self.duration;
-                    StoreStatus::report_store(&self.status, Ok(()));
+                    self.status.report_up();
                     self.duration / RENEWALS_PER_LEASE
                 }
                 Err(error) => {
                     self.connection = None;
-                    StoreStatus::report_store(&self.status, Err(&error));
+                    self.status.report_down(&error);
                     RECONNECT_INTERVAL
                 }
             };
@@ -158,7 +169,7 @@ impl Keeper {
         }
     }
 
-    /// Makes the lease expire this long from now. False if it is no longer ours.
+    /// Makes the lease expire this long from now. Returns false if another center has taken it.
     async fn extend(&mut self, duration: Duration) -> Result<bool, DatabaseError> {
         let connection = match &mut self.connection {
             Some(connection) => connection,

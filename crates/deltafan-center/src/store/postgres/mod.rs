@@ -13,28 +13,30 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use self::lease::{Bid, Lease};
 use self::rows::{LiveRows, Snapshot};
 use self::writer::Writer;
 use super::backend::{Backend, Rows};
-use super::backup::Pages;
+use super::backup::{Pages, TablePage};
 use super::changes::Changes;
 use super::data_dir::{DataDir, Use};
-use super::{Lane, OpenError, Page, Scan, StoreError, StoreStatus};
+use super::lane::ByLane;
+use super::status::StatusReporter;
+use super::{Lane, OpenError, Page, Scan, StoreError};
 use crate::keys::RootSecret;
 use crate::postgres::{Connection, Database, DatabaseError, within};
 
-/// For a statement that moves little data.
+/// How long to wait for a statement that moves little data.
 const STATEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 const IMPORT_COMMIT_TIMEOUT: Duration = Duration::from_secs(600);
 const BID_INTERVAL: Duration = Duration::from_millis(100);
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Whatever the server's defaults: commits must be durable, and the only good plan for these
-/// statements is the primary key, also while the statistics still say that the table is empty.
+/// These override the server's defaults. Commits must be durable. The planner must use the primary key, which is the
+/// only good plan for the store's statements, even while the statistics still say that the table is empty.
 const SESSION_SETTINGS: &str = "
     SET default_transaction_isolation = 'read committed';
     SET idle_in_transaction_session_timeout = '60s';
@@ -76,7 +78,7 @@ pub(super) async fn import(
     within(STATEMENT_TIMEOUT, connection.batch_execute("BEGIN")).await?;
     schema::create(&connection, secret).await?;
     let mut row_count = 0;
-    while let Some((table_number, rows)) = pages.try_next().await? {
+    while let Some(TablePage { table_number, rows }) = pages.try_next().await? {
         row_count += rows.len() as u64;
         let changes = Changes::of_rows(table_number, rows);
         within(rows::time_to_apply(&changes), rows::apply(&connection, &changes)).await?;
@@ -88,37 +90,33 @@ pub(super) async fn import(
 pub(super) struct Postgres {
     database: Database,
     lease_duration: Duration,
-    status: watch::Sender<StoreStatus>,
+    status: StatusReporter,
 }
 
 impl Postgres {
-    pub(super) fn new(
-        database: Database,
-        lease_duration: Duration,
-        status: watch::Sender<StoreStatus>,
-    ) -> Self {
+    pub(super) fn new(database: Database, lease_duration: Duration, status: StatusReporter) -> Self {
         Self { database, lease_duration, status }
     }
 
     /// The center's keys, checked against the store if that can be reached now.
     pub(super) async fn check_at_start(&self, dir: &DataDir) -> Result<RootSecret, OpenError> {
-        let secret =
-            |store_exists| if store_exists { dir.existing_secret() } else { dir.secret_for_new_store() };
         let was_used = dir.past_use()?.is_some();
         let checked = async {
             let connection = connect(&self.database).await?;
-            let secret = secret(was_used || schema::exists(&connection).await?)?;
+            let store_exists = was_used || schema::exists(&connection).await?;
+            let secret = if store_exists { dir.existing_secret()? } else { dir.secret_for_new_store()? };
             self.prepare(&connection, dir, &secret).await.map(|()| secret)
         };
         match checked.await {
             Err(OpenError::Database(error)) if !error.is_misconfiguration() => {
                 self.report_down(&error);
-                secret(was_used)
+                if was_used { dir.existing_secret() } else { dir.secret_for_new_store() }
             }
-            outcome => outcome,
+            result => result,
         }
     }
 
+    /// Makes the store on a first start, and checks that it is one that this center may use.
     async fn prepare(
         &self,
         connection: &Connection,
@@ -135,6 +133,7 @@ impl Postgres {
         dir.record_use(Use::Postgres)
     }
 
+    /// Bids for the lease until this center has it, and waits for a database that is down.
     pub(super) async fn campaign(
         &self,
         dir: &DataDir,
@@ -145,7 +144,7 @@ impl Postgres {
         loop {
             match self.bid_on_one_connection(dir, secret, advertised_url, ended).await {
                 Err(OpenError::Database(error)) => self.report_down(&error),
-                outcome => return outcome,
+                result => return result,
             }
             tokio::time::sleep(RECONNECT_INTERVAL).await;
         }
@@ -164,58 +163,54 @@ impl Postgres {
             let bid =
                 within(self.lease_duration, lease::bid(&connection, advertised_url, self.lease_duration))
                     .await?;
-            StoreStatus::report_store(&self.status, Ok(()));
+            self.status.report_up();
             match bid {
                 Bid::Won(won) => break won,
-                // Our own URL is that of this center before a crash; forwarding there would loop.
-                Bid::HeldBy(url) => self.report_active(Some(url).filter(|url| url != advertised_url)),
+                // If the holder has this center's URL, it is this center before a crash. Forwarding there would loop.
+                Bid::HeldBy(url) => {
+                    self.status.report_active_center(Some(url).filter(|url| url != advertised_url))
+                }
             }
             tokio::time::sleep(BID_INTERVAL).await;
         };
-        self.report_active(None);
+        self.status.report_active_center(None);
         // While this center stood by, a newer release may have been the active one.
         schema::check(&connection, &self.database, secret).await?;
         schema::raise_format(&connection).await?;
         let lease = Lease::keep(&won, connection, self.database.clone(), ended.clone(), self.status.clone());
-        let writer = |lane| {
-            Writer::new(self.database.clone(), lane, won.term, won.commits[lane as usize], ended.clone())
-        };
-        Ok(Arc::new(Active {
+        let writer =
+            |lane| Writer::new(self.database.clone(), lane, won.term, won.commits[lane], ended.clone());
+        Ok(Arc::new(LeasedStore {
             lease,
-            writers: Lane::ALL.map(writer).map(Mutex::new),
+            writers: ByLane::from_fn(|lane| Mutex::new(writer(lane))),
             rows: LiveRows::new(self.database.clone()),
             database: self.database.clone(),
         }))
     }
 
     fn report_down(&self, error: &DatabaseError) {
-        StoreStatus::report_store(&self.status, Err(error));
-        self.report_active(None);
-    }
-
-    fn report_active(&self, url: Option<String>) {
-        self.status.send_if_modified(|now| std::mem::replace(&mut now.active_url, url.clone()) != url);
+        self.status.report_down(error);
+        self.status.report_active_center(None);
     }
 }
 
 /// The store, as the holder of the lease uses it.
-struct Active {
+struct LeasedStore {
     lease: Lease,
-    /// By lane.
-    writers: [Mutex<Writer>; 2],
+    writers: ByLane<Mutex<Writer>>,
     rows: LiveRows,
     database: Database,
 }
 
-impl Rows for Active {
+impl Rows for LeasedStore {
     fn scan(&self, scan: Scan) -> BoxFuture<'_, Result<Page, StoreError>> {
         self.rows.scan(scan)
     }
 }
 
-impl Backend for Active {
+impl Backend for LeasedStore {
     fn write(&self, lane: Lane, changes: Changes) -> BoxFuture<'_, Result<(), StoreError>> {
-        Box::pin(async move { self.writers[lane as usize].lock().await.write(&changes).await })
+        Box::pin(async move { self.writers[lane].lock().await.write(&changes).await })
     }
 
     fn snapshot(&self) -> BoxFuture<'_, Result<Box<dyn Rows>, StoreError>> {

@@ -11,14 +11,15 @@ use super::{STATEMENT_TIMEOUT, connect};
 use crate::blocking;
 use crate::postgres::{Connection, Database, DatabaseError, within};
 use crate::store::backend::Rows;
-use crate::store::changes::{Changes, Put};
+use crate::store::changes::{Changes, KeyRange, Put};
 use crate::store::pool::Pool;
 use crate::store::{Page, Row, Scan, StoreError};
 
-/// A page may end with one value as large as a whole publish.
+/// This is long, because a page may end with one value as large as a whole publish.
 const SCAN_TIMEOUT: Duration = Duration::from_secs(60);
-/// The slowest database that is waited for, with the cost of a row counted as so many bytes.
+/// A write times out if the database takes it more slowly than this.
 const SLOWEST_BYTES_PER_SECOND: usize = 2 << 20;
+/// Each row costs as much as this many bytes, besides its key and value.
 const ROW_COST_BYTES: usize = 512;
 /// A statement takes no further row past this cost.
 const STATEMENT_BYTES: usize = 8 << 20;
@@ -54,30 +55,29 @@ fn cost_bytes(row: &Put<'_>) -> usize {
 /// Applies the changes within the session's open transaction.
 pub(super) async fn apply(client: &Client, changes: &Changes) -> Result<(), DatabaseError> {
     if !changes.erased.is_empty() {
-        let (tables, scopes): (Vec<i16>, Vec<&[u8]>) =
-            changes.erased.iter().map(|(table, scope)| (i16::from(*table), scope.as_bytes())).collect();
+        let tables: Vec<i16> = changes.erased.iter().map(|scope| scope.table_number.into()).collect();
+        let scopes: Vec<&[u8]> = changes.erased.iter().map(|scope| scope.name.as_bytes()).collect();
         client.execute_typed(ERASE, &[(&tables, Type::INT2_ARRAY), (&scopes, BYTES)]).await?;
     }
     if !changes.deleted.is_empty() {
         let mut ranges = Columns::default();
-        for ((table, scope), from, until) in &changes.deleted {
-            ranges.push(*table, [scope.as_bytes(), from, until]);
+        for KeyRange { scope, from, until } in &changes.deleted {
+            ranges.push(scope.table_number, [scope.name.as_bytes(), from, until]);
         }
         ranges.execute(client, DELETE).await?;
     }
-    let mut statements = Vec::new();
-    let mut statement_bytes = STATEMENT_BYTES;
+    let mut rows = Columns::default();
+    let mut statement_bytes = 0;
     for row in changes.puts() {
         if statement_bytes >= STATEMENT_BYTES {
-            statements.push(Columns::default());
+            rows.execute(client, PUT).await?;
+            rows = Columns::default();
             statement_bytes = 0;
         }
         statement_bytes += cost_bytes(&row);
-        if let Some(rows) = statements.last_mut() {
-            rows.push(row.table_number, [row.scope, row.key, row.value]);
-        }
+        rows.push(row.table_number, [row.scope, row.key, row.value]);
     }
-    for rows in statements {
+    if !rows.tables.is_empty() {
         rows.execute(client, PUT).await?;
     }
     Ok(())
@@ -87,13 +87,16 @@ pub(super) async fn apply(client: &Client, changes: &Changes) -> Result<(), Data
 #[derive(Default)]
 struct Columns<'a> {
     tables: Vec<i16>,
+    /// The scopes, and then either keys and values, or the two ends of ranges of keys.
     bytes: [Vec<&'a [u8]>; 3],
 }
 
 impl<'a> Columns<'a> {
     fn push(&mut self, table_number: u8, fields: [&'a [u8]; 3]) {
         self.tables.push(table_number.into());
-        self.bytes.iter_mut().zip(fields).for_each(|(column, field)| column.push(field));
+        for (column, field) in self.bytes.iter_mut().zip(fields) {
+            column.push(field);
+        }
     }
 
     async fn execute(&self, client: &Client, statement: &str) -> Result<u64, tokio_postgres::Error> {
@@ -107,9 +110,15 @@ impl<'a> Columns<'a> {
     }
 }
 
+/// The places of the columns in what [`read_page`] selects.
+const SCOPE_COLUMN: usize = 0;
+const KEY_COLUMN: usize = 1;
+const VALUE_COLUMN: usize = 2;
+
 async fn read_page(client: &Client, scan: Scan) -> Result<Page, DatabaseError> {
-    // A comparison of pairs ends an index scan only once the scope changes, so it is not used within one.
-    let bounds = if scan.from.0 == scan.until.0 {
+    // With a comparison of pairs, PostgreSQL reads the index on until the scope changes. So a range within one scope
+    // compares each column by itself.
+    let bounds = if scan.from.scope == scan.until.scope {
         "scope = $2 AND key >= $3 AND scope = $4 AND key < $5"
     } else {
         "(scope, key) >= ($2, $3) AND (scope, key) < ($4, $5)"
@@ -125,17 +134,17 @@ async fn read_page(client: &Client, scan: Scan) -> Result<Page, DatabaseError> {
          WHERE running_bytes - octet_length(value) < $7 ORDER BY {order}"
     );
     let table_number = i16::from(scan.table_number);
-    let [page_rows, page_bytes] =
-        [scan.page_rows, scan.page_bytes].map(|limit| i64::try_from(limit).unwrap_or(i64::MAX));
+    let page_rows = i64::try_from(scan.page_rows).unwrap_or(i64::MAX);
+    let page_bytes = i64::try_from(scan.page_bytes).unwrap_or(i64::MAX);
     let rows = client
         .query_typed(
             &statement,
             &[
                 (&table_number, Type::INT2),
-                (&scan.from.0, Type::BYTEA),
-                (&scan.from.1, Type::BYTEA),
-                (&scan.until.0, Type::BYTEA),
-                (&scan.until.1, Type::BYTEA),
+                (&scan.from.scope, Type::BYTEA),
+                (&scan.from.key, Type::BYTEA),
+                (&scan.until.scope, Type::BYTEA),
+                (&scan.until.key, Type::BYTEA),
                 (&page_rows, Type::INT8),
                 (&page_bytes, Type::INT8),
             ],
@@ -143,12 +152,12 @@ async fn read_page(client: &Client, scan: Scan) -> Result<Page, DatabaseError> {
         .await?;
     let rows = rows.into_iter().map(|row| {
         Ok(Row {
-            scope: String::from_utf8_lossy(row.try_get(0)?).into_owned(),
-            key: row.try_get(1)?,
-            value: Bytes::copy_from_slice(row.try_get(2)?),
+            scope: String::from_utf8_lossy(row.try_get(SCOPE_COLUMN)?).into_owned(),
+            key: row.try_get(KEY_COLUMN)?,
+            value: Bytes::copy_from_slice(row.try_get(VALUE_COLUMN)?),
         })
     });
-    // A page is many megabytes to copy.
+    // Copying a page of many megabytes would hold up the other tasks on this thread.
     blocking::run(move || scan.fill_page(rows)).await
 }
 

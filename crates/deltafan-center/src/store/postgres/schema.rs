@@ -8,7 +8,7 @@ use crate::keys::RootSecret;
 use crate::postgres::{Database, DatabaseError, within};
 use crate::store::{FORMAT, OpenError};
 
-/// Values are not compressed, which would cost a large publish more than writing it does.
+/// Values are stored without compression, because compressing a large publish takes longer than writing it.
 const TABLES: &str = "
     CREATE TABLE deltafan_store (format integer NOT NULL, keys_fingerprint text PRIMARY KEY);
     CREATE TABLE deltafan_lease (
@@ -47,7 +47,7 @@ pub(super) async fn create(client: &Client, secret: &RootSecret) -> Result<(), D
         {
             Ok(())
         }
-        outcome => outcome,
+        result => result,
     }
 }
 

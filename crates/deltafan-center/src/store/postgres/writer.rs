@@ -1,4 +1,6 @@
-//! Fenced writes to one lane, and finding out what became of a commit whose reply was lost.
+//! Writing to one lane, and finding out what became of a commit whose reply was lost.
+//!
+//! Each write is *fenced*: its own transaction checks that this center still holds the lease.
 
 use std::time::Duration;
 
@@ -22,7 +24,8 @@ const FENCE: &str = "
     WHERE lane = $1 AND term = $2 AND commits = $3
       AND EXISTS (SELECT FROM deltafan_lease WHERE term = $2 AND expires_at > clock_timestamp())";
 
-/// An update, not a read: it waits for the doubtful transaction to end, and for a synchronous standby to have it.
+/// This is an update rather than a read, because an update waits for the transaction in doubt to end, and for a
+/// synchronous standby to have it.
 const COUNT_COMMITS: &str =
     "UPDATE deltafan_lanes SET commits = commits WHERE lane = $1 AND term = $2 RETURNING commits";
 
@@ -32,7 +35,8 @@ const END_WRITES: &str = "
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
       AND pid = coalesce($1, pid)";
 
-/// Ends the sessions, or the one session, stuck in a write: that of a frozen center would block the lane.
+/// Ends every session that is in the middle of a write, or only `session` if it is given. The write of a frozen center
+/// would otherwise block its lane.
 pub(super) async fn end_unfinished_writes(
     client: &Client,
     session: Option<i32>,
@@ -45,11 +49,12 @@ pub(super) struct Writer {
     database: Database,
     lane: i16,
     term: i64,
+    /// How many commits the lane has had, in all terms.
     commits: i64,
     ended: CancellationToken,
-    /// Taken out while in use, so that any failure drops it, and with it the transaction.
+    /// A write takes the connection out of here. Any failure then drops it, which also ends the transaction.
     connection: Option<Connection>,
-    /// The server's process for the newest connection.
+    /// The id of the server's process for the newest connection.
     session: Option<i32>,
 }
 
@@ -61,7 +66,7 @@ impl Writer {
         commits: i64,
         ended: CancellationToken,
     ) -> Self {
-        Self { database, lane: lane as i16, term, commits, ended, connection: None, session: None }
+        Self { database, lane: lane.number(), term, commits, ended, connection: None, session: None }
     }
 
     pub(super) async fn write(&mut self, changes: &Changes) -> Result<(), StoreError> {
@@ -76,6 +81,7 @@ impl Writer {
             Some(Ok(())) => self.connection = Some(connection),
             Some(Err(error)) => {
                 drop(connection);
+                // The commit may have happened although its reply was lost. The lane's count tells.
                 match ended.run_until_cancelled(within(RESOLUTION_TIMEOUT, self.count_commits())).await {
                     Some(Ok(commits)) if commits == self.commits + 1 => {}
                     Some(Ok(commits)) if commits == self.commits => return Err(error.into()),
@@ -88,12 +94,12 @@ impl Writer {
         Ok(())
     }
 
-    /// Everything but the commit. Whatever goes wrong here, nothing has happened.
+    /// Does all of a write but its commit. If this fails, the store is unchanged.
     async fn stage(&mut self, changes: &Changes) -> Result<Connection, StoreError> {
         let connection = self.take_connection().await?;
         let fence: [(&(dyn ToSql + Sync), Type); 3] =
             [(&self.lane, Type::INT2), (&self.term, Type::INT8), (&self.commits, Type::INT8)];
-        // Sent in this order, without waiting for the replies in between.
+        // The driver sends these in order, without waiting for the replies in between.
         let statements = try_join3(
             connection.batch_execute("BEGIN").err_into::<DatabaseError>(),
             connection.execute_typed(FENCE, &fence).err_into(),
@@ -127,9 +133,8 @@ impl Writer {
                     .await
             {
                 self.connection = Some(connection);
-                return Ok(row
-                    .ok_or_else(|| DatabaseError::new("another center has taken over"))?
-                    .try_get(0)?);
+                let row = row.ok_or_else(|| DatabaseError::new("another center has taken over"))?;
+                return Ok(row.try_get("commits")?);
             }
             tokio::time::sleep(RECONNECT_INTERVAL).await;
         }

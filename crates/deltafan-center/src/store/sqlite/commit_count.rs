@@ -31,7 +31,7 @@ impl CommitCount {
         }
     }
 
-    /// The count, then its complement, which tells it from what a crash may leave.
+    /// Writes the count and then its complement, by which a reader tells a count from what a crash may leave.
     pub(super) fn record(&self, commits: i64) {
         let _ = self.0.write_all_at([commits.to_be_bytes(), (!commits).to_be_bytes()].as_flattened(), 0);
     }

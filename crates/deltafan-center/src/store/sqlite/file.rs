@@ -12,7 +12,7 @@ use crate::store::{FORMAT, OpenError};
 
 const MAGIC: &[u8; 16] = b"SQLite format 3\0";
 
-/// An ordinary table with an index, because `WITHOUT ROWID` is slow with large values.
+/// The rows are in an ordinary table with an index, because `WITHOUT ROWID` is slow with large values.
 const SCHEMA: &str = "
     CREATE TABLE store (keys_fingerprint TEXT NOT NULL, commits INTEGER NOT NULL) STRICT;
     CREATE TABLE rows (
@@ -48,9 +48,15 @@ pub(super) fn create(path: &Path, keys_fingerprint: &str) -> Result<(), FileErro
     files::move_into_place(&partial, path)
 }
 
-/// A connection to a file that is whole, of a known format, and made with these keys, and the
-/// number of commits that it holds. Closing the connection leaves the files as they are.
-pub(super) fn open_checked(path: &Path, keys_fingerprint: &str) -> Result<(Connection, i64), OpenError> {
+/// A file that is whole, has a known format, and was made with the right keys.
+pub(super) struct CheckedFile {
+    /// Closing it leaves the files as they are, so that a start which is refused later changes nothing.
+    pub(super) connection: Connection,
+    /// How many commits the file holds.
+    pub(super) commits: i64,
+}
+
+pub(super) fn open_checked(path: &Path, keys_fingerprint: &str) -> Result<CheckedFile, OpenError> {
     check_magic(path)?;
     let failed = |error: rusqlite::Error| match error.sqlite_error_code() {
         None | Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown) => {
@@ -76,14 +82,14 @@ pub(super) fn open_checked(path: &Path, keys_fingerprint: &str) -> Result<(Conne
     if made_with != keys_fingerprint {
         return Err(OpenError::WrongKeys(path.display().to_string()));
     }
-    Ok((connection, commits))
+    Ok(CheckedFile { connection, commits })
 }
 
 pub(super) fn format_of(connection: &Connection) -> rusqlite::Result<i32> {
     connection.pragma_query_value(None, "user_version", |row| row.get(0))
 }
 
-/// SQLite would take an empty file for a new database, and delete the log beside it.
+/// This check comes before SQLite sees the file. SQLite would take an empty file for a new database, and delete the log beside it.
 fn check_magic(path: &Path) -> Result<(), OpenError> {
     let mut start = [0; MAGIC.len()];
     let damage = match File::open(path).and_then(|mut file| file.read_exact(&mut start)) {

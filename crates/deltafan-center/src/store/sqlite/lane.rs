@@ -18,7 +18,7 @@ const CHECKPOINT_PASSES: usize = 4;
 
 pub(super) struct LaneFile {
     writer: Mutex<Writer>,
-    /// Locked before the writer, and for the whole of a checkpoint.
+    /// A checkpoint holds this lock throughout. Whoever needs both locks takes this one first.
     checkpointer: Mutex<Connection>,
 }
 
@@ -36,11 +36,11 @@ impl LaneFile {
 
     /// Commits, and starts a checkpoint on another thread if one is due.
     pub(super) fn write(self: Arc<Self>, changes: &Changes) -> Result<(), StoreError> {
-        let outcome = self.writer().write(changes);
+        let result = self.writer().write(changes);
         if !self.checkpointer.is_locked() && self.is_checkpoint_due() {
             tokio::task::spawn_blocking(move || self.checkpoint_if_due());
         }
-        outcome
+        result
     }
 
     fn is_checkpoint_due(&self) -> bool {
@@ -49,7 +49,7 @@ impl LaneFile {
         writer.is_erasing() || writer.log().is_ok_and(is_long)
     }
 
-    /// Copies most of the log beside the writer, and holds the writer only for the rest.
+    /// Copies most of the log into the file while commits go on, and locks the writer out only for the rest.
     pub(super) fn checkpoint_if_due(&self) -> Result<(), StoreError> {
         let Some(checkpointer) = self.checkpointer.try_lock().filter(|_| self.is_checkpoint_due()) else {
             return Ok(());

@@ -18,12 +18,13 @@ use self::lane::LaneFile;
 use self::rows::{LiveRows, Snapshot};
 use super::backend::{Backend, Rows};
 use super::changes::Changes;
+use super::lane::ByLane;
 use super::{Lane, OpenError, Page, Scan, StoreError};
 use crate::blocking;
 use crate::keys::RootSecret;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// What a lane's files are called, after the name of the first.
+/// A lane's files have the name of its database, followed by one of these.
 const FILE_SUFFIXES: [&str; 4] = ["", "-wal", "-shm", commit_count::SUFFIX];
 
 fn path_of(dir: &Path, lane: Lane) -> PathBuf {
@@ -36,9 +37,12 @@ fn path_of(dir: &Path, lane: Lane) -> PathBuf {
 /// Whether a store was ever completed in `dir`.
 pub(super) fn has_traces_in(dir: &Path) -> Result<bool, FileError> {
     let main = path_of(dir, Lane::Main);
-    FILE_SUFFIXES
-        .iter()
-        .try_fold(false, |found, suffix| Ok(found || files::exists(&files::with_suffix(&main, suffix))?))
+    for suffix in FILE_SUFFIXES {
+        if files::exists(&files::with_suffix(&main, suffix))? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Deletes whatever files of a store there are in `dir`.
@@ -55,8 +59,7 @@ pub(super) fn remove_from(dir: &Path) -> Result<(), FileError> {
 pub(super) struct Sqlite {
     dir: PathBuf,
     rows: LiveRows,
-    /// By lane.
-    lanes: [Arc<LaneFile>; 2],
+    lanes: ByLane<Arc<LaneFile>>,
 }
 
 impl Sqlite {
@@ -64,8 +67,8 @@ impl Sqlite {
     pub(super) fn create(dir: &Path, secret: &RootSecret) -> Result<(), OpenError> {
         remove_from(dir)?;
         // The main file comes last, because its presence says that the store is complete.
-        for path in [Lane::Ledger, Lane::Main].map(|lane| path_of(dir, lane)) {
-            file::create(&path, &secret.fingerprint())?;
+        for lane in [Lane::Ledger, Lane::Main] {
+            file::create(&path_of(dir, lane), &secret.fingerprint())?;
         }
         Ok(())
     }
@@ -73,18 +76,19 @@ impl Sqlite {
     /// Opens a store, after checking that it is whole and was made with these keys.
     pub(super) fn open(dir: &Path, secret: &RootSecret) -> Result<Self, OpenError> {
         let open = |lane| LaneFile::open(&path_of(dir, lane), &secret.fingerprint()).map(Arc::new);
-        let lanes = [open(Lane::Main)?, open(Lane::Ledger)?];
+        let lanes = ByLane { main: open(Lane::Main)?, ledger: open(Lane::Ledger)? };
         // Both files are checked first, so that a store which is refused keeps its format.
-        lanes.iter().try_for_each(|lane| lane.writer().raise_format())?;
+        lanes.main.writer().raise_format()?;
+        lanes.ledger.writer().raise_format()?;
         Ok(Self { dir: dir.into(), rows: LiveRows::new(dir), lanes })
     }
 
-    /// The directory's lock is the lease, so this waits only for a write in doubt to be settled.
+    /// The lock on the directory already keeps other centers out, so this waits only until any write in doubt is settled.
     pub(super) async fn campaign(&self, ended: &CancellationToken) -> Self {
         while self.with_each_lane(|lane| lane.writer().settle_doubt()).await.is_err() {
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
-        // A checkpoint that a reader blocked is tried again, also if no commit follows.
+        // A checkpoint that a reader blocked is tried again, even if no commit follows.
         let sqlite = self.clone();
         tokio::spawn(ended.clone().run_until_cancelled_owned(async move {
             loop {
@@ -97,7 +101,7 @@ impl Sqlite {
 
     async fn with_each_lane(&self, work: fn(&LaneFile) -> Result<(), StoreError>) -> Result<(), StoreError> {
         let lanes = self.lanes.clone();
-        blocking::run(move || lanes.iter().try_for_each(|lane| work(lane))).await
+        blocking::run(move || work(&lanes.main).and_then(|()| work(&lanes.ledger))).await
     }
 }
 
@@ -109,7 +113,7 @@ impl Rows for Sqlite {
 
 impl Backend for Sqlite {
     fn write(&self, lane: Lane, changes: Changes) -> BoxFuture<'_, Result<(), StoreError>> {
-        let file = self.lanes[lane as usize].clone();
+        let file = self.lanes[lane].clone();
         Box::pin(blocking::run(move || file.write(&changes)))
     }
 

@@ -1,4 +1,4 @@
-//! Reading, on connections of its own, so that it never waits for a commit.
+//! Reading rows. Readers have connections of their own, so they never wait for a commit.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use rusqlite::{Connection, params};
 use super::{file, path_of};
 use crate::blocking;
 use crate::store::backend::Rows;
+use crate::store::lane::ByLane;
 use crate::store::pool::Pool;
 use crate::store::{Lane, Page, Row, Scan, StoreError};
 
@@ -17,20 +18,20 @@ use crate::store::{Lane, Page, Row, Scan, StoreError};
 #[derive(Clone)]
 pub(super) struct LiveRows {
     dir: Arc<Path>,
-    /// By lane.
-    pools: [Arc<Pool<Connection>>; 2],
+    pools: ByLane<Arc<Pool<Connection>>>,
 }
 
 impl LiveRows {
     pub(super) fn new(dir: &Path) -> Self {
-        Self { dir: dir.into(), pools: Lane::ALL.map(|_| Arc::new(Pool::new())) }
+        Self { dir: dir.into(), pools: ByLane::from_fn(|_| Arc::new(Pool::new())) }
     }
 }
 
 impl Rows for LiveRows {
     fn scan(&self, scan: Scan) -> BoxFuture<'_, Result<Page, StoreError>> {
         let lane = Lane::of_table_number(scan.table_number);
-        let (dir, pool) = (self.dir.clone(), self.pools[lane as usize].clone());
+        let dir = self.dir.clone();
+        let pool = self.pools[lane].clone();
         Box::pin(async move {
             let (turn, idle) = pool.take().await;
             blocking::run(move || {
@@ -45,19 +46,20 @@ impl Rows for LiveRows {
 }
 
 /// Readers that see no later commit: one connection for each lane.
-pub(super) struct Snapshot(Arc<[Mutex<Connection>; 2]>);
+pub(super) struct Snapshot(Arc<ByLane<Mutex<Connection>>>);
 
 impl Snapshot {
     pub(super) fn take(dir: &Path) -> Result<Self, StoreError> {
         let begin = |lane| {
             let connection = file::connect(&path_of(dir, lane))?;
             connection.execute_batch("BEGIN")?;
+            // SQLite fixes what a transaction sees at its first read, and not at BEGIN.
             connection.query_row("SELECT commits FROM store", [], |_| Ok(()))?;
             Ok::<_, StoreError>(Mutex::new(connection))
         };
         // The ledger comes first, so that it holds no answer to a version that the main lane lacks.
         let ledger = begin(Lane::Ledger)?;
-        Ok(Self(Arc::new([begin(Lane::Main)?, ledger])))
+        Ok(Self(Arc::new(ByLane { main: begin(Lane::Main)?, ledger })))
     }
 }
 
@@ -65,7 +67,7 @@ impl Rows for Snapshot {
     fn scan(&self, scan: Scan) -> BoxFuture<'_, Result<Page, StoreError>> {
         let connections = self.0.clone();
         let lane = Lane::of_table_number(scan.table_number);
-        Box::pin(blocking::run_bulk(move || Ok(read_page(&connections[lane as usize].lock(), scan)?)))
+        Box::pin(blocking::run_bulk(move || Ok(read_page(&connections[lane].lock(), scan)?)))
     }
 }
 
@@ -76,10 +78,17 @@ fn read_page(connection: &Connection, scan: Scan) -> rusqlite::Result<Page> {
          WHERE table_number = ?1 AND (scope, key) >= (?2, ?3) AND (scope, key) < (?4, ?5)
          ORDER BY scope {direction}, key {direction}",
     ))?;
-    let bounds =
-        params![scan.table_number, scan.from.0, scan.from.1, scan.until.0, scan.until.1, scan.has_values];
+    let bounds = params![
+        scan.table_number,
+        scan.from.scope,
+        scan.from.key,
+        scan.until.scope,
+        scan.until.key,
+        scan.has_values
+    ];
     let rows = statement.query_map(bounds, |row| {
-        Ok(Row { scope: row.get(0)?, key: row.get(1)?, value: row.get::<_, Vec<u8>>(2)?.into() })
+        let (scope, key, value): (String, Vec<u8>, Vec<u8>) = row.try_into()?;
+        Ok(Row { scope, key, value: value.into() })
     })?;
     scan.fill_page(rows)
 }

@@ -7,15 +7,15 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior, ffi, params};
 
 use super::commit_count::CommitCount;
-use super::file;
-use crate::store::changes::Changes;
+use super::file::{self, CheckedFile};
+use crate::store::changes::{Changes, KeyRange};
 use crate::store::{FORMAT, OpenError, StoreError};
 
-/// Long enough for a page that is being read, and short enough not to hold writes up for a backup.
+/// This is long enough for a reader to finish one page, and so short that a backup does not hold up writes.
 const WAIT_FOR_READERS: Duration = Duration::from_millis(20);
 
-/// Every delete overwrites, since an erased scope's older values were deleted long before. SQLite's own
-/// checkpoints are off, because they would run inside a commit.
+/// Every delete overwrites its value on disk. Doing that only in an erasure would miss the scope's older values, which
+/// were deleted long before. SQLite's own checkpoints are off, because they would run inside a commit.
 const SETTINGS: &str = "
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;
@@ -36,7 +36,7 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn open(path: &Path, keys_fingerprint: &str) -> Result<Self, OpenError> {
-        let (connection, commits) = file::open_checked(path, keys_fingerprint)?;
+        let CheckedFile { connection, commits } = file::open_checked(path, keys_fingerprint)?;
         let commit_count = CommitCount::open(path, commits)?;
         configure(&connection).map_err(StoreError::from)?;
         // A crash may have come between an erasure and the emptying of the log.
@@ -69,7 +69,7 @@ impl Writer {
         Ok(())
     }
 
-    /// Makes what readers see now the truth for good, by committing over any doubtful part of the log.
+    /// Overwrites a failed commit that may be in the log with an empty one, so that no restart can bring it back.
     pub(super) fn settle_doubt(&mut self) -> Result<(), StoreError> {
         if self.in_doubt { self.write(&Changes::default()) } else { Ok(()) }
     }
@@ -78,6 +78,7 @@ impl Writer {
         self.is_erasing
     }
 
+    /// How the log stands. This copies nothing.
     pub(super) fn log(&self) -> rusqlite::Result<Log> {
         Log::checkpoint(&self.connection, "NOOP")
     }
@@ -93,7 +94,10 @@ impl Writer {
 
     /// Moves the log into the file and cuts it to nothing, unless a reader is in the way.
     pub(super) fn empty_log(&mut self) -> Result<(), StoreError> {
-        self.is_erasing &= Log::checkpoint(&self.connection, "TRUNCATE")?.was_blocked;
+        let log = Log::checkpoint(&self.connection, "TRUNCATE")?;
+        if !log.was_blocked {
+            self.is_erasing = false;
+        }
         Ok(())
     }
 }
@@ -109,7 +113,8 @@ impl Log {
     /// Runs a checkpoint in one of SQLite's modes.
     pub(super) fn checkpoint(connection: &Connection, mode: &str) -> rusqlite::Result<Self> {
         connection.query_row(&format!("PRAGMA wal_checkpoint({mode})"), [], |row| {
-            Ok(Self { was_blocked: row.get(0)?, pages: row.get(1)?, copied_pages: row.get(2)? })
+            let (was_blocked, pages, copied_pages) = row.try_into()?;
+            Ok(Self { was_blocked, pages, copied_pages })
         })
     }
 
@@ -124,17 +129,17 @@ pub(super) fn configure(connection: &Connection) -> rusqlite::Result<()> {
     connection.execute_batch(SETTINGS)
 }
 
-/// Returns the number of this commit.
+/// Applies the changes, and returns how many commits the file will have had with this one.
 fn apply(transaction: &Transaction<'_>, changes: &Changes) -> rusqlite::Result<i64> {
     let mut erase = transaction.prepare_cached("DELETE FROM rows WHERE table_number = ?1 AND scope = ?2")?;
-    for (table_number, scope) in &changes.erased {
-        erase.execute(params![table_number, scope.as_bytes()])?;
+    for scope in &changes.erased {
+        erase.execute(params![scope.table_number, scope.name.as_bytes()])?;
     }
     let mut delete = transaction.prepare_cached(
         "DELETE FROM rows WHERE table_number = ?1 AND scope = ?2 AND key >= ?3 AND key < ?4",
     )?;
-    for ((table_number, scope), from, until) in &changes.deleted {
-        delete.execute(params![table_number, scope.as_bytes(), from, until])?;
+    for KeyRange { scope, from, until } in &changes.deleted {
+        delete.execute(params![scope.table_number, scope.name.as_bytes(), from, until])?;
     }
     let mut put = transaction.prepare_cached(
         "INSERT INTO rows VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET value = excluded.value",
@@ -148,7 +153,7 @@ fn apply(transaction: &Transaction<'_>, changes: &Changes) -> rusqlite::Result<i
     transaction.prepare_cached("SELECT commits FROM store")?.query_row([], |row| row.get(0))
 }
 
-/// The commit record is the last thing written, so a failed write rules it out. A failed sync does not.
+/// SQLite writes the commit record last, so after a failed write the log cannot hold it. After a failed sync it may.
 fn stopped_before_the_commit_record(error: &rusqlite::Error) -> bool {
     error.sqlite_error().is_some_and(|error| {
         matches!(error.code, ErrorCode::DiskFull | ErrorCode::DatabaseBusy)
