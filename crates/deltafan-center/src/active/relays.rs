@@ -247,7 +247,7 @@ impl Tree<'_> {
             _recipient: center
                 .tokens
                 .authority()
-                .welcome(id.0, &line, (&claims.id, &hello.joining), place)
+                .welcome(id.0, &line, &claims.id, &hello.joining, place)
                 .await,
             _permit: permit,
             line: line.clone(),

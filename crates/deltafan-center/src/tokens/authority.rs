@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use deltafan_api::Refusal;
 use deltafan_link::quic::Identity;
 use deltafan_link::{Down, Features, Joining, Place, Seals, Trust, TrustDigest};
 use deltafan_server::token::Verifier;
@@ -14,28 +15,46 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use super::proof::Prover;
-use super::record::Revoked;
+use super::record::{REVOKED, Revoked, RevokedById, decode};
+use super::table::TokenTable;
 use crate::blocking;
 use crate::key_ring::KeyRing;
+use crate::keys::RootSecret;
 use crate::line::Line;
 
-/// A relay's clock drifts, and the center's may be set.
+/// Relays are told the time this often, because their clocks drift and the center's may be set.
 const TIME_PERIOD: Duration = Duration::from_secs(30);
 
 /// What decides whether a token is good.
 pub(crate) struct Authority {
     verifier: Verifier,
     ring: watch::Sender<Arc<KeyRing>>,
-    /// Only blocking threads lock it.
-    revoked: RwLock<BTreeMap<String, Revoked>>,
-    /// Held for the whole of a change, so that a relay that joins meanwhile misses none.
+    /// Only threads that may block take this lock.
+    revoked: RwLock<RevokedById>,
+    /// The keys and revocations as relays are told them. A change holds this lock throughout, so that a relay which
+    /// joins meanwhile does not miss it.
     trust: tokio::sync::Mutex<Trust>,
-    /// Of `trust`, once a relay below a parent has needed it.
+    /// The digest of `trust`, once a relay below a parent has needed it.
     digest: Mutex<Option<TrustDigest>>,
     identity: Identity,
     prover: Prover,
-    /// By the link's number, so a parent comes before its children. Those have seals.
-    links: Mutex<BTreeMap<u64, (Line, Option<Seals>)>>,
+    /// The links are ordered by their numbers, so a parent is told of a change before its children.
+    links: Mutex<BTreeMap<u64, Link>>,
+}
+
+#[derive(Clone)]
+struct Link {
+    line: Line,
+    /// Only a relay below a parent has seals.
+    seals: Option<Seals>,
+}
+
+/// Which of some ids have yet to be revoked.
+pub(super) struct NotYetRevoked {
+    /// They are sorted, and none is there twice.
+    pub(super) ids: Vec<String>,
+    /// How many tokens the center has revoked in all.
+    pub(super) revoked_count: usize,
 }
 
 /// A link that is told each change, until this is dropped.
@@ -45,12 +64,26 @@ pub(crate) struct Recipient<'a> {
 }
 
 impl Authority {
-    pub(super) fn new(
-        identity: Identity,
-        prover: Prover,
+    /// Reads the revocations from the store.
+    pub(super) async fn load(
+        secret: &RootSecret,
         ring: KeyRing,
-        revoked: BTreeMap<String, Revoked>,
-    ) -> Self {
+        table: &TokenTable,
+    ) -> Result<Self, Refusal> {
+        let rows = table.read_all(REVOKED).await?;
+        let identity = secret.link_identity().clone();
+        let prover = Prover::new(secret);
+        blocking::run(move || {
+            let mut revoked = RevokedById::new();
+            for row in rows {
+                revoked.insert(String::from_utf8_lossy(&row.key).into_owned(), decode(&row.value)?);
+            }
+            Ok(Self::new(identity, prover, ring, revoked))
+        })
+        .await
+    }
+
+    fn new(identity: Identity, prover: Prover, ring: KeyRing, revoked: RevokedById) -> Self {
         let verifier = Verifier::default();
         let trust = install(&verifier, &ring, &prover, &revoked);
         Self {
@@ -67,6 +100,10 @@ impl Authority {
 
     pub(super) fn verifier(&self) -> &Verifier {
         &self.verifier
+    }
+
+    pub(super) fn is_revoked(&self, id: &str) -> bool {
+        self.verifier.is_revoked(id)
     }
 
     pub(super) fn prover(&self) -> &Prover {
@@ -87,47 +124,58 @@ impl Authority {
         &self,
         link: u64,
         line: &Line,
-        (token_id, joining): (&str, &Joining),
+        token_id: &str,
+        joining: &Joining,
         mut place: Place,
     ) -> Recipient<'_> {
         place.certificate = joining.key.and_then(|key| self.identity.certify(&key).ok());
         let in_force = self.trust.lock().await;
-        let (mut trust, mut seals) = (in_force.clone(), None);
-        if !line.route().is_empty() {
-            let (known, whole) = (*self.digest.lock(), std::mem::replace(&mut trust, keys_of(&in_force)));
-            let digest = match known {
-                Some(digest) => digest,
-                None => blocking::run(move || TrustDigest::of(&whole)).await,
-            };
-            *self.digest.lock() = Some(digest);
+        let mut seals = None;
+        let trust = if line.route().is_empty() {
+            in_force.clone()
+        } else {
+            let digest = self.digest_of(&in_force).await;
             let seals = seals.insert(Seals::new(token_id.into(), joining.nonce, place.limit.clone()));
             place.seal = Some(self.identity.seal(seals, digest));
-        }
+            keys_of(&in_force)
+        };
         _ = line.send_or_close(Down::Welcome { trust, features: Features::default(), place });
         _ = line.send_or_close(time());
-        self.links.lock().insert(link, (line.clone(), seals));
+        self.links.lock().insert(link, Link { line: line.clone(), seals });
         Recipient { authority: self, link }
+    }
+
+    /// The digest of the trust in force, which the caller must have locked.
+    async fn digest_of(&self, in_force: &Trust) -> TrustDigest {
+        if let Some(known) = *self.digest.lock() {
+            return known;
+        }
+        let trust = in_force.clone();
+        let digest = blocking::run(move || TrustDigest::of(&trust)).await;
+        *self.digest.lock() = Some(digest);
+        digest
     }
 
     /// Tells every relay the time by which tokens expire, until this is dropped.
     pub(crate) async fn keep_telling_time(&self) {
         loop {
             tokio::time::sleep(TIME_PERIOD).await;
-            let lines: Vec<_> = self.links.lock().values().map(|(line, _)| line.clone()).collect();
-            lines.iter().for_each(|line| _ = line.send_or_close(time()));
+            let lines: Vec<_> = self.links.lock().values().map(|link| link.line.clone()).collect();
+            for line in lines {
+                _ = line.send_or_close(time());
+            }
         }
     }
 
-    /// Those of `ids` that are not revoked, sorted, and the number of all that are. Unlike
-    /// [`Self::with_revoked`] it waits for no bulk work, because a revocation is urgent.
-    pub(super) async fn not_yet_revoked(self: &Arc<Self>, mut ids: Vec<String>) -> (Vec<String>, usize) {
+    /// Unlike [`Self::with_revoked`], this waits for no bulk work, because a revocation is urgent.
+    pub(super) async fn not_yet_revoked(self: &Arc<Self>, mut ids: Vec<String>) -> NotYetRevoked {
         let authority = Arc::clone(self);
         blocking::run(move || {
             let revoked = authority.revoked.read();
             ids.retain(|id| !revoked.contains_key(id));
             ids.sort_unstable();
             ids.dedup();
-            (ids, revoked.len())
+            NotYetRevoked { ids, revoked_count: revoked.len() }
         })
         .await
     }
@@ -135,7 +183,7 @@ impl Authority {
     /// Runs `work` on the revocations, as bulk work.
     pub(super) async fn with_revoked<T: Send + 'static>(
         self: &Arc<Self>,
-        work: impl FnOnce(&BTreeMap<String, Revoked>) -> T + Send + 'static,
+        work: impl FnOnce(&RevokedById) -> T + Send + 'static,
     ) -> T {
         let authority = Arc::clone(self);
         blocking::run_bulk(move || work(&authority.revoked.read())).await
@@ -144,12 +192,14 @@ impl Authority {
     /// Puts durable revocations in force.
     pub(super) async fn revoke(self: &Arc<Self>, revocations: Vec<(String, Revoked)>) {
         self.change(move |authority, trust| {
-            let ids: Vec<_> = revocations.iter().map(|(id, it)| authority.prover.write(id, it)).collect();
+            let ids: Vec<_> =
+                revocations.iter().map(|(id, revoked)| authority.prover.write(id, revoked)).collect();
             authority.verifier.revoke(ids.iter().cloned());
             authority.revoked.write().extend(revocations);
             // This copies the set only if a welcome that shares it has yet to be sent.
             Arc::make_mut(&mut trust.revoked).extend(ids.iter().cloned());
             authority.broadcast(&Down::Revoked(ids));
+            // The keys are the same. This only wakes those who watch for revocations.
             authority.ring.send_modify(|_| {});
         })
         .await;
@@ -181,24 +231,32 @@ impl Authority {
         .await;
     }
 
-    /// Tells the relays that hang from the center. One that would miss a change is made to join again.
+    /// Tells the relays that are linked straight to the center. A relay that would miss a change is made to join again.
     fn broadcast(&self, message: &Down) {
         let links = self.links.lock();
-        let direct = links.values().filter(|(_, seals)| seals.is_none());
-        let lines: Vec<_> = direct.map(|(line, _)| line.clone()).collect();
+        let direct = links.values().filter(|link| link.seals.is_none());
+        let lines: Vec<_> = direct.map(|link| link.line.clone()).collect();
         drop(links);
-        lines.iter().for_each(|line| _ = line.send_or_close(message.clone()));
+        for line in lines {
+            _ = line.send_or_close(message.clone());
+        }
     }
 
+    /// Tells the relays below parents of the keys, under a seal that shows them to be the center's.
     fn seal_for_children(&self, trust: &Trust) {
         let links: Vec<_> = self.links.lock().keys().copied().collect();
         for link in links {
             // The lock is not held while the digest is made, since a link that ends waits for it.
-            let Some((line, Some(mut seals))) = self.links.lock().get(&link).cloned() else { continue };
+            let Some(Link { line, seals: Some(mut seals) }) = self.links.lock().get(&link).cloned() else {
+                continue;
+            };
             let digest = *self.digest.lock().get_or_insert_with(|| TrustDigest::of(trust));
             let seal = self.identity.seal(&mut seals, digest);
             _ = line.send_or_close(Down::SealedTrust { trust: keys_of(trust), seal });
-            self.links.lock().entry(link).and_modify(|(_, counted)| *counted = Some(seals));
+            // Each seal changes the state that the next is made from, so that state is kept.
+            if let Some(link) = self.links.lock().get_mut(&link) {
+                link.seals = Some(seals);
+            }
         }
     }
 }
@@ -214,21 +272,16 @@ fn time() -> Down {
 }
 
 /// Gives the verifier these keys and ids, and returns the same for the relays.
-fn install(
-    verifier: &Verifier,
-    ring: &KeyRing,
-    prover: &Prover,
-    revoked: &BTreeMap<String, Revoked>,
-) -> Trust {
+fn install(verifier: &Verifier, ring: &KeyRing, prover: &Prover, revoked: &RevokedById) -> Trust {
     verifier.replace(ring.update_keys(), revoked.keys().cloned());
-    let mut revoked: BTreeSet<_> = revoked.iter().map(|(id, it)| prover.write(id, it)).collect();
+    let mut revoked: BTreeSet<_> = revoked.iter().map(|(id, revoked)| prover.write(id, revoked)).collect();
     if !ring.is_first() {
         revoked.insert(prover.write_keys(&ring.list()));
     }
     Trust { keys: ring.update_keys(), revoked: Arc::new(revoked) }
 }
 
-/// The revoked ids cross each line once, so a parent adds its own copy of them.
+/// The trust without its revocations. A parent adds its own copy of those, so that they cross each connection only once.
 fn keys_of(trust: &Trust) -> Trust {
     Trust { keys: trust.keys.clone(), ..Trust::default() }
 }

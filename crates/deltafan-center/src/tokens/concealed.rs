@@ -3,17 +3,17 @@
 use deltafan_link::{Hello, ParentKey, Proof};
 use deltafan_server::token::{Claims, MAX_TOKEN_BYTES, Signer, TokenError};
 
-use super::Tokens;
+use crate::key_ring::KeyRing;
 
-impl Tokens {
-    /// The whole token, if the hello proves that its relay showed it to the parent with this key.
-    pub(crate) fn reveal(&self, hello: &Hello, parent: Option<ParentKey>) -> Result<String, TokenError> {
-        let claims = Claims::unverified(&hello.token).ok().filter(|_| hello.token.len() <= MAX_TOKEN_BYTES);
-        let named = claims.ok_or(TokenError::Invalid)?.update_key;
-        let key = self.authority.ring().signing_keys().into_iter().find(|key| key.update_key() == named);
-        let token = Signer::new(&key.ok_or(TokenError::UnknownKey)?).complete(&hello.token);
-        let (token, parent) = token.zip(parent).ok_or(TokenError::Invalid)?;
-        let is_proved = hello.joining.proof == Some(Proof::conceal(&token, &parent).1.passed_up());
-        is_proved.then_some(token).ok_or(TokenError::Invalid)
+/// Signs the relay's claims again, and returns the whole token if the hello proves that the relay holds it too. The
+/// proof fits only the parent that it was made for.
+pub(super) fn reveal(ring: &KeyRing, hello: &Hello, parent: Option<ParentKey>) -> Result<String, TokenError> {
+    if hello.token.len() > MAX_TOKEN_BYTES {
+        return Err(TokenError::Invalid);
     }
+    let claims = Claims::unverified(&hello.token).map_err(|_| TokenError::Invalid)?;
+    let key = ring.signing_key_of(claims.update_key).ok_or(TokenError::UnknownKey)?;
+    let token = Signer::new(key).complete(&hello.token).ok_or(TokenError::Invalid)?;
+    let (_unsigned, proof) = Proof::conceal(&token, &parent.ok_or(TokenError::Invalid)?);
+    if hello.joining.proof == Some(proof.passed_up()) { Ok(token) } else { Err(TokenError::Invalid) }
 }

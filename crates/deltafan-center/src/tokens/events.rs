@@ -1,4 +1,6 @@
-//! The events of changes to tokens. They name a token by its id, which opens nothing.
+//! The events of changes to tokens. They name a token by its id, which gives no access.
+
+use std::collections::BTreeSet;
 
 use deltafan_core::EdgeId;
 use deltafan_server::token::Claims;
@@ -9,9 +11,8 @@ use crate::new_event::{Actor, NewEvent, Pace, counted};
 /// One event, however many tokens a call makes.
 pub(super) fn created(records: &[Issued]) -> NewEvent {
     let [Issued { claims, .. }] = records else {
-        let ids: Vec<_> = records.iter().map(|it| &it.claims.id).collect();
-        let roles: std::collections::BTreeSet<_> =
-            records.iter().map(|it| it.claims.role.to_string()).collect();
+        let ids: Vec<_> = records.iter().map(|record| &record.claims.id).collect();
+        let roles: BTreeSet<_> = records.iter().map(|record| record.claims.role.to_string()).collect();
         let deed = format!("made {}", counted(records.len() as u64, "token"));
         return NewEvent::new("token.created", deed)
             .times(ids.len() as u64)
@@ -36,8 +37,9 @@ pub(super) struct Revoker<'a> {
 }
 
 impl Revoker<'_> {
-    /// The event of one commit. `is_whole` is false if the call takes several.
-    pub(super) fn revoked(self, ids: &[String], is_whole: bool) -> NewEvent {
+    /// The event of the commit that revokes `ids`, in a call that revokes `total` tokens. If the call takes several
+    /// commits, their events are folded.
+    pub(super) fn revoked(self, ids: &[String], total: usize) -> NewEvent {
         let what = match ids {
             [id] => format!("the token {id}"),
             _ => counted(ids.len() as u64, "token"),
@@ -45,11 +47,11 @@ impl Revoker<'_> {
         let whose = self.edge.map(|edge| format!(" of the edge {edge}")).unwrap_or_default();
         let event = NewEvent::new("token.revoked", format!("revoked {what}{whose}")).by(self.actor);
         let event = event.times(ids.len() as u64).with("ids", ids).with("edge", self.edge);
-        if is_whole { event } else { event.paced(Pace::BULK) }
+        if ids.len() == total { event } else { event.paced(Pace::BULK) }
     }
 }
 
-/// `deed` has put `successor` in the place of an edge's token.
+/// The event of putting `successor` in the place of an edge's `old` token.
 pub(super) fn replaced(kind: &'static str, deed: String, old: &Claims, successor: &Claims) -> NewEvent {
     NewEvent::new(kind, deed)
         .with("edge", &successor.edge)

@@ -6,11 +6,20 @@ use deltafan_core::ValueHash;
 use deltafan_server::token::{Claims, unix_seconds};
 use serde::{Deserialize, Serialize};
 
-/// Long enough for a device that is seldom switched on.
+/// A readmission stays open this long, which is enough for a device that is seldom switched on.
 const READMISSION: Duration = Duration::from_secs(30 * 24 * 60 * 60);
-/// The first half stays, since a client that keeps no renewals starts with its first token every time.
+/// A holder remembers this many replaced tokens. When the list is full, one from the middle goes: a client that keeps
+/// no renewals starts with its first token every time, so the oldest must stay.
 const MAX_REPLACED: usize = 64;
 
+/// The token that a machine wants to trade.
+#[derive(Clone, Copy)]
+pub(super) struct Shown<'a> {
+    pub(super) claims: &'a Claims,
+    pub(super) is_revoked: bool,
+}
+
+/// What is known of the machine that may have a token. The names of the fields are part of the stored format.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Holder {
@@ -19,9 +28,10 @@ pub(super) struct Holder {
     /// The hash of the machine's secret, from its enrolment or from the trade that followed a readmission.
     proof: Option<ValueHash>,
     is_enrolled: bool,
-    /// Until this, in Unix seconds, a token that an operator has revoked or that has expired can be traded too.
+    /// Until this time, in Unix seconds, a token that an operator has revoked or that has expired can be traded too.
     readmitted_until: Option<u64>,
-    /// The token that a fleet shares was good when this one was offered for it, so revoking that ends the offer.
+    /// Whether this token was offered in place of a shared one that was not revoked then. Revoking the shared token
+    /// later ends the offer.
     ends_with_shared: bool,
 }
 
@@ -61,30 +71,39 @@ impl Holder {
         next
     }
 
-    /// A machine whose secret is known must show it. Any other is the first that comes.
-    pub(super) fn readmitted(self, ends_with_shared: bool, now: SystemTime) -> Self {
-        Self { readmitted_until: Some(unix_seconds(now + READMISSION)), ends_with_shared, ..self }
+    /// Opens a readmission. If the machine's secret is known, it must show that. Otherwise the first machine that
+    /// comes gets the token.
+    pub(super) fn readmitted(self, now: SystemTime) -> Self {
+        Self { readmitted_until: Some(unix_seconds(now + READMISSION)), ends_with_shared: false, ..self }
     }
 
-    /// For a machine that holds the token `id`, and may have lost its secret. Only an enrolled one cannot do without.
+    /// Makes the readmission end if the shared token is revoked before a machine has claimed it.
+    pub(super) fn ending_with_shared(self) -> Self {
+        Self { ends_with_shared: true, ..self }
+    }
+
+    /// Offers the token only to a machine that holds the token `id`. That machine may have lost its secret, so it need
+    /// not show one, unless it enrolled.
     pub(super) fn holding(self, id: &str) -> Self {
         Self { replaces: vec![id.to_owned()], proof: self.proof.filter(|_| self.is_enrolled), ..self }
     }
 
-    /// The holder once `shown` has been traded, unless that is not allowed.
-    pub(super) fn trade(
-        &self,
-        (shown, is_revoked): (&Claims, bool),
-        secret: &str,
-        now: SystemTime,
-    ) -> Option<Self> {
+    /// The holder once `shown` has been traded, or `None` if the trade is not allowed.
+    pub(super) fn trade(&self, shown: Shown<'_>, secret: &str, now: SystemTime) -> Option<Self> {
         let proof = ValueHash::of(secret);
-        let is_unclaimed = self.readmitted_until.is_some() && self.proof.is_none();
-        let is_allowed = self.replaces(&shown.id)
-            && !(is_unclaimed && is_revoked && self.ends_with_shared)
-            && self.proof.is_none_or(|own| own == proof)
-            && (self.is_readmitted(now) || !(is_unclaimed || shown.is_expired(now)));
-        is_allowed.then(|| Self { proof: self.proof.or(is_unclaimed.then_some(proof)), ..self.clone() })
+        let is_another_machine = self.proof.is_some_and(|own| own != proof);
+        if !self.replaces(&shown.claims.id) || is_another_machine {
+            return None;
+        }
+        let is_unclaimed_readmission = self.readmitted_until.is_some() && self.proof.is_none();
+        if is_unclaimed_readmission {
+            let is_withdrawn = self.ends_with_shared && shown.is_revoked;
+            let is_open = self.is_readmitted(now) && !is_withdrawn;
+            // The first machine claims it, and from then on only that machine's secret will do.
+            return is_open.then(|| Self { proof: Some(proof), ..self.clone() });
+        }
+        let is_in_time = self.is_readmitted(now) || !shown.claims.is_expired(now);
+        is_in_time.then(|| self.clone())
     }
 }
 
@@ -98,7 +117,11 @@ mod tests {
         SystemTime::UNIX_EPOCH + Duration::from_secs(number * 24 * 60 * 60)
     }
 
-    /// It expires on day 100.
+    fn revoked(claims: &Claims) -> Shown<'_> {
+        Shown { claims, is_revoked: true }
+    }
+
+    /// A token that expires on day 100.
     fn token(id: &str) -> Claims {
         let claims = Claims::new(id.into(), Role::Edge, SigningKey::from_seed(&[1; 32]).update_key(), day(0));
         Claims { expires_at: Some(unix_seconds(day(100))), ..claims }
@@ -106,7 +129,8 @@ mod tests {
 
     #[test]
     fn a_change_of_labels_is_no_way_around_expiry_or_the_secret() {
-        let (plain, enrolled) = (Holder::default().after("a").after("b"), Holder::enrolled("own").after("a"));
+        let plain = Holder::default().after("a").after("b");
+        let enrolled = Holder::enrolled("own").after("a");
         for (holder, id, secret, on, is_allowed) in [
             (&plain, "a", "any", 99, true),
             (&plain, "b", "other", 99, true),
@@ -116,7 +140,7 @@ mod tests {
             (&enrolled, "a", "thief", 99, false),
         ] {
             assert_eq!(
-                holder.trade((&token(id), true), secret, day(on)).is_some(),
+                holder.trade(revoked(&token(id)), secret, day(on)).is_some(),
                 is_allowed,
                 "{id} {secret} {on}"
             );
@@ -125,25 +149,23 @@ mod tests {
 
     #[test]
     fn a_readmission_lets_one_machine_in_and_only_for_a_time() {
-        let holder = Holder::default().after("a").readmitted(false, day(10));
-        assert_eq!(holder.trade((&token("a"), true), "first", day(41)), None);
-        assert_eq!(holder.after("b").trade((&token("a"), true), "first", day(41)), None);
-        let taken = holder.trade((&token("a"), true), "first", day(39)).unwrap();
-        assert!(taken.trade((&token("a"), true), "first", day(39)).is_some());
-        assert_eq!(taken.trade((&token("a"), true), "second", day(39)), None);
-        let again = taken.after("b").readmitted(false, day(50));
-        assert_eq!(again.trade((&token("a"), true), "second", day(51)), None);
-        assert_eq!(again.clone().holding("b").trade((&token("a"), true), "second", day(51)), None);
-        assert!(again.holding("b").trade((&token("b"), true), "wiped", day(51)).is_some());
+        let holder = Holder::default().after("a").readmitted(day(10));
+        assert_eq!(holder.trade(revoked(&token("a")), "first", day(41)), None);
+        assert_eq!(holder.after("b").trade(revoked(&token("a")), "first", day(41)), None);
+        let taken = holder.trade(revoked(&token("a")), "first", day(39)).unwrap();
+        assert!(taken.trade(revoked(&token("a")), "first", day(39)).is_some());
+        assert_eq!(taken.trade(revoked(&token("a")), "second", day(39)), None);
+        let again = taken.after("b").readmitted(day(50));
+        assert_eq!(again.trade(revoked(&token("a")), "second", day(51)), None);
+        assert_eq!(again.clone().holding("b").trade(revoked(&token("a")), "second", day(51)), None);
+        assert!(again.holding("b").trade(revoked(&token("b")), "wiped", day(51)).is_some());
 
-        let shared = Holder::default().after("a").readmitted(true, day(10));
-        assert_eq!(
-            [false, true].map(|is_revoked| shared.trade((&token("a"), is_revoked), "any", day(11)).is_some()),
-            [true, false]
-        );
+        let shared = Holder::default().after("a").readmitted(day(10)).ending_with_shared();
+        assert!(shared.trade(Shown { claims: &token("a"), is_revoked: false }, "any", day(11)).is_some());
+        assert_eq!(shared.trade(revoked(&token("a")), "any", day(11)), None);
 
-        let enrolled = Holder::enrolled("own").after("a").readmitted(false, day(200));
-        assert_eq!(enrolled.trade((&token("a"), true), "thief", day(201)), None);
-        assert!(enrolled.trade((&token("a"), true), "own", day(201)).is_some());
+        let enrolled = Holder::enrolled("own").after("a").readmitted(day(200));
+        assert_eq!(enrolled.trade(revoked(&token("a")), "thief", day(201)), None);
+        assert!(enrolled.trade(revoked(&token("a")), "own", day(201)).is_some());
     }
 }

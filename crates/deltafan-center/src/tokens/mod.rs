@@ -1,17 +1,23 @@
 //! Issuing, renewing, trading and revoking tokens, and rotating the keys that sign them.
 //!
-//! Checking a token needs only the keys and the revoked ids, so only those are held in memory. The records
-//! of issued tokens stay in the store, and are read to list them.
+//! Checking a token needs only the keys and the revoked ids, so only those are held in memory, in the [`Authority`].
+//! The [`Records`] of issued tokens stay in the store, and are read when they are needed.
+//!
+//! Each other part does one job on top of those two. [`Tokens`] hands a call to the right part, and decides which
+//! calls may run at the same time.
 
 mod authority;
-mod bound;
 mod concealed;
+mod edge_index;
 mod enrolment;
 mod events;
 mod holder;
+mod issuing;
+mod listing;
 mod proof;
 mod record;
 mod records;
+mod renewal;
 mod request;
 mod revocation;
 mod rotation;
@@ -21,37 +27,38 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use deltafan_api::{
-    ErrorCode, IssuedToken, Refusal, TokenInfo, TokenList, TokenRequest, TokensQuery, page_rows,
+    ErrorCode, IssuedToken, KeyGenerations, LabelRequest, ReadmitRequest, Refusal, TokenInfo, TokenList,
+    TokenRequest, TokensQuery,
 };
-use deltafan_core::Role;
-use deltafan_core::limits::MAX_LABELS;
 use deltafan_core::protocol::code;
-use deltafan_link::{Renewal, Trade};
-use deltafan_server::token::{Claims, MAX_TOKEN_BYTES, Signer, Verifier, unix_seconds};
-use tokio::sync::{Mutex, RwLock};
+use deltafan_core::{EdgeId, Role, UpdateKey};
+use deltafan_link::{Hello, ParentKey, Renewal, Trade};
+use deltafan_server::token::{Claims, TokenError, Verifier};
+use tokio::sync::RwLock;
 
 use self::authority::Authority;
 pub(crate) use self::authority::Recipient;
-use self::enrolment::Rates;
-use self::proof::Prover;
+use self::enrolment::Enrolments;
+use self::issuing::Issuer;
 pub(crate) use self::record::describe;
-use self::record::{ISSUED, Issued, REVOKED, decode, lifetime_seconds, timestamp};
 use self::records::Records;
-use self::request::{Unfit, claims_for};
+use self::renewal::refused;
+use self::revocation::Revocations;
+use self::rotation::KeyRotation;
+use self::succession::Successions;
+use self::sweep::Sweeper;
 use self::table::TokenTable;
-use crate::blocking;
 use crate::key_ring::KeyRing;
 use crate::keys::RootSecret;
 use crate::new_event::Actor;
 use crate::store::Store;
 
-/// The tokens that are signed in one turn of bulk work.
-const SIGNED_PER_TURN: usize = 256;
+/// Forgetting gives up its turn after this many edges, so that a revocation does not wait for all of them.
+const FORGOTTEN_AT_ONCE: usize = 64;
 
 /// How many tokens the center remembers, and for how long.
 #[derive(Clone, Copy)]
@@ -59,23 +66,24 @@ pub(crate) struct TokenSettings {
     pub(crate) max_records: usize,
     pub(crate) max_revoked: usize,
     pub(crate) keep_expired: Duration,
-    /// For each enrolment token.
+    /// This limit applies to each enrolment token by itself.
     pub(crate) enrolments_per_second: usize,
     pub(crate) forget_ephemeral_after: Duration,
 }
 
 /// The active center's tokens and signing keys.
 pub(crate) struct Tokens {
-    settings: TokenSettings,
-    table: Arc<TokenTable>,
-    records: Records,
     authority: Arc<Authority>,
-    link_ca_der: Arc<[u8]>,
-    /// Held from reading the keys, revocations or an edge's records until their change is durable and in force.
-    /// Renewals and trades share it.
-    changing: RwLock<()>,
-    trading: Mutex<()>,
-    enrolment_rates: parking_lot::Mutex<Rates>,
+    records: Arc<Records>,
+    issuer: Issuer,
+    revocations: Arc<Revocations>,
+    rotation: KeyRotation,
+    successions: Successions,
+    enrolments: Enrolments,
+    sweeper: Sweeper,
+    /// A change to the keys, the revocations or an edge's records takes an *exclusive turn*: it holds this lock from
+    /// reading them until the change is durable and in force. Renewals and trades take *shared turns*.
+    turns: RwLock<()>,
 }
 
 impl Tokens {
@@ -87,37 +95,20 @@ impl Tokens {
         settings: TokenSettings,
     ) -> Result<Self, Refusal> {
         let table = Arc::new(TokenTable::new(store));
-        let records = Records::load(Arc::clone(&table), settings.max_records).await?;
-        for claims in secret.first_tokens() {
-            if ring.update_keys().contains(&claims.update_key) && records.find(&claims.id).await?.is_none() {
-                records.add_past_limit(&Issued::new(claims)).await?;
-            }
-        }
-        let (mut rows, mut next) = (Vec::new(), Some(TokenTable::scan_from(REVOKED, "")));
-        while let Some(scan) = next {
-            let page = table.read(scan).await?;
-            rows.extend(page.rows);
-            next = page.next;
-        }
-        let identity = secret.link_identity().clone();
-        let prover = Prover::new(secret);
-        let authority = blocking::run(move || {
-            let revoked = rows
-                .iter()
-                .map(|row| Ok((String::from_utf8_lossy(&row.key).into_owned(), decode(&row.value)?)));
-            revoked
-                .collect::<Result<BTreeMap<_, _>, Refusal>>()
-                .map(|revoked| Authority::new(identity, prover, ring, revoked))
-        });
+        let records = Arc::new(Records::load(Arc::clone(&table), settings.max_records).await?);
+        issuing::record_first_tokens(secret, &ring, &records).await?;
+        let authority = Arc::new(Authority::load(secret, ring, &table).await?);
+        let revocations = Arc::new(Revocations::new(&authority, &records, &table, settings.max_revoked));
         Ok(Self {
-            settings,
-            table,
+            issuer: Issuer::new(&authority, &records, secret),
+            rotation: KeyRotation::new(&authority, &records, &table),
+            successions: Successions::new(&authority, &records, &revocations),
+            enrolments: Enrolments::new(&authority, &records, &revocations, &settings),
+            sweeper: Sweeper::new(&authority, &records, &table, settings.keep_expired),
+            revocations,
+            authority,
             records,
-            authority: Arc::new(authority.await?),
-            link_ca_der: secret.link_identity().ca_der().into(),
-            changing: RwLock::default(),
-            trading: Mutex::default(),
-            enrolment_rates: parking_lot::Mutex::default(),
+            turns: RwLock::default(),
         })
     }
 
@@ -129,52 +120,32 @@ impl Tokens {
         &self.authority
     }
 
+    /// The whole token of a relay below a parent, if its hello proves that it showed the token to that parent.
+    pub(crate) fn reveal(&self, hello: &Hello, parent: Option<ParentKey>) -> Result<String, TokenError> {
+        concealed::reveal(&self.authority.ring(), hello, parent)
+    }
+
     /// Issues all of the tokens or none.
     pub(crate) async fn issue(
         &self,
         requests: Vec<TokenRequest>,
         actor: &Actor,
     ) -> Result<Vec<IssuedToken>, Refusal> {
-        let (tokens, records) = self.sign_all(requests).await?;
-        let event = events::created(&records).by(actor);
-        self.records.add(records, event).await?;
-        Ok(tokens)
+        self.issuer.issue(requests, actor).await
     }
 
     /// Issues a token even at `--max-tokens`, for an operator who has no other way in.
     pub(crate) async fn issue_past_limit(&self, request: TokenRequest) -> Result<IssuedToken, Refusal> {
-        let signed = sign(request, self.authority.ring().signer(), &self.link_ca_der, SystemTime::now());
-        let (token, record) =
-            signed.map_err(|unfit| Refusal::new(ErrorCode::BadRequest, unfit.to_string()))?;
-        let event = events::created(std::slice::from_ref(&record));
-        self.records.add_past_limit_recording(&record, Some(event)).await.map(|()| token)
+        self.issuer.issue_past_limit(request).await
     }
 
-    async fn sign_all(
-        &self,
-        requests: Vec<TokenRequest>,
-    ) -> Result<(Vec<IssuedToken>, Vec<Issued>), Refusal> {
-        let (ring, count, now) = (self.authority.ring(), requests.len(), SystemTime::now());
-        let mut requests = requests.into_iter().enumerate();
-        let mut signed = (Vec::with_capacity(count), Vec::with_capacity(count));
-        while signed.0.len() < count {
-            let (ring, link_ca_der) = (Arc::clone(&ring), Arc::clone(&self.link_ca_der));
-            let sign_some = move || {
-                for (index, request) in requests.by_ref().take(SIGNED_PER_TURN) {
-                    signed.extend([sign(request, ring.signer(), &link_ca_der, now).map_err(|unfit| {
-                        let place = if count > 1 { format!("tokens[{index}]: ") } else { String::new() };
-                        Refusal::new(ErrorCode::BadRequest, format!("{place}{unfit}"))
-                    })?]);
-                }
-                Ok::<_, Refusal>((requests, signed))
-            };
-            (requests, signed) = blocking::run_bulk(sign_some).await?;
-        }
-        Ok(signed)
+    /// One page of the issued tokens.
+    pub(crate) async fn list(&self, query: TokensQuery) -> Result<TokenList, Refusal> {
+        listing::page(&self.authority, &self.records, query).await
     }
 
     /// Replies to a relay that asks for a fresh copy of a token, or with `trade` for another in its place.
-    /// `is_counted` tells whether the ledger has that edge.
+    /// `is_counted` tells whether the ledger has the edge, and is awaited only for an enrolment.
     pub(crate) async fn renew(
         self: Arc<Self>,
         token: &str,
@@ -186,129 +157,177 @@ impl Tokens {
             Err(cause) => return Ok(refused(cause.code(), cause)),
         };
         match (shown.role, trade) {
-            (Role::Edge | Role::Relay, None) => self.copy(&shown).await,
+            (Role::Edge | Role::Relay, None) => {
+                let _shared_turn = self.turns.read().await;
+                renewal::renew(&self.authority, &self.records, &shown).await
+            }
             (Role::Edge, Some(trade)) if shown.require_edge(&trade.edge).is_ok() => {
-                self.trade(&shown, &trade).await
+                self.records.index_edges().await?;
+                let _shared_turn = self.turns.read().await;
+                self.successions.trade(&shown, &trade).await
             }
             (Role::Enroll, Some(trade)) => {
-                if !self.enrolment_rates.lock().admits(
-                    &shown.id,
-                    self.settings.enrolments_per_second,
-                    SystemTime::now(),
-                ) {
-                    return Ok(refused(
-                        code::UNAVAILABLE,
-                        "this token enrols edges as fast as the center's --enroll-rate allows",
-                    ));
+                if !self.enrolments.is_within_rate(&shown) {
+                    let message = "this token enrols edges as fast as the center's --enroll-rate allows";
+                    return Ok(refused(code::UNAVAILABLE, message));
                 }
-                self.enrol(shown, trade, is_counted.await?).await
+                let is_counted = is_counted.await?;
+                self.records.index_edges().await?;
+                self.exclusively(async move |tokens| {
+                    tokens.enrolments.enrol(&shown, &trade, is_counted).await
+                })
+                .await
             }
-            (role, _) => Ok(refused(
-                code::FORBIDDEN,
-                format!("this token, with the role {role}, cannot be renewed or traded so"),
-            )),
+            (role, _) => {
+                let message = format!("this token, with the role {role}, cannot be renewed or traded so");
+                Ok(refused(code::FORBIDDEN, message))
+            }
         }
     }
 
-    async fn copy(&self, old: &Claims) -> Result<Renewal, Refusal> {
-        let (_turn, now) = (self.changing.read().await, SystemTime::now());
-        if let Err(cause) = self.verifier().recheck(old, now) {
-            return Ok(refused(cause.code(), cause));
-        }
-        let (new, token) = self.sign_afresh(old, old, now);
-        match self.records.find(&old.id).await? {
-            Some(record) => self.records.replace(&record.renewed(new)).await?,
-            None => self.records.add_past_limit(&Issued::new(old.clone()).renewed(new)).await?,
-        }
-        Ok(Renewal::Token(token))
+    /// Changes the labels in each token that is bound to `edge`. Returns the tokens as they are now.
+    pub(crate) async fn label(
+        self: Arc<Self>,
+        edge: EdgeId,
+        request: LabelRequest,
+        actor: Actor,
+    ) -> Result<Vec<Claims>, Refusal> {
+        self.records.index_edges().await?;
+        self.exclusively(async move |tokens| tokens.successions.label(&edge, &request, &actor).await).await
     }
 
-    /// Signs `claims` with the newest key, for as long as they were made to last. The key of `shown` vouches for it.
-    fn sign_afresh(&self, claims: &Claims, shown: &Claims, now: SystemTime) -> (Claims, String) {
-        let (ring, issued_at) = (self.authority.ring(), unix_seconds(now));
-        let expires_at = lifetime_seconds(claims).map(|lifetime| issued_at + lifetime);
-        let update_key = ring.signer().update_key();
-        let former = ring.signing_keys().into_iter().find(|key| key.update_key() == shown.update_key);
-        let endorsement =
-            former.filter(|_| shown.update_key != update_key).map(|key| key.endorse(&update_key));
-        let new = Claims { issued_at, expires_at, update_key, endorsement, ..claims.clone() };
-        let token = ring.signer().sign(&new);
-        (new, token)
+    /// Lets `edge` trade a token that no longer serves it. `shown` is the id of the one that it was last refused with.
+    pub(crate) async fn readmit(
+        self: Arc<Self>,
+        edge: EdgeId,
+        request: ReadmitRequest,
+        shown: Option<String>,
+        actor: Actor,
+    ) -> Result<TokenInfo, Refusal> {
+        self.records.index_edges().await?;
+        self.exclusively(async move |tokens| tokens.successions.readmit(edge, request, shown, &actor).await)
+            .await
     }
 
-    /// One page of the issued tokens.
-    pub(crate) async fn list(&self, query: TokensQuery) -> Result<TokenList, Refusal> {
-        let limit = page_rows(query.limit);
-        let from = query.after.map(|id| id + "\0").unwrap_or_default();
-        let (mut tokens, mut next) = (Vec::<TokenInfo>::new(), Some(TokenTable::scan_from(ISSUED, &from)));
-        // One more than the limit shows whether another page follows.
-        while let Some(scan) = next.filter(|_| tokens.len() <= limit) {
-            let page = self.table.read(scan).await?;
-            let (is_visible, role, edge) = (self.records.visibility(), query.role, query.edge.clone());
-            let add_matches = self.authority.with_revoked(move |revoked| {
-                for row in page.rows {
-                    let record: Issued = decode(&row.value)?;
-                    if tokens.len() <= limit
-                        && is_visible(&record)
-                        && role.is_none_or(|role| role == record.claims.role)
-                        && (edge.is_none() || edge == record.claims.edge)
-                    {
-                        let revoked_at = revoked.get(&record.claims.id).map(|revoked| revoked.at);
-                        tokens.push(record.describe(revoked_at));
-                    }
-                }
-                Ok::<_, Refusal>(tokens)
-            });
-            (tokens, next) = (add_matches.await?, page.next);
+    /// Lets other machines enrol under these ids. Returns how many of the ids were held by a token until now.
+    pub(crate) async fn forget(&self, edges: &[EdgeId]) -> Result<u64, Refusal> {
+        let mut freed = 0;
+        for some in edges.chunks(FORGOTTEN_AT_ONCE) {
+            self.records.index_edges().await?;
+            let _exclusive_turn = self.turns.write().await;
+            freed += self.enrolments.free_ids(some).await?;
         }
-        let has_more = tokens.len() > limit;
-        tokens.truncate(limit);
-        Ok(TokenList { next: tokens.last().filter(|_| has_more).map(|last| last.id.clone()), tokens })
+        Ok(freed)
     }
 
-    /// Runs a change to the keys or the revocations, after those before it.
-    async fn change_authority<Made: Send + 'static, Change>(
+    /// Revokes ids, with or without a record, since a restore loses the records of the newest tokens.
+    pub(crate) async fn revoke(self: Arc<Self>, ids: Vec<String>, actor: Actor) -> Result<(), Refusal> {
+        self.exclusively(async move |tokens| tokens.revocations.revoke_with_successors(ids, &actor).await)
+            .await
+    }
+
+    /// Revokes a token that the center has a record of.
+    pub(crate) async fn revoke_known(
+        self: Arc<Self>,
+        id: String,
+        actor: Actor,
+    ) -> Result<TokenInfo, Refusal> {
+        let record = self.records.find(&id).await?.ok_or_else(|| {
+            let advice = "`deltafan token list` shows the ids, and POST /v1/revocations takes unlisted ones";
+            Refusal::new(ErrorCode::NotFound, format!("no token has the id {id:?}; {advice}"))
+        })?;
+        Arc::clone(&self).revoke(vec![id], actor).await?;
+        Ok(self.authority.with_revoked(move |revoked| record.describe(revoked)).await)
+    }
+
+    /// Revokes every token that is bound to `edge`.
+    pub(crate) async fn revoke_edge(
+        self: Arc<Self>,
+        edge: EdgeId,
+        actor: Actor,
+    ) -> Result<Vec<TokenInfo>, Refusal> {
+        self.records.index_edges().await?;
+        self.exclusively(async move |tokens| tokens.revocations.revoke_edge(&edge, &actor).await).await
+    }
+
+    /// Takes back those of a relay's revocations that a center with this root secret made, and that are still needed.
+    /// Returns the other texts.
+    pub(crate) async fn take_back(self: Arc<Self>, texts: Vec<String>) -> Result<Vec<String>, Refusal> {
+        let returned = self.revocations.read_returned(texts).await;
+        if !returned.needed.is_empty() {
+            self.exclusively(async move |tokens| tokens.revocations.take_back(returned.needed).await).await?;
+        }
+        Ok(returned.others)
+    }
+
+    /// The public halves of the active keys, oldest first.
+    pub(crate) fn public_keys(&self) -> Vec<String> {
+        self.verifier().keys().iter().map(ToString::to_string).collect()
+    }
+
+    /// The active generations of the signing key, with the tokens that need each.
+    pub(crate) async fn generations(&self) -> Result<KeyGenerations, Refusal> {
+        self.rotation.generations().await
+    }
+
+    /// Adds a generation, which signs all tokens from now on.
+    pub(crate) async fn rotate(self: Arc<Self>, actor: Actor) -> Result<(), Refusal> {
+        self.exclusively(async move |tokens| tokens.rotation.rotate(&actor).await).await
+    }
+
+    /// Drops every generation but the newest. Unless forced, refuses while a live token needs one of them.
+    /// `caller` is the key that signed the admin's own token.
+    pub(crate) async fn retire(
+        self: Arc<Self>,
+        force: bool,
+        caller: UpdateKey,
+        actor: Actor,
+    ) -> Result<(), Refusal> {
+        self.exclusively(async move |tokens| tokens.rotation.retire(force, caller, &actor).await).await
+    }
+
+    /// Repeats the rotations and retirements that a relay knows of and the store has lost. A text that is not this
+    /// deployment's list of keys is ignored.
+    pub(crate) async fn take_back_keys(self: &Arc<Self>, texts: &[String]) -> Result<(), Refusal> {
+        for text in texts {
+            // Every relay brings a list, and nearly always the present one. That must not cost a turn.
+            if let Some(list) = self.rotation.read_if_new(text) {
+                Arc::clone(self)
+                    .exclusively(async move |tokens| tokens.rotation.take_back(&list).await)
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes what no token needs any more, now and then from time to time. It never returns.
+    pub(crate) async fn keep_sweeping(self: Arc<Self>) {
+        loop {
+            if let Err(error) = Arc::clone(&self).sweep().await {
+                tracing::warn!(%error, "cannot remove the records of expired tokens; trying again later");
+            }
+            self.sweeper.until_due().await;
+        }
+    }
+
+    async fn sweep(self: Arc<Self>) -> Result<(), Refusal> {
+        Arc::clone(&self).exclusively(async |tokens| tokens.sweeper.sweep_revocations().await).await?;
+        self.sweeper.sweep_records().await
+    }
+
+    /// Runs `change` in an exclusive turn, and to its end even if the caller is dropped. Otherwise a caller that hangs
+    /// up could leave a revocation durable but not in force.
+    async fn exclusively<Made: Send + 'static, Change>(
         self: Arc<Self>,
         change: impl FnOnce(Arc<Self>) -> Change + Send + 'static,
     ) -> Result<Made, Refusal>
     where
         Change: Future<Output = Result<Made, Refusal>> + Send,
     {
-        // In a task, because a caller that hangs up must not leave a revocation durable but not in force.
         let task = tokio::spawn(async move {
-            let _turn = self.changing.write().await;
+            let _exclusive_turn = self.turns.write().await;
             change(Arc::clone(&self)).await
         });
         task.await.unwrap_or_else(|error| Err(Refusal::new(ErrorCode::Internal, error.to_string())))
     }
-}
-
-fn refused(code: &str, message: impl ToString) -> Renewal {
-    Renewal::Refused { code: code.to_owned(), message: message.to_string() }
-}
-
-/// Refuses claims that have grown past what a token may hold.
-fn check_size(claims: &Claims, signer: &Signer) -> Result<(), Refusal> {
-    let unfit = if claims.labels.len() > MAX_LABELS {
-        Some(Unfit::TooManyLabels)
-    } else {
-        (signer.sign(claims).len() > MAX_TOKEN_BYTES).then_some(Unfit::TooLong)
-    };
-    unfit.map_or(Ok(()), |unfit| Err(Refusal::new(ErrorCode::BadRequest, unfit.to_string())))
-}
-
-fn sign(
-    request: TokenRequest,
-    signer: &Signer,
-    link_ca_der: &[u8],
-    now: SystemTime,
-) -> Result<(IssuedToken, Issued), Unfit> {
-    let claims = claims_for(request, signer.update_key(), now)?;
-    let claims = if claims.role == Role::Relay { claims.with_ca(link_ca_der) } else { claims };
-    let token = signer.sign(&claims);
-    if token.len() > MAX_TOKEN_BYTES {
-        return Err(Unfit::TooLong);
-    }
-    let (id, edge, expires_at) = (claims.id.clone(), claims.edge.clone(), claims.expires_at.map(timestamp));
-    Ok((IssuedToken { id, token, edge, expires_at }, Issued::new(claims)))
 }

@@ -1,4 +1,5 @@
-//! Proofs of revocations, and of the list of signing keys. Relays keep them, and give them back to a center that has been restored.
+//! Proofs of revocations, and of the list of signing keys. Relays keep them, and give them back to a center that has
+//! been restored.
 //!
 //! Only the root secret makes one, so a relay can return what a center once revoked, and nothing else. A proof also
 //! says for how long it is needed, so that one which was rightly dropped is not taken back.
@@ -12,7 +13,8 @@ use deltafan_server::token::{split_revocation, unix_seconds};
 use super::record::Revoked;
 use crate::keys::RootSecret;
 
-/// Every relay holds one for each revocation. A guess can only be tried on the link.
+/// A tag is short, because every relay holds one for each revocation. That is safe, since the only way to test a guess
+/// is to send it to the center.
 const TAG_BYTES: usize = 10;
 
 #[derive(Clone)]
@@ -33,7 +35,7 @@ impl Prover {
         ))
     }
 
-    /// What [`Self::write`] wrote, as a revocation made `now`. `None` for any other text.
+    /// Reads what [`Self::write`] wrote: the id, and its revocation as if made `now`. Any other text gives `None`.
     pub(super) fn read(&self, text: &str, now: SystemTime) -> Option<(String, Revoked)> {
         let (id, proof) = split_revocation(text);
         let mut fields = proof?.split('.');
@@ -84,10 +86,13 @@ mod tests {
 
     #[test]
     fn proof_fits_only_its_id_terms_and_center() {
-        let [own, other] = [(); 2].map(|()| Prover::new(&RootSecret::generate(&[]).unwrap()));
+        let own = Prover::new(&RootSecret::generate(&[]).unwrap());
+        let other = Prover::new(&RootSecret::generate(&[]).unwrap());
         let text = own.write("abc", &Revoked { at: 1, needed_until: Some(255), generation: Some(2) });
         let (id, read) = own.read(&text, SystemTime::now()).unwrap();
-        assert_eq!((id.as_str(), read.needed_until, read.generation), ("abc", Some(255), Some(2)));
+        assert_eq!(id, "abc");
+        assert_eq!(read.needed_until, Some(255));
+        assert_eq!(read.generation, Some(2));
         assert!(other.read(&text, SystemTime::now()).is_none());
         for altered in
             [text.replacen("abc", "abd", 1), text.replacen(" ff.", " .", 1), "abc ff.2.".into(), "abc".into()]

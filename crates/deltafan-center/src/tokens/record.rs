@@ -1,6 +1,6 @@
 //! What the store keeps of a token. The token itself is not kept.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use deltafan_api::{ErrorCode, Refusal, Timestamp, TokenInfo};
@@ -19,14 +19,14 @@ pub(super) const REVOKED: &str = "revoked";
 /// The scope of the empty rows that mark a bulk as unfinished, by the id of its first token.
 pub(super) const UNFINISHED: &str = "unfinished";
 
-/// A token that was issued.
+/// A token that was issued. The names of the fields are part of the stored format.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Issued {
-    /// As last signed.
+    /// The claims of the copy that was signed last.
     pub(super) claims: Claims,
-    /// Copies under older keys that may still be in use, with their expiry. One holder's renewal of a shared
-    /// token says nothing of the others'.
-    earlier: Vec<(UpdateKey, Option<u64>)>,
+    /// The copies under older keys that may still be in use. When one holder of a shared token renews it, the others
+    /// still have their old copies.
+    earlier: Vec<SignedCopy>,
     /// The bulk that it was stored in, if any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     bulk: Option<String>,
@@ -46,11 +46,49 @@ pub(super) struct Issued {
     pub(super) holder: Holder,
 }
 
+/// The key that signed a copy of a token, and when that copy expires. It is stored as a pair.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(from = "(UpdateKey, Option<u64>)", into = "(UpdateKey, Option<u64>)")]
+struct SignedCopy {
+    key: UpdateKey,
+    expires_at: Option<u64>,
+}
+
+impl SignedCopy {
+    fn of(claims: &Claims) -> Self {
+        Self { key: claims.update_key, expires_at: claims.expires_at }
+    }
+
+    fn is_good_at(self, unix_seconds: u64) -> bool {
+        self.expires_at.is_none_or(|expiry| expiry > unix_seconds)
+    }
+}
+
+impl From<(UpdateKey, Option<u64>)> for SignedCopy {
+    fn from(pair: (UpdateKey, Option<u64>)) -> Self {
+        let (key, expires_at) = pair;
+        Self { key, expires_at }
+    }
+}
+
+impl From<SignedCopy> for (UpdateKey, Option<u64>) {
+    fn from(copy: SignedCopy) -> Self {
+        (copy.key, copy.expires_at)
+    }
+}
+
 impl Issued {
     pub(super) fn new(claims: Claims) -> Self {
-        let (earlier, bulk, uses, successor, is_forgotten, refused_at, holder) = Default::default();
-        let claims = Claims { ca: None, ..claims };
-        Self { claims, earlier, bulk, uses, successor, is_forgotten, refused_at, holder }
+        Self {
+            claims: Claims { ca: None, ..claims },
+            earlier: Vec::new(),
+            bulk: None,
+            uses: 0,
+            successor: None,
+            is_forgotten: false,
+            refused_at: 0,
+            holder: Holder::default(),
+        }
     }
 
     pub(super) fn in_bulk(self, bulk: &str) -> Self {
@@ -64,13 +102,13 @@ impl Issued {
     /// The record after a holder has swapped its copy for one with `claims`.
     pub(super) fn renewed(mut self, claims: Claims) -> Self {
         if claims.edge.is_none() && claims.update_key != self.claims.update_key {
-            self.earlier.push((self.claims.update_key, self.claims.expires_at));
+            self.earlier.push(SignedCopy::of(&self.claims));
         }
-        self.earlier.retain(|(_, expiry)| expiry.is_none_or(|expiry| expiry > claims.issued_at));
+        self.earlier.retain(|copy| copy.is_good_at(claims.issued_at));
         Self { earlier: self.earlier, successor: self.successor, holder: self.holder, ..Self::new(claims) }
     }
 
-    /// Whether it must stay although no copy works. `horizon` is how far back a refusal still counts.
+    /// Whether the record must stay even if no copy of the token works. A refusal before `horizon` is no reason for that.
     pub(super) fn is_awaited(&self, horizon: SystemTime) -> bool {
         let holds_an_id = self.holder.is_enrolled()
             && !self.is_forgotten
@@ -79,17 +117,17 @@ impl Issued {
         holds_an_id || self.refused_at > unix_seconds(horizon) || self.holder.is_readmitted(horizon)
     }
 
-    pub(super) fn describe(self, revoked_at: Option<u64>) -> TokenInfo {
+    /// The token as the API shows it.
+    pub(super) fn describe(self, revoked: &RevokedById) -> TokenInfo {
+        let revoked_at = revoked.get(&self.claims.id).map(|revoked| revoked.at);
         let uses = self.claims.max_uses.map(|_| self.uses);
         TokenInfo { uses, successor: self.successor, ..describe(self.claims, revoked_at) }
     }
 
     /// The keys under which unexpired copies may be in use.
     pub(super) fn keys_in_use(&self, now: SystemTime) -> impl Iterator<Item = UpdateKey> {
-        let copies = self.earlier.iter().copied().chain([(self.claims.update_key, self.claims.expires_at)]);
-        copies
-            .filter(move |(_, expiry)| expiry.is_none_or(|expiry| expiry > unix_seconds(now)))
-            .map(|copy| copy.0)
+        let copies = self.earlier.iter().copied().chain([SignedCopy::of(&self.claims)]);
+        copies.filter(move |copy| copy.is_good_at(unix_seconds(now))).map(|copy| copy.key)
     }
 }
 
@@ -104,6 +142,8 @@ pub(super) struct Revoked {
     pub(super) generation: Option<u32>,
 }
 
+pub(super) type RevokedById = BTreeMap<String, Revoked>;
+
 impl Revoked {
     /// Revokes a token now. `claims` are its own, if the center has a record of it.
     pub(super) fn new(claims: Option<&Claims>, ring: &KeyRing, now: SystemTime) -> Self {
@@ -117,7 +157,7 @@ impl Revoked {
         Self { at, needed_until, generation: ring.generations().last().map(|newest| newest.number) }
     }
 
-    /// Whether some copy of the token might be accepted without it.
+    /// Whether some copy of the token might be accepted if this revocation were dropped.
     pub(super) fn is_needed(&self, ring: &KeyRing, now: SystemTime) -> bool {
         let may_have_signed = |number| self.generation.is_none_or(|newest| number <= newest);
         self.needed_until.is_none_or(|until| until > unix_seconds(now))
@@ -125,7 +165,7 @@ impl Revoked {
     }
 }
 
-/// How long the token was made to last, unless for good.
+/// How long the token was made to last, or `None` if it never expires.
 pub(super) fn lifetime_seconds(claims: &Claims) -> Option<u64> {
     claims.expires_at.map(|expiry| expiry.saturating_sub(claims.issued_at))
 }
@@ -162,4 +202,19 @@ pub(super) fn decode<Record: DeserializeOwned>(value: &[u8]) -> Result<Record, R
     rmp_serde::from_slice(value).map_err(|error| {
         Refusal::new(ErrorCode::Internal, format!("a token's record is damaged ({error}); restore a backup"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use deltafan_core::SigningKey;
+
+    use super::*;
+
+    #[test]
+    fn an_earlier_copy_is_stored_as_a_pair_of_its_key_and_expiry() {
+        let key = SigningKey::from_seed(&[1; 32]).update_key();
+        let stored = encode(&(key, Some(9_u64)));
+        assert_eq!(encode(&SignedCopy { key, expires_at: Some(9) }), stored);
+        assert_eq!(decode::<SignedCopy>(&stored).unwrap().expires_at, Some(9));
+    }
 }

@@ -1,7 +1,8 @@
 //! The records of issued tokens: how many there may be, and storing many as if in one commit.
 //!
-//! Many records take many commits. Each of them names its bulk, and a row marks that bulk as unfinished until
-//! the last commit. Records of an unfinished bulk are hidden, and those of an abandoned one are swept away.
+//! The tokens of one call are a *bulk*, which may take many commits. Each record names its bulk, and a row marks the
+//! bulk as unfinished until the last commit. The records of an unfinished bulk are hidden, and if it will never be
+//! finished, a sweep removes them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,40 +13,42 @@ use deltafan_server::token::Claims;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::bound::Bound;
+use super::edge_index::EdgeIndex;
 use super::record::{ISSUED, Issued, UNFINISHED, decode, encode};
-use super::table::{RowChange, TokenTable};
+use super::table::{Pages, RowChange, TokenTable};
 use crate::blocking;
 use crate::new_event::NewEvent;
-use crate::store::{Batch, Scan, Table};
+use crate::store::Batch;
 
 pub(super) struct Records {
     table: Arc<TokenTable>,
     max_records: usize,
-    /// Held while records are added or removed. `None` means that the rows must be counted again.
+    /// The number of records, or `None` if the rows must be counted again. Whoever adds or removes records holds this
+    /// lock, and sets the count to `None` until the change is durable.
     count: tokio::sync::Mutex<Option<usize>>,
-    /// `None` until it is first needed, since making it takes a scan.
-    bound: Mutex<Option<Bound>>,
+    /// This is `None` until it is first needed, since making it takes a scan of all records.
+    by_edge: Mutex<Option<EdgeIndex>>,
     unfinished_bulks: Mutex<BTreeSet<String>>,
     bulk_abandoned: Notify,
 }
 
 impl Records {
     pub(super) async fn load(table: Arc<TokenTable>, max_records: usize) -> Result<Self, Refusal> {
-        let (mut unfinished, mut next) = (BTreeSet::new(), Some(Scan::scope(Table::Tokens, UNFINISHED)));
-        while let Some(scan) = next {
-            let page = table.read(scan).await?;
-            unfinished.extend(page.rows.iter().map(|row| String::from_utf8_lossy(&row.key).into_owned()));
-            next = page.next;
-        }
+        let marks = table.read_all(UNFINISHED).await?;
+        let unfinished = marks.iter().map(|row| String::from_utf8_lossy(&row.key).into_owned()).collect();
         Ok(Self {
             table,
             max_records,
             count: None.into(),
-            bound: Mutex::default(),
+            by_edge: Mutex::default(),
             unfinished_bulks: Mutex::new(unfinished),
             bulk_abandoned: Notify::new(),
         })
+    }
+
+    /// The rows of the records from the id `from` on, hidden ones included.
+    pub(super) fn pages_from(&self, from: &str) -> Pages<'_> {
+        self.table.pages_from(ISSUED, from)
     }
 
     pub(super) async fn find(&self, id: &str) -> Result<Option<Issued>, Refusal> {
@@ -54,44 +57,56 @@ impl Records {
 
     /// The records of the tokens that are bound to `edge`.
     pub(super) async fn bound_to(&self, edge: &EdgeId) -> Result<Vec<Issued>, Refusal> {
-        self.index().await?;
-        let ids = self.bound.lock().as_ref().map(|bound| bound.ids_of(edge)).unwrap_or_default();
-        let (is_visible, mut records) = (self.visibility(), Vec::new());
+        self.index_edges().await?;
+        let ids = self.by_edge.lock().as_ref().map(|index| index.ids_of(edge)).unwrap_or_default();
+        let is_visible = self.visibility();
+        let mut records = Vec::new();
         for id in ids {
-            records.extend(
-                self.find(&id).await?.filter(|it| it.claims.edge.as_ref() == Some(edge) && is_visible(it)),
-            );
+            if let Some(record) = self.find(&id).await?
+                && record.claims.edge.as_ref() == Some(edge)
+                && is_visible(&record)
+            {
+                records.push(record);
+            }
         }
         Ok(records)
     }
 
-    /// Makes the index if there is none yet. That takes a scan, so do it before taking any turn that others wait for.
-    pub(super) async fn index(&self) -> Result<(), Refusal> {
-        if self.bound.lock().is_some() {
+    /// Makes the index for [`Self::bound_to`], if there is none yet. That is slow, so call this before taking a turn
+    /// that others wait for.
+    pub(super) async fn index_edges(&self) -> Result<(), Refusal> {
+        if self.by_edge.lock().is_some() {
             return Ok(());
         }
         let _no_additions = self.count.lock().await;
-        let mut next = self.bound.lock().is_none().then(|| TokenTable::scan_from(ISSUED, ""));
-        let mut bound = Bound::default();
-        while let Some(scan) = next {
-            let page = self.table.read(scan).await?;
-            let add = move || {
-                page.rows
-                    .iter()
-                    .try_for_each(|row| decode(&row.value).map(|it: Issued| bound.add(&it.claims)))
-                    .map(|()| bound)
-            };
-            (next, bound) = (page.next, blocking::run_bulk(add).await?);
+        // Another caller may have made the index while this one waited for the lock.
+        if self.by_edge.lock().is_some() {
+            return Ok(());
         }
-        self.bound.lock().get_or_insert(bound);
+        let mut index = EdgeIndex::default();
+        let mut pages = self.pages_from("");
+        while let Some(rows) = pages.next().await? {
+            let add_page = move || {
+                for row in rows {
+                    index.add(&decode::<Issued>(&row.value)?.claims);
+                }
+                Ok::<_, Refusal>(index)
+            };
+            index = blocking::run_bulk(add_page).await?;
+        }
+        *self.by_edge.lock() = Some(index);
         Ok(())
     }
 
-    fn note_added(&self, records: &[Issued]) {
-        self.bound.lock().iter_mut().for_each(|bound| records.iter().for_each(|it| bound.add(&it.claims)));
+    fn add_to_index(&self, records: &[Issued]) {
+        if let Some(index) = &mut *self.by_edge.lock() {
+            for record in records {
+                index.add(&record.claims);
+            }
+        }
     }
 
-    /// Leaves out the records of unfinished bulks, as of now.
+    /// A test that is false for the records of those bulks that are unfinished now.
     pub(super) fn visibility(&self) -> impl Fn(&Issued) -> bool + Send + use<> {
         let unfinished = self.unfinished_bulks.lock().clone();
         move |record| !record.is_of(&unfinished)
@@ -99,7 +114,7 @@ impl Records {
 
     /// Overwrites a record that is there.
     pub(super) async fn replace(&self, record: &Issued) -> Result<(), Refusal> {
-        self.table.set(ISSUED, &record.claims.id, Some(encode(record))).await
+        self.table.set(ISSUED, row_of(record)).await
     }
 
     /// Records a token that works already, so the limit does not apply.
@@ -114,8 +129,8 @@ impl Records {
     ) -> Result<(), Refusal> {
         let mut count = self.count.lock().await;
         *count = None;
-        self.note_added(std::slice::from_ref(record));
-        self.table.change_recording(ISSUED, [row_of(record)], |_| event.take()).await.1
+        self.add_to_index(std::slice::from_ref(record));
+        self.table.change_recording(ISSUED, [row_of(record)], |_| event.take()).await.result
     }
 
     /// Adds one record and overwrites another, in one commit.
@@ -127,10 +142,9 @@ impl Records {
     ) -> Result<(), Refusal> {
         let mut count = self.count.lock().await;
         let after = self.make_room(&mut count, std::slice::from_ref(added)).await?;
-        self.table
-            .set_recording(ISSUED, [added, replaced].map(row_of), event)
-            .await
-            .map(|()| *count = Some(after))
+        self.table.set_recording(ISSUED, [added, replaced].map(row_of), event).await?;
+        *count = Some(after);
+        Ok(())
     }
 
     /// Overwrites records that are there.
@@ -139,10 +153,11 @@ impl Records {
         records: impl IntoIterator<Item = &'a Issued>,
     ) -> Result<(), Refusal> {
         let rows: Vec<_> = records.into_iter().map(row_of).collect();
-        self.table.change(ISSUED, rows).await.1
+        self.table.change(ISSUED, rows).await.result
     }
 
-    /// Gives the count with `records`, which the caller stores once they are durable.
+    /// Refuses `records` if they would pass the limit. Otherwise returns the new count, which the caller must set once
+    /// they are durable.
     async fn make_room(&self, count: &mut Option<usize>, records: &[Issued]) -> Result<usize, Refusal> {
         let before = match *count {
             Some(known) => known,
@@ -157,35 +172,35 @@ impl Records {
             return Err(Refusal::new(ErrorCode::LimitReached, message));
         }
         *count = None;
-        self.note_added(records);
+        self.add_to_index(records);
         Ok(before + records.len())
     }
 
-    /// Adds all the records or none, also if the caller is dropped or the center crashes.
-    pub(super) async fn add(&self, mut records: Vec<Issued>, event: NewEvent) -> Result<(), Refusal> {
+    /// Adds all the records or none, even if the caller is dropped or the center crashes.
+    pub(super) async fn add(&self, records: Vec<Issued>, event: NewEvent) -> Result<(), Refusal> {
         let mut count = self.count.lock().await;
         let after = self.make_room(&mut count, &records).await?;
         match records.as_slice() {
             [] => {}
             [only] => self.table.set_recording(ISSUED, [row_of(only)], event).await?,
-            [first, ..] => {
-                let bulk = first.claims.id.clone();
-                let mut unfinished = UnfinishedBulk::begin(self, &bulk);
-                self.table.set(UNFINISHED, &bulk, Some(Vec::new())).await?;
-                let name = bulk.clone();
-                let rows = blocking::run(move || {
-                    // In the order of the index, each commit touches few of its pages.
-                    records.sort_unstable_by(|one, other| one.claims.id.cmp(&other.claims.id));
-                    let row =
-                        |record: Issued| (record.claims.id.clone(), Some(encode(&record.in_bulk(&name))));
-                    records.into_iter().map(row).collect::<Vec<_>>()
-                });
-                self.table.change(ISSUED, rows.await).await.1?;
-                self.table.set_recording(UNFINISHED, [(bulk.clone(), None)], event).await?;
-                unfinished.finish();
-            }
+            [first, ..] => self.add_bulk(&first.claims.id.clone(), records, event).await?,
         }
         *count = Some(after);
+        Ok(())
+    }
+
+    async fn add_bulk(&self, bulk: &str, mut records: Vec<Issued>, event: NewEvent) -> Result<(), Refusal> {
+        let mut unfinished = UnfinishedBulk::begin(self, bulk);
+        self.table.set(UNFINISHED, RowChange::put(bulk, Vec::new())).await?;
+        let name = bulk.to_owned();
+        let rows = blocking::run(move || {
+            // With the rows in order, each commit touches only a few pages of the database's index.
+            records.sort_unstable_by(|one, other| one.claims.id.cmp(&other.claims.id));
+            records.into_iter().map(|record| row_of(&record.in_bulk(&name))).collect::<Vec<_>>()
+        });
+        self.table.change(ISSUED, rows.await).await.result?;
+        self.table.set_recording(UNFINISHED, [RowChange::delete(bulk)], event).await?;
+        unfinished.finish();
         Ok(())
     }
 
@@ -195,15 +210,16 @@ impl Records {
         }
         let mut count = self.count.lock().await;
         let before = count.take();
-        let (removed, outcome) = self
-            .table
-            .change(ISSUED, tokens.iter().map(|it| (it.id.clone(), None)).collect::<Vec<_>>())
-            .await;
-        self.bound
-            .lock()
-            .iter_mut()
-            .for_each(|bound| tokens[..removed].iter().for_each(|it| bound.remove(it)));
-        outcome.map(|()| *count = before.map(|before| before.saturating_sub(removed)))
+        let deletions: Vec<_> = tokens.iter().map(|claims| RowChange::delete(&claims.id)).collect();
+        let progress = self.table.change(ISSUED, deletions).await;
+        if let Some(index) = &mut *self.by_edge.lock() {
+            for claims in &tokens[..progress.durable] {
+                index.remove(claims);
+            }
+        }
+        progress.result?;
+        *count = before.map(|before| before.saturating_sub(progress.durable));
+        Ok(())
     }
 
     /// Waits until a bulk has been abandoned.
@@ -224,14 +240,14 @@ impl Records {
 
     /// Forgets an abandoned bulk whose records have been removed.
     pub(super) async fn forget_bulk(&self, bulk: &str) -> Result<(), Refusal> {
-        self.table.set(UNFINISHED, bulk, None).await?;
+        self.table.set(UNFINISHED, RowChange::delete(bulk)).await?;
         self.unfinished_bulks.lock().remove(bulk);
         Ok(())
     }
 }
 
 fn row_of(record: &Issued) -> RowChange {
-    (record.claims.id.clone(), Some(encode(record)))
+    RowChange::put(&record.claims.id, encode(record))
 }
 
 /// Hides a bulk's records. If it is dropped unfinished, they stay hidden and a sweep is due.

@@ -1,190 +1,191 @@
 //! Revoking tokens.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use deltafan_api::{ErrorCode, Refusal, TokenInfo};
 use deltafan_core::EdgeId;
 
-use super::Tokens;
+use super::authority::{Authority, NotYetRevoked};
 use super::events::Revoker;
-use super::record::{ISSUED, Issued, REVOKED, Revoked, decode, encode};
+use super::record::{ISSUED, Issued, REVOKED, Revoked, RevokedById, decode, encode};
+use super::records::Records;
+use super::table::{RowChange, TokenTable};
 use crate::blocking;
 use crate::new_event::{Actor, CENTER};
 
-/// Transfers share a link's ordered stream with revocations, and go between messages of this many.
+/// One message to a relay holds at most this many revocations, because transfers share its stream and must not wait long.
 const REVOKED_AT_ONCE: usize = 512;
 
-impl Tokens {
-    /// Revokes a token that the center has a record of.
-    pub(crate) async fn revoke_known(
-        self: Arc<Self>,
-        id: String,
-        actor: Actor,
-    ) -> Result<TokenInfo, Refusal> {
-        let record = self.records.find(&id).await?.ok_or_else(|| {
-            let advice = "`deltafan token list` shows the ids, and POST /v1/revocations takes unlisted ones";
-            Refusal::new(ErrorCode::NotFound, format!("no token has the id {id:?}; {advice}"))
-        })?;
-        Arc::clone(&self).revoke(vec![id.clone()], actor).await?;
-        let revoked_at = self.authority.with_revoked(move |revoked| revoked.get(&id).map(|entry| entry.at));
-        Ok(record.describe(revoked_at.await))
-    }
+/// Every method that revokes must be called in an exclusive turn.
+pub(super) struct Revocations {
+    authority: Arc<Authority>,
+    records: Arc<Records>,
+    table: Arc<TokenTable>,
+    max_revoked: usize,
+}
 
-    /// Revokes every token that is bound to `edge`.
-    pub(crate) async fn revoke_edge(
-        self: Arc<Self>,
-        edge: EdgeId,
-        actor: Actor,
-    ) -> Result<Vec<TokenInfo>, Refusal> {
-        self.records.index().await?;
-        self.change_authority(async move |tokens| {
-            let records = tokens.records.bound_to(&edge).await?;
-            if records.is_empty() {
-                let message = format!(
-                    "no token is bound to the edge {edge}; one that a fleet shares is revoked by its id"
-                );
-                return Err(Refusal::new(ErrorCode::NotFound, message));
-            }
-            tokens
-                .revoke_in_turn(
-                    records.iter().map(|it| it.claims.id.clone()).collect(),
-                    Some(Revoker { actor: &actor, edge: Some(&edge) }),
-                )
-                .await?;
-            let describe = |revoked: &BTreeMap<String, Revoked>| {
-                let newest = records.into_iter().filter(|it| it.successor.is_none());
-                newest
-                    .map(|it| (revoked.get(&it.claims.id).map(|entry| entry.at), it))
-                    .map(|(at, it)| it.describe(at))
-                    .collect()
-            };
-            Ok(tokens.authority.with_revoked(describe).await)
-        })
-        .await
-    }
+/// What a relay has given back to a center that was restored.
+pub(super) struct Returned {
+    /// The revocations that this deployment made, and that some token still needs.
+    pub(super) needed: RevokedById,
+    pub(super) others: Vec<String>,
+}
 
-    /// Revokes ids, with or without a record: a restore loses those of the newest tokens.
-    pub(crate) async fn revoke(self: Arc<Self>, mut ids: Vec<String>, actor: Actor) -> Result<(), Refusal> {
-        self.change_authority(async move |tokens| {
-            // A token with a successor is revoked already, and its holder could still trade it.
-            let mut replaced: Vec<_> =
-                ids.iter().filter(|id| tokens.verifier().is_revoked(id)).cloned().collect();
-            let mut seen = HashSet::new();
-            while !replaced.is_empty() {
-                replaced.sort_unstable();
-                let rows = tokens.table.get_many(ISSUED, &replaced).await?;
-                let successors = blocking::run(move || {
-                    let records = rows.iter().flatten().map(|row| decode::<Issued>(row));
-                    records
-                        .filter_map(|it| it.map(|it| it.successor).transpose())
-                        .collect::<Result<Vec<_>, _>>()
-                });
-                replaced = successors.await?.into_iter().filter(|id| seen.insert(id.clone())).collect();
-            }
-            ids.extend(seen);
-            tokens.revoke_in_turn(ids, Some(Revoker { actor: &actor, edge: None })).await
-        })
-        .await
-    }
-
-    /// Call it within [`Tokens::change_authority`]. Without a `revoker`, it is a part of a change that has its own event.
-    pub(super) async fn revoke_in_turn(
-        &self,
-        ids: Vec<String>,
-        revoker: Option<Revoker<'_>>,
-    ) -> Result<(), Refusal> {
-        self.enter(self.decide_revocations(ids).await?, revoker).await
-    }
-
-    /// Takes back those of a relay's revocations that a center with this root secret made, and that are still needed.
-    /// Gives the others.
-    pub(crate) async fn take_back(
-        self: Arc<Self>,
-        mut returned: Vec<String>,
-    ) -> Result<Vec<String>, Refusal> {
-        let (authority, now) = (Arc::clone(&self.authority), SystemTime::now());
-        let (mut lost, others) = blocking::run(move || {
-            let (ring, mut lost) = (authority.ring(), BTreeMap::new());
-            returned.retain(|text| {
-                let needed = authority.prover().read(text, now).filter(|(_, it)| it.is_needed(&ring, now));
-                needed.map(|(id, revoked)| lost.insert(id, revoked)).is_none()
-            });
-            (lost, returned)
-        })
-        .await;
-        if lost.is_empty() {
-            return Ok(others);
+impl Revocations {
+    pub(super) fn new(
+        authority: &Arc<Authority>,
+        records: &Arc<Records>,
+        table: &Arc<TokenTable>,
+        max_revoked: usize,
+    ) -> Self {
+        Self {
+            authority: Arc::clone(authority),
+            records: Arc::clone(records),
+            table: Arc::clone(table),
+            max_revoked,
         }
-        self.change_authority(async move |tokens| {
-            // Other relays return the same.
-            lost.retain(|id, _| !tokens.verifier().is_revoked(id));
-            if !lost.is_empty() {
-                tracing::warn!(
-                    tokens = lost.len(),
-                    "revoking again what a relay knows and the store had lost"
-                );
+    }
+
+    /// Revokes the ids, and also the tokens that they could be traded for.
+    pub(super) async fn revoke_with_successors(
+        &self,
+        mut ids: Vec<String>,
+        actor: &Actor,
+    ) -> Result<(), Refusal> {
+        ids.extend(self.successors_of(&ids).await?);
+        self.enter(self.decide(ids).await?, Some(Revoker { actor, edge: None })).await
+    }
+
+    /// The successors of the ids, and theirs in turn.
+    async fn successors_of(&self, ids: &[String]) -> Result<HashSet<String>, Refusal> {
+        // A token is revoked when it gets a successor, so the others need not be looked up.
+        let mut replaced: Vec<_> = ids.iter().filter(|id| self.authority.is_revoked(id)).cloned().collect();
+        let mut found = HashSet::new();
+        while !replaced.is_empty() {
+            replaced.sort_unstable();
+            let rows = self.table.get_many(ISSUED, &replaced).await?;
+            let successors = blocking::run(move || {
+                let mut successors = Vec::new();
+                for row in rows.iter().flatten() {
+                    successors.extend(decode::<Issued>(row)?.successor);
+                }
+                Ok::<_, Refusal>(successors)
+            });
+            replaced = successors.await?;
+            replaced.retain(|id| found.insert(id.clone()));
+        }
+        Ok(found)
+    }
+
+    /// Revokes every token that is bound to `edge`, and returns those that have no successor.
+    pub(super) async fn revoke_edge(&self, edge: &EdgeId, actor: &Actor) -> Result<Vec<TokenInfo>, Refusal> {
+        let records = self.records.bound_to(edge).await?;
+        if records.is_empty() {
+            let message =
+                format!("no token is bound to the edge {edge}; one that a fleet shares is revoked by its id");
+            return Err(Refusal::new(ErrorCode::NotFound, message));
+        }
+        let ids = records.iter().map(|record| record.claims.id.clone()).collect();
+        self.enter(self.decide(ids).await?, Some(Revoker { actor, edge: Some(edge) })).await?;
+        let newest = records.into_iter().filter(|record| record.successor.is_none());
+        Ok(self
+            .authority
+            .with_revoked(|revoked| newest.map(|record| record.describe(revoked)).collect())
+            .await)
+    }
+
+    /// Revokes tokens that others have replaced. It records no event, because the replacement has one of its own.
+    pub(super) async fn revoke_replaced(&self, ids: Vec<String>) -> Result<(), Refusal> {
+        self.enter(self.decide(ids).await?, None).await
+    }
+
+    /// Checks the proofs of what a relay has given back.
+    pub(super) async fn read_returned(&self, texts: Vec<String>) -> Returned {
+        let authority = Arc::clone(&self.authority);
+        let now = SystemTime::now();
+        blocking::run(move || {
+            let ring = authority.ring();
+            let mut returned = Returned { needed: RevokedById::new(), others: Vec::new() };
+            for text in texts {
+                match authority.prover().read(&text, now) {
+                    Some((id, revoked)) if revoked.is_needed(&ring, now) => {
+                        returned.needed.insert(id, revoked);
+                    }
+                    _ => returned.others.push(text),
+                }
             }
-            let actor = Actor { name: CENTER.to_owned(), id: None };
-            tokens
-                .enter(lost.into_iter().collect(), Some(Revoker { actor: &actor, edge: None }))
-                .await
-                .map(|()| others)
+            returned
         })
         .await
     }
 
-    /// Makes revocations durable, and puts them in force.
+    /// Revokes again what the store has lost.
+    pub(super) async fn take_back(&self, mut lost: RevokedById) -> Result<(), Refusal> {
+        // Another relay may have given back the same revocations already.
+        lost.retain(|id, _| !self.authority.is_revoked(id));
+        if !lost.is_empty() {
+            tracing::warn!(tokens = lost.len(), "revoking again what a relay knows and the store had lost");
+        }
+        let actor = Actor { name: CENTER.to_owned(), id: None };
+        self.enter(lost.into_iter().collect(), Some(Revoker { actor: &actor, edge: None })).await
+    }
+
+    /// Works out the revocation of each id that has none yet.
+    async fn decide(&self, ids: Vec<String>) -> Result<Vec<(String, Revoked)>, Refusal> {
+        let NotYetRevoked { ids, revoked_count } = self.authority.not_yet_revoked(ids).await;
+        let records = self.table.get_many(ISSUED, &ids).await?;
+        // A token with a record can always be revoked. The record stays as long as the revocation, so --max-tokens
+        // bounds those revocations.
+        let limit = self.max_revoked;
+        if revoked_count + ids.len() > limit && records.contains(&None) {
+            let message = format!(
+                "{revoked_count} tokens are revoked, and the center's --max-revoked-tokens is {limit}; raise that, or \
+                 give only ids that `deltafan token list` shows"
+            );
+            return Err(Refusal::new(ErrorCode::LimitReached, message));
+        }
+        let ring = self.authority.ring();
+        let now = SystemTime::now();
+        blocking::run(move || {
+            let mut revocations = Vec::with_capacity(ids.len());
+            for (id, row) in ids.into_iter().zip(records) {
+                let record: Option<Issued> = row.as_deref().map(decode).transpose()?;
+                let claims = record.as_ref().map(|record| &record.claims);
+                revocations.push((id, Revoked::new(claims, &ring, now)));
+            }
+            Ok(revocations)
+        })
+        .await
+    }
+
+    /// Makes revocations durable, and puts them in force. With a `revoker`, each commit has an event.
     async fn enter(
         &self,
         revocations: Vec<(String, Revoked)>,
         revoker: Option<Revoker<'_>>,
     ) -> Result<(), Refusal> {
-        let mut revoked = 0;
+        let mut entered = 0;
         for slice in revocations.chunks(REVOKED_AT_ONCE) {
-            let rows = slice.iter().cloned().map(|(id, revoked)| (id, Some(encode(&revoked))));
-            let event_of = |ids: &[String]| revoker.map(|it| it.revoked(ids, ids.len() == revocations.len()));
-            let (durable, outcome) = self.table.change_recording(REVOKED, rows, event_of).await;
-            revoked += durable;
-            if durable > 0 {
-                self.authority.revoke(slice[..durable].to_vec()).await;
+            let rows: Vec<_> =
+                slice.iter().map(|(id, revoked)| RowChange::put(id, encode(revoked))).collect();
+            let event_of = |ids: &[String]| revoker.map(|revoker| revoker.revoked(ids, revocations.len()));
+            let progress = self.table.change_recording(REVOKED, rows, event_of).await;
+            entered += progress.durable;
+            if progress.durable > 0 {
+                self.authority.revoke(slice[..progress.durable].to_vec()).await;
             }
-            match outcome {
-                Err(refusal) if revoked > 0 => {
+            match progress.result {
+                Err(refusal) if entered > 0 => {
                     let message =
-                        format!("only {revoked} tokens were revoked, so repeat the call: {refusal}");
+                        format!("only {entered} tokens were revoked, so repeat the call: {refusal}");
                     return Err(Refusal::new(ErrorCode::OutcomeUnknown, message));
                 }
-                outcome => outcome?,
+                result => result?,
             }
         }
         blocking::drop_elsewhere(revocations);
         Ok(())
-    }
-
-    /// The revocation of each id that has none yet.
-    async fn decide_revocations(&self, ids: Vec<String>) -> Result<Vec<(String, Revoked)>, Refusal> {
-        let (ids, before) = self.authority.not_yet_revoked(ids).await;
-        let records = self.table.get_many(ISSUED, &ids).await?;
-        // A recorded token can always be revoked. Its record stays as long, so --max-tokens bounds those.
-        let limit = self.settings.max_revoked;
-        if before + ids.len() > limit && records.contains(&None) {
-            let message = format!(
-                "{before} tokens are revoked, and the center's --max-revoked-tokens is {limit}; raise that, or \
-                 give only ids that `deltafan token list` shows"
-            );
-            return Err(Refusal::new(ErrorCode::LimitReached, message));
-        }
-        let (ring, now) = (self.authority.ring(), SystemTime::now());
-        blocking::run(move || {
-            let revocations = ids.into_iter().zip(records).map(|(id, record)| {
-                let claims =
-                    record.map(|value| decode::<Issued>(&value)).transpose()?.map(|record| record.claims);
-                Ok((id, Revoked::new(claims.as_ref(), &ring, now)))
-            });
-            revocations.collect()
-        })
-        .await
     }
 }

@@ -6,44 +6,31 @@ use std::time::SystemTime;
 use deltafan_api::{ErrorCode, KeyGeneration, KeyGenerations, Refusal};
 use deltafan_core::UpdateKey;
 
-use super::Tokens;
-use super::record::{ISSUED, Issued, decode};
+use super::authority::Authority;
+use super::record::{Issued, decode};
+use super::records::Records;
 use super::table::TokenTable;
 use crate::key_ring::KeyRing;
 use crate::new_event::{Actor, NewEvent};
-use crate::store::Batch;
 
 /// Each generation signs every version, so each slows a publish and lengthens a transfer.
 const MAX_GENERATIONS: usize = 8;
 
-impl Tokens {
-    /// The public halves of the active keys, oldest first.
-    pub(crate) fn public_keys(&self) -> Vec<String> {
-        self.verifier().keys().iter().map(ToString::to_string).collect()
+/// Every method that changes the keys must be called in an exclusive turn.
+pub(super) struct KeyRotation {
+    authority: Arc<Authority>,
+    records: Arc<Records>,
+    table: Arc<TokenTable>,
+}
+
+impl KeyRotation {
+    pub(super) fn new(authority: &Arc<Authority>, records: &Arc<Records>, table: &Arc<TokenTable>) -> Self {
+        Self { authority: Arc::clone(authority), records: Arc::clone(records), table: Arc::clone(table) }
     }
 
-    /// The active generations, with the tokens that need each.
-    pub(crate) async fn generations(&self) -> Result<KeyGenerations, Refusal> {
-        let (ring, now) = (self.authority.ring(), SystemTime::now());
-        let mut live_tokens = vec![0; ring.generations().len()];
-        let mut next = Some(TokenTable::scan_from(ISSUED, ""));
-        while let Some(scan) = next {
-            let page = self.table.read(scan).await?;
-            let (keys, is_visible) = (ring.update_keys(), self.records.visibility());
-            let count = self.authority.with_revoked(move |revoked| {
-                for row in page.rows {
-                    let record: Issued = decode(&row.value)?;
-                    if is_visible(&record) && !revoked.contains_key(&record.claims.id) {
-                        let places = record
-                            .keys_in_use(now)
-                            .filter_map(|used| keys.iter().position(|key| *key == used));
-                        places.for_each(|place| live_tokens[place] += 1);
-                    }
-                }
-                Ok::<_, Refusal>(live_tokens)
-            });
-            (live_tokens, next) = (count.await?, page.next);
-        }
+    pub(super) async fn generations(&self) -> Result<KeyGenerations, Refusal> {
+        let ring = self.authority.ring();
+        let live_tokens = self.count_live_tokens(&ring).await?;
         let generations =
             ring.generations().iter().zip(live_tokens).map(|(generation, live_tokens)| KeyGeneration {
                 generation: generation.number,
@@ -53,75 +40,80 @@ impl Tokens {
         Ok(KeyGenerations { generations: generations.collect() })
     }
 
-    /// Adds a generation, which signs all tokens from now on.
-    pub(crate) async fn rotate(self: Arc<Self>, actor: Actor) -> Result<(), Refusal> {
-        self.change_authority(async move |tokens| {
-            let ring = tokens.authority.ring();
-            if ring.generations().len() >= MAX_GENERATIONS {
-                let message = format!("{MAX_GENERATIONS} keys are active; run `deltafan keys retire` first");
-                return Err(Refusal::new(ErrorCode::Conflict, message));
-            }
-            tokens
-                .change_keys(
-                    ring.rotate(),
-                    NewEvent::new("keys.rotated", "rotated the signing key").by(&actor),
-                )
-                .await
-        })
-        .await
-    }
-
-    /// Drops every generation but the newest. Unless forced, refuses while a live token needs one of them.
-    /// `caller` is the key that signed the admin's own token.
-    pub(crate) async fn retire(
-        self: Arc<Self>,
-        force: bool,
-        caller: UpdateKey,
-        actor: Actor,
-    ) -> Result<(), Refusal> {
-        self.change_authority(async move |tokens| {
-            let ring = tokens.authority.ring();
-            if caller != ring.signer().update_key() {
-                let message =
-                    "this would lock you out: make a new admin token, and retire the keys with that";
-                return Err(Refusal::new(ErrorCode::Conflict, message));
-            }
-            let generations = tokens.generations().await?.generations;
-            let stranded: u64 = generations.iter().rev().skip(1).map(|older| older.live_tokens).sum();
-            if stranded > 0 && !force {
-                let message = format!(
-                    "{stranded} live tokens need an older key; wait for them to renew or expire, replace and \
-                     revoke them, or retire with force (--force)"
-                );
-                return Err(Refusal::new(ErrorCode::KeyInUse, message));
-            }
-            let event = NewEvent::new("keys.retired", "retired the older signing keys").by(&actor);
-            tokens.change_keys(ring.retire(), event.with("stranded_tokens", stranded)).await
-        })
-        .await
-    }
-
-    /// Repeats the rotations and retirements that a relay knows of and the store has lost. Whatever in `returned` is
-    /// not this center's own list of keys is passed over.
-    pub(crate) async fn take_back_keys(self: &Arc<Self>, returned: &[String]) -> Result<(), Refusal> {
-        for text in returned {
-            let Some(list) = self.authority.prover().read_keys(text) else { continue };
-            // Every relay brings a list, and nearly always the present one.
-            if self.authority.ring().merge(&list).is_none() {
-                continue;
-            }
-            let merge = async move |tokens: Arc<Self>| {
-                let Some(merged) = tokens.authority.ring().merge(&list) else { return Ok(()) };
-                let deed = "took back the signing keys that a relay knows and the store had lost";
-                tracing::warn!("{deed}");
-                tokens.change_keys(merged, NewEvent::new("keys.rotated", deed)).await
-            };
-            Arc::clone(self).change_authority(merge).await?;
+    /// For each generation of `ring`, how many copies of tokens it has signed that still work.
+    async fn count_live_tokens(&self, ring: &KeyRing) -> Result<Vec<u64>, Refusal> {
+        let now = SystemTime::now();
+        let mut counts = vec![0; ring.generations().len()];
+        let mut pages = self.records.pages_from("");
+        while let Some(rows) = pages.next().await? {
+            let keys = ring.update_keys();
+            let is_visible = self.records.visibility();
+            let count_page = self.authority.with_revoked(move |revoked| {
+                for row in rows {
+                    let record: Issued = decode(&row.value)?;
+                    if !is_visible(&record) || revoked.contains_key(&record.claims.id) {
+                        continue;
+                    }
+                    for used in record.keys_in_use(now) {
+                        if let Some(generation) = keys.iter().position(|key| *key == used) {
+                            counts[generation] += 1;
+                        }
+                    }
+                }
+                Ok::<_, Refusal>(counts)
+            });
+            counts = count_page.await?;
         }
-        Ok(())
+        Ok(counts)
     }
 
-    async fn change_keys(&self, (ring, mut batch): (KeyRing, Batch), event: NewEvent) -> Result<(), Refusal> {
+    pub(super) async fn rotate(&self, actor: &Actor) -> Result<(), Refusal> {
+        let ring = self.authority.ring();
+        if ring.generations().len() >= MAX_GENERATIONS {
+            let message = format!("{MAX_GENERATIONS} keys are active; run `deltafan keys retire` first");
+            return Err(Refusal::new(ErrorCode::Conflict, message));
+        }
+        self.change_to(ring.rotate(), NewEvent::new("keys.rotated", "rotated the signing key").by(actor))
+            .await
+    }
+
+    pub(super) async fn retire(&self, force: bool, caller: UpdateKey, actor: &Actor) -> Result<(), Refusal> {
+        let ring = self.authority.ring();
+        if caller != ring.signer().update_key() {
+            let message = "this would lock you out: make a new admin token, and retire the keys with that";
+            return Err(Refusal::new(ErrorCode::Conflict, message));
+        }
+        let mut live_tokens = self.count_live_tokens(&ring).await?;
+        // The newest generation stays, so its tokens go on working.
+        live_tokens.pop();
+        let stranded: u64 = live_tokens.iter().sum();
+        if stranded > 0 && !force {
+            let message = format!(
+                "{stranded} live tokens need an older key; wait for them to renew or expire, replace and \
+                 revoke them, or retire with force (--force)"
+            );
+            return Err(Refusal::new(ErrorCode::KeyInUse, message));
+        }
+        let event = NewEvent::new("keys.retired", "retired the older signing keys").by(actor);
+        self.change_to(ring.retire(), event.with("stranded_tokens", stranded)).await
+    }
+
+    /// The list of keys in a relay's `text`, if this deployment made it and it shows a change that the store has lost.
+    pub(super) fn read_if_new(&self, text: &str) -> Option<Vec<u8>> {
+        let list = self.authority.prover().read_keys(text)?;
+        self.authority.ring().merge(&list).is_some().then_some(list)
+    }
+
+    /// Repeats the changes that `list` shows, unless another relay has brought them meanwhile.
+    pub(super) async fn take_back(&self, list: &[u8]) -> Result<(), Refusal> {
+        let Some(merged) = self.authority.ring().merge(list) else { return Ok(()) };
+        let deed = "took back the signing keys that a relay knows and the store had lost";
+        tracing::warn!("{deed}");
+        self.change_to(merged, NewEvent::new("keys.rotated", deed)).await
+    }
+
+    async fn change_to(&self, ring: KeyRing, event: NewEvent) -> Result<(), Refusal> {
+        let mut batch = ring.to_batch();
         batch.record(event);
         self.table.commit(batch).await?;
         self.authority.replace(Arc::new(ring), Vec::new()).await;

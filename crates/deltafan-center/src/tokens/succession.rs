@@ -12,129 +12,168 @@ use deltafan_core::{EdgeId, Labels, Role};
 use deltafan_link::{Renewal, Trade};
 use deltafan_server::token::{Claims, TokenError, unix_seconds};
 use serde_json::json;
+use tokio::sync::Mutex;
 
-use super::record::Issued;
-use super::request::new_id;
-use super::{Tokens, check_size, events, refused};
+use super::authority::Authority;
+use super::events;
+use super::holder::Shown;
+use super::record::{Issued, RevokedById};
+use super::records::Records;
+use super::renewal::{FreshCopy, refused};
+use super::request::{check_size, new_id};
+use super::revocation::Revocations;
 use crate::new_event::{Actor, NewEvent};
 
-/// A refused token's record is rewritten no more often.
+/// The record of a token that keeps being refused is rewritten no more often than this.
 const REFUSAL_PRECISION_SECONDS: u64 = 60 * 60;
 
-impl Tokens {
-    /// Changes the labels in each token that is bound to `edge`. Gives the tokens as they are now.
-    pub(crate) async fn label(
-        self: Arc<Self>,
-        edge: EdgeId,
-        request: LabelRequest,
-        actor: Actor,
-    ) -> Result<Vec<Claims>, Refusal> {
-        self.records.index().await?;
-        self.change_authority(async move |tokens| {
-            let (mut current, mut replaced) = (Vec::new(), Vec::new());
-            for record in tokens.records.bound_to(&edge).await? {
-                let old = &record.claims;
-                if tokens.verifier().is_revoked(&old.id) {
-                    continue;
-                }
-                let kept = old.labels.iter().filter(|(name, _)| !request.remove.iter().any(|it| it == name));
-                let labels = Labels::from_pairs(kept).unwrap_or_default().overridden_by(&request.set);
-                if record.successor.is_some() {
-                    // An earlier call ended between its two commits.
-                    replaced.push(old.id.clone());
-                } else if labels == old.labels {
-                    current.push(record.claims);
-                } else {
-                    replaced.push(old.id.clone());
-                    let successor = successor_of(&record, Claims { labels, ..old.clone() });
-                    let deed = format!("changed the labels of {edge} to {}", json!(successor.claims.labels));
-                    let event = events::replaced("edges.labelled", deed, old, &successor.claims).by(&actor);
-                    current.push(tokens.store_successor(record, successor, event).await?);
-                }
-            }
-            tokens.revoke_in_turn(replaced, None).await?;
-            if current.is_empty() {
-                let message = format!(
-                    "only a token that is bound to {edge} can have its labels changed, and there is none that is not \
-                     revoked; `deltafan token list --edge {edge}` shows them"
-                );
-                return Err(Refusal::new(ErrorCode::NotFound, message));
-            }
-            Ok(current)
-        })
-        .await
+pub(super) struct Successions {
+    authority: Arc<Authority>,
+    records: Arc<Records>,
+    revocations: Arc<Revocations>,
+    /// Trades run one at a time, so that of two machines that come at once only one is the first.
+    trading: Mutex<()>,
+}
+
+impl Successions {
+    pub(super) fn new(
+        authority: &Arc<Authority>,
+        records: &Arc<Records>,
+        revocations: &Arc<Revocations>,
+    ) -> Self {
+        Self {
+            authority: Arc::clone(authority),
+            records: Arc::clone(records),
+            revocations: Arc::clone(revocations),
+            trading: Mutex::default(),
+        }
     }
 
-    /// Lets `edge` trade a token that no longer serves it. `shown` is the id of the one that it was last refused with.
-    pub(crate) async fn readmit(
-        self: Arc<Self>,
+    /// Gives each token of `edge` a successor with other labels. Call it in an exclusive turn.
+    pub(super) async fn label(
+        &self,
+        edge: &EdgeId,
+        request: &LabelRequest,
+        actor: &Actor,
+    ) -> Result<Vec<Claims>, Refusal> {
+        let mut current = Vec::new();
+        let mut replaced = Vec::new();
+        for record in self.records.bound_to(edge).await? {
+            let old = &record.claims;
+            if self.authority.is_revoked(&old.id) {
+                continue;
+            }
+            let labels = changed_labels(&old.labels, request);
+            if record.successor.is_some() {
+                // An earlier call stored the successor, and ended before it revoked this token.
+                replaced.push(old.id.clone());
+            } else if labels == old.labels {
+                current.push(record.claims);
+            } else {
+                replaced.push(old.id.clone());
+                let successor = successor_of(&record, Claims { labels, ..old.clone() });
+                let deed = format!("changed the labels of {edge} to {}", json!(successor.claims.labels));
+                let event = events::replaced("edges.labelled", deed, old, &successor.claims).by(actor);
+                current.push(self.store_successor(record, successor, event).await?);
+            }
+        }
+        self.revocations.revoke_replaced(replaced).await?;
+        if current.is_empty() {
+            let message = format!(
+                "only a token that is bound to {edge} can have its labels changed, and there is none that is not \
+                 revoked; `deltafan token list --edge {edge}` shows them"
+            );
+            return Err(Refusal::new(ErrorCode::NotFound, message));
+        }
+        Ok(current)
+    }
+
+    /// Makes a successor that `edge` can get even for a token that has expired or was revoked. Call it in an exclusive
+    /// turn.
+    pub(super) async fn readmit(
+        &self,
         edge: EdgeId,
         request: ReadmitRequest,
         shown: Option<String>,
-        actor: Actor,
+        actor: &Actor,
     ) -> Result<TokenInfo, Refusal> {
-        self.records.index().await?;
-        self.change_authority(async move |tokens| {
-            let record = tokens.to_readmit(&edge, request.token.clone(), shown.clone()).await?;
-            let is_revoked = tokens.verifier().is_revoked(&record.claims.id);
-            if is_revoked && !record.holder.has_proof() && request.token.is_none() {
-                let message = format!(
-                    "the token of {edge} was revoked, and the first machine that shows it would get the new one; if it \
-                     was not stolen, name it (--holding {}), and otherwise bring the device a new token yourself",
-                    shown.as_ref().unwrap_or(&record.claims.id)
-                );
-                return Err(Refusal::new(ErrorCode::Conflict, message));
-            }
-            let deed = format!("readmitted the edge {edge}");
-            let mut claims = Claims { edge: Some(edge), ..record.claims.clone() };
-            claims
-                .channels
-                .extend(request.channels.into_iter().filter(|it| !record.claims.channels.contains(it)));
-            let mut successor = successor_of(&record, claims);
-            let is_shared_and_good = record.claims.edge.is_none() && !is_revoked;
-            successor.holder = successor.holder.readmitted(is_shared_and_good, SystemTime::now());
-            if let Some(id) = &request.token {
-                successor.holder = successor.holder.holding(id);
-            }
-            let replaced = record.claims.edge.iter().map(|_| record.claims.id.clone()).collect();
-            let event =
-                events::replaced("edges.readmitted", deed, &record.claims, &successor.claims).by(&actor);
-            let claims = tokens.store_successor(record, successor, event).await?;
-            tokens.revoke_in_turn(replaced, None).await.map(|()| Issued::new(claims).describe(None))
-        })
-        .await
+        let record = self.token_to_readmit(&edge, request.token.as_deref(), shown.as_deref()).await?;
+        let old = &record.claims;
+        let is_revoked = self.authority.is_revoked(&old.id);
+        if is_revoked && !record.holder.has_proof() && request.token.is_none() {
+            let message = format!(
+                "the token of {edge} was revoked, and the first machine that shows it would get the new one; if it \
+                 was not stolen, name it (--holding {}), and otherwise bring the device a new token yourself",
+                shown.as_ref().unwrap_or(&old.id)
+            );
+            return Err(Refusal::new(ErrorCode::Conflict, message));
+        }
+        let deed = format!("readmitted the edge {edge}");
+        let mut claims = Claims { edge: Some(edge), ..old.clone() };
+        claims
+            .channels
+            .extend(request.channels.into_iter().filter(|pattern| !old.channels.contains(pattern)));
+
+        let is_shared = old.edge.is_none();
+        let mut successor = successor_of(&record, claims);
+        successor.holder = successor.holder.readmitted(SystemTime::now());
+        if is_shared && !is_revoked {
+            successor.holder = successor.holder.ending_with_shared();
+        }
+        if let Some(id) = &request.token {
+            successor.holder = successor.holder.holding(id);
+        }
+        // A token that a fleet shares is not revoked, since the other edges go on using it.
+        let replaced = if is_shared { Vec::new() } else { vec![old.id.clone()] };
+        let event = events::replaced("edges.readmitted", deed, old, &successor.claims).by(actor);
+        let claims = self.store_successor(record, successor, event).await?;
+        self.revocations.revoke_replaced(replaced).await?;
+        Ok(Issued::new(claims).describe(&RevokedById::new()))
     }
 
-    /// Never an older token unless it is `named`, since that may have been revoked for being stolen.
-    async fn to_readmit(
+    /// The record that a readmission starts from: the newest that is bound to `edge`, or else a shared one.
+    ///
+    /// `named` is the id that the operator gave, and `shown` is the id that the edge was last refused with. An older
+    /// token is chosen only if it is named, since it may have been revoked for being stolen.
+    async fn token_to_readmit(
         &self,
         edge: &EdgeId,
-        named: Option<String>,
-        shown: Option<String>,
+        named: Option<&str>,
+        shown: Option<&str>,
     ) -> Result<Issued, Refusal> {
-        let is_after = |record: &Issued, id: &str| record.claims.id == id || record.holder.replaces(id);
-        let bound = self.records.bound_to(edge).await?.into_iter().filter(|it| it.successor.is_none());
-        let newest = bound
-            .filter(|it| named.as_ref().is_none_or(|id| is_after(it, id)))
-            .max_by_key(|it| (it.claims.issued_at, !self.verifier().is_revoked(&it.claims.id)));
-        let shared = match (newest, named.or(shown)) {
-            (Some(newest), Some(id)) if !is_after(&newest, &id) => {
+        let descends_from = |record: &Issued, id: &str| record.claims.id == id || record.holder.replaces(id);
+        let mut candidates = self.records.bound_to(edge).await?;
+        candidates
+            .retain(|record| record.successor.is_none() && named.is_none_or(|id| descends_from(record, id)));
+        // Of two tokens from the same second, the one that is not revoked wins.
+        let newest = candidates
+            .into_iter()
+            .max_by_key(|record| (record.claims.issued_at, !self.authority.is_revoked(&record.claims.id)));
+        let held = named.or(shown);
+
+        if let Some(newest) = newest {
+            if let Some(id) = held
+                && !descends_from(&newest, id)
+            {
                 let message = format!(
                     "{edge} showed the token {id}, and its newest is {}; name the one that the right machine holds (--holding)",
                     newest.claims.id
                 );
                 return Err(Refusal::new(ErrorCode::Conflict, message));
             }
-            (Some(newest), _) => return Ok(newest),
-            (None, Some(id)) => self.records.find(&id).await?,
-            (None, None) => None,
-        };
-        shared.filter(|it| it.claims.role == Role::Edge && it.claims.edge.is_none()).ok_or_else(|| {
-            let message = format!(
-                "the center knows no edge token that {edge} holds; it learns of one when the edge next tries"
-            );
-            Refusal::new(ErrorCode::NotFound, message)
-        })
+            return Ok(newest);
+        }
+        if let Some(id) = held
+            && let Some(shared) = self.records.find(id).await?
+            && shared.claims.role == Role::Edge
+            && shared.claims.edge.is_none()
+        {
+            return Ok(shared);
+        }
+        let message = format!(
+            "the center knows no edge token that {edge} holds; it learns of one when the edge next tries"
+        );
+        Err(Refusal::new(ErrorCode::NotFound, message))
     }
 
     async fn store_successor(
@@ -144,45 +183,58 @@ impl Tokens {
         event: NewEvent,
     ) -> Result<Claims, Refusal> {
         check_size(&successor.claims, self.authority.ring().signer())?;
-        // A fleet goes on with a token that it shares.
-        record.successor = record.claims.edge.as_ref().map(|_| successor.claims.id.clone());
-        self.records.add_and_replace(&successor, &record, event).await.map(|()| successor.claims)
+        // The record of a shared token names no successor, since the rest of the fleet goes on with that token.
+        let is_bound = record.claims.edge.is_some();
+        record.successor = is_bound.then(|| successor.claims.id.clone());
+        self.records.add_and_replace(&successor, &record, event).await?;
+        Ok(successor.claims)
     }
 
-    /// Gives an edge the successor of the token that it has shown.
+    /// Gives an edge the successor of the token that it has shown. Call it in a shared turn.
     pub(super) async fn trade(&self, shown: &Claims, trade: &Trade) -> Result<Renewal, Refusal> {
-        self.records.index().await?;
-        let (_turn, now) = (self.changing.read().await, SystemTime::now());
-        // Of two machines that come at once, only one may be the first.
-        let _edge = self.trading.lock().await;
+        let now = SystemTime::now();
+        let _only_trade = self.trading.lock().await;
+        let offered = Shown { claims: shown, is_revoked: self.authority.is_revoked(&shown.id) };
         for record in self.records.bound_to(&trade.edge).await? {
-            if let Some(holder) =
-                record.holder.trade((shown, self.verifier().is_revoked(&shown.id)), &trade.secret, now)
+            if let Some(holder) = record.holder.trade(offered, &trade.secret, now)
                 && record.successor.is_none()
-                && !self.verifier().is_revoked(&record.claims.id)
+                && !self.authority.is_revoked(&record.claims.id)
             {
-                let (claims, token) = self.sign_afresh(&record.claims, shown, now);
-                let mut record = record.renewed(claims);
+                let copy = FreshCopy::sign(&self.authority.ring(), &record.claims, shown, now);
+                let mut record = record.renewed(copy.claims);
                 record.holder = holder;
-                return self.records.replace(&record).await.map(|()| Renewal::Token(token));
+                self.records.replace(&record).await?;
+                return Ok(Renewal::Token(copy.token));
             }
         }
-        match self.verifier().recheck(shown, now) {
-            Ok(()) => Ok(refused(code::NO_SUCCESSOR, "the center holds no other token for this edge")),
-            Err(cause) => self.keep_for_readmission(shown, now).await.map(|()| refusal_of(cause)),
-        }
+        let Err(cause) = self.authority.verifier().recheck(shown, now) else {
+            return Ok(refused(code::NO_SUCCESSOR, "the center holds no other token for this edge"));
+        };
+        self.keep_for_readmission(shown, now).await?;
+        Ok(refusal_of(cause))
     }
 
+    /// Notes that an edge was refused with this token, so that no sweep removes the record which a readmission needs.
     async fn keep_for_readmission(&self, shown: &Claims, now: SystemTime) -> Result<(), Refusal> {
-        let (found, now) = (self.records.find(&shown.id).await?, unix_seconds(now));
-        let is_new = found.is_none();
-        let mut record = found.unwrap_or_else(|| Issued::new(shown.clone()));
-        match std::mem::replace(&mut record.refused_at, now) {
-            _ if is_new => self.records.add_past_limit(&record).await,
-            before if before + REFUSAL_PRECISION_SECONDS < now => self.records.replace(&record).await,
-            _ => Ok(()),
+        let now = unix_seconds(now);
+        match self.records.find(&shown.id).await? {
+            Some(record) if now <= record.refused_at + REFUSAL_PRECISION_SECONDS => Ok(()),
+            Some(mut record) => {
+                record.refused_at = now;
+                self.records.replace(&record).await
+            }
+            None => {
+                let mut record = Issued::new(shown.clone());
+                record.refused_at = now;
+                self.records.add_past_limit(&record).await
+            }
         }
     }
+}
+
+fn changed_labels(labels: &Labels, request: &LabelRequest) -> Labels {
+    let kept = labels.iter().filter(|(name, _)| !request.remove.iter().any(|removed| removed == name));
+    Labels::from_pairs(kept).unwrap_or_default().overridden_by(&request.set)
 }
 
 fn successor_of(record: &Issued, claims: Claims) -> Issued {

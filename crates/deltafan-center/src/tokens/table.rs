@@ -7,17 +7,55 @@ use deltafan_api::{ErrorCode, Refusal};
 use tokio::sync::Semaphore;
 
 use crate::new_event::NewEvent;
-use crate::store::{Batch, Page, Scan, Store, StoreError, Table};
+use crate::store::{Batch, Page, Row, Scan, Store, StoreError, Table};
 
 const PAGE_ROWS: usize = 1024;
 /// A commit takes no further row past either of these. Publishes get the store's writer in between.
 const COMMIT_ROWS: usize = 256;
 const COMMIT_BYTES: usize = 256 << 10;
-/// Few, so that a storm of renewals leaves the store's other connections free.
+/// This is small, so that a storm of renewals leaves most of the store's connections free.
 const CONCURRENT_READS: usize = 2;
+/// Keys are UTF-8 text, which never holds this byte, so it sorts after all of them.
+const AFTER_EVERY_KEY: [u8; 1] = [0xff];
 
-/// A row's key, and its new value or `None` to delete it.
-pub(super) type RowChange = (String, Option<Vec<u8>>);
+pub(super) struct RowChange {
+    key: String,
+    /// Without a value, the row is deleted.
+    value: Option<Vec<u8>>,
+}
+
+impl RowChange {
+    pub(super) fn put(key: &str, value: Vec<u8>) -> Self {
+        Self { key: key.to_owned(), value: Some(value) }
+    }
+
+    pub(super) fn delete(key: &str) -> Self {
+        Self { key: key.to_owned(), value: None }
+    }
+}
+
+/// How far a series of changes has got.
+pub(super) struct Progress {
+    /// This many of the changes are durable, counted from the first.
+    pub(super) durable: usize,
+    /// Why the others are not.
+    pub(super) result: Result<(), Refusal>,
+}
+
+/// The rows of one scope, a page at a time.
+pub(super) struct Pages<'a> {
+    table: &'a TokenTable,
+    next: Option<Scan>,
+}
+
+impl Pages<'_> {
+    pub(super) async fn next(&mut self) -> Result<Option<Vec<Row>>, Refusal> {
+        let Some(scan) = self.next.take() else { return Ok(None) };
+        let page = self.table.read(scan).await?;
+        self.next = page.next;
+        Ok(Some(page.rows))
+    }
+}
 
 pub(super) struct TokenTable {
     store: Arc<dyn Store>,
@@ -38,8 +76,9 @@ impl TokenTable {
     pub(super) async fn get_many(&self, scope: &str, keys: &[String]) -> Result<Vec<Option<Bytes>>, Refusal> {
         let mut values = Vec::with_capacity(keys.len());
         while let wanted @ [first, ..] = &keys[values.len()..] {
-            let scan = Scan::range(Table::Tokens, scope, first.as_str(), [0xff]);
+            let scan = Scan::range(Table::Tokens, scope, first.as_str(), AFTER_EVERY_KEY);
             let Page { rows, next } = self.read(scan.page_rows(wanted.len().min(PAGE_ROWS))).await?;
+            // A full page says nothing of the keys after its last row, so those need another read.
             let end = rows.last().filter(|_| next.is_some()).map(|last| last.key.as_slice());
             let covered = wanted.iter().take_while(|key| end.is_none_or(|end| key.as_bytes() <= end));
             values.extend(covered.map(|key| {
@@ -50,35 +89,42 @@ impl TokenTable {
         Ok(values)
     }
 
-    /// A scan of a scope's rows, from a key on, for [`Self::read`].
-    pub(super) fn scan_from(scope: &str, key: &str) -> Scan {
-        Scan::range(Table::Tokens, scope, key, [0xff]).page_rows(PAGE_ROWS)
+    /// The rows of a scope, from the key `from` on.
+    pub(super) fn pages_from(&self, scope: &str, from: &str) -> Pages<'_> {
+        let scan = Scan::range(Table::Tokens, scope, from, AFTER_EVERY_KEY).page_rows(PAGE_ROWS);
+        Pages { table: self, next: Some(scan) }
     }
 
-    pub(super) async fn read(&self, scan: Scan) -> Result<Page, Refusal> {
-        let _turn = self.reads.acquire().await;
-        Ok(self.store.scan(scan).await?)
+    /// Every row of a scope. Use it only for one that the center holds in memory anyway.
+    pub(super) async fn read_all(&self, scope: &str) -> Result<Vec<Row>, Refusal> {
+        let mut all = Vec::new();
+        let mut pages = self.pages_from(scope, "");
+        while let Some(rows) = pages.next().await? {
+            all.extend(rows);
+        }
+        Ok(all)
     }
 
     pub(super) async fn count(&self, scope: &str) -> Result<usize, Refusal> {
-        let (mut count, mut next) = (0, Some(Self::scan_from(scope, "")));
-        while let Some(scan) = next {
-            let page = self.read(scan).await?;
-            (count, next) = (count + page.rows.len(), page.next);
+        let mut count = 0;
+        let mut pages = self.pages_from(scope, "");
+        while let Some(rows) = pages.next().await? {
+            count += rows.len();
         }
         Ok(count)
+    }
+
+    async fn read(&self, scan: Scan) -> Result<Page, Refusal> {
+        let _turn = self.reads.acquire().await;
+        Ok(self.store.scan(scan).await?)
     }
 
     pub(super) async fn commit(&self, batch: Batch) -> Result<(), Refusal> {
         Ok(self.store.commit(batch).await?)
     }
 
-    /// Makes the changes in order, in many commits. Returns how many are durable, and why the rest are not.
-    pub(super) async fn change(
-        &self,
-        scope: &str,
-        changes: impl IntoIterator<Item = RowChange>,
-    ) -> (usize, Result<(), Refusal>) {
+    /// Makes the changes in order, in many commits. It stops at the first commit that fails.
+    pub(super) async fn change(&self, scope: &str, changes: impl IntoIterator<Item = RowChange>) -> Progress {
         self.change_recording(scope, changes, |_| None).await
     }
 
@@ -88,13 +134,16 @@ impl TokenTable {
         scope: &str,
         changes: impl IntoIterator<Item = RowChange>,
         mut event_of: impl FnMut(&[String]) -> Option<NewEvent>,
-    ) -> (usize, Result<(), Refusal>) {
-        let (mut changes, mut durable) = (changes.into_iter().peekable(), 0);
+    ) -> Progress {
+        let mut changes = changes.into_iter().peekable();
+        let mut durable = 0;
         while changes.peek().is_some() {
-            let (mut batch, mut keys, mut size_bytes) = (Batch::new(), Vec::new(), 0);
+            let mut batch = Batch::new();
+            let mut keys = Vec::new();
+            let mut size_bytes = 0;
             while batch.writes().len() < COMMIT_ROWS
                 && size_bytes < COMMIT_BYTES
-                && let Some((key, value)) = changes.next()
+                && let Some(RowChange { key, value }) = changes.next()
             {
                 size_bytes += value.as_ref().map_or(0, Vec::len);
                 keys.push(key.clone());
@@ -103,13 +152,15 @@ impl TokenTable {
                     None => batch.delete(Table::Tokens, scope, key),
                 }
             }
-            event_of(&keys).into_iter().for_each(|event| batch.record(event));
+            if let Some(event) = event_of(&keys) {
+                batch.record(event);
+            }
             if let Err(refusal) = self.commit(batch).await {
-                return (durable, Err(refusal));
+                return Progress { durable, result: Err(refusal) };
             }
             durable += keys.len();
         }
-        (durable, Ok(()))
+        Progress { durable, result: Ok(()) }
     }
 
     /// Makes a few changes and stores their event, all in one commit.
@@ -120,12 +171,12 @@ impl TokenTable {
         event: NewEvent,
     ) -> Result<(), Refusal> {
         let mut event = Some(event);
-        self.change_recording(scope, changes, |_| event.take()).await.1
+        self.change_recording(scope, changes, |_| event.take()).await.result
     }
 
     /// Makes one change.
-    pub(super) async fn set(&self, scope: &str, key: &str, value: Option<Vec<u8>>) -> Result<(), Refusal> {
-        self.change(scope, [(key.to_owned(), value)]).await.1
+    pub(super) async fn set(&self, scope: &str, change: RowChange) -> Result<(), Refusal> {
+        self.change(scope, [change]).await.result
     }
 }
 

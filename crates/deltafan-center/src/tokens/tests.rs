@@ -19,7 +19,7 @@ use crate::store::{Batch, MemoryRows, Page, Scan, Store, StoreError, Table};
 #[derive(Default)]
 struct FailingStore {
     rows: Mutex<MemoryRows>,
-    /// `None` while it does not fail.
+    /// How many more commits succeed. With `None`, all do.
     commits_left: Mutex<Option<usize>>,
 }
 
@@ -71,7 +71,8 @@ fn viewers(count: usize) -> Vec<TokenRequest> {
 #[tokio::test]
 async fn records_of_a_failed_bulk_are_hidden_and_then_removed_even_after_a_crash() {
     for crashes in [false, true] {
-        let (secret, store) = (RootSecret::generate(&[]).unwrap(), Arc::<FailingStore>::default());
+        let secret = RootSecret::generate(&[]).unwrap();
+        let store = Arc::<FailingStore>::default();
         let mut tokens = load(&secret, &store).await;
         tokens.issue(viewers(2), &admin()).await.unwrap();
         let before = store.rows.lock().clone();
@@ -92,7 +93,8 @@ async fn records_of_a_failed_bulk_are_hidden_and_then_removed_even_after_a_crash
 
 #[tokio::test]
 async fn a_revocation_that_fails_part_of_the_way_says_so_and_can_be_repeated() {
-    let (secret, store) = (RootSecret::generate(&[]).unwrap(), Arc::<FailingStore>::default());
+    let secret = RootSecret::generate(&[]).unwrap();
+    let store = Arc::<FailingStore>::default();
     let tokens = load(&secret, &store).await;
     let issued = tokens.issue(viewers(1200), &admin()).await.unwrap();
     // With no room for unrecorded ids, the call is refused unless the record of every one is found.

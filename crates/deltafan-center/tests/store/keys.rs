@@ -46,15 +46,15 @@ async fn generations_are_the_stores_to_remember() {
     let load = async || KeyRing::load(storage.secret(), &*term.store()).await.unwrap();
     let first = load().await.signer().update_key();
 
-    let (rotated, batch) = load().await.rotate();
+    let rotated = load().await.rotate();
     let second = rotated.signer().update_key();
     assert_ne!(first, second);
-    term.store().commit(batch).await.unwrap();
+    term.store().commit(rotated.to_batch()).await.unwrap();
     assert_eq!(load().await.update_keys(), [first, second]);
 
-    term.store().commit(rotated.retire().1).await.unwrap();
+    term.store().commit(rotated.retire().to_batch()).await.unwrap();
     assert_eq!(load().await.update_keys(), [second]);
-    assert_eq!(load().await.rotate().0.generations()[1].number, 2);
+    assert_eq!(load().await.rotate().generations()[1].number, 2);
 }
 
 #[tokio::test]
