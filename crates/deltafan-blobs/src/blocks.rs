@@ -11,14 +11,14 @@ use tokio::sync::Semaphore;
 
 use crate::{Budget, blocking};
 
-/// The part of the budget that blocks may take though nobody is being sent them.
+/// How much of the budget the cache may keep for blocks that are not being sent to anyone.
 const CACHED_BYTES: u64 = 48 << 20;
-/// What an entry weighs besides its block.
+/// The memory that a cache entry takes besides its block.
 const ENTRY_BYTES: u64 = 512;
-/// Each takes a thread, and up to 20 MiB.
+/// How many blocks are made at once. Each takes a thread, and up to 20 MiB.
 const MAKERS: usize = 2;
-/// While slow readers hold the budget, blocks are this small, and outside it. So nobody waits for those readers, and
-/// each further one takes about what its socket does.
+/// When slow readers have used up the budget, blocks are made this small and are not charged to it. So nobody waits
+/// for those readers, and each further reader takes about as much memory as its socket does.
 const SMALL_BLOCK_BYTES: u64 = 64 << 10;
 
 type Key = (ChannelName, BlockName);
@@ -53,7 +53,7 @@ impl Blocks {
         Self { cache, budget, makers: Arc::new(Semaphore::new(MAKERS)) }
     }
 
-    /// The block, from `find` unless it is known or another caller is finding it.
+    /// Returns the block. `find` runs only if the block is not cached and no other caller is finding it already.
     pub async fn get<Fault>(
         &self,
         channel: &ChannelName,

@@ -1,11 +1,11 @@
-//! A bound on the bytes that are on their way, however many ask.
+//! A limit on the bytes that are in flight, however many callers there are.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// So many bytes, which its clones share.
+/// A number of bytes that can be reserved. Clones share the same budget.
 #[derive(Clone, Debug)]
 pub struct Budget(Arc<Semaphore>);
 
@@ -35,7 +35,7 @@ impl Budget {
         self.0.available_permits()
     }
 
-    /// Waits its turn for `bytes`.
+    /// Waits until `bytes` are free. Callers are served in the order in which they asked.
     pub async fn reserve(&self, bytes: usize) -> Reservation {
         Reservation(
             Arc::clone(&self.0).acquire_many_owned(bytes as u32).await.expect("a budget is never closed"),
@@ -56,7 +56,8 @@ impl Reservation {
         self
     }
 
-    /// Makes `bytes` hold their size of this reservation, until their last copy is dropped.
+    /// Moves as much of this reservation as `bytes` take into the returned bytes. That part goes back to the budget
+    /// when their last copy is dropped.
     pub fn charge(&mut self, bytes: Bytes) -> Bytes {
         let part = self.0.split(bytes.len().min(self.0.num_permits()));
         Bytes::from_owner(Charged { bytes, _part: part })

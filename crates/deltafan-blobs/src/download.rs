@@ -10,7 +10,7 @@ use deltafan_core::{BadPack, Value, ValueHash};
 use crate::BlobStore;
 use crate::file::BlobFile;
 
-/// Why a blob did not come. What has arrived of it is kept, unless it was wrong.
+/// Why a blob could not be fetched. The bytes that have arrived are kept, unless they were wrong.
 #[derive(Debug, thiserror::Error)]
 pub enum FetchError {
     #[error("the server no longer has a blob of this version")]
@@ -51,7 +51,8 @@ impl Download {
             if let Some(value) = self.file.value() {
                 return Ok(Progress::Done(value));
             }
-            let (base, offset) = (self.want.base.as_ref().map(|(hash, _)| *hash), self.file.len());
+            let base = self.want.base.as_ref().map(|(hash, _)| *hash);
+            let offset = self.file.len();
             let name = BlockName { blob: self.want.blob.sha256, base, offset };
             if offset >= self.want.blob.bytes {
                 self.start_over()?;
@@ -65,8 +66,8 @@ impl Download {
 
     /// Takes the block that was asked for, or as much of it as came. This blocks.
     pub fn take(&mut self, name: BlockName, block: &[u8], is_whole: bool) -> Result<(), FetchError> {
-        let (base, room) =
-            (self.want.base.as_ref().map(|(_, base)| base), self.want.blob.bytes - name.offset);
+        let base = self.want.base.as_ref().map(|(_, base)| base);
+        let room = self.want.blob.bytes - name.offset;
         match self.file.append(name.offset, |mut out| block::read(block, base, room, &mut out))? {
             None | Some(Ok(())) => Ok(()),
             Some(Err(BadPack::Unwritten(error))) => Err(error.into()),
@@ -75,10 +76,12 @@ impl Download {
         }
     }
 
-    /// The base, or what was on the disk, may be at fault. So the second try relies on neither.
+    /// Begins again after the blob came out wrong. The cause may be the base, or bytes that were on the disk before,
+    /// so the second try uses neither. There is no third.
     fn start_over(&mut self) -> Result<(), FetchError> {
         self.file.reset();
-        (self.want.base, self.want.block) = (None, None);
+        self.want.base = None;
+        self.want.block = None;
         if std::mem::replace(&mut self.has_started_over, true) {
             return Err(FetchError::Wrong(self.want.blob.sha256));
         }

@@ -9,7 +9,7 @@ use crate::{FetchError, Haul};
 
 type Ended = (ChannelName, Result<Haul, FetchError>);
 
-/// Dropping it stops them all.
+/// The running tasks. Dropping this stops them all.
 #[derive(Default)]
 pub struct Downloads {
     tasks: JoinSet<Ended>,
@@ -17,7 +17,7 @@ pub struct Downloads {
 }
 
 impl Downloads {
-    /// The channel's earlier task is left to end by itself, since it may hold bytes that are not stored yet.
+    /// Starts the channel's task. An earlier one is left to end by itself, since it may hold bytes that are not stored yet.
     pub fn start(
         &mut self,
         channel: ChannelName,
@@ -34,17 +34,19 @@ impl Downloads {
 
     /// Ends the channel's task, if it has one.
     pub fn stop(&mut self, channel: &ChannelName) {
-        self.newest.remove(channel).inspect(|task| task.abort());
+        if let Some(task) = self.newest.remove(channel) {
+            task.abort();
+        }
     }
 
-    /// The end of some channel's newest task. `None` if there is no task. Cancel-safe.
+    /// Waits until the newest task of some channel ends. `None` if there is no task. It is safe to cancel.
     pub async fn next(&mut self) -> Option<Ended> {
         loop {
-            if let Ok((id, ended)) = self.tasks.join_next_with_id().await?
-                && self.newest.get(&ended.0).is_some_and(|newest| newest.id() == id)
+            if let Ok((id, (channel, result))) = self.tasks.join_next_with_id().await?
+                && self.newest.get(&channel).is_some_and(|newest| newest.id() == id)
             {
-                self.newest.remove(&ended.0);
-                return Some(ended);
+                self.newest.remove(&channel);
+                return Some((channel, result));
             }
         }
     }

@@ -17,9 +17,10 @@ use crate::{BlobStore, Budget, Download, FetchError, Progress, blocking};
 const WINDOW_BYTES: usize = 2 * BLOCK_BYTES as usize;
 /// After a request that brought nothing, the pause doubles from this.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// This many in a row take 13 s, and end the fetch.
+/// The fetch fails after this many such requests in a row, which takes 13 s.
 const MAX_FRUITLESS_REQUESTS: u32 = 8;
-/// So many bytes of patches are worth pushing to every edge. For more, a request is a small part of the cost.
+/// A relay pushes patches of up to this size to its edges along with the update. Edges ask for larger ones, since the
+/// request is then a small part of the cost.
 pub const PASSED_ON_BYTES: usize = 64 << 10;
 
 /// What came of asking for a block.
@@ -61,9 +62,9 @@ pub struct Haul {
 impl Haul {
     /// Reads every value into memory, and passes it through `keep`. This blocks.
     pub fn load(mut self, mut keep: impl FnMut(Bytes) -> Bytes) -> io::Result<Self> {
-        self.values
-            .values_mut()
-            .try_for_each(|value| value.load().map(|bytes| *value = keep(bytes).into()))?;
+        for value in self.values.values_mut() {
+            *value = keep(value.load()?).into();
+        }
         Ok(self)
     }
 }
@@ -78,16 +79,16 @@ pub async fn fetch<Asking: Future<Output = Reply>>(
     let has_pack = wants.iter().any(|want| want.is_pack);
     let downloads: Vec<_> = wants.into_iter().map(|want| Download::new(store, want)).collect();
     if !has_pack {
-        // All that this update needs is now in use, and the disk may need the room of the rest.
+        // Every file that this update needs is now in use, so the other partial downloads can go and free the disk.
         let store = Arc::clone(store);
         blocking(move || store.collect_abandoned()).await;
     }
     let fetch = Fetch { ask, window: Budget::new(WINDOW_BYTES), haul: Mutex::new(Ok(Haul::default())) };
-    // After a failure the requests in flight are seen to their ends, so that their bytes are kept.
+    // After a failure the other requests in flight still run to their ends, so that their bytes are kept.
     let run = |download| async {
-        let outcome = fetch.run(download).await;
+        let result = fetch.run(download).await;
         let mut haul = fetch.haul.lock();
-        match (&mut *haul, outcome) {
+        match (&mut *haul, result) {
             (Ok(haul), Ok(value)) => haul.values.extend(value.map(|value| (value.hash(), value))),
             (Ok(_), Err(error)) => *haul = Err(error),
             (Err(_), _) => {}
@@ -118,11 +119,12 @@ impl<Ask: Fn(BlockName, usize) -> Asking, Asking: Future<Output = Reply>> Fetch<
                 return Ok(None);
             }
             let Reply { bytes, ending } = (self.ask)(name, size).await;
-            let arrived = (!bytes.is_empty()).then(|| (name, bytes.clone(), ending == Ending::Whole));
+            let is_whole = ending == Ending::Whole;
+            let arrived = (!bytes.is_empty()).then(|| Arrived { name, block: bytes.clone(), is_whole });
             (download, progress) = advance(download, arrived).await?;
             drop(room);
 
-            let is_patch = name.offset == 0 && name.base.is_some() && ending == Ending::Whole;
+            let is_patch = name.offset == 0 && name.base.is_some() && is_whole;
             self.count(bytes, (is_patch && matches!(progress, Progress::Done(_))).then_some(name));
             fruitless =
                 if matches!(progress, Progress::Ask(next, _) if next == name) { fruitless + 1 } else { 0 };
@@ -154,12 +156,22 @@ impl<Ask: Fn(BlockName, usize) -> Asking, Asking: Future<Output = Reply>> Fetch<
     }
 }
 
+/// A block, or as much of it as came before the request broke.
+struct Arrived {
+    name: BlockName,
+    block: Bytes,
+    is_whole: bool,
+}
+
+/// Stores what has arrived, on a thread that may block, and finds what to ask for next.
 async fn advance(
     mut download: Download,
-    arrived: Option<(BlockName, Bytes, bool)>,
+    arrived: Option<Arrived>,
 ) -> Result<(Download, Progress), FetchError> {
     blocking(move || {
-        arrived.iter().try_for_each(|(name, block, is_whole)| download.take(*name, block, *is_whole))?;
+        if let Some(arrived) = arrived {
+            download.take(arrived.name, &arrived.block, arrived.is_whole)?;
+        }
         download.progress().map(|progress| (download, progress))
     })
     .await

@@ -18,7 +18,7 @@ use sha2::{Digest, Sha256};
 pub(crate) const BUFFER_BYTES: usize = 64 << 10;
 /// A file is synced as it grows, since gigabytes of unwritten pages would hold up every other sync on its disk.
 pub const UNSYNCED_BYTES: u64 = 16 << 20;
-/// Each has a checksum.
+/// A file is checked in pages of this size, each with a checksum of its own.
 const PAGE_BYTES: u64 = 16 << 10;
 
 #[derive(Debug)]
@@ -39,6 +39,7 @@ pub(crate) struct BlobFile {
 #[derive(Clone, Debug)]
 enum State {
     Partial,
+    /// It has the right hash. The numbers are the checksums of its pages.
     Whole(Blob, Arc<[u32]>),
     /// It was whole, and must be downloaded again.
     Damaged(Blob),
@@ -61,10 +62,10 @@ impl Written {
         self.hasher.update(bytes);
         while !bytes.is_empty() {
             let in_page = self.len % PAGE_BYTES;
-            let mut checksum =
-                crc32fast::Hasher::new_with_initial(self.checksums.pop_if(|_| in_page > 0).unwrap_or(0));
-            let piece;
-            (piece, bytes) = bytes.split_at(bytes.len().min((PAGE_BYTES - in_page) as usize));
+            let of_page_so_far = self.checksums.pop_if(|_| in_page > 0).unwrap_or(0);
+            let mut checksum = crc32fast::Hasher::new_with_initial(of_page_so_far);
+            let (piece, rest) = bytes.split_at(bytes.len().min((PAGE_BYTES - in_page) as usize));
+            bytes = rest;
             checksum.update(piece);
             self.checksums.push(checksum.finalize());
             self.len += piece.len() as u64;
@@ -73,15 +74,26 @@ impl Written {
 }
 
 /// Counts and hashes what its inner writer takes.
-pub(crate) struct Counting<'a, Out>(pub(crate) &'a mut Written, pub(crate) Out);
+pub(crate) struct Counting<'a, Out> {
+    written: &'a mut Written,
+    out: Out,
+}
+
+impl<'a, Out> Counting<'a, Out> {
+    pub(crate) fn new(written: &'a mut Written, out: Out) -> Self {
+        Self { written, out }
+    }
+}
 
 impl<Out: Write> Write for Counting<'_, Out> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.1.write(bytes).inspect(|len| self.0.add(&bytes[..*len]))
+        let len = self.out.write(bytes)?;
+        self.written.add(&bytes[..len]);
+        Ok(len)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.1.flush()
+        self.out.flush()
     }
 }
 
@@ -96,7 +108,7 @@ impl BlobFile {
     pub(crate) fn open(hash: ValueHash, path: PathBuf) -> io::Result<Arc<Self>> {
         let mut written = Written::default();
         let mut file = io::BufReader::with_capacity(BUFFER_BYTES, File::open(&path)?);
-        io::copy(&mut file, &mut Counting(&mut written, io::sink()))?;
+        io::copy(&mut file, &mut Counting::new(&mut written, io::sink()))?;
         Ok(Self::new(hash, Place::Disk(path), written))
     }
 
@@ -113,7 +125,7 @@ impl BlobFile {
         }
     }
 
-    /// The blob, if a read has found it damaged. A new download mends every value of it.
+    /// The blob, if a read has found it damaged. Downloading it again repairs every `Value` that points here.
     pub(crate) fn damaged(&self) -> Option<Blob> {
         if let State::Damaged(blob) = *self.state.lock() { Some(blob) } else { None }
     }
@@ -123,7 +135,8 @@ impl BlobFile {
         self.written.lock().len
     }
 
-    /// Keeps all that `write` writes, even if it then fails. It is not called unless the file ends at `offset`.
+    /// Appends what `write` writes, and keeps it even if `write` then fails. Returns `None` without calling `write` if
+    /// the file is whole, or does not end at `offset`.
     pub(crate) fn append<Made>(
         &self,
         offset: u64,
@@ -133,12 +146,12 @@ impl BlobFile {
         if written.len != offset || self.is_intact() {
             return Ok(None);
         }
-        // After a reset the old bytes are still there.
+        // A reset leaves the old bytes in place, so cut them off first.
         let made = match &self.place {
             Place::Memory(bytes) => {
                 let bytes = &mut *bytes.write();
                 bytes.truncate(offset as usize);
-                write(&mut Counting(&mut written, bytes))
+                write(&mut Counting::new(&mut written, bytes))
             }
             Place::Disk(path) => {
                 create_parent(path)?;
@@ -149,7 +162,7 @@ impl BlobFile {
                     return Ok(None);
                 }
                 file.set_len(offset)?;
-                let mut out = BufWriter::with_capacity(BUFFER_BYTES, Counting(&mut written, &file));
+                let mut out = BufWriter::with_capacity(BUFFER_BYTES, Counting::new(&mut written, &file));
                 let made = write(&mut out);
                 out.into_inner().map_err(io::IntoInnerError::into_error)?;
                 if written.len / UNSYNCED_BYTES > offset / UNSYNCED_BYTES {
@@ -175,7 +188,8 @@ impl BlobFile {
 }
 
 impl Source for BlobFile {
-    fn read(&self, Range { start, end }: Range<u64>) -> io::Result<Bytes> {
+    fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
+        let Range { start, end } = range;
         let damaged =
             || io::Error::other(format!("this machine's copy of the blob {} is damaged", self.hash));
         let State::Whole(blob, checksums) = self.state.lock().clone() else { return Err(damaged()) };
@@ -185,17 +199,22 @@ impl Source for BlobFile {
             }
             Place::Disk(path) => path,
         };
-        let (first, last) = (start - start % PAGE_BYTES, end.next_multiple_of(PAGE_BYTES).min(blob.bytes));
+        // Whole pages are read, since only they can be checked.
+        let first = start - start % PAGE_BYTES;
+        let last = end.next_multiple_of(PAGE_BYTES).min(blob.bytes);
         let mut pages = vec![0; usize::try_from(last - first).map_err(io::Error::other)?];
-        if let Err(error) = File::open(path).and_then(|file| file.read_exact_at(&mut pages, first)) {
-            if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) {
-                return Err(error);
+        let is_intact = match File::open(path).and_then(|file| file.read_exact_at(&mut pages, first)) {
+            Ok(()) => {
+                let expected = &checksums[(first / PAGE_BYTES) as usize..];
+                pages
+                    .chunks(PAGE_BYTES as usize)
+                    .zip(expected)
+                    .all(|(page, sum)| crc32fast::hash(page) == *sum)
             }
-        } else if pages
-            .chunks(PAGE_BYTES as usize)
-            .zip(&checksums[(first / PAGE_BYTES) as usize..])
-            .all(|(page, sum)| crc32fast::hash(page) == *sum)
-        {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => false,
+            Err(error) => return Err(error),
+        };
+        if is_intact {
             return Ok(Bytes::from(pages).slice((start - first) as usize..(end - first) as usize));
         }
         tracing::warn!(file = %path.display(), "a large value is damaged or gone");
@@ -218,8 +237,8 @@ mod tests {
 
     #[test]
     fn a_download_whose_file_is_removed_starts_again_and_any_range_then_reads_right() {
-        let (dir, bytes) =
-            (tempfile::tempdir().unwrap(), Vec::from_iter((0..50_000_u32).map(|it| (it % 251) as u8)));
+        let dir = tempfile::tempdir().unwrap();
+        let bytes = Vec::from_iter((0..50_000_u32).map(|index| (index % 251) as u8));
         let file =
             BlobFile::new(ValueHash::of(&bytes), Place::Disk(dir.path().join("blob")), Written::default());
         let append = |part: Range<usize>| {

@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 
 use crate::file::{BUFFER_BYTES, BlobFile, Counting, Place, Written, create_parent};
 
-/// A server collects once a second. A pack then stays for 15 minutes after it was last asked for, in which a
-/// slow edge can read a block.
+/// A server runs one round of collection a second. A pack stays for 15 minutes after it was last asked for, which
+/// gives a slow edge the time to read a block.
 const PACK_ROUNDS: u32 = 900;
-/// Unless packs that were asked for since take this much.
+/// A pack goes sooner if the packs that were asked for after it take this much.
 const MAX_PACK_BYTES: u64 = 1 << 30;
-/// And what was fetched for an update that never came to be applied, for an hour.
+/// A download stays for an hour if its update is never applied.
 const DOWNLOAD_ROUNDS: u32 = 3600;
 
 /// A blob is kept for as long as any [`Value`] of it exists. After that, [`BlobStore::collect`] removes it.
@@ -30,10 +30,11 @@ pub struct BlobStore {
 #[derive(Debug)]
 struct Entry {
     file: Arc<BlobFile>,
-    /// The rounds of collection that it is spared, as a pack and as a download.
+    /// For how many more rounds of collection it is kept as a pack.
     pack_rounds: u32,
+    /// For how many more rounds of collection it is kept as a download.
     download_rounds: u32,
-    /// It goes in the next round, whoever still has it.
+    /// The next round removes it, even if some `Value` still points to it.
     is_erased: bool,
 }
 
@@ -78,19 +79,22 @@ impl BlobStore {
         value.blob().map_or(Some(value), |blob| self.find(blob.sha256))
     }
 
-    /// Keeps what `write` writes, which must be something, as a blob.
+    /// Keeps what `write` writes as a blob. Writing nothing is an error.
     pub fn put(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<Value> {
-        let (mut written, mut bytes, mut draft) = (Written::default(), Vec::new(), None);
+        let mut written = Written::default();
+        let mut bytes = Vec::new();
+        let mut draft = None;
         match &self.dir {
-            None => write(&mut Counting(&mut written, &mut bytes))?,
+            None => write(&mut Counting::new(&mut written, &mut bytes))?,
             Some(dir) => {
                 create_parent(&dir.join("any"))?;
                 let file = draft.insert(tempfile::NamedTempFile::new_in(dir)?);
-                let mut out = BufWriter::with_capacity(BUFFER_BYTES, Counting(&mut written, file));
+                let mut out = BufWriter::with_capacity(BUFFER_BYTES, Counting::new(&mut written, file));
                 write(&mut out).and_then(|()| out.flush())?;
             }
         }
-        let (hash, mut entries) = (written.hash(), self.entries.lock());
+        let hash = written.hash();
+        let mut entries = self.entries.lock();
         if entries.get(&hash).is_none_or(|entry| entry.file.value().is_none()) {
             let place = self.place_of(hash, bytes);
             if let (Some(draft), Place::Disk(path)) = (draft.take(), &place) {
@@ -102,7 +106,8 @@ impl BlobStore {
             );
         }
         let entry = entries.get_mut(&hash).ok_or(io::ErrorKind::NotFound)?;
-        (entry.pack_rounds, entry.is_erased) = (PACK_ROUNDS, false);
+        entry.pack_rounds = PACK_ROUNDS;
+        entry.is_erased = false;
         entry.file.value().ok_or_else(|| io::Error::other("a blob cannot be empty"))
     }
 
@@ -111,7 +116,8 @@ impl BlobStore {
         let empty = || Entry::new(BlobFile::new(hash, self.place_of(hash, Vec::new()), Written::default()));
         let mut entries = self.entries.lock();
         let entry = entries.entry(hash).or_insert_with(empty);
-        (entry.download_rounds, entry.is_erased) = (DOWNLOAD_ROUNDS, false);
+        entry.download_rounds = DOWNLOAD_ROUNDS;
+        entry.is_erased = false;
         Arc::clone(&entry.file)
     }
 
@@ -127,7 +133,9 @@ impl BlobStore {
 
     /// Says that no update is being fetched, so that what is left of downloads can go.
     pub fn settle(&self) {
-        self.entries.lock().values_mut().for_each(|entry| entry.download_rounds = 0);
+        for entry in self.entries.lock().values_mut() {
+            entry.download_rounds = 0;
+        }
     }
 
     /// Removes what is left of earlier downloads, at the start of a new one. This blocks.
@@ -141,13 +149,16 @@ impl BlobStore {
     /// Has the next round remove every blob that `kept` lack, as after a channel's deletion.
     pub fn erase_all_but<'a>(&self, kept: impl IntoIterator<Item = &'a Manifest>) {
         let kept: HashSet<_> = kept.into_iter().flat_map(Manifest::blobs).map(|blob| blob.sha256).collect();
-        self.entries.lock().iter_mut().for_each(|(hash, entry)| entry.is_erased = !kept.contains(hash));
+        for (hash, entry) in self.entries.lock().iter_mut() {
+            entry.is_erased = !kept.contains(hash);
+        }
     }
 
     /// Has the next round remove every pack that nobody holds.
     pub fn give_up_packs(&self) {
         for entry in self.entries.lock().values_mut() {
-            (entry.pack_rounds, entry.download_rounds) = (0, 0);
+            entry.pack_rounds = 0;
+            entry.download_rounds = 0;
         }
     }
 
@@ -163,10 +174,16 @@ impl BlobStore {
         for hash in unused {
             let mut entries = self.entries.lock();
             let Some(entry) = entries.get(&hash).filter(|entry| entry.is_unused()) else { continue };
-            // An open file loses its name at once, and its blocks only when it is closed, after the lock.
-            let open = entry.file.path().map(|path| (File::open(path), fs::remove_file(path)));
+            // Freeing a large file's disk space is slow, and happens only when the file is closed. So keep the file open
+            // until the lock is released.
+            let mut open_file = None;
+            if let Some(path) = entry.file.path() {
+                open_file = File::open(path).ok();
+                _ = fs::remove_file(path);
+            }
             entries.remove(&hash);
-            drop((entries, open));
+            drop(entries);
+            drop(open_file);
         }
     }
 
@@ -196,7 +213,9 @@ impl BlobStore {
     /// Removes the directory too, if there is no blob. Returns whether there is none.
     pub(crate) fn remove_if_empty(&self) -> bool {
         let is_empty = self.is_empty();
-        self.dir.iter().filter(|_| is_empty).for_each(|dir| _ = fs::remove_dir(dir));
+        if is_empty && let Some(dir) = &self.dir {
+            _ = fs::remove_dir(dir);
+        }
         is_empty
     }
 

@@ -1,4 +1,4 @@
-//! A server's stores. Each channel has its own, so that a hash is no key to another channel's data.
+//! A server's stores. Each channel has its own, so that knowing a hash never gives access to another channel's data.
 
 use std::collections::HashMap;
 use std::io;
@@ -17,7 +17,7 @@ use crate::{BlobStore, blocking};
 
 /// A larger pack is fetched and not pushed, so that it can resume and holds up no other channel.
 pub const MAX_PUSHED_BYTES: usize = 256 << 10;
-/// The same for a rollback, which most receivers need not fetch at all.
+/// The limit for a rollback is lower, since most receivers still hold its content and so fetch nothing.
 const MAX_PUSHED_RETURN_BYTES: usize = 1 << 10;
 const COLLECTION_PERIOD: Duration = Duration::from_secs(1);
 
@@ -51,8 +51,10 @@ impl BlobStores {
         Arc::clone(self.stores.lock().entry(channel.clone()).or_insert_with(empty))
     }
 
-    /// The changes as a pack that is small enough to push, with those of `blocks` that fit. Or else as a blob that is
-    /// kept here. That has no blocks, so that every server makes the same.
+    /// Packs the changes, along with those of `blocks` that belong to them. A pack that is too large to push is kept
+    /// here as a blob instead. That one leaves the blocks out, so that every server makes the same blob.
+    ///
+    /// `is_a_return` is true if the changes lead back to the content before.
     pub fn pack(
         &self,
         channel: &ChannelName,
@@ -72,7 +74,9 @@ impl BlobStores {
     }
 
     fn collect(&self) {
-        self.all().into_iter().for_each(|(_, store)| store.collect());
+        for (_, store) in self.all() {
+            store.collect();
+        }
         self.stores.lock().retain(|_, store| Arc::strong_count(store) > 1 || !store.remove_if_empty());
     }
 

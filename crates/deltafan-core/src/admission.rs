@@ -13,7 +13,7 @@ pub struct Admission {
     pub labels: Vec<Labels>,
     /// Edges behind a relay in one of these regions.
     pub regions: Vec<Region>,
-    /// Edges whose [`Admission::rank`], counted round from `origin`, is at most this. `u64::MAX`
+    /// Edges whose [`Admission::rank`], minus `origin` and wrapping around, is at most this. `u64::MAX`
     /// admits every edge.
     pub max_rank: Option<u64>,
     /// The rank at which shares begin.

@@ -19,7 +19,7 @@ impl Answers {
     #[inline]
     pub fn ack(&mut self, version: Version) -> bool {
         // Below the older nack there may be nacks that are no longer remembered.
-        let stands = version != self.nacks.0 && version > self.nacks.1;
+        let stands = version != self.nacks.newest && version > self.nacks.older;
         if stands {
             self.acks.insert(version);
         }
@@ -41,13 +41,13 @@ impl Answers {
     /// The newest version that the edge has applied, or zero.
     #[inline]
     pub fn applied(&self) -> Version {
-        self.acks.0
+        self.acks.newest
     }
 
     /// The newest version that the edge has rejected, or zero. It may be below [`Self::applied`].
     #[inline]
     pub fn rejected(&self) -> Version {
-        self.nacks.0
+        self.nacks.newest
     }
 
     /// The acks that stand, oldest first.
@@ -61,26 +61,46 @@ impl Answers {
     }
 }
 
-/// The higher version first; zero is a free place.
+/// Up to two versions, where zero stands for none. It is stored and sent as a pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-struct NewestTwo(Version, Version);
+#[serde(from = "[Version; 2]", into = "[Version; 2]")]
+struct NewestTwo {
+    newest: Version,
+    older: Version,
+}
+
+impl From<[Version; 2]> for NewestTwo {
+    fn from(pair: [Version; 2]) -> Self {
+        let [newest, older] = pair;
+        Self { newest, older }
+    }
+}
+
+impl From<NewestTwo> for [Version; 2] {
+    fn from(two: NewestTwo) -> Self {
+        [two.newest, two.older]
+    }
+}
 
 impl NewestTwo {
     #[inline]
     fn insert(&mut self, version: Version) {
-        if version > self.0 {
-            *self = Self(version, self.0);
-        } else if version < self.0 && version > self.1 {
-            self.1 = version;
+        if version > self.newest {
+            self.older = self.newest;
+            self.newest = version;
+        } else if version < self.newest && version > self.older {
+            self.older = version;
         }
     }
 
     fn retain(&mut self, keep: impl Fn(Version) -> bool) {
         let before = std::mem::take(self);
-        before.oldest_first().filter(|version| keep(*version)).for_each(|version| self.insert(version));
+        for version in before.oldest_first().filter(|version| keep(*version)) {
+            self.insert(version);
+        }
     }
 
     fn oldest_first(self) -> impl Iterator<Item = Version> {
-        [self.1, self.0].into_iter().filter(|version| !version.is_zero())
+        [self.older, self.newest].into_iter().filter(|version| !version.is_zero())
     }
 }

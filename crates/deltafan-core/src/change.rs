@@ -52,7 +52,7 @@ impl Change {
         self.key.as_str().len() + self.value.as_ref().map_or(0, Bytes::len)
     }
 
-    /// Serializes `changes`, with `base64` also for text that JSON's escapes would make longer than that.
+    /// Serializes `changes`, and uses `base64` even for text if JSON's escapes would make the text longer.
     /// A file of zeros is valid UTF-8, and six times its size as a JSON string.
     pub fn serialize_briefly<S: Serializer>(changes: &[Self], serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(changes.iter().map(|change| {

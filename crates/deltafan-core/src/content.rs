@@ -54,9 +54,9 @@ impl Content {
 
     /// The net changes that turn this content into `target`, sorted by key.
     pub fn diff(&self, target: &Self) -> Vec<Change> {
-        let in_memory = |Change { key, value }: Change<Value>| Change {
-            key,
-            value: value.and_then(|it| it.in_memory().cloned()),
+        let in_memory = |change: Change<Value>| Change {
+            key: change.key,
+            value: change.value.and_then(|value| value.in_memory().cloned()),
         };
         self.0.diff(target).into_iter().map(in_memory).collect()
     }

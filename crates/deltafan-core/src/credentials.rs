@@ -8,7 +8,8 @@ const SHORTEST_TOKEN: usize = 64;
 /// It hides all or nothing, since the text is usually one that did not parse.
 pub fn quotable(text: &str) -> &str {
     let address = text.split_once("://").map(|(_, rest)| rest);
-    // A comma in a password cuts a list of addresses there, and leaves what looks like a bad port.
+    // A list of addresses is split at commas. If a password has one, the first piece ends in `user:password`, which
+    // looks like a host with a bad port.
     let has_bad_port = |address: &str| {
         let host = address.split('/').next().unwrap_or_default().rsplit(']').next().unwrap_or_default();
         host.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err())

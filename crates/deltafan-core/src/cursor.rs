@@ -1,4 +1,4 @@
-//! Messages: how they lie in a channel, and how an edge runs each in order.
+//! Messages: how they are stored as a channel's keys, and how an edge runs each in order.
 
 use std::ops::RangeInclusive;
 
@@ -39,7 +39,7 @@ fn parse_number(digits: &str) -> Option<u64> {
     digits.parse().ok().filter(|_| digits.len() == NUMBER_DIGITS)
 }
 
-/// When message `number` expires. Messages that an earlier release of the center sent do not say.
+/// When message `number` expires. `None` for a message that was stored in format 1 or 2.
 pub fn expiry_ms(content: &Manifest, number: u64) -> Option<u64> {
     decimal_at(content, expiry_key(number).as_str())
 }
@@ -49,7 +49,7 @@ pub fn is_cancelled(content: &Manifest, number: u64) -> bool {
     content.get(cancelled_key(number).as_str()).is_some()
 }
 
-/// The end of the stretch of skipped numbers that has `number`. An edge passes over it, and makes up for nothing.
+/// The end of the stretch of skipped numbers that has `number`. An edge passes over such a stretch, and has missed nothing.
 pub fn skipped_through(content: &Manifest, number: u64) -> Option<u64> {
     let stretches = str::from_utf8(content.get(SKIPPED_KEY)?.in_memory()?).ok()?;
     stretches.split(',').find_map(|stretch| {

@@ -45,7 +45,7 @@ pub use profile::{Profile, ProfileExtras};
 pub use replica::Replica;
 pub use scope::{ACCESS_KEYS_CHANNEL, ChannelPattern, Role};
 pub use signature::{Signature, SignedPosition, SigningKey, UpdateKey};
-pub use value::{Blob, Source, Value, ValueHash};
+pub use value::{Blob, HeldBlob, Source, Value, ValueHash};
 
 /// Input that is not what it should be. The text names the cause.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

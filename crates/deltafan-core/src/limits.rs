@@ -2,7 +2,8 @@
 
 /// No WebSocket or SSE message to an edge is larger.
 pub const MAX_PART_BYTES: usize = 256 * 1024;
-/// An update is refused if it comes, or unpacks, to more, blobs aside. That is twice what a channel keeps in memory.
+/// An update is refused if its keys and values, without blobs, are larger than this, packed or unpacked. It is twice
+/// what a channel may keep in memory by default.
 pub const MAX_UPDATE_BYTES: usize = i32::MAX as usize;
 /// The center makes a blob of any value of this size or more.
 pub const MIN_BLOB_BYTES: usize = 64 * 1024;
@@ -10,7 +11,7 @@ pub const MIN_BLOB_BYTES: usize = 64 * 1024;
 pub const VALUE_CEILING_BYTES: u64 = 64 << 30;
 /// No flag raises the limit on a message beyond this, because it is one row of the center's store.
 pub const MAX_MESSAGE_BYTES: usize = 512 << 20;
-/// Nor that on what a channel keeps in memory, because an edge must be able to take its snapshot.
+/// No flag lets a channel keep more than this in memory, because its snapshot must fit in one update.
 pub const CHANNEL_MEMORY_CEILING_BYTES: usize = 1792 << 20;
 /// The default limit on one message from an edge.
 pub const MAX_EDGE_MESSAGE_BYTES: usize = 16 * 1024;

@@ -11,8 +11,13 @@ use sha2::{Digest as _, Sha256};
 use crate::{Blob, Change, Digest, Key, Value, ValueHash};
 
 type Hash = [u8; 32];
-/// The hash of a key, then the hash of its value.
+/// The hashes of a key and of its value. It is an array so that a list of leaves can be hashed as one run of bytes.
 type Leaf = [Hash; 2];
+const KEY_HASH: usize = 0;
+const VALUE_HASH: usize = 1;
+/// The bytes of a key's hash that choose its group and its bucket.
+const GROUP_BYTE: usize = 0;
+const BUCKET_BYTE: usize = 1;
 /// Sorted by the byte of the key's hash that leads to each child. No child is empty.
 type Children<Child> = Vec<(u8, Arc<Child>)>;
 
@@ -49,7 +54,17 @@ struct Size {
     blob_bytes: u64,
 }
 
-type Hashed = (Hash, Change<Value>);
+/// One key of a bucket.
+struct Row<'a> {
+    value_hash: &'a Hash,
+    key: &'a Key,
+    value: &'a Value,
+}
+
+struct Hashed {
+    key_hash: Hash,
+    change: Change<Value>,
+}
 
 fn sha256(bytes: impl AsRef<[u8]>) -> Hash {
     Sha256::digest(bytes).into()
@@ -64,16 +79,19 @@ impl Manifest {
     /// This content after `changes`. Of two changes to one key, the later wins.
     #[must_use]
     pub fn apply(&self, changes: impl IntoIterator<Item = Change<impl Into<Value>>>) -> Self {
-        let mut hashed: Vec<Hashed> =
-            changes.into_iter().map(|change| (sha256(change.key.as_str()), change.into_general())).collect();
+        let mut hashed: Vec<Hashed> = changes
+            .into_iter()
+            .map(|change| Hashed { key_hash: sha256(change.key.as_str()), change: change.into_general() })
+            .collect();
         if hashed.is_empty() {
             return self.clone();
         }
-        hashed.sort_by_key(|(key_hash, _)| *key_hash);
+        hashed.sort_by_key(|hashed| hashed.key_hash);
         let mut size = self.0.size;
-        let groups = rebuild(&self.0.groups, &hashed, 0, |group, hashed| {
-            let buckets =
-                rebuild(&group.buckets, hashed, 1, |bucket, hashed| bucket.apply(hashed, &mut size));
+        let groups = rebuild(&self.0.groups, &hashed, GROUP_BYTE, |group, hashed| {
+            let buckets = rebuild(&group.buckets, hashed, BUCKET_BYTE, |bucket, hashed| {
+                bucket.apply(hashed, &mut size)
+            });
             (!buckets.is_empty()).then(|| Group::new(buckets))
         });
         Self::new(groups, size)
@@ -136,9 +154,11 @@ impl Manifest {
     /// The value of `key`, with its SHA-256.
     pub fn get_hashed(&self, key: &str) -> Option<(&Value, ValueHash)> {
         let key_hash = sha256(key);
-        let bucket = child(&child(&self.0.groups, key_hash[0])?.buckets, key_hash[1])?;
+        let group = child(&self.0.groups, key_hash[GROUP_BYTE])?;
+        let bucket = child(&group.buckets, key_hash[BUCKET_BYTE])?;
         let index = bucket.find(&key_hash).ok()?;
-        Some((&bucket.entries[index].1, ValueHash::from_bytes(bucket.leaves[index][1])))
+        let (_, value) = &bucket.entries[index];
+        Some((value, ValueHash::from_bytes(bucket.leaves[index][VALUE_HASH])))
     }
 
     /// Every key and value, in the order of the keys' hashes.
@@ -148,7 +168,7 @@ impl Manifest {
 
     /// As [`Self::iter`], with the SHA-256 of each value.
     pub fn iter_hashed(&self) -> impl Iterator<Item = (&Key, &Value, &[u8; 32])> {
-        self.buckets().flat_map(Bucket::rows).map(|(_, (value_hash, (key, value)))| (key, value, value_hash))
+        self.buckets().flat_map(Bucket::rows).map(|(_, row)| (row.key, row.value, row.value_hash))
     }
 
     fn buckets(&self) -> impl Iterator<Item = &Bucket> {
@@ -165,8 +185,10 @@ impl Manifest {
 
     /// Those of [`Self::diff`] whose keys' hashes start with `byte`, in the order of the hashes.
     pub(crate) fn diff_group(&self, target: &Self, byte: u8) -> Vec<Change<Value>> {
-        let (empty, mut changes) = (Group::default(), Vec::new());
-        let [old, new] = [self, target].map(|side| child(&side.0.groups, byte).unwrap_or(&empty));
+        let empty = Group::default();
+        let old = child(&self.0.groups, byte).unwrap_or(&empty);
+        let new = child(&target.0.groups, byte).unwrap_or(&empty);
+        let mut changes = Vec::new();
         old.diff(new, &mut changes);
         changes
     }
@@ -195,16 +217,18 @@ impl Group {
 
 impl Bucket {
     fn find(&self, key_hash: &Hash) -> Result<usize, usize> {
-        self.leaves.binary_search_by(|leaf| leaf[0].cmp(key_hash))
+        self.leaves.binary_search_by(|leaf| leaf[KEY_HASH].cmp(key_hash))
     }
 
-    fn rows(&self) -> impl Iterator<Item = (&Hash, (&Hash, &(Key, Value)))> {
-        self.leaves.iter().zip(&self.entries).map(|(leaf, entry)| (&leaf[0], (&leaf[1], entry)))
+    /// The rows in order, each with its key's hash.
+    fn rows(&self) -> impl Iterator<Item = (&Hash, Row<'_>)> {
+        let pairs = self.leaves.iter().zip(&self.entries);
+        pairs.map(|(leaf, (key, value))| (&leaf[KEY_HASH], Row { value_hash: &leaf[VALUE_HASH], key, value }))
     }
 
     fn apply(&self, changes: &[Hashed], size: &mut Size) -> Option<Self> {
         let mut next = self.clone();
-        for (key_hash, change) in changes {
+        for Hashed { key_hash, change } in changes {
             let place = next.find(key_hash);
             if let Ok(index) = place {
                 next.leaves.remove(index);
@@ -231,21 +255,22 @@ impl Bucket {
 
     fn diff(&self, target: &Self, changes: &mut Vec<Change<Value>>) {
         merge(self.rows(), target.rows(), |old, new| match (old, new) {
-            (Some((old_hash, _)), Some((new_hash, _))) if old_hash == new_hash => {}
-            (_, Some((_, (key, value)))) => {
-                changes.push(Change { key: key.clone(), value: Some(value.clone()) })
-            }
-            (Some((_, (key, _))), None) => changes.push(Change { key: key.clone(), value: None }),
+            (Some(old), Some(new)) if old.value_hash == new.value_hash => {}
+            (_, Some(new)) => changes.push(Change { key: new.key.clone(), value: Some(new.value.clone()) }),
+            (Some(old), None) => changes.push(Change { key: old.key.clone(), value: None }),
             (None, None) => {}
         });
     }
 }
 
 fn child<Child>(children: &Children<Child>, byte: u8) -> Option<&Child> {
-    children.binary_search_by_key(&byte, |(own, _)| *own).ok().map(|index| &*children[index].1)
+    let index = children.binary_search_by_key(&byte, |(own, _)| *own).ok()?;
+    let (_, child) = &children[index];
+    Some(child)
 }
 
-/// Copies `children`, passing each one that `changes` touch through `update`.
+/// Copies `children`, passing each one that `changes` touch through `update`. `depth` is the byte of a key's
+/// hash that chooses among them.
 fn rebuild<Child: Default>(
     children: &Children<Child>,
     changes: &[Hashed],
@@ -253,13 +278,14 @@ fn rebuild<Child: Default>(
     mut update: impl FnMut(&Child, &[Hashed]) -> Option<Child>,
 ) -> Children<Child> {
     let mut rebuilt = Vec::with_capacity(children.len());
+    let byte_of = |change: &Hashed| change.key_hash[depth];
     let runs =
-        changes.chunk_by(|left, right| left.0[depth] == right.0[depth]).map(|run| (run[0].0[depth], run));
+        changes.chunk_by(|left, right| byte_of(left) == byte_of(right)).map(|run| (byte_of(&run[0]), run));
     merge(children.iter().map(|(byte, child)| (*byte, (*byte, child))), runs, |old, run| match run {
         None => rebuilt.extend(old.map(|(byte, child)| (byte, Arc::clone(child)))),
         Some(run) => {
             let updated = update(old.map_or(&Child::default(), |(_, child)| child), run);
-            rebuilt.extend(updated.map(|child| (run[0].0[depth], Arc::new(child))));
+            rebuilt.extend(updated.map(|child| (byte_of(&run[0]), Arc::new(child))));
         }
     });
     rebuilt.shrink_to_fit();
@@ -275,7 +301,8 @@ fn for_each_difference<Child: Default>(
     let empty = Child::default();
     let [old, new] = [old, new].map(|children| children.iter().map(|(byte, child)| (*byte, &**child)));
     merge(old, new, |old, new| {
-        let (old, new) = (old.unwrap_or(&empty), new.unwrap_or(&empty));
+        let old = old.unwrap_or(&empty);
+        let new = new.unwrap_or(&empty);
         if !std::ptr::eq(old, new) {
             visit(old, new);
         }
@@ -288,7 +315,8 @@ fn merge<Order: Ord, Left, Right>(
     right: impl Iterator<Item = (Order, Right)>,
     mut visit: impl FnMut(Option<Left>, Option<Right>),
 ) {
-    let (mut left, mut right) = (left.peekable(), right.peekable());
+    let mut left = left.peekable();
+    let mut right = right.peekable();
     loop {
         let order = match (left.peek(), right.peek()) {
             (None, None) => return,

@@ -67,7 +67,7 @@ impl Patience {
             self.last_start_bytes = newer_bytes;
             return Choice::StartOver;
         }
-        // The sender has made that pack for nothing.
+        // The sender has made a pack that will not be fetched. Charge for it, so that the receiver asks less often.
         if newer.iter().any(|want| want.is_pack) {
             self.spend(newer_bytes);
         }

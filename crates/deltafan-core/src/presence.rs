@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// What an edge's token says of its habits.
+/// What kind of machine an edge is. Its token says.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Presence {
@@ -13,7 +13,7 @@ pub enum Presence {
     Steady,
     /// A device that sleeps. It is expected only if it has been online since the publish.
     Intermittent,
-    /// A pod. It is forgotten at its goodbye, or soon after its last contact.
+    /// A pod. It leaves every list at its goodbye, and joins no new one while it is away.
     Ephemeral,
 }
 

@@ -16,7 +16,7 @@ pub enum MessageOutcome {
     Expired,
     Cancelled,
     Pending,
-    /// It was begun and its end never seen, or nobody remembers.
+    /// The edge began it and never saw it end, or the record of it has been dropped.
     #[serde(other)]
     Unknown,
 }
@@ -27,7 +27,7 @@ impl fmt::Display for MessageOutcome {
     }
 }
 
-/// Numbers in a row that ended alike.
+/// Messages in a row that have the same outcome and output.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Span {
     pub first: u64,
@@ -115,8 +115,7 @@ impl Spans {
         }
         let mut place = self.clear(span.first..=span.last);
         let joins = |before: &Span, after: &Span| {
-            before.last + 1 == after.first
-                && (before.outcome, &before.output) == (after.outcome, &after.output)
+            before.last + 1 == after.first && before.outcome == after.outcome && before.output == after.output
         };
         if self.0.get(place).is_some_and(|after| joins(&span, after)) {
             span.last = self.0.remove(place).last;
@@ -143,7 +142,8 @@ impl Spans {
         place
     }
 
-    /// Takes in what an edge says of the numbers above `known`. Of those up to it, only missing outputs are taken.
+    /// Adds what an edge says of the numbers above `known`. The outcomes up to `known` stay as they are, and can only
+    /// gain an output that they lack.
     pub fn merge(&mut self, known: u64, heard: &Self) {
         for span in heard.iter() {
             let fills_in = span.output.is_some()
@@ -195,7 +195,7 @@ impl Spans {
     }
 }
 
-/// An edge's account of its messages: each up to `cursor` ran, unless a span says otherwise.
+/// What became of an edge's messages: each up to `cursor` ran, unless a span says otherwise.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Results {
     pub cursor: u64,
@@ -204,14 +204,14 @@ pub struct Results {
 }
 
 impl Results {
-    /// Adds a later account, or what an earlier one has more.
+    /// Adds what `heard` knows and these results do not. `heard` may be older or newer.
     pub fn merge(&mut self, heard: &Self, room: Room) {
         self.spans.merge(self.cursor, &heard.spans);
         self.spans.trim(room);
         self.cursor = self.cursor.max(heard.cursor);
     }
 
-    /// The account as it stood at `cursor`, if it has got further.
+    /// The results without the messages above `cursor`.
     #[must_use]
     pub fn up_to(mut self, cursor: u64) -> Self {
         self.cursor = self.cursor.min(cursor);
@@ -221,17 +221,20 @@ impl Results {
 
     /// Only the spans that reach above `number`, for someone who has heard the rest.
     ///
-    /// The rest is called unknown, so that whoever has lost it does not take it for run.
+    /// The rest is marked as unknown, so that a receiver which has lost it does not conclude that those messages ran.
     #[must_use]
     pub fn above(&self, number: u64) -> Self {
         let mut spans = Spans::default();
         spans.set(Span::new(1..=number, MessageOutcome::Unknown));
-        self.spans.iter().filter(|span| span.last > number).for_each(|span| spans.set(span.clone()));
+        for span in self.spans.iter().filter(|span| span.last > number) {
+            spans.set(span.clone());
+        }
         spans.trim(Room::ON_SERVER);
         Self { cursor: self.cursor, spans }
     }
 
-    /// The account with no output longer than `max_bytes`, no impossible cursor, and no span past that.
+    /// Makes an edge's results safe to keep: it cuts outputs to `max_bytes`, lowers an impossible cursor, and drops the
+    /// spans above the cursor.
     #[must_use]
     pub fn within(mut self, max_bytes: usize) -> Self {
         for output in self.spans.0.iter_mut().filter_map(|span| span.output.as_mut()) {
@@ -264,7 +267,9 @@ mod tests {
     #[test]
     fn what_a_relay_passes_on_can_always_be_read() {
         let mut full = Results { cursor: 1000, ..Results::default() };
-        (1..=Room::ON_SERVER.spans as u64).for_each(|it| full.spans.set(Span::new(3 * it..=3 * it, Failed)));
+        for index in 1..=Room::ON_SERVER.spans as u64 {
+            full.spans.set(Span::new(3 * index..=3 * index, Failed));
+        }
         let endless = Results { cursor: u64::MAX, ..Results::default() }.within(0);
         for results in [full.above(1), endless.above(endless.cursor)] {
             let text = serde_json::to_string(&results).unwrap();
@@ -273,10 +278,12 @@ mod tests {
     }
 
     #[test]
-    fn however_accounts_are_lost_reordered_and_trimmed_no_message_gains_a_wrong_outcome_or_output() {
+    fn however_results_are_lost_reordered_and_trimmed_no_message_gains_a_wrong_outcome_or_output() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut edge, mut sent, mut truth) = (Results::default(), Vec::new(), vec![(Ran, None)]);
+            let mut edge = Results::default();
+            let mut sent = Vec::new();
+            let mut truth = vec![(Ran, None)];
             for _ in 0..60 {
                 let numbers = edge.cursor + 1..=edge.cursor + random.u64(1..4);
                 let outcome = [Ran, Ran, Failed, Expired, Cancelled][random.usize(..5)];
@@ -290,10 +297,15 @@ mod tests {
                 edge.spans.trim(Room { spans: 6, output_bytes: 30 });
                 sent.push(Results { spans: edge.spans.with_outputs_above(before), ..edge.clone() });
             }
-            let (mut in_order, mut jumbled) = (Results::default(), Results::default());
-            sent.iter().for_each(|results| in_order.merge(results, Room::ON_SERVER));
+            let mut in_order = Results::default();
+            let mut jumbled = Results::default();
+            for results in &sent {
+                in_order.merge(results, Room::ON_SERVER);
+            }
             random.shuffle(&mut sent);
-            sent.iter().take(20).for_each(|it| jumbled.merge(it, Room { spans: 9, output_bytes: 50 }));
+            for results in sent.iter().take(20) {
+                jumbled.merge(results, Room { spans: 9, output_bytes: 50 });
+            }
             assert!(Spans::try_from(jumbled.spans.0.clone()).is_ok() && jumbled.spans.0.len() <= 9);
 
             for (number, (outcome, output)) in (0..).zip(&truth).skip(1) {

@@ -159,7 +159,8 @@ mod tests {
 
     #[test]
     fn only_its_own_name_grants_the_channel_of_access_keys() {
-        let (channel, edge) = (ACCESS_KEYS_CHANNEL.parse().unwrap(), ACCESS_KEYS_CHANNEL.parse().unwrap());
+        let channel = ACCESS_KEYS_CHANNEL.parse().unwrap();
+        let edge = ACCESS_KEYS_CHANNEL.parse().unwrap();
         let grants = ["*", "access-keys.*", "{edge}", ACCESS_KEYS_CHANNEL].map(|pattern| {
             pattern.parse::<ChannelPattern>().unwrap().grants(&channel, Some(&edge), &Labels::default())
         });
@@ -168,8 +169,8 @@ mod tests {
 
     #[test]
     fn a_label_fills_its_place_and_never_widens_the_pattern() {
-        let (pattern, edge) =
-            ("site.{label.site}.{edge}".parse::<ChannelPattern>().unwrap(), "e".parse().unwrap());
+        let pattern = "site.{label.site}.{edge}".parse::<ChannelPattern>().unwrap();
+        let edge = "e".parse().unwrap();
         let channel = "site.oslo.e".parse().unwrap();
         let matches = ["site=oslo", "site=bergen", "site=*", "site=osl?", "site=", "", "site={edge}"]
             .map(|labels| pattern.matches_for(&channel, Some(&edge), &labels.parse().unwrap()));

@@ -153,7 +153,7 @@ impl SignedPosition {
             && by_trusted.all(|(key, signature)| key.verifies(channel, &self.position, signature))
     }
 
-    /// Whether each of the `trusted` keys that signed also bears out `deleted`. Only an empty version can delete.
+    /// Whether each of the `trusted` keys that signed has also signed this value of `deleted`. Only an empty version can delete.
     pub fn bears_out(&self, channel: &ChannelName, deleted: bool, trusted: &[UpdateKey]) -> bool {
         if self.position.digest != Digest::EMPTY {
             return !deleted && self.empty_signatures.is_empty();

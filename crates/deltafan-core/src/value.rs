@@ -74,21 +74,28 @@ pub trait Source: Debug + Send + Sync {
 #[derive(Clone, Debug)]
 pub enum Value {
     InMemory(Bytes),
+    Blob(Arc<HeldBlob>),
+}
+
+/// A blob's name, and where to read it.
+#[derive(Debug)]
+pub struct HeldBlob {
+    blob: Blob,
     /// Without a source the value is only named. That is enough for a digest, and for a difference.
-    Blob(Arc<(Blob, Option<Arc<dyn Source>>)>),
+    source: Option<Arc<dyn Source>>,
 }
 
 impl Value {
     /// A blob that can be read from `source`.
     pub fn stored(blob: Blob, source: Arc<dyn Source>) -> Self {
-        Self::Blob(Arc::new((blob, Some(source))))
+        Self::Blob(Arc::new(HeldBlob { blob, source: Some(source) }))
     }
 
     /// Its size in bytes.
     pub fn len(&self) -> u64 {
         match self {
             Self::InMemory(bytes) => bytes.len() as u64,
-            Self::Blob(named) => named.0.bytes,
+            Self::Blob(held) => held.blob.bytes,
         }
     }
 
@@ -104,19 +111,22 @@ impl Value {
 
     /// Its name, if it is a blob.
     pub fn blob(&self) -> Option<Blob> {
-        if let Self::Blob(named) = self { Some(named.0) } else { None }
+        if let Self::Blob(held) = self { Some(held.blob) } else { None }
     }
 
     /// Whether its bytes are at hand.
     pub fn is_readable(&self) -> bool {
-        !matches!(self, Self::Blob(named) if named.1.as_ref().is_none_or(|source| !source.is_intact()))
+        match self {
+            Self::InMemory(_) => true,
+            Self::Blob(held) => held.source.as_ref().is_some_and(|source| source.is_intact()),
+        }
     }
 
     /// Its SHA-256, which is computed unless it is a blob.
     pub fn hash(&self) -> ValueHash {
         match self {
             Self::InMemory(bytes) => ValueHash::of(bytes),
-            Self::Blob(named) => named.0.sha256,
+            Self::Blob(held) => held.blob.sha256,
         }
     }
 
@@ -127,7 +137,7 @@ impl Value {
         }
         match self {
             Self::InMemory(bytes) => Ok(bytes.slice(range.start as usize..range.end as usize)),
-            Self::Blob(named) => named.1.as_ref().ok_or(io::ErrorKind::NotFound)?.read(range),
+            Self::Blob(held) => held.source.as_ref().ok_or(io::ErrorKind::NotFound)?.read(range),
         }
     }
 
@@ -138,7 +148,8 @@ impl Value {
 
     /// The bytes of `range`, a piece at a time.
     pub fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = io::Result<Bytes>> + Send + use<> {
-        let (value, end) = (self.clone(), range.end);
+        let value = self.clone();
+        let end = range.end;
         range.step_by(PIECE_BYTES as usize).map(move |start| value.read(start..end.min(start + PIECE_BYTES)))
     }
 }
@@ -151,7 +162,7 @@ impl From<Bytes> for Value {
 
 impl From<Blob> for Value {
     fn from(blob: Blob) -> Self {
-        Self::Blob(Arc::new((blob, None)))
+        Self::Blob(Arc::new(HeldBlob { blob, source: None }))
     }
 }
 
@@ -171,7 +182,7 @@ impl Serialize for Value {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::InMemory(bytes) => bytes.serialize(serializer),
-            Self::Blob(named) => (named.0.sha256, named.0.bytes).serialize(serializer),
+            Self::Blob(held) => (held.blob.sha256, held.blob.bytes).serialize(serializer),
         }
     }
 }

@@ -91,7 +91,9 @@ fn changes() -> impl Strategy<Value = Vec<Change>> {
 }
 
 fn join(update: &Update) -> (Update, usize) {
-    let (mut assembler, mut whole, mut parts) = (Assembler::default(), None, 0);
+    let mut assembler = Assembler::default();
+    let mut whole = None;
+    let mut parts = 0;
     write_parts(update, |json, last| {
         assert!(json.len() <= MAX_PART_BYTES - 256, "a part has {} bytes", json.len());
         let ToEdge::Update(part) = serde_json::from_slice(json).unwrap() else { panic!("not an update") };
@@ -108,9 +110,11 @@ proptest! {
 
     #[test]
     fn content_behaves_as_a_map_whatever_the_path_to_it(steps in prop::collection::vec(changes(), 1..5)) {
-        let (mut content, mut model) = (Content::default(), BTreeMap::new());
+        let mut content = Content::default();
+        let mut model = BTreeMap::new();
         for step in steps {
-            let (old, old_model) = (content.clone(), model.clone());
+            let old = content.clone();
+            let old_model = model.clone();
             for change in &step {
                 match &change.value {
                     Some(value) => model.insert(change.key.clone(), value.clone()),
@@ -133,7 +137,9 @@ proptest! {
     fn an_edge_counts_as_having_applied_only_what_it_acked_and_did_not_take_back(
         events in prop::collection::vec((0..3u8, 1..8u32), 0..30),
     ) {
-        let (mut answers, mut acked, mut nacked) = (Answers::default(), vec![], vec![]);
+        let mut answers = Answers::default();
+        let mut acked = vec![];
+        let mut nacked = vec![];
         for (kind, version) in events {
             let version = Version::from(version);
             match kind {
@@ -225,8 +231,9 @@ fn a_replica_follows_the_edges_rule() {
 
 #[test]
 fn a_nack_that_was_taken_back_is_withdrawn_by_each_subscription_at_its_version() {
-    let (key, none, one) =
-        (signer().update_key(), Content::default(), Content::from_changes([put("a", "1")]));
+    let key = signer().update_key();
+    let none = Content::default();
+    let one = Content::from_changes([put("a", "1")]);
     let mut replica = Replica::new(channel(), None);
     replica.receive(update(0, &none, 5, &one), &key);
     replica.answer(Answer::Nack { version: 5.into(), reason: "busy".into() });
@@ -241,7 +248,8 @@ fn a_nack_that_was_taken_back_is_withdrawn_by_each_subscription_at_its_version()
 
 #[test]
 fn a_nack_outweighs_an_ack_in_either_order() {
-    let (mut early, mut late) = (Answers::default(), Answers::default());
+    let mut early = Answers::default();
+    let mut late = Answers::default();
     early.ack(4.into());
     early.nack(7.into());
     early.ack(7.into());
@@ -257,7 +265,8 @@ fn a_cursor_reports_each_gap_and_runs_the_rest_in_order() {
     let far = 5_000_000_000;
     let messages = [3, 4, 6, far].map(|number| Change::put(message_key(number), "purge"));
     let content = Content::from_changes(messages).apply([put(LAST_KEY, (far + 2).to_string())]);
-    let (mut cursor, mut seen) = (Cursor(1), vec![]);
+    let mut cursor = Cursor(1);
+    let mut seen = vec![];
     while let Some(due) = cursor.next_due(&content) {
         cursor.advance(&due);
         seen.push(match due {
@@ -272,11 +281,13 @@ fn a_cursor_reports_each_gap_and_runs_the_rest_in_order() {
 fn a_share_falls_on_different_edges_in_each_rollout() {
     let tenth = Admission { max_rank: Some(u64::MAX / 10), ..Admission::default() };
     let admitted = |version: u32| -> Vec<u32> {
-        let (labels, region) = (Labels::default(), "eu".parse().unwrap());
+        let labels = Labels::default();
+        let region = "eu".parse().unwrap();
         let edge = |n: &u32| format!("edge-{n}").parse().unwrap();
         (0..2000).filter(|n| tenth.admits(&channel(), version.into(), &edge(n), &labels, &region)).collect()
     };
-    let (first, second) = (admitted(2), admitted(3));
+    let first = admitted(2);
+    let second = admitted(3);
     assert!((150..250).contains(&first.len()), "{}", first.len());
     assert!(first.iter().filter(|edge| second.contains(edge)).count() < 50);
 }

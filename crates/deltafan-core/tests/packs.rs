@@ -42,7 +42,8 @@ fn fault(records: &[u8], base: &Content, target: &Content, max_bytes: usize) -> 
 
 #[test]
 fn an_edit_costs_little_more_than_its_new_bytes() {
-    let (old, fresh) = (noise(1 << 20, 1), noise(100, 2));
+    let old = noise(1 << 20, 1);
+    let fresh = noise(100, 2);
     let (front, back) = old.split_at(400_001);
     let edits = [
         ("replaced", [front, &fresh, &back[100..]].concat()),
@@ -59,7 +60,8 @@ fn an_edit_costs_little_more_than_its_new_bytes() {
 
 #[test]
 fn an_edit_is_found_after_much_that_is_new_and_among_bytes_that_repeat() {
-    let (old, fresh) = (noise(300_000, 1), noise(500_000, 2));
+    let old = noise(300_000, 1);
+    let fresh = noise(500_000, 2);
     assert!(edit_bytes(&old, &[&fresh[..], &old[7..]].concat()) < fresh.len() + 100);
 
     let mut zeros = vec![0; 1 << 20];
@@ -100,7 +102,8 @@ fn a_program_whose_addresses_have_moved_costs_a_fraction_of_them() {
 
 #[test]
 fn files_that_are_renamed_swapped_or_renamed_and_edited_cost_their_names() {
-    let (first, second) = (noise(100_000, 1), noise(300_000, 2));
+    let first = noise(100_000, 1);
+    let second = noise(300_000, 2);
     let base = content(&[("a", &first), ("b", &second)]);
     let edited = [&second[..5000], b"edit", &second[5000..]].concat();
     for target in
@@ -116,7 +119,8 @@ fn a_cold_start_and_an_unlike_value_cost_what_zstd_takes() {
         let mut random = Rng::with_seed(seed);
         (0..50_000).map(|_| format!("0.0.0.0 ads-{}.example.com\n", random.u32(..))).collect::<String>()
     };
-    let (old, new) = (text(1), text(2));
+    let old = text(1);
+    let new = text(2);
     let allowed = zstd::encode_all(new.as_bytes(), 3).unwrap().len() * 11 / 10;
     assert!(pack_bytes(&Content::default(), &content(&[("k", &new)])) < allowed);
     assert!(edit_bytes(old.as_bytes(), new.as_bytes()) < allowed);
@@ -128,7 +132,8 @@ fn random_edits_of_random_contents_come_back_whole() {
     let mut values: Vec<Vec<u8>> = vec![Vec::new(); 4];
     let mut base = Content::default();
     for _ in 0..2000 {
-        let (other, value) = (values[random.usize(..4)].clone(), &mut values[random.usize(..4)]);
+        let other = values[random.usize(..4)].clone();
+        let value = &mut values[random.usize(..4)];
         let at = random.usize(..=value.len());
         let end = random.usize(at..=value.len().min(at + 900));
         match random.u8(..5) {
@@ -147,7 +152,8 @@ fn random_edits_of_random_contents_come_back_whole() {
 
 #[test]
 fn a_pack_that_passes_its_limit_is_not_made() {
-    let (base, target) = (Content::default(), content(&[("k", noise(5000, 1))]));
+    let base = Content::default();
+    let target = content(&[("k", noise(5000, 1))]);
     assert_eq!([9999, 4000].map(|max| Packing::new(&base, &target).pack(&[], max).is_some()), [true, false]);
 }
 

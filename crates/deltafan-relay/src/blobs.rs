@@ -176,8 +176,8 @@ impl Blobs {
             };
             let made = self.blocks.make(move |size| match base {
                 Some(base) => block::patch(
-                    (&value, &chunks_of(&value)?),
-                    (&base, &chunks_of(&base)?),
+                    block::Chunked { value: &value, chunks: &chunks_of(&value)? },
+                    block::Chunked { value: &base, chunks: &chunks_of(&base)? },
                     name.offset,
                     size,
                 ),

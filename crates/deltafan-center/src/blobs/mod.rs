@@ -119,8 +119,8 @@ impl Blobs {
             let base = base.filter(|_| !wanted.chunks.is_empty());
             let made = self.blocks.make(move |size| match base {
                 Some(base) => block::patch(
-                    (&wanted.value, &wanted.chunks),
-                    (&base.value, &base.chunks),
+                    block::Chunked { value: &wanted.value, chunks: &wanted.chunks },
+                    block::Chunked { value: &base.value, chunks: &base.chunks },
                     name.offset,
                     size,
                 ),

@@ -19,7 +19,7 @@ pub struct Want {
     pub base: Option<(ValueHash, Value)>,
     /// Its first block, made for `base`, if the pack had one.
     pub block: Option<Bytes>,
-    /// It holds the update's records, so further wants may follow.
+    /// The blob is the update's own pack. Once that is read, further blobs may be wanted.
     pub is_pack: bool,
 }
 
@@ -57,47 +57,48 @@ impl Changes {
         if let Self::InBlob(records) = self
             && let Some(blob) = records.blob().filter(|_| !records.is_readable())
         {
-            return match (
-                held.iter().find(|held| held.digest() == digest),
-                fetched.get(&blob.sha256).filter(|it| it.is_readable()),
-            ) {
-                (Some(same), _) => Ok((*same).clone()),
-                (None, Some(records)) => Self::InBlob(records.clone()).apply(receiver, digest),
-                // A record's syntax is shorter than what it is charged.
-                _ if blob.bytes / 2 > max_bytes as u64 => Err(Unapplied::Bad(BadPack::TooLarge(max_bytes))),
-                _ => Err(Unapplied::Lacks(vec![Want { is_pack: true, ..blob.into() }])),
-            };
+            if let Some(same) = held.iter().find(|held| held.digest() == digest) {
+                return Ok((*same).clone());
+            }
+            if let Some(records) = fetched.get(&blob.sha256).filter(|records| records.is_readable()) {
+                return Self::InBlob(records.clone()).apply(receiver, digest);
+            }
+            // A record takes fewer bytes in a pack than it is charged when it is read, so this could never be unpacked.
+            if blob.bytes / 2 > max_bytes as u64 {
+                return Err(Unapplied::Bad(BadPack::TooLarge(max_bytes)));
+            }
+            return Err(Unapplied::Lacks(vec![Want { is_pack: true, ..blob.into() }]));
         }
 
         let Unpacked { mut changes, mut bases } = unpack(self, base, max_bytes).map_err(Unapplied::Bad)?;
         let mut wants = BTreeMap::new();
         for (place, Change { key, value }) in changes.iter_mut().enumerate() {
             let Some(blob) = value.as_ref().and_then(Value::blob) else { continue };
-            let named =
-                bases.remove(&place).and_then(|(key, block)| Some((base.get_hashed(key.as_str())?, block)));
-            let (named, block) = named.unzip();
+            let named = bases.remove(&place);
+            let named_value = named.as_ref().and_then(|named| base.get_hashed(named.key.as_str()));
+            // The values that may equal or resemble the blob: the one that the pack names, then the key's earlier ones.
             let mut near =
-                named.into_iter().chain(held.iter().filter_map(|held| held.get_hashed(key.as_str())));
-            let same = || {
-                near.clone()
-                    .find(|(same, hash)| *hash == blob.sha256 && same.is_readable())
-                    .map(|(same, _)| same)
+                named_value.into_iter().chain(held.iter().filter_map(|held| held.get_hashed(key.as_str())));
+            let find_same = || {
+                let (same, _) =
+                    near.clone().find(|(near, hash)| *hash == blob.sha256 && near.is_readable())?;
+                Some(same)
             };
-            if let Some(same) = fetched.get(&blob.sha256).or_else(same) {
+            if let Some(same) = fetched.get(&blob.sha256).or_else(find_same) {
                 *value = Some(same.clone());
-            } else {
-                let (base, block) = (
-                    near.next().map(|(value, hash)| (hash, value.clone())),
-                    block.filter(|it| !it.is_empty()),
-                );
-                wants.entry(blob.sha256).or_insert(Want { blob, base, block, is_pack: false });
+                continue;
             }
+            let base = near.next().map(|(value, hash)| (hash, value.clone()));
+            // The block was made for the named value, so it is of no use without that.
+            let block =
+                named_value.and(named).map(|named| named.first_block).filter(|block| !block.is_empty());
+            wants.entry(blob.sha256).or_insert(Want { blob, base, block, is_pack: false });
         }
         let content = with_digest(base.apply(changes), digest)?;
         if wants.is_empty() { Ok(content) } else { Err(Unapplied::Lacks(wants.into_values().collect())) }
     }
 
-    /// As [`Changes::apply`], where it is enough that new blobs are named.
+    /// As [`Changes::apply`], but the content only names its new blobs, so nothing has to be fetched.
     pub fn apply_names(
         &self,
         base: &Manifest,

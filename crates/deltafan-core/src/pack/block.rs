@@ -16,7 +16,7 @@ use super::steps::{StepReader, StepWriter, decompress};
 use crate::chunk::Chunk;
 use crate::{Value, ValueHash};
 
-/// A block tells of about this many bytes that its receiver lacks. zstd's own window is no larger.
+/// A block carries about this many bytes that its receiver lacks. zstd's own window is no larger.
 pub const BLOCK_BYTES: u64 = 2 << 20;
 /// No block is larger.
 pub const MAX_BLOCK_BYTES: usize = 4 << 20;
@@ -41,9 +41,18 @@ pub struct Block {
     pub is_patch: bool,
 }
 
-/// Adds what `block` makes to `out`, which lacks `room` bytes. All that comes before a fault is written.
+/// A value with the chunks that it is cut into.
+#[derive(Clone, Copy)]
+pub struct Chunked<'a> {
+    pub value: &'a Value,
+    pub chunks: &'a [Chunk],
+}
+
+/// Writes the bytes that `block` makes to `out`. They may be at most `room`. If the block is broken, all that comes
+/// before the fault is still written.
 pub fn read(block: &[u8], base: Option<&Value>, room: u64, out: &mut impl Write) -> Result<(), BadPack> {
-    let (mut input, mut steps) = (decompress(block)?, StepReader::new(base, room));
+    let mut input = decompress(block)?;
+    let mut steps = StepReader::new(base, room);
     loop {
         steps.step(&mut input, out)?;
         if input.fill_buf()?.is_empty() {
@@ -57,26 +66,24 @@ pub fn plain(value: &Value, offset: u64, block_bytes: u64) -> io::Result<Block> 
     let end = (offset / block_bytes).saturating_add(1).saturating_mul(block_bytes).min(value.len());
     let mut steps = Vec::new();
     StepWriter::new(&mut steps).insert(&value.read(offset..end)?)?;
-    compress(&steps, false)
+    Ok(Block { bytes: compress(&steps)?, is_patch: false })
 }
 
 /// The block from `offset` for a receiver that holds `base`. Only the chunks that differ are read.
-pub fn patch(
-    (value, chunks): (&Value, &[Chunk]),
-    (base, base_chunks): (&Value, &[Chunk]),
-    offset: u64,
-    block_bytes: u64,
-) -> io::Result<Block> {
-    let plan = Plan::new(chunks, base_chunks, offset, block_bytes);
+pub fn patch(target: Chunked, base: Chunked, offset: u64, block_bytes: u64) -> io::Result<Block> {
+    let plan = Plan::new(target.chunks, base.chunks, offset, block_bytes);
     let new_ranges = plan.runs.iter().filter(|run| !run.is_shared).map(|run| run.range.clone());
-    let (new, old) = (Joined::read(value, new_ranges)?, Joined::read(base, plan.window)?);
+    let new = Joined::read(target.value, new_ranges)?;
+    let old = Joined::read(base.value, plan.window)?;
     let mut found = VecDeque::new();
     let Ok(()) = find_steps(&old.bytes, &new.bytes, |step| {
         found.push_back(step);
         Ok::<_, std::convert::Infallible>(())
     });
 
-    let (mut out, mut made_bytes, mut inserted_bytes) = (Vec::new(), 0, 0);
+    let mut out = Vec::new();
+    let mut made_bytes = 0;
+    let mut inserted_bytes = 0;
     let mut steps = StepWriter::new(&mut out);
     for Run { range, is_shared } in plan.runs {
         let mut left = (range.end - range.start) as usize;
@@ -85,13 +92,15 @@ pub fn patch(
             steps.copy(range.start, left as u64)?;
             continue;
         }
-        // A step that was found in the joined bytes is cut at the seams of both sides.
+        // The steps were found in joined bytes. Each is split wherever two stretches meet, in the value or in the base.
         while left > 0
             && let Some(step) = found.pop_front()
         {
             let (place, unbroken) = step.from().map_or((0, left), |from| old.locate(from));
             let (step, rest) = step.split(left.min(unbroken));
-            rest.into_iter().for_each(|rest| found.push_front(rest));
+            if let Some(rest) = rest {
+                found.push_front(rest);
+            }
             left -= step.len();
             match step {
                 Step::Insert(bytes) => steps.insert(bytes).map(|()| inserted_bytes += bytes.len()),
@@ -101,12 +110,12 @@ pub fn patch(
         }
     }
     steps.finish()?;
-    compress(&out, inserted_bytes <= made_bytes / 2)
+    Ok(Block { bytes: compress(&out)?, is_patch: inserted_bytes <= made_bytes / 2 })
 }
 
-fn compress(steps: &[u8], is_patch: bool) -> io::Result<Block> {
+fn compress(steps: &[u8]) -> io::Result<Bytes> {
     let bytes = zstd::bulk::compress(steps, zstd::DEFAULT_COMPRESSION_LEVEL)?;
-    Ok(Block { bytes: bytes.into_boxed_slice().into(), is_patch })
+    Ok(bytes.into_boxed_slice().into())
 }
 
 /// What a block is made of, as far as the lists of chunks tell.
@@ -122,60 +131,92 @@ struct Run {
     is_shared: bool,
 }
 
+/// A chunk, with the bytes of its value that it covers.
+struct Placed {
+    hash: ValueHash,
+    range: Range<u64>,
+}
+
 impl Plan {
+    /// A block ends where the value's new bytes, counted from its start, pass a multiple of `block_bytes`.
     fn new(chunks: &[Chunk], base_chunks: &[Chunk], offset: u64, block_bytes: u64) -> Self {
         let base: Vec<_> = placed(base_chunks).collect();
-        let by_hash: HashMap<_, _> = base.iter().enumerate().map(|(index, it)| (it.0, index)).rev().collect();
-        let (mut runs, mut next_in_base) = (Vec::new(), 0);
-        let (mut new_bytes, mut new_bytes_before) = (0, 0);
-        for (hash, range) in placed(chunks) {
+        // Reversed, so that the first of several equal chunks stays in the map.
+        let by_hash: HashMap<_, _> =
+            base.iter().enumerate().map(|(index, chunk)| (chunk.hash, index)).rev().collect();
+        let mut runs = Vec::new();
+        let mut next_in_base = 0;
+        let mut new_bytes = 0;
+        let mut new_bytes_before = 0;
+        for Placed { hash, range } in placed(chunks) {
             // Of equal chunks, the one that continues the last copy is the cheapest.
-            let continuing = Some(next_in_base).filter(|next| base.get(*next).is_some_and(|it| it.0 == hash));
-            let shared = continuing.or_else(|| by_hash.get(&hash).copied());
-            next_in_base = shared.map_or(next_in_base, |index| index + 1);
+            let continues = base.get(next_in_base).is_some_and(|next| next.hash == hash);
+            let shared = if continues { Some(next_in_base) } else { by_hash.get(&hash).copied() };
             let block_number = new_bytes / block_bytes;
-            new_bytes += if shared.is_none() { range.end - range.start } else { 0 };
+            match shared {
+                Some(index) => next_in_base = index + 1,
+                None => new_bytes += range.end - range.start,
+            }
             if range.end <= offset {
                 new_bytes_before = new_bytes;
                 continue;
             }
-            let source = shared.map_or(&range, |index| &base[index].1);
+            let source = shared.map_or(&range, |index| &base[index].range);
             let start = source.start + offset.saturating_sub(range.start);
             runs.push(Run { range: start..source.end, is_shared: shared.is_some() });
             if new_bytes / block_bytes > block_number {
                 break;
             }
         }
+        if new_bytes == new_bytes_before {
+            return Self { runs, window: Vec::new() };
+        }
 
-        // New chunks are made of those that the value has dropped, and mostly in their order.
-        let kept: HashSet<_> = chunks.iter().map(|chunk| chunk.sha256).collect();
-        let dropped = || base.iter().filter(|it| !kept.contains(&it.0)).map(|it| it.1.clone());
-        let all_new =
-            chunks.iter().filter(|it| !by_hash.contains_key(&it.sha256)).map(|it| u64::from(it.len));
-        let dropped_bytes: u64 = dropped().map(|range| range.end - range.start).sum();
-        let progress = (new_bytes_before + new_bytes) as f64 / 2.0 / all_new.sum::<u64>().max(1) as f64;
-        let start = ((progress * dropped_bytes as f64) as u64).saturating_sub(WINDOW_BYTES / 2);
-        let (start, mut passed) = (start.min(dropped_bytes.saturating_sub(WINDOW_BYTES)), 0);
-        let is_near = |range: &Range<u64>| {
-            passed += range.end - range.start;
-            new_bytes > new_bytes_before && (start + 1..=start + WINDOW_BYTES).contains(&passed)
-        };
-        Self { runs, window: dropped().filter(is_near).collect() }
+        let new_chunks = chunks.iter().filter(|chunk| !by_hash.contains_key(&chunk.sha256));
+        let all_new_bytes: u64 = new_chunks.map(|chunk| u64::from(chunk.len)).sum();
+        let middle = (new_bytes_before + new_bytes) as f64 / 2.0;
+        Self { runs, window: window(chunks, &base, middle / all_new_bytes.max(1) as f64) }
     }
 }
 
-fn placed(chunks: &[Chunk]) -> impl Iterator<Item = (ValueHash, Range<u64>)> {
+/// The part of the base to search for a block that is `progress` (0 to 1) of the way through the value's new bytes.
+///
+/// New chunks are usually edits of the chunks that the value has dropped, in the same order. So the window is just as
+/// far through the dropped chunks.
+fn window(chunks: &[Chunk], base: &[Placed], progress: f64) -> Vec<Range<u64>> {
+    let kept: HashSet<_> = chunks.iter().map(|chunk| chunk.sha256).collect();
+    let dropped = || base.iter().filter(|chunk| !kept.contains(&chunk.hash)).map(|chunk| chunk.range.clone());
+    let dropped_bytes: u64 = dropped().map(|range| range.end - range.start).sum();
+    let middle = (progress * dropped_bytes as f64) as u64;
+    let start = middle.saturating_sub(WINDOW_BYTES / 2).min(dropped_bytes.saturating_sub(WINDOW_BYTES));
+
+    let mut window = Vec::new();
+    let mut passed = 0;
+    for range in dropped() {
+        passed += range.end - range.start;
+        if (start + 1..=start + WINDOW_BYTES).contains(&passed) {
+            window.push(range);
+        }
+    }
+    window
+}
+
+fn placed(chunks: &[Chunk]) -> impl Iterator<Item = Placed> {
     chunks.iter().scan(0, |end, chunk| {
         let start = std::mem::replace(end, *end + u64::from(chunk.len));
-        Some((chunk.sha256, start..*end))
+        Some(Placed { hash: chunk.sha256, range: start..*end })
     })
 }
 
 /// Some stretches of a value, one after another.
 struct Joined {
     bytes: Vec<u8>,
-    /// Where each stretch ends: in `bytes`, and in the value.
-    ends: Vec<(usize, u64)>,
+    ends: Vec<StretchEnd>,
+}
+
+struct StretchEnd {
+    in_joined: usize,
+    in_value: u64,
 }
 
 impl Joined {
@@ -188,14 +229,15 @@ impl Joined {
             for piece in value.pieces(touching[0].start..end) {
                 joined.bytes.extend_from_slice(&piece?);
             }
-            joined.ends.push((joined.bytes.len(), end));
+            joined.ends.push(StretchEnd { in_joined: joined.bytes.len(), in_value: end });
         }
         Ok(joined)
     }
 
-    /// Where in the value the byte at `index` is, and how many follow it there without a seam.
+    /// Where in the value the byte at `index` is, and how many bytes its stretch has from there on.
     fn locate(&self, index: usize) -> (u64, usize) {
-        let (end, end_in_value) = self.ends[self.ends.partition_point(|(end, _)| *end <= index)];
-        (end_in_value - (end - index) as u64, end - index)
+        let end = &self.ends[self.ends.partition_point(|end| end.in_joined <= index)];
+        let rest = end.in_joined - index;
+        (end.in_value - rest as u64, rest)
     }
 }

@@ -35,7 +35,7 @@ mod record {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Changes {
     Listed(Arc<Vec<Change<Value>>>),
-    /// It means something only beside the content that it was packed against.
+    /// A pack, which can be applied only to the content that it was packed against.
     Packed(Bytes),
     /// The records of a pack, which the receiver fetches unless it still holds the content that they lead to.
     InBlob(Value),

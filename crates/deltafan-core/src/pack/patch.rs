@@ -13,9 +13,11 @@ const MAX_INDEXED_BLOCKS: usize = 1 << 22;
 const MIN_MATCH_BYTES: usize = 32;
 /// A similar stretch ends where this many bytes in a row are equal, since a copy is then cheaper.
 const LONG_RUN_BYTES: usize = 256;
-/// A stretch is similar if its equal bytes outnumber the others by this, and never fall further behind.
+/// A stretch is similar if its equal bytes lead the others by this many. It ends where they have lost this much of
+/// their best lead.
 const SIMILARITY_MARGIN: isize = 16;
-/// The search passes over this fraction of the bytes since the last match, so that unlike values cost little.
+/// After each try, the search skips one byte for this many that it has gone without a match. So values that have
+/// nothing in common cost little.
 const SKIP_FRACTION: usize = 256;
 const MAX_SKIP_BYTES: usize = 4096;
 
@@ -69,8 +71,8 @@ pub(super) fn find_steps<'a, Fault>(
     let search = Search { base, index: OnceCell::new() };
     let mut place = Place { at: 0, from: 0 };
     while place.at < value.len() {
-        // Long matches are found first. Lines of one width resemble each other wherever they stand, so
-        // looking only for the next likeness would never get back in step after an inserted one.
+        // Long matches are found first. Lines of the same width resemble each other wherever they stand. So after an
+        // inserted line, a search for the next similar bytes would compare the wrong lines to the very end.
         let long = search.next_match(value, place, LONG_RUN_BYTES);
         let before_long = &value[..long.as_ref().map_or(value.len(), |long| long.start.at)];
         loop {
@@ -93,10 +95,11 @@ pub(super) fn find_steps<'a, Fault>(
     Ok(())
 }
 
-/// A place in the value, and one in the base.
 #[derive(Clone, Copy)]
 struct Place {
+    /// An offset in the value.
     at: usize,
+    /// An offset in the base.
     from: usize,
 }
 
@@ -135,7 +138,8 @@ struct Search<'a> {
 impl Search<'_> {
     /// The first match of at least `least_len` bytes past `done`, where the last step ended.
     fn next_match(&self, value: &[u8], done: Place, least_len: usize) -> Option<Match> {
-        let (stride, mut at) = (Index::stride(self.base), done.at);
+        let stride = Index::stride(self.base);
+        let mut at = done.at;
         loop {
             // One of this many places in a row lines up with an indexed block.
             for at in at..at + stride {
@@ -159,7 +163,8 @@ impl Search<'_> {
     }
 
     /// The match around `place`, which reaches back no further than `earliest` in the value.
-    fn match_at(&self, value: &[u8], earliest: usize, Place { at, from }: Place) -> Option<Match> {
+    fn match_at(&self, value: &[u8], earliest: usize, place: Place) -> Option<Match> {
+        let Place { at, from } = place;
         let (base_before, base_after) = self.base.split_at_checked(from)?;
         if base_after.first_chunk::<BLOCK_BYTES>()? != value[at..].first_chunk()? {
             return None;
@@ -208,22 +213,37 @@ impl Index {
 /// The length of the start that the two have in common.
 fn equal_len(old: &[u8], new: &[u8]) -> usize {
     const CHUNK_BYTES: usize = 64;
-    let chunks = old.as_chunks::<CHUNK_BYTES>().0.iter().zip(new.as_chunks::<CHUNK_BYTES>().0);
+    let (old_chunks, _) = old.as_chunks::<CHUNK_BYTES>();
+    let (new_chunks, _) = new.as_chunks::<CHUNK_BYTES>();
+    let chunks = old_chunks.iter().zip(new_chunks);
     let whole = CHUNK_BYTES * chunks.take_while(|(old, new)| old == new).count();
     whole + old[whole..].iter().zip(&new[whole..]).take_while(|(old, new)| old == new).count()
 }
 
 /// The length of the start in which the two are mostly equal, up to the next long run of equal bytes.
 fn similar_len(old: &[u8], new: &[u8]) -> usize {
-    let (mut lead, mut best_lead, mut best_len, mut run) = (0, 0, 0, 0);
+    // The number of equal bytes so far, minus that of the others.
+    let mut lead = 0;
+    let mut best_lead = 0;
+    let mut best_len = 0;
+    // The number of equal bytes in a row.
+    let mut run = 0;
     for (len, (old, new)) in (1..).zip(old.iter().zip(new)) {
-        (lead, run) = if old == new { (lead + 1, run + 1) } else { (lead - 1, 0) };
+        if old == new {
+            lead += 1;
+            run += 1;
+        } else {
+            lead -= 1;
+            run = 0;
+        }
         if run == LONG_RUN_BYTES {
             return len - run;
         } else if lead > best_lead {
-            (best_lead, best_len) = (lead, len);
+            best_lead = lead;
+            best_len = len;
         } else if lead < best_lead - SIMILARITY_MARGIN || len - best_len > LONG_RUN_BYTES {
-            // Bytes that agree by turns would otherwise be compared to the end, after every short match.
+            // Without the second test, values in which every other byte agrees would be compared to their ends,
+            // again after every short match.
             break;
         }
     }

@@ -22,7 +22,7 @@ pub enum BadPack {
     TooLarge(usize),
     #[error("a pack is malformed: {0}")]
     Malformed(String),
-    /// The fault is this machine's.
+    /// The pack may be good, but this machine could not write what it makes.
     #[error(transparent)]
     Unwritten(io::Error),
 }
@@ -42,8 +42,15 @@ impl From<io::Error> for BadPack {
 #[derive(Default)]
 pub(super) struct Unpacked {
     pub(super) changes: Vec<Change<Value>>,
-    /// By the place of a blob's change: the key of its base, and its first block, which may be empty.
-    pub(super) bases: HashMap<usize, (Key, Bytes)>,
+    /// The bases that the pack names for blobs, by the index of the blob's change.
+    pub(super) bases: HashMap<usize, NamedBase>,
+}
+
+/// A value of the receiver's that resembles a blob.
+pub(super) struct NamedBase {
+    pub(super) key: Key,
+    /// The blob's first block, as a patch of that value. It may be empty.
+    pub(super) first_block: Bytes,
 }
 
 pub(super) fn unpack(changes: &Changes, base: &Manifest, max_bytes: usize) -> Result<Unpacked, BadPack> {
@@ -77,8 +84,12 @@ impl<Input: BufRead> Records<Input> {
                     Some(self.patched(base.ok_or(BadPack::WrongBase)?)?.into())
                 }
                 record::BLOB => {
-                    let (blob, base, block) = (self.blob()?, self.key()?, self.string(usize::MAX)?);
-                    unpacked.bases.extend(base.map(|base| (unpacked.changes.len(), (base, block))));
+                    let blob = self.blob()?;
+                    let base_key = self.key()?;
+                    let first_block = self.string(usize::MAX)?;
+                    if let Some(key) = base_key {
+                        unpacked.bases.insert(unpacked.changes.len(), NamedBase { key, first_block });
+                    }
                     Some(blob.into())
                 }
                 _ => return Err(BadPack::malformed("a record is of no known kind")),
@@ -90,11 +101,12 @@ impl<Input: BufRead> Records<Input> {
 
     fn patched(&mut self, base: &Value) -> Result<Bytes, BadPack> {
         let size = self.size()?;
-        let (mut value, mut steps) = (Vec::with_capacity(size), StepReader::new(Some(base), size as u64));
+        let mut value = Vec::with_capacity(size);
+        let mut steps = StepReader::new(Some(base), size as u64);
         while !steps.is_full() {
             steps.step(&mut self.input, &mut value)?;
         }
-        // A value that was only moved keeps its memory.
+        // A value that was only moved to another key shares its memory with the old one.
         Ok(base.in_memory().filter(|base| **base == value).cloned().unwrap_or_else(|| value.into()))
     }
 

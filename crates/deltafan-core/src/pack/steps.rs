@@ -31,14 +31,15 @@ pub(super) fn read_number(input: &mut impl BufRead) -> Result<u64, BadPack> {
 /// Writes the steps of one value. Call [`StepWriter::finish`] after the last.
 pub(super) struct StepWriter<'a, Out> {
     out: &'a mut Out,
-    cursor: u64,
+    /// Where in the base the last step ended. The next step gives its start relative to this.
+    base_offset: u64,
     /// A copy waits here, since the next step may continue it.
     copy: Range<u64>,
 }
 
 impl<'a, Out: Write> StepWriter<'a, Out> {
     pub(super) fn new(out: &'a mut Out) -> Self {
-        Self { out, cursor: 0, copy: 0..0 }
+        Self { out, base_offset: 0, copy: 0..0 }
     }
 
     pub(super) fn insert(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -56,7 +57,7 @@ impl<'a, Out: Write> StepWriter<'a, Out> {
         Ok(())
     }
 
-    /// Tells `new` as its differences from `old`, which stands at `from` in the base.
+    /// Writes `new` as its differences from `old`, which stands at `from` in the base.
     pub(super) fn add(&mut self, from: u64, old: &[u8], new: &[u8]) -> io::Result<()> {
         self.finish()?;
         self.head(ADD, from..from + new.len() as u64)?;
@@ -68,24 +69,25 @@ impl<'a, Out: Write> StepWriter<'a, Out> {
         if copy.is_empty() { Ok(()) } else { self.head(COPY, copy) }
     }
 
-    fn head(&mut self, kind: u64, Range { start, end }: Range<u64>) -> io::Result<()> {
-        let cursor = std::mem::replace(&mut self.cursor, end);
+    fn head(&mut self, kind: u64, in_base: Range<u64>) -> io::Result<()> {
+        let Range { start, end } = in_base;
+        let base_offset = std::mem::replace(&mut self.base_offset, end);
         write_number(self.out, (end - start) << KIND_BITS | kind)?;
-        write_number(self.out, cursor.abs_diff(start) << 1 | u64::from(start < cursor))
+        write_number(self.out, base_offset.abs_diff(start) << 1 | u64::from(start < base_offset))
     }
 }
 
 /// Reads the steps of one value, and gives the bytes that they make as soon as they are known.
 pub(super) struct StepReader<'a> {
     base: Option<&'a Value>,
-    cursor: u64,
+    base_offset: u64,
     /// The bytes that the value still lacks.
     room: u64,
 }
 
 impl<'a> StepReader<'a> {
     pub(super) fn new(base: Option<&'a Value>, room: u64) -> Self {
-        Self { base, cursor: 0, room }
+        Self { base, base_offset: 0, room }
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -94,7 +96,8 @@ impl<'a> StepReader<'a> {
 
     pub(super) fn step(&mut self, input: &mut impl BufRead, out: &mut impl Write) -> Result<(), BadPack> {
         let head = read_number(input)?;
-        let (kind, mut len) = (head & ((1 << KIND_BITS) - 1), head >> KIND_BITS);
+        let kind = head & ((1 << KIND_BITS) - 1);
+        let mut len = head >> KIND_BITS;
         if !(1..=self.room).contains(&len) || kind > ADD {
             return Err(BadPack::malformed(
                 "a step is empty, of no known kind, or passes the end of its value",
@@ -115,7 +118,7 @@ impl<'a> StepReader<'a> {
                 _ if arrived.is_empty() => return Err(BadPack::malformed("it ends in the middle of a step")),
                 None => out.write_all(arrived),
                 Some((base, _)) => {
-                    let from = self.cursor - len;
+                    let from = self.base_offset - len;
                     let old = base.read(from..from + arrived.len() as u64).map_err(|_| BadPack::WrongBase)?;
                     out.write_all(
                         &arrived.iter().zip(old).map(|(new, old)| new.wrapping_add(old)).collect::<Vec<u8>>(),
@@ -130,16 +133,18 @@ impl<'a> StepReader<'a> {
         Ok(())
     }
 
-    /// Reads a move of the cursor, and then passes `len` bytes of the base. Gives where they start.
+    /// Reads where in the base a step of `len` bytes starts. Returns the base and that offset.
     fn take_stretch(&mut self, input: &mut impl BufRead, len: u64) -> Result<(&'a Value, u64), BadPack> {
-        let (seek, base) = (read_number(input)?, self.base.ok_or(BadPack::WrongBase)?);
+        // The lowest bit is the direction, and the others are the distance.
+        let seek = read_number(input)?;
+        let base = self.base.ok_or(BadPack::WrongBase)?;
         let from = if seek & 1 == 0 {
-            self.cursor.checked_add(seek >> 1)
+            self.base_offset.checked_add(seek >> 1)
         } else {
-            self.cursor.checked_sub(seek >> 1)
+            self.base_offset.checked_sub(seek >> 1)
         };
         let from = from.filter(|from| from.saturating_add(len) <= base.len()).ok_or(BadPack::WrongBase)?;
-        self.cursor = from + len;
+        self.base_offset = from + len;
         Ok((base, from))
     }
 }

@@ -13,7 +13,7 @@ use crate::{Change, Key, Manifest, Value, ValueHash};
 
 /// A shorter value is not worth a search.
 const MIN_PATCHED_BYTES: u64 = 128;
-/// Nor is a base of this many times the value's size, since a search reads all of it.
+/// A base that is more than this many times the value's size is not searched, since a search reads all of it.
 const MAX_BASE_RATIO: u64 = 64;
 
 /// The net changes from one content to another, ready to be written as records.
@@ -29,8 +29,8 @@ impl<'a> Packing<'a> {
         Self { base, target, changes: base.diff(target) }
     }
 
-    /// The same for a receiver that will not serve `target`, but only use it as the base of other packs.
-    /// A value is only named, unless it is short or mostly what the receiver has.
+    /// As [`Packing::new`], for a receiver that will never serve `target` and only makes patches against it. Most
+    /// values are therefore sent as a hash alone. Only short ones, and those that are cheap to patch, are sent whole.
     pub fn for_a_base(base: &'a Manifest, target: &'a Manifest) -> Self {
         let mut packing = Self::new(base, target);
         for Change { key, value } in &mut packing.changes {
@@ -70,7 +70,8 @@ impl<'a> Packing<'a> {
 
     /// Writes the records, not compressed.
     pub fn write_records(&self, blocks: &[(BlockName, Bytes)], out: impl Write) -> io::Result<()> {
-        let (mut out, bases) = (BufWriter::new(out), Bases::new(self.base, &self.changes));
+        let mut out = BufWriter::new(out);
+        let bases = Bases::new(self.base, &self.changes);
         for Change { key, value } in &self.changes {
             write_string(&mut out, key.as_str().as_bytes())?;
             match value {
@@ -83,7 +84,13 @@ impl<'a> Packing<'a> {
     }
 }
 
-type Base<'a> = (&'a Key, (&'a Value, ValueHash));
+/// The receiver's value from which a new one is patched.
+#[derive(Clone, Copy)]
+struct Base<'a> {
+    key: &'a Key,
+    value: &'a Value,
+    hash: ValueHash,
+}
 
 /// The receiver's values that the changes replace or delete. A file that was moved is among those.
 struct Bases<'a> {
@@ -105,7 +112,8 @@ impl<'a> Bases<'a> {
         bases
     }
 
-    /// An equal value, or else the key's own, or else the deleted one that is nearest in size.
+    /// The best base for the new value of `key`: an equal value, or else the key's old value, or else the deleted value
+    /// that is nearest in size.
     fn for_value(&self, key: &'a Key, target: &Manifest) -> Option<Base<'a>> {
         if self.by_hash.is_empty() {
             return None;
@@ -113,17 +121,15 @@ impl<'a> Bases<'a> {
         let (value, hash) = target.get_hashed(key.as_str())?;
         let len = Some(value.len()).filter(|len| *len >= MIN_PATCHED_BYTES)?;
         let nearest = || {
-            let (below, above) =
-                (self.deleted_by_len.range(len / 2..len), self.deleted_by_len.range(len..2 * len));
+            let below = self.deleted_by_len.range(len / 2..len);
+            let above = self.deleted_by_len.range(len..2 * len);
             let neighbours = below.rev().take(1).chain(above.take(1));
             neighbours.min_by_key(|(own, _)| own.abs_diff(len)).map(|(_, key)| *key)
         };
         let own = || self.content.get(key.as_str()).map(|_| key);
-        let base = self.by_hash.get(&hash).copied().or_else(own).or_else(nearest)?;
-        Some((
-            base,
-            self.content.get_hashed(base.as_str()).filter(|(old, _)| old.len() / MAX_BASE_RATIO <= len)?,
-        ))
+        let key = self.by_hash.get(&hash).copied().or_else(own).or_else(nearest)?;
+        let (value, hash) = self.content.get_hashed(key.as_str())?;
+        (value.len() / MAX_BASE_RATIO <= len).then_some(Base { key, value, hash })
     }
 }
 
@@ -133,10 +139,10 @@ fn write_value(
     base: Option<Base>,
     blocks: &[(BlockName, Bytes)],
 ) -> io::Result<()> {
-    let base_key = base.map_or("", |(key, _)| key.as_str()).as_bytes();
-    match (value, base.and_then(|(_, (old, _))| old.in_memory())) {
+    let base_key = base.map_or("", |base| base.key.as_str()).as_bytes();
+    match (value, base.and_then(|base| base.value.in_memory())) {
         (Value::Blob(_), _) => {
-            let name = BlockName { blob: value.hash(), base: base.map(|(_, (_, hash))| hash), offset: 0 };
+            let name = BlockName { blob: value.hash(), base: base.map(|base| base.hash), offset: 0 };
             write_number(out, record::BLOB)?;
             out.write_all(name.blob.as_bytes())?;
             write_number(out, value.len())?;

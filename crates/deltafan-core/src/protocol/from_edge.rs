@@ -79,8 +79,8 @@ pub struct Subscribe {
 }
 
 impl Subscribe {
-    /// A patch tells of its base, which may be a version that this subscriber was never to see. So it must
-    /// show with the digest that it holds that version.
+    /// A patch reveals something of its base, which may be a version that this subscriber was never allowed to see.
+    /// So a subscriber that takes packs must give the digest, which shows that it holds that version.
     pub fn check_for_packs(&self) -> Result<(), &'static str> {
         let is_shown = self.version.is_zero() || self.digest.is_some();
         if is_shown { Ok(()) } else { Err("with packs, a version needs its digest") }

@@ -30,11 +30,20 @@ const PLAIN_JSON: &str = "strings and flags are plain JSON";
 /// Where a stretch starts. The default is the start of an update.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Place {
-    /// The digest's group, and the change within it.
-    change: (u8, usize),
-    /// The bytes of the change's value that came before, and how they were spelled.
+    change: ChangeId,
+    /// How many bytes of the change's value earlier stretches had.
     offset: u64,
+    /// Whether they had those bytes as text, and not in base64.
     is_text: bool,
+}
+
+/// Names one change of an update.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+struct ChangeId {
+    /// The first byte of its key's hash.
+    group: u8,
+    /// Its place among the changes of that group.
+    index: usize,
 }
 
 /// Some of an update's changes.
@@ -51,20 +60,23 @@ struct Slice {
     key: Key,
     bytes: Option<Bytes>,
     is_text: bool,
+    /// The value began in an earlier stretch.
     continues: bool,
+    /// The value goes on in the next stretch.
     is_cut: bool,
 }
 
 impl Stretch {
     /// The stretch at `place` of the changes from `base` to `target`, with about `size_bytes` of them. This reads blobs.
     pub fn at(place: Place, base: &Manifest, target: &Manifest, size_bytes: usize) -> io::Result<Self> {
-        let groups = (place.change.0..=u8::MAX).flat_map(|group| {
+        let groups = (place.change.group..=u8::MAX).flat_map(|group| {
             base.diff_group(target, group)
                 .into_iter()
                 .enumerate()
-                .map(move |(index, it)| ((group, index), it))
+                .map(move |(index, change)| (ChangeId { group, index }, change))
         });
-        let mut stretch = Self::of(place, groups.skip(place.change.1), size_bytes.max(SMALLEST_SPLIT_BYTES))?;
+        let mut stretch =
+            Self::of(place, groups.skip(place.change.index), size_bytes.max(SMALLEST_SPLIT_BYTES))?;
         if stretch.is_first && stretch.next.is_none() {
             stretch.slices.sort_unstable_by(|left, right| left.key.cmp(&right.key));
         }
@@ -75,14 +87,14 @@ impl Stretch {
     pub fn whole(changes: &[Change<Value>]) -> io::Result<Self> {
         Self::of(
             Place::default(),
-            changes.iter().cloned().enumerate().map(|(index, it)| ((0, index), it)),
+            changes.iter().cloned().enumerate().map(|(index, change)| (ChangeId { group: 0, index }, change)),
             usize::MAX,
         )
     }
 
     fn of(
         start: Place,
-        changes: impl Iterator<Item = ((u8, usize), Change<Value>)>,
+        changes: impl Iterator<Item = (ChangeId, Change<Value>)>,
         mut room: usize,
     ) -> io::Result<Self> {
         let mut stretch = Self { slices: Vec::new(), is_first: start == Place::default(), next: None };
@@ -91,7 +103,9 @@ impl Stretch {
             if room < SMALLEST_SPLIT_BYTES {
                 return Ok(Self { next: Some(place), ..stretch });
             }
-            let (continues, mut bytes, mut is_cut) = (place.offset > 0, None, false);
+            let continues = place.offset > 0;
+            let mut bytes = None;
+            let mut is_cut = false;
             if let Some(value) = value {
                 place.is_text = if continues { place.is_text } else { suits_text(&value)? };
                 // Three bytes make a whole group of base64.
@@ -101,7 +115,8 @@ impl Stretch {
                     read.truncate(whole_characters(&read).len());
                 }
                 place.offset += read.len() as u64;
-                (is_cut, bytes) = (place.offset < value.len(), Some(read));
+                is_cut = place.offset < value.len();
+                bytes = Some(read);
             }
             let size = PIECE_SYNTAX_BYTES + key.as_str().len() + bytes.as_ref().map_or(0, Bytes::len);
             room = room.saturating_sub(size);
@@ -122,25 +137,28 @@ impl Stretch {
     pub fn write_parts(&self, header: &Update, emit: impl FnMut(&[u8], bool)) {
         let json = opening(header);
         let mut writer = PartWriter { header_bytes: json.len(), json, emit };
-        self.slices.iter().for_each(|slice| writer.write(slice));
-        writer.finish_part(self.next.is_none());
+        for slice in &self.slices {
+            writer.write(slice);
+        }
+        writer.finish_part(if self.next.is_none() { Follows::Nothing } else { Follows::More });
     }
 
     /// This stretch's share of the update as one JSON object.
     pub fn write_whole(&self, header: &Update) -> Vec<u8> {
         let mut json = if self.is_first { opening(header) } else { Vec::new() };
         for (index, slice) in self.slices.iter().enumerate() {
-            let json_of = |room| serde_json::to_vec(&Piece { append: false, ..slice.piece(0, room).0 });
-            let piece = json_of(usize::MAX).expect(PLAIN_JSON);
+            let json_of = |room| {
+                let (piece, _) = slice.piece(0, room);
+                serde_json::to_vec(&Piece { append: false, ..piece }).expect(PLAIN_JSON)
+            };
+            let piece = json_of(usize::MAX);
             // A value that spans stretches is one string, which opens in the first and closes in the last.
-            let start =
-                if slice.continues { json_of(0).expect(PLAIN_JSON).len() - PIECE_ENDING.len() } else { 0 };
+            let start = if slice.continues { json_of(0).len() - PIECE_ENDING.len() } else { 0 };
+            let end = if slice.is_cut { piece.len() - PIECE_ENDING.len() } else { piece.len() };
             if !slice.continues && (index > 0 || !self.is_first) {
                 json.push(b',');
             }
-            json.extend_from_slice(
-                &piece[start..piece.len() - if slice.is_cut { PIECE_ENDING.len() } else { 0 }],
-            );
+            json.extend_from_slice(&piece[start..end]);
         }
         json.extend_from_slice(if self.next.is_none() { LAST_ENDING } else { b"" });
         json
@@ -172,7 +190,8 @@ fn suits_text(value: &Value) -> io::Result<bool> {
         let escapes: usize =
             bytes[..valid].iter().map(|byte| escaped_len(*byte) - 1).filter(|more| *more > 1).sum();
         let Some(left) = allowance.checked_sub(escapes as u64) else { return Ok(false) };
-        (allowance, offset) = (left, offset + valid as u64);
+        allowance = left;
+        offset += valid as u64;
     }
     Ok(true)
 }
@@ -180,14 +199,14 @@ fn suits_text(value: &Value) -> io::Result<bool> {
 impl Slice {
     /// The piece from `start` whose value takes at most `room` in JSON, and where it ends.
     fn piece(&self, start: usize, room: usize) -> (Piece<&str, String>, usize) {
-        let (key, append) = (self.key.as_str(), self.continues || start > 0);
+        let key = self.key.as_str();
+        let append = self.continues || start > 0;
         let mut piece = Piece { key, value: None, base64: None, deleted: self.bytes.is_none(), append };
         let Some(rest) = self.bytes.as_deref().map(|bytes| &bytes[start..]) else { return (piece, 0) };
         let len = if self.is_text {
-            piece
-                .value
-                .insert(fit_escaped(whole_characters(&rest[..rest.len().min(room)]), room).to_owned())
-                .len()
+            let text = fit_escaped(whole_characters(&rest[..rest.len().min(room)]), room);
+            piece.value = Some(text.to_owned());
+            text.len()
         } else {
             let bytes = &rest[..rest.len().min(room / 4 * 3)];
             piece.base64 = Some(STANDARD.encode(bytes));
@@ -195,6 +214,13 @@ impl Slice {
         };
         (piece, start + len)
     }
+}
+
+/// What comes after a part, in its update.
+#[derive(PartialEq, Eq)]
+enum Follows {
+    More,
+    Nothing,
 }
 
 struct PartWriter<Emit> {
@@ -207,8 +233,8 @@ impl<Emit: FnMut(&[u8], bool)> PartWriter<Emit> {
     fn write(&mut self, slice: &Slice) {
         let mut written = 0;
         loop {
-            let piece;
-            (piece, written) = slice.piece(written, self.room_for_value(slice.key.as_str()));
+            let (piece, end) = slice.piece(written, self.room_for_value(slice.key.as_str()));
+            written = end;
             if self.json.len() > self.header_bytes {
                 self.json.push(b',');
             }
@@ -216,7 +242,7 @@ impl<Emit: FnMut(&[u8], bool)> PartWriter<Emit> {
             if written == slice.bytes.as_ref().map_or(0, Bytes::len) {
                 return;
             }
-            self.finish_part(false);
+            self.finish_part(Follows::More);
         }
     }
 
@@ -225,14 +251,15 @@ impl<Emit: FnMut(&[u8], bool)> PartWriter<Emit> {
         // Keys hold no control characters, so escaping at most doubles them.
         let around_value = TRANSPORT_ROOM_BYTES + MORE_ENDING.len() + PIECE_SYNTAX_BYTES + 2 * key.len();
         if self.json.len() + around_value + SMALLEST_SPLIT_BYTES > MAX_PART_BYTES {
-            self.finish_part(false);
+            self.finish_part(Follows::More);
         }
         MAX_PART_BYTES - around_value - self.json.len()
     }
 
-    fn finish_part(&mut self, last: bool) {
-        self.json.extend_from_slice(if last { LAST_ENDING } else { MORE_ENDING });
-        (self.emit)(&self.json, last);
+    fn finish_part(&mut self, follows: Follows) {
+        let is_last = follows == Follows::Nothing;
+        self.json.extend_from_slice(if is_last { LAST_ENDING } else { MORE_ENDING });
+        (self.emit)(&self.json, is_last);
         self.json.truncate(self.header_bytes);
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     limits::{MAX_PART_BYTES, MAX_UPDATE_BYTES},
 };
 
-/// What a part has of a pack. The rest is room for the header.
+/// The most bytes of a pack in one part. The rest of the part is room for the header.
 const PACK_STRETCH_BYTES: usize = MAX_PART_BYTES - 2048;
 
 /// One message of an update.
@@ -98,8 +98,8 @@ pub fn write_binary_parts(update: &Update, pack: &[u8], whole: bool, mut emit: i
 fn split_pack(update: &Update, pack: &[u8], stretch_bytes: usize, mut emit: impl FnMut(&str, &[u8], bool)) {
     let mut header = serde_json::to_string(update).expect("an update is plain JSON");
     header.pop();
-    let (mut stretches, with_more) =
-        (pack.chunks(stretch_bytes).peekable(), format!("{header},\"more\":true"));
+    let with_more = format!("{header},\"more\":true");
+    let mut stretches = pack.chunks(stretch_bytes).peekable();
     while let Some(stretch) = stretches.next() {
         let last = stretches.peek().is_none();
         emit(if last { &header } else { &with_more }, stretch, last);
@@ -125,7 +125,14 @@ pub enum BrokenParts {
 #[derive(Debug)]
 pub struct Assembler {
     max_bytes: usize,
-    unfinished: Option<(Update, usize)>,
+    unfinished: Option<Unfinished>,
+}
+
+/// An update of which more parts are to come.
+#[derive(Debug)]
+struct Unfinished {
+    update: Update,
+    size_bytes: usize,
 }
 
 impl Default for Assembler {
@@ -142,7 +149,8 @@ impl Assembler {
 
     /// Takes the next part, and gives the update once it is whole.
     pub fn push(&mut self, mut part: Part) -> Result<Option<Update>, BrokenParts> {
-        let (earlier, stretch) = (self.unfinished.take(), part.take_pack()?);
+        let earlier = self.unfinished.take();
+        let stretch = part.take_pack()?;
         let Part { channel, from, version, digest, sig, deleted, empty_sig, more, changes: pieces, .. } =
             part;
         let mut update =
@@ -152,11 +160,13 @@ impl Assembler {
             update.changes = Changes::InBlob(blob.into());
             return if is_alone { Ok(Some(update)) } else { Err(BrokenParts::Pack) };
         }
-        let (mut changes, mut size_bytes) =
-            (stretch.as_ref().map_or_else(Changes::default, |_| Changes::Packed(Bytes::new())), 0);
-        if let Some((mut earlier, earlier_bytes)) = earlier {
-            (changes, size_bytes) = (std::mem::take(&mut earlier.changes), earlier_bytes);
-            if earlier != update {
+        let mut changes = if stretch.is_some() { Changes::Packed(Bytes::new()) } else { Changes::default() };
+        let mut size_bytes = 0;
+        if let Some(mut earlier) = earlier {
+            changes = std::mem::take(&mut earlier.update.changes);
+            size_bytes = earlier.size_bytes;
+            // Neither has changes now, so this compares their headers.
+            if earlier.update != update {
                 return Err(BrokenParts::Interrupted);
             }
         }
@@ -185,7 +195,7 @@ impl Assembler {
         }
         update.changes = changes;
         if more {
-            self.unfinished = Some((update, size_bytes));
+            self.unfinished = Some(Unfinished { update, size_bytes });
             return Ok(None);
         }
         Ok(Some(update))
@@ -203,7 +213,8 @@ fn continue_value(start: Option<&mut Change<Value>>, rest: Change) -> Result<(),
 
 fn extend(start: &mut Bytes, rest: Bytes) {
     if start.is_empty() {
-        return *start = rest;
+        *start = rest;
+        return;
     }
     // The bytes have no other owner yet, so they grow in place.
     let mut joined = BytesMut::from(std::mem::take(start));

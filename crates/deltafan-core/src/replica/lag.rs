@@ -9,10 +9,11 @@ use crate::{Digest, Position, Signature, Version};
 const MAX_HEARD: usize = 64;
 /// An edge that has finished this many versions too late is on a link that cannot keep up.
 const OUTPACED_AFTER: u8 = 2;
-/// The center may send one probe while a newer version is on its way to the relay. By the next, that has had its time.
+/// The center may send one probe while a newer version is still on its way to the relay. A second probe shows that
+/// this version is not coming.
 const PROBES_WITHOUT_THE_NEWEST: u8 = 2;
 
-/// It starts afresh whenever the edge has the newest version that it knows of.
+/// How far an edge is behind. This is reset whenever the edge has the newest version that it knows of.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Lag {
     pub(super) patience: Patience,

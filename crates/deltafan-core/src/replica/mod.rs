@@ -95,9 +95,9 @@ pub struct Replica {
     last_nack: Option<Answer>,
     /// The calls of [`Replica::reminder`] since that nack.
     nack_age: u32,
-    /// Whether the message that caused that nack is past. The nack is then kept only to be withdrawn.
+    /// Whether the edge has got beyond the message that caused that nack. The nack is then kept only to be withdrawn.
     is_nack_outdated: bool,
-    /// The newest account of the messages, with the version that it was given in.
+    /// The newest results of the messages, with the version in whose answer they were given.
     results: Option<(Version, Box<Results>)>,
 }
 
@@ -193,6 +193,7 @@ impl Replica {
     /// Applies the edge's rule to a whole update. `key` is that of the connection's token.
     pub fn receive(&mut self, update: Update, key: &UpdateKey) -> Step {
         let own = self.version();
+        // Whether the update can be applied to what the edge holds.
         let fits = if update.from.is_zero() {
             update.version >= own
         } else {
@@ -207,8 +208,12 @@ impl Replica {
                 return Step::StillFetching { is_probe: update.from == update.version };
             }
         } else if update.from == own && update.version == own && !fits {
-            let is_in_vain = self.is_withheld && self.lag.note_probe();
-            return is_in_vain.then(|| self.stop_withholding()).flatten().unwrap_or(Step::Repeat);
+            // This is a probe.
+            let waits_in_vain = self.is_withheld && self.lag.note_probe();
+            if waits_in_vain && let Some(step) = self.stop_withholding() {
+                return step;
+            }
+            return Step::Repeat;
         } else if !fits {
             return if update.version <= own { Step::Repeat } else { Step::Resubscribe };
         }
@@ -352,7 +357,8 @@ impl Replica {
         Step::Apply(received)
     }
 
-    /// `sig` does not cover `deleted`, so only an empty version may have it, and must prove it either way.
+    /// `sig` does not cover `deleted`. So a version with keys may not set that flag, and an empty one needs a second
+    /// signature, which says whether it is set.
     fn check_signatures(&self, update: &Update, key: &UpdateKey) -> Result<(), Step> {
         if !key.verifies(&self.channel, &update.position(), &update.sig) {
             return Err(Step::Forged);
@@ -393,7 +399,9 @@ impl Replica {
                 self.last_ack.take_if(|ack| ack.version() == version);
                 self.overturned.take_if(|overturned| *overturned == version);
                 if newer(&self.last_nack) {
-                    (self.last_nack, self.nack_age, self.is_nack_outdated) = (Some(answer.clone()), 0, false);
+                    self.last_nack = Some(answer.clone());
+                    self.nack_age = 0;
+                    self.is_nack_outdated = false;
                 }
             }
             Answer::Results { .. } => {}
@@ -404,7 +412,8 @@ impl Replica {
 
     /// Call this about once a minute. It gives a standing nack to send again, at doubling intervals.
     ///
-    /// A lost ack leaves the edge pending, and is asked for. A lost nack may leave an ack standing.
+    /// Acks need no reminder: a lost ack leaves the edge pending, so the center asks again. But a lost nack may leave an
+    /// earlier ack standing, and then nobody asks.
     pub fn reminder(&mut self) -> Option<FromEdge> {
         self.nack_age = self.nack_age.saturating_add(1);
         let nack = self.standing_nack().filter(|_| self.nack_age.is_power_of_two())?;
@@ -413,14 +422,20 @@ impl Replica {
 
     /// The answers that stand: the last ack, and the results and the nack that came after it.
     pub fn last_answers(&self) -> Vec<FromEdge> {
-        let (mut ack, mut later) = (self.last_ack.clone(), self.results.clone());
+        let mut ack = self.last_ack.clone();
+        let mut later = self.results.clone();
         if let Some(Answer::Ack { version, results, .. }) = &mut ack {
-            let own = later.take_if(|(given_in, _)| given_in <= version).map(|(_, own)| own);
-            let brief = |(_, it): &(_, Box<Results>)| Results {
-                spans: it.spans.with_outputs_above(it.cursor),
-                ..**it
-            };
-            *results = own.or(later.as_ref().map(brief).map(Box::new));
+            if let Some((_, own)) = later.take_if(|(given_in, _)| given_in <= version) {
+                *results = Some(own);
+            } else {
+                // The later results follow in full, so the ack repeats them without their outputs.
+                *results = later.as_ref().map(|(_, later)| {
+                    Box::new(Results {
+                        cursor: later.cursor,
+                        spans: later.spans.with_outputs_above(later.cursor),
+                    })
+                });
+            }
         }
         let later = later.map(|(version, results)| Answer::Results { version, results });
         let answers = [ack, later, self.standing_nack()].into_iter().flatten();

@@ -24,8 +24,13 @@ pub fn run(input: &[u8]) -> bool {
     let (value, mut made) = (chunked(new.clone()), new[..steps.len() / 2].to_vec());
     while made.len() < new.len() {
         let offset = made.len() as u64;
-        let block = block::patch((&value.0, &value.1), (&base.0, &base.1), offset, BLOCK_BYTES)
-            .expect("it is in memory");
+        let block = block::patch(
+            block::Chunked { value: &value.0, chunks: &value.1 },
+            block::Chunked { value: &base.0, chunks: &base.1 },
+            offset,
+            BLOCK_BYTES,
+        )
+        .expect("it is in memory");
         block::read(&block.bytes, Some(&base.0), value.0.len() - offset, &mut made)
             .expect("a block continues its blob");
     }
@@ -48,8 +53,13 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let base = chunked(old.clone());
     let seed = |new| {
         let (value, chunks) = chunked(new);
-        let block =
-            block::patch((&value, &chunks), (&base.0, &base.1), 0, ROOM_BYTES).expect("it is in memory");
+        let block = block::patch(
+            block::Chunked { value: &value, chunks: &chunks },
+            block::Chunked { value: &base.0, chunks: &base.1 },
+            0,
+            ROOM_BYTES,
+        )
+        .expect("it is in memory");
         join([old.clone(), zstd::decode_all(&*block.bytes).expect("a block is a zstd frame")])
     };
     [similar, [&old[300..], b"inserted", &old[..300]].concat(), b"short".to_vec()].map(seed).into()

@@ -161,9 +161,12 @@ pub(super) fn tidy(store: &BlobStore) {
 fn make_block(name: BlockName, find: impl Fn(ValueHash) -> Option<Value>) -> Result<Bytes, FetchError> {
     let value = find(name.blob).ok_or(FetchError::Gone)?;
     let block = match name.base.and_then(find) {
-        Some(base) => {
-            block::patch((&value, &chunks_of(&value)?), (&base, &chunks_of(&base)?), name.offset, BLOCK_BYTES)
-        }
+        Some(base) => block::patch(
+            block::Chunked { value: &value, chunks: &chunks_of(&value)? },
+            block::Chunked { value: &base, chunks: &chunks_of(&base)? },
+            name.offset,
+            BLOCK_BYTES,
+        ),
         None => block::plain(&value, name.offset, BLOCK_BYTES),
     };
     Ok(block?.bytes)
