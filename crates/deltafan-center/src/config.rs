@@ -55,7 +55,8 @@ pub struct Config {
     pub store: Option<String>,
 
     /// Tell standby centers to reach this one's --quic port at this address, on TCP. With --store, it is
-    /// needed if --http is a wildcard address. [default: from --http and --quic]
+    /// needed if --http is a wildcard address, or if only --quic is on loopback. [default: from --http and
+    /// --quic]
     #[arg(long, value_name = "HOST:PORT", help_heading = STANDBYS, value_parser = parse_advertised)]
     pub advertise: Option<String>,
 
@@ -298,15 +299,16 @@ pub enum ConfigError {
 }
 
 impl Config {
+    /// Refuses flags that parse one by one, but pass a ceiling or cannot work together.
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        let least_upload_memory = self.upload_memory_bytes().min(self.upload_memory_bytes_per_token());
         if self.max_key_size > KEY_CEILING_BYTES {
             Err(ConfigError::KeyTooLong)
         } else if self.max_value_size as u64 > VALUE_CEILING_BYTES {
             Err(ConfigError::ValueTooLarge)
         } else if self.max_channel_memory > CHANNEL_MEMORY_CEILING_BYTES {
             Err(ConfigError::ChannelMemoryTooLarge)
-        } else if self.upload_memory_bytes().min(self.upload_memory_bytes_per_token()) < self.max_publish_size
-        {
+        } else if least_upload_memory < self.max_publish_size {
             Err(ConfigError::UploadMemoryTooSmall)
         } else if self.store.is_some() && self.advertise.is_none() {
             self.check_default_advertised_address()
@@ -393,10 +395,12 @@ impl Config {
     }
 }
 
+/// A parser for a number of things, which must be at least `least`.
 fn count(least: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=u64::from(u32::MAX))
 }
 
+/// Reads a size that must not be zero.
 fn parse_limit(text: &str) -> Result<usize, String> {
     let size_bytes = parse_size(text)?;
     if size_bytes == 0 { Err("a limit of zero would refuse everything".into()) } else { Ok(size_bytes) }
