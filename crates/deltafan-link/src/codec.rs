@@ -1,6 +1,6 @@
 //! Link messages as bytes: MessagePack with named fields, each message under the name of its variant.
 //!
-//! The link grows without a new version in three ways:
+//! The link can grow in three ways without a new version:
 //! - A field with a default may be added anywhere, because a receiver ignores fields that it does not know.
 //! - A message may be added, because a receiver [skips](decode_or_skip) names that it does not know.
 //! - Whatever the peer must understand is a named [feature](crate::Features), and is sent only to a peer
@@ -18,6 +18,7 @@ use serde::{
 
 /// MessagePack's first byte of a map with one entry, which is how a variant with content is written.
 const MAP_OF_ONE: u8 = 0x81;
+/// Bounds the decoder's recursion, so that a peer cannot overflow the stack.
 const MAX_NESTING: usize = 18;
 
 /// Bytes that are not a message of this link version.
@@ -30,7 +31,7 @@ pub fn encode<M: Serialize>(message: &M) -> Vec<u8> {
     rmp_serde::to_vec_named(message).expect("link messages hold nothing that MessagePack lacks")
 }
 
-/// As [`encode`], but into `writer`, whose failure is the only one there can be.
+/// As [`encode`], but into `writer`. It fails only if the writer does.
 pub fn encode_into<M: Serialize>(writer: &mut impl io::Write, message: &M) -> io::Result<()> {
     rmp_serde::encode::write_named(writer, message).map_err(io::Error::other)
 }
@@ -52,12 +53,19 @@ pub enum Decoded<M> {
 
 /// As [`decode`], but a message whose name `M` lacks is no error. A malformed known message still is.
 pub fn decode_or_skip<M: DeserializeOwned>(frame: &[u8]) -> Result<Decoded<M>, Malformed> {
-    decode(frame).map(Decoded::Known).or_else(|malformed| {
-        let name = decode::<String>(frame.strip_prefix(&[MAP_OF_ONE]).unwrap_or(frame)).ok();
-        let known = variant_names::<M>();
-        let unknown = name.filter(|name| !known.is_empty() && !known.contains(&name.as_str()));
-        unknown.map(Decoded::Unknown).ok_or(malformed)
-    })
+    let malformed = match decode(frame) {
+        Ok(message) => return Ok(Decoded::Known(message)),
+        Err(malformed) => malformed,
+    };
+    // A variant without content is written as its name alone, and one with content as a map from its name.
+    let from_name_on = frame.strip_prefix(&[MAP_OF_ONE]).unwrap_or(frame);
+    let known_names = variant_names::<M>();
+    match decode::<String>(from_name_on) {
+        Ok(name) if !known_names.is_empty() && !known_names.contains(&name.as_str()) => {
+            Ok(Decoded::Unknown(name))
+        }
+        _ => Err(malformed),
+    }
 }
 
 /// The names under which the variants of the enum `M` are encoded. It is empty for any other type.
@@ -68,6 +76,7 @@ pub fn variant_names<M: DeserializeOwned>() -> &'static [&'static str] {
     names
 }
 
+/// A deserializer without input. It only notes the variant names that derived code passes to it.
 struct VariantNames<'a>(&'a mut &'static [&'static str]);
 
 impl<'de> Deserializer<'de> for VariantNames<'_> {

@@ -1,24 +1,29 @@
-//! The center's word for the keys, revocations and limit that reach a relay through parents.
+//! The center's signature on the keys, revocations and channel limit that reach a relay through parents.
 //!
-//! A seal is a signature by the link's CA, which the join token pins. It covers the relay's token and nonce, and counts
-//! the seals of the link. So a parent can neither alter the trust, nor pass on an earlier one or its own.
+//! A seal is a signature by the link's CA, which the join token pins. It covers the relay's token, the relay's nonce
+//! and the number of seals that the link has had. So a parent cannot alter the trust, replay an earlier one, or pass on
+//! the one that it was given itself.
 
 use aws_lc_rs::digest::{Context, SHA256};
 use aws_lc_rs::signature::{ED25519, UnparsedPublicKey};
 use deltafan_core::Signature;
 
-use crate::{ChannelLimit, Trust};
+use crate::messages::{ChannelLimit, Trust};
+
+const ED25519_KEY_BYTES: usize = 32;
 
 /// Stands for one [`Trust`] in a seal.
 #[derive(Clone, Copy, Debug)]
 pub struct TrustDigest(aws_lc_rs::digest::Digest);
 
 impl TrustDigest {
-    /// This takes longer with each revoked token.
+    /// Hashes the trust. The time that this takes grows with the number of revoked tokens.
     pub fn of(Trust { keys, revoked }: &Trust) -> Self {
         let mut hash = Context::new(&SHA256);
         hash.update(&(keys.len() as u64).to_be_bytes());
-        keys.iter().for_each(|key| hash.update(key.as_bytes()));
+        for key in keys {
+            hash.update(key.as_bytes());
+        }
         for id in revoked.iter() {
             hash.update(&(id.len() as u64).to_be_bytes());
             hash.update(id.as_bytes());
@@ -27,7 +32,7 @@ impl TrustDigest {
     }
 }
 
-/// The seals of one link, as either end counts them.
+/// Counts the seals of one link. The center has one to make them, and the relay has one to check them.
 #[derive(Clone, Debug)]
 pub struct Seals {
     token_id: String,
@@ -44,52 +49,24 @@ impl Seals {
 
     /// Whether `seal` is the link's next, for `trust`, and by the CA with this certificate.
     pub fn check_next(&mut self, ca_der: &[u8], trust: &Trust, seal: &Signature) -> bool {
-        let (statement, mut roots) =
-            (self.next_statement(TrustDigest::of(trust)), rustls::RootCertStore::empty());
-        let key = roots
-            .add(ca_der.into())
-            .ok()
-            .and_then(|()| roots.roots[0].subject_public_key_info.last_chunk::<32>());
-        key.is_some_and(|key| {
-            UnparsedPublicKey::new(&ED25519, key).verify(&statement, seal.as_bytes()).is_ok()
-        })
+        let statement = self.next_statement(TrustDigest::of(trust));
+        let Some(key) = public_key_of(ca_der) else { return false };
+        UnparsedPublicKey::new(&ED25519, key).verify(&statement, seal.as_bytes()).is_ok()
     }
 
-    /// No certificate begins as this does, so neither kind of signature passes for the other.
+    /// The bytes that the next seal signs. No certificate begins as they do, so a seal cannot pass for a signature on
+    /// a certificate, or the other way round.
     pub(crate) fn next_statement(&mut self, trust: TrustDigest) -> Vec<u8> {
         self.count += 1;
-        let (count, holder) = (self.count.to_be_bytes(), format!("{}\n{}", self.token_id, self.limit));
+        let count = self.count.to_be_bytes();
+        let holder = format!("{}\n{}", self.token_id, self.limit);
         [b"deltafan/seal/1\n".as_slice(), &self.nonce, &count, trust.0.as_ref(), holder.as_bytes()].concat()
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-
-    use deltafan_core::UpdateKey;
-
-    use super::*;
-    use crate::quic::Identity;
-
-    #[test]
-    fn a_seal_fits_only_its_center_token_link_turn_limit_and_trust() {
-        let [center, other] = [1, 2].map(|byte| Identity::from_secret(&[byte; 32]).unwrap());
-        let limit = ChannelLimit::of_token(&["waf".parse().unwrap()]);
-        let trust =
-            Trust { keys: vec![UpdateKey::from_bytes([1; 32])], revoked: Arc::new(["a".into()].into()) };
-        let seals = Seals::new("site".into(), [1; 16], limit.clone());
-        let seal = center.seal(&mut seals.clone(), TrustDigest::of(&trust));
-        let fits = |mut seals: Seals, trust: &Trust| seals.check_next(center.ca_der(), trust, &seal);
-
-        assert!(!seals.clone().check_next(other.ca_der(), &trust, &seal));
-        assert!(!fits(Seals::new("parent".into(), [1; 16], limit.clone()), &trust));
-        assert!(!fits(Seals::new("site".into(), [2; 16], limit), &trust));
-        assert!(!fits(Seals::new("site".into(), [1; 16], ChannelLimit::default()), &trust));
-        assert!(!fits(seals.clone(), &Trust { revoked: Arc::default(), ..trust.clone() }));
-        assert!(!fits(seals.clone(), &Trust { keys: vec![UpdateKey::from_bytes([2; 32])], ..trust.clone() }));
-        let mut seals = seals;
-        assert!(seals.check_next(center.ca_der(), &trust, &seal));
-        assert!(!fits(seals, &trust));
-    }
+fn public_key_of(ca_der: &[u8]) -> Option<[u8; ED25519_KEY_BYTES]> {
+    let mut store = rustls::RootCertStore::empty();
+    store.add(ca_der.into()).ok()?;
+    // The raw key ends the DER encoding of its description.
+    store.roots.first()?.subject_public_key_info.last_chunk().copied()
 }

@@ -53,7 +53,8 @@ fn trust() -> Trust {
 }
 
 fn route() -> Route {
-    Up::Left.passed_up(2).passed_up(1).traced().unwrap().0
+    let (route, _) = Up::Left.passed_up(2).passed_up(1).traced().unwrap();
+    route
 }
 
 fn report(channel: ChannelReport) -> Up {
@@ -106,10 +107,10 @@ fn ups() -> Vec<(&'static str, Up)> {
         ..ChannelReport::new(channel())
     };
     let empty = SignedPosition { empty_signatures: signed(7).signatures, ..signed(7) };
-    let (stable, candidate) = (Some(signed(7)), Some(signed(8)));
+    let (_, proof) = Proof::conceal("a.b.c", &ParentKey([2; 32]));
     let joining = Joining {
         key: Some(ParentKey([1; 32])),
-        proof: Some(Proof::conceal("a.b.c", &ParentKey([2; 32])).1.passed_up()),
+        proof: Some(proof.passed_up()),
         nonce: [3; 16],
         needs_center: true,
         kind: Some(LinkKind::Tcp),
@@ -127,8 +128,8 @@ fn ups() -> Vec<(&'static str, Up)> {
             Up::Follow(Follow {
                 channel: channel(),
                 confirms: true,
-                stable,
-                candidate,
+                stable: Some(signed(7)),
+                candidate: Some(signed(8)),
                 snapshot: true,
                 token: Some(parsed("0a1b")),
                 safeguards: None,
@@ -272,7 +273,8 @@ fn fixture(prefix: &str) -> impl Iterator<Item = (&'static str, Vec<u8>)> {
     lines.map(|(name, bytes)| (name, hex::decode(bytes).unwrap()))
 }
 
-/// Checks both ways, and gives the lines that the fixture lacks.
+/// Checks that each line of the fixture decodes to its example, and that the example encodes to the line. Returns the
+/// lines that the fixture lacks.
 fn compare<M: Serialize + DeserializeOwned + PartialEq + Debug>(
     prefix: &str,
     examples: &[(&str, M)],

@@ -9,7 +9,7 @@ pub struct Trade {
     pub edge: EdgeId,
     /// Its own labels, of which an enrolment token may let it choose some.
     pub labels: Labels,
-    /// It tells this machine from another that has a copy of the token.
+    /// A secret by which the center tells this machine from another that has a copy of the token.
     pub secret: String,
 }
 
@@ -27,7 +27,7 @@ pub struct TurnedAway {
 /// An earlier version, for an edge that has applied nothing and has rejected the newest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Fallback {
-    /// The changes start from the `base` of the question. Their blobs are only named.
+    /// The changes start from the `base` of the request. Their blobs are named and not sent.
     Found { position: SignedPosition, changes: Vec<Change<Value>> },
     /// The fleet has accepted the rejected version, or history has nothing better.
     None,

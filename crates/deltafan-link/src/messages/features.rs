@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-/// The names of optional abilities. An end sends a feature's messages only to a peer that has named the
+/// The names of the optional abilities that one end has. An end sends a feature's messages only to a peer that has named the
 /// feature, and ignores the names that it does not know. No feature is defined yet.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]

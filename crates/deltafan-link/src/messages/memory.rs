@@ -11,11 +11,11 @@ impl Up {
     /// Roughly the heap memory that only this message holds.
     pub fn owned_bytes(&self) -> usize {
         match self {
-            // A parent shares nothing with what it passes up.
+            // A parent keeps no copy of a message that it passes up, so all of the message counts.
             Self::Via(_) => size_of::<Self>() + crate::codec::encode(self).len(),
             Self::Left => 0,
             Self::Report(report) => report.channels.iter().map(report_bytes).sum(),
-            Self::Revoked(ids) => size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>(),
+            Self::Revoked(ids) => id_bytes(ids),
             Self::Fetched { changes, .. } => size_of_val(changes.as_slice()),
             Self::Renew { token, .. } => token.len(),
             Self::Follow(follow) => follow.safeguards.as_ref().map_or(0, |signed| signed.len()),
@@ -46,9 +46,7 @@ impl Down {
             Self::FellBack { fallback: Fallback::Found { changes, .. }, .. } => {
                 size_of_val(changes.as_slice()) + changes.iter().map(Change::memory_bytes).sum::<usize>()
             }
-            Self::Revoked(ids) | Self::NotRevoked(ids) => {
-                size_of_val(ids.as_slice()) + ids.iter().map(String::len).sum::<usize>()
-            }
+            Self::Revoked(ids) | Self::NotRevoked(ids) => id_bytes(ids),
             Self::Decline { reason, .. } | Self::Dismiss(reason) => reason.len(),
             Self::Probe { slots, .. } | Self::Repair { slots, .. } | Self::Retry { slots, .. } => {
                 slots.serialized_size()
@@ -78,15 +76,22 @@ impl Down {
     }
 }
 
+fn id_bytes(ids: &[String]) -> usize {
+    size_of_val(ids) + ids.iter().map(String::len).sum::<usize>()
+}
+
+/// Of listed changes only the list counts, since their values are shared. A pack counts whole.
 fn list_bytes(changes: &Changes) -> usize {
     changes.listed().map_or(changes.size_bytes(), size_of_val)
 }
 
 fn report_bytes(report: &ChannelReport) -> usize {
     let results = report.acked.iter().filter_map(|line| line.result.as_ref());
-    let texts = results.chain(report.rejected.iter().map(|line| &line.reason)).map(String::len);
+    let reasons = report.rejected.iter().map(|line| &line.reason);
+    let text_bytes: usize = results.chain(reasons).map(String::len).sum();
     let spans = report.gave_results.iter().flat_map(|line| line.results.spans.iter());
-    let texts = texts.chain(spans.map(|it| size_of_val(it) + it.output.as_deref().map_or(0, str::len)));
-    let sets = report.slot_sets().map(|slots| size_of::<Slots>() + slots.serialized_size());
-    size_of_val(report) + size_of_val(report.announced.as_slice()) + texts.chain(sets).sum::<usize>()
+    let span_bytes: usize =
+        spans.map(|span| size_of_val(span) + span.output.as_deref().map_or(0, str::len)).sum();
+    let set_bytes: usize = report.slot_sets().map(|slots| size_of::<Slots>() + slots.serialized_size()).sum();
+    size_of_val(report) + size_of_val(report.announced.as_slice()) + text_bytes + span_bytes + set_bytes
 }

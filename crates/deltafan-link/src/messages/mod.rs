@@ -3,6 +3,7 @@
 mod announcement;
 mod devices;
 mod features;
+mod link_kind;
 mod memory;
 mod replication;
 mod report;
@@ -19,13 +20,14 @@ use deltafan_core::{
 };
 pub use devices::{Fallback, Trade, TurnedAway};
 pub use features::Features;
+pub use link_kind::LinkKind;
 pub use replication::{BlockRequest, Candidate, Follow, Lookup, LookupOutcome, Transfer};
 pub use report::{
     Acked, Audited, ChannelReport, GaveResults, Rejected, Report, Unaudited, Unchecked, Withdrawn,
 };
 use serde::{Deserialize, Serialize};
 pub use slots::{MAX_SLOTS_PER_SHARD, Slots};
-pub use tiers::{ChannelLimit, Joining, MAX_TIERS, ParentKey, Place, check_tier};
+pub use tiers::{ChannelLimit, Joining, MAX_TIERS, Place, check_tier};
 pub use via::{ChildId, Route, Via};
 
 /// From a relay to the center.
@@ -33,9 +35,10 @@ pub use via::{ChildId, Route, Via};
 pub enum Up {
     /// The first message of a connection.
     Hello(Hello),
-    /// What a relay below has said. The center gives each such relay a link of its own, from its `Hello` on.
+    /// A message that a parent passes up from a relay below it. The center treats each such relay as a link of its
+    /// own, which begins with that relay's `Hello`.
     Via(Via<Up>),
-    /// Only in a `Via`: that relay's link to its parent has ended.
+    /// Sent only inside a `Via`. It says that the link between that relay and its parent has ended.
     Left,
     /// Starts following a channel, or confirms a transfer. A parent replies to it, and also passes it up.
     Follow(Follow),
@@ -47,22 +50,24 @@ pub enum Up {
     Report(Report),
     /// Replies to [`Down::Fetch`] with the whole stable content. The center asks for the blobs that it lacks.
     Fetched { channel: ChannelName, position: SignedPosition, changes: Vec<Change<Value>> },
-    /// Asks for a fresh copy of an edge's token, or with `trade` for another in its place.
+    /// Asks for a fresh copy of an edge's token. With `trade`, it asks for another token in its place.
     Renew {
         request: u64,
         token: String,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         trade: Option<Trade>,
     },
-    /// Revocations that the relay knew and its `Welcome` lacks, as after a restore. Their proofs decide.
+    /// Gives back revocations that the relay knows and its `Welcome` lacked, as happens after a restore. The center
+    /// takes back those whose proofs it can verify.
     Revoked(Vec<String>),
     /// Asks where an edge that has no cursor is to start.
     Locate { request: u64, channel: ChannelName, edge: EdgeId },
     /// Asks for the newest version that an edge may have.
     Newest { request: u64, channel: ChannelName, edge: EdgeId, labels: Labels },
-    /// Asks what an edge is to start with that has rejected `rejected`. `base` is the relay's stable version.
+    /// Asks for an earlier version, for an edge that has applied nothing and has rejected `rejected`. `base` is the
+    /// relay's stable version.
     FallBack { request: u64, channel: ChannelName, rejected: Version, base: Version },
-    /// Tells operators why an edge does not come. It gets no reply.
+    /// Says that the relay has turned an edge away, so that operators can see why it is missing. It gets no reply.
     Refused(TurnedAway),
 }
 
@@ -76,35 +81,38 @@ pub enum Down {
         #[serde(default, skip_serializing_if = "is_default")]
         place: Place,
     },
-    /// For a relay below. A trust in it has no revoked ids: the last parent adds its own copy of them.
+    /// A message for a parent to pass down. A trust in it has no revoked ids, because the last parent on the route
+    /// adds its own copy of them.
     Via(Via<Down>),
-    /// Only in a `Via`: the parent is to end that relay's link, with this reason.
+    /// Sent only inside a `Via`. It tells the parent to end that relay's link, with this reason.
     Dismiss(String),
-    /// Asks a relay below a parent to follow a public or warm channel, which the center would push to any other.
+    /// Asks a relay below a parent to follow a public or warm channel. A relay that is linked directly to the center
+    /// is simply sent such a channel.
     Suggest(ChannelName),
     /// Takes the place of `Trust` below a parent.
     SealedTrust { trust: Trust, seal: Signature },
-    /// The center is ready for reports, and the relay sends none on this link before. Every shard now
-    /// announces all its slots. A restarted center sends this once it has read its ledger.
+    /// The center is ready for reports. The relay sends none on this link until then, and now has every shard
+    /// announce all its slots. A restarted center sends this once it has read its ledger.
     Announce,
     /// Replaces the trust of `Welcome`, when the keys change.
     Trust(Trust),
     /// Adds these ids to [`Trust::revoked`].
     Revoked(Vec<String>),
-    /// Those of an [`Up::Revoked`] that the center did not take back, being unproven or no longer needed.
+    /// The revocations of an [`Up::Revoked`] that the center did not take back, because they are unproven or no
+    /// longer needed.
     NotRevoked(Vec<String>),
-    /// A channel's newest record. Every `Follow` that starts following gets one, `Diverged` or `Decline`.
+    /// A channel's newest record. Every `Follow` that starts following gets this reply, a `Diverged` or a `Decline`.
     Transfer(Transfer),
     /// The relay holds a position from another history. It keeps and serves it, and gets the next
     /// transfer once an operator has chosen.
     Diverged(ChannelName),
-    /// The name is no channel, and the center is at its limit of those. The relay does not follow it now:
-    /// it ends the subscriptions and passes `reason` on.
+    /// The relay may not follow this name, for example because no channel has it and the center is at its limit of
+    /// such names. The relay ends the subscriptions and passes `reason` on.
     Decline { channel: ChannelName, reason: String },
     /// The public channels, once every shard has announced its slots. Their transfers follow unasked, and
     /// until those have come the relay cannot say that a channel is not public.
     Public(Arc<BTreeSet<ChannelName>>),
-    /// Replies to [`Up::Lookup`], which it repeats.
+    /// Replies to [`Up::Lookup`], and repeats the question.
     LookedUp { lookup: Lookup, outcome: LookupOutcome },
     /// Asks for the relay's stable content, to recover from.
     Fetch(ChannelName),
@@ -152,9 +160,9 @@ pub enum Down {
     Settled { shard: u32, sequence: u64 },
     /// Replies to [`Up::Renew`].
     Renewed { request: u64, outcome: Renewal },
-    /// Replies to [`Up::Locate`]; with `None` while the center is still reading its ledger.
+    /// Replies to [`Up::Locate`]. `point` is `None` while the center is still reading its ledger.
     Located { request: u64, point: Option<StartingPoint> },
-    /// Replies to [`Up::Newest`]; with 0 if nothing is published.
+    /// Replies to [`Up::Newest`]. `version` is 0 if nothing is published.
     Newest { request: u64, version: Version },
     /// Replies to [`Up::FallBack`].
     FellBack { request: u64, fallback: Fallback },
@@ -184,7 +192,7 @@ pub struct Hello {
 pub struct Trust {
     /// The active signing keys, oldest first.
     pub keys: Vec<UpdateKey>,
-    /// The id of each revoked token, with a space and a proof that only the center can make or read.
+    /// One text for each revoked token: its id, a space, and a proof that only the center can make or read.
     pub revoked: Arc<BTreeSet<String>>,
 }
 
@@ -208,7 +216,7 @@ pub enum Renewal {
 }
 
 impl Up {
-    /// Whether this message may travel beside the ordered stream.
+    /// Whether this message, if it is large, may take a stream of its own and so arrive out of order.
     pub fn may_overtake(&self) -> bool {
         match self {
             Self::Via(via) => via.message().is_some_and(Self::may_overtake),
@@ -226,7 +234,7 @@ impl Up {
             | Self::Newest { channel, .. }
             | Self::FallBack { channel, .. }
             | Self::Locate { channel, .. } => Some(channel),
-            // Its channel is one that the edge may not have, so the relay need not hold it.
+            // A refusal names a channel that the edge may not have, so the relay need not be allowed to hold it.
             Self::Refused(_) => None,
             Self::Hello(_)
             | Self::Via(_)
@@ -239,7 +247,7 @@ impl Up {
 }
 
 impl Down {
-    /// Whether this message may travel beside the ordered stream.
+    /// Whether this message, if it is large, may take a stream of its own and so arrive out of order.
     pub fn may_overtake(&self) -> bool {
         match self {
             Self::Via(via) => via.message().is_some_and(Self::may_overtake),

@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 use deltafan_core::pack::block::BlockName;
-use deltafan_core::{Admission, Changes, ChannelName, Position, SignedPosition, TokenId, Version};
+use deltafan_core::{
+    Admission, Changes, ChannelName, Position, SignedPosition, TokenId, Version, is_default,
+};
 use serde::{Deserialize, Serialize};
-
-use deltafan_core::is_default;
 
 use super::Route;
 
@@ -22,10 +22,11 @@ pub struct Follow {
     /// The last transfer failed its checks, so the next must be a snapshot.
     #[serde(default, skip_serializing_if = "is_default")]
     pub snapshot: bool,
-    /// The token of the edge that asked first, against which the name counts while it is no channel.
+    /// The token of the edge that asked first. While no channel has this name, the name counts against that token's
+    /// quota.
     #[serde(default, skip_serializing_if = "is_default")]
     pub token: Option<TokenId>,
-    /// Those of the last [`Transfer`] that the relay took. A confirmation leaves them out.
+    /// The [safeguards](Transfer::safeguards) of the last transfer that the relay took. A confirmation leaves them out.
     #[serde(default, skip_serializing_if = "is_default")]
     pub safeguards: Option<Bytes>,
 }
@@ -39,21 +40,22 @@ pub struct Transfer {
     pub from: Version,
     /// What everyone may have. `None` where nothing is published yet.
     pub stable: Option<SignedPosition>,
-    /// From `from` to `stable`.
+    /// The changes from the version `from` to `stable`.
     pub changes: Changes,
     /// The version that is rolling out.
     #[serde(default, skip_serializing_if = "is_default")]
     pub candidate: Option<Candidate>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub public: bool,
-    /// When the channel's settings last changed, in Unix milliseconds. It tells a relay that the parent which it has
-    /// moved to is behind. On a public channel, 0 means that the sender's release does not say.
+    /// When the channel's settings last changed, in Unix milliseconds. By this a relay that has moved to another parent
+    /// can tell that the parent's settings are older than its own. On a public channel, 0 means that the sender is of
+    /// release 0.2.0, which does not give the time.
     #[serde(default, skip_serializing_if = "is_default")]
     pub settings_at: u64,
-    /// `stable` is the empty version that deleted the channel.
+    /// Whether `stable` is the empty version that deleted the channel.
     #[serde(default, skip_serializing_if = "is_default")]
     pub deleted: bool,
-    /// The version of the newest deletion, if any: the relay forgets everything older.
+    /// The version of the newest deletion or erasure, if there was one. The relay forgets every older version.
     #[serde(default, skip_serializing_if = "is_default")]
     pub erased_below: Version,
     /// The center's signed record of what protects the channel. The relay does not read it. It keeps it and
@@ -66,7 +68,7 @@ pub struct Transfer {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Candidate {
     pub position: SignedPosition,
-    /// From the stable version. Ignored, so best left empty, if the relay holds this candidate.
+    /// The changes from the stable version. A relay that holds this candidate ignores them, so they are left empty.
     pub changes: Changes,
     pub admission: Admission,
 }
@@ -76,10 +78,11 @@ pub struct Candidate {
 pub struct BlockRequest {
     pub channel: ChannelName,
     pub name: BlockName,
-    /// The asker has the blob, and lacks only the base. So it wants no block unless that is mostly from the base.
+    /// The relay that asks has the blob, and lacks only the base that an edge holds. So it wants the block only if that
+    /// is a patch, which takes most of its bytes from the base.
     #[serde(default, skip_serializing_if = "is_default")]
     pub only_a_patch: bool,
-    /// In a recovery, the relay below that has the blob.
+    /// The route to the relay that has the blob, when the center fetches it from below a parent in a recovery.
     #[serde(default, skip_serializing_if = "is_default")]
     pub route: Route,
 }
@@ -100,8 +103,8 @@ pub struct Lookup {
 /// What the center knows of a version that was looked up.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LookupOutcome {
-    /// The version's position, and the changes that turn the content of `base` back into it. They only name
-    /// the values that no patch could be made from.
+    /// The version's position, and the changes that turn the content of `base` back into it. The relay needs that
+    /// content only as a base, so a value from which no patch could be made is named and not sent.
     Found { position: Position, changes: Changes },
     /// Nothing is wrong, but there is no content to give: history no longer reaches, the edge is
     /// ahead of the relay, or a recovery has left that position behind.

@@ -1,8 +1,8 @@
 //! Sets of slots, and their shortest encoding.
 //!
-//! A sweep that is answered in order gives a few long runs, which a roaring bitmap writes in a few
-//! bytes. Answers from all over give scattered slots, which it would write at two bytes each; one
-//! bit for every slot of the shard is then shorter.
+//! Edges that answer in the order in which they were sent an update give a few long runs of slots, which a roaring
+//! bitmap writes in a few bytes. It would write scattered slots at two bytes each, and one bit for every slot of the
+//! shard is then shorter.
 
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
@@ -31,7 +31,9 @@ pub(super) fn serialize<S: Serializer>(slots: &Slots, serializer: S) -> Result<S
         return Packed::Runs(runs).serialize(serializer);
     }
     let mut bits = vec![0; bits_bytes];
-    slots.iter().for_each(|slot| bits[slot as usize / 8] |= 1 << (slot % 8));
+    for slot in slots {
+        bits[slot as usize / 8] |= 1 << (slot % 8);
+    }
     Packed::Bits(bits.into()).serialize(serializer)
 }
 

@@ -1,4 +1,4 @@
-//! Relays below relays: where a relay hangs, and which channels it may hold there.
+//! Tiers of relays: where a relay is in the tree, and which channels it may hold there.
 
 use std::fmt;
 
@@ -6,23 +6,22 @@ use bytes::Bytes;
 use deltafan_core::{ChannelName, ChannelPattern, RelayName, Signature, is_default};
 use serde::{Deserialize, Serialize};
 
-/// The most relays from the center down to an edge.
-pub const MAX_TIERS: usize = 6;
+use super::LinkKind;
+use crate::proof::{ParentKey, Proof};
 
-/// The Ed25519 public key with which a relay takes relays below it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ParentKey(pub [u8; 32]);
+/// The most relays that may stand between the center and an edge.
+pub const MAX_TIERS: usize = 6;
 
 /// The part of a [`Hello`](super::Hello) that concerns tiers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Joining {
-    /// The relay takes relays below it, and wants a certificate for this key.
+    /// Present if the relay takes children. It wants a certificate for this key.
     #[serde(skip_serializing_if = "is_default")]
     pub key: Option<ParentKey>,
     /// Sent to a parent in place of the token's signature.
     #[serde(skip_serializing_if = "is_default")]
-    pub proof: Option<crate::Proof>,
+    pub proof: Option<Proof>,
     /// New for each hello to a parent, so that no [seal](crate::Seals) of another link fits this one.
     #[serde(skip_serializing_if = "is_default")]
     pub nonce: [u8; 16],
@@ -31,14 +30,14 @@ pub struct Joining {
     pub needs_center: bool,
     /// What the link runs on, for operators.
     #[serde(skip_serializing_if = "is_default")]
-    pub kind: Option<crate::quic::LinkKind>,
+    pub kind: Option<LinkKind>,
     /// The [lists of signing keys](super::Trust::KEY_LIST) that the relay holds. A restored center may need one
     /// before it can check the relay's token.
     #[serde(skip_serializing_if = "is_default")]
     pub key_lists: Vec<String>,
 }
 
-/// The part of a [`Welcome`](super::Down::Welcome) that says where the relay hangs.
+/// The part of a [`Welcome`](super::Down::Welcome) that says where the relay is in the tree.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Place {
@@ -50,16 +49,17 @@ pub struct Place {
     pub is_cut_off: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub limit: ChannelLimit,
-    /// For [`Joining::key`], in DER.
+    /// The certificate for [`Joining::key`], in DER.
     #[serde(skip_serializing_if = "is_default")]
     pub certificate: Option<Bytes>,
-    /// Below a parent, the center's word for the trust and the limit.
+    /// Present below a parent. It is the center's signature on the trust and the limit.
     #[serde(skip_serializing_if = "is_default")]
     pub seal: Option<Signature>,
 }
 
-/// The channels that a relay may hold: those that its token covers, and the token of each relay above it.
-/// The default covers all.
+/// The channels that a relay may hold: those that are covered by its own token and by the token of each relay above it.
+///
+/// It holds one list of patterns for each token that is limited. The default has none, and so covers every channel.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChannelLimit(Vec<Vec<ChannelPattern>>);
 
@@ -85,9 +85,13 @@ impl ChannelLimit {
         self.0.iter().all(|patterns| patterns.iter().any(|pattern| pattern.matches(channel, None)))
     }
 
-    /// Whether this has every pattern of `other`, and so covers at least the same channels.
+    /// Whether this limit covers at least the channels that `other` does. It compares patterns as texts, so it may say
+    /// no where one pattern covers another.
     pub fn includes(&self, other: &Self) -> bool {
-        self.0.iter().all(|own| other.0.iter().any(|theirs| theirs.iter().all(|it| own.contains(it))))
+        self.0.iter().all(|own| {
+            let is_subset = |theirs: &Vec<ChannelPattern>| theirs.iter().all(|pattern| own.contains(pattern));
+            other.0.iter().any(is_subset)
+        })
     }
 
     /// Whether the message names no channel, or one that is covered.
@@ -111,7 +115,8 @@ impl fmt::Display for ChannelLimit {
     }
 }
 
-/// Whether the relay `name` may hang below `above`, which has the highest first. The error is for that relay.
+/// Checks that the relay `name` may join below the relays `above`, which are listed highest first. The error is the
+/// reason to give that relay.
 pub fn check_tier(above: &[RelayName], name: &RelayName) -> Result<(), String> {
     let chain = || Vec::from_iter(above.iter().chain([name]).map(RelayName::as_str)).join(" > ");
     if above.contains(name) {

@@ -10,11 +10,11 @@ use serde::{
 use super::{Down, Up};
 use crate::codec;
 
-/// A parent's number for one link below it. It never uses one twice.
+/// A parent's number for the link to one child. The parent never uses a number twice.
 pub type ChildId = u64;
 
-/// The way from a link's lower end down to a relay: each parent's number for the next, the highest first.
-/// The empty route is that lower end itself.
+/// The way from the relay at the lower end of a link down to another relay. It lists each parent's number for the next
+/// child, the highest parent first. The empty route leads to the relay at the end of the link itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Route(Vec<ChildId>);
 
@@ -29,15 +29,18 @@ impl Route {
         self.0.split_last().map(|(_, above)| Self(above.into()))
     }
 
-    /// Whether it ends where it starts.
+    /// Whether the route leads to the relay at the end of the link itself.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Removes the relay at this route and all below it. They come highest first.
+    /// Removes the relay at this route from `tree`, and all relays below it. It returns them highest first.
     pub fn prune<Relay>(&self, tree: &mut BTreeMap<Self, Relay>) -> Vec<Relay> {
-        let below = tree.range(self..).map(|(route, _)| route).take_while(|it| it.0.starts_with(&self.0));
-        Vec::from_iter(below.cloned()).iter().filter_map(|route| tree.remove(route)).collect()
+        // Routes with the same beginning sort together, directly after that beginning.
+        let from_here = tree.range(self..).map(|(route, _)| route);
+        let subtree: Vec<Self> =
+            from_here.take_while(|route| route.0.starts_with(&self.0)).cloned().collect();
+        subtree.iter().filter_map(|route| tree.remove(route)).collect()
     }
 }
 
@@ -46,7 +49,7 @@ impl Route {
 #[serde(bound(serialize = "M: Serialize", deserialize = "M: DeserializeOwned"))]
 pub struct Via<M> {
     route: Route,
-    /// `None` is a message of a later release, which is skipped like any other.
+    /// `None` stands for a message of a later release, which is skipped like any other.
     #[serde(serialize_with = "write", deserialize_with = "read_if_known")]
     message: Option<Box<M>>,
 }
@@ -73,7 +76,7 @@ impl Up {
         Self::Via(via)
     }
 
-    /// The route to the relay that said this, and what it said.
+    /// The route to the relay that sent this, and its own message. `None` if that message is of a later release.
     pub fn traced(self) -> Option<(Route, Self)> {
         if let Self::Via(via) = self { via.open() } else { Some((Route::default(), self)) }
     }
@@ -102,6 +105,7 @@ fn read_if_known<'de, M: DeserializeOwned, D: Deserializer<'de>>(
     from.deserialize_any(IfKnown(PhantomData))
 }
 
+/// Reads a message, or skips it if `M` has no variant of its name.
 struct IfKnown<M>(PhantomData<M>);
 
 impl<'de, M: DeserializeOwned> Visitor<'de> for IfKnown<M> {
@@ -121,21 +125,25 @@ impl<'de, M: DeserializeOwned> Visitor<'de> for IfKnown<M> {
         if !codec::variant_names::<M>().contains(&name.as_str()) {
             return map.next_value().map(|IgnoredAny| None);
         }
-        Box::deserialize(de::value::MapAccessDeserializer::new(NameRead(Some(name), map))).map(Some)
+        Box::deserialize(de::value::MapAccessDeserializer::new(AfterName { name: Some(name), rest: map }))
+            .map(Some)
     }
 }
 
-/// A message whose name has been read already.
-struct NameRead<A>(Option<String>, A);
+/// A message whose name has been read already. It hands that name to the decoder again, and then the rest.
+struct AfterName<A> {
+    name: Option<String>,
+    rest: A,
+}
 
-impl<'de, A: MapAccess<'de>> MapAccess<'de> for NameRead<A> {
+impl<'de, A: MapAccess<'de>> MapAccess<'de> for AfterName<A> {
     type Error = A::Error;
 
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, A::Error> {
-        self.0.take().map(|name| seed.deserialize(name.into_deserializer())).transpose()
+        self.name.take().map(|name| seed.deserialize(name.into_deserializer())).transpose()
     }
 
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, A::Error> {
-        self.1.next_value_seed(seed)
+        self.rest.next_value_seed(seed)
     }
 }

@@ -1,7 +1,8 @@
 //! Asking the peer for blocks of blobs, and serving its requests.
 //!
 //! Each request has a stream of its own. The reply is the block's length in four big-endian bytes, and then the
-//! block. A length of 0 says that there is none, and no reply at all that the peer cannot tell now.
+//! block. A length of 0 says that the peer has no such block. A stream that ends without a reply says that the peer
+//! cannot serve it now.
 
 use std::io;
 use std::time::Duration;
@@ -13,18 +14,19 @@ use quinn::{Connection, RecvStream, SendStream};
 use tokio::time::timeout;
 
 use super::{LinkError, frame};
-use crate::{BlockRequest, codec};
+use crate::codec;
+use crate::messages::BlockRequest;
 
 const MAX_REQUEST_BYTES: usize = 4096;
-/// The link's own timeout finds a dead peer. This is for one that lives, and does not reply.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// How long to wait for a peer that is alive and does not reply. The link's own timeout finds one that is dead.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The part of a link that carries blocks, in both directions.
 #[derive(Clone, Debug)]
 pub struct BlockLink(pub(super) Connection);
 
 impl BlockLink {
-    /// Gives as much of the block as arrives.
+    /// Asks for a block. The reply has as much of it as arrived, and says how the stream ended.
     pub async fn ask(&self, request: &BlockRequest) -> Reply {
         let mut bytes = Vec::new();
         let ending = self.receive(request, &mut bytes).await.unwrap_or_else(|error| {
@@ -45,7 +47,8 @@ impl BlockLink {
         while let Ok((mut send, mut receive)) = self.0.accept_bi().await {
             let find = find.clone();
             tokio::spawn(async move {
-                let request = timeout(PATIENCE, receive.read_to_end(MAX_REQUEST_BYTES)).await.ok()?.ok()?;
+                let request =
+                    timeout(REPLY_TIMEOUT, receive.read_to_end(MAX_REQUEST_BYTES)).await.ok()?.ok()?;
                 let finding = find(codec::decode(&request).ok()?);
                 let block = tokio::select! {
                     block = finding => block.inspect_err(|error| tracing::warn!(%error, "cannot make a block")).ok()?,
@@ -60,9 +63,10 @@ impl BlockLink {
         let (mut send, mut receive) = self.0.open_bi().await?;
         frame::write(&mut send, codec::encode(request).into()).await?;
         drop(send);
-        let mut length = Vec::new();
-        read_until(&mut receive, &mut length, size_of::<u32>()).await?;
-        match length.iter().fold(0, |length, byte| length << 8 | usize::from(*byte)) {
+        let mut header = Vec::new();
+        read_until(&mut receive, &mut header, size_of::<u32>()).await?;
+        let header = header.try_into().expect("exactly the bytes of a length were read");
+        match u32::from_be_bytes(header) as usize {
             0 => Ok(Ending::Gone),
             size_bytes @ ..=MAX_BLOCK_BYTES => {
                 bytes.reserve_exact(size_bytes);
@@ -73,13 +77,13 @@ impl BlockLink {
     }
 }
 
+/// Reads until `bytes` has `len` of them. What has arrived stays there if the stream fails.
 async fn read_until(stream: &mut RecvStream, bytes: &mut Vec<u8>, len: usize) -> Result<(), LinkError> {
     while bytes.len() < len {
-        let chunk = timeout(PATIENCE, stream.read_chunk(len - bytes.len(), true)).await;
+        let chunk = timeout(REPLY_TIMEOUT, stream.read_chunk(len - bytes.len(), true)).await;
         let chunk = chunk.map_err(|_| LinkError::TimedOut)??;
-        bytes.extend_from_slice(
-            &chunk.ok_or_else(|| LinkError::transport("the peer cannot serve a block now"))?.bytes,
-        );
+        let chunk = chunk.ok_or_else(|| LinkError::transport("the peer cannot serve a block now"))?;
+        bytes.extend_from_slice(&chunk.bytes);
     }
     Ok(())
 }

@@ -1,40 +1,20 @@
 //! A QUIC connection with what it runs on, from its handshake until it becomes a link.
 
-use std::fmt;
-
 use quinn::{Connection, RecvStream, SendStream};
-use serde::{Deserialize, Serialize};
 
 use super::receiver::Failure;
 use super::tuning::{self, RUNTIME};
 use super::tunnel::Tunnel;
-use super::{Message, Receiver, Sender, Traffic};
+use super::{LinkKind, Message, Receiver, Sender, Traffic};
 
-/// What a link runs on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum LinkKind {
-    Quic,
-    Tcp,
+/// The two directions of the stream on which a link's messages travel in order.
+#[derive(Debug)]
+pub(super) struct OrderedStream {
+    pub(super) send: SendStream,
+    pub(super) receive: RecvStream,
 }
 
-impl LinkKind {
-    /// The name that flags, logs and the API use.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Quic => "quic",
-            Self::Tcp => "tcp",
-        }
-    }
-}
-
-impl fmt::Display for LinkKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
-    }
-}
-
-/// Dropping it closes the connection.
+/// A QUIC connection, with its tunnel if it runs on TCP. Dropping it closes the connection.
 #[derive(Debug)]
 pub(super) struct Carrier {
     connection: Connection,
@@ -57,25 +37,26 @@ impl Carrier {
     /// Trusts the peer, and starts the tasks of a link.
     pub(super) fn start<Out: Message, In: Message>(
         self,
-        (send, receive): (SendStream, RecvStream),
+        ordered: OrderedStream,
         traffic: &Traffic,
     ) -> (Sender<Out>, Receiver<In>) {
-        let (kind, Self { connection, tunnel }) = (self.kind(), self);
+        let kind = self.kind();
+        let Self { connection, tunnel } = self;
         tuning::trust(&connection);
         traffic.count(connection.clone());
         let failure = Failure::new(connection.clone());
         if let Some(tunnel) = tunnel {
             tunnel.trust();
-            let (connection, failure) = (connection.clone(), failure.clone());
+            let connection = connection.clone();
+            let failure = failure.clone();
             RUNTIME.spawn(async move {
                 if let Err(error) = tunnel.carry(async { Ok(connection.closed().await) }).await {
                     failure.end_link(error);
                 }
             });
         }
-        (
-            Sender::start(connection.clone(), kind, send, failure.clone()),
-            Receiver::start(connection, receive, failure),
-        )
+        let sender = Sender::start(connection.clone(), kind, ordered.send, failure.clone());
+        let receiver = Receiver::start(connection, ordered.receive, failure);
+        (sender, receiver)
     }
 }

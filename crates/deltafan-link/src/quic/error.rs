@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use quinn::{ConnectionError, TransportErrorCode};
 
-/// TLS alert 120, which QUIC reports as a transport error.
+/// The TLS alert for ends that share no ALPN name, which is where the link's version is.
 const NO_APPLICATION_PROTOCOL: u8 = 120;
+/// QUIC reports a TLS alert as a transport error with one of these codes.
 const TLS_ALERT_CODES: std::ops::Range<u64> = 0x100..0x200;
 
 /// Why a link could not be made, or ended.
@@ -34,10 +35,10 @@ pub enum LinkError {
          that the proxy allows CONNECT to this host and port"
     )]
     Proxy { proxy: String, address: String, cause: String },
-    /// The proxy's URL is not printed, since it may hold a password.
+    /// The proxy's URL cannot be used. It is not printed, since it may hold a password.
     #[error("the link can only use a proxy that HTTPS_PROXY names as http://[USER:PASSWORD@]HOST:PORT")]
     ProxyUrl,
-    /// Both kinds of link were tried.
+    /// Both kinds of link were tried, and both failed.
     #[error("{udp}; and {tcp}")]
     Neither { udp: Box<Self>, tcp: Box<Self> },
     /// The center's certificate is not from the CA in the join token.
@@ -55,7 +56,7 @@ pub enum LinkError {
     /// This end closed the link.
     #[error("this end closed the link")]
     ClosedHere,
-    /// The peer stopped answering.
+    /// The peer's packets stopped coming.
     #[error("the peer went silent")]
     TimedOut,
     /// The peer no longer knows this connection.
@@ -97,7 +98,7 @@ impl LinkError {
         Self::Certificate(cause.to_string())
     }
 
-    /// A name that cannot be resolved fails both alike, and is reported once.
+    /// Joins the failures of both carriers. A name that cannot be resolved fails both alike, and is reported once.
     pub(super) fn neither(udp: Self, tcp: Self) -> Self {
         match tcp {
             Self::Resolve { .. } => tcp,
@@ -150,7 +151,7 @@ impl From<quinn::WriteError> for LinkError {
     }
 }
 
-/// The peer's words end up in logs and terminals.
+/// Replaces control characters, because the peer's words end up in logs and terminals.
 fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -15,13 +15,17 @@ use tokio::time::timeout;
 
 use super::LinkError;
 use crate::codec::{self, Decoded};
-use crate::{Down, Up};
+use crate::messages::{Down, Up};
 
 /// Past this size a message is encoded and decoded off the I/O threads.
 pub(super) const LARGE_BYTES: usize = 64 << 10;
 const HEADER_BYTES: usize = 4;
 const CHUNK_BYTES: usize = 256 << 10;
-/// A peer that is alive but takes no byte for this long is given up on.
+/// The chunks that an encoder may be ahead of its stream.
+const QUEUED_CHUNKS: usize = 2;
+/// How much of a decoder's error is kept, since it may quote the peer's bytes.
+const MAX_CAUSE_CHARS: usize = 512;
+/// The link ends if a peer that is alive takes no byte for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What travels in one direction of a link.
@@ -32,7 +36,7 @@ pub trait Message: Serialize + DeserializeOwned + Send + 'static {
     /// Whether this message, if large, may arrive out of order with those around it.
     fn may_overtake(&self) -> bool;
 
-    /// The heap memory that only this message holds, which it is charged while it waits to be sent.
+    /// The heap memory that only this message holds, which counts against the send queue while it waits there.
     fn owned_bytes(&self) -> usize;
 }
 
@@ -61,12 +65,13 @@ impl Message for Down {
     }
 }
 
-/// The ordered stream goes first, and of the others the one that has least to send.
+/// The priority of a stream that has this much to send. It is below that of the ordered stream, which is 0, and falls
+/// by one each time that the size doubles.
 pub(super) fn priority_of(size_bytes: usize) -> i32 {
     -1 - (size_bytes / LARGE_BYTES).checked_ilog2().unwrap_or(0).cast_signed()
 }
 
-/// Adds the frame of a small message to `batch`. For a large one it stops early, adds nothing, and says false.
+/// Adds the frame of a small message to `batch`. For a large one it stops early, adds nothing, and returns false.
 pub(super) fn append_if_small<M: Message>(message: &M, batch: &mut Vec<u8>) -> bool {
     let start = batch.len();
     batch.extend_from_slice(&[0; HEADER_BYTES]);
@@ -83,7 +88,7 @@ pub(super) fn append_if_small<M: Message>(message: &M, batch: &mut Vec<u8>) -> b
 /// Writes a large message while it is being encoded, so that a snapshot going to dozens of relays is not
 /// copied dozens of times.
 pub(super) async fn write_large<M: Message>(stream: &mut SendStream, message: M) -> Result<(), LinkError> {
-    let (chunks_in, mut chunks) = mpsc::channel(2);
+    let (chunks_in, mut chunks) = mpsc::channel(QUEUED_CHUNKS);
     let encoder = spawn_blocking(move || encode_in_chunks(&message, Chunks(chunks_in)));
     while let Some(chunk) = chunks.recv().await {
         write(stream, chunk).await?;
@@ -137,10 +142,12 @@ async fn read_up_to(stream: &mut RecvStream, size_bytes: usize) -> Result<Vec<u8
     Ok(bytes)
 }
 
+/// Encodes the message twice: first to learn the length that its frame begins with, and then into `chunks`.
 fn encode_in_chunks<M: Message>(message: &M, chunks: Chunks) -> Result<(), LinkError> {
     let mut dry_run = Counted { inner: io::sink(), size_bytes: 0, limit_bytes: usize::MAX };
     codec::encode_into(&mut dry_run, message).map_err(LinkError::transport)?;
-    let (size_bytes, limit_bytes) = (dry_run.size_bytes, M::MAX_BYTES as usize);
+    let size_bytes = dry_run.size_bytes;
+    let limit_bytes = M::MAX_BYTES as usize;
     if size_bytes > limit_bytes {
         return Err(LinkError::TooLarge { size_bytes, limit_bytes });
     }
@@ -151,10 +158,10 @@ fn encode_in_chunks<M: Message>(message: &M, chunks: Chunks) -> Result<(), LinkE
 }
 
 fn malformed(codec::Malformed(cause): codec::Malformed) -> LinkError {
-    LinkError::Malformed(cause.to_string().escape_debug().take(512).collect())
+    LinkError::Malformed(cause.to_string().escape_debug().take(MAX_CAUSE_CHARS).collect())
 }
 
-/// Counts what passes, and fails before the limit would be passed.
+/// A writer that counts its bytes, and fails rather than go over the limit.
 struct Counted<W> {
     inner: W,
     size_bytes: usize,

@@ -16,7 +16,8 @@ use rustls::sign::CertifiedKey;
 
 use super::LinkError;
 
-/// The name in each of the center's leaves. The pinned CA identifies the center, so it may move to any host or address.
+/// The name in each of the center's leaf certificates. It is fixed because the pinned CA identifies the center, which
+/// may therefore move to any host or address.
 pub(super) const SERVER_NAME: &str = "center.deltafan.internal";
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -52,7 +53,7 @@ impl EndpointKeys {
         let key = self.connection_id_key;
         let mut config = quinn::EndpointConfig::new(self.reset_key.clone());
         config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(key)));
-        // Every relay needs its reset at about the same time.
+        // After a restart every relay needs its reset at about the same time, so resets must not be spaced out.
         config.min_reset_interval(Duration::from_millis(1));
         config
     }
@@ -95,7 +96,7 @@ impl fmt::Debug for Identity {
     }
 }
 
-/// Ed25519 signs deterministically and the dates are fixed, so the certificate is the same byte for byte.
+/// Makes the CA. Ed25519 signs deterministically and the dates are fixed, so one seed always gives the same bytes.
 fn make_ca(seed: &[u8]) -> Result<CertifiedIssuer<'static, KeyPair>, LinkError> {
     let pair = Ed25519KeyPair::from_seed_unchecked(seed).map_err(LinkError::certificate)?;
     let pkcs8 = pair.to_pkcs8v1().map_err(LinkError::certificate)?;

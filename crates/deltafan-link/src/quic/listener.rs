@@ -1,4 +1,4 @@
-//! The center's end: accepts relays, and holds them at arm's length until they are admitted.
+//! The accepting end of a link, at the center or a parent: its ports, its TLS and its closing.
 
 use std::io;
 use std::net::SocketAddr;
@@ -6,53 +6,42 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use quinn::crypto::rustls::QuicServerConfig;
-use quinn::{Connection, Endpoint, Incoming, RecvStream, SendStream, ServerConfig, TransportConfig};
+use quinn::{Endpoint, ServerConfig, TransportConfig};
 use rustls::server::ResolvesServerCert;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, watch};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
-use tokio_rustls::server::TlsStream;
-use tokio_rustls::{LazyConfigAcceptor, StartHandshake};
+use tokio::net::TcpListener;
+use tokio::sync::{Mutex, mpsc, watch};
+use tokio::time::timeout;
 
-use super::carrier::Carrier;
-use super::frame::{self, Message};
+use super::frame::Message;
+use super::greeting::{
+    Greeter, HELLO_LIMIT_BYTES, MAX_PENDING_PEERS, MAX_PENDING_PEERS_ON_TCP, PendingPeer, StandbyConnection,
+    Standbys, TcpSettings,
+};
 use super::identity::{EndpointKeys, RenewingLeaf};
 use super::tuning::{self, ALPN, RUNTIME};
-use super::tunnel::{self, Closing, PACKET_BYTES, Tunnel};
-use super::{Identity, LinkError, LinkKind, ParentIdentity, Receiver, Sender, Traffic, standby};
-use crate::{Down, Up, codec::Decoded};
+use super::tunnel::{self, PACKET_BYTES};
+use super::{Identity, LinkError, ParentIdentity, Traffic, standby};
+use crate::messages::Up;
 
-/// A peer has this long for the handshake and its first message.
-const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
-const HELLO_LIMIT_BYTES: u32 = 16 << 10;
-const MAX_PENDING_PEERS: usize = 1024;
-/// Each takes a descriptor. They are counted apart, so that a crowd on one port leaves the other open.
-const MAX_PENDING_PEERS_ON_TCP: usize = 256;
-/// Past this many pending peers, a newcomer first proves that its source address is its own.
-const PENDING_PEERS_WITHOUT_RETRY: usize = 64;
-/// Only a ceiling: the relay's shorter timeout applies to both ends.
+/// This is only a ceiling, because the relay's shorter timeout applies to both ends.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-/// Sent only when the relay's own keep-alives are late, so a lossy path gets tries from both ends.
+/// This end sends a keep-alive only when the relay's own are late, so that a lossy path gets tries from both ends.
 const KEEP_ALIVE: Duration = Duration::from_millis(1000);
-/// A relay of another link version tries again every second, and the log need not repeat each try.
-const VERSION_WARNING_PERIOD: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
-const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 const TRIES_FOR_A_FREE_PORT: usize = 32;
+const CONNECTIONS_PER_TUNNEL: usize = 1;
 
 /// Accepts links on one port, over UDP and TCP. Dropping it closes them all.
 #[derive(Debug)]
 pub struct Listener<In = Up> {
     endpoint: Endpoint,
     address: SocketAddr,
+    /// Setting a reason here closes every tunnel.
     closing: watch::Sender<Option<String>>,
     pending_peers: Mutex<mpsc::Receiver<(In, PendingPeer)>>,
     standbys: Arc<OnceLock<Standbys>>,
     traffic: Traffic,
 }
-
-/// How standby centers are checked, and where their connections go.
-type Standbys = (Arc<rustls::ServerConfig>, mpsc::Sender<(TlsStream<TcpStream>, SocketAddr)>);
 
 impl<In: Message> Listener<In> {
     /// Starts listening. `[::]` takes IPv4 too.
@@ -67,7 +56,7 @@ impl<In: Message> Listener<In> {
         )
     }
 
-    /// The same for a relay that takes relays below it.
+    /// As [`Self::bind`], for a relay that takes children.
     pub fn bind_as_parent(address: SocketAddr, identity: Arc<ParentIdentity>) -> Result<Self, LinkError> {
         Self::bind_with(address, identity.clone(), &identity.endpoint_keys)
     }
@@ -88,20 +77,24 @@ impl<In: Message> Listener<In> {
         let (endpoint, tcp) = bind_both(address, keys, &server_config(&tls, transport(), MAX_PENDING_PEERS))?;
         let address = endpoint.local_addr().map_err(|cause| LinkError::Bind { address, cause })?;
         let (greeted, pending_peers) = mpsc::channel(MAX_PENDING_PEERS);
-        let (traffic, closing) = (Traffic::default(), watch::Sender::new(None));
-        let door =
-            Arc::new(Door { greeted, traffic: traffic.clone(), next_warning: Mutex::new(Instant::now()) });
-        RUNTIME.spawn(greet_all_on_udp(endpoint.clone(), Arc::clone(&door)));
+        let traffic = Traffic::default();
+        let closing = watch::Sender::new(None);
+        let greeter = Arc::new(Greeter::new(greeted, traffic.clone()));
+        RUNTIME.spawn(Arc::clone(&greeter).greet_all_on_udp(endpoint.clone()));
         let standbys = Arc::default();
         match tcp {
             Ok(tcp) => {
-                let tunnels = Tunnels {
-                    tls: Arc::new(around_tunnel),
+                let settings = TcpSettings {
+                    around_tunnel: Arc::new(around_tunnel),
+                    in_tunnel: server_config(
+                        &tls,
+                        tunnel::tune_transport(transport()),
+                        CONNECTIONS_PER_TUNNEL,
+                    ),
                     standbys: Arc::clone(&standbys),
-                    config: server_config(&tls, tunnel::tune_transport(transport()), 1),
                     closing: closing.subscribe(),
                 };
-                RUNTIME.spawn(greet_all_on_tcp(tcp, tunnels, door));
+                RUNTIME.spawn(greeter.greet_all_on_tcp(tcp, settings));
             }
             Err(cause) => tracing::warn!(
                 %address,
@@ -126,9 +119,9 @@ impl<In: Message> Listener<In> {
     pub fn accept_standbys(
         &self,
         identity: &Identity,
-    ) -> Result<mpsc::Receiver<(TlsStream<TcpStream>, SocketAddr)>, LinkError> {
+    ) -> Result<mpsc::Receiver<StandbyConnection>, LinkError> {
         let (accepted, connections) = mpsc::channel(MAX_PENDING_PEERS_ON_TCP);
-        _ = self.standbys.set((Arc::new(standby::server_tls(identity)?), accepted));
+        _ = self.standbys.set(Standbys { tls: Arc::new(standby::server_tls(identity)?), accepted });
         Ok(connections)
     }
 
@@ -141,9 +134,8 @@ impl<In: Message> Listener<In> {
     pub async fn close(&self, reason: &str) {
         self.endpoint.close(0u32.into(), reason.as_bytes());
         self.closing.send_replace(Some(reason.to_owned()));
-        let _ =
-            timeout(CLOSE_TIMEOUT, async { tokio::join!(self.endpoint.wait_idle(), self.closing.closed()) })
-                .await;
+        let all_closed = async { tokio::join!(self.endpoint.wait_idle(), self.closing.closed()) };
+        let _ = timeout(CLOSE_TIMEOUT, all_closed).await;
     }
 }
 
@@ -152,43 +144,6 @@ impl<In> Drop for Listener<In> {
         let reason = "the center is stopping";
         self.endpoint.close(0u32.into(), reason.as_bytes());
         self.closing.send_replace(Some(reason.to_owned()));
-    }
-}
-
-/// A peer that has sent its first message and is not trusted yet. Nothing more is read from it.
-#[derive(Debug)]
-pub struct PendingPeer {
-    carrier: Carrier,
-    ordered: (SendStream, RecvStream),
-    traffic: Traffic,
-    /// A tunnel holds its own.
-    _place: Option<OwnedSemaphorePermit>,
-}
-
-impl PendingPeer {
-    /// Where the peer is.
-    pub fn remote_address(&self) -> SocketAddr {
-        self.carrier.connection().remote_address()
-    }
-
-    /// What the link runs on.
-    pub fn kind(&self) -> LinkKind {
-        self.carrier.kind()
-    }
-
-    /// Trusts the peer as a relay, and lifts the limits on it.
-    pub fn admit(self) -> (Sender<Down>, Receiver<Up>) {
-        self.admit_as()
-    }
-
-    /// As [`admit`](Self::admit), for any kinds of message.
-    pub fn admit_as<Out: Message, In: Message>(self) -> (Sender<Out>, Receiver<In>) {
-        self.carrier.start(self.ordered, &self.traffic)
-    }
-
-    /// Turns the peer away. Its receiver reports `reason`.
-    pub fn refuse(self, reason: &str) {
-        tuning::close(self.carrier.connection(), reason);
     }
 }
 
@@ -214,7 +169,7 @@ fn server_config(
     config
 }
 
-/// For port 0, finds a number that is free for both.
+/// Binds the address for UDP and for TCP. For port 0, it looks for a number that is free for both.
 fn bind_both(
     address: SocketAddr,
     keys: &EndpointKeys,
@@ -229,162 +184,4 @@ fn bind_both(
             endpoint => return Ok((endpoint?, tcp)),
         }
     }
-}
-
-/// Where greetings end, whichever port they came to.
-struct Door<In> {
-    greeted: mpsc::Sender<(In, PendingPeer)>,
-    traffic: Traffic,
-    next_warning: Mutex<Instant>,
-}
-
-struct Greeted<In> {
-    hello: In,
-    carrier: Carrier,
-    ordered: (SendStream, RecvStream),
-}
-
-impl<In: Message> Door<In> {
-    /// Each peer gets a task, so that a silent one delays nobody.
-    fn greet(
-        self: Arc<Self>,
-        peer: SocketAddr,
-        place: Option<OwnedSemaphorePermit>,
-        greeting: impl Future<Output = Result<Greeted<In>, LinkError>> + Send + 'static,
-    ) {
-        tokio::spawn(async move {
-            match greeting.await {
-                Ok(Greeted { hello, carrier, ordered }) => {
-                    let peer = PendingPeer { carrier, ordered, traffic: self.traffic.clone(), _place: place };
-                    drop(self.greeted.send((hello, peer)).await);
-                }
-                Err(error @ LinkError::Version) => {
-                    let (mut next_warning, now) = (self.next_warning.lock().await, Instant::now());
-                    if now >= *next_warning {
-                        *next_warning = now + VERSION_WARNING_PERIOD;
-                        tracing::warn!(%peer, %error, "refused a relay, which serves from its cache meanwhile");
-                    }
-                }
-                Err(error) => tracing::debug!(%peer, %error, "a link ended before its first message"),
-            }
-        });
-    }
-}
-
-async fn greet_all_on_udp<In: Message>(endpoint: Endpoint, door: Arc<Door<In>>) {
-    let places = Arc::new(Semaphore::new(MAX_PENDING_PEERS));
-    while let Some(incoming) = endpoint.accept().await {
-        let crowded = MAX_PENDING_PEERS - places.available_permits() >= PENDING_PEERS_WITHOUT_RETRY;
-        if crowded && !incoming.remote_address_validated() {
-            // An address that is not validated can always be asked to retry.
-            let _ = incoming.retry();
-            continue;
-        }
-        let Ok(place) = places.clone().try_acquire_owned() else {
-            incoming.refuse();
-            continue;
-        };
-        Arc::clone(&door).greet(incoming.remote_address(), Some(place), async {
-            let (hello, connection, ordered) = await_hello(incoming, Instant::now() + HELLO_TIMEOUT).await?;
-            Ok(Greeted { hello, carrier: Carrier::new(connection, None), ordered })
-        });
-    }
-}
-
-async fn greet_all_on_tcp<In: Message>(listener: TcpListener, tunnels: Tunnels, door: Arc<Door<In>>) {
-    let (places, mut closing) = (Arc::new(Semaphore::new(MAX_PENDING_PEERS_ON_TCP)), tunnels.closing.clone());
-    loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            _ = closing.changed() => return,
-        };
-        match accepted {
-            Ok((stream, peer)) => {
-                if let Ok(place) = Arc::clone(&places).try_acquire_owned() {
-                    tokio::spawn(tunnels.clone().sort(stream, peer, place, Arc::clone(&door)));
-                }
-            }
-            Err(error) => {
-                tracing::debug!(%error, "cannot accept a link on TCP");
-                sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
-            }
-        }
-    }
-}
-
-/// What it takes to make a tunnel of a TCP connection.
-#[derive(Clone)]
-struct Tunnels {
-    tls: Arc<rustls::ServerConfig>,
-    standbys: Arc<OnceLock<Standbys>>,
-    config: ServerConfig,
-    closing: Closing,
-}
-
-impl Tunnels {
-    /// Tells a standby center from a relay, by the start of its handshake.
-    async fn sort<In: Message>(
-        self,
-        stream: TcpStream,
-        peer: SocketAddr,
-        place: OwnedSemaphorePermit,
-        door: Arc<Door<In>>,
-    ) {
-        let deadline = Instant::now() + HELLO_TIMEOUT;
-        let start = async {
-            tunnel::tune_socket(&stream)?;
-            let start = timeout_at(deadline, LazyConfigAcceptor::new(Default::default(), stream)).await;
-            start.map_err(|_| LinkError::TimedOut)?.map_err(|error| LinkError::Cut(error.to_string()))
-        };
-        match (start.await, self.standbys.get().cloned()) {
-            (Ok(start), Some((tls, accepted))) if standby::is_asked_for(&start.client_hello()) => {
-                match timeout_at(deadline, start.into_stream(tls)).await {
-                    Ok(Ok(stream)) => drop(accepted.send((stream, peer)).await),
-                    failed => tracing::debug!(%peer, ?failed, "refused a peer that is no center"),
-                }
-            }
-            (start, _) => door.greet(peer, None, async move { self.greet(start?, deadline, place).await }),
-        }
-    }
-
-    async fn greet<In: Message>(
-        self,
-        start: StartHandshake<TcpStream>,
-        deadline: Instant,
-        place: OwnedSemaphorePermit,
-    ) -> Result<Greeted<In>, LinkError> {
-        let stream =
-            timeout_at(deadline, start.into_stream(self.tls)).await.map_err(|_| LinkError::TimedOut)?;
-        let stream = stream.map_err(|error| LinkError::Cut(error.to_string()))?;
-        let tunnel = Tunnel::open(stream.into(), Some((self.config, self.closing, place)))?;
-        let greeting = tunnel.carry(async {
-            // A tunnel has one connection. The endpoint holds one more attempt at most, and nobody takes it.
-            let incoming = timeout_at(deadline, tunnel.endpoint().accept()).await;
-            await_hello(incoming.map_err(|_| LinkError::TimedOut)?.ok_or(LinkError::ClosedHere)?, deadline)
-                .await
-        });
-        let (hello, connection, ordered) = greeting.await?;
-        Ok(Greeted { hello, carrier: Carrier::new(connection, Some(tunnel)), ordered })
-    }
-}
-
-async fn await_hello<In: Message>(
-    incoming: Incoming,
-    deadline: Instant,
-) -> Result<(In, Connection, (SendStream, RecvStream)), LinkError> {
-    let connection = timeout_at(deadline, incoming).await.map_err(|_| LinkError::TimedOut)??;
-    let late = |_| {
-        tuning::close(&connection, &format!("no first message within {HELLO_TIMEOUT:?}"));
-        LinkError::TimedOut
-    };
-    let mut ordered = timeout_at(deadline, connection.accept_bi()).await.map_err(late)??;
-    let hello = timeout_at(deadline, frame::read(&mut ordered.1, HELLO_LIMIT_BYTES))
-        .await
-        .map_err(late)?
-        .and_then(|first| match first {
-            Some(Decoded::Known(hello)) => Ok(hello),
-            _ => Err(LinkError::Malformed("the first message is missing or unknown".to_owned())),
-        })
-        .inspect_err(|error| tuning::close(&connection, &error.to_string()))?;
-    Ok((hello, connection, ordered))
 }

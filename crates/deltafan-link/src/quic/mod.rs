@@ -12,10 +12,12 @@
 
 mod blocks;
 mod carrier;
+mod choice;
+mod connector;
 mod dialer;
 mod error;
-mod fallback;
 mod frame;
+mod greeting;
 mod identity;
 mod listener;
 mod parent;
@@ -30,16 +32,18 @@ mod tunnel;
 mod window;
 
 pub use blocks::BlockLink;
-pub use carrier::LinkKind;
+pub use choice::LinkChoice;
 pub use dialer::{DEFAULT_LINK_TIMEOUT, Dialer};
 pub use error::{LinkError, SendError};
-pub use fallback::LinkChoice;
 pub use frame::Message;
+pub use greeting::PendingPeer;
 pub use identity::Identity;
-pub use listener::{Listener, PendingPeer};
+pub use listener::Listener;
 pub use parent::ParentIdentity;
 pub use proxy::Proxy;
 pub use receiver::Receiver;
 pub use sender::Sender;
 pub use traffic::Traffic;
 pub use tuning::spawn_on_link_thread;
+
+pub use crate::messages::LinkKind;

@@ -15,11 +15,12 @@ use rustls::sign::CertifiedKey;
 
 use super::identity::{EndpointKeys, SERVER_NAME};
 use super::{Identity, LinkError};
-use crate::{ParentKey, Seals, TrustDigest};
+use crate::proof::ParentKey;
+use crate::seal::{Seals, TrustDigest};
 
 pub(super) const PARENT_NAME: &str = "parent.deltafan.internal";
 
-/// What a relay shows the relays below it. Their handshakes fail until it has a certificate.
+/// The key and certificate that a parent shows its children. Their handshakes fail until it has the certificate.
 #[derive(Debug)]
 pub struct ParentIdentity {
     key: Ed25519KeyPair,
@@ -28,7 +29,7 @@ pub struct ParentIdentity {
 }
 
 impl ParentIdentity {
-    /// Equal secrets give equal identities.
+    /// Derives the identity. Equal secrets give equal identities.
     pub fn from_secret(secret: &[u8; 32]) -> Result<Self, LinkError> {
         let secret = hmac::Key::new(hmac::HMAC_SHA256, secret);
         let seed = hmac::sign(&secret, b"deltafan link parent");
@@ -41,7 +42,7 @@ impl ParentIdentity {
         ParentKey(self.key.public_key().as_ref().try_into().expect("an Ed25519 public key has 32 bytes"))
     }
 
-    /// Shows this certificate from now on, unless it is for another key.
+    /// Shows this certificate in every later handshake. It fails if the certificate is for another key.
     pub fn install(&self, certificate: &[u8]) -> Result<(), LinkError> {
         let key = self.key.to_pkcs8v1().map_err(LinkError::certificate)?;
         let certified = CertifiedKey::from_der(
@@ -72,8 +73,8 @@ impl PublicKeyData for ParentKey {
 }
 
 impl Identity {
-    /// A parent's certificate. It does not expire, since a parent must serve however long it is cut off. Without a
-    /// fresh seal from the center, it lets its holder pass on only signed content.
+    /// Makes a parent's certificate. It does not expire, because a parent must serve however long it is cut off. That
+    /// is safe because, without a fresh seal from the center, the holder can pass on only signed content.
     pub fn certify(&self, key: &ParentKey) -> Result<Bytes, LinkError> {
         let mut params = CertificateParams::new([PARENT_NAME.to_owned()]).map_err(LinkError::certificate)?;
         params.distinguished_name.push(DnType::CommonName, PARENT_NAME);
@@ -83,17 +84,19 @@ impl Identity {
         Ok(params.signed_by(key, &self.ca).map_err(LinkError::certificate)?.der().to_vec().into())
     }
 
-    /// A link's next seal.
+    /// Makes the next seal of a link.
     pub fn seal(&self, seals: &mut Seals, trust: TrustDigest) -> Signature {
         let signature =
-            self.ca.key().sign(&seals.next_statement(trust)).ok().and_then(|it| it.try_into().ok());
-        Signature::from_bytes(signature.expect("an Ed25519 key signs anything, in 64 bytes"))
+            self.ca.key().sign(&seals.next_statement(trust)).expect("an Ed25519 key signs anything");
+        Signature::from_bytes(signature.try_into().expect("an Ed25519 signature has 64 bytes"))
     }
 }
 
 /// The key of the parent at the other end of a finished handshake, or `None` if that is the center.
 pub(super) fn key_of(connection: &quinn::Connection) -> Result<Option<ParentKey>, LinkError> {
-    let chain = connection.peer_identity().and_then(|it| it.downcast::<Vec<CertificateDer<'static>>>().ok());
+    let chain = connection
+        .peer_identity()
+        .and_then(|identity| identity.downcast::<Vec<CertificateDer<'static>>>().ok());
     let unreadable = || LinkError::certificate("the peer has shown none with an Ed25519 key");
     let leaf = chain.as_ref().and_then(|chain| chain.first()).ok_or_else(unreadable)?;
     let leaf = ParsedCertificate::try_from(leaf).map_err(LinkError::certificate)?;
@@ -102,4 +105,34 @@ pub(super) fn key_of(connection: &quinn::Connection) -> Result<Option<ParentKey>
         return Ok(None);
     }
     leaf.subject_public_key_info().last_chunk().map(|key| Some(ParentKey(*key))).ok_or_else(unreadable)
+}
+
+#[cfg(test)]
+mod tests {
+    use deltafan_core::UpdateKey;
+
+    use super::*;
+    use crate::messages::{ChannelLimit, Trust};
+
+    #[test]
+    fn a_seal_fits_only_its_center_token_link_turn_limit_and_trust() {
+        let center = Identity::from_secret(&[1; 32]).unwrap();
+        let other = Identity::from_secret(&[2; 32]).unwrap();
+        let limit = ChannelLimit::of_token(&["waf".parse().unwrap()]);
+        let trust =
+            Trust { keys: vec![UpdateKey::from_bytes([1; 32])], revoked: Arc::new(["a".into()].into()) };
+        let seals = Seals::new("site".into(), [1; 16], limit.clone());
+        let seal = center.seal(&mut seals.clone(), TrustDigest::of(&trust));
+        let fits = |mut seals: Seals, trust: &Trust| seals.check_next(center.ca_der(), trust, &seal);
+
+        assert!(!seals.clone().check_next(other.ca_der(), &trust, &seal));
+        assert!(!fits(Seals::new("parent".into(), [1; 16], limit.clone()), &trust));
+        assert!(!fits(Seals::new("site".into(), [2; 16], limit), &trust));
+        assert!(!fits(Seals::new("site".into(), [1; 16], ChannelLimit::default()), &trust));
+        assert!(!fits(seals.clone(), &Trust { revoked: Arc::default(), ..trust.clone() }));
+        assert!(!fits(seals.clone(), &Trust { keys: vec![UpdateKey::from_bytes([2; 32])], ..trust.clone() }));
+        let mut seals = seals;
+        assert!(seals.check_next(center.ca_der(), &trust, &seal));
+        assert!(!fits(seals, &trust));
+    }
 }

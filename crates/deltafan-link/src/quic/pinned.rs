@@ -12,8 +12,8 @@ use super::LinkError;
 use super::identity::SERVER_NAME;
 use super::parent::PARENT_NAME;
 
-/// Certificates are judged as of the year 2000, in which all of the link's are valid, because a relay's clock may
-/// be years off. Expiry would protect little: the key of the center's leaf lies beside the CA's own.
+/// Certificates are checked as of the year 2000, in which all of the link's are valid, because a relay's clock may be
+/// years off. Expiry would protect little, since whoever can steal the key of the center's leaf can steal the CA's too.
 const JUDGED_AT: Duration = Duration::from_secs(946_684_800);
 
 /// TLS that trusts only the leaves of one CA.
@@ -21,7 +21,7 @@ pub(super) fn client_tls(ca_der: &[u8]) -> Result<ClientConfig, LinkError> {
     client_tls_for(ca_der, &[SERVER_NAME, PARENT_NAME])
 }
 
-/// The same, for only the leaves with one of these names.
+/// TLS that trusts only the leaves of one CA that have one of these names.
 pub(super) fn client_tls_for(
     ca_der: &[u8],
     names: &'static [&'static str],
@@ -30,7 +30,7 @@ pub(super) fn client_tls_for(
     roots.add(ca_der.into()).map_err(LinkError::certificate)?;
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), Arc::clone(&provider));
-    let verifier = Pinned(verifier.build().map_err(LinkError::certificate)?, names);
+    let verifier = Pinned { inner: verifier.build().map_err(LinkError::certificate)?, names };
     Ok(ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(LinkError::certificate)?
@@ -39,9 +39,13 @@ pub(super) fn client_tls_for(
         .with_no_client_auth())
 }
 
-/// Expects the name of the center or of a parent, whichever was sent. Firewalls want to see the host that was dialed.
+/// Checks a certificate against fixed names, and not against the name that the handshake asked for. That one is the
+/// host that was dialed, because firewalls want to see it.
 #[derive(Debug)]
-struct Pinned(Arc<WebPkiServerVerifier>, &'static [&'static str]);
+struct Pinned {
+    inner: Arc<WebPkiServerVerifier>,
+    names: &'static [&'static str],
+}
 
 impl ServerCertVerifier for Pinned {
     fn verify_server_cert(
@@ -53,16 +57,15 @@ impl ServerCertVerifier for Pinned {
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let now = UnixTime::since_unix_epoch(JUDGED_AT);
-        let verify_as = |name: &'static str| {
-            let name = name.try_into().map_err(|_| Error::UnsupportedNameType)?;
-            self.0.verify_server_cert(leaf, intermediates, &name, ocsp, now)
-        };
-        self.1
-            .iter()
-            .copied()
-            .map(verify_as)
-            .reduce(|first, next| first.or_else(|fault| next.or(Err(fault))))
-            .unwrap_or(Err(Error::UnsupportedNameType))
+        let mut first_fault = None;
+        for name in self.names {
+            let name = ServerName::try_from(*name).map_err(|_| Error::UnsupportedNameType)?;
+            match self.inner.verify_server_cert(leaf, intermediates, &name, ocsp, now) {
+                Ok(verified) => return Ok(verified),
+                Err(fault) => first_fault = first_fault.or(Some(fault)),
+            }
+        }
+        Err(first_fault.unwrap_or(Error::UnsupportedNameType))
     }
 
     fn verify_tls12_signature(
@@ -71,7 +74,7 @@ impl ServerCertVerifier for Pinned {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls12_signature(message, leaf, signature)
+        self.inner.verify_tls12_signature(message, leaf, signature)
     }
 
     fn verify_tls13_signature(
@@ -80,10 +83,10 @@ impl ServerCertVerifier for Pinned {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls13_signature(message, leaf, signature)
+        self.inner.verify_tls13_signature(message, leaf, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
+        self.inner.supported_verify_schemes()
     }
 }

@@ -15,7 +15,10 @@ use super::LinkError;
 
 /// Which addresses are reached through a proxy. By default, none is.
 #[derive(Debug, Clone)]
-pub struct Proxy(Option<Arc<Matcher>>);
+pub struct Proxy {
+    /// `None` if the proxy's URL is malformed.
+    matcher: Option<Arc<Matcher>>,
+}
 
 impl Default for Proxy {
     fn default() -> Self {
@@ -27,10 +30,11 @@ impl Proxy {
     /// Takes the values of `HTTPS_PROXY` and `NO_PROXY`. A wrong URL is reported when TCP is tried, so it does
     /// not stop a relay that has no need of it.
     pub fn new(url: &str, exceptions: &str) -> Self {
-        Self(Matcher::builder().https(url).no(exceptions).build_strict().ok().map(Arc::new))
+        let matcher = Matcher::builder().https(url).no(exceptions).build_strict();
+        Self { matcher: matcher.ok().map(Arc::new) }
     }
 
-    /// As the process's environment says.
+    /// The proxy that the process's environment names.
     pub fn from_env() -> Self {
         let first = |names: &[&str]| {
             names.iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
@@ -43,8 +47,8 @@ impl Proxy {
 
     /// The way to `HOST:PORT`, or `None` if that is to be reached directly.
     pub(super) fn route_to(&self, address: &str) -> Result<Option<Route>, LinkError> {
-        let matcher = self.0.as_ref().ok_or(LinkError::ProxyUrl)?;
-        // Whoever resolves it says what is wrong with it.
+        let matcher = self.matcher.as_ref().ok_or(LinkError::ProxyUrl)?;
+        // A malformed address is dialed directly, so that the resolver reports what is wrong with it.
         let Ok(target) = format!("https://{address}").parse() else { return Ok(None) };
         match matcher.intercept(&target) {
             Some(proxy) if proxy.uri().scheme_str() != Some("http") => Err(LinkError::ProxyUrl),
@@ -53,13 +57,14 @@ impl Proxy {
     }
 }
 
+/// The way through a proxy to one address.
 pub(super) struct Route {
     proxy: Intercept,
     target: Uri,
 }
 
 impl Route {
-    /// The proxy resolves the name.
+    /// Asks the proxy for a connection to the target. The proxy resolves the target's name.
     pub(super) async fn connect(&self) -> Result<TcpStream, LinkError> {
         let mut tunnel = Tunnel::new(self.proxy.uri().clone(), HttpConnector::new());
         if let Some(credentials) = self.proxy.basic_auth() {
@@ -72,7 +77,7 @@ impl Route {
         Ok(stream.into_inner())
     }
 
-    /// The matcher has taken the credentials out of the proxy's address.
+    /// The error to report. It names the proxy safely, since the matcher has taken the credentials out of its address.
     pub(super) fn failure(&self, cause: String) -> LinkError {
         let authority = |uri: &Uri| uri.authority().map(ToString::to_string).unwrap_or_default();
         LinkError::Proxy { proxy: authority(self.proxy.uri()), address: authority(&self.target), cause }

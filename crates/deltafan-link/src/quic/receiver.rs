@@ -11,7 +11,7 @@ use super::frame::{self, Message};
 use super::tuning::{self, RUNTIME};
 use crate::codec::Decoded;
 
-/// Past this, QUIC's flow control makes the peer wait.
+/// Once this many messages are unread, QUIC's flow control makes the peer wait.
 const QUEUE_MESSAGES: usize = 64;
 const MAX_LOGGED_NAMES: usize = 32;
 const MAX_LOGGED_NAME_BYTES: usize = 64;
@@ -48,7 +48,7 @@ impl<M: Message> Receiver<M> {
     }
 }
 
-/// Keeps the fault for which this end closed a link; QUIC itself would only say that it did.
+/// Keeps the fault for which this end closed a link. QUIC itself would say only that the link was closed here.
 #[derive(Debug, Clone)]
 pub(super) struct Failure {
     connection: Connection,
@@ -115,7 +115,8 @@ async fn read_ordered<M: Message>(mut stream: RecvStream, arrivals: Arc<Arrivals
     while arrivals.read(&mut stream).await {}
 }
 
-/// QUIC bounds these tasks: a stream counts against the peer's limit until it is dropped here.
+/// Reads each large message from its own stream, in a task. QUIC bounds the number of these tasks, because a
+/// stream counts against the peer's limit until it is dropped here.
 async fn read_overtaking<M: Message>(connection: Connection, arrivals: Arc<Arrivals<M>>) {
     while let Ok(mut stream) = connection.accept_uni().await {
         let arrivals = Arc::clone(&arrivals);

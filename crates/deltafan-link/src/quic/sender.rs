@@ -14,12 +14,14 @@ use super::frame::{self, LARGE_BYTES, Message};
 use super::receiver::Failure;
 use super::tuning::{self, LARGE_STREAMS, RUNTIME};
 use super::{BlockLink, LinkError, LinkKind, SendError};
+use crate::proof::ParentKey;
 
-/// Enough for a burst that touches every channel of a fleet with one per device. Unused room takes no memory.
+/// Enough for a burst that touches every channel, in a fleet that has a channel for each device.
+/// Unused room takes no memory.
 const QUEUE_MESSAGES: usize = 1 << 19;
 /// The most memory that unsent messages may hold, which is enough for snapshots of ten million keys.
 const QUEUE_BYTES: usize = 512 << 20;
-/// No message is charged more, so that the largest one fits and leaves room for the small ones behind it.
+/// No message counts for more than this, so that the largest one fits and leaves room for the small ones behind it.
 const MAX_CHARGE_BYTES: usize = QUEUE_BYTES / 4;
 /// How long a parting end waits for its last messages to arrive.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -34,10 +36,11 @@ pub struct Sender<M> {
     kind: LinkKind,
 }
 
-/// What a message holds until it has been written.
+/// The permits that a message holds until it has been written.
 struct Room {
     _in_queue: OwnedSemaphorePermit,
-    _callers: Option<Arc<OwnedSemaphorePermit>>,
+    /// The permit that was given to [`Sender::try_send_holding`].
+    _from_caller: Option<Arc<OwnedSemaphorePermit>>,
 }
 
 enum Queued<M> {
@@ -72,7 +75,7 @@ impl<M: Message> Sender<M> {
         RUNTIME.spawn(async move {
             tokio::select! {
                 _ = connection.closed() => {}
-                outcome = writer.run() => match outcome {
+                result = writer.run() => match result {
                     Ok(reason) => tuning::close(&connection, &reason),
                     Err(error) => failure.end_link(error),
                 },
@@ -95,7 +98,7 @@ impl<M: Message> Sender<M> {
     ) -> Result<(), SendError> {
         let in_queue =
             Arc::clone(&self.room).try_acquire_many_owned(charge(&message)).map_err(|_| SendError::Full)?;
-        let room = Room { _in_queue: in_queue, _callers: permit };
+        let room = Room { _in_queue: in_queue, _from_caller: permit };
         self.queue.try_send(Queued::Message(message, room)).map_err(|error| match error {
             TrySendError::Full(_) => SendError::Full,
             TrySendError::Closed(_) => SendError::Closed,
@@ -108,11 +111,11 @@ impl<M: Message> Sender<M> {
             .acquire_many_owned(charge(&message))
             .await
             .map_err(|_| SendError::Closed)?;
-        let room = Room { _in_queue: in_queue, _callers: None };
+        let room = Room { _in_queue: in_queue, _from_caller: None };
         self.queue.send(Queued::Message(message, room)).await.map_err(|_| SendError::Closed)
     }
 
-    /// Whether those who can wait should leave the rest of the queue to those who cannot.
+    /// Whether half of the queue is taken. A caller that can wait should then leave the rest to those that cannot.
     pub fn is_half_full(&self) -> bool {
         self.room.available_permits() < QUEUE_BYTES / 2 || self.queue.capacity() < QUEUE_MESSAGES / 2
     }
@@ -130,13 +133,13 @@ impl<M: Message> Sender<M> {
         self.close(reason);
     }
 
-    /// The way to the peer's blobs, and its way to this end's.
+    /// The part of the link on which either end asks the other for blocks.
     pub fn blocks(&self) -> BlockLink {
         BlockLink(self.connection.clone())
     }
 
     /// On a link that was dialed, the key of the parent at the other end. `None` if that is the center.
-    pub fn parent_key(&self) -> Result<Option<crate::ParentKey>, LinkError> {
+    pub fn parent_key(&self) -> Result<Option<ParentKey>, LinkError> {
         super::parent::key_of(&self.connection)
     }
 
@@ -156,6 +159,7 @@ impl<M: Message> Sender<M> {
     }
 }
 
+/// The bytes that a message takes of the queue.
 fn charge<M: Message>(message: &M) -> u32 {
     (size_of::<M>() + message.owned_bytes()).min(MAX_CHARGE_BYTES) as u32
 }
@@ -165,6 +169,7 @@ struct Writer<M> {
     ordered: SendStream,
     queued: mpsc::Receiver<Queued<M>>,
     large: mpsc::Sender<(M, Room)>,
+    /// Small messages that have been encoded, and will be written together.
     batch: Vec<u8>,
 }
 
@@ -182,7 +187,7 @@ impl<M: Message> Writer<M> {
             }
         };
         self.flush().await?;
-        // Closing discards whatever the peer has not acknowledged.
+        // Wait for the peer to acknowledge the rest, since closing would discard it.
         if self.ordered.finish().is_ok() {
             let _ = timeout(FLUSH_TIMEOUT, self.ordered.stopped()).await;
         }

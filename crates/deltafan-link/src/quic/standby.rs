@@ -17,7 +17,7 @@ use super::{Identity, LinkError, pinned};
 const ALPN: &[u8] = b"deltafan-standby";
 
 impl Identity {
-    /// What a standby dials the active center's link with.
+    /// The TLS settings with which a standby dials the active center's link port.
     pub fn standby_tls(&self) -> Result<ClientConfig, LinkError> {
         let key = KeyPair::generate_for(&rcgen::PKCS_ED25519).map_err(LinkError::certificate)?;
         let mut params = CertificateParams::default();
@@ -47,6 +47,7 @@ pub(super) fn server_tls(identity: &Identity) -> Result<ServerConfig, LinkError>
     Ok(tls)
 }
 
+/// Whether a handshake on the link's TCP port is from a standby, and not from a relay.
 pub(super) fn is_asked_for(hello: &ClientHello<'_>) -> bool {
     hello.alpn().is_some_and(|mut offered| offered.any(|name| name == ALPN))
 }

@@ -7,7 +7,7 @@ use quinn::Connection;
 
 use super::tuning::RUNTIME;
 
-/// Totals that never fall, over open and ended links, handshakes and keep-alives included.
+/// The bytes of all links, both open and ended, including handshakes and keep-alives. The totals never fall.
 #[derive(Debug, Clone, Default)]
 pub struct Traffic(Arc<Mutex<Totals>>);
 

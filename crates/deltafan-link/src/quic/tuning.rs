@@ -24,19 +24,19 @@ pub(super) const LARGE_STREAMS: u32 = 4;
 /// How many requests for blocks are open at once, in each direction.
 const BLOCK_STREAMS: u32 = 256;
 
-/// 40 MiB/s on a path with a round trip of 200 ms.
+/// This allows 40 MiB/s on a path with a round trip of 200 ms.
 const STREAM_WINDOW_BYTES: u32 = 8 << 20;
 /// Room for every stream at once, so that large messages cannot use up the ordered stream's share.
 const CONNECTION_WINDOW_BYTES: u32 = (LARGE_STREAMS + 2) * STREAM_WINDOW_BYTES;
-/// All that a peer can make us buffer before it is trusted.
+/// The most that a peer can make this end buffer before it is trusted.
 const UNTRUSTED_WINDOW_BYTES: u32 = 32 << 10;
-/// A wish: Linux cuts it to `net.core.rmem_max` and `wmem_max`.
+/// The size that is asked for. Linux cuts it to `net.core.rmem_max` and `wmem_max`.
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 const TCP_BACKLOG: i32 = 1024;
 
-/// Links have a thread of their own. A short timeout is only safe if keep-alives are answered while the rest
-/// of the process is busy. A second thread would be woken for every packet, and large messages are encoded
-/// elsewhere.
+/// Links have a thread of their own. A short timeout is safe only if keep-alives get their replies while the rest of
+/// the process is busy. One thread is enough, because large messages are encoded elsewhere, and a second would be
+/// woken for every packet.
 pub(super) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     Builder::new_multi_thread()
         .worker_threads(1)
@@ -100,7 +100,7 @@ pub(super) fn endpoint(
     config: EndpointConfig,
     server: Option<ServerConfig>,
 ) -> Result<Endpoint, LinkError> {
-    let _on_link_threads = RUNTIME.enter();
+    let _on_link_thread = RUNTIME.enter();
     udp_socket(address)
         .and_then(|socket| Endpoint::new(config, server, socket, Arc::new(quinn::TokioRuntime)))
         .map_err(|cause| LinkError::Bind { address, cause })

@@ -1,7 +1,8 @@
-//! QUIC's packets on a TCP connection: inside TLS, each after two bytes of length, big-endian.
+//! A tunnel carries QUIC's packets inside TLS on a TCP connection. Each packet follows its length, which is two
+//! big-endian bytes.
 //!
-//! QUIC decides what goes into a packet only when the socket can take it. Little may wait here or in the
-//! kernel, because a small message cannot pass what already does.
+//! QUIC decides what goes into a packet only when the socket can take it. The queues here and in the kernel
+//! are kept short, because a small message cannot pass the packets that are queued already.
 
 use std::future::pending;
 use std::io::{self, IoSliceMut};
@@ -23,43 +24,58 @@ use tokio_util::sync::PollSender;
 
 use super::LinkError;
 use super::tuning::RUNTIME;
-use super::window::Windows;
+use super::window::WindowFactory;
 
-/// Also the size of a TLS record. Only a whole one is a sign of life, and at 5 kB/s that takes under a second.
+/// The largest packet, and also the largest TLS record. The peer sees a sign of life only when a whole record has
+/// arrived, and at 5 kB/s one of this size takes under a second.
 pub(super) const PACKET_BYTES: u16 = 4096;
 const QUEUED_PACKETS: usize = 4;
 /// What the kernel may hold that it has not sent yet. Bytes in flight do not count, so a long path stays fast.
 #[cfg(target_os = "linux")]
 const UNSENT_BYTES: u32 = 16 << 10;
-/// The time for a last packet, which says why the link ends, to get from one task to the next.
+/// How long to wait for the last packet, which says why the link ends, to get from one task to the next.
 const SETTLE: Duration = Duration::from_millis(50);
+/// The longest that a tunnel stays open after it was dropped.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// Set to a reason, it closes every tunnel of a listener. The tunnel holds it until it has closed.
+/// A listener closes all its tunnels by setting a reason here. Each tunnel holds this until it has closed, so that
+/// the listener can wait for that.
 pub(super) type Closing = watch::Receiver<Option<String>>;
 
-/// An endpoint with one peer. Dropping it closes the TCP connection, within a second.
+/// What a tunnel needs on the side that accepted its TCP connection.
+pub(super) struct Accepted {
+    pub(super) config: ServerConfig,
+    pub(super) closing: Closing,
+    /// Counts the connection against the listener's limit of pending peers.
+    pub(super) permit: OwnedSemaphorePermit,
+}
+
+/// A QUIC endpoint with one peer. Dropping it closes the TCP connection, within a second.
 #[derive(Debug)]
 pub(super) struct Tunnel {
     endpoint: Endpoint,
     peer: SocketAddr,
+    /// Gets the cause when the TCP connection ends.
     ended: watch::Receiver<Option<String>>,
-    /// A stranger keeps its place at the listener for as long as its TCP connection is open.
-    place: Arc<Mutex<Option<OwnedSemaphorePermit>>>,
+    /// Until the peer is trusted, it counts as pending for as long as its TCP connection is open.
+    permit: Arc<Mutex<Option<OwnedSemaphorePermit>>>,
 }
 
 impl Tunnel {
-    pub(super) fn open(
-        stream: TlsStream<TcpStream>,
-        server: Option<(ServerConfig, Closing, OwnedSemaphorePermit)>,
-    ) -> Result<Self, LinkError> {
-        let (server, closing, place) = match server {
-            Some((server, closing, place)) => (Some(server), Some(closing), Some(place)),
-            None => (None, None, None),
-        };
-        let place = Arc::new(Mutex::new(place));
-        let tcp = stream.get_ref().0;
-        let (local, peer) = (tcp.local_addr().map_err(cut)?, tcp.peer_addr().map_err(cut)?);
+    /// `accepted` is `None` on the side that dialed.
+    pub(super) fn open(stream: TlsStream<TcpStream>, accepted: Option<Accepted>) -> Result<Self, LinkError> {
+        let mut server = None;
+        let mut closing = None;
+        let mut permit = None;
+        if let Some(accepted) = accepted {
+            server = Some(accepted.config);
+            closing = Some(accepted.closing);
+            permit = Some(accepted.permit);
+        }
+        let permit = Arc::new(Mutex::new(permit));
+        let (tcp, _tls) = stream.get_ref();
+        let local = tcp.local_addr().map_err(cut)?;
+        let peer = tcp.peer_addr().map_err(cut)?;
         let (outgoing, to_write) = mpsc::channel(QUEUED_PACKETS);
         let (read, incoming) = mpsc::channel(QUEUED_PACKETS);
         let socket = Arc::new(Socket { local, peer, outgoing, incoming: Mutex::new(incoming) });
@@ -71,9 +87,15 @@ impl Tunnel {
             Endpoint::new_with_abstract_socket(config, server, socket, Arc::new(quinn::TokioRuntime))
                 .map_err(LinkError::transport)?;
         let (end, ended) = watch::channel(None);
-        let tunnel = Self { endpoint: endpoint.clone(), peer, ended, place: Arc::clone(&place) };
+        let tunnel = Self { endpoint: endpoint.clone(), peer, ended, permit: Arc::clone(&permit) };
         RUNTIME.spawn(async move {
-            let (_place, (reader, writer)) = (place, split(stream));
+            let _permit = permit;
+let (reader, writer) = split(stream);
+let write_and_stay = async {
+let _ = write_packets(writer, to_write).await;
+// After a failed write there may still be packets to read.
+pending::<()>().await
+};
             tokio::select! {
                 Err(error) = read_packets(reader, read) => {
                     sleep(SETTLE).await;
@@ -82,17 +104,16 @@ impl Tunnel {
                         _ => error.to_string(),
                     }));
                 }
-                // After a failed write there may still be packets to read.
-                _ = async { (write_packets(writer, to_write).await, pending::<()>().await) } => {}
+                () = write_and_stay => {}
                 () = wind_down(&endpoint, &end, closing) => {}
             }
         });
         Ok(tunnel)
     }
 
-    /// The peer is no stranger any more.
+    /// Stops counting the peer as pending.
     pub(super) fn trust(&self) {
-        self.place.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.permit.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 
     pub(super) fn endpoint(&self) -> &Endpoint {
@@ -111,7 +132,7 @@ impl Tunnel {
         let mut ended = self.ended.clone();
         tokio::select! {
             biased;
-            outcome = work => outcome,
+            result = work => result,
             cause = ended.wait_for(Option::is_some) => {
                 Err(cause.ok().and_then(|cause| cause.clone()).map_or(LinkError::ClosedHere, LinkError::Cut))
             }
@@ -131,7 +152,7 @@ pub(super) fn tune_socket(stream: &TcpStream) -> Result<(), LinkError> {
 /// A tunnel takes packets of any size, so there is no MTU to find. It also needs its own kind of window.
 pub(super) fn tune_transport(mut config: TransportConfig) -> TransportConfig {
     config.initial_mtu(PACKET_BYTES).min_mtu(PACKET_BYTES).mtu_discovery_config(None);
-    config.congestion_controller_factory(Arc::new(Windows));
+    config.congestion_controller_factory(Arc::new(WindowFactory));
     config
 }
 
@@ -139,7 +160,7 @@ fn cut(error: io::Error) -> LinkError {
     LinkError::Cut(error.to_string())
 }
 
-/// Ends once the tunnel is of no more use, and its last packets have had their chance.
+/// Returns once the tunnel has been dropped or its listener has closed, and the last packets have had time to leave.
 async fn wind_down(endpoint: &Endpoint, end: &watch::Sender<Option<String>>, mut closing: Option<Closing>) {
     let reason = async { closing.as_mut()?.wait_for(Option::is_some).await.ok()?.clone() };
     tokio::select! {
@@ -174,7 +195,7 @@ async fn write_packets(
     Ok(())
 }
 
-/// What QUIC takes for a UDP socket. Once the TCP connection has ended, it is silent and drops what it is given.
+/// Stands in for QUIC's UDP socket. Once the TCP connection has ended, it is silent and drops what it is given.
 #[derive(Debug)]
 struct Socket {
     local: SocketAddr,
@@ -191,7 +212,8 @@ impl AsyncUdpSocket for Socket {
     fn try_send(&self, transmit: &Transmit) -> io::Result<()> {
         match self.outgoing.try_reserve() {
             Ok(room) => {
-                room.send([&(transmit.contents.len() as u16).to_be_bytes(), transmit.contents].concat())
+                let length = (transmit.contents.len() as u16).to_be_bytes();
+                room.send([&length, transmit.contents].concat());
             }
             Err(TrySendError::Full(())) => return Err(io::ErrorKind::WouldBlock.into()),
             Err(TrySendError::Closed(())) => {}

@@ -10,16 +10,18 @@ use std::time::{Duration, Instant};
 use quinn::congestion::{Controller, ControllerFactory};
 use quinn_proto::RttEstimator;
 
-/// More than TCP itself sends at once after a pause.
+/// The least window. It is more than TCP itself sends at once after a pause.
 const SMALLEST_BYTES: u64 = 32 << 10;
-/// What is in flight beyond two round trips, so that a short path stays full while an end is busy.
+/// The time that the window covers beyond two round trips, so that a short path stays full while an end is busy.
 const SLACK: Duration = Duration::from_millis(100);
 
-/// Allows as much as has lately arrived in two round trips and the slack. On a path with room that grows by
-/// more than half with each round trip, and on a full one it keeps the queue to one round trip and the slack.
+/// Allows as many bytes in flight as have lately arrived in the time of two round trips and [`SLACK`].
+///
+/// On a path with room, the window grows by more than half with each round trip. On a full path, it keeps the queue
+/// at one round trip and the slack.
 #[derive(Clone)]
 struct Window {
-    /// Acknowledged bytes, each of which fades with its age.
+    /// The acknowledged bytes. Each counts for less as it ages, by a factor of e in each `memory`.
     recent_bytes: f64,
     as_of: Instant,
     memory: Duration,
@@ -27,7 +29,8 @@ struct Window {
 
 impl Window {
     fn fade(&mut self, now: Instant) {
-        self.recent_bytes *= (-now.saturating_duration_since(self.as_of).div_duration_f64(self.memory)).exp();
+        let elapsed = now.saturating_duration_since(self.as_of);
+        self.recent_bytes *= (-elapsed.div_duration_f64(self.memory)).exp();
         self.as_of = self.as_of.max(now);
     }
 }
@@ -64,9 +67,10 @@ impl Controller for Window {
     }
 }
 
-pub(super) struct Windows;
+/// Gives each connection in a tunnel its [`Window`].
+pub(super) struct WindowFactory;
 
-impl ControllerFactory for Windows {
+impl ControllerFactory for WindowFactory {
     fn build(self: Arc<Self>, now: Instant, _: u16) -> Box<dyn Controller> {
         Box::new(Window { recent_bytes: 0.0, as_of: now, memory: SLACK })
     }

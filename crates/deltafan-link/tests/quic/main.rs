@@ -1,6 +1,6 @@
 //! The link's transport, on real sockets. The suite runs once on each kind of link.
 
-mod fallback;
+mod choice;
 mod path;
 mod strangers;
 
@@ -25,6 +25,7 @@ use serde::{Deserialize, Serialize};
 
 const PATIENT: Duration = Duration::from_secs(30);
 
+/// A message of any size, which stands in for those of the link.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Parcel {
     number: u32,
@@ -49,7 +50,17 @@ fn parcel(number: u32, size_bytes: usize) -> Parcel {
     Parcel { number, overtakes: false, body }
 }
 
-type End = (Sender<Parcel>, Receiver<Parcel>);
+/// One end of a link.
+#[derive(Debug)]
+struct End {
+    sender: Sender<Parcel>,
+    receiver: Receiver<Parcel>,
+}
+
+async fn dial_by(dialer: &Dialer, address: impl ToString) -> Result<End, LinkError> {
+    let (sender, receiver) = dialer.dial_as(&address.to_string()).await?;
+    Ok(End { sender, receiver })
+}
 
 fn identity() -> Identity {
     Identity::from_secret(&[1; 32]).unwrap()
@@ -63,17 +74,18 @@ fn dialer(choice: LinkChoice, link_timeout: Duration) -> Dialer {
     Dialer::new(identity().ca_der(), link_timeout).unwrap().over(choice)
 }
 
-/// The center's end and the relay's.
+/// Makes a link, and returns the center's end and then the relay's.
 async fn link_by(dialer: &Dialer, listener: &Listener<Parcel>, address: impl ToString) -> (End, End) {
-    let relay: End = dialer.dial_as(&address.to_string()).await.unwrap();
-    relay.0.try_send(parcel(0, 10)).unwrap();
+    let relay = dial_by(dialer, address).await.unwrap();
+    relay.sender.try_send(parcel(0, 10)).unwrap();
     let (hello, pending_peer) = listener.accept().await.unwrap();
     assert_eq!(hello, parcel(0, 10));
-    (pending_peer.admit_as(), relay)
+    let (sender, receiver) = pending_peer.admit_as();
+    (End { sender, receiver }, relay)
 }
 
 async fn reason_given_to(end: &mut End) -> String {
-    match end.1.recv().await {
+    match end.receiver.recv().await {
         Err(LinkError::ClosedByPeer { reason }) => reason,
         other => panic!("expected the peer to close the link, got {other:?}"),
     }

@@ -18,13 +18,14 @@ const RECHECK: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Conditions {
-    /// Changing it cuts every TCP connection.
+    /// Where the path leads. Changing it cuts every TCP connection.
     pub(crate) center: SocketAddr,
-    /// On TCP, a loss holds up the stream for a round trip, and a total loss until it ends.
+    /// The share of packets that are lost. On TCP a loss holds up the stream for a round trip, and a share of 1 holds
+    /// it up for as long as that lasts.
     pub(crate) loss: f64,
     pub(crate) one_way_delay: Duration,
     pub(crate) max_payload_bytes: usize,
-    /// Nothing passes once this many more have.
+    /// How many more bytes may pass. After those, nothing does.
     pub(crate) bytes_left: usize,
     /// Each UDP flow is dropped after this many packets, as by a firewall. TCP still passes.
     pub(crate) udp_packets_per_flow: usize,
@@ -44,6 +45,28 @@ impl Conditions {
             byte_time: Duration::ZERO,
         }
     }
+}
+
+/// The packets between one of the relay's UDP sockets and the center. A relay may have several sockets at once.
+struct Flow {
+    relay: SocketAddr,
+    /// The path's own socket, which stands for the relay's at the center.
+    socket: Arc<UdpSocket>,
+    packets: usize,
+}
+
+struct Packet {
+    /// The index of its flow.
+    flow: usize,
+    /// The center that sent it, or `None` if the relay did.
+    from_center: Option<SocketAddr>,
+    bytes: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    ToCenter,
+    ToRelay,
 }
 
 #[derive(Clone)]
@@ -76,7 +99,7 @@ impl Path {
         change(&mut self.conditions.lock().unwrap())
     }
 
-    /// The conditions that these bytes meet.
+    /// Counts bytes as passing, and returns the conditions that they meet.
     fn charge(&self, size_bytes: usize) -> Conditions {
         self.change(|now| {
             now.bytes_left = now.bytes_left.saturating_sub(size_bytes);
@@ -85,43 +108,41 @@ impl Path {
     }
 
     async fn carry_packets(self, socket: Arc<UdpSocket>) {
-        let (mut random, mut buffer) = (fastrand::Rng::with_seed(7), vec![0; 1 << 16]);
-        // Each of the relay's sockets has one here, since a relay may have several at once.
-        let (mut flows, mut line_free_at) =
-            (Vec::<(SocketAddr, Arc<UdpSocket>, usize)>::new(), Instant::now());
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut buffer = vec![0; 1 << 16];
+        let mut flows = Vec::<Flow>::new();
+        let mut line_free_at = Instant::now();
         let (replies_in, mut replies) = mpsc::unbounded_channel();
         loop {
-            let (flow, from_center, packet) = tokio::select! {
+            let Packet { flow, from_center, bytes } = tokio::select! {
                 Ok((size, relay)) = socket.recv_from(&mut buffer) => {
-                    if !flows.iter().any(|flow| flow.0 == relay) {
-                        let own = Arc::new(UdpSocket::bind("127.0.0.1:0").await.unwrap());
-                        tokio::spawn(read_replies(own.clone(), flows.len(), replies_in.clone()));
-                        flows.push((relay, own, 0));
+                    let flow = flows.iter().position(|flow| flow.relay == relay).unwrap_or(flows.len());
+                    if flow == flows.len() {
+                        let socket = Arc::new(UdpSocket::bind("127.0.0.1:0").await.unwrap());
+                        tokio::spawn(read_replies(socket.clone(), flow, replies_in.clone()));
+                        flows.push(Flow { relay, socket, packets: 0 });
                     }
-                    (flows.iter().position(|flow| flow.0 == relay).unwrap(), None, buffer[..size].to_vec())
+                    Packet { flow, from_center: None, bytes: buffer[..size].to_vec() }
                 }
-                Some((flow, center, packet)) = replies.recv() => (flow, Some(center), packet),
+                Some(reply) = replies.recv() => reply,
             };
-            let ((relay, own, packets), now) = (&mut flows[flow], self.charge(packet.len()));
-            *packets += 1;
-            if *packets > now.udp_packets_per_flow
-                || packet.len() > now.max_payload_bytes.min(now.bytes_left)
+            let flow = &mut flows[flow];
+            let now = self.charge(bytes.len());
+            flow.packets += 1;
+            if flow.packets > now.udp_packets_per_flow
+                || bytes.len() > now.max_payload_bytes.min(now.bytes_left)
                 || random.f64() < now.loss
             {
                 continue;
             }
-            let (socket, to, leaves_at) = match from_center {
-                None => (own.clone(), now.center, Instant::now()),
+            match from_center {
+                None => send_at(Instant::now() + now.one_way_delay, flow.socket.clone(), now.center, bytes),
                 Some(center) if center == now.center && line_free_at < Instant::now() + LONGEST_QUEUE => {
-                    line_free_at = line_free_at.max(Instant::now()) + now.byte_time * packet.len() as u32;
-                    (socket.clone(), *relay, line_free_at)
+                    line_free_at = line_free_at.max(Instant::now()) + now.byte_time * bytes.len() as u32;
+                    send_at(line_free_at + now.one_way_delay, socket.clone(), flow.relay, bytes);
                 }
-                Some(_) => continue,
-            };
-            tokio::spawn(async move {
-                wait_until(leaves_at + now.one_way_delay).await;
-                socket.send_to(&packet, to).await
-            });
+                Some(_) => {}
+            }
         }
     }
 
@@ -130,25 +151,27 @@ impl Path {
         let mut center = TcpStream::connect(address).await?;
         relay.set_nodelay(true)?;
         center.set_nodelay(true)?;
-        let ((from_relay, to_relay), (from_center, to_center)) = (relay.split(), center.split());
+        let (from_relay, to_relay) = relay.split();
+        let (from_center, to_center) = center.split();
+        let up = self.carry_bytes(from_relay, to_center, Direction::ToCenter);
+        let down = self.carry_bytes(from_center, to_relay, Direction::ToRelay);
         let moved = async {
             while self.charge(0).center == address {
                 sleep(RECHECK).await;
             }
         };
         tokio::select! {
-            _ = async {
-                tokio::join!(self.carry_bytes(from_relay, to_center, false), self.carry_bytes(from_center, to_relay, true))
-            } => {}
+            _ = async { tokio::join!(up, down) } => {}
             () = moved => {}
         }
         Ok(())
     }
 
-    async fn carry_bytes(&self, mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, is_from_center: bool) {
+    async fn carry_bytes(&self, mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, direction: Direction) {
         let (segments_in, mut segments) = mpsc::unbounded_channel();
         let read = async move {
-            let (mut random, mut buffer) = (fastrand::Rng::with_seed(7), vec![0; SEGMENT_BYTES]);
+            let mut random = fastrand::Rng::with_seed(7);
+            let mut buffer = vec![0; SEGMENT_BYTES];
             loop {
                 let room = SEGMENT_BYTES.min(self.charge(0).max_payload_bytes);
                 let size = from.read(&mut buffer[..room]).await.unwrap_or(0);
@@ -157,7 +180,7 @@ impl Path {
                     sleep(RECHECK).await;
                     now = self.charge(0);
                 }
-                if is_from_center {
+                if direction == Direction::ToRelay {
                     wait_until(Instant::now() + now.byte_time * size as u32).await;
                 }
                 let delay = now.one_way_delay * if random.f64() < now.loss { 3 } else { 1 };
@@ -177,18 +200,21 @@ impl Path {
     }
 }
 
-async fn read_replies(
-    socket: Arc<UdpSocket>,
-    flow: usize,
-    to: mpsc::UnboundedSender<(usize, SocketAddr, Vec<u8>)>,
-) {
+async fn read_replies(socket: Arc<UdpSocket>, flow: usize, to: mpsc::UnboundedSender<Packet>) {
     let mut buffer = vec![0; 1 << 16];
     while let Ok((size, center)) = socket.recv_from(&mut buffer).await {
-        let _ = to.send((flow, center, buffer[..size].to_vec()));
+        let _ = to.send(Packet { flow, from_center: Some(center), bytes: buffer[..size].to_vec() });
     }
 }
 
-/// A timer would add up to a millisecond to a wait of none.
+fn send_at(due: Instant, socket: Arc<UdpSocket>, to: SocketAddr, bytes: Vec<u8>) {
+    tokio::spawn(async move {
+        wait_until(due).await;
+        socket.send_to(&bytes, to).await
+    });
+}
+
+/// Sets no timer for a time that has passed, since a timer may take up to a millisecond.
 async fn wait_until(due: Instant) {
     if due > Instant::now() {
         sleep_until(due).await;

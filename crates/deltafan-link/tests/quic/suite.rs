@@ -12,12 +12,12 @@ use crate::*;
 const KIND: LinkKind = if matches!(CHOICE, LinkChoice::Tcp) { LinkKind::Tcp } else { LinkKind::Quic };
 
 async fn dial(address: impl ToString, link_timeout: Duration) -> Result<End, LinkError> {
-    dialer(CHOICE, link_timeout).dial_as(&address.to_string()).await
+    dial_by(&dialer(CHOICE, link_timeout), address).await
 }
 
 async fn link(listener: &Listener<Parcel>, address: impl ToString, link_timeout: Duration) -> (End, End) {
     let (center, relay) = link_by(&dialer(CHOICE, link_timeout), listener, address).await;
-    assert_eq!((center.0.kind(), relay.0.kind()), (KIND, KIND));
+    assert_eq!((center.sender.kind(), relay.sender.kind()), (KIND, KIND));
     (center, relay)
 }
 
@@ -28,12 +28,12 @@ async fn messages_keep_their_order_whatever_their_size() {
     let sizes = [0, 1, 2 << 20, 100, 65_500, 65_540, 0, 300_000, 5];
     let parcels: Vec<_> = (1..).zip(sizes).map(|(number, size)| parcel(number, size)).collect();
     for parcel in &parcels {
-        center.0.try_send(parcel.clone()).unwrap();
-        relay.0.send(parcel.clone()).await.unwrap();
+        center.sender.try_send(parcel.clone()).unwrap();
+        relay.sender.send(parcel.clone()).await.unwrap();
     }
     for parcel in &parcels {
-        assert!(relay.1.recv().await.unwrap() == *parcel);
-        assert!(center.1.recv().await.unwrap() == *parcel);
+        assert!(relay.receiver.recv().await.unwrap() == *parcel);
+        assert!(center.receiver.recv().await.unwrap() == *parcel);
     }
     assert!(listener.traffic().received_bytes() > 2 << 20);
     assert!(listener.traffic().sent_bytes() > 2 << 20);
@@ -45,12 +45,12 @@ async fn small_message_passes_large_ones_that_may_overtake() {
     let (center, mut relay) = link(&listener, listener.local_addr(), PATIENT).await;
     let large = |number| Parcel { overtakes: true, ..parcel(number, 1 << 20) };
     for number in 1..=10 {
-        center.0.try_send(large(number)).unwrap();
+        center.sender.try_send(large(number)).unwrap();
     }
-    center.0.try_send(parcel(11, 10)).unwrap();
+    center.sender.try_send(parcel(11, 10)).unwrap();
     let mut order = Vec::new();
     for _ in 0..11 {
-        let got = relay.1.recv().await.unwrap();
+        let got = relay.receiver.recv().await.unwrap();
         assert!(got.number == 11 || got == large(got.number));
         order.push(got.number);
     }
@@ -69,17 +69,17 @@ async fn small_message_passes_large_ones_that_are_under_way_on_a_thin_line() {
     let (center, mut relay) = link(&listener, &path.address, PATIENT).await;
     // Small updates must not have earned the link a large window.
     for _ in 0..100 {
-        center.0.try_send(parcel(1, 20_000)).unwrap();
-        relay.1.recv().await.unwrap();
+        center.sender.try_send(parcel(1, 20_000)).unwrap();
+        relay.receiver.recv().await.unwrap();
     }
     for size_bytes in [200_000, 8 << 20, 8 << 20] {
-        center.0.try_send(Parcel { overtakes: true, ..parcel(1, size_bytes) }).unwrap();
+        center.sender.try_send(Parcel { overtakes: true, ..parcel(1, size_bytes) }).unwrap();
     }
-    assert!(relay.1.recv().await.unwrap().body.len() < 1 << 20);
+    assert!(relay.receiver.recv().await.unwrap().body.len() < 1 << 20);
     for number in 2..8 {
         let before = path.change(|path| path.bytes_left);
-        center.0.try_send(parcel(number, 10)).unwrap();
-        assert_eq!(relay.1.recv().await.unwrap().number, number);
+        center.sender.try_send(parcel(number, 10)).unwrap();
+        assert_eq!(relay.receiver.recv().await.unwrap().number, number);
         let ahead_bytes = before - path.change(|path| path.bytes_left);
         assert!(ahead_bytes < 1_000_000, "it waited for {ahead_bytes} bytes");
     }
@@ -97,7 +97,7 @@ async fn either_end_gets_blocks_from_the_other() {
         name,
         only_a_patch: false,
     };
-    for (server, asker) in [(&center.0, &relay.0), (&relay.0, &center.0)] {
+    for (server, asker) in [(&center.sender, &relay.sender), (&relay.sender, &center.sender)] {
         let served = block.clone();
         tokio::spawn(server.blocks().serve(move |_| std::future::ready(Ok(Some(served.clone())))));
         assert!(asker.blocks().ask(&request).await.bytes == block);
@@ -108,9 +108,9 @@ async fn either_end_gets_blocks_from_the_other() {
 async fn cancelled_receive_loses_nothing() {
     let listener = listen("127.0.0.1:0");
     let (center, mut relay) = link(&listener, listener.local_addr(), PATIENT).await;
-    center.0.try_send(parcel(1, 2 << 20)).unwrap();
+    center.sender.try_send(parcel(1, 2 << 20)).unwrap();
     let got = loop {
-        if let Ok(got) = timeout(Duration::from_millis(1), relay.1.recv()).await {
+        if let Ok(got) = timeout(Duration::from_millis(1), relay.receiver.recv()).await {
             break got.unwrap();
         }
     };
@@ -155,8 +155,9 @@ async fn closed_listener_gives_its_reason() {
 async fn refused_relay_hears_why_without_control_characters() {
     let listener = listen("127.0.0.1:0");
     let mut relay = dial(listener.local_addr(), PATIENT).await.unwrap();
-    relay.0.try_send(parcel(0, 10)).unwrap();
-    listener.accept().await.unwrap().1.refuse("token\nrevoked");
+    relay.sender.try_send(parcel(0, 10)).unwrap();
+    let (_, peer) = listener.accept().await.unwrap();
+    peer.refuse("token\nrevoked");
     assert_eq!(reason_given_to(&mut relay).await, "token revoked");
 }
 
@@ -164,7 +165,7 @@ async fn refused_relay_hears_why_without_control_characters() {
 async fn large_first_message_is_refused() {
     let listener = listen("127.0.0.1:0");
     let mut relay = dial(listener.local_addr(), PATIENT).await.unwrap();
-    relay.0.try_send(parcel(0, 1 << 20)).unwrap();
+    relay.sender.try_send(parcel(0, 1 << 20)).unwrap();
     assert!(reason_given_to(&mut relay).await.contains("over the limit of 16384"));
 }
 
@@ -173,7 +174,7 @@ async fn silent_peer_is_closed_and_delays_nobody() {
     let listener = listen("127.0.0.1:0");
     let mut silent = dial(listener.local_addr(), PATIENT).await.unwrap();
     link(&listener, listener.local_addr(), PATIENT).await;
-    assert!(timeout(Duration::ZERO, silent.1.recv()).await.is_err(), "the other had to wait for it");
+    assert!(timeout(Duration::ZERO, silent.receiver.recv()).await.is_err(), "the other had to wait for it");
     assert!(reason_given_to(&mut silent).await.contains("no first message"));
 }
 
@@ -181,8 +182,8 @@ async fn silent_peer_is_closed_and_delays_nobody() {
 async fn message_over_the_limit_ends_the_link_with_its_size() {
     let listener = listen("127.0.0.1:0");
     let (mut center, mut relay) = link(&listener, listener.local_addr(), PATIENT).await;
-    relay.0.try_send(parcel(1, 33 << 20)).unwrap();
-    assert!(matches!(relay.1.recv().await, Err(LinkError::TooLarge { .. })));
+    relay.sender.try_send(parcel(1, 33 << 20)).unwrap();
+    assert!(matches!(relay.receiver.recv().await, Err(LinkError::TooLarge { .. })));
     assert!(reason_given_to(&mut center).await.contains("over the limit"));
 }
 
@@ -191,11 +192,11 @@ async fn finishing_delivers_what_was_queued_and_then_the_reason() {
     let listener = listen("127.0.0.1:0");
     let (mut center, relay) = link(&listener, listener.local_addr(), PATIENT).await;
     for number in 1..=500 {
-        relay.0.try_send(parcel(number, 20)).unwrap();
+        relay.sender.try_send(parcel(number, 20)).unwrap();
     }
-    relay.0.finish("draining").await;
+    relay.sender.finish("draining").await;
     for number in 1..=500 {
-        assert_eq!(center.1.recv().await.unwrap().number, number);
+        assert_eq!(center.receiver.recv().await.unwrap().number, number);
     }
     assert_eq!(reason_given_to(&mut center).await, "draining");
 }
@@ -205,7 +206,7 @@ async fn peer_that_stops_reading_fills_the_queue() {
     let listener = listen("127.0.0.1:0");
     let (center, _relay) = link(&listener, listener.local_addr(), PATIENT).await;
     let parcel = parcel(1, 10_000);
-    let refusal = (0..1 << 20).find_map(|_| center.0.try_send(parcel.clone()).err());
+    let refusal = (0..1 << 20).find_map(|_| center.sender.try_send(parcel.clone()).err());
     assert_eq!(refusal, Some(SendError::Full));
 }
 
@@ -215,7 +216,7 @@ async fn few_large_messages_fill_the_queue_by_their_bytes() {
     let (center, _relay) = link(&listener, listener.local_addr(), PATIENT).await;
     let parcel = parcel(1, 16 << 20);
     // The peer's own queue takes 64 messages, and 32 of these fill the sender's.
-    let refusal = (0..128).find_map(|_| center.0.try_send(parcel.clone()).err());
+    let refusal = (0..128).find_map(|_| center.sender.try_send(parcel.clone()).err());
     assert_eq!(refusal, Some(SendError::Full));
 }
 
@@ -245,7 +246,8 @@ async fn unknown_messages_are_skipped_and_a_malformed_known_one_ends_the_link() 
     let dialer = dialer(CHOICE, PATIENT);
     let (up, mut down) = dialer.dial_as::<Parcel, Down>(&listener.local_addr().to_string()).await.unwrap();
     up.try_send(parcel(0, 10)).unwrap();
-    let (center, _from_relay) = listener.accept().await.unwrap().1.admit_as::<LaterDown, Parcel>();
+    let (_, peer) = listener.accept().await.unwrap();
+    let (center, _from_relay) = peer.admit_as::<LaterDown, Parcel>();
     for size_bytes in [10, 1 << 20] {
         center.try_send(LaterDown::Blob { bytes: vec![0; size_bytes].into() }).unwrap();
     }
@@ -261,18 +263,19 @@ async fn dead_peer_is_noticed_at_both_ends() {
     let path = Path::new(Conditions::perfect(listener.local_addr())).await;
     let (mut center, mut relay) = link(&listener, &path.address, DEFAULT_LINK_TIMEOUT).await;
     path.change(|conditions| conditions.loss = 1.0);
-    assert!(matches!(timeout(PATIENT, relay.1.recv()).await, Ok(Err(LinkError::TimedOut))));
-    assert!(matches!(timeout(PATIENT, center.1.recv()).await, Ok(Err(LinkError::TimedOut))));
+    assert!(matches!(timeout(PATIENT, relay.receiver.recv()).await, Ok(Err(LinkError::TimedOut))));
+    assert!(matches!(timeout(PATIENT, center.receiver.recv()).await, Ok(Err(LinkError::TimedOut))));
 }
 
 #[tokio::test]
 async fn restarted_center_is_noticed_without_a_timeout() {
-    let (before, after) = (listen("127.0.0.1:0"), listen("127.0.0.1:0"));
+    let before = listen("127.0.0.1:0");
+    let after = listen("127.0.0.1:0");
     let path = Path::new(Conditions::perfect(before.local_addr())).await;
     let (_center, mut relay) = link(&before, &path.address, PATIENT).await;
     path.change(|conditions| conditions.center = after.local_addr());
-    relay.0.try_send(parcel(1, 10)).unwrap();
-    let ending = (KIND, relay.1.recv().await);
+    relay.sender.try_send(parcel(1, 10)).unwrap();
+    let ending = (KIND, relay.receiver.recv().await);
     assert!(matches!(
         ending,
         (LinkKind::Quic, Err(LinkError::Restarted)) | (LinkKind::Tcp, Err(LinkError::Cut(_)))
@@ -284,8 +287,8 @@ async fn link_outlives_a_blocked_application_thread() {
     let listener = listen("127.0.0.1:0");
     let (center, mut relay) = link(&listener, listener.local_addr(), DEFAULT_LINK_TIMEOUT).await;
     std::thread::sleep(DEFAULT_LINK_TIMEOUT + Duration::from_millis(500));
-    center.0.try_send(parcel(1, 10)).unwrap();
-    assert_eq!(relay.1.recv().await.unwrap().number, 1);
+    center.sender.try_send(parcel(1, 10)).unwrap();
+    assert_eq!(relay.receiver.recv().await.unwrap().number, 1);
 }
 
 #[tokio::test]
@@ -294,8 +297,8 @@ async fn large_message_crosses_a_path_with_an_mtu_of_1280() {
     let narrow = Conditions { max_payload_bytes: 1280 - 48, ..Conditions::perfect(listener.local_addr()) };
     let path = Path::new(narrow).await;
     let (center, mut relay) = link(&listener, &path.address, PATIENT).await;
-    center.0.try_send(parcel(1, 1 << 20)).unwrap();
-    assert!(relay.1.recv().await.unwrap() == parcel(1, 1 << 20));
+    center.sender.try_send(parcel(1, 1 << 20)).unwrap();
+    assert!(relay.receiver.recv().await.unwrap() == parcel(1, 1 << 20));
 }
 
 #[tokio::test]
@@ -308,7 +311,10 @@ async fn link_holds_on_a_slow_and_lossy_path() {
     let path = Path::new(far).await;
     let (center, mut relay) = link(&listener, &path.address, DEFAULT_LINK_TIMEOUT).await;
     path.change(|conditions| conditions.loss = 0.1);
-    assert!(timeout(DEFAULT_LINK_TIMEOUT * 3 / 2, relay.1.recv()).await.is_err(), "the idle link ended");
-    center.0.try_send(parcel(1, 30_000)).unwrap();
-    assert!(relay.1.recv().await.unwrap() == parcel(1, 30_000));
+    assert!(
+        timeout(DEFAULT_LINK_TIMEOUT * 3 / 2, relay.receiver.recv()).await.is_err(),
+        "the idle link ended"
+    );
+    center.sender.try_send(parcel(1, 30_000)).unwrap();
+    assert!(relay.receiver.recv().await.unwrap() == parcel(1, 30_000));
 }

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use crate::path::{Conditions, Path};
 use crate::*;
 
-/// Each handshake on QUIC takes fewer, and each probe more.
+/// A handshake on QUIC takes fewer packets than this, and a test of UDP takes more.
 const PACKETS_OF_A_HANDSHAKE: usize = 30;
 /// Its label is too long for DNS, so the resolver fails without asking anyone.
 const UNKNOWN: &str = "a-name-that-only-the-proxy-knows-and-that-is-too-long-to-be-a-label.invalid:7401";
@@ -18,43 +18,46 @@ async fn behind_firewall(listener: &Listener<Parcel>, udp_packets_per_flow: usiz
 }
 
 async fn failure(dialer: Dialer, address: &str) -> String {
-    dialer.dial_as::<Parcel, Parcel>(address).await.unwrap_err().to_string()
+    dial_by(&dialer, address).await.unwrap_err().to_string()
 }
 
 #[tokio::test]
 async fn quic_is_preferred() {
     let listener = listen("127.0.0.1:0");
     let (center, relay) = link_by(&dialer(LinkChoice::Auto, PATIENT), &listener, listener.local_addr()).await;
-    assert_eq!((center.0.kind(), relay.0.kind()), (LinkKind::Quic, LinkKind::Quic));
+    assert_eq!((center.sender.kind(), relay.sender.kind()), (LinkKind::Quic, LinkKind::Quic));
 }
 
 #[tokio::test]
 async fn blocked_udp_is_left_without_waiting_for_its_timeout_and_taken_again_once_it_passes() {
-    let (listener, dialer) = (listen("127.0.0.1:0"), dialer(LinkChoice::Auto, PATIENT * 2));
+    let listener = listen("127.0.0.1:0");
+    let dialer = dialer(LinkChoice::Auto, PATIENT * 2);
     let path = behind_firewall(&listener, 0).await;
     let (mut center, mut relay) = timeout(PATIENT, link_by(&dialer, &listener, &path.address)).await.unwrap();
-    assert_eq!((center.0.kind(), relay.0.kind()), (LinkKind::Tcp, LinkKind::Tcp));
+    assert_eq!((center.sender.kind(), relay.sender.kind()), (LinkKind::Tcp, LinkKind::Tcp));
 
     path.change(|path| path.udp_packets_per_flow = usize::MAX);
-    assert!(matches!(timeout(PATIENT, relay.1.recv()).await, Ok(Err(LinkError::UdpIsBack))));
+    assert!(matches!(timeout(PATIENT, relay.receiver.recv()).await, Ok(Err(LinkError::UdpIsBack))));
     assert!(reason_given_to(&mut center).await.contains("moves from TCP to QUIC"));
-    assert_eq!(link_by(&dialer, &listener, &path.address).await.1.0.kind(), LinkKind::Quic);
+    let (_center, relay) = link_by(&dialer, &listener, &path.address).await;
+    assert_eq!(relay.sender.kind(), LinkKind::Quic);
 }
 
 #[tokio::test]
 async fn firewall_that_passes_only_the_start_of_a_flow_does_not_keep_the_link_from_tcp() {
-    let (listener, dialer) = (listen("127.0.0.1:0"), dialer(LinkChoice::Auto, DEFAULT_LINK_TIMEOUT));
+    let listener = listen("127.0.0.1:0");
+    let dialer = dialer(LinkChoice::Auto, DEFAULT_LINK_TIMEOUT);
     let path = behind_firewall(&listener, PACKETS_OF_A_HANDSHAKE).await;
     for _ in 0..2 {
         let (center, mut relay) = link_by(&dialer, &listener, &path.address).await;
-        center.0.try_send(parcel(1, 100_000)).unwrap();
-        assert!(matches!(relay.1.recv().await, Err(LinkError::TimedOut)));
+        center.sender.try_send(parcel(1, 100_000)).unwrap();
+        assert!(matches!(relay.receiver.recv().await, Err(LinkError::TimedOut)));
     }
     let (center, mut relay) = link_by(&dialer, &listener, &path.address).await;
-    center.0.try_send(parcel(1, 100_000)).unwrap();
-    assert_eq!(relay.1.recv().await.unwrap().number, 1);
-    // Longer than the first probe takes.
-    assert!(timeout(Duration::from_secs(5), relay.1.recv()).await.is_err(), "the link left TCP");
+    center.sender.try_send(parcel(1, 100_000)).unwrap();
+    assert_eq!(relay.receiver.recv().await.unwrap().number, 1);
+    // This is longer than the first test of UDP takes.
+    assert!(timeout(Duration::from_secs(5), relay.receiver.recv()).await.is_err(), "the link left TCP");
 }
 
 #[tokio::test]
@@ -93,11 +96,13 @@ async fn proxy_that_cannot_be_used_is_named_without_its_password_and_does_not_st
 
 #[tokio::test]
 async fn name_that_only_the_proxy_knows_is_reached_through_it_with_the_credentials() {
-    let (listener, proxy) = (listen("127.0.0.1:0"), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let listener = listen("127.0.0.1:0");
+    let proxy = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://ann:p%40ss@{}", proxy.local_addr().unwrap());
     let center = listener.local_addr();
     tokio::spawn(async move {
-        let (mut relay, mut head) = (proxy.accept().await.unwrap().0, Vec::new());
+        let (mut relay, _) = proxy.accept().await.unwrap();
+        let mut head = Vec::new();
         while !head.ends_with(b"\r\n\r\n") {
             head.push(relay.read_u8().await.unwrap());
         }
@@ -110,5 +115,6 @@ async fn name_that_only_the_proxy_knows_is_reached_through_it_with_the_credentia
         copy_bidirectional(&mut relay, &mut TcpStream::connect(center).await.unwrap()).await
     });
     let dialer = dialer(LinkChoice::Auto, PATIENT).through(Proxy::new(&url, ""));
-    assert_eq!(link_by(&dialer, &listener, UNKNOWN).await.1.0.kind(), LinkKind::Tcp);
+    let (_center, relay) = link_by(&dialer, &listener, UNKNOWN).await;
+    assert_eq!(relay.sender.kind(), LinkKind::Tcp);
 }
