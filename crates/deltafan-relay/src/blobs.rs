@@ -18,16 +18,17 @@ use prometheus::IntCounter;
 use tokio::sync::Semaphore;
 
 const DIR_NAME: &str = "blobs";
-/// All that is on its way to edges, or kept for the next of them: blocks, and updates as JSON.
+/// The memory for blocks and JSON updates that are on their way to edges, or are kept for the next edge that asks.
 const OUTGOING_BYTES: usize = 176 << 20;
-/// The large blocks that are asked of the center at once. Small ones do not wait for them.
+/// The bytes of large blocks that may be asked of the center at once. Small blocks do not wait for this room.
 const INCOMING_BYTES: usize = 32 << 20;
 const SMALL_BLOCK_BYTES: usize = 256 << 10;
-/// The blobs of one channel that are fetched at once.
+/// How many blobs of one channel are fetched at once.
 const BLOBS_AT_ONCE: usize = 16;
-/// Edges' requests that are passed on to the center at once, so that they leave it room for the relay's own.
+/// How many of the edges' requests are passed on to the center at once. This leaves room for the relay's own.
 const FORWARDED_AT_ONCE: usize = 4;
-/// A patch of larger values is left to the center, which need not read them through.
+/// The relay makes patches only between values of up to this size, because it must read both through. The center
+/// makes the others, from its lists of their chunks.
 const MAX_PATCHED_BYTES: u64 = 32 << 20;
 /// While the disk is full, this much of blobs is held in memory.
 const UNSTORED_BYTES: usize = 64 << 20;
@@ -37,8 +38,17 @@ const PAUSE_AFTER_DISK_FAILURE: Duration = Duration::from_secs(5);
 /// Why an edge gets no block.
 #[derive(Debug)]
 pub(crate) enum NoBlock {
+    /// Nobody that the relay can ask has the blob.
     Gone,
+    /// The block cannot be had now, for this reason.
     Unavailable(String),
+}
+
+/// Which blocks a request takes. See [`BlockRequest::only_a_patch`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wanted {
+    AnyBlock,
+    OnlyAPatch,
 }
 
 pub(crate) struct Blobs {
@@ -47,6 +57,7 @@ pub(crate) struct Blobs {
     incoming: Budget,
     unstored: Budget,
     blocks: Blocks,
+    /// The link to the center or the parent, while there is one.
     center: Mutex<Option<BlockLink>>,
     children: Mutex<HashMap<ChildId, BlockLink>>,
     forwards: Semaphore,
@@ -79,7 +90,7 @@ impl Blobs {
         };
     }
 
-    /// Fetches the blobs of a transfer.
+    /// Fetches the blobs of a transfer to the disk. If the disk fails, it fetches them into memory where they fit.
     pub(crate) async fn download(
         &self,
         center: &BlockLink,
@@ -88,11 +99,11 @@ impl Blobs {
         disk_failures: &IntCounter,
     ) -> Result<Haul, FetchError> {
         let ask = |name, size_bytes| async move {
-            let _room =
-                self.incoming.reserve(if size_bytes > SMALL_BLOCK_BYTES { size_bytes } else { 0 }).await;
-            let reply = center.ask(&request(channel, name, false)).await;
+            let charged_bytes = if size_bytes > SMALL_BLOCK_BYTES { size_bytes } else { 0 };
+            let _room = self.incoming.reserve(charged_bytes).await;
+            let reply = center.ask(&request(channel, name, Wanted::AnyBlock)).await;
             if reply.ending == Ending::Whole {
-                // Most edges are about to ask for the same.
+                // Most edges are about to ask for the same block.
                 self.blocks.keep(
                     channel,
                     name,
@@ -103,17 +114,17 @@ impl Blobs {
         };
         let cause = match fetch(&self.stores.of(channel), wants.clone(), BLOBS_AT_ONCE, ask).await {
             Err(FetchError::Disk(cause)) => cause,
-            outcome => return outcome,
+            result => return result,
         };
         disk_failures.inc();
-        let Some(mut room) =
-            self.unstored.try_reserve(wants.iter().map(|want| want.blob.bytes as usize).sum())
-        else {
+        let total_bytes = wants.iter().map(|want| want.blob.bytes as usize).sum();
+        let Some(mut room) = self.unstored.try_reserve(total_bytes) else {
             tokio::time::sleep(PAUSE_AFTER_DISK_FAILURE).await;
             return Err(cause.into());
         };
         tracing::error!(%channel, %cause, "cannot store a large value; serving it from memory");
-        Ok(fetch(&Arc::default(), wants, BLOBS_AT_ONCE, ask).await?.load(|bytes| room.charge(bytes))?)
+        let haul = fetch(&Arc::default(), wants, BLOBS_AT_ONCE, ask).await?;
+        Ok(haul.load(|bytes| room.charge(bytes))?)
     }
 
     /// Fetches again the blobs that a read has found damaged. It never ends.
@@ -129,7 +140,7 @@ impl Blobs {
         }
     }
 
-    /// Removes all of a channel's blobs that `kept` lack, from the disk and from memory.
+    /// Removes a channel's blobs from the disk and from memory, except those that a content in `kept` names.
     pub(crate) fn erase_all_but<'a>(
         &self,
         channel: &ChannelName,
@@ -143,37 +154,36 @@ impl Blobs {
 
     /// A block for an edge. It is made here if it can be, and else asked of the center.
     pub(crate) async fn block(&self, channel: &ChannelName, name: BlockName) -> Result<Bytes, NoBlock> {
-        Ok(self.find_block(channel, name, false).await?.bytes)
+        Ok(self.find_block(channel, name, Wanted::AnyBlock).await?.bytes)
     }
 
-    /// The same for a relay below.
+    /// As [`Self::block`], for a child.
     pub(crate) async fn block_for_child(&self, request: BlockRequest) -> Result<Bytes, NoBlock> {
-        let block = self.find_block(&request.channel, request.name, request.only_a_patch).await?;
-        (block.is_patch || !request.only_a_patch).then_some(block.bytes).ok_or(NoBlock::Gone)
+        let wanted = if request.only_a_patch { Wanted::OnlyAPatch } else { Wanted::AnyBlock };
+        let block = self.find_block(&request.channel, request.name, wanted).await?;
+        if wanted == Wanted::OnlyAPatch && !block.is_patch {
+            return Err(NoBlock::Gone);
+        }
+        Ok(block.bytes)
     }
 
     async fn find_block(
         &self,
         channel: &ChannelName,
         name: BlockName,
-        only_a_patch: bool,
+        wanted: Wanted,
     ) -> Result<Block, NoBlock> {
         let find = |hash| self.stores.get(channel)?.find(hash);
         let value = find(name.blob).filter(|value| name.offset < value.len());
         let is_small = |value: &Value| value.len() <= MAX_PATCHED_BYTES;
         let base = name.base.and_then(find).filter(|base| is_small(base) && value.iter().all(is_small));
-        let block = self.blocks.get(channel, name, async {
-            let value = match value {
-                None => return self.forward(channel, name, only_a_patch).await,
-                Some(_)
-                    if name.base.is_some()
-                        && base.is_none()
-                        && let Ok(patch) = self.forward(channel, name, true).await =>
-                {
-                    return Ok(patch);
-                }
-                Some(value) => value,
-            };
+        let make_or_fetch = async {
+            let Some(value) = value else { return self.forward(channel, name, wanted).await };
+            // The request names a base that this relay cannot patch from. The center may be able to.
+            let lacks_base = name.base.is_some() && base.is_none();
+            if lacks_base && let Ok(patch) = self.forward(channel, name, Wanted::OnlyAPatch).await {
+                return Ok(patch);
+            }
             let made = self.blocks.make(move |size| match base {
                 Some(base) => block::patch(
                     block::Chunked { value: &value, chunks: &chunks_of(&value)? },
@@ -184,8 +194,8 @@ impl Blobs {
                 None => block::plain(&value, name.offset, size),
             });
             made.await.map_err(|cause| NoBlock::Unavailable(cause.to_string()))
-        });
-        block.await
+        };
+        self.blocks.get(channel, name, make_or_fetch).await
     }
 
     /// A block for the center, which is recovering the fleet's content.
@@ -206,21 +216,22 @@ impl Blobs {
         Ok(Some(self.blocks.make(move |size| block::plain(&value, offset, size)).await?.bytes))
     }
 
+    /// Asks the center, or the parent, for a block that this relay cannot make.
     async fn forward(
         &self,
         channel: &ChannelName,
         name: BlockName,
-        only_a_patch: bool,
+        wanted: Wanted,
     ) -> Result<Block, NoBlock> {
         let _turn = self.forwards.acquire().await;
         let center = self.center.lock().clone().ok_or(NoBlock::Gone)?;
-        let reply = center.ask(&request(channel, name, only_a_patch)).await;
+        let reply = center.ask(&request(channel, name, wanted)).await;
         match reply.ending {
             Ending::Whole => {
                 let room = self.outgoing.try_reserve(reply.bytes.len().saturating_sub(SMALL_BLOCK_BYTES));
                 let mut room =
                     room.ok_or_else(|| NoBlock::Unavailable("slow readers hold this relay's memory".into()))?;
-                Ok(Block { bytes: room.charge(reply.bytes), is_patch: only_a_patch })
+                Ok(Block { bytes: room.charge(reply.bytes), is_patch: wanted == Wanted::OnlyAPatch })
             }
             Ending::Gone => Err(NoBlock::Gone),
             Ending::Broken(cause) | Ending::Lost(cause) => Err(NoBlock::Unavailable(cause)),
@@ -228,6 +239,7 @@ impl Blobs {
     }
 }
 
-fn request(channel: &ChannelName, name: BlockName, only_a_patch: bool) -> BlockRequest {
+fn request(channel: &ChannelName, name: BlockName, wanted: Wanted) -> BlockRequest {
+    let only_a_patch = wanted == Wanted::OnlyAPatch;
     BlockRequest { channel: channel.clone(), name, only_a_patch, route: Route::default() }
 }

@@ -20,14 +20,18 @@ pub(crate) struct Clock {
 }
 
 struct State {
+    /// Gives the time for tokens.
     known: Known,
+    /// The reading that this process last wrote to the file.
     saved: Option<Reading>,
+    /// Gives the time for messages.
     boot_times: BootTimes,
 }
 
 /// When this machine booted by the center's clock, in Unix milliseconds, as the center's last two messages put it.
 ///
-/// A message that is read late, as by a relay that was frozen, puts it too early. So the later of the two counts.
+/// A message that is read late, as happens in a relay that was frozen, gives a boot time that is too early. So the
+/// later of the two boot times counts.
 #[derive(Default)]
 struct BootTimes {
     newest_ms: Option<u64>,
@@ -44,14 +48,22 @@ impl BootTimes {
     }
 }
 
+/// What the relay knows of the center's clock.
 enum Known {
     Nothing,
-    /// From an earlier run, and when this one began. Any time may lie between the two.
-    Stored(Reading, Instant),
-    Told(Reading, Instant),
+    /// An earlier process stored this reading. Any amount of time may have passed before this process `started`.
+    Stored {
+        reading: Reading,
+        started: Instant,
+    },
+    /// The center told this process its time `at` this moment.
+    Told {
+        reading: Reading,
+        at: Instant,
+    },
 }
 
-/// What the two clocks said at one moment, in Unix milliseconds.
+/// What the center's clock and this machine's said at one moment, in Unix milliseconds.
 #[derive(Clone, Copy)]
 struct Reading {
     center_ms: u64,
@@ -62,11 +74,12 @@ impl Clock {
     pub(crate) fn open(data: &Path) -> Self {
         let path = data.join(FILE);
         let stored = std::fs::read_to_string(&path).ok().and_then(|text| Reading::parse(&text));
-        let known = stored.map_or(Known::Nothing, |reading| Known::Stored(reading, Instant::now()));
+        let known =
+            stored.map_or(Known::Nothing, |reading| Known::Stored { reading, started: Instant::now() });
         Self { path, state: RwLock::new(State { known, saved: None, boot_times: BootTimes::default() }) }
     }
 
-    /// The time for tokens. After a restart without the center it is the earliest that is possible.
+    /// The time for tokens. After a restart without the center, it is the earliest time that is possible.
     pub(crate) fn now(&self) -> SystemTime {
         let ms = self.state.read().known.center_ms(own_ms(), Instant::now());
         UNIX_EPOCH.checked_add(Duration::from_millis(ms)).unwrap_or_else(SystemTime::now)
@@ -80,14 +93,16 @@ impl Clock {
 
     /// Takes the center's time. Call it within a tokio runtime, on which the file is written.
     pub(crate) fn set(&self, center_ms: u64) {
-        let (reading, mut state) = (Reading { center_ms, own_ms: own_ms() }, self.state.write());
-        state.known = Known::Told(reading, Instant::now());
+        let reading = Reading { center_ms, own_ms: own_ms() };
+        let mut state = self.state.write();
+        state.known = Known::Told { reading, at: Instant::now() };
         state.boot_times.note(center_ms, uptime_ms());
-        let has_jumped =
-            state.saved.is_none_or(|it| it.corrected(reading.own_ms).abs_diff(center_ms) > TOLERANCE_MS);
+        let has_jumped = state
+            .saved
+            .is_none_or(|saved| saved.corrected(reading.own_ms).abs_diff(center_ms) > TOLERANCE_MS);
         let is_due = state
             .saved
-            .is_some_and(|it| Duration::from_millis(center_ms.abs_diff(it.center_ms)) > SAVE_PERIOD);
+            .is_some_and(|saved| Duration::from_millis(center_ms.abs_diff(saved.center_ms)) > SAVE_PERIOD);
         if !has_jumped && !is_due {
             return;
         }
@@ -112,12 +127,13 @@ impl Known {
     fn center_ms(&self, own_ms: u64, now: Instant) -> u64 {
         match *self {
             Self::Nothing => own_ms,
-            Self::Told(reading, at) => reading.after(now.saturating_duration_since(at)),
-            // The clock may be as wrong as it was, or have been set since, or have started again from 1970.
-            Self::Stored(reading, started) => {
+            Self::Told { reading, at } => reading.after(now.saturating_duration_since(at)),
+            // This machine's clock may be as wrong as it was, may have been set right since, or may have started again
+            // from 1970. Take the earliest guess that is not before the stored time.
+            Self::Stored { reading, started } => {
                 let at_least = reading.after(now.saturating_duration_since(started));
-                let possible = [own_ms, reading.corrected(own_ms)].into_iter();
-                let possible = possible.filter(|ms| ms.saturating_add(TOLERANCE_MS) >= at_least);
+                let guesses = [own_ms, reading.corrected(own_ms)];
+                let possible = guesses.into_iter().filter(|ms| ms.saturating_add(TOLERANCE_MS) >= at_least);
                 possible.min().unwrap_or(0).max(at_least)
             }
         }
@@ -134,7 +150,7 @@ impl Reading {
         self.center_ms.saturating_add(time.as_millis() as u64)
     }
 
-    /// The center's time, if the two clocks still differ as they did.
+    /// The center's time when this machine's is `own_ms`, if the two clocks still differ as they did.
     fn corrected(self, own_ms: u64) -> u64 {
         own_ms.saturating_add(self.center_ms).saturating_sub(self.own_ms)
     }
@@ -144,7 +160,7 @@ fn own_ms() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
 }
 
-/// Unlike [`Instant`], it goes on while the machine is suspended.
+/// The time since this machine booted. Unlike [`Instant`], it goes on while the machine is suspended.
 fn uptime_ms() -> u64 {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default().as_millis() as u64
 }
@@ -160,7 +176,7 @@ mod tests {
     #[test]
     fn told_time_runs_on_whatever_the_own_clock_does() {
         let at = Instant::now();
-        let known = Known::Told(Reading { center_ms: TODAY, own_ms: TODAY }, at);
+        let known = Known::Told { reading: Reading { center_ms: TODAY, own_ms: TODAY }, at };
         for own_ms in [0, TODAY, AHEAD] {
             assert_eq!(known.center_ms(own_ms, at + Duration::from_millis(HOUR)), TODAY + HOUR);
         }
@@ -180,6 +196,7 @@ mod tests {
     #[test]
     fn restart_without_the_center_takes_the_earliest_time_that_fits() {
         let started = Instant::now();
+        // This machine's clock, what it said when the time was stored, what it says an hour later, and the result.
         let an_hour_later = [
             ("right", TODAY, TODAY + HOUR, TODAY + HOUR),
             ("still ahead", AHEAD, AHEAD + HOUR, TODAY + HOUR),
@@ -189,7 +206,7 @@ mod tests {
             ("has started again from 1970", TODAY, 0, TODAY),
         ];
         for (clock, own_ms, own_ms_now, expected) in an_hour_later {
-            let known = Known::Stored(Reading { center_ms: TODAY, own_ms }, started);
+            let known = Known::Stored { reading: Reading { center_ms: TODAY, own_ms }, started };
             assert_eq!(known.center_ms(own_ms_now, started), expected, "{clock}");
         }
     }

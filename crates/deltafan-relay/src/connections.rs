@@ -7,8 +7,8 @@ use deltafan_server::quota::{Limit, Quota};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-/// Downloads may take a token this many connections past its limit, and a hundredth of that limit. Otherwise a token
-/// whose streams fill it could never fetch a blob.
+/// For downloads, a token may go over its limit by this many connections plus a hundredth of the limit. Otherwise a
+/// token whose streams fill its limit could never fetch a blob.
 const SPARE_FOR_DOWNLOADS: usize = 4;
 
 /// A token has as many connections as it may.
@@ -17,6 +17,15 @@ const SPARE_FOR_DOWNLOADS: usize = 4;
 pub(crate) struct TokenIsFull {
     limit: usize,
     flag: &'static str,
+}
+
+/// What decides how many connections a request's token may have.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Usage {
+    /// Whether the token is bound to one edge.
+    pub(crate) token_is_bound: bool,
+    /// Whether the request is for a block of a blob.
+    pub(crate) is_download: bool,
 }
 
 #[derive(Debug)]
@@ -47,7 +56,8 @@ impl Connections {
         Some(Permit { connections: Arc::clone(self), token: None, is_overflow: false })
     }
 
-    /// Stands for a connection that found no room. It gets one short answer, and its caller bounds how many do.
+    /// A permit for a connection that found no room, and will get one short response. The caller bounds how many of
+    /// these there are.
     pub(crate) fn overflow(self: &Arc<Self>) -> Permit {
         Permit { connections: Arc::clone(self), token: None, is_overflow: true }
     }
@@ -63,7 +73,9 @@ impl Connections {
 #[derive(Debug)]
 pub(crate) struct Permit {
     connections: Arc<Connections>,
+    /// The token that the connection counts against, once a request has shown one.
     token: Option<TokenId>,
+    /// Whether the connection is beyond the relay's limit, and so took no room.
     is_overflow: bool,
 }
 
@@ -74,29 +86,23 @@ impl Permit {
 
     /// Counts the connection against `token`, in place of the token of any earlier request on it. `token`
     /// is replaced by an equal id that shares its memory with the token's other connections.
-    pub(crate) fn count_against(
-        &mut self,
-        token: &mut TokenId,
-        is_bound: bool,
-        is_download: bool,
-    ) -> Result<(), TokenIsFull> {
+    pub(crate) fn count_against(&mut self, token: &mut TokenId, usage: Usage) -> Result<(), TokenIsFull> {
         if let Some(own) = self.token.as_ref().filter(|own| *own == token) {
             *token = own.clone();
             return Ok(());
         }
-        let (mut quota, bound_limit) =
-            (self.connections.by_token.lock(), self.connections.max_per_bound_token);
+        let mut quota = self.connections.by_token.lock();
+        let bound_limit = self.connections.max_per_bound_token;
         if let Some(earlier) = self.token.take() {
             quota.give_back(Some(&earlier), 1);
         }
-        if is_bound && quota.used_by(token) >= bound_limit {
+        if usage.token_is_bound && quota.used_by(token) >= bound_limit {
             return Err(TokenIsFull { limit: bound_limit, flag: "--max-connections-per-bound-token" });
         }
         // The total was checked when the connection was admitted.
         let limit = self.connections.limit.per_token;
-        if quota.used_by(token)
-            >= limit.saturating_add(if is_download { SPARE_FOR_DOWNLOADS + limit / 100 } else { 0 })
-        {
+        let spare = if usage.is_download { SPARE_FOR_DOWNLOADS + limit / 100 } else { 0 };
+        if quota.used_by(token) >= limit.saturating_add(spare) {
             return Err(TokenIsFull { limit, flag: "--max-connections-per-token" });
         }
         *token = self.token.insert(quota.take_sharing(token)).clone();
@@ -116,6 +122,8 @@ impl Drop for Permit {
         if let Some(token) = &self.token {
             self.connections.by_token.lock().give_back(Some(token), 1);
         }
-        self.connections.room.add_permits(usize::from(!self.is_overflow));
+        if !self.is_overflow {
+            self.connections.room.add_permits(1);
+        }
     }
 }

@@ -15,18 +15,20 @@ use crate::{
     worker::{Command, Workers, view_of},
 };
 
-/// The id that clients without a credential are counted against, all together.
+/// The token id that all clients without a credential share, and are counted against.
 const ANONYMOUS: &str = "anonymous";
-/// How often to draw a port for `--nacos HOST:0`, since the one for gRPC may be taken.
+/// How often to ask for another port for `--nacos HOST:0`, since the gRPC port that goes with it may be taken.
 const PORT_DRAWS: usize = 100;
 
+/// The relay's side of [`deltafan_gateway::Relay`].
 struct Host {
     state: Arc<RelayState>,
     workers: Workers,
 }
 
 pub(crate) fn start(state: Arc<RelayState>, workers: Workers) -> Gateways {
-    let (config, limits) = (&state.config, &state.config.limits);
+    let config = &state.config;
+    let limits = &config.limits;
     let for_all_shards = |each: usize| each.saturating_mul(config.shards() as usize);
     let settings = Settings {
         has_tls: config.server.tls_cert.is_some(),
@@ -51,10 +53,13 @@ pub(crate) fn bind(config: &Config) -> Result<Vec<(Protocol, Listener)>, ListenE
     };
     let mut listeners = Vec::new();
     if let Some(address) = config.nacos {
-        let redraws = if address.port() == 0 { PORT_DRAWS } else { 0 };
-        listeners.extend(
-            (0..redraws).fold(bind_nacos(address), |bound, _| bound.or_else(|_| bind_nacos(address)))?,
-        );
+        let mut redraws = if address.port() == 0 { PORT_DRAWS } else { 0 };
+        let mut bound = bind_nacos(address);
+        while bound.is_err() && redraws > 0 {
+            redraws -= 1;
+            bound = bind_nacos(address);
+        }
+        listeners.extend(bound?);
     }
     if let Some(address) = config.apollo {
         listeners.push((Protocol::Apollo, bind(address)?));
@@ -90,20 +95,20 @@ impl deltafan_gateway::Relay for Host {
 
     fn view(&self, who: &Who, channel: &ChannelName) -> Option<View> {
         let view = Arc::clone(&*self.state.views.get(channel)?);
-        // A relay that was cut off cannot know that a rollout still stands.
+        // A relay that was cut off cannot know that a rollout still stands. It then treats the edge as an observer,
+        // which gets only the stable version.
         let edge = who.edge.as_ref().filter(|_| self.is_current(channel));
-        Some(
-            view.served_to(edge, &who.labels, &self.state.config.region)
-                .map(|it| view_of(it))
-                .unwrap_or_default(),
-        )
+        let edition = view.served_to(edge, &who.labels, &self.state.config.region);
+        Some(edition.map(|edition| view_of(edition)).unwrap_or_default())
     }
 
     fn attend(&self, edge: &Arc<Edge>) {
-        // An observer's commands must all reach one worker too.
-        let workers = &self.workers;
-        let any = || &workers.0[edge.number() as usize % workers.0.len()];
-        edge.id().map_or_else(any, |id| workers.of_edge(id)).send_soon(Command::Attend(Arc::clone(edge)));
+        let worker = match edge.id() {
+            Some(id) => self.workers.of_edge(id),
+            // An observer has no id, but its commands too must all reach the same worker.
+            None => &self.workers.0[edge.number() as usize % self.workers.0.len()],
+        };
+        worker.send_soon(Command::Attend(Arc::clone(edge)));
     }
 
     fn count_refusal(&self, refusal: &HttpError) {

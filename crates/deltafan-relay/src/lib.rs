@@ -1,9 +1,13 @@
-//! The relay: it follows channels at the center, serves them to thousands of edges, and reports
-//! their answers back in aggregate.
+//! The relay. It follows channels at the center, serves them to thousands of edges, and reports their answers back in
+//! aggregate. It must know nothing of the center but the link's messages.
 //!
-//! [`replication`] and [`fanout`] are the protocol, as state machines without I/O. Around them,
-//! `upstream` holds the link, `downstream` those of relays below, [`cache`] and `blobs` the disk, `http` the listener, and each `worker` the
-//! sockets of one shard. The relay knows nothing of the center but the link's messages.
+//! Two state machines without I/O make the decisions: [`replication`] keeps the channels equal to the center's, and
+//! [`fanout`] serves the edges of one shard. The other modules do their I/O:
+//!
+//! - `upstream` holds the link to the center or a parent, and `downstream` holds the links to children.
+//! - [`cache`] and `blobs` keep content on the disk.
+//! - `http` accepts the edges' connections, and hands each stream to the `worker` thread of its shard.
+//! - `server` starts all of these, and `state` holds what they read in common.
 
 mod blobs;
 pub mod cache;
@@ -17,6 +21,8 @@ mod flag;
 mod gateways;
 mod http;
 mod metrics;
+mod name;
+mod program;
 mod reclaim;
 pub mod replication;
 mod server;
@@ -28,5 +34,6 @@ mod worker;
 
 pub use config::{Config, Limits};
 pub use deltafan_server::quota::Limit;
-pub use server::{Relay, StartError, main, start};
+pub use program::main;
+pub use server::{Relay, StartError, start};
 pub use upstream::TokenFileError;

@@ -1,9 +1,9 @@
-//! The relay's Prometheus metrics. No label takes its value from outside.
+//! The relay's Prometheus metrics. No label takes its value from a client, so the number of series is bounded.
 
 use deltafan_server::metrics::register;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
 
-/// The whole page of a relay that has never had the center's keys.
+/// All the metrics that a relay shows if it has never had the center's keys.
 pub(crate) const NOT_READY: &str = "# TYPE deltafan_relay_ready gauge\ndeltafan_relay_ready 0\n\
     # TYPE deltafan_relay_center_up gauge\ndeltafan_relay_center_up 0\n";
 
@@ -38,6 +38,7 @@ impl Metrics {
         let opts = |name: &str, help: &str| Opts::new(name, help).namespace("deltafan").subsystem("relay");
         let gauge = |name, help| register(&registry, IntGauge::with_opts(opts(name, help)));
         let counter = |name, help| register(&registry, IntCounter::with_opts(opts(name, help)));
+        // A family without a series would be missing from the page, so each starts with the series for `first`.
         let counters = |name, help, label, first: &str| {
             let counters = register(&registry, IntCounterVec::new(opts(name, help), &[label]));
             counters.with_label_values(&[first]);

@@ -1,4 +1,4 @@
-//! What the listener, the workers and the link all read.
+//! The relay's settings, trust and newest content, which the listener, the workers and the link all read.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::{
     replication::ChannelView, turned_away::Refusals, wire::Encodings,
 };
 
-/// Edges share the text of a release if it is among about this many recent ones.
+/// How many release names are kept for edges to share. The set starts afresh when it is full.
 const SHARED_RELEASES: usize = 256;
 
 pub(crate) struct RelayState {
@@ -24,6 +24,7 @@ pub(crate) struct RelayState {
     pub(crate) clock: Clock,
     /// The channels that the center last allowed this relay.
     pub(crate) limit: RwLock<ChannelLimit>,
+    /// See [`Self::share`].
     releases: DashSet<Release>,
     /// Every channel's newest record, for requests that need no shard.
     pub(crate) views: DashMap<ChannelName, Arc<ChannelView>>,
@@ -33,11 +34,13 @@ pub(crate) struct RelayState {
     pub(crate) encodings: Encodings,
     pub(crate) fallbacks: Fallbacks,
     pub(crate) refusals: Refusals,
-    /// The relay has the center's keys, from the link or from its disk.
+    /// Whether the relay has the center's keys, from the link or from its disk.
     pub(crate) trusting: Flag,
+    /// Whether the relay has a way to the center, directly or through parents.
     pub(crate) linked: Flag,
-    /// The center has been away for long enough to tell the edges.
+    /// Whether the center has been away for long enough to tell the edges.
     pub(crate) stale: Flag,
+    /// Whether the relay is stopping.
     pub(crate) draining: Flag,
     /// While true, a channel that the relay does not hold is not public.
     pub(crate) holds_all_public: watch::Sender<bool>,
@@ -72,6 +75,7 @@ impl RelayState {
         }
     }
 
+    /// Refuses while the relay is stopping, or has no keys to check tokens with.
     pub(crate) fn require_ready(&self) -> Result<(), HttpError> {
         if self.draining.get() {
             return Err(draining());
@@ -90,16 +94,19 @@ impl RelayState {
         self.metrics.refusals.with_label_values(&[refusal.code]).inc();
     }
 
+    /// An equal release that shares its memory with those of other edges.
     pub(crate) fn share(&self, release: Release) -> Release {
-        self.releases.get(&release).map(|shared| shared.clone()).unwrap_or_else(|| {
-            if self.releases.len() >= SHARED_RELEASES {
-                self.releases.clear();
-            }
-            self.releases.insert(release.clone());
-            release
-        })
+        if let Some(known) = self.releases.get(&release) {
+            return known.clone();
+        }
+        if self.releases.len() >= SHARED_RELEASES {
+            self.releases.clear();
+        }
+        self.releases.insert(release.clone());
+        release
     }
 
+    /// Replaces the keys and revocations that tokens are checked with.
     pub(crate) fn trust(&self, trust: &Trust) {
         self.verifier.replace_sharing(trust.keys.clone(), Arc::clone(&trust.revoked));
         self.trusting.set(true);

@@ -1,4 +1,4 @@
-//! Telling the center of edges that are turned away, at a rate that no token can push past.
+//! Telling the center which edges the relay turns away. The rate is limited, so that no token can flood the center.
 
 use std::{
     collections::HashMap,
@@ -11,10 +11,11 @@ use deltafan_server::token::Claims;
 use parking_lot::Mutex;
 
 const PERIOD: Duration = Duration::from_secs(1);
+/// The most messages in one period, for one token and for all together.
 const PER_TOKEN: u32 = 200;
 const OVERALL: u32 = 2000;
 
-/// What tokens that allow nothing have cost the center in the present period.
+/// How many messages the holders of refused tokens have caused in the present period.
 #[derive(Default)]
 struct Spent {
     since: Option<Instant>,
@@ -33,7 +34,7 @@ impl Refusals {
         *self.center.lock() = center;
     }
 
-    /// Whether the holder of these claims may cost the center one more message.
+    /// Whether the holder of these claims may cause one more message to the center. If so, the message is counted.
     pub(crate) fn has_room(&self, claims: &Claims) -> bool {
         let mut spent = self.spent.lock();
         if spent.since.is_none_or(|since| since.elapsed() >= PERIOD) {
@@ -48,7 +49,8 @@ impl Refusals {
         has_room
     }
 
-    /// It may be lost, since the edge will try again.
+    /// Tells the center that an edge was refused with `code`. Losing this message does no harm, because the edge will
+    /// try again and be reported again.
     pub(crate) fn report(
         &self,
         claims: &Claims,
@@ -56,7 +58,9 @@ impl Refusals {
         code: &str,
         channel: Option<&ChannelName>,
     ) {
-        if let Some(edge) = edge.filter(|edge| claims.require_edge(edge).is_ok() && self.has_room(claims))
+        if let Some(edge) = edge
+            && claims.require_edge(edge).is_ok()
+            && self.has_room(claims)
             && let Ok(token) = claims.id.parse()
             && let Some(center) = &*self.center.lock()
         {

@@ -18,19 +18,21 @@ use crate::replication::{ChannelView, Edition};
 
 const FILE_NAME: &str = "cache.db";
 const FORMAT_VERSION: u32 = 2;
+/// The first format that has the table `revoked`.
+const FORMAT_WITH_REVOKED: u32 = 2;
 const FORMAT_1: &str = "
     CREATE TABLE center (id INTEGER PRIMARY KEY CHECK (id = 1), ca BLOB NOT NULL, trust BLOB NOT NULL);
     CREATE TABLE channels (channel TEXT PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
     CREATE TABLE entries (channel TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, UNIQUE (channel, key));";
-/// The ids revoked since `trust` was written, so that each does not rewrite all the others. Also from this format
-/// on, an entry's value that is text and not bytes is the hash of a blob.
+/// Format 2 adds a table for the ids that were revoked since `trust` was written, so that a revocation does not rewrite
+/// all the others. From this format on, an entry whose value is text and not bytes holds the hash of a blob.
 const FORMAT_2: &str = "CREATE TABLE revoked (id TEXT NOT NULL); PRAGMA user_version = 2;";
-/// A power cut may lose the last writes, but never half of one; the center has the rest.
+/// With these settings a power cut may lose the last writes, but never half of one. The center has what is lost.
 const PRAGMAS: &str = "
     PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
     PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 8388608; PRAGMA cache_size = -512;";
 
-/// Why the relay cannot start on its cache. Mere damage is no such reason.
+/// Why the relay cannot start on its cache. A damaged cache is not such a reason: it is replaced.
 #[derive(Debug, thiserror::Error)]
 pub enum CacheError {
     #[error(
@@ -70,12 +72,13 @@ pub struct Stored {
     pub views: Vec<Arc<ChannelView>>,
 }
 
-/// What has changed since the last write. A channel's `None` removes it.
+/// What has changed since the last write.
 #[derive(Debug, Default)]
 pub(super) struct Unwritten {
     pub(super) trust: Option<Trust>,
     /// The ids that were revoked after `trust`, or after the last write.
     pub(super) revoked: Vec<String>,
+    /// Each channel's newest record, or `None` if the channel is to be removed.
     pub(super) views: BTreeMap<ChannelName, Option<Arc<ChannelView>>>,
 }
 
@@ -84,8 +87,32 @@ impl Unwritten {
         self.trust = Some(trust);
         self.revoked.clear();
     }
+
+    /// Adds changes that were made after these.
+    pub(super) fn append(&mut self, newer: Self) {
+        if let Some(trust) = newer.trust {
+            self.replace_trust(trust);
+        }
+        self.revoked.extend(newer.revoked);
+        self.views.extend(newer.views);
+    }
 }
 
+/// What the file holds of one channel.
+#[derive(Debug)]
+struct Written {
+    content: Manifest,
+    erased_below: Version,
+}
+
+impl Written {
+    /// `None` if nothing is published, in which case the file has no row for the channel.
+    fn of(view: &ChannelView) -> Option<Self> {
+        Some(Self { content: view.stable.as_ref()?.content.clone(), erased_below: view.erased_below })
+    }
+}
+
+/// A channel's row. The names of the fields are stored.
 #[derive(Serialize, Deserialize)]
 struct Record {
     stable: SignedPosition,
@@ -103,14 +130,15 @@ struct Record {
 pub struct Database {
     connection: Connection,
     ca: Vec<u8>,
-    /// An older format is raised by the first write, so that a relay starts on a full disk.
+    /// The file's format. An older one is raised by the first write and not on opening, so that a relay can start on a
+    /// full disk.
     format: u32,
     /// What the file holds, so that only differences are written.
-    written: HashMap<ChannelName, (Manifest, Version)>,
+    written: HashMap<ChannelName, Written>,
 }
 
 impl Database {
-    /// Opens the cache in `dir`, for the center with this CA. One that is damaged is replaced.
+    /// Opens the cache in `dir`, for the center with this CA. A cache that is damaged is replaced.
     pub fn open(dir: &Path, ca: &[u8], blobs: &BlobStores) -> Result<(Self, Stored), CacheError> {
         let path = dir.join(FILE_NAME);
         if files::exists(&path)? {
@@ -150,7 +178,7 @@ impl Database {
                 return Err(Unread::OtherCenter);
             }
             let trust = stored.trust.insert(rmp_serde::from_slice(&trust)?);
-            if format >= 2 {
+            if format >= FORMAT_WITH_REVOKED {
                 for id in connection.prepare("SELECT id FROM revoked")?.query_map([], |row| row.get(0))? {
                     Arc::make_mut(&mut trust.revoked).insert(id?);
                 }
@@ -158,14 +186,14 @@ impl Database {
             stored.views = load_views(&connection, trust, blobs)?;
         }
         let written =
-            stored.views.iter().filter_map(|view| Some((view.channel.clone(), held_by(view)?))).collect();
+            stored.views.iter().filter_map(|view| Some((view.channel.clone(), Written::of(view)?))).collect();
         Ok((Self { connection, ca: ca.into(), format, written }, stored))
     }
 
     /// Writes all of it or none.
     pub(super) fn write(&mut self, unwritten: &Unwritten) -> rusqlite::Result<()> {
         let transaction = self.connection.transaction()?;
-        if self.format < 2 {
+        if self.format < FORMAT_WITH_REVOKED {
             transaction.execute_batch(FORMAT_2)?;
         }
         if let Some(trust) = &unwritten.trust {
@@ -178,25 +206,22 @@ impl Database {
         let mut erases = false;
         for (channel, view) in &unwritten.views {
             let written = self.written.get(channel);
-            erases |=
-                written.is_some_and(|(_, below)| view.as_ref().is_none_or(|view| view.erased_below > *below));
-            write_channel(&transaction, channel, written.map(|(content, _)| content), view.as_deref())?;
+            erases |= written.is_some_and(|written| {
+                view.as_ref().is_none_or(|view| view.erased_below > written.erased_below)
+            });
+            write_channel(&transaction, channel, written.map(|written| &written.content), view.as_deref())?;
         }
         transaction.commit()?;
         self.format = FORMAT_VERSION;
         for (channel, view) in &unwritten.views {
-            match view.as_deref().and_then(held_by) {
+            match view.as_deref().and_then(Written::of) {
                 Some(held) => self.written.insert(channel.clone(), held),
                 None => self.written.remove(channel),
             };
         }
-        // Erased values would otherwise stay readable in the log.
+        // Erased values would otherwise stay readable in SQLite's write-ahead log.
         if erases { self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)") } else { Ok(()) }
     }
-}
-
-fn held_by(view: &ChannelView) -> Option<(Manifest, Version)> {
-    Some((view.stable.as_ref()?.content.clone(), view.erased_below))
 }
 
 fn is_the_disks_fault(error: &rusqlite::Error) -> bool {
@@ -208,29 +233,33 @@ fn encode(value: &impl Serialize) -> rusqlite::Result<Vec<u8>> {
     rmp_serde::to_vec_named(value).map_err(|cause| rusqlite::Error::ToSqlConversionFailure(cause.into()))
 }
 
+/// Reads every channel. One that fails its digest or signature is removed, and will be fetched again.
 fn load_views(
     connection: &Connection,
     trust: &Trust,
     blobs: &BlobStores,
 ) -> Result<Vec<Arc<ChannelView>>, Unread> {
+    const KEY_COLUMN: usize = 0;
+    const VALUE_COLUMN: usize = 1;
     let mut entries = connection.prepare("SELECT key, value FROM entries WHERE channel = ?")?;
     let mut channels = connection.prepare("SELECT channel, record FROM channels")?;
     let mut views = Vec::new();
     for row in channels.query_map([], |row| <(String, Vec<u8>)>::try_from(row))? {
         let (name, record) = row?;
-        let (channel, record) = (name.parse::<ChannelName>()?, rmp_serde::from_slice::<Record>(&record)?);
+        let channel: ChannelName = name.parse()?;
+        let record: Record = rmp_serde::from_slice(&record)?;
         let mut changes = Vec::new();
         let mut rows = entries.query([name])?;
         while let Some(row) = rows.next()? {
             // A blob that is missing or damaged leaves its key out, which the digest then shows.
-            let value = match row.get_ref(1)? {
+            let value = match row.get_ref(VALUE_COLUMN)? {
                 ValueRef::Text(hash) => {
                     let hash = String::from_utf8_lossy(hash).parse()?;
                     blobs.get(&channel).and_then(|store| store.find(hash))
                 }
-                _ => Some(Value::InMemory(row.get::<_, Vec<u8>>(1)?.into())),
+                _ => Some(Value::InMemory(row.get::<_, Vec<u8>>(VALUE_COLUMN)?.into())),
             };
-            changes.push(Change { key: row.get::<_, String>(0)?.parse()?, value });
+            changes.push(Change { key: row.get::<_, String>(KEY_COLUMN)?.parse()?, value });
         }
         let stable =
             Edition::new(channel.clone(), record.stable, Manifest::from_changes(changes), record.deleted);
@@ -250,6 +279,7 @@ fn load_views(
     Ok(views)
 }
 
+/// Turns the channel's rows from `written` into `view`. Without a view, it removes them.
 fn write_channel(
     connection: &Connection,
     channel: &ChannelName,
@@ -300,7 +330,9 @@ mod tests {
             .query_row("SELECT ca FROM center", [], |row| row.get(0))
             .unwrap();
         let held = |unwritten: Unwritten| {
-            Database::open(dir.path(), &ca, &BlobStores::default()).unwrap().0.write(&unwritten).unwrap();
+            let (mut database, _) = Database::open(dir.path(), &ca, &BlobStores::default()).unwrap();
+            database.write(&unwritten).unwrap();
+            drop(database);
             let (_, stored) = Database::open(dir.path(), &ca, &BlobStores::default()).unwrap();
             (stored.views.len(), stored.trust.unwrap())
         };

@@ -1,7 +1,7 @@
 //! The disk cache, from which a relay serves after a restart while the center is away.
 //!
-//! It is written behind the fan-out, and holds stable versions only: a relay that is cut off sends
-//! a rolling-out version to nobody, so it has no use for one.
+//! It is written in the background, so the fan-out never waits for the disk. It holds only stable versions, because a
+//! relay that is cut off sends a candidate to nobody.
 
 mod database;
 mod writer;

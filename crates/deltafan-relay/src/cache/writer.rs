@@ -1,4 +1,5 @@
-//! The thread that writes the cache. However fast channels change, it has one record of each to write.
+//! The thread that writes the cache. It keeps only the newest record of each channel, so its queue is bounded
+//! however fast channels change.
 
 use std::{io, sync::Arc, thread::JoinHandle, time::Duration};
 
@@ -48,7 +49,7 @@ impl Writer {
         self.change(|unwritten| unwritten.revoked.extend(ids));
     }
 
-    /// `None` removes the channel.
+    /// Stores the channel's new record. `None` removes the channel.
     pub(crate) fn channel(&self, channel: ChannelName, view: Option<Arc<ChannelView>>) {
         self.change(|unwritten| drop(unwritten.views.insert(channel, view)));
     }
@@ -70,35 +71,33 @@ impl Writer {
 }
 
 fn run(mut database: Database, queue: &Queue, failures: &IntCounter) {
-    let mut failing = false;
+    let mut is_failing = false;
     let mut state = queue.state.lock();
     loop {
         queue.changed.wait_while(&mut state, |state| state.unwritten.is_none() && !state.stopping);
         let Some(mut batch) = state.unwritten.take() else { return };
-        let last = state.stopping;
+        let is_last = state.stopping;
         let written = parking_lot::MutexGuard::unlocked(&mut state, || database.write(&batch));
-        match (&written, failing) {
+        match (&written, is_failing) {
             (Err(cause), false) => {
                 tracing::error!(%cause, "cannot write the cache; serving from memory, and retrying")
             }
             (Ok(()), true) => tracing::info!("the cache is being written again"),
             _ => {}
         }
-        failing = written.is_err();
-        if last {
+        is_failing = written.is_err();
+        if is_last {
             return;
         }
-        if failing {
+        if is_failing {
             failures.inc();
-            let newer = state.unwritten.take().unwrap_or_default();
-            newer.trust.into_iter().for_each(|trust| batch.replace_trust(trust));
-            batch.revoked.extend(newer.revoked);
-            batch.views.extend(newer.views);
+            batch.append(state.unwritten.take().unwrap_or_default());
             state.unwritten = Some(batch);
         } else {
+            // The batch may be the last holder of large contents, so it is freed without the lock.
             parking_lot::MutexGuard::unlocked(&mut state, || drop(batch));
         }
-        let pause = if failing { PAUSE_AFTER_FAILURE } else { PAUSE_AFTER_WRITE };
+        let pause = if is_failing { PAUSE_AFTER_FAILURE } else { PAUSE_AFTER_WRITE };
         queue.changed.wait_while_for(&mut state, |state| !state.stopping, pause);
     }
 }

@@ -6,7 +6,7 @@ mod share;
 
 use std::{collections::HashMap, future::pending, io, net::SocketAddr, sync::Arc};
 
-use credentials::{Credentials, Known};
+use credentials::{AcceptedToken, Credentials};
 use deltafan_core::Role;
 use deltafan_link::{
     ChannelLimit, ChildId, Down, Hello, ParentKey, Proof, Up,
@@ -25,9 +25,9 @@ use tokio::{
 
 use crate::{blobs::NoBlock, state::RelayState};
 
-/// Past this, the children wait their turn.
+/// Once this many of the children's messages are unhandled, the parent reads no more.
 const QUEUED_MESSAGES: usize = 256;
-/// The blocks that are made or fetched for one child at once. Its siblings' requests wait behind no more than these.
+/// How many blocks are made or fetched for one child at once. Its siblings' requests wait behind no more than these.
 const BLOCKS_PER_CHILD: usize = 4;
 
 /// Why a relay cannot listen for children.
@@ -40,14 +40,17 @@ pub(crate) enum BindError {
 }
 
 pub(crate) enum ChildEvent {
-    /// With the child's limit, if the center has accepted its token here before.
-    Hello(Box<Hello>, Option<ChannelLimit>),
+    /// A relay wants to join. `known_limit` is its limit, if the center has accepted its token here before.
+    Hello {
+        hello: Box<Hello>,
+        known_limit: Option<ChannelLimit>,
+    },
     Message(Box<Up>, Charge),
     Left,
 }
 
 enum Peer {
-    /// Nothing more is read from it until it is welcomed.
+    /// The child has said hello. Nothing more is read from it until it is welcomed.
     Pending {
         peer: Box<PendingPeer>,
         proof: Proof,
@@ -59,14 +62,22 @@ enum Peer {
     },
 }
 
-struct Door {
+/// A child's hello, in the form in which it is passed up.
+struct CheckedHello {
+    hello: Box<Hello>,
+    proof: Proof,
+    claims: Box<Claims>,
+}
+
+/// Where children connect, and what the parent shows them there.
+struct Port {
     listener: Listener,
     credentials: Credentials,
 }
 
-/// Without `--quic`, it has no children and does nothing.
+/// The links of all children. Without `--quic`, it has none and does nothing.
 pub(crate) struct Downstream {
-    door: Option<Door>,
+    port: Option<Port>,
     peers: HashMap<ChildId, Peer>,
     last_id: ChildId,
     heard: mpsc::Sender<(ChildId, ChildEvent)>,
@@ -78,33 +89,35 @@ impl Downstream {
     pub(crate) fn bind(state: Arc<RelayState>) -> Result<Self, BindError> {
         let open = |address| -> Result<_, BindError> {
             let credentials = Credentials::load(&state.config.data)?;
-            Ok(Door {
+            Ok(Port {
                 listener: Listener::bind_as_parent(address, Arc::clone(credentials.identity()))?,
                 credentials,
             })
         };
-        let door = state.config.quic.map(open).transpose()?;
+        let port = state.config.quic.map(open).transpose()?;
         let (heard, events) = mpsc::channel(QUEUED_MESSAGES);
-        Ok(Self { door, peers: HashMap::new(), last_id: 0, heard, events, state })
+        Ok(Self { port, peers: HashMap::new(), last_id: 0, heard, events, state })
     }
 
     pub(crate) fn address(&self) -> Option<SocketAddr> {
-        self.door.as_ref().map(|door| door.listener.local_addr())
+        self.port.as_ref().map(|port| port.listener.local_addr())
     }
 
     pub(crate) fn key(&self) -> Option<ParentKey> {
-        self.door.as_ref().map(|door| door.credentials.identity().key())
+        self.port.as_ref().map(|port| port.credentials.identity().key())
     }
 
     /// Takes the center's certificate for [`Self::key`].
     pub(crate) fn certify(&self, certificate: &[u8]) {
-        self.door.iter().for_each(|door| door.credentials.certify(certificate));
+        if let Some(port) = &self.port {
+            port.credentials.certify(certificate);
+        }
     }
 
-    /// Cancel-safe.
+    /// The next thing that a child does. Cancel-safe.
     pub(crate) async fn next(&mut self) -> (ChildId, ChildEvent) {
         loop {
-            let Some(door) = &self.door else { return pending().await };
+            let Some(port) = &self.port else { return pending().await };
             let (first, peer) = tokio::select! {
                 Some((child, event)) = self.events.recv() => {
                     if matches!(event, ChildEvent::Left) {
@@ -112,30 +125,33 @@ impl Downstream {
                     }
                     return (child, event);
                 }
-                Some(accepted) = door.listener.accept() => accepted,
+                Some(accepted) = port.listener.accept() => accepted,
             };
             match self.check(first) {
-                Ok((hello, proof, claims)) => {
-                    let is_good =
-                        |it: &Known| self.state.verifier.recheck(&it.claims, self.state.clock.now()).is_ok();
-                    let limit = door.credentials.find(&proof).filter(is_good).map(|known| known.limit);
+                Ok(CheckedHello { hello, proof, claims }) => {
+                    let is_still_valid = |token: &AcceptedToken| {
+                        self.state.verifier.recheck(&token.claims, self.state.clock.now()).is_ok()
+                    };
+                    let known_limit =
+                        port.credentials.find(&proof).filter(is_still_valid).map(|token| token.limit);
                     self.last_id += 1;
                     self.peers.insert(self.last_id, Peer::Pending { peer: Box::new(peer), proof, claims });
-                    return (self.last_id, ChildEvent::Hello(hello, limit));
+                    return (self.last_id, ChildEvent::Hello { hello, known_limit });
                 }
                 Err(reason) => peer.refuse(&reason),
             }
         }
     }
 
+    /// Sends a message to a child. The first must be its welcome, which admits it.
     pub(crate) fn send(&mut self, child: ChildId, message: Down) {
         if let Down::Welcome { place, .. } = &message
             && let Some(Peer::Pending { peer, proof, claims }) = self.peers.remove(&child)
         {
             let limit = place.limit.clone().within(&self.state.limit.read());
             self.admit(child, *peer, limit.clone());
-            if let Some(door) = self.door.as_ref().filter(|_| !place.is_cut_off) {
-                door.credentials.remember(Known { proof, claims: *claims, limit });
+            if let Some(port) = self.port.as_ref().filter(|_| !place.is_cut_off) {
+                port.credentials.remember(AcceptedToken { proof, claims: *claims, limit });
             }
         }
         if let Some(Peer::Admitted { sender, .. }) = self.peers.get(&child)
@@ -157,35 +173,41 @@ impl Downstream {
     }
 
     pub(crate) async fn close(self) {
-        if let Some(Door { listener, credentials }) = self.door {
+        if let Some(Port { listener, credentials }) = self.port {
             tokio::join!(listener.close("the parent is stopping"), credentials.finish());
         }
     }
 
-    /// Gives the hello as it is to be passed up. Only the center can tell whether the token is genuine.
-    fn check(&self, first: Up) -> Result<(Box<Hello>, Proof, Box<Claims>), String> {
+    /// Checks the form of a child's first message. Only the center can tell whether its token is genuine. The error is
+    /// the reason to give the child.
+    fn check(&self, first: Up) -> Result<CheckedHello, String> {
         let Up::Hello(mut hello) = first else { return Err("a link starts with a hello".into()) };
         let shown = Claims::unverified(&hello.token).ok().zip(hello.joining.proof);
         let (claims, proof) = shown.ok_or_else(|| TokenError::Invalid.to_string())?;
         claims.require_role(&[Role::Relay]).map_err(|refusal| refusal.to_string())?;
-        let proof = *hello.joining.proof.insert(proof.passed_up());
-        Ok((Box::new(hello), proof, Box::new(claims)))
+        let proof = proof.passed_up();
+        hello.joining.proof = Some(proof);
+        Ok(CheckedHello { hello: Box::new(hello), proof, claims: Box::new(claims) })
     }
 
     fn admit(&mut self, child: ChildId, peer: PendingPeer, limit: ChannelLimit) {
         tracing::info!(peer = %peer.remote_address(), link = %peer.kind(), "a relay joined below");
         let (sender, receiver) = peer.admit();
-        let (state, mut tasks) = (Arc::clone(&self.state), JoinSet::new());
+        let state = Arc::clone(&self.state);
+        let mut tasks = JoinSet::new();
         let share = Share::new(state.metrics.children_held_back.clone());
         tasks.spawn(listen(child, receiver, share, self.heard.clone()));
         let block_turns = Arc::new(Semaphore::new(BLOCKS_PER_CHILD));
         tasks.spawn(sender.blocks().serve(move |request| {
-            let (state, is_allowed) = (Arc::clone(&state), limit.covers(&request.channel));
+            let state = Arc::clone(&state);
+            let is_allowed = limit.covers(&request.channel);
             let block_turns = Arc::clone(&block_turns);
             async move {
                 let _turn = block_turns.acquire().await;
-                match if is_allowed { state.blobs.block_for_child(request).await } else { Err(NoBlock::Gone) }
-                {
+                if !is_allowed {
+                    return Ok(None);
+                }
+                match state.blobs.block_for_child(request).await {
                     Ok(block) => Ok(Some(block)),
                     Err(NoBlock::Gone) => Ok(None),
                     Err(NoBlock::Unavailable(cause)) => Err(io::Error::other(cause)),
@@ -207,6 +229,7 @@ impl Downstream {
     }
 }
 
+/// Passes on a child's messages, no faster than its share allows, and then that it has left.
 async fn listen(
     child: ChildId,
     mut receiver: Receiver<Up>,

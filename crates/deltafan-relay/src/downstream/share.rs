@@ -9,9 +9,9 @@ use deltafan_link::{Up, quic::Message};
 use prometheus::IntGauge;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// Well under the number of jobs that the parent runs at once.
+/// How many of one child's messages are worked on at once. It is well under the number of jobs that the parent runs.
 const MESSAGES_IN_WORK: usize = 4;
-/// A larger message takes all of this.
+/// How much one child may have queued for the parent's own link. A larger message takes all of this room.
 const UPLINK_BYTES: usize = 256 << 10;
 
 pub(super) struct Share {

@@ -12,6 +12,7 @@ use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::{Client, connection::OPENING_TIMEOUT};
+use crate::connections::Usage;
 
 pub(super) async fn serve(
     (tcp, address): (TcpStream, IpAddr),
@@ -42,7 +43,10 @@ impl Connection for Client {
 
     fn count_against(&self, claims: &Claims) -> Result<(), HttpError> {
         let mut token = claims.id.parse().map_err(|_| TokenError::Invalid)?;
-        let counted = self.permit.lock().count_against(&mut token, claims.edge.is_some(), false);
+        let counted = self
+            .permit
+            .lock()
+            .count_against(&mut token, Usage { token_is_bound: claims.edge.is_some(), is_download: false });
         self.trusted.set(counted.is_ok());
         counted.map_err(|full| {
             HttpError::new(StatusCode::TOO_MANY_REQUESTS, "too_many_connections", full.to_string())

@@ -11,7 +11,7 @@ use super::{
     Client, Front, Outcome, Request, Response, answers, blobs, pull, query::Query, questions, reply,
     snapshot, streams,
 };
-use crate::state::RelayState;
+use crate::{connections::Usage, state::RelayState};
 
 enum Route {
     Health,
@@ -147,8 +147,10 @@ async fn dispatch_edge(
     let span = tracing::Span::current();
     span.record("edge", identity.edge.as_ref().map(EdgeId::as_str)).record("token", identity.token.as_str());
     let is_download = matches!(route, EdgeRoute::Blob(..));
-    let counted =
-        client.permit.lock().count_against(&mut identity.token, identity.token_is_bound, is_download);
+    let counted = client
+        .permit
+        .lock()
+        .count_against(&mut identity.token, Usage { token_is_bound: identity.token_is_bound, is_download });
     client.trusted.set(counted.is_ok());
     if let Err(full) = counted {
         return Ok(Outcome::Response(turn_away(&route, full.to_string(), state)));

@@ -1,7 +1,8 @@
 //! Transfers that wait for blobs.
 //!
-//! The sender has one transfer in flight, and would not tell of a fix until the mistake had been fetched. So while it
-//! fetches, the relay follows the channel again every second from what it holds, and weighs each reply against its download.
+//! The sender has only one transfer in flight. If a huge value was published by mistake, the relay would not hear of
+//! the fix until it had fetched the mistake. So while the relay fetches, it follows the channel again every second from
+//! what it holds. It then decides, for each transfer that it gets in reply, whether to finish its download or start over.
 
 use std::time::{Duration, Instant};
 
@@ -13,19 +14,19 @@ use deltafan_core::{
 };
 use deltafan_link::Transfer;
 
-use super::{Arrival, Output, RETRY_AFTER, Replication, Retry, Uplink};
+use super::{Output, RETRY_AFTER, Replication, Retry, Uplink, job::Arrival};
 
-/// A question that has had no reply for this long is asked again.
+/// If a follow has had no reply for this long, the relay sends another.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// It outlasts links, so that a download goes on where it stopped.
+/// The blobs that are being fetched for a transfer. It outlasts links, so that a download goes on where it stopped.
 #[derive(Debug)]
 pub(super) struct Download {
     pub(super) arrival: Box<Arrival>,
     wants: Vec<Want>,
-    /// All of `wants` has come, and only the reply to a question is awaited.
+    /// Whether all of `wants` has come, so that the relay waits only to hear whether there is a newer version.
     is_whole: bool,
-    /// When the question was asked that has no reply yet.
+    /// When the relay last asked for a newer version, if it has had no reply yet.
     asked_at: Option<Instant>,
     review_at: Instant,
 }
@@ -35,11 +36,11 @@ impl Replication {
     pub fn handle_downloaded(
         &mut self,
         channel: &ChannelName,
-        outcome: Result<Haul, FetchError>,
+        result: Result<Haul, FetchError>,
         now: Instant,
     ) {
         let Some(download) = self.downloads.get_mut(channel) else { return };
-        let retry = match outcome {
+        let retry = match result {
             Ok(haul) => {
                 download.arrival.haul.values.extend(haul.values);
                 download.arrival.haul.patches.extend(haul.patches);
@@ -49,13 +50,13 @@ impl Replication {
             Err(FetchError::Unreachable(_)) => Retry::Download,
             // What has come stays on the disk, and the next transfer may want it again.
             Err(FetchError::Gone | FetchError::Disk(_)) => Retry::Follow,
-            Err(FetchError::Wrong(_)) => Retry::Snapshot,
+            Err(FetchError::Wrong(_)) => Retry::AskForSnapshot,
         };
         if !matches!(retry, Retry::Download) {
             self.downloads.remove(channel);
         }
         if self.uplink != Uplink::None {
-            self.retries.push_back((now + RETRY_AFTER, channel.clone(), retry));
+            self.retry_later(channel.clone(), retry, now);
         }
     }
 
@@ -64,13 +65,13 @@ impl Replication {
         let channel = transfer.channel.clone();
         let mut haul = Haul::default();
         if let Some(download) = self.downloads.get_mut(&channel) {
-            let present = &mut download.arrival;
-            present.patience.note_reply(pushed_bytes(&transfer));
-            present.is_outdated = present.transfer != transfer;
-            if !present.is_outdated {
+            let arrival = &mut download.arrival;
+            arrival.patience.note_reply(pushed_bytes(&transfer));
+            arrival.is_outdated = arrival.transfer != transfer;
+            if !arrival.is_outdated {
                 return self.take_reply(&channel);
             }
-            haul.values.clone_from(&present.haul.values);
+            haul.values.clone_from(&arrival.haul.values);
         }
         self.run_transfer(Box::new(Arrival {
             transfer,
@@ -80,7 +81,7 @@ impl Replication {
         }));
     }
 
-    /// Takes a transfer that lacks these blobs.
+    /// Takes a transfer that lacks these blobs. If a download is under way, the relay either finishes it or starts over.
     pub(super) fn wait_for_blobs(&mut self, mut arrival: Box<Arrival>, wants: Vec<Want>, now: Instant) {
         let channel = arrival.transfer.channel.clone();
         if let Some(download) = self.downloads.get_mut(&channel) {
@@ -106,7 +107,7 @@ impl Replication {
         self.review_later(&channel, now);
     }
 
-    /// Ends the channel's download, unless it leads further than a transfer that has become whole without it.
+    /// Takes note of a transfer that needed no download. The channel's download ends, unless it is for a newer version.
     pub(super) fn drop_overtaken_download(&mut self, whole: &Transfer) {
         let Some(download) = self.downloads.get_mut(&whole.channel) else { return };
         if newest_in(&download.arrival.transfer) > newest_in(whole) {
@@ -120,7 +121,9 @@ impl Replication {
     /// Goes on with every download on a new link, on which each channel has just been followed.
     pub(super) fn resume_downloads(&mut self, now: Instant) {
         for channel in Vec::from_iter(self.downloads.keys().cloned()) {
-            self.downloads.entry(channel.clone()).and_modify(|download| download.asked_at = Some(now));
+            if let Some(download) = self.downloads.get_mut(&channel) {
+                download.asked_at = Some(now);
+            }
             self.download(&channel);
             self.review_later(&channel, now);
         }
@@ -132,7 +135,8 @@ impl Replication {
         }
     }
 
-    /// Asks whether there is something newer. A download that is whole waits for the reply no longer.
+    /// Asks the sender whether there is a newer version. If the download is whole, the relay stops waiting for a reply
+    /// and takes its transfer.
     pub(super) fn review_download(&mut self, channel: &ChannelName, now: Instant) {
         let Some(download) = self.downloads.get(channel).filter(|download| download.review_at <= now) else {
             return;
@@ -150,7 +154,7 @@ impl Replication {
     fn review_later(&mut self, channel: &ChannelName, now: Instant) {
         if let Some(download) = self.downloads.get_mut(channel) {
             download.review_at = now + RETRY_AFTER;
-            self.retries.push_back((download.review_at, channel.clone(), Retry::Review));
+            self.retry_later(channel.clone(), Retry::ReviewDownload, now);
         }
     }
 
@@ -161,6 +165,7 @@ impl Replication {
         self.follow(channel);
     }
 
+    /// Notes that the sender has replied, and that the reply leaves the present download in place.
     fn take_reply(&mut self, channel: &ChannelName) {
         let Some(download) = self.downloads.get_mut(channel) else { return };
         download.asked_at = None;
@@ -169,7 +174,8 @@ impl Replication {
         }
     }
 
-    /// A relay that has asked, or has had to stop asking, first hears whether its version still stands.
+    /// Takes the transfer of a whole download. The relay first waits to hear whether there is a newer version if it
+    /// has just asked, or if it had to stop asking during the download.
     fn finish_unless_in_doubt(&mut self, channel: &ChannelName, now: Instant) {
         let Some(download) = self.downloads.get(channel) else { return };
         let has_asked = download.asked_at.is_some();

@@ -8,11 +8,12 @@ use deltafan_link::{ChildId, Down, Lookup, LookupOutcome, Transfer, Up, feed::Ti
 
 use super::{
     ChannelView, Edition, HistoryLimits,
+    bad_transfer::Untaken,
     children::{Rewind, TransferPlan},
-    view::{MAX_UNPACKED_BYTES, Untaken},
+    view::MAX_UNPACKED_BYTES,
 };
 
-/// Pure work. Give the result of [`Job::run`] to [`Replication::handle_done`], unless a link has
+/// Work without I/O or effects. Give the result of [`Job::run`] to [`Replication::handle_done`], unless a link has
 /// begun or ended meanwhile.
 ///
 /// [`Replication::handle_done`]: super::Replication::handle_done
@@ -21,23 +22,15 @@ pub struct Job(pub(super) Work);
 
 #[derive(Debug)]
 pub(super) enum Work {
-    Take {
-        held: Arc<ChannelView>,
-        arrival: Box<Arrival>,
-        keys: Arc<[UpdateKey]>,
-        history: HistoryLimits,
-    },
-    Rebuild {
-        base: Option<Arc<Edition>>,
-        lookup: Lookup,
-        outcome: LookupOutcome,
-    },
+    /// Apply a transfer to the record that the relay holds, and check the result.
+    Take { held: Arc<ChannelView>, arrival: Box<Arrival>, keys: Arc<[UpdateKey]>, history: HistoryLimits },
+    /// Rebuild an old version from the center's reply to a lookup.
+    Rebuild { base: Option<Arc<Edition>>, lookup: Lookup, reply: LookupOutcome },
+    /// List the whole of an edition, for a center that is recovering.
     Export(Arc<Edition>),
     /// Make a transfer for the children that wait for this ticket.
-    MakeTransfer {
-        ticket: Ticket,
-        plan: TransferPlan,
-    },
+    MakeTransfer { ticket: Ticket, plan: TransferPlan },
+    /// Reply to a child's lookup.
     Rewind(ChildId, Rewind),
 }
 
@@ -46,17 +39,18 @@ pub(super) enum Work {
 pub(super) struct Arrival {
     pub(super) transfer: Transfer,
     pub(super) haul: Haul,
-    /// The center no longer waits for it to be confirmed, and may have moved on.
+    /// Whether the sender no longer waits for this transfer to be confirmed, and so may have a newer version.
     pub(super) is_outdated: bool,
+    /// Decides whether a newer transfer may interrupt this one's download.
     pub(super) patience: Patience,
 }
 
 /// The result of a [`Job`].
 #[derive(Debug)]
-pub struct Done(pub(super) Outcome);
+pub struct Done(pub(super) JobResult);
 
 #[derive(Debug)]
-pub(super) enum Outcome {
+pub(super) enum JobResult {
     Taken(Box<Arrival>, Result<ChannelView, Untaken>),
     Rebuilt(Lookup, LookupResult),
     Exported(Up),
@@ -78,14 +72,15 @@ pub enum LookupResult {
 impl Job {
     /// Roughly the bytes that the job will go through.
     pub fn size_bytes(&self) -> usize {
-        // A few bytes of a pack may stand for any amount.
+        // A few bytes of a pack may unpack to any amount, so a pack always counts as large. Two of them can still be
+        // added up.
         let weigh = |changes: &Changes| changes.listed().map_or(usize::MAX / 2, |_| changes.size_bytes());
         match &self.0 {
             Work::Take { arrival, .. } => {
                 let transfer = &arrival.transfer;
                 weigh(&transfer.changes) + transfer.candidate.as_ref().map_or(0, |next| weigh(&next.changes))
             }
-            Work::Rebuild { outcome, .. } => match outcome {
+            Work::Rebuild { reply, .. } => match reply {
                 LookupOutcome::Found { changes, .. } => weigh(changes),
                 LookupOutcome::Gone | LookupOutcome::Foreign => 0,
             },
@@ -100,14 +95,14 @@ impl Job {
         Done(match self.0 {
             Work::Take { held, arrival, keys, history } => {
                 let view = held.after(&arrival.transfer, &arrival.haul, &keys, history);
-                Outcome::Taken(arrival, view)
+                JobResult::Taken(arrival, view)
             }
-            Work::Rebuild { base, lookup, outcome } => Outcome::Rebuilt(lookup, rebuild(base, outcome)),
+            Work::Rebuild { base, lookup, reply } => JobResult::Rebuilt(lookup, rebuild(base, reply)),
             Work::MakeTransfer { ticket, plan } => {
-                Outcome::TransferMade(ticket, Box::new(plan.into_transfer()))
+                JobResult::TransferMade(ticket, Box::new(plan.into_transfer()))
             }
-            Work::Rewind(child, rewind) => Outcome::Rewound(child, Box::new(rewind.into_reply())),
-            Work::Export(edition) => Outcome::Exported(Up::Fetched {
+            Work::Rewind(child, rewind) => JobResult::Rewound(child, Box::new(rewind.into_reply())),
+            Work::Export(edition) => JobResult::Exported(Up::Fetched {
                 channel: edition.channel.clone(),
                 position: edition.signed.clone(),
                 changes: edition.content.snapshot(),
@@ -116,8 +111,8 @@ impl Job {
     }
 }
 
-fn rebuild(base: Option<Arc<Edition>>, outcome: LookupOutcome) -> LookupResult {
-    match (outcome, base) {
+fn rebuild(base: Option<Arc<Edition>>, reply: LookupOutcome) -> LookupResult {
+    match (reply, base) {
         (LookupOutcome::Foreign, _) => LookupResult::Foreign,
         (LookupOutcome::Found { position, changes }, Some(base)) => {
             let Ok(content) = changes.apply_names(&base.content, position.digest, MAX_UNPACKED_BYTES) else {

@@ -6,7 +6,7 @@ use deltafan_blobs::Haul;
 use deltafan_core::{Change, ChannelName, Content, Position, SignedPosition, SigningKey, Version};
 use deltafan_link::Transfer;
 
-use super::{BadTransfer, ChannelView, HistoryLimits, Untaken};
+use super::{BadTransfer, ChannelView, HistoryLimits, bad_transfer::Untaken};
 
 pub(crate) const HISTORY: HistoryLimits = HistoryLimits { versions: 1, size_bytes: 1 << 20 };
 

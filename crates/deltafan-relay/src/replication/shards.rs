@@ -18,7 +18,8 @@ pub enum ShardEvent {
     Unlinked,
     /// The link has been down for long enough to tell the edges.
     Stale,
-    /// Whether a parent that is cut off may still give a channel that the relay does not hold.
+    /// A link to a parent that has lost the center has begun (true) or ended (false). While it lasts, the relay may
+    /// still be given a channel that it does not hold.
     Supplied(bool),
     /// The center's signing keys, and perhaps its revocations, have changed.
     Keys(Arc<[UpdateKey]>),
@@ -32,17 +33,17 @@ pub enum ShardEvent {
     Probe(ChannelName, Slots),
     /// Send these edges a snapshot.
     Repair(ChannelName, Slots),
-    /// Withdraws the edges' answers above this version, and then repairs them.
+    /// Withdraw these edges' answers above this version, and then send them a snapshot.
     Retry(ChannelName, Slots, Version),
     /// End these edges' subscriptions for this reason, because the center will not track them.
     Refuse(ChannelName, Slots, Arc<str>),
     /// End every subscription to this name for this reason, because the relay may not follow it.
     Decline(ChannelName, Arc<str>),
-    /// Ask every online edge what it has applied.
+    /// Ask every online edge what it has applied, for the audit with this id.
     Audit(ChannelName, u64),
     /// See [`Down::Mark`](deltafan_link::Down::Mark).
     Mark(u64),
-    /// Reports up to this one are durable.
+    /// The shard's reports up to the one with this number are durable.
     Settled(u64),
 }
 

@@ -5,6 +5,15 @@ use deltafan_link::{Candidate, Down, Features, Place, Transfer, Trust, Up};
 
 use super::{BadTransfer, ChannelView, Output, Replication, ReplicationSettings, samples::*};
 
+fn settings() -> ReplicationSettings {
+    ReplicationSettings {
+        warm: Vec::new(),
+        keep_unused: Duration::from_secs(60),
+        history: HISTORY,
+        parent: None,
+    }
+}
+
 fn with_candidate(transfer: Transfer, position: SignedPosition, content: u32) -> Transfer {
     let candidate = Candidate { position, changes: changes(content).into(), admission: Admission::default() };
     Transfer { candidate: Some(candidate), ..transfer }
@@ -72,14 +81,9 @@ fn an_empty_version_is_taken_only_as_what_the_center_signed_it_to_be() {
 
 #[test]
 fn a_parent_that_is_cut_off_gives_signed_content_and_revocations_and_nothing_else() {
-    let (now, keys) = (Instant::now(), vec![key().update_key()]);
-    let settings = ReplicationSettings {
-        warm: Vec::new(),
-        keep_unused: Duration::from_secs(60),
-        history: HISTORY,
-        parent: None,
-    };
-    let mut replication = Replication::new(settings, Trust { keys, ..Trust::default() }, [view(5)], now);
+    let now = Instant::now();
+    let keys = vec![key().update_key()];
+    let mut replication = Replication::new(settings(), Trust { keys, ..Trust::default() }, [view(5)], now);
     let keys = vec![SigningKey::from_seed(&[2; 32]).update_key()];
     let trust = Trust { keys, revoked: std::sync::Arc::new(["token".into()].into()) };
     let place = Place { is_cut_off: true, ..Place::default() };
@@ -132,14 +136,9 @@ fn follows(replication: &mut Replication, now: Instant) -> Vec<bool> {
 
 #[test]
 fn a_bad_delta_is_replaced_by_a_snapshot_at_once_and_a_bad_snapshot_after_a_pause() {
-    let (now, keys) = (Instant::now(), vec![key().update_key()]);
-    let settings = ReplicationSettings {
-        warm: Vec::new(),
-        keep_unused: Duration::from_secs(60),
-        history: HISTORY,
-        parent: None,
-    };
-    let mut replication = Replication::new(settings, Trust::default(), [view(5)], now);
+    let now = Instant::now();
+    let keys = vec![key().update_key()];
+    let mut replication = Replication::new(settings(), Trust::default(), [view(5)], now);
     replication.handle_message(
         Down::Welcome {
             trust: Trust { keys, ..Trust::default() },

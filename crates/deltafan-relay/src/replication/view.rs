@@ -6,152 +6,49 @@ use std::time::Instant;
 use bytes::Bytes;
 use deltafan_blobs::Haul;
 use deltafan_core::{
-    Admission, Change, Changes, ChannelName, EdgeId, Labels, Manifest, Position, Region, SignedPosition,
-    UpdateKey, Value, Version,
-    pack::{Receiver, Unapplied, Want, block::BlockName},
+    Admission, Changes, ChannelName, EdgeId, Labels, Manifest, Position, Region, SignedPosition, UpdateKey,
+    Version,
+    pack::{Receiver, Unapplied},
 };
 use deltafan_link::{
     Follow, Transfer,
     feed::{Heads, Offer},
 };
 
-use crate::reclaim;
+use super::{
+    bad_transfer::{BadTransfer, Untaken},
+    edition::{Edition, Size, Step},
+};
 
-/// No more than one message of the link could hold unpacked.
+/// A pack may unpack to no more than one message of the link could hold.
 pub(super) const MAX_UNPACKED_BYTES: usize = u32::MAX as usize;
 
-/// Far more than a center sends. The relay cannot check them, so this keeps a parent from filling its memory.
+/// This is far more than a center sends. The relay cannot check safeguards, so it needs a bound to keep a parent from
+/// filling its memory.
 const MAX_SAFEGUARDS_BYTES: usize = 16 << 10;
 
-/// One version of a channel, with its content.
-#[derive(Debug)]
-pub struct Edition {
-    pub channel: ChannelName,
-    /// Without signatures if it came from a lookup, and so serves only as the start of a delta.
-    pub signed: SignedPosition,
-    pub content: Manifest,
-    /// This empty version deleted the channel.
-    pub deleted: bool,
-    /// How it was reached, which tells the size of the commonest delta without computing it.
-    pub(crate) step: Step,
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Step {
-    pub(crate) from: Version,
-    pub(crate) size: Size,
-    /// It leads back to content that the relay, and so most edges, held a moment ago.
-    pub(crate) is_a_return: bool,
-    /// The small patches by which its blobs came, to be pushed to the edges as they are.
-    pub(crate) patches: Box<[(BlockName, Bytes)]>,
-}
-
-/// The bytes of some keys and values, without their blobs and with them.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Size {
-    pub(crate) memory_bytes: usize,
-    pub(crate) total_bytes: u64,
-}
-
-impl Size {
-    pub(crate) fn of_all<'a>(contents: impl IntoIterator<Item = &'a Manifest>) -> Self {
-        contents.into_iter().fold(Self::default(), |sum, content| Self {
-            memory_bytes: sum.memory_bytes + content.memory_bytes(),
-            total_bytes: sum.total_bytes + content.total_bytes(),
-        })
-    }
-
-    /// At least the size of the difference.
-    pub(crate) fn between(from: Option<&Edition>, to: &Edition) -> Self {
-        match from {
-            Some(from) if from.version() == to.version() => Self::default(),
-            Some(from) if from.version() == to.step.from => to.step.size,
-            from => Self::of_all(from.into_iter().chain([to]).map(|edition| &edition.content)),
-        }
-    }
-
-    fn of_changes(changes: &[Change<Value>]) -> Self {
-        let memory_bytes = changes.iter().map(Change::memory_bytes).sum();
-        let blob_bytes: u64 = changes.iter().filter_map(Change::blob).map(|blob| blob.bytes).sum();
-        Self { memory_bytes, total_bytes: memory_bytes as u64 + blob_bytes }
-    }
-}
-
-impl Edition {
-    /// An edition with no known predecessor.
-    pub fn new(channel: ChannelName, signed: SignedPosition, content: Manifest, deleted: bool) -> Self {
-        let step = Step { size: Size::of_all([&content]), ..Step::default() };
-        Self { channel, signed, content, deleted, step }
-    }
-
-    /// Its version and digest.
-    pub fn position(&self) -> Position {
-        self.signed.position
-    }
-
-    /// Its version.
-    pub fn version(&self) -> Version {
-        self.signed.position.version
-    }
-
-    /// Whether the content has the digest, and a trusted key signed it.
-    pub fn check(&self, keys: &[UpdateKey]) -> Result<(), BadTransfer> {
-        if self.content.digest() != self.position().digest {
-            return Err(BadTransfer::WrongDigest(self.version()));
-        }
-        // An older cache has no second signature for an empty version, and edges then keep what they have.
-        let is_borne_out = self.signed.empty_signatures.is_empty()
-            || self.signed.bears_out(&self.channel, self.deleted, keys);
-        if !self.signed.is_vouched_for(&self.channel, keys) || !is_borne_out {
-            return Err(BadTransfer::Unsigned(self.version()));
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Edition {
-    fn drop(&mut self) {
-        if self.content.memory_bytes() >= reclaim::LARGE_BYTES {
-            reclaim::drop_elsewhere(std::mem::take(&mut self.content));
-        }
-    }
-}
-
-/// Why a transfer was not taken. The relay keeps what it had.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum BadTransfer {
-    #[error("it starts from version {0}, which this relay does not hold")]
-    UnknownBase(Version),
-    #[error("the content of version {0} does not have its digest")]
-    WrongDigest(Version),
-    #[error(
-        "the pack of version {0} is damaged or too large, or patches a value that this relay does not hold"
-    )]
-    BadPack(Version),
-    #[error("no key of the center signed version {0}")]
-    Unsigned(Version),
-    #[error("it would take back or replace version {0}; was the center restored from a backup?")]
-    GoesBack(Version),
-}
-
-/// Why a transfer gave no new record.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Untaken {
-    Bad(BadTransfer),
-    Lacks(Vec<Want>),
-}
-
-impl From<BadTransfer> for Untaken {
-    fn from(cause: BadTransfer) -> Self {
-        Self::Bad(cause)
-    }
-}
-
-/// How much of a channel's past a relay keeps in memory. The center is asked for the rest.
+/// How much of a channel's history a relay keeps in memory. The center is asked for the rest.
 #[derive(Clone, Copy, Debug)]
 pub struct HistoryLimits {
     pub versions: usize,
     pub size_bytes: usize,
+}
+
+/// An earlier version that the relay keeps.
+#[derive(Clone, Debug)]
+struct Retired {
+    edition: Arc<Edition>,
+    /// The bytes that only this edition keeps alive.
+    own_bytes: u64,
+}
+
+/// The stable version or the candidate, as a transfer gives it.
+struct Incoming<'a> {
+    signed: &'a SignedPosition,
+    deleted: bool,
+    /// The edition that `changes` apply to. `None` for a snapshot.
+    base: Option<&'a Arc<Edition>>,
+    changes: &'a Changes,
 }
 
 /// A channel's record. It never changes: a transfer makes a new one.
@@ -174,8 +71,8 @@ pub struct ChannelView {
     pub safeguards: Option<Bytes>,
     /// When its transfer was taken. `None` if it is from the disk.
     pub taken_at: Option<Instant>,
-    /// Newest first, each with the bytes that it alone keeps alive.
-    history: Vec<(Arc<Edition>, u64)>,
+    /// Newest first.
+    history: Vec<Retired>,
 }
 
 /// A parent offers its children the record that it holds itself.
@@ -214,7 +111,7 @@ impl ChannelView {
         self.stable.as_ref().map_or(Version::ZERO, |stable| stable.version())
     }
 
-    /// The newest edition that an edge may have, or without an id, an observer.
+    /// The newest edition that this edge may have. An observer has no id, and gets the stable version.
     pub(crate) fn served_to(
         &self,
         edge: Option<&EdgeId>,
@@ -245,26 +142,30 @@ impl ChannelView {
     }
 
     fn editions(&self) -> impl Iterator<Item = &Arc<Edition>> {
-        self.head_editions().chain(self.history.iter().map(|(edition, _)| edition))
+        self.head_editions().chain(self.history.iter().map(|retired| &retired.edition))
     }
 
+    /// The stable edition and then the candidate, where they exist.
     fn head_editions(&self) -> impl Iterator<Item = &Arc<Edition>> {
         self.stable.iter().chain(&self.candidate)
     }
 
-    pub(super) fn follow(&self, confirms: bool) -> Follow {
-        let [stable, candidate] =
-            [&self.stable, &self.candidate].map(|held| Some(held.as_ref()?.signed.clone()));
-        let safeguards = if confirms { None } else { self.safeguards.clone() };
+    /// The message that confirms the transfer which gave this record.
+    pub(super) fn confirmation(&self) -> Follow {
         Follow {
             channel: self.channel.clone(),
-            confirms,
-            stable,
-            candidate,
+            confirms: true,
+            stable: self.stable.as_ref().map(|stable| stable.signed.clone()),
+            candidate: self.candidate.as_ref().map(|candidate| candidate.signed.clone()),
             snapshot: false,
             token: None,
-            safeguards,
+            safeguards: None,
         }
+    }
+
+    /// The message that starts following the channel from this record.
+    pub(super) fn follow(&self) -> Follow {
+        Follow { confirms: false, safeguards: self.safeguards.clone(), ..self.confirmation() }
     }
 
     /// The record after `transfer`, if every digest and signature in it is right, and every blob is at hand.
@@ -285,13 +186,17 @@ impl ChannelView {
             if base.is_none() && !transfer.from.is_zero() {
                 return Err(BadTransfer::UnknownBase(transfer.from).into());
             }
-            next.stable =
-                Some(self.edition(base, (&transfer.changes, haul), signed, transfer.deleted, keys)?);
+            let incoming = Incoming { signed, deleted: transfer.deleted, base, changes: &transfer.changes };
+            next.stable = Some(self.edition(&incoming, haul, keys)?);
         }
         if let Some(candidate) = &transfer.candidate {
-            let base = next.stable.as_ref();
-            next.candidate =
-                Some(self.edition(base, (&candidate.changes, haul), &candidate.position, false, keys)?);
+            let incoming = Incoming {
+                signed: &candidate.position,
+                deleted: false,
+                base: next.stable.as_ref(),
+                changes: &candidate.changes,
+            };
+            next.candidate = Some(self.edition(&incoming, haul, keys)?);
             next.admission = Some(candidate.admission.clone());
         }
         self.check_leads_to(&next)?;
@@ -299,14 +204,9 @@ impl ChannelView {
         Ok(next)
     }
 
-    fn edition(
-        &self,
-        base: Option<&Arc<Edition>>,
-        changes: (&Changes, &Haul),
-        signed: &SignedPosition,
-        deleted: bool,
-        keys: &[UpdateKey],
-    ) -> Result<Arc<Edition>, Untaken> {
+    /// Checks the signatures of an incoming version and makes its edition. Content that the relay holds is reused.
+    fn edition(&self, incoming: &Incoming, haul: &Haul, keys: &[UpdateKey]) -> Result<Arc<Edition>, Untaken> {
+        let &Incoming { signed, deleted, .. } = incoming;
         let same = self.head_editions().find(|held| held.position() == signed.position);
         if let Some(same) = same.filter(|same| same.signed == *signed && same.deleted == deleted) {
             return Ok(Arc::clone(same));
@@ -316,7 +216,7 @@ impl ChannelView {
         }
         let (content, step) = match same {
             Some(same) => (same.content.clone(), same.step.clone()),
-            None => self.step(base, changes, signed.position)?,
+            None => self.apply(incoming, haul)?,
         };
         Ok(Arc::new(Edition {
             channel: self.channel.clone(),
@@ -327,14 +227,13 @@ impl ChannelView {
         }))
     }
 
-    fn step(
-        &self,
-        base: Option<&Arc<Edition>>,
-        (changes, haul): (&Changes, &Haul),
-        Position { version, digest }: Position,
-    ) -> Result<(Manifest, Step), Untaken> {
-        let (from, base) = base.map(|base| (base.version(), base.content.clone())).unwrap_or_default();
-        let editions = self.head_editions().chain(self.history.first().map(|(previous, _)| previous));
+    /// Applies the incoming changes, and checks the digest of the result.
+    fn apply(&self, incoming: &Incoming, haul: &Haul) -> Result<(Manifest, Step), Untaken> {
+        let changes = incoming.changes;
+        let Position { version, digest } = incoming.signed.position;
+        let from = incoming.base.map_or(Version::ZERO, |base| base.version());
+        let base = incoming.base.map(|base| base.content.clone()).unwrap_or_default();
+        let editions = self.head_editions().chain(self.history.first().map(|previous| &previous.edition));
         let held: Vec<_> = editions.map(|edition| &edition.content).collect();
         let receiver =
             Receiver { base: &base, held: &held, fetched: &haul.values, max_bytes: MAX_UNPACKED_BYTES };
@@ -352,9 +251,11 @@ impl ChannelView {
         Ok((content, Step { from, size, is_a_return, patches: haul.patches.as_slice().into() }))
     }
 
-    /// Stays private if `held` was closed later than these settings were made. A change of settings makes no version,
-    /// so a parent that is behind may have the same version and older settings.
+    /// Keeps the channel private if `held` was made private after this record's settings were made.
+    ///
+    /// A change of settings makes no version, so a parent that is behind may have the same version and older settings.
     pub(super) fn keep_later_closing_of(&mut self, held: &Self) {
+        // A sender of release 0.2.0 does not say when the settings were made.
         let cannot_tell = self.public && self.settings_at == 0;
         if !held.public && self.settings_at < held.settings_at && !cannot_tell {
             self.public = false;
@@ -363,6 +264,7 @@ impl ChannelView {
         }
     }
 
+    /// Checks that `next` neither goes back nor gives one of this record's versions other content.
     pub(super) fn check_leads_to(&self, next: &Self) -> Result<(), BadTransfer> {
         let replaced = |held: &Arc<Edition>| {
             next.head_editions()
@@ -374,25 +276,28 @@ impl ChannelView {
         if goes_back { Err(BadTransfer::GoesBack(self.newest_version())) } else { Ok(()) }
     }
 
-    fn history_behind(&self, next: &Self, limits: HistoryLimits) -> Vec<(Arc<Edition>, u64)> {
+    /// The history for `next`: this record's editions that `next` replaces, and then its history, within `limits`.
+    fn history_behind(&self, next: &Self, limits: HistoryLimits) -> Vec<Retired> {
         let Some(stable) = &next.stable else { return Vec::new() };
-        let replaced_bytes = |old: &Edition| {
-            let shared = stable.content.total_bytes().saturating_sub(stable.step.size.total_bytes);
-            old.content.total_bytes().saturating_sub(shared)
-        };
-        let retired = [&self.candidate, &self.stable].into_iter().flatten();
-        let retired = retired.filter(|old| old.version() < stable.version());
-        let (mut total_bytes, mut is_newest) = (0, true);
-        retired
-            .map(|old| (Arc::clone(old), replaced_bytes(old)))
-            .chain(self.history.iter().cloned())
-            .take(limits.versions)
-            .take_while(|(old, size_bytes)| {
-                // The blobs of the version before stay whatever their size, so that a rollback needs no download.
-                let is_spared = std::mem::take(&mut is_newest) && old.content.has_blobs();
-                total_bytes += size_bytes;
-                (is_spared || total_bytes <= limits.size_bytes as u64) && old.version() >= next.erased_below
-            })
-            .collect()
+        let unchanged_bytes = stable.content.total_bytes().saturating_sub(stable.step.size.total_bytes);
+        let replaced =
+            self.candidate.iter().chain(&self.stable).filter(|old| old.version() < stable.version());
+        let newly_retired = replaced.map(|old| Retired {
+            edition: Arc::clone(old),
+            own_bytes: old.content.total_bytes().saturating_sub(unchanged_bytes),
+        });
+        let mut history = Vec::new();
+        let mut total_bytes = 0;
+        for retired in newly_retired.chain(self.history.iter().cloned()).take(limits.versions) {
+            total_bytes += retired.own_bytes;
+            // The newest one stays if it has blobs, whatever their size, so that a rollback needs no download.
+            let is_spared = history.is_empty() && retired.edition.content.has_blobs();
+            let fits = is_spared || total_bytes <= limits.size_bytes as u64;
+            if !fits || retired.edition.version() < next.erased_below {
+                break;
+            }
+            history.push(retired);
+        }
+        history
     }
 }

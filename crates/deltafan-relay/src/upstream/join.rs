@@ -46,6 +46,15 @@ pub(super) enum JoinError {
     NoKeys,
 }
 
+/// What the relay has at the moment of a try, which decides whether a parent that is cut off is of use.
+#[derive(Clone, Copy)]
+pub(super) struct Needs {
+    /// Whether only a way to the center will do, because the relay has a link already.
+    pub(super) needs_center: bool,
+    /// Whether the relay has had the center's keys before.
+    pub(super) has_keys: bool,
+}
+
 /// A connection on which nothing has been said yet.
 pub(super) struct Dialed {
     pub(super) sender: Sender<Up>,
@@ -54,20 +63,23 @@ pub(super) struct Dialed {
     pub(super) parent: Option<ParentKey>,
 }
 
+/// A connection whose peer has accepted this relay.
 pub(super) struct Welcomed {
     pub(super) link: Dialed,
     pub(super) welcome: Down,
     /// Present if a parent stands between this relay and the center.
     pub(super) seals: Option<Seals>,
+    /// Whether the peer is a parent that has lost the center.
     pub(super) is_cut_off: bool,
 }
 
+/// All that a try at joining needs.
 pub(crate) struct Connector {
     pub(crate) dialer: Dialer,
     pub(crate) ca: Vec<u8>,
-    /// Read at each try, so that a new token needs no restart.
+    /// The file is read at each try, so that a new token needs no restart.
     pub(crate) token_file: PathBuf,
-    /// All that is the same at each try.
+    /// The parts of the hello that are the same at each try.
     pub(crate) hello: Hello,
     pub(crate) state: Arc<RelayState>,
 }
@@ -78,42 +90,53 @@ impl Connector {
         Ok(Dialed { parent: sender.parent_key()?, sender, receiver })
     }
 
-    /// Says hello. With `needs_center`, a parent that is cut off will not do.
-    pub(super) async fn greet(
-        &self,
-        mut link: Dialed,
-        needs_center: bool,
-        has_keys: bool,
-    ) -> Result<Welcomed, JoinError> {
-        let mut hello = Hello { token: read_token(&self.token_file)?, ..self.hello.clone() };
-        let own = Claims::unverified(&hello.token).map(|claims| (claims.id, vec![claims.update_key]));
-        let (token_id, own_keys) = own.unwrap_or_default();
-        let joining = &mut hello.joining;
-        (joining.kind, joining.needs_center) = (Some(link.sender.kind()), needs_center);
-        joining.key_lists = self.state.verifier.revocations_of(Trust::KEY_LIST);
-        if let Some(parent) = &link.parent {
-            let (token, proof) = Proof::conceal(&hello.token, parent);
-            (hello.token, joining.proof, joining.nonce) = (token, Some(proof), deltafan_link::random_bytes());
-        }
-        let nonce = joining.nonce;
+    /// Says hello, and waits for a welcome that the relay can trust.
+    pub(super) async fn greet(&self, mut link: Dialed, needs: Needs) -> Result<Welcomed, JoinError> {
+        let token = read_token(&self.token_file)?;
+        let claims = Claims::unverified(&token).ok();
+        let hello = self.hello_for(&link, token, needs);
+        let nonce = hello.joining.nonce;
         // If the link has ended already, the receiver is about to say why.
         let _ = link.sender.try_send(Up::Hello(hello));
         let welcome =
             timeout(WELCOME_TIMEOUT, link.receiver.recv()).await.map_err(|_| JoinError::Unwelcome)??;
         let Down::Welcome { trust, place, .. } = &welcome else { return Err(JoinError::Unwelcome) };
-        let (is_cut_off, mut seals) =
-            (place.is_cut_off, link.parent.map(|_| Seals::new(token_id, nonce, place.limit.clone())));
-        match &mut seals {
-            _ if is_cut_off && needs_center => return Err(JoinError::Unwelcome),
-            // Nobody vouches for such a parent's keys, unless they are only the one in this relay's own token.
-            _ if is_cut_off && !has_keys && trust.keys != own_keys => return Err(JoinError::NoKeys),
-            Some(seals) if !is_cut_off => self.check_seal(seals, trust, place.seal.as_ref())?,
-            _ => {}
+
+        let token_id = claims.as_ref().map(|claims| claims.id.clone()).unwrap_or_default();
+        let mut seals = link.parent.map(|_| Seals::new(token_id, nonce, place.limit.clone()));
+        let is_cut_off = place.is_cut_off;
+        if is_cut_off {
+            if needs.needs_center {
+                return Err(JoinError::Unwelcome);
+            }
+            // No seal vouches for this parent's keys. A relay that has none takes them only if they are just the key
+            // that its own token names.
+            let key_in_token = claims.map(|claims| claims.update_key);
+            if !needs.has_keys && trust.keys != key_in_token.as_slice() {
+                return Err(JoinError::NoKeys);
+            }
+        } else if let Some(seals) = &mut seals {
+            self.check_seal(seals, trust, place.seal.as_ref())?;
         }
         Ok(Welcomed { link, welcome, seals, is_cut_off })
     }
 
-    /// Whether a parent may have said this after its welcome.
+    fn hello_for(&self, link: &Dialed, token: String, needs: Needs) -> Hello {
+        let mut hello = Hello { token, ..self.hello.clone() };
+        hello.joining.kind = Some(link.sender.kind());
+        hello.joining.needs_center = needs.needs_center;
+        hello.joining.key_lists = self.state.verifier.revocations_of(Trust::KEY_LIST);
+        // A parent is not given the token, but a proof that this relay holds it.
+        if let Some(parent) = &link.parent {
+            let (without_signature, proof) = Proof::conceal(&hello.token, parent);
+            hello.token = without_signature;
+            hello.joining.proof = Some(proof);
+            hello.joining.nonce = deltafan_link::random_bytes();
+        }
+        hello
+    }
+
+    /// Checks a message that a parent sends after its welcome. A parent may change the trust only under a seal.
     pub(super) fn check_from_parent(&self, seals: &mut Seals, message: &Down) -> Result<(), JoinError> {
         match message {
             Down::SealedTrust { trust, seal } => self.check_seal(seals, trust, Some(seal)),
@@ -128,6 +151,9 @@ impl Connector {
         trust: &Trust,
         seal: Option<&deltafan_core::Signature>,
     ) -> Result<(), JoinError> {
-        seal.filter(|seal| seals.check_next(&self.ca, trust, seal)).map(drop).ok_or(JoinError::Unsealed)
+        match seal {
+            Some(seal) if seals.check_next(&self.ca, trust, seal) => Ok(()),
+            _ => Err(JoinError::Unsealed),
+        }
     }
 }

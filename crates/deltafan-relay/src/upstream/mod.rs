@@ -36,13 +36,14 @@ use crate::{
     worker::{Command, Workers},
 };
 
-/// A larger transfer is applied on another thread, so that it delays no other channel.
+/// A job that is larger than this runs on another thread, so that it delays no other channel.
 const MAX_INLINE_BYTES: usize = 16 << 10;
-/// Each takes a thread, and perhaps a window for unpacking.
+/// Each job takes a thread, and may take much memory to unpack a transfer.
 const MAX_RUNNING_JOBS: usize = 16;
 const MAX_OPEN_QUESTIONS: usize = 4096;
 const TIDY_PERIOD: Duration = Duration::from_secs(1);
-/// A link that ends sooner is not made again at once: two relays may be fighting over a name.
+/// A link that ends sooner than this is not made again at once, because two relays with one name may be ending each
+/// other's links.
 const SHORT_LINK: Duration = Duration::from_secs(1);
 const REJOIN_PAUSE: Duration = Duration::from_millis(20);
 
@@ -53,14 +54,15 @@ pub(crate) struct Question {
     pub(crate) reply: oneshot::Sender<Down>,
 }
 
-/// All that ends with a link.
+/// The present link, with all that ends when it does.
 struct Link {
     sender: Sender<Up>,
     receiver: Receiver<Down>,
     began: Instant,
     span: Span,
-    /// Present below a parent.
+    /// Present if a parent stands between this relay and the center.
     seals: Option<Seals>,
+    /// Where the reply to each open question goes, by the question's number.
     questions: HashMap<u64, oneshot::Sender<Down>>,
     next_question: u64,
 }
@@ -73,7 +75,7 @@ pub(crate) struct Upstream {
     downstream: Downstream,
     /// Present while the outputs of a child's message are carried out. What they start counts against that child.
     charge: Option<Charge>,
-    /// Dropped whenever a link begins or ends.
+    /// The running jobs. They are dropped whenever a link begins or ends.
     jobs: JoinSet<Result<Done, JoinError>>,
     job_turns: Arc<Semaphore>,
     downloads: Downloads,
@@ -115,7 +117,8 @@ impl Upstream {
         mut questions: mpsc::Receiver<Question>,
         stop: CancellationToken,
     ) {
-        let (mut next_tidy, state) = (Instant::now(), Arc::clone(&self.state));
+        let mut next_tidy = Instant::now();
+        let state = Arc::clone(&self.state);
         let repair = async move { state.blobs.keep_repairing(&state.metrics.cache_write_failures).await };
         let _repairing = AbortOnDropHandle::new(tokio::spawn(repair));
         loop {
@@ -123,7 +126,8 @@ impl Upstream {
             self.carry_out().instrument(span.clone()).await;
             self.charge = None;
             let deadline = self.replication.next_deadline().map_or(next_tidy, |due| due.min(next_tidy));
-            // No child can fill this much of the queue, but many together could, and a full queue ends the link.
+            // Children are not heard while the queue of this relay's own link is half full. No one child can fill it, but
+            // many together could, and a full queue ends the link.
             let has_room = !self.link.as_ref().is_some_and(|link| link.sender.is_half_full());
             tokio::select! {
                 message = next_message(self.link.as_mut()) => span.in_scope(|| self.hear(message)),
@@ -131,11 +135,11 @@ impl Upstream {
                 Some((welcomed, span)) = self.search.next() => self.begin_link(welcomed, span).await,
                 (child, event) = self.downstream.next(), if has_room => self.hear_child(child, event),
                 Some((shard, interest)) = interests.recv() => self.replication.handle_interest(shard, interest, Instant::now()),
-                Some((channel, outcome)) = self.downloads.next() => {
-                    if let Err(cause) = &outcome {
+                Some((channel, result)) = self.downloads.next() => {
+                    if let Err(cause) = &result {
                         tracing::warn!(%channel, %cause, "a download stopped");
                     }
-                    self.replication.handle_downloaded(&channel, outcome, Instant::now());
+                    self.replication.handle_downloaded(&channel, result, Instant::now());
                 }
                 Some(question) = questions.recv() => self.ask(question),
                 () = sleep_until(deadline.into()) => {
@@ -159,7 +163,8 @@ impl Upstream {
         let _ = written.await;
     }
 
-    async fn begin_link(&mut self, Welcomed { link, welcome, seals, is_cut_off }: Welcomed, span: Span) {
+    async fn begin_link(&mut self, welcomed: Welcomed, span: Span) {
+        let Welcomed { link, welcome, seals, is_cut_off } = welcomed;
         let join::Dialed { sender, receiver, .. } = link;
         self.end_link("the relay has moved to another link");
         self.carry_out().await;
@@ -171,6 +176,7 @@ impl Upstream {
         let state = Arc::clone(&self.state);
         tokio::spawn(sender.blocks().serve(move |request| {
             let state = Arc::clone(&state);
+            // A parent that is cut off cannot be recovering anything for the center, so it is given no blobs.
             async move { if is_cut_off { Ok(None) } else { state.blobs.block_for_center(request).await } }
         }));
         self.link = Some(Link {
@@ -185,20 +191,25 @@ impl Upstream {
         if let Down::Welcome { place, .. } = &welcome
             && !is_cut_off
         {
-            place.certificate.iter().for_each(|certificate| self.downstream.certify(certificate));
+            if let Some(certificate) = &place.certificate {
+                self.downstream.certify(certificate);
+            }
             self.state.limit.write().clone_from(&place.limit);
             self.state.linked.set(true);
             self.state.stale.set(false);
         }
         self.replication.handle_message(welcome, Instant::now());
-        // The center's time comes with its welcome, and should be in force before the keys are.
+        // The center's time follows its welcome at once. Take it now, so that it is in force before tokens are checked
+        // with the new keys.
         if let Some(next) = self.link.as_mut().and_then(|link| link.receiver.try_recv()) {
             self.hear(Ok(next));
         }
     }
 
     fn end_link(&mut self, reason: &str) {
-        self.link.take().inspect(|link| link.sender.close(reason));
+        if let Some(link) = self.link.take() {
+            link.sender.close(reason);
+        }
         self.jobs = JoinSet::new();
         self.state.linked.set(false);
         self.state.current.clear();
@@ -228,7 +239,9 @@ impl Upstream {
 
     fn hear_child(&mut self, child: ChildId, event: ChildEvent) {
         match event {
-            ChildEvent::Hello(hello, known) => self.replication.handle_child_hello(child, *hello, known),
+            ChildEvent::Hello { hello, known_limit } => {
+                self.replication.handle_child_hello(child, *hello, known_limit)
+            }
             ChildEvent::Message(message, charge) => {
                 self.charge = Some(charge);
                 self.replication.handle_child_message(child, *message, Instant::now())
@@ -237,8 +250,9 @@ impl Upstream {
         }
     }
 
-    /// If the question is dropped here, its edge is told that the center is away.
-    fn ask(&mut self, Question { message, reply }: Question) {
+    /// Sends an edge's question to the center. If it is dropped here, the edge is told that the center is away.
+    fn ask(&mut self, question: Question) {
+        let Question { message, reply } = question;
         let Some(link) = self.link.as_mut().filter(|_| self.state.linked.get()) else { return };
         if link.questions.len() >= MAX_OPEN_QUESTIONS {
             link.questions.retain(|_, reply| !reply.is_closed());
@@ -250,6 +264,7 @@ impl Upstream {
         }
     }
 
+    /// Does all the work that replication has asked for.
     async fn carry_out(&mut self) {
         while let Some(output) = self.replication.poll_output() {
             match output {
@@ -299,19 +314,23 @@ impl Upstream {
 
     fn download(&mut self, channel: ChannelName, wants: Vec<Want>) {
         let Some(link) = &self.link else { return };
-        let (center, state) = (link.sender.blocks(), Arc::clone(&self.state));
+        let center = link.sender.blocks();
+        let state = Arc::clone(&self.state);
         self.downloads.start(channel.clone(), async move {
             state.blobs.download(&center, &channel, wants, &state.metrics.cache_write_failures).await
         });
     }
 
+    /// Serves a channel's new record, and writes it to the cache.
     fn keep(&self, view: Arc<ChannelView>) {
         tracing::debug!(channel = %view.channel, version = %view.newest_version(), "took a transfer");
         let before = self.state.views.insert(view.channel.clone(), Arc::clone(&view));
         if self.state.linked.get() {
             self.state.current.insert(view.channel.clone());
         }
-        self.state.blobs.stores.get(&view.channel).inspect(|store| store.settle());
+        if let Some(store) = self.state.blobs.stores.get(&view.channel) {
+            store.settle();
+        }
         if view.erased_below > before.map(|before| before.erased_below).unwrap_or_default() {
             self.state.fallbacks.forget(&view.channel);
             self.state.blobs.erase_all_but(&view.channel, view.contents());
@@ -330,13 +349,14 @@ impl Upstream {
         }
     }
 
+    /// Gives the event to one shard, or with `None` to all.
     async fn tell(&self, shard: Option<u32>, event: ShardEvent) {
         if matches!(event, ShardEvent::Stale) {
             self.state.stale.set(true);
         }
         for (number, worker) in (0..).zip(self.workers.0.iter()) {
             if shard.is_none_or(|shard| shard == number) {
-                // A worker stops only at the end of a drain.
+                // This fails only if the worker has stopped, which it does at the end of a drain.
                 let _ = worker.send(Command::Event(event.clone())).await;
             }
         }
@@ -356,9 +376,10 @@ impl Upstream {
         }
     }
 
+    /// Drops the encoded updates and the fallbacks that no edge will be sent any more.
     fn tidy_encodings(&self) {
         let fallbacks = &self.state.fallbacks;
-        fallbacks.tidy(|it| self.replication.view(&it.channel).is_some());
+        fallbacks.tidy(|fallback| self.replication.view(&fallback.channel).is_some());
         self.state.encodings.tidy(|channel, version| {
             let stable = self.replication.view(channel).and_then(|view| view.stable.as_ref());
             stable.is_some_and(|stable| version >= stable.version())

@@ -1,7 +1,7 @@
 //! A relay as a parent. It feeds the relays below it from its own copy, and passes on all else that they and the
 //! center say to each other.
 //!
-//! A child's link lasts no longer than the parent's own, or than the time between two of those. So nothing that a
+//! Whenever the parent's own link begins or ends, the parent ends the links of all its children. So nothing that a
 //! child was told, such as who may have a candidate, outlives the way to the center on which it came.
 
 mod feed;
@@ -44,7 +44,7 @@ pub struct ParentSettings {
 
 #[derive(Debug, Default)]
 struct Child {
-    /// `None` until it has been welcomed.
+    /// The channels that the child may hold. `None` until it has been welcomed.
     limit: Option<ChannelLimit>,
     followed: BTreeSet<ChannelName>,
 }
@@ -58,47 +58,25 @@ pub(super) struct Children {
 }
 
 impl Children {
-    pub(super) fn follow(&self, channel: &ChannelName) -> bool {
+    pub(super) fn any_follows(&self, channel: &ChannelName) -> bool {
         self.feeds.contains_key(channel)
     }
 }
 
 impl Replication {
-    /// Takes a relay that wants to hang from this one. It is welcomed or dismissed, at once or later.
-    /// `known` is its limit, if the center has accepted its token here before.
-    pub fn handle_child_hello(&mut self, child: ChildId, hello: Hello, known: Option<ChannelLimit>) {
-        let Some(settings) = &self.settings.parent else { return };
-        let above = Vec::from_iter(self.above.iter().chain([&settings.name]).cloned());
-        let refusal = match (check_tier(&above, &hello.name), known) {
-            (Err(reason), _) => reason,
-            _ if self.children.by_id.len() >= MAX_CHILDREN => {
-                format!("a relay takes at most {MAX_CHILDREN} relays directly below it")
-            }
-            _ if self.uplink == Uplink::Center => {
-                self.children.by_id.insert(child, Child::default());
-                return self.send(Up::Hello(hello).passed_up(child));
-            }
-            // Its link may be back in a moment, which would end the child's.
-            _ if hello.joining.needs_center || self.stale_at.is_some() => {
-                "this relay has lost the center".into()
-            }
-            (_, None) => {
-                "this relay has lost the center, and has not seen the center accept your token".into()
-            }
-            (_, Some(limit)) => {
-                self.children.by_id.insert(child, Child { limit: Some(limit.clone()), ..Child::default() });
-                let place = Place { above, is_cut_off: true, limit, ..Place::default() };
-                let welcome =
-                    Down::Welcome { trust: self.whole_trust(), features: Features::default(), place };
-                return self.pass(child, welcome);
-            }
-        };
-        self.outputs.push_back(Output::Dismiss(child, refusal));
+    /// Takes a relay that wants to become a child. It is welcomed or dismissed, at once or when the center has replied.
+    /// `known_limit` is its limit, if the center has accepted its token here before.
+    pub fn handle_child_hello(&mut self, child: ChildId, hello: Hello, known_limit: Option<ChannelLimit>) {
+        if let Err(reason) = self.try_to_admit(child, hello, known_limit) {
+            self.outputs.push_back(Output::Dismiss(child, reason));
+        }
     }
 
-    /// Takes a later message of a child.
+    /// Takes a child's message after its hello. The parent replies to some itself, and passes most of them up.
     pub fn handle_child_message(&mut self, child: ChildId, message: Up, now: Instant) {
-        let Some(limit) = self.children.by_id.get(&child).and_then(|it| it.limit.as_ref()) else { return };
+        let Some(limit) = self.children.by_id.get(&child).and_then(|known| known.limit.as_ref()) else {
+            return;
+        };
         match &message {
             Up::Follow(Follow { channel, .. }) if !limit.covers(channel) => {
                 return self
@@ -109,7 +87,8 @@ impl Replication {
             Up::Follow(follow) => {
                 if let Err(reason) = self.take_follow(child, follow.clone(), now) {
                     self.pass(child, Down::Decline { channel: follow.channel.clone(), reason });
-                    // The child goes on serving what it holds, so the center must know if that is old or foreign.
+                    // A child that holds content goes on serving it. Its follow is therefore still passed up, so that
+                    // the center knows if that content is old or from another history.
                     if follow.stable.is_none() {
                         return;
                     }
@@ -134,7 +113,9 @@ impl Replication {
         if self.uplink == Uplink::Center {
             self.send(Up::Left.passed_up(child));
         }
-        followed.iter().for_each(|channel| self.stop_feeding(child, channel, now));
+        for channel in &followed {
+            self.stop_feeding(child, channel, now);
+        }
     }
 
     /// Hands on the center's message for a relay below.
@@ -142,21 +123,25 @@ impl Replication {
         let Some((route, mut message)) = via.open() else { return };
         let Some((child, rest)) = route.split_first() else { return };
         match &mut message {
+            // The message is for a relay further down, whose own parent will look at it.
             _ if !rest.is_empty() => {}
             Down::Dismiss(reason) => return self.dismiss(child, reason, now),
             Down::SealedTrust { trust, .. } => *trust = self.with_revoked(trust),
             Down::Welcome { trust, place, .. } => {
                 *trust = self.with_revoked(trust);
                 let limit = place.limit.clone().within(&self.limit);
-                self.children.by_id.entry(child).and_modify(|it| it.limit = Some(limit));
+                if let Some(known) = self.children.by_id.get_mut(&child) {
+                    known.limit = Some(limit);
+                }
             }
             _ => {}
         }
         self.pass(child, message.along(&rest));
     }
 
+    /// Sends a message to a child, if that has been welcomed.
     pub(super) fn pass(&mut self, child: ChildId, message: Down) {
-        if self.children.by_id.get(&child).is_some_and(|it| it.limit.is_some()) {
+        if self.children.by_id.get(&child).is_some_and(|known| known.limit.is_some()) {
             self.outputs.push_back(Output::Pass(child, Box::new(message)));
         }
     }
@@ -192,18 +177,53 @@ impl Replication {
         self.with_feed(&transfer.channel.clone(), |feed, context| feed.take_made(ticket, transfer, context));
     }
 
+    /// Passes the hello up to the center. Without the center, the parent itself welcomes a child whose token it knows.
+    /// The error is the reason to give the child.
+    fn try_to_admit(
+        &mut self,
+        child: ChildId,
+        hello: Hello,
+        known_limit: Option<ChannelLimit>,
+    ) -> Result<(), String> {
+        let Some(settings) = &self.settings.parent else { return Ok(()) };
+        let above = Vec::from_iter(self.above.iter().chain([&settings.name]).cloned());
+        check_tier(&above, &hello.name)?;
+        if self.children.by_id.len() >= MAX_CHILDREN {
+            return Err(format!("a relay takes at most {MAX_CHILDREN} relays directly below it"));
+        }
+        if self.uplink == Uplink::Center {
+            self.children.by_id.insert(child, Child::default());
+            self.send(Up::Hello(hello).passed_up(child));
+            return Ok(());
+        }
+        // A parent that has only just lost the center may have it back in a moment, which would end the child's link.
+        let is_just_lost = self.stale_at.is_some();
+        if hello.joining.needs_center || is_just_lost {
+            return Err("this relay has lost the center".into());
+        }
+        let limit = known_limit
+            .ok_or("this relay has lost the center, and has not seen the center accept your token")?;
+        self.children.by_id.insert(child, Child { limit: Some(limit.clone()), ..Child::default() });
+        let place = Place { above, is_cut_off: true, limit, ..Place::default() };
+        let welcome = Down::Welcome { trust: self.trust.of_center(), features: Features::default(), place };
+        self.pass(child, welcome);
+        Ok(())
+    }
+
     fn dismiss(&mut self, child: ChildId, reason: &str, now: Instant) {
         self.outputs.push_back(Output::Dismiss(child, reason.to_owned()));
         self.handle_child_left(child, now);
     }
 
+    /// The center leaves the revocations out of a trust that it sends through a parent. This adds the parent's copy.
     fn with_revoked(&mut self, trust: &Trust) -> Trust {
-        Trust { keys: trust.keys.clone(), ..self.whole_trust() }
+        Trust { keys: trust.keys.clone(), ..self.trust.of_center() }
     }
 
-    /// The error is the reason to decline the channel.
+    /// Begins or goes on feeding the child. The error is the reason to decline the channel.
     fn take_follow(&mut self, child: ChildId, follow: Follow, now: Instant) -> Result<(), String> {
-        let (channel, token) = (follow.channel.clone(), follow.token.clone());
+        let channel = follow.channel.clone();
+        let token = follow.token.clone();
         let max_channels = self.settings.parent.as_ref().map_or(0, |settings| settings.max_channels);
         if self.uplink == Uplink::None && self.view(&channel).is_none() {
             return Err(NOT_HELD.into());
@@ -213,7 +233,9 @@ impl Replication {
                 "the relay above this one follows its limit of {max_channels} (--max-channels)"
             ));
         }
-        self.children.by_id.entry(child).and_modify(|it| _ = it.followed.insert(channel.clone()));
+        if let Some(known) = self.children.by_id.get_mut(&child) {
+            known.followed.insert(channel.clone());
+        }
         self.children.feeds.entry(channel.clone()).or_default().take_follow(child, follow);
         self.want(&channel, token);
         self.with_feed(&channel, |feed, context| feed.advance(child, context));
@@ -222,7 +244,9 @@ impl Replication {
     }
 
     fn stop_feeding(&mut self, child: ChildId, channel: &ChannelName, now: Instant) {
-        self.children.by_id.entry(child).and_modify(|it| _ = it.followed.remove(channel));
+        if let Some(known) = self.children.by_id.get_mut(&child) {
+            known.followed.remove(channel);
+        }
         let Some(feed) = self.children.feeds.get_mut(channel) else { return };
         feed.remove(child);
         if feed.children().next().is_none() {
