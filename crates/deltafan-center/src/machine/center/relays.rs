@@ -10,6 +10,7 @@ use super::Center;
 use crate::machine::counting::ledger::{Shard, Source};
 use crate::machine::delivering::feed::{Feed, FeedContext, fallback};
 use crate::machine::delivering::link::{Admitted, LinkId};
+use crate::machine::delivering::relays::NotedReport;
 use crate::machine::running::output::Output;
 use crate::machine::running::settings::at_limit;
 use crate::machine::running::time::Now;
@@ -181,7 +182,8 @@ impl Center {
         if !context.ledger.is_loaded() {
             return;
         }
-        let Some((relay, has_just_announced_all)) = context.relays.note_report(link, &report, context.now)
+        let Some(NotedReport { relay, has_just_announced_all }) =
+            context.relays.note_report(link, &report, context.now)
         else {
             return;
         };

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use deltafan_api::{Audit, AuditRequest, AuditedEdge, DEFAULT_AUDIT_TIMEOUT, ErrorCode, Finding, Refusal};
-use deltafan_core::{ChannelName, Position, Version};
+use deltafan_core::{ChannelName, EdgeId, Position, Version};
 use deltafan_link::Down;
 use roaring::RoaringBitmap;
 use sha2::{Digest as _, Sha256};
@@ -20,9 +20,11 @@ use crate::machine::running::work::Work;
 use crate::new_event::{NewEvent, counted};
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(60 * 60);
-/// Nobody waits for an unasked audit, so it can give large directories the time that they need.
+/// The timeout of a periodic audit. Nobody waits for one, so it can give agents the time to read large directories.
 const UNASKED_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const MAX_LISTED_EDGES: usize = 10_000;
+/// How many bytes of the hash of a channel's name give its moment in the period. Their sum with a time fits 64 bits.
+const OFFSET_HASH_BYTES: usize = 7;
 
 /// What audits work with.
 pub(crate) struct AuditTerms<'a> {
@@ -33,7 +35,7 @@ pub(crate) struct AuditTerms<'a> {
     pub(crate) outbox: &'a mut Outbox,
     pub(crate) settings: &'a Settings,
     pub(crate) now: Now,
-    /// Gains the edges that are found drifted.
+    /// The audit adds the number of edges that it finds to have drifted.
     pub(crate) drifted: u64,
 }
 
@@ -50,6 +52,29 @@ pub(crate) enum AuditWork {
     },
 }
 
+/// Entries that have reported the same position, which has not been looked up in the log yet.
+#[derive(Debug)]
+struct Unjudged {
+    position: Position,
+    reporters: Vec<EntryId>,
+}
+
+/// An entry whose edge holds a position that the center's history lacks.
+#[derive(Debug)]
+struct Drifted {
+    entry: EntryId,
+    held: Position,
+}
+
+/// An edge that an audit's reply lists. The order of the fields puts drifted edges before silent ones.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Listed<'a> {
+    is_silent: bool,
+    edge: &'a EdgeId,
+    held: Option<Position>,
+}
+
+/// An audit that is under way.
 #[derive(Debug)]
 struct Running {
     id: u64,
@@ -57,19 +82,19 @@ struct Running {
     deadline: Instant,
     /// The version that everyone could have when the edges were asked.
     stable: Version,
-    /// The center's `--max-waits` bounds them.
+    /// The calls that wait for this audit. The center's `--max-waits` bounds their number.
     callers: Vec<RequestId>,
-    /// Finds the online entries. They are asked once it has ended.
+    /// The pass that finds the online entries. Their edges are asked once it has ended.
     listing: Pass,
     /// The entries yet to report.
     awaited: RoaringBitmap,
-    /// Each entry stands here once at most, and one job runs at a time, so reports cannot pile up work.
-    unjudged: VecDeque<(Position, Vec<EntryId>)>,
+    /// Each entry is here at most once, and only one job runs at a time, so reports cannot pile up work.
+    unjudged: VecDeque<Unjudged>,
     is_judging: bool,
     matched: u64,
     behind: u64,
     unchecked: u64,
-    drifted: Vec<(EntryId, Position)>,
+    drifted: Vec<Drifted>,
 }
 
 /// One channel's audits.
@@ -80,12 +105,15 @@ pub(crate) struct Audits {
     next_unasked_at: Option<Instant>,
 }
 
-/// Each channel has its own moment in the period, which a restart does not move.
+/// When the channel's next periodic audit is due. A hash of its name gives each channel its own moment in the period,
+/// so that audits are spread out and a restart does not move them.
 fn next_turn(channel: &ChannelName, period: Duration, now: Now) -> Instant {
     let period_ms = u64::try_from(period.as_millis()).unwrap_or(u64::MAX).max(1);
+    let hash = Sha256::digest(channel.as_str());
     let offset_ms =
-        Sha256::digest(channel.as_str()).iter().take(7).fold(0, |sum, byte| sum << 8 | u64::from(*byte));
-    now.after(Duration::from_millis(period_ms - now.wall_ms().0.wrapping_add(offset_ms) % period_ms))
+        hash.iter().take(OFFSET_HASH_BYTES).fold(0, |number, byte| number << 8 | u64::from(*byte));
+    let into_period_ms = now.wall_ms().0.wrapping_add(offset_ms) % period_ms;
+    now.after(Duration::from_millis(period_ms - into_period_ms))
 }
 
 impl Audits {
@@ -102,7 +130,8 @@ impl Audits {
         self.last.as_deref().cloned().ok_or_else(|| Refusal::new(ErrorCode::NotFound, none()))
     }
 
-    /// An audit under way starts over, since its reports may be from before what the caller has just done.
+    /// Starts an audit for a caller. One that is under way starts over, because its reports may be older than a change
+    /// that the caller has just made.
     pub(crate) fn start_for(&mut self, caller: RequestId, request: &AuditRequest, id: u64, now: Now) {
         let mut callers = self.running.take().map(|running| running.callers).unwrap_or_default();
         callers.push(caller);
@@ -117,13 +146,15 @@ impl Audits {
     }
 
     /// Takes what `reporters` said that they hold, unless the audit with that id is not waiting for them.
-    /// There is no position if they cannot be asked.
+    /// `position` is `None` for edges that cannot be asked.
     pub(crate) fn take_report(&mut self, id: u64, position: Option<Position>, mut reporters: Vec<EntryId>) {
-        if let Some(running) = self.running.as_mut().filter(|it| it.id == id && !it.listing.is_running()) {
+        if let Some(running) =
+            self.running.as_mut().filter(|running| running.id == id && !running.listing.is_running())
+        {
             reporters.retain(|entry| running.awaited.remove(*entry));
             match position {
                 Some(_) if reporters.is_empty() => {}
-                Some(position) => running.unjudged.push_back((position, reporters)),
+                Some(position) => running.unjudged.push_back(Unjudged { position, reporters }),
                 None => running.unchecked += reporters.len() as u64,
             }
         }
@@ -132,17 +163,22 @@ impl Audits {
     /// Stops waiting for entries that are forgotten, since their ids may go to other edges.
     pub(crate) fn forget(&mut self, entries: &[EntryId]) {
         if let Some(running) = &mut self.running {
-            entries.iter().for_each(|entry| _ = running.awaited.remove(*entry));
+            for entry in entries {
+                running.awaited.remove(*entry);
+            }
         }
     }
 
-    /// Does what is due. Call it again until it gives no work, whose result goes to [`Audits::take_work`].
+    /// Does what is due. Give the result of any work that it returns to [`Audits::take_work`], and call it again until
+    /// it returns none.
     pub(crate) fn advance(
         &mut self,
         new_id: impl FnOnce() -> u64,
         terms: &mut AuditTerms,
     ) -> Option<Work<AuditWork>> {
-        let (log, entries, now) = (terms.log, terms.edges.entries(), terms.now);
+        let log = terms.log;
+        let entries = terms.edges.entries();
+        let now = terms.now;
         if self.next_unasked_at.take_if(|at| *at <= now.instant).is_some()
             && self.running.is_none()
             && log.head.exists()
@@ -174,8 +210,9 @@ impl Audits {
         if running.deadline <= now.instant || (running.awaited.is_empty() && running.unjudged.is_empty()) {
             return Some(self.running.take()?.end(log.channel.clone(), terms.edges.clone()));
         }
-        let (position, _) = running.unjudged.front().filter(|_| !running.is_judging)?;
-        let (id, origin) = (running.id, log.origin_of(*position));
+        let first = running.unjudged.front().filter(|_| !running.is_judging)?;
+        let id = running.id;
+        let origin = log.origin_of(first.position);
         running.is_judging = true;
         Some(origin.map(move |origin| AuditWork::Judged { id, origin }))
     }
@@ -191,14 +228,16 @@ impl Audits {
                 let Audit { channel, matched, drifted, silent, .. } = &*audit;
                 if *drifted > 0 {
                     tracing::warn!(%channel, matched, drifted, silent, "an audit found edges that had drifted");
-                    let found = audit.edges.iter().filter(|it| it.state == Finding::Drifted);
+                    let found = audit.edges.iter().filter(|edge| edge.state == Finding::Drifted);
                     let deed = format!("found that {} had drifted from {channel}", counted(*drifted, "edge"));
                     let event = NewEvent::new("audit.drifted", deed).on(channel).with("drifted", drifted);
-                    terms.outbox.record(event.with("edges", found.map(|it| &it.edge).collect::<Vec<_>>()));
+                    terms
+                        .outbox
+                        .record(event.with("edges", found.map(|found| &found.edge).collect::<Vec<_>>()));
                 }
-                callers
-                    .into_iter()
-                    .for_each(|caller| terms.outbox.respond(caller, Ok(Reply::new((*audit).clone()))));
+                for caller in callers {
+                    terms.outbox.respond(caller, Ok(Reply::new((*audit).clone())));
+                }
                 self.last = Some(audit);
             }
         }
@@ -224,18 +263,21 @@ impl Running {
         })
     }
 
-    /// `origin` is `None` if the store could not tell, and the reporters then count as silent.
+    /// Counts the first of the unjudged reports by the origin of its position. `origin` is `None` if the store could
+    /// not tell, and the reporters then count as silent.
     fn judge_first(&mut self, origin: Option<Origin>, terms: &mut AuditTerms) {
-        let Some((position, reporters)) = self.unjudged.pop_front() else { return };
+        let Some(Unjudged { position, reporters }) = self.unjudged.pop_front() else { return };
         self.is_judging = false;
         match origin {
             None => self.awaited.extend(reporters),
             Some(Origin::Ours) => {
                 self.matched += reporters.len() as u64;
-                self.behind += if position.version < self.stable { reporters.len() as u64 } else { 0 };
+                if position.version < self.stable {
+                    self.behind += reporters.len() as u64;
+                }
             }
             Some(_) => {
-                self.drifted.extend(reporters.iter().map(|entry| (*entry, position)));
+                self.drifted.extend(reporters.iter().map(|entry| Drifted { entry: *entry, held: position }));
                 terms.drifted += reporters.len() as u64;
                 // While histories differ, nothing may overwrite what an edge holds.
                 let channel_ledger = terms.channel_ledger.filter(|_| !terms.is_diverged);
@@ -250,19 +292,22 @@ impl Running {
         }
     }
 
+    /// The work that makes the audit's reply.
     fn end(self, channel: ChannelName, edges: Snapshot) -> Work<AuditWork> {
         let is_light = edges.is_small();
         let work = Work::new(move || {
             let Self {
                 started_at, callers, mut awaited, unjudged, matched, behind, unchecked, drifted, ..
             } = self;
-            awaited.extend(unjudged.into_iter().flat_map(|(_, reporters)| reporters));
+            awaited.extend(unjudged.into_iter().flat_map(|report| report.reporters));
             let edge = |entry| Some(edges.entries().get(entry)?.edge());
-            let found = drifted.iter().filter_map(|(entry, held)| Some((false, edge(*entry)?, Some(*held))));
+            let found = drifted.iter().filter_map(|drifted| {
+                Some(Listed { is_silent: false, edge: edge(drifted.entry)?, held: Some(drifted.held) })
+            });
             let silent = || awaited.iter().filter_map(edge);
-            let all = found.chain(silent().map(|edge| (true, edge, None)));
-            let describe = |(is_silent, edge, held): (bool, &_, Option<Position>)| AuditedEdge {
-                edge: Clone::clone(edge),
+            let all = found.chain(silent().map(|edge| Listed { is_silent: true, edge, held: None }));
+            let describe = |Listed { is_silent, edge, held }| AuditedEdge {
+                edge: edge.clone(),
                 state: if is_silent { Finding::Silent } else { Finding::Drifted },
                 version: held.map(|held| held.version),
                 digest: held.map(|held| held.digest),

@@ -1,7 +1,7 @@
 //! Asking again when an ack and a nack of one version have come through different relays.
 //!
-//! Their order is then not known. The nack counts at first, as that is the safe side. Once answers that were on their way
-//! have had time to arrive, both are withdrawn and the edge is probed, so that its newest word stands.
+//! Their order is then unknown. The nack counts at first, because that is the safer guess. Once answers that were on their way
+//! have had time to arrive, both are withdrawn and the edge is probed, so that its next answer decides.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
@@ -17,12 +17,13 @@ pub(crate) struct CrossedAnswers {
     version: Version,
     /// When each entry is to be asked, soonest first.
     queue: VecDeque<(Instant, EntryId)>,
-    /// The entries of the queue. Answers that cross again meanwhile do not put the asking off.
+    /// The entries that are in `queue`. An entry keeps its place there if its answers cross again.
     queued: BTreeSet<EntryId>,
 }
 
 impl CrossedAnswers {
-    /// Adds `ids`, whose answers to the newest `version` have crossed.
+    /// Adds the entries `ids`, whose answers to the newest `version` have crossed. `all` is the channel's record of
+    /// such entries. It is made when first needed, and starts afresh with each version.
     pub(crate) fn note(
         all: &mut Option<Box<Self>>,
         version: Version,
@@ -36,7 +37,9 @@ impl CrossedAnswers {
         all.take_if(|earlier| earlier.version != version);
         let empty = || Box::new(Self { version, queue: VecDeque::new(), queued: BTreeSet::new() });
         let all = all.get_or_insert_with(empty);
-        ids.iter().for_each(|id| all.ask_later(*id, settings, now));
+        for id in ids {
+            all.ask_later(*id, settings, now);
+        }
     }
 
     /// `None` if nobody is left to ask.
@@ -44,7 +47,7 @@ impl CrossedAnswers {
         self.queue.front().map(|(at, _)| *at)
     }
 
-    /// Withdraws the answers of one slice of the edges that are due, and gives those to probe.
+    /// Withdraws the answers of one slice of the edges that are due, and returns the entries to probe.
     ///
     /// An edge that is away keeps its nack. So does an id for as long as two machines may be using it, since its
     /// answers would only cross again.

@@ -6,10 +6,10 @@ use std::time::Instant;
 use deltafan_core::{ChannelName, ChannelPattern, TokenId};
 use deltafan_link::{ChannelLimit, Hello, Report, quic::LinkKind};
 
-/// The jobs that a link may have under way, beyond one for each channel that it follows.
+/// How many jobs a link may have under way, beyond one for each channel that it follows.
 const SPARE_JOBS: usize = 256;
 
-/// One connection from a relay. The caller picks it, and never uses one twice.
+/// The number of one connection from a relay. The shell picks it, and never uses a number twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LinkId(pub u64);
 
@@ -17,7 +17,7 @@ pub struct LinkId(pub u64);
 #[derive(Debug, Clone, Default)]
 pub struct Admitted {
     pub token: Option<TokenId>,
-    /// The link of the relay that it hangs from, unless that is the center.
+    /// The link of the relay's parent. `None` if the relay is linked directly to the center.
     pub parent: Option<LinkId>,
     pub limit: ChannelLimit,
 }
@@ -32,11 +32,12 @@ pub(crate) struct Link {
     /// The shards that have announced all their edges.
     announced: BTreeSet<u32>,
     warm: Vec<ChannelPattern>,
-    /// Each shard's newest report that is not yet being written.
+    /// For each shard, the sequence number of its newest report, unless that is being saved already.
     unsettled: BTreeMap<u32, u64>,
     followed: BTreeSet<ChannelName>,
     /// The channels with a change that the relay has not confirmed, and since when.
     behind: BTreeSet<(Instant, ChannelName)>,
+    /// How many of the feeds' jobs are running for this link.
     jobs: usize,
 }
 
@@ -86,7 +87,9 @@ impl Link {
         let is_known = report.shard < self.shards;
         if is_known {
             self.unsettled.insert(report.shard, report.sequence);
-            self.announced.extend(report.announced_all.then_some(report.shard));
+            if report.announced_all {
+                self.announced.insert(report.shard);
+            }
         }
         is_known
     }
@@ -95,7 +98,7 @@ impl Link {
         self.announced.len() >= self.shards as usize
     }
 
-    /// Each shard's newest report since the last call.
+    /// For each shard that has reported since the last call, the sequence number of its newest report.
     pub(crate) fn take_unsettled(&mut self) -> BTreeMap<u32, u64> {
         std::mem::take(&mut self.unsettled)
     }
@@ -108,6 +111,7 @@ impl Link {
         self.warm.iter().any(|pattern| pattern.matches(channel, None))
     }
 
+    /// The number of channels that the relay follows.
     pub(crate) fn followed(&self) -> usize {
         self.followed.len()
     }
@@ -129,11 +133,14 @@ impl Link {
         self.behind.first().map(|(since, _)| *since)
     }
 
+    /// Changes since when the relay has been behind on a channel. `None` means that it is not behind.
     pub(crate) fn move_behind(&mut self, channel: &ChannelName, old: Option<Instant>, new: Option<Instant>) {
         if let Some(old) = old {
             self.behind.remove(&(old, channel.clone()));
         }
-        self.behind.extend(new.map(|new| (new, channel.clone())));
+        if let Some(new) = new {
+            self.behind.insert((new, channel.clone()));
+        }
     }
 
     pub(crate) fn has_room_for_job(&self) -> bool {

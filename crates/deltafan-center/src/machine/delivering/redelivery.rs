@@ -12,7 +12,7 @@ use crate::machine::publishing::log::Record;
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::{Now, earliest, later};
 
-/// A channel's edges are looked over at most this often in each `redeliver_after`.
+/// A channel's edges are looked over at most this many times in each `redeliver_after`.
 const PASSES: u32 = 8;
 
 #[derive(Debug, Default)]
@@ -35,7 +35,7 @@ impl Redelivery {
         self.overdue.push(version, settings.redeliver_after, now);
     }
 
-    /// Some edge may have become pending for an old version.
+    /// Schedules another look at the edges, because one of them may have become pending for an old version.
     pub(crate) fn watch(&mut self, settings: &Settings, now: Now) {
         self.look_again(now.after(settings.redeliver_after));
     }
@@ -64,14 +64,17 @@ impl Redelivery {
         if self.overdue.advance(now) {
             self.look_again(now.instant);
         }
-        let (overdue, first_wait) = (self.overdue.aged(), settings.redeliver_after);
+        let overdue = self.overdue.aged();
+        let first_wait = settings.redeliver_after;
         let oldest_owed = overdue.min(record.stable().version);
         // An edge that a rollout holds back owes an answer only to the version before.
-        let owed = |it: &Standing| if it.place_in(overdue).is_some() { overdue } else { oldest_owed };
-        let is_silent = |it: &Standing| {
-            // A shared id reads as pending even once it has answered, and no probe would mend that.
-            let by_its_answers = Standing { is_duplicate: false, ..*it };
-            it.is_online() && by_its_answers.state(record.target(owed(it))) == EdgeState::Pending
+        let owed =
+            |standing: &Standing| if standing.place_in(overdue).is_some() { overdue } else { oldest_owed };
+        let is_silent = |standing: &Standing| {
+            // An id that two machines use counts as pending even once it has answered. No probe would change that, so
+            // only its answers are judged here.
+            let by_its_answers = Standing { is_duplicate: false, ..*standing };
+            standing.is_online() && by_its_answers.state(record.target(owed(standing))) == EdgeState::Pending
         };
         if !self.is_busy()
             && self.next_pass_at.take_if(|at| *at <= now.instant).is_some()
@@ -80,13 +83,10 @@ impl Redelivery {
             self.pass = Pass::start();
         }
 
-        let (mut silent, soonest) =
-            (Silent::default(), now.after((first_wait / PASSES).max(Duration::from_millis(1))));
-        for entry in entries
-            .step(&mut self.pass, settings.slice_edges, is_silent)
-            .into_iter()
-            .filter_map(|id| entries.get(id))
-        {
+        let mut silent = Silent::default();
+        let soonest = now.after((first_wait / PASSES).max(Duration::from_millis(1)));
+        let slice = entries.step(&mut self.pass, settings.slice_edges, is_silent);
+        for entry in slice.into_iter().filter_map(|id| entries.get(id)) {
             let tries = entry.ignored_probes();
             let due = later(entry.quiet_since(), backoff(first_wait, tries));
             if due > now.instant {
@@ -111,6 +111,7 @@ impl Redelivery {
     }
 }
 
+/// The wait after `tries` probes. It doubles with each.
 fn backoff(first_wait: Duration, tries: u8) -> Duration {
     first_wait.saturating_mul(2_u32.saturating_pow(tries.into()))
 }

@@ -29,7 +29,7 @@ impl Retry {
         Self { caller, selection, pass: Pass::start(), reply }
     }
 
-    /// Does one slice. Returns false once the caller has its response.
+    /// Does one slice. Returns false once the caller has been sent its reply.
     pub(crate) fn advance(
         &mut self,
         channel_ledger: &mut ChannelLedger,
@@ -39,18 +39,20 @@ impl Retry {
     ) -> bool {
         let Retried { channel, version, retried, unreachable } = &mut self.reply;
         let target = Target { version: *version, ..Target::default() };
-        let has_failed = |it: &Standing| it.state(target) == EdgeState::Failed;
+        let has_failed = |standing: &Standing| standing.state(target) == EdgeState::Failed;
         let failed = channel_ledger.entries().step(&mut self.pass, slice, has_failed);
         let is_selected = |entry: &Entry| self.selection.has(entry.edge(), entry.labels());
         let (online, away): (Vec<_>, _) = failed
             .iter()
             .filter_map(|id| channel_ledger.entries().get(*id))
             .filter(is_selected)
-            .partition(|it| it.standing.is_online());
-        (*retried, *unreachable) = (*retried + online.len() as u64, *unreachable + away.len() as u64);
+            .partition(|entry| entry.standing.is_online());
+        *retried += online.len() as u64;
+        *unreachable += away.len() as u64;
 
-        // They are pending from now on, so that a wait does not end on the nacks from before.
-        let (ids, keep): (Vec<_>, _) = (online.iter().map(|entry| entry.id).collect(), version.previous());
+        // Withdrawing the nacks makes these edges pending, so that a wait does not end on what they said before.
+        let ids: Vec<_> = online.iter().map(|entry| entry.id).collect();
+        let keep = version.previous();
         withdraw(channel_ledger.entries_mut(), &ids, keep, now);
         for (shard, slots) in channel_ledger.slots_of(&ids) {
             outbox

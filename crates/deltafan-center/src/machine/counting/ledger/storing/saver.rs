@@ -17,7 +17,7 @@ use super::unsaved::Unsaved;
 use crate::machine::asking::{RequestId, Response};
 use crate::machine::counting::ledger::channel_ledgers::ChannelLedgers;
 use crate::machine::delivering::link::LinkId;
-use crate::machine::delivering::relays::{RelayId, Relays};
+use crate::machine::delivering::relays::{RelayId, Relays, UnsavedRelays};
 use crate::machine::running::outbox::Outbox;
 use crate::machine::running::settings::Settings;
 use crate::machine::running::time::{Now, earliest};
@@ -282,7 +282,7 @@ impl Saver {
     }
 
     fn begin_round(&mut self, ledgers: &mut ChannelLedgers, relays: &mut Relays) {
-        let (unsaved_relays, reports) = relays.take_unsaved();
+        let UnsavedRelays { relays: unsaved_relays, reports } = relays.take_unsaved();
         let (changed_relays, forgotten_relays) =
             unsaved_relays.iter().partition(|id| relays.sites().contains(**id));
         self.round = Some(Round {
