@@ -1,14 +1,14 @@
 //! What callers ask of the center, and the replies that they get.
 //!
 //! Each request is defined by one constructor. Its type names the reply, and its body states what the request
-//! needs and how it is served. There are three kinds:
+//! needs and how it is served.
 //!
-//! | kind | what it does | defined in |
+//! | a request that | is a | defined in |
 //! | --- | --- | --- |
-//! | [`Read`] | Asks about one channel, and changes nothing. | `queries/` |
-//! | [`Write`] | Changes one channel through its log. | `write.rs` |
-//! | any other [`Request`] | Asks about many channels, or waits. | `queries/` |
-//! | | Acts on edges, on the ledger or on many channels. | `commands.rs` |
+//! | asks about one channel | [`Read`] | `queries/` |
+//! | asks about many channels, or waits for acks | [`Request`] | `queries/` |
+//! | changes one channel through its log | [`Write`] | `write.rs` |
+//! | acts on edges, on the ledger or on many channels | [`Request`] | `commands.rs` |
 //!
 //! The HTTP API gives each call its path and its role, in `api/calls/`.
 

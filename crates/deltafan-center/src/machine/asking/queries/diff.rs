@@ -59,11 +59,11 @@ impl Read<DryRun> {
         let needs =
             ReadNeeds { ledger: LedgerNeed::Needed, channel: ChannelNeed::Nothing, shows_values: true };
         Self::new(needs, move |channel, context| {
-            let state = channel.log().latest_durable(&context.settings, context.now);
+            let latest = channel.log().latest_durable(&context.settings, context.now);
             if role != Role::Admin {
-                privileges::check_publish(&state, &request)?;
+                privileges::check_publish(&latest, &request)?;
             }
-            try_publish(&state, request, context.snapshot(channel.name()), Arc::clone(&context.blobs))
+            try_publish(&latest, request, context.snapshot(channel.name()), Arc::clone(&context.blobs))
         })
     }
 }

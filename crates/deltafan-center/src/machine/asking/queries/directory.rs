@@ -1,4 +1,4 @@
-//! Edges by id, each with its place in all its channels.
+//! Edges by id, each with its entries in all its channels.
 
 use deltafan_api::{
     EdgeChannel, EdgeDetail, EdgeSearch, EdgeSearchQuery, EdgeState, ErrorCode, Refusal, page_rows,
@@ -15,7 +15,7 @@ use crate::machine::asking::scope::Scope;
 use crate::machine::counting::identity;
 use crate::machine::counting::ledger::{Entry, Selection};
 
-/// Describing an entry costs about as much as passing over this many ids.
+/// A slice has a budget, of which passing over an id costs one. Describing an entry costs this much.
 const IDS_PER_ENTRY: usize = 4;
 
 impl Request<EdgeDetail> {
@@ -51,20 +51,21 @@ impl Request<bool> {
     }
 }
 
-/// Gathers one edge's entries, of which there may be one for every channel.
+/// Gathers one edge's entries. That may take many slices, since an edge may have an entry in every channel.
 struct Describer {
     edge: EdgeId,
+    /// The last channel that it has passed.
     after: Option<ChannelName>,
     /// `None` while the edge has shown no channel within the caller's scope.
     detail: Option<EdgeDetail>,
-    /// Whether it has got in since it was last turned away.
+    /// Whether the edge has got in since a relay last turned it away.
     is_back: bool,
     filter: Filter,
-    /// Whether `filter` takes the entry that `detail` has its own fields from.
+    /// Whether `filter` has taken any of the entries.
     is_wanted: bool,
 }
 
-/// What a search asks of an edge. One entry must meet all of it, as in the list of that entry's channel.
+/// What a search asks of an edge. A single entry must meet all of it, just as in the list of one channel's edges.
 #[derive(Clone, Default)]
 struct Filter {
     selection: Selection,
@@ -94,9 +95,11 @@ impl Describer {
             if *budget == 0 {
                 return false;
             }
-            (*budget, self.after) = (budget.saturating_sub(IDS_PER_ENTRY), Some(channel.clone()));
-            if let Some(entry) =
-                ledger.channel(channel).filter(|_| scope.covers(channel)).and_then(|it| it.entries().get(id))
+            *budget = budget.saturating_sub(IDS_PER_ENTRY);
+            self.after = Some(channel.clone());
+            if scope.covers(channel)
+                && let Some(channel_ledger) = ledger.channel(channel)
+                && let Some(entry) = channel_ledger.entries().get(id)
             {
                 self.add(channel, entry, catalog);
             }
@@ -105,13 +108,20 @@ impl Describer {
         true
     }
 
-    /// An edge that has never got in is known by this alone.
-    fn add_refusal(&mut self, scope: &Scope, Catalog { context, .. }: &Catalog) {
-        let lockout =
-            context.lockouts.recent().of(&self.edge, context.now.wall_ms()).filter(|_| !self.is_back);
-        let Some((refusal, site)) = lockout.map(|it| (it.describe(), it.relay())) else { return };
-        if !refusal.channel.as_ref().map_or(self.detail.is_some() || scope.is_whole(), |it| scope.covers(it))
-        {
+    /// Adds why a relay has lately turned the edge away. That is all that is known of one that has never got in.
+    fn add_refusal(&mut self, scope: &Scope, catalog: &Catalog) {
+        if self.is_back {
+            return;
+        }
+        let context = catalog.context;
+        let Some(lockout) = context.lockouts.recent().of(&self.edge, context.now.wall_ms()) else { return };
+        let refusal = lockout.describe();
+        let site = lockout.relay();
+        let is_in_scope = match &refusal.channel {
+            Some(channel) => scope.covers(channel),
+            None => self.detail.is_some() || scope.is_whole(),
+        };
+        if !is_in_scope {
             return;
         }
         let detail = self.detail.get_or_insert_with(|| {
@@ -127,10 +137,13 @@ impl Describer {
         self.is_wanted |= detail.channels.is_empty() && self.filter.takes(detail, None);
     }
 
-    /// The edge's own fields are those of the entry that the filter takes and has the latest contact. Two programs
-    /// with one id may give different labels, and the edge has all of those.
+    /// Adds the edge's entry in one channel.
+    ///
+    /// Entries may disagree on the edge's relay, release and so on. Those fields come from the best entry: one that
+    /// the filter takes, then one that is online, then the one with the latest contact.
     fn add(&mut self, channel: &ChannelName, entry: Entry, catalog: &Catalog) {
-        let (context, online) = (catalog.context, entry.standing.is_online());
+        let context = catalog.context;
+        let online = entry.standing.is_online();
         let site = &context.relays.sites()[entry.standing.relay];
         let last_contact = if online { context.now.wall_ms() } else { entry.last_contact() };
         let mut detail = EdgeDetail {
@@ -144,30 +157,18 @@ impl Describer {
                 last_contact.into(),
             )
         };
-        let (now, lockouts) = (context.now.wall_ms(), context.lockouts.recent());
-        self.is_back |= lockouts
-            .of(&self.edge, now)
-            .is_some_and(|it| it.keeps_from(channel) && (online || it.ended_by(entry.last_contact())));
+        if let Some(lockout) = context.lockouts.recent().of(&self.edge, context.now.wall_ms()) {
+            self.is_back |= lockout.keeps_from(channel) && (online || lockout.ended_by(entry.last_contact()));
+        }
 
         let log = catalog.channels.get(channel).map(|channel| channel.log().durable());
         let target = log.map(|log| log.newest_target()).filter(|target| !target.version.is_zero());
         let state = target.map_or(EdgeState::Idle, |target| entry.judge(target).state);
         let is_wanted = self.filter.takes(&detail, Some(state));
-        if let Some(mut other) = self.detail.take() {
-            if (self.is_wanted, other.online, other.last_contact.0)
-                > (is_wanted, online, detail.last_contact.0)
-            {
-                std::mem::swap(&mut detail, &mut other);
-            }
-            detail.online |= other.online;
-            detail.last_contact.0 = detail.last_contact.0.max(other.last_contact.0);
-            // The bound keeps an edge with other labels on each of many channels cheap.
-            if detail.labels.len() < MAX_LABELS {
-                detail.labels = other.labels.overridden_by(&detail.labels);
-            }
-            if detail.channels.is_empty() {
-                detail.channels = other.channels;
-            }
+        if let Some(earlier) = self.detail.take() {
+            let earlier_rank = (self.is_wanted, earlier.online, earlier.last_contact);
+            let rank = (is_wanted, online, detail.last_contact);
+            detail = if earlier_rank > rank { merge(earlier, detail) } else { merge(detail, earlier) };
         }
         self.is_wanted |= is_wanted;
 
@@ -189,14 +190,30 @@ impl Describer {
     }
 }
 
+/// Joins what two entries say of an edge. Only one of them has channels so far.
+fn merge(mut best: EdgeDetail, other: EdgeDetail) -> EdgeDetail {
+    best.online |= other.online;
+    best.last_contact = best.last_contact.max(other.last_contact);
+    // Two programs with one id may give different labels, and the edge shows all of those. The limit keeps this
+    // cheap for an edge that has other labels on each of many channels.
+    if best.labels.len() < MAX_LABELS {
+        best.labels = other.labels.overridden_by(&best.labels);
+    }
+    if best.channels.is_empty() {
+        best.channels = other.channels;
+    }
+    best
+}
+
 fn show_edge(scope: Scope, id: EdgeId) -> Listing<EdgeDetail> {
     let mut describer = Describer::new(id, Filter::default());
     Box::new(move |catalog| {
         let mut budget = catalog.context.settings.slice_edges;
-        let detail = describer.step(&scope, catalog, &mut budget).then(|| describer.detail.take())?;
-        let unknown =
-            || Refusal::new(ErrorCode::NotFound, format!("the center knows no edge {}", describer.edge));
-        Some(detail.ok_or_else(unknown))
+        if !describer.step(&scope, catalog, &mut budget) {
+            return None;
+        }
+        let unknown = format!("the center knows no edge {}", describer.edge);
+        Some(describer.detail.take().ok_or_else(|| Refusal::new(ErrorCode::NotFound, unknown)))
     })
 }
 
@@ -204,32 +221,47 @@ fn search_edges(scope: Scope, query: EdgeSearchQuery) -> Listing<EdgeSearch> {
     let EdgeSearchQuery { search, online, state, relay, label, edge, duplicate, refused, mut after, limit } =
         query;
     let filter = Filter { selection: Selection::new(&label, &edge), relay, state };
-    let (search, mut rows, mut current) = (Search::new(search.as_deref()), Vec::new(), None::<Describer>);
+    let search = Search::new(search.as_deref());
+    let mut found = Vec::new();
+    // The edge that is being described, which may take more than one slice.
+    let mut current: Option<Describer> = None;
     Box::new(move |catalog| {
-        let (ledger, mut budget) = (&catalog.context.ledger, catalog.context.settings.slice_edges);
+        let ledger = &catalog.context.ledger;
+        let mut budget = catalog.context.settings.slice_edges;
         let mut ids: Box<dyn Iterator<Item = &EdgeId>> = if refused {
             Box::new(catalog.context.lockouts.recent().ids_after(after.clone()))
         } else {
             Box::new(ledger.directory().ids_after(after.as_ref()))
         };
-        let is_wanted = |it: &EdgeDetail| {
-            (!refused || it.refusal.is_some()) && online.is_none_or(|online| it.online == online)
-        };
         loop {
-            if let Some(describer) = &mut current {
-                describer.step(&scope, catalog, &mut budget).then_some(())?;
-                rows.extend(
-                    current.take().filter(|it| it.is_wanted).and_then(|it| it.detail).filter(is_wanted),
-                );
+            if let Some(mut describer) = current.take() {
+                if !describer.step(&scope, catalog, &mut budget) {
+                    current = Some(describer);
+                    return None;
+                }
+                if describer.is_wanted
+                    && let Some(detail) = describer.detail
+                    && (!refused || detail.refusal.is_some())
+                    && online.is_none_or(|online| detail.online == online)
+                {
+                    found.push(detail);
+                }
             }
-            budget = budget.checked_sub(1)?;
-            let Some(id) = ids.next().filter(|_| rows.len() <= page_rows(limit)) else { break };
+            if budget == 0 {
+                return None;
+            }
+            budget -= 1;
+            // One row more than a page shows that another page follows.
+            if found.len() > page_rows(limit) {
+                break;
+            }
+            let Some(id) = ids.next() else { break };
             after = Some(id.clone());
             if search.finds(id.as_str()) && (!duplicate || ledger.shared_ids().contains(id)) {
                 current = Some(Describer::new(id.clone(), filter.clone()));
             }
         }
-        let Page { rows: edges, next } = page(rows.drain(..), limit, |detail| detail.edge.clone());
-        Some(Ok(EdgeSearch { edges, next }))
+        let Page { rows, next } = page(found.drain(..), limit, |detail| detail.edge.clone());
+        Some(Ok(EdgeSearch { edges: rows, next }))
     })
 }

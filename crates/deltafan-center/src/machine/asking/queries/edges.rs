@@ -63,18 +63,23 @@ fn list_edges(log: &Committed, query: EdgesQuery, edges: Snapshot) -> Prepared<E
     }))
 }
 
-/// The latest of the publish, the opening of the edge's wave, and its coming online for it.
+/// When a version was sent an edge's way, if it was. That is the latest of three times: the publish, the opening
+/// of the edge's wave, and the edge's coming online.
 fn dispatched_at(
     entry: Entry,
     target: Target,
     published_at: WallMs,
     rollout: Option<&Rollout>,
 ) -> Option<WallMs> {
-    let (standing, judgement) = (entry.standing, entry.judge(target));
+    let standing = entry.standing;
+    let judgement = entry.judge(target);
+    let was_away = standing.is_offline() && standing.listed_until < target.version;
+    if !judgement.is_expected || was_away {
+        return None;
+    }
     let place = standing.place_in(target.version);
     let admitted_at = rollout.zip(place).and_then(|(rollout, place)| rollout.opened_at(place.wave));
     let came_before_ack = judgement.state != EdgeState::Acked || Some(entry.seen_at()) <= entry.acked_at();
     let came_at = (standing.is_online() && came_before_ack).then_some(entry.seen_at());
-    let was_away = standing.is_offline() && standing.listed_until < target.version;
-    Some(published_at).max(admitted_at).max(came_at).filter(|_| judgement.is_expected && !was_away)
+    Some(published_at).max(admitted_at).max(came_at)
 }
