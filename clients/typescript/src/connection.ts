@@ -22,7 +22,7 @@ const BACKLOG_LIMIT = 10_000;
 const REFUSED_RETRY_MS = 60_000;
 const ENDS_CONNECTION = new Set(["draining", "token_expired", "token_revoked", "unauthorized"]);
 const ENDS_SUBSCRIPTION = new Set(["superseded", "too_many_subscriptions"]);
-const DELAYS_SUBSCRIPTION = new Set(["unavailable", "too_many_edges", "unsigned_empty"]);
+const DELAYS_SUBSCRIPTION = new Set(["unavailable", "too_many_edges"]);
 
 type Address = Pick<
   Endpoint,
@@ -217,17 +217,7 @@ export class Connection {
     } else if (message.type === "update" && attached) {
       const update = attached.parts.push(message);
       if (!update) return;
-      await this.#handleUpdate(update, attached);
-    }
-  }
-
-  async #handleUpdate(update: WireUpdate, attached: Attached): Promise<void> {
-    try {
       await attached.subscription.receiver.receive(update, this.#options.updateKey, this.endpoint);
-    } catch (error) {
-      // A relay of an older release sends these too, so the other channels keep their connection.
-      if (!(error instanceof DeltafanError) || error.code !== "unsigned_empty") throw error;
-      this.#handleError(error, attached);
     }
   }
 

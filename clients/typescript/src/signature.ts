@@ -55,12 +55,10 @@ export async function checkDeletion(
   const cause = deleted ? "deleted" : "emptied";
   if (digest !== Content.empty.digest) {
     if (!deleted) return;
-  } else if (emptySig === undefined) {
-    const message =
-      `the empty version ${version} of ${channel} lacks the center's second signature; ` +
-      "upgrade the center and the relays";
-    throw new DeltafanError("unsigned_empty", message, { channel });
-  } else if (await verifies(key, emptySig, ["deltafan/empty/1", channel, version, cause])) {
+  } else if (
+    emptySig !== undefined &&
+    (await verifies(key, emptySig, ["deltafan/empty/1", channel, version, cause]))
+  ) {
     return;
   }
   throw notSigned(`that version ${version} ${cause} ${channel}`, channel);

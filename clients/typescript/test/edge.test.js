@@ -51,24 +51,14 @@ test("an update whose deletion mark was altered is never applied", async (t) => 
     { ...emptyVersion(2, false), deleted: true },
     { ...emptyVersion(2, false), empty_sig: emptyVersion(1, false).empty_sig },
     { ...update(1, 2, { a: "2" }), deleted: true },
+    { ...emptyVersion(2, false), empty_sig: undefined },
+    { ...emptyVersion(2, true), empty_sig: undefined },
   ]) {
     const { relay, peer, seen, errors } = await atVersionOne(t);
     peer.send(altered);
     const { subscription } = await Promise.race([relay.accept(), peer.next()]);
     assert.deepEqual({ seen, errors }, { seen: [1], errors: ["bad_signature"] });
     assert.equal(subscription.version, 1);
-  }
-});
-
-test("an empty version without its second signature waits, on the same connection", async (t) => {
-  for (const deleted of [false, true]) {
-    const { peer, seen, errors } = await atVersionOne(t);
-    peer.send({ ...update(0, 2, {}), deleted });
-    assert.equal((await peer.next()).type, "subscribe");
-    assert.deepEqual(await peer.next(), ack(1));
-    assert.deepEqual({ seen, errors }, { seen: [1], errors: ["unsigned_empty"] });
-    peer.send(emptyVersion(2, deleted));
-    assert.deepEqual(await peer.next(), ack(2));
   }
 });
 
