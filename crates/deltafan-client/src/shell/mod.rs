@@ -205,6 +205,7 @@ impl Shell {
                 let endpoint = self.relays.endpoint(relay, &token);
                 self.trade.spawn(async move { endpoint.trade_token(&secret).await });
             }
+            Action::CancelTrade => self.trade = JoinSet::new(),
             Action::StartDownload { channel, download } => {
                 if let Some(subscriber) = self.subscribers.get(&channel) {
                     let relay = self.latest_relay.subscribe();

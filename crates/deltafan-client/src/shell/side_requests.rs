@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use crate::config::Transport;
 use crate::machine::{Finding, Incoming, Outgoing};
-use crate::transport::{Connection, Endpoint, is_fresh, pull};
+use crate::transport::{Connection, Endpoint, Freshness, freshness, pull};
 
 pub(super) async fn safety_pull(endpoint: Endpoint, from: Subscribe) -> Finding {
     match pull(&endpoint.as_observer(), &from).await {
@@ -37,12 +37,15 @@ pub(super) async fn try_transports(
 
 /// Each endpoint comes with its relay's index.
 pub(super) async fn find_fresh_relay(endpoints: Vec<(usize, Endpoint)>, from: Subscribe) -> Finding {
+    let mut finding = Finding::FreshRelay(None);
     for (relay, endpoint) in endpoints {
-        if is_fresh(&endpoint.as_observer(), &from).await {
-            return Finding::FreshRelay(Some(relay));
+        match freshness(&endpoint.as_observer(), &from).await {
+            Freshness::Fresh => return Finding::FreshRelay(Some(relay)),
+            Freshness::TokenRevoked => finding = Finding::TokenRevoked { relay },
+            Freshness::NotFresh => {}
         }
     }
-    Finding::FreshRelay(None)
+    finding
 }
 
 pub(super) async fn locate(

@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::blocks::ask_for_block;
 pub(crate) use self::endpoint::{Endpoint, Relays};
-pub(crate) use self::pull::{fallback, is_fresh, pull};
+pub(crate) use self::pull::{Freshness, fallback, freshness, pull};
 use crate::config::Transport;
 use crate::error::Fault;
 use crate::machine::{Incoming, Outgoing};

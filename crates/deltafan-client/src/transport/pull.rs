@@ -69,13 +69,29 @@ pub(crate) async fn fallback(
     read(endpoint, channel, timeout(endpoint.silence_timeout, request.send()).await??).await
 }
 
-/// Whether the relay is ready, has the center, and has reached the edge's version.
-pub(crate) async fn is_fresh(endpoint: &Endpoint, from: &Subscribe) -> bool {
+/// What a relay shows when an edge asks whether it could move there.
+pub(crate) enum Freshness {
+    /// The relay is ready, has the center, and has reached the edge's version.
+    Fresh,
+    /// It has the center, and says that the token was revoked.
+    TokenRevoked,
+    NotFresh,
+}
+
+pub(crate) async fn freshness(endpoint: &Endpoint, from: &Subscribe) -> Freshness {
     let Ok(Ok(response)) = timeout(endpoint.connect_timeout, start(endpoint, from)).await else {
-        return false;
+        return Freshness::NotFresh;
     };
-    matches!(response.status(), StatusCode::OK | StatusCode::NOT_MODIFIED)
-        && !response.headers().contains_key(STALE_HEADER)
+    match response.status() {
+        _ if response.headers().contains_key(STALE_HEADER) => Freshness::NotFresh,
+        StatusCode::OK | StatusCode::NOT_MODIFIED => Freshness::Fresh,
+        StatusCode::UNAUTHORIZED => match timeout(endpoint.connect_timeout, endpoint.refusal(response)).await
+        {
+            Ok(fault) if fault.has_code(code::TOKEN_REVOKED) => Freshness::TokenRevoked,
+            _ => Freshness::NotFresh,
+        },
+        _ => Freshness::NotFresh,
+    }
 }
 
 async fn deliver(

@@ -100,6 +100,11 @@ impl Relay {
 
     /// Responds to the next request with `body`, and gives its first line. Questions for the time do not count.
     pub(crate) async fn respond(&self, body: &Value) -> String {
+        self.respond_with("200 OK", body).await
+    }
+
+    /// As [`Self::respond`], with this status and any headers that follow it.
+    pub(crate) async fn respond_with(&self, status: &str, body: &Value) -> String {
         loop {
             let (mut stream, _) = soon(self.listener.accept()).await.unwrap();
             let mut head = Vec::new();
@@ -110,7 +115,7 @@ impl Relay {
                 continue;
             }
             stream
-                .write_all(format!("HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}").as_bytes())
+                .write_all(format!("HTTP/1.1 {status}\r\nConnection: close\r\n\r\n{body}").as_bytes())
                 .await
                 .unwrap();
             return String::from_utf8(head).unwrap().lines().next().unwrap().to_owned();

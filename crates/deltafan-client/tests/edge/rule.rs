@@ -172,6 +172,26 @@ async fn renewal_may_change_the_key_only_if_the_old_key_endorses_it() {
 }
 
 #[tokio::test]
+async fn token_that_only_a_stale_relay_still_takes_is_traded_through_another_relay() {
+    let (stale, mut config) = Relay::start().await;
+    let (fresh, fresh_config) = Relay::start().await;
+    config.relays.extend(fresh_config.relays);
+    let _subscription = Client::start(config).unwrap().subscribe(channel()).unwrap();
+    let mut socket = stale.websocket().await;
+    socket.say(json!({"type": "error", "code": "stale"})).await;
+
+    let revoked = json!({"error": {"code": "token_revoked", "message": "no"}});
+    stale.respond_with("200 OK\r\ndeltafan-stale: 1", &json!({})).await;
+    fresh.respond_with("401 Unauthorized", &revoked).await;
+    // On a slow machine the next search may come before the trade, and it is refused in the same way.
+    let mut request = String::new();
+    while !request.starts_with("POST") {
+        request = fresh.respond_with("401 Unauthorized", &revoked).await;
+    }
+    assert_eq!(request, "POST /v1/token?edge=edge HTTP/1.1");
+}
+
+#[tokio::test]
 async fn channel_that_is_unavailable_does_not_disconnect_the_others() {
     let (relay, config) = Relay::start().await;
     let client = Client::start(config).unwrap();

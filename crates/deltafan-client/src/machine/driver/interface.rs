@@ -90,6 +90,8 @@ pub enum Action {
     /// Ask the center, through this relay, for a token in place of `token`. Reply with [`Input::Traded`], whatever
     /// becomes of the connection meanwhile.
     Trade { relay: usize, token: Token, secret: String },
+    /// Drop the trade that is under way, and give no further input about it.
+    CancelTrade,
     /// Fetch these blobs, and reply with [`Input::Downloaded`].
     StartDownload { channel: ChannelName, download: Download },
     /// End the channel's download, and give no further input about it.
@@ -161,6 +163,8 @@ pub enum Finding {
     WorkingTransport(Option<usize>),
     /// The first relay that was fresh, if any.
     FreshRelay(Option<usize>),
+    /// No relay was fresh, but this one has the center, and says that the token was revoked.
+    TokenRevoked { relay: usize },
     /// The renewed token, or why there is none.
     Renewal(Result<Token, Fault>),
 }

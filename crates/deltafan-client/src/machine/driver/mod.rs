@@ -226,6 +226,10 @@ impl Driver {
             && self.tokens.take_from_source(token, clocks)
         {
             tracing::info!("{} has changed", self.settings.token_source_name);
+            // The successor of the old token would otherwise take the place of the new one, even across restarts.
+            if self.trade.take().is_some() {
+                self.actions.push_back(Action::CancelTrade);
+            }
             self.start_with_new_token(now);
         }
         if self.wants_connection() && self.connect_at <= now {

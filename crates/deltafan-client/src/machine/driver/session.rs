@@ -31,7 +31,9 @@ pub(super) struct Session {
     /// The other side requests under way.
     other_requests: usize,
     /// When to ask for another token, while the present one lacks a channel or a label.
-    trades: Schedule,
+    scope_trades: Schedule,
+    /// When to ask for another token, while other relays say that the present one was revoked.
+    revocation_trades: Schedule,
     /// When to look for a relay that has the center. It is `None` unless this relay has lost the center.
     searches: Option<Schedule>,
     /// See [`Driver::is_reading_paused`].
@@ -51,6 +53,15 @@ struct Schedule {
 }
 
 impl Schedule {
+    /// Returns whether a try is due. If so, it counts as made.
+    fn take_turn(&mut self, now: Instant, random: &mut Rng) -> bool {
+        let is_due = self.next_at <= now;
+        if is_due {
+            self.postpone(now, random);
+        }
+        is_due
+    }
+
     fn postpone(&mut self, now: Instant, random: &mut Rng) {
         self.next_at = now + self.backoff.next_pause(random);
     }
@@ -71,7 +82,8 @@ impl Session {
             safety_round_at: now + roughly(settings.safety_pull_interval, random),
             safety_pulls: 0,
             other_requests: 0,
-            trades: Schedule { next_at: now, backoff: Backoff::REFUSED },
+            scope_trades: Schedule { next_at: now, backoff: Backoff::REFUSED },
+            revocation_trades: Schedule { next_at: now, backoff: Backoff::REFUSED },
             searches: None,
             is_reading_paused: false,
             deferred_fault: None,
@@ -222,10 +234,7 @@ impl Driver {
 
         // An edge without channels is waiting for the labels that tell it which ones to follow.
         let wants_other_token = self.channels.is_any_forbidden() || self.channels.is_empty();
-        let is_trade_due = wants_other_token && session.trades.next_at <= now;
-        if is_trade_due {
-            session.trades.postpone(now, &mut self.random);
-        }
+        let is_trade_due = wants_other_token && session.scope_trades.take_turn(now, &mut self.random);
 
         // If a side request is still under way the relay is slow, and more requests would not help.
         let is_idle = session.safety_pulls == 0 && session.other_requests == 0;
@@ -327,6 +336,14 @@ impl Driver {
                 self.connect(now);
             }
             Finding::FreshRelay(None) => session.is_reading_paused = false,
+            // A relay that has lost the center hears of no revocation, and goes on serving the token. No relay that has
+            // the center takes it, so the edge cannot move until it has traded it.
+            Finding::TokenRevoked { relay } => {
+                session.is_reading_paused = false;
+                if session.revocation_trades.take_turn(now, &mut self.random) {
+                    self.start_trade(relay, self.tokens.current().clone());
+                }
+            }
             Finding::Renewal(Ok(token)) => {
                 tracing::info!("renewed the token");
                 self.keep_token(token, now);

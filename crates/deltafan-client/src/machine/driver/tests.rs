@@ -97,6 +97,7 @@ fn describe(action: &Action) -> Option<String> {
         Action::MakeSecret(_) => "make secret".into(),
         Action::StoreTokens(tokens) => format!("store {}", name_of(&tokens.renewed)),
         Action::Trade { relay, token, secret } => format!("trade {relay} {} {secret}", name_of(token.text())),
+        Action::CancelTrade => "cancel trade".into(),
         Action::StartDownload { channel, .. } => format!("download {channel}"),
         Action::StopDownload(channel) => format!("stop download {channel}"),
         Action::Deliver { delivery: Delivery::Update { received, .. }, .. } => {
@@ -280,6 +281,22 @@ fn stale_relay_is_not_read_until_the_first_search_ends_and_is_left_only_for_a_fr
 }
 
 #[test]
+fn edge_on_a_stale_relay_trades_a_revoked_token_through_a_relay_that_has_the_center() {
+    let mut bench = Bench::connected(endless("old"));
+    bench.hear_error(Some("a"), code::STALE);
+    assert_eq!(bench.wait(), "search [0, 1]");
+    assert_eq!(bench.wait(), "search [0, 1]");
+    assert_eq!(bench.find(Finding::TokenRevoked { relay: 1 }), "make secret");
+    assert_eq!(bench.make_secret(), "trade 1 old secret");
+    assert_eq!(bench.give(Input::Traded(Err(refused(code::TOKEN_REVOKED)))), "", "the edge keeps its relay");
+    assert_eq!(bench.find(Finding::TokenRevoked { relay: 1 }), "", "the next trade waits for its turn");
+
+    assert_eq!(bench.wait(), "search [0, 1]");
+    assert_eq!(bench.find(Finding::TokenRevoked { relay: 1 }), "trade 1 old secret");
+    assert_eq!(bench.give(Input::Traded(Ok(endless("new")))), "store new, disconnect");
+}
+
+#[test]
 fn safety_pull_gives_only_what_the_stream_has_not_and_ends_when_the_stream_brings_a_part() {
     let mut bench = Bench::connected(endless("t"));
     assert_eq!(bench.wait(), "pull a");
@@ -366,6 +383,17 @@ fn new_token_in_the_source_ends_a_long_pause() {
     bench.source = endless("new");
     assert_eq!(bench.wait(), "connect 0 websocket new");
     assert!(bench.now - replaced_at <= REREAD_PERIOD);
+}
+
+#[test]
+fn new_token_in_the_source_ends_a_trade_of_the_old_one() {
+    let mut bench = Bench::connected(endless("old"));
+    bench.subscribe("b", AckRepeats::Automatic);
+    bench.hear_error(Some("b"), code::FORBIDDEN);
+    bench.wait();
+    assert_eq!(bench.make_secret(), "trade 0 old secret");
+    bench.source = endless("new");
+    assert_eq!(bench.wait(), "cancel trade, disconnect, connect 0 websocket new, subscribe a, subscribe b");
 }
 
 #[test]
