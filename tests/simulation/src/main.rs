@@ -3,8 +3,11 @@
 //! [`world`] runs the product's own state machines in virtual time, and writes down [`facts`].
 //! [`checks`] judges those facts, and uses none of the product's code. A seed decides everything,
 //! so a failure replays from it.
+//!
+//! [`client`] is a smaller world of the same shape, which runs under every seed too.
 
 mod checks;
+mod client;
 mod facts;
 #[cfg(test)]
 mod tests;
@@ -13,6 +16,7 @@ mod world;
 use std::{
     cell::Cell,
     collections::BTreeMap,
+    fmt::Debug,
     ops::Range,
     process::ExitCode,
     sync::{
@@ -21,7 +25,7 @@ use std::{
     },
 };
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 const SEEDS_SHOWN: usize = 10;
 
@@ -37,6 +41,51 @@ struct Args {
     /// Print everything that happens under the first seed
     #[arg(long)]
     trace: bool,
+    /// Run this world alone [default: all of them]
+    #[arg(long, value_enum)]
+    world: Option<World>,
+}
+
+/// The worlds share nothing but the seed.
+#[derive(Clone, Copy, ValueEnum)]
+enum World {
+    /// A center, its relays and their edges
+    Fleet,
+    /// One client, among relays that fail
+    Client,
+}
+
+impl World {
+    /// Runs `seed`, and adds what came of it to `findings`.
+    fn judge(self, seed: u64, findings: &mut Findings) {
+        match self {
+            Self::Fleet => {
+                let journal = world::run(seed);
+                findings.violations.extend(checks::violations(&journal));
+                findings.landmarks.extend(journal.iter().filter_map(|entry| entry.fact.landmark()));
+            }
+            Self::Client => {
+                let journal = client::world::run(seed);
+                findings.violations.extend(client::checks::violations(&journal));
+                findings.landmarks.extend(journal.iter().filter_map(|entry| entry.fact.landmark()));
+            }
+        }
+    }
+
+    fn trace(self, seed: u64) {
+        let print = |at_ms: u64, fact: &dyn Debug| println!("{at_ms:>7} ms  {fact:?}");
+        match self {
+            Self::Fleet => world::run(seed).iter().for_each(|entry| print(entry.at_ms, &entry.fact)),
+            Self::Client => client::world::run(seed).iter().for_each(|entry| print(entry.at_ms, &entry.fact)),
+        }
+    }
+}
+
+/// What came of one seed.
+#[derive(Default)]
+struct Findings {
+    violations: Vec<checks::Violation>,
+    landmarks: Vec<&'static str>,
 }
 
 thread_local! {
@@ -50,19 +99,22 @@ struct Summary {
     reached: BTreeMap<&'static str, u64>,
 }
 
-fn run_seeds(seeds: Range<u64>) -> Summary {
+fn run_seeds(seeds: Range<u64>, worlds: &[World]) -> Summary {
     let (next, summary) = (AtomicU64::new(seeds.start), Mutex::new(Summary::default()));
     let work = || {
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed))
         {
             SEED.set(seed);
-            let journal = world::run(seed);
-            let violations: Vec<_> = checks::violations(&journal).collect();
+            let mut findings = Findings::default();
+            for world in worlds {
+                world.judge(seed, &mut findings);
+            }
+            let Findings { violations, landmarks } = findings;
             let mut summary = summary.lock().expect("no thread panics while it holds the summary");
             if !violations.is_empty() {
                 summary.failures.insert(seed, violations);
             }
-            for kind in journal.iter().filter_map(|entry| entry.fact.landmark()) {
+            for kind in landmarks {
                 *summary.reached.entry(kind).or_default() += 1;
             }
         }
@@ -102,11 +154,14 @@ fn print_failures(failures: &BTreeMap<u64, Vec<checks::Violation>>) {
 fn main() -> ExitCode {
     let args = Args::parse();
     name_the_seed_in_panics();
+    let worlds = if args.world.is_some() { args.world.as_slice() } else { World::value_variants() };
     if args.trace {
         SEED.set(args.seed);
-        world::run(args.seed).iter().for_each(|entry| println!("{:>7} ms  {:?}", entry.at_ms, entry.fact));
+        for world in worlds {
+            world.trace(args.seed);
+        }
     }
-    let Summary { failures, reached } = run_seeds(args.seed..args.seed.saturating_add(args.count));
+    let Summary { failures, reached } = run_seeds(args.seed..args.seed.saturating_add(args.count), worlds);
     reached.iter().for_each(|(kind, count)| println!("{count:>10}  {kind}"));
     print_failures(&failures);
     println!("{} of {} seeds failed", failures.len(), args.count);

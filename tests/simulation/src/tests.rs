@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use clap::ValueEnum;
 use deltafan_core::Presence;
 use deltafan_link::{ChannelReport, Down, Transfer, Up};
 
 use crate::{
-    Summary, checks, name_the_seed_in_panics, run_seeds,
+    Summary, World, checks, client, name_the_seed_in_panics, run_seeds,
     world::{self, Bug},
 };
 
@@ -47,12 +48,12 @@ const OUTCOMES: [&str; 30] = [
 #[test]
 fn a_thousand_seeds_keep_every_invariant_and_reach_every_kind_of_fault() {
     name_the_seed_in_panics();
-    let Summary { failures, reached } = run_seeds(0..1000);
+    let Summary { failures, reached } = run_seeds(0..1000, World::value_variants());
     assert!(
         failures.is_empty(),
         "replay with `cargo run -p deltafan-simulation -- --trace --seed N`: {failures:#?}"
     );
-    for kind in world::fault_names().iter().chain(&OUTCOMES) {
+    for kind in world::fault_names().iter().chain(&OUTCOMES).chain(&client::landmarks()) {
         assert!(reached.get(kind) >= Some(&10), "too few of {kind:?} in {reached:#?}");
     }
 }

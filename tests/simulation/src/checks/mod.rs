@@ -79,7 +79,7 @@ macro_rules! require {
         }
     };
 }
-use require;
+pub(crate) use require;
 
 /// The digest, written again from the protocol's description.
 fn digest(content: &Content) -> String {
